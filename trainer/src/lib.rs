@@ -1,0 +1,1 @@
+//! Data readers, layers and the training loop.

@@ -1,0 +1,1 @@
+//! Checksummed messages over TCP or RDMA.
