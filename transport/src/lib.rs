@@ -1,1 +1,65 @@
-//! Checksummed messages over TCP or RDMA.
+//! Checksummed messages over TCP or RDMA, behind one small API.
+//!
+//! | Layer | Use it to |
+//! |---|---|
+//! | [`blocking`] | write a client or a server in twenty lines |
+//! | [`Link`], [`Server`], [`Poller`] | serve many peers from one thread, and choose where bodies land |
+//! | [`Channel`], [`Listener`], [`Transport`] | add a back end |
+//!
+//! A [`Message`] is a small head and a body of any number of [`Buf`]s from a [`Pool`]. Messages
+//! arrive whole, in order and undamaged, or the connection ends and says why. Nothing is resent,
+//! and nothing is encrypted.
+//!
+//! ```
+//! use outrigger_transport::{Message, Options, TransportKind, blocking};
+//!
+//! # fn main() -> Result<(), outrigger_transport::Error> {
+//! let options = Options::new(TransportKind::Tcp.open()?, "echo");
+//! let mut server = blocking::Server::bind(&"127.0.0.1:0".parse()?, &options)?;
+//! let address = server.address().into();
+//! std::thread::spawn(move || {
+//!     while let Ok((client, message)) = server.receive() {
+//!         let _ = server.send(client, message);
+//!     }
+//! });
+//!
+//! let mut client = blocking::Client::connect(&address, &options)?;
+//! let body = client.pool().copy(&[1.0f32, 2.0])?;
+//! client.send(Message::new(b"ping".to_vec(), vec![body]))?;
+//! assert_eq!(client.receive()?.body()[0].as_slice::<f32>(), [1.0, 2.0]);
+//! # Ok(())
+//! # }
+//! ```
+
+mod address;
+mod backend;
+pub mod blocking;
+mod buffer;
+mod channel;
+mod connection;
+mod error;
+mod frame;
+mod handshake;
+mod link;
+mod message;
+mod options;
+mod poller;
+mod secret;
+mod server;
+mod stream;
+mod tcp;
+
+pub use address::{Address, Lookup};
+pub use backend::TransportKind;
+pub use buffer::{Buf, BufMut, Pool};
+pub use channel::{Channel, Full, Listener, QUEUE_BYTES, Readiness, Received, Transport};
+pub use connection::Event;
+pub use error::{Disconnect, Error, Severity};
+pub use frame::Damage;
+pub use link::{Link, Outage};
+pub use message::Message;
+pub use options::Options;
+pub use poller::Poller;
+pub use secret::Secret;
+pub use server::{ConnectionId, Server};
+pub use stream::{Stream, StreamChannel};

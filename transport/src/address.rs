@@ -1,0 +1,166 @@
+//! A peer's name and port, and looking the name up without blocking.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::str::FromStr;
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::sync::{Mutex, PoisonError};
+use std::{fmt, io, thread};
+
+use crate::Error;
+
+/// A host, by name or number, and a port. A name stays a name, and is looked up at each dial.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    host: String,
+    port: u16,
+}
+
+impl Address {
+    /// Joins a name, or an IP address without brackets, to a port.
+    pub fn new(host: impl Into<String>, port: u16) -> Self {
+        Self { host: host.into(), port }
+    }
+
+    /// Parses `HOST` or `HOST:PORT`.
+    pub fn parse_with_default_port(text: &str, port: u16) -> Result<Self, Error> {
+        Self::parse(text, Some(port))
+    }
+
+    fn parse(text: &str, default_port: Option<u16>) -> Result<Self, Error> {
+        let invalid = |reason| Error::Address { text: text.to_owned(), reason };
+        let (host, port) = match text.trim() {
+            bare if bare.ends_with(']') || bare.parse::<Ipv6Addr>().is_ok() => (bare, None),
+            both => both.rsplit_once(':').map_or((both, None), |(host, port)| (host, Some(port))),
+        };
+        let host = host.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(host);
+        let allowed = |letter: char| letter.is_ascii_alphanumeric() || ".-_:%".contains(letter);
+        if host.is_empty() || !host.chars().all(allowed) {
+            return Err(invalid("the host is neither a name nor an IP address"));
+        }
+        let port = match port {
+            Some(port) => {
+                port.parse().map_err(|_| invalid("the port is not a number up to 65535"))?
+            }
+            None => default_port.ok_or_else(|| invalid("it has no port"))?,
+        };
+        Ok(Self::new(host, port))
+    }
+
+    /// The name or IP address.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// The port.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// Blocks. IPv4 comes first, so that a listener and its diallers agree on `localhost`.
+    pub(crate) fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+        let mut found: Vec<_> = (self.host.as_str(), self.port).to_socket_addrs()?.collect();
+        found.sort_by_key(SocketAddr::is_ipv6);
+        Ok(found)
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Self::parse(text, None)
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self::new(address.ip().to_string(), address.port())
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+type Answer = io::Result<Vec<SocketAddr>>;
+
+/// A name being looked up.
+#[derive(Debug)]
+pub struct Lookup(Receiver<Answer>);
+
+impl Lookup {
+    /// A lookup that already has its answer.
+    pub fn ready(answer: io::Result<Vec<SocketAddr>>) -> Self {
+        let (sender, receiver) = mpsc::channel();
+        let _ = sender.send(answer);
+        Self(receiver)
+    }
+
+    /// Asks the system. It can block for seconds, so one thread does it for the whole process.
+    pub(crate) fn system(address: &Address) -> Self {
+        static RESOLVER: Mutex<Option<Sender<(Address, Sender<Answer>)>>> = Mutex::new(None);
+
+        if let Ok(ip) = address.host.parse::<IpAddr>() {
+            return Self::ready(Ok(vec![SocketAddr::new(ip, address.port)]));
+        }
+        let mut resolver = RESOLVER.lock().unwrap_or_else(PoisonError::into_inner);
+        if resolver.is_none() {
+            let (sender, questions) = mpsc::channel::<(Address, Sender<Answer>)>();
+            let serve = move || {
+                for (address, reply) in questions {
+                    let _ = reply.send(address.resolve());
+                }
+            };
+            match thread::Builder::new().name("resolver".into()).spawn(serve) {
+                Ok(_) => *resolver = Some(sender),
+                Err(error) => return Self::ready(Err(error)),
+            }
+        }
+        let (reply, answer) = mpsc::channel();
+        let _ = resolver.as_ref().map(|resolver| resolver.send((address.clone(), reply)));
+        Self(answer)
+    }
+
+    pub(crate) fn poll(&self) -> Option<Answer> {
+        match self.0.try_recv() {
+            Ok(answer) => Some(answer),
+            Err(TryRecvError::Empty) => None,
+            Err(TryRecvError::Disconnected) => Some(Err(io::Error::other("the resolver stopped"))),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_and_both_ip_families_parse_with_and_without_a_port() {
+        for (text, printed) in [
+            ("node7", "node7:7164"),
+            (" node7:80 ", "node7:80"),
+            ("10.0.0.1:1", "10.0.0.1:1"),
+            ("::1", "[::1]:7164"),
+            ("[::1]", "[::1]:7164"),
+            ("[fe80::2]:9", "[fe80::2]:9"),
+        ] {
+            assert_eq!(Address::parse_with_default_port(text, 7164).unwrap().to_string(), printed);
+        }
+    }
+
+    #[test]
+    fn a_bad_address_is_refused_with_its_reason() {
+        for (text, reason) in [
+            ("node7", "it has no port"),
+            ("node7:70000", "not a number up to 65535"),
+            (":80", "neither a name nor"),
+            ("a\nb:80", "neither a name nor"),
+        ] {
+            let message = text.parse::<Address>().unwrap_err().to_string();
+            assert!(message.contains(reason) && !message.contains('\n'), "{message}");
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Picks a built-in back end by name.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use crate::tcp::Tcp;
+use crate::{Error, Transport};
+
+/// The built-in back ends, as `--rdma_tcp` names them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TransportKind {
+    /// Sockets.
+    #[default]
+    Tcp,
+    /// Verbs: InfiniBand, RoCE or iWARP. It needs the cargo feature `rdma`.
+    Rdma,
+}
+
+impl TransportKind {
+    /// Opens the back end, or says what is missing. It never falls back to another.
+    pub fn open(self) -> Result<Arc<dyn Transport>, Error> {
+        match self {
+            Self::Tcp => Ok(Arc::new(Tcp)),
+            Self::Rdma => Err(Error::Unavailable(
+                "this build has no RDMA support; rebuild with `--features rdma`".into(),
+            )),
+        }
+    }
+}
+
+impl FromStr for TransportKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        match name.to_ascii_lowercase().as_str() {
+            "tcp" => Ok(Self::Tcp),
+            "rdma" => Ok(Self::Rdma),
+            _ => Err(Error::Unavailable(format!(
+                "there is no transport {name:?}; choose tcp or rdma"
+            ))),
+        }
+    }
+}
+
+impl fmt::Display for TransportKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tcp => "tcp",
+            Self::Rdma => "rdma",
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! The listening side, with calls that wait.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::{DEFAULT_MAX_BODY, assemble, buffers_for};
+use crate::{Address, ConnectionId, Error, Event, Full, Message, Options, Poller, Pool};
+
+/// Serves any number of clients from one thread. One that is slow or dead holds up no other.
+pub struct Server {
+    server: crate::Server,
+    poller: Poller,
+    pool: Pool,
+    max_body: u64,
+    /// The heads whose bodies are arriving.
+    heads: HashMap<ConnectionId, Vec<u8>>,
+}
+
+impl Server {
+    /// Listens on `address`. Beyond loopback that takes a token, or [`Options::insecure`].
+    pub fn bind(address: &Address, options: &Options) -> Result<Self, Error> {
+        let poller = Poller::new()?;
+        let server = crate::Server::bind(address, options, &poller, Instant::now())?;
+        Ok(Self {
+            server,
+            poller,
+            pool: Pool::new(),
+            max_body: DEFAULT_MAX_BODY,
+            heads: HashMap::new(),
+        })
+    }
+
+    /// Where it listens, with the real port if 0 was asked for.
+    pub fn address(&self) -> SocketAddr {
+        self.server.address()
+    }
+
+    /// Where received bodies come from. Take buffers to send from it too.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// Sets the longest body that is accepted. A longer one ends its connection.
+    pub fn set_max_body(&mut self, bytes: u64) {
+        self.max_body = bytes;
+    }
+
+    /// Queues a message, which leaves during the next `receive`. There is always room for one
+    /// answer to the message that was just received.
+    pub fn send(&mut self, client: ConnectionId, message: Message) -> Result<(), Full> {
+        self.server.send(client, message)
+    }
+
+    /// Waits for a message from any client.
+    pub fn receive(&mut self) -> Result<(ConnectionId, Message), Error> {
+        loop {
+            if let Some(received) = self.receive_within(Duration::from_secs(3600))? {
+                return Ok(received);
+            }
+        }
+    }
+
+    /// Waits for a message from any client, for at most `timeout`.
+    pub fn receive_within(
+        &mut self,
+        timeout: Duration,
+    ) -> Result<Option<(ConnectionId, Message)>, Error> {
+        let deadline = Instant::now().checked_add(timeout);
+        loop {
+            let now = Instant::now();
+            while let Some((id, event)) = self.server.poll(now) {
+                if let Some(message) = self.handle(id, event) {
+                    return Ok(Some((id, message)));
+                }
+            }
+            let wake_at = self.server.wake_at(now);
+            let until = deadline.map_or(wake_at, |deadline| deadline.min(wake_at));
+            self.poller
+                .wait(Some(until), |token, readiness| self.server.notify(token, readiness))?;
+            if deadline.is_some_and(|deadline| now >= deadline) {
+                return Ok(None);
+            }
+        }
+    }
+
+    fn handle(&mut self, id: ConnectionId, event: Event) -> Option<Message> {
+        match event {
+            Event::Connected { .. } => {}
+            Event::Head { head, body_len } => {
+                match buffers_for(&self.pool, body_len, self.max_body) {
+                    Ok(buffers) => {
+                        self.heads.insert(id, head);
+                        self.server.land(id, buffers);
+                    }
+                    Err(cause) => {
+                        tracing::warn!(peer = ?self.server.peer_address(id), "dropped a client: {cause}");
+                        self.server.close(id);
+                    }
+                }
+            }
+            Event::Body(buffers) => {
+                return self.heads.remove(&id).map(|head| assemble(head, buffers));
+            }
+            Event::Lost { .. } => drop(self.heads.remove(&id)),
+        }
+        None
+    }
+}

@@ -1,0 +1,216 @@
+//! Reference-counted views of pooled memory.
+//!
+//! The rule that makes them safe: a byte that a [`BufMut`] covers is covered by no other view.
+
+#![allow(unsafe_code)]
+
+mod block;
+mod pool;
+
+use std::any::Any;
+use std::fmt;
+use std::ops::{Deref, DerefMut, Range};
+use std::ptr::NonNull;
+use std::sync::{Arc, PoisonError};
+
+use bytemuck::Pod;
+
+use pool::Loan;
+pub use pool::Pool;
+
+/// Bytes that any number of holders may read. Cloning and slicing copy nothing.
+#[derive(Clone, Default)]
+pub struct Buf {
+    /// `None` only where `len` is 0.
+    loan: Option<Arc<Loan>>,
+    offset: usize,
+    len: usize,
+}
+
+/// Bytes that one holder may write. It can be split, so that several peers fill one tensor.
+#[derive(Default)]
+pub struct BufMut(Buf);
+
+impl Buf {
+    /// The bytes in `range`.
+    ///
+    /// # Panics
+    /// If the range is out of bounds.
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len, "{range:?} of {}", self.len);
+        Self { loan: self.loan.clone(), offset: self.offset + range.start, len: range.len() }
+    }
+
+    /// The bytes as numbers.
+    ///
+    /// # Panics
+    /// If the length, or the offset at which this was sliced, is no multiple of the size of `T`.
+    pub fn as_slice<T: Pod>(&self) -> &[T] {
+        if self.is_empty() { &[] } else { bytemuck::cast_slice(self) }
+    }
+
+    /// Makes the bytes writable again, or hands them back if anything else shares their block.
+    pub fn try_into_mut(mut self) -> Result<BufMut, Self> {
+        let alone = self.loan.as_mut().is_none_or(|loan| Arc::get_mut(loan).is_some());
+        if alone { Ok(BufMut(self)) } else { Err(self) }
+    }
+
+    /// For back ends: a device's handle on this buffer's whole block, such as a registration.
+    ///
+    /// Returns the attached `T` that `matches`, or else attaches the one that `make` builds from
+    /// the block's memory. It stays through recycling, and is dropped before that memory is freed.
+    /// An empty buffer may have no block, and then gives `None`.
+    pub fn attachment<T: Any + Clone + Send, E>(
+        &self,
+        matches: impl Fn(&T) -> bool,
+        make: impl FnOnce(NonNull<[u8]>) -> Result<T, E>,
+    ) -> Result<Option<T>, E> {
+        let Some(block) = self.loan.as_deref().map(Loan::block) else { return Ok(None) };
+        let mut attached = block.attachments.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut of_this_type = attached.iter().filter_map(|any| any.downcast_ref::<T>());
+        if let Some(found) = of_this_type.find(|candidate| matches(candidate)) {
+            return Ok(Some(found.clone()));
+        }
+        let made = make(NonNull::slice_from_raw_parts(block.start(), block.capacity()))?;
+        attached.push(Box::new(made.clone()));
+        Ok(Some(made))
+    }
+
+    fn start(&self) -> *mut u8 {
+        let block = self.loan.as_ref().map_or(NonNull::dangling(), |loan| loan.block().start());
+        block.as_ptr().wrapping_add(self.offset)
+    }
+}
+
+impl BufMut {
+    fn new(loan: Loan, len: usize) -> Self {
+        assert!(len <= loan.block().capacity());
+        Self(Buf { loan: Some(Arc::new(loan)), offset: 0, len })
+    }
+
+    /// Gives up writing, so that the bytes can be shared.
+    pub fn freeze(self) -> Buf {
+        self.0
+    }
+
+    /// Takes the first `len` bytes off.
+    ///
+    /// # Panics
+    /// If there are fewer.
+    pub fn split_to(&mut self, len: usize) -> Self {
+        let front = self.0.slice(0..len);
+        self.0.offset += len;
+        self.0.len -= len;
+        Self(front)
+    }
+
+    /// Undoes a split, or hands `next` back if it does not start where this ends.
+    pub fn join(&mut self, next: Self) -> Result<(), Self> {
+        let block = |buffer: &Self| buffer.0.loan.as_ref().map(Arc::as_ptr);
+        if self.is_empty() {
+            *self = next;
+        } else if block(self) == block(&next) && self.0.offset + self.0.len == next.0.offset {
+            self.0.len += next.0.len;
+        } else if !next.is_empty() {
+            return Err(next);
+        }
+        Ok(())
+    }
+
+    /// The bytes as numbers. Panics where [`Buf::as_slice`] does.
+    pub fn as_slice<T: Pod>(&self) -> &[T] {
+        self.0.as_slice()
+    }
+
+    /// The bytes as writable numbers. Panics where [`Buf::as_slice`] does.
+    pub fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
+        if self.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(self) }
+    }
+
+    /// As [`Buf::attachment`].
+    pub fn attachment<T: Any + Clone + Send, E>(
+        &self,
+        matches: impl Fn(&T) -> bool,
+        make: impl FnOnce(NonNull<[u8]>) -> Result<T, E>,
+    ) -> Result<Option<T>, E> {
+        self.0.attachment(matches, make)
+    }
+}
+
+impl Deref for Buf {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the range lies in a block that `loan` keeps alive and that was zeroed when made.
+        // Only a `BufMut` writes, and none but the owner of `self` overlaps this range.
+        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+    }
+}
+
+impl Deref for BufMut {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl DerefMut for BufMut {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: valid as for `Buf`. No other view overlaps it: a `BufMut` comes from a block's
+        // only view, or from splitting or joining others, and its inner `Buf` is never shared.
+        unsafe { std::slice::from_raw_parts_mut(self.0.start(), self.0.len) }
+    }
+}
+
+impl fmt::Debug for Buf {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buf({} bytes)", self.len)
+    }
+}
+
+impl fmt::Debug for BufMut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "BufMut({} bytes)", self.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_written_apart_join_into_one_tensor_and_only_in_order() {
+        let mut last = Pool::new().take(12).unwrap();
+        let mut first = last.split_to(4);
+        let mut middle = last.split_to(4);
+        for (piece, value) in [(&mut first, 1.0), (&mut middle, 2.0), (&mut last, 3.0)] {
+            piece.as_mut_slice::<f32>()[0] = value;
+        }
+        let last = first.join(last).unwrap_err();
+        first.join(middle).unwrap();
+        first.join(last).unwrap();
+        assert_eq!(first.as_slice::<f32>(), [1.0, 2.0, 3.0]);
+    }
+
+    #[test]
+    fn a_shared_buffer_cannot_be_written() {
+        let buffer = Pool::new().copy(&[7u64, 8]).unwrap();
+        let reader = buffer.slice(0..8);
+        let buffer = buffer.try_into_mut().unwrap_err();
+        drop(reader);
+        assert_eq!(buffer.try_into_mut().unwrap().as_slice::<u64>(), [7, 8]);
+    }
+
+    #[test]
+    fn an_attachment_outlives_recycling_but_not_the_pool() {
+        let (pool, handle) = (Pool::new(), Arc::new(()));
+        for _ in 0..3 {
+            let make = |_| Ok::<_, ()>(handle.clone());
+            pool.take(100).unwrap().attachment(|_| true, make).unwrap();
+            assert_eq!(Arc::strong_count(&handle), 2);
+        }
+        drop(pool);
+        assert_eq!(Arc::strong_count(&handle), 1);
+    }
+}

@@ -1,0 +1,129 @@
+//! What a back end implements: [`Transport`], [`Listener`] and [`Channel`].
+
+use std::fmt::Debug;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use mio::event::Source;
+
+use crate::{Address, BufMut, Disconnect, Error, Lookup, Message};
+
+/// A channel refuses messages while the [`Message::footprint`]s in its queue add up to this.
+pub const QUEUE_BYTES: u64 = 4 << 20;
+
+/// One connection. It moves whole messages, in order and checked, and never blocks.
+///
+/// 1. Register it with a [`mio::Poll`], for reading and writing, and pass each event to
+///    [`notify`](Self::notify). Messages may be queued while it is still connecting.
+/// 2. After an event, a `send` or a `land`, call [`receive`](Self::receive) until it gives `None`,
+///    and then [`flush`](Self::flush). No further event is promised before both were called.
+/// 3. Answer every [`Received::Head`] with [`land`](Self::land), when ready for its body. Until
+///    then nothing more is received, and the sender feels it as a full queue.
+///
+/// After `receive` fails the channel is dead. After `flush` fails it can send no more, but
+/// `receive` may still give what the peer sent before it went.
+pub trait Channel: Source + Send {
+    /// Passes on a poll event. A spurious one is harmless.
+    fn notify(&mut self, readiness: Readiness);
+
+    /// Whether `send` would take a message. It takes one of any size while below [`QUEUE_BYTES`].
+    fn has_room(&self) -> bool;
+
+    /// Queues a message, or hands it back. Its buffers are shared, not copied, until it has left.
+    fn send(&mut self, message: Message) -> Result<(), Full>;
+
+    /// Queues a heartbeat, unless something that will show life is already on its way.
+    fn heartbeat(&mut self);
+
+    /// Sends what it can, and says whether the queue is now empty. That does not prove delivery.
+    fn flush(&mut self) -> Result<bool, Disconnect>;
+
+    /// The next thing that arrived, after a bounded amount of work.
+    fn receive(&mut self) -> Result<Option<Received>, Disconnect>;
+
+    /// Says where the announced body goes. An empty body takes an empty list.
+    ///
+    /// # Panics
+    /// If no head is waiting, or the buffers' lengths do not add up to its `body_len`.
+    fn land(&mut self, buffers: Vec<BufMut>);
+
+    /// Called once the peer has passed the handshake. Until then a back end must not let it reach
+    /// this process's memory, and need carry no bodies.
+    fn trust_peer(&mut self) -> Result<(), Disconnect> {
+        Ok(())
+    }
+
+    /// Ends the connection at once, and hands back the buffers of a body that never finished.
+    fn close(self: Box<Self>) -> Vec<BufMut>;
+}
+
+/// What [`Channel::receive`] found. Each shows that the peer is alive.
+#[derive(Debug)]
+pub enum Received {
+    /// A message begins.
+    Head {
+        /// The checked head.
+        head: Vec<u8>,
+        /// The sender's claim. Check it before allocating.
+        body_len: u64,
+    },
+    /// The message is complete: the buffers given to [`Channel::land`], filled and checked.
+    Body(Vec<BufMut>),
+    /// A heartbeat, or part of a message. Call again.
+    Activity,
+}
+
+/// A message that did not fit in the queue.
+#[derive(Debug, thiserror::Error)]
+#[error("the send queue is full")]
+pub struct Full(pub Message);
+
+/// What a poll event said. It is a hint: the channel finds out for itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Readiness {
+    /// There may be something to read.
+    pub readable: bool,
+    /// There may be room to write.
+    pub writable: bool,
+    /// The peer hung up, or the connection failed.
+    pub closed: bool,
+}
+
+impl From<&mio::event::Event> for Readiness {
+    fn from(event: &mio::event::Event) -> Self {
+        Self {
+            readable: event.is_readable(),
+            writable: event.is_writable(),
+            closed: event.is_read_closed() || event.is_write_closed() || event.is_error(),
+        }
+    }
+}
+
+/// A listening port. Register it for reading, and after an event accept until `None`.
+pub trait Listener: Source + Send {
+    /// The next connection and its peer's address. An error leaves the listener usable.
+    fn accept(&mut self) -> io::Result<Option<(Box<dyn Channel>, SocketAddr)>>;
+
+    /// Where it listens, with the real port if 0 was asked for.
+    fn address(&self) -> SocketAddr;
+}
+
+/// A way to make channels. [`TransportKind`](crate::TransportKind) opens the built-in ones.
+pub trait Transport: Debug + Send + Sync {
+    /// The name for logs and reports, such as `tcp`.
+    fn name(&self) -> &'static str;
+
+    /// Starts to connect. A later failure comes from the channel. The caller keeps the deadline.
+    fn connect(&self, peer: SocketAddr) -> Result<Box<dyn Channel>, Disconnect>;
+
+    /// Starts to listen.
+    fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>>;
+
+    /// An address at which processes on this host can reach each other: loopback, if it works.
+    fn local_host(&self) -> Result<IpAddr, Error>;
+
+    /// Starts to look a peer up, without blocking.
+    fn resolve(&self, address: &Address) -> Lookup {
+        Lookup::system(address)
+    }
+}

@@ -1,0 +1,194 @@
+//! One channel with its handshake: the part that links and servers share.
+
+use std::io;
+use std::time::Instant;
+
+use mio::{Interest, Registry, Token};
+
+use crate::handshake::{Handshake, Outcome};
+use crate::{BufMut, Channel, Disconnect, Full, Message, Options, Readiness, Received};
+
+/// How many times a link or server asks its channels for more before it lets its caller poll.
+pub(crate) const TURN_BUDGET: u32 = 128;
+
+/// What happened on a [`Link`](crate::Link), or on one connection of a [`Server`](crate::Server).
+#[derive(Debug)]
+pub enum Event {
+    /// The handshake is done, and messages may be sent. Nothing sent earlier is sent again.
+    Connected {
+        /// Differs from the last one if the peer has restarted.
+        incarnation: u64,
+    },
+    /// A message begins. Nothing more arrives on this connection until `land` says where its body
+    /// goes, so a receiver that is not ready simply leaves it waiting.
+    Head {
+        /// The checked head.
+        head: Vec<u8>,
+        /// The sender's claim. Check it before allocating.
+        body_len: u64,
+    },
+    /// The message is complete: the buffers given to `land`, filled and checked.
+    Body(Vec<BufMut>),
+    /// The connection has ended. Messages sent on it may or may not have arrived.
+    Lost {
+        /// Why.
+        cause: Disconnect,
+        /// The buffers given to `land`, if their body never finished.
+        unfilled: Vec<BufMut>,
+    },
+}
+
+pub(crate) enum Progress {
+    Event(Event),
+    /// Nothing to report, but ask again.
+    Busy,
+    Idle,
+}
+
+pub(crate) struct Connection {
+    channel: Box<dyn Channel>,
+    stage: Stage,
+    /// Reported only after what the peer sent has been read: that may say why it went.
+    send_failure: Option<Disconnect>,
+    pub last_heard: Instant,
+    pub awaiting_buffers: bool,
+}
+
+enum Stage {
+    Handshake {
+        handshake: Box<Handshake>,
+        head: Vec<u8>,
+    },
+    Open,
+    /// Sending its last words, and ignoring the peer's.
+    Closing,
+}
+
+impl Connection {
+    pub fn dialled(channel: Box<dyn Channel>, options: &Options, now: Instant) -> Self {
+        let (handshake, greeting) = Handshake::dial(options);
+        let mut connection = Self::new(channel, handshake, now);
+        connection.send_head(greeting);
+        connection
+    }
+
+    pub fn accepted(channel: Box<dyn Channel>, now: Instant) -> Self {
+        Self::new(channel, Handshake::listen(), now)
+    }
+
+    fn new(channel: Box<dyn Channel>, handshake: Handshake, now: Instant) -> Self {
+        let stage = Stage::Handshake { handshake: Box::new(handshake), head: Vec::new() };
+        Self { channel, stage, send_failure: None, last_heard: now, awaiting_buffers: false }
+    }
+
+    pub fn register(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
+        registry.register(&mut *self.channel, token, Interest::READABLE | Interest::WRITABLE)
+    }
+
+    pub fn notify(&mut self, readiness: Readiness) {
+        self.channel.notify(readiness);
+    }
+
+    pub fn is_open(&self) -> bool {
+        matches!(self.stage, Stage::Open)
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.channel.has_room()
+    }
+
+    pub fn send_failed(&self) -> bool {
+        self.send_failure.is_some()
+    }
+
+    pub fn send(&mut self, message: Message) -> Result<(), Full> {
+        self.channel.send(message)
+    }
+
+    fn send_head(&mut self, head: Vec<u8>) {
+        self.send(Message::new(head, Vec::new())).expect("a handshake cannot fill the queue");
+    }
+
+    pub fn heartbeat(&mut self) {
+        self.channel.heartbeat();
+    }
+
+    pub fn land(&mut self, buffers: Vec<BufMut>) {
+        self.awaiting_buffers = false;
+        self.channel.land(buffers);
+    }
+
+    /// Says whether all was sent. If sending failed, the next `poll` to run dry reports it.
+    pub fn flush(&mut self) -> bool {
+        if self.send_failed() {
+            return false;
+        }
+        self.channel.flush().unwrap_or_else(|cause| {
+            self.send_failure = Some(cause);
+            false
+        })
+    }
+
+    pub fn start_closing(&mut self) {
+        self.stage = Stage::Closing;
+    }
+
+    pub fn close(mut self, registry: &Registry) -> Vec<BufMut> {
+        let _ = registry.deregister(&mut *self.channel);
+        self.channel.close()
+    }
+
+    pub fn poll(&mut self, now: Instant, options: &Options) -> Result<Progress, Disconnect> {
+        let received = match self.channel.receive() {
+            Ok(Some(received)) => received,
+            Ok(None) => return self.send_failure.take().map_or(Ok(Progress::Idle), Err),
+            // The failed write consumed the socket's error, and left only an end of file.
+            Err(Disconnect::Closed) => {
+                return Err(self.send_failure.take().unwrap_or(Disconnect::Closed));
+            }
+            Err(cause) => return Err(cause),
+        };
+        self.last_heard = now;
+        match (&mut self.stage, received) {
+            (Stage::Closing, _) | (_, Received::Activity) => Ok(Progress::Busy),
+            (Stage::Open, Received::Head { head, body_len }) => {
+                self.awaiting_buffers = true;
+                Ok(Progress::Event(Event::Head { head, body_len }))
+            }
+            (Stage::Open, Received::Body(buffers)) => Ok(Progress::Event(Event::Body(buffers))),
+            (Stage::Handshake { head: pending, .. }, Received::Head { head, body_len: 0 }) => {
+                *pending = head;
+                self.channel.land(Vec::new());
+                Ok(Progress::Busy)
+            }
+            (Stage::Handshake { .. }, Received::Head { .. }) => {
+                Err(Disconnect::Protocol("a body before the handshake".into()))
+            }
+            (Stage::Handshake { handshake, head }, Received::Body(_)) => {
+                let outcome = handshake.handle(head, options)?;
+                self.advance_handshake(outcome)
+            }
+        }
+    }
+
+    fn advance_handshake(&mut self, outcome: Outcome) -> Result<Progress, Disconnect> {
+        match outcome {
+            Outcome::Continue { reply } => self.send_head(reply),
+            Outcome::Refuse { reply, reason } => {
+                self.send_head(reply);
+                self.start_closing();
+                let cause = Disconnect::Refused(reason);
+                return Ok(Progress::Event(Event::Lost { cause, unfilled: Vec::new() }));
+            }
+            Outcome::Done { reply, peer_incarnation } => {
+                self.channel.trust_peer()?;
+                if let Some(reply) = reply {
+                    self.send_head(reply);
+                }
+                self.stage = Stage::Open;
+                return Ok(Progress::Event(Event::Connected { incarnation: peer_incarnation }));
+            }
+        }
+        Ok(Progress::Busy)
+    }
+}

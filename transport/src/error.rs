@@ -1,0 +1,118 @@
+//! Why a connection ended ([`Disconnect`]), and why the caller cannot go on ([`Error`]).
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crate::Damage;
+
+/// Whether trying again can help. A command turns it into its exit status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Severity {
+    /// A restart may help.
+    Transient,
+    /// The flags or the input are wrong.
+    Usage,
+    /// A restart cannot help.
+    Fatal,
+}
+
+/// Why one connection ended or never opened. A [`Link`](crate::Link) dials again after any of
+/// these but `Refused` and `Unavailable`.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Disconnect {
+    /// The peer closed the connection.
+    #[error("closed by the peer")]
+    Closed,
+    /// The system or the device reported a failure.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// A frame failed its checks, and was not used.
+    #[error(transparent)]
+    Damaged(#[from] Damage),
+    /// Nothing arrived, not even a heartbeat.
+    #[error("silent for {0:.1?}")]
+    Silent(Duration),
+    /// The connection or its handshake did not finish in time.
+    #[error("no handshake within {0:.1?}")]
+    NoHandshake(Duration),
+    /// The peer sent something intact that makes no sense.
+    #[error("protocol error: {0}")]
+    Protocol(String),
+    /// This side ended the connection, for the given reason.
+    #[error("{0}")]
+    Dropped(&'static str),
+    /// The two sides differ in token, job, service or version.
+    #[error("{0}")]
+    Refused(String),
+    /// This host lacks something that the transport needs. The text says how to get it.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+/// A failure that the caller has to report. Each names the peer or place, the cause and a remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message is its description")]
+pub enum Error {
+    #[error("{text:?} is not an address: {reason}; write HOST:PORT, or [IPV6]:PORT")]
+    Address { text: String, reason: &'static str },
+    #[error("cannot listen on {address}: {cause}; {}", listen_remedy(cause))]
+    Listen { address: String, cause: io::Error },
+    #[error(
+        "{address} is open to other hosts; give every process one token \
+         (OUTRIGGER_TOKEN or --token_file), or pass --insecure"
+    )]
+    Unprotected { address: SocketAddr },
+    #[error(
+        "{peer} unreachable for {waited:.1?}: {cause}; \
+         start it, check its address, or raise --reconnect_timeout"
+    )]
+    Unreachable { peer: String, waited: Duration, cause: String },
+    #[error("cannot use {peer}: {reason}")]
+    Refused { peer: String, reason: String },
+    #[error("lost {peer}: {cause}; messages in flight may not have arrived")]
+    Lost { peer: String, cause: Disconnect },
+    #[error("{peer} did not {action} within {waited:.1?}; check that it is running")]
+    TimedOut { peer: String, action: &'static str, waited: Duration },
+    /// The build or the host lacks something that the transport needs.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("cannot allocate {bytes} bytes: {cause}; free some memory, or use more hosts")]
+    Memory { bytes: usize, cause: io::Error },
+    #[error("cannot {action}: {cause}")]
+    System { action: &'static str, cause: io::Error },
+}
+
+impl Error {
+    /// Whether trying again can help.
+    pub fn severity(&self) -> Severity {
+        match self {
+            Self::Address { .. }
+            | Self::Listen { .. }
+            | Self::Unprotected { .. }
+            | Self::Refused { .. }
+            | Self::Unavailable(_) => Severity::Usage,
+            Self::Unreachable { .. }
+            | Self::Lost { .. }
+            | Self::TimedOut { .. }
+            | Self::Memory { .. }
+            | Self::System { .. } => Severity::Transient,
+        }
+    }
+
+    pub(crate) fn system(action: &'static str) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::System { action, cause }
+    }
+}
+
+fn listen_remedy(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::AddrInUse => {
+            "stop the process that holds the port, or choose another --port"
+        }
+        io::ErrorKind::PermissionDenied => "choose a --port above 1023",
+        _ => "give --host one of this machine's addresses",
+    }
+}

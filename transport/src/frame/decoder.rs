@@ -1,0 +1,187 @@
+//! Turns a stream of bytes into heads and bodies.
+//!
+//! Headers, heads and small bodies pass through one fixed buffer, so that one read fetches many.
+//! A large body is read straight into its destination. Nothing is allocated on a peer's word.
+
+use std::io::{self, IoSliceMut};
+use std::mem;
+use std::ops::Range;
+
+use crc32fast::Hasher;
+
+use super::header::{HEADER_LEN, Header, Kind};
+use super::scatter::Scatter;
+use super::{Damage, MAX_SLICES};
+use crate::{BufMut, Message, Received};
+
+const STAGING_LEN: usize = 32 << 10;
+const _: () = assert!(HEADER_LEN + Message::MAX_HEAD <= STAGING_LEN);
+
+pub struct Decoder {
+    staging: Box<[u8]>,
+    staged: Range<usize>,
+    sequence: u16,
+    phase: Phase,
+    /// The bytes of the current body that no header has announced yet.
+    remaining: u64,
+    body: Scatter,
+    /// The body frame whose payload is arriving.
+    frame: Option<OpenFrame>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Head,
+    AwaitingBuffers,
+    Body,
+}
+
+struct OpenFrame {
+    missing: usize,
+    crc: Hasher,
+    expected_crc: u32,
+}
+
+/// The outcome of one read.
+pub struct Filled {
+    pub bytes: usize,
+    /// It took all the room that it was offered, so more may be waiting.
+    pub to_the_brim: bool,
+}
+
+impl Decoder {
+    pub fn new() -> Self {
+        Self {
+            staging: vec![0; STAGING_LEN].into(),
+            staged: 0..0,
+            sequence: 0,
+            phase: Phase::Head,
+            remaining: 0,
+            body: Scatter::default(),
+            frame: None,
+        }
+    }
+
+    pub fn is_awaiting_buffers(&self) -> bool {
+        self.phase == Phase::AwaitingBuffers
+    }
+
+    pub fn land(&mut self, buffers: Vec<BufMut>) {
+        assert!(self.is_awaiting_buffers(), "no head is waiting for buffers");
+        let offered: u64 = buffers.iter().map(|buffer| buffer.len() as u64).sum();
+        assert_eq!(offered, self.remaining, "the buffers must be as long as the body");
+        self.body = Scatter::new(buffers);
+        self.phase = Phase::Body;
+    }
+
+    pub fn into_unfilled(self) -> Vec<BufMut> {
+        self.body.into_buffers()
+    }
+
+    /// The next head or body among the bytes read so far. Do not call it again after an error.
+    pub fn poll(&mut self) -> Result<Option<Received>, Damage> {
+        while !self.is_awaiting_buffers() && self.finish_frame()? {
+            if self.phase == Phase::Body && self.remaining == 0 {
+                self.phase = Phase::Head;
+                return Ok(Some(Received::Body(mem::take(&mut self.body).into_buffers())));
+            }
+            let staged = &self.staging[self.staged.clone()];
+            let Some((header, rest)) = staged.split_first_chunk() else { break };
+            let header = Header::decode(header)?;
+            if header.sequence != self.sequence {
+                return Err(Damage::Sequence);
+            }
+            match (header.kind, self.phase) {
+                (Kind::Heartbeat, _) => self.consume_frame(0),
+                (Kind::Head, Phase::Head) => {
+                    let Some(head) = rest.get(..header.payload_len) else { break };
+                    if crc32fast::hash(head) != header.payload_crc {
+                        return Err(Damage::PayloadCrc);
+                    }
+                    let head = head.to_vec();
+                    self.consume_frame(head.len());
+                    self.phase = Phase::AwaitingBuffers;
+                    self.remaining = header.remaining;
+                    return Ok(Some(Received::Head { head, body_len: header.remaining }));
+                }
+                (Kind::Body, Phase::Body) => self.open_frame(&header)?,
+                _ => return Err(Damage::Misfit),
+            }
+        }
+        Ok(None)
+    }
+
+    fn consume_frame(&mut self, payload_len: usize) {
+        self.staged.start += HEADER_LEN + payload_len;
+        self.sequence = self.sequence.wrapping_add(1);
+    }
+
+    fn open_frame(&mut self, header: &Header) -> Result<(), Damage> {
+        if self.remaining.checked_sub(header.payload_len as u64) != Some(header.remaining) {
+            return Err(Damage::Misfit);
+        }
+        self.consume_frame(0);
+        self.remaining = header.remaining;
+        self.frame = Some(OpenFrame {
+            missing: header.payload_len,
+            crc: Hasher::new(),
+            expected_crc: header.payload_crc,
+        });
+        Ok(())
+    }
+
+    /// Moves staged bytes into the open frame, and says whether none is open any more.
+    fn finish_frame(&mut self) -> Result<bool, Damage> {
+        let Some(frame) = &mut self.frame else { return Ok(true) };
+        let payload = &self.staging[self.staged.clone()][..frame.missing.min(self.staged.len())];
+        frame.crc.update(payload);
+        self.body.copy_in(payload);
+        frame.missing -= payload.len();
+        self.staged.start += payload.len();
+        match self.frame.take_if(|frame| frame.missing == 0) {
+            Some(OpenFrame { crc, expected_crc, .. }) => {
+                if crc.finalize() == expected_crc {
+                    Ok(true)
+                } else {
+                    Err(Damage::PayloadCrc)
+                }
+            }
+            None => Ok(false),
+        }
+    }
+
+    /// Lets `read` supply bytes. Call it only after `poll` gave `None`, with no head waiting.
+    pub fn fill(
+        &mut self,
+        read: impl FnOnce(&mut [IoSliceMut<'_>]) -> io::Result<usize>,
+    ) -> io::Result<Filled> {
+        debug_assert!(!self.is_awaiting_buffers());
+        if self.staged.start > 0 {
+            self.staging.copy_within(self.staged.clone(), 0);
+            self.staged = 0..self.staged.len();
+        }
+        // In mid-body, stop after the next header: the payload behind it has a better place to go.
+        let limit = if self.remaining > STAGING_LEN as u64 { HEADER_LEN } else { STAGING_LEN };
+        let spare = &mut self.staging[self.staged.end..limit];
+
+        let Some(frame) = &mut self.frame else {
+            let offered = spare.len();
+            let bytes = read(&mut [IoSliceMut::new(spare)])?;
+            self.staged.end += bytes;
+            return Ok(Filled { bytes, to_the_brim: bytes == offered });
+        };
+        let mut slices: Vec<_> = self.body.upcoming(frame.missing).take(MAX_SLICES - 1).collect();
+        let direct: usize = slices.iter().map(|slice| slice.len()).sum();
+        let mut offered = direct;
+        if direct == frame.missing {
+            offered += spare.len();
+            slices.push(IoSliceMut::new(spare));
+        }
+        let bytes = read(&mut slices)?;
+        let landed = bytes.min(direct);
+        self.body.advance(landed, |payload| frame.crc.update(payload));
+        frame.missing -= landed;
+        self.staged.end += bytes - landed;
+        Ok(Filled { bytes, to_the_brim: bytes == offered })
+    }
+}

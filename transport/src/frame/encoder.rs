@@ -1,0 +1,183 @@
+//! Turns a queue of messages into slices to write.
+//!
+//! Frames are cut one batch at a time, just before they are written, so the kernel copies bytes
+//! that the checksum has brought into cache. Large buffers are written from where they lie.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::ops::Range;
+
+use crc32fast::Hasher;
+
+use super::MAX_SLICES;
+use super::header::{HEADER_LEN, Header, Kind, MAX_PAYLOAD};
+use crate::{Buf, Full, Message, QUEUE_BYTES};
+
+/// The payload of a full frame, and about the size of one write. It fits a core's L2 cache.
+const FRAME_LEN: usize = 256 << 10;
+const _: () = assert!(FRAME_LEN <= MAX_PAYLOAD);
+/// The kernel spends longer on an extra slice than we do on copying this much.
+const COPIED_UP_TO: usize = 512;
+/// What an idle encoder may keep allocated.
+const IDLE_SCRATCH: usize = 8 << 10;
+const IDLE_ENTRIES: usize = 64;
+
+#[derive(Default)]
+pub struct Encoder {
+    queue: VecDeque<Message>,
+    queued_bytes: u64,
+    /// The body that is being cut.
+    body: VecDeque<Buf>,
+    body_remaining: u64,
+    /// The frames being written, as pieces in order.
+    batch: VecDeque<Piece>,
+    /// Headers, heads and small buffers, side by side so that they make few slices.
+    scratch: Vec<u8>,
+    sequence: u16,
+}
+
+enum Piece {
+    Scratch(Range<usize>),
+    Shared(Buf),
+}
+
+impl Encoder {
+    pub fn has_room(&self) -> bool {
+        self.queued_bytes + self.body_remaining < QUEUE_BYTES
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.batch.is_empty() && self.body_remaining == 0 && self.queue.is_empty()
+    }
+
+    pub fn send(&mut self, message: Message) -> Result<(), Full> {
+        if !self.has_room() {
+            return Err(Full(message));
+        }
+        self.queued_bytes += message.footprint();
+        self.queue.push_back(message);
+        Ok(())
+    }
+
+    pub fn heartbeat(&mut self) {
+        if self.is_empty() {
+            let at = self.reserve_header();
+            self.write_header(at, Kind::Heartbeat, 0, 0);
+        }
+    }
+
+    /// Lets `write` take bytes, and says whether it took all that it was offered.
+    /// Call it only while the encoder is not empty.
+    pub fn drain(
+        &mut self,
+        write: impl FnOnce(&[IoSlice<'_>]) -> io::Result<usize>,
+    ) -> io::Result<bool> {
+        if self.batch.is_empty() {
+            self.cut_batch();
+        }
+        let pieces = self.batch.iter().take(MAX_SLICES).map(|piece| match piece {
+            Piece::Scratch(range) => IoSlice::new(&self.scratch[range.clone()]),
+            Piece::Shared(buffer) => IoSlice::new(buffer),
+        });
+        let slices: Vec<_> = pieces.collect();
+        let offered: usize = slices.iter().map(|slice| slice.len()).sum();
+        let written = write(&slices)?;
+        self.advance(written);
+        Ok(written == offered)
+    }
+
+    fn advance(&mut self, mut written: usize) {
+        while let Some(piece) = self.batch.front_mut() {
+            match piece {
+                Piece::Scratch(range) if written < range.len() => return range.start += written,
+                Piece::Shared(buffer) if written < buffer.len() => {
+                    return *buffer = buffer.slice(written..buffer.len());
+                }
+                Piece::Scratch(range) => written -= range.len(),
+                Piece::Shared(buffer) => written -= buffer.len(),
+            }
+            self.batch.pop_front();
+        }
+        self.scratch.clear();
+        if self.is_empty() {
+            self.scratch.shrink_to(IDLE_SCRATCH);
+            self.batch.shrink_to(IDLE_ENTRIES);
+            self.queue.shrink_to(IDLE_ENTRIES);
+        }
+    }
+
+    fn cut_batch(&mut self) {
+        let mut len = 0;
+        while len < FRAME_LEN {
+            len += HEADER_LEN;
+            if self.body_remaining > 0 {
+                len += self.cut_body_frame();
+            } else if let Some(message) = self.queue.pop_front() {
+                len += self.cut_head_frame(message);
+            } else {
+                break;
+            }
+        }
+    }
+
+    fn cut_head_frame(&mut self, message: Message) -> usize {
+        self.queued_bytes -= message.footprint();
+        self.body_remaining = message.body_len();
+        let (head, mut body) = message.into_parts();
+        body.retain(|buffer| !buffer.is_empty());
+        self.body = body.into();
+        let at = self.reserve_header();
+        self.copy(&head);
+        self.write_header(at, Kind::Head, head.len(), crc32fast::hash(&head));
+        head.len()
+    }
+
+    fn cut_body_frame(&mut self) -> usize {
+        let at = self.reserve_header();
+        let mut crc = Hasher::new();
+        let mut len = 0;
+        while len < FRAME_LEN
+            && let Some(mut buffer) = self.body.pop_front()
+        {
+            let room = FRAME_LEN - len;
+            if buffer.len() > room {
+                self.body.push_front(buffer.slice(room..buffer.len()));
+                buffer = buffer.slice(0..room);
+            }
+            crc.update(&buffer);
+            len += buffer.len();
+            if buffer.len() <= COPIED_UP_TO {
+                self.copy(&buffer);
+            } else {
+                self.batch.push_back(Piece::Shared(buffer));
+            }
+        }
+        self.body_remaining -= len as u64;
+        if self.body_remaining == 0 {
+            self.body = VecDeque::new();
+        }
+        self.write_header(at, Kind::Body, len, crc.finalize());
+        len
+    }
+
+    fn copy(&mut self, bytes: &[u8]) {
+        let start = self.scratch.len();
+        self.scratch.extend_from_slice(bytes);
+        match self.batch.back_mut() {
+            Some(Piece::Scratch(range)) => range.end = self.scratch.len(),
+            _ => self.batch.push_back(Piece::Scratch(start..self.scratch.len())),
+        }
+    }
+
+    fn reserve_header(&mut self) -> usize {
+        self.copy(&[0; HEADER_LEN]);
+        self.scratch.len() - HEADER_LEN
+    }
+
+    fn write_header(&mut self, at: usize, kind: Kind, payload_len: usize, payload_crc: u32) {
+        let (sequence, remaining) = (self.sequence, self.body_remaining);
+        let header = Header { kind, sequence, payload_len, remaining, payload_crc };
+        self.scratch[at..][..HEADER_LEN].copy_from_slice(&header.encode());
+        self.sequence = sequence.wrapping_add(1);
+    }
+}

@@ -1,0 +1,171 @@
+use std::io::{Read, Write};
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::header::{HEADER_LEN, Header, Kind};
+use super::*;
+use crate::{Message, Pool, Received};
+
+type Plain = (Vec<u8>, Vec<u8>);
+
+fn message(head: &[u8], body: &[&[u8]]) -> Message {
+    let pool = Pool::new();
+    Message::new(head.to_vec(), body.iter().map(|bytes| pool.copy(bytes).unwrap()).collect())
+}
+
+/// Writes at most `stride` bytes at a time.
+fn drain(encoder: &mut Encoder, stride: usize) -> Vec<u8> {
+    let (mut wire, mut window) = (Vec::new(), vec![0; stride]);
+    while !encoder.is_empty() {
+        let write = |slices: &[std::io::IoSlice<'_>]| {
+            assert!(slices.len() <= MAX_SLICES && slices.iter().all(|slice| !slice.is_empty()));
+            let written = window.as_mut_slice().write_vectored(slices)?;
+            wire.extend(&window[..written]);
+            Ok(written)
+        };
+        encoder.drain(write).unwrap();
+    }
+    wire
+}
+
+fn encode(messages: impl IntoIterator<Item = Message>, stride: usize) -> Vec<u8> {
+    let mut encoder = Encoder::default();
+    for message in messages {
+        encoder.send(message).unwrap();
+    }
+    drain(&mut encoder, stride)
+}
+
+/// Reads at most `stride` bytes at a time, into buffers of `piece` bytes.
+fn decode(mut wire: &[u8], stride: usize, piece: usize) -> (Vec<Plain>, Option<Damage>) {
+    let (pool, mut decoder) = (Pool::new(), Decoder::new());
+    let (mut messages, mut last_head) = (Vec::new(), Vec::new());
+    loop {
+        match decoder.poll() {
+            Err(damage) => return (messages, Some(damage)),
+            Ok(Some(Received::Head { head, body_len })) => {
+                last_head = head;
+                let mut whole = pool.take(body_len as usize).unwrap();
+                let mut buffers = vec![whole.split_to(0)];
+                while !whole.is_empty() {
+                    buffers.push(whole.split_to(piece.min(whole.len())));
+                }
+                decoder.land(buffers);
+            }
+            Ok(Some(Received::Body(buffers))) => {
+                let body = buffers.iter().flat_map(|buffer| buffer.iter().copied()).collect();
+                messages.push((last_head.clone(), body));
+            }
+            Ok(_) if wire.is_empty() => return (messages, None),
+            Ok(_) => {
+                let mut window = &wire[..stride.min(wire.len())];
+                let filled = decoder.fill(|slices| window.read_vectored(slices)).unwrap();
+                assert!(filled.bytes > 0);
+                wire = &wire[filled.bytes..];
+            }
+        }
+    }
+}
+
+#[test]
+fn a_frame_has_the_documented_bytes() {
+    let wire = encode([message(b"123456789", &[b"ab"])], 1000);
+    let mut expected = b"OTRG\x01\x01\0\0\x09\0\0\0\x02\0\0\0\0\0\0\0".to_vec();
+    expected.extend(0xCBF4_3926_u32.to_le_bytes()); // CRC-32's published check value
+    expected.extend(crc32fast::hash(&expected).to_le_bytes());
+    expected.extend(b"123456789OTRG\x01\x02\x01\0\x02\0\0\0\0\0\0\0\0\0\0\0");
+    assert_eq!(wire[..expected.len()], expected);
+    assert_eq!(wire[expected.len() + 8..], *b"ab");
+}
+
+#[test]
+fn every_single_flipped_bit_is_caught() {
+    let mut encoder = Encoder::default();
+    encoder.heartbeat();
+    encoder.send(message(b"the head", &[&[0x5a; 700], b"tail"])).unwrap();
+    let mut wire = drain(&mut encoder, 4096);
+    assert_eq!(wire.len(), 3 * HEADER_LEN + 8 + 704);
+    assert_eq!(decode(&wire, 4096, 4096).0.len(), 1);
+    for bit in 0..wire.len() * 8 {
+        wire[bit / 8] ^= 1 << (bit % 8);
+        // Whole, the payload is staged; in short reads, it lands directly.
+        for stride in [4096, 50] {
+            let (messages, damage) = decode(&wire, stride, 300);
+            assert!(messages.is_empty() && damage.is_some(), "bit {bit} passed");
+        }
+        wire[bit / 8] ^= 1 << (bit % 8);
+    }
+}
+
+#[test]
+fn a_stream_cut_anywhere_delivers_nothing_partial() {
+    let wire = encode([message(b"head", &[&[1; 100]])], 1000);
+    for len in 0..wire.len() {
+        assert_eq!(decode(&wire[..len], 1, 7), (vec![], None));
+    }
+    assert_eq!(decode(&wire, 1, 7).0, [(b"head".to_vec(), vec![1; 100])]);
+}
+
+#[test]
+fn a_lost_or_repeated_frame_is_caught() {
+    let wire = encode([message(b"a", &[]), message(b"b", &[])], 1000);
+    let (first, second) = wire.split_at(HEADER_LEN + 1);
+    assert_eq!(decode(second, 100, 1), (vec![], Some(Damage::Sequence)));
+    assert_eq!(decode(&[first, first].concat(), 100, 1).1, Some(Damage::Sequence));
+}
+
+#[test]
+fn intact_headers_with_impossible_lengths_are_refused() {
+    let header = |kind, sequence, payload_len, remaining| {
+        Header { kind, sequence, payload_len, remaining, payload_crc: 0 }.encode().to_vec()
+    };
+    let four_bytes_follow = header(Kind::Head, 0, 0, 4);
+    for wire in [
+        header(Kind::Head, 0, Message::MAX_HEAD + 1, 0),
+        header(Kind::Body, 0, 1, 0),
+        [four_bytes_follow.clone(), header(Kind::Body, 1, 5, 0)].concat(),
+        [four_bytes_follow.clone(), header(Kind::Body, 1, 2, u64::MAX)].concat(),
+        [four_bytes_follow, header(Kind::Head, 1, 0, 0)].concat(),
+    ] {
+        assert_eq!(decode(&wire, 100, 1), (vec![], Some(Damage::Misfit)));
+    }
+}
+
+#[test]
+fn a_queue_of_empty_messages_is_bounded_too() {
+    let mut encoder = Encoder::default();
+    let taken = (0..200_000).take_while(|_| encoder.send(Message::default()).is_ok()).count();
+    assert!((50_000..100_000).contains(&taken), "{taken}");
+    // More frames than the sequence number can count.
+    assert_eq!(decode(&drain(&mut encoder, 1 << 20), 1 << 20, 1).0.len(), taken);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn messages_survive_any_cutting(
+        shapes in prop::collection::vec(
+            (
+                prop_oneof![0..40usize, Just(Message::MAX_HEAD)],
+                prop::collection::vec(prop_oneof![0..3usize, 500..530usize, 0..300_000usize], 0..4),
+            ),
+            1..4,
+        ),
+        write_stride in prop_oneof![20..100usize, 1000..600_000usize],
+        read_stride in prop_oneof![20..100usize, 1000..600_000usize],
+        piece in prop_oneof![16..64usize, 1000..400_000usize],
+    ) {
+        let mut counter = (0..251u8).cycle();
+        let mut bytes = |len| counter.by_ref().take(len).collect::<Vec<_>>();
+        let (mut messages, mut expected) = (Vec::new(), Vec::new());
+        for (head, body) in shapes {
+            let (head, body) = (bytes(head), body.into_iter().map(&mut bytes).collect::<Vec<_>>());
+            messages.push(message(&head, &body.iter().map(Vec::as_slice).collect::<Vec<_>>()));
+            expected.push((head, body.concat()));
+        }
+        let decoded = decode(&encode(messages, write_stride), read_stride, piece);
+        prop_assert!(decoded == (expected, None));
+    }
+}

@@ -1,0 +1,238 @@
+//! Decides whether two peers belong together. No I/O, no clock.
+//!
+//! Each side proves the token over both sides' nonces, so a recorded handshake is useless. The
+//! dialler proves first, and learns nothing about the job before it has.
+
+use prost::Message as _;
+
+use crate::secret::random_bytes;
+use crate::{Disconnect, Options};
+use wire::step::Kind;
+use wire::{Challenge, Greeting, Proof, Step, Welcome};
+
+mod wire {
+    include!(concat!(env!("OUT_DIR"), "/handshake.rs"));
+}
+
+const VERSION: u32 = 1;
+const DIALLER: u8 = 1;
+const LISTENER: u8 = 2;
+/// The longest name in a greeting.
+const MAX_NAME_CHARS: usize = 200;
+
+pub(crate) struct Handshake {
+    expecting: Expecting,
+    /// The greeting and the challenge, as sent.
+    transcript: Vec<u8>,
+    peer_incarnation: u64,
+}
+
+enum Expecting {
+    Greeting,
+    Challenge,
+    Proof { job: String },
+    Welcome,
+}
+
+pub(crate) enum Outcome {
+    Continue {
+        reply: Vec<u8>,
+    },
+    Done {
+        reply: Option<Vec<u8>>,
+        peer_incarnation: u64,
+    },
+    /// Send the reply, then close.
+    Refuse {
+        reply: Vec<u8>,
+        reason: String,
+    },
+}
+
+impl Handshake {
+    /// The dialler's side, and its first head.
+    pub fn dial(options: &Options) -> (Self, Vec<u8>) {
+        let greeting = encode(Kind::Greeting(Greeting {
+            version: VERSION,
+            service: bounded(&options.service),
+            job: bounded(&options.job),
+            nonce: random_bytes::<32>().into(),
+            incarnation: options.incarnation,
+        }));
+        let transcript = greeting.clone();
+        (Self { expecting: Expecting::Challenge, transcript, peer_incarnation: 0 }, greeting)
+    }
+
+    pub fn listen() -> Self {
+        Self { expecting: Expecting::Greeting, transcript: Vec::new(), peer_incarnation: 0 }
+    }
+
+    pub fn handle(&mut self, head: &[u8], options: &Options) -> Result<Outcome, Disconnect> {
+        let step = Step::decode(head).ok().and_then(|step| step.kind);
+        match (&self.expecting, step) {
+            (Expecting::Greeting, Some(Kind::Greeting(greeting))) => {
+                self.transcript.extend(head);
+                Ok(self.challenge(greeting, options))
+            }
+            (Expecting::Challenge, Some(Kind::Challenge(challenge))) => {
+                self.transcript.extend(head);
+                self.peer_incarnation = challenge.incarnation;
+                self.expecting = Expecting::Welcome;
+                let mac = self.proof(DIALLER, options);
+                Ok(Outcome::Continue { reply: encode(Kind::Proof(Proof { mac })) })
+            }
+            (Expecting::Proof { job }, Some(Kind::Proof(proof))) => {
+                Ok(self.admit(job, &proof, options))
+            }
+            (Expecting::Welcome, Some(Kind::Welcome(welcome))) => {
+                if !self.is_proved(LISTENER, &welcome.mac, options) {
+                    return Err(Disconnect::Refused("it does not hold this job's token".into()));
+                }
+                Ok(Outcome::Done { reply: None, peer_incarnation: self.peer_incarnation })
+            }
+            (Expecting::Challenge | Expecting::Welcome, Some(Kind::Refusal(reason))) => {
+                Err(Disconnect::Refused(reason.replace(char::is_control, " ")))
+            }
+            _ => Err(Disconnect::Protocol("an unexpected message in the handshake".into())),
+        }
+    }
+
+    fn challenge(&mut self, greeting: Greeting, options: &Options) -> Outcome {
+        if greeting.version != VERSION {
+            return refuse(format!(
+                "the listener speaks protocol version {VERSION} and the dialler {}; run one release on both",
+                greeting.version
+            ));
+        }
+        let service = bounded(&options.service);
+        if greeting.service != service {
+            return refuse(format!(
+                "the port serves {service:?}, not {:?}; check the address",
+                bounded(&greeting.service)
+            ));
+        }
+        let challenge =
+            Challenge { nonce: random_bytes::<32>().into(), incarnation: options.incarnation };
+        let reply = encode(Kind::Challenge(challenge));
+        self.transcript.extend(&reply);
+        self.peer_incarnation = greeting.incarnation;
+        self.expecting = Expecting::Proof { job: greeting.job };
+        Outcome::Continue { reply }
+    }
+
+    fn admit(&self, job: &str, proof: &Proof, options: &Options) -> Outcome {
+        if !self.is_proved(DIALLER, &proof.mac, options) {
+            let problem = match (&options.secret, proof.mac.is_empty()) {
+                (None, _) => "the dialler has a token and the listener none",
+                (Some(_), true) => "the listener asks for a token and the dialler has none",
+                (Some(_), false) => "the tokens differ",
+            };
+            return refuse(format!(
+                "{problem}; give both the same OUTRIGGER_TOKEN or --token_file"
+            ));
+        }
+        let own_job = bounded(&options.job);
+        if job != own_job {
+            return refuse(format!(
+                "the listener belongs to job {own_job:?}, not {:?}; check the address and --job_name",
+                bounded(job)
+            ));
+        }
+        let welcome = encode(Kind::Welcome(Welcome { mac: self.proof(LISTENER, options) }));
+        Outcome::Done { reply: Some(welcome), peer_incarnation: self.peer_incarnation }
+    }
+
+    fn proof(&self, role: u8, options: &Options) -> Vec<u8> {
+        let mac = options.secret.as_ref().map(|secret| secret.prove(role, &self.transcript));
+        mac.map_or_else(Vec::new, |mac| mac.as_bytes().to_vec())
+    }
+
+    fn is_proved(&self, role: u8, mac: &[u8], options: &Options) -> bool {
+        match &options.secret {
+            // `Hash` compares in constant time.
+            Some(secret) => secret.prove(role, &self.transcript) == *mac,
+            None => mac.is_empty(),
+        }
+    }
+}
+
+fn encode(kind: Kind) -> Vec<u8> {
+    Step { kind: Some(kind) }.encode_to_vec()
+}
+
+fn refuse(reason: String) -> Outcome {
+    Outcome::Refuse { reply: encode(Kind::Refusal(reason.clone())), reason }
+}
+
+/// A name of any length as one that fits a head, and differs if the name does.
+fn bounded(name: &str) -> String {
+    if name.chars().count() <= MAX_NAME_CHARS {
+        return name.to_owned();
+    }
+    let digest = blake3::hash(name.as_bytes()).to_hex();
+    name.chars().take(MAX_NAME_CHARS - digest.len()).chain(digest.chars()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Secret, TransportKind};
+
+    fn options(service: &str, job: &str, token: Option<&str>) -> Options {
+        let mut options = Options::new(TransportKind::Tcp.open().unwrap(), service);
+        options.job = job.into();
+        options.secret = token.map(Secret::new);
+        options
+    }
+
+    /// Every head that was sent, or the refusal as the dialler sees it.
+    fn shake(dialling: &Options, listening: &Options) -> Result<Vec<Vec<u8>>, String> {
+        let (dialler, greeting) = Handshake::dial(dialling);
+        let mut sides = [(Handshake::listen(), listening), (dialler, dialling)];
+        let mut heads = vec![greeting];
+        loop {
+            let (side, options) = &mut sides[(heads.len() - 1) % 2];
+            match side.handle(heads.last().unwrap(), options).map_err(|cause| cause.to_string())? {
+                Outcome::Continue { reply }
+                | Outcome::Refuse { reply, .. }
+                | Outcome::Done { reply: Some(reply), .. } => heads.push(reply),
+                Outcome::Done { reply: None, peer_incarnation } => {
+                    assert_eq!(peer_incarnation, listening.incarnation);
+                    return Ok(heads);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn each_difference_is_refused_by_name() {
+        let listening = options("pserver", "ads", Some("right"));
+        assert_eq!(shake(&options("pserver", "ads", Some("right")), &listening).unwrap().len(), 4);
+        for (dialling, expected) in [
+            (options("bench", "ads", Some("right")), r#"serves "pserver", not "bench""#),
+            (options("pserver", "news", Some("right")), r#"job "ads", not "news""#),
+            (options("pserver", &"\n".repeat(99_999), Some("right")), r#"job "ads", not "\n"#),
+            (options("pserver", "news", Some("wrong")), "the tokens differ"),
+            (options("pserver", "ads", None), "asks for a token"),
+        ] {
+            let refusal = shake(&dialling, &listening).unwrap_err();
+            assert!(refusal.contains(expected) && refusal.len() < 1000, "{refusal}");
+        }
+        let refusal = shake(&listening, &options("pserver", "ads", None)).unwrap_err();
+        assert!(refusal.contains("the listener none"), "{refusal}");
+    }
+
+    #[test]
+    fn a_recorded_handshake_convinces_neither_side() {
+        let options = options("pserver", "", Some("token"));
+        let heads = shake(&options, &options).unwrap();
+
+        let mut listener = Handshake::listen();
+        listener.handle(&heads[0], &options).unwrap();
+        assert!(matches!(listener.handle(&heads[2], &options), Ok(Outcome::Refuse { .. })));
+
+        let (mut dialler, _) = Handshake::dial(&options);
+        dialler.handle(&heads[1], &options).unwrap();
+        assert!(matches!(dialler.handle(&heads[3], &options), Err(Disconnect::Refused(_))));
+    }
+}

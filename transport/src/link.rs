@@ -1,0 +1,346 @@
+//! Keeps a connection to one peer alive: decides when to dial, and when to give up.
+//!
+//! It has no clock and never blocks. It never resends either: it reports each new connection, and
+//! its user replays.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fmt, io, mem, vec};
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use mio::{Registry, Token};
+
+use crate::connection::{Connection, Progress, TURN_BUDGET};
+use crate::{
+    Address, BufMut, Disconnect, Error, Event, Full, Lookup, Message, Options, Poller, Readiness,
+};
+
+const FIRST_DELAY: Duration = Duration::from_millis(5);
+/// Jitter can double it, so a peer that is back is found within half a second.
+const LONGEST_DELAY: Duration = Duration::from_millis(250);
+/// Only a connection that lasted this long resets the backoff, or a flapping one would spin.
+const STABLE_AFTER: Duration = Duration::from_secs(1);
+const LOOKUP_POLL: Duration = Duration::from_millis(2);
+
+/// The dialling side of a connection, which dials again whenever it breaks.
+///
+/// Pass it the events of its token, call [`poll`](Self::poll) until `None`, and sleep no later
+/// than [`wake_at`](Self::wake_at). Poll after `send` and `land` too: that is what moves the bytes.
+pub struct Link {
+    peer: String,
+    address: Address,
+    options: Options,
+    registry: Arc<Registry>,
+    token: Token,
+    state: State,
+    /// The name's other addresses, to try before backing off.
+    untried: vec::IntoIter<SocketAddr>,
+    backoff: ExponentialBackoff,
+    outage: Option<Outage>,
+    /// A loss that `poll` has yet to report.
+    lost: Option<Event>,
+    flushed: bool,
+    budget: u32,
+    wake_at: Option<Instant>,
+}
+
+enum State {
+    Waiting { until: Instant },
+    Resolving(Lookup),
+    Dialled { connection: Connection, since: Instant },
+}
+
+/// The time that a link has spent without a connection. It prints as its causes.
+#[derive(Debug)]
+pub struct Outage {
+    since: Instant,
+    first_cause: Option<String>,
+    last_cause: Option<String>,
+}
+
+impl Outage {
+    /// When the connection was lost, or first dialled.
+    pub fn since(&self) -> Instant {
+        self.since
+    }
+
+    fn starting(since: Instant) -> Self {
+        Self { since, first_cause: None, last_cause: None }
+    }
+
+    fn record(&mut self, cause: &Disconnect) {
+        let slot =
+            if self.first_cause.is_none() { &mut self.first_cause } else { &mut self.last_cause };
+        *slot = Some(cause.to_string());
+    }
+}
+
+impl fmt::Display for Outage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.first_cause, &self.last_cause) {
+            (Some(first), Some(last)) if first != last => write!(f, "{first}, then {last}"),
+            (Some(first), _) => f.write_str(first),
+            (None, _) => f.write_str("no answer yet"),
+        }
+    }
+}
+
+impl Link {
+    /// A link that dials at its first `poll`. Errors call the other side `peer`.
+    pub fn new(
+        peer: String,
+        address: Address,
+        options: &Options,
+        poller: &Poller,
+        token: Token,
+        now: Instant,
+    ) -> Self {
+        Self {
+            peer,
+            address,
+            options: options.clone(),
+            registry: poller.registry.clone(),
+            token,
+            state: State::Waiting { until: now },
+            untried: Vec::new().into_iter(),
+            backoff: backoff(options, token),
+            outage: Some(Outage::starting(now)),
+            lost: None,
+            flushed: true,
+            budget: TURN_BUDGET,
+            wake_at: Some(now),
+        }
+    }
+
+    /// What errors call the other side.
+    pub fn peer(&self) -> &str {
+        &self.peer
+    }
+
+    /// `None` while connected.
+    pub fn outage(&self) -> Option<&Outage> {
+        self.outage.as_ref()
+    }
+
+    /// Passes on a poll event for this link's token.
+    pub fn notify(&mut self, readiness: Readiness) {
+        if let State::Dialled { connection, since } = &mut self.state {
+            connection.notify(readiness);
+            self.wake_at = Some(*since);
+        }
+    }
+
+    /// When `poll` next has work, even with no event. A time in the past means at once.
+    pub fn wake_at(&self) -> Option<Instant> {
+        self.wake_at
+    }
+
+    /// Whether `send` would take a message: the link is connected, and its queue not full.
+    pub fn has_room(&self) -> bool {
+        matches!(&self.state, State::Dialled { connection, .. } if connection.is_open() && connection.has_room())
+    }
+
+    /// Whether nothing is left in the queue.
+    pub fn is_flushed(&self) -> bool {
+        self.flushed
+    }
+
+    /// Queues a message on the present connection, or hands it back if there is none or no room.
+    pub fn send(&mut self, message: Message) -> Result<(), Full> {
+        let Some(connection) = self.touch_open_connection() else { return Err(Full(message)) };
+        connection.send(message)?;
+        self.flushed = false;
+        Ok(())
+    }
+
+    /// Answers an [`Event::Head`]. Panics where [`Channel::land`](crate::Channel::land) does.
+    pub fn land(&mut self, buffers: Vec<BufMut>) {
+        self.touch_open_connection().expect("no head is waiting for buffers").land(buffers);
+    }
+
+    /// Drops the present connection, if any. `poll` reports the loss, and dials again.
+    pub fn reconnect(&mut self, cause: Disconnect, now: Instant) {
+        if self.outage.is_none() {
+            self.lose(cause, now);
+        }
+    }
+
+    fn touch_open_connection(&mut self) -> Option<&mut Connection> {
+        match &mut self.state {
+            State::Dialled { connection, since } if connection.is_open() => {
+                self.wake_at = Some(*since);
+                Some(connection)
+            }
+            _ => None,
+        }
+    }
+
+    /// Does what is due, and gives the next event. An error means that the peer refused us or
+    /// stayed away for the whole `reconnect_timeout`; polling on starts a new wait.
+    pub fn poll(&mut self, now: Instant) -> Result<Option<Event>, Error> {
+        loop {
+            if let Some(lost) = self.lost.take() {
+                return Ok(Some(lost));
+            }
+            let step = match &mut self.state {
+                State::Waiting { until } if now < *until => {
+                    self.wake_at = Some(*until);
+                    Ok(Progress::Idle)
+                }
+                State::Waiting { .. } => self.dial(now),
+                State::Resolving(lookup) => {
+                    let answer = lookup.poll();
+                    self.take_answer(answer, now)
+                }
+                State::Dialled { .. } => self.poll_connection(now),
+            };
+            match step {
+                Ok(Progress::Event(event)) => return Ok(Some(event)),
+                Ok(Progress::Idle) => return Ok(None),
+                Ok(Progress::Busy) => {}
+                Err(cause) if self.outage.is_none() => self.lose(cause, now),
+                Err(cause) => self.fail_attempt(cause, now)?,
+            }
+        }
+    }
+
+    fn dial(&mut self, now: Instant) -> Result<Progress, Disconnect> {
+        let Some(address) = self.untried.next() else {
+            self.state = State::Resolving(self.options.transport.resolve(&self.address));
+            return Ok(Progress::Busy);
+        };
+        let channel = self.options.transport.connect(address)?;
+        let mut connection = Connection::dialled(channel, &self.options, now);
+        connection.register(&self.registry, self.token)?;
+        self.state = State::Dialled { connection, since: now };
+        Ok(Progress::Busy)
+    }
+
+    fn take_answer(
+        &mut self,
+        answer: Option<io::Result<Vec<SocketAddr>>>,
+        now: Instant,
+    ) -> Result<Progress, Disconnect> {
+        let patience = self.options.reconnect_timeout.max(self.options.silence_timeout);
+        match answer.transpose()? {
+            Some(addresses) if addresses.is_empty() => {
+                Err(Disconnect::Dropped("the name has no address"))
+            }
+            Some(addresses) => {
+                self.untried = addresses.into_iter();
+                self.dial(now)
+            }
+            None if self.waited(now) > patience => {
+                Err(Disconnect::Dropped("the name lookup hangs"))
+            }
+            None => {
+                self.wake_at = Some(now + LOOKUP_POLL);
+                Ok(Progress::Idle)
+            }
+        }
+    }
+
+    fn poll_connection(&mut self, now: Instant) -> Result<Progress, Disconnect> {
+        let State::Dialled { connection, since } = &mut self.state else {
+            return Ok(Progress::Busy);
+        };
+        self.wake_at = Some(*since);
+        if self.budget == 0 {
+            self.budget = TURN_BUDGET;
+            self.flushed = connection.flush();
+            return Ok(Progress::Idle);
+        }
+        self.budget -= 1;
+
+        let (start, limit) = if connection.is_open() {
+            (connection.last_heard, self.options.silence_timeout)
+        } else {
+            (
+                *since,
+                self.options.silence_timeout.min(self.options.reconnect_timeout.max(STABLE_AFTER)),
+            )
+        };
+        let deadline = start.checked_add(limit).filter(|_| !connection.awaiting_buffers);
+        let overdue = deadline.is_some_and(|deadline| now >= deadline);
+        if overdue {
+            // It may be this process that stood still. Look before judging.
+            connection.notify(Readiness { readable: true, ..Readiness::default() });
+        }
+        match connection.poll(now, &self.options)? {
+            Progress::Event(event) => {
+                if let Event::Connected { .. } = event {
+                    self.outage = None;
+                    self.untried = Vec::new().into_iter();
+                }
+                Ok(Progress::Event(event))
+            }
+            _ if overdue && !connection.is_open() => Err(Disconnect::NoHandshake(limit)),
+            Progress::Busy => Ok(Progress::Busy),
+            Progress::Idle if overdue => Err(Disconnect::Silent(limit)),
+            Progress::Idle => {
+                self.flushed = connection.flush();
+                if connection.send_failed() {
+                    return Ok(Progress::Busy);
+                }
+                self.budget = TURN_BUDGET;
+                self.wake_at = deadline;
+                Ok(Progress::Idle)
+            }
+        }
+    }
+
+    fn lose(&mut self, cause: Disconnect, now: Instant) {
+        if matches!(self.state, State::Dialled { since, .. } if now - since >= STABLE_AFTER) {
+            self.backoff = backoff(&self.options, self.token);
+        }
+        self.outage.insert(Outage::starting(now)).record(&cause);
+        let unfilled = self.back_off(now);
+        self.lost = Some(Event::Lost { cause, unfilled });
+    }
+
+    fn fail_attempt(&mut self, cause: Disconnect, now: Instant) -> Result<(), Error> {
+        self.back_off(now);
+        let waited = self.waited(now);
+        let outage = self.outage.get_or_insert(Outage::starting(now));
+        outage.record(&cause);
+        let peer = || self.peer.clone();
+        match cause {
+            Disconnect::Refused(reason) => Err(Error::Refused { peer: peer(), reason }),
+            Disconnect::Unavailable(reason) => Err(Error::Unavailable(reason)),
+            _ if waited >= self.options.reconnect_timeout && self.untried.len() == 0 => {
+                let cause = mem::replace(outage, Outage::starting(now)).to_string();
+                Err(Error::Unreachable { peer: peer(), waited, cause })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Closes what is open, and sets the time of the next attempt.
+    fn back_off(&mut self, now: Instant) -> Vec<BufMut> {
+        let delay = if self.untried.len() > 0 { None } else { self.backoff.next() };
+        self.wake_at = Some(now);
+        self.flushed = true;
+        match mem::replace(
+            &mut self.state,
+            State::Waiting { until: now + delay.unwrap_or_default() },
+        ) {
+            State::Dialled { connection, .. } => connection.close(&self.registry),
+            _ => Vec::new(),
+        }
+    }
+
+    fn waited(&self, now: Instant) -> Duration {
+        self.outage.as_ref().map_or(Duration::ZERO, |outage| now - outage.since)
+    }
+}
+
+fn backoff(options: &Options, token: Token) -> ExponentialBackoff {
+    ExponentialBuilder::new()
+        .with_min_delay(FIRST_DELAY)
+        .with_max_delay(LONGEST_DELAY)
+        .without_max_times()
+        .with_jitter()
+        .with_jitter_seed(options.incarnation ^ token.0 as u64)
+        .build()
+}

@@ -1,0 +1,52 @@
+//! What a channel carries.
+
+use crate::Buf;
+
+/// A small head, and a body of any length.
+///
+/// The body is one run of bytes on the wire: the receiver chooses its own buffers for it.
+#[derive(Clone, Debug, Default)]
+pub struct Message {
+    head: Vec<u8>,
+    body: Vec<Buf>,
+}
+
+impl Message {
+    /// The longest head. A receiver holds one before it knows anything about the sender.
+    pub const MAX_HEAD: usize = 30 << 10;
+
+    /// Joins a head and a body. Either may be empty.
+    ///
+    /// # Panics
+    /// If the head is longer than [`Self::MAX_HEAD`].
+    pub fn new(head: Vec<u8>, body: Vec<Buf>) -> Self {
+        assert!(head.len() <= Self::MAX_HEAD, "a head of {} bytes; use the body", head.len());
+        Self { head, body }
+    }
+
+    /// The head.
+    pub fn head(&self) -> &[u8] {
+        &self.head
+    }
+
+    /// The body's buffers.
+    pub fn body(&self) -> &[Buf] {
+        &self.body
+    }
+
+    /// The body's length in bytes.
+    pub fn body_len(&self) -> u64 {
+        self.body.iter().map(|buffer| buffer.len() as u64).sum()
+    }
+
+    /// The head and the body.
+    pub fn into_parts(self) -> (Vec<u8>, Vec<Buf>) {
+        (self.head, self.body)
+    }
+
+    /// What the message counts for in a bounded queue. Empty ones take memory too.
+    pub fn footprint(&self) -> u64 {
+        (size_of::<Self>() + self.head.len() + size_of_val(self.body.as_slice())) as u64
+            + self.body_len()
+    }
+}

@@ -1,0 +1,49 @@
+//! The settings that links and servers share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::secret::random_bytes;
+use crate::{Secret, Transport};
+
+/// How to reach peers, whom to accept, and how long to wait. Start from [`Options::new`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The back end.
+    pub transport: Arc<dyn Transport>,
+    /// What is spoken on the connection, such as `pserver`. Both sides must agree.
+    pub service: String,
+    /// The job's name, empty by default. Both sides must agree.
+    pub job: String,
+    /// The token. Both sides must have the same one, or neither any.
+    pub secret: Option<Secret>,
+    /// Lets a server without a token listen beyond loopback.
+    pub insecure: bool,
+    /// How long a peer may stay away before it is given up. Ten minutes by default.
+    pub reconnect_timeout: Duration,
+    /// How often a server shows an idle connection that it lives. One second by default.
+    pub heartbeat: Duration,
+    /// How long a link bears a silent server before it dials again, and how long a handshake may
+    /// take. Ten seconds by default.
+    pub silence_timeout: Duration,
+    /// Tells this run of the process from earlier ones, and seeds its jitter. Random by default.
+    pub incarnation: u64,
+}
+
+impl Options {
+    /// The defaults, for one service over one transport.
+    pub fn new(transport: Arc<dyn Transport>, service: impl Into<String>) -> Self {
+        Self {
+            transport,
+            service: service.into(),
+            job: String::new(),
+            secret: None,
+            insecure: false,
+            reconnect_timeout: Duration::from_secs(600),
+            heartbeat: Duration::from_secs(1),
+            silence_timeout: Duration::from_secs(10),
+            incarnation: u64::from_le_bytes(random_bytes()),
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! The shared token, and proofs of holding it.
+
+use std::fmt;
+
+/// A token that every process of a job holds. It is proved by challenge, and never sent.
+///
+/// Whoever records a handshake can try guesses against it, so use a long random one.
+#[derive(Clone)]
+pub struct Secret([u8; 32]);
+
+impl Secret {
+    /// The secret for a token.
+    pub fn new(token: impl AsRef<[u8]>) -> Self {
+        Self(blake3::derive_key("outrigger 2026-12 handshake token", token.as_ref()))
+    }
+
+    /// A secret that only its clones share.
+    pub fn random() -> Self {
+        Self(random_bytes())
+    }
+
+    /// A fresh token of 64 hexadecimal digits, to hand to other processes.
+    pub fn random_token() -> String {
+        blake3::Hash::from_bytes(random_bytes()).to_string()
+    }
+
+    /// `role` keeps one side's proof from serving as the other's.
+    pub(crate) fn prove(&self, role: u8, transcript: &[u8]) -> blake3::Hash {
+        blake3::Hasher::new_keyed(&self.0).update(&[role]).update(transcript).finalize()
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the kernel supplies random bytes");
+    bytes
+}

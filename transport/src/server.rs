@@ -1,0 +1,290 @@
+//! Accepts connections, checks who they are, and serves them in turn. No clock, and no blocking.
+//!
+//! A server sends heartbeats, but judges its peers by their connections alone: a busy one may be
+//! silent. It stops reading from a peer that has stopped reading from it.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::{Interest, Registry, Token};
+
+use crate::connection::{Connection, Progress, TURN_BUDGET};
+use crate::{Address, BufMut, Error, Event, Full, Listener, Message, Options, Poller, Readiness};
+
+const LISTENER: Token = Token(0);
+/// With this many connections not yet trusted, each new one pushes out the oldest.
+const MAX_STRANGERS: usize = 512;
+/// How long a closing connection has to take its last messages.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// Names one of a server's connections. It is never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnectionId(pub usize);
+
+/// The listening side of any number of connections. It needs a [`Poller`] of its own.
+///
+/// Pass it every event, call [`poll`](Self::poll) until `None`, and sleep no later than
+/// [`wake_at`](Self::wake_at). Poll after `send` and `land` too: that is what moves the bytes.
+/// Only peers that have passed the handshake are ever reported.
+pub struct Server {
+    listener: Box<dyn Listener>,
+    options: Options,
+    registry: Arc<Registry>,
+    peers: BTreeMap<ConnectionId, Peer>,
+    /// Peers that are in their handshake or closing, oldest first.
+    strangers: BTreeSet<ConnectionId>,
+    /// Peers that may have something to read or write. Events are edges, so we must remember.
+    ready: VecDeque<ConnectionId>,
+    may_accept: bool,
+    last_id: usize,
+    next_tick: Instant,
+    last_warning: Option<Instant>,
+    budget: u32,
+}
+
+struct Peer {
+    connection: Connection,
+    address: SocketAddr,
+    is_ready: bool,
+    /// When a stranger is dropped.
+    deadline: Option<Instant>,
+}
+
+impl Server {
+    /// Listens on `address`. Beyond loopback that takes a token, or [`Options::insecure`].
+    pub fn bind(
+        address: &Address,
+        options: &Options,
+        poller: &Poller,
+        now: Instant,
+    ) -> Result<Self, Error> {
+        let failed = |cause| Error::Listen { address: address.to_string(), cause };
+        let first = address.resolve().map_err(failed)?.first().copied();
+        let local = first.ok_or_else(|| failed(io::Error::other("the name has no address")))?;
+        if !local.ip().to_canonical().is_loopback() && options.secret.is_none() && !options.insecure
+        {
+            return Err(Error::Unprotected { address: local });
+        }
+        let mut listener = options.transport.listen(local).map_err(failed)?;
+        poller.registry.register(&mut *listener, LISTENER, Interest::READABLE).map_err(failed)?;
+        Ok(Self {
+            listener,
+            options: options.clone(),
+            registry: poller.registry.clone(),
+            peers: BTreeMap::new(),
+            strangers: BTreeSet::new(),
+            ready: VecDeque::new(),
+            may_accept: true,
+            last_id: LISTENER.0,
+            next_tick: now,
+            last_warning: None,
+            budget: TURN_BUDGET,
+        })
+    }
+
+    /// Where it listens, with the real port if 0 was asked for.
+    pub fn address(&self) -> SocketAddr {
+        self.listener.address()
+    }
+
+    /// Where a connection comes from, while it lasts.
+    pub fn peer_address(&self, id: ConnectionId) -> Option<SocketAddr> {
+        self.peers.get(&id).map(|peer| peer.address)
+    }
+
+    /// Whether no connection is left, not even a closing one.
+    pub fn is_empty(&self) -> bool {
+        self.peers.is_empty()
+    }
+
+    /// Passes on a poll event.
+    pub fn notify(&mut self, token: Token, readiness: Readiness) {
+        if token == LISTENER {
+            self.may_accept = true;
+        } else if let Some(peer) = self.touch(ConnectionId(token.0)) {
+            peer.connection.notify(readiness);
+        }
+    }
+
+    /// When `poll` next has work, even with no event.
+    pub fn wake_at(&self, now: Instant) -> Instant {
+        if self.may_accept || !self.ready.is_empty() { now } else { self.next_tick }
+    }
+
+    /// Whether `send` would take a message for this connection.
+    pub fn has_room(&self, id: ConnectionId) -> bool {
+        self.peers.get(&id).is_none_or(|peer| peer.connection.has_room())
+    }
+
+    /// Queues a message. One for a connection that has ended is dropped, as if in flight.
+    pub fn send(&mut self, id: ConnectionId, message: Message) -> Result<(), Full> {
+        self.touch_open(id).map_or(Ok(()), |connection| connection.send(message))
+    }
+
+    /// Answers an [`Event::Head`]. Panics where [`Channel::land`](crate::Channel::land) does.
+    pub fn land(&mut self, id: ConnectionId, buffers: Vec<BufMut>) {
+        if let Some(connection) = self.touch_open(id) {
+            connection.land(buffers);
+        }
+    }
+
+    /// Ends a connection at once. No more events come for it.
+    pub fn close(&mut self, id: ConnectionId) {
+        self.remove(id);
+    }
+
+    /// Ends a connection once its peer has read what is queued and hung up, or after two seconds.
+    /// No more events come for it.
+    pub fn close_gently(&mut self, id: ConnectionId, now: Instant) {
+        if let Some(peer) = self.touch(id) {
+            peer.connection.start_closing();
+            peer.deadline = Some(now + LINGER);
+            self.strangers.insert(id);
+        }
+    }
+
+    /// Does what is due, and gives the next event.
+    pub fn poll(&mut self, now: Instant) -> Option<(ConnectionId, Event)> {
+        if now >= self.next_tick {
+            self.tick(now);
+        }
+        while self.budget > 0 {
+            self.budget -= 1;
+            if self.may_accept {
+                self.accept(now);
+            }
+            match self.ready.pop_front() {
+                Some(id) => {
+                    if let Some(event) = self.serve(id, now) {
+                        return Some((id, event));
+                    }
+                }
+                None if self.may_accept => {}
+                None => break,
+            }
+        }
+        // A peer that never pauses must get its answers too.
+        for id in &self.ready {
+            self.peers.get_mut(id).map(|peer| peer.connection.flush());
+        }
+        self.budget = TURN_BUDGET;
+        None
+    }
+
+    fn serve(&mut self, id: ConnectionId, now: Instant) -> Option<Event> {
+        let peer = self.peers.get_mut(&id)?;
+        peer.is_ready = false;
+        let connection = &mut peer.connection;
+        if !connection.has_room() {
+            connection.flush();
+            if !connection.has_room() && !connection.send_failed() {
+                return None;
+            }
+        }
+        let (address, was_open) = (peer.address, connection.is_open());
+        let event = match connection.poll(now, &self.options) {
+            Ok(Progress::Idle) => {
+                connection.flush();
+                if !connection.send_failed() {
+                    return None;
+                }
+                None
+            }
+            Ok(Progress::Busy) => None,
+            Ok(Progress::Event(Event::Lost { cause, .. })) => {
+                self.warn(now, format_args!("refused {address}: {cause}"));
+                self.close_gently(id, now);
+                None
+            }
+            Ok(Progress::Event(event)) => {
+                if !was_open {
+                    peer.deadline = None;
+                    self.strangers.remove(&id);
+                }
+                Some(event)
+            }
+            Err(cause) => {
+                tracing::debug!("connection from {address} ended: {cause}");
+                let unfilled = self.remove(id);
+                return was_open.then_some(Event::Lost { cause, unfilled });
+            }
+        };
+        self.touch(id);
+        event
+    }
+
+    fn accept(&mut self, now: Instant) {
+        let id = ConnectionId(self.last_id + 1);
+        let accepted = self.listener.accept().and_then(|accepted| {
+            let Some((channel, address)) = accepted else { return Ok(None) };
+            let mut connection = Connection::accepted(channel, now);
+            connection.register(&self.registry, Token(id.0))?;
+            let deadline = now.checked_add(self.options.silence_timeout);
+            Ok(Some(Peer { connection, address, is_ready: false, deadline }))
+        });
+        match accepted {
+            Ok(None) => self.may_accept = false,
+            Ok(Some(peer)) => {
+                if self.strangers.len() >= MAX_STRANGERS {
+                    self.drop_oldest_stranger();
+                }
+                self.last_id = id.0;
+                self.peers.insert(id, peer);
+                self.strangers.insert(id);
+                self.touch(id);
+            }
+            Err(error) => {
+                let address = self.address();
+                self.warn(now, format_args!("cannot accept on {address}: {error}"));
+                // Likely out of descriptors. With none to free, the next tick tries again.
+                self.may_accept = self.drop_oldest_stranger();
+            }
+        }
+    }
+
+    fn drop_oldest_stranger(&mut self) -> bool {
+        self.strangers.first().copied().map(|id| self.remove(id)).is_some()
+    }
+
+    fn tick(&mut self, now: Instant) {
+        self.next_tick = now + self.options.heartbeat.clamp(Duration::from_millis(1), LINGER);
+        self.may_accept = true;
+        for id in self.peers.keys().copied().collect::<Vec<_>>() {
+            if self.peers[&id].deadline.is_some_and(|deadline| now >= deadline) {
+                self.remove(id);
+            } else if let Some(connection) = self.touch_open(id) {
+                connection.heartbeat();
+            }
+        }
+    }
+
+    /// At most one line a second, since anyone who can connect can cause them.
+    fn warn(&mut self, now: Instant, line: std::fmt::Arguments<'_>) {
+        if self.last_warning.is_none_or(|last| now - last >= Duration::from_secs(1)) {
+            self.last_warning = Some(now);
+            tracing::warn!("{line}");
+        }
+    }
+
+    /// Puts a peer in line for a turn.
+    fn touch(&mut self, id: ConnectionId) -> Option<&mut Peer> {
+        let peer = self.peers.get_mut(&id)?;
+        if !peer.is_ready {
+            peer.is_ready = true;
+            self.ready.push_back(id);
+        }
+        Some(peer)
+    }
+
+    fn touch_open(&mut self, id: ConnectionId) -> Option<&mut Connection> {
+        self.touch(id).map(|peer| &mut peer.connection).filter(|connection| connection.is_open())
+    }
+
+    fn remove(&mut self, id: ConnectionId) -> Vec<BufMut> {
+        self.strangers.remove(&id);
+        self.peers.remove(&id).map_or_else(Vec::new, |peer| peer.connection.close(&self.registry))
+    }
+}

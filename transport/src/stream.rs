@@ -1,0 +1,138 @@
+//! A [`Channel`] over any non-blocking stream of bytes.
+
+use std::io::{self, ErrorKind, Read, Write};
+
+use mio::event::Source;
+use mio::{Interest, Registry, Token};
+
+use crate::frame::{Decoder, Encoder};
+use crate::{BufMut, Channel, Disconnect, Full, Message, Readiness, Received};
+
+/// A reliable, non-blocking stream of bytes with edge-triggered events, such as a socket.
+///
+/// A read or write that comes up short is taken as `WouldBlock` for the next one, which saves a
+/// system call in each direction of a round trip. So an event must follow when more is possible.
+pub trait Stream: Read + Write + Source + Send {
+    /// Whether the stream has finished connecting. Not asked again after `true`.
+    fn is_connected(&mut self) -> io::Result<bool> {
+        Ok(true)
+    }
+}
+
+/// Frames messages over a [`Stream`]. The TCP back end is this over a socket.
+pub struct StreamChannel<S> {
+    stream: S,
+    connected: bool,
+    readiness: Readiness,
+    encoder: Encoder,
+    decoder: Decoder,
+}
+
+impl<S: Stream> StreamChannel<S> {
+    /// Wraps a stream that has carried nothing yet.
+    pub fn new(stream: S) -> Self {
+        Self {
+            stream,
+            connected: false,
+            readiness: Readiness { readable: true, writable: true, closed: false },
+            encoder: Encoder::default(),
+            decoder: Decoder::new(),
+        }
+    }
+
+    fn is_connected(&mut self) -> io::Result<bool> {
+        self.connected = self.connected || self.stream.is_connected()?;
+        Ok(self.connected)
+    }
+}
+
+impl<S: Stream> Channel for StreamChannel<S> {
+    fn notify(&mut self, readiness: Readiness) {
+        self.readiness.readable |= readiness.readable || readiness.closed;
+        self.readiness.writable |= readiness.writable || readiness.closed;
+        self.readiness.closed |= readiness.closed;
+    }
+
+    fn has_room(&self) -> bool {
+        self.encoder.has_room()
+    }
+
+    fn send(&mut self, message: Message) -> Result<(), Full> {
+        self.encoder.send(message)
+    }
+
+    fn heartbeat(&mut self) {
+        self.encoder.heartbeat();
+    }
+
+    fn flush(&mut self) -> Result<bool, Disconnect> {
+        while !self.encoder.is_empty() && self.readiness.writable && self.is_connected()? {
+            match self.encoder.drain(|slices| self.stream.write_vectored(slices)) {
+                Ok(took_all) => self.readiness.writable = took_all,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.readiness.writable = false
+                }
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(self.encoder.is_empty())
+    }
+
+    fn receive(&mut self) -> Result<Option<Received>, Disconnect> {
+        if let Some(received) = self.decoder.poll()? {
+            return Ok(Some(received));
+        }
+        if self.decoder.is_awaiting_buffers() || !self.readiness.readable || !self.is_connected()? {
+            return Ok(None);
+        }
+        loop {
+            match self.decoder.fill(|slices| self.stream.read_vectored(slices)) {
+                Ok(filled) if filled.bytes == 0 => return Err(Disconnect::Closed),
+                Ok(filled) => {
+                    // A hang-up that came with the last bytes gets no event of its own.
+                    self.readiness.readable = filled.to_the_brim || self.readiness.closed;
+                    return Ok(Some(self.decoder.poll()?.unwrap_or(Received::Activity)));
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.readiness.readable = false;
+                    return Ok(None);
+                }
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    fn land(&mut self, buffers: Vec<BufMut>) {
+        self.decoder.land(buffers);
+    }
+
+    fn close(self: Box<Self>) -> Vec<BufMut> {
+        self.decoder.into_unfilled()
+    }
+}
+
+impl<S: Stream> Source for StreamChannel<S> {
+    fn register(
+        &mut self,
+        registry: &Registry,
+        token: Token,
+        interest: Interest,
+    ) -> io::Result<()> {
+        self.stream.register(registry, token, interest)
+    }
+
+    fn reregister(
+        &mut self,
+        registry: &Registry,
+        token: Token,
+        interest: Interest,
+    ) -> io::Result<()> {
+        self.stream.reregister(registry, token, interest)
+    }
+
+    fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
+        self.stream.deregister(registry)
+    }
+}

@@ -1,0 +1,141 @@
+//! The TCP back end: socket options, connecting and accepting. [`StreamChannel`] does the rest.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use mio::event::Source;
+use mio::net::{TcpListener, TcpStream};
+use mio::{Interest, Registry, Token};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+
+use crate::{Channel, Disconnect, Error, Listener, Stream, StreamChannel, Transport};
+
+/// Every trainer of a large job dials at once. The kernel lowers this to `somaxconn`.
+const BACKLOG: i32 = 4096;
+
+/// Finds a host that vanished in about a minute. `TCP_USER_TIMEOUT` stays unset, since it would
+/// also end a live peer that has stopped reading on purpose.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(30))
+    .with_interval(Duration::from_secs(5))
+    .with_retries(6);
+
+#[derive(Debug)]
+pub(crate) struct Tcp;
+
+impl Transport for Tcp {
+    fn name(&self) -> &'static str {
+        "tcp"
+    }
+
+    fn connect(&self, peer: SocketAddr) -> Result<Box<dyn Channel>, Disconnect> {
+        Ok(channel(TcpStream::connect(peer)?)?)
+    }
+
+    fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>> {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        // A restarted server must get its port back while old connections linger.
+        socket.set_reuse_address(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(BACKLOG)?;
+        let socket = TcpListener::from_std(socket.into());
+        Ok(Box::new(Port { address: socket.local_addr()?, socket }))
+    }
+
+    fn local_host(&self) -> Result<IpAddr, Error> {
+        Ok(Ipv4Addr::LOCALHOST.into())
+    }
+}
+
+fn channel(stream: TcpStream) -> io::Result<Box<dyn Channel>> {
+    stream.set_nodelay(true)?;
+    SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
+    Ok(Box::new(StreamChannel::new(stream)))
+}
+
+impl Stream for TcpStream {
+    fn is_connected(&mut self) -> io::Result<bool> {
+        if let Some(error) = self.take_error()? {
+            return Err(error);
+        }
+        match self.peer_addr() {
+            // Dialling a dead local port can draw that port as the source, and keep its server from
+            // coming back. Without lingering, the close frees it at once.
+            Ok(peer) if peer == self.local_addr()? => {
+                SockRef::from(&*self).set_linger(Some(Duration::ZERO))?;
+                Err(io::Error::new(ErrorKind::ConnectionRefused, "the socket reached itself"))
+            }
+            Ok(_) => Ok(true),
+            Err(error) if error.kind() == ErrorKind::NotConnected => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+struct Port {
+    socket: TcpListener,
+    address: SocketAddr,
+}
+
+impl Listener for Port {
+    fn accept(&mut self) -> io::Result<Option<(Box<dyn Channel>, SocketAddr)>> {
+        loop {
+            match self.socket.accept() {
+                Ok((stream, peer)) => return Ok(Some((channel(stream)?, peer))),
+                Err(error) => match error.kind() {
+                    ErrorKind::WouldBlock => return Ok(None),
+                    ErrorKind::Interrupted | ErrorKind::ConnectionAborted => {}
+                    _ => return Err(error),
+                },
+            }
+        }
+    }
+
+    fn address(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+impl Source for Port {
+    fn register(
+        &mut self,
+        registry: &Registry,
+        token: Token,
+        interest: Interest,
+    ) -> io::Result<()> {
+        self.socket.register(registry, token, interest)
+    }
+
+    fn reregister(
+        &mut self,
+        registry: &Registry,
+        token: Token,
+        interest: Interest,
+    ) -> io::Result<()> {
+        self.socket.reregister(registry, token, interest)
+    }
+
+    fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
+        self.socket.deregister(registry)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_socket_that_reached_itself_is_dropped_and_frees_the_port() {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
+        let own = socket.local_addr().unwrap();
+        socket.connect(&own).unwrap();
+        socket.set_nonblocking(true).unwrap();
+
+        let mut channel = channel(TcpStream::from_std(socket.into())).unwrap();
+        assert_eq!(channel.receive().unwrap_err().to_string(), "the socket reached itself");
+        drop(channel);
+        Tcp.listen(own.as_socket().unwrap()).unwrap();
+    }
+}
