@@ -1,0 +1,60 @@
+//! How a command fails: one line on stderr, and an exit status that says whether to restart it.
+
+use std::ffi::c_int;
+use std::fmt::Display;
+use std::io;
+use std::process::ExitCode;
+
+use outrigger_transport::Severity;
+
+use crate::logging;
+
+/// Why a command stopped. Its line names the place, the cause and the remedy.
+#[derive(Debug, thiserror::Error)]
+#[error("{line}")]
+pub struct Failure {
+    line: String,
+    status: u8,
+}
+
+impl Failure {
+    pub fn new(severity: Severity, line: impl Display) -> Self {
+        let status = match severity {
+            Severity::Transient => 1,
+            Severity::Usage => 2,
+            Severity::Fatal => 3,
+        };
+        Self { line: line.to_string(), status }
+    }
+
+    /// The flags or the input are wrong.
+    pub fn usage(line: impl Display) -> Self {
+        Self::new(Severity::Usage, line)
+    }
+
+    /// For `map_err`: the system would not let us do `action`.
+    pub fn cannot(action: impl Display) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::new(Severity::Transient, format_args!("cannot {action}: {cause}"))
+    }
+
+    pub fn signal(signal: c_int) -> Self {
+        let name = signal_hook::low_level::signal_name(signal).unwrap_or("a signal");
+        Self { line: format!("stopped by {name}"), status: 128 + signal as u8 }
+    }
+
+    pub fn status(&self) -> u8 {
+        self.status
+    }
+
+    /// Prints the line, and gives the exit status.
+    pub fn report(self) -> ExitCode {
+        logging::last_line(&self.line);
+        ExitCode::from(self.status)
+    }
+}
+
+impl From<outrigger_transport::Error> for Failure {
+    fn from(error: outrigger_transport::Error) -> Self {
+        Self::new(error.severity(), error)
+    }
+}

@@ -1,0 +1,104 @@
+//! The flags of every command that connects or listens.
+
+use std::env;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Args;
+use outrigger_transport::{Address, Options, Secret, TransportKind};
+
+use super::seconds;
+use crate::failure::Failure;
+
+/// The token is never a flag's value, since every user of a host can read command lines.
+pub const TOKEN_VARIABLE: &str = "OUTRIGGER_TOKEN";
+const MAX_TOKEN_BYTES: usize = 4096;
+
+#[derive(Args)]
+#[command(next_help_heading = "Network")]
+pub struct Connection {
+    /// The transport. There is no fall-back from one to the other
+    #[arg(long, value_name = "tcp|rdma", default_value = "tcp")]
+    pub rdma_tcp: TransportKind,
+    /// How long a peer may stay away before it is given up
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds)]
+    pub reconnect_timeout: Duration,
+    /// Refuse peers that give another name
+    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
+    pub job_name: String,
+    /// A file with the token that all peers must hold [default: $OUTRIGGER_TOKEN]
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+}
+
+impl Connection {
+    /// Opens the transport and reads the token.
+    pub fn options(&self, service: &str) -> Result<Options, Failure> {
+        let mut options = Options::new(self.rdma_tcp.open()?, service);
+        options.job.clone_from(&self.job_name);
+        options.reconnect_timeout = self.reconnect_timeout;
+        options.secret = match (&self.token_file, env::var_os(TOKEN_VARIABLE)) {
+            (Some(path), _) => Some(secret(&read_token(path)?, &path.display().to_string())?),
+            (None, Some(token)) => Some(secret(token.as_encoded_bytes(), TOKEN_VARIABLE)?),
+            (None, None) => None,
+        };
+        Ok(options)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Network")]
+pub struct Listener {
+    /// The address to listen on [default: loopback; with RDMA, the first device's]
+    #[arg(long)]
+    host: Option<String>,
+    /// Listen beyond loopback without a token, and so trust whoever can connect
+    #[arg(long)]
+    insecure: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Listener {
+    /// Where to listen, and whom to accept there.
+    pub fn open(&self, service: &str, port: u16) -> Result<(Address, Options), Failure> {
+        let mut options = self.connection.options(service)?;
+        options.insecure = self.insecure;
+        let Some(host) = &self.host else {
+            let address = Address::new(options.transport.local_host()?.to_string(), port);
+            return Ok((address, options));
+        };
+        match Address::parse_with_default_port(host, port) {
+            Ok(address) if address.port() == port => Ok((address, options)),
+            _ => Err(Failure::usage(format_args!(
+                "--host {host:?} is neither a name nor an IP address; a port goes in --port"
+            ))),
+        }
+    }
+}
+
+fn read_token(path: &Path) -> Result<Vec<u8>, Failure> {
+    let mut token = Vec::new();
+    let limit = MAX_TOKEN_BYTES as u64 + 1;
+    match File::open(path).and_then(|file| file.take(limit).read_to_end(&mut token)) {
+        Ok(_) => Ok(token),
+        Err(cause) => Err(Failure::usage(format_args!(
+            "cannot read {}: {cause}; check --token_file",
+            path.display()
+        ))),
+    }
+}
+
+/// Space around the token is dropped, so that a file and `$(cat file)` agree.
+fn secret(token: &[u8], source: &str) -> Result<Secret, Failure> {
+    let problem = match token.trim_ascii() {
+        _ if token.len() > MAX_TOKEN_BYTES => format!("is longer than {MAX_TOKEN_BYTES} bytes"),
+        [] => "is empty".to_owned(),
+        token => return Ok(Secret::new(token)),
+    };
+    Err(Failure::usage(format_args!(
+        "the token in {source} {problem}; make one with `openssl rand -hex 32`"
+    )))
+}

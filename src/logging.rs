@@ -1,0 +1,105 @@
+//! Everything that goes to stderr: log lines, progress bars, and a failure's last line.
+//!
+//! Each line is one write, so processes that share a log do not cut into each other. Control
+//! characters are escaped, so that a file or a peer can neither forge a line nor drive the terminal.
+
+use std::env;
+use std::fmt::{self, Write as _};
+use std::io::{self, IsTerminal, Write as _};
+use std::sync::LazyLock;
+
+use indicatif::{MultiProgress, ProgressBar};
+use tracing::field::Field;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use tracing_subscriber::util::SubscriberInitExt;
+
+use crate::failure::Failure;
+use crate::output::{Colour, Palette};
+
+/// A level, or a list such as `info,outrigger_transport=debug`.
+pub const FILTER_VARIABLE: &str = "OUTRIGGER_LOG";
+
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+static PALETTE: LazyLock<Palette> = LazyLock::new(|| Palette::new(io::stderr().is_terminal()));
+
+pub fn init() -> Result<(), Failure> {
+    let filter = env::var(FILTER_VARIABLE).ok().filter(|filter| !filter.is_empty());
+    let targets: Targets = filter.as_deref().unwrap_or("info").parse().map_err(|cause| {
+        Failure::usage(format_args!("{FILTER_VARIABLE} is no filter: {cause}; try `debug`"))
+    })?;
+    tracing_subscriber::registry().with(targets).with(Lines).init();
+    Ok(())
+}
+
+/// Shows `bar` below the log lines, on a terminal only.
+pub fn show_progress(bar: ProgressBar) -> ProgressBar {
+    BARS.add(bar)
+}
+
+/// Says why the process ends, whatever the filter.
+pub fn last_line(text: &str) {
+    write_line(format!("{} {}", PALETTE.paint(Colour::Red, "error:"), escape(text)));
+}
+
+/// An event as `TIME LEVEL message name=value…`.
+struct Lines;
+
+impl<S: Subscriber> Layer<S> for Lines {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let mut time = String::new();
+        let _ = SystemTime.format_time(&mut Writer::new(&mut time));
+        let mut text = String::new();
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+            let _ = match field.name() {
+                "message" => write!(text, " {value:?}"),
+                name => write!(text, " {name}={value:?}"),
+            };
+        });
+        let level = *event.metadata().level();
+        let colour = match level {
+            Level::ERROR => Colour::Red,
+            Level::WARN => Colour::Yellow,
+            Level::INFO => Colour::Green,
+            _ => Colour::Dim,
+        };
+        let time = PALETTE.paint(Colour::Dim, time);
+        let level = PALETTE.paint(colour, format_args!("{level:>5}"));
+        write_line(format!("{time} {level}{}", escape(&text)));
+    }
+}
+
+fn write_line(mut line: String) {
+    line.push('\n');
+    // With stderr gone there is nobody left to tell.
+    let _ = BARS.suspend(|| io::stderr().write_all(line.as_bytes()));
+}
+
+fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for letter in text.chars() {
+        // Unicode's line separators and direction overrides mislead as control characters do.
+        if letter.is_control()
+            || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        {
+            escaped.extend(letter.escape_default());
+        } else {
+            escaped.push(letter);
+        }
+    }
+    escaped
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_escaped_and_other_text_is_kept() {
+        assert_eq!(escape("a\nb\u{1b}[2J\u{202e}"), r"a\nb\u{1b}[2J\u{202e}");
+        assert_eq!(escape(r#"Zürich "7 µs""#), r#"Zürich "7 µs""#);
+    }
+}

@@ -1,0 +1,80 @@
+//! Everything that goes to stdout: text for people, or with `--json` exactly one object.
+
+use std::cell::Cell;
+use std::env;
+use std::fmt::Display;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+
+use serde::Serialize;
+
+use crate::failure::Failure;
+
+/// Stdout. A command gives it both forms of its result, and it prints the one that was asked for.
+pub struct Output {
+    json: bool,
+    object_printed: Cell<bool>,
+    pub palette: Palette,
+}
+
+impl Output {
+    pub fn new(json: bool) -> Self {
+        let palette = Palette::new(io::stdout().is_terminal());
+        Self { json, object_printed: Cell::new(false), palette }
+    }
+
+    /// Prints a line for people, unless `--json` was given.
+    pub fn text(&self, line: impl Display) -> Result<(), Failure> {
+        if self.json { Ok(()) } else { print(line) }
+    }
+
+    /// Prints the command's one object, if `--json` was given.
+    pub fn json(&self, object: &impl Serialize) -> Result<(), Failure> {
+        if !self.json || self.object_printed.replace(true) {
+            return Ok(());
+        }
+        print(serde_json::to_string(object).expect("reports have only names for keys"))
+    }
+
+    /// Makes the failure the one object, if the command printed none.
+    pub fn failed(&self, failure: &Failure) {
+        let object = serde_json::json!({"error": failure.to_string(), "status": failure.status()});
+        // The first failure is the one to report.
+        let _ = self.json(&object);
+    }
+}
+
+fn print(line: impl Display) -> Result<(), Failure> {
+    match io::stdout().write_all(format!("{line}\n").as_bytes()) {
+        // The reader has all that it wants, as `head` does.
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        result => result.map_err(Failure::cannot("write to stdout")),
+    }
+}
+
+/// The values are ANSI's.
+#[derive(Clone, Copy)]
+pub enum Colour {
+    Bold = 1,
+    Dim = 2,
+    Red = 31,
+    Green = 32,
+    Yellow = 33,
+}
+
+/// Colours text, on a terminal only, and never under `NO_COLOR`.
+#[derive(Clone, Copy)]
+pub struct Palette {
+    enabled: bool,
+}
+
+impl Palette {
+    pub fn new(is_terminal: bool) -> Self {
+        let declined = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+            || env::var_os("TERM").is_some_and(|name| name == "dumb");
+        Self { enabled: is_terminal && !declined }
+    }
+
+    pub fn paint(self, colour: Colour, text: impl Display) -> String {
+        if self.enabled { format!("\x1b[{}m{text}\x1b[0m", colour as u8) } else { text.to_string() }
+    }
+}
