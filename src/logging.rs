@@ -6,9 +6,11 @@
 use std::env;
 use std::fmt::{self, Write as _};
 use std::io::{self, IsTerminal, Write as _};
+use std::net::SocketAddr;
 use std::sync::LazyLock;
 
 use indicatif::{MultiProgress, ProgressBar};
+use outrigger_transport::Address;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
@@ -22,6 +24,7 @@ use crate::output::{Colour, Palette};
 
 /// A level, or a list such as `info,outrigger_transport=debug`.
 pub const FILTER_VARIABLE: &str = "OUTRIGGER_LOG";
+const ANNOUNCEMENT: &str = "listening on ";
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 static PALETTE: LazyLock<Palette> = LazyLock::new(|| Palette::new(io::stderr().is_terminal()));
@@ -38,6 +41,16 @@ pub fn init() -> Result<(), Failure> {
 /// Shows `bar` below the log lines, on a terminal only.
 pub fn show_progress(bar: ProgressBar) -> ProgressBar {
     BARS.add(bar)
+}
+
+/// Logs where the process listens. Scripts and parent processes rely on the wording.
+pub fn announce(address: SocketAddr) {
+    tracing::info!("{ANNOUNCEMENT}{address}");
+}
+
+/// The address in a line that [`announce`] wrote.
+pub fn announced_address(line: &str) -> Option<Address> {
+    line.split_once(ANNOUNCEMENT)?.1.parse().ok()
 }
 
 /// Says why the process ends, whatever the filter.

@@ -1,5 +1,7 @@
 //! The `outrigger` command. Each subcommand is a module with its `Flags` and a `run`.
 
+mod bench;
+mod children;
 mod failure;
 mod flags;
 mod logging;
@@ -25,7 +27,11 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Measure the network as training uses it
+    #[command(subcommand)]
+    Bench(bench::Flags),
+}
 
 fn main() -> ExitCode {
     let cli: Cli = match flags::parse() {
@@ -43,5 +49,7 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command, output: &Output) -> Result<(), Failure> {
-    match command {}
+    match command {
+        Command::Bench(flags) => bench::run(flags, output),
+    }
 }

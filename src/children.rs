@@ -1,0 +1,212 @@
+//! Runs more processes of this same binary, and reports what they log and how they end.
+//!
+//! None outlives this process, however it ends: dropping [`Children`] kills them, and if that never
+//! happens the kernel does.
+
+use std::ffi::OsStr;
+use std::io::{self, BufRead, BufReader, Read};
+use std::marker::PhantomData;
+use std::os::unix::process::{CommandExt, ExitStatusExt, parent_id};
+use std::process::{self, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use outrigger_transport::{Address, Secret, Severity};
+
+use crate::failure::Failure;
+use crate::flags::TOKEN_VARIABLE;
+use crate::logging::{self, FILTER_VARIABLE};
+
+/// Ample even on an emulated machine.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Names one of the [`Children`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ChildId(usize);
+
+/// What a child did. A child's lines all come before its end.
+pub enum News {
+    Line(ChildId, String),
+    /// It exited with status 0, or was killed by [`Children::kill`].
+    Ended(ChildId),
+}
+
+enum Notice {
+    Line(ChildId, String),
+    Closed { child: ChildId, stdout: String },
+    Interrupted,
+}
+
+/// Processes that share a token of their own.
+pub struct Children {
+    token: String,
+    children: Vec<Child>,
+    sender: Sender<Notice>,
+    notices: Receiver<Notice>,
+    /// The kernel kills a child when the *thread* that started it ends, so this stays on one.
+    not_send: PhantomData<*const ()>,
+}
+
+struct Child {
+    name: String,
+    process: process::Child,
+    killed: bool,
+    last_line: String,
+    stdout: Option<String>,
+}
+
+impl Children {
+    pub fn new() -> Self {
+        let (sender, notices) = mpsc::channel();
+        let token = Secret::random_token();
+        Self { token, children: Vec::new(), sender, notices, not_send: PhantomData }
+    }
+
+    pub fn secret(&self) -> Secret {
+        Secret::new(&self.token)
+    }
+
+    /// A function that makes [`next`](Self::next) fail, from any thread.
+    pub fn interrupter(&self) -> impl FnOnce() + Send + use<> {
+        let sender = self.sender.clone();
+        move || drop(sender.send(Notice::Interrupted))
+    }
+
+    /// Starts `outrigger ARGUMENTS…`. Failures call it `name`.
+    pub fn spawn(
+        &mut self,
+        name: &str,
+        arguments: impl IntoIterator<Item: AsRef<OsStr>>,
+    ) -> Result<ChildId, Failure> {
+        let start = || {
+            let mut command = Command::new(env::current_exe()?);
+            command.args(arguments).env(TOKEN_VARIABLE, &self.token).env(FILTER_VARIABLE, "info");
+            command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+            // In a group of its own it is spared Ctrl-C, so its end is never blamed for ours.
+            die_with_parent(command.process_group(0)).spawn()
+        };
+        let mut process = start().map_err(Failure::cannot(format_args!("start {name}")))?;
+        let (stdout, stderr) = process.stdout.take().zip(process.stderr.take()).expect("piped");
+        let (child, sender) = (ChildId(self.children.len()), self.sender.clone());
+        let (name, last_line) = (name.to_owned(), "it logged nothing".to_owned());
+        self.children.push(Child { name, process, killed: false, last_line, stdout: None });
+        thread::Builder::new()
+            .spawn(move || forward(child, stdout, stderr, &sender))
+            .map_err(Failure::cannot("start a thread"))?;
+        Ok(child)
+    }
+
+    /// Waits until `child` logs where it listens. Other news is dropped meanwhile.
+    pub fn address_of(&mut self, child: ChildId) -> Result<Address, Failure> {
+        let deadline = Instant::now() + START_TIMEOUT;
+        loop {
+            if let News::Line(speaker, line) = self.next(child, deadline)?
+                && let Some(address) = logging::announced_address(&line)
+                && speaker == child
+            {
+                return Ok(address);
+            }
+        }
+    }
+
+    /// Sends SIGKILL, and waits until the process is gone.
+    pub fn kill(&mut self, child: ChildId) -> Result<(), Failure> {
+        let Child { name, process, killed, .. } = &mut self.children[child.0];
+        let status = process.kill().and_then(|()| process.wait());
+        let status = status.map_err(Failure::cannot(format_args!("kill {name}")))?;
+        *killed = status.signal() == Some(libc::SIGKILL);
+        Ok(())
+    }
+
+    /// Whether the signal of [`kill`](Self::kill) found the child still running.
+    pub fn was_killed(&self, child: ChildId) -> bool {
+        self.children[child.0].killed
+    }
+
+    /// What the child printed, once it has [ended](News::Ended).
+    pub fn stdout(&self, child: ChildId) -> Option<&str> {
+        self.children[child.0].stdout.as_deref()
+    }
+
+    /// The next news of any child. Fails if one has failed, or names `awaited` at the deadline.
+    pub fn next(&mut self, awaited: ChildId, deadline: Instant) -> Result<News, Failure> {
+        let patience = deadline.checked_duration_since(Instant::now());
+        match patience.and_then(|patience| self.notices.recv_timeout(patience).ok()) {
+            Some(Notice::Line(id, line)) => {
+                let child = &mut self.children[id.0];
+                tracing::debug!("{}: {line}", child.name);
+                child.last_line.clone_from(&line);
+                Ok(News::Line(id, line))
+            }
+            Some(Notice::Closed { child, stdout }) => {
+                self.children[child.0].reap(stdout).map(|()| News::Ended(child))
+            }
+            Some(Notice::Interrupted) => Err(Failure::new(Severity::Transient, "interrupted")),
+            None => {
+                let Child { name, last_line, .. } = &self.children[awaited.0];
+                let line = format_args!("gave up waiting for {name}; its last line: {last_line}");
+                Err(Failure::new(Severity::Transient, line))
+            }
+        }
+    }
+}
+
+impl Drop for Children {
+    fn drop(&mut self) {
+        for child in &mut self.children {
+            // A child that was already reaped is not signalled, so its id cannot be another's.
+            let _ = child.process.kill().and_then(|()| child.process.wait());
+        }
+    }
+}
+
+impl Child {
+    /// Our commands close their pipes only by exiting, so this does not wait long.
+    fn reap(&mut self, stdout: String) -> Result<(), Failure> {
+        let Self { name, process, last_line, .. } = self;
+        let status = process.wait().map_err(Failure::cannot(format_args!("wait for {name}")))?;
+        if !status.success() && !self.killed {
+            let last_line = last_line.trim_start_matches("error: ");
+            let line = format_args!("{name} ended with {status}; its last line: {last_line}");
+            return Err(Failure::new(severity(status), line));
+        }
+        self.stdout = Some(stdout);
+        Ok(())
+    }
+}
+
+fn severity(status: ExitStatus) -> Severity {
+    match status.code() {
+        Some(2) => Severity::Usage,
+        Some(3) => Severity::Fatal,
+        _ => Severity::Transient,
+    }
+}
+
+/// Reads both pipes to their ends, so that the child never blocks on a full one.
+fn forward(child: ChildId, stdout: impl Read + Send, stderr: impl Read, sender: &Sender<Notice>) {
+    let stdout = thread::scope(|scope| {
+        let stdout = thread::Builder::new().spawn_scoped(scope, || io::read_to_string(stdout));
+        for line in BufReader::new(stderr).split(b'\n').map_while(Result::ok) {
+            let _ = sender.send(Notice::Line(child, String::from_utf8_lossy(&line).into()));
+        }
+        stdout.ok()?.join().ok()?.ok()
+    });
+    let _ = sender.send(Notice::Closed { child, stdout: stdout.unwrap_or_default() });
+}
+
+#[allow(unsafe_code)]
+fn die_with_parent(command: &mut Command) -> &mut Command {
+    let parent = process::id();
+    let arm = move || {
+        // SAFETY: this option takes a signal's number, and touches no memory.
+        if unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // The parent may have died just before that.
+        if parent_id() == parent { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::ESRCH)) }
+    };
+    // SAFETY: between fork and exec, `arm` makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(arm) }
+}
