@@ -85,6 +85,7 @@ impl fmt::Display for Address {
     }
 }
 
+type Question = (Address, Sender<Answer>);
 type Answer = io::Result<Vec<SocketAddr>>;
 
 /// A name being looked up.
@@ -101,14 +102,14 @@ impl Lookup {
 
     /// Asks the system. It can block for seconds, so one thread does it for the whole process.
     pub(crate) fn system(address: &Address) -> Self {
-        static RESOLVER: Mutex<Option<Sender<(Address, Sender<Answer>)>>> = Mutex::new(None);
+        static RESOLVER: Mutex<Option<Sender<Question>>> = Mutex::new(None);
 
         if let Ok(ip) = address.host.parse::<IpAddr>() {
             return Self::ready(Ok(vec![SocketAddr::new(ip, address.port)]));
         }
         let mut resolver = RESOLVER.lock().unwrap_or_else(PoisonError::into_inner);
         if resolver.is_none() {
-            let (sender, questions) = mpsc::channel::<(Address, Sender<Answer>)>();
+            let (sender, questions) = mpsc::channel::<Question>();
             let serve = move || {
                 for (address, reply) in questions {
                     let _ = reply.send(address.resolve());
