@@ -1,0 +1,117 @@
+//! A stream of bytes in checksummed blocks. The reader gives out no byte that it has not checked.
+//!
+//! A block is its length (u64), its bytes, and the CRC-32 of all lengths and bytes so far, so blocks
+//! cannot be swapped or lost unseen. An empty block ends the stream.
+
+use std::io::{self, ErrorKind, Read, Write};
+
+use crc32fast::Hasher;
+
+const BLOCK_LEN: usize = 256 << 10;
+const LEN_BYTES: usize = size_of::<u64>();
+
+pub fn damaged(how: impl Into<String>) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, how.into())
+}
+
+pub struct BlockWriter<W> {
+    sink: W,
+    /// Room for the length, then the bytes.
+    block: Vec<u8>,
+    crc: Hasher,
+}
+
+impl<W: Write> BlockWriter<W> {
+    pub fn new(sink: W) -> Self {
+        Self { sink, block: vec![0; LEN_BYTES], crc: Hasher::new() }
+    }
+
+    pub fn write(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let (front, rest) =
+                bytes.split_at(bytes.len().min(LEN_BYTES + BLOCK_LEN - self.block.len()));
+            self.block.extend_from_slice(front);
+            bytes = rest;
+            if self.block.len() == LEN_BYTES + BLOCK_LEN {
+                self.end_block()?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn write_u64(&mut self, number: u64) -> io::Result<()> {
+        self.write(&number.to_le_bytes())
+    }
+
+    pub fn finish(mut self) -> io::Result<()> {
+        if self.block.len() > LEN_BYTES {
+            self.end_block()?;
+        }
+        self.end_block()
+    }
+
+    fn end_block(&mut self) -> io::Result<()> {
+        let len = (self.block.len() - LEN_BYTES) as u64;
+        self.block[..LEN_BYTES].copy_from_slice(&len.to_le_bytes());
+        self.crc.update(&self.block);
+        self.block.extend(self.crc.clone().finalize().to_le_bytes());
+        self.sink.write_all(&self.block)?;
+        self.block.truncate(LEN_BYTES);
+        Ok(())
+    }
+}
+
+pub struct BlockReader<R> {
+    source: R,
+    block: Vec<u8>,
+    position: usize,
+    crc: Hasher,
+}
+
+impl<R: Read> BlockReader<R> {
+    pub fn new(source: R) -> Self {
+        Self { source, block: Vec::new(), position: 0, crc: Hasher::new() }
+    }
+
+    pub fn read_u64(&mut self) -> io::Result<u64> {
+        let mut bytes = [0; 8];
+        self.read_exact(&mut bytes).map(|()| u64::from_le_bytes(bytes))
+    }
+
+    /// Checks that the stream and the file both end here.
+    pub fn finish(mut self) -> io::Result<()> {
+        if self.read(&mut [0])? > 0 || self.source.read(&mut [0])? > 0 {
+            return Err(damaged("it goes on past its end"));
+        }
+        Ok(())
+    }
+
+    fn next_block(&mut self) -> io::Result<()> {
+        let (mut len, mut crc) = ([0; LEN_BYTES], [0; 4]);
+        self.source.read_exact(&mut len)?;
+        if u64::from_le_bytes(len) > BLOCK_LEN as u64 {
+            return Err(damaged("a block has an impossible length"));
+        }
+        self.block.resize(u64::from_le_bytes(len) as usize, 0);
+        self.source.read_exact(&mut self.block)?;
+        self.source.read_exact(&mut crc)?;
+        self.crc.update(&len);
+        self.crc.update(&self.block);
+        if self.crc.clone().finalize() != u32::from_le_bytes(crc) {
+            return Err(damaged("a block failed its CRC"));
+        }
+        self.position = 0;
+        Ok(())
+    }
+}
+
+impl<R: Read> Read for BlockReader<R> {
+    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        if self.position == self.block.len() {
+            self.next_block()?;
+        }
+        let len = (&self.block[self.position..]).read(target)?;
+        self.position += len;
+        Ok(len)
+    }
+}

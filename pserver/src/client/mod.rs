@@ -1,0 +1,309 @@
+//! A trainer's door to the shards. Its calls wait; reconnecting and replaying happen behind them.
+
+mod background;
+mod driver;
+mod keys;
+mod session;
+mod tensors;
+
+use std::collections::HashSet;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use outrigger_transport::{Address, Options, Pool};
+
+pub use keys::Keys;
+pub use tensors::{Gradient, Pulled, Rows, Want};
+
+use crate::placement::Layout;
+use crate::wire::{Failure, StepKind};
+use crate::{Error, Job, Severity};
+use background::SharedDriver;
+use driver::Driver;
+use keys::Router;
+use session::Session;
+
+/// How long a trainer that leaves waits for the shards to hear of it.
+const PARTING: Duration = Duration::from_secs(3);
+
+/// Where the shards are, and which trainer this is. Start from [`ClientOptions::new`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ClientOptions {
+    /// The shards, in the same order on every trainer.
+    pub shards: Vec<Address>,
+    /// Shards that hold the sparse tables. With none, the others hold them too.
+    pub sparse_shards: Vec<Address>,
+    /// This trainer's number, from 0.
+    pub rank: u32,
+    /// The bytes of past pushes to hold for a replay. The last two are held whatever their size.
+    pub replay_memory: u64,
+}
+
+impl ClientOptions {
+    /// One GiB.
+    pub const DEFAULT_REPLAY_MEMORY: u64 = 1 << 30;
+
+    /// No sparse-only shards, and the default replay memory.
+    pub fn new(shards: Vec<Address>, rank: u32) -> Self {
+        Self { shards, sparse_shards: Vec::new(), rank, replay_memory: Self::DEFAULT_REPLAY_MEMORY }
+    }
+}
+
+/// Where a trainer takes up the job.
+#[derive(Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Resume {
+    /// The step to pull and push next.
+    pub step: u64,
+    /// What this rank gave for that step. Empty at step 0.
+    pub state: Vec<u8>,
+    /// The last step is done. Pulls and scans still work, and [`Client::finish`] returns at once.
+    pub finished: bool,
+}
+
+/// What a client has been through. All are zero in an undisturbed run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Connections after the first, over all shards.
+    pub reconnects: u64,
+    /// Steps sent again, over all shards.
+    pub replayed_steps: u64,
+    /// The times that this trainer started over from a checkpoint.
+    pub restarts: u64,
+}
+
+/// One rank's connection to all shards of a job.
+///
+/// 1. [`join`](Self::join), and restore the state that it gives.
+/// 2. For each step, [`pull`](Self::pull) and then [`push`](Self::push). All ranks take the same steps.
+/// 3. [`finish`](Self::finish), record the result, and say [`goodbye`](Self::goodbye).
+///
+/// Any of these may return [`Error::StartOver`]; then [`resume`](Self::resume) and go on from what
+/// that gives. The result keeps its bits as long as the same weights and state give the same gradient.
+pub struct Client {
+    driver: SharedDriver,
+    rank: u32,
+    layout: Layout,
+    pool: Pool,
+    router: Mutex<Router>,
+    patience: Duration,
+}
+
+impl Client {
+    /// Starts to dial the shards, and returns at once.
+    pub fn connect(client: &ClientOptions, options: &Options) -> Result<Self, Error> {
+        let addresses: Vec<_> =
+            client.shards.iter().chain(&client.sparse_shards).cloned().collect();
+        if client.shards.is_empty() {
+            return Err(Error::Invalid(
+                "a job needs at least one shard for dense tables; check --pservers".into(),
+            ));
+        }
+        let mut seen = HashSet::new();
+        if let Some(twice) = addresses.iter().find(|address| !seen.insert(*address)) {
+            return Err(Error::Invalid(format!(
+                "{twice} is listed as two shards; check --pservers"
+            )));
+        }
+        let layout =
+            Layout { dense: client.shards.len() as u32, sparse: client.sparse_shards.len() as u32 };
+        let names: Vec<_> = addresses
+            .iter()
+            .enumerate()
+            .map(|(index, address)| format!("shard {index} ({address})"))
+            .collect();
+        let pool = Pool::new();
+        let session =
+            Session::new(client.rank, layout, names.clone(), client.replay_memory, pool.clone());
+        let driver = SharedDriver::start(Driver::new(
+            session,
+            names.into_iter().zip(addresses).collect(),
+            options,
+        )?)?;
+        Ok(Self {
+            driver,
+            rank: client.rank,
+            layout,
+            pool,
+            router: Mutex::default(),
+            patience: options.reconnect_timeout,
+        })
+    }
+
+    /// This trainer's number.
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    /// Gradients written into its buffers are sent and replayed without a copy.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// What this client has been through.
+    pub fn stats(&self) -> Stats {
+        self.driver.enter().session.stats()
+    }
+
+    /// Waits until some trainer has joined, and gives its job. Call it before [`join`](Self::join).
+    pub fn published_job(&mut self) -> Result<Job, Error> {
+        let mut driver = self.driver.enter();
+        driver.session.describe()?;
+        // A missing shard has a deadline and a message of its own, which must come first.
+        let deadline = Instant::now().checked_add(self.patience.saturating_add(PARTING));
+        driver.wait_until(deadline, |session, _| session.poll_described())?.ok_or_else(|| Error::Aborted {
+            cause: format!(
+                "rank 0 has not brought the job to the shards within {:?}; start it, or raise --reconnect_timeout",
+                self.patience
+            ),
+            severity: Severity::Transient,
+        })
+    }
+
+    /// Takes this rank on every shard, from whoever had it, and says where to take up the job.
+    pub fn join(&mut self, job: &Job) -> Result<Resume, Error> {
+        self.driver.enter().session.join(job)?;
+        self.resume()
+    }
+
+    /// After [`Error::StartOver`], says where to take up the job again.
+    pub fn resume(&mut self) -> Result<Resume, Error> {
+        self.driver.enter().wait(|session, _| session.poll_resumed())
+    }
+
+    /// Merges repeated keys and groups them by shard. The result serves any sparse table.
+    pub fn route(&self, keys: &[u64]) -> Result<Keys, Error> {
+        self.router.lock().unwrap_or_else(PoisonError::into_inner).route(
+            keys,
+            self.layout,
+            &self.pool,
+        )
+    }
+
+    /// Waits until every shard has applied all earlier steps, and gives the weights. It changes
+    /// nothing, and may be repeated within a step.
+    pub fn pull(&mut self, wants: &[Want<'_>]) -> Result<Pulled, Error> {
+        pull(&mut self.driver.enter(), wants)
+    }
+
+    /// Up to `limit` rows of a sparse table at the present step, in key order, from above `after`.
+    /// A page may be short; only an empty one is the end.
+    pub fn scan(&mut self, table: usize, after: Option<u64>, limit: usize) -> Result<Rows, Error> {
+        let mut driver = self.driver.enter();
+        driver.session.scan(table, after, limit)?;
+        driver.wait(|session, _| session.poll_scanned(table, limit))
+    }
+
+    /// Sends some of this step's gradients ahead. They count only once [`push`](Self::push) follows.
+    pub fn push_part(&mut self, gradients: Vec<Gradient>) -> Result<(), Error> {
+        let mut driver = self.driver.enter();
+        self.prepare_push(&mut driver, &gradients)?;
+        driver.session.push(&gradients, None)?;
+        driver.turn(Instant::now());
+        Ok(())
+    }
+
+    /// Ends this step. `weight` is the batch's samples, or 0 from a rank that has no batch left.
+    ///
+    /// `state` is called only if this step makes a checkpoint, and gives what [`Resume::state`] will
+    /// be at the next step. A gradient that is not finite aborts the job.
+    pub fn push(
+        &mut self,
+        gradients: Vec<Gradient>,
+        weight: u64,
+        state: impl FnOnce() -> Vec<u8>,
+    ) -> Result<(), Error> {
+        self.close_step(StepKind::Update, &gradients, weight, state)
+    }
+
+    /// Ends this step by replacing weights with `values`, to import a model. It counts as no update.
+    /// Every rank calls it for the same step, most with nothing.
+    pub fn load(
+        &mut self,
+        values: Vec<Gradient>,
+        state: impl FnOnce() -> Vec<u8>,
+    ) -> Result<(), Error> {
+        self.close_step(StepKind::Load, &values, 0, state)
+    }
+
+    /// Takes the job's last, empty step, and waits until it is on every shard's disk.
+    pub fn finish(&mut self, state: impl FnOnce() -> Vec<u8>) -> Result<(), Error> {
+        if !self.driver.enter().session.is_finished() {
+            self.close_step(StepKind::Last, &[], 0, state)?;
+        }
+        self.driver.enter().wait(|session, now| session.poll_base(session.step(), now))
+    }
+
+    /// Tells the shards that answer within three seconds that this rank has recorded its result.
+    /// They exit once all ranks have. It needs no [`join`](Self::join).
+    pub fn goodbye(&mut self) {
+        leave(&mut self.driver.enter(), None);
+    }
+
+    /// Ends the job in every process, for a fault that a restart would meet again. The checkpoints
+    /// stay. Before [`join`](Self::join) it only hangs up.
+    pub fn abort(&mut self, severity: Severity, cause: &str) {
+        self.abort_with(&mut self.driver.enter(), severity, cause);
+    }
+
+    fn abort_with(&self, driver: &mut Driver, severity: Severity, cause: &str) -> Error {
+        let cause =
+            format!("rank {} ended the job at step {}: {cause}", self.rank, driver.session.step());
+        let failure = Failure::new(severity, cause);
+        leave(driver, Some(failure.clone()));
+        failure.into_error()
+    }
+
+    fn prepare_push(&self, driver: &mut Driver, gradients: &[Gradient]) -> Result<(), Error> {
+        driver.take_failure()?;
+        // The pull keeps this trainer within one step of every shard.
+        if !driver.session.has_pulled() {
+            pull(driver, &[])?;
+        }
+        match driver.session.find_non_finite(gradients)? {
+            None => Ok(()),
+            Some(table) => {
+                let cause = format!(
+                    "the gradient of table {table:?} is not finite; lower the learning rate, or check the data"
+                );
+                Err(self.abort_with(driver, Severity::Fatal, &cause))
+            }
+        }
+    }
+
+    fn close_step(
+        &self,
+        kind: StepKind,
+        gradients: &[Gradient],
+        weight: u64,
+        state: impl FnOnce() -> Vec<u8>,
+    ) -> Result<(), Error> {
+        // Outside the lock, since the caller may take long over it.
+        let makes_checkpoint = self.driver.enter().session.makes_checkpoint(kind);
+        let state = if makes_checkpoint { state() } else { Vec::new() };
+
+        let mut driver = self.driver.enter();
+        self.prepare_push(&mut driver, gradients)?;
+        if makes_checkpoint {
+            driver.wait(|session, now| session.poll_base(session.previous_checkpoint(), now))?;
+        }
+        driver.session.push(gradients, Some((kind, weight, &state)))?;
+        driver.turn(Instant::now());
+        Ok(())
+    }
+}
+
+fn pull(driver: &mut Driver, wants: &[Want<'_>]) -> Result<Pulled, Error> {
+    driver.session.pull(wants)?;
+    driver.wait(|session, _| session.poll_pulled())
+}
+
+fn leave(driver: &mut Driver, failure: Option<Failure>) {
+    driver.session.leave(failure);
+    let _ = driver.wait_until(Some(Instant::now() + PARTING), |session, _| {
+        Ok(session.has_left().then_some(()))
+    });
+    driver.fail(Error::Invalid("this client has left its job".into()));
+}

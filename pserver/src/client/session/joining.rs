@@ -1,0 +1,198 @@
+//! Taking a rank, finding the base, picking up after a reconnection, and starting over.
+
+use std::collections::BTreeSet;
+
+use super::log::{Cursor, PushLog};
+use super::peer::{Expects, Peer, Stage};
+use super::{Phase, Session};
+use crate::wire::{self, Answer, Ask, Claim, Greeted, MAX_BLOB};
+use crate::{Error, Job, Period};
+
+impl Session {
+    /// Starts to join. Every shard checks the job before any is claimed, so a trainer with wrong
+    /// settings or a wrong list of shards disturbs no one.
+    pub fn join(&mut self, job: &Job) -> Result<(), Error> {
+        if self.phase != Phase::Outside {
+            return Err(Error::Invalid("this client has already joined a job".into()));
+        }
+        job.validate().map_err(Error::Invalid)?;
+        if self.rank >= job.trainers {
+            return Err(Error::Invalid(format!(
+                "there is no rank {} among {} trainers; check --trainer_id and --num_gradient_servers",
+                self.rank, job.trainers
+            )));
+        }
+        if job.encode().len() as u64 > MAX_BLOB {
+            return Err(Error::Invalid(
+                "the job's settings and description take more than 64 MiB".into(),
+            ));
+        }
+        self.job = Some(job.clone());
+        self.id = wire::random_id();
+        self.must_resume = true;
+        self.enter(Phase::Checking)
+    }
+
+    /// Begins a phase of joining, by asking its question.
+    fn enter(&mut self, phase: Phase) -> Result<(), Error> {
+        self.phase = phase;
+        let mut job = self.job.clone().expect("set by join");
+        if let Some(run) = self.run {
+            job.checkpoint_period = match job.checkpoint_period {
+                Period::Suggested(_) => Period::Suggested(run.period),
+                exact => exact,
+            };
+        }
+        let job = self.pool.copy(&job.encode())?;
+        for shard in 0..if phase == Phase::Founding { 1 } else { self.peers.len() } {
+            let place = Some(self.layout.place(shard));
+            let claim =
+                Claim { rank: self.rank, id: self.id, place, run: self.run.map(|run| run.id) };
+            let (ask, expects) = match phase {
+                Phase::Checking => (Ask::Check(claim), Expects::Checked),
+                _ => (Ask::Claim(claim), Expects::Listed),
+            };
+            self.ask(shard, ask.with_body(vec![job.clone()]), expects);
+        }
+        Ok(())
+    }
+
+    /// Learns what a shard's reply tells, and moves on once all have replied.
+    pub(super) fn handle_reply(&mut self, shard: usize) -> Result<(), Error> {
+        let peer = &mut self.peers[shard];
+        match &peer.reply {
+            Some((Answer::Checked(checked), _)) => peer.folder.clone_from(&checked.folder),
+            Some((Answer::Listed(listed), _)) => {
+                peer.checkpoints.clone_from(&listed.checkpoints);
+                if self.phase == Phase::Member {
+                    return self.judge_base(false);
+                }
+                peer.origin = listed.origin;
+                self.run = self.run.or(listed.run);
+            }
+            _ => return Ok(()),
+        }
+        match self.phase {
+            _ if !self.is_answered() => Ok(()),
+            Phase::Checking => self.compare_runs(),
+            Phase::Founding => self.enter(Phase::Claiming),
+            Phase::Claiming => self.become_member(),
+            _ => Ok(()),
+        }
+    }
+
+    fn compare_runs(&mut self) -> Result<(), Error> {
+        let checked = |peer: &Peer| match &peer.reply {
+            Some((Answer::Checked(checked), _)) => (checked.run, checked.version),
+            _ => (None, 0),
+        };
+        let run_of = |peer: &Peer| checked(peer).0;
+        if let Some(blank) = self.peers.iter().find(|peer| run_of(peer).is_none())
+            && let Some(ahead) = self.peers.iter().find(|peer| checked(peer).1 > 0)
+        {
+            return Err(Error::Inconsistent(format!(
+                "{} has nothing in {:?}, but {} is at step {}; check --pservers, restore that folder, or start all afresh in a new --save_dir",
+                blank.name,
+                blank.folder,
+                ahead.name,
+                checked(ahead).1
+            )));
+        }
+        let mut begun = self.peers.iter().filter_map(|peer| Some((peer, run_of(peer)?)));
+        if let Some((first, run)) = begun.next()
+            && let Some((other, _)) = begun.find(|(_, other)| *other != run)
+        {
+            return Err(Error::Inconsistent(format!(
+                "{} in {:?} and {} in {:?} hold different runs; check --pservers and each pserver's --save_dir",
+                first.name, first.folder, other.name, other.folder
+            )));
+        }
+        self.run = run_of(&self.peers[0]);
+        self.enter(if self.run.is_some() { Phase::Claiming } else { Phase::Founding })
+    }
+
+    fn become_member(&mut self) -> Result<(), Error> {
+        let base = self.base()?;
+        self.log = PushLog::new(base, self.period().saturating_mul(2), self.replay_memory);
+        self.peers.iter_mut().for_each(|peer| peer.unsent = base);
+        self.phase = Phase::Member;
+        self.has_pulled = false;
+        self.pushed_tables.clear();
+        Ok(())
+    }
+
+    pub(super) fn period(&self) -> u64 {
+        self.run.map_or(1, |run| run.period.max(1))
+    }
+
+    /// The newest checkpoint in every shard's latest list.
+    pub(super) fn base(&self) -> Result<u64, Error> {
+        let is_everywhere =
+            |version: &u64| self.peers.iter().all(|peer| peer.checkpoints.contains(version));
+        let common = self.peers[0].checkpoints.iter().copied().filter(is_everywhere);
+        common.filter(|&version| version < u64::MAX / 2).max().ok_or_else(|| {
+            let newest = |peer: &&Peer| peer.checkpoints.iter().max().copied();
+            let describe = |peer: Option<&Peer>| {
+                let peer = peer.expect("a job has a shard");
+                format!("{} has steps {:?} in {:?}", peer.name, BTreeSet::from_iter(&peer.checkpoints), peer.folder)
+            };
+            Error::Inconsistent(format!(
+                "no checkpoint is on every shard: {}, but {}; restore the first one's folder, or start afresh in a new --save_dir",
+                describe(self.peers.iter().min_by_key(newest)),
+                describe(self.peers.iter().max_by_key(newest)),
+            ))
+        })
+    }
+
+    pub(super) fn handle_greeting(&mut self, shard: usize, greeted: Greeted) -> Result<(), Error> {
+        let Greeted { version, checkpoints, missed } = greeted;
+        self.peers[shard].checkpoints = checkpoints;
+        if self.phase == Phase::Member {
+            self.judge_base(missed)?;
+        }
+        let peer = &mut self.peers[shard];
+        if !matches!(peer.stage, Stage::Greeting) {
+            return Ok(());
+        }
+        if !(self.log.first()..=self.log.step()).contains(&version) {
+            self.reconnect(shard, "a push that it needs has left memory");
+            return Ok(());
+        }
+        peer.stage = Stage::Ready(Cursor::at(version));
+        let replayed = peer.unsent.saturating_sub(version);
+        self.stats.replayed_steps += replayed;
+        if replayed > 0 || !self.must_resume {
+            tracing::info!("{} is back at step {version}; replaying {replayed} steps", peer.name);
+        }
+        Ok(())
+    }
+
+    /// Starts over if the job's base is out of this trainer's reach.
+    fn judge_base(&mut self, missed: bool) -> Result<(), Error> {
+        let (base, step) = (self.base()?, self.log.step());
+        if base > step {
+            tracing::warn!(
+                "the job has reached step {base}, past this trainer's {step}; starting over from there"
+            );
+        } else if missed && base < self.log.first() {
+            let cure = if step - base <= self.period().saturating_mul(2) {
+                " (a larger --replay_memory avoids this)"
+            } else {
+                ""
+            };
+            tracing::warn!(
+                "a shard needs pushes that this trainer no longer holds; going back from step {step} to {base}{cure}"
+            );
+        } else {
+            return Ok(());
+        }
+        self.stats.restarts += 1;
+        self.pacing = Default::default();
+        self.must_resume = true;
+        self.id = wire::random_id();
+        for shard in 0..self.peers.len() {
+            self.reconnect(shard, "starting over");
+        }
+        self.enter(Phase::Claiming)
+    }
+}

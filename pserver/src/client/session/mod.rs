@@ -1,0 +1,247 @@
+//! A trainer's side of the protocol. No I/O, no clock, no threads.
+//!
+//! Links' events go in through `handle_event`. Each link takes its messages from `poll_message`
+//! as it has room, so a replay is paced by its connection. A caller starts an operation, and polls
+//! for its result.
+
+mod joining;
+mod log;
+mod operations;
+mod peer;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use outrigger_transport::{BufMut, Disconnect, Event, Message, Pool};
+
+use super::Stats;
+use crate::placement::Layout;
+use crate::wire::{Answer, Ask, Hello, Run, Waiting};
+use crate::{Error, Job, Severity};
+use log::PushLog;
+use peer::{Expects, Peer, Question, Stage};
+
+/// The least time between two lines about one stall, which every shard reports.
+const NOTICE_PERIOD: Duration = Duration::from_secs(4);
+
+pub enum Action {
+    Land(usize, Vec<BufMut>),
+    Reconnect(usize, Disconnect),
+}
+
+pub struct Session {
+    rank: u32,
+    layout: Layout,
+    replay_memory: u64,
+    pool: Pool,
+    peers: Vec<Peer>,
+    phase: Phase,
+    job: Option<Job>,
+    run: Option<Run>,
+    /// Drawn afresh each time this trainer starts over.
+    id: u64,
+    log: PushLog,
+    /// Set by starting over, until the caller has fetched its state.
+    must_resume: bool,
+    /// Whether every shard has answered a pull at the present step.
+    has_pulled: bool,
+    is_finished: bool,
+    /// The tables in the open push.
+    pushed_tables: Vec<usize>,
+    pacing: operations::Pacing,
+    last_notice: Option<Instant>,
+    stats: Stats,
+    actions: VecDeque<Action>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// Not part of the job, so connections open with no hello.
+    Outside,
+    Checking,
+    /// Claiming shard 0 alone, which decides the id and the period of a new run.
+    Founding,
+    Claiming,
+    Member,
+    /// Aborting, which takes a hello, or saying goodbye, which does not.
+    Leaving {
+        greets: bool,
+    },
+}
+
+impl Session {
+    pub fn new(
+        rank: u32,
+        layout: Layout,
+        names: Vec<String>,
+        replay_memory: u64,
+        pool: Pool,
+    ) -> Self {
+        Self {
+            rank,
+            layout,
+            replay_memory,
+            pool,
+            peers: names.into_iter().map(Peer::new).collect(),
+            phase: Phase::Outside,
+            job: None,
+            run: None,
+            id: 0,
+            log: PushLog::new(0, 0, 0),
+            must_resume: false,
+            has_pulled: false,
+            is_finished: false,
+            pushed_tables: Vec::new(),
+            pacing: operations::Pacing::default(),
+            last_notice: None,
+            stats: Stats::default(),
+            actions: VecDeque::new(),
+        }
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.stats
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        matches!(self.phase, Phase::Leaving { .. })
+    }
+
+    /// Call until `None` before polling any link.
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    /// The next message for a shard: a hello, then the pushes it lacks, then the open question.
+    pub fn poll_message(&mut self, shard: usize) -> Option<Message> {
+        let peer = &mut self.peers[shard];
+        match &mut peer.stage {
+            Stage::Down | Stage::Greeting => return None,
+            Stage::Fresh
+                if matches!(self.phase, Phase::Member | Phase::Leaving { greets: true }) =>
+            {
+                peer.stage = Stage::Greeting;
+                let (first, step) = (self.log.first(), self.log.step());
+                let hello =
+                    Hello { rank: self.rank, id: self.id, origin: peer.origin, first, step };
+                return Some(Ask::Hello(hello).with_body(Vec::new()));
+            }
+            Stage::Fresh => {}
+            Stage::Ready(cursor) => {
+                if let Some(push) = self.log.next(cursor, shard) {
+                    peer.unsent = peer.unsent.max(cursor.step);
+                    return Some(push);
+                }
+            }
+        }
+        let question = peer.question.as_mut().filter(|question| !question.is_sent)?;
+        question.is_sent = true;
+        Some(question.message.clone())
+    }
+
+    /// An error ends this trainer's part in the job.
+    pub fn handle_event(&mut self, shard: usize, event: Event, now: Instant) -> Result<(), Error> {
+        let peer = &mut self.peers[shard];
+        match event {
+            Event::Connected { .. } => {
+                peer.stage = Stage::Fresh;
+                self.stats.reconnects += u64::from(peer.was_connected);
+                peer.was_connected = true;
+            }
+            Event::Head { head, body_len } => {
+                let answer = Answer::from_head(&head)
+                    .ok_or(Disconnect::Protocol("an unknown answer".into()));
+                match answer
+                    .and_then(|answer| Ok((peer.land(&answer, body_len, &self.pool)?, answer)))
+                {
+                    Ok((buffers, answer)) => {
+                        peer.arriving = Some(answer);
+                        self.actions.push_back(Action::Land(shard, buffers));
+                    }
+                    // It passed its checksum, so asking again would bring the same.
+                    Err(cause) => return Err(failure(peer, &cause.to_string())),
+                }
+            }
+            Event::Body(buffers) => {
+                if let Some(answer) = peer.arriving.take() {
+                    return self.handle_answer(shard, answer, buffers, now);
+                }
+            }
+            Event::Lost { cause, unfilled } => {
+                if !matches!(self.phase, Phase::Leaving { .. })
+                    && !matches!(peer.stage, Stage::Down)
+                {
+                    tracing::warn!("lost {}: {cause}; reconnecting", peer.name);
+                }
+                if !peer.go_down(unfilled) {
+                    return Err(failure(
+                        peer,
+                        "its connection ended, and the device kept its buffers",
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn handle_answer(
+        &mut self,
+        shard: usize,
+        answer: Answer,
+        body: Vec<BufMut>,
+        now: Instant,
+    ) -> Result<(), Error> {
+        let is_leaving = self.is_leaving();
+        let peer = &mut self.peers[shard];
+        match answer {
+            Answer::Greeted(greeted) => return self.handle_greeting(shard, greeted),
+            Answer::Waiting(notice) => self.report_stall(&notice, now),
+            Answer::Refused(failure) if !is_leaving => {
+                let (severity, reason) = failure.into_parts();
+                return Err(Error::Refused { shard: peer.name.clone(), reason, severity });
+            }
+            Answer::Aborted(failure) if !is_leaving => return Err(failure.into_error()),
+            answer => {
+                peer.question = None;
+                peer.reply = Some((answer, body));
+                return self.handle_reply(shard);
+            }
+        }
+        Ok(())
+    }
+
+    fn report_stall(&mut self, notice: &Waiting, now: Instant) {
+        if self.last_notice.is_none_or(|last| now - last >= NOTICE_PERIOD) {
+            self.last_notice = Some(now);
+            tracing::info!("{notice}");
+        }
+    }
+
+    fn ask(&mut self, shard: usize, message: Message, expects: Expects) {
+        // The answer to an abandoned question must not be taken for this one's.
+        if self.peers[shard].question.take().is_some_and(|old| old.is_sent) {
+            self.reconnect(shard, "an unanswered request was given up");
+        }
+        self.peers[shard].reply = None;
+        self.peers[shard].question = Some(Question { message, expects, is_sent: false });
+    }
+
+    fn is_answered(&self) -> bool {
+        self.peers.iter().all(|peer| peer.question.is_none())
+    }
+
+    fn reconnect(&mut self, shard: usize, why: &'static str) {
+        let peer = &mut self.peers[shard];
+        if !matches!(peer.stage, Stage::Down) {
+            peer.stage = Stage::Down;
+            self.actions.push_back(Action::Reconnect(shard, Disconnect::Dropped(why)));
+        }
+    }
+}
+
+fn failure(peer: &Peer, cause: &str) -> Error {
+    Error::Aborted {
+        cause: format!("cannot go on with {}: {cause}", peer.name),
+        severity: Severity::Transient,
+    }
+}

@@ -1,0 +1,307 @@
+//! What a caller asks of a session. Each operation has a start, and a poll that gives its result.
+
+use std::time::{Duration, Instant};
+
+use outrigger_transport::{Buf, BufMut};
+
+use super::peer::{Expects, Stage};
+use super::{Phase, Session};
+use crate::client::tensors::{self, Page, Selection};
+use crate::client::{Gradient, Pulled, Resume, Rows, Want};
+use crate::wire::{self, Answer, Ask, Close, Failure, MAX_BLOB, MAX_ROWS, Progress, StepKind};
+use crate::{Error, Job, Shape};
+
+const FIRST_LIST_DELAY: Duration = Duration::from_millis(1);
+const LONGEST_LIST_DELAY: Duration = Duration::from_millis(100);
+
+/// Spaces out the lists of one wait for the base.
+#[derive(Default)]
+pub struct Pacing {
+    delay: Duration,
+    next_list: Option<Instant>,
+}
+
+impl Session {
+    /// When a poll should next be called, even with no event.
+    pub fn wake_at(&self) -> Option<Instant> {
+        self.pacing.next_list
+    }
+
+    pub fn step(&self) -> u64 {
+        self.log.step()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.is_finished
+    }
+
+    pub fn has_pulled(&self) -> bool {
+        self.has_pulled
+    }
+
+    /// The job, if this trainer may take its next step.
+    fn job(&self) -> Result<&Job, Error> {
+        match (&self.job, self.phase) {
+            (_, Phase::Leaving { .. }) => {
+                Err(Error::Invalid("this client has left its job".into()))
+            }
+            (None, _) => Err(Error::Invalid("this client has not joined a job".into())),
+            _ if self.must_resume => Err(Error::StartOver),
+            (Some(job), _) => Ok(job),
+        }
+    }
+
+    fn take_replies(&mut self) -> impl Iterator<Item = (Answer, Vec<BufMut>)> {
+        self.peers.iter_mut().filter_map(|peer| peer.reply.take())
+    }
+
+    pub fn describe(&mut self) -> Result<(), Error> {
+        if self.phase != Phase::Outside {
+            return Err(Error::Invalid("this client has already joined a job".into()));
+        }
+        self.ask(0, Ask::Describe(Default::default()).with_body(Vec::new()), Expects::Job);
+        Ok(())
+    }
+
+    pub fn poll_described(&mut self) -> Result<Option<Job>, Error> {
+        let Some((_, body)) = self.peers[0].reply.take() else { return Ok(None) };
+        Job::decode(&body[0]).map(Some).map_err(|problem| super::failure(&self.peers[0], &problem))
+    }
+
+    /// Follows `join`, or an `Error::StartOver`: waits for the rank, and fetches its state.
+    pub fn poll_resumed(&mut self) -> Result<Option<Resume>, Error> {
+        match self.job() {
+            Err(Error::StartOver) => {}
+            other => return other.and(Err(Error::Invalid("there is nothing to resume".into()))),
+        }
+        if self.phase != Phase::Member || !self.is_answered() {
+            return Ok(None);
+        }
+        let (step, keeper) = (self.step(), self.layout.shard_of_rank(self.rank));
+        if let Some((Answer::Pulled(progress), body)) = self.peers[keeper].reply.take() {
+            (self.must_resume, self.has_pulled, self.is_finished) = (false, true, progress.is_last);
+            return Ok(Some(Resume { step, state: body[0].to_vec(), finished: progress.is_last }));
+        }
+        for shard in 0..self.peers.len() {
+            let pull =
+                wire::Pull { version: step, parts: Vec::new(), wants_state: shard == keeper };
+            self.ask(shard, Ask::Pull(pull).with_body(Vec::new()), Expects::State);
+        }
+        Ok(None)
+    }
+
+    pub fn pull(&mut self, wants: &[Want<'_>]) -> Result<(), Error> {
+        let job = self.job()?;
+        if wants.len() > Job::MAX_TABLES {
+            return Err(Error::Invalid(format!(
+                "a pull has at most {} parts, not {}",
+                Job::MAX_TABLES,
+                wants.len()
+            )));
+        }
+        let selections = wants
+            .iter()
+            .map(|&want| Selection::new(want, job, self.layout))
+            .collect::<Result<Vec<_>, _>>()?;
+        let requests = tensors::pull_messages(self.step(), &selections, self.layout, &self.pool)?;
+        for (shard, (message, pieces)) in requests.into_iter().enumerate() {
+            self.ask(shard, message, Expects::Weights { count: pieces.len(), pieces });
+        }
+        Ok(())
+    }
+
+    pub fn poll_pulled(&mut self) -> Result<Option<Pulled>, Error> {
+        self.job()?;
+        if !self.is_answered() {
+            return Ok(None);
+        }
+        self.has_pulled = true;
+        let progress = match self.peers[0].reply {
+            Some((Answer::Pulled(progress), _)) => progress,
+            _ => Progress::default(),
+        };
+        Ok(Some(Pulled::assemble(progress, self.take_replies().map(|(_, pieces)| pieces))))
+    }
+
+    pub fn scan(&mut self, table: usize, after: Option<u64>, limit: usize) -> Result<(), Error> {
+        let (width, limit) = self.page_shape(table, limit)?;
+        let scan =
+            wire::Scan { version: self.step(), table: table as u32, after, limit: limit as u64 };
+        for shard in 0..self.peers.len() {
+            self.ask(
+                shard,
+                Ask::Scan(scan).with_body(Vec::new()),
+                Expects::Rows { limit: scan.limit, width: width as u64 },
+            );
+        }
+        Ok(())
+    }
+
+    /// Takes the same table and limit as `scan`.
+    pub fn poll_scanned(&mut self, table: usize, limit: usize) -> Result<Option<Rows>, Error> {
+        let (width, asked) = self.page_shape(table, limit)?;
+        if !self.is_answered() {
+            return Ok(None);
+        }
+        let page =
+            |(answer, body): (Answer, Vec<BufMut>)| match (answer, <[BufMut; 2]>::try_from(body)) {
+                (Answer::Scanned(scanned), Ok([keys, values])) => Some(Page {
+                    keys: keys.freeze(),
+                    values: values.freeze(),
+                    rows_in_shard: scanned.rows_in_shard,
+                }),
+                _ => None,
+            };
+        let pages: Vec<_> = self.take_replies().filter_map(page).collect();
+        Ok(Some(Rows::merge(&pages, asked, limit, width)))
+    }
+
+    /// A table's width, and how many rows to ask of each shard.
+    fn page_shape(&self, table: usize, limit: usize) -> Result<(usize, usize), Error> {
+        let holders = if self.layout.sparse > 0 { self.layout.sparse } else { self.layout.dense };
+        match self.job()?.tables.get(table).map(|table| table.shape) {
+            Some(Shape::Sparse { width, .. }) if limit > 0 => {
+                Ok((width as usize, limit.div_ceil(holders as usize).min(MAX_ROWS as usize)))
+            }
+            _ => Err(Error::Invalid(format!(
+                "a scan needs a sparse table and a limit above 0, not table {table} and {limit}"
+            ))),
+        }
+    }
+
+    /// Whether closing the present step this way makes a checkpoint.
+    pub fn makes_checkpoint(&self, kind: StepKind) -> bool {
+        kind == StepKind::Last || (self.step() + 1).is_multiple_of(self.period())
+    }
+
+    /// The checkpoint that must be the base before another is made.
+    pub fn previous_checkpoint(&self) -> u64 {
+        self.step() - self.step() % self.period()
+    }
+
+    /// Repeats List until the base has reached `version`.
+    pub fn poll_base(&mut self, version: u64, now: Instant) -> Result<Option<()>, Error> {
+        self.job()?;
+        if !self.is_answered() {
+            return Ok(None);
+        }
+        if self.base()? >= version {
+            self.pacing = Pacing::default();
+            return Ok(Some(()));
+        }
+        if now >= *self.pacing.next_list.get_or_insert(now + self.pacing.delay) {
+            let delay = (self.pacing.delay * 2).clamp(FIRST_LIST_DELAY, LONGEST_LIST_DELAY);
+            self.pacing = Pacing { delay, next_list: None };
+            for shard in 0..self.peers.len() {
+                self.ask(
+                    shard,
+                    Ask::List(Default::default()).with_body(Vec::new()),
+                    Expects::Listed,
+                );
+            }
+        }
+        Ok(None)
+    }
+
+    /// The name of the first table whose gradient is not finite. Checks their shapes too.
+    pub fn find_non_finite(&self, gradients: &[Gradient]) -> Result<Option<String>, Error> {
+        let job = self.job()?;
+        for gradient in gradients {
+            let selection = Selection::of_gradient(gradient, job, self.layout)?;
+            if !gradient.is_finite() {
+                return Ok(Some(job.tables[selection.table].name.clone()));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Adds a part to the present step's push and, given a kind, a weight and a state, closes it.
+    /// The caller has pulled and, if this makes a checkpoint, waited for the previous one.
+    pub fn push(
+        &mut self,
+        gradients: &[Gradient],
+        close: Option<(StepKind, u64, &[u8])>,
+    ) -> Result<(), Error> {
+        let job = self.job()?;
+        if self.is_finished {
+            return Err(Error::Invalid("the job has finished, and takes no more pushes".into()));
+        }
+        let (mut parts, mut tables) =
+            (Vec::with_capacity(gradients.len()), self.pushed_tables.clone());
+        for gradient in gradients {
+            let selection = Selection::of_gradient(gradient, job, self.layout)?;
+            if tables.contains(&selection.table) {
+                let name = &job.tables[selection.table].name;
+                return Err(Error::Invalid(format!(
+                    "table {name:?} is pushed twice in one step; add its gradients first"
+                )));
+            }
+            tables.push(selection.table);
+            parts.push((selection, gradient.values()));
+        }
+        let state = self.pool.copy(close.map_or(&[][..], |(.., state)| state))?;
+        if state.len() as u64 > MAX_BLOB {
+            return Err(Error::Invalid(format!(
+                "a trainer's state takes at most 64 MiB, not {} bytes",
+                state.len()
+            )));
+        }
+        let message = |shard| {
+            let state = if shard == self.layout.shard_of_rank(self.rank) {
+                state.clone()
+            } else {
+                Buf::default()
+            };
+            let close = close.map(|(kind, weight, _)| Close {
+                kind: kind.into(),
+                weight,
+                state_len: state.len() as u64,
+            });
+            tensors::push_message(shard, self.step(), &parts, close, state)
+        };
+        let messages = (0..self.peers.len()).map(message).collect();
+        match close {
+            None => {
+                self.pushed_tables = tables;
+                self.log.add_part(messages);
+            }
+            Some((kind, ..)) => {
+                self.pushed_tables.clear();
+                (self.has_pulled, self.is_finished) = (false, kind == StepKind::Last);
+                self.log.close(messages);
+                self.redial_shards_left_behind();
+            }
+        }
+        Ok(())
+    }
+
+    fn redial_shards_left_behind(&mut self) {
+        for shard in 0..self.peers.len() {
+            if matches!(self.peers[shard].stage, Stage::Ready(cursor) if cursor.step < self.log.first())
+            {
+                self.reconnect(shard, "a push that it needs has left memory");
+            }
+        }
+    }
+
+    /// Starts to tell every shard to end the job, or, with no failure, that this rank is done.
+    pub fn leave(&mut self, failure: Option<Failure>) {
+        let greets = failure.is_some();
+        // Only the holder of a rank may end a job.
+        let is_heard = !self.is_leaving() && (!greets || self.phase == Phase::Member);
+        self.phase = Phase::Leaving { greets };
+        let message =
+            failure.map_or(Ask::GoodbyeFromRank(self.rank), Ask::Abort).with_body(Vec::new());
+        for shard in 0..self.peers.len() {
+            if is_heard {
+                self.ask(shard, message.clone(), Expects::Parting);
+            } else {
+                self.peers[shard].question = None;
+            }
+        }
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.is_answered()
+    }
+}

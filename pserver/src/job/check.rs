@@ -1,0 +1,113 @@
+//! Finds what is impossible in a job, and what differs between two.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Debug;
+
+use super::{Init, Job, Optimizer, Period, Shape, Table};
+
+const MAX_TRAINERS: u32 = 1 << 16;
+const MAX_WIDTH: u32 = 1 << 20;
+const MAX_DENSE_LEN: u64 = 1 << 40;
+
+impl Job {
+    /// One part for each must fit a head.
+    pub(crate) const MAX_TABLES: usize = 1024;
+
+    pub(crate) fn validate(&self) -> Result<(), String> {
+        if !(1..=MAX_TRAINERS).contains(&self.trainers) {
+            return Err(format!("a job has 1 to {MAX_TRAINERS} trainers, not {}", self.trainers));
+        }
+        if self.checkpoint_period.steps() == 0 {
+            return Err("the checkpoint period must be at least one step".into());
+        }
+        if self.tables.len() > Self::MAX_TABLES {
+            return Err(format!(
+                "a job has at most {} tables, not {}",
+                Self::MAX_TABLES,
+                self.tables.len()
+            ));
+        }
+        let mut names = BTreeSet::new();
+        for table in &self.tables {
+            let problem =
+                if names.insert(&table.name) { table.problem() } else { Some("its name is taken") };
+            if let Some(problem) = problem {
+                return Err(format!("table {:?}: {problem}", table.name));
+            }
+        }
+        Ok(())
+    }
+
+    /// The first field in which a trainer's job differs from this stored one, with both values.
+    pub(crate) fn difference(&self, theirs: &Self) -> Option<String> {
+        let period = match theirs.checkpoint_period {
+            Period::Exactly(steps) => steps,
+            Period::Suggested(_) => self.checkpoint_period.steps(),
+        };
+        let digest = |job: &Self| blake3::hash(&job.description).to_hex()[..16].to_owned();
+        differ("the number of trainers", self.trainers, theirs.trainers)
+            .or_else(|| differ("the seed", self.seed, theirs.seed))
+            .or_else(|| differ("the checkpoint period", self.checkpoint_period.steps(), period))
+            .or_else(|| self.settings_difference(theirs))
+            .or_else(|| differ("the number of tables", self.tables.len(), theirs.tables.len()))
+            .or_else(|| self.tables.iter().zip(&theirs.tables).find_map(|(a, b)| a.difference(b)))
+            .or_else(|| differ("the description's digest", digest(self), digest(theirs)))
+    }
+
+    fn settings_difference(&self, theirs: &Self) -> Option<String> {
+        let by_name = |job: &Self| job.settings.iter().cloned().collect::<BTreeMap<_, _>>();
+        let (our_values, their_values) = (by_name(self), by_name(theirs));
+        self.settings.iter().chain(&theirs.settings).find_map(|(name, _)| {
+            let [ours, theirs] = [&our_values, &their_values]
+                .map(|values| values.get(name).map_or("unset", |value| value));
+            differ(name, ours, theirs)
+        })
+    }
+}
+
+impl Table {
+    fn problem(&self) -> Option<&'static str> {
+        let size = |value: f32| value.is_finite() && value >= 0.0;
+        let fraction = |value: f32| (0.0..1.0).contains(&value);
+        // Zero would divide 0 by 0 on a new row with no gradient.
+        let positive = |value: f32| value.is_finite() && value > 0.0;
+        let shape_is_sound = match self.shape {
+            Shape::Dense { len } => (1..=MAX_DENSE_LEN).contains(&len),
+            Shape::Sparse { width, rows } => (1..=MAX_WIDTH).contains(&width) && rows != Some(0),
+        };
+        let init_is_sound = match self.init {
+            Init::Constant(value) => value.is_finite(),
+            Init::Uniform { bound: scale } | Init::Normal { std: scale } => size(scale),
+        };
+        let optimizer_is_sound = match self.optimizer {
+            Optimizer::Sgd { rate } => size(rate),
+            Optimizer::Momentum { rate, momentum } => size(rate) && fraction(momentum),
+            Optimizer::Adagrad { rate, epsilon, initial_accumulator } => {
+                size(rate) && positive(epsilon) && size(initial_accumulator)
+            }
+            Optimizer::Adam { rate, beta1, beta2, epsilon } => {
+                size(rate) && fraction(beta1) && fraction(beta2) && positive(epsilon)
+            }
+        };
+        [
+            (shape_is_sound, "it must hold 1 to 2^40 dense values, or rows of 1 to 2^20 values"),
+            (init_is_sound, "its first values must be finite, and their spread not negative"),
+            (optimizer_is_sound, "its rate must be 0 or more, epsilon above 0, and momentum and betas from 0 to below 1"),
+        ]
+        .into_iter()
+        .find_map(|(is_sound, problem)| (!is_sound).then_some(problem))
+    }
+
+    fn difference(&self, theirs: &Self) -> Option<String> {
+        let field = |name| format!("the {name} of table {:?}", self.name);
+        differ(&field("name"), &self.name, &theirs.name)
+            .or_else(|| differ(&field("shape"), self.shape, theirs.shape))
+            .or_else(|| differ(&field("initializer"), self.init, theirs.init))
+            .or_else(|| differ(&field("optimizer"), self.optimizer, theirs.optimizer))
+    }
+}
+
+fn differ<T: Debug + PartialEq>(field: &str, ours: T, theirs: T) -> Option<String> {
+    (ours != theirs)
+        .then(|| format!("{field} is {ours:?} in the shard's job and {theirs:?} in this trainer's"))
+}

@@ -1,0 +1,124 @@
+//! What all trainers of a job must agree on, and what shards learn from the first of them.
+
+mod check;
+mod encoding;
+
+/// A job's tables and settings. A shard stores them, and refuses a trainer that differs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Job {
+    /// The number of ranks.
+    pub trainers: u32,
+    /// With a table's name, it decides the table's first values.
+    pub seed: u64,
+    /// At most 1,024. Calls name a table by its index here.
+    pub tables: Vec<Table>,
+    /// The steps from one checkpoint to the next. It does not affect the result.
+    pub checkpoint_period: Period,
+    /// Names and values of whatever else the ranks must agree on, such as the batch size.
+    pub settings: Vec<(String, String)>,
+    /// Bytes that rank 0 publishes for the others, such as a feature encoding.
+    pub description: Vec<u8>,
+}
+
+impl Job {
+    /// A job with seed 0, no settings and the longest default checkpoint period.
+    pub fn new(trainers: u32, tables: Vec<Table>) -> Self {
+        Self {
+            trainers,
+            seed: 0,
+            tables,
+            checkpoint_period: Period::Suggested(Period::LONGEST_DEFAULT),
+            settings: Vec::new(),
+            description: Vec::new(),
+        }
+    }
+}
+
+/// The steps from one checkpoint to the next, which is fixed for a job's life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Period {
+    /// A job that began with another period refuses this one.
+    Exactly(u64),
+    /// A job that has begun keeps its own.
+    Suggested(u64),
+}
+
+impl Period {
+    const LONGEST_DEFAULT: u64 = 400;
+
+    /// The longest period, up to 400, at which two periods' pushes fit in `replay_memory` bytes.
+    pub fn fitting(push_bytes: u64, replay_memory: u64) -> Self {
+        Self::Suggested((replay_memory / 2 / push_bytes.max(1)).clamp(1, Self::LONGEST_DEFAULT))
+    }
+
+    pub(crate) fn steps(self) -> u64 {
+        match self {
+            Self::Exactly(steps) | Self::Suggested(steps) => steps,
+        }
+    }
+}
+
+/// A tensor of `f32` weights with its own optimizer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Table {
+    /// Unique in the job.
+    pub name: String,
+    /// Dense or sparse, and how large.
+    pub shape: Shape,
+    /// How the shards make its first values.
+    pub init: Init,
+    /// How the shards update it.
+    pub optimizer: Optimizer,
+}
+
+/// How a table is addressed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    /// Pulled and pushed whole, and split evenly over the shards by range.
+    Dense {
+        /// The number of values.
+        len: u64,
+    },
+    /// Rows under `u64` keys, placed by hash. A row is stored from its first push.
+    Sparse {
+        /// The values in a row, at most 2²⁰.
+        width: u32,
+        /// If given, keys must be below it.
+        rows: Option<u64>,
+    },
+}
+
+/// A table's first values: a function of the job's seed, the table's name and the key or index.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Init {
+    /// One value everywhere.
+    Constant(f32),
+    /// Uniform around zero.
+    Uniform {
+        /// The largest magnitude.
+        bound: f32,
+    },
+    /// Normal around zero.
+    Normal {
+        /// The standard deviation.
+        std: f32,
+    },
+}
+
+/// An update rule. `g` is the ranks' gradients, added in rank order and divided by their weights'
+/// total. Of a sparse table, only the pushed rows change, state included.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the formulas define the fields")]
+pub enum Optimizer {
+    /// `w -= rate * g`
+    Sgd { rate: f32 },
+    /// `v = momentum * v + g; w -= rate * v`
+    Momentum { rate: f32, momentum: f32 },
+    /// `a += g²; w -= rate * g / (√a + epsilon)`, with `a` starting at `initial_accumulator`
+    Adagrad { rate: f32, epsilon: f32, initial_accumulator: f32 },
+    /// `m = β₁m + (1 − β₁)g; v = β₂v + (1 − β₂)g²; w -= rate * √(1 − β₂ᵗ) / (1 − β₁ᵗ) * m / (√v + epsilon)`,
+    /// where `t` counts the table's updates
+    Adam { rate: f32, beta1: f32, beta2: f32, epsilon: f32 },
+}

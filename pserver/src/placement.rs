@@ -1,0 +1,97 @@
+//! Which shard holds which values. Checkpoints depend on these functions, so they never change.
+
+use std::fmt;
+use std::ops::Range;
+
+use crate::wire::Place;
+
+/// The shards of a job: `dense` that hold dense tables, then `sparse` that hold only sparse ones.
+/// With none of the latter, all hold both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub dense: u32,
+    pub sparse: u32,
+}
+
+impl Layout {
+    pub fn shards(self) -> usize {
+        self.dense as usize + self.sparse as usize
+    }
+
+    pub fn place(self, shard: usize) -> Place {
+        Place { index: shard as u32, dense_shards: self.dense, sparse_shards: self.sparse }
+    }
+
+    pub fn shard_of_key(self, key: u64) -> usize {
+        let (first, count) =
+            if self.sparse > 0 { (self.dense, self.sparse) } else { (0, self.dense) };
+        first as usize + ((u128::from(mix(key)) * u128::from(count)) >> 64) as usize
+    }
+
+    /// The shard that keeps a rank's state.
+    pub fn shard_of_rank(self, rank: u32) -> usize {
+        rank as usize % self.shards()
+    }
+}
+
+impl Place {
+    pub fn is_valid(&self) -> bool {
+        self.dense_shards > 0
+            && u64::from(self.index) < u64::from(self.dense_shards) + u64::from(self.sparse_shards)
+    }
+
+    /// This shard's indices of a dense table.
+    pub fn dense_range(&self, len: u64) -> Range<usize> {
+        let shards = u128::from(self.dense_shards);
+        let bound = |index: u128| (u128::from(len) * index.min(shards) / shards) as usize;
+        bound(self.index.into())..bound(u128::from(self.index) + 1)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "shard {} of {}", self.index, self.dense_shards)?;
+        if self.sparse_shards > 0 {
+            write!(f, " dense and {} sparse", self.sparse_shards)?;
+        }
+        Ok(())
+    }
+}
+
+/// SplitMix64's output function. Keys are often consecutive or multiples of a power of two.
+fn mix(key: u64) -> u64 {
+    let key = (key ^ (key >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let key = (key ^ (key >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    key ^ (key >> 31)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hash_is_splitmix64() {
+        // The generator's published first output from seed 0.
+        assert_eq!(mix(0x9e37_79b9_7f4a_7c15), 0xe220_a839_7b1d_cdaf);
+    }
+
+    #[test]
+    fn regular_keys_spread_evenly_over_the_sparse_shards() {
+        for stride in [1, 1024] {
+            let mut counts = [0; 6];
+            for key in 0..100_000 {
+                counts[Layout { dense: 2, sparse: 4 }.shard_of_key(key * stride)] += 1;
+            }
+            assert_eq!(counts[..2], [0, 0]);
+            assert!(counts[2..].iter().all(|count| (23_750..26_250).contains(count)), "{counts:?}");
+        }
+    }
+
+    #[test]
+    fn dense_ranges_tile_the_table_and_skip_sparse_shards() {
+        let layout = Layout { dense: 3, sparse: 1 };
+        let ranges = |len| [0, 1, 2, 3].map(|shard| layout.place(shard).dense_range(len));
+        assert_eq!(ranges(10), [0..3, 3..6, 6..10, 10..10]);
+        assert_eq!(ranges(1), [0..0, 0..0, 0..1, 1..1]);
+    }
+}

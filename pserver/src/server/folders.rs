@@ -1,0 +1,38 @@
+//! Chooses each shard's folder under a save directory.
+//!
+//! A folder is named for its shard's address, so several pservers can share one directory. A
+//! pserver that comes back at another address must never take that for a fresh start.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use crate::Error;
+use crate::checkpoint::Folder;
+
+const PREFIX: &str = "shard-";
+
+pub fn choose(save_dir: &Path, addresses: &[SocketAddr]) -> Result<Vec<PathBuf>, Error> {
+    let name = |address: &SocketAddr| {
+        save_dir.join(format!("{PREFIX}{}-{}", address.ip(), address.port()))
+    };
+    let own: Vec<_> = addresses.iter().map(name).collect();
+    if own.iter().any(|folder| folder.exists()) {
+        return Ok(own);
+    }
+    let entries = fs::read_dir(save_dir).into_iter().flatten().flatten();
+    let shards = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX));
+    let mut earlier: Vec<_> =
+        shards.map(|entry| entry.path()).filter(|path| Folder::holds_a_job(path)).collect();
+    // Shorter first, so that port 9999 comes before 10000.
+    earlier.sort_by_key(|path| (path.as_os_str().len(), path.clone()));
+    match earlier.len() {
+        0 => Ok(own),
+        count if count == own.len() => Ok(earlier),
+        count => Err(Error::Invalid(format!(
+            "{save_dir:?} holds {count} shards of a job, such as {:?}, but not {:?}; \
+             use the earlier --host and --port, rename that shard's folder, or choose a new --save_dir",
+            earlier[0], own[0]
+        ))),
+    }
+}

@@ -1,0 +1,125 @@
+//! A pserver process's shards: a port, a folder and a thread for each.
+
+mod driver;
+mod folders;
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+use std::{panic, thread};
+
+use mio::Waker;
+use outrigger_transport::{Address, Options, Poller, Server};
+
+use crate::Error;
+use crate::checkpoint::Folder;
+use driver::BoundShard;
+
+/// One or more shards, ready to serve. They need no model: the first trainer brings the job.
+pub struct Pserver {
+    shards: Vec<BoundShard>,
+    stopper: Stopper,
+}
+
+/// How a pserver ended without an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The job's last step is on disk, and its trainers have gone.
+    Finished,
+    /// A [`Stopper`] stopped it. Started again, it carries on.
+    Stopped,
+}
+
+/// Stops a pserver from another thread. To the job that is the same as a crash.
+#[derive(Clone, Debug)]
+pub struct Stopper {
+    stop: Arc<AtomicBool>,
+    wakers: Vec<Arc<Waker>>,
+}
+
+impl Stopper {
+    /// Makes [`Pserver::run`] return soon.
+    pub fn stop(&self) {
+        self.stop.store(true, Ordering::Relaxed);
+        for waker in &self.wakers {
+            let _ = waker.wake();
+        }
+    }
+}
+
+impl Pserver {
+    /// Takes `shards` ports from `first` on, or any free ones for port 0, and locks a folder under
+    /// `save_dir` for each.
+    pub fn bind(
+        first: &Address,
+        shards: usize,
+        save_dir: &Path,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        if shards == 0 || shards > usize::from(u16::MAX - first.port()) + 1 {
+            let port = first.port();
+            return Err(Error::Invalid(format!(
+                "{shards} shards do not fit the ports from {port} to 65535; check --port and --ports_num"
+            )));
+        }
+        let mut ports = Vec::new();
+        for port in (first.port()..=u16::MAX).take(shards) {
+            let address = Address::new(first.host(), if first.port() == 0 { 0 } else { port });
+            let poller = Poller::new()?;
+            ports.push((Server::bind(&address, options, &poller, Instant::now())?, poller));
+        }
+        // Free ports come in any order, and folders are matched to shards by the order of ports.
+        ports.sort_by_key(|(server, _)| server.address());
+        let addresses: Vec<_> = ports.iter().map(|(server, _)| server.address()).collect();
+        let wakers = ports.iter().map(|(_, poller)| poller.waker()).collect();
+        let stopper = Stopper { stop: Arc::default(), wakers };
+        let mut shards = Vec::new();
+        for ((server, poller), path) in
+            ports.into_iter().zip(folders::choose(save_dir, &addresses)?)
+        {
+            let folder = Folder::open(path, stopper.stop.clone())?;
+            shards.push(BoundShard { server, poller, folder, patience: options.reconnect_timeout });
+        }
+        Ok(Self { shards, stopper })
+    }
+
+    /// Where the shards listen.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        self.shards.iter().map(|shard| shard.server.address()).collect()
+    }
+
+    /// A handle that stops [`run`](Self::run).
+    pub fn stopper(&self) -> Stopper {
+        self.stopper.clone()
+    }
+
+    /// Serves until every shard has finished. When one fails, the others stop too.
+    pub fn run(self) -> Result<Outcome, Error> {
+        let Self { shards, stopper } = self;
+        let is_alone = shards.len() == 1;
+        let run_one = |shard: BoundShard| {
+            let port = shard.server.address().port();
+            let _span = (!is_alone).then(|| tracing::warn_span!("shard", port).entered());
+            shard.run(&stopper.stop).inspect_err(|_| stopper.stop())
+        };
+        thread::scope(|scope| {
+            let start = |shard| {
+                let thread = thread::Builder::new()
+                    .name("shard".into())
+                    .spawn_scoped(scope, || run_one(shard));
+                thread.map_err(Error::system("start a thread")).inspect_err(|_| stopper.stop())
+            };
+            let mut outcome = Outcome::Finished;
+            for thread in shards.into_iter().map(start).collect::<Result<Vec<_>, _>>()? {
+                if thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?
+                    == Outcome::Stopped
+                {
+                    outcome = Outcome::Stopped;
+                }
+            }
+            Ok(outcome)
+        })
+    }
+}

@@ -1,0 +1,103 @@
+//! A connection's requests on their way in, and the checks before memory is given to one.
+
+use outrigger_transport::{Buf, BufMut, ConnectionId};
+
+use super::{Action, Activity, Shard, violation};
+use crate::store::Identity;
+use crate::wire::{Ask, Failure, MAX_BLOB, MAX_ROWS, Part};
+use crate::{Job, Shape};
+
+#[derive(Default)]
+pub struct Inbox {
+    /// Set by a claim or a hello.
+    pub rank: Option<u32>,
+    /// Its body waits in the connection.
+    announced: Option<(Ask, u64)>,
+    arriving: Option<Ask>,
+    /// Complete, and waiting for its turn.
+    pub whole: Option<(Ask, Vec<Buf>)>,
+}
+
+impl Inbox {
+    pub fn announce(&mut self, head: &[u8], body_len: u64) -> Result<(), Failure> {
+        self.announced =
+            Some((Ask::from_head(head).ok_or_else(|| violation("an unknown request"))?, body_len));
+        Ok(())
+    }
+
+    pub fn complete(&mut self, buffers: Vec<BufMut>) -> Result<(), Failure> {
+        let ask = self.arriving.take().ok_or_else(|| violation("a body without a head"))?;
+        self.whole = Some((ask, buffers.into_iter().map(BufMut::freeze).collect()));
+        Ok(())
+    }
+}
+
+impl Shard {
+    pub(super) fn land_if_due(&mut self, id: ConnectionId) -> Result<(), Failure> {
+        let version = self
+            .store
+            .as_ref()
+            .filter(|_| matches!(self.activity, Activity::Serving))
+            .map(|store| store.version());
+        let Some(inbox) = self.inboxes.get_mut(&id).filter(|inbox| inbox.whole.is_none()) else {
+            return Ok(());
+        };
+        // A rank that is ahead costs no memory: its push stays in the connection.
+        let is_due = |(ask, _): &mut (Ask, u64)| !matches!(ask, Ask::Push(push) if Some(push.step) > version);
+        let Some((ask, body_len)) = inbox.announced.take_if(is_due) else { return Ok(()) };
+
+        let identity = self.identity.as_deref().filter(|_| inbox.rank.is_some());
+        let lengths = buffer_lengths(&ask, body_len, identity)?;
+        if lengths.iter().try_fold(0u64, |sum, &len| sum.checked_add(len)) != Some(body_len) {
+            return Err(violation("a body of the wrong length"));
+        }
+        let buffers = lengths
+            .into_iter()
+            .map(|len| self.pool.take(len as usize))
+            .collect::<Result<_, _>>()?;
+        inbox.arriving = Some(ask);
+        self.actions.push_back(Action::Land(id, buffers));
+        Ok(())
+    }
+}
+
+/// A push lands as keys and values for each part, then the state; a pull as keys for each part.
+fn buffer_lengths(
+    ask: &Ask,
+    body_len: u64,
+    identity: Option<&Identity>,
+) -> Result<Vec<u64>, Failure> {
+    let blob = |len| {
+        if len <= MAX_BLOB { Ok(len) } else { Err(violation("a job or state of over 64 MiB")) }
+    };
+    let sizes = |parts: &[Part]| match identity {
+        None => Err(violation("it has no rank")),
+        Some(_) if parts.len() > Job::MAX_TABLES => Err(violation("too many parts")),
+        Some(identity) => {
+            parts.iter().map(|part| part_lengths(part, identity)).collect::<Result<Vec<_>, _>>()
+        }
+    };
+    match ask {
+        Ask::Check(_) | Ask::Claim(_) => Ok(vec![blob(body_len)?]),
+        Ask::Pull(pull) => Ok(sizes(&pull.parts)?.into_iter().map(|[keys, _]| keys).collect()),
+        Ask::Push(push) => {
+            let mut lengths = sizes(&push.parts)?.into_flattened();
+            lengths.push(blob(push.close.map_or(0, |close| close.state_len))?);
+            Ok(lengths)
+        }
+        _ => Ok(Vec::new()),
+    }
+}
+
+/// The bytes of a part's keys and of its values.
+fn part_lengths(part: &Part, identity: &Identity) -> Result<[u64; 2], Failure> {
+    match (identity.job.tables.get(part.table as usize).map(|table| table.shape), part.rows) {
+        (Some(Shape::Dense { len }), 0) => {
+            Ok([0, 4 * identity.place.dense_range(len).len() as u64])
+        }
+        (Some(Shape::Sparse { width, .. }), rows @ ..=MAX_ROWS) => {
+            Ok([8 * rows, 4 * u64::from(width) * rows])
+        }
+        _ => Err(violation("a part that fits no table")),
+    }
+}

@@ -1,0 +1,229 @@
+//! Joining and leaving: which job this is, who has which rank, and where a returning trainer resumes.
+
+use std::collections::BTreeSet;
+use std::mem;
+use std::sync::Arc;
+
+use outrigger_transport::{Buf, ConnectionId};
+
+use super::seats::{Presence, Seats};
+use super::{Action, Activity, Rollback, Served, Shard, Turn, violation};
+use crate::checkpoint::DiskTask;
+use crate::store::{Identity, Store};
+use crate::wire::{self, Answer, Checked, Claim, Failure, Greeted, Hello, Listed, Place, Run};
+use crate::{Job, Severity};
+
+/// The most checkpoints in a list. A shard has a handful, unless someone copied more in.
+const MAX_LISTED: usize = 1024;
+
+impl Shard {
+    pub(super) fn describe(&mut self, id: ConnectionId) -> Served {
+        let Some(identity) = &self.identity else { return Ok(Turn::Wait) };
+        let job = self.pool.copy(&identity.job.encode())?;
+        self.answer(id, Answer::Described(Default::default()), vec![job])
+    }
+
+    /// Refuses what a claim would refuse, and changes nothing.
+    pub(super) fn check(&mut self, id: ConnectionId, claim: &Claim, body: &[Buf]) -> Served {
+        self.examine(claim, body)?;
+        let checked = Checked {
+            run: self.identity.as_deref().map(run_of),
+            folder: wire::one_line(&self.folder),
+            version: self.store.as_ref().map_or(0, Store::version),
+        };
+        self.answer(id, Answer::Checked(checked), Vec::new())
+    }
+
+    pub(super) fn claim(&mut self, id: ConnectionId, claim: &Claim, body: &[Buf]) -> Served {
+        let (job, place) = self.examine(claim, body)?;
+        if self.identity.is_none() {
+            let origin = wire::random_id();
+            let identity =
+                Arc::new(Identity { job, place, origin, run: claim.run.unwrap_or(origin) });
+            self.actions.push_back(Action::Disk(DiskTask::Create(identity)));
+            self.activity = Activity::Loading { rollback: None };
+            return Ok(Turn::Wait);
+        }
+        self.seat(id, claim.rank, claim.id)?;
+        Ok(Turn::Done)
+    }
+
+    fn examine(&self, claim: &Claim, body: &[Buf]) -> Result<(Job, Place), Failure> {
+        let usage = |cause: String| Failure::new(Severity::Usage, cause);
+        let job = Job::decode(body.first().map_or(&[], |job| job)).map_err(usage)?;
+        let place =
+            claim.place.filter(Place::is_valid).ok_or_else(|| violation("an impossible place"))?;
+        if claim.rank >= job.trainers {
+            return Err(violation("a rank outside the job"));
+        }
+        let Some(identity) = &self.identity else { return Ok((job, place)) };
+        if let Some(difference) = identity.job.difference(&job) {
+            return Err(usage(format!(
+                "{difference}; use the same settings to continue, or a new --save_dir in place of {:?} to start afresh",
+                self.folder
+            )));
+        }
+        if identity.place != place {
+            return Err(usage(format!(
+                "it is {}, but this trainer takes it for {place}; give every trainer the same --pservers in the same order",
+                identity.place
+            )));
+        }
+        if claim.run.is_some_and(|run| run != identity.run) {
+            return Err(self.foreign_folder("holds another run than shard 0"));
+        }
+        Ok((job, place))
+    }
+
+    pub(super) fn hello(&mut self, id: ConnectionId, hello: &Hello) -> Served {
+        let Some(store) = self.store.as_ref().filter(|store| store.identity.origin == hello.origin)
+        else {
+            return Err(self.foreign_folder("no longer holds this job's checkpoints"));
+        };
+        let (version, held) = (store.version(), hello.first..=hello.step);
+        if held.is_empty() {
+            return Err(violation("a range that ends before it starts"));
+        }
+        if self
+            .seats
+            .get_mut(hello.rank)
+            .and_then(|seat| seat.holder)
+            .is_some_and(|holder| holder != hello.id)
+        {
+            return Err(Failure::new(
+                Severity::Fatal,
+                format!(
+                    "another process has taken rank {}; give each trainer its own --trainer_id",
+                    hello.rank
+                ),
+            ));
+        }
+        self.seat(id, hello.rank, hello.id)?;
+        let missed = !held.contains(&version);
+        match self.checkpoints.range(held).next_back() {
+            Some(&checkpoint) if missed => {
+                tracing::info!(
+                    "rank {} cannot go on from step {version}; loading step {checkpoint}",
+                    hello.rank
+                );
+                self.roll_back(Rollback { asker: id, version: checkpoint });
+                Ok(Turn::Done)
+            }
+            _ => self.greet(id, version, missed),
+        }
+    }
+
+    fn foreign_folder(&self, problem: &str) -> Failure {
+        let remedy = "check --pservers and each pserver's --save_dir, or restore the folder";
+        Failure::new(Severity::Fatal, format!("its folder {:?} {problem}; {remedy}", self.folder))
+    }
+
+    /// Gives a rank to a trainer on this connection. What the rank sent before no longer counts.
+    fn seat(&mut self, id: ConnectionId, rank: u32, holder: u64) -> Result<(), Failure> {
+        if self.rank_of(id).is_ok_and(|earlier| earlier != rank) {
+            return Err(violation("two ranks on one connection"));
+        }
+        let outside = || violation("a rank outside the job");
+        if let Presence::Connected(old) = self.seats.get_mut(rank).ok_or_else(outside)?.presence
+            && old != id
+        {
+            self.close(old);
+        }
+        let seat = self.seats.get_mut(rank).ok_or_else(outside)?;
+        seat.holder = Some(holder);
+        seat.presence = Presence::Connected(id);
+        seat.said_goodbye = false;
+        seat.drop_push();
+        self.inboxes.entry(id).or_default().rank = Some(rank);
+        Ok(())
+    }
+
+    fn roll_back(&mut self, rollback: Rollback) {
+        self.close_ranks(Some(rollback.asker));
+        // Dropped first, so that memory never holds two copies.
+        self.store = None;
+        self.key_orders.clear();
+        self.actions.push_back(Action::Disk(DiskTask::Load(rollback.version)));
+        self.activity = Activity::Loading { rollback: Some(rollback) };
+    }
+
+    /// A connection with no rank has learnt nothing that a load outdates, so it may stay.
+    fn close_ranks(&mut self, spared: Option<ConnectionId>) {
+        let ranked =
+            self.inboxes.iter().filter(|(id, inbox)| inbox.rank.is_some() && Some(**id) != spared);
+        for id in ranked.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.close(id);
+        }
+        self.seats.take_pushes();
+    }
+
+    pub(super) fn take_up(&mut self, store: Store, checkpoints: BTreeSet<u64>) {
+        let (version, identity) = (store.version(), store.identity.clone());
+        if self.identity.as_ref().is_some_and(|known| *known != identity) {
+            return self.abort(self.foreign_folder("holds a checkpoint of another shard or run"));
+        }
+        if self.identity.is_none() {
+            tracing::info!("this is {}, at step {version} in {:?}", identity.place, self.folder);
+            self.seats = Seats::new(identity.job.trainers, self.now);
+        }
+        self.last_version = self.last_version.or(store.progress.is_last.then_some(version));
+        self.identity = Some(identity);
+        self.store = Some(store);
+        self.checkpoints = checkpoints;
+        self.watch.note_progress(self.now);
+        match mem::replace(&mut self.activity, Activity::Serving) {
+            Activity::Loading { rollback: Some(rollback) } if rollback.version == version => {
+                let _ = self.greet(rollback.asker, version, true);
+            }
+            // The checkpoint was damaged. As after a restart, every trainer says hello again.
+            _ => self.close_ranks(None),
+        }
+    }
+
+    fn greet(&mut self, id: ConnectionId, version: u64, missed: bool) -> Served {
+        self.answer(
+            id,
+            Answer::Greeted(Greeted { version, checkpoints: self.listed_versions(), missed }),
+            Vec::new(),
+        )
+    }
+
+    pub(super) fn list(&mut self, id: ConnectionId) -> Served {
+        self.rank_of(id)?;
+        let Some(identity) = self.identity.as_deref().filter(|_| !self.is_writing) else {
+            return Ok(Turn::Wait);
+        };
+        let listed = Listed {
+            checkpoints: self.listed_versions(),
+            origin: identity.origin,
+            run: Some(run_of(identity)),
+        };
+        self.answer(id, Answer::Listed(listed), Vec::new())
+    }
+
+    fn listed_versions(&self) -> Vec<u64> {
+        self.checkpoints.iter().rev().take(MAX_LISTED).copied().collect()
+    }
+
+    pub(super) fn goodbye(&mut self, id: ConnectionId, rank: u32) -> Served {
+        self.dismiss(id, Some(Answer::Farewell(Default::default())));
+        if self.is_finished() {
+            if let Some(seat) = self.seats.get_mut(rank) {
+                seat.said_goodbye = true;
+            }
+            if self.seats.iter().all(|(_, seat)| seat.said_goodbye) {
+                self.end(None);
+            }
+        }
+        Ok(Turn::Done)
+    }
+
+    /// Whether the job's last version is on disk.
+    pub(super) fn is_finished(&self) -> bool {
+        self.last_version.is_some_and(|last| self.checkpoints.contains(&last))
+    }
+}
+
+fn run_of(identity: &Identity) -> Run {
+    Run { id: identity.run, period: identity.job.checkpoint_period.steps() }
+}

@@ -1,0 +1,290 @@
+//! A shard's side of the protocol. No I/O, no clock, no threads.
+//!
+//! Events go in through `handle_*` and `work`; what to do comes out of `poll_action`. Each
+//! connection's requests are served in order, and one that cannot be served yet holds up the rest.
+//! Nothing is served between two versions, or during a load.
+
+mod inbox;
+mod membership;
+mod reads;
+mod seats;
+mod steps;
+mod watch;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outrigger_transport::{Buf, BufMut, ConnectionId, Event, Message, Pool};
+
+use crate::checkpoint::{DiskDone, DiskTask};
+use crate::store::{Identity, KeyOrder, RowSums, Step, Store};
+use crate::wire::{Answer, Ask, Failure};
+use crate::{Error, Severity};
+use inbox::Inbox;
+use seats::Seats;
+
+pub enum Action {
+    Land(ConnectionId, Vec<BufMut>),
+    Send(ConnectionId, Message),
+    Close(ConnectionId),
+    /// Close once what was sent has been read.
+    CloseGently(ConnectionId),
+    Disk(DiskTask),
+    /// The last action. Let the closing connections drain, then stop.
+    Exit(Result<(), Error>),
+}
+
+pub struct Shard {
+    /// The folder's path, for messages.
+    folder: String,
+    /// How long a peer may stay away.
+    patience: Duration,
+    pool: Pool,
+    now: Instant,
+    activity: Activity,
+    /// `None` until the first claim or load.
+    identity: Option<Arc<Identity>>,
+    /// `None` then too, and during a load.
+    store: Option<Store>,
+    /// The versions that are safely on disk.
+    checkpoints: BTreeSet<u64>,
+    is_writing: bool,
+    /// The job's last version, once this process has seen it.
+    last_version: Option<u64>,
+    inboxes: BTreeMap<ConnectionId, Inbox>,
+    seats: Seats,
+    watch: watch::Watch,
+    row_sums: RowSums,
+    key_orders: BTreeMap<usize, KeyOrder>,
+    actions: VecDeque<Action>,
+}
+
+enum Activity {
+    Serving,
+    Applying(Step),
+    /// Sorting this table for a scan.
+    Sorting(usize),
+    Loading {
+        rollback: Option<Rollback>,
+    },
+    Ended(Option<Failure>),
+}
+
+/// A load that a Hello asked for, and waits for.
+struct Rollback {
+    asker: ConnectionId,
+    version: u64,
+}
+
+/// What became of a request. An error refuses the trainer, and ends its connection.
+type Served = Result<Turn, Failure>;
+
+enum Turn {
+    Done,
+    /// Ask again when the shard has changed.
+    Wait,
+}
+
+impl Shard {
+    pub fn new(folder: String, patience: Duration, pool: Pool, now: Instant) -> Self {
+        Self {
+            folder,
+            patience,
+            pool,
+            now,
+            activity: Activity::Loading { rollback: None },
+            identity: None,
+            store: None,
+            checkpoints: BTreeSet::new(),
+            is_writing: false,
+            last_version: None,
+            inboxes: BTreeMap::new(),
+            seats: Seats::default(),
+            watch: watch::Watch::new(now),
+            row_sums: RowSums::default(),
+            key_orders: BTreeMap::new(),
+            actions: [Action::Disk(DiskTask::Open)].into(),
+        }
+    }
+
+    /// Call until `None` after any other method.
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    pub fn handle_event(&mut self, id: ConnectionId, event: Event, now: Instant) {
+        self.now = now;
+        let noted = match (event, self.inboxes.get_mut(&id)) {
+            (Event::Connected { .. }, _) => return self.admit(id),
+            (_, None) => return,
+            (Event::Head { head, body_len }, Some(inbox)) => inbox.announce(&head, body_len),
+            (Event::Body(buffers), Some(inbox)) => inbox.complete(buffers),
+            (Event::Lost { cause, .. }, Some(_)) => {
+                if let Some(rank) = self.forget(id).filter(|_| self.last_version.is_none()) {
+                    tracing::warn!("lost rank {rank}: {cause}");
+                }
+                return;
+            }
+        };
+        match noted {
+            Ok(()) => self.serve(id),
+            Err(failure) => self.refuse(id, failure),
+        }
+    }
+
+    pub fn handle_disk(&mut self, done: DiskDone, now: Instant) {
+        self.now = now;
+        match done {
+            _ if matches!(self.activity, Activity::Ended(_)) => return,
+            DiskDone::Blank => self.activity = Activity::Serving,
+            DiskDone::Loaded { store, checkpoints } => self.take_up(store, checkpoints),
+            DiskDone::Written(version) => {
+                self.is_writing = false;
+                self.checkpoints.insert(version);
+                self.begin_step_if_ready();
+            }
+        }
+        self.serve_all();
+    }
+
+    /// Whether `work` has something to do.
+    pub fn has_work(&self) -> bool {
+        matches!(self.activity, Activity::Applying(_) | Activity::Sorting(_))
+    }
+
+    /// Does about a millisecond of what takes long.
+    pub fn work(&mut self, now: Instant) {
+        self.now = now;
+        match self.activity {
+            Activity::Applying(_) => self.apply_slice(),
+            Activity::Sorting(table) => self.sort_slice(table),
+            _ => return,
+        }
+        if !self.has_work() {
+            self.serve_all();
+        }
+    }
+
+    fn admit(&mut self, id: ConnectionId) {
+        self.inboxes.insert(id, Inbox::default());
+        if let Activity::Ended(failure) = &self.activity {
+            self.dismiss(id, failure.clone().map(Answer::Aborted));
+        }
+    }
+
+    fn serve_all(&mut self) {
+        for id in self.inboxes.keys().copied().collect::<Vec<_>>() {
+            self.serve(id);
+        }
+    }
+
+    fn serve(&mut self, id: ConnectionId) {
+        if let Err(failure) = self.try_to_serve(id) {
+            self.refuse(id, failure);
+        }
+    }
+
+    fn try_to_serve(&mut self, id: ConnectionId) -> Result<(), Failure> {
+        if matches!(self.activity, Activity::Serving)
+            && let Some((mut ask, body)) =
+                self.inboxes.get_mut(&id).and_then(|inbox| inbox.whole.take())
+            && let Turn::Wait = self.dispatch(id, &mut ask, &body)?
+            && let Some(inbox) = self.inboxes.get_mut(&id)
+        {
+            inbox.whole = Some((ask, body));
+        }
+        self.land_if_due(id)
+    }
+
+    /// May replace `ask` with what is left of it to do.
+    fn dispatch(&mut self, id: ConnectionId, ask: &mut Ask, body: &[Buf]) -> Served {
+        match ask {
+            Ask::Describe(_) => self.describe(id),
+            Ask::Check(claim) => self.check(id, claim, body),
+            Ask::Claim(claim) => match self.claim(id, claim, body)? {
+                Turn::Wait => Ok(Turn::Wait),
+                Turn::Done => {
+                    *ask = Ask::List(Default::default());
+                    self.list(id)
+                }
+            },
+            Ask::Hello(hello) => self.hello(id, hello),
+            Ask::List(_) => self.list(id),
+            Ask::GoodbyeFromRank(rank) => self.goodbye(id, *rank),
+            Ask::Push(push) => self.push(id, push, body),
+            Ask::Pull(pull) => self.pull(id, pull, body),
+            Ask::Scan(scan) => self.scan(id, scan),
+            Ask::Abort(failure) => {
+                self.rank_of(id)?;
+                self.abort(failure.clone());
+                Ok(Turn::Done)
+            }
+        }
+    }
+
+    fn rank_of(&self, id: ConnectionId) -> Result<u32, Failure> {
+        self.inboxes
+            .get(&id)
+            .and_then(|inbox| inbox.rank)
+            .ok_or_else(|| violation("it has no rank"))
+    }
+
+    fn answer(&mut self, id: ConnectionId, answer: Answer, body: Vec<Buf>) -> Served {
+        self.actions.push_back(Action::Send(id, answer.with_body(body)));
+        Ok(Turn::Done)
+    }
+
+    fn refuse(&mut self, id: ConnectionId, failure: Failure) {
+        tracing::warn!("refused a trainer: {}", failure.cause);
+        self.dismiss(id, Some(Answer::Refused(failure)));
+    }
+
+    fn dismiss(&mut self, id: ConnectionId, last_words: Option<Answer>) {
+        self.forget(id);
+        self.actions
+            .extend(last_words.map(|answer| Action::Send(id, answer.with_body(Vec::new()))));
+        self.actions.push_back(Action::CloseGently(id));
+    }
+
+    fn close(&mut self, id: ConnectionId) {
+        self.forget(id);
+        self.actions.push_back(Action::Close(id));
+    }
+
+    /// Gives the connection's rank. Its closed push stays, until the rank speaks again.
+    fn forget(&mut self, id: ConnectionId) -> Option<u32> {
+        let rank = self.inboxes.remove(&id)?.rank;
+        self.watch.last_company = self.now;
+        rank.inspect(|&rank| self.seats.leave(rank, self.now))
+    }
+
+    /// Ends the job for everyone.
+    fn abort(&mut self, failure: Failure) {
+        self.end(Some(failure));
+    }
+
+    fn end(&mut self, failure: Option<Failure>) {
+        for id in self.inboxes.keys().copied().collect::<Vec<_>>() {
+            self.dismiss(id, failure.clone().map(Answer::Aborted));
+        }
+        self.actions.push_back(Action::Exit(
+            failure.clone().map_or(Ok(()), |failure| Err(failure.into_error())),
+        ));
+        self.activity = Activity::Ended(failure);
+    }
+}
+
+/// A request that no trainer of ours would make.
+fn violation(what: &str) -> Failure {
+    Failure::new(
+        Severity::Fatal,
+        format!("its request breaks the protocol ({what}); run one release everywhere"),
+    )
+}
+
+impl From<outrigger_transport::Error> for Failure {
+    fn from(error: outrigger_transport::Error) -> Self {
+        Self::new(error.severity(), error.to_string())
+    }
+}

@@ -1,0 +1,67 @@
+//! Who has each rank, and what each has pushed for the present version.
+
+use std::mem;
+use std::time::Instant;
+
+use outrigger_transport::ConnectionId;
+
+use crate::store::Push;
+use crate::wire::StepKind;
+
+pub struct Seat {
+    /// The trainer that has the rank. A restart forgets it.
+    pub holder: Option<u64>,
+    pub presence: Presence,
+    pub push: Push,
+    /// Set by the push's closing message. Only then does it count.
+    pub closed_as: Option<StepKind>,
+    pub said_goodbye: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Presence {
+    Connected(ConnectionId),
+    AwaySince(Instant),
+}
+
+#[derive(Default)]
+pub struct Seats(Vec<Seat>);
+
+impl Seat {
+    pub fn drop_push(&mut self) -> Push {
+        self.closed_as = None;
+        mem::take(&mut self.push)
+    }
+}
+
+impl Seats {
+    pub fn new(trainers: u32, now: Instant) -> Self {
+        let empty = |_| Seat {
+            holder: None,
+            presence: Presence::AwaySince(now),
+            push: Push::default(),
+            closed_as: None,
+            said_goodbye: false,
+        };
+        Self((0..trainers).map(empty).collect())
+    }
+
+    pub fn get_mut(&mut self, rank: u32) -> Option<&mut Seat> {
+        self.0.get_mut(rank as usize)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &Seat)> {
+        (0..).zip(&self.0)
+    }
+
+    pub fn leave(&mut self, rank: u32, now: Instant) {
+        if let Some(seat) = self.get_mut(rank) {
+            seat.presence = Presence::AwaySince(now);
+        }
+    }
+
+    /// Every rank's push, in rank order.
+    pub fn take_pushes(&mut self) -> Vec<Push> {
+        self.0.iter_mut().map(Seat::drop_push).collect()
+    }
+}

@@ -1,0 +1,103 @@
+//! From pushes to the next version, and to its checkpoint.
+
+use outrigger_transport::{Buf, ConnectionId};
+
+use super::{Action, Activity, Served, Shard, Turn, violation};
+use crate::Severity;
+use crate::checkpoint::DiskTask;
+use crate::store::{Part, Step, Store};
+use crate::wire::{Failure, Push, StepKind};
+
+/// The earlier checkpoints that stay when a new one is written: the job's base, and one in case
+/// that is damaged.
+const KEPT_CHECKPOINTS: usize = 2;
+
+impl Shard {
+    pub(super) fn push(&mut self, id: ConnectionId, push: &Push, body: &[Buf]) -> Served {
+        let rank = self.rank_of(id)?;
+        let (Some(store), Some(seat)) = (&self.store, self.seats.get_mut(rank)) else {
+            return Ok(Turn::Wait);
+        };
+        if push.step < store.version() || seat.closed_as.is_some() {
+            // It has counted already.
+            return Ok(Turn::Done);
+        }
+        if store.progress.is_last {
+            return Err(violation("a push after the last step"));
+        }
+        let (pairs, state) = body.as_chunks::<2>();
+        for (part, [keys, values]) in push.parts.iter().zip(pairs) {
+            let values = Part { keys: keys.clone(), values: values.clone() };
+            if seat.push.parts.insert(part.table as usize, values).is_some() {
+                return Err(violation("a table twice in one push"));
+            }
+        }
+        if let Some(close) = push.close {
+            seat.closed_as = Some(
+                StepKind::try_from(close.kind).map_err(|_| violation("an unknown kind of step"))?,
+            );
+            seat.push.weight = close.weight;
+            seat.push.state = state.first().cloned().unwrap_or_default();
+            self.begin_step_if_ready();
+        }
+        Ok(Turn::Done)
+    }
+
+    pub(super) fn begin_step_if_ready(&mut self) {
+        let (Activity::Serving, Some(store)) = (&self.activity, &mut self.store) else { return };
+        let Some(kinds) =
+            self.seats.iter().map(|(_, seat)| seat.closed_as).collect::<Option<Vec<_>>>()
+        else {
+            return;
+        };
+        let (kind, step) = (kinds[0], store.version());
+        if let Some(rank) = kinds.iter().position(|other| *other != kind) {
+            let cause = format!(
+                "step {step} is {} for rank 0 but {} for rank {rank}; all ranks must take the same steps",
+                name_of(kind),
+                name_of(kinds[rank])
+            );
+            return self.abort(Failure::new(Severity::Fatal, cause));
+        }
+        // One write at a time. Only a replay can get this far ahead of the disk.
+        if self.is_writing && is_checkpoint(store, step + 1, kind == StepKind::Last) {
+            return;
+        }
+        self.activity = Activity::Applying(Step::begin(store, kind, self.seats.take_pushes()));
+    }
+
+    pub(super) fn apply_slice(&mut self) {
+        let (Activity::Applying(step), Some(store)) = (&mut self.activity, &mut self.store) else {
+            return;
+        };
+        match step.work(store, &mut self.row_sums, &self.pool) {
+            Ok(true) => {}
+            Ok(false) => return,
+            Err(error) => return self.abort(Failure::new(error.severity(), error.to_string())),
+        }
+        self.activity = Activity::Serving;
+        self.watch.note_progress(self.now);
+        let (version, is_last) = (store.version(), store.progress.is_last);
+        self.last_version = self.last_version.or(is_last.then_some(version));
+        if is_checkpoint(store, version, is_last) && !self.checkpoints.contains(&version) {
+            let obsolete: Vec<_> =
+                self.checkpoints.range(..version).rev().skip(KEPT_CHECKPOINTS).copied().collect();
+            self.checkpoints.retain(|kept| !obsolete.contains(kept));
+            self.is_writing = true;
+            self.actions
+                .push_back(Action::Disk(DiskTask::Write { snapshot: store.snapshot(), obsolete }));
+        }
+    }
+}
+
+fn is_checkpoint(store: &Store, version: u64, is_last: bool) -> bool {
+    is_last || version.is_multiple_of(store.identity.job.checkpoint_period.steps())
+}
+
+fn name_of(kind: StepKind) -> &'static str {
+    match kind {
+        StepKind::Update => "an update",
+        StepKind::Load => "a load",
+        StepKind::Last => "the last",
+    }
+}

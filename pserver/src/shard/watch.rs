@@ -1,0 +1,131 @@
+//! A shard's deadlines: it says whom a step waits for, and gives up on peers that stay away.
+
+use std::time::{Duration, Instant};
+
+use super::seats::Presence;
+use super::{Action, Activity, Shard};
+use crate::Severity;
+use crate::wire::{Answer, Failure, Waiting};
+
+const TICK: Duration = Duration::from_millis(250);
+/// How long a step stalls before the first notice, and between two.
+const NOTICE_PERIOD: Duration = Duration::from_secs(5);
+const NAMED_RANKS: usize = 8;
+
+pub struct Watch {
+    next_tick: Instant,
+    last_progress: Instant,
+    next_notice: Instant,
+    /// When a connection last ended, or the shard started.
+    pub last_company: Instant,
+}
+
+impl Watch {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            next_tick: now + TICK,
+            last_progress: now,
+            next_notice: now + NOTICE_PERIOD,
+            last_company: now,
+        }
+    }
+
+    pub fn note_progress(&mut self, now: Instant) {
+        self.last_progress = now;
+        self.next_notice = now + NOTICE_PERIOD;
+    }
+}
+
+impl Shard {
+    /// When `handle_timeout` is next due.
+    pub fn wake_at(&self) -> Instant {
+        self.watch.next_tick
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) {
+        if now < self.watch.next_tick {
+            return;
+        }
+        self.now = now;
+        self.watch.next_tick = now + TICK;
+        if !matches!(self.activity, Activity::Serving) || self.is_writing {
+            return;
+        }
+        if self.identity.is_some() && !self.is_finished() {
+            return self.watch_ranks();
+        }
+        if self.inboxes.is_empty() && now - self.watch.last_company >= self.patience {
+            let cause = format!(
+                "no trainer came for {:?}; start the job, or raise --reconnect_timeout",
+                self.patience
+            );
+            self.end((!self.is_finished()).then(|| Failure::new(Severity::Transient, cause)));
+        }
+    }
+
+    fn watch_ranks(&mut self) {
+        let Some(step) = self.store.as_ref().map(|store| store.version()) else { return };
+        let is_lost = |presence| matches!(presence, Presence::AwaySince(since) if self.now - since >= self.patience);
+        let lost: Vec<_> = self
+            .seats
+            .iter()
+            .filter(|(_, seat)| is_lost(seat.presence))
+            .map(|(rank, _)| rank)
+            .collect();
+        if !lost.is_empty() {
+            let cause = format!(
+                "{} stayed away for {:?} at step {step}; start the whole job again to resume, or raise --reconnect_timeout",
+                name_ranks(&lost),
+                self.patience
+            );
+            return self.abort(Failure::new(Severity::Transient, cause));
+        }
+        if self.now >= self.watch.next_notice {
+            self.watch.next_notice = self.now + NOTICE_PERIOD;
+            self.give_notice(step);
+        }
+    }
+
+    fn give_notice(&mut self, step: u64) {
+        let (mut waiting, mut busy, mut absent) = (Vec::new(), Vec::new(), Vec::new());
+        for (rank, seat) in self.seats.iter() {
+            match (seat.presence, seat.closed_as) {
+                (Presence::Connected(id), Some(_)) => waiting.push(id),
+                (Presence::Connected(_), None) => busy.push(rank),
+                (Presence::AwaySince(_), _) => absent.push(rank),
+            }
+        }
+        let groups = [(&absent, "not connected"), (&busy, "connected")];
+        let groups = groups.iter().filter(|(ranks, _)| !ranks.is_empty());
+        let for_whom: Vec<_> =
+            groups.map(|(ranks, how)| format!("{} ({how})", name_ranks(ranks))).collect();
+        let seconds = (self.now - self.watch.last_progress).as_secs();
+        let notice = Waiting { step, for_whom: for_whom.join(" and "), seconds };
+        if !absent.is_empty() {
+            tracing::warn!("{notice}");
+        }
+        let message = Answer::Waiting(notice).with_body(Vec::new());
+        self.actions.extend(waiting.into_iter().map(|id| Action::Send(id, message.clone())));
+    }
+}
+
+impl std::fmt::Display for Waiting {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "step {} has waited {}s for {}",
+            self.step,
+            self.seconds,
+            crate::wire::one_line(&self.for_whom)
+        )
+    }
+}
+
+fn name_ranks(ranks: &[u32]) -> String {
+    let named: Vec<_> = ranks.iter().take(NAMED_RANKS).map(u32::to_string).collect();
+    match ranks.len() {
+        1 => format!("rank {}", named[0]),
+        ..=NAMED_RANKS => format!("ranks {}", named.join(", ")),
+        all => format!("ranks {} and {} more", named.join(", "), all - NAMED_RANKS),
+    }
+}

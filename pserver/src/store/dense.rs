@@ -1,0 +1,98 @@
+//! A shard's range of a dense table.
+//!
+//! It lies in shared buffers, so a pull sends them as they are and a snapshot only clones handles.
+//! An update copies a chunk only if one of those still holds it.
+
+use std::mem;
+
+use outrigger_transport::{Buf, BufMut, Pool};
+
+use super::rule::{self, Rule};
+use crate::Error;
+
+/// The values in a chunk: 1 MiB.
+pub const CHUNK_LEN: usize = 1 << 18;
+/// Gradients are added this many at a time, so that the sums never leave the L1 cache.
+const BLOCK_LEN: usize = 1024;
+
+#[derive(Clone)]
+pub struct Dense {
+    /// The weights' chunks, then those of each plane of optimizer state.
+    planes: Vec<Vec<Buf>>,
+}
+
+impl Dense {
+    /// Calls `fill(plane, index of the first value, values)` for each chunk, plane by plane.
+    pub fn build<E: From<Error>>(
+        len: usize,
+        planes: usize,
+        pool: &Pool,
+        mut fill: impl FnMut(usize, usize, &mut [f32]) -> Result<(), E>,
+    ) -> Result<Self, E> {
+        let mut chunk = |plane, start: usize| -> Result<Buf, E> {
+            let mut chunk = pool.take(4 * CHUNK_LEN.min(len - start)).map_err(Error::from)?;
+            fill(plane, start, chunk.as_mut_slice())?;
+            Ok(chunk.freeze())
+        };
+        let planes = (0..planes)
+            .map(|plane| (0..len).step_by(CHUNK_LEN).map(|start| chunk(plane, start)).collect());
+        Ok(Self { planes: planes.collect::<Result<_, E>>()? })
+    }
+
+    pub fn weights(&self) -> &[Buf] {
+        &self.planes[0]
+    }
+
+    /// In the order of `build`.
+    pub fn into_chunks(self) -> impl Iterator<Item = Buf> {
+        self.planes.into_iter().flatten()
+    }
+
+    /// Adds one chunk of the gradients in their order, and applies the sum. Each gradient covers
+    /// the whole range.
+    pub fn update_chunk(
+        &mut self,
+        index: usize,
+        gradients: &[&[f32]],
+        rule: &Rule,
+        pool: &Pool,
+    ) -> Result<(), Error> {
+        let Some((lead, others)) = gradients.split_first() else { return Ok(()) };
+        let mut chunks: [BufMut; 3] = Default::default();
+        for (chunk, plane) in chunks.iter_mut().zip(&mut self.planes) {
+            *chunk = make_writable(mem::take(&mut plane[index]), pool)?;
+        }
+        let [weights, first, second] = chunks.each_mut().map(BufMut::as_mut_slice::<f32>);
+        let offset = index * CHUNK_LEN;
+        if others.is_empty() {
+            rule.apply(weights, [first, second], &lead[offset..][..weights.len()]);
+        } else {
+            let (mut first, mut second) =
+                (first.chunks_mut(BLOCK_LEN), second.chunks_mut(BLOCK_LEN));
+            let mut sums = [0.0; BLOCK_LEN];
+            for (weights, start) in weights.chunks_mut(BLOCK_LEN).zip((offset..).step_by(BLOCK_LEN))
+            {
+                let sums = &mut sums[..weights.len()];
+                sums.copy_from_slice(&lead[start..][..weights.len()]);
+                others.iter().for_each(|gradient| rule::add(sums, &gradient[start..]));
+                rule.apply(
+                    weights,
+                    [first.next().unwrap_or_default(), second.next().unwrap_or_default()],
+                    sums,
+                );
+            }
+        }
+        for (chunk, plane) in chunks.into_iter().zip(&mut self.planes) {
+            plane[index] = chunk.freeze();
+        }
+        Ok(())
+    }
+}
+
+fn make_writable(chunk: Buf, pool: &Pool) -> Result<BufMut, Error> {
+    chunk.try_into_mut().or_else(|shared| {
+        let mut copy = pool.take(shared.len())?;
+        copy.copy_from_slice(&shared);
+        Ok(copy)
+    })
+}

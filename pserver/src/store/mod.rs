@@ -1,0 +1,120 @@
+//! Everything that a shard holds at one version: what a checkpoint saves, and a step changes.
+
+mod dense;
+mod init;
+mod order;
+mod rule;
+mod sparse;
+mod step;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use outrigger_transport::{Buf, Pool};
+
+pub use dense::Dense;
+pub use init::Initializer;
+pub use order::KeyOrder;
+pub use sparse::{Chunk, Sparse};
+pub use step::{Part, Push, RowSums, Step};
+
+use crate::wire::{Place, Progress};
+use crate::{Error, Job, Shape};
+
+/// What a shard learns from its first claim, and keeps for good.
+#[derive(Debug, PartialEq)]
+pub struct Identity {
+    pub job: Job,
+    pub place: Place,
+    /// Tells this shard's folder from any other.
+    pub origin: u64,
+    /// The origin of shard 0.
+    pub run: u64,
+}
+
+pub struct Store {
+    pub identity: Arc<Identity>,
+    pub progress: Progress,
+    pub tables: Vec<StoredTable<Sparse>>,
+    /// The ranks' states for this version, where they sent any.
+    pub states: BTreeMap<u32, Buf>,
+}
+
+/// A store as it was at one version. It shares the memory that has not changed since.
+pub struct Snapshot {
+    pub identity: Arc<Identity>,
+    pub progress: Progress,
+    pub tables: Vec<StoredTable<Vec<Arc<Chunk>>>>,
+    pub states: BTreeMap<u32, Buf>,
+}
+
+pub struct StoredTable<Rows> {
+    /// The steps that updated this table, on any shard.
+    pub updates: u64,
+    pub values: Values<Rows>,
+}
+
+pub enum Values<Rows> {
+    Dense(Dense),
+    Sparse(Rows),
+}
+
+impl Store {
+    /// Version 0.
+    pub fn new(identity: Arc<Identity>, pool: &Pool) -> Result<Self, Error> {
+        let mut tables = Vec::new();
+        for table in &identity.job.tables {
+            let initializer = Initializer::new(identity.job.seed, table);
+            let state = table.optimizer.first_state();
+            let values = match table.shape {
+                Shape::Dense { len } => {
+                    let range = identity.place.dense_range(len);
+                    Values::Dense(Dense::build(
+                        range.len(),
+                        1 + state.len(),
+                        pool,
+                        |plane, start, values| {
+                            match plane {
+                                0 => initializer.fill(0, range.start + start, values),
+                                _ => values.fill(state[plane - 1]),
+                            }
+                            Ok::<_, Error>(())
+                        },
+                    )?)
+                }
+                Shape::Sparse { width, .. } => {
+                    Values::Sparse(Sparse::new(width as usize, initializer, &table.optimizer))
+                }
+            };
+            tables.push(StoredTable { updates: 0, values });
+        }
+        Ok(Self { identity, progress: Progress::default(), tables, states: BTreeMap::new() })
+    }
+
+    pub fn version(&self) -> u64 {
+        self.progress.version
+    }
+
+    pub fn sparse(&self, table: usize) -> Option<&Sparse> {
+        match &self.tables.get(table)?.values {
+            Values::Sparse(sparse) => Some(sparse),
+            Values::Dense(_) => None,
+        }
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        let share = |table: &StoredTable<Sparse>| StoredTable {
+            updates: table.updates,
+            values: match &table.values {
+                Values::Dense(dense) => Values::Dense(dense.clone()),
+                Values::Sparse(sparse) => Values::Sparse(sparse.chunks().to_vec()),
+            },
+        };
+        Snapshot {
+            identity: self.identity.clone(),
+            progress: self.progress,
+            tables: self.tables.iter().map(share).collect(),
+            states: self.states.clone(),
+        }
+    }
+}

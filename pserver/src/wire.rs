@@ -1,0 +1,77 @@
+//! The generated messages, and their way into and out of a transport's heads.
+
+use outrigger_transport::{Buf, Message};
+use prost::Message as _;
+
+pub use generated::reply::Kind as Answer;
+pub use generated::request::Kind as Ask;
+pub use generated::*;
+
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/pserver.rs"));
+}
+
+/// The most bytes in an encoded job, and in a trainer's state.
+pub const MAX_BLOB: u64 = 64 << 20;
+/// The most rows of one table in one message.
+pub const MAX_ROWS: u64 = u32::MAX as u64;
+/// Text is cut to this many characters, so that it fits a head.
+const MAX_TEXT: usize = 2000;
+
+impl Ask {
+    pub fn with_body(self, body: Vec<Buf>) -> Message {
+        Message::new(Request { kind: Some(self) }.encode_to_vec(), body)
+    }
+
+    pub fn from_head(head: &[u8]) -> Option<Self> {
+        Request::decode(head).ok()?.kind
+    }
+}
+
+impl Answer {
+    pub fn with_body(self, body: Vec<Buf>) -> Message {
+        Message::new(Reply { kind: Some(self) }.encode_to_vec(), body)
+    }
+
+    pub fn from_head(head: &[u8]) -> Option<Self> {
+        Reply::decode(head).ok()?.kind
+    }
+}
+
+impl Failure {
+    pub fn new(severity: crate::Severity, cause: impl AsRef<str>) -> Self {
+        let severity = match severity {
+            crate::Severity::Transient => Severity::Transient,
+            crate::Severity::Usage => Severity::Usage,
+            crate::Severity::Fatal => Severity::Fatal,
+        };
+        Self { severity: severity.into(), cause: one_line(cause.as_ref()) }
+    }
+
+    pub fn into_parts(self) -> (crate::Severity, String) {
+        let severity = match self.severity() {
+            Severity::Transient => crate::Severity::Transient,
+            Severity::Usage => crate::Severity::Usage,
+            Severity::Fatal => crate::Severity::Fatal,
+        };
+        (severity, one_line(&self.cause))
+    }
+
+    pub fn into_error(self) -> crate::Error {
+        let (severity, cause) = self.into_parts();
+        crate::Error::Aborted { cause, severity }
+    }
+}
+
+/// Text that is safe to send and to log.
+pub fn one_line(text: &str) -> String {
+    text.chars()
+        .take(MAX_TEXT)
+        .map(|letter| if letter.is_control() { ' ' } else { letter })
+        .collect()
+}
+
+/// An id that nothing else has.
+pub fn random_id() -> u64 {
+    getrandom::u64().expect("the kernel supplies random bytes")
+}
