@@ -23,8 +23,13 @@ impl TransportKind {
     pub fn open(self) -> Result<Arc<dyn Transport>, Error> {
         match self {
             Self::Tcp => Ok(Arc::new(Tcp)),
+            #[cfg(feature = "rdma")]
+            Self::Rdma => Ok(Arc::new(crate::rdma::Rdma::open()?)),
+            #[cfg(not(feature = "rdma"))]
             Self::Rdma => Err(Error::Unavailable(
-                "this build has no RDMA support; rebuild with `--features rdma`".into(),
+                "this build lacks the feature `rdma`; install pkg-config, libclang-dev, \
+                 libibverbs-dev and librdmacm-dev, and run `cargo build --release --features rdma`"
+                    .into(),
             )),
         }
     }

@@ -44,6 +44,8 @@ mod link;
 mod message;
 mod options;
 mod poller;
+#[cfg(feature = "rdma")]
+mod rdma;
 mod secret;
 mod server;
 mod stream;

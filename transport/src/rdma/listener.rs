@@ -1,0 +1,86 @@
+//! A [`Listener`] on the connection manager.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use mio::event::Source;
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
+
+use super::Failure;
+use super::channel::RdmaChannel;
+use super::verbs::{Event, EventChannel, Id};
+use crate::{Channel, Listener};
+
+pub struct RdmaListener {
+    /// `None` while its device is gone. Each `accept` then tries to listen again.
+    id: Option<Id>,
+    events: Arc<EventChannel>,
+    address: SocketAddr,
+}
+
+impl RdmaListener {
+    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        let events = EventChannel::new()?;
+        let id = listen(&events, address)?;
+        Ok(Self { address: id.local_address()?, id: Some(id), events })
+    }
+
+    /// The next connection and its peer's address.
+    pub fn next(&mut self) -> io::Result<Option<(RdmaChannel, SocketAddr)>> {
+        loop {
+            let id = match &mut self.id {
+                Some(id) => id,
+                None => self.id.insert(listen(&self.events, self.address)?),
+            };
+            match id.next_event()? {
+                None => return Ok(None),
+                Some(Event::Request(id, depth)) => {
+                    let peer = id.peer_address()?;
+                    let mut channel = RdmaChannel::new(id);
+                    if channel.accept(depth)? {
+                        return Ok(Some((channel, peer)));
+                    }
+                }
+                Some(Event::Ended(failure)) => {
+                    self.id = None;
+                    return Err(failure.into());
+                }
+                Some(_) => {}
+            }
+        }
+    }
+}
+
+fn listen(events: &Arc<EventChannel>, address: SocketAddr) -> Result<Id, Failure> {
+    let mut id = Id::new(events.clone())?;
+    id.bind(address)?;
+    id.listen()?;
+    Ok(id)
+}
+
+impl Listener for RdmaListener {
+    fn accept(&mut self) -> io::Result<Option<(Box<dyn Channel>, SocketAddr)>> {
+        Ok(self.next()?.map(|(channel, peer)| (Box::new(channel) as _, peer)))
+    }
+
+    fn address(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+impl Source for RdmaListener {
+    fn register(&mut self, registry: &Registry, token: Token, _: Interest) -> io::Result<()> {
+        registry.register(&mut SourceFd(&self.events.as_raw_fd()), token, Interest::READABLE)
+    }
+
+    fn reregister(&mut self, registry: &Registry, token: Token, _: Interest) -> io::Result<()> {
+        registry.reregister(&mut SourceFd(&self.events.as_raw_fd()), token, Interest::READABLE)
+    }
+
+    fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
+        registry.deregister(&mut SourceFd(&self.events.as_raw_fd()))
+    }
+}

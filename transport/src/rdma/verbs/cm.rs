@@ -1,0 +1,295 @@
+//! The connection manager: identifiers, which are its sockets, and their events.
+
+use std::io::{self, ErrorKind};
+use std::mem;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::os::fd::{AsRawFd, RawFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use rdma_sys::rdma_cm_event_type::*;
+use rdma_sys::{ibv_qp_attr, ibv_qp_state, rdma_port_space};
+use rdma_sys::{rdma_cm_event, rdma_cm_id, rdma_conn_param, rdma_event_channel};
+use socket2::SockAddr;
+
+use super::library::{call, functions, release};
+use super::{Device, owned_text, set_nonblocking};
+use crate::rdma::Failure;
+
+/// Every trainer of a large job dials at once. The kernel lowers this to `max_backlog`.
+const BACKLOG: i32 = 1024;
+const RESOLVE_TIMEOUT_MS: i32 = 2000;
+/// One less than the most, which rxe takes to mean for ever.
+pub(super) const RETRIES: u8 = 6;
+
+/// How many READs may be under way in each direction.
+#[derive(Clone, Copy)]
+pub struct ReadDepth {
+    pub outgoing: u8,
+    pub incoming: u8,
+}
+
+impl ReadDepth {
+    pub fn min(self, other: Self) -> Self {
+        Self {
+            outgoing: self.outgoing.min(other.outgoing),
+            incoming: self.incoming.min(other.incoming),
+        }
+    }
+}
+
+pub enum Event {
+    AddressResolved,
+    RouteResolved,
+    /// A peer is dialling, and can take this depth. Dropping the identifier rejects it.
+    Request(Id, ReadDepth),
+    /// The listener has accepted, and waits for `establish`. iWARP skips this step.
+    Response,
+    Established,
+    Ended(Failure),
+    Irrelevant,
+}
+
+/// A descriptor that is readable while events wait.
+pub struct EventChannel(NonNull<rdma_event_channel>);
+
+// SAFETY: it is only a descriptor, and librdmacm is thread-safe.
+unsafe impl Send for EventChannel {}
+// SAFETY: as above.
+unsafe impl Sync for EventChannel {}
+
+impl EventChannel {
+    pub fn new() -> Result<Arc<Self>, Failure> {
+        // SAFETY: it takes no arguments.
+        let channel = Self(unsafe { call!(rdma_create_event_channel()) }?);
+        set_nonblocking(channel.as_raw_fd())?;
+        Ok(Arc::new(channel))
+    }
+}
+
+impl AsRawFd for EventChannel {
+    fn as_raw_fd(&self) -> RawFd {
+        // SAFETY: the channel is alive.
+        unsafe { self.0.as_ref().fd }
+    }
+}
+
+impl Drop for EventChannel {
+    fn drop(&mut self) {
+        // SAFETY: it is released only here, and each of its identifiers kept it alive.
+        unsafe { (functions().rdma_destroy_event_channel)(self.0.as_ptr()) };
+    }
+}
+
+pub struct Id {
+    id: NonNull<rdma_cm_id>,
+    channel: Arc<EventChannel>,
+}
+
+// SAFETY: librdmacm ties an identifier to no thread.
+unsafe impl Send for Id {}
+
+impl Id {
+    pub fn new(channel: Arc<EventChannel>) -> Result<Self, Failure> {
+        let (mut id, space) = (ptr::null_mut(), rdma_port_space::RDMA_PS_TCP);
+        // SAFETY: the channel outlives the identifier, and the pointer is ours to write.
+        unsafe { call!(rdma_create_id(channel.0.as_ptr(), &mut id, ptr::null_mut(), space)) }?;
+        Ok(Self { id: NonNull::new(id).expect("set on success"), channel })
+    }
+
+    /// Gives a request its own events, apart from those of its listener.
+    pub fn detach(&mut self) -> Result<(), Failure> {
+        let channel = EventChannel::new()?;
+        // SAFETY: both are alive, and every event was acknowledged.
+        unsafe { call!(rdma_migrate_id(self.id.as_ptr(), channel.0.as_ptr())) }?;
+        self.channel = channel;
+        Ok(())
+    }
+
+    pub fn bind(&mut self, address: SocketAddr) -> Result<(), Failure> {
+        let address = SockAddr::from(address);
+        // SAFETY: the identifier is alive, and the address is only read.
+        unsafe { call!(rdma_bind_addr(self.id.as_ptr(), address.as_ptr().cast_mut().cast())) }
+    }
+
+    pub fn listen(&mut self) -> Result<(), Failure> {
+        // SAFETY: the identifier is alive.
+        unsafe { call!(rdma_listen(self.id.as_ptr(), BACKLOG)) }
+    }
+
+    pub fn resolve_address(&mut self, peer: SocketAddr) -> Result<(), Failure> {
+        let peer = SockAddr::from(peer);
+        let (from, to) = (ptr::null_mut(), peer.as_ptr().cast_mut().cast());
+        // SAFETY: the identifier is alive, the source is optional, and the address is only read.
+        unsafe { call!(rdma_resolve_addr(self.id.as_ptr(), from, to, RESOLVE_TIMEOUT_MS)) }
+    }
+
+    pub fn resolve_route(&mut self) -> Result<(), Failure> {
+        // SAFETY: the identifier is alive.
+        unsafe { call!(rdma_resolve_route(self.id.as_ptr(), RESOLVE_TIMEOUT_MS)) }
+    }
+
+    pub fn connect(&mut self, queue_pair: u32, depth: ReadDepth) -> Result<(), Failure> {
+        // SAFETY: the identifier is alive, and the parameters point to nothing.
+        unsafe { call!(rdma_connect(self.id.as_ptr(), &mut parameters(queue_pair, depth))) }
+    }
+
+    pub fn accept(&mut self, queue_pair: u32, depth: ReadDepth) -> Result<(), Failure> {
+        // SAFETY: the identifier is alive, and the parameters point to nothing.
+        unsafe { call!(rdma_accept(self.id.as_ptr(), &mut parameters(queue_pair, depth))) }
+    }
+
+    pub fn establish(&mut self) -> Result<(), Failure> {
+        // SAFETY: the identifier is alive.
+        unsafe { call!(rdma_establish(self.id.as_ptr())) }
+    }
+
+    /// Tells the peer. It fails, harmlessly, if the connection has ended already.
+    pub fn disconnect(&mut self) {
+        // SAFETY: the identifier is alive.
+        unsafe { (functions().rdma_disconnect)(self.id.as_ptr()) };
+    }
+
+    /// What takes a queue pair to `state` on this connection's path, and the mask of it.
+    pub(super) fn attributes(
+        &self,
+        state: ibv_qp_state::Type,
+    ) -> Result<(ibv_qp_attr, i32), Failure> {
+        // SAFETY: zeros are valid attributes.
+        let (mut attributes, mut mask) =
+            (ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } }, 0);
+        // SAFETY: the identifier is alive, and the rest is ours to write.
+        unsafe { call!(rdma_init_qp_attr(self.id.as_ptr(), &mut attributes, &mut mask)) }?;
+        Ok((attributes, mask))
+    }
+
+    /// The device that its address belongs to, once it is bound or resolved.
+    pub fn device(&self) -> Result<&'static Device, Failure> {
+        let unbound = || Failure::Io(ErrorKind::AddrNotAvailable, "no RDMA device".into());
+        let context = NonNull::new(self.fields().verbs).ok_or_else(unbound)?;
+        // SAFETY: the identifier keeps its context open.
+        unsafe { Device::of(context) }
+    }
+
+    pub fn port(&self) -> u8 {
+        self.fields().port_num
+    }
+
+    pub fn local_address(&self) -> io::Result<SocketAddr> {
+        // SAFETY: the storage spans the union, which librdmacm zeroed.
+        socket_address(unsafe { self.fields().route.addr.src_addr_union.src_storage })
+    }
+
+    pub fn peer_address(&self) -> io::Result<SocketAddr> {
+        // SAFETY: as in `local_address`.
+        socket_address(unsafe { self.fields().route.addr.dst_addr_union.dst_storage })
+    }
+
+    /// Device, port and GID: what to look at when no data passes.
+    pub fn path(&self, device: &Device) -> String {
+        // SAFETY: both unions hold plain bytes, which librdmacm zeroed.
+        let gid = Ipv6Addr::from(unsafe { self.fields().route.addr.addr.ibaddr.sgid.raw });
+        format!("{device} port {} (GID {gid})", self.port())
+    }
+
+    pub fn next_event(&mut self) -> Result<Option<Event>, Failure> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the channel is alive, and the pointer is ours to write. The call updates the
+        // event's identifier: this one, or a new one, since requests are detached or dropped.
+        match unsafe { call!(rdma_get_cm_event(self.channel.0.as_ptr(), &mut raw)) } {
+            Err(failure) if failure.kind() == ErrorKind::WouldBlock => return Ok(None),
+            result => result?,
+        }
+        // SAFETY: the event is valid until it is acknowledged, and nothing keeps a pointer into it.
+        unsafe {
+            let event = self.translate(&*raw);
+            (functions().rdma_ack_cm_event)(raw);
+            Ok(Some(event))
+        }
+    }
+
+    fn translate(&self, event: &rdma_cm_event) -> Event {
+        let failed = |kind, text: &str| Event::Ended(Failure::Io(kind, text.into()));
+        match event.event {
+            RDMA_CM_EVENT_ADDR_RESOLVED => Event::AddressResolved,
+            RDMA_CM_EVENT_ROUTE_RESOLVED => Event::RouteResolved,
+            RDMA_CM_EVENT_CONNECT_REQUEST => {
+                let id = NonNull::new(event.id).expect("a request has an identifier");
+                // SAFETY: this port space has connections, so the union holds their parameters.
+                let asked = unsafe { event.param.conn };
+                let (outgoing, incoming) = (asked.initiator_depth, asked.responder_resources);
+                let channel = self.channel.clone();
+                Event::Request(Self { id, channel }, ReadDepth { outgoing, incoming })
+            }
+            RDMA_CM_EVENT_CONNECT_RESPONSE => Event::Response,
+            RDMA_CM_EVENT_ESTABLISHED => Event::Established,
+            RDMA_CM_EVENT_DISCONNECTED => Event::Ended(Failure::Closed),
+            RDMA_CM_EVENT_REJECTED => failed(
+                ErrorKind::ConnectionRefused,
+                "RDMA connection refused (nothing listens there over RDMA, or it cannot accept)",
+            ),
+            RDMA_CM_EVENT_DEVICE_REMOVAL => {
+                failed(ErrorKind::NetworkDown, "the RDMA device was removed")
+            }
+            RDMA_CM_EVENT_ADDR_ERROR if event.status == -libc::ENODEV => failed(
+                ErrorKind::NetworkUnreachable,
+                "no RDMA device of this host leads to that address (`rdma link` lists them)",
+            ),
+            RDMA_CM_EVENT_ADDR_ERROR
+            | RDMA_CM_EVENT_ROUTE_ERROR
+            | RDMA_CM_EVENT_CONNECT_ERROR
+            | RDMA_CM_EVENT_UNREACHABLE => {
+                // SAFETY: it gives a static string for any number.
+                let name = unsafe { owned_text((functions().rdma_event_str)(event.event)) };
+                let cause = io::Error::from_raw_os_error(event.status.saturating_abs());
+                failed(cause.kind(), &format!("{name}: {cause}"))
+            }
+            _ => Event::Irrelevant,
+        }
+    }
+
+    fn fields(&self) -> &rdma_cm_id {
+        // SAFETY: the identifier is alive, and changes only in calls that take `&mut self`.
+        unsafe { self.id.as_ref() }
+    }
+}
+
+/// The descriptor of its events.
+impl AsRawFd for Id {
+    fn as_raw_fd(&self) -> RawFd {
+        self.channel.as_raw_fd()
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        // SAFETY: it is released only here, with every event acknowledged.
+        unsafe { release!(rdma_destroy_id(self.id.as_ptr())) };
+    }
+}
+
+fn parameters(qp_num: u32, depth: ReadDepth) -> rdma_conn_param {
+    rdma_conn_param {
+        private_data: ptr::null(),
+        private_data_len: 0,
+        responder_resources: depth.incoming,
+        initiator_depth: depth.outgoing,
+        flow_control: 0,
+        retry_count: RETRIES,
+        // Credits see to it that a receive is always posted. A retry would only hide a bug.
+        rnr_retry_count: 0,
+        srq: 0,
+        qp_num,
+    }
+}
+
+fn socket_address(storage: libc::sockaddr_storage) -> io::Result<SocketAddr> {
+    // SAFETY: the destination is a `sockaddr_storage` too, and its length is already set to that.
+    let ((), address) = unsafe {
+        SockAddr::try_init(|destination, _| {
+            destination.cast::<libc::sockaddr_storage>().write(storage);
+            Ok(())
+        })
+    }?;
+    address.as_socket().ok_or_else(|| io::Error::other("the RDMA address is not an IP address"))
+}

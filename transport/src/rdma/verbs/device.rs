@@ -1,0 +1,154 @@
+//! An RDMA device, as librdmacm has opened it.
+
+use std::path::Path;
+use std::ptr::{self, NonNull};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::{fmt, mem};
+
+use rdma_sys::{ibv_access_flags, ibv_context, ibv_device_attr, ibv_port_attr};
+use rdma_sys::{ibv_port_state, ibv_transport_type};
+
+use super::domain::Domain;
+use super::library::{call, functions};
+use super::{ReadDepth, owned_text};
+use crate::Pool;
+use crate::rdma::Failure;
+use crate::rdma::protocol::{READS, Ring};
+
+const SIW_VENDOR: u32 = 0x62_6d74;
+
+/// Devices stay open for the life of the process, and so do the registrations made on them.
+static DEVICES: Mutex<Vec<&Device>> = Mutex::new(Vec::new());
+
+pub struct Device {
+    pub(super) context: Context,
+    name: String,
+    pub is_iwarp: bool,
+    /// What a block needs, to be the source of the peer's READs and the target of ours.
+    pub(super) block_access: ibv_access_flags,
+    pub read_depth: ReadDepth,
+    pub(super) bounce_buffers: Pool,
+    shared_domain: Option<Arc<Domain>>,
+}
+
+/// A context that is never closed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Context(NonNull<ibv_context>);
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn as_ptr(self) -> *mut ibv_context {
+        self.0.as_ptr()
+    }
+}
+
+impl Device {
+    /// Checks that there is a device, and that it will register what one connection needs.
+    pub fn check_any() -> Result<(), Failure> {
+        // SAFETY: the count is optional.
+        let list = unsafe { call!(rdma_get_devices(ptr::null_mut())) }.map_err(|_| no_device())?;
+        // SAFETY: the list ends in a null pointer, and keeps its contexts open until it is freed.
+        let device = unsafe {
+            let first = NonNull::new(list.read()).map(|context| Self::of(context));
+            (functions().rdma_free_devices)(list.as_ptr());
+            first.ok_or_else(no_device)??
+        };
+        let (ring, domain) = (Ring::new()?, device.domain()?);
+        domain.register(ring.any_slot(), ibv_access_flags::IBV_ACCESS_LOCAL_WRITE).map(drop)
+    }
+
+    /// # Safety
+    /// librdmacm has `context` open.
+    pub(super) unsafe fn of(context: NonNull<ibv_context>) -> Result<&'static Self, Failure> {
+        let mut devices = DEVICES.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(device) = devices.iter().find(|device| device.context.0 == context) {
+            return Ok(device);
+        }
+        // SAFETY: the count is optional. The list is never freed, so librdmacm keeps the context
+        // even if the device is removed.
+        unsafe { call!(rdma_get_devices(ptr::null_mut())) }?;
+        let device = Box::leak(Box::new(Self::query(Context(context))?));
+        devices.push(device);
+        Ok(device)
+    }
+
+    fn query(context: Context) -> Result<Self, Failure> {
+        // SAFETY: an open context has a device with a name, and zeros are valid attributes.
+        let (name, transport, mut limits) = unsafe {
+            let device = (*context.as_ptr()).device;
+            let name = owned_text((functions().ibv_get_device_name)(device));
+            (name, (*device).transport_type, mem::zeroed::<ibv_device_attr>())
+        };
+        // SAFETY: the context is open, and the attributes are ours to write.
+        unsafe { call!(ibv_query_device(context.as_ptr(), &mut limits)) }
+            .map_err(|failure| failure.on(&name))?;
+
+        let is_iwarp = transport == ibv_transport_type::IBV_TRANSPORT_IWARP;
+        let mut block_access =
+            ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ;
+        if is_iwarp && limits.vendor_id != SIW_VENDOR {
+            // An iWARP card treats the answer to a READ as a remote write.
+            block_access |= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
+        }
+        let depth = |limit: i32| limit.clamp(0, READS as i32) as u8;
+        let read_depth = ReadDepth {
+            outgoing: depth(limits.max_qp_init_rd_atom),
+            incoming: depth(limits.max_qp_rd_atom),
+        };
+        let shared_domain = if is_iwarp { None } else { Some(Domain::new(context, &name)?) };
+        let bounce_buffers = Pool::new();
+        Ok(Self {
+            context,
+            name,
+            is_iwarp,
+            block_access,
+            read_depth,
+            bounce_buffers,
+            shared_domain,
+        })
+    }
+
+    /// The protection domain for a new connection, whose peer may be anyone.
+    ///
+    /// InfiniBand and RoCE can bar a queue pair from remote access until its peer is trusted, so
+    /// all share one domain and its registrations. iWARP cannot, so each gets an empty one.
+    pub(super) fn domain(&self) -> Result<Arc<Domain>, Failure> {
+        self.shared_domain.clone().map_or_else(|| Domain::new(self.context, &self.name), Ok)
+    }
+
+    pub fn is_active(&self, port: u8) -> bool {
+        // SAFETY: the context is open, zeros are valid attributes, and the exported function
+        // writes a prefix of them.
+        unsafe {
+            let mut attributes: ibv_port_attr = mem::zeroed();
+            call!(ibv_query_port(self.context.as_ptr(), port, (&raw mut attributes).cast())).is_ok()
+                && attributes.state == ibv_port_state::IBV_PORT_ACTIVE
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+fn no_device() -> Failure {
+    let known_to_kernel = Path::new("/sys/class/infiniband")
+        .read_dir()
+        .ok()
+        .and_then(|mut all| Some(all.next()?.ok()?.file_name().to_string_lossy().into_owned()));
+    Failure::Unavailable(match known_to_kernel {
+        Some(name) => format!(
+            "cannot open the RDMA device {name}; install ibverbs-providers, run `modprobe \
+             rdma_ucm`, and check that this user or container may use /dev/infiniband"
+        ),
+        None => "this host has no RDMA device; add a software one with `rdma link add rxe0 type \
+                 rxe netdev INTERFACE`, or run the command under `ci/rdma-vm --`"
+            .into(),
+    })
+}

@@ -1,0 +1,175 @@
+//! Loads libibverbs and librdmacm at run time, so that the binary starts on hosts without them.
+//!
+//! rdma-sys supplies the types and the inline verbs, which call through the device's own table.
+//! Calling one of its `extern` functions would bring the link-time dependency back.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::io;
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+
+use libc::sockaddr;
+use libloading::Library;
+use rdma_sys::*;
+
+use crate::rdma::Failure;
+
+const VERBS: &str = "libibverbs.so.1";
+const CM: &str = "librdmacm.so.1";
+
+macro_rules! functions {
+    ($($library:ident { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* })*) => {
+        pub struct Functions {
+            $($(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*)*
+            _libraries: [Library; 2],
+        }
+
+        // Holds each signature to the system's headers, and emits no reference to the symbol.
+        $($(const _: unsafe extern "C" fn($($argument),*) $(-> $result)? = rdma_sys::$name;)*)*
+
+        impl Functions {
+            fn find($($library: Library),*) -> Result<Self, libloading::Error> {
+                Ok(Self {
+                    // SAFETY: the types are checked above, and `_libraries` keeps the code loaded.
+                    $($($name: *unsafe { $library.get(stringify!($name).as_bytes()) }?,)*)*
+                    _libraries: [$($library),*],
+                })
+            }
+        }
+    };
+}
+
+functions! {
+    verbs {
+        fn ibv_fork_init() -> c_int;
+        fn ibv_get_device_name(*mut ibv_device) -> *const c_char;
+        fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+        fn ibv_query_port(*mut ibv_context, u8, *mut _compat_ibv_port_attr) -> c_int;
+        fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+        fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
+        fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
+        fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
+        fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+        fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+        fn ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+        fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
+        fn ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+        fn ibv_ack_cq_events(*mut ibv_cq, u32);
+        fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+        fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+        fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
+        fn ibv_wc_status_str(ibv_wc_status::Type) -> *const c_char;
+    }
+    cm {
+        fn rdma_get_devices(*mut c_int) -> *mut *mut ibv_context;
+        fn rdma_free_devices(*mut *mut ibv_context);
+        fn rdma_create_event_channel() -> *mut rdma_event_channel;
+        fn rdma_destroy_event_channel(*mut rdma_event_channel);
+        fn rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
+        fn rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
+        fn rdma_event_str(rdma_cm_event_type::Type) -> *const c_char;
+        fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, rdma_port_space::Type) -> c_int;
+        fn rdma_migrate_id(*mut rdma_cm_id, *mut rdma_event_channel) -> c_int;
+        fn rdma_destroy_id(*mut rdma_cm_id) -> c_int;
+        fn rdma_bind_addr(*mut rdma_cm_id, *mut sockaddr) -> c_int;
+        fn rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
+        fn rdma_resolve_addr(*mut rdma_cm_id, *mut sockaddr, *mut sockaddr, c_int) -> c_int;
+        fn rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
+        fn rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
+        fn rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+        fn rdma_establish(*mut rdma_cm_id) -> c_int;
+        fn rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+        fn rdma_disconnect(*mut rdma_cm_id) -> c_int;
+    }
+}
+
+static FUNCTIONS: OnceLock<Result<Functions, String>> = OnceLock::new();
+
+/// Loads the libraries, once for the process.
+pub fn load() -> Result<(), Failure> {
+    let loaded = FUNCTIONS.get_or_init(|| {
+        open().map_err(|cause| {
+            format!(
+                "cannot load the RDMA libraries: {cause}; install libibverbs1, librdmacm1 and \
+                 ibverbs-providers (Debian, Ubuntu) or libibverbs and librdmacm (Fedora, RHEL)"
+            )
+        })
+    });
+    loaded.as_ref().map(drop).map_err(|text| Failure::Unavailable(text.clone()))
+}
+
+fn open() -> Result<Functions, libloading::Error> {
+    /// `IBV_FORK_UNNEEDED`. Headers before rdma-core 35 lack it, and the function that gives it.
+    const KERNEL_HANDLES_FORK: c_int = 2;
+
+    // SAFETY: these are the system's RDMA libraries, whose initializers ask nothing of us.
+    let (verbs, cm) = unsafe { (Library::new(VERBS)?, Library::new(CM)?) };
+    // SAFETY: this is the function's signature, and it may be called at any time.
+    let fork_status = unsafe {
+        verbs.get::<unsafe extern "C" fn() -> c_int>(b"ibv_is_fork_initialized").map(|ask| ask())
+    };
+    let needs_fork_init = !matches!(fork_status, Ok(KERNEL_HANDLES_FORK));
+    let functions = Functions::find(verbs, cm)?;
+    // SAFETY: it takes no arguments, and refuses if it comes too late.
+    if needs_fork_init && unsafe { (functions.ibv_fork_init)() } != 0 {
+        tracing::warn!("ibv_fork_init failed; this process must not fork while it uses RDMA");
+    }
+    Ok(functions)
+}
+
+pub fn functions() -> &'static Functions {
+    FUNCTIONS.get().and_then(|loaded| loaded.as_ref().ok()).expect("`load` comes first")
+}
+
+/// How a C function reports failure.
+pub trait Status {
+    type Value;
+
+    fn check(self) -> io::Result<Self::Value>;
+}
+
+/// The libraries give -1 and set `errno`, or give the number itself, and siw negates it.
+impl Status for c_int {
+    type Value = ();
+
+    fn check(self) -> io::Result<()> {
+        match self {
+            0 => Ok(()),
+            -1 => Err(io::Error::last_os_error()),
+            errno => Err(io::Error::from_raw_os_error(errno.saturating_abs())),
+        }
+    }
+}
+
+impl<T> Status for *mut T {
+    type Value = NonNull<T>;
+
+    fn check(self) -> io::Result<NonNull<T>> {
+        NonNull::new(self).ok_or_else(io::Error::last_os_error)
+    }
+}
+
+/// Calls a function that can fail, and names it if it does.
+macro_rules! call {
+    ($name:ident($($argument:expr),* $(,)?)) => {{
+        use $crate::rdma::verbs::library::{Status, functions};
+        let result = (functions().$name)($($argument),*).check();
+        result.map_err(|cause| $crate::rdma::Failure::call(stringify!($name), &cause))
+    }};
+}
+
+/// Calls a function that frees something, and says whether that is gone.
+macro_rules! release {
+    ($name:ident($object:expr)) => {{
+        use $crate::rdma::verbs::library::{Status, functions, is_released};
+        is_released(stringify!($name), (functions().$name)($object).check())
+    }};
+}
+
+pub(super) use {call, release};
+
+pub fn is_released(call: &str, result: io::Result<()>) -> bool {
+    // `EIO` means that the device was removed, and the kernel has freed all that it held.
+    let error = result.err().filter(|error| error.raw_os_error() != Some(libc::EIO));
+    error.inspect(|error| tracing::error!("{call} failed: {error}")).is_none()
+}

@@ -1,0 +1,36 @@
+//! One owner for each object of libibverbs and librdmacm, with a safe surface.
+
+#![allow(unsafe_code)]
+
+mod cm;
+mod completion_queue;
+mod device;
+mod domain;
+mod library;
+mod queue_pair;
+
+pub use cm::{Event, EventChannel, Id, ReadDepth};
+pub use device::Device;
+pub use library::load;
+pub use queue_pair::QueuePair;
+
+use std::ffi::{CStr, c_char};
+use std::io;
+use std::os::fd::RawFd;
+
+use super::Failure;
+
+fn set_nonblocking(fd: RawFd) -> Result<(), Failure> {
+    // SAFETY: the request takes a pointer to an integer, and changes only the descriptor's mode.
+    match unsafe { libc::ioctl(fd, libc::FIONBIO, &1) } {
+        0 => Ok(()),
+        _ => Err(Failure::call("ioctl", &io::Error::last_os_error())),
+    }
+}
+
+/// # Safety
+/// `text` points to a C string.
+unsafe fn owned_text(text: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}
