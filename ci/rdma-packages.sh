@@ -1,0 +1,33 @@
+# shellcheck shell=bash
+# Installs Debian packages for ci/rdma-vm and ci/rdma-test, which source this file.
+
+# What `cargo build --features rdma` needs. libclang-dev brings the compiler's own headers.
+rdma_build_packages() {
+    local clang=libclang-dev
+    if compgen -G '/usr/lib/llvm-*/lib/libclang*.so*' >/dev/null &&
+        compgen -G '/usr/lib/llvm-*/lib/clang/*/include/stddef.h' >/dev/null; then
+        clang=
+    fi
+    need pkg-config libibverbs-dev librdmacm-dev ${clang:+"$clang"}
+}
+
+as_root() { if [[ $EUID == 0 ]]; then "$@"; else sudo "$@"; fi; }
+
+refresh() {
+    [[ -n ${refreshed-} ]] || as_root apt-get -qq update
+    refreshed=1
+}
+
+# need PACKAGE...: installs the missing ones on the host; never removes anything.
+need() {
+    if ! command -v apt-get >/dev/null; then
+        echo "${0##*/}: this script needs Debian's apt-get, to install $*" >&2
+        return 1
+    fi
+    [[ $(dpkg-query -Wf '${db:Status-Status}\n' "$@" 2>&1 | sort -u) != installed ]] || return 0
+    echo "${0##*/}: installing what is missing of $*" >&2
+    refresh
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq \
+        -o APT::Get::Upgrade-By-Source-Package=false \
+        install --no-install-recommends --no-upgrade --no-remove "$@" >&2 </dev/null
+}
