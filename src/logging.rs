@@ -12,11 +12,14 @@ use std::sync::LazyLock;
 use indicatif::{MultiProgress, ProgressBar};
 use outrigger_transport::Address;
 use tracing::field::Field;
+use tracing::span::{Attributes, Id};
 use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::field::RecordFields;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use tracing_subscriber::registry::{LookupSpan, Scope};
 use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::failure::Failure;
@@ -58,20 +61,28 @@ pub fn last_line(text: &str) {
     write_line(format!("{} {}", PALETTE.paint(Colour::Red, "error:"), escape(text)));
 }
 
-/// An event as `TIME LEVEL message name=value…`.
+/// An event as `TIME LEVEL span name=value…: message name=value…`.
 struct Lines;
 
-impl<S: Subscriber> Layer<S> for Lines {
-    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+/// What a span adds to each line within it.
+struct Prefix(String);
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Lines {
+    fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
+        if let Some(span) = context.span(id) {
+            let prefix = format!(" {}{}:", span.name(), fields(attributes));
+            span.extensions_mut().insert(Prefix(prefix));
+        }
+    }
+
+    fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
         let mut time = String::new();
         let _ = SystemTime.format_time(&mut Writer::new(&mut time));
         let mut text = String::new();
-        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-            let _ = match field.name() {
-                "message" => write!(text, " {value:?}"),
-                name => write!(text, " {name}={value:?}"),
-            };
-        });
+        for span in context.event_scope(event).into_iter().flat_map(Scope::from_root) {
+            text.extend(span.extensions().get::<Prefix>().map(|prefix| prefix.0.as_str()));
+        }
+        text += &fields(event);
         let level = *event.metadata().level();
         let colour = match level {
             Level::ERROR => Colour::Red,
@@ -83,6 +94,17 @@ impl<S: Subscriber> Layer<S> for Lines {
         let level = PALETTE.paint(colour, format_args!("{level:>5}"));
         write_line(format!("{time} {level}{}", escape(&text)));
     }
+}
+
+fn fields(source: &impl RecordFields) -> String {
+    let mut text = String::new();
+    source.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+        let _ = match field.name() {
+            "message" => write!(text, " {value:?}"),
+            name => write!(text, " {name}={value:?}"),
+        };
+    });
+    text
 }
 
 fn write_line(mut line: String) {

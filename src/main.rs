@@ -6,6 +6,7 @@ mod failure;
 mod flags;
 mod logging;
 mod output;
+mod pserver;
 mod signals;
 
 use std::process::ExitCode;
@@ -28,6 +29,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Hold a job's weights and apply its gradients, until the job has finished
+    Pserver(pserver::Flags),
     /// Measure the network as training uses it
     #[command(subcommand)]
     Bench(bench::Flags),
@@ -50,6 +53,7 @@ fn main() -> ExitCode {
 
 fn run(command: Command, output: &Output) -> Result<(), Failure> {
     match command {
+        Command::Pserver(flags) => pserver::run(flags, output),
         Command::Bench(flags) => bench::run(flags, output),
     }
 }

@@ -1,0 +1,52 @@
+//! `outrigger pserver`: serves shards until their job has finished.
+
+use std::path::PathBuf;
+
+use clap::{Args, value_parser};
+use outrigger_pserver::{Outcome, Pserver, SERVICE};
+
+use crate::failure::Failure;
+use crate::output::Output;
+use crate::signals::Interrupt;
+use crate::{flags, logging};
+
+pub const DEFAULT_PORT: u16 = 7164;
+
+#[derive(Args)]
+pub struct Flags {
+    /// Where checkpoints go. Started again with the same folder, the pserver carries on
+    #[arg(long, value_name = "DIR")]
+    save_dir: PathBuf,
+    /// The first port; 0 picks free ones
+    #[arg(long, default_value_t = DEFAULT_PORT)]
+    port: u16,
+    /// How many shards to run, each with the next port and a thread of its own
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    ports_num: u16,
+    /// How many more shards to run, on the ports after those, for sparse tables alone
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    ports_num_for_sparse: u16,
+    #[command(flatten)]
+    listener: flags::Listener,
+}
+
+pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
+    let (address, options) = flags.listener.open(SERVICE, flags.port)?;
+    let shards = usize::from(flags.ports_num) + usize::from(flags.ports_num_for_sparse);
+    let pserver = Pserver::bind(&address, shards, &flags.save_dir, &options)?;
+    let stopper = pserver.stopper();
+    let interrupt = Interrupt::catch(move || stopper.stop())?;
+    let addresses = pserver.addresses();
+    addresses.iter().copied().for_each(logging::announce);
+    if pserver.run()? == Outcome::Stopped {
+        return interrupt.check();
+    }
+    tracing::info!("the job has finished");
+    output.json(&serde_json::json!({"finished": true, "addresses": addresses}))
+}
+
+impl From<outrigger_pserver::Error> for Failure {
+    fn from(error: outrigger_pserver::Error) -> Self {
+        Self::new(error.severity(), error)
+    }
+}
