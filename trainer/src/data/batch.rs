@@ -1,0 +1,81 @@
+//! Samples in the form that a model reads.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use super::encoding::Encoding;
+use super::record::{Packed, label_id};
+use super::schema::Layout;
+
+/// Some samples, row after row. Its buffers are reused from step to step.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Batch {
+    /// Each row's class.
+    pub labels: Vec<u32>,
+    /// Each row's standardised numbers.
+    pub numbers: Vec<f32>,
+    /// The keys of every field of every row.
+    pub keys: Vec<u64>,
+    /// One for each key.
+    pub weights: Vec<f32>,
+    /// For every field of every row, where its keys end.
+    pub field_ends: Vec<usize>,
+}
+
+impl Batch {
+    pub fn rows(&self) -> usize {
+        self.labels.len()
+    }
+
+    /// The part of `keys` that belongs to each field of each row.
+    pub fn fields(&self) -> impl Iterator<Item = Range<usize>> {
+        self.field_ends.iter().scan(0, |start, &end| Some(std::mem::replace(start, end)..end))
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.labels.clear();
+        self.numbers.clear();
+        self.keys.clear();
+        self.weights.clear();
+        self.field_ends.clear();
+    }
+
+    fn push_field(&mut self, entries: impl IntoIterator<Item = (u64, f32)>) {
+        for (key, weight) in entries {
+            self.keys.push(key);
+            self.weights.push(weight);
+        }
+        self.field_ends.push(self.keys.len());
+    }
+}
+
+/// Applies an encoding to cached records.
+pub(super) struct Encoder<'a> {
+    encoding: &'a Encoding,
+    layout: Layout,
+    class_of_label: HashMap<u64, u32>,
+}
+
+impl<'a> Encoder<'a> {
+    pub fn new(encoding: &'a Encoding) -> Self {
+        let class_of_label =
+            encoding.classes.iter().map(|label| label_id(label)).zip(0..).collect();
+        Self { encoding, layout: encoding.schema.layout(), class_of_label }
+    }
+
+    /// Adds a row to the batch. `None` if the record was not made for this encoding.
+    pub fn append(&self, record: &[u8], batch: &mut Batch) -> Option<()> {
+        let record = Packed::new(record, self.layout)?;
+        batch.labels.push(*self.class_of_label.get(&record.label_id)?);
+        let scaled = record
+            .numbers()
+            .zip(&self.encoding.scaling)
+            .map(|(number, scaling)| scaling.apply(number));
+        batch.numbers.extend(scaled);
+        record.categories().for_each(|key| batch.push_field([(key, 1.0)]));
+        if self.layout.has_bag {
+            batch.push_field(record.bag());
+        }
+        Some(())
+    }
+}

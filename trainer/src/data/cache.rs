@@ -1,0 +1,225 @@
+//! A file of packed records in small blocks, any of which can be read alone.
+//!
+//! ```text
+//! file     block…  offsets  summary  summary's length
+//! block    (length  record)…  CRC-32 of the block's number and records
+//! offsets  where each block starts, and where the last one ends
+//! ```
+//!
+//! Lengths and offsets are little-endian u64. The offsets stay on disk, also while the file is
+//! written, so memory does not grow with the data.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Seek, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+use super::encoding::Encoding;
+use super::record::Record;
+use crate::error::{Error, Result};
+use crate::folder::{self, Folder};
+
+/// Small, so that a shuffle window draws on thousands of places in the data.
+const BLOCK_BYTES: usize = 16 << 10;
+const WORD: u64 = size_of::<u64>() as u64;
+
+/// How much some files hold, for all ranks together.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Size {
+    pub records: u64,
+    pub keys: u64,
+}
+
+/// What a cache says of the data that it was made from.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Origin {
+    /// A digest of everything that decides the cache's content.
+    pub fingerprint: String,
+    pub size: Size,
+    pub encoding: Encoding,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Summary {
+    origin: Origin,
+    blocks: u64,
+    block_bytes: u64,
+}
+
+pub(super) struct CacheWriter {
+    path: PathBuf,
+    file: BufWriter<NamedTempFile>,
+    block_ends: BufWriter<NamedTempFile>,
+    block: Vec<u8>,
+    blocks: u64,
+    block_bytes: u64,
+}
+
+impl CacheWriter {
+    pub fn create(folder: &Folder, path: &Path) -> Result<Self> {
+        Ok(Self {
+            path: path.to_owned(),
+            file: BufWriter::with_capacity(1 << 20, folder.draft()?),
+            block_ends: BufWriter::new(folder.draft()?),
+            block: Vec::new(),
+            blocks: 0,
+            block_bytes: 0,
+        })
+    }
+
+    pub fn append(&mut self, record: &Record) -> Result<()> {
+        let length_at = self.block.len();
+        let start = length_at + WORD as usize;
+        self.block.resize(start, 0);
+        record.pack(&mut self.block);
+        let length = (self.block.len() - start) as u64;
+        self.block[length_at..start].copy_from_slice(&length.to_le_bytes());
+        if self.block.len() >= BLOCK_BYTES {
+            self.end_block().map_err(Error::storage(&self.path))?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(self, origin: Origin) -> Result<Cache> {
+        let path = self.path.clone();
+        self.publish(origin).map_err(Error::storage(&path))
+    }
+
+    fn end_block(&mut self) -> io::Result<()> {
+        let checksum = checksum(self.blocks, &self.block);
+        self.block.extend_from_slice(&checksum);
+        self.file.write_all(&self.block)?;
+        self.blocks += 1;
+        self.block_bytes += self.block.len() as u64;
+        self.block.clear();
+        self.block_ends.write_all(&self.block_bytes.to_le_bytes())
+    }
+
+    fn publish(mut self, origin: Origin) -> io::Result<Cache> {
+        if !self.block.is_empty() {
+            self.end_block()?;
+        }
+        let mut block_ends = self.block_ends.into_inner()?;
+        block_ends.rewind()?;
+        self.file.write_all(&0u64.to_le_bytes())?;
+        io::copy(&mut block_ends, &mut self.file)?;
+
+        let summary = Summary { origin, blocks: self.blocks, block_bytes: self.block_bytes };
+        let sealed = folder::seal(&summary);
+        self.file.write_all(&sealed)?;
+        self.file.write_all(&(sealed.len() as u64).to_le_bytes())?;
+
+        let draft = self.file.into_inner()?;
+        let file = draft.as_file().try_clone()?;
+        folder::publish(draft, &self.path)?;
+        Ok(Cache { path: self.path, file, summary })
+    }
+}
+
+fn checksum(block: u64, records: &[u8]) -> [u8; 4] {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(&block.to_le_bytes());
+    hasher.update(records);
+    hasher.finalize().to_le_bytes()
+}
+
+pub(super) struct Cache {
+    path: PathBuf,
+    file: File,
+    summary: Summary,
+}
+
+/// Blocks in memory, and where each of their records lies.
+#[derive(Default)]
+pub(super) struct Blocks {
+    pub bytes: Vec<u8>,
+    pub records: Vec<Range<usize>>,
+}
+
+impl Blocks {
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.records.clear();
+    }
+}
+
+impl Cache {
+    /// The cache at `path`, if there is a whole one with this fingerprint.
+    pub fn open(path: &Path, fingerprint: &str) -> Option<Self> {
+        let file = File::open(path).ok()?;
+        let summary_end = file.metadata().ok()?.len().checked_sub(WORD)?;
+        let [length] = read_words(&file, summary_end).ok()?;
+        let summary_start = summary_end.checked_sub(length)?;
+        let mut sealed = vec![0; usize::try_from(length).ok()?];
+        file.read_exact_at(&mut sealed, summary_start).ok()?;
+        let summary: Summary = folder::unseal(&sealed)?;
+        (summary.origin.fingerprint == fingerprint).then(|| Self {
+            path: path.to_owned(),
+            file,
+            summary,
+        })
+    }
+
+    pub fn origin(&self) -> &Origin {
+        &self.summary.origin
+    }
+
+    pub fn blocks(&self) -> u64 {
+        self.summary.blocks
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.summary.block_bytes
+    }
+
+    /// Adds a block to `into`, once its checksum holds.
+    pub fn read(&self, block: u64, into: &mut Blocks) -> Result<()> {
+        let failed = |cause: io::Error| match cause.kind() {
+            io::ErrorKind::UnexpectedEof => self.discard(),
+            _ => Error::storage(&self.path)(cause),
+        };
+        let [start, end] = read_words(&self.file, self.bytes() + block * WORD).map_err(failed)?;
+        if start > end || end > self.bytes() {
+            return Err(self.discard());
+        }
+        let at = into.bytes.len();
+        into.bytes.resize(at + (end - start) as usize, 0);
+        self.file.read_exact_at(&mut into.bytes[at..], start).map_err(failed)?;
+        find_records(block, at, into).ok_or_else(|| self.discard())
+    }
+
+    /// Removes a damaged cache, so that the next start rebuilds it.
+    pub fn discard(&self) -> Error {
+        self.remove();
+        Error::DamagedCache { path: self.path.clone() }
+    }
+
+    pub fn remove(&self) {
+        folder::remove(&self.path);
+    }
+}
+
+/// Checks the block that starts at `at` and lists its records. `None` if it is damaged.
+fn find_records(block: u64, mut at: usize, blocks: &mut Blocks) -> Option<()> {
+    let (mut records, stored) = blocks.bytes[at..].split_last_chunk()?;
+    if checksum(block, records) != *stored {
+        return None;
+    }
+    while let Some((length, rest)) = records.split_first_chunk() {
+        let length = usize::try_from(u64::from_le_bytes(*length)).ok()?;
+        records = rest.get(length..)?;
+        at += WORD as usize + length;
+        blocks.records.push(at - length..at);
+    }
+    Some(())
+}
+
+fn read_words<const N: usize>(file: &File, offset: u64) -> io::Result<[u64; N]> {
+    let mut words = [0u64; N];
+    file.read_exact_at(bytemuck::cast_slice_mut(&mut words), offset)?;
+    Ok(words.map(u64::from_le))
+}

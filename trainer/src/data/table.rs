@@ -1,0 +1,141 @@
+//! Reads CSV and TSV files whose columns are known.
+
+use std::path::Path;
+
+use twox_hash::XxHash3_64;
+
+use super::cell::{Cell, is_formatted_number, read_label};
+use super::dialect::Dialect;
+use super::record::{Reader, Record};
+use super::rows::{Row, Rows};
+use super::schema::{Column, Role};
+use crate::error::{Place, Result, quoted};
+
+pub(super) struct TableReader<'a> {
+    rows: Rows,
+    columns: &'a [Column],
+    /// For each column, the field of this file that holds it.
+    fields: Vec<usize>,
+    width: usize,
+    /// Whether `rows` stands on a first row that proved to be data.
+    holds_unread_row: bool,
+}
+
+impl<'a> TableReader<'a> {
+    /// A file with a header may have its columns in any order. One without has them in ours.
+    pub fn open(path: &Path, columns: &'a [Column]) -> Result<Self> {
+        let mut rows = Rows::open(path, None)?;
+        if rows.dialect() == Dialect::LibSvm {
+            let problem = "this is a LibSVM file, but the training data is a table; use one format";
+            return Err(Place::file(path).refuse(problem));
+        }
+        let has_rows = rows.advance()?;
+        let header = match has_rows {
+            true => {
+                match_header(rows.row(), columns).map_err(|problem| rows.place().refuse(problem))?
+            }
+            false => None,
+        };
+        Ok(Self {
+            holds_unread_row: has_rows && header.is_none(),
+            width: if header.is_some() { rows.row().len() } else { columns.len() },
+            fields: header.unwrap_or_else(|| (0..columns.len()).collect()),
+            columns,
+            rows,
+        })
+    }
+
+    fn parse(&self, record: &mut Record) -> Result<(), String> {
+        let row = self.rows.row();
+        if row.len() != self.width {
+            return Err(wrong_width(row.len(), self.width));
+        }
+        for (index, (column, &field)) in self.columns.iter().zip(&self.fields).enumerate() {
+            match column.role {
+                Role::Label => {
+                    read_label(row.field(field), &mut record.label)?;
+                    if column.name.as_ref() == Some(&record.label)
+                        && is_repeated_header(row, self.columns)
+                    {
+                        return Err("the header is repeated here; remove the line".to_owned());
+                    }
+                }
+                Role::Number => record.numbers.push(read_number(row.field(field), column, index)?),
+                Role::Category => {
+                    // The seed keeps equal values of different columns apart.
+                    let seed = record.categories.len() as u64;
+                    record.categories.push(XxHash3_64::oneshot_with_seed(seed, row.field(field)));
+                }
+                Role::Ignored => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Reader for TableReader<'_> {
+    fn read(&mut self, record: &mut Record) -> Result<bool> {
+        if !std::mem::take(&mut self.holds_unread_row) && !self.rows.advance()? {
+            return Ok(false);
+        }
+        self.parse(record).map_err(|problem| self.place().refuse(problem))?;
+        Ok(true)
+    }
+
+    fn place(&self) -> Place {
+        self.rows.place()
+    }
+}
+
+pub(super) fn wrong_width(found: usize, expected: usize) -> String {
+    format!(
+        "the line has {found} fields, but the table has {expected}; put quotes around values that \
+         hold the delimiter, and remove any title or note around the table"
+    )
+}
+
+fn is_repeated_header(row: &Row, columns: &[Column]) -> bool {
+    matches!(match_header(row, columns), Ok(Some(_)))
+}
+
+/// The field that holds each column, or `None` if the row names too few of them to be a header.
+fn match_header(row: &Row, columns: &[Column]) -> Result<Option<Vec<usize>>, String> {
+    let mut unclaimed = std::collections::HashMap::<_, Vec<usize>>::new();
+    for field in (0..row.len()).rev() {
+        unclaimed.entry(String::from_utf8_lossy(row.field(field))).or_default().push(field);
+    }
+    let found: Vec<Option<usize>> =
+        columns.iter().map(|column| unclaimed.get_mut(column.name.as_deref()?)?.pop()).collect();
+    if found.iter().flatten().count() * 2 <= columns.len() {
+        return Ok(None);
+    }
+    let fields =
+        columns.iter().zip(found).enumerate().map(|(index, (column, field))| match field {
+            Some(field) => Ok(field),
+            None if column.role == Role::Ignored => Ok(0),
+            None => Err(format!(
+                "the header lacks column {} of the training data; add or rename it",
+                column.title(index)
+            )),
+        });
+    fields.collect::<Result<_, _>>().map(Some)
+}
+
+fn read_number(text: &[u8], column: &Column, index: usize) -> Result<f32, String> {
+    let remedy = match Cell::of(text) {
+        Cell::Number(number) if (number as f32).is_finite() => return Ok(number as f32),
+        Cell::Missing => return Ok(f32::NAN),
+        Cell::Number(_) => "write a finite number, or leave the field empty if it is unknown",
+        Cell::Word if is_formatted_number(text) => {
+            "write numbers plainly, as in -1234.5, or name the column in --categorical"
+        }
+        Cell::Word => {
+            "correct the value, remove the line if it is no data, or name the column in --categorical"
+        }
+    };
+    Err(format!(
+        "column {} holds numbers, but here it is {}; {remedy}",
+        column.title(index),
+        quoted(text)
+    ))
+}

@@ -1,0 +1,178 @@
+//! What can go wrong in a trainer. Each message is one line: the place, the cause and the remedy.
+
+use std::fmt::{self, Write};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use outrigger_pserver::Severity;
+
+/// The result of anything in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why training could not start or go on.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A data file or the model file holds something that cannot be used.
+    #[error("{place}: {}", OneLine(problem))]
+    Input {
+        /// The file and line.
+        place: Place,
+        /// What is wrong there, and what to do about it.
+        problem: String,
+    },
+    /// A file that the user named cannot be read.
+    #[error("cannot read {}: {cause}; check the path and the file", OneLine(path.display()))]
+    Unreadable {
+        /// The file.
+        path: PathBuf,
+        /// What the system or the decompressor said.
+        cause: io::Error,
+    },
+    /// The save directory cannot be written or read back.
+    #[error("cannot use {}: {cause}; check that --save_dir is writable and has room", OneLine(path.display()))]
+    Storage {
+        /// The file or folder.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The cache of parsed records failed a checksum, and has been removed.
+    #[error("{} was damaged and has been removed; run the same command again to rebuild it", OneLine(path.display()))]
+    DamagedCache {
+        /// The cache file.
+        path: PathBuf,
+    },
+    /// This run's settings or data are not those of the job that it would continue or join.
+    #[error(
+        "{} has {setting} {}, but this run has {}; use the same to continue that job, \
+         or give every process a new --save_dir to start afresh",
+        OneLine(job),
+        OneLine(theirs),
+        OneLine(ours)
+    )]
+    OtherJob {
+        /// Where the other job was found.
+        job: String,
+        /// The first setting that differs.
+        setting: String,
+        /// Its value in that job.
+        theirs: String,
+        /// Its value in this run.
+        ours: String,
+    },
+    /// The pservers hold something that this version of the trainer did not write.
+    #[error(
+        "cannot understand the {what} that the pservers hold; run one version of outrigger on every host"
+    )]
+    Foreign {
+        /// What was being read.
+        what: &'static str,
+    },
+    /// The model's output for a test record is infinite or not a number.
+    #[error(
+        "the model's score for test record {record} is not finite; \
+         look for an extreme value in it, or lower the learning rate"
+    )]
+    NonFiniteScore {
+        /// The record's number among all test records, from 1.
+        record: u64,
+    },
+    /// The pservers refused, or could not be reached.
+    #[error(transparent)]
+    Pserver(#[from] outrigger_pserver::Error),
+}
+
+impl Error {
+    /// Whose fault it is, and whether a restart may help.
+    pub fn severity(&self) -> Severity {
+        match self {
+            Self::Input { .. } | Self::Unreadable { .. } | Self::OtherJob { .. } => Severity::Usage,
+            Self::Storage { .. } | Self::DamagedCache { .. } => Severity::Transient,
+            Self::Foreign { .. } | Self::NonFiniteScore { .. } => Severity::Fatal,
+            Self::Pserver(error) => error.severity(),
+        }
+    }
+
+    pub(crate) fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        |cause| Self::Unreadable { path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn storage(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        |cause| Self::Storage { path: path.to_owned(), cause }
+    }
+}
+
+/// A file, or one line of it.
+#[derive(Clone, Debug)]
+pub struct Place {
+    /// The file, as the user named it.
+    pub path: PathBuf,
+    /// The line, from 1.
+    pub line: Option<u64>,
+}
+
+impl Place {
+    pub(crate) fn file(path: &Path) -> Self {
+        Self { path: path.to_owned(), line: None }
+    }
+
+    pub(crate) fn line(path: &Path, line: u64) -> Self {
+        Self { path: path.to_owned(), line: Some(line) }
+    }
+
+    pub(crate) fn refuse(self, problem: impl Into<String>) -> Error {
+        Error::Input { place: self, problem: problem.into() }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", OneLine(self.path.display()))?;
+        self.line.map_or(Ok(()), |line| write!(f, ":{line}"))
+    }
+}
+
+/// Shows text with its control characters escaped, so that it cannot forge a line of the log.
+pub(crate) struct OneLine<T>(pub T);
+
+impl<T: fmt::Display> fmt::Display for OneLine<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.to_string().chars().try_for_each(|character| match character.is_control() {
+            true => write!(f, "{}", character.escape_default()),
+            false => f.write_char(character),
+        })
+    }
+}
+
+/// A value from a user's file as messages show it: in quotes, escaped, and cut if it is long.
+pub(crate) fn quoted(text: impl AsRef<[u8]>) -> String {
+    const SHOWN: usize = 40;
+    let text = String::from_utf8_lossy(text.as_ref());
+    match text.char_indices().nth(SHOWN) {
+        Some((cut, _)) => format!("{:?}...", &text[..cut]),
+        None => format!("{text:?}"),
+    }
+}
+
+/// Joins the first few of `items` with commas, and counts the rest.
+pub(crate) fn listed(items: impl IntoIterator<Item = String>) -> String {
+    const SHOWN: usize = 30;
+    let mut items = items.into_iter();
+    let shown = items.by_ref().take(SHOWN).collect::<Vec<_>>().join(", ");
+    match items.count() {
+        0 => shown,
+        rest => format!("{shown} and {rest} more"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_in_paths_and_values_are_escaped() {
+        let error = Place::line(Path::new("a\nb.csv"), 7).refuse(quoted("\x1b[2J"));
+        assert_eq!(error.to_string(), r#"a\nb.csv:7: "\u{1b}[2J""#);
+    }
+}

@@ -1,0 +1,134 @@
+//! A rank's own folder under the save directory. Files appear in it whole or not at all.
+//!
+//! The folder is not locked: a frozen trainer must not keep its replacement out.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+use crate::error::{Error, Place, Result};
+
+const DRAFT_PREFIX: &str = "draft-";
+
+pub(crate) struct Folder {
+    path: PathBuf,
+}
+
+impl Folder {
+    /// Makes the folder if need be, and clears out the drafts that a killed trainer left.
+    pub fn open(save_dir: &Path, rank: u32) -> Result<Self> {
+        let path = save_dir.join(format!("trainer-{rank}"));
+        fs::create_dir_all(&path).map_err(Error::storage(&path))?;
+        for entry in fs::read_dir(&path).map_err(Error::storage(&path))?.flatten() {
+            if entry.file_name().as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes()) {
+                remove(&entry.path());
+            }
+        }
+        Ok(Self { path })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// A new file that disappears unless it is given to [`publish`].
+    pub fn draft(&self) -> Result<NamedTempFile> {
+        tempfile::Builder::new()
+            .prefix(DRAFT_PREFIX)
+            .permissions(fs::Permissions::from_mode(0o666))
+            .tempfile_in(&self.path)
+            .map_err(Error::storage(&self.path))
+    }
+
+    pub fn write_json(&self, name: &str, content: &impl Serialize) -> Result<()> {
+        let path = self.path.join(name);
+        let mut draft = self.draft()?;
+        draft
+            .write_all(&seal(content))
+            .and_then(|()| publish(draft, &path))
+            .map_err(Error::storage(&path))
+    }
+
+    /// What [`Self::write_json`] stored under `name`, or `None` if there is no such file.
+    pub fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let path = self.path.join(name);
+        match fs::read(&path) {
+            Ok(bytes) => unseal(&bytes).map(Some).ok_or_else(|| {
+                Place::file(&path)
+                    .refuse("the file is damaged; remove it and run the same command again")
+            }),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(cause) => Err(Error::Storage { path, cause }),
+        }
+    }
+}
+
+/// Gives a draft its final name, durably: fsync, rename, fsync of the directory.
+pub(crate) fn publish(draft: NamedTempFile, path: &Path) -> io::Result<()> {
+    draft.as_file().sync_all()?;
+    draft.persist(path)?;
+    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty());
+    File::open(directory.unwrap_or(Path::new(".")))?.sync_all()
+}
+
+/// Removes a file that is of no more use. Failing to is no reason to stop training.
+pub(crate) fn remove(path: &Path) {
+    if let Err(cause) = fs::remove_file(path)
+        && cause.kind() != io::ErrorKind::NotFound
+    {
+        tracing::warn!("cannot remove {}: {cause}", Place::file(path));
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Sealed {
+    crc32: u32,
+    content: serde_json::Value,
+}
+
+/// JSON that carries its own checksum.
+pub(crate) fn seal(content: &impl Serialize) -> Vec<u8> {
+    let content = serde_json::to_value(content).expect("our types have only string keys");
+    let crc32 = crc32fast::hash(content.to_string().as_bytes());
+    to_json(&Sealed { crc32, content }).into_bytes()
+}
+
+/// The content given to [`seal`], or `None` if the bytes have changed since.
+pub(crate) fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    let Sealed { crc32, content } = serde_json::from_slice(bytes).ok()?;
+    let intact = crc32 == crc32fast::hash(content.to_string().as_bytes());
+    intact.then(|| serde_json::from_value(content).ok())?
+}
+
+pub(crate) fn to_json(content: &impl Serialize) -> String {
+    serde_json::to_string(content).expect("our types have only string keys")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_changed_digit_breaks_the_seal() {
+        let sealed = String::from_utf8(seal(&[0.25, 0.125])).unwrap();
+        assert_eq!(unseal(sealed.as_bytes()), Some([0.25, 0.125]));
+        assert_eq!(unseal::<[f64; 2]>(sealed.replace("0.25", "0.26").as_bytes()), None);
+    }
+
+    #[test]
+    fn opening_clears_the_drafts_of_a_killed_trainer() {
+        let save_dir = tempfile::tempdir().unwrap();
+        let folder = Folder::open(save_dir.path(), 3).unwrap();
+        let (_, draft) = folder.draft().unwrap().keep().unwrap();
+        folder.write_json("kept.json", &7).unwrap();
+
+        let folder = Folder::open(save_dir.path(), 3).unwrap();
+        assert!(!draft.exists());
+        assert_eq!(folder.read_json("kept.json").unwrap(), Some(7));
+    }
+}

@@ -1,0 +1,95 @@
+//! Reads a model file, and finds the line for any fault in it.
+
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue, Deserializer};
+
+use super::spec::ModelSpec;
+use crate::error::{Error, Place, Result};
+
+const MAX_BYTES: u64 = 1 << 20;
+/// The keys whose tables have a `kind`.
+const KEYS_WITH_KIND: [&str; 3] = ["layer", "loss", "optimizer"];
+
+pub(crate) struct ModelFile {
+    pub spec: ModelSpec,
+    source: Source,
+}
+
+impl ModelFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        let read =
+            File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+        read.map_err(Error::unreadable(path))?;
+        match String::from_utf8(bytes) {
+            Ok(text) if text.len() as u64 <= MAX_BYTES => Self::parse(path, text),
+            _ => Err(Place::file(path)
+                .refuse("a model file is TOML in UTF-8, of at most 1 MiB; check --config")),
+        }
+    }
+
+    pub fn parse(path: &Path, text: String) -> Result<Self> {
+        let source = Source { path: path.to_owned(), text };
+        let refuse = |error: toml::de::Error| source.place(error.span()).refuse(error.message());
+        let mut document = DeTable::parse(&source.text).map_err(refuse)?;
+        source.nest_children(document.get_mut())?;
+        let spec = ModelSpec::deserialize(Deserializer::from(document)).map_err(refuse)?;
+        Ok(Self { spec, source })
+    }
+
+    /// An error at the line of `value`.
+    pub(super) fn refuse<T>(&self, value: &Spanned<T>, problem: String) -> Error {
+        self.source.place(Some(value.span())).refuse(problem)
+    }
+}
+
+struct Source {
+    path: PathBuf,
+    text: String,
+}
+
+impl Source {
+    fn place(&self, span: Option<Range<usize>>) -> Place {
+        let line_of = |offset| {
+            self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() as u64 + 1
+        };
+        Place { path: self.path.clone(), line: span.map(|span| line_of(span.start)) }
+    }
+
+    fn nest_children(&self, table: &mut DeTable<'_>) -> Result<()> {
+        table
+            .iter_mut()
+            .filter(|(key, _)| KEYS_WITH_KIND.contains(&key.get_ref().as_ref()))
+            .try_for_each(|(_, value)| self.nest_under_kind(value))
+    }
+
+    /// Turns `{ kind = "dense", width = 8 }` into `{ dense = { width = 8 } }`. Serde could read the
+    /// first form itself, but would forget on the way which line each key is on.
+    fn nest_under_kind(&self, value: &mut Spanned<DeValue<'_>>) -> Result<()> {
+        let span = value.span();
+        let no_kind = || {
+            self.place(Some(span.clone()))
+                .refuse("expected a table with a line such as kind = \"...\"")
+        };
+        let table = match value.get_mut() {
+            DeValue::Table(table) => table,
+            DeValue::Array(items) => {
+                return items.iter_mut().try_for_each(|item| self.nest_under_kind(item));
+            }
+            _ => return Err(no_kind()),
+        };
+        let kind = table.remove("kind").ok_or_else(no_kind)?;
+        let kind_span = kind.span();
+        let DeValue::String(kind) = kind.into_inner() else { return Err(no_kind()) };
+        self.nest_children(table)?;
+        let keys = Spanned::new(span, DeValue::Table(std::mem::take(table)));
+        table.insert(Spanned::new(kind_span, kind), keys);
+        Ok(())
+    }
+}

@@ -1,0 +1,111 @@
+//! Everything that decides the model's bits, as named values that can be compared and shown.
+//!
+//! They are compared with the other ranks' through the shards, and with an earlier run's through
+//! the rank's folder.
+
+use std::path::Path;
+
+use crate::data::Files;
+use crate::error::{Error, Result, quoted};
+use crate::folder::{Folder, to_json};
+use crate::model::ModelSpec;
+use crate::options::Options;
+
+const FILE_NAME: &str = "settings.json";
+
+type Pairs = Vec<(String, String)>;
+
+pub(crate) struct Settings {
+    pub passes: u64,
+    pub batch_size: usize,
+    /// The same on every rank, and of a size that does not grow with the files.
+    pub shared: Pairs,
+    /// What the folder remembers: the same, but file by file.
+    stored: Pairs,
+    /// The path of each setting in `stored` that stands for a file. Files are free to move.
+    paths: Pairs,
+}
+
+impl Settings {
+    pub fn new(
+        options: &Options,
+        model: &ModelSpec,
+        train_files: &Files,
+        test_files: &Files,
+    ) -> Self {
+        let passes = options.passes.unwrap_or(model.training.num_passes).get();
+        let batch_size = options.batch_size.unwrap_or(model.training.batch_size).get() as usize;
+        let mut categorical = options.columns.categorical.clone();
+        categorical.sort();
+        let flags = [
+            ("--num_gradient_servers", options.trainers.to_string()),
+            ("--seed", options.seed.to_string()),
+            ("--num_passes", passes.to_string()),
+            ("--batch_size", batch_size.to_string()),
+            ("--label", options.columns.label.as_ref().map_or("unset".to_owned(), quoted)),
+            ("--categorical", format!("{categorical:?}")),
+            ("--config", digest(model)),
+        ];
+        let flags = Vec::from(flags.map(|(flag, value)| (flag.to_owned(), value)));
+
+        let mut settings =
+            Self { passes, batch_size, shared: flags.clone(), stored: flags, paths: Vec::new() };
+        let digests: Vec<&str> = train_files.iter().map(|(_, digest)| digest).collect();
+        settings.shared.push(("--train_data".to_owned(), digest(&digests)));
+        settings.note_path("--config".to_owned(), &options.model);
+        settings.add_files("--train_data", train_files);
+        settings.add_files("--test_data", test_files);
+        settings
+    }
+
+    fn add_files(&mut self, flag: &str, files: &Files) {
+        self.stored.push((flag.to_owned(), format!("of {} file(s)", files.iter().count())));
+        for ((path, digest), number) in files.iter().zip(1..) {
+            let name = format!("{flag} file {number}");
+            self.stored.push((name.clone(), format!("of {digest}")));
+            self.note_path(name, path);
+        }
+    }
+
+    fn note_path(&mut self, name: String, path: &Path) {
+        self.paths.push((name, path.display().to_string()));
+    }
+
+    /// Refuses a folder that belongs to another job.
+    pub fn check_folder(&self, folder: &Folder) -> Result<()> {
+        let Some(theirs) = folder.read_json::<Pairs>(FILE_NAME)? else { return Ok(()) };
+        self.compare(&self.stored, &theirs, format!("the job in {}", folder.path().display()))
+    }
+
+    /// Refuses the settings that rank 0 published, unless they are ours.
+    pub fn check_published(&self, theirs: &[(String, String)]) -> Result<()> {
+        self.compare(&self.shared, theirs, "trainer 0's job".to_owned())
+    }
+
+    /// Binds the folder to this job.
+    pub fn store(&self, folder: &Folder) -> Result<()> {
+        folder.write_json(FILE_NAME, &self.stored)
+    }
+
+    fn compare(&self, ours: &Pairs, theirs: &[(String, String)], job: String) -> Result<()> {
+        let Some((index, (name, value))) =
+            ours.iter().enumerate().find(|&(index, pair)| theirs.get(index) != Some(pair))
+        else {
+            return Ok(());
+        };
+        let theirs = theirs.get(index).filter(|(their_name, _)| their_name == name);
+        Err(Error::OtherJob {
+            job,
+            setting: name.clone(),
+            theirs: theirs.map_or("unset", |(_, value)| value).to_owned(),
+            ours: match self.paths.iter().find(|(setting, _)| setting == name) {
+                Some((_, path)) => format!("{path}, {value}"),
+                None => value.clone(),
+            },
+        })
+    }
+}
+
+fn digest(content: &impl serde::Serialize) -> String {
+    format!("with digest {:.32}", blake3::hash(to_json(content).as_bytes()).to_hex())
+}
