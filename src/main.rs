@@ -8,6 +8,7 @@ mod logging;
 mod output;
 mod pserver;
 mod signals;
+mod train;
 
 use std::process::ExitCode;
 
@@ -29,6 +30,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Train a model, as one trainer of a job
+    Train(train::Flags),
     /// Hold a job's weights and apply its gradients, until the job has finished
     Pserver(pserver::Flags),
     /// Measure the network as training uses it
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
 
 fn run(command: Command, output: &Output) -> Result<(), Failure> {
     match command {
+        Command::Train(flags) => train::run(flags, output),
         Command::Pserver(flags) => pserver::run(flags, output),
         Command::Bench(flags) => bench::run(flags, output),
     }

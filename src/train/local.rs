@@ -1,0 +1,57 @@
+//! A pserver inside the trainer's process, for a job that names none.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::path::Path;
+use std::sync::mpsc;
+use std::thread;
+
+use outrigger_pserver::{Client, Pserver};
+use outrigger_trainer::Report;
+use outrigger_transport::{Address, Options, Secret};
+
+use super::Cluster;
+use crate::failure::Failure;
+
+const FOLDER: &str = "local-pserver";
+
+/// Runs `train` with a client of a new pserver, which nobody else can use.
+pub fn with_pserver(
+    cluster: &Cluster,
+    save_dir: &Path,
+    mut network: Options,
+    train: impl FnOnce(Client) -> Result<Report, Failure> + Send + 'static,
+) -> Result<Report, Failure> {
+    network.secret = Some(Secret::random());
+    let any_port = Address::new(network.transport.local_host()?.to_string(), 0);
+    let pserver =
+        Pserver::bind(&any_port, cluster.shards_per_pserver(), &save_dir.join(FOLDER), &network)?;
+    let shards = pserver.addresses().into_iter().map(Address::from).collect();
+    let client = Client::connect(&cluster.client_options(vec![shards]), &network)?;
+
+    // Nothing would restart a pserver that fails, so its failure must not wait for the trainer's.
+    let (ended, first_to_end) = mpsc::channel();
+    let pserver_failed = ended.clone();
+    let stopper = pserver.stopper();
+    let serving = spawn("pserver", move || {
+        if let Err(error) = pserver.run() {
+            let _ = pserver_failed.send(Ok(Err(error.into())));
+        }
+    })?;
+    spawn("trainer", move || {
+        let _ = ended.send(panic::catch_unwind(AssertUnwindSafe(|| train(client))));
+    })?;
+
+    let outcome = first_to_end.recv().expect("the trainer's thread always sends");
+    stopper.stop();
+    serving.join().and(outcome).unwrap_or_else(|payload| panic::resume_unwind(payload))
+}
+
+fn spawn(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> Result<thread::JoinHandle<()>, Failure> {
+    thread::Builder::new()
+        .name(name.to_owned())
+        .spawn(work)
+        .map_err(Failure::cannot("start a thread"))
+}

@@ -1,0 +1,257 @@
+//! `outrigger train`: one trainer, with its pservers elsewhere or inside this process.
+
+mod local;
+mod progress;
+
+use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use clap::Args;
+use outrigger_pserver::{Client, ClientOptions, SERVICE};
+use outrigger_trainer::{ColumnHints, Options, Prepared, Report, Trainer};
+use outrigger_transport::Address;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::failure::Failure;
+use crate::flags::{self, Connection};
+use crate::output::Output;
+use crate::pserver::DEFAULT_PORT;
+use progress::Meter;
+
+#[derive(Args)]
+pub struct Flags {
+    /// The model file
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// The training data of all trainers: CSV, TSV or LibSVM, plain or gzip
+    #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
+    train_data: Vec<PathBuf>,
+    /// What trainer 0 tests the finished model on
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    test_data: Vec<PathBuf>,
+    /// Where the model goes, and what a restart needs
+    #[arg(long, value_name = "DIR")]
+    save_dir: PathBuf,
+    /// The column to predict, by name or number from 1 [default: one called label, or the last]
+    #[arg(long, value_name = "COLUMN")]
+    label: Option<String>,
+    /// Columns that hold categories although they look like numbers, such as ids
+    #[arg(long, value_name = "COLUMN,...", value_delimiter = ',')]
+    categorical: Vec<String>,
+    /// Passes over the training data [default: the model file's]
+    #[arg(long, value_name = "N")]
+    num_passes: Option<NonZeroU64>,
+    /// Samples per step and trainer [default: the model file's]
+    #[arg(long, value_name = "N")]
+    batch_size: Option<NonZeroU32>,
+    /// Decides the first weights and the order of the samples
+    #[arg(long, value_name = "N", default_value = "1")]
+    seed: u64,
+    /// Steps between progress lines, where there is no terminal for a bar
+    #[arg(long, value_name = "N", default_value = "100")]
+    log_period: NonZeroU64,
+    #[command(flatten)]
+    cluster: Cluster,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Cluster")]
+struct Cluster {
+    /// The pservers, in the same order on every trainer [default: one inside this process]
+    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = pserver)]
+    pservers: Vec<Address>,
+    /// The shards of each pserver, on consecutive ports
+    #[arg(long, value_name = "N", default_value = "1")]
+    ports_num: NonZeroU16,
+    /// Further shards of each pserver, which hold the sparse tables
+    #[arg(long, value_name = "N", default_value = "0")]
+    ports_num_for_sparse: u16,
+    /// How many trainers the job has
+    #[arg(long, value_name = "N", default_value = "1")]
+    num_gradient_servers: NonZeroU32,
+    /// Which of them this is, from 0
+    #[arg(long, value_name = "N", default_value = "0")]
+    trainer_id: u32,
+    /// Steps between checkpoints [default: as many as --replay_memory allows, up to 400]
+    #[arg(long, value_name = "N")]
+    saving_period_by_batches: Option<NonZeroU64>,
+    /// Memory for past pushes, from which a restarted pserver catches up
+    #[arg(long, value_name = "BYTES", default_value = "1GiB", value_parser = flags::bytes)]
+    replay_memory: u64,
+}
+
+fn pserver(text: &str) -> Result<Address, outrigger_transport::Error> {
+    Address::parse_with_default_port(text.trim(), DEFAULT_PORT)
+}
+
+pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
+    exit_on_signals()?;
+    let Flags { cluster, log_period, .. } = &flags;
+    cluster.check()?;
+    let remote = (!cluster.pservers.is_empty()).then(|| cluster.remote_shards()).transpose()?;
+    let network = flags.connection.options(SERVICE)?;
+    let options = flags.trainer_options();
+
+    let report = match (Trainer::prepare(options.clone())?, remote) {
+        (Prepared::Finished(report), remote) => {
+            tracing::info!("this job has already finished");
+            if let Some(shards) = remote {
+                Client::connect(&shards, &network)?.goodbye();
+            }
+            report
+        }
+        (Prepared::Ready(trainer), Some(shards)) => {
+            train(*trainer, Client::connect(&shards, &network)?, *log_period)?
+        }
+        (Prepared::Ready(trainer), None) => {
+            let log_period = *log_period;
+            local::with_pserver(cluster, &options.save_dir, network, move |client| {
+                train(*trainer, client, log_period)
+            })?
+        }
+    };
+    output.json(&report)?;
+    output.text(summary(&report, &options))
+}
+
+/// A trainer has nothing to put in order first: any moment is as good to die at as another.
+fn exit_on_signals() -> Result<(), Failure> {
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_shutdown(
+            signal,
+            128 + signal,
+            Arc::new(true.into()),
+        )
+        .map_err(Failure::cannot("catch signals"))?;
+    }
+    Ok(())
+}
+
+fn train(trainer: Trainer, mut client: Client, log_period: NonZeroU64) -> Result<Report, Failure> {
+    let mut meter = Meter::new(trainer.steps(), log_period);
+    Ok(trainer.run(&mut client, |progress| meter.record(progress))?)
+}
+
+impl Flags {
+    fn trainer_options(&self) -> Options {
+        Options {
+            model: self.config.clone(),
+            train_data: self.train_data.clone(),
+            test_data: self.test_data.clone(),
+            columns: ColumnHints {
+                label: self.label.clone(),
+                categorical: self.categorical.iter().map(|name| name.trim().to_owned()).collect(),
+            },
+            save_dir: self.save_dir.clone(),
+            rank: self.cluster.trainer_id,
+            trainers: self.cluster.num_gradient_servers,
+            seed: self.seed,
+            passes: self.num_passes,
+            batch_size: self.batch_size,
+            checkpoint_period: self.cluster.saving_period_by_batches,
+            replay_memory: self.cluster.replay_memory,
+        }
+    }
+}
+
+impl Cluster {
+    fn check(&self) -> Result<(), Failure> {
+        let (rank, trainers) = (self.trainer_id, self.num_gradient_servers.get());
+        if rank >= trainers {
+            return Err(Failure::usage(format_args!(
+                "--trainer_id {rank} is not below --num_gradient_servers {trainers}; number the trainers from 0"
+            )));
+        }
+        if trainers > 1 && self.pservers.is_empty() {
+            return Err(Failure::usage(format_args!(
+                "{trainers} trainers need pservers to share; start `outrigger pserver`, and name it in --pservers"
+            )));
+        }
+        Ok(())
+    }
+
+    fn shards_per_pserver(&self) -> usize {
+        usize::from(self.ports_num.get()) + usize::from(self.ports_num_for_sparse)
+    }
+
+    fn remote_shards(&self) -> Result<ClientOptions, Failure> {
+        let count = self.shards_per_pserver();
+        let expand = |first: &Address| {
+            let ports = (first.port()..=u16::MAX).take(count);
+            let shards: Vec<_> = ports.map(|port| Address::new(first.host(), port)).collect();
+            (shards.len() == count).then_some(shards).ok_or_else(|| {
+                Failure::usage(format_args!(
+                    "{count} shards from {first} on pass port 65535; check --pservers and --ports_num"
+                ))
+            })
+        };
+        Ok(self.client_options(self.pservers.iter().map(expand).collect::<Result<_, _>>()?))
+    }
+
+    /// Of each pserver's shards, the first `--ports_num` are for dense tables.
+    fn client_options(&self, pservers: Vec<Vec<Address>>) -> ClientOptions {
+        let mut options = ClientOptions::new(Vec::new(), self.trainer_id);
+        options.replay_memory = self.replay_memory;
+        for mut shards in pservers {
+            options.sparse_shards.extend(shards.drain(usize::from(self.ports_num.get())..));
+            options.shards.extend(shards);
+        }
+        options
+    }
+}
+
+fn summary(report: &Report, options: &Options) -> String {
+    let Report { steps, samples, test, .. } = report;
+    let mut lines = vec![format!("Trained on {samples} samples in {steps} steps.")];
+    if test.samples > 0 {
+        let figures = [("AUC", test.auc), ("log loss", test.log_loss), ("accuracy", test.accuracy)];
+        let figures: Vec<_> = figures
+            .into_iter()
+            .filter_map(|(name, figure)| Some(format!("{name} {:.4}", figure?)))
+            .collect();
+        lines.push(format!("On {} test samples: {}.", test.samples, figures.join(", ")));
+    }
+    if options.rank == 0 {
+        lines.push(format!("The model is in {:?}.", options.model_path()));
+    }
+    lines.join("\n")
+}
+
+impl From<outrigger_trainer::Error> for Failure {
+    fn from(error: outrigger_trainer::Error) -> Self {
+        Self::new(error.severity(), error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Line {
+        #[command(flatten)]
+        cluster: Cluster,
+    }
+
+    fn shards(flags: &str) -> Result<[String; 2], Failure> {
+        let options = Line::parse_from(flags.split(' ')).cluster.remote_shards()?;
+        let join = |shards: Vec<Address>| {
+            shards.iter().map(Address::to_string).collect::<Vec<_>>().join(" ")
+        };
+        Ok([options.shards, options.sparse_shards].map(join))
+    }
+
+    #[test]
+    fn each_pserver_stands_for_consecutive_ports() {
+        assert_eq!(
+            shards("train --pservers a,b:9000 --ports-num 2 --ports-num-for-sparse 1").unwrap(),
+            ["a:7164 a:7165 b:9000 b:9001", "a:7166 b:9002"]
+        );
+        assert_eq!(shards("train --pservers a:65535 --ports-num 2").unwrap_err().status(), 2);
+    }
+}

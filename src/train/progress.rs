@@ -1,0 +1,68 @@
+//! Shows how far training has come: a bar on a terminal, and log lines anywhere else.
+
+use std::num::NonZeroU64;
+use std::time::Instant;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use outrigger_trainer::Progress;
+
+use crate::logging;
+
+const TEMPLATE: &str = "{wide_bar:.green/dim} step {pos}/{len}  {msg}  {eta} left";
+
+pub struct Meter {
+    bar: ProgressBar,
+    steps: u64,
+    period: NonZeroU64,
+    /// Since the last report.
+    tally: Option<Tally>,
+}
+
+struct Tally {
+    since: Instant,
+    samples: u64,
+    loss: f64,
+}
+
+impl Meter {
+    pub fn new(steps: u64, period: NonZeroU64) -> Self {
+        let style = ProgressStyle::with_template(TEMPLATE)
+            .expect("the template is valid")
+            .progress_chars("━╸─");
+        let bar = ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear);
+        Self { bar: logging::show_progress(bar), steps, period, tally: None }
+    }
+
+    pub fn record(&mut self, Progress { pass, step, samples, loss, .. }: Progress) {
+        self.bar.set_position(step);
+        // The clock starts after the first step, which may have waited long for other processes.
+        let Some(tally) = &mut self.tally else {
+            self.bar.reset_eta();
+            self.tally = Some(Tally::new());
+            return self.report(pass, step, loss / samples as f64, None);
+        };
+        tally.samples += samples;
+        tally.loss += loss;
+        if step % self.period == 0 || step == self.steps {
+            let Tally { since, samples, loss } = std::mem::replace(tally, Tally::new());
+            let speed = samples as f64 / since.elapsed().as_secs_f64();
+            self.report(pass, step, loss / samples as f64, Some(speed as u64));
+        }
+    }
+
+    /// The loss and the speed are this trainer's own.
+    fn report(&self, pass: u64, step: u64, loss: f64, samples_per_second: Option<u64>) {
+        if self.bar.is_hidden() {
+            let loss = format_args!("{loss:.4}");
+            tracing::info!(step, steps = self.steps, pass, loss, samples_per_second, "training");
+        } else {
+            self.bar.set_message(format!("pass {pass}  loss {loss:.4}"));
+        }
+    }
+}
+
+impl Tally {
+    fn new() -> Self {
+        Self { since: Instant::now(), samples: 0, loss: 0.0 }
+    }
+}
