@@ -27,9 +27,10 @@ pub struct ChildId(usize);
 
 /// What a child did. A child's lines all come before its end.
 pub enum News {
+    /// What it logged, without the time and the level.
     Line(ChildId, String),
-    /// It exited with status 0, or was killed by [`Children::kill`].
-    Ended(ChildId),
+    /// One exited with status 0, or was killed by [`Children::kill`].
+    Ended,
 }
 
 enum Notice {
@@ -53,6 +54,8 @@ struct Child {
     process: process::Child,
     killed: bool,
     last_line: String,
+    address: Option<Address>,
+    /// Set when it has ended.
     stdout: Option<String>,
 }
 
@@ -90,43 +93,48 @@ impl Children {
         let (stdout, stderr) = process.stdout.take().zip(process.stderr.take()).expect("piped");
         let (child, sender) = (ChildId(self.children.len()), self.sender.clone());
         let (name, last_line) = (name.to_owned(), "it logged nothing".to_owned());
-        self.children.push(Child { name, process, killed: false, last_line, stdout: None });
+        self.children.push(Child {
+            name,
+            process,
+            killed: false,
+            last_line,
+            address: None,
+            stdout: None,
+        });
         thread::Builder::new()
             .spawn(move || forward(child, stdout, stderr, &sender))
             .map_err(Failure::cannot("start a thread"))?;
         Ok(child)
     }
 
-    /// Waits until `child` logs where it listens. Other news is dropped meanwhile.
+    /// Waits until `child` has logged where it listens. Other news is dropped meanwhile.
     pub fn address_of(&mut self, child: ChildId) -> Result<Address, Failure> {
         let deadline = Instant::now() + START_TIMEOUT;
         loop {
-            if let News::Line(speaker, line) = self.next(child, deadline)?
-                && let Some(address) = logging::announced_address(&line)
-                && speaker == child
-            {
-                return Ok(address);
+            if let Some(address) = &self.children[child.0].address {
+                return Ok(address.clone());
             }
+            self.next(child, deadline)?;
         }
     }
 
-    /// Sends SIGKILL, and waits until the process is gone.
-    pub fn kill(&mut self, child: ChildId) -> Result<(), Failure> {
+    /// Sends SIGKILL, waits until the process is gone, and says whether that is what ended it.
+    pub fn kill(&mut self, child: ChildId) -> Result<bool, Failure> {
         let Child { name, process, killed, .. } = &mut self.children[child.0];
         let status = process.kill().and_then(|()| process.wait());
         let status = status.map_err(Failure::cannot(format_args!("kill {name}")))?;
         *killed = status.signal() == Some(libc::SIGKILL);
-        Ok(())
+        Ok(*killed)
     }
 
-    /// Whether the signal of [`kill`](Self::kill) found the child still running.
-    pub fn was_killed(&self, child: ChildId) -> bool {
-        self.children[child.0].killed
+    /// Whether [`next`](Self::next) has reported its end.
+    pub fn has_ended(&self, child: ChildId) -> bool {
+        self.children[child.0].stdout.is_some()
     }
 
-    /// What the child printed, once it has [ended](News::Ended).
-    pub fn stdout(&self, child: ChildId) -> Option<&str> {
-        self.children[child.0].stdout.as_deref()
+    /// What the child printed. It is empty until the child has ended.
+    pub fn stdout(&self, child: ChildId) -> &str {
+        self.children[child.0].stdout.as_deref().unwrap_or_default()
     }
 
     /// The next news of any child. Fails if one has failed, or names `awaited` at the deadline.
@@ -136,11 +144,13 @@ impl Children {
             Some(Notice::Line(id, line)) => {
                 let child = &mut self.children[id.0];
                 tracing::debug!("{}: {line}", child.name);
-                child.last_line.clone_from(&line);
-                Ok(News::Line(id, line))
+                let text = logging::text_of(&line);
+                child.address = child.address.take().or_else(|| logging::announced_address(text));
+                text.clone_into(&mut child.last_line);
+                Ok(News::Line(id, text.to_owned()))
             }
             Some(Notice::Closed { child, stdout }) => {
-                self.children[child.0].reap(stdout).map(|()| News::Ended(child))
+                self.children[child.0].reap(stdout).map(|()| News::Ended)
             }
             Some(Notice::Interrupted) => Err(Failure::new(Severity::Transient, "interrupted")),
             None => {
@@ -167,7 +177,6 @@ impl Child {
         let Self { name, process, last_line, .. } = self;
         let status = process.wait().map_err(Failure::cannot(format_args!("wait for {name}")))?;
         if !status.success() && !self.killed {
-            let last_line = last_line.trim_start_matches("error: ");
             let line = format_args!("{name} ended with {status}; its last line: {last_line}");
             return Err(Failure::new(severity(status), line));
         }

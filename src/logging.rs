@@ -51,9 +51,18 @@ pub fn announce(address: SocketAddr) {
     tracing::info!("{ANNOUNCEMENT}{address}");
 }
 
-/// The address in a line that [`announce`] wrote.
-pub fn announced_address(line: &str) -> Option<Address> {
-    line.split_once(ANNOUNCEMENT)?.1.parse().ok()
+/// The address in the [text](text_of) of a line that [`announce`] wrote.
+pub fn announced_address(text: &str) -> Option<Address> {
+    text.strip_prefix(ANNOUNCEMENT)?.parse().ok()
+}
+
+/// Another of our processes' lines, without the time and the level, or the `error:`.
+pub fn text_of(line: &str) -> &str {
+    let logged = || {
+        let (level, text) = line.split_once(' ')?.1.trim_start().split_once(' ')?;
+        level.parse::<Level>().ok().map(|_| text)
+    };
+    line.strip_prefix("error: ").or_else(logged).unwrap_or(line)
 }
 
 /// Says why the process ends, whatever the filter.

@@ -2,6 +2,7 @@
 
 mod bench;
 mod children;
+mod demo;
 mod failure;
 mod flags;
 mod logging;
@@ -30,6 +31,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Train on real data, kill a pserver on the way, and see that the model is the same
+    Demo(demo::Flags),
     /// Train a model, as one trainer of a job
     Train(train::Flags),
     /// Hold a job's weights and apply its gradients, until the job has finished
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
 
 fn run(command: Command, output: &Output) -> Result<(), Failure> {
     match command {
+        Command::Demo(flags) => demo::run(flags, output),
         Command::Train(flags) => train::run(flags, output),
         Command::Pserver(flags) => pserver::run(flags, output),
         Command::Bench(flags) => bench::run(flags, output),
