@@ -88,7 +88,14 @@ impl Error {
     pub fn severity(&self) -> Severity {
         match self {
             Self::Input { .. } | Self::Unreadable { .. } | Self::OtherJob { .. } => Severity::Usage,
-            Self::Storage { .. } | Self::DamagedCache { .. } => Severity::Transient,
+            Self::Storage { cause, .. } => match cause.kind() {
+                io::ErrorKind::PermissionDenied
+                | io::ErrorKind::NotADirectory
+                | io::ErrorKind::AlreadyExists
+                | io::ErrorKind::ReadOnlyFilesystem => Severity::Usage,
+                _ => Severity::Transient,
+            },
+            Self::DamagedCache { .. } => Severity::Transient,
             Self::Foreign { .. } | Self::NonFiniteScore { .. } => Severity::Fatal,
             Self::Pserver(error) => error.severity(),
         }

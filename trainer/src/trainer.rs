@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use outrigger_pserver::{Client, Job, Period, Resume, Severity};
+use outrigger_pserver::{Client, Job, Period, Resume};
 use serde::{Deserialize, Serialize};
 
 use crate::data::{Dataset, Encoding, Files, Order, Share};
@@ -121,7 +121,7 @@ impl Trainer {
         let report =
             self.persevere(client, resume, &encoding, &mut observe).inspect_err(|error| {
                 // The others can wait for a restart, but not for one that would fail in the same way.
-                if !matches!(error, Error::Pserver(_)) && error.severity() != Severity::Transient {
+                if matches!(error, Error::Foreign { .. } | Error::NonFiniteScore { .. }) {
                     client.abort(error.severity(), &error.to_string());
                 }
             })?;

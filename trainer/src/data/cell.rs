@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use crate::error::quoted;
 
-const MISSING: [&[u8]; 6] = [b"", b"?", b"NA", b"N/A", b"null", b"\\N"];
+const MISSING: [&[u8]; 8] = [b"", b"?", b"NA", b"N/A", b"#N/A", b"None", b"null", b"\\N"];
 const TRUTH_WORDS: [&str; 4] = ["true", "false", "yes", "no"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -66,7 +66,7 @@ impl Encoding {
         for (role, heading) in [
             (Role::Number, "numeric columns (name any that hold ids in --categorical)"),
             (Role::Category, "categorical columns"),
-            (Role::Ignored, "columns left out for having no name"),
+            (Role::RowNumber, "column left out as row numbers, for having no name"),
         ] {
             let titles = titles(role);
             if !titles.is_empty() {

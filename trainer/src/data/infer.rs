@@ -19,6 +19,11 @@ const SAMPLE_BYTES: usize = 4 << 20;
 /// Names that mark the label when the user names none, best first.
 const LABEL_NAMES: [&str; 5] = ["label", "target", "class", "click", "y"];
 
+const ONE_FIELD: &str = "the line has only one field; a table needs a label and at least one more \
+                         column, separated by commas, tabs, semicolons or bars";
+const TITLE: &str = "the next row looks like a header, so this is a title or the header has two \
+                     rows; leave one row of names above the data";
+
 /// What the user says about the columns, each by its name or its number from 1.
 #[derive(Clone, Debug, Default)]
 pub struct ColumnHints {
@@ -114,29 +119,29 @@ impl Sample {
 
     fn schema(&self, hints: &ColumnHints) -> Result<Schema, String> {
         if self.first.len() < 2 {
-            return Err(
-                "the line has only one field; a table needs a label and at least one more \
-                        column, separated by commas, tabs, semicolons or bars"
-                    .to_owned(),
-            );
+            return Err(ONE_FIELD.to_owned());
         }
         let mut tallies: Vec<Tally> =
             (0..self.first.len()).map(|index| self.column(index).collect()).collect();
+        if self.has_title(&tallies) {
+            return Err(TITLE.to_owned());
+        }
         let has_header = self.has_header(&tallies, hints);
         if !has_header {
             tallies.iter_mut().zip(self.first.fields()).for_each(|(tally, text)| tally.add(text));
         }
 
         let mut columns: Vec<Column> = (self.first.fields().zip(&tallies).enumerate())
-            .map(|(index, (name, tally))| Column {
-                name: has_header.then(|| String::from_utf8_lossy(name).into_owned()),
-                role: match tally {
-                    // Row numbers as pandas and R write them, or a delimiter at the end of each line.
-                    _ if has_header && name.is_empty() && (index == 0 || tally.is_empty()) => {
-                        Role::Ignored
-                    }
-                    tally if tally.is_numeric() => Role::Number,
-                    _ => Role::Category,
+            .map(|(index, (first, tally))| Column {
+                name: has_header.then(|| String::from_utf8_lossy(first).into_owned()),
+                role: if first.is_empty() && self.column(index).all(<[u8]>::is_empty) {
+                    Role::Blank
+                } else if first.is_empty() && has_header && index == 0 {
+                    Role::RowNumber
+                } else if tally.is_numeric() {
+                    Role::Number
+                } else {
+                    Role::Category
                 },
             })
             .collect();
@@ -145,16 +150,35 @@ impl Sample {
             Some(label) => find(&columns, label, "--label")?,
             None => default_label(&columns, &tallies),
         };
-        for name in &hints.categorical {
-            let index = find(&columns, name, "--categorical")?;
-            columns[index].role = Role::Category;
+        let categorical =
+            hints.categorical.iter().map(|name| find(&columns, name, "--categorical"));
+        let categorical = categorical.collect::<Result<Vec<_>, _>>()?;
+        for (index, (column, tally)) in columns.iter_mut().zip(&tallies).enumerate() {
+            if index == label {
+                column.role = Role::Label;
+            } else if categorical.contains(&index) {
+                column.role = Role::Category;
+            } else if column.role == Role::Category && tally.numbers > tally.words + tally.ids {
+                let (title, word) =
+                    (column.title(index), self.column(index).find(|text| is_word(text)));
+                tracing::warn!(
+                    "column {title} is mostly numbers, but counts as categorical for values such as {}",
+                    quoted(word.unwrap_or(self.first.field(index)))
+                );
+            }
         }
-        columns[label].role = Role::Label;
         Ok(Schema::Table { columns })
     }
 
+    /// Whether the second row is a header, or part of one.
+    fn has_title(&self, tallies: &[Tally]) -> bool {
+        self.rest.first().is_some_and(|second| {
+            let (words, numeric) = words_above_numbers(second, tallies);
+            words > 1 && words * 2 >= numeric
+        })
+    }
+
     fn has_header(&self, tallies: &[Tally], hints: &ColumnHints) -> bool {
-        let is_word = |text: &[u8]| Cell::of(text) == Cell::Word && !is_formatted_number(text);
         let recurs = |index: usize| self.column(index).any(|text| text == self.first.field(index));
 
         let mut names = hints
@@ -172,15 +196,23 @@ impl Sample {
             return true;
         }
 
-        let numeric = || (0..tallies.len()).filter(|&index| tallies[index].is_numeric());
-        let words_above_numbers =
-            numeric().filter(|&index| is_word(self.first.field(index))).count();
-        if numeric().next().is_some() {
+        match words_above_numbers(&self.first, tallies) {
+            (_, 0) => !(0..tallies.len())
+                .any(|index| !self.first.field(index).is_empty() && recurs(index)),
             // One word among many numbers is more likely a bad value than a header.
-            return words_above_numbers * 2 >= numeric().count();
+            (words, numeric) => words * 2 >= numeric,
         }
-        !(0..tallies.len()).any(|index| !self.first.field(index).is_empty() && recurs(index))
     }
+}
+
+fn is_word(text: &[u8]) -> bool {
+    Cell::of(text) == Cell::Word && !is_formatted_number(text)
+}
+
+/// How many numeric columns have a word in `row`, and how many there are.
+fn words_above_numbers(row: &Row, tallies: &[Tally]) -> (usize, usize) {
+    let numeric = || row.fields().zip(tallies).filter(|(_, tally)| tally.is_numeric());
+    (numeric().filter(|(text, _)| is_word(text)).count(), numeric().count())
 }
 
 /// How often each kind of value occurs in a column.

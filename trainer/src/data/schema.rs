@@ -19,12 +19,15 @@ pub(crate) struct Column {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Role {
     Label,
     Number,
     Category,
-    Ignored,
+    /// A first column without a name, as pandas and R write it. It is left out.
+    RowNumber,
+    /// A column with neither name nor values, as from a delimiter at the end of each line.
+    Blank,
 }
 
 impl Column {

@@ -1,5 +1,6 @@
 //! Reads CSV and TSV files whose columns are known.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use twox_hash::XxHash3_64;
@@ -14,8 +15,8 @@ use crate::error::{Place, Result, quoted};
 pub(super) struct TableReader<'a> {
     rows: Rows,
     columns: &'a [Column],
-    /// For each column, the field of this file that holds it.
-    fields: Vec<usize>,
+    /// For each column, the field of this file that holds it. Only unused ones may have none.
+    fields: Vec<Option<usize>>,
     width: usize,
     /// Whether `rows` stands on a first row that proved to be data.
     holds_unread_row: bool,
@@ -39,7 +40,7 @@ impl<'a> TableReader<'a> {
         Ok(Self {
             holds_unread_row: has_rows && header.is_none(),
             width: if header.is_some() { rows.row().len() } else { columns.len() },
-            fields: header.unwrap_or_else(|| (0..columns.len()).collect()),
+            fields: header.unwrap_or_else(|| (0..columns.len()).map(Some).collect()),
             columns,
             rows,
         })
@@ -50,23 +51,32 @@ impl<'a> TableReader<'a> {
         if row.len() != self.width {
             return Err(wrong_width(row.len(), self.width));
         }
-        for (index, (column, &field)) in self.columns.iter().zip(&self.fields).enumerate() {
+        for (index, (column, field)) in self.columns.iter().zip(&self.fields).enumerate() {
+            let text = field.map_or(&[][..], |field| row.field(field));
             match column.role {
                 Role::Label => {
-                    read_label(row.field(field), &mut record.label)?;
+                    read_label(text, &mut record.label)?;
                     if column.name.as_ref() == Some(&record.label)
                         && is_repeated_header(row, self.columns)
                     {
                         return Err("the header is repeated here; remove the line".to_owned());
                     }
                 }
-                Role::Number => record.numbers.push(read_number(row.field(field), column, index)?),
+                Role::Number => record.numbers.push(read_number(text, column, index)?),
                 Role::Category => {
                     // The seed keeps equal values of different columns apart.
                     let seed = record.categories.len() as u64;
-                    record.categories.push(XxHash3_64::oneshot_with_seed(seed, row.field(field)));
+                    record.categories.push(XxHash3_64::oneshot_with_seed(seed, text));
                 }
-                Role::Ignored => {}
+                Role::Blank if !text.is_empty() => {
+                    return Err(format!(
+                        "column {} is empty in the first rows, but here it is {}; \
+                         give the column a name, or its number in --categorical",
+                        column.title(index),
+                        quoted(text)
+                    ));
+                }
+                Role::RowNumber | Role::Blank => {}
             }
         }
         Ok(())
@@ -99,8 +109,8 @@ fn is_repeated_header(row: &Row, columns: &[Column]) -> bool {
 }
 
 /// The field that holds each column, or `None` if the row names too few of them to be a header.
-fn match_header(row: &Row, columns: &[Column]) -> Result<Option<Vec<usize>>, String> {
-    let mut unclaimed = std::collections::HashMap::<_, Vec<usize>>::new();
+fn match_header(row: &Row, columns: &[Column]) -> Result<Option<Vec<Option<usize>>>, String> {
+    let mut unclaimed = HashMap::<_, Vec<usize>>::new();
     for field in (0..row.len()).rev() {
         unclaimed.entry(String::from_utf8_lossy(row.field(field))).or_default().push(field);
     }
@@ -109,16 +119,14 @@ fn match_header(row: &Row, columns: &[Column]) -> Result<Option<Vec<usize>>, Str
     if found.iter().flatten().count() * 2 <= columns.len() {
         return Ok(None);
     }
-    let fields =
-        columns.iter().zip(found).enumerate().map(|(index, (column, field))| match field {
-            Some(field) => Ok(field),
-            None if column.role == Role::Ignored => Ok(0),
-            None => Err(format!(
-                "the header lacks column {} of the training data; add or rename it",
-                column.title(index)
-            )),
-        });
-    fields.collect::<Result<_, _>>().map(Some)
+    let is_needed = |column: &Column| !matches!(column.role, Role::RowNumber | Role::Blank);
+    match (0..columns.len()).find(|&index| found[index].is_none() && is_needed(&columns[index])) {
+        Some(index) => Err(format!(
+            "the header lacks column {} of the training data; add or rename it",
+            columns[index].title(index)
+        )),
+        None => Ok(Some(found)),
+    }
 }
 
 fn read_number(text: &[u8], column: &Column, index: usize) -> Result<f32, String> {

@@ -111,6 +111,7 @@ fn a_table_reads_the_same_however_it_was_saved() {
         "\u{feff}age,city,label\r\n20,Oslo,0\r\n\r\n40,Rome,1\r\n,,\r\n20,Rome,1\r\n40,Oslo,0\r\n",
         "age\tcity\tlabel\n20\t\"Oslo\"\t-1\n40\tRome\t+1\n20\tRome\t1.0\n40\tOslo\t-1\n",
         "20, Oslo, <=50K\n40, Rome, >50K\n20, \"Rome\", >50K\n40, Oslo, <=50K\n\n",
+        "20|Oslo|0|\n40|Rome|1|\n20|Rome|1|\n40|Oslo|0|\n",
         "Target;age;city;\nNo;2e1;Oslo;\nYES;40.0;Rome;\nyes;20;Rome;\nno;40;Oslo;\n",
         ",age,city,bought\n0,20,Oslo,False\n1,40,Rome,True\n2,20,Rome,True\n3,40,Oslo,False\n",
     ] {
@@ -141,6 +142,14 @@ fn columns_are_chosen_by_name_or_number() {
         scratch.message(scratch.share(&[PEOPLE], WHOLE)),
         r#"train0:1: --label "lable" is not a column; give a number from 1 to 3, or one of "age", "city", "label""#
     );
+}
+
+#[test]
+fn a_late_value_in_a_blank_column_is_not_dropped() {
+    let scratch = Scratch::new();
+    let content = "1,,0\n2,,1\n".repeat(6_000) + "1,late,0\n";
+    let message = scratch.message(scratch.share(&[content], WHOLE));
+    assert!(message.starts_with("train0:12001: column 2 is empty in the first rows"), "{message}");
 }
 
 #[test]
@@ -202,6 +211,7 @@ fn a_file_that_cannot_be_learned_from_is_refused() {
         (b"".as_slice(), "there are no records"),
         (b"x,label\n", "there are no records"),
         (b"1,a\n2,a\n", r#"every label is "a""#),
+        (b"Report,,\nx,z,label\n1,2,0\n3,4,1\n", "train0:1: the next row looks like a header"),
         (b"1 2 3\n4 5 6\n", "only one field"),
         (b"\xff\xfe1\0,\0", "UTF-16"),
         (b"\x1f\x8b\x08\0\0\0\0\0", "cannot read"),

@@ -1,0 +1,164 @@
+//! A whole job on loopback, with a thread for each trainer.
+
+use std::fs;
+use std::num::NonZeroU32;
+use std::panic::{self, AssertUnwindSafe};
+use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use outrigger_pserver::{Client, ClientOptions, Outcome, Pserver, SERVICE, Stopper};
+use outrigger_trainer::{ColumnHints, Options, Prepared, Progress, Report, Result, Trainer};
+use outrigger_transport::{Address, TransportKind};
+use tempfile::TempDir;
+
+pub fn example(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples").join(name)
+}
+
+fn network() -> outrigger_transport::Options {
+    let mut options =
+        outrigger_transport::Options::new(TransportKind::Tcp.open().unwrap(), SERVICE);
+    options.reconnect_timeout = Duration::from_secs(30);
+    options
+}
+
+/// A pserver with one shard, which can be stopped and started again on its port.
+pub struct Shard {
+    address: Address,
+    folder: TempDir,
+    running: Option<(Stopper, JoinHandle<Result<Outcome, outrigger_pserver::Error>>)>,
+}
+
+impl Shard {
+    pub fn start(count: usize) -> Vec<Self> {
+        let start = |_| {
+            let mut shard = Self {
+                address: Address::new("127.0.0.1", 0),
+                folder: TempDir::new().unwrap(),
+                running: None,
+            };
+            shard.restart();
+            shard
+        };
+        (0..count).map(start).collect()
+    }
+
+    pub fn addresses(shards: &[Self]) -> Vec<Address> {
+        shards.iter().map(|shard| shard.address.clone()).collect()
+    }
+
+    pub fn restart(&mut self) {
+        self.stop();
+        let pserver = Pserver::bind(&self.address, 1, self.folder.path(), &network()).unwrap();
+        self.address = pserver.addresses()[0].into();
+        self.running = Some((pserver.stopper(), thread::spawn(|| pserver.run())));
+    }
+
+    fn stop(&mut self) {
+        if let Some((stopper, thread)) = self.running.take() {
+            stopper.stop();
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Shard {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+pub struct Job {
+    pub options: Options,
+    scratch: TempDir,
+}
+
+impl Job {
+    /// A job that is tested on its own training data.
+    pub fn new(model: PathBuf, data: &str, trainers: u32) -> Self {
+        let scratch = TempDir::new().unwrap();
+        let data_path = scratch.path().join("data.txt");
+        fs::write(&data_path, data).unwrap();
+        let options = Options {
+            model,
+            train_data: vec![data_path.clone()],
+            test_data: vec![data_path],
+            columns: ColumnHints::default(),
+            save_dir: scratch.path().join("output"),
+            rank: 0,
+            trainers: NonZeroU32::new(trainers).unwrap(),
+            seed: 1,
+            passes: 2.try_into().ok(),
+            batch_size: 10.try_into().ok(),
+            checkpoint_period: 4.try_into().ok(),
+            replay_memory: 1 << 30,
+        };
+        Self { options, scratch }
+    }
+
+    pub fn edit_model(&mut self, from: &str, to: &str) {
+        let text = fs::read_to_string(&self.options.model).unwrap();
+        assert!(text.contains(from));
+        self.options.model = self.scratch.path().join("model.toml");
+        fs::write(&self.options.model, text.replace(from, to)).unwrap();
+    }
+
+    pub fn prepare(&self, rank: u32) -> Result<Prepared> {
+        Trainer::prepare(Options { rank, ..self.options.clone() })
+    }
+
+    pub fn run_rank(
+        &self,
+        rank: u32,
+        shards: &[Address],
+        observe: impl FnMut(Progress),
+    ) -> Result<Report> {
+        let Prepared::Ready(trainer) = self.prepare(rank)? else { panic!("the job has finished") };
+        let mut client = ClientOptions::new(shards.to_vec(), rank);
+        client.replay_memory = self.options.replay_memory;
+        trainer.run(&mut Client::connect(&client, &network())?, observe)
+    }
+
+    /// Runs a rank until it has pushed `step`, and there drops it without a word to anyone.
+    pub fn kill_rank_at(&self, step: u64, rank: u32, shards: &[Address]) {
+        struct Killed;
+        let observe = |progress: Progress| {
+            if progress.step == step {
+                panic::resume_unwind(Box::new(Killed));
+            }
+        };
+        let outcome =
+            panic::catch_unwind(AssertUnwindSafe(|| self.run_rank(rank, shards, observe)));
+        assert!(outcome.is_err_and(|payload| payload.is::<Killed>()));
+    }
+
+    /// Runs the ranks above 0 undisturbed, while `rank_0` does as it likes. Results are by rank.
+    pub fn run_beside(
+        &self,
+        shards: &[Address],
+        rank_0: impl FnOnce() -> Result<Report>,
+    ) -> Vec<Result<Report>> {
+        thread::scope(|scope| {
+            let others: Vec<_> = (1..self.options.trainers.get())
+                .map(|rank| scope.spawn(move || self.run_rank(rank, shards, drop)))
+                .collect();
+            [rank_0()]
+                .into_iter()
+                .chain(others.into_iter().map(|rank| rank.join().unwrap()))
+                .collect()
+        })
+    }
+
+    /// Runs the job undisturbed, and returns rank 0's report.
+    pub fn run(&self, shards: usize) -> Report {
+        let shards = Shard::start(shards);
+        let addresses = Shard::addresses(&shards);
+        let reports = self.run_beside(&addresses, || self.run_rank(0, &addresses, drop));
+        reports.into_iter().collect::<Result<Vec<_>>>().unwrap().remove(0)
+    }
+
+    pub fn model(&self) -> Vec<u8> {
+        fs::read(self.options.model_path()).unwrap()
+    }
+}
