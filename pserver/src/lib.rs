@@ -45,6 +45,8 @@ mod job;
 mod placement;
 mod server;
 mod shard;
+#[cfg(test)]
+mod simulator;
 mod store;
 mod wire;
 

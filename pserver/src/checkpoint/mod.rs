@@ -1,6 +1,7 @@
 //! Checkpoints: the tasks that a shard gives its disk, and the folder that carries them out.
 
 mod blocks;
+mod directory;
 mod folder;
 mod format;
 #[cfg(test)]
@@ -9,7 +10,8 @@ mod tests;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub use folder::Folder;
+pub use directory::Directory;
+pub use folder::{Files, Folder, NewFile, is_checkpoint_name};
 
 use crate::store::{Identity, Snapshot, Store};
 

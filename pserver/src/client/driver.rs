@@ -4,10 +4,10 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 use mio::Token;
-use outrigger_transport::{Address, Link, Options, Poller};
+use outrigger_transport::{Link, Options, Poller, Pool};
 
 use super::session::{Action, Session};
-use crate::Error;
+use crate::{ClientOptions, Error};
 
 /// How long shards are missing before the first line says so, and between two lines.
 const FIRST_REPORT: Duration = Duration::from_secs(2);
@@ -27,15 +27,25 @@ pub struct Driver {
 
 impl Driver {
     pub fn new(
-        session: Session,
-        shards: Vec<(String, Address)>,
+        client: &ClientOptions,
         options: &Options,
+        pool: Pool,
+        now: Instant,
     ) -> Result<Self, Error> {
-        let (poller, now) = (Poller::new()?, Instant::now());
-        let link = |(index, (name, address))| {
-            Link::new(name, address, options, &poller, Token(index), now)
+        let poller = Poller::new()?;
+        let link = |(index, address)| {
+            Link::new(
+                format!("shard {index} ({address})"),
+                address,
+                options,
+                &poller,
+                Token(index),
+                now,
+            )
         };
-        let links = shards.into_iter().enumerate().map(link).collect();
+        let links: Vec<_> = client.addresses()?.into_iter().enumerate().map(link).collect();
+        let names = links.iter().map(|link| link.peer().to_owned()).collect();
+        let session = Session::new(client.rank, client.layout(), names, client.replay_memory, pool);
         Ok(Self {
             session,
             links,
@@ -141,6 +151,11 @@ impl Driver {
         if let Err(error) = self.poller.wait(until, notify) {
             self.fail(error.into());
         }
+    }
+
+    #[cfg(test)]
+    pub fn notify(&mut self, token: Token, readiness: outrigger_transport::Readiness) {
+        self.links[token.0].notify(readiness);
     }
 
     /// When the links next need a turn, even with no event.

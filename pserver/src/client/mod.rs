@@ -1,9 +1,9 @@
 //! A trainer's door to the shards. Its calls wait; reconnecting and replaying happen behind them.
 
 mod background;
-mod driver;
-mod keys;
-mod session;
+pub(crate) mod driver;
+pub(crate) mod keys;
+pub(crate) mod session;
 mod tensors;
 
 use std::collections::HashSet;
@@ -21,10 +21,9 @@ use crate::{Error, Job, Severity};
 use background::SharedDriver;
 use driver::Driver;
 use keys::Router;
-use session::Session;
 
 /// How long a trainer that leaves waits for the shards to hear of it.
-const PARTING: Duration = Duration::from_secs(3);
+pub(crate) const PARTING: Duration = Duration::from_secs(3);
 
 /// Where the shards are, and which trainer this is. Start from [`ClientOptions::new`].
 #[derive(Clone, Debug)]
@@ -47,6 +46,26 @@ impl ClientOptions {
     /// No sparse-only shards, and the default replay memory.
     pub fn new(shards: Vec<Address>, rank: u32) -> Self {
         Self { shards, sparse_shards: Vec::new(), rank, replay_memory: Self::DEFAULT_REPLAY_MEMORY }
+    }
+
+    fn layout(&self) -> Layout {
+        Layout { dense: self.shards.len() as u32, sparse: self.sparse_shards.len() as u32 }
+    }
+
+    /// Every shard, in the order of their numbers.
+    fn addresses(&self) -> Result<Vec<Address>, Error> {
+        if self.shards.is_empty() {
+            return Err(Error::Invalid(
+                "a job needs at least one shard for dense tables; check --pservers".into(),
+            ));
+        }
+        let (all, mut seen) = ([&self.shards[..], &self.sparse_shards].concat(), HashSet::new());
+        match all.iter().find(|address| !seen.insert(*address)) {
+            Some(twice) => {
+                Err(Error::Invalid(format!("{twice} is listed as two shards; check --pservers")))
+            }
+            None => Ok(all),
+        }
     }
 }
 
@@ -94,38 +113,13 @@ pub struct Client {
 impl Client {
     /// Starts to dial the shards, and returns at once.
     pub fn connect(client: &ClientOptions, options: &Options) -> Result<Self, Error> {
-        let addresses: Vec<_> =
-            client.shards.iter().chain(&client.sparse_shards).cloned().collect();
-        if client.shards.is_empty() {
-            return Err(Error::Invalid(
-                "a job needs at least one shard for dense tables; check --pservers".into(),
-            ));
-        }
-        let mut seen = HashSet::new();
-        if let Some(twice) = addresses.iter().find(|address| !seen.insert(*address)) {
-            return Err(Error::Invalid(format!(
-                "{twice} is listed as two shards; check --pservers"
-            )));
-        }
-        let layout =
-            Layout { dense: client.shards.len() as u32, sparse: client.sparse_shards.len() as u32 };
-        let names: Vec<_> = addresses
-            .iter()
-            .enumerate()
-            .map(|(index, address)| format!("shard {index} ({address})"))
-            .collect();
         let pool = Pool::new();
-        let session =
-            Session::new(client.rank, layout, names.clone(), client.replay_memory, pool.clone());
-        let driver = SharedDriver::start(Driver::new(
-            session,
-            names.into_iter().zip(addresses).collect(),
-            options,
-        )?)?;
+        let driver =
+            SharedDriver::start(Driver::new(client, options, pool.clone(), Instant::now())?)?;
         Ok(Self {
             driver,
             rank: client.rank,
-            layout,
+            layout: client.layout(),
             pool,
             router: Mutex::default(),
             patience: options.reconnect_timeout,
@@ -185,7 +179,9 @@ impl Client {
     /// Waits until every shard has applied all earlier steps, and gives the weights. It changes
     /// nothing, and may be repeated within a step.
     pub fn pull(&mut self, wants: &[Want<'_>]) -> Result<Pulled, Error> {
-        pull(&mut self.driver.enter(), wants)
+        let mut driver = self.driver.enter();
+        driver.session.pull(wants)?;
+        driver.wait(|session, _| session.poll_pulled())
     }
 
     /// Up to `limit` rows of a sparse table at the present step, in key order, from above `after`.
@@ -198,11 +194,7 @@ impl Client {
 
     /// Sends some of this step's gradients ahead. They count only once [`push`](Self::push) follows.
     pub fn push_part(&mut self, gradients: Vec<Gradient>) -> Result<(), Error> {
-        let mut driver = self.driver.enter();
-        self.prepare_push(&mut driver, &gradients)?;
-        driver.session.push(&gradients, None)?;
-        driver.turn(Instant::now());
-        Ok(())
+        self.send(&gradients, None)
     }
 
     /// Ends this step. `weight` is the batch's samples, or 0 from a rank that has no batch left.
@@ -233,7 +225,7 @@ impl Client {
         if !self.driver.enter().session.is_finished() {
             self.close_step(StepKind::Last, &[], 0, state)?;
         }
-        self.driver.enter().wait(|session, now| session.poll_base(session.step(), now))
+        self.driver.enter().wait(|session, now| session.poll_finished(now))
     }
 
     /// Tells the shards that answer within three seconds that this rank has recorded its result.
@@ -256,23 +248,6 @@ impl Client {
         failure.into_error()
     }
 
-    fn prepare_push(&self, driver: &mut Driver, gradients: &[Gradient]) -> Result<(), Error> {
-        driver.take_failure()?;
-        // The pull keeps this trainer within one step of every shard.
-        if !driver.session.has_pulled() {
-            pull(driver, &[])?;
-        }
-        match driver.session.find_non_finite(gradients)? {
-            None => Ok(()),
-            Some(table) => {
-                let cause = format!(
-                    "the gradient of table {table:?} is not finite; lower the learning rate, or check the data"
-                );
-                Err(self.abort_with(driver, Severity::Fatal, &cause))
-            }
-        }
-    }
-
     fn close_step(
         &self,
         kind: StepKind,
@@ -283,21 +258,26 @@ impl Client {
         // Outside the lock, since the caller may take long over it.
         let makes_checkpoint = self.driver.enter().session.makes_checkpoint(kind);
         let state = if makes_checkpoint { state() } else { Vec::new() };
+        self.send(gradients, Some((kind, weight, &state)))
+    }
 
+    fn send(
+        &self,
+        gradients: &[Gradient],
+        close: Option<(StepKind, u64, &[u8])>,
+    ) -> Result<(), Error> {
         let mut driver = self.driver.enter();
-        self.prepare_push(&mut driver, gradients)?;
-        if makes_checkpoint {
-            driver.wait(|session, now| session.poll_base(session.previous_checkpoint(), now))?;
+        driver.wait(|session, now| session.poll_may_push(close.map(|(kind, ..)| kind), now))?;
+        if let Some(table) = driver.session.find_non_finite(gradients)? {
+            let cause = format!(
+                "the gradient of table {table:?} is not finite; lower the learning rate, or check the data"
+            );
+            return Err(self.abort_with(&mut driver, Severity::Fatal, &cause));
         }
-        driver.session.push(gradients, Some((kind, weight, &state)))?;
+        driver.session.push(gradients, close)?;
         driver.turn(Instant::now());
         Ok(())
     }
-}
-
-fn pull(driver: &mut Driver, wants: &[Want<'_>]) -> Result<Pulled, Error> {
-    driver.session.pull(wants)?;
-    driver.wait(|session, _| session.poll_pulled())
 }
 
 fn leave(driver: &mut Driver, failure: Option<Failure>) {

@@ -1,97 +1,48 @@
-//! Runs one shard: connects its state machine to a port, a disk thread and the clock.
+//! Connects a shard's state machine to its port. No clock, no disk, and no blocking.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread;
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use outrigger_transport::{Disconnect, Event, Poller, Pool, Server};
+use outrigger_transport::{Disconnect, Event, Server};
 
-use super::Outcome;
 use crate::Error;
-use crate::checkpoint::{DiskDone, DiskTask, Folder};
+use crate::checkpoint::DiskTask;
 use crate::shard::{Action, Shard};
 
 /// How long an ended shard stays to tell its trainers, at most.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 
-/// A shard that has its port and its folder, and does not serve yet.
-pub struct BoundShard {
+pub struct Driver {
+    pub shard: Shard,
     pub server: Server,
-    pub poller: Poller,
-    pub folder: Folder,
-    pub patience: Duration,
-}
-
-struct Driver {
-    shard: Shard,
-    server: Server,
-    poller: Poller,
-    tasks: Sender<DiskTask>,
-    results: Receiver<Result<DiskDone, Error>>,
+    /// For the caller to carry out in order, and to report to the shard.
+    pub disk_tasks: VecDeque<DiskTask>,
     exit: Option<(Result<(), Error>, Instant)>,
 }
 
-impl BoundShard {
-    pub fn run(self, stop: &AtomicBool) -> Result<Outcome, Error> {
-        let Self { server, poller, folder, patience } = self;
-        let pool = Pool::new();
-        let shard =
-            Shard::new(folder.path().display().to_string(), patience, pool.clone(), Instant::now());
-        let ((tasks, queued), (finished, results)) = (mpsc::channel(), mpsc::channel());
-        let (waker, span) = (poller.waker(), tracing::Span::current());
-        let work_on_disk = move || {
-            let _span = span.enter();
-            for task in queued {
-                let _ = finished.send(folder.perform(task, &pool));
-                let _ = waker.wake();
-            }
-        };
-        thread::scope(|scope| {
-            let disk = thread::Builder::new().name("disk".into()).spawn_scoped(scope, work_on_disk);
-            disk.map_err(Error::system("start a thread"))?;
-            Driver { shard, server, poller, tasks, results, exit: None }.run(stop)
-        })
-    }
-}
-
 impl Driver {
-    fn run(mut self, stop: &AtomicBool) -> Result<Outcome, Error> {
-        loop {
-            let now = Instant::now();
-            let turned = self.turn(now);
-            let is_stopping = stop.load(Ordering::Relaxed);
-            let is_over = |(_, until): &mut (_, Instant)| {
-                is_stopping || self.server.is_empty() || now >= *until
-            };
-            if let Some((result, _)) = self.exit.take_if(is_over) {
-                return result.map(|()| Outcome::Finished);
-            }
-            if is_stopping {
-                return Ok(Outcome::Stopped);
-            }
-            turned?;
-            let until = if self.shard.has_work() {
-                now
-            } else {
-                self.server.wake_at(now).min(self.shard.wake_at())
-            };
-            self.poller
-                .wait(Some(until), |token, readiness| self.server.notify(token, readiness))?;
-        }
+    pub fn new(shard: Shard, server: Server) -> Self {
+        Self { shard, server, disk_tasks: VecDeque::new(), exit: None }
     }
 
-    fn turn(&mut self, now: Instant) -> Result<(), Error> {
-        while let Ok(result) = self.results.try_recv() {
-            self.shard.handle_disk(result?, now);
-        }
+    /// Does what is due. Once the shard has ended and said so to its trainers, gives the result.
+    pub fn turn(&mut self, now: Instant) -> Option<Result<(), Error>> {
         self.exchange(now);
         self.shard.handle_timeout(now);
-        if self.shard.has_work() {
-            self.shard.work(now);
-        }
+        self.shard.work(now);
         self.exchange(now);
-        Ok(())
+        self.exit
+            .take_if(|(_, until)| self.server.is_empty() || now >= *until)
+            .map(|(result, _)| result)
+    }
+
+    /// The result of a shard that has ended, without waiting for its trainers.
+    pub fn into_result(self) -> Option<Result<(), Error>> {
+        self.exit.map(|(result, _)| result)
+    }
+
+    pub fn wake_at(&self, now: Instant) -> Instant {
+        if self.shard.has_work() { now } else { self.server.wake_at(now).min(self.shard.wake_at()) }
     }
 
     /// Moves actions out and events in, until the server has no more.
@@ -117,7 +68,7 @@ impl Driver {
             }
             Action::Close(id) => self.server.close(id),
             Action::CloseGently(id) => self.server.close_gently(id, now),
-            Action::Disk(task) => drop(self.tasks.send(task)),
+            Action::Disk(task) => self.disk_tasks.push_back(task),
             Action::Exit(result) => self.exit = Some((result, now + LAST_WORDS)),
         }
     }

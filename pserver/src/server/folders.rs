@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use crate::Error;
-use crate::checkpoint::Folder;
+use crate::checkpoint::is_checkpoint_name;
 
 const PREFIX: &str = "shard-";
 
@@ -20,10 +20,10 @@ pub fn choose(save_dir: &Path, addresses: &[SocketAddr]) -> Result<Vec<PathBuf>,
     if own.iter().any(|folder| folder.exists()) {
         return Ok(own);
     }
-    let entries = fs::read_dir(save_dir).into_iter().flatten().flatten();
-    let shards = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX));
+    let shards =
+        names_in(save_dir).filter(|name| name.starts_with(PREFIX)).map(|name| save_dir.join(name));
     let mut earlier: Vec<_> =
-        shards.map(|entry| entry.path()).filter(|path| Folder::holds_a_job(path)).collect();
+        shards.filter(|folder| names_in(folder).any(|name| is_checkpoint_name(&name))).collect();
     // Shorter first, so that port 9999 comes before 10000.
     earlier.sort_by_key(|path| (path.as_os_str().len(), path.clone()));
     match earlier.len() {
@@ -35,4 +35,13 @@ pub fn choose(save_dir: &Path, addresses: &[SocketAddr]) -> Result<Vec<PathBuf>,
             earlier[0], own[0]
         ))),
     }
+}
+
+/// Nothing if it cannot be read. Making the shard's own folder will say why.
+fn names_in(folder: &Path) -> impl Iterator<Item = String> {
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok())
 }

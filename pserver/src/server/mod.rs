@@ -1,7 +1,8 @@
 //! A pserver process's shards: a port, a folder and a thread for each.
 
-mod driver;
+pub(crate) mod driver;
 mod folders;
+mod threads;
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -14,8 +15,8 @@ use mio::Waker;
 use outrigger_transport::{Address, Options, Poller, Server};
 
 use crate::Error;
-use crate::checkpoint::Folder;
-use driver::BoundShard;
+use crate::checkpoint::{Directory, Folder};
+use threads::BoundShard;
 
 /// One or more shards, ready to serve. They need no model: the first trainer brings the job.
 pub struct Pserver {
@@ -79,7 +80,7 @@ impl Pserver {
         for ((server, poller), path) in
             ports.into_iter().zip(folders::choose(save_dir, &addresses)?)
         {
-            let folder = Folder::open(path, stopper.stop.clone())?;
+            let folder = Folder::new(Directory::lock(&path, stopper.stop.clone())?, path);
             shards.push(BoundShard { server, poller, folder, patience: options.reconnect_timeout });
         }
         Ok(Self { shards, stopper })

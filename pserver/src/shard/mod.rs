@@ -148,6 +148,11 @@ impl Shard {
         self.serve_all();
     }
 
+    #[cfg(test)]
+    pub fn version(&self) -> Option<u64> {
+        self.store.as_ref().map(Store::version)
+    }
+
     /// Whether `work` has something to do.
     pub fn has_work(&self) -> bool {
         matches!(self.activity, Activity::Applying(_) | Activity::Sorting(_))
@@ -259,7 +264,6 @@ impl Shard {
         rank.inspect(|&rank| self.seats.leave(rank, self.now))
     }
 
-    /// Ends the job for everyone.
     fn abort(&mut self, failure: Failure) {
         self.end(Some(failure));
     }

@@ -49,7 +49,7 @@ impl Session {
             let claim =
                 Claim { rank: self.rank, id: self.id, place, run: self.run.map(|run| run.id) };
             let (ask, expects) = match phase {
-                Phase::Checking => (Ask::Check(claim), Expects::Checked),
+                Phase::Checking | Phase::Rechecking => (Ask::Check(claim), Expects::Checked),
                 _ => (Ask::Claim(claim), Expects::Listed),
             };
             self.ask(shard, ask.with_body(vec![job.clone()]), expects);
@@ -74,7 +74,7 @@ impl Session {
         }
         match self.phase {
             _ if !self.is_answered() => Ok(()),
-            Phase::Checking => self.compare_runs(),
+            Phase::Checking | Phase::Rechecking => self.compare_runs(),
             Phase::Founding => self.enter(Phase::Claiming),
             Phase::Claiming => self.become_member(),
             _ => Ok(()),
@@ -90,6 +90,9 @@ impl Session {
         if let Some(blank) = self.peers.iter().find(|peer| run_of(peer).is_none())
             && let Some(ahead) = self.peers.iter().find(|peer| checked(peer).1 > 0)
         {
+            if self.phase == Phase::Checking {
+                return self.enter(Phase::Rechecking);
+            }
             return Err(Error::Inconsistent(format!(
                 "{} has nothing in {:?}, but {} is at step {}; check --pservers, restore that folder, or start all afresh in a new --save_dir",
                 blank.name,

@@ -59,6 +59,8 @@ enum Phase {
     /// Not part of the job, so connections open with no hello.
     Outside,
     Checking,
+    /// One shard had no job while another had taken steps. The first answer may just be old.
+    Rechecking,
     /// Claiming shard 0 alone, which decides the id and the period of a new run.
     Founding,
     Claiming,

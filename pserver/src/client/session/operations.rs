@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Buf, BufMut};
 
-use super::peer::{Expects, Stage};
+use super::peer::{Expects, Peer, Stage};
 use super::{Phase, Session};
 use crate::client::tensors::{self, Page, Selection};
 use crate::client::{Gradient, Pulled, Resume, Rows, Want};
@@ -33,10 +33,6 @@ impl Session {
 
     pub fn is_finished(&self) -> bool {
         self.is_finished
-    }
-
-    pub fn has_pulled(&self) -> bool {
-        self.has_pulled
     }
 
     /// The job, if this trainer may take its next step.
@@ -80,6 +76,7 @@ impl Session {
         let (step, keeper) = (self.step(), self.layout.shard_of_rank(self.rank));
         if let Some((Answer::Pulled(progress), body)) = self.peers[keeper].reply.take() {
             (self.must_resume, self.has_pulled, self.is_finished) = (false, true, progress.is_last);
+            self.take_replies().for_each(drop);
             return Ok(Some(Resume { step, state: body[0].to_vec(), finished: progress.is_last }));
         }
         for shard in 0..self.peers.len() {
@@ -174,13 +171,36 @@ impl Session {
         kind == StepKind::Last || (self.step() + 1).is_multiple_of(self.period())
     }
 
-    /// The checkpoint that must be the base before another is made.
-    pub fn previous_checkpoint(&self) -> u64 {
-        self.step() - self.step() % self.period()
+    /// Waits for what must come before a push, or before the part that closes it as `kind`.
+    pub fn poll_may_push(
+        &mut self,
+        kind: Option<StepKind>,
+        now: Instant,
+    ) -> Result<Option<()>, Error> {
+        // The pull keeps this trainer within one step of every shard.
+        if !self.has_pulled {
+            if !self.peers.iter().any(Peer::is_pulling) {
+                self.pull(&[])?;
+            }
+            if self.poll_pulled()?.is_none() {
+                return Ok(None);
+            }
+        }
+        match kind {
+            Some(kind) if self.makes_checkpoint(kind) => {
+                self.poll_base(self.step() - self.step() % self.period(), now)
+            }
+            _ => self.job().map(|_| Some(())),
+        }
+    }
+
+    /// Waits until the last step, which has been pushed, is on every shard's disk.
+    pub fn poll_finished(&mut self, now: Instant) -> Result<Option<()>, Error> {
+        self.poll_base(self.step(), now)
     }
 
     /// Repeats List until the base has reached `version`.
-    pub fn poll_base(&mut self, version: u64, now: Instant) -> Result<Option<()>, Error> {
+    fn poll_base(&mut self, version: u64, now: Instant) -> Result<Option<()>, Error> {
         self.job()?;
         if !self.is_answered() {
             return Ok(None);
@@ -216,7 +236,7 @@ impl Session {
     }
 
     /// Adds a part to the present step's push and, given a kind, a weight and a state, closes it.
-    /// The caller has pulled and, if this makes a checkpoint, waited for the previous one.
+    /// Call it once `poll_may_push` allows.
     pub fn push(
         &mut self,
         gradients: &[Gradient],

@@ -73,6 +73,12 @@ impl Peer {
         }
     }
 
+    /// Whether a pull is open, or answered and not yet collected.
+    pub fn is_pulling(&self) -> bool {
+        matches!(self.question, Some(Question { expects: Expects::Weights { .. }, .. }))
+            || matches!(self.reply, Some((Answer::Pulled(_), _)))
+    }
+
     /// Checks an answer against the open question, and gives the buffers for its body.
     pub fn land(
         &mut self,

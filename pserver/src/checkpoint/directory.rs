@@ -1,0 +1,114 @@
+//! A shard's folder on a real file system, locked against other processes.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::{Files, NewFile};
+use crate::Error;
+
+pub struct Directory {
+    path: PathBuf,
+    /// The kernel releases the lock when this closes, however the process ends.
+    _lock: File,
+    /// Cuts a long read or write short.
+    stop: Arc<AtomicBool>,
+}
+
+struct StoppableFile {
+    file: File,
+    stop: Arc<AtomicBool>,
+}
+
+impl Directory {
+    /// Creates the folder if need be.
+    pub fn lock(path: &Path, stop: Arc<AtomicBool>) -> Result<Self, Error> {
+        create_durably(path).map_err(Error::disk("create", path))?;
+        let lock_path = path.join("lock");
+        let lock = File::create(&lock_path).map_err(Error::disk("create", &lock_path))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path: path.to_owned(), _lock: lock, stop }),
+            Err(TryLockError::WouldBlock) => Err(Error::Locked { folder: path.to_owned() }),
+            Err(TryLockError::Error(cause)) => Err(Error::disk("lock", &lock_path)(cause)),
+        }
+    }
+}
+
+impl Files for Directory {
+    fn names(&self) -> io::Result<Vec<String>> {
+        fs::read_dir(&self.path)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect()
+    }
+
+    fn open(&self, name: &str) -> io::Result<Box<dyn Read>> {
+        Ok(Box::new(StoppableFile {
+            file: File::open(self.path.join(name))?,
+            stop: self.stop.clone(),
+        }))
+    }
+
+    fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
+        Ok(Box::new(StoppableFile {
+            file: File::create(self.path.join(name))?,
+            stop: self.stop.clone(),
+        }))
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        fs::rename(self.path.join(from), self.path.join(to))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        fs::remove_file(self.path.join(name))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        sync_folder(&self.path)
+    }
+}
+
+fn sync_folder(path: &Path) -> io::Result<()> {
+    File::open(if path.as_os_str().is_empty() { Path::new(".") } else { path })?.sync_all()
+}
+
+/// A checkpoint survives a power cut only if every new folder above it does.
+fn create_durably(path: &Path) -> io::Result<()> {
+    let missing: Vec<_> = path.ancestors().take_while(|folder| !folder.exists()).collect();
+    fs::create_dir_all(path)?;
+    missing.into_iter().filter_map(Path::parent).try_for_each(sync_folder)
+}
+
+impl StoppableFile {
+    fn file(&self) -> io::Result<&File> {
+        if self.stop.load(Ordering::Relaxed) {
+            Err(io::Error::other("the pserver is stopping"))
+        } else {
+            Ok(&self.file)
+        }
+    }
+}
+
+impl Read for StoppableFile {
+    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        self.file()?.read(target)
+    }
+}
+
+impl Write for StoppableFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file()?.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl NewFile for StoppableFile {
+    fn sync(&mut self) -> io::Result<()> {
+        self.file()?.sync_all()
+    }
+}

@@ -1,0 +1,74 @@
+//! Runs one shard on the real clock: its own thread, and one for its disk.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use outrigger_transport::{Poller, Pool, Server};
+
+use super::Outcome;
+use super::driver::Driver;
+use crate::Error;
+use crate::checkpoint::{DiskDone, DiskTask, Folder};
+use crate::shard::Shard;
+
+/// A shard that has its port and its folder, and does not serve yet.
+pub struct BoundShard {
+    pub server: Server,
+    pub poller: Poller,
+    pub folder: Folder,
+    pub patience: Duration,
+}
+
+impl BoundShard {
+    pub fn run(self, stop: &AtomicBool) -> Result<Outcome, Error> {
+        let Self { server, poller, folder, patience } = self;
+        let pool = Pool::new();
+        let shard =
+            Shard::new(folder.path().display().to_string(), patience, pool.clone(), Instant::now());
+        let ((tasks, queued), (finished, results)) = (mpsc::channel(), mpsc::channel());
+        let (waker, span) = (poller.waker(), tracing::Span::current());
+        let work_on_disk = move || {
+            let _span = span.enter();
+            for task in queued {
+                let _ = finished.send(folder.perform(task, &pool));
+                let _ = waker.wake();
+            }
+        };
+        thread::scope(|scope| {
+            let disk = thread::Builder::new().name("disk".into()).spawn_scoped(scope, work_on_disk);
+            disk.map_err(Error::system("start a thread"))?;
+            serve(Driver::new(shard, server), poller, tasks, results, stop)
+        })
+    }
+}
+
+fn serve(
+    mut driver: Driver,
+    mut poller: Poller,
+    tasks: Sender<DiskTask>,
+    results: Receiver<Result<DiskDone, Error>>,
+    stop: &AtomicBool,
+) -> Result<Outcome, Error> {
+    let result = loop {
+        let (now, done) = (Instant::now(), results.try_recv().ok());
+        // After the receive, since stopping makes the disk's task fail.
+        if stop.load(Ordering::Relaxed) {
+            break driver.into_result();
+        }
+        let may_have_more = done.is_some();
+        if let Some(done) = done {
+            driver.shard.handle_disk(done?, now);
+        }
+        if let Some(result) = driver.turn(now) {
+            break Some(result);
+        }
+        for task in driver.disk_tasks.drain(..) {
+            let _ = tasks.send(task);
+        }
+        let until = if may_have_more { now } else { driver.wake_at(now) };
+        poller.wait(Some(until), |token, readiness| driver.server.notify(token, readiness))?;
+    };
+    result.map_or(Ok(Outcome::Stopped), |result| result.map(|()| Outcome::Finished))
+}

@@ -1,0 +1,42 @@
+//! Every choice that a simulation makes, from one seed.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::{Rng, SeedableRng};
+
+pub struct Chance(ChaCha8Rng);
+
+impl Chance {
+    pub fn new(seed: u64) -> Self {
+        Self(ChaCha8Rng::seed_from_u64(seed))
+    }
+
+    pub fn word(&mut self) -> u64 {
+        self.0.next_u64()
+    }
+
+    pub fn below(&mut self, bound: usize) -> usize {
+        (self.word() % bound as u64) as usize
+    }
+
+    pub fn within(&mut self, range: RangeInclusive<usize>) -> usize {
+        range.start() + self.below(range.end() - range.start() + 1)
+    }
+
+    pub fn one_in(&mut self, count: usize) -> bool {
+        self.below(count) == 0
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> Option<T> {
+        (!choices.is_empty()).then(|| choices[self.below(choices.len())])
+    }
+
+    /// Each doubling from a microsecond to `longest` is as likely as any other.
+    pub fn delay(&mut self, longest: Duration) -> Duration {
+        let scale =
+            longest.as_micros() as usize >> self.below(longest.as_micros().ilog2() as usize + 1);
+        Duration::from_micros(self.within(scale / 2..=scale) as u64)
+    }
+}

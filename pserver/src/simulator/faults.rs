@@ -1,0 +1,185 @@
+//! What goes wrong in a simulation.
+
+use std::time::Duration;
+
+use super::chance::Chance;
+use super::network::Pid;
+use super::world::{Program, Role, SILENCE, Setup, World};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    KilledShard,
+    KilledTrainer,
+    /// Any set of processes at once, up to the whole job.
+    KilledSeveral,
+    PowerLoss,
+    Cut,
+    Delay,
+    FlippedBit,
+    Freeze,
+    FullDisk,
+    DamagedCheckpoint,
+    SecondProcess,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// A random few. With all kinds at once, the mild would drown the rare.
+    kinds: Vec<Fault>,
+    left: usize,
+    /// No fault fires before a shard has reached this version.
+    from_version: u64,
+    mean_events_between: usize,
+    pub fired: Vec<Fault>,
+    pub doubled_ranks: Vec<u32>,
+}
+
+impl Fault {
+    pub const ALL: [Self; 11] = [
+        Self::KilledShard,
+        Self::KilledTrainer,
+        Self::KilledSeveral,
+        Self::PowerLoss,
+        Self::Cut,
+        Self::Delay,
+        Self::FlippedBit,
+        Self::Freeze,
+        Self::FullDisk,
+        Self::DamagedCheckpoint,
+        Self::SecondProcess,
+    ];
+}
+
+impl Plan {
+    pub fn new(chance: &mut Chance, setup: Setup) -> Self {
+        let mut kinds: Vec<_> =
+            (0..chance.within(1..=4)).filter_map(|_| chance.pick(&Fault::ALL)).collect();
+        if chance.one_in(2) {
+            kinds.push(Fault::KilledShard);
+        }
+        let steps = setup.workload.steps as usize;
+        let starts =
+            [0, chance.below(steps), chance.below(steps), chance.within(steps - 2..=steps + 1)];
+        Self {
+            kinds,
+            left: chance.within(1..=10),
+            from_version: chance.pick(&starts).unwrap() as u64,
+            mean_events_between: chance.pick(&[5, 20, 60, 150]).unwrap(),
+            ..Self::default()
+        }
+    }
+
+    pub fn has_fired(&self, fault: Fault) -> bool {
+        self.fired.contains(&fault)
+    }
+}
+
+impl World {
+    pub fn maybe_strike(&mut self) {
+        let has_begun =
+            self.machines.iter().any(|machine| machine.furthest >= self.plan.from_version);
+        if self.plan.left == 0 || !has_begun || !self.chance.one_in(self.plan.mean_events_between) {
+            return;
+        }
+        let fault = self.chance.pick(&self.plan.kinds).unwrap();
+        if self.strike(fault).is_some() {
+            self.log(format_args!("that was {fault:?}"));
+            self.plan.left -= 1;
+            self.plan.fired.push(fault);
+        }
+    }
+
+    /// `None` if there is nothing for it to hit.
+    fn strike(&mut self, fault: Fault) -> Option<()> {
+        let machine = self.chance.below(self.machines.len());
+        match fault {
+            Fault::KilledShard => {
+                self.pick(|role| role == Role::Shard(machine)).map(|pid| self.kill(pid))
+            }
+            Fault::KilledTrainer => {
+                self.pick(|role| matches!(role, Role::Rank(_))).map(|pid| self.kill(pid))
+            }
+            Fault::KilledSeveral => {
+                let spares_some = !self.chance.one_in(3);
+                let mut victims: Vec<_> = self.processes.keys().copied().collect();
+                victims.retain(|_| !(spares_some && self.chance.one_in(2)));
+                victims.into_iter().map(|pid| self.kill(pid)).last()
+            }
+            Fault::PowerLoss => {
+                self.pick(|role| role == Role::Shard(machine))
+                    .into_iter()
+                    .for_each(|pid| self.kill(pid));
+                self.lose_power(machine);
+                Some(())
+            }
+            Fault::Cut => self.network.lock().cut(2 * SILENCE).then_some(()),
+            Fault::Delay => self.network.lock().delay(self.chance.delay(2 * SILENCE)).then_some(()),
+            Fault::FlippedBit => self.network.lock().flip_a_bit().then_some(()),
+            Fault::Freeze => self.pick(|_| true).map(|pid| self.freeze(pid)),
+            Fault::FullDisk => {
+                self.machines[machine].disk.lock().room_left = Some(self.chance.below(8));
+                Some(())
+            }
+            // One a run, and neither the first nor the last: nothing could replace those.
+            Fault::DamagedCheckpoint if self.plan.has_fired(fault) => None,
+            Fault::DamagedCheckpoint => {
+                let mut disk = self.machines[machine].disk.lock();
+                let mut versions = disk.versions(".checkpoint");
+                versions.retain(|version| (1..=self.setup.workload.steps).contains(version));
+                // The newer ones are those that get loaded.
+                let version = self.chance.pick(&versions[versions.len().saturating_sub(2)..])?;
+                disk.damage(version, &mut self.chance);
+                self.plan.kinds.extend([Fault::KilledShard, Fault::KilledTrainer]);
+                Some(())
+            }
+            Fault::SecondProcess => {
+                let pid = self.pick(|role| matches!(role, Role::Rank(_)))?;
+                let role @ Role::Rank(rank) = self.processes[&pid].role() else { unreachable!() };
+                self.plan.doubled_ranks.push(rank);
+                if self.chance.one_in(2) {
+                    self.freeze(pid);
+                }
+                self.spawn(role);
+                Some(())
+            }
+        }
+    }
+
+    fn pick(&mut self, is_wanted: impl Fn(Role) -> bool) -> Option<Pid> {
+        let wanted = self.processes.iter().filter(|(_, process)| is_wanted(process.role()));
+        self.chance.pick(&wanted.map(|(&pid, _)| pid).collect::<Vec<_>>())
+    }
+
+    fn freeze(&mut self, pid: Pid) {
+        let duration =
+            Duration::from_millis(self.chance.below(3 * SILENCE.as_millis() as usize) as u64);
+        self.log(format_args!("process {pid} is frozen for {duration:?}"));
+        self.processes.get_mut(&pid).unwrap().frozen_until = self.now + duration;
+    }
+
+    fn kill(&mut self, pid: Pid) {
+        self.note_kill(pid);
+        let process = self.processes.remove(&pid).unwrap();
+        let role = process.role();
+        self.log(format_args!("{role:?}, process {pid}, is killed"));
+        if let Program::Pserver(pserver) = process.program {
+            let machine = &mut self.machines[pserver.index];
+            pserver.kill(machine, &mut self.chance);
+        }
+        self.restart_later(role);
+    }
+
+    fn lose_power(&mut self, machine: usize) {
+        let machine = &self.machines[machine];
+        let mut disk = machine.disk.lock();
+        disk.lose_power(&mut self.chance);
+        // Setting a damaged one aside may be lost too, in part.
+        if !self.plan.has_fired(Fault::DamagedCheckpoint) {
+            let kept = disk.versions(".checkpoint");
+            assert!(
+                machine.promised.iter().all(|version| kept.contains(version)),
+                "a power loss took a listed checkpoint"
+            );
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Runs the shipped shard, client, link and frame code on a virtual clock, network and disk.
+//!
+//! One seed decides the job, every delay and every fault. `SEEDS=7` replays one with its log and
+//! timeline, and `SEEDS=0..200000` runs a range.
+
+mod cases;
+mod chance;
+mod disk;
+mod faults;
+mod network;
+mod shard;
+mod trainer;
+mod workload;
+mod world;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Mutex;
+use std::thread;
+
+use cases::CASES;
+use faults::Fault;
+use workload::References;
+use world::World;
+
+/// How often each fault fired, and in how many seeds each hard case arose.
+type Tally = BTreeMap<String, u64>;
+
+const DEFAULT_SEEDS: Range<u64> = 0..2000;
+
+fn chosen_seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("SEEDS") else { return DEFAULT_SEEDS };
+    let number = |text: &str| text.parse::<u64>().expect("SEEDS is N or FROM..TO");
+    text.split_once("..")
+        .map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to))
+}
+
+/// Runs seeds until none is left or one has failed.
+fn work(seeds: &Mutex<Range<u64>>, tally: &Mutex<Tally>) -> Option<u64> {
+    let mut references = References::default();
+    loop {
+        let seed = seeds.lock().unwrap().next()?;
+        match panic::catch_unwind(AssertUnwindSafe(|| World::new(seed).run(&mut references))) {
+            Ok(report) => {
+                let mut tally = tally.lock().unwrap();
+                report
+                    .tally
+                    .into_iter()
+                    .for_each(|(name, count)| *tally.entry(name).or_default() += count);
+            }
+            Err(_) => {
+                *seeds.lock().unwrap() = 0..0;
+                return Some(seed);
+            }
+        }
+    }
+}
+
+#[test]
+fn no_fault_changes_the_result() {
+    let chosen = chosen_seeds();
+    let count = chosen.end - chosen.start;
+    if count == 1 {
+        let log =
+            tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_test_writer();
+        log.without_time().with_target(false).init();
+    }
+    let (seeds, tally) = (Mutex::new(chosen), Mutex::default());
+    let failed = thread::scope(|scope| {
+        let threads = thread::available_parallelism().map_or(1, usize::from);
+        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(|| work(&seeds, &tally))).collect();
+        workers.into_iter().filter_map(|worker| worker.join().unwrap()).min()
+    });
+    if let Some(seed) = failed {
+        panic!(
+            "seed {seed} failed; replay it with SEEDS={seed} cargo test -p outrigger-pserver --lib no_fault"
+        );
+    }
+
+    let tally = tally.into_inner().unwrap();
+    println!("{count} seeds are clean: {tally:#?}");
+    if count >= DEFAULT_SEEDS.end {
+        for name in
+            Fault::ALL.map(|fault| format!("{fault:?}")).into_iter().chain(CASES.map(String::from))
+        {
+            assert!(tally.contains_key(&name), "never happened: {name}");
+        }
+    }
+}
+
+#[test]
+fn a_seed_replays_event_for_event() {
+    let mut references = References::default();
+    for seed in 0..30 {
+        let [first, second] = [(); 2].map(|()| World::new(seed).run(&mut references));
+        assert_eq!(
+            (first.events, first.duration, first.tally),
+            (second.events, second.duration, second.tally)
+        );
+    }
+}

@@ -1,0 +1,353 @@
+//! Streams of bytes that behave like sockets: windows, delays, partial transfers, edges and resets.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use mio::event::Source;
+use mio::{Interest, Registry, Token};
+use outrigger_transport::{
+    Channel, Disconnect, Error, Listener, Readiness, Stream, StreamChannel, Transport,
+};
+
+use super::chance::Chance;
+
+/// Names a process. It is never reused.
+pub type Pid = usize;
+
+const READABLE: Readiness = Readiness { readable: true, writable: false, closed: false };
+const WRITABLE: Readiness = Readiness { readable: false, writable: true, closed: false };
+const CLOSED: Readiness = Readiness { readable: true, writable: true, closed: true };
+
+#[derive(Clone)]
+pub struct Network(Arc<Mutex<Wires>>);
+
+pub struct Wires {
+    pub now: Instant,
+    chance: Chance,
+    /// The most bytes on their way to one end, or unread there.
+    window: usize,
+    longest_delay: Duration,
+    /// Ends `2n` and `2n + 1` are one connection's.
+    ends: BTreeMap<usize, End>,
+    next_end: usize,
+    ports: BTreeMap<u16, Port>,
+    pub events: Vec<(Pid, Token, Readiness)>,
+    pub partial_writes: u64,
+}
+
+#[derive(Default)]
+struct End {
+    watcher: Option<(Pid, Token)>,
+    in_flight: VecDeque<u8>,
+    unread: VecDeque<u8>,
+    /// When the next bytes, or the news of the connection's end, arrive here.
+    due: Option<Instant>,
+    is_dropped: bool,
+    is_cut: bool,
+    knows_of_end: bool,
+}
+
+#[derive(Default)]
+struct Port {
+    watcher: Option<(Pid, Token)>,
+    backlog: VecDeque<usize>,
+}
+
+impl Network {
+    pub fn new(now: Instant, chance: Chance, window: usize, longest_delay: Duration) -> Self {
+        let (ends, ports, events) = Default::default();
+        Self(Arc::new(Mutex::new(Wires {
+            now,
+            chance,
+            window,
+            longest_delay,
+            ends,
+            next_end: 0,
+            ports,
+            events,
+            partial_writes: 0,
+        })))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Wires> {
+        self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+
+    pub fn transport_of(&self, pid: Pid) -> Arc<dyn Transport> {
+        Arc::new(Host { network: self.clone(), pid })
+    }
+}
+
+impl Wires {
+    pub fn arrivals(&self) -> impl Iterator<Item = (usize, Instant)> {
+        self.ends.iter().filter_map(|(&id, end)| Some((id, end.due?)))
+    }
+
+    pub fn deliver(&mut self, id: usize) {
+        let is_peer_gone = self.is_peer_gone(id);
+        let end = self.ends.get_mut(&id).unwrap();
+        let len = end.in_flight.len();
+        let len = if len > 0 && self.chance.one_in(6) { self.chance.within(1..=len) } else { len };
+        end.unread.extend(end.in_flight.drain(..len));
+        end.due = None;
+        end.knows_of_end = end.in_flight.is_empty() && (end.is_cut || is_peer_gone);
+        let (has_more, readiness) =
+            (!end.in_flight.is_empty(), if end.knows_of_end { CLOSED } else { READABLE });
+        self.signal(id, readiness);
+        if has_more {
+            self.schedule(id);
+        }
+    }
+
+    /// Breaks a connection. Each end finds out in its own time, and until then hears nothing.
+    pub fn cut(&mut self, longest_silence: Duration) -> bool {
+        let live: Vec<_> = self
+            .ends
+            .iter()
+            .filter(|(_, end)| !end.is_cut && !end.is_dropped)
+            .map(|(&id, _)| id)
+            .collect();
+        let Some(id) = self.chance.pick(&live) else { return false };
+        for id in [id, id ^ 1] {
+            let end = self.ends.get_mut(&id).unwrap();
+            end.is_cut = true;
+            end.in_flight.truncate(self.chance.within(0..=end.in_flight.len()));
+            let silence = if self.chance.one_in(4) {
+                longest_silence
+            } else {
+                self.chance.delay(longest_silence)
+            };
+            end.due = Some(self.now + silence);
+        }
+        true
+    }
+
+    pub fn flip_a_bit(&mut self) -> bool {
+        let busy: Vec<_> = self
+            .ends
+            .iter()
+            .filter(|(_, end)| !end.in_flight.is_empty())
+            .map(|(&id, _)| id)
+            .collect();
+        let Some(id) = self.chance.pick(&busy) else { return false };
+        let bytes = &mut self.ends.get_mut(&id).unwrap().in_flight;
+        let at = self.chance.below(bytes.len());
+        bytes[at] ^= 1 << self.chance.below(8);
+        true
+    }
+
+    /// Holds back the bytes on their way to one end.
+    pub fn delay(&mut self, by: Duration) -> bool {
+        let arrivals: Vec<_> = self.arrivals().collect();
+        let Some((id, due)) = self.chance.pick(&arrivals) else { return false };
+        self.ends.get_mut(&id).unwrap().due = Some(due + by);
+        true
+    }
+
+    fn is_peer_gone(&self, id: usize) -> bool {
+        self.ends[&(id ^ 1)].is_dropped
+    }
+
+    fn schedule(&mut self, id: usize) {
+        let due = self.now + self.chance.delay(self.longest_delay);
+        self.ends.get_mut(&id).unwrap().due.get_or_insert(due);
+    }
+
+    fn signal(&mut self, id: usize, readiness: Readiness) {
+        self.events.extend(self.ends[&id].watcher.map(|(pid, token)| (pid, token, readiness)));
+    }
+
+    /// What this end has written may still arrive.
+    fn drop_end(&mut self, id: usize) {
+        if self.is_peer_gone(id) {
+            self.ends.retain(|other, _| other / 2 != id / 2);
+        } else {
+            self.ends.insert(id, End { is_dropped: true, ..End::default() });
+            self.schedule(id ^ 1);
+        }
+    }
+}
+
+struct Host {
+    network: Network,
+    pid: Pid,
+}
+
+/// A connection's end, or else a listening port.
+struct Socket {
+    network: Network,
+    pid: Pid,
+    role: Role,
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    End(usize),
+    Port(u16),
+}
+
+impl fmt::Debug for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "process {}", self.pid)
+    }
+}
+
+impl Transport for Host {
+    fn name(&self) -> &'static str {
+        "simulated"
+    }
+
+    fn connect(&self, peer: SocketAddr) -> Result<Box<dyn Channel>, Disconnect> {
+        let wires = &mut *self.network.lock();
+        let port = wires
+            .ports
+            .get_mut(&peer.port())
+            .ok_or(io::Error::from(ErrorKind::ConnectionRefused))?;
+        let id = wires.next_end;
+        wires.next_end += 2;
+        wires.ends.extend([(id, End::default()), (id + 1, End::default())]);
+        port.backlog.push_back(id + 1);
+        wires.events.extend(port.watcher.map(|(pid, token)| (pid, token, READABLE)));
+        Ok(Box::new(StreamChannel::new(Socket {
+            network: self.network.clone(),
+            pid: self.pid,
+            role: Role::End(id),
+        })))
+    }
+
+    fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>> {
+        assert!(self.network.lock().ports.insert(address.port(), Port::default()).is_none());
+        Ok(Box::new(Socket {
+            network: self.network.clone(),
+            pid: self.pid,
+            role: Role::Port(address.port()),
+        }))
+    }
+
+    fn local_host(&self) -> Result<IpAddr, Error> {
+        Ok(Ipv4Addr::LOCALHOST.into())
+    }
+}
+
+impl Listener for Socket {
+    fn accept(&mut self) -> io::Result<Option<(Box<dyn Channel>, SocketAddr)>> {
+        let id =
+            self.network.lock().ports.get_mut(&self.address().port()).unwrap().backlog.pop_front();
+        let socket = id.map(|id| Socket {
+            network: self.network.clone(),
+            pid: self.pid,
+            role: Role::End(id),
+        });
+        Ok(socket.map(|socket| (Box::new(StreamChannel::new(socket)) as _, self.address())))
+    }
+
+    fn address(&self) -> SocketAddr {
+        let Role::Port(port) = self.role else { unreachable!() };
+        (Ipv4Addr::LOCALHOST, port).into()
+    }
+}
+
+impl Stream for Socket {}
+
+impl Read for Socket {
+    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        self.read_vectored(&mut [IoSliceMut::new(target)])
+    }
+
+    fn read_vectored(&mut self, targets: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        let (Role::End(id), mut wires) = (self.role, self.network.lock()) else { unreachable!() };
+        let window = wires.window;
+        let end = wires.ends.get_mut(&id).unwrap();
+        match (end.unread.is_empty(), end.knows_of_end, end.is_cut) {
+            (true, false, _) => return Err(ErrorKind::WouldBlock.into()),
+            (true, true, true) => return Err(ErrorKind::ConnectionReset.into()),
+            _ => {}
+        }
+        let was_full = end.unread.len() + end.in_flight.len() == window;
+        let len = (&*end.unread.make_contiguous()).read_vectored(targets)?;
+        end.unread.drain(..len);
+        if was_full {
+            wires.signal(id ^ 1, WRITABLE);
+        }
+        Ok(len)
+    }
+}
+
+impl Write for Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        let (Role::End(id), mut wires) = (self.role, self.network.lock()) else { unreachable!() };
+        let (window, offered) = (wires.window, slices.iter().map(|slice| slice.len()).sum());
+        if wires.ends[&id].knows_of_end {
+            return Err(ErrorKind::BrokenPipe.into());
+        }
+        let far = wires.ends.get_mut(&(id ^ 1)).unwrap();
+        if far.is_dropped || far.is_cut {
+            return Ok(offered);
+        }
+        let len = offered.min(window - far.unread.len() - far.in_flight.len());
+        if len == 0 {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        far.in_flight.extend(slices.iter().flat_map(|slice| slice.iter()).take(len));
+        wires.partial_writes += u64::from(len < offered);
+        wires.schedule(id ^ 1);
+        Ok(len)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Source for Socket {
+    fn register(&mut self, _: &Registry, token: Token, _: Interest) -> io::Result<()> {
+        let (watcher, mut wires) = (Some((self.pid, token)), self.network.lock());
+        match self.role {
+            Role::Port(port) => wires.ports.get_mut(&port).unwrap().watcher = watcher,
+            Role::End(id) => {
+                wires.ends.get_mut(&id).unwrap().watcher = watcher;
+                if wires.ends[&id].knows_of_end {
+                    wires.signal(id, CLOSED);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn reregister(
+        &mut self,
+        registry: &Registry,
+        token: Token,
+        interest: Interest,
+    ) -> io::Result<()> {
+        self.register(registry, token, interest)
+    }
+
+    fn deregister(&mut self, _: &Registry) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let mut wires = self.network.lock();
+        match self.role {
+            Role::End(id) => wires.drop_end(id),
+            Role::Port(port) => wires
+                .ports
+                .remove(&port)
+                .unwrap()
+                .backlog
+                .into_iter()
+                .for_each(|id| wires.drop_end(id)),
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! The simulated job, and the two checks of its weights.
+//!
+//! Two tables are ledgers: rank `r` adds exactly 1 to entry `(r, s)` at step `s`, and a small
+//! number to a cell that all share. Their right values are counted here. The other two get real
+//! gradients that depend on every weight pulled so far, and must match an undisturbed run's bits.
+
+use std::collections::BTreeMap;
+
+use outrigger_transport::Pool;
+
+use super::world::World;
+use crate::store::{Store, Values};
+use crate::{Gradient, Init, Job, Keys, Optimizer, Period, Pulled, Shape, Table, Want};
+
+const DENSE_LEN: usize = 7;
+const WIDTH: usize = 2;
+const KEYS: [u64; 6] = [0, 1, 1 << 32, (1 << 53) + 1, 1 << 63, u64::MAX];
+/// Every rank has run out of batches at each step that is one short of a multiple of this.
+const PASS_STEPS: u64 = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Workload {
+    pub trainers: u32,
+    /// Not counting the last, empty one.
+    pub steps: u64,
+}
+
+/// A finished job: each rank's digest of all that it pulled, and every stored value.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Outcome {
+    pub digests: Vec<u64>,
+    /// By table and key: the bits of the weights, and of a row's optimizer state.
+    pub bits: BTreeMap<(usize, u64), Vec<u32>>,
+}
+
+/// The outcomes of undisturbed runs on one shard.
+#[derive(Default)]
+pub struct References(BTreeMap<Workload, Outcome>);
+
+impl References {
+    pub fn of(&mut self, workload: Workload) -> &Outcome {
+        self.0.entry(workload).or_insert_with(|| World::undisturbed(workload).run_to_end())
+    }
+}
+
+impl Workload {
+    pub fn job(self, period: u64) -> Job {
+        let table = |name: &str, shape, init, optimizer| Table {
+            name: name.into(),
+            shape,
+            init,
+            optimizer,
+        };
+        let (zero, counting, random) =
+            (Init::Constant(0.0), Optimizer::Sgd { rate: 1.0 }, Init::Uniform { bound: 1.0 });
+        let adam = Optimizer::Adam { rate: 0.1, beta1: 0.9, beta2: 0.99, epsilon: 1e-8 };
+        let tables = vec![
+            table("dense ledger", Shape::Dense { len: self.cells() as u64 }, zero, counting),
+            table("sparse ledger", Shape::Sparse { width: 1, rows: None }, zero, counting),
+            table(
+                "dense",
+                Shape::Dense { len: DENSE_LEN as u64 },
+                random,
+                Optimizer::Momentum { rate: 0.1, momentum: 0.9 },
+            ),
+            table("sparse", Shape::Sparse { width: WIDTH as u32, rows: None }, random, adam),
+        ];
+        Job { checkpoint_period: Period::Exactly(period), ..Job::new(self.trainers, tables) }
+    }
+
+    /// The last is the shared one.
+    fn cells(self) -> usize {
+        self.trainers as usize * self.steps as usize + 1
+    }
+
+    fn cell(self, rank: u32, step: u64) -> usize {
+        step as usize * self.trainers as usize + rank as usize
+    }
+
+    pub fn ends_pass(step: u64) -> bool {
+        (step + 1).is_multiple_of(PASS_STEPS)
+    }
+
+    /// Rank 1 runs out early in each pass, and rank 3 has no data at all.
+    pub fn weight(rank: u32, step: u64) -> u64 {
+        let is_empty =
+            Self::ends_pass(step) || rank == 3 || (rank == 1 && Self::ends_pass(step + 1));
+        if is_empty { 0 } else { 1 + (u64::from(rank) + step) % 3 }
+    }
+
+    fn total_weight(self, step: u64) -> u64 {
+        (0..self.trainers).map(|rank| Self::weight(rank, step)).sum()
+    }
+
+    /// What one push adds to the ledger, as cells and amounts.
+    fn entries(self, rank: u32, step: u64) -> [(usize, f32); 2] {
+        [
+            (self.cell(rank, step), 1.0),
+            (self.cells() - 1, (1 + (7 * u64::from(rank) + 3 * step) % 15) as f32),
+        ]
+    }
+
+    /// A version holds exactly the steps before it.
+    pub fn check_ledger(self, found: &[f32], version: u64) {
+        let mut expected = vec![0.0; self.cells()];
+        for (step, rank) in (0..version.min(self.steps))
+            .flat_map(|step| (0..self.trainers).map(move |rank| (step, rank)))
+        {
+            if Self::weight(rank, step) > 0 {
+                self.entries(rank, step)
+                    .into_iter()
+                    .for_each(|(cell, amount)| expected[cell] += amount);
+            }
+        }
+        assert_eq!(found, expected, "the ledger at version {version}, by step and then rank");
+    }
+
+    /// The keys of the sparse ledger, and those of this batch. Some are repeated.
+    pub fn keys(self, rank: u32, step: u64) -> [Vec<u64>; 2] {
+        let batch = (0..4)
+            .map(|index| KEYS[(step as usize + index * index + rank as usize / 2) % KEYS.len()]);
+        [(0..self.cells() as u64).collect(), batch.collect()]
+    }
+
+    pub fn wants([ledger, batch]: &[Keys; 2]) -> [Want<'_>; 4] {
+        [Want::Dense(0), Want::Rows(1, ledger), Want::Dense(2), Want::Rows(3, batch)]
+    }
+
+    /// Checks a pull, and folds it into the rank's digest.
+    pub fn absorb(self, step: u64, keys: &[Keys; 2], pulled: &Pulled, digest: u64) -> u64 {
+        let in_order = |table: usize, keys: &Keys, width: usize| -> Vec<f32> {
+            let rows = pulled.values[table].as_slice::<f32>();
+            keys.slots()
+                .iter()
+                .flat_map(|&slot| &rows[slot as usize * width..][..width])
+                .copied()
+                .collect()
+        };
+        self.check_ledger(pulled.values[0].as_slice(), step);
+        self.check_ledger(&in_order(1, &keys[0], 1), step);
+        assert_eq!(
+            pulled.step_weight,
+            step.checked_sub(1).map_or(0, |before| self.total_weight(before))
+        );
+        let weights = [pulled.values[2].as_slice(), &in_order(3, &keys[1], WIDTH)].concat();
+        weights.iter().fold(digest, |digest, weight| mix(digest, weight.to_bits().into()))
+    }
+
+    pub fn gradients(
+        self,
+        rank: u32,
+        step: u64,
+        digest: u64,
+        batch: &Keys,
+        route: impl FnOnce(&[u64]) -> Keys,
+        pool: &Pool,
+    ) -> Vec<Gradient> {
+        if Self::weight(rank, step) == 0 {
+            return Vec::new();
+        }
+        let mut ledger = vec![0.0; self.cells()];
+        let entries = self.entries(rank, step);
+        for (cell, amount) in entries {
+            ledger[cell] = -amount * self.total_weight(step) as f32;
+        }
+        let cells = route(&entries.map(|(cell, _)| cell as u64));
+        let ledger_rows: Vec<_> =
+            cells.distinct().iter().map(|&cell| ledger[cell as usize]).collect();
+        // Magnitudes differ widely, so that the order of a sum shows in its bits.
+        let noise = |key: u64, index: usize| {
+            let word = mix(mix(digest, key), (index as u64) << 8 | u64::from(rank));
+            (word as i32) as f32 / (1u64 << (24 + (word >> 60))) as f32
+        };
+        let dense: Vec<_> = (0..DENSE_LEN).map(|index| noise(99, index)).collect();
+        let rows: Vec<_> = batch
+            .distinct()
+            .iter()
+            .flat_map(|&key| (0..WIDTH).map(move |index| noise(key, index)))
+            .collect();
+        let buffer = |values: &[f32]| pool.copy(values).unwrap();
+        vec![
+            Gradient::Dense(0, buffer(&ledger)),
+            Gradient::Rows(1, cells, buffer(&ledger_rows)),
+            Gradient::Dense(2, buffer(&dense)),
+            Gradient::Rows(3, batch.clone(), buffer(&rows)),
+        ]
+    }
+
+    /// Takes the shards' last checkpoints, in order.
+    pub fn outcome(self, digests: Vec<u64>, stores: &[Store]) -> Outcome {
+        let mut bits = BTreeMap::<_, Vec<u32>>::new();
+        for (table, stored) in stores.iter().flat_map(|store| store.tables.iter().enumerate()) {
+            match &stored.values {
+                Values::Dense(dense) => {
+                    bits.entry((table, 0))
+                        .or_default()
+                        .extend(dense.weights().iter().flat_map(|chunk| chunk.as_slice::<u32>()));
+                }
+                Values::Sparse(sparse) => {
+                    for chunk in sparse.chunks() {
+                        for (&key, row) in
+                            chunk.keys.iter().zip(chunk.values.chunks(sparse.stride()))
+                        {
+                            assert_eq!(
+                                bits.insert((table, key), bytemuck::cast_slice(row).to_vec()),
+                                None
+                            );
+                        }
+                    }
+                }
+            }
+        }
+        self.check_ledger(bytemuck::cast_slice(&bits[&(0, 0)]), self.steps);
+        let sparse_cell =
+            |cell| bits.get(&(1, cell as u64)).map_or(0.0, |row| f32::from_bits(row[0]));
+        self.check_ledger(&(0..self.cells()).map(sparse_cell).collect::<Vec<_>>(), self.steps);
+        Outcome { digests, bits }
+    }
+}
+
+fn mix(digest: u64, word: u64) -> u64 {
+    (digest.rotate_left(29) ^ word).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
