@@ -39,6 +39,11 @@ impl SharedDriver {
         Ok(Self { driver, lifeline: Some(lifeline), thread: Some(thread) })
     }
 
+    /// Takes the driver only to look, which does not count as driving it.
+    pub fn peek(&self) -> MutexGuard<'_, Driver> {
+        lock(&self.driver)
+    }
+
     /// Takes the driver for one call.
     pub fn enter(&self) -> MutexGuard<'_, Driver> {
         let mut driver = lock(&self.driver);

@@ -138,7 +138,7 @@ impl Client {
 
     /// What this client has been through.
     pub fn stats(&self) -> Stats {
-        self.driver.enter().session.stats()
+        self.driver.peek().session.stats()
     }
 
     /// Waits until some trainer has joined, and gives its job. Call it before [`join`](Self::join).

@@ -30,7 +30,7 @@ pub fn choose(save_dir: &Path, addresses: &[SocketAddr]) -> Result<Vec<PathBuf>,
         0 => Ok(own),
         count if count == own.len() => Ok(earlier),
         count => Err(Error::Invalid(format!(
-            "{save_dir:?} holds {count} shards of a job, such as {:?}, but not {:?}; \
+            "{save_dir:?} holds {count} shard folder(s) of a job, such as {:?}, but not {:?}; \
              use the earlier --host and --port, rename that shard's folder, or choose a new --save_dir",
             earlier[0], own[0]
         ))),

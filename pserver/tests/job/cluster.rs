@@ -1,0 +1,167 @@
+//! Pservers to start and stop, and shorthands for clients.
+
+use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use outrigger_pserver::*;
+use outrigger_transport::{Address, Options, TransportKind};
+use tempfile::TempDir;
+
+pub struct Cluster {
+    pub options: Options,
+    pub addresses: Vec<Address>,
+    running: Vec<Option<Running>>,
+    root: TempDir,
+}
+
+struct Running {
+    stopper: Stopper,
+    thread: JoinHandle<Result<Outcome, Error>>,
+}
+
+impl Cluster {
+    pub fn start(shards: usize) -> Self {
+        Self::with_timeout(shards, Duration::from_secs(60))
+    }
+
+    pub fn with_timeout(shards: usize, timeout: Duration) -> Self {
+        let mut options = Options::new(TransportKind::Tcp.open().unwrap(), SERVICE);
+        options.reconnect_timeout = timeout;
+        // On a loopback address of its own, no other test can take a stopped shard's port.
+        let [a, b, c, ..] = options.incarnation.to_le_bytes();
+        let any_port = Address::new(format!("127.{}.{b}.{}", a | 1, c % 250 + 1), 0);
+        let running = (0..shards).map(|_| None).collect();
+        let mut cluster = Self {
+            options,
+            addresses: vec![any_port; shards],
+            running,
+            root: TempDir::new().unwrap(),
+        };
+        (0..shards).for_each(|shard| cluster.restart(shard));
+        cluster
+    }
+
+    pub fn save_dir(&self, shard: usize) -> PathBuf {
+        self.root.path().join(shard.to_string())
+    }
+
+    /// The files of this extension in a shard's folder, in order.
+    pub fn files(&self, shard: usize, extension: &str) -> Vec<PathBuf> {
+        let list = |folder: &Path| {
+            folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect::<Vec<_>>()
+        };
+        let mut files = list(&list(&self.save_dir(shard))[0]);
+        files.retain(|file| file.extension().is_some_and(|found| found == extension));
+        files.sort();
+        files
+    }
+
+    pub fn restart(&mut self, shard: usize) {
+        self.stop(shard);
+        let pserver =
+            Pserver::bind(&self.addresses[shard], 1, &self.save_dir(shard), &self.options).unwrap();
+        self.addresses[shard] = pserver.addresses()[0].into();
+        self.running[shard] =
+            Some(Running { stopper: pserver.stopper(), thread: thread::spawn(|| pserver.run()) });
+    }
+
+    pub fn stop(&mut self, shard: usize) {
+        if let Some(running) = self.running[shard].take() {
+            running.stopper.stop();
+            let _ = running.thread.join().unwrap();
+        }
+    }
+
+    pub fn wait(&mut self, shard: usize) -> Result<Outcome, Error> {
+        self.running[shard].take().unwrap().thread.join().unwrap()
+    }
+
+    pub fn client(&self, rank: u32) -> Client {
+        Client::connect(&ClientOptions::new(self.addresses.clone(), rank), &self.options).unwrap()
+    }
+
+    pub fn join(&self, job: &Job) -> Vec<Client> {
+        let join = |rank| {
+            let mut client = self.client(rank);
+            client.join(job).unwrap();
+            client
+        };
+        (0..job.trainers).map(join).collect()
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        (0..self.running.len()).for_each(|shard| self.stop(shard));
+    }
+}
+
+pub const COUNTING: Optimizer = Optimizer::Sgd { rate: 1.0 };
+
+pub fn dense(len: u64, first: f32, optimizer: Optimizer) -> Table {
+    Table {
+        name: "dense".into(),
+        shape: Shape::Dense { len },
+        init: Init::Constant(first),
+        optimizer,
+    }
+}
+
+pub fn sparse(width: u32, first: f32, optimizer: Optimizer) -> Table {
+    Table {
+        name: "sparse".into(),
+        shape: Shape::Sparse { width, rows: None },
+        init: Init::Constant(first),
+        optimizer,
+    }
+}
+
+pub fn dense_gradient(client: &Client, table: usize, values: &[f32]) -> Gradient {
+    Gradient::Dense(table, client.pool().copy(values).unwrap())
+}
+
+/// Takes a row for each of `keys`, and adds those of one key.
+pub fn rows_gradient(client: &Client, table: usize, keys: &[u64], values: &[f32]) -> Gradient {
+    let (routed, width) = (client.route(keys).unwrap(), values.len() / keys.len());
+    let mut sums = client.pool().take_zeroed(4 * width * routed.len()).unwrap();
+    for (&slot, row) in routed.slots().iter().zip(values.chunks(width)) {
+        sums.as_mut_slice::<f32>()[slot as usize * width..]
+            .iter_mut()
+            .zip(row)
+            .for_each(|(sum, value)| *sum += value);
+    }
+    Gradient::Rows(table, routed, sums.freeze())
+}
+
+pub fn pull_dense(client: &mut Client, table: usize) -> Vec<f32> {
+    client.pull(&[Want::Dense(table)]).unwrap().values[0].as_slice().to_vec()
+}
+
+pub fn pull_rows(client: &mut Client, table: usize, keys: &[u64]) -> Vec<f32> {
+    let routed = client.route(keys).unwrap();
+    let pulled = client.pull(&[Want::Rows(table, &routed)]).unwrap();
+    let rows = pulled.values[0].as_slice::<f32>();
+    let width = rows.len() / routed.len();
+    routed
+        .slots()
+        .iter()
+        .flat_map(|&slot| &rows[slot as usize * width..][..width])
+        .copied()
+        .collect()
+}
+
+#[track_caller]
+pub fn assert_fails<T: std::fmt::Debug>(
+    result: Result<T, Error>,
+    severity: Severity,
+    words: &[&str],
+) {
+    let error = result.unwrap_err();
+    let message = error.to_string();
+    assert!(
+        words.iter().all(|word| message.contains(word)) && !message.contains('\n'),
+        "{message}"
+    );
+    assert_eq!(error.severity(), severity, "{message}");
+}

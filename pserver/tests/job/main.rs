@@ -1,0 +1,6 @@
+//! Jobs on real sockets and folders, through the public API. Each pserver is a thread.
+
+mod cluster;
+mod joining;
+mod recovery;
+mod tables;

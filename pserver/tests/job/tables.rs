@@ -1,0 +1,284 @@
+//! What pushes do to tables, and what pulls and scans give back.
+
+use outrigger_pserver::*;
+
+use crate::cluster::*;
+
+const OPTIMIZERS: [Optimizer; 4] = [
+    Optimizer::Sgd { rate: 0.5 },
+    Optimizer::Momentum { rate: 0.5, momentum: 0.75 },
+    Optimizer::Adagrad { rate: 0.5, epsilon: 0.125, initial_accumulator: 0.25 },
+    Optimizer::Adam { rate: 0.5, beta1: 0.75, beta2: 0.875, epsilon: 0.125 },
+];
+
+/// The documented formula in f64, from a weight of 1. `None` is an update that leaves the value out.
+fn by_formula(optimizer: Optimizer, gradients: &[Option<f64>]) -> f64 {
+    let (mut w, mut first, mut second, mut beta1_t, mut beta2_t) = (1.0, 0.0, 0.0, 1.0, 1.0);
+    for g in gradients {
+        (beta1_t, beta2_t) = (beta1_t * 0.75, beta2_t * 0.875);
+        let Some(g) = g else { continue };
+        w -= 0.5
+            * match optimizer {
+                Optimizer::Sgd { .. } => *g,
+                Optimizer::Momentum { .. } => {
+                    first = 0.75 * first + g;
+                    first
+                }
+                Optimizer::Adagrad { .. } => {
+                    first += g * g;
+                    g / (f64::sqrt(0.25 + first) + 0.125)
+                }
+                _ => {
+                    (first, second) = (0.75 * first + 0.25 * g, 0.875 * second + 0.125 * g * g);
+                    f64::sqrt(1.0 - beta2_t) / (1.0 - beta1_t) * first / (second.sqrt() + 0.125)
+                }
+            };
+    }
+    w
+}
+
+#[test]
+fn each_optimizer_follows_its_formula_on_both_kinds_of_table() {
+    for optimizer in OPTIMIZERS {
+        let cluster = Cluster::start(3);
+        let mut clients =
+            cluster.join(&Job::new(2, vec![dense(2, 1.0, optimizer), sparse(1, 1.0, optimizer)]));
+        // Over a total weight of 4, these make the gradients 1, -2, 0.5, 3 and -1.
+        for (step, (a, b)) in [(1.0, 3.0), (-6.0, -2.0), (4.0, -2.0), (2.0, 10.0), (-1.0, -3.0)]
+            .into_iter()
+            .enumerate()
+        {
+            let (keys, rows) = ([7, 7, 9], [a - 5.0, 5.0, a + b]);
+            let count = if step % 2 == 0 { 3 } else { 2 };
+            let first = vec![
+                dense_gradient(&clients[0], 0, &[a, -a]),
+                rows_gradient(&clients[0], 1, &keys[..count], &rows[..count]),
+            ];
+            let second = vec![
+                dense_gradient(&clients[1], 0, &[b, -b]),
+                rows_gradient(&clients[1], 1, &[7], &[b]),
+            ];
+            clients[0].push(first, 1, Vec::new).unwrap();
+            clients[1].push(second, 3, Vec::new).unwrap();
+        }
+        let every_step = [1.0, -2.0, 0.5, 3.0, -1.0].map(Some);
+        let negated = every_step.map(|g| g.map(|g: f64| -g));
+        let expected = [
+            every_step,
+            negated,
+            every_step,
+            [Some(1.0), None, Some(0.5), None, Some(-1.0)],
+            [None; 5],
+        ];
+        let found =
+            [pull_dense(&mut clients[0], 0), pull_rows(&mut clients[1], 1, &[7, 9, 11])].concat();
+        for (found, gradients) in found.into_iter().zip(expected) {
+            assert!(
+                (f64::from(found) - by_formula(optimizer, &gradients)).abs() < 1e-6,
+                "{optimizer:?} on {gradients:?}: {found}"
+            );
+        }
+    }
+}
+
+#[test]
+fn ranks_are_added_in_their_order_whatever_the_order_of_arrival() {
+    for arrival in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+        let cluster = Cluster::start(1);
+        let mut clients =
+            cluster.join(&Job::new(3, vec![dense(1, 0.0, COUNTING), sparse(1, 0.0, COUNTING)]));
+        for rank in arrival {
+            let (client, value) = (&mut clients[rank], [[1e8, -1e8, 1.0][rank]]);
+            let gradients =
+                vec![dense_gradient(client, 0, &value), rows_gradient(client, 1, &[5], &value)];
+            client.push(gradients, (rank == 0).into(), Vec::new).unwrap();
+        }
+        // Added to either large one first, the 1 would be lost.
+        assert_eq!(
+            [pull_dense(&mut clients[0], 0), pull_rows(&mut clients[0], 1, &[5])],
+            [[-1.0], [-1.0]]
+        );
+    }
+}
+
+#[test]
+fn extreme_keys_stay_distinct_through_pull_checkpoint_and_scan() {
+    let keys = [0, 1, 1 << 32, (1 << 53) + 1, 1 << 63, u64::MAX];
+    let mut cluster = Cluster::start(3);
+    let job = Job::new(1, vec![sparse(1, 0.0, COUNTING)]);
+    let mut client = cluster.join(&job).remove(0);
+    client
+        .push(
+            vec![rows_gradient(&client, 0, &keys, &[-1.0, -2.0, -3.0, -4.0, -5.0, -6.0])],
+            1,
+            Vec::new,
+        )
+        .unwrap();
+    client.finish(Vec::new).unwrap();
+    drop(client);
+
+    (0..3).for_each(|shard| cluster.restart(shard));
+    let mut client = cluster.join(&job).remove(0);
+    assert_eq!(pull_rows(&mut client, 0, &keys), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+    assert_eq!(pull_rows(&mut client, 0, &[2]), [0.0]);
+    let rows = client.scan(0, None, 100).unwrap();
+    assert_eq!(
+        (rows.keys, rows.values, rows.total),
+        (keys.to_vec(), vec![1.0, 2.0, 3.0, 4.0, 5.0, 6.0], 6)
+    );
+    assert!(client.scan(0, Some(u64::MAX), 100).unwrap().keys.is_empty());
+}
+
+#[test]
+fn a_scan_pages_through_a_growing_table_in_key_order() {
+    let cluster = Cluster::start(3);
+    let mut options = ClientOptions::new(cluster.addresses[..1].to_vec(), 0);
+    options.sparse_shards = cluster.addresses[1..].to_vec();
+    let mut client = Client::connect(&options, &cluster.options).unwrap();
+    client.join(&Job::new(1, vec![sparse(8, 0.0, COUNTING)])).unwrap();
+    for (from, to) in [(0, 50_000), (50_000, 50_010), (50_010, 90_000)] {
+        let keys: Vec<u64> = (from..to).rev().collect();
+        let values: Vec<f32> = keys.iter().flat_map(|&key| [-(key as f32); 8]).collect();
+        client.push(vec![rows_gradient(&client, 0, &keys, &values)], 1, Vec::new).unwrap();
+
+        let mut next = 0;
+        while let page = client.scan(0, u64::checked_sub(next, 1), 7001).unwrap()
+            && !page.keys.is_empty()
+        {
+            assert!(page.keys.len() <= 7001 && page.total == to);
+            for (key, row) in page.keys.iter().zip(page.values.chunks(8)) {
+                assert_eq!((*key, row), (next, &[next as f32; 8][..]));
+                next += 1;
+            }
+        }
+        assert_eq!(next, to);
+    }
+}
+
+#[test]
+fn large_tables_get_the_same_bits_on_any_number_of_shards() {
+    const LEN: usize = 1_300_001;
+    let train = |shards| {
+        let random = |table| Table { init: Init::Uniform { bound: 1.0 }, ..table };
+        let tables = vec![
+            random(dense(LEN as u64, 0.0, OPTIMIZERS[3])),
+            random(sparse(3, 0.0, OPTIMIZERS[3])),
+        ];
+        let cluster = Cluster::start(shards);
+        let mut clients = cluster.join(&Job::new(2, tables));
+        let keys: Vec<u64> = (0..60_000).collect();
+        for _ in 0..2 {
+            for (client, keys) in clients.iter_mut().zip([&keys[..40_000], &keys[20_000..]]) {
+                let (weights, rows) = (pull_dense(client, 0), pull_rows(client, 1, keys));
+                client.push_part(vec![rows_gradient(client, 1, keys, &rows)]).unwrap();
+                client.push(vec![dense_gradient(client, 0, &weights)], 3, Vec::new).unwrap();
+            }
+        }
+        [pull_dense(&mut clients[0], 0), pull_rows(&mut clients[0], 1, &keys)].concat()
+    };
+    let alone = train(1);
+    assert_eq!(alone.len(), LEN + 180_000);
+    for shards in [2, 5] {
+        assert!(
+            bytemuck::cast_slice::<_, u32>(&train(shards))
+                == bytemuck::cast_slice::<_, u32>(&alone),
+            "{shards} shards"
+        );
+    }
+}
+
+#[test]
+fn a_load_replaces_weights_and_neither_it_nor_an_empty_step_is_an_update() {
+    let cluster = Cluster::start(2);
+    let mut clients =
+        cluster.join(&Job::new(2, vec![dense(3, 0.0, OPTIMIZERS[1]), sparse(1, 0.0, COUNTING)]));
+    let values = vec![
+        dense_gradient(&clients[0], 0, &[1.0, 2.0, 3.0]),
+        rows_gradient(&clients[0], 1, &[4], &[5.0]),
+    ];
+    clients[0].load(values, Vec::new).unwrap();
+    clients[1].load(Vec::new(), Vec::new).unwrap();
+    for weight in [2, 0] {
+        for client in &mut clients {
+            client.push(vec![dense_gradient(client, 0, &[4.0; 3])], weight, Vec::new).unwrap();
+        }
+    }
+    assert_eq!(
+        [pull_dense(&mut clients[1], 0), pull_rows(&mut clients[1], 1, &[4])].concat(),
+        [0.0, 1.0, 2.0, 5.0]
+    );
+    let pulled = clients[0].pull(&[]).unwrap();
+    assert_eq!((pulled.step_weight, pulled.total_weight, pulled.updates), (0, 4, 1));
+}
+
+#[test]
+fn a_new_row_with_a_zero_gradient_stays_finite() {
+    let adagrad = Optimizer::Adagrad { rate: 1.0, epsilon: 1e-10, initial_accumulator: 0.0 };
+    for optimizer in [adagrad, OPTIMIZERS[3]] {
+        let cluster = Cluster::start(1);
+        let mut client = cluster.join(&Job::new(1, vec![sparse(1, 2.0, optimizer)])).remove(0);
+        client.push(vec![rows_gradient(&client, 0, &[1], &[0.0])], 1, Vec::new).unwrap();
+        assert_eq!(pull_rows(&mut client, 0, &[1]), [2.0]);
+    }
+}
+
+#[test]
+fn a_gradient_that_is_not_finite_ends_every_process_and_reaches_no_checkpoint() {
+    for poison in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+        let mut cluster = Cluster::start(2);
+        let job = Job {
+            checkpoint_period: Period::Exactly(1),
+            ..Job::new(2, vec![dense(2, 1.0, COUNTING)])
+        };
+        let mut clients = cluster.join(&job);
+        let (large, bad) = (
+            dense_gradient(&clients[0], 0, &[f32::MAX, 0.0]),
+            dense_gradient(&clients[1], 0, &[0.0, poison]),
+        );
+        clients[0].push(vec![large], 1, Vec::new).unwrap();
+        let words = ["rank 1", "step 0", r#"table "dense" is not finite"#];
+        assert_fails(clients[1].push(vec![bad], 1, Vec::new), Severity::Fatal, &words);
+        assert_fails(clients[0].pull(&[]), Severity::Fatal, &words);
+        for shard in 0..2 {
+            assert_fails(cluster.wait(shard), Severity::Fatal, &words);
+            cluster.restart(shard);
+        }
+        assert_eq!(pull_dense(&mut cluster.join(&job)[0], 0), [1.0, 1.0]);
+    }
+}
+
+#[test]
+fn a_callers_mistake_is_refused_and_costs_no_step() {
+    let cluster = Cluster::start(2);
+    let ids =
+        Table { shape: Shape::Sparse { width: 1, rows: Some(10) }, ..sparse(1, 0.0, COUNTING) };
+    let mut client = cluster.join(&Job::new(1, vec![dense(2, 0.0, COUNTING), ids])).remove(0);
+    let good = dense_gradient(&client, 0, &[-1.0, -2.0]);
+    for (gradients, words) in [
+        (vec![dense_gradient(&client, 0, &[1.0])], "needs 8 bytes"),
+        (vec![dense_gradient(&client, 1, &[1.0])], "is sparse"),
+        (vec![dense_gradient(&client, 2, &[1.0])], "no table 2"),
+        (vec![rows_gradient(&client, 0, &[1], &[1.0])], "is dense"),
+        (vec![rows_gradient(&client, 1, &[10], &[1.0])], "id 10 is out of range"),
+        (vec![good.clone(), good.clone()], "pushed twice"),
+    ] {
+        assert_fails(client.push(gradients, 1, Vec::new), Severity::Usage, &[words]);
+    }
+    client.push(vec![good], 1, Vec::new).unwrap();
+    assert_eq!(pull_dense(&mut client, 0), [1.0, 2.0]);
+}
+
+#[test]
+fn steady_steps_take_no_new_buffers() {
+    let cluster = Cluster::start(2);
+    let mut options = ClientOptions::new(cluster.addresses.clone(), 0);
+    options.replay_memory = 0;
+    let mut client = Client::connect(&options, &cluster.options).unwrap();
+    client.join(&Job::new(1, vec![dense(1 << 18, 0.0, COUNTING)])).unwrap();
+    for _ in 0..50 {
+        let weights = client.pull(&[Want::Dense(0)]).unwrap().values.remove(0);
+        client.push(vec![Gradient::Dense(0, weights)], 1, Vec::new).unwrap();
+    }
+    // The two pushes that are held, and the pull: a megabyte each, and no copy.
+    assert_eq!(client.pool().allocated_bytes() >> 20, 3);
+}
