@@ -16,7 +16,7 @@ use crate::{Address, BufMut, Error, Event, Full, Listener, Message, Options, Pol
 
 const LISTENER: Token = Token(0);
 /// With this many connections not yet trusted, each new one pushes out the oldest.
-const MAX_STRANGERS: usize = 512;
+const MAX_STRANGERS: usize = 256;
 /// How long a closing connection has to take its last messages.
 const LINGER: Duration = Duration::from_secs(2);
 
