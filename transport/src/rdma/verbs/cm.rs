@@ -189,7 +189,8 @@ impl Id {
     pub fn path(&self, device: &Device) -> String {
         // SAFETY: both unions hold plain bytes, which librdmacm zeroed.
         let gid = Ipv6Addr::from(unsafe { self.fields().route.addr.addr.ibaddr.sgid.raw });
-        format!("{device} port {} (GID {gid})", self.port())
+        let port = format!("{device} port {}", self.port());
+        if device.is_iwarp { port } else { format!("{port} (GID {gid})") }
     }
 
     pub fn next_event(&mut self) -> Result<Option<Event>, Failure> {

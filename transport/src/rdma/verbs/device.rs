@@ -8,6 +8,7 @@ use std::{fmt, mem};
 use rdma_sys::{ibv_access_flags, ibv_context, ibv_device_attr, ibv_port_attr};
 use rdma_sys::{ibv_port_state, ibv_transport_type};
 
+use super::completion_queue::CompletionQueue;
 use super::domain::Domain;
 use super::library::{call, functions};
 use super::{ReadDepth, owned_text};
@@ -16,6 +17,9 @@ use crate::rdma::Failure;
 use crate::rdma::protocol::{READS, Ring};
 
 const SIW_VENDOR: u32 = 0x62_6d74;
+/// siw's library takes a queue that is mapped at offset 0x90000 for an invalid one, which fails
+/// about the thirtieth connection. A completion queue with this many entries covers that offset.
+const SIW_SPACER: usize = 1 << 15;
 
 /// Devices stay open for the life of the process, and so do the registrations made on them.
 static DEVICES: Mutex<Vec<&Device>> = Mutex::new(Vec::new());
@@ -87,10 +91,14 @@ impl Device {
         unsafe { call!(ibv_query_device(context.as_ptr(), &mut limits)) }
             .map_err(|failure| failure.on(&name))?;
 
+        let is_siw = limits.vendor_id == SIW_VENDOR;
+        if is_siw {
+            mem::forget(CompletionQueue::new(context, SIW_SPACER).map_err(|f| f.on(&name))?);
+        }
         let is_iwarp = transport == ibv_transport_type::IBV_TRANSPORT_IWARP;
         let mut block_access =
             ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ;
-        if is_iwarp && limits.vendor_id != SIW_VENDOR {
+        if is_iwarp && !is_siw {
             // An iWARP card treats the answer to a READ as a remote write.
             block_access |= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
         }
