@@ -24,7 +24,11 @@ pub enum Failure {
 impl Failure {
     /// A system or library call that failed.
     pub fn call(name: &str, cause: &io::Error) -> Self {
-        Self::Io(cause.kind(), format!("{name} failed: {cause}"))
+        let text = match cause.raw_os_error() {
+            Some(0) => format!("{name} failed, and gave no reason"),
+            _ => format!("{name} failed: {cause}"),
+        };
+        Self::Io(cause.kind(), text)
     }
 
     /// Adds where it happened.

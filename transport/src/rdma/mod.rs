@@ -8,6 +8,8 @@ mod failure;
 mod listener;
 mod protocol;
 mod reminder;
+#[cfg(test)]
+mod tests;
 mod verbs;
 
 use std::io::{self, ErrorKind};

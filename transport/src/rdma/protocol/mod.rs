@@ -9,6 +9,8 @@ mod outbound;
 mod packet;
 mod ring;
 mod session;
+#[cfg(test)]
+mod tests;
 
 pub use packet::Remote;
 pub use ring::Ring;

@@ -152,8 +152,13 @@ impl<T> Status for *mut T {
 /// Calls a function that can fail, and names it if it does.
 macro_rules! call {
     ($name:ident($($argument:expr),* $(,)?)) => {{
-        use $crate::rdma::verbs::library::{Status, functions};
-        let result = (functions().$name)($($argument),*).check();
+        use $crate::rdma::verbs::library::{Status, functions, sabotage};
+        // A provider may fail without setting it, and an earlier cause would mislead.
+        *libc::__errno_location() = 0;
+        let result = match sabotage(stringify!($name)) {
+            None => (functions().$name)($($argument),*).check(),
+            Some(error) => Err(error),
+        };
         result.map_err(|cause| $crate::rdma::Failure::call(stringify!($name), &cause))
     }};
 }
@@ -173,3 +178,11 @@ pub fn is_released(call: &str, result: io::Result<()>) -> bool {
     let error = result.err().filter(|error| error.raw_os_error() != Some(libc::EIO));
     error.inspect(|error| tracing::error!("{call} failed: {error}")).is_none()
 }
+
+#[cfg(not(test))]
+pub fn sabotage(_call: &'static str) -> Option<io::Error> {
+    None
+}
+
+#[cfg(test)]
+pub use crate::rdma::tests::sabotage;

@@ -1,0 +1,346 @@
+//! Two sessions over a simulated wire that delays, damages, and has no patience with a missing
+//! receive.
+
+use std::collections::VecDeque;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::packet::{Draft, PREFIX_LEN};
+use super::*;
+use crate::{Damage, Message, Pool, Received};
+
+#[derive(Default)]
+struct FakeWire {
+    receives: VecDeque<BufMut>,
+    sends: VecDeque<(BufMut, usize)>,
+    reads: VecDeque<(BufMut, Remote)>,
+    completions: VecDeque<Completion>,
+    /// A key is an index.
+    exposed: Vec<Buf>,
+    bounced: usize,
+}
+
+impl Wire for FakeWire {
+    fn send(&mut self, slot: BufMut, len: usize) {
+        self.sends.push_back((slot, len));
+        assert!(self.sends.len() <= SENDS);
+    }
+
+    fn receive(&mut self, slot: BufMut) {
+        self.receives.push_back(slot);
+    }
+
+    fn read(&mut self, target: BufMut, from: Remote) {
+        self.reads.push_back((target, from));
+        assert!(self.reads.len() <= READS);
+    }
+
+    fn expose(&mut self, buffer: &Buf) -> Result<Remote, Failure> {
+        self.exposed.push(buffer.clone());
+        Ok(Remote { address: 0, key: self.exposed.len() as u32 - 1 })
+    }
+
+    fn bounce_buffer(&mut self, len: usize) -> Result<BufMut, Failure> {
+        self.bounced += 1;
+        Ok(Pool::new().take(len)?)
+    }
+}
+
+#[derive(Default)]
+struct End {
+    session: Session,
+    wire: FakeWire,
+    /// Bodies land in buffers of these sizes, over and over.
+    cuts: Vec<usize>,
+    head: Vec<u8>,
+    received: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+impl End {
+    fn reap(&mut self) -> Result<(), Failure> {
+        while let Some(completion) = self.wire.completions.pop_front() {
+            self.session.complete(completion, &mut self.wire)?;
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<(), Failure> {
+        self.reap()?;
+        self.session.flush(&mut self.wire)
+    }
+
+    /// Says whether there was anything.
+    fn receive(&mut self) -> Result<bool, Failure> {
+        self.reap()?;
+        match self.session.receive(&mut self.wire)? {
+            Some(Received::Head { head, body_len }) => {
+                self.head = head;
+                let (pool, mut left, mut buffers) = (Pool::new(), body_len as usize, Vec::new());
+                for &cut in self.cuts.iter().cycle() {
+                    buffers.push(pool.take(cut.min(left)).unwrap());
+                    left -= cut.min(left);
+                    if left == 0 {
+                        break;
+                    }
+                }
+                self.session.land(buffers);
+            }
+            Some(Received::Body(buffers)) => {
+                let body = buffers.iter().map(|buffer| &**buffer).collect::<Vec<_>>().concat();
+                self.received.push((self.head.clone(), body));
+            }
+            Some(Received::Activity) => {}
+            None => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn send(&mut self, head: &[u8], body: &[Vec<u8>]) {
+        let buffers = body.iter().map(|bytes| Pool::new().copy(bytes).unwrap()).collect();
+        self.session.send(Message::new(head.to_vec(), buffers)).unwrap();
+    }
+
+    /// The device carries out this end's oldest SEND.
+    fn carry_send(&mut self, peer: &mut Self) -> bool {
+        let Some((sent, len)) = self.wire.sends.pop_front() else { return false };
+        let mut slot = peer.wire.receives.pop_front().expect("a receive is posted");
+        slot[..len].copy_from_slice(&sent[..len]);
+        peer.wire.completions.push_back(Completion::Received { slot, len });
+        self.wire.completions.push_back(Completion::Sent(sent));
+        true
+    }
+
+    /// The device carries out this end's oldest READ.
+    fn carry_read(&mut self, peer: &Self) -> bool {
+        let Some((mut target, from)) = self.wire.reads.pop_front() else { return false };
+        let source = &peer.wire.exposed[from.key as usize][from.address as usize..][..target.len()];
+        target.copy_from_slice(source);
+        self.wire.completions.push_back(Completion::Read(target));
+        true
+    }
+}
+
+/// The dialler first. Neither trusts the other.
+fn strangers(cuts: &[usize]) -> [End; 2] {
+    let mut ends = [(); 2].map(|()| End { cuts: cuts.to_vec(), ..End::default() });
+    ends.iter_mut().for_each(|end| end.session.start(Ring::new().unwrap(), &mut end.wire));
+    ends[0].session.greet(&mut ends[0].wire);
+    settle(&mut ends).unwrap();
+    ends
+}
+
+fn friends(cuts: &[usize]) -> [End; 2] {
+    let mut ends = strangers(cuts);
+    ends.iter_mut().for_each(|end| end.session.trust_peer());
+    ends
+}
+
+fn settle([a, b]: &mut [End; 2]) -> Result<(), Failure> {
+    let turn = |end: &mut End, peer: &mut End| {
+        let received = end.receive()?;
+        end.flush()?;
+        Ok::<_, Failure>(received | end.carry_send(peer) | end.carry_read(peer))
+    };
+    while turn(a, b)? | turn(b, a)? {}
+    Ok(())
+}
+
+fn counting(len: usize) -> Vec<u8> {
+    (0..251).cycle().take(len).collect()
+}
+
+#[test]
+fn a_packet_has_the_documented_bytes() {
+    let [mut a, _] = friends(&[1]);
+    a.send(b"hi", &[vec![0; 20_000]]);
+    a.flush().unwrap();
+    let (slot, len) = &a.wire.sends[0];
+    assert_eq!(*len, 12 + 28 + 2 + 40);
+    // Version 1, 30 bytes of frames, and the listener's one heartbeat consumed.
+    assert_eq!(slot[4..12], [1, 0, 30, 0, 1, 0, 0, 0]);
+    assert_eq!(slot[12..24], *b"OTRG\x01\x01\x01\0\x02\0\0\0");
+    assert_eq!(slot[40..54], *b"hiOTRG\x01\x02\x02\0\x20\x4e\0\0");
+    let covered = [&slot[4..12], &slot[42..82]].concat();
+    assert_eq!(slot[..4], crc32fast::hash(&covered).to_le_bytes());
+}
+
+#[test]
+fn every_single_flipped_bit_of_a_packet_is_caught() {
+    const LEN: usize = 12 + (28 + 4) + (28 + 5) + 40;
+    for bit in 0..LEN * 8 {
+        let mut ends = friends(&[LARGE]);
+        ends[0].send(b"head", &[b"small".to_vec(), counting(LARGE)]);
+        ends[0].flush().unwrap();
+        let (slot, len) = &mut ends[0].wire.sends[0];
+        assert_eq!(*len, LEN);
+        slot[bit / 8] ^= 1 << (bit % 8);
+        assert!(matches!(settle(&mut ends), Err(Failure::Damaged(_))), "bit {bit} passed");
+        assert!(ends[1].received.is_empty());
+    }
+}
+
+#[test]
+fn damage_in_a_one_sided_transfer_is_caught_and_the_buffers_come_back() {
+    const LEN: usize = 600_000;
+    for (cut, buffers) in [(LEN, 1), (100_000, 6), (1000, 600)] {
+        for damaged in [0, 262_143, 262_144, LEN - 1] {
+            let mut ends = friends(&[cut]);
+            ends[0].send(b"", &[counting(LEN)]);
+            ends[0].flush().unwrap();
+            let mut changed = counting(LEN);
+            changed[damaged] ^= 0x10;
+            let changed = Pool::new().copy(&changed).unwrap();
+            for exposed in &mut ends[0].wire.exposed {
+                *exposed = changed.slice(LEN - exposed.len()..LEN);
+            }
+            assert_eq!(settle(&mut ends), Err(Damage::PayloadCrc.into()));
+
+            let [_, End { session, wire, received, .. }] = ends;
+            assert!(received.is_empty() && wire.completions.is_empty());
+            let unfilled = session.into_unfilled(wire.reads.into_iter().map(|(target, _)| target));
+            assert_eq!(
+                unfilled.iter().map(|buffer| buffer.len()).collect::<Vec<_>>(),
+                vec![cut; buffers]
+            );
+        }
+    }
+}
+
+#[test]
+fn a_large_buffer_is_read_into_place_and_never_copied() {
+    let [mut a, mut b] = friends(&[1 << 20]);
+    a.send(b"", &[counting(1 << 20)]);
+    a.flush().unwrap();
+    assert_eq!(a.wire.sends.iter().map(|(_, len)| len).sum::<usize>(), 12 + 28 + 4 * 40);
+    a.carry_send(&mut b);
+    while b.receive().unwrap() {}
+    assert_eq!((b.wire.reads.len(), b.wire.bounced), (4, 0));
+
+    a.flush().unwrap();
+    assert!(!a.session.is_flushed(), "the buffer is not read yet");
+    let mut ends = [a, b];
+    settle(&mut ends).unwrap();
+    assert!(ends[0].session.is_flushed() && ends[1].received == [(vec![], counting(1 << 20))]);
+}
+
+#[test]
+fn a_stranger_is_offered_nothing_and_its_offers_are_refused() {
+    let mut ends = strangers(&[LARGE]);
+    ends[0].send(b"", &[counting(100_000)]);
+    settle(&mut ends).unwrap();
+    assert!(ends[0].wire.exposed.is_empty() && ends[1].received == [(vec![], counting(100_000))]);
+
+    ends[0].session.trust_peer();
+    ends[0].send(b"", &[counting(100_000)]);
+    assert_eq!(settle(&mut ends), Err(Failure::Protocol("an offer before the handshake")));
+    assert!(ends[1].wire.reads.is_empty());
+}
+
+#[test]
+fn messages_wait_until_a_greeting_is_answered() {
+    let mut ends = [(); 2].map(|()| End { cuts: vec![10], ..End::default() });
+    for end in &mut ends {
+        end.session.start(Ring::new().unwrap(), &mut end.wire);
+        end.send(b"early", &[]);
+        end.flush().unwrap();
+        assert!(end.wire.sends.is_empty());
+    }
+    (0..100).for_each(|_| ends[0].session.greet(&mut ends[0].wire));
+    assert_eq!(ends[0].wire.sends.len(), 8);
+    settle(&mut ends).unwrap();
+    assert!(ends.iter().all(|end| end.received == [(b"early".to_vec(), vec![])]));
+}
+
+#[test]
+fn a_peer_that_ignores_the_credits_is_refused() {
+    let forge = |end: &mut End, frames_len, consumed| {
+        let mut draft = Draft::new(end.wire.receives.pop_front().unwrap());
+        draft.extend(frames_len);
+        let (slot, len) = draft.seal(consumed);
+        end.session.complete(Completion::Received { slot, len }, &mut end.wire)
+    };
+    let [mut a, mut b] = friends(&[1]);
+    let too_many = Failure::Protocol("a receipt for packets that were never sent");
+    assert_eq!(forge(&mut a, 0, 2), Err(too_many));
+
+    (0..WINDOW).for_each(|_| forge(&mut b, 28, 1).unwrap());
+    assert_eq!(forge(&mut b, 28, 1), Err(Failure::Protocol("more packets than the window allows")));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    /// The wire asserts that no SEND finds the receives used up.
+    #[test]
+    fn messages_survive_any_cutting_and_any_order_of_events(
+        shapes in prop::collection::vec(
+            (
+                0..2usize,
+                prop_oneof![3 => 0..40usize, 1 => 0..=Message::MAX_HEAD],
+                prop::collection::vec(prop_oneof![0..3usize, 0..9000usize, LARGE..40_000], 0..4),
+            ),
+            1..40,
+        ),
+        cuts in prop::collection::vec(prop_oneof![50..300usize, 10_000..90_000usize], 1..4),
+        steps in prop::collection::vec((0..2usize, 0..5, 1..40), 0..200),
+    ) {
+        let (mut ends, mut expected) = (friends(&cuts), [Vec::new(), Vec::new()]);
+        for (from, head, body) in shapes {
+            let (head, body) = (counting(head), body.into_iter().map(counting).collect::<Vec<_>>());
+            ends[from].send(&head, &body);
+            expected[1 - from].push((head, body.concat()));
+        }
+        for (side, step, times) in steps {
+            let [end, peer] = ends.get_disjoint_mut([side, 1 - side]).unwrap();
+            for _ in 0..times {
+                match step {
+                    0 => end.flush().unwrap(),
+                    1 => _ = end.receive().unwrap(),
+                    2 => _ = end.carry_send(peer),
+                    3 => _ = end.carry_read(peer),
+                    _ => end.session.heartbeat(),
+                }
+            }
+        }
+        settle(&mut ends).unwrap();
+        for (end, expected) in ends.iter().zip(expected) {
+            prop_assert!(end.received == expected && end.session.is_flushed());
+            prop_assert_eq!(end.wire.receives.len(), RECEIVES);
+        }
+    }
+
+    #[test]
+    fn no_packet_causes_a_panic(
+        frames in prop::collection::vec(any::<u8>(), 0..100),
+        len in 0..PREFIX_LEN + 200,
+    ) {
+        let [_, mut end] = friends(&[10]);
+        let mut draft = Draft::new(end.wire.receives.pop_front().unwrap());
+        draft.extend(frames.len()).copy_from_slice(&frames);
+        let (slot, sealed_len) = draft.seal(0);
+        let len = if len % 2 == 0 { sealed_len } else { len };
+        end.wire.completions.push_back(Completion::Received { slot, len });
+        prop_assert!(end.receive().is_err() || (frames.is_empty() && len == PREFIX_LEN));
+    }
+}
+
+/// The worst case for receives: a window of packets, and a receipt for each of a window of ours.
+#[test]
+fn an_absent_side_has_a_receive_for_all_that_the_peer_can_send() {
+    let [mut absent, mut peer] = friends(&[LARGE]);
+    // Brings the count of consumed packets up to date on both sides.
+    let mut ends = [absent, peer];
+    ends[1].send(b"", &[counting(LARGE)]);
+    settle(&mut ends).unwrap();
+    [absent, peer] = ends;
+    for _ in 0..WINDOW {
+        absent.send(b"", &[counting(LARGE)]);
+        absent.flush().unwrap();
+        absent.carry_send(&mut peer);
+    }
+    while peer.receive().unwrap() | peer.carry_read(&absent) {}
+    peer.send(b"", &vec![counting(8000); 100]);
+    while peer.flush().is_ok() && peer.carry_send(&mut absent) {}
+    assert_eq!((peer.received.len(), absent.wire.receives.len()), (WINDOW, 0));
+}
