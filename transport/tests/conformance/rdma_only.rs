@@ -1,0 +1,101 @@
+//! Registrations, as the kernel counts them, and the errors that only RDMA has.
+//!
+//! Numbers of registrations are the device's, so run these tests one at a time.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use outrigger_transport::{Disconnect, Pool};
+
+use crate::case::Case;
+use crate::messages::transfer;
+use crate::pair::{KIB, MIB, Net, assert_is};
+use crate::resources::kernel_objects;
+
+/// Root may lock any amount, unless it gives that right up.
+fn limited_to(memlock: &str) -> [&str; 4] {
+    ["prlimit", memlock, "setpriv", "--bounding-set=-ipc_lock"]
+}
+
+pub fn large_messages_make_no_new_registrations(case: &Case) {
+    let mut net = Net::pair(case);
+    transfer(&mut net, &[MIB], &[MIB]);
+    let warm = kernel_objects("mr");
+    (0..20).for_each(|_| transfer(&mut net, &[MIB], &[MIB]));
+    assert_eq!(kernel_objects("mr"), warm);
+
+    // Two new blocks get the very next numbers, so none came and went in between.
+    transfer(&mut net, &[100 * KIB], &[100 * KIB]);
+    let last = *warm.last().unwrap();
+    let new: Vec<_> = kernel_objects("mr").difference(&warm).copied().collect();
+    assert_eq!(new, [last + 1, last + 2]);
+}
+
+pub fn small_buffers_are_never_registered(case: &Case) {
+    let mut net = Net::pair(case);
+    let before = kernel_objects("mr").len();
+    transfer(&mut net, &[256; 4096], &[256; 4096]);
+    assert_eq!(kernel_objects("mr").len(), before);
+
+    // The sender's one block, and at most one bounce buffer for each READ in flight.
+    transfer(&mut net, &[MIB], &[256; 4096]);
+    let added = kernel_objects("mr").len() - before;
+    assert!((1..=9).contains(&added), "{added} registrations");
+}
+
+pub fn a_freed_block_loses_its_registration(case: &Case) {
+    let mut net = Net::pair(case);
+    let before = kernel_objects("mr");
+    transfer(&mut net, &[MIB], &[MIB]);
+    assert_eq!(kernel_objects("mr").len(), before.len() + 2);
+    net.sides.iter_mut().for_each(|side| side.pool = Pool::new());
+    assert_eq!(kernel_objects("mr"), before);
+}
+
+pub fn an_address_without_a_device_is_refused_by_name(case: &Case) {
+    let (transport, own) = (case.transport(), case.any_port().ip());
+    for address in [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()] {
+        let address = SocketAddr::new(address, 7164);
+        let dialling = transport.connect(address).err().unwrap();
+        assert!(matches!(dialling, Disconnect::Unavailable(_)), "{dialling}");
+        for text in [dialling.to_string(), transport.listen(address).err().unwrap().to_string()] {
+            assert!(text.starts_with(&format!("no RDMA device has {} (", address.ip())), "{text}");
+            assert!(text.contains(&format!(" has {own})")), "{text}");
+        }
+    }
+
+    // The wildcard stands for every device.
+    let wildcard = transport.listen(SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), 0)).unwrap();
+    assert_ne!(wildcard.address().port(), 0);
+}
+
+pub fn a_low_locked_memory_limit_is_named_at_once(case: &Case) {
+    case.alone(&limited_to("--memlock=65536"), || {
+        let text = case.kind.open().unwrap_err().to_string();
+        let expected = "needs at least 393216 bytes of locked memory, and the limit is 65536";
+        assert!(text.contains(expected) && text.contains("ulimit -l"), "{text}");
+    });
+}
+
+pub fn a_body_over_the_locked_memory_limit_ends_only_its_connection(case: &Case) {
+    case.alone(&limited_to("--memlock=4194304"), || {
+        // The first is too much for the sender, and the second for the receiver.
+        for (len, short_of_memory) in [(8 * MIB, 0), (2 * MIB, 1)] {
+            let mut net = Net::pair(case);
+            net.sides[0].send_pattern(1, &[len]);
+            net.run_until(|sides| {
+                sides[short_of_memory].end.is_some() || sides[0].send_failure.is_some()
+            });
+            let side = &mut net.sides[short_of_memory];
+            match side.end.take().or(side.send_failure.take()) {
+                Some(Disconnect::Unavailable(text)) => {
+                    assert!(text.contains("the limit is 4194304"), "{text}")
+                }
+                other => panic!("{other:?}"),
+            }
+        }
+        let mut net = Net::pair(case);
+        net.sides[0].send_pattern(2, &[100 * KIB]);
+        net.run_until(|sides| !sides[1].received.is_empty());
+        assert_is(&net.sides[1].received[0], 2, 100 * KIB);
+    });
+}
