@@ -7,7 +7,7 @@ use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use clap::Args;
+use clap::{ArgAction, Args};
 use outrigger_pserver::{Client, ClientOptions, SERVICE};
 use outrigger_trainer::{ColumnHints, Options, Prepared, Report, Trainer};
 use outrigger_transport::Address;
@@ -62,6 +62,7 @@ pub struct Flags {
 struct Cluster {
     /// The pservers, in the same order on every trainer [default: one inside this process]
     #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = pserver)]
+    #[arg(action = ArgAction::Set)]
     pservers: Vec<Address>,
     /// The shards of each pserver, on consecutive ports
     #[arg(long, value_name = "N", default_value = "1")]
