@@ -13,7 +13,7 @@ use super::batch::{Batch, Encoder};
 use super::cache::{Blocks, Cache};
 use crate::error::Result;
 
-pub(super) const WINDOW_BYTES: u64 = 64 << 20;
+pub(super) const WINDOW_BYTES: u64 = 32 << 20;
 
 /// The next record to be dealt.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
