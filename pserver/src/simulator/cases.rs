@@ -78,7 +78,6 @@ impl World {
     }
 
     pub fn note_turn(&self, pid: Pid) {
-        let last = self.setup.workload.steps + 1;
         match &self.processes[&pid].program {
             Program::Trainer(trainer) => {
                 let (step, is_replaying) = (trainer.step(), self.replaying().next().is_some());
@@ -100,15 +99,19 @@ impl World {
                     (STARTS_OVER, trainer.driver.session.stats().restarts > 0),
                 ]);
             }
-            Program::Pserver(pserver) => {
-                let is_back = pserver.driver.shard.version().is_some_and(|version| version < last);
-                let was_finished = self.machines[pserver.index].promised.contains(&last);
-                self.note([(
-                    TWIN_TAKES_BACK,
-                    is_back && was_finished && self.has_a_trainer_exited(),
-                )]);
-            }
+            Program::Pserver(_) => self.note([(
+                TWIN_TAKES_BACK,
+                self.has_a_trainer_exited() && self.is_a_finished_shard_back(),
+            )]),
         }
+    }
+
+    pub fn is_a_finished_shard_back(&self) -> bool {
+        let last = self.setup.workload.steps + 1;
+        self.pservers().any(|pserver| {
+            self.machines[pserver.index].promised.contains(&last)
+                && pserver.driver.shard.version().is_some_and(|version| version < last)
+        })
     }
 
     pub fn note_kill(&self, pid: Pid) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::chance::Chance;
 use super::network::Pid;
-use super::world::{Program, Role, SILENCE, Setup, World};
+use super::world::{LONGEST_RUN, Program, Role, SILENCE, Setup, World};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -32,6 +32,10 @@ pub struct Plan {
     mean_events_between: usize,
     pub fired: Vec<Fault>,
     pub doubled_ranks: Vec<u32>,
+    /// Replaced processes that stay frozen until some trainer has exited.
+    pub sleepers: Vec<Pid>,
+    /// Woken sleepers that die as soon as they have taken a shard back.
+    doomed: Vec<Pid>,
 }
 
 impl Fault {
@@ -76,6 +80,14 @@ impl Plan {
 
 impl World {
     pub fn maybe_strike(&mut self) {
+        if !self.plan.doomed.is_empty() && self.is_a_finished_shard_back() {
+            let doomed = std::mem::take(&mut self.plan.doomed);
+            for pid in doomed {
+                if self.processes.contains_key(&pid) {
+                    self.kill(pid);
+                }
+            }
+        }
         let has_begun =
             self.machines.iter().any(|machine| machine.furthest >= self.plan.from_version);
         if self.plan.left == 0 || !has_begun || !self.chance.one_in(self.plan.mean_events_between) {
@@ -136,11 +148,34 @@ impl World {
                 let pid = self.pick(|role| matches!(role, Role::Rank(_)))?;
                 let role @ Role::Rank(rank) = self.processes[&pid].role() else { unreachable!() };
                 self.plan.doubled_ranks.push(rank);
-                if self.chance.one_in(2) {
-                    self.freeze(pid);
+                match self.chance.below(3) {
+                    0 => self.freeze(pid),
+                    1 => {
+                        self.processes.get_mut(&pid).unwrap().frozen_until = self.now + LONGEST_RUN;
+                        self.plan.sleepers.push(pid);
+                    }
+                    _ => {}
                 }
                 self.spawn(role);
                 Some(())
+            }
+        }
+    }
+
+    /// The worst moment for a replaced process to return: the job is over for one rank and not for
+    /// the others, and a restarted shard has forgotten who replaced it.
+    pub fn wake_sleepers(&mut self) {
+        if self.plan.sleepers.is_empty() {
+            return;
+        }
+        self.strike(Fault::KilledShard);
+        if self.chance.one_in(2) {
+            self.strike(Fault::Freeze);
+        }
+        for pid in std::mem::take(&mut self.plan.sleepers) {
+            if let Some(process) = self.processes.get_mut(&pid) {
+                process.frozen_until = self.now;
+                self.plan.doomed.extend(self.chance.one_in(2).then_some(pid));
             }
         }
     }

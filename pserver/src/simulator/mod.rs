@@ -64,7 +64,7 @@ fn no_fault_changes_the_result() {
     if count == 1 {
         let log =
             tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_test_writer();
-        log.without_time().with_target(false).init();
+        log.with_ansi(false).without_time().with_target(false).init();
     }
     let (seeds, tally) = (Mutex::new(chosen), Mutex::default());
     let failed = thread::scope(|scope| {

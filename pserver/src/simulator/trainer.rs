@@ -35,6 +35,8 @@ enum Stage {
     },
     Pushing(StepKind, Vec<Gradient>),
     Finishing,
+    /// Reading the last version, as for an export.
+    Exporting([Keys; 2]),
     Leaving {
         until: Instant,
     },
@@ -158,9 +160,14 @@ impl Trainer {
             }
             Stage::Finishing => {
                 let Some(()) = session.poll_finished(now)? else { return Ok(None) };
+                self.stage = Stage::Exporting(self.pull()?);
+            }
+            Stage::Exporting(keys) => {
+                let Some(pulled) = session.poll_pulled()? else { return Ok(None) };
+                let result = workload.absorb(step, keys, &pulled, self.digest);
                 assert_eq!(
-                    *record.get_or_insert(self.digest),
-                    self.digest,
+                    *record.get_or_insert(result),
+                    result,
                     "two processes of one rank disagree"
                 );
                 self.leave(now);
@@ -177,14 +184,17 @@ impl Trainer {
         } else if step == workload.steps {
             Stage::Pushing(StepKind::Last, Vec::new())
         } else {
-            let route = |keys: Vec<u64>| {
-                Router::default().route(&keys, self.setup.layout, &self.pool).unwrap()
-            };
-            let keys = workload.keys(self.rank, step).map(route);
-            self.driver.session.pull(&Workload::wants(&keys))?;
-            Stage::Pulling(keys)
+            Stage::Pulling(self.pull()?)
         };
         Ok(())
+    }
+
+    fn pull(&mut self) -> Result<[Keys; 2], Error> {
+        let route =
+            |keys: Vec<u64>| Router::default().route(&keys, self.setup.layout, &self.pool).unwrap();
+        let keys = self.setup.workload.keys(self.rank, self.step()).map(route);
+        self.driver.session.pull(&Workload::wants(&keys))?;
+        Ok(keys)
     }
 
     fn leave(&mut self, now: Instant) {

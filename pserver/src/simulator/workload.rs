@@ -138,10 +138,8 @@ impl Workload {
         };
         self.check_ledger(pulled.values[0].as_slice(), step);
         self.check_ledger(&in_order(1, &keys[0], 1), step);
-        assert_eq!(
-            pulled.step_weight,
-            step.checked_sub(1).map_or(0, |before| self.total_weight(before))
-        );
+        let before = step.checked_sub(1).filter(|&before| before < self.steps);
+        assert_eq!(pulled.step_weight, before.map_or(0, |before| self.total_weight(before)));
         let weights = [pulled.values[2].as_slice(), &in_order(3, &keys[1], WIDTH)].concat();
         weights.iter().fold(digest, |digest, weight| mix(digest, weight.to_bits().into()))
     }

@@ -21,7 +21,7 @@ pub const SILENCE: Duration = Duration::from_secs(3);
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(120);
 const LONGEST_RESTART: Duration = Duration::from_secs(2);
 /// A job that is not over after this long, or this many events, never will be.
-const LONGEST_RUN: Duration = Duration::from_secs(600);
+pub const LONGEST_RUN: Duration = Duration::from_secs(600);
 const MOST_EVENTS: u64 = 2_000_000;
 
 #[derive(Clone, Copy, Debug)]
@@ -303,6 +303,7 @@ impl World {
                 self.log(format_args!("{role:?} exits 0"));
                 self.done.push(role);
                 self.processes.remove(&pid);
+                self.wake_sleepers();
             }
             Some(Err(error)) => {
                 self.log(format_args!("{role:?} exits: {error}"));
@@ -330,14 +331,16 @@ impl World {
     }
 
     pub fn restart_later(&mut self, role: Role) {
-        if !self.done.contains(&role)
-            && !self.processes.values().any(|process| process.role() == role)
-        {
+        let stands_in = |(pid, process): (&Pid, &Process)| {
+            process.role() == role && !self.plan.sleepers.contains(pid)
+        };
+        let is_starting = self.starts.iter().any(|(_, starting)| *starting == role);
+        if !self.done.contains(&role) && !is_starting && !self.processes.iter().any(stands_in) {
             self.starts.push((self.now + self.chance.delay(LONGEST_RESTART), role));
         }
     }
 
     pub fn log(&self, line: std::fmt::Arguments<'_>) {
-        tracing::info!("{:?}: {line}", self.now - self.start);
+        tracing::info!(parent: None, "{:?}: {line}", self.now - self.start);
     }
 }

@@ -149,6 +149,8 @@ impl Session {
 
     pub(super) fn handle_greeting(&mut self, shard: usize, greeted: Greeted) -> Result<(), Error> {
         let Greeted { version, checkpoints, missed } = greeted;
+        self.peers[shard].replays_towards =
+            checkpoints.iter().copied().max().filter(|&newest| newest > version);
         self.peers[shard].checkpoints = checkpoints;
         if self.phase == Phase::Member {
             self.judge_base(missed)?;

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Buf, BufMut};
 
+use super::log::PushLog;
 use super::peer::{Expects, Peer, Stage};
 use super::{Phase, Session};
 use crate::client::tensors::{self, Page, Selection};
@@ -196,28 +197,43 @@ impl Session {
 
     /// Waits until the last step, which has been pushed, is on every shard's disk.
     pub fn poll_finished(&mut self, now: Instant) -> Result<Option<()>, Error> {
-        self.poll_base(self.step(), now)
+        let last = self.step();
+        if self.poll_base(last, now)?.is_none() {
+            return Ok(None);
+        }
+        // Other ranks may exit now, so a replay might never complete. With no pushes on offer, a
+        // shard that was taken back must load the last checkpoint instead.
+        self.log = PushLog::new(last, 0, 0);
+        for shard in 0..self.peers.len() {
+            if self.peers[shard].replays_towards == Some(last) {
+                self.reconnect(shard, "it went back after the job had finished");
+            }
+        }
+        self.redial_shards_left_behind();
+        Ok(Some(()))
     }
 
     /// Repeats List until the base has reached `version`.
     fn poll_base(&mut self, version: u64, now: Instant) -> Result<Option<()>, Error> {
         self.job()?;
-        if !self.is_answered() {
-            return Ok(None);
-        }
+        // Even with a List open: it may wait behind a replay, while a hello has brought the answer.
         if self.base()? >= version {
             self.pacing = Pacing::default();
             return Ok(Some(()));
         }
-        if now >= *self.pacing.next_list.get_or_insert(now + self.pacing.delay) {
+        if self.is_answered()
+            && now >= *self.pacing.next_list.get_or_insert(now + self.pacing.delay)
+        {
             let delay = (self.pacing.delay * 2).clamp(FIRST_LIST_DELAY, LONGEST_LIST_DELAY);
             self.pacing = Pacing { delay, next_list: None };
             for shard in 0..self.peers.len() {
-                self.ask(
-                    shard,
-                    Ask::List(Default::default()).with_body(Vec::new()),
-                    Expects::Listed,
-                );
+                if !self.peers[shard].checkpoints.contains(&version) {
+                    self.ask(
+                        shard,
+                        Ask::List(Default::default()).with_body(Vec::new()),
+                        Expects::Listed,
+                    );
+                }
             }
         }
         Ok(None)

@@ -15,6 +15,8 @@ pub struct Peer {
     pub origin: u64,
     /// Its latest list.
     pub checkpoints: Vec<u64>,
+    /// Its newest checkpoint at the last hello, if it was behind that.
+    pub replays_towards: Option<u64>,
     /// The first step that was never sent to it.
     pub unsent: u64,
     pub question: Option<Question>,
@@ -66,6 +68,7 @@ impl Peer {
             folder: String::new(),
             origin: 0,
             checkpoints: Vec::new(),
+            replays_towards: None,
             unsent: 0,
             question: None,
             reply: None,
