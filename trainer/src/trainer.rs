@@ -33,6 +33,12 @@ pub struct Report {
     pub replayed_steps: u64,
     /// The times that it went back to a checkpoint.
     pub restarts: u64,
+    /// The times that it found a shard restarted.
+    pub shard_restarts: u64,
+    /// The frames on its connections that failed their checks.
+    pub damaged_frames: u64,
+    /// The time from its lost connections until training had got as far again.
+    pub seconds_lost: f64,
     /// The result on the test data. Only rank 0 has any.
     pub test: Metrics,
 }
@@ -242,6 +248,9 @@ impl Trainer {
             reconnects: stats.reconnects,
             replayed_steps: stats.replayed_steps,
             restarts: stats.restarts,
+            shard_restarts: stats.shard_restarts,
+            damaged_frames: stats.damaged_frames,
+            seconds_lost: stats.time_lost.as_secs_f64(),
             test,
         })
     }

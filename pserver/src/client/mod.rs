@@ -91,6 +91,12 @@ pub struct Stats {
     pub replayed_steps: u64,
     /// The times that this trainer started over from a checkpoint.
     pub restarts: u64,
+    /// The times that a shard came back as a new process.
+    pub shard_restarts: u64,
+    /// Frames that failed their checks, here or, as far as a shard could tell, on their way there.
+    pub damaged_frames: u64,
+    /// The time from each lost connection until a pull got as far again.
+    pub time_lost: Duration,
 }
 
 /// One rank's connection to all shards of a job.

@@ -181,11 +181,11 @@ impl Shard {
     }
 
     fn greet(&mut self, id: ConnectionId, version: u64, missed: bool) -> Served {
-        self.answer(
-            id,
-            Answer::Greeted(Greeted { version, checkpoints: self.listed_versions(), missed }),
-            Vec::new(),
-        )
+        let seat = self.seats.get_mut(self.rank_of(id)?);
+        let damaged_frames = seat.map_or(0, |seat| mem::take(&mut seat.damaged_frames));
+        let greeted =
+            Greeted { version, checkpoints: self.listed_versions(), missed, damaged_frames };
+        self.answer(id, Answer::Greeted(greeted), Vec::new())
     }
 
     pub(super) fn list(&mut self, id: ConnectionId) -> Served {

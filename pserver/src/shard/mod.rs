@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outrigger_transport::{Buf, BufMut, ConnectionId, Event, Message, Pool};
+use outrigger_transport::{Buf, BufMut, ConnectionId, Disconnect, Event, Message, Pool};
 
 use crate::checkpoint::{DiskDone, DiskTask};
 use crate::store::{Identity, KeyOrder, RowSums, Step, Store};
@@ -120,12 +120,7 @@ impl Shard {
             (_, None) => return,
             (Event::Head { head, body_len }, Some(inbox)) => inbox.announce(&head, body_len),
             (Event::Body(buffers), Some(inbox)) => inbox.complete(buffers),
-            (Event::Lost { cause, .. }, Some(_)) => {
-                if let Some(rank) = self.forget(id).filter(|_| self.last_version.is_none()) {
-                    tracing::warn!("lost rank {rank}: {cause}");
-                }
-                return;
-            }
+            (Event::Lost { cause, .. }, Some(_)) => return self.lose(id, &cause),
         };
         match noted {
             Ok(()) => self.serve(id),
@@ -175,6 +170,16 @@ impl Shard {
         self.inboxes.insert(id, Inbox::default());
         if let Activity::Ended(failure) = &self.activity {
             self.dismiss(id, failure.clone().map(Answer::Aborted));
+        }
+    }
+
+    fn lose(&mut self, id: ConnectionId, cause: &Disconnect) {
+        let Some(rank) = self.forget(id) else { return };
+        if self.last_version.is_none() {
+            tracing::warn!("lost rank {rank}: {cause}");
+        }
+        if let (Disconnect::Damaged(_), Some(seat)) = (cause, self.seats.get_mut(rank)) {
+            seat.damaged_frames = seat.damaged_frames.saturating_add(1);
         }
     }
 

@@ -16,6 +16,8 @@ pub struct Seat {
     /// Set by the push's closing message. Only then does it count.
     pub closed_as: Option<StepKind>,
     pub said_goodbye: bool,
+    /// Those that the rank has not been told of.
+    pub damaged_frames: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -42,6 +44,7 @@ impl Seats {
             push: Push::default(),
             closed_as: None,
             said_goodbye: false,
+            damaged_frames: 0,
         };
         Self((0..trainers).map(empty).collect())
     }

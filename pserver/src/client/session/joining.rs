@@ -148,7 +148,8 @@ impl Session {
     }
 
     pub(super) fn handle_greeting(&mut self, shard: usize, greeted: Greeted) -> Result<(), Error> {
-        let Greeted { version, checkpoints, missed } = greeted;
+        let Greeted { version, checkpoints, missed, damaged_frames } = greeted;
+        self.stats.damaged_frames += u64::from(damaged_frames);
         self.peers[shard].replays_towards =
             checkpoints.iter().copied().max().filter(|&newest| newest > version);
         self.peers[shard].checkpoints = checkpoints;

@@ -51,7 +51,14 @@ pub struct Session {
     pacing: operations::Pacing,
     last_notice: Option<Instant>,
     stats: Stats,
+    setback: Option<Setback>,
     actions: VecDeque<Action>,
+}
+
+/// A lost connection that training has not yet got past.
+struct Setback {
+    since: Instant,
+    step: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -97,6 +104,7 @@ impl Session {
             pacing: operations::Pacing::default(),
             last_notice: None,
             stats: Stats::default(),
+            setback: None,
             actions: VecDeque::new(),
         }
     }
@@ -145,10 +153,12 @@ impl Session {
     pub fn handle_event(&mut self, shard: usize, event: Event, now: Instant) -> Result<(), Error> {
         let peer = &mut self.peers[shard];
         match event {
-            Event::Connected { .. } => {
+            Event::Connected { incarnation } => {
                 peer.stage = Stage::Fresh;
-                self.stats.reconnects += u64::from(peer.was_connected);
-                peer.was_connected = true;
+                if let Some(earlier) = peer.incarnation.replace(incarnation) {
+                    self.stats.reconnects += 1;
+                    self.stats.shard_restarts += u64::from(earlier != incarnation);
+                }
             }
             Event::Head { head, body_len } => {
                 let answer = Answer::from_head(&head)
@@ -175,6 +185,8 @@ impl Session {
                 {
                     tracing::warn!("lost {}: {cause}; reconnecting", peer.name);
                 }
+                self.stats.damaged_frames += u64::from(matches!(cause, Disconnect::Damaged(_)));
+                self.setback.get_or_insert(Setback { since: now, step: self.log.step() });
                 if !peer.go_down(unfilled) {
                     return Err(failure(
                         peer,
@@ -205,11 +217,26 @@ impl Session {
             Answer::Aborted(failure) if !is_leaving => return Err(failure.into_error()),
             answer => {
                 peer.question = None;
+                let is_pull = matches!(answer, Answer::Pulled(_));
                 peer.reply = Some((answer, body));
+                if is_pull {
+                    self.end_setback(now);
+                }
                 return self.handle_reply(shard);
             }
         }
         Ok(())
+    }
+
+    fn end_setback(&mut self, now: Instant) {
+        let is_ready =
+            |peer: &Peer| peer.question.is_none() && matches!(peer.stage, Stage::Ready(_));
+        let is_over = |setback: &mut Setback| {
+            self.log.step() >= setback.step && self.peers.iter().all(is_ready)
+        };
+        if let Some(setback) = self.setback.take_if(is_over) {
+            self.stats.time_lost += now - setback.since;
+        }
     }
 
     fn report_stall(&mut self, notice: &Waiting, now: Instant) {

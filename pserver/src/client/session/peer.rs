@@ -9,7 +9,7 @@ pub struct Peer {
     /// Such as `shard 2 (node7:7164)`.
     pub name: String,
     pub stage: Stage,
-    pub was_connected: bool,
+    pub incarnation: Option<u64>,
     /// The shard's folder, once it has answered a check.
     pub folder: String,
     pub origin: u64,
@@ -64,7 +64,7 @@ impl Peer {
         Self {
             name,
             stage: Stage::Down,
-            was_connected: false,
+            incarnation: None,
             folder: String::new(),
             origin: 0,
             checkpoints: Vec::new(),
