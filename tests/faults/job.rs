@@ -1,0 +1,249 @@
+//! Starts, watches and signals the processes of one job.
+//!
+//! Rank 0 logs each step into a small pipe that only the test empties. So the job is never more
+//! than a few dozen steps past the last line read, and a fault cannot come too late.
+
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tempfile::TempDir;
+
+const PATIENCE: Duration = Duration::from_secs(90);
+const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/ctr.toml");
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Shard(usize),
+    Rank(usize),
+    /// A trainer whose rank another has taken.
+    Replaced,
+    /// A second process with shard 0's command.
+    Intruder,
+    /// A rank 0 with a folder of its own.
+    Stranger,
+}
+
+pub struct Job {
+    folder: TempDir,
+    /// A loopback address that no other test uses, so that its ports are free.
+    host: String,
+    shards: usize,
+    trainers: usize,
+    processes: BTreeMap<Role, (Child, PathBuf)>,
+    started: usize,
+    first_log: Option<Receiver<String>>,
+    last_line: String,
+}
+
+impl Job {
+    pub fn new(shards: usize, trainers: usize) -> Self {
+        static JOBS: AtomicU8 = AtomicU8::new(1);
+        let [low, high, ..] = std::process::id().to_le_bytes();
+        let host = format!("127.{}.{low}.{}", high | 1, JOBS.fetch_add(1, Ordering::Relaxed));
+        let (folder, processes) = (TempDir::new().unwrap(), BTreeMap::new());
+        let job = Self {
+            folder,
+            host,
+            shards,
+            trainers,
+            processes,
+            started: 0,
+            first_log: None,
+            last_line: String::new(),
+        };
+        let row = |row: u32| {
+            format!("{},u{},i{},{}\n", row % 17, row * 7 % 101, row % 31, (row % 31 + row % 3) % 2)
+        };
+        fs::write(
+            job.data(),
+            format!("age,user,item,label\n{}", (0..2400).map(row).collect::<String>()),
+        )
+        .unwrap();
+        job
+    }
+
+    pub fn started(shards: usize, trainers: usize) -> Self {
+        let mut job = Self::new(shards, trainers);
+        job.roles().into_iter().for_each(|role| job.start(role));
+        job
+    }
+
+    pub fn roles(&self) -> Vec<Role> {
+        (0..self.shards).map(Role::Shard).chain((0..self.trainers).map(Role::Rank)).collect()
+    }
+
+    pub fn address(&self, shard: usize) -> String {
+        format!("{}:{}", self.host, 7164 + shard)
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.folder.path().join("data.csv")
+    }
+
+    pub fn model(&self) -> Vec<u8> {
+        fs::read(self.folder.path().join("output/model.safetensors")).unwrap()
+    }
+
+    fn arguments(&self, role: Role) -> String {
+        let pservers =
+            (0..self.shards).map(|shard| self.address(shard)).collect::<Vec<_>>().join(",");
+        let train = |rank, save_dir| {
+            format!(
+                "train --config {MODEL} --train_data data.csv --save_dir {save_dir} --pservers {pservers} --trainer_id {rank} \
+                 --num_gradient_servers {} --num_passes 2 --batch_size 4 --saving_period_by_batches 50 --log_period 1 --json",
+                self.trainers
+            )
+        };
+        match role {
+            Role::Shard(shard) => {
+                format!("pserver --host {} --port {} --save_dir output", self.host, 7164 + shard)
+            }
+            Role::Rank(rank) => train(rank, "output"),
+            Role::Stranger => train(0, "elsewhere"),
+            Role::Intruder | Role::Replaced => self.arguments(Role::Shard(0)),
+        }
+    }
+
+    pub fn start(&mut self, role: Role) {
+        self.start_with(role, "");
+    }
+
+    /// Later flags override the usual ones.
+    pub fn start_with(&mut self, role: Role, flags: &str) {
+        self.started += 1;
+        let log = self.folder.path().join(format!("{}.log", self.started));
+        let mut command = Command::new(env!("CARGO_BIN_EXE_outrigger"));
+        command.args(self.arguments(role).split_whitespace()).args(flags.split_whitespace());
+        command.current_dir(&self.folder).env_remove("OUTRIGGER_TOKEN").env_remove("OUTRIGGER_LOG");
+        command.stdin(Stdio::null()).stdout(File::create(log.with_extension("json")).unwrap());
+        command.stderr(File::create(&log).unwrap());
+        if role == Role::Rank(0) {
+            let (reader, writer) = std::io::pipe().unwrap();
+            // SAFETY: the descriptor is open, and this command takes a number.
+            assert!(unsafe { libc::fcntl(reader.as_raw_fd(), libc::F_SETPIPE_SZ, 4096) } > 0);
+            let (sender, lines) = mpsc::sync_channel(0);
+            thread::spawn(move || {
+                BufReader::with_capacity(128, reader)
+                    .lines()
+                    .try_for_each(|line| sender.send(line.unwrap()))
+            });
+            self.first_log = Some(lines);
+            command.stderr(writer);
+        }
+        assert!(self.processes.insert(role, (command.spawn().unwrap(), log)).is_none());
+    }
+
+    pub fn rename(&mut self, from: Role, to: Role) {
+        let process = self.processes.remove(&from).unwrap();
+        self.processes.insert(to, process);
+    }
+
+    pub fn signal(&mut self, role: Role, signal: i32) {
+        // SAFETY: the child has not been waited for, so the id is still its own.
+        assert_eq!(unsafe { libc::kill(self.processes[&role].0.id() as i32, signal) }, 0);
+    }
+
+    pub fn kill(&mut self, role: Role) {
+        let (mut process, _) = self.processes.remove(&role).unwrap();
+        assert_eq!(process.try_wait().unwrap(), None, "{role:?} had exited");
+        process.kill().and_then(|()| process.wait()).unwrap();
+    }
+
+    pub fn restart(&mut self, role: Role) {
+        self.kill(role);
+        self.start(role);
+    }
+
+    /// Reads rank 0's log until `find` likes a line.
+    #[track_caller]
+    fn read_until<T>(&mut self, find: impl Fn(&str) -> Option<T>) -> T {
+        loop {
+            match self.first_log.as_ref().unwrap().recv_timeout(PATIENCE) {
+                Ok(line) => self.last_line = line,
+                Err(error) => panic!("rank 0's log: {error}, after {:?}", self.last_line),
+            }
+            if let Some(found) = find(&self.last_line) {
+                return found;
+            }
+        }
+    }
+
+    #[track_caller]
+    pub fn wait_for(&mut self, words: &str) {
+        self.read_until(|line| line.contains(words).then_some(()));
+    }
+
+    /// Gives the first step that rank 0 logs from `least` on.
+    #[track_caller]
+    pub fn wait_for_step(&mut self, least: u64) -> u64 {
+        self.read_until(|line| {
+            line.split_once("step=")?
+                .1
+                .split(' ')
+                .next()?
+                .parse()
+                .ok()
+                .filter(|step| *step >= least)
+        })
+    }
+
+    /// Gives the process's standard output.
+    #[track_caller]
+    pub fn assert_exit(&mut self, role: Role, status: i32, last_words: &str) -> String {
+        let log = self.processes[&role].1.clone();
+        if role == Role::Rank(0) {
+            let lines = self.first_log.take().unwrap();
+            let rest: Vec<_> = std::iter::from_fn(|| lines.recv_timeout(PATIENCE).ok()).collect();
+            fs::write(&log, rest.join("\n")).unwrap();
+        }
+        let found = eventually(|| self.processes.get_mut(&role).unwrap().0.try_wait().unwrap());
+        self.processes.remove(&role);
+        let lines = fs::read_to_string(&log).unwrap();
+        let last = lines.lines().last().unwrap_or_default();
+        assert!(
+            found.code() == Some(status) && last.contains(last_words),
+            "{role:?}: {found}: {last}"
+        );
+        fs::read_to_string(log.with_extension("json")).unwrap()
+    }
+
+    /// Waits for every process to exit 0 by itself, and gives rank 0's report.
+    #[track_caller]
+    pub fn finish(&mut self) -> serde_json::Value {
+        let report = self.assert_exit(Role::Rank(0), 0, "");
+        while let Some(&role) = self.processes.keys().next() {
+            self.assert_exit(role, 0, "");
+        }
+        serde_json::from_str(&report).unwrap()
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        for (process, _) in self.processes.values_mut() {
+            let _ = process.kill().and_then(|()| process.wait());
+        }
+    }
+}
+
+#[track_caller]
+pub fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    while Instant::now() < deadline {
+        if let Some(found) = look() {
+            return found;
+        }
+        thread::sleep(Duration::from_millis(2));
+    }
+    panic!("gave up waiting");
+}
