@@ -164,3 +164,44 @@ fn a_failed_write_stops_the_shard_by_path_and_costs_nothing() {
     cluster.restart(1);
     assert_eq!(training.join().unwrap(), undisturbed(ADAM));
 }
+
+#[test]
+fn a_shard_stopped_just_after_the_last_push_still_gets_the_last_step_to_disk() {
+    let mut cluster = Cluster::start(2);
+    let mut clients = cluster.join(&Job { trainers: 2, ..job(ADAM) });
+    clients.iter_mut().for_each(|client| client.push(Vec::new(), 1, Vec::new).unwrap());
+    clients.iter_mut().for_each(|client| drop(client.pull(&[]).unwrap()));
+    cluster.stop(1);
+    let finish = |mut client: Client| {
+        std::thread::spawn(move || client.finish(Vec::new).map(|()| client.goodbye()))
+    };
+    let finishing: Vec<_> = clients.into_iter().map(finish).collect();
+    wait_until(|| cluster.files(0, "checkpoint").len() == 2);
+    assert!(!finishing.iter().any(|thread| thread.is_finished()));
+
+    cluster.restart(1);
+    finishing.into_iter().for_each(|thread| thread.join().unwrap().unwrap());
+    for shard in 0..2 {
+        assert_eq!(cluster.wait(shard).unwrap(), Outcome::Finished);
+        assert!(cluster.files(shard, "checkpoint")[1].ends_with("000000000002.checkpoint"));
+    }
+}
+
+#[test]
+fn a_trainer_that_computes_for_three_deadlines_is_not_taken_for_dead() {
+    let deadline = Duration::from_secs(2);
+    let mut cluster = Cluster::with_timeout(1, deadline);
+    (cluster.options.silence_timeout, cluster.options.heartbeat) = (deadline, deadline / 20);
+    cluster.restart(0);
+    let mut clients = cluster.join(&Job::new(2, vec![dense(1, 0.0, COUNTING)]));
+    let (mut slow, mut quick) = (clients.remove(1), clients.remove(0));
+    quick.push(vec![dense_gradient(&quick, 0, &[-2.0])], 1, Vec::new).unwrap();
+    let waiting = std::thread::spawn(move || (pull_dense(&mut quick, 0), quick.stats()));
+    // The time itself is what is tested.
+    std::thread::sleep(3 * deadline);
+    slow.push(vec![dense_gradient(&slow, 0, &[-4.0])], 1, Vec::new).unwrap();
+    assert_eq!(
+        (waiting.join().unwrap(), slow.stats()),
+        ((vec![3.0], Stats::default()), Stats::default())
+    );
+}

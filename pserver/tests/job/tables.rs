@@ -282,3 +282,64 @@ fn steady_steps_take_no_new_buffers() {
     // The two pushes that are held, and the pull: a megabyte each, and no copy.
     assert_eq!(client.pool().allocated_bytes() >> 20, 3);
 }
+
+#[test]
+fn ranks_with_ten_seven_and_no_batches_count_each_sample_once_and_alike() {
+    // Sample `n` of a rank has its own row. The last batch of each rank is short.
+    let samples = [38u64, 26, 0];
+    let cluster = Cluster::start(2);
+    let mut clients = cluster.join(&Job::new(3, vec![sparse(1, 0.0, COUNTING)]));
+    let mut totals = Vec::new();
+    while totals.last() != Some(&0) {
+        let first = 4 * totals.len() as u64;
+        for (rank, client) in clients.iter_mut().enumerate() {
+            let keys: Vec<_> =
+                (first..samples[rank].min(first + 4)).map(|n| 100 * rank as u64 + n).collect();
+            let gradient = (!keys.is_empty())
+                .then(|| rows_gradient(client, 0, &keys, &vec![-24.0; keys.len()]));
+            client.push(gradient.into_iter().collect(), keys.len() as u64, Vec::new).unwrap();
+        }
+        totals.push(clients[2].pull(&[]).unwrap().step_weight);
+    }
+    assert_eq!(totals, [8, 8, 8, 8, 8, 8, 6, 4, 4, 2, 0]);
+    let rows = clients[0].scan(0, None, 1000).unwrap();
+    assert_eq!(rows.keys, Vec::from_iter((0..38).chain(100..126)));
+    for (key, value) in rows.keys.into_iter().zip(rows.values) {
+        assert_eq!(value * totals[key as usize % 100 / 4] as f32, 24.0);
+    }
+}
+
+/// Pushes each value's index into a table of `len` values, restarts its shard, and pulls it.
+fn assert_arrives_whole(len: usize) {
+    let value = |index: usize| (index % 16_777_213) as f32;
+    let (mut cluster, job) =
+        (Cluster::start(1), Job::new(1, vec![dense(len as u64, 0.0, COUNTING)]));
+    let mut client = cluster.join(&job).remove(0);
+    let mut gradient = client.pool().take(4 * len).unwrap();
+    gradient
+        .as_mut_slice::<f32>()
+        .iter_mut()
+        .enumerate()
+        .for_each(|(index, slot)| *slot = -value(index));
+    client.push(vec![Gradient::Dense(0, gradient.freeze())], 1, Vec::new).unwrap();
+    client.finish(Vec::new).unwrap();
+    cluster.restart(0);
+    let pulled = client.pull(&[Want::Dense(0)]).unwrap();
+    assert!(
+        pulled.values[0].as_slice::<f32>().iter().copied().eq((0..len).map(value)),
+        "{len} values"
+    );
+}
+
+#[test]
+fn tables_just_under_at_and_over_a_frame_arrive_whole() {
+    for frame in [1 << 16, 1 << 18] {
+        (frame - 1..=frame + 1).for_each(assert_arrives_whole);
+    }
+}
+
+#[test]
+#[ignore = "takes 7 GiB of memory and 5 GiB of disk; ci/long runs it"]
+fn a_table_over_2_gib_arrives_whole() {
+    assert_arrives_whole((1 << 29) + 1001);
+}

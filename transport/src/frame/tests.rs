@@ -133,6 +133,30 @@ fn intact_headers_with_impossible_lengths_are_refused() {
 }
 
 #[test]
+fn a_claim_of_the_largest_length_is_only_reported() {
+    let header = Header {
+        kind: Kind::Head,
+        sequence: 0,
+        payload_len: 0,
+        remaining: u64::MAX,
+        payload_crc: 0,
+    };
+    let mut decoder = Decoder::new();
+    decoder.fill(|slices| header.encode().as_slice().read_vectored(slices)).unwrap();
+    assert!(matches!(decoder.poll(), Ok(Some(Received::Head { body_len: u64::MAX, .. }))));
+    assert!(decoder.is_awaiting_buffers() && decoder.into_unfilled().is_empty());
+}
+
+#[test]
+fn bodies_one_byte_under_at_and_over_a_frame_arrive_whole() {
+    for len in [256 << 10, 1 << 20].into_iter().flat_map(|frame| frame - 1..=frame + 1) {
+        let body: Vec<_> = (0..251).cycle().take(len).collect();
+        let decoded = decode(&encode([message(b"", &[&body])], 1 << 21), 1 << 21, 1 << 21);
+        assert!(decoded == (vec![(Vec::new(), body)], None), "{len} bytes");
+    }
+}
+
+#[test]
 fn a_queue_of_empty_messages_is_bounded_too() {
     let mut encoder = Encoder::default();
     let taken = (0..200_000).take_while(|_| encoder.send(Message::default()).is_ok()).count();
