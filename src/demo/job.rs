@@ -15,10 +15,11 @@ use crate::failure::Failure;
 
 pub const PSERVERS: usize = 2;
 pub const TRAINERS: usize = 2;
-pub const CHECKPOINT_PERIOD: u64 = 200;
+pub const CHECKPOINT_PERIOD: u64 = 50;
 pub const LOG_PERIOD: u64 = 10;
-const PASSES: u64 = 20;
-const BATCH_SIZE: u64 = 32;
+/// Few, so that the demo also suits an emulated machine. More add no accuracy.
+const PASSES: u64 = 5;
+const BATCH_SIZE: u64 = 16;
 /// Beyond `reconnect_timeout`, so that a process that can name the cause gives up before we do.
 const GRACE: Duration = Duration::from_secs(30);
 

@@ -22,7 +22,7 @@ use job::{CHECKPOINT_PERIOD, Event, Job, LOG_PERIOD, PSERVERS, Settings, TRAINER
 const MODEL: &str = include_str!("../../examples/mlp.toml");
 const VICTIM: usize = 1;
 /// Between two checkpoints, so that there is something to replay, and long before the end.
-const KILL_STEP: u64 = CHECKPOINT_PERIOD + 5 * LOG_PERIOD;
+const KILL_STEP: u64 = CHECKPOINT_PERIOD + 2 * LOG_PERIOD;
 
 #[derive(Args)]
 pub struct Flags {
