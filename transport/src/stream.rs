@@ -1,6 +1,6 @@
 //! A [`Channel`] over any non-blocking stream of bytes.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 
 use mio::event::Source;
 use mio::{Interest, Registry, Token};
@@ -67,7 +67,7 @@ impl<S: Stream> Channel for StreamChannel<S> {
 
     fn flush(&mut self) -> Result<bool, Disconnect> {
         while !self.encoder.is_empty() && self.readiness.writable && self.is_connected()? {
-            match self.encoder.drain(|slices| self.stream.write_vectored(slices)) {
+            match self.encoder.drain(|slices| write(&mut self.stream, slices)) {
                 Ok(took_all) => self.readiness.writable = took_all,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     self.readiness.writable = false
@@ -87,7 +87,7 @@ impl<S: Stream> Channel for StreamChannel<S> {
             return Ok(None);
         }
         loop {
-            match self.decoder.fill(|slices| self.stream.read_vectored(slices)) {
+            match self.decoder.fill(|slices| read(&mut self.stream, slices)) {
                 Ok(filled) if filled.bytes == 0 => return Err(Disconnect::Closed),
                 Ok(filled) => {
                     // A hang-up that came with the last bytes gets no event of its own.
@@ -110,6 +110,22 @@ impl<S: Stream> Channel for StreamChannel<S> {
 
     fn close(self: Box<Self>) -> Vec<BufMut> {
         self.decoder.into_unfilled()
+    }
+}
+
+/// On a socket the plain call is `send`, which skips the file layer that `writev` goes through.
+fn write(stream: &mut impl Write, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    match slices {
+        [only] => stream.write(only),
+        _ => stream.write_vectored(slices),
+    }
+}
+
+/// As for writing, with `recv` for `readv`.
+fn read(stream: &mut impl Read, slices: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+    match slices {
+        [only] => stream.read(only),
+        _ => stream.read_vectored(slices),
     }
 }
 

@@ -13,9 +13,9 @@ use super::MAX_SLICES;
 use super::header::{HEADER_LEN, Header, Kind, MAX_PAYLOAD};
 use crate::{Buf, Full, Message, QUEUE_BYTES};
 
-/// The payload of a full frame, and about the size of one write. It fits a core's L2 cache.
-const FRAME_LEN: usize = 256 << 10;
-const _: () = assert!(FRAME_LEN <= MAX_PAYLOAD);
+/// The payload of a full frame, and about the size of one write. Fewer, longer writes measure
+/// faster than frames that fit a core's L2 cache.
+const FRAME_LEN: usize = MAX_PAYLOAD;
 /// The kernel spends longer on an extra slice than we do on copying this much.
 const COPIED_UP_TO: usize = 512;
 /// What an idle encoder may keep allocated.
@@ -75,13 +75,21 @@ impl Encoder {
         if self.batch.is_empty() {
             self.cut_batch();
         }
-        let pieces = self.batch.iter().take(MAX_SLICES).map(|piece| match piece {
+        let mut pieces = self.batch.iter().take(MAX_SLICES).map(|piece| match piece {
             Piece::Scratch(range) => IoSlice::new(&self.scratch[range.clone()]),
             Piece::Shared(buffer) => IoSlice::new(buffer),
         });
-        let slices: Vec<_> = pieces.collect();
+        // Small messages make one piece, and so need no list.
+        let (one, many): (_, Vec<_>);
+        let slices: &[_] = if pieces.len() == 1 {
+            one = pieces.next();
+            one.as_slice()
+        } else {
+            many = pieces.collect();
+            &many
+        };
         let offered: usize = slices.iter().map(|slice| slice.len()).sum();
-        let written = write(&slices)?;
+        let written = write(slices)?;
         self.advance(written);
         Ok(written == offered)
     }

@@ -173,7 +173,11 @@ proptest! {
         shapes in prop::collection::vec(
             (
                 prop_oneof![0..40usize, Just(Message::MAX_HEAD)],
-                prop::collection::vec(prop_oneof![0..3usize, 500..530usize, 0..300_000usize], 0..4),
+                prop::collection::vec(
+                    // Two of the longest make more than one frame.
+                    prop_oneof![0..3usize, 500..530usize, 0..300_000usize, 530_000..650_000usize],
+                    0..4,
+                ),
             ),
             1..4,
         ),
