@@ -59,15 +59,13 @@ fn time_round_trips(
     let mut nanoseconds = Histogram::new_with_max(LONGEST_NANOSECONDS, SIGNIFICANT_DIGITS)
         .expect("the bounds are constants");
     let start = Instant::now();
-    // Each trip starts when the last one ended, so no time goes uncounted.
-    let mut sent = start;
     loop {
+        let sent = Instant::now();
         client.echo(body)?;
         let back = Instant::now();
         nanoseconds.saturating_record((back - sent).as_nanos() as u64);
         if back - start >= duration {
             return Ok(nanoseconds);
         }
-        sent = back;
     }
 }
