@@ -23,10 +23,12 @@
 //! ```
 
 mod client;
+pub mod drill;
 mod error;
 mod latency;
 mod plan;
 mod protocol;
+pub mod proxy;
 mod server;
 mod stopper;
 mod throughput;

@@ -1,0 +1,76 @@
+//! What a run came to, and how that compares with an undisturbed one.
+
+use serde::{Deserialize, Serialize};
+
+/// A run's counts and bits. The [`Workload`](super::Workload) counts updates: one rank's push of one
+/// step to one shard. A model counts samples.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Audit {
+    /// The steps taken, up to the first finding if there is one.
+    pub steps: u64,
+    /// Each counted once, however often it was replayed.
+    pub sent: u64,
+    /// What the shards show.
+    pub applied: u64,
+    /// Sent and not applied.
+    pub lost: u64,
+    /// Applied more than once.
+    pub doubled: u64,
+    /// All that is wrong with the counts, in words.
+    pub findings: Vec<String>,
+    /// BLAKE3 of the result. `None` if a finding cut the run short.
+    pub digest: Option<String>,
+}
+
+impl Audit {
+    /// A trained model, with the shards' counts. Only a comparison can find fault with it.
+    pub fn of_model(steps: u64, samples: u64, digest: blake3::Hash) -> Self {
+        let digest = Some(digest.to_string());
+        Self { steps, sent: samples, applied: samples, digest, ..Self::default() }
+    }
+
+    /// The first of the ranks' audits with a finding, or else one whose digest covers them all.
+    pub fn of_ranks(ranks: &[Self]) -> Self {
+        if let Some(failed) = ranks.iter().find(|audit| !audit.findings.is_empty()) {
+            return failed.clone();
+        }
+        let digests: String = ranks.iter().filter_map(|audit| audit.digest.as_deref()).collect();
+        let digest = Some(blake3::hash(digests.as_bytes()).to_string());
+        Self { digest, ..ranks.first().cloned().unwrap_or_default() }
+    }
+
+    /// Takes what the undisturbed run applied for what was sent, and adds any difference.
+    pub fn compare_counts(&mut self, undisturbed: &Self) {
+        if !undisturbed.findings.is_empty() {
+            let findings = undisturbed.findings.iter();
+            return self.findings.extend(findings.map(|found| format!("with no faults, {found}")));
+        }
+        self.sent = undisturbed.applied;
+        self.lost += self.sent.saturating_sub(self.applied);
+        self.doubled += self.applied.saturating_sub(self.sent);
+        if (self.steps, self.applied) != (undisturbed.steps, self.sent) {
+            self.findings.push(format!(
+                "the shards counted {} in {} steps, and with no faults {} in {}",
+                self.applied, self.steps, self.sent, undisturbed.steps
+            ));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_model_with_other_counts_than_the_undisturbed_one_has_a_finding() {
+        let model = |steps, samples| Audit::of_model(steps, samples, blake3::hash(b""));
+        for (steps, samples, expected) in
+            [(10, 100, (0, 0, 0)), (10, 92, (8, 0, 1)), (10, 103, (0, 3, 1)), (11, 100, (0, 0, 1))]
+        {
+            let mut audit = model(steps, samples);
+            audit.compare_counts(&model(10, 100));
+            assert_eq!((audit.lost, audit.doubled, audit.findings.len()), expected);
+        }
+    }
+}

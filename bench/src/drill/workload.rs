@@ -1,0 +1,267 @@
+//! The drill's own job: two ledgers to count updates in, and two tables with real gradients.
+//!
+//! Sums of integers hide the order of additions and the optimizer's state. So the other gradients
+//! depend on every bit that their rank has ever pulled, and go through momentum and Adam.
+
+use std::str::FromStr;
+
+use outrigger_pserver::{
+    Client, Error, Gradient, Init, Job, Keys, Optimizer, Period, Pulled, Resume, Shape, Table, Want,
+};
+
+use super::ledger::Ledger;
+use super::{Audit, hash, mix};
+
+const DENSE_LEDGER: usize = 0;
+const SPARSE_LEDGER: usize = 1;
+const DENSE: usize = 2;
+const SPARSE: usize = 3;
+
+/// Enough that a shard's share takes several reads.
+const DENSE_LEN: u64 = 32 << 10;
+const ROWS: u64 = 4096;
+const WIDTH: usize = 8;
+const BATCH_KEYS: u64 = 32;
+const SABOTAGED_STEP: u64 = 20;
+
+/// A wrong push made on purpose, by the last rank at step 20, to show that the audit notices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sabotage {
+    /// It adds nothing to the ledgers.
+    Drop,
+    /// It adds to them twice.
+    Double,
+    /// The ledgers are right, and one real gradient is not.
+    Nudge,
+}
+
+impl Sabotage {
+    /// As flags spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Drop => "drop",
+            Self::Double => "double",
+            Self::Nudge => "nudge",
+        }
+    }
+}
+
+impl FromStr for Sabotage {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let found =
+            [Self::Drop, Self::Double, Self::Nudge].into_iter().find(|it| it.name() == text);
+        found.ok_or("choose drop, double or nudge")
+    }
+}
+
+/// What each rank of the job runs.
+pub struct Workload {
+    job: Job,
+    ledger: Ledger,
+    ledger_keys: Vec<u64>,
+    sabotage: Option<Sabotage>,
+}
+
+/// What a rank has pulled for one step.
+struct View {
+    audit: Audit,
+    /// A hash of the real tables' bits, in this pull and all before it. It is the rank's state.
+    history: u64,
+    batch: Keys,
+    pulled: Pulled,
+}
+
+impl Workload {
+    /// The most ranks for which the ledgers' sums are exact.
+    pub const MAX_TRAINERS: u32 = 256;
+
+    /// A job on `shards` shards, each of which holds both kinds of table.
+    pub fn new(
+        trainers: u32,
+        shards: usize,
+        seed: u64,
+        checkpoint_period: u64,
+        sabotage: Option<Sabotage>,
+    ) -> Self {
+        let ledger = Ledger::new(trainers, shards);
+        let counting = (Init::Constant(0.0), Optimizer::Sgd { rate: 1.0 });
+        let random = Init::Uniform { bound: 1.0 };
+        let momentum = Optimizer::Momentum { rate: 0.01, momentum: 0.9 };
+        let adam = Optimizer::Adam { rate: 0.01, beta1: 0.9, beta2: 0.999, epsilon: 1e-8 };
+        let tables = [
+            ("dense ledger", Shape::Dense { len: ledger.len() as u64 }, counting),
+            ("sparse ledger", Shape::Sparse { width: 1, rows: None }, counting),
+            ("dense", Shape::Dense { len: DENSE_LEN }, (random, momentum)),
+            ("sparse", Shape::Sparse { width: WIDTH as u32, rows: None }, (random, adam)),
+        ]
+        .map(|(name, shape, (init, optimizer))| Table {
+            name: name.into(),
+            shape,
+            init,
+            optimizer,
+        });
+        let checkpoint_period = Period::Exactly(checkpoint_period);
+        let job = Job { seed, checkpoint_period, ..Job::new(trainers, tables.into()) };
+        Self { job, ledger_keys: ledger.keys(), ledger, sabotage }
+    }
+
+    /// Sees the job through as the client's rank, or returns at the first pull with a finding.
+    ///
+    /// `includes` says whether a step, from 0, is part of the job, and must tell every rank the same.
+    /// `observe` gets the number of steps after each push.
+    pub fn run<E: From<Error>>(
+        &self,
+        client: &mut Client,
+        mut includes: impl FnMut(u64) -> Result<bool, E>,
+        mut observe: impl FnMut(u64),
+    ) -> Result<Audit, E> {
+        let (mut step, mut history) = position(&client.join(&self.job)?)?;
+        loop {
+            let outcome = match includes(step)? {
+                true => self.take_step(client, step, &mut history),
+                false => self.conclude(client, step, history).map(Some),
+            };
+            match outcome {
+                Ok(Some(audit)) => return Ok(audit),
+                Ok(None) => {
+                    step += 1;
+                    observe(step);
+                }
+                Err(Error::StartOver) => (step, history) = position(&client.resume()?)?,
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    /// Gives an audit only if it has a finding.
+    fn take_step(
+        &self,
+        client: &mut Client,
+        step: u64,
+        history: &mut u64,
+    ) -> Result<Option<Audit>, Error> {
+        let view = self.look(client, step, *history)?;
+        if !view.audit.findings.is_empty() {
+            return Ok(Some(view.audit));
+        }
+        *history = view.history;
+        let is_saboteur = step == SABOTAGED_STEP && client.rank() + 1 == self.job.trainers;
+        let sabotage = self.sabotage.filter(|_| is_saboteur);
+        let gradients = [
+            self.ledger_gradients(client, step, sabotage)?,
+            real_gradients(client, view, sabotage)?,
+        ];
+        client.push(gradients.concat(), 1, || history.to_le_bytes().into())?;
+        Ok(None)
+    }
+
+    fn conclude(&self, client: &mut Client, steps: u64, history: u64) -> Result<Audit, Error> {
+        client.finish(|| history.to_le_bytes().into())?;
+        let View { mut audit, history, .. } = self.look(client, steps, history)?;
+        let mut digest = blake3::Hasher::new();
+        digest.update(&history.to_le_bytes());
+        let mut after = None;
+        loop {
+            let page = client.scan(SPARSE, after, ROWS as usize)?;
+            for (key, row) in page.keys.iter().zip(page.values.chunks(WIDTH)) {
+                digest.update(&key.to_le_bytes()).update(bytemuck::cast_slice(row));
+            }
+            let Some(&last) = page.keys.last() else { break };
+            after = Some(last);
+        }
+        audit.digest = audit.findings.is_empty().then(|| digest.finalize().to_string());
+        Ok(audit)
+    }
+
+    /// Pulls, and checks what came.
+    fn look(&self, client: &mut Client, step: u64, history: u64) -> Result<View, Error> {
+        let key = |index| mix(hash([client.rank().into(), step, index]) % ROWS);
+        let batch = client.route(&(0..BATCH_KEYS).map(key).collect::<Vec<_>>())?;
+        let cells = client.route(&self.ledger_keys)?;
+        let pulled = client.pull(&[
+            Want::Dense(DENSE_LEDGER),
+            Want::Rows(SPARSE_LEDGER, &cells),
+            Want::Dense(DENSE),
+            Want::Rows(SPARSE, &batch),
+        ])?;
+        let values = |table: usize| pulled.values[table].as_slice::<f32>();
+        let sparse_ledger = in_given_order(values(SPARSE_LEDGER), &cells, 1);
+        let mut audit = self.ledger.audit(step, values(DENSE_LEDGER), &sparse_ledger);
+        let Pulled { updates, total_weight, .. } = pulled;
+        if (updates, total_weight) != (step, step * u64::from(self.job.trainers)) {
+            let counts = format!("{total_weight} pushes in {updates} steps");
+            audit.findings.push(format!("shard 0 at version {step} has counted {counts}"));
+        }
+        let rows = in_given_order(values(SPARSE), &batch, WIDTH);
+        let bits = values(DENSE).iter().chain(&rows).map(|weight| weight.to_bits().into());
+        let history = hash([history, client.rank().into()].into_iter().chain(bits));
+        Ok(View { audit, history, batch, pulled })
+    }
+
+    fn ledger_gradients(
+        &self,
+        client: &Client,
+        step: u64,
+        sabotage: Option<Sabotage>,
+    ) -> Result<[Gradient; 2], Error> {
+        let times = match sabotage {
+            Some(Sabotage::Drop) => 0.0,
+            Some(Sabotage::Double) => 2.0,
+            Some(Sabotage::Nudge) | None => 1.0,
+        };
+        // The shards divide by the number of ranks, and subtract.
+        let mut dense = self.ledger.increments(client.rank(), step);
+        dense.iter_mut().for_each(|cell| *cell *= -times * self.job.trainers as f32);
+
+        let changed = self.ledger_keys.iter().zip(&dense).filter(|(_, cell)| **cell != 0.0);
+        let (keys, cells): (Vec<u64>, Vec<f32>) = changed.unzip();
+        let (keys, mut rows) = (client.route(&keys)?, vec![0.0; cells.len()]);
+        for (&slot, cell) in keys.slots().iter().zip(cells) {
+            rows[slot as usize] = cell;
+        }
+        Ok([
+            Gradient::Dense(DENSE_LEDGER, client.pool().copy(&dense)?),
+            Gradient::Rows(SPARSE_LEDGER, keys, client.pool().copy(&rows)?),
+        ])
+    }
+}
+
+/// Each weight is drawn towards noise, whose magnitudes differ so that a sum's order shows in it.
+fn real_gradients(
+    client: &Client,
+    View { history, batch, pulled, .. }: View,
+    sabotage: Option<Sabotage>,
+) -> Result<[Gradient; 2], Error> {
+    let gradient = |(weight, name): (&f32, u64)| {
+        let word = mix(history ^ name);
+        weight - word as i32 as f32 / (1u64 << (24 + (word >> 60))) as f32
+    };
+    let weights = |table: usize| pulled.values[table].as_slice::<f32>().iter();
+    let mut dense: Vec<_> = weights(DENSE).zip(0..).map(gradient).collect();
+    if sabotage == Some(Sabotage::Nudge) {
+        dense[0] += 1.0;
+    }
+    let names = batch.distinct().iter().flat_map(|key| (0..WIDTH as u64).map(move |at| key ^ at));
+    let rows: Vec<_> = weights(SPARSE).zip(names).map(gradient).collect();
+    Ok([
+        Gradient::Dense(DENSE, client.pool().copy(&dense)?),
+        Gradient::Rows(SPARSE, batch, client.pool().copy(&rows)?),
+    ])
+}
+
+fn in_given_order(rows: &[f32], keys: &Keys, width: usize) -> Vec<f32> {
+    keys.slots().iter().flat_map(|&slot| &rows[slot as usize * width..][..width]).copied().collect()
+}
+
+/// The step and the history to go on from.
+fn position(resume: &Resume) -> Result<(u64, u64), Error> {
+    match (resume.step, <[u8; 8]>::try_from(&resume.state[..])) {
+        (0, _) => Ok((0, 0)),
+        (step, Ok(state)) => Ok((step - u64::from(resume.finished), u64::from_le_bytes(state))),
+        (step, Err(_)) => {
+            Err(Error::Inconsistent(format!("the shards hold no drill's state for step {step}")))
+        }
+    }
+}
