@@ -10,7 +10,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt, parent_id};
 use std::process::{self, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, mem, thread};
 
 use outrigger_transport::{Address, Secret, Severity};
 
@@ -22,15 +22,15 @@ use crate::logging::{self, FILTER_VARIABLE};
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Names one of the [`Children`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ChildId(usize);
 
 /// What a child did. A child's lines all come before its end.
 pub enum News {
-    /// What it logged, without the time and the level.
-    Line(ChildId, String),
-    /// One exited with status 0, or was killed by [`Children::kill`].
-    Ended,
+    /// What it logged, without the time and the level, and when.
+    Line { child: ChildId, text: String, at: Instant },
+    /// It exited with status 0, or was killed by [`Children::kill`].
+    Ended(ChildId),
 }
 
 enum Notice {
@@ -127,6 +127,20 @@ impl Children {
         Ok(*killed)
     }
 
+    /// Sends SIGSTOP, waits until the process has stopped or ended, and says which.
+    pub fn stop(&mut self, child: ChildId) -> Result<bool, Failure> {
+        let Child { name, process, .. } = &mut self.children[child.0];
+        let stopped = signal(process, libc::SIGSTOP).and_then(|sent| Ok(sent && stops(process)?));
+        stopped.map_err(Failure::cannot(format_args!("stop {name}")))
+    }
+
+    /// Sends SIGCONT.
+    pub fn resume(&mut self, child: ChildId) -> Result<(), Failure> {
+        let Child { name, process, .. } = &mut self.children[child.0];
+        let sent = signal(process, libc::SIGCONT);
+        sent.map(drop).map_err(Failure::cannot(format_args!("resume {name}")))
+    }
+
     /// Whether [`next`](Self::next) has reported its end.
     pub fn has_ended(&self, child: ChildId) -> bool {
         self.children[child.0].stdout.is_some()
@@ -139,26 +153,35 @@ impl Children {
 
     /// The next news of any child. Fails if one has failed, or names `awaited` at the deadline.
     pub fn next(&mut self, awaited: ChildId, deadline: Instant) -> Result<News, Failure> {
-        let patience = deadline.checked_duration_since(Instant::now());
-        match patience.and_then(|patience| self.notices.recv_timeout(patience).ok()) {
-            Some(Notice::Line(id, line)) => {
+        let news = if Instant::now() < deadline { self.poll(deadline)? } else { None };
+        news.ok_or_else(|| self.overdue(awaited))
+    }
+
+    /// The same, but with `None` if there is no news by `until`.
+    pub fn poll(&mut self, until: Instant) -> Result<Option<News>, Failure> {
+        match self.notices.recv_timeout(until.saturating_duration_since(Instant::now())) {
+            Ok(Notice::Line(id, line)) => {
                 let child = &mut self.children[id.0];
                 tracing::debug!("{}: {line}", child.name);
                 let text = logging::text_of(&line);
                 child.address = child.address.take().or_else(|| logging::announced_address(text));
                 text.clone_into(&mut child.last_line);
-                Ok(News::Line(id, text.to_owned()))
+                let at = logging::time_of(&line).unwrap_or_else(Instant::now);
+                Ok(Some(News::Line { child: id, text: text.to_owned(), at }))
             }
-            Some(Notice::Closed { child, stdout }) => {
-                self.children[child.0].reap(stdout).map(|()| News::Ended)
+            Ok(Notice::Closed { child, stdout }) => {
+                self.children[child.0].reap(stdout).map(|()| Some(News::Ended(child)))
             }
-            Some(Notice::Interrupted) => Err(Failure::new(Severity::Transient, "interrupted")),
-            None => {
-                let Child { name, last_line, .. } = &self.children[awaited.0];
-                let line = format_args!("gave up waiting for {name}; its last line: {last_line}");
-                Err(Failure::new(Severity::Transient, line))
-            }
+            Ok(Notice::Interrupted) => Err(Failure::new(Severity::Transient, "interrupted")),
+            Err(_) => Ok(None),
         }
+    }
+
+    /// The failure of having waited too long for `child`.
+    pub fn overdue(&self, child: ChildId) -> Failure {
+        let Child { name, last_line, .. } = &self.children[child.0];
+        let line = format_args!("gave up waiting for {name}; its last line: {last_line}");
+        Failure::new(Severity::Transient, line)
     }
 }
 
@@ -203,6 +226,32 @@ fn forward(child: ChildId, stdout: impl Read + Send, stderr: impl Read, sender: 
         stdout.ok()?.join().ok()?.ok()
     });
     let _ = sender.send(Notice::Closed { child, stdout: stdout.unwrap_or_default() });
+}
+
+/// Says whether the process was still there.
+#[allow(unsafe_code)]
+fn signal(process: &mut process::Child, signal: libc::c_int) -> io::Result<bool> {
+    if process.try_wait()?.is_some() {
+        return Ok(false);
+    }
+    // SAFETY: it touches no memory. The child has not been reaped, so the id is still its own.
+    match unsafe { libc::kill(process.id() as libc::pid_t, signal) } {
+        0 => Ok(true),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Waits for a SIGSTOP to take effect, which nothing can refuse. An exit is left for `wait`.
+#[allow(unsafe_code)]
+fn stops(process: &process::Child) -> io::Result<bool> {
+    let options = libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT;
+    // SAFETY: it holds only integers and raw pointers, for which zero is a value.
+    let mut info: libc::siginfo_t = unsafe { mem::zeroed() };
+    // SAFETY: `info` is valid for writing throughout the call.
+    match unsafe { libc::waitid(libc::P_PID, process.id(), &mut info, options) } {
+        0 => Ok(info.si_code == libc::CLD_STOPPED),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 #[allow(unsafe_code)]

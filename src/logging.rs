@@ -8,6 +8,7 @@ use std::fmt::{self, Write as _};
 use std::io::{self, IsTerminal, Write as _};
 use std::net::SocketAddr;
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use indicatif::{MultiProgress, ProgressBar};
 use outrigger_transport::Address;
@@ -65,6 +66,28 @@ pub fn text_of(line: &str) -> &str {
     line.strip_prefix("error: ").or_else(logged).unwrap_or(line)
 }
 
+/// When another of our processes wrote a line, less than half a day ago.
+pub fn time_of(line: &str) -> Option<Instant> {
+    let age = age(line, &timestamp())?;
+    Instant::now().checked_sub(age)
+}
+
+fn age(line: &str, now: &str) -> Option<Duration> {
+    const DAY: f64 = 86_400.0;
+    let time_of_day = |line: &str| {
+        let mut parts = line.split_once('T')?.1.split_once('Z')?.0.split(':');
+        parts.try_fold(0.0, |sum, part| Some(60.0 * sum + part.parse::<f64>().ok()?))
+    };
+    let age = (time_of_day(now)? - time_of_day(line)?).rem_euclid(DAY);
+    (age < DAY / 2.0).then(|| Duration::from_secs_f64(age))
+}
+
+fn timestamp() -> String {
+    let mut time = String::new();
+    let _ = SystemTime.format_time(&mut Writer::new(&mut time));
+    time
+}
+
 /// Says why the process ends, whatever the filter.
 pub fn last_line(text: &str) {
     write_line(format!("{} {}", PALETTE.paint(Colour::Red, "error:"), escape(text)));
@@ -85,8 +108,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Lines {
     }
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
-        let mut time = String::new();
-        let _ = SystemTime.format_time(&mut Writer::new(&mut time));
+        let time = timestamp();
         let mut text = String::new();
         for span in context.event_scope(event).into_iter().flat_map(Scope::from_root) {
             text.extend(span.extensions().get::<Prefix>().map(|prefix| prefix.0.as_str()));
@@ -140,6 +162,13 @@ fn escape(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_line_has_an_age_also_across_midnight_but_not_from_the_future() {
+        let line = "2026-01-01T23:59:59.750000Z  INFO training";
+        assert_eq!(age(line, "2026-01-02T00:01:00.250000Z"), Some(Duration::from_millis(60_500)));
+        assert_eq!(age(line, "2026-01-01T23:59:59.500000Z"), None);
+    }
 
     #[test]
     fn control_characters_are_escaped_and_other_text_is_kept() {

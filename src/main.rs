@@ -3,11 +3,14 @@
 mod bench;
 mod children;
 mod demo;
+mod drill;
 mod failure;
 mod flags;
+mod job;
 mod logging;
 mod output;
 mod pserver;
+mod scratch;
 mod signals;
 mod train;
 
@@ -33,6 +36,11 @@ struct Cli {
 enum Command {
     /// Train on real data, kill a pserver on the way, and see that the model is the same
     Demo(demo::Flags),
+    /// Train under kills and network faults, and audit the result
+    Drill(drill::Flags),
+    /// One rank of the drill's own job, which `drill` starts
+    #[command(hide = true)]
+    DrillTrainer(drill::trainer::Flags),
     /// Train a model, as one trainer of a job
     Train(train::Flags),
     /// Hold a job's weights and apply its gradients, until the job has finished
@@ -60,6 +68,8 @@ fn main() -> ExitCode {
 fn run(command: Command, output: &Output) -> Result<(), Failure> {
     match command {
         Command::Demo(flags) => demo::run(flags, output),
+        Command::Drill(flags) => drill::run(flags, output),
+        Command::DrillTrainer(flags) => drill::trainer::run(flags, output),
         Command::Train(flags) => train::run(flags, output),
         Command::Pserver(flags) => pserver::run(flags, output),
         Command::Bench(flags) => bench::run(flags, output),

@@ -1,26 +1,33 @@
 //! `outrigger demo`: trains one job twice, kills a pserver in the second run, and compares the bits.
 
 mod digits;
-mod job;
 
+use std::ffi::OsString;
 use std::fmt::Display;
+use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
-use std::{env, fs};
 
 use clap::Args;
+use outrigger_bench::drill::{Process, Processes};
 use outrigger_trainer::Report;
 use outrigger_transport::{Severity, TransportKind};
 
 use crate::children::Children;
 use crate::failure::Failure;
-use crate::flags;
+use crate::job::{Event, Job, Settings, flag, path_flag};
 use crate::output::{Colour, Output};
-use crate::signals::Interrupt;
-use job::{CHECKPOINT_PERIOD, Event, Job, LOG_PERIOD, PSERVERS, Settings, TRAINERS};
+use crate::{flags, scratch};
 
 const MODEL: &str = include_str!("../../examples/mlp.toml");
-const VICTIM: usize = 1;
+const PSERVERS: usize = 2;
+const TRAINERS: usize = 2;
+const CHECKPOINT_PERIOD: u64 = 50;
+const LOG_PERIOD: u64 = 10;
+/// Few, so that the demo also suits an emulated machine. More add no accuracy.
+const PASSES: u64 = 5;
+const BATCH_SIZE: u64 = 16;
+const VICTIM: Process = Process::Pserver(1);
 /// Between two checkpoints, so that there is something to replay, and long before the end.
 const KILL_STEP: u64 = CHECKPOINT_PERIOD + 2 * LOG_PERIOD;
 
@@ -42,23 +49,12 @@ struct Run {
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
-    let children = Children::new();
-    let interrupt = Interrupt::catch(children.interrupter())?;
-    let folder = tempfile::Builder::new().prefix("outrigger-demo-").tempdir().map_err(|cause| {
-        Failure::usage(format_args!(
-            "cannot make a folder in {:?}: {}; set TMPDIR to a writable one",
-            env::temp_dir(),
-            cause.kind()
-        ))
-    })?;
-    // This ends the children, so none is still writing when the folder is removed.
-    let result = demonstrate(&flags, children, folder.path(), output);
-    interrupt.check().and(result)
+    scratch::with_children("demo", |children, folder| demonstrate(&flags, children, folder, output))
 }
 
 fn demonstrate(
     flags: &Flags,
-    mut children: Children,
+    children: &mut Children,
     folder: &Path,
     output: &Output,
 ) -> Result<(), Failure> {
@@ -72,10 +68,19 @@ fn demonstrate(
         transport: flags.rdma_tcp,
         host: flags.rdma_tcp.open()?.local_host()?,
         reconnect_timeout: flags.reconnect_timeout,
-        model: write("mlp.toml", MODEL)?,
-        train_data: write("train.csv", &train.csv)?,
-        test_data: write("test.csv", &test.csv)?,
+        pservers: PSERVERS,
+        trainers: TRAINERS,
     };
+    let command = [
+        "train".into(),
+        path_flag("config", &write("mlp.toml", MODEL)?),
+        path_flag("train_data", &write("train.csv", &train.csv)?),
+        path_flag("test_data", &write("test.csv", &test.csv)?),
+        flag("num_passes", PASSES),
+        flag("batch_size", BATCH_SIZE),
+        flag("saving_period_by_batches", CHECKPOINT_PERIOD),
+        flag("log_period", LOG_PERIOD),
+    ];
     output.text(format_args!(
         "A neural network learns to read handwritten digits.\n\
          {TRAINERS} trainers reach {PSERVERS} pservers over {}; each pserver holds one shard of the weights.\n\
@@ -87,41 +92,46 @@ fn demonstrate(
     ))?;
 
     let story = Story::begin("Run 1: undisturbed", output)?;
-    let calm = train_once(Job::start(&mut children, &settings, &folder.join("1"))?, None, &story)?;
+    let job = Job::start(children, &settings, folder.join("1"))?;
+    let calm = train_once(job, &command, None, &story)?;
     let story = Story::begin("Run 2: with a crash", output)?;
-    let crashed = train_once(
-        Job::start(&mut children, &settings, &folder.join("2"))?,
-        Some(KILL_STEP),
-        &story,
-    )?;
+    let job = Job::start(children, &settings, folder.join("2"))?;
+    let crashed = train_once(job, &command, Some(KILL_STEP), &story)?;
     compare(flags.rdma_tcp, &calm, &crashed, output)
 }
 
-fn train_once(mut job: Job, kill_step: Option<u64>, story: &Story) -> Result<Run, Failure> {
+fn train_once(
+    mut job: Job,
+    command: &[OsString],
+    kill_step: Option<u64>,
+    story: &Story,
+) -> Result<Run, Failure> {
+    job.start_trainers(command, &job.addresses())?;
     let (mut kills, mut kill_due) = (0, kill_step);
-    while let Some(event) = job.next_event()? {
-        match event {
-            Event::Reached { step } if kill_due.take_if(|due| step >= *due).is_some() => {
-                if !job.kill_pserver(VICTIM)? {
-                    return Err(kill_missed());
-                }
+    while job.is_running() {
+        match job.poll(Duration::MAX)? {
+            Some(Event::Reached { step, .. }) if kill_due.take_if(|due| step >= *due).is_some() => {
+                job.kill(VICTIM)?.ok_or_else(kill_missed)?;
                 kills += 1;
-                let killed = format_args!("killed pserver {VICTIM} with SIGKILL after step {step}");
+                let killed = format_args!("killed {VICTIM} with SIGKILL after step {step}");
                 story.tell(story.output.palette.paint(Colour::Red, killed))?;
-                job.restart_pserver(VICTIM)?;
-                story.tell(format_args!("started pserver {VICTIM} again"))?;
+                job.restart(VICTIM)?;
+                story.tell(format_args!("started {VICTIM} again"))?;
             }
-            Event::Reached { .. } => {}
-            Event::Recovering { trainer, text } => {
-                story.tell(format_args!("trainer {trainer}: {text}"))?
+            Some(Event::Logged { process: trainer @ Process::Trainer(_), text })
+                if text.contains("reconnecting") || text.contains("replaying") =>
+            {
+                story.tell(format_args!("{trainer}: {text}"))?
             }
+            _ => {}
         }
     }
-    let report = job.report()?;
+    let report: Report = job.report(0)?;
     if kill_step.is_some() && (kills == 0 || report.reconnects == 0 || report.replayed_steps == 0) {
         return Err(kill_missed());
     }
-    let digest = job.finish()?;
+    let digest = job.model_digest()?;
+    job.await_pservers()?;
     let accuracy = report.test.accuracy.ok_or_else(|| {
         Failure::new(Severity::Fatal, "trainer 0 reported no accuracy on the test images")
     })?;

@@ -1,0 +1,170 @@
+//! The drill's flags, and the plan and the trainers' command line that follow from them.
+
+use std::ffi::OsString;
+use std::num::{NonZeroU32, NonZeroU64};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::{ArgAction, Args, value_parser};
+use outrigger_bench::drill::{Kind, Plan, Sabotage, Workload};
+use outrigger_transport::TransportKind;
+
+use crate::failure::Failure;
+use crate::flags;
+use crate::job::{Settings, flag, path_flag};
+
+#[derive(Args)]
+pub struct Flags {
+    /// How long the faults go on
+    #[arg(long, value_name = "N", default_value = "10", value_parser = flags::seconds)]
+    seconds: Duration,
+    /// Decides the faults, and the first weights
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    seed: u64,
+    /// How many pservers to start, each with one shard
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(1..=256))]
+    num_pservers: u16,
+    /// How many trainers to start
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    #[arg(value_parser = value_parser!(u32).range(1..=i64::from(Workload::MAX_TRAINERS)))]
+    num_trainers: u32,
+    /// Steps between checkpoints [default: 25; with --config, as for train]
+    #[arg(long, value_name = "N")]
+    saving_period_by_batches: Option<NonZeroU64>,
+    /// Each trainer's memory for past pushes, from which a restarted pserver catches up
+    #[arg(long, value_name = "BYTES", default_value = "1GiB", value_parser = flags::bytes)]
+    replay_memory: u64,
+    /// The transport. There is no fall-back from one to the other
+    #[arg(long, value_name = "tcp|rdma", default_value = "tcp")]
+    rdma_tcp: TransportKind,
+    /// How long a peer may stay away before it is given up
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = flags::seconds)]
+    reconnect_timeout: Duration,
+    #[command(flatten)]
+    faults: Faults,
+    #[command(flatten)]
+    model: Model,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Faults")]
+struct Faults {
+    /// Of kill, kill_pserver, stop and, over TCP, flip, cut, delay and swallow [default: all]
+    #[arg(long, value_name = "KIND,...", value_delimiter = ',', action = ArgAction::Set)]
+    faults: Vec<Kind>,
+    /// Go on past --seconds until each kind has fired this often, and fail if it has not
+    #[arg(long, value_name = "N", default_value = "1")]
+    min_faults: NonZeroU64,
+    /// The most faults in a row, with no wait for the job to recover
+    #[arg(long, value_name = "N", default_value = "3")]
+    burst: NonZeroU64,
+    /// The mean time from a recovery to the next burst
+    #[arg(long, value_name = "SECONDS", default_value = "0.2", value_parser = flags::seconds)]
+    pause: Duration,
+    /// The longest that a stop, a delay or a swallow lasts
+    #[arg(long, value_name = "SECONDS", default_value = "0.5", value_parser = flags::seconds)]
+    outage: Duration,
+    /// Hold the faults back until every pserver's checkpoint is this large
+    #[arg(long, value_name = "BYTES", value_parser = flags::bytes, requires = "config")]
+    min_checkpoint: Option<u64>,
+    /// Push a wrong gradient on purpose, to see the audit fail
+    #[arg(long, value_name = "drop|double|nudge", conflicts_with = "config")]
+    sabotage: Option<Sabotage>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Your own model, as for train")]
+struct Model {
+    /// The model file [default: a job that counts every update]
+    #[arg(long, value_name = "FILE", requires = "train_data")]
+    config: Option<PathBuf>,
+    /// The training data
+    #[arg(long, value_name = "FILE", num_args = 1.., requires = "config")]
+    train_data: Vec<PathBuf>,
+    /// What trainer 0 tests the finished model on
+    #[arg(long, value_name = "FILE", num_args = 1.., requires = "config")]
+    test_data: Vec<PathBuf>,
+    /// The column to predict
+    #[arg(long, value_name = "COLUMN", requires = "config")]
+    label: Option<String>,
+    /// Columns that hold categories although they look like numbers
+    #[arg(long, value_name = "COLUMN,...", requires = "config")]
+    categorical: Vec<String>,
+    /// Passes over the training data
+    #[arg(long, value_name = "N", requires = "config")]
+    num_passes: Option<NonZeroU64>,
+    /// Samples per step and trainer
+    #[arg(long, value_name = "N", requires = "config")]
+    batch_size: Option<NonZeroU32>,
+}
+
+impl Flags {
+    /// The user's model file, if the drill is not to run its own job.
+    pub fn config(&self) -> Option<&Path> {
+        self.model.config.as_deref()
+    }
+
+    pub fn min_checkpoint(&self) -> Option<u64> {
+        self.faults.min_checkpoint
+    }
+
+    pub fn settings(&self) -> Result<Settings, Failure> {
+        Ok(Settings {
+            transport: self.rdma_tcp,
+            host: self.rdma_tcp.open()?.local_host()?,
+            reconnect_timeout: self.reconnect_timeout,
+            pservers: self.num_pservers.into(),
+            trainers: self.num_trainers as usize,
+        })
+    }
+
+    pub fn plan(&self) -> Result<Plan, Failure> {
+        let Faults { faults, min_faults, burst, pause, outage, .. } = &self.faults;
+        let is_possible = |kind: &Kind| self.rdma_tcp == TransportKind::Tcp || !kind.needs_proxy();
+        if let Some(kind) = faults.iter().find(|kind| !is_possible(kind)) {
+            return Err(Failure::usage(format_args!(
+                "{} takes a proxy, which carries only TCP; take it out of --faults",
+                kind.name()
+            )));
+        }
+        let is_chosen = |kind: &Kind| faults.is_empty() || faults.contains(kind);
+        Ok(Plan {
+            seed: self.seed,
+            kinds: Kind::ALL.into_iter().filter(is_possible).filter(is_chosen).collect(),
+            pservers: self.num_pservers.into(),
+            trainers: self.num_trainers as usize,
+            duration: self.seconds,
+            min_faults: min_faults.get(),
+            burst: burst.get(),
+            pause: *pause,
+            outage: *outage,
+        })
+    }
+
+    /// For [`Job::start_trainers`](crate::job::Job::start_trainers).
+    pub fn trainer_command(&self, horizon: &Path, is_disturbed: bool) -> Vec<OsString> {
+        let mut command = match self.config() {
+            Some(config) => self.model.command(config),
+            None => vec!["drill-trainer".into(), path_flag("horizon", horizon)],
+        };
+        command.extend([flag("seed", self.seed), flag("replay_memory", self.replay_memory)]);
+        let period = self.saving_period_by_batches;
+        command.extend(period.map(|steps| flag("saving_period_by_batches", steps)));
+        let sabotage = self.faults.sabotage.filter(|_| is_disturbed);
+        command.extend(sabotage.map(|sabotage| flag("sabotage", sabotage.name())));
+        command
+    }
+}
+
+impl Model {
+    fn command(&self, config: &Path) -> Vec<OsString> {
+        let mut command = vec!["train".into(), path_flag("config", config), flag("log_period", 1)];
+        command.extend(self.train_data.iter().map(|file| path_flag("train_data", file)));
+        command.extend(self.test_data.iter().map(|file| path_flag("test_data", file)));
+        command.extend(self.label.iter().map(|column| flag("label", column)));
+        command.extend(self.categorical.iter().map(|columns| flag("categorical", columns)));
+        command.extend(self.num_passes.map(|passes| flag("num_passes", passes)));
+        command.extend(self.batch_size.map(|samples| flag("batch_size", samples)));
+        command
+    }
+}

@@ -1,0 +1,66 @@
+//! `outrigger drill-trainer`: one rank of the drill's own job. It prints its audit, good or bad.
+
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+
+use clap::{Args, value_parser};
+use outrigger_bench::drill::{Horizon, Sabotage, Workload};
+use outrigger_pserver::{Client, ClientOptions, SERVICE};
+use outrigger_transport::Address;
+
+use crate::failure::Failure;
+use crate::flags::Connection;
+use crate::output::Output;
+
+/// Those that `train` has too mean the same.
+#[derive(Args)]
+pub struct Flags {
+    /// The file that says how far to go
+    #[arg(long)]
+    horizon: PathBuf,
+    #[arg(long)]
+    sabotage: Option<Sabotage>,
+    #[arg(long, required = true, value_delimiter = ',')]
+    pservers: Vec<Address>,
+    #[arg(long, value_parser = value_parser!(u32).range(1..=i64::from(Workload::MAX_TRAINERS)))]
+    num_gradient_servers: u32,
+    #[arg(long)]
+    trainer_id: u32,
+    #[arg(long)]
+    seed: u64,
+    // Short, so that faults often meet a checkpoint.
+    #[arg(long, default_value = "25")]
+    saving_period_by_batches: NonZeroU64,
+    #[arg(long)]
+    replay_memory: u64,
+    /// Unused: the shards hold all of this trainer's state
+    #[arg(long)]
+    save_dir: Option<PathBuf>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
+    let workload = Workload::new(
+        flags.num_gradient_servers,
+        flags.pservers.len(),
+        flags.seed,
+        flags.saving_period_by_batches.get(),
+        flags.sabotage,
+    );
+    let mut options = ClientOptions::new(flags.pservers, flags.trainer_id);
+    options.replay_memory = flags.replay_memory;
+    let mut client = Client::connect(&options, &flags.connection.options(SERVICE)?)?;
+
+    let (mut horizon, path) = (Horizon::new(flags.horizon.clone()), flags.horizon);
+    let includes = |step| {
+        let answer = horizon.includes(step, flags.connection.reconnect_timeout);
+        answer.map_err(Failure::cannot(format_args!("learn the last step from {path:?}")))
+    };
+    let audit = workload.run(&mut client, includes, |step| tracing::info!(step, "counting"))?;
+    output.json(&audit)?;
+    if audit.findings.is_empty() {
+        client.goodbye();
+    }
+    Ok(())
+}
