@@ -1,5 +1,6 @@
 //! `outrigger bench`, and the flags that all commands share. No test expects any speed.
 
+#[allow(dead_code, reason = "these tests need no temporary folder")]
 mod watched;
 
 use std::io::{self, Read, Write};

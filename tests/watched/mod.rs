@@ -6,6 +6,8 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
+use tempfile::TempDir;
+
 const PATIENCE: Duration = Duration::from_secs(45);
 
 pub fn outrigger(arguments: &str) -> Command {
@@ -13,6 +15,31 @@ pub fn outrigger(arguments: &str) -> Command {
     command.args(arguments.split(' ')).env_remove("OUTRIGGER_TOKEN").env_remove("OUTRIGGER_LOG");
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
+}
+
+/// A `TMPDIR` for `demo` or `drill`. Its name is on the command line of every process that they start.
+pub struct Scratch(TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn outrigger(&self, arguments: &str) -> Command {
+        let mut command = outrigger(arguments);
+        command.env("TMPDIR", self.0.path());
+        command
+    }
+
+    pub fn processes(&self, word: &str) -> Vec<u32> {
+        processes_with(&[self.0.path().to_str().unwrap(), word])
+    }
+
+    #[track_caller]
+    pub fn assert_clean(&self) {
+        assert_eq!(self.processes(""), [0; 0]);
+        assert_eq!(self.0.path().read_dir().unwrap().count(), 0);
+    }
 }
 
 /// A process that is killed when the test ends.

@@ -1,0 +1,174 @@
+//! `outrigger drill`: it passes a sound job, fails a wrong one, and leaves nothing behind.
+
+mod watched;
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+use watched::{Ending, Scratch, Watched, eventually, run, signal};
+
+const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/ctr.toml");
+const BRISK: &str = "drill --seconds 0.001 --pause 0.01 --outage 0.1";
+
+fn drill(flags: &str) -> Ending {
+    drill_with(flags, |_| {})
+}
+
+fn drill_with(flags: &str, adjust: impl FnOnce(&mut Command)) -> Ending {
+    let scratch = Scratch::new();
+    let mut command = scratch.outrigger(&format!("{BRISK} {flags}"));
+    adjust(&mut command);
+    let ending = run(&mut command);
+    scratch.assert_clean();
+    ending
+}
+
+/// Drills `ctr.toml` on 100 rows, with 5 steps in a pass.
+fn drill_model(flags: &str) -> Ending {
+    let folder = TempDir::new().unwrap();
+    let rows = "1,red,yes\n2,blue,no\n".repeat(50);
+    fs::write(folder.path().join("data.csv"), format!("size,colour,sold\n{rows}")).unwrap();
+    drill_with(&format!("--train_data data.csv --batch_size 10 --json {flags}"), |command| {
+        command.args(["--config", MODEL]).current_dir(&folder);
+    })
+}
+
+fn report_of_failed(ending: &Ending) -> Value {
+    let report: Value = serde_json::from_str(&ending.stdout).unwrap();
+    assert_eq!(report["passed"], false);
+    report
+}
+
+fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap()
+}
+
+#[test]
+fn every_kind_of_fault_fires_and_changes_nothing() {
+    let report = drill("--json --min_faults 2 --num_pservers 2 --num_trainers 3").json();
+    assert_eq!(report["transport"], "tcp");
+    assert_eq!([&report["identical"], &report["passed"]], [true, true]);
+    assert_eq!(report["digest"], report["undisturbed_digest"]);
+    assert_eq!([&report["lost"], &report["doubled"]], [0, 0]);
+    assert_eq!([&report["sent"], &report["applied"]], [6 * number(&report["steps"]); 2]);
+    assert!(number(&report["kills"]) >= 4, "{report}");
+
+    let timeline = report["timeline"].as_array().unwrap();
+    for kind in ["kill", "kill_pserver", "stop", "flip", "cut", "delay", "swallow"] {
+        let fired = timeline.iter().filter(|entry| entry["kind"] == kind).count();
+        assert!(fired >= 2 && report["faults"][kind]["fired"] == fired, "{kind}: {report}");
+    }
+    assert!(timeline.iter().all(|entry| entry["seconds_lost"].as_f64() > Some(0.0)), "{report}");
+}
+
+#[test]
+fn the_receivers_report_each_flip_that_comes_alone() {
+    let report = drill("--json --faults flip --burst 1 --min_faults 4").json();
+    assert_eq!([&report["flips"], &report["damage_reports"], &report["kills"]], [4, 4, 0]);
+}
+
+#[test]
+fn trainers_that_cannot_replay_start_over_and_the_text_tells_it_all() {
+    let story = drill("--faults kill_pserver --min_faults 2 --replay_memory 0");
+    assert_eq!((story.status, story.log), (Some(0), vec![]));
+    let mut rest = story.stdout.as_str();
+    for words in [
+        "time lost",
+        "killed pserver",
+        "checkpoint: ",
+        "undisturbed",
+        "2 processes killed",
+        "0 lost, 0 doubled",
+        "identical",
+    ] {
+        rest = rest.split_once(words).unwrap_or_else(|| panic!("{words}: {}", story.stdout)).1;
+    }
+}
+
+#[test]
+fn a_push_dropped_or_doubled_on_purpose_is_named() {
+    for (sabotage, times, [applied, lost, doubled]) in
+        [("drop", 0, [82, 2, 0]), ("double", 2, [86, 0, 2])]
+    {
+        let ending = drill(&format!("--json --faults stop --sabotage {sabotage}"));
+        ending.assert_failed(3, &format!("applied rank 1's push of step 20 {times} times"));
+        let report = report_of_failed(&ending);
+        let counts = ["sent", "applied", "lost", "doubled"].map(|key| number(&report[key]));
+        assert_eq!(counts, [84, applied, lost, doubled]);
+        for place in ["dense ledger of shard 0", "sparse ledger of shard 1"] {
+            assert!(report["findings"].to_string().contains(place), "{report}");
+        }
+    }
+}
+
+#[test]
+fn one_wrong_gradient_shows_in_the_bits() {
+    let ending = drill("--json --faults stop --sabotage nudge");
+    ending.assert_failed(3, "the bits differ");
+    let report = report_of_failed(&ending);
+    assert_eq!([&report["lost"], &report["doubled"]], [0, 0]);
+    assert_eq!(report["identical"], false);
+}
+
+#[test]
+fn a_model_of_ones_own_keeps_its_bits_and_its_counts() {
+    let report = drill_model("--num_passes 400 --burst 1 --faults kill,kill_pserver,flip").json();
+    assert_eq!(report["identical"], true);
+    assert_eq!([&report["steps"], &report["sent"], &report["applied"]], [2000, 40_000, 40_000]);
+    let timeline = report["timeline"].as_array().unwrap();
+    let kill = timeline.iter().find(|entry| entry["kind"] == "kill_pserver").unwrap();
+    assert!(number(&kill["checkpoint_bytes"]) > 1000, "{kill}");
+}
+
+#[test]
+fn a_run_whose_faults_never_fired_fails() {
+    let ending = drill_model("--min_checkpoint 1GB");
+    ending.assert_failed(1, "0 of 1 planned faults of kind kill fired");
+    let report = report_of_failed(&ending);
+    assert_eq!(report["identical"], true);
+    assert_eq!(report["kills"], 0);
+}
+
+#[test]
+fn a_trainer_that_fails_for_good_is_named_with_its_last_line() {
+    let ending = drill_model("--label price");
+    ending.assert_failed(2, "its last line: ");
+    ending.assert_failed(2, "price");
+}
+
+#[test]
+fn faults_that_cannot_be_had_are_refused() {
+    drill("--faults meteor").assert_failed(2, "choose among kill, ");
+    drill("--faults flip --rdma_tcp rdma").assert_failed(2, "only TCP");
+}
+
+/// A drill that has stopped one of its processes, for minutes.
+fn frozen_drill(scratch: &Scratch) -> Watched {
+    let flags = "drill --faults stop --outage 100000 --pause 0.001";
+    let drill = Watched::start(&mut scratch.outrigger(flags));
+    let is_stopped = |id: &u32| {
+        fs::read_to_string(format!("/proc/{id}/status")).is_ok_and(|it| it.contains("(stopped)"))
+    };
+    eventually("a stopped process", || scratch.processes("").into_iter().find(is_stopped));
+    drill
+}
+
+#[test]
+fn ctrl_c_leaves_no_process_and_no_folder() {
+    let scratch = Scratch::new();
+    let drill = frozen_drill(&scratch);
+    assert!(signal("INT", drill.process.id()));
+    drill.end().assert_failed(130, "stopped by SIGINT");
+    scratch.assert_clean();
+}
+
+#[test]
+fn sigkill_leaves_no_process_not_even_a_stopped_one() {
+    let scratch = Scratch::new();
+    let drill = frozen_drill(&scratch);
+    assert_eq!(scratch.processes("").len(), 4);
+    assert!(signal("KILL", drill.process.id()));
+    eventually("every process to go", || scratch.processes("").is_empty().then_some(()));
+}
