@@ -41,6 +41,8 @@
 mod checkpoint;
 mod client;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod job;
 mod placement;
 mod server;

@@ -58,6 +58,8 @@ pub use channel::{Channel, Full, Listener, QUEUE_BYTES, Readiness, Received, Tra
 pub use connection::Event;
 pub use error::{Disconnect, Error, Severity};
 pub use frame::Damage;
+#[cfg(fuzzing)]
+pub use frame::fuzzing;
 pub use link::{Link, Outage};
 pub use message::Message;
 pub use options::Options;

@@ -1,9 +1,9 @@
 //! Checkpoints: the tasks that a shard gives its disk, and the folder that carries them out.
 
-mod blocks;
+pub mod blocks;
 mod directory;
 mod folder;
-mod format;
+pub mod format;
 #[cfg(test)]
 mod tests;
 

@@ -143,7 +143,7 @@ impl Shard {
         self.serve_all();
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn version(&self) -> Option<u64> {
         self.store.as_ref().map(Store::version)
     }

@@ -4,6 +4,8 @@
 
 mod decoder;
 mod encoder;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod header;
 mod scatter;
 #[cfg(test)]

@@ -166,7 +166,23 @@ fn a_queue_of_empty_messages_is_bounded_too() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn no_bytes_make_the_decoder_panic(
+        cuts in any::<[u8; 2]>(),
+        frames in prop::collection::vec((0..4u8, prop::collection::vec(any::<u8>(), 0..4), 0..4u8), 0..8),
+        noise in prop::collection::vec(any::<u8>(), 0..100),
+    ) {
+        let mut data = vec![cuts[0], cuts[1], 1];
+        for (kind, payload, remaining) in frames {
+            let mut header = [0; HEADER_LEN];
+            (header[5], header[8], header[12]) = (kind, payload.len() as u8, remaining);
+            data.extend(header.into_iter().chain(payload));
+        }
+        fuzzing::frames(&[data, noise.clone()].concat());
+        fuzzing::frames(&noise);
+    }
 
     #[test]
     fn messages_survive_any_cutting(

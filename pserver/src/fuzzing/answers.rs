@@ -1,0 +1,200 @@
+//! Gives a trainer answers that are right, nearly right and wrong, while its caller goes on.
+
+use std::time::{Duration, Instant};
+
+use outrigger_transport::{BufMut, Disconnect, Event, Pool};
+
+use super::input::Input;
+use super::{LAYOUT, job};
+use crate::Error;
+use crate::client::keys::Router;
+use crate::client::session::{Action, Session};
+use crate::client::{Keys, Want};
+use crate::wire::{
+    Answer, Ask, Checked, Failure, Greeted, Listed, Progress, Run, Scanned, StepKind, Waiting,
+};
+
+#[derive(Clone, Copy)]
+enum Call {
+    Resume,
+    Pull,
+    Scan,
+    Push(StepKind),
+    Finish,
+}
+
+struct Shards<'a> {
+    input: Input<'a>,
+    session: Session,
+    now: Instant,
+    keys: Keys,
+    is_connected: [bool; 2],
+}
+
+pub fn play(input: Input<'_>) -> bool {
+    let pool = Pool::new();
+    let keys = Router::default().route(&[1, 2, 3], LAYOUT, &pool).unwrap();
+    let mut session = Session::new(0, LAYOUT, vec!["a".into(), "b".into()], 0, pool);
+    session.join(&job()).unwrap();
+    let mut shards = Shards { input, session, now: Instant::now(), keys, is_connected: [false; 2] };
+    let (mut call, mut has_stepped) = (Call::Resume, false);
+    while !shards.input.is_empty() && (0..2).try_for_each(|shard| shards.serve(shard)).is_ok() {
+        shards.now += Duration::from_secs(1);
+        match shards.poll(call).and_then(|done| done.map(|()| shards.begin(call)).transpose()) {
+            Ok(Some(next)) => {
+                has_stepped |= matches!(call, Call::Push(_));
+                call = next;
+            }
+            Ok(None) => {}
+            Err(Error::StartOver) => call = Call::Resume,
+            Err(_) => break,
+        }
+    }
+    has_stepped
+}
+
+impl Shards<'_> {
+    fn poll(&mut self, call: Call) -> Result<Option<()>, Error> {
+        let session = &mut self.session;
+        Ok(match call {
+            Call::Resume => session.poll_resumed()?.map(drop),
+            Call::Pull => {
+                session.poll_pulled()?.map(|pulled| assert_eq!(pulled.values[1].len(), 24))
+            }
+            Call::Scan => session
+                .poll_scanned(1, 3)?
+                .map(|rows| assert_eq!(rows.values.len(), 2 * rows.keys.len())),
+            Call::Push(kind) => session
+                .poll_may_push(Some(kind), self.now)?
+                .map(|()| session.push(&[], Some((kind, 1, &[]))))
+                .transpose()?,
+            Call::Finish => session.poll_finished(self.now)?,
+        })
+    }
+
+    fn begin(&mut self, before: Call) -> Result<Call, Error> {
+        match (before, self.input.byte() % 8) {
+            (Call::Push(StepKind::Last), _) => Ok(Call::Finish),
+            (_, 1..4) => {
+                self.session.pull(&[Want::Dense(0), Want::Rows(1, &self.keys)]).map(|()| Call::Pull)
+            }
+            (_, 4) => self.session.scan(1, None, 3).map(|()| Call::Scan),
+            (_, 5) => Ok(Call::Push(StepKind::Last)),
+            _ => Ok(Call::Push(StepKind::Update)),
+        }
+    }
+
+    fn serve(&mut self, shard: usize) -> Result<(), Error> {
+        self.take_actions()?;
+        if !std::mem::replace(&mut self.is_connected[shard], true) {
+            self.session.handle_event(
+                shard,
+                Event::Connected { incarnation: self.input.number(0) },
+                self.now,
+            )?;
+        }
+        let ask =
+            self.session.poll_message(shard).and_then(|message| Ask::from_head(message.head()));
+        let Some((answer, body_len)) = self.answer(shard, ask) else { return Ok(()) };
+        let head = if self.input.byte() == u8::MAX {
+            self.input.bytes()
+        } else {
+            answer.with_body(Vec::new()).into_parts().0
+        };
+        self.session.handle_event(
+            shard,
+            Event::Head { head, body_len: self.input.number(body_len) },
+            self.now,
+        )?;
+        self.take_actions()
+    }
+
+    fn take_actions(&mut self) -> Result<(), Error> {
+        while let Some(action) = self.session.poll_action() {
+            match action {
+                Action::Land(shard, buffers) if self.input.byte() >= 240 => {
+                    self.lose(shard, buffers)?
+                }
+                Action::Land(shard, mut buffers) => {
+                    self.input.fill(&mut buffers);
+                    self.session.handle_event(shard, Event::Body(buffers), self.now)?;
+                }
+                Action::Reconnect(shard, _) => self.lose(shard, Vec::new())?,
+            }
+        }
+        Ok(())
+    }
+
+    fn lose(&mut self, shard: usize, unfilled: Vec<BufMut>) -> Result<(), Error> {
+        self.is_connected[shard] = false;
+        self.session.handle_event(
+            shard,
+            Event::Lost { cause: Disconnect::Closed, unfilled },
+            self.now,
+        )
+    }
+
+    /// An answer, and the length that its body should have.
+    fn answer(&mut self, shard: usize, ask: Option<Ask>) -> Option<(Answer, u64)> {
+        let (input, step) = (&mut self.input, self.session.step());
+        let run = |input: &mut Input<'_>| {
+            (input.byte() < 240).then(|| Run { id: input.number(0), period: input.number(2) })
+        };
+        let list = |input: &mut Input<'_>| vec![input.number(step - step % 2), input.number(step)];
+        Some(match (input.byte(), ask) {
+            (252, _) => (
+                Answer::Waiting(Waiting { step, for_whom: "\n".into(), seconds: input.number(0) }),
+                0,
+            ),
+            (253, _) => (
+                Answer::Aborted(Failure { severity: input.number(0) as i32, cause: "\n".into() }),
+                0,
+            ),
+            (254, _) | (_, Some(Ask::Claim(_) | Ask::List(_))) => (
+                Answer::Listed(Listed {
+                    checkpoints: list(input),
+                    origin: input.number(0),
+                    run: run(input),
+                }),
+                0,
+            ),
+            (255, _) | (_, Some(Ask::Hello(_))) => {
+                let (version, checkpoints, missed) =
+                    (input.number(step), list(input), input.flag());
+                (
+                    Answer::Greeted(Greeted {
+                        version,
+                        checkpoints,
+                        missed,
+                        damaged_frames: input.number(0) as u32,
+                    }),
+                    0,
+                )
+            }
+            (_, Some(Ask::Check(_))) => (
+                Answer::Checked(Checked {
+                    run: run(input),
+                    folder: "\n".into(),
+                    version: input.number(0),
+                }),
+                0,
+            ),
+            (_, Some(Ask::Pull(pull))) => {
+                let dense = 4 * LAYOUT.place(shard).dense_range(3).len() as u64;
+                let body_len = pull.parts.get(1).map_or(0, |part| dense + 8 * part.rows);
+                (
+                    Answer::Pulled(Progress { is_last: input.byte() > 250, ..Progress::default() }),
+                    body_len,
+                )
+            }
+            (_, Some(Ask::Scan(_))) => {
+                let rows = input.number(2);
+                (
+                    Answer::Scanned(Scanned { rows, rows_in_shard: input.number(9) }),
+                    rows.wrapping_mul(16),
+                )
+            }
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,209 @@
+//! Sends a shard requests that are right, nearly right and wrong, in any order.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use outrigger_transport::{ConnectionId, Disconnect, Event, Pool};
+
+use super::input::Input;
+use super::{LAYOUT, bytes_of, first_store, job};
+use crate::checkpoint::{DiskDone, DiskTask, format};
+use crate::shard::{Action, Shard};
+use crate::wire::{Ask, Claim, Close, Failure, Hello, Part, Place, Pull, Push, Scan};
+
+struct Trainers<'a> {
+    input: Input<'a>,
+    shard: Shard,
+    pool: Pool,
+    now: Instant,
+    /// Each rank's connection, if it has one.
+    connections: [Option<ConnectionId>; 2],
+    opened: usize,
+    /// The connections whose last head has no buffers yet.
+    stalled: Vec<ConnectionId>,
+    tasks: VecDeque<DiskTask>,
+    files: BTreeMap<u64, Vec<u8>>,
+}
+
+pub fn play(input: Input<'_>) -> bool {
+    let (pool, now) = (Pool::new(), Instant::now());
+    let shard = Shard::new("folder".into(), Duration::from_secs(600), pool.clone(), now);
+    let files = [(0, bytes_of(&first_store(&pool)))].into();
+    let (connections, stalled, tasks) = Default::default();
+    let mut trainers =
+        Trainers { input, shard, pool, now, connections, opened: 0, stalled, tasks, files };
+    let mut has_stepped = false;
+    for turn in 0.. {
+        trainers.act(turn % 2);
+        has_stepped |= trainers.shard.version() > Some(0);
+        if trainers.input.is_empty() {
+            break;
+        }
+    }
+    has_stepped
+}
+
+impl Trainers<'_> {
+    fn act(&mut self, usual_rank: u64) {
+        self.now += Duration::from_secs(self.input.number(0).min(1000));
+        self.shard.handle_timeout(self.now);
+        let rank = self.input.number(usual_rank) as usize % 2;
+        match (self.connections[rank], self.input.byte()) {
+            (None, _) => {
+                self.opened += 1;
+                let id = *self.connections[rank].insert(ConnectionId(self.opened));
+                self.shard.handle_event(id, Event::Connected { incarnation: 0 }, self.now);
+                self.send(id, rank, true);
+            }
+            (Some(id), 250..) => {
+                self.connections[rank] = None;
+                self.shard.handle_event(
+                    id,
+                    Event::Lost { cause: Disconnect::Closed, unfilled: Vec::new() },
+                    self.now,
+                );
+            }
+            (Some(id), _) if !self.stalled.contains(&id) => self.send(id, rank, false),
+            _ => {}
+        }
+        self.settle();
+    }
+
+    fn send(&mut self, id: ConnectionId, rank: usize, is_first: bool) {
+        let (ask, body_len) = self.request(rank as u64, is_first);
+        let head = if self.input.byte() == u8::MAX {
+            self.input.bytes()
+        } else {
+            ask.with_body(Vec::new()).into_parts().0
+        };
+        // A longer body would only be slow.
+        let body_len = Some(self.input.number(body_len))
+            .filter(|len| !(1 << 16..1 << 50).contains(len))
+            .unwrap_or(0);
+        self.stalled.push(id);
+        self.shard.handle_event(id, Event::Head { head, body_len }, self.now);
+    }
+
+    /// A request, and the length that its body should have.
+    fn request(&mut self, rank: u64, is_first: bool) -> (Ask, u64) {
+        let input = &mut self.input;
+        let (version, rank) =
+            (input.number(self.shard.version().unwrap_or(0)), input.number(rank) as u32);
+        let parts = |input: &mut Input<'_>| {
+            let part =
+                |table| Part { table: input.number(table) as u32, rows: input.number(2 * table) };
+            (0..2).map(part).collect::<Vec<_>>()
+        };
+        let bytes =
+            |parts: &[Part], of: fn(&Part) -> u64| parts.iter().map(of).fold(0, u64::wrapping_add);
+        match input.byte() % 16 {
+            choice if choice == 1 || (is_first && choice == 0) => {
+                let (id, origin, first) =
+                    (input.number(0), input.number(0), input.number(version.saturating_sub(2)));
+                (Ask::Hello(Hello { rank, id, origin, first, step: version }), 0)
+            }
+            choice @ 2..4 => {
+                let place = Place {
+                    index: input.number(0) as u32,
+                    dense_shards: input.number(2) as u32,
+                    ..LAYOUT.place(0)
+                };
+                let claim = Claim {
+                    rank,
+                    id: input.number(0),
+                    place: Some(place),
+                    run: input.flag().then(|| input.number(0)),
+                };
+                (
+                    if choice == 2 { Ask::Check(claim) } else { Ask::Claim(claim) },
+                    job().encode().len() as u64,
+                )
+            }
+            4..7 => {
+                let parts = parts(input);
+                let body_len = bytes(&parts, |part| part.rows.wrapping_mul(8));
+                (Ask::Pull(Pull { version, parts, wants_state: input.flag() }), body_len)
+            }
+            7 => {
+                let (table, after) =
+                    (input.number(1) as u32, input.flag().then(|| input.number(0)));
+                (Ask::Scan(Scan { version, table, after, limit: input.number(2) }), 0)
+            }
+            8 => (Ask::List(Default::default()), 0),
+            9 if input.flag() => (Ask::GoodbyeFromRank(rank), 0),
+            9 => (Ask::Describe(Default::default()), 0),
+            10 if input.byte() > 240 => {
+                (Ask::Abort(Failure { severity: input.number(0) as i32, cause: "\n".into() }), 0)
+            }
+            _ => {
+                let (parts, kind) = (parts(input), input.number(0) as i32);
+                let close = Close { kind, weight: input.number(1), state_len: input.number(1) };
+                let close = (input.byte() < 240).then_some(close);
+                let values =
+                    bytes(
+                        &parts,
+                        |part| if part.table == 0 { 4 } else { part.rows.wrapping_mul(16) },
+                    );
+                (
+                    Ask::Push(Push { step: version, parts, close }),
+                    values.wrapping_add(close.map_or(0, |close| close.state_len)),
+                )
+            }
+        }
+    }
+
+    /// Carries out the shard's actions. Its work and its disk may lag behind.
+    fn settle(&mut self) {
+        let lags = self.input.byte() >= 200;
+        loop {
+            if let Some(action) = self.shard.poll_action() {
+                self.perform(action);
+            } else if !lags && self.shard.has_work() {
+                self.shard.work(self.now);
+            } else if !lags && let Some(task) = self.tasks.pop_front() {
+                let done = self.use_disk(task);
+                self.shard.handle_disk(done, self.now);
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn perform(&mut self, action: Action) {
+        match action {
+            Action::Land(id, mut buffers) => {
+                self.stalled.retain(|stalled| *stalled != id);
+                match (&mut buffers[..], job().encode()) {
+                    ([only], job) if only.len() == job.len() => {
+                        only.copy_from_slice(&job);
+                        only[usize::from(self.input.byte()) % job.len()] ^=
+                            self.input.number(0) as u8;
+                    }
+                    (buffers, _) => self.input.fill(buffers),
+                }
+                self.shard.handle_event(id, Event::Body(buffers), self.now);
+            }
+            Action::Close(id) | Action::CloseGently(id) => {
+                self.connections = self.connections.map(|open| open.filter(|open| *open != id));
+            }
+            Action::Disk(task) => self.tasks.push_back(task),
+            Action::Send(..) | Action::Exit(_) => {}
+        }
+    }
+
+    fn use_disk(&mut self, task: DiskTask) -> DiskDone {
+        let version = match task {
+            DiskTask::Open => 0,
+            DiskTask::Load(version) => version,
+            DiskTask::Create(_) => unreachable!("the folder has a job"),
+            DiskTask::Write { snapshot, obsolete } => {
+                self.files.retain(|version, _| !obsolete.contains(version));
+                let version = snapshot.progress.version;
+                format::write(snapshot, self.files.entry(version).or_default()).unwrap();
+                return DiskDone::Written(version);
+            }
+        };
+        let store = format::read(self.files[&version].as_slice(), &self.pool).unwrap();
+        DiskDone::Loaded { store, checkpoints: self.files.keys().copied().collect() }
+    }
+}
