@@ -40,6 +40,8 @@ pub struct Link {
     outage: Option<Outage>,
     /// A loss that `poll` has yet to report.
     lost: Option<Event>,
+    /// Follows that loss, if this host lacks something and would only fail again.
+    lack: Option<String>,
     flushed: bool,
     budget: u32,
     wake_at: Option<Instant>,
@@ -107,6 +109,7 @@ impl Link {
             backoff: backoff(options, token),
             outage: Some(Outage::starting(now)),
             lost: None,
+            lack: None,
             flushed: true,
             budget: TURN_BUDGET,
             wake_at: Some(now),
@@ -182,6 +185,9 @@ impl Link {
         loop {
             if let Some(lost) = self.lost.take() {
                 return Ok(Some(lost));
+            }
+            if let Some(lack) = self.lack.take() {
+                return Err(Error::Unavailable(lack));
             }
             let step = match &mut self.state {
                 State::Waiting { until } if now < *until => {
@@ -295,6 +301,9 @@ impl Link {
             self.backoff = backoff(&self.options, self.token);
         }
         self.outage.insert(Outage::starting(now)).record(&cause);
+        if let Disconnect::Unavailable(lack) = &cause {
+            self.lack = Some(lack.clone());
+        }
         let unfilled = self.back_off(now);
         self.lost = Some(Event::Lost { cause, unfilled });
     }

@@ -173,6 +173,16 @@ fn a_restarted_server_gets_its_port_back_at_once_and_its_client_hears_of_the_los
 }
 
 #[test]
+fn a_connection_that_ends_for_lack_of_something_is_not_dialled_again() {
+    let echo = Echo::start(&private_address(), &options());
+    let mut dialler = Dialler::new(echo.address.into(), &options());
+    dialler.connected();
+    dialler.link.reconnect(Disconnect::Unavailable("raise `ulimit -l`".into()), Instant::now());
+    assert!(matches!(dialler.next(), Ok(Event::Lost { .. })));
+    assert_eq!(dialler.next().unwrap_err().to_string(), "raise `ulimit -l`");
+}
+
+#[test]
 fn redialling_backs_off_with_jitter_and_gives_up_at_the_deadline() {
     let attempts = |incarnation| {
         let mut options = Options::new(Arc::new(Renamed(Mutex::default())), "echo");
