@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Installs Debian packages for ci/rdma-vm and ci/rdma-test, which source this file.
+# Installs Debian packages for the scripts beside it, which source this file.
 
 # What `cargo build --features rdma` needs. libclang-dev brings the compiler's own headers.
 rdma_build_packages() {
