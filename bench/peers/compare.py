@@ -84,9 +84,9 @@ def is_listening(port: int) -> bool:
     return any(row[1].endswith(f":{port:04X}") and row[3] == "0A" for row in rows)
 
 
-def outrigger(rig: Rig, benchmark: str, size: int, key: str) -> float:
-    with rig.serving(rig.binary, "bench serve --port {port}") as port:
-        flags = f"--peer {HOST}:{port} --size {size} --seconds {rig.seconds} --json"
+def outrigger(rig: Rig, benchmark: str, size: int, key: str, both: str = "") -> float:
+    with rig.serving(rig.binary, f"bench serve --port {{port}} {both}") as port:
+        flags = f"--peer {HOST}:{port} --size {size} --seconds {rig.seconds} --json {both}"
         report = json.loads(rig.client(rig.binary, f"bench {benchmark} {flags}"))
     return float(report["results"][0][key])
 
@@ -118,8 +118,8 @@ class Contest:
     peer: str
     ours: Callable[[Rig], float]
     theirs: Callable[[Rig], float]
-    goal: str
-    is_met: Callable[[float], bool]
+    goal: str = ""
+    is_met: Callable[[float], bool] = lambda _: True
 
 
 CONTESTS = {
@@ -130,6 +130,12 @@ CONTESTS = {
         theirs=sockperf,
         goal="at most 1.2",
         is_met=lambda ratio: ratio <= 1.2,
+    ),
+    "sleeping": Contest(
+        title="The same with --spin_us 0, so that both ends sleep as sockperf's do",
+        peer="sockperf",
+        ours=lambda rig: outrigger(rig, "latency", SMALL, "p50_us", "--spin_us 0"),
+        theirs=sockperf,
     ),
     "throughput": Contest(
         title="1 MiB messages, one stream, in GB/s",
@@ -158,7 +164,8 @@ def hold(contest: Contest, rig: Rig, rounds: int) -> bool:
     met = contest.is_met(statistics.median(ratios))
     print(summary("outrigger", ours))
     print(summary(contest.peer, theirs))
-    print(f"{summary('ratio', ratios)}  goal: {contest.goal}, {'met' if met else 'MISSED'}")
+    verdict = f"  goal: {contest.goal}, {'met' if met else 'MISSED'}" if contest.goal else ""
+    print(summary("ratio", ratios) + verdict)
     return met
 
 

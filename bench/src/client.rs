@@ -31,7 +31,7 @@ pub struct Client {
 impl Client {
     /// A client that dials at its first measurement, for up to [`Options::reconnect_timeout`].
     pub fn new(address: Address, options: &Options) -> Result<Self, Error> {
-        let poller = Poller::new()?;
+        let poller = Poller::with_spin(options.spin)?;
         let peer = format!("the bench server at {address}");
         Ok(Self {
             link: Link::new(peer, address, options, &poller, Token(0), Instant::now()),

@@ -33,7 +33,7 @@ struct Session {
 impl Server {
     /// Listens on `address`. A client that sends a body over `max_size` bytes is dropped.
     pub fn bind(address: &Address, max_size: u64, options: &Options) -> Result<Self, Error> {
-        let poller = Poller::new()?;
+        let poller = Poller::with_spin(options.spin)?;
         let server = transport::Server::bind(address, options, &poller, Instant::now())?;
         let stopper = Stopper::new(&poller);
         Ok(Self { server, poller, stopper, pool: Pool::new(), max_size, sessions: BTreeMap::new() })

@@ -82,6 +82,7 @@ fn start_server(
         "--port=0".to_owned(),
         format!("--host={}", options.transport.local_host()?),
         format!("--rdma_tcp={}", flags.connection.rdma_tcp),
+        format!("--spin_us={}", flags.connection.spin_us),
         format!("--job_name={}", options.job),
         format!("--max_size={}", flags.size.iter().max().unwrap_or(&0)),
     ];

@@ -25,6 +25,9 @@ pub struct Connection {
     /// How long a peer may stay away before it is given up
     #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds)]
     pub reconnect_timeout: Duration,
+    /// How long to look for a quick answer before sleeping; 0 never spins
+    #[arg(long, value_name = "MICROSECONDS", default_value = "100")]
+    pub spin_us: u16,
     /// Refuse peers that give another name
     #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
     pub job_name: String,
@@ -39,6 +42,7 @@ impl Connection {
         let mut options = Options::new(self.rdma_tcp.open()?, service);
         options.job.clone_from(&self.job_name);
         options.reconnect_timeout = self.reconnect_timeout;
+        options.spin = Duration::from_micros(self.spin_us.into());
         options.secret = match (&self.token_file, env::var_os(TOKEN_VARIABLE)) {
             (Some(path), _) => Some(secret(&read_token(path)?, &path.display().to_string())?),
             (None, Some(token)) => Some(secret(token.as_encoded_bytes(), TOKEN_VARIABLE)?),

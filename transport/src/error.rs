@@ -79,7 +79,7 @@ pub enum Error {
     /// The build or the host lacks something that the transport needs.
     #[error("{0}")]
     Unavailable(String),
-    #[error("cannot allocate {bytes} bytes: {cause}; free some memory, or use more hosts")]
+    #[error("cannot allocate {bytes} bytes: {cause}; free some memory, or ask for less")]
     Memory { bytes: usize, cause: io::Error },
     #[error("cannot {action}: {cause}")]
     System { action: &'static str, cause: io::Error },

@@ -48,6 +48,7 @@ mod poller;
 mod rdma;
 mod secret;
 mod server;
+mod spin;
 mod stream;
 mod tcp;
 

@@ -3,10 +3,11 @@
 use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use mio::{Events, Poll, Registry, Token, Waker};
 
+use crate::spin::Spin;
 use crate::{Error, Readiness};
 
 const WAKER: Token = Token(usize::MAX);
@@ -17,16 +18,29 @@ pub struct Poller {
     events: Events,
     pub(crate) registry: Arc<Registry>,
     waker: Arc<Waker>,
+    spin: Spin,
 }
 
 impl Poller {
-    /// A poller that watches nothing yet.
+    /// A poller that watches nothing yet, and never spins.
     pub fn new() -> Result<Self, Error> {
+        Self::with_spin(Duration::ZERO)
+    }
+
+    /// A poller that looks for events for up to `spin` before it sleeps, as long as that pays.
+    /// Pass it [`Options::spin`](crate::Options::spin).
+    pub fn with_spin(spin: Duration) -> Result<Self, Error> {
         let open = || {
             let poll = Poll::new()?;
             let registry = Arc::new(poll.registry().try_clone()?);
             let waker = Arc::new(Waker::new(&registry, WAKER)?);
-            Ok(Self { poll, events: Events::with_capacity(256), registry, waker })
+            Ok(Self {
+                poll,
+                events: Events::with_capacity(256),
+                registry,
+                waker,
+                spin: Spin::new(spin),
+            })
         };
         open().map_err(Error::system("create a poller"))
     }
@@ -42,15 +56,32 @@ impl Poller {
         until: Option<Instant>,
         mut notify: impl FnMut(Token, Readiness),
     ) -> Result<(), Error> {
-        let timeout = until.map(|until| until.saturating_duration_since(Instant::now()));
-        match self.poll.poll(&mut self.events, timeout) {
-            Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(()),
-            result => result.map_err(Error::system("poll"))?,
+        let now = Instant::now();
+        let timeout = until.map(|until| until.saturating_duration_since(now));
+        let spin = self.spin.allowance(timeout);
+        let mut has_events = false;
+        if let Some(spin) = spin {
+            while !has_events && now.elapsed() < spin {
+                has_events = self.poll(Some(Duration::ZERO))?;
+            }
+            self.spin.record(has_events);
+        }
+        if !has_events && !self.poll(timeout.map(|timeout| timeout - spin.unwrap_or_default()))? {
+            return Ok(());
         }
         for event in self.events.iter().filter(|event| event.token() != WAKER) {
             notify(event.token(), event.into());
         }
         Ok(())
+    }
+
+    /// Says whether there are events.
+    fn poll(&mut self, timeout: Option<Duration>) -> Result<bool, Error> {
+        match self.poll.poll(&mut self.events, timeout) {
+            Ok(()) => Ok(!self.events.is_empty()),
+            Err(error) if error.kind() == ErrorKind::Interrupted => Ok(false),
+            Err(error) => Err(Error::system("poll")(error)),
+        }
     }
 }
 

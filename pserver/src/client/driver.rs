@@ -32,7 +32,7 @@ impl Driver {
         pool: Pool,
         now: Instant,
     ) -> Result<Self, Error> {
-        let poller = Poller::new()?;
+        let poller = Poller::with_spin(options.spin)?;
         let link = |(index, address)| {
             Link::new(
                 format!("shard {index} ({address})"),

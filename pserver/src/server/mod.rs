@@ -68,7 +68,7 @@ impl Pserver {
         let mut ports = Vec::new();
         for port in (first.port()..=u16::MAX).take(shards) {
             let address = Address::new(first.host(), if first.port() == 0 { 0 } else { port });
-            let poller = Poller::new()?;
+            let poller = Poller::with_spin(options.spin)?;
             ports.push((Server::bind(&address, options, &poller, Instant::now())?, poller));
         }
         // Free ports come in any order, and folders are matched to shards by the order of ports.

@@ -177,7 +177,10 @@ impl Shard {
         let Some(rank) = self.forget(id) else { return };
         // The rank's next connection would meet the same lack.
         if let Disconnect::Unavailable(lack) = cause {
-            return self.abort(Failure::new(Severity::Usage, format!("the pserver of {:?}: {lack}", self.folder)));
+            return self.abort(Failure::new(
+                Severity::Usage,
+                format!("the pserver of {:?}: {lack}", self.folder),
+            ));
         }
         if self.last_version.is_none() {
             tracing::warn!("lost rank {rank}: {cause}");

@@ -38,7 +38,7 @@ enum Incoming {
 impl Client {
     /// Dials until the handshake is done.
     pub fn connect(address: &Address, options: &Options) -> Result<Self, Error> {
-        let poller = Poller::new()?;
+        let poller = Poller::with_spin(options.spin)?;
         let mut options = options.clone();
         // A blocking server sends no heartbeats while it computes.
         options.silence_timeout = options.reconnect_timeout.max(options.silence_timeout);

@@ -20,7 +20,7 @@ pub struct Server {
 impl Server {
     /// Listens on `address`. Beyond loopback that takes a token, or [`Options::insecure`].
     pub fn bind(address: &Address, options: &Options) -> Result<Self, Error> {
-        let poller = Poller::new()?;
+        let poller = Poller::with_spin(options.spin)?;
         let server = crate::Server::bind(address, options, &poller, Instant::now())?;
         Ok(Self {
             server,
