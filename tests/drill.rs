@@ -70,7 +70,7 @@ fn the_receivers_report_each_flip_that_comes_alone() {
 }
 
 #[test]
-fn trainers_that_cannot_replay_start_over_and_the_text_tells_it_all() {
+fn the_text_tells_the_faults_and_the_audit_also_with_no_replay_memory() {
     let story = drill("--faults kill_pserver --min_faults 2 --replay_memory 0");
     assert_eq!((story.status, story.log), (Some(0), vec![]));
     let mut rest = story.stdout.as_str();

@@ -2,6 +2,7 @@
 //!
 //! A [`Server`] is the far end. A [`Client`] holds one connection to it, and each measurement is a
 //! function of a client and a [`Plan`]. A lost connection fails the measurement.
+//! [`drill`] and [`proxy`] put whole jobs through faults.
 //!
 //! ```
 //! use std::time::Duration;
