@@ -98,10 +98,16 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
 
     let report = match (Trainer::prepare(options.clone())?, remote) {
         (Prepared::Finished(report), remote) => {
-            tracing::info!("this job has already finished");
-            if let Some(shards) = remote {
-                Client::connect(&shards, &network)?.goodbye();
+            if let Some(shards) = remote
+                && !Client::connect(&shards, &network)?.goodbye()
+            {
+                tracing::warn!(
+                    "this trainer had finished, but a shard lacks the last step; joining again"
+                );
+                Trainer::forget_result(&options)?;
+                return run(flags, output);
             }
+            tracing::info!("this job has already finished");
             report
         }
         (Prepared::Ready(trainer), Some(shards)) => {

@@ -90,6 +90,10 @@ impl Job {
         self.folder.path().join("data.csv")
     }
 
+    pub fn shard_folder(&self, shard: usize) -> PathBuf {
+        self.folder.path().join(format!("output/shard-{}-{}", self.host, 7164 + shard))
+    }
+
     pub fn model(&self) -> Vec<u8> {
         fs::read(self.folder.path().join("output/model.safetensors")).unwrap()
     }

@@ -225,3 +225,32 @@ fn a_peer_of_another_job_is_refused_and_the_running_job_unharmed() {
     assert_eq!(job.finish()["reconnects"], 0);
     assert_same_bits(&job);
 }
+
+#[test]
+fn a_finished_job_whose_last_checkpoint_is_damaged_finishes_again() {
+    let mut job = Job::started(2, 2);
+    job.finish();
+    let checkpoints = job.shard_folder(1).read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let last = checkpoints.filter(|path| path.extension().is_some()).max().unwrap();
+    fs::write(last, "").unwrap();
+
+    for shard in 0..2 {
+        job.start(Shard(shard));
+        job::eventually(|| TcpStream::connect(job.address(shard)).ok());
+    }
+    job.start(Rank(0));
+    job.start(Rank(1));
+    job.wait_for("joining again");
+    job.finish();
+    assert_same_bits(&job);
+}
+
+#[test]
+fn a_job_whose_pservers_lost_their_folders_never_starts_from_zero() {
+    let mut job = Job::started(1, 1);
+    job.wait_for_step(60);
+    job.roles().into_iter().for_each(|role| job.kill(role));
+    job.start_with(Shard(0), "--save_dir mistyped");
+    job.start(Rank(0));
+    job.assert_exit(Rank(0), 3, "mistyped");
+}

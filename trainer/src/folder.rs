@@ -25,7 +25,10 @@ impl Folder {
         let path = save_dir.join(format!("trainer-{rank}"));
         fs::create_dir_all(&path).map_err(Error::storage(&path))?;
         for entry in fs::read_dir(&path).map_err(Error::storage(&path))?.flatten() {
-            if entry.file_name().as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes()) {
+            let is_draft =
+                entry.file_name().as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes());
+            // A live trainer holds the lock of each draft that it is writing.
+            if is_draft && File::open(entry.path()).is_ok_and(|draft| draft.try_lock().is_ok()) {
                 remove(&entry.path());
             }
         }
@@ -42,6 +45,7 @@ impl Folder {
             .prefix(DRAFT_PREFIX)
             .permissions(fs::Permissions::from_mode(0o666))
             .tempfile_in(&self.path)
+            .and_then(|draft| draft.as_file().lock().map(|()| draft))
             .map_err(Error::storage(&self.path))
     }
 
@@ -121,14 +125,15 @@ mod tests {
     }
 
     #[test]
-    fn opening_clears_the_drafts_of_a_killed_trainer() {
+    fn opening_clears_the_drafts_of_a_killed_trainer_and_not_of_a_live_one() {
         let save_dir = tempfile::tempdir().unwrap();
         let folder = Folder::open(save_dir.path(), 3).unwrap();
         let (_, draft) = folder.draft().unwrap().keep().unwrap();
         folder.write_json("kept.json", &7).unwrap();
+        let live = folder.draft().unwrap();
 
         let folder = Folder::open(save_dir.path(), 3).unwrap();
-        assert!(!draft.exists());
+        assert!(!draft.exists() && live.path().exists());
         assert_eq!(folder.read_json("kept.json").unwrap(), Some(7));
     }
 }

@@ -17,6 +17,7 @@ use crate::settings::Settings;
 use crate::steps::{Progress, State, Steps};
 
 const MODEL_NAME: &str = "model.safetensors";
+const RUN_NAME: &str = "run.json";
 const REPORT_NAME: &str = "result.json";
 
 /// What a finished job came to.
@@ -108,6 +109,12 @@ impl Trainer {
         })))
     }
 
+    /// Deletes this rank's result, so that it takes part again in a job that turned out unfinished.
+    pub fn forget_result(options: &Options) -> Result<()> {
+        let path = Folder::open(&options.save_dir, options.rank)?.path().join(REPORT_NAME);
+        std::fs::remove_file(&path).map_err(Error::storage(&path))
+    }
+
     /// The number of the last [`Progress::step`].
     pub fn steps(&self) -> u64 {
         self.largest_share()
@@ -120,9 +127,13 @@ impl Trainer {
     /// The client must have this trainer's rank.
     pub fn run(self, client: &mut Client, mut observe: impl FnMut(Progress)) -> Result<Report> {
         assert_eq!(client.rank(), self.options.rank);
+        if let Some(run) = self.folder.read_json(RUN_NAME)? {
+            client.expect_run(run);
+        }
         let encoding = self.agree_on_encoding(client)?;
         let resume = client.join(&self.job(&encoding))?;
         self.settings.store(&self.folder)?;
+        self.folder.write_json(RUN_NAME, &resume.run)?;
 
         let report =
             self.persevere(client, resume, &encoding, &mut observe).inspect_err(|error| {

@@ -45,7 +45,14 @@ impl Driver {
         };
         let links: Vec<_> = client.addresses()?.into_iter().enumerate().map(link).collect();
         let names = links.iter().map(|link| link.peer().to_owned()).collect();
-        let session = Session::new(client.rank, client.layout(), names, client.replay_memory, pool);
+        let session = Session::new(
+            client.rank,
+            client.layout(),
+            names,
+            client.replay_memory,
+            options.reconnect_timeout,
+            pool,
+        );
         Ok(Self {
             session,
             links,

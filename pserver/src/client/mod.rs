@@ -73,6 +73,8 @@ impl ClientOptions {
 #[derive(Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Resume {
+    /// Names this run of the job. Store it, for [`Client::expect_run`] after a restart.
+    pub run: u64,
     /// The step to pull and push next.
     pub step: u64,
     /// What this rank gave for that step. Empty at step 0.
@@ -162,6 +164,12 @@ impl Client {
         })
     }
 
+    /// Makes [`join`](Self::join) refuse shards that hold another run or none, so that lost folders
+    /// never pass for a fresh start.
+    pub fn expect_run(&mut self, run: u64) {
+        self.driver.enter().session.expected_run = Some(run);
+    }
+
     /// Takes this rank on every shard, from whoever had it, and says where to take up the job.
     pub fn join(&mut self, job: &Job) -> Result<Resume, Error> {
         self.driver.enter().session.join(job)?;
@@ -236,8 +244,21 @@ impl Client {
 
     /// Tells the shards that answer within three seconds that this rank has recorded its result.
     /// They exit once all ranks have. It needs no [`join`](Self::join).
-    pub fn goodbye(&mut self) {
-        leave(&mut self.driver.enter(), None);
+    ///
+    /// Gives `false` if a shard's job is not over after all, as when it has lost its last
+    /// checkpoint. This rank must then join again, through a new client.
+    pub fn goodbye(&mut self) -> bool {
+        let mut driver = self.driver.enter();
+        // Asked first, since the other shards would exit on hearing the goodbye.
+        driver.session.ask_to_leave();
+        if driver.session.is_leaving() {
+            wait_for_parting(&mut driver);
+        }
+        let is_over = !driver.session.is_still_needed();
+        if is_over {
+            leave(&mut driver, None);
+        }
+        is_over
     }
 
     /// Ends the job in every process, for a fault that a restart would meet again. The checkpoints
@@ -288,8 +309,11 @@ impl Client {
 
 fn leave(driver: &mut Driver, failure: Option<Failure>) {
     driver.session.leave(failure);
-    let _ = driver.wait_until(Some(Instant::now() + PARTING), |session, _| {
-        Ok(session.has_left().then_some(()))
-    });
+    wait_for_parting(driver);
     driver.fail(Error::Invalid("this client has left its job".into()));
+}
+
+fn wait_for_parting(driver: &mut Driver) {
+    let deadline = Some(Instant::now() + PARTING);
+    let _ = driver.wait_until(deadline, |session, _| Ok(session.has_left().then_some(())));
 }

@@ -34,7 +34,8 @@ struct Shards<'a> {
 pub fn play(input: Input<'_>) -> bool {
     let pool = Pool::new();
     let keys = Router::default().route(&[1, 2, 3], LAYOUT, &pool).unwrap();
-    let mut session = Session::new(0, LAYOUT, vec!["a".into(), "b".into()], 0, pool);
+    let mut session =
+        Session::new(0, LAYOUT, vec!["a".into(), "b".into()], 0, Duration::from_secs(20), pool);
     session.join(&job()).unwrap();
     let mut shards = Shards { input, session, now: Instant::now(), keys, is_connected: [false; 2] };
     let (mut call, mut has_stepped) = (Call::Resume, false);

@@ -8,7 +8,7 @@ use outrigger_transport::{ConnectionId, Disconnect, Event, Pool};
 use super::input::Input;
 use super::{LAYOUT, bytes_of, first_store, job};
 use crate::checkpoint::{DiskDone, DiskTask, format};
-use crate::shard::{Action, Shard};
+use crate::shard::{Action, Limits, Shard};
 use crate::wire::{Ask, Claim, Close, Failure, Hello, Part, Place, Pull, Push, Scan};
 
 struct Trainers<'a> {
@@ -27,7 +27,12 @@ struct Trainers<'a> {
 
 pub fn play(input: Input<'_>) -> bool {
     let (pool, now) = (Pool::new(), Instant::now());
-    let shard = Shard::new("folder".into(), Duration::from_secs(600), pool.clone(), now);
+    let shard = Shard::new(
+        "folder".into(),
+        Limits { patience: Duration::from_secs(600), memory: 1 << 20 },
+        pool.clone(),
+        now,
+    );
     let files = [(0, bytes_of(&first_store(&pool)))].into();
     let (connections, stalled, tasks) = Default::default();
     let mut trainers =
@@ -131,6 +136,7 @@ impl Trainers<'_> {
             }
             8 => (Ask::List(Default::default()), 0),
             9 if input.flag() => (Ask::GoodbyeFromRank(rank), 0),
+            9 if input.flag() => (Ask::MayLeave(Default::default()), 0),
             9 => (Ask::Describe(Default::default()), 0),
             10 if input.byte() > 240 => {
                 (Ask::Abort(Failure { severity: input.number(0) as i32, cause: "\n".into() }), 0)

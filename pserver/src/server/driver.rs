@@ -11,6 +11,8 @@ use crate::shard::{Action, Shard};
 
 /// How long an ended shard stays to tell its trainers, at most.
 const LAST_WORDS: Duration = Duration::from_secs(3);
+/// How long an aborted shard stays at least, for trainers that are between two connections.
+const REDIAL: Duration = Duration::from_secs(1);
 
 pub struct Driver {
     pub shard: Shard,
@@ -31,9 +33,11 @@ impl Driver {
         self.shard.handle_timeout(now);
         self.shard.work(now);
         self.exchange(now);
-        self.exit
-            .take_if(|(_, until)| self.server.is_empty() || now >= *until)
-            .map(|(result, _)| result)
+        let is_over = |(result, ended): &mut (Result<(), Error>, Instant)| match now - *ended {
+            stayed if stayed < REDIAL && result.is_err() => false,
+            stayed => self.server.is_empty() || stayed >= LAST_WORDS,
+        };
+        self.exit.take_if(is_over).map(|(result, _)| result)
     }
 
     /// The result of a shard that has ended, without waiting for its trainers.
@@ -69,7 +73,7 @@ impl Driver {
             Action::Close(id) => self.server.close(id),
             Action::CloseGently(id) => self.server.close_gently(id, now),
             Action::Disk(task) => self.disk_tasks.push_back(task),
-            Action::Exit(result) => self.exit = Some((result, now + LAST_WORDS)),
+            Action::Exit(result) => self.exit = Some((result, now)),
         }
     }
 }

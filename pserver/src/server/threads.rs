@@ -1,7 +1,7 @@
 //! Runs one shard on the real clock: its own thread, and one for its disk.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use super::Outcome;
 use super::driver::Driver;
 use crate::Error;
 use crate::checkpoint::{DiskDone, DiskTask, Folder};
-use crate::shard::Shard;
+use crate::shard::{Limits, Shard};
 
 /// A shard that has its port and its folder, and does not serve yet.
 pub struct BoundShard {
@@ -25,8 +25,12 @@ impl BoundShard {
     pub fn run(self, stop: &AtomicBool) -> Result<Outcome, Error> {
         let Self { server, poller, folder, patience } = self;
         let pool = Pool::new();
-        let shard =
-            Shard::new(folder.path().display().to_string(), patience, pool.clone(), Instant::now());
+        let shard = Shard::new(
+            folder.path().display().to_string(),
+            Limits { patience, memory: host_memory() },
+            pool.clone(),
+            Instant::now(),
+        );
         let ((tasks, queued), (finished, results)) = (mpsc::channel(), mpsc::channel());
         let (waker, span) = (poller.waker(), tracing::Span::current());
         let work_on_disk = move || {
@@ -52,7 +56,12 @@ fn serve(
     stop: &AtomicBool,
 ) -> Result<Outcome, Error> {
     let result = loop {
-        let (now, done) = (Instant::now(), results.try_recv().ok());
+        let now = Instant::now();
+        let done = match results.try_recv() {
+            // The disk's thread has panicked, and the scope passes that on.
+            Err(TryRecvError::Disconnected) => break None,
+            done => done.ok(),
+        };
         // After the receive, since stopping makes the disk's task fail.
         if stop.load(Ordering::Relaxed) {
             break driver.into_result();
@@ -71,4 +80,13 @@ fn serve(
         poller.wait(Some(until), |token, readiness| driver.server.notify(token, readiness))?;
     };
     result.map_or(Ok(Outcome::Stopped), |result| result.map(|()| Outcome::Finished))
+}
+
+/// No limit if the kernel does not say.
+fn host_memory() -> u64 {
+    let text = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let kibibytes = text.lines().find_map(|line| {
+        line.strip_prefix("MemTotal:")?.split_whitespace().next()?.parse::<u64>().ok()
+    });
+    kibibytes.map_or(u64::MAX, |kibibytes| kibibytes.saturating_mul(1024))
 }

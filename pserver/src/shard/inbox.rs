@@ -5,7 +5,7 @@ use outrigger_transport::{Buf, BufMut, ConnectionId};
 use super::{Action, Activity, Shard, violation};
 use crate::store::Identity;
 use crate::wire::{Ask, Failure, MAX_BLOB, MAX_ROWS, Part};
-use crate::{Job, Shape};
+use crate::{Job, Severity, Shape};
 
 #[derive(Default)]
 pub struct Inbox {
@@ -47,7 +47,7 @@ impl Shard {
         let Some((ask, body_len)) = inbox.announced.take_if(is_due) else { return Ok(()) };
 
         let identity = self.identity.as_deref().filter(|_| inbox.rank.is_some());
-        let lengths = buffer_lengths(&ask, body_len, identity)?;
+        let lengths = buffer_lengths(&ask, body_len, identity, self.limits.memory)?;
         if lengths.iter().try_fold(0u64, |sum, &len| sum.checked_add(len)) != Some(body_len) {
             return Err(violation("a body of the wrong length"));
         }
@@ -66,15 +66,24 @@ fn buffer_lengths(
     ask: &Ask,
     body_len: u64,
     identity: Option<&Identity>,
+    memory: u64,
 ) -> Result<Vec<u64>, Failure> {
     let blob = |len| {
         if len <= MAX_BLOB { Ok(len) } else { Err(violation("a job or state of over 64 MiB")) }
     };
-    let sizes = |parts: &[Part]| match identity {
-        None => Err(violation("it has no rank")),
-        Some(_) if parts.len() > Job::MAX_TABLES => Err(violation("too many parts")),
-        Some(identity) => {
-            parts.iter().map(|part| part_lengths(part, identity)).collect::<Result<Vec<_>, _>>()
+    let sizes = |parts: &[Part]| {
+        let identity = identity.ok_or_else(|| violation("it has no rank"))?;
+        let sizes = parts.iter().take(Job::MAX_TABLES).map(|part| part_lengths(part, identity));
+        let sizes = sizes.collect::<Result<Vec<_>, _>>()?;
+        match sizes.as_flattened().iter().fold(0u64, |sum, &len| sum.saturating_add(len)) {
+            _ if sizes.len() < parts.len() => Err(violation("too many parts")),
+            bytes if bytes > memory => {
+                let cause = format!(
+                    "a step's {bytes} bytes exceed its host's memory; use a smaller batch, or more pservers"
+                );
+                Err(Failure::new(Severity::Usage, cause))
+            }
+            _ => Ok(sizes),
         }
     };
     match ask {

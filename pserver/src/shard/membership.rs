@@ -10,7 +10,9 @@ use super::seats::{Presence, Seats};
 use super::{Action, Activity, Rollback, Served, Shard, Turn, violation};
 use crate::checkpoint::DiskTask;
 use crate::store::{Identity, Store};
-use crate::wire::{self, Answer, Checked, Claim, Failure, Greeted, Hello, Listed, Place, Run};
+use crate::wire::{
+    self, Answer, Checked, Claim, Failure, Farewell, Greeted, Hello, Listed, Place, Run,
+};
 use crate::{Job, Severity};
 
 /// The most checkpoints in a list. A shard has a handful, unless someone copied more in.
@@ -56,7 +58,16 @@ impl Shard {
         if claim.rank >= job.trainers {
             return Err(violation("a rank outside the job"));
         }
-        let Some(identity) = &self.identity else { return Ok((job, place)) };
+        let Some(identity) = &self.identity else {
+            let needed = Store::dense_bytes(&job, place);
+            if needed > self.limits.memory {
+                return Err(usage(format!(
+                    "its share of the dense tables takes {needed} bytes, and its host has {}; use a smaller model, or more pservers",
+                    self.limits.memory
+                )));
+            }
+            return Ok((job, place));
+        };
         if let Some(difference) = identity.job.difference(&job) {
             return Err(usage(format!(
                 "{difference}; use the same settings to continue, or a new --save_dir in place of {:?} to start afresh",
@@ -142,6 +153,7 @@ impl Shard {
         self.close_ranks(Some(rollback.asker));
         // Dropped first, so that memory never holds two copies.
         self.store = None;
+        self.watch.note_progress(self.now);
         self.key_orders.clear();
         self.actions.push_back(Action::Disk(DiskTask::Load(rollback.version)));
         self.activity = Activity::Loading { rollback: Some(rollback) };
@@ -206,7 +218,7 @@ impl Shard {
     }
 
     pub(super) fn goodbye(&mut self, id: ConnectionId, rank: u32) -> Served {
-        self.dismiss(id, Some(Answer::Farewell(Default::default())));
+        self.dismiss(id, Some(self.farewell()));
         if self.is_finished() {
             if let Some(seat) = self.seats.get_mut(rank) {
                 seat.said_goodbye = true;
@@ -216,6 +228,12 @@ impl Shard {
             }
         }
         Ok(Turn::Done)
+    }
+
+    pub(super) fn farewell(&self) -> Answer {
+        Answer::Farewell(Farewell {
+            is_still_needed: self.identity.is_some() && self.last_version.is_none(),
+        })
     }
 
     /// Whether the job's last version is on disk.

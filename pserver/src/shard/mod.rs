@@ -35,11 +35,18 @@ pub enum Action {
     Exit(Result<(), Error>),
 }
 
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// How long a peer may stay away.
+    pub patience: Duration,
+    /// The host's bytes of memory. A job or a message that needs more is refused.
+    pub memory: u64,
+}
+
 pub struct Shard {
     /// The folder's path, for messages.
     folder: String,
-    /// How long a peer may stay away.
-    patience: Duration,
+    limits: Limits,
     pool: Pool,
     now: Instant,
     activity: Activity,
@@ -87,10 +94,10 @@ enum Turn {
 }
 
 impl Shard {
-    pub fn new(folder: String, patience: Duration, pool: Pool, now: Instant) -> Self {
+    pub fn new(folder: String, limits: Limits, pool: Pool, now: Instant) -> Self {
         Self {
             folder,
-            patience,
+            limits,
             pool,
             now,
             activity: Activity::Loading { rollback: None },
@@ -135,6 +142,7 @@ impl Shard {
             DiskDone::Blank => self.activity = Activity::Serving,
             DiskDone::Loaded { store, checkpoints } => self.take_up(store, checkpoints),
             DiskDone::Written(version) => {
+                self.watch.note_progress(now);
                 self.is_writing = false;
                 self.checkpoints.insert(version);
                 self.begin_step_if_ready();
@@ -229,6 +237,7 @@ impl Shard {
             Ask::Hello(hello) => self.hello(id, hello),
             Ask::List(_) => self.list(id),
             Ask::GoodbyeFromRank(rank) => self.goodbye(id, *rank),
+            Ask::MayLeave(_) => self.answer(id, self.farewell(), Vec::new()),
             Ask::Push(push) => self.push(id, push, body),
             Ask::Pull(pull) => self.pull(id, pull, body),
             Ask::Scan(scan) => self.scan(id, scan),

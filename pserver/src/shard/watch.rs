@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::seats::Presence;
 use super::{Action, Activity, Shard};
 use crate::Severity;
-use crate::wire::{Answer, Failure, Waiting};
+use crate::wire::{self, Answer, Failure, Waiting};
 
 const TICK: Duration = Duration::from_millis(250);
 /// How long a step stalls before the first notice, and between two.
@@ -48,24 +48,47 @@ impl Shard {
         }
         self.now = now;
         self.watch.next_tick = now + TICK;
-        if !matches!(self.activity, Activity::Serving) || self.is_writing {
+        if self.is_writing || matches!(self.activity, Activity::Loading { .. }) {
+            return self.watch_disk();
+        }
+        if !matches!(self.activity, Activity::Serving) {
             return;
         }
         if self.identity.is_some() && !self.is_finished() {
             return self.watch_ranks();
         }
-        if self.inboxes.is_empty() && now - self.watch.last_company >= self.patience {
+        if self.inboxes.is_empty() && now - self.watch.last_company >= self.limits.patience {
             let cause = format!(
                 "no trainer came for {:?}; start the job, or raise --reconnect_timeout",
-                self.patience
+                self.limits.patience
             );
             self.end((!self.is_finished()).then(|| Failure::new(Severity::Transient, cause)));
         }
     }
 
+    /// A large checkpoint may take any time, so the disk gets no deadline. It is named instead.
+    fn watch_disk(&mut self) {
+        if self.now < self.watch.next_notice {
+            return;
+        }
+        self.watch.next_notice = self.now + NOTICE_PERIOD;
+        let step = match (&self.store, &self.activity) {
+            (Some(store), _) => store.version(),
+            (None, Activity::Loading { rollback: Some(rollback) }) => rollback.version,
+            _ => 0,
+        };
+        let for_whom = wire::one_line(&format!("the disk under {:?}", self.folder));
+        let notice =
+            Waiting { step, for_whom, seconds: (self.now - self.watch.last_progress).as_secs() };
+        tracing::warn!("{notice}");
+        let message = Answer::Waiting(notice).with_body(Vec::new());
+        let waiting = self.inboxes.iter().filter(|(_, inbox)| inbox.whole.is_some());
+        self.actions.extend(waiting.map(|(&id, _)| Action::Send(id, message.clone())));
+    }
+
     fn watch_ranks(&mut self) {
         let Some(step) = self.store.as_ref().map(|store| store.version()) else { return };
-        let is_lost = |presence| matches!(presence, Presence::AwaySince(since) if self.now - since >= self.patience);
+        let is_lost = |presence| matches!(presence, Presence::AwaySince(since) if self.now - since >= self.limits.patience);
         let lost: Vec<_> = self
             .seats
             .iter()
@@ -76,7 +99,7 @@ impl Shard {
             let cause = format!(
                 "{} stayed away for {:?} at step {step}; start the whole job again to resume, or raise --reconnect_timeout",
                 name_ranks(&lost),
-                self.patience
+                self.limits.patience
             );
             return self.abort(Failure::new(Severity::Transient, cause));
         }
@@ -116,7 +139,7 @@ impl std::fmt::Display for Waiting {
             "step {} has waited {}s for {}",
             self.step,
             self.seconds,
-            crate::wire::one_line(&self.for_whom)
+            wire::one_line(&self.for_whom)
         )
     }
 }
@@ -127,5 +150,48 @@ fn name_ranks(ranks: &[u32]) -> String {
         1 => format!("rank {}", named[0]),
         ..=NAMED_RANKS => format!("ranks {}", named.join(", ")),
         all => format!("ranks {} and {} more", named.join(", "), all - NAMED_RANKS),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outrigger_transport::{ConnectionId, Event, Pool};
+
+    use super::super::Limits;
+    use super::*;
+    use crate::wire::Ask;
+
+    #[test]
+    fn a_request_that_waits_for_the_disk_is_told_so() {
+        let (start, id) = (Instant::now(), ConnectionId(1));
+        let mut shard = Shard::new(
+            "slow".into(),
+            Limits { patience: Duration::MAX, memory: 0 },
+            Pool::new(),
+            start,
+        );
+        let head = Ask::Describe(Default::default()).with_body(Vec::new()).into_parts().0;
+        for event in [
+            Event::Connected { incarnation: 0 },
+            Event::Head { head, body_len: 0 },
+            Event::Body(Vec::new()),
+        ] {
+            shard.handle_event(id, event, start);
+        }
+        (1..=12).for_each(|second| shard.handle_timeout(start + Duration::from_secs(second)));
+        let notice = |action| match action {
+            Action::Send(_, message) => match Answer::from_head(message.head()) {
+                Some(Answer::Waiting(notice)) => Some(notice.to_string()),
+                _ => None,
+            },
+            _ => None,
+        };
+        let notices: Vec<_> =
+            std::iter::from_fn(|| shard.poll_action()).filter_map(notice).collect();
+        assert_eq!(
+            notices,
+            [5, 10]
+                .map(|seconds| format!("step 0 has waited {seconds}s for the disk under \"slow\""))
+        );
     }
 }

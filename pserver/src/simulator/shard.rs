@@ -11,7 +11,7 @@ use super::world::Setup;
 use crate::Error;
 use crate::checkpoint::{DiskDone, DiskTask, Folder};
 use crate::server::driver::Driver;
-use crate::shard::Shard;
+use crate::shard::{Limits, Shard};
 use crate::store::Store;
 
 /// What outlives a shard's process.
@@ -58,7 +58,12 @@ impl Pserver {
         let server =
             Server::bind(&Setup::address(index), options, &Poller::new().unwrap(), now).unwrap();
         let driver = Driver::new(
-            Shard::new(path.clone(), options.reconnect_timeout, pool.clone(), now),
+            Shard::new(
+                path.clone(),
+                Limits { patience: options.reconnect_timeout, memory: u64::MAX },
+                pool.clone(),
+                now,
+            ),
             server,
         );
         let folder = Folder::new(machine.disk.clone(), path.into());

@@ -19,7 +19,7 @@ pub use sparse::{Chunk, Sparse};
 pub use step::{Part, Push, RowSums, Step};
 
 use crate::wire::{Place, Progress};
-use crate::{Error, Job, Shape};
+use crate::{Error, Job, Shape, Table};
 
 /// What a shard learns from its first claim, and keeps for good.
 #[derive(Debug, PartialEq)]
@@ -89,6 +89,17 @@ impl Store {
             tables.push(StoredTable { updates: 0, values });
         }
         Ok(Self { identity, progress: Progress::default(), tables, states: BTreeMap::new() })
+    }
+
+    /// What the dense tables of a job take at this place, optimizer state included.
+    pub fn dense_bytes(job: &Job, place: Place) -> u64 {
+        let values = |table: &Table| match table.shape {
+            Shape::Dense { len } => {
+                place.dense_range(len).len() * (1 + table.optimizer.first_state().len())
+            }
+            Shape::Sparse { .. } => 0,
+        };
+        4 * job.tables.iter().map(values).sum::<usize>() as u64
     }
 
     pub fn version(&self) -> u64 {

@@ -93,12 +93,16 @@ fn a_wrong_list_of_shards_or_a_wrong_rank_is_refused_and_harms_no_one() {
 }
 
 #[test]
-fn an_impossible_job_is_refused_before_it_is_sent() {
+fn an_impossible_job_is_refused() {
     let cluster = Cluster::start(1);
     let nan = Optimizer::Sgd { rate: f32::NAN };
     for (tables, words) in [
         (vec![dense(0, 0.0, COUNTING)], "must hold"),
         (vec![dense(1, 0.0, nan)], "its rate"),
+        (
+            vec![dense(1 << 40, 0.0, Optimizer::Momentum { rate: 1.0, momentum: 0.5 })],
+            "takes 8796093022208 bytes",
+        ),
         (vec![dense(1, 0.0, COUNTING); 2], "name is taken"),
         (vec![dense(1, 0.0, COUNTING); 1025], "at most 1024 tables"),
     ] {
@@ -162,6 +166,20 @@ fn ranks_that_take_different_steps_end_the_job() {
         clients[1].finish(Vec::new),
         Severity::Fatal,
         &["an update for rank 0 but the last for rank 1"],
+    );
+}
+
+#[test]
+fn a_trainer_that_connects_just_after_an_abort_hears_its_cause() {
+    let cluster = Cluster::start(1);
+    let job = Job { trainers: 2, ..job() };
+    let mut first = cluster.client(0);
+    first.join(&job).unwrap();
+    first.abort(Severity::Usage, "a bad line");
+    assert_fails(
+        cluster.client(1).join(&job),
+        Severity::Usage,
+        &["rank 0 ended the job at step 0: a bad line"],
     );
 }
 

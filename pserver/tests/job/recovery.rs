@@ -180,7 +180,7 @@ fn a_shard_stopped_just_after_the_last_push_still_gets_the_last_step_to_disk() {
     assert!(!finishing.iter().any(|thread| thread.is_finished()));
 
     cluster.restart(1);
-    finishing.into_iter().for_each(|thread| thread.join().unwrap().unwrap());
+    finishing.into_iter().for_each(|thread| assert!(thread.join().unwrap().unwrap()));
     for shard in 0..2 {
         assert_eq!(cluster.wait(shard).unwrap(), Outcome::Finished);
         assert!(cluster.files(shard, "checkpoint")[1].ends_with("000000000002.checkpoint"));

@@ -111,6 +111,12 @@ impl Session {
             )));
         }
         self.run = run_of(&self.peers[0]);
+        if self.expected_run.is_some_and(|expected| self.run.map(|run| run.id) != Some(expected)) {
+            let Peer { name, folder, .. } = &self.peers[0];
+            return Err(Error::Inconsistent(format!(
+                "{name} in {folder:?} does not hold the run that this trainer was part of; give the pservers their earlier --save_dir, or this trainer a new one to start afresh"
+            )));
+        }
         self.enter(if self.run.is_some() { Phase::Claiming } else { Phase::Founding })
     }
 
@@ -153,6 +159,9 @@ impl Session {
         self.peers[shard].replays_towards =
             checkpoints.iter().copied().max().filter(|&newest| newest > version);
         self.peers[shard].checkpoints = checkpoints;
+        if version > std::mem::replace(&mut self.peers[shard].greeted_at, version) {
+            self.peers[shard].futile = None;
+        }
         if self.phase == Phase::Member {
             self.judge_base(missed)?;
         }

@@ -19,10 +19,13 @@ use crate::placement::Layout;
 use crate::wire::{Answer, Ask, Hello, Run, Waiting};
 use crate::{Error, Job, Severity};
 use log::PushLog;
-use peer::{Expects, Peer, Question, Stage};
+use peer::{Expects, Futile, Peer, Question, Stage};
 
 /// The least time between two lines about one stall, which every shard reports.
 const NOTICE_PERIOD: Duration = Duration::from_secs(4);
+
+/// Fewer broken connections than this may be chance, in a long wait for another rank.
+const MOST_FUTILE: u64 = 8;
 
 pub enum Action {
     Land(usize, Vec<BufMut>),
@@ -33,11 +36,15 @@ pub struct Session {
     rank: u32,
     layout: Layout,
     replay_memory: u64,
+    /// How long a shard may be of no use.
+    patience: Duration,
     pool: Pool,
     peers: Vec<Peer>,
     phase: Phase,
     job: Option<Job>,
     run: Option<Run>,
+    /// The run that an earlier process of this trainer was part of.
+    pub expected_run: Option<u64>,
     /// Drawn afresh each time this trainer starts over.
     id: u64,
     log: PushLog,
@@ -84,17 +91,20 @@ impl Session {
         layout: Layout,
         names: Vec<String>,
         replay_memory: u64,
+        patience: Duration,
         pool: Pool,
     ) -> Self {
         Self {
             rank,
             layout,
             replay_memory,
+            patience,
             pool,
             peers: names.into_iter().map(Peer::new).collect(),
             phase: Phase::Outside,
             job: None,
             run: None,
+            expected_run: None,
             id: 0,
             log: PushLog::new(0, 0, 0),
             must_resume: false,
@@ -193,9 +203,31 @@ impl Session {
                         "its connection ended, and the device kept its buffers",
                     ));
                 }
+                return self.note_loss(shard, &cause, now);
             }
         }
         Ok(())
+    }
+
+    /// A link gives up on a peer that it cannot reach. This gives up on one whose connections
+    /// open and then break, as on a path that drops only large packets.
+    fn note_loss(&mut self, shard: usize, cause: &Disconnect, now: Instant) -> Result<(), Error> {
+        let peer = &mut self.peers[shard];
+        let futile = peer.futile.get_or_insert_with(|| Futile {
+            since: now,
+            first_cause: cause.to_string(),
+            count: 0,
+        });
+        futile.count += 1;
+        let (count, waited) = (futile.count, now - futile.since);
+        if count < MOST_FUTILE || waited < self.patience {
+            return Ok(());
+        }
+        let cause = format!(
+            "{count} connections in {waited:.1?} broke before it answered, the first with \"{}\"; test the path with `outrigger bench`",
+            futile.first_cause
+        );
+        Err(failure(peer, &cause))
     }
 
     fn handle_answer(
@@ -216,7 +248,7 @@ impl Session {
             }
             Answer::Aborted(failure) if !is_leaving => return Err(failure.into_error()),
             answer => {
-                peer.question = None;
+                (peer.question, peer.futile) = (None, None);
                 let is_pull = matches!(answer, Answer::Pulled(_));
                 peer.reply = Some((answer, body));
                 if is_pull {
@@ -272,5 +304,35 @@ fn failure(peer: &Peer, cause: &str) -> Error {
     Error::Aborted {
         cause: format!("cannot go on with {}: {cause}", peer.name),
         severity: Severity::Transient,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shard_whose_connections_always_break_is_given_up_at_the_deadline() {
+        let (layout, start) = (Layout { dense: 1, sparse: 0 }, Instant::now());
+        let mut session = Session::new(
+            0,
+            layout,
+            vec!["shard 0".into()],
+            0,
+            Duration::from_secs(60),
+            Pool::new(),
+        );
+        let mut flap = |second| {
+            let now = start + Duration::from_secs(second);
+            let cause = if second == 0 { Disconnect::Closed } else { Disconnect::Dropped("again") };
+            session.handle_event(0, Event::Connected { incarnation: 1 }, now)?;
+            session.handle_event(0, Event::Lost { cause, unfilled: Vec::new() }, now)
+        };
+        (0..60).try_for_each(&mut flap).unwrap();
+        let error = flap(60).unwrap_err().to_string();
+        assert!(
+            error.contains("61 connections in 60.0s") && error.contains("closed by the peer"),
+            "{error}"
+        );
     }
 }

@@ -1,5 +1,7 @@
 //! What a trainer knows of one shard, and the one question that it may have open there.
 
+use std::time::Instant;
+
 use outrigger_transport::{BufMut, Disconnect, Message, Pool};
 
 use super::log::Cursor;
@@ -19,10 +21,20 @@ pub struct Peer {
     pub replays_towards: Option<u64>,
     /// The first step that was never sent to it.
     pub unsent: u64,
+    /// The version in its last greeting.
+    pub greeted_at: u64,
+    /// Its connections that have broken since it last answered or moved on.
+    pub futile: Option<Futile>,
     pub question: Option<Question>,
     pub reply: Option<(Answer, Vec<BufMut>)>,
     /// The answer whose body is on its way.
     pub arriving: Option<Answer>,
+}
+
+pub struct Futile {
+    pub since: Instant,
+    pub first_cause: String,
+    pub count: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -70,6 +82,8 @@ impl Peer {
             checkpoints: Vec::new(),
             replays_towards: None,
             unsent: 0,
+            greeted_at: 0,
+            futile: None,
             question: None,
             reply: None,
             arriving: None,
