@@ -59,7 +59,7 @@ impl fmt::Display for Place {
 }
 
 /// SplitMix64's output function. Keys are often consecutive or multiples of a power of two.
-fn mix(key: u64) -> u64 {
+pub fn mix(key: u64) -> u64 {
     let key = (key ^ (key >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let key = (key ^ (key >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     key ^ (key >> 31)

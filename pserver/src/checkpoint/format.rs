@@ -141,17 +141,17 @@ fn read_manifest(blocks: &mut BlockReader<impl Read>) -> Result<Manifest, ReadEr
 }
 
 fn read_rows(blocks: &mut BlockReader<impl Read>, table: &mut Sparse) -> Result<(), ReadError> {
-    let (mut keys, mut row) = (Vec::<u64>::new(), vec![0.0f32; table.stride()]);
+    let mut keys = Vec::<u64>::new();
     loop {
         match blocks.read_u64()? {
-            0 => return Ok(()),
+            0 if table.build_index() => return Ok(()),
+            0 => return Err(damaged("a key is there twice").into()),
             count @ ..=MAX_GROUP => keys.resize(count as usize, 0),
             _ => return Err(damaged("a group of rows has an impossible length").into()),
         }
         blocks.read_exact(cast_slice_mut(&mut keys))?;
-        for &key in &keys {
-            blocks.read_exact(cast_slice_mut(&mut row))?;
-            table.restore(key, &row)?;
-        }
+        table.restore(&keys, |values| {
+            blocks.read_exact(cast_slice_mut(values)).map_err(ReadError::from)
+        })?;
     }
 }

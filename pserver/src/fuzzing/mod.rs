@@ -61,7 +61,7 @@ pub fn checkpoint(data: &[u8]) -> bool {
         [_, changes @ ..] => {
             let mut store = first_store(&pool);
             if let Values::Sparse(rows) = &mut store.tables[1].values {
-                (5..8).for_each(|key| rows.restore(key, &[1.0; 6]).unwrap());
+                rows.restore(&[5, 6, 7], |_| Ok::<_, crate::Error>(())).unwrap();
             }
             let file = bytes_of(&store);
             // One block: its length in front, and its checksum and the empty last block behind.

@@ -1,6 +1,7 @@
 //! Everything that a shard holds at one version: what a checkpoint saves, and a step changes.
 
 mod dense;
+mod index;
 mod init;
 mod order;
 mod rule;

@@ -3,20 +3,18 @@
 //! Rows lie in fixed chunks, in the order in which they were made, each with its optimizer state
 //! beside its weights. A snapshot shares the chunks, and an update copies only those it changes.
 
-use std::hash::BuildHasher;
+use std::hint::black_box;
 use std::sync::Arc;
 
-use hashbrown::hash_table::Entry;
-use hashbrown::{DefaultHashBuilder, HashTable};
-
+use super::index::{Hash, Index};
 use super::init::Initializer;
 use super::rule::Rule;
 use crate::{Error, Optimizer, Severity};
 
 /// About this many values make a chunk: 256 KiB.
 const CHUNK_VALUES: usize = 1 << 16;
-/// The index is this many tables that grow one at a time, so growth makes only short pauses.
-const SEGMENTS: usize = 256;
+/// Keys are looked up this many at a time, so that their cache misses overlap.
+const BATCH: usize = 64;
 
 #[derive(Clone, Default)]
 pub struct Chunk {
@@ -33,9 +31,7 @@ pub struct Sparse {
     chunk_bits: u32,
     chunks: Vec<Arc<Chunk>>,
     len: usize,
-    /// Row numbers. The hasher is seeded at random, and its order reaches nothing.
-    index: Vec<HashTable<u32>>,
-    hasher: DefaultHashBuilder,
+    index: Index,
     initializer: Initializer,
     first_state: Vec<f32>,
 }
@@ -50,8 +46,7 @@ impl Sparse {
             chunk_bits: (CHUNK_VALUES / stride).max(1).ilog2(),
             chunks: Vec::new(),
             len: 0,
-            index: (0..SEGMENTS).map(|_| HashTable::new()).collect(),
-            hasher: DefaultHashBuilder::default(),
+            index: Index::with_capacity(0),
             initializer,
             first_state,
         }
@@ -75,92 +70,144 @@ impl Sparse {
 
     /// Copies out each key's weights, or its first values if it has no row. It makes no rows.
     pub fn gather(&self, keys: &[u64], weights: &mut [f32]) {
-        for (&key, weights) in keys.iter().zip(weights.chunks_exact_mut(self.width)) {
-            let hash = self.hasher.hash_one(key);
-            let is_key = |&row: &u32| key_of(&self.chunks, self.chunk_bits, row) == key;
-            match self.index[segment(hash)].find(hash, is_key) {
-                Some(&row) => {
-                    let (chunk, slot) = locate(self.chunk_bits, row);
-                    weights.copy_from_slice(
-                        &self.chunks[chunk].values[slot * self.stride..][..self.width],
-                    );
+        for (keys, weights) in keys.chunks(BATCH).zip(weights.chunks_mut(BATCH * self.width)) {
+            let hashes = self.warm_up(keys);
+            for ((&key, hash), weights) in
+                keys.iter().zip(hashes).zip(weights.chunks_exact_mut(self.width))
+            {
+                match self.find(key, hash) {
+                    Some(row) => {
+                        let (chunk, slot) = self.locate(row);
+                        weights.copy_from_slice(
+                            &self.chunks[chunk].values[slot * self.stride..][..self.width],
+                        );
+                    }
+                    None => self.initializer.fill(key, 0, weights),
                 }
-                None => self.initializer.fill(key, 0, weights),
             }
         }
     }
 
     pub fn update(&mut self, keys: &[u64], sums: &[f32], rule: &Rule) -> Result<(), Error> {
-        let width = self.width;
-        for (&key, sums) in keys.iter().zip(sums.chunks_exact(width)) {
-            let (row, is_new) = self.find_or_append(key)?;
-            let (chunk, slot) = locate(self.chunk_bits, row);
-            let values = &mut Arc::make_mut(&mut self.chunks[chunk]).values;
-            let (weights, state) = values[slot * self.stride..][..self.stride].split_at_mut(width);
-            if is_new {
-                self.initializer.fill(key, 0, weights);
-                state
-                    .chunks_exact_mut(width)
-                    .zip(&self.first_state)
-                    .for_each(|(plane, &value)| plane.fill(value));
+        let (width, stride) = (self.width, self.stride);
+        for (keys, sums) in keys.chunks(BATCH).zip(sums.chunks(BATCH * width)) {
+            let hashes = self.warm_up(keys);
+            for ((&key, hash), sums) in keys.iter().zip(hashes).zip(sums.chunks_exact(width)) {
+                let row = match self.find(key, hash) {
+                    Some(row) => row,
+                    None => self.make_row(key, hash)?,
+                };
+                let (chunk, slot) = self.locate(row);
+                let values = &mut Arc::make_mut(&mut self.chunks[chunk]).values;
+                let (weights, state) = values[slot * stride..][..stride].split_at_mut(width);
+                rule.apply(weights, state.split_at_mut(width.min(state.len())).into(), sums);
             }
-            rule.apply(weights, state.split_at_mut(width.min(state.len())).into(), sums);
         }
         Ok(())
     }
 
-    /// Sets a row's weights and state, as a checkpoint has them.
-    pub fn restore(&mut self, key: u64, values: &[f32]) -> Result<(), Error> {
-        let (row, _) = self.find_or_append(key)?;
-        let (chunk, slot) = locate(self.chunk_bits, row);
-        Arc::make_mut(&mut self.chunks[chunk]).values[slot * self.stride..][..self.stride]
-            .copy_from_slice(values);
+    /// Adds rows from a checkpoint. `fill` writes their weights and state, some rows at a time.
+    /// Nothing finds them before `build_index`.
+    pub fn restore<E: From<Error>>(
+        &mut self,
+        mut keys: &[u64],
+        mut fill: impl FnMut(&mut [f32]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        while !keys.is_empty() {
+            let stride = self.stride;
+            let values = self.append(keys)?;
+            keys = &keys[values.len() / stride..];
+            fill(values)?;
+        }
         Ok(())
     }
 
-    /// The key's row number, and whether that row is new and all zeros.
-    fn find_or_append(&mut self, key: u64) -> Result<(u32, bool), Error> {
-        let hash = self.hasher.hash_one(key);
-        let key_of = |&row: &u32| key_of(&self.chunks, self.chunk_bits, row);
-        let rehash = |row: &u32| self.hasher.hash_one(key_of(row));
-        let vacancy = match self.index[segment(hash)].entry(hash, |row| key_of(row) == key, rehash)
-        {
-            Entry::Occupied(entry) => return Ok((*entry.get(), false)),
-            Entry::Vacant(vacancy) => vacancy,
-        };
-        let row = u32::try_from(self.len).map_err(|_| Error::Aborted {
-            cause: "a shard holds at most 2^32 rows of one table; start afresh on more shards"
-                .into(),
-            severity: Severity::Fatal,
-        })?;
-        vacancy.insert(row);
-        self.len += 1;
+    /// Says whether every key is there only once.
+    pub fn build_index(&mut self) -> bool {
+        self.index = Index::with_capacity(self.len);
+        let mut hashes = [Hash::default(); BATCH];
+        let mut rows = 0..;
+        for keys in self.chunks.iter().flat_map(|chunk| chunk.keys.chunks(BATCH)) {
+            self.index.prepare(keys, &mut hashes);
+            for ((&key, &hash), row) in keys.iter().zip(&hashes).zip(&mut rows) {
+                if self.find(key, hash).is_some() {
+                    return false;
+                }
+                self.index.insert(hash, row);
+            }
+        }
+        true
+    }
 
-        let (chunk, slot) = locate(self.chunk_bits, row);
+    /// Hashes a batch of keys, and brings their rows into cache.
+    fn warm_up(&self, keys: &[u64]) -> [Hash; BATCH] {
+        let (mut hashes, mut rows) = ([Hash::default(); BATCH], [None; BATCH]);
+        self.index.prepare(keys, &mut hashes);
+        for (row, &hash) in rows.iter_mut().zip(&hashes[..keys.len()]) {
+            *row = self.index.find(hash, |_| true);
+        }
+        let touch = |row| {
+            let (chunk, slot) = self.locate(row);
+            let (chunk, start) = (&self.chunks[chunk], slot * self.stride);
+            chunk.keys[slot]
+                ^ u64::from(
+                    chunk.values[start].to_bits() ^ chunk.values[start + self.stride - 1].to_bits(),
+                )
+        };
+        black_box(rows.into_iter().flatten().map(touch).fold(0, |all, bits| all ^ bits));
+        hashes
+    }
+
+    fn find(&self, key: u64, hash: Hash) -> Option<u32> {
+        self.index.find(hash, |row| {
+            let (chunk, slot) = self.locate(row);
+            self.chunks[chunk].keys[slot] == key
+        })
+    }
+
+    fn make_row(&mut self, key: u64, hash: Hash) -> Result<u32, Error> {
+        let row = self.len as u32;
+        self.append(&[key])?;
+        self.index.insert(hash, row);
+        let (chunk, slot) = self.locate(row);
+        let values = &mut Arc::make_mut(&mut self.chunks[chunk]).values[slot * self.stride..];
+        let (weights, state) = values.split_at_mut(self.width);
+        self.initializer.fill(key, 0, weights);
+        state
+            .chunks_exact_mut(self.width)
+            .zip(&self.first_state)
+            .for_each(|(plane, &value)| plane.fill(value));
+        Ok(row)
+    }
+
+    /// Adds rows of zeros for as many of the keys as fit the last chunk, and gives their values.
+    fn append(&mut self, keys: &[u64]) -> Result<&mut [f32], Error> {
+        if self.len + keys.len() > u32::MAX as usize {
+            return Err(Error::Aborted {
+                cause:
+                    "a shard holds fewer than 2^32 rows of one table; start afresh on more shards"
+                        .into(),
+                severity: Severity::Fatal,
+            });
+        }
+        let (chunk, slot) = self.locate(self.len as u32);
         if slot == 0 {
             self.chunks.push(Arc::default());
         }
         let chunk = Arc::make_mut(&mut self.chunks[chunk]);
         // Exactly to the chunk's full size, also after a copy made it tight.
-        let rows_to_come = (1 << self.chunk_bits) - slot;
-        chunk.keys.reserve_exact(rows_to_come);
-        chunk.values.reserve_exact(rows_to_come * self.stride);
-        chunk.keys.push(key);
-        chunk.values.resize(chunk.values.len() + self.stride, 0.0);
-        Ok((row, true))
+        let room = (1 << self.chunk_bits) - slot;
+        chunk.keys.reserve_exact(room);
+        chunk.values.reserve_exact(room * self.stride);
+        let count = keys.len().min(room);
+        self.len += count;
+        chunk.keys.extend_from_slice(&keys[..count]);
+        chunk.values.resize((slot + count) * self.stride, 0.0);
+        Ok(&mut chunk.values[slot * self.stride..])
     }
-}
 
-fn locate(chunk_bits: u32, row: u32) -> (usize, usize) {
-    ((row >> chunk_bits) as usize, (row & ((1 << chunk_bits) - 1)) as usize)
-}
-
-fn key_of(chunks: &[Arc<Chunk>], chunk_bits: u32, row: u32) -> u64 {
-    let (chunk, slot) = locate(chunk_bits, row);
-    chunks[chunk].keys[slot]
-}
-
-/// hashbrown uses the hash's lowest bits and its highest seven, so these come from the middle.
-fn segment(hash: u64) -> usize {
-    (hash >> 40) as usize % SEGMENTS
+    /// A row's chunk, and its place in that.
+    fn locate(&self, row: u32) -> (usize, usize) {
+        ((row >> self.chunk_bits) as usize, (row & ((1 << self.chunk_bits) - 1)) as usize)
+    }
 }
