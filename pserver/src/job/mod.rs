@@ -45,10 +45,18 @@ pub enum Period {
 
 impl Period {
     const LONGEST_DEFAULT: u64 = 400;
+    /// A restarted shard replays about a period's pushes, and takes this many bytes of them in
+    /// well under a second. Below `SHORTEST_FOR_SPEED` steps, writing would cost more than that saves.
+    const QUICK_REPLAY: u64 = 20 << 20;
+    const SHORTEST_FOR_SPEED: u64 = 100;
 
-    /// The longest period, up to 400, at which two periods' pushes fit in `replay_memory` bytes.
+    /// A period of 100 to 400 steps that replays quickly, or less if two periods' pushes would not
+    /// fit in `replay_memory` bytes.
     pub fn fitting(push_bytes: u64, replay_memory: u64) -> Self {
-        Self::Suggested((replay_memory / 2 / push_bytes.max(1)).clamp(1, Self::LONGEST_DEFAULT))
+        let steps_in = |bytes: u64| bytes / push_bytes.max(1);
+        let quick =
+            steps_in(Self::QUICK_REPLAY).clamp(Self::SHORTEST_FOR_SPEED, Self::LONGEST_DEFAULT);
+        Self::Suggested(quick.min(steps_in(replay_memory / 2)).max(1))
     }
 
     pub(crate) fn steps(self) -> u64 {
@@ -121,4 +129,16 @@ pub enum Optimizer {
     /// `m = β₁m + (1 − β₁)g; v = β₂v + (1 − β₂)g²; w -= rate * √(1 − β₂ᵗ) / (1 − β₁ᵗ) * m / (√v + epsilon)`,
     /// where `t` counts the table's updates
     Adam { rate: f32, beta1: f32, beta2: f32, epsilon: f32 },
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_period_shrinks_for_a_quick_replay_and_then_for_memory() {
+        let periods = [0, 1 << 10, 128 << 10, 1 << 20, 16 << 20, 1 << 40]
+            .map(|push| Period::fitting(push, 1 << 30).steps());
+        assert_eq!(periods, [400, 400, 160, 100, 32, 1]);
+    }
 }
