@@ -81,7 +81,9 @@ def hunt(edits: list[Edit]) -> str | None:
         path.write_text(source.replace(edit.right, edit.wrong))
     command = ["cargo", "test", "-p", "outrigger-pserver", "--lib", "no_fault", "--", "--nocapture"]
     environment = os.environ | {"SEEDS": "0..20000", "RUST_BACKTRACE": "0"}
-    run = subprocess.run(command, cwd=COPY, env=environment, capture_output=True, text=True)
+    run = subprocess.run(
+        command, cwd=COPY, env=environment, capture_output=True, text=True, check=False
+    )
     if run.returncode == 0:
         return None
     caught = re.search(r"panicked at .*\n(.*)[\s\S]*seed (\d+) failed", run.stderr)

@@ -170,7 +170,9 @@ def hold(contest: Contest, rig: Rig, rounds: int) -> bool:
 
 
 def summary(name: str, figures: list[float]) -> str:
-    return f"  {name:<10}{statistics.median(figures):7.2f}  [{min(figures):.2f}, {max(figures):.2f}]"
+    return (
+        f"  {name:<10}{statistics.median(figures):7.2f}  [{min(figures):.2f}, {max(figures):.2f}]"
+    )
 
 
 def install_missing() -> None:
