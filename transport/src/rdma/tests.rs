@@ -172,3 +172,21 @@ fn each_call_that_fails_is_named_and_leaks_nothing() {
     }
     assert_eq!(census(), before);
 }
+
+#[test]
+#[ignore = "needs an RDMA device: run ci/rdma-test"]
+fn a_path_that_passes_no_data_fails_with_device_port_gid_and_status() {
+    if std::env::var("RDMA_VM_PROVIDER").is_ok_and(|provider| provider == "siw") {
+        return io::Write::write_all(&mut io::stderr(), b"skipped: iWARP has no GIDs\n").unwrap();
+    }
+    let rdma = Rdma::open().unwrap();
+    let mut rig = Rig::new(rdma.local_host().unwrap()).unwrap();
+    rig.connect(&rdma).unwrap();
+    rig.queue_pair(1).go_deaf();
+    rig.channels[0].send(Message::default()).unwrap();
+    let failure =
+        rig.run_until(|rig| rig.channels[0].flush().map(|_| false)).unwrap_err().to_string();
+    for words in [" port 1 (GID ", "retry counter exceeded", "no data passes"] {
+        assert!(failure.contains(words), "{failure}");
+    }
+}

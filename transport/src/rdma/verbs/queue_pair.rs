@@ -135,6 +135,14 @@ impl QueuePair {
         self.modify(attributes, mask.0 as i32)
     }
 
+    /// Makes the device drop all that arrives for it, as a wrong GID or a dead path does.
+    #[cfg(test)]
+    pub fn go_deaf(&mut self) {
+        // SAFETY: zeros are valid attributes, and name the state RESET.
+        let attributes = unsafe { mem::zeroed() };
+        self.modify(attributes, ibv_qp_attr_mask::IBV_QP_STATE.0 as i32).unwrap();
+    }
+
     fn modify(&mut self, mut attributes: ibv_qp_attr, mask: i32) -> Result<(), Failure> {
         // SAFETY: the queue pair is alive, and the attributes point to nothing.
         unsafe { call!(ibv_modify_qp(self.as_ptr(), &mut attributes, mask)) }
