@@ -42,6 +42,10 @@ impl Failure {
         Self { line: format!("stopped by {name}"), status: 128 + signal as u8 }
     }
 
+    pub fn with_remedy(self, remedy: &str) -> Self {
+        Self { line: format!("{}; {remedy}", self.line), ..self }
+    }
+
     pub fn status(&self) -> u8 {
         self.status
     }

@@ -22,6 +22,10 @@ impl Output {
         Self { json, object_printed: Cell::new(false), palette }
     }
 
+    pub fn is_json(&self) -> bool {
+        self.json
+    }
+
     /// Prints a line for people, unless `--json` was given.
     pub fn text(&self, line: impl Display) -> Result<(), Failure> {
         if self.json { Ok(()) } else { print(line) }

@@ -15,6 +15,11 @@ pub struct Interrupt(Arc<OnceLock<c_int>>);
 impl Interrupt {
     /// Catches the signals from now on. The first one calls `stop`, on another thread.
     pub fn catch(stop: impl FnOnce() + Send + 'static) -> Result<Self, Failure> {
+        Self::catch_with(|_| stop())
+    }
+
+    /// The same, and tells `stop` which signal it was.
+    pub fn catch_with(stop: impl FnOnce(c_int) + Send + 'static) -> Result<Self, Failure> {
         let mut signals =
             Signals::new([SIGINT, SIGTERM]).map_err(Failure::cannot("catch signals"))?;
         let caught = Arc::new(OnceLock::new());
@@ -23,7 +28,7 @@ impl Interrupt {
             let mut signals = signals.forever();
             if let Some(first) = signals.next() {
                 caught.get_or_init(|| first);
-                stop();
+                stop(first);
             }
             if let Some(second) = signals.next() {
                 signal_hook::low_level::exit(128 + second);

@@ -46,6 +46,9 @@ fn a_finished_job_reports_its_figures_again_without_a_step() {
 
     run(&mut train(&folder, "--test_data data.csv --num_passes 4"))
         .assert_failed(2, "--num_passes 3, but this run has 4");
+    let other_model =
+        format!("--test_data data.csv --config {}", MODEL.replace("ctr.toml", "mlp.toml"));
+    run(&mut train(&folder, &other_model)).assert_failed(2, "has --config");
 }
 
 #[test]
@@ -57,7 +60,11 @@ fn a_job_stopped_by_a_signal_goes_on_to_the_same_bits() {
     let trainer = Watched::start(&mut train(&stopped, FLAGS));
     eventually("step 75", || trainer.log.try_iter().find(|line| line.contains("step=75 ")));
     assert!(signal("TERM", trainer.process.id()));
-    assert_eq!(trainer.end().status, Some(143));
+    let ending = trainer.end();
+    assert!(
+        ending.log.iter().any(|line| line.contains("stopped by SIGTERM; run the same command"))
+    );
+    assert!(ending.status == Some(143) && ending.stdout.contains(r#""status":143"#));
 
     let resumed = run(&mut train(&stopped, FLAGS));
     assert!(resumed.json()["test"]["auc"].is_null());

@@ -5,18 +5,17 @@ mod progress;
 
 use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use clap::{ArgAction, Args};
 use outrigger_pserver::{Client, ClientOptions, SERVICE};
 use outrigger_trainer::{ColumnHints, Options, Prepared, Report, Trainer};
 use outrigger_transport::Address;
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::failure::Failure;
 use crate::flags::{self, Connection};
 use crate::output::Output;
 use crate::pserver::DEFAULT_PORT;
+use crate::signals::Interrupt;
 use progress::Meter;
 
 #[derive(Args)]
@@ -33,7 +32,7 @@ pub struct Flags {
     /// Where the model goes, and what a restart needs
     #[arg(long, value_name = "DIR")]
     save_dir: PathBuf,
-    /// The column to predict, by name or number from 1 [default: one called label, or the last]
+    /// The column to predict, by name or number from 1 [default: one with a name such as label or target, or the last]
     #[arg(long, value_name = "COLUMN")]
     label: Option<String>,
     /// Columns that hold categories although they look like numbers, such as ids
@@ -89,7 +88,11 @@ fn pserver(text: &str) -> Result<Address, outrigger_transport::Error> {
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
-    exit_on_signals()?;
+    exit_on_signals(output)?;
+    prepare_and_train(flags, output)
+}
+
+fn prepare_and_train(flags: Flags, output: &Output) -> Result<(), Failure> {
     let Flags { cluster, log_period, .. } = &flags;
     cluster.check()?;
     let remote = (!cluster.pservers.is_empty()).then(|| cluster.remote_shards()).transpose()?;
@@ -105,7 +108,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
                     "this trainer had finished, but a shard lacks the last step; joining again"
                 );
                 Trainer::forget_result(&options)?;
-                return run(flags, output);
+                return prepare_and_train(flags, output);
             }
             tracing::info!("this job has already finished");
             report
@@ -125,16 +128,16 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
 }
 
 /// A trainer has nothing to put in order first: any moment is as good to die at as another.
-fn exit_on_signals() -> Result<(), Failure> {
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_shutdown(
-            signal,
-            128 + signal,
-            Arc::new(true.into()),
-        )
-        .map_err(Failure::cannot("catch signals"))?;
-    }
-    Ok(())
+fn exit_on_signals(output: &Output) -> Result<(), Failure> {
+    let is_json = output.is_json();
+    let exit = move |signal| {
+        let failure = Failure::signal(signal).with_remedy("run the same command to carry on");
+        Output::new(is_json).failed(&failure);
+        let status = failure.status();
+        failure.report();
+        signal_hook::low_level::exit(status.into())
+    };
+    Interrupt::catch_with(exit).map(drop)
 }
 
 fn train(trainer: Trainer, mut client: Client, log_period: NonZeroU64) -> Result<Report, Failure> {

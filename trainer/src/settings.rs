@@ -38,13 +38,14 @@ impl Settings {
         let mut categorical = options.columns.categorical.clone();
         categorical.sort();
         let flags = [
+            // First, since it brings the defaults of others.
+            ("--config", digest(model)),
             ("--num_gradient_servers", options.trainers.to_string()),
             ("--seed", options.seed.to_string()),
             ("--num_passes", passes.to_string()),
             ("--batch_size", batch_size.to_string()),
             ("--label", options.columns.label.as_ref().map_or("unset".to_owned(), quoted)),
             ("--categorical", format!("{categorical:?}")),
-            ("--config", digest(model)),
         ];
         let flags = Vec::from(flags.map(|(flag, value)| (flag.to_owned(), value)));
 
@@ -59,10 +60,10 @@ impl Settings {
     }
 
     fn add_files(&mut self, flag: &str, files: &Files) {
-        self.stored.push((flag.to_owned(), format!("of {} file(s)", files.iter().count())));
+        self.stored.push((flag.to_owned(), format!("with {} file(s)", files.iter().count())));
         for ((path, digest), number) in files.iter().zip(1..) {
             let name = format!("{flag} file {number}");
-            self.stored.push((name.clone(), format!("of {digest}")));
+            self.stored.push((name.clone(), format!("with {digest}")));
             self.note_path(name, path);
         }
     }

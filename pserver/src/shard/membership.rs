@@ -176,6 +176,12 @@ impl Shard {
         }
         if self.identity.is_none() {
             tracing::info!("this is {}, at step {version} in {:?}", identity.place, self.folder);
+            if store.progress.is_last {
+                let patience = self.limits.patience;
+                tracing::info!(
+                    "its job has finished; exiting once every trainer has said goodbye, or after {patience:?} with none"
+                );
+            }
             self.seats = Seats::new(identity.job.trainers, self.now);
         }
         self.last_version = self.last_version.or(store.progress.is_last.then_some(version));

@@ -98,9 +98,14 @@ impl Reader for TableReader<'_> {
 }
 
 pub(super) fn wrong_width(found: usize, expected: usize) -> String {
+    let remedy = if found > expected {
+        "put quotes around values that hold the delimiter"
+    } else {
+        "give every line of every file the same columns"
+    };
     format!(
-        "the line has {found} fields, but the table has {expected}; put quotes around values that \
-         hold the delimiter, and remove any title or note around the table"
+        "the line has {found} fields, but the table has {expected}; {remedy}, and remove any title \
+         or note around the table"
     )
 }
 
