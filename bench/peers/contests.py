@@ -1,0 +1,148 @@
+"""What is compared, with whom, and to what goal."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import ours
+import torch_peers
+import transports
+from rig import Rig
+
+SMALL, LARGE = 64, 1 << 20
+DENSE_LARGE = ("--dense", (64 << 20) // 4)
+DENSE_SMALL = ("--dense", 1024)
+SPARSE = ("--rows", 10_000, "--width", 64, "--table_rows", 1_000_000)
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str
+    # From what the contenders give: microseconds, or a count a second.
+    scale: float
+    is_time: bool
+
+
+MICROSECONDS = Unit("µs", 1, is_time=True)
+MILLISECONDS = Unit("ms", 1e-3, is_time=True)
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    # A key of `install.PROVIDERS` for each tool that `measure` takes from the rig.
+    needs: tuple[str, ...]
+    measure: Callable[[Rig], float]
+    # A peer's goal, if it has one: Outrigger is at least so many times as fast,
+    as_fast: float | None = None
+    # or takes at most so many times as long.
+    as_long: float | None = None
+
+
+@dataclass(frozen=True)
+class Contest:
+    title: str
+    unit: Unit
+    ours: Contender
+    peers: tuple[Contender, ...]
+    is_rdma: bool = False
+
+    @property
+    def contenders(self) -> tuple[Contender, ...]:
+        return (self.ours, *self.peers)
+
+
+outrigger = partial(Contender, "Outrigger", ("outrigger",))
+outrigger_rdma = partial(Contender, "Outrigger", ("outrigger_rdma",))
+sockperf = partial(Contender, "sockperf", ("sockperf",))
+iperf3 = partial(Contender, "iperf3", ("iperf3",))
+ucx = partial(Contender, "UCX", ("ucx",))
+zeromq = partial(Contender, "ZeroMQ", ("zeromq",))
+rpc = partial(Contender, "PyTorch RPC", ("python",))
+gloo = partial(Contender, "Gloo", ("python",))
+ib_send_lat = partial(Contender, "ib_send_lat", ("ib_send_lat",))
+ib_write_bw = partial(Contender, "ib_write_bw", ("ib_write_bw",))
+
+CONTESTS = {
+    "latency": Contest(
+        "64-byte round trip, p50",
+        MICROSECONDS,
+        outrigger(lambda rig: ours.round_trip_us(rig, SMALL)),
+        (
+            ucx(lambda rig: transports.ucx_round_trip_us(rig, SMALL), as_fast=1),
+            zeromq(lambda rig: transports.zeromq_round_trip_us(rig, SMALL), as_fast=5),
+            sockperf(lambda rig: transports.sockperf_round_trip_us(rig, SMALL), as_long=1.2),
+        ),
+    ),
+    "sleeping": Contest(
+        "64-byte round trip with --spin_us 0, p50",
+        MICROSECONDS,
+        outrigger(lambda rig: ours.round_trip_us(rig, SMALL, ("--spin_us", 0))),
+        (sockperf(lambda rig: transports.sockperf_round_trip_us(rig, SMALL), as_long=1.1),),
+    ),
+    "throughput": Contest(
+        "Stream of 1 MiB messages",
+        Unit("GB/s", LARGE / 1e9, is_time=False),
+        outrigger(lambda rig: ours.messages_per_second(rig, LARGE)),
+        (
+            ucx(lambda rig: transports.ucx_messages_per_second(rig, LARGE), as_fast=1),
+            iperf3(lambda rig: transports.iperf3_messages_per_second(rig, LARGE), as_fast=0.9),
+            zeromq(lambda rig: transports.zeromq_messages_per_second(rig, LARGE)),
+        ),
+    ),
+    "messages": Contest(
+        "Stream of 64-byte messages",
+        Unit("million messages/s", 1e-6, is_time=False),
+        outrigger(lambda rig: ours.messages_per_second(rig, SMALL)),
+        (zeromq(lambda rig: transports.zeromq_messages_per_second(rig, SMALL), as_fast=1),),
+    ),
+    "dense": Contest(
+        "Dense step of 64 MiB, p50",
+        MILLISECONDS,
+        outrigger(lambda rig: ours.step_us(rig, DENSE_LARGE)),
+        (
+            rpc(lambda rig: torch_peers.rpc_step_us(rig, DENSE_LARGE), as_fast=1.5),
+            gloo(lambda rig: torch_peers.gloo_step_us(rig, DENSE_LARGE), as_fast=1.3),
+        ),
+    ),
+    "dense_small": Contest(
+        "Dense step of 1,024 values, p50",
+        MICROSECONDS,
+        outrigger(lambda rig: ours.step_us(rig, DENSE_SMALL)),
+        (rpc(lambda rig: torch_peers.rpc_step_us(rig, DENSE_SMALL), as_fast=20),),
+    ),
+    "sparse": Contest(
+        "Sparse step of 10,000 rows of 64 out of a million, p50",
+        MILLISECONDS,
+        outrigger(lambda rig: ours.step_us(rig, SPARSE)),
+        (rpc(lambda rig: torch_peers.rpc_step_us(rig, SPARSE), as_fast=3),),
+    ),
+    "ctr": Contest(
+        "examples/ctr.toml on both cores, reading included",
+        Unit("thousand samples/s", 1e-3, is_time=False),
+        Contender("Outrigger", ("outrigger", "clicks"), ours.ctr_samples_per_second),
+        (
+            Contender(
+                "PyTorch", ("python", "clicks"), torch_peers.ctr_samples_per_second, as_fast=3
+            ),
+        ),
+    ),
+    "rdma_latency": Contest(
+        "64-byte round trip on emulated RDMA, p50",
+        MICROSECONDS,
+        outrigger_rdma(lambda rig: ours.round_trip_us(rig, SMALL)),
+        (ib_send_lat(lambda rig: transports.perftest_round_trip_us(rig, SMALL), as_long=1.5),),
+        is_rdma=True,
+    ),
+    "rdma_throughput": Contest(
+        "Stream of 1 MiB messages on emulated RDMA",
+        Unit("MB/s", LARGE / 1e6, is_time=False),
+        outrigger_rdma(lambda rig: ours.messages_per_second(rig, LARGE)),
+        (
+            ib_write_bw(
+                lambda rig: transports.perftest_messages_per_second(rig, LARGE), as_fast=0.8
+            ),
+        ),
+        is_rdma=True,
+    ),
+}

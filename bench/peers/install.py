@@ -1,0 +1,136 @@
+"""Provides what the contenders need, before anything is timed."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+
+from processes import Failure, run_tool, started
+from rig import ROOT
+
+HERE = Path(__file__).resolve().parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "outrigger-peers"
+TIMEOUT_SECONDS = 3600
+CLICK_ROWS = 200_000
+
+
+def provide(needs: Iterable[str], given: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Gives the path of each need that is met, and the reason for each that is not."""
+    tools: dict[str, str] = {}
+    missing: dict[str, str] = {}
+    for need in dict.fromkeys(needs):
+        try:
+            tools[need] = given.get(need) or str(PROVIDERS[need]())
+        except (Failure, OSError) as error:
+            missing[need] = f"cannot provide {need}: {error}"
+    return tools, missing
+
+
+def say(doing: str) -> None:
+    print(f"{doing} ...", file=sys.stderr, flush=True)
+
+
+@cache
+def refreshed_apt() -> list[str]:
+    sudo = [] if os.geteuid() == 0 else ["sudo"]
+    apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+    run_tool([*apt, "update"], TIMEOUT_SECONDS)
+    return apt
+
+
+def install_package(package: str) -> None:
+    if not shutil.which("apt-get"):
+        raise Failure(f"there is no apt-get; install what Debian calls {package}")
+    say(f"installing {package}")
+    flags = ["-y", "-o", "DPkg::Lock::Timeout=300", "--no-install-recommends", "--no-remove"]
+    run_tool([*refreshed_apt(), "install", *flags, package], TIMEOUT_SECONDS)
+
+
+def program(name: str, package: str) -> Path:
+    if not shutil.which(name):
+        install_package(package)
+    return Path(shutil.which(name) or name)
+
+
+def made_from(source: Path, name: str, make: Callable[[Path], object]) -> Path:
+    """Keeps what `make` writes until `source` changes. It gets its name only when it is whole."""
+    kept = CACHE / hashlib.sha256(source.read_bytes()).hexdigest()[:12] / name
+    if not kept.exists():
+        say(f"making {kept}")
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        part = kept.with_suffix(".part")
+        make(part)
+        part.rename(kept)
+    return kept
+
+
+def zeromq() -> Path:
+    source = HERE / "zeromq.c"
+    compiler = program("cc", "build-essential")
+    try:
+        with started([compiler, "-M", source]) as search_for_headers:
+            search_for_headers.finish(TIMEOUT_SECONDS)
+    except Failure:
+        install_package("libzmq3-dev")
+    command = [compiler, "-O2", "-Wall", "-Wextra", source, "-lzmq", "-o"]
+    return made_from(source, "zeromq", lambda out: run_tool([*command, out], TIMEOUT_SECONDS))
+
+
+def clicks() -> Path:
+    source = HERE / "clicks.py"
+    command = [sys.executable, source, "--rows", CLICK_ROWS]
+    name = f"clicks-{CLICK_ROWS}.csv"
+    return made_from(source, name, lambda out: run_tool([*command, out], TIMEOUT_SECONDS))
+
+
+def python_with_pytorch() -> Path:
+    home = CACHE / "pytorch"
+    python, complete = home / "bin" / "python", home / "complete"
+    if complete.exists():
+        return python
+    say(f"installing PyTorch and pandas in {home}, which takes gigabytes")
+    shutil.rmtree(home, ignore_errors=True)
+    if shutil.which("micromamba"):
+        create = ["micromamba", "create", "--yes", "--quiet", "--prefix", home]
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        run_tool([*create, *channel, "python=3.12", "pytorch-cpu", "pandas"], TIMEOUT_SECONDS)
+    else:
+        run_tool([sys.executable, "-m", "venv", home], TIMEOUT_SECONDS)
+        run_tool([python, "-m", "pip", "install", "--quiet", "torch", "pandas"], TIMEOUT_SECONDS)
+    complete.touch()
+    return python
+
+
+def build(*flags: object) -> Path:
+    cargo = ["cargo", "build", "--release", "--bin", "outrigger"]
+    report = ["--message-format=json-render-diagnostics"]
+    # From the checkout, so that its toolchain and cargo settings apply.
+    with contextlib.chdir(ROOT):
+        messages = run_tool([*cargo, *report, *flags], TIMEOUT_SECONDS).splitlines()
+    return Path(next(filter(None, (json.loads(line).get("executable") for line in messages))))
+
+
+def build_with_rdma() -> Path:
+    run_tool([ROOT / "ci" / "rdma-test", "--install"], TIMEOUT_SECONDS)
+    # Where ci/rdma-vm builds too, so that target/release/outrigger stays as it is.
+    target = Path(os.environ.get("CARGO_TARGET_DIR", "target")) / "rdma"
+    return build("--features", "rdma", "--target-dir", target)
+
+
+PROVIDERS: dict[str, Callable[[], Path]] = {
+    "outrigger": build,
+    "outrigger_rdma": build_with_rdma,
+    "sockperf": lambda: program("sockperf", "sockperf"),
+    "iperf3": lambda: program("iperf3", "iperf3"),
+    "ucx": lambda: program("ucx_perftest", "ucx-utils"),
+    "ib_send_lat": lambda: program("ib_send_lat", "perftest"),
+    "ib_write_bw": lambda: program("ib_write_bw", "perftest"),
+    "zeromq": zeromq,
+    "python": python_with_pytorch,
+    "clicks": clicks,
+}

@@ -1,0 +1,60 @@
+"""Measures Outrigger, at its default settings."""
+
+import json
+import secrets
+import tempfile
+import time
+
+from install import CLICK_ROWS
+from processes import Command, Failure
+from rig import ROOT, Rig, free_port
+
+CTR_MODEL = ROOT / "examples" / "ctr.toml"
+
+
+def round_trip_us(rig: Rig, size: int, both_ends: Command = ()) -> float:
+    return bench(rig, "latency", size, both_ends)["p50_us"]
+
+
+def messages_per_second(rig: Rig, size: int) -> float:
+    return bench(rig, "throughput", size)["messages_per_second"]
+
+
+def bench(rig: Rig, benchmark: str, size: int, both_ends: Command = ()) -> dict[str, float]:
+    binary = rig.tools["outrigger_rdma" if rig.is_rdma else "outrigger"]
+    token: Command = ()
+    if rig.is_rdma:
+        both_ends = [*both_ends, "--rdma_tcp=rdma"]
+        token = ["env", f"OUTRIGGER_TOKEN={secrets.token_hex(32)}"]
+    port = free_port()
+    server = [binary, "bench", "serve", "--host", rig.host, "--port", port, *both_ends]
+    client = [binary, "bench", benchmark, "--peer", f"{rig.host}:{port}", *both_ends]
+    with rig.serving(server, port, token):
+        report = rig.client([*client, "--size", size, "--seconds", rig.seconds, "--json"], token)
+    return dict(json.loads(report)["results"][0])
+
+
+def step_us(rig: Rig, shape: Command) -> float:
+    binary, port = rig.tools["outrigger"], free_port()
+    client = [binary, "bench", "step", "--pservers", f"{rig.host}:{port}", *shape]
+    with (
+        tempfile.TemporaryDirectory() as save_dir,
+        rig.serving([binary, "pserver", "--port", port, "--save_dir", save_dir], port),
+    ):
+        report = rig.client([*client, "--seconds", rig.seconds, "--json"])
+    return float(json.loads(report)["results"][0]["p50_us"])
+
+
+def ctr_samples_per_second(rig: Rig) -> float:
+    """Times the whole process: starting, reading, training, checkpoints and saving the model."""
+    train = [rig.tools["outrigger"], "train", "--config", CTR_MODEL, "--json"]
+    with tempfile.TemporaryDirectory() as save_dir:
+        command = [*train, "--train_data", rig.tools["clicks"], "--save_dir", save_dir]
+        start = time.perf_counter()
+        with rig.start(command, f"{rig.server_cpu},{rig.client_cpu}") as trainer:
+            report = trainer.finish(rig.timeout)
+            seconds = time.perf_counter() - start
+    samples = int(json.loads(report)["samples"])
+    if samples == 0 or samples % CLICK_ROWS != 0:
+        raise Failure(f"outrigger trained on {samples} samples, from {CLICK_ROWS} rows")
+    return samples / seconds

@@ -1,0 +1,98 @@
+"""A parameter server and its worker in PyTorch RPC, with SGD on the server."""
+
+import random
+import time
+
+import torch
+from torch.distributed import rpc
+
+from stepping import RATE, gradient_of, median_us, parse_flags, verify
+
+SERVER = "server"
+# Chunks of 4 MiB, all in flight at once, so that sending, SGD and replying overlap.
+CHUNK_VALUES = 1 << 20
+KEY_SETS = 200
+
+# On the server: the chunks of the dense weights, or the one table.
+parameters: list[torch.Tensor] = []
+
+
+def create(shapes: list[tuple[int, ...]]) -> None:
+    parameters.extend(torch.zeros(shape) for shape in shapes)
+
+
+def push_and_pull(chunk: int, gradient: torch.Tensor) -> torch.Tensor:
+    return parameters[chunk].add_(gradient, alpha=-RATE)
+
+
+def pull_rows(keys: torch.Tensor) -> torch.Tensor:
+    return parameters[0].index_select(0, keys)
+
+
+def push_rows(keys: torch.Tensor, gradient: torch.Tensor) -> None:
+    # Faster than index_add_, and right because the keys are distinct.
+    parameters[0].index_copy_(0, keys, pull_rows(keys).add_(gradient, alpha=-RATE))
+
+
+def dense(values: int, seconds: float) -> float:
+    # A view would be sent with all of its storage.
+    gradients = [chunk.clone() for chunk in gradient_of(values).split(CHUNK_VALUES)]
+    rpc.rpc_sync(SERVER, create, ([tuple(chunk.shape) for chunk in gradients],))
+    weights: list[torch.Tensor] = []
+    steps = 0
+
+    def step() -> float:
+        nonlocal steps
+        steps += 1
+        weights.clear()
+        start = time.perf_counter()
+        calls = [rpc.rpc_async(SERVER, push_and_pull, chunk) for chunk in enumerate(gradients)]
+        weights.extend(call.wait() for call in calls)
+        return time.perf_counter() - start
+
+    median = median_us(step, seconds)
+    verify(torch.cat(weights), steps * torch.cat(gradients))
+    return median
+
+
+def sparse(rows: int, width: int, table_rows: int, seconds: float) -> float:
+    draw = random.Random(1).sample
+    key_sets = [torch.tensor(draw(range(table_rows), rows)) for _ in range(KEY_SETS)]
+    gradient = gradient_of(rows, width)
+    rpc.rpc_sync(SERVER, create, ([(table_rows, width)],))
+    steps = 0
+
+    def step() -> float:
+        nonlocal steps
+        keys = key_sets[steps % KEY_SETS]
+        steps += 1
+        start = time.perf_counter()
+        rpc.rpc_sync(SERVER, pull_rows, (keys,))
+        rpc.rpc_sync(SERVER, push_rows, (keys, gradient))
+        return time.perf_counter() - start
+
+    median = median_us(step, seconds)
+    summed = torch.zeros(table_rows, width)
+    for index, keys in enumerate(key_sets):
+        summed.index_add_(0, keys, gradient, alpha=len(range(index, steps, KEY_SETS)))
+    verify(rpc.rpc_sync(SERVER, pull_rows, (torch.arange(table_rows),)), summed)
+    return median
+
+
+def main() -> None:
+    flags = parse_flags(__doc__)
+    # Plain TCP: left alone, TensorPipe would use shared memory.
+    options = rpc.TensorPipeRpcBackendOptions(
+        init_method=f"file://{flags.store}", _transports=["uv"], _channels=["basic"]
+    )
+    name = (SERVER, "worker")[flags.rank]
+    rpc.init_rpc(name, rank=flags.rank, world_size=2, rpc_backend_options=options)
+    if name != SERVER and flags.dense:
+        print(dense(flags.dense, flags.seconds))
+    elif name != SERVER:
+        print(sparse(flags.rows, flags.width, flags.table_rows, flags.seconds))
+    rpc.shutdown()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""What the two-rank programs share. Rank 0 serves, and rank 1 prints the median step in µs."""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+
+# With small whole gradients every weight is exact, so results are compared for equality.
+RATE = 0.5
+FEWEST_STEPS = 3
+
+
+def parse_flags(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--rank", type=int, choices=(0, 1), required=True)
+    parser.add_argument("--store", required=True, help="a new file, in which the ranks meet")
+    parser.add_argument("--seconds", type=float, required=True)
+    for shape in ("--dense", "--rows", "--width", "--table_rows"):
+        parser.add_argument(shape, type=int, help="as in outrigger bench step")
+    return parser.parse_args()
+
+
+def gradient_of(*shape: int) -> torch.Tensor:
+    return torch.randint(1, 8, shape, generator=torch.Generator().manual_seed(1)).float()
+
+
+def median_us(step: Callable[[], float], seconds: float) -> float:
+    """Repeats `step`, which gives the seconds that it took, after a warm-up of half as long."""
+    for duration in (seconds / 2, seconds):
+        times: list[float] = []
+        end = time.perf_counter() + duration
+        while len(times) < FEWEST_STEPS or time.perf_counter() < end:
+            times.append(step())
+    return statistics.median(times) * 1e6
+
+
+def verify(weights: torch.Tensor, summed_gradients: torch.Tensor) -> None:
+    if not torch.equal(weights, -RATE * summed_gradients):
+        sys.exit("the weights are not what SGD should have made them")

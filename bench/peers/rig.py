@@ -1,0 +1,120 @@
+"""What every contender is given: the same two cores, network and running time."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from processes import Child, Command, Failure, started
+
+ROOT = Path(__file__).resolve().parents[2]
+CONGESTION = Path("/proc/sys/net/ipv4/tcp_congestion_control")
+# For starting, warming up and verifying, beyond the time that is measured.
+GRACE_SECONDS = 120
+
+# glibc keeps what is freed, so that a peer's next large buffer costs no page faults.
+KEEP_FREED_MEMORY = (
+    "env",
+    "MALLOC_MMAP_MAX_=0",
+    f"MALLOC_TRIM_THRESHOLD_={1 << 40}",
+    "MALLOC_ARENA_MAX=1",
+)
+
+
+@dataclass(frozen=True)
+class Rig:
+    # The paths of what `install` has provided, by name.
+    tools: Mapping[str, str]
+    seconds: int
+    server_cpu: int
+    client_cpu: int
+    host: str = "127.0.0.1"
+    is_rdma: bool = False
+    # Enters the network namespace, if there is one.
+    launcher: Command = ()
+
+    @property
+    def timeout(self) -> int:
+        return 2 * self.seconds + GRACE_SECONDS
+
+    def start(
+        self, command: Command, cpus: object, tuning: Command = ()
+    ) -> contextlib.AbstractContextManager[Child]:
+        return started(command, [*self.launcher, "taskset", "-c", cpus, *tuning])
+
+    @contextlib.contextmanager
+    def serving(self, command: Command, port: int, tuning: Command = ()) -> Iterator[Child]:
+        """Runs a server, and enters the block once it listens on `port`."""
+        is_listening = listens_on_rdma if self.is_rdma else listens_on_tcp
+        with self.start(command, self.server_cpu, tuning) as server:
+            wait_until(server, "listen", lambda: is_listening(server, port))
+            yield server
+
+    def client(self, command: Command, tuning: Command = ()) -> str:
+        """Runs a client, and gives what it printed."""
+        with self.start(command, self.client_cpu, tuning) as client:
+            return client.finish(self.timeout)
+
+
+def two_cpus() -> tuple[int, int]:
+    cpus = sorted(os.sched_getaffinity(0))
+    if len(cpus) < 2:
+        raise Failure("the comparison needs two cores")
+    # Two threads of one core would slow each other down.
+    others = [cpu for cpu in cpus if core_of(cpu) != core_of(cpus[0])]
+    return cpus[0], others[0] if others else cpus[1]
+
+
+def core_of(cpu: int) -> str:
+    siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+    return siblings.read_text() if siblings.exists() else str(cpu)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def wait_until(child: Child, verb: str, has_happened: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + GRACE_SECONDS
+    while not has_happened():
+        if child.process.poll() is not None or time.monotonic() > deadline:
+            raise child.failure(f"did not {verb}")
+        time.sleep(0.02)
+
+
+def listens_on_tcp(server: Child, port: int) -> bool:
+    """Asks the kernel, since iperf3 and UCX would take a trial connection for their client."""
+    try:
+        table = Path(f"/proc/{server.process.pid}/net/tcp").read_text()
+    except OSError:
+        return False
+    rows = (row.split() for row in table.splitlines()[1:])
+    return any(row[1].endswith(f":{port:04X}") and row[3] == "0A" for row in rows)
+
+
+def listens_on_rdma(_: Child, port: int) -> bool:
+    with started(["rdma", "resource", "show", "cm_id"]) as listing:
+        rows = listing.finish(GRACE_SECONDS).splitlines()
+    return any("LISTEN" in row and f":{port} " in f"{row} " for row in rows)
+
+
+@contextlib.contextmanager
+def network(congestion: str) -> Iterator[Command]:
+    """Gives a launcher for processes that use `congestion`. The host's setting is untouched."""
+    if congestion == CONGESTION.read_text().strip():
+        yield ()
+        return
+    script = (
+        f'ip link set lo up && echo "$0" > {CONGESTION} && echo ready && exec sleep infinity; '
+        'echo "is $0 in sysctl net.ipv4.tcp_allowed_congestion_control?"'
+    )
+    unshare = ["unshare", "--map-root-user", "--net"]
+    with started(["sh", "-c", script, congestion], unshare) as holder:
+        verb = f"make a network namespace with {congestion}"
+        wait_until(holder, verb, lambda: holder.stdout.read_text() == "ready\n")
+        pid = holder.process.pid
+        yield ["nsenter", "--target", pid, "--user", "--net", "--preserve-credentials"]

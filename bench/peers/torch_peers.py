@@ -1,0 +1,42 @@
+"""Measures PyTorch, by running the programs in pytorch/ with a Python that has it."""
+
+import tempfile
+from pathlib import Path
+
+from ours import CTR_MODEL
+from processes import Command
+from rig import KEEP_FREED_MEMORY, Rig, wait_until
+
+PROGRAMS = Path(__file__).resolve().parent / "pytorch"
+# Each rank has one core, on which more threads would only get in each other's way.
+RANK = ("env", "OMP_NUM_THREADS=1", "GLOO_SOCKET_IFNAME=lo", "TP_SOCKET_IFNAME=lo")
+# Otherwise Gloo's polling thread preempts the thread that it is waiting for.
+SCHED_BATCH = ("chrt", "--batch", 0)
+CTR_TIMEOUT_SECONDS = 900
+
+
+def rpc_step_us(rig: Rig, shape: Command) -> float:
+    return two_ranks(rig, "rpc_step.py", shape, KEEP_FREED_MEMORY)
+
+
+def gloo_step_us(rig: Rig, shape: Command) -> float:
+    return two_ranks(rig, "gloo_step.py", shape, SCHED_BATCH)
+
+
+def two_ranks(rig: Rig, program: str, shape: Command, tuning: Command) -> float:
+    tuning = [*RANK, *tuning]
+    with tempfile.TemporaryDirectory() as folder:
+        store = Path(folder) / "store"
+        flags = ["--store", store, "--seconds", rig.seconds, *shape]
+        command = [rig.tools["python"], PROGRAMS / program, *flags, "--rank"]
+        with rig.start([*command, 0], rig.server_cpu, tuning) as server:
+            wait_until(server, "open its store", store.exists)
+            median = float(rig.client([*command, 1], tuning))
+            server.finish(rig.timeout)
+    return median
+
+
+def ctr_samples_per_second(rig: Rig) -> float:
+    command = [rig.tools["python"], PROGRAMS / "ctr.py", CTR_MODEL, rig.tools["clicks"]]
+    with rig.start(command, f"{rig.server_cpu},{rig.client_cpu}", KEEP_FREED_MEMORY) as trainer:
+        return float(trainer.finish(CTR_TIMEOUT_SECONDS))
