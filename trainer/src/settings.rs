@@ -63,7 +63,7 @@ impl Settings {
         self.stored.push((flag.to_owned(), format!("with {} file(s)", files.iter().count())));
         for ((path, digest), number) in files.iter().zip(1..) {
             let name = format!("{flag} file {number}");
-            self.stored.push((name.clone(), format!("with {digest}")));
+            self.stored.push((name.clone(), format!("of {digest}")));
             self.note_path(name, path);
         }
     }

@@ -168,11 +168,11 @@ fn a_restart_with_other_settings_or_data_is_refused() {
     fs::write(data, "1,a,b,0\n2,a,b,1\n").unwrap();
     assert!(refusal(&job).contains("data.txt, of 16 bytes"));
 
-    job.edit_model("width = 64", "width = 65");
-    assert!(refusal(&job).contains("model.toml, with digest"));
-
     job.options.seed = 2;
     assert!(refusal(&job).contains("has --seed 1, but this run has 2"));
+
+    job.edit_model("width = 64", "width = 65");
+    assert!(refusal(&job).contains("model.toml, with digest"));
 }
 
 #[test]
