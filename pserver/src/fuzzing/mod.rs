@@ -17,9 +17,9 @@ use crate::store::{Identity, Store, Values};
 use crate::{Init, Job, Optimizer, Period, Shape, Table};
 use input::Input;
 
-const LAYOUT: Layout = Layout { dense: 2, sparse: 0 };
+pub(crate) const LAYOUT: Layout = Layout { dense: 2, sparse: 0 };
 
-fn job() -> Job {
+pub(crate) fn job() -> Job {
     let (init, optimizer) = (
         Init::Normal { std: 1.0 },
         Optimizer::Adam { rate: 0.1, beta1: 0.9, beta2: 0.9, epsilon: 1.0 },
@@ -32,7 +32,7 @@ fn job() -> Job {
     Job { checkpoint_period: Period::Exactly(2), ..Job::new(2, tables) }
 }
 
-fn first_store(pool: &Pool) -> Store {
+pub(crate) fn first_store(pool: &Pool) -> Store {
     Store::new(Arc::new(Identity { job: job(), place: LAYOUT.place(0), origin: 0, run: 0 }), pool)
         .unwrap()
 }

@@ -11,7 +11,7 @@ use super::{Action, Activity, Rollback, Served, Shard, Turn, violation};
 use crate::checkpoint::DiskTask;
 use crate::store::{Identity, Store};
 use crate::wire::{
-    self, Answer, Checked, Claim, Failure, Farewell, Greeted, Hello, Listed, Place, Run,
+    self, Answer, Ask, Checked, Claim, Failure, Farewell, Greeted, Hello, Listed, Place, Run,
 };
 use crate::{Job, Severity};
 
@@ -124,6 +124,17 @@ impl Shard {
         }
     }
 
+    /// Whether `ask` would take a rank that a later connection has had. Its sender may have died
+    /// while it was on its way; one that lives dials again.
+    pub(super) fn is_overtaken(&mut self, id: ConnectionId, ask: &Ask) -> bool {
+        let seat = match ask {
+            Ask::Claim(claim) => self.seats.get_mut(claim.rank),
+            Ask::Hello(hello) => self.seats.get_mut(hello.rank),
+            _ => None,
+        };
+        seat.is_some_and(|seat| seat.newest_connection > Some(id))
+    }
+
     fn foreign_folder(&self, problem: &str) -> Failure {
         let remedy = "check --pservers and each pserver's --save_dir, or restore the folder";
         Failure::new(Severity::Fatal, format!("its folder {:?} {problem}; {remedy}", self.folder))
@@ -142,6 +153,7 @@ impl Shard {
         }
         let seat = self.seats.get_mut(rank).ok_or_else(outside)?;
         seat.holder = Some(holder);
+        seat.newest_connection = Some(id);
         seat.presence = Presence::Connected(id);
         seat.said_goodbye = false;
         seat.drop_push();
@@ -250,4 +262,39 @@ impl Shard {
 
 fn run_of(identity: &Identity) -> Run {
     Run { id: identity.run, period: identity.job.checkpoint_period.steps() }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use outrigger_transport::{Event, Pool};
+
+    use super::*;
+    use crate::checkpoint::DiskDone;
+    use crate::fuzzing::{LAYOUT, first_store, job};
+    use crate::shard::Limits;
+
+    #[test]
+    fn a_late_claim_on_an_older_connection_leaves_the_rank_to_the_newer() {
+        let (pool, now) = (Pool::new(), Instant::now());
+        let limits = Limits { patience: Duration::MAX, memory: u64::MAX };
+        let mut shard = Shard::new(String::new(), limits, pool.clone(), now);
+        shard.handle_disk(
+            DiskDone::Loaded { store: first_store(&pool), checkpoints: [0].into() },
+            now,
+        );
+        let [killed, replacement] = [1, 2].map(ConnectionId);
+        for id in [killed, replacement] {
+            shard.handle_event(id, Event::Connected { incarnation: 0 }, now);
+        }
+        for (id, holder) in [(replacement, 20), (killed, 10)] {
+            let claim = Claim { rank: 0, id: holder, place: Some(LAYOUT.place(0)), run: None };
+            shard.actions.clear();
+            let body = [pool.copy(&job().encode()).unwrap()];
+            assert!(shard.dispatch(id, &mut Ask::Claim(claim), &body).is_ok());
+        }
+        assert!(matches!(shard.actions.make_contiguous(), [Action::Close(id)] if *id == killed));
+        assert_eq!(shard.seats.get_mut(0).unwrap().holder, Some(20));
+    }
 }

@@ -224,6 +224,10 @@ impl Shard {
 
     /// May replace `ask` with what is left of it to do.
     fn dispatch(&mut self, id: ConnectionId, ask: &mut Ask, body: &[Buf]) -> Served {
+        if self.is_overtaken(id, ask) {
+            self.close(id);
+            return Ok(Turn::Done);
+        }
         match ask {
             Ask::Describe(_) => self.describe(id),
             Ask::Check(claim) => self.check(id, claim, body),

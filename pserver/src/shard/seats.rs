@@ -11,6 +11,8 @@ use crate::wire::StepKind;
 pub struct Seat {
     /// The trainer that has the rank. A restart forgets it.
     pub holder: Option<u64>,
+    /// The last connection that had the rank. Ids rise in the order of accepting.
+    pub newest_connection: Option<ConnectionId>,
     pub presence: Presence,
     pub push: Push,
     /// Set by the push's closing message. Only then does it count.
@@ -40,6 +42,7 @@ impl Seats {
     pub fn new(trainers: u32, now: Instant) -> Self {
         let empty = |_| Seat {
             holder: None,
+            newest_connection: None,
             presence: Presence::AwaySince(now),
             push: Push::default(),
             closed_as: None,
