@@ -51,7 +51,7 @@ def ctr_samples_per_second(rig: Rig) -> float:
     with tempfile.TemporaryDirectory() as save_dir:
         command = [*train, "--train_data", rig.tools["clicks"], "--save_dir", save_dir]
         start = time.perf_counter()
-        with rig.start(command, f"{rig.server_cpu},{rig.client_cpu}") as trainer:
+        with rig.start(command, rig.both_cpus) as trainer:
             report = trainer.finish(rig.timeout)
             seconds = time.perf_counter() - start
     samples = int(json.loads(report)["samples"])

@@ -37,8 +37,8 @@ class Child:
     def finish(self, timeout: float) -> str:
         """Waits for the child to succeed, and gives its standard output."""
         # Popen.wait would poll, which wakes a measured core and rounds the time up.
-        handle = os.pidfd_open(self.process.pid) if self.process.poll() is None else None
-        if handle is not None:
+        if self.process.poll() is None:
+            handle = os.pidfd_open(self.process.pid)
             select.select([handle], [], [], timeout)
             os.close(handle)
         status = self.process.poll()

@@ -40,6 +40,10 @@ class Rig:
     def timeout(self) -> int:
         return 2 * self.seconds + GRACE_SECONDS
 
+    @property
+    def both_cpus(self) -> str:
+        return f"{self.server_cpu},{self.client_cpu}"
+
     def start(
         self, command: Command, cpus: object, tuning: Command = ()
     ) -> contextlib.AbstractContextManager[Child]:
@@ -114,7 +118,7 @@ def network(congestion: str) -> Iterator[Command]:
     )
     unshare = ["unshare", "--map-root-user", "--net"]
     with started(["sh", "-c", script, congestion], unshare) as holder:
-        verb = f"make a network namespace with {congestion}"
+        verb = f"get a network namespace with {congestion}"
         wait_until(holder, verb, lambda: holder.stdout.read_text() == "ready\n")
         pid = holder.process.pid
         yield ["nsenter", "--target", pid, "--user", "--net", "--preserve-credentials"]

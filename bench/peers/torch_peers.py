@@ -38,5 +38,10 @@ def two_ranks(rig: Rig, program: str, shape: Command, tuning: Command) -> float:
 
 def ctr_samples_per_second(rig: Rig) -> float:
     command = [rig.tools["python"], PROGRAMS / "ctr.py", CTR_MODEL, rig.tools["clicks"]]
-    with rig.start(command, f"{rig.server_cpu},{rig.client_cpu}", KEEP_FREED_MEMORY) as trainer:
-        return float(trainer.finish(CTR_TIMEOUT_SECONDS))
+
+    def run(threads: int) -> float:
+        with rig.start([*command, "--threads", threads], rig.both_cpus, KEEP_FREED_MEMORY) as child:
+            return float(child.finish(CTR_TIMEOUT_SECONDS))
+
+    # Whether a second thread pays at this batch size depends on the machine.
+    return max(run(1), run(2))

@@ -9,6 +9,8 @@ from rig import KEEP_FREED_MEMORY, Rig, free_port
 # Left alone, UCX would use shared memory.
 UCX_OVER_TCP = ("env", "UCX_TLS=tcp", "UCX_NET_DEVICES=lo")
 PERFTEST_TRIES = 3
+# A round trip that takes this long has waited for a time slice, and every contender would tie.
+TIME_SLICE_US = 2000
 
 
 def sockperf_round_trip_us(rig: Rig, size: int) -> float:
@@ -81,7 +83,10 @@ def perftest_round_trip_us(rig: Rig, size: int) -> float:
         # The column t_typical: the median, of half of the round trip.
         return 2 * perftest(rig, "ib_send_lat", size, count, columns=9, column=4)
 
-    return run(round(rig.seconds * 1e6 / run(500)))
+    median = run(round(rig.seconds * 1e6 / run(500)))
+    if median > TIME_SLICE_US:
+        raise Failure(f"a round trip took {median:.0f} µs: the emulator needs two idle cores")
+    return median
 
 
 def perftest_messages_per_second(rig: Rig, size: int) -> float:

@@ -16,7 +16,7 @@
 enum {
     MOST_ROUND_TRIPS = 1 << 24,
     BYTES_PER_CLOCK_READ = 1 << 16,
-    QUEUED_BYTES = 8 << 20,
+    QUEUED_BYTES = 32 << 20,
     BATCH_BYTES = 1 << 16,
     // ZMQ_IN_BATCH_SIZE and ZMQ_OUT_BATCH_SIZE, which the header hides as drafts.
     IN_BATCH_SIZE = 101,
@@ -98,8 +98,8 @@ static double stream(void *socket, zmq_msg_t *reply, const char *body, size_t si
     return count / (now() - start);
 }
 
-// The I/O thread shares its core with the caller, so they should trade places seldom, yet before
-// the queue outgrows the cache.
+// The I/O thread shares its core with the caller, so they should trade places seldom. The default
+// of 1,000 messages is too short a queue for small ones, and a gigabyte of large ones.
 static void tune_for_streaming(void *socket, size_t size) {
     int queued = QUEUED_BYTES / (size + sizeof(zmq_msg_t)) + 1, batch = BATCH_BYTES;
     require(zmq_setsockopt(socket, ZMQ_SNDHWM, &queued, sizeof queued) == 0 &&
