@@ -40,6 +40,7 @@
 
 mod checkpoint;
 mod client;
+mod echo;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -53,6 +54,7 @@ mod store;
 mod wire;
 
 pub use client::{Client, ClientOptions, Gradient, Keys, Pulled, Resume, Rows, Stats, Want};
+pub use echo::echo;
 pub use error::Error;
 pub use job::{Init, Job, Optimizer, Period, Shape, Table};
 pub use outrigger_transport::{Buf, BufMut, Pool, Severity};

@@ -56,8 +56,20 @@ impl Address {
         self.port
     }
 
-    /// Blocks. IPv4 comes first, so that a listener and its diallers agree on `localhost`.
-    pub(crate) fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+    /// This address and those on the next ports, `count` in all. Port 0 stays 0, for any free one.
+    pub fn consecutive(&self, count: usize) -> Result<Vec<Self>, Error> {
+        if count == 0 || count > usize::from(u16::MAX - self.port) + 1 {
+            let cause = format!("{count} ports from there on do not fit below 65536");
+            let cause = io::Error::new(io::ErrorKind::InvalidInput, cause);
+            return Err(Error::Listen { address: self.to_string(), cause });
+        }
+        let at = |port| Self::new(&self.host, if self.port == 0 { 0 } else { port });
+        Ok((self.port..=u16::MAX).take(count).map(at).collect())
+    }
+
+    /// Looks the name up, and blocks meanwhile. IPv4 comes first, so that a listener and its
+    /// diallers agree on `localhost`.
+    pub fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         let mut found: Vec<_> = (self.host.as_str(), self.port).to_socket_addrs()?.collect();
         found.sort_by_key(SocketAddr::is_ipv6);
         Ok(found)

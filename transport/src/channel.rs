@@ -53,8 +53,24 @@ pub trait Channel: Source + Send {
         Ok(())
     }
 
+    /// What this end has sent so far, if the back end can tell.
+    fn segments(&self) -> Option<Segments> {
+        None
+    }
+
     /// Ends the connection at once, and hands back the buffers of a body that never finished.
     fn close(self: Box<Self>) -> Vec<BufMut>;
+}
+
+/// The packets with data that one end of a connection has sent. Each count wraps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Segments {
+    /// All of them, repeats included.
+    pub sent: u32,
+    /// The repeats.
+    pub resent: u32,
+    /// The repeats of which the peer said that it had the first copy too. Those were late, not lost.
+    pub spurious: u32,
 }
 
 /// What [`Channel::receive`] found. Each shows that the peer is alive.

@@ -6,7 +6,7 @@ use std::time::Instant;
 use mio::{Interest, Registry, Token};
 
 use crate::handshake::{Handshake, Outcome};
-use crate::{BufMut, Channel, Disconnect, Full, Message, Options, Readiness, Received};
+use crate::{BufMut, Channel, Disconnect, Full, Message, Options, Readiness, Received, Segments};
 
 /// How many times a link or server asks its channels for more before it lets its caller poll.
 pub(crate) const TURN_BUDGET: u32 = 128;
@@ -95,6 +95,10 @@ impl Connection {
 
     pub fn has_room(&self) -> bool {
         self.channel.has_room()
+    }
+
+    pub fn segments(&self) -> Option<Segments> {
+        self.channel.segments()
     }
 
     pub fn send_failed(&self) -> bool {

@@ -112,6 +112,9 @@ fn listen_remedy(cause: &io::Error) -> &'static str {
         io::ErrorKind::AddrInUse => {
             "stop the process that holds the port, or choose another --port"
         }
+        io::ErrorKind::InvalidInput if cause.raw_os_error().is_none() => {
+            "check --port and --ports_num"
+        }
         io::ErrorKind::PermissionDenied => "choose a --port above 1023",
         _ => "give --host one of this machine's addresses",
     }

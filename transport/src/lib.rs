@@ -55,7 +55,7 @@ mod tcp;
 pub use address::{Address, Lookup};
 pub use backend::TransportKind;
 pub use buffer::{Buf, BufMut, Pool};
-pub use channel::{Channel, Full, Listener, QUEUE_BYTES, Readiness, Received, Transport};
+pub use channel::{Channel, Full, Listener, QUEUE_BYTES, Readiness, Received, Segments, Transport};
 pub use connection::Event;
 pub use error::{Disconnect, Error, Severity};
 pub use frame::Damage;

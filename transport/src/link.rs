@@ -14,6 +14,7 @@ use mio::{Registry, Token};
 use crate::connection::{Connection, Progress, TURN_BUDGET};
 use crate::{
     Address, BufMut, Disconnect, Error, Event, Full, Lookup, Message, Options, Poller, Readiness,
+    Segments,
 };
 
 const FIRST_DELAY: Duration = Duration::from_millis(5);
@@ -147,6 +148,12 @@ impl Link {
     /// Whether nothing is left in the queue.
     pub fn is_flushed(&self) -> bool {
         self.flushed
+    }
+
+    /// What this end has sent on the present connection, if the back end can tell.
+    pub fn segments(&self) -> Option<Segments> {
+        let State::Dialled { connection, .. } = &self.state else { return None };
+        connection.segments()
     }
 
     /// Queues a message on the present connection, or hands it back if there is none or no room.

@@ -12,7 +12,9 @@ use std::time::{Duration, Instant};
 use mio::{Interest, Registry, Token};
 
 use crate::connection::{Connection, Progress, TURN_BUDGET};
-use crate::{Address, BufMut, Error, Event, Full, Listener, Message, Options, Poller, Readiness};
+use crate::{
+    Address, BufMut, Error, Event, Full, Listener, Message, Options, Poller, Readiness, Segments,
+};
 
 const LISTENER: Token = Token(0);
 /// With this many connections not yet trusted, each new one pushes out the oldest.
@@ -93,6 +95,11 @@ impl Server {
     /// Where a connection comes from, while it lasts.
     pub fn peer_address(&self, id: ConnectionId) -> Option<SocketAddr> {
         self.peers.get(&id).map(|peer| peer.address)
+    }
+
+    /// What this end has sent on a connection, if the back end can tell.
+    pub fn segments(&self, id: ConnectionId) -> Option<Segments> {
+        self.peers.get(&id)?.connection.segments()
     }
 
     /// Whether no connection is left, not even a closing one.

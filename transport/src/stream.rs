@@ -6,7 +6,7 @@ use mio::event::Source;
 use mio::{Interest, Registry, Token};
 
 use crate::frame::{Decoder, Encoder};
-use crate::{BufMut, Channel, Disconnect, Full, Message, Readiness, Received};
+use crate::{BufMut, Channel, Disconnect, Full, Message, Readiness, Received, Segments};
 
 /// A reliable, non-blocking stream of bytes with edge-triggered events, such as a socket.
 ///
@@ -16,6 +16,11 @@ pub trait Stream: Read + Write + Source + Send {
     /// Whether the stream has finished connecting. Not asked again after `true`.
     fn is_connected(&mut self) -> io::Result<bool> {
         Ok(true)
+    }
+
+    /// As [`Channel::segments`].
+    fn segments(&self) -> Option<Segments> {
+        None
     }
 }
 
@@ -106,6 +111,10 @@ impl<S: Stream> Channel for StreamChannel<S> {
 
     fn land(&mut self, buffers: Vec<BufMut>) {
         self.decoder.land(buffers);
+    }
+
+    fn segments(&self) -> Option<Segments> {
+        self.stream.segments()
     }
 
     fn close(self: Box<Self>) -> Vec<BufMut> {

@@ -1,7 +1,9 @@
 //! The TCP back end: socket options, connecting and accepting. [`StreamChannel`] does the rest.
 
 use std::io::{self, ErrorKind};
+use std::mem;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use mio::event::Source;
@@ -9,7 +11,7 @@ use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Registry, Token};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
-use crate::{Channel, Disconnect, Error, Listener, Stream, StreamChannel, Transport};
+use crate::{Channel, Disconnect, Error, Listener, Segments, Stream, StreamChannel, Transport};
 
 /// Every trainer of a large job dials at once. The kernel lowers this to `somaxconn`.
 const BACKLOG: i32 = 4096;
@@ -70,6 +72,28 @@ impl Stream for TcpStream {
             Err(error) if error.kind() == ErrorKind::NotConnected => Ok(false),
             Err(error) => Err(error),
         }
+    }
+
+    #[allow(unsafe_code)]
+    fn segments(&self) -> Option<Segments> {
+        // SAFETY: it holds only integers. A field that an older kernel lacks stays zero.
+        let mut info: libc::tcp_info = unsafe { mem::zeroed() };
+        let (socket, mut len) = (self.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+        // SAFETY: `info` is valid for writing `len` bytes throughout the call.
+        let status = unsafe {
+            libc::getsockopt(
+                socket,
+                libc::SOL_TCP,
+                libc::TCP_INFO,
+                (&raw mut info).cast(),
+                &mut len,
+            )
+        };
+        (status == 0).then_some(Segments {
+            sent: info.tcpi_data_segs_out,
+            resent: info.tcpi_total_retrans,
+            spurious: info.tcpi_dsack_dups,
+        })
     }
 }
 

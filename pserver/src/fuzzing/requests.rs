@@ -137,6 +137,7 @@ impl Trainers<'_> {
             8 => (Ask::List(Default::default()), 0),
             9 if input.flag() => (Ask::GoodbyeFromRank(rank), 0),
             9 if input.flag() => (Ask::MayLeave(Default::default()), 0),
+            9 if input.flag() => (Ask::Echo(Default::default()), input.number(1)),
             9 => (Ask::Describe(Default::default()), 0),
             10 if input.byte() > 240 => {
                 (Ask::Abort(Failure { severity: input.number(0) as i32, cause: "\n".into() }), 0)

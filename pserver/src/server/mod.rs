@@ -59,15 +59,8 @@ impl Pserver {
         save_dir: &Path,
         options: &Options,
     ) -> Result<Self, Error> {
-        if shards == 0 || shards > usize::from(u16::MAX - first.port()) + 1 {
-            let port = first.port();
-            return Err(Error::Invalid(format!(
-                "{shards} shards do not fit the ports from {port} to 65535; check --port and --ports_num"
-            )));
-        }
         let mut ports = Vec::new();
-        for port in (first.port()..=u16::MAX).take(shards) {
-            let address = Address::new(first.host(), if first.port() == 0 { 0 } else { port });
+        for address in first.consecutive(shards)? {
             let poller = Poller::with_spin(options.spin)?;
             ports.push((Server::bind(&address, options, &poller, Instant::now())?, poller));
         }

@@ -69,7 +69,11 @@ fn buffer_lengths(
     memory: u64,
 ) -> Result<Vec<u64>, Failure> {
     let blob = |len| {
-        if len <= MAX_BLOB { Ok(len) } else { Err(violation("a job or state of over 64 MiB")) }
+        if len <= MAX_BLOB {
+            Ok(len)
+        } else {
+            Err(violation("a job, state or echo of over 64 MiB"))
+        }
     };
     let sizes = |parts: &[Part]| {
         let identity = identity.ok_or_else(|| violation("it has no rank"))?;
@@ -87,7 +91,7 @@ fn buffer_lengths(
         }
     };
     match ask {
-        Ask::Check(_) | Ask::Claim(_) => Ok(vec![blob(body_len)?]),
+        Ask::Check(_) | Ask::Claim(_) | Ask::Echo(_) => Ok(vec![blob(body_len)?]),
         Ask::Pull(pull) => Ok(sizes(&pull.parts)?.into_iter().map(|[keys, _]| keys).collect()),
         Ask::Push(push) => {
             let mut lengths = sizes(&push.parts)?.into_flattened();

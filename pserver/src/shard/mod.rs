@@ -242,6 +242,7 @@ impl Shard {
             Ask::List(_) => self.list(id),
             Ask::GoodbyeFromRank(rank) => self.goodbye(id, *rank),
             Ask::MayLeave(_) => self.answer(id, self.farewell(), Vec::new()),
+            Ask::Echo(empty) => self.answer(id, Answer::Echoed(*empty), body.to_vec()),
             Ask::Push(push) => self.push(id, push, body),
             Ask::Pull(pull) => self.pull(id, pull, body),
             Ask::Scan(scan) => self.scan(id, scan),

@@ -224,7 +224,7 @@ impl Session {
             return Ok(());
         }
         let cause = format!(
-            "{count} connections in {waited:.1?} broke before it answered, the first with \"{}\"; test the path with `outrigger bench`",
+            "{count} connections in {waited:.1?} broke before it answered, the first with \"{}\"; test the path with `outrigger soak`",
             futile.first_cause
         );
         Err(failure(peer, &cause))
