@@ -41,7 +41,8 @@ enum Notice {
 
 /// Processes that share a token of their own.
 pub struct Children {
-    token: String,
+    /// `None` if they have ours.
+    token: Option<String>,
     children: Vec<Child>,
     sender: Sender<Notice>,
     notices: Receiver<Notice>,
@@ -61,13 +62,22 @@ struct Child {
 
 impl Children {
     pub fn new() -> Self {
+        Self::with_token(Some(Secret::random_token()))
+    }
+
+    /// Processes that inherit this one's token variable, to reach the same peers.
+    pub fn with_our_token() -> Self {
+        Self::with_token(None)
+    }
+
+    fn with_token(token: Option<String>) -> Self {
         let (sender, notices) = mpsc::channel();
-        let token = Secret::random_token();
         Self { token, children: Vec::new(), sender, notices, not_send: PhantomData }
     }
 
-    pub fn secret(&self) -> Secret {
-        Secret::new(&self.token)
+    /// Their own token, if they have one.
+    pub fn secret(&self) -> Option<Secret> {
+        self.token.as_ref().map(Secret::new)
     }
 
     /// A function that makes [`next`](Self::next) fail, from any thread.
@@ -84,7 +94,8 @@ impl Children {
     ) -> Result<ChildId, Failure> {
         let start = || {
             let mut command = Command::new(env::current_exe()?);
-            command.args(arguments).env(TOKEN_VARIABLE, &self.token).env(FILTER_VARIABLE, "info");
+            command.args(arguments).env(FILTER_VARIABLE, "info");
+            command.envs(self.token.iter().map(|token| (TOKEN_VARIABLE, token)));
             command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
             // In a group of its own it is spared Ctrl-C, so its end is never blamed for ours.
             die_with_parent(command.process_group(0)).spawn()

@@ -2,10 +2,9 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::fmt::Display;
 use std::fs::{self, DirEntry};
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use outrigger_bench::drill::{Killed, Process, Processes};
@@ -14,6 +13,7 @@ use serde::de::DeserializeOwned;
 
 use crate::children::{ChildId, Children, News};
 use crate::failure::Failure;
+use crate::flags::{flag, path_flag};
 
 /// Beyond `reconnect_timeout`, so that a process that can name the cause gives up before we do.
 const GRACE: Duration = Duration::from_secs(30);
@@ -240,14 +240,4 @@ impl Settings {
     fn deadline(&self) -> Instant {
         Instant::now() + self.reconnect_timeout + GRACE
     }
-}
-
-pub fn flag(name: &str, value: impl Display) -> OsString {
-    format!("--{name}={value}").into()
-}
-
-pub fn path_flag(name: &str, path: &Path) -> OsString {
-    let mut flag = flag(name, "");
-    flag.push(path);
-    flag
 }

@@ -82,7 +82,7 @@ fn age(line: &str, now: &str) -> Option<Duration> {
     (age < DAY / 2.0).then(|| Duration::from_secs_f64(age))
 }
 
-fn timestamp() -> String {
+pub fn timestamp() -> String {
     let mut time = String::new();
     let _ = SystemTime.format_time(&mut Writer::new(&mut time));
     time
@@ -144,7 +144,7 @@ fn write_line(mut line: String) {
     let _ = BARS.suspend(|| io::stderr().write_all(line.as_bytes()));
 }
 
-fn escape(text: &str) -> String {
+pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for letter in text.chars() {
         // Unicode's line separators and direction overrides mislead as control characters do.

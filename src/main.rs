@@ -3,6 +3,7 @@
 mod bench;
 mod children;
 mod demo;
+mod doctor;
 mod drill;
 mod failure;
 mod flags;
@@ -10,8 +11,10 @@ mod job;
 mod logging;
 mod output;
 mod pserver;
+mod results;
 mod scratch;
 mod signals;
+mod soak;
 mod train;
 
 use std::process::ExitCode;
@@ -48,6 +51,10 @@ enum Command {
     /// Measure the network as training uses it
     #[command(subcommand)]
     Bench(bench::Flags),
+    /// Send checked traffic for minutes or days, and name the link or host that fails
+    Soak(soak::Flags),
+    /// Check this host and the path to each pserver, and say how to mend what is wrong
+    Doctor(doctor::Flags),
 }
 
 fn main() -> ExitCode {
@@ -73,5 +80,7 @@ fn run(command: Command, output: &Output) -> Result<(), Failure> {
         Command::Train(flags) => train::run(flags, output),
         Command::Pserver(flags) => pserver::run(flags, output),
         Command::Bench(flags) => bench::run(flags, output),
+        Command::Soak(flags) => soak::run(flags, output),
+        Command::Doctor(flags) => doctor::run(flags, output),
     }
 }

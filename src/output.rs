@@ -8,6 +8,7 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 use serde::Serialize;
 
 use crate::failure::Failure;
+use crate::logging;
 
 /// Stdout. A command gives it both forms of its result, and it prints the one that was asked for.
 pub struct Output {
@@ -29,6 +30,11 @@ impl Output {
     /// Prints a line for people, unless `--json` was given.
     pub fn text(&self, line: impl Display) -> Result<(), Failure> {
         if self.json { Ok(()) } else { print(line) }
+    }
+
+    /// The same for a line that may hold a peer's or a file's text, which cannot drive the terminal.
+    pub fn say(&self, colour: Colour, line: impl Display) -> Result<(), Failure> {
+        self.text(self.palette.paint(colour, logging::escape(&line.to_string())))
     }
 
     /// Prints the command's one object, if `--json` was given.
@@ -58,6 +64,7 @@ fn print(line: impl Display) -> Result<(), Failure> {
 /// The values are ANSI's.
 #[derive(Clone, Copy)]
 pub enum Colour {
+    Plain = 0,
     Bold = 1,
     Dim = 2,
     Red = 31,

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, value_parser};
 use outrigger_pserver::{Outcome, Pserver, SERVICE};
+use outrigger_transport::Address;
 
 use crate::failure::Failure;
 use crate::output::Output;
@@ -28,6 +29,11 @@ pub struct Flags {
     ports_num_for_sparse: u16,
     #[command(flatten)]
     listener: flags::Listener,
+}
+
+/// For clap.
+pub fn address(text: &str) -> Result<Address, outrigger_transport::Error> {
+    Address::parse_with_default_port(text, DEFAULT_PORT)
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {

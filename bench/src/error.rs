@@ -1,14 +1,19 @@
 //! Why a measurement has no result.
 
+use std::io;
+use std::path::PathBuf;
+
 use outrigger_transport::{Disconnect, Severity};
 
-/// Each names the peer, the cause and a remedy.
+/// Each names the peer or the file, the cause and a remedy.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message is its description")]
 pub enum Error {
     #[error(transparent)]
     Transport(#[from] outrigger_transport::Error),
+    #[error(transparent)]
+    Pserver(#[from] outrigger_pserver::Error),
     #[error("lost {peer} in mid-run: {cause}; check its log and the network, then measure again")]
     Lost { peer: String, cause: Disconnect },
     #[error(
@@ -18,6 +23,16 @@ pub enum Error {
     TooLarge { peer: String, size: u64, max_size: u64 },
     #[error("{peer} {problem}; run one release on both ends")]
     Protocol { peer: String, problem: String },
+    /// A server could not do what it was asked to.
+    #[error("{peer} reports: {problem}")]
+    Remote { peer: String, problem: String },
+    #[error("after {steps} steps a weight is {found}, not {expected}; please report this")]
+    WrongWeight { steps: u64, found: f32, expected: f32 },
+    /// The caller's plan or file is wrong.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("cannot {action} {path:?}: {cause}")]
+    File { action: &'static str, path: PathBuf, cause: io::Error },
     /// A [`Stopper`](crate::Stopper) ended it.
     #[error("stopped before the measurement was done")]
     Stopped,
@@ -28,9 +43,14 @@ impl Error {
     pub fn severity(&self) -> Severity {
         match self {
             Self::Transport(error) => error.severity(),
-            Self::Lost { .. } | Self::Stopped => Severity::Transient,
-            Self::TooLarge { .. } => Severity::Usage,
-            Self::Protocol { .. } => Severity::Fatal,
+            Self::Pserver(error) => error.severity(),
+            Self::Lost { .. } | Self::Remote { .. } | Self::Stopped => Severity::Transient,
+            Self::TooLarge { .. } | Self::Invalid(_) | Self::File { .. } => Severity::Usage,
+            Self::Protocol { .. } | Self::WrongWeight { .. } => Severity::Fatal,
         }
+    }
+
+    pub(crate) fn no_thread(cause: io::Error) -> Self {
+        outrigger_transport::Error::System { action: "start a thread", cause }.into()
     }
 }

@@ -1,44 +1,59 @@
 //! Measures a transport as training uses it: through the handshake, frames, checksums and pool.
 //!
-//! A [`Server`] is the far end. A [`Client`] holds one connection to it, and each measurement is a
-//! function of a client and a [`Plan`]. A lost connection fails the measurement.
+//! A [`Server`] is the far end of [`latency`], of a [`Load`] and of a [`soak`]. A lost connection
+//! fails a benchmark, and is a finding of a soak. A [`StepPlan`] times the real client and shards.
+//! [`report`] stores, compares and draws results, and the [`doctor`] checks a host before a job.
 //! [`drill`] and [`proxy`] put whole jobs through faults.
 //!
 //! ```
 //! use std::time::Duration;
 //!
-//! use outrigger_bench::{Client, Plan, SERVICE, Server};
+//! use outrigger_bench::{Client, SERVICE, Server, Stopper, Timing};
 //! use outrigger_transport::{Options, TransportKind};
 //!
 //! # fn main() -> Result<(), outrigger_bench::Error> {
-//! let options = Options::new(TransportKind::Tcp.open()?, SERVICE);
-//! let server = Server::bind(&"127.0.0.1:0".parse()?, 1 << 20, &options)?;
-//! let mut client = Client::new(server.address().into(), &options)?;
+//! let (options, stopper) = (Options::new(TransportKind::Tcp.open()?, SERVICE), Stopper::default());
+//! let server = Server::bind(&"127.0.0.1:0".parse()?, 1, 1 << 20, &options, &stopper)?;
+//! let address = server.address().into();
 //! std::thread::spawn(|| server.run());
 //!
-//! let plan = Plan::new(64, Duration::from_millis(50));
-//! let latency = outrigger_bench::latency(&mut client, &plan)?;
-//! assert!(0.0 < latency.p50_us && latency.p50_us <= latency.p99_us);
+//! let mut client = Client::connect(&address, &options, &stopper)?;
+//! let timing = Timing::new(Duration::from_millis(50));
+//! let times = outrigger_bench::latency(&mut client, 64, None, timing)?.times;
+//! assert!(0.0 < times.p50_us && times.p50_us <= times.p99_us);
 //! # Ok(())
 //! # }
 //! ```
 
 mod client;
+pub mod doctor;
 pub mod drill;
 mod error;
+mod hash;
 mod latency;
-mod plan;
+mod line;
+mod machine;
 mod protocol;
 pub mod proxy;
+pub mod report;
 mod server;
+pub mod soak;
+mod step;
 mod stopper;
+mod threads;
 mod throughput;
+mod times;
+mod timing;
+mod units;
 
 pub use client::Client;
 pub use error::Error;
 pub use latency::{Latency, latency};
-pub use plan::Plan;
+pub use machine::{Machine, Usage};
 pub use protocol::SERVICE;
 pub use server::Server;
+pub use step::{Step, StepPlan, Tensor};
 pub use stopper::Stopper;
-pub use throughput::{Throughput, throughput};
+pub use throughput::{Flow, Load, Throughput};
+pub use times::Percentiles;
+pub use timing::Timing;

@@ -1,34 +1,44 @@
 //! `outrigger bench`: measures the network as training uses it.
 
-mod measure;
-mod serve;
-mod table;
+mod latency;
+mod proxy;
+mod saved;
+pub mod serve;
+mod step;
+mod throughput;
 
 use clap::Subcommand;
 
 use crate::failure::Failure;
 use crate::output::Output;
 
-/// Just below the pservers' ports, which count up from 7164.
-const DEFAULT_PORT: u16 = 7163;
-
 #[derive(Subcommand)]
 pub enum Flags {
-    /// Be the far end of `latency` and `throughput`, until stopped
+    /// Be the far end of `latency`, `throughput` and `soak`, until stopped
     Serve(serve::Flags),
-    /// Time whole round trips, one at a time
-    #[command(mut_arg("size", |size| size.default_value("64")))]
-    Latency(measure::Flags),
-    /// Stream messages one way, and count the payload that the far end confirms
-    #[command(mut_arg("size", |size| size.default_value("1MiB")))]
-    Throughput(measure::Flags),
+    /// Time whole round trips, one at a time or on a schedule
+    Latency(latency::Flags),
+    /// Stream messages, and count the payload that the receivers confirm
+    Throughput(throughput::Flags),
+    /// Time training steps through the real client and shards
+    Step(step::Flags),
+    /// Compare two saved results, and fail if the new one is worse
+    Compare(saved::CompareFlags),
+    /// Show saved results or a soak's log, or draw them on one web page
+    Report(saved::ReportFlags),
+    /// Relay TCP with delays and faults, to see that a measurement notices them
+    Proxy(proxy::Flags),
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     match flags {
         Flags::Serve(flags) => serve::run(flags),
-        Flags::Latency(flags) => measure::run(flags, outrigger_bench::latency, output),
-        Flags::Throughput(flags) => measure::run(flags, outrigger_bench::throughput, output),
+        Flags::Latency(flags) => latency::run(flags, output),
+        Flags::Throughput(flags) => throughput::run(flags, output),
+        Flags::Step(flags) => step::run(flags, output),
+        Flags::Compare(flags) => saved::compare(flags, output),
+        Flags::Report(flags) => saved::report(flags, output),
+        Flags::Proxy(flags) => proxy::run(flags, output),
     }
 }
 

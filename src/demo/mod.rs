@@ -15,7 +15,8 @@ use outrigger_transport::{Severity, TransportKind};
 
 use crate::children::Children;
 use crate::failure::Failure;
-use crate::job::{Event, Job, Settings, flag, path_flag};
+use crate::flags::{flag, path_flag};
+use crate::job::{Event, Job, Settings};
 use crate::output::{Colour, Output};
 use crate::{flags, scratch};
 

@@ -10,8 +10,8 @@ use outrigger_bench::drill::{Kind, Plan, Sabotage, Workload};
 use outrigger_transport::TransportKind;
 
 use crate::failure::Failure;
-use crate::flags;
-use crate::job::{Settings, flag, path_flag};
+use crate::flags::{self, flag, path_flag};
+use crate::job::Settings;
 
 #[derive(Args)]
 pub struct Flags {

@@ -4,13 +4,16 @@ mod network;
 mod values;
 
 use std::env;
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::path::Path;
 
 use clap::error::ErrorKind;
 use clap::{Arg, Command, Parser};
 
 use crate::failure::Failure;
 pub use network::{Connection, Listener, TOKEN_VARIABLE};
-pub use values::{bytes, seconds};
+pub use values::{Sizes, bandwidth, bytes, count, list, percent, rate, seconds};
 
 /// Parses the process's arguments. Asked for help or the version, it prints that and exits.
 pub fn parse<P: Parser>() -> Result<P, Failure> {
@@ -21,6 +24,17 @@ pub fn parse<P: Parser>() -> Result<P, Failure> {
         | ErrorKind::DisplayVersion => error.exit(),
         _ => Failure::usage(one_line(&error)),
     })
+}
+
+/// A flag for a process that we start.
+pub fn flag(name: &str, value: impl Display) -> OsString {
+    format!("--{name}={value}").into()
+}
+
+pub fn path_flag(name: &str, path: &Path) -> OsString {
+    let mut flag = flag(name, "");
+    flag.push(path);
+    flag
 }
 
 /// Every flag is shown with underscores and also taken with dashes, and its last use wins.

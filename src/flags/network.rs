@@ -1,6 +1,7 @@
 //! The flags of every command that connects or listens.
 
 use std::env;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use std::time::Duration;
 use clap::Args;
 use outrigger_transport::{Address, Options, Secret, TransportKind};
 
-use super::seconds;
+use super::{flag, seconds};
 use crate::failure::Failure;
 
 /// The token is never a flag's value, since every user of a host can read command lines.
@@ -49,6 +50,16 @@ impl Connection {
             (None, None) => None,
         };
         Ok(options)
+    }
+
+    /// These flags but the token's, for a process that we start.
+    pub fn for_child(&self) -> [OsString; 4] {
+        [
+            flag("rdma_tcp", self.rdma_tcp),
+            flag("reconnect_timeout", self.reconnect_timeout.as_secs_f64()),
+            flag("spin_us", self.spin_us),
+            flag("job_name", &self.job_name),
+        ]
     }
 }
 

@@ -14,7 +14,7 @@ use outrigger_transport::Address;
 use crate::failure::Failure;
 use crate::flags::{self, Connection};
 use crate::output::Output;
-use crate::pserver::DEFAULT_PORT;
+use crate::pserver;
 use crate::signals::Interrupt;
 use progress::Meter;
 
@@ -60,7 +60,7 @@ pub struct Flags {
 #[command(next_help_heading = "Cluster")]
 struct Cluster {
     /// The pservers, in the same order on every trainer [default: one inside this process]
-    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = pserver)]
+    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = pserver::address)]
     #[arg(action = ArgAction::Set)]
     pservers: Vec<Address>,
     /// The shards of each pserver, on consecutive ports
@@ -81,10 +81,6 @@ struct Cluster {
     /// Memory for past pushes, from which a restarted pserver catches up
     #[arg(long, value_name = "BYTES", default_value = "1GiB", value_parser = flags::bytes)]
     replay_memory: u64,
-}
-
-fn pserver(text: &str) -> Result<Address, outrigger_transport::Error> {
-    Address::parse_with_default_port(text.trim(), DEFAULT_PORT)
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {

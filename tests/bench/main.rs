@@ -1,21 +1,45 @@
-//! `outrigger bench`, and the flags that all commands share. No test expects any speed.
+//! `outrigger bench`, `soak` and `doctor`, and the flags that all commands share. No test expects
+//! any speed.
 
-#[allow(dead_code, reason = "these tests need no temporary folder")]
+mod doctor;
+mod measures;
+#[cfg(feature = "rdma")]
+mod rdma;
+mod saved;
+mod soak;
+#[path = "../watched/mod.rs"]
 mod watched;
 
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::fs;
+use std::io::{self, Read};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::process::Command;
-use std::time::Duration;
-use std::{fs, thread};
 
+use outrigger_bench::proxy::Proxy;
 use outrigger_transport::{Message, Options, Secret, TransportKind, blocking};
-use watched::{Watched, eventually, outrigger, processes_with, run, signal};
+use serde_json::Value;
+use watched::{Ending, Watched, eventually, outrigger, processes_with, run, signal};
 
 fn serve(command: &mut Command) -> (Watched, SocketAddr) {
     let server = Watched::start(command.args(["--port", "0"]));
     let address = wait_for_line(&server, "listening on ").parse().unwrap();
     (server, address)
+}
+
+fn proxy_before(server: SocketAddr) -> Proxy {
+    Proxy::start((Ipv4Addr::LOCALHOST, 0).into(), server).unwrap()
+}
+
+/// The result of a run that was to end with `status`.
+#[track_caller]
+fn result_with_status(ending: &Ending, status: i32) -> Value {
+    assert_eq!(ending.status, Some(status), "{:?} {}", ending.log, ending.stdout);
+    serde_json::from_str(&ending.stdout).unwrap()
+}
+
+#[track_caller]
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))
 }
 
 /// The rest of the next log line that holds `words`.
@@ -33,32 +57,6 @@ fn in_mid_run(command: &str) -> Watched {
     client
 }
 
-/// Relays one connection, in chunks of at most 64 KiB that each pass through `meddle`.
-fn relay(server: SocketAddr, meddle: fn(&mut [u8])) -> SocketAddr {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = listener.local_addr().unwrap();
-    let pump = move |mut from: &TcpStream, mut to: &TcpStream| {
-        let mut chunk = [0; 64 << 10];
-        while let Ok(len @ 1..) = from.read(&mut chunk) {
-            meddle(&mut chunk[..len]);
-            let _ = to.write_all(&chunk[..len]);
-        }
-        let _ = to.shutdown(Shutdown::Both);
-    };
-    thread::spawn(move || {
-        let (near, far) = (listener.accept().unwrap().0, TcpStream::connect(server).unwrap());
-        thread::scope(|scope| {
-            scope.spawn(|| pump(&near, &far));
-            pump(&far, &near);
-        });
-    });
-    address
-}
-
-fn delay_5_ms(_: &mut [u8]) {
-    thread::sleep(Duration::from_millis(5));
-}
-
 #[test]
 fn each_size_gets_a_result_from_a_server_that_is_gone_afterwards() {
     let job = Secret::random_token();
@@ -73,43 +71,6 @@ fn each_size_gets_a_result_from_a_server_that_is_gone_afterwards() {
         assert!(results.iter().all(|result| result[key].as_f64().unwrap() > 0.0), "{report}");
         assert_eq!(processes_with(&[&job]), [0; 0]);
     }
-}
-
-#[test]
-fn the_table_names_the_transport_and_what_it_measures() {
-    let text = run(&mut outrigger("bench latency --seconds 0.01")).stdout;
-    let lines: Vec<_> = text.lines().map(str::trim).collect();
-    assert!(lines[0].starts_with("tcp ") && lines[0].contains("round trip"), "{text}");
-    assert!(lines[2].starts_with("64 B ") && !text.contains('\x1b'), "{text}");
-}
-
-#[test]
-fn latency_covers_both_directions() {
-    let (_server, address) = serve(&mut outrigger("bench serve"));
-    let peer = relay(address, delay_5_ms);
-    let report =
-        run(&mut outrigger(&format!("bench latency --peer {peer} --seconds 0.2 --json"))).json();
-    assert!(report["results"][0]["p50_us"].as_f64().unwrap() >= 10_000.0, "{report}");
-}
-
-#[test]
-fn throughput_does_not_count_what_is_still_in_buffers() {
-    let (_server, address) = serve(&mut outrigger("bench serve"));
-    let peer = relay(address, delay_5_ms);
-    let command = format!("bench throughput --peer {peer} --seconds 0.05 --json");
-    let report = run(&mut outrigger(&command)).json();
-    // The relay passes 65,536 bytes in 5 ms at best. The send queue alone takes 4 MiB at once.
-    assert!(report["results"][0]["bytes_per_second"].as_f64().unwrap() < 13_107_200.0, "{report}");
-}
-
-#[test]
-fn damage_on_the_way_fails_the_run() {
-    let (server, address) = serve(&mut outrigger("bench serve"));
-    // The handshake's chunks are shorter than this.
-    let peer =
-        relay(address, |chunk| chunk.iter_mut().skip(1000).take(1).for_each(|byte| *byte ^= 1));
-    run(&mut outrigger(&format!("bench throughput --peer {peer}"))).assert_failed(1, "lost");
-    wait_for_line(&server, "failed its CRC");
 }
 
 #[test]
@@ -150,8 +111,9 @@ fn a_server_takes_only_its_own_token_and_job() {
     let mut command = outrigger("bench serve --token_file token --job_name ads");
     let (_server, address) = serve(command.current_dir(&folder));
     let measure = |token, job| {
-        let command =
-            format!("bench latency --peer {address} --seconds 0.01 --json --job-name {job}");
+        let command = format!(
+            "bench latency --peer {address} --size 64 --seconds 0.01 --json --job-name {job}"
+        );
         run(outrigger(&command).env("OUTRIGGER_TOKEN", token))
     };
     measure("wrong", "ads").assert_failed(2, "the tokens differ");
@@ -186,7 +148,7 @@ fn a_signal_stops_a_listener_with_its_number() {
 fn a_closed_stdout_is_no_failure() {
     let (reader, writer) = io::pipe().unwrap();
     drop(reader);
-    let ending = run(outrigger("bench latency --seconds 0.01").stdout(writer));
+    let ending = run(outrigger("bench latency --size 64 --seconds 0.01").stdout(writer));
     assert_eq!((ending.status, ending.log), (Some(0), vec![]));
 }
 
@@ -206,6 +168,14 @@ fn bad_input_gets_one_line_and_status_2() {
         ("bench serve --port 0 --host 127.0.0.1:80", "a port goes in --port"),
         ("bench serve --port 0 --host 0.0.0.0", "--insecure"),
         (&format!("bench serve --port {taken}"), "choose another --port"),
+        ("bench latency --rate 0", "--rate"),
+        ("bench latency --size 4K..64", "--size"),
+        ("bench latency --report /no/such/folder/page.html", "choose another file"),
+        ("bench throughput --direction up", "choose send, receive or both"),
+        ("bench step --dense 1000000G", "ask for less"),
+        ("soak --hosts 127.0.0.1", "for one, use --peer"),
+        ("soak --hosts 127.0.0.1,127.0.0.1:7163", "listed twice"),
+        ("soak --save twice --log twice", "named twice"),
         ("pserver", "--save_dir"),
     ] {
         let ending = run(&mut outrigger(command));

@@ -4,7 +4,8 @@
 //! At each step a rank adds 1 to the next cell of its ring and a small integer to each shared one.
 //! Every pull is checked, so a wrong cell of a ring names the rank, the shard and the step.
 
-use super::{Audit, hash, mix};
+use super::Audit;
+use crate::hash::{hash, mix};
 
 const RING: u64 = 8;
 const SHARED: usize = 4;

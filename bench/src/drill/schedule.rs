@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Serialize, Serializer};
 
-use super::hash;
+use crate::hash::hash;
 use crate::proxy::{Direction, Harm};
 
 /// How long after a fault the next of its burst may come: about as long as a recovery takes.

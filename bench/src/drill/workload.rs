@@ -9,8 +9,9 @@ use outrigger_pserver::{
     Client, Error, Gradient, Init, Job, Keys, Optimizer, Period, Pulled, Resume, Shape, Table, Want,
 };
 
+use super::Audit;
 use super::ledger::Ledger;
-use super::{Audit, hash, mix};
+use crate::hash::{hash, mix};
 
 const DENSE_LEDGER: usize = 0;
 const SPARSE_LEDGER: usize = 1;

@@ -1,0 +1,118 @@
+//! What a result says about the host that it came from, and what this process uses of it.
+
+use std::path::Path;
+use std::{fmt, fs, thread};
+
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use crate::units;
+
+pub const RDMA_DEVICES: &str = "/sys/class/infiniband";
+
+/// A host, and the release that runs on it. What the kernel does not tell is empty or zero.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct Machine {
+    pub host: String,
+    pub processor: String,
+    /// Those that the process may use.
+    pub cores: usize,
+    pub memory_bytes: u64,
+    pub kernel: String,
+    /// TCP's.
+    pub congestion_control: String,
+    pub rdma_devices: Vec<String>,
+    /// Outrigger's.
+    pub version: String,
+}
+
+impl Machine {
+    /// This one.
+    pub fn here() -> Self {
+        let system = rustix::system::uname();
+        Self {
+            host: system.nodename().to_string_lossy().into(),
+            processor: field("/proc/cpuinfo", "model name")
+                .unwrap_or_else(|| system.machine().to_string_lossy().into()),
+            cores: thread::available_parallelism().map_or(0, usize::from),
+            memory_bytes: bytes_field("/proc/meminfo", "MemTotal"),
+            kernel: system.release().to_string_lossy().into(),
+            congestion_control: setting("/proc/sys/net/ipv4/tcp_congestion_control")
+                .unwrap_or_default(),
+            rdma_devices: names_in(RDMA_DEVICES),
+            version: env!("CARGO_PKG_VERSION").into(),
+        }
+    }
+}
+
+impl fmt::Display for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, processor, cores, kernel, congestion_control, version, .. } = self;
+        let memory = units::memory(self.memory_bytes);
+        write!(f, "{host} ({cores} × {processor}, {memory}, Linux {kernel}, {congestion_control}")?;
+        self.rdma_devices.iter().try_for_each(|device| write!(f, ", {device}"))?;
+        write!(f, ", Outrigger {version})")
+    }
+}
+
+/// What a process holds. A leak shows as growth.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Resident.
+    pub memory_bytes: u64,
+    /// Open files and sockets.
+    pub descriptors: u64,
+}
+
+impl Usage {
+    pub(crate) fn now() -> Self {
+        Self {
+            memory_bytes: bytes_field("/proc/self/status", "VmRSS"),
+            descriptors: names_in("/proc/self/fd").len() as u64,
+        }
+    }
+
+    pub(crate) fn max(self, other: Self) -> Self {
+        Self {
+            memory_bytes: self.memory_bytes.max(other.memory_bytes),
+            descriptors: self.descriptors.max(other.descriptors),
+        }
+    }
+}
+
+/// The time that all threads of this process have run, in the kernel too.
+pub fn cpu_seconds() -> f64 {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
+/// The value in one of the kernel's small files.
+pub fn setting(path: impl AsRef<Path>) -> Option<String> {
+    Some(fs::read_to_string(path).ok()?.trim().to_owned())
+}
+
+/// Sorted, and empty if the folder cannot be read.
+pub fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> =
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}
+
+/// From the first line of the form `name: value`.
+pub fn field(path: impl AsRef<Path>, name: &str) -> Option<String> {
+    let text = setting(path)?;
+    let mut pairs = text.lines().filter_map(|line| line.split_once(':'));
+    Some(pairs.find(|(key, _)| key.trim() == name)?.1.trim().to_owned())
+}
+
+fn bytes_field(path: &str, name: &str) -> u64 {
+    let kibibytes =
+        field(path, name).and_then(|text| text.strip_suffix(" kB")?.parse::<u64>().ok());
+    kibibytes.unwrap_or(0) << 10
+}

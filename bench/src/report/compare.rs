@@ -1,0 +1,158 @@
+//! Sets two results of one command side by side.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use super::{Report, Results, Row, plain};
+use crate::{Error, Percentiles, units};
+
+/// By how many percent a figure may be worse. Twice the time, or half the rate, is 100% worse.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Thresholds {
+    /// For medians and rates.
+    pub typical: f64,
+    /// For the 99th percentile, which is noisier. With `None` it is only shown.
+    pub tail: Option<f64>,
+}
+
+/// How a new result differs from an old one.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// Each figure of the old result.
+    pub changes: Vec<Change>,
+    /// The ways in which the two runs were not alike.
+    pub differences: Vec<String>,
+    /// What is worse beyond its threshold, or missing.
+    pub regressions: Vec<String>,
+}
+
+/// One figure in both results.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "`new` is `None` if the new result lacks the case")]
+pub struct Change {
+    /// Such as a size.
+    pub case: String,
+    /// Its key in the results' JSON.
+    pub figure: &'static str,
+    pub old: f64,
+    pub new: Option<f64>,
+    /// Below zero if it is better.
+    pub percent_worse: Option<f64>,
+    pub is_regression: bool,
+}
+
+const RATE: &str = "bytes_per_second";
+const TAIL: &str = "p99_us";
+
+/// Fails if they come from different commands, or the old one has no figure.
+pub fn compare(old: &Report, new: &Report, thresholds: Thresholds) -> Result<Comparison, Error> {
+    let (was, is) = (old.results.command(), new.results.command());
+    if was != is {
+        return Err(Error::Invalid(format!(
+            "the old result is of {was} and the new of {is}; compare two of one command"
+        )));
+    }
+    let new_figures: BTreeMap<_, _> = figures(&new.results).into_iter().collect();
+    let change = |(key, old): ((String, &'static str), f64)| {
+        let (new, (case, figure)) = (new_figures.get(&key).copied(), key);
+        let ratio = |new| {
+            if new == old {
+                1.0
+            } else if figure == RATE {
+                old / new
+            } else {
+                new / old
+            }
+        };
+        let percent_worse = new.map(|new| (100.0 * (ratio(new) - 1.0)).min(f64::MAX));
+        let threshold = if figure == TAIL { thresholds.tail } else { Some(thresholds.typical) };
+        let is_regression =
+            threshold.is_some_and(|most| percent_worse.is_none_or(|worse| worse > most));
+        Change { case, figure, old, new, percent_worse, is_regression }
+    };
+    let changes: Vec<_> = figures(&old.results).into_iter().map(change).collect();
+    if changes.is_empty() {
+        return Err(Error::Invalid("the old result has no figure to compare with".into()));
+    }
+    let describe =
+        |change: &Change| format!("{} at {} is {}", change.figure, change.case, change.in_words());
+    let mut regressions: Vec<_> =
+        changes.iter().filter(|change| change.is_regression).map(describe).collect();
+    if let (Results::Soak(old), Results::Soak(new)) = (&old.results, &new.results)
+        && new.verdict > old.verdict
+    {
+        regressions.insert(
+            0,
+            format!("the verdict was {}, and is {}", old.verdict.name(), new.verdict.name()),
+        );
+    }
+    Ok(Comparison { changes, differences: differences(old, new), regressions })
+}
+
+fn figures(results: &Results) -> Vec<((String, &'static str), f64)> {
+    let times = |case: String, times: &Percentiles| {
+        [((case.clone(), "p50_us"), times.p50_us), ((case, TAIL), times.p99_us)]
+    };
+    match results {
+        Results::Latency { results } => {
+            results.iter().flat_map(|it| times(units::size(it.size), &it.times)).collect()
+        }
+        Results::Step { results } => {
+            results.iter().flat_map(|it| times(it.tensor.to_string(), &it.times)).collect()
+        }
+        Results::Throughput { results } => {
+            results.iter().map(|it| ((units::size(it.size), RATE), it.bytes_per_second)).collect()
+        }
+        Results::Soak(soak) => {
+            let rate = (("all links".into(), RATE), soak.bytes_per_second);
+            [rate].into_iter().chain(times("all links".into(), &soak.round_trip)).collect()
+        }
+    }
+}
+
+fn differences(old: &Report, new: &Report) -> Vec<String> {
+    let [old, new] = [old, new].map(|Report { context, .. }| {
+        let settings = context.settings.iter().map(|(name, value)| (name.as_str(), plain(value)));
+        let others = [
+            ("transport", context.transport.clone()),
+            ("the machine", context.machine.to_string()),
+        ];
+        settings.chain(others).collect::<BTreeMap<_, _>>()
+    });
+    let names: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+    let differ = |name: &&str| {
+        let [was, is] = [&old, &new].map(|all| all.get(name).map_or("null", String::as_str));
+        (was != is).then(|| format!("{name} was {was}, and is {is}"))
+    };
+    names.into_iter().filter_map(differ).collect()
+}
+
+impl Change {
+    fn in_words(&self) -> String {
+        match self.percent_worse {
+            None => "missing".into(),
+            Some(-0.05..=0.05) => "the same".into(),
+            Some(1e6..) => "far worse".into(),
+            Some(worse @ 0.0..) => format!("{worse:.1}% worse"),
+            Some(worse) => format!("{:.1}% better", 1e4 / (100.0 + worse) - 100.0),
+        }
+    }
+}
+
+impl Row for Change {
+    const COLUMNS: &[(&str, usize)] =
+        &[("case", 22), ("figure", 6), ("old", 10), ("new", 10), ("change", 14), ("", 0)];
+
+    fn cells(&self) -> Vec<String> {
+        let (figure, show): (_, fn(f64) -> String) = match self.figure.strip_suffix("_us") {
+            Some(percentile) => (percentile, units::time),
+            None => ("rate", units::rate),
+        };
+        let (new, flag) =
+            (self.new.map_or("-".into(), show), if self.is_regression { "REGRESSION" } else { "" });
+        vec![self.case.clone(), figure.into(), show(self.old), new, self.in_words(), flag.into()]
+    }
+}

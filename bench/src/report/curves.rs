@@ -1,0 +1,100 @@
+//! The benchmarks' charts. Several results share each, so that they can be compared.
+
+use maud::{Markup, html};
+
+use super::chart::{Axis, Format, Series, chart, xs, ys};
+use crate::{Latency, Percentiles, Step, Throughput, units};
+
+/// Each result's name and rows.
+pub type Runs<'a, T> = [(&'a str, &'a [T])];
+/// A name, and how to get it from a row.
+type Figure<T> = (&'static str, fn(&T) -> f64);
+
+pub fn latency(runs: &Runs<'_, Latency>) -> Markup {
+    let figures: [Figure<Latency>; 3] = [
+        ("median", |it| it.times.p50_us),
+        ("p99", |it| it.times.p99_us),
+        ("maximum", |it| it.times.max_us),
+    ];
+    let series = against_size(runs, |it| it.size, &figures);
+    let times = Axis::logarithmic(ys(&series), units::time);
+    html! {
+        (chart("Round trip against size", &sizes(&series), &times, &series, &[]))
+        (percentiles("Round trip by percentile", named_times(runs, |it| (units::size(it.size), &it.times))))
+    }
+}
+
+pub fn throughput(runs: &Runs<'_, Throughput>) -> Markup {
+    let rates = against_size(runs, |it| it.size, &[("payload, one way", |it| it.bytes_per_second)]);
+    let costs: [Figure<Throughput>; 2] = [
+        ("client", |it| it.client_cpu_seconds_per_gigabyte),
+        ("server", |it| it.server_cpu_seconds_per_gigabyte),
+    ];
+    let costs = against_size(runs, |it| it.size, &costs);
+    let seconds: Format = |seconds| units::time(seconds * 1e6);
+    html! {
+        (chart("Throughput against size", &sizes(&rates), &Axis::linear(ys(&rates), 1.0, units::rate), &rates, &[]))
+        (chart("CPU time for a gigabyte", &sizes(&costs), &Axis::logarithmic(ys(&costs), seconds), &costs, &[]))
+    }
+}
+
+pub fn step(runs: &Runs<'_, Step>) -> Markup {
+    percentiles(
+        "Step time by percentile",
+        named_times(runs, |it| (it.tensor.to_string(), &it.times)),
+    )
+}
+
+/// The axis stretches the tail: each step to the right leaves a tenth of the samples.
+pub fn percentiles(title: &str, cases: Vec<(String, &Percentiles)>) -> Markup {
+    let curve = |(colour, (name, times)): (usize, (String, &Percentiles))| {
+        let points =
+            times.curve.iter().map(|&(percentile, time)| (100.0 / (100.0 - percentile), time));
+        Series { name, colour, is_dashed: false, points: points.collect() }
+    };
+    let series: Vec<_> = cases.into_iter().enumerate().map(curve).collect();
+    let tail = Axis::powers(10.0, xs(&series), |one_in| {
+        format!("p{}", ((1.0 - 1.0 / one_in) * 1e8).round() / 1e6)
+    });
+    chart(title, &tail, &Axis::logarithmic(ys(&series), units::time), &series, &[])
+}
+
+/// Every row of a lone result, or else the first of each.
+fn named_times<'a, T>(
+    runs: &Runs<'a, T>,
+    case: fn(&T) -> (String, &Percentiles),
+) -> Vec<(String, &'a Percentiles)> {
+    match runs {
+        [(_, rows)] => rows.iter().map(case).collect(),
+        _ => {
+            let firsts = runs.iter().filter_map(|(run, rows)| Some((run, case(rows.first()?))));
+            firsts.map(|(run, (name, times))| (format!("{run}: {name}"), times)).collect()
+        }
+    }
+}
+
+/// A lone result has a colour for each figure. Several have one each, and show two figures.
+fn against_size<T>(runs: &Runs<'_, T>, size: fn(&T) -> u64, figures: &[Figure<T>]) -> Vec<Series> {
+    let mut series = Vec::new();
+    for (run_index, (run, rows)) in runs.iter().enumerate() {
+        for (index, (name, figure)) in figures.iter().enumerate() {
+            let mut points: Vec<_> =
+                rows.iter().map(|row| (size(row) as f64, figure(row))).collect();
+            points.sort_by(|first, second| first.0.total_cmp(&second.0));
+            series.extend(match runs.len() {
+                1 => Some(Series { name: (*name).into(), colour: index, is_dashed: false, points }),
+                _ => (index < 2).then(|| Series {
+                    name: format!("{run}: {name}"),
+                    colour: run_index,
+                    is_dashed: index == 1,
+                    points,
+                }),
+            });
+        }
+    }
+    series
+}
+
+fn sizes(series: &[Series]) -> Axis {
+    Axis::powers(4.0, xs(series), |bytes| units::size(bytes as u64))
+}

@@ -1,0 +1,114 @@
+//! Results with what they were measured on: as JSON, as table rows, as a page, and compared.
+
+mod chart;
+mod compare;
+mod curves;
+mod page;
+mod read;
+mod rows;
+mod soak;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::soak::SoakResult;
+use crate::{Latency, Machine, Step, Throughput};
+pub use compare::{Change, Comparison, Thresholds, compare};
+pub use page::page;
+pub use rows::{Row, headline};
+
+/// One command's result, as `--json` prints it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the types say it")]
+pub struct Report {
+    #[serde(flatten)]
+    pub context: Context,
+    #[serde(flatten)]
+    pub results: Results,
+}
+
+/// What a command found.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each is named for its command")]
+pub enum Results {
+    Latency { results: Vec<Latency> },
+    Throughput { results: Vec<Throughput> },
+    Step { results: Vec<Step> },
+    Soak(Box<SoakResult>),
+}
+
+/// What was measured, when, how and where.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Context {
+    /// What the figures mean, in words.
+    pub measures: String,
+    /// Such as `tcp`.
+    pub transport: String,
+    /// The address of the far end, or several.
+    pub peer: String,
+    /// In UTC.
+    pub started: String,
+    /// Each flag that bears on the figures.
+    pub settings: BTreeMap<String, Value>,
+    /// Where the command ran.
+    pub machine: Machine,
+    /// The servers that took part.
+    pub far_ends: Vec<Machine>,
+}
+
+impl Context {
+    /// Such as `tcp to node1:7163: the whole round trip`.
+    pub fn title(&self) -> String {
+        format!("{} to {}: {}", self.transport, self.peer, self.measures)
+    }
+
+    /// The rest, as names and values. Servers that are alike are described once.
+    pub fn details(&self) -> Vec<(&'static str, String)> {
+        let settings = self.settings.iter().filter(|(_, value)| !value.is_null());
+        let settings: Vec<_> =
+            settings.map(|(name, value)| format!("{name}={}", plain(value))).collect();
+        let mut details = vec![
+            ("started", self.started.clone()),
+            ("settings", settings.join(" ")),
+            ("here", self.machine.to_string()),
+        ];
+        let is_alike = |first: &Machine, second: &Machine| {
+            *first == Machine { host: first.host.clone(), ..second.clone() }
+        };
+        for alike in self.far_ends.chunk_by(is_alike) {
+            let mut hosts: Vec<_> = alike.iter().map(|machine| machine.host.as_str()).collect();
+            hosts.dedup();
+            let all = Machine { host: hosts.join(", "), ..alike[0].clone() };
+            details.push((
+                "far end",
+                if all == self.machine { "the same machine".into() } else { all.to_string() },
+            ));
+        }
+        details
+    }
+}
+
+impl Results {
+    /// The command's name.
+    pub fn command(&self) -> &'static str {
+        match self {
+            Self::Latency { .. } => "latency",
+            Self::Throughput { .. } => "throughput",
+            Self::Step { .. } => "step",
+            Self::Soak(_) => "soak",
+        }
+    }
+}
+
+fn plain(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Number(number) => number.as_f64().unwrap_or_default().to_string(),
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,126 @@
+//! One page for any results. It has no script and loads nothing, and the templates escape all text.
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::curves::{self, Runs};
+use super::{Context, Report, Results, Row, soak};
+use crate::units;
+
+/// A whole HTML file. Each report comes with the name that tells it from the others.
+pub fn page(reports: &[(String, Report)]) -> String {
+    let latencies = pick(reports, |results| {
+        if let Results::Latency { results } = results { Some(results) } else { None }
+    });
+    let throughputs = pick(reports, |results| {
+        if let Results::Throughput { results } = results { Some(results) } else { None }
+    });
+    let steps =
+        pick(
+            reports,
+            |results| if let Results::Step { results } = results { Some(results) } else { None },
+        );
+    let latency = benchmark("Latency", &latencies, curves::latency, |rows| {
+        let first = rows.first()?;
+        Some((
+            units::time(first.times.p50_us),
+            format!("median round trip of {}", units::size(first.size)),
+        ))
+    });
+    let throughput = benchmark("Throughput", &throughputs, curves::throughput, |rows| {
+        let best = rows
+            .iter()
+            .max_by(|first, second| first.bytes_per_second.total_cmp(&second.bytes_per_second))?;
+        Some((
+            units::rate(best.bytes_per_second),
+            format!("at best, in messages of {}", units::size(best.size)),
+        ))
+    });
+    let step = benchmark("Training step", &steps, curves::step, |rows| {
+        rows.first().map(|first| {
+            (units::time(first.times.p50_us), format!("median step, {}", first.tensor))
+        })
+    });
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { "Outrigger network report" }
+                style { (PreEscaped(include_str!("page.css"))) }
+            }
+            body {
+                h1 { "Outrigger network report" }
+                @for (name, Report { context, results }) in reports {
+                    @if let Results::Soak(result) = results {
+                        section {
+                            h2 { "Soak" span.transport { (context.transport) } }
+                            (soak::section(result))
+                            (details(name, context))
+                        }
+                    }
+                }
+                (latency) (throughput) (step)
+            }
+        }
+    };
+    page.into_string()
+}
+
+type Picked<'a, T> = Vec<(&'a str, &'a Context, &'a [T])>;
+
+fn pick<T>(reports: &[(String, Report)], rows: fn(&Results) -> Option<&Vec<T>>) -> Picked<'_, T> {
+    let picked = reports.iter().map(|(name, report)| {
+        Some((name.as_str(), &report.context, rows(&report.results)?.as_slice()))
+    });
+    picked.flatten().collect()
+}
+
+/// `highlight` gives a result's one figure, and says what it is.
+fn benchmark<T: Row>(
+    title: &str,
+    picked: &Picked<'_, T>,
+    charts: fn(&Runs<'_, T>) -> Markup,
+    highlight: fn(&[T]) -> Option<(String, String)>,
+) -> Markup {
+    let runs: Vec<_> = picked.iter().map(|&(name, _, rows)| (name, rows)).collect();
+    html! {
+        @if !picked.is_empty() {
+            section {
+                h2 { (title) }
+                div.tiles {
+                    @for (name, context, rows) in picked {
+                        @if let Some((figure, meaning)) = highlight(rows) {
+                            div { strong { (figure) } span.transport { (context.transport) } p { (meaning) @if picked.len() > 1 { ", " (name) } } }
+                        }
+                    }
+                }
+                div.charts { (charts(&runs)) }
+                @for (name, context, rows) in picked {
+                    @if picked.len() > 1 { h3 { (name) } }
+                    (table(*rows))
+                    (details(name, context))
+                }
+            }
+        }
+    }
+}
+
+pub fn table<'a, T: Row + 'a>(rows: impl IntoIterator<Item = &'a T>) -> Markup {
+    html! {
+        div.scroll { table.figures {
+            tr { @for (heading, _) in T::COLUMNS { th { (heading) } } }
+            @for row in rows { tr { @for cell in row.cells() { td { (cell) } } } }
+        } }
+    }
+}
+
+fn details(name: &str, context: &Context) -> Markup {
+    html! {
+        dl {
+            dt { "result" } dd { (name) ": " (context.title()) }
+            @for (name, value) in context.details() { dt { (name) } dd { (value) } }
+        }
+    }
+}

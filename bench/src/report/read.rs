@@ -1,0 +1,95 @@
+//! Reads a saved result, or a soak's log, also one that a kill has cut short.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use super::{Report, Results};
+use crate::Error;
+use crate::soak::{Record, Replay};
+
+/// The longest result, and the longest line of a log. A log may have any number of lines.
+const MAX_BYTES: u64 = 64 << 20;
+const REMEDY: &str = "give a file from --json, --save or --log";
+
+impl Report {
+    /// Reads what `--json` or `--save` wrote, or a soak's `--log`.
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let unreadable = |cause| Error::File { action: "read", path: path.into(), cause };
+        let invalid = |line: usize, problem: &str| {
+            Error::Invalid(format!("{path:?}, line {line}: {problem}"))
+        };
+        let too_long = |line| invalid(line, &format!("over {} MiB; {REMEDY}", MAX_BYTES >> 20));
+        let malformed = |lines_before: usize, error: serde_json::Error| {
+            let text = error.to_string();
+            let problem =
+                text.rsplit_once(" at line ").map_or(text.as_str(), |(problem, _)| problem);
+            invalid(lines_before + error.line().max(1), &format!("{problem:.200}; {REMEDY}"))
+        };
+
+        let mut file = open(path).map_err(unreadable)?;
+        let mut line = Vec::new();
+        read_line(&mut file, &mut line).map_err(unreadable)?;
+        let Ok(Record::Soak(context)) = serde_json::from_slice(&line) else {
+            file.take(MAX_BYTES + 1 - line.len() as u64)
+                .read_to_end(&mut line)
+                .map_err(unreadable)?;
+            if line.len() as u64 > MAX_BYTES {
+                return Err(too_long(1));
+            }
+            if let Ok(Failed { error }) = serde_json::from_slice(&line) {
+                return Err(invalid(1, &format!("that run failed, and has no result: {error}")));
+            }
+            return serde_json::from_slice(&line).map_err(|error| malformed(0, error));
+        };
+
+        let mut replay = Replay::default();
+        for number in 2.. {
+            match read_line(&mut file, &mut line).map_err(unreadable)? {
+                0 => break,
+                len if len as u64 > MAX_BYTES => return Err(too_long(number)),
+                _ if line.trim_ascii().is_empty() => continue,
+                _ => {}
+            }
+            match serde_json::from_slice(line.trim_ascii_end()) {
+                Ok(record) => replay.add(record).map_err(|problem| invalid(number, problem))?,
+                Err(_) if !line.ends_with(b"\n") => {
+                    tracing::warn!("{path:?}, line {number}: cut short, and left out")
+                }
+                Err(error) => return Err(malformed(number - 1, error)),
+            }
+        }
+        Ok(Self { context, results: Results::Soak(Box::new(replay.conclude())) })
+    }
+}
+
+/// What `--json` prints in place of a result.
+#[derive(serde::Deserialize)]
+struct Failed {
+    error: String,
+}
+
+fn read_line(file: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<usize> {
+    line.clear();
+    file.take(MAX_BYTES + 1).read_until(b'\n', line)
+}
+
+/// As UTF-8 with no byte-order mark. PowerShell's `>` writes UTF-16.
+fn open(path: &Path) -> io::Result<Box<dyn BufRead>> {
+    let mut file = BufReader::new(File::open(path)?);
+    let unit = match file.fill_buf()? {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        start => {
+            let mark = if start.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };
+            file.consume(mark);
+            return Ok(Box::new(file));
+        }
+    };
+    let mut bytes = Vec::new();
+    if file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
+        return Err(io::Error::other("it is too long for UTF-16; save it as UTF-8"));
+    }
+    let units: Vec<_> = bytes.as_chunks().0.iter().skip(1).copied().map(unit).collect();
+    Ok(Box::new(io::Cursor::new(String::from_utf16_lossy(&units))))
+}

@@ -1,0 +1,203 @@
+//! Results as rows of text, which the terminal and the page share.
+
+use crate::soak::{Ending, Health, Interval, LinkResult, SoakResult};
+use crate::units::{self, plural};
+use crate::{Latency, Percentiles, Step, Throughput};
+
+/// A line of a table.
+pub trait Row {
+    /// Each column's heading, and the width that its cells need on a terminal.
+    const COLUMNS: &[(&str, usize)];
+
+    /// One for each column.
+    fn cells(&self) -> Vec<String>;
+}
+
+impl Row for Latency {
+    const COLUMNS: &[(&str, usize)] = &[
+        ("size", 8),
+        ("samples", 9),
+        ("min", 8),
+        ("p50", 8),
+        ("p90", 8),
+        ("p99", 8),
+        ("p99.9", 8),
+        ("p99.99", 8),
+        ("max", 8),
+    ];
+
+    fn cells(&self) -> Vec<String> {
+        let start = [
+            units::size(self.size),
+            self.times.samples.to_string(),
+            units::time(self.times.min_us),
+        ];
+        start.into_iter().chain(tail(&self.times)).collect()
+    }
+}
+
+impl Row for Step {
+    const COLUMNS: &[(&str, usize)] = &[
+        ("step", 22),
+        ("samples", 8),
+        ("mean", 8),
+        ("p50", 8),
+        ("p90", 8),
+        ("p99", 8),
+        ("p99.9", 8),
+        ("p99.99", 8),
+        ("max", 8),
+        ("K", 4),
+    ];
+
+    fn cells(&self) -> Vec<String> {
+        let start = [
+            self.tensor.to_string(),
+            self.times.samples.to_string(),
+            units::time(self.times.mean_us),
+        ];
+        start
+            .into_iter()
+            .chain(tail(&self.times))
+            .chain([self.checkpoint_period.to_string()])
+            .collect()
+    }
+}
+
+/// From the median up. A percentile that no sample lies beyond would only repeat the maximum.
+fn tail(times: &Percentiles) -> [String; 6] {
+    let &Percentiles { samples, p50_us, p90_us, p99_us, p999_us, p9999_us, max_us, .. } = times;
+    [(p50_us, 1), (p90_us, 10), (p99_us, 100), (p999_us, 1000), (p9999_us, 10_000), (max_us, 1)]
+        .map(|(time, needed)| if samples >= needed { units::time(time) } else { "-".into() })
+}
+
+impl Row for Throughput {
+    const COLUMNS: &[(&str, usize)] = &[
+        ("size", 8),
+        ("messages/s", 10),
+        ("send", 10),
+        ("receive", 10),
+        ("Gbit/s", 7),
+        ("slowest stream", 10),
+        ("client CPU s/GB", 8),
+        ("server CPU s/GB", 8),
+    ];
+
+    fn cells(&self) -> Vec<String> {
+        let ways = [&self.send_bytes_per_second, &self.receive_bytes_per_second];
+        let [send, receive] = ways.map(|streams| match streams.len() {
+            0 => "-".into(),
+            _ => units::rate(streams.iter().sum()),
+        });
+        let slowest = ways.into_iter().flatten().copied().reduce(f64::min);
+        vec![
+            units::size(self.size),
+            units::count(self.messages_per_second),
+            send,
+            receive,
+            units::three_digits(self.bytes_per_second * 8.0 / 1e9),
+            units::rate(slowest.unwrap_or_default()),
+            units::three_digits(self.client_cpu_seconds_per_gigabyte),
+            units::three_digits(self.server_cpu_seconds_per_gigabyte),
+        ]
+    }
+}
+
+impl Row for Interval {
+    const COLUMNS: &[(&str, usize)] = &[
+        ("time", 9),
+        ("rate", 9),
+        ("p50", 7),
+        ("p99", 7),
+        ("max", 7),
+        ("wrong", 0),
+        ("CRC", 0),
+        ("reconnects", 0),
+        ("stalls", 0),
+        ("retrans", 0),
+        ("memory", 8),
+        ("files", 0),
+    ];
+
+    fn cells(&self) -> Vec<String> {
+        let Self { counts, near, far, .. } = self;
+        let (mut cells, usage) =
+            (vec![units::clock(self.end), units::rate(self.bytes_per_second())], near.max(*far));
+        cells.extend([self.p50_us, self.p99_us, self.max_us].map(time_if_any));
+        cells.extend(
+            [counts.wrong, counts.crc_errors, counts.reconnects, counts.stalls]
+                .map(|count| count.to_string()),
+        );
+        cells.push(counts.retransmissions().map_or("-".into(), |count| count.to_string()));
+        cells.extend([units::memory(usage.memory_bytes), usage.descriptors.to_string()]);
+        cells
+    }
+}
+
+impl Row for LinkResult {
+    const COLUMNS: &[(&str, usize)] = &[
+        ("from", 21),
+        ("to", 21),
+        ("rate", 9),
+        ("p50", 7),
+        ("p99", 7),
+        ("max", 7),
+        ("loss", 7),
+        ("health", 8),
+    ];
+
+    fn cells(&self) -> Vec<String> {
+        let mut cells =
+            vec![self.from.clone(), self.to.clone(), units::rate(self.bytes_per_second)];
+        cells.extend([self.p50_us, self.p99_us, self.max_us].map(time_if_any));
+        cells.extend([
+            self.counts.loss().map_or("-".into(), units::percent),
+            self.health.name().into(),
+        ]);
+        cells
+    }
+}
+
+fn time_if_any(microseconds: f64) -> String {
+    if microseconds > 0.0 { units::time(microseconds) } else { "-".into() }
+}
+
+/// A soak's verdict in a sentence, and then its totals in another.
+pub fn headline(result: &SoakResult) -> [String; 2] {
+    let SoakResult { verdict, suspects, counts, links, .. } = result;
+    let places: Vec<_> = suspects.iter().take(3).map(|suspect| suspect.place()).collect();
+    let more = if suspects.len() > places.len() {
+        format!(" and {} more", suspects.len() - places.len())
+    } else {
+        String::new()
+    };
+    let places = places.join("; ") + &more;
+    let verdict = match verdict {
+        Health::Clean => "Clean: every message came back as it was sent".into(),
+        _ if suspects.is_empty() => "Untested: no message was verified".into(),
+        Health::Degraded => format!("Degraded: nothing was damaged, but look at {places}"),
+        Health::Untested => format!("Untested: no report from {places}"),
+        Health::Failed => format!("Failed: look at {places}"),
+    };
+    let ending = match result.ending {
+        Ending::Finished => "",
+        Ending::Interrupted => ", and then interrupted",
+        Ending::Abandoned => ", and then given up",
+        Ending::Unfinished => ", where the log ends",
+    };
+    let totals = format!(
+        "{} of {} verified on {} in {}{ending}: {} wrong, {}, {}, {}{}",
+        counts.verified,
+        plural(counts.sent, "message"),
+        plural(links.len() as u64, "link"),
+        units::clock(result.seconds),
+        counts.wrong,
+        plural(counts.crc_errors, "CRC error"),
+        plural(counts.lost_connections, "lost connection"),
+        plural(counts.stalls, "stall"),
+        result
+            .retransmissions
+            .map_or(String::new(), |count| format!(", {}", plural(count, "retransmission"))),
+    );
+    [verdict, totals]
+}

@@ -1,0 +1,124 @@
+//! The thread that runs the probes of one host's links, and the notebooks that they write in.
+
+use std::mem;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Instant;
+
+use outrigger_transport::{Address, Options, Poller, Pool};
+
+use super::Soak;
+use super::probe::Probe;
+use super::sample::{EventKind, Order, Sample};
+use crate::hash::hash;
+use crate::line::Line;
+use crate::stopper::StopOnDrop;
+use crate::threads::lock;
+use crate::times::Times;
+use crate::{Error, Stopper};
+
+/// The most events of one link in one sample. The counts miss none.
+const MAX_EVENTS: usize = 32;
+
+/// Dropping it ends the thread.
+pub struct Probes {
+    notebooks: Vec<Arc<Mutex<Notebook>>>,
+    is_ending: Arc<AtomicBool>,
+    _stop: StopOnDrop,
+}
+
+pub struct Notebook {
+    pub sample: Sample,
+    pub round_trips: Times,
+    /// A moment, and the soak's time then.
+    clock: (Instant, f64),
+}
+
+impl Probes {
+    pub fn start(order: &Order, options: &Options) -> Result<Self, Error> {
+        if order.peers.len() >= Soak::MAX_HOSTS {
+            return Err(Error::Invalid(format!("a soak takes at most {} hosts", Soak::MAX_HOSTS)));
+        }
+        let (stop, pool, clock) =
+            (StopOnDrop::default(), Pool::new(), (Instant::now(), order.seconds));
+        let poller = stop.0.poller(options)?;
+        let (mut probes, mut notebooks) = (Vec::new(), Vec::new());
+        for (index, (host, port)) in order.peers.iter().enumerate() {
+            let mut options = options.clone();
+            options.reconnect_timeout = order.reconnect_timeout;
+            options.incarnation = hash([options.incarnation, order.id, order.round, index as u64]);
+            let line =
+                Line::new(&Address::new(host, *port), &options, &poller, index, pool.clone());
+            let notebook =
+                Notebook { sample: Sample::default(), round_trips: Times::coarse(), clock };
+            let notebook = Arc::new(Mutex::new(notebook));
+            probes.push(Some(Probe::new(line, notebook.clone(), order.traffic, &options)));
+            notebooks.push(notebook);
+        }
+        let is_ending = Arc::<AtomicBool>::default();
+        let (ending, stopper) = (is_ending.clone(), stop.0.clone());
+        let work = move || {
+            if let Err(error) = run(probes, poller, &ending, &stopper) {
+                tracing::error!("a soak has stopped: {error}");
+            }
+        };
+        thread::Builder::new().name("soak".into()).spawn(work).map_err(Error::no_thread)?;
+        Ok(Self { notebooks, is_ending, _stop: stop })
+    }
+
+    /// What each link did since the last call.
+    pub fn take(&self, is_ending: bool) -> Vec<Sample> {
+        self.is_ending.fetch_or(is_ending, Ordering::Relaxed);
+        self.notebooks.iter().map(|notebook| lock(notebook).take()).collect()
+    }
+}
+
+fn run(
+    mut probes: Vec<Option<Probe>>,
+    mut poller: Poller,
+    is_ending: &AtomicBool,
+    stopper: &Stopper,
+) -> Result<(), Error> {
+    while !stopper.is_stopped() {
+        let is_ending = is_ending.load(Ordering::Relaxed);
+        // One that is done hangs up at once: with a heartbeat unread, its server would see a reset.
+        let turn = |probe: &mut Option<Probe>| {
+            let wake_at = probe.as_mut()?.turn(Instant::now(), is_ending);
+            probe.take_if(|_| wake_at.is_none());
+            wake_at
+        };
+        let wake_at = probes.iter_mut().filter_map(turn).min();
+        if wake_at.is_none() {
+            break;
+        }
+        poller.wait(wake_at, |token, readiness| {
+            probes[token.0].iter_mut().for_each(|probe| probe.line.link.notify(readiness));
+        })?;
+    }
+    Ok(())
+}
+
+impl Notebook {
+    pub fn note(&mut self, kind: EventKind, text: String) {
+        if self.sample.events.len() < MAX_EVENTS {
+            self.sample.events.push((
+                self.clock.1 + self.clock.0.elapsed().as_secs_f64(),
+                kind,
+                text,
+            ));
+        }
+    }
+
+    fn take(&mut self) -> Sample {
+        let Sample { counts, events, outage, usage, is_done, .. } = &mut self.sample;
+        Sample {
+            counts: mem::take(counts),
+            round_trips: self.round_trips.take(),
+            events: mem::take(events),
+            outage: outage.clone(),
+            usage: *usage,
+            is_done: *is_done,
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! Training steps without a model: push a gradient, and pull the weights that it made.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use outrigger_pserver::{
+    Buf, Client, ClientOptions, Gradient, Init, Job, Keys, Optimizer, Period, Pulled, Shape, Table,
+    Want,
+};
+use outrigger_transport::Options;
+use serde::{Deserialize, Serialize};
+
+use crate::hash::{hash, mix};
+use crate::times::{Bins, Times};
+use crate::{Error, Percentiles, Timing, threads, units};
+
+/// A rank goes through this many sets of keys, so that its rows are not in the cache.
+const KEY_SETS: u64 = 200;
+const MOST_KEYS: u64 = 8 << 20;
+/// The bytes of rows that one step of filling the table carries.
+const FILL_BYTES: u64 = 8 << 20;
+/// Adding one is exact in an `f32` up to here.
+const EXACT_UP_TO: u64 = 1 << 24;
+
+/// What each trainer pushes and pulls in a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+#[allow(missing_docs, reason = "each variant's description names its fields")]
+pub enum Tensor {
+    /// A whole table of `dense` values.
+    Dense { dense: u64 },
+    /// Distinct random `rows` of `width` values, from a full table of `table_rows` hashed keys.
+    Sparse { rows: u64, width: u32, table_rows: u64 },
+}
+
+/// The job whose steps are timed. Start from [`StepPlan::new`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StepPlan {
+    /// What a step moves.
+    pub tensor: Tensor,
+    /// Each is a thread with a client of its own.
+    pub trainers: u32,
+    /// The steps between checkpoints, or the same default as in training.
+    pub period: Option<u64>,
+}
+
+/// The times of whole steps, over all trainers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Step {
+    /// The bytes of one trainer's gradient.
+    pub size: u64,
+    /// What they were.
+    #[serde(flatten)]
+    pub tensor: Tensor,
+    /// The steps between checkpoints, whose cost is in the times.
+    pub checkpoint_period: u64,
+    /// From one pull's end to the next one's.
+    #[serde(flatten)]
+    pub times: Percentiles,
+}
+
+impl Tensor {
+    /// The bytes of a gradient's values.
+    pub fn step_bytes(self) -> u64 {
+        match self {
+            Self::Dense { dense } => dense.saturating_mul(4),
+            Self::Sparse { rows, width, .. } => rows.saturating_mul(4 * u64::from(width)),
+        }
+    }
+
+    /// The bytes of the whole table's values.
+    pub fn table_bytes(self) -> u64 {
+        match self {
+            Self::Dense { .. } => self.step_bytes(),
+            Self::Sparse { width, table_rows, .. } => {
+                table_rows.saturating_mul(4 * u64::from(width))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Dense { .. } => write!(f, "dense {}", units::size(self.step_bytes())),
+            Self::Sparse { rows, width, table_rows } => {
+                write!(f, "{rows} × {width} of {table_rows}")
+            }
+        }
+    }
+}
+
+impl StepPlan {
+    /// One trainer, and the default checkpoints.
+    pub fn new(tensor: Tensor) -> Self {
+        Self { tensor, trainers: 1, period: None }
+    }
+
+    /// Runs a whole job with SGD on fresh shards, and checks its result. The rank in `cluster` is unused.
+    pub fn measure(
+        &self,
+        cluster: &ClientOptions,
+        timing: Timing,
+        options: &Options,
+    ) -> Result<Step, Error> {
+        let (shape, key_bytes) = match self.tensor {
+            Tensor::Dense { dense } => (Shape::Dense { len: dense }, 0),
+            Tensor::Sparse { rows, table_rows, .. } if rows > table_rows.min(MOST_KEYS) => {
+                let problem =
+                    format!("--rows {rows} is over --table_rows {table_rows}, or over {MOST_KEYS}");
+                return Err(Error::Invalid(problem));
+            }
+            Tensor::Sparse { rows, width, .. } => (Shape::Sparse { width, rows: None }, 8 * rows),
+        };
+        let (init, optimizer) = (Init::Constant(0.0), Optimizer::Sgd { rate: 1.0 });
+        let mut job =
+            Job::new(self.trainers, vec![Table { name: "bench".into(), shape, init, optimizer }]);
+        let size = self.tensor.step_bytes();
+        let fitting = Period::fitting(size.saturating_add(key_bytes), cluster.replay_memory);
+        job.checkpoint_period = self.period.map_or(fitting, Period::Exactly);
+        let (Period::Exactly(checkpoint_period) | Period::Suggested(checkpoint_period)) =
+            job.checkpoint_period;
+
+        let key_sets = (0..self.trainers).map(|rank| key_sets(self.tensor, rank)).collect();
+        let run =
+            Run { tensor: self.tensor, job, key_sets, timing, steps: AtomicU64::new(u64::MAX) };
+        let mut times = Times::fine();
+        let bins = threads::each(0..self.trainers, |rank| {
+            let mut cluster = cluster.clone();
+            cluster.rank = rank;
+            let mut client = Client::connect(&cluster, options)?;
+            // Or the other ranks would wait for this one.
+            run.train(&mut client)
+                .inspect_err(|error| client.abort(error.severity(), &error.to_string()))
+        })?;
+        bins.iter().for_each(|bins| times.add(bins));
+        Ok(Step {
+            size,
+            tensor: self.tensor,
+            checkpoint_period,
+            times: times.percentiles_with_curve(),
+        })
+    }
+}
+
+struct Run {
+    tensor: Tensor,
+    job: Job,
+    /// By rank. Empty for a dense table.
+    key_sets: Vec<Vec<Vec<u64>>>,
+    timing: Timing,
+    /// Rank 0 sets it before its last push, without which no rank gets past that step.
+    steps: AtomicU64,
+}
+
+impl Run {
+    fn train(&self, client: &mut Client) -> Result<Bins, Error> {
+        let resume = client.join(&self.job)?;
+        if resume.step > 0 {
+            return Err(Error::Invalid(
+                "the pservers hold an earlier run; start them on an empty --save_dir".into(),
+            ));
+        }
+        self.fill_table(client)?;
+        // The shards divide by the ranks' weights, so each push takes one off its values.
+        let gradient = filled(client, self.tensor.step_bytes(), self.job.trainers as f32)?;
+        let (mut keys, mut pulled) = self.pull(client, 0)?;
+        let (mut times, mut step) = (Times::fine(), 0);
+        let (mut last, mut timed_since) = (Instant::now(), None);
+        let warm_at = last + self.timing.warm_up;
+        while step < self.steps.load(Ordering::SeqCst) {
+            if client.rank() == 0
+                && timed_since.is_some_and(|since| last - since >= self.timing.duration)
+            {
+                self.steps.store(step + 1, Ordering::SeqCst);
+            }
+            drop(pulled);
+            let values = gradient.clone();
+            let push = keys
+                .map_or(Gradient::Dense(0, values.clone()), |keys| Gradient::Rows(0, keys, values));
+            client.push(vec![push], 1, Vec::new)?;
+            step += 1;
+            (keys, pulled) = self.pull(client, step)?;
+            let now = Instant::now();
+            if timed_since.is_some() {
+                times.record(now - last);
+            }
+            timed_since = timed_since.or((now >= warm_at).then_some(now));
+            last = now;
+        }
+        self.check(keys.as_ref(), &pulled, step)?;
+        client.finish(Vec::new)?;
+        client.goodbye();
+        Ok(times.take())
+    }
+
+    fn fill_table(&self, client: &mut Client) -> Result<(), Error> {
+        let Tensor::Sparse { width, table_rows, .. } = self.tensor else { return Ok(()) };
+        let row_bytes = 4 * u64::from(width);
+        let rows_at_once = (FILL_BYTES / (8 + row_bytes)).max(1);
+        for first in (0..table_rows).step_by(rows_at_once as usize) {
+            let mut values = Vec::new();
+            if client.rank() == 0 {
+                let keys: Vec<_> =
+                    (first..table_rows).take(rows_at_once as usize).map(mix).collect();
+                let zeros = filled(client, keys.len() as u64 * row_bytes, 0.0)?;
+                values.push(Gradient::Rows(0, client.route(&keys)?, zeros));
+            }
+            client.pull(&[])?;
+            client.load(values, Vec::new)?;
+        }
+        Ok(())
+    }
+
+    fn pull(&self, client: &mut Client, step: u64) -> Result<(Option<Keys>, Pulled), Error> {
+        let sets = &self.key_sets[client.rank() as usize];
+        let set = step.checked_rem(sets.len() as u64).map(|turn| &sets[turn as usize]);
+        let keys = set.map(|set| client.route(set)).transpose()?;
+        let pulled =
+            client.pull(&[keys.as_ref().map_or(Want::Dense(0), |keys| Want::Rows(0, keys))])?;
+        Ok((keys, pulled))
+    }
+
+    /// The last value that was pulled must count the pushes that touched it.
+    fn check(&self, keys: Option<&Keys>, pulled: &Pulled, steps: u64) -> Result<(), Error> {
+        let pushes_of = |sets: &Vec<Vec<u64>>| match keys.and_then(|keys| keys.distinct().last()) {
+            None => steps,
+            Some(key) => {
+                let turns = (0..).zip(sets).filter(|(_, set)| set.contains(key));
+                turns.map(|(turn, _)| steps.saturating_sub(turn).div_ceil(sets.len() as u64)).sum()
+            }
+        };
+        let pushes: u64 = self.key_sets.iter().map(pushes_of).sum();
+        let expected = -(pushes as f32);
+        match pulled.values[0].as_slice::<f32>().last() {
+            Some(&found) if pushes <= EXACT_UP_TO && found != expected => {
+                Err(Error::WrongWeight { steps, found, expected })
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn filled(client: &Client, bytes: u64, value: f32) -> Result<Buf, Error> {
+    let mut values = client.pool().take(bytes as usize)?;
+    values.as_mut_slice::<f32>().fill(value);
+    Ok(values.freeze())
+}
+
+fn key_sets(tensor: Tensor, rank: u32) -> Vec<Vec<u64>> {
+    let Tensor::Sparse { rows, table_rows, .. } = tensor else { return Vec::new() };
+    // Floyd's way to draw distinct numbers.
+    let draw = |set: u64| {
+        let mut taken = HashSet::new();
+        let pick = |highest: u64| {
+            let row = hash([rank.into(), set, highest]) % (highest + 1);
+            let row = if taken.contains(&row) { highest } else { row };
+            taken.insert(row);
+            mix(row)
+        };
+        (table_rows - rows..table_rows).map(pick).collect()
+    };
+    (0..KEY_SETS.min(MOST_KEYS / rows.max(1))).map(draw).collect()
+}

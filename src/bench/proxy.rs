@@ -1,0 +1,109 @@
+//! `outrigger bench proxy`: the fault proxy, with a list of faults to deal in turn.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use clap::Args;
+use outrigger_bench::proxy::{Direction, Harm, Proxy};
+use outrigger_transport::{Address, Error};
+
+use super::serve;
+use crate::failure::Failure;
+use crate::output::Output;
+use crate::signals::Interrupt;
+use crate::{flags, logging};
+
+const LOOK: Duration = Duration::from_millis(2);
+
+#[derive(Args)]
+pub struct Flags {
+    /// The server to stand before
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = serve::address)]
+    peer: Address,
+    /// The port, which is always on loopback; 0 picks a free one
+    #[arg(long, default_value_t = 7162)]
+    port: u16,
+    /// Hold each read of up to 64 KiB for this long, each way
+    #[arg(long, value_name = "SECONDS", value_parser = flags::seconds)]
+    delay: Option<Duration>,
+    /// Pass nothing for this long, once
+    #[arg(long, value_name = "SECONDS", value_parser = flags::seconds)]
+    stall: Option<Duration>,
+    /// Flip this many bits, one at a time, each way in turn
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    flips: u32,
+    /// Cut this many connections
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    cuts: u32,
+    /// The time from the first connection to the first fault, and between two faults
+    #[arg(long, value_name = "SECONDS", default_value = "0.5", value_parser = flags::seconds)]
+    pause: Duration,
+}
+
+pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
+    let server = flags
+        .peer
+        .resolve()
+        .and_then(|found| found.first().copied().ok_or(io::ErrorKind::NotFound.into()));
+    let server = server.map_err(|cause| {
+        Failure::usage(format_args!("cannot look up {}: {cause}; check --peer", flags.peer))
+    })?;
+    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, flags.port));
+    if address == server {
+        return Err(Failure::usage(format_args!(
+            "the proxy would stand before itself at {address}; choose another --port"
+        )));
+    }
+    let proxy = Proxy::start(address, server)
+        .map_err(|cause| Error::Listen { address: address.to_string(), cause })?;
+    let _delay = flags.delay.map(|delay| proxy.inject(Harm::Delay(delay)));
+    let (stop, stopped) = mpsc::channel();
+    let interrupt = Interrupt::catch(move || stop.send(()).unwrap_or_default())?;
+    logging::announce(proxy.address());
+
+    let mut dealt = [0; 3];
+    if deal(&flags, &proxy, &stopped, &mut dealt).is_some() {
+        let _ = stopped.recv();
+    }
+    let [stalls, flips, cuts] = dealt;
+    output.json(&serde_json::json!({"stalls": stalls, "flips": flips, "cuts": cuts}))?;
+    output.text(format_args!("Stalls: {stalls}. Flipped bits: {flips}. Cuts: {cuts}."))?;
+    interrupt.check()
+}
+
+/// Counts the stalls, flips and cuts that struck. Gives `None` at a signal.
+fn deal(flags: &Flags, proxy: &Proxy, stopped: &Receiver<()>, dealt: &mut [u32; 3]) -> Option<()> {
+    let sleep = |time| (stopped.recv_timeout(time) == Err(RecvTimeoutError::Timeout)).then_some(());
+    let direction = |number: u32| [Direction::ToServer, Direction::ToClient][number as usize % 2];
+    // A prime, so that faults land at ever different places in the frames.
+    let after = |number: u32| u64::from(number + 1) * 7919 % 65_536;
+    let flip = |number| {
+        (1, Harm::Flip { direction: direction(number), after: after(number), bit: number as u8 })
+    };
+    let cut = |number| (2, Harm::Cut { direction: direction(number), after: after(number) });
+    let stall = flags.stall.map(|_| (0, Harm::Stall));
+
+    while proxy.connections() == 0 {
+        sleep(LOOK)?;
+    }
+    for (kind, harm) in
+        stall.into_iter().chain((0..flags.flips).map(flip)).chain((0..flags.cuts).map(cut))
+    {
+        sleep(flags.pause)?;
+        let injection = proxy.inject(harm);
+        let fired_at = loop {
+            match injection.fired_at() {
+                Some(time) => break time,
+                None => sleep(LOOK)?,
+            }
+        };
+        dealt[kind] += 1;
+        tracing::info!("dealt {} {}", ["stall", "flip", "cut"][kind], dealt[kind]);
+        if let (Harm::Stall, Some(stall)) = (harm, flags.stall) {
+            sleep(stall.saturating_sub(fired_at.elapsed()))?;
+        }
+    }
+    Some(())
+}

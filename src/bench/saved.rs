@@ -1,0 +1,120 @@
+//! `outrigger bench compare` and `bench report`, which work on saved results.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use outrigger_bench::report::{self, Change, Report, Results, Row, Thresholds};
+use outrigger_transport::Severity;
+
+use crate::failure::Failure;
+use crate::flags;
+use crate::output::{Colour, Output};
+use crate::results::{self, check_writable};
+
+#[derive(Args)]
+pub struct CompareFlags {
+    /// The result to compare with, from --json, --save or --log
+    old: PathBuf,
+    /// A later result of the same command
+    new: PathBuf,
+    /// Exit 1 if a median or a rate is worse by more. Twice the time, or half the rate, is 100
+    #[arg(long, value_name = "PERCENT", default_value = "10", value_parser = flags::percent)]
+    threshold: f64,
+    /// The same for the 99th percentile [default: it is only shown]
+    #[arg(long, value_name = "PERCENT", value_parser = flags::percent)]
+    tail_threshold: Option<f64>,
+    /// Draw both on one web page
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct ReportFlags {
+    /// Results from --json or --save, and logs from `soak --log`
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    /// Draw them all on one web page
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+}
+
+pub fn compare(flags: CompareFlags, output: &Output) -> Result<(), Failure> {
+    let reports = read_and_draw(&[&flags.old, &flags.new], flags.report.as_deref())?;
+    let thresholds = Thresholds { typical: flags.threshold, tail: flags.tail_threshold };
+    let comparison = report::compare(&reports[0].1, &reports[1].1, thresholds)?;
+    output.json(&comparison)?;
+    for (age, (name, Report { context, .. })) in ["old", "new"].iter().zip(&reports) {
+        output.say(
+            Colour::Plain,
+            format_args!("{age}: {name}, from {}: {}", context.started, context.title()),
+        )?;
+    }
+    for difference in &comparison.differences {
+        output.say(Colour::Yellow, format_args!("note: {difference}"))?;
+    }
+    output.text("")?;
+    results::print_headings::<Change>(output)?;
+    for change in &comparison.changes {
+        results::print_row(
+            change,
+            if change.is_regression { Colour::Red } else { Colour::Plain },
+            output,
+        )?;
+    }
+    match &comparison.regressions[..] {
+        [] => output.say(Colour::Green, format_args!("No regression beyond {}%.", flags.threshold)),
+        [only] => Err(Failure::new(Severity::Transient, only)),
+        [first, rest @ ..] => {
+            Err(Failure::new(Severity::Transient, format_args!("{first}, and {} more", rest.len())))
+        }
+    }
+}
+
+pub fn report(flags: ReportFlags, output: &Output) -> Result<(), Failure> {
+    let files: Vec<_> = flags.files.iter().map(PathBuf::as_path).collect();
+    let reports = read_and_draw(&files, flags.report.as_deref())?;
+    match &reports[..] {
+        [(_, only)] => output.json(only)?,
+        _ => output.json(&serde_json::json!({"reports": reports.iter().map(|(_, report)| report).collect::<Vec<_>>()}))?,
+    }
+    for (index, (_, Report { context, results })) in reports.iter().enumerate() {
+        if index > 0 {
+            output.text("")?;
+        }
+        results::print_context(context, output)?;
+        match results {
+            Results::Latency { results } => print_table(results, output)?,
+            Results::Throughput { results } => print_table(results, output)?,
+            Results::Step { results } => print_table(results, output)?,
+            Results::Soak(result) => results::print_verdict(result, output)?,
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn read_and_draw(files: &[&Path], page: Option<&Path>) -> Result<Vec<(String, Report)>, Failure> {
+    page.map_or(Ok(()), |page| check_writable(page, files))?;
+    // Folders tell files apart only where their names do not.
+    let is_unique = |path: &Path| {
+        files.iter().filter(|other| other.file_name() == path.file_name()).count() == 1
+    };
+    let name = |path: &Path| {
+        path.file_name()
+            .filter(|_| is_unique(path))
+            .unwrap_or(path.as_os_str())
+            .display()
+            .to_string()
+    };
+    let reports = files
+        .iter()
+        .map(|path| Ok((name(path), Report::read(path)?)))
+        .collect::<Result<Vec<_>, Failure>>()?;
+    page.map_or(Ok(()), |page| results::write(page, &report::page(&reports)))?;
+    Ok(reports)
+}
+
+fn print_table<R: Row>(rows: &[R], output: &Output) -> Result<(), Failure> {
+    results::print_headings::<R>(output)?;
+    rows.iter().try_for_each(|row| results::print_row(row, Colour::Plain, output))
+}

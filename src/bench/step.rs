@@ -1,0 +1,172 @@
+//! `outrigger bench step`.
+
+use std::num::NonZeroU64;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{fs, panic, thread};
+
+use clap::{ArgAction, Args, value_parser};
+use outrigger_bench::report::{Report, Results};
+use outrigger_bench::{Machine, Step, StepPlan, Tensor, Timing};
+use outrigger_pserver::{ClientOptions, SERVICE};
+use outrigger_transport::{Address, Options};
+use serde_json::json;
+
+use crate::children::Children;
+use crate::failure::Failure;
+use crate::flags::{flag, path_flag};
+use crate::output::Output;
+use crate::results::{self, Keep};
+use crate::{flags, pserver, scratch};
+
+/// How often the waiting thread looks whether the trainers are done.
+const LOOK: Duration = Duration::from_millis(50);
+
+#[derive(Args)]
+pub struct Flags {
+    /// Push and pull a dense table of this many values, such as 1024 or 16M. A list times each in turn
+    /// [default, without --rows: 1K,1M]
+    #[arg(long, value_name = "VALUES", value_delimiter = ',', value_parser = flags::count, action = ArgAction::Set)]
+    dense: Vec<u64>,
+    /// Push and pull this many random rows of a sparse table. A list times each in turn
+    /// [default, without --dense: 10000]
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = flags::count, action = ArgAction::Set)]
+    rows: Vec<u64>,
+    /// The values in a row
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(u32).range(1..))]
+    width: u32,
+    /// The rows in the sparse table, which is filled first
+    #[arg(long, value_name = "N", default_value = "1000000", value_parser = flags::count)]
+    table_rows: u64,
+    /// How long to measure each, after a warm-up
+    #[arg(long, default_value = "2", value_parser = flags::seconds)]
+    seconds: Duration,
+    /// How many trainers to run, each a thread with its own connections
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=1024))]
+    num_trainers: u32,
+    /// How many pservers to start on this host, each with one shard
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=256))]
+    num_pservers: u16,
+    /// Use these shards instead. Start them on an empty --save_dir; they exit after one measurement
+    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = pserver::address)]
+    #[arg(action = ArgAction::Set, conflicts_with = "num_pservers")]
+    pservers: Vec<Address>,
+    /// Steps between checkpoints [default: as for train]
+    #[arg(long, value_name = "N")]
+    saving_period_by_batches: Option<NonZeroU64>,
+    /// Each trainer's memory for past pushes, from which a restarted pserver catches up
+    #[arg(long, value_name = "BYTES", default_value = "1GiB", value_parser = flags::bytes)]
+    replay_memory: u64,
+    #[command(flatten)]
+    keep: Keep,
+    #[command(flatten)]
+    connection: flags::Connection,
+}
+
+pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
+    flags.keep.check(None)?;
+    let (tensors, mut options) = (flags.tensors()?, flags.connection.options(SERVICE)?);
+    let (peer, shards) = match flags.pservers.len() {
+        0 => ("pservers on this host".into(), flags.num_pservers.into()),
+        shards => (flags::list(&flags.pservers), shards),
+    };
+    let settings = json!({
+        "seconds": flags.seconds.as_secs_f64(),
+        "trainers": flags.num_trainers,
+        "shards": shards,
+        "replay_memory": flags.replay_memory,
+    });
+    let measures = "a whole step of push, SGD and pull, with a checkpoint every K";
+    let context = results::context(measures, peer, settings, &flags.connection, Vec::new());
+    scratch::with_children("step", |children, folder| {
+        if flags.pservers.is_empty() {
+            options.secret = children.secret();
+        }
+        let results = results::sweep(
+            &context,
+            tensors,
+            |tensor| flags.measure(tensor, &options, children, folder),
+            output,
+        )?;
+        flags.keep.write(Report { context, results: Results::Step { results } }, output)
+    })
+}
+
+impl Flags {
+    fn tensors(&self) -> Result<Vec<Tensor>, Failure> {
+        let Self { width, table_rows, .. } = *self;
+        let (dense, rows) = match (&self.dense[..], &self.rows[..]) {
+            ([], []) => (&[1 << 10, 1 << 20][..], &[table_rows.min(10_000)][..]),
+            given => given,
+        };
+        let dense = dense.iter().map(|&dense| Tensor::Dense { dense });
+        let tensors: Vec<_> = dense
+            .chain(rows.iter().map(|&rows| Tensor::Sparse { rows, width, table_rows }))
+            .collect();
+        if !self.pservers.is_empty() && tensors.len() > 1 {
+            return Err(Failure::usage(
+                "pservers serve one job; with --pservers, give one --dense or one --rows",
+            ));
+        }
+        let memory = Machine::here().memory_bytes;
+        for tensor in &tensors {
+            // A trainer holds a gradient and the weights. A shard holds each trainer's push, the table, and
+            // at worst a copy for its checkpoint.
+            let steps = tensor.step_bytes().saturating_mul(self.num_trainers.into());
+            let shards = steps.saturating_add(tensor.table_bytes().saturating_mul(2));
+            let needed = steps.saturating_mul(2).saturating_add(if self.pservers.is_empty() {
+                shards
+            } else {
+                0
+            });
+            if (1..needed).contains(&memory) {
+                return Err(Failure::usage(format_args!(
+                    "{tensor} needs {needed} bytes, and this host has {memory}; ask for less"
+                )));
+            }
+        }
+        Ok(tensors)
+    }
+
+    fn measure(
+        &self,
+        tensor: Tensor,
+        options: &Options,
+        children: &mut Children,
+        folder: &Path,
+    ) -> Result<Step, Failure> {
+        let (mut shards, mut started, folder) =
+            (self.pservers.clone(), Vec::new(), folder.join("job"));
+        for index in (0..self.num_pservers).filter(|_| self.pservers.is_empty()) {
+            let mut arguments = vec![
+                "pserver".into(),
+                flag("port", 0),
+                flag("host", options.transport.local_host()?),
+                path_flag("save_dir", &folder.join(index.to_string())),
+            ];
+            arguments.extend(self.connection.for_child());
+            started.push(children.spawn(&format!("pserver {index}"), arguments)?);
+        }
+        for &pserver in &started {
+            shards.push(children.address_of(pserver)?);
+        }
+        let mut cluster = ClientOptions::new(shards, 0);
+        cluster.replay_memory = self.replay_memory;
+        let mut plan = StepPlan::new(tensor);
+        (plan.trainers, plan.period) =
+            (self.num_trainers, self.saving_period_by_batches.map(u64::from));
+
+        // On a thread that can be left behind, so that a signal or a pserver's death ends the wait.
+        let (options, timing) = (options.clone(), Timing::new(self.seconds));
+        let trainers =
+            thread::Builder::new().spawn(move || plan.measure(&cluster, timing, &options));
+        let trainers = trainers.map_err(Failure::cannot("start a thread"))?;
+        while !trainers.is_finished() {
+            children.poll(Instant::now() + LOOK)?;
+        }
+        let step = trainers.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
+        started.into_iter().try_for_each(|pserver| children.kill(pserver).map(drop))?;
+        let _ = fs::remove_dir_all(folder);
+        Ok(step)
+    }
+}

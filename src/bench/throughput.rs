@@ -1,0 +1,76 @@
+//! `outrigger bench throughput`.
+
+use clap::{ArgAction, Args, value_parser};
+use outrigger_bench::report::{Report, Results};
+use outrigger_bench::{Flow, Load, Machine, Timing};
+use outrigger_transport::Address;
+use serde_json::json;
+
+use super::latency::Sweep;
+use super::serve::{self, Reach};
+use crate::failure::Failure;
+use crate::flags;
+use crate::output::Output;
+use crate::results::{self, Keep};
+
+#[derive(Args)]
+pub struct Flags {
+    #[command(flatten)]
+    sweep: Sweep,
+    /// Which way the payload goes, as the clients see it
+    #[arg(long, value_name = "send|receive|both", default_value = "send")]
+    direction: Flow,
+    /// Each client's connections in each direction. Each has a thread
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u16).range(1..=Load::MAX_STREAMS as i64))]
+    streams: u16,
+    /// How many client processes to run on this host
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=256))]
+    clients: u16,
+    /// Let the `bench serve` on each of these hosts be a client, all at once
+    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = serve::address)]
+    #[arg(action = ArgAction::Set, requires = "peer", conflicts_with = "clients")]
+    hosts: Vec<Address>,
+    #[command(flatten)]
+    keep: Keep,
+    #[command(flatten)]
+    connection: flags::Connection,
+}
+
+pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
+    let Flags {
+        sweep: Sweep { peer, size, seconds },
+        direction,
+        streams,
+        clients,
+        mut hosts,
+        keep,
+        connection,
+    } = flags;
+    keep.check(None)?;
+    let (report, _) = Reach::with(&connection, peer.is_some(), size.largest(), |reach| {
+        let (streams, clients) = (usize::from(streams), usize::from(clients).max(hosts.len()));
+        let connections = streams * clients * if direction == Flow::Both { 2 } else { 1 };
+        let peer = reach
+            .peer_or_start(peer.as_ref(), connections.min(Machine::here().cores).clamp(1, 256))?;
+        while clients > 1 && hosts.len() < clients {
+            hosts.push(reach.peer_or_start(None, 1)?);
+        }
+        let mut load =
+            Load::connect(&peer, &hosts, streams, direction, &reach.options, &reach.stopper)?;
+        load.check_size(size.largest())?;
+
+        let measures = "payload that the receivers confirmed";
+        let settings = json!({"seconds": seconds.as_secs_f64(), "direction": direction, "streams": streams, "clients": clients});
+        let context =
+            results::context(measures, peer.to_string(), settings, &connection, load.far_ends());
+        let results = results::sweep(
+            &context,
+            size,
+            |size| Ok(load.measure(size, Timing::new(seconds))?),
+            output,
+        )?;
+        Ok(Report { context, results: Results::Throughput { results } })
+    })?;
+    keep.write(report, output)
+}

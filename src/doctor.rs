@@ -1,0 +1,105 @@
+//! `outrigger doctor`.
+
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+
+use clap::{ArgAction, Args};
+use outrigger_bench::Machine;
+use outrigger_bench::doctor::{self, Finding, Level};
+use outrigger_pserver::SERVICE;
+use outrigger_transport::{Address, Severity};
+use serde::Serialize;
+
+use crate::failure::Failure;
+use crate::output::{Colour, Output};
+use crate::{flags, pserver};
+
+#[derive(Args)]
+#[command(mut_arg("reconnect_timeout", |flag| flag.default_value("5").help("How long each stage of a path may take")))]
+pub struct Flags {
+    /// Also check the path to each of these running pservers. Their job is not disturbed
+    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = pserver::address)]
+    #[arg(action = ArgAction::Set)]
+    pservers: Vec<Address>,
+    /// The shards of each pserver, on consecutive ports
+    #[arg(long, value_name = "N", default_value = "1")]
+    ports_num: NonZeroU16,
+    /// Where the job would save
+    #[arg(long, value_name = "DIR", default_value = ".")]
+    save_dir: PathBuf,
+    /// Where a pserver on this host would listen
+    #[arg(long, default_value_t = pserver::DEFAULT_PORT)]
+    port: u16,
+    #[command(flatten)]
+    connection: flags::Connection,
+}
+
+#[derive(Serialize)]
+struct Placed<'a> {
+    /// `None` for this host.
+    pserver: Option<String>,
+    #[serde(flatten)]
+    finding: &'a Finding,
+}
+
+pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
+    let shards = flags.pservers.iter().map(|first| first.consecutive(flags.ports_num.get().into()));
+    let shards = shards.collect::<Result<Vec<_>, _>>();
+    let shards = shards
+        .map_err(|_| Failure::usage("--ports_num reaches past port 65535; check --pservers"))?
+        .concat();
+    let (machine, transport) = (Machine::here(), flags.connection.rdma_tcp);
+    let mut places = vec![(None, doctor::host(transport, flags.port, &flags.save_dir))];
+    print(&format!("This host, for {transport}: {machine}"), &places[0].1, output)?;
+
+    // A transport that does not open is a finding above.
+    if !shards.is_empty() && transport.open().is_ok() {
+        let paths = doctor::paths(&shards, &flags.connection.options(SERVICE)?)?;
+        for (shard, findings) in shards.iter().zip(paths) {
+            print(&format!("The path to {shard}"), &findings, output)?;
+            places.push((Some(shard.to_string()), findings));
+        }
+    } else if !shards.is_empty() {
+        tracing::warn!("skipped the paths to the pservers, since {transport} does not work here");
+    }
+
+    let findings = places.iter().flat_map(|(pserver, findings)| {
+        findings.iter().map(|finding| Placed { pserver: pserver.clone(), finding })
+    });
+    let findings: Vec<_> = findings.collect();
+    let at = |level| findings.iter().filter(move |placed| placed.finding.level == level);
+    let (failures, warnings) = (at(Level::Failure).count(), at(Level::Warning).count());
+    output.json(&serde_json::json!({
+        "transport": transport.to_string(),
+        "machine": machine,
+        "failures": failures,
+        "warnings": warnings,
+        "findings": findings,
+    }))?;
+    output.text(format_args!("Failures: {failures}. Warnings: {warnings}."))?;
+    let Some(Placed { pserver, finding: Finding { check, text, remedy, .. } }) =
+        at(Level::Failure).next()
+    else {
+        return Ok(());
+    };
+    let (place, remedy) =
+        (pserver.as_deref().unwrap_or("this host"), remedy.as_deref().unwrap_or_default());
+    Err(Failure::new(Severity::Transient, format_args!("{place}, {check}: {text}; {remedy}")))
+}
+
+fn print(title: &str, findings: &[Finding], output: &Output) -> Result<(), Failure> {
+    output.say(Colour::Bold, title)?;
+    for Finding { level, check, text, remedy, .. } in findings {
+        let (word, colour) = match level {
+            Level::Ok => ("ok", Colour::Plain),
+            Level::Note => ("note", Colour::Plain),
+            Level::Warning => ("WARNING", Colour::Yellow),
+            Level::Failure => ("FAILURE", Colour::Red),
+        };
+        output.say(colour, format_args!("  {word:<9}{check:<20}{text}"))?;
+        if let Some(remedy) = remedy {
+            output.say(Colour::Dim, format_args!("{:31}→ {remedy}", ""))?;
+        }
+    }
+    output.text("")
+}

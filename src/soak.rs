@@ -1,0 +1,146 @@
+//! `outrigger soak`.
+
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction, Args};
+use outrigger_bench::report::{Context, Report, Results, headline};
+use outrigger_bench::soak::{EventKind, Health, Interval, Log, Soak, SoakPlan};
+use outrigger_transport::{Address, Severity};
+use serde_json::json;
+
+use crate::bench::serve::{self, Reach};
+use crate::failure::Failure;
+use crate::flags;
+use crate::output::{Colour, Output};
+use crate::results::{self, Keep};
+
+const LINES_PER_HEADING: usize = 40;
+const PRINTED_EVENTS: usize = 8;
+
+#[derive(Args)]
+pub struct Flags {
+    /// Where `bench serve` listens [default: a server process that this command starts]
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = serve::address)]
+    peer: Option<Address>,
+    /// Test every pair of these hosts, each of which runs `bench serve`
+    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = serve::address)]
+    #[arg(action = ArgAction::Set, conflicts_with = "peer")]
+    hosts: Vec<Address>,
+    /// How long to send. Ctrl-C ends it early, with a report
+    #[arg(long, default_value = "60", value_parser = flags::seconds)]
+    seconds: Duration,
+    /// The time between two lines [default: 1 up to two minutes, 10 up to an hour, then 60]
+    #[arg(long, value_name = "SECONDS", value_parser = flags::seconds)]
+    interval: Option<Duration>,
+    /// The largest message. Sizes are mixed, from 0 up
+    #[arg(long, value_name = "BYTES", default_value = "4MiB", value_parser = flags::bytes)]
+    size: u64,
+    /// The most bytes a second on each link, each way, such as 100MB [default: no limit]
+    #[arg(long, value_name = "BYTES", value_parser = flags::bandwidth)]
+    bandwidth: Option<NonZeroU64>,
+    /// A longer wait for an echo counts as a stall
+    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = flags::seconds)]
+    stall: Duration,
+    /// A link that loses more of its packets is degraded
+    #[arg(long, value_name = "PERCENT", default_value = "0.1", value_parser = flags::percent)]
+    max_loss: f64,
+    /// Exit 1 for a degraded link too: one with lost packets or stalls, or a slow one
+    #[arg(long)]
+    strict: bool,
+    #[command(flatten)]
+    keep: Keep,
+    /// Write each interval to this new file at once. `bench report` judges it, also after a kill
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    #[command(flatten)]
+    connection: flags::Connection,
+}
+
+pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
+    flags.keep.check(flags.log.as_deref())?;
+    let meets_others = flags.peer.is_some() || !flags.hosts.is_empty();
+    let ((context, result), interrupt) =
+        Reach::with(&flags.connection, meets_others, flags.size, |reach| {
+            let log = flags.log.as_deref().map(Log::create).transpose()?;
+            let (mut soak, context) = flags.start(reach)?;
+            log.map_or(Ok(()), |log| soak.log_to(log, &context))?;
+            results::print_context(&context, output)?;
+            for line in 0.. {
+                let Some(interval) = soak.next_interval()? else { break };
+                if line % LINES_PER_HEADING == 0 {
+                    results::print_headings::<Interval>(output)?;
+                }
+                print_interval(&interval, output)?;
+            }
+            Ok((context, soak.finish()))
+        })?;
+
+    let (verdict, [sentence, _]) = (result.verdict, headline(&result));
+    let printed = output.text("").and_then(|()| results::print_verdict(&result, output));
+    flags
+        .keep
+        .write(Report { context, results: Results::Soak(Box::new(result)) }, output)
+        .and(printed)?;
+    if verdict > if flags.strict { Health::Clean } else { Health::Degraded } {
+        return Err(Failure::new(Severity::Transient, sentence));
+    }
+    interrupt.check()
+}
+
+impl Flags {
+    fn start(&self, reach: &mut Reach<'_>) -> Result<(Soak, Context), Failure> {
+        let mut plan = SoakPlan::new(self.seconds);
+        plan.interval = self.interval.unwrap_or(plan.interval);
+        plan.max_loss = self.max_loss / 100.0;
+        plan.traffic.size = self.size;
+        plan.traffic.bandwidth = self.bandwidth.map(u64::from);
+        plan.traffic.stall = self.stall;
+        let (soak, peer) = if self.hosts.is_empty() {
+            let peer = reach.peer_or_start(self.peer.as_ref(), 1)?;
+            (Soak::to_peer(&peer, plan, &reach.options, &reach.stopper)?, peer.to_string())
+        } else {
+            (
+                Soak::among(&self.hosts, plan, &reach.options, &reach.stopper)?,
+                flags::list(&self.hosts),
+            )
+        };
+        let settings = json!({
+            "seconds": self.seconds.as_secs_f64(),
+            "size": self.size,
+            "bandwidth": self.bandwidth,
+            "stall": self.stall.as_secs_f64(),
+            "max_loss": self.max_loss,
+        });
+        let measures = "checked messages of mixed sizes, and their round trip under load";
+        let context =
+            results::context(measures, peer, settings, &self.connection, soak.far_ends().into());
+        Ok((soak, context))
+    }
+}
+
+fn print_interval(interval: &Interval, output: &Output) -> Result<(), Failure> {
+    for event in interval.events.iter().take(PRINTED_EVENTS) {
+        let line =
+            format!("at {:.2} s, {} to {}: {}", event.seconds, event.from, event.to, event.text);
+        if event.kind == EventKind::Recovery {
+            tracing::info!("{line}")
+        } else {
+            tracing::warn!("{line}")
+        }
+    }
+    if interval.events.len() > PRINTED_EVENTS {
+        tracing::warn!(
+            "and {} more events, which --log and --report keep",
+            interval.events.len() - PRINTED_EVENTS
+        );
+    }
+    let counts = interval.counts;
+    let colour = match (counts.wrong | counts.crc_errors | counts.lost_connections, counts.stalls) {
+        (0, 0) => Colour::Plain,
+        (0, _) => Colour::Yellow,
+        _ => Colour::Red,
+    };
+    results::print_row(interval, colour, output)
+}

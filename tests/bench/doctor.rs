@@ -1,0 +1,66 @@
+//! The doctor names the first stage that fails, with a remedy.
+
+use std::net::{SocketAddr, TcpListener};
+use std::process::{Command, Stdio};
+
+use outrigger_bench::proxy::{Direction, Harm};
+use serde_json::Value;
+
+use crate::watched::{outrigger, run};
+use crate::{proxy_before, result_with_status, serve};
+
+/// The checks that passed on the way to `pserver`, and the one that failed, with its text and remedy.
+fn path(report: &Value, pserver: SocketAddr) -> (usize, String) {
+    let findings = report["findings"].as_array().unwrap().iter();
+    let (passed, failed): (Vec<_>, Vec<_>) = findings
+        .filter(|it| it["pserver"] == pserver.to_string())
+        .partition(|it| it["level"] == "ok");
+    let words =
+        |it: &&Value| ["check", "text", "remedy"].map(|key| it[key].as_str().unwrap()).join(": ");
+    (passed.len(), failed.iter().map(words).collect())
+}
+
+#[test]
+fn each_broken_path_fails_at_its_own_stage() {
+    let folder = tempfile::tempdir().unwrap();
+    let pserver = |flags: &str| serve(outrigger(&format!("pserver {flags}")).current_dir(&folder));
+    let (_healthy, healthy) = pserver("--save_dir one");
+    let (_foreign, foreign) = pserver("--save_dir two --job_name other");
+    let mute = TcpListener::bind("127.0.0.1:0").unwrap();
+    let narrow = proxy_before(healthy);
+    let _cut = narrow.inject(Harm::Cut { direction: Direction::ToServer, after: 100_000 });
+    // The port of a connection's own end is ours, and nothing listens on it.
+    let connection = std::net::TcpStream::connect(mute.local_addr().unwrap()).unwrap();
+
+    let cases = [
+        (healthy, 5, "", ""),
+        (connection.local_addr().unwrap(), 1, "connection: ", "nothing listens there"),
+        (mute.local_addr().unwrap(), 2, "handshake: ", "no pserver answers"),
+        (foreign, 2, "handshake: ", r#"job "other""#),
+        (narrow.address(), 4, "large message: ", "MTU"),
+    ];
+    let pservers = cases.map(|(address, ..)| address.to_string()).join(",");
+    let ending =
+        run(outrigger(&format!("doctor --pservers {pservers} --json")).current_dir(&folder));
+    let report = result_with_status(&ending, 1);
+    for (address, passed, check, words) in cases {
+        let (found, failure) = path(&report, address);
+        assert!(
+            found == passed && failure.starts_with(check) && failure.contains(words),
+            "{found} {failure}"
+        );
+    }
+    assert_eq!(report["failures"], 4);
+}
+
+#[test]
+fn a_low_file_limit_and_a_folder_that_cannot_be_written_are_failures_with_remedies() {
+    let mut command = Command::new("sh");
+    command.args(["-c", r#"ulimit -n 64 && exec "$0" doctor --save_dir /proc/job --json"#]);
+    command.arg(env!("CARGO_BIN_EXE_outrigger")).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let report = result_with_status(&run(&mut command), 1);
+    let findings = report["findings"].as_array().unwrap();
+    let failed = findings.iter().filter(|it| it["level"] == "failure").map(|it| &it["check"]);
+    assert_eq!(failed.collect::<Vec<_>>(), ["open files", "directory"]);
+    assert!(findings.iter().all(|it| (it["level"] == "ok") == it["remedy"].is_null()), "{report}");
+}
