@@ -97,6 +97,7 @@ impl World {
         if self.strike(fault).is_some() {
             self.log(format_args!("that was {fault:?}"));
             self.plan.left -= 1;
+            self.last_fault = self.now;
             self.plan.fired.push(fault);
         }
     }

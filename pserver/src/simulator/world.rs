@@ -20,7 +20,7 @@ use crate::{Error, SERVICE, Severity};
 pub const SILENCE: Duration = Duration::from_secs(3);
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(120);
 const LONGEST_RESTART: Duration = Duration::from_secs(2);
-/// A job that is not over after this long, or this many events, never will be.
+/// A job that is not over this long after its last fault, or after this many events, never will be.
 pub const LONGEST_RUN: Duration = Duration::from_secs(600);
 const MOST_EVENTS: u64 = 2_000_000;
 
@@ -57,6 +57,7 @@ pub struct World {
     pub chance: Chance,
     pub now: Instant,
     start: Instant,
+    pub last_fault: Instant,
     pub network: Network,
     pub machines: Vec<Machine>,
     /// Each rank's result, once it has recorded one.
@@ -154,6 +155,7 @@ impl World {
             setup,
             now,
             start: now,
+            last_fault: now,
             network: Network::new(
                 now,
                 Chance::new(chance.word()),
@@ -195,7 +197,7 @@ impl World {
         let mut due = Vec::new();
         while !self.processes.is_empty() || !self.starts.is_empty() {
             assert!(
-                self.now - self.start < LONGEST_RUN && self.events < MOST_EVENTS,
+                self.now - self.last_fault < LONGEST_RUN && self.events < MOST_EVENTS,
                 "the job hangs"
             );
             self.events += 1;
