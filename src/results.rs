@@ -1,12 +1,14 @@
 //! How a measurement is shown and kept: its context, its table, and the files that were asked for.
 
 use std::fs::{self, OpenOptions};
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use outrigger_bench::Machine;
-use outrigger_bench::report::{self, Context, Report, Row, headline};
+use outrigger_bench::report::{self, Context, Report, Results, Row, headline};
 use outrigger_bench::soak::{Health, LinkResult, SoakResult};
+use outrigger_transport::Severity;
 use serde_json::Value;
 
 use crate::failure::Failure;
@@ -15,6 +17,8 @@ use crate::{flags, logging};
 
 /// With more links than this, only the worst are listed.
 const PRINTED_LINKS: usize = 20;
+const RESULT_START: &str = "{\n  \"measures\"";
+pub const PAGE_START: &str = "<!DOCTYPE html>";
 
 #[derive(Args)]
 #[command(next_help_heading = "Output")]
@@ -29,13 +33,41 @@ pub struct Keep {
 
 impl Keep {
     /// Before a run, so that a wrong path does not cost the result.
-    pub fn check(&self, other: Option<&Path>) -> Result<(), Failure> {
-        let paths: Vec<_> =
-            [self.save.as_deref(), self.report.as_deref(), other].into_iter().flatten().collect();
-        for (index, path) in paths.iter().enumerate() {
-            check_writable(path, &paths[..index])?;
+    pub fn check(&self, log: Option<&Path>) -> Result<(), Failure> {
+        let mut named = Vec::new();
+        for (path, start) in
+            [(log, ""), (self.save.as_deref(), RESULT_START), (self.report.as_deref(), PAGE_START)]
+        {
+            if let Some(path) = path {
+                check_writable(path, start, &named)?;
+                named.push(path);
+            }
         }
         Ok(())
+    }
+
+    /// Measures each case in turn, and prints its row at once. A failure keeps the rows before it.
+    pub fn sweep<C, R: Row>(
+        &self,
+        context: Context,
+        cases: impl IntoIterator<Item = C>,
+        mut measure: impl FnMut(C) -> Result<R, Failure>,
+        results: fn(Vec<R>) -> Results,
+        output: &Output,
+    ) -> Result<(), Failure> {
+        let mut rows = Vec::new();
+        let swept = cases.into_iter().try_for_each(|case| {
+            rows.push(measure(case)?);
+            if rows.len() == 1 {
+                print_context(&context, output)?;
+                print_headings::<R>(output)?;
+            }
+            print_row(&rows[rows.len() - 1], Colour::Plain, output)
+        });
+        if rows.is_empty() {
+            return swept;
+        }
+        swept.and(self.write(Report { context, results: results(rows) }, output))
     }
 
     /// Tries each form, also after one has failed.
@@ -51,8 +83,9 @@ impl Keep {
     }
 }
 
-/// It leaves the file as it is. `others` are in use for something else.
-pub fn check_writable(path: &Path, others: &[&Path]) -> Result<(), Failure> {
+/// It leaves the file as it is. An existing one may be replaced only if it has this `start`, and
+/// `others` are in use for something else.
+pub fn check_writable(path: &Path, start: &str, others: &[&Path]) -> Result<(), Failure> {
     let place = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
     if others.iter().any(|other| place(other) == place(path)) {
         return Err(Failure::usage(format_args!(
@@ -63,12 +96,18 @@ pub fn check_writable(path: &Path, others: &[&Path]) -> Result<(), Failure> {
     let trial = match fs::metadata(path) {
         // Opening a pipe would wait for its reader, and closing it would end that.
         Ok(found) if !found.is_file() && !found.is_dir() => return Ok(()),
-        Ok(_) => OpenOptions::new().append(true).open(path),
+        Ok(_) => OpenOptions::new().read(true).append(true).open(path),
         Err(_) => tempfile::tempfile_in(folder.unwrap_or(Path::new("."))),
     };
-    trial.map(drop).map_err(|cause| {
-        Failure::usage(format_args!("cannot write {path:?}: {}; choose another file", cause.kind()))
-    })
+    let mut found = Vec::new();
+    let problem = match trial.and_then(|file| file.take(start.len() as u64).read_to_end(&mut found))
+    {
+        Ok(_) if found.is_empty() || found == start.as_bytes() => return Ok(()),
+        Ok(_) => "it holds something else".into(),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => "its folder is missing".into(),
+        Err(cause) => cause.kind().to_string(),
+    };
+    Err(Failure::usage(format_args!("cannot write {path:?}: {problem}; choose another file")))
 }
 
 pub fn write(path: &Path, text: &str) -> Result<(), Failure> {
@@ -121,26 +160,6 @@ fn line<R: Row>(cells: impl IntoIterator<Item = String>) -> String {
     cells.join("  ").trim_end().into()
 }
 
-/// Measures each case in turn, and prints its row as soon as it has one.
-pub fn sweep<C, R: Row>(
-    context: &Context,
-    cases: impl IntoIterator<Item = C>,
-    mut measure: impl FnMut(C) -> Result<R, Failure>,
-    output: &Output,
-) -> Result<Vec<R>, Failure> {
-    let mut rows = Vec::new();
-    for case in cases {
-        let row = measure(case)?;
-        if rows.is_empty() {
-            print_context(context, output)?;
-            print_headings::<R>(output)?;
-        }
-        print_row(&row, Colour::Plain, output)?;
-        rows.push(row);
-    }
-    Ok(rows)
-}
-
 /// A soak's links, its totals, and where to look.
 pub fn print_verdict(result: &SoakResult, output: &Output) -> Result<(), Failure> {
     let colour = |health| match health {
@@ -172,4 +191,14 @@ pub fn print_verdict(result: &SoakResult, output: &Output) -> Result<(), Failure
         output.say(Colour::Plain, format_args!("  {}: {}", suspect.place(), suspect.evidence))?;
     }
     Ok(())
+}
+
+/// Fails if a soak's verdict is worse than `tolerated`.
+pub fn judge(result: &SoakResult, tolerated: Health) -> Result<(), Failure> {
+    let [verdict, _] = headline(result);
+    if result.verdict > tolerated {
+        Err(Failure::new(Severity::Transient, verdict))
+    } else {
+        Ok(())
+    }
 }

@@ -1,10 +1,10 @@
-//! Turns SIGINT and SIGTERM into a clean stop. A second signal ends the process at once.
+//! Turns SIGINT, SIGTERM and SIGHUP into a clean stop. A second signal ends the process at once.
 
 use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
-use std::thread;
+use std::{fs, thread};
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::failure::Failure;
@@ -20,8 +20,8 @@ impl Interrupt {
 
     /// The same, and tells `stop` which signal it was.
     pub fn catch_with(stop: impl FnOnce(c_int) + Send + 'static) -> Result<Self, Failure> {
-        let mut signals =
-            Signals::new([SIGINT, SIGTERM]).map_err(Failure::cannot("catch signals"))?;
+        let wanted = [SIGINT, SIGTERM].into_iter().chain((!is_ignored(SIGHUP)).then_some(SIGHUP));
+        let mut signals = Signals::new(wanted).map_err(Failure::cannot("catch signals"))?;
         let caught = Arc::new(OnceLock::new());
         let interrupt = Self(caught.clone());
         let watch = move || {
@@ -30,7 +30,8 @@ impl Interrupt {
                 caught.get_or_init(|| first);
                 stop(first);
             }
-            if let Some(second) = signals.next() {
+            // One hang-up can come from both the kernel and the shell.
+            if let Some(second) = signals.find(|&signal| signal != SIGHUP) {
                 signal_hook::low_level::exit(128 + second);
             }
         };
@@ -43,4 +44,12 @@ impl Interrupt {
     pub fn check(&self) -> Result<(), Failure> {
         self.0.get().map_or(Ok(()), |&signal| Err(Failure::signal(signal)))
     }
+}
+
+/// As `nohup` leaves SIGHUP.
+fn is_ignored(signal: c_int) -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+        .is_none_or(|mask| mask >> (signal - 1) & 1 == 1)
 }

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
-use outrigger_bench::report::{Context, Report, Results, headline};
+use outrigger_bench::report::{Context, Report, Results};
 use outrigger_bench::soak::{EventKind, Health, Interval, Log, Soak, SoakPlan};
-use outrigger_transport::{Address, Severity};
+use outrigger_transport::Address;
 use serde_json::json;
 
 use crate::bench::serve::{self, Reach};
@@ -34,9 +34,9 @@ pub struct Flags {
     /// The time between two lines [default: 1 up to two minutes, 10 up to an hour, then 60]
     #[arg(long, value_name = "SECONDS", value_parser = flags::seconds)]
     interval: Option<Duration>,
-    /// The largest message. Sizes are mixed, from 0 up
-    #[arg(long, value_name = "BYTES", default_value = "4MiB", value_parser = flags::bytes)]
-    size: u64,
+    /// The largest message. Sizes are mixed, from 0 up [default: 4MiB, or a tenth of --bandwidth if less]
+    #[arg(long, value_name = "BYTES", value_parser = flags::bytes)]
+    size: Option<u64>,
     /// The most bytes a second on each link, each way, such as 100MB [default: no limit]
     #[arg(long, value_name = "BYTES", value_parser = flags::bandwidth)]
     bandwidth: Option<NonZeroU64>,
@@ -61,40 +61,46 @@ pub struct Flags {
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     flags.keep.check(flags.log.as_deref())?;
     let meets_others = flags.peer.is_some() || !flags.hosts.is_empty();
+    // A terminal that has gone must not cost the result.
+    let mut printed = Ok(());
     let ((context, result), interrupt) =
-        Reach::with(&flags.connection, meets_others, flags.size, |reach| {
+        Reach::with(&flags.connection, meets_others, flags.size(), |reach| {
             let log = flags.log.as_deref().map(Log::create).transpose()?;
             let (mut soak, context) = flags.start(reach)?;
             log.map_or(Ok(()), |log| soak.log_to(log, &context))?;
-            results::print_context(&context, output)?;
+            printed = results::print_context(&context, output);
             for line in 0.. {
                 let Some(interval) = soak.next_interval()? else { break };
-                if line % LINES_PER_HEADING == 0 {
-                    results::print_headings::<Interval>(output)?;
+                log_events(&interval);
+                if printed.is_ok() {
+                    printed = print_interval(&interval, line, output);
                 }
-                print_interval(&interval, output)?;
             }
             Ok((context, soak.finish()))
         })?;
 
-    let (verdict, [sentence, _]) = (result.verdict, headline(&result));
-    let printed = output.text("").and_then(|()| results::print_verdict(&result, output));
-    flags
-        .keep
-        .write(Report { context, results: Results::Soak(Box::new(result)) }, output)
-        .and(printed)?;
-    if verdict > if flags.strict { Health::Clean } else { Health::Degraded } {
-        return Err(Failure::new(Severity::Transient, sentence));
-    }
-    interrupt.check()
+    let judged =
+        results::judge(&result, if flags.strict { Health::Clean } else { Health::Degraded });
+    let printed = printed
+        .and_then(|()| output.text(""))
+        .and_then(|()| results::print_verdict(&result, output));
+    let kept =
+        flags.keep.write(Report { context, results: Results::Soak(Box::new(result)) }, output);
+    kept.and(judged).and(interrupt.check()).and(printed)
 }
 
 impl Flags {
+    /// A message that takes seconds at the allowed rate would leave the link idle meanwhile.
+    fn size(&self) -> u64 {
+        let fitting = self.bandwidth.map_or(u64::MAX, |bandwidth| bandwidth.get() / 10);
+        self.size.unwrap_or(fitting.min(SoakPlan::new(self.seconds).traffic.size))
+    }
+
     fn start(&self, reach: &mut Reach<'_>) -> Result<(Soak, Context), Failure> {
         let mut plan = SoakPlan::new(self.seconds);
         plan.interval = self.interval.unwrap_or(plan.interval);
         plan.max_loss = self.max_loss / 100.0;
-        plan.traffic.size = self.size;
+        plan.traffic.size = self.size();
         plan.traffic.bandwidth = self.bandwidth.map(u64::from);
         plan.traffic.stall = self.stall;
         let (soak, peer) = if self.hosts.is_empty() {
@@ -108,7 +114,7 @@ impl Flags {
         };
         let settings = json!({
             "seconds": self.seconds.as_secs_f64(),
-            "size": self.size,
+            "size": self.size(),
             "bandwidth": self.bandwidth,
             "stall": self.stall.as_secs_f64(),
             "max_loss": self.max_loss,
@@ -120,7 +126,7 @@ impl Flags {
     }
 }
 
-fn print_interval(interval: &Interval, output: &Output) -> Result<(), Failure> {
+fn log_events(interval: &Interval) {
     for event in interval.events.iter().take(PRINTED_EVENTS) {
         let line =
             format!("at {:.2} s, {} to {}: {}", event.seconds, event.from, event.to, event.text);
@@ -135,6 +141,12 @@ fn print_interval(interval: &Interval, output: &Output) -> Result<(), Failure> {
             "and {} more events, which --log and --report keep",
             interval.events.len() - PRINTED_EVENTS
         );
+    }
+}
+
+fn print_interval(interval: &Interval, line: usize, output: &Output) -> Result<(), Failure> {
+    if line.is_multiple_of(LINES_PER_HEADING) {
+        results::print_headings::<Interval>(output)?;
     }
     let counts = interval.counts;
     let colour = match (counts.wrong | counts.crc_errors | counts.lost_connections, counts.stalls) {

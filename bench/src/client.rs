@@ -167,7 +167,10 @@ impl Client {
         // While there is no connection the link keeps the deadline, and knows the cause.
         if let Some(outage) = self.line.link.outage() {
             if waited >= self.next_notice {
-                tracing::info!("waiting for {peer}, {waited:.0?} so far: {outage}");
+                let patience = self.patience;
+                tracing::info!(
+                    "waiting for {peer}, {waited:.0?} of {patience:.0?} (--reconnect_timeout): {outage}; is `outrigger bench serve` running there?"
+                );
                 self.next_notice = waited * 2;
             }
             return Ok(due.checked_add(self.next_notice));

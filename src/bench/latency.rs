@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::Args;
-use outrigger_bench::report::{Report, Results};
+use outrigger_bench::report::Results;
 use outrigger_bench::{Client, Timing};
 use outrigger_transport::Address;
 use serde_json::json;
@@ -45,7 +45,7 @@ pub struct Flags {
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let Flags { sweep: Sweep { peer, size, seconds }, rate, keep, connection } = flags;
     keep.check(None)?;
-    let (report, _) = Reach::with(&connection, peer.is_some(), size.largest(), |reach| {
+    Reach::with(&connection, peer.is_some(), size.largest(), |reach| {
         let peer = reach.peer_or_start(peer.as_ref(), 1)?;
         let mut client = Client::connect(&peer, &reach.options, &reach.stopper)?;
         client.check_size(size.largest())?;
@@ -72,8 +72,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
             }
             Ok(result)
         };
-        let results = results::sweep(&context, size, measure, output)?;
-        Ok(Report { context, results: Results::Latency { results } })
-    })?;
-    keep.write(report, output)
+        keep.sweep(context, size, measure, |results| Results::Latency { results }, output)
+    })
+    .map(drop)
 }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use outrigger_bench::report::{self, Change, Report, Results, Row, Thresholds};
+use outrigger_bench::soak::Health;
 use outrigger_transport::Severity;
 
 use crate::failure::Failure;
@@ -90,11 +91,14 @@ pub fn report(flags: ReportFlags, output: &Output) -> Result<(), Failure> {
             _ => {}
         }
     }
-    Ok(())
+    reports.iter().try_for_each(|(_, report)| match &report.results {
+        Results::Soak(result) => results::judge(result, Health::Degraded),
+        _ => Ok(()),
+    })
 }
 
 fn read_and_draw(files: &[&Path], page: Option<&Path>) -> Result<Vec<(String, Report)>, Failure> {
-    page.map_or(Ok(()), |page| check_writable(page, files))?;
+    page.map_or(Ok(()), |page| check_writable(page, results::PAGE_START, files))?;
     // Folders tell files apart only where their names do not.
     let is_unique = |path: &Path| {
         files.iter().filter(|other| other.file_name() == path.file_name()).count() == 1

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{fs, panic, thread};
 
 use clap::{ArgAction, Args, value_parser};
-use outrigger_bench::report::{Report, Results};
+use outrigger_bench::report::Results;
 use outrigger_bench::{Machine, Step, StepPlan, Tensor, Timing};
 use outrigger_pserver::{ClientOptions, SERVICE};
 use outrigger_transport::{Address, Options};
@@ -82,13 +82,8 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         if flags.pservers.is_empty() {
             options.secret = children.secret();
         }
-        let results = results::sweep(
-            &context,
-            tensors,
-            |tensor| flags.measure(tensor, &options, children, folder),
-            output,
-        )?;
-        flags.keep.write(Report { context, results: Results::Step { results } }, output)
+        let measure = |tensor| flags.measure(tensor, &options, children, folder);
+        flags.keep.sweep(context, tensors, measure, |results| Results::Step { results }, output)
     })
 }
 

@@ -1,7 +1,7 @@
 //! `outrigger bench throughput`.
 
 use clap::{ArgAction, Args, value_parser};
-use outrigger_bench::report::{Report, Results};
+use outrigger_bench::report::Results;
 use outrigger_bench::{Flow, Load, Machine, Timing};
 use outrigger_transport::Address;
 use serde_json::json;
@@ -48,7 +48,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         connection,
     } = flags;
     keep.check(None)?;
-    let (report, _) = Reach::with(&connection, peer.is_some(), size.largest(), |reach| {
+    Reach::with(&connection, peer.is_some(), size.largest(), |reach| {
         let (streams, clients) = (usize::from(streams), usize::from(clients).max(hosts.len()));
         let connections = streams * clients * if direction == Flow::Both { 2 } else { 1 };
         let peer = reach
@@ -64,13 +64,8 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         let settings = json!({"seconds": seconds.as_secs_f64(), "direction": direction, "streams": streams, "clients": clients});
         let context =
             results::context(measures, peer.to_string(), settings, &connection, load.far_ends());
-        let results = results::sweep(
-            &context,
-            size,
-            |size| Ok(load.measure(size, Timing::new(seconds))?),
-            output,
-        )?;
-        Ok(Report { context, results: Results::Throughput { results } })
-    })?;
-    keep.write(report, output)
+        let measure = |size| Ok(load.measure(size, Timing::new(seconds))?);
+        keep.sweep(context, size, measure, |results| Results::Throughput { results }, output)
+    })
+    .map(drop)
 }

@@ -43,7 +43,7 @@ pub fn bandwidth(text: &str) -> Result<NonZeroU64, &'static str> {
     let number = bytes(number).ok().filter(|_| !number.ends_with('b'));
     number
         .and_then(NonZeroU64::new)
-        .ok_or("give bytes a second, not bits, such as 125MB for 1 Gbit/s")
+        .ok_or("give a positive number of bytes a second, such as 125MB for 1 Gbit/s")
 }
 
 /// Messages a second.

@@ -74,12 +74,17 @@ fn each_size_gets_a_result_from_a_server_that_is_gone_afterwards() {
 }
 
 #[test]
-fn a_server_that_dies_fails_the_run_and_is_named() {
+fn a_server_that_dies_is_named_and_the_rows_before_are_kept() {
     for benchmark in ["latency", "throughput"] {
         let (server, address) = serve(&mut outrigger("bench serve"));
-        let client = in_mid_run(&format!("bench {benchmark} --peer {address}"));
+        let saved = tempfile::NamedTempFile::new().unwrap();
+        let client = in_mid_run(&format!(
+            "bench {benchmark} --peer {address} --save {}",
+            saved.path().display()
+        ));
         drop(server);
         client.end().assert_failed(1, &format!("lost the bench server at {address} in mid-run: "));
+        assert_eq!(serde_json::from_reader::<_, Value>(saved).unwrap()["results"][0]["size"], 64);
     }
 }
 

@@ -124,7 +124,6 @@ fn steps_run_on_several_trainers_and_shards_and_leave_nothing_behind() {
     assert_eq!([&dense["size"], &sparse["size"], &sparse["checkpoint_period"]], [4000, 600, 20]);
     for result in [dense, sparse] {
         assert!(0.0 < number(&result["p50_us"]), "{result}");
-        assert_eq!(result["samples"].as_u64().unwrap() % 3, 0, "{result}");
     }
     scratch.assert_clean();
 }

@@ -91,13 +91,51 @@ fn a_file_that_is_no_result_is_refused_with_its_line() {
     for (text, words) in [
         ("", r#""file", line 1: "#),
         ("{\n\"command\":\nlatency}", r#""file", line 3: "#),
+        (
+            "{\"command\": \"step\", \"results\": [],\n\"peer\": 2\n\n}",
+            r#""file", line 2: invalid type"#,
+        ),
+        (r#"{"findings": []}"#, "no result of `bench` or `soak`"),
         (r#"{"error":"no route","status":1}"#, "that run failed, and has no result: no route"),
-        (&format!(r#"{{"settings":{{"deep":{}"#, "[".repeat(100_000)), "recursion limit"),
+        (
+            &format!(
+                r#"{{"command":"step","results":[],"settings":{{"deep":{}"#,
+                "[".repeat(100_000)
+            ),
+            "recursion limit",
+        ),
     ] {
         folder.write("file", text);
         folder.run("bench report file").assert_failed(2, words);
     }
     folder.run("bench report file --report file").assert_failed(2, "named twice");
+}
+
+#[test]
+fn a_result_or_a_page_replaces_only_its_own_kind() {
+    let folder = Folder::new();
+    let measure =
+        |flags| folder.run(&format!("bench latency --size 1 --seconds 0.001 --json {flags}"));
+    for _ in 0..2 {
+        measure("--save saved --report page").json();
+    }
+    for flags in ["--save page", "--report saved"] {
+        measure(flags).assert_failed(2, "it holds something else");
+    }
+}
+
+#[test]
+fn a_failed_soak_and_unsent_messages_fail_whatever_they_are_compared_with() {
+    let folder = Folder::new();
+    let mut soak = folder.run("soak --seconds 0.05 --size 1K --json").json();
+    soak["verdict"] = "failed".into();
+    folder.write("soak", soak.to_string());
+    assert_eq!(folder.run("bench report soak").status, Some(1));
+    folder.run("bench compare soak soak").assert_failed(1, "and is failed");
+
+    folder.run("bench latency --size 1MiB --rate 1e9 --seconds 0.001 --json --save late").json();
+    assert!(folder.run("bench report late").stdout.contains(" unsent"));
+    folder.run("bench compare late late").assert_failed(1, "of 1 MiB were never sent");
 }
 
 #[test]

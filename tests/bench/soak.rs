@@ -221,3 +221,50 @@ fn every_pair_is_tested_and_a_host_that_dies_is_named_alone() {
         result["suspects"].as_array().unwrap().iter().filter(|it| it["health"] == "failed");
     assert_eq!(failed.map(|it| &it["hosts"]).collect::<Vec<_>>(), [&json!([names[2]])]);
 }
+
+#[test]
+fn a_soak_ends_when_its_last_interval_is_already_over() {
+    let command = "soak --seconds 0.1000001 --interval 0.1 --size 1K --json";
+    assert_eq!(run(&mut outrigger(command)).json()["ending"], "finished");
+}
+
+#[test]
+fn a_stdout_that_fails_does_not_cost_the_result() {
+    let saved = tempfile::NamedTempFile::new().unwrap();
+    let mut command =
+        outrigger(&format!("soak --seconds 0.1 --size 1K --save {}", saved.path().display()));
+    run(command.stdout(fs::File::create("/dev/full").unwrap())).assert_failed(1, "write to stdout");
+    assert_eq!(serde_json::from_reader::<_, Value>(saved).unwrap()["ending"], "finished");
+}
+
+#[test]
+fn a_link_that_comes_up_late_is_not_clean() {
+    let servers = [0, 1].map(|_| serve(&mut outrigger("bench serve")));
+    let proxy = proxy_before(servers[1].1);
+    let stall = proxy.inject(Harm::Stall);
+    let flags =
+        format!("--hosts {},{} --stall 0.2 --reconnect_timeout 3", servers[0].1, proxy.address());
+    let soak = Soak::start(&flags);
+    let log = soak.folder.path().join("log");
+    eventually("three intervals", || {
+        (fs::read_to_string(&log).ok()?.matches("interval").count() >= 3).then_some(())
+    });
+    drop(stall);
+    wait_for_line(&soak.process, "no connection for the first");
+    assert_eq!(soak.interrupt().1["links"][0]["health"], "degraded");
+}
+
+#[test]
+fn a_server_with_two_names_tests_the_links_of_both() {
+    let servers = [0, 1].map(|_| serve(&mut outrigger("bench serve")));
+    let [alias, slow] = servers.each_ref().map(|(_, address)| proxy_before(*address));
+    let _delay = slow.inject(Harm::Delay(std::time::Duration::from_millis(20)));
+    let (first, alias, slow) = (servers[0].1, alias.address(), slow.address());
+    let command = format!(
+        "soak --hosts {first},{slow},{alias} --seconds 0.3 --size 1K --bandwidth 20KB --json"
+    );
+    let result = run(&mut outrigger(&command)).json();
+    let last = &result["links"][5];
+    assert_eq!([&last["from"], &last["to"]], [&alias.to_string(), &slow.to_string()]);
+    assert!(number(&last["p50_us"]) >= 40_000.0, "{last}");
+}

@@ -135,9 +135,13 @@ fn directory(save_dir: &Path) -> Finding {
     };
     let free = disk.f_bavail.saturating_mul(disk.f_bsize as u64);
     let took = units::time(took.as_secs_f64() * 1e6);
+    let place = match folder == save_dir {
+        true => format!("{folder:?}"),
+        false => format!("{save_dir:?} is not there yet; {folder:?}"),
+    };
     Finding::ok(
         CHECK,
-        format!("{folder:?} has {} free, and synced 1 MiB in {took}", units::memory(free)),
+        format!("{place} has {} free, and synced 1 MiB in {took}", units::memory(free)),
     )
     .unless(
         disk.f_type as u64 == TMPFS,

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::{Report, Results, Row, plain};
+use crate::soak::Health;
 use crate::{Error, Percentiles, units};
 
 /// By how many percent a figure may be worse. Twice the time, or half the rate, is 100% worse.
@@ -81,15 +82,24 @@ pub fn compare(old: &Report, new: &Report, thresholds: Thresholds) -> Result<Com
         |change: &Change| format!("{} at {} is {}", change.figure, change.case, change.in_words());
     let mut regressions: Vec<_> =
         changes.iter().filter(|change| change.is_regression).map(describe).collect();
-    if let (Results::Soak(old), Results::Soak(new)) = (&old.results, &new.results)
-        && new.verdict > old.verdict
-    {
-        regressions.insert(
-            0,
-            format!("the verdict was {}, and is {}", old.verdict.name(), new.verdict.name()),
-        );
-    }
+    regressions.splice(..0, shortfall(&old.results, &new.results));
     Ok(Comparison { changes, differences: differences(old, new), regressions })
+}
+
+/// What makes the new result a failure, whatever its figures.
+fn shortfall(old: &Results, new: &Results) -> Option<String> {
+    match (old, new) {
+        (Results::Soak(old), Results::Soak(new))
+            if new.verdict > old.verdict.min(Health::Degraded) =>
+        {
+            Some(format!("the verdict was {}, and is {}", old.verdict.name(), new.verdict.name()))
+        }
+        (_, Results::Latency { results }) => {
+            let late = results.iter().find(|it| it.unsent > 0)?;
+            Some(format!("{} messages of {} were never sent", late.unsent, units::size(late.size)))
+        }
+        _ => None,
+    }
 }
 
 fn figures(results: &Results) -> Vec<((String, &'static str), f64)> {
@@ -137,6 +147,7 @@ impl Change {
             Some(-0.05..=0.05) => "the same".into(),
             Some(1e6..) => "far worse".into(),
             Some(worse @ 0.0..) => format!("{worse:.1}% worse"),
+            Some(worse @ ..-50.0) => format!("{:.1}× better", 100.0 / (100.0 + worse)),
             Some(worse) => format!("{:.1}% better", 1e4 / (100.0 + worse) - 100.0),
         }
     }

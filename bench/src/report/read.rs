@@ -4,6 +4,9 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
+use serde::Deserialize;
+use serde_json::from_slice;
+
 use super::{Report, Results};
 use crate::Error;
 use crate::soak::{Record, Replay};
@@ -30,17 +33,18 @@ impl Report {
         let mut file = open(path).map_err(unreadable)?;
         let mut line = Vec::new();
         read_line(&mut file, &mut line).map_err(unreadable)?;
-        let Ok(Record::Soak(context)) = serde_json::from_slice(&line) else {
+        let Ok(Record::Soak(context)) = from_slice(&line) else {
             file.take(MAX_BYTES + 1 - line.len() as u64)
                 .read_to_end(&mut line)
                 .map_err(unreadable)?;
             if line.len() as u64 > MAX_BYTES {
                 return Err(too_long(1));
             }
-            if let Ok(Failed { error }) = serde_json::from_slice(&line) {
+            if let Ok(Failed { error }) = from_slice(&line) {
                 return Err(invalid(1, &format!("that run failed, and has no result: {error}")));
             }
-            return serde_json::from_slice(&line).map_err(|error| malformed(0, error));
+            let parsed = parse(&line).map_err(|error| malformed(0, error))?;
+            return parsed.ok_or_else(|| invalid(1, "this is no result of `bench` or `soak`"));
         };
 
         let mut replay = Replay::default();
@@ -51,7 +55,7 @@ impl Report {
                 _ if line.trim_ascii().is_empty() => continue,
                 _ => {}
             }
-            match serde_json::from_slice(line.trim_ascii_end()) {
+            match from_slice(line.trim_ascii_end()) {
                 Ok(record) => replay.add(record).map_err(|problem| invalid(number, problem))?,
                 Err(_) if !line.ends_with(b"\n") => {
                     tracing::warn!("{path:?}, line {number}: cut short, and left out")
@@ -63,8 +67,30 @@ impl Report {
     }
 }
 
+/// Part by part, since serde loses track of lines inside a flattened or tagged value.
+fn parse(bytes: &[u8]) -> serde_json::Result<Option<Report>> {
+    #[derive(Deserialize)]
+    struct Kind {
+        command: Option<String>,
+    }
+    #[derive(Deserialize)]
+    struct Rows<T> {
+        results: Vec<T>,
+    }
+    let results = match from_slice::<Kind>(bytes)?.command.as_deref() {
+        Some("latency") => Results::Latency { results: from_slice::<Rows<_>>(bytes)?.results },
+        Some("throughput") => {
+            Results::Throughput { results: from_slice::<Rows<_>>(bytes)?.results }
+        }
+        Some("step") => Results::Step { results: from_slice::<Rows<_>>(bytes)?.results },
+        Some("soak") => Results::Soak(from_slice(bytes)?),
+        _ => return Ok(None),
+    };
+    Ok(Some(Report { context: from_slice(bytes)?, results }))
+}
+
 /// What `--json` prints in place of a result.
-#[derive(serde::Deserialize)]
+#[derive(Deserialize)]
 struct Failed {
     error: String,
 }

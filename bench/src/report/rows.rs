@@ -29,7 +29,10 @@ impl Row for Latency {
     fn cells(&self) -> Vec<String> {
         let start = [
             units::size(self.size),
-            self.times.samples.to_string(),
+            match self.unsent {
+                0 => self.times.samples.to_string(),
+                unsent => format!("{}, and {unsent} unsent", self.times.samples),
+            },
             units::time(self.times.min_us),
         ];
         start.into_iter().chain(tail(&self.times)).collect()
@@ -112,6 +115,7 @@ impl Row for Interval {
         ("max", 7),
         ("wrong", 0),
         ("CRC", 0),
+        ("lost", 0),
         ("reconnects", 0),
         ("stalls", 0),
         ("retrans", 0),
@@ -125,8 +129,14 @@ impl Row for Interval {
             (vec![units::clock(self.end), units::rate(self.bytes_per_second())], near.max(*far));
         cells.extend([self.p50_us, self.p99_us, self.max_us].map(time_if_any));
         cells.extend(
-            [counts.wrong, counts.crc_errors, counts.reconnects, counts.stalls]
-                .map(|count| count.to_string()),
+            [
+                counts.wrong,
+                counts.crc_errors,
+                counts.lost_connections,
+                counts.reconnects,
+                counts.stalls,
+            ]
+            .map(|count| count.to_string()),
         );
         cells.push(counts.retransmissions().map_or("-".into(), |count| count.to_string()));
         cells.extend([units::memory(usage.memory_bytes), usage.descriptors.to_string()]);

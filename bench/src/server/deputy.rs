@@ -11,14 +11,14 @@ use mio::Waker;
 use outrigger_transport::{ConnectionId, Options};
 
 use crate::protocol::Answer;
-use crate::soak::{Order, Probes, Sample};
+use crate::soak::{LEASE, Order, Probes, Sample};
 use crate::stopper::StopOnDrop;
 use crate::throughput::{Burst, Route, Streams};
 use crate::{Error, Stopper};
 
-/// A soak outlives its client's connection, which the network under test may break. It ends when
-/// the client has not asked for this long.
-const LEASE: Duration = Duration::from_secs(30);
+/// A soak outlives its client's connection, which the network under test may break. It pauses at the
+/// end of its lease, and keeps its counts for this long.
+const MEMORY: Duration = Duration::from_secs(3600);
 const MAX_SOAKS: usize = 16;
 /// Our client has reached the server already, so it is up.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -57,7 +57,14 @@ impl Deputies {
 
     /// The answer to a burst that has ended.
     pub fn poll(&mut self, now: Instant) -> Option<(ConnectionId, Answer)> {
-        self.soaks.retain(|_, soak| now - soak.asked_at < LEASE);
+        self.soaks.retain(|_, soak| match (&soak.probes, now - soak.asked_at) {
+            (_, unasked) if unasked < LEASE => true,
+            (Some(probes), unasked) if unasked < MEMORY => {
+                probes.pause();
+                true
+            }
+            _ => false,
+        });
         self.answers.try_recv().ok()
     }
 
@@ -90,6 +97,9 @@ impl Deputies {
 
     pub fn soak(&mut self, order: Order, now: Instant) -> Result<Vec<Sample>, Error> {
         self.check_size(order.traffic.size)?;
+        if self.soaks.len() >= MAX_SOAKS && !self.soaks.contains_key(&order.id) {
+            self.soaks.retain(|_, soak| now - soak.asked_at < LEASE);
+        }
         let running = self.soaks.values().filter(|soak| soak.probes.is_some()).count();
         let soak = match self.soaks.entry(order.id) {
             Entry::Occupied(soak) => soak.into_mut(),

@@ -1,5 +1,6 @@
 //! Explains the bad links by as few faults as it can: a host, a link, or the whole network.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
@@ -41,6 +42,21 @@ pub fn suspects(links: &[LinkResult]) -> Vec<Suspect> {
         pairs.entry(ends).or_default().push(link);
     }
     let mut suspects = Vec::new();
+    // A host that neither reports nor answers is down, and its links say nothing of their other ends.
+    let untested = links.iter().filter(|link| link.health == Health::Untested);
+    for host in untested.clone().map(|link| link.from.as_str()).collect::<BTreeSet<_>>() {
+        let mut own = pairs
+            .iter()
+            .filter(|(ends, _)| ends.contains(&host))
+            .flat_map(|(_, links)| links)
+            .peekable();
+        if own.peek().is_some() && own.all(|link| link.health == Health::Failed) {
+            suspects.push(accuse(
+                &[host],
+                pairs.extract_if(.., |ends, _| ends.contains(&host)).collect(),
+            ));
+        }
+    }
     for level in [Health::Failed, Health::Degraded] {
         let is_bad = |links: &[&LinkResult]| links.iter().any(|link| link.health == level);
         if pairs.len() > 1
@@ -59,7 +75,7 @@ pub fn suspects(links: &[LinkResult]) -> Vec<Suspect> {
     }
     let mut named: BTreeSet<_> =
         suspects.iter().filter(|it| it.hosts.len() == 1).map(|it| it.hosts[0].clone()).collect();
-    for link in links.iter().filter(|link| link.health == Health::Untested) {
+    for link in untested {
         if named.insert(link.from.clone()) {
             suspects.push(Suspect {
                 hosts: vec![link.from.clone()],
@@ -68,7 +84,7 @@ pub fn suspects(links: &[LinkResult]) -> Vec<Suspect> {
             });
         }
     }
-    suspects.sort_by_key(|suspect| std::cmp::Reverse(suspect.health));
+    suspects.sort_by_key(|suspect| Reverse(suspect.health));
     suspects
 }
 
@@ -86,7 +102,7 @@ fn worst_host<'a>(
         }
     }
     counts.retain(|_, (bad, all)| *bad >= 2 && 2 * *bad > *all);
-    let (&host, &(most, _)) = counts.iter().max_by_key(|(_, (bad, _))| *bad)?;
+    let (&host, &(most, _)) = counts.iter().max_by_key(|(_, (bad, all))| (*bad, Reverse(*all)))?;
     Some((host, counts.values().filter(|(bad, _)| *bad == most).count()))
 }
 
@@ -159,5 +175,11 @@ mod tests {
     fn a_host_that_is_down_is_named_once_and_one_that_only_we_miss_is_named_too() {
         assert_eq!(blame("abc", "ac bc", "", "c"), ["c failed"]);
         assert_eq!(blame("abc", "", "", "c"), ["c untested"]);
+    }
+
+    #[test]
+    fn hosts_that_are_down_put_no_blame_on_those_that_are_up() {
+        assert_eq!(blame("abc", "ab ac", "", "bc"), ["b failed", "c failed"]);
+        assert_eq!(blame("abcd", "ca cb da db", "", "ab"), ["a failed", "b failed"]);
     }
 }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{self as transport, Address, Options, Poller, Pool};
 
+use super::LEASE;
 use super::probes::Probes;
 use super::sample::{Order, Sample};
 use crate::line::{Line, News};
@@ -17,6 +18,9 @@ pub struct Host {
     place: Place,
     /// Whether its last samples have come.
     pub is_done: bool,
+    /// How long it has sent nothing because its lease had run out.
+    pub paused: Duration,
+    last_samples: Option<Instant>,
 }
 
 enum Place {
@@ -37,7 +41,7 @@ struct Remote {
 impl Host {
     pub fn here(order: Order, options: &Options) -> Result<Self, Error> {
         let place = Place::Here(Probes::start(&order, options)?);
-        Ok(Self { name: Machine::here().host, order, place, is_done: false })
+        Ok(Self::new(Machine::here().host, order, place))
     }
 
     /// `index` is its token in `poller`.
@@ -54,12 +58,11 @@ impl Host {
         let line = Line::new(address, &options, poller, index, Pool::new());
         let remote =
             Remote { line, machine: None, is_welcome: false, is_asked: false, refusal: None };
-        Self {
-            name: address.to_string(),
-            order,
-            place: Place::There(Box::new(remote)),
-            is_done: false,
-        }
+        Self::new(address.to_string(), order, Place::There(Box::new(remote)))
+    }
+
+    fn new(name: String, order: Order, place: Place) -> Self {
+        Self { name, order, place, is_done: false, paused: Duration::ZERO, last_samples: None }
     }
 
     pub fn peers(&self) -> impl Iterator<Item = String> {
@@ -134,6 +137,14 @@ impl Host {
                     (Answer::Failed(problem), true) => remote.refusal = Some(problem),
                     (Answer::Samples(samples), true) if samples.len() == self.order.peers.len() => {
                         remote.refusal = None;
+                        let earlier = self.last_samples.replace(now).unwrap_or(now);
+                        if let Some(pause) = (now - earlier).checked_sub(LEASE) {
+                            tracing::warn!(
+                                "{} sent nothing for {pause:.1?}, while it was not asked",
+                                self.name
+                            );
+                            self.paused += pause;
+                        }
                         return Ok(Some(self.accept(samples)));
                     }
                     _ => remote.line.reject(now),

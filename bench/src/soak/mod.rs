@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{self as transport, Address, Options, Poller};
 
+use crate::hash::hash;
 use crate::report::Context;
 use crate::{Client, Error, Machine, Stopper};
 pub use blame::Suspect;
@@ -43,6 +44,10 @@ const LATE: Duration = Duration::from_millis(500);
 /// How long the end waits for a host that can be asked, and for one that cannot.
 const LAST_WORDS: Duration = Duration::from_secs(60);
 const LAST_DIAL: Duration = Duration::from_secs(3);
+/// A server that has not been asked for this long sends nothing more, until it is asked again.
+pub(crate) const LEASE: Duration = Duration::from_secs(30);
+/// A host is untested if it paused for more than one part in this many.
+const MOST_PAUSED: u32 = 10;
 
 /// What to send, for how long, and how to judge it. Start from [`SoakPlan::new`].
 #[derive(Clone, Copy, Debug)]
@@ -137,7 +142,9 @@ impl Soak {
         }
         let poller = stopper.poller(options)?;
         let host = |(index, address)| {
-            let order = plan.order(addresses.iter().filter(|peer| *peer != address), options);
+            let mut order = plan.order(addresses.iter().filter(|peer| *peer != address), options);
+            // One server may be listed under two names, as for each of its cards.
+            order.id = hash([order.id, index as u64]);
             Host::there(address, order, options, &poller, index)
         };
         let hosts = addresses.iter().enumerate().map(host).collect();
@@ -189,7 +196,7 @@ impl Soak {
         self.next_boundary =
             (self.next_boundary + interval).max(Instant::now() + interval / 2).min(end);
         let mut at = Instant::now();
-        while at < self.next_boundary && self.ending.is_none() {
+        loop {
             at = self.next_boundary.min(at + ROUND);
             self.drive(at, |soak| soak.stopper.is_stopped(), Host::blame)?;
             self.ending = self.stopper.is_stopped().then_some(Ending::Interrupted);
@@ -197,6 +204,9 @@ impl Soak {
             self.collect(self.ending.is_some())?;
             let is_abandoned = self.hosts.iter().all(|host| host.is_done);
             self.ending = self.ending.or(is_abandoned.then_some(Ending::Abandoned));
+            if at == self.next_boundary || self.ending.is_some() {
+                break;
+            }
         }
         let sent_until = at.min(Instant::now());
         if self.ending.is_some() {
@@ -221,7 +231,14 @@ impl Soak {
 
     fn standing(&self) -> Standing {
         self.tally.standing(self.plan.max_loss, |index| {
-            let host = Some(&self.hosts[index]).filter(|host| !host.is_done)?;
+            let host = &self.hosts[index];
+            if host.paused > self.start.elapsed() / MOST_PAUSED {
+                return Some(format!(
+                    "it sent nothing for {:.0?}, while it was not asked",
+                    host.paused
+                ));
+            }
+            let host = Some(host).filter(|host| !host.is_done)?;
             host.problem().or_else(|| self.ending.map(|_| "it did not finish".into()))
         })
     }
@@ -260,7 +277,12 @@ impl Soak {
             !host.is_done
                 && since.elapsed() < if host.problem().is_some() { LAST_DIAL } else { LAST_WORDS }
         };
+        let mut notice =
+            Some("waiting for the last echoes; a second signal ends it without a report");
         while self.hosts.iter().any(is_awaited) {
+            if let Some(notice) = notice.take_if(|_| since.elapsed() > LATE) {
+                tracing::info!("{notice}");
+            }
             self.drive(Instant::now() + LAST_ROUND, |_| false, Host::blame)?;
             self.collect(true)?;
         }

@@ -20,6 +20,9 @@ const STATUS_PERIOD: Duration = Duration::from_millis(200);
 const BURST: Duration = Duration::from_millis(10);
 /// How long an ending probe waits for a connection.
 const LAST_DIAL: Duration = Duration::from_secs(3);
+/// An echo is given the time that it takes at this many bytes a second, up to `LONGEST_TRANSFER`.
+const SLOWEST_RATE: u64 = 200_000;
+const LONGEST_TRANSFER: Duration = Duration::from_secs(45);
 
 pub struct Probe {
     pub line: Line,
@@ -35,6 +38,8 @@ pub struct Probe {
     /// The server's incarnation, and the damaged frames that it has reported.
     server: Option<(u64, u64)>,
     ending_since: Option<Instant>,
+    is_paused: bool,
+    started: Instant,
 }
 
 struct Connection {
@@ -76,11 +81,14 @@ impl Probe {
             lost_at: None,
             server: None,
             ending_since: None,
+            is_paused: false,
+            started: Instant::now(),
         }
     }
 
     /// Does what is due. Gives the time at which to come back, or `None` once it is done.
-    pub fn turn(&mut self, now: Instant, is_ending: bool) -> Option<Instant> {
+    pub fn turn(&mut self, now: Instant, is_ending: bool, is_paused: bool) -> Option<Instant> {
+        self.is_paused = is_paused;
         self.ending_since = self.ending_since.or(is_ending.then_some(now));
         self.watch_echoes(now);
         let (outage, is_done) = match self.exchange(now) {
@@ -127,13 +135,22 @@ impl Probe {
 
     fn may_send(&self) -> bool {
         // However short the soak, it tests each link once.
-        let wants_more = self.ending_since.is_none() || self.next_number == 0;
+        let wants_more = (self.ending_since.is_none() && !self.is_paused) || self.next_number == 0;
         self.connection.as_ref().is_some_and(|Connection { in_flight, is_welcome, .. }| {
-            let sizes =
-                in_flight.iter().map(|&(number, _)| content::size(number, self.traffic.size));
-            let has_room = in_flight.len() < WINDOW && sizes.sum::<usize>() < QUEUE_BYTES as usize;
+            let has_room = in_flight.len() < WINDOW && self.bytes_in_flight() < QUEUE_BYTES;
             wants_more && *is_welcome && has_room && self.line.link.has_room()
         })
+    }
+
+    fn bytes_in_flight(&self) -> u64 {
+        let messages = self.connection.iter().flat_map(|connection| &connection.in_flight);
+        messages.map(|&(number, _)| content::size(number, self.traffic.size) as u64).sum()
+    }
+
+    /// How long the next echo may take on a link that is slow, but works.
+    fn patience(&self) -> Duration {
+        self.silence_timeout
+            + Duration::from_secs(self.bytes_in_flight() / SLOWEST_RATE).min(LONGEST_TRANSFER)
     }
 
     fn send(&mut self, now: Instant) -> Result<(), Error> {
@@ -253,6 +270,12 @@ impl Probe {
                 EventKind::Recovery,
                 format!("connected again after {:.1?}{to}", now - lost_at),
             );
+        } else if now - self.started >= self.traffic.stall {
+            lock(&self.notebook).sample.counts.stalls += 1;
+            self.note(
+                EventKind::Stall,
+                format!("no connection for the first {:.1?}", now - self.started),
+            );
         }
     }
 
@@ -275,6 +298,7 @@ impl Probe {
     }
 
     fn watch_echoes(&mut self, now: Instant) {
+        let longest = self.traffic.stall + 2 * self.silence_timeout + self.patience();
         let waiting =
             self.connection.as_mut().filter(|connection| !connection.in_flight.is_empty());
         let Some(connection) = waiting else { return };
@@ -282,7 +306,7 @@ impl Probe {
         if waited >= self.traffic.stall && !std::mem::replace(&mut connection.is_stalled, true) {
             lock(&self.notebook).sample.counts.stalls += 1;
             self.note(EventKind::Stall, format!("no echo for {waited:.1?}"));
-        } else if waited >= self.traffic.stall + 3 * self.silence_timeout {
+        } else if waited >= longest {
             // Heartbeats still come, so the path fails only on the way out, or for large packets.
             self.line.link.reconnect(Disconnect::Dropped("heartbeats came, but no echo"), now);
         }
@@ -293,7 +317,7 @@ impl Probe {
         match &self.connection {
             None => now - since >= LAST_DIAL,
             Some(connection) if connection.is_settled && self.next_number > 0 => true,
-            Some(connection) => now - since.max(connection.waiting_since) >= self.silence_timeout,
+            Some(connection) => now - since.max(connection.waiting_since) >= self.patience(),
         }
     }
 

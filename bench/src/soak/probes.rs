@@ -24,8 +24,14 @@ const MAX_EVENTS: usize = 32;
 /// Dropping it ends the thread.
 pub struct Probes {
     notebooks: Vec<Arc<Mutex<Notebook>>>,
-    is_ending: Arc<AtomicBool>,
+    switches: Arc<Switches>,
     _stop: StopOnDrop,
+}
+
+#[derive(Default)]
+struct Switches {
+    is_ending: AtomicBool,
+    is_paused: AtomicBool,
 }
 
 pub struct Notebook {
@@ -56,20 +62,26 @@ impl Probes {
             probes.push(Some(Probe::new(line, notebook.clone(), order.traffic, &options)));
             notebooks.push(notebook);
         }
-        let is_ending = Arc::<AtomicBool>::default();
-        let (ending, stopper) = (is_ending.clone(), stop.0.clone());
+        let switches = Arc::<Switches>::default();
+        let (shared, stopper) = (switches.clone(), stop.0.clone());
         let work = move || {
-            if let Err(error) = run(probes, poller, &ending, &stopper) {
+            if let Err(error) = run(probes, poller, &shared, &stopper) {
                 tracing::error!("a soak has stopped: {error}");
             }
         };
         thread::Builder::new().name("soak".into()).spawn(work).map_err(Error::no_thread)?;
-        Ok(Self { notebooks, is_ending, _stop: stop })
+        Ok(Self { notebooks, switches, _stop: stop })
+    }
+
+    /// Sends nothing more until the next `take`.
+    pub fn pause(&self) {
+        self.switches.is_paused.store(true, Ordering::Relaxed);
     }
 
     /// What each link did since the last call.
     pub fn take(&self, is_ending: bool) -> Vec<Sample> {
-        self.is_ending.fetch_or(is_ending, Ordering::Relaxed);
+        self.switches.is_ending.fetch_or(is_ending, Ordering::Relaxed);
+        self.switches.is_paused.store(false, Ordering::Relaxed);
         self.notebooks.iter().map(|notebook| lock(notebook).take()).collect()
     }
 }
@@ -77,14 +89,15 @@ impl Probes {
 fn run(
     mut probes: Vec<Option<Probe>>,
     mut poller: Poller,
-    is_ending: &AtomicBool,
+    switches: &Switches,
     stopper: &Stopper,
 ) -> Result<(), Error> {
     while !stopper.is_stopped() {
-        let is_ending = is_ending.load(Ordering::Relaxed);
+        let is_ending = switches.is_ending.load(Ordering::Relaxed);
+        let is_paused = switches.is_paused.load(Ordering::Relaxed);
         // One that is done hangs up at once: with a heartbeat unread, its server would see a reset.
         let turn = |probe: &mut Option<Probe>| {
-            let wake_at = probe.as_mut()?.turn(Instant::now(), is_ending);
+            let wake_at = probe.as_mut()?.turn(Instant::now(), is_ending, is_paused);
             probe.take_if(|_| wake_at.is_none());
             wake_at
         };
