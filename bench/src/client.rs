@@ -84,6 +84,12 @@ impl Client {
         self.line.link.has_room()
     }
 
+    /// Says whether a sender of this many messages should look at the time. It fails after a stop.
+    pub(crate) fn is_due_a_look(&self, messages: u64) -> Result<bool, Error> {
+        let is_due = messages > 0 && (messages.is_multiple_of(1024) || !self.has_room());
+        if is_due && self.stopper.is_stopped() { Err(Error::Stopped) } else { Ok(is_due) }
+    }
+
     /// Queues the prepared body, waiting only for room.
     pub(crate) fn send(&mut self, request: Request) -> Result<(), Error> {
         self.queue(request, self.body.clone())
@@ -151,7 +157,7 @@ impl Client {
             is_time = until.is_some_and(|until| now >= until);
             let wake_at = [self.deadline(action, due, now)?, self.line.link.wake_at(), until];
             let wake_at = wake_at.into_iter().flatten().min();
-            self.poller.wait(wake_at, |_, readiness| self.line.link.notify(readiness))?;
+            self.poller.wait(wake_at, &mut self.line.link)?;
         }
         Err(Error::Stopped)
     }

@@ -27,7 +27,7 @@ pub struct Connection {
     #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds)]
     pub reconnect_timeout: Duration,
     /// How long to look for a quick answer before sleeping; 0 never spins
-    #[arg(long, value_name = "MICROSECONDS", default_value = "100")]
+    #[arg(long, value_name = "MICROSECONDS", default_value = "500")]
     pub spin_us: u16,
     /// Refuse peers that give another name
     #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]

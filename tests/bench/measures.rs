@@ -14,7 +14,7 @@ fn the_table_names_the_transport_the_settings_and_the_machine() {
     let text = run(&mut outrigger("bench latency --size 64..1K --seconds 0.01")).stdout;
     let lines: Vec<_> = text.lines().map(str::trim).collect();
     assert!(lines[0].starts_with("tcp ") && lines[0].contains("round trip"), "{text}");
-    assert_eq!(lines[2], "settings: seconds=0.01 spin_us=100");
+    assert_eq!(lines[2], "settings: seconds=0.01 spin_us=500");
     assert!(lines[3].starts_with("here: ") && lines[3].contains("Linux"), "{text}");
     let sizes: Vec<_> = lines[7..].iter().map(|line| line.split("  ").next().unwrap()).collect();
     assert_eq!(sizes, ["64 B", "256 B", "1 KiB"]);

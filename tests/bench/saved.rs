@@ -99,7 +99,9 @@ fn a_file_that_is_no_result_is_refused_with_its_line() {
         (r#"{"error":"no route","status":1}"#, "that run failed, and has no result: no route"),
         (
             &format!(
-                r#"{{"command":"step","results":[],"settings":{{"deep":{}{}}}}}"#, "[".repeat(100_000), "]".repeat(100_000)
+                r#"{{"command":"step","results":[],"settings":{{"deep":{}{}}}}}"#,
+                "[".repeat(100_000),
+                "]".repeat(100_000)
             ),
             "recursion limit",
         ),

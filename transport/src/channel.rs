@@ -41,6 +41,13 @@ pub trait Channel: Source + Send {
     /// The next thing that arrived, after a bounded amount of work.
     fn receive(&mut self) -> Result<Option<Received>, Disconnect>;
 
+    /// As `receive`, but it looks for input that no event has announced yet. A thread that spins
+    /// calls it in a loop.
+    fn probe(&mut self) -> Result<Option<Received>, Disconnect> {
+        self.notify(Readiness { readable: true, ..Readiness::default() });
+        self.receive()
+    }
+
     /// Says where the announced body goes. An empty body takes an empty list.
     ///
     /// # Panics

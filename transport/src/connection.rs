@@ -10,6 +10,7 @@ use crate::{BufMut, Channel, Disconnect, Full, Message, Options, Readiness, Rece
 
 /// How many times a link or server asks its channels for more before it lets its caller poll.
 pub(crate) const TURN_BUDGET: u32 = 128;
+const PROBED_UP_TO: u64 = 32 << 10;
 
 /// What happened on a [`Link`](crate::Link), or on one connection of a [`Server`](crate::Server).
 #[derive(Debug)]
@@ -50,6 +51,10 @@ pub(crate) struct Connection {
     stage: Stage,
     /// Reported only after what the peer sent has been read: that may say why it went.
     send_failure: Option<Disconnect>,
+    /// What a probe found, for the next `poll`.
+    probed: Option<Result<Received, Disconnect>>,
+    /// The last message was a small one of ours. In a stream, probes would only hold up the kernel.
+    expects_answer: bool,
     pub last_heard: Instant,
     pub awaiting_buffers: bool,
 }
@@ -78,7 +83,15 @@ impl Connection {
 
     fn new(channel: Box<dyn Channel>, handshake: Handshake, now: Instant) -> Self {
         let stage = Stage::Handshake { handshake: Box::new(handshake), head: Vec::new() };
-        Self { channel, stage, send_failure: None, last_heard: now, awaiting_buffers: false }
+        Self {
+            channel,
+            stage,
+            send_failure: None,
+            probed: None,
+            expects_answer: false,
+            last_heard: now,
+            awaiting_buffers: false,
+        }
     }
 
     pub fn register(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
@@ -106,6 +119,7 @@ impl Connection {
     }
 
     pub fn send(&mut self, message: Message) -> Result<(), Full> {
+        self.expects_answer = message.body_len() <= PROBED_UP_TO;
         self.channel.send(message)
     }
 
@@ -139,11 +153,29 @@ impl Connection {
 
     pub fn close(mut self, registry: &Registry) -> Vec<BufMut> {
         let _ = registry.deregister(&mut *self.channel);
-        self.channel.close()
+        let unfilled = self.channel.close();
+        if let Some(Ok(Received::Body(buffers))) = self.probed { buffers } else { unfilled }
     }
 
+    /// Says whether `poll` has something to do, or `None` if only an event can tell.
+    pub fn probe(&mut self) -> Option<bool> {
+        if !self.is_open() || self.awaiting_buffers || !self.expects_answer || !self.has_room() {
+            return None;
+        }
+        if self.probed.is_none() {
+            self.probed = self.channel.probe().transpose();
+        }
+        Some(self.probed.is_some())
+    }
+
+    // Copying an event from one call's result to the next takes longer than making it.
+    #[inline(always)]
     pub fn poll(&mut self, now: Instant, options: &Options) -> Result<Progress, Disconnect> {
-        let received = match self.channel.receive() {
+        let received = match self
+            .probed
+            .take()
+            .map_or_else(|| self.channel.receive(), |found| found.map(Some))
+        {
             Ok(Some(received)) => received,
             Ok(None) => return self.send_failure.take().map_or(Ok(Progress::Idle), Err),
             // The failed write consumed the socket's error, and left only an end of file.
@@ -156,7 +188,7 @@ impl Connection {
         match (&mut self.stage, received) {
             (Stage::Closing, _) | (_, Received::Activity) => Ok(Progress::Busy),
             (Stage::Open, Received::Head { head, body_len }) => {
-                self.awaiting_buffers = true;
+                (self.awaiting_buffers, self.expects_answer) = (true, false);
                 Ok(Progress::Event(Event::Head { head, body_len }))
             }
             (Stage::Open, Received::Body(buffers)) => Ok(Progress::Event(Event::Body(buffers))),

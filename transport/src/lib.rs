@@ -64,7 +64,7 @@ pub use frame::fuzzing;
 pub use link::{Link, Outage};
 pub use message::Message;
 pub use options::Options;
-pub use poller::Poller;
+pub use poller::{Poller, Watched};
 pub use secret::Secret;
 pub use server::{ConnectionId, Server};
 pub use stream::{Stream, StreamChannel};

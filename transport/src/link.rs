@@ -14,7 +14,7 @@ use mio::{Registry, Token};
 use crate::connection::{Connection, Progress, TURN_BUDGET};
 use crate::{
     Address, BufMut, Disconnect, Error, Event, Full, Lookup, Message, Options, Poller, Readiness,
-    Segments,
+    Segments, Watched,
 };
 
 const FIRST_DELAY: Duration = Duration::from_millis(5);
@@ -348,6 +348,33 @@ impl Link {
 
     fn waited(&self, now: Instant) -> Duration {
         self.outage.as_ref().map_or(Duration::ZERO, |outage| now - outage.since)
+    }
+}
+
+impl Watched for Link {
+    fn notify(&mut self, _: Token, readiness: Readiness) {
+        Link::notify(self, readiness);
+    }
+
+    fn probe(&mut self) -> Option<bool> {
+        let State::Dialled { connection, since } = &mut self.state else { return None };
+        connection
+            .probe()
+            .inspect(|&found| self.wake_at = if found { Some(*since) } else { self.wake_at })
+    }
+}
+
+/// Each link's token is its index.
+impl Watched for [Link] {
+    fn notify(&mut self, token: Token, readiness: Readiness) {
+        if let Some(link) = self.get_mut(token.0) {
+            link.notify(readiness);
+        }
+    }
+
+    fn probe(&mut self) -> Option<bool> {
+        let [only] = self else { return None };
+        only.probe()
     }
 }
 

@@ -28,7 +28,7 @@ pub struct Options {
     /// take. Ten seconds by default.
     pub silence_timeout: Duration,
     /// How long a thread looks for an answer before it sleeps, while answers do come that soon.
-    /// Waking a core can take longer than a round trip. 100 µs by default; zero turns it off.
+    /// Waking a core can take longer than a round trip. 500 µs by default; zero turns it off.
     pub spin: Duration,
     /// Tells this run of the process from earlier ones, and seeds its jitter. Random by default.
     pub incarnation: u64,
@@ -46,7 +46,7 @@ impl Options {
             reconnect_timeout: Duration::from_secs(600),
             heartbeat: Duration::from_secs(1),
             silence_timeout: Duration::from_secs(10),
-            spin: Duration::from_micros(100),
+            spin: Duration::from_micros(500),
             incarnation: u64::from_le_bytes(random_bytes()),
         }
     }

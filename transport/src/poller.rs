@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use mio::{Events, Poll, Registry, Token, Waker};
@@ -11,6 +12,30 @@ use crate::spin::Spin;
 use crate::{Error, Readiness};
 
 const WAKER: Token = Token(usize::MAX);
+/// While it probes, a poller asks for events once in this many rounds, counted across waits.
+const ROUNDS_PER_POLL: u32 = 32;
+/// From here on, each round of a spin offers the core to other threads.
+const POLITE_AFTER: Duration = Duration::from_micros(15);
+/// A round that took this long has let another thread run.
+const CROWDED: Duration = Duration::from_micros(30);
+
+/// What a [`Poller`] passes its events to: a link, a slice of links, or a server.
+pub trait Watched {
+    /// Takes one event.
+    fn notify(&mut self, token: Token, readiness: Readiness);
+
+    /// Looks where input is likeliest, which is quicker than its event, and says whether there was
+    /// any. `None` if there is no such place.
+    fn probe(&mut self) -> Option<bool> {
+        None
+    }
+}
+
+impl<F: FnMut(Token, Readiness)> Watched for F {
+    fn notify(&mut self, token: Token, readiness: Readiness) {
+        self(token, readiness);
+    }
+}
 
 /// A [`mio::Poll`] for some [`Link`](crate::Link)s or one [`Server`](crate::Server).
 pub struct Poller {
@@ -19,6 +44,7 @@ pub struct Poller {
     pub(crate) registry: Arc<Registry>,
     waker: Arc<Waker>,
     spin: Spin,
+    round: u32,
 }
 
 impl Poller {
@@ -40,6 +66,7 @@ impl Poller {
                 registry,
                 waker,
                 spin: Spin::new(spin),
+                round: 0,
             })
         };
         open().map_err(Error::system("create a poller"))
@@ -50,35 +77,63 @@ impl Poller {
         self.waker.clone()
     }
 
-    /// Sleeps until an event, a wake-up, a signal or `until`, and passes events to `notify`.
+    /// Waits for input, a wake-up, a signal or `until`, and tells `watched` of events.
     pub fn wait(
         &mut self,
         until: Option<Instant>,
-        mut notify: impl FnMut(Token, Readiness),
+        watched: &mut (impl Watched + ?Sized),
     ) -> Result<(), Error> {
-        let now = Instant::now();
-        let timeout = until.map(|until| until.saturating_duration_since(now));
-        let spin = self.spin.allowance(timeout);
-        let mut has_events = false;
-        if let Some(spin) = spin {
-            while !has_events && now.elapsed() < spin {
-                has_events = self.poll(Some(Duration::ZERO))?;
+        let left = |now| until.map(|until| until.saturating_duration_since(now));
+        let mut now = Instant::now();
+        if let Some(limit) = self.spin.allowance(left(now)) {
+            let was_hit = self.spin(now, limit, watched)?;
+            self.spin.record(was_hit);
+            if was_hit {
+                return Ok(());
             }
-            self.spin.record(has_events);
+            now = Instant::now();
         }
-        if !has_events && !self.poll(timeout.map(|timeout| timeout - spin.unwrap_or_default()))? {
-            return Ok(());
+        self.poll(left(now), watched).map(drop)
+    }
+
+    /// Says whether something came. It gives up at once if another thread wants the core.
+    fn spin(
+        &mut self,
+        start: Instant,
+        limit: Duration,
+        watched: &mut (impl Watched + ?Sized),
+    ) -> Result<bool, Error> {
+        loop {
+            self.round = (self.round + 1) % ROUNDS_PER_POLL;
+            let probed = if self.round == 0 { None } else { watched.probe() };
+            if probed.map_or_else(|| self.poll(Some(Duration::ZERO), watched), Ok)? {
+                return Ok(true);
+            }
+            let spun = start.elapsed();
+            if spun >= POLITE_AFTER {
+                thread::yield_now();
+                if start.elapsed() >= limit.min(spun + CROWDED) {
+                    return Ok(false);
+                }
+            } else if spun >= limit {
+                return Ok(false);
+            }
         }
-        for event in self.events.iter().filter(|event| event.token() != WAKER) {
-            notify(event.token(), event.into());
-        }
-        Ok(())
     }
 
     /// Says whether there are events.
-    fn poll(&mut self, timeout: Option<Duration>) -> Result<bool, Error> {
+    fn poll(
+        &mut self,
+        timeout: Option<Duration>,
+        watched: &mut (impl Watched + ?Sized),
+    ) -> Result<bool, Error> {
         match self.poll.poll(&mut self.events, timeout) {
-            Ok(()) => Ok(!self.events.is_empty()),
+            Ok(()) => {
+                for event in self.events.iter().filter(|event| event.token() != WAKER) {
+                    watched.notify(event.token(), event.into());
+                }
+                Ok(!self.events.is_empty())
+            }
             Err(error) if error.kind() == ErrorKind::Interrupted => Ok(false),
             Err(error) => Err(Error::system("poll")(error)),
         }

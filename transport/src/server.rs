@@ -14,6 +14,7 @@ use mio::{Interest, Registry, Token};
 use crate::connection::{Connection, Progress, TURN_BUDGET};
 use crate::{
     Address, BufMut, Error, Event, Full, Listener, Message, Options, Poller, Readiness, Segments,
+    Watched,
 };
 
 const LISTENER: Token = Token(0);
@@ -45,6 +46,8 @@ pub struct Server {
     next_tick: Instant,
     last_warning: Option<Instant>,
     budget: u32,
+    /// The senders of the last two messages. One that sent both will likely send the next.
+    last_senders: [Option<ConnectionId>; 2],
 }
 
 struct Peer {
@@ -84,6 +87,7 @@ impl Server {
             next_tick: now,
             last_warning: None,
             budget: TURN_BUDGET,
+            last_senders: [None; 2],
         })
     }
 
@@ -154,6 +158,7 @@ impl Server {
     }
 
     /// Does what is due, and gives the next event.
+    #[inline]
     pub fn poll(&mut self, now: Instant) -> Option<(ConnectionId, Event)> {
         if now >= self.next_tick {
             self.tick(now);
@@ -181,6 +186,7 @@ impl Server {
         None
     }
 
+    #[inline(always)]
     fn serve(&mut self, id: ConnectionId, now: Instant) -> Option<Event> {
         let peer = self.peers.get_mut(&id)?;
         peer.is_ready = false;
@@ -210,6 +216,9 @@ impl Server {
                 if !was_open {
                     peer.deadline = None;
                     self.strangers.remove(&id);
+                }
+                if let Event::Head { .. } = event {
+                    self.last_senders = [self.last_senders[1], Some(id)];
                 }
                 Some(event)
             }
@@ -293,5 +302,18 @@ impl Server {
     fn remove(&mut self, id: ConnectionId) -> Vec<BufMut> {
         self.strangers.remove(&id);
         self.peers.remove(&id).map_or_else(Vec::new, |peer| peer.connection.close(&self.registry))
+    }
+}
+
+impl Watched for Server {
+    fn notify(&mut self, token: Token, readiness: Readiness) {
+        Server::notify(self, token, readiness);
+    }
+
+    fn probe(&mut self) -> Option<bool> {
+        let id = self.last_senders[1].filter(|&last| self.last_senders[0] == Some(last))?;
+        let peer = self.peers.get_mut(&id)?;
+        let found = peer.connection.probe()?;
+        Some(found && self.touch(id).is_some())
     }
 }

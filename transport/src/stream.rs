@@ -31,6 +31,8 @@ pub struct StreamChannel<S> {
     readiness: Readiness,
     encoder: Encoder,
     decoder: Decoder,
+    /// Met by `send`, for `flush` to report.
+    send_failure: Option<Disconnect>,
 }
 
 impl<S: Stream> StreamChannel<S> {
@@ -42,12 +44,28 @@ impl<S: Stream> StreamChannel<S> {
             readiness: Readiness { readable: true, writable: true, closed: false },
             encoder: Encoder::default(),
             decoder: Decoder::new(),
+            send_failure: None,
         }
     }
 
     fn is_connected(&mut self) -> io::Result<bool> {
         self.connected = self.connected || self.stream.is_connected()?;
         Ok(self.connected)
+    }
+
+    fn write_all_it_can(&mut self) -> Result<(), Disconnect> {
+        self.send_failure.take().map_or(Ok(()), Err)?;
+        while !self.encoder.is_empty() && self.readiness.writable && self.is_connected()? {
+            match self.encoder.drain(|slices| write(&mut self.stream, slices)) {
+                Ok(took_all) => self.readiness.writable = took_all,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.readiness.writable = false
+                }
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
     }
 }
 
@@ -63,7 +81,11 @@ impl<S: Stream> Channel for StreamChannel<S> {
     }
 
     fn send(&mut self, message: Message) -> Result<(), Full> {
-        self.encoder.send(message)
+        self.encoder.send(message)?;
+        if self.encoder.is_worth_writing() && self.readiness.writable {
+            self.send_failure = self.write_all_it_can().err();
+        }
+        Ok(())
     }
 
     fn heartbeat(&mut self) {
@@ -71,16 +93,9 @@ impl<S: Stream> Channel for StreamChannel<S> {
     }
 
     fn flush(&mut self) -> Result<bool, Disconnect> {
-        while !self.encoder.is_empty() && self.readiness.writable && self.is_connected()? {
-            match self.encoder.drain(|slices| write(&mut self.stream, slices)) {
-                Ok(took_all) => self.readiness.writable = took_all,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    self.readiness.writable = false
-                }
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) => return Err(error.into()),
-            }
-        }
+        // First, so that memory goes only at a flush with nothing to do.
+        self.encoder.trim();
+        self.write_all_it_can()?;
         Ok(self.encoder.is_empty())
     }
 

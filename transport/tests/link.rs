@@ -77,7 +77,7 @@ impl Dialler {
                 return Ok(Some(event));
             }
             let until = self.link.wake_at().map_or(deadline, |due| due.min(deadline));
-            self.poller.wait(Some(until), |_, readiness| self.link.notify(readiness))?;
+            self.poller.wait(Some(until), &mut self.link)?;
         }
         Ok(None)
     }

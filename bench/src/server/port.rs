@@ -6,7 +6,9 @@ use std::mem;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use outrigger_transport::{Buf, ConnectionId, Disconnect, Event, Options, Poller, Pool, Server};
+use outrigger_transport::{
+    Buf, BufMut, ConnectionId, Disconnect, Event, Options, Poller, Pool, Server,
+};
 
 use super::deputy::Deputies;
 use crate::machine::{Usage, cpu_seconds};
@@ -39,6 +41,8 @@ struct Session {
     /// The request whose body is arriving.
     request: Request,
     sunk: (u64, u64),
+    /// Where the last body that was only counted landed. The next of its size does too.
+    sink: Vec<BufMut>,
     /// Kept from the warm-up, so that filling it is not timed.
     stream_body: Buf,
 }
@@ -79,7 +83,7 @@ impl Port {
                 self.answer(id, &answer);
             }
             let until = Some(self.server.wake_at(now));
-            self.poller.wait(until, |token, readiness| self.server.notify(token, readiness))?;
+            self.poller.wait(until, &mut self.server)?;
         }
         Ok(())
     }
@@ -88,7 +92,7 @@ impl Port {
         match event {
             Event::Connected { incarnation } => self.welcome(id, incarnation),
             Event::Head { head, body_len } => self.land(id, &head, body_len),
-            Event::Body(mut body) => self.serve(id, body.pop().unwrap_or_default().freeze(), now),
+            Event::Body(buffers) => self.serve(id, buffers, now),
             Event::Lost { cause, .. } => self.lose(id, cause),
         }
     }
@@ -97,7 +101,10 @@ impl Port {
         let Some(address) = self.server.peer_address(id) else { return };
         tracing::info!("{address} connected");
         let (request, sunk, stream_body) = (Request::Ask, (0, 0), Buf::default());
-        self.sessions.insert(id, Session { address, incarnation, request, sunk, stream_body });
+        self.sessions.insert(
+            id,
+            Session { address, incarnation, request, sunk, sink: Vec::new(), stream_body },
+        );
         self.answer(id, &Answer::Welcome(self.welcome.clone()));
     }
 
@@ -112,24 +119,33 @@ impl Port {
             return self
                 .drop_client(id, format_args!("{size} bytes is over --max_size {max_size}"));
         }
+        let sink = mem::take(&mut session.sink);
+        if sink.first().is_some_and(|buffer| buffer.len() as u64 == size) {
+            return self.server.land(id, sink);
+        }
+        drop(sink);
         match self.pool.take(size as usize) {
             Ok(buffer) => self.server.land(id, vec![buffer]),
             Err(error) => self.drop_client(id, error),
         }
     }
 
-    fn serve(&mut self, id: ConnectionId, body: Buf, now: Instant) {
+    fn serve(&mut self, id: ConnectionId, mut buffers: Vec<BufMut>, now: Instant) {
         let Some(session) = self.sessions.get_mut(&id) else { return };
+        let mut body = || buffers.pop().unwrap_or_default().freeze();
         match session.request {
-            Request::Echo => self.reply(id, Reply::Echo, body),
+            Request::Echo => self.reply(id, Reply::Echo, body()),
             Request::Sink => {
-                session.sunk = (session.sunk.0 + 1, session.sunk.1 + body.len() as u64)
+                let bytes = buffers.first().map_or(0, |buffer| buffer.len() as u64);
+                (session.sunk, session.sink) =
+                    ((session.sunk.0 + 1, session.sunk.1 + bytes), buffers);
             }
             Request::Check(number) => {
+                let body = body();
                 let was_right = content::is_right(&body, session.incarnation, number);
                 self.reply(id, Reply::Checked { number, was_right }, body);
             }
-            Request::Ask => match serde_json::from_slice(&body) {
+            Request::Ask => match serde_json::from_slice(&body()) {
                 Ok(ask) => match self.consider(id, ask, now) {
                     Ok(None) => {}
                     Ok(Some(answer)) => self.answer(id, &answer),

@@ -326,7 +326,7 @@ impl Soak {
             }
             let links = self.hosts.iter_mut().filter_map(|host| host.link()?.wake_at());
             let wake_at = links.chain([until]).min();
-            self.poller.wait(wake_at, |token, readiness| {
+            self.poller.wait(wake_at, &mut |token: mio::Token, readiness| {
                 self.hosts[token.0].link().into_iter().for_each(|link| link.notify(readiness));
             })?;
         }

@@ -105,7 +105,7 @@ fn run(
         if wake_at.is_none() {
             break;
         }
-        poller.wait(wake_at, |token, readiness| {
+        poller.wait(wake_at, &mut |token: mio::Token, readiness| {
             probes[token.0].iter_mut().for_each(|probe| probe.line.link.notify(readiness));
         })?;
     }

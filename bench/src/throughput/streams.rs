@@ -121,8 +121,8 @@ impl Streams {
 
 fn send(client: &mut Client, size: u64, duration: Duration) -> Result<u64, Error> {
     let (start, mut messages) = (Instant::now(), 0);
-    // The clock is read only when the queue is full, since that takes as long as a small message.
-    while messages == 0 || client.has_room() || start.elapsed() < duration {
+    // Reading the clock takes as long as a small message.
+    while !client.is_due_a_look(messages)? || start.elapsed() < duration {
         client.send(Request::Sink)?;
         messages += 1;
     }

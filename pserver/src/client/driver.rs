@@ -151,11 +151,7 @@ impl Driver {
     }
 
     fn sleep(&mut self, until: Option<Instant>) {
-        let links = &mut self.links;
-        let notify = |token: Token, readiness| {
-            links.get_mut(token.0).map_or((), |link| link.notify(readiness))
-        };
-        if let Err(error) = self.poller.wait(until, notify) {
+        if let Err(error) = self.poller.wait(until, self.links.as_mut_slice()) {
             self.fail(error.into());
         }
     }

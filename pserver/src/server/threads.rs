@@ -77,7 +77,7 @@ fn serve(
             let _ = tasks.send(task);
         }
         let until = if may_have_more { now } else { driver.wake_at(now) };
-        poller.wait(Some(until), |token, readiness| driver.server.notify(token, readiness))?;
+        poller.wait(Some(until), &mut driver.server)?;
     };
     result.map_or(Ok(Outcome::Stopped), |result| result.map(|()| Outcome::Finished))
 }

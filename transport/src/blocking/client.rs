@@ -123,7 +123,7 @@ impl Client {
                 return Err(Error::TimedOut { peer, action, waited: now - start });
             }
             let until = self.link.wake_at().into_iter().chain(deadline).min();
-            self.poller.wait(until, |_, readiness| self.link.notify(readiness))?;
+            self.poller.wait(until, &mut self.link)?;
             now = Instant::now();
         }
         Ok(())

@@ -76,8 +76,7 @@ impl Server {
             }
             let wake_at = self.server.wake_at(now);
             let until = deadline.map_or(wake_at, |deadline| deadline.min(wake_at));
-            self.poller
-                .wait(Some(until), |token, readiness| self.server.notify(token, readiness))?;
+            self.poller.wait(Some(until), &mut self.server)?;
             if deadline.is_some_and(|deadline| now >= deadline) {
                 return Ok(None);
             }

@@ -4,14 +4,22 @@
 
 use std::alloc::{self, Layout};
 use std::any::Any;
-use std::io;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
+use std::{io, mem};
 
 /// From here up, memory is mapped: the kernel zeroes it, and only the pages that are touched.
-const MAPPED_FROM: usize = 128 << 10;
+const MAPPED_FROM: usize = 32 << 10;
 const HUGE_PAGE: usize = 2 << 20;
+/// A multiple of every host's page size.
+const PAGE: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
 const CACHE_LINE: usize = 64;
+const ARENA_LEN: usize = 16 * HUGE_PAGE;
+
+/// The addresses that are left of one mapping, from which blocks under a huge page are cut so that
+/// they share some. Touching memory first costs several times as much in small pages.
+static ARENA: Mutex<Range<usize>> = Mutex::new(0..0);
 
 pub(super) struct Block {
     start: NonNull<u8>,
@@ -28,8 +36,10 @@ unsafe impl Sync for Block {}
 impl Block {
     pub fn new(capacity: usize) -> io::Result<Self> {
         assert!(capacity > 0);
-        let start = if capacity >= MAPPED_FROM {
+        let start = if capacity >= HUGE_PAGE {
             map(capacity)?
+        } else if capacity >= MAPPED_FROM {
+            cut_from_arena(capacity.next_multiple_of(PAGE))?
         } else {
             // SAFETY: the layout's size is not zero.
             unsafe { alloc::alloc_zeroed(small_layout(capacity)) }
@@ -51,6 +61,18 @@ fn small_layout(capacity: usize) -> Layout {
     Layout::from_size_align(capacity, CACHE_LINE).expect("a small size and a power of two")
 }
 
+fn cut_from_arena(len: usize) -> io::Result<*mut u8> {
+    let mut left = ARENA.lock().unwrap_or_else(PoisonError::into_inner);
+    if left.len() < len {
+        let start = map(ARENA_LEN)?.expose_provenance();
+        let unused = mem::replace(&mut *left, start..start + ARENA_LEN);
+        // SAFETY: no block was cut from this range. An empty one is only refused.
+        unsafe { libc::munmap(ptr::with_exposed_provenance_mut(unused.start), unused.len()) };
+    }
+    left.start += len;
+    Ok(ptr::with_exposed_provenance_mut(left.start - len))
+}
+
 fn map(capacity: usize) -> io::Result<*mut u8> {
     let access = libc::PROT_READ | libc::PROT_WRITE;
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
@@ -59,10 +81,8 @@ fn map(capacity: usize) -> io::Result<*mut u8> {
     if start == libc::MAP_FAILED {
         return Err(io::Error::last_os_error());
     }
-    if capacity >= HUGE_PAGE {
-        // SAFETY: the range was just mapped. This is advice, so a refusal does no harm.
-        unsafe { libc::madvise(start, capacity, libc::MADV_HUGEPAGE) };
-    }
+    // SAFETY: the range was just mapped. This is advice, so a refusal does no harm.
+    unsafe { libc::madvise(start, capacity, libc::MADV_HUGEPAGE) };
     Ok(start.cast())
 }
 
@@ -71,8 +91,10 @@ impl Drop for Block {
         // Devices must let go of the memory before it is freed.
         self.attachments = Mutex::default();
         if self.capacity >= MAPPED_FROM {
-            // SAFETY: `new` mapped exactly this range, and no buffer outlives its block.
-            unsafe { libc::munmap(self.start.as_ptr().cast(), self.capacity) };
+            let is_cut = self.capacity < HUGE_PAGE;
+            let len = if is_cut { self.capacity.next_multiple_of(PAGE) } else { self.capacity };
+            // SAFETY: `new` took exactly these pages, and no buffer outlives its block.
+            unsafe { libc::munmap(self.start.as_ptr().cast(), len) };
         } else {
             // SAFETY: `new` allocated it with this layout, and no buffer outlives its block.
             unsafe { alloc::dealloc(self.start.as_ptr(), small_layout(self.capacity)) };

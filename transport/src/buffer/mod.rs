@@ -19,12 +19,23 @@ use pool::Loan;
 pub use pool::Pool;
 
 /// Bytes that any number of holders may read. Cloning and slicing copy nothing.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Buf {
     /// `None` only where `len` is 0.
     loan: Option<Arc<Loan>>,
-    offset: usize,
+    start: NonNull<u8>,
     len: usize,
+}
+
+// SAFETY: it is a view of a block, which is `Send` and `Sync`, and writing takes a `&mut BufMut`.
+unsafe impl Send for Buf {}
+// SAFETY: as above.
+unsafe impl Sync for Buf {}
+
+impl Default for Buf {
+    fn default() -> Self {
+        Self { loan: None, start: NonNull::dangling(), len: 0 }
+    }
 }
 
 /// Bytes that one holder may write. It can be split, so that several peers fill one tensor.
@@ -38,7 +49,7 @@ impl Buf {
     /// If the range is out of bounds.
     pub fn slice(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len, "{range:?} of {}", self.len);
-        Self { loan: self.loan.clone(), offset: self.offset + range.start, len: range.len() }
+        Self { loan: self.loan.clone(), start: self.address_of(range.start), len: range.len() }
     }
 
     /// The bytes as numbers.
@@ -76,16 +87,17 @@ impl Buf {
         Ok(Some(made))
     }
 
-    fn start(&self) -> *mut u8 {
-        let block = self.loan.as_ref().map_or(NonNull::dangling(), |loan| loan.block().start());
-        block.as_ptr().wrapping_add(self.offset)
+    fn address_of(&self, index: usize) -> NonNull<u8> {
+        assert!(index <= self.len);
+        // SAFETY: it lies in this view's block, or just past its end.
+        unsafe { self.start.add(index) }
     }
 }
 
 impl BufMut {
     fn new(loan: Loan, len: usize) -> Self {
         assert!(len <= loan.block().capacity());
-        Self(Buf { loan: Some(Arc::new(loan)), offset: 0, len })
+        Self(Buf { start: loan.block().start(), loan: Some(Arc::new(loan)), len })
     }
 
     /// Gives up writing, so that the bytes can be shared.
@@ -99,7 +111,7 @@ impl BufMut {
     /// If there are fewer.
     pub fn split_to(&mut self, len: usize) -> Self {
         let front = self.0.slice(0..len);
-        self.0.offset += len;
+        self.0.start = self.0.address_of(len);
         self.0.len -= len;
         Self(front)
     }
@@ -109,7 +121,7 @@ impl BufMut {
         let block = |buffer: &Self| buffer.0.loan.as_ref().map(Arc::as_ptr);
         if self.is_empty() {
             *self = next;
-        } else if block(self) == block(&next) && self.0.offset + self.0.len == next.0.offset {
+        } else if block(self) == block(&next) && self.0.address_of(self.0.len) == next.0.start {
             self.0.len += next.0.len;
         } else if !next.is_empty() {
             return Err(next);
@@ -140,26 +152,29 @@ impl BufMut {
 impl Deref for Buf {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the range lies in a block that `loan` keeps alive and that was zeroed when made.
         // Only a `BufMut` writes, and none but the owner of `self` overlaps this range.
-        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
 }
 
 impl Deref for BufMut {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
         &self.0
     }
 }
 
 impl DerefMut for BufMut {
+    #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: valid as for `Buf`. No other view overlaps it: a `BufMut` comes from a block's
         // only view, or from splitting or joining others, and its inner `Buf` is never shared.
-        unsafe { std::slice::from_raw_parts_mut(self.0.start(), self.0.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len) }
     }
 }
 

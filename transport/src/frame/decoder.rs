@@ -79,6 +79,7 @@ impl Decoder {
     }
 
     /// The next head or body among the bytes read so far. Do not call it again after an error.
+    #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Received>, Damage> {
         while !self.is_awaiting_buffers() && self.finish_frame()? {
             if self.phase == Phase::Body && self.remaining == 0 {
@@ -131,6 +132,7 @@ impl Decoder {
     }
 
     /// Moves staged bytes into the open frame, and says whether none is open any more.
+    #[inline(always)]
     fn finish_frame(&mut self) -> Result<bool, Damage> {
         let Some(frame) = &mut self.frame else { return Ok(true) };
         let payload = &self.staging[self.staged.clone()][..frame.missing.min(self.staged.len())];

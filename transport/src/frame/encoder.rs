@@ -1,7 +1,8 @@
 //! Turns a queue of messages into slices to write.
 //!
 //! Frames are cut one batch at a time, just before they are written, so the kernel copies bytes
-//! that the checksum has brought into cache. Large buffers are written from where they lie.
+//! that the checksum has brought into cache. Large buffers are written from where they lie, and a
+//! small message is copied at once.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
@@ -18,6 +19,8 @@ use crate::{Buf, Full, Message, QUEUE_BYTES};
 const FRAME_LEN: usize = MAX_PAYLOAD;
 /// The kernel spends longer on an extra slice than we do on copying this much.
 const COPIED_UP_TO: usize = 512;
+/// This much of small messages is worth a write.
+const FULL_WRITE: usize = 128 << 10;
 /// What an idle encoder may keep allocated.
 const IDLE_SCRATCH: usize = 8 << 10;
 const IDLE_ENTRIES: usize = 64;
@@ -43,7 +46,12 @@ enum Piece {
 
 impl Encoder {
     pub fn has_room(&self) -> bool {
-        self.queued_bytes + self.body_remaining < QUEUE_BYTES
+        self.queued_bytes + self.body_remaining + (self.scratch.len() as u64) < QUEUE_BYTES
+    }
+
+    /// Whether waiting for more small messages would gain nothing.
+    pub fn is_worth_writing(&self) -> bool {
+        self.scratch.len() >= FULL_WRITE
     }
 
     pub fn is_empty(&self) -> bool {
@@ -54,8 +62,14 @@ impl Encoder {
         if !self.has_room() {
             return Err(Full(message));
         }
-        self.queued_bytes += message.footprint();
-        self.queue.push_back(message);
+        let is_next = self.queue.is_empty() && self.body_remaining == 0;
+        match message.body_len() {
+            len if is_next && len <= COPIED_UP_TO as u64 => self.copy_message(&message, len),
+            _ => {
+                self.queued_bytes += message.footprint();
+                self.queue.push_back(message);
+            }
+        }
         Ok(())
     }
 
@@ -107,6 +121,10 @@ impl Encoder {
             self.batch.pop_front();
         }
         self.scratch.clear();
+    }
+
+    /// Gives back the memory of a burst, if that is over.
+    pub fn trim(&mut self) {
         if self.is_empty() {
             self.scratch.shrink_to(IDLE_SCRATCH);
             self.batch.shrink_to(IDLE_ENTRIES);
@@ -128,15 +146,32 @@ impl Encoder {
         }
     }
 
+    fn copy_message(&mut self, message: &Message, body_len: u64) {
+        self.copy_head_frame(message.head(), body_len);
+        if body_len > 0 {
+            let (at, mut crc) = (self.reserve_header(), Hasher::new());
+            for buffer in message.body() {
+                crc.update(buffer);
+                self.copy(buffer);
+            }
+            self.body_remaining = 0;
+            self.write_header(at, Kind::Body, body_len as usize, crc.finalize());
+        }
+    }
+
+    fn copy_head_frame(&mut self, head: &[u8], body_len: u64) {
+        self.body_remaining = body_len;
+        let at = self.reserve_header();
+        self.copy(head);
+        self.write_header(at, Kind::Head, head.len(), crc32fast::hash(head));
+    }
+
     fn cut_head_frame(&mut self, message: Message) -> usize {
         self.queued_bytes -= message.footprint();
-        self.body_remaining = message.body_len();
+        self.copy_head_frame(message.head(), message.body_len());
         let (head, mut body) = message.into_parts();
         body.retain(|buffer| !buffer.is_empty());
         self.body = body.into();
-        let at = self.reserve_header();
-        self.copy(&head);
-        self.write_header(at, Kind::Head, head.len(), crc32fast::hash(&head));
         head.len()
     }
 
@@ -168,6 +203,7 @@ impl Encoder {
         len
     }
 
+    #[inline]
     fn copy(&mut self, bytes: &[u8]) {
         let start = self.scratch.len();
         self.scratch.extend_from_slice(bytes);

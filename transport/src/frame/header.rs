@@ -68,6 +68,7 @@ impl Header {
     }
 
     /// Believes no field before the checksum has passed.
+    #[inline(always)]
     pub fn decode(bytes: &[u8; HEADER_LEN]) -> Result<Self, Damage> {
         let wire: Wire = bytemuck::cast(*bytes);
         if wire.magic != MAGIC {

@@ -160,7 +160,8 @@ fn bodies_one_byte_under_at_and_over_a_frame_arrive_whole() {
 fn a_queue_of_empty_messages_is_bounded_too() {
     let mut encoder = Encoder::default();
     let taken = (0..200_000).take_while(|_| encoder.send(Message::default()).is_ok()).count();
-    assert!((50_000..100_000).contains(&taken), "{taken}");
+    // 4 MiB of headers.
+    assert_eq!(taken, 149_797);
     // More frames than the sequence number can count.
     assert_eq!(decode(&drain(&mut encoder, 1 << 20), 1 << 20, 1).0.len(), taken);
 }

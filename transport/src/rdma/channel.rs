@@ -239,6 +239,11 @@ impl Channel for RdmaChannel {
         self.failure().map_or(Ok(None), Err)
     }
 
+    /// The completion queue is in our memory, so this makes no system call.
+    fn probe(&mut self) -> Result<Option<Received>, Disconnect> {
+        self.receive()
+    }
+
     fn land(&mut self, buffers: Vec<BufMut>) {
         self.session.land(buffers);
     }
