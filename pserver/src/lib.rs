@@ -51,6 +51,7 @@ mod shard;
 #[cfg(test)]
 mod simulator;
 mod store;
+mod vectors;
 mod wire;
 
 pub use client::{Client, ClientOptions, Gradient, Keys, Pulled, Resume, Rows, Stats, Want};

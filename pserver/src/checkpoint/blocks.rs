@@ -8,6 +8,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use crc32fast::Hasher;
 
 const BLOCK_LEN: usize = 256 << 10;
+const PENDING_LEN: usize = 64 << 10;
 const LEN_BYTES: usize = size_of::<u64>();
 
 pub fn damaged(how: impl Into<String>) -> io::Error {
@@ -16,27 +17,23 @@ pub fn damaged(how: impl Into<String>) -> io::Error {
 
 pub struct BlockWriter<W> {
     sink: W,
-    /// Room for the length, then the bytes.
-    block: Vec<u8>,
+    /// Short writes wait here, to share a block.
+    pending: Vec<u8>,
     crc: Hasher,
 }
 
 impl<W: Write> BlockWriter<W> {
     pub fn new(sink: W) -> Self {
-        Self { sink, block: vec![0; LEN_BYTES], crc: Hasher::new() }
+        Self { sink, pending: Vec::new(), crc: Hasher::new() }
     }
 
-    pub fn write(&mut self, mut bytes: &[u8]) -> io::Result<()> {
-        while !bytes.is_empty() {
-            let (front, rest) =
-                bytes.split_at(bytes.len().min(LEN_BYTES + BLOCK_LEN - self.block.len()));
-            self.block.extend_from_slice(front);
-            bytes = rest;
-            if self.block.len() == LEN_BYTES + BLOCK_LEN {
-                self.end_block()?;
-            }
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if self.pending.len() + bytes.len() <= PENDING_LEN {
+            self.pending.extend_from_slice(bytes);
+            return Ok(());
         }
-        Ok(())
+        self.write_pending()?;
+        bytes.chunks(BLOCK_LEN).try_for_each(|block| self.write_block(block))
     }
 
     pub fn write_u64(&mut self, number: u64) -> io::Result<()> {
@@ -44,20 +41,21 @@ impl<W: Write> BlockWriter<W> {
     }
 
     pub fn finish(mut self) -> io::Result<()> {
-        if self.block.len() > LEN_BYTES {
-            self.end_block()?;
-        }
-        self.end_block()
+        self.write_pending()?;
+        self.write_block(&[])
     }
 
-    fn end_block(&mut self) -> io::Result<()> {
-        let len = (self.block.len() - LEN_BYTES) as u64;
-        self.block[..LEN_BYTES].copy_from_slice(&len.to_le_bytes());
-        self.crc.update(&self.block);
-        self.block.extend(self.crc.clone().finalize().to_le_bytes());
-        self.sink.write_all(&self.block)?;
-        self.block.truncate(LEN_BYTES);
-        Ok(())
+    fn write_pending(&mut self) -> io::Result<()> {
+        let pending = std::mem::take(&mut self.pending);
+        if pending.is_empty() { Ok(()) } else { self.write_block(&pending) }
+    }
+
+    fn write_block(&mut self, block: &[u8]) -> io::Result<()> {
+        for part in [&(block.len() as u64).to_le_bytes(), block] {
+            self.crc.update(part);
+            self.sink.write_all(part)?;
+        }
+        self.sink.write_all(&self.crc.clone().finalize().to_le_bytes())
     }
 }
 

@@ -6,6 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use outrigger_transport::Pool;
+
+use super::direct::DirectWriter;
 use super::{Files, NewFile};
 use crate::Error;
 
@@ -15,10 +18,11 @@ pub struct Directory {
     _lock: File,
     /// Cuts a long read or write short.
     stop: Arc<AtomicBool>,
+    pool: Pool,
 }
 
-struct StoppableFile {
-    file: File,
+struct StoppableFile<F> {
+    file: F,
     stop: Arc<AtomicBool>,
 }
 
@@ -29,7 +33,7 @@ impl Directory {
         let lock_path = path.join("lock");
         let lock = File::create(&lock_path).map_err(Error::disk("create", &lock_path))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path: path.to_owned(), _lock: lock, stop }),
+            Ok(()) => Ok(Self { path: path.to_owned(), _lock: lock, stop, pool: Pool::new() }),
             Err(TryLockError::WouldBlock) => Err(Error::Locked { folder: path.to_owned() }),
             Err(TryLockError::Error(cause)) => Err(Error::disk("lock", &lock_path)(cause)),
         }
@@ -52,7 +56,7 @@ impl Files for Directory {
 
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
         Ok(Box::new(StoppableFile {
-            file: File::create(self.path.join(name))?,
+            file: DirectWriter::new(File::create(self.path.join(name))?, &self.pool)?,
             stop: self.stop.clone(),
         }))
     }
@@ -81,23 +85,23 @@ fn create_durably(path: &Path) -> io::Result<()> {
     missing.into_iter().filter_map(Path::parent).try_for_each(sync_folder)
 }
 
-impl StoppableFile {
-    fn file(&self) -> io::Result<&File> {
+impl<F> StoppableFile<F> {
+    fn file(&mut self) -> io::Result<&mut F> {
         if self.stop.load(Ordering::Relaxed) {
             Err(io::Error::other("the pserver is stopping"))
         } else {
-            Ok(&self.file)
+            Ok(&mut self.file)
         }
     }
 }
 
-impl Read for StoppableFile {
+impl Read for StoppableFile<File> {
     fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
         self.file()?.read(target)
     }
 }
 
-impl Write for StoppableFile {
+impl Write for StoppableFile<DirectWriter> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.file()?.write(bytes)
     }
@@ -107,8 +111,8 @@ impl Write for StoppableFile {
     }
 }
 
-impl NewFile for StoppableFile {
+impl NewFile for StoppableFile<DirectWriter> {
     fn sync(&mut self) -> io::Result<()> {
-        self.file()?.sync_all()
+        self.file()?.sync()
     }
 }

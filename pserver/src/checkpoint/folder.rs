@@ -56,8 +56,8 @@ impl Folder {
             }
             DiskTask::Load(version) => self.load(version, pool),
             DiskTask::Create(identity) => {
-                let store = Store::new(identity, pool)?;
-                self.write(store.snapshot())?;
+                let mut store = Store::new(identity, pool)?;
+                self.write(store.snapshot()?)?;
                 Ok(DiskDone::Loaded { store, checkpoints: [0].into() })
             }
             DiskTask::Write { snapshot, obsolete } => {

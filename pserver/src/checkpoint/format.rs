@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::sync::Arc;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 use outrigger_transport::Pool;
 use prost::Message as _;
 
@@ -69,11 +69,10 @@ pub fn write(snapshot: Snapshot, sink: impl Write) -> io::Result<()> {
             Values::Dense(dense) => {
                 dense.into_chunks().try_for_each(|chunk| blocks.write(&chunk))?
             }
-            Values::Sparse(chunks) => {
-                for chunk in chunks {
-                    blocks.write_u64(chunk.keys.len() as u64)?;
-                    blocks.write(cast_slice(&chunk.keys))?;
-                    blocks.write(cast_slice(&chunk.values))?;
+            Values::Sparse(rows) => {
+                for chunk in rows.chunks {
+                    blocks.write_u64((chunk.len() / rows.row_bytes) as u64)?;
+                    blocks.write(&chunk)?;
                 }
                 blocks.write_u64(0)?;
             }
@@ -111,6 +110,7 @@ pub fn read(source: impl Read, pool: &Pool) -> Result<Store, ReadError> {
                     width as usize,
                     Initializer::new(job.seed, table),
                     &table.optimizer,
+                    pool,
                 );
                 read_rows(&mut blocks, &mut sparse)?;
                 Values::Sparse(sparse)
@@ -141,17 +141,14 @@ fn read_manifest(blocks: &mut BlockReader<impl Read>) -> Result<Manifest, ReadEr
 }
 
 fn read_rows(blocks: &mut BlockReader<impl Read>, table: &mut Sparse) -> Result<(), ReadError> {
-    let mut keys = Vec::<u64>::new();
     loop {
         match blocks.read_u64()? {
-            0 if table.build_index() => return Ok(()),
+            0 if table.build_index()? => return Ok(()),
             0 => return Err(damaged("a key is there twice").into()),
-            count @ ..=MAX_GROUP => keys.resize(count as usize, 0),
+            count @ ..=MAX_GROUP => table.restore(count as usize, |rows| {
+                blocks.read_exact(cast_slice_mut(rows)).map_err(ReadError::from)
+            })?,
             _ => return Err(damaged("a group of rows has an impossible length").into()),
         }
-        blocks.read_exact(cast_slice_mut(&mut keys))?;
-        table.restore(&keys, |values| {
-            blocks.read_exact(cast_slice_mut(values)).map_err(ReadError::from)
-        })?;
     }
 }

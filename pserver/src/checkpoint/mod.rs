@@ -1,6 +1,7 @@
 //! Checkpoints: the tasks that a shard gives its disk, and the folder that carries them out.
 
 pub mod blocks;
+mod direct;
 mod directory;
 mod folder;
 pub mod format;

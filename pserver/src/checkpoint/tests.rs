@@ -36,9 +36,9 @@ fn step(store: &mut Store, dense_len: usize, keys: &[u64], pool: &Pool) {
     while !step.work(store, &mut RowSums::default(), pool).unwrap() {}
 }
 
-fn bytes_of(store: &Store) -> Vec<u8> {
+fn bytes_of(store: &mut Store) -> Vec<u8> {
     let mut bytes = Vec::new();
-    format::write(store.snapshot(), &mut bytes).unwrap();
+    format::write(store.snapshot().unwrap(), &mut bytes).unwrap();
     bytes
 }
 
@@ -47,7 +47,7 @@ fn a_snapshot_keeps_its_version_while_the_store_moves_on() {
     let pool = Pool::new();
     let mut store = store(300_000, &pool);
     step(&mut store, 300_000, &Vec::from_iter(0..40_000), &pool);
-    let (expected, snapshot) = (bytes_of(&store), store.snapshot());
+    let (expected, snapshot) = (bytes_of(&mut store), store.snapshot().unwrap());
     step(&mut store, 300_000, &Vec::from_iter(30_000..70_000), &pool);
 
     let mut written = Vec::new();
@@ -59,7 +59,7 @@ fn a_snapshot_keeps_its_version_while_the_store_moves_on() {
         (1, &b"state"[..], 40_000)
     );
     step(&mut loaded, 300_000, &Vec::from_iter(30_000..70_000), &pool);
-    assert!(bytes_of(&loaded) == bytes_of(&store));
+    assert!(bytes_of(&mut loaded) == bytes_of(&mut store));
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn every_flipped_bit_and_every_cut_is_damage() {
     let pool = Pool::new();
     let mut store = store(3, &pool);
     step(&mut store, 3, &[5, 6], &pool);
-    let bytes = bytes_of(&store);
+    let bytes = bytes_of(&mut store);
     let is_damaged =
         |bytes: &[u8]| matches!(format::read(bytes, &pool), Err(ReadError::Damaged(_)));
     assert!(!is_damaged(&bytes) && is_damaged(&[&bytes[..], &[0]].concat()));

@@ -1,14 +1,14 @@
 //! Turns a batch's keys into the distinct ones, grouped by shard.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 use std::sync::Arc;
 
-use hashbrown::HashMap;
 use outrigger_transport::{Buf, Pool};
 
 use crate::Error;
-use crate::placement::Layout;
-use crate::wire::MAX_ROWS;
+use crate::placement::{Layout, mix};
+use crate::wire::{MAX_ROWS, random_id};
 
 /// Distinct keys, in the order in which their rows are pulled and pushed. Cloning is cheap.
 ///
@@ -59,12 +59,20 @@ impl Keys {
 }
 
 /// Kept between batches for its memory.
-#[derive(Default)]
 pub struct Router {
-    /// Each key's number among the distinct ones, in order of appearance.
-    numbers: HashMap<u64, u32>,
-    /// By number: the key, and first its shard, then its row.
-    seen: Vec<(u64, u32)>,
+    /// Open addressing. Each place holds a key's number among the distinct ones, or zero.
+    numbers: Vec<u32>,
+    /// The distinct keys in order of appearance, from index 1.
+    seen: Vec<u64>,
+    /// For each of those, first its shard and then its row.
+    rows: Vec<u32>,
+    seed: u64,
+}
+
+impl Default for Router {
+    fn default() -> Self {
+        Self { numbers: Vec::new(), seen: Vec::new(), rows: Vec::new(), seed: random_id() }
+    }
 }
 
 impl Router {
@@ -75,32 +83,35 @@ impl Router {
                 keys.len()
             )));
         }
-        self.numbers.clear();
-        self.seen.clear();
-        let mut starts = vec![0; layout.shards() + 1];
         let mut slots = pool.take(4 * keys.len())?;
-        for (slot, &key) in slots.as_mut_slice::<u32>().iter_mut().zip(keys) {
-            *slot = *self.numbers.entry(key).or_insert_with(|| {
-                let shard = layout.shard_of_key(key);
-                starts[shard + 1] += 1;
-                self.seen.push((key, shard as u32));
-                (self.seen.len() - 1) as u32
+        let count = self.number(keys, slots.as_mut_slice());
+        let seen = &self.seen[1..=count];
+        if layout.shards() == 1 {
+            return Ok(Keys {
+                distinct: pool.copy(seen)?,
+                slots: slots.freeze(),
+                starts: [0, count].into(),
+                layout,
             });
         }
+
+        self.rows.clear();
+        self.rows.extend(seen.iter().map(|&key| layout.shard_of_key(key) as u32));
+        let mut starts = vec![0; layout.shards() + 1];
+        self.rows.iter().for_each(|&shard| starts[shard as usize + 1] += 1);
         for shard in 0..layout.shards() {
             starts[shard + 1] += starts[shard];
         }
-
-        let mut distinct = pool.take(8 * self.seen.len())?;
+        let mut distinct = pool.take(8 * count)?;
         let (ordered, mut next_rows) = (distinct.as_mut_slice::<u64>(), starts.clone());
-        for (key, place) in &mut self.seen {
+        for (&key, place) in seen.iter().zip(&mut self.rows) {
             let row = &mut next_rows[*place as usize];
-            ordered[*row] = *key;
+            ordered[*row] = key;
             *place = *row as u32;
             *row += 1;
         }
         for slot in slots.as_mut_slice::<u32>() {
-            *slot = self.seen[*slot as usize].1;
+            *slot = self.rows[*slot as usize];
         }
         Ok(Keys {
             distinct: distinct.freeze(),
@@ -108,6 +119,30 @@ impl Router {
             starts: starts.into(),
             layout,
         })
+    }
+
+    /// Numbers the distinct keys from 0 in order of appearance, and says how many there are.
+    ///
+    /// Whether a key is new cannot be predicted, so no branch depends on that.
+    fn number(&mut self, keys: &[u64], slots: &mut [u32]) -> usize {
+        self.numbers.clear();
+        self.numbers.resize((4 * keys.len()).next_power_of_two(), 0);
+        self.seen.resize(keys.len() + 1, 0);
+        let (mask, mut count) = (self.numbers.len() - 1, 0);
+        for (slot, &key) in slots.iter_mut().zip(keys) {
+            // So an empty place matches too.
+            self.seen[0] = key;
+            let mut place = mix(key ^ self.seed) as usize & mask;
+            while self.seen[self.numbers[place] as usize] != key {
+                place = (place + 1) & mask;
+            }
+            self.seen[count as usize + 1] = key;
+            let is_new = self.numbers[place] == 0;
+            count += u32::from(is_new);
+            self.numbers[place] = select_unpredictable(is_new, count, self.numbers[place]);
+            *slot = self.numbers[place] - 1;
+        }
+        count as usize
     }
 }
 

@@ -7,7 +7,7 @@ use outrigger_transport::{Buf, BufMut, Message, Pool};
 use super::Keys;
 use crate::placement::Layout;
 use crate::wire::{self, Ask, Close, Part, Progress};
-use crate::{Error, Job, Shape};
+use crate::{Error, Job, Shape, vectors};
 
 /// Weights to pull. A table is named by its index in [`Job::tables`].
 #[derive(Clone, Copy, Debug)]
@@ -83,7 +83,12 @@ impl Gradient {
         const EXPONENT: u32 = 0x7f80_0000;
         // Only an exponent of all ones carries into the top bit. With no branch, this vectorizes.
         let carries = |all, bits: &u32| all | ((bits & EXPONENT) + (1 << 23));
-        self.values().as_slice::<u32>().iter().fold(0, carries) >> 31 == 0
+        let bits = self.values().as_slice::<u32>();
+        vectors::widest(
+            #[inline(always)]
+            || bits.iter().fold(0, carries),
+        ) >> 31
+            == 0
     }
 }
 
@@ -226,6 +231,10 @@ pub struct Page {
 impl Rows {
     /// Merges pages of at most `asked` rows. Past the end of a full one, its shard may have more.
     pub(super) fn merge(pages: &[Page], asked: usize, limit: usize, width: usize) -> Self {
+        let total = pages.iter().fold(0u64, |total, page| total.saturating_add(page.rows_in_shard));
+        if let [Page { keys, values, .. }] = pages {
+            return Self { keys: keys.as_slice().into(), values: values.as_slice().into(), total };
+        }
         let full = pages.iter().filter_map(|page| page.keys.as_slice::<u64>().get(asked - 1));
         let complete_to = full.copied().min().unwrap_or(u64::MAX);
         let rows = pages.iter().flat_map(|page| {
@@ -242,7 +251,7 @@ impl Rows {
         Self {
             keys: rows.iter().map(|(key, _)| *key).collect(),
             values: rows.iter().flat_map(|(_, values)| *values).copied().collect(),
-            total: pages.iter().fold(0, |total, page| total.saturating_add(page.rows_in_shard)),
+            total,
         }
     }
 }

@@ -37,9 +37,9 @@ pub(crate) fn first_store(pool: &Pool) -> Store {
         .unwrap()
 }
 
-fn bytes_of(store: &Store) -> Vec<u8> {
+fn bytes_of(store: &mut Store) -> Vec<u8> {
     let mut bytes = Vec::new();
-    format::write(store.snapshot(), &mut bytes).unwrap();
+    format::write(store.snapshot().unwrap(), &mut bytes).unwrap();
     bytes
 }
 
@@ -61,9 +61,13 @@ pub fn checkpoint(data: &[u8]) -> bool {
         [_, changes @ ..] => {
             let mut store = first_store(&pool);
             if let Values::Sparse(rows) = &mut store.tables[1].values {
-                rows.restore(&[5, 6, 7], |_| Ok::<_, crate::Error>(())).unwrap();
+                let count_up = |values: &mut [f32]| {
+                    (0u8..).zip(values).for_each(|(index, value)| *value = index.into());
+                    Ok::<_, crate::Error>(())
+                };
+                rows.restore(3, count_up).unwrap();
             }
-            let file = bytes_of(&store);
+            let file = bytes_of(&mut store);
             // One block: its length in front, and its checksum and the empty last block behind.
             let mut content = file[8..file.len() - 16].to_vec();
             content.resize(content.len().max(changes.len()), 0);
@@ -72,9 +76,9 @@ pub fn checkpoint(data: &[u8]) -> bool {
         }
         [] => Vec::new(),
     };
-    let Ok(store) = format::read(file.as_slice(), &pool) else { return false };
-    let written = bytes_of(&store);
-    assert!(bytes_of(&format::read(written.as_slice(), &pool).unwrap()) == written);
+    let Ok(mut store) = format::read(file.as_slice(), &pool) else { return false };
+    let written = bytes_of(&mut store);
+    assert!(bytes_of(&mut format::read(written.as_slice(), &pool).unwrap()) == written);
     true
 }
 

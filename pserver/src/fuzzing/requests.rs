@@ -33,7 +33,7 @@ pub fn play(input: Input<'_>) -> bool {
         pool.clone(),
         now,
     );
-    let files = [(0, bytes_of(&first_store(&pool)))].into();
+    let files = [(0, bytes_of(&mut first_store(&pool)))].into();
     let (connections, stalled, tasks) = Default::default();
     let mut trainers =
         Trainers { input, shard, pool, now, connections, opened: 0, stalled, tasks, files };

@@ -84,8 +84,12 @@ impl Shard {
                 self.checkpoints.range(..version).rev().skip(KEPT_CHECKPOINTS).copied().collect();
             self.checkpoints.retain(|kept| !obsolete.contains(kept));
             self.is_writing = true;
-            self.actions
-                .push_back(Action::Disk(DiskTask::Write { snapshot: store.snapshot(), obsolete }));
+            match store.snapshot() {
+                Ok(snapshot) => {
+                    self.actions.push_back(Action::Disk(DiskTask::Write { snapshot, obsolete }))
+                }
+                Err(error) => self.abort(Failure::new(error.severity(), error.to_string())),
+            }
         }
     }
 }

@@ -195,15 +195,11 @@ impl Workload {
                         .extend(dense.weights().iter().flat_map(|chunk| chunk.as_slice::<u32>()));
                 }
                 Values::Sparse(sparse) => {
-                    for chunk in sparse.chunks() {
-                        for (&key, row) in
-                            chunk.keys.iter().zip(chunk.values.chunks(sparse.stride()))
-                        {
-                            assert_eq!(
-                                bits.insert((table, key), bytemuck::cast_slice(row).to_vec()),
-                                None
-                            );
-                        }
+                    for (key, row) in (0..sparse.len() as u32).map(|row| sparse.row(row)) {
+                        assert_eq!(
+                            bits.insert((table, key), bytemuck::cast_slice(row).to_vec()),
+                            None
+                        );
                     }
                 }
             }

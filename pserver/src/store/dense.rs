@@ -7,8 +7,8 @@ use std::mem;
 
 use outrigger_transport::{Buf, BufMut, Pool};
 
-use super::rule::{self, Rule};
-use crate::Error;
+use super::rule::{self, Rule, State};
+use crate::{Error, vectors};
 
 /// The values in a chunk: 1 MiB.
 pub const CHUNK_LEN: usize = 1 << 18;
@@ -57,35 +57,44 @@ impl Dense {
         rule: &Rule,
         pool: &Pool,
     ) -> Result<(), Error> {
-        let Some((lead, others)) = gradients.split_first() else { return Ok(()) };
         let mut chunks: [BufMut; 3] = Default::default();
         for (chunk, plane) in chunks.iter_mut().zip(&mut self.planes) {
             *chunk = make_writable(mem::take(&mut plane[index]), pool)?;
         }
         let [weights, first, second] = chunks.each_mut().map(BufMut::as_mut_slice::<f32>);
-        let offset = index * CHUNK_LEN;
-        if others.is_empty() {
-            rule.apply(weights, [first, second], &lead[offset..][..weights.len()]);
-        } else {
-            let (mut first, mut second) =
-                (first.chunks_mut(BLOCK_LEN), second.chunks_mut(BLOCK_LEN));
-            let mut sums = [0.0; BLOCK_LEN];
-            for (weights, start) in weights.chunks_mut(BLOCK_LEN).zip((offset..).step_by(BLOCK_LEN))
-            {
-                let sums = &mut sums[..weights.len()];
-                sums.copy_from_slice(&lead[start..][..weights.len()]);
-                others.iter().for_each(|gradient| rule::add(sums, &gradient[start..]));
-                rule.apply(
-                    weights,
-                    [first.next().unwrap_or_default(), second.next().unwrap_or_default()],
-                    sums,
-                );
-            }
-        }
+        vectors::widest(
+            #[inline(always)]
+            || sum_and_apply(weights, [first, second], gradients, index * CHUNK_LEN, rule),
+        );
         for (chunk, plane) in chunks.into_iter().zip(&mut self.planes) {
             plane[index] = chunk.freeze();
         }
         Ok(())
+    }
+}
+
+#[inline(always)]
+fn sum_and_apply(
+    weights: &mut [f32],
+    [first, second]: State<'_>,
+    gradients: &[&[f32]],
+    offset: usize,
+    rule: &Rule,
+) {
+    let Some((lead, others)) = gradients.split_first() else { return };
+    if others.is_empty() {
+        return rule.apply(weights, [first, second], &lead[offset..][..weights.len()]);
+    }
+    let (mut first, mut second) = (first.chunks_mut(BLOCK_LEN), second.chunks_mut(BLOCK_LEN));
+    let mut sums = [0.0; BLOCK_LEN];
+    for (weights, start) in weights.chunks_mut(BLOCK_LEN).zip((offset..).step_by(BLOCK_LEN)) {
+        let sums = &mut sums[..weights.len()];
+        sums.copy_from_slice(&lead[start..][..weights.len()]);
+        for gradient in others {
+            rule::add(sums, &gradient[start..]);
+        }
+        let state = [first.next().unwrap_or_default(), second.next().unwrap_or_default()];
+        rule.apply(weights, state, sums);
     }
 }
 

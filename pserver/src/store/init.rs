@@ -1,54 +1,119 @@
 //! First values, as a pure function of (seed, table, key or index), the same on every host.
 
-use rand_chacha::ChaCha8Rng;
-use rand_chacha::rand_core::{Rng, SeedableRng};
+use std::array;
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_PI_2, LN_2};
 
+use crate::placement::mix;
 use crate::{Init, Table};
 
+/// SplitMix64's increment.
+const GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// Values are made twice this many at a time, in vectors.
+const LANES: usize = 4;
+
+type Words = [u32; LANES];
+
+/// Each row is a SplitMix64 stream of its own, and each word of that makes two values.
 #[derive(Clone)]
 pub struct Initializer {
     init: Init,
-    seed: [u8; 32],
+    seed: u64,
 }
 
 impl Initializer {
     pub fn new(seed: u64, table: &Table) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key("outrigger 2026-12 first values");
-        hasher.update(&seed.to_le_bytes()).update(table.name.as_bytes());
-        Self { init: table.init, seed: hasher.finalize().into() }
+        let mut digest = [0; 8];
+        hasher
+            .update(&seed.to_le_bytes())
+            .update(table.name.as_bytes())
+            .finalize_xof()
+            .fill(&mut digest);
+        Self { init: table.init, seed: u64::from_le_bytes(digest) }
     }
 
     /// Fills `values` from index `start` of a row. A dense table is the one row with key 0.
     pub fn fill(&self, key: u64, start: usize, values: &mut [f32]) {
-        let words = |per_value: u128| {
-            let mut words = ChaCha8Rng::from_seed(self.seed);
-            words.set_stream(key);
-            if start > 0 {
-                words.set_word_pos(start as u128 * per_value);
-            }
-            words
-        };
         match self.init {
             Init::Constant(value) => values.fill(value),
             Init::Uniform { bound } => {
-                let mut words = words(1);
-                values.fill_with(|| bound * (2.0 * unit(words.next_u32()) - 1.0));
-            }
-            Init::Normal { std } => {
-                let mut words = words(2);
-                // Box and Muller's transform.
-                values.fill_with(|| {
-                    let radius = (-2.0 * libm::logf(unit(words.next_u32()))).sqrt();
-                    std * radius * libm::cosf(std::f32::consts::TAU * unit(words.next_u32()))
+                let spread = |word| bound * (2.0 * unit(word) - 1.0);
+                self.fill_groups(key, start, values, |first, second| {
+                    [first.map(spread), second.map(spread)]
                 });
             }
+            Init::Normal { std } => {
+                self.fill_groups(key, start, values, |first, second| normals(std, first, second))
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn fill_groups(
+        &self,
+        key: u64,
+        start: usize,
+        mut values: &mut [f32],
+        shape: impl Fn(Words, Words) -> [[f32; LANES]; 2],
+    ) {
+        let stream = mix(self.seed.wrapping_add(mix(key)));
+        let (mut group, mut skipped) = (start / (2 * LANES), start % (2 * LANES));
+        while !values.is_empty() {
+            let word = |lane| {
+                mix(stream.wrapping_add(GAMMA.wrapping_mul((group * LANES + lane + 1) as u64)))
+            };
+            let words: [u64; LANES] = array::from_fn(word);
+            let made = shape(words.map(|word| word as u32), words.map(|word| (word >> 32) as u32));
+            let made = &made.as_flattened()[skipped..];
+            let (front, rest) = values.split_at_mut(made.len().min(values.len()));
+            front.copy_from_slice(&made[..front.len()]);
+            (values, group, skipped) = (rest, group + 1, 0);
         }
     }
 }
 
+/// Box and Muller's transform, on a quarter of the circle and with random signs.
+///
+/// The series below stand in for `libm`, whose branches take ten times as long. Each is within 10⁻⁶.
+#[inline(always)]
+fn normals(std: f32, first: Words, second: Words) -> [[f32; LANES]; 2] {
+    let mut made = [[0.0; LANES]; 2];
+    for lane in 0..LANES {
+        let radius = std * (-2.0 * logarithm(unit(first[lane]))).sqrt();
+        let angle = FRAC_PI_2 * unit(second[lane]);
+        let signed =
+            |value: f32, bit: u32| f32::from_bits(value.to_bits() ^ (second[lane] >> bit << 31));
+        made[0][lane] = signed(radius * sine(FRAC_PI_2 - angle), 0);
+        made[1][lane] = signed(radius * sine(angle), 1);
+    }
+    made
+}
+
+/// From 0 to π/2.
+#[inline(always)]
+fn sine(angle: f32) -> f32 {
+    let square = angle * angle;
+    let terms = [1.0 / 110.0, 1.0 / 72.0, 1.0 / 42.0, 1.0 / 20.0, 1.0 / 6.0];
+    angle * terms.iter().fold(1.0, |rest, term| 1.0 - square * term * rest)
+}
+
+/// Of a positive normal number, as a power of two times a factor near 1.
+#[inline(always)]
+fn logarithm(value: f32) -> f32 {
+    let exponent = (value.to_bits() as i32 - FRAC_1_SQRT_2.to_bits() as i32) >> 23;
+    let factor = f32::from_bits((value.to_bits() as i32 - (exponent << 23)) as u32);
+    let ratio = (factor - 1.0) / (factor + 1.0);
+    let series = [2.0 / 5.0, 2.0 / 3.0, 2.0]
+        .iter()
+        .fold(2.0 / 7.0, |rest, term| term + ratio * ratio * rest);
+    exponent as f32 * LN_2 + ratio * series
+}
+
 /// Strictly between 0 and 1.
+#[inline(always)]
 fn unit(word: u32) -> f32 {
-    ((word >> 9) as f32 + 0.5) / (1 << 23) as f32
+    ((word >> 9) as i32 as f32 + 0.5) / (1 << 23) as f32
 }
 
 #[cfg(test)]
@@ -75,6 +140,32 @@ mod tests {
             for (seed, name, key) in [(2, "w", 0), (1, "v", 0), (1, "w", 1 << 32)] {
                 assert_ne!(values(init, seed, name, key, 0, 200), whole);
             }
+        }
+    }
+
+    #[test]
+    fn the_series_agree_with_libm() {
+        for value in (0..=u32::MAX).step_by(40_009).chain([u32::MAX]).map(unit) {
+            assert!((logarithm(value) / libm::logf(value) - 1.0).abs() < 1e-6, "{value}");
+            assert!(
+                (sine(FRAC_PI_2 * value) - libm::sinf(FRAC_PI_2 * value)).abs() < 1e-6,
+                "{value}"
+            );
+        }
+    }
+
+    #[test]
+    fn normal_values_of_neighbouring_keys_have_normal_tails_and_no_correlation() {
+        let rows: Vec<_> =
+            (0..50_000).map(|key| values(Init::Normal { std: 1.0 }, 0, "w", key, 0, 8)).collect();
+        let all = rows.concat();
+        for (bound, share) in [(-2.0, 0.022_75), (-1.0, 0.158_66), (0.0, 0.5), (3.0, 0.998_65)] {
+            let found = all.iter().filter(|&&value| value < bound).count() as f32 / 4e5;
+            assert!((found - share).abs() < 0.002, "{found} below {bound}");
+        }
+        for lag in [1, 4, 8] {
+            let covariance = all.iter().zip(&all[lag..]).map(|(a, b)| a * b).sum::<f32>() / 4e5;
+            assert!(covariance.abs() < 0.007, "{covariance} at {lag}");
         }
     }
 

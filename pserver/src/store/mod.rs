@@ -4,6 +4,7 @@ mod dense;
 mod index;
 mod init;
 mod order;
+mod rows;
 mod rule;
 mod sparse;
 mod step;
@@ -16,7 +17,7 @@ use outrigger_transport::{Buf, Pool};
 pub use dense::Dense;
 pub use init::Initializer;
 pub use order::KeyOrder;
-pub use sparse::{Chunk, Sparse};
+pub use sparse::Sparse;
 pub use step::{Part, Push, RowSums, Step};
 
 use crate::wire::{Place, Progress};
@@ -45,8 +46,13 @@ pub struct Store {
 pub struct Snapshot {
     pub identity: Arc<Identity>,
     pub progress: Progress,
-    pub tables: Vec<StoredTable<Vec<Arc<Chunk>>>>,
+    pub tables: Vec<StoredTable<SharedRows>>,
     pub states: BTreeMap<u32, Buf>,
+}
+
+pub struct SharedRows {
+    pub row_bytes: usize,
+    pub chunks: Vec<Buf>,
 }
 
 pub struct StoredTable<Rows> {
@@ -84,7 +90,7 @@ impl Store {
                     )?)
                 }
                 Shape::Sparse { width, .. } => {
-                    Values::Sparse(Sparse::new(width as usize, initializer, &table.optimizer))
+                    Values::Sparse(Sparse::new(width as usize, initializer, &table.optimizer, pool))
                 }
             };
             tables.push(StoredTable { updates: 0, values });
@@ -114,19 +120,22 @@ impl Store {
         }
     }
 
-    pub fn snapshot(&self) -> Snapshot {
-        let share = |table: &StoredTable<Sparse>| StoredTable {
-            updates: table.updates,
-            values: match &table.values {
+    pub fn snapshot(&mut self) -> Result<Snapshot, Error> {
+        let share = |table: &mut StoredTable<Sparse>| {
+            let values = match &mut table.values {
                 Values::Dense(dense) => Values::Dense(dense.clone()),
-                Values::Sparse(sparse) => Values::Sparse(sparse.chunks().to_vec()),
-            },
+                Values::Sparse(sparse) => Values::Sparse(SharedRows {
+                    row_bytes: sparse.row_bytes(),
+                    chunks: sparse.share()?,
+                }),
+            };
+            Ok(StoredTable { updates: table.updates, values })
         };
-        Snapshot {
+        Ok(Snapshot {
             identity: self.identity.clone(),
             progress: self.progress,
-            tables: self.tables.iter().map(share).collect(),
+            tables: self.tables.iter_mut().map(share).collect::<Result<_, Error>>()?,
             states: self.states.clone(),
-        }
+        })
     }
 }

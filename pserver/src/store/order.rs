@@ -1,38 +1,34 @@
 //! Reads a sparse table in key order, without ever sorting all of it at once.
 //!
-//! Each chunk is sorted on its own, at two bytes a row, and a scan merges the chunks.
+//! Each run of rows is sorted on its own, at two bytes a row, and a scan merges the runs.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
 
 use super::sparse::Sparse;
 
-/// The rows that one call sorts, roughly.
-const SLICE_ROWS: usize = 1 << 18;
+const RUN_ROWS: usize = 1 << u16::BITS;
+/// A run's next rows are fetched this far ahead.
+const AHEAD: usize = 4;
 
-/// For each chunk, its slots by rising key. Rows never move, so only a chunk that grew is stale.
+/// For each run, its slots by rising key. Rows never move, so only a run that grew is stale.
 #[derive(Default)]
 pub struct KeyOrder(Vec<Vec<u16>>);
 
 impl KeyOrder {
     pub fn covers(&self, table: &Sparse) -> bool {
-        self.0.len() == table.chunks().len()
-            && self.0.last().map(Vec::len) == table.chunks().last().map(|chunk| chunk.keys.len())
+        self.0.iter().map(Vec::len).sum::<usize>() == table.len()
     }
 
-    /// Does a bounded part of the work that `covers` waits for.
+    /// Sorts one run.
     pub fn sort_some(&mut self, table: &Sparse) {
-        self.0.pop();
-        let mut sorted_rows = 0;
-        for chunk in &table.chunks()[self.0.len()..] {
-            let mut slots: Vec<u16> = (0..=u16::MAX).take(chunk.keys.len()).collect();
-            slots.sort_unstable_by_key(|&slot| chunk.keys[usize::from(slot)]);
-            sorted_rows += slots.len();
-            self.0.push(slots);
-            if sorted_rows > SLICE_ROWS {
-                break;
-            }
-        }
+        self.0.pop_if(|last| last.len() < RUN_ROWS);
+        let run = self.0.len();
+        let slots = (0..=u16::MAX).take(table.len() - run * RUN_ROWS);
+        let mut keys: Vec<_> = slots.map(|slot| (table.row(row_of(run, slot)).0, slot)).collect();
+        keys.sort_unstable_by_key(|&(key, _)| key);
+        self.0.push(keys.iter().map(|&(_, slot)| slot).collect());
     }
 
     /// The keys above `after`, rising, with their weights.
@@ -41,19 +37,28 @@ impl KeyOrder {
         table: &'a Sparse,
         after: Option<u64>,
     ) -> impl Iterator<Item = (u64, &'a [f32])> {
-        let key_at = |chunk: usize, slot: u16| table.chunks()[chunk].keys[usize::from(slot)];
-        let entry = move |chunk: usize, place: usize| {
-            self.0[chunk].get(place).map(|&slot| Reverse((key_at(chunk, slot), chunk, place)))
+        let row_at = |run: usize, place: usize| Some(row_of(run, *self.0[run].get(place)?));
+        let entry = move |run, place| {
+            row_at(run, place + AHEAD).into_iter().for_each(|row| table.prefetch_row(row));
+            row_at(run, place).map(|row| Reverse((table.row(row).0, run, place)))
         };
-        let first_of = |chunk: usize| {
-            entry(chunk, self.0[chunk].partition_point(|&slot| Some(key_at(chunk, slot)) <= after))
+        let first_of = |run: usize| {
+            let is_past = |&slot: &u16| Some(table.row(row_of(run, slot)).0) <= after;
+            entry(run, self.0[run].partition_point(is_past))
         };
         let mut heads: BinaryHeap<_> = (0..self.0.len()).filter_map(first_of).collect();
         std::iter::from_fn(move || {
-            let Reverse((key, chunk, place)) = heads.pop()?;
-            heads.extend(entry(chunk, place + 1));
-            let start = usize::from(self.0[chunk][place]) * table.stride();
-            Some((key, &table.chunks()[chunk].values[start..][..table.width()]))
+            let mut head = heads.peek_mut()?;
+            let Reverse((key, run, place)) = *head;
+            match entry(run, place + 1) {
+                Some(next) => *head = next,
+                None => drop(PeekMut::pop(head)),
+            }
+            Some((key, &table.row(row_at(run, place)?).1[..table.width()]))
         })
     }
+}
+
+fn row_of(run: usize, slot: u16) -> u32 {
+    (run * RUN_ROWS) as u32 + u32::from(slot)
 }

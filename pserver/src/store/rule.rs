@@ -37,8 +37,41 @@ impl Rule {
         Self::Update { optimizer, total_weight: total_weight as f32 }
     }
 
-    #[inline]
-    pub fn apply(&self, weights: &mut [f32], [first, second]: State<'_>, sums: &[f32]) {
+    #[inline(always)]
+    pub fn apply(&self, weights: &mut [f32], state: State<'_>, sums: &[f32]) {
+        // A loop of unknown length leaves a row this short to scalar code.
+        match weights.len() {
+            8 => self.apply_to::<8>(weights, state, sums),
+            16 => self.apply_to::<16>(weights, state, sums),
+            _ => {
+                let [first, second] = state;
+                self.apply_to_planes(weights, first, second, sums);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn apply_to<const LEN: usize>(
+        &self,
+        weights: &mut [f32],
+        [first, second]: State<'_>,
+        sums: &[f32],
+    ) {
+        let (mut spare_first, mut spare_second) = ([0.0; LEN], [0.0; LEN]);
+        let first = first.first_chunk_mut().unwrap_or(&mut spare_first);
+        let second = second.first_chunk_mut().unwrap_or(&mut spare_second);
+        self.apply_to_planes(&mut weights[..LEN], first, second, &sums[..LEN]);
+    }
+
+    /// As separate arguments, the compiler knows that the planes do not overlap.
+    #[inline(always)]
+    fn apply_to_planes(
+        &self,
+        weights: &mut [f32],
+        first: &mut [f32],
+        second: &mut [f32],
+        sums: &[f32],
+    ) {
         let Self::Update { optimizer, total_weight } = *self else {
             return weights.copy_from_slice(sums);
         };
@@ -68,6 +101,53 @@ impl Rule {
     }
 }
 
+#[inline(always)]
 pub fn add(sums: &mut [f32], values: &[f32]) {
     sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
+}
+
+#[cfg(test)]
+mod tests {
+    use pulp::Arch;
+
+    use super::*;
+    use crate::placement::mix;
+
+    fn bits_after(arch: Arch, rule: Rule, len: usize) -> Vec<u32> {
+        let value = |index| (mix(index) >> 40) as f32 / 3e6 + 1e-3;
+        let mut values: Vec<_> = (0..4 * len as u64).map(value).collect();
+        let (weights, rest) = values.split_at_mut(len);
+        let (first, rest) = rest.split_at_mut(len);
+        let (second, sums) = rest.split_at_mut(len);
+        arch.dispatch(
+            #[inline(always)]
+            || rule.apply(weights, [first, second], sums),
+        );
+        bytemuck::cast_vec(values)
+    }
+
+    #[test]
+    fn the_bits_do_not_depend_on_the_width_of_the_vectors() {
+        #[allow(unused_mut, reason = "other processors have one width")]
+        let mut widths = vec![Arch::new()];
+        #[cfg(target_arch = "x86_64")]
+        widths.extend(pulp::x86::V3::try_new().map(Arch::V3));
+        let (rate, epsilon) = (0.3, 1e-6);
+        for optimizer in [
+            Optimizer::Sgd { rate },
+            Optimizer::Momentum { rate, momentum: 0.9 },
+            Optimizer::Adagrad { rate, epsilon, initial_accumulator: 0.1 },
+            Optimizer::Adam { rate, beta1: 0.9, beta2: 0.99, epsilon },
+        ] {
+            let rule = Rule::update(optimizer, 3, 7);
+            for (&arch, len) in widths.iter().flat_map(|arch| (1..200).map(move |len| (arch, len)))
+            {
+                let expected = bits_after(Arch::Scalar, rule, len);
+                assert!(
+                    bits_after(arch, rule, len) == expected,
+                    "{optimizer:?}, {len} on {arch:?}"
+                );
+            }
+        }
+    }
 }

@@ -1,87 +1,86 @@
-//! A shard's rows of a sparse table.
-//!
-//! Rows lie in fixed chunks, in the order in which they were made, each with its optimizer state
-//! beside its weights. A snapshot shares the chunks, and an update copies only those it changes.
+//! A shard's share of a sparse table: each key's weights, and its optimizer state beside them.
 
-use std::hint::black_box;
-use std::sync::Arc;
+use outrigger_transport::{Buf, Pool};
 
 use super::index::{Hash, Index};
 use super::init::Initializer;
+use super::rows::{KEY_LEN, Rows, key_of, prefetch};
 use super::rule::Rule;
-use crate::{Error, Optimizer, Severity};
+use crate::{Error, Optimizer, Severity, vectors};
 
-/// About this many values make a chunk: 256 KiB.
-const CHUNK_VALUES: usize = 1 << 16;
-/// Keys are looked up this many at a time, so that their cache misses overlap.
-const BATCH: usize = 64;
+/// Keys are looked up this many at a time.
+const BATCH: usize = 512;
+/// A row is asked for this many keys before its turn, so that cache misses overlap.
+const AHEAD: usize = 32;
 
-#[derive(Clone, Default)]
-pub struct Chunk {
-    pub keys: Vec<u64>,
-    /// For each key its weights, then each plane of its state.
-    pub values: Vec<f32>,
-}
+/// A key's hash, and the first row that has it. That is nearly always the key's own.
+type Guess = (Hash, Option<u32>);
 
 pub struct Sparse {
     width: usize,
-    /// The values of a row, state included.
-    stride: usize,
-    /// A chunk has two to this power of rows.
-    chunk_bits: u32,
-    chunks: Vec<Arc<Chunk>>,
-    len: usize,
+    rows: Rows,
     index: Index,
     initializer: Initializer,
     first_state: Vec<f32>,
 }
 
 impl Sparse {
-    pub fn new(width: usize, initializer: Initializer, optimizer: &Optimizer) -> Self {
+    pub fn new(width: usize, initializer: Initializer, optimizer: &Optimizer, pool: &Pool) -> Self {
         let first_state = optimizer.first_state().to_vec();
-        let stride = width * (1 + first_state.len());
-        Self {
-            width,
-            stride,
-            chunk_bits: (CHUNK_VALUES / stride).max(1).ilog2(),
-            chunks: Vec::new(),
-            len: 0,
-            index: Index::with_capacity(0),
-            initializer,
-            first_state,
-        }
+        let rows = Rows::new(width * (1 + first_state.len()), pool);
+        Self { width, rows, index: Index::new(), initializer, first_state }
     }
 
     pub fn len(&self) -> usize {
-        self.len
+        self.rows.len() as usize
     }
 
     pub fn width(&self) -> usize {
         self.width
     }
 
-    pub fn stride(&self) -> usize {
-        self.stride
+    /// Of a row with its key and its state.
+    pub fn row_bytes(&self) -> usize {
+        4 * self.rows.row_len()
     }
 
-    pub fn chunks(&self) -> &[Arc<Chunk>] {
-        &self.chunks
+    /// A row's key, and its weights followed by each plane of its state.
+    #[inline]
+    pub fn row(&self, row: u32) -> (u64, &[f32]) {
+        let values = self.rows.get(row);
+        (key_of(values), &values[KEY_LEN..])
+    }
+
+    #[inline(always)]
+    pub fn prefetch_row(&self, row: u32) {
+        prefetch(self.rows.get(row));
+    }
+
+    /// Runs of whole rows, which keep their present values.
+    pub fn share(&mut self) -> Result<Vec<Buf>, Error> {
+        self.rows.share()
     }
 
     /// Copies out each key's weights, or its first values if it has no row. It makes no rows.
     pub fn gather(&self, keys: &[u64], weights: &mut [f32]) {
-        for (keys, weights) in keys.chunks(BATCH).zip(weights.chunks_mut(BATCH * self.width)) {
-            let hashes = self.warm_up(keys);
-            for ((&key, hash), weights) in
-                keys.iter().zip(hashes).zip(weights.chunks_exact_mut(self.width))
-            {
-                match self.find(key, hash) {
-                    Some(row) => {
-                        let (chunk, slot) = self.locate(row);
-                        weights.copy_from_slice(
-                            &self.chunks[chunk].values[slot * self.stride..][..self.width],
-                        );
-                    }
+        let (width, mut guesses, mut rows) = (self.width, Vec::new(), Vec::new());
+        for (keys, weights) in keys.chunks(BATCH).zip(weights.chunks_mut(BATCH * width)) {
+            self.guess(keys, &mut guesses);
+            rows.clear();
+            rows.extend(
+                guesses.iter().map(|(_, row)| row.map_or(&[][..], |row| self.rows.get(row))),
+            );
+            let prefetch_weights =
+                |row: &&[f32]| prefetch(row.get(..KEY_LEN + width).unwrap_or_default());
+            rows.iter().take(AHEAD).for_each(prefetch_weights);
+            for (turn, weights) in weights.chunks_exact_mut(width).enumerate() {
+                rows.get(turn + AHEAD).into_iter().for_each(prefetch_weights);
+                let (key, mut row) = (keys[turn], rows[turn]);
+                if !row.is_empty() && key_of(row) != key {
+                    row = self.find(key, guesses[turn].0).map_or(&[], |row| self.rows.get(row));
+                }
+                match row.get(KEY_LEN..KEY_LEN + width) {
+                    Some(found) => copy(weights, found),
                     None => self.initializer.fill(key, 0, weights),
                 }
             }
@@ -89,125 +88,133 @@ impl Sparse {
     }
 
     pub fn update(&mut self, keys: &[u64], sums: &[f32], rule: &Rule) -> Result<(), Error> {
-        let (width, stride) = (self.width, self.stride);
-        for (keys, sums) in keys.chunks(BATCH).zip(sums.chunks(BATCH * width)) {
-            let hashes = self.warm_up(keys);
-            for ((&key, hash), sums) in keys.iter().zip(hashes).zip(sums.chunks_exact(width)) {
-                let row = match self.find(key, hash) {
-                    Some(row) => row,
-                    None => self.make_row(key, hash)?,
-                };
-                let (chunk, slot) = self.locate(row);
-                let values = &mut Arc::make_mut(&mut self.chunks[chunk]).values;
-                let (weights, state) = values[slot * stride..][..stride].split_at_mut(width);
-                rule.apply(weights, state.split_at_mut(width.min(state.len())).into(), sums);
-            }
+        self.rows.reclaim();
+        let mut guesses = Vec::new();
+        for (keys, sums) in keys.chunks(BATCH).zip(sums.chunks(BATCH * self.width)) {
+            self.guess(keys, &mut guesses);
+            vectors::widest(
+                #[inline(always)]
+                || self.update_batch(keys, &guesses, sums, rule),
+            )?;
         }
         Ok(())
     }
 
-    /// Adds rows from a checkpoint. `fill` writes their weights and state, some rows at a time.
-    /// Nothing finds them before `build_index`.
+    #[inline(always)]
+    fn update_batch(
+        &mut self,
+        keys: &[u64],
+        guesses: &[Guess],
+        sums: &[f32],
+        rule: &Rule,
+    ) -> Result<(), Error> {
+        let width = self.width;
+        guesses
+            .iter()
+            .take(AHEAD)
+            .filter_map(|guess| guess.1)
+            .for_each(|row| self.prefetch_row(row));
+        for (turn, sums) in sums.chunks_exact(width).enumerate() {
+            if let Some(&(_, Some(row))) = guesses.get(turn + AHEAD) {
+                self.prefetch_row(row);
+            }
+            let (key, (hash, guess)) = (keys[turn], guesses[turn]);
+            let mut values = match guess {
+                Some(row) => self.rows.get_mut(row)?,
+                None => &mut [],
+            };
+            if values.is_empty() || key_of(values) != key {
+                values = self.find_or_make(key, hash)?;
+            }
+            let (weights, state) = values[KEY_LEN..].split_at_mut(width);
+            rule.apply(weights, state.split_at_mut(width.min(state.len())).into(), sums);
+        }
+        Ok(())
+    }
+
+    /// Adds rows from a checkpoint. `fill` writes them, some at a time. Nothing finds them before
+    /// `build_index`.
     pub fn restore<E: From<Error>>(
         &mut self,
-        mut keys: &[u64],
+        count: usize,
         mut fill: impl FnMut(&mut [f32]) -> Result<(), E>,
     ) -> Result<(), E> {
-        while !keys.is_empty() {
-            let stride = self.stride;
-            let values = self.append(keys)?;
-            keys = &keys[values.len() / stride..];
-            fill(values)?;
+        let end = self.len() + count;
+        while self.len() < end {
+            fill(append(&mut self.rows, end)?)?;
         }
         Ok(())
     }
 
     /// Says whether every key is there only once.
-    pub fn build_index(&mut self) -> bool {
-        self.index = Index::with_capacity(self.len);
-        let mut hashes = [Hash::default(); BATCH];
-        let mut rows = 0..;
-        for keys in self.chunks.iter().flat_map(|chunk| chunk.keys.chunks(BATCH)) {
-            self.index.prepare(keys, &mut hashes);
-            for ((&key, &hash), row) in keys.iter().zip(&hashes).zip(&mut rows) {
-                if self.find(key, hash).is_some() {
-                    return false;
-                }
-                self.index.insert(hash, row);
+    pub fn build_index(&mut self) -> Result<bool, Error> {
+        self.index.reserve(self.len())?;
+        let mut ahead = (0..self.rows.len()).skip(AHEAD);
+        for row in 0..self.rows.len() {
+            if let Some(later) = ahead.next() {
+                self.index.prefetch(self.index.hash(self.row(later).0));
             }
+            let key = self.row(row).0;
+            let hash = self.index.hash(key);
+            if self.find(key, hash).is_some() {
+                return Ok(false);
+            }
+            self.index.insert(hash, row)?;
         }
-        true
+        Ok(true)
     }
 
-    /// Hashes a batch of keys, and brings their rows into cache.
-    fn warm_up(&self, keys: &[u64]) -> [Hash; BATCH] {
-        let (mut hashes, mut rows) = ([Hash::default(); BATCH], [None; BATCH]);
-        self.index.prepare(keys, &mut hashes);
-        for (row, &hash) in rows.iter_mut().zip(&hashes[..keys.len()]) {
-            *row = self.index.find(hash, |_| true);
+    fn guess(&self, keys: &[u64], guesses: &mut Vec<Guess>) {
+        guesses.clear();
+        guesses.extend(keys.iter().map(|&key| (self.index.hash(key), None)));
+        guesses.iter().take(AHEAD).for_each(|(hash, _)| self.index.prefetch(*hash));
+        for turn in 0..guesses.len() {
+            if let Some((hash, _)) = guesses.get(turn + AHEAD) {
+                self.index.prefetch(*hash);
+            }
+            guesses[turn].1 = self.index.find(guesses[turn].0, |_| true);
         }
-        let touch = |row| {
-            let (chunk, slot) = self.locate(row);
-            let (chunk, start) = (&self.chunks[chunk], slot * self.stride);
-            chunk.keys[slot]
-                ^ u64::from(
-                    chunk.values[start].to_bits() ^ chunk.values[start + self.stride - 1].to_bits(),
-                )
-        };
-        black_box(rows.into_iter().flatten().map(touch).fold(0, |all, bits| all ^ bits));
-        hashes
     }
 
     fn find(&self, key: u64, hash: Hash) -> Option<u32> {
-        self.index.find(hash, |row| {
-            let (chunk, slot) = self.locate(row);
-            self.chunks[chunk].keys[slot] == key
-        })
+        self.index.find(hash, |row| key_of(self.rows.get(row)) == key)
     }
 
-    fn make_row(&mut self, key: u64, hash: Hash) -> Result<u32, Error> {
-        let row = self.len as u32;
-        self.append(&[key])?;
-        self.index.insert(hash, row);
-        let (chunk, slot) = self.locate(row);
-        let values = &mut Arc::make_mut(&mut self.chunks[chunk]).values[slot * self.stride..];
-        let (weights, state) = values.split_at_mut(self.width);
+    fn find_or_make(&mut self, key: u64, hash: Hash) -> Result<&mut [f32], Error> {
+        if let Some(row) = self.find(key, hash) {
+            return self.rows.get_mut(row);
+        }
+        let row = self.rows.len();
+        let values = append(&mut self.rows, row as usize + 1)?;
+        self.index.insert(hash, row)?;
+        values[..KEY_LEN].copy_from_slice(&bytemuck::cast::<_, [f32; KEY_LEN]>(key));
+        let (weights, state) = values[KEY_LEN..].split_at_mut(self.width);
         self.initializer.fill(key, 0, weights);
-        state
-            .chunks_exact_mut(self.width)
-            .zip(&self.first_state)
-            .for_each(|(plane, &value)| plane.fill(value));
-        Ok(row)
-    }
-
-    /// Adds rows of zeros for as many of the keys as fit the last chunk, and gives their values.
-    fn append(&mut self, keys: &[u64]) -> Result<&mut [f32], Error> {
-        if self.len + keys.len() > u32::MAX as usize {
-            return Err(Error::Aborted {
-                cause:
-                    "a shard holds fewer than 2^32 rows of one table; start afresh on more shards"
-                        .into(),
-                severity: Severity::Fatal,
-            });
+        for (plane, &value) in state.chunks_exact_mut(self.width).zip(&self.first_state) {
+            plane.fill(value);
         }
-        let (chunk, slot) = self.locate(self.len as u32);
-        if slot == 0 {
-            self.chunks.push(Arc::default());
-        }
-        let chunk = Arc::make_mut(&mut self.chunks[chunk]);
-        // Exactly to the chunk's full size, also after a copy made it tight.
-        let room = (1 << self.chunk_bits) - slot;
-        chunk.keys.reserve_exact(room);
-        chunk.values.reserve_exact(room * self.stride);
-        let count = keys.len().min(room);
-        self.len += count;
-        chunk.keys.extend_from_slice(&keys[..count]);
-        chunk.values.resize((slot + count) * self.stride, 0.0);
-        Ok(&mut chunk.values[slot * self.stride..])
+        Ok(values)
     }
+}
 
-    /// A row's chunk, and its place in that.
-    fn locate(&self, row: u32) -> (usize, usize) {
-        ((row >> self.chunk_bits) as usize, (row & ((1 << self.chunk_bits) - 1)) as usize)
+/// Adds some of the rows that are missing up to `end`.
+fn append(rows: &mut Rows, end: usize) -> Result<&mut [f32], Error> {
+    if end > u32::MAX as usize {
+        return Err(Error::Aborted {
+            cause: "a shard holds fewer than 2^32 rows of one table; start afresh on more shards"
+                .into(),
+            severity: Severity::Fatal,
+        });
+    }
+    rows.append(end - rows.len() as usize)
+}
+
+/// For the shortest rows, a call would take longer than the copy.
+#[inline(always)]
+fn copy(target: &mut [f32], source: &[f32]) {
+    match (target, source) {
+        ([target], [source]) => *target = *source,
+        (target, source) if source.len() == 8 => target[..8].copy_from_slice(&source[..8]),
+        (target, source) => target.copy_from_slice(source),
     }
 }

@@ -1,0 +1,85 @@
+//! Writes a large file past the page cache, where the file system allows it.
+//!
+//! That takes a tenth of the processor's time, and leaves the host's memory to the tables.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+
+use outrigger_transport::{BufMut, Pool};
+use rustix::fs::{OFlags, fcntl_setfl};
+
+/// What disks demand of an address, a length and an offset, at most.
+const ALIGNMENT: usize = 4096;
+const WRITE_BYTES: usize = (2 << 20) - ALIGNMENT;
+
+pub struct DirectWriter {
+    file: File,
+    buffer: BufMut,
+    filled: usize,
+}
+
+impl DirectWriter {
+    /// `file` must be empty.
+    pub fn new(file: File, pool: &Pool) -> io::Result<Self> {
+        let mut block = pool.take(WRITE_BYTES + ALIGNMENT).map_err(io::Error::other)?;
+        block.split_to(block.as_ptr().addr().wrapping_neg() % ALIGNMENT);
+        // A file system that refuses gets ordinary writes.
+        let _ = fcntl_setfl(&file, OFlags::DIRECT);
+        Ok(Self { file, buffer: block.split_to(WRITE_BYTES), filled: 0 })
+    }
+
+    /// Takes some of the bytes.
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.filled == WRITE_BYTES {
+            self.drain()?;
+        }
+        let taken = (&mut self.buffer[self.filled..]).write(bytes)?;
+        self.filled += taken;
+        Ok(taken)
+    }
+
+    pub fn sync(&mut self) -> io::Result<()> {
+        // The end of the file is not aligned.
+        fcntl_setfl(&self.file, OFlags::empty())?;
+        self.drain()?;
+        self.file.sync_all()
+    }
+
+    fn drain(&mut self) -> io::Result<()> {
+        let bytes = &self.buffer[..std::mem::take(&mut self.filled)];
+        let written = match self.file.write(bytes) {
+            Ok(written) if written == bytes.len() => return Ok(()),
+            Ok(written) => written,
+            Err(error)
+                if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Interrupted) =>
+            {
+                0
+            }
+            Err(error) => return Err(error),
+        };
+        fcntl_setfl(&self.file, OFlags::empty())?;
+        self.file.write_all(&bytes[written..])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_byte_arrives_whatever_the_length_and_the_file_system() {
+        for folder in [std::env::temp_dir(), "/dev/shm".into()] {
+            for len in [0, 1, WRITE_BYTES, 2 * WRITE_BYTES + 77] {
+                let bytes: Vec<_> = (0..251).cycle().take(len).collect();
+                let file = tempfile::NamedTempFile::new_in(&folder).unwrap();
+                let mut writer = DirectWriter::new(file.reopen().unwrap(), &Pool::new()).unwrap();
+                let mut rest = bytes.as_slice();
+                while !rest.is_empty() {
+                    rest = &rest[writer.write(&rest[..rest.len().min(300_001)]).unwrap()..];
+                }
+                writer.sync().unwrap();
+                assert!(std::fs::read(&file).unwrap() == bytes, "{len} bytes in {folder:?}");
+            }
+        }
+    }
+}
