@@ -63,6 +63,7 @@ pub(super) fn add_product(sum: &mut [f32], left: Matrix<'_>, right: Matrix<'_>) 
 }
 
 /// `sum += factor × values`
+#[inline(always)]
 pub(super) fn add_scaled(sum: &mut [f32], factor: f32, values: &[f32]) {
     sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
 }

@@ -1,7 +1,6 @@
 //! Samples in the form that a model reads.
 
 use std::collections::HashMap;
-use std::ops::Range;
 
 use super::encoding::Encoding;
 use super::record::{Packed, label_id};
@@ -25,11 +24,6 @@ pub(crate) struct Batch {
 impl Batch {
     pub fn rows(&self) -> usize {
         self.labels.len()
-    }
-
-    /// The part of `keys` that belongs to each field of each row.
-    pub fn fields(&self) -> impl Iterator<Item = Range<usize>> {
-        self.field_ends.iter().scan(0, |start, &end| Some(std::mem::replace(start, end)..end))
     }
 
     pub(super) fn clear(&mut self) {
@@ -72,7 +66,10 @@ impl<'a> Encoder<'a> {
             .zip(&self.encoding.scaling)
             .map(|(number, scaling)| scaling.apply(number));
         batch.numbers.extend(scaled);
-        record.categories().for_each(|key| batch.push_field([(key, 1.0)]));
+        let start = batch.keys.len();
+        batch.keys.extend(record.categories());
+        batch.weights.resize(batch.keys.len(), 1.0);
+        batch.field_ends.extend(start + 1..batch.keys.len() + 1);
         if self.layout.has_bag {
             batch.push_field(record.bag());
         }

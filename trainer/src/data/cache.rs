@@ -113,9 +113,9 @@ impl CacheWriter {
         self.file.write_all(&sealed)?;
         self.file.write_all(&(sealed.len() as u64).to_le_bytes())?;
 
-        let draft = self.file.into_inner()?;
-        let file = draft.as_file().try_clone()?;
-        folder::publish(draft, &self.path)?;
+        // With no fsync: what a power loss leaves of it fails a checksum, and is made again.
+        let file = self.file.into_inner()?.persist(&self.path)?;
+        file.unlock()?;
         Ok(Cache { path: self.path, file, summary })
     }
 }

@@ -29,6 +29,10 @@ impl Cell {
 
 /// Whether a word is a number as people write them: `1,5`, `1 200`, `$3.50`, `12%` or `(40)`.
 pub(super) fn is_formatted_number(text: &[u8]) -> bool {
+    // Most words are ids.
+    if text.iter().all(u8::is_ascii_alphanumeric) {
+        return false;
+    }
     let text = String::from_utf8_lossy(text);
     let is_formatting = |c: char| c.is_whitespace() || ",'’%$€£¥()−".contains(c);
     let plain: String = text.chars().filter(|&c| !is_formatting(c) && c != '.').collect();
@@ -39,6 +43,8 @@ pub(super) fn is_formatted_number(text: &[u8]) -> bool {
 pub(super) fn read_label(text: &[u8], label: &mut String) -> Result<(), String> {
     label.clear();
     match Cell::of(text) {
+        // Formatting a number is slow, and most labels are one digit.
+        Cell::Number(_) if text.len() == 1 => label.push(text[0].into()),
         Cell::Number(number) if number.is_finite() => {
             let unsigned_zero = number + 0.0;
             write!(label, "{unsigned_zero}").expect("writing to a String cannot fail");

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::ahead::RowsAhead;
 use super::cell::{Cell, read_label};
 use super::dialect::Dialect;
 use super::record::{Reader, Record};
@@ -9,12 +10,12 @@ use super::rows::Rows;
 use crate::error::{Place, Result, quoted};
 
 pub(super) struct LibSvmReader {
-    rows: Rows,
+    rows: RowsAhead,
 }
 
 impl LibSvmReader {
     pub fn open(path: &Path) -> Result<Self> {
-        Ok(Self { rows: Rows::open(path, Some(Dialect::LibSvm))? })
+        Ok(Self { rows: RowsAhead::new(Rows::open(path, Some(Dialect::LibSvm))?, false)? })
     }
 }
 

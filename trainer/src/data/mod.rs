@@ -8,6 +8,7 @@
 //! Every line is checked and cached before the first step, so bad data costs no training. Each rank
 //! parses all the files, and so finds the same faults, but keeps only its own share.
 
+mod ahead;
 mod batch;
 mod cache;
 mod cell;

@@ -23,6 +23,7 @@ impl Row {
         self.0.len()
     }
 
+    #[inline]
     pub fn field(&self, index: usize) -> &[u8] {
         bare(&self.0[index])
     }
@@ -37,7 +38,12 @@ impl Row {
 }
 
 /// The parser leaves the quotes on a field of a tab-separated file, or on one that follows a space.
+#[inline]
 fn bare(field: &[u8]) -> &[u8] {
+    if matches!(field, [first, ..] if *first > b'"') && matches!(field, [.., last] if *last > b' ')
+    {
+        return field;
+    }
     match field.trim_ascii() {
         [b'"', inside @ .., b'"'] => inside.trim_ascii(),
         field => field,
@@ -79,6 +85,16 @@ impl Rows {
     /// The row that `advance` last moved to.
     pub fn row(&self) -> &Row {
         &self.row
+    }
+
+    /// Trades that row for one whose memory may be used, and gives its line.
+    pub fn swap_row(&mut self, other: &mut Row) -> u64 {
+        std::mem::swap(&mut self.row, other);
+        self.line
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     pub fn place(&self) -> Place {

@@ -5,6 +5,7 @@
 //! sample of all the data however that is sorted. The order depends only on the seed, the rank and
 //! the pass, and a [`Position`] is all that is needed to resume.
 
+use prefetch_index::prefetch_index;
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,8 @@ use super::cache::{Blocks, Cache};
 use crate::error::Result;
 
 pub(super) const WINDOW_BYTES: u64 = 32 << 20;
+/// Shuffled records lie anywhere in the window, so each is fetched this many turns early.
+const AHEAD: usize = 6;
 
 /// The next record to be dealt.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -66,7 +69,11 @@ impl<'a> Sampler<'a> {
         while batch.rows() < rows && position.window < self.windows {
             self.load(position.pass, position.window)?;
             let left = self.window.records.get(position.record..).unwrap_or_default();
-            for record in left.iter().take(rows - batch.rows()) {
+            for (index, record) in left.iter().take(rows - batch.rows()).enumerate() {
+                if let Some(later) = left.get(index + AHEAD) {
+                    let lines = later.clone().step_by(64).take(8);
+                    lines.for_each(|byte| prefetch_index(&self.window.bytes, byte));
+                }
                 let record = &self.window.bytes[record.clone()];
                 self.encoder.append(record, batch).ok_or_else(|| self.cache.discard())?;
                 position.record += 1;

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use twox_hash::XxHash3_64;
 
+use super::ahead::RowsAhead;
 use super::cell::{Cell, is_formatted_number, read_label};
 use super::dialect::Dialect;
 use super::record::{Reader, Record};
@@ -13,13 +14,11 @@ use super::schema::{Column, Role};
 use crate::error::{Place, Result, quoted};
 
 pub(super) struct TableReader<'a> {
-    rows: Rows,
+    rows: RowsAhead,
     columns: &'a [Column],
     /// For each column, the field of this file that holds it. Only unused ones may have none.
     fields: Vec<Option<usize>>,
     width: usize,
-    /// Whether `rows` stands on a first row that proved to be data.
-    holds_unread_row: bool,
 }
 
 impl<'a> TableReader<'a> {
@@ -37,12 +36,12 @@ impl<'a> TableReader<'a> {
             }
             false => None,
         };
+        let starts_with_data = has_rows && header.is_none();
         Ok(Self {
-            holds_unread_row: has_rows && header.is_none(),
             width: if header.is_some() { rows.row().len() } else { columns.len() },
             fields: header.unwrap_or_else(|| (0..columns.len()).map(Some).collect()),
             columns,
-            rows,
+            rows: RowsAhead::new(rows, starts_with_data)?,
         })
     }
 
@@ -85,7 +84,7 @@ impl<'a> TableReader<'a> {
 
 impl Reader for TableReader<'_> {
     fn read(&mut self, record: &mut Record) -> Result<bool> {
-        if !std::mem::take(&mut self.holds_unread_row) && !self.rows.advance()? {
+        if !self.rows.advance()? {
             return Ok(false);
         }
         self.parse(record).map_err(|problem| self.place().refuse(problem))?;
