@@ -168,14 +168,33 @@ impl Connection {
         Some(self.probed.is_some())
     }
 
-    // Copying an event from one call's result to the next takes longer than making it.
     #[inline(always)]
     pub fn poll(&mut self, now: Instant, options: &Options) -> Result<Progress, Disconnect> {
-        let received = match self
-            .probed
-            .take()
-            .map_or_else(|| self.channel.receive(), |found| found.map(Some))
-        {
+        let received = match self.probed.is_some() {
+            true => self.probed.take().transpose(),
+            false => self.channel.receive(),
+        };
+        // Field by field: copying a whole enum that was just written stalls the processor.
+        let event = match received {
+            Ok(Some(Received::Head { head, body_len })) if self.is_open() => {
+                (self.awaiting_buffers, self.expects_answer) = (true, false);
+                Event::Head { head, body_len }
+            }
+            Ok(Some(Received::Body(buffers))) if self.is_open() => Event::Body(buffers),
+            other => return self.handle(other, now, options),
+        };
+        self.last_heard = now;
+        Ok(Progress::Event(event))
+    }
+
+    /// All but the messages of an open connection.
+    fn handle(
+        &mut self,
+        received: Result<Option<Received>, Disconnect>,
+        now: Instant,
+        options: &Options,
+    ) -> Result<Progress, Disconnect> {
+        let received = match received {
             Ok(Some(received)) => received,
             Ok(None) => return self.send_failure.take().map_or(Ok(Progress::Idle), Err),
             // The failed write consumed the socket's error, and left only an end of file.
@@ -186,12 +205,7 @@ impl Connection {
         };
         self.last_heard = now;
         match (&mut self.stage, received) {
-            (Stage::Closing, _) | (_, Received::Activity) => Ok(Progress::Busy),
-            (Stage::Open, Received::Head { head, body_len }) => {
-                (self.awaiting_buffers, self.expects_answer) = (true, false);
-                Ok(Progress::Event(Event::Head { head, body_len }))
-            }
-            (Stage::Open, Received::Body(buffers)) => Ok(Progress::Event(Event::Body(buffers))),
+            (Stage::Open | Stage::Closing, _) | (_, Received::Activity) => Ok(Progress::Busy),
             (Stage::Handshake { head: pending, .. }, Received::Head { head, body_len: 0 }) => {
                 *pending = head;
                 self.channel.land(Vec::new());

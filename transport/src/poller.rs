@@ -3,8 +3,8 @@
 use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use mio::{Events, Poll, Registry, Token, Waker};
 
@@ -12,20 +12,24 @@ use crate::spin::Spin;
 use crate::{Error, Readiness};
 
 const WAKER: Token = Token(usize::MAX);
-/// While it probes, a poller asks for events once in this many rounds, counted across waits.
-const ROUNDS_PER_POLL: u32 = 32;
-/// From here on, each round of a spin offers the core to other threads.
+/// The probes between two looks at the clock.
+const BURST: u32 = 16;
+/// A spin only probes for this long, and for this many bursts. From then on each round also asks for
+/// events, and offers the core to other threads.
 const POLITE_AFTER: Duration = Duration::from_micros(15);
-/// A round that took this long has let another thread run.
-const CROWDED: Duration = Duration::from_micros(30);
+const POLITE_BURSTS: u32 = 6;
+/// However well probes do, one spin in this many begins by asking for events.
+const SPINS_PER_POLL: u32 = 64;
+/// A yield that takes this long may have let another thread run.
+const SLOW_YIELD: Duration = Duration::from_micros(10);
 
 /// What a [`Poller`] passes its events to: a link, a slice of links, or a server.
 pub trait Watched {
     /// Takes one event.
     fn notify(&mut self, token: Token, readiness: Readiness);
 
-    /// Looks where input is likeliest, which is quicker than its event, and says whether there was
-    /// any. `None` if there is no such place.
+    /// Looks at the one connection on which an answer is due, which is quicker than its event, and
+    /// says whether it has input. `None` if there is no such connection, or there are others.
     fn probe(&mut self) -> Option<bool> {
         None
     }
@@ -44,7 +48,9 @@ pub struct Poller {
     pub(crate) registry: Arc<Registry>,
     waker: Arc<Waker>,
     spin: Spin,
-    round: u32,
+    spins: u32,
+    /// How often this thread had lost its core, when it last asked.
+    preemptions: libc::c_long,
 }
 
 impl Poller {
@@ -66,7 +72,8 @@ impl Poller {
                 registry,
                 waker,
                 spin: Spin::new(spin),
-                round: 0,
+                spins: 0,
+                preemptions: 0,
             })
         };
         open().map_err(Error::system("create a poller"))
@@ -103,22 +110,32 @@ impl Poller {
         limit: Duration,
         watched: &mut (impl Watched + ?Sized),
     ) -> Result<bool, Error> {
+        self.spins = (self.spins + 1) % SPINS_PER_POLL;
+        let (mut must_poll, mut bursts) = (self.spins == 0, 0);
         loop {
-            self.round = (self.round + 1) % ROUNDS_PER_POLL;
-            let probed = if self.round == 0 { None } else { watched.probe() };
-            if probed.map_or_else(|| self.poll(Some(Duration::ZERO), watched), Ok)? {
+            if must_poll && self.poll(Some(Duration::ZERO), watched)? {
                 return Ok(true);
             }
+            let probed = (0..BURST).map(|_| watched.probe()).find(|found| *found != Some(false));
+            if probed == Some(Some(true)) {
+                return Ok(true);
+            }
+            bursts += 1;
             let spun = start.elapsed();
-            if spun >= POLITE_AFTER {
-                thread::yield_now();
-                if start.elapsed() >= limit.min(spun + CROWDED) {
-                    return Ok(false);
-                }
-            } else if spun >= limit {
+            let is_polite = spun >= POLITE_AFTER && bursts >= POLITE_BURSTS;
+            if spun >= limit || (is_polite && self.gives_way(start + spun)) {
                 return Ok(false);
             }
+            must_poll = is_polite || probed.is_some();
         }
+    }
+
+    /// Offers the core to other threads, and says whether one took it. A pause of the whole virtual
+    /// machine takes time too, so the kernel's count decides.
+    fn gives_way(&mut self, now: Instant) -> bool {
+        thread::yield_now();
+        now.elapsed() >= SLOW_YIELD
+            && mem::replace(&mut self.preemptions, preemptions()) != self.preemptions
     }
 
     /// Says whether there are events.
@@ -144,5 +161,15 @@ impl Poller {
 impl AsRawFd for Poller {
     fn as_raw_fd(&self) -> RawFd {
         self.poll.as_raw_fd()
+    }
+}
+
+#[allow(unsafe_code)]
+fn preemptions() -> libc::c_long {
+    // SAFETY: it holds only integers, and is valid for writing throughout the call.
+    unsafe {
+        let mut usage: libc::rusage = mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_nivcsw
     }
 }

@@ -46,8 +46,6 @@ pub struct Server {
     next_tick: Instant,
     last_warning: Option<Instant>,
     budget: u32,
-    /// The senders of the last two messages. One that sent both will likely send the next.
-    last_senders: [Option<ConnectionId>; 2],
 }
 
 struct Peer {
@@ -56,6 +54,14 @@ struct Peer {
     is_ready: bool,
     /// When a stranger is dropped.
     deadline: Option<Instant>,
+}
+
+impl Peer {
+    fn line_up(&mut self, id: ConnectionId, ready: &mut VecDeque<ConnectionId>) {
+        if !std::mem::replace(&mut self.is_ready, true) {
+            ready.push_back(id);
+        }
+    }
 }
 
 impl Server {
@@ -87,7 +93,6 @@ impl Server {
             next_tick: now,
             last_warning: None,
             budget: TURN_BUDGET,
-            last_senders: [None; 2],
         })
     }
 
@@ -212,15 +217,18 @@ impl Server {
                 self.close_gently(id, now);
                 None
             }
-            Ok(Progress::Event(event)) => {
-                if !was_open {
-                    peer.deadline = None;
-                    self.strangers.remove(&id);
-                }
-                if let Event::Head { .. } = event {
-                    self.last_senders = [self.last_senders[1], Some(id)];
-                }
-                Some(event)
+            Ok(Progress::Event(Event::Head { head, body_len })) => {
+                peer.line_up(id, &mut self.ready);
+                return Some(Event::Head { head, body_len });
+            }
+            Ok(Progress::Event(Event::Body(buffers))) => {
+                peer.line_up(id, &mut self.ready);
+                return Some(Event::Body(buffers));
+            }
+            Ok(Progress::Event(connected)) => {
+                peer.deadline = None;
+                self.strangers.remove(&id);
+                Some(connected)
             }
             Err(cause) => {
                 tracing::debug!("connection from {address} ended: {cause}");
@@ -288,10 +296,7 @@ impl Server {
     /// Puts a peer in line for a turn.
     fn touch(&mut self, id: ConnectionId) -> Option<&mut Peer> {
         let peer = self.peers.get_mut(&id)?;
-        if !peer.is_ready {
-            peer.is_ready = true;
-            self.ready.push_back(id);
-        }
+        peer.line_up(id, &mut self.ready);
         Some(peer)
     }
 
@@ -311,8 +316,10 @@ impl Watched for Server {
     }
 
     fn probe(&mut self) -> Option<bool> {
-        let id = self.last_senders[1].filter(|&last| self.last_senders[0] == Some(last))?;
-        let peer = self.peers.get_mut(&id)?;
+        if self.peers.len() > 1 {
+            return None;
+        }
+        let (&id, peer) = self.peers.iter_mut().next()?;
         let found = peer.connection.probe()?;
         Some(found && self.touch(id).is_some())
     }

@@ -25,6 +25,10 @@ use crate::{Buf, BufMut};
 /// after about four seconds, and a congested one is not.
 const ACK_TIMEOUT: u8 = 17;
 
+/// A SEND up to this long travels in its request, which saves the card a fetch. Devices differ, and
+/// only say no.
+const INLINE_LENS: [u32; 3] = [256, 64, 0];
+
 /// A request's `wr_id`. siw completes a SEND ahead of an earlier READ, so each has its own queue.
 #[derive(Clone, Copy)]
 enum Work {
@@ -44,6 +48,7 @@ pub struct QueuePair {
     device: &'static Device,
     path: String,
     ring_key: u32,
+    inline_len: usize,
     /// The first one. From then on nothing is posted.
     failure: Option<Failure>,
 }
@@ -76,10 +81,22 @@ impl QueuePair {
             qp_type: ibv_qp_type::IBV_QPT_RC,
             sq_sig_all: 0,
         };
-        // SAFETY: the domain and the completion queue are dropped after the queue pair.
-        let qp = unsafe { call!(ibv_create_qp(domain.as_ptr(), &mut wanted)) };
+        let mut create = |inline_len| {
+            wanted.cap.max_inline_data = inline_len;
+            // SAFETY: the domain and the completion queue are dropped after the queue pair.
+            let qp = unsafe { call!(ibv_create_qp(domain.as_ptr(), &mut wanted)) }?;
+            Ok::<_, Failure>((qp, inline_len as usize))
+        };
+        let mut created = create(INLINE_LENS[0]);
+        for &inline_len in &INLINE_LENS[1..] {
+            if created.as_ref().is_err_and(|failure| failure.kind() == ErrorKind::InvalidInput) {
+                created = create(inline_len);
+            }
+        }
+        let (qp, inline_len) = created.map_err(|failure| failure.on(&path))?;
         let mut queue_pair = Self {
-            qp: Some(qp.map_err(|failure| failure.on(&path))?),
+            qp: Some(qp),
+            inline_len,
             posted: Default::default(),
             completions,
             polled: Vec::new(),
@@ -234,6 +251,8 @@ impl QueuePair {
                 if let Some(Remote { address, key }) = from {
                     request.opcode = ibv_wr_opcode::IBV_WR_RDMA_READ;
                     request.wr.rdma = rdma_t { remote_addr: address, rkey: key };
+                } else if len <= self.inline_len {
+                    request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
                 }
                 ("ibv_post_send", ibv_post_send(qp, &mut request, &mut ptr::null_mut()))
             }
