@@ -47,7 +47,7 @@ impl Period {
     const LONGEST_DEFAULT: u64 = 400;
     /// A restarted shard replays about a period's pushes, and takes this many bytes of them in
     /// well under a second. Below `SHORTEST_FOR_SPEED` steps, writing would cost more than that saves.
-    const QUICK_REPLAY: u64 = 20 << 20;
+    const QUICK_REPLAY: u64 = 96 << 20;
     const SHORTEST_FOR_SPEED: u64 = 100;
 
     /// A period of 100 to 400 steps that replays quickly, or less if two periods' pushes would not
@@ -137,8 +137,8 @@ mod tests {
 
     #[test]
     fn the_default_period_shrinks_for_a_quick_replay_and_then_for_memory() {
-        let periods = [0, 1 << 10, 128 << 10, 1 << 20, 16 << 20, 1 << 40]
+        let periods = [0, 1 << 10, 512 << 10, 1 << 20, 16 << 20, 1 << 40]
             .map(|push| Period::fitting(push, 1 << 30).steps());
-        assert_eq!(periods, [400, 400, 160, 100, 32, 1]);
+        assert_eq!(periods, [400, 400, 192, 100, 32, 1]);
     }
 }

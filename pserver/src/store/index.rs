@@ -78,6 +78,24 @@ impl Index {
         prefetch_index(segment.buckets(), segment.home(hash.tag));
     }
 
+    /// What the first bucket says, found with no branch to mispredict: a row that has this hash, and
+    /// whether a search that found none would have to go on. It starts to fetch the next bucket then.
+    #[inline(always)]
+    pub fn glance(&self, hash: Hash) -> (Option<u32>, bool) {
+        let segment = &self.segments[usize::from(hash.segment) % SEGMENTS];
+        let place = segment.home(hash.tag);
+        let Some(Bucket { tags, rows }) = segment.buckets().get(place) else {
+            return (None, false);
+        };
+        let mut found = 0;
+        for slot in 0..SLOTS {
+            found = found.max(if tags[slot] == hash.tag { rows[slot] + 1 } else { 0 });
+        }
+        let goes_on = (found == 0) & (tags[SLOTS - 1] != 0);
+        prefetch_index(segment.buckets(), place + usize::from(goes_on));
+        (found.checked_sub(1), goes_on)
+    }
+
     /// The first row with this hash that `is_wanted`. Another key's is rarely offered.
     #[inline(always)]
     pub fn find(&self, hash: Hash, is_wanted: impl Fn(u32) -> bool) -> Option<u32> {

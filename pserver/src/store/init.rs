@@ -4,7 +4,7 @@ use std::array;
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_PI_2, LN_2};
 
 use crate::placement::mix;
-use crate::{Init, Table};
+use crate::{Init, Table, vectors};
 
 /// SplitMix64's increment.
 const GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -34,6 +34,7 @@ impl Initializer {
     }
 
     /// Fills `values` from index `start` of a row. A dense table is the one row with key 0.
+    #[inline]
     pub fn fill(&self, key: u64, start: usize, values: &mut [f32]) {
         match self.init {
             Init::Constant(value) => values.fill(value),
@@ -43,9 +44,18 @@ impl Initializer {
                     [first.map(spread), second.map(spread)]
                 });
             }
-            Init::Normal { std } => {
-                self.fill_groups(key, start, values, |first, second| normals(std, first, second))
-            }
+            Init::Normal { std } => vectors::widest(
+                #[inline(always)]
+                || {
+                    self.fill_groups(
+                        key,
+                        start,
+                        values,
+                        #[inline(always)]
+                        |first, second| normals(std, first, second),
+                    )
+                },
+            ),
         }
     }
 

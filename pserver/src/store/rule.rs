@@ -57,13 +57,18 @@ impl Rule {
         [first, second]: State<'_>,
         sums: &[f32],
     ) {
-        let (mut spare_first, mut spare_second) = ([0.0; LEN], [0.0; LEN]);
-        let first = first.first_chunk_mut().unwrap_or(&mut spare_first);
-        let second = second.first_chunk_mut().unwrap_or(&mut spare_second);
-        self.apply_to_planes(&mut weights[..LEN], first, second, &sums[..LEN]);
+        // On copies, since the compiler cannot see that one row's planes do not overlap.
+        let copy = |values: &[f32]| values.first_chunk().copied().unwrap_or([0.0; LEN]);
+        let mut copies = [copy(weights), copy(first), copy(second)];
+        let [new_weights, new_first, new_second] = &mut copies;
+        self.apply_to_planes(new_weights, new_first, new_second, &copy(sums));
+        for (plane, values) in [weights, first, second].into_iter().zip(copies) {
+            if let Some(plane) = plane.first_chunk_mut() {
+                *plane = values;
+            }
+        }
     }
 
-    /// As separate arguments, the compiler knows that the planes do not overlap.
     #[inline(always)]
     fn apply_to_planes(
         &self,

@@ -9,11 +9,11 @@ use super::rule::Rule;
 use crate::{Error, Optimizer, Severity, vectors};
 
 /// Keys are looked up this many at a time.
-const BATCH: usize = 512;
+const BATCH: usize = 256;
 /// A row is asked for this many keys before its turn, so that cache misses overlap.
 const AHEAD: usize = 32;
 
-/// A key's hash, and the first row that has it. That is nearly always the key's own.
+/// A key's hash, and a row that has it. That is nearly always the key's own.
 type Guess = (Hash, Option<u32>);
 
 pub struct Sparse {
@@ -166,13 +166,26 @@ impl Sparse {
 
     fn guess(&self, keys: &[u64], guesses: &mut Vec<Guess>) {
         guesses.clear();
-        guesses.extend(keys.iter().map(|&key| (self.index.hash(key), None)));
-        guesses.iter().take(AHEAD).for_each(|(hash, _)| self.index.prefetch(*hash));
-        for turn in 0..guesses.len() {
-            if let Some((hash, _)) = guesses.get(turn + AHEAD) {
-                self.index.prefetch(*hash);
-            }
-            guesses[turn].1 = self.index.find(guesses[turn].0, |_| true);
+        guesses.resize(keys.len(), (self.index.hash(0), None));
+        let (mut unsettled, mut count) = ([0; BATCH + 1], 0);
+        vectors::widest(
+            #[inline(always)]
+            || {
+                for ((hash, _), &key) in guesses.iter_mut().zip(keys) {
+                    *hash = self.index.hash(key);
+                    self.index.prefetch(*hash);
+                }
+                for (turn, (hash, row)) in (0u16..).zip(&mut *guesses) {
+                    let goes_on;
+                    (*row, goes_on) = self.index.glance(*hash);
+                    unsettled[count] = turn;
+                    count += usize::from(goes_on);
+                }
+            },
+        );
+        for &turn in &unsettled[..count] {
+            let (hash, row) = &mut guesses[usize::from(turn)];
+            *row = self.index.find(*hash, |_| true);
         }
     }
 

@@ -125,7 +125,13 @@ impl TableStep {
     fn work_on_dense(&mut self, table: &mut Dense, pool: &Pool) -> Result<(usize, bool), Error> {
         let gradients: Vec<&[f32]> = self.parts.iter().map(|part| part.values.as_slice()).collect();
         if self.next < table.weights().len() {
-            table.update_chunk(self.next, &gradients, &self.rule, pool)?;
+            // Backwards: the end of a push is still in cache, and a pull will begin at the start.
+            table.update_chunk(
+                table.weights().len() - 1 - self.next,
+                &gradients,
+                &self.rule,
+                pool,
+            )?;
             self.next += 1;
         }
         let cost = gradients.iter().map(|gradient| gradient.len().min(CHUNK_LEN)).sum();
