@@ -12,8 +12,10 @@ import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from pathlib import Path
 
 import install
+import plot
 import report
 from contests import CONTESTS
 from processes import Failure, unwind_on_signals
@@ -61,6 +63,7 @@ def parse_flags() -> argparse.Namespace:
     flag(
         "--python", type=executable, help="3.11 or later with torch and pandas (default: installed)"
     )
+    flag("--plot", type=Path, metavar="FILE.svg", help="draw each ratio against its goal")
     flag("--json", action="store_true", help="print one object, and the text on standard error")
     return parser.parse_args()
 
@@ -116,6 +119,8 @@ def main() -> int:
     print(f"\n{conclusion}", file=text)
     if flags.json:
         print(json.dumps({**setting, "contests": outcomes}, default=asdict, indent=2))
+    if flags.plot:
+        flags.plot.write_text(plot.as_svg(outcomes))
     return status
 
 

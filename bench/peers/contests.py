@@ -13,6 +13,8 @@ SMALL, LARGE = 64, 1 << 20
 DENSE_LARGE = ("--dense", (64 << 20) // 4)
 DENSE_SMALL = ("--dense", 1024)
 SPARSE = ("--rows", 10_000, "--width", 64, "--table_rows", 1_000_000)
+# Only the first and the last checkpoint, and the two pushes that are always held.
+NO_RECOVERY = ("--saving_period_by_batches", 1_000_000, "--replay_memory", 0)
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,32 @@ CONTESTS = {
         (
             Contender(
                 "PyTorch", ("python", "clicks"), torch_peers.ctr_samples_per_second, as_fast=3
+            ),
+        ),
+    ),
+    "recovery": Contest(
+        "examples/ctr.toml with and without replay and checkpoints",
+        Unit("thousand samples/s", 1e-3, is_time=False),
+        Contender("Outrigger", ("outrigger", "clicks"), ours.ctr_samples_per_second),
+        (
+            Contender(
+                "no recovery",
+                ("outrigger", "clicks"),
+                lambda rig: ours.ctr_samples_per_second(rig, NO_RECOVERY),
+                as_long=1.05,
+            ),
+        ),
+    ),
+    "crowded": Contest(
+        "Step of 4 trainers and 4 pservers on two cores, mean",
+        MICROSECONDS,
+        outrigger(ours.crowded_step_us),
+        (
+            Contender(
+                "no spinning",
+                ("outrigger",),
+                lambda rig: ours.crowded_step_us(rig, ("--spin_us", 0)),
+                as_long=1.05,
             ),
         ),
     ),

@@ -45,9 +45,17 @@ def step_us(rig: Rig, shape: Command) -> float:
     return float(json.loads(report)["results"][0]["p50_us"])
 
 
-def ctr_samples_per_second(rig: Rig) -> float:
+def crowded_step_us(rig: Rig, flags: Command = ()) -> float:
+    """The mean step of eight busy threads on two cores."""
+    job = ["--num_trainers", 4, "--num_pservers", 4, "--dense", "64K", "--seconds", rig.seconds]
+    command = [rig.tools["outrigger"], "bench", "step", *job, *flags, "--json"]
+    with rig.start(command, rig.both_cpus) as child:
+        return float(json.loads(child.finish(rig.timeout))["results"][0]["mean_us"])
+
+
+def ctr_samples_per_second(rig: Rig, flags: Command = ()) -> float:
     """Times the whole process: starting, reading, training, checkpoints and saving the model."""
-    train = [rig.tools["outrigger"], "train", "--config", CTR_MODEL, "--json"]
+    train = [rig.tools["outrigger"], "train", "--config", CTR_MODEL, *flags, "--json"]
     with tempfile.TemporaryDirectory() as save_dir:
         command = [*train, "--train_data", rig.tools["clicks"], "--save_dir", save_dir]
         start = time.perf_counter()

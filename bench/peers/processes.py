@@ -34,13 +34,17 @@ class Child:
         lines = [line for line in printed.splitlines() if line.strip()]
         return Failure("\n".join([f"{self.name} {what}", *lines[-QUOTED_LINES:]]))
 
-    def finish(self, timeout: float) -> str:
-        """Waits for the child to succeed, and gives its standard output."""
+    def wait(self, timeout: float) -> None:
+        """Returns when the child has ended or the time is up, and leaves its status unread."""
         # Popen.wait would poll, which wakes a measured core and rounds the time up.
-        if self.process.poll() is None:
+        if self.process.returncode is None:
             handle = os.pidfd_open(self.process.pid)
             select.select([handle], [], [], timeout)
             os.close(handle)
+
+    def finish(self, timeout: float) -> str:
+        """Waits for the child to succeed, and gives its standard output."""
+        self.wait(timeout)
         status = self.process.poll()
         if status is None:
             raise self.failure(f"did not finish in {timeout:.0f} s")
