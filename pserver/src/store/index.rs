@@ -3,11 +3,13 @@
 //! A look-up in a large table is a chain of cache misses. Unlike a general hash table, this one lets
 //! a batch start all its misses at once, and grows without reading any key.
 
+use std::hint::select_unpredictable;
 use std::{array, iter, mem};
 
 use bytemuck::{Pod, Zeroable};
 use outrigger_transport::{BufMut, Pool};
 use prefetch_index::prefetch_index;
+use wide::u32x8;
 
 use crate::Error;
 use crate::placement::mix;
@@ -84,16 +86,12 @@ impl Index {
     pub fn glance(&self, hash: Hash) -> (Option<u32>, bool) {
         let segment = &self.segments[usize::from(hash.segment) % SEGMENTS];
         let place = segment.home(hash.tag);
-        let Some(Bucket { tags, rows }) = segment.buckets().get(place) else {
-            return (None, false);
-        };
-        let mut found = 0;
-        for slot in 0..SLOTS {
-            found = found.max(if tags[slot] == hash.tag { rows[slot] + 1 } else { 0 });
-        }
-        let goes_on = (found == 0) & (tags[SLOTS - 1] != 0);
+        let Some(bucket) = segment.buckets().get(place) else { return (None, false) };
+        let matches = bucket.slots_with(hash.tag);
+        let goes_on = (matches == 0) & bucket.is_full();
         prefetch_index(segment.buckets(), place + usize::from(goes_on));
-        (found.checked_sub(1), goes_on)
+        let row = bucket.rows[matches.trailing_zeros() as usize % SLOTS];
+        (select_unpredictable(matches == 0, None, Some(row)), goes_on)
     }
 
     /// The first row with this hash that `is_wanted`. Another key's is rarely offered.
@@ -182,8 +180,8 @@ fn next_size(size: usize) -> usize {
 impl Bucket {
     /// A bit for each, with no branch to mispredict.
     #[inline(always)]
-    fn slots_with(&self, tag: u32) -> u8 {
-        (0..SLOTS).fold(0, |bits, slot| bits | u8::from(self.tags[slot] == tag) << slot)
+    fn slots_with(&self, tag: u32) -> u32 {
+        u32x8::from_array(self.tags).simd_eq(u32x8::splat(tag)).to_bitmask()
     }
 
     #[inline(always)]

@@ -168,21 +168,16 @@ impl Sparse {
         guesses.clear();
         guesses.resize(keys.len(), (self.index.hash(0), None));
         let (mut unsettled, mut count) = ([0; BATCH + 1], 0);
-        vectors::widest(
-            #[inline(always)]
-            || {
-                for ((hash, _), &key) in guesses.iter_mut().zip(keys) {
-                    *hash = self.index.hash(key);
-                    self.index.prefetch(*hash);
-                }
-                for (turn, (hash, row)) in (0u16..).zip(&mut *guesses) {
-                    let goes_on;
-                    (*row, goes_on) = self.index.glance(*hash);
-                    unsettled[count] = turn;
-                    count += usize::from(goes_on);
-                }
-            },
-        );
+        for ((hash, _), &key) in guesses.iter_mut().zip(keys) {
+            *hash = self.index.hash(key);
+            self.index.prefetch(*hash);
+        }
+        for (turn, (hash, row)) in (0u16..).zip(&mut *guesses) {
+            let goes_on;
+            (*row, goes_on) = self.index.glance(*hash);
+            unsettled[count] = turn;
+            count += usize::from(goes_on);
+        }
         for &turn in &unsettled[..count] {
             let (hash, row) = &mut guesses[usize::from(turn)];
             *row = self.index.find(*hash, |_| true);
