@@ -93,9 +93,7 @@ impl Poller {
         let left = |now| until.map(|until| until.saturating_duration_since(now));
         let mut now = Instant::now();
         if let Some(limit) = self.spin.allowance(left(now)) {
-            let was_hit = self.spin(now, limit, watched)?;
-            self.spin.record(was_hit);
-            if was_hit {
+            if self.spin(now, limit, watched)? {
                 return Ok(());
             }
             now = Instant::now();
@@ -114,16 +112,22 @@ impl Poller {
         let (mut must_poll, mut bursts) = (self.spins == 0, 0);
         loop {
             if must_poll && self.poll(Some(Duration::ZERO), watched)? {
+                // What was there before the spin says nothing of whether spinning pays.
+                if bursts > 1 {
+                    self.spin.record(true);
+                }
                 return Ok(true);
             }
             let probed = (0..BURST).map(|_| watched.probe()).find(|found| *found != Some(false));
             if probed == Some(Some(true)) {
+                self.spin.record(true);
                 return Ok(true);
             }
             bursts += 1;
             let spun = start.elapsed();
             let is_polite = spun >= POLITE_AFTER && bursts >= POLITE_BURSTS;
             if spun >= limit || (is_polite && self.gives_way(start + spun)) {
+                self.spin.record(false);
                 return Ok(false);
             }
             must_poll = is_polite || probed.is_some();
