@@ -26,7 +26,10 @@ pub fn with_pserver(
     let pserver =
         Pserver::bind(&any_port, cluster.shards_per_pserver(), &save_dir.join(FOLDER), &network)?;
     let shards = pserver.addresses().into_iter().map(Address::from).collect();
-    let client = Client::connect(&cluster.client_options(vec![shards]), &network)?;
+    let mut client = cluster.client_options(vec![shards]);
+    // This pserver cannot restart without its trainer, so no push would ever be replayed to it.
+    client.replay_memory = 0;
+    let client = Client::connect(&client, &network)?;
 
     // Nothing would restart a pserver that fails, so its failure must not wait for the trainer's.
     let (ended, first_to_end) = mpsc::channel();

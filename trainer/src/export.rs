@@ -1,14 +1,16 @@
 //! Streams the shards' weights into a safetensors file.
 //!
 //! The file is canonical: equal weights give equal bytes, however they were sharded. Memory holds
-//! one dense table, or one page of a sparse one.
+//! one dense table, or two pages of a sparse one.
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::mpsc;
+use std::{panic, thread};
 
-use outrigger_pserver::{Client, Want};
+use outrigger_pserver::{Client, Rows, Want};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Serialize;
@@ -21,7 +23,10 @@ use crate::model::{Graph, ModelSpec, Parameter};
 /// The only key, since safetensors writes several in random order.
 const METADATA_KEY: &str = "outrigger";
 const FORMAT: u32 = 1;
-const PAGE_BYTES: usize = 8 << 20;
+/// A small page stays in cache, but a shard searches all of a table for the start of each.
+const PAGES: usize = 64;
+const LEAST_PAGE_BYTES: usize = 512 << 10;
+const MOST_PAGE_BYTES: usize = 8 << 20;
 const ROWS_CHANGED: Error = Error::Foreign { what: "rows" };
 
 /// What it takes, besides the weights, to score a record.
@@ -59,19 +64,14 @@ pub(crate) fn save(
     let (mut keys_at, mut values_at) =
         (plan.header.len() as u64, (plan.header.len() + plan.key_bytes) as u64);
     for (table, (parameter, row_count)) in graph.parameters.iter().zip(row_counts).enumerate() {
-        let Some(mut rows_left) = row_count else {
-            let pulled = client.pull(&[Want::Dense(table)])?;
-            output.write(pulled.values[0].as_slice::<f32>(), &mut values_at)?;
-            continue;
-        };
-        let page_rows = PAGE_BYTES.div_ceil(size_of::<u64>() + parameter.len() * size_of::<f32>());
-        let mut last_key = None;
-        while rows_left > 0 {
-            let page = client.scan(table, last_key, page_rows)?;
-            last_key = Some(*page.keys.last().ok_or(ROWS_CHANGED)?);
-            rows_left = rows_left.checked_sub(page.keys.len()).ok_or(ROWS_CHANGED)?;
-            output.write(&page.keys, &mut keys_at)?;
-            output.write(&page.values, &mut values_at)?;
+        match row_count {
+            Some(rows) => {
+                output.write_rows(client, table, parameter, rows, [&mut keys_at, &mut values_at])?
+            }
+            None => {
+                let pulled = client.pull(&[Want::Dense(table)])?;
+                output.write(pulled.values[0].as_slice::<f32>(), &mut values_at)?;
+            }
         }
     }
     folder::publish(draft, path).map_err(Error::storage(path))
@@ -83,6 +83,43 @@ struct Output<'a> {
 }
 
 impl Output<'_> {
+    /// Writes each page on another thread, while the shards find the next.
+    fn write_rows(
+        &self,
+        client: &mut Client,
+        table: usize,
+        parameter: &Parameter,
+        mut rows_left: usize,
+        [keys_at, values_at]: [&mut u64; 2],
+    ) -> Result<()> {
+        let row_bytes = size_of::<u64>() + parameter.len() * size_of::<f32>();
+        let page_rows = (rows_left / PAGES)
+            .clamp(LEAST_PAGE_BYTES.div_ceil(row_bytes), MOST_PAGE_BYTES.div_ceil(row_bytes));
+        thread::scope(|scope| {
+            let (pages, to_write) = mpsc::sync_channel::<Rows>(0);
+            let write = move || {
+                to_write.iter().try_for_each(|page| {
+                    self.write(&page.keys, keys_at)?;
+                    self.write(&page.values, values_at)
+                })
+            };
+            let writer = thread::Builder::new()
+                .spawn_scoped(scope, write)
+                .map_err(Error::storage(self.path))?;
+            let mut last_key = None;
+            while rows_left > 0 {
+                let page = client.scan(table, last_key, page_rows)?;
+                last_key = Some(*page.keys.last().ok_or(ROWS_CHANGED)?);
+                rows_left = rows_left.checked_sub(page.keys.len()).ok_or(ROWS_CHANGED)?;
+                if pages.send(page).is_err() {
+                    break;
+                }
+            }
+            drop(pages);
+            writer.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
+        })
+    }
+
     /// Writes at `offset`, and moves that on.
     fn write<T: bytemuck::Pod>(&self, values: &[T], offset: &mut u64) -> Result<()> {
         self.file

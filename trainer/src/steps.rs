@@ -82,15 +82,18 @@ impl<'a> Steps<'a> {
 
     fn learn(&mut self, client: &mut Client, state: &State) -> Result<Progress> {
         let keys = client.route(&self.batch.keys)?;
+        // The gradients are written where the client sends them from, and keeps them for replay.
+        // They are cleared now, while the shards are busy with the last push.
+        let buffers = self.graph.parameters.iter().map(|parameter| {
+            let rows = if parameter.is_sparse() { keys.len() } else { 1 };
+            client.pool().take_zeroed(rows * parameter.len() * size_of::<f32>())
+        });
+        let mut buffers =
+            buffers.collect::<Result<Vec<_>, _>>().map_err(outrigger_pserver::Error::from)?;
+
         let pulled = pull(client, self.graph, &keys, 0..self.graph.parameters.len())?;
         let parameters: Vec<&[f32]> =
             pulled.values.iter().map(|values| values.as_slice()).collect();
-
-        // The gradients are written where the client sends them from, and keeps them for replay.
-        let buffers =
-            parameters.iter().map(|values| client.pool().take_zeroed(size_of_val(*values)));
-        let mut buffers =
-            buffers.collect::<Result<Vec<_>, _>>().map_err(outrigger_pserver::Error::from)?;
         let mut gradients: Vec<&mut [f32]> =
             buffers.iter_mut().map(|buffer| buffer.as_mut_slice()).collect();
         let inputs = Inputs { batch: &self.batch, parameters: &parameters, slots: keys.slots() };
