@@ -130,14 +130,14 @@ CONTESTS = {
         ),
     ),
     "recovery": Contest(
-        "examples/ctr.toml with and without replay and checkpoints",
+        "examples/ctr.toml on a pserver, five passes",
         Unit("thousand samples/s", 1e-3, is_time=False),
-        Contender("Outrigger", ("outrigger", "clicks"), ours.ctr_samples_per_second),
+        Contender("Outrigger", ("outrigger", "clicks"), ours.clustered_ctr_samples_per_second),
         (
             Contender(
                 "no recovery",
                 ("outrigger", "clicks"),
-                lambda rig: ours.ctr_samples_per_second(rig, NO_RECOVERY),
+                lambda rig: ours.clustered_ctr_samples_per_second(rig, NO_RECOVERY),
                 as_long=1.05,
             ),
         ),
