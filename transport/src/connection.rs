@@ -55,6 +55,8 @@ pub(crate) struct Connection {
     probed: Option<Result<Received, Disconnect>>,
     /// The last message was a small one of ours. In a stream, probes would only hold up the kernel.
     expects_answer: bool,
+    /// A large one has yet to leave, so it is room to write that is awaited.
+    is_sending_bulk: bool,
     pub last_heard: Instant,
     pub awaiting_buffers: bool,
 }
@@ -89,6 +91,7 @@ impl Connection {
             send_failure: None,
             probed: None,
             expects_answer: false,
+            is_sending_bulk: false,
             last_heard: now,
             awaiting_buffers: false,
         }
@@ -120,6 +123,7 @@ impl Connection {
 
     pub fn send(&mut self, message: Message) -> Result<(), Full> {
         self.expects_answer = message.body_len() <= PROBED_UP_TO;
+        self.is_sending_bulk |= !self.expects_answer;
         self.channel.send(message)
     }
 
@@ -141,10 +145,12 @@ impl Connection {
         if self.send_failed() {
             return false;
         }
-        self.channel.flush().unwrap_or_else(|cause| {
+        let is_flushed = self.channel.flush().unwrap_or_else(|cause| {
             self.send_failure = Some(cause);
             false
-        })
+        });
+        self.is_sending_bulk &= !is_flushed;
+        is_flushed
     }
 
     pub fn start_closing(&mut self) {
@@ -159,7 +165,8 @@ impl Connection {
 
     /// Says whether `poll` has something to do, or `None` if only an event can tell.
     pub fn probe(&mut self) -> Option<bool> {
-        if !self.is_open() || self.awaiting_buffers || !self.expects_answer || !self.has_room() {
+        let may_read = self.is_open() && !self.awaiting_buffers && self.has_room();
+        if !may_read || !self.expects_answer || self.is_sending_bulk {
             return None;
         }
         if self.probed.is_none() {

@@ -6,7 +6,7 @@ use std::alloc::{self, Layout};
 use std::any::Any;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::{io, mem};
 
 /// From here up, memory is mapped: the kernel zeroes it, and only the pages that are touched.
@@ -62,7 +62,8 @@ fn small_layout(capacity: usize) -> Layout {
 }
 
 fn cut_from_arena(len: usize) -> io::Result<*mut u8> {
-    let mut left = ARENA.lock().unwrap_or_else(PoisonError::into_inner);
+    // In a forked child, its holder would never let go.
+    let Ok(mut left) = ARENA.try_lock() else { return map(len) };
     if left.len() < len {
         let start = map(ARENA_LEN)?.expose_provenance();
         let unused = mem::replace(&mut *left, start..start + ARENA_LEN);
@@ -93,6 +94,11 @@ impl Drop for Block {
         if self.capacity >= MAPPED_FROM {
             let is_cut = self.capacity < HUGE_PAGE;
             let len = if is_cut { self.capacity.next_multiple_of(PAGE) } else { self.capacity };
+            if is_cut {
+                // SAFETY: this advice changes no byte. It splits a huge page, of which unmapping
+                // a part would free nothing.
+                unsafe { libc::madvise(self.start.as_ptr().cast(), len, libc::MADV_COLD) };
+            }
             // SAFETY: `new` took exactly these pages, and no buffer outlives its block.
             unsafe { libc::munmap(self.start.as_ptr().cast(), len) };
         } else {
