@@ -65,6 +65,20 @@ gloo = partial(Contender, "Gloo", ("python",))
 ib_send_lat = partial(Contender, "ib_send_lat", ("ib_send_lat",))
 ib_write_bw = partial(Contender, "ib_write_bw", ("ib_write_bw",))
 
+
+def recovery(length: str, passes: int) -> Contest:
+    def measure(*flags: object) -> Callable[[Rig], float]:
+        return lambda rig: ours.clustered_ctr_samples_per_second(rig, passes, flags)
+
+    needs = ("outrigger", "clicks")
+    return Contest(
+        f"examples/ctr.toml on a pserver, {length}",
+        Unit("thousand samples/s", 1e-3, is_time=False),
+        Contender("Outrigger", needs, measure()),
+        (Contender("no recovery", needs, measure(*NO_RECOVERY), as_long=1.05),),
+    )
+
+
 CONTESTS = {
     "latency": Contest(
         "64-byte round trip, p50",
@@ -129,19 +143,8 @@ CONTESTS = {
             ),
         ),
     ),
-    "recovery": Contest(
-        "examples/ctr.toml on a pserver, five passes",
-        Unit("thousand samples/s", 1e-3, is_time=False),
-        Contender("Outrigger", ("outrigger", "clicks"), ours.clustered_ctr_samples_per_second),
-        (
-            Contender(
-                "no recovery",
-                ("outrigger", "clicks"),
-                lambda rig: ours.clustered_ctr_samples_per_second(rig, NO_RECOVERY),
-                as_long=1.05,
-            ),
-        ),
-    ),
+    "recovery": recovery("one pass", 1),
+    "recovery_long": recovery("five passes", 5),
     "crowded": Contest(
         "Step of 4 trainers and 4 pservers on two cores, mean",
         MICROSECONDS,

@@ -10,8 +10,6 @@ from processes import Command, Failure
 from rig import ROOT, Rig, free_port, listens_on_tcp, wait_until
 
 CTR_MODEL = ROOT / "examples" / "ctr.toml"
-# One pass is over in about a second, half of it spent filling the replay memory for the first time.
-CLUSTERED_PASSES = 5
 
 
 def round_trip_us(rig: Rig, size: int, both_ends: Command = ()) -> float:
@@ -55,14 +53,14 @@ def crowded_step_us(rig: Rig, flags: Command = ()) -> float:
         return float(json.loads(child.finish(rig.timeout))["results"][0]["mean_us"])
 
 
-def clustered_ctr_samples_per_second(rig: Rig, flags: Command = ()) -> float:
+def clustered_ctr_samples_per_second(rig: Rig, passes: int, flags: Command = ()) -> float:
     """With a pserver in a process of its own, the only kind that needs a replay."""
     port = free_port()
     with tempfile.TemporaryDirectory() as save_dir:
         pserver = [rig.tools["outrigger"], "pserver", "--port", port, "--save_dir", save_dir]
         with rig.start(pserver, rig.both_cpus) as server:
             wait_until(server, "listen", lambda: listens_on_tcp(server, port))
-            cluster = ["--pservers", f"{rig.host}:{port}", "--num_passes", CLUSTERED_PASSES]
+            cluster = ["--pservers", f"{rig.host}:{port}", "--num_passes", passes]
             return ctr_samples_per_second(rig, [*cluster, *flags])
 
 

@@ -29,9 +29,12 @@ def pull_rows(keys: torch.Tensor) -> torch.Tensor:
     return parameters[0].index_select(0, keys)
 
 
-def push_rows(keys: torch.Tensor, gradient: torch.Tensor) -> None:
+def push_and_pull_rows(
+    keys: torch.Tensor, gradient: torch.Tensor, next_keys: torch.Tensor
+) -> torch.Tensor:
     # Faster than index_add_, and right because the keys are distinct.
     parameters[0].index_copy_(0, keys, pull_rows(keys).add_(gradient, alpha=-RATE))
+    return pull_rows(next_keys)
 
 
 def dense(values: int, seconds: float) -> float:
@@ -67,8 +70,7 @@ def sparse(rows: int, width: int, table_rows: int, seconds: float) -> float:
         keys = key_sets[steps % KEY_SETS]
         steps += 1
         start = time.perf_counter()
-        rpc.rpc_sync(SERVER, pull_rows, (keys,))
-        rpc.rpc_sync(SERVER, push_rows, (keys, gradient))
+        rpc.rpc_sync(SERVER, push_and_pull_rows, (keys, gradient, key_sets[steps % KEY_SETS]))
         return time.perf_counter() - start
 
     median = median_us(step, seconds)
