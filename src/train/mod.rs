@@ -75,7 +75,7 @@ struct Cluster {
     /// Which of them this is, from 0
     #[arg(long, value_name = "N", default_value = "0")]
     trainer_id: u32,
-    /// Steps between checkpoints [default: 100 to 400, or fewer if --replay_memory is short]
+    /// Steps between checkpoints [default: 100 to 400, or down to 8 if --replay_memory is short]
     #[arg(long, value_name = "N")]
     saving_period_by_batches: Option<NonZeroU64>,
     /// Memory for past pushes, from which a restarted pserver catches up

@@ -49,14 +49,16 @@ impl Period {
     /// well under a second. Below `SHORTEST_FOR_SPEED` steps, writing would cost more than that saves.
     const QUICK_REPLAY: u64 = 96 << 20;
     const SHORTEST_FOR_SPEED: u64 = 100;
+    /// Below this, waiting for the disk costs more than computing a few steps again after a crash.
+    const SHORTEST_DEFAULT: u64 = 8;
 
-    /// A period of 100 to 400 steps that replays quickly, or less if two periods' pushes would not
-    /// fit in `replay_memory` bytes.
+    /// A period of 100 to 400 steps that replays quickly, or as few as 8 if two periods' pushes would
+    /// not fit in `replay_memory` bytes.
     pub fn fitting(push_bytes: u64, replay_memory: u64) -> Self {
         let steps_in = |bytes: u64| bytes / push_bytes.max(1);
         let quick =
             steps_in(Self::QUICK_REPLAY).clamp(Self::SHORTEST_FOR_SPEED, Self::LONGEST_DEFAULT);
-        Self::Suggested(quick.min(steps_in(replay_memory / 2)).max(1))
+        Self::Suggested(quick.min(steps_in(replay_memory / 2)).max(Self::SHORTEST_DEFAULT))
     }
 
     pub(crate) fn steps(self) -> u64 {
@@ -139,6 +141,6 @@ mod tests {
     fn the_default_period_shrinks_for_a_quick_replay_and_then_for_memory() {
         let periods = [0, 1 << 10, 512 << 10, 1 << 20, 16 << 20, 1 << 40]
             .map(|push| Period::fitting(push, 1 << 30).steps());
-        assert_eq!(periods, [400, 400, 192, 100, 32, 1]);
+        assert_eq!(periods, [400, 400, 192, 100, 32, 8]);
     }
 }

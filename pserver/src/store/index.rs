@@ -1,4 +1,4 @@
-//! Finds a key's row number, at 10 to 15 bytes a row.
+//! Finds a key's row number, at 10 to 12.5 bytes a row, or up to 15 in a small table.
 //!
 //! A look-up in a large table is a chain of cache misses. Unlike a general hash table, this one lets
 //! a batch start all its misses at once, and grows without reading any key.
@@ -18,6 +18,8 @@ use crate::wire::random_id;
 /// The index is this many tables that grow one at a time, so growth makes only short pauses.
 const SEGMENTS: usize = 64;
 const SLOTS: usize = 8;
+/// All segments together have 8 MiB then.
+const SMALL_BUCKETS: usize = 2048;
 
 /// Open addressing over buckets of one cache line. The hash is seeded at random, and its order reaches
 /// nothing.
@@ -172,9 +174,10 @@ impl Segment {
     }
 }
 
-/// 1, 2, 3, 4, 6, 8, 12 and so on, which fill a pool's blocks exactly.
+/// Sizes that fill a pool's blocks exactly. A small segment grows faster, since its memory does not matter.
 fn next_size(size: usize) -> usize {
-    if size.is_power_of_two() { (3 * size).div_ceil(2) } else { (size + 1).next_power_of_two() }
+    let power = size.checked_ilog2().map_or(0, |bits| 1 << bits);
+    size + (power / if size < SMALL_BUCKETS { 2 } else { 4 }).max(1)
 }
 
 impl Bucket {

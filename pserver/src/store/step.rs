@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use hashbrown::HashMap;
 use outrigger_transport::{Buf, Pool};
+use prefetch_index::prefetch_index;
 
 use super::dense::{CHUNK_LEN, Dense};
 use super::rule::{self, Rule};
@@ -16,6 +17,7 @@ use crate::wire::StepKind;
 const SLICE: usize = 1 << 20;
 /// Finding a row takes about as long as updating this many values.
 const LOOKUP_COST: usize = 64;
+const AHEAD: usize = 16;
 
 /// One rank's values for one table. A dense one has no keys, and a sparse one no key twice.
 pub struct Part {
@@ -37,6 +39,8 @@ pub struct RowSums {
     places: HashMap<u64, usize>,
     keys: Vec<u64>,
     values: Vec<f32>,
+    /// The place of each key that is being added.
+    found: Vec<usize>,
 }
 
 pub struct Step {
@@ -175,13 +179,23 @@ impl RowSums {
     }
 
     fn add(&mut self, keys: &[u64], values: &[f32], width: usize) {
-        for (&key, row) in keys.iter().zip(values.chunks_exact(width)) {
+        // Apart from the sums, the look-ups do not wait for each other's cache misses.
+        self.found.clear();
+        for &key in keys {
             let place = *self.places.entry(key).or_insert(self.keys.len());
             if place == self.keys.len() {
                 self.keys.push(key);
-                self.values.extend_from_slice(row);
-            } else {
-                rule::add(&mut self.values[place * width..], row);
+            }
+            self.found.push(place);
+        }
+        for (turn, row) in values.chunks_exact(width).enumerate() {
+            prefetch_index(
+                &self.values,
+                self.found.get(turn + AHEAD).map_or(0, |place| place * width),
+            );
+            match self.values.get_mut(self.found[turn] * width..) {
+                Some([]) | None => self.values.extend_from_slice(row),
+                Some(sums) => rule::add(sums, row),
             }
         }
     }

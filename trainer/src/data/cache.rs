@@ -113,9 +113,11 @@ impl CacheWriter {
         self.file.write_all(&sealed)?;
         self.file.write_all(&(sealed.len() as u64).to_le_bytes())?;
 
-        // With no fsync: what a power loss leaves of it fails a checksum, and is made again.
         let file = self.file.into_inner()?.persist(&self.path)?;
         file.unlock()?;
+        // Training need not wait: what a power loss leaves of it meanwhile fails a checksum.
+        let unsynced = file.try_clone()?;
+        std::thread::Builder::new().name("sync".into()).spawn(move || unsynced.sync_data())?;
         Ok(Cache { path: self.path, file, summary })
     }
 }
