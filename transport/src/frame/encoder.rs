@@ -15,8 +15,8 @@ use super::header::{HEADER_LEN, Header, Kind, MAX_PAYLOAD};
 use crate::{Buf, Full, Message, QUEUE_BYTES};
 
 /// The payload of a full frame, and about the size of one write. It stays in a core's own cache from
-/// the checksum to the kernel's copy.
-const FRAME_LEN: usize = MAX_PAYLOAD / 4;
+/// the checksum to the kernel's copy. Half of this makes too many system calls.
+const FRAME_LEN: usize = MAX_PAYLOAD / 2;
 /// The kernel spends longer on an extra slice than we do on copying this much.
 const COPIED_UP_TO: usize = 512;
 /// This much of small messages is worth a write.

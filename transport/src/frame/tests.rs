@@ -149,7 +149,7 @@ fn a_claim_of_the_largest_length_is_only_reported() {
 
 #[test]
 fn bodies_one_byte_under_at_and_over_a_frame_arrive_whole() {
-    for len in [256 << 10, 1 << 20].into_iter().flat_map(|frame| frame - 1..=frame + 1) {
+    for len in [512 << 10, 1 << 20].into_iter().flat_map(|frame| frame - 1..=frame + 1) {
         let body: Vec<_> = (0..251).cycle().take(len).collect();
         let decoded = decode(&encode([message(b"", &[&body])], 1 << 21), 1 << 21, 1 << 21);
         assert!(decoded == (vec![(Vec::new(), body)], None), "{len} bytes");
