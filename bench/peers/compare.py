@@ -18,7 +18,7 @@ import install
 import plot
 import report
 from contests import CONTESTS
-from processes import Failure, unwind_on_signals
+from processes import exit_with
 from rig import CONGESTION, Rig, network, two_cpus
 from rounds import Record, hold
 from vm import hold_in_vm
@@ -125,9 +125,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    unwind_on_signals()
-    try:
-        sys.exit(main())
-    except (Failure, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    exit_with(main)

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,7 +86,12 @@ def run_tool(command: Command, timeout: float) -> str:
         return child.finish(timeout)
 
 
-def unwind_on_signals() -> None:
-    """Turns the signals that ask for an end into SystemExit, so that every block cleans up."""
+def exit_with(main: Callable[[], int]) -> None:
+    """Runs a script. A signal that asks for an end becomes SystemExit, so every block cleans up."""
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    try:
+        sys.exit(main())
+    except (Failure, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

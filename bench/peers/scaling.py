@@ -9,13 +9,12 @@ import contextlib
 import json
 import os
 import statistics
-import sys
 import tempfile
 from dataclasses import dataclass
 
 import install
 from compare import executable, positive
-from processes import Child, Command, Failure, started, unwind_on_signals
+from processes import Child, Command, exit_with, started
 from rig import GRACE_SECONDS, free_port, listens_on_tcp, wait_until
 
 MOST_GROWTH, MOST_ROW_BYTES = 12, 24
@@ -110,9 +109,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    unwind_on_signals()
-    try:
-        sys.exit(main())
-    except (Failure, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    exit_with(main)
