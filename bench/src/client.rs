@@ -59,11 +59,7 @@ impl Client {
 
     /// Fails if the server does not take messages of this size.
     pub fn check_size(&self, size: u64) -> Result<(), Error> {
-        let (peer, max_size) = (self.line.link.peer(), self.welcome.max_size);
-        if size > max_size {
-            return Err(Error::TooLarge { peer: peer.to_owned(), size, max_size });
-        }
-        Ok(())
+        Error::check_size(self.line.link.peer(), size, self.welcome.max_size)
     }
 
     pub(crate) fn ports(&self) -> &[u16] {

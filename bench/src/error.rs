@@ -50,6 +50,14 @@ impl Error {
         }
     }
 
+    /// Refuses a message that is larger than `peer` takes.
+    pub(crate) fn check_size(peer: &str, size: u64, max_size: u64) -> Result<(), Self> {
+        if size > max_size {
+            return Err(Self::TooLarge { peer: peer.to_owned(), size, max_size });
+        }
+        Ok(())
+    }
+
     pub(crate) fn no_thread(cause: io::Error) -> Self {
         outrigger_transport::Error::System { action: "start a thread", cause }.into()
     }

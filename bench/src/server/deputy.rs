@@ -49,10 +49,7 @@ impl Deputies {
     }
 
     pub fn check_size(&self, size: u64) -> Result<(), Error> {
-        if size > self.max_size {
-            return Err(Error::TooLarge { peer: "it".into(), size, max_size: self.max_size });
-        }
-        Ok(())
+        Error::check_size("it", size, self.max_size)
     }
 
     /// The answer to a burst that has ended.

@@ -124,14 +124,8 @@ impl Host {
                 News::Reply(..) => remote.line.reject(now),
                 News::Answer(answer) => match (*answer, std::mem::take(&mut remote.is_asked)) {
                     (Answer::Welcome(welcome), _) => {
-                        let (size, max_size) = (self.order.traffic.size, welcome.max_size);
-                        if size > max_size {
-                            return Err(Error::TooLarge {
-                                peer: remote.line.link.peer().into(),
-                                size,
-                                max_size,
-                            });
-                        }
+                        let size = self.order.traffic.size;
+                        Error::check_size(remote.line.link.peer(), size, welcome.max_size)?;
                         (remote.machine, remote.is_welcome) = (Some(welcome.machine), true);
                     }
                     (Answer::Failed(problem), true) => remote.refusal = Some(problem),
