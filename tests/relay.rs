@@ -122,11 +122,8 @@ impl Rig {
             ("counts", cells as u64, Init::Constant(0.0), Optimizer::Sgd { rate: 1.0 }),
             ("weights", 2, Init::Uniform { bound: 1.0 }, adam),
         ]
-        .map(|(name, len, init, optimizer)| Table {
-            name: name.into(),
-            shape: Shape::Dense { len },
-            init,
-            optimizer,
+        .map(|(name, len, init, optimizer)| {
+            Table::new(name, Shape::Dense { len }, init, optimizer)
         });
         let shards = ClientOptions::new(vec![proxy.address().into()], 0);
         let mut client = Client::connect(&shards, &options).unwrap();

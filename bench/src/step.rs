@@ -117,8 +117,7 @@ impl StepPlan {
             Tensor::Sparse { rows, width, .. } => (Shape::Sparse { width, rows: None }, 8 * rows),
         };
         let (init, optimizer) = (Init::Constant(0.0), Optimizer::Sgd { rate: 1.0 });
-        let mut job =
-            Job::new(self.trainers, vec![Table { name: "bench".into(), shape, init, optimizer }]);
+        let mut job = Job::new(self.trainers, vec![Table::new("bench", shape, init, optimizer)]);
         let size = self.tensor.step_bytes();
         let fitting = Period::fitting(size.saturating_add(key_bytes), cluster.replay_memory);
         job.checkpoint_period = self.period.map_or(fitting, Period::Exactly);

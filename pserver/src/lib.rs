@@ -16,12 +16,8 @@
 //! let shards = pserver.addresses().into_iter().map(Into::into).collect();
 //! let serving = std::thread::spawn(|| pserver.run());
 //!
-//! let table = Table {
-//!     name: "embedding".into(),
-//!     shape: Shape::Sparse { width: 2, rows: None },
-//!     init: Init::Constant(1.0),
-//!     optimizer: Optimizer::Sgd { rate: 0.5 },
-//! };
+//! let shape = Shape::Sparse { width: 2, rows: None };
+//! let table = Table::new("embedding", shape, Init::Constant(1.0), Optimizer::Sgd { rate: 0.5 });
 //! let mut client = Client::connect(&ClientOptions::new(shards, 0), &options)?;
 //! client.join(&Job::new(1, vec![table]))?;
 //!
@@ -57,7 +53,7 @@ mod wire;
 pub use client::{Client, ClientOptions, Gradient, Keys, Pulled, Resume, Rows, Stats, Want};
 pub use echo::echo;
 pub use error::Error;
-pub use job::{Init, Job, Optimizer, Period, Shape, Table};
+pub use job::{Decay, Init, Job, Optimizer, Period, Schedule, Shape, Table};
 pub use outrigger_transport::{Buf, BufMut, Pool, Severity};
 pub use server::{Outcome, Pserver, Stopper};
 

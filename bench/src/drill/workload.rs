@@ -97,12 +97,7 @@ impl Workload {
             ("dense", Shape::Dense { len: DENSE_LEN }, (random, momentum)),
             ("sparse", Shape::Sparse { width: WIDTH as u32, rows: None }, (random, adam)),
         ]
-        .map(|(name, shape, (init, optimizer))| Table {
-            name: name.into(),
-            shape,
-            init,
-            optimizer,
-        });
+        .map(|(name, shape, (init, optimizer))| Table::new(name, shape, init, optimizer));
         let checkpoint_period = Period::Exactly(checkpoint_period);
         let job = Job { seed, checkpoint_period, ..Job::new(trainers, tables.into()) };
         Self { job, ledger_keys: ledger.keys(), ledger, sabotage }

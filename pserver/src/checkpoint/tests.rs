@@ -12,7 +12,7 @@ use crate::{Init, Job, Optimizer, Shape, Table};
 fn store(dense_len: u64, pool: &Pool) -> Store {
     let (init, optimizer) =
         (Init::Uniform { bound: 1.0 }, Optimizer::Momentum { rate: 0.5, momentum: 0.5 });
-    let table = |name: &str, shape| Table { name: name.into(), shape, init, optimizer };
+    let table = |name: &str, shape| Table::new(name, shape, init, optimizer);
     let tables = vec![
         table("w", Shape::Dense { len: dense_len }),
         table("e", Shape::Sparse { width: 2, rows: None }),

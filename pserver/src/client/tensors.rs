@@ -16,6 +16,8 @@ pub enum Want<'a> {
     Dense(usize),
     /// Rows of a sparse table. A key that was never pushed gives its first values.
     Rows(usize, &'a Keys),
+    /// As `Rows`, but a key that was never pushed gives zeros. It is for testing a model.
+    StoredRows(usize, &'a Keys),
 }
 
 /// `f32` values to push: sums over the batch, which the shards divide by the total weight.
@@ -62,7 +64,7 @@ pub struct Selection<'a> {
 
 enum Extent<'a> {
     Dense { len: u64 },
-    Rows { keys: &'a Keys, width: usize },
+    Rows { keys: &'a Keys, width: usize, stored_only: bool },
 }
 
 impl Gradient {
@@ -94,7 +96,7 @@ impl Gradient {
 
 impl<'a> Selection<'a> {
     pub fn new(want: Want<'a>, job: &Job, layout: Layout) -> Result<Self, Error> {
-        let (Want::Dense(table) | Want::Rows(table, _)) = want;
+        let (Want::Dense(table) | Want::Rows(table, _) | Want::StoredRows(table, _)) = want;
         let found = job
             .tables
             .get(table)
@@ -106,19 +108,20 @@ impl<'a> Selection<'a> {
             (Want::Dense(_), Shape::Sparse { .. }) => {
                 return invalid("is sparse, and needs keys".into());
             }
-            (Want::Rows(..), Shape::Dense { .. }) => {
+            (Want::Rows(..) | Want::StoredRows(..), Shape::Dense { .. }) => {
                 return invalid("is dense, and takes no keys".into());
             }
-            (Want::Rows(_, keys), _) if keys.layout() != layout => {
+            (Want::Rows(_, keys) | Want::StoredRows(_, keys), _) if keys.layout() != layout => {
                 return invalid("got another client's keys".into());
             }
-            (Want::Rows(_, keys), Shape::Sparse { width, rows }) => {
+            (Want::Rows(_, keys) | Want::StoredRows(_, keys), Shape::Sparse { width, rows }) => {
                 if let Some(rows) = rows
                     && let Some(key) = keys.distinct().iter().filter(|&&key| key >= rows).max()
                 {
                     return invalid(format!("has {rows} rows, so id {key} is out of range"));
                 }
-                Extent::Rows { keys, width: width as usize }
+                let stored_only = matches!(want, Want::StoredRows(..));
+                Extent::Rows { keys, width: width as usize, stored_only }
             }
         };
         Ok(Self { table, extent, layout })
@@ -145,17 +148,17 @@ impl<'a> Selection<'a> {
     fn bytes_of(&self, shard: usize) -> Range<usize> {
         let (range, bytes_each) = match self.extent {
             Extent::Dense { len } => (self.layout.place(shard).dense_range(len), 4),
-            Extent::Rows { keys, width } => (keys.rows_of(shard), 4 * width),
+            Extent::Rows { keys, width, .. } => (keys.rows_of(shard), 4 * width),
         };
         range.start * bytes_each..range.end * bytes_each
     }
 
     fn part_for(&self, shard: usize) -> (Part, Buf) {
-        let keys = match self.extent {
-            Extent::Dense { .. } => Buf::default(),
-            Extent::Rows { keys, .. } => keys.keys_of(shard),
+        let (keys, stored_only) = match self.extent {
+            Extent::Dense { .. } => (Buf::default(), false),
+            Extent::Rows { keys, stored_only, .. } => (keys.keys_of(shard), stored_only),
         };
-        (Part { table: self.table as u32, rows: keys.len() as u64 / 8 }, keys)
+        (Part { table: self.table as u32, rows: keys.len() as u64 / 8, stored_only }, keys)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::checkpoint::blocks::BlockWriter;
 use crate::checkpoint::format;
 use crate::placement::Layout;
 use crate::store::{Identity, Store, Values};
-use crate::{Init, Job, Optimizer, Period, Shape, Table};
+use crate::{Decay, Init, Job, Optimizer, Period, Schedule, Shape, Table};
 use input::Input;
 
 pub(crate) const LAYOUT: Layout = Layout { dense: 2, sparse: 0 };
@@ -24,10 +24,12 @@ pub(crate) fn job() -> Job {
         Init::Normal { std: 1.0 },
         Optimizer::Adam { rate: 0.1, beta1: 0.9, beta2: 0.9, epsilon: 1.0 },
     );
-    let table = |name: &str, shape| Table { name: name.into(), shape, init, optimizer };
+    let ftrl = Optimizer::Ftrl { rate: 0.1, beta: 1.0, l1: 0.1, l2: 0.1 };
+    let schedule = Schedule { warmup: 1, decay: Decay::Cosine { steps: 4, floor: 0.5 } };
+    let dense = Table::new("w", Shape::Dense { len: 3 }, init, ftrl);
     let tables = vec![
-        table("w", Shape::Dense { len: 3 }),
-        table("e", Shape::Sparse { width: 2, rows: None }),
+        Table { l2: 0.1, clip: Some(1.0), schedule, ..dense },
+        Table::new("e", Shape::Sparse { width: 2, rows: None }, init, optimizer),
     ];
     Job { checkpoint_period: Period::Exactly(2), ..Job::new(2, tables) }
 }

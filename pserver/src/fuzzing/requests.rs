@@ -95,8 +95,11 @@ impl Trainers<'_> {
         let (version, rank) =
             (input.number(self.shard.version().unwrap_or(0)), input.number(rank) as u32);
         let parts = |input: &mut Input<'_>| {
-            let part =
-                |table| Part { table: input.number(table) as u32, rows: input.number(2 * table) };
+            let part = |table| Part {
+                table: input.number(table) as u32,
+                rows: input.number(2 * table),
+                stored_only: input.flag(),
+            };
             (0..2).map(part).collect::<Vec<_>>()
         };
         let bytes =

@@ -88,14 +88,18 @@ impl Table {
             Optimizer::Adam { rate, beta1, beta2, epsilon } => {
                 size(rate) && fraction(beta1) && fraction(beta2) && positive(epsilon)
             }
+            Optimizer::Ftrl { rate, beta, l1, l2 } => [rate, beta, l1, l2].into_iter().all(size),
         };
         [
             (shape_is_sound, "it must hold 1 to 2^40 dense values, or rows of 1 to 2^20 values"),
             (init_is_sound, "its first values must be finite, and their spread not negative"),
-            (optimizer_is_sound, "its rate must be 0 or more, epsilon above 0, and momentum and betas from 0 to below 1"),
+            (optimizer_is_sound, "its rate must be 0 or more, as must its optimizer's other options, epsilon above 0, and momentum, beta1 and beta2 below 1"),
+            (size(self.l2), "its l2 must be 0 or more"),
+            (self.clip.is_none_or(positive), "its clip must be above 0"),
         ]
         .into_iter()
         .find_map(|(is_sound, problem)| (!is_sound).then_some(problem))
+        .or_else(|| self.schedule.problem())
     }
 
     fn difference(&self, theirs: &Self) -> Option<String> {
@@ -104,6 +108,9 @@ impl Table {
             .or_else(|| differ(&field("shape"), self.shape, theirs.shape))
             .or_else(|| differ(&field("initializer"), self.init, theirs.init))
             .or_else(|| differ(&field("optimizer"), self.optimizer, theirs.optimizer))
+            .or_else(|| differ(&field("l2"), self.l2, theirs.l2))
+            .or_else(|| differ(&field("clip"), self.clip, theirs.clip))
+            .or_else(|| differ(&field("schedule"), &self.schedule, &theirs.schedule))
     }
 }
 

@@ -2,8 +2,8 @@
 
 use prost::Message as _;
 
-use super::{Init, Job, Optimizer, Period, Shape, Table};
-use crate::wire::{self, table};
+use super::{Decay, Init, Job, Optimizer, Period, Schedule, Shape, Table};
+use crate::wire::{self, schedule, table};
 
 impl Job {
     pub(crate) fn to_wire(&self) -> wire::Job {
@@ -72,12 +72,18 @@ impl Table {
             Optimizer::Adam { rate, beta1, beta2, epsilon } => {
                 table::Optimizer::Adam(table::Adam { rate, beta1, beta2, epsilon })
             }
+            Optimizer::Ftrl { rate, beta, l1, l2 } => {
+                table::Optimizer::Ftrl(table::Ftrl { rate, beta, l1, l2 })
+            }
         };
         wire::Table {
             name: self.name.clone(),
             shape: Some(shape),
             init: Some(init),
             optimizer: Some(optimizer),
+            l2: self.l2,
+            clip: self.clip,
+            schedule: (self.schedule != Schedule::default()).then(|| self.schedule.to_wire()),
         }
     }
 
@@ -102,7 +108,78 @@ impl Table {
             table::Optimizer::Adam(table::Adam { rate, beta1, beta2, epsilon }) => {
                 Optimizer::Adam { rate, beta1, beta2, epsilon }
             }
+            table::Optimizer::Ftrl(table::Ftrl { rate, beta, l1, l2 }) => {
+                Optimizer::Ftrl { rate, beta, l1, l2 }
+            }
         };
-        Some(Self { name: table.name, shape, init, optimizer })
+        let schedule = table.schedule.map_or(Some(Schedule::default()), Schedule::from_wire)?;
+        let wire::Table { name, l2, clip, .. } = table;
+        Some(Self { name, shape, init, optimizer, l2, clip, schedule })
+    }
+}
+
+impl Schedule {
+    fn to_wire(&self) -> wire::Schedule {
+        let point = |steps, factor| schedule::Point { steps, factor };
+        let decay = match self.decay {
+            Decay::None => schedule::Decay::Constant(schedule::Constant {}),
+            Decay::Steps(ref changes) => schedule::Decay::Steps(schedule::Points {
+                points: changes.iter().map(|&(step, factor)| point(step, factor)).collect(),
+            }),
+            Decay::Exponential { factor, steps } => {
+                schedule::Decay::Exponential(point(steps, factor))
+            }
+            Decay::InverseSqrt { steps } => schedule::Decay::InverseSqrtSteps(steps),
+            Decay::Linear { steps, floor } => schedule::Decay::Linear(point(steps, floor)),
+            Decay::Cosine { steps, floor } => schedule::Decay::Cosine(point(steps, floor)),
+        };
+        wire::Schedule { warmup: self.warmup, decay: Some(decay) }
+    }
+
+    fn from_wire(schedule: wire::Schedule) -> Option<Self> {
+        use schedule::Point;
+        let decay = match schedule.decay? {
+            schedule::Decay::Constant(_) => Decay::None,
+            schedule::Decay::Steps(changes) => {
+                Decay::Steps(changes.points.iter().map(|at| (at.steps, at.factor)).collect())
+            }
+            schedule::Decay::Exponential(Point { steps, factor }) => {
+                Decay::Exponential { factor, steps }
+            }
+            schedule::Decay::InverseSqrtSteps(steps) => Decay::InverseSqrt { steps },
+            schedule::Decay::Linear(Point { steps, factor }) => {
+                Decay::Linear { steps, floor: factor }
+            }
+            schedule::Decay::Cosine(Point { steps, factor }) => {
+                Decay::Cosine { steps, floor: factor }
+            }
+        };
+        Some(Self { warmup: schedule.warmup, decay })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_option_of_a_table_survives_encoding() {
+        let (steps, floor) = (9, 0.25);
+        let ftrl = Optimizer::Ftrl { rate: 1.0, beta: 2.0, l1: 3.0, l2: 4.0 };
+        let plain = Table::new("w", Shape::Dense { len: 1 }, Init::Constant(0.0), ftrl);
+        for decay in [
+            Decay::None,
+            Decay::Steps(Vec::new()),
+            Decay::Steps(vec![(3, 0.5), (4, 0.0)]),
+            Decay::Exponential { factor: 0.5, steps },
+            Decay::InverseSqrt { steps },
+            Decay::Linear { steps, floor },
+            Decay::Cosine { steps, floor },
+        ] {
+            let schedule = Schedule { warmup: 2, decay };
+            let job =
+                Job::new(1, vec![Table { l2: 5.0, clip: Some(6.0), schedule, ..plain.clone() }]);
+            assert_eq!(Job::decode(&job.encode()), Ok(job));
+        }
     }
 }

@@ -2,6 +2,9 @@
 
 mod check;
 mod encoding;
+mod schedule;
+
+pub use schedule::{Decay, Schedule};
 
 /// A job's tables and settings. A shard stores them, and refuses a trainer that differs.
 #[derive(Clone, Debug, PartialEq)]
@@ -68,8 +71,9 @@ impl Period {
     }
 }
 
-/// A tensor of `f32` weights with its own optimizer.
+/// A tensor of `f32` weights with its own optimizer. Start from [`Table::new`].
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Table {
     /// Unique in the job.
     pub name: String,
@@ -79,6 +83,20 @@ pub struct Table {
     pub init: Init,
     /// How the shards update it.
     pub optimizer: Optimizer,
+    /// `g += l2 * w`, after clipping and before the optimizer. Only pushed rows decay.
+    pub l2: f32,
+    /// Each element of the averaged gradient is limited to this magnitude.
+    pub clip: Option<f32>,
+    /// A factor on the optimizer's rate.
+    pub schedule: Schedule,
+}
+
+impl Table {
+    /// A table with a constant rate, no L2 and no clipping.
+    pub fn new(name: impl Into<String>, shape: Shape, init: Init, optimizer: Optimizer) -> Self {
+        let schedule = Schedule::default();
+        Self { name: name.into(), shape, init, optimizer, l2: 0.0, clip: None, schedule }
+    }
 }
 
 /// How a table is addressed.
@@ -131,6 +149,13 @@ pub enum Optimizer {
     /// `m = β₁m + (1 − β₁)g; v = β₂v + (1 − β₂)g²; w -= rate * √(1 − β₂ᵗ) / (1 − β₁ᵗ) * m / (√v + epsilon)`,
     /// where `t` counts the table's updates
     Adam { rate: f32, beta1: f32, beta2: f32, epsilon: f32 },
+    /// FTRL-Proximal (McMahan et al. 2013): `n += g²; d = (beta + √n) / rate + l2`, then `z += g`
+    /// if `w` is 0 and else `z = g − d * w − sign(w) * l1`, then `w = 0` if `|z| ≤ l1` and else
+    /// `w = (sign(z) * l1 − z) / d`.
+    ///
+    /// That is the paper's update with its `z` worked out from `w`, which determines it unless it
+    /// is 0. So first and loaded weights are kept, and the rate may change.
+    Ftrl { rate: f32, beta: f32, l1: f32, l2: f32 },
 }
 
 #[cfg(test)]

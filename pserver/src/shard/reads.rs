@@ -20,7 +20,7 @@ impl Shard {
                 Values::Sparse(sparse) => {
                     let keys = keys.as_slice::<u64>();
                     let mut weights = self.pool.take(4 * sparse.width() * keys.len())?;
-                    sparse.gather(keys, weights.as_mut_slice());
+                    sparse.gather(keys, part.stored_only, weights.as_mut_slice());
                     body.push(weights.freeze());
                 }
             }

@@ -10,7 +10,9 @@ use outrigger_transport::Pool;
 
 use super::world::World;
 use crate::store::{Store, Values};
-use crate::{Gradient, Init, Job, Keys, Optimizer, Period, Pulled, Shape, Table, Want};
+use crate::{
+    Decay, Gradient, Init, Job, Keys, Optimizer, Period, Pulled, Schedule, Shape, Table, Want,
+};
 
 const DENSE_LEN: usize = 7;
 const WIDTH: usize = 2;
@@ -45,16 +47,11 @@ impl References {
 
 impl Workload {
     pub fn job(self, period: u64) -> Job {
-        let table = |name: &str, shape, init, optimizer| Table {
-            name: name.into(),
-            shape,
-            init,
-            optimizer,
-        };
+        let table = Table::new;
         let (zero, counting, random) =
             (Init::Constant(0.0), Optimizer::Sgd { rate: 1.0 }, Init::Uniform { bound: 1.0 });
         let adam = Optimizer::Adam { rate: 0.1, beta1: 0.9, beta2: 0.99, epsilon: 1e-8 };
-        let tables = vec![
+        let mut tables = vec![
             table("dense ledger", Shape::Dense { len: self.cells() as u64 }, zero, counting),
             table("sparse ledger", Shape::Sparse { width: 1, rows: None }, zero, counting),
             table(
@@ -65,6 +62,9 @@ impl Workload {
             ),
             table("sparse", Shape::Sparse { width: WIDTH as u32, rows: None }, random, adam),
         ];
+        // A schedule that lost count over a restart would show in the bits.
+        tables[2].schedule = Schedule { warmup: 3, decay: Decay::InverseSqrt { steps: 4 } };
+        (tables[3].l2, tables[3].clip) = (0.01, Some(20.0));
         Job { checkpoint_period: Period::Exactly(period), ..Job::new(self.trainers, tables) }
     }
 

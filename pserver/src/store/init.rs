@@ -134,7 +134,7 @@ mod tests {
     fn values(init: Init, seed: u64, name: &str, key: u64, start: usize, len: usize) -> Vec<f32> {
         let (shape, optimizer) = (Shape::Dense { len: 1 }, Optimizer::Sgd { rate: 1.0 });
         let mut values = vec![0.0; len];
-        Initializer::new(seed, &Table { name: name.into(), shape, init, optimizer }).fill(
+        Initializer::new(seed, &Table::new(name, shape, init, optimizer)).fill(
             key,
             start,
             &mut values,

@@ -3,7 +3,10 @@
 //! Every operation is elementwise, rounded as IEEE 754 says and never fused, so the bits depend
 //! neither on how a table is split nor on the width of the host's vectors.
 
-use crate::Optimizer;
+use crate::{Optimizer, Table};
+
+/// Keeps FTRL's step finite while `beta`, `l2` and all gradients so far are zero.
+const LEAST_DIVISOR: f32 = 1e-20;
 
 /// An optimizer's state beside some weights. The planes that it does not use are empty.
 pub type State<'a> = [&'a mut [f32]; 2];
@@ -15,26 +18,53 @@ impl Optimizer {
             Self::Sgd { .. } => &[],
             Self::Momentum { .. } => &[0.0],
             Self::Adagrad { initial_accumulator, .. } => std::slice::from_ref(initial_accumulator),
-            Self::Adam { .. } => &[0.0, 0.0],
+            Self::Adam { .. } | Self::Ftrl { .. } => &[0.0, 0.0],
         }
+    }
+
+    fn rate_mut(&mut self) -> &mut f32 {
+        let (Self::Sgd { rate }
+        | Self::Momentum { rate, .. }
+        | Self::Adagrad { rate, .. }
+        | Self::Adam { rate, .. }
+        | Self::Ftrl { rate, .. }) = self;
+        rate
     }
 }
 
 /// What one step does to one table.
 #[derive(Clone, Copy)]
 pub enum Rule {
-    Update { optimizer: Optimizer, total_weight: f32 },
+    Update { optimizer: Optimizer, total_weight: f32, restraint: Option<Restraint> },
     Load,
 }
 
+/// What happens to a gradient before the optimizer gets it.
+#[derive(Clone, Copy)]
+pub struct Restraint {
+    clip: f32,
+    l2: f32,
+}
+
+/// Which update this is, from 1.
+#[derive(Clone, Copy)]
+pub struct Counts {
+    pub table: u64,
+    pub job: u64,
+}
+
 impl Rule {
-    /// The rule for a table's `count`-th update, from 1.
-    pub fn update(mut optimizer: Optimizer, count: u64, total_weight: u64) -> Self {
-        if let Optimizer::Adam { rate, beta1, beta2, .. } = &mut optimizer {
-            let correction = |beta: f32| 1.0 - libm::pow(beta.into(), count as f64);
-            *rate = (f64::from(*rate) * correction(*beta2).sqrt() / correction(*beta1)) as f32;
+    pub fn update(table: &Table, counts: Counts, total_weight: u64) -> Self {
+        let mut optimizer = table.optimizer;
+        let mut scaled = f64::from(*optimizer.rate_mut()) * table.schedule.factor(counts.job);
+        if let Optimizer::Adam { beta1, beta2, .. } = optimizer {
+            let correction = |beta: f32| 1.0 - libm::pow(beta.into(), counts.table as f64);
+            scaled = scaled * correction(beta2).sqrt() / correction(beta1);
         }
-        Self::Update { optimizer, total_weight: total_weight as f32 }
+        *optimizer.rate_mut() = scaled as f32;
+        let restraint = (table.clip.is_some() || table.l2 > 0.0)
+            .then(|| Restraint { clip: table.clip.unwrap_or(f32::INFINITY), l2: table.l2 });
+        Self::Update { optimizer, total_weight: total_weight as f32, restraint }
     }
 
     #[inline(always)]
@@ -77,32 +107,79 @@ impl Rule {
         second: &mut [f32],
         sums: &[f32],
     ) {
-        let Self::Update { optimizer, total_weight } = *self else {
+        let Self::Update { optimizer, total_weight, restraint } = *self else {
             return weights.copy_from_slice(sums);
         };
         let pairs = weights.iter_mut().zip(sums.iter().map(|sum| sum / total_weight));
-        match optimizer {
-            Optimizer::Sgd { rate } => pairs.for_each(|(w, g)| *w -= rate * g),
-            Optimizer::Momentum { rate, momentum } => {
+        match restraint {
+            None => optimizer.descend(pairs, first, second),
+            Some(Restraint { clip, l2 }) => {
+                let restrained = pairs.map(|(w, g)| {
+                    let g = g.max(-clip).min(clip) + l2 * *w;
+                    (w, g)
+                });
+                optimizer.descend(restrained, first, second);
+            }
+        }
+    }
+}
+
+impl Optimizer {
+    /// `pairs` gives each weight with its gradient.
+    #[inline(always)]
+    fn descend<'a>(
+        self,
+        pairs: impl Iterator<Item = (&'a mut f32, f32)>,
+        first: &mut [f32],
+        second: &mut [f32],
+    ) {
+        match self {
+            Self::Sgd { rate } => pairs.for_each(|(w, g)| *w -= rate * g),
+            Self::Momentum { rate, momentum } => {
                 for ((w, g), v) in pairs.zip(first) {
                     *v = momentum * *v + g;
                     *w -= rate * *v;
                 }
             }
-            Optimizer::Adagrad { rate, epsilon, .. } => {
+            Self::Adagrad { rate, epsilon, .. } => {
                 for ((w, g), a) in pairs.zip(first) {
                     *a += g * g;
                     *w -= rate * g / (a.sqrt() + epsilon);
                 }
             }
-            Optimizer::Adam { rate, beta1, beta2, epsilon } => {
+            Self::Adam { rate, beta1, beta2, epsilon } => {
                 for (((w, g), m), v) in pairs.zip(first).zip(second) {
                     *m = beta1 * *m + (1.0 - beta1) * g;
                     *v = beta2 * *v + (1.0 - beta2) * (g * g);
                     *w -= rate * *m / (v.sqrt() + epsilon);
                 }
             }
+            Self::Ftrl { rate, beta, l1, l2 } => {
+                for (((w, g), z), n) in pairs.zip(first).zip(second) {
+                    *n += g * g;
+                    let step = rate / (beta + n.sqrt() + rate * l2).max(LEAST_DIVISOR);
+                    (*w, *z) = follow_the_leader(*w, *z, g, step, l1);
+                }
+            }
         }
+    }
+}
+
+/// FTRL's next `w` and `z`, for a `step` of `1 / d`. A weight other than 0 implies its `z`, and
+/// stores none.
+///
+/// It is written as a change to `w`, so that a zero gradient or rate leaves every bit of it.
+#[inline(always)]
+fn follow_the_leader(w: f32, z: f32, g: f32, step: f32, l1: f32) -> (f32, f32) {
+    let (offset, own) = if w == 0.0 { (z, 0.0) } else { (-l1.copysign(w), w / step) };
+    let if_positive = w - step * (g + (offset + l1));
+    let if_negative = w - step * (g + (offset - l1));
+    if if_positive > 0.0 {
+        (if_positive, 0.0)
+    } else if if_negative < 0.0 {
+        (if_negative, 0.0)
+    } else {
+        (0.0, offset + g - own)
     }
 }
 
@@ -117,6 +194,7 @@ mod tests {
 
     use super::*;
     use crate::placement::mix;
+    use crate::{Init, Shape};
 
     fn bits_after(arch: Arch, rule: Rule, len: usize) -> Vec<u32> {
         let value = |index| (mix(index) >> 40) as f32 / 3e6 + 1e-3;
@@ -138,13 +216,18 @@ mod tests {
         #[cfg(target_arch = "x86_64")]
         widths.extend(pulp::x86::V3::try_new().map(Arch::V3));
         let (rate, epsilon) = (0.3, 1e-6);
-        for optimizer in [
+        for (optimizer, l2, clip) in [
             Optimizer::Sgd { rate },
             Optimizer::Momentum { rate, momentum: 0.9 },
             Optimizer::Adagrad { rate, epsilon, initial_accumulator: 0.1 },
             Optimizer::Adam { rate, beta1: 0.9, beta2: 0.99, epsilon },
-        ] {
-            let rule = Rule::update(optimizer, 3, 7);
+            Optimizer::Ftrl { rate: 9.0, beta: 0.1, l1: 0.2, l2: 0.01 },
+        ]
+        .into_iter()
+        .flat_map(|optimizer| [(optimizer, 0.0, None), (optimizer, 0.01, Some(0.4))])
+        {
+            let plain = Table::new("w", Shape::Dense { len: 1 }, Init::Constant(0.0), optimizer);
+            let rule = Rule::update(&Table { l2, clip, ..plain }, Counts { table: 3, job: 4 }, 7);
             for (&arch, len) in widths.iter().flat_map(|arch| (1..200).map(move |len| (arch, len)))
             {
                 let expected = bits_after(Arch::Scalar, rule, len);

@@ -61,8 +61,9 @@ impl Sparse {
         self.rows.share()
     }
 
-    /// Copies out each key's weights, or its first values if it has no row. It makes no rows.
-    pub fn gather(&self, keys: &[u64], weights: &mut [f32]) {
+    /// Copies out each key's weights, and makes no rows. A key with none gives its first values, or
+    /// zeros if `stored_only`.
+    pub fn gather(&self, keys: &[u64], stored_only: bool, weights: &mut [f32]) {
         let (width, mut guesses, mut rows) = (self.width, Vec::new(), Vec::new());
         for (keys, weights) in keys.chunks(BATCH).zip(weights.chunks_mut(BATCH * width)) {
             self.guess(keys, &mut guesses);
@@ -81,6 +82,7 @@ impl Sparse {
                 }
                 match row.get(KEY_LEN..KEY_LEN + width) {
                     Some(found) => copy(weights, found),
+                    None if stored_only => weights.fill(0.0),
                     None => self.initializer.fill(key, 0, weights),
                 }
             }

@@ -7,7 +7,7 @@ use outrigger_transport::{Buf, Pool};
 use prefetch_index::prefetch_index;
 
 use super::dense::{CHUNK_LEN, Dense};
-use super::rule::{self, Rule};
+use super::rule::{self, Counts, Rule};
 use super::sparse::Sparse;
 use super::{Store, Values};
 use crate::Error;
@@ -83,8 +83,10 @@ impl Step {
             } else if weight > 0 {
                 let updates = &mut store.tables[table].updates;
                 *updates = updates.saturating_add(1);
-                let optimizer = store.identity.job.tables[table].optimizer;
-                tables.push_back(task(Rule::update(optimizer, *updates, weight), parts));
+                let counts =
+                    Counts { table: *updates, job: store.progress.updates.saturating_add(1) };
+                let rule = Rule::update(&store.identity.job.tables[table], counts, weight);
+                tables.push_back(task(rule, parts));
             }
         }
         Self { kind, weight, states, tables }

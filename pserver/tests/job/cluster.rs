@@ -100,21 +100,16 @@ impl Drop for Cluster {
 pub const COUNTING: Optimizer = Optimizer::Sgd { rate: 1.0 };
 
 pub fn dense(len: u64, first: f32, optimizer: Optimizer) -> Table {
-    Table {
-        name: "dense".into(),
-        shape: Shape::Dense { len },
-        init: Init::Constant(first),
-        optimizer,
-    }
+    Table::new("dense", Shape::Dense { len }, Init::Constant(first), optimizer)
 }
 
 pub fn sparse(width: u32, first: f32, optimizer: Optimizer) -> Table {
-    Table {
-        name: "sparse".into(),
-        shape: Shape::Sparse { width, rows: None },
-        init: Init::Constant(first),
-        optimizer,
-    }
+    Table::new("sparse", Shape::Sparse { width, rows: None }, Init::Constant(first), optimizer)
+}
+
+pub fn with(mut table: Table, change: impl FnOnce(&mut Table)) -> Table {
+    change(&mut table);
+    table
 }
 
 pub fn dense_gradient(client: &Client, table: usize, values: &[f32]) -> Gradient {

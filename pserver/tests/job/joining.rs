@@ -57,6 +57,12 @@ fn a_trainer_that_disagrees_is_refused_with_the_field_and_both_values() {
             changed(|job| job.tables[0].optimizer = Optimizer::Sgd { rate: 0.5 }),
             [r#"optimizer of table "dense""#, "0.5"],
         ),
+        (changed(|job| job.tables[0].l2 = 0.5), [r#"l2 of table "dense" is 0.0"#, "0.5"]),
+        (changed(|job| job.tables[1].clip = Some(2.0)), [r#"clip of table "sparse""#, "2.0"]),
+        (
+            changed(|job| job.tables[0].schedule.warmup = 9),
+            [r#"schedule of table "dense""#, "warmup: 9"],
+        ),
         (changed(|job| job.description.clear()), ["description", "start afresh"]),
     ] {
         assert_fails(cluster.client(0).join(&other), Severity::Usage, &words);
@@ -114,7 +120,7 @@ fn an_impossible_job_is_refused() {
 fn the_most_tables_fit_one_push() {
     let cluster = Cluster::start(1);
     let tables = (0..1024)
-        .map(|index| Table { name: index.to_string(), ..sparse(1, 0.0, COUNTING) })
+        .map(|index| with(sparse(1, 0.0, COUNTING), |table| table.name = index.to_string()))
         .collect();
     let mut client = cluster.join(&Job::new(1, tables)).remove(0);
     let keys: Vec<u64> = (0..200).collect();

@@ -84,7 +84,8 @@ fn a_trainer_whose_pushes_did_not_fit_starts_over() {
 #[test]
 fn a_stopped_job_resumes_with_each_optimizers_state() {
     let adagrad = Optimizer::Adagrad { rate: 0.1, epsilon: 1e-8, initial_accumulator: 0.1 };
-    for optimizer in [Optimizer::Momentum { rate: 0.1, momentum: 0.9 }, adagrad, ADAM] {
+    let ftrl = Optimizer::Ftrl { rate: 0.5, beta: 0.1, l1: 0.1, l2: 0.1 };
+    for optimizer in [Optimizer::Momentum { rate: 0.1, momentum: 0.9 }, adagrad, ADAM, ftrl] {
         let (mut cluster, _) = at_step_13(optimizer, u64::MAX);
         (0..2).for_each(|shard| cluster.restart(shard));
         let mut client = cluster.client(0);

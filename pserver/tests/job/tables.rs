@@ -4,22 +4,36 @@ use outrigger_pserver::*;
 
 use crate::cluster::*;
 
-const OPTIMIZERS: [Optimizer; 4] = [
+const OPTIMIZERS: [Optimizer; 5] = [
     Optimizer::Sgd { rate: 0.5 },
     Optimizer::Momentum { rate: 0.5, momentum: 0.75 },
     Optimizer::Adagrad { rate: 0.5, epsilon: 0.125, initial_accumulator: 0.25 },
     Optimizer::Adam { rate: 0.5, beta1: 0.75, beta2: 0.875, epsilon: 0.125 },
+    Optimizer::Ftrl { rate: 0.5, beta: 0.25, l1: 0.75, l2: 0.125 },
 ];
+const L2: f32 = 0.25;
+const CLIP: f32 = 1.5;
 
 /// The documented formula in f64, from a weight of 1. `None` is an update that leaves the value out.
-fn by_formula(optimizer: Optimizer, gradients: &[Option<f64>]) -> f64 {
+fn by_formula(optimizer: Optimizer, is_restrained: bool, gradients: &[Option<f64>]) -> f64 {
     let (mut w, mut first, mut second, mut beta1_t, mut beta2_t) = (1.0, 0.0, 0.0, 1.0, 1.0);
+    // FTRL as the paper has it, from the `z` that stands for a weight of 1.
+    let mut z = -(0.25 / 0.5 + 0.125) - 0.75;
     for g in gradients {
         (beta1_t, beta2_t) = (beta1_t * 0.75, beta2_t * 0.875);
-        let Some(g) = g else { continue };
+        let Some(mut g) = *g else { continue };
+        if is_restrained {
+            g = g.clamp((-CLIP).into(), CLIP.into()) + f64::from(L2) * w;
+        }
+        if let Optimizer::Ftrl { .. } = optimizer {
+            z += g - (f64::sqrt(first + g * g) - f64::sqrt(first)) / 0.5 * w;
+            first += g * g;
+            w = (z.clamp(-0.75, 0.75) - z) / ((0.25 + first.sqrt()) / 0.5 + 0.125);
+            continue;
+        }
         w -= 0.5
             * match optimizer {
-                Optimizer::Sgd { .. } => *g,
+                Optimizer::Sgd { .. } => g,
                 Optimizer::Momentum { .. } => {
                     first = 0.75 * first + g;
                     first
@@ -39,10 +53,15 @@ fn by_formula(optimizer: Optimizer, gradients: &[Option<f64>]) -> f64 {
 
 #[test]
 fn each_optimizer_follows_its_formula_on_both_kinds_of_table() {
-    for optimizer in OPTIMIZERS {
+    let cases =
+        OPTIMIZERS.into_iter().flat_map(|optimizer| [(optimizer, false), (optimizer, true)]);
+    for (optimizer, is_restrained) in cases {
         let cluster = Cluster::start(3);
-        let mut clients =
-            cluster.join(&Job::new(2, vec![dense(2, 1.0, optimizer), sparse(1, 1.0, optimizer)]));
+        let mut job = Job::new(2, vec![dense(2, 1.0, optimizer), sparse(1, 1.0, optimizer)]);
+        if is_restrained {
+            job.tables.iter_mut().for_each(|table| (table.l2, table.clip) = (L2, Some(CLIP)));
+        }
+        let mut clients = cluster.join(&job);
         // Over a total weight of 4, these make the gradients 1, -2, 0.5, 3 and -1.
         for (step, (a, b)) in [(1.0, 3.0), (-6.0, -2.0), (4.0, -2.0), (2.0, 10.0), (-1.0, -3.0)]
             .into_iter()
@@ -74,11 +93,79 @@ fn each_optimizer_follows_its_formula_on_both_kinds_of_table() {
             [pull_dense(&mut clients[0], 0), pull_rows(&mut clients[1], 1, &[7, 9, 11])].concat();
         for (found, gradients) in found.into_iter().zip(expected) {
             assert!(
-                (f64::from(found) - by_formula(optimizer, &gradients)).abs() < 1e-6,
+                (f64::from(found) - by_formula(optimizer, is_restrained, &gradients)).abs() < 1e-6,
                 "{optimizer:?} on {gradients:?}: {found}"
             );
         }
     }
+}
+
+#[test]
+fn ftrl_holds_a_weight_at_zero_until_its_gradients_outweigh_l1() {
+    // With a vast `beta`, the step is 1 throughout.
+    let ftrl = Optimizer::Ftrl { rate: 1e12, beta: 1e12, l1: 2.0, l2: 0.0 };
+    let cluster = Cluster::start(1);
+    let mut client = cluster.join(&Job::new(1, vec![dense(1, 0.0, ftrl)])).remove(0);
+    client.load(vec![dense_gradient(&client, 0, &[3.0])], Vec::new).unwrap();
+    // `z` starts at -5, and is -4, -1, 1, 3, 0 and -2.5.
+    let weights = [1.0, 3.0, 2.0, 2.0, -3.0, -2.5].map(|gradient| {
+        client.push(vec![dense_gradient(&client, 0, &[gradient])], 1, Vec::new).unwrap();
+        pull_dense(&mut client, 0)[0]
+    });
+    assert_eq!(weights, [2.0, 0.0, 0.0, -1.0, 0.0, 0.5]);
+}
+
+#[test]
+fn a_rate_changes_at_its_step_on_every_shard_whatever_restarts() {
+    let schedule = Schedule { warmup: 0, decay: Decay::Steps(vec![(10, 0.25)]) };
+    let tables = [dense(3, 0.0, COUNTING), sparse(1, 0.0, COUNTING)]
+        .map(|table| with(table, |table| table.schedule = schedule.clone()));
+    let job = Job { checkpoint_period: Period::Exactly(8), ..Job::new(1, tables.into()) };
+    let (mut cluster, keys) = (Cluster::start(3), Vec::from_iter(0..20));
+    let mut client = cluster.join(&job).remove(0);
+    client.load(Vec::new(), Vec::new).unwrap();
+    for step in 1..=14 {
+        let mut gradients = vec![dense_gradient(&client, 0, &[-1.0; 3])];
+        // The schedule counts the job's updates, also for a table that sat some out.
+        gradients.extend((step >= 9).then(|| rows_gradient(&client, 1, &keys, &[-1.0; 20])));
+        client.push(gradients, 1, Vec::new).unwrap();
+        if step == 10 {
+            assert_eq!(pull_dense(&mut client, 0), [9.25; 3]);
+        } else if step == 12 {
+            cluster.restart(1);
+        }
+    }
+    assert_eq!(pull_dense(&mut client, 0), [10.25; 3]);
+    assert_eq!(pull_rows(&mut client, 1, &keys), [2.25; 20]);
+    assert_eq!(client.stats().reconnects, 1);
+}
+
+#[test]
+fn impossible_options_are_refused_by_name() {
+    let cluster = Cluster::start(1);
+    let changed = |change: fn(&mut Table)| with(dense(1, 0.0, COUNTING), change);
+    for (table, words) in [
+        (changed(|table| table.l2 = f32::NAN), "l2 must"),
+        (changed(|table| table.clip = Some(0.0)), "clip must"),
+        (changed(|table| table.schedule.decay = Decay::Steps(vec![(2, 1.0); 2])), "must rise"),
+        (changed(|table| table.schedule.decay = Decay::InverseSqrt { steps: 0 }), "1 step"),
+        (changed(|table| table.schedule.decay = Decay::Linear { steps: 5, floor: 2.0 }), "floor"),
+        (dense(1, 0.0, Optimizer::Ftrl { rate: 1.0, beta: 1.0, l1: -1.0, l2: 0.0 }), "optimizer"),
+    ] {
+        let refused = cluster.client(0).join(&Job::new(1, vec![table]));
+        assert_fails(refused, Severity::Usage, &[r#"table "dense""#, words]);
+    }
+}
+
+#[test]
+fn a_key_with_no_row_reads_as_zeros_among_the_stored_rows() {
+    let cluster = Cluster::start(1);
+    let mut client = cluster.join(&Job::new(1, vec![sparse(1, 5.0, COUNTING)])).remove(0);
+    client.push(vec![rows_gradient(&client, 0, &[1], &[1.0])], 1, Vec::new).unwrap();
+    let keys = client.route(&[1, 2]).unwrap();
+    let pulled = client.pull(&[Want::StoredRows(0, &keys), Want::Rows(0, &keys)]).unwrap();
+    assert_eq!(pulled.values[0].as_slice::<f32>(), [4.0, 0.0]);
+    assert_eq!(pulled.values[1].as_slice::<f32>(), [4.0, 5.0]);
 }
 
 #[test]
@@ -159,7 +246,7 @@ fn a_scan_pages_through_a_growing_table_in_key_order() {
 fn large_tables_get_the_same_bits_on_any_number_of_shards() {
     const LEN: usize = 1_300_001;
     let train = |shards| {
-        let random = |table| Table { init: Init::Uniform { bound: 1.0 }, ..table };
+        let random = |table| with(table, |table| table.init = Init::Uniform { bound: 1.0 });
         let tables = vec![
             random(dense(LEN as u64, 0.0, OPTIMIZERS[3])),
             random(sparse(3, 0.0, OPTIMIZERS[3])),
@@ -214,7 +301,8 @@ fn a_load_replaces_weights_and_neither_it_nor_an_empty_step_is_an_update() {
 #[test]
 fn a_new_row_with_a_zero_gradient_stays_finite() {
     let adagrad = Optimizer::Adagrad { rate: 1.0, epsilon: 1e-10, initial_accumulator: 0.0 };
-    for optimizer in [adagrad, OPTIMIZERS[3]] {
+    let ftrl = Optimizer::Ftrl { rate: 1.0, beta: 0.0, l1: 0.1, l2: 0.0 };
+    for optimizer in [adagrad, ftrl, OPTIMIZERS[3], OPTIMIZERS[4]] {
         let cluster = Cluster::start(1);
         let mut client = cluster.join(&Job::new(1, vec![sparse(1, 2.0, optimizer)])).remove(0);
         client.push(vec![rows_gradient(&client, 0, &[1], &[0.0])], 1, Vec::new).unwrap();
@@ -250,8 +338,12 @@ fn a_gradient_that_is_not_finite_ends_every_process_and_reaches_no_checkpoint() 
 #[test]
 fn a_callers_mistake_is_refused_and_costs_no_step() {
     let cluster = Cluster::start(2);
-    let ids =
-        Table { shape: Shape::Sparse { width: 1, rows: Some(10) }, ..sparse(1, 0.0, COUNTING) };
+    let ids = Table::new(
+        "ids",
+        Shape::Sparse { width: 1, rows: Some(10) },
+        Init::Constant(0.0),
+        COUNTING,
+    );
     let mut client = cluster.join(&Job::new(1, vec![dense(2, 0.0, COUNTING), ids])).remove(0);
     let good = dense_gradient(&client, 0, &[-1.0, -2.0]);
     for (gradients, words) in [

@@ -287,7 +287,7 @@ impl<'a> Builder<'a> {
     ) -> usize {
         let optimizer = optimizer.unwrap_or(self.file.spec.optimizer).into();
         self.parameters
-            .push(Parameter { table: Table { name, shape: table_shape, init, optimizer }, shape });
+            .push(Parameter { table: Table::new(name, table_shape, init, optimizer), shape });
         self.parameters.len() - 1
     }
 }
