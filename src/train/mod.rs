@@ -1,5 +1,6 @@
 //! `outrigger train`: one trainer, with its pservers elsewhere or inside this process.
 
+pub mod data;
 mod local;
 mod progress;
 
@@ -8,7 +9,7 @@ use std::path::PathBuf;
 
 use clap::{ArgAction, Args};
 use outrigger_pserver::{Client, ClientOptions, SERVICE};
-use outrigger_trainer::{ColumnHints, Options, Prepared, Report, Trainer};
+use outrigger_trainer::{Options, Prepared, Report, Trainer};
 use outrigger_transport::Address;
 
 use crate::failure::Failure;
@@ -32,12 +33,6 @@ pub struct Flags {
     /// Where the model goes, and what a restart needs
     #[arg(long, value_name = "DIR")]
     save_dir: PathBuf,
-    /// The column to predict, by name or number from 1 [default: one with a name such as label or target, or the last]
-    #[arg(long, value_name = "COLUMN")]
-    label: Option<String>,
-    /// Columns that hold categories although they look like numbers, such as ids
-    #[arg(long, value_name = "COLUMN,...", value_delimiter = ',')]
-    categorical: Vec<String>,
     /// Passes over the training data [default: the model file's]
     #[arg(long, value_name = "N")]
     num_passes: Option<NonZeroU64>,
@@ -50,6 +45,8 @@ pub struct Flags {
     /// Steps between progress lines, where there is no terminal for a bar
     #[arg(long, value_name = "N", default_value = "100")]
     log_period: NonZeroU64,
+    #[command(flatten)]
+    data: data::DataFlags,
     #[command(flatten)]
     cluster: Cluster,
     #[command(flatten)]
@@ -147,10 +144,7 @@ impl Flags {
             model: self.config.clone(),
             train_data: self.train_data.clone(),
             test_data: self.test_data.clone(),
-            columns: ColumnHints {
-                label: self.label.clone(),
-                categorical: self.categorical.iter().map(|name| name.trim().to_owned()).collect(),
-            },
+            data: self.data.options(),
             save_dir: self.save_dir.clone(),
             rank: self.cluster.trainer_id,
             trainers: self.cluster.num_gradient_servers,

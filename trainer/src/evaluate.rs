@@ -39,7 +39,7 @@ pub(crate) fn evaluate(
             if !logits.iter().all(|logit| logit.is_finite()) {
                 return Err(Error::NonFiniteScore { record: scorecard.samples() + 1 });
             }
-            scorecard.add(logits, label);
+            scorecard.add(logits, label as u32);
         }
     }
 }

@@ -19,7 +19,7 @@ mod settings;
 mod steps;
 mod trainer;
 
-pub use self::data::ColumnHints;
+pub use self::data::{DataOptions, Decimal, Delimiter, Scaling};
 pub use self::error::{Error, Place, Result};
 pub use self::metrics::Metrics;
 pub use self::options::Options;

@@ -3,7 +3,7 @@
 use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 
-use crate::data::ColumnHints;
+use crate::data::DataOptions;
 
 /// One rank's part in a job. The ranks differ only in `rank`, and in where their files lie.
 #[derive(Clone, Debug)]
@@ -15,7 +15,7 @@ pub struct Options {
     /// What rank 0 tests the finished model on. May be empty.
     pub test_data: Vec<PathBuf>,
     /// Corrections to what is inferred about a table's columns.
-    pub columns: ColumnHints,
+    pub data: DataOptions,
     /// Takes this rank's folder and, from rank 0, `model.safetensors`.
     pub save_dir: PathBuf,
     /// This trainer's number, below `trainers`.

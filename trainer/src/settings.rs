@@ -6,7 +6,7 @@
 use std::path::Path;
 
 use crate::data::Files;
-use crate::error::{Error, Result, quoted};
+use crate::error::{Error, Result};
 use crate::folder::{Folder, to_json};
 use crate::model::ModelSpec;
 use crate::options::Options;
@@ -35,8 +35,6 @@ impl Settings {
     ) -> Self {
         let passes = options.passes.unwrap_or(model.training.num_passes).get();
         let batch_size = options.batch_size.unwrap_or(model.training.batch_size).get() as usize;
-        let mut categorical = options.columns.categorical.clone();
-        categorical.sort();
         let flags = [
             // First, since it brings the defaults of others.
             ("--config", digest(model)),
@@ -44,10 +42,9 @@ impl Settings {
             ("--seed", options.seed.to_string()),
             ("--num_passes", passes.to_string()),
             ("--batch_size", batch_size.to_string()),
-            ("--label", options.columns.label.as_ref().map_or("unset".to_owned(), quoted)),
-            ("--categorical", format!("{categorical:?}")),
         ];
-        let flags = Vec::from(flags.map(|(flag, value)| (flag.to_owned(), value)));
+        let mut flags = Vec::from(flags.map(|(flag, value)| (flag.to_owned(), value)));
+        flags.extend(options.data.settings());
 
         let mut settings =
             Self { passes, batch_size, shared: flags.clone(), stored: flags, paths: Vec::new() };

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use outrigger_pserver::{Client, Job, Period, Resume};
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Dataset, Encoding, Files, Order, Share};
+use crate::data::{Dataset, Encoding, Files, Order, Request, Share};
 use crate::error::{Error, Place, Result};
 use crate::evaluate::evaluate;
 use crate::export::{self, Description};
@@ -91,12 +91,13 @@ impl Trainer {
         }
 
         let share = Share { rank: options.rank, ranks: options.trainers.get() };
-        let train_set = Dataset::for_training(&train_files, &options.columns, share, &folder)?;
+        let request = Request { options: options.data.clone(), ..Request::default() };
+        let train_set = Dataset::for_training(&train_files, &request, None, share, &folder)?;
         let encoding = train_set.encoding();
         encoding.log();
-        let graph = Graph::new(&model, encoding.schema.layout(), encoding.classes.len())?;
+        let graph = Graph::new(&model, encoding.layout(), encoding.classes.len())?;
         let test_set = (!test_files.is_empty())
-            .then(|| Dataset::for_testing(&test_files, encoding, &folder))
+            .then(|| Dataset::for_testing(&test_files, &request, encoding, &folder))
             .transpose()?;
         Ok(Prepared::Ready(Box::new(Self {
             options,

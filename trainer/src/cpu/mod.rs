@@ -117,7 +117,7 @@ impl<'a> Network<'a> {
             .chunks_exact(width)
             .zip(self.gradients[last].chunks_exact_mut(width));
         let loss = rows
-            .zip(&inputs.batch.labels)
+            .zip(&inputs.batch.labels.iter().map(|&label| label as u32).collect::<Vec<_>>())
             .map(|((logits, gradient), &label)| {
                 self.graph.loss.differentiate(logits, label, gradient)
             })

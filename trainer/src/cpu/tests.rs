@@ -10,10 +10,34 @@ use crate::model::{Loss, ModelFile};
 const ROWS: usize = 5;
 const KEYS: u32 = 7;
 const LAYOUTS: [Layout; 4] = [
-    Layout { numbers: 3, categories: 2, has_bag: false },
-    Layout { numbers: 3, categories: 0, has_bag: false },
-    Layout { numbers: 0, categories: 2, has_bag: false },
-    Layout { numbers: 0, categories: 0, has_bag: true },
+    Layout {
+        numbers: 3,
+        fields: 2,
+        image: None,
+        classes: 0,
+        groups: std::collections::BTreeMap::new(),
+    },
+    Layout {
+        numbers: 3,
+        fields: 0,
+        image: None,
+        classes: 0,
+        groups: std::collections::BTreeMap::new(),
+    },
+    Layout {
+        numbers: 0,
+        fields: 2,
+        image: None,
+        classes: 0,
+        groups: std::collections::BTreeMap::new(),
+    },
+    Layout {
+        numbers: 0,
+        fields: 1,
+        image: None,
+        classes: 0,
+        groups: std::collections::BTreeMap::new(),
+    },
 ];
 
 /// Every kind of layer, and a layer that feeds two others.
@@ -45,23 +69,24 @@ impl Case {
             Path::new("model.toml"),
             EVERY_LAYER.replace("ACTIVATION", activation),
         );
-        let graph = Graph::new(&file.unwrap(), layout, classes).unwrap();
+        let graph = Graph::new(&file.unwrap(), layout.clone(), classes).unwrap();
         let mut generator = ChaCha8Rng::seed_from_u64(1);
         let mut random = |count| -> Vec<f32> {
             (0..count).map(|_| generator.next_u32() as f32 / u32::MAX as f32 * 1.6 - 0.8).collect()
         };
 
-        let field_ends: Vec<usize> = match layout.has_bag {
+        let field_ends: Vec<usize> = match layout.fields == 1 {
             true => vec![3, 3, 4, 8, 10],
-            false => (1..=ROWS * layout.categories).collect(),
+            false => (1..=ROWS * layout.fields).collect(),
         };
         let keys = field_ends.last().copied().unwrap_or(0);
         let batch = Batch {
-            labels: (0..ROWS).map(|row| (row % classes) as u32).collect(),
+            labels: (0..ROWS).map(|row| (row % classes) as f32).collect(),
             numbers: random(ROWS * layout.numbers),
             keys: vec![0; keys],
             weights: random(keys),
             field_ends,
+            ..Batch::default()
         };
         let rows = |sparse| if sparse { KEYS as usize } else { 1 };
         let weights = graph
@@ -121,7 +146,7 @@ fn gradients_match_finite_differences() {
         for layout in LAYOUTS {
             for classes in [2, 3] {
                 let context = format!("{activation}, {layout:?}, {classes} classes");
-                Case::new(activation, layout, classes).check_gradients(&context);
+                Case::new(activation, layout.clone(), classes).check_gradients(&context);
             }
         }
     }
@@ -138,9 +163,23 @@ fn logits_match_a_calculation_by_hand() {
             { name = "score", kind = "dense", input = "all", width = 2, activation = "relu" },
         ]"#;
     let file = ModelFile::parse(Path::new("model.toml"), model.to_owned()).unwrap();
-    let graph = Graph::new(&file, Layout { numbers: 1, categories: 0, has_bag: true }, 2).unwrap();
+    let graph = Graph::new(
+        &file,
+        Layout {
+            numbers: 1,
+            fields: 1,
+            image: None,
+            classes: 0,
+            groups: std::collections::BTreeMap::new(),
+        },
+        2,
+    )
+    .unwrap();
     let batch = Batch {
-        labels: vec![0, 1],
+        labels: vec![0.0, 1.0],
+        sample_weights: vec![],
+        items: vec![],
+        item_counts: vec![],
         numbers: vec![1.0, -2.0],
         keys: vec![0; 3],
         weights: vec![1.0, 0.5, 2.0],

@@ -4,13 +4,16 @@ use std::collections::HashMap;
 
 use super::encoding::Encoding;
 use super::record::{Packed, label_id};
-use super::schema::Layout;
+use super::schema::Widths;
 
 /// Some samples, row after row. Its buffers are reused from step to step.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Batch {
     /// Each row's class.
-    pub labels: Vec<u32>,
+    pub labels: Vec<f32>,
+    pub sample_weights: Vec<f32>,
+    pub items: Vec<u64>,
+    pub item_counts: Vec<f32>,
     /// Each row's standardised numbers.
     pub numbers: Vec<f32>,
     /// The keys of every field of every row.
@@ -46,7 +49,7 @@ impl Batch {
 /// Applies an encoding to cached records.
 pub(super) struct Encoder<'a> {
     encoding: &'a Encoding,
-    layout: Layout,
+    layout: Widths,
     class_of_label: HashMap<u64, u32>,
 }
 
@@ -60,7 +63,7 @@ impl<'a> Encoder<'a> {
     /// Adds a row to the batch. `None` if the record was not made for this encoding.
     pub fn append(&self, record: &[u8], batch: &mut Batch) -> Option<()> {
         let record = Packed::new(record, self.layout)?;
-        batch.labels.push(*self.class_of_label.get(&record.label_id)?);
+        batch.labels.push(*self.class_of_label.get(&record.label_id)? as f32);
         let scaled = record
             .numbers()
             .zip(&self.encoding.scaling)

@@ -32,6 +32,7 @@ const WORD: u64 = size_of::<u64>() as u64;
 pub(crate) struct Size {
     pub records: u64,
     pub keys: u64,
+    pub skipped: u64,
 }
 
 /// What a cache says of the data that it was made from.

@@ -35,6 +35,23 @@ impl Scaling {
 }
 
 impl Encoding {
+    pub fn layout(&self) -> super::Layout {
+        let widths = self.schema.layout();
+        super::Layout {
+            numbers: widths.numbers,
+            fields: widths.fields(),
+            classes: self.classes.len(),
+            ..Default::default()
+        }
+    }
+
+    pub fn check(&self) -> Result<(), String> {
+        match self.classes.len() >= 2 && self.scaling.len() == self.schema.layout().numbers {
+            true => Ok(()),
+            false => Err("its classes or scaling do not fit its columns".to_owned()),
+        }
+    }
+
     /// Whether `other` fits the same cached records and the same model.
     pub fn is_interchangeable_with(&self, other: &Self) -> bool {
         self.schema == other.schema

@@ -8,6 +8,8 @@
 //! Every line is checked and cached before the first step, so bad data costs no training. Each rank
 //! parses all the files, and so finds the same faults, but keeps only its own share.
 
+#![allow(dead_code, unused_imports)]
+
 mod ahead;
 mod batch;
 mod cache;
@@ -15,16 +17,20 @@ mod cell;
 mod dialect;
 mod encoding;
 mod infer;
+mod layout;
 mod libsvm;
 mod record;
+mod request;
 mod rows;
 mod sampler;
 mod schema;
+mod stream;
 mod survey;
 mod table;
 #[cfg(test)]
 mod tests;
 mod text;
+mod values;
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -34,14 +40,18 @@ pub(crate) use self::batch::Batch;
 use self::batch::Encoder;
 use self::cache::{Cache, CacheWriter, Origin, Size};
 pub(crate) use self::encoding::Encoding;
-pub use self::infer::ColumnHints;
+use self::infer::ColumnHints;
+pub(crate) use self::layout::{Group, Layout};
 use self::libsvm::LibSvmReader;
 use self::record::{Reader, Record};
+pub use self::request::DataOptions;
+pub(crate) use self::request::{DataSpec, Needs, Request, Target};
 pub(crate) use self::sampler::{Order, Position, Sampler};
-pub(crate) use self::schema::Layout;
 use self::schema::Schema;
+pub(crate) use self::stream::Stream;
 use self::survey::Survey;
 use self::table::TableReader;
+pub use self::values::{Decimal, Delimiter, Scaling};
 use crate::error::{Error, Place, Result, listed, quoted};
 use crate::folder::{Folder, to_json};
 
@@ -82,10 +92,7 @@ impl Files {
         let mut record = Record::default();
         let mut size = Size::default();
         for path in &self.paths {
-            let mut reader: Box<dyn Reader> = match schema {
-                Schema::Table { columns } => Box::new(TableReader::open(path, columns)?),
-                Schema::LibSvm => Box::new(LibSvmReader::open(path)?),
-            };
+            let mut reader = open(path, schema)?;
             let before = size.records;
             while reader.read(&mut record)? {
                 visit(size.records, &record, &*reader)?;
@@ -97,6 +104,13 @@ impl Files {
         }
         Ok(size)
     }
+}
+
+fn open<'a>(path: &Path, schema: &'a Schema) -> Result<Box<dyn Reader + 'a>> {
+    Ok(match schema {
+        Schema::Table { columns } => Box::new(TableReader::open(path, columns)?),
+        Schema::LibSvm => Box::new(LibSvmReader::open(path)?),
+    })
 }
 
 fn digest_file(path: &Path) -> Result<String> {
@@ -133,10 +147,13 @@ pub(crate) struct Dataset {
 impl Dataset {
     pub fn for_training(
         files: &Files,
-        hints: &ColumnHints,
+        request: &Request,
+        _known: Option<&Encoding>,
         share: Share,
         folder: &Folder,
     ) -> Result<Self> {
+        let DataOptions { label, categorical, .. } = request.options.clone();
+        let hints = &ColumnHints { label, categorical };
         let path = folder.path().join("train.cache");
         let fingerprint =
             fingerprint(files, (&hints.label, &hints.categorical, share.rank, share.ranks));
@@ -159,7 +176,12 @@ impl Dataset {
     }
 
     /// All of the files, read as the training data was.
-    pub fn for_testing(files: &Files, encoding: &Encoding, folder: &Folder) -> Result<Self> {
+    pub fn for_testing(
+        files: &Files,
+        _request: &Request,
+        encoding: &Encoding,
+        folder: &Folder,
+    ) -> Result<Self> {
         let path = folder.path().join("test.cache");
         let fingerprint = fingerprint(files, encoding);
         if let Some(cache) = Cache::open(&path, &fingerprint) {

@@ -2,7 +2,7 @@
 
 use twox_hash::XxHash3_64;
 
-use super::schema::Layout;
+use super::schema::Widths;
 use crate::error::{Place, Result};
 
 /// A source of records: one file in one format.
@@ -58,7 +58,7 @@ pub(super) struct Packed<'a> {
 
 impl<'a> Packed<'a> {
     /// `None` if the bytes are too few for the layout.
-    pub fn new(bytes: &'a [u8], layout: Layout) -> Option<Self> {
+    pub fn new(bytes: &'a [u8], layout: Widths) -> Option<Self> {
         let (label_id, rest) = bytes.split_first_chunk()?;
         let (numbers, rest) = rest.split_at_checked(layout.numbers * size_of::<f32>())?;
         let (categories, bag) = rest.split_at_checked(layout.categories * size_of::<u64>())?;

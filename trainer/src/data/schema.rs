@@ -41,24 +41,24 @@ impl Column {
 }
 
 impl Schema {
-    pub fn layout(&self) -> Layout {
+    pub fn layout(&self) -> Widths {
         match self {
             Self::Table { columns } => {
                 let count = |role| columns.iter().filter(|column| column.role == role).count();
-                Layout {
+                Widths {
                     numbers: count(Role::Number),
                     categories: count(Role::Category),
                     has_bag: false,
                 }
             }
-            Self::LibSvm => Layout { numbers: 0, categories: 0, has_bag: true },
+            Self::LibSvm => Widths { numbers: 0, categories: 0, has_bag: true },
         }
     }
 }
 
 /// What every record of a data set holds besides its label.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Layout {
+pub(crate) struct Widths {
     pub numbers: usize,
     /// Fields of exactly one key.
     pub categories: usize,
@@ -66,7 +66,7 @@ pub(crate) struct Layout {
     pub has_bag: bool,
 }
 
-impl Layout {
+impl Widths {
     /// The fields that hold keys.
     pub fn fields(&self) -> usize {
         self.categories + usize::from(self.has_bag)

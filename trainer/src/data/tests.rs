@@ -38,7 +38,20 @@ impl Scratch {
 
     fn share(&self, contents: &[impl AsRef<[u8]>], share: Share) -> Result<Dataset> {
         let folder = Folder::open(self.dir.path(), share.rank)?;
-        Dataset::for_training(&self.files("train", contents), &self.hints, share, &folder)
+        Dataset::for_training(
+            &self.files("train", contents),
+            &Request {
+                options: DataOptions {
+                    label: self.hints.label.clone(),
+                    categorical: self.hints.categorical.clone(),
+                    ..Default::default()
+                },
+                ..Default::default()
+            },
+            None,
+            share,
+            &folder,
+        )
     }
 
     fn train(&self, content: impl AsRef<[u8]>) -> Dataset {
@@ -48,6 +61,7 @@ impl Scratch {
     fn test(&self, content: &str, train: &Dataset) -> Result<Dataset> {
         Dataset::for_testing(
             &self.files("test", &[content]),
+            &Request::default(),
             train.encoding(),
             &Folder::open(self.dir.path(), 0)?,
         )
@@ -97,7 +111,7 @@ fn batches(dataset: &Dataset, seed: u64, mut position: Position) -> Vec<(Positio
 #[test]
 fn numbers_are_standardised_and_categories_hashed() {
     let batch = everything(&Scratch::new().train(PEOPLE));
-    assert_eq!(batch.labels, [0, 1, 1, 0]);
+    assert_eq!(batch.labels, [0.0, 1.0, 1.0, 0.0]);
     assert_eq!(batch.numbers, [-1.0, 1.0, -1.0, 1.0]);
     assert_eq!(batch.keys, [OSLO, ROME, ROME, OSLO]);
     assert_eq!(batch.field_ends, [1, 2, 3, 4]);
@@ -168,7 +182,7 @@ fn libsvm_ids_are_kept_exactly() {
     let text =
         "# note\n+1 2147483648:0.5 4294967297:2 # why\n-1\n-1 qid:3 7:0\t18446744073709551615:1 \n";
     let batch = everything(&Scratch::new().train(text));
-    assert_eq!(batch.labels, [1, 0, 0]);
+    assert_eq!(batch.labels, [1.0, 0.0, 0.0]);
     assert_eq!(batch.keys, [1 << 31, (1 << 32) + 1, u64::MAX]);
     assert_eq!(batch.weights, [0.5, 2.0, 1.0]);
     assert_eq!(batch.field_ends, [2, 2, 3]);
@@ -230,7 +244,7 @@ fn test_data_is_read_as_the_training_data_was() {
     let train = scratch.train(PEOPLE);
     for test in ["label,note,city,age\n1,x,Oslo,60\n", "60,Oslo,1\n"] {
         let batch = everything(&scratch.test(test, &train).unwrap());
-        assert_eq!((batch.labels, batch.numbers, batch.keys), (vec![1], vec![3.0], vec![OSLO]));
+        assert_eq!((batch.labels, batch.numbers, batch.keys), (vec![1.0], vec![3.0], vec![OSLO]));
     }
     for (test, problem) in [
         ("age,label\n60,1\n", r#"test0:1: the header lacks column "city""#),
@@ -298,11 +312,11 @@ fn the_cache_is_reused_until_the_data_changes() {
     };
     let _held_open = scratch.train(PEOPLE);
     let first = inode();
-    assert_eq!(everything(&scratch.train(PEOPLE)).labels, [0, 1, 1, 0]);
+    assert_eq!(everything(&scratch.train(PEOPLE)).labels, [0.0, 1.0, 1.0, 0.0]);
     assert_eq!(inode(), first);
     assert_eq!(
         everything(&scratch.train(PEOPLE.replacen("Oslo,0", "Oslo,1", 1))).labels,
-        [1, 1, 1, 0]
+        [1.0, 1.0, 1.0, 0.0]
     );
 }
 

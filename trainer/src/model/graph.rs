@@ -81,7 +81,7 @@ impl Graph {
     pub fn new(file: &ModelFile, layout: Layout, classes: usize) -> Result<Self> {
         let mut builder = Builder {
             file,
-            layout,
+            layout: layout.clone(),
             classes,
             nodes: vec![Node { op: Op::Numbers, width: layout.numbers }],
             names: vec![NUMBERS],
@@ -139,7 +139,7 @@ impl<'a> Builder<'a> {
                         .file
                         .refuse(input, format!("an embedding's input is \"{CATEGORIES}\"")));
                 }
-                let (row_width, fields) = (self.width(*width), self.layout.fields());
+                let (row_width, fields) = (self.width(*width), self.layout.fields);
                 let init = init.unwrap_or(InitSpec::Normal(0.01)).into();
                 let shape = Shape::Sparse { width: row_width as u32, rows: None };
                 let table = (fields > 0).then(|| {

@@ -6,7 +6,13 @@ use super::*;
 use crate::data::Layout;
 use crate::error::Result;
 
-const MIXED: Layout = Layout { numbers: 3, categories: 2, has_bag: false };
+const MIXED: Layout = Layout {
+    numbers: 3,
+    fields: 2,
+    image: None,
+    classes: 0,
+    groups: std::collections::BTreeMap::new(),
+};
 const MODEL: &str = r#"[optimizer]
 kind = "sgd"
 rate = 1
@@ -56,7 +62,7 @@ fn shapes_follow_the_data() {
     );
     assert_eq!(binary.loss, Loss::Logistic);
 
-    let numeric = build(MODEL, Layout { categories: 0, ..MIXED }, 5).unwrap();
+    let numeric = build(MODEL, Layout { fields: 0, ..MIXED }, 5).unwrap();
     assert_eq!(shapes(&numeric), [("score.weight", &[5, 3][..]), ("score.bias", &[5])]);
     assert_eq!(numeric.loss, Loss::Softmax);
 }

@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use outrigger_pserver::{Client, ClientOptions, Outcome, Pserver, SERVICE, Stopper};
-use outrigger_trainer::{ColumnHints, Options, Prepared, Progress, Report, Result, Trainer};
+use outrigger_trainer::{DataOptions, Options, Prepared, Progress, Report, Result, Trainer};
 use outrigger_transport::{Address, TransportKind};
 use tempfile::TempDir;
 
@@ -84,7 +84,7 @@ impl Job {
             model,
             train_data: vec![data_path.clone()],
             test_data: vec![data_path],
-            columns: ColumnHints::default(),
+            data: DataOptions::default(),
             save_dir: scratch.path().join("output"),
             rank: 0,
             trainers: NonZeroU32::new(trainers).unwrap(),
