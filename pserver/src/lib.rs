@@ -50,12 +50,14 @@ mod store;
 mod vectors;
 mod wire;
 
+pub use checkpoint::Checkpoint;
 pub use client::{Client, ClientOptions, Gradient, Keys, Pulled, Resume, Rows, Stats, Want};
 pub use echo::echo;
 pub use error::Error;
 pub use job::{Decay, Init, Job, Optimizer, Period, Schedule, Shape, Table};
 pub use outrigger_transport::{Buf, BufMut, Pool, Severity};
 pub use server::{Outcome, Pserver, Stopper};
+pub use store::Initializer;
 
 /// The [`Options::service`](outrigger_transport::Options::service) of pservers and their clients.
 pub const SERVICE: &str = "pserver";

@@ -64,11 +64,48 @@ pub struct BlockReader<R> {
     block: Vec<u8>,
     position: usize,
     crc: Hasher,
+    /// The start of the present block.
+    mark: Bookmark,
+    /// The bytes taken from the source.
+    taken: u64,
+}
+
+/// A place in a stream, with what it takes to check the bytes from there on.
+#[derive(Clone, Copy, Default)]
+pub struct Bookmark {
+    block_offset: u64,
+    crc_before: u32,
+    position: usize,
 }
 
 impl<R: Read> BlockReader<R> {
     pub fn new(source: R) -> Self {
-        Self { source, block: Vec::new(), position: 0, crc: Hasher::new() }
+        let (block, crc, mark) = Default::default();
+        Self { source, block, position: 0, crc, mark, taken: 0 }
+    }
+
+    /// Reads on from a bookmark. `open` gives the stream from an offset.
+    pub fn resume(mark: Bookmark, open: impl FnOnce(u64) -> R) -> io::Result<Self> {
+        let (crc, taken) = (Hasher::new_with_initial(mark.crc_before), mark.block_offset);
+        let mut reader = Self { crc, taken, ..Self::new(open(taken)) };
+        reader.skip(mark.position).map(|()| reader)
+    }
+
+    pub fn bookmark(&self) -> Bookmark {
+        Bookmark { position: self.position, ..self.mark }
+    }
+
+    /// Checks so many bytes, and passes over them.
+    pub fn skip(&mut self, mut len: usize) -> io::Result<()> {
+        while len > self.block.len() - self.position {
+            len -= self.block.len() - self.position;
+            self.next_block()?;
+            if self.block.is_empty() {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+        }
+        self.position += len;
+        Ok(())
     }
 
     pub fn read_u64(&mut self) -> io::Result<u64> {
@@ -93,6 +130,9 @@ impl<R: Read> BlockReader<R> {
         self.block.resize(u64::from_le_bytes(len) as usize, 0);
         self.source.read_exact(&mut self.block)?;
         self.source.read_exact(&mut crc)?;
+        let crc_before = self.crc.clone().finalize();
+        self.mark = Bookmark { block_offset: self.taken, crc_before, position: 0 };
+        self.taken += (len.len() + self.block.len() + crc.len()) as u64;
         self.crc.update(&len);
         self.crc.update(&self.block);
         if self.crc.clone().finalize() != u32::from_le_bytes(crc) {

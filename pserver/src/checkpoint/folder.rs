@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use outrigger_transport::Pool;
 
-use super::format::{self, ReadError};
+use super::format;
 use super::{DiskDone, DiskTask};
 use crate::Error;
 use crate::store::{Snapshot, Store};
@@ -101,7 +101,7 @@ impl Folder {
     /// Loads the newest intact checkpoint up to `wanted`, or else the newest of all.
     fn load(&self, wanted: u64, pool: &Pool) -> Result<DiskDone, Error> {
         let mut checkpoints: BTreeSet<_> =
-            self.names()?.iter().filter_map(|name| version_in(name, INTACT)).collect();
+            self.names()?.iter().filter_map(|name| version_of(name)).collect();
         while let Some(&version) = checkpoints.range(..=wanted).next_back().or(checkpoints.last()) {
             let name = file_name(version, INTACT);
             let path = self.path.join(&name);
@@ -111,12 +111,7 @@ impl Folder {
                     return Ok(DiskDone::Loaded { store, checkpoints });
                 }
                 Ok(store) => format!("it holds step {}", store.version()),
-                Err(ReadError::Damaged(how)) => how,
-                Err(ReadError::NewerFormat(found)) => {
-                    return Err(Error::NewerFormat { path, found });
-                }
-                Err(ReadError::Io(cause)) => return Err(Error::disk("read", &path)(cause)),
-                Err(ReadError::Other(error)) => return Err(error),
+                Err(error) => error.into_damage(&path)?,
             };
             let aside = file_name(version, DAMAGED);
             self.files.rename(&name, &aside).map_err(Error::disk("rename", &path))?;
@@ -130,6 +125,11 @@ impl Folder {
 /// Whether a file of this name shows that its folder belongs to a job. A damaged one does too.
 pub fn is_checkpoint_name(name: &str) -> bool {
     version_in(name, INTACT).or_else(|| version_in(name, DAMAGED)).is_some()
+}
+
+/// The version in a checkpoint's name, unless it has been set aside.
+pub fn version_of(name: &str) -> Option<u64> {
+    version_in(name, INTACT)
 }
 
 fn file_name(version: u64, extension: &str) -> String {

@@ -1,6 +1,7 @@
 //! A store as bytes, streamed in both directions. `docs/protocol.md` has the layout.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::path::Path;
 use std::sync::Arc;
 
 use bytemuck::cast_slice_mut;
@@ -9,13 +10,21 @@ use prost::Message as _;
 
 use super::blocks::{BlockReader, BlockWriter, damaged};
 use crate::store::{Dense, Identity, Initializer, Snapshot, Sparse, Store, StoredTable, Values};
-use crate::wire::{Manifest, manifest};
+use crate::wire::{Manifest, Progress, manifest};
 use crate::{Error, Job, Shape};
 
 const MAGIC: [u8; 8] = *b"OTRGCKPT";
 const FORMAT: u64 = 1;
 /// The most rows in one group of a sparse table.
 const MAX_GROUP: u64 = 1 << 16;
+
+/// All that comes before the tables.
+pub struct Head {
+    pub identity: Identity,
+    pub progress: Progress,
+    table_updates: Vec<u64>,
+    states: Vec<manifest::State>,
+}
 
 #[derive(Debug)]
 pub enum ReadError {
@@ -24,6 +33,18 @@ pub enum ReadError {
     NewerFormat(u64),
     Io(io::Error),
     Other(Error),
+}
+
+impl ReadError {
+    /// How the file is damaged, or the error if it is something else.
+    pub fn into_damage(self, path: &Path) -> Result<String, Error> {
+        match self {
+            Self::Damaged(how) => Ok(how),
+            Self::NewerFormat(found) => Err(Error::NewerFormat { path: path.to_owned(), found }),
+            Self::Io(cause) => Err(Error::disk("read", path)(cause)),
+            Self::Other(error) => Err(error),
+        }
+    }
 }
 
 impl From<io::Error> for ReadError {
@@ -83,23 +104,13 @@ pub fn write(snapshot: Snapshot, sink: impl Write) -> io::Result<()> {
 
 pub fn read(source: impl Read, pool: &Pool) -> Result<Store, ReadError> {
     let mut blocks = BlockReader::new(source);
-    let manifest = read_manifest(&mut blocks)?;
-    let incomplete = || damaged("its manifest is incomplete");
-    let job = Job::from_wire(manifest.job.ok_or_else(incomplete)?).map_err(damaged)?;
-    let place = manifest.place.filter(|place| place.is_valid()).ok_or_else(incomplete)?;
-    let progress = manifest
-        .progress
-        .filter(|progress| progress.version < u64::MAX / 2)
-        .ok_or_else(incomplete)?;
-    if manifest.table_updates.len() != job.tables.len() {
-        return Err(incomplete().into());
-    }
-
+    let Head { identity, progress, table_updates, states } = read_head(&mut blocks)?;
+    let Identity { job, place, .. } = &identity;
     let mut tables = Vec::new();
-    for (table, updates) in job.tables.iter().zip(manifest.table_updates) {
+    for (table, updates) in job.tables.iter().zip(table_updates) {
         let values = match table.shape {
             Shape::Dense { len } => {
-                let planes = 1 + table.optimizer.first_state().len();
+                let planes = table.planes();
                 let fill = |_, _, values: &mut [f32]| {
                     blocks.read_exact(cast_slice_mut(values)).map_err(ReadError::from)
                 };
@@ -121,9 +132,24 @@ pub fn read(source: impl Read, pool: &Pool) -> Result<Store, ReadError> {
     blocks.finish()?;
 
     let state = |state: manifest::State| Ok((state.rank, pool.copy(&state.bytes)?));
-    let states = manifest.states.into_iter().map(state).collect::<Result<_, Error>>()?;
-    let identity = Arc::new(Identity { job, place, origin: manifest.origin, run: manifest.run });
-    Ok(Store { identity, progress, tables, states })
+    let states = states.into_iter().map(state).collect::<Result<_, Error>>()?;
+    Ok(Store { identity: Arc::new(identity), progress, tables, states })
+}
+
+pub fn read_head(blocks: &mut BlockReader<impl Read>) -> Result<Head, ReadError> {
+    let manifest = read_manifest(blocks)?;
+    let incomplete = || damaged("its manifest is incomplete");
+    let job = Job::from_wire(manifest.job.ok_or_else(incomplete)?).map_err(damaged)?;
+    let place = manifest.place.filter(|place| place.is_valid()).ok_or_else(incomplete)?;
+    let progress = manifest
+        .progress
+        .filter(|progress| progress.version < u64::MAX / 2)
+        .ok_or_else(incomplete)?;
+    if manifest.table_updates.len() != job.tables.len() {
+        return Err(incomplete().into());
+    }
+    let Manifest { origin, run, table_updates, states, .. } = manifest;
+    Ok(Head { identity: Identity { job, place, origin, run }, progress, table_updates, states })
 }
 
 fn read_manifest(blocks: &mut BlockReader<impl Read>) -> Result<Manifest, ReadError> {
@@ -141,14 +167,19 @@ fn read_manifest(blocks: &mut BlockReader<impl Read>) -> Result<Manifest, ReadEr
 }
 
 fn read_rows(blocks: &mut BlockReader<impl Read>, table: &mut Sparse) -> Result<(), ReadError> {
-    loop {
-        match blocks.read_u64()? {
-            0 if table.build_index()? => return Ok(()),
-            0 => return Err(damaged("a key is there twice").into()),
-            count @ ..=MAX_GROUP => table.restore(count as usize, |rows| {
-                blocks.read_exact(cast_slice_mut(rows)).map_err(ReadError::from)
-            })?,
-            _ => return Err(damaged("a group of rows has an impossible length").into()),
-        }
+    while let Some(count) = read_group_len(blocks)? {
+        table.restore(count, |rows| {
+            blocks.read_exact(cast_slice_mut(rows)).map_err(ReadError::from)
+        })?;
+    }
+    if table.build_index()? { Ok(()) } else { Err(damaged("a key is there twice").into()) }
+}
+
+/// The rows in a sparse table's next group, or `None` at its end.
+pub fn read_group_len(blocks: &mut BlockReader<impl Read>) -> io::Result<Option<usize>> {
+    match blocks.read_u64()? {
+        0 => Ok(None),
+        count @ ..=MAX_GROUP => Ok(Some(count as usize)),
+        _ => Err(damaged("a group of rows has an impossible length")),
     }
 }

@@ -5,6 +5,7 @@ mod direct;
 mod directory;
 mod folder;
 pub mod format;
+mod reader;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 pub use directory::Directory;
 pub use folder::{Files, Folder, NewFile, is_checkpoint_name};
+pub use reader::Checkpoint;
 
 use crate::store::{Identity, Snapshot, Store};
 

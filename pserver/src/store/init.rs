@@ -14,6 +14,8 @@ const LANES: usize = 4;
 
 type Words = [u32; LANES];
 
+/// Makes a table's first values, as the shards do.
+///
 /// Each row is a SplitMix64 stream of its own, and each word of that makes two values.
 #[derive(Clone)]
 pub struct Initializer {
@@ -22,6 +24,7 @@ pub struct Initializer {
 }
 
 impl Initializer {
+    /// `seed` is the job's.
     pub fn new(seed: u64, table: &Table) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key("outrigger 2026-12 first values");
         let mut digest = [0; 8];

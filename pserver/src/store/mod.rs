@@ -17,6 +17,7 @@ use outrigger_transport::{Buf, Pool};
 pub use dense::Dense;
 pub use init::Initializer;
 pub use order::KeyOrder;
+pub use rows::{KEY_LEN, key_of};
 pub use sparse::Sparse;
 pub use step::{Part, Push, RowSums, Step};
 
@@ -78,7 +79,7 @@ impl Store {
                     let range = identity.place.dense_range(len);
                     Values::Dense(Dense::build(
                         range.len(),
-                        1 + state.len(),
+                        table.planes(),
                         pool,
                         |plane, start, values| {
                             match plane {
@@ -101,9 +102,7 @@ impl Store {
     /// What the dense tables of a job take at this place, optimizer state included.
     pub fn dense_bytes(job: &Job, place: Place) -> u64 {
         let values = |table: &Table| match table.shape {
-            Shape::Dense { len } => {
-                place.dense_range(len).len() * (1 + table.optimizer.first_state().len())
-            }
+            Shape::Dense { len } => place.dense_range(len).len() * table.planes(),
             Shape::Sparse { .. } => 0,
         };
         4 * job.tables.iter().map(values).sum::<usize>() as u64

@@ -2,5 +2,6 @@
 
 mod cluster;
 mod joining;
+mod reading;
 mod recovery;
 mod tables;

@@ -1,0 +1,166 @@
+//! Finds the shards' folders, opens their files, and sees that together they are one run.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use super::file::{CheckedFile, OpenFile};
+use crate::checkpoint::folder::{is_checkpoint_name, version_of};
+use crate::checkpoint::format::ReadError;
+use crate::store::Identity;
+use crate::wire::Place;
+use crate::{Error, Job};
+
+/// A trainer's own pserver has its shards in `SAVE_DIR/local-pserver/shard-*`.
+const DEPTH: usize = 2;
+/// A live job may move on while its folders are opened one by one.
+const ATTEMPTS: usize = 5;
+
+type Files = BTreeMap<u64, OpenFile>;
+
+pub struct ShardFolder {
+    path: PathBuf,
+    identity: Identity,
+    /// By version: those not yet found damaged.
+    files: Files,
+    has_damage: bool,
+}
+
+/// Gives the job, and one folder for each of its shards, in order.
+pub fn open(directories: &[impl AsRef<Path>]) -> Result<(Job, Vec<ShardFolder>), Error> {
+    let mut paths = Vec::new();
+    for directory in directories.iter().map(AsRef::as_ref) {
+        let found = find(directory, DEPTH).map_err(|cause| {
+            Error::Invalid(format!("cannot list {directory:?}: {cause}; check the path"))
+        })?;
+        if found.is_empty() {
+            return Err(Error::Invalid(format!(
+                "{directory:?} holds no checkpoints; name each pserver's --save_dir"
+            )));
+        }
+        paths.extend(found);
+    }
+    let open_all = || paths.iter().map(|path| open_files(path)).collect::<Result<Vec<_>, _>>();
+    let mut files = open_all()?;
+    for _ in 1..ATTEMPTS {
+        if newest_in_all(files.iter()).is_none() {
+            files.clear();
+            files = open_all()?;
+        }
+    }
+    let shards = paths.into_iter().zip(files).map(|(path, files)| ShardFolder::new(path, files));
+    let mut shards = shards.collect::<Result<Vec<_>, _>>()?;
+    shards.sort_by_key(|shard| shard.identity.place.index);
+    Ok((check_whole(&shards)?.clone(), shards))
+}
+
+pub fn newest_common(shards: &[ShardFolder]) -> Option<u64> {
+    newest_in_all(shards.iter().map(|shard| &shard.files))
+}
+
+pub fn nothing_in_common(shards: &[ShardFolder]) -> Error {
+    let behind =
+        shards.iter().min_by_key(|shard| (!shard.has_damage, shard.files.keys().next_back()));
+    Error::Inconsistent(format!(
+        "the shards have no intact checkpoint of one step, and {:?} lacks some; \
+         restore its files, or copy all folders at one time",
+        behind.map_or(Path::new(""), |shard| &shard.path)
+    ))
+}
+
+impl ShardFolder {
+    fn new(path: PathBuf, mut files: Files) -> Result<Self, Error> {
+        let mut has_damage = false;
+        while let Some(newest) = files.last_entry() {
+            match unless_damaged(newest.get().head(), &newest.get().path)? {
+                Some(head) => return Ok(Self { path, identity: head.identity, files, has_damage }),
+                None => drop(newest.remove()),
+            }
+            has_damage = true;
+        }
+        Err(Error::NoIntactCheckpoint { folder: path })
+    }
+
+    pub fn has_damage(&self) -> bool {
+        self.has_damage
+    }
+
+    /// `None` if the file is damaged.
+    pub fn take_checked(&mut self, version: u64) -> Result<Option<CheckedFile>, Error> {
+        let Some(file) = self.files.remove(&version) else { return Ok(None) };
+        let path = file.path.clone();
+        let checked = unless_damaged(file.check(&self.identity, version), &path)?;
+        self.has_damage |= checked.is_none();
+        Ok(checked)
+    }
+}
+
+fn find(directory: &Path, depth: usize) -> std::io::Result<Vec<PathBuf>> {
+    let mut entries: Vec<_> = fs::read_dir(directory)?.flatten().collect();
+    if entries.iter().any(|entry| is_checkpoint_name(&entry.file_name().to_string_lossy())) {
+        return Ok(vec![directory.to_owned()]);
+    }
+    entries.sort_by_key(fs::DirEntry::file_name);
+    // What cannot be listed is no shard, or will be named as a missing one.
+    let below =
+        entries.iter().filter(|_| depth > 0).flat_map(|entry| find(&entry.path(), depth - 1));
+    Ok(below.flatten().collect())
+}
+
+fn open_files(folder: &Path) -> Result<Files, Error> {
+    let mut files = Files::new();
+    for entry in fs::read_dir(folder).map_err(Error::disk("list", folder))?.flatten() {
+        let Some(version) = version_of(&entry.file_name().to_string_lossy()) else { continue };
+        let path = entry.path();
+        match File::open(&path) {
+            Ok(file) => drop(files.insert(version, OpenFile { path, file })),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+            Err(cause) => return Err(Error::disk("open", &path)(cause)),
+        }
+    }
+    Ok(files)
+}
+
+fn newest_in_all<'a>(mut shards: impl Iterator<Item = &'a Files> + Clone) -> Option<u64> {
+    let versions = shards.next()?.keys().rev();
+    versions.copied().find(|version| shards.clone().all(|files| files.contains_key(version)))
+}
+
+/// Takes the folders in the order of their places.
+fn check_whole(shards: &[ShardFolder]) -> Result<&Job, Error> {
+    let refuse = |problem| Err(Error::Invalid(problem));
+    let Some(first) = shards.first() else { return refuse("name a directory to read".into()) };
+    let Identity { job, place, run, .. } = &first.identity;
+    for (earlier, shard) in shards.iter().zip(&shards[1..]) {
+        let (theirs, paths) = (&shard.identity, format!("{:?} and {:?}", earlier.path, shard.path));
+        if theirs.run != *run
+            || theirs.place != (Place { index: theirs.place.index, ..*place })
+            || theirs.job.tables != job.tables
+        {
+            return refuse(format!("{paths} are of different runs; name the folders of one"));
+        }
+        if theirs.place == earlier.identity.place {
+            return refuse(format!("{paths} are both {}; name it once", theirs.place));
+        }
+    }
+    let leading = (0..).zip(shards).take_while(|(index, at)| at.identity.place.index == *index);
+    let next = Place { index: leading.count() as u32, ..*place };
+    if next.is_valid() {
+        return refuse(format!(
+            "{next} is missing from the run in {:?}; name every pserver's --save_dir",
+            first.path
+        ));
+    }
+    Ok(job)
+}
+
+fn unless_damaged<T>(outcome: Result<T, ReadError>, path: &Path) -> Result<Option<T>, Error> {
+    match outcome {
+        Ok(intact) => Ok(Some(intact)),
+        Err(error) => {
+            tracing::warn!("{path:?} is damaged ({}); passing over it", error.into_damage(path)?);
+            Ok(None)
+        }
+    }
+}
