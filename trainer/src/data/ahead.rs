@@ -1,11 +1,11 @@
 //! Splits a file into rows on a thread of its own, while the caller parses the rows before.
 
 use std::mem;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 
-use super::rows::{Row, Rows};
+use super::row::{Row, Rows};
 use crate::error::{Error, Place, Result};
 
 /// Rows cross between the threads about this many bytes at a time.
@@ -27,37 +27,32 @@ pub(super) struct RowsAhead {
 
 #[derive(Default)]
 struct Batch {
-    /// With their lines. Those past `len` are kept for their memory.
-    rows: Vec<(Row, u64)>,
+    /// Those past `len` are kept for their memory.
+    rows: Vec<Row>,
     len: usize,
     /// Set in the last batch.
     end: Option<Result<()>>,
 }
 
 impl RowsAhead {
-    /// It starts after the row on which `rows` stands, or with that one if it is `unread`.
-    pub fn new(mut rows: Rows, mut unread: bool) -> Result<Self> {
+    pub fn new(path: &Path, mut rows: impl Rows + 'static) -> Result<Self> {
         let (fill, filled) = mpsc::sync_channel(QUEUED_BATCHES);
         let (used, reuse) = mpsc::sync_channel::<Batch>(QUEUED_BATCHES + 2);
-        let path = rows.path().to_owned();
         let split = move || {
             loop {
                 let mut batch = reuse.try_recv().unwrap_or_default();
-                batch.fill(&mut rows, &mut unread);
+                batch.fill(&mut rows);
                 let is_last = batch.end.is_some();
                 if fill.send(batch).is_err() || is_last {
                     return;
                 }
             }
         };
-        thread::Builder::new()
-            .name("rows".into())
-            .spawn(split)
-            .map_err(Error::unreadable(&path))?;
-        Ok(Self { filled, used, batch: Batch::default(), taken: 0, path })
+        thread::Builder::new().name("rows".into()).spawn(split).map_err(Error::unreadable(path))?;
+        Ok(Self { filled, used, batch: Batch::default(), taken: 0, path: path.to_owned() })
     }
 
-    /// As [`Rows::advance`]. Do not call it again after the end or an error.
+    /// Moves to the next row. Do not call it again after false, which is the end, or an error.
     pub fn advance(&mut self) -> Result<bool> {
         while self.taken == self.batch.len {
             if let Some(end) = self.batch.end.take() {
@@ -72,29 +67,27 @@ impl RowsAhead {
     }
 
     pub fn row(&self) -> &Row {
-        &self.batch.rows[self.taken - 1].0
+        &self.batch.rows[self.taken - 1]
     }
 
     pub fn place(&self) -> Place {
-        Place::line(&self.path, self.batch.rows[self.taken - 1].1)
+        Place::line(&self.path, self.row().line)
     }
 }
 
 impl Batch {
-    fn fill(&mut self, rows: &mut Rows, unread: &mut bool) {
+    fn fill(&mut self, rows: &mut impl Rows) {
         self.len = 0;
-        self.rows.retain(|(row, _)| row.bytes() <= KEPT_ROW_BYTES);
+        self.rows.retain(|row| row.bytes() <= KEPT_ROW_BYTES);
         let mut bytes = 0;
         while bytes < BATCH_BYTES && self.len < MOST_ROWS {
-            match if mem::take(unread) { Ok(true) } else { rows.advance() } {
-                Ok(true) => bytes += rows.row().bytes(),
+            if self.len == self.rows.len() {
+                self.rows.push(Row::default());
+            }
+            match rows.read(&mut self.rows[self.len]) {
+                Ok(true) => bytes += self.rows[self.len].bytes(),
                 end => return self.end = Some(end.map(drop)),
             }
-            if self.len == self.rows.len() {
-                self.rows.push(Default::default());
-            }
-            let (row, line) = &mut self.rows[self.len];
-            *line = rows.swap_row(row);
             self.len += 1;
         }
     }

@@ -1,27 +1,30 @@
 //! Samples in the form that a model reads.
 
-use std::collections::HashMap;
-
-use super::encoding::Encoding;
-use super::record::{Packed, label_id};
-use super::schema::Widths;
+use super::classes::ClassIndex;
+use super::encoding::{Encoding, Moments};
+use super::record::Packing;
+use super::schema::Label;
+use super::sketch::{self, Sketch};
 
 /// Some samples, row after row. Its buffers are reused from step to step.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Batch {
-    /// Each row's class.
+    /// Each row's class, or the number to predict; 1 where there is no label.
     pub labels: Vec<f32>,
+    /// One for each row, finite and not negative; empty if there is no weight column.
     pub sample_weights: Vec<f32>,
-    pub items: Vec<u64>,
-    pub item_counts: Vec<f32>,
-    /// Each row's standardised numbers.
+    /// Each row's scaled numbers, or its pixels from 0 to 1.
     pub numbers: Vec<f32>,
-    /// The keys of every field of every row.
+    /// The keys of every field of every row. Equal values have equal keys, whatever their column.
     pub keys: Vec<u64>,
     /// One for each key.
     pub weights: Vec<f32>,
-    /// For every field of every row, where its keys end.
+    /// For every field of every row, where its keys end. A field may be empty.
     pub field_ends: Vec<usize>,
+    /// If a column is counted, a hash of each row's whole value in it.
+    pub items: Vec<u64>,
+    /// In a training set, how often each of those occurs in the data of all ranks.
+    pub item_counts: Vec<f32>,
 }
 
 impl Batch {
@@ -31,51 +34,76 @@ impl Batch {
 
     pub(super) fn clear(&mut self) {
         self.labels.clear();
+        self.sample_weights.clear();
         self.numbers.clear();
         self.keys.clear();
         self.weights.clear();
         self.field_ends.clear();
-    }
-
-    fn push_field(&mut self, entries: impl IntoIterator<Item = (u64, f32)>) {
-        for (key, weight) in entries {
-            self.keys.push(key);
-            self.weights.push(weight);
-        }
-        self.field_ends.push(self.keys.len());
+        self.items.clear();
+        self.item_counts.clear();
     }
 }
 
-/// Applies an encoding to cached records.
+/// Applies an encoding to packed records.
 pub(super) struct Encoder<'a> {
-    encoding: &'a Encoding,
-    layout: Widths,
-    class_of_label: HashMap<u64, u32>,
+    pub packing: Packing,
+    moments: &'a [Moments],
+    classes: ClassIndex,
+    counted_field: Option<usize>,
+    counts: Option<&'a Sketch>,
 }
 
 impl<'a> Encoder<'a> {
-    pub fn new(encoding: &'a Encoding) -> Self {
-        let class_of_label =
-            encoding.classes.iter().map(|label| label_id(label)).zip(0..).collect();
-        Self { encoding, layout: encoding.schema.layout(), class_of_label }
+    pub fn new(encoding: &'a Encoding, packing: Packing, counts: Option<&'a Sketch>) -> Self {
+        Self {
+            packing,
+            moments: &encoding.moments,
+            classes: ClassIndex::new(&encoding.classes),
+            counted_field: encoding.schema.counted_field(),
+            counts,
+        }
     }
 
     /// Adds a row to the batch. `None` if the record was not made for this encoding.
     pub fn append(&self, record: &[u8], batch: &mut Batch) -> Option<()> {
-        let record = Packed::new(record, self.layout)?;
-        batch.labels.push(*self.class_of_label.get(&record.label_id)? as f32);
-        let scaled = record
-            .numbers()
-            .zip(&self.encoding.scaling)
-            .map(|(number, scaling)| scaling.apply(number));
-        batch.numbers.extend(scaled);
-        let start = batch.keys.len();
-        batch.keys.extend(record.categories());
+        let record = self.packing.unpack(record)?;
+        batch.labels.push(match self.packing.label {
+            Label::Classes => self.classes.of(record.label)? as f32,
+            Label::Number => f32::from_bits(record.label as u32),
+            Label::None => 1.0,
+        });
+        batch.sample_weights.extend(floats(record.weight));
+        let numbers = floats(record.numbers).zip(self.moments);
+        batch.numbers.extend(numbers.map(|(number, moments)| moments.standardise(number)));
+        batch.numbers.extend(record.pixels.iter().map(|&pixel| f32::from(pixel) / 255.0));
+
+        let (first_key, first_field) = (batch.keys.len(), batch.field_ends.len());
+        batch.keys.extend(record.keys.iter().copied().map(u64::from_le_bytes));
+        batch.weights.extend(floats(record.values));
         batch.weights.resize(batch.keys.len(), 1.0);
-        batch.field_ends.extend(start + 1..batch.keys.len() + 1);
-        if self.layout.has_bag {
-            batch.push_field(record.bag());
+        if self.packing.is_libsvm {
+            batch.field_ends.push(batch.keys.len());
+        } else if record.lengths.is_empty() {
+            batch.field_ends.extend(first_key + 1..batch.keys.len() + 1);
+        } else {
+            let (mut end, mut lengths) = (first_key, record.lengths.iter());
+            for &is_sequence in &self.packing.is_sequence {
+                end += if is_sequence { u32::from_le_bytes(*lengths.next()?) as usize } else { 1 };
+                batch.field_ends.push(end);
+            }
+        }
+
+        if let Some(field) = self.counted_field {
+            let ends = &batch.field_ends[first_field..];
+            let start = field.checked_sub(1).map_or(first_key, |before| ends[before]);
+            let item = sketch::item(&batch.keys[start..ends[field]]);
+            batch.items.push(item);
+            batch.item_counts.extend(self.counts.map(|counts| counts.count(item) as f32));
         }
         Some(())
     }
+}
+
+fn floats(bytes: &[[u8; 4]]) -> impl Iterator<Item = f32> {
+    bytes.iter().copied().map(f32::from_le_bytes)
 }

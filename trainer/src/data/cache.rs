@@ -1,9 +1,10 @@
 //! A file of packed records in small blocks, any of which can be read alone.
 //!
 //! ```text
-//! file     block…  offsets  summary  summary's length
+//! file     block…  offsets  counts  summary  summary's length
 //! block    (length  record)…  CRC-32 of the block's number and records
 //! offsets  where each block starts, and where the last one ends
+//! counts   a sketch, if a column is counted; the summary has its CRC-32
 //! ```
 //!
 //! Lengths and offsets are little-endian u64. The offsets stay on disk, also while the file is
@@ -19,7 +20,8 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use super::encoding::Encoding;
-use super::record::Record;
+use super::record::{Packing, Record};
+use super::sketch::Sketch;
 use crate::error::{Error, Result};
 use crate::folder::{self, Folder};
 
@@ -32,6 +34,7 @@ const WORD: u64 = size_of::<u64>() as u64;
 pub(crate) struct Size {
     pub records: u64,
     pub keys: u64,
+    /// Bad lines.
     pub skipped: u64,
 }
 
@@ -49,12 +52,14 @@ struct Summary {
     origin: Origin,
     blocks: u64,
     block_bytes: u64,
+    counts_crc32: Option<u32>,
 }
 
 pub(super) struct CacheWriter {
     path: PathBuf,
     file: BufWriter<NamedTempFile>,
     block_ends: BufWriter<NamedTempFile>,
+    pub counts: Option<Sketch>,
     block: Vec<u8>,
     blocks: u64,
     block_bytes: u64,
@@ -66,17 +71,18 @@ impl CacheWriter {
             path: path.to_owned(),
             file: BufWriter::with_capacity(1 << 20, folder.draft()?),
             block_ends: BufWriter::new(folder.draft()?),
+            counts: None,
             block: Vec::new(),
             blocks: 0,
             block_bytes: 0,
         })
     }
 
-    pub fn append(&mut self, record: &Record) -> Result<()> {
+    pub fn append(&mut self, record: &Record, packing: &Packing) -> Result<()> {
         let length_at = self.block.len();
         let start = length_at + WORD as usize;
         self.block.resize(start, 0);
-        record.pack(&mut self.block);
+        packing.pack(record, &mut self.block);
         let length = (self.block.len() - start) as u64;
         self.block[length_at..start].copy_from_slice(&length.to_le_bytes());
         if self.block.len() >= BLOCK_BYTES {
@@ -109,7 +115,12 @@ impl CacheWriter {
         self.file.write_all(&0u64.to_le_bytes())?;
         io::copy(&mut block_ends, &mut self.file)?;
 
-        let summary = Summary { origin, blocks: self.blocks, block_bytes: self.block_bytes };
+        let counts = self.counts.as_ref().map(Sketch::bytes);
+        self.file.write_all(counts.unwrap_or_default())?;
+
+        let counts_crc32 = counts.map(crc32fast::hash);
+        let summary =
+            Summary { origin, blocks: self.blocks, block_bytes: self.block_bytes, counts_crc32 };
         let sealed = folder::seal(&summary);
         self.file.write_all(&sealed)?;
         self.file.write_all(&(sealed.len() as u64).to_le_bytes())?;
@@ -119,7 +130,7 @@ impl CacheWriter {
         // Training need not wait: what a power loss leaves of it meanwhile fails a checksum.
         let unsynced = file.try_clone()?;
         std::thread::Builder::new().name("sync".into()).spawn(move || unsynced.sync_data())?;
-        Ok(Cache { path: self.path, file, summary })
+        Ok(Cache { path: self.path, file, summary, counts: self.counts })
     }
 }
 
@@ -134,6 +145,7 @@ pub(super) struct Cache {
     path: PathBuf,
     file: File,
     summary: Summary,
+    counts: Option<Sketch>,
 }
 
 /// Blocks in memory, and where each of their records lies.
@@ -160,11 +172,18 @@ impl Cache {
         let mut sealed = vec![0; usize::try_from(length).ok()?];
         file.read_exact_at(&mut sealed, summary_start).ok()?;
         let summary: Summary = folder::unseal(&sealed)?;
-        (summary.origin.fingerprint == fingerprint).then(|| Self {
-            path: path.to_owned(),
-            file,
-            summary,
-        })
+        if summary.origin.fingerprint != fingerprint {
+            return None;
+        }
+        let counts = match summary.counts_crc32 {
+            Some(crc32) => Some(read_counts(&file, summary_start, crc32)?),
+            None => None,
+        };
+        Some(Self { path: path.to_owned(), file, summary, counts })
+    }
+
+    pub fn counts(&self) -> Option<&Sketch> {
+        self.counts.as_ref()
     }
 
     pub fn origin(&self) -> &Origin {
@@ -219,6 +238,13 @@ fn find_records(block: u64, mut at: usize, blocks: &mut Blocks) -> Option<()> {
         blocks.records.push(at - length..at);
     }
     Some(())
+}
+
+fn read_counts(file: &File, end: u64, crc32: u32) -> Option<Sketch> {
+    let mut counts = Sketch::new();
+    let start = end.checked_sub(counts.bytes().len() as u64)?;
+    file.read_exact_at(counts.bytes_mut(), start).ok()?;
+    (crc32fast::hash(counts.bytes()) == crc32).then_some(counts)
 }
 
 fn read_words<const N: usize>(file: &File, offset: u64) -> io::Result<[u64; N]> {

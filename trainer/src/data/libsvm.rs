@@ -3,31 +3,80 @@
 use std::path::Path;
 
 use super::ahead::RowsAhead;
-use super::cell::{Cell, read_label};
-use super::dialect::Dialect;
-use super::record::{Reader, Record};
-use super::rows::Rows;
+use super::cell::{self, read_label};
+use super::number::{Cell, Notation};
+use super::reading::Reading;
+use super::record::{Fault, Next, Reader, Record};
+use super::schema::Label;
+use super::text::{Dialect, TextRows};
 use crate::error::{Place, Result, quoted};
 
 pub(super) struct LibSvmReader {
     rows: RowsAhead,
+    label: Label,
+    id_limit: Option<u64>,
 }
 
 impl LibSvmReader {
-    pub fn open(path: &Path) -> Result<Self> {
-        Ok(Self { rows: RowsAhead::new(Rows::open(path, Some(Dialect::LibSvm))?, false)? })
+    pub fn open(path: &Path, reading: &Reading) -> Result<Self> {
+        let rows = RowsAhead::new(path, TextRows::open(path, Some(Dialect::LibSvm))?)?;
+        Ok(Self { rows, label: reading.label(), id_limit: reading.schema.id_limit })
+    }
+
+    fn parse<'a>(
+        &self,
+        first: &'a [u8],
+        rest: impl Iterator<Item = &'a [u8]>,
+        record: &mut Record,
+    ) -> Result<(), Fault> {
+        if is_label(first) {
+            read_label(first, self.label, Notation::POINT, record)?;
+        } else if self.label == Label::None {
+            self.parse_pair(first, record)?;
+        } else {
+            return Err(Fault::Line(format!(
+                "{} is not one label; each line of a LibSVM file is a label, then id:value pairs",
+                quoted(first)
+            )));
+        }
+        rest.into_iter().try_for_each(|pair| self.parse_pair(pair, record))
+    }
+
+    fn parse_pair(&self, pair: &[u8], record: &mut Record) -> Result<(), Fault> {
+        let refuse =
+            |why: &str| Fault::Line(format!("{} {why}; correct or remove the line", quoted(pair)));
+        let (id, value) = split_pair(pair).ok_or_else(|| refuse("is not an id:value pair"))?;
+        let id = cell::id(id)
+            .ok_or_else(|| refuse("has an id that is not a whole number from 0 to 2^64-1"))?;
+        if let Some(limit) = self.id_limit.filter(|&limit| id >= limit) {
+            return Err(refuse(&format!(
+                "has an id that is not below the embedding's {limit} rows"
+            )));
+        }
+        match Cell::plain(value) {
+            Cell::Number(0.0) => {}
+            Cell::Number(value) if (value as f32).is_finite() => {
+                record.keys.push(id);
+                record.values.push(value as f32);
+            }
+            _ => return Err(refuse("has a value that is not a finite number")),
+        }
+        Ok(())
     }
 }
 
 impl Reader for LibSvmReader {
-    fn read(&mut self, record: &mut Record) -> Result<bool> {
+    fn read(&mut self, record: &mut Record) -> Result<Next> {
         while self.rows.advance()? {
+            if let Some(fault) = self.rows.row().fault {
+                return Ok(Next::Bad(fault.to_owned()));
+            }
             let mut tokens = tokens(self.rows.row().fields());
-            let Some(label) = tokens.next() else { continue };
-            parse(label, tokens, record).map_err(|problem| self.place().refuse(problem))?;
-            return Ok(true);
+            if let Some(first) = tokens.next() {
+                return Next::of(self.parse(first, tokens, record), self);
+            }
         }
-        Ok(false)
+        Ok(Next::End)
     }
 
     fn place(&self) -> Place {
@@ -40,7 +89,7 @@ pub(super) fn has_features(line: &[u8]) -> bool {
     let mut tokens = tokens(std::iter::once(line));
     tokens.next().is_some_and(is_label)
         && tokens.next().and_then(split_pair).is_some_and(|(id, value)| {
-            id.iter().all(u8::is_ascii_digit) && matches!(Cell::of(value), Cell::Number(_))
+            id.iter().all(u8::is_ascii_digit) && matches!(Cell::plain(value), Cell::Number(_))
         })
 }
 
@@ -59,33 +108,4 @@ fn is_label(token: &[u8]) -> bool {
 fn split_pair(token: &[u8]) -> Option<(&[u8], &[u8])> {
     let colon = token.iter().position(|&byte| byte == b':')?;
     Some((&token[..colon], &token[colon + 1..]))
-}
-
-fn parse<'a>(
-    label: &[u8],
-    pairs: impl Iterator<Item = &'a [u8]>,
-    record: &mut Record,
-) -> Result<(), String> {
-    if !is_label(label) {
-        return Err(format!(
-            "{} is not one label; each line of a LibSVM file is a label, then id:value pairs",
-            quoted(label)
-        ));
-    }
-    read_label(label, &mut record.label)?;
-    for pair in pairs {
-        let refuse = |why| format!("{} {why}; correct or remove the line", quoted(pair));
-        let (id, value) = split_pair(pair).ok_or_else(|| refuse("is not an id:value pair"))?;
-        let id = str::from_utf8(id).ok().and_then(|id| id.parse().ok());
-        let id =
-            id.ok_or_else(|| refuse("has an id that is not a whole number from 0 to 2^64-1"))?;
-        match Cell::of(value) {
-            Cell::Number(0.0) => {}
-            Cell::Number(value) if (value as f32).is_finite() => {
-                record.bag.push((id, value as f32))
-            }
-            _ => return Err(refuse("has a value that is not a finite number")),
-        }
-    }
-    Ok(())
 }

@@ -1,82 +1,170 @@
 //! One sample as a reader gives it, and as the cache stores it.
+//!
+//! ```text
+//! label  weight  numbers  pixels  lengths  keys  values
+//! ```
+//!
+//! The schema says which parts there are and how long, except for the last two, which fill the rest.
 
-use twox_hash::XxHash3_64;
-
-use super::schema::Widths;
+use super::classes::label_id;
+use super::schema::{Format, Label, Role, Schema};
 use crate::error::{Place, Result};
 
 /// A source of records: one file in one format.
 pub(super) trait Reader {
-    /// Fills `record`, which is empty, with the next one. Returns false at the end.
-    fn read(&mut self, record: &mut Record) -> Result<bool>;
+    /// Fills `record`, which is empty, with the next one.
+    fn read(&mut self, record: &mut Record) -> Result<Next>;
 
-    /// Where the last record came from.
+    /// Where the last record or bad line came from.
     fn place(&self) -> Place;
 }
 
-#[derive(Debug, Default, PartialEq)]
+pub(super) enum Next {
+    Record,
+    /// What is wrong with a line, after which reading can go on.
+    Bad(String),
+    End,
+}
+
+/// Why a line gave no record.
+#[derive(Debug)]
+pub(super) enum Fault {
+    Line(String),
+    /// It puts other lines in doubt too, so skipping it would not help.
+    File(String),
+}
+
+impl From<String> for Fault {
+    fn from(problem: String) -> Self {
+        Self::Line(problem)
+    }
+}
+
+impl Next {
+    pub fn of(parsed: Result<(), Fault>, reader: &impl Reader) -> Result<Self> {
+        match parsed {
+            Ok(()) => Ok(Self::Record),
+            Err(Fault::Line(problem)) => Ok(Self::Bad(problem)),
+            Err(Fault::File(problem)) => Err(reader.place().refuse(problem)),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
 pub(super) struct Record {
+    /// The class's label, if the target is classes.
     pub label: String,
+    /// The target, if that is a number.
+    pub target: f32,
+    pub weight: Option<f32>,
     /// Not yet standardised. NaN stands for a missing value.
     pub numbers: Vec<f32>,
-    pub categories: Vec<u64>,
-    pub bag: Vec<(u64, f32)>,
+    pub pixels: Vec<u8>,
+    /// How many keys each sequence has.
+    pub lengths: Vec<u32>,
+    pub keys: Vec<u64>,
+    /// In LibSVM, one for each key.
+    pub values: Vec<f32>,
 }
 
 impl Record {
     pub fn clear(&mut self) {
         self.label.clear();
+        self.weight = None;
         self.numbers.clear();
-        self.categories.clear();
-        self.bag.clear();
+        self.pixels.clear();
+        self.lengths.clear();
+        self.keys.clear();
+        self.values.clear();
     }
 
-    /// Appends the bytes that [`Packed`] reads.
-    pub fn pack(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(&label_id(&self.label).to_le_bytes());
-        out.extend(self.numbers.iter().flat_map(|number| number.to_le_bytes()));
-        out.extend(self.categories.iter().flat_map(|key| key.to_le_bytes()));
-        for (key, weight) in &self.bag {
-            out.extend_from_slice(&key.to_le_bytes());
-            out.extend_from_slice(&weight.to_le_bytes());
+    /// The keys of one field of a table.
+    pub fn field(&self, field: usize, packing: &Packing) -> &[u64] {
+        let sequences =
+            packing.is_sequence[..field].iter().filter(|&&is_sequence| is_sequence).count();
+        let in_sequences: usize =
+            self.lengths[..sequences].iter().map(|&length| length as usize).sum();
+        let length = if packing.is_sequence[field] { self.lengths[sequences] as usize } else { 1 };
+        &self.keys[field - sequences + in_sequences..][..length]
+    }
+}
+
+/// The sizes of the parts of a schema's packed records.
+pub(super) struct Packing {
+    pub label: Label,
+    has_weight: bool,
+    numbers: usize,
+    pixels: usize,
+    sequences: usize,
+    /// For each field of a table.
+    pub is_sequence: Vec<bool>,
+    pub is_libsvm: bool,
+}
+
+/// A view of a packed record. Its numbers are little-endian.
+pub(super) struct Packed<'a> {
+    /// A label's id, or the bits of a number.
+    pub label: u64,
+    pub weight: &'a [[u8; 4]],
+    pub numbers: &'a [[u8; 4]],
+    pub pixels: &'a [u8],
+    pub lengths: &'a [[u8; 4]],
+    pub keys: &'a [[u8; 8]],
+    pub values: &'a [[u8; 4]],
+}
+
+impl Packing {
+    pub fn new(schema: &Schema) -> Self {
+        Self {
+            label: schema.target,
+            has_weight: schema.count(Role::Weight) > 0,
+            numbers: schema.count(Role::Number),
+            pixels: schema.pixels(),
+            sequences: schema.count(Role::Sequence),
+            is_sequence: schema.fields().collect(),
+            is_libsvm: schema.format == Format::LibSvm,
         }
     }
+
+    /// For records whose label and weight were not read.
+    pub fn unlabelled(schema: &Schema) -> Self {
+        Self { label: Label::None, has_weight: false, ..Self::new(schema) }
+    }
+
+    pub fn pack(&self, record: &Record, out: &mut Vec<u8>) {
+        let label = match self.label {
+            Label::Classes => label_id(&record.label),
+            Label::Number => record.target.to_bits().into(),
+            Label::None => 0,
+        };
+        out.extend_from_slice(&label.to_le_bytes());
+        if self.has_weight {
+            out.extend_from_slice(&record.weight.unwrap_or(1.0).to_le_bytes());
+        }
+        out.extend(record.numbers.iter().flat_map(|number| number.to_le_bytes()));
+        out.extend_from_slice(&record.pixels);
+        out.extend(record.lengths.iter().flat_map(|length| length.to_le_bytes()));
+        out.extend(record.keys.iter().flat_map(|key| key.to_le_bytes()));
+        out.extend(record.values.iter().flat_map(|value| value.to_le_bytes()));
+    }
+
+    /// `None` if the bytes were not packed in this way.
+    pub fn unpack<'a>(&self, bytes: &'a [u8]) -> Option<Packed<'a>> {
+        let (label, mut rest) = bytes.split_first_chunk()?;
+        let weight = take(&mut rest, self.has_weight.into())?;
+        let numbers = take(&mut rest, self.numbers)?;
+        let pixels = rest.split_off(..self.pixels)?;
+        let lengths = take(&mut rest, self.sequences)?;
+        let in_sequences: usize =
+            lengths.iter().map(|&length| u32::from_le_bytes(length) as usize).sum();
+        let pairs = if self.is_libsvm { rest.len() / size_of::<[u32; 3]>() } else { 0 };
+        let keys = take(&mut rest, self.is_sequence.len() - self.sequences + in_sequences + pairs)?;
+        let values = take(&mut rest, pairs)?;
+        let label = u64::from_le_bytes(*label);
+        rest.is_empty().then_some(Packed { label, weight, numbers, pixels, lengths, keys, values })
+    }
 }
 
-/// Stands for a label in the cache, which is written before the classes are known and numbered.
-pub(super) fn label_id(label: &str) -> u64 {
-    XxHash3_64::oneshot(label.as_bytes())
-}
-
-/// A view of a packed record.
-pub(super) struct Packed<'a> {
-    pub label_id: u64,
-    numbers: &'a [u8],
-    categories: &'a [u8],
-    bag: &'a [u8],
-}
-
-impl<'a> Packed<'a> {
-    /// `None` if the bytes are too few for the layout.
-    pub fn new(bytes: &'a [u8], layout: Widths) -> Option<Self> {
-        let (label_id, rest) = bytes.split_first_chunk()?;
-        let (numbers, rest) = rest.split_at_checked(layout.numbers * size_of::<f32>())?;
-        let (categories, bag) = rest.split_at_checked(layout.categories * size_of::<u64>())?;
-        Some(Self { label_id: u64::from_le_bytes(*label_id), numbers, categories, bag })
-    }
-
-    pub fn numbers(&self) -> impl Iterator<Item = f32> {
-        self.numbers.as_chunks().0.iter().copied().map(f32::from_le_bytes)
-    }
-
-    pub fn categories(&self) -> impl Iterator<Item = u64> {
-        self.categories.as_chunks().0.iter().copied().map(u64::from_le_bytes)
-    }
-
-    pub fn bag(&self) -> impl Iterator<Item = (u64, f32)> {
-        let entries = self.bag.as_chunks::<12>().0.iter();
-        entries.map(|&[key @ .., a, b, c, d]| {
-            (u64::from_le_bytes(key), f32::from_le_bytes([a, b, c, d]))
-        })
-    }
+fn take<'a, const N: usize>(bytes: &mut &'a [u8], count: usize) -> Option<&'a [[u8; N]]> {
+    Some(bytes.split_off(..count.checked_mul(N)?)?.as_chunks().0)
 }

@@ -110,13 +110,13 @@ impl<'a> Sampler<'a> {
     }
 }
 
-fn generator(key: [u64; 4]) -> ChaCha8Rng {
+pub(super) fn generator(key: [u64; 4]) -> ChaCha8Rng {
     ChaCha8Rng::from_seed(bytemuck::cast(key.map(u64::to_le)))
 }
 
 // These two use raw words, because the `rand` crate's algorithms may change between its releases.
 
-fn below(bound: u64, generator: &mut ChaCha8Rng) -> u64 {
+pub(super) fn below(bound: u64, generator: &mut ChaCha8Rng) -> u64 {
     ((u128::from(generator.next_u64()) * u128::from(bound)) >> 64) as u64
 }
 

@@ -1,44 +1,62 @@
-//! Reads files straight into batches, for `predict`.
+//! Reads files straight into batches, in order and without labels, for `predict`.
 
 use std::path::PathBuf;
 
 use super::batch::{Batch, Encoder};
 use super::encoding::Encoding;
-use super::record::{Reader, Record};
-use super::request::DataOptions;
+use super::files::{self, Source};
+use super::reading::{Purpose, Reading};
+use super::record::{Next, Packing, Reader, Record};
+use super::request::{DataOptions, DataSpec, Request};
 use crate::error::Result;
 
+/// It skips no bad line, since the scores would no longer line up with the input.
 pub(crate) struct Stream<'a> {
     encoding: &'a Encoding,
+    spec: DataSpec,
     encoder: Encoder<'a>,
-    paths: std::vec::IntoIter<PathBuf>,
+    sources: std::vec::IntoIter<Source>,
     reader: Option<Box<dyn Reader + 'a>>,
 }
 
 impl<'a> Stream<'a> {
-    pub fn open(paths: &[PathBuf], encoding: &'a Encoding, _: &DataOptions) -> Result<Self> {
-        let paths = Vec::from(paths).into_iter();
-        Ok(Self { encoding, encoder: Encoder::new(encoding), paths, reader: None })
+    pub fn open(paths: &[PathBuf], encoding: &'a Encoding, options: &DataOptions) -> Result<Self> {
+        Ok(Self {
+            encoding,
+            spec: Request { options: options.clone(), ..Request::default() }.merged(),
+            encoder: Encoder::new(encoding, Packing::unlabelled(&encoding.schema), None),
+            sources: files::expand(paths)?.into_iter(),
+            reader: None,
+        })
     }
 
     /// Replaces `batch` with the next `rows` records. It is empty at the end.
     pub fn fill(&mut self, batch: &mut Batch, rows: usize) -> Result<()> {
         batch.clear();
-        while batch.rows() < rows {
-            let Some(reader) = &mut self.reader else {
-                let Some(path) = self.paths.next() else { break };
-                self.reader = Some(super::open(&path, &self.encoding.schema)?);
-                continue;
-            };
-            let (mut record, mut packed) = (Record::default(), Vec::new());
-            if reader.read(&mut record)? {
-                record.label.clone_from(&self.encoding.classes[0]);
-                record.pack(&mut packed);
-                self.encoder.append(&packed, batch);
-            } else {
-                self.reader = None;
-            }
+        let (mut record, mut packed) = (Record::default(), Vec::new());
+        while batch.rows() < rows && self.read(&mut record)? {
+            packed.clear();
+            self.encoder.packing.pack(&record, &mut packed);
+            self.encoder.append(&packed, batch).expect("the record was read with this encoding");
         }
         Ok(())
+    }
+
+    fn read(&mut self, record: &mut Record) -> Result<bool> {
+        loop {
+            if let Some(reader) = &mut self.reader {
+                record.clear();
+                match reader.read(record)? {
+                    Next::Record => return Ok(true),
+                    Next::Bad(problem) => return Err(reader.place().refuse(problem)),
+                    Next::End => self.reader = None,
+                }
+            }
+            let Some(source) = self.sources.next() else { return Ok(false) };
+            let schema = &self.encoding.schema;
+            let reading =
+                Reading { schema, purpose: Purpose::Prediction, spec: &self.spec, classes: None };
+            self.reader = Some(reading.open(&source)?);
+        }
     }
 }

@@ -101,6 +101,15 @@ pub(super) enum Selector {
     Text(String),
 }
 
+impl Selector {
+    pub fn text(&self) -> String {
+        match self {
+            Self::Number(number) => number.to_string(),
+            Self::Text(text) => text.clone(),
+        }
+    }
+}
+
 /// A declared number of classes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "usize")]

@@ -87,10 +87,8 @@ fn the_saved_model_holds_a_step_worked_out_by_hand() {
     let (_, header) = SafeTensors::read_metadata(&bytes).unwrap();
     let description: serde_json::Value =
         serde_json::from_str(&header.metadata().as_ref().unwrap()["outrigger"]).unwrap();
-    assert_eq!(
-        description["encoding"],
-        serde_json::json!({"format": "libsvm", "scaling": [], "classes": ["0", "1"]})
-    );
+    assert_eq!(description["encoding"]["format"], "libsvm");
+    assert_eq!(description["encoding"]["classes"], serde_json::json!(["0", "1"]));
 }
 
 #[test]

@@ -1,19 +1,31 @@
 //! Tells from a file's first lines how its fields are separated. The file's name plays no part.
 
-use super::libsvm;
+use crate::data::libsvm;
 
 const LINES_EXAMINED: usize = 50;
 /// In order of preference: a comma may also be a decimal mark, and a bar may divide a list.
 const DELIMITERS: [u8; 4] = [b'\t', b';', b',', b'|'];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Dialect {
+pub(in crate::data) enum Dialect {
     Table { delimiter: u8 },
     LibSvm,
 }
 
 impl Dialect {
-    pub fn of(start: &[u8]) -> Self {
+    /// What a first line such as `sep=;` tells Excel.
+    pub(super) fn declared(start: &[u8]) -> Option<Self> {
+        match start.strip_prefix(b"\"").unwrap_or(start) {
+            [b's', b'e', b'p', b'=', delimiter, b'\n' | b'"', ..]
+                if *delimiter != b'\n' && delimiter.is_ascii() =>
+            {
+                Some(Self::Table { delimiter: *delimiter })
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn of(start: &[u8]) -> Self {
         let whole_lines = memchr::memrchr(b'\n', start).map_or(start, |end| &start[..end]);
         let lines: Vec<&[u8]> = whole_lines
             .split(|&byte| byte == b'\n')

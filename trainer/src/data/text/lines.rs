@@ -1,55 +1,54 @@
-//! A file as plain text: decompressed, without a byte-order mark, and with every line, the last
-//! one too, ending in a single `\n`.
+//! A file as plain text: decompressed, not UTF-16, without a byte-order mark, and with every line,
+//! the last one too, ending in a single `\n`. A line that is too long is cut short.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, Read};
 use std::path::Path;
 
-use flate2::bufread::MultiGzDecoder;
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
+use crate::data::bytes::{self, Bytes};
+use crate::data::row::MAX_ROW_BYTES;
 use crate::error::{Error, Place, Result};
 
-const CHUNK_BYTES: usize = 64 << 10;
-const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
-const UTF8_MARK: &[u8] = b"\xef\xbb\xbf";
+pub(super) const CHUNK_BYTES: usize = 64 << 10;
 
 /// Files that are mistaken for text, by how they begin, and what to do with each.
-const NOT_TEXT: [(&[u8], &str); 8] = [
-    (b"\xff\xfe", "this is UTF-16 text; save it as UTF-8"),
-    (b"\xfe\xff", "this is UTF-16 text; save it as UTF-8"),
+const NOT_TEXT: [(&[u8], &str); 5] = [
     (b"PK\x03\x04", "this is a zip archive or a workbook; unpack it, or save it as CSV"),
     (b"\xd0\xcf\x11\xe0", "this is an Excel workbook; save it as CSV"),
-    (b"PAR1\x15", "this is a Parquet file; convert it to CSV"),
-    (b"\x28\xb5\x2f\xfd", "this is compressed with zstd; unpack it, or use gzip"),
-    (b"\xfd7zXZ\0", "this is compressed with xz; unpack it, or use gzip"),
-    (b"BZh91AY&SY", "this is compressed with bzip2; unpack it, or use gzip"),
+    (b"ARROW1\0", "this is an Arrow file; save it as Parquet"),
+    (b"\xfd7zXZ\0", "this is compressed with xz; unpack it, or use gzip or zstd"),
+    (b"BZh91AY&SY", "this is compressed with bzip2; unpack it, or use gzip or zstd"),
 ];
 
-pub(super) struct Text {
-    source: Box<dyn Read + Send>,
+pub(super) struct Lines {
+    source: Bytes,
     chunk: Vec<u8>,
     consumed: usize,
     /// The last byte that `source` gave, before line ends were changed.
     last_byte: u8,
+    /// The length of the unfinished line with which the last chunk ended.
+    line_bytes: usize,
 }
 
-impl Text {
+impl Lines {
     pub fn open(path: &Path) -> Result<Self> {
-        let mut file = BufReader::new(File::open(path).map_err(Error::unreadable(path))?);
-        let compressed = file.fill_buf().map_err(Error::unreadable(path))?.starts_with(GZIP_MAGIC);
-        let source: Box<dyn Read + Send> =
-            if compressed { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-
-        let mut text = Self { source, chunk: Vec::new(), consumed: 0, last_byte: b'\n' };
+        let source = DecodeReaderBytesBuilder::new()
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(bytes::open(path)?);
+        let mut text = Self {
+            source: Box::new(source),
+            chunk: Vec::new(),
+            consumed: 0,
+            last_byte: b'\n',
+            line_bytes: 0,
+        };
         text.refill().map_err(Error::unreadable(path))?;
-        if let Some((_, advice)) = NOT_TEXT.iter().find(|(magic, _)| text.chunk.starts_with(magic))
-        {
-            return Err(Place::file(path).refuse(*advice));
+        match NOT_TEXT.iter().find(|(magic, _)| text.chunk.starts_with(magic)) {
+            Some((_, advice)) => Err(Place::file(path).refuse(*advice)),
+            None => Ok(text),
         }
-        if text.chunk.starts_with(UTF8_MARK) {
-            text.consumed = UTF8_MARK.len();
-        }
-        Ok(text)
     }
 
     /// The text that comes next, without consuming it. After `open`, the file's first 64 KiB.
@@ -74,8 +73,24 @@ impl Text {
             if previous == b'\r' || memchr::memchr(b'\r', &self.chunk).is_some() {
                 unify_line_ends(&mut self.chunk, previous);
             }
+            self.cut_long_line();
         }
         Ok(())
+    }
+
+    /// Enough of the line is left for its row to be refused, and the next line is not touched.
+    fn cut_long_line(&mut self) {
+        if self.line_bytes > MAX_ROW_BYTES {
+            match memchr::memchr(b'\n', &self.chunk) {
+                // No row may hold a NUL, even if it is within the limit once its quotes are gone.
+                Some(end) => drop(self.chunk.splice(..end, [0])),
+                None => return self.chunk.clear(),
+            }
+        }
+        self.line_bytes = match memchr::memrchr(b'\n', &self.chunk) {
+            Some(end) => self.chunk.len() - end - 1,
+            None => self.line_bytes + self.chunk.len(),
+        };
     }
 }
 
@@ -90,7 +105,7 @@ fn unify_line_ends(chunk: &mut Vec<u8>, mut previous: u8) {
     });
 }
 
-impl Read for Text {
+impl Read for Lines {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         if self.peek().is_empty() {
             self.refill()?;
@@ -112,7 +127,7 @@ mod tests {
     fn read(bytes: &[u8]) -> String {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         file.write_all(bytes).unwrap();
-        io::read_to_string(Text::open(file.path()).unwrap()).unwrap()
+        io::read_to_string(Lines::open(file.path()).unwrap()).unwrap()
     }
 
     #[test]

@@ -1,0 +1,234 @@
+//! Reads JPEG and PNG files, whose class is the name of the folder that they lie in.
+
+use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{Cursor, Read};
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use image::{DynamicImage, ImageDecoder, ImageReader};
+
+use super::{check_size, fit, own_shape};
+use crate::data::cell::read_label;
+use crate::data::files::{is_hidden, walk};
+use crate::data::guard::guarded;
+use crate::data::number::Notation;
+use crate::data::reading::Reading;
+use crate::data::record::{Fault, Next, Reader, Record};
+use crate::data::row::normalised;
+use crate::data::schema::Label;
+use crate::data::values::Shape;
+use crate::error::{Error, Place, Result};
+
+/// Those that cannot be read are here to be refused, and not passed over as notes are.
+const EXTENSIONS: [&str; 11] =
+    ["jpg", "jpeg", "jfif", "png", "gif", "bmp", "webp", "tif", "tiff", "heic", "avif"];
+const MAX_FILE_BYTES: u64 = 256 << 20;
+const MAX_THREADS: usize = 8;
+/// About this many bytes of pictures are decoded at a time.
+const ROUND_BYTES: usize = 16 << 20;
+const MAX_ROUND_PICTURES: usize = 256;
+
+pub(in crate::data) struct Picture {
+    pub path: PathBuf,
+    /// `None` for one that lies beside the folders of the classes.
+    pub class: Option<OsString>,
+}
+
+pub(in crate::data) fn is_picture(path: &Path) -> bool {
+    path.extension()
+        .is_some_and(|found| EXTENSIONS.iter().any(|known| found.eq_ignore_ascii_case(known)))
+}
+
+/// The pictures under `root`, which is a folder of classes, the folder of one class, or one picture.
+pub(in crate::data) fn list(root: &Path) -> Result<impl Iterator<Item = Result<Picture>> + use<>> {
+    let is_file = root.is_file();
+    let folder = if is_file { root.with_file_name(".") } else { root.to_owned() };
+    let is_class = |entry: fs::DirEntry| !is_hidden(&entry.path()) && entry.path().is_dir();
+    let has_classes =
+        !is_file && fs::read_dir(root).map_err(Error::unreadable(root))?.flatten().any(is_class);
+    let own_name = match folder.file_name() {
+        Some(name) => Some(name.to_owned()),
+        None => {
+            folder.canonicalize().map_err(Error::unreadable(root))?.file_name().map(OsString::from)
+        }
+    };
+    let own_class = own_name.filter(|_| !has_classes);
+
+    let paths = walk(root, is_hidden)
+        .filter(move |path| is_file || path.as_ref().map_or(true, |path| is_picture(path)));
+    let root = root.to_owned();
+    Ok(paths.map(move |path| {
+        let path = path?;
+        let inner = path
+            .strip_prefix(&root)
+            .ok()
+            .and_then(Path::parent)
+            .and_then(|inner| inner.iter().next());
+        Ok(Picture { class: inner.map(OsString::from).or_else(|| own_class.clone()), path })
+    }))
+}
+
+/// The shape of the first picture that can be read.
+pub(in crate::data) fn first_shape(root: &Path) -> Result<Shape> {
+    let mut first_fault = None;
+    for picture in list(root)? {
+        let path = picture?.path;
+        match decode(&read(&path)?) {
+            Ok(picture) => {
+                let channels = if picture.color().has_color() { 3 } else { 1 };
+                return own_shape(channels, picture.width(), picture.height())
+                    .map_err(|problem| Place::file(&path).refuse(problem));
+            }
+            Err(problem) => first_fault = first_fault.or(Some(Place::file(&path).refuse(problem))),
+        }
+    }
+    Err(first_fault.unwrap_or_else(|| {
+        Place::file(root).refuse("the folder holds no pictures; check that it is the right one")
+    }))
+}
+
+/// A picture's bytes in the model's shape, or why it is a bad one.
+type Pixels = Result<Vec<u8>, String>;
+
+pub(in crate::data) struct FolderReader {
+    pictures: Box<dyn Iterator<Item = Result<Picture>>>,
+    decoded: VecDeque<(Picture, Result<Pixels>)>,
+    shape: Shape,
+    label: Label,
+    path: PathBuf,
+}
+
+impl FolderReader {
+    pub fn open(root: &Path, reading: &Reading) -> Result<Self> {
+        Ok(Self {
+            pictures: Box::new(list(root)?.fuse()),
+            decoded: VecDeque::new(),
+            shape: reading.schema.image.expect("a schema of pictures has a shape"),
+            label: reading.label(),
+            path: root.to_owned(),
+        })
+    }
+
+    /// Decodes the next few pictures on several threads, and keeps their order.
+    fn decode_round(&mut self) -> Result<()> {
+        let shape = self.shape;
+        let count = (ROUND_BYTES / shape.values()).clamp(1, MAX_ROUND_PICTURES);
+        let pictures = self.pictures.by_ref().take(count).collect::<Result<Vec<_>>>()?;
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+        let decoded = thread::scope(|scope| {
+            let mut workers = Vec::new();
+            for part in pictures.chunks(pictures.len().div_ceil(threads).max(1)) {
+                let work = move || {
+                    part.iter().map(|picture| pixels(&picture.path, shape)).collect::<Vec<_>>()
+                };
+                workers.push(
+                    thread::Builder::new().name("pictures".into()).spawn_scoped(scope, work)?,
+                );
+            }
+            Ok(workers
+                .into_iter()
+                .flat_map(|worker| worker.join().expect("decoding is guarded"))
+                .collect::<Vec<_>>())
+        });
+        self.decoded
+            .extend(pictures.into_iter().zip(decoded.map_err(Error::unreadable(&self.path))?));
+        Ok(())
+    }
+
+    fn parse(
+        &self,
+        class: Option<OsString>,
+        pixels: Pixels,
+        record: &mut Record,
+    ) -> Result<(), Fault> {
+        record.pixels = pixels?;
+        match class {
+            Some(class) => read_label(
+                normalised(class.as_encoded_bytes()).as_bytes(),
+                self.label,
+                Notation::POINT,
+                record,
+            ),
+            None if self.label == Label::None => Ok(()),
+            None => Err(Fault::Line(
+                "the picture has no class; move it into the folder of one".to_owned(),
+            )),
+        }
+    }
+}
+
+impl Reader for FolderReader {
+    fn read(&mut self, record: &mut Record) -> Result<Next> {
+        if self.decoded.is_empty() {
+            self.decode_round()?;
+        }
+        let Some((Picture { path, class }, pixels)) = self.decoded.pop_front() else {
+            return Ok(Next::End);
+        };
+        self.path = path;
+        Next::of(self.parse(class, pixels?, record), self)
+    }
+
+    fn place(&self) -> Place {
+        Place::file(&self.path)
+    }
+}
+
+/// A file that cannot be read is an error and no bad picture, since another rank may read it well.
+fn pixels(path: &Path, shape: Shape) -> Result<Pixels> {
+    Ok(decode(&read(path)?).map(|picture| {
+        let mut pixels = Vec::with_capacity(shape.values());
+        fit(&picture, shape, &mut pixels);
+        pixels
+    }))
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read =
+        File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    read.map(|_| bytes).map_err(Error::unreadable(path))
+}
+
+/// The picture, turned upright.
+fn decode(bytes: &[u8]) -> Result<DynamicImage, String> {
+    let unreadable = |cause: &str| {
+        format!(
+            "this is no whole JPEG or PNG picture ({cause:.200}); convert, replace or remove it"
+        )
+    };
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err("the file is larger than the limit of 256 MiB; resize or remove it".to_owned());
+    } else if is_cut_jpeg(bytes) {
+        return Err(unreadable("it is cut short"));
+    }
+    let open = || ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder();
+    let mut decoder = guarded(open).map_err(|cause| unreadable(&cause))?;
+    let (width, height) = decoder.dimensions();
+    check_size(width, height)?;
+    let upright = || {
+        let orientation = decoder.orientation()?;
+        DynamicImage::from_decoder(decoder).map(|mut picture| {
+            picture.apply_orientation(orientation);
+            picture
+        })
+    };
+    guarded(upright).map_err(|cause| unreadable(&cause))
+}
+
+/// The decoder would fill in the missing part with grey, and say nothing.
+fn is_cut_jpeg(bytes: &[u8]) -> bool {
+    const START_OF_SCAN: u8 = 0xda;
+    let Some(mut rest) = bytes.strip_prefix(b"\xff\xd8") else { return false };
+    // Past the segments before the scan, since a thumbnail in one has an end of its own.
+    while let &[0xff, marker, high, low, ..] = rest
+        && marker != START_OF_SCAN
+    {
+        let length =
+            if marker == 0xff { 1 } else { 2 + usize::from(u16::from_be_bytes([high, low])) };
+        rest = rest.get(length..).unwrap_or_default();
+    }
+    memchr::memmem::find(rest, b"\xff\xd9").is_none()
+}

@@ -1,0 +1,133 @@
+//! Reads IDX files of grey pictures, as MNIST has them, with their labels from the file beside.
+
+use std::io::{self, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use image::GrayImage;
+
+use super::{check_size, fit, own_shape};
+use crate::data::bytes::{self, Bytes};
+use crate::data::cell::read_label;
+use crate::data::number::Notation;
+use crate::data::reading::Reading;
+use crate::data::record::{Next, Reader, Record};
+use crate::data::schema::Label;
+use crate::data::values::Shape;
+use crate::error::{Error, Place, Result};
+
+/// The labels of `train-images-idx3-ubyte` are in `train-labels-idx1-ubyte`, compressed or not.
+pub(in crate::data) fn labels_beside(images: &Path) -> Option<PathBuf> {
+    let name = images.file_name()?.to_str()?.replace("images", "labels").replace("idx3", "idx1");
+    let stem = name.trim_end_matches(".gz").trim_end_matches(".zst");
+    let names = [name.clone(), stem.to_owned(), format!("{stem}.gz"), format!("{stem}.zst")];
+    names
+        .map(|name| images.with_file_name(name))
+        .into_iter()
+        .find(|labels| labels != images && labels.is_file())
+}
+
+pub(in crate::data) fn shape(path: &Path) -> Result<Shape> {
+    let (_, [_, height, width]) = Array::open(path)?;
+    own_shape(1, width, height).map_err(|problem| Place::file(path).refuse(problem))
+}
+
+pub(in crate::data) struct IdxReader {
+    images: Array,
+    labels: Option<Array>,
+    label: Label,
+    /// The count, height and width of the file's pictures.
+    sides: [u32; 3],
+    shape: Shape,
+    read: u32,
+}
+
+impl IdxReader {
+    pub fn open(path: &Path, labels: Option<&Path>, reading: &Reading) -> Result<Self> {
+        let (images, sides @ [count, height, width]) = Array::open(path)?;
+        check_size(width, height).map_err(|problem| Place::file(path).refuse(problem))?;
+        let labels = match (reading.label(), labels) {
+            (Label::None, _) => None,
+            (_, Some(labels)) => match Array::open(labels)? {
+                (labels, [labelled]) if labelled == count => Some(labels),
+                (_, [labelled]) => {
+                    return Err(Place::file(labels).refuse(format!(
+                        "there are {labelled} labels for {count} pictures; use the two files of one set"
+                    )));
+                }
+            },
+            (_, None) => {
+                return Err(Place::file(path).refuse(
+                    "there are no labels beside these pictures; put them there under the same name, \
+                     with \"labels\" for \"images\" and \"idx1\" for \"idx3\"",
+                ));
+            }
+        };
+        let shape = reading.schema.image.expect("a schema of pictures has a shape");
+        Ok(Self { images, labels, label: reading.label(), sides, shape, read: 0 })
+    }
+}
+
+impl Reader for IdxReader {
+    fn read(&mut self, record: &mut Record) -> Result<Next> {
+        let [count, height, width] = self.sides;
+        if self.read == count {
+            self.labels.iter_mut().chain([&mut self.images]).try_for_each(Array::finish)?;
+            return Ok(Next::End);
+        }
+        self.read += 1;
+        let mut picture = GrayImage::new(width, height);
+        self.images.read(&mut picture, self.read)?;
+        fit(&picture.into(), self.shape, &mut record.pixels);
+
+        let mut label = [0];
+        self.labels.as_mut().map_or(Ok(()), |labels| labels.read(&mut label, self.read))?;
+        Next::of(
+            read_label(label[0].to_string().as_bytes(), self.label, Notation::POINT, record),
+            self,
+        )
+    }
+
+    fn place(&self) -> Place {
+        Place::line(&self.labels.as_ref().unwrap_or(&self.images).path, self.read.into())
+    }
+}
+
+/// A file of unsigned bytes.
+struct Array {
+    path: PathBuf,
+    bytes: BufReader<Bytes>,
+}
+
+impl Array {
+    /// Also gives the length of each of its dimensions.
+    fn open<const N: usize>(path: &Path) -> Result<(Self, [u32; N])> {
+        let mut array = Self { path: path.to_owned(), bytes: BufReader::new(bytes::open(path)?) };
+        let (mut magic, mut sides) = ([0; 4], [[0; 4]; N]);
+        array.read(&mut magic, 1)?;
+        if magic != [0, 0, 8, N as u8] {
+            let problem = format!(
+                "this is not an IDX file of bytes in {N} dimension(s); check that it is the right one"
+            );
+            return Err(Place::file(path).refuse(problem));
+        }
+        array.read(sides.as_flattened_mut(), 1)?;
+        Ok((array, sides.map(u32::from_be_bytes)))
+    }
+
+    fn read(&mut self, out: &mut [u8], picture: u32) -> Result<()> {
+        self.bytes.read_exact(out).map_err(|cause| match cause.kind() {
+            io::ErrorKind::UnexpectedEof => Place::line(&self.path, picture.into())
+                .refuse("the file ends at this picture, before its header says; fetch it again"),
+            _ => Error::unreadable(&self.path)(cause),
+        })
+    }
+
+    /// Reading to the end also makes a decompressor check its sum.
+    fn finish(&mut self) -> Result<()> {
+        match self.bytes.read(&mut [0]).map_err(Error::unreadable(&self.path))? {
+            0 => Ok(()),
+            _ => Err(Place::file(&self.path)
+                .refuse("the file is longer than its header says; fetch it again")),
+        }
+    }
+}

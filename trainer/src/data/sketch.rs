@@ -1,0 +1,70 @@
+//! Counts items in a fixed 16 MiB: a count-min sketch with conservative update.
+//!
+//! A count is never too low. It is too high only if each of an item's counters is shared, which is
+//! rare below some hundred thousand different items.
+
+use twox_hash::XxHash3_64;
+
+const ROWS: usize = 4;
+const ROW_BITS: u32 = 20;
+
+/// Stands for the whole value of a field.
+pub(super) fn item(keys: &[u64]) -> u64 {
+    keys.iter().fold(0, |hash, key| XxHash3_64::oneshot_with_seed(hash, &key.to_le_bytes()))
+}
+
+pub(super) struct Sketch {
+    /// Little-endian, as the cache stores them.
+    counters: Vec<[u8; 4]>,
+}
+
+impl Sketch {
+    pub fn new() -> Self {
+        Self { counters: vec![[0; 4]; ROWS << ROW_BITS] }
+    }
+
+    pub fn add(&mut self, item: u64) {
+        let count = self.count(item).saturating_add(1);
+        for place in places(item) {
+            self.counters[place] =
+                u32::from_le_bytes(self.counters[place]).max(count).to_le_bytes();
+        }
+    }
+
+    pub fn count(&self, item: u64) -> u32 {
+        places(item).map(|place| u32::from_le_bytes(self.counters[place])).fold(u32::MAX, u32::min)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.counters.as_flattened()
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.counters.as_flattened_mut()
+    }
+}
+
+fn places(item: u64) -> impl Iterator<Item = usize> {
+    (0..ROWS).map(move |row| {
+        let hash = XxHash3_64::oneshot_with_seed(row as u64, &item.to_le_bytes());
+        (row << ROW_BITS) + (hash >> (u64::BITS - ROW_BITS)) as usize
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts_are_never_low_and_seldom_high() {
+        let mut sketch = Sketch::new();
+        let times = |key: u64| 1 + key as u32 % 3;
+        for key in 0..200_000 {
+            (0..times(key)).for_each(|_| sketch.add(item(&[key])));
+        }
+        assert!((0..200_000).all(|key| sketch.count(item(&[key])) >= times(key)));
+        // (1 - e^(-200,000 / 2^20))^4 of the items share all four counters: about 180.
+        let too_high = (0..200_000).filter(|&key| sketch.count(item(&[key])) > times(key)).count();
+        assert!(too_high < 250, "{too_high}");
+    }
+}

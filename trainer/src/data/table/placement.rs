@@ -1,0 +1,122 @@
+//! Finds known columns in one file: by its header in any order, or else in their own order.
+
+use std::collections::HashMap;
+
+use super::head::Head;
+use crate::data::reading::Purpose;
+use crate::data::row::Row;
+use crate::data::schema::{Column, Role};
+use crate::error::Result;
+
+pub(super) struct Placement {
+    /// How many rows come before the data.
+    pub start: usize,
+    /// How many fields each row has.
+    pub width: usize,
+    /// For each column, the field that holds it, if any does.
+    pub fields: Vec<Option<usize>>,
+    /// Fields at the end that are no column, as from a delimiter after the last value.
+    pub blanks: std::ops::Range<usize>,
+}
+
+impl Placement {
+    pub fn find(head: &Head, columns: &[Column], purpose: Purpose) -> Result<Self> {
+        let may_lack = |column: &Column| match column.role {
+            Role::Ignored | Role::Blank => true,
+            Role::Weight => purpose != Purpose::Training,
+            Role::Label => purpose == Purpose::Prediction,
+            Role::Number | Role::Category | Role::Sequence => false,
+        };
+        let needed = columns.iter().filter(|column| !may_lack(column)).count();
+        let header = head.header_candidates().rev().find_map(|index| {
+            let fields = fields_by_name(&head.rows[index], columns);
+            let found = fields
+                .iter()
+                .zip(columns)
+                .filter(|(field, column)| field.is_some() && !may_lack(column));
+            (found.count() * 2 > needed).then_some((index, fields))
+        });
+        let (index, fields) = match (header, head.has_header) {
+            (Some(header), _) => header,
+            (None, Some(true)) if !head.rows.is_empty() => {
+                let index = head.header_candidates().next_back().unwrap_or(0);
+                (index, fields_by_name(&head.rows[index], columns))
+            }
+            (None, _) => return Ok(Self::in_order(head, 0, columns, purpose)),
+        };
+
+        let header = &head.rows[index];
+        let lacking = (0..columns.len())
+            .find(|&column| fields[column].is_none() && !may_lack(&columns[column]));
+        let Some(lacking) = lacking else {
+            let used =
+                fields.iter().flatten().fold(header.used_len(), |used, field| used.max(field + 1));
+            // The header and the rows need not agree on a delimiter at the end.
+            let is_padded = |width: usize| {
+                let mut rows = head.body(index + 1, width);
+                width == used || (width > used && rows.all(|row| row.used_len() <= used))
+            };
+            let width =
+                head.width(index + 1).filter(|&width| is_padded(width)).unwrap_or(header.len());
+            return Ok(Self { start: index + 1, width, fields, blanks: used..width });
+        };
+        // The model file may give other names to columns whose header the user vouches for.
+        let is_renamed = head.has_header == Some(true)
+            && header.used_len() == columns.len()
+            && (head.dialect.is_some() || columns.iter().all(|column| column.name.is_none()))
+            && fields
+                .iter()
+                .enumerate()
+                .all(|(column, field)| field.is_none_or(|field| field == column));
+        if is_renamed {
+            return Ok(Self::in_order(head, index + 1, columns, purpose));
+        }
+        let title = columns[lacking].title(lacking);
+        Err(head.place(index).refuse(format!("the header lacks column {title}; add or rename it")))
+    }
+
+    /// For prediction, the number of fields tells whether the label and the weight are there.
+    fn in_order(head: &Head, start: usize, columns: &[Column], purpose: Purpose) -> Self {
+        let width = head.width(start).unwrap_or(columns.len());
+        let without = |absent: &[Role]| {
+            let mut fields = 0..;
+            let place =
+                |column: &Column| if absent.contains(&column.role) { None } else { fields.next() };
+            let fields: Vec<_> = columns.iter().map(place).collect();
+            let used = fields.iter().flatten().count();
+            Self { start, width: used, fields, blanks: used..used }
+        };
+        let all = without(&[]);
+        if width > all.width {
+            let (padded, others): (Vec<_>, Vec<_>) =
+                head.body(start, width).partition(|row| row.used_len() <= all.width);
+            if padded.len() > others.len() {
+                return Self { width, blanks: all.width..width, ..all };
+            }
+        }
+        let shorter = [without(&[Role::Label]), without(&[Role::Label, Role::Weight])];
+        let fits = |placement: &Self| purpose == Purpose::Prediction && placement.width == width;
+        shorter.into_iter().find(fits).unwrap_or(all)
+    }
+}
+
+/// For each column, the field of `header` that has its name: exactly, or else in another case.
+fn fields_by_name(header: &Row, columns: &[Column]) -> Vec<Option<usize>> {
+    let mut fields = vec![None; columns.len()];
+    let mut is_claimed = vec![false; header.len()];
+    for spelling in [str::to_owned, str::to_lowercase] {
+        let mut unclaimed = HashMap::<_, Vec<usize>>::new();
+        for field in (0..header.len()).rev().filter(|&field| !is_claimed[field]) {
+            unclaimed
+                .entry(spelling(&String::from_utf8_lossy(header.field(field))))
+                .or_default()
+                .push(field);
+        }
+        for (field, column) in fields.iter_mut().zip(columns).filter(|(field, _)| field.is_none()) {
+            *field =
+                column.name.as_ref().and_then(|name| unclaimed.get_mut(&spelling(name))?.pop());
+            field.inspect(|&field| is_claimed[field] = true);
+        }
+    }
+    fields
+}

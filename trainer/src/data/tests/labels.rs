@@ -1,0 +1,61 @@
+//! Classes and targets.
+
+use super::*;
+
+fn table(labels: &str) -> String {
+    labels.split(' ').fold("x,label\n".to_owned(), |text, label| text + "1," + label + "\n")
+}
+
+fn aiming_at(target: Target) -> Scratch {
+    Scratch::new().needing(Needs { target, ..Needs::default() })
+}
+
+#[test]
+fn labels_become_classes_in_their_order() {
+    for (spec, labels, classes, expected) in [
+        ("", "10 9 -1", &["-1", "9", "10"][..], [2.0, 1.0, 0.0]),
+        ("", "dog cat dog", &["cat", "dog"], [1.0, 0.0, 1.0]),
+        ("", "TRUE no 1", &["0", "1"], [1.0, 0.0, 1.0]),
+        ("", "Y N y", &["0", "1"], [1.0, 0.0, 1.0]),
+        ("", "T F N", &["F", "N", "T"], [2.0, 0.0, 1.0]),
+        ("", "N F N", &["F", "N"], [1.0, 0.0, 1.0]),
+        ("classes = 4", "3 0 3", &["0", "1", "2", "3"], [3.0, 0.0, 3.0]),
+        ("classes = 2", "0 0 0", &["0", "1"], [0.0; 3]),
+    ] {
+        let dataset = Scratch::with(spec).train(table(labels));
+        assert_eq!(dataset.encoding().classes, classes, "{labels}");
+        assert_eq!(everything(&dataset).labels, expected, "{labels}");
+    }
+}
+
+#[test]
+fn a_label_outside_the_declared_classes_is_refused() {
+    let scratch = Scratch::with("classes = 3");
+    assert_has(&scratch.refusal(table("0 2 3 1")), r#"train:4: the label "3" is out of range"#);
+    assert_has(&scratch.refusal(table("a b c d")), "there are 4 labels");
+}
+
+#[test]
+fn a_number_to_predict_is_kept_as_written() {
+    let scratch = aiming_at(Target::Number);
+    let dataset = scratch.train(table("2.5 -1e3 0"));
+    assert_eq!(everything(&dataset).labels, [2.5, -1000.0, 0.0]);
+    assert_eq!(dataset.encoding().layout().classes, 0);
+    assert_has(&scratch.refusal(table("1 2 inf")), r#"train:4: the label "inf" is not a finite"#);
+}
+
+#[test]
+fn a_label_is_optional_or_unused_if_the_model_says_so() {
+    const PAIRS: &str = "user,item\na,x\nb,y\na,y\n";
+    let unlabelled = aiming_at(Target::OptionalClasses).train(PAIRS);
+    assert_eq!(roles(&unlabelled), [Role::Category; 2]);
+    assert_eq!(everything(&unlabelled).labels, [1.0; 3]);
+
+    let labelled = aiming_at(Target::OptionalClasses).train(PEOPLE);
+    assert_eq!(everything(&labelled).labels, [0.0, 1.0, 1.0, 0.0]);
+    let positives = aiming_at(Target::OptionalClasses).train(table("1 1"));
+    assert_eq!(everything(&positives).labels, [1.0; 2]);
+
+    let unused = aiming_at(Target::None).train(PEOPLE);
+    assert_eq!(roles(&unused), [Role::Number, Role::Category, Role::Ignored]);
+}

@@ -1,0 +1,142 @@
+mod bad_lines;
+mod caching;
+mod labels;
+mod pictures;
+mod roles;
+mod sources;
+mod tables;
+
+use std::fmt::Write;
+use std::fs;
+use std::path::PathBuf;
+
+use tempfile::TempDir;
+
+use super::schema::Role;
+use super::*;
+use crate::error::Result;
+use crate::folder::Folder;
+
+const WHOLE: Share = Share { rank: 0, ranks: 1 };
+const PEOPLE: &str = "age,city,label\n20,Oslo,0\n40,Rome,1\n20,Rome,1\n40,Oslo,0\n";
+// From Python's xxhash.xxh3_64_intdigest(value, seed=0).
+const OSLO: u64 = 17642621972333071091;
+const ROME: u64 = 3247286455497517163;
+
+struct Scratch {
+    dir: TempDir,
+    request: Request,
+}
+
+impl Scratch {
+    fn new() -> Self {
+        Self::with("")
+    }
+
+    /// `spec` is the content of a model file's `[data]` table.
+    fn with(spec: &str) -> Self {
+        let request = Request { spec: toml::from_str(spec).unwrap(), ..Request::default() };
+        Self { dir: tempfile::tempdir().unwrap(), request }
+    }
+
+    fn needing(mut self, needs: Needs) -> Self {
+        self.request.needs = needs;
+        self
+    }
+
+    fn skipping(mut self) -> Self {
+        self.request.options.skip_bad_lines = true;
+        self
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        if name.starts_with("generated:") { name.into() } else { self.dir.path().join(name) }
+    }
+
+    fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        path
+    }
+
+    fn folder(&self) -> Folder {
+        Folder::open(self.dir.path(), 0).unwrap()
+    }
+
+    fn share(&self, names: &[&str], share: Share) -> Result<Dataset> {
+        let paths: Vec<_> = names.iter().map(|name| self.path(name)).collect();
+        Dataset::for_training(&Files::digest(&paths)?, &self.request, None, share, &self.folder())
+    }
+
+    fn open(&self, name: &str) -> Result<Dataset> {
+        self.share(&[name], WHOLE)
+    }
+
+    #[track_caller]
+    fn train(&self, content: impl AsRef<[u8]>) -> Dataset {
+        self.write("train", content);
+        self.open("train").unwrap()
+    }
+
+    #[track_caller]
+    fn refusal(&self, content: impl AsRef<[u8]>) -> String {
+        self.write("train", content);
+        self.message(self.open("train"))
+    }
+
+    fn test(&self, content: impl AsRef<[u8]>, train: &Dataset) -> Result<Dataset> {
+        self.write("test", content);
+        self.open_test("test", train)
+    }
+
+    fn open_test(&self, name: &str, train: &Dataset) -> Result<Dataset> {
+        let files = Files::digest(&[self.path(name)])?;
+        Dataset::for_testing(&files, &self.request, train.encoding(), &self.folder())
+    }
+
+    /// What `predict` reads.
+    fn stream(&self, name: &str, train: &Dataset) -> Result<Batch> {
+        let mut batch = Batch::default();
+        Stream::open(&[self.path(name)], train.encoding(), &self.request.options)?
+            .fill(&mut batch, usize::MAX)?;
+        Ok(batch)
+    }
+
+    /// The error's message, without the scratch folder's path.
+    #[track_caller]
+    fn message<T>(&self, outcome: Result<T>) -> String {
+        let message = outcome.err().expect("the data was accepted").to_string();
+        message.replace(&format!("{}/", self.dir.path().display()), "")
+    }
+}
+
+#[track_caller]
+fn assert_has(message: &str, words: &str) {
+    assert!(message.contains(words), "{message}");
+}
+
+fn everything(dataset: &Dataset) -> Batch {
+    let mut batch = Batch::default();
+    let mut sampler = dataset.sampler(dataset.encoding(), Order::AsInFiles);
+    sampler.fill(&mut batch, usize::MAX, &mut Position::default()).unwrap();
+    batch
+}
+
+fn roles(dataset: &Dataset) -> Vec<Role> {
+    dataset.encoding().schema.columns.iter().map(|column| column.role).collect()
+}
+
+/// LibSVM lines whose only feature is their number. The first half is class 0.
+fn numbered(numbers: std::ops::Range<u64>, total: u64) -> String {
+    numbers.fold(String::new(), |mut text, number| {
+        writeln!(text, "{} {number}:1", number * 2 / total).unwrap();
+        text
+    })
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut encoder, bytes).unwrap();
+    encoder.finish().unwrap()
+}
