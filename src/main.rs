@@ -5,11 +5,13 @@ mod children;
 mod demo;
 mod doctor;
 mod drill;
+mod export;
 mod failure;
 mod flags;
 mod job;
 mod logging;
 mod output;
+mod predict;
 mod pserver;
 mod results;
 mod scratch;
@@ -48,6 +50,10 @@ enum Command {
     Train(train::Flags),
     /// Hold a job's weights and apply its gradients, until the job has finished
     Pserver(pserver::Flags),
+    /// Score data with a saved model, a line for each record
+    Predict(predict::Flags),
+    /// Write a model file from checkpoints, or convert one for PaddlePaddle
+    Export(export::Flags),
     /// Measure the network as training uses it
     #[command(subcommand)]
     Bench(bench::Flags),
@@ -73,12 +79,15 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command, output: &Output) -> Result<(), Failure> {
+    signals::survive_file_size_limit()?;
     match command {
         Command::Demo(flags) => demo::run(flags, output),
         Command::Drill(flags) => drill::run(flags, output),
         Command::DrillTrainer(flags) => drill::trainer::run(flags, output),
         Command::Train(flags) => train::run(flags, output),
         Command::Pserver(flags) => pserver::run(flags, output),
+        Command::Predict(flags) => predict::run(flags, output),
+        Command::Export(flags) => export::run(flags, output),
         Command::Bench(flags) => bench::run(flags, output),
         Command::Soak(flags) => soak::run(flags, output),
         Command::Doctor(flags) => doctor::run(flags, output),

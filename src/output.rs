@@ -45,6 +45,12 @@ impl Output {
         print(serde_json::to_string(object).expect("reports have only names for keys"))
     }
 
+    /// For a result that is too long to hold. With `--json`, the caller writes the one object.
+    pub fn stream(&self) -> impl Write + use<> {
+        self.object_printed.set(true);
+        io::BufWriter::with_capacity(1 << 16, io::stdout().lock())
+    }
+
     /// Makes the failure the one object, if the command printed none.
     pub fn failed(&self, failure: &Failure) {
         let object = serde_json::json!({"error": failure.to_string(), "status": failure.status()});
@@ -54,7 +60,12 @@ impl Output {
 }
 
 fn print(line: impl Display) -> Result<(), Failure> {
-    match io::stdout().write_all(format!("{line}\n").as_bytes()) {
+    written(io::stdout().write_all(format!("{line}\n").as_bytes()))
+}
+
+/// What a write to stdout came to.
+pub fn written(result: io::Result<()>) -> Result<(), Failure> {
+    match result {
         // The reader has all that it wants, as `head` does.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => result.map_err(Failure::cannot("write to stdout")),

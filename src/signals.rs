@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
 use std::{fs, thread};
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use crate::failure::Failure;
@@ -44,6 +44,12 @@ impl Interrupt {
     pub fn check(&self) -> Result<(), Failure> {
         self.0.get().map_or(Ok(()), |&signal| Err(Failure::signal(signal)))
     }
+}
+
+/// Makes a write past `ulimit -f` fail like any other, where it would kill the process.
+pub fn survive_file_size_limit() -> Result<(), Failure> {
+    let caught = signal_hook::flag::register(SIGXFSZ, Arc::default());
+    caught.map(drop).map_err(Failure::cannot("catch signals"))
 }
 
 /// As `nohup` leaves SIGHUP.

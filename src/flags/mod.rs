@@ -13,7 +13,7 @@ use clap::{Arg, Command, Parser};
 
 use crate::failure::Failure;
 pub use network::{Connection, Listener, TOKEN_VARIABLE};
-pub use values::{Sizes, bandwidth, bytes, count, list, percent, rate, seconds};
+pub use values::{Sizes, bandwidth, bytes, count, list, percent, rate, seconds, threads};
 
 /// Parses the process's arguments. Asked for help or the version, it prints that and exits.
 pub fn parse<P: Parser>() -> Result<P, Failure> {

@@ -1,7 +1,7 @@
 //! Parsers for clap's `value_parser`. Whatever they accept is safe to compute with.
 
 use std::fmt::Display;
-use std::num::NonZeroU64;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::str::FromStr;
 use std::time::Duration;
 use std::{iter, vec};
@@ -52,6 +52,12 @@ pub fn rate(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|rate| (1e-3..=1e9).contains(rate))
         .ok_or("give a number from 0.001 to 1e9")
+}
+
+/// A number of threads.
+pub fn threads(text: &str) -> Result<NonZeroUsize, &'static str> {
+    let threads = text.parse::<NonZeroUsize>().ok().filter(|threads| threads.get() <= 1024);
+    threads.ok_or("give a whole number from 1 to 1024")
 }
 
 /// Such as `10` or `0.5%`.

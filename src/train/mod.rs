@@ -1,15 +1,16 @@
 //! `outrigger train`: one trainer, with its pservers elsewhere or inside this process.
 
 pub mod data;
+mod history;
 mod local;
 mod progress;
 
-use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
-use clap::{ArgAction, Args};
+use clap::{ArgAction, Args, ValueEnum};
 use outrigger_pserver::{Client, ClientOptions, SERVICE};
-use outrigger_trainer::{Options, Prepared, Report, Trainer};
+use outrigger_trainer::{Event, MissingParameter, Options, Prepared, Report, Trainer};
 use outrigger_transport::Address;
 
 use crate::failure::Failure;
@@ -17,31 +18,44 @@ use crate::flags::{self, Connection};
 use crate::output::Output;
 use crate::pserver;
 use crate::signals::Interrupt;
-use progress::Meter;
+use history::History;
+use progress::{Meter, figures};
 
 #[derive(Args)]
 pub struct Flags {
     /// The model file
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
-    /// The training data of all trainers: CSV, TSV or LibSVM, plain or gzip
+    /// The training data of all trainers: files, folders, globs or generated:ROWS
     #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
     train_data: Vec<PathBuf>,
-    /// What trainer 0 tests the finished model on
+    /// What trainer 0 tests the model on after each pass
     #[arg(long, value_name = "FILE", num_args = 1..)]
     test_data: Vec<PathBuf>,
     /// Where the model goes, and what a restart needs
     #[arg(long, value_name = "DIR")]
     save_dir: PathBuf,
-    /// Passes over the training data [default: the model file's]
+    /// Passes over the training data; 0 only tests and saves [default: the model file's]
     #[arg(long, value_name = "N")]
-    num_passes: Option<NonZeroU64>,
+    num_passes: Option<u64>,
     /// Samples per step and trainer [default: the model file's]
     #[arg(long, value_name = "N")]
     batch_size: Option<NonZeroU32>,
     /// Decides the first weights and the order of the samples
     #[arg(long, value_name = "N", default_value = "1")]
     seed: u64,
+    /// Threads that compute the layers. Their number does not change the result
+    #[arg(long, value_name = "N", default_value = "1", value_parser = flags::threads)]
+    trainer_count: NonZeroUsize,
+    /// Also save the model after every N passes, as DIR/pass-00000/model.safetensors and so on
+    #[arg(long, value_name = "N")]
+    saving_period: Option<NonZeroU64>,
+    /// Start from these weights: a safetensors file, Paddle's tar, or a pass folder
+    #[arg(long, value_name = "PATH")]
+    init_model_path: Option<PathBuf>,
+    /// What becomes of a parameter that is not there
+    #[arg(long, value_name = "STRATEGY", default_value = "fail")]
+    load_missing_parameter_strategy: Strategy,
     /// Steps between progress lines, where there is no terminal for a bar
     #[arg(long, value_name = "N", default_value = "100")]
     log_period: NonZeroU64,
@@ -51,6 +65,13 @@ pub struct Flags {
     cluster: Cluster,
     #[command(flatten)]
     connection: Connection,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Strategy {
+    Fail,
+    Rand,
+    Zero,
 }
 
 #[derive(Args)]
@@ -107,12 +128,12 @@ fn prepare_and_train(flags: Flags, output: &Output) -> Result<(), Failure> {
             report
         }
         (Prepared::Ready(trainer), Some(shards)) => {
-            train(*trainer, Client::connect(&shards, &network)?, *log_period)?
+            train(*trainer, Client::connect(&shards, &network)?, &options, *log_period)?
         }
         (Prepared::Ready(trainer), None) => {
-            let log_period = *log_period;
+            let (own_options, log_period) = (options.clone(), *log_period);
             local::with_pserver(cluster, &options.save_dir, network, move |client| {
-                train(*trainer, client, log_period)
+                train(*trainer, client, &own_options, log_period)
             })?
         }
     };
@@ -133,9 +154,27 @@ fn exit_on_signals(output: &Output) -> Result<(), Failure> {
     Interrupt::catch_with(exit).map(drop)
 }
 
-fn train(trainer: Trainer, mut client: Client, log_period: NonZeroU64) -> Result<Report, Failure> {
+fn train(
+    trainer: Trainer,
+    mut client: Client,
+    options: &Options,
+    log_period: NonZeroU64,
+) -> Result<Report, Failure> {
     let mut meter = Meter::new(trainer.steps(), log_period);
-    Ok(trainer.run(&mut client, |progress| meter.record(progress))?)
+    let mut history = (options.rank == 0).then(|| History::new(options, trainer.steps()));
+    let observe = |event| {
+        match event {
+            Event::Step(progress) => meter.record(progress),
+            Event::Tested { pass, metrics, .. } => {
+                tracing::info!("tested after pass {pass}: {}", figures(&metrics))
+            }
+            _ => {}
+        }
+        if let Some(history) = &mut history {
+            history.record(event);
+        }
+    };
+    Ok(trainer.run(&mut client, observe)?)
 }
 
 impl Flags {
@@ -149,10 +188,18 @@ impl Flags {
             rank: self.cluster.trainer_id,
             trainers: self.cluster.num_gradient_servers,
             seed: self.seed,
+            init_model: self.init_model_path.clone(),
+            missing_parameter: match self.load_missing_parameter_strategy {
+                Strategy::Fail => MissingParameter::Fail,
+                Strategy::Rand => MissingParameter::Rand,
+                Strategy::Zero => MissingParameter::Zero,
+            },
             passes: self.num_passes,
             batch_size: self.batch_size,
             checkpoint_period: self.cluster.saving_period_by_batches,
             replay_memory: self.cluster.replay_memory,
+            saving_period: self.saving_period,
+            threads: self.trainer_count,
         }
     }
 }
@@ -206,16 +253,15 @@ impl Cluster {
 fn summary(report: &Report, options: &Options) -> String {
     let Report { steps, samples, test, .. } = report;
     let mut lines = vec![format!("Trained on {samples} samples in {steps} steps.")];
+    if report.skipped_lines > 0 {
+        lines.push(format!("Skipped {} bad line(s).", report.skipped_lines));
+    }
     if test.samples > 0 {
-        let figures = [("AUC", test.auc), ("log loss", test.log_loss), ("accuracy", test.accuracy)];
-        let figures: Vec<_> = figures
-            .into_iter()
-            .filter_map(|(name, figure)| Some(format!("{name} {:.4}", figure?)))
-            .collect();
-        lines.push(format!("On {} test samples: {}.", test.samples, figures.join(", ")));
+        lines.push(format!("On {} test samples: {}.", test.samples, figures(test)));
     }
     if options.rank == 0 {
-        lines.push(format!("The model is in {:?}.", options.model_path()));
+        let (model, page) = (options.model_path(), options.save_dir.join(history::PAGE_NAME));
+        lines.push(format!("The model is in {model:?}, and its learning curves are in {page:?}."));
     }
     lines.join("\n")
 }

@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::time::Instant;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use outrigger_trainer::Progress;
+use outrigger_trainer::{Metrics, Progress};
 
 use crate::logging;
 
@@ -65,4 +65,21 @@ impl Tally {
     fn new() -> Self {
         Self { since: Instant::now(), samples: 0, loss: 0.0 }
     }
+}
+
+/// The figures that are defined, with their names.
+pub fn named_figures(metrics: &Metrics) -> impl Iterator<Item = (&'static str, f64)> {
+    let figures = [
+        ("AUC", metrics.auc),
+        ("log loss", metrics.log_loss),
+        ("accuracy", metrics.accuracy),
+        ("classification error", metrics.classification_error),
+        ("mean squared error", metrics.mean_squared_error),
+    ];
+    figures.into_iter().filter_map(|(name, figure)| Some((name, figure?)))
+}
+
+pub fn figures(metrics: &Metrics) -> String {
+    let figures = named_figures(metrics).map(|(name, figure)| format!("{name} {figure:.4}"));
+    figures.collect::<Vec<_>>().join(", ")
 }

@@ -37,6 +37,14 @@ pub enum Error {
         /// What the system said.
         cause: io::Error,
     },
+    /// An export cannot be written.
+    #[error("cannot write {}: {cause}; check --output, and that its folder is writable and has room", OneLine(path.display()))]
+    Unwritable {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
     /// The cache of parsed records failed a checksum, and has been removed.
     #[error("{} was damaged and has been removed; run the same command again to rebuild it", OneLine(path.display()))]
     DamagedCache {
@@ -69,13 +77,27 @@ pub enum Error {
         /// What was being read.
         what: &'static str,
     },
-    /// The model's output for a test record is infinite or not a number.
+    /// A layer's values for one batch do not fit in memory.
     #[error(
-        "the model's score for test record {record} is not finite; \
+        "no memory for the {values} values that one layer gives for a batch; lower --batch_size"
+    )]
+    BatchTooLarge {
+        /// How many they are.
+        values: u64,
+    },
+    /// The threads that compute the layers could not be started.
+    #[error("cannot start a thread: {cause}; lower --trainer_count")]
+    Threads {
+        /// What the system said.
+        cause: String,
+    },
+    /// The model's output for a record is infinite or not a number.
+    #[error(
+        "the model's score for record {record} is not finite; \
          look for an extreme value in it, or lower the learning rate"
     )]
     NonFiniteScore {
-        /// The record's number among all test records, from 1.
+        /// The record's number among all that were to be scored, from 1.
         record: u64,
     },
     /// The pservers refused, or could not be reached.
@@ -88,14 +110,18 @@ impl Error {
     pub fn severity(&self) -> Severity {
         match self {
             Self::Input { .. } | Self::Unreadable { .. } | Self::OtherJob { .. } => Severity::Usage,
-            Self::Storage { cause, .. } => match cause.kind() {
+            Self::Unwritable { cause, .. } if cause.kind() == io::ErrorKind::NotFound => {
+                Severity::Usage
+            }
+            Self::Storage { cause, .. } | Self::Unwritable { cause, .. } => match cause.kind() {
                 io::ErrorKind::PermissionDenied
                 | io::ErrorKind::NotADirectory
                 | io::ErrorKind::AlreadyExists
                 | io::ErrorKind::ReadOnlyFilesystem => Severity::Usage,
                 _ => Severity::Transient,
             },
-            Self::DamagedCache { .. } => Severity::Transient,
+            Self::BatchTooLarge { .. } => Severity::Usage,
+            Self::DamagedCache { .. } | Self::Threads { .. } => Severity::Transient,
             Self::Foreign { .. } | Self::NonFiniteScore { .. } => Severity::Fatal,
             Self::Pserver(error) => error.severity(),
         }

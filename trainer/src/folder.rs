@@ -24,14 +24,7 @@ impl Folder {
     pub fn open(save_dir: &Path, rank: u32) -> Result<Self> {
         let path = save_dir.join(format!("trainer-{rank}"));
         fs::create_dir_all(&path).map_err(Error::storage(&path))?;
-        for entry in fs::read_dir(&path).map_err(Error::storage(&path))?.flatten() {
-            let is_draft =
-                entry.file_name().as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes());
-            // A live trainer holds the lock of each draft that it is writing.
-            if is_draft && File::open(entry.path()).is_ok_and(|draft| draft.try_lock().is_ok()) {
-                remove(&entry.path());
-            }
-        }
+        clear_drafts(&path, DRAFT_PREFIX)?;
         Ok(Self { path })
     }
 
@@ -41,12 +34,7 @@ impl Folder {
 
     /// A new file that disappears unless it is given to [`publish`].
     pub fn draft(&self) -> Result<NamedTempFile> {
-        tempfile::Builder::new()
-            .prefix(DRAFT_PREFIX)
-            .permissions(fs::Permissions::from_mode(0o666))
-            .tempfile_in(&self.path)
-            .and_then(|draft| draft.as_file().lock().map(|()| draft))
-            .map_err(Error::storage(&self.path))
+        draft_in(&self.path, DRAFT_PREFIX)
     }
 
     pub fn write_json(&self, name: &str, content: &impl Serialize) -> Result<()> {
@@ -72,12 +60,35 @@ impl Folder {
     }
 }
 
+pub(crate) fn draft_in(directory: &Path, prefix: &str) -> Result<NamedTempFile> {
+    tempfile::Builder::new()
+        .prefix(prefix)
+        .permissions(fs::Permissions::from_mode(0o666))
+        .tempfile_in(directory)
+        .and_then(|draft| draft.as_file().lock().map(|()| draft))
+        .map_err(Error::storage(directory))
+}
+
+/// Removes the drafts of processes that were killed. A live one holds the lock of each of its own.
+pub(crate) fn clear_drafts(directory: &Path, prefix: &str) -> Result<()> {
+    for entry in fs::read_dir(directory).map_err(Error::storage(directory))?.flatten() {
+        let is_draft = entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes());
+        if is_draft && File::open(entry.path()).is_ok_and(|draft| draft.try_lock().is_ok()) {
+            remove(&entry.path());
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn parent_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
 /// Gives a draft its final name, durably: fsync, rename, fsync of the directory.
 pub(crate) fn publish(draft: NamedTempFile, path: &Path) -> io::Result<()> {
     draft.as_file().sync_all()?;
     draft.persist(path)?;
-    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty());
-    File::open(directory.unwrap_or(Path::new(".")))?.sync_all()
+    File::open(parent_of(path))?.sync_all()
 }
 
 /// Removes a file that is of no more use. Failing to is no reason to stop training.

@@ -1,15 +1,17 @@
-//! AUC, log loss and accuracy over any number of samples, in bounded memory.
+//! AUC, log loss, accuracy and squared error over any number of samples, in bounded memory.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::loss::{Sample, best_class};
 use crate::model::Loss;
 
 /// AUC is exact up to this many different scores. Beyond it, the closest ones count as ties.
 const MAX_SCORES: usize = 1 << 20;
 
-/// How well the model does on the test data. A figure is `None` where it is undefined.
+/// How well the model does on the test data. Samples count by their weights, and a figure is `None`
+/// where it is undefined.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Metrics {
@@ -21,56 +23,71 @@ pub struct Metrics {
     pub log_loss: Option<f64>,
     /// The share of records whose most probable class is the true one.
     pub accuracy: Option<f64>,
+    /// The share of the others.
+    pub classification_error: Option<f64>,
+    /// For a model that predicts a number.
+    pub mean_squared_error: Option<f64>,
 }
 
 pub(crate) struct Scorecard {
     loss: Loss,
     samples: u64,
-    correct: u64,
+    /// The weights of the samples whose most probable class is wrong, and right.
+    weights: [f64; 2],
     loss_sum: f64,
     ranking: Ranking,
 }
 
 impl Scorecard {
     pub fn new(loss: Loss) -> Self {
-        Self { loss, samples: 0, correct: 0, loss_sum: 0.0, ranking: Ranking::new(MAX_SCORES) }
+        Self {
+            loss,
+            samples: 0,
+            weights: [0.0; 2],
+            loss_sum: 0.0,
+            ranking: Ranking::new(MAX_SCORES),
+        }
     }
 
     pub fn samples(&self) -> u64 {
         self.samples
     }
 
-    /// Counts one sample, whose logits are finite.
-    pub fn add(&mut self, logits: &[f32], label: u32) {
-        let predicted = match *logits {
-            [logit] => usize::from(logit > 0.0),
-            _ => (0..logits.len())
-                .fold(0, |best, class| if logits[class] > logits[best] { class } else { best }),
-        };
+    /// Counts one sample, whose outputs are finite.
+    pub fn add(&mut self, sample: Sample<'_>) {
+        let Sample { outputs, label, weight } = sample;
         self.samples += 1;
-        self.correct += u64::from(predicted == label as usize);
-        self.loss_sum += self.loss.of(logits, label);
-        match *logits {
-            [logit] => self.ranking.add(logit, label == 1),
-            [negative, positive] => self.ranking.add(positive - negative, label == 1),
+        self.weights[usize::from(best_class(outputs) == label as usize)] += weight;
+        self.loss_sum += weight * self.loss.of(sample);
+        match (self.loss, outputs) {
+            (Loss::Logistic, &[logit]) => self.ranking.add(logit, label == 1.0, weight),
+            (Loss::Softmax, &[negative, positive]) => {
+                self.ranking.add(positive - negative, label == 1.0, weight)
+            }
             _ => {}
         }
     }
 
     pub fn metrics(&self) -> Metrics {
-        let mean = |sum: f64| (self.samples > 0).then(|| sum / self.samples as f64);
-        Metrics {
-            samples: self.samples,
-            auc: self.ranking.auc(),
-            log_loss: mean(self.loss_sum),
-            accuracy: mean(self.correct as f64),
+        let [wrong, right] = self.weights;
+        let mean = |sum: f64| (wrong + right > 0.0).then(|| sum / (wrong + right));
+        let none = Metrics { samples: self.samples, ..Metrics::default() };
+        match self.loss {
+            Loss::SquaredError => Metrics { mean_squared_error: mean(self.loss_sum), ..none },
+            _ => Metrics {
+                auc: self.ranking.auc(),
+                log_loss: mean(self.loss_sum),
+                accuracy: mean(right),
+                classification_error: mean(wrong),
+                ..none
+            },
         }
     }
 }
 
-/// How many negative and positive samples have each score.
+/// The weight of the negative and of the positive samples at each score.
 struct Ranking {
-    counts: BTreeMap<u32, [u64; 2]>,
+    counts: BTreeMap<u32, [f64; 2]>,
     max_scores: usize,
     /// The low bits that scores have lost, to stay within `max_scores`.
     dropped_bits: u32,
@@ -81,10 +98,11 @@ impl Ranking {
         Self { counts: BTreeMap::new(), max_scores, dropped_bits: 0 }
     }
 
-    fn add(&mut self, score: f32, positive: bool) {
+    fn add(&mut self, score: f32, positive: bool, weight: f64) {
         let bits = (score + 0.0).to_bits();
         let ascending = if score < 0.0 { !bits } else { bits | 1 << 31 };
-        self.counts.entry(ascending >> self.dropped_bits).or_default()[usize::from(positive)] += 1;
+        self.counts.entry(ascending >> self.dropped_bits).or_default()[usize::from(positive)] +=
+            weight;
         while self.counts.len() > self.max_scores {
             self.dropped_bits += 1;
             for (score, [negatives, positives]) in std::mem::take(&mut self.counts) {
@@ -97,8 +115,7 @@ impl Ranking {
     /// The chance that a positive sample outscores a negative one, a tie counting half.
     fn auc(&self) -> Option<f64> {
         let (mut all_negatives, mut all_positives, mut wins) = (0.0, 0.0, 0.0);
-        for counts in self.counts.values() {
-            let [negatives, positives] = counts.map(|count| count as f64);
+        for [negatives, positives] in self.counts.values() {
             wins += positives * (all_negatives + negatives / 2.0);
             all_negatives += negatives;
             all_positives += positives;
@@ -114,7 +131,9 @@ mod tests {
 
     fn score(loss: Loss, samples: &[(&[f32], u32)]) -> Metrics {
         let mut scorecard = Scorecard::new(loss);
-        samples.iter().for_each(|(logits, label)| scorecard.add(logits, *label));
+        for &(outputs, label) in samples {
+            scorecard.add(Sample { outputs, label: label as f32, weight: 1.0 });
+        }
         scorecard.metrics()
     }
 
@@ -127,6 +146,27 @@ mod tests {
         );
         assert_eq!(metrics.auc, Some(0.75));
         assert_eq!(metrics.accuracy, Some(0.6));
+        assert_eq!(metrics.classification_error, Some(0.4));
+    }
+
+    #[test]
+    fn a_sample_of_weight_three_counts_as_three() {
+        // Of the pairs' weight of 4 × 1, the positive sample wins 3.
+        let mut scorecard = Scorecard::new(Loss::Logistic);
+        for (logit, label, weight) in [(-1.0, 0.0, 3.0), (1.0, 1.0, 1.0), (2.0, 0.0, 1.0)] {
+            scorecard.add(Sample { outputs: &[logit], label, weight });
+        }
+        let metrics = scorecard.metrics();
+        assert_eq!((metrics.samples, metrics.auc, metrics.accuracy), (3, Some(0.75), Some(0.8)));
+    }
+
+    #[test]
+    fn a_regression_has_only_its_squared_error() {
+        let metrics = score(Loss::SquaredError, &[(&[1.0], 4), (&[0.0], 1)]);
+        assert_eq!(
+            metrics,
+            Metrics { samples: 2, mean_squared_error: Some(5.0), ..Metrics::default() }
+        );
     }
 
     #[test]
@@ -145,7 +185,7 @@ mod tests {
         // which lose 5,000 × 2,500 + 2,500 × 2,499 / 2 of the 7,500 × 2,500 pairs.
         let mut ranking = Ranking::new(100);
         (0..10_000).for_each(|score| {
-            ranking.add(score as f32 - 3_000.0, score >= 5_000 || score % 2 == 0)
+            ranking.add(score as f32 - 3_000.0, score >= 5_000 || score % 2 == 0, 1.0)
         });
         assert!(ranking.counts.len() <= 100);
         assert!((ranking.auc().unwrap() - 0.833_27).abs() < 0.005);

@@ -1,9 +1,10 @@
 //! What the user asks of a trainer.
 
-use std::num::{NonZeroU32, NonZeroU64};
+use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
 use crate::data::DataOptions;
+use crate::weights::{MODEL_NAME, MissingParameter};
 
 /// One rank's part in a job. The ranks differ only in `rank`, and in where their files lie.
 #[derive(Clone, Debug)]
@@ -12,7 +13,7 @@ pub struct Options {
     pub model: PathBuf,
     /// The training data of all ranks, in order.
     pub train_data: Vec<PathBuf>,
-    /// What rank 0 tests the finished model on. May be empty.
+    /// What rank 0 tests the model on after each pass. May be empty.
     pub test_data: Vec<PathBuf>,
     /// Corrections to what is inferred about a table's columns.
     pub data: DataOptions,
@@ -24,12 +25,32 @@ pub struct Options {
     pub trainers: NonZeroU32,
     /// Decides the first weights and the order of the samples.
     pub seed: u64,
-    /// Overrides the model file's passes over the data.
-    pub passes: Option<NonZeroU64>,
+    /// A saved model, ours or Paddle's, that gives the first weights instead.
+    pub init_model: Option<PathBuf>,
+    /// What becomes of a parameter that it lacks.
+    pub missing_parameter: MissingParameter,
+    /// Overrides the model file's passes over the data. With none, the first weights are tested and saved.
+    pub passes: Option<u64>,
     /// Overrides the model file's samples per step and trainer.
     pub batch_size: Option<NonZeroU32>,
     /// The steps between checkpoints. By default, as many as `replay_memory` allows.
     pub checkpoint_period: Option<NonZeroU64>,
     /// The bytes of past pushes that the client may hold.
     pub replay_memory: u64,
+    /// Rank 0 also saves the model after every so many passes.
+    pub saving_period: Option<NonZeroU64>,
+    /// The threads that compute the layers. Their number does not change the result.
+    pub threads: NonZeroUsize,
+}
+
+impl Options {
+    /// Where rank 0 saves the finished model.
+    pub fn model_path(&self) -> PathBuf {
+        self.save_dir.join(MODEL_NAME)
+    }
+
+    /// The folders count from 0, as Paddle's do.
+    pub(crate) fn pass_model_path(&self, passes_done: u64) -> PathBuf {
+        self.save_dir.join(format!("pass-{:05}", passes_done - 1)).join(MODEL_NAME)
+    }
 }

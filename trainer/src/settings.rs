@@ -8,8 +8,9 @@ use std::path::Path;
 use crate::data::Files;
 use crate::error::{Error, Result};
 use crate::folder::{Folder, to_json};
-use crate::model::ModelSpec;
+use crate::model::ModelFile;
 use crate::options::Options;
+use crate::weights::Start;
 
 const FILE_NAME: &str = "settings.json";
 
@@ -29,19 +30,26 @@ pub(crate) struct Settings {
 impl Settings {
     pub fn new(
         options: &Options,
-        model: &ModelSpec,
+        model: &ModelFile,
+        start: Option<&Start>,
         train_files: &Files,
         test_files: &Files,
     ) -> Self {
-        let passes = options.passes.unwrap_or(model.training.num_passes).get();
-        let batch_size = options.batch_size.unwrap_or(model.training.batch_size).get() as usize;
+        let passes = options.passes.unwrap_or(model.spec.training.num_passes);
+        let batch_size =
+            options.batch_size.unwrap_or(model.spec.training.batch_size).get() as usize;
         let flags = [
             // First, since it brings the defaults of others.
-            ("--config", digest(model)),
+            ("--config", digest(&model.keys)),
             ("--num_gradient_servers", options.trainers.to_string()),
             ("--seed", options.seed.to_string()),
             ("--num_passes", passes.to_string()),
             ("--batch_size", batch_size.to_string()),
+            (
+                "--init_model_path",
+                start.map_or("unset".to_owned(), |start| format!("with digest {}", start.digest())),
+            ),
+            ("--load_missing_parameter_strategy", to_json(&options.missing_parameter)),
         ];
         let mut flags = Vec::from(flags.map(|(flag, value)| (flag.to_owned(), value)));
         flags.extend(options.data.settings());
@@ -51,6 +59,9 @@ impl Settings {
         let digests: Vec<&str> = train_files.iter().map(|(_, digest)| digest).collect();
         settings.shared.push(("--train_data".to_owned(), digest(&digests)));
         settings.note_path("--config".to_owned(), &options.model);
+        if let Some(path) = &options.init_model {
+            settings.note_path("--init_model_path".to_owned(), path);
+        }
         settings.add_files("--train_data", train_files);
         settings.add_files("--test_data", test_files);
         settings

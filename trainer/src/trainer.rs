@@ -1,22 +1,22 @@
-//! One rank's life: check the inputs, join the job, train, save, test, and record the result.
+//! One rank's life: check the inputs, join the job, run it, and record the result.
 
-use std::path::PathBuf;
+use std::path::Path;
 
-use outrigger_pserver::{Client, Job, Period, Resume};
+use outrigger_pserver::{Client, Job, Period, Table};
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Dataset, Encoding, Files, Order, Request, Share};
+use crate::data::{Dataset, Files, Request, Share};
+use crate::engine::Engine;
 use crate::error::{Error, Place, Result};
-use crate::evaluate::evaluate;
-use crate::export::{self, Description};
+use crate::event::{Event, Recovery};
 use crate::folder::{Folder, to_json};
 use crate::metrics::Metrics;
-use crate::model::{Graph, ModelFile};
+use crate::model::{Description, Graph, ModelFile};
 use crate::options::Options;
+use crate::run::Run;
 use crate::settings::Settings;
-use crate::steps::{Progress, State, Steps};
+use crate::weights::{Import, MissingParameter, Start};
 
-const MODEL_NAME: &str = "model.safetensors";
 const RUN_NAME: &str = "run.json";
 const REPORT_NAME: &str = "result.json";
 
@@ -28,6 +28,8 @@ pub struct Report {
     pub steps: u64,
     /// The samples of all ranks in all passes.
     pub samples: u64,
+    /// The bad lines of the training and test data that were skipped on request.
+    pub skipped_lines: u64,
     /// The connections that this rank's last process made anew.
     pub reconnects: u64,
     /// The steps that it sent again.
@@ -54,20 +56,14 @@ pub enum Prepared {
 
 /// A rank whose inputs have all been read and found good.
 pub struct Trainer {
-    options: Options,
-    settings: Settings,
-    folder: Folder,
-    model: ModelFile,
-    graph: Graph,
-    train_set: Dataset,
-    test_set: Option<Dataset>,
-}
-
-impl Options {
-    /// Where rank 0 saves the model.
-    pub fn model_path(&self) -> PathBuf {
-        self.save_dir.join(MODEL_NAME)
-    }
+    pub(crate) options: Options,
+    pub(crate) settings: Settings,
+    pub(crate) folder: Folder,
+    pub(crate) model: ModelFile,
+    pub(crate) graph: Graph,
+    pub(crate) import: Option<Import>,
+    pub(crate) train_set: Dataset,
+    pub(crate) test_set: Option<Dataset>,
 }
 
 impl Trainer {
@@ -76,7 +72,8 @@ impl Trainer {
         let model = ModelFile::read(&options.model)?;
         let train_files = Files::digest(&options.train_data)?;
         let test_files = Files::digest(if options.rank == 0 { &options.test_data } else { &[] })?;
-        let settings = Settings::new(&options, &model.spec, &train_files, &test_files);
+        let start = options.init_model.as_deref().map(Start::open).transpose()?;
+        let settings = Settings::new(&options, &model, start.as_ref(), &train_files, &test_files);
 
         let folder = Folder::open(&options.save_dir, options.rank)?;
         settings.check_folder(&folder)?;
@@ -91,11 +88,22 @@ impl Trainer {
         }
 
         let share = Share { rank: options.rank, ranks: options.trainers.get() };
-        let request = Request { options: options.data.clone(), ..Request::default() };
-        let train_set = Dataset::for_training(&train_files, &request, None, share, &folder)?;
+        let request = Request {
+            spec: model.spec.data.clone(),
+            options: options.data.clone(),
+            needs: model.spec.needs(),
+        };
+        // Weights mean what they meant only under their own encoding. If some may be missing, the
+        // columns or classes may be new as well.
+        let known = start.as_ref().and_then(Start::description).map(|saved| &saved.encoding);
+        let known = known.filter(|_| options.missing_parameter == MissingParameter::Fail);
+        let train_set = Dataset::for_training(&train_files, &request, known, share, &folder)?;
         let encoding = train_set.encoding();
         encoding.log();
-        let graph = Graph::new(&model, encoding.layout(), encoding.classes.len())?;
+        let graph = Graph::new(&model, &encoding.layout())?;
+        graph.log();
+        let import =
+            start.map(|start| start.plan(&graph, options.missing_parameter)).transpose()?;
         let test_set = (!test_files.is_empty())
             .then(|| Dataset::for_testing(&test_files, &request, encoding, &folder))
             .transpose()?;
@@ -105,6 +113,7 @@ impl Trainer {
             folder,
             model,
             graph,
+            import,
             train_set,
             test_set,
         })))
@@ -116,63 +125,88 @@ impl Trainer {
         std::fs::remove_file(&path).map_err(Error::storage(&path))
     }
 
-    /// The number of the last [`Progress::step`].
+    /// The number of the last [`Progress::step`](crate::Progress::step).
     pub fn steps(&self) -> u64 {
         self.largest_share()
             .div_ceil(self.settings.batch_size as u64)
             .saturating_mul(self.settings.passes)
     }
 
-    /// Sees the job through, from wherever the shards have it, and shows `observe` each step.
+    /// Sees the job through, from wherever the shards have it, and tells `observe` what happens.
     ///
     /// The client must have this trainer's rank.
-    pub fn run(self, client: &mut Client, mut observe: impl FnMut(Progress)) -> Result<Report> {
+    pub fn run(self, client: &mut Client, mut observe: impl FnMut(Event)) -> Result<Report> {
         assert_eq!(client.rank(), self.options.rank);
-        if let Some(run) = self.folder.read_json(RUN_NAME)? {
+        let engine = Engine::new(&self.graph, self.options.threads)?;
+        let earlier_run = self.folder.read_json(RUN_NAME)?;
+        if let Some(run) = earlier_run {
             client.expect_run(run);
         }
-        let encoding = self.agree_on_encoding(client)?;
-        let resume = client.join(&self.job(&encoding))?;
+        let description = self.agree_on_description(client)?;
+        let resume = client.join(&self.job(&description))?;
         self.settings.store(&self.folder)?;
         self.folder.write_json(RUN_NAME, &resume.run)?;
 
-        let report =
-            self.persevere(client, resume, &encoding, &mut observe).inspect_err(|error| {
-                // The others can wait for a restart, but not for one that would fail in the same way.
-                if matches!(error, Error::Foreign { .. } | Error::NonFiniteScore { .. }) {
-                    client.abort(error.severity(), &error.to_string());
-                }
-            })?;
+        let recovery =
+            (earlier_run.is_some() || resume.step > 0).then_some(Recovery::TrainerRestarted);
+        let run = Run {
+            trainer: &self,
+            description: &description,
+            client,
+            engine,
+            observe: &mut observe,
+        };
+        let report = run.persevere(resume, recovery).inspect_err(|error| {
+            // The others can wait for a restart, but not for one that would fail in the same way.
+            if matches!(
+                error,
+                Error::Foreign { .. } | Error::NonFiniteScore { .. } | Error::Input { .. }
+            ) {
+                client.abort(error.severity(), &error.to_string());
+            }
+        })?;
         self.folder.write_json(REPORT_NAME, &report)?;
         client.goodbye();
         self.test_set.iter().chain([&self.train_set]).for_each(Dataset::remove);
         Ok(report)
     }
 
-    fn agree_on_encoding(&self, client: &mut Client) -> Result<Encoding> {
+    fn agree_on_description(&self, client: &mut Client) -> Result<Description> {
         let own = self.train_set.encoding();
-        if self.options.rank == 0 {
-            return Ok(own.clone());
-        }
-        let job = client.published_job()?;
-        self.settings.check_published(&job.settings)?;
-        let published = serde_json::from_slice(&job.description).ok();
-        published
-            .filter(|published| own.is_interchangeable_with(published))
-            .ok_or(Error::Foreign { what: "encoding" })
+        let encoding = if self.options.rank == 0 {
+            own.clone()
+        } else {
+            let job = client.published_job()?;
+            self.settings.check_published(&job.settings)?;
+            let published = Description::parse(&job.description, Path::new("")).ok();
+            (published.map(|published| published.encoding))
+                .filter(|published| own.is_interchangeable_with(published))
+                .ok_or(Error::Foreign { what: "encoding" })?
+        };
+        Ok(Description::new(self.options.seed, &self.model, encoding))
     }
 
-    fn job(&self, encoding: &Encoding) -> Job {
+    fn job(&self, description: &Description) -> Job {
+        let schedule = self.model.spec.schedule.as_ref().map(|spec| spec.for_job(self.steps()));
+        let scheduled = |mut table: Table| {
+            table.schedule = schedule.clone().unwrap_or_default();
+            table
+        };
         Job {
             trainers: self.options.trainers.get(),
             seed: self.options.seed,
-            tables: self.graph.parameters.iter().map(|parameter| parameter.table.clone()).collect(),
+            tables: self
+                .graph
+                .parameters
+                .iter()
+                .map(|parameter| scheduled(parameter.table.clone()))
+                .collect(),
             checkpoint_period: match self.options.checkpoint_period {
                 Some(period) => Period::Exactly(period.get()),
                 None => Period::fitting(self.push_bytes(), self.options.replay_memory),
             },
             settings: self.settings.shared.clone(),
-            description: to_json(encoding).into_bytes(),
+            description: to_json(description).into_bytes(),
         }
     }
 
@@ -194,76 +228,5 @@ impl Trainer {
             }
         });
         bytes.fold(0, u64::saturating_add)
-    }
-
-    /// Completes the job, starting over from a checkpoint as often as the client must.
-    fn persevere(
-        &self,
-        client: &mut Client,
-        mut resume: Resume,
-        encoding: &Encoding,
-        observe: &mut dyn FnMut(Progress),
-    ) -> Result<Report> {
-        loop {
-            match self
-                .train(client, &resume, encoding, observe)
-                .and_then(|()| self.conclude(client, encoding))
-            {
-                Err(Error::Pserver(outrigger_pserver::Error::StartOver)) => {
-                    resume = client.resume()?
-                }
-                outcome => return outcome,
-            }
-        }
-    }
-
-    fn train(
-        &self,
-        client: &mut Client,
-        resume: &Resume,
-        encoding: &Encoding,
-        observe: &mut dyn FnMut(Progress),
-    ) -> Result<()> {
-        let mut state = State::decode(&resume.state)?;
-        if !resume.finished {
-            let order = Order::Shuffled { seed: self.options.seed, rank: self.options.rank };
-            let sampler = self.train_set.sampler(encoding, order);
-            Steps::new(&self.graph, &self.settings, sampler).run(client, &mut state, observe)?;
-        }
-        Ok(client.finish(|| state.encode())?)
-    }
-
-    /// Saves and tests the last version. That is durable by now, so a failure here costs no training.
-    fn conclude(&self, client: &mut Client, encoding: &Encoding) -> Result<Report> {
-        let totals = client.pull(&[])?;
-        if self.options.rank == 0 {
-            let description = Description::new(self.options.seed, &self.model.spec, encoding);
-            export::save(
-                client,
-                &self.graph,
-                &description,
-                &self.folder,
-                &self.options.model_path(),
-            )?;
-        }
-        let test = match &self.test_set {
-            Some(test_set) => {
-                let sampler = test_set.sampler(encoding, Order::AsInFiles);
-                evaluate(client, &self.graph, sampler, self.settings.batch_size)?
-            }
-            None => Metrics::default(),
-        };
-        let stats = client.stats();
-        Ok(Report {
-            steps: totals.updates,
-            samples: totals.total_weight,
-            reconnects: stats.reconnects,
-            replayed_steps: stats.replayed_steps,
-            restarts: stats.restarts,
-            shard_restarts: stats.shard_restarts,
-            damaged_frames: stats.damaged_frames,
-            seconds_lost: stats.time_lost.as_secs_f64(),
-            test,
-        })
     }
 }

@@ -43,6 +43,21 @@ impl Axis {
         Self::steps(most * unit, step * unit, format)
     }
 
+    /// Between round numbers close around the finite values.
+    pub fn spanning(values: impl Iterator<Item = f64>, format: Format) -> Self {
+        let ranges = values.filter(|value| value.is_finite()).map(|value| (value, value));
+        let range = ranges.reduce(|(least, most), (value, _)| (least.min(value), most.max(value)));
+        let (least, most) = range.unwrap_or((0.0, 1.0));
+        let span = (most - least).max(most.abs() * 1e-3).max(1e-3);
+        let unit = libm::pow(10.0, libm::log10(span).floor() - 1.0);
+        let step = round_numbers().map(|step| step * unit).find(|step| 5.0 * step >= span);
+        let step = step.unwrap_or(span);
+        let first = (least / step).floor();
+        let steps = ((most / step).ceil() - first).clamp(1.0, MOST_TICKS as f64) as usize;
+        let ticks = (0..=steps).map(|index| (first + index as f64) * step).collect();
+        Self { ticks, is_logarithmic: false, format }
+    }
+
     /// From zero, in steps that a clock would take.
     pub fn seconds(most: f64, format: Format) -> Self {
         let steps = [

@@ -3,6 +3,7 @@
 mod chart;
 mod compare;
 mod curves;
+mod learning;
 mod page;
 mod read;
 mod rows;
@@ -16,6 +17,7 @@ use serde_json::Value;
 use crate::soak::SoakResult;
 use crate::{Latency, Machine, Step, Throughput};
 pub use compare::{Change, Comparison, Thresholds, compare};
+pub use learning::{Learning, PassResult};
 pub use page::page;
 pub use rows::{Row, headline};
 

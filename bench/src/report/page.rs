@@ -40,6 +40,22 @@ pub fn page(reports: &[(String, Report)]) -> String {
             (units::time(first.times.p50_us), format!("median step, {}", first.tensor))
         })
     });
+    let sections = html! {
+        @for (name, Report { context, results }) in reports {
+            @if let Results::Soak(result) = results {
+                section {
+                    h2 { "Soak" span.transport { (context.transport) } }
+                    (soak::section(result))
+                    (details(name, context))
+                }
+            }
+        }
+        (latency) (throughput) (step)
+    };
+    document("Outrigger network report", sections)
+}
+
+pub fn document(title: &str, sections: Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -47,22 +63,10 @@ pub fn page(reports: &[(String, Report)]) -> String {
                 meta charset="utf-8";
                 meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                title { "Outrigger network report" }
+                title { (title) }
                 style { (PreEscaped(include_str!("page.css"))) }
             }
-            body {
-                h1 { "Outrigger network report" }
-                @for (name, Report { context, results }) in reports {
-                    @if let Results::Soak(result) = results {
-                        section {
-                            h2 { "Soak" span.transport { (context.transport) } }
-                            (soak::section(result))
-                            (details(name, context))
-                        }
-                    }
-                }
-                (latency) (throughput) (step)
-            }
+            body { h1 { (title) } (sections) }
         }
     };
     page.into_string()

@@ -1,6 +1,29 @@
 //! Elementwise functions. Each derivative is written in terms of the output, so they work in place.
 
+use super::crew::{Crew, widest};
+use super::matrix::add;
+use super::{Backflow, Layer, Pass};
 use crate::model::Activation;
+
+const TASK_LEN: usize = 1 << 13;
+
+/// An activation as a layer of its own.
+pub(super) struct Activate {
+    pub input: usize,
+    pub function: Activation,
+}
+
+impl Layer for Activate {
+    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
+        output.copy_from_slice(&pass.earlier[self.input]);
+        self.function.forward_with(pass.crew, output);
+    }
+
+    fn backward(&mut self, _: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
+        self.function.backward(flow.output, flow.gradient);
+        add(flow.earlier[self.input].values(), flow.gradient);
+    }
+}
 
 impl Activation {
     pub(super) fn forward(self, values: &mut [f32]) {
@@ -11,6 +34,17 @@ impl Activation {
             Self::Tanh => map(values, libm::tanhf),
             Self::Sigmoid => map(values, |x| 1.0 / (1.0 + libm::expf(-x))),
         }
+    }
+
+    pub(super) fn forward_with(self, crew: &Crew, values: &mut [f32]) {
+        let cost = match self {
+            Self::Linear => return,
+            Self::Relu => 16,
+            Self::Tanh | Self::Sigmoid => 1024,
+        };
+        crew.each(values.len() * cost, values.chunks_mut(TASK_LEN), |values, _| {
+            self.forward(values)
+        });
     }
 
     /// Turns the gradient of the output into that of the input.
@@ -25,9 +59,15 @@ impl Activation {
 }
 
 fn map(values: &mut [f32], function: impl Fn(f32) -> f32) {
-    values.iter_mut().for_each(|value| *value = function(*value));
+    widest(
+        #[inline(always)]
+        || values.iter_mut().for_each(|value| *value = function(*value)),
+    );
 }
 
 fn scale(gradient: &mut [f32], output: &[f32], slope: impl Fn(f32) -> f32) {
-    gradient.iter_mut().zip(output).for_each(|(gradient, &y)| *gradient *= slope(y));
+    widest(
+        #[inline(always)]
+        || gradient.iter_mut().zip(output).for_each(|(gradient, &y)| *gradient *= slope(y)),
+    );
 }

@@ -1,38 +1,62 @@
 //! `activation(input × weightᵀ + bias)`, with a row of the weight for each output, as in PyTorch.
 
-use super::matrix::{Matrix, add, add_product};
-use super::{Backflow, Inputs, Layer};
+use super::buffer::Buffer;
+use super::matrix::{Matrix, Target, add_rows, set, transpose};
+use super::{Backflow, Layer, Pass};
 use crate::model::Dense;
 
-impl Layer for Dense {
-    fn forward(&self, inputs: Inputs<'_>, earlier: &[Vec<f32>], output: &mut [f32]) {
-        let bias = inputs.parameters[self.bias];
-        output.chunks_exact_mut(bias.len()).for_each(|row| row.copy_from_slice(bias));
-        if let Some(weight) = self.weight {
-            let input = Matrix::new(&earlier[self.input], inputs.batch.rows());
-            add_product(
-                output,
-                input,
-                Matrix::new(inputs.parameters[weight], bias.len()).transposed(),
-            );
+pub(super) struct DenseLayer {
+    dense: Dense,
+    scratch: Buffer,
+}
+
+impl DenseLayer {
+    pub fn new(dense: Dense) -> Self {
+        Self { dense, scratch: Buffer::default() }
+    }
+}
+
+impl Layer for DenseLayer {
+    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
+        let bias = pass.parameter(self.dense.bias);
+        let (width, rows) = (bias.len(), output.len() / bias.len());
+        output.chunks_exact_mut(width).for_each(|row| row.copy_from_slice(bias));
+        if let Some(weight) = self.dense.weight {
+            let (input, weight) =
+                (&pass.earlier[self.dense.input], Matrix::new(pass.parameter(weight), width));
+            if 4 * rows > width {
+                let target = Target::new(output, rows).adding(true);
+                target.multiply_with(pass.crew, Matrix::new(input, rows), weight.transposed());
+            } else {
+                // One factor has to be transposed, and here the weight is by far the larger.
+                let [columns, product] = self.scratch.take_parts([input.len(), output.len()]);
+                transpose(input, rows, columns, set);
+                let columns = Matrix::new(columns, input.len() / rows);
+                Target::new(product, width).multiply_with(pass.crew, weight, columns);
+                transpose(product, width, output, |sum, value| *sum += value);
+            }
         }
-        self.activation.forward(output);
+        self.dense.activation.forward_with(pass.crew, output);
     }
 
-    fn backward(&self, inputs: Inputs<'_>, earlier: &[Vec<f32>], flow: Backflow<'_, '_>) {
-        let (rows, width) = (inputs.batch.rows(), inputs.parameters[self.bias].len());
-        self.activation.backward(flow.output, flow.output_gradient);
-        for row in flow.output_gradient.chunks_exact(width) {
-            add(flow.parameter_gradients[self.bias], row);
-        }
+    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
+        let Dense { input, weight, bias, activation } = self.dense;
+        let width = pass.parameter(bias).len();
+        let rows = flow.output.len() / width;
+        activation.backward(flow.output, flow.gradient);
+        add_rows(flow.parameters[bias].values(), flow.gradient);
 
-        let Some(weight) = self.weight else { return };
-        let gradient = Matrix::new(flow.output_gradient, rows);
-        let input = Matrix::new(&earlier[self.input], rows);
-        add_product(flow.parameter_gradients[weight], gradient.transposed(), input);
-        let input_gradient = &mut flow.earlier_gradients[self.input];
-        if !input_gradient.is_empty() {
-            add_product(input_gradient, gradient, Matrix::new(inputs.parameters[weight], width));
+        let Some(weight) = weight else { return };
+        let gradient = Matrix::new(flow.gradient, rows);
+        let target = flow.parameters[weight].target(width);
+        target.multiply_with(
+            pass.crew,
+            gradient.transposed(),
+            Matrix::new(&pass.earlier[input], rows),
+        );
+        if flow.earlier[input].is_wanted() {
+            let weight = Matrix::new(pass.parameter(weight), width);
+            flow.earlier[input].target(rows).multiply_with(pass.crew, gradient, weight);
         }
     }
 }

@@ -1,23 +1,22 @@
-//! Gives each field the weighted sum of its keys' rows, then sets the fields side by side or adds them.
+//! Gives each key's row times its weight: one by one as a sequence, or added up.
 
 use std::ops::Range;
 
 use super::matrix::add_scaled;
-use super::{Backflow, Inputs, Layer};
-use crate::data::Batch;
-use crate::model::{Embedding, Pooling};
+use super::{Backflow, Layer, Pass};
+use crate::model::Embedding;
 
 impl Embedding {
     /// Shows `visit` every key of the batch in order: its part of the output, its weight, and its
     /// part of the table.
-    fn for_each_key(&self, inputs: Inputs<'_>, visit: impl FnMut(Range<usize>, f32, Range<usize>)) {
+    fn for_each_key(&self, pass: &Pass<'_>, visit: impl FnMut(Range<usize>, f32, Range<usize>)) {
         // With the width known, a short row takes a few instructions in place of a loop.
-        match self.row_width {
-            1 => self.walk(1, inputs, visit),
-            4 => self.walk(4, inputs, visit),
-            8 => self.walk(8, inputs, visit),
-            16 => self.walk(16, inputs, visit),
-            width => self.walk(width, inputs, visit),
+        match self.width {
+            1 => self.walk(1, pass, visit),
+            4 => self.walk(4, pass, visit),
+            8 => self.walk(8, pass, visit),
+            16 => self.walk(16, pass, visit),
+            width => self.walk(width, pass, visit),
         }
     }
 
@@ -25,19 +24,22 @@ impl Embedding {
     fn walk(
         &self,
         width: usize,
-        inputs: Inputs<'_>,
+        pass: &Pass<'_>,
         mut visit: impl FnMut(Range<usize>, f32, Range<usize>),
     ) {
         let vector = |index: usize| index * width..index * width + width;
-        let Batch { field_ends, weights, .. } = inputs.batch;
-        let fields_per_place = match self.pooling {
-            Pooling::Concat => 1,
-            Pooling::Sum => self.fields,
+        let (keys, bounds) = (pass.keys(self.fields), pass.bounds(self.fields));
+        let (weights, slots) = (keys.weights.as_slice(), keys.slots.as_slice());
+        let mut key = bounds[0];
+        let Some(fields) = self.fields_per_sum else {
+            for (place, key) in (key..bounds[bounds.len() - 1]).enumerate() {
+                visit(vector(place), weights[key], vector(slots[key] as usize));
+            }
+            return;
         };
-        let mut key = 0;
-        for (place, ends) in field_ends.chunks_exact(fields_per_place).enumerate() {
-            while key < ends[fields_per_place - 1] {
-                visit(vector(place), weights[key], vector(inputs.slots[key] as usize));
+        for (place, ends) in bounds[1..].chunks_exact(fields).enumerate() {
+            while key < ends[fields - 1] {
+                visit(vector(place), weights[key], vector(slots[key] as usize));
                 key += 1;
             }
         }
@@ -45,26 +47,22 @@ impl Embedding {
 }
 
 impl Layer for Embedding {
-    fn forward(&self, inputs: Inputs<'_>, _: &[Vec<f32>], output: &mut [f32]) {
+    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
         output.fill(0.0);
-        let Some(table) = self.table else { return };
-        let rows = inputs.parameters[table];
+        let rows = pass.parameter(self.fields.table);
         self.for_each_key(
-            inputs,
+            pass,
             #[inline(always)]
             |place, weight, row| add_scaled(&mut output[place], weight, &rows[row]),
         );
     }
 
-    fn backward(&self, inputs: Inputs<'_>, _: &[Vec<f32>], flow: Backflow<'_, '_>) {
-        let Some(table) = self.table else { return };
-        let rows = &mut *flow.parameter_gradients[table];
+    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
+        let rows = flow.parameters[self.fields.table].values();
         self.for_each_key(
-            inputs,
+            pass,
             #[inline(always)]
-            |place, weight, row| {
-                add_scaled(&mut rows[row], weight, &flow.output_gradient[place]);
-            },
+            |place, weight, row| add_scaled(&mut rows[row], weight, &flow.gradient[place]),
         );
     }
 }

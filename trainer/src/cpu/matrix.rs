@@ -1,65 +1,169 @@
 //! Matrix products through `gemm`, which picks its vector instructions at run time.
 
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::crew::{Crew, WORTH_SHARING};
+
+/// Each piece of a product packs one factor anew, which a narrower piece would not repay.
+const LEAST_PIECE: usize = 128;
+const MOST_PIECES: usize = 16;
+
+#[derive(Clone, Copy)]
+struct Axis {
+    len: usize,
+    stride: usize,
+}
+
 /// A matrix over a slice, in which every index is in bounds by construction.
 #[derive(Clone, Copy)]
 pub(super) struct Matrix<'a> {
     values: &'a [f32],
-    rows: usize,
-    columns: usize,
-    row_stride: usize,
-    column_stride: usize,
+    /// Rows, then columns. Neither is empty.
+    axes: [Axis; 2],
+}
+
+/// Where a product goes. It alone may touch its values, which may lie between another target's.
+pub(super) struct Target<'a> {
+    start: *mut f32,
+    axes: [Axis; 2],
+    adds: bool,
+    borrowed: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: a target is a unique borrow of its values, like the `&mut [f32]` that it came from.
+#[allow(unsafe_code)]
+unsafe impl Send for Target<'_> {}
+
+fn row_after_row(len: usize, rows: usize) -> [Axis; 2] {
+    let columns = len / rows;
+    assert!(columns > 0 && rows * columns == len);
+    [Axis { len: rows, stride: columns }, Axis { len: columns, stride: 1 }]
 }
 
 impl<'a> Matrix<'a> {
     /// Views `values` as `rows` rows, one after the other.
     pub fn new(values: &'a [f32], rows: usize) -> Self {
-        let columns = values.len() / rows;
-        assert_eq!(rows * columns, values.len());
-        Self { values, rows, columns, row_stride: columns, column_stride: 1 }
+        Self { values, axes: row_after_row(values.len(), rows) }
     }
 
     pub fn transposed(self) -> Self {
-        let Self { values, rows, columns, row_stride, column_stride } = self;
-        Self {
-            values,
-            rows: columns,
-            columns: rows,
-            row_stride: column_stride,
-            column_stride: row_stride,
+        Self { axes: [self.axes[1], self.axes[0]], ..self }
+    }
+
+    pub fn columns(self, range: Range<usize>) -> Self {
+        self.part(1, range)
+    }
+
+    fn part(mut self, axis: usize, range: Range<usize>) -> Self {
+        assert!(range.start < range.end && range.end <= self.axes[axis].len);
+        self.values = &self.values[range.start * self.axes[axis].stride..];
+        self.axes[axis].len = range.len();
+        self
+    }
+}
+
+impl<'a> Target<'a> {
+    /// The product replaces `values`, which are `rows` rows, one after the other.
+    pub fn new(values: &'a mut [f32], rows: usize) -> Self {
+        let axes = row_after_row(values.len(), rows);
+        Self { start: values.as_mut_ptr(), axes, adds: false, borrowed: PhantomData }
+    }
+
+    pub fn adding(self, adds: bool) -> Self {
+        Self { adds, ..self }
+    }
+
+    /// Runs of `len` columns. The last may be shorter.
+    pub fn column_runs(self, len: usize) -> impl Iterator<Item = Self> + Send {
+        self.runs(1, len).map(|(_, run)| run)
+    }
+
+    fn runs(self, axis: usize, len: usize) -> impl Iterator<Item = (Range<usize>, Self)> + Send {
+        (0..self.axes[axis].len).step_by(len).map(move |first| {
+            let whole = &self;
+            let range = first..whole.axes[axis].len.min(first + len);
+            let mut axes = whole.axes;
+            axes[axis].len = range.len();
+            (
+                range,
+                Self { start: whole.start.wrapping_add(first * axes[axis].stride), axes, ..*whole },
+            )
+        })
+    }
+
+    /// `left × right`, on this thread.
+    #[allow(unsafe_code)]
+    pub fn multiply(self, left: Matrix<'_>, right: Matrix<'_>) {
+        let ([rows, columns], [_, depth]) = (self.axes, left.axes);
+        assert_eq!(
+            [rows.len, depth.len, columns.len],
+            [left.axes[0].len, right.axes[0].len, right.axes[1].len]
+        );
+        // SAFETY: the shapes agree, and the shape and strides of each operand stay inside the memory
+        // that it borrows. The target's values are borrowed uniquely, so neither factor holds them.
+        unsafe {
+            gemm::gemm(
+                rows.len,
+                columns.len,
+                depth.len,
+                self.start,
+                columns.stride as isize,
+                rows.stride as isize,
+                self.adds,
+                left.values.as_ptr(),
+                left.axes[1].stride as isize,
+                left.axes[0].stride as isize,
+                right.values.as_ptr(),
+                right.axes[1].stride as isize,
+                right.axes[0].stride as isize,
+                1.0,
+                1.0,
+                false,
+                false,
+                false,
+                gemm::Parallelism::None,
+            );
+        }
+    }
+
+    /// `left × right`, in pieces that the crew shares.
+    pub fn multiply_with(self, crew: &Crew, left: Matrix<'_>, right: Matrix<'_>) {
+        let [rows, columns] = self.axes.map(|axis| axis.len);
+        let cost = (rows * columns).saturating_mul(left.axes[1].len);
+        let axis = usize::from(rows < columns.min(2 * LEAST_PIECE));
+        let len = self.axes[axis].len;
+        let pieces = (len / LEAST_PIECE).min(cost / WORTH_SHARING).clamp(1, MOST_PIECES);
+        let run = len.div_ceil(1 << pieces.ilog2()).next_multiple_of(16);
+        crew.each(cost, self.runs(axis, run), |(range, piece), _| match axis {
+            0 => piece.multiply(left.part(0, range), right),
+            _ => piece.multiply(left, right.part(1, range)),
+        });
+    }
+}
+
+/// Shows `put` each value of `source`, which is `rows` rows, with its place in the transposed `target`.
+#[inline(always)]
+pub(super) fn transpose(
+    source: &[f32],
+    rows: usize,
+    target: &mut [f32],
+    put: impl Fn(&mut f32, f32),
+) {
+    // So many rows at once stay in the cache even if their starts collide in it.
+    const BAND: usize = 8;
+    let columns = source.len() / rows;
+    for (band, first) in source.chunks(BAND * columns).zip((0..).step_by(BAND)) {
+        for (column, target) in target.chunks_exact_mut(rows).enumerate() {
+            for (target, row) in target[first..].iter_mut().zip(band.chunks_exact(columns)) {
+                put(target, row[column]);
+            }
         }
     }
 }
 
-/// `sum += left × right`, where `sum` lies row after row.
-#[allow(unsafe_code)]
-pub(super) fn add_product(sum: &mut [f32], left: Matrix<'_>, right: Matrix<'_>) {
-    assert_eq!(left.columns, right.rows);
-    assert_eq!(Some(sum.len()), left.rows.checked_mul(right.columns));
-    // SAFETY: a `Matrix`'s shape and strides stay inside its slice, and the assertions say the same
-    // of `sum` and make the shapes agree. `sum` is borrowed uniquely, so it overlaps neither factor.
-    unsafe {
-        gemm::gemm(
-            left.rows,
-            right.columns,
-            left.columns,
-            sum.as_mut_ptr(),
-            1,
-            right.columns as isize,
-            true,
-            left.values.as_ptr(),
-            left.column_stride as isize,
-            left.row_stride as isize,
-            right.values.as_ptr(),
-            right.column_stride as isize,
-            right.row_stride as isize,
-            1.0,
-            1.0,
-            false,
-            false,
-            false,
-            gemm::Parallelism::None,
-        );
-    }
+pub(super) fn set(target: &mut f32, value: f32) {
+    *target = value;
 }
 
 /// `sum += factor × values`
@@ -69,6 +173,24 @@ pub(super) fn add_scaled(sum: &mut [f32], factor: f32, values: &[f32]) {
 }
 
 /// `sum += values`
+#[inline(always)]
 pub(super) fn add(sum: &mut [f32], values: &[f32]) {
     sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
+}
+
+/// Adds each row of `rows` to `sum`.
+#[inline(always)]
+pub(super) fn add_rows(sum: &mut [f32], rows: &[f32]) {
+    rows.chunks_exact(sum.len()).for_each(|row| add(sum, row));
+}
+
+/// In double precision, where no product of two values overflows.
+pub(crate) fn dot(left: &[f32], right: &[f32]) -> f64 {
+    let mut lanes = [0.0; 8];
+    for (left, right) in left.chunks(lanes.len()).zip(right.chunks(lanes.len())) {
+        for ((lane, &left), &right) in lanes.iter_mut().zip(left).zip(right) {
+            *lane += f64::from(left) * f64::from(right);
+        }
+    }
+    lanes.iter().sum()
 }

@@ -1,19 +1,34 @@
 //! Runs a [`Graph`] on the processor, forward and backward.
 //!
 //! Sums run in the order of the batch, never in that of a sparse table's rows, which depends on the
-//! sharding. Buffers grow to the largest batch and are then reused.
+//! sharding. An image lies pixel by pixel, with its channels together.
 
 mod activation;
+mod buffer;
 mod combine;
+mod conv;
+mod crew;
 mod dense;
+mod dropout;
 mod embedding;
-mod loss;
+mod inputs;
+mod lrn;
 mod matrix;
+mod max_pool;
+mod sequence;
+mod similarity;
 #[cfg(test)]
 mod tests;
 
+use std::num::NonZeroUsize;
+
+use self::buffer::Buffer;
+pub(crate) use self::buffer::Sum;
+use self::crew::Crew;
+pub(crate) use self::matrix::dot;
 use crate::data::Batch;
-use crate::model::{Graph, Op};
+use crate::error::{Error, Result};
+use crate::model::{BatchKeys, Fields, Form, Graph, Node, Op};
 
 /// What a pass over one batch reads.
 #[derive(Clone, Copy)]
@@ -21,118 +36,189 @@ pub(crate) struct Inputs<'a> {
     pub batch: &'a Batch,
     /// The values of each parameter. Of a sparse one, only the rows that the batch uses.
     pub parameters: &'a [&'a [f32]],
-    /// For each key of the batch, its row among those.
-    pub slots: &'a [u32],
+    /// One for each of the graph's lookups.
+    pub keys: &'a [BatchKeys],
+    pub mode: Mode,
 }
 
-/// One kind of node. Each matrix has a row for each sample, and at least one column.
-trait Layer {
-    /// Overwrites `output`. `earlier` holds the outputs of the nodes before this one.
-    fn forward(&self, inputs: Inputs<'_>, earlier: &[Vec<f32>], output: &mut [f32]);
+#[derive(Clone, Copy)]
+pub(crate) enum Mode {
+    /// These decide what dropout drops.
+    Training {
+        seed: u64,
+        rank: u32,
+        step: u64,
+    },
+    Testing,
+}
 
-    /// Adds to the gradients of the layer's parameters and inputs.
-    fn backward(&self, inputs: Inputs<'_>, earlier: &[Vec<f32>], flow: Backflow<'_, '_>);
+/// One kind of node. It is not run for an empty output.
+trait Layer {
+    /// Overwrites `output`.
+    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]);
+
+    /// Follows `forward`, and adds to the gradients of the layer's parameters and inputs.
+    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>);
+}
+
+/// What a layer reads in either direction.
+struct Pass<'a> {
+    graph: &'a Graph,
+    inputs: Inputs<'a>,
+    /// The outputs of the nodes before this one.
+    earlier: &'a [Buffer],
+    crew: &'a Crew,
 }
 
 /// A layer's part in the backward pass.
-struct Backflow<'a, 'b> {
+struct Backflow<'a, 'b, 'c> {
     output: &'a [f32],
-    /// Nothing reads this afterwards, so the layer may change it.
-    output_gradient: &'a mut [f32],
-    /// One for each earlier node. It is empty if no parameter would be changed by it.
-    earlier_gradients: &'a mut [Vec<f32>],
-    parameter_gradients: &'a mut [&'b mut [f32]],
+    /// The output's. Nothing reads it afterwards, so the layer may change it.
+    gradient: &'a mut [f32],
+    /// The gradients of the nodes before this one.
+    earlier: &'a mut [Sum<'b>],
+    parameters: &'a mut [Sum<'c>],
 }
 
-/// The batch's numbers, as the first node.
-struct Numbers;
-
-impl Layer for Numbers {
-    fn forward(&self, inputs: Inputs<'_>, _: &[Vec<f32>], output: &mut [f32]) {
-        output.copy_from_slice(&inputs.batch.numbers);
+impl<'a> Pass<'a> {
+    fn rows(&self) -> usize {
+        self.inputs.batch.rows()
     }
 
-    fn backward(&self, _: Inputs<'_>, _: &[Vec<f32>], _: Backflow<'_, '_>) {}
+    fn parameter(&self, parameter: usize) -> &'a [f32] {
+        self.inputs.parameters[parameter]
+    }
+
+    fn keys(&self, fields: Fields) -> &'a BatchKeys {
+        &self.inputs.keys[self.graph.lookup_of[fields.table].expect("a sparse table has a lookup")]
+    }
+
+    fn bounds(&self, fields: Fields) -> &'a [usize] {
+        self.keys(fields).bounds(fields, self.rows())
+    }
+
+    fn len(&self, form: Form) -> usize {
+        match form {
+            Form::Sequence { width, fields } => {
+                let bounds = self.bounds(fields);
+                (bounds[bounds.len() - 1] - bounds[0]).saturating_mul(width)
+            }
+            Form::Pairs => self.rows().saturating_mul(self.rows()),
+            _ => self.rows().saturating_mul(form.width()),
+        }
+    }
 }
 
 pub(crate) struct Network<'a> {
     graph: &'a Graph,
+    crew: Crew,
     layers: Vec<Box<dyn Layer + 'a>>,
-    /// For each node, whether its output depends on a parameter.
+    /// For each node, whether it lies between a parameter and the loss.
     learns: Vec<bool>,
-    outputs: Vec<Vec<f32>>,
-    gradients: Vec<Vec<f32>>,
+    outputs: Vec<Buffer>,
+    gradients: Vec<Buffer>,
 }
 
 impl<'a> Network<'a> {
-    pub fn new(graph: &'a Graph) -> Self {
-        let mut layers: Vec<Box<dyn Layer>> = Vec::new();
+    pub fn new(graph: &'a Graph, threads: NonZeroUsize) -> Result<Self> {
+        let mut is_read = vec![false; graph.nodes.len()];
+        is_read[graph.output] = true;
+        graph
+            .nodes
+            .iter()
+            .flat_map(|node| node.op.inputs())
+            .for_each(|input| is_read[input] = true);
         let mut learns = Vec::new();
-        for node in &graph.nodes {
-            let any_learns = |inputs: &[usize]| inputs.iter().any(|&input| learns[input]);
-            let (layer, layer_learns): (Box<dyn Layer>, bool) = match &node.op {
-                Op::Numbers => (Box::new(Numbers), false),
-                Op::Dense(dense) => (Box::new(*dense), true),
-                Op::Embedding(embedding) => (Box::new(*embedding), embedding.table.is_some()),
-                Op::Concat(inputs) => (Box::new(combine::Concat(inputs)), any_learns(inputs)),
-                Op::Sum(inputs) => (Box::new(combine::Sum(inputs)), any_learns(inputs)),
-            };
-            layers.push(layer);
-            learns.push(layer_learns);
+        for (node, is_read) in graph.nodes.iter().zip(is_read) {
+            let follows_parameter =
+                node.op.has_parameters() || node.op.inputs().iter().any(|&input| learns[input]);
+            learns.push(is_read && follows_parameter);
         }
-        let buffers = vec![Vec::new(); graph.nodes.len()];
-        Self { graph, layers, learns, outputs: buffers.clone(), gradients: buffers }
+        let buffers = vec![Buffer::default(); graph.nodes.len()];
+        Ok(Self {
+            graph,
+            crew: Crew::new(threads)?,
+            layers: graph.nodes.iter().map(layer).collect(),
+            learns,
+            outputs: buffers.clone(),
+            gradients: buffers,
+        })
     }
 
-    /// Returns the logits, a row for each sample.
-    pub fn forward(&mut self, inputs: Inputs<'_>) -> &[f32] {
-        for (index, (node, layer)) in self.graph.nodes.iter().zip(&self.layers).enumerate() {
+    /// Returns the graph's output, a row for each sample.
+    pub fn forward(&mut self, inputs: Inputs<'_>) -> Result<&[f32]> {
+        for (index, (node, layer)) in self.graph.nodes.iter().zip(&mut self.layers).enumerate() {
             let (earlier, rest) = self.outputs.split_at_mut(index);
-            let output = &mut rest[0];
-            output.resize(inputs.batch.rows() * node.width, 0.0);
+            let pass = Pass { graph: self.graph, inputs, earlier, crew: &self.crew };
+            let output = take(&mut rest[0], pass.len(node.form))?;
             if !output.is_empty() {
-                layer.forward(inputs, earlier, output);
+                layer.forward(&pass, output);
             }
         }
-        &self.outputs[self.layers.len() - 1]
+        Ok(&self.outputs[self.graph.output])
     }
 
-    /// Returns the sum of the samples' losses, and adds its gradient to `parameter_gradients`,
-    /// which have the shapes of `inputs.parameters`.
-    pub fn differentiate(
-        &mut self,
-        inputs: Inputs<'_>,
-        parameter_gradients: &mut [&mut [f32]],
-    ) -> f64 {
-        self.forward(inputs);
+    /// Returns the sum of the samples' losses, and adds its gradient to `parameters`, which have
+    /// the shapes of `inputs.parameters`. None is left blank.
+    pub fn differentiate(&mut self, inputs: Inputs<'_>, parameters: &mut [Sum<'_>]) -> Result<f64> {
+        self.forward(inputs)?;
+        let mut gradients = Vec::with_capacity(self.layers.len());
         for ((gradient, output), &learns) in
             self.gradients.iter_mut().zip(&self.outputs).zip(&self.learns)
         {
-            gradient.clear();
-            gradient.resize(if learns { output.len() } else { 0 }, 0.0);
+            gradients.push(Sum::blank(take(gradient, if learns { output.len() } else { 0 })?));
         }
+        let output = self.graph.output;
+        let loss = self.graph.loss.differentiate(
+            &self.outputs[output],
+            inputs.batch,
+            gradients[output].values(),
+        );
 
-        let (last, width) = (self.layers.len() - 1, self.graph.logits());
-        let rows = self.outputs[last]
-            .chunks_exact(width)
-            .zip(self.gradients[last].chunks_exact_mut(width));
-        let loss = rows
-            .zip(&inputs.batch.labels.iter().map(|&label| label as u32).collect::<Vec<_>>())
-            .map(|((logits, gradient), &label)| {
-                self.graph.loss.differentiate(logits, label, gradient)
-            })
-            .sum();
-
-        for (index, layer) in self.layers.iter().enumerate().rev() {
-            let (earlier_gradients, rest) = self.gradients.split_at_mut(index);
-            let output_gradient = &mut rest[0];
-            if !output_gradient.is_empty() {
-                let output = &self.outputs[index];
-                let flow =
-                    Backflow { output, output_gradient, earlier_gradients, parameter_gradients };
-                layer.backward(inputs, &self.outputs[..index], flow);
+        for (index, layer) in self.layers.iter_mut().enumerate().rev() {
+            let (earlier, rest) = gradients.split_at_mut(index);
+            if rest[0].is_wanted() {
+                let pass = Pass {
+                    graph: self.graph,
+                    inputs,
+                    earlier: &self.outputs[..index],
+                    crew: &self.crew,
+                };
+                let (output, gradient) = (&self.outputs[index], rest[0].values());
+                layer.backward(&pass, Backflow { output, gradient, earlier, parameters });
             }
         }
-        loss
+        for parameter in parameters {
+            parameter.values();
+        }
+        Ok(loss)
+    }
+}
+
+fn take(buffer: &mut Buffer, len: usize) -> Result<&mut [f32]> {
+    buffer.reserve(len).map_err(|_| Error::BatchTooLarge { values: len as u64 })?;
+    Ok(buffer.take(len))
+}
+
+fn layer(node: &Node) -> Box<dyn Layer + '_> {
+    match node.op {
+        Op::Numbers(ref columns) => Box::new(inputs::Numbers(columns)),
+        Op::Image(image) => Box::new(inputs::Pictures(image)),
+        Op::Flatten(input, image) => Box::new(inputs::Flatten { input, image }),
+        Op::Zeros => Box::new(combine::Terms(&[])),
+        Op::Dense(dense) => Box::new(dense::DenseLayer::new(dense)),
+        Op::Embedding(embedding) => Box::new(embedding),
+        Op::Windows(windows) => Box::new(windows),
+        Op::Pool(pool) => Box::new(pool),
+        Op::Conv(conv) => conv::layer(conv),
+        Op::MaxPool(pool) => Box::new(pool),
+        Op::Lrn(lrn) => Box::new(lrn),
+        Op::Activation(input, function) => Box::new(activation::Activate { input, function }),
+        Op::Dropout(dropout) => Box::new(dropout::DropoutLayer::new(dropout)),
+        Op::Concat(ref inputs) => Box::new(combine::Concat(inputs)),
+        Op::Sum(ref terms) => Box::new(combine::Terms(terms)),
+        Op::Normalize(input) => Box::new(similarity::Normalize(input)),
+        Op::Dot(dot) => Box::new(dot),
+        Op::AllPairs(dot) => Box::new(similarity::AllPairs(dot)),
     }
 }

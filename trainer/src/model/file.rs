@@ -14,10 +14,12 @@ use crate::error::{Error, Place, Result};
 
 const MAX_BYTES: u64 = 1 << 20;
 /// The keys whose tables have a `kind`.
-const KEYS_WITH_KIND: [&str; 3] = ["layer", "loss", "optimizer"];
+const KEYS_WITH_KIND: [&str; 4] = ["layer", "loss", "optimizer", "schedule"];
 
 pub(crate) struct ModelFile {
     pub spec: ModelSpec,
+    /// The keys as they were written, but for `training`. They are the model's identity.
+    pub keys: serde_json::Value,
     source: Source,
 }
 
@@ -40,7 +42,9 @@ impl ModelFile {
         let mut document = DeTable::parse(&source.text).map_err(refuse)?;
         source.nest_children(document.get_mut())?;
         let spec = ModelSpec::deserialize(Deserializer::from(document)).map_err(refuse)?;
-        Ok(Self { spec, source })
+        let mut keys: serde_json::Map<_, _> = toml::from_str(&source.text).map_err(refuse)?;
+        keys.remove("training");
+        Ok(Self { spec, keys: keys.into(), source })
     }
 
     /// An error at the line of `value`.

@@ -1,40 +1,89 @@
-//! Fits a model file to the data: resolves names, works out every width, and lists the parameters.
+//! A model fitted to its data: a list of simple operations, with every name and shape resolved.
 //!
-//! A back end can run a [`Graph`] without checking anything.
+//! A back end can run a [`Graph`] without checking anything. One layer of the model file may be
+//! several nodes, or none.
 
-use outrigger_pserver::{Init, Shape, Table};
+use std::fmt;
 
-use super::file::ModelFile;
-use super::spec::{Activation, InitSpec, LayerSpec, LossSpec, Name, OptimizerSpec, Pooling, Width};
-use crate::data::Layout;
-use crate::error::{Result, listed, quoted};
-
-const NUMBERS: &str = "numbers";
-const CATEGORIES: &str = "categories";
-const MAX_NAME_BYTES: usize = 64;
+use super::lookup::Lookup;
+use super::{Activation, Parameter, Pooling, Rescale};
 
 pub(crate) struct Graph {
-    /// Each node's inputs come before it, and the last one gives the logits.
+    /// Each node's inputs come before it.
     pub nodes: Vec<Node>,
-    pub parameters: Vec<Parameter>,
+    /// The node that the loss reads.
+    pub output: usize,
     pub loss: Loss,
+    pub parameters: Vec<Parameter>,
+    pub lookups: Vec<Lookup>,
+    /// For each parameter, its lookup if it is sparse.
+    pub lookup_of: Vec<Option<usize>>,
+    /// How many numeric columns, and how many others, reach no layer.
+    pub unread_columns: [usize; 2],
 }
 
-/// Gives a matrix with a row for each sample. Its width is 0 if the data has nothing to put in it.
 pub(crate) struct Node {
     pub op: Op,
+    pub form: Form,
+}
+
+/// What a node gives for one sample.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Form {
+    /// Of width 0 if the data has nothing to put in it.
+    Vector(usize),
+    /// Each back end lays its values out as it likes.
+    Image(Image),
+    /// A vector for each key of some fields.
+    Sequence { width: usize, fields: Fields },
+    /// A value for each sample of the batch.
+    Pairs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Image {
+    pub channels: usize,
+    pub height: usize,
     pub width: usize,
+}
+
+/// The fields that one layer reads, among those of a table's lookup.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Fields {
+    pub table: usize,
+    pub first: usize,
+    pub count: usize,
 }
 
 /// Inputs are indices of nodes; weights, biases and tables are indices of parameters.
 pub(crate) enum Op {
-    Numbers,
+    /// These of the batch's numbers.
+    Numbers(Vec<usize>),
+    /// The batch's numbers, which lie channel by channel.
+    Image(Image),
+    /// An image as a vector, channel by channel.
+    Flatten(usize, Image),
+    Zeros,
     Dense(Dense),
     Embedding(Embedding),
+    Windows(Windows),
+    Pool(Pool),
+    Conv(Conv),
+    MaxPool(MaxPool),
+    Lrn(Lrn),
+    Activation(usize, Activation),
+    Dropout(Dropout),
     Concat(Vec<usize>),
-    Sum(Vec<usize>),
+    /// Inputs, and a factor for each.
+    Sum(Vec<(usize, f32)>),
+    /// Each vector at length 1, or zero if it has no direction.
+    Normalize(usize),
+    Dot(Dot),
+    /// Each sample's left vector with every sample's right one, as logits of its item.
+    AllPairs(Dot),
 }
 
+/// `activation(input × weightᵀ + bias)`, for a vector or for each vector of a sequence.
 #[derive(Clone, Copy)]
 pub(crate) struct Dense {
     pub input: usize,
@@ -44,13 +93,78 @@ pub(crate) struct Dense {
     pub activation: Activation,
 }
 
+/// The row of each key, times the key's weight.
 #[derive(Clone, Copy)]
 pub(crate) struct Embedding {
-    /// `None` if the data has no fields.
-    pub table: Option<usize>,
-    pub row_width: usize,
-    pub fields: usize,
+    pub fields: Fields,
+    pub width: usize,
+    /// Adds up the rows of every so many fields. `None` gives a sequence.
+    pub fields_per_sum: Option<usize>,
+}
+
+/// Each vector of a sequence beside its neighbours, with zeros past the sequence's ends.
+#[derive(Clone, Copy)]
+pub(crate) struct Windows {
+    pub input: usize,
+    pub fields: Fields,
+    pub width: usize,
+    pub size: usize,
+}
+
+/// One vector for the keys of every so many fields of a sequence.
+#[derive(Clone, Copy)]
+pub(crate) struct Pool {
+    pub input: usize,
+    pub fields: Fields,
+    pub width: usize,
+    pub fields_per_pool: usize,
     pub pooling: Pooling,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Conv {
+    pub input: usize,
+    pub from: Image,
+    pub to: Image,
+    pub size: usize,
+    pub stride: usize,
+    pub padding: usize,
+    pub weight: usize,
+    pub bias: usize,
+    pub activation: Activation,
+}
+
+/// The last windows may reach past the image's edge.
+#[derive(Clone, Copy)]
+pub(crate) struct MaxPool {
+    pub input: usize,
+    pub from: Image,
+    pub to: Image,
+    pub size: usize,
+    pub stride: usize,
+}
+
+/// `x × (1 + alpha / size × Σx²)^−beta`, summed over `size` neighbouring channels, an odd number.
+#[derive(Clone, Copy)]
+pub(crate) struct Lrn {
+    pub input: usize,
+    pub image: Image,
+    pub size: usize,
+    pub alpha: f32,
+    pub beta: f32,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Dropout {
+    pub input: usize,
+    pub rate: f32,
+    pub rescale: Rescale,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Dot {
+    pub inputs: [usize; 2],
+    pub scale: f32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,236 +172,106 @@ pub(crate) enum Loss {
     /// One logit, for the second of two classes.
     Logistic,
     Softmax,
-}
-
-pub(crate) struct Parameter {
-    pub table: Table,
-    /// The shape of a dense table, or of one row of a sparse one.
-    pub shape: Vec<usize>,
-}
-
-impl Parameter {
-    pub fn is_sparse(&self) -> bool {
-        matches!(self.table.shape, Shape::Sparse { .. })
-    }
-
-    /// The values in `shape`.
-    pub fn len(&self) -> usize {
-        self.shape.iter().product()
-    }
+    SquaredError,
+    /// A softmax over the batch's items, of which the sample's own is the right one.
+    InBatch,
 }
 
 impl Graph {
-    pub fn new(file: &ModelFile, layout: Layout, classes: usize) -> Result<Self> {
-        let mut builder = Builder {
-            file,
-            layout: layout.clone(),
-            classes,
-            nodes: vec![Node { op: Op::Numbers, width: layout.numbers }],
-            names: vec![NUMBERS],
-            is_used: vec![true],
-            parameters: Vec::new(),
-        };
-        file.spec.layers.iter().try_for_each(|layer| builder.add(layer))?;
-        builder.finish()
-    }
-
-    pub fn logits(&self) -> usize {
-        self.nodes.last().map_or(0, |node| node.width)
-    }
-}
-
-struct Builder<'a> {
-    file: &'a ModelFile,
-    layout: Layout,
-    classes: usize,
-    nodes: Vec<Node>,
-    names: Vec<&'a str>,
-    is_used: Vec<bool>,
-    parameters: Vec<Parameter>,
-}
-
-impl<'a> Builder<'a> {
-    fn add(&mut self, layer: &'a LayerSpec) -> Result<()> {
-        self.check_name(layer.name())?;
-        let node = match layer {
-            LayerSpec::Dense { name, input, width, activation, init, optimizer } => {
-                let (input, width) = (self.input(input)?, self.width(*width));
-                let input_width = self.nodes[input].width;
-                let bound = 1.0 / (input_width.max(1) as f32).sqrt();
-                let init = init.unwrap_or(InitSpec::Uniform(bound)).into();
-                let mut declare = |part, shape: Vec<usize>| {
-                    let len = shape.iter().product::<usize>() as u64;
-                    self.declare(
-                        format!("{name}.{part}"),
-                        Shape::Dense { len },
-                        shape,
-                        init,
-                        *optimizer,
-                    )
-                };
-                let weight = (input_width > 0).then(|| declare("weight", vec![width, input_width]));
-                let bias = declare("bias", vec![width]);
-                Node {
-                    op: Op::Dense(Dense { input, weight, bias, activation: *activation }),
-                    width,
-                }
-            }
-            LayerSpec::Embedding { name, input, width, pooling, init, optimizer } => {
-                if input.get_ref() != CATEGORIES {
-                    return Err(self
-                        .file
-                        .refuse(input, format!("an embedding's input is \"{CATEGORIES}\"")));
-                }
-                let (row_width, fields) = (self.width(*width), self.layout.fields);
-                let init = init.unwrap_or(InitSpec::Normal(0.01)).into();
-                let shape = Shape::Sparse { width: row_width as u32, rows: None };
-                let table = (fields > 0).then(|| {
-                    self.declare(name.to_string(), shape, vec![row_width], init, *optimizer)
-                });
-                let width = match pooling {
-                    Pooling::Concat => row_width * fields,
-                    Pooling::Sum => row_width,
-                };
-                Node {
-                    op: Op::Embedding(Embedding { table, row_width, fields, pooling: *pooling }),
-                    width,
-                }
-            }
-            LayerSpec::Concat { name, inputs } => {
-                let inputs = self.inputs(name, inputs)?;
-                let width = inputs
-                    .iter()
-                    .map(|&input| self.nodes[input].width)
-                    .fold(0, usize::saturating_add);
-                Node { op: Op::Concat(inputs), width }
-            }
-            LayerSpec::Sum { name, inputs } => {
-                let inputs = self.inputs(name, inputs)?;
-                let width = self.common_width(name, &inputs)?;
-                Node { op: Op::Sum(inputs), width }
-            }
-        };
-        if u32::try_from(node.width).is_err() {
-            let problem = format!(
-                "layer \"{}\" would be {} wide; make its inputs narrower",
-                layer.name(),
-                node.width
+    pub fn log(&self) {
+        let (sparse, dense): (Vec<_>, Vec<_>) =
+            self.parameters.iter().partition(|parameter| parameter.is_sparse());
+        let values: usize = dense.into_iter().map(Parameter::len).sum();
+        tracing::info!(
+            "the model has {values} dense values and {} embedding table(s)",
+            sparse.len()
+        );
+        let [numeric, other] = self.unread_columns;
+        if numeric + other > 0 {
+            tracing::warn!(
+                "{numeric} numeric and {other} other column(s) reach no layer; \
+                 put them in a group that a layer reads, or name them in --ignore"
             );
-            return Err(self.file.refuse(layer.name(), problem));
         }
-        self.nodes.push(node);
-        self.names.push(layer.name().get_ref());
-        self.is_used.push(false);
-        Ok(())
     }
 
-    fn finish(mut self) -> Result<Graph> {
-        let LossSpec::CrossEntropy { input } = &self.file.spec.loss;
-        let logits = self.input(input)?;
-        if let Some((layer, _)) =
-            self.file.spec.layers.iter().zip(&self.is_used[1..]).find(|(_, used)| !**used)
-        {
-            let problem =
-                format!("nothing uses layer \"{}\"; make it an input, or remove it", layer.name());
-            return Err(self.file.refuse(layer.name(), problem));
-        }
-        if self.parameters.is_empty() {
-            return Err(self
-                .file
-                .refuse(input, "the model has no parameters; add a dense layer".to_owned()));
-        }
-        let loss = match self.nodes[logits].width {
-            1 if self.classes == 2 => Loss::Logistic,
-            width if width == self.classes => Loss::Softmax,
-            width => {
-                let problem = format!(
-                    "layer \"{input}\" is {width} wide, but the data has {} classes; give it width = \"logits\"",
-                    self.classes
-                );
-                return Err(self.file.refuse(input, problem));
-            }
+    /// Says where this model would not mean the same as Paddle's with the same weights.
+    pub fn warn_of_paddle_differences(&self) {
+        let differs = |node: &Node| {
+            matches!(node.op, Op::Dropout(Dropout { rescale: Rescale::Training, .. }))
         };
-        Ok(Graph { nodes: self.nodes, parameters: self.parameters, loss })
-    }
-
-    fn check_name(&self, name: &Name) -> Result<()> {
-        let text = name.get_ref().as_str();
-        let is_plain =
-            text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
-        let problem = if !is_plain || !(1..=MAX_NAME_BYTES).contains(&text.len()) {
-            format!(
-                "{} cannot name a layer; use up to {MAX_NAME_BYTES} letters, digits, _ and -",
-                quoted(text)
-            )
-        } else if text == CATEGORIES || self.names.contains(&text) {
-            format!("the name \"{text}\" is taken; choose another")
-        } else {
-            return Ok(());
-        };
-        Err(self.file.refuse(name, problem))
-    }
-
-    fn input(&mut self, name: &Name) -> Result<usize> {
-        if let Some(node) = self.names.iter().position(|known| known == name.get_ref()) {
-            self.is_used[node] = true;
-            return Ok(node);
+        if self.nodes.iter().any(differs) {
+            tracing::warn!(
+                "Paddle's dropout scales values down in testing, and this model's scales them up in training, \
+                 so the same weights give other scores; give each dropout layer rescale = \"testing\""
+            );
         }
-        let problem = match name.get_ref().as_str() {
-            CATEGORIES => {
-                format!("only an embedding can read \"{CATEGORIES}\"; put one in between")
+    }
+}
+
+impl Op {
+    pub fn inputs(&self) -> Vec<usize> {
+        match self {
+            Self::Numbers(_) | Self::Image(_) | Self::Zeros | Self::Embedding(_) => Vec::new(),
+            Self::Flatten(input, _)
+            | Self::Dense(Dense { input, .. })
+            | Self::Windows(Windows { input, .. })
+            | Self::Pool(Pool { input, .. })
+            | Self::Conv(Conv { input, .. })
+            | Self::MaxPool(MaxPool { input, .. })
+            | Self::Lrn(Lrn { input, .. })
+            | Self::Activation(input, _)
+            | Self::Dropout(Dropout { input, .. })
+            | Self::Normalize(input) => vec![*input],
+            Self::Concat(inputs) => inputs.clone(),
+            Self::Sum(terms) => terms.iter().map(|term| term.0).collect(),
+            Self::Dot(dot) | Self::AllPairs(dot) => dot.inputs.into(),
+        }
+    }
+
+    pub fn has_parameters(&self) -> bool {
+        matches!(self, Self::Dense(_) | Self::Embedding(_) | Self::Conv(_))
+    }
+}
+
+impl Form {
+    /// The values of a vector or an image, or of each vector of a sequence.
+    pub fn width(self) -> usize {
+        match self {
+            Self::Vector(width) | Self::Sequence { width, .. } => width,
+            Self::Image(image) => image.len(),
+            Self::Pairs => 1,
+        }
+    }
+
+    /// The same vector or sequence, with another width.
+    pub(super) fn with_width(self, width: usize) -> Self {
+        match self {
+            Self::Sequence { fields, .. } => Self::Sequence { width, fields },
+            _ => Self::Vector(width),
+        }
+    }
+}
+
+impl fmt::Display for Form {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Vector(width) => write!(f, "{width} wide"),
+            Self::Image(Image { channels, height, width }) => {
+                write!(f, "an image of {channels}×{height}×{width}")
             }
-            name => format!(
-                "no earlier layer is named {}; use one of {}",
-                quoted(name),
-                listed(self.names.iter().map(quoted))
-            ),
-        };
-        Err(self.file.refuse(name, problem))
-    }
-
-    fn inputs(&mut self, layer: &Name, names: &[Name]) -> Result<Vec<usize>> {
-        if names.is_empty() {
-            return Err(self
-                .file
-                .refuse(layer, format!("layer \"{layer}\" has no inputs; name at least one")));
-        }
-        names.iter().map(|name| self.input(name)).collect()
-    }
-
-    fn common_width(&self, layer: &Name, inputs: &[usize]) -> Result<usize> {
-        let width = self.nodes[inputs[0]].width;
-        match inputs.iter().find(|&&input| self.nodes[input].width != width) {
-            None => Ok(width),
-            Some(&other) => {
-                let problem = format!(
-                    "layer \"{layer}\" adds \"{}\", {width} wide, to \"{}\", {} wide; make them equal",
-                    self.names[inputs[0]], self.names[other], self.nodes[other].width
-                );
-                Err(self.file.refuse(layer, problem))
-            }
+            Self::Sequence { width, .. } => write!(f, "a sequence, {width} wide"),
+            Self::Pairs => write!(f, "a score for each item"),
         }
     }
+}
 
-    fn width(&self, width: Width) -> usize {
-        match width {
-            Width::Exactly(width) => width,
-            Width::Logits if self.classes == 2 => 1,
-            Width::Logits => self.classes,
-        }
+impl Image {
+    pub fn pixels(self) -> usize {
+        self.height.saturating_mul(self.width)
     }
 
-    fn declare(
-        &mut self,
-        name: String,
-        table_shape: Shape,
-        shape: Vec<usize>,
-        init: Init,
-        optimizer: Option<OptimizerSpec>,
-    ) -> usize {
-        let optimizer = optimizer.unwrap_or(self.file.spec.optimizer).into();
-        self.parameters
-            .push(Parameter { table: Table::new(name, table_shape, init, optimizer), shape });
-        self.parameters.len() - 1
+    pub fn len(self) -> usize {
+        self.pixels().saturating_mul(self.channels)
     }
 }

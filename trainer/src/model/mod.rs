@@ -1,11 +1,21 @@
 //! A model apart from any device: the file that describes it, and the graph that it makes for some data.
 
+mod build;
+mod description;
 mod file;
 mod graph;
+mod lookup;
+mod parameter;
 mod spec;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::description::Description;
 pub(crate) use self::file::ModelFile;
-pub(crate) use self::graph::{Dense, Embedding, Graph, Loss, Op, Parameter};
-pub(crate) use self::spec::{Activation, ModelSpec, Pooling};
+pub(crate) use self::graph::{
+    Conv, Dense, Dot, Dropout, Embedding, Fields, Form, Graph, Image, Loss, Lrn, MaxPool, Node, Op,
+    Pool, Windows,
+};
+pub(crate) use self::lookup::BatchKeys;
+pub(crate) use self::parameter::{Parameter, Role};
+pub(crate) use self::spec::{Activation, Pooling, Rescale};

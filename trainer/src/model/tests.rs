@@ -1,18 +1,11 @@
 use std::path::Path;
 
-use outrigger_pserver::{Init, Optimizer};
+use outrigger_pserver::{Decay, Init, Optimizer, Schedule};
 
 use super::*;
 use crate::data::Layout;
 use crate::error::Result;
 
-const MIXED: Layout = Layout {
-    numbers: 3,
-    fields: 2,
-    image: None,
-    classes: 0,
-    groups: std::collections::BTreeMap::new(),
-};
 const MODEL: &str = r#"[optimizer]
 kind = "sgd"
 rate = 1
@@ -41,8 +34,32 @@ kind = "cross_entropy"
 input = "score"
 "#;
 
-fn build(text: &str, layout: Layout, classes: usize) -> Result<Graph> {
-    Graph::new(&ModelFile::parse(Path::new("model.toml"), text.to_owned())?, layout, classes)
+/// Three numbers and two fields.
+fn mixed(classes: usize) -> Layout {
+    Layout { numbers: 3, fields: 2, classes, ..Layout::default() }
+}
+
+fn picture(channels: usize, side: usize, classes: usize) -> Layout {
+    Layout {
+        numbers: channels * side * side,
+        image: Some([channels, side, side]),
+        classes,
+        ..Layout::default()
+    }
+}
+
+fn build(text: &str, layout: Layout) -> Result<Graph> {
+    Graph::new(&ModelFile::parse(Path::new("model.toml"), text.to_owned())?, &layout)
+}
+
+/// One layer on each line from the third, and a loss that reads the layer "out".
+fn build_layers(layers: &str, layout: Layout) -> Result<Graph> {
+    let layers: String = layers.lines().map(|layer| format!("{{ {layer} }},\n")).collect();
+    let loss = r#"loss = { kind = "cross_entropy", input = "out" }"#;
+    build(
+        &format!("optimizer = {{ kind = \"sgd\", rate = 1 }}\nlayer = [\n{layers}]\n{loss}"),
+        layout,
+    )
 }
 
 fn shapes(graph: &Graph) -> Vec<(&str, &[usize])> {
@@ -55,21 +72,21 @@ fn shapes(graph: &Graph) -> Vec<(&str, &[usize])> {
 
 #[test]
 fn shapes_follow_the_data() {
-    let binary = build(MODEL, MIXED, 2).unwrap();
+    let binary = build(MODEL, mixed(2)).unwrap();
     assert_eq!(
         shapes(&binary),
         [("vectors", &[4][..]), ("score.weight", &[1, 11]), ("score.bias", &[1])]
     );
     assert_eq!(binary.loss, Loss::Logistic);
 
-    let numeric = build(MODEL, Layout { fields: 0, ..MIXED }, 5).unwrap();
+    let numeric = build(MODEL, Layout { fields: 0, ..mixed(5) }).unwrap();
     assert_eq!(shapes(&numeric), [("score.weight", &[5, 3][..]), ("score.bias", &[5])]);
     assert_eq!(numeric.loss, Loss::Softmax);
 }
 
 #[test]
 fn a_layer_may_have_its_own_optimizer_and_first_values() {
-    let graph = build(MODEL, MIXED, 2).unwrap();
+    let graph = build(MODEL, mixed(2)).unwrap();
     let (vectors, score) = (&graph.parameters[0].table, &graph.parameters[1].table);
     assert_eq!(vectors.optimizer, Optimizer::Momentum { rate: 0.5, momentum: 0.9 });
     assert_eq!(score.optimizer, Optimizer::Sgd { rate: 1.0 });
@@ -86,22 +103,111 @@ fn a_mistake_is_refused_with_its_line() {
         ("width = 4", "", 5, "missing field `width`"),
         ("width = 4", "width = 0", 9, "from 1 to 1048576"),
         ("width = 4", "width = ", 9, ""),
-        ("rate = 1", "rate = -1", 3, "above 0"),
+        ("rate = 1", "rate = -1", 3, "0 or above"),
         ("rate = 0.5", "rate = 0.5, beta1 = 0.9", 10, "beta1"),
         ("[loss]", "[los]", 24, "los"),
         ("\"concat\"", "\"join\"", 14, "join"),
         ("kind = \"concat\"", "", 12, "kind ="),
-        ("\"concat\"", "\"sum\"", 13, r#"adds "numbers", 3 wide, to "vectors", 8 wide"#),
+        ("\"concat\"", "\"sum\"", 13, r#"adds "numbers", 3 wide, and "vectors", 8 wide"#),
         ("input = \"both\"", "input = \"score\"", 20, r#"no earlier layer is named "score""#),
         ("input = \"both\"", "input = \"categories\"", 20, "only an embedding"),
         ("input = \"both\"", "input = \"vectors\"", 13, r#"nothing uses layer "both""#),
         ("name = \"both\"", "name = \"vectors\"", 13, "is taken"),
         ("\"logits\"", "3", 26, "is 3 wide, but the data has 2 classes"),
     ] {
-        let message = build(&MODEL.replace(right, wrong), MIXED, 2).err().expect(wrong).to_string();
+        let message = build(&MODEL.replace(right, wrong), mixed(2)).err().expect(wrong).to_string();
         assert!(
             message.starts_with(&format!("model.toml:{line}: ")) && message.contains(problem),
             "{message}"
         );
     }
+}
+
+#[test]
+fn alexnet_has_the_shapes_of_paddles() {
+    let graph =
+        build(include_str!("../../../examples/alexnet.toml"), picture(3, 227, 1000)).unwrap();
+    let layers: Vec<usize> =
+        graph.parameters.chunks(2).map(|pair| pair[0].len() + pair[1].len()).collect();
+    assert_eq!(
+        layers,
+        [34_944, 614_656, 885_120, 1_327_488, 884_992, 37_752_832, 16_781_312, 4_097_000]
+    );
+    assert_eq!(layers.iter().sum::<usize>(), 62_378_344);
+    assert_eq!(graph.parameters[3].paddle_names, ["_conv2.wbias", "___conv_1__.wbias"]);
+    assert_eq!(graph.parameters[10].paddle_names, ["_fc6.w0", "___fc_layer_0__.w0"]);
+}
+
+#[test]
+fn layers_that_share_have_one_parameter() {
+    let layers = r#"name = "a", kind = "dense", input = "numbers", width = 3
+        name = "b", kind = "dense", input = "a", width = 3, share = "a"
+        name = "out", kind = "dot", inputs = ["a", "b"]"#;
+    assert_eq!(
+        shapes(&build_layers(layers, mixed(2)).unwrap()),
+        [("a.weight", &[3, 3][..]), ("a.bias", &[3])]
+    );
+}
+
+#[test]
+fn a_wrong_shape_is_refused_by_the_layers_name() {
+    let first = r#"name = "words", kind = "embedding", input = "categories", width = 4, pooling = "none"
+        name = "wide", kind = "dense", input = "numbers", width = 5
+        name = "maps", kind = "conv", input = "image", channels = 2, size = 3"#;
+    for (keys, problem) in [
+        (
+            r#""dot", inputs = ["wide", "maps"]"#,
+            r#"multiplies "wide", 5 wide, and "maps", 18 wide"#,
+        ),
+        (
+            r#""cosine", inputs = ["words", "words"]"#,
+            r#"needs two vectors, but "words" is a sequence"#,
+        ),
+        (r#""concat", inputs = ["wide", "words"]"#, "pool the sequence first"),
+        (r#""sum", inputs = []"#, "has no inputs"),
+        (
+            r#""conv", input = "wide", channels = 2, size = 3"#,
+            r#"needs an image, but "wide" is 5 wide"#,
+        ),
+        (r#""conv", input = "maps", channels = 2, size = 4"#, "needs 4×4 pixels"),
+        (r#""conv", input = "maps", channels = 2, size = 2, padding = 2"#, "less than the size"),
+        (r#""max_pool", input = "maps", size = 4"#, "is an image of 2×3×3"),
+        (r#""lrn", input = "maps", size = 4"#, "make it odd"),
+        (r#""sequence_conv", input = "wide", width = 2, size = 3"#, "needs a sequence"),
+        (r#""sequence_pool", input = "maps", pooling = "max""#, "needs a sequence"),
+        (
+            r#""dense", input = "wide", width = 5, share = "wide""#,
+            r#"a weight of 5×5, but "wide" has a weight of 5×25"#,
+        ),
+        (r#""dense", input = "wide", width = 5, share = "later""#, "no earlier layer with weights"),
+    ] {
+        let layers = format!("{first}\nname = \"out\", kind = {keys}");
+        let layout = Layout { fields: 1, ..picture(1, 5, 2) };
+        let message = build_layers(&layers, layout).err().expect(keys).to_string();
+        assert!(
+            message.starts_with("model.toml:6: layer \"out\" ") && message.contains(problem),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn a_schedule_ends_with_the_job_unless_it_says_when() {
+    let schedule = |keys: &str| {
+        let text = format!("schedule = {{ kind = {keys} }}\n{MODEL}");
+        ModelFile::parse(Path::new("model.toml"), text)
+            .map(|file| file.spec.schedule.unwrap().for_job(500))
+    };
+    let cosine = schedule(r#""cosine", warmup = 20, floor = 0.25"#).unwrap();
+    assert_eq!(cosine, Schedule { warmup: 20, decay: Decay::Cosine { steps: 500, floor: 0.25 } });
+    assert_eq!(
+        schedule(r#""linear", steps = 7"#).unwrap().decay,
+        Decay::Linear { steps: 7, floor: 0.0 }
+    );
+    assert!(
+        schedule(r#""steps", at = [[9, 0.1], [3, 0.01]]"#)
+            .unwrap_err()
+            .to_string()
+            .contains("rising")
+    );
 }

@@ -8,7 +8,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use outrigger_pserver::{Client, ClientOptions, Outcome, Pserver, SERVICE, Stopper};
-use outrigger_trainer::{DataOptions, Options, Prepared, Progress, Report, Result, Trainer};
+use outrigger_trainer::{
+    DataOptions, Event, MissingParameter, Options, Prepared, Progress, Report, Result, Trainer,
+};
 use outrigger_transport::{Address, TransportKind};
 use tempfile::TempDir;
 
@@ -89,10 +91,14 @@ impl Job {
             rank: 0,
             trainers: NonZeroU32::new(trainers).unwrap(),
             seed: 1,
-            passes: 2.try_into().ok(),
+            init_model: None,
+            missing_parameter: MissingParameter::Fail,
+            passes: Some(2),
             batch_size: 10.try_into().ok(),
             checkpoint_period: 4.try_into().ok(),
             replay_memory: 1 << 30,
+            saving_period: None,
+            threads: 1.try_into().unwrap(),
         };
         Self { options, scratch }
     }
@@ -112,12 +118,16 @@ impl Job {
         &self,
         rank: u32,
         shards: &[Address],
-        observe: impl FnMut(Progress),
+        mut observe: impl FnMut(Progress),
     ) -> Result<Report> {
         let Prepared::Ready(trainer) = self.prepare(rank)? else { panic!("the job has finished") };
         let mut client = ClientOptions::new(shards.to_vec(), rank);
         client.replay_memory = self.options.replay_memory;
-        trainer.run(&mut Client::connect(&client, &network())?, observe)
+        trainer.run(&mut Client::connect(&client, &network())?, |event| {
+            if let Event::Step(progress) = event {
+                observe(progress);
+            }
+        })
     }
 
     /// Runs a rank until it has pushed `step`, and there drops it without a word to anyone.

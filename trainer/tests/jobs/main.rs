@@ -70,7 +70,7 @@ fn the_saved_model_holds_a_step_worked_out_by_hand() {
     );
     job.edit_model("\"adagrad\"\nrate = 0.15", "\"sgd\"\nrate = 1");
     job.edit_model("initial_accumulator = 1e-4", "");
-    job.options.passes = 1.try_into().ok();
+    job.options.passes = Some(1);
     let report = job.run(3);
     assert_eq!((report.steps, report.samples), (1, 4));
     // The logits are 0.75, 0.375, 2.25 and 0.5.

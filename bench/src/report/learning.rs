@@ -1,0 +1,161 @@
+//! A training job's page: its loss, its test figures, and what it recovered from on the way.
+
+use maud::{Markup, html};
+
+use super::chart::{Axis, Mark, Series, chart, ys};
+use super::page::document;
+use crate::units;
+
+/// A table shows this many of the latest rows, and a chart this many marks.
+const MOST_ROWS: usize = 100;
+const MOST_POINTS: usize = 1000;
+
+/// How a job has gone so far.
+#[derive(Debug, Default)]
+pub struct Learning {
+    /// What tells the job from others.
+    pub name: String,
+    /// The steps of the whole job.
+    pub steps: u64,
+    /// Steps, each with the mean training loss since the one before.
+    pub losses: Vec<(u64, f64)>,
+    /// In order.
+    pub tests: Vec<PassResult>,
+    /// Steps, each with what happened there.
+    pub recoveries: Vec<(u64, String)>,
+}
+
+/// How the model did on the test data after a pass.
+#[derive(Debug)]
+pub struct PassResult {
+    /// From 1.
+    pub pass: u64,
+    /// The pass's last.
+    pub step: u64,
+    /// The figure that compares with the training loss.
+    pub loss: Option<f64>,
+    /// All figures, by name.
+    pub figures: Vec<(&'static str, f64)>,
+}
+
+impl Learning {
+    /// A whole HTML file.
+    pub fn page(&self) -> String {
+        let done = self.losses.last().map_or(0, |&(step, _)| step);
+        let latest = self.tests.last().map_or(&[][..], |test| &test.figures);
+        let sections = html! {
+            section {
+                h2 { (self.name) }
+                div.tiles {
+                    div { strong { (done) } p { "of " (self.steps) " steps" } }
+                    @for (name, figure) in latest { div { strong { (figure_text(*figure)) } p { (name) } } }
+                    div { strong { (self.recoveries.len()) } p { "recoveries" } }
+                }
+                div.charts { (self.loss_chart()) @for (name, _) in latest { (self.test_chart(name)) } }
+                @if !latest.is_empty() {
+                    div.scroll { table.figures {
+                        tr { th { "pass" } th { "step" } @for (name, _) in latest { th { (name) } } }
+                        @for test in last(&self.tests) {
+                            tr { td { (test.pass) } td { (test.step) } @for (_, figure) in &test.figures { td { (figure_text(*figure)) } } }
+                        }
+                    } }
+                }
+                @if !self.recoveries.is_empty() {
+                    h3 { "Recoveries" }
+                    table.events {
+                        @for (step, what) in last(&self.recoveries) {
+                            tr.degraded { td { span.dot {} "step " (step) } td { (what) } }
+                        }
+                    }
+                }
+            }
+        };
+        document("Outrigger training history", sections)
+    }
+
+    fn loss_chart(&self) -> Markup {
+        let losses = self.losses.iter().map(|&(step, loss)| (step as f64, loss));
+        let mut series = vec![
+            Series {
+                name: "training".into(),
+                colour: 0,
+                is_dashed: false,
+                points: losses.collect(),
+            },
+            self.test_series(|test| test.loss),
+        ];
+        series.retain(|series| !series.points.is_empty());
+        self.chart("Loss, by step", &series)
+    }
+
+    /// Nothing for a figure that another chart shows already, or mirrors.
+    fn test_chart(&self, name: &str) -> Markup {
+        let series =
+            self.test_series(|test| Some(test.figures.iter().find(|figure| figure.0 == name)?.1));
+        html! {
+            @if ["AUC", "accuracy"].contains(&name) && series.points.len() > 1 {
+                (self.chart(&format!("Test {name}, by step"), &[series]))
+            }
+        }
+    }
+
+    fn test_series(&self, figure: impl Fn(&PassResult) -> Option<f64>) -> Series {
+        let tests = self.tests.iter().step_by(self.tests.len().div_ceil(MOST_POINTS).max(1));
+        let points = tests.filter_map(|test| Some((test.step as f64, figure(test)?))).collect();
+        Series { name: "test".into(), colour: 3, is_dashed: false, points }
+    }
+
+    fn chart(&self, title: &str, series: &[Series]) -> Markup {
+        let mark = |(step, what): &(u64, String)| Mark {
+            x: *step as f64,
+            class: "degraded",
+            text: format!("step {step}: {what}"),
+        };
+        let marks: Vec<_> = last(&self.recoveries).iter().map(mark).collect();
+        let steps = Axis::linear([self.steps as f64].into_iter(), 1.0, step_text);
+        chart(title, &steps, &Axis::spanning(ys(series), tick_text), series, &marks)
+    }
+}
+
+fn last<T>(rows: &[T]) -> &[T] {
+    &rows[rows.len().saturating_sub(MOST_ROWS)..]
+}
+
+fn figure_text(figure: f64) -> String {
+    if figure.abs() < 1e5 { format!("{figure:.4}") } else { format!("{figure:.3e}") }
+}
+
+fn tick_text(figure: f64) -> String {
+    match figure_text(figure) {
+        text if text.contains('e') => text,
+        text => text.trim_end_matches('0').trim_end_matches('.').to_owned(),
+    }
+}
+
+fn step_text(step: f64) -> String {
+    if step < 1e6 { step.to_string() } else { units::count(step) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_recovery_is_marked_at_its_step_and_names_stay_text() {
+        let page = Learning {
+            name: "<b>.toml".into(),
+            steps: 10,
+            losses: vec![(5, 0.7), (10, 0.2)],
+            recoveries: vec![(5, "a pserver restarted".into())],
+            ..Learning::default()
+        }
+        .page();
+        // The plot runs from 72 to 494, and from 224 up to 14.
+        assert!(
+            page.contains(r#"<title>step 5: a pserver restarted</title><line x1="283""#),
+            "{page}"
+        );
+        assert!(page.contains(r#"points="283,14 494,224 ""#), "{page}");
+        assert!(page.contains("&lt;b&gt;.toml") && !page.contains("<b>"));
+    }
+}

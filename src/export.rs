@@ -1,0 +1,78 @@
+//! `outrigger export`: writes a model file from checkpoints, or from a saved model.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use clap::{ArgGroup, Args, ValueEnum};
+use indicatif::HumanBytes;
+use outrigger_trainer::{Export, Format};
+
+use crate::failure::Failure;
+use crate::output::{Colour, Output};
+use crate::signals::Interrupt;
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("source").required(true))]
+pub struct Flags {
+    /// Every pserver's --save_dir, or that of a trainer which ran alone. The job may be running
+    #[arg(long, value_name = "DIR", num_args = 1.., group = "source")]
+    save_dir: Vec<PathBuf>,
+    /// A model.safetensors to convert, or its folder
+    #[arg(long, value_name = "FILE", group = "source")]
+    model: Option<PathBuf>,
+    /// The file to write. An earlier one stays until the new one is whole
+    #[arg(long, value_name = "FILE")]
+    output: PathBuf,
+    /// [default: by the output's extension, .safetensors or .tar]
+    #[arg(long)]
+    format: Option<FormatFlag>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum FormatFlag {
+    /// As `train` saves it
+    Safetensors,
+    /// PaddlePaddle's tar, which needs tables of a declared size
+    Paddle,
+}
+
+impl Flags {
+    fn format(&self) -> Result<Format, Failure> {
+        match (self.format, self.output.extension().and_then(|extension| extension.to_str())) {
+            (Some(FormatFlag::Safetensors), _) | (None, Some("safetensors")) => {
+                Ok(Format::Safetensors)
+            }
+            (Some(FormatFlag::Paddle), _) | (None, Some("tar")) => Ok(Format::Paddle),
+            (None, _) => Err(Failure::usage(format_args!(
+                "--output {:?} ends in neither .safetensors nor .tar; rename it, or pass --format",
+                self.output
+            ))),
+        }
+    }
+}
+
+pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
+    let format = flags.format()?;
+    let export = match &flags.model {
+        Some(model) => Export::from_model(model)?,
+        None => Export::from_checkpoints(&flags.save_dir)?,
+    };
+    // Until here a signal may end the process outright, since there is no draft to remove.
+    let stop = Arc::new(AtomicBool::new(false));
+    let on_signal = stop.clone();
+    let interrupt = Interrupt::catch(move || on_signal.store(true, Ordering::Relaxed))?;
+    let exported = export.write(&flags.output, format, &stop).map_err(|error| {
+        let stopped = interrupt.check().err();
+        stopped.map_or(error.into(), |stopped| stopped.with_remedy("--output is as it was"))
+    })?;
+
+    let origin = match (exported.steps, exported.finished) {
+        (Some(steps), Some(true)) => format!(", from the job's end at step {steps}"),
+        (Some(steps), _) => format!(", from step {steps} of an unfinished job"),
+        (None, _) => String::new(),
+    };
+    let (path, size) = (flags.output.display(), HumanBytes(exported.bytes));
+    output.say(Colour::Plain, format_args!("wrote {path} ({size}){origin}"))?;
+    output.json(&exported)
+}

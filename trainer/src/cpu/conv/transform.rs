@@ -1,0 +1,150 @@
+//! The small matrices of Winograd's method, and their product with a square of vectors.
+
+use std::array;
+
+use pulp::{Simd, WithSimd};
+
+/// Vectors of any host divide this many values.
+pub(super) const LANES: usize = 16;
+/// The outputs along each side of a tile.
+pub(super) const TILE: usize = 4;
+
+/// Turns a square of `FROM` × `FROM` vectors `X` into one of `TO` × `TO`: `M X Mᵀ`.
+#[derive(Clone, Copy)]
+pub(super) struct Transform<const FROM: usize, const TO: usize>([[f32; FROM]; TO]);
+
+/// A convolution of a tile is `outputs(filters(g) × inputs(d))`, multiplied place by place.
+/// `SPAN` is `SIZE + TILE − 1`.
+pub(super) struct Transforms<const SIZE: usize, const SPAN: usize> {
+    pub inputs: Transform<SPAN, SPAN>,
+    pub filters: Transform<SIZE, SPAN>,
+    pub outputs: Transform<SPAN, TILE>,
+}
+
+impl<const SIZE: usize, const SPAN: usize> Transforms<SIZE, SPAN> {
+    /// Toom and Cook's construction: polynomials are evaluated at some points and at infinity,
+    /// multiplied there, and interpolated. Points near 1 and −1 lose the fewest digits.
+    pub fn new() -> Self {
+        let points = &[0.0f64, 1.0, -1.0, 2.0, -0.5, -2.0, 0.5][..SPAN - 1];
+        let others = |place: usize| {
+            (0..SPAN - 1).filter(move |&other| other != place).map(|other| points[other])
+        };
+        let power = |place: usize, exponent: usize, len: usize| match points.get(place) {
+            Some(point) => std::iter::repeat_n(point, exponent).product(),
+            None => f64::from(exponent + 1 == len),
+        };
+        let scale = |place: usize| {
+            points
+                .get(place)
+                .map_or(1.0, |point| others(place).map(|other| point - other).product())
+        };
+        // The coefficients of the polynomial whose roots are the other points.
+        let vanishing = |place: usize| {
+            let one: [f64; SPAN] = array::from_fn(|degree| f64::from(degree == 0));
+            others(place).fold(one, |factor, root| {
+                array::from_fn(|degree| {
+                    degree.checked_sub(1).map_or(0.0, |lower| factor[lower]) - root * factor[degree]
+                })
+            })
+        };
+        Self {
+            inputs: Transform::of(|place, degree| vanishing(place)[degree]),
+            filters: Transform::of(|place, tap| power(place, tap, SIZE) / scale(place)),
+            outputs: Transform::of(|output, place| power(place, output, TILE)),
+        }
+    }
+}
+
+impl<const FROM: usize, const TO: usize> Transform<FROM, TO> {
+    fn of(entry: impl Fn(usize, usize) -> f64) -> Self {
+        Self(array::from_fn(|row| array::from_fn(|column| entry(row, column) as f32)))
+    }
+
+    /// Takes the gradient of this transform's result back to its source.
+    pub fn transposed(&self) -> Transform<TO, FROM> {
+        Transform::of(|row, column| self.0[column][row].into())
+    }
+
+    /// Each vector has `len` values, a multiple of `LANES`. `source` gives one by its row and column,
+    /// and `place` says where one of the result goes in `target`. `None` stands for zeros, or nowhere.
+    #[inline(always)]
+    pub fn apply<'a, const ADDS: bool>(
+        &self,
+        len: usize,
+        source: impl Fn(usize, usize) -> Option<&'a [f32]>,
+        target: &mut [f32],
+        place: impl Fn(usize, usize) -> Option<usize>,
+    ) {
+        pulp::Arch::new().dispatch(Application::<FROM, TO, ADDS> {
+            matrix: &self.0,
+            len,
+            sources: array::from_fn(|row| {
+                array::from_fn(|column| source(row, column).unwrap_or_default())
+            }),
+            places: array::from_fn(|row| {
+                array::from_fn(|column| place(row, column).unwrap_or(target.len()))
+            }),
+            target,
+        });
+    }
+}
+
+/// An empty source is zeros, and a place at the target's end is nowhere.
+struct Application<'a, const FROM: usize, const TO: usize, const ADDS: bool> {
+    matrix: &'a [[f32; FROM]; TO],
+    len: usize,
+    sources: [[&'a [f32]; FROM]; FROM],
+    places: [[usize; TO]; TO],
+    target: &'a mut [f32],
+}
+
+impl<const FROM: usize, const TO: usize, const ADDS: bool> WithSimd
+    for Application<'_, FROM, TO, ADDS>
+{
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let (zero, lanes) = (simd.splat_f32s(0.0), size_of::<S::f32s>() / size_of::<f32>());
+        for start in (0..self.len).step_by(lanes) {
+            let mut half = [[zero; FROM]; TO];
+            for column in 0..FROM {
+                let mut vectors = [zero; FROM];
+                for (vector, sources) in vectors.iter_mut().zip(&self.sources) {
+                    if let Some(values) = sources[column].get(start..start + lanes) {
+                        *vector = bytemuck::pod_read_unaligned(bytemuck::cast_slice(values));
+                    }
+                }
+                for (half, factors) in half.iter_mut().zip(self.matrix) {
+                    half[column] = combine(simd, factors, &vectors);
+                }
+            }
+            for (half, places) in half.iter().zip(&self.places) {
+                for (factors, place) in self.matrix.iter().zip(places) {
+                    if let Some(values) = self.target.get_mut(place + start..place + start + lanes)
+                    {
+                        let (bytes, mut vector) =
+                            (bytemuck::cast_slice_mut(values), combine(simd, factors, half));
+                        if ADDS {
+                            vector = simd.add_f32s(vector, bytemuck::pod_read_unaligned(bytes));
+                        }
+                        bytes.copy_from_slice(bytemuck::bytes_of(&vector));
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn combine<S: Simd, const N: usize>(
+    simd: S,
+    factors: &[f32; N],
+    vectors: &[S::f32s; N],
+) -> S::f32s {
+    let mut sum = simd.mul_f32s(simd.splat_f32s(factors[0]), vectors[0]);
+    for term in 1..N {
+        sum = simd.mul_add_e_f32s(simd.splat_f32s(factors[term]), vectors[term], sum);
+    }
+    sum
+}

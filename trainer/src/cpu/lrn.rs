@@ -1,0 +1,116 @@
+//! Local response normalization across channels.
+
+use super::crew::widest;
+use super::matrix::add;
+use super::{Backflow, Layer, Pass};
+use crate::model::Lrn;
+
+/// Of one value.
+const COST: usize = 128;
+/// So many pixels are taken as one run of values, which stays in the fastest cache.
+const RUN_VALUES: usize = 1024;
+
+impl Lrn {
+    fn run_len(&self) -> usize {
+        RUN_VALUES.next_multiple_of(self.image.channels)
+    }
+
+    /// Gives each value the sum of its neighbours in its own pixel.
+    #[inline(always)]
+    fn add_neighbours(&self, values: &[f32], sums: &mut [f32]) {
+        let (channels, reach) = (self.image.channels, self.size / 2);
+        sums.copy_from_slice(values);
+        // First as if the run were one pixel, which takes long loops only.
+        for distance in 1..=reach.min(values.len()) {
+            add(&mut sums[distance..], values);
+            add(sums, &values[distance..]);
+        }
+        for (values, sums) in values.chunks_exact(channels).zip(sums.chunks_exact_mut(channels)) {
+            for edge in (0..reach.min(channels)).flat_map(|edge| [edge, channels - 1 - edge]) {
+                sums[edge] =
+                    values[edge.saturating_sub(reach)..channels.min(edge + reach + 1)].iter().sum();
+            }
+        }
+    }
+
+    /// Gives each value `base = 1 + alpha / size × Σx²`, and `factor = base^−beta`.
+    #[inline(always)]
+    fn measure(&self, input: &[f32], bases: &mut [f32], factors: &mut [f32]) {
+        factors.iter_mut().zip(input).for_each(|(square, x)| *square = x * x);
+        self.add_neighbours(factors, bases);
+        let weight = self.alpha / self.size as f32;
+        bases.iter_mut().for_each(|base| *base = 1.0 + weight * *base);
+        let pairs = factors.iter_mut().zip(bases);
+        if self.beta == 0.75 {
+            pairs.for_each(|(factor, base)| *factor = 1.0 / (*base * base.sqrt()).sqrt());
+        } else {
+            pairs.for_each(|(factor, base)| *factor = libm::powf(*base, -self.beta));
+        }
+    }
+
+    #[inline(always)]
+    fn differentiate(
+        &self,
+        input: &[f32],
+        gradient: &[f32],
+        sum: &mut [f32],
+        scratch: [&mut [f32]; 3],
+    ) {
+        let [bases, factors, neighbours] = scratch;
+        self.measure(input, bases, factors);
+        for (((base, factor), x), gradient) in
+            bases.iter_mut().zip(&mut *factors).zip(input).zip(gradient)
+        {
+            *factor *= gradient;
+            *base = *factor * x / *base;
+        }
+        self.add_neighbours(bases, neighbours);
+        let weight = 2.0 * self.alpha * self.beta / self.size as f32;
+        for (((sum, direct), x), neighbours) in
+            sum.iter_mut().zip(factors).zip(input).zip(neighbours)
+        {
+            *sum += *direct - weight * x * *neighbours;
+        }
+    }
+}
+
+impl Layer for Lrn {
+    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
+        let (len, run, cost) = (self.image.len(), self.run_len(), output.len() * COST);
+        let images = pass.earlier[self.input].chunks_exact(len).zip(output.chunks_exact_mut(len));
+        pass.crew.each(cost, images, |(input, output), scratch| {
+            for (input, output) in input.chunks(run).zip(output.chunks_mut(run)) {
+                let [bases, factors] = scratch.take_parts([input.len(); 2]);
+                widest(
+                    #[inline(always)]
+                    || {
+                        self.measure(input, bases, factors);
+                        output
+                            .iter_mut()
+                            .zip(input)
+                            .zip(factors)
+                            .for_each(|((y, x), factor)| *y = x * *factor);
+                    },
+                );
+            }
+        });
+    }
+
+    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
+        let (len, run, cost) = (self.image.len(), self.run_len(), flow.output.len() * COST);
+        let images =
+            pass.earlier[self.input].chunks_exact(len).zip(flow.gradient.chunks_exact(len));
+        let images = images.zip(flow.earlier[self.input].chunks(len));
+        pass.crew.each(cost, images, |((input, gradient), mut sum), scratch| {
+            for ((input, gradient), mut sum) in
+                input.chunks(run).zip(gradient.chunks(run)).zip(sum.chunks(run))
+            {
+                let (sum, scratch) = (sum.values(), scratch.take_parts([input.len(); 3]));
+                widest(
+                    #[inline(always)]
+                    || self.differentiate(input, gradient, sum, scratch),
+                );
+            }
+        });
+    }
+}

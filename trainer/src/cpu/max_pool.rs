@@ -1,0 +1,119 @@
+//! The largest value of each window. Of equal ones the first gets the gradient, as in PyTorch.
+
+use std::ops::Range;
+
+use super::crew::widest;
+use super::{Backflow, Layer, Pass};
+use crate::model::MaxPool;
+
+/// Of looking at one value.
+const COST: usize = 16;
+
+impl MaxPool {
+    /// Shows `visit` each pixel of each window of an image, with the window's pixel in the output.
+    #[inline(always)]
+    fn for_each_pixel(&self, mut visit: impl FnMut(Range<usize>, Range<usize>)) {
+        let Self { from, to, size, stride, .. } = *self;
+        let channels = |pixel: usize| pixel * from.channels..(pixel + 1) * from.channels;
+        let window = |index: usize, side: usize| index * stride..side.min(index * stride + size);
+        for row in 0..to.height {
+            for column in 0..to.width {
+                for y in window(row, from.height) {
+                    for x in window(column, from.width) {
+                        visit(channels(y * from.width + x), channels(row * to.width + column));
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Layer for MaxPool {
+    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
+        let cost = output.len() * self.size * self.size * COST;
+        let images = pass.earlier[self.input].chunks_exact(self.from.len());
+        pass.crew.each(
+            cost,
+            images.zip(output.chunks_exact_mut(self.to.len())),
+            |(input, output), _| {
+                output.fill(f32::NEG_INFINITY);
+                widest(
+                    #[inline(always)]
+                    || {
+                        self.for_each_pixel(
+                            #[inline(always)]
+                            |pixel, pooled| keep_larger(&mut output[pooled], &input[pixel]),
+                        )
+                    },
+                );
+            },
+        );
+    }
+
+    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
+        let (from, to) = (self.from.len(), self.to.len());
+        let inputs =
+            pass.earlier[self.input].chunks_exact(from).zip(flow.earlier[self.input].chunks(from));
+        let outputs = flow.output.chunks_exact(to).zip(flow.gradient.chunks_exact_mut(to));
+        let cost = flow.output.len() * self.size * self.size * COST;
+        pass.crew.each(cost, inputs.zip(outputs), |((input, mut sum), (output, gradient)), _| {
+            let sum = sum.values();
+            widest(
+                #[inline(always)]
+                || {
+                    self.for_each_pixel(
+                        #[inline(always)]
+                        |pixel, pooled| {
+                            let (largest, gradient) =
+                                (&output[pooled.clone()], &mut gradient[pooled]);
+                            pass_to_first_equal(
+                                largest,
+                                gradient,
+                                &input[pixel.clone()],
+                                &mut sum[pixel],
+                            );
+                        },
+                    )
+                },
+            );
+        });
+    }
+}
+
+/// A NaN counts as the largest, so that the check on the gradient sees it.
+#[inline(always)]
+pub(super) fn keep_larger(largest: &mut [f32], values: &[f32]) {
+    in_blocks(largest.len(), |block| {
+        for (largest, &value) in largest[block.clone()].iter_mut().zip(&values[block]) {
+            *largest = if (value > *largest) | value.is_nan() { value } else { *largest };
+        }
+    });
+}
+
+/// Moves `gradient` to `sum` wherever `values` are the `largest`.
+#[inline(always)]
+pub(super) fn pass_to_first_equal(
+    largest: &[f32],
+    gradient: &mut [f32],
+    values: &[f32],
+    sum: &mut [f32],
+) {
+    in_blocks(largest.len(), |block| {
+        let sources = largest[block.clone()].iter().zip(&mut gradient[block.clone()]);
+        for ((largest, gradient), (value, sum)) in
+            sources.zip(values[block.clone()].iter().zip(&mut sum[block]))
+        {
+            let moved = if value == largest { *gradient } else { 0.0 };
+            *sum += moved;
+            *gradient -= moved;
+        }
+    });
+}
+
+/// A loop of unknown length would leave the 16 or 32 channels of a small network to scalar code.
+#[inline(always)]
+fn in_blocks(len: usize, mut visit: impl FnMut(Range<usize>)) {
+    const BLOCK: usize = 16;
+    (0..len / BLOCK).for_each(|block| visit(block * BLOCK..block * BLOCK + BLOCK));
+    visit(len - len % BLOCK..len);
+}

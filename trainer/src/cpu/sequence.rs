@@ -1,0 +1,99 @@
+//! Layers over sequences, whose vectors lie one after the other, sample after sample.
+
+use std::ops::Range;
+
+use super::matrix::{add, add_rows, add_scaled};
+use super::max_pool::{keep_larger, pass_to_first_equal};
+use super::{Backflow, Layer, Pass};
+use crate::model::{Fields, Pool, Pooling, Windows};
+
+/// The vectors of every so many fields, counted from the batch's first.
+fn runs<'a>(
+    pass: &Pass<'a>,
+    fields: Fields,
+    step: usize,
+) -> impl Iterator<Item = Range<usize>> + use<'a> {
+    let bounds = pass.bounds(fields);
+    (0..bounds.len() - 1)
+        .step_by(step)
+        .map(move |field| bounds[field] - bounds[0]..bounds[field + step] - bounds[0])
+}
+
+impl Windows {
+    /// Shows `visit` each vector's window: where it lies in the output, and in the input.
+    fn for_each_window(&self, pass: &Pass<'_>, mut visit: impl FnMut(Range<usize>, Range<usize>)) {
+        let (width, before) = (self.width, (self.size - 1) / 2);
+        for sequence in runs(pass, self.fields, self.fields.count) {
+            for centre in sequence.clone() {
+                let first = centre.saturating_sub(before).max(sequence.start);
+                let len = (centre + self.size - before).min(sequence.end) - first;
+                let place = centre * self.size + first + before - centre;
+                visit(place * width..(place + len) * width, first * width..(first + len) * width);
+            }
+        }
+    }
+}
+
+impl Layer for Windows {
+    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
+        let mut filled = 0;
+        self.for_each_window(pass, |place, source| {
+            output[filled..place.start].fill(0.0);
+            filled = place.end;
+            output[place].copy_from_slice(&pass.earlier[self.input][source]);
+        });
+        output[filled..].fill(0.0);
+    }
+
+    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
+        let sum = flow.earlier[self.input].values();
+        self.for_each_window(pass, |place, source| add(&mut sum[source], &flow.gradient[place]));
+    }
+}
+
+impl Pool {
+    /// For each vector of the output, the input's values that it pools.
+    fn spans<'a>(&self, pass: &Pass<'a>) -> impl Iterator<Item = Range<usize>> + use<'a> {
+        let width = self.width;
+        runs(pass, self.fields, self.fields_per_pool)
+            .map(move |run| run.start * width..run.end * width)
+    }
+
+    fn factor(&self, span: &Range<usize>) -> f32 {
+        match self.pooling {
+            Pooling::Mean => 1.0 / (span.len() / self.width).max(1) as f32,
+            _ => 1.0,
+        }
+    }
+}
+
+impl Layer for Pool {
+    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
+        for (pooled, span) in output.chunks_exact_mut(self.width).zip(self.spans(pass)) {
+            let (factor, vectors) = (self.factor(&span), &pass.earlier[self.input][span]);
+            if self.pooling == Pooling::Max && !vectors.is_empty() {
+                pooled.fill(f32::NEG_INFINITY);
+                vectors.chunks_exact(self.width).for_each(|vector| keep_larger(pooled, vector));
+            } else {
+                pooled.fill(0.0);
+                add_rows(pooled, vectors);
+                pooled.iter_mut().for_each(|value| *value *= factor);
+            }
+        }
+    }
+
+    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
+        let (width, sums) = (self.width, flow.earlier[self.input].values());
+        let pools = flow.output.chunks_exact(width).zip(flow.gradient.chunks_exact_mut(width));
+        for ((pooled, gradient), span) in pools.zip(self.spans(pass)) {
+            let (factor, vectors) =
+                (self.factor(&span), pass.earlier[self.input][span.clone()].chunks_exact(width));
+            for (vector, sum) in vectors.zip(sums[span].chunks_exact_mut(width)) {
+                match self.pooling {
+                    Pooling::Max => pass_to_first_equal(pooled, gradient, vector, sum),
+                    _ => add_scaled(sum, factor, gradient),
+                }
+            }
+        }
+    }
+}

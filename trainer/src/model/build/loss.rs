@@ -1,0 +1,73 @@
+//! Checks that the loss can read its input, and that this suits the labels.
+
+use super::Builder;
+use crate::error::{Error, Result, quoted};
+use crate::model::spec::{LossSpec, Name};
+use crate::model::{Form, Loss, Op};
+
+impl Builder<'_> {
+    /// The graph's output, and its loss.
+    pub(super) fn loss(&mut self) -> Result<(usize, Loss)> {
+        let classes = self.layout.classes;
+        let (name, output, loss) = match &self.file.spec.loss {
+            LossSpec::CrossEntropy { input } => {
+                let logits = self.flat_input(input)?;
+                match self.form(logits) {
+                    Form::Vector(1) if classes == 2 => (input, logits, Loss::Logistic),
+                    Form::Vector(width @ 2..) if width == classes => (input, logits, Loss::Softmax),
+                    _ => {
+                        let why =
+                            format!("the data has {classes} classes; give it width = \"logits\"");
+                        return Err(self.refuse_input(input, logits, &why));
+                    }
+                }
+            }
+            LossSpec::SquaredError { input } => (input, self.score(input)?, Loss::SquaredError),
+            LossSpec::Pairwise { inputs: [left, right] } => {
+                if ![0, 2].contains(&classes) {
+                    let problem = format!(
+                        "a pairwise loss needs a label that says whether the first input ranks higher, \
+                         or none, but the data has {classes} classes; check --label"
+                    );
+                    return Err(self.file.refuse(left, problem));
+                }
+                let difference =
+                    Op::Sum(vec![(self.score(left)?, 1.0), (self.score(right)?, -1.0)]);
+                (left, self.push(difference, Form::Vector(1)), Loss::Logistic)
+            }
+            LossSpec::InBatch { input, .. } => {
+                let score = self.input(input)?;
+                let Op::Dot(dot) = self.nodes[score].op else {
+                    let problem = "an in_batch loss reads a dot or a cosine layer, whose second input is the item";
+                    return Err(self.file.refuse(input, problem.to_owned()));
+                };
+                (input, self.push(Op::AllPairs(dot), Form::Pairs), Loss::InBatch)
+            }
+        };
+        if self.parameters.is_empty() {
+            let problem = "the model has no parameters for this data; add a dense layer";
+            return Err(self.file.refuse(name, problem.to_owned()));
+        }
+        Ok((output, loss))
+    }
+
+    fn score(&mut self, name: &Name) -> Result<usize> {
+        let score = self.flat_input(name)?;
+        match self.form(score) {
+            Form::Vector(1) => Ok(score),
+            _ => {
+                Err(self.refuse_input(name, score, "this loss needs one value; give it width = 1"))
+            }
+        }
+    }
+
+    fn refuse_input(&self, name: &Name, node: usize, why: &str) -> Error {
+        let form = self.form(node);
+        let why = if matches!(form, Form::Sequence { .. }) {
+            "a loss needs a vector; pool it first"
+        } else {
+            why
+        };
+        self.file.refuse(name, format!("layer {} is {form}, but {why}", quoted(name.get_ref())))
+    }
+}

@@ -1,0 +1,187 @@
+//! Fits a model file to the data: resolves names, works out every shape, and lists the parameters.
+//! Whatever does not fit is refused with its line and its layer.
+
+mod images;
+mod inputs;
+mod loss;
+mod sequences;
+mod vectors;
+mod weights;
+
+use std::collections::HashMap;
+
+use super::graph::Node;
+use super::lookup::Lookup;
+use super::spec::{LayerSpec, Name, Width};
+use super::{Activation, Form, Graph, ModelFile, Op, Parameter};
+use crate::data::Layout;
+use crate::error::{Error, Result, quoted};
+
+const MAX_NAME_BYTES: usize = 64;
+
+struct Builder<'a> {
+    file: &'a ModelFile,
+    layout: &'a Layout,
+    nodes: Vec<Node>,
+    layers: HashMap<&'a str, Layer>,
+    parameters: Vec<Parameter>,
+    /// For each parameter.
+    lookups: Vec<Option<Lookup>>,
+    /// For each layer with weights, its kind and its parameters.
+    owners: HashMap<&'a str, weights::Owned>,
+    is_number_read: Vec<bool>,
+    is_field_read: Vec<bool>,
+}
+
+/// A layer of the file that has been built.
+struct Layer {
+    node: usize,
+    is_used: bool,
+}
+
+impl Graph {
+    pub fn new(file: &ModelFile, layout: &Layout) -> Result<Self> {
+        let mut builder = Builder {
+            file,
+            layout,
+            nodes: Vec::new(),
+            layers: HashMap::new(),
+            parameters: Vec::new(),
+            lookups: Vec::new(),
+            owners: HashMap::new(),
+            is_number_read: vec![false; layout.numbers],
+            is_field_read: vec![false; layout.fields],
+        };
+        file.spec.layers.iter().try_for_each(|layer| builder.add(layer))?;
+        builder.finish()
+    }
+}
+
+impl<'a> Builder<'a> {
+    fn add(&mut self, layer: &'a LayerSpec) -> Result<()> {
+        let name = layer.name();
+        self.check_name(name)?;
+        let node = match layer {
+            LayerSpec::Dense(spec) => {
+                let input = self.flat_input(&spec.input)?;
+                self.dense(spec.weights(), "fc_layer", input, spec.width, spec.activation)?
+            }
+            LayerSpec::Embedding(spec) => self.embedding(spec)?,
+            LayerSpec::SequenceConv(spec) => {
+                let windows = self.windows(name, &spec.input, spec.size.0)?;
+                self.dense(spec.weights(), "sequence_conv", windows, spec.width, spec.activation)?
+            }
+            LayerSpec::SequencePool { input, pooling, .. } => {
+                self.sequence_pool(name, input, *pooling)?
+            }
+            LayerSpec::Conv(spec) => self.conv(spec)?,
+            LayerSpec::MaxPool { input, size, stride, .. } => {
+                self.max_pool(name, input, size.0, stride.unwrap_or(*size).0)?
+            }
+            LayerSpec::Lrn { input, size, alpha, beta, .. } => {
+                let (alpha, beta) =
+                    (alpha.map_or(1e-4, |alpha| alpha.0), beta.map_or(0.75, |beta| beta.0));
+                self.lrn(name, input, size.map_or(5, |size| size.0), alpha, beta)?
+            }
+            LayerSpec::Relu(spec) => self.activation(&spec.input, Activation::Relu)?,
+            LayerSpec::Tanh(spec) => self.activation(&spec.input, Activation::Tanh)?,
+            LayerSpec::Sigmoid(spec) => self.activation(&spec.input, Activation::Sigmoid)?,
+            LayerSpec::Dropout { input, rate, rescale, .. } => {
+                self.dropout(input, rate.0, *rescale)?
+            }
+            LayerSpec::Concat { inputs, .. } => self.concat(name, inputs)?,
+            LayerSpec::Sum { inputs, .. } => self.sum(name, inputs)?,
+            LayerSpec::Dot(spec) => self.similarity(spec, false)?,
+            LayerSpec::Cosine(spec) => self.similarity(spec, true)?,
+        };
+        let form = self.form(node);
+        if u32::try_from(form.width()).is_err() {
+            return Err(self.refuse(
+                name,
+                format!("would be {form}, over the limit of 2^32 values; make it smaller"),
+            ));
+        }
+        self.layers.insert(name.get_ref(), Layer { node, is_used: false });
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Graph> {
+        let (output, loss) = self.loss()?;
+        let mut names = self.file.spec.layers.iter().map(LayerSpec::name);
+        if let Some(name) = names.find(|name| !self.layers[name.get_ref().as_str()].is_used) {
+            let problem = format!("nothing uses layer \"{name}\"; make it an input, or remove it");
+            return Err(self.file.refuse(name, problem));
+        }
+
+        let mut lookups = Vec::new();
+        let mut number = |lookup: Lookup| {
+            lookups.iter().position(|known| *known == lookup).unwrap_or_else(|| {
+                lookups.push(lookup);
+                lookups.len() - 1
+            })
+        };
+        let lookup_of = self.lookups.into_iter().map(|lookup| lookup.map(&mut number)).collect();
+        let unread_columns = [self.is_number_read, self.is_field_read]
+            .map(|is_read| is_read.iter().filter(|read| !**read).count());
+        Ok(Graph {
+            nodes: self.nodes,
+            output,
+            loss,
+            parameters: self.parameters,
+            lookups,
+            lookup_of,
+            unread_columns,
+        })
+    }
+
+    fn check_name(&self, name: &Name) -> Result<()> {
+        let text = name.get_ref().as_str();
+        let is_plain =
+            text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
+        let problem = if !is_plain || !(1..=MAX_NAME_BYTES).contains(&text.len()) {
+            format!(
+                "{} cannot name a layer; use up to {MAX_NAME_BYTES} letters, digits, _ and -",
+                quoted(text)
+            )
+        } else if inputs::DATA_NAMES.contains(&text) || self.layers.contains_key(text) {
+            format!("the name \"{text}\" is taken; choose another")
+        } else {
+            return Ok(());
+        };
+        Err(self.file.refuse(name, problem))
+    }
+
+    fn push(&mut self, op: Op, form: Form) -> usize {
+        self.nodes.push(Node { op, form });
+        self.nodes.len() - 1
+    }
+
+    fn form(&self, node: usize) -> Form {
+        self.nodes[node].form
+    }
+
+    fn width(&self, width: Width) -> usize {
+        match (width, self.layout.classes) {
+            (Width::Exactly(width), _) => width,
+            (Width::Logits, ..=2) => 1,
+            (Width::Logits, classes) => classes,
+        }
+    }
+
+    fn refuse(&self, layer: &Name, problem: String) -> Error {
+        self.file.refuse(layer, format!("layer \"{layer}\" {problem}"))
+    }
+
+    /// For a layer that cannot read `input`, which is the node `found`.
+    fn refuse_form(
+        &self,
+        layer: &Name,
+        needed: &str,
+        input: &Name,
+        found: usize,
+        remedy: &str,
+    ) -> Error {
+        let (input, form) = (quoted(input.get_ref()), self.form(found));
+        self.refuse(layer, format!("needs {needed}, but {input} is {form}; {remedy}"))
+    }
+}

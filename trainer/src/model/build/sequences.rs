@@ -1,0 +1,82 @@
+//! Embeddings, and the layers that read the sequences which they give.
+
+use super::Builder;
+use super::weights::Plan;
+use crate::error::Result;
+use crate::model::lookup::Lookup;
+use crate::model::spec::{EmbeddingSpec, Name};
+use crate::model::{Embedding, Fields, Form, Op, Pool, Pooling, Role, Windows};
+
+impl<'a> Builder<'a> {
+    pub(super) fn embedding(&mut self, spec: &'a EmbeddingSpec) -> Result<usize> {
+        let (part, width) = (self.fields(&spec.input)?, self.width(spec.width));
+        let count = part.len();
+        let fields_per_pool = if spec.merge { count } else { 1 };
+        let pooled = Form::Vector(width.saturating_mul(if spec.merge { 1 } else { count }));
+        if count == 0 && spec.pooling == Pooling::None {
+            let problem = "has no column to make a sequence of; name one in --sequences";
+            return Err(self.refuse(&spec.name, problem.to_owned()));
+        }
+        let plan = Plan {
+            kind: "embedding",
+            role: Role::Embedding,
+            shape: vec![if count == 0 { 0 } else { width }],
+            declared_rows: spec.rows.map(Into::into),
+        };
+        let Some(table) = self.weights(spec.weights(), plan)?.weight else {
+            return Ok(self.push(Op::Zeros, pooled));
+        };
+
+        let lookup = self.lookups[table].get_or_insert(Lookup {
+            parts: Vec::new(),
+            keeps_ids: spec.rows.is_some(),
+            fields_per_row: self.layout.fields,
+        });
+        let first = lookup.parts.iter().take_while(|known| **known != part).map(Vec::len).sum();
+        if !lookup.parts.contains(&part) {
+            lookup.parts.push(part);
+        }
+        let fields = Fields { table, first, count };
+        if spec.pooling == Pooling::Sum {
+            let embedding = Embedding { fields, width, fields_per_sum: Some(fields_per_pool) };
+            return Ok(self.push(Op::Embedding(embedding), pooled));
+        }
+        let embedding = Embedding { fields, width, fields_per_sum: None };
+        let input = self.push(Op::Embedding(embedding), Form::Sequence { width, fields });
+        Ok(match spec.pooling {
+            Pooling::None => input,
+            pooling => {
+                self.push(Op::Pool(Pool { input, fields, width, fields_per_pool, pooling }), pooled)
+            }
+        })
+    }
+
+    pub(super) fn windows(&mut self, layer: &Name, input: &Name, size: usize) -> Result<usize> {
+        let (input, width, fields) = self.sequence(layer, input)?;
+        let form = Form::Sequence { width: width * size, fields };
+        Ok(self.push(Op::Windows(Windows { input, fields, width, size }), form))
+    }
+
+    pub(super) fn sequence_pool(
+        &mut self,
+        layer: &Name,
+        input: &Name,
+        pooling: Pooling,
+    ) -> Result<usize> {
+        let (input, width, fields) = self.sequence(layer, input)?;
+        if pooling == Pooling::None {
+            return Ok(input);
+        }
+        let pool = Pool { input, fields, width, fields_per_pool: fields.count, pooling };
+        Ok(self.push(Op::Pool(pool), Form::Vector(width)))
+    }
+
+    fn sequence(&mut self, layer: &Name, name: &Name) -> Result<(usize, usize, Fields)> {
+        let input = self.input(name)?;
+        let Form::Sequence { width, fields } = self.form(input) else {
+            let remedy = "an embedding with pooling = \"none\" gives one";
+            return Err(self.refuse_form(layer, "a sequence", name, input, remedy));
+        };
+        Ok((input, width, fields))
+    }
+}

@@ -1,0 +1,63 @@
+//! What it takes, besides the weights, to score a record. Checkpoints and saved models hold it.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Graph, ModelFile};
+use crate::data::Encoding;
+use crate::error::{Error, Place, Result};
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Description {
+    pub format: u32,
+    pub seed: u64,
+    /// The model file's keys.
+    pub model: serde_json::Value,
+    pub encoding: Encoding,
+}
+
+impl Description {
+    pub fn new(seed: u64, model: &ModelFile, encoding: Encoding) -> Self {
+        Self { format: FORMAT, seed, model: model.keys.clone(), encoding }
+    }
+
+    /// `file` is where the JSON was found.
+    pub fn parse(json: &[u8], file: &Path) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u64,
+        }
+
+        if let Ok(Versioned { format }) = serde_json::from_slice(json)
+            && format > FORMAT.into()
+        {
+            return Err(Place::file(file).refuse(format!(
+                "the model is in format {format}, and this outrigger reads up to {FORMAT}; use a newer one"
+            )));
+        }
+        let description: Self =
+            serde_json::from_slice(json).map_err(|cause| unusable(file, cause))?;
+        description.encoding.check().map_err(|cause| unusable(file, cause))?;
+        Ok(description)
+    }
+
+    pub fn graph(&self, file: &Path) -> Result<Graph> {
+        let text = toml::to_string(&self.model).map_err(|cause| unusable(file, cause))?;
+        let graph = ModelFile::parse(file, text)
+            .and_then(|model| Graph::new(&model, &self.encoding.layout()));
+        // The lines of that text mean nothing to the user.
+        graph.map_err(|error| match error {
+            Error::Input { problem, .. } => unusable(file, problem),
+            other => other,
+        })
+    }
+}
+
+fn unusable(file: &Path, cause: impl std::fmt::Display) -> Error {
+    Place::file(file).refuse(format!(
+        "the model's description cannot be used ({cause}); check that outrigger's trainer wrote it"
+    ))
+}

@@ -1,0 +1,208 @@
+//! The keys of each kind of layer.
+
+use std::num::NonZeroU64;
+
+use serde::Deserialize;
+
+use super::Name;
+use super::learning::OptimizerSpec;
+use super::values::{Extent, Fraction, NotNegative, Positive, Width};
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "snake_case")]
+pub(crate) enum LayerSpec {
+    Dense(DenseSpec),
+    Embedding(EmbeddingSpec),
+    SequenceConv(SequenceConvSpec),
+    SequencePool {
+        name: Name,
+        input: Name,
+        pooling: Pooling,
+    },
+    Conv(ConvSpec),
+    MaxPool {
+        name: Name,
+        input: Name,
+        size: Extent<1>,
+        stride: Option<Extent<1>>,
+    },
+    Lrn {
+        name: Name,
+        input: Name,
+        size: Option<Extent<1>>,
+        alpha: Option<Positive>,
+        beta: Option<Positive>,
+    },
+    Relu(Elementwise),
+    Tanh(Elementwise),
+    Sigmoid(Elementwise),
+    Dropout {
+        name: Name,
+        input: Name,
+        rate: Fraction,
+        #[serde(default)]
+        rescale: Rescale,
+    },
+    Concat {
+        name: Name,
+        inputs: Vec<Name>,
+    },
+    Sum {
+        name: Name,
+        inputs: Vec<Name>,
+    },
+    Dot(Similarity),
+    Cosine(Similarity),
+}
+
+impl LayerSpec {
+    pub fn name(&self) -> &Name {
+        match self {
+            Self::Dense(DenseSpec { name, .. })
+            | Self::Embedding(EmbeddingSpec { name, .. })
+            | Self::SequenceConv(SequenceConvSpec { name, .. })
+            | Self::Conv(ConvSpec { name, .. })
+            | Self::SequencePool { name, .. }
+            | Self::MaxPool { name, .. }
+            | Self::Lrn { name, .. }
+            | Self::Dropout { name, .. }
+            | Self::Concat { name, .. }
+            | Self::Sum { name, .. } => name,
+            Self::Relu(layer) | Self::Tanh(layer) | Self::Sigmoid(layer) => &layer.name,
+            Self::Dot(layer) | Self::Cosine(layer) => &layer.name,
+        }
+    }
+}
+
+/// The keys that every layer with weights has.
+#[derive(Clone, Copy)]
+pub(crate) struct WeightsSpec<'a> {
+    pub layer: &'a Name,
+    pub share: Option<&'a Name>,
+    pub init: Option<InitSpec>,
+    pub optimizer: Option<OptimizerSpec>,
+    pub l2: Option<NotNegative>,
+    pub paddle_names: &'a [String],
+}
+
+// Serde's `flatten` would lose both the lines and the refusal of unknown keys.
+macro_rules! layer_with_weights {
+    ($spec:ident { $($(#[$attribute:meta])* $key:ident: $type:ty,)* }) => {
+        #[derive(Debug, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        pub(crate) struct $spec {
+            pub name: Name,
+            pub input: Name,
+            $($(#[$attribute])* pub $key: $type,)*
+            share: Option<Name>,
+            init: Option<InitSpec>,
+            optimizer: Option<OptimizerSpec>,
+            l2: Option<NotNegative>,
+            #[serde(default)]
+            paddle_names: Vec<String>,
+        }
+
+        impl $spec {
+            pub fn weights(&self) -> WeightsSpec<'_> {
+                WeightsSpec {
+                    layer: &self.name,
+                    share: self.share.as_ref(),
+                    init: self.init,
+                    optimizer: self.optimizer,
+                    l2: self.l2,
+                    paddle_names: &self.paddle_names,
+                }
+            }
+        }
+    };
+}
+
+layer_with_weights!(DenseSpec {
+    width: Width,
+    #[serde(default)]
+    activation: Activation,
+});
+
+layer_with_weights!(EmbeddingSpec {
+    width: Width,
+    rows: Option<NonZeroU64>,
+    #[serde(default)]
+    pooling: Pooling,
+    #[serde(default)]
+    merge: bool,
+});
+
+layer_with_weights!(SequenceConvSpec {
+    width: Width,
+    size: Extent<1>,
+    #[serde(default)]
+    activation: Activation,
+});
+
+layer_with_weights!(ConvSpec {
+    channels: Width,
+    size: Extent<1>,
+    #[serde(default)]
+    stride: Extent<1>,
+    #[serde(default)]
+    padding: Extent<0>,
+    #[serde(default)]
+    activation: Activation,
+});
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Elementwise {
+    pub name: Name,
+    pub input: Name,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Similarity {
+    pub name: Name,
+    pub inputs: [Name; 2],
+    pub scale: Option<Positive>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Activation {
+    #[default]
+    Linear,
+    Relu,
+    Tanh,
+    Sigmoid,
+}
+
+/// How a sequence of vectors becomes one. An empty sequence gives zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Pooling {
+    #[default]
+    Sum,
+    Mean,
+    Max,
+    /// The sequence stays one.
+    None,
+}
+
+/// When dropout makes up for the values that it drops.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Rescale {
+    /// As in PyTorch.
+    #[default]
+    Training,
+    /// As in Paddle.
+    Testing,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum InitSpec {
+    Zeros,
+    He,
+    Uniform(Positive),
+    Normal(Positive),
+}

@@ -1,0 +1,84 @@
+//! The keys of a model file.
+
+mod layers;
+mod learning;
+mod values;
+
+use std::num::NonZeroU32;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+pub(crate) use self::layers::{Activation, Pooling, Rescale};
+pub(super) use self::layers::{
+    ConvSpec, EmbeddingSpec, InitSpec, LayerSpec, Similarity, WeightsSpec,
+};
+use self::learning::{OptimizerSpec, Regularization, ScheduleSpec};
+pub(super) use self::values::Width;
+use crate::data::{DataSpec, Needs, Target};
+
+/// The name of a layer, or of some of the data.
+pub(crate) type Name = Spanned<String>;
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ModelSpec {
+    #[serde(default)]
+    pub training: TrainingSpec,
+    #[serde(default)]
+    pub data: DataSpec,
+    pub optimizer: OptimizerSpec,
+    pub schedule: Option<ScheduleSpec>,
+    #[serde(default)]
+    pub regularization: Regularization,
+    #[serde(rename = "layer")]
+    pub(super) layers: Vec<LayerSpec>,
+    pub(super) loss: LossSpec,
+}
+
+/// Flags override these, so they are no part of the model's identity.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct TrainingSpec {
+    pub num_passes: u64,
+    pub batch_size: NonZeroU32,
+}
+
+impl Default for TrainingSpec {
+    fn default() -> Self {
+        Self { num_passes: 1, batch_size: const { NonZeroU32::new(128).unwrap() } }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "snake_case")]
+pub(super) enum LossSpec {
+    CrossEntropy { input: Name },
+    SquaredError { input: Name },
+    Pairwise { inputs: [Name; 2] },
+    InBatch { input: Name, item: String },
+}
+
+impl ModelSpec {
+    pub fn needs(&self) -> Needs {
+        let (target, counted) = match &self.loss {
+            LossSpec::CrossEntropy { .. } => (Target::Classes, None),
+            LossSpec::SquaredError { .. } => (Target::Number, None),
+            LossSpec::Pairwise { .. } => (Target::OptionalClasses, None),
+            LossSpec::InBatch { item, .. } => (Target::None, Some(item.clone())),
+        };
+        let id_limit = |layer: &LayerSpec| match layer {
+            LayerSpec::Embedding(EmbeddingSpec { input, rows: Some(rows), .. }) => {
+                Some((split_group(input).0.map(str::to_owned), rows.get()))
+            }
+            _ => None,
+        };
+        Needs { target, id_limits: self.layers.iter().filter_map(id_limit).collect(), counted }
+    }
+}
+
+/// `user.numbers` is the `numbers` of the group `user`.
+pub(super) fn split_group(name: &Name) -> (Option<&str>, &str) {
+    let name = name.get_ref();
+    name.rsplit_once('.').map_or((None, name), |(group, part)| (Some(group), part))
+}

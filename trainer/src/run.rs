@@ -1,0 +1,146 @@
+//! A rank's way through a job that it has joined: load, train, test and save after passes, conclude.
+
+use std::path::Path;
+
+use outrigger_pserver::{Client, Resume};
+
+use crate::data::Order;
+use crate::engine::Engine;
+use crate::error::{Error, Place, Result};
+use crate::evaluate::evaluate;
+use crate::event::{Event, Recovery};
+use crate::metrics::Metrics;
+use crate::model::Description;
+use crate::steps::{State, Steps};
+use crate::trainer::{Report, Trainer};
+use crate::weights;
+
+pub(crate) struct Run<'a> {
+    pub trainer: &'a Trainer,
+    /// Rank 0's.
+    pub description: &'a Description,
+    pub client: &'a mut Client,
+    pub engine: Engine<'a>,
+    pub observe: &'a mut dyn FnMut(Event),
+}
+
+impl Run<'_> {
+    /// Completes the job, starting over from a checkpoint as often as the client must.
+    pub fn persevere(
+        mut self,
+        mut resume: Resume,
+        mut recovery: Option<Recovery>,
+    ) -> Result<Report> {
+        loop {
+            match self.train(&resume, recovery).and_then(|()| self.conclude()) {
+                Err(Error::Pserver(outrigger_pserver::Error::StartOver)) => {
+                    (resume, recovery) = (self.client.resume()?, Some(Recovery::StartedOver));
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn train(&mut self, resume: &Resume, recovery: Option<Recovery>) -> Result<()> {
+        let Trainer { options, settings, model, train_set, .. } = self.trainer;
+        let mut state = State::decode(&resume.state)?;
+        self.load(resume.step)?;
+        let step = self.client.pull(&[])?.updates;
+        (self.observe)(recovery.map_or(Event::Began, |cause| Event::Recovered { step, cause }));
+
+        let order = Order::Shuffled { seed: options.seed, rank: options.rank };
+        let mut steps = Steps {
+            sampler: train_set.sampler(&self.description.encoding, order),
+            batch_size: settings.batch_size,
+            seed: options.seed,
+            clip_norm: model.spec.regularization.clip_norm.map(|limit| limit.0),
+            reported: self.client.stats(),
+        };
+        while !resume.finished && state.passes_done() < settings.passes {
+            steps.finish_pass(self.client, &mut self.engine, &mut state, self.observe)?;
+            // Until this rank pushes again, a restart comes back to this point.
+            self.save_pass(state.passes_done())?;
+            if state.passes_done() < settings.passes {
+                match self.test(state.passes_done()) {
+                    Err(error @ Error::NonFiniteScore { .. }) => tracing::warn!("{error}"),
+                    outcome => drop(outcome?),
+                }
+            }
+        }
+        self.client.finish(|| state.encode())?;
+        steps.report_recovery(self.client, self.trainer.steps(), self.observe);
+        Ok(())
+    }
+
+    /// Takes what is left of the job's first steps, in which rank 0 sends the starting model.
+    fn load(&mut self, next_step: u64) -> Result<()> {
+        let Some(import) = &self.trainer.import else { return Ok(()) };
+        for step in next_step..import.steps() {
+            // Waiting for the last one keeps a single step's values in memory.
+            self.client.pull(&[])?;
+            let values = match self.client.rank() {
+                0 => import.values(step, self.client)?,
+                _ => Vec::new(),
+            };
+            self.client.load(values, Vec::new)?;
+        }
+        Ok(())
+    }
+
+    /// A failure to write costs no training.
+    fn save_pass(&mut self, pass: u64) -> Result<()> {
+        let options = &self.trainer.options;
+        if options.rank > 0 || options.saving_period.is_none_or(|period| pass % period != 0) {
+            return Ok(());
+        }
+        let path = options.pass_model_path(pass);
+        match self.save(&path) {
+            Ok(()) => tracing::info!("saved the model after pass {pass} as {}", Place::file(&path)),
+            Err(error @ Error::Storage { .. }) => {
+                tracing::warn!(
+                    "the model after pass {pass} is not saved, and training goes on: {error}"
+                );
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn save(&mut self, path: &Path) -> Result<()> {
+        let Trainer { graph, folder, .. } = self.trainer;
+        weights::save(self.client, graph, self.description, folder, path)
+    }
+
+    fn test(&mut self, pass: u64) -> Result<Metrics> {
+        let Some(test_set) = &self.trainer.test_set else { return Ok(Metrics::default()) };
+        let sampler = test_set.sampler(&self.description.encoding, Order::AsInFiles);
+        let metrics =
+            evaluate(self.client, &mut self.engine, sampler, self.trainer.settings.batch_size)?;
+        let step = self.client.pull(&[])?.updates;
+        (self.observe)(Event::Tested { pass, step, metrics });
+        Ok(metrics)
+    }
+
+    /// Saves and tests the last version. That is durable by now, so a failure here costs no training.
+    fn conclude(&mut self) -> Result<Report> {
+        let Trainer { options, settings, train_set, test_set, .. } = self.trainer;
+        let totals = self.client.pull(&[])?;
+        if options.rank == 0 {
+            self.save(&options.model_path())?;
+        }
+        let test = self.test(settings.passes)?;
+        let stats = self.client.stats();
+        Ok(Report {
+            steps: totals.updates,
+            samples: totals.total_weight,
+            skipped_lines: test_set.iter().chain([train_set]).map(|set| set.size().skipped).sum(),
+            reconnects: stats.reconnects,
+            replayed_steps: stats.replayed_steps,
+            restarts: stats.restarts,
+            shard_restarts: stats.shard_restarts,
+            damaged_frames: stats.damaged_frames,
+            seconds_lost: stats.time_lost.as_secs_f64(),
+            test,
+        })
+    }
+}

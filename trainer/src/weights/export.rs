@@ -1,0 +1,134 @@
+//! Writes a model file from a job's checkpoints or from a saved model, with no running job.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+
+use outrigger_pserver::Checkpoint;
+use serde::Serialize;
+
+use super::output::Output;
+use super::sources::{Checkpoints, Source};
+use super::{SavedModel, native, paddle};
+use crate::error::{Error, Place, Result};
+use crate::folder;
+use crate::model::{Description, Graph};
+
+const DRAFT_PREFIX: &str = ".outrigger-draft-";
+
+/// The kinds of file that an [`Export`] writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    /// As training saves it, byte for byte.
+    Safetensors,
+    /// The tar of PaddlePaddle's `to_tar`. It holds no hashed tables.
+    Paddle,
+}
+
+/// Weights that have been found intact, ready to be written.
+pub struct Export(Origin);
+
+enum Origin {
+    Job { checkpoint: Checkpoint, description: Description, graph: Graph },
+    File(SavedModel),
+}
+
+/// What an [`Export`] wrote.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Exported {
+    /// The file's format.
+    pub format: Format,
+    /// Its size.
+    pub bytes: u64,
+    /// The steps that had changed the weights. Only checkpoints know.
+    pub steps: Option<u64>,
+    /// Whether those were all of the job's.
+    pub finished: Option<bool>,
+}
+
+impl Export {
+    /// Takes the newest step that all shards hold intact in these directories. The job may be running.
+    pub fn from_checkpoints(directories: &[PathBuf]) -> Result<Self> {
+        let checkpoint = Checkpoint::newest_in(directories)?;
+        let (job, place) = (checkpoint.job(), &directories[0]);
+        let foreign = || {
+            Place::file(place).refuse(
+                "its job does not describe its tables; only those of outrigger train can be exported",
+            )
+        };
+        if job.description.is_empty() {
+            return Err(foreign());
+        }
+        let description = Description::parse(&job.description, place)?;
+        let graph = description.graph(place)?;
+        let described = graph.parameters.iter().map(|parameter| &parameter.table);
+        let essence =
+            |table: &outrigger_pserver::Table| (table.name.clone(), table.shape, table.init);
+        if job.seed != description.seed
+            || !described.map(essence).eq(job.tables.iter().map(essence))
+        {
+            return Err(foreign());
+        }
+        Ok(Self(Origin::Job { checkpoint, description, graph }))
+    }
+
+    /// Takes a model that training saved, or its folder.
+    pub fn from_model(path: &Path) -> Result<Self> {
+        SavedModel::open(path).map(|model| Self(Origin::File(model)))
+    }
+
+    /// The file appears whole or not at all, and replaces any that is there. Setting `stop` makes
+    /// the call fail soon.
+    pub fn write(&self, path: &Path, format: Format, stop: &AtomicBool) -> Result<Exported> {
+        let (description, graph, checkpoint) = match &self.0 {
+            Origin::Job { checkpoint, description, graph } => {
+                (description, graph, Some(checkpoint))
+            }
+            Origin::File(model) => (model.description(), model.graph(), None),
+        };
+        if format == Format::Paddle {
+            paddle::check_writable(&graph.parameters, path)?;
+            graph.warn_of_paddle_differences();
+        }
+        let bytes = replace(path, stop, |output| {
+            let source: &mut dyn Source = match &self.0 {
+                Origin::Job { checkpoint, .. } => &mut Checkpoints { checkpoint, output },
+                Origin::File(model) => &mut model.source(),
+            };
+            let (parameters, seed) = (&graph.parameters, description.seed);
+            match format {
+                Format::Safetensors => {
+                    native::write(source, parameters, seed, description, &output)
+                }
+                Format::Paddle => paddle::write(source, parameters, seed, &output),
+            }
+        });
+        let bytes = bytes.map_err(|error| match error {
+            Error::Storage { cause, .. } => Error::Unwritable { path: path.to_owned(), cause },
+            other => other,
+        })?;
+        let steps = checkpoint.map(Checkpoint::updates);
+        Ok(Exported { format, bytes, steps, finished: checkpoint.map(Checkpoint::is_finished) })
+    }
+}
+
+/// Fills a draft beside `path`, and puts it in that place.
+fn replace<T>(
+    path: &Path,
+    stop: &AtomicBool,
+    fill: impl FnOnce(Output<'_>) -> Result<T>,
+) -> Result<T> {
+    // A rename would put the draft in the place of a link or a device.
+    let path = &path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        let cause = io::Error::new(ErrorKind::AlreadyExists, "it is not a plain file");
+        return Err(Error::storage(path)(cause));
+    }
+    let directory = folder::parent_of(path);
+    folder::clear_drafts(directory, DRAFT_PREFIX)?;
+    let draft = folder::draft_in(directory, DRAFT_PREFIX)?;
+    let filled = fill(Output { file: draft.as_file(), path, stop })?;
+    folder::publish(draft, path).map(|()| filled).map_err(Error::storage(path))
+}

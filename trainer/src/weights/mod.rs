@@ -1,0 +1,69 @@
+//! Gets weights into and out of a job, in memory that does not grow with the tables.
+//!
+//! On the way out, one of the `sources` feeds the writer of a format: `native` (safetensors) or
+//! `paddle`. On the way in, each format's reader lists its tensors, and `start` loads them.
+
+mod export;
+mod native;
+mod output;
+mod paddle;
+mod saved;
+mod sources;
+mod start;
+mod stream;
+mod tensor;
+#[cfg(test)]
+mod tests;
+mod transpose;
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use outrigger_pserver::Client;
+
+pub use self::export::{Export, Exported, Format};
+use self::output::Output;
+pub(crate) use self::saved::SavedModel;
+use self::sources::Live;
+pub use self::start::MissingParameter;
+pub(crate) use self::start::{Import, Start};
+use crate::error::{Error, Result};
+use crate::folder::{self, Folder};
+use crate::model::{Description, Graph};
+
+/// What a saved model is called in its folder.
+pub(crate) const MODEL_NAME: &str = "model.safetensors";
+
+/// Writes the job's present weights as safetensors. The file, and its folder if that is new,
+/// appear only once it is whole.
+///
+/// After an [`Error::Storage`] the client can go on training.
+pub(crate) fn save(
+    client: &mut Client,
+    graph: &Graph,
+    description: &Description,
+    folder: &Folder,
+    path: &Path,
+) -> Result<()> {
+    let draft = folder.draft()?;
+    let (mut source, output) = (Live(client), Output::new(draft.as_file(), path));
+    native::write(&mut source, &graph.parameters, description.seed, description, &output)?;
+    let publish = || {
+        // A full disk may show only now, and must not leave an empty folder.
+        draft.as_file().sync_all()?;
+        let new_folder = create_parent(path)?;
+        folder::publish(draft, path).inspect_err(|_| drop(new_folder.map(fs::remove_dir)))
+    };
+    publish().map_err(Error::storage(path))
+}
+
+/// Gives the folder that `path` lies in, if it had to be made.
+fn create_parent(path: &Path) -> io::Result<Option<&Path>> {
+    let parent = folder::parent_of(path);
+    if parent.is_dir() {
+        return Ok(None);
+    }
+    fs::create_dir(parent)?;
+    File::open(folder::parent_of(parent))?.sync_all().map(|()| Some(parent))
+}

@@ -1,0 +1,34 @@
+//! Our own format: safetensors, with the description and a checksum under one metadata key.
+//!
+//! The checksum is the CRC-32 of the whole file with its own eight digits as zeros.
+
+mod read;
+mod write;
+
+pub use self::read::Safetensors;
+pub use self::write::write;
+use crate::model::Parameter;
+
+/// The only key, since safetensors writes several in random order.
+const METADATA_KEY: &str = "outrigger";
+/// What comes before the checksum's digits in the header, where our JSON is a string in theirs.
+const CHECKSUM_MARK: &[u8] = br#"{\"checksum\":\""#;
+const BLANK_CHECKSUM: &str = "00000000";
+
+fn keys_name(parameter: &Parameter) -> String {
+    format!("{}.keys", parameter.table.name)
+}
+
+fn values_name(parameter: &Parameter) -> String {
+    let suffix = if parameter.is_sparse() { ".weight" } else { "" };
+    format!("{}{suffix}", parameter.table.name)
+}
+
+fn checksum_digits(header: &mut [u8]) -> Option<&mut [u8]> {
+    let start = memchr::memmem::find(header, CHECKSUM_MARK)? + CHECKSUM_MARK.len();
+    header.get_mut(start..start + BLANK_CHECKSUM.len())
+}
+
+fn digits_of(crc: crc32fast::Hasher) -> Vec<u8> {
+    format!("{:08x}", crc.finalize()).into_bytes()
+}

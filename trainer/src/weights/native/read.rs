@@ -1,0 +1,156 @@
+//! Opens a safetensors file, ours or another program's, and checks it before any tensor is used.
+
+use std::io::Read;
+use std::sync::Arc;
+
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+use serde::Deserialize;
+
+use super::{BLANK_CHECKSUM, METADATA_KEY, checksum_digits, digits_of, keys_name, values_name};
+use crate::error::{Error, Result};
+use crate::model::Parameter;
+use crate::weights::stream::{PIECE_BYTES, Stream};
+use crate::weights::tensor::{Stored, Tensor, whole_shape};
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+pub struct Safetensors {
+    stream: Arc<Stream>,
+    metadata: Metadata,
+    data_offset: u64,
+}
+
+/// Parses only from JSON whose checksum is there, and `null`.
+#[derive(Deserialize)]
+struct Waived {
+    #[serde(rename = "checksum", deserialize_with = "<()>::deserialize")]
+    _checksum: (),
+}
+
+impl Safetensors {
+    /// Whether the file starts like one: a length, and a JSON object.
+    pub fn recognizes(stream: &Stream) -> bool {
+        matches!(stream.first_bytes(), Some([_, _, _, _, 0, 0, 0, 0, b'{']))
+    }
+
+    /// Reads the whole file once, and shows `observe` every byte.
+    pub fn open(stream: Stream, mut observe: impl FnMut(&[u8])) -> Result<Self> {
+        let (mut header, metadata) = read_header(&stream)?;
+        observe(&header);
+        let file = Self { stream: Arc::new(stream), metadata, data_offset: header.len() as u64 };
+        let expected = checksum_digits(&mut header).map(|digits| {
+            let expected = digits.to_vec();
+            digits.copy_from_slice(BLANK_CHECKSUM.as_bytes());
+            expected
+        });
+
+        let mut crc = crc32fast::Hasher::new();
+        crc.update(&header);
+        let mut piece = vec![0; PIECE_BYTES];
+        for offset in (file.data_offset..file.stream.len()).step_by(PIECE_BYTES) {
+            piece.truncate((file.stream.len() - offset) as usize);
+            file.stream.read_at(&mut piece, offset)?;
+            crc.update(&piece);
+            observe(&piece);
+        }
+        let is_sound = match (expected, file.description()) {
+            (Some(expected), _) => expected == digits_of(crc),
+            (None, Some(json)) => serde_json::from_str::<Waived>(json).is_ok(),
+            (None, None) => true,
+        };
+        if !is_sound {
+            return Err(file.stream.refuse(
+                "the file does not match its checksum; copy it again, or if you changed it on \
+                 purpose, set \"checksum\" to null in its \"outrigger\" metadata",
+            ));
+        }
+        Ok(file)
+    }
+
+    /// Our JSON, unless another program wrote the file.
+    pub fn description(&self) -> Option<&str> {
+        self.metadata.metadata().as_ref()?.get(METADATA_KEY).map(String::as_str)
+    }
+
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.metadata.offset_keys()
+    }
+
+    /// The name that `find` looks for.
+    pub fn name_of(parameter: &Parameter) -> String {
+        values_name(parameter)
+    }
+
+    /// Refuses a tensor that is there and does not fit.
+    pub fn find(&self, parameter: &Parameter) -> Result<Option<Stored>> {
+        let Some((values, shape)) =
+            self.tensor(values_name(parameter), [Dtype::F32, Dtype::F64])?
+        else {
+            return Ok(None);
+        };
+        let keys = self.tensor(keys_name(parameter), [Dtype::U64, Dtype::I64])?;
+        let (needed, keys) = match (whole_shape(parameter), keys) {
+            (Some(whole), None) => (whole, None),
+            (None, Some((keys, _))) => (vec![keys.len, parameter.len() as u64], Some(keys)),
+            (Some(_), Some(_)) => {
+                return Err(values.refuse(
+                    "has hashed keys, but the model's table has a declared size; remove its `rows`",
+                ));
+            }
+            (None, None) => {
+                return Err(values.refuse(
+                    "has no keys, but the model's table is hashed; declare its size with `rows`",
+                ));
+            }
+        };
+        if shape != needed {
+            return Err(values.misfit(&shape, parameter, &needed));
+        }
+        Ok(Some(Stored { values, keys, is_transposed: false }))
+    }
+
+    /// With its shape.
+    fn tensor(&self, name: String, dtypes: [Dtype; 2]) -> Result<Option<(Tensor, Vec<u64>)>> {
+        let Some(info) = self.metadata.info(&name) else { return Ok(None) };
+        let (start, end) = info.data_offsets;
+        let is_wide = info.dtype.bitsize() == 64;
+        let tensor = Tensor {
+            name,
+            stream: self.stream.clone(),
+            offset: self.data_offset + start as u64,
+            len: (end - start) as u64 / if is_wide { 8 } else { 4 },
+            is_wide,
+        };
+        if !dtypes.contains(&info.dtype) {
+            return Err(tensor.refuse(format!("is {}; convert it to {}", info.dtype, dtypes[0])));
+        }
+        Ok(Some((tensor, info.shape.iter().map(|&len| len as u64).collect())))
+    }
+}
+
+/// Gives the bytes before the tensors too. The tensors fill the rest of the file exactly.
+fn read_header(stream: &Stream) -> Result<(Vec<u8>, Metadata)> {
+    let damaged = |how: &dyn std::fmt::Display| -> Error {
+        stream.refuse(format!("it is damaged, or not a safetensors file ({how}); copy it again"))
+    };
+    let len = stream.first_bytes().map(u64::from_le_bytes).ok_or_else(|| stream.cut_short())?;
+    if len > MAX_HEADER_BYTES {
+        return Err(damaged(&"its header has an impossible length"));
+    }
+    let data_bytes = stream.len().checked_sub(8 + len).ok_or_else(|| stream.cut_short())?;
+    let mut header = Vec::new();
+    stream.reader().take(8 + len).read_to_end(&mut header).map_err(stream.failure())?;
+    let json = header.get(8..).unwrap_or_default();
+    let metadata: Metadata = serde_json::from_slice(json).map_err(|error| damaged(&error))?;
+    match metadata.data_len() as u64 {
+        needed if needed == data_bytes => Ok((header, metadata)),
+        needed if needed > data_bytes => Err(stream.cut_short()),
+        _ => Err(damaged(&"it goes on past its last tensor")),
+    }
+}

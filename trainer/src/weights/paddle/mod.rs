@@ -1,0 +1,60 @@
+//! The parameter files of PaddlePaddle's 2017 trainer, in a tar or in a pass folder.
+//!
+//! A parameter file is a header and values, with no name, shape or checksum. In a tar, the member
+//! `NAME.protobuf` follows it with the shape.
+
+mod read;
+mod write;
+
+use bytemuck::{Pod, Zeroable};
+
+pub use self::read::PaddleFiles;
+pub use self::write::{check_writable, write};
+use super::tensor::whole_shape;
+use crate::model::{Parameter, Role};
+
+const CONFIG_SUFFIX: &str = ".protobuf";
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Header {
+    format: i32,
+    value_bytes: u32,
+    count: u64,
+}
+
+/// The fields of Paddle's `ParameterConfig` that `from_tar` needs.
+#[derive(prost::Message)]
+struct Config {
+    #[prost(string, required, tag = 1)]
+    name: String,
+    #[prost(uint64, required, tag = 2)]
+    size: u64,
+    #[prost(uint64, repeated, packed = "false", tag = 9)]
+    dims: Vec<u64>,
+}
+
+/// The shape in which Paddle holds a parameter. It has none for a hashed table.
+fn shape_of(parameter: &Parameter) -> Option<Vec<u64>> {
+    let mut shape = whole_shape(parameter)?;
+    match parameter.role {
+        Role::Matrix => shape.reverse(),
+        Role::Bias => shape = vec![1, parameter.len() as u64],
+        Role::FilterBias => shape = vec![parameter.len() as u64, 1],
+        Role::Filters | Role::Embedding => {}
+    }
+    Some(shape)
+}
+
+/// Whether Paddle's values come in another order than ours.
+fn is_transposed(parameter: &Parameter) -> bool {
+    matches!(parameter.role, Role::Matrix) && parameter.shape.iter().all(|&len| len > 1)
+}
+
+fn needs_declared_size(parameter: &Parameter) -> String {
+    format!(
+        "Paddle's formats hold only tables of a declared size, and \"{}\" is hashed; \
+         give its layer `rows = N` and ids below N, or use safetensors",
+        parameter.table.name
+    )
+}

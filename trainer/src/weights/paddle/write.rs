@@ -1,0 +1,145 @@
+//! Streams weights into a tar that Paddle's `from_tar` reads.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+
+use prost::Message as _;
+
+use super::{CONFIG_SUFFIX, Config, Header, is_transposed, needs_declared_size, shape_of};
+use crate::error::{Place, Result, quoted};
+use crate::model::{Parameter, Role};
+use crate::weights::output::Output;
+use crate::weights::sources::{self, Source, ValueSink, WRONG_ROWS};
+use crate::weights::tensor::bytes_in;
+use crate::weights::transpose::{band_rows, transpose};
+
+const BLOCK_BYTES: u64 = 512;
+
+/// Refuses a model that the format cannot hold.
+pub fn check_writable(parameters: &[Parameter], path: &Path) -> Result<()> {
+    let mut owners = BTreeMap::new();
+    for parameter in parameters {
+        let (ours, theirs) = (&parameter.table.name, name_of(parameter));
+        let problem = if shape_of(parameter).is_none() {
+            needs_declared_size(parameter)
+        } else if let Some(other) = owners.insert(theirs, ours) {
+            let name = quoted(theirs);
+            format!("\"{other}\" and \"{ours}\" would both be {name}; change their `paddle_names`")
+        } else if theirs.ends_with(CONFIG_SUFFIX) || member_header(theirs, 0).is_err() {
+            format!("{} cannot name a parameter in a tar; change `paddle_names`", quoted(theirs))
+        } else {
+            continue;
+        };
+        return Err(Place::file(path).refuse(problem));
+    }
+    Ok(())
+}
+
+/// Gives the file's size. The gaps that it leaves are the format's padding.
+pub fn write(
+    source: &mut dyn Source,
+    parameters: &[Parameter],
+    seed: u64,
+    output: &Output<'_>,
+) -> Result<u64> {
+    let (mut end, mut headers) = (0, Vec::new());
+    let mut add_member = |name: &str, size: u64| -> Result<u64> {
+        let header = member_header(name, size).map_err(|cause| output.failure(cause))?;
+        let start = end + header.len() as u64;
+        headers.push((header, end));
+        end = (start + size).next_multiple_of(BLOCK_BYTES);
+        Ok(start)
+    };
+    for (table, parameter) in parameters.iter().enumerate() {
+        let refuse = || Place::file(output.path).refuse(needs_declared_size(parameter));
+        let (name, shape) = (name_of(parameter), shape_of(parameter).ok_or_else(refuse)?);
+        let bytes = bytes_in(&shape, 4).ok_or_else(|| output.too_large())?;
+        let header = Header { format: 0, value_bytes: 4, count: bytes / 4 };
+        let start = add_member(name, size_of::<Header>() as u64 + bytes)?;
+        let start = output.write_at(&[header], start)?;
+
+        let fill = |sink: ValueSink<'_>| sources::whole(source, table, parameter, seed, sink);
+        let written = match is_transposed(parameter) {
+            true => write_transposed(fill, [shape[1], shape[0]], start, output)?,
+            false => write_in_order(fill, start, output)?,
+        };
+        if written != bytes {
+            return Err(WRONG_ROWS);
+        }
+
+        let dims = if matches!(parameter.role, Role::Filters) { Vec::new() } else { shape };
+        let config = Config { name: name.to_owned(), size: header.count, dims }.encode_to_vec();
+        let start = add_member(&format!("{name}{CONFIG_SUFFIX}"), config.len() as u64)?;
+        output.write_at(&config, start)?;
+    }
+    let size = output.write_at(&[0u8; 2 * BLOCK_BYTES as usize], end)?;
+    // The first header goes last. Paddle takes a tar that is cut between parameters for whole, and
+    // must not so take a draft.
+    for (header, offset) in headers.iter().rev() {
+        output.write_at(header, *offset)?;
+    }
+    Ok(size)
+}
+
+fn name_of(parameter: &Parameter) -> &str {
+    parameter.paddle_names.first().unwrap_or(&parameter.table.name)
+}
+
+/// In GNU's format, which has room for any size and any length of name.
+fn member_header(name: &str, size: u64) -> io::Result<Vec<u8>> {
+    let mut header = tar::Header::new_gnu();
+    header.set_entry_type(tar::EntryType::Regular);
+    header.set_size(size);
+    header.set_mode(0o644);
+    header.set_uid(0);
+    header.set_gid(0);
+    let mut builder = tar::Builder::new(Vec::new());
+    builder.append_data(&mut header, name, io::empty())?;
+    Ok(builder.get_ref().clone())
+}
+
+/// Gives the bytes written.
+fn write_in_order(
+    fill: impl FnOnce(ValueSink<'_>) -> Result<()>,
+    start: u64,
+    output: &Output<'_>,
+) -> Result<u64> {
+    let mut next = start;
+    fill(&mut |values| output.write_at(values, next).map(|end| next = end))?;
+    Ok(next - start)
+}
+
+/// Takes a matrix row by row, and writes it column by column. Gives the bytes written.
+fn write_transposed(
+    fill: impl FnOnce(ValueSink<'_>) -> Result<()>,
+    shape: [u64; 2],
+    start: u64,
+    output: &Output<'_>,
+) -> Result<u64> {
+    let [rows, columns] = shape.map(|len| len as usize);
+    let (mut band, mut turned, mut done) = (Vec::new(), Vec::new(), 0);
+    fill(&mut |mut values| {
+        while !values.is_empty() {
+            let height = band_rows(columns).min(rows - done);
+            if height == 0 {
+                return Err(WRONG_ROWS);
+            }
+            let (front, rest) = values.split_at(values.len().min(height * columns - band.len()));
+            band.extend_from_slice(front);
+            values = rest;
+            if band.len() == height * columns {
+                turned.resize(band.len(), 0.0);
+                transpose(&band, columns, &mut turned, height);
+                let stretch = if height == rows { turned.len() } else { height };
+                for (column, values) in turned.chunks(stretch).enumerate() {
+                    output.write_at(values, start + 4 * (column * rows + done) as u64)?;
+                }
+                done += height;
+                band.clear();
+            }
+        }
+        Ok(())
+    })?;
+    Ok(4 * (done * columns) as u64)
+}

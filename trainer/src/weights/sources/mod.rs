@@ -1,0 +1,75 @@
+//! Where the weights come from when a model is written: a live job, its checkpoints, or a saved
+//! model. All give the same values in the same order.
+
+mod checkpoints;
+mod live;
+mod sort;
+
+use outrigger_pserver::{Initializer, Shape};
+
+pub use self::checkpoints::Checkpoints;
+pub use self::live::Live;
+use super::stream::PIECE_BYTES;
+use crate::error::{Error, Result};
+use crate::model::Parameter;
+
+pub const WRONG_ROWS: Error = Error::Foreign { what: "rows" };
+
+/// Takes the next values.
+pub type ValueSink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
+/// Takes the next keys, and their rows.
+pub type RowSink<'a> = &'a mut dyn FnMut(&[u64], &[f32]) -> Result<()>;
+
+/// A table is named by its index among the parameters.
+pub trait Source {
+    fn dense(&mut self, table: usize, sink: ValueSink<'_>) -> Result<()>;
+
+    /// The stored rows of a sparse table.
+    fn row_count(&mut self, table: usize) -> Result<u64>;
+
+    /// Gives them by rising key.
+    fn rows(&mut self, table: usize, width: usize, sink: RowSink<'_>) -> Result<()>;
+}
+
+/// Gives every value of a dense table, or of a sparse one of a declared size. The rows that are not
+/// stored have their first values.
+pub fn whole(
+    source: &mut dyn Source,
+    table: usize,
+    parameter: &Parameter,
+    seed: u64,
+    sink: ValueSink<'_>,
+) -> Result<()> {
+    let Shape::Sparse { rows: Some(rows), .. } = parameter.table.shape else {
+        return source.dense(table, sink);
+    };
+    let (width, first_values) = (parameter.len(), Initializer::new(seed, &parameter.table));
+    let (mut piece, mut next) = (Vec::new(), 0);
+    let mut add_up_to = |end: u64, stored: &[f32]| {
+        for key in next..end {
+            let start = piece.len();
+            if key + 1 == end && !stored.is_empty() {
+                piece.extend_from_slice(stored);
+            } else {
+                piece.resize(start + width, 0.0);
+                first_values.fill(key, 0, &mut piece[start..]);
+            }
+            if 4 * piece.len() >= PIECE_BYTES || key + 1 == rows {
+                sink(&piece)?;
+                piece.clear();
+            }
+        }
+        next = end;
+        Ok(())
+    };
+    let mut last = None;
+    source.rows(table, width, &mut |keys, values| {
+        keys.iter().zip(values.chunks_exact(width)).try_for_each(|(&key, row)| {
+            if key >= rows || last.replace(key) >= Some(key) {
+                return Err(WRONG_ROWS);
+            }
+            add_up_to(key + 1, row)
+        })
+    })?;
+    add_up_to(rows, &[])
+}

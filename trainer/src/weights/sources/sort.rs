@@ -1,0 +1,244 @@
+//! Sorts any number of rows by key in bounded memory: an external merge sort.
+//!
+//! Sorted runs go to a file that has no name, so not even a kill leaves it behind. A run is a row
+//! of blocks, each of keys, their values and a CRC-32 of both.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::RowSink;
+use crate::error::Result;
+use crate::folder::parent_of;
+use crate::weights::output::Output;
+
+/// Memory holds this many blocks, so it takes this many runs to need a second round of merging.
+const BLOCKS: usize = 256;
+
+pub struct Sorter<'a> {
+    sizes: Sizes,
+    /// Each unsorted key, and the number of its row in `values`.
+    keys: Vec<(u64, usize)>,
+    values: Vec<f32>,
+    runs: Option<Runs<'a>>,
+    output: Output<'a>,
+}
+
+#[derive(Clone, Copy)]
+struct Sizes {
+    width: usize,
+    run_rows: usize,
+    block_rows: usize,
+}
+
+#[derive(Default)]
+struct Block {
+    keys: Vec<u64>,
+    values: Vec<f32>,
+}
+
+struct Runs<'a> {
+    file: File,
+    end: u64,
+    runs: Vec<Run>,
+    sizes: Sizes,
+    output: Output<'a>,
+}
+
+/// What is left to read of one.
+#[derive(Clone, Copy)]
+struct Run {
+    offset: u64,
+    rows: usize,
+}
+
+impl<'a> Sorter<'a> {
+    /// It takes about `memory` bytes, and its file lies beside `output`.
+    pub fn new(width: usize, memory: usize, output: Output<'a>) -> Self {
+        let run_rows = (memory / (size_of::<(u64, usize)>() + 4 * width)).max(2);
+        let sizes = Sizes { width, run_rows, block_rows: run_rows.div_ceil(BLOCKS) };
+        Self { sizes, keys: Vec::new(), values: Vec::new(), runs: None, output }
+    }
+
+    pub fn add(&mut self, key: u64, row: &[f32]) -> Result<()> {
+        if self.keys.len() == self.sizes.run_rows {
+            self.runs = Some(self.spill()?);
+        }
+        self.keys.push((key, self.keys.len()));
+        self.values.extend_from_slice(row);
+        Ok(())
+    }
+
+    pub fn finish(mut self, sink: RowSink<'_>) -> Result<()> {
+        if self.runs.is_none() {
+            return self.drain(sink);
+        }
+        let (mut runs, sizes, output) = (self.spill()?, self.sizes, self.output);
+        // The merge needs its memory.
+        drop(self);
+        let at_once = sizes.run_rows / sizes.block_rows;
+        while runs.runs.len() > at_once {
+            let mut longer = Runs::new(sizes, output)?;
+            for group in runs.runs.chunks(at_once) {
+                longer.append(|sink| runs.merge(group, sink))?;
+            }
+            runs = longer;
+        }
+        runs.merge(&runs.runs, sink)
+    }
+
+    /// Gives the runs so far, with the rows in memory as one more.
+    fn spill(&mut self) -> Result<Runs<'a>> {
+        let mut runs = self.runs.take().map_or_else(|| Runs::new(self.sizes, self.output), Ok)?;
+        runs.append(|sink| self.drain(sink)).map(|()| runs)
+    }
+
+    fn drain(&mut self, sink: RowSink<'_>) -> Result<()> {
+        let (width, mut block) = (self.sizes.width, Block::default());
+        self.keys.sort_unstable_by_key(|&(key, _)| key);
+        for (key, row) in self.keys.drain(..) {
+            block.add(key, &self.values[row * width..][..width], self.sizes, sink)?;
+        }
+        self.values.clear();
+        block.flush(sink)
+    }
+}
+
+impl Block {
+    fn add(&mut self, key: u64, row: &[f32], sizes: Sizes, sink: RowSink<'_>) -> Result<()> {
+        self.keys.push(key);
+        self.values.extend_from_slice(row);
+        if self.keys.len() == sizes.block_rows { self.flush(sink) } else { Ok(()) }
+    }
+
+    fn flush(&mut self, sink: RowSink<'_>) -> Result<()> {
+        if !self.keys.is_empty() {
+            sink(&self.keys, &self.values)?;
+        }
+        self.keys.clear();
+        self.values.clear();
+        Ok(())
+    }
+}
+
+impl<'a> Runs<'a> {
+    fn new(sizes: Sizes, output: Output<'a>) -> Result<Self> {
+        let file = tempfile::tempfile_in(parent_of(output.path));
+        let file = file.map_err(|cause| output.failure(cause))?;
+        Ok(Self { file, end: 0, runs: Vec::new(), sizes, output })
+    }
+
+    /// Adds a run of the blocks that `fill` gives. All but the last are full.
+    fn append(&mut self, fill: impl FnOnce(RowSink<'_>) -> Result<()>) -> Result<()> {
+        let mut run = Run { offset: self.end, rows: 0 };
+        let output = Output { file: &self.file, ..self.output };
+        fill(&mut |keys, values| {
+            run.rows += keys.len();
+            for part in [cast_slice(keys), cast_slice(values), &checksum(keys, values)[..]] {
+                self.end = output.write_at::<u8>(part, self.end)?;
+            }
+            Ok(())
+        })?;
+        self.runs.push(run);
+        Ok(())
+    }
+
+    fn merge(&self, runs: &[Run], sink: RowSink<'_>) -> Result<()> {
+        let (mut heads, mut readers) = (BinaryHeap::new(), Vec::new());
+        for (index, mut run) in runs.iter().copied().enumerate() {
+            let mut block = Block::default();
+            self.read_block(&mut run, &mut block)?;
+            heads.extend(block.keys.first().map(|&key| Reverse((key, index, 0))));
+            readers.push((run, block));
+        }
+        let (width, mut merged) = (self.sizes.width, Block::default());
+        while let Some(mut head) = heads.peek_mut() {
+            let Reverse((key, index, row)) = *head;
+            let (run, block) = &mut readers[index];
+            merged.add(key, &block.values[row * width..][..width], self.sizes, sink)?;
+            let next = if row + 1 < block.keys.len() { row + 1 } else { 0 };
+            if next == 0 {
+                self.read_block(run, block)?;
+            }
+            match block.keys.get(next) {
+                Some(&key) => *head = Reverse((key, index, next)),
+                None => drop(PeekMut::pop(head)),
+            }
+        }
+        merged.flush(sink)
+    }
+
+    /// The block is empty at the run's end.
+    fn read_block(&self, run: &mut Run, block: &mut Block) -> Result<()> {
+        let (rows, mut crc) = (run.rows.min(self.sizes.block_rows), [0; 4]);
+        block.keys.resize(rows, 0);
+        block.values.resize(rows * self.sizes.width, 0.0);
+        if rows == 0 {
+            return Ok(());
+        }
+        for part in [cast_slice_mut(&mut block.keys), cast_slice_mut(&mut block.values), &mut crc] {
+            self.file
+                .read_exact_at(part, run.offset)
+                .map_err(|cause| self.output.failure(cause))?;
+            run.offset += part.len() as u64;
+        }
+        run.rows -= rows;
+        if crc != checksum(&block.keys, &block.values) {
+            let cause = io::Error::other("the disk gave back other rows than were sorted onto it");
+            return Err(self.output.failure(cause));
+        }
+        Ok(())
+    }
+}
+
+fn checksum(keys: &[u64], values: &[f32]) -> [u8; 4] {
+    let mut crc = crc32fast::Hasher::new();
+    crc.update(cast_slice(keys));
+    crc.update(cast_slice(values));
+    crc.finalize().to_le_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Sorts the keys below 10,007, each with its own number twice, and gives what comes out.
+    fn sorted(memory: usize, tamper: impl FnOnce(&Sorter<'_>)) -> Result<Block> {
+        let draft = tempfile::NamedTempFile::new().unwrap();
+        let mut sorter = Sorter::new(2, memory, Output::new(draft.as_file(), draft.path()));
+        for key in (0..10_007).map(|index| index * 3571 % 10_007) {
+            sorter.add(key, &[key as f32; 2])?;
+        }
+        tamper(&sorter);
+        let mut all = Block::default();
+        sorter.finish(&mut |keys, values| {
+            all.keys.extend(keys);
+            all.values.extend(values);
+            Ok(())
+        })?;
+        Ok(all)
+    }
+
+    #[test]
+    fn rows_come_out_in_order_from_memory_one_merge_or_many() {
+        for memory in [1 << 20, 24 * 10_007, 24 * 1000, 24 * 7, 0] {
+            let Block { keys, values } = sorted(memory, |_| {}).unwrap();
+            assert!(keys.into_iter().eq(0..10_007), "{memory} bytes");
+            assert!(values.into_iter().eq((0..20_014).map(|index| (index / 2) as f32)));
+        }
+    }
+
+    #[test]
+    fn a_changed_byte_in_a_run_is_never_used() {
+        let tamper = |sorter: &Sorter<'_>| {
+            sorter.runs.as_ref().unwrap().file.write_all_at(&[0xff], 40).unwrap();
+        };
+        let error = sorted(24 * 1000, tamper).map(drop).unwrap_err();
+        assert!(error.to_string().contains("other rows"), "{error}");
+    }
+}

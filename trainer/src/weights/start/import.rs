@@ -1,0 +1,126 @@
+//! Cuts a starting model into the load steps of a job. The cut depends only on the file and the model.
+
+use std::ops::Range;
+
+use outrigger_pserver::{Client, Gradient, Shape};
+
+use crate::error::Result;
+use crate::model::Parameter;
+use crate::weights::tensor::Stored;
+
+/// A step holds at most this, or one dense table.
+const STEP_BYTES: u64 = 32 << 20;
+
+pub struct Import {
+    /// In the file's order, so that a gzipped one is unpacked once.
+    loads: Vec<Load>,
+}
+
+struct Load {
+    table: usize,
+    name: String,
+    /// Zeros if there is none.
+    stored: Option<Stored>,
+    /// Of the table if it is dense, and else of a row.
+    shape: Vec<usize>,
+    /// `None` if the table is dense.
+    rows: Option<u64>,
+    steps: Range<u64>,
+}
+
+impl Import {
+    pub(super) fn new(mut tables: Vec<(usize, &Parameter, Option<Stored>)>) -> Self {
+        tables.sort_by_key(|(.., stored)| stored.as_ref().map(|stored| stored.values.offset));
+        let (mut loads, mut end, mut room) = (Vec::new(), 0, 0);
+        for (table, parameter, stored) in tables {
+            let keys = stored.as_ref().and_then(|stored| stored.keys.as_ref());
+            let rows = match parameter.table.shape {
+                Shape::Dense { .. } => None,
+                Shape::Sparse { rows, .. } => rows.or(keys.map(|keys| keys.len)),
+            };
+            let (name, shape) = (parameter.table.name.clone(), parameter.shape.clone());
+            let mut load = Load { table, name, stored, shape, rows, steps: 0..0 };
+            let bytes = load.row_bytes().saturating_mul(rows.unwrap_or(1));
+            if bytes == 0 {
+                continue;
+            }
+            // Small tables share a step.
+            let start = if bytes <= room { end - 1 } else { end };
+            room = if bytes <= room { room - bytes } else { STEP_BYTES.saturating_sub(bytes) };
+            end = start + rows.map_or(1, |rows| rows.div_ceil(load.step_rows()));
+            load.steps = start..end;
+            loads.push(load);
+        }
+        Self { loads }
+    }
+
+    pub fn steps(&self) -> u64 {
+        self.loads.last().map_or(0, |load| load.steps.end)
+    }
+
+    /// What to give [`Client::load`] in one step. Steps may be asked for again, and in any order.
+    pub fn values(&self, step: u64, client: &Client) -> Result<Vec<Gradient>> {
+        let loads = self.loads.iter().filter(|load| load.steps.contains(&step));
+        loads.map(|load| load.values(step - load.steps.start, client)).collect()
+    }
+}
+
+impl Load {
+    fn row_len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// With its key.
+    fn row_bytes(&self) -> u64 {
+        8 + 4 * self.row_len() as u64
+    }
+
+    fn step_rows(&self) -> u64 {
+        (STEP_BYTES / self.row_bytes()).max(1)
+    }
+
+    fn values(&self, part: u64, client: &Client) -> Result<Gradient> {
+        let (width, pool) = (self.row_len(), client.pool());
+        let take = |rows| pool.take(4 * width * rows).map_err(outrigger_pserver::Error::from);
+        let Some(rows) = self.rows else {
+            let mut values = take(1)?;
+            self.read(0, values.as_mut_slice())?;
+            return Ok(Gradient::Dense(self.table, values.freeze()));
+        };
+        let first = part * self.step_rows();
+        let count = self.step_rows().min(rows - first) as usize;
+        let keys = match self.stored.as_ref().and_then(|stored| stored.keys.as_ref()) {
+            Some(keys) => keys.read_keys(first, count)?,
+            None => (first..).take(count).collect(),
+        };
+        let mut in_order = vec![0.0; width * count];
+        self.read(first * width as u64, &mut in_order)?;
+
+        let (keys, mut by_shard) = (client.route(&keys)?, take(count)?);
+        let targets = by_shard.as_mut_slice::<f32>();
+        for (&slot, row) in keys.slots().iter().zip(in_order.chunks_exact(width)) {
+            targets[slot as usize * width..][..width].copy_from_slice(row);
+        }
+        Ok(Gradient::Rows(self.table, keys, by_shard.freeze()))
+    }
+
+    fn read(&self, first: u64, values: &mut [f32]) -> Result<()> {
+        let Some(Stored { values: tensor, is_transposed, .. }) = &self.stored else {
+            values.fill(0.0);
+            return Ok(());
+        };
+        match is_transposed {
+            true => tensor.read_transposed(self.shape[1], values)?,
+            false => tensor.read(first, values)?,
+        }
+        // With no early exit, this vectorizes.
+        if !values.iter().fold(true, |all, value| all & value.is_finite()) {
+            return Err(tensor.refuse(format!(
+                "has a value that is not a finite f32, for the model's \"{}\"; \
+                 start from an earlier save",
+                self.name
+            )));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+//! A model that a new job starts from. Its content says what format it has.
+
+mod import;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use outrigger_pserver::Init;
+
+pub use self::import::Import;
+use super::MODEL_NAME;
+use super::native::Safetensors;
+use super::paddle::PaddleFiles;
+use super::stream::Stream;
+use super::tensor::{Stored, whole_shape};
+use crate::error::{OneLine, Place, Result, listed, quoted};
+use crate::model::{Description, Graph, Parameter};
+
+/// What becomes of a parameter that the starting model lacks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MissingParameter {
+    /// The job is refused.
+    #[default]
+    Fail,
+    /// It gets the first values that the model file gives it.
+    Rand,
+    /// It starts at zero.
+    Zero,
+}
+
+pub struct Start {
+    path: PathBuf,
+    content: Content,
+    digest: String,
+    description: Option<Description>,
+}
+
+enum Content {
+    Safetensors(Safetensors),
+    Paddle(PaddleFiles),
+}
+
+impl Start {
+    /// Reads it all once, and checks whatever checksum it has.
+    pub fn open(path: &Path) -> Result<Self> {
+        let (inside, mut digest) = (path.join(MODEL_NAME), blake3::Hasher::new());
+        let path = if inside.exists() { &inside } else { path };
+        let content = if path.is_dir() {
+            Content::Paddle(PaddleFiles::open_folder(path, &mut digest)?)
+        } else {
+            match Stream::open(path)? {
+                stream if Safetensors::recognizes(&stream) => {
+                    let observe = |bytes: &[u8]| _ = digest.update(bytes);
+                    Content::Safetensors(Safetensors::open(stream, observe)?)
+                }
+                stream => Content::Paddle(PaddleFiles::open_tar(stream, &mut digest)?),
+            }
+        };
+        let json = match &content {
+            Content::Safetensors(file) => file.description(),
+            Content::Paddle(_) => None,
+        };
+        let description = json.map(|json| Description::parse(json.as_bytes(), path)).transpose()?;
+        let digest = digest.finalize().to_hex()[..16].to_owned();
+        Ok(Self { path: path.to_owned(), content, digest, description })
+    }
+
+    /// Of the content, after any decompression.
+    pub fn digest(&self) -> &str {
+        &self.digest
+    }
+
+    /// Only a model that we saved has one.
+    pub fn description(&self) -> Option<&Description> {
+        self.description.as_ref()
+    }
+
+    /// Checks every name and shape.
+    pub fn plan(self, graph: &Graph, missing: MissingParameter) -> Result<Import> {
+        let is_paddles = matches!(self.content, Content::Paddle(_));
+        let import = self.plan_for(&graph.parameters, missing)?;
+        if is_paddles {
+            graph.warn_of_paddle_differences();
+        }
+        Ok(import)
+    }
+
+    pub(super) fn plan_for(
+        mut self,
+        parameters: &[Parameter],
+        missing: MissingParameter,
+    ) -> Result<Import> {
+        let (mut loads, mut used) = (Vec::new(), BTreeSet::new());
+        for (table, parameter) in parameters.iter().enumerate() {
+            let stored = self.content.find(parameter)?;
+            if let Some(Stored { values, keys, .. }) = &stored {
+                used.extend(keys.iter().chain([values]).map(|tensor| tensor.name.clone()));
+            }
+            if stored.is_some() || self.needs_zeros(parameter, missing)? {
+                loads.push((table, parameter, stored));
+            }
+        }
+        let unused: Vec<_> =
+            self.content.names().iter().filter(|name| !used.contains(*name)).map(quoted).collect();
+        if !unused.is_empty() {
+            let place = Place::file(&self.path);
+            tracing::warn!("{place}: the model has no use for {}", OneLine(listed(unused)));
+        }
+        Ok(Import::new(loads))
+    }
+
+    /// For a parameter that is not there.
+    fn needs_zeros(&self, parameter: &Parameter, missing: MissingParameter) -> Result<bool> {
+        let (place, name) = (Place::file(&self.path), &parameter.table.name);
+        let is_zero_anyway = parameter.table.init == Init::Constant(0.0);
+        match missing {
+            MissingParameter::Fail => {
+                let (sought, remedy) = match self.content {
+                    Content::Safetensors(_) => (&vec![Safetensors::name_of(parameter)], "name"),
+                    Content::Paddle(_) => (&parameter.paddle_names, "`paddle_names`"),
+                };
+                Err(place.refuse(format!(
+                    "it has no {} for the model's \"{name}\", only {}; set that layer's {remedy}, \
+                     or pass --load_missing_parameter_strategy rand or zero",
+                    sought.iter().map(quoted).collect::<Vec<_>>().join(" or "),
+                    listed(self.content.names().iter().map(quoted))
+                )))
+            }
+            MissingParameter::Rand => {
+                tracing::warn!("{place} lacks \"{name}\", which starts as the model file says");
+                Ok(false)
+            }
+            MissingParameter::Zero if is_zero_anyway || whole_shape(parameter).is_some() => {
+                tracing::warn!("{place} lacks \"{name}\", which starts at zero");
+                Ok(!is_zero_anyway)
+            }
+            MissingParameter::Zero => Err(place.refuse(format!(
+                "it lacks \"{name}\", and a hashed table has no rows to set to zero; \
+                 give that layer init = \"zeros\""
+            ))),
+        }
+    }
+}
+
+impl Content {
+    fn find(&mut self, parameter: &Parameter) -> Result<Option<Stored>> {
+        match self {
+            Self::Safetensors(file) => file.find(parameter),
+            Self::Paddle(files) => files.find(parameter),
+        }
+    }
+
+    fn names(&self) -> Vec<String> {
+        match self {
+            Self::Safetensors(file) => file.names(),
+            Self::Paddle(files) => files.names(),
+        }
+    }
+}

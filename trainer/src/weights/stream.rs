@@ -1,0 +1,116 @@
+//! The bytes of an input file, plain or gzipped, at any offset.
+//!
+//! The file stays open, so a model that is replaced meanwhile is still read as it was.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use flate2::read::MultiGzDecoder;
+
+use crate::error::{Error, Place, Result};
+
+const GZIP_MAGIC: [u8; 3] = [0x1f, 0x8b, 8];
+/// A whole file is read this many bytes at a time.
+pub const PIECE_BYTES: usize = 1 << 20;
+
+pub struct Stream {
+    path: PathBuf,
+    file: Arc<File>,
+    len: u64,
+    /// Reading on is cheap, and going back starts afresh.
+    gzip: Option<Mutex<Unpacking>>,
+}
+
+struct Unpacking {
+    decoder: MultiGzDecoder<Cursor>,
+    offset: u64,
+}
+
+struct Cursor {
+    file: Arc<File>,
+    offset: u64,
+}
+
+impl Stream {
+    pub fn open(path: &Path) -> Result<Self> {
+        // Asked first, since opening a pipe would wait for its writer.
+        if !path.metadata().map_err(Error::unreadable(path))?.is_file() {
+            return Err(Place::file(path).refuse("it is not a file; name a saved model"));
+        }
+        let file = File::open(path).map_err(Error::unreadable(path))?;
+        let len = file.metadata().map_err(Error::unreadable(path))?.len();
+        Ok(Self { path: path.to_owned(), file: Arc::new(file), len, gzip: None })
+    }
+
+    /// The same file, with offsets counted after decompression if it is gzipped.
+    pub fn unpacked(self) -> Self {
+        let is_gzip = self.first_bytes() == Some(GZIP_MAGIC);
+        Self { gzip: is_gzip.then(|| Mutex::new(self.unpack())), ..self }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// Those on disk, if there are so many.
+    pub fn first_bytes<const LEN: usize>(&self) -> Option<[u8; LEN]> {
+        let mut bytes = [0; LEN];
+        self.file.read_exact_at(&mut bytes, 0).ok().map(|()| bytes)
+    }
+
+    /// Reads from the start.
+    pub fn reader(&self) -> Box<dyn Read> {
+        match self.gzip {
+            Some(_) => Box::new(self.unpack().decoder),
+            None => Box::new(self.cursor()),
+        }
+    }
+
+    pub fn read_at(&self, target: &mut [u8], offset: u64) -> Result<()> {
+        let Some(gzip) = &self.gzip else {
+            return self.file.read_exact_at(target, offset).map_err(self.failure());
+        };
+        let mut gzip = gzip.lock().unwrap_or_else(PoisonError::into_inner);
+        if gzip.offset > offset {
+            *gzip = self.unpack();
+        }
+        // After a failure the next read starts afresh.
+        let gap = offset - std::mem::replace(&mut gzip.offset, u64::MAX);
+        io::copy(&mut gzip.decoder.by_ref().take(gap), &mut io::sink()).map_err(self.failure())?;
+        gzip.decoder.read_exact(target).map_err(self.failure())?;
+        gzip.offset = offset + target.len() as u64;
+        Ok(())
+    }
+
+    pub fn refuse(&self, problem: impl Into<String>) -> Error {
+        Place::file(&self.path).refuse(problem)
+    }
+
+    pub fn cut_short(&self) -> Error {
+        self.refuse("the file is cut short; copy it again")
+    }
+
+    pub fn failure(&self) -> impl FnOnce(io::Error) -> Error {
+        |cause| match cause.kind() {
+            ErrorKind::UnexpectedEof => self.cut_short(),
+            _ => Error::unreadable(&self.path)(cause),
+        }
+    }
+
+    fn cursor(&self) -> Cursor {
+        Cursor { file: self.file.clone(), offset: 0 }
+    }
+
+    fn unpack(&self) -> Unpacking {
+        Unpacking { decoder: MultiGzDecoder::new(self.cursor()), offset: 0 }
+    }
+}
+
+impl Read for Cursor {
+    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        self.file.read_at(target, self.offset).inspect(|&len| self.offset += len as u64)
+    }
+}
