@@ -36,7 +36,7 @@ pub(in crate::data) struct Head {
 pub(super) enum Form {
     Value,
     List,
-    /// A struct, a map or a list of lists, which can only be left out.
+    /// A struct, a map, or a list of lists or of floats, which can only be left out.
     Nested,
 }
 
@@ -76,10 +76,10 @@ impl Head {
 
     #[cfg(feature = "parquet")]
     fn open_parquet(&mut self) -> Result<()> {
-        let (rows, header, forms) = super::parquet::ParquetRows::open(&self.path)?;
-        self.rows.push_back(header);
+        let rows = super::parquet::ParquetRows::open(&self.path)?;
+        self.rows.push_back(rows.header());
+        self.forms = rows.forms();
         self.rest = Some(Box::new(rows));
-        self.forms = forms;
         Ok(())
     }
 

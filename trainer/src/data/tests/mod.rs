@@ -1,6 +1,8 @@
 mod bad_lines;
 mod caching;
 mod labels;
+#[cfg(feature = "parquet")]
+mod parquet;
 mod pictures;
 mod roles;
 mod sources;
