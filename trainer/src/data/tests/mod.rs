@@ -1,5 +1,6 @@
 mod bad_lines;
 mod caching;
+mod generated;
 mod labels;
 #[cfg(feature = "parquet")]
 mod parquet;

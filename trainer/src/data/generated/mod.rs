@@ -1,0 +1,186 @@
+//! Makes data up, for speed runs: pictures of noise, or a table with a planted signal.
+//!
+//! A table's label follows a sum of effects, one for each number and each key. Where a model has
+//! two groups or more, each group's keys share a topic, and half of the signal is whether the topics
+//! are the same. None of this depends on the seed, so what is learned from one holds for another.
+
+mod recipe;
+
+use std::path::{Path, PathBuf};
+
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::Rng;
+use twox_hash::XxHash3_64;
+
+pub(super) use self::recipe::Recipe;
+use super::cell;
+use super::reading::{Purpose, Reading};
+use super::record::{Next, Reader, Record};
+use super::sampler::{below, generator};
+use super::schema::{Format, Label, Role, Schema};
+use super::table::logarithm;
+use super::values::Scaling;
+use crate::error::{Place, Result};
+
+const DEFAULT_KEYS: u64 = 10_000;
+const MAX_SEQUENCE: u64 = 8;
+/// A key's topic is what its id leaves when divided by this.
+const TOPICS: u64 = 4;
+/// The noise's standard deviation, where the signal's is about 1.
+const NOISE: f32 = 0.3;
+
+/// It makes records for the schema, which may have come from other data.
+pub(super) struct GeneratedReader<'a> {
+    path: PathBuf,
+    schema: &'a Schema,
+    /// For each column.
+    vocabularies: Vec<Vocabulary>,
+    /// For each group, the topic of the row that is being made. Empty with fewer than two.
+    topics: Vec<u64>,
+    random: ChaCha8Rng,
+    rows: u64,
+    made: u64,
+    classes: usize,
+}
+
+struct Vocabulary {
+    keys: u64,
+    /// The place in `topics` of the first group that has the column.
+    group: Option<usize>,
+}
+
+impl<'a> GeneratedReader<'a> {
+    pub fn open(path: &Path, recipe: &Recipe, reading: &Reading<'a, '_>) -> Result<Self> {
+        let schema = reading.schema;
+        let named = |letter: char| {
+            let names = schema.columns.iter().flat_map(|column| &column.name);
+            names.filter_map(|name| name.strip_prefix(letter)?.parse::<usize>().ok()).count()
+        };
+        if recipe.numbers.is_some_and(|count| count != named('n'))
+            || recipe.categories.is_some_and(|count| count != named('c'))
+        {
+            return Err(Place::file(path).refuse(
+                "the training data or the model file has fixed other columns; leave out numbers= and categories=",
+            ));
+        }
+        let groups = if schema.groups.len() > 1 { schema.groups.len() } else { 0 };
+        let vocabularies = schema.columns.iter().enumerate().map(|(index, column)| Vocabulary {
+            keys: recipe.keys.into_iter().chain(column.id_limit).min().unwrap_or(DEFAULT_KEYS),
+            group: schema.groups.values().take(groups).position(|group| group.contains(&index)),
+        });
+        // So that a test on the same recipe has rows of its own.
+        let stream = u64::from(reading.purpose != Purpose::Training);
+        Ok(Self {
+            path: path.to_owned(),
+            schema,
+            vocabularies: vocabularies.collect(),
+            topics: vec![0; groups],
+            random: generator([recipe.seed, u64::MAX, stream, 0]),
+            rows: recipe.rows,
+            made: 0,
+            classes: recipe.classes.or(reading.classes).unwrap_or(2),
+        })
+    }
+
+    /// Fills in the columns, and gives the signal with its noise.
+    fn make_row(&mut self, record: &mut Record) -> f32 {
+        let signal = if self.topics.is_empty() {
+            self.fill_columns(record)
+        } else {
+            let agreement = if self.choose_topics() { 1.0 } else { -1.0 };
+            // Towers with much dropout do not find the agreement alone.
+            0.7 * (agreement + self.fill_columns(record))
+        };
+        signal + NOISE * centred(self.random.next_u32())
+    }
+
+    /// Says whether they are all the same. Without a label, every row is a match.
+    fn choose_topics(&mut self) -> bool {
+        let is_match = self.schema.target == Label::None || below(2, &mut self.random) == 1;
+        let first = below(TOPICS, &mut self.random);
+        self.topics.fill(first);
+        if !is_match {
+            for topic in &mut self.topics[1..] {
+                *topic = (first + 1 + below(TOPICS - 1, &mut self.random)) % TOPICS;
+            }
+        }
+        is_match
+    }
+
+    /// Gives the sum of the effects, scaled to a variance of about 1.
+    fn fill_columns(&mut self, record: &mut Record) -> f32 {
+        let (schema, mut sum) = (self.schema, 0.0);
+        for (index, column) in schema.columns.iter().enumerate() {
+            let length = match column.role {
+                Role::Number => {
+                    let number = centred(self.random.next_u32());
+                    let is_log = schema.scaling == Scaling::Log;
+                    record.numbers.push(if is_log { logarithm(number) } else { number });
+                    sum += number * effect(index, 0);
+                    continue;
+                }
+                Role::Category => 1,
+                Role::Sequence => {
+                    let length = 1 + below(MAX_SEQUENCE, &mut self.random) as u32;
+                    record.lengths.push(length);
+                    length
+                }
+                _ => continue,
+            };
+            for _ in 0..length {
+                let id = self.draw_id(index);
+                record
+                    .keys
+                    .push(column.id_limit.map_or_else(|| cell::key(&id.to_le_bytes()), |_| id));
+                sum += effect(index, id);
+            }
+        }
+        sum / ((record.numbers.len() + record.keys.len()).max(1) as f32).sqrt()
+    }
+
+    /// By Zipf's law, as in real logs: the first thousand of a million ids make up half of the draws.
+    fn draw_id(&mut self, column: usize) -> u64 {
+        let Vocabulary { keys, group } = self.vocabularies[column];
+        let uniform = self.random.next_u64() as f64 / u64::MAX as f64;
+        let id = (libm::expm1(uniform * libm::log1p(keys as f64)) as u64).min(keys - 1);
+        let on_topic = group.map(|group| id - id % TOPICS + self.topics[group]);
+        on_topic.filter(|&id| id < keys).unwrap_or(id)
+    }
+}
+
+impl Reader for GeneratedReader<'_> {
+    fn read(&mut self, record: &mut Record) -> Result<Next> {
+        if self.made == self.rows {
+            return Ok(Next::End);
+        }
+        self.made += 1;
+        let class = if self.schema.format == Format::Pictures {
+            record.pixels.resize(self.schema.pixels(), 0);
+            self.random.fill_bytes(&mut record.pixels);
+            record.target = centred(self.random.next_u32());
+            below(self.classes as u64, &mut self.random) as usize
+        } else {
+            record.target = self.make_row(record);
+            // Close to the normal distribution function, so the classes are about equally frequent.
+            let quantile = 1.0 / (1.0 + libm::expf(-1.7 * record.target));
+            ((quantile * self.classes as f32) as usize).min(self.classes - 1)
+        };
+        if self.schema.target == Label::Classes {
+            record.label = class.to_string();
+        }
+        Ok(Next::Record)
+    }
+
+    fn place(&self) -> Place {
+        Place::line(&self.path, self.made)
+    }
+}
+
+fn effect(column: usize, id: u64) -> f32 {
+    centred(XxHash3_64::oneshot_with_seed(column as u64, &id.to_le_bytes()) as u32)
+}
+
+/// Uniform, with a mean of 0 and a variance of 1.
+fn centred(word: u32) -> f32 {
+    word as i32 as f32 / i32::MAX as f32 * 3f32.sqrt()
+}

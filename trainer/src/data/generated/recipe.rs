@@ -1,0 +1,109 @@
+//! What the user asks of generated data, and the columns that it gets.
+
+use std::str::FromStr;
+
+use crate::data::request::{DataSpec, Needs};
+use crate::data::roles::{Guess, Traits, folded, pattern};
+use crate::data::schema::{Column, MAX_COLUMNS, Role, Schema};
+use crate::data::values::{MAX_CLASSES, Scaling, Selector};
+use crate::error::quoted;
+
+const USAGE: &str = "write generated:ROWS[,numbers=N][,categories=N][,keys=N][,classes=N][,seed=N]";
+
+/// What follows `generated:`.
+#[derive(Debug)]
+pub(in crate::data) struct Recipe {
+    pub(super) rows: u64,
+    pub(super) numbers: Option<usize>,
+    pub(super) categories: Option<usize>,
+    /// The different values of each column.
+    pub(super) keys: Option<u64>,
+    pub classes: Option<usize>,
+    pub(super) seed: u64,
+}
+
+impl FromStr for Recipe {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const MOST: u64 = MAX_COLUMNS as u64 / 4;
+        let mut recipe =
+            Self { rows: 0, numbers: None, categories: None, keys: None, classes: None, seed: 1 };
+        for (index, part) in text.split(',').enumerate() {
+            let (name, value) =
+                if index == 0 { ("", part) } else { part.split_once('=').unwrap_or((part, "")) };
+            let within = |least: u64, most: u64| {
+                let number = value.parse().ok().filter(|number| (least..=most).contains(number));
+                number.ok_or_else(|| {
+                    format!("{} needs a whole number from {least} to {most}; {USAGE}", quoted(part))
+                })
+            };
+            match name {
+                "" if index == 0 => recipe.rows = within(1, u64::MAX)?,
+                "numbers" => recipe.numbers = Some(within(0, MOST)? as usize),
+                "categories" => recipe.categories = Some(within(0, MOST)? as usize),
+                "keys" => recipe.keys = Some(within(1, u64::MAX)?),
+                "classes" => recipe.classes = Some(within(2, MAX_CLASSES as u64)? as usize),
+                "seed" => recipe.seed = within(0, u64::MAX)?,
+                _ => return Err(format!("{} is not a setting; {USAGE}", quoted(part))),
+            }
+        }
+        Ok(recipe)
+    }
+}
+
+impl Recipe {
+    pub fn schema(&self, spec: &DataSpec, needs: &Needs) -> Result<Schema, String> {
+        let columns = self.columns(spec, needs);
+        let traits = vec![Traits { has_values: true, is_whole: false }; columns.len()];
+        Guess { columns, traits, scaling: Scaling::Standard }.into_schema(spec, needs)
+    }
+
+    /// The model file's `columns`; or else n1…, c1…, one for each other name that it uses, and a label.
+    fn columns(&self, spec: &DataSpec, needs: &Needs) -> Vec<Column> {
+        let column = |role| move |name| Column::new(Some(name), role);
+        if !spec.columns.is_empty() {
+            return folded(&spec.columns).into_iter().map(column(Role::Category)).collect();
+        }
+        let standard = |numbers: usize, categories: usize| -> Vec<Column> {
+            let numbered =
+                |letter, count| (1..=count).map(move |number| format!("{letter}{number}"));
+            let numbers = numbered('n', self.numbers.unwrap_or(numbers)).map(column(Role::Number));
+            let categories = numbered('c', self.categories.unwrap_or(categories));
+            numbers.chain(categories.map(column(Role::Category))).collect()
+        };
+        let mut columns = standard(13, 26);
+        // A model with groups of other columns would not read these.
+        let mut grouped = spec.groups.values().flatten();
+        if !spec.groups.is_empty() && !grouped.any(|selector| has(&columns, &selector.text())) {
+            columns = standard(0, 0);
+        }
+
+        let inputs = spec
+            .groups
+            .values()
+            .flatten()
+            .chain(&spec.sequences)
+            .chain(&spec.categorical)
+            .chain(&spec.ignore);
+        let others = spec.weight.iter().chain(&spec.label).map(Selector::text);
+        let wanted = needs.counted.iter().cloned().chain(inputs.map(Selector::text)).chain(others);
+        for wanted in wanted.chain(spec.label.is_none().then(|| "label".to_owned())) {
+            if !has(&columns, &wanted) {
+                let name = wanted.trim().to_lowercase().replace('*', "");
+                columns.push(Column::new(Some(name), Role::Category));
+            }
+        }
+        columns
+    }
+}
+
+/// Whether `wanted` is a column's number, or the name or pattern of one of `columns`.
+fn has(columns: &[Column], wanted: &str) -> bool {
+    let wanted = wanted.trim().to_lowercase();
+    let pattern = pattern(&wanted);
+    let fits = |name: &String| {
+        *name == wanted || pattern.as_ref().is_some_and(|pattern| pattern.matches(name))
+    };
+    wanted.parse::<usize>().is_ok() || columns.iter().flat_map(|column| &column.name).any(fits)
+}
