@@ -61,6 +61,21 @@ impl Row {
         self.raw.iter().for_each(|field| spare.push_field(normalised(field).as_bytes()));
         std::mem::swap(&mut self.raw, spare);
     }
+
+    /// For a row that was split without regard to quotes. Spreadsheets write `"a ""b"""` there too.
+    pub fn undouble_quotes(&mut self, spare: &mut ByteRecord) {
+        spare.clear();
+        for field in &self.raw {
+            match (field, str::from_utf8(field)) {
+                ([b'"', .., b'"'], Ok(text)) => {
+                    let inside = text[1..text.len() - 1].replace("\"\"", "\"");
+                    spare.push_field(inside.as_bytes());
+                }
+                _ => spare.push_field(field),
+            }
+        }
+        std::mem::swap(&mut self.raw, spare);
+    }
 }
 
 /// Text in normal form C, with plain spaces for no-break ones and no byte-order marks.

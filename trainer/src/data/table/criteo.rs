@@ -1,24 +1,25 @@
 //! Recognises the layout of Criteo's click logs, whose categories can look like numbers.
 
-use crate::data::cell::{category, is_whole};
+use super::tally::is_word;
+use crate::data::cell::category;
 use crate::data::row::Row;
 use crate::data::schema::Role;
 
 const INTEGERS: usize = 13;
 const CATEGORIES: usize = 26;
-const WIDTH: usize = 1 + INTEGERS + CATEGORIES;
+pub(super) const WIDTH: usize = 1 + INTEGERS + CATEGORIES;
 
-/// Whether most rows are a label, 13 integers and 26 categories of eight hexadecimal digits.
+/// Whether most rows are a label, 13 numbers and 26 categories of eight hexadecimal digits.
 pub(super) fn is_layout_of<'a>(rows: impl Iterator<Item = &'a Row> + Clone) -> bool {
     let fits = |row: &&Row| {
         let is_field = |(index, text): (usize, &[u8])| match role(index) {
-            _ if index == 0 => matches!(text, b"0" | b"1"),
+            _ if index == 0 => matches!(category(text), b"0" | b"1"),
             _ if text.is_empty() => true,
-            Role::Number => is_whole(category(text)),
+            Role::Number => !is_word(text),
             _ => text.len() == 8 && text.iter().all(u8::is_ascii_hexdigit),
         };
-        row.len() == WIDTH
-            && row.used_len() > 1 + INTEGERS
+        row.len() >= WIDTH
+            && (2 + INTEGERS..=WIDTH).contains(&row.used_len())
             && row.fields().enumerate().all(is_field)
     };
     rows.clone().filter(fits).count() * 2 > rows.count()

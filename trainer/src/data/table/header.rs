@@ -86,21 +86,19 @@ impl<'a> Below<'a> {
         // What pandas writes for columns that have no names.
         let counts_up = row.len() > 3
             && row.fields().enumerate().all(|(index, text)| text == index.to_string().as_bytes());
-        let recurs = |field: usize| {
+        // A copy of the row says nothing, since files may have been joined with their headers.
+        let others: Vec<_> = self.rows.iter().filter(|other| other.raw != row.raw).collect();
+        let recurs = |&field: &usize| {
             !row.field(field).is_empty()
-                && self.rows.iter().any(|other| other.field(field) == row.field(field))
+                && others.iter().any(|other| other.field(field) == row.field(field))
         };
+        let recurring = || (0..row.len()).filter(recurs).count();
         // A bad value does not make a header of a row that is otherwise like those below it.
-        let has_numbers_like_data = || {
-            let mut numbers = self.numeric.iter().filter(|&&field| !is_word(row.field(field)));
-            numbers.any(|&field| recurs(field))
-        };
         row.filled() * 2 > self.filled
             && match self.words_above_numbers(row) {
                 _ if counts_up => true,
-                (_, 0) => !(0..row.len()).any(recurs),
-                (1, 2) => !has_numbers_like_data(),
-                (words, numeric) => words * 2 >= numeric,
+                (_, 0) | (1, 2) => recurring() == 0,
+                (words, numeric) => words * 2 >= numeric && recurring() < 2,
             }
     }
 }

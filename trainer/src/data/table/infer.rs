@@ -43,7 +43,7 @@ pub(in crate::data) fn infer(
     for (index, column) in columns.iter_mut().enumerate() {
         let is_nameless = column.name.as_ref().is_none_or(String::is_empty);
         column.role = match forms[index] {
-            _ if is_criteo => criteo::role(index),
+            _ if is_criteo && index < criteo::WIDTH => criteo::role(index),
             Form::List => Role::Sequence,
             _ if is_nameless && sample.column(index).all(<[u8]>::is_empty) => Role::Blank,
             // Row numbers, as pandas and R write them.

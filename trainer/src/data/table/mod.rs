@@ -221,7 +221,9 @@ fn slots(head: &Head, fields: &[Option<usize>], reading: &Reading) -> Result<Vec
             (form, _) => {
                 let problem = match form {
                     Form::List => "holds lists; name it in --sequences, or in --ignore",
-                    _ => "holds nested values; flatten it, or name it in --ignore",
+                    _ => {
+                        "holds nested values or vectors; give each value a column, or name it in --ignore"
+                    }
                 };
                 return Err(Place::file(&head.path)
                     .refuse(format!("column {} {problem}", column.title(index))));
@@ -261,12 +263,13 @@ fn wrong_width(row: &Row, expected: usize) -> Fault {
         return Fault::File(UNCLOSED.to_owned());
     }
     let remedy = if row.len() > expected {
-        "put quotes around values that hold the delimiter"
+        "put quotes, with no space before them, around a value that holds the delimiter, or if that \
+         is a tab, take it out"
     } else {
         "give every line of every file the same columns"
     };
     Fault::Line(format!(
-        "the line has {} fields, but the table has {expected}; {remedy}, and remove any note or total \
+        "the line has {} field(s), but the table has {expected}; {remedy}; and remove any note or total \
          around the table",
         row.len()
     ))

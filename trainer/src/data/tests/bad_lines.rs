@@ -16,7 +16,7 @@ fn a_bad_line_is_refused_with_its_number_or_skipped_without_a_trace() {
         (&table, "9,a,7", r#"the label "7" is unlike"#),
         (&table, "9,a,oops", r#"the label "oops" is unlike"#),
         (&table, "9,a,", "the label is missing"),
-        (&table, "9,a", "the line has 2 fields, but the table has 3"),
+        (&table, "9,a", "the line has 2 field(s), but the table has 3"),
         (&table, "9,\0\x01,0", "binary data"),
         (&table, "x,c,label", "the header is repeated"),
         (&table, &long, "longer than the limit of 4 MiB"),

@@ -74,6 +74,23 @@ fn a_spreadsheets_file_gives_the_same_encoding_and_records() {
 }
 
 #[test]
+fn quotes_mean_the_same_between_tabs_but_need_not_be_closed() {
+    let keys = |text| everything(&Scratch::new().train(text)).keys;
+    assert_eq!(
+        keys("size\tlabel\n\"5\"\" disk\"\t0\n\"open\t1\n"),
+        keys("size,label\n\"5\"\" disk\",0\n\"\"\"open\",1\n")
+    );
+}
+
+#[test]
+fn a_bad_first_row_is_not_taken_for_a_header() {
+    for first in ["25,#DIV/0!,Oslo,no", "old,dear,Oslo,no"] {
+        let message = Scratch::new().refusal(format!("{first}\n20,1.5,Oslo,no\n30,2.5,Rome,yes\n"));
+        assert!(message.starts_with("train:1: column") && message.contains("numbers"), "{message}");
+    }
+}
+
+#[test]
 fn an_ambiguous_number_is_refused_until_the_mark_is_given() {
     const TEXT: &str = "x;label\n1.234;0\n2;1\n";
     for scratch in [Scratch::new(), Scratch::new().skipping()] {
@@ -95,6 +112,8 @@ fn criteos_layout_is_known_although_its_categories_look_like_numbers() {
         roles(&dataset),
         [&[Role::Label][..], &[Role::Number; 13], &[Role::Category; 26]].concat()
     );
+    let resaved = [line(0, "-2.0"), line(1, "3e0"), line(1, "")].concat().replace('\n', "\t\n");
+    assert_eq!(Scratch::new().train(resaved).encoding(), dataset.encoding());
     // The mean of ln(1 + 0) and ln(1 + 3).
     assert!((dataset.encoding().moments[0].mean - std::f64::consts::LN_2).abs() < 1e-6);
     assert_eq!(everything(&dataset).numbers, [[-1.0; 13], [1.0; 13], [0.0; 13]].concat());

@@ -88,6 +88,10 @@ impl TextRows {
         } else if !is_plain && !bytes.is_ascii() {
             row.normalise(&mut self.spare);
         }
+        let is_tabbed = self.dialect == Dialect::Table { delimiter: b'\t' };
+        if is_tabbed && memchr::memchr(b'"', row.raw.as_slice()).is_some() {
+            row.undouble_quotes(&mut self.spare);
+        }
         Ok(found)
     }
 }
