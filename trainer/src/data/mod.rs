@@ -8,8 +8,6 @@
 //! Every line is checked and cached before the first step, so bad data costs no training. Each rank
 //! reads all the files, and so finds the same faults, but keeps only its own share.
 
-#![allow(dead_code, unused_imports)]
-
 mod ahead;
 mod batch;
 mod bytes;
