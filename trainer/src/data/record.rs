@@ -141,11 +141,11 @@ impl Packing {
         if self.has_weight {
             out.extend_from_slice(&record.weight.unwrap_or(1.0).to_le_bytes());
         }
-        out.extend(record.numbers.iter().flat_map(|number| number.to_le_bytes()));
+        put(out, &record.numbers, f32::to_le_bytes);
         out.extend_from_slice(&record.pixels);
-        out.extend(record.lengths.iter().flat_map(|length| length.to_le_bytes()));
-        out.extend(record.keys.iter().flat_map(|key| key.to_le_bytes()));
-        out.extend(record.values.iter().flat_map(|value| value.to_le_bytes()));
+        put(out, &record.lengths, u32::to_le_bytes);
+        put(out, &record.keys, u64::to_le_bytes);
+        put(out, &record.values, f32::to_le_bytes);
     }
 
     /// `None` if the bytes were not packed in this way.
@@ -162,6 +162,14 @@ impl Packing {
         let values = take(&mut rest, pairs)?;
         let label = u64::from_le_bytes(*label);
         rest.is_empty().then_some(Packed { label, weight, numbers, pixels, lengths, keys, values })
+    }
+}
+
+fn put<T: Copy, const N: usize>(out: &mut Vec<u8>, values: &[T], bytes: impl Fn(T) -> [u8; N]) {
+    let start = out.len();
+    out.resize(start + values.len() * N, 0);
+    for (place, &value) in out[start..].as_chunks_mut().0.iter_mut().zip(values) {
+        *place = bytes(value);
     }
 }
 
