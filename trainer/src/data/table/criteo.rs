@@ -1,7 +1,7 @@
 //! Recognises the layout of Criteo's click logs, whose categories can look like numbers.
 
 use super::tally::is_word;
-use crate::data::cell::category;
+use crate::data::number::Cell;
 use crate::data::row::Row;
 use crate::data::schema::Role;
 
@@ -13,7 +13,7 @@ pub(super) const WIDTH: usize = 1 + INTEGERS + CATEGORIES;
 pub(super) fn is_layout_of<'a>(rows: impl Iterator<Item = &'a Row> + Clone) -> bool {
     let fits = |row: &&Row| {
         let is_field = |(index, text): (usize, &[u8])| match role(index) {
-            _ if index == 0 => matches!(category(text), b"0" | b"1"),
+            _ if index == 0 => matches!(Cell::plain(text), Cell::Number(0.0 | 1.0)),
             _ if text.is_empty() => true,
             Role::Number => !is_word(text),
             _ => text.len() == 8 && text.iter().all(u8::is_ascii_hexdigit),

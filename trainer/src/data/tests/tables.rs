@@ -112,7 +112,8 @@ fn criteos_layout_is_known_although_its_categories_look_like_numbers() {
         roles(&dataset),
         [&[Role::Label][..], &[Role::Number; 13], &[Role::Category; 26]].concat()
     );
-    let resaved = [line(0, "-2.0"), line(1, "3e0"), line(1, "")].concat().replace('\n', "\t\n");
+    let resaved = [line(0, "-2.0"), line(1, "3e0"), line(1, "")].concat();
+    let resaved = resaved.replace("\n1\t", "\n1e0\t").replace('\n', "\t\n");
     assert_eq!(Scratch::new().train(resaved).encoding(), dataset.encoding());
     // The mean of ln(1 + 0) and ln(1 + 3).
     assert!((dataset.encoding().moments[0].mean - std::f64::consts::LN_2).abs() < 1e-6);
