@@ -46,12 +46,12 @@ impl Meter {
         if step % self.period == 0 || step == self.steps {
             let Tally { since, samples, loss } = std::mem::replace(tally, Tally::new());
             let speed = samples as f64 / since.elapsed().as_secs_f64();
-            self.report(pass, step, loss / samples as f64, Some(speed as u64));
+            self.report(pass, step, loss / samples as f64, Some((speed * 10.0).round() / 10.0));
         }
     }
 
     /// The loss and the speed are this trainer's own.
-    fn report(&self, pass: u64, step: u64, loss: f64, samples_per_second: Option<u64>) {
+    fn report(&self, pass: u64, step: u64, loss: f64, samples_per_second: Option<f64>) {
         if self.bar.is_hidden() {
             let loss = format_args!("{loss:.4}");
             tracing::info!(step, steps = self.steps, pass, loss, samples_per_second, "training");

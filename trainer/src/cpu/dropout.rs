@@ -1,58 +1,57 @@
 //! Drops values at random. Which ones is a function of the seed, the rank, the step and the node,
-//! so a step that is computed again after a crash drops the same.
+//! so a step that is computed again after a crash drops the same, and no mask needs to be kept.
 
-use rand_chacha::ChaCha8Rng;
-use rand_chacha::rand_core::{Rng, SeedableRng};
+use twox_hash::XxHash3_64;
 
+use super::crew::widest;
 use super::{Backflow, Layer, Mode, Pass};
 use crate::model::{Dropout, Rescale};
 
-/// Keeps these numbers apart from those that shuffle the data, which use stream 0.
-const STREAM: u64 = 1;
-
-pub(super) struct DropoutLayer {
-    dropout: Dropout,
-    /// One for each value. Those below the rate, in 65,536ths, are dropped.
-    lots: Vec<u16>,
-}
-
-impl DropoutLayer {
-    pub fn new(dropout: Dropout) -> Self {
-        Self { dropout, lots: Vec::new() }
-    }
-
-    /// What each value is multiplied by in training.
-    fn factors(&self) -> impl Iterator<Item = f32> {
-        let threshold = (self.dropout.rate * 65_536.0).round() as u16;
-        let kept = match self.dropout.rescale {
-            Rescale::Training => 1.0 / (1.0 - self.dropout.rate),
-            Rescale::Testing => 1.0,
+impl Dropout {
+    /// Shows `put` each value of `target`, with that of `source` as it is after dropout.
+    fn apply(
+        &self,
+        pass: &Pass<'_>,
+        source: &[f32],
+        target: &mut [f32],
+        put: impl Fn(&mut f32, f32),
+    ) {
+        let pairs = target.iter_mut().zip(source);
+        let Mode::Training { seed, rank, step } = pass.inputs.mode else {
+            let factor = if self.rescale == Rescale::Testing { 1.0 - self.rate } else { 1.0 };
+            return pairs.for_each(|(target, value)| put(target, value * factor));
         };
-        self.lots.iter().map(move |&lot| if u16::from_le(lot) < threshold { 0.0 } else { kept })
+        let names = [seed, rank.into(), step, pass.earlier.len() as u64].map(u64::to_le_bytes);
+        let key = XxHash3_64::oneshot(names.as_flattened());
+        let kept = if self.rescale == Rescale::Training { 1.0 / (1.0 - self.rate) } else { 1.0 };
+        let threshold = (f64::from(self.rate) * f64::from(u32::MAX)) as u32;
+        widest(
+            #[inline(always)]
+            || {
+                for (index, (target, value)) in pairs.enumerate() {
+                    let lot = mix(mix(index as u32 ^ key as u32) ^ (key >> 32) as u32);
+                    put(target, value * if lot < threshold { 0.0 } else { kept });
+                }
+            },
+        );
     }
 }
 
-impl Layer for DropoutLayer {
+/// MurmurHash3's last step, in which each bit of `word` affects all of the result.
+#[inline(always)]
+fn mix(word: u32) -> u32 {
+    let word = (word ^ (word >> 16)).wrapping_mul(0x85eb_ca6b);
+    let word = (word ^ (word >> 13)).wrapping_mul(0xc2b2_ae35);
+    word ^ (word >> 16)
+}
+
+impl Layer for Dropout {
     fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
-        self.lots.resize(output.len(), 0);
-        let values = output.iter_mut().zip(&*pass.earlier[self.dropout.input]);
-        match (pass.inputs.mode, self.dropout.rescale) {
-            (Mode::Training { seed, rank, step }, _) => {
-                let key = [seed, rank.into(), step, pass.earlier.len() as u64];
-                let mut generator = ChaCha8Rng::from_seed(bytemuck::cast(key.map(u64::to_le)));
-                generator.set_stream(STREAM);
-                generator.fill_bytes(bytemuck::cast_slice_mut(&mut self.lots));
-                values.zip(self.factors()).for_each(|((y, x), factor)| *y = x * factor);
-            }
-            (Mode::Testing, Rescale::Training) => values.for_each(|(y, x)| *y = *x),
-            (Mode::Testing, Rescale::Testing) => {
-                values.for_each(|(y, x)| *y = x * (1.0 - self.dropout.rate))
-            }
-        }
+        self.apply(pass, &pass.earlier[self.input], output, |output, value| *output = value);
     }
 
-    fn backward(&mut self, _: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
-        let sums = flow.earlier[self.dropout.input].values().iter_mut().zip(flow.gradient);
-        sums.zip(self.factors()).for_each(|((sum, gradient), factor)| *sum += *gradient * factor);
+    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
+        let sums = flow.earlier[self.input].values();
+        self.apply(pass, flow.gradient, sums, |sum, gradient| *sum += gradient);
     }
 }

@@ -186,11 +186,14 @@ pub(super) fn add_rows(sum: &mut [f32], rows: &[f32]) {
 
 /// In double precision, where no product of two values overflows.
 pub(crate) fn dot(left: &[f32], right: &[f32]) -> f64 {
+    let product = |(&left, &right): (&f32, &f32)| f64::from(left) * f64::from(right);
+    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<8>(), right.as_chunks::<8>());
     let mut lanes = [0.0; 8];
-    for (left, right) in left.chunks(lanes.len()).zip(right.chunks(lanes.len())) {
-        for ((lane, &left), &right) in lanes.iter_mut().zip(left).zip(right) {
-            *lane += f64::from(left) * f64::from(right);
-        }
+    for (left, right) in left.iter().zip(right) {
+        lanes
+            .iter_mut()
+            .zip(left.iter().zip(right))
+            .for_each(|(lane, pair)| *lane += product(pair));
     }
-    lanes.iter().sum()
+    lanes.into_iter().chain(left_rest.iter().zip(right_rest).map(product)).sum()
 }

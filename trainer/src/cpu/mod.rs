@@ -214,7 +214,7 @@ fn layer(node: &Node) -> Box<dyn Layer + '_> {
         Op::MaxPool(pool) => Box::new(pool),
         Op::Lrn(lrn) => Box::new(lrn),
         Op::Activation(input, function) => Box::new(activation::Activate { input, function }),
-        Op::Dropout(dropout) => Box::new(dropout::DropoutLayer::new(dropout)),
+        Op::Dropout(dropout) => Box::new(dropout),
         Op::Concat(ref inputs) => Box::new(combine::Concat(inputs)),
         Op::Sum(ref terms) => Box::new(combine::Terms(terms)),
         Op::Normalize(input) => Box::new(similarity::Normalize(input)),

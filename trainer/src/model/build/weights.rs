@@ -99,6 +99,7 @@ impl<'a> Builder<'a> {
         };
         let weight_init = spec.init.map_or(default, |init| match init {
             InitSpec::Zeros => Init::Constant(0.0),
+            InitSpec::Constant(value) => Init::Constant(value.0),
             InitSpec::He => Init::Normal { std: (2.0 / fan_in).sqrt() },
             InitSpec::Uniform(bound) => Init::Uniform { bound: bound.0 },
             InitSpec::Normal(std) => Init::Normal { std: std.0 },

@@ -203,6 +203,7 @@ pub(crate) enum Rescale {
 pub(crate) enum InitSpec {
     Zeros,
     He,
+    Constant(Positive),
     Uniform(Positive),
     Normal(Positive),
 }
