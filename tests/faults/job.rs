@@ -39,6 +39,8 @@ pub struct Job {
     host: String,
     shards: usize,
     trainers: usize,
+    /// For every trainer. They name the data, and override the usual ones.
+    flags: String,
     processes: BTreeMap<Role, (Child, PathBuf)>,
     started: usize,
     first_log: Option<Receiver<String>>,
@@ -56,6 +58,7 @@ impl Job {
             host,
             shards,
             trainers,
+            flags: "--train_data data.csv".into(),
             processes,
             started: 0,
             first_log: None,
@@ -78,6 +81,15 @@ impl Job {
         job
     }
 
+    /// Two shards and two trainers, with this text as their model file.
+    pub fn started_with_model(model: &str, flags: &str) -> Self {
+        let mut job = Self::new(2, 2);
+        fs::write(job.folder.path().join("model.toml"), model).unwrap();
+        job.flags = format!("--config model.toml {flags}");
+        job.roles().into_iter().for_each(|role| job.start(role));
+        job
+    }
+
     pub fn roles(&self) -> Vec<Role> {
         (0..self.shards).map(Role::Shard).chain((0..self.trainers).map(Role::Rank)).collect()
     }
@@ -95,7 +107,11 @@ impl Job {
     }
 
     pub fn model(&self) -> Vec<u8> {
-        fs::read(self.folder.path().join("output/model.safetensors")).unwrap()
+        fs::read(self.output("model.safetensors")).unwrap()
+    }
+
+    pub fn output(&self, name: &str) -> PathBuf {
+        self.folder.path().join("output").join(name)
     }
 
     fn arguments(&self, role: Role) -> String {
@@ -103,9 +119,9 @@ impl Job {
             (0..self.shards).map(|shard| self.address(shard)).collect::<Vec<_>>().join(",");
         let train = |rank, save_dir| {
             format!(
-                "train --config {MODEL} --train_data data.csv --save_dir {save_dir} --pservers {pservers} --trainer_id {rank} \
-                 --num_gradient_servers {} --num_passes 2 --batch_size 4 --saving_period_by_batches 50 --log_period 1 --json",
-                self.trainers
+                "train --config {MODEL} --save_dir {save_dir} --pservers {pservers} --trainer_id {rank} \
+                 --num_gradient_servers {} --num_passes 2 --batch_size 4 --saving_period_by_batches 50 --log_period 1 --json {}",
+                self.trainers, self.flags
             )
         };
         match role {

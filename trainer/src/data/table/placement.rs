@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::head::Head;
+use super::tally::is_word;
 use crate::data::reading::Purpose;
 use crate::data::row::Row;
 use crate::data::schema::{Column, Role};
@@ -34,7 +35,12 @@ impl Placement {
                 .iter()
                 .zip(columns)
                 .filter(|(field, column)| field.is_some() && !may_lack(column));
-            (found.count() * 2 > needed).then_some((index, fields))
+            // No row of data has a word for a number, let alone that column's name.
+            let names_a_number = found.clone().any(|(_, column)| {
+                column.role == Role::Number
+                    && column.name.as_ref().is_some_and(|name| is_word(name.as_bytes()))
+            });
+            (names_a_number || found.count() * 2 > needed).then_some((index, fields))
         });
         let (index, fields) = match (header, head.has_header) {
             (Some(header), _) => header,
