@@ -79,6 +79,18 @@ def recovery(length: str, passes: int) -> Contest:
     )
 
 
+def network(model: str, batch_size: int, measure: Callable[[Rig], float]) -> Contest:
+    def peer(rig: Rig) -> float:
+        return torch_peers.network_step_us(rig, model, batch_size)
+
+    return Contest(
+        f"Step of examples/{model}.toml on two threads, batch {batch_size}, p50",
+        MILLISECONDS,
+        outrigger(measure),
+        (Contender("PyTorch", ("python",), peer, as_fast=1),),
+    )
+
+
 CONTESTS = {
     "latency": Contest(
         "64-byte round trip, p50",
@@ -143,6 +155,8 @@ CONTESTS = {
             ),
         ),
     ),
+    "alexnet": network("alexnet", 32, lambda rig: ours.alexnet_step_us(rig, 32)),
+    "mlp": network("mlp", 128, lambda rig: ours.mlp_step_us(rig, 128)),
     "recovery": recovery("one pass", 1),
     "recovery_long": recovery("five passes", 5),
     "crowded": Contest(

@@ -1,15 +1,20 @@
 """Measures Outrigger, at its default settings."""
 
 import json
+import re
 import secrets
+import statistics
 import tempfile
 import time
+from pathlib import Path
 
 from install import CLICK_ROWS
 from processes import Command, Failure
 from rig import ROOT, Rig, free_port, listens_on_tcp, wait_until
 
-CTR_MODEL = ROOT / "examples" / "ctr.toml"
+EXAMPLES = ROOT / "examples"
+CTR_MODEL = EXAMPLES / "ctr.toml"
+NETWORK_PASSES = 4
 
 
 def round_trip_us(rig: Rig, size: int, both_ends: Command = ()) -> float:
@@ -77,3 +82,27 @@ def ctr_samples_per_second(rig: Rig, flags: Command = ()) -> float:
     if samples == 0 or samples % CLICK_ROWS != 0:
         raise Failure(f"outrigger trained on {samples} samples, from {CLICK_ROWS} rows")
     return samples / seconds
+
+
+def alexnet_step_us(rig: Rig, batch_size: int) -> float:
+    return network_step_us(rig, (EXAMPLES / "alexnet.toml").read_text(), batch_size, 1, 12)
+
+
+def mlp_step_us(rig: Rig, batch_size: int) -> float:
+    model = (EXAMPLES / "mlp.toml").read_text() + "[data]\nimage = [1, 28, 28]\nclasses = 10\n"
+    return network_step_us(rig, model, batch_size, 100, 20)
+
+
+def network_step_us(rig: Rig, model: str, batch_size: int, period: int, periods: int) -> float:
+    """The median over the log's periods. A step fills a batch, pulls, computes and pushes."""
+    data = f"generated:{batch_size * period * periods // NETWORK_PASSES}"
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder) / "model.toml"
+        config.write_text(model)
+        command = [rig.tools["outrigger"], "train", "--config", config, "--save_dir", folder]
+        command += ["--train_data", data, "--num_passes", NETWORK_PASSES, "--trainer_count", 2]
+        command += ["--batch_size", batch_size, "--log_period", period]
+        with rig.start(command, rig.both_cpus) as trainer:
+            trainer.finish(rig.timeout)
+            speeds = re.findall(r"samples_per_second=([0-9.]+)", trainer.stderr.read_text())
+    return batch_size * 1e6 / statistics.median(map(float, speeds))

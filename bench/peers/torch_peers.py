@@ -12,7 +12,7 @@ PROGRAMS = Path(__file__).resolve().parent / "pytorch"
 RANK = ("env", "OMP_NUM_THREADS=1", "GLOO_SOCKET_IFNAME=lo", "TP_SOCKET_IFNAME=lo")
 # Otherwise Gloo's polling thread preempts the thread that it is waiting for.
 SCHED_BATCH = ("chrt", "--batch", 0)
-CTR_TIMEOUT_SECONDS = 900
+TRAINING_TIMEOUT_SECONDS = 900
 
 
 def rpc_step_us(rig: Rig, shape: Command) -> float:
@@ -41,7 +41,18 @@ def ctr_samples_per_second(rig: Rig) -> float:
 
     def run(threads: int) -> float:
         with rig.start([*command, "--threads", threads], rig.both_cpus, KEEP_FREED_MEMORY) as child:
-            return float(child.finish(CTR_TIMEOUT_SECONDS))
+            return float(child.finish(TRAINING_TIMEOUT_SECONDS))
 
     # Whether a second thread pays at this batch size depends on the machine.
     return max(run(1), run(2))
+
+
+def network_step_us(rig: Rig, model: str, batch_size: int) -> float:
+    program = [rig.tools["python"], PROGRAMS / "network_step.py", model]
+
+    def run(*layout: str) -> float:
+        command = [*program, "--batch_size", batch_size, "--seconds", 3 * rig.seconds, *layout]
+        with rig.start(command, rig.both_cpus, KEEP_FREED_MEMORY) as child:
+            return float(child.finish(TRAINING_TIMEOUT_SECONDS))
+
+    return min(run(), run("--channels_last")) if model == "alexnet" else run()

@@ -1,0 +1,58 @@
+"""Trains a network on pictures of noise with two threads, and prints its median step in µs.
+
+A step is the forward pass, the backward pass and a fused optimizer. Batches lie ready in memory.
+"""
+
+import argparse
+import itertools
+import time
+
+import networks
+import torch
+from stepping import median_us
+from torch.nn import functional
+
+# Enough that the network does not learn them by heart, which would fill it with subnormal numbers.
+VALUES = 1 << 25
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=("alexnet", "mlp"))
+    parser.add_argument("--batch_size", type=int, required=True)
+    parser.add_argument("--seconds", type=float, required=True)
+    parser.add_argument("--channels_last", action="store_true")
+    flags = parser.parse_args()
+    torch.manual_seed(1)
+    torch.set_num_threads(2)
+    torch.set_flush_denormal(True)
+
+    layout = torch.channels_last if flags.channels_last else torch.contiguous_format
+    if flags.model == "alexnet":
+        image, classes = networks.ALEXNET_IMAGE, networks.ALEXNET_CLASSES
+        model = networks.alexnet().to(memory_format=layout)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4, fused=True)
+    else:
+        image, classes, model = networks.MLP_IMAGE, networks.MLP_CLASSES, networks.mlp()
+        optimizer = torch.optim.Adam(model.parameters(), 0.001, fused=True)
+    shape = torch.Size((flags.batch_size, *image))
+    batches = itertools.cycle(
+        [
+            (torch.rand(shape).to(memory_format=layout), torch.randint(classes, shape[:1]))
+            for _ in range(VALUES // shape.numel())
+        ]
+    )
+
+    def step() -> float:
+        pictures, labels = next(batches)
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        functional.cross_entropy(model(pictures), labels).backward()
+        optimizer.step()
+        return time.perf_counter() - start
+
+    print(median_us(step, flags.seconds))
+
+
+if __name__ == "__main__":
+    main()
