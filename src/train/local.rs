@@ -2,12 +2,12 @@
 
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 
 use outrigger_pserver::{Client, Pserver};
 use outrigger_trainer::Report;
-use outrigger_transport::{Address, Options, Secret};
+use outrigger_transport::{Address, InProcess, Options, Secret, TransportKind};
 
 use super::Cluster;
 use crate::failure::Failure;
@@ -18,10 +18,15 @@ const FOLDER: &str = "local-pserver";
 pub fn with_pserver(
     cluster: &Cluster,
     save_dir: &Path,
+    transport: TransportKind,
     mut network: Options,
     train: impl FnOnce(Client) -> Result<Report, Failure> + Send + 'static,
 ) -> Result<Report, Failure> {
     network.secret = Some(Secret::random());
+    // Whoever asks for RDMA wants to see it work.
+    if transport == TransportKind::Tcp {
+        network.transport = Arc::new(InProcess::default());
+    }
     let any_port = Address::new(network.transport.local_host()?.to_string(), 0);
     let pserver =
         Pserver::bind(&any_port, cluster.shards_per_pserver(), &save_dir.join(FOLDER), &network)?;

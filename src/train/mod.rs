@@ -132,9 +132,13 @@ fn prepare_and_train(flags: Flags, output: &Output) -> Result<(), Failure> {
         }
         (Prepared::Ready(trainer), None) => {
             let (own_options, log_period) = (options.clone(), *log_period);
-            local::with_pserver(cluster, &options.save_dir, network, move |client| {
-                train(*trainer, client, &own_options, log_period)
-            })?
+            local::with_pserver(
+                cluster,
+                &options.save_dir,
+                flags.connection.rdma_tcp,
+                network,
+                move |client| train(*trainer, client, &own_options, log_period),
+            )?
         }
     };
     output.json(&report)?;

@@ -40,6 +40,7 @@ mod connection;
 mod error;
 mod frame;
 mod handshake;
+mod in_process;
 mod link;
 mod message;
 mod options;
@@ -61,6 +62,7 @@ pub use error::{Disconnect, Error, Severity};
 pub use frame::Damage;
 #[cfg(fuzzing)]
 pub use frame::fuzzing;
+pub use in_process::InProcess;
 pub use link::{Link, Outage};
 pub use message::Message;
 pub use options::Options;

@@ -15,6 +15,7 @@ pub(crate) use decoder::Decoder;
 pub(crate) use encoder::Encoder;
 #[cfg(feature = "rdma")]
 pub(crate) use header::{HEADER_LEN, Header, Kind};
+pub(crate) use scatter::Scatter;
 
 /// Linux takes no more slices than this in one call.
 const MAX_SLICES: usize = 1024;

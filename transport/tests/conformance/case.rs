@@ -6,23 +6,23 @@ use std::net::SocketAddr;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::Arc;
 
-use outrigger_transport::{Transport, TransportKind};
+use outrigger_transport::Transport;
 
 const ROLE: &str = "CONFORMANCE_ROLE";
 const REPORT: &str = "reporting: ";
 
 pub struct Case {
-    pub kind: TransportKind,
+    transport: Arc<dyn Transport>,
     name: &'static str,
 }
 
 impl Case {
-    pub fn new(kind: TransportKind, name: &'static str) -> Self {
-        Self { kind, name }
+    pub fn new(transport: Arc<dyn Transport>, name: &'static str) -> Self {
+        Self { transport, name }
     }
 
     pub fn transport(&self) -> Arc<dyn Transport> {
-        self.kind.open().unwrap()
+        self.transport.clone()
     }
 
     pub fn any_port(&self) -> SocketAddr {

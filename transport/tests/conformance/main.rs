@@ -1,7 +1,7 @@
 //! What every back end must do, tested through the public API alone.
 //!
-//! `cargo test` runs it on TCP, and lists the RDMA run as ignored. `ci/rdma-test` runs that one on
-//! rxe and siw, where a missing device is a failure.
+//! `cargo test` runs it on TCP and in process, and lists the RDMA run as ignored. `ci/rdma-test`
+//! runs that one on rxe and siw, where a missing device is a failure.
 
 mod case;
 mod endings;
@@ -12,18 +12,18 @@ mod rdma_only;
 mod resources;
 
 use case::Case;
-use outrigger_transport::TransportKind;
+use outrigger_transport::{InProcess, TransportKind};
 
 /// Makes a module of tests for one back end, from functions that take a [`Case`].
 macro_rules! tests {
-    ($module:ident, $kind:ident, $attribute:meta, $($file:ident::$test:ident,)*) => {
+    ($module:ident, $transport:expr, $attribute:meta, $($file:ident::$test:ident,)*) => {
         mod $module {
             $(
                 #[test]
                 #[$attribute]
                 fn $test() {
                     let name = concat!(stringify!($module), "::", stringify!($test));
-                    crate::$file::$test(&crate::Case::new(crate::TransportKind::$kind, name));
+                    crate::$file::$test(&crate::Case::new($transport, name));
                 }
             )*
         }
@@ -31,9 +31,15 @@ macro_rules! tests {
 }
 
 macro_rules! suite {
-    (everywhere: [$($all:tt)*], rdma: [$($rdma:tt)*]) => {
-        tests!(tcp, Tcp, cfg(test), $($all)*);
-        tests!(rdma, Rdma, ignore = "needs an RDMA device: run ci/rdma-test", $($all)* $($rdma)*);
+    (everywhere: [$($all:tt)*], between_processes: [$($apart:tt)*], rdma: [$($rdma:tt)*]) => {
+        tests!(in_process, std::sync::Arc::new(crate::InProcess::default()), cfg(test), $($all)*);
+        tests!(tcp, crate::TransportKind::Tcp.open().unwrap(), cfg(test), $($all)* $($apart)*);
+        tests!(
+            rdma,
+            crate::TransportKind::Rdma.open().unwrap(),
+            ignore = "needs an RDMA device: run ci/rdma-test",
+            $($all)* $($apart)* $($rdma)*
+        );
     };
 }
 
@@ -55,14 +61,16 @@ suite! {
         flow::an_idle_connection_lets_its_thread_sleep,
         endings::what_was_sent_before_a_close_is_delivered,
         endings::a_closed_channel_hands_back_buffers_that_no_longer_change,
+        resources::nothing_leaks_in_200_reconnections,
+        resources::a_hundred_connections_fit_in_1024_files,
+    ],
+    between_processes: [
         endings::a_killed_peer_ends_the_connection,
         endings::a_peer_killed_in_mid_transfer_leaves_the_landing_buffers,
         endings::a_receiver_killed_in_mid_transfer_frees_the_sent_buffers,
         endings::a_link_finds_a_killed_server_again_on_its_old_port,
         endings::a_dead_port_refuses_and_a_taken_one_says_so,
         endings::a_busy_server_answers_each_of_100_new_connections,
-        resources::nothing_leaks_in_200_reconnections,
-        resources::a_hundred_connections_fit_in_1024_files,
     ],
     rdma: [
         rdma_only::large_messages_make_no_new_registrations,

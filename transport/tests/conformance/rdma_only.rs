@@ -70,7 +70,7 @@ pub fn an_address_without_a_device_is_refused_by_name(case: &Case) {
 
 pub fn a_low_locked_memory_limit_is_named_at_once(case: &Case) {
     case.alone(&limited_to("--memlock=65536"), || {
-        let text = case.kind.open().unwrap_err().to_string();
+        let text = outrigger_transport::TransportKind::Rdma.open().unwrap_err().to_string();
         let expected = "needs at least 393216 bytes of locked memory, and the limit is 65536";
         assert!(text.contains(expected) && text.contains("ulimit -l"), "{text}");
     });

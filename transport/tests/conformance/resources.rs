@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use outrigger_transport::{Message, Pool, TransportKind};
+use outrigger_transport::{Message, Pool};
 
 use crate::case::Case;
 use crate::pair::{KIB, Net, assert_is, message};
@@ -34,7 +34,7 @@ pub fn nothing_leaks_in_200_reconnections(case: &Case) {
     case.alone(&[], || {
         let census = || {
             let kinds = ["mr", "pd", "cq", "qp", "cm_id"].into_iter();
-            let objects = kinds.filter(|_| case.kind == TransportKind::Rdma);
+            let objects = kinds.filter(|_| case.transport().name() == "rdma");
             let objects = objects.map(|kind| (kind, kernel_objects(kind).len()));
             objects.chain([("descriptors", descriptors())]).collect::<Vec<_>>()
         };
