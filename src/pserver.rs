@@ -42,7 +42,9 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let pserver = Pserver::bind(&address, shards, &flags.save_dir, &options)?;
     let stopper = pserver.stopper();
     let interrupt = Interrupt::catch(move || stopper.stop())?;
-    let addresses = pserver.addresses();
+    let addresses = pserver.addresses().into_iter();
+    let addresses: Vec<_> =
+        addresses.flat_map(|first| flags::every_address(first, &options)).collect();
     addresses.iter().copied().for_each(logging::announce);
     if pserver.run()? == Outcome::Stopped {
         return interrupt.check();

@@ -34,7 +34,7 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
     let (address, options) = flags.listener.open(SERVICE, flags.port)?;
     let (stopper, interrupt) = stopper()?;
     let server = Server::bind(&address, flags.ports_num, flags.max_size, &options, &stopper)?;
-    logging::announce(server.address());
+    flags::every_address(server.address(), &options).for_each(logging::announce);
     server.run()?;
     interrupt.check()
 }

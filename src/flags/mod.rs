@@ -1,6 +1,8 @@
 //! Reads the command line, and holds the flags and kinds of value that commands share.
 
 mod network;
+mod nics;
+mod pservers;
 mod values;
 
 use std::env;
@@ -12,7 +14,9 @@ use clap::error::ErrorKind;
 use clap::{Arg, Command, Parser};
 
 use crate::failure::Failure;
-pub use network::{Connection, Listener, TOKEN_VARIABLE};
+pub use network::{Connection, Listener, TOKEN_VARIABLE, every_address};
+pub use nics::interface_addresses;
+pub use pservers::{Pservers, Shards};
 pub use values::{Sizes, bandwidth, bytes, count, list, percent, rate, seconds, threads};
 
 /// Parses the process's arguments. Asked for help or the version, it prints that and exits.

@@ -1,16 +1,17 @@
 //! The flags of every command that connects or listens.
 
-use std::env;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{env, iter};
 
 use clap::Args;
 use outrigger_transport::{Address, Options, Secret, TransportKind};
 
-use super::{flag, seconds};
+use super::{flag, interface_addresses, seconds};
 use crate::failure::Failure;
 
 /// The token is never a flag's value, since every user of a host can read command lines.
@@ -68,30 +69,50 @@ impl Connection {
 pub struct Listener {
     /// The address to listen on [default: loopback; with RDMA, the first device's]
     #[arg(long)]
-    host: Option<String>,
+    pub host: Option<String>,
+    /// Listen on the address of each of these interfaces; empty for all addresses
+    #[arg(long, value_name = "NAME,...", conflicts_with = "host")]
+    pub nics: Option<String>,
     /// Listen beyond loopback without a token, and so trust whoever can connect
     #[arg(long)]
-    insecure: bool,
+    pub insecure: bool,
     #[command(flatten)]
-    connection: Connection,
+    pub connection: Connection,
 }
 
 impl Listener {
     /// Where to listen, and whom to accept there.
     pub fn open(&self, service: &str, port: u16) -> Result<(Address, Options), Failure> {
         let mut options = self.connection.options(service)?;
-        options.insecure = self.insecure;
-        let Some(host) = &self.host else {
-            let address = Address::new(options.transport.local_host()?.to_string(), port);
-            return Ok((address, options));
-        };
-        match Address::parse_with_default_port(host, port) {
-            Ok(address) if address.port() == port => Ok((address, options)),
-            _ => Err(Failure::usage(format_args!(
-                "--host {host:?} is neither a name nor an IP address; a port goes in --port"
-            ))),
-        }
+        Ok((self.place(port, &mut options)?, options))
     }
+
+    /// The first address. The others, and `--insecure`, go into `options`.
+    pub fn place(&self, port: u16, options: &mut Options) -> Result<Address, Failure> {
+        options.insecure = self.insecure;
+        let first = match (&self.nics, &self.host) {
+            (Some(nics), _) => {
+                options.more_hosts = interface_addresses(nics)?;
+                options.more_hosts.remove(0)
+            }
+            (None, None) => options.transport.local_host()?,
+            (None, Some(host)) => {
+                let address = Address::parse_with_default_port(host, port).ok();
+                return address.filter(|address| address.port() == port).ok_or_else(|| {
+                    Failure::usage(format_args!(
+                        "--host {host:?} is neither a name nor an IP address; a port goes in --port"
+                    ))
+                });
+            }
+        };
+        Ok(Address::new(first.to_string(), port))
+    }
+}
+
+/// A server's first address, and its others.
+pub fn every_address(first: SocketAddr, options: &Options) -> impl Iterator<Item = SocketAddr> {
+    let others = options.more_hosts.iter().map(move |&host| SocketAddr::new(host, first.port()));
+    iter::once(first).chain(others)
 }
 
 fn read_token(path: &Path) -> Result<Vec<u8>, Failure> {

@@ -28,10 +28,14 @@ pub fn with_pserver(
         network.transport = Arc::new(InProcess::default());
     }
     let any_port = Address::new(network.transport.local_host()?.to_string(), 0);
-    let pserver =
-        Pserver::bind(&any_port, cluster.shards_per_pserver(), &save_dir.join(FOLDER), &network)?;
+    let pserver = Pserver::bind(
+        &any_port,
+        cluster.pservers.shards_per_pserver(),
+        &save_dir.join(FOLDER),
+        &network,
+    )?;
     let shards = pserver.addresses().into_iter().map(Address::from).collect();
-    let mut client = cluster.client_options(vec![shards]);
+    let mut client = cluster.client_options(cluster.pservers.divide(vec![shards]));
     // This pserver cannot restart without its trainer, so no push would ever be replayed to it.
     client.replay_memory = 0;
     let client = Client::connect(&client, &network)?;

@@ -5,23 +5,22 @@ mod history;
 mod local;
 mod progress;
 
-use std::num::{NonZeroU16, NonZeroU32, NonZeroU64, NonZeroUsize};
+use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
-use clap::{ArgAction, Args, ValueEnum};
+use clap::{Args, ValueEnum};
 use outrigger_pserver::{Client, ClientOptions, SERVICE};
 use outrigger_trainer::{Event, MissingParameter, Options, Prepared, Report, Trainer};
-use outrigger_transport::Address;
 
 use crate::failure::Failure;
-use crate::flags::{self, Connection};
+use crate::flags::{self, Listener, Pservers, Shards};
 use crate::output::Output;
-use crate::pserver;
 use crate::signals::Interrupt;
 use history::History;
 use progress::{Meter, figures};
 
 #[derive(Args)]
+#[command(mut_arg("host", |flag| flag.help("The address on which metrics are served [default: loopback]")))]
 pub struct Flags {
     /// The model file
     #[arg(long, value_name = "FILE")]
@@ -64,7 +63,7 @@ pub struct Flags {
     #[command(flatten)]
     cluster: Cluster,
     #[command(flatten)]
-    connection: Connection,
+    listener: Listener,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -77,16 +76,8 @@ enum Strategy {
 #[derive(Args)]
 #[command(next_help_heading = "Cluster")]
 struct Cluster {
-    /// The pservers, in the same order on every trainer [default: one inside this process]
-    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = pserver::address)]
-    #[arg(action = ArgAction::Set)]
-    pservers: Vec<Address>,
-    /// The shards of each pserver, on consecutive ports
-    #[arg(long, value_name = "N", default_value = "1")]
-    ports_num: NonZeroU16,
-    /// Further shards of each pserver, which hold the sparse tables
-    #[arg(long, value_name = "N", default_value = "0")]
-    ports_num_for_sparse: u16,
+    #[command(flatten)]
+    pservers: Pservers,
     /// How many trainers the job has
     #[arg(long, value_name = "N", default_value = "1")]
     num_gradient_servers: NonZeroU32,
@@ -109,8 +100,8 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
 fn prepare_and_train(flags: Flags, output: &Output) -> Result<(), Failure> {
     let Flags { cluster, log_period, .. } = &flags;
     cluster.check()?;
-    let remote = (!cluster.pservers.is_empty()).then(|| cluster.remote_shards()).transpose()?;
-    let network = flags.connection.options(SERVICE)?;
+    let remote = cluster.remote_shards()?;
+    let network = flags.listener.connection.options(SERVICE)?;
     let options = flags.trainer_options();
 
     let report = match (Trainer::prepare(options.clone())?, remote) {
@@ -135,7 +126,7 @@ fn prepare_and_train(flags: Flags, output: &Output) -> Result<(), Failure> {
             local::with_pserver(
                 cluster,
                 &options.save_dir,
-                flags.connection.rdma_tcp,
+                flags.listener.connection.rdma_tcp,
                 network,
                 move |client| train(*trainer, client, &own_options, log_period),
             )?
@@ -216,7 +207,7 @@ impl Cluster {
                 "--trainer_id {rank} is not below --num_gradient_servers {trainers}; number the trainers from 0"
             )));
         }
-        if trainers > 1 && self.pservers.is_empty() {
+        if trainers > 1 && self.pservers.pservers.is_empty() {
             return Err(Failure::usage(format_args!(
                 "{trainers} trainers need pservers to share; start `outrigger pserver`, and name it in --pservers"
             )));
@@ -224,32 +215,15 @@ impl Cluster {
         Ok(())
     }
 
-    fn shards_per_pserver(&self) -> usize {
-        usize::from(self.ports_num.get()) + usize::from(self.ports_num_for_sparse)
+    fn remote_shards(&self) -> Result<Option<ClientOptions>, Failure> {
+        let shards = self.pservers.shards()?;
+        Ok((!shards.dense.is_empty()).then(|| self.client_options(shards)))
     }
 
-    fn remote_shards(&self) -> Result<ClientOptions, Failure> {
-        let count = self.shards_per_pserver();
-        let expand = |first: &Address| {
-            let ports = (first.port()..=u16::MAX).take(count);
-            let shards: Vec<_> = ports.map(|port| Address::new(first.host(), port)).collect();
-            (shards.len() == count).then_some(shards).ok_or_else(|| {
-                Failure::usage(format_args!(
-                    "{count} shards from {first} on pass port 65535; check --pservers and --ports_num"
-                ))
-            })
-        };
-        Ok(self.client_options(self.pservers.iter().map(expand).collect::<Result<_, _>>()?))
-    }
-
-    /// Of each pserver's shards, the first `--ports_num` are for dense tables.
-    fn client_options(&self, pservers: Vec<Vec<Address>>) -> ClientOptions {
-        let mut options = ClientOptions::new(Vec::new(), self.trainer_id);
+    fn client_options(&self, Shards { dense, sparse }: Shards) -> ClientOptions {
+        let mut options = ClientOptions::new(dense, self.trainer_id);
+        options.sparse_shards = sparse;
         options.replay_memory = self.replay_memory;
-        for mut shards in pservers {
-            options.sparse_shards.extend(shards.drain(usize::from(self.ports_num.get())..));
-            options.shards.extend(shards);
-        }
         options
     }
 }
@@ -273,35 +247,5 @@ fn summary(report: &Report, options: &Options) -> String {
 impl From<outrigger_trainer::Error> for Failure {
     fn from(error: outrigger_trainer::Error) -> Self {
         Self::new(error.severity(), error)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::Parser;
-
-    use super::*;
-
-    #[derive(Parser)]
-    struct Line {
-        #[command(flatten)]
-        cluster: Cluster,
-    }
-
-    fn shards(flags: &str) -> Result<[String; 2], Failure> {
-        let options = Line::parse_from(flags.split(' ')).cluster.remote_shards()?;
-        let join = |shards: Vec<Address>| {
-            shards.iter().map(Address::to_string).collect::<Vec<_>>().join(" ")
-        };
-        Ok([options.shards, options.sparse_shards].map(join))
-    }
-
-    #[test]
-    fn each_pserver_stands_for_consecutive_ports() {
-        assert_eq!(
-            shards("train --pservers a,b:9000 --ports-num 2 --ports-num-for-sparse 1").unwrap(),
-            ["a:7164 a:7165 b:9000 b:9001", "a:7166 b:9002"]
-        );
-        assert_eq!(shards("train --pservers a:65535 --ports-num 2").unwrap_err().status(), 2);
     }
 }

@@ -116,6 +116,6 @@ fn listen_remedy(cause: &io::Error) -> &'static str {
             "check --port and --ports_num"
         }
         io::ErrorKind::PermissionDenied => "choose a --port above 1023",
-        _ => "give --host one of this machine's addresses",
+        _ => "give --host one of this machine's addresses, or use --nics",
     }
 }

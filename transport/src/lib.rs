@@ -45,6 +45,7 @@ mod link;
 mod message;
 mod options;
 mod poller;
+mod ports;
 #[cfg(feature = "rdma")]
 mod rdma;
 mod secret;

@@ -1,10 +1,11 @@
 //! The settings that links and servers share.
 
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::secret::random_bytes;
-use crate::{Secret, Transport};
+use crate::{Error, Secret, Transport};
 
 /// How to reach peers, whom to accept, and how long to wait. Start from [`Options::new`].
 #[derive(Clone, Debug)]
@@ -20,6 +21,8 @@ pub struct Options {
     pub secret: Option<Secret>,
     /// Lets a server without a token listen beyond loopback.
     pub insecure: bool,
+    /// Further addresses of this host at which a server listens, on the same port. None by default.
+    pub more_hosts: Vec<IpAddr>,
     /// How long a peer may stay away before it is given up. Ten minutes by default.
     pub reconnect_timeout: Duration,
     /// How often a server shows an idle connection that it lives. One second by default.
@@ -43,11 +46,21 @@ impl Options {
             job: String::new(),
             secret: None,
             insecure: false,
+            more_hosts: Vec::new(),
             reconnect_timeout: Duration::from_secs(600),
             heartbeat: Duration::from_secs(1),
             silence_timeout: Duration::from_secs(10),
             spin: Duration::from_micros(500),
             incarnation: u64::from_le_bytes(random_bytes()),
+        }
+    }
+
+    /// The rule of all listeners: beyond loopback it takes a token, or [`insecure`](Self::insecure).
+    pub fn permit(&self, address: SocketAddr) -> Result<(), Error> {
+        if address.ip().to_canonical().is_loopback() || self.secret.is_some() || self.insecure {
+            Ok(())
+        } else {
+            Err(Error::Unprotected { address })
         }
     }
 }

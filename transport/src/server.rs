@@ -9,12 +9,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mio::{Interest, Registry, Token};
+use mio::{Registry, Token};
 
 use crate::connection::{Connection, Progress, TURN_BUDGET};
+use crate::ports::Ports;
 use crate::{
-    Address, BufMut, Error, Event, Full, Listener, Message, Options, Poller, Readiness, Segments,
-    Watched,
+    Address, BufMut, Error, Event, Full, Message, Options, Poller, Readiness, Segments, Watched,
 };
 
 const LISTENER: Token = Token(0);
@@ -33,7 +33,7 @@ pub struct ConnectionId(pub usize);
 /// [`wake_at`](Self::wake_at). Poll after `send` and `land` too: that is what moves the bytes.
 /// Only peers that have passed the handshake are ever reported.
 pub struct Server {
-    listener: Box<dyn Listener>,
+    ports: Ports,
     options: Options,
     registry: Arc<Registry>,
     peers: BTreeMap<ConnectionId, Peer>,
@@ -65,7 +65,8 @@ impl Peer {
 }
 
 impl Server {
-    /// Listens on `address`. Beyond loopback that takes a token, or [`Options::insecure`].
+    /// Listens on `address`, and on its port at [`Options::more_hosts`]. Beyond loopback that takes
+    /// a token, or [`Options::insecure`].
     pub fn bind(
         address: &Address,
         options: &Options,
@@ -75,14 +76,10 @@ impl Server {
         let failed = |cause| Error::Listen { address: address.to_string(), cause };
         let first = address.resolve().map_err(failed)?.first().copied();
         let local = first.ok_or_else(|| failed(io::Error::other("the name has no address")))?;
-        if !local.ip().to_canonical().is_loopback() && options.secret.is_none() && !options.insecure
-        {
-            return Err(Error::Unprotected { address: local });
-        }
-        let mut listener = options.transport.listen(local).map_err(failed)?;
-        poller.registry.register(&mut *listener, LISTENER, Interest::READABLE).map_err(failed)?;
+        let mut ports = Ports::bind(local, options)?;
+        ports.register(&poller.registry, LISTENER).map_err(failed)?;
         Ok(Self {
-            listener,
+            ports,
             options: options.clone(),
             registry: poller.registry.clone(),
             peers: BTreeMap::new(),
@@ -96,9 +93,9 @@ impl Server {
         })
     }
 
-    /// Where it listens, with the real port if 0 was asked for.
+    /// The first address where it listens, with the real port if 0 was asked for.
     pub fn address(&self) -> SocketAddr {
-        self.listener.address()
+        self.ports.address()
     }
 
     /// Where a connection comes from, while it lasts.
@@ -242,7 +239,7 @@ impl Server {
 
     fn accept(&mut self, now: Instant) {
         let id = ConnectionId(self.last_id + 1);
-        let accepted = self.listener.accept().and_then(|accepted| {
+        let accepted = self.ports.accept().and_then(|accepted| {
             let Some((channel, address)) = accepted else { return Ok(None) };
             let mut connection = Connection::accepted(channel, now);
             connection.register(&self.registry, Token(id.0))?;

@@ -300,6 +300,23 @@ fn listening_beyond_loopback_takes_a_token_and_a_taken_port_is_named() {
     );
 }
 
+#[test]
+fn a_server_listens_on_one_port_at_each_of_its_hosts_and_at_no_other() {
+    let [first, second, third] = [(); 3].map(|()| private_address());
+    let mut several = options();
+    several.more_hosts = [&second, &first].map(|it| it.host().parse().unwrap()).into();
+    let echo = Echo::start(&first, &several);
+    for host in [first.host(), second.host()] {
+        let address = Address::new(host, echo.address.port());
+        assert_echoes(&mut blocking::Client::connect(&address, &options()).unwrap());
+    }
+    assert!(TcpStream::connect((third.host(), echo.address.port())).is_err());
+
+    several.more_hosts = vec![[0, 0, 0, 0].into()];
+    let error = blocking::Server::bind(&first, &several).map(drop).unwrap_err().to_string();
+    assert!(error.starts_with("0.0.0.0:0 is open to other hosts"), "{error}");
+}
+
 fn is_dropped(mut stream: TcpStream) -> bool {
     stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
     stream

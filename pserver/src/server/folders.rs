@@ -4,7 +4,7 @@
 //! pserver that comes back at another address must never take that for a fresh start.
 
 use std::fs;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use crate::Error;
@@ -14,7 +14,7 @@ const PREFIX: &str = "shard-";
 
 pub fn choose(save_dir: &Path, addresses: &[SocketAddr]) -> Result<Vec<PathBuf>, Error> {
     let name = |address: &SocketAddr| {
-        save_dir.join(format!("{PREFIX}{}-{}", address.ip(), address.port()))
+        save_dir.join(format!("{PREFIX}{}-{}", host_of(address.ip()), address.port()))
     };
     let own: Vec<_> = addresses.iter().map(name).collect();
     if own.iter().any(|folder| folder.exists()) {
@@ -35,6 +35,14 @@ pub fn choose(save_dir: &Path, addresses: &[SocketAddr]) -> Result<Vec<PathBuf>,
             earlier[0], own[0]
         ))),
     }
+}
+
+/// 0.0.0.0 is the same on all hosts that share a directory, so the host's name stands in for it.
+fn host_of(address: IpAddr) -> String {
+    if !address.is_unspecified() {
+        return address.to_string();
+    }
+    rustix::system::uname().nodename().to_string_lossy().replace('/', "_")
 }
 
 /// Nothing if it cannot be read. Making the shard's own folder will say why.

@@ -1,0 +1,88 @@
+//! The flags that name a job's shards, for the commands that dial them.
+
+use std::num::NonZeroU16;
+
+use clap::{ArgAction, Args};
+use outrigger_transport::Address;
+
+use crate::failure::Failure;
+use crate::pserver;
+
+#[derive(Args)]
+pub struct Pservers {
+    /// The pservers, in the same order on every trainer [default: one inside this process]
+    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = pserver::address)]
+    #[arg(action = ArgAction::Set)]
+    pub pservers: Vec<Address>,
+    /// The shards of each pserver, on consecutive ports
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub ports_num: NonZeroU16,
+    /// Further shards of each pserver, which hold the sparse tables
+    #[arg(long, value_name = "N", default_value = "0")]
+    pub ports_num_for_sparse: u16,
+}
+
+/// Shards are numbered in this order: the dense ones, and then the sparse ones.
+#[derive(Debug, Default)]
+pub struct Shards {
+    pub dense: Vec<Address>,
+    pub sparse: Vec<Address>,
+}
+
+impl Pservers {
+    pub fn shards_per_pserver(&self) -> usize {
+        usize::from(self.ports_num.get()) + usize::from(self.ports_num_for_sparse)
+    }
+
+    pub fn shards(&self) -> Result<Shards, Failure> {
+        let count = self.shards_per_pserver();
+        let expand = |first: &Address| {
+            first.consecutive(count).map_err(|_| {
+                Failure::usage(format_args!(
+                    "{count} shards from {first} on pass port 65535; check --pservers and --ports_num"
+                ))
+            })
+        };
+        Ok(self.divide(self.pservers.iter().map(expand).collect::<Result<_, _>>()?))
+    }
+
+    /// Of each pserver's shards, the first `--ports_num` are for dense tables.
+    pub fn divide(&self, pservers: Vec<Vec<Address>>) -> Shards {
+        let mut shards = Shards::default();
+        for mut own in pservers {
+            shards.sparse.extend(own.drain(usize::from(self.ports_num.get())..));
+            shards.dense.extend(own);
+        }
+        shards
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Line {
+        #[command(flatten)]
+        pservers: Pservers,
+    }
+
+    fn shards(flags: &str) -> Result<[String; 2], Failure> {
+        let Shards { dense, sparse } = Line::parse_from(flags.split(' ')).pservers.shards()?;
+        let join = |shards: Vec<Address>| {
+            shards.iter().map(Address::to_string).collect::<Vec<_>>().join(" ")
+        };
+        Ok([dense, sparse].map(join))
+    }
+
+    #[test]
+    fn each_pserver_stands_for_consecutive_ports() {
+        assert_eq!(
+            shards("train --pservers a,b:9000 --ports-num 2 --ports-num-for-sparse 1").unwrap(),
+            ["a:7164 a:7165 b:9000 b:9001", "a:7166 b:9002"]
+        );
+        assert_eq!(shards("train --pservers a:65535 --ports-num 2").unwrap_err().status(), 2);
+    }
+}
