@@ -117,6 +117,15 @@ fn the_scores_give_the_tests_log_loss_also_for_keys_that_training_never_saw() {
 }
 
 #[test]
+fn new_data_is_read_in_the_model_files_dialect() {
+    let site = Site::new(&[("train.csv", "1,5|0,5\n2,5|7\n"), ("new.csv", "1,5\n2,5\n")]);
+    let linear = fs::read_to_string(format!("{EXAMPLES}/linear.toml")).unwrap();
+    site.write("model.toml", format!("data = {{ delimiter = '|', decimal = ',' }}\n{linear}"));
+    site.run("train --config model.toml --train_data train.csv --save_dir out --json").json();
+    assert_eq!(site.scores("new.csv"), site.scores("train.csv"));
+}
+
+#[test]
 fn a_retrieval_model_scores_each_records_own_pair() {
     let rows: String = (0..400).map(|row| format!("{},{}\n", row % 8, row % 4)).collect();
     let site = Site::new(&[

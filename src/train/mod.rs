@@ -104,11 +104,12 @@ fn prepare_and_train(flags: Flags, output: &Output) -> Result<(), Failure> {
     let network = flags.listener.connection.options(SERVICE)?;
     let options = flags.trainer_options();
 
-    let report = match (Trainer::prepare(options.clone())?, remote) {
-        (Prepared::Finished(report), remote) => {
-            if let Some(shards) = remote
-                && !Client::connect(&shards, &network)?.goodbye()
-            {
+    // Before the data is read, which may take longer than pservers wait for a first trainer.
+    let client = remote.map(|shards| Client::connect(&shards, &network)).transpose()?;
+
+    let report = match (Trainer::prepare(options.clone())?, client) {
+        (Prepared::Finished(report), client) => {
+            if client.is_some_and(|mut client| !client.goodbye()) {
                 tracing::warn!(
                     "this trainer had finished, but a shard lacks the last step; joining again"
                 );
@@ -118,9 +119,7 @@ fn prepare_and_train(flags: Flags, output: &Output) -> Result<(), Failure> {
             tracing::info!("this job has already finished");
             report
         }
-        (Prepared::Ready(trainer), Some(shards)) => {
-            train(*trainer, Client::connect(&shards, &network)?, &options, *log_period)?
-        }
+        (Prepared::Ready(trainer), Some(client)) => train(*trainer, client, &options, *log_period)?,
         (Prepared::Ready(trainer), None) => {
             let (own_options, log_period) = (options.clone(), *log_period);
             local::with_pserver(

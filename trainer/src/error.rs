@@ -79,7 +79,8 @@ pub enum Error {
     },
     /// A layer's values for one batch do not fit in memory.
     #[error(
-        "no memory for the {values} values that one layer gives for a batch; lower --batch_size"
+        "no memory for the {values} values that one layer gives for a batch; \
+         lower --batch_size, with a new --save_dir"
     )]
     BatchTooLarge {
         /// How many they are.

@@ -63,6 +63,15 @@ impl Loss {
         logits.iter().map(move |&logit| libm::exp(f64::from(logit) - log_normalizer))
     }
 
+    /// The most probable class. Of equals, the first.
+    pub fn best_class(self, logits: &[f32]) -> usize {
+        if self == Self::Logistic {
+            return usize::from(logits[0] > 0.0);
+        }
+        (0..logits.len())
+            .fold(0, |best, class| if logits[class] > logits[best] { class } else { best })
+    }
+
     /// The logistic loss is a softmax in which the first class's logit is fixed at 0.
     fn logit(self, logits: &[f32], class: f32) -> f64 {
         match (self, class as usize) {
@@ -80,15 +89,6 @@ impl Loss {
         }
         let sum = logits.iter().map(|&logit| libm::exp(f64::from(logit) - largest)).sum();
         largest + libm::log(sum)
-    }
-}
-
-/// The most probable class. Of equals, the first.
-pub(crate) fn best_class(logits: &[f32]) -> usize {
-    match *logits {
-        [logit] => usize::from(logit > 0.0),
-        _ => (0..logits.len())
-            .fold(0, |best, class| if logits[class] > logits[best] { class } else { best }),
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::loss::{Sample, best_class};
+use crate::loss::Sample;
 use crate::model::Loss;
 
 /// AUC is exact up to this many different scores. Beyond it, the closest ones count as ties.
@@ -57,7 +57,7 @@ impl Scorecard {
     pub fn add(&mut self, sample: Sample<'_>) {
         let Sample { outputs, label, weight } = sample;
         self.samples += 1;
-        self.weights[usize::from(best_class(outputs) == label as usize)] += weight;
+        self.weights[usize::from(self.loss.best_class(outputs) == label as usize)] += weight;
         self.loss_sum += weight * self.loss.of(sample);
         match (self.loss, outputs) {
             (Loss::Logistic, &[logit]) => self.ranking.add(logit, label == 1.0, weight),
@@ -158,6 +158,11 @@ mod tests {
         }
         let metrics = scorecard.metrics();
         assert_eq!((metrics.samples, metrics.auc, metrics.accuracy), (3, Some(0.75), Some(0.8)));
+    }
+
+    #[test]
+    fn a_last_batch_of_one_record_has_no_wrong_item_to_choose() {
+        assert_eq!(score(Loss::InBatch, &[(&[2.0], 0)]).accuracy, Some(1.0));
     }
 
     #[test]

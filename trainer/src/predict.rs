@@ -5,9 +5,8 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use crate::cpu::{Inputs, Mode, Network};
-use crate::data::{Batch, DataOptions, Stream};
+use crate::data::{Batch, DataOptions, Request, Stream};
 use crate::error::{Error, Result};
-use crate::loss::best_class;
 use crate::model::{BatchKeys, Loss};
 use crate::weights::SavedModel;
 
@@ -80,11 +79,16 @@ impl Predictor {
         options: &DataOptions,
         threads: NonZeroUsize,
     ) -> Result<Predictions<'_>> {
-        let graph = self.model.graph();
+        let (graph, description) = (self.model.graph(), self.model.description());
+        let request = Request {
+            spec: description.data_spec(),
+            options: options.clone(),
+            ..Request::default()
+        };
         let values: usize = graph.nodes.iter().map(|node| node.form.width()).sum();
         Ok(Predictions {
             predictor: self,
-            stream: Stream::open(data, &self.model.description().encoding, options)?,
+            stream: Stream::open(data, &description.encoding, &request)?,
             network: Network::new(graph, threads)?,
             batch: Batch::default(),
             batch_size: (BATCH_VALUES / values).clamp(1, MOST_RECORDS),
@@ -121,9 +125,10 @@ impl Predictions<'_> {
             .extend(loss.probabilities(outputs).map(|probability| probability as f32));
         Ok(Some(match self.probabilities[..] {
             [positive] | [_, positive] => Prediction::Score(positive),
-            _ => {
-                Prediction::Class { best: best_class(outputs), probabilities: &self.probabilities }
-            }
+            _ => Prediction::Class {
+                best: loss.best_class(outputs),
+                probabilities: &self.probabilities,
+            },
         }))
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use outrigger_pserver::{Client, Job, Period, Table};
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Dataset, Files, Request, Share};
+use crate::data::{Dataset, Encoding, Files, Request, Share};
 use crate::engine::Engine;
 use crate::error::{Error, Place, Result};
 use crate::event::{Event, Recovery};
@@ -60,6 +60,8 @@ pub struct Trainer {
     pub(crate) settings: Settings,
     pub(crate) folder: Folder,
     pub(crate) model: ModelFile,
+    /// This rank's. Rank 0's becomes the job's.
+    encoding: Encoding,
     pub(crate) graph: Graph,
     pub(crate) import: Option<Import>,
     pub(crate) train_set: Dataset,
@@ -95,23 +97,24 @@ impl Trainer {
         };
         // Weights mean what they meant only under their own encoding. If some may be missing, the
         // columns or classes may be new as well.
-        let known = start.as_ref().and_then(Start::description).map(|saved| &saved.encoding);
-        let known = known.filter(|_| options.missing_parameter == MissingParameter::Fail);
+        let saved = start.as_ref().and_then(Start::description).map(|saved| &saved.encoding);
+        let known = saved.filter(|_| options.missing_parameter == MissingParameter::Fail);
         let train_set = Dataset::for_training(&train_files, &request, known, share, &folder)?;
-        let encoding = train_set.encoding();
+        let encoding = keep_if_possible(saved, train_set.encoding()).clone();
         encoding.log();
         let graph = Graph::new(&model, &encoding.layout())?;
         graph.log();
         let import =
             start.map(|start| start.plan(&graph, options.missing_parameter)).transpose()?;
         let test_set = (!test_files.is_empty())
-            .then(|| Dataset::for_testing(&test_files, &request, encoding, &folder))
+            .then(|| Dataset::for_testing(&test_files, &request, &encoding, &folder))
             .transpose()?;
         Ok(Prepared::Ready(Box::new(Self {
             options,
             settings,
             folder,
             model,
+            encoding,
             graph,
             import,
             train_set,
@@ -160,7 +163,7 @@ impl Trainer {
             // The others can wait for a restart, but not for one that would fail in the same way.
             if matches!(
                 error,
-                Error::Foreign { .. } | Error::NonFiniteScore { .. } | Error::Input { .. }
+                Error::Foreign { .. } | Error::NonFiniteScore { .. } | Error::Input { .. } | Error::BatchTooLarge { .. }
             ) {
                 client.abort(error.severity(), &error.to_string());
             }
@@ -172,7 +175,7 @@ impl Trainer {
     }
 
     fn agree_on_description(&self, client: &mut Client) -> Result<Description> {
-        let own = self.train_set.encoding();
+        let own = &self.encoding;
         let encoding = if self.options.rank == 0 {
             own.clone()
         } else {
@@ -229,4 +232,15 @@ impl Trainer {
         });
         bytes.fold(0, u64::saturating_add)
     }
+}
+
+/// Saved weights expect numbers to be scaled as they were then.
+fn keep_if_possible<'a>(saved: Option<&'a Encoding>, inferred: &'a Encoding) -> &'a Encoding {
+    let Some(saved) = saved else { return inferred };
+    let Some(change) = inferred.change_from(saved) else { return saved };
+    tracing::warn!(
+        "the data and the model in --init_model_path differ in {change}, so its weights may meet \
+         other inputs and classes than they were trained for"
+    );
+    inferred
 }

@@ -183,6 +183,14 @@ impl Labels {
             let value = |label: &str| label.parse().unwrap_or(f64::INFINITY);
             value(a).total_cmp(&value(b))
         });
+        if let ([label], Some(_), false) =
+            (&labels[..], expected.declared, expected.needs_no_negatives)
+        {
+            tracing::warn!(
+                "every label is {}, so there is little to learn; check --label",
+                quoted(label)
+            );
+        }
         match expected.declared {
             None | Some(2) if is_binary => Ok(indices(2)),
             Some(count) if labels.iter().all(|label| is_index(label, count)) => Ok(indices(count)),

@@ -44,12 +44,8 @@ impl Dataset {
         share: Share,
         folder: &Folder,
     ) -> Result<Self> {
-        if request.needs.counted.is_some()
-            && known.is_some_and(|known| known.schema.counted.is_none())
-        {
-            return Err(files.place().refuse(
-                "the loss counts a column that the saved model did not; continue with that model's loss",
-            ));
+        if let Some(known) = known {
+            known.check_request(request).map_err(|problem| files.place().refuse(problem))?;
         }
         Job::new(files, request, Purpose::Training, share, folder).run(known)
     }

@@ -68,6 +68,11 @@ impl Encoding {
         }
     }
 
+    /// Whether the model sees other numbers than the columns hold.
+    pub fn scales_numbers(&self) -> bool {
+        self.schema.scaling != Scaling::None && !self.moments.is_empty()
+    }
+
     /// Whether `other` fits the same cached records and the same model.
     pub fn is_interchangeable_with(&self, other: &Self) -> bool {
         self.schema == other.schema

@@ -14,6 +14,7 @@ mod bytes;
 mod cache;
 mod cell;
 mod classes;
+mod continuing;
 mod dataset;
 mod encoding;
 mod files;

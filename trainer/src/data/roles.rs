@@ -130,9 +130,11 @@ impl Guess {
                 Some(group) => groups.get(group).cloned().unwrap_or_default(),
                 None => (0..self.columns.len()).collect(),
             };
+            // Whoever has named some of the ids has named them all.
+            let are_named = members.iter().any(|&index| self.columns[index].role == Role::Category);
             for index in members {
                 let column = &mut self.columns[index];
-                if column.role == Role::Number && (group.is_some() || self.traits[index].is_whole) {
+                if column.role == Role::Number && self.traits[index].is_whole && !are_named {
                     column.role = Role::Category;
                 }
                 if column.role.is_field() {

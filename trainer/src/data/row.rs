@@ -25,6 +25,8 @@ pub(super) struct Row {
     pub line: u64,
     /// Why it cannot be used.
     pub fault: Option<&'static str>,
+    /// The first line since the previous row that had delimiters and no values.
+    pub hollow_line: Option<u64>,
 }
 
 impl Row {

@@ -7,7 +7,7 @@ use super::encoding::Encoding;
 use super::files::{self, Source};
 use super::reading::{Purpose, Reading};
 use super::record::{Next, Packing, Reader, Record};
-use super::request::{DataOptions, DataSpec, Request};
+use super::request::{DataSpec, Request};
 use crate::error::Result;
 
 /// It skips no bad line, since the scores would no longer line up with the input.
@@ -20,10 +20,10 @@ pub(crate) struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    pub fn open(paths: &[PathBuf], encoding: &'a Encoding, options: &DataOptions) -> Result<Self> {
+    pub fn open(paths: &[PathBuf], encoding: &'a Encoding, request: &Request) -> Result<Self> {
         Ok(Self {
             encoding,
-            spec: Request { options: options.clone(), ..Request::default() }.merged(),
+            spec: request.merged(),
             encoder: Encoder::new(encoding, Packing::unlabelled(&encoding.schema), None),
             sources: files::expand(paths)?.into_iter(),
             reader: None,

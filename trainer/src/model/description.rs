@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::{Graph, ModelFile};
-use crate::data::Encoding;
+use crate::data::{DataSpec, Encoding};
 use crate::error::{Error, Place, Result};
 
 const FORMAT: u32 = 1;
@@ -42,6 +42,11 @@ impl Description {
             serde_json::from_slice(json).map_err(|cause| unusable(file, cause))?;
         description.encoding.check().map_err(|cause| unusable(file, cause))?;
         Ok(description)
+    }
+
+    /// The model file's `[data]` table. [`graph`](Self::graph) refuses one that cannot be read.
+    pub fn data_spec(&self) -> DataSpec {
+        DataSpec::deserialize(&self.model["data"]).unwrap_or_default()
     }
 
     pub fn graph(&self, file: &Path) -> Result<Graph> {

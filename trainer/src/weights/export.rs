@@ -91,6 +91,12 @@ impl Export {
         if format == Format::Paddle {
             paddle::check_writable(&graph.parameters, path)?;
             graph.warn_of_paddle_differences();
+            if description.encoding.scales_numbers() {
+                tracing::warn!(
+                    "the tar cannot hold how the numeric columns are scaled; feed Paddle numbers \
+                     scaled by the `moments` in model.safetensors, or train with --scaling none"
+                );
+            }
         }
         let bytes = replace(path, stop, |output| {
             let source: &mut dyn Source = match &self.0 {

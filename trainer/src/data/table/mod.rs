@@ -34,6 +34,8 @@ pub(super) struct TableReader<'a> {
     width: usize,
     blanks: Range<usize>,
     notation: Notation,
+    /// Whether each row must give a record, since the output lines up with the input.
+    is_aligned: bool,
 }
 
 /// A column that is read, and where this file has it.
@@ -77,6 +79,7 @@ impl<'a> TableReader<'a> {
             width,
             blanks,
             notation,
+            is_aligned: reading.purpose == Purpose::Prediction,
         })
     }
 
@@ -194,6 +197,11 @@ impl Reader for TableReader<'_> {
     fn read(&mut self, record: &mut Record) -> Result<Next> {
         if !self.rows.advance()? {
             Ok(Next::End)
+        } else if let Some(line) = self.rows.row().hollow_line.filter(|_| self.is_aligned) {
+            Err(Place { line: Some(line), ..self.place() }.refuse(
+                "the row has no values, and passing over it would shift the later scores; \
+                 remove it, or write NA in a field to have it scored",
+            ))
         } else if self.is_header(self.rows.row()) {
             Ok(Next::Bad("the header is repeated here; remove the line".to_owned()))
         } else {

@@ -48,7 +48,7 @@ impl Placement {
                 let index = head.header_candidates().next_back().unwrap_or(0);
                 (index, fields_by_name(&head.rows[index], columns))
             }
-            (None, _) => return Ok(Self::in_order(head, 0, columns, purpose)),
+            (None, _) => return Self::in_order(head, 0, columns, purpose),
         };
 
         let header = &head.rows[index];
@@ -75,14 +75,14 @@ impl Placement {
                 .enumerate()
                 .all(|(column, field)| field.is_none_or(|field| field == column));
         if is_renamed {
-            return Ok(Self::in_order(head, index + 1, columns, purpose));
+            return Self::in_order(head, index + 1, columns, purpose);
         }
         let title = columns[lacking].title(lacking);
         Err(head.place(index).refuse(format!("the header lacks column {title}; add or rename it")))
     }
 
-    /// For prediction, the number of fields tells whether the label and the weight are there.
-    fn in_order(head: &Head, start: usize, columns: &[Column], purpose: Purpose) -> Self {
+    /// The number of fields tells whether the label and the weight are there, where they need not be.
+    fn in_order(head: &Head, start: usize, columns: &[Column], purpose: Purpose) -> Result<Self> {
         let width = head.width(start).unwrap_or(columns.len());
         let without = |absent: &[Role]| {
             let mut fields = 0..;
@@ -92,17 +92,40 @@ impl Placement {
             let used = fields.iter().flatten().count();
             Self { start, width: used, fields, blanks: used..used }
         };
+        let padded = |bare: Self| Self { width, blanks: bare.width..width, ..bare };
         let all = without(&[]);
         if width > all.width {
-            let (padded, others): (Vec<_>, Vec<_>) =
+            let (short, others): (Vec<_>, Vec<_>) =
                 head.body(start, width).partition(|row| row.used_len() <= all.width);
-            if padded.len() > others.len() {
-                return Self { width, blanks: all.width..width, ..all };
-            }
+            return Ok(if short.len() > others.len() { padded(all) } else { all });
         }
-        let shorter = [without(&[Role::Label]), without(&[Role::Label, Role::Weight])];
-        let fits = |placement: &Self| purpose == Purpose::Prediction && placement.width == width;
-        shorter.into_iter().find(fits).unwrap_or(all)
+        let may_lack: &[&[Role]] = match purpose {
+            Purpose::Training => return Ok(all),
+            Purpose::Testing => &[&[], &[Role::Weight]],
+            Purpose::Prediction => {
+                &[&[], &[Role::Label], &[Role::Weight], &[Role::Label, Role::Weight]]
+            }
+        };
+        let ends_in_delimiter = head.body(start, width).all(|row| row.used_len() < width);
+        let mut fitting = may_lack
+            .iter()
+            .map(|absent| without(absent))
+            .filter(|bare| bare.width == width || (ends_in_delimiter && bare.width + 1 == width));
+        let Some(first) = fitting.next() else { return Ok(all) };
+        let moves_an_input = |other: Self| {
+            let places = first.fields.iter().zip(other.fields).zip(columns);
+            places.into_iter().any(|((one, other), column)| {
+                *one != other && (column.role.is_feature() || purpose != Purpose::Prediction)
+            })
+        };
+        if head.rows.len() > start && fitting.any(moves_an_input) {
+            return Err(head.place(start).refuse(format!(
+                "with no header, {width} fields do not tell whether the label or the weight is among \
+                 them; give the file a header, or leave out the columns that are not needed and any \
+                 delimiter at the end of a line"
+            )));
+        }
+        Ok(padded(first))
     }
 }
 

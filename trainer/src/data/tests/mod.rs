@@ -1,5 +1,6 @@
 mod bad_lines;
 mod caching;
+mod continuing;
 mod generated;
 mod labels;
 #[cfg(feature = "parquet")]
@@ -101,7 +102,7 @@ impl Scratch {
     /// What `predict` reads.
     fn stream(&self, name: &str, train: &Dataset) -> Result<Batch> {
         let mut batch = Batch::default();
-        Stream::open(&[self.path(name)], train.encoding(), &self.request.options)?
+        Stream::open(&[self.path(name)], train.encoding(), &self.request)?
             .fill(&mut batch, usize::MAX)?;
         Ok(batch)
     }

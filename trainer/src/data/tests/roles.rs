@@ -78,6 +78,10 @@ fn ids_are_their_own_keys_below_a_declared_limit() {
     assert_eq!(keys, [9, OSLO, 0, ROME]);
     let message = scratch.refusal("id,city,label\n9,Oslo,0\n10,Rome,1\n");
     assert_has(&message, r#"train:3: column "id" holds whole numbers below 10"#);
+    let beside_numbers =
+        limited(Some("ids"), "categorical = ['id']\ngroups = { ids = ['id', 'age'] }");
+    let train = beside_numbers.train("id,age,label\n9,20,0\n0,40,1\n");
+    assert_eq!(roles(&train), [Role::Category, Role::Number, Role::Label]);
     assert_has(
         &limited(None, "").refusal("0 9:1\n1 10:1\n"),
         "train:2: \"10:1\" has an id that is not below",

@@ -98,11 +98,14 @@ impl TextRows {
 
 impl Rows for TextRows {
     fn read(&mut self, row: &mut Row) -> Result<bool> {
+        row.hollow_line = None;
         while self.read_any(row)? {
-            if !mem::take(&mut self.starts_with_sep_line)
-                && row.fields().any(|field| !field.is_empty())
-            {
+            if mem::take(&mut self.starts_with_sep_line) {
+                continue;
+            } else if row.fields().any(|field| !field.is_empty()) {
                 return Ok(true);
+            } else if row.len() > 1 {
+                row.hollow_line.get_or_insert(row.line);
             }
         }
         Ok(false)

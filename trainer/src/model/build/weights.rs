@@ -9,7 +9,7 @@ use crate::model::{Parameter, Role};
 
 /// The pservers' limits.
 const MAX_PARAMETERS: usize = 1024;
-const MAX_VALUES: usize = 1 << 40;
+const MAX_VALUES: u64 = 1 << 40;
 const EMBEDDING_STD: f32 = 0.01;
 
 /// What a layer needs of its weights. Two layers can share them if they need the same.
@@ -73,7 +73,7 @@ impl<'a> Builder<'a> {
             _ => None,
         };
         let count = 1 + usize::from(bias_role.is_some());
-        if values > MAX_VALUES {
+        if (values as u64).saturating_mul(plan.declared_rows.unwrap_or(1)) > MAX_VALUES {
             let problem = format!(
                 "would have {}, over the limit of 2^40 values; make it smaller",
                 plan.describe()

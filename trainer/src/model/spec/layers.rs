@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::Name;
 use super::learning::OptimizerSpec;
-use super::values::{Extent, Fraction, NotNegative, Positive, Width};
+use super::values::{Extent, Finite, Fraction, NotNegative, Positive, Width};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "snake_case")]
@@ -203,7 +203,7 @@ pub(crate) enum Rescale {
 pub(crate) enum InitSpec {
     Zeros,
     He,
-    Constant(Positive),
+    Constant(Finite),
     Uniform(Positive),
     Normal(Positive),
 }

@@ -79,6 +79,7 @@ macro_rules! bounded {
     };
 }
 
+bounded!(Finite, "a finite number", |_| true);
 bounded!(Positive, "a finite number above 0", |number| number > 0.0);
 bounded!(NotNegative, "a finite number, 0 or above", |number| number >= 0.0);
 bounded!(Fraction, "at least 0 and less than 1", |number| (0.0..1.0).contains(&number));
