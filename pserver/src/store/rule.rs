@@ -8,6 +8,10 @@ use crate::{Optimizer, Table};
 /// Keeps FTRL's step finite while `beta`, `l2` and all gradients so far are zero.
 const LEAST_DIVISOR: f32 = 1e-20;
 
+/// A moving average below this is zero. It would otherwise decay into the subnormal numbers and stay
+/// there, where some processors compute a hundred times slower.
+const LEAST_AVERAGE: f32 = 1e-30;
+
 /// An optimizer's state beside some weights. The planes that it does not use are empty.
 pub type State<'a> = [&'a mut [f32]; 2];
 
@@ -144,7 +148,7 @@ impl Optimizer {
             Self::Sgd { rate } => pairs.for_each(|(w, g)| *w -= rate * g),
             Self::Momentum { rate, momentum } => {
                 for ((w, g), v) in pairs.zip(first) {
-                    *v = momentum * *v + g;
+                    *v = unless_tiny(momentum * *v + g);
                     *w -= rate * *v;
                 }
             }
@@ -156,8 +160,10 @@ impl Optimizer {
             }
             Self::Adam { rate, beta1, beta2, epsilon } => {
                 for (((w, g), m), v) in pairs.zip(first).zip(second) {
-                    *m = beta1 * *m + (1.0 - beta1) * g;
+                    *m = unless_tiny(beta1 * *m + (1.0 - beta1) * g);
                     *v = beta2 * *v + (1.0 - beta2) * (g * g);
+                    // With a tiny epsilon, `v` alone keeps the step finite.
+                    *v = if *m == 0.0 { unless_tiny(*v) } else { *v };
                     *w -= rate * *m / (v.sqrt() + epsilon);
                 }
             }
@@ -170,6 +176,11 @@ impl Optimizer {
             }
         }
     }
+}
+
+#[inline(always)]
+fn unless_tiny(average: f32) -> f32 {
+    if average.abs() < LEAST_AVERAGE { 0.0 } else { average }
 }
 
 /// FTRL's next `w` and `z`, for a `step` of `1 / d`. A weight other than 0 implies its `z`, and
@@ -214,6 +225,22 @@ mod tests {
             || rule.apply(weights, [first, second], sums),
         );
         bytemuck::cast_vec(values)
+    }
+
+    #[test]
+    fn state_that_gets_no_more_gradient_decays_to_zero() {
+        for optimizer in [
+            Optimizer::Momentum { rate: 0.1, momentum: 0.9 },
+            Optimizer::Adam { rate: 0.1, beta1: 0.9, beta2: 0.99, epsilon: 1e-8 },
+        ] {
+            let rule = Rule::Update { optimizer, total_weight: 1.0, restraint: None };
+            let (mut weight, mut first, mut second) = ([0.0], [0.0], [0.0]);
+            for step in 0..20_000 {
+                rule.apply(&mut weight, [&mut first, &mut second], &[f32::from(step == 0)]);
+                assert!(!first[0].is_subnormal() && !second[0].is_subnormal(), "{optimizer:?}");
+            }
+            assert_eq!([first, second], [[0.0]; 2]);
+        }
     }
 
     #[test]
