@@ -8,7 +8,7 @@ use prost::Message as _;
 use crate::secret::random_bytes;
 use crate::{Disconnect, Options};
 use wire::step::Kind;
-use wire::{Challenge, Greeting, Proof, Step, Welcome};
+use wire::{Challenge, Greeting, Proof, Step, Term, Welcome};
 
 mod wire {
     include!(concat!(env!("OUT_DIR"), "/handshake.rs"));
@@ -30,7 +30,7 @@ pub(crate) struct Handshake {
 enum Expecting {
     Greeting,
     Challenge,
-    Proof { job: String },
+    Proof { greeting: Greeting },
     Welcome,
 }
 
@@ -58,6 +58,7 @@ impl Handshake {
             job: bounded(&options.job),
             nonce: random_bytes::<32>().into(),
             incarnation: options.incarnation,
+            terms: options.terms.iter().map(term).collect(),
         }));
         let transcript = greeting.clone();
         (Self { expecting: Expecting::Challenge, transcript, peer_incarnation: 0 }, greeting)
@@ -81,8 +82,8 @@ impl Handshake {
                 let mac = self.proof(DIALLER, options);
                 Ok(Outcome::Continue { reply: encode(Kind::Proof(Proof { mac })) })
             }
-            (Expecting::Proof { job }, Some(Kind::Proof(proof))) => {
-                Ok(self.admit(job, &proof, options))
+            (Expecting::Proof { greeting }, Some(Kind::Proof(proof))) => {
+                Ok(self.admit(greeting, &proof, options))
             }
             (Expecting::Welcome, Some(Kind::Welcome(welcome))) => {
                 if !self.is_proved(LISTENER, &welcome.mac, options) {
@@ -116,11 +117,11 @@ impl Handshake {
         let reply = encode(Kind::Challenge(challenge));
         self.transcript.extend(&reply);
         self.peer_incarnation = greeting.incarnation;
-        self.expecting = Expecting::Proof { job: greeting.job };
+        self.expecting = Expecting::Proof { greeting };
         Outcome::Continue { reply }
     }
 
-    fn admit(&self, job: &str, proof: &Proof, options: &Options) -> Outcome {
+    fn admit(&self, greeting: &Greeting, proof: &Proof, options: &Options) -> Outcome {
         if !self.is_proved(DIALLER, &proof.mac, options) {
             let problem = match (&options.secret, proof.mac.is_empty()) {
                 (None, _) => "the dialler has a token and the listener none",
@@ -132,11 +133,20 @@ impl Handshake {
             ));
         }
         let own_job = bounded(&options.job);
-        if job != own_job {
+        if greeting.job != own_job {
             return refuse(format!(
                 "the listener belongs to job {own_job:?}, not {:?}; check the address and --job_name",
-                bounded(job)
+                bounded(&greeting.job)
             ));
+        }
+        for Term { name, value } in options.terms.iter().map(term) {
+            let theirs = greeting.terms.iter().find(|it| it.name == name && it.value != value);
+            if let Some(theirs) = theirs {
+                return refuse(format!(
+                    "the listener has {name} {value} and the dialler {name} {}; give both the same",
+                    bounded(&theirs.value).escape_debug()
+                ));
+            }
         }
         let welcome = encode(Kind::Welcome(Welcome { mac: self.proof(LISTENER, options) }));
         Outcome::Done { reply: Some(welcome), peer_incarnation: self.peer_incarnation }
@@ -162,6 +172,10 @@ fn encode(kind: Kind) -> Vec<u8> {
 
 fn refuse(reason: String) -> Outcome {
     Outcome::Refuse { reply: encode(Kind::Refusal(reason.clone())), reason }
+}
+
+fn term((name, value): (&String, &String)) -> Term {
+    Term { name: bounded(name), value: bounded(value) }
 }
 
 /// A name of any length as one that fits a head, and differs if the name does.
@@ -220,6 +234,21 @@ mod tests {
         }
         let refusal = shake(&listening, &options("pserver", "ads", None)).unwrap_err();
         assert!(refusal.contains("the listener none"), "{refusal}");
+    }
+
+    #[test]
+    fn terms_are_compared_where_both_give_them_and_only_after_the_token() {
+        let with = |token, terms: &[(&str, &str)]| {
+            let mut options = options("pserver", "", Some(token));
+            options.terms.extend(terms.iter().map(|&(name, value)| (name.into(), value.into())));
+            options
+        };
+        let listening = with("right", &[("ports", "8"), ("ranks", "2")]);
+        assert!(shake(&with("right", &[("ports", "8"), ("seed", "1")]), &listening).is_ok());
+        let refusal = shake(&with("right", &[("ranks", "3\n")]), &listening).unwrap_err();
+        assert!(refusal.contains(r"has ranks 2 and the dialler ranks 3\n;"), "{refusal}");
+        let refusal = shake(&with("wrong", &[("ranks", "3")]), &listening).unwrap_err();
+        assert!(!refusal.contains("ranks"), "{refusal}");
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! The settings that links and servers share.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,6 +18,8 @@ pub struct Options {
     pub service: String,
     /// The job's name, empty by default. Both sides must agree.
     pub job: String,
+    /// A few settings by name. Both sides must agree on those that both give.
+    pub terms: BTreeMap<String, String>,
     /// The token. Both sides must have the same one, or neither any.
     pub secret: Option<Secret>,
     /// Lets a server without a token listen beyond loopback.
@@ -44,6 +47,7 @@ impl Options {
             transport,
             service: service.into(),
             job: String::new(),
+            terms: BTreeMap::new(),
             secret: None,
             insecure: false,
             more_hosts: Vec::new(),
