@@ -64,12 +64,14 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli: Cli = match flags::parse() {
-        Ok(cli) => cli,
+    let (cli, notices) = match flags::parse::<Cli>() {
+        Ok(parsed) => parsed,
         Err(failure) => return failure.report(),
     };
     let output = Output::new(cli.json);
-    match logging::init().and_then(|()| run(cli.command, &output)) {
+    let logging = logging::init();
+    notices.iter().for_each(|notice| tracing::info!("{notice}"));
+    match logging.and_then(|()| run(cli.command, &output)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             output.failed(&failure);

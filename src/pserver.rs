@@ -1,10 +1,11 @@
 //! `outrigger pserver`: serves shards until their job has finished.
 
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use clap::{Args, value_parser};
 use outrigger_pserver::{Outcome, Pserver, SERVICE};
-use outrigger_transport::Address;
+use outrigger_transport::{Address, Options};
 
 use crate::failure::Failure;
 use crate::output::Output;
@@ -27,6 +28,9 @@ pub struct Flags {
     /// How many more shards to run, on the ports after those, for sparse tables alone
     #[arg(long, value_name = "N", default_value_t = 0)]
     ports_num_for_sparse: u16,
+    /// Refuse trainers of a job with another number of them [default: as the first one says]
+    #[arg(long, value_name = "N")]
+    num_gradient_servers: Option<NonZeroU32>,
     #[command(flatten)]
     listener: flags::Listener,
 }
@@ -36,8 +40,26 @@ pub fn address(text: &str) -> Result<Address, outrigger_transport::Error> {
     Address::parse_with_default_port(text, DEFAULT_PORT)
 }
 
+/// Makes the numbers of ports terms of the handshake.
+pub fn require_ports(options: &mut Options, dense: u16, sparse: u16) {
+    options.terms.insert("--ports_num".into(), dense.to_string());
+    options.terms.insert("--ports_num_for_sparse".into(), sparse.to_string());
+}
+
+/// Makes the number of trainers a term of the handshake.
+pub fn require_trainers(options: &mut Options, trainers: NonZeroU32) {
+    options.terms.insert("--num_gradient_servers".into(), trainers.to_string());
+}
+
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
-    let (address, options) = flags.listener.open(SERVICE, flags.port)?;
+    let (address, mut options) = flags.listener.open(SERVICE, flags.port)?;
+    // Ports that the system picks need not be consecutive, so trainers name each one.
+    if flags.port != 0 {
+        require_ports(&mut options, flags.ports_num, flags.ports_num_for_sparse);
+    }
+    if let Some(trainers) = flags.num_gradient_servers {
+        require_trainers(&mut options, trainers);
+    }
     let shards = usize::from(flags.ports_num) + usize::from(flags.ports_num_for_sparse);
     let pserver = Pserver::bind(&address, shards, &flags.save_dir, &options)?;
     let stopper = pserver.stopper();

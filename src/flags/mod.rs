@@ -2,6 +2,7 @@
 
 mod network;
 mod nics;
+mod paddle;
 mod pservers;
 mod values;
 
@@ -10,24 +11,44 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::path::Path;
 
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, Command, Parser};
 
 use crate::failure::Failure;
 pub use network::{Connection, Listener, TOKEN_VARIABLE, every_address};
 pub use nics::interface_addresses;
+use paddle::Translation;
 pub use pservers::{Pservers, Shards};
 pub use values::{Sizes, bandwidth, bytes, count, list, percent, rate, seconds, threads};
 
-/// Parses the process's arguments. Asked for help or the version, it prints that and exits.
-pub fn parse<P: Parser>() -> Result<P, Failure> {
-    let matches = with_paddle_spelling(P::command()).try_get_matches_from(env::args_os());
-    matches.and_then(|matches| P::from_arg_matches(&matches)).map_err(|error| match error.kind() {
-        ErrorKind::DisplayHelp
-        | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
-        | ErrorKind::DisplayVersion => error.exit(),
-        _ => Failure::usage(one_line(&error)),
-    })
+/// Parses the process's arguments, and gives what is to be logged about them. Asked for help or the
+/// version, it prints that and exits.
+pub fn parse<P: Parser>() -> Result<(P, Vec<String>), Failure> {
+    let program = built(P::command());
+    let translation = Translation::new(&program, env::args_os().collect(), env::vars_os())?;
+    let matches = program.try_get_matches_from(&translation.arguments);
+    match matches.and_then(|matches| P::from_arg_matches(&matches)) {
+        Ok(parsed) => Ok((parsed, translation.notices)),
+        Err(error) => Err(refusal(&error, &translation)),
+    }
+}
+
+fn built(program: Command) -> Command {
+    let mut program = with_paddle_spelling(program);
+    program.build();
+    program
+}
+
+fn refusal(error: &clap::Error, translation: &Translation) -> Failure {
+    use ErrorKind::{DisplayHelp, DisplayHelpOnMissingArgumentOrSubcommand, DisplayVersion};
+    if let DisplayHelp | DisplayHelpOnMissingArgumentOrSubcommand | DisplayVersion = error.kind() {
+        error.exit();
+    }
+    let [flag, value] = [ContextKind::InvalidArg, ContextKind::InvalidValue]
+        .map(|kind| error.get(kind).map(ToString::to_string).unwrap_or_default());
+    let name = flag.trim_start_matches('-').split([' ', '=']).next().unwrap_or_default();
+    let origin = translation.origin(name, &value).map(|origin| format!("{origin}: "));
+    Failure::usage(origin.unwrap_or_default() + &one_line(error))
 }
 
 /// A flag for a process that we start.

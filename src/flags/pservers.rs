@@ -3,7 +3,7 @@
 use std::num::NonZeroU16;
 
 use clap::{ArgAction, Args};
-use outrigger_transport::Address;
+use outrigger_transport::{Address, Options};
 
 use crate::failure::Failure;
 use crate::pserver;
@@ -11,9 +11,12 @@ use crate::pserver;
 #[derive(Args)]
 pub struct Pservers {
     /// The pservers, in the same order on every trainer [default: one inside this process]
-    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = pserver::address)]
+    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = entry)]
     #[arg(action = ArgAction::Set)]
-    pub pservers: Vec<Address>,
+    pub pservers: Vec<String>,
+    /// The first port of each pserver that is named without one
+    #[arg(long, default_value_t = pserver::DEFAULT_PORT)]
+    pub port: u16,
     /// The shards of each pserver, on consecutive ports
     #[arg(long, value_name = "N", default_value = "1")]
     pub ports_num: NonZeroU16,
@@ -36,7 +39,13 @@ impl Pservers {
 
     pub fn shards(&self) -> Result<Shards, Failure> {
         let count = self.shards_per_pserver();
-        let expand = |first: &Address| {
+        let expand = |entry: &String| {
+            let first = Address::parse_with_default_port(entry, self.port)?;
+            if first.port() == 0 {
+                return Err(Failure::usage(format_args!(
+                    "nothing listens at {first}; check --pservers and --port"
+                )));
+            }
             first.consecutive(count).map_err(|_| {
                 Failure::usage(format_args!(
                     "{count} shards from {first} on pass port 65535; check --pservers and --ports_num"
@@ -44,6 +53,11 @@ impl Pservers {
             })
         };
         Ok(self.divide(self.pservers.iter().map(expand).collect::<Result<_, _>>()?))
+    }
+
+    /// Has the handshake refuse a pserver that was started with other numbers of ports.
+    pub fn require_ports(&self, options: &mut Options) {
+        pserver::require_ports(options, self.ports_num.get(), self.ports_num_for_sparse);
     }
 
     /// Of each pserver's shards, the first `--ports_num` are for dense tables.
@@ -55,6 +69,11 @@ impl Pservers {
         }
         shards
     }
+}
+
+/// Only checks the text, whose port may yet come from `--port`.
+fn entry(text: &str) -> Result<String, outrigger_transport::Error> {
+    pserver::address(text).map(|_| text.to_owned())
 }
 
 #[cfg(test)]
@@ -83,6 +102,8 @@ mod tests {
             shards("train --pservers a,b:9000 --ports-num 2 --ports-num-for-sparse 1").unwrap(),
             ["a:7164 a:7165 b:9000 b:9001", "a:7166 b:9002"]
         );
+        assert_eq!(shards("train --pservers a,b:9000 --port 80").unwrap(), ["a:80 b:9000", ""]);
+        assert_eq!(shards("train --pservers a --port 0").unwrap_err().status(), 2);
         assert_eq!(shards("train --pservers a:65535 --ports-num 2").unwrap_err().status(), 2);
     }
 }

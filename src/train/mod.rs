@@ -34,6 +34,9 @@ pub struct Flags {
     /// Where the model goes, and what a restart needs
     #[arg(long, value_name = "DIR")]
     save_dir: PathBuf,
+    /// This trainer's --train_data is its own, and not that of all trainers
+    #[arg(long)]
+    own_data: bool,
     /// Passes over the training data; 0 only tests and saves [default: the model file's]
     #[arg(long, value_name = "N")]
     num_passes: Option<u64>,
@@ -49,6 +52,9 @@ pub struct Flags {
     /// Also save the model after every N passes, as DIR/pass-00000/model.safetensors and so on
     #[arg(long, value_name = "N")]
     saving_period: Option<NonZeroU64>,
+    /// Of those, keep only the newest
+    #[arg(long)]
+    save_only_one: bool,
     /// Start from these weights: a safetensors file, Paddle's tar, or a pass folder
     #[arg(long, value_name = "PATH")]
     init_model_path: Option<PathBuf>,
@@ -58,6 +64,9 @@ pub struct Flags {
     /// Steps between progress lines, where there is no terminal for a bar
     #[arg(long, value_name = "N", default_value = "100")]
     log_period: NonZeroU64,
+    /// There is no GPU back end, so it can only be refused
+    #[arg(long, hide = true)]
+    use_gpu: bool,
     #[command(flatten)]
     data: data::DataFlags,
     #[command(flatten)]
@@ -93,6 +102,11 @@ struct Cluster {
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
+    if flags.use_gpu {
+        return Err(Failure::usage(
+            "--use_gpu=1 needs CUDA, and this outrigger trains on the CPU alone; give --use_gpu=0",
+        ));
+    }
     exit_on_signals(output)?;
     prepare_and_train(flags, output)
 }
@@ -101,13 +115,15 @@ fn prepare_and_train(flags: Flags, output: &Output) -> Result<(), Failure> {
     let Flags { cluster, log_period, .. } = &flags;
     cluster.check()?;
     let remote = cluster.remote_shards()?;
-    let network = flags.listener.connection.options(SERVICE)?;
+    let mut network = flags.listener.connection.options(SERVICE)?;
+    cluster.pservers.require_ports(&mut network);
+    crate::pserver::require_trainers(&mut network, cluster.num_gradient_servers);
     let options = flags.trainer_options();
 
     // Before the data is read, which may take longer than pservers wait for a first trainer.
-    let client = remote.map(|shards| Client::connect(&shards, &network)).transpose()?;
+    let mut client = remote.map(|shards| Client::connect(&shards, &network)).transpose()?;
 
-    let report = match (Trainer::prepare(options.clone())?, client) {
+    let report = match (Trainer::prepare(options.clone(), client.as_mut())?, client) {
         (Prepared::Finished(report), client) => {
             if client.is_some_and(|mut client| !client.goodbye()) {
                 tracing::warn!(
@@ -176,6 +192,7 @@ impl Flags {
         Options {
             model: self.config.clone(),
             train_data: self.train_data.clone(),
+            has_own_data: self.own_data,
             test_data: self.test_data.clone(),
             data: self.data.options(),
             save_dir: self.save_dir.clone(),
@@ -193,6 +210,7 @@ impl Flags {
             checkpoint_period: self.cluster.saving_period_by_batches,
             replay_memory: self.cluster.replay_memory,
             saving_period: self.saving_period,
+            keeps_one_pass: self.save_only_one,
             threads: self.trainer_count,
         }
     }

@@ -1,6 +1,6 @@
 //! Trains the model of a TOML file on tables, sequences or pictures, through a pserver [`Client`].
 //!
-//! [`Trainer::prepare`] reads and checks every input without touching the network, and
+//! [`Trainer::prepare`] reads and checks every input before it joins a job, and
 //! [`Trainer::run`] trains, saves the model and tests it. A trainer may be killed at any moment:
 //! run again with the same [`Options`], it ends with the same bits. A [`Predictor`] scores new
 //! data with the saved model, and an [`Export`] writes it in other forms.

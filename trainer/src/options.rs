@@ -3,7 +3,7 @@
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
-use crate::data::DataOptions;
+use crate::data::{DataOptions, Share};
 use crate::weights::{MODEL_NAME, MissingParameter};
 
 /// One rank's part in a job. The ranks differ only in `rank`, and in where their files lie.
@@ -13,6 +13,8 @@ pub struct Options {
     pub model: PathBuf,
     /// The training data of all ranks, in order.
     pub train_data: Vec<PathBuf>,
+    /// Whether `train_data` is this rank's alone instead.
+    pub has_own_data: bool,
     /// What rank 0 tests the model on after each pass. May be empty.
     pub test_data: Vec<PathBuf>,
     /// Corrections to what is inferred about a table's columns.
@@ -39,6 +41,8 @@ pub struct Options {
     pub replay_memory: u64,
     /// Rank 0 also saves the model after every so many passes.
     pub saving_period: Option<NonZeroU64>,
+    /// Whether each such save replaces the one before.
+    pub keeps_one_pass: bool,
     /// The threads that compute the layers. Their number does not change the result.
     pub threads: NonZeroUsize,
 }
@@ -47,6 +51,14 @@ impl Options {
     /// Where rank 0 saves the finished model.
     pub fn model_path(&self) -> PathBuf {
         self.save_dir.join(MODEL_NAME)
+    }
+
+    /// This rank's part of `train_data`.
+    pub(crate) fn share(&self) -> Share {
+        match self.has_own_data {
+            true => Share { rank: 0, ranks: 1 },
+            false => Share { rank: self.rank, ranks: self.trainers.get() },
+        }
     }
 
     /// The folders count from 0, as Paddle's do.

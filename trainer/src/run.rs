@@ -1,5 +1,7 @@
 //! A rank's way through a job that it has joined: load, train, test and save after passes, conclude.
 
+use std::fs;
+use std::num::NonZeroU64;
 use std::path::Path;
 
 use outrigger_pserver::{Client, Resume};
@@ -11,6 +13,7 @@ use crate::evaluate::evaluate;
 use crate::event::{Event, Recovery};
 use crate::metrics::Metrics;
 use crate::model::Description;
+use crate::options::Options;
 use crate::steps::{State, Steps};
 use crate::trainer::{Report, Trainer};
 use crate::weights;
@@ -95,7 +98,12 @@ impl Run<'_> {
         }
         let path = options.pass_model_path(pass);
         match self.save(&path) {
-            Ok(()) => tracing::info!("saved the model after pass {pass} as {}", Place::file(&path)),
+            Ok(()) => {
+                tracing::info!("saved the model after pass {pass} as {}", Place::file(&path));
+                if options.keeps_one_pass {
+                    remove_saves_before(pass, options);
+                }
+            }
             Err(error @ Error::Storage { .. }) => {
                 tracing::warn!(
                     "the model after pass {pass} is not saved, and training goes on: {error}"
@@ -142,5 +150,17 @@ impl Run<'_> {
             seconds_lost: stats.time_lost.as_secs_f64(),
             test,
         })
+    }
+}
+
+/// Of each folder only our file goes, and then the folder if that leaves it empty.
+fn remove_saves_before(pass: u64, options: &Options) {
+    let period = options.saving_period.map_or(1, NonZeroU64::get);
+    let saves = (1..pass / period).map(|number| options.pass_model_path(number * period));
+    for path in saves.filter(|path| path.exists()) {
+        match fs::remove_file(&path) {
+            Ok(()) => drop(path.parent().map(fs::remove_dir)),
+            Err(cause) => tracing::warn!("cannot remove {}: {cause}", Place::file(&path)),
+        }
     }
 }

@@ -42,6 +42,7 @@ impl Settings {
             // First, since it brings the defaults of others.
             ("--config", digest(&model.keys)),
             ("--num_gradient_servers", options.trainers.to_string()),
+            ("--own_data", options.has_own_data.to_string()),
             ("--seed", options.seed.to_string()),
             ("--num_passes", passes.to_string()),
             ("--batch_size", batch_size.to_string()),
@@ -57,7 +58,9 @@ impl Settings {
         let mut settings =
             Self { passes, batch_size, shared: flags.clone(), stored: flags, paths: Vec::new() };
         let digests: Vec<&str> = train_files.iter().map(|(_, digest)| digest).collect();
-        settings.shared.push(("--train_data".to_owned(), digest(&digests)));
+        if !options.has_own_data {
+            settings.shared.push(("--train_data".to_owned(), digest(&digests)));
+        }
         settings.note_path("--config".to_owned(), &options.model);
         if let Some(path) = &options.init_model {
             settings.note_path("--init_model_path".to_owned(), path);

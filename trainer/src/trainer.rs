@@ -5,7 +5,7 @@ use std::path::Path;
 use outrigger_pserver::{Client, Job, Period, Table};
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Dataset, Encoding, Files, Request, Share};
+use crate::data::{Dataset, Encoding, Files, Request};
 use crate::engine::Engine;
 use crate::error::{Error, Place, Result};
 use crate::event::{Event, Recovery};
@@ -70,7 +70,9 @@ pub struct Trainer {
 
 impl Trainer {
     /// Reads the model file and all the data, or finds them in an earlier run's cache.
-    pub fn prepare(options: Options) -> Result<Prepared> {
+    ///
+    /// A rank above 0 that has data of its own needs its client, to learn how rank 0 reads data.
+    pub fn prepare(options: Options, client: Option<&mut Client>) -> Result<Prepared> {
         let model = ModelFile::read(&options.model)?;
         let train_files = Files::digest(&options.train_data)?;
         let test_files = Files::digest(if options.rank == 0 { &options.test_data } else { &[] })?;
@@ -89,7 +91,10 @@ impl Trainer {
             );
         }
 
-        let share = Share { rank: options.rank, ranks: options.trainers.get() };
+        let leader = match client.filter(|_| options.has_own_data && options.rank > 0) {
+            Some(client) => Some(published(client, &settings)?.1.encoding),
+            None => None,
+        };
         let request = Request {
             spec: model.spec.data.clone(),
             options: options.data.clone(),
@@ -99,7 +104,9 @@ impl Trainer {
         // columns or classes may be new as well.
         let saved = start.as_ref().and_then(Start::description).map(|saved| &saved.encoding);
         let known = saved.filter(|_| options.missing_parameter == MissingParameter::Fail);
-        let train_set = Dataset::for_training(&train_files, &request, known, share, &folder)?;
+        let known = leader.as_ref().or(known);
+        let train_set =
+            Dataset::for_training(&train_files, &request, known, options.share(), &folder)?;
         let encoding = keep_if_possible(saved, train_set.encoding()).clone();
         encoding.log();
         let graph = Graph::new(&model, &encoding.layout())?;
@@ -145,8 +152,8 @@ impl Trainer {
         if let Some(run) = earlier_run {
             client.expect_run(run);
         }
-        let description = self.agree_on_description(client)?;
-        let resume = client.join(&self.job(&description))?;
+        let (job, description) = self.agree_on_job(client)?;
+        let resume = client.join(&job)?;
         self.settings.store(&self.folder)?;
         self.folder.write_json(RUN_NAME, &resume.run)?;
 
@@ -163,7 +170,10 @@ impl Trainer {
             // The others can wait for a restart, but not for one that would fail in the same way.
             if matches!(
                 error,
-                Error::Foreign { .. } | Error::NonFiniteScore { .. } | Error::Input { .. } | Error::BatchTooLarge { .. }
+                Error::Foreign { .. }
+                    | Error::NonFiniteScore { .. }
+                    | Error::Input { .. }
+                    | Error::BatchTooLarge { .. }
             ) {
                 client.abort(error.severity(), &error.to_string());
             }
@@ -174,19 +184,26 @@ impl Trainer {
         Ok(report)
     }
 
-    fn agree_on_description(&self, client: &mut Client) -> Result<Description> {
-        let own = &self.encoding;
-        let encoding = if self.options.rank == 0 {
-            own.clone()
-        } else {
-            let job = client.published_job()?;
-            self.settings.check_published(&job.settings)?;
-            let published = Description::parse(&job.description, Path::new("")).ok();
-            (published.map(|published| published.encoding))
-                .filter(|published| own.is_interchangeable_with(published))
-                .ok_or(Error::Foreign { what: "encoding" })?
-        };
-        Ok(Description::new(self.options.seed, &self.model, encoding))
+    fn agree_on_job(&self, client: &mut Client) -> Result<(Job, Description)> {
+        let describe = |encoding| Description::new(self.options.seed, &self.model, encoding);
+        if self.options.rank == 0 {
+            let description = describe(self.encoding.clone());
+            return Ok((self.job(&description), description));
+        }
+        let (theirs, Description { encoding, .. }) = published(client, &self.settings)?;
+        if !self.encoding.is_interchangeable_with(&encoding) {
+            return Err(Error::Foreign { what: "encoding" });
+        }
+        let description = describe(encoding);
+        let mut job = self.job(&description);
+        if self.options.has_own_data {
+            // These follow from the size of the data, and rank 0's decides.
+            job.checkpoint_period = theirs.checkpoint_period;
+            for (table, their_table) in job.tables.iter_mut().zip(theirs.tables) {
+                table.schedule = their_table.schedule;
+            }
+        }
+        Ok((job, description))
     }
 
     fn job(&self, description: &Description) -> Job {
@@ -214,7 +231,7 @@ impl Trainer {
     }
 
     fn largest_share(&self) -> u64 {
-        self.train_set.size().records.div_ceil(self.options.trainers.get().into())
+        self.train_set.size().records.div_ceil(self.options.share().ranks.into())
     }
 
     /// The size of a push for an average batch in which no key repeats.
@@ -232,6 +249,14 @@ impl Trainer {
         });
         bytes.fold(0, u64::saturating_add)
     }
+}
+
+/// Waits for rank 0's job, and refuses one with other settings.
+fn published(client: &mut Client, settings: &Settings) -> Result<(Job, Description)> {
+    let job = client.published_job()?;
+    settings.check_published(&job.settings)?;
+    let description = Description::parse(&job.description, Path::new(""));
+    Ok((job, description.map_err(|_| Error::Foreign { what: "encoding" })?))
 }
 
 /// Saved weights expect numbers to be scaled as they were then.

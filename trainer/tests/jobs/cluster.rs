@@ -85,6 +85,7 @@ impl Job {
         let options = Options {
             model,
             train_data: vec![data_path.clone()],
+            has_own_data: false,
             test_data: vec![data_path],
             data: DataOptions::default(),
             save_dir: scratch.path().join("output"),
@@ -98,6 +99,7 @@ impl Job {
             checkpoint_period: 4.try_into().ok(),
             replay_memory: 1 << 30,
             saving_period: None,
+            keeps_one_pass: false,
             threads: 1.try_into().unwrap(),
         };
         Self { options, scratch }
@@ -111,7 +113,7 @@ impl Job {
     }
 
     pub fn prepare(&self, rank: u32) -> Result<Prepared> {
-        Trainer::prepare(Options { rank, ..self.options.clone() })
+        Trainer::prepare(Options { rank, ..self.options.clone() }, None)
     }
 
     pub fn run_rank(

@@ -1,0 +1,93 @@
+//! Puts the flags of each `--flagfile` in its place.
+
+use std::fs::File;
+use std::io::Read;
+
+use super::spelling::{Flag, Vocabulary};
+use crate::failure::Failure;
+
+/// Of all files together, which also ends a file that names itself.
+const MAX_FILES: usize = 64;
+const MAX_FLAGS: usize = 10_000;
+const MAX_BYTES: u64 = 1 << 20;
+
+pub fn expand(
+    flags: Vec<Flag>,
+    vocabulary: &Vocabulary<'_>,
+    notices: &mut Vec<String>,
+) -> Result<Vec<Flag>, Failure> {
+    let mut pending: Vec<_> = flags.into_iter().rev().collect();
+    let (mut expanded, mut files, mut read_flags) = (Vec::new(), 0, 0);
+    while let Some(flag) = pending.pop() {
+        if flag.name != "flagfile" {
+            expanded.push(flag);
+            continue;
+        } else if flag.value.is_none() {
+            return Err(flag.refuse("needs the name of a file"));
+        }
+        for path in flag.text().split(',').rev().filter(|path| !path.is_empty()) {
+            let text = read(path).map_err(|cause| flag.refuse(format_args!("{path:?} {cause}")))?;
+            let found = parse(path, &text, vocabulary, notices)?;
+            (files, read_flags) = (files + 1, read_flags + found.len());
+            if files > MAX_FILES || read_flags > MAX_FLAGS {
+                return Err(flag.refuse(format_args!(
+                    "passes the limit of {MAX_FILES} files or {MAX_FLAGS} flags; look for a file that names itself"
+                )));
+            }
+            pending.extend(found.into_iter().rev());
+        }
+    }
+    Ok(expanded)
+}
+
+fn read(path: &str) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
+        Err(cause) => Err(format!("cannot be read: {cause}")),
+        Ok(len) if len as u64 > MAX_BYTES => Err("is longer than the limit of 1 MiB".to_owned()),
+        // This goes by a byte-order mark, if there is one.
+        Ok(_) => match encoding_rs::UTF_8.decode(&bytes) {
+            (text, _, false) if !text.contains('\0') => Ok(text.into_owned()),
+            _ => Err("is not text; save it as UTF-8".to_owned()),
+        },
+    }
+}
+
+fn parse(
+    path: &str,
+    text: &str,
+    vocabulary: &Vocabulary<'_>,
+    notices: &mut Vec<String>,
+) -> Result<Vec<Flag>, Failure> {
+    let (mut flags, mut unknown) = (Vec::new(), Vec::new());
+    for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).map(str::trim).zip(1..) {
+        let place = format!("{path}:{number}");
+        if line.is_empty() || line.starts_with('#') {
+            continue;
+        } else if !line.starts_with('-') {
+            let line = format_args!("{place}: the line is no flag; write one --flag=value a line");
+            return Err(Failure::usage(line));
+        }
+        let name_len = line.find(|letter: char| letter == '=' || letter.is_whitespace());
+        let (name, rest) = line.split_at(name_len.unwrap_or(line.len()));
+        let value = rest.trim_start().strip_prefix('=').unwrap_or(rest).trim_start();
+        let word =
+            if rest.is_empty() { name.to_owned() } else { format!("{name}={}", unquoted(value)) };
+        match vocabulary.flag(word.as_ref(), Some(place))? {
+            Some(flag) => flags.push(flag),
+            None => unknown.push(format!("{name:.40} in line {number}")),
+        }
+    }
+    // As in gflags they are no error, so that pservers and trainers can share a file.
+    if !unknown.is_empty() {
+        let (command, unknown) = (vocabulary.command(), crate::flags::list(&unknown));
+        notices.push(format!("{path}: skipping flags that `{command}` does not have: {unknown}"));
+    }
+    Ok(flags)
+}
+
+/// For a line that was copied from a shell script.
+fn unquoted(value: &str) -> &str {
+    let between = |quote| value.strip_prefix(quote)?.strip_suffix(quote);
+    between('"').or_else(|| between('\'')).unwrap_or(value)
+}
