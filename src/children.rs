@@ -16,7 +16,7 @@ use outrigger_transport::{Address, Secret, Severity};
 
 use crate::failure::Failure;
 use crate::flags::TOKEN_VARIABLE;
-use crate::logging::{self, FILTER_VARIABLE};
+use crate::logging::{ChildLine, FILTER_VARIABLE, Format};
 
 /// Ample even on an emulated machine.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -93,12 +93,10 @@ impl Children {
         arguments: impl IntoIterator<Item: AsRef<OsStr>>,
     ) -> Result<ChildId, Failure> {
         let start = || {
-            let mut command = Command::new(env::current_exe()?);
+            let mut command = own_binary();
             command.args(arguments).env(FILTER_VARIABLE, "info");
             command.envs(self.token.iter().map(|token| (TOKEN_VARIABLE, token)));
-            command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-            // In a group of its own it is spared Ctrl-C, so its end is never blamed for ours.
-            die_with_parent(command.process_group(0)).spawn()
+            command.stdout(Stdio::piped()).spawn()
         };
         let mut process = start().map_err(Failure::cannot(format_args!("start {name}")))?;
         let (stdout, stderr) = process.stdout.take().zip(process.stderr.take()).expect("piped");
@@ -174,11 +172,11 @@ impl Children {
             Ok(Notice::Line(id, line)) => {
                 let child = &mut self.children[id.0];
                 tracing::debug!("{}: {line}", child.name);
-                let text = logging::text_of(&line);
-                child.address = child.address.take().or_else(|| logging::announced_address(text));
-                text.clone_into(&mut child.last_line);
-                let at = logging::time_of(&line).unwrap_or_else(Instant::now);
-                Ok(Some(News::Line { child: id, text: text.to_owned(), at }))
+                let line = ChildLine::parse(&line, Format::Text);
+                child.address = child.address.take().or_else(|| line.address());
+                child.last_line.clone_from(&line.text);
+                let at = line.written_at().unwrap_or_else(Instant::now);
+                Ok(Some(News::Line { child: id, text: line.text, at }))
             }
             Ok(Notice::Closed { child, stdout }) => {
                 self.children[child.0].reap(stdout).map(|()| Some(News::Ended(child)))
@@ -219,6 +217,17 @@ impl Child {
     }
 }
 
+/// This binary, with its stderr piped. It dies with the *thread* that starts it.
+pub fn own_binary() -> Command {
+    // Once the file has been replaced, only this link still leads to the same build.
+    let path = env::current_exe().ok().filter(|path| path.exists());
+    let mut command = Command::new(path.unwrap_or_else(|| "/proc/self/exe".into()));
+    command.stdin(Stdio::null()).stderr(Stdio::piped());
+    // In a group of its own it is spared Ctrl-C, so its end is never blamed for ours.
+    die_with_parent(command.process_group(0));
+    command
+}
+
 fn severity(status: ExitStatus) -> Severity {
     match status.code() {
         Some(2) => Severity::Usage,
@@ -241,7 +250,7 @@ fn forward(child: ChildId, stdout: impl Read + Send, stderr: impl Read, sender: 
 
 /// Says whether the process was still there.
 #[allow(unsafe_code)]
-fn signal(process: &mut process::Child, signal: libc::c_int) -> io::Result<bool> {
+pub fn signal(process: &mut process::Child, signal: libc::c_int) -> io::Result<bool> {
     if process.try_wait()?.is_some() {
         return Ok(false);
     }

@@ -42,6 +42,11 @@ impl Failure {
         Self { line: format!("stopped by {name}"), status: 128 + signal as u8 }
     }
 
+    /// For a failure that another process has judged.
+    pub fn with_status(status: u8, line: impl Display) -> Self {
+        Self { line: line.to_string(), status }
+    }
+
     pub fn with_remedy(self, remedy: &str) -> Self {
         Self { line: format!("{}; {remedy}", self.line), ..self }
     }
@@ -52,7 +57,7 @@ impl Failure {
 
     /// Prints the line, and gives the exit status.
     pub fn report(self) -> ExitCode {
-        logging::last_line(&self.line);
+        logging::last_line(&self.line, self.status);
         ExitCode::from(self.status)
     }
 }

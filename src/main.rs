@@ -35,6 +35,9 @@ struct Cli {
     /// Print the result as one JSON object
     #[arg(long, global = true, display_order = 900)]
     json: bool,
+    /// The form of the log on stderr; json has one object a line
+    #[arg(long, global = true, value_name = "FORMAT", default_value = "text", display_order = 901)]
+    log_format: logging::Format,
 }
 
 #[derive(Subcommand)]
@@ -69,7 +72,7 @@ fn main() -> ExitCode {
         Err(failure) => return failure.report(),
     };
     let output = Output::new(cli.json);
-    let logging = logging::init();
+    let logging = logging::init(cli.log_format);
     notices.iter().for_each(|notice| tracing::info!("{notice}"));
     match logging.and_then(|()| run(cli.command, &output)) {
         Ok(()) => ExitCode::SUCCESS,

@@ -53,7 +53,7 @@ impl Meter {
     /// The loss and the speed are this trainer's own.
     fn report(&self, pass: u64, step: u64, loss: f64, samples_per_second: Option<f64>) {
         if self.bar.is_hidden() {
-            let loss = format_args!("{loss:.4}");
+            let loss = (loss * 1e4).round() / 1e4;
             tracing::info!(step, steps = self.steps, pass, loss, samples_per_second, "training");
         } else {
             self.bar.set_message(format!("pass {pass}  loss {loss:.4}"));
