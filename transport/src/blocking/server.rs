@@ -36,6 +36,11 @@ impl Server {
         self.server.address()
     }
 
+    /// Where a client connects from, while its connection lasts.
+    pub fn peer_address(&self, client: ConnectionId) -> Option<SocketAddr> {
+        self.server.peer_address(client)
+    }
+
     /// Where received bodies come from. Take buffers to send from it too.
     pub fn pool(&self) -> &Pool {
         &self.pool
