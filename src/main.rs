@@ -9,6 +9,7 @@ mod export;
 mod failure;
 mod flags;
 mod job;
+mod launch;
 mod logging;
 mod output;
 mod predict;
@@ -49,6 +50,8 @@ enum Command {
     /// One rank of the drill's own job, which `drill` starts
     #[command(hide = true)]
     DrillTrainer(drill::trainer::Flags),
+    /// Run this node's pservers and trainers, and restart those that die
+    Launch(launch::Flags),
     /// Train a model, as one trainer of a job
     Train(train::Flags),
     /// Hold a job's weights and apply its gradients, until the job has finished
@@ -89,6 +92,7 @@ fn run(command: Command, output: &Output) -> Result<(), Failure> {
         Command::Demo(flags) => demo::run(flags, output),
         Command::Drill(flags) => drill::run(flags, output),
         Command::DrillTrainer(flags) => drill::trainer::run(flags, output),
+        Command::Launch(flags) => launch::run(flags, output),
         Command::Train(flags) => train::run(flags, output),
         Command::Pserver(flags) => pserver::run(flags, output),
         Command::Predict(flags) => predict::run(flags, output),

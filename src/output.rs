@@ -51,6 +51,11 @@ impl Output {
         io::BufWriter::with_capacity(1 << 16, io::stdout().lock())
     }
 
+    /// Leaves the one object to another process that shares this stdout.
+    pub fn yield_object(&self) {
+        self.object_printed.set(true);
+    }
+
     /// Makes the failure the one object, if the command printed none.
     pub fn failed(&self, failure: &Failure) {
         let object = serde_json::json!({"error": failure.to_string(), "status": failure.status()});

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
 use std::{fs, thread};
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use crate::failure::Failure;
@@ -49,6 +49,12 @@ impl Interrupt {
 /// Makes a write past `ulimit -f` fail like any other, where it would kill the process.
 pub fn survive_file_size_limit() -> Result<(), Failure> {
     let caught = signal_hook::flag::register(SIGXFSZ, Arc::default());
+    caught.map(drop).map_err(Failure::cannot("catch signals"))
+}
+
+/// If our parent ignored SIGCHLD so would we, and the kernel would discard our children's statuses.
+pub fn keep_exit_statuses() -> Result<(), Failure> {
+    let caught = signal_hook::flag::register(SIGCHLD, Arc::default());
     caught.map(drop).map_err(Failure::cannot("catch signals"))
 }
 

@@ -45,12 +45,17 @@ impl Connection {
         options.job.clone_from(&self.job_name);
         options.reconnect_timeout = self.reconnect_timeout;
         options.spin = Duration::from_micros(self.spin_us.into());
-        options.secret = match (&self.token_file, env::var_os(TOKEN_VARIABLE)) {
-            (Some(path), _) => Some(secret(&read_token(path)?, &path.display().to_string())?),
-            (None, Some(token)) => Some(secret(token.as_encoded_bytes(), TOKEN_VARIABLE)?),
-            (None, None) => None,
-        };
+        options.secret = self.token()?.map(Secret::new);
         Ok(options)
+    }
+
+    /// That of `--token_file`, or else of the environment.
+    pub fn token(&self) -> Result<Option<Vec<u8>>, Failure> {
+        match (&self.token_file, env::var_os(TOKEN_VARIABLE)) {
+            (Some(path), _) => trimmed(&read_token(path)?, &path.display().to_string()).map(Some),
+            (None, Some(token)) => trimmed(token.as_encoded_bytes(), TOKEN_VARIABLE).map(Some),
+            (None, None) => Ok(None),
+        }
     }
 
     /// These flags but the token's, for a process that we start.
@@ -128,11 +133,11 @@ fn read_token(path: &Path) -> Result<Vec<u8>, Failure> {
 }
 
 /// Space around the token is dropped, so that a file and `$(cat file)` agree.
-fn secret(token: &[u8], source: &str) -> Result<Secret, Failure> {
+fn trimmed(token: &[u8], source: &str) -> Result<Vec<u8>, Failure> {
     let problem = match token.trim_ascii() {
         _ if token.len() > MAX_TOKEN_BYTES => format!("is longer than {MAX_TOKEN_BYTES} bytes"),
         [] => "is empty".to_owned(),
-        token => return Ok(Secret::new(token)),
+        token => return Ok(token.to_vec()),
     };
     Err(Failure::usage(format_args!(
         "the token in {source} {problem}; make one with `openssl rand -hex 32`"

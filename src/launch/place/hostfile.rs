@@ -1,0 +1,114 @@
+//! Host files: a name or an address a line, with or without Open MPI's `slots=N`.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use outrigger_transport::Address;
+
+use crate::failure::Failure;
+use crate::launch::MAX_COUNT;
+
+const MAX_BYTES: u64 = 16 << 20;
+const SLOTS: [&str; 3] = ["slots", "count", "cpu"];
+/// Open MPI's other settings, which concern mpirun alone.
+const IGNORED: [&str; 7] =
+    ["max_slots", "slots_max", "port", "username", "user_name", "sockets", "cores"];
+
+#[derive(Debug, PartialEq)]
+pub struct Host {
+    pub name: String,
+    pub slots: usize,
+}
+
+/// The hosts in the order of their first lines. As in Open MPI, a further line adds slots.
+pub fn read(path: &Path) -> Result<Vec<Host>, Failure> {
+    let (mut bytes, shown) = (Vec::new(), path.display());
+    File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)).map_err(
+        |cause| Failure::usage(format_args!("cannot read {shown}: {cause}; check --hostfile")),
+    )?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(Failure::usage(format_args!("{shown} is over 16 MiB; check --hostfile")));
+    }
+    // This goes by a byte-order mark, if there is one.
+    parse(&encoding_rs::UTF_8.decode(&bytes).0)
+        .map_err(|(line, problem)| Failure::usage(format_args!("{shown}:{line}: {problem}")))
+}
+
+fn parse(text: &str) -> Result<Vec<Host>, (usize, String)> {
+    let (mut hosts, mut indices, mut slots) = (Vec::new(), HashMap::new(), 0);
+    for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
+        let Some(host) = parse_line(line).map_err(|problem| (number, problem))? else { continue };
+        slots += host.slots;
+        if slots > MAX_COUNT {
+            return Err((number, format!("a job has at most {MAX_COUNT} slots")));
+        }
+        let index = *indices.entry(host.name.clone()).or_insert(hosts.len());
+        match hosts.get_mut(index) {
+            Some(Host { slots, .. }) => *slots += host.slots,
+            None => hosts.push(host),
+        }
+    }
+    if hosts.is_empty() { Err((1, "there is no host; write one a line".into())) } else { Ok(hosts) }
+}
+
+fn parse_line(line: &str) -> Result<Option<Host>, String> {
+    let line = line.split('#').next().unwrap_or_default().replace('=', " = ");
+    let words: Vec<_> = line.split_whitespace().collect();
+    let Some((first, settings)) = words.split_first() else { return Ok(None) };
+    let name = first.rsplit('@').next().unwrap_or(first);
+    let address = Address::parse_with_default_port(name, 0).ok();
+    let address = address.filter(|address| address.port() == 0).ok_or_else(|| {
+        format!("{:?} is no host; write HOST or HOST slots=N, and a port in --port", cut(first))
+    })?;
+    let mut host = Host { name: address.host().to_owned(), slots: 1 };
+    for setting in settings.chunks(3) {
+        match (&*setting[0].replace('-', "_"), &setting[1..]) {
+            (key, ["=", value]) if SLOTS.contains(&key) => {
+                let slots = crate::launch::count(value);
+                host.slots = slots.map_err(|remedy| format!("for {key}, {remedy}"))?.get();
+            }
+            (key, ["=", _]) if IGNORED.contains(&key) => {}
+            _ => {
+                let word = cut(setting[0]);
+                return Err(format!(
+                    "{word:?} is no setting; write one HOST or HOST slots=N a line"
+                ));
+            }
+        }
+    }
+    Ok(Some(host))
+}
+
+fn cut(word: &str) -> String {
+    word.chars().take(60).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_forms_are_read_and_a_repeated_host_gains_slots() {
+        let text = "# two\rb slots = 2 max-slots=8\r\n\r\nme@a # here\nb\n::1\n";
+        let hosts: Vec<_> =
+            parse(text).unwrap().into_iter().map(|it| (it.name, it.slots)).collect();
+        assert_eq!(hosts, [("b".into(), 3), ("a".into(), 1), ("::1".into(), 1)]);
+    }
+
+    #[test]
+    fn a_bad_line_is_refused_with_its_number() {
+        for (text, line, problem) in [
+            ("# none\n", 1, "no host"),
+            ("a\nb:4\n", 2, r#""b:4" is no host"#),
+            ("a b\n", 1, r#""b" is no setting"#),
+            ("a slot=2\n", 1, r#""slot" is no setting"#),
+            ("\n\na slots=0\n", 3, "for slots, give a whole number"),
+            ("a slots=65536\nb\n", 2, "at most 65536"),
+        ] {
+            let (found, message) = parse(text).unwrap_err();
+            assert!(found == line && message.contains(problem), "{text:?}: {found}: {message}");
+        }
+    }
+}

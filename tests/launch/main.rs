@@ -1,0 +1,10 @@
+//! `outrigger launch`, with real processes on loopback.
+
+mod children;
+mod job;
+mod logs;
+mod nodes;
+mod supervision;
+#[allow(dead_code)]
+#[path = "../watched/mod.rs"]
+mod watched;

@@ -1,0 +1,144 @@
+//! Jobs of two nodes. `ci/mpi` and `ci/slurm` run the real schedulers.
+
+use crate::job::{Job, Node, count, end_all};
+
+fn from_hostfile(job: &Job, node: usize, flags: &str) -> Node {
+    job.start(&format!("--hostfile hosts --node_rank {node} {flags}"))
+}
+
+/// Gives what each node printed.
+#[track_caller]
+fn assert_placed(job: &Job, source: &str, line: impl Fn(usize) -> String) -> [String; 2] {
+    let endings = end_all([0, 1].map(|node| job.start(&line(node))));
+    for (node, ending) in endings.iter().enumerate() {
+        let place = format!("node {node} of 2 by {source} runs pserver {node}, trainer {node};");
+        assert_eq!(ending.status, Some(0), "{:?}", ending.log.last());
+        assert_eq!(count(ending, &place), 1, "{:?}", &ending.log[..3]);
+        assert_eq!(count(ending, &format!("listening on {}:7164", job.hosts[node])), 1);
+    }
+    assert_eq!(endings[0].json()["samples"], 4000);
+    job.assert_same_bits();
+    endings.map(|ending| ending.stdout)
+}
+
+#[test]
+fn open_mpi_places_the_nodes_and_only_one_prints() {
+    let job = Job::new();
+    let [_, second] = assert_placed(&job, "Open MPI", |node| {
+        format!(
+            "OMPI_COMM_WORLD_RANK={node} OMPI_COMM_WORLD_SIZE=2 SLURM_PROCID=0 SLURM_NTASKS=9 \
+             --pservers {}",
+            job.hosts.join(",")
+        )
+    });
+    assert_eq!(second, "");
+}
+
+#[test]
+fn slurm_places_the_nodes_and_names_the_hosts() {
+    let job = Job::new();
+    let [(stem, first), (_, second)] = job.hosts.each_ref().map(|it| it.rsplit_once('.').unwrap());
+    assert_placed(&job, "Slurm", |node| {
+        format!("SLURM_PROCID={node} SLURM_NTASKS=2 SLURM_JOB_NODELIST={stem}.[{first},{second}]")
+    });
+}
+
+#[test]
+fn paddles_variables_place_the_nodes() {
+    let job = Job::new();
+    assert_placed(&job, "--trainer_id", |node| {
+        let pservers = job.hosts.join(",");
+        format!("PADDLE_TRAINER_ID={node} PADDLE_NUM_GRADIENT_SERVERS=2 PADDLE_PSERVERS={pservers}")
+    });
+}
+
+#[test]
+fn a_node_finds_its_own_line_in_a_hostfile() {
+    let job = Job::new();
+    assert_placed(&job, "its address in --hostfile", |node| {
+        format!("--hostfile hosts --host {}", job.hosts[node])
+    });
+}
+
+#[test]
+fn every_node_ends_with_the_first_cause() {
+    let job = Job::new();
+    let nodes = [from_hostfile(&job, 0, ""), from_hostfile(&job, 1, "--train_data absent.csv")];
+    for ending in end_all(nodes) {
+        ending.assert_failed(2, &format!("error: trainer 1 on {}: ", job.hosts[1]));
+        ending.assert_failed(2, "absent.csv");
+    }
+}
+
+#[test]
+fn a_lost_node_is_named_before_those_that_gave_up_on_it() {
+    let job = Job::new();
+    let [first, mut second] = [0, 1].map(|node| from_hostfile(&job, node, "--reconnect_timeout 5"));
+    second.release();
+    first.await_hold();
+    second.signal("KILL");
+    first.end().assert_failed(1, &format!("error: node 1 on {} was lost", job.hosts[1]));
+}
+
+#[test]
+fn either_node_may_be_killed_and_started_again() {
+    for lost in [0, 1] {
+        let job = Job::new();
+        let mut nodes = [0, 1].map(|node| from_hostfile(&job, node, ""));
+        nodes[1 - lost].release();
+        nodes[lost].await_hold();
+        let [first, second] = nodes;
+        let (killed, kept) = if lost == 0 { (first, second) } else { (second, first) };
+        drop(killed);
+        let rank = format!("--trainer_id={lost}");
+        let folder = format!("pserver-{lost}");
+        crate::watched::eventually("its children to die", || {
+            (job.processes(&rank).is_empty() && job.processes(&folder).is_empty()).then_some(())
+        });
+        for ending in end_all([from_hostfile(&job, lost, ""), kept]) {
+            assert_eq!(ending.json()["process_restarts"], 0);
+        }
+        job.assert_same_bits();
+    }
+}
+
+#[test]
+fn a_node_that_is_running_already_or_has_other_flags_harms_nobody() {
+    let job = Job::new();
+    let flags = "--num_pservers 1";
+    let mut nodes = [0, 1].map(|node| from_hostfile(&job, node, flags));
+    nodes[1].release();
+    nodes[0].await_hold();
+    from_hostfile(&job, 1, flags).end().assert_failed(2, "is running already");
+    from_hostfile(&job, 1, "--num_pservers 1 --num_trainers 4")
+        .end()
+        .assert_failed(2, "give every node the same flags");
+    for ending in end_all(nodes) {
+        assert_eq!(ending.json()["process_restarts"], 0);
+    }
+    job.assert_same_bits();
+}
+
+#[test]
+fn a_place_that_makes_no_sense_is_refused_before_anything_starts() {
+    let job = Job::new();
+    job.write("bad", "127.0.0.1\n127.0.0.2 slots=two\n");
+    for (line, words) in [
+        ("--hostfile bad", "bad:2: for slots"),
+        ("--hostfile hosts", "are all this host"),
+        ("--hostfile hosts --node_rank 2", "the job has 2 node(s)"),
+        ("--num_trainers 2 --num_gradient_servers 3", "give only one"),
+        ("--num_pservers 3 --pservers 127.0.0.1", "--pservers names 1"),
+        ("--pservers 127.0.0.1:9000,127.0.0.1:9001 --ports_num 2", "two shards at 127.0.0.1:9001"),
+        ("--num_pservers 2 --port 65535", "check --port"),
+        ("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2", "names no hosts"),
+        ("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_RANK=\"2\""),
+        ("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 PADDLE_TRAINER_ID=0", "rank 1"),
+        ("SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_JOB_NODELIST=n[1-", "not closed"),
+        ("ENVIRONMENT=BATCH SLURM_PROCID=0 SLURM_JOB_NODELIST=127.0.0.[1-2]", "srun outrigger"),
+    ] {
+        let ending = job.run(line);
+        ending.assert_failed(2, words);
+        assert_eq!(count(&ending, "started "), 0, "{line}");
+    }
+}
