@@ -37,6 +37,7 @@ pub mod blocking;
 mod buffer;
 mod channel;
 mod connection;
+mod door;
 mod error;
 mod frame;
 mod handshake;

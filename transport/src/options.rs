@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::door::Crowd;
 use crate::secret::random_bytes;
 use crate::{Error, Secret, Transport};
 
@@ -38,6 +39,7 @@ pub struct Options {
     pub spin: Duration,
     /// Tells this run of the process from earlier ones, and seeds its jitter. Random by default.
     pub incarnation: u64,
+    pub(crate) crowd: Crowd,
 }
 
 impl Options {
@@ -56,6 +58,7 @@ impl Options {
             silence_timeout: Duration::from_secs(10),
             spin: Duration::from_micros(500),
             incarnation: u64::from_le_bytes(random_bytes()),
+            crowd: Crowd::default(),
         }
     }
 

@@ -3,7 +3,7 @@
 //! A server sends heartbeats, but judges its peers by their connections alone: a busy one may be
 //! silent. It stops reading from a peer that has stopped reading from it.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -12,14 +12,16 @@ use std::time::{Duration, Instant};
 use mio::{Registry, Token};
 
 use crate::connection::{Connection, Progress, TURN_BUDGET};
+use crate::door::Door;
 use crate::ports::Ports;
 use crate::{
     Address, BufMut, Error, Event, Full, Message, Options, Poller, Readiness, Segments, Watched,
 };
 
 const LISTENER: Token = Token(0);
-/// With this many connections not yet trusted, each new one pushes out the oldest.
-const MAX_STRANGERS: usize = 256;
+/// A handshake takes a few turns, or a few hundred if it comes byte by byte. A stranger that sends
+/// heartbeats without end gets no more than these.
+const MAX_HANDSHAKE_TURNS: u32 = 1024;
 /// How long a closing connection has to take its last messages.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -37,14 +39,15 @@ pub struct Server {
     options: Options,
     registry: Arc<Registry>,
     peers: BTreeMap<ConnectionId, Peer>,
-    /// Peers that are in their handshake or closing, oldest first.
-    strangers: BTreeSet<ConnectionId>,
+    door: Door,
     /// Peers that may have something to read or write. Events are edges, so we must remember.
     ready: VecDeque<ConnectionId>,
     may_accept: bool,
     last_id: usize,
     next_tick: Instant,
     last_warning: Option<Instant>,
+    /// The warnings left out since.
+    unsaid: u64,
     budget: u32,
 }
 
@@ -54,6 +57,8 @@ struct Peer {
     is_ready: bool,
     /// When a stranger is dropped.
     deadline: Option<Instant>,
+    /// Its turns so far, until it has passed the handshake.
+    unproved_turns: Option<u32>,
 }
 
 impl Peer {
@@ -83,12 +88,13 @@ impl Server {
             options: options.clone(),
             registry: poller.registry.clone(),
             peers: BTreeMap::new(),
-            strangers: BTreeSet::new(),
+            door: Door::new(options.crowd.clone(), now),
             ready: VecDeque::new(),
             may_accept: true,
             last_id: LISTENER.0,
             next_tick: now,
             last_warning: None,
+            unsaid: 0,
             budget: TURN_BUDGET,
         })
     }
@@ -113,6 +119,11 @@ impl Server {
         self.peers.is_empty()
     }
 
+    /// How many connections have ended without passing the handshake.
+    pub fn refusals(&self) -> u64 {
+        self.door.refusals()
+    }
+
     /// Passes on a poll event.
     pub fn notify(&mut self, token: Token, readiness: Readiness) {
         if token == LISTENER {
@@ -124,7 +135,11 @@ impl Server {
 
     /// When `poll` next has work, even with no event.
     pub fn wake_at(&self, now: Instant) -> Instant {
-        if self.may_accept || !self.ready.is_empty() { now } else { self.next_tick }
+        match (self.ready.is_empty(), self.may_accept) {
+            (false, _) => now,
+            (true, true) => self.door.opens_at(now).min(self.next_tick),
+            (true, false) => self.next_tick,
+        }
     }
 
     /// Whether `send` would take a message for this connection.
@@ -155,7 +170,7 @@ impl Server {
         if let Some(peer) = self.touch(id) {
             peer.connection.start_closing();
             peer.deadline = Some(now + LINGER);
-            self.strangers.insert(id);
+            self.door.enter(id, now);
         }
     }
 
@@ -167,7 +182,8 @@ impl Server {
         }
         while self.budget > 0 {
             self.budget -= 1;
-            if self.may_accept {
+            let is_open = self.may_accept && self.door.opens_at(now) <= now;
+            if is_open {
                 self.accept(now);
             }
             match self.ready.pop_front() {
@@ -176,7 +192,7 @@ impl Server {
                         return Some((id, event));
                     }
                 }
-                None if self.may_accept => {}
+                None if is_open && self.may_accept => {}
                 None => break,
             }
         }
@@ -192,6 +208,13 @@ impl Server {
     fn serve(&mut self, id: ConnectionId, now: Instant) -> Option<Event> {
         let peer = self.peers.get_mut(&id)?;
         peer.is_ready = false;
+        if let Some(turns) = &mut peer.unproved_turns {
+            *turns += 1;
+            if *turns > MAX_HANDSHAKE_TURNS {
+                self.turn_out(id, now);
+                return None;
+            }
+        }
         let connection = &mut peer.connection;
         if !connection.has_room() {
             connection.flush();
@@ -223,13 +246,13 @@ impl Server {
                 return Some(Event::Body(buffers));
             }
             Ok(Progress::Event(connected)) => {
-                peer.deadline = None;
-                self.strangers.remove(&id);
+                (peer.deadline, peer.unproved_turns) = (None, None);
+                self.door.leave(id);
                 Some(connected)
             }
             Err(cause) => {
                 tracing::debug!("connection from {address} ended: {cause}");
-                let unfilled = self.remove(id);
+                let unfilled = self.turn_out(id, now);
                 return was_open.then_some(Event::Lost { cause, unfilled });
             }
         };
@@ -244,30 +267,36 @@ impl Server {
             let mut connection = Connection::accepted(channel, now);
             connection.register(&self.registry, Token(id.0))?;
             let deadline = now.checked_add(self.options.silence_timeout);
-            Ok(Some(Peer { connection, address, is_ready: false, deadline }))
+            Ok(Some(Peer {
+                connection,
+                address,
+                is_ready: false,
+                deadline,
+                unproved_turns: Some(0),
+            }))
         });
         match accepted {
             Ok(None) => self.may_accept = false,
             Ok(Some(peer)) => {
-                if self.strangers.len() >= MAX_STRANGERS {
-                    self.drop_oldest_stranger();
+                if self.door.is_full() {
+                    self.drop_oldest_stranger(now);
                 }
                 self.last_id = id.0;
                 self.peers.insert(id, peer);
-                self.strangers.insert(id);
+                self.door.enter(id, now);
                 self.touch(id);
             }
             Err(error) => {
                 let address = self.address();
                 self.warn(now, format_args!("cannot accept on {address}: {error}"));
                 // Likely out of descriptors. With none to free, the next tick tries again.
-                self.may_accept = self.drop_oldest_stranger();
+                self.may_accept = self.drop_oldest_stranger(now);
             }
         }
     }
 
-    fn drop_oldest_stranger(&mut self) -> bool {
-        self.strangers.first().copied().map(|id| self.remove(id)).is_some()
+    fn drop_oldest_stranger(&mut self, now: Instant) -> bool {
+        self.door.oldest().map(|id| self.turn_out(id, now)).is_some()
     }
 
     fn tick(&mut self, now: Instant) {
@@ -275,7 +304,7 @@ impl Server {
         self.may_accept = true;
         for id in self.peers.keys().copied().collect::<Vec<_>>() {
             if self.peers[&id].deadline.is_some_and(|deadline| now >= deadline) {
-                self.remove(id);
+                self.turn_out(id, now);
             } else if let Some(connection) = self.touch_open(id) {
                 connection.heartbeat();
             }
@@ -284,9 +313,13 @@ impl Server {
 
     /// At most one line a second, since anyone who can connect can cause them.
     fn warn(&mut self, now: Instant, line: std::fmt::Arguments<'_>) {
-        if self.last_warning.is_none_or(|last| now - last >= Duration::from_secs(1)) {
-            self.last_warning = Some(now);
-            tracing::warn!("{line}");
+        if self.last_warning.is_some_and(|last| now - last < Duration::from_secs(1)) {
+            return self.unsaid += 1;
+        }
+        self.last_warning = Some(now);
+        match std::mem::take(&mut self.unsaid) {
+            0 => tracing::warn!("{line}"),
+            unsaid => tracing::warn!("{line} ({unsaid} such lines were left out)"),
         }
     }
 
@@ -301,8 +334,16 @@ impl Server {
         self.touch(id).map(|peer| &mut peer.connection).filter(|connection| connection.is_open())
     }
 
+    /// Removes a peer, and counts it if it never passed the handshake.
+    fn turn_out(&mut self, id: ConnectionId, now: Instant) -> Vec<BufMut> {
+        if self.peers.get(&id).is_some_and(|peer| peer.unproved_turns.is_some()) {
+            self.door.count_refusal(now);
+        }
+        self.remove(id)
+    }
+
     fn remove(&mut self, id: ConnectionId) -> Vec<BufMut> {
-        self.strangers.remove(&id);
+        self.door.leave(id);
         self.peers.remove(&id).map_or_else(Vec::new, |peer| peer.connection.close(&self.registry))
     }
 }
