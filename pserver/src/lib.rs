@@ -46,6 +46,7 @@ mod server;
 mod shard;
 #[cfg(test)]
 mod simulator;
+pub mod status;
 mod store;
 mod vectors;
 mod wire;

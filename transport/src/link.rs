@@ -68,6 +68,11 @@ impl Outage {
         self.since
     }
 
+    /// Why the last attempt or connection failed, if one has.
+    pub fn last_cause(&self) -> Option<&str> {
+        self.last_cause.as_deref().or(self.first_cause.as_deref())
+    }
+
     fn starting(since: Instant) -> Self {
         Self { since, first_cause: None, last_cause: None }
     }

@@ -4,9 +4,10 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 use mio::Token;
-use outrigger_transport::{Link, Options, Poller, Pool};
+use outrigger_transport::{Event, Link, Options, Poller, Pool};
 
 use super::session::{Action, Session};
+use crate::status::{ClientStatus, Publisher};
 use crate::{ClientOptions, Error};
 
 /// How long shards are missing before the first line says so, and between two lines.
@@ -23,6 +24,9 @@ pub struct Driver {
     next_report: Instant,
     /// Counts the caller's calls, so that the background thread can tell when it is away.
     pub calls: u64,
+    pub publisher: Publisher<ClientStatus>,
+    /// Those of its fields that are counted here.
+    counts: ClientStatus,
 }
 
 impl Driver {
@@ -60,6 +64,8 @@ impl Driver {
             failure: None,
             next_report: now + FIRST_REPORT,
             calls: 0,
+            publisher: Publisher::new(),
+            counts: ClientStatus::default(),
         })
     }
 
@@ -67,9 +73,20 @@ impl Driver {
     pub fn wait_until<T>(
         &mut self,
         deadline: Option<Instant>,
+        poll: impl FnMut(&mut Session, Instant) -> Result<Option<T>, Error>,
+    ) -> Result<Option<T>, Error> {
+        let result = self.drive(deadline, poll);
+        self.counts.time_waiting += std::mem::take(&mut self.counts.waited);
+        result
+    }
+
+    fn drive<T>(
+        &mut self,
+        deadline: Option<Instant>,
         mut poll: impl FnMut(&mut Session, Instant) -> Result<Option<T>, Error>,
     ) -> Result<Option<T>, Error> {
-        let mut now = Instant::now();
+        let start = Instant::now();
+        let mut now = start;
         loop {
             self.take_failure()?;
             if let Some(result) = poll(&mut self.session, now)? {
@@ -83,6 +100,7 @@ impl Driver {
                     [self.wake_at(), self.session.wake_at(), deadline].into_iter().flatten().min();
                 self.sleep(until);
                 now = Instant::now();
+                self.counts.waited = now - start;
             }
         }
     }
@@ -116,6 +134,9 @@ impl Driver {
             has_news = true;
         }
         self.report_outages(now);
+        if self.publisher.is_due(now) {
+            self.publisher.publish(self.status(now), now);
+        }
         has_news
     }
 
@@ -132,6 +153,7 @@ impl Driver {
             while link.has_room()
                 && let Some(message) = self.session.poll_message(shard)
             {
+                self.counts.sent_bytes += message.body_len();
                 link.send(message).expect("there is room");
             }
             let was_full = !link.has_room();
@@ -139,7 +161,13 @@ impl Driver {
                 return Ok(has_news);
             }
             match link.poll(now) {
-                Ok(Some(event)) => self.session.handle_event(shard, event, now)?,
+                Ok(Some(event)) => {
+                    if let Event::Body(buffers) = &event {
+                        self.counts.received_bytes +=
+                            buffers.iter().map(|buffer| buffer.len() as u64).sum::<u64>();
+                    }
+                    self.session.handle_event(shard, event, now)?
+                }
                 Ok(None) if was_full && link.has_room() => continue,
                 Ok(None) => return Ok(has_news),
                 // A shard that cannot be reached needs no goodbye.
@@ -163,7 +191,7 @@ impl Driver {
 
     /// When the links next need a turn, even with no event.
     pub fn wake_at(&self) -> Option<Instant> {
-        self.links.iter().filter_map(Link::wake_at).min()
+        self.links.iter().filter_map(Link::wake_at).chain(self.publisher.wake_at()).min()
     }
 
     /// Hangs up on every shard, so that none waits for a trainer that is gone.
@@ -176,6 +204,18 @@ impl Driver {
         let Some(failure) = &mut self.failure else { return Ok(()) };
         let echo = Error::Aborted { cause: failure.to_string(), severity: failure.severity() };
         Err(std::mem::replace(failure, echo))
+    }
+
+    fn status(&self, now: Instant) -> ClientStatus {
+        let outage = |(shard, link): (usize, &Link)| Some((shard, now - link.outage()?.since()));
+        ClientStatus {
+            stats: self.session.stats(),
+            checkpoint: self.session.checkpoint(),
+            time_waiting: self.counts.time_waiting + self.counts.waited,
+            replay_bytes: self.session.replay_bytes(),
+            outages: self.links.iter().enumerate().filter_map(outage).collect(),
+            ..self.counts
+        }
     }
 
     fn report_outages(&mut self, now: Instant) {
@@ -194,7 +234,9 @@ impl Driver {
         if missing.len() > NAMED_SHARDS {
             names += &format!(" and {} more", missing.len() - NAMED_SHARDS);
         }
-        tracing::warn!("waited {}s for {names}: {outage}", (now - outage.since()).as_secs());
+        let step = self.session.member_step().map(|step| format!("step {step} has "));
+        let (step, seconds) = (step.unwrap_or_default(), (now - outage.since()).as_secs());
+        tracing::warn!("{step}waited {seconds}s for {names}: {outage}");
     }
 }
 

@@ -16,6 +16,7 @@ pub use keys::Keys;
 pub use tensors::{Gradient, Pulled, Rows, Want};
 
 use crate::placement::Layout;
+use crate::status::{ClientStatus, Monitor};
 use crate::wire::{Failure, StepKind};
 use crate::{Error, Job, Severity};
 use background::SharedDriver;
@@ -147,6 +148,11 @@ impl Client {
     /// What this client has been through.
     pub fn stats(&self) -> Stats {
         self.driver.peek().session.stats()
+    }
+
+    /// A view of this client for other threads, which also answers while a call waits.
+    pub fn monitor(&self) -> Monitor<ClientStatus> {
+        self.driver.peek().publisher.monitor(Instant::now())
     }
 
     /// Waits until some trainer has joined, and gives its job. Call it before [`join`](Self::join).

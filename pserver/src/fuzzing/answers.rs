@@ -143,6 +143,7 @@ impl Shards<'_> {
         };
         let list = |input: &mut Input<'_>| vec![input.number(step - step % 2), input.number(step)];
         Some(match (input.byte(), ask) {
+            (251, _) => (Answer::Status(Default::default()), input.number(0)),
             (252, _) => (
                 Answer::Waiting(Waiting { step, for_whom: "\n".into(), seconds: input.number(0) }),
                 0,

@@ -9,7 +9,8 @@ use super::input::Input;
 use super::{LAYOUT, bytes_of, first_store, job};
 use crate::checkpoint::{DiskDone, DiskTask, format};
 use crate::shard::{Action, Limits, Shard};
-use crate::wire::{Ask, Claim, Close, Failure, Hello, Part, Place, Pull, Push, Scan};
+use crate::status::ShardStatus;
+use crate::wire::{Answer, Ask, Claim, Close, Failure, Hello, Part, Place, Pull, Push, Scan};
 
 struct Trainers<'a> {
     input: Input<'a>,
@@ -142,6 +143,7 @@ impl Trainers<'_> {
             9 if input.flag() => (Ask::MayLeave(Default::default()), 0),
             9 if input.flag() => (Ask::Echo(Default::default()), input.number(1)),
             9 => (Ask::Describe(Default::default()), 0),
+            11 if input.flag() => (Ask::Status(Default::default()), 0),
             10 if input.byte() > 240 => {
                 (Ask::Abort(Failure { severity: input.number(0) as i32, cause: "\n".into() }), 0)
             }
@@ -197,7 +199,16 @@ impl Trainers<'_> {
                 self.connections = self.connections.map(|open| open.filter(|open| *open != id));
             }
             Action::Disk(task) => self.tasks.push_back(task),
-            Action::Send(..) | Action::Exit(_) => {}
+            Action::Send(_, message) => {
+                if let Some(Answer::Status(_)) = Answer::from_head(message.head()) {
+                    // As an observer would get it, and then damaged.
+                    let mut bytes = message.body()[0].to_vec();
+                    assert_eq!(ShardStatus::decode(&bytes).unwrap().folder, "folder");
+                    bytes.iter_mut().zip(self.input.bytes()).for_each(|(byte, by)| *byte ^= by);
+                    ShardStatus::decode(&bytes);
+                }
+            }
+            Action::Exit(_) => {}
         }
     }
 

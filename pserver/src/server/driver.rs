@@ -29,6 +29,7 @@ impl Driver {
 
     /// Does what is due. Once the shard has ended and said so to its trainers, gives the result.
     pub fn turn(&mut self, now: Instant) -> Option<Result<(), Error>> {
+        self.shard.tally.refused_connections = self.server.refusals();
         self.exchange(now);
         self.shard.handle_timeout(now);
         self.shard.work(now);
@@ -56,7 +57,11 @@ impl Driver {
                 self.perform(action, now);
             }
             let Some((id, event)) = self.server.poll(now) else { return };
+            let is_new = matches!(event, Event::Connected { .. });
             self.shard.handle_event(id, event, now);
+            if is_new && let Some(address) = self.server.peer_address(id) {
+                self.shard.note_host(id, address.ip());
+            }
         }
     }
 

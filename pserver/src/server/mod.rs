@@ -16,6 +16,7 @@ use outrigger_transport::{Address, Options, Poller, Server};
 
 use crate::Error;
 use crate::checkpoint::{Directory, Folder};
+use crate::status::{Monitor, Publisher, ShardStatus};
 use threads::BoundShard;
 
 /// One or more shards, ready to serve. They need no model: the first trainer brings the job.
@@ -74,7 +75,8 @@ impl Pserver {
             ports.into_iter().zip(folders::choose(save_dir, &addresses)?)
         {
             let folder = Folder::new(Directory::lock(&path, stopper.stop.clone())?, path);
-            shards.push(BoundShard { server, poller, folder, patience: options.reconnect_timeout });
+            let (patience, publisher) = (options.reconnect_timeout, Publisher::new());
+            shards.push(BoundShard { server, poller, folder, patience, publisher });
         }
         Ok(Self { shards, stopper })
     }
@@ -82,6 +84,11 @@ impl Pserver {
     /// Where the shards listen.
     pub fn addresses(&self) -> Vec<SocketAddr> {
         self.shards.iter().map(|shard| shard.server.address()).collect()
+    }
+
+    /// A view of each shard for other threads, in the order of [`addresses`](Self::addresses).
+    pub fn monitors(&mut self) -> Vec<Monitor<ShardStatus>> {
+        self.shards.iter_mut().map(|shard| shard.publisher.monitor(Instant::now())).collect()
     }
 
     /// A handle that stops [`run`](Self::run).

@@ -12,6 +12,7 @@ use super::driver::Driver;
 use crate::Error;
 use crate::checkpoint::{DiskDone, DiskTask, Folder};
 use crate::shard::{Limits, Shard};
+use crate::status::{Publisher, ShardStatus};
 
 /// A shard that has its port and its folder, and does not serve yet.
 pub struct BoundShard {
@@ -19,11 +20,12 @@ pub struct BoundShard {
     pub poller: Poller,
     pub folder: Folder,
     pub patience: Duration,
+    pub publisher: Publisher<ShardStatus>,
 }
 
 impl BoundShard {
     pub fn run(self, stop: &AtomicBool) -> Result<Outcome, Error> {
-        let Self { server, poller, folder, patience } = self;
+        let Self { server, poller, folder, patience, publisher } = self;
         let pool = Pool::new();
         let shard = Shard::new(
             folder.path().display().to_string(),
@@ -43,7 +45,7 @@ impl BoundShard {
         thread::scope(|scope| {
             let disk = thread::Builder::new().name("disk".into()).spawn_scoped(scope, work_on_disk);
             disk.map_err(Error::system("start a thread"))?;
-            serve(Driver::new(shard, server), poller, tasks, results, stop)
+            serve(Driver::new(shard, server), poller, publisher, tasks, results, stop)
         })
     }
 }
@@ -51,6 +53,7 @@ impl BoundShard {
 fn serve(
     mut driver: Driver,
     mut poller: Poller,
+    mut publisher: Publisher<ShardStatus>,
     tasks: Sender<DiskTask>,
     results: Receiver<Result<DiskDone, Error>>,
     stop: &AtomicBool,
@@ -75,6 +78,10 @@ fn serve(
         }
         for task in driver.disk_tasks.drain(..) {
             let _ = tasks.send(task);
+        }
+        // The shard's own timer wakes it often enough.
+        if publisher.is_due(now) {
+            publisher.publish(ShardStatus::from_wire(driver.shard.status(now)), now);
         }
         let until = if may_have_more { now } else { driver.wake_at(now) };
         poller.wait(Some(until), &mut driver.server)?;

@@ -1,5 +1,7 @@
 //! A connection's requests on their way in, and the checks before memory is given to one.
 
+use std::net::IpAddr;
+
 use outrigger_transport::{Buf, BufMut, ConnectionId};
 
 use super::{Action, Activity, Shard, violation};
@@ -11,6 +13,11 @@ use crate::{Job, Severity, Shape};
 pub struct Inbox {
     /// Set by a claim or a hello.
     pub rank: Option<u32>,
+    pub host: Option<IpAddr>,
+    /// Its last request was for the status.
+    pub is_watching: bool,
+    /// Its last request was for an echo.
+    is_probing: bool,
     /// Its body waits in the connection.
     announced: Option<(Ask, u64)>,
     arriving: Option<Ask>,
@@ -20,9 +27,16 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn announce(&mut self, head: &[u8], body_len: u64) -> Result<(), Failure> {
-        self.announced =
-            Some((Ask::from_head(head).ok_or_else(|| violation("an unknown request"))?, body_len));
+        let ask = Ask::from_head(head).ok_or_else(|| violation("an unknown request"))?;
+        self.is_watching = self.rank.is_none() && matches!(ask, Ask::Status(_));
+        self.is_probing = self.rank.is_none() && matches!(ask, Ask::Echo(_));
+        self.announced = Some((ask, body_len));
         Ok(())
+    }
+
+    /// Whether it is no trainer, and so no reason for the shard to stay.
+    pub fn is_onlooker(&self) -> bool {
+        self.is_watching || self.is_probing
     }
 
     pub fn complete(&mut self, buffers: Vec<BufMut>) -> Result<(), Failure> {
@@ -56,6 +70,7 @@ impl Shard {
             .map(|len| self.pool.take(len as usize))
             .collect::<Result<_, _>>()?;
         inbox.arriving = Some(ask);
+        self.tally.received_bytes += if inbox.rank.is_some() { body_len } else { 0 };
         self.actions.push_back(Action::Land(id, buffers));
         Ok(())
     }

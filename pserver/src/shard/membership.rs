@@ -43,6 +43,7 @@ impl Shard {
             let identity =
                 Arc::new(Identity { job, place, origin, run: claim.run.unwrap_or(origin) });
             self.actions.push_back(Action::Disk(DiskTask::Create(identity)));
+            self.watch.note_progress(self.now);
             self.activity = Activity::Loading { rollback: None };
             return Ok(Turn::Wait);
         }
@@ -153,11 +154,14 @@ impl Shard {
         }
         let seat = self.seats.get_mut(rank).ok_or_else(outside)?;
         seat.holder = Some(holder);
-        seat.newest_connection = Some(id);
+        // A Claim and a Hello on one connection are one coming.
+        let was_here_before = seat.newest_connection.replace(id).is_some_and(|old| old != id);
         seat.presence = Presence::Connected(id);
         seat.said_goodbye = false;
         seat.drop_push();
-        self.inboxes.entry(id).or_default().rank = Some(rank);
+        let inbox = self.inboxes.entry(id).or_default();
+        inbox.rank = Some(rank);
+        self.tally.rank_came(rank, inbox.host, was_here_before);
         Ok(())
     }
 
@@ -166,6 +170,7 @@ impl Shard {
         // Dropped first, so that memory never holds two copies.
         self.store = None;
         self.watch.note_progress(self.now);
+        self.tally.rollbacks += 1;
         self.key_orders.clear();
         self.actions.push_back(Action::Disk(DiskTask::Load(rollback.version)));
         self.activity = Activity::Loading { rollback: Some(rollback) };
@@ -195,6 +200,7 @@ impl Shard {
                 );
             }
             self.seats = Seats::new(identity.job.trainers, self.now);
+            self.tally.ranks = vec![Default::default(); identity.job.trainers as usize];
         }
         self.last_version = self.last_version.or(store.progress.is_last.then_some(version));
         self.identity = Some(identity);

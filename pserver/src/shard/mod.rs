@@ -2,16 +2,19 @@
 //!
 //! Events go in through `handle_*` and `work`; what to do comes out of `poll_action`. Each
 //! connection's requests are served in order, and one that cannot be served yet holds up the rest.
-//! Nothing is served between two versions, or during a load.
+//! Nothing but a status is served between two versions, or during a load.
 
 mod inbox;
 mod membership;
 mod reads;
+mod report;
 mod seats;
 mod steps;
+mod tally;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,6 +26,7 @@ use crate::wire::{Answer, Ask, Failure};
 use crate::{Error, Severity};
 use inbox::Inbox;
 use seats::Seats;
+use tally::Tally;
 
 pub enum Action {
     Land(ConnectionId, Vec<BufMut>),
@@ -62,6 +66,7 @@ pub struct Shard {
     inboxes: BTreeMap<ConnectionId, Inbox>,
     seats: Seats,
     watch: watch::Watch,
+    pub tally: Tally,
     row_sums: RowSums,
     key_orders: BTreeMap<usize, KeyOrder>,
     actions: VecDeque<Action>,
@@ -109,6 +114,7 @@ impl Shard {
             inboxes: BTreeMap::new(),
             seats: Seats::default(),
             watch: watch::Watch::new(now),
+            tally: Tally::default(),
             row_sums: RowSums::default(),
             key_orders: BTreeMap::new(),
             actions: [Action::Disk(DiskTask::Open)].into(),
@@ -135,6 +141,11 @@ impl Shard {
         }
     }
 
+    /// Says where a new connection comes from, so that a status can name a rank's host.
+    pub fn note_host(&mut self, id: ConnectionId, host: IpAddr) {
+        self.inboxes.entry(id).and_modify(|inbox| inbox.host = Some(host));
+    }
+
     pub fn handle_disk(&mut self, done: DiskDone, now: Instant) {
         self.now = now;
         match done {
@@ -143,6 +154,7 @@ impl Shard {
             DiskDone::Loaded { store, checkpoints } => self.take_up(store, checkpoints),
             DiskDone::Written(version) => {
                 self.watch.note_progress(now);
+                self.tally.end_write(now);
                 self.is_writing = false;
                 self.checkpoints.insert(version);
                 self.begin_step_if_ready();
@@ -195,6 +207,7 @@ impl Shard {
         }
         if let (Disconnect::Damaged(_), Some(seat)) = (cause, self.seats.get_mut(rank)) {
             seat.damaged_frames = seat.damaged_frames.saturating_add(1);
+            self.tally.damaged_frames += 1;
         }
     }
 
@@ -211,9 +224,10 @@ impl Shard {
     }
 
     fn try_to_serve(&mut self, id: ConnectionId) -> Result<(), Failure> {
-        if matches!(self.activity, Activity::Serving)
-            && let Some((mut ask, body)) =
-                self.inboxes.get_mut(&id).and_then(|inbox| inbox.whole.take())
+        let is_serving = matches!(self.activity, Activity::Serving);
+        let is_due = |(ask, _): &mut (Ask, _)| is_serving || matches!(ask, Ask::Status(_));
+        if let Some((mut ask, body)) =
+            self.inboxes.get_mut(&id).and_then(|inbox| inbox.whole.take_if(is_due))
             && let Turn::Wait = self.dispatch(id, &mut ask, &body)?
             && let Some(inbox) = self.inboxes.get_mut(&id)
         {
@@ -243,6 +257,7 @@ impl Shard {
             Ask::GoodbyeFromRank(rank) => self.goodbye(id, *rank),
             Ask::MayLeave(_) => self.answer(id, self.farewell(), Vec::new()),
             Ask::Echo(empty) => self.answer(id, Answer::Echoed(*empty), body.to_vec()),
+            Ask::Status(_) => self.report(id),
             Ask::Push(push) => self.push(id, push, body),
             Ask::Pull(pull) => self.pull(id, pull, body),
             Ask::Scan(scan) => self.scan(id, scan),
@@ -285,9 +300,11 @@ impl Shard {
 
     /// Gives the connection's rank. Its closed push stays, until the rank speaks again.
     fn forget(&mut self, id: ConnectionId) -> Option<u32> {
-        let rank = self.inboxes.remove(&id)?.rank;
-        self.watch.last_company = self.now;
-        rank.inspect(|&rank| self.seats.leave(rank, self.now))
+        let inbox = self.inboxes.remove(&id)?;
+        if !inbox.is_onlooker() {
+            self.watch.last_company = self.now;
+        }
+        inbox.rank.inspect(|&rank| self.seats.leave(rank, self.now))
     }
 
     fn abort(&mut self, failure: Failure) {
@@ -295,13 +312,18 @@ impl Shard {
     }
 
     fn end(&mut self, failure: Option<Failure>) {
+        self.activity = Activity::Ended(failure.clone());
+        // First, so that they see the ranks as they were.
+        let watchers = self.inboxes.iter().filter(|(_, inbox)| inbox.is_watching);
+        for id in watchers.map(|(id, _)| *id).collect::<Vec<_>>() {
+            let _ = self.report(id);
+            self.dismiss(id, None);
+        }
         for id in self.inboxes.keys().copied().collect::<Vec<_>>() {
             self.dismiss(id, failure.clone().map(Answer::Aborted));
         }
-        self.actions.push_back(Action::Exit(
-            failure.clone().map_or(Ok(()), |failure| Err(failure.into_error())),
-        ));
-        self.activity = Activity::Ended(failure);
+        let result = failure.map_or(Ok(()), |failure| Err(failure.into_error()));
+        self.actions.push_back(Action::Exit(result));
     }
 }
 

@@ -26,6 +26,7 @@ impl Shard {
             }
         }
         body.extend(store.states.get(&rank).filter(|_| pull.wants_state).cloned());
+        self.tally.sent_bytes += body.iter().map(|buffer| buffer.len() as u64).sum::<u64>();
         self.answer(id, Answer::Pulled(store.progress), body)
     }
 
@@ -57,6 +58,7 @@ impl Shard {
         }
         let body =
             vec![keys.freeze().slice(0..8 * rows), weights.freeze().slice(0..4 * width * rows)];
+        self.tally.sent_bytes += ((8 + 4 * width) * rows) as u64;
         let scanned = Scanned { rows: rows as u64, rows_in_shard: table.len() as u64 };
         self.answer(id, Answer::Scanned(scanned), body)
     }

@@ -38,6 +38,7 @@ impl Shard {
             );
             seat.push.weight = close.weight;
             seat.push.state = state.first().cloned().unwrap_or_default();
+            self.tally.pushed(rank, self.now);
             self.begin_step_if_ready();
         }
         Ok(Turn::Done)
@@ -63,6 +64,7 @@ impl Shard {
         if self.is_writing && is_checkpoint(store, step + 1, kind == StepKind::Last) {
             return;
         }
+        self.tally.begin_step(self.now);
         self.activity = Activity::Applying(Step::begin(store, kind, self.seats.take_pushes()));
     }
 
@@ -84,6 +86,7 @@ impl Shard {
                 self.checkpoints.range(..version).rev().skip(KEPT_CHECKPOINTS).copied().collect();
             self.checkpoints.retain(|kept| !obsolete.contains(kept));
             self.is_writing = true;
+            self.tally.begin_write(self.now);
             match store.snapshot() {
                 Ok(snapshot) => {
                     self.actions.push_back(Action::Disk(DiskTask::Write { snapshot, obsolete }))

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::inbox::Inbox;
 use super::seats::Presence;
 use super::{Action, Activity, Shard};
 use crate::Severity;
@@ -14,9 +15,9 @@ const NAMED_RANKS: usize = 8;
 
 pub struct Watch {
     next_tick: Instant,
-    last_progress: Instant,
+    pub last_progress: Instant,
     next_notice: Instant,
-    /// When a connection last ended, or the shard started.
+    /// When a trainer's connection last ended, or the shard started.
     pub last_company: Instant,
 }
 
@@ -57,7 +58,8 @@ impl Shard {
         if self.identity.is_some() && !self.is_finished() {
             return self.watch_ranks();
         }
-        if self.inboxes.is_empty() && now - self.watch.last_company >= self.limits.patience {
+        let is_alone = self.inboxes.values().all(Inbox::is_onlooker);
+        if is_alone && now - self.watch.last_company >= self.limits.patience {
             let cause = format!(
                 "no trainer came for {:?}; start the job, or raise --reconnect_timeout",
                 self.limits.patience

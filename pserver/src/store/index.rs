@@ -58,6 +58,10 @@ impl Index {
         }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.segments.iter().map(|segment| segment.buckets.len()).sum()
+    }
+
     /// Makes room for this many rows in all, so that adding them needs hardly any growth.
     pub fn reserve(&mut self, rows: usize) -> Result<(), Error> {
         let needed = rows / SEGMENTS * 5 / 4 / SLOTS;
@@ -211,8 +215,7 @@ mod tests {
                 (0..200_000)
                     .all(|row| index.find(hash_of(&index, row), |found| found == row).is_some())
             );
-            let bytes: usize =
-                index.segments.iter().map(|segment| size_of_val(&segment.buckets[..])).sum();
+            let bytes = index.bytes();
             assert!((10 * 200_000..=15 * 200_000).contains(&bytes), "{bytes}");
         }
     }

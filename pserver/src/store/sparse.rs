@@ -39,6 +39,10 @@ impl Sparse {
         self.width
     }
 
+    pub fn index_bytes(&self) -> usize {
+        self.index.bytes()
+    }
+
     /// Of a row with its key and its state.
     pub fn row_bytes(&self) -> usize {
         4 * self.rows.row_len()

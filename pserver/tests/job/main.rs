@@ -5,3 +5,4 @@ mod joining;
 mod reading;
 mod recovery;
 mod tables;
+mod watching;

@@ -60,6 +60,11 @@ impl PushLog {
         self.first + self.closed.len() as u64
     }
 
+    /// Of the closed pushes.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     pub fn add_part(&mut self, messages: Vec<Message>) {
         self.open.bytes += messages.iter().map(Message::footprint).sum::<u64>();
         self.open.parts.push(messages);

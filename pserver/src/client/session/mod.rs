@@ -123,6 +123,19 @@ impl Session {
         self.stats
     }
 
+    /// `None` until this trainer has joined.
+    pub fn member_step(&self) -> Option<u64> {
+        (self.phase == Phase::Member).then(|| self.log.step())
+    }
+
+    pub fn checkpoint(&self) -> Option<u64> {
+        self.member_step().and_then(|_| self.base().ok())
+    }
+
+    pub fn replay_bytes(&self) -> u64 {
+        self.log.bytes()
+    }
+
     pub fn is_leaving(&self) -> bool {
         matches!(self.phase, Phase::Leaving { .. })
     }
@@ -272,6 +285,10 @@ impl Session {
     }
 
     fn report_stall(&mut self, notice: &Waiting, now: Instant) {
+        // While a shard is missing, the ranks that the others wait for are its victims.
+        if self.peers.iter().any(|peer| matches!(peer.stage, Stage::Down)) {
+            return;
+        }
         if self.last_notice.is_none_or(|last| now - last >= NOTICE_PERIOD) {
             self.last_notice = Some(now);
             tracing::info!("{notice}");

@@ -1,0 +1,152 @@
+//! A shard's account of itself, which it gives whatever it is doing.
+
+use std::time::{Duration, Instant};
+
+use outrigger_transport::ConnectionId;
+use prost::Message as _;
+
+use super::seats::{Presence, Seat};
+use super::tally::RankTally;
+use super::{Activity, Served, Shard};
+use crate::wire::status::{self, Rank, SparseTable, Stage};
+use crate::wire::{self, Answer, Ask, Status};
+
+impl Shard {
+    pub(super) fn report(&mut self, id: ConnectionId) -> Served {
+        let status = self.pool.copy(&self.status(self.now).encode_to_vec())?;
+        self.answer(id, Answer::Status(Default::default()), vec![status])
+    }
+
+    pub fn status(&self, now: Instant) -> Status {
+        let (tally, identity) = (&self.tally, self.identity.as_deref());
+        let sparse = || {
+            let store = self.store.iter();
+            store.flat_map(|store| {
+                let tables = store.identity.job.tables.iter().enumerate();
+                tables.filter_map(|(index, table)| Some((index, table, store.sparse(index)?)))
+            })
+        };
+        let index_bytes: usize = sparse().map(|(.., rows)| rows.index_bytes()).sum();
+        let tables = sparse().map(|(index, table, rows)| SparseTable {
+            name: printable(index, &table.name),
+            rows: rows.len() as u64,
+        });
+        let ranks = self.seats.iter().zip(&tally.ranks).map(|((_, seat), it)| rank(seat, it));
+        Status {
+            stage: self.stage().into(),
+            cause: match &self.activity {
+                Activity::Ended(Some(failure)) => wire::one_line(&failure.cause),
+                _ => String::new(),
+            },
+            folder: wire::one_line(&self.folder),
+            place: identity.map(|identity| identity.place),
+            run: identity.map_or(0, |identity| identity.run),
+            progress: self.store.as_ref().map(|store| store.progress),
+            checkpoint: self.checkpoints.last().copied(),
+            waited: micros(now - self.watch.last_progress),
+            step_time: (tally.step_seconds * 1e6) as u64,
+            checkpoint_time: micros(tally.checkpoint_time),
+            memory: (self.pool.allocated_bytes() + index_bytes) as u64,
+            tables: tables.collect(),
+            ranks: ranks.collect(),
+            steps: tally.steps,
+            time_waiting: micros(tally.time_waiting),
+            received_bytes: tally.received_bytes,
+            sent_bytes: tally.sent_bytes,
+            checkpoints_written: tally.checkpoints_written,
+            rollbacks: tally.rollbacks,
+            reconnects: tally.reconnects,
+            damaged_frames: tally.damaged_frames,
+            refused_connections: tally.refused_connections,
+        }
+    }
+
+    fn stage(&self) -> Stage {
+        match self.activity {
+            Activity::Ended(Some(_)) => Stage::Aborted,
+            Activity::Loading { .. } => Stage::Loading,
+            _ if self.identity.is_none() => Stage::Vacant,
+            _ if self.is_finished() => Stage::Finished,
+            Activity::Applying(_) | Activity::Sorting(_) => Stage::Applying,
+            _ if self.is_writing && self.is_write_awaited() => Stage::Saving,
+            _ => Stage::Serving,
+        }
+    }
+
+    fn is_write_awaited(&self) -> bool {
+        self.seats.iter().all(|(_, seat)| seat.closed_as.is_some())
+            || self.inboxes.values().any(|inbox| matches!(inbox.whole, Some((Ask::List(_), _))))
+    }
+}
+
+fn rank(seat: &Seat, tally: &RankTally) -> Rank {
+    let presence = match (seat.presence, seat.holder) {
+        (Presence::Connected(_), _) => status::Presence::Connected,
+        (Presence::AwaySince(_), Some(_)) => status::Presence::Gone,
+        (Presence::AwaySince(_), None) => status::Presence::NeverCame,
+    };
+    Rank {
+        presence: presence.into(),
+        host: tally.host.map(|host| host.to_canonical().to_string()).unwrap_or_default(),
+        has_pushed: seat.closed_as.is_some(),
+        lateness: (tally.seconds_late * 1e6) as u64,
+        last_share: tally.last_share as f32,
+    }
+}
+
+/// A name that had to be changed gets its table's number, so that two stay apart.
+fn printable(index: usize, name: &str) -> String {
+    let line = wire::one_line(name);
+    if line == name { line } else { wire::one_line(&format!("#{index} {line}")) }
+}
+
+fn micros(time: Duration) -> u64 {
+    time.as_micros() as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use outrigger_transport::{Disconnect, Event, Pool};
+
+    use super::super::{Action, Limits};
+    use super::*;
+    use crate::checkpoint::DiskDone;
+    use crate::fuzzing::first_store;
+
+    /// Connects, asks, and gives the stage in the answer.
+    fn ask(shard: &mut Shard, id: usize, now: Instant) -> Stage {
+        let head = Ask::Status(Default::default()).with_body(Vec::new()).into_parts().0;
+        let connected = Event::Connected { incarnation: 0 };
+        for event in [connected, Event::Head { head, body_len: 0 }, Event::Body(Vec::new())] {
+            shard.handle_event(ConnectionId(id), event, now);
+        }
+        let Some(Action::Send(_, message)) = shard.actions.drain(..).next_back() else {
+            panic!("no answer")
+        };
+        Status::decode(&message.body()[0][..]).unwrap().stage()
+    }
+
+    #[test]
+    fn onlookers_are_answered_during_a_load_and_keep_no_finished_shard_alive() {
+        let (pool, start) = (Pool::new(), Instant::now());
+        let at = |seconds| start + Duration::from_secs(seconds);
+        let limits = Limits { patience: Duration::from_secs(10), memory: 0 };
+        let mut shard = Shard::new(String::new(), limits, pool.clone(), start);
+        assert_eq!(ask(&mut shard, 1, start), Stage::Loading);
+
+        let mut store = first_store(&pool);
+        store.progress.is_last = true;
+        shard.handle_disk(DiskDone::Loaded { store, checkpoints: [0].into() }, start);
+        // The first stays, and the second leaves just before the deadline.
+        assert_eq!(ask(&mut shard, 2, at(9)), Stage::Finished);
+        let lost = Event::Lost { cause: Disconnect::Closed, unfilled: Vec::new() };
+        shard.handle_event(ConnectionId(2), lost, at(9));
+        shard.handle_timeout(at(9));
+        assert!(shard.actions.is_empty());
+        shard.handle_timeout(at(10));
+        assert!(matches!(
+            shard.actions.make_contiguous(),
+            [Action::Send(ConnectionId(1), _), Action::CloseGently(_), Action::Exit(Ok(()))]
+        ));
+    }
+}
