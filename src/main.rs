@@ -18,6 +18,7 @@ mod results;
 mod scratch;
 mod signals;
 mod soak;
+mod status;
 mod train;
 
 use std::process::ExitCode;
@@ -56,6 +57,8 @@ enum Command {
     Train(train::Flags),
     /// Hold a job's weights and apply its gradients, until the job has finished
     Pserver(pserver::Flags),
+    /// Show where a live job stands, which rank is slowest, and whom its step waits for
+    Status(status::Flags),
     /// Score data with a saved model, a line for each record
     Predict(predict::Flags),
     /// Write a model file from checkpoints, or convert one for PaddlePaddle
@@ -95,6 +98,7 @@ fn run(command: Command, output: &Output) -> Result<(), Failure> {
         Command::Launch(flags) => launch::run(flags, output),
         Command::Train(flags) => train::run(flags, output),
         Command::Pserver(flags) => pserver::run(flags, output),
+        Command::Status(flags) => status::run(flags, output),
         Command::Predict(flags) => predict::run(flags, output),
         Command::Export(flags) => export::run(flags, output),
         Command::Bench(flags) => bench::run(flags, output),

@@ -44,7 +44,7 @@ mod threads;
 mod throughput;
 mod times;
 mod timing;
-mod units;
+pub mod units;
 
 pub use client::Client;
 pub use error::Error;

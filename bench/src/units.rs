@@ -8,22 +8,27 @@ pub fn size(bytes: u64) -> String {
     format!("{} {name}", bytes / unit)
 }
 
+/// As `1.50 GiB`.
 pub fn memory(bytes: u64) -> String {
     scaled(bytes as f64, 1024.0, &[" B", " KiB", " MiB", " GiB", " TiB"])
 }
 
+/// As `2.50 GB/s`.
 pub fn rate(bytes_per_second: f64) -> String {
     scaled(bytes_per_second, 1000.0, &[" B/s", " kB/s", " MB/s", " GB/s", " TB/s"])
 }
 
+/// As `12.3 ms`.
 pub fn time(microseconds: f64) -> String {
     scaled(microseconds, 1000.0, &[" µs", " ms", " s"])
 }
 
+/// As `1.20 M`.
 pub fn count(count: f64) -> String {
     scaled(count, 1000.0, &["", " k", " M", " G"])
 }
 
+/// As `12.5%`.
 pub fn percent(share: f64) -> String {
     format!("{}%", three_digits(100.0 * share))
 }
@@ -49,6 +54,7 @@ fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     format!("{}{}", three_digits(value), units[unit])
 }
 
+/// With as many decimals as make three digits.
 pub fn three_digits(value: f64) -> String {
     match value {
         0.0 => "0".into(),

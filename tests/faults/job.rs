@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
 const PATIENCE: Duration = Duration::from_secs(90);
-const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/ctr.toml");
+pub const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/ctr.toml");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
@@ -98,6 +98,31 @@ impl Job {
         format!("{}:{}", self.host, 7164 + shard)
     }
 
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    pub fn id(&self, role: Role) -> u32 {
+        self.processes[&role].0.id()
+    }
+
+    /// What any process but rank 0 has logged so far.
+    pub fn log(&self, role: Role) -> String {
+        fs::read_to_string(&self.processes[&role].1).unwrap()
+    }
+
+    /// A command in the job's folder.
+    pub fn outrigger(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_outrigger"));
+        command.args(arguments.split_whitespace()).stdin(Stdio::null());
+        command.current_dir(&self.folder).env_remove("OUTRIGGER_TOKEN").env_remove("OUTRIGGER_LOG");
+        command
+    }
+
+    pub fn pservers(&self) -> String {
+        (0..self.shards).map(|shard| self.address(shard)).collect::<Vec<_>>().join(",")
+    }
+
     pub fn data(&self) -> PathBuf {
         self.folder.path().join("data.csv")
     }
@@ -115,8 +140,7 @@ impl Job {
     }
 
     fn arguments(&self, role: Role) -> String {
-        let pservers =
-            (0..self.shards).map(|shard| self.address(shard)).collect::<Vec<_>>().join(",");
+        let pservers = self.pservers();
         let train = |rank, save_dir| {
             format!(
                 "train --config {MODEL} --save_dir {save_dir} --pservers {pservers} --trainer_id {rank} \
@@ -140,12 +164,13 @@ impl Job {
 
     /// Later flags override the usual ones.
     pub fn start_with(&mut self, role: Role, flags: &str) {
+        self.start_command(role, self.outrigger(&format!("{} {flags}", self.arguments(role))));
+    }
+
+    pub fn start_command(&mut self, role: Role, mut command: Command) {
         self.started += 1;
         let log = self.folder.path().join(format!("{}.log", self.started));
-        let mut command = Command::new(env!("CARGO_BIN_EXE_outrigger"));
-        command.args(self.arguments(role).split_whitespace()).args(flags.split_whitespace());
-        command.current_dir(&self.folder).env_remove("OUTRIGGER_TOKEN").env_remove("OUTRIGGER_LOG");
-        command.stdin(Stdio::null()).stdout(File::create(log.with_extension("json")).unwrap());
+        command.stdout(File::create(log.with_extension("json")).unwrap());
         command.stderr(File::create(&log).unwrap());
         if role == Role::Rank(0) {
             let (reader, writer) = std::io::pipe().unwrap();

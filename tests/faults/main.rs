@@ -2,6 +2,7 @@
 
 mod job;
 mod models;
+mod status;
 
 use std::fs;
 use std::io::Write;

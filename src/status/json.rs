@@ -1,0 +1,74 @@
+//! A look at a job, as one object. It grows with the shards plus the ranks, not with their product.
+
+use outrigger_pserver::status::Presence;
+use serde_json::{Map, Value, json};
+
+use super::table::{connected, rows_of, stage_name};
+use super::verdict::{self, Verdict};
+use super::{Shard, heard, lateness, names};
+use crate::logging;
+
+pub fn report(shards: &[Shard], verdict: &Verdict) -> Value {
+    let mut ranking = lateness::ranking(shards);
+    let slowest = ranking.first().filter(|it| it.seconds_behind_others > 0.0).map(|it| it.rank);
+    ranking.sort_by_key(|late| late.rank);
+    let rank = |rank: usize| {
+        let views = heard(shards).filter_map(|(_, status)| status.ranks.get(rank));
+        let late = ranking.get(rank);
+        json!({
+            "rank": rank,
+            "host": names::host_of(rank, shards),
+            "connected_shards": views.filter(|it| it.presence == Presence::Connected).count(),
+            "seconds_after_first": late.map(|late| late.seconds),
+            "seconds_after_others": late.map(|late| late.seconds_behind_others),
+            "last_share": late.map(|late| late.last_share),
+        })
+    };
+    let ranks = heard(shards).map(|(_, status)| status.ranks.len()).max().unwrap_or(0);
+    json!({
+        "time": logging::timestamp(),
+        "state": verdict.state,
+        "summary": verdict.summary,
+        "note": verdict::doubt(shards),
+        "step": verdict.step,
+        "step_seconds": lateness::step_time(shards).map(|time| time.as_secs_f64()),
+        "waited_seconds": verdict.waited.map(|time| time.as_secs_f64()),
+        "waits_for": {"shards": verdict.shards, "ranks": verdict.ranks},
+        "slowest_rank": slowest,
+        "shards": shards.iter().map(shard).collect::<Vec<_>>(),
+        "ranks": (0..ranks).map(rank).collect::<Vec<_>>(),
+    })
+}
+
+fn shard(Shard { number, address, status }: &Shard) -> Value {
+    let address = address.to_string();
+    let status = match status {
+        Ok(status) => status,
+        Err(silence) => {
+            let state = if silence.is_refusal { "refused" } else { "silent" };
+            let reason = &silence.reason;
+            return json!({"shard": number, "address": address, "state": state, "reason": reason});
+        }
+    };
+    let tables: Map<_, _> = status.rows.iter().map(|it| (it.0.clone(), it.1.into())).collect();
+    json!({
+        "shard": number,
+        "address": address,
+        "state": stage_name(&status.stage).replace(' ', "_"),
+        "folder": status.folder,
+        "step": status.step,
+        "updates": status.updates,
+        "samples": status.samples,
+        "checkpoint": status.checkpoint,
+        "checkpoint_seconds": status.checkpoint_time.as_secs_f64(),
+        "waited_seconds": status.waited.as_secs_f64(),
+        "memory_bytes": status.memory,
+        "rows": rows_of(status),
+        "rows_by_table": tables,
+        "connected_ranks": connected(status),
+        "reconnects": status.counts.reconnects,
+        "rollbacks": status.counts.rollbacks,
+        "damaged_frames": status.counts.damaged_frames,
+        "refused_connections": status.counts.refused_connections,
+    })
+}

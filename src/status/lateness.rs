@@ -1,0 +1,51 @@
+//! Which ranks are slow: how late their pushes come, over recent steps and all shards.
+
+use std::time::Duration;
+
+use super::{Shard, heard};
+
+pub struct Lateness {
+    pub rank: usize,
+    /// After a step's first push.
+    pub seconds: f64,
+    /// After the median of the other ranks. It is negative for a quick one.
+    pub seconds_behind_others: f64,
+    /// Of the steps in which it came last.
+    pub last_share: f64,
+}
+
+/// The slowest first. Empty until there are two ranks and a step to judge by.
+pub fn ranking(shards: &[Shard]) -> Vec<Lateness> {
+    let timed = heard(shards).map(|(_, status)| status).filter(|it| it.step_time > Duration::ZERO);
+    let ranks = timed.clone().map(|status| status.ranks.len()).max().unwrap_or(0);
+    if ranks < 2 {
+        return Vec::new();
+    }
+    let average = |rank: usize| {
+        let views = timed.clone().filter_map(|status| status.ranks.get(rank));
+        let count = views.clone().count() as f64;
+        Lateness {
+            rank,
+            seconds: views.clone().map(|view| view.lateness.as_secs_f64()).sum::<f64>() / count,
+            seconds_behind_others: 0.0,
+            last_share: views.map(|view| view.last_share).sum::<f64>() / count,
+        }
+    };
+    let mut ranking: Vec<_> = (0..ranks).map(average).collect();
+    ranking.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    let sorted: Vec<_> = ranking.iter().map(|rank| rank.seconds).collect();
+    for (place, rank) in ranking.iter_mut().enumerate() {
+        let other = |index: usize| sorted[index + usize::from(index >= place)];
+        let median = (other((ranks - 2) / 2) + other((ranks - 1) / 2)) / 2.0;
+        rank.seconds_behind_others = rank.seconds - median;
+    }
+    ranking
+}
+
+/// From one step to the next: the median over the shards that know.
+pub fn step_time(shards: &[Shard]) -> Option<Duration> {
+    let times = heard(shards).map(|(_, status)| status.step_time).filter(|time| !time.is_zero());
+    let mut times: Vec<_> = times.collect();
+    times.sort();
+    times.get(times.len() / 2).copied()
+}

@@ -1,0 +1,164 @@
+//! A look at a job, as lines for people. However large the job, it fits a screen.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use outrigger_bench::units;
+use outrigger_pserver::status::{Presence, ShardStatus, Stage};
+
+use super::verdict::{self, State, Verdict};
+use super::{Shard, heard, lateness, names};
+use crate::output::Colour;
+
+const HEADINGS: [&str; 8] =
+    ["shard", "address", "step", "checkpoint", "memory", "rows", "ranks", "state"];
+/// A job with more shards has rows only for the `NOTABLE` ones.
+const MAX_ROWS: usize = 16;
+const NOTABLE: usize = 10;
+const SLOWEST: usize = 3;
+
+type Line = (Colour, String);
+type Row = (Colour, [String; HEADINGS.len()]);
+
+pub fn lines(shards: &[Shard], verdict: &Verdict, shows_all: bool) -> Vec<Line> {
+    let shown = if shows_all { shards.iter().collect() } else { notable(shards, verdict) };
+    let mut rows = vec![(Colour::Bold, HEADINGS.map(String::from))];
+    rows.extend(shown.iter().map(|shard| row(shard)));
+    if heard(shards).count() > 1 {
+        rows.push(total(shards));
+    }
+    let mut lines = align(&rows);
+    if shown.len() < shards.len() {
+        let (shown, all) = (shown.len(), shards.len());
+        let text = format!("{shown} of {all} shards: the troubled, then the largest; see --all");
+        lines.push((Colour::Dim, text));
+    }
+    lines.push((Colour::Plain, String::new()));
+    lines.extend(pace(shards).map(|text| (Colour::Plain, text)));
+    lines.extend(verdict::doubt(shards).map(|doubt| (Colour::Yellow, format!("Note: {doubt}"))));
+    let colour = match verdict.state {
+        State::Training | State::Finished => Colour::Green,
+        State::Waiting => Colour::Yellow,
+        _ => Colour::Red,
+    };
+    lines.push((colour, format!("{:?}: {}", verdict.state, verdict.summary)));
+    lines
+}
+
+fn notable<'a>(shards: &'a [Shard], verdict: &Verdict) -> Vec<&'a Shard> {
+    let mut shown: Vec<_> = shards.iter().collect();
+    if shown.len() > MAX_ROWS {
+        // In a job that moves, the shards that a step waits for differ at each look.
+        let is_blamed = |shard: &Shard| {
+            verdict.state != State::Training && verdict.shards.contains(&shard.number)
+        };
+        shown.sort_by_key(|shard| {
+            let status = shard.status.as_ref().ok();
+            (!is_blamed(shard), status.map(|it| (connected(it), Reverse(it.memory))))
+        });
+        shown.truncate(NOTABLE);
+    }
+    shown.sort_by_key(|shard| shard.number);
+    shown
+}
+
+fn row(shard: &Shard) -> Row {
+    let (number, address) = (shard.number.to_string(), shard.address.to_string());
+    let status = match &shard.status {
+        Ok(status) => status,
+        Err(silence) => {
+            let [a, b, c, d, e] = ["-"; 5].map(String::from);
+            return (Colour::Red, [number, address, a, b, c, d, e, silence.reason.clone()]);
+        }
+    };
+    let known = |number: Option<u64>| number.map_or("-".to_owned(), |it| it.to_string());
+    let ranks = format!("{}/{}", connected(status), status.ranks.len());
+    let (step, checkpoint) = (known(status.step), known(status.checkpoint));
+    let (memory, rows) = (units::memory(status.memory), grouped(rows_of(status)));
+    let state = stage_name(&status.stage).to_owned();
+    (Colour::Plain, [number, address, step, checkpoint, memory, rows, ranks, state])
+}
+
+fn total(shards: &[Shard]) -> Row {
+    let statuses = heard(shards).map(|(_, status)| status);
+    let span = |of: fn(&ShardStatus) -> Option<u64>| {
+        let values = statuses.clone().filter_map(of);
+        match values.clone().min().zip(values.max()) {
+            Some((least, most)) if least < most => format!("{least}-{most}"),
+            Some((same, _)) => same.to_string(),
+            None => "-".to_owned(),
+        }
+    };
+    let sum = |of: fn(&ShardStatus) -> u64| statuses.clone().map(of).fold(0, u64::saturating_add);
+    let cells = [
+        "all".to_owned(),
+        format!("{} of {} answer", statuses.clone().count(), shards.len()),
+        span(|status| status.step),
+        span(|status| status.checkpoint),
+        units::memory(sum(|status| status.memory)),
+        grouped(sum(rows_of)),
+        String::new(),
+        String::new(),
+    ];
+    (Colour::Bold, cells)
+}
+
+fn align(rows: &[Row]) -> Vec<Line> {
+    let width = |column: usize| rows.iter().map(|row| row.1[column].chars().count()).max();
+    let widths: Vec<_> = (0..HEADINGS.len()).filter_map(width).collect();
+    let pad = |(column, cell): (usize, &String)| match HEADINGS[column] {
+        "address" => format!("{cell:<0$}", widths[column]),
+        "state" => cell.clone(),
+        _ => format!("{cell:>0$}", widths[column]),
+    };
+    let line = |(colour, cells): &Row| {
+        let cells: Vec<_> = cells.iter().enumerate().map(pad).collect();
+        (*colour, cells.join("  ").trim_end().to_owned())
+    };
+    rows.iter().map(line).collect()
+}
+
+/// The step time, and the ranks that are later than the others.
+fn pace(shards: &[Shard]) -> impl Iterator<Item = String> {
+    let time = |seconds: f64| units::time(seconds * 1e6);
+    let step = lateness::step_time(shards).as_ref().map(Duration::as_secs_f64);
+    let late = lateness::ranking(shards).into_iter().filter(|it| it.seconds_behind_others > 0.0);
+    let slowest = late.take(SLOWEST).enumerate().map(move |(place, late)| {
+        format!(
+            "{:8} {} pushes {} after the others, and last in {:.0}% of steps",
+            if place == 0 { "Slowest:" } else { "" },
+            names::ranks(&[late.rank], shards),
+            time(late.seconds_behind_others),
+            100.0 * late.last_share
+        )
+    });
+    step.map(|step| format!("Recent steps took {} each", time(step))).into_iter().chain(slowest)
+}
+
+pub fn stage_name(stage: &Stage) -> &'static str {
+    match stage {
+        Stage::Loading => "loading",
+        Stage::Vacant => "no job",
+        Stage::Applying => "applying",
+        Stage::Saving => "saving",
+        Stage::Finished => "finished",
+        Stage::Aborted(_) => "aborted",
+        _ => "serving",
+    }
+}
+
+pub fn connected(status: &ShardStatus) -> usize {
+    status.ranks.iter().filter(|rank| rank.presence == Presence::Connected).count()
+}
+
+pub fn rows_of(status: &ShardStatus) -> u64 {
+    status.rows.iter().map(|(_, rows)| *rows).fold(0, u64::saturating_add)
+}
+
+/// As `1,234,567`.
+fn grouped(number: u64) -> String {
+    match number / 1000 {
+        0 => number.to_string(),
+        thousands => format!("{},{:03}", grouped(thousands), number % 1000),
+    }
+}
