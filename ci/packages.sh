@@ -31,3 +31,23 @@ need() {
         -o APT::Get::Upgrade-By-Source-Package=false \
         install --no-install-recommends --no-upgrade --no-remove "$@" >&2 </dev/null
 }
+
+# unpack DIR PACKAGE...: extracts them into DIR without installing them.
+unpack() {
+    local deb
+    mkdir -p "$1"
+    (cd "$1" && apt-get -qq -o APT::Sandbox::User=root download "${@:2}")
+    for deb in "$1"/*.deb; do dpkg-deb -x "$deb" "$1"; rm "$deb"; done
+}
+
+# promtool_in DIR: puts Debian's promtool on the PATH. Its package is only unpacked, into DIR,
+# since installing it would start a Prometheus server.
+promtool_in() {
+    local package=prometheus
+    PATH=$PATH:$(realpath -m "$1")/usr/bin
+    ! command -v promtool >/dev/null || return 0
+    refresh
+    # It has a package of its own from Debian 13 on.
+    if apt-cache show promtool 2>/dev/null | grep '^Package:' >/dev/null; then package=promtool; fi
+    unpack "$1" "$package"
+}

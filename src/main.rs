@@ -11,6 +11,7 @@ mod flags;
 mod job;
 mod launch;
 mod logging;
+mod metrics;
 mod output;
 mod predict;
 mod pserver;
@@ -19,6 +20,7 @@ mod scratch;
 mod signals;
 mod soak;
 mod status;
+mod token;
 mod train;
 
 use std::process::ExitCode;
@@ -59,6 +61,8 @@ enum Command {
     Pserver(pserver::Flags),
     /// Show where a live job stands, which rank is slowest, and whom its step waits for
     Status(status::Flags),
+    /// Print a new token for a job, or the one that only reads its metrics
+    Token(token::Flags),
     /// Score data with a saved model, a line for each record
     Predict(predict::Flags),
     /// Write a model file from checkpoints, or convert one for PaddlePaddle
@@ -99,6 +103,7 @@ fn run(command: Command, output: &Output) -> Result<(), Failure> {
         Command::Train(flags) => train::run(flags, output),
         Command::Pserver(flags) => pserver::run(flags, output),
         Command::Status(flags) => status::run(flags, output),
+        Command::Token(flags) => token::run(flags, output),
         Command::Predict(flags) => predict::run(flags, output),
         Command::Export(flags) => export::run(flags, output),
         Command::Bench(flags) => bench::run(flags, output),

@@ -10,7 +10,7 @@ use outrigger_transport::{Address, Options};
 use crate::failure::Failure;
 use crate::output::Output;
 use crate::signals::Interrupt;
-use crate::{flags, logging};
+use crate::{flags, logging, metrics};
 
 pub const DEFAULT_PORT: u16 = 7164;
 
@@ -33,6 +33,8 @@ pub struct Flags {
     num_gradient_servers: Option<NonZeroU32>,
     #[command(flatten)]
     listener: flags::Listener,
+    #[command(flatten)]
+    metrics: metrics::Flags,
 }
 
 /// For clap.
@@ -61,7 +63,8 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         require_trainers(&mut options, trainers);
     }
     let shards = usize::from(flags.ports_num) + usize::from(flags.ports_num_for_sparse);
-    let pserver = Pserver::bind(&address, shards, &flags.save_dir, &options)?;
+    let mut pserver = Pserver::bind(&address, shards, &flags.save_dir, &options)?;
+    flags.metrics.serve(&flags.listener, &options)?.add_pserver(&mut pserver);
     let stopper = pserver.stopper();
     let interrupt = Interrupt::catch(move || stopper.stop())?;
     let addresses = pserver.addresses().into_iter();

@@ -15,7 +15,7 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, Command, Parser};
 
 use crate::failure::Failure;
-pub use network::{Connection, Listener, TOKEN_VARIABLE, every_address};
+pub use network::{Connection, Listener, TOKEN_VARIABLE, every_address, find_token};
 pub use nics::interface_addresses;
 use paddle::Translation;
 pub use pservers::{Pservers, Shards};

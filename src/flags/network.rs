@@ -51,11 +51,7 @@ impl Connection {
 
     /// That of `--token_file`, or else of the environment.
     pub fn token(&self) -> Result<Option<Vec<u8>>, Failure> {
-        match (&self.token_file, env::var_os(TOKEN_VARIABLE)) {
-            (Some(path), _) => trimmed(&read_token(path)?, &path.display().to_string()).map(Some),
-            (None, Some(token)) => trimmed(token.as_encoded_bytes(), TOKEN_VARIABLE).map(Some),
-            (None, None) => Ok(None),
-        }
+        find_token(self.token_file.as_deref())
     }
 
     /// These flags but the token's, for a process that we start.
@@ -78,7 +74,8 @@ pub struct Listener {
     /// Listen on the address of each of these interfaces; empty for all addresses
     #[arg(long, value_name = "NAME,...", conflicts_with = "host")]
     pub nics: Option<String>,
-    /// Listen beyond loopback without a token, and so trust whoever can connect
+    /// Listen beyond loopback without a token, and so trust whoever can connect. Metrics then
+    /// need none, even if the job has one
     #[arg(long)]
     pub insecure: bool,
     #[command(flatten)]
@@ -120,6 +117,15 @@ pub fn every_address(first: SocketAddr, options: &Options) -> impl Iterator<Item
     iter::once(first).chain(others)
 }
 
+/// The token in `file`, or else in the environment.
+pub fn find_token(file: Option<&Path>) -> Result<Option<Vec<u8>>, Failure> {
+    match (file, env::var_os(TOKEN_VARIABLE)) {
+        (Some(path), _) => trimmed(&read_token(path)?, &path.display().to_string()).map(Some),
+        (None, Some(token)) => trimmed(token.as_encoded_bytes(), TOKEN_VARIABLE).map(Some),
+        (None, None) => Ok(None),
+    }
+}
+
 fn read_token(path: &Path) -> Result<Vec<u8>, Failure> {
     let mut token = Vec::new();
     let limit = MAX_TOKEN_BYTES as u64 + 1;
@@ -140,6 +146,6 @@ fn trimmed(token: &[u8], source: &str) -> Result<Vec<u8>, Failure> {
         token => return Ok(token.to_vec()),
     };
     Err(Failure::usage(format_args!(
-        "the token in {source} {problem}; make one with `openssl rand -hex 32`"
+        "the token in {source} {problem}; make one with `outrigger token`"
     )))
 }

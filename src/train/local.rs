@@ -11,6 +11,7 @@ use outrigger_transport::{Address, InProcess, Options, Secret, TransportKind};
 
 use super::Cluster;
 use crate::failure::Failure;
+use crate::metrics::Metrics;
 
 const FOLDER: &str = "local-pserver";
 
@@ -20,6 +21,7 @@ pub fn with_pserver(
     save_dir: &Path,
     transport: TransportKind,
     mut network: Options,
+    metrics: &Metrics,
     train: impl FnOnce(Client) -> Result<Report, Failure> + Send + 'static,
 ) -> Result<Report, Failure> {
     network.secret = Some(Secret::random());
@@ -28,12 +30,13 @@ pub fn with_pserver(
         network.transport = Arc::new(InProcess::default());
     }
     let any_port = Address::new(network.transport.local_host()?.to_string(), 0);
-    let pserver = Pserver::bind(
+    let mut pserver = Pserver::bind(
         &any_port,
         cluster.pservers.shards_per_pserver(),
         &save_dir.join(FOLDER),
         &network,
     )?;
+    metrics.add_pserver(&mut pserver);
     let shards = pserver.addresses().into_iter().map(Address::from).collect();
     let mut client = cluster.client_options(cluster.pservers.divide(vec![shards]));
     // This pserver cannot restart without its trainer, so no push would ever be replayed to it.

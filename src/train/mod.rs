@@ -14,6 +14,7 @@ use outrigger_trainer::{Event, MissingParameter, Options, Prepared, Report, Trai
 
 use crate::failure::Failure;
 use crate::flags::{self, Listener, Pservers, Shards};
+use crate::metrics::{self, Metrics};
 use crate::output::Output;
 use crate::signals::Interrupt;
 use history::History;
@@ -73,6 +74,8 @@ pub struct Flags {
     cluster: Cluster,
     #[command(flatten)]
     listener: Listener,
+    #[command(flatten)]
+    metrics: metrics::Flags,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -108,16 +111,22 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         ));
     }
     exit_on_signals(output)?;
-    prepare_and_train(flags, output)
+    flags.cluster.check()?;
+    let mut network = flags.listener.connection.options(SERVICE)?;
+    flags.cluster.pservers.require_ports(&mut network);
+    crate::pserver::require_trainers(&mut network, flags.cluster.num_gradient_servers);
+    let metrics = flags.metrics.serve(&flags.listener, &network)?;
+    prepare_and_train(flags, network, metrics, output)
 }
 
-fn prepare_and_train(flags: Flags, output: &Output) -> Result<(), Failure> {
+fn prepare_and_train(
+    flags: Flags,
+    network: outrigger_transport::Options,
+    metrics: Metrics,
+    output: &Output,
+) -> Result<(), Failure> {
     let Flags { cluster, log_period, .. } = &flags;
-    cluster.check()?;
     let remote = cluster.remote_shards()?;
-    let mut network = flags.listener.connection.options(SERVICE)?;
-    cluster.pservers.require_ports(&mut network);
-    crate::pserver::require_trainers(&mut network, cluster.num_gradient_servers);
     let options = flags.trainer_options();
 
     // Before the data is read, which may take longer than pservers wait for a first trainer.
@@ -130,12 +139,14 @@ fn prepare_and_train(flags: Flags, output: &Output) -> Result<(), Failure> {
                     "this trainer had finished, but a shard lacks the last step; joining again"
                 );
                 Trainer::forget_result(&options)?;
-                return prepare_and_train(flags, output);
+                return prepare_and_train(flags, network, metrics, output);
             }
             tracing::info!("this job has already finished");
             report
         }
-        (Prepared::Ready(trainer), Some(client)) => train(*trainer, client, &options, *log_period)?,
+        (Prepared::Ready(trainer), Some(client)) => {
+            train(*trainer, client, &options, *log_period, &metrics)?
+        }
         (Prepared::Ready(trainer), None) => {
             let (own_options, log_period) = (options.clone(), *log_period);
             local::with_pserver(
@@ -143,7 +154,8 @@ fn prepare_and_train(flags: Flags, output: &Output) -> Result<(), Failure> {
                 &options.save_dir,
                 flags.listener.connection.rdma_tcp,
                 network,
-                move |client| train(*trainer, client, &own_options, log_period),
+                &metrics.clone(),
+                move |client| train(*trainer, client, &own_options, log_period, &metrics),
             )?
         }
     };
@@ -169,10 +181,15 @@ fn train(
     mut client: Client,
     options: &Options,
     log_period: NonZeroU64,
+    metrics: &Metrics,
 ) -> Result<Report, Failure> {
     let mut meter = Meter::new(trainer.steps(), log_period);
     let mut history = (options.rank == 0).then(|| History::new(options, trainer.steps()));
+    let mut training = metrics.add_trainer(&client, trainer.steps());
     let observe = |event| {
+        if let Some(training) = &mut training {
+            training.record(event);
+        }
         match event {
             Event::Step(progress) => meter.record(progress),
             Event::Tested { pass, metrics, .. } => {

@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+/// The role of derived tokens. Those of a handshake's two sides are 1 and 2.
+const DERIVED: u8 = 3;
+
 /// A token that every process of a job holds. It is proved by challenge, and never sent.
 ///
 /// Whoever records a handshake can try guesses against it, so use a long random one.
@@ -22,6 +25,17 @@ impl Secret {
     /// A fresh token of 64 hexadecimal digits, to hand to other processes.
     pub fn random_token() -> String {
         blake3::Hash::from_bytes(random_bytes()).to_string()
+    }
+
+    /// A token for one lesser `purpose`, in 64 hexadecimal digits. It may travel in the clear: it
+    /// opens nothing else, and this secret cannot be worked out from it.
+    pub fn derive_token(&self, purpose: &str) -> String {
+        self.prove(DERIVED, purpose.as_bytes()).to_string()
+    }
+
+    /// Whether `token` is the one for `purpose`. The time taken tells nothing of the right one.
+    pub fn has_derived(&self, purpose: &str, token: &[u8]) -> bool {
+        blake3::Hash::from_hex(token).is_ok_and(|it| it == self.prove(DERIVED, purpose.as_bytes()))
     }
 
     /// `role` keeps one side's proof from serving as the other's.
