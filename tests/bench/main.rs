@@ -7,6 +7,7 @@ mod measures;
 mod rdma;
 mod saved;
 mod soak;
+mod strangers;
 #[path = "../watched/mod.rs"]
 mod watched;
 

@@ -4,6 +4,7 @@ mod job;
 mod metrics;
 mod models;
 mod status;
+mod strangers;
 
 use std::fs;
 use std::io::Write;
