@@ -103,9 +103,9 @@ impl Ward {
             self.streak.get_or_insert_with(|| Streak { first: crash.clone(), delay: FIRST_DELAY });
         if self.restarts >= limit {
             let last = crash.split_once(": ").filter(|_| crash != *first);
-            let last = last.map(|(_, text)| format!(", the last time with: {text}"));
+            let last = last.map(|(_, text)| format!("; the last time: {text}"));
             return Err(format!(
-                "{first}; it failed {} time(s){}, and --max_restarts is {limit}",
+                "{first}; it failed {} time(s), and --max_restarts is {limit}{}",
                 u64::from(limit) + 1,
                 last.unwrap_or_default()
             ));
