@@ -1,10 +1,12 @@
 //! What each child is given.
 
 use std::fs;
+use std::io::{self, Write};
+use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
-use crate::job::{Job, count};
-use crate::watched::{outrigger, run};
+use crate::job::{Job, count, end_all};
+use crate::watched::{eventually, outrigger, run};
 
 fn of_each_child(job: &Job, file: &str) -> Vec<String> {
     let read = |id| fs::read_to_string(format!("/proc/{id}/{file}")).unwrap();
@@ -59,4 +61,26 @@ fn paddles_variables_reach_the_children_only_as_flags() {
     assert_eq!(job.processes("--ports_num=2").len(), 4);
     node.end().json();
     job.assert_same_bits();
+}
+
+#[test]
+fn each_process_serves_its_own_metrics_on_a_port_of_its_own() {
+    let job = Job::new();
+    let start =
+        |node| job.start(&format!("--hostfile hosts --node_rank {node} --metrics_port 9164"));
+    let nodes = [0, 1].map(start);
+    nodes.iter().for_each(|node| drop(node.await_line(|line| line.contains("training step=9 "))));
+    for (host, port, series) in [
+        (0, 9164, r#"outrigger_shard_step{shard="0""#),
+        (1, 9165, r#"outrigger_shard_step{shard="1""#),
+        (0, 9166, r#"outrigger_trainer_step{rank="0""#),
+        (1, 9167, r#"outrigger_trainer_step{rank="1""#),
+    ] {
+        eventually(series, || {
+            let mut stream = TcpStream::connect((job.hosts[host].as_str(), port)).unwrap();
+            stream.write_all(b"GET /metrics HTTP/1.1\r\nConnection: close\r\n\r\n").unwrap();
+            io::read_to_string(stream).unwrap().contains(series).then_some(())
+        });
+    }
+    end_all(nodes)[0].json();
 }

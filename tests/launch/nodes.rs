@@ -1,6 +1,7 @@
 //! Jobs of two nodes. `ci/mpi` and `ci/slurm` run the real schedulers.
 
 use crate::job::{Job, Node, count, end_all};
+use crate::watched::eventually;
 
 fn from_hostfile(job: &Job, node: usize, flags: &str) -> Node {
     job.start(&format!("--hostfile hosts --node_rank {node} {flags}"))
@@ -41,6 +42,46 @@ fn slurm_places_the_nodes_and_names_the_hosts() {
     assert_placed(&job, "Slurm", |node| {
         format!("SLURM_PROCID={node} SLURM_NTASKS=2 SLURM_JOB_NODELIST={stem}.[{first},{second}]")
     });
+}
+
+#[test]
+fn tasks_that_share_a_host_share_out_its_pservers() {
+    let job = Job::new();
+    let start = |task: usize| {
+        job.start(&format!(
+            "SLURM_PROCID={task} SLURM_NTASKS=4 SLURM_NODEID={} SLURM_LOCALID={} \
+             SLURM_TASKS_PER_NODE=2(x2) SLURM_JOB_NODELIST={} --num_trainers 2",
+            task / 2,
+            task % 2,
+            job.hosts.join(",")
+        ))
+    };
+    let expected = [
+        ("pserver 0, trainer 0", 0, 7164),
+        ("pserver 2, trainer 1", 0, 7165),
+        ("pserver 1", 1, 7164),
+        ("pserver 3", 1, 7165),
+    ];
+    for (ending, (own, host, port)) in end_all([0, 1, 2, 3].map(start)).iter().zip(expected) {
+        assert_eq!(ending.status, Some(0), "{:?}", ending.log.last());
+        assert_eq!(count(ending, &format!(" runs {own};")), 1, "{}", ending.log[0]);
+        assert_eq!(count(ending, &format!("listening on {}:{port}", job.hosts[host])), 1);
+    }
+    job.assert_same_bits();
+}
+
+#[test]
+fn a_pserver_that_missed_a_goodbye_does_not_hold_up_the_end() {
+    let job = Job::new();
+    let flags = "--batch_size 100";
+    end_all([0, 1].map(|node| from_hostfile(&job, node, flags)))[0].json();
+
+    let first = from_hostfile(&job, 0, flags);
+    first.await_line(|line| line.contains("this job has already finished"));
+    eventually("trainer 0 to exit", || job.processes("--trainer_id=0").is_empty().then_some(()));
+    let [first, second] = end_all([first, from_hostfile(&job, 1, flags)]);
+    assert_eq!([&first.json()["steps"], &second.json()["steps"]], [20, 20]);
+    assert_eq!(count(&second, "] the job has finished"), 0, "pserver 1 was meant to be stopped");
 }
 
 #[test]
@@ -92,7 +133,7 @@ fn either_node_may_be_killed_and_started_again() {
         drop(killed);
         let rank = format!("--trainer_id={lost}");
         let folder = format!("pserver-{lost}");
-        crate::watched::eventually("its children to die", || {
+        eventually("its children to die", || {
             (job.processes(&rank).is_empty() && job.processes(&folder).is_empty()).then_some(())
         });
         for ending in end_all([from_hostfile(&job, lost, ""), kept]) {
