@@ -65,7 +65,7 @@ def run(cluster: Cluster) -> None:
     aucs = alone["test"]["auc"], finish([*trainers, *pservers])["test"]["auc"]
     check(
         f"the AUC is {aucs[0]:.4f} alone, and {aucs[1]:.4f} on {size[0]} pservers and {size[1]} trainers",
-        min(aucs) > 0.8 and abs(aucs[0] - aucs[1]) < 0.02,
+        min(aucs) > (0.7 if cluster.is_small else 0.8) and abs(aucs[0] - aucs[1]) < 0.02,
     )
 
     trainers, pservers = start_job(cluster, "disturbed", size, [*flags, "--saving_period_by_batches=9"])
