@@ -63,6 +63,15 @@ BUGS = {
     ],
     "no fsync of the file": [Edit("checkpoint/folder.rs", "file.sync()?;", "")],
     "no fsync of the folder": [Edit("checkpoint/folder.rs", "self.files.sync()\n", "Ok(())\n")],
+    "no fsync of a row file": [
+        Edit("checkpoint/row_file.rs", "sink.sync().map(", "io::Write::flush(&mut sink).map(")
+    ],
+    "a row that changes before its checkpoint has copied it": [
+        Edit("store/journal.rs", "|next| row >= next)", "|next| row < next)")
+    ],
+    "an expired row that lives until it is swept": [
+        Edit("store/sparse.rs", " || now.has_expired(values, evict_after) {", " {")
+    ],
     "a claim that keeps the old push": [Edit("shard/membership.rs", "seat.drop_push();", "")],
 }
 

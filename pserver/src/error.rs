@@ -31,9 +31,15 @@ pub enum Error {
     #[error("{folder:?} is in use by another pserver; stop that one, or choose another --save_dir")]
     Locked { folder: PathBuf },
     #[error(
-        "{folder:?} has no intact checkpoint left; restore it, or start afresh in a new --save_dir"
+        "{folder:?} has no intact checkpoint left: {cause}; restore it, or start afresh in a new --save_dir"
     )]
-    NoIntactCheckpoint { folder: PathBuf },
+    NoIntactCheckpoint { folder: PathBuf, cause: String },
+    #[error(
+        "table {table:?} has outgrown its pserver, which uses {usage}. The checkpoints are intact: \
+         {remedy} and start the job again, or give it as --init_model_path to a new job with more \
+         pservers, or with admit_after or evict_after on the table"
+    )]
+    OutOfMemory { table: String, usage: String, remedy: &'static str },
     #[error(
         "{path:?} has checkpoint format {found}, which a later release wrote; run that release"
     )]
@@ -55,14 +61,21 @@ impl Error {
             },
             Self::StartOver => Severity::Transient,
             Self::Invalid(_) | Self::Locked { .. } => Severity::Usage,
-            Self::Inconsistent(_) | Self::NoIntactCheckpoint { .. } | Self::NewerFormat { .. } => {
-                Severity::Fatal
-            }
+            Self::Inconsistent(_)
+            | Self::OutOfMemory { .. }
+            | Self::NoIntactCheckpoint { .. }
+            | Self::NewerFormat { .. } => Severity::Fatal,
         }
     }
 
     pub(crate) fn disk(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Disk { action, path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn no_intact_checkpoint(folder: &Path, damages: &[String]) -> Self {
+        let cause =
+            if damages.is_empty() { "all were set aside".into() } else { damages.join(", ") };
+        Self::NoIntactCheckpoint { folder: folder.to_owned(), cause }
     }
 
     pub(crate) fn system(action: &'static str) -> impl FnOnce(io::Error) -> Self {

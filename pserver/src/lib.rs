@@ -41,6 +41,7 @@ mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod job;
+mod memory;
 mod placement;
 mod server;
 mod shard;
@@ -51,7 +52,7 @@ mod store;
 mod vectors;
 mod wire;
 
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{Checkpoint, WarmStart};
 pub use client::{Client, ClientOptions, Gradient, Keys, Pulled, Resume, Rows, Stats, Want};
 pub use echo::echo;
 pub use error::Error;

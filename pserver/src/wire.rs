@@ -3,6 +3,9 @@
 use outrigger_transport::{Buf, Message};
 use prost::Message as _;
 
+use crate::Shape;
+use crate::store::{MARK_LEN, Set};
+
 pub use generated::reply::Kind as Answer;
 pub use generated::request::Kind as Ask;
 pub use generated::*;
@@ -35,6 +38,25 @@ impl Answer {
 
     pub fn from_head(head: &[u8]) -> Option<Self> {
         Reply::decode(head).ok()?.kind
+    }
+}
+
+impl Content {
+    pub const PLANES: [Self; 3] = [Self::Weights, Self::FirstState, Self::SecondState];
+
+    pub fn plane(self) -> Option<usize> {
+        Self::PLANES.iter().position(|&plane| plane == self)
+    }
+
+    /// The values for each key, or for each weight of a dense table. `None` if the table has no such.
+    pub fn width(self, table: &crate::Table) -> Option<usize> {
+        match (table.shape, self) {
+            (Shape::Dense { .. }, _) => (self.plane()? < table.planes()).then_some(1),
+            (Shape::Sparse { width, .. }, Self::Weights) => Some(width as usize),
+            (_, Self::WholeRows) => Some(MARK_LEN + table.body_len(Set::Rows)?),
+            (_, Self::Counters) => (table.admit_after > 1).then_some(MARK_LEN),
+            (_, Self::FirstState | Self::SecondState) => None,
+        }
     }
 }
 

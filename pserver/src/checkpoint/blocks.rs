@@ -20,11 +20,12 @@ pub struct BlockWriter<W> {
     /// Short writes wait here, to share a block.
     pending: Vec<u8>,
     crc: Hasher,
+    written: u64,
 }
 
 impl<W: Write> BlockWriter<W> {
     pub fn new(sink: W) -> Self {
-        Self { sink, pending: Vec::new(), crc: Hasher::new() }
+        Self { sink, pending: Vec::new(), crc: Hasher::new(), written: 0 }
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -40,9 +41,11 @@ impl<W: Write> BlockWriter<W> {
         self.write(&number.to_le_bytes())
     }
 
-    pub fn finish(mut self) -> io::Result<()> {
+    /// Gives the sink, the bytes that it got, and the last CRC.
+    pub fn finish(mut self) -> io::Result<(W, u64, u32)> {
         self.write_pending()?;
-        self.write_block(&[])
+        self.write_block(&[])?;
+        Ok((self.sink, self.written, self.crc.finalize()))
     }
 
     fn write_pending(&mut self) -> io::Result<()> {
@@ -55,6 +58,7 @@ impl<W: Write> BlockWriter<W> {
             self.crc.update(part);
             self.sink.write_all(part)?;
         }
+        self.written += (LEN_BYTES + block.len() + size_of::<u32>()) as u64;
         self.sink.write_all(&self.crc.clone().finalize().to_le_bytes())
     }
 }
@@ -92,7 +96,10 @@ impl<R: Read> BlockReader<R> {
     }
 
     pub fn bookmark(&self) -> Bookmark {
-        Bookmark { position: self.position, ..self.mark }
+        if self.position < self.block.len() {
+            return Bookmark { position: self.position, ..self.mark };
+        }
+        Bookmark { block_offset: self.taken, crc_before: self.crc.clone().finalize(), position: 0 }
     }
 
     /// Checks so many bytes, and passes over them.
@@ -113,12 +120,12 @@ impl<R: Read> BlockReader<R> {
         self.read_exact(&mut bytes).map(|()| u64::from_le_bytes(bytes))
     }
 
-    /// Checks that the stream and the file both end here.
-    pub fn finish(mut self) -> io::Result<()> {
+    /// Checks that the stream and the file both end here, and gives the last CRC.
+    pub fn finish(mut self) -> io::Result<u32> {
         if self.read(&mut [0])? > 0 || self.source.read(&mut [0])? > 0 {
             return Err(damaged("it goes on past its end"));
         }
-        Ok(())
+        Ok(self.crc.finalize())
     }
 
     fn next_block(&mut self) -> io::Result<()> {

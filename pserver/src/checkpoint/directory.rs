@@ -54,6 +54,10 @@ impl Files for Directory {
         }))
     }
 
+    fn len(&self, name: &str) -> io::Result<u64> {
+        Ok(self.path.join(name).metadata()?.len())
+    }
+
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
         Ok(Box::new(StoppableFile {
             file: DirectWriter::new(File::create(self.path.join(name))?, &self.pool)?,

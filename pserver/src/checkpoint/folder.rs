@@ -4,21 +4,18 @@ use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
-use outrigger_transport::Pool;
-
-use super::format;
-use super::{DiskDone, DiskTask};
+use super::blocks::BlockReader;
+use super::row_file::RowWriter;
+use super::{DiskDone, DiskTask, format, load, names};
 use crate::Error;
-use crate::store::{Snapshot, Store};
-
-const INTACT: &str = "checkpoint";
-const DAMAGED: &str = "damaged";
-const TEMPORARY: &str = "checkpoint.part";
+use crate::store::{Groups, SavedRows, Snapshot, Space, Store};
+use crate::wire::RowFile;
 
 /// One folder's files. Changes to their names outlive a power cut only after `sync`.
 pub trait Files: Send {
     fn names(&self) -> io::Result<Vec<String>>;
     fn open(&self, name: &str) -> io::Result<Box<dyn Read>>;
+    fn len(&self, name: &str) -> io::Result<u64>;
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>>;
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     fn remove(&self, name: &str) -> io::Result<()>;
@@ -26,7 +23,7 @@ pub trait Files: Send {
 }
 
 /// Its bytes outlive a power cut only after `sync`.
-pub trait NewFile: Write {
+pub trait NewFile: Write + Send {
     fn sync(&mut self) -> io::Result<()>;
 }
 
@@ -34,36 +31,42 @@ pub struct Folder {
     files: Box<dyn Files>,
     /// For messages.
     path: PathBuf,
+    /// Those of the checkpoint that was last loaded or written, oldest first. The next builds on them.
+    row_files: Vec<RowFile>,
+    row_writer: Option<RowWriter>,
 }
 
 impl Folder {
     pub fn new(files: impl Files + 'static, path: PathBuf) -> Self {
-        Self { files: Box::new(files), path }
+        Self { files: Box::new(files), path, row_files: Vec::new(), row_writer: None }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    pub fn perform(&self, task: DiskTask, pool: &Pool) -> Result<DiskDone, Error> {
+    pub fn perform(&mut self, task: DiskTask, space: &Space) -> Result<DiskDone, Error> {
         match task {
             DiskTask::Open => {
-                self.remove(TEMPORARY)?;
+                self.remove(names::TEMPORARY)?;
                 // A process killed between a rename and its sync left a checkpoint that we will list.
-                self.files.sync().map_err(Error::disk("sync", &self.path))?;
-                let has_job = self.names()?.iter().any(|name| is_checkpoint_name(name));
-                if has_job { self.load(u64::MAX, pool) } else { Ok(DiskDone::Blank) }
+                self.sync()?;
+                let has_job = self.names()?.iter().any(|name| names::is_checkpoint_name(name));
+                if has_job { self.load(u64::MAX, space) } else { Ok(DiskDone::Blank) }
             }
-            DiskTask::Load(version) => self.load(version, pool),
+            DiskTask::Load(version) => self.load(version, space),
             DiskTask::Create(identity) => {
-                let mut store = Store::new(identity, pool)?;
+                let mut store = Store::new(identity, space)?;
                 self.write(store.snapshot()?)?;
                 Ok(DiskDone::Loaded { store, checkpoints: [0].into() })
             }
-            DiskTask::Write { snapshot, obsolete } => {
-                obsolete
-                    .into_iter()
-                    .try_for_each(|version| self.remove(&file_name(version, INTACT)))?;
+            DiskTask::Retire(obsolete) => self.retire(obsolete).map(|()| DiskDone::Retired),
+            DiskTask::Append { version, groups } => {
+                let bytes = groups.iter().map(|(_, group)| group.rows.len()).sum();
+                self.row_writer = Some(self.append(version, groups)?);
+                Ok(DiskDone::Appended { bytes })
+            }
+            DiskTask::Write(snapshot) => {
                 let version = snapshot.progress.version;
                 self.write(snapshot).map(|()| DiskDone::Written(version))
             }
@@ -72,6 +75,10 @@ impl Folder {
 
     fn names(&self) -> Result<Vec<String>, Error> {
         self.files.names().map_err(Error::disk("list", &self.path))
+    }
+
+    fn sync(&self) -> Result<(), Error> {
+        self.files.sync().map_err(Error::disk("sync", &self.path))
     }
 
     fn remove(&self, name: &str) -> Result<(), Error> {
@@ -83,59 +90,117 @@ impl Folder {
         }
     }
 
-    fn write(&self, snapshot: Snapshot) -> Result<(), Error> {
-        let name = file_name(snapshot.progress.version, INTACT);
+    fn retire(&self, obsolete: Vec<u64>) -> Result<(), Error> {
+        obsolete.into_iter().try_for_each(|version| self.remove(&names::checkpoint(version)))?;
+        let names = self.names()?;
+        let mut unused: BTreeSet<_> = names.iter().filter(|it| names::is_row_file(it)).collect();
+        for file in &self.row_files {
+            unused.remove(&names::row_file(file));
+        }
+        for version in names.iter().filter_map(|name| names::version_of(name)) {
+            if unused.is_empty() {
+                return Ok(());
+            }
+            // What a damaged checkpoint needs is not known. It will be retired soon.
+            let Some(needed) = self.row_files_of(version) else { return Ok(()) };
+            unused.retain(|name| !needed.contains(name));
+        }
+        if !unused.is_empty() {
+            // Or a power cut could bring a checkpoint back without its rows.
+            self.sync()?;
+        }
+        unused.into_iter().try_for_each(|name| self.remove(name))
+    }
+
+    fn row_files_of(&self, version: u64) -> Option<Vec<String>> {
+        let mut blocks = BlockReader::new(self.files.open(&names::checkpoint(version)).ok()?);
+        Some(format::read_head(&mut blocks).ok()?.row_files.iter().map(names::row_file).collect())
+    }
+
+    fn append(&mut self, version: u64, groups: Groups) -> Result<RowWriter, Error> {
+        let mut writer = match self.row_writer.take() {
+            Some(writer) => writer,
+            None => {
+                let (taken, mut file) = (self.names()?, RowFile { version, ..RowFile::default() });
+                while taken.contains(&names::row_file(&file)) {
+                    file.number += 1;
+                }
+                let name = &names::row_file(&file);
+                let begun = self.files.create(name).and_then(|sink| RowWriter::begin(file, sink));
+                begun.map_err(self.failure(name, name))?
+            }
+        };
+        let name = &names::row_file(&writer.file);
+        writer.append(groups).map_err(self.failure(name, name)).map(|()| writer)
+    }
+
+    fn write(&mut self, snapshot: Snapshot) -> Result<(), Error> {
+        let version = snapshot.progress.version;
+        match snapshot.rows {
+            SavedRows::Inline(_) => self.row_files.clear(),
+            SavedRows::InFiles(count) => {
+                let writer = self.append(version, Vec::new())?;
+                let name = &names::row_file(&writer.file);
+                let file = writer.finish().map_err(self.failure(name, name))?;
+                // Its name must last if the checkpoint's does.
+                self.sync()?;
+                self.row_files.push(file);
+                self.row_files.drain(..self.row_files.len().saturating_sub(count));
+            }
+        }
+        let name = names::checkpoint(version);
         let write = || {
-            let mut file = self.files.create(TEMPORARY)?;
-            format::write(snapshot, &mut file)?;
+            let mut file = self.files.create(names::TEMPORARY)?;
+            format::write(snapshot, &self.row_files, &mut file)?;
             file.sync()?;
-            self.files.rename(TEMPORARY, &name)?;
+            self.files.rename(names::TEMPORARY, &name)?;
             self.files.sync()
         };
-        write().map_err(|cause| {
-            let _ = self.files.remove(TEMPORARY);
-            Error::disk("write", &self.path.join(&name))(cause)
-        })
+        write().map_err(self.failure(&name, names::TEMPORARY))
+    }
+
+    /// Removes what was written of a file, since the disk may be full.
+    fn failure(&self, name: &str, partial: &str) -> impl FnOnce(io::Error) -> Error {
+        move |cause| {
+            let _ = self.files.remove(partial);
+            Error::disk("write", &self.path.join(name))(cause)
+        }
     }
 
     /// Loads the newest intact checkpoint up to `wanted`, or else the newest of all.
-    fn load(&self, wanted: u64, pool: &Pool) -> Result<DiskDone, Error> {
+    ///
+    /// Damaged ones are set aside only then. With none intact, restoring one file may mend them all.
+    fn load(&mut self, wanted: u64, space: &Space) -> Result<DiskDone, Error> {
         let mut checkpoints: BTreeSet<_> =
-            self.names()?.iter().filter_map(|name| version_of(name)).collect();
+            self.names()?.iter().filter_map(|name| names::version_of(name)).collect();
+        let mut lost = Vec::<(u64, String)>::new();
         while let Some(&version) = checkpoints.range(..=wanted).next_back().or(checkpoints.last()) {
-            let name = file_name(version, INTACT);
-            let path = self.path.join(&name);
-            let file = self.files.open(&name).map_err(Error::disk("open", &path))?;
-            let how = match format::read(file, pool) {
-                Ok(store) if store.version() == version => {
+            let flaw = match load::load(&*self.files, version, space) {
+                Ok((store, row_files)) => {
+                    self.row_files = row_files;
+                    lost.iter()
+                        .try_for_each(|(version, damage)| self.set_aside(*version, damage))?;
                     return Ok(DiskDone::Loaded { store, checkpoints });
                 }
-                Ok(store) => format!("it holds step {}", store.version()),
-                Err(error) => error.into_damage(&path)?,
+                Err(flaw) => flaw,
             };
-            let aside = file_name(version, DAMAGED);
-            self.files.rename(&name, &aside).map_err(Error::disk("rename", &path))?;
-            tracing::warn!("{path:?} is damaged ({how}); set it aside as {aside}");
-            checkpoints.remove(&version);
+            let needs_it = |&other: &u64| {
+                other == version
+                    || self.row_files_of(other).is_some_and(|it| it.contains(&flaw.name))
+            };
+            let affected: Vec<_> = checkpoints.extract_if(.., needs_it).collect();
+            let damage = flaw.into_damage(&self.path)?;
+            lost.extend(affected.into_iter().map(|version| (version, damage.clone())));
         }
-        Err(Error::NoIntactCheckpoint { folder: self.path.clone() })
+        let mut damages: Vec<_> = lost.into_iter().map(|(_, damage)| damage).collect();
+        damages.dedup();
+        Err(Error::no_intact_checkpoint(&self.path, &damages))
     }
-}
 
-/// Whether a file of this name shows that its folder belongs to a job. A damaged one does too.
-pub fn is_checkpoint_name(name: &str) -> bool {
-    version_in(name, INTACT).or_else(|| version_in(name, DAMAGED)).is_some()
-}
-
-/// The version in a checkpoint's name, unless it has been set aside.
-pub fn version_of(name: &str) -> Option<u64> {
-    version_in(name, INTACT)
-}
-
-fn file_name(version: u64, extension: &str) -> String {
-    format!("{version:012}.{extension}")
-}
-
-fn version_in(name: &str, extension: &str) -> Option<u64> {
-    name.split('.').next()?.parse().ok().filter(|&version| name == file_name(version, extension))
+    fn set_aside(&self, version: u64, damage: &str) -> Result<(), Error> {
+        let (name, aside) = (names::checkpoint(version), names::set_aside(version));
+        self.files.rename(&name, &aside).map_err(Error::disk("rename", &self.path.join(&name)))?;
+        tracing::warn!("{damage}; set the checkpoint of step {version} aside as {aside}");
+        Ok(())
+    }
 }

@@ -1,29 +1,37 @@
-//! A store as bytes, streamed in both directions. `docs/protocol.md` has the layout.
+//! A checkpoint's own file: its manifest, its dense tables, and its rows unless row files hold them.
+//! `docs/protocol.md` has the layout.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
-use std::sync::Arc;
 
-use bytemuck::cast_slice_mut;
-use outrigger_transport::Pool;
 use prost::Message as _;
 
 use super::blocks::{BlockReader, BlockWriter, damaged};
-use crate::store::{Dense, Identity, Initializer, Snapshot, Sparse, Store, StoredTable, Values};
-use crate::wire::{Manifest, Progress, manifest};
-use crate::{Error, Job, Shape};
+use super::groups::{self, SetShape};
+use crate::store::{Identity, SavedRows, Set, Snapshot, Values};
+use crate::wire::{Manifest, Progress, RowFile, manifest};
+use crate::{Error, Job};
 
 const MAGIC: [u8; 8] = *b"OTRGCKPT";
 const FORMAT: u64 = 1;
-/// The most rows in one group of a sparse table.
-const MAX_GROUP: u64 = 1 << 16;
 
 /// All that comes before the tables.
 pub struct Head {
     pub identity: Identity,
     pub progress: Progress,
-    table_updates: Vec<u64>,
-    states: Vec<manifest::State>,
+    pub table_updates: Vec<u64>,
+    pub states: Vec<manifest::State>,
+    /// By their numbers.
+    pub sets: Vec<SetShape>,
+    /// Oldest first.
+    pub row_files: Vec<RowFile>,
+}
+
+/// Why a checkpoint cannot be read, and in which of its files.
+#[derive(Debug)]
+pub struct Flaw {
+    pub name: String,
+    pub error: ReadError,
 }
 
 #[derive(Debug)]
@@ -35,9 +43,35 @@ pub enum ReadError {
     Other(Error),
 }
 
+impl Flaw {
+    pub fn of<E: Into<ReadError>>(name: &str) -> impl FnOnce(E) -> Self {
+        move |error| Self { name: name.to_owned(), error: error.into() }
+    }
+
+    /// A sentence that names the damaged file, or the error if it is something else.
+    pub fn into_damage(self, folder: &Path) -> Result<String, Error> {
+        let path = folder.join(self.name);
+        self.error.into_damage(&path).map(|how| format!("{path:?} is damaged ({how})"))
+    }
+}
+
+impl Head {
+    /// Sees that it fits its file's name, and claims no more rows than its files have room for.
+    pub fn check(&self, version: u64, own_bytes: u64) -> io::Result<()> {
+        if self.progress.version != version {
+            return Err(damaged(format!("it holds step {}", self.progress.version)));
+        }
+        let bytes = |set: &SetShape| 4 * u128::from(set.len) * set.row_len.unwrap_or(0) as u128;
+        let room = self.row_files.iter().map(|file| u128::from(file.bytes)).sum::<u128>();
+        if self.sets.iter().map(bytes).sum::<u128>() > room + u128::from(own_bytes) {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        Ok(())
+    }
+}
+
 impl ReadError {
-    /// How the file is damaged, or the error if it is something else.
-    pub fn into_damage(self, path: &Path) -> Result<String, Error> {
+    fn into_damage(self, path: &Path) -> Result<String, Error> {
         match self {
             Self::Damaged(how) => Ok(how),
             Self::NewerFormat(found) => Err(Error::NewerFormat { path: path.to_owned(), found }),
@@ -64,8 +98,12 @@ impl From<Error> for ReadError {
 }
 
 /// Takes the snapshot by value and lets go of each chunk once written, which spares a copy of it.
-pub fn write(snapshot: Snapshot, sink: impl Write) -> io::Result<()> {
-    let Snapshot { identity, progress, tables, states } = snapshot;
+pub fn write(snapshot: Snapshot, row_files: &[RowFile], sink: impl Write) -> io::Result<()> {
+    let Snapshot { identity, progress, tables, states, rows } = snapshot;
+    let set_lens = tables.iter().flat_map(|table| match table.values {
+        Values::Dense(_) => [0, 0],
+        Values::Sparse(lens) => lens,
+    });
     let manifest = Manifest {
         job: Some(identity.job.to_wire()),
         place: Some(identity.place),
@@ -77,6 +115,8 @@ pub fn write(snapshot: Snapshot, sink: impl Write) -> io::Result<()> {
             .iter()
             .map(|(&rank, state)| manifest::State { rank, bytes: state.to_vec() })
             .collect(),
+        set_lens: set_lens.collect(),
+        row_files: row_files.to_vec(),
     }
     .encode_to_vec();
 
@@ -86,54 +126,15 @@ pub fn write(snapshot: Snapshot, sink: impl Write) -> io::Result<()> {
     blocks.write_u64(manifest.len() as u64)?;
     blocks.write(&manifest)?;
     for table in tables {
-        match table.values {
-            Values::Dense(dense) => {
-                dense.into_chunks().try_for_each(|chunk| blocks.write(&chunk))?
-            }
-            Values::Sparse(rows) => {
-                for chunk in rows.chunks {
-                    blocks.write_u64((chunk.len() / rows.row_bytes) as u64)?;
-                    blocks.write(&chunk)?;
-                }
-                blocks.write_u64(0)?;
-            }
+        if let Values::Dense(dense) = table.values {
+            dense.into_chunks().try_for_each(|chunk| blocks.write(&chunk))?;
         }
     }
-    blocks.finish()
-}
-
-pub fn read(source: impl Read, pool: &Pool) -> Result<Store, ReadError> {
-    let mut blocks = BlockReader::new(source);
-    let Head { identity, progress, table_updates, states } = read_head(&mut blocks)?;
-    let Identity { job, place, .. } = &identity;
-    let mut tables = Vec::new();
-    for (table, updates) in job.tables.iter().zip(table_updates) {
-        let values = match table.shape {
-            Shape::Dense { len } => {
-                let planes = table.planes();
-                let fill = |_, _, values: &mut [f32]| {
-                    blocks.read_exact(cast_slice_mut(values)).map_err(ReadError::from)
-                };
-                Values::Dense(Dense::build(place.dense_range(len).len(), planes, pool, fill)?)
-            }
-            Shape::Sparse { width, .. } => {
-                let mut sparse = Sparse::new(
-                    width as usize,
-                    Initializer::new(job.seed, table),
-                    &table.optimizer,
-                    pool,
-                );
-                read_rows(&mut blocks, &mut sparse)?;
-                Values::Sparse(sparse)
-            }
-        };
-        tables.push(StoredTable { updates, values });
+    if let SavedRows::Inline(groups) = rows {
+        groups::write(&mut blocks, groups)?;
+        groups::write_end(&mut blocks)?;
     }
-    blocks.finish()?;
-
-    let state = |state: manifest::State| Ok((state.rank, pool.copy(&state.bytes)?));
-    let states = states.into_iter().map(state).collect::<Result<_, Error>>()?;
-    Ok(Store { identity: Arc::new(identity), progress, tables, states })
+    blocks.finish().map(drop)
 }
 
 pub fn read_head(blocks: &mut BlockReader<impl Read>) -> Result<Head, ReadError> {
@@ -145,11 +146,18 @@ pub fn read_head(blocks: &mut BlockReader<impl Read>) -> Result<Head, ReadError>
         .progress
         .filter(|progress| progress.version < u64::MAX / 2)
         .ok_or_else(incomplete)?;
-    if manifest.table_updates.len() != job.tables.len() {
+    let Manifest { origin, run, table_updates, states, set_lens, row_files, .. } = manifest;
+    if table_updates.len() != job.tables.len() || set_lens.len() != 2 * job.tables.len() {
         return Err(incomplete().into());
     }
-    let Manifest { origin, run, table_updates, states, .. } = manifest;
-    Ok(Head { identity: Identity { job, place, origin, run }, progress, table_updates, states })
+    let shape = |(number, len)| {
+        let (table, set) = Set::numbered(number);
+        let row_len = job.tables[table].row_len(set);
+        SetShape { row_len, len: row_len.map_or(0, |_| len) }
+    };
+    let sets = set_lens.into_iter().enumerate().map(shape).collect();
+    let identity = Identity { job, place, origin, run };
+    Ok(Head { identity, progress, table_updates, states, sets, row_files })
 }
 
 fn read_manifest(blocks: &mut BlockReader<impl Read>) -> Result<Manifest, ReadError> {
@@ -164,22 +172,4 @@ fn read_manifest(blocks: &mut BlockReader<impl Read>) -> Result<Manifest, ReadEr
     let mut bytes = Vec::new();
     blocks.take(len).read_to_end(&mut bytes)?;
     Ok(Manifest::decode(bytes.as_slice()).map_err(|error| damaged(error.to_string()))?)
-}
-
-fn read_rows(blocks: &mut BlockReader<impl Read>, table: &mut Sparse) -> Result<(), ReadError> {
-    while let Some(count) = read_group_len(blocks)? {
-        table.restore(count, |rows| {
-            blocks.read_exact(cast_slice_mut(rows)).map_err(ReadError::from)
-        })?;
-    }
-    if table.build_index()? { Ok(()) } else { Err(damaged("a key is there twice").into()) }
-}
-
-/// The rows in a sparse table's next group, or `None` at its end.
-pub fn read_group_len(blocks: &mut BlockReader<impl Read>) -> io::Result<Option<usize>> {
-    match blocks.read_u64()? {
-        0 => Ok(None),
-        count @ ..=MAX_GROUP => Ok(Some(count as usize)),
-        _ => Err(damaged("a group of rows has an impossible length")),
-    }
 }

@@ -5,7 +5,11 @@ mod direct;
 mod directory;
 mod folder;
 pub mod format;
+mod groups;
+mod load;
+mod names;
 mod reader;
+mod row_file;
 #[cfg(test)]
 mod tests;
 
@@ -13,10 +17,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use directory::Directory;
-pub use folder::{Files, Folder, NewFile, is_checkpoint_name};
-pub use reader::Checkpoint;
+pub use folder::{Files, Folder, NewFile};
+pub use names::is_checkpoint_name;
+pub use reader::{Carried, Checkpoint, WarmStart};
 
-use crate::store::{Identity, Snapshot, Store};
+use crate::store::{Groups, Identity, Snapshot, Store};
 
 /// Carried out one at a time, in order, away from the shard's thread.
 pub enum DiskTask {
@@ -26,12 +31,18 @@ pub enum DiskTask {
     Create(Arc<Identity>),
     /// Load this checkpoint, or another if it is damaged.
     Load(u64),
-    /// Delete the obsolete checkpoints, and write a new one.
-    Write { snapshot: Snapshot, obsolete: Vec<u64> },
+    /// Delete these checkpoints, and the row files that no other needs. It begins each write.
+    Retire(Vec<u64>),
+    /// Add rows to the row file of the checkpoint that is being written.
+    Append { version: u64, groups: Groups },
+    /// Finish that file, if there is one, and write the checkpoint.
+    Write(Snapshot),
 }
 
 pub enum DiskDone {
     Blank,
     Loaded { store: Store, checkpoints: BTreeSet<u64> },
+    Retired,
+    Appended { bytes: usize },
     Written(u64),
 }

@@ -1,88 +1,180 @@
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use outrigger_transport::Pool;
-
 use super::blocks::BlockWriter;
-use super::format::{self, ReadError};
-use crate::placement::Layout;
-use crate::store::{Identity, Part, Push, RowSums, Step, Store};
-use crate::wire::StepKind;
-use crate::{Init, Job, Optimizer, Shape, Table};
+use super::{DiskDone, DiskTask, Folder, names};
+use crate::fuzzing::{MemoryFiles, save};
+use crate::placement::{Layout, mix};
+use crate::store::{Grain, Identity, Part, Push, RowSums, Space, Step, Store, Values};
+use crate::wire::{Content, StepKind};
+use crate::{Error, Init, Job, Optimizer, Shape, Table};
 
-fn store(dense_len: u64, pool: &Pool) -> Store {
-    let (init, optimizer) =
-        (Init::Uniform { bound: 1.0 }, Optimizer::Momentum { rate: 0.5, momentum: 0.5 });
-    let table = |name: &str, shape| Table::new(name, shape, init, optimizer);
+const DENSE_LEN: usize = 3;
+const WIDTH: usize = 8;
+
+fn store(grain: Grain, admit_after: u32, evict_after: Option<u64>) -> Store {
+    let optimizer = Optimizer::Adagrad { rate: 0.5, epsilon: 1e-6, initial_accumulator: 0.1 };
+    let table =
+        |name: &str, shape| Table::new(name, shape, Init::Uniform { bound: 1.0 }, optimizer);
+    let sparse = table("e", Shape::Sparse { width: WIDTH as u32, rows: None });
     let tables = vec![
-        table("w", Shape::Dense { len: dense_len }),
-        table("e", Shape::Sparse { width: 2, rows: None }),
+        table("w", Shape::Dense { len: DENSE_LEN as u64 }),
+        Table { admit_after, evict_after, ..sparse },
     ];
     let place = Layout { dense: 1, sparse: 0 }.place(0);
-    Store::new(Arc::new(Identity { job: Job::new(1, tables), place, origin: 1, run: 2 }), pool)
-        .unwrap()
+    let identity = Identity { job: Job::new(1, tables), place, origin: 1, run: 2 };
+    Store::new(Arc::new(identity), &Space::new(grain, None)).unwrap()
 }
 
-fn step(store: &mut Store, dense_len: usize, keys: &[u64], pool: &Pool) {
+fn step(store: &mut Store, keys: impl IntoIterator<Item = u64>) {
+    let (pool, keys) = (store.space.pool.clone(), Vec::from_iter(BTreeSet::from_iter(keys)));
     let part = |keys: &[u64], len| Part {
         keys: pool.copy(keys).unwrap(),
         values: pool.copy(&vec![1.0f32; len]).unwrap(),
+        content: Content::Weights,
+        updates: None,
     };
-    let parts = [(0, part(&[], dense_len)), (1, part(keys, 2 * keys.len()))].into();
-    let mut step = Step::begin(
-        store,
-        StepKind::Update,
-        vec![Push { parts, weight: 1, state: pool.copy(b"state").unwrap() }],
-    );
-    while !step.work(store, &mut RowSums::default(), pool).unwrap() {}
+    let parts = [(0, part(&[], DENSE_LEN)), (1, part(&keys, WIDTH * keys.len()))].into();
+    let state = pool.copy(&[store.version()]).unwrap();
+    let pushes = vec![Push { parts, weight: 1, state }];
+    let mut step = Step::begin(store, StepKind::Update, pushes);
+    while !step.work(store, &mut RowSums::default()).unwrap() {}
 }
 
-fn bytes_of(store: &mut Store) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    format::write(store.snapshot().unwrap(), &mut bytes).unwrap();
-    bytes
+/// Every bit: the ranks' states, the dense planes, and each set's rows in their order.
+fn contents(store: &Store) -> Vec<Vec<u8>> {
+    let mut all: Vec<_> = store.states.values().map(|state| state.to_vec()).collect();
+    for table in &store.tables {
+        match &table.values {
+            Values::Dense(dense) => all.extend(dense.clone().into_chunks().map(|it| it.to_vec())),
+            Values::Sparse(sparse) => all.extend(sparse.sets().map(|set| {
+                (0..set.len()).flat_map(|row| bytemuck::cast_slice(set.get(row))).copied().collect()
+            })),
+        }
+    }
+    all
+}
+
+fn load(folder: &mut Folder, version: u64, space: &Space) -> (Store, Vec<u64>) {
+    match folder.perform(DiskTask::Load(version), space).unwrap() {
+        DiskDone::Loaded { store, checkpoints } => (store, Vec::from_iter(checkpoints)),
+        _ => unreachable!(),
+    }
+}
+
+fn row_file_sizes(files: &MemoryFiles) -> Vec<usize> {
+    let files = files.lock();
+    files.iter().filter(|(name, _)| names::is_row_file(name)).map(|(_, it)| it.len()).collect()
 }
 
 #[test]
-fn a_snapshot_keeps_its_version_while_the_store_moves_on() {
-    let pool = Pool::new();
-    let mut store = store(300_000, &pool);
-    step(&mut store, 300_000, &Vec::from_iter(0..40_000), &pool);
-    let (expected, snapshot) = (bytes_of(&mut store), store.snapshot().unwrap());
-    step(&mut store, 300_000, &Vec::from_iter(30_000..70_000), &pool);
-
-    let mut written = Vec::new();
-    format::write(snapshot, &mut written).unwrap();
-    assert!(written == expected);
-    let mut loaded = format::read(written.as_slice(), &pool).unwrap();
-    assert_eq!(
-        (loaded.version(), &*loaded.states[&0], loaded.sparse(1).unwrap().len()),
-        (1, &b"state"[..], 40_000)
-    );
-    step(&mut loaded, 300_000, &Vec::from_iter(30_000..70_000), &pool);
-    assert!(bytes_of(&mut loaded) == bytes_of(&mut store));
-}
-
-#[test]
-fn every_flipped_bit_and_every_cut_is_damage() {
-    let pool = Pool::new();
-    let mut store = store(3, &pool);
-    step(&mut store, 3, &[5, 6], &pool);
-    let bytes = bytes_of(&mut store);
-    let is_damaged =
-        |bytes: &[u8]| matches!(format::read(bytes, &pool), Err(ReadError::Damaged(_)));
-    assert!(!is_damaged(&bytes) && is_damaged(&[&bytes[..], &[0]].concat()));
-    for bit in 0..8 * bytes.len() {
-        let mut flipped = bytes.clone();
-        flipped[bit / 8] ^= 1 << (bit % 8);
-        assert!(is_damaged(&flipped) && is_damaged(&bytes[..bit / 8]), "bit {bit}");
+fn every_kept_version_loads_as_it_was_through_churn_compaction_and_restarts() {
+    for seed in 0..40u64 {
+        let mut words = (seed << 32..).map(mix);
+        let mut below = move |bound: u64| words.next().unwrap() % bound;
+        // The rows outgrow their checkpoint's own file, and shrink back into it.
+        let inline_bytes = [0, 8000][below(2) as usize];
+        let grain = Grain { chunk_len: 20 + below(200) as usize, inline_bytes, ..Grain::TINY };
+        let mut store =
+            store(grain, 1 + below(2) as u32, [None, Some(9), Some(60)][below(3) as usize]);
+        let (files, mut kept) = (MemoryFiles::default(), BTreeMap::new());
+        let (mut folder, space) = (files.folder(), store.space.clone());
+        for _ in 0..40 {
+            let (keys, batch) = (1 + below(900), [1, 3, 100][below(3) as usize]);
+            step(&mut store, (0..batch).map(|_| below(keys)));
+            kept.insert(store.version(), contents(&store));
+            let obsolete: Vec<_> = kept.keys().rev().skip(3).copied().collect();
+            kept.retain(|version, _| !obsolete.contains(version));
+            folder.perform(DiskTask::Retire(obsolete), &space).unwrap();
+            save(&mut store, &mut folder, |store| {
+                if below(4) == 0 {
+                    step(store, (0..batch).map(|_| below(keys)));
+                }
+            });
+            for (&version, expected) in &kept {
+                let (loaded, _) = load(&mut files.folder(), version, &space);
+                assert!(
+                    loaded.version() == version && contents(&loaded) == *expected,
+                    "seed {seed}"
+                );
+            }
+            if below(5) == 0 {
+                folder = files.folder();
+                store = load(&mut folder, u64::MAX, &space).0;
+            }
+        }
     }
 }
 
 #[test]
+fn one_row_in_a_hundred_changed_writes_under_three_and_old_files_go() {
+    const ROWS: u64 = 20_000;
+    let mut store = store(Grain { chunk_len: 18 * 150, ..Grain::TINY }, 1, None);
+    let (files, space) = (MemoryFiles::default(), store.space.clone());
+    let mut folder = files.folder();
+    step(&mut store, 0..ROWS);
+    save(&mut store, &mut folder, |_| {});
+    let full = row_file_sizes(&files)[0];
+    for version in 2..200u64 {
+        step(&mut store, (0..ROWS / 100).map(|index| mix(version << 32 | index) % ROWS));
+        folder.perform(DiskTask::Retire(Vec::from_iter(version.checked_sub(3))), &space).unwrap();
+        save(&mut store, &mut folder, |_| {});
+        let sizes = row_file_sizes(&files);
+        assert!(100 * sizes[sizes.len() - 1] < 3 * full, "{sizes:?}");
+        assert!(sizes.len() <= 130 && sizes.iter().sum::<usize>() < 3 * full, "{sizes:?}");
+    }
+    assert!(row_file_sizes(&files).iter().sum::<usize>() < 2 * full);
+    assert!(contents(&files.load(&space).unwrap()) == contents(&store));
+}
+
+#[test]
+fn every_flipped_bit_and_every_cut_of_every_file_is_damage() {
+    for grain in [Grain::default(), Grain::TINY] {
+        let (mut store, files) = (store(grain, 2, Some(5)), MemoryFiles::default());
+        let mut folder = files.folder();
+        for keys in [0..4, 1..4, 4..5] {
+            step(&mut store, keys);
+            folder.perform(DiskTask::Retire(vec![store.version() - 1]), &store.space).unwrap();
+            save(&mut store, &mut folder, |_| {});
+        }
+        let intact = files.lock().clone();
+        assert_eq!(intact.len(), if grain.inline_bytes > 0 { 1 } else { 3 });
+        for (name, bytes) in &intact {
+            let is_named = |bytes: &[u8]| {
+                files.lock().insert(name.clone(), bytes.to_vec());
+                let loaded = files.folder().perform(DiskTask::Open, &store.space);
+                matches!(loaded, Err(Error::NoIntactCheckpoint { cause, .. }) if cause.contains(name))
+            };
+            assert!(is_named(&[&bytes[..], &[0]].concat()));
+            for bit in 0..8 * bytes.len() {
+                let mut flipped = bytes.clone();
+                flipped[bit / 8] ^= 1 << (bit % 8);
+                assert!(is_named(&flipped) && is_named(&bytes[..bit / 8]), "bit {bit} of {name}");
+            }
+            assert!(!is_named(bytes), "restoring {name} did not mend it");
+        }
+    }
+}
+
+#[test]
+fn a_damaged_row_file_costs_the_checkpoints_that_need_it_and_no_others() {
+    let (mut store, files) = (store(Grain::TINY, 1, None), MemoryFiles::default());
+    let mut folder = files.folder();
+    for keys in [0..20, 20..21, 21..22] {
+        step(&mut store, keys);
+        save(&mut store, &mut folder, |_| {});
+    }
+    files.lock().remove("000000000002-0.rows").unwrap();
+    let (loaded, listed) = load(&mut folder, 2, &store.space);
+    assert_eq!((loaded.version(), listed), (1, vec![1]));
+    assert!([2, 3].iter().all(|&version| files.lock().contains_key(&names::set_aside(version))));
+}
+
+#[test]
 fn a_later_format_is_not_taken_for_damage() {
-    let mut bytes = Vec::new();
-    let mut blocks = BlockWriter::new(&mut bytes);
+    let (mut blocks, files) = (BlockWriter::new(Vec::new()), MemoryFiles::default());
     blocks.write(b"OTRGCKPT\x02\0\0\0\0\0\0\0").unwrap();
-    blocks.finish().unwrap();
-    assert!(matches!(format::read(bytes.as_slice(), &Pool::new()), Err(ReadError::NewerFormat(2))));
+    files.lock().insert(names::checkpoint(0), blocks.finish().unwrap().0);
+    let loaded = files.folder().perform(DiskTask::Open, &Space::default());
+    assert!(matches!(loaded, Err(Error::NewerFormat { found: 2, .. })));
 }

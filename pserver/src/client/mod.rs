@@ -5,6 +5,7 @@ pub(crate) mod driver;
 pub(crate) mod keys;
 pub(crate) mod session;
 mod tensors;
+mod warm_start;
 
 use std::collections::HashSet;
 use std::sync::{Mutex, PoisonError};
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{Address, Options, Pool};
 
 pub use keys::Keys;
+pub(crate) use tensors::Parcel;
 pub use tensors::{Gradient, Pulled, Rows, Want};
 
 use crate::placement::Layout;
@@ -214,7 +216,7 @@ impl Client {
 
     /// Sends some of this step's gradients ahead. They count only once [`push`](Self::push) follows.
     pub fn push_part(&mut self, gradients: Vec<Gradient>) -> Result<(), Error> {
-        self.send(&gradients, None)
+        self.send(&Parcel::of_each(gradients), None)
     }
 
     /// Ends this step. `weight` is the batch's samples, or 0 from a rank that has no batch left.
@@ -227,7 +229,7 @@ impl Client {
         weight: u64,
         state: impl FnOnce() -> Vec<u8>,
     ) -> Result<(), Error> {
-        self.close_step(StepKind::Update, &gradients, weight, state)
+        self.close_step(StepKind::Update, &Parcel::of_each(gradients), weight, state)
     }
 
     /// Ends this step by replacing weights with `values`, to import a model. It counts as no update.
@@ -237,7 +239,7 @@ impl Client {
         values: Vec<Gradient>,
         state: impl FnOnce() -> Vec<u8>,
     ) -> Result<(), Error> {
-        self.close_step(StepKind::Load, &values, 0, state)
+        self.close_step(StepKind::Load, &Parcel::of_each(values), 0, state)
     }
 
     /// Takes the job's last, empty step, and waits until it is on every shard's disk.
@@ -284,30 +286,26 @@ impl Client {
     fn close_step(
         &self,
         kind: StepKind,
-        gradients: &[Gradient],
+        parcels: &[Parcel],
         weight: u64,
         state: impl FnOnce() -> Vec<u8>,
     ) -> Result<(), Error> {
         // Outside the lock, since the caller may take long over it.
         let makes_checkpoint = self.driver.enter().session.makes_checkpoint(kind);
         let state = if makes_checkpoint { state() } else { Vec::new() };
-        self.send(gradients, Some((kind, weight, &state)))
+        self.send(parcels, Some((kind, weight, &state)))
     }
 
-    fn send(
-        &self,
-        gradients: &[Gradient],
-        close: Option<(StepKind, u64, &[u8])>,
-    ) -> Result<(), Error> {
+    fn send(&self, parcels: &[Parcel], close: Option<(StepKind, u64, &[u8])>) -> Result<(), Error> {
         let mut driver = self.driver.enter();
         driver.wait(|session, now| session.poll_may_push(close.map(|(kind, ..)| kind), now))?;
-        if let Some(table) = driver.session.find_non_finite(gradients)? {
+        if let Some(table) = driver.session.find_non_finite(parcels)? {
             let cause = format!(
                 "the gradient of table {table:?} is not finite; lower the learning rate, or check the data"
             );
             return Err(self.abort_with(&mut driver, Severity::Fatal, &cause));
         }
-        driver.session.push(gradients, close)?;
+        driver.session.push(parcels, close)?;
         driver.turn(Instant::now());
         Ok(())
     }

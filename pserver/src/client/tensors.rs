@@ -6,7 +6,7 @@ use outrigger_transport::{Buf, BufMut, Message, Pool};
 
 use super::Keys;
 use crate::placement::Layout;
-use crate::wire::{self, Ask, Close, Part, Progress};
+use crate::wire::{self, Ask, Close, Content, Part, Progress};
 use crate::{Error, Job, Shape, vectors};
 
 /// Weights to pull. A table is named by its index in [`Job::tables`].
@@ -14,9 +14,10 @@ use crate::{Error, Job, Shape, vectors};
 pub enum Want<'a> {
     /// A whole dense table.
     Dense(usize),
-    /// Rows of a sparse table. A key that was never pushed gives its first values.
+    /// Rows of a sparse table. A key with no row gives its first values, or zeros if the table
+    /// has an [`admit_after`](crate::Table::admit_after) above 1.
     Rows(usize, &'a Keys),
-    /// As `Rows`, but a key that was never pushed gives zeros. It is for testing a model.
+    /// As `Rows`, but a key with no row always gives zeros. It is for testing a model.
     StoredRows(usize, &'a Keys),
 }
 
@@ -27,6 +28,14 @@ pub enum Gradient {
     Dense(usize, Buf),
     /// For rows of a sparse table, in the order of [`Keys::distinct`].
     Rows(usize, Keys, Buf),
+}
+
+/// One table's share of a push.
+pub struct Parcel {
+    pub gradient: Gradient,
+    pub content: Content,
+    /// Present in what a warm start carries over: the table's count of updates.
+    pub updates: Option<u64>,
 }
 
 /// The weights at the present step.
@@ -60,11 +69,20 @@ pub struct Selection<'a> {
     pub table: usize,
     extent: Extent<'a>,
     layout: Layout,
+    content: Content,
+    updates: Option<u64>,
 }
 
 enum Extent<'a> {
     Dense { len: u64 },
     Rows { keys: &'a Keys, width: usize, stored_only: bool },
+}
+
+impl Parcel {
+    pub fn of_each(gradients: Vec<Gradient>) -> Vec<Self> {
+        let plain = |gradient| Self { gradient, content: Content::Weights, updates: None };
+        gradients.into_iter().map(plain).collect()
+    }
 }
 
 impl Gradient {
@@ -124,12 +142,16 @@ impl<'a> Selection<'a> {
                 Extent::Rows { keys, width: width as usize, stored_only }
             }
         };
-        Ok(Self { table, extent, layout })
+        Ok(Self { table, extent, layout, content: Content::Weights, updates: None })
     }
 
-    /// Checks that the gradient has one value for each weight.
-    pub fn of_gradient(gradient: &'a Gradient, job: &Job, layout: Layout) -> Result<Self, Error> {
-        let selection = Self::new(gradient.want(), job, layout)?;
+    /// Checks that it has the right number of values.
+    pub fn of_parcel(parcel: &'a Parcel, job: &Job, layout: Layout) -> Result<Self, Error> {
+        let &Parcel { ref gradient, content, updates } = parcel;
+        let mut selection = Self { content, updates, ..Self::new(gradient.want(), job, layout)? };
+        if let Extent::Rows { width, .. } = &mut selection.extent {
+            *width = content.width(&job.tables[selection.table]).unwrap_or(0);
+        }
         let (given, needed) = (gradient.values().len(), selection.bytes());
         if given != needed || (given > 0 && !gradient.values().as_ptr().cast::<f32>().is_aligned())
         {
@@ -158,7 +180,11 @@ impl<'a> Selection<'a> {
             Extent::Dense { .. } => (Buf::default(), false),
             Extent::Rows { keys, stored_only, .. } => (keys.keys_of(shard), stored_only),
         };
-        (Part { table: self.table as u32, rows: keys.len() as u64 / 8, stored_only }, keys)
+        let (table, rows) = (self.table as u32, keys.len() as u64 / 8);
+        (
+            Part { table, rows, stored_only, content: self.content.into(), updates: self.updates },
+            keys,
+        )
     }
 }
 

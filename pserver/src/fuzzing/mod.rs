@@ -3,18 +3,17 @@
 //! `ci/fuzz` runs them under libFuzzer, and the tests here on seeded input.
 
 mod answers;
+mod files;
 mod input;
 mod requests;
 
 use std::sync::Arc;
 
-use outrigger_transport::Pool;
-
 use crate::checkpoint::blocks::BlockWriter;
-use crate::checkpoint::format;
 use crate::placement::Layout;
-use crate::store::{Identity, Store, Values};
+use crate::store::{Grain, Identity, Space, Store};
 use crate::{Decay, Init, Job, Optimizer, Period, Schedule, Shape, Table};
+pub(crate) use files::{MemoryFiles, save};
 use input::Input;
 
 pub(crate) const LAYOUT: Layout = Layout { dense: 2, sparse: 0 };
@@ -27,22 +26,23 @@ pub(crate) fn job() -> Job {
     let ftrl = Optimizer::Ftrl { rate: 0.1, beta: 1.0, l1: 0.1, l2: 0.1 };
     let schedule = Schedule { warmup: 1, decay: Decay::Cosine { steps: 4, floor: 0.5 } };
     let dense = Table::new("w", Shape::Dense { len: 3 }, init, ftrl);
+    let sparse = Table::new("e", Shape::Sparse { width: 2, rows: None }, init, optimizer);
     let tables = vec![
         Table { l2: 0.1, clip: Some(1.0), schedule, ..dense },
-        Table::new("e", Shape::Sparse { width: 2, rows: None }, init, optimizer),
+        Table { admit_after: 2, evict_after: Some(2), ..sparse },
     ];
     Job { checkpoint_period: Period::Exactly(2), ..Job::new(2, tables) }
 }
 
-pub(crate) fn first_store(pool: &Pool) -> Store {
-    Store::new(Arc::new(Identity { job: job(), place: LAYOUT.place(0), origin: 0, run: 0 }), pool)
-        .unwrap()
+pub(crate) fn first_store() -> Store {
+    let identity = Identity { job: job(), place: LAYOUT.place(0), origin: 0, run: 0 };
+    Store::new(Arc::new(identity), &Space::default()).unwrap()
 }
 
-fn bytes_of(store: &mut Store) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    format::write(store.snapshot().unwrap(), &mut bytes).unwrap();
-    bytes
+fn files_of(store: &mut Store) -> MemoryFiles {
+    let files = MemoryFiles::default();
+    save(store, &mut files.folder(), |_| {});
+    files
 }
 
 /// Plays any trainers to a shard, or any shards to a trainer. Says whether a step got through.
@@ -56,39 +56,39 @@ pub fn protocol(data: &[u8]) -> bool {
 /// The first byte may ask that the rest get right checksums, alone or laid over a real checkpoint
 /// by exclusive or, since no fuzzer gets past a checksum by chance.
 pub fn checkpoint(data: &[u8]) -> bool {
-    let pool = Pool::new();
+    const NAME: &str = "000000000000.checkpoint";
     let file = match data {
         [0, file @ ..] => file.to_vec(),
         [1, content @ ..] => in_blocks(&[b"OTRGCKPT\x01\0\0\0\0\0\0\0", content].concat()),
         [_, changes @ ..] => {
-            let mut store = first_store(&pool);
-            if let Values::Sparse(rows) = &mut store.tables[1].values {
-                let count_up = |values: &mut [f32]| {
-                    (0u8..).zip(values).for_each(|(index, value)| *value = index.into());
-                    Ok::<_, crate::Error>(())
-                };
-                rows.restore(3, count_up).unwrap();
+            let mut store = first_store();
+            for (_, set) in store.sets_mut() {
+                for key in 0..3 {
+                    set.add(key).and_then(|row| set.change(row)).unwrap()[2..].fill(0.0);
+                }
             }
-            let file = bytes_of(&mut store);
+            let file = files_of(&mut store).lock()[NAME].clone();
             // One block: its length in front, and its checksum and the empty last block behind.
             let mut content = file[8..file.len() - 16].to_vec();
-            content.resize(content.len().max(changes.len()), 0);
+            let reach = changes.iter().rposition(|&change| change != 0).map_or(0, |last| last + 1);
+            content.resize(content.len().max(reach), 0);
             content.iter_mut().zip(changes).for_each(|(byte, change)| *byte ^= change);
             in_blocks(&content)
         }
         [] => Vec::new(),
     };
-    let Ok(mut store) = format::read(file.as_slice(), &pool) else { return false };
-    let written = bytes_of(&mut store);
-    assert!(bytes_of(&mut format::read(written.as_slice(), &pool).unwrap()) == written);
+    let grain = Grain { inline_bytes: usize::MAX, ..Grain::TINY };
+    let (files, space) = (MemoryFiles::default(), Space::new(grain, None));
+    files.lock().insert(NAME.into(), file);
+    let Some(mut store) = files.load(&space) else { return false };
+    let written = files_of(&mut store);
+    assert!(*files_of(&mut written.load(&space).unwrap()).lock() == *written.lock());
     true
 }
 
 fn in_blocks(content: &[u8]) -> Vec<u8> {
-    let mut file = Vec::new();
-    let mut blocks = BlockWriter::new(&mut file);
-    blocks.write(content).and_then(|()| blocks.finish()).unwrap();
-    file
+    let mut blocks = BlockWriter::new(Vec::new());
+    blocks.write(content).and_then(|()| blocks.finish()).unwrap().0
 }
 
 #[cfg(test)]
@@ -122,7 +122,7 @@ mod tests {
     #[test]
     fn no_checkpoint_makes_the_reader_panic() {
         let read = |&seed: &u64| {
-            super::checkpoint(&[&[seed as u8 % 8][..], &input(seed, 200, 100)].concat())
+            super::checkpoint(&[&[seed as u8 % 8][..], &input(seed, 400, 200)].concat())
         };
         let accepted = (0..4000).filter(read).count();
         assert!((200..3000).contains(&accepted), "{accepted} were accepted");

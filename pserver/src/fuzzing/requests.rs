@@ -1,21 +1,22 @@
 //! Sends a shard requests that are right, nearly right and wrong, in any order.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use outrigger_transport::{ConnectionId, Disconnect, Event, Pool};
+use outrigger_transport::{ConnectionId, Disconnect, Event};
 
 use super::input::Input;
-use super::{LAYOUT, bytes_of, first_store, job};
-use crate::checkpoint::{DiskDone, DiskTask, format};
+use super::{LAYOUT, files_of, first_store, job};
+use crate::checkpoint::{DiskTask, Folder};
 use crate::shard::{Action, Limits, Shard};
 use crate::status::ShardStatus;
+use crate::store::{Grain, Space};
 use crate::wire::{Answer, Ask, Claim, Close, Failure, Hello, Part, Place, Pull, Push, Scan};
 
 struct Trainers<'a> {
     input: Input<'a>,
     shard: Shard,
-    pool: Pool,
+    space: Space,
     now: Instant,
     /// Each rank's connection, if it has one.
     connections: [Option<ConnectionId>; 2],
@@ -23,21 +24,21 @@ struct Trainers<'a> {
     /// The connections whose last head has no buffers yet.
     stalled: Vec<ConnectionId>,
     tasks: VecDeque<DiskTask>,
-    files: BTreeMap<u64, Vec<u8>>,
+    folder: Folder,
 }
 
 pub fn play(input: Input<'_>) -> bool {
-    let (pool, now) = (Pool::new(), Instant::now());
+    let (space, now) = (Space::new(Grain::TINY, None), Instant::now());
     let shard = Shard::new(
         "folder".into(),
         Limits { patience: Duration::from_secs(600), memory: 1 << 20 },
-        pool.clone(),
+        space.pool.clone(),
         now,
     );
-    let files = [(0, bytes_of(&mut first_store(&pool)))].into();
+    let folder = files_of(&mut first_store()).folder();
     let (connections, stalled, tasks) = Default::default();
     let mut trainers =
-        Trainers { input, shard, pool, now, connections, opened: 0, stalled, tasks, files };
+        Trainers { input, shard, space, now, connections, opened: 0, stalled, tasks, folder };
     let mut has_stepped = false;
     for turn in 0.. {
         trainers.act(turn % 2);
@@ -100,6 +101,8 @@ impl Trainers<'_> {
                 table: input.number(table) as u32,
                 rows: input.number(2 * table),
                 stored_only: input.flag(),
+                content: if input.byte() > 230 { input.number(3 * table) as i32 } else { 0 },
+                updates: (input.byte() > 250).then(|| input.number(1)),
             };
             (0..2).map(part).collect::<Vec<_>>()
         };
@@ -151,11 +154,11 @@ impl Trainers<'_> {
                 let (parts, kind) = (parts(input), input.number(0) as i32);
                 let close = Close { kind, weight: input.number(1), state_len: input.number(1) };
                 let close = (input.byte() < 240).then_some(close);
-                let values =
-                    bytes(
-                        &parts,
-                        |part| if part.table == 0 { 4 } else { part.rows.wrapping_mul(16) },
-                    );
+                let values = bytes(&parts, |part| match (part.table, part.content) {
+                    (0, _) => 4,
+                    (_, 3) => part.rows.wrapping_mul(40),
+                    _ => part.rows.wrapping_mul(16),
+                });
                 (
                     Ask::Push(Push { step: version, parts, close }),
                     values.wrapping_add(close.map_or(0, |close| close.state_len)),
@@ -173,7 +176,7 @@ impl Trainers<'_> {
             } else if !lags && self.shard.has_work() {
                 self.shard.work(self.now);
             } else if !lags && let Some(task) = self.tasks.pop_front() {
-                let done = self.use_disk(task);
+                let done = self.folder.perform(task, &self.space).unwrap();
                 self.shard.handle_disk(done, self.now);
             } else {
                 return;
@@ -210,21 +213,5 @@ impl Trainers<'_> {
             }
             Action::Exit(_) => {}
         }
-    }
-
-    fn use_disk(&mut self, task: DiskTask) -> DiskDone {
-        let version = match task {
-            DiskTask::Open => 0,
-            DiskTask::Load(version) => version,
-            DiskTask::Create(_) => unreachable!("the folder has a job"),
-            DiskTask::Write { snapshot, obsolete } => {
-                self.files.retain(|version, _| !obsolete.contains(version));
-                let version = snapshot.progress.version;
-                format::write(snapshot, self.files.entry(version).or_default()).unwrap();
-                return DiskDone::Written(version);
-            }
-        };
-        let store = format::read(self.files[&version].as_slice(), &self.pool).unwrap();
-        DiskDone::Loaded { store, checkpoints: self.files.keys().copied().collect() }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
 use super::{Init, Job, Optimizer, Period, Shape, Table};
+use crate::store::Mark;
 
 const MAX_TRAINERS: u32 = 1 << 16;
 const MAX_WIDTH: u32 = 1 << 20;
@@ -90,12 +91,16 @@ impl Table {
             }
             Optimizer::Ftrl { rate, beta, l1, l2 } => [rate, beta, l1, l2].into_iter().all(size),
         };
+        let is_hashed = matches!(self.shape, Shape::Sparse { rows: None, .. });
         [
             (shape_is_sound, "it must hold 1 to 2^40 dense values, or rows of 1 to 2^20 values"),
             (init_is_sound, "its first values must be finite, and their spread not negative"),
             (optimizer_is_sound, "its rate must be 0 or more, as must its optimizer's other options, epsilon above 0, and momentum, beta1 and beta2 below 1"),
             (size(self.l2), "its l2 must be 0 or more"),
             (self.clip.is_none_or(positive), "its clip must be above 0"),
+            ((1..=u16::MAX.into()).contains(&self.admit_after), "its admit_after must be 1 to 65535"),
+            (self.evict_after.is_none_or(|steps| (1..=Mark::MAX_IDLE).contains(&steps)), "its evict_after must be above 0 and below 2^47"),
+            (is_hashed || (self.admit_after, self.evict_after) == (1, None), "only a sparse table of no declared size can have admit_after or evict_after"),
         ]
         .into_iter()
         .find_map(|(is_sound, problem)| (!is_sound).then_some(problem))
@@ -111,6 +116,8 @@ impl Table {
             .or_else(|| differ(&field("l2"), self.l2, theirs.l2))
             .or_else(|| differ(&field("clip"), self.clip, theirs.clip))
             .or_else(|| differ(&field("schedule"), &self.schedule, &theirs.schedule))
+            .or_else(|| differ(&field("admit_after"), self.admit_after, theirs.admit_after))
+            .or_else(|| differ(&field("evict_after"), self.evict_after, theirs.evict_after))
     }
 }
 

@@ -84,6 +84,8 @@ impl Table {
             l2: self.l2,
             clip: self.clip,
             schedule: (self.schedule != Schedule::default()).then(|| self.schedule.to_wire()),
+            admit_after: (self.admit_after != 1).then_some(self.admit_after),
+            evict_after: self.evict_after,
         }
     }
 
@@ -113,8 +115,9 @@ impl Table {
             }
         };
         let schedule = table.schedule.map_or(Some(Schedule::default()), Schedule::from_wire)?;
-        let wire::Table { name, l2, clip, .. } = table;
-        Some(Self { name, shape, init, optimizer, l2, clip, schedule })
+        let wire::Table { name, l2, clip, admit_after, evict_after, .. } = table;
+        let admit_after = admit_after.unwrap_or(1);
+        Some(Self { name, shape, init, optimizer, l2, clip, schedule, admit_after, evict_after })
     }
 }
 
@@ -166,7 +169,9 @@ mod tests {
     fn every_option_of_a_table_survives_encoding() {
         let (steps, floor) = (9, 0.25);
         let ftrl = Optimizer::Ftrl { rate: 1.0, beta: 2.0, l1: 3.0, l2: 4.0 };
-        let plain = Table::new("w", Shape::Dense { len: 1 }, Init::Constant(0.0), ftrl);
+        let plain =
+            Table::new("w", Shape::Sparse { width: 1, rows: None }, Init::Constant(0.0), ftrl);
+        let plain = Table { admit_after: 7, evict_after: Some(8), ..plain };
         for decay in [
             Decay::None,
             Decay::Steps(Vec::new()),

@@ -89,13 +89,27 @@ pub struct Table {
     pub clip: Option<f32>,
     /// A factor on the optimizer's rate.
     pub schedule: Schedule,
+    /// A key gets its row in the update that holds it for this many times, up to 65,535. Until then
+    /// it reads as zeros, and its gradients are dropped. With 1, it reads as its first values.
+    pub admit_after: u32,
+    /// A row, or a count of sightings, is gone once this many updates in a row have not held its key.
+    pub evict_after: Option<u64>,
 }
 
 impl Table {
-    /// A table with a constant rate, no L2 and no clipping.
+    /// A table with a constant rate, no L2 and no clipping, which keeps every row.
     pub fn new(name: impl Into<String>, shape: Shape, init: Init, optimizer: Optimizer) -> Self {
-        let schedule = Schedule::default();
-        Self { name: name.into(), shape, init, optimizer, l2: 0.0, clip: None, schedule }
+        Self {
+            name: name.into(),
+            shape,
+            init,
+            optimizer,
+            l2: 0.0,
+            clip: None,
+            schedule: Schedule::default(),
+            admit_after: 1,
+            evict_after: None,
+        }
     }
 }
 

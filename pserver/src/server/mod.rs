@@ -2,6 +2,8 @@
 
 pub(crate) mod driver;
 mod folders;
+#[cfg(test)]
+mod tests;
 mod threads;
 
 use std::net::SocketAddr;
@@ -16,12 +18,14 @@ use outrigger_transport::{Address, Options, Poller, Server};
 
 use crate::Error;
 use crate::checkpoint::{Directory, Folder};
+use crate::memory::Gauge;
 use crate::status::{Monitor, Publisher, ShardStatus};
 use threads::BoundShard;
 
 /// One or more shards, ready to serve. They need no model: the first trainer brings the job.
 pub struct Pserver {
     shards: Vec<BoundShard>,
+    memory_limit: Option<u64>,
     stopper: Stopper,
 }
 
@@ -78,7 +82,13 @@ impl Pserver {
             let (patience, publisher) = (options.reconnect_timeout, Publisher::new());
             shards.push(BoundShard { server, poller, folder, patience, publisher });
         }
-        Ok(Self { shards, stopper })
+        Ok(Self { shards, memory_limit: None, stopper })
+    }
+
+    /// Ends the job, with its checkpoints intact, before this process has so many bytes resident.
+    /// The same happens, with or without this, before the host or a cgroup runs out.
+    pub fn limit_memory(&mut self, bytes: u64) {
+        self.memory_limit = Some(bytes);
     }
 
     /// Where the shards listen.
@@ -98,12 +108,13 @@ impl Pserver {
 
     /// Serves until every shard has finished. When one fails, the others stop too.
     pub fn run(self) -> Result<Outcome, Error> {
-        let Self { shards, stopper } = self;
+        let Self { shards, memory_limit, stopper } = self;
+        let gauge = Arc::new(Gauge::new(memory_limit));
         let is_alone = shards.len() == 1;
         let run_one = |shard: BoundShard| {
             let port = shard.server.address().port();
             let _span = (!is_alone).then(|| tracing::warn_span!("shard", port).entered());
-            shard.run(&stopper.stop).inspect_err(|_| stopper.stop())
+            shard.run(gauge.clone(), &stopper.stop).inspect_err(|_| stopper.stop())
         };
         thread::scope(|scope| {
             let start = |shard| {

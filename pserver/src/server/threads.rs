@@ -1,18 +1,21 @@
 //! Runs one shard on the real clock: its own thread, and one for its disk.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use outrigger_transport::{Poller, Pool, Server};
+use outrigger_transport::{Poller, Server};
 
 use super::Outcome;
 use super::driver::Driver;
 use crate::Error;
 use crate::checkpoint::{DiskDone, DiskTask, Folder};
+use crate::memory::Gauge;
 use crate::shard::{Limits, Shard};
 use crate::status::{Publisher, ShardStatus};
+use crate::store::{Grain, Space};
 
 /// A shard that has its port and its folder, and does not serve yet.
 pub struct BoundShard {
@@ -24,13 +27,13 @@ pub struct BoundShard {
 }
 
 impl BoundShard {
-    pub fn run(self, stop: &AtomicBool) -> Result<Outcome, Error> {
-        let Self { server, poller, folder, patience, publisher } = self;
-        let pool = Pool::new();
+    pub fn run(self, gauge: Arc<Gauge>, stop: &AtomicBool) -> Result<Outcome, Error> {
+        let Self { server, poller, mut folder, patience, publisher } = self;
+        let (memory, space) = (gauge.most(), Space::new(Grain::default(), Some(gauge)));
         let shard = Shard::new(
             folder.path().display().to_string(),
-            Limits { patience, memory: host_memory() },
-            pool.clone(),
+            Limits { patience, memory },
+            space.pool.clone(),
             Instant::now(),
         );
         let ((tasks, queued), (finished, results)) = (mpsc::channel(), mpsc::channel());
@@ -38,7 +41,7 @@ impl BoundShard {
         let work_on_disk = move || {
             let _span = span.enter();
             for task in queued {
-                let _ = finished.send(folder.perform(task, &pool));
+                let _ = finished.send(folder.perform(task, &space));
                 let _ = waker.wake();
             }
         };
@@ -70,8 +73,10 @@ fn serve(
             break driver.into_result();
         }
         let may_have_more = done.is_some();
-        if let Some(done) = done {
-            driver.shard.handle_disk(done?, now);
+        match done {
+            Some(Err(error @ Error::OutOfMemory { .. })) => driver.shard.fail(&error),
+            Some(done) => driver.shard.handle_disk(done?, now),
+            None => {}
         }
         if let Some(result) = driver.turn(now) {
             break Some(result);
@@ -87,13 +92,4 @@ fn serve(
         poller.wait(Some(until), &mut driver.server)?;
     };
     result.map_or(Ok(Outcome::Stopped), |result| result.map(|()| Outcome::Finished))
-}
-
-/// No limit if the kernel does not say.
-fn host_memory() -> u64 {
-    let text = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let kibibytes = text.lines().find_map(|line| {
-        line.strip_prefix("MemTotal:")?.split_whitespace().next()?.parse::<u64>().ok()
-    });
-    kibibytes.map_or(u64::MAX, |kibibytes| kibibytes.saturating_mul(1024))
 }

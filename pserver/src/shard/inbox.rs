@@ -6,7 +6,7 @@ use outrigger_transport::{Buf, BufMut, ConnectionId};
 
 use super::{Action, Activity, Shard, violation};
 use crate::store::Identity;
-use crate::wire::{Ask, Failure, MAX_BLOB, MAX_ROWS, Part};
+use crate::wire::{Ask, Content, Failure, MAX_BLOB, MAX_ROWS, Part};
 use crate::{Job, Severity, Shape};
 
 #[derive(Default)]
@@ -98,7 +98,7 @@ fn buffer_lengths(
             _ if sizes.len() < parts.len() => Err(violation("too many parts")),
             bytes if bytes > memory => {
                 let cause = format!(
-                    "a step's {bytes} bytes exceed its host's memory; use a smaller batch, or more pservers"
+                    "a step's {bytes} bytes exceed the memory that it may use; use a smaller batch, or more pservers"
                 );
                 Err(Failure::new(Severity::Usage, cause))
             }
@@ -107,6 +107,9 @@ fn buffer_lengths(
     };
     match ask {
         Ask::Check(_) | Ask::Claim(_) | Ask::Echo(_) => Ok(vec![blob(body_len)?]),
+        Ask::Pull(pull) if pull.parts.iter().any(|part| part.content != 0) => {
+            Err(violation("a pull of more than weights"))
+        }
         Ask::Pull(pull) => Ok(sizes(&pull.parts)?.into_iter().map(|[keys, _]| keys).collect()),
         Ask::Push(push) => {
             let mut lengths = sizes(&push.parts)?.into_flattened();
@@ -119,13 +122,13 @@ fn buffer_lengths(
 
 /// The bytes of a part's keys and of its values.
 fn part_lengths(part: &Part, identity: &Identity) -> Result<[u64; 2], Failure> {
-    match (identity.job.tables.get(part.table as usize).map(|table| table.shape), part.rows) {
-        (Some(Shape::Dense { len }), 0) => {
-            Ok([0, 4 * identity.place.dense_range(len).len() as u64])
-        }
-        (Some(Shape::Sparse { width, .. }), rows @ ..=MAX_ROWS) => {
-            Ok([8 * rows, 4 * u64::from(width) * rows])
-        }
-        _ => Err(violation("a part that fits no table")),
+    let misfit = || violation("a part that fits no table");
+    let table = identity.job.tables.get(part.table as usize).ok_or_else(misfit)?;
+    let content = Content::try_from(part.content).ok();
+    let width = content.and_then(|content| content.width(table)).ok_or_else(misfit)? as u64;
+    match (table.shape, part.rows) {
+        (Shape::Dense { len }, 0) => Ok([0, 4 * identity.place.dense_range(len).len() as u64]),
+        (Shape::Sparse { .. }, rows @ ..=MAX_ROWS) => Ok([8 * rows, 4 * width * rows]),
+        _ => Err(misfit()),
     }
 }

@@ -63,7 +63,7 @@ impl Shard {
             let needed = Store::dense_bytes(&job, place);
             if needed > self.limits.memory {
                 return Err(usage(format!(
-                    "its share of the dense tables takes {needed} bytes, and its host has {}; use a smaller model, or more pservers",
+                    "its share of the dense tables takes {needed} bytes, and it can have {}; use a smaller model, or more pservers",
                     self.limits.memory
                 )));
             }
@@ -110,8 +110,12 @@ impl Shard {
                 ),
             ));
         }
-        self.seat(id, hello.rank, hello.id)?;
         let missed = !held.contains(&version);
+        // A load would drop the rows that the checkpoint still needs.
+        if missed && self.is_copying() {
+            return Ok(Turn::Wait);
+        }
+        self.seat(id, hello.rank, hello.id)?;
         match self.checkpoints.range(held).next_back() {
             Some(&checkpoint) if missed => {
                 tracing::info!(
@@ -226,7 +230,7 @@ impl Shard {
 
     pub(super) fn list(&mut self, id: ConnectionId) -> Served {
         self.rank_of(id)?;
-        let Some(identity) = self.identity.as_deref().filter(|_| !self.is_writing) else {
+        let Some(identity) = self.identity.as_deref().filter(|_| self.writing.is_none()) else {
             return Ok(Turn::Wait);
         };
         let listed = Listed {
@@ -286,10 +290,7 @@ mod tests {
         let (pool, now) = (Pool::new(), Instant::now());
         let limits = Limits { patience: Duration::MAX, memory: u64::MAX };
         let mut shard = Shard::new(String::new(), limits, pool.clone(), now);
-        shard.handle_disk(
-            DiskDone::Loaded { store: first_store(&pool), checkpoints: [0].into() },
-            now,
-        );
+        shard.handle_disk(DiskDone::Loaded { store: first_store(), checkpoints: [0].into() }, now);
         let [killed, replacement] = [1, 2].map(ConnectionId);
         for id in [killed, replacement] {
             shard.handle_event(id, Event::Connected { incarnation: 0 }, now);

@@ -8,6 +8,7 @@ mod inbox;
 mod membership;
 mod reads;
 mod report;
+mod saving;
 mod seats;
 mod steps;
 mod tally;
@@ -25,6 +26,7 @@ use crate::store::{Identity, KeyOrder, RowSums, Step, Store};
 use crate::wire::{Answer, Ask, Failure};
 use crate::{Error, Severity};
 use inbox::Inbox;
+use saving::Writing;
 use seats::Seats;
 use tally::Tally;
 
@@ -43,7 +45,7 @@ pub enum Action {
 pub struct Limits {
     /// How long a peer may stay away.
     pub patience: Duration,
-    /// The host's bytes of memory. A job or a message that needs more is refused.
+    /// The most bytes that the process can have. A job or a message that needs more is refused.
     pub memory: u64,
 }
 
@@ -60,7 +62,7 @@ pub struct Shard {
     store: Option<Store>,
     /// The versions that are safely on disk.
     checkpoints: BTreeSet<u64>,
-    is_writing: bool,
+    writing: Option<Writing>,
     /// The job's last version, once this process has seen it.
     last_version: Option<u64>,
     inboxes: BTreeMap<ConnectionId, Inbox>,
@@ -109,7 +111,7 @@ impl Shard {
             identity: None,
             store: None,
             checkpoints: BTreeSet::new(),
-            is_writing: false,
+            writing: None,
             last_version: None,
             inboxes: BTreeMap::new(),
             seats: Seats::default(),
@@ -150,12 +152,14 @@ impl Shard {
         self.now = now;
         match done {
             _ if matches!(self.activity, Activity::Ended(_)) => return,
+            DiskDone::Retired => return,
+            DiskDone::Appended { bytes } => return self.note_appended(bytes),
             DiskDone::Blank => self.activity = Activity::Serving,
             DiskDone::Loaded { store, checkpoints } => self.take_up(store, checkpoints),
             DiskDone::Written(version) => {
                 self.watch.note_progress(now);
                 self.tally.end_write(now);
-                self.is_writing = false;
+                self.writing = None;
                 self.checkpoints.insert(version);
                 self.begin_step_if_ready();
             }
@@ -168,20 +172,30 @@ impl Shard {
         self.store.as_ref().map(Store::version)
     }
 
+    /// The version whose checkpoint is being written.
+    #[cfg(test)]
+    pub fn writing(&self) -> Option<u64> {
+        self.writing.as_ref().map(|writing| writing.version)
+    }
+
     /// Whether `work` has something to do.
     pub fn has_work(&self) -> bool {
         matches!(self.activity, Activity::Applying(_) | Activity::Sorting(_))
+            || self.has_rows_to_copy()
     }
 
     /// Does about a millisecond of what takes long.
     pub fn work(&mut self, now: Instant) {
         self.now = now;
+        let was_serving = matches!(self.activity, Activity::Serving);
         match self.activity {
             Activity::Applying(_) => self.apply_slice(),
             Activity::Sorting(table) => self.sort_slice(table),
-            _ => return,
+            Activity::Serving => {}
+            Activity::Loading { .. } | Activity::Ended(_) => return,
         }
-        if !self.has_work() {
+        let has_copied_all = self.copy_slice();
+        if (has_copied_all || !was_serving) && matches!(self.activity, Activity::Serving) {
             self.serve_all();
         }
     }
@@ -305,6 +319,12 @@ impl Shard {
             self.watch.last_company = self.now;
         }
         inbox.rank.inspect(|&rank| self.seats.leave(rank, self.now))
+    }
+
+    /// Ends the job, for a fault of this shard's own that a restart would meet again.
+    pub fn fail(&mut self, error: &Error) {
+        let cause = format!("the pserver of {:?}: {error}", self.folder);
+        self.abort(Failure::new(error.severity(), cause));
     }
 
     fn abort(&mut self, failure: Failure) {

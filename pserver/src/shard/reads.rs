@@ -20,7 +20,7 @@ impl Shard {
                 Values::Sparse(sparse) => {
                     let keys = keys.as_slice::<u64>();
                     let mut weights = self.pool.take(4 * sparse.width() * keys.len())?;
-                    sparse.gather(keys, part.stored_only, weights.as_mut_slice());
+                    sparse.gather(keys, part.stored_only, store.now(), weights.as_mut_slice());
                     body.push(weights.freeze());
                 }
             }
@@ -39,11 +39,11 @@ impl Shard {
         let index = scan.table as usize;
         let table = store.sparse(index).ok_or_else(|| violation("a scan of no sparse table"))?;
         let order = self.key_orders.entry(index).or_default();
-        if !order.covers(table) {
+        if !order.covers(store, table) {
             self.activity = Activity::Sorting(index);
             return Ok(Turn::Wait);
         }
-        let (width, limit) = (table.width(), scan.limit.min(table.len() as u64) as usize);
+        let (width, limit) = (table.width(), scan.limit.min(order.len() as u64) as usize);
         let (mut keys, mut weights) =
             (self.pool.take(8 * limit)?, self.pool.take(4 * width * limit)?);
         let targets = keys
@@ -59,15 +59,17 @@ impl Shard {
         let body =
             vec![keys.freeze().slice(0..8 * rows), weights.freeze().slice(0..4 * width * rows)];
         self.tally.sent_bytes += ((8 + 4 * width) * rows) as u64;
-        let scanned = Scanned { rows: rows as u64, rows_in_shard: table.len() as u64 };
+        let scanned = Scanned { rows: rows as u64, rows_in_shard: order.len() as u64 };
         self.answer(id, Answer::Scanned(scanned), body)
     }
 
     pub(super) fn sort_slice(&mut self, index: usize) {
-        if let Some(table) = self.store.as_ref().and_then(|store| store.sparse(index)) {
+        if let Some(store) = &self.store
+            && let Some(table) = store.sparse(index)
+        {
             let order = self.key_orders.entry(index).or_default();
-            order.sort_some(table);
-            if !order.covers(table) {
+            order.sort_some(store, table);
+            if !order.covers(store, table) {
                 return;
             }
         }

@@ -8,6 +8,7 @@ use prost::Message as _;
 use super::seats::{Presence, Seat};
 use super::tally::RankTally;
 use super::{Activity, Served, Shard};
+use crate::store::Keyed;
 use crate::wire::status::{self, Rank, SparseTable, Stage};
 use crate::wire::{self, Answer, Ask, Status};
 
@@ -26,7 +27,8 @@ impl Shard {
                 tables.filter_map(|(index, table)| Some((index, table, store.sparse(index)?)))
             })
         };
-        let index_bytes: usize = sparse().map(|(.., rows)| rows.index_bytes()).sum();
+        let index_bytes: usize =
+            sparse().flat_map(|(.., table)| table.sets()).map(Keyed::index_bytes).sum();
         let tables = sparse().map(|(index, table, rows)| SparseTable {
             name: printable(index, &table.name),
             rows: rows.len() as u64,
@@ -68,7 +70,7 @@ impl Shard {
             _ if self.identity.is_none() => Stage::Vacant,
             _ if self.is_finished() => Stage::Finished,
             Activity::Applying(_) | Activity::Sorting(_) => Stage::Applying,
-            _ if self.is_writing && self.is_write_awaited() => Stage::Saving,
+            _ if self.writing.is_some() && self.is_write_awaited() => Stage::Saving,
             _ => Stage::Serving,
         }
     }
@@ -134,7 +136,7 @@ mod tests {
         let mut shard = Shard::new(String::new(), limits, pool.clone(), start);
         assert_eq!(ask(&mut shard, 1, start), Stage::Loading);
 
-        let mut store = first_store(&pool);
+        let mut store = first_store();
         store.progress.is_last = true;
         shard.handle_disk(DiskDone::Loaded { store, checkpoints: [0].into() }, start);
         // The first stays, and the second leaves just before the deadline.

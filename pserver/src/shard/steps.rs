@@ -1,16 +1,11 @@
-//! From pushes to the next version, and to its checkpoint.
+//! From pushes to the next version.
 
 use outrigger_transport::{Buf, ConnectionId};
 
-use super::{Action, Activity, Served, Shard, Turn, violation};
+use super::{Activity, Served, Shard, Turn, violation};
 use crate::Severity;
-use crate::checkpoint::DiskTask;
 use crate::store::{Part, Step, Store};
-use crate::wire::{Failure, Push, StepKind};
-
-/// The earlier checkpoints that stay when a new one is written: the job's base, and one in case
-/// that is damaged.
-const KEPT_CHECKPOINTS: usize = 2;
+use crate::wire::{Content, Failure, Push, StepKind};
 
 impl Shard {
     pub(super) fn push(&mut self, id: ConnectionId, push: &Push, body: &[Buf]) -> Served {
@@ -27,15 +22,25 @@ impl Shard {
         }
         let (pairs, state) = body.as_chunks::<2>();
         for (part, [keys, values]) in push.parts.iter().zip(pairs) {
-            let values = Part { keys: keys.clone(), values: values.clone() };
+            let values = Part {
+                keys: keys.clone(),
+                values: values.clone(),
+                content: part.content(),
+                updates: part.updates,
+            };
             if seat.push.parts.insert(part.table as usize, values).is_some() {
                 return Err(violation("a table twice in one push"));
             }
         }
         if let Some(close) = push.close {
-            seat.closed_as = Some(
-                StepKind::try_from(close.kind).map_err(|_| violation("an unknown kind of step"))?,
-            );
+            let kind =
+                StepKind::try_from(close.kind).map_err(|_| violation("an unknown kind of step"))?;
+            let is_gradient =
+                |part: &Part| (part.content, part.updates) == (Content::Weights, None);
+            if kind != StepKind::Load && !seat.push.parts.values().all(is_gradient) {
+                return Err(violation("optimizer state outside a load"));
+            }
+            seat.closed_as = Some(kind);
             seat.push.weight = close.weight;
             seat.push.state = state.first().cloned().unwrap_or_default();
             self.tally.pushed(rank, self.now);
@@ -61,7 +66,10 @@ impl Shard {
             return self.abort(Failure::new(Severity::Fatal, cause));
         }
         // One write at a time. Only a replay can get this far ahead of the disk.
-        if self.is_writing && is_checkpoint(store, step + 1, kind == StepKind::Last) {
+        if let Some(writing) = &self.writing
+            && (is_checkpoint(store, step + 1, kind == StepKind::Last)
+                || writing.is_far_behind(store))
+        {
             return;
         }
         self.tally.begin_step(self.now);
@@ -72,27 +80,17 @@ impl Shard {
         let (Activity::Applying(step), Some(store)) = (&mut self.activity, &mut self.store) else {
             return;
         };
-        match step.work(store, &mut self.row_sums, &self.pool) {
+        match step.work(store, &mut self.row_sums) {
             Ok(true) => {}
             Ok(false) => return,
-            Err(error) => return self.abort(Failure::new(error.severity(), error.to_string())),
+            Err(error) => return self.fail(&error),
         }
         self.activity = Activity::Serving;
         self.watch.note_progress(self.now);
         let (version, is_last) = (store.version(), store.progress.is_last);
         self.last_version = self.last_version.or(is_last.then_some(version));
         if is_checkpoint(store, version, is_last) && !self.checkpoints.contains(&version) {
-            let obsolete: Vec<_> =
-                self.checkpoints.range(..version).rev().skip(KEPT_CHECKPOINTS).copied().collect();
-            self.checkpoints.retain(|kept| !obsolete.contains(kept));
-            self.is_writing = true;
-            self.tally.begin_write(self.now);
-            match store.snapshot() {
-                Ok(snapshot) => {
-                    self.actions.push_back(Action::Disk(DiskTask::Write { snapshot, obsolete }))
-                }
-                Err(error) => self.abort(Failure::new(error.severity(), error.to_string())),
-            }
+            self.begin_checkpoint();
         }
     }
 }

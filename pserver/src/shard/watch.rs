@@ -49,7 +49,7 @@ impl Shard {
         }
         self.now = now;
         self.watch.next_tick = now + TICK;
-        if self.is_writing || matches!(self.activity, Activity::Loading { .. }) {
+        if self.writing.is_some() || matches!(self.activity, Activity::Loading { .. }) {
             return self.watch_disk();
         }
         if !matches!(self.activity, Activity::Serving) {

@@ -1,6 +1,5 @@
 //! Recognizes the hard cases of the protocol as they arise, so that a run can show that it met them.
 
-use super::faults::Fault;
 use super::network::Pid;
 use super::shard::Pserver;
 use super::trainer::Trainer;
@@ -20,10 +19,12 @@ const TWIN_TAKES_BACK: &str = "5b: a finished shard goes back after a trainer ha
 const SET_ASIDE: &str = "6a: a damaged checkpoint is set aside";
 const EMPTY_RANK: &str = "6b: a rank with no data dies";
 const DIES_AT_PASS_END: &str = "6c: a process dies at a pass's end";
+const DIES_COPYING: &str = "a shard dies with a row file half written";
+const BUILDS_ON_COMPACTED: &str = "a row file is deleted while checkpoints build on older ones";
 const STARTS_OVER: &str = "a trainer starts over";
 const PARTIAL_WRITE: &str = "a write is partial";
 
-pub const CASES: [&str; 15] = [
+pub const CASES: [&str; 17] = [
     DIES_WRITING,
     PULL_IN_REPLAY,
     JOIN_IN_REPLAY,
@@ -37,6 +38,8 @@ pub const CASES: [&str; 15] = [
     SET_ASIDE,
     EMPTY_RANK,
     DIES_AT_PASS_END,
+    DIES_COPYING,
+    BUILDS_ON_COMPACTED,
     STARTS_OVER,
     PARTIAL_WRITE,
 ];
@@ -133,6 +136,7 @@ impl World {
                 };
                 self.note([
                     (DIES_WRITING, pserver.writing().is_some_and(is_past)),
+                    (DIES_COPYING, pserver.is_appending()),
                     (TWINS_AT_RESTART, self.trainers().any(has_twin)),
                 ]);
             }
@@ -152,13 +156,23 @@ impl World {
             .machines
             .iter()
             .any(|machine| !machine.disk.lock().versions(".damaged").is_empty());
-        assert!(
-            !is_set_aside || self.plan.has_fired(Fault::DamagedCheckpoint),
-            "a checkpoint was damaged by no fault"
-        );
+        assert!(!is_set_aside || self.plan.has_damaged(), "a checkpoint was damaged by no fault");
         let partial_writes = self.network.lock().partial_writes;
-        self.note([(SET_ASIDE, is_set_aside), (PARTIAL_WRITE, partial_writes > 0)]);
-        // A disk that is still about to fill up must not fail the final reading.
-        self.machines.iter().for_each(|machine| machine.disk.lock().room_left = None);
+        self.note([
+            (SET_ASIDE, is_set_aside),
+            (BUILDS_ON_COMPACTED, self.machines.iter().any(|machine| machine.has_compacted)),
+            (PARTIAL_WRITE, partial_writes > 0),
+        ]);
+        (0..self.machines.len()).for_each(|machine| self.check_listed(machine));
+    }
+
+    /// Every checkpoint that a shard has listed must load.
+    pub fn check_listed(&self, machine: usize) {
+        if !self.plan.has_damaged() {
+            for &version in &self.machines[machine].promised {
+                let found = self.machines[machine].store(version).version();
+                assert_eq!(found, version, "a listed checkpoint does not load");
+            }
+        }
     }
 }

@@ -21,7 +21,7 @@ pub struct Platter {
     pub room_left: Option<usize>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct File {
     bytes: Vec<u8>,
     synced_len: usize,
@@ -55,8 +55,19 @@ impl Platter {
         self.names.keys().filter_map(|name| name.strip_suffix(extension)?.parse().ok()).collect()
     }
 
-    pub fn damage(&mut self, version: u64, chance: &mut Chance) {
-        let file = &mut self.files[self.names[&format!("{version:012}.checkpoint")]];
+    /// Oldest first.
+    pub fn row_files(&self) -> Vec<String> {
+        self.names.keys().filter(|name| name.ends_with(".rows")).cloned().collect()
+    }
+
+    /// A disk with the same files, for a reading that changes nothing.
+    pub fn copy(&self) -> Disk {
+        let (files, names) = (self.files.clone(), self.names.clone());
+        Disk(Arc::new(Mutex::new(Self { files, names, ..Self::default() })))
+    }
+
+    pub fn damage(&mut self, name: &str, chance: &mut Chance) {
+        let file = &mut self.files[self.names[name]];
         let at = chance.below(file.bytes.len());
         if chance.one_in(2) {
             file.bytes[at] ^= 1 << chance.below(8);
@@ -91,6 +102,11 @@ impl Files for Disk {
         let platter = self.lock();
         let file = *platter.names.get(name).ok_or(ErrorKind::NotFound)?;
         Ok(Box::new(io::Cursor::new(platter.files[file].bytes.clone())))
+    }
+
+    fn len(&self, name: &str) -> io::Result<u64> {
+        let platter = self.lock();
+        Ok(platter.files[*platter.names.get(name).ok_or(ErrorKind::NotFound)?].bytes.len() as u64)
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {

@@ -19,6 +19,7 @@ pub enum Fault {
     Freeze,
     FullDisk,
     DamagedCheckpoint,
+    DamagedRowFile,
     SecondProcess,
 }
 
@@ -39,7 +40,7 @@ pub struct Plan {
 }
 
 impl Fault {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::KilledShard,
         Self::KilledTrainer,
         Self::KilledSeveral,
@@ -50,6 +51,7 @@ impl Fault {
         Self::Freeze,
         Self::FullDisk,
         Self::DamagedCheckpoint,
+        Self::DamagedRowFile,
         Self::SecondProcess,
     ];
 }
@@ -75,6 +77,10 @@ impl Plan {
 
     pub fn has_fired(&self, fault: Fault) -> bool {
         self.fired.contains(&fault)
+    }
+
+    pub fn has_damaged(&self) -> bool {
+        self.has_fired(Fault::DamagedCheckpoint) || self.has_fired(Fault::DamagedRowFile)
     }
 }
 
@@ -130,18 +136,28 @@ impl World {
             Fault::FlippedBit => self.network.lock().flip_a_bit().then_some(()),
             Fault::Freeze => self.pick(|_| true).map(|pid| self.freeze(pid)),
             Fault::FullDisk => {
-                self.machines[machine].disk.lock().room_left = Some(self.chance.below(8));
+                self.machines[machine].disk.lock().room_left = Some(self.chance.below(20));
                 Some(())
             }
             // One a run, and neither the first nor the last: nothing could replace those.
-            Fault::DamagedCheckpoint if self.plan.has_fired(fault) => None,
+            Fault::DamagedCheckpoint | Fault::DamagedRowFile if self.plan.has_damaged() => None,
+            // Only the newest, and found at once: every later checkpoint would build on it.
+            Fault::DamagedRowFile => {
+                self.newest_row_file(machine)?;
+                self.pick(|role| role == Role::Shard(machine)).map(|pid| self.kill(pid))?;
+                // The dying process may have finished another.
+                if let Some(name) = self.newest_row_file(machine) {
+                    self.machines[machine].disk.lock().damage(&name, &mut self.chance);
+                }
+                Some(())
+            }
             Fault::DamagedCheckpoint => {
                 let mut disk = self.machines[machine].disk.lock();
                 let mut versions = disk.versions(".checkpoint");
                 versions.retain(|version| (1..=self.setup.workload.steps).contains(version));
                 // The newer ones are those that get loaded.
                 let version = self.chance.pick(&versions[versions.len().saturating_sub(2)..])?;
-                disk.damage(version, &mut self.chance);
+                disk.damage(&format!("{version:012}.checkpoint"), &mut self.chance);
                 self.plan.kinds.extend([Fault::KilledShard, Fault::KilledTrainer]);
                 Some(())
             }
@@ -193,6 +209,14 @@ impl World {
         self.processes.get_mut(&pid).unwrap().frozen_until = self.now + duration;
     }
 
+    /// That of the newest checkpoint, unless that is the job's last.
+    fn newest_row_file(&self, machine: usize) -> Option<String> {
+        let disk = self.machines[machine].disk.lock();
+        let newest = disk.versions(".checkpoint").pop();
+        let prefix = format!("{:012}-", newest.filter(|&it| it <= self.setup.workload.steps)?);
+        disk.row_files().into_iter().rfind(|name| name.starts_with(&prefix))
+    }
+
     fn kill(&mut self, pid: Pid) {
         self.note_kill(pid);
         let process = self.processes.remove(&pid).unwrap();
@@ -206,16 +230,7 @@ impl World {
     }
 
     fn lose_power(&mut self, machine: usize) {
-        let machine = &self.machines[machine];
-        let mut disk = machine.disk.lock();
-        disk.lose_power(&mut self.chance);
-        // Setting a damaged one aside may be lost too, in part.
-        if !self.plan.has_fired(Fault::DamagedCheckpoint) {
-            let kept = disk.versions(".checkpoint");
-            assert!(
-                machine.promised.iter().all(|version| kept.contains(version)),
-                "a power loss took a listed checkpoint"
-            );
-        }
+        self.machines[machine].disk.lock().lose_power(&mut self.chance);
+        self.check_listed(machine);
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use outrigger_transport::{Options, Poller, Pool, Server};
+use outrigger_transport::{Options, Poller, Server};
 
 use super::chance::Chance;
 use super::disk::Disk;
@@ -12,7 +12,7 @@ use crate::Error;
 use crate::checkpoint::{DiskDone, DiskTask, Folder};
 use crate::server::driver::Driver;
 use crate::shard::{Limits, Shard};
-use crate::store::Store;
+use crate::store::{Space, Store};
 
 /// What outlives a shard's process.
 #[derive(Default)]
@@ -22,26 +22,27 @@ pub struct Machine {
     pub promised: BTreeSet<u64>,
     /// The furthest version that a shard here has reached.
     pub furthest: u64,
+    /// Whether a row file was deleted while a later checkpoint built on others.
+    pub has_compacted: bool,
 }
 
 pub struct Pserver {
     pub index: usize,
     pub driver: Driver,
     folder: Folder,
-    pool: Pool,
+    space: Space,
     longest_task: Duration,
     /// When the first of the disk's tasks is carried out.
     disk_due: Option<Instant>,
 }
 
 impl Machine {
-    pub fn newest_store(&self) -> Store {
-        match Folder::new(self.disk.clone(), "final".into())
-            .perform(DiskTask::Open, &Pool::new())
-            .unwrap()
-        {
+    /// The newest intact checkpoint up to this version.
+    pub fn store(&self, version: u64) -> Store {
+        let mut folder = Folder::new(self.disk.lock().copy(), "copy".into());
+        match folder.perform(DiskTask::Load(version), &Space::default()).unwrap() {
             DiskDone::Loaded { store, .. } => store,
-            _ => panic!("a shard's folder is empty"),
+            _ => unreachable!(),
         }
     }
 }
@@ -54,20 +55,20 @@ impl Pserver {
         machine: &Machine,
         now: Instant,
     ) -> Self {
-        let (pool, path) = (Pool::new(), format!("shard-{index}"));
+        let (space, path) = (Space::new(setup.grain, None), format!("shard-{index}"));
         let server =
             Server::bind(&Setup::address(index), options, &Poller::new().unwrap(), now).unwrap();
         let driver = Driver::new(
             Shard::new(
                 path.clone(),
                 Limits { patience: options.reconnect_timeout, memory: u64::MAX },
-                pool.clone(),
+                space.pool.clone(),
                 now,
             ),
             server,
         );
         let folder = Folder::new(machine.disk.clone(), path.into());
-        Self { index, driver, folder, pool, longest_task: setup.longest_disk_task, disk_due: None }
+        Self { index, driver, folder, space, longest_task: setup.longest_disk_task, disk_due: None }
     }
 
     pub fn wake_at(&self, now: Instant) -> Instant {
@@ -76,10 +77,11 @@ impl Pserver {
 
     /// The checkpoint that is being written.
     pub fn writing(&self) -> Option<u64> {
-        match self.driver.disk_tasks.front() {
-            Some(DiskTask::Write { snapshot, .. }) => Some(snapshot.progress.version),
-            _ => None,
-        }
+        self.driver.shard.writing()
+    }
+
+    pub fn is_appending(&self) -> bool {
+        matches!(self.driver.disk_tasks.front(), Some(DiskTask::Append { .. }))
     }
 
     /// Runs one turn. Gives the process's result once it ends.
@@ -97,6 +99,7 @@ impl Pserver {
                         DiskDone::Loaded { checkpoints, .. } => {
                             machine.promised.clone_from(checkpoints)
                         }
+                        DiskDone::Retired | DiskDone::Appended { .. } => {}
                         DiskDone::Blank => {
                             assert!(machine.promised.is_empty(), "a shard began again from nothing")
                         }
@@ -109,23 +112,30 @@ impl Pserver {
         let result = self.driver.turn(now);
         machine.furthest = machine.furthest.max(self.driver.shard.version().unwrap_or(0));
         if self.disk_due.is_none() && !self.driver.disk_tasks.is_empty() {
-            self.disk_due = Some(now + chance.delay(self.longest_task));
+            let is_small = matches!(self.driver.disk_tasks[0], DiskTask::Append { .. });
+            let longest = self.longest_task / if is_small { 8 } else { 1 };
+            self.disk_due = Some(now + chance.delay(longest));
         }
         result
     }
 
-    /// Dies at any point of the disk's present task.
+    /// Dies at any point of the disk's tasks.
     pub fn kill(mut self, machine: &mut Machine, chance: &mut Chance) {
-        machine.disk.lock().changes_left = Some(chance.below(9));
-        self.perform(machine);
+        machine.disk.lock().changes_left = Some(chance.below(20));
+        while let Some(Ok(_)) = self.perform(machine) {}
         machine.disk.lock().changes_left = None;
     }
 
     fn perform(&mut self, machine: &mut Machine) -> Option<Result<DiskDone, Error>> {
         let task = self.driver.disk_tasks.pop_front()?;
-        if let DiskTask::Write { obsolete, .. } = &task {
-            machine.promised.retain(|version| !obsolete.contains(version));
-        }
-        Some(self.folder.perform(task, &self.pool))
+        let DiskTask::Retire(obsolete) = &task else {
+            return Some(self.folder.perform(task, &self.space));
+        };
+        machine.promised.retain(|version| !obsolete.contains(version));
+        let before = machine.disk.lock().row_files().len();
+        let done = self.folder.perform(task, &self.space);
+        let left = machine.disk.lock().row_files().len();
+        machine.has_compacted |= left < before && left > machine.promised.len();
+        Some(done)
     }
 }

@@ -8,6 +8,7 @@ use super::chance::Chance;
 use super::workload::Workload;
 use super::world::Setup;
 use crate::client::PARTING;
+use crate::client::Parcel;
 use crate::client::driver::Driver;
 use crate::client::keys::Router;
 use crate::wire::StepKind;
@@ -27,7 +28,7 @@ pub struct Trainer {
 
 enum Stage {
     Resuming,
-    Pulling([Keys; 2]),
+    Pulling([Keys; 3]),
     /// The links are still driven meanwhile, as by the client's background thread.
     Computing {
         until: Instant,
@@ -36,7 +37,7 @@ enum Stage {
     Pushing(StepKind, Vec<Gradient>),
     Finishing,
     /// Reading the last version, as for an export.
-    Exporting([Keys; 2]),
+    Exporting([Keys; 3]),
     Leaving {
         until: Instant,
     },
@@ -140,7 +141,8 @@ impl Trainer {
                     session
                         .poll_may_push(None, now)?
                         .expect("a part that follows a pull never waits");
-                    session.push(&gradients.split_off(gradients.len() / 2), None)?;
+                    session
+                        .push(&Parcel::of_each(gradients.split_off(gradients.len() / 2)), None)?;
                 }
                 self.stage =
                     Stage::Computing { until: now + chance.delay(LONGEST_BATCH), gradients };
@@ -155,7 +157,7 @@ impl Trainer {
                 let state = if session.makes_checkpoint(*kind) { &state[..] } else { &[] };
                 let weight =
                     if *kind == StepKind::Last { 0 } else { Workload::weight(self.rank, step) };
-                session.push(gradients, Some((*kind, weight, state)))?;
+                session.push(&Parcel::of_each(gradients.clone()), Some((*kind, weight, state)))?;
                 self.begin_step()?;
             }
             Stage::Finishing => {
@@ -189,7 +191,7 @@ impl Trainer {
         Ok(())
     }
 
-    fn pull(&mut self) -> Result<[Keys; 2], Error> {
+    fn pull(&mut self) -> Result<[Keys; 3], Error> {
         let route =
             |keys: Vec<u64>| Router::default().route(&keys, self.setup.layout, &self.pool).unwrap();
         let keys = self.setup.workload.keys(self.rank, self.step()).map(route);

@@ -3,13 +3,14 @@
 //! Two tables are ledgers: rank `r` adds exactly 1 to entry `(r, s)` at step `s`, and a small
 //! number to a cell that all share. Their right values are counted here. The other two get real
 //! gradients that depend on every weight pulled so far, and must match an undisturbed run's bits.
+//! A fifth admits and evicts, and counts the gradients that each row has had.
 
 use std::collections::BTreeMap;
 
 use outrigger_transport::Pool;
 
 use super::world::World;
-use crate::store::{Store, Values};
+use crate::store::{KEY_LEN, Store, Values, key_of};
 use crate::{
     Decay, Gradient, Init, Job, Keys, Optimizer, Period, Pulled, Schedule, Shape, Table, Want,
 };
@@ -19,6 +20,9 @@ const WIDTH: usize = 2;
 const KEYS: [u64; 6] = [0, 1, 1 << 32, (1 << 53) + 1, 1 << 63, u64::MAX];
 /// Every rank has run out of batches at each step that is one short of a multiple of this.
 const PASS_STEPS: u64 = 5;
+const VISITORS: u64 = 24;
+const ADMIT_AFTER: u32 = 2;
+const EVICT_AFTER: u64 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Workload {
@@ -31,7 +35,7 @@ pub struct Workload {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Outcome {
     pub digests: Vec<u64>,
-    /// By table and key: the bits of the weights, and of a row's optimizer state.
+    /// By table and key: the bits of the weights, and all of a live row or counter.
     pub bits: BTreeMap<(usize, u64), Vec<u32>>,
 }
 
@@ -61,10 +65,17 @@ impl Workload {
                 Optimizer::Momentum { rate: 0.1, momentum: 0.9 },
             ),
             table("sparse", Shape::Sparse { width: WIDTH as u32, rows: None }, random, adam),
+            table(
+                "visitors",
+                Shape::Sparse { width: 1, rows: None },
+                Init::Constant(100.0),
+                counting,
+            ),
         ];
         // A schedule that lost count over a restart would show in the bits.
         tables[2].schedule = Schedule { warmup: 3, decay: Decay::InverseSqrt { steps: 4 } };
         (tables[3].l2, tables[3].clip) = (0.01, Some(20.0));
+        (tables[4].admit_after, tables[4].evict_after) = (ADMIT_AFTER, Some(EVICT_AFTER));
         Job { checkpoint_period: Period::Exactly(period), ..Job::new(self.trainers, tables) }
     }
 
@@ -115,19 +126,53 @@ impl Workload {
         assert_eq!(found, expected, "the ledger at version {version}, by step and then rank");
     }
 
-    /// The keys of the sparse ledger, and those of this batch. Some are repeated.
-    pub fn keys(self, rank: u32, step: u64) -> [Vec<u64>; 2] {
-        let batch = (0..4)
-            .map(|index| KEYS[(step as usize + index * index + rank as usize / 2) % KEYS.len()]);
-        [(0..self.cells() as u64).collect(), batch.collect()]
+    fn visitors(rank: u32, step: u64) -> impl Iterator<Item = u64> {
+        let comes = move |key: &u64| mix(mix(step, *key), rank.into()) >> 61 <= key % 3;
+        (0..VISITORS).filter(comes)
     }
 
-    pub fn wants([ledger, batch]: &[Keys; 2]) -> [Want<'_>; 4] {
-        [Want::Dense(0), Want::Rows(1, ledger), Want::Dense(2), Want::Rows(3, batch)]
+    /// What a pull must give for each visitor, worked out from the rules alone.
+    fn expected_visitors(self, version: u64) -> Vec<f32> {
+        let updates = (0..version.min(self.steps)).filter(|&step| self.total_weight(step) > 0);
+        let value = |key| {
+            let (mut sightings, mut idle, mut value) = (0, 0, 0.0);
+            for step in updates.clone() {
+                let holds_key = |&rank: &u32| {
+                    Self::weight(rank, step) > 0 && Self::visitors(rank, step).any(|it| it == key)
+                };
+                let pushes = (0..self.trainers).filter(holds_key).count();
+                idle = if pushes > 0 { 0 } else { idle + 1 };
+                sightings = if idle >= EVICT_AFTER { 0 } else { sightings + u32::from(pushes > 0) };
+                value = match sightings {
+                    ..ADMIT_AFTER => 0.0,
+                    _ if value == 0.0 => 100.0 + pushes as f32,
+                    _ => value + pushes as f32,
+                };
+            }
+            value
+        };
+        (0..VISITORS).map(value).collect()
+    }
+
+    /// The keys of the sparse ledger, those of this batch, and all visitors. Some are repeated.
+    pub fn keys(self, rank: u32, step: u64) -> [Vec<u64>; 3] {
+        let batch = (0..4)
+            .map(|index| KEYS[(step as usize + index * index + rank as usize / 2) % KEYS.len()]);
+        [(0..self.cells() as u64).collect(), batch.collect(), (0..VISITORS).collect()]
+    }
+
+    pub fn wants([ledger, batch, visitors]: &[Keys; 3]) -> [Want<'_>; 5] {
+        [
+            Want::Dense(0),
+            Want::Rows(1, ledger),
+            Want::Dense(2),
+            Want::Rows(3, batch),
+            Want::Rows(4, visitors),
+        ]
     }
 
     /// Checks a pull, and folds it into the rank's digest.
-    pub fn absorb(self, step: u64, keys: &[Keys; 2], pulled: &Pulled, digest: u64) -> u64 {
+    pub fn absorb(self, step: u64, keys: &[Keys; 3], pulled: &Pulled, digest: u64) -> u64 {
         let in_order = |table: usize, keys: &Keys, width: usize| -> Vec<f32> {
             let rows = pulled.values[table].as_slice::<f32>();
             keys.slots()
@@ -138,6 +183,7 @@ impl Workload {
         };
         self.check_ledger(pulled.values[0].as_slice(), step);
         self.check_ledger(&in_order(1, &keys[0], 1), step);
+        assert_eq!(in_order(4, &keys[2], 1), self.expected_visitors(step), "visitors at {step}");
         let before = step.checked_sub(1).filter(|&before| before < self.steps);
         assert_eq!(pulled.step_weight, before.map_or(0, |before| self.total_weight(before)));
         let weights = [pulled.values[2].as_slice(), &in_order(3, &keys[1], WIDTH)].concat();
@@ -150,7 +196,7 @@ impl Workload {
         step: u64,
         digest: u64,
         batch: &Keys,
-        route: impl FnOnce(&[u64]) -> Keys,
+        route: impl Fn(&[u64]) -> Keys,
         pool: &Pool,
     ) -> Vec<Gradient> {
         if Self::weight(rank, step) == 0 {
@@ -175,12 +221,15 @@ impl Workload {
             .iter()
             .flat_map(|&key| (0..WIDTH).map(move |index| noise(key, index)))
             .collect();
+        let visitors = route(&Vec::from_iter(Self::visitors(rank, step)));
+        let visits = vec![-(self.total_weight(step) as f32); visitors.len()];
         let buffer = |values: &[f32]| pool.copy(values).unwrap();
         vec![
             Gradient::Dense(0, buffer(&ledger)),
             Gradient::Rows(1, cells, buffer(&ledger_rows)),
             Gradient::Dense(2, buffer(&dense)),
             Gradient::Rows(3, batch.clone(), buffer(&rows)),
+            Gradient::Rows(4, visitors, buffer(&visits)),
         ]
     }
 
@@ -195,11 +244,12 @@ impl Workload {
                         .extend(dense.weights().iter().flat_map(|chunk| chunk.as_slice::<u32>()));
                 }
                 Values::Sparse(sparse) => {
-                    for (key, row) in (0..sparse.len() as u32).map(|row| sparse.row(row)) {
-                        assert_eq!(
-                            bits.insert((table, key), bytemuck::cast_slice(row).to_vec()),
-                            None
-                        );
+                    let evict_after = stores[0].identity.job.tables[table].evict_after;
+                    let sets = sparse.sets().into_iter();
+                    let rows = sets.flat_map(|set| (0..set.len()).map(|row| set.get(row)));
+                    for row in rows.filter(|row| !stores[0].now().has_expired(row, evict_after)) {
+                        let row_bits = bytemuck::cast_slice(&row[KEY_LEN..]).to_vec();
+                        assert_eq!(bits.insert((table, key_of(row)), row_bits), None);
                     }
                 }
             }

@@ -15,6 +15,7 @@ use super::shard::{Machine, Pserver};
 use super::trainer::Trainer;
 use super::workload::{Outcome, References, Workload};
 use crate::placement::Layout;
+use crate::store::Grain;
 use crate::{Error, SERVICE, Severity};
 
 pub const SILENCE: Duration = Duration::from_secs(3);
@@ -31,6 +32,7 @@ pub struct Setup {
     pub period: u64,
     pub replay_memory: u64,
     pub longest_disk_task: Duration,
+    pub grain: Grain,
     window: usize,
     longest_delay: Duration,
 }
@@ -125,6 +127,10 @@ impl World {
             period: chance.pick(&[1, 2, 2, 3, 3, 5]).unwrap(),
             replay_memory: if chance.one_in(3) { 0 } else { u64::MAX },
             longest_disk_task: millis(chance.pick(&[1, 20, 200]).unwrap()),
+            grain: Grain {
+                inline_bytes: chance.pick(&[0, 0, 200, usize::MAX]).unwrap(),
+                ..Grain::TINY
+            },
             window: chance.pick(&[150, 1000, 1 << 16, 1 << 16]).unwrap(),
             longest_delay: millis(chance.pick(&[1, 1, 10]).unwrap()),
         };
@@ -140,6 +146,7 @@ impl World {
             period: 100,
             replay_memory: 0,
             longest_disk_task: short,
+            grain: Grain::default(),
             window: 1 << 16,
             longest_delay: short,
         };
@@ -219,7 +226,7 @@ impl World {
             }
         }
         self.note_end();
-        let stores: Vec<_> = self.machines.iter().map(Machine::newest_store).collect();
+        let stores: Vec<_> = self.machines.iter().map(|machine| machine.store(u64::MAX)).collect();
         assert!(
             stores.iter().all(|store| store.progress.is_last),
             "the last step is not on every disk"
@@ -289,9 +296,8 @@ impl World {
                     &mut self.chance,
                 );
                 let may_start_over = self.setup.replay_memory == 0
-                    || [Fault::DamagedCheckpoint, Fault::SecondProcess]
-                        .iter()
-                        .any(|fault| self.plan.has_fired(*fault));
+                    || self.plan.has_damaged()
+                    || self.plan.has_fired(Fault::SecondProcess);
                 assert!(
                     may_start_over || trainer.driver.session.stats().restarts == 0,
                     "a trainer that held 2K pushes started over"

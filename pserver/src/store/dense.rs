@@ -5,8 +5,9 @@
 
 use std::mem;
 
-use outrigger_transport::{Buf, BufMut, Pool};
+use outrigger_transport::{Buf, BufMut};
 
+use super::Space;
 use super::rule::{self, Rule, State};
 use crate::{Error, vectors};
 
@@ -26,11 +27,11 @@ impl Dense {
     pub fn build<E: From<Error>>(
         len: usize,
         planes: usize,
-        pool: &Pool,
+        space: &Space,
         mut fill: impl FnMut(usize, usize, &mut [f32]) -> Result<(), E>,
     ) -> Result<Self, E> {
         let mut chunk = |plane, start: usize| -> Result<Buf, E> {
-            let mut chunk = pool.take(4 * CHUNK_LEN.min(len - start)).map_err(Error::from)?;
+            let mut chunk = space.grow(4 * CHUNK_LEN.min(len - start))?;
             fill(plane, start, chunk.as_mut_slice())?;
             Ok(chunk.freeze())
         };
@@ -48,6 +49,21 @@ impl Dense {
         self.planes.into_iter().flatten()
     }
 
+    /// Replaces one chunk of a plane. `values` covers the whole range.
+    pub fn load_chunk(
+        &mut self,
+        plane: usize,
+        index: usize,
+        values: &[f32],
+        space: &Space,
+    ) -> Result<(), Error> {
+        let mut chunk = make_writable(mem::take(&mut self.planes[plane][index]), space)?;
+        let target = chunk.as_mut_slice::<f32>();
+        target.copy_from_slice(&values[index * CHUNK_LEN..][..target.len()]);
+        self.planes[plane][index] = chunk.freeze();
+        Ok(())
+    }
+
     /// Adds one chunk of the gradients in their order, and applies the sum. Each gradient covers
     /// the whole range.
     pub fn update_chunk(
@@ -55,11 +71,11 @@ impl Dense {
         index: usize,
         gradients: &[&[f32]],
         rule: &Rule,
-        pool: &Pool,
+        space: &Space,
     ) -> Result<(), Error> {
         let mut chunks: [BufMut; 3] = Default::default();
         for (chunk, plane) in chunks.iter_mut().zip(&mut self.planes) {
-            *chunk = make_writable(mem::take(&mut plane[index]), pool)?;
+            *chunk = make_writable(mem::take(&mut plane[index]), space)?;
         }
         let [weights, first, second] = chunks.each_mut().map(BufMut::as_mut_slice::<f32>);
         vectors::widest(
@@ -98,9 +114,9 @@ fn sum_and_apply(
     }
 }
 
-fn make_writable(chunk: Buf, pool: &Pool) -> Result<BufMut, Error> {
+fn make_writable(chunk: Buf, space: &Space) -> Result<BufMut, Error> {
     chunk.try_into_mut().or_else(|shared| {
-        let mut copy = pool.take(shared.len())?;
+        let mut copy = space.borrow(shared.len())?;
         copy.copy_from_slice(&shared);
         Ok(copy)
     })

@@ -1,23 +1,34 @@
 //! Everything that a shard holds at one version: what a checkpoint saves, and a step changes.
 
+mod bits;
 mod dense;
 mod index;
 mod init;
+mod journal;
+mod keyed;
 mod order;
+mod retention;
 mod rows;
 mod rule;
+mod snapshot;
+mod space;
 mod sparse;
 mod step;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use outrigger_transport::{Buf, Pool};
+use outrigger_transport::Buf;
 
+pub use bits::Bits;
 pub use dense::Dense;
 pub use init::Initializer;
+pub use keyed::Keyed;
 pub use order::KeyOrder;
+pub use retention::{MARK_LEN, Mark, Now, Set};
 pub use rows::{KEY_LEN, key_of};
+pub use snapshot::{Groups, SavedRows, Snapshot};
+pub use space::{Grain, Space};
 pub use sparse::Sparse;
 pub use step::{Part, Push, RowSums, Step};
 
@@ -41,19 +52,7 @@ pub struct Store {
     pub tables: Vec<StoredTable<Sparse>>,
     /// The ranks' states for this version, where they sent any.
     pub states: BTreeMap<u32, Buf>,
-}
-
-/// A store as it was at one version. It shares the memory that has not changed since.
-pub struct Snapshot {
-    pub identity: Arc<Identity>,
-    pub progress: Progress,
-    pub tables: Vec<StoredTable<SharedRows>>,
-    pub states: BTreeMap<u32, Buf>,
-}
-
-pub struct SharedRows {
-    pub row_bytes: usize,
-    pub chunks: Vec<Buf>,
+    pub space: Space,
 }
 
 pub struct StoredTable<Rows> {
@@ -62,6 +61,7 @@ pub struct StoredTable<Rows> {
     pub values: Values<Rows>,
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is one for each table")]
 pub enum Values<Rows> {
     Dense(Dense),
     Sparse(Rows),
@@ -69,34 +69,43 @@ pub enum Values<Rows> {
 
 impl Store {
     /// Version 0.
-    pub fn new(identity: Arc<Identity>, pool: &Pool) -> Result<Self, Error> {
+    pub fn new(identity: Arc<Identity>, space: &Space) -> Result<Self, Error> {
+        let seed = identity.job.seed;
+        Self::build(identity, space, |table, plane, start, values| {
+            match plane {
+                0 => Initializer::new(seed, table).fill(0, start, values),
+                _ => values.fill(table.optimizer.first_state()[plane - 1]),
+            }
+            Ok(())
+        })
+    }
+
+    /// With no rows. Calls `fill(table, plane, index of the first value, values)` for each chunk
+    /// of the dense tables, in order.
+    pub fn build<E: From<Error>>(
+        identity: Arc<Identity>,
+        space: &Space,
+        mut fill: impl FnMut(&Table, usize, usize, &mut [f32]) -> Result<(), E>,
+    ) -> Result<Self, E> {
         let mut tables = Vec::new();
         for table in &identity.job.tables {
-            let initializer = Initializer::new(identity.job.seed, table);
-            let state = table.optimizer.first_state();
             let values = match table.shape {
                 Shape::Dense { len } => {
-                    let range = identity.place.dense_range(len);
-                    Values::Dense(Dense::build(
-                        range.len(),
-                        table.planes(),
-                        pool,
-                        |plane, start, values| {
-                            match plane {
-                                0 => initializer.fill(0, range.start + start, values),
-                                _ => values.fill(state[plane - 1]),
-                            }
-                            Ok::<_, Error>(())
-                        },
-                    )?)
+                    let (range, space) =
+                        (identity.place.dense_range(len), space.for_table(&table.name));
+                    let fill = |plane, start, values: &mut [f32]| {
+                        fill(table, plane, range.start + start, values)
+                    };
+                    Values::Dense(Dense::build(range.len(), table.planes(), &space, fill)?)
                 }
                 Shape::Sparse { width, .. } => {
-                    Values::Sparse(Sparse::new(width as usize, initializer, &table.optimizer, pool))
+                    Values::Sparse(Sparse::new(table, width, identity.job.seed, space))
                 }
             };
             tables.push(StoredTable { updates: 0, values });
         }
-        Ok(Self { identity, progress: Progress::default(), tables, states: BTreeMap::new() })
+        let (progress, states) = Default::default();
+        Ok(Self { identity, progress, tables, states, space: space.clone() })
     }
 
     /// What the dense tables of a job take at this place, optimizer state included.
@@ -119,22 +128,7 @@ impl Store {
         }
     }
 
-    pub fn snapshot(&mut self) -> Result<Snapshot, Error> {
-        let share = |table: &mut StoredTable<Sparse>| {
-            let values = match &mut table.values {
-                Values::Dense(dense) => Values::Dense(dense.clone()),
-                Values::Sparse(sparse) => Values::Sparse(SharedRows {
-                    row_bytes: sparse.row_bytes(),
-                    chunks: sparse.share()?,
-                }),
-            };
-            Ok(StoredTable { updates: table.updates, values })
-        };
-        Ok(Snapshot {
-            identity: self.identity.clone(),
-            progress: self.progress,
-            tables: self.tables.iter_mut().map(share).collect::<Result<_, Error>>()?,
-            states: self.states.clone(),
-        })
+    pub fn now(&self) -> Now {
+        Now::after(self.progress.updates)
     }
 }

@@ -1,19 +1,15 @@
-//! The memory of a sparse table: rows in fixed chunks, in the order in which they were made.
-//!
-//! A snapshot shares the chunks. Until it lets go of one, that chunk's changed rows lie aside, so
-//! writing a checkpoint costs memory only for the rows that change meanwhile.
+//! The memory of a set of rows: fixed chunks with no gaps, so that growing never moves a row.
 
-use std::mem;
+use std::ops::Range;
 
-use outrigger_transport::{Buf, BufMut, Pool};
+use outrigger_transport::BufMut;
 use prefetch_index::prefetch_index;
 
-use crate::Error;
+use super::Space;
+use crate::{Error, Severity};
 
 /// A row starts with its key, in the place of this many values.
 pub const KEY_LEN: usize = 2;
-/// A chunk has at most this many values, or one row: 256 KiB.
-const CHUNK_LEN: usize = 1 << 16;
 const LINE_LEN: usize = 16;
 /// Past this many values, the processor has noticed that a row is read in order.
 const PREFETCHED_LEN: usize = 8 * LINE_LEN;
@@ -23,22 +19,8 @@ pub struct Rows {
     row_len: usize,
     chunk_rows: u32,
     len: u32,
-    chunks: Vec<Chunk>,
-    /// No chunk before this one is shared.
-    first_shared: usize,
-    /// Chunks of changed rows, and how many rows they hold.
-    aside: Vec<BufMut>,
-    aside_len: u32,
-    pool: Pool,
-}
-
-enum Chunk {
-    Own(BufMut),
-    Shared {
-        base: Buf,
-        /// For each slot, one more than its row's place aside, or zero. Empty while none has changed.
-        moved: Vec<u32>,
-    },
+    chunks: Vec<BufMut>,
+    pub space: Space,
 }
 
 /// Starts to bring a row into cache.
@@ -59,18 +41,9 @@ pub fn key_of(row: &[f32]) -> u64 {
 }
 
 impl Rows {
-    pub fn new(values: usize, pool: &Pool) -> Self {
-        let row_len = KEY_LEN + values;
-        Self {
-            row_len,
-            chunk_rows: (CHUNK_LEN / row_len).max(1) as u32,
-            len: 0,
-            chunks: Vec::new(),
-            first_shared: 0,
-            aside: Vec::new(),
-            aside_len: 0,
-            pool: pool.clone(),
-        }
+    pub fn new(row_len: usize, space: Space) -> Self {
+        let chunk_rows = (space.grain.chunk_len / row_len).max(1) as u32;
+        Self { row_len, chunk_rows, len: 0, chunks: Vec::new(), space }
     }
 
     pub fn len(&self) -> u32 {
@@ -81,204 +54,81 @@ impl Rows {
         self.row_len
     }
 
-    #[inline(always)]
-    pub fn get(&self, row: u32) -> &[f32] {
-        let (chunk, slot) = self.locate(row);
-        let (bytes, slot): (&[u8], _) = match &self.chunks[chunk] {
-            Chunk::Own(own) => (own, slot),
-            Chunk::Shared { base, moved } => match moved.get(slot) {
-                None | Some(0) => (base, slot),
-                Some(place) => {
-                    let (chunk, slot) = self.locate(place - 1);
-                    (&self.aside[chunk], slot)
-                }
-            },
-        };
-        bytemuck::cast_slice(&bytes[4 * slot * self.row_len..][..4 * self.row_len])
+    pub fn bytes(&self) -> usize {
+        4 * self.row_len * self.len as usize
+    }
+
+    pub fn chunk_rows(&self) -> u32 {
+        self.chunk_rows
+    }
+
+    pub fn chunk_count(&self) -> usize {
+        self.chunks.len()
+    }
+
+    pub fn rows_of(&self, chunk: usize) -> Range<u32> {
+        let first = chunk as u32 * self.chunk_rows;
+        first..first + self.chunk_rows.min(self.len - first)
     }
 
     #[inline(always)]
-    pub fn get_mut(&mut self, row: u32) -> Result<&mut [f32], Error> {
-        let (chunk, slot) = self.locate(row);
-        let (own, slot) = if let Chunk::Shared { .. } = self.chunks[chunk] {
-            let place = self.set_aside(chunk, slot)?;
-            let (chunk, slot) = self.locate(place);
-            (&mut self.aside[chunk], slot)
-        } else {
-            let Chunk::Own(own) = &mut self.chunks[chunk] else { unreachable!() };
-            (own, slot)
-        };
-        Ok(bytemuck::cast_slice_mut(&mut own[4 * slot * self.row_len..][..4 * self.row_len]))
+    pub fn get(&self, row: u32) -> &[f32] {
+        self.run(row, 1)
+    }
+
+    /// Neighbours in one chunk.
+    #[inline(always)]
+    pub fn run(&self, first: u32, count: u32) -> &[f32] {
+        let (chunk, offset) = self.locate(first);
+        bytemuck::cast_slice(&self.chunks[chunk][offset..][..4 * self.row_len * count as usize])
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, row: u32) -> &mut [f32] {
+        let (chunk, offset) = self.locate(row);
+        bytemuck::cast_slice_mut(&mut self.chunks[chunk][offset..][..4 * self.row_len])
     }
 
     /// Adds up to `count` rows, as many as fit one chunk, for the caller to fill.
-    pub fn append(&mut self, count: usize) -> Result<&mut [f32], Error> {
-        let (chunk, slot) = self.locate(self.len);
-        let (row_bytes, full) = (4 * self.row_len, self.chunk_rows as usize);
-        let end = full.min(slot + count);
-        if slot == 0 {
-            self.chunks.push(Chunk::Own(BufMut::default()));
+    pub fn append(&mut self, count: u32) -> Result<&mut [f32], Error> {
+        if self.len.checked_add(count).is_none() {
+            return Err(Error::Aborted {
+                cause: "a shard holds fewer than 2^32 rows of one table; start a new job on more \
+                        shards, with this one as its --init_model_path"
+                    .into(),
+                severity: Severity::Fatal,
+            });
         }
-        if !matches!(&self.chunks[chunk], Chunk::Own(own) if own.len() >= end * row_bytes) {
+        let ((chunk, start), row_bytes) = (self.locate(self.len), 4 * self.row_len);
+        let full = row_bytes * self.chunk_rows as usize;
+        let end = full.min(start + row_bytes * count as usize);
+        if self.chunks.get(chunk).is_none_or(|chunk| chunk.len() < end) {
             // A small table stays small.
-            self.copy_chunk(chunk, if chunk == 0 { full.min(4 * end) } else { full })?;
-        }
-        self.len += (end - slot) as u32;
-        let Chunk::Own(own) = &mut self.chunks[chunk] else { unreachable!() };
-        Ok(bytemuck::cast_slice_mut(&mut own[slot * row_bytes..end * row_bytes]))
-    }
-
-    /// The rows of each chunk as they are now. Let go of them in order.
-    pub fn share(&mut self) -> Result<Vec<Buf>, Error> {
-        self.reclaim();
-        for index in self.first_shared..self.chunks.len() {
-            if matches!(&self.chunks[index], Chunk::Shared { moved, .. } if !moved.is_empty()) {
-                self.copy_chunk(index, self.rows_in(index))?;
+            let mut larger = self.space.grow(if chunk == 0 { full.min(4 * end) } else { full })?;
+            if let Some(smaller) = self.chunks.pop_if(|_| start > 0) {
+                larger[..start].copy_from_slice(&smaller[..start]);
             }
+            self.chunks.push(larger);
         }
-        (self.first_shared, self.aside, self.aside_len) = (0, Vec::new(), 0);
-        let chunks = 0..self.chunks.len();
-        let share = |index| {
-            let base = match self.take_chunk(index) {
-                Chunk::Own(own) => own.freeze(),
-                Chunk::Shared { base, .. } => base,
-            };
-            let rows = base.slice(0..4 * self.row_len * self.rows_in(index));
-            self.chunks[index] = Chunk::Shared { base, moved: Vec::new() };
-            rows
-        };
-        Ok(chunks.map(share).collect())
+        self.len += ((end - start) / row_bytes) as u32;
+        Ok(bytemuck::cast_slice_mut(&mut self.chunks[chunk][start..end]))
     }
 
-    /// Takes back the chunks that no snapshot holds any more, and puts their changed rows back.
-    pub fn reclaim(&mut self) {
-        while self.first_shared < self.chunks.len() {
-            let index = self.first_shared;
-            self.chunks[index] = match self.take_chunk(index) {
-                Chunk::Shared { base, moved } => match base.try_into_mut() {
-                    Ok(own) => self.with_changes(own, &moved),
-                    Err(base) => return self.chunks[index] = Chunk::Shared { base, moved },
-                },
-                own => own,
-            };
-            self.first_shared += 1;
+    /// The last row takes the place of this one.
+    pub fn swap_remove(&mut self, row: u32) {
+        self.len -= 1;
+        let ((from_chunk, from), (to_chunk, to)) = (self.locate(self.len), self.locate(row));
+        let source = from..from + 4 * self.row_len;
+        match self.chunks.get_disjoint_mut([from_chunk, to_chunk]) {
+            Ok([last, other]) => other[to..][..source.len()].copy_from_slice(&last[source]),
+            Err(_) => self.chunks[to_chunk].copy_within(source, to),
         }
-        (self.aside, self.aside_len) = (Vec::new(), 0);
+        self.chunks.pop_if(|_| from == 0);
     }
 
-    /// Gives the place aside of a shared chunk's row, which it copies there if need be.
-    fn set_aside(&mut self, chunk: usize, slot: usize) -> Result<u32, Error> {
-        let (row_bytes, full) = (4 * self.row_len, self.chunk_rows as usize);
-        let (aside_chunk, aside_slot) = self.locate(self.aside_len);
-        let Chunk::Shared { base, moved } = &mut self.chunks[chunk] else { unreachable!() };
-        moved.resize(base.len() / row_bytes, 0);
-        if moved[slot] == 0 {
-            if aside_slot == 0 {
-                // A table of one chunk needs no more, since growing ends that chunk's sharing.
-                let bytes = if self.len > self.chunk_rows { full * row_bytes } else { base.len() };
-                self.aside.push(self.pool.take(bytes)?);
-            }
-            self.aside[aside_chunk][aside_slot * row_bytes..][..row_bytes]
-                .copy_from_slice(&base[slot * row_bytes..][..row_bytes]);
-            self.aside_len += 1;
-            moved[slot] = self.aside_len;
-        }
-        Ok(moved[slot] - 1)
-    }
-
-    /// Replaces a chunk with a copy of its own that has room for `rows`.
-    fn copy_chunk(&mut self, index: usize, rows: usize) -> Result<(), Error> {
-        let mut copy = self.pool.take(4 * self.row_len * rows)?;
-        let used = 4 * self.row_len * self.rows_in(index);
-        let (base, moved) = match self.take_chunk(index) {
-            Chunk::Own(own) => (own.freeze(), Vec::new()),
-            Chunk::Shared { base, moved } => (base, moved),
-        };
-        copy[..used].copy_from_slice(&base[..used]);
-        self.chunks[index] = self.with_changes(copy, &moved);
-        Ok(())
-    }
-
-    fn with_changes(&self, mut own: BufMut, moved: &[u32]) -> Chunk {
-        let row_bytes = 4 * self.row_len;
-        for (row, place) in
-            own.chunks_exact_mut(row_bytes).zip(moved).filter(|(_, place)| **place > 0)
-        {
-            let (chunk, slot) = self.locate(place - 1);
-            row.copy_from_slice(&self.aside[chunk][slot * row_bytes..][..row_bytes]);
-        }
-        Chunk::Own(own)
-    }
-
-    fn take_chunk(&mut self, index: usize) -> Chunk {
-        mem::replace(&mut self.chunks[index], Chunk::Own(BufMut::default()))
-    }
-
-    fn rows_in(&self, chunk: usize) -> usize {
-        (self.len as usize - chunk * self.chunk_rows as usize).min(self.chunk_rows as usize)
-    }
-
-    /// A row's chunk, and its slot in that.
+    /// A row's chunk, and its first byte in that.
     #[inline(always)]
     fn locate(&self, row: u32) -> (usize, usize) {
-        ((row / self.chunk_rows) as usize, (row % self.chunk_rows) as usize)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rand_chacha::ChaCha8Rng;
-    use rand_chacha::rand_core::{Rng, SeedableRng};
-
-    use super::*;
-
-    #[test]
-    fn snapshots_keep_their_rows_through_any_changes_and_growth() {
-        for seed in 0..200 {
-            let mut words = ChaCha8Rng::seed_from_u64(seed);
-            let mut below = |bound: usize| words.next_u32() as usize % bound;
-            // One row to a chunk, or three, or thirty-two.
-            let mut rows = Rows::new([CHUNK_LEN, 20_000, 2000][below(3)], &Pool::new());
-            let (row_len, mut expected) = (rows.row_len, Vec::new());
-            let mut snapshots = Vec::<(Vec<Buf>, Vec<f32>)>::new();
-            for value in (0..150u8).map(f32::from) {
-                match below(10) {
-                    0..2 => {
-                        rows.append(1).unwrap()[0] = value;
-                        expected.push(value);
-                    }
-                    2..7 if !expected.is_empty() => {
-                        let row = below(expected.len());
-                        (rows.get_mut(row as u32).unwrap()[0], expected[row]) = (value, value);
-                    }
-                    7 => snapshots.push((rows.share().unwrap(), expected.clone())),
-                    _ => {
-                        snapshots.retain_mut(|(chunks, values)| {
-                            for chunk in chunks.drain(..below(chunks.len() + 1)) {
-                                let found =
-                                    chunk.as_slice::<f32>().iter().step_by(row_len).copied();
-                                assert!(values.drain(..found.len()).eq(found), "seed {seed}");
-                            }
-                            !values.is_empty()
-                        });
-                        rows.reclaim();
-                    }
-                }
-                assert!(
-                    (0..rows.len()).map(|row| rows.get(row)[0]).eq(expected.clone()),
-                    "seed {seed}"
-                );
-            }
-        }
-    }
-
-    #[test]
-    fn a_snapshot_costs_memory_only_for_the_rows_that_change() {
-        let pool = Pool::new();
-        let mut rows = Rows::new(62, &pool);
-        (0..100).for_each(|_| assert_eq!(rows.append(1024).unwrap().len(), CHUNK_LEN));
-        let _snapshot = rows.share().unwrap();
-        (0..1024).for_each(|row| rows.get_mut(100 * row).unwrap()[2] = 1.0);
-        assert_eq!(pool.allocated_bytes(), 101 << 18);
+        ((row / self.chunk_rows) as usize, 4 * self.row_len * (row % self.chunk_rows) as usize)
     }
 }

@@ -33,6 +33,16 @@ impl Optimizer {
         }
     }
 
+    pub(crate) fn kind(&self) -> &'static str {
+        match self {
+            Self::Sgd { .. } => "sgd",
+            Self::Momentum { .. } => "momentum",
+            Self::Adagrad { .. } => "adagrad",
+            Self::Adam { .. } => "adam",
+            Self::Ftrl { .. } => "ftrl",
+        }
+    }
+
     fn rate_mut(&mut self) -> &mut f32 {
         let (Self::Sgd { rate }
         | Self::Momentum { rate, .. }
@@ -43,16 +53,17 @@ impl Optimizer {
     }
 }
 
-/// What one step does to one table.
+/// What one update does to one table.
 #[derive(Clone, Copy)]
-pub enum Rule {
-    Update { optimizer: Optimizer, total_weight: f32, restraint: Option<Restraint> },
-    Load,
+pub struct Rule {
+    optimizer: Optimizer,
+    total_weight: f32,
+    restraint: Option<Restraint>,
 }
 
 /// What happens to a gradient before the optimizer gets it.
 #[derive(Clone, Copy)]
-pub struct Restraint {
+struct Restraint {
     clip: f32,
     l2: f32,
 }
@@ -75,7 +86,7 @@ impl Rule {
         *optimizer.rate_mut() = scaled as f32;
         let restraint = (table.clip.is_some() || table.l2 > 0.0)
             .then(|| Restraint { clip: table.clip.unwrap_or(f32::INFINITY), l2: table.l2 });
-        Self::Update { optimizer, total_weight: total_weight as f32, restraint }
+        Self { optimizer, total_weight: total_weight as f32, restraint }
     }
 
     #[inline(always)]
@@ -118,9 +129,7 @@ impl Rule {
         second: &mut [f32],
         sums: &[f32],
     ) {
-        let Self::Update { optimizer, total_weight, restraint } = *self else {
-            return weights.copy_from_slice(sums);
-        };
+        let Self { optimizer, total_weight, restraint } = *self;
         let pairs = weights.iter_mut().zip(sums.iter().map(|sum| sum / total_weight));
         match restraint {
             None => optimizer.descend(pairs, first, second),
@@ -233,7 +242,7 @@ mod tests {
             Optimizer::Momentum { rate: 0.1, momentum: 0.9 },
             Optimizer::Adam { rate: 0.1, beta1: 0.9, beta2: 0.99, epsilon: 1e-8 },
         ] {
-            let rule = Rule::Update { optimizer, total_weight: 1.0, restraint: None };
+            let rule = Rule { optimizer, total_weight: 1.0, restraint: None };
             let (mut weight, mut first, mut second) = ([0.0], [0.0], [0.0]);
             for step in 0..20_000 {
                 rule.apply(&mut weight, [&mut first, &mut second], &[f32::from(step == 0)]);

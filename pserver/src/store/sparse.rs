@@ -1,36 +1,48 @@
 //! A shard's share of a sparse table: each key's weights, and its optimizer state beside them.
 
-use outrigger_transport::{Buf, Pool};
-
-use super::index::{Hash, Index};
+use super::Space;
 use super::init::Initializer;
-use super::rows::{KEY_LEN, Rows, key_of, prefetch};
+use super::keyed::{AHEAD, BATCH, Guess, Keyed};
+use super::retention::{MARK_LEN, Mark, Now, Set};
+use super::rows::{KEY_LEN, key_of, prefetch};
 use super::rule::Rule;
-use crate::{Error, Optimizer, Severity, vectors};
+use crate::wire::Content;
+use crate::{Error, Table, vectors};
 
-/// Keys are looked up this many at a time.
-const BATCH: usize = 256;
-/// A row is asked for this many keys before its turn, so that cache misses overlap.
-const AHEAD: usize = 32;
-
-/// A key's hash, and a row that has it. That is nearly always the key's own.
-type Guess = (Hash, Option<u32>);
+/// Each new row has so many more looked at, which leaves about a tenth of a table expired.
+const SWEPT_PER_NEW_ROW: usize = 4;
 
 pub struct Sparse {
     width: usize,
-    rows: Rows,
-    index: Index,
+    /// The values before a row's weights.
+    head_len: usize,
+    rows: Keyed,
+    counters: Keyed,
+    admit_after: u32,
+    evict_after: Option<u64>,
     initializer: Initializer,
     first_state: Vec<f32>,
 }
 
 impl Sparse {
-    pub fn new(width: usize, initializer: Initializer, optimizer: &Optimizer, pool: &Pool) -> Self {
-        let first_state = optimizer.first_state().to_vec();
-        let rows = Rows::new(width * (1 + first_state.len()), pool);
-        Self { width, rows, index: Index::new(), initializer, first_state }
+    /// `seed` is the job's.
+    pub fn new(table: &Table, width: u32, seed: u64, space: &Space) -> Self {
+        let [rows, counters] = Set::ALL.map(|set| {
+            Keyed::new(table.row_len(set).unwrap_or(KEY_LEN), space.for_table(&table.name))
+        });
+        Self {
+            width: width as usize,
+            head_len: table.head_len(Set::Rows),
+            rows,
+            counters,
+            admit_after: table.admit_after,
+            evict_after: table.evict_after,
+            initializer: Initializer::new(seed, table),
+            first_state: table.optimizer.first_state().to_vec(),
+        }
     }
 
+    /// With the expired rows that are yet to be swept.
     pub fn len(&self) -> usize {
         self.rows.len() as usize
     }
@@ -39,20 +51,27 @@ impl Sparse {
         self.width
     }
 
-    pub fn index_bytes(&self) -> usize {
-        self.index.bytes()
+    pub fn evicts(&self) -> bool {
+        self.evict_after.is_some()
     }
 
-    /// Of a row with its key and its state.
-    pub fn row_bytes(&self) -> usize {
-        4 * self.rows.row_len()
+    pub fn sets(&self) -> [&Keyed; 2] {
+        [&self.rows, &self.counters]
     }
 
-    /// A row's key, and its weights followed by each plane of its state.
+    pub fn sets_mut(&mut self) -> [&mut Keyed; 2] {
+        [&mut self.rows, &mut self.counters]
+    }
+
+    /// A row's key and its weights.
     #[inline]
     pub fn row(&self, row: u32) -> (u64, &[f32]) {
         let values = self.rows.get(row);
-        (key_of(values), &values[KEY_LEN..])
+        (key_of(values), &values[self.head_len..][..self.width])
+    }
+
+    pub fn has_expired(&self, row: u32, now: Now) -> bool {
+        now.has_expired(self.rows.get(row), self.evict_after)
     }
 
     #[inline(always)]
@@ -60,48 +79,59 @@ impl Sparse {
         prefetch(self.rows.get(row));
     }
 
-    /// Runs of whole rows, which keep their present values.
-    pub fn share(&mut self) -> Result<Vec<Buf>, Error> {
-        self.rows.share()
-    }
-
     /// Copies out each key's weights, and makes no rows. A key with none gives its first values, or
-    /// zeros if `stored_only`.
-    pub fn gather(&self, keys: &[u64], stored_only: bool, weights: &mut [f32]) {
+    /// zeros if `stored_only` or if it would have to be admitted first.
+    pub fn gather(&self, keys: &[u64], stored_only: bool, now: Now, weights: &mut [f32]) {
         let (width, mut guesses, mut rows) = (self.width, Vec::new(), Vec::new());
+        let (span, gives_zeros) =
+            (self.head_len..self.head_len + width, stored_only || self.admit_after > 1);
         for (keys, weights) in keys.chunks(BATCH).zip(weights.chunks_mut(BATCH * width)) {
-            self.guess(keys, &mut guesses);
+            self.rows.guess(keys, &mut guesses);
             rows.clear();
             rows.extend(
                 guesses.iter().map(|(_, row)| row.map_or(&[][..], |row| self.rows.get(row))),
             );
-            let prefetch_weights =
-                |row: &&[f32]| prefetch(row.get(..KEY_LEN + width).unwrap_or_default());
+            let prefetch_weights = |row: &&[f32]| prefetch(row.get(..span.end).unwrap_or_default());
             rows.iter().take(AHEAD).for_each(prefetch_weights);
             for (turn, weights) in weights.chunks_exact_mut(width).enumerate() {
                 rows.get(turn + AHEAD).into_iter().for_each(prefetch_weights);
                 let (key, mut row) = (keys[turn], rows[turn]);
                 if !row.is_empty() && key_of(row) != key {
-                    row = self.find(key, guesses[turn].0).map_or(&[], |row| self.rows.get(row));
+                    row = self.rows.find(key).map_or(&[], |row| self.rows.get(row));
                 }
-                match row.get(KEY_LEN..KEY_LEN + width) {
-                    Some(found) => copy(weights, found),
-                    None if stored_only => weights.fill(0.0),
-                    None => self.initializer.fill(key, 0, weights),
+                match row.get(span.clone()) {
+                    Some(found) if !now.has_expired(row, self.evict_after) => copy(weights, found),
+                    _ if gives_zeros => weights.fill(0.0),
+                    _ => self.initializer.fill(key, 0, weights),
                 }
             }
         }
     }
 
-    pub fn update(&mut self, keys: &[u64], sums: &[f32], rule: &Rule) -> Result<(), Error> {
-        self.rows.reclaim();
-        let mut guesses = Vec::new();
+    /// Takes each key at most once in an update, over all calls.
+    pub fn update(
+        &mut self,
+        keys: &[u64],
+        sums: &[f32],
+        rule: &Rule,
+        now: Now,
+    ) -> Result<(), Error> {
+        let (mut guesses, before) = (Vec::new(), self.sets().map(Keyed::len));
         for (keys, sums) in keys.chunks(BATCH).zip(sums.chunks(BATCH * self.width)) {
-            self.guess(keys, &mut guesses);
+            self.rows.guess(keys, &mut guesses);
+            if self.admit_after > 1 {
+                let strangers = keys.iter().zip(&guesses).filter(|(_, guess)| guess.1.is_none());
+                strangers.for_each(|(&key, _)| self.counters.prefetch_key(key));
+            }
             vectors::widest(
                 #[inline(always)]
-                || self.update_batch(keys, &guesses, sums, rule),
+                || self.update_batch(keys, &guesses, sums, rule, now),
             )?;
+        }
+        let evict_after @ Some(_) = self.evict_after else { return Ok(()) };
+        for (set, before) in self.sets_mut().into_iter().zip(before) {
+            let count = keys.len() + SWEPT_PER_NEW_ROW * set.len().saturating_sub(before) as usize;
+            set.sweep(count, |row| now.has_expired(row, evict_after))?;
         }
         Ok(())
     }
@@ -113,114 +143,103 @@ impl Sparse {
         guesses: &[Guess],
         sums: &[f32],
         rule: &Rule,
+        now: Now,
     ) -> Result<(), Error> {
-        let width = self.width;
-        guesses
-            .iter()
-            .take(AHEAD)
-            .filter_map(|guess| guess.1)
-            .for_each(|row| self.prefetch_row(row));
+        let (width, evict_after) = (self.width, self.evict_after);
+        let first_rows = guesses.iter().take(AHEAD).filter_map(|guess| guess.1);
+        first_rows.for_each(|row| self.rows.prefetch_for_change(row));
         for (turn, sums) in sums.chunks_exact(width).enumerate() {
             if let Some(&(_, Some(row))) = guesses.get(turn + AHEAD) {
-                self.prefetch_row(row);
+                self.rows.prefetch_for_change(row);
             }
-            let (key, (hash, guess)) = (keys[turn], guesses[turn]);
-            let mut values = match guess {
-                Some(row) => self.rows.get_mut(row)?,
+            let key = keys[turn];
+            let mut values = match guesses[turn].1 {
+                Some(row) => self.rows.change(row)?,
                 None => &mut [],
             };
-            if values.is_empty() || key_of(values) != key {
-                values = self.find_or_make(key, hash)?;
+            if values.is_empty() || key_of(values) != key || now.has_expired(values, evict_after) {
+                let Some(row) = self.row_after_sighting(key, now)? else { continue };
+                values = self.rows.change(row)?;
             }
-            let (weights, state) = values[KEY_LEN..].split_at_mut(width);
+            if evict_after.is_some() {
+                Mark::new(now, 0).put(values);
+            }
+            let (weights, state) = values[self.head_len..].split_at_mut(width);
             rule.apply(weights, state.split_at_mut(width.min(state.len())).into(), sums);
         }
         Ok(())
     }
 
-    /// Adds rows from a checkpoint. `fill` writes them, some at a time. Nothing finds them before
-    /// `build_index`.
-    pub fn restore<E: From<Error>>(
-        &mut self,
-        count: usize,
-        mut fill: impl FnMut(&mut [f32]) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let end = self.len() + count;
-        while self.len() < end {
-            fill(append(&mut self.rows, end)?)?;
-        }
-        Ok(())
-    }
-
-    /// Says whether every key is there only once.
-    pub fn build_index(&mut self) -> Result<bool, Error> {
-        self.index.reserve(self.len())?;
-        let mut ahead = (0..self.rows.len()).skip(AHEAD);
-        for row in 0..self.rows.len() {
-            if let Some(later) = ahead.next() {
-                self.index.prefetch(self.index.hash(self.row(later).0));
-            }
-            let key = self.row(row).0;
-            let hash = self.index.hash(key);
-            if self.find(key, hash).is_some() {
-                return Ok(false);
-            }
-            self.index.insert(hash, row)?;
-        }
-        Ok(true)
-    }
-
-    fn guess(&self, keys: &[u64], guesses: &mut Vec<Guess>) {
-        guesses.clear();
-        guesses.resize(keys.len(), (self.index.hash(0), None));
-        let (mut unsettled, mut count) = ([0; BATCH + 1], 0);
-        for ((hash, _), &key) in guesses.iter_mut().zip(keys) {
-            *hash = self.index.hash(key);
-            self.index.prefetch(*hash);
-        }
-        for (turn, (hash, row)) in (0u16..).zip(&mut *guesses) {
-            let goes_on;
-            (*row, goes_on) = self.index.glance(*hash);
-            unsettled[count] = turn;
-            count += usize::from(goes_on);
-        }
-        for &turn in &unsettled[..count] {
-            let (hash, row) = &mut guesses[usize::from(turn)];
-            *row = self.index.find(*hash, |_| true);
+    fn row_after_sighting(&mut self, key: u64, now: Now) -> Result<Option<u32>, Error> {
+        match self.rows.find(key) {
+            Some(row) if !self.has_expired(row, now) => Ok(Some(row)),
+            expired if self.admits(key, now)? => self.begin_row(key, expired).map(Some),
+            _ => Ok(None),
         }
     }
 
-    fn find(&self, key: u64, hash: Hash) -> Option<u32> {
-        self.index.find(hash, |row| key_of(self.rows.get(row)) == key)
+    /// Counts a sighting of a key that has no row.
+    fn admits(&mut self, key: u64, now: Now) -> Result<bool, Error> {
+        if self.admit_after <= 1 {
+            return Ok(true);
+        }
+        let found = self.counters.find(key);
+        let counter = found.map(|row| self.counters.get(row));
+        let live = counter.filter(|counter| !now.has_expired(counter, self.evict_after));
+        let sightings = live.map_or(0, |counter| Mark::of(counter).sightings()).saturating_add(1);
+        if u32::from(sightings) >= self.admit_after {
+            return found.map_or(Ok(()), |row| self.counters.remove(row)).map(|()| true);
+        }
+        let row = found.map_or_else(|| self.counters.add(key), Ok)?;
+        Mark::new(now, sightings).put(self.counters.change(row)?);
+        Ok(false)
     }
 
-    fn find_or_make(&mut self, key: u64, hash: Hash) -> Result<&mut [f32], Error> {
-        if let Some(row) = self.find(key, hash) {
-            return self.rows.get_mut(row);
-        }
-        let row = self.rows.len();
-        let values = append(&mut self.rows, row as usize + 1)?;
-        self.index.insert(hash, row)?;
-        values[..KEY_LEN].copy_from_slice(&bytemuck::cast::<_, [f32; KEY_LEN]>(key));
-        let (weights, state) = values[KEY_LEN..].split_at_mut(self.width);
+    /// Gives a key its first values and state, in its expired row if it has one. The caller marks it.
+    fn begin_row(&mut self, key: u64, expired: Option<u32>) -> Result<u32, Error> {
+        let row = expired.map_or_else(|| self.rows.add(key), Ok)?;
+        let (weights, state) = self.rows.change(row)?[self.head_len..].split_at_mut(self.width);
         self.initializer.fill(key, 0, weights);
         for (plane, &value) in state.chunks_exact_mut(self.width).zip(&self.first_state) {
             plane.fill(value);
         }
-        Ok(values)
+        Ok(row)
     }
-}
 
-/// Adds some of the rows that are missing up to `end`.
-fn append(rows: &mut Rows, end: usize) -> Result<&mut [f32], Error> {
-    if end > u32::MAX as usize {
-        return Err(Error::Aborted {
-            cause: "a shard holds fewer than 2^32 rows of one table; start afresh on more shards"
-                .into(),
-            severity: Severity::Fatal,
-        });
+    /// Stores what a load step brings. A key needs no admission for that.
+    pub fn load(
+        &mut self,
+        keys: &[u64],
+        values: &[f32],
+        content: Content,
+        now: Now,
+    ) -> Result<(), Error> {
+        let row_len = (values.len() / keys.len().max(1)).max(1);
+        for (turn, (&key, values)) in keys.iter().zip(values.chunks_exact(row_len)).enumerate() {
+            let later = keys[keys.len().min(turn + AHEAD) - 1];
+            let (mark, body) = match values.split_first_chunk::<MARK_LEN>() {
+                Some((&mark, body)) if content != Content::Weights => (mark, body),
+                _ => ([0.0; MARK_LEN], values),
+            };
+            if content == Content::Counters {
+                self.counters.prefetch_key(later);
+                let row = self.counters.find_or_add(key)?;
+                Mark::arriving(mark, now).put(self.counters.change(row)?);
+                continue;
+            }
+            self.rows.prefetch_key(later);
+            let row = match self.rows.find(key) {
+                Some(row) if !self.has_expired(row, now) => row,
+                expired => self.begin_row(key, expired)?,
+            };
+            let row = self.rows.change(row)?;
+            row[self.head_len..][..body.len()].copy_from_slice(body);
+            if self.evict_after.is_some() {
+                Mark::arriving(mark, now).put(row);
+            }
+        }
+        Ok(())
     }
-    rows.append(end - rows.len() as usize)
 }
 
 /// For the shortest rows, a call would take longer than the copy.

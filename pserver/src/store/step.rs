@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use hashbrown::HashMap;
-use outrigger_transport::{Buf, Pool};
+use outrigger_transport::Buf;
 use prefetch_index::prefetch_index;
 
 use super::dense::{CHUNK_LEN, Dense};
 use super::rule::{self, Counts, Rule};
 use super::sparse::Sparse;
-use super::{Store, Values};
+use super::{Now, Space, Store, Values};
 use crate::Error;
-use crate::wire::StepKind;
+use crate::wire::{Content, StepKind};
 
 /// The work in one slice, counted in values: about a millisecond.
 const SLICE: usize = 1 << 20;
@@ -23,6 +23,10 @@ const AHEAD: usize = 16;
 pub struct Part {
     pub keys: Buf,
     pub values: Buf,
+    /// Only a load has any but weights.
+    pub content: Content,
+    /// A load may set the table's count of updates.
+    pub updates: Option<u64>,
 }
 
 /// What one rank pushed in one step.
@@ -52,13 +56,19 @@ pub struct Step {
 
 struct TableStep {
     table: usize,
-    rule: Rule,
+    change: Change,
     /// In rank order.
     parts: Vec<Part>,
     /// How many of the parts are in the row sums.
     summed: usize,
     /// The next chunk or row of the present stage.
     next: usize,
+}
+
+enum Change {
+    Update(Rule),
+    /// Of one part.
+    Load(Content),
 }
 
 impl Step {
@@ -77,36 +87,35 @@ impl Step {
         }
         let mut tables = VecDeque::new();
         for (table, parts) in by_table {
-            let task = |rule, parts| TableStep { table, rule, parts, summed: 0, next: 0 };
+            let task = |change, parts| TableStep { table, change, parts, summed: 0, next: 0 };
             if kind == StepKind::Load {
-                tables.extend(parts.into_iter().map(|part| task(Rule::Load, vec![part])));
+                for part in parts {
+                    let updates = &mut store.tables[table].updates;
+                    *updates = part.updates.unwrap_or(*updates);
+                    tables.push_back(task(Change::Load(part.content), vec![part]));
+                }
             } else if weight > 0 {
                 let updates = &mut store.tables[table].updates;
                 *updates = updates.saturating_add(1);
                 let counts =
                     Counts { table: *updates, job: store.progress.updates.saturating_add(1) };
                 let rule = Rule::update(&store.identity.job.tables[table], counts, weight);
-                tables.push_back(task(rule, parts));
+                tables.push_back(task(Change::Update(rule), parts));
             }
         }
         Self { kind, weight, states, tables }
     }
 
     /// Does one slice, and says whether the store has reached the next version.
-    pub fn work(
-        &mut self,
-        store: &mut Store,
-        sums: &mut RowSums,
-        pool: &Pool,
-    ) -> Result<bool, Error> {
-        let mut budget = SLICE;
+    pub fn work(&mut self, store: &mut Store, sums: &mut RowSums) -> Result<bool, Error> {
+        let (mut budget, now) = (SLICE, store.now());
         while let Some(task) = self.tables.front_mut() {
             if budget == 0 {
                 return Ok(false);
             }
             let (cost, is_done) = match &mut store.tables[task.table].values {
-                Values::Dense(dense) => task.work_on_dense(dense, pool)?,
-                Values::Sparse(sparse) => task.work_on_sparse(sparse, sums)?,
+                Values::Dense(dense) => task.work_on_dense(dense, &store.space)?,
+                Values::Sparse(sparse) => task.work_on_sparse(sparse, sums, now)?,
             };
             budget = budget.saturating_sub(cost);
             if is_done {
@@ -128,16 +137,17 @@ impl Step {
 
 /// Each method gives the cost of what it did, and whether the table is done.
 impl TableStep {
-    fn work_on_dense(&mut self, table: &mut Dense, pool: &Pool) -> Result<(usize, bool), Error> {
+    fn work_on_dense(&mut self, table: &mut Dense, space: &Space) -> Result<(usize, bool), Error> {
         let gradients: Vec<&[f32]> = self.parts.iter().map(|part| part.values.as_slice()).collect();
         if self.next < table.weights().len() {
             // Backwards: the end of a push is still in cache, and a pull will begin at the start.
-            table.update_chunk(
-                table.weights().len() - 1 - self.next,
-                &gradients,
-                &self.rule,
-                pool,
-            )?;
+            let index = table.weights().len() - 1 - self.next;
+            match &self.change {
+                Change::Update(rule) => table.update_chunk(index, &gradients, rule, space)?,
+                Change::Load(content) => {
+                    table.load_chunk(content.plane().unwrap_or(0), index, gradients[0], space)?
+                }
+            }
             self.next += 1;
         }
         let cost = gradients.iter().map(|gradient| gradient.len().min(CHUNK_LEN)).sum();
@@ -148,8 +158,8 @@ impl TableStep {
         &mut self,
         table: &mut Sparse,
         sums: &mut RowSums,
+        now: Now,
     ) -> Result<(usize, bool), Error> {
-        let width = table.width();
         let is_summing = self.parts.len() > 1 && self.summed < self.parts.len();
         if is_summing && (self.summed, self.next) == (0, 0) {
             sums.clear();
@@ -158,16 +168,20 @@ impl TableStep {
             Some(part) => (part.keys.as_slice(), part.values.as_slice()),
             None => (sums.keys.as_slice(), sums.values.as_slice()),
         };
+        let width = values.len() / keys.len().max(1);
         let rows = self.next..keys.len().min(self.next + (SLICE / (width + LOOKUP_COST)).max(1));
         let (cost, is_end) = (rows.len() * (width + LOOKUP_COST), rows.end == keys.len());
         let span = rows.start * width..rows.end * width;
         self.next = if is_end { 0 } else { rows.end };
         if !is_summing {
-            table.update(&keys[rows], &values[span], &self.rule)?;
+            match &self.change {
+                Change::Update(rule) => table.update(&keys[rows], &values[span], rule, now)?,
+                Change::Load(content) => table.load(&keys[rows], &values[span], *content, now)?,
+            }
             return Ok((cost, is_end));
         }
         let part = &self.parts[self.summed];
-        sums.add(&part.keys.as_slice()[rows], &part.values.as_slice()[span], width);
+        sums.add(&part.keys.as_slice()[rows], &part.values.as_slice()[span], table.width());
         self.summed += usize::from(is_end);
         Ok((cost, false))
     }

@@ -1,5 +1,6 @@
 //! Pservers to start and stop, and shorthands for clients.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -159,4 +160,14 @@ pub fn assert_fails<T: std::fmt::Debug>(
         "{message}"
     );
     assert_eq!(error.severity(), severity, "{message}");
+}
+
+/// Every stored row of a sparse table.
+pub fn scan(client: &mut Client, table: usize) -> BTreeMap<u64, Vec<f32>> {
+    let mut rows = BTreeMap::new();
+    loop {
+        let page = client.scan(table, rows.keys().next_back().copied(), 10_000).unwrap();
+        let Some(width) = page.values.len().checked_div(page.keys.len()) else { return rows };
+        rows.extend(page.keys.into_iter().zip(page.values.chunks(width).map(Vec::from)));
+    }
 }

@@ -4,5 +4,7 @@ mod cluster;
 mod joining;
 mod reading;
 mod recovery;
+mod retention;
 mod tables;
+mod warm_start;
 mod watching;

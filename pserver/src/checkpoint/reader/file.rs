@@ -1,16 +1,17 @@
-//! One checkpoint file: checked from end to end once, and then read table by table.
+//! One shard's checkpoint file: checked from end to end once, and then read table by table.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bytemuck::cast_slice_mut;
 
-use crate::checkpoint::blocks::{BlockReader, Bookmark};
-use crate::checkpoint::format::{self, Head, ReadError};
-use crate::store::{Identity, KEY_LEN, key_of};
-use crate::wire::{Place, Progress};
+use crate::checkpoint::blocks::{BlockReader, Bookmark, damaged};
+use crate::checkpoint::format::{self, Flaw, Head, ReadError};
+use crate::checkpoint::groups::ReadGroup;
+use crate::checkpoint::names;
+use crate::store::Identity;
 use crate::{Error, Shape};
 
 /// Dense weights are given out this many at a time.
@@ -18,112 +19,120 @@ const PIECE_LEN: usize = 1 << 18;
 
 pub struct OpenFile {
     pub path: PathBuf,
-    pub file: File,
-}
-
-pub struct CheckedFile {
-    pub progress: Progress,
-    file: OpenFile,
-    place: Place,
-    tables: Vec<Extent>,
-}
-
-struct Extent {
-    start: Bookmark,
-    rows: u64,
+    file: File,
 }
 
 /// Reads on from an offset of its own.
-struct Cursor<'a> {
+pub struct Cursor<'a> {
     file: &'a File,
     offset: u64,
 }
 
+pub struct ShardCheckpoint {
+    pub head: Head,
+    pub file: OpenFile,
+    pub folder: PathBuf,
+}
+
+/// Where things start in a checkpoint's own file.
+pub struct DenseTables {
+    /// For each table, each plane if it is dense.
+    planes: Vec<Vec<Bookmark>>,
+    pub end: Bookmark,
+}
+
 impl OpenFile {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Ok(Self { path: path.to_owned(), file: File::open(path)? })
+    }
+
+    pub fn len(&self) -> io::Result<u64> {
+        Ok(self.file.metadata()?.len())
+    }
+
     pub fn head(&self) -> Result<Head, ReadError> {
-        format::read_head(&mut self.blocks())
+        format::read_head(&mut BlockReader::new(self.at(0)))
     }
 
-    /// Reads it all, and notes where each table starts.
-    pub fn check(self, identity: &Identity, version: u64) -> Result<CheckedFile, ReadError> {
-        let mut blocks = self.blocks();
-        let Head { identity: found, progress, .. } = format::read_head(&mut blocks)?;
-        if found != *identity {
-            return Err(ReadError::Damaged("it is of another shard or run".into()));
-        }
-        if progress.version != version {
-            return Err(ReadError::Damaged(format!("it holds step {}", progress.version)));
-        }
-        let mut tables = Vec::new();
-        for table in &identity.job.tables {
-            let (start, mut rows) = (blocks.bookmark(), 0);
-            match table.shape {
-                Shape::Dense { len } => {
-                    blocks.skip(4 * table.planes() * identity.place.dense_range(len).len())?
-                }
-                Shape::Sparse { width, .. } => {
-                    while let Some(count) = format::read_group_len(&mut blocks)? {
-                        blocks.skip(4 * count * (KEY_LEN + table.planes() * width as usize))?;
-                        rows += count as u64;
-                    }
-                }
-            }
-            tables.push(Extent { start, rows });
-        }
-        blocks.finish()?;
-        Ok(CheckedFile { progress, file: self, place: identity.place, tables })
+    pub fn at(&self, offset: u64) -> Cursor<'_> {
+        Cursor { file: &self.file, offset }
     }
 
-    fn blocks(&self) -> BlockReader<Cursor<'_>> {
-        BlockReader::new(Cursor { file: &self.file, offset: 0 })
+    pub fn resume(&self, mark: Bookmark) -> io::Result<BlockReader<Cursor<'_>>> {
+        BlockReader::resume(mark, |offset| self.at(offset))
     }
 }
 
-impl CheckedFile {
-    pub fn row_count(&self, table: usize) -> u64 {
-        self.tables.get(table).map_or(0, |extent| extent.rows)
+impl ShardCheckpoint {
+    pub fn open(
+        folder: &Path,
+        file: OpenFile,
+        identity: &Identity,
+        version: u64,
+    ) -> Result<Self, Flaw> {
+        let read = || {
+            let head = file.head()?;
+            if head.identity != *identity {
+                return Err(damaged("it is of another shard or run").into());
+            }
+            head.check(version, file.len()?)?;
+            Ok::<_, ReadError>(head)
+        };
+        let head = read().map_err(Flaw::of(&names::checkpoint(version)))?;
+        Ok(Self { head, file, folder: folder.to_owned() })
     }
 
-    pub fn dense<E: From<Error>>(
+    pub fn name(&self) -> String {
+        names::checkpoint(self.head.progress.version)
+    }
+
+    /// Reads all of its own file.
+    pub fn check(&self) -> Result<DenseTables, Flaw> {
+        let read = || {
+            let (mut blocks, mut planes) = (BlockReader::new(self.file.at(0)), Vec::new());
+            format::read_head(&mut blocks)?;
+            for (index, table) in self.head.identity.job.tables.iter().enumerate() {
+                let starts = (0..table.planes()).map(|_| {
+                    let start = blocks.bookmark();
+                    blocks.skip(4 * self.dense_len(index)).map(|()| start)
+                });
+                planes.push(starts.collect::<Result<_, _>>()?);
+            }
+            let (end, mut group) = (blocks.bookmark(), ReadGroup::default());
+            while self.head.row_files.is_empty() && group.read(&mut blocks, &self.head.sets)? {}
+            blocks.finish()?;
+            Ok::<_, ReadError>(DenseTables { planes, end })
+        };
+        read().map_err(Flaw::of(&self.name()))
+    }
+
+    /// This shard's share. A sparse table has none.
+    fn dense_len(&self, table: usize) -> usize {
+        match self.head.identity.job.tables[table].shape {
+            Shape::Dense { len } => self.head.identity.place.dense_range(len).len(),
+            Shape::Sparse { .. } => 0,
+        }
+    }
+}
+
+impl DenseTables {
+    pub fn read<E: From<Error>>(
         &self,
+        shard: &ShardCheckpoint,
         table: usize,
-        len: u64,
+        plane: usize,
         visit: &mut impl FnMut(&[f32]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (mut blocks, len) = (self.start_of(table)?, self.place.dense_range(len).len());
+        let unreadable = || Error::disk("read", &shard.file.path);
+        let mut blocks = shard.file.resume(self.planes[table][plane]).map_err(unreadable())?;
+        let len = shard.dense_len(table);
         let mut piece = vec![0.0; len.min(PIECE_LEN)];
         for start in (0..len).step_by(PIECE_LEN) {
             piece.truncate(len - start);
-            blocks.read_exact(cast_slice_mut(&mut piece)).map_err(self.unreadable())?;
+            blocks.read_exact(cast_slice_mut(&mut piece)).map_err(unreadable())?;
             visit(&piece)?;
         }
         Ok(())
-    }
-
-    pub fn rows<E: From<Error>>(
-        &self,
-        table: usize,
-        width: usize,
-        planes: usize,
-        visit: &mut impl FnMut(u64, &[f32]) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let (mut blocks, mut row) = (self.start_of(table)?, vec![0.0; KEY_LEN + planes * width]);
-        while let Some(count) = format::read_group_len(&mut blocks).map_err(self.unreadable())? {
-            for _ in 0..count {
-                blocks.read_exact(cast_slice_mut(&mut row)).map_err(self.unreadable())?;
-                visit(key_of(&row), &row[KEY_LEN..][..width])?;
-            }
-        }
-        Ok(())
-    }
-
-    fn start_of(&self, table: usize) -> Result<BlockReader<Cursor<'_>>, Error> {
-        let open = |offset| Cursor { file: &self.file.file, offset };
-        BlockReader::resume(self.tables[table].start, open).map_err(self.unreadable())
-    }
-
-    fn unreadable(&self) -> impl FnOnce(io::Error) -> Error {
-        Error::disk("read", &self.file.path)
     }
 }
 

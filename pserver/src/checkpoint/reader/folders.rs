@@ -1,13 +1,13 @@
 //! Finds the shards' folders, opens their files, and sees that together they are one run.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::file::{CheckedFile, OpenFile};
-use crate::checkpoint::folder::{is_checkpoint_name, version_of};
-use crate::checkpoint::format::ReadError;
+use super::file::{OpenFile, ShardCheckpoint};
+use crate::checkpoint::format::Flaw;
+use crate::checkpoint::names::{self, is_checkpoint_name, version_of};
 use crate::store::Identity;
 use crate::wire::Place;
 use crate::{Error, Job};
@@ -24,7 +24,8 @@ pub struct ShardFolder {
     identity: Identity,
     /// By version: those not yet found damaged.
     files: Files,
-    has_damage: bool,
+    /// A sentence for each damaged file that was met.
+    pub damages: Vec<String>,
 }
 
 /// Gives the job, and one folder for each of its shards, in order.
@@ -60,8 +61,9 @@ pub fn newest_common(shards: &[ShardFolder]) -> Option<u64> {
 }
 
 pub fn nothing_in_common(shards: &[ShardFolder]) -> Error {
-    let behind =
-        shards.iter().min_by_key(|shard| (!shard.has_damage, shard.files.keys().next_back()));
+    let behind = shards
+        .iter()
+        .min_by_key(|shard| (shard.damages.is_empty(), shard.files.keys().next_back()));
     Error::Inconsistent(format!(
         "the shards have no intact checkpoint of one step, and {:?} lacks some; \
          restore its files, or copy all folders at one time",
@@ -71,29 +73,35 @@ pub fn nothing_in_common(shards: &[ShardFolder]) -> Error {
 
 impl ShardFolder {
     fn new(path: PathBuf, mut files: Files) -> Result<Self, Error> {
-        let mut has_damage = false;
+        let mut damages = Vec::new();
         while let Some(newest) = files.last_entry() {
-            match unless_damaged(newest.get().head(), &newest.get().path)? {
-                Some(head) => return Ok(Self { path, identity: head.identity, files, has_damage }),
-                None => drop(newest.remove()),
+            match newest.get().head().map_err(Flaw::of(&names::checkpoint(*newest.key()))) {
+                Ok(head) => return Ok(Self { path, identity: head.identity, files, damages }),
+                Err(flaw) => damages.push(flaw.into_damage(&path)?),
             }
-            has_damage = true;
+            newest.remove();
         }
-        Err(Error::NoIntactCheckpoint { folder: path })
+        Err(Error::no_intact_checkpoint(&path, &damages))
     }
 
-    pub fn has_damage(&self) -> bool {
-        self.has_damage
-    }
-
-    /// `None` if the file is damaged.
-    pub fn take_checked(&mut self, version: u64) -> Result<Option<CheckedFile>, Error> {
+    /// Reads the head of a version that it has. `None` if that is damaged.
+    pub fn take(&mut self, version: u64) -> Result<Option<ShardCheckpoint>, Error> {
         let Some(file) = self.files.remove(&version) else { return Ok(None) };
-        let path = file.path.clone();
-        let checked = unless_damaged(file.check(&self.identity, version), &path)?;
-        self.has_damage |= checked.is_none();
-        Ok(checked)
+        self.unless_damaged(ShardCheckpoint::open(&self.path, file, &self.identity, version))
     }
+
+    pub fn unless_damaged<T>(&mut self, outcome: Result<T, Flaw>) -> Result<Option<T>, Error> {
+        match outcome {
+            Ok(intact) => return Ok(Some(intact)),
+            Err(flaw) => self.damages.push(flaw.into_damage(&self.path)?),
+        }
+        Ok(None)
+    }
+}
+
+/// Whether a directory is a shard's folder, or holds one.
+pub fn has_checkpoints(directory: &Path) -> bool {
+    find(directory, DEPTH).is_ok_and(|folders| !folders.is_empty())
 }
 
 fn find(directory: &Path, depth: usize) -> std::io::Result<Vec<PathBuf>> {
@@ -113,8 +121,8 @@ fn open_files(folder: &Path) -> Result<Files, Error> {
     for entry in fs::read_dir(folder).map_err(Error::disk("list", folder))?.flatten() {
         let Some(version) = version_of(&entry.file_name().to_string_lossy()) else { continue };
         let path = entry.path();
-        match File::open(&path) {
-            Ok(file) => drop(files.insert(version, OpenFile { path, file })),
+        match OpenFile::open(&path) {
+            Ok(file) => drop(files.insert(version, file)),
             Err(cause) if cause.kind() == ErrorKind::NotFound => {}
             Err(cause) => return Err(Error::disk("open", &path)(cause)),
         }
@@ -153,14 +161,4 @@ fn check_whole(shards: &[ShardFolder]) -> Result<&Job, Error> {
         ));
     }
     Ok(job)
-}
-
-fn unless_damaged<T>(outcome: Result<T, ReadError>, path: &Path) -> Result<Option<T>, Error> {
-    match outcome {
-        Ok(intact) => Ok(Some(intact)),
-        Err(error) => {
-            tracing::warn!("{path:?} is damaged ({}); passing over it", error.into_damage(path)?);
-            Ok(None)
-        }
-    }
 }

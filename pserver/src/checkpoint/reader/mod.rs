@@ -1,26 +1,33 @@
 //! Reads a job's weights from its shards' folders, with no running job.
 //!
-//! It takes no lock and changes nothing, so it may run beside a live job. Memory holds a block or
-//! a row at a time.
+//! It takes no lock and changes nothing, so it may run beside a live job. Memory holds a block at a
+//! time, and a bit for each row of one shard.
 
 mod file;
 mod folders;
+mod rows;
+mod warm_start;
 
 use std::path::Path;
 
-use file::CheckedFile;
+use file::{DenseTables, ShardCheckpoint};
 use folders::ShardFolder;
+use rows::{RowCursor, RowFiles, ShardRows};
+pub use warm_start::{Carried, WarmStart};
 
+use crate::store::{Set, key_of};
+use crate::wire::Progress;
 use crate::{Error, Job, Shape};
 
 /// One version of a job, which every shard holds intact on disk.
 ///
-/// The files stay open, so it outlives their deletion. A table is named by its index in
+/// The files stay open, up to 130 for each shard, so it outlives their deletion. A table is named by its index in
 /// [`Job::tables`].
 pub struct Checkpoint {
     job: Job,
+    progress: Progress,
     /// One for each shard, in order.
-    files: Vec<CheckedFile>,
+    shards: Vec<(ShardCheckpoint, DenseTables, ShardRows)>,
 }
 
 impl Checkpoint {
@@ -30,19 +37,38 @@ impl Checkpoint {
     /// Each directory is a shard's folder, or holds some, itself or one level down. Between them
     /// they must have each shard of one run once.
     pub fn newest_in(directories: &[impl AsRef<Path>]) -> Result<Self, Error> {
-        let (job, mut shards) = folders::open(directories)?;
-        while let Some(version) = folders::newest_common(&shards) {
-            let checked = shards.iter_mut().map(|shard| shard.take_checked(version));
-            if let Some(files) = checked.collect::<Result<_, _>>()? {
-                if shards.iter().any(ShardFolder::has_damage) {
-                    tracing::warn!(
-                        "using step {version}, the newest that every shard holds intact"
-                    );
-                }
-                return Ok(Self { job, files });
-            }
+        let (job, mut folders) = folders::open(directories)?;
+        let mut found = None;
+        while let (None, Some(version)) = (&found, folders::newest_common(&folders)) {
+            found = Self::check(&job, &mut folders, version)?;
         }
-        Err(folders::nothing_in_common(&shards))
+        let damages: Vec<_> = folders.iter().flat_map(|folder| &folder.damages).collect();
+        damages.iter().for_each(|damage| tracing::warn!("{damage}; passing over it"));
+        let found = found.ok_or_else(|| folders::nothing_in_common(&folders))?;
+        if !damages.is_empty() {
+            tracing::warn!("using step {}, the newest that every shard holds intact", found.step());
+        }
+        Ok(found)
+    }
+
+    /// `None` if a file is damaged.
+    fn check(job: &Job, folders: &mut [ShardFolder], version: u64) -> Result<Option<Self>, Error> {
+        // All are opened before any is read, since a live job will delete them.
+        let mut opened = Vec::new();
+        for folder in &mut *folders {
+            let Some(shard) = folder.take(version)? else { return Ok(None) };
+            let Some(files) = folder.unless_damaged(RowFiles::open(&shard))? else {
+                return Ok(None);
+            };
+            opened.push((shard, files));
+        }
+        let mut shards = Vec::new();
+        for (folder, (shard, files)) in folders.iter_mut().zip(opened) {
+            let checked = shard.check().and_then(|dense| Ok((files.check(&shard, &dense)?, dense)));
+            let Some((rows, dense)) = folder.unless_damaged(checked)? else { return Ok(None) };
+            shards.push((shard, dense, rows));
+        }
+        Ok(Some(Self { job: job.clone(), progress: shards[0].0.head.progress, shards }))
     }
 
     /// The job's tables and settings.
@@ -52,27 +78,27 @@ impl Checkpoint {
 
     /// The steps of every kind that the job had taken.
     pub fn step(&self) -> u64 {
-        self.files[0].progress.version
+        self.progress.version
     }
 
     /// Those among them that ran an optimizer.
     pub fn updates(&self) -> u64 {
-        self.files[0].progress.updates
+        self.progress.updates
     }
 
     /// All ranks' weights in those steps.
     pub fn total_weight(&self) -> u64 {
-        self.files[0].progress.total_weight
+        self.progress.total_weight
     }
 
     /// Whether this is the job's last version.
     pub fn is_finished(&self) -> bool {
-        self.files[0].progress.is_last
+        self.progress.is_last
     }
 
-    /// The stored rows of a sparse table. Any other has none.
+    /// The rows of a sparse table that have not expired. Any other has none.
     pub fn row_count(&self, table: usize) -> u64 {
-        self.files.iter().map(|file| file.row_count(table)).sum()
+        self.shards.iter().map(|(.., rows)| rows.live_count(Set::Rows.number(table))).sum()
     }
 
     /// Gives `visit` a dense table's weights in order, some at a time.
@@ -81,22 +107,29 @@ impl Checkpoint {
         table: usize,
         mut visit: impl FnMut(&[f32]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let Some(Shape::Dense { len }) = self.job.tables.get(table).map(|table| table.shape) else {
+        let Some(Shape::Dense { .. }) = self.job.tables.get(table).map(|table| table.shape) else {
             return Err(Error::Invalid(format!("the job has no dense table {table}")).into());
         };
-        self.files.iter().try_for_each(|file| file.dense(table, len, &mut visit))
+        self.shards.iter().try_for_each(|(shard, dense, _)| dense.read(shard, table, 0, &mut visit))
     }
 
-    /// Gives `visit` each stored row of a sparse table as its key and weights, in no set order.
+    /// Gives `visit` each such row of a sparse table as its key and weights, in no set order.
     pub fn rows<E: From<Error>>(
         &self,
         table: usize,
         mut visit: impl FnMut(u64, &[f32]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let found = self.job.tables.get(table).map(|found| (found.shape, found.planes()));
-        let Some((Shape::Sparse { width, .. }, planes)) = found else {
+        let found =
+            self.job.tables.get(table).map(|found| (found.shape, found.head_len(Set::Rows)));
+        let Some((Shape::Sparse { width, .. }, head_len)) = found else {
             return Err(Error::Invalid(format!("the job has no sparse table {table}")).into());
         };
-        self.files.iter().try_for_each(|file| file.rows(table, width as usize, planes, &mut visit))
+        for (shard, _, rows) in &self.shards {
+            let mut cursor = RowCursor::new(shard, Set::Rows.number(table));
+            while let Some(row) = cursor.next(shard, rows)? {
+                visit(key_of(row), &row[head_len..][..width as usize])?;
+            }
+        }
+        Ok(())
     }
 }

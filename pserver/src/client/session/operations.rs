@@ -7,8 +7,8 @@ use outrigger_transport::{Buf, BufMut};
 use super::log::PushLog;
 use super::peer::{Expects, Peer, Stage};
 use super::{Phase, Session};
-use crate::client::tensors::{self, Page, Selection};
-use crate::client::{Gradient, Pulled, Resume, Rows, Want};
+use crate::client::tensors::{self, Page, Parcel, Selection};
+use crate::client::{Pulled, Resume, Rows, Want};
 use crate::wire::{self, Answer, Ask, Close, Failure, MAX_BLOB, MAX_ROWS, Progress, StepKind};
 use crate::{Error, Job, Shape};
 
@@ -37,7 +37,7 @@ impl Session {
     }
 
     /// The job, if this trainer may take its next step.
-    fn job(&self) -> Result<&Job, Error> {
+    pub fn job(&self) -> Result<&Job, Error> {
         match (&self.job, self.phase) {
             (_, Phase::Leaving { .. }) => {
                 Err(Error::Invalid("this client has left its job".into()))
@@ -246,11 +246,12 @@ impl Session {
     }
 
     /// The name of the first table whose gradient is not finite. Checks their shapes too.
-    pub fn find_non_finite(&self, gradients: &[Gradient]) -> Result<Option<String>, Error> {
+    pub fn find_non_finite(&self, parcels: &[Parcel]) -> Result<Option<String>, Error> {
         let job = self.job()?;
-        for gradient in gradients {
-            let selection = Selection::of_gradient(gradient, job, self.layout)?;
-            if !gradient.is_finite() {
+        for parcel in parcels {
+            let selection = Selection::of_parcel(parcel, job, self.layout)?;
+            // What a warm start carries is not all numbers.
+            if parcel.updates.is_none() && !parcel.gradient.is_finite() {
                 return Ok(Some(job.tables[selection.table].name.clone()));
             }
         }
@@ -261,7 +262,7 @@ impl Session {
     /// Call it once `poll_may_push` allows.
     pub fn push(
         &mut self,
-        gradients: &[Gradient],
+        parcels: &[Parcel],
         close: Option<(StepKind, u64, &[u8])>,
     ) -> Result<(), Error> {
         let job = self.job()?;
@@ -269,9 +270,9 @@ impl Session {
             return Err(Error::Invalid("the job has finished, and takes no more pushes".into()));
         }
         let (mut parts, mut tables) =
-            (Vec::with_capacity(gradients.len()), self.pushed_tables.clone());
-        for gradient in gradients {
-            let selection = Selection::of_gradient(gradient, job, self.layout)?;
+            (Vec::with_capacity(parcels.len()), self.pushed_tables.clone());
+        for parcel in parcels {
+            let selection = Selection::of_parcel(parcel, job, self.layout)?;
             if tables.contains(&selection.table) {
                 let name = &job.tables[selection.table].name;
                 return Err(Error::Invalid(format!(
@@ -279,7 +280,7 @@ impl Session {
                 )));
             }
             tables.push(selection.table);
-            parts.push((selection, gradient.values()));
+            parts.push((selection, parcel.gradient.values()));
         }
         let state = self.pool.copy(close.map_or(&[][..], |(.., state)| state))?;
         if state.len() as u64 > MAX_BLOB {

@@ -1,0 +1,177 @@
+//! Measures one pserver with one large table: its memory, speed, pauses, checkpoints and restart.
+//!
+//!     cargo run --release -p outrigger-pserver --example large_table -- ROWS NEW_FOLDER [STEP_MS]
+//!
+//! `STEP_MS` stands for a trainer's computing: no step begins sooner after the one before.
+//! `docs/large-tables.md` explains the figures.
+
+use std::error::Error;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use outrigger_pserver::{
+    Client, ClientOptions, Gradient, Init, Job, Optimizer, Period, Pserver, SERVICE, Shape, Table,
+    Want,
+};
+use outrigger_transport::{Options, TransportKind};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+const WIDTH: usize = 8;
+/// A key, the weights and Adagrad's accumulators.
+const ROW_BYTES: u64 = 8 + 2 * 4 * WIDTH as u64;
+const BATCH: u64 = 2500;
+/// So a million rows change between two checkpoints.
+const PERIOD: u64 = 400;
+/// Enough for every row to have been compacted.
+const STEADY_PERIODS: u64 = 70;
+
+fn main() -> Result<()> {
+    let arguments: Vec<_> = env::args().skip(1).collect();
+    match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["serve", address, folder] => serve(address, folder.as_ref()),
+        [rows, folder] => measure(rows.parse()?, folder.as_ref(), 0.0),
+        [rows, folder, step_ms] => measure(rows.parse()?, folder.as_ref(), step_ms.parse()?),
+        _ => Err("usage: large_table ROWS NEW_FOLDER [STEP_MS]".into()),
+    }
+}
+
+fn network() -> Result<Options> {
+    Ok(Options::new(TransportKind::Tcp.open()?, SERVICE))
+}
+
+fn serve(address: &str, folder: &Path) -> Result<()> {
+    let pserver = Pserver::bind(&address.parse()?, 1, folder, &network()?)?;
+    println!("{}", pserver.addresses()[0]);
+    Ok(pserver.run().map(drop)?)
+}
+
+fn measure(rows: u64, folder: &Path, step_ms: f64) -> Result<()> {
+    if rows == 0 || !rows.is_multiple_of(BATCH) {
+        return Err(format!("ROWS must be a multiple of {BATCH}").into());
+    }
+    fs::create_dir(folder)?;
+    let server = Server::start("127.0.0.1:0", folder)?;
+    let client =
+        Client::connect(&ClientOptions::new(vec![server.address.parse()?], 0), &network()?)?;
+    let mut trainer = Trainer { client, pace: Duration::try_from_secs_f64(step_ms / 1e3)? };
+    let optimizer = Optimizer::Adagrad { rate: 0.1, epsilon: 1e-6, initial_accumulator: 0.1 };
+    let shape = Shape::Sparse { width: WIDTH as u32, rows: None };
+    let mut job =
+        Job::new(1, vec![Table::new("table", shape, Init::Normal { std: 0.01 }, optimizer)]);
+    job.checkpoint_period = Period::Exactly(PERIOD);
+    trainer.client.join(&job)?;
+
+    trainer.train("growing", rows / BATCH, |index| index)?;
+    // It ends just short of a checkpoint, which makes the replay as long as it can be.
+    let steps = STEADY_PERIODS * PERIOD - rows / BATCH % PERIOD - 1;
+    trainer.train("steady", steps, |index| scramble(!index) % rows)?;
+
+    let (resident, peak) = (server.memory("VmRSS:")?, server.memory("VmHWM:")?);
+    let per_row = |bytes: u64| bytes as f64 / rows as f64;
+    println!(
+        "memory: {:.1} bytes a row, and {:.1} at the peak; a row itself has {ROW_BYTES}",
+        per_row(resident),
+        per_row(peak)
+    );
+    let sizes = row_file_sizes(folder)?;
+    let share = |bytes: u64| 100.0 * per_row(bytes) / ROW_BYTES as f64;
+    println!(
+        "disk: {} row files hold {:.0}% of the rows' size; the largest of the last ten has {:.2}%",
+        sizes.len(),
+        share(sizes.iter().sum()),
+        share(sizes.iter().rev().take(10).copied().max().unwrap_or(0))
+    );
+
+    let address = server.address.clone();
+    drop(server);
+    let start = Instant::now();
+    let _server = Server::start(&address, folder)?;
+    trainer.client.pull(&[])?;
+    let (seconds, replayed) =
+        (start.elapsed().as_secs_f64(), trainer.client.stats().replayed_steps);
+    println!("restart: {seconds:.1} s, with {replayed} steps replayed");
+    Ok(fs::remove_dir_all(folder)?)
+}
+
+struct Trainer {
+    client: Client,
+    pace: Duration,
+}
+
+impl Trainer {
+    /// Pulls and pushes a batch of rows in each step. `row` chooses them.
+    fn train(&mut self, phase: &str, steps: u64, row: impl Fn(u64) -> u64) -> Result<()> {
+        let mut times = Vec::new();
+        for step in 0..steps {
+            let keys: Vec<_> = (step * BATCH..(step + 1) * BATCH).map(&row).map(scramble).collect();
+            let start = Instant::now();
+            let keys = self.client.route(&keys)?;
+            self.client.pull(&[Want::Rows(0, &keys)])?;
+            let mut gradient = self.client.pool().take(4 * WIDTH * keys.len())?;
+            gradient.as_mut_slice::<f32>().fill(0.5);
+            self.client.push(vec![Gradient::Rows(0, keys, gradient.freeze())], 1, Vec::new)?;
+            times.push(start.elapsed().as_secs_f64());
+            thread::sleep(self.pace.saturating_sub(start.elapsed()));
+        }
+        let rate = (steps * BATCH) as f64 / times.iter().sum::<f64>() / 1e6;
+        times.sort_by(f64::total_cmp);
+        let ms = |share: f64| 1e3 * times[((times.len() - 1) as f64 * share) as usize];
+        println!(
+            "{phase}: {rate:.2} million rows a second; a step takes {:.2} ms, p99.9 {:.1}, longest {:.1}",
+            ms(0.5),
+            ms(0.999),
+            ms(1.0)
+        );
+        Ok(())
+    }
+}
+
+/// A pserver process, which is killed when this is dropped.
+struct Server {
+    process: Child,
+    address: String,
+}
+
+impl Server {
+    fn start(address: &str, folder: &Path) -> Result<Self> {
+        let mut command = Command::new(env::current_exe()?);
+        let process =
+            command.args(["serve", address]).arg(folder).stdout(Stdio::piped()).spawn()?;
+        let mut server = Self { process, address: String::new() };
+        let mut lines = BufReader::new(server.process.stdout.take().ok_or("no pipe")?).lines();
+        server.address = lines.next().ok_or("the pserver did not start")??;
+        Ok(server)
+    }
+
+    fn memory(&self, field: &str) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).ok_or(field)?;
+        Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+}
+
+/// Oldest first.
+fn row_file_sizes(folder: &Path) -> Result<Vec<u64>> {
+    let shard = fs::read_dir(folder)?.next().ok_or("no shard's folder")??.path();
+    let mut paths: Vec<PathBuf> = fs::read_dir(shard)?.flatten().map(|file| file.path()).collect();
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "rows"));
+    paths.sort();
+    Ok(paths.iter().flat_map(fs::metadata).map(|file| file.len()).collect())
+}
+
+/// A bijection, so distinct rows have distinct keys.
+fn scramble(number: u64) -> u64 {
+    (0..2)
+        .fold(number, |word, _| (word ^ word >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+        .rotate_left(32)
+}

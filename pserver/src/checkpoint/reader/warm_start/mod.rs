@@ -1,0 +1,93 @@
+//! An earlier job's checkpoints, as the start of a new job.
+
+mod plan;
+mod source;
+
+use std::path::Path;
+
+pub use source::Carried;
+
+use super::file::{DenseTables, ShardCheckpoint};
+use super::folders;
+use crate::{Error, Job, Table};
+
+/// All that a job has learnt: weights, optimizer state, counts of sightings, and how long each key
+/// has been idle. [`Client::warm_start`](crate::Client::warm_start) carries it into a new job,
+/// which may have any number of shards and trainers.
+///
+/// Tables are matched by name. Every rank needs every folder, but reads only its share of the rows.
+pub struct WarmStart {
+    job: Job,
+    /// One for each shard, in order.
+    shards: Vec<(ShardCheckpoint, DenseTables)>,
+}
+
+impl WarmStart {
+    /// Whether a directory is a shard's folder, or holds any that [`open`](Self::open) would find.
+    pub fn is_in(directory: &Path) -> bool {
+        folders::has_checkpoints(directory)
+    }
+
+    /// Takes the newest version that every shard has, from directories as for
+    /// [`Checkpoint::newest_in`](crate::Checkpoint::newest_in). Damage to it is an error.
+    pub fn open(directories: &[impl AsRef<Path>]) -> Result<Self, Error> {
+        let (job, mut folders) = folders::open(directories)?;
+        let version = folders::newest_common(&folders);
+        let version = version.ok_or_else(|| folders::nothing_in_common(&folders))?;
+        let mut shards = Vec::new();
+        for folder in &mut folders {
+            if let Some(shard) = folder.take(version)? {
+                let checked = super::RowFiles::open(&shard).and_then(|_| shard.check());
+                shards.extend(folder.unless_damaged(checked)?.map(|dense| (shard, dense)));
+            }
+            if let Some(damage) = folder.damages.first() {
+                return Err(damaged(damage));
+            }
+        }
+        Ok(Self { job, shards })
+    }
+
+    /// The earlier job's tables and settings.
+    pub fn job(&self) -> &Job {
+        &self.job
+    }
+
+    /// Names this run and version. Put it in the new job's settings, so that all ranks agree on it.
+    pub fn id(&self) -> String {
+        let head = &self.shards[0].0.head;
+        format!("step {} of run {:016x}", head.progress.version, head.identity.run)
+    }
+
+    /// Whether this is the job's last version.
+    pub fn is_finished(&self) -> bool {
+        self.shards[0].0.head.progress.is_last
+    }
+
+    /// The index of the earlier table that a new one continues, if any has its name.
+    ///
+    /// They must have one shape and one kind of optimizer. All else may change.
+    pub fn match_table(&self, table: &Table) -> Result<Option<usize>, Error> {
+        let mut tables = self.job.tables.iter().enumerate();
+        let Some((index, earlier)) = tables.find(|(_, earlier)| earlier.name == table.name) else {
+            return Ok(None);
+        };
+        let (what, was, is) = if earlier.shape != table.shape {
+            ("shape", format!("{:?}", earlier.shape), format!("{:?}", table.shape))
+        } else if earlier.optimizer.kind() != table.optimizer.kind() {
+            ("optimizer", earlier.optimizer.kind().into(), table.optimizer.kind().into())
+        } else {
+            return Ok(Some(index));
+        };
+        Err(Error::Invalid(format!(
+            "the {what} of table {:?} is {was} in the earlier job and {is} in this one; keep it, \
+             rename the table to start it afresh, or start from a saved model's weights alone",
+            table.name
+        )))
+    }
+}
+
+fn damaged(damage: &str) -> Error {
+    Error::Inconsistent(format!(
+        "{damage}; restore it, or move that step's checkpoint away to start from the one before"
+    ))
+}

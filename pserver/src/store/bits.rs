@@ -1,0 +1,90 @@
+//! A set of row numbers, at one bit each.
+
+use std::ops::Range;
+
+use prefetch_index::prefetch_index;
+
+#[derive(Default)]
+pub struct Bits(Vec<u64>);
+
+impl Bits {
+    /// Says whether it is new.
+    #[inline(always)]
+    pub fn insert(&mut self, row: u32) -> bool {
+        let (word, bit) = locate(row);
+        if word >= self.0.len() {
+            self.0.resize(word + 1, 0);
+        }
+        let before = self.0[word];
+        self.0[word] = before | bit;
+        before & bit == 0
+    }
+
+    /// Says whether it was there.
+    #[inline(always)]
+    pub fn remove(&mut self, row: u32) -> bool {
+        let (word, bit) = locate(row);
+        let Some(word) = self.0.get_mut(word).filter(|word| **word & bit != 0) else {
+            return false;
+        };
+        *word ^= bit;
+        true
+    }
+
+    pub fn insert_all(&mut self, rows: Range<u32>) {
+        let mut row = rows.start;
+        while row < rows.end {
+            let count = (rows.end - row).min(64 - row % 64);
+            self.insert(row);
+            self.0[locate(row).0] |= ones(count) << (row % 64);
+            row += count;
+        }
+    }
+
+    /// Removes the first run of neighbours, up to `most` of them. None may lie below `from`.
+    pub fn take_run(&mut self, from: u32, most: u32) -> Option<Range<u32>> {
+        let skipped = locate(from).0;
+        let word = skipped + self.0.get(skipped..)?.iter().position(|&word| word != 0)?;
+        let start = 64 * word as u32 + self.0[word].trailing_zeros();
+        let mut end = start;
+        while let Some(word) = self.0.get_mut(locate(end).0) {
+            let count = (*word >> (end % 64)).trailing_ones().min(most - (end - start));
+            if count == 0 {
+                break;
+            }
+            *word ^= ones(count) << (end % 64);
+            end += count;
+        }
+        Some(start..end)
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, row: u32) {
+        prefetch_index(&self.0, locate(row).0);
+    }
+}
+
+#[inline(always)]
+fn locate(row: u32) -> (usize, u64) {
+    (row as usize / 64, 1 << (row % 64))
+}
+
+/// From 1 to 64 of them.
+fn ones(count: u32) -> u64 {
+    u64::MAX >> (64 - count)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_come_out_in_order_and_across_words() {
+        let mut bits = Bits::default();
+        bits.insert_all(60..300);
+        assert_eq!([bits.insert(2), bits.insert(64), bits.insert(1000)], [true, false, true]);
+        assert_eq!([bits.remove(128), bits.remove(128), bits.remove(9999)], [true, false, false]);
+        let runs: Vec<_> = std::iter::from_fn(|| bits.take_run(0, 100)).collect();
+        assert_eq!(runs, [2..3, 60..128, 129..229, 229..300, 1000..1001]);
+    }
+}
