@@ -22,7 +22,8 @@ fn site() -> TempDir {
 }
 
 fn train(site: &TempDir, flags: &str) -> Command {
-    let mut command = outrigger("train -config model.toml -save_dir output -batch_size 0xA --json");
+    let mut command =
+        outrigger("train -config model.toml -save_dir output -batch_size 10 -seed 0x1 --json");
     command.args(flags.split(' ')).current_dir(site);
     command
 }
