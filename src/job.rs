@@ -146,13 +146,15 @@ impl<'a> Job<'a> {
         digest.map_err(Failure::cannot(format_args!("read {path:?}")))
     }
 
-    /// The size of a pserver's newest checkpoint.
+    /// The size of a pserver's newest checkpoint, and of the row files beside it.
     pub fn checkpoint_bytes(&self, index: usize) -> Option<u64> {
         let list = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
         let files = list(self.folder(Process::Pserver(index))).flat_map(|shard| list(shard.path()));
-        let is_checkpoint =
-            |file: &DirEntry| file.path().extension().is_some_and(|it| it == "checkpoint");
-        Some(files.filter(is_checkpoint).max_by_key(DirEntry::file_name)?.metadata().ok()?.len())
+        let files: Vec<_> = files.collect();
+        let of_kind = |kind| files.iter().filter(move |it| it.path().extension() == Some(kind));
+        let bytes = |file: &DirEntry| file.metadata().ok().map(|it| it.len());
+        let newest = of_kind("checkpoint".as_ref()).max_by_key(|file| file.file_name())?;
+        Some(bytes(newest)? + of_kind("rows".as_ref()).filter_map(bytes).sum::<u64>())
     }
 
     /// Waits until the pservers have exited by themselves.

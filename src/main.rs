@@ -26,6 +26,7 @@ mod train;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use failure::Failure;
 use output::Output;
@@ -93,8 +94,15 @@ fn main() -> ExitCode {
     }
 }
 
+/// The usual soft limit of 1,024 is there for `select`. A large job has more sockets and row files.
+fn allow_more_open_files() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
 fn run(command: Command, output: &Output) -> Result<(), Failure> {
     signals::survive_file_size_limit()?;
+    allow_more_open_files();
     match command {
         Command::Demo(flags) => demo::run(flags, output),
         Command::Drill(flags) => drill::run(flags, output),

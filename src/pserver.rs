@@ -32,9 +32,28 @@ pub struct Flags {
     #[arg(long, value_name = "N")]
     num_gradient_servers: Option<NonZeroU32>,
     #[command(flatten)]
+    memory: Memory,
+    #[command(flatten)]
     listener: flags::Listener,
     #[command(flatten)]
     metrics: metrics::Flags,
+}
+
+#[derive(Args)]
+pub struct Memory {
+    /// Stop the job cleanly before a pserver's process uses more [default: what its host or cgroup has]
+    #[arg(long, value_name = "BYTES", value_parser = flags::bytes)]
+    memory_limit: Option<u64>,
+}
+
+impl Memory {
+    pub fn is_limited(&self) -> bool {
+        self.memory_limit.is_some()
+    }
+
+    pub fn limit(&self, pserver: &mut Pserver) {
+        self.memory_limit.into_iter().for_each(|bytes| pserver.limit_memory(bytes));
+    }
 }
 
 /// For clap.
@@ -64,6 +83,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     }
     let shards = usize::from(flags.ports_num) + usize::from(flags.ports_num_for_sparse);
     let mut pserver = Pserver::bind(&address, shards, &flags.save_dir, &options)?;
+    flags.memory.limit(&mut pserver);
     flags.metrics.serve(&flags.listener, &options)?.add_pserver(&mut pserver);
     let stopper = pserver.stopper();
     let interrupt = Interrupt::catch(move || stopper.stop())?;

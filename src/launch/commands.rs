@@ -93,7 +93,8 @@ impl<'a> Commands<'a> {
         // Its metrics are served beside the pservers'.
         arguments.extend(self.plan.own_pservers.first().and_then(|own| self.host_of(own.index)));
         arguments.extend(self.is_json.then(|| "--json".into()));
-        arguments.extend(self.given.for_command::<train::Flags>(&REPLACED));
+        let except = [&REPLACED[..], &["memory_limit"]].concat();
+        arguments.extend(self.given.for_command::<train::Flags>(&except));
         arguments
     }
 

@@ -36,6 +36,7 @@ pub fn with_pserver(
         &save_dir.join(FOLDER),
         &network,
     )?;
+    cluster.memory.limit(&mut pserver);
     metrics.add_pserver(&mut pserver);
     let shards = pserver.addresses().into_iter().map(Address::from).collect();
     let mut client = cluster.client_options(cluster.pservers.divide(vec![shards]));

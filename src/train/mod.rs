@@ -56,7 +56,7 @@ pub struct Flags {
     /// Of those, keep only the newest
     #[arg(long)]
     save_only_one: bool,
-    /// Start from these weights: a safetensors file, Paddle's tar, or a pass folder
+    /// Continue an earlier job's folder, or start from weights: safetensors, Paddle's tar or pass folder
     #[arg(long, value_name = "PATH")]
     init_model_path: Option<PathBuf>,
     /// What becomes of a parameter that is not there
@@ -102,6 +102,8 @@ struct Cluster {
     /// Memory for past pushes, from which a restarted pserver catches up
     #[arg(long, value_name = "BYTES", default_value = "1GiB", value_parser = flags::bytes)]
     replay_memory: u64,
+    #[command(flatten)]
+    memory: crate::pserver::Memory,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
@@ -245,6 +247,11 @@ impl Cluster {
             return Err(Failure::usage(format_args!(
                 "{trainers} trainers need pservers to share; start `outrigger pserver`, and name it in --pservers"
             )));
+        }
+        if self.memory.is_limited() && !self.pservers.pservers.is_empty() {
+            return Err(Failure::usage(
+                "--memory_limit bounds a pserver, and this trainer runs none; give it to each `outrigger pserver`",
+            ));
         }
         Ok(())
     }

@@ -77,17 +77,27 @@ impl Job {
 
     pub fn started(shards: usize, trainers: usize) -> Self {
         let mut job = Self::new(shards, trainers);
-        job.roles().into_iter().for_each(|role| job.start(role));
+        job.start_all();
         job
     }
 
-    /// Two shards and two trainers, with this text as their model file.
-    pub fn started_with_model(model: &str, flags: &str) -> Self {
-        let mut job = Self::new(2, 2);
+    /// Two trainers, with this text as their model file.
+    pub fn with_model(shards: usize, model: &str, flags: &str) -> Self {
+        let mut job = Self::new(shards, 2);
         fs::write(job.folder.path().join("model.toml"), model).unwrap();
         job.flags = format!("--config model.toml {flags}");
-        job.roles().into_iter().for_each(|role| job.start(role));
         job
+    }
+
+    /// On two shards.
+    pub fn started_with_model(model: &str, flags: &str) -> Self {
+        let mut job = Self::with_model(2, model, flags);
+        job.start_all();
+        job
+    }
+
+    pub fn start_all(&mut self) {
+        self.roles().into_iter().for_each(|role| self.start(role));
     }
 
     pub fn roles(&self) -> Vec<Role> {

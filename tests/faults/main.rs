@@ -1,6 +1,7 @@
 //! Whole jobs of real processes, started in any order, killed, stopped and run again.
 
 mod job;
+mod large_tables;
 mod metrics;
 mod models;
 mod status;

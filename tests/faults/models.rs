@@ -82,8 +82,10 @@ fn a_narrow_alexnet_keeps_its_bits() {
 fn a_job_that_starts_from_a_model_loads_it_once_whatever_restarts() {
     let mut first = Job::started_with_model(TWO_TOWER, "--train_data data.csv");
     first.finish();
-    let flags =
-        format!("--train_data data.csv --init_model_path {} --seed 2", first.output("").display());
+    let flags = format!(
+        "--train_data data.csv --init_model_path {} --seed 2",
+        first.output("model.safetensors").display()
+    );
     let mut untrained = Job::started_with_model(TWO_TOWER, &format!("{flags} --num_passes 0"));
     assert_eq!(untrained.finish()["steps"], 0);
     let weights = |model: &[u8]| {

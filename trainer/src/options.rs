@@ -27,7 +27,8 @@ pub struct Options {
     pub trainers: NonZeroU32,
     /// Decides the first weights and the order of the samples.
     pub seed: u64,
-    /// A saved model, ours or Paddle's, that gives the first weights instead.
+    /// A saved model, ours or Paddle's, that gives the first weights instead. An earlier job's
+    /// directory gives the optimizers' state too.
     pub init_model: Option<PathBuf>,
     /// What becomes of a parameter that it lacks.
     pub missing_parameter: MissingParameter,

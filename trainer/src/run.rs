@@ -47,7 +47,9 @@ impl Run<'_> {
     fn train(&mut self, resume: &Resume, recovery: Option<Recovery>) -> Result<()> {
         let Trainer { options, settings, model, train_set, .. } = self.trainer;
         let mut state = State::decode(&resume.state)?;
-        self.load(resume.step)?;
+        if let Some(import) = &self.trainer.import {
+            import.send(self.client, resume.step)?;
+        }
         let step = self.client.pull(&[])?.updates;
         (self.observe)(recovery.map_or(Event::Began, |cause| Event::Recovered { step, cause }));
 
@@ -72,21 +74,6 @@ impl Run<'_> {
         }
         self.client.finish(|| state.encode())?;
         steps.report_recovery(self.client, self.trainer.steps(), self.observe);
-        Ok(())
-    }
-
-    /// Takes what is left of the job's first steps, in which rank 0 sends the starting model.
-    fn load(&mut self, next_step: u64) -> Result<()> {
-        let Some(import) = &self.trainer.import else { return Ok(()) };
-        for step in next_step..import.steps() {
-            // Waiting for the last one keeps a single step's values in memory.
-            self.client.pull(&[])?;
-            let values = match self.client.rank() {
-                0 => import.values(step, self.client)?,
-                _ => Vec::new(),
-            };
-            self.client.load(values, Vec::new)?;
-        }
         Ok(())
     }
 

@@ -46,10 +46,7 @@ impl Settings {
             ("--seed", options.seed.to_string()),
             ("--num_passes", passes.to_string()),
             ("--batch_size", batch_size.to_string()),
-            (
-                "--init_model_path",
-                start.map_or("unset".to_owned(), |start| format!("with digest {}", start.digest())),
-            ),
+            ("--init_model_path", start.map_or("unset", Start::identity).to_owned()),
             ("--load_missing_parameter_strategy", to_json(&options.missing_parameter)),
         ];
         let mut flags = Vec::from(flags.map(|(flag, value)| (flag.to_owned(), value)));

@@ -38,15 +38,12 @@ pub fn host(transport: TransportKind, port: u16, save_dir: &Path) -> Vec<Finding
 }
 
 fn open_files() -> Finding {
-    let limit = getrlimit(Resource::Nofile);
-    let [soft, hard] = [limit.current, limit.maximum].map(|limit| limit.unwrap_or(u64::MAX));
-    let remedy = match hard {
-        AMPLE_FILES.. => format!("run `ulimit -n {}` before the job", hard.min(65_536)),
-        _ => "raise nofile in /etc/security/limits.conf, or LimitNOFILE in the service".into(),
-    };
-    Finding::ok("open files", format!("at most {soft}; a shard needs one for each trainer"))
-        .unless(soft < AMPLE_FILES, Level::Warning, &remedy)
-        .unless(soft < LEAST_FILES, Level::Failure, remedy)
+    // Every command raises its soft limit to this one.
+    let most = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+    let remedy = "raise nofile in /etc/security/limits.conf, or LimitNOFILE in the service";
+    Finding::ok("open files", format!("at most {most}; a shard needs one for each trainer"))
+        .unless(most < AMPLE_FILES, Level::Warning, remedy)
+        .unless(most < LEAST_FILES, Level::Failure, remedy)
 }
 
 fn locked_memory(needs_rdma: bool) -> Finding {

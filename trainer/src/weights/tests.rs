@@ -240,7 +240,10 @@ fn tables_of_many_bands_and_steps_keep_their_bits_through_a_tar_gzip_and_a_folde
     }
     let open = |bytes: &[u8]| with_file(bytes, |path| Start::open(&path)).unwrap();
     let starts = [open(&tar), open(&gzip(&tar)), Start::open(folder.path()).unwrap()];
-    assert!(starts[0].digest() == starts[1].digest() && starts[0].digest() != starts[2].digest());
+    assert!(
+        starts[0].identity() == starts[1].identity()
+            && starts[0].identity() != starts[2].identity()
+    );
     for start in starts {
         let mut second = Rig::new(&parameters, 2, 1);
         let import = start.plan_for(&parameters, MissingParameter::Fail).unwrap();

@@ -17,6 +17,7 @@ impl<'a> Builder<'a> {
             let problem = "has no column to make a sequence of; name one in --sequences";
             return Err(self.refuse(&spec.name, problem.to_owned()));
         }
+        self.check_retention(spec)?;
         let plan = Plan {
             kind: "embedding",
             role: Role::Embedding,
@@ -26,6 +27,12 @@ impl<'a> Builder<'a> {
         let Some(table) = self.weights(spec.weights(), plan)?.weight else {
             return Ok(self.push(Op::Zeros, pooled));
         };
+
+        if spec.weights().share.is_none() {
+            let table = &mut self.parameters[table].table;
+            table.admit_after = spec.admit_after.map_or(1, |sightings| sightings.get().into());
+            table.evict_after = spec.evict_after.map(|steps| steps.get().into());
+        }
 
         let lookup = self.lookups[table].get_or_insert(Lookup {
             parts: Vec::new(),
@@ -49,6 +56,20 @@ impl<'a> Builder<'a> {
                 self.push(Op::Pool(Pool { input, fields, width, fields_per_pool, pooling }), pooled)
             }
         })
+    }
+
+    fn check_retention(&self, spec: &EmbeddingSpec) -> Result<()> {
+        let problem = match (spec.weights().share, spec.rows) {
+            _ if spec.admit_after.is_none() && spec.evict_after.is_none() => return Ok(()),
+            (Some(_), _) => {
+                "shares its table; set admit_after and evict_after on the table's owner"
+            }
+            (None, Some(_)) => {
+                "declares its rows, which all stay; remove `rows`, or admit_after and evict_after"
+            }
+            (None, None) => return Ok(()),
+        };
+        Err(self.refuse(&spec.name, problem.to_owned()))
     }
 
     pub(super) fn windows(&mut self, layer: &Name, input: &Name, size: usize) -> Result<usize> {

@@ -1,6 +1,6 @@
 //! The keys of each kind of layer.
 
-use std::num::NonZeroU64;
+use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 
 use serde::Deserialize;
 
@@ -126,6 +126,8 @@ layer_with_weights!(DenseSpec {
 layer_with_weights!(EmbeddingSpec {
     width: Width,
     rows: Option<NonZeroU64>,
+    admit_after: Option<NonZeroU16>,
+    evict_after: Option<NonZeroU32>,
     #[serde(default)]
     pooling: Pooling,
     #[serde(default)]

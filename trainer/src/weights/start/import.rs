@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use outrigger_pserver::{Client, Gradient, Shape};
+use outrigger_pserver::{Client, Gradient, Shape, WarmStart};
 
 use crate::error::Result;
 use crate::model::Parameter;
@@ -12,6 +12,7 @@ use crate::weights::tensor::Stored;
 const STEP_BYTES: u64 = 32 << 20;
 
 pub struct Import {
+    earlier: Option<WarmStart>,
     /// In the file's order, so that a gzipped one is unpacked once.
     loads: Vec<Load>,
 }
@@ -29,7 +30,10 @@ struct Load {
 }
 
 impl Import {
-    pub(super) fn new(mut tables: Vec<(usize, &Parameter, Option<Stored>)>) -> Self {
+    pub(super) fn new(
+        earlier: Option<WarmStart>,
+        mut tables: Vec<(usize, &Parameter, Option<Stored>)>,
+    ) -> Self {
         tables.sort_by_key(|(.., stored)| stored.as_ref().map(|stored| stored.values.offset));
         let (mut loads, mut end, mut room) = (Vec::new(), 0, 0);
         for (table, parameter, stored) in tables {
@@ -51,15 +55,28 @@ impl Import {
             load.steps = start..end;
             loads.push(load);
         }
-        Self { loads }
+        Self { earlier, loads }
     }
 
-    pub fn steps(&self) -> u64 {
+    /// Takes what is left of the job's first steps. All ranks send a share of an earlier job, and
+    /// rank 0 sends the rest.
+    pub fn send(&self, client: &mut Client, next_step: u64) -> Result<()> {
+        let first = self.earlier.as_ref().map_or(Ok(0), |earlier| client.warm_start(earlier))?;
+        for step in next_step.saturating_sub(first)..self.steps() {
+            // Waiting for the last one keeps a single step's values in memory.
+            client.pull(&[])?;
+            let values = if client.rank() == 0 { self.values(step, client)? } else { Vec::new() };
+            client.load(values, Vec::new)?;
+        }
+        Ok(())
+    }
+
+    pub(in crate::weights) fn steps(&self) -> u64 {
         self.loads.last().map_or(0, |load| load.steps.end)
     }
 
     /// What to give [`Client::load`] in one step. Steps may be asked for again, and in any order.
-    pub fn values(&self, step: u64, client: &Client) -> Result<Vec<Gradient>> {
+    pub(in crate::weights) fn values(&self, step: u64, client: &Client) -> Result<Vec<Gradient>> {
         let loads = self.loads.iter().filter(|load| load.steps.contains(&step));
         loads.map(|load| load.values(step - load.steps.start, client)).collect()
     }

@@ -1,12 +1,14 @@
 //! A model that a new job starts from. Its content says what format it has.
 
+mod earlier;
 mod import;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use outrigger_pserver::Init;
+use outrigger_pserver::{Init, WarmStart};
 
+use self::earlier::EarlierJob;
 pub use self::import::Import;
 use super::MODEL_NAME;
 use super::native::Safetensors;
@@ -32,20 +34,38 @@ pub enum MissingParameter {
 pub struct Start {
     path: PathBuf,
     content: Content,
-    digest: String,
+    identity: String,
     description: Option<Description>,
 }
 
 enum Content {
     Safetensors(Safetensors),
     Paddle(PaddleFiles),
+    Job(EarlierJob),
 }
 
 impl Start {
-    /// Reads it all once, and checks whatever checksum it has.
+    /// Checks whatever checksum it has. A job's rows are checked later, by the rank that sends them.
     pub fn open(path: &Path) -> Result<Self> {
+        if WarmStart::is_in(path) {
+            let mut job = EarlierJob::open(path)?;
+            let (identity, description) =
+                (format!("at {}", job.checkpoints.id()), job.description.take());
+            return Ok(Self {
+                path: path.to_owned(),
+                content: Content::Job(job),
+                identity,
+                description,
+            });
+        }
         let (inside, mut digest) = (path.join(MODEL_NAME), blake3::Hasher::new());
-        let path = if inside.exists() { &inside } else { path };
+        let path = if inside.exists() {
+            let place = Place::file(path);
+            tracing::info!("{place} holds no checkpoints, so only its model's weights carry over");
+            &inside
+        } else {
+            path
+        };
         let content = if path.is_dir() {
             Content::Paddle(PaddleFiles::open_folder(path, &mut digest)?)
         } else {
@@ -59,16 +79,16 @@ impl Start {
         };
         let json = match &content {
             Content::Safetensors(file) => file.description(),
-            Content::Paddle(_) => None,
+            _ => None,
         };
         let description = json.map(|json| Description::parse(json.as_bytes(), path)).transpose()?;
-        let digest = digest.finalize().to_hex()[..16].to_owned();
-        Ok(Self { path: path.to_owned(), content, digest, description })
+        let identity = format!("with digest {:.16}", digest.finalize().to_hex());
+        Ok(Self { path: path.to_owned(), content, identity, description })
     }
 
-    /// Of the content, after any decompression.
-    pub fn digest(&self) -> &str {
-        &self.digest
+    /// Words that tell it from any other: a file's digest after decompression, or a job's run and step.
+    pub fn identity(&self) -> &str {
+        &self.identity
     }
 
     /// Only a model that we saved has one.
@@ -93,7 +113,15 @@ impl Start {
     ) -> Result<Import> {
         let (mut loads, mut used) = (Vec::new(), BTreeSet::new());
         for (table, parameter) in parameters.iter().enumerate() {
-            let stored = self.content.find(parameter)?;
+            let stored = match &mut self.content {
+                Content::Safetensors(file) => file.find(parameter)?,
+                Content::Paddle(files) => files.find(parameter)?,
+                Content::Job(job) if job.has(parameter, &self.path)? => {
+                    used.insert(parameter.table.name.clone());
+                    continue;
+                }
+                Content::Job(_) => None,
+            };
             if let Some(Stored { values, keys, .. }) = &stored {
                 used.extend(keys.iter().chain([values]).map(|tensor| tensor.name.clone()));
             }
@@ -107,7 +135,11 @@ impl Start {
             let place = Place::file(&self.path);
             tracing::warn!("{place}: the model has no use for {}", OneLine(listed(unused)));
         }
-        Ok(Import::new(loads))
+        let earlier = match self.content {
+            Content::Job(job) => Some(job.checkpoints),
+            _ => None,
+        };
+        Ok(Import::new(earlier, loads))
     }
 
     /// For a parameter that is not there.
@@ -118,6 +150,7 @@ impl Start {
             MissingParameter::Fail => {
                 let (sought, remedy) = match self.content {
                     Content::Safetensors(_) => (&vec![Safetensors::name_of(parameter)], "name"),
+                    Content::Job(_) => (&vec![name.clone()], "name"),
                     Content::Paddle(_) => (&parameter.paddle_names, "`paddle_names`"),
                 };
                 Err(place.refuse(format!(
@@ -144,17 +177,11 @@ impl Start {
 }
 
 impl Content {
-    fn find(&mut self, parameter: &Parameter) -> Result<Option<Stored>> {
-        match self {
-            Self::Safetensors(file) => file.find(parameter),
-            Self::Paddle(files) => files.find(parameter),
-        }
-    }
-
     fn names(&self) -> Vec<String> {
         match self {
             Self::Safetensors(file) => file.names(),
             Self::Paddle(files) => files.names(),
+            Self::Job(job) => job.names(),
         }
     }
 }

@@ -1,0 +1,63 @@
+//! An earlier job's checkpoints, which bring the optimizers' state along with the weights.
+
+use std::path::Path;
+
+use outrigger_pserver::{Severity, WarmStart};
+
+use crate::error::{Error, Place, Result, quoted};
+use crate::model::{Description, Parameter};
+use crate::weights::MODEL_NAME;
+
+pub struct EarlierJob {
+    pub checkpoints: WarmStart,
+    /// A job that was written against the client need have none.
+    pub description: Option<Description>,
+    /// The pservers know only a dense table's length.
+    shapes: Vec<(String, Vec<usize>)>,
+}
+
+impl EarlierJob {
+    pub fn open(directory: &Path) -> Result<Self> {
+        let checkpoints =
+            WarmStart::open(&[directory]).map_err(|error| match error.severity() {
+                Severity::Usage => Place::file(directory).refuse(format!(
+                    "{error} (copy or link them all into this folder), \
+                 or start from the weights alone by naming a {MODEL_NAME}"
+                )),
+                _ => Error::from(error),
+            })?;
+        let (place, id) = (Place::file(directory), checkpoints.id());
+        match checkpoints.is_finished() {
+            true => tracing::info!("continuing the job in {place}, from {id}"),
+            false => tracing::warn!("the job in {place} has not finished; continuing from {id}"),
+        }
+        let json = &checkpoints.job().description;
+        let description =
+            json.starts_with(b"{").then(|| Description::parse(json, directory)).transpose()?;
+        let graph = description.as_ref().map(|it| it.graph(directory)).transpose()?;
+        let parameters = graph.into_iter().flat_map(|graph| graph.parameters);
+        let shapes = parameters.map(|parameter| (parameter.table.name, parameter.shape)).collect();
+        Ok(Self { checkpoints, description, shapes })
+    }
+
+    /// Whether it has a table that `parameter` continues. One that differs is refused.
+    pub fn has(&self, parameter: &Parameter, directory: &Path) -> Result<bool> {
+        let (place, name) = (Place::file(directory), &parameter.table.name);
+        if let Some((_, shape)) = self.shapes.iter().find(|(known, _)| known == name)
+            && *shape != parameter.shape
+        {
+            return Err(place.refuse(format!(
+                "its {} has the shape {shape:?}, and the model's has {:?}; \
+                 keep the shape, or rename the layer to start it afresh",
+                quoted(name),
+                parameter.shape
+            )));
+        }
+        let found = self.checkpoints.match_table(&parameter.table);
+        found.map(|found| found.is_some()).map_err(|error| place.refuse(error.to_string()))
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.checkpoints.job().tables.iter().map(|table| table.name.clone()).collect()
+    }
+}
