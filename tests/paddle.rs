@@ -64,7 +64,7 @@ fn a_pserver_refuses_a_trainer_with_another_count_and_names_both() {
     let flags = format!("--train_data node0.csv --pservers 127.0.0.1 --port {port}");
     run(&mut train(&site, &flags)).assert_failed(
         2,
-        &format!("(127.0.0.1:{port}): it has --num_gradient_servers 3, but this process has --num_gradient_servers 1"),
+        &format!("(127.0.0.1:{port}): the listener has --num_gradient_servers 3 and the dialler --num_gradient_servers 1"),
     );
 }
 
