@@ -1,16 +1,17 @@
-//! Writes a large file past the page cache, where the file system allows it.
+//! Writes and reads a large file past the page cache, where the file system allows it.
 //!
 //! That takes a tenth of the processor's time, and leaves the host's memory to the tables.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
+use std::ops::Range;
 
 use outrigger_transport::{BufMut, Pool};
 use rustix::fs::{OFlags, fcntl_setfl};
 
 /// What disks demand of an address, a length and an offset, at most.
 const ALIGNMENT: usize = 4096;
-const WRITE_BYTES: usize = (2 << 20) - ALIGNMENT;
+const BUFFER_BYTES: usize = (2 << 20) - ALIGNMENT;
 
 pub struct DirectWriter {
     file: File,
@@ -18,19 +19,29 @@ pub struct DirectWriter {
     filled: usize,
 }
 
+pub struct DirectReader {
+    file: File,
+    buffer: BufMut,
+    unread: Range<usize>,
+}
+
+/// Gives a buffer that suits the disk. A file system that refuses goes on using the cache.
+fn bypass_cache(file: &File, pool: &Pool) -> io::Result<BufMut> {
+    let mut block = pool.take(BUFFER_BYTES + ALIGNMENT).map_err(io::Error::other)?;
+    block.split_to(block.as_ptr().addr().wrapping_neg() % ALIGNMENT);
+    let _ = fcntl_setfl(file, OFlags::DIRECT);
+    Ok(block.split_to(BUFFER_BYTES))
+}
+
 impl DirectWriter {
     /// `file` must be empty.
     pub fn new(file: File, pool: &Pool) -> io::Result<Self> {
-        let mut block = pool.take(WRITE_BYTES + ALIGNMENT).map_err(io::Error::other)?;
-        block.split_to(block.as_ptr().addr().wrapping_neg() % ALIGNMENT);
-        // A file system that refuses gets ordinary writes.
-        let _ = fcntl_setfl(&file, OFlags::DIRECT);
-        Ok(Self { file, buffer: block.split_to(WRITE_BYTES), filled: 0 })
+        Ok(Self { buffer: bypass_cache(&file, pool)?, file, filled: 0 })
     }
 
     /// Takes some of the bytes.
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.filled == WRITE_BYTES {
+        if self.filled == BUFFER_BYTES {
             self.drain()?;
         }
         let taken = (&mut self.buffer[self.filled..]).write(bytes)?;
@@ -62,6 +73,30 @@ impl DirectWriter {
     }
 }
 
+impl DirectReader {
+    pub fn new(file: File, pool: &Pool) -> io::Result<Self> {
+        Ok(Self { buffer: bypass_cache(&file, pool)?, file, unread: 0..0 })
+    }
+}
+
+impl Read for DirectReader {
+    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        if self.unread.is_empty() {
+            self.unread = 0..match self.file.read(&mut self.buffer) {
+                // As after a short read, which leaves the offset unaligned.
+                Err(error) if error.kind() == ErrorKind::InvalidInput => {
+                    fcntl_setfl(&self.file, OFlags::empty())?;
+                    self.file.read(&mut self.buffer)?
+                }
+                outcome => outcome?,
+            };
+        }
+        let len = (&self.buffer[self.unread.clone()]).read(target)?;
+        self.unread.start += len;
+        Ok(len)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -69,7 +104,7 @@ mod tests {
     #[test]
     fn every_byte_arrives_whatever_the_length_and_the_file_system() {
         for folder in [std::env::temp_dir(), "/dev/shm".into()] {
-            for len in [0, 1, WRITE_BYTES, 2 * WRITE_BYTES + 77] {
+            for len in [0, 1, BUFFER_BYTES, 2 * BUFFER_BYTES + 77] {
                 let bytes: Vec<_> = (0..251).cycle().take(len).collect();
                 let file = tempfile::NamedTempFile::new_in(&folder).unwrap();
                 let mut writer = DirectWriter::new(file.reopen().unwrap(), &Pool::new()).unwrap();
@@ -79,6 +114,11 @@ mod tests {
                 }
                 writer.sync().unwrap();
                 assert!(std::fs::read(&file).unwrap() == bytes, "{len} bytes in {folder:?}");
+
+                let mut reader = DirectReader::new(file.reopen().unwrap(), &Pool::new()).unwrap();
+                let mut read = Vec::new();
+                reader.read_to_end(&mut read).unwrap();
+                assert!(read == bytes, "{len} bytes from {folder:?}");
             }
         }
     }

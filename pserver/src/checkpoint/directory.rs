@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use outrigger_transport::Pool;
 
-use super::direct::DirectWriter;
+use super::direct::{DirectReader, DirectWriter};
 use super::{Files, NewFile};
 use crate::Error;
 
@@ -49,7 +49,7 @@ impl Files for Directory {
 
     fn open(&self, name: &str) -> io::Result<Box<dyn Read>> {
         Ok(Box::new(StoppableFile {
-            file: File::open(self.path.join(name))?,
+            file: DirectReader::new(File::open(self.path.join(name))?, &self.pool)?,
             stop: self.stop.clone(),
         }))
     }
@@ -99,7 +99,7 @@ impl<F> StoppableFile<F> {
     }
 }
 
-impl Read for StoppableFile<File> {
+impl Read for StoppableFile<DirectReader> {
     fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
         self.file()?.read(target)
     }
