@@ -36,7 +36,7 @@ pub enum Verdict {
     Final,
     /// It has waited all of `--reconnect_timeout`, which a restart would only multiply.
     Timeout,
-    /// Another rank ended the job, and its own node will say so.
+    /// Another process ended the job, and its own node will say so.
     Echo,
 }
 
@@ -87,11 +87,17 @@ impl Death {
 }
 
 /// An abort travels as text, so its words are all that tells the sender from the rest.
+fn aborter(text: &str) -> Option<Process> {
+    if let Some(rest) = text.strip_prefix("the pserver of \"") {
+        let (own_folder, _) = rest.split_once("\": ")?.0.rsplit_once("/shard-")?;
+        return own_folder.rsplit_once("pserver-")?.1.parse().ok().map(Process::Pserver);
+    }
+    text.strip_prefix("rank ")?.split_once(" ended the job")?.0.parse().ok().map(Process::Trainer)
+}
+
 fn judge(process: Process, status: Option<i32>, text: &str) -> Verdict {
-    let aborter = text.strip_prefix("rank ").and_then(|rest| rest.split_once(" ended the job"));
-    let aborter = aborter.and_then(|(rank, _)| rank.parse().ok()).map(Process::Trainer);
     match status {
-        _ if aborter.is_some_and(|aborter| aborter != process) => Verdict::Echo,
+        _ if aborter(text).is_some_and(|aborter| aborter != process) => Verdict::Echo,
         Some(2 | 3) => Verdict::Final,
         Some(1) if text.ends_with("raise --reconnect_timeout") => Verdict::Timeout,
         _ => Verdict::Crash,
@@ -108,6 +114,14 @@ mod tests {
         assert_eq!(judge(Process::Trainer(1), Some(3), text), Verdict::Final);
         assert_eq!(judge(Process::Trainer(0), Some(3), text), Verdict::Echo);
         assert_eq!(judge(Process::Pserver(1), Some(3), text), Verdict::Echo);
+    }
+
+    #[test]
+    fn only_the_pserver_that_ended_the_job_is_its_cause() {
+        let text = r#"the pserver of "pserver-2/pserver-1/shard-10.0.0.1-7164": it is full"#;
+        assert_eq!(judge(Process::Pserver(1), Some(3), text), Verdict::Final);
+        assert_eq!(judge(Process::Pserver(2), Some(3), text), Verdict::Echo);
+        assert_eq!(judge(Process::Trainer(1), Some(3), text), Verdict::Echo);
     }
 
     #[test]
