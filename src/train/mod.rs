@@ -1,6 +1,7 @@
 //! `outrigger train`: one trainer, with its pservers elsewhere or inside this process.
 
 pub mod data;
+mod gpu;
 mod history;
 mod local;
 mod progress;
@@ -47,7 +48,7 @@ pub struct Flags {
     /// Decides the first weights and the order of the samples
     #[arg(long, value_name = "N", default_value = "1")]
     seed: u64,
-    /// Threads that compute the layers. Their number does not change the result
+    /// Threads that compute the layers, which does not change the result; or GPUs that share a batch
     #[arg(long, value_name = "N", default_value = "1", value_parser = flags::threads)]
     trainer_count: NonZeroUsize,
     /// Also save the model after every N passes, as DIR/pass-00000/model.safetensors and so on
@@ -65,9 +66,8 @@ pub struct Flags {
     /// Steps between progress lines, where there is no terminal for a bar
     #[arg(long, value_name = "N", default_value = "100")]
     log_period: NonZeroU64,
-    /// There is no GPU back end, so it can only be refused
-    #[arg(long, hide = true)]
-    use_gpu: bool,
+    #[command(flatten)]
+    gpu: gpu::GpuFlags,
     #[command(flatten)]
     data: data::DataFlags,
     #[command(flatten)]
@@ -107,11 +107,6 @@ struct Cluster {
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
-    if flags.use_gpu {
-        return Err(Failure::usage(
-            "--use_gpu=1 needs CUDA, and this outrigger trains on the CPU alone; give --use_gpu=0",
-        ));
-    }
     exit_on_signals(output)?;
     flags.cluster.check()?;
     let mut network = flags.listener.connection.options(SERVICE)?;
@@ -129,7 +124,7 @@ fn prepare_and_train(
 ) -> Result<(), Failure> {
     let Flags { cluster, log_period, .. } = &flags;
     let remote = cluster.remote_shards()?;
-    let options = flags.trainer_options();
+    let options = flags.trainer_options()?;
 
     // Before the data is read, which may take longer than pservers wait for a first trainer.
     let mut client = remote.map(|shards| Client::connect(&shards, &network)).transpose()?;
@@ -207,8 +202,8 @@ fn train(
 }
 
 impl Flags {
-    fn trainer_options(&self) -> Options {
-        Options {
+    fn trainer_options(&self) -> Result<Options, Failure> {
+        Ok(Options {
             model: self.config.clone(),
             train_data: self.train_data.clone(),
             has_own_data: self.own_data,
@@ -231,7 +226,8 @@ impl Flags {
             saving_period: self.saving_period,
             keeps_one_pass: self.save_only_one,
             threads: self.trainer_count,
-        }
+            gpus: self.gpu.gpus(self.trainer_count)?,
+        })
     }
 }
 

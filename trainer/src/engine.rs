@@ -1,18 +1,25 @@
 //! Runs the model on one batch, with the weights that the shards hold.
 
-use std::num::NonZeroUsize;
+use std::mem;
+use std::time::{Duration, Instant};
 
 use outrigger_pserver::{Buf, BufMut, Client, Gradient, Keys, Shape, Want};
 
-use crate::cpu::{Inputs, Mode, Network, Sum, dot};
+use crate::backend::{Backend, Mode, Work};
+use crate::cpu::{self, dot};
+use crate::cuda;
 use crate::data::Batch;
 use crate::error::Result;
 use crate::model::{BatchKeys, Graph};
+use crate::options::Options;
+
+/// A gradient of so many bytes is worth a message of its own to each shard.
+const WORTH_SENDING_AHEAD: usize = 256 << 10;
 
 pub(crate) struct Engine<'a> {
     pub graph: &'a Graph,
     pub batch: Batch,
-    network: Network<'a>,
+    backend: Box<dyn Backend + 'a>,
     /// One for each of the graph's lookups.
     keys: Vec<BatchKeys>,
 }
@@ -22,23 +29,32 @@ pub(crate) struct Lesson {
     /// The step, from 1.
     pub step: u64,
     pub loss: f64,
+    /// Those that have not been sent ahead.
     pub gradients: Vec<Gradient>,
+    /// The time that went into waiting for the weights, and into sending ahead.
+    pub pulling: Duration,
+    pub pushing: Duration,
 }
 
 impl<'a> Engine<'a> {
-    pub fn new(graph: &'a Graph, threads: NonZeroUsize) -> Result<Self> {
+    pub fn new(graph: &'a Graph, options: &Options) -> Result<Self> {
+        let backend: Box<dyn Backend> = match &options.gpus {
+            Some(gpus) => Box::new(cuda::Network::new(graph, gpus)?),
+            None => Box::new(cpu::Network::new(graph, options.threads)?),
+        };
         let keys = vec![BatchKeys::default(); graph.lookups.len()];
-        Ok(Self { graph, batch: Batch::default(), network: Network::new(graph, threads)?, keys })
+        Ok(Self { graph, batch: Batch::default(), backend, keys })
     }
 
     /// The gradients of the batch's summed loss. If their mean's norm is over `clip_norm`, they are
-    /// scaled down to it.
+    /// scaled down to it, and so none can be sent ahead.
     pub fn differentiate(
         &mut self,
         client: &mut Client,
         seed: u64,
         clip_norm: Option<f32>,
     ) -> Result<Lesson> {
+        let start = Instant::now();
         let routed = self.route(client)?;
         let keys_of = |table: usize| self.graph.lookup_of[table].map(|lookup| &routed[lookup]);
         let tables = 0..self.graph.parameters.len();
@@ -57,27 +73,34 @@ impl<'a> Engine<'a> {
         let want =
             |table| keys_of(table).map_or(Want::Dense(table), |keys| Want::Rows(table, keys));
         let pulled = client.pull(&tables.clone().map(want).collect::<Vec<_>>())?;
-        let sums = tables.clone().zip(&mut buffers).map(|(table, buffer)| match keys_of(table) {
-            Some(_) => Sum::begun(buffer.as_mut_slice()),
-            None => Sum::blank(buffer.as_mut_slice()),
-        });
-        let step = pulled.updates + 1;
-        let inputs = Inputs {
+        let (step, pulling) = (pulled.updates + 1, start.elapsed());
+        let work = Work {
             batch: &self.batch,
-            parameters: &views(&pulled.values),
+            weights: &pulled.values,
             keys: &self.keys,
             mode: Mode::Training { seed, rank: client.rank(), step },
         };
-        let loss = self.network.differentiate(inputs, &mut sums.collect::<Vec<_>>())?;
+        let gradient = |table, buffer: BufMut| match keys_of(table) {
+            Some(keys) => Gradient::Rows(table, keys.clone(), buffer.freeze()),
+            None => Gradient::Dense(table, buffer.freeze()),
+        };
+        let (mut sent, mut pushing) = (Vec::new(), Duration::ZERO);
+        let loss = self.backend.gradients(work, &mut buffers, &mut |table, buffer| {
+            if clip_norm.is_none() && buffer.len() >= WORTH_SENDING_AHEAD {
+                let start = Instant::now();
+                client.push_part(vec![gradient(table, mem::take(buffer))])?;
+                sent.push(table);
+                pushing += start.elapsed();
+            }
+            Ok(())
+        })?;
         if let Some(limit) = clip_norm {
             clip(&mut buffers, keys_of, f64::from(limit) * self.batch.rows() as f64);
         }
 
-        let gradients = tables.zip(buffers).map(|(table, buffer)| match keys_of(table) {
-            Some(keys) => Gradient::Rows(table, keys.clone(), buffer.freeze()),
-            None => Gradient::Dense(table, buffer.freeze()),
-        });
-        Ok(Lesson { step, loss, gradients: gradients.collect() })
+        let left = tables.zip(buffers).filter(|(table, _)| !sent.contains(table));
+        let gradients = left.map(|(table, buffer)| gradient(table, buffer)).collect();
+        Ok(Lesson { step, loss, gradients, pulling, pushing })
     }
 
     /// The model's outputs for the batch. `weights` is empty at first, and keeps the dense
@@ -108,13 +131,8 @@ impl<'a> Engine<'a> {
                 weights[table] = values;
             }
         }
-        let inputs = Inputs {
-            batch: &self.batch,
-            parameters: &views(weights),
-            keys: &self.keys,
-            mode: Mode::Testing,
-        };
-        Ok((self.network.forward(inputs)?, &self.batch))
+        let work = Work { batch: &self.batch, weights, keys: &self.keys, mode: Mode::Testing };
+        Ok((self.backend.outputs(work)?, &self.batch))
     }
 
     fn route(&mut self, client: &Client) -> Result<Vec<Keys>> {
@@ -130,10 +148,6 @@ impl<'a> Engine<'a> {
     }
 }
 
-fn views(buffers: &[Buf]) -> Vec<&[f32]> {
-    buffers.iter().map(Buf::as_slice).collect()
-}
-
 fn clip<'k>(gradients: &mut [BufMut], keys_of: impl Fn(usize) -> Option<&'k Keys>, limit: f64) {
     let squares = gradients.iter_mut().enumerate().map(|(table, gradient)| {
         let values = &*gradient.as_mut_slice::<f32>();
@@ -141,7 +155,7 @@ fn clip<'k>(gradients: &mut [BufMut], keys_of: impl Fn(usize) -> Option<&'k Keys
         // In the order of the batch, since that of the rows depends on the sharding.
         let (width, mut is_counted) = (values.len() / keys.len().max(1), vec![false; keys.len()]);
         let slots = keys.slots().iter().map(|&slot| slot as usize);
-        let rows = slots.filter(|&slot| !std::mem::replace(&mut is_counted[slot], true));
+        let rows = slots.filter(|&slot| !mem::replace(&mut is_counted[slot], true));
         rows.map(|slot| &values[slot * width..][..width]).map(|row| dot(row, row)).sum()
     });
     let norm = squares.sum::<f64>().sqrt();

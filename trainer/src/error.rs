@@ -92,6 +92,34 @@ pub enum Error {
         /// What the system said.
         cause: String,
     },
+    /// GPUs were asked for, and the driver, a library or a device is missing.
+    #[error("--use_gpu=1 needs CUDA, but {}", OneLine(problem))]
+    NoCuda {
+        /// What is missing, and what to do about it.
+        problem: String,
+    },
+    /// The model and a batch do not fit on a GPU.
+    #[error(
+        "CUDA has no memory on GPU {gpu} for {need}; see in nvidia-smi what else uses it, \
+         or use more GPUs or a lower --batch_size, with a new --save_dir"
+    )]
+    GpuMemory {
+        /// CUDA's number for it.
+        gpu: u32,
+        /// What was asked for.
+        need: String,
+    },
+    /// A GPU refused its work, or never finished it.
+    #[error(
+        "CUDA failed on GPU {gpu}: {}; check it with nvidia-smi, and run the same command again",
+        OneLine(cause)
+    )]
+    Gpu {
+        /// CUDA's number for it.
+        gpu: u32,
+        /// The call, and what it said.
+        cause: String,
+    },
     /// The model's output for a record is infinite or not a number.
     #[error(
         "the model's score for record {record} is not finite; \
@@ -121,8 +149,12 @@ impl Error {
                 | io::ErrorKind::ReadOnlyFilesystem => Severity::Usage,
                 _ => Severity::Transient,
             },
-            Self::BatchTooLarge { .. } => Severity::Usage,
-            Self::DamagedCache { .. } | Self::Threads { .. } => Severity::Transient,
+            Self::BatchTooLarge { .. } | Self::NoCuda { .. } | Self::GpuMemory { .. } => {
+                Severity::Usage
+            }
+            Self::DamagedCache { .. } | Self::Threads { .. } | Self::Gpu { .. } => {
+                Severity::Transient
+            }
             Self::Foreign { .. } | Self::NonFiniteScore { .. } => Severity::Fatal,
             Self::Pserver(error) => error.severity(),
         }

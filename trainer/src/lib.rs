@@ -7,7 +7,9 @@
 //!
 //! [`Client`]: outrigger_pserver::Client
 
+mod backend;
 mod cpu;
+mod cuda;
 mod data;
 mod engine;
 mod error;
@@ -29,7 +31,7 @@ pub use self::data::{DataOptions, Decimal, Delimiter, Scaling};
 pub use self::error::{Error, Place, Result};
 pub use self::event::{Event, Progress, Recovery};
 pub use self::metrics::Metrics;
-pub use self::options::Options;
+pub use self::options::{Gpus, Options};
 pub use self::predict::{Prediction, Predictions, Predictor};
 pub use self::trainer::{Prepared, Report, Trainer};
 pub use self::weights::{Export, Exported, Format, MissingParameter};

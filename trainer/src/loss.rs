@@ -19,11 +19,15 @@ impl Loss {
         batch: &'a Batch,
     ) -> impl Iterator<Item = Sample<'a>> {
         let rows = outputs.chunks_exact(outputs.len() / batch.rows()).enumerate();
-        rows.map(move |(row, outputs)| Sample {
-            outputs,
-            label: if self == Self::InBatch { row as f32 } else { batch.labels[row] },
-            weight: batch.sample_weights.get(row).map_or(1.0, |&weight| weight.into()),
+        rows.map(move |(row, outputs)| {
+            let (label, weight) = self.label_and_weight(batch, row);
+            Sample { outputs, label, weight: weight.into() }
         })
+    }
+
+    pub fn label_and_weight(self, batch: &Batch, row: usize) -> (f32, f32) {
+        let label = if self == Self::InBatch { row as f32 } else { batch.labels[row] };
+        (label, batch.sample_weights.get(row).copied().unwrap_or(1.0))
     }
 
     /// Before the sample's weight: the squared error, or the negative logarithm of the label's probability.

@@ -46,6 +46,17 @@ pub struct Options {
     pub keeps_one_pass: bool,
     /// The threads that compute the layers. Their number does not change the result.
     pub threads: NonZeroUsize,
+    /// The GPUs that compute the layers instead.
+    pub gpus: Option<Gpus>,
+}
+
+/// NVIDIA GPUs that share each batch. Their kind, their number and the precision decide the bits.
+#[derive(Clone, Debug)]
+pub struct Gpus {
+    /// As CUDA numbers them, in the order in which their gradients are added. One may be repeated.
+    pub ids: Vec<u32>,
+    /// Whether products and convolutions may round their factors to TF32, for the tensor cores.
+    pub uses_tf32: bool,
 }
 
 impl Options {

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use crate::cpu::{Inputs, Mode, Network};
+use crate::backend::Mode;
+use crate::cpu::{Inputs, Network};
 use crate::data::{Batch, DataOptions, Request, Stream};
 use crate::error::{Error, Result};
 use crate::model::{BatchKeys, Loss};

@@ -9,7 +9,7 @@ use crate::data::Files;
 use crate::error::{Error, Result};
 use crate::folder::{Folder, to_json};
 use crate::model::ModelFile;
-use crate::options::Options;
+use crate::options::{Gpus, Options};
 use crate::weights::Start;
 
 const FILE_NAME: &str = "settings.json";
@@ -54,6 +54,8 @@ impl Settings {
 
         let mut settings =
             Self { passes, batch_size, shared: flags.clone(), stored: flags, paths: Vec::new() };
+        // A rank's own affair, since hosts may differ in their GPUs.
+        settings.stored.push(("--use_gpu".to_owned(), processor(options.gpus.as_ref())));
         let digests: Vec<&str> = train_files.iter().map(|(_, digest)| digest).collect();
         if !options.has_own_data {
             settings.shared.push(("--train_data".to_owned(), digest(&digests)));
@@ -113,6 +115,12 @@ impl Settings {
             },
         })
     }
+}
+
+fn processor(gpus: Option<&Gpus>) -> String {
+    gpus.map_or("0".to_owned(), |Gpus { ids, uses_tf32 }| {
+        format!("1 with {} GPU(s) and --tf32={}", ids.len(), u8::from(*uses_tf32))
+    })
 }
 
 fn digest(content: &impl serde::Serialize) -> String {

@@ -3,6 +3,8 @@
 //! What a rank pushes depends only on the weights and on its [`State`], which the shards keep with
 //! each checkpoint. So a rank that is restarted pushes again exactly what it pushed before.
 
+use std::time::Instant;
+
 use outrigger_pserver::{Client, Stats};
 use serde::{Deserialize, Serialize};
 
@@ -58,15 +60,27 @@ impl Steps<'_> {
     ) -> Result<()> {
         let pass = state.passes_done() + 1;
         while state.passes_done() < pass {
+            let began = Instant::now();
             self.sampler.fill(&mut engine.batch, self.batch_size, &mut state.position)?;
             let samples = engine.batch.rows() as u64;
             if samples == 0 {
                 wait_for_others(client, state)?;
                 continue;
             }
-            let Lesson { step, loss, gradients } =
+            let filled = Instant::now();
+            let Lesson { step, loss, gradients, pulling, pushing } =
                 engine.differentiate(client, self.seed, self.clip_norm)?;
+            let computed = Instant::now();
             client.push(gradients, samples, || state.encode())?;
+            tracing::trace!(
+                step,
+                batch_us = (filled - began).as_micros() as u64,
+                pull_us = pulling.as_micros() as u64,
+                layers_us =
+                    (computed - filled).saturating_sub(pulling + pushing).as_micros() as u64,
+                push_us = (pushing + computed.elapsed()).as_micros() as u64,
+                "step times"
+            );
             observe(Event::Step(Progress { pass, step, samples, loss }));
             self.report_recovery(client, step, observe);
         }

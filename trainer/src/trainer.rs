@@ -5,6 +5,7 @@ use std::path::Path;
 use outrigger_pserver::{Client, Job, Period, Table};
 use serde::{Deserialize, Serialize};
 
+use crate::cuda;
 use crate::data::{Dataset, Encoding, Files, Request};
 use crate::engine::Engine;
 use crate::error::{Error, Place, Result};
@@ -74,6 +75,7 @@ impl Trainer {
     /// A rank above 0 that has data of its own needs its client, to learn how rank 0 reads data.
     pub fn prepare(options: Options, client: Option<&mut Client>) -> Result<Prepared> {
         let model = ModelFile::read(&options.model)?;
+        options.gpus.as_ref().map(cuda::check).transpose()?;
         let train_files = Files::digest(&options.train_data)?;
         let test_files = Files::digest(if options.rank == 0 { &options.test_data } else { &[] })?;
         let start = options.init_model.as_deref().map(Start::open).transpose()?;
@@ -147,7 +149,7 @@ impl Trainer {
     /// The client must have this trainer's rank.
     pub fn run(self, client: &mut Client, mut observe: impl FnMut(Event)) -> Result<Report> {
         assert_eq!(client.rank(), self.options.rank);
-        let engine = Engine::new(&self.graph, self.options.threads)?;
+        let engine = Engine::new(&self.graph, &self.options)?;
         let earlier_run = self.folder.read_json(RUN_NAME)?;
         if let Some(run) = earlier_run {
             client.expect_run(run);
@@ -174,6 +176,7 @@ impl Trainer {
                     | Error::NonFiniteScore { .. }
                     | Error::Input { .. }
                     | Error::BatchTooLarge { .. }
+                    | Error::GpuMemory { .. }
             ) {
                 client.abort(error.severity(), &error.to_string());
             }

@@ -62,7 +62,7 @@ impl DerefMut for Buffer {
 /// A gradient that layers add to. It is cleared by its first user, in that user's thread and cache,
 /// or not at all if that one writes a product.
 #[derive(Default)]
-pub(crate) struct Sum<'a> {
+pub(super) struct Sum<'a> {
     values: &'a mut [f32],
     is_blank: bool,
 }

@@ -1,11 +1,9 @@
-//! Drops values at random. Which ones is a function of the seed, the rank, the step and the node,
-//! so a step that is computed again after a crash drops the same, and no mask needs to be kept.
-
-use twox_hash::XxHash3_64;
+//! Drops values at random. Which ones is a function of the seed, the rank, the step and the node.
 
 use super::crew::widest;
-use super::{Backflow, Layer, Mode, Pass};
-use crate::model::{Dropout, Rescale};
+use super::{Backflow, Layer, Pass};
+use crate::backend::Mask;
+use crate::model::Dropout;
 
 impl Dropout {
     /// Shows `put` each value of `target`, with that of `source` as it is after dropout.
@@ -17,14 +15,10 @@ impl Dropout {
         put: impl Fn(&mut f32, f32),
     ) {
         let pairs = target.iter_mut().zip(source);
-        let Mode::Training { seed, rank, step } = pass.inputs.mode else {
-            let factor = if self.rescale == Rescale::Testing { 1.0 - self.rate } else { 1.0 };
-            return pairs.for_each(|(target, value)| put(target, value * factor));
-        };
-        let names = [seed, rank.into(), step, pass.earlier.len() as u64].map(u64::to_le_bytes);
-        let key = XxHash3_64::oneshot(names.as_flattened());
-        let kept = if self.rescale == Rescale::Training { 1.0 / (1.0 - self.rate) } else { 1.0 };
-        let threshold = (f64::from(self.rate) * f64::from(u32::MAX)) as u32;
+        let Mask { key, threshold, kept } = self.mask(pass.inputs.mode, pass.earlier.len());
+        if threshold == 0 {
+            return pairs.for_each(|(target, value)| put(target, value * kept));
+        }
         widest(
             #[inline(always)]
             || {

@@ -18,14 +18,16 @@ mod max_pool;
 mod sequence;
 mod similarity;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::num::NonZeroUsize;
 
-use self::buffer::Buffer;
-pub(crate) use self::buffer::Sum;
+use outrigger_pserver::{Buf, BufMut};
+
+use self::buffer::{Buffer, Sum};
 use self::crew::Crew;
 pub(crate) use self::matrix::dot;
+use crate::backend::{Backend, Mode, Offer, Work};
 use crate::data::Batch;
 use crate::error::{Error, Result};
 use crate::model::{BatchKeys, Fields, Form, Graph, Node, Op};
@@ -39,17 +41,6 @@ pub(crate) struct Inputs<'a> {
     /// One for each of the graph's lookups.
     pub keys: &'a [BatchKeys],
     pub mode: Mode,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Mode {
-    /// These decide what dropout drops.
-    Training {
-        seed: u64,
-        rank: u32,
-        step: u64,
-    },
-    Testing,
 }
 
 /// One kind of node. It is not run for an empty output.
@@ -90,7 +81,7 @@ impl<'a> Pass<'a> {
     }
 
     fn keys(&self, fields: Fields) -> &'a BatchKeys {
-        &self.inputs.keys[self.graph.lookup_of[fields.table].expect("a sparse table has a lookup")]
+        self.graph.keys_of(fields, self.inputs.keys)
     }
 
     fn bounds(&self, fields: Fields) -> &'a [usize] {
@@ -121,25 +112,12 @@ pub(crate) struct Network<'a> {
 
 impl<'a> Network<'a> {
     pub fn new(graph: &'a Graph, threads: NonZeroUsize) -> Result<Self> {
-        let mut is_read = vec![false; graph.nodes.len()];
-        is_read[graph.output] = true;
-        graph
-            .nodes
-            .iter()
-            .flat_map(|node| node.op.inputs())
-            .for_each(|input| is_read[input] = true);
-        let mut learns = Vec::new();
-        for (node, is_read) in graph.nodes.iter().zip(is_read) {
-            let follows_parameter =
-                node.op.has_parameters() || node.op.inputs().iter().any(|&input| learns[input]);
-            learns.push(is_read && follows_parameter);
-        }
         let buffers = vec![Buffer::default(); graph.nodes.len()];
         Ok(Self {
             graph,
             crew: Crew::new(threads)?,
             layers: graph.nodes.iter().map(layer).collect(),
-            learns,
+            learns: graph.learning_nodes(),
             outputs: buffers.clone(),
             gradients: buffers,
         })
@@ -160,7 +138,7 @@ impl<'a> Network<'a> {
 
     /// Returns the sum of the samples' losses, and adds its gradient to `parameters`, which have
     /// the shapes of `inputs.parameters`. None is left blank.
-    pub fn differentiate(&mut self, inputs: Inputs<'_>, parameters: &mut [Sum<'_>]) -> Result<f64> {
+    fn differentiate(&mut self, inputs: Inputs<'_>, parameters: &mut [Sum<'_>]) -> Result<f64> {
         self.forward(inputs)?;
         let mut gradients = Vec::with_capacity(self.layers.len());
         for ((gradient, output), &learns) in
@@ -193,6 +171,33 @@ impl<'a> Network<'a> {
         }
         Ok(loss)
     }
+}
+
+/// It offers no gradient early, since sending it would take the same cores as the layers.
+impl Backend for Network<'_> {
+    fn outputs(&mut self, Work { batch, weights, keys, mode }: Work<'_>) -> Result<&[f32]> {
+        self.forward(Inputs { batch, parameters: &views(weights), keys, mode })
+    }
+
+    fn gradients(
+        &mut self,
+        Work { batch, weights, keys, mode }: Work<'_>,
+        gradients: &mut [BufMut],
+        _: &mut Offer<'_>,
+    ) -> Result<f64> {
+        let sums = gradients.iter_mut().zip(&self.graph.parameters).map(|(buffer, parameter)| {
+            match parameter.is_sparse() {
+                true => Sum::begun(buffer.as_mut_slice()),
+                false => Sum::blank(buffer.as_mut_slice()),
+            }
+        });
+        let inputs = Inputs { batch, parameters: &views(weights), keys, mode };
+        self.differentiate(inputs, &mut sums.collect::<Vec<_>>())
+    }
+}
+
+fn views(buffers: &[Buf]) -> Vec<&[f32]> {
+    buffers.iter().map(Buf::as_slice).collect()
 }
 
 fn take(buffer: &mut Buffer, len: usize) -> Result<&mut [f32]> {

@@ -2,12 +2,8 @@
 
 use super::matrix::{Matrix, Target, add_scaled, dot};
 use super::{Backflow, Layer, Mode, Pass};
+use crate::backend::{LEAST_LENGTH, RULED_OUT};
 use crate::model::Dot;
-
-/// A shorter vector has no direction to speak of, and its gradient would be enormous.
-const LEAST_LENGTH: f64 = 1e-8;
-/// The logit of an item that must not count as a wrong answer.
-const RULED_OUT: f32 = -1e30;
 
 pub(super) struct Normalize(pub usize);
 
@@ -37,13 +33,6 @@ impl Layer for Normalize {
             add_scaled(gradient, -dot(gradient, unit) as f32, unit);
             add_scaled(sum, inverse_length(vector), gradient);
         }
-    }
-}
-
-impl Dot {
-    /// Each input with the other.
-    fn sides(&self) -> [(usize, usize); 2] {
-        [(self.inputs[0], self.inputs[1]), (self.inputs[1], self.inputs[0])]
     }
 }
 

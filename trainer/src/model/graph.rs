@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-use super::lookup::Lookup;
+use super::lookup::{BatchKeys, Lookup};
 use super::{Activation, Parameter, Pooling, Rescale};
 
 pub(crate) struct Graph {
@@ -178,6 +178,25 @@ pub(crate) enum Loss {
 }
 
 impl Graph {
+    /// For each node, whether it lies between a parameter and the loss.
+    pub fn learning_nodes(&self) -> Vec<bool> {
+        let mut is_read = vec![false; self.nodes.len()];
+        is_read[self.output] = true;
+        self.nodes.iter().flat_map(|node| node.op.inputs()).for_each(|input| is_read[input] = true);
+        let mut learns = Vec::new();
+        for (node, is_read) in self.nodes.iter().zip(is_read) {
+            let follows_parameter = node.op.parameters().next().is_some()
+                || node.op.inputs().iter().any(|&input| learns[input]);
+            learns.push(is_read && follows_parameter);
+        }
+        learns
+    }
+
+    /// Of those of every lookup, the keys that hold these fields.
+    pub fn keys_of<'a>(&self, fields: Fields, keys: &'a [BatchKeys]) -> &'a BatchKeys {
+        &keys[self.lookup_of[fields.table].expect("a sparse table has a lookup")]
+    }
+
     pub fn log(&self) {
         let (sparse, dense): (Vec<_>, Vec<_>) =
             self.parameters.iter().partition(|parameter| parameter.is_sparse());
@@ -229,8 +248,21 @@ impl Op {
         }
     }
 
-    pub fn has_parameters(&self) -> bool {
-        matches!(self, Self::Dense(_) | Self::Embedding(_) | Self::Conv(_))
+    pub fn parameters(&self) -> impl Iterator<Item = usize> + use<> {
+        let tables = match *self {
+            Self::Dense(Dense { weight, bias, .. }) => [weight, Some(bias)],
+            Self::Conv(Conv { weight, bias, .. }) => [Some(weight), Some(bias)],
+            Self::Embedding(Embedding { fields, .. }) => [Some(fields.table), None],
+            _ => [None, None],
+        };
+        tables.into_iter().flatten()
+    }
+}
+
+impl Dot {
+    /// Each input with the other.
+    pub fn sides(&self) -> [(usize, usize); 2] {
+        [(self.inputs[0], self.inputs[1]), (self.inputs[1], self.inputs[0])]
     }
 }
 

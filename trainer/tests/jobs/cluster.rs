@@ -101,6 +101,7 @@ impl Job {
             saving_period: None,
             keeps_one_pass: false,
             threads: 1.try_into().unwrap(),
+            gpus: None,
         };
         Self { options, scratch }
     }

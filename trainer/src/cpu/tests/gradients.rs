@@ -2,7 +2,7 @@
 
 use super::*;
 
-const VECTORS: &str = r#"name = "apart", kind = "embedding", input = "categories", width = 2
+pub(crate) const VECTORS: &str = r#"name = "apart", kind = "embedding", input = "categories", width = 2
     name = "merged", kind = "embedding", input = "categories", width = 3, merge = true
     name = "scaled", kind = "dense", input = "numbers", width = 3, activation = "FUNCTION"
     name = "again", kind = "dense", input = "merged", width = 3, activation = "FUNCTION"
@@ -15,7 +15,7 @@ const VECTORS: &str = r#"name = "apart", kind = "embedding", input = "categories
     name = "score", kind = "dense", input = "bent", width = "logits"
     kind = "cross_entropy", input = "score""#;
 
-const TOWERS: &str = r#"name = "a_words", kind = "embedding", input = "a.categories", width = 3, pooling = "none"
+pub(crate) const TOWERS: &str = r#"name = "a_words", kind = "embedding", input = "a.categories", width = 3, pooling = "none"
     name = "b_words", kind = "embedding", input = "b.categories", width = 3, pooling = "POOLING", share = "a_words"
     name = "three", kind = "sequence_conv", input = "a_words", size = 3, width = 2, activation = "tanh"
     name = "four", kind = "sequence_conv", input = "a_words", size = 4, width = 2
@@ -26,7 +26,7 @@ const TOWERS: &str = r#"name = "a_words", kind = "embedding", input = "a.categor
     name = "alike", kind = "SIMILARITY", inputs = ["left", "right"], scale = 2"#;
 
 /// Such layers are large enough to be shared out, and to take Winograd's way.
-const LARGE: &str = r#"name = "c1", kind = "conv", input = "image", channels = 32, size = 3, padding = 1, activation = "tanh"
+pub(crate) const LARGE: &str = r#"name = "c1", kind = "conv", input = "image", channels = 32, size = 3, padding = 1, activation = "tanh"
     name = "norm", kind = "lrn", input = "c1", alpha = 1
     name = "c2", kind = "conv", input = "norm", channels = 48, size = 5, padding = 1, activation = "tanh"
     name = "c3", kind = "conv", input = "c2", channels = 32, size = 3, padding = 1

@@ -1,7 +1,7 @@
 //! The layers against values worked out by hand, and against finite differences.
 
 mod by_hand;
-mod gradients;
+pub(crate) mod gradients;
 
 use std::path::Path;
 
@@ -12,44 +12,47 @@ use super::*;
 use crate::data::{Group, Layout};
 use crate::model::ModelFile;
 
-const TRAINING: Mode = Mode::Training { seed: 1, rank: 0, step: 1 };
+pub(crate) const TRAINING: Mode = Mode::Training { seed: 1, rank: 0, step: 1 };
 /// The rows of every table. A key is its own slot.
-const KEYS: u64 = 7;
+pub(crate) const KEYS: u64 = 7;
 
 /// A graph with weights and a batch.
-struct Case {
-    graph: Graph,
-    batch: Batch,
-    weights: Vec<Vec<f32>>,
-    mode: Mode,
-    threads: usize,
+pub(crate) struct Case {
+    pub graph: Graph,
+    pub batch: Batch,
+    pub weights: Vec<Vec<f32>>,
+    pub mode: Mode,
+    pub threads: usize,
 }
 
 /// Each field is also a group: `a`, `b` and so on.
-fn table(numbers: usize, fields: usize, classes: usize) -> Layout {
+pub(crate) fn table(numbers: usize, fields: usize, classes: usize) -> Layout {
     let group = |field| {
         (char::from(b'a' + field as u8).into(), Group { numbers: vec![], fields: vec![field] })
     };
     Layout { numbers, fields, classes, image: None, groups: (0..fields).map(group).collect() }
 }
 
-fn pictures(image @ [channels, height, width]: [usize; 3], classes: usize) -> Layout {
+pub(crate) fn pictures(image @ [channels, height, width]: [usize; 3], classes: usize) -> Layout {
     Layout { numbers: channels * height * width, image: Some(image), classes, ..Layout::default() }
 }
 
 impl Case {
     /// Takes a layer's keys on each line, and the loss's on the last. Weights and batch are random:
     /// keys repeat, and a field has from none to three.
-    fn new(lines: &str, layout: &Layout, rows: usize) -> Self {
+    pub fn new(lines: &str, layout: &Layout, rows: usize) -> Self {
         let (layers, loss) = lines.rsplit_once('\n').unwrap();
         let declared = layers.replace("\"embedding\"", &format!("\"embedding\", rows = {KEYS}"));
         let layers: String = declared.lines().map(|layer| format!("{{ {layer} }},")).collect();
         let text = format!(
             "optimizer = {{ kind = 'sgd', rate = 1 }}\nlayer = [{layers}]\nloss = {{ {loss} }}"
         );
+        Self::of_file(text, layout, rows)
+    }
+
+    pub fn of_file(text: String, layout: &Layout, rows: usize) -> Self {
         let graph =
             Graph::new(&ModelFile::parse(Path::new("model.toml"), text).unwrap(), layout).unwrap();
-
         let mut generator = ChaCha8Rng::seed_from_u64(1);
         let mut random = |count, bound: f32| -> Vec<f32> {
             (0..count)
@@ -85,12 +88,17 @@ impl Case {
         Network::new(&self.graph, self.threads.try_into().unwrap()).unwrap()
     }
 
-    fn with_inputs<T>(&self, weights: &[Vec<f32>], run: impl FnOnce(Inputs<'_>) -> T) -> T {
+    pub fn keys(&self) -> Vec<BatchKeys> {
         let mut keys = vec![BatchKeys::default(); self.graph.lookups.len()];
         for (lookup, keys) in self.graph.lookups.iter().zip(&mut keys) {
             lookup.gather(&self.batch, keys);
             keys.slots = keys.keys.iter().map(|&key| key as u32).collect();
         }
+        keys
+    }
+
+    fn with_inputs<T>(&self, weights: &[Vec<f32>], run: impl FnOnce(Inputs<'_>) -> T) -> T {
+        let keys = self.keys();
         let parameters: Vec<_> = weights.iter().map(Vec::as_slice).collect();
         run(Inputs { batch: &self.batch, parameters: &parameters, keys: &keys, mode: self.mode })
     }
@@ -99,12 +107,17 @@ impl Case {
         self.with_inputs(&self.weights, |inputs| self.network().forward(inputs).unwrap().to_vec())
     }
 
-    /// The values of the last node that `is_wanted`.
-    fn values_of(&self, is_wanted: fn(&Op) -> bool) -> Vec<f32> {
+    /// The values of every node.
+    pub fn values(&self) -> Vec<Vec<f32>> {
         let mut network = self.network();
         self.with_inputs(&self.weights, |inputs| network.forward(inputs).map(drop).unwrap());
-        network.outputs[self.graph.nodes.iter().rposition(|node| is_wanted(&node.op)).unwrap()]
-            .to_vec()
+        network.outputs.iter().map(|values| values.to_vec()).collect()
+    }
+
+    /// The values of the last node that `is_wanted`.
+    fn values_of(&self, is_wanted: fn(&Op) -> bool) -> Vec<f32> {
+        let node = self.graph.nodes.iter().rposition(|node| is_wanted(&node.op)).unwrap();
+        self.values().swap_remove(node)
     }
 
     /// The gradients start out as NaN, which shows any value that is left unwritten.
@@ -122,7 +135,7 @@ impl Case {
         )
     }
 
-    fn lesson(&self) -> (f64, Vec<Vec<f32>>) {
+    pub fn lesson(&self) -> (f64, Vec<Vec<f32>>) {
         self.differentiate(&mut self.network(), &self.weights)
     }
 }

@@ -1,0 +1,112 @@
+//! Products of matrices that lie row by row, through cuBLAS.
+
+use std::ptr;
+
+use cudarc::cublas::sys::{cublasHandle_t, cublasMath_t, cublasOperation_t};
+
+use super::{Buffer, Context, Span, Stream, Sum};
+use crate::error::Result;
+
+/// What NVIDIA advises for Hopper. cuBLAS repeats its bits only with a workspace for each stream.
+const WORKSPACE_BYTES: usize = 32 << 20;
+
+pub struct Blas {
+    context: Context,
+    raw: cublasHandle_t,
+    workspace: Buffer<u8>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Matrix<'a> {
+    values: Span<'a, f32>,
+    /// As it lies.
+    rows: usize,
+    is_transposed: bool,
+}
+
+impl<'a> Matrix<'a> {
+    pub fn new(values: Span<'a, f32>, rows: usize) -> Self {
+        Self { values, rows, is_transposed: false }
+    }
+
+    pub fn transposed(self) -> Self {
+        Self { is_transposed: !self.is_transposed, ..self }
+    }
+
+    fn stride(self) -> usize {
+        self.values.len / self.rows
+    }
+
+    fn shape(self) -> [usize; 2] {
+        if self.is_transposed { [self.stride(), self.rows] } else { [self.rows, self.stride()] }
+    }
+
+    fn operation(self) -> cublasOperation_t {
+        match self.is_transposed {
+            true => cublasOperation_t::CUBLAS_OP_T,
+            false => cublasOperation_t::CUBLAS_OP_N,
+        }
+    }
+}
+
+impl Blas {
+    /// `stream` takes all of its work, and must outlive it.
+    pub fn new(stream: &Stream, uses_tf32: bool) -> Result<Self> {
+        let (context, mut raw) = (stream.context, ptr::null_mut());
+        // SAFETY: the only pointer is to a local.
+        context.run(|| unsafe { call!(cublas::cublasCreate_v2(&mut raw)) })?;
+        let mut blas = Self { context, raw, workspace: Buffer::new(context) };
+        let workspace = blas.workspace.take(WORKSPACE_BYTES)?;
+        let mode = match uses_tf32 {
+            true => cublasMath_t::CUBLAS_TF32_TENSOR_OP_MATH,
+            false => cublasMath_t::CUBLAS_DEFAULT_MATH,
+        };
+        // SAFETY: the workspace outlives the handle. It is set last, since a new stream resets it.
+        context.run(|| unsafe {
+            call!(cublas::cublasSetStream_v2(raw, stream.raw.cast()))?;
+            call!(cublas::cublasSetMathMode(raw, mode))?;
+            call!(cublas::cublasSetWorkspace_v2(raw, workspace.pointer(), workspace.len))
+        })?;
+        Ok(blas)
+    }
+
+    /// `factor × left × right`. None of them is empty.
+    pub fn multiply(
+        &self,
+        target: Sum<'_>,
+        factor: f32,
+        left: Matrix<'_>,
+        right: Matrix<'_>,
+    ) -> Result<()> {
+        let ([rows, depth], [right_rows, columns]) = (left.shape(), right.shape());
+        assert!(depth == right_rows && target.span.len == rows * columns);
+        let kept = f32::from(target.adds);
+        // cuBLAS reads column by column, and so sees every matrix transposed: (AB)ᵀ = BᵀAᵀ.
+        // SAFETY: the spans have these shapes, and the two factors are read before this returns.
+        self.context.run(|| unsafe {
+            call!(cublas::cublasSgemm_v2(
+                self.raw,
+                right.operation(),
+                left.operation(),
+                columns as i32,
+                rows as i32,
+                depth as i32,
+                &factor,
+                right.values.pointer(),
+                right.stride() as i32,
+                left.values.pointer(),
+                left.stride() as i32,
+                &kept,
+                target.span.pointer(),
+                columns as i32,
+            ))
+        })
+    }
+}
+
+impl Drop for Blas {
+    fn drop(&mut self) {
+        // SAFETY: it came from `cublasCreate`, and is destroyed only here.
+        self.context.release(|| unsafe { call!(cublas::cublasDestroy_v2(self.raw)) });
+    }
+}

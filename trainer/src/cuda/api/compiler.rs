@@ -1,0 +1,132 @@
+//! Compiles the kernels with NVRTC, which needs no GPU.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString};
+use std::ptr;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cudarc::nvrtc::sys::nvrtcProgram;
+
+use super::kernels::source;
+use super::library::{self, Fault};
+use crate::error::{Error, Result};
+
+/// What to compile to, for an architecture such as 90.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Target {
+    /// It loads even if the driver is older than NVRTC.
+    MachineCode(i32),
+    /// For a GPU that is newer than NVRTC. The driver does the rest.
+    Ptx(i32),
+}
+
+/// The kernels, as a GPU of this architecture loads them. They are compiled once in a process.
+pub(super) fn image_for(architecture: i32) -> Result<Arc<[u8]>> {
+    static IMAGES: Mutex<BTreeMap<i32, Arc<[u8]>>> = Mutex::new(BTreeMap::new());
+    let mut images = IMAGES.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(image) = images.get(&architecture) {
+        return Ok(image.clone());
+    }
+    let target = match architectures()?.into_iter().filter(|&known| known <= architecture).max() {
+        Some(known) if known == architecture => Target::MachineCode(known),
+        Some(older) => Target::Ptx(older),
+        None => {
+            let (major, minor) = (architecture / 10, architecture % 10);
+            let problem = format!(
+                "this NVRTC no longer compiles for compute capability {major}.{minor}; use an older one"
+            );
+            return Err(Error::NoCuda { problem });
+        }
+    };
+    let image = compile(target)?.0.into();
+    Ok(images.entry(architecture).or_insert(image).clone())
+}
+
+/// Those that NVRTC knows.
+pub fn architectures() -> Result<Vec<i32>> {
+    library::nvrtc::require()?;
+    let mut count = 0;
+    // SAFETY: the only pointer is to a local.
+    unsafe { call!(nvrtc::nvrtcGetNumSupportedArchs(&mut count)) }.map_err(Fault::in_setup)?;
+    let mut known = vec![0; count.max(0) as usize];
+    // SAFETY: there is room for as many as it said.
+    unsafe { call!(nvrtc::nvrtcGetSupportedArchs(known.as_mut_ptr())) }.map_err(Fault::in_setup)?;
+    Ok(known)
+}
+
+/// Gives the image, and the compiler's warnings.
+pub fn compile(target: Target) -> Result<(Vec<u8>, String)> {
+    let program = Program::new(&source()).map_err(Fault::in_setup)?;
+    let outcome = program.compile(target);
+    let log = program.log().map_err(Fault::in_setup)?;
+    if outcome.is_err() && !log.is_empty() {
+        let problem = format!("NVRTC cannot compile the kernels: {log}; check its installation");
+        return Err(Error::NoCuda { problem });
+    }
+    Ok((outcome.and_then(|()| program.image(target)).map_err(Fault::in_setup)?, log))
+}
+
+struct Program(nvrtcProgram);
+
+/// Fetches one of a program's results, with the functions that give its size and its bytes.
+macro_rules! fetch {
+    ($program:expr, $size:ident, $bytes:ident) => {{
+        let mut size = 0;
+        // SAFETY: the program is alive, and the vector has the size that it asked for.
+        unsafe {
+            call!(nvrtc::$size($program.0, &mut size))?;
+            let mut bytes = vec![0u8; size];
+            call!(nvrtc::$bytes($program.0, bytes.as_mut_ptr().cast())).map(|()| bytes)
+        }
+    }};
+}
+
+impl Program {
+    fn new(source: &str) -> Result<Self, Fault> {
+        let (source, name) = (CString::new(source).expect("no zero in the source"), c"kernels.cu");
+        let (mut raw, none) = (ptr::null_mut(), ptr::null());
+        // SAFETY: both are C strings, which it copies, and there are no headers.
+        unsafe {
+            call!(nvrtc::nvrtcCreateProgram(
+                &mut raw,
+                source.as_ptr(),
+                name.as_ptr(),
+                0,
+                none,
+                none
+            ))
+        }?;
+        Ok(Self(raw))
+    }
+
+    fn compile(&self, target: Target) -> Result<(), Fault> {
+        let architecture = match target {
+            Target::MachineCode(number) => format!("--gpu-architecture=sm_{number}\0"),
+            Target::Ptx(number) => format!("--gpu-architecture=compute_{number}\0"),
+        };
+        let options = [architecture.as_ptr().cast(), c"--std=c++17".as_ptr()];
+        // SAFETY: the options are C strings, and as many as it is told.
+        unsafe { call!(nvrtc::nvrtcCompileProgram(self.0, options.len() as i32, options.as_ptr())) }
+    }
+
+    fn log(&self) -> Result<String, Fault> {
+        let log = fetch!(self, nvrtcGetProgramLogSize, nvrtcGetProgramLog)?;
+        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+        Ok(log.split_whitespace().collect::<Vec<_>>().join(" "))
+    }
+
+    /// PTX comes with its final zero.
+    fn image(&self, target: Target) -> Result<Vec<u8>, Fault> {
+        match target {
+            Target::MachineCode(_) => fetch!(self, nvrtcGetCUBINSize, nvrtcGetCUBIN),
+            Target::Ptx(_) => fetch!(self, nvrtcGetPTXSize, nvrtcGetPTX),
+        }
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: it came from `nvrtcCreateProgram`, and is destroyed only here.
+        let _ = unsafe { call!(nvrtc::nvrtcDestroyProgram(&mut self.0)) };
+    }
+}

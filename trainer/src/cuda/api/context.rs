@@ -1,0 +1,130 @@
+//! A GPU, through its primary context.
+
+use std::ffi::CStr;
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUresult};
+
+use super::library::{self, Fault};
+use crate::error::{Error, Result};
+
+/// Set once a GPU has not answered. Freeing anything would wait for it, so from then on all is leaked.
+static IS_STUCK: AtomicBool = AtomicBool::new(false);
+
+/// It is retained for the life of the process, since pooled memory stays pinned through it.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Context {
+    /// As in `--gpu_id`.
+    pub id: u32,
+    device: CUdevice,
+    pub(super) raw: CUcontext,
+}
+
+// SAFETY: a context is never released, and any number of threads may have it current.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// Checks that there is such a GPU, without taking memory on it.
+    pub fn find(id: u32) -> Result<CUdevice> {
+        library::driver::require()?;
+        let (mut count, mut device) = (0, 0);
+        // SAFETY: the only pointer is to a local.
+        unsafe {
+            call!(driver::cuInit(0)).and_then(|()| call!(driver::cuDeviceGetCount(&mut count)))
+        }
+        .map_err(Fault::in_setup)?;
+        if i64::from(id) >= count.into() {
+            let problem = format!(
+                "there is no GPU {id} among the {count} that it sees, which count from 0; \
+                 check --gpu_id, --trainer_count and CUDA_VISIBLE_DEVICES"
+            );
+            return Err(Error::NoCuda { problem });
+        }
+        // SAFETY: as above.
+        unsafe { call!(driver::cuDeviceGet(&mut device, id as i32)) }.map_err(Fault::in_setup)?;
+        Ok(device)
+    }
+
+    pub fn open(id: u32) -> Result<Self> {
+        let (device, mut raw) = (Self::find(id)?, ptr::null_mut());
+        // SAFETY: the only pointer is to a local.
+        unsafe { call!(driver::cuDevicePrimaryCtxRetain(&mut raw, device)) }
+            .map_err(|fault| fault.on_gpu(id))?;
+        Ok(Self { id, device, raw })
+    }
+
+    pub(super) fn run<T>(self, calls: impl FnOnce() -> Result<T, Fault>) -> Result<T> {
+        // SAFETY: the context is never released.
+        let entered = unsafe { call!(driver::cuCtxSetCurrent(self.raw)) };
+        entered.and_then(|()| calls()).map_err(|fault| fault.on_gpu(self.id))
+    }
+
+    /// For `drop`: waits for all queued work, and then frees. A failure only leaks.
+    pub(super) fn release(self, free: impl FnOnce() -> Result<(), Fault>) {
+        if IS_STUCK.load(Ordering::Relaxed) {
+            return;
+        }
+        // SAFETY: it takes no arguments.
+        let wait = || unsafe { call!(driver::cuCtxSynchronize()) };
+        if let Err(error) = self.run(|| wait().and_then(|()| free())) {
+            tracing::debug!("not freed: {error}");
+        }
+    }
+
+    pub(super) fn give_up(self, cause: String) -> Error {
+        IS_STUCK.store(true, Ordering::Relaxed);
+        Error::Gpu { gpu: self.id, cause }
+    }
+
+    pub(super) fn is_stuck() -> bool {
+        IS_STUCK.load(Ordering::Relaxed)
+    }
+
+    pub fn name(self) -> Result<String> {
+        let mut name = [0u8; 256];
+        // SAFETY: the array is longer than the length given, so it also ends in a zero.
+        self.run(|| unsafe {
+            call!(driver::cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.device))
+        })?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    /// The compute capability: 90 for 9.0.
+    pub fn architecture(self) -> Result<i32> {
+        let read = |attribute| {
+            let mut value = 0;
+            // SAFETY: the only pointer is to a local.
+            self.run(|| unsafe {
+                call!(driver::cuDeviceGetAttribute(&mut value, attribute, self.device))
+            })
+            .map(|()| value)
+        };
+        Ok(10 * read(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + read(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
+    }
+
+    /// Lets copies from `peer` bypass the host, where the hardware can. They work either way.
+    pub fn link_to(self, peer: Self) -> Result<()> {
+        const HARMLESS: [u32; 2] = [
+            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as u32,
+            CUresult::CUDA_ERROR_TOO_MANY_PEERS as u32,
+        ];
+        let mut is_possible = 0;
+        // SAFETY: the pointer is to a local, and the peer's context is never released.
+        self.run(|| unsafe {
+            if self != peer {
+                call!(driver::cuDeviceCanAccessPeer(&mut is_possible, self.device, peer.device))?;
+            }
+            if is_possible == 0 {
+                return Ok(());
+            }
+            match call!(driver::cuCtxEnablePeerAccess(peer.raw, 0)) {
+                Err(Fault { status: Some(status), .. }) if HARMLESS.contains(&status) => Ok(()),
+                outcome => outcome,
+            }
+        })
+    }
+}

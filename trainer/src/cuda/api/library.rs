@@ -1,0 +1,135 @@
+//! Finds NVIDIA's libraries, and words their failures. cudarc would panic on a missing one.
+
+use std::ffi::{CStr, c_char};
+use std::sync::OnceLock;
+
+use crate::error::{Error, Result};
+
+pub struct Library {
+    name: &'static str,
+    remedy: &'static str,
+    /// Its status for a lack of memory.
+    no_memory: u32,
+}
+
+/// A call that failed.
+pub struct Fault {
+    library: &'static Library,
+    function: &'static str,
+    /// `None` if the library has no such function.
+    pub status: Option<u32>,
+    text: String,
+}
+
+impl Fault {
+    pub fn missing(library: &'static Library, function: &'static str) -> Self {
+        Self { library, function, status: None, text: "it is too old".to_owned() }
+    }
+
+    /// For a call that a working installation never refuses.
+    pub fn in_setup(self) -> Error {
+        let Self { library: Library { name, remedy, .. }, function, text, .. } = self;
+        Error::NoCuda { problem: format!("{name} cannot do {function}: {text}; {remedy}") }
+    }
+
+    pub fn on_gpu(self, gpu: u32) -> Error {
+        match self.status {
+            None => self.in_setup(),
+            Some(status) if status == self.library.no_memory => {
+                Error::GpuMemory { gpu, need: self.function.to_owned() }
+            }
+            Some(_) => Error::Gpu { gpu, cause: format!("{}: {}", self.function, self.text) },
+        }
+    }
+}
+
+macro_rules! library {
+    ($module:ident, $library:expr, $describer:ident, |$status:ident: $type:ident| $describe:expr) => {
+        pub mod $module {
+            use cudarc::$module::sys;
+
+            use super::*;
+
+            pub static LIBRARY: Library = $library;
+
+            fn is_present() -> bool {
+                static IS_PRESENT: OnceLock<bool> = OnceLock::new();
+                // SAFETY: loading runs the initializers of NVIDIA's library, as linking it would.
+                *IS_PRESENT.get_or_init(|| unsafe { sys::is_culib_present() })
+            }
+
+            pub fn require() -> Result<()> {
+                let Library { name, remedy, .. } = LIBRARY;
+                let problem = || format!("{name} cannot be loaded; {remedy}");
+                is_present().then_some(()).ok_or_else(|| Error::NoCuda { problem: problem() })
+            }
+
+            pub fn has(function: &str) -> bool {
+                // SAFETY: the library loads, and the symbol is only looked up.
+                is_present() && unsafe { sys::culib().get::<*const ()>(function).is_ok() }
+            }
+
+            pub fn fault(function: &'static str, $status: sys::$type) -> Fault {
+                let text = has(stringify!($describer)).then(|| {
+                    // SAFETY: the function is there, takes any status, and gives null or a static string.
+                    unsafe { owned($describe) }
+                });
+                let code = $status as u32;
+                let text = format!("{} ({code})", text.flatten().as_deref().unwrap_or("error"));
+                Fault { library: &LIBRARY, function, status: Some(code), text }
+            }
+        }
+    };
+}
+
+/// # Safety
+/// `text` is null, or a C string.
+unsafe fn owned(text: *const c_char) -> Option<String> {
+    // SAFETY: the caller's.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+}
+
+library!(
+    driver,
+    Library {
+        name: "the NVIDIA driver (libcuda.so)",
+        remedy: "see that nvidia-smi works here and shows CUDA 12 or later, or give --use_gpu=0",
+        no_memory: 2,
+    },
+    cuGetErrorString,
+    |status: CUresult| {
+        let mut text = std::ptr::null();
+        sys::cuGetErrorString(status, &mut text);
+        text
+    }
+);
+library!(
+    nvrtc,
+    Library {
+        name: "NVRTC (libnvrtc.so)",
+        remedy: "install it from CUDA 12 or 13, and put its folder in LD_LIBRARY_PATH",
+        no_memory: 1,
+    },
+    nvrtcGetErrorString,
+    |status: nvrtcResult| sys::nvrtcGetErrorString(status)
+);
+library!(
+    cublas,
+    Library {
+        name: "cuBLAS (libcublas.so)",
+        remedy: "install it from CUDA 12 or 13, and put its folder in LD_LIBRARY_PATH",
+        no_memory: 3,
+    },
+    cublasGetStatusString,
+    |status: cublasStatus_t| sys::cublasGetStatusString(status)
+);
+library!(
+    cudnn,
+    Library {
+        name: "cuDNN (libcudnn.so)",
+        remedy: "convolutions need cuDNN 9, so install it and put its folder in LD_LIBRARY_PATH",
+        no_memory: 4004,
+    },
+    cudnnGetErrorString,
+    |status: cudnnStatus_t| sys::cudnnGetErrorString(status)
+);

@@ -1,0 +1,126 @@
+//! Memory on a GPU. The host never looks into it, so it is written through shared references.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::{Context, allocations};
+use crate::error::{Error, Result};
+
+/// Kernels, cuBLAS and cuDNN count values in 32 bits.
+const MAX_LEN: usize = i32::MAX as usize;
+
+/// Its memory only grows, so a steady job allocates none.
+pub struct Buffer<T> {
+    context: Context,
+    address: u64,
+    capacity: usize,
+    len: usize,
+    values: PhantomData<T>,
+}
+
+/// Part of a buffer. An empty one is a null pointer to a kernel.
+#[derive(Clone, Copy, Default)]
+pub struct Span<'a, T> {
+    pub(super) address: u64,
+    pub(super) len: usize,
+    buffer: PhantomData<&'a Buffer<T>>,
+}
+
+/// Where a result goes: in place of what is there, or added to it.
+#[derive(Clone, Copy)]
+pub struct Sum<'a> {
+    pub span: Span<'a, f32>,
+    pub adds: bool,
+}
+
+/// Exact at first, as most sizes never change. One that has grown will vary, and gets room to.
+pub(super) fn grown(capacity: usize, needed: usize) -> usize {
+    if capacity == 0 { needed } else { needed + needed / 2 }
+}
+
+impl<T> Buffer<T> {
+    pub fn new(context: Context) -> Self {
+        Self { context, address: 0, capacity: 0, len: 0, values: PhantomData }
+    }
+
+    /// Changes the length. The values are undefined afterwards.
+    pub fn take(&mut self, len: usize) -> Result<Span<'_, T>> {
+        if len > MAX_LEN {
+            let need = format!("{len} values in one piece, where the limit is 2^31");
+            return Err(Error::GpuMemory { gpu: self.context.id, need });
+        }
+        if len > self.capacity {
+            let capacity = grown(self.capacity, len);
+            *self = Self::new(self.context);
+            self.address = allocate(self.context, capacity * size_of::<T>())?;
+            self.capacity = capacity;
+        }
+        self.len = len;
+        Ok(self.span())
+    }
+
+    pub fn span(&self) -> Span<'_, T> {
+        let address = if self.len == 0 { 0 } else { self.address };
+        Span { address, len: self.len, buffer: PhantomData }
+    }
+}
+
+fn allocate(context: Context, bytes: usize) -> Result<u64> {
+    let (mut address, mut free, mut total) = (0, 0, 0);
+    allocations::count();
+    // SAFETY: the only pointer is to a local.
+    match context.run(|| unsafe { call!(driver::cuMemAlloc_v2(&mut address, bytes)) }) {
+        Err(Error::GpuMemory { gpu, .. }) => {
+            // SAFETY: the pointers are to locals.
+            context.run(|| unsafe { call!(driver::cuMemGetInfo_v2(&mut free, &mut total)) })?;
+            let (wanted, free, total) = (bytes.div_ceil(1 << 20), free >> 20, total >> 20);
+            let need = format!("{wanted} MiB more, with {free} of {total} MiB free");
+            Err(Error::GpuMemory { gpu, need })
+        }
+        outcome => outcome.map(|()| address),
+    }
+}
+
+impl<T> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        if self.capacity > 0 {
+            // SAFETY: it came from `cuMemAlloc`, no span of it is left, and the GPU is idle.
+            self.context.release(|| unsafe { call!(driver::cuMemFree_v2(self.address)) });
+        }
+    }
+}
+
+impl<T> Span<'_, T> {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn slice(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len, "{range:?} of {}", self.len);
+        let address = self.address + (range.start * size_of::<T>()) as u64;
+        Self { address, len: range.len(), ..self }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.len * size_of::<T>()
+    }
+
+    /// As cuBLAS and cuDNN take it.
+    pub(super) fn pointer<U>(&self) -> *mut U {
+        std::ptr::without_provenance_mut(self.address as usize)
+    }
+}
+
+impl<'a> Span<'a, f32> {
+    pub fn overwritten(self) -> Sum<'a> {
+        Sum { span: self, adds: false }
+    }
+
+    pub fn added_to(self) -> Sum<'a> {
+        Sum { span: self, adds: true }
+    }
+}

@@ -1,0 +1,101 @@
+// Activations, biases, dropout, and moving values about. A vector is an image of one pixel.
+
+__device__ inline float apply(Activation function, float x) {
+    switch (function) {
+        case Activation::relu: return x < 0.0f ? 0.0f : x;  // Not fmaxf, which would hide a NaN.
+        case Activation::tanh: return tanhf(x);
+        case Activation::sigmoid: return 1.0f / (1.0f + expf(-x));
+        default: return x;
+    }
+}
+
+// In terms of the output.
+__device__ inline float slope(Activation function, float y) {
+    switch (function) {
+        case Activation::relu: return y > 0.0f ? 1.0f : 0.0f;
+        case Activation::tanh: return 1.0f - y * y;
+        case Activation::sigmoid: return y * (1.0f - y);
+        default: return 1.0f;
+    }
+}
+
+KERNEL scale(unsigned threads, Sum target, const float* source, float factor) {
+    THREAD(i);
+    target.put(i, factor * source[i]);
+}
+
+// The input may be the output, and the bias may be null.
+KERNEL activate(unsigned threads, float* output, const float* input, const float* bias,
+                unsigned channels, unsigned pixels, Activation function) {
+    THREAD(i);
+    output[i] = apply(function, bias ? input[i] + bias[i / pixels % channels] : input[i]);
+}
+
+KERNEL activate_back(unsigned threads, Sum target, const float* gradient, const float* output,
+                     Activation function) {
+    THREAD(i);
+    target.put(i, gradient[i] * slope(function, output[i]));
+}
+
+// Takes the gradient back through the activation in place, and in the same pass adds up each chunk
+// of its rows. `sums` gets a row for each chunk and pixel, with a column for each channel.
+KERNEL bias_back(unsigned threads, float* __restrict__ sums, float* __restrict__ gradient,
+                 const float* __restrict__ output, unsigned rows, unsigned chunk,
+                 unsigned channels, unsigned pixels, Activation function) {
+    THREAD(i);
+    const unsigned width = channels * pixels, part = i / width, column = i % width;
+    const unsigned end = min(rows, part * chunk + chunk);
+    float sum = 0.0f;
+    for (unsigned row = part * chunk; row < end; ++row) {
+        const unsigned at = row * width + column;
+        const float value = gradient[at] * slope(function, output[at]);
+        gradient[at] = value;
+        sum += value;
+    }
+    sums[(part * pixels + column % pixels) * channels + column / pixels] = sum;
+}
+
+// Makes one row of each chunk of rows.
+KERNEL add_rows(unsigned threads, Sum target, const float* source, unsigned rows, unsigned chunk,
+                unsigned width) {
+    THREAD(i);
+    const unsigned first = i / width * chunk, end = min(rows, first + chunk), column = i % width;
+    float sum = 0.0f;
+    for (unsigned row = first; row < end; ++row) sum += source[row * width + column];
+    target.put(i, sum);
+}
+
+// MurmurHash3's last step.
+__device__ inline unsigned mix(unsigned word) {
+    word = (word ^ (word >> 16)) * 0x85ebca6bu;
+    word = (word ^ (word >> 13)) * 0xc2b2ae35u;
+    return word ^ (word >> 16);
+}
+
+// Drops what the CPU drops: values are numbered through the whole batch, from `first` on this GPU,
+// and those of an image pixel by pixel.
+KERNEL dropout(unsigned threads, Sum target, const float* source, unsigned key_low,
+               unsigned key_high, unsigned threshold, float kept, unsigned first,
+               unsigned channels, unsigned pixels) {
+    THREAD(i);
+    const unsigned plane = i / pixels;
+    const unsigned number = (plane / channels * pixels + i % pixels) * channels + plane % channels;
+    const unsigned lot = mix(mix((first + number) ^ key_low) ^ key_high);
+    target.put(i, source[i] * (lot < threshold ? 0.0f : kept));
+}
+
+KERNEL copy_columns(unsigned threads, Sum target, unsigned target_width, unsigned target_column,
+                    const float* source, unsigned source_width, unsigned source_column,
+                    unsigned width) {
+    THREAD(i);
+    const unsigned row = i / width, column = i % width;
+    target.put(row * target_width + target_column + column,
+               source[row * source_width + source_column + column]);
+}
+
+KERNEL pick_columns(unsigned threads, float* output, const float* source, unsigned source_width,
+                    const unsigned* columns, unsigned width) {
+    THREAD(i);
+    output[i] = source[i / width * source_width + columns[i % width]];
+}
+

@@ -1,0 +1,107 @@
+//! Each kind of node, as calls of cuBLAS, cuDNN and our kernels. `crate::cpu` defines the results.
+
+mod bias;
+mod conv;
+mod dense;
+mod images;
+mod sequences;
+mod similarity;
+mod sparse;
+mod vectors;
+
+use std::ops::Range;
+
+use super::api::{Buffer, Kernels, Span};
+use super::device::{Device, Mirror, Tensor};
+use crate::backend::Work;
+use crate::error::Result;
+use crate::model::{Fields, Graph, Node, Op, Pooling};
+
+/// It is not run for an empty output.
+pub(super) trait Layer {
+    /// Overwrites the output.
+    fn forward(&mut self, pass: &Pass<'_>) -> Result<()>;
+
+    /// Follows `forward`, and adds to the gradients of the layer's parameters and inputs. Nothing
+    /// reads `gradient`, the output's, afterwards, so the layer may change it.
+    fn backward(&mut self, pass: &Pass<'_>, gradient: Span<'_, f32>) -> Result<()>;
+}
+
+/// What a layer works on in either direction.
+pub(super) struct Pass<'a> {
+    pub device: &'a Device,
+    pub graph: &'a Graph,
+    pub work: Work<'a>,
+    /// This GPU's rows of the batch.
+    pub share: Range<usize>,
+    pub node: usize,
+    pub numbers: Span<'a, f32>,
+    pub nodes: &'a [Tensor],
+    pub parameters: &'a [Tensor],
+    /// For an in-batch loss, the items' vectors of the whole batch.
+    pub items: &'a Tensor,
+}
+
+impl<'a> Pass<'a> {
+    fn kernels(&self) -> Kernels<'a> {
+        self.device.kernels()
+    }
+
+    fn rows(&self) -> usize {
+        self.share.len()
+    }
+
+    fn values(&self, node: usize) -> Span<'a, f32> {
+        self.nodes[node].values()
+    }
+
+    fn output(&self) -> Span<'a, f32> {
+        self.values(self.node)
+    }
+
+    fn width(&self, node: usize) -> usize {
+        self.graph.nodes[node].form.width()
+    }
+
+    fn bounds(&self, fields: Fields) -> &'a [usize] {
+        bounds(self.graph, self.work, fields, &self.share)
+    }
+}
+
+/// Where the keys of each field of these rows start, and where the last ones end.
+pub(super) fn bounds<'a>(
+    graph: &Graph,
+    work: Work<'a>,
+    fields: Fields,
+    share: &Range<usize>,
+) -> &'a [usize] {
+    let all = graph.keys_of(fields, work.keys).bounds(fields, work.batch.rows());
+    &all[share.start * fields.count..=share.end * fields.count]
+}
+
+pub(super) fn new<'a>(node: &'a Node, device: &Device) -> Result<Box<dyn Layer + 'a>> {
+    let context = device.context;
+    Ok(match node.op {
+        Op::Numbers(ref columns) => Box::new(vectors::Numbers::new(columns, device)?),
+        Op::Image(_) => Box::new(images::Pictures),
+        Op::Flatten(input, _) => Box::new(vectors::Terms(vec![(input, 1.0)])),
+        Op::Zeros => Box::new(vectors::Terms(Vec::new())),
+        Op::Dense(dense) => Box::new(dense::DenseLayer::new(dense, context)),
+        Op::Embedding(embedding) => Box::new(sparse::Product::new(embedding, context)?),
+        Op::Windows(windows) => Box::new(sparse::Product::new(windows, context)?),
+        Op::Pool(pool) if pool.pooling == Pooling::Max => {
+            Box::new(sequences::Largest::new(pool, context)?)
+        }
+        Op::Pool(pool) => Box::new(sparse::Product::new(pool, context)?),
+        Op::Conv(conv) => Box::new(conv::ConvLayer::new(conv, device)),
+        Op::MaxPool(pool) => Box::new(images::PoolLayer { pool, winners: Buffer::new(context) }),
+        Op::Lrn(lrn) => Box::new(images::LrnLayer { lrn, shares: Buffer::new(context) }),
+        Op::Activation(input, function) => Box::new(vectors::Activate { input, function }),
+        Op::Dropout(dropout) => Box::new(dropout),
+        Op::Concat(ref inputs) => Box::new(vectors::Concat(inputs)),
+        Op::Sum(ref terms) => Box::new(vectors::Terms(terms.clone())),
+        Op::Normalize(input) => Box::new(similarity::Normalize::new(input, context)),
+        Op::Dot(dot) => Box::new(dot),
+        Op::AllPairs(dot) => Box::new(similarity::AllPairs::new(dot, context)?),
+    })
+}

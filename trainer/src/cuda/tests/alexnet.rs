@@ -1,0 +1,61 @@
+//! `examples/alexnet.toml` at its full size, which takes a real GPU.
+
+use std::time::Instant;
+
+use super::*;
+
+/// A rounding that flips a ReLU or a maximum moves the early layers' gradients by this much.
+const TOLERANCE: f64 = 2e-2;
+const WARM_UP: usize = 10;
+const ROUNDS: usize = 50;
+
+fn alexnet(rows: usize) -> Case {
+    // The binary is carried to hosts that have the scripts, and runs in their repository.
+    let text =
+        std::fs::read_to_string("examples/alexnet.toml").expect("run in the repository's root");
+    Case { threads: 8, ..Case::of_file(text, &pictures([3, 227, 227], 1000), rows) }
+}
+
+/// `step` gives the loss, which must not change.
+fn median_ms(mut step: impl FnMut() -> f64) -> f64 {
+    let timed = (0..WARM_UP + ROUNDS).map(|_| {
+        let start = Instant::now();
+        (step(), start.elapsed())
+    });
+    let (losses, mut times): (Vec<_>, Vec<_>) = timed.unzip();
+    assert!(losses.iter().all(|loss| loss.is_finite() && *loss == losses[0]), "{losses:?}");
+    times[WARM_UP..].select_nth_unstable(ROUNDS / 2).1.as_secs_f64() * 1e3
+}
+
+#[test]
+#[ignore = "needs a real GPU"]
+fn matches_the_cpu() {
+    let worst = compare("AlexNet", &alexnet(5), &[0], false, TOLERANCE);
+    println!("figure: AlexNet is within {worst:.1e} of the CPU's, against {TOLERANCE:e}");
+}
+
+/// It also prints the times, which `ci/gpu` holds against PyTorch's.
+#[test]
+#[ignore = "needs a real GPU"]
+fn repeats_at_batch_128() {
+    let case = alexnet(128);
+    let feed = Feed::new(&case);
+    for (precision, uses_tf32) in [("tf32", true), ("f32", false)] {
+        let (network, work) = (&mut network(&case, &[0], uses_tf32), feed.work());
+        let first = feed.lesson(network);
+        let with_copies =
+            median_ms(|| network.gradients(work, &mut feed.buffers(), &mut |_, _| Ok(())).unwrap());
+        // As in PyTorch's benchmark, the weights and the batch are there already.
+        let layers = median_ms(|| {
+            let loss = network.step(|network| {
+                network.reset(work, true)?;
+                network.forward(work)?;
+                network.backward(work, |_, _| Ok(()))?;
+                network.loss()
+            });
+            loss.unwrap()
+        });
+        assert!(feed.lesson(network) == first, "the bits differ in {precision}");
+        println!("timing: {precision} {layers:.2} {with_copies:.2}");
+    }
+}

@@ -1,0 +1,27 @@
+//! These need NVRTC, but no GPU.
+
+use crate::cuda::api::{Target, architectures, compile};
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn every_kernel_compiles_without_a_warning_for_the_oldest_and_newest_gpus_and_hopper() {
+    let known = architectures().unwrap();
+    for architecture in [known[0], 90, known[known.len() - 1]] {
+        let (image, warnings) = compile(Target::MachineCode(architecture)).unwrap();
+        assert!(image.starts_with(b"\x7fELF"));
+        assert_eq!(warnings, "", "for sm_{architecture}");
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn no_kernel_has_an_atomic_a_barrier_or_shared_memory() {
+    let ptx = String::from_utf8(compile(Target::Ptx(90)).unwrap().0).unwrap();
+    assert!(ptx.contains(".entry sparse_product(") && ptx.ends_with('\0'));
+    let is_banned = |word: &&str| {
+        ["atom.", "red.", "bar.", "barrier.", "shfl.", ".shared"]
+            .iter()
+            .any(|it| word.starts_with(it))
+    };
+    assert_eq!(ptx.split_whitespace().find(is_banned), None);
+}

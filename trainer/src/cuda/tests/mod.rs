@@ -1,0 +1,131 @@
+//! The back end against the CPU's layers, and against itself.
+//!
+//! All of these need CUDA, so `cargo test` skips them. `ci/gpu` runs them on a GPU, and
+//! `ci/gpu-stand-in` all but `alexnet` on a stand-in for one.
+
+mod alexnet;
+mod kernels;
+mod layers;
+mod repeating;
+
+use outrigger_pserver::{Buf, BufMut, Pool};
+
+use super::Network;
+use super::api::Context;
+use crate::backend::{Backend, Offer, Work};
+use crate::cpu::tests::gradients::{LARGE, TOWERS, VECTORS};
+use crate::cpu::tests::{Case, pictures, table};
+use crate::error::Result;
+use crate::model::{BatchKeys, Form};
+use crate::options::Gpus;
+
+const IN_BATCH: &str = r#"kind = "in_batch", input = "alike", item = "b""#;
+
+/// A loss and its gradients.
+type Lesson = (f64, Vec<Vec<f32>>);
+
+/// A case's inputs, as a trainer holds them.
+struct Feed<'a> {
+    case: &'a Case,
+    pool: Pool,
+    weights: Vec<Buf>,
+    keys: Vec<BatchKeys>,
+}
+
+impl<'a> Feed<'a> {
+    fn new(case: &'a Case) -> Self {
+        let pool = Pool::new();
+        let weights = case.weights.iter().map(|values| pool.copy(values).unwrap()).collect();
+        Self { case, pool, weights, keys: case.keys() }
+    }
+
+    fn work(&self) -> Work<'_> {
+        let Case { batch, mode, .. } = self.case;
+        Work { batch, weights: &self.weights, keys: &self.keys, mode: *mode }
+    }
+
+    fn buffers(&self) -> Vec<BufMut> {
+        self.weights.iter().map(|values| self.pool.take(values.len()).unwrap()).collect()
+    }
+
+    /// The gradients start out as NaN, which shows any value that is left unwritten.
+    fn try_lesson(&self, network: &mut Network<'_>, offer: &mut Offer<'_>) -> Result<Lesson> {
+        let mut gradients = self.buffers();
+        gradients.iter_mut().for_each(|buffer| buffer.as_mut_slice().fill(f32::NAN));
+        let loss = network.gradients(self.work(), &mut gradients, offer)?;
+        Ok((loss, gradients.iter().map(|buffer| buffer.as_slice().to_vec()).collect()))
+    }
+
+    fn lesson(&self, network: &mut Network<'_>) -> Lesson {
+        self.try_lesson(network, &mut |_, _| Ok(())).unwrap()
+    }
+}
+
+fn network<'a>(case: &'a Case, ids: &[u32], uses_tf32: bool) -> Network<'a> {
+    Network::new(&case.graph, &Gpus { ids: ids.into(), uses_tf32 }).unwrap()
+}
+
+/// Three GPUs, of which two differ if the host has them.
+fn several() -> [u32; 3] {
+    [0, u32::from(Context::find(1).is_ok()), 0]
+}
+
+fn towers(pooling: &str, similarity: &str, loss: &str) -> String {
+    format!("{}\n{loss}", TOWERS.replace("POOLING", pooling).replace("SIMILARITY", similarity))
+}
+
+/// The norm of the difference, relative to that of `expected`. Values that have all but cancelled
+/// out count as if they had the size `least`.
+fn distance(found: &[f32], expected: &[f32], least: f64) -> f64 {
+    assert_eq!(found.len(), expected.len());
+    let differences: Vec<_> = found.iter().zip(expected).map(|(it, other)| it - other).collect();
+    let squares = |values: &[f32]| crate::cpu::dot(values, values);
+    let scale = squares(expected).max(least * least * expected.len().max(1) as f64);
+    (squares(&differences) / scale).sqrt()
+}
+
+/// A node's values on all GPUs, in the CPU's layout.
+fn values_of(network: &mut Network<'_>, rows: usize, node: usize, form: Form) -> Vec<f32> {
+    let mut values = Vec::new();
+    for replica in network.replicas.iter_mut().take(rows) {
+        replica.lane.download(&replica.device.compute, replica.nodes[node].values()).unwrap();
+        values.extend_from_slice(replica.lane.downloaded::<f32>().unwrap());
+    }
+    let Form::Image(image) = form else { return values };
+    let place = |at: usize| at % image.channels * image.pixels() + at / image.channels;
+    let images = values.chunks_exact(image.len());
+    images.flat_map(|values| (0..image.len()).map(|at| values[place(at)])).collect()
+}
+
+/// Compares every node's output, the loss and every gradient. Gives the largest distance.
+fn compare(context: &str, case: &Case, ids: &[u32], uses_tf32: bool, tolerance: f64) -> f64 {
+    let (network, mut worst) = (&mut network(case, ids, uses_tf32), 0.0f64);
+    let mut check = |what: String, found: &[f32], expected: &[f32], least| {
+        let distance = distance(found, expected, least);
+        assert!(distance <= tolerance, "{context}, on {ids:?}: {what} is off by {distance:e}");
+        worst = worst.max(distance);
+    };
+    let ((loss, gradients), (expected_loss, expected)) =
+        (Feed::new(case).lesson(network), case.lesson());
+    // An item that is ruled out would drown the other logits.
+    let tamed = |values: Vec<f32>| values.into_iter().map(|it| it.max(-1e3)).collect::<Vec<_>>();
+    for (node, expected) in case.values().into_iter().enumerate() {
+        let form = case.graph.nodes[node].form;
+        let found = values_of(network, case.batch.rows(), node, form);
+        assert!(!found.iter().any(|value| value.is_nan()), "{context}: node {node} has a NaN");
+        check(format!("node {node}, {form},"), &tamed(found), &tamed(expected), 0.1);
+    }
+    check("the loss".to_owned(), &[loss as f32], &[expected_loss as f32], 0.1);
+    let all = expected.concat();
+    let typical = (crate::cpu::dot(&all, &all) / all.len() as f64).sqrt();
+    for ((parameter, found), expected) in case.graph.parameters.iter().zip(gradients).zip(expected)
+    {
+        check(
+            format!("the gradient of {}", parameter.table.name),
+            &found,
+            &expected,
+            (typical / 4.0).max(1e-6),
+        );
+    }
+    worst
+}
