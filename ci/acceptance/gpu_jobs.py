@@ -1,0 +1,117 @@
+"""What the GPU back end computes: its layers, its bits through kills, and what models learn."""
+
+from cluster import Cluster, Flags, Process, check, edited, example, finish, hosts
+from gpu_host import Host
+
+GPU = ["--use_gpu=1"]
+GROUPS = ["--group=user=c1,c2,n1", "--group=item=c3"]
+# The most by which a test figure may differ from the CPU's.
+TOLERANCE = 0.01
+
+
+def alexnet(host: Host) -> str:
+    """Without a GPU it is narrow, but its last layer is still pinned and sent ahead."""
+    model = example("alexnet")
+    narrower = {"227, 227": "67, 67", "4096": "80", "= 96": "= 4", "= 256": "= 6", "= 384": "= 8"}
+    for old, new in [] if host.has_gpu else narrower.items():
+        model = edited(model, old, new)
+    return model
+
+
+def training(cluster: Cluster, name: str, model: str, *flags: object) -> Flags:
+    return [
+        "train",
+        f"--config={cluster.write(f'{name}.toml', model)}",
+        "--save_dir=output",
+        *flags,
+    ]
+
+
+def start_job(
+    cluster: Cluster, name: str, size: tuple[int, int], flags: Flags, ports: int = 1
+) -> tuple[list[Process], list[Process]]:
+    """Gives the trainers and the pservers. `size` counts the latter first."""
+    addresses, ranks = hosts(size[0]), range(size[1])
+    common = [f"--port={cluster.free_ports()}", f"--ports_num={ports}"]
+    trainer = [*flags, *common, f"--pservers={','.join(addresses)}", "--log_period=1"]
+    trainer += [f"--num_gradient_servers={len(ranks)}"]
+    pserver = ["pserver", *common, "--save_dir=output"]
+    return (
+        [cluster.start(f"{name}/trainer-{n}", [*trainer, f"--trainer_id={n}"]) for n in ranks],
+        [cluster.start(f"{name}/pserver-{at}", [*pserver, f"--host={at}"]) for at in addresses],
+    )
+
+
+def layers(host: Host, _: Cluster) -> None:
+    host.test("cuda::tests", "--skip=alexnet")
+    if host.has_gpu:
+        host.test("cuda::tests::alexnet::matches_the_cpu")
+    else:
+        print("skipped: AlexNet at its full size, which needs a GPU")
+
+
+def keeps_its_bits(cluster: Cluster, name: str, flags: Flags, kills: tuple[int, int]) -> None:
+    def digest(run: str, pservers: int, steps: tuple[int, ...] = ()) -> str:
+        trainers, others = start_job(cluster, f"{name}-{run}", (pservers, 2), [*flags, *GPU])
+        for step, victim in zip(steps, (others[-1], trainers[1]), strict=False):
+            trainers[0].wait_for_line(f"step={step} ")
+            victim.kill()
+            victim.start()
+        report = finish([*trainers, *others])
+        if steps and not (report["shard_restarts"] and report["reconnects"] > 1):
+            raise trainers[0].failure("did not notice both kills")
+        return cluster.digest(f"{name}-{run}/output")
+
+    first = digest("first", 2)
+    check(f"{name} has the same bits again, on one pserver for two", digest("again", 1) == first)
+    check(
+        f"{name} has them with a pserver killed at step {kills[0]}, and a trainer at {kills[1]}",
+        digest("killed", 2, kills) == first,
+    )
+
+
+def bits(host: Host, cluster: Cluster) -> None:
+    # The last batch of each is short.
+    rows, batch = (600, 16) if host.has_gpu else (598, 4)
+    data = [
+        f"--train_data=generated:{rows}",
+        f"--batch_size={batch}",
+        "--saving_period_by_batches=4",
+    ]
+    keeps_its_bits(cluster, "alexnet", training(cluster, "alexnet", alexnet(host), *data), (3, 10))
+
+    rows = 100_000 if host.has_gpu else 1500
+    data = [f"--train_data=generated:{rows},keys=300", *GROUPS, f"--gpu_id={host.several}"]
+    data += ["--saving_period_by_batches=7", *([] if host.has_gpu else ["--batch_size=16"])]
+    flags = training(cluster, "two_tower", example("two_tower"), *data)
+    keeps_its_bits(cluster, f"two_tower on GPUs {host.several}", flags, (10, 30))
+
+
+def figures(host: Host, cluster: Cluster) -> None:
+    rows = 100_000 if host.has_gpu else 6000
+    table = f"generated:{rows},numbers=5,categories=4,keys=40"
+    # With each, the figure that is compared, and the least that shows that it has learnt.
+    models: dict[str, tuple[str, Flags, str, float]] = {
+        "mlp": (table, [], "auc", 0.9),
+        "ctr": (table, [], "auc", 0.9),
+        "two_tower": (f"generated:{rows},keys=40", GROUPS, "auc", 0.7),
+        "dssm": (f"generated:{rows},keys=40", [], "auc", 0.7),
+        "retrieval": (f"generated:{rows},keys=40", [], "accuracy", 0.05),
+    }
+    places = {
+        "the CPU": [],
+        "one GPU": GPU,
+        "three in f32": [*GPU, f"--gpu_id={host.several}", "--tf32=0"],
+    }
+    for name, (data, more, key, least) in models.items():
+        flags = [f"--train_data={data}", f"--test_data={data}", "--num_passes=1", *more]
+        command = training(cluster, name, example(name), *flags)
+        runs = [cluster.start(f"{name}/{at}/trainer", [*command, *on]) for at, on in places.items()]
+        found = [run.report()["test"][key] for run in runs]
+        shown = ", ".join(f"{figure:.4f} on {at}" for figure, at in zip(found, places, strict=True))
+        check(
+            f"{name}.toml has a test {key} of {shown}",
+            min(found) > least
+            and max(found) - min(found) <= TOLERANCE
+            and ["the layers run on GPU" in run.log() for run in runs] == [False, True, True],
+        )
