@@ -36,8 +36,7 @@ pub enum Error {
     NoIntactCheckpoint { folder: PathBuf, cause: String },
     #[error(
         "table {table:?} has outgrown its pserver, which uses {usage}. The checkpoints are intact: \
-         {remedy} and start the job again, or give it as --init_model_path to a new job with more \
-         pservers, or with admit_after or evict_after on the table"
+         {remedy} and start the job again, or continue on more pservers with --init_model_path"
     )]
     OutOfMemory { table: String, usage: String, remedy: &'static str },
     #[error(

@@ -21,6 +21,11 @@ pub const MAX_ROWS: u64 = u32::MAX as u64;
 /// Text is cut to this many characters, so that it fits a head.
 const MAX_TEXT: usize = 2000;
 
+/// The most rows in one answer to a scan: 8 MiB of them, or one.
+pub fn page_rows(width: usize) -> usize {
+    ((8 << 20) / (8 + 4 * width)).max(1)
+}
+
 impl Ask {
     pub fn with_body(self, body: Vec<Buf>) -> Message {
         Message::new(Request { kind: Some(self) }.encode_to_vec(), body)

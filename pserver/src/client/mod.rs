@@ -301,7 +301,7 @@ impl Client {
         driver.wait(|session, now| session.poll_may_push(close.map(|(kind, ..)| kind), now))?;
         if let Some(table) = driver.session.find_non_finite(parcels)? {
             let cause = format!(
-                "the gradient of table {table:?} is not finite; lower the learning rate, or check the data"
+                "the gradient of table {table:?} is not finite; lower the learning rate, or check the data, and use a new --save_dir"
             );
             return Err(self.abort_with(&mut driver, Severity::Fatal, &cause));
         }

@@ -32,7 +32,7 @@ pub fn play(input: Input<'_>) -> bool {
     let shard = Shard::new(
         "folder".into(),
         Limits { patience: Duration::from_secs(600), memory: 1 << 20 },
-        space.pool.clone(),
+        space.clone(),
         now,
     );
     let folder = files_of(&mut first_store()).folder();

@@ -6,7 +6,7 @@ mod kernel;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use kernel::Kernel;
 
@@ -30,7 +30,18 @@ pub struct Gauge {
 struct State {
     unseen_bytes: usize,
     bytes_by_table: BTreeMap<Arc<str>, u64>,
+    /// Taken for messages that are still arriving, and so unknown to the kernel.
+    promised_bytes: u64,
     has_warned: bool,
+}
+
+/// Counts some untouched memory as used, until it is dropped.
+pub struct Promise(Arc<Gauge>, u64);
+
+impl Drop for Promise {
+    fn drop(&mut self) {
+        self.0.state().promised_bytes -= self.1;
+    }
 }
 
 /// One thing that bounds the memory.
@@ -56,9 +67,23 @@ impl Gauge {
         others.chain(self.limit).chain(self.kernel.total()).min().unwrap_or(u64::MAX)
     }
 
-    /// Call it before taking memory, with the table if that keeps it.
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether memory has come near a ceiling.
+    pub fn is_tight(&self) -> bool {
+        self.state().has_warned
+    }
+
+    pub fn promise(self: &Arc<Self>, bytes: usize) -> Promise {
+        self.state().promised_bytes += bytes as u64;
+        Promise(self.clone(), bytes as u64)
+    }
+
+    /// Call it before touching new memory, with the table if that keeps it.
     pub fn allow(&self, bytes: usize, table: Option<&Arc<str>>) -> Result<(), Error> {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state();
         if let Some(table) = table {
             *state.bytes_by_table.entry(table.clone()).or_default() += bytes as u64;
         }
@@ -69,6 +94,7 @@ impl Gauge {
         state.unseen_bytes = 0;
         let used = self.kernel.resident();
         let Some(Ceiling { room, name, remedy }) = self.lowest_ceiling(used) else { return Ok(()) };
+        let (room, used) = (room.saturating_sub(state.promised_bytes), used + state.promised_bytes);
         let (is_full, is_near) = (room < bytes as u64, room < used / 4);
         if !is_full && (!is_near || std::mem::replace(&mut state.has_warned, true)) {
             return Ok(());
@@ -143,6 +169,16 @@ mod tests {
         let host = |mib: u64| [("proc/meminfo", format!("MemAvailable:   {} kB\n", mib << 10))];
         assert_eq!(refusal(None, &host(140)), None);
         assert!(refusal(Some(999 * MIB), &host(129)).unwrap().contains("host has 129 MiB left"));
+    }
+
+    #[test]
+    fn memory_that_a_message_will_fill_counts_until_it_has_come() {
+        let root = tempfile::tempdir().unwrap();
+        let gauge = Arc::new(Gauge::under(root.path().into(), Some(100 * MIB)));
+        let promise = gauge.promise(70 << 20);
+        assert!(gauge.allow(10 << 20, None).is_err());
+        drop(promise);
+        assert!(gauge.allow(10 << 20, None).is_ok());
     }
 
     #[test]

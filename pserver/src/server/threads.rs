@@ -10,12 +10,12 @@ use outrigger_transport::{Poller, Server};
 
 use super::Outcome;
 use super::driver::Driver;
-use crate::Error;
 use crate::checkpoint::{DiskDone, DiskTask, Folder};
 use crate::memory::Gauge;
 use crate::shard::{Limits, Shard};
 use crate::status::{Publisher, ShardStatus};
 use crate::store::{Grain, Space};
+use crate::{Error, Severity};
 
 /// A shard that has its port and its folder, and does not serve yet.
 pub struct BoundShard {
@@ -33,7 +33,7 @@ impl BoundShard {
         let shard = Shard::new(
             folder.path().display().to_string(),
             Limits { patience, memory },
-            space.pool.clone(),
+            space.clone(),
             Instant::now(),
         );
         let ((tasks, queued), (finished, results)) = (mpsc::channel(), mpsc::channel());
@@ -74,7 +74,8 @@ fn serve(
         }
         let may_have_more = done.is_some();
         match done {
-            Some(Err(error @ Error::OutOfMemory { .. })) => driver.shard.fail(&error),
+            // The trainers would wait in vain for a restart.
+            Some(Err(error)) if error.severity() == Severity::Fatal => driver.shard.fail(&error),
             Some(done) => driver.shard.handle_disk(done?, now),
             None => {}
         }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use outrigger_transport::{Buf, BufMut, ConnectionId};
 
 use super::{Action, Activity, Shard, violation};
+use crate::memory::Promise;
 use crate::store::Identity;
 use crate::wire::{Ask, Content, Failure, MAX_BLOB, MAX_ROWS, Part};
 use crate::{Job, Severity, Shape};
@@ -20,7 +21,7 @@ pub struct Inbox {
     is_probing: bool,
     /// Its body waits in the connection.
     announced: Option<(Ask, u64)>,
-    arriving: Option<Ask>,
+    arriving: Option<(Ask, Vec<Promise>)>,
     /// Complete, and waiting for its turn.
     pub whole: Option<(Ask, Vec<Buf>)>,
 }
@@ -40,7 +41,7 @@ impl Inbox {
     }
 
     pub fn complete(&mut self, buffers: Vec<BufMut>) -> Result<(), Failure> {
-        let ask = self.arriving.take().ok_or_else(|| violation("a body without a head"))?;
+        let (ask, _) = self.arriving.take().ok_or_else(|| violation("a body without a head"))?;
         self.whole = Some((ask, buffers.into_iter().map(BufMut::freeze).collect()));
         Ok(())
     }
@@ -65,11 +66,20 @@ impl Shard {
         if lengths.iter().try_fold(0u64, |sum, &len| sum.checked_add(len)) != Some(body_len) {
             return Err(violation("a body of the wrong length"));
         }
-        let buffers = lengths
-            .into_iter()
-            .map(|len| self.pool.take(len as usize))
-            .collect::<Result<_, _>>()?;
-        inbox.arriving = Some(ask);
+        let mut promises = Vec::new();
+        let buffers = lengths.iter().map(|&len| self.space.set_aside(len as usize, &mut promises));
+        let buffers = match buffers.collect() {
+            Ok(buffers) => buffers,
+            // An onlooker's echo must not end the job.
+            Err(error) if inbox.rank.is_none() => {
+                return Err(Failure::new(error.severity(), error.to_string()));
+            }
+            Err(error) => {
+                self.fail(&error);
+                return Ok(());
+            }
+        };
+        inbox.arriving = Some((ask, promises));
         self.tally.received_bytes += if inbox.rank.is_some() { body_len } else { 0 };
         self.actions.push_back(Action::Land(id, buffers));
         Ok(())

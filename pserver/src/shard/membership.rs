@@ -21,7 +21,7 @@ const MAX_LISTED: usize = 1024;
 impl Shard {
     pub(super) fn describe(&mut self, id: ConnectionId) -> Served {
         let Some(identity) = &self.identity else { return Ok(Turn::Wait) };
-        let job = self.pool.copy(&identity.job.encode())?;
+        let job = self.space.pool.copy(&identity.job.encode())?;
         self.answer(id, Answer::Described(Default::default()), vec![job])
     }
 
@@ -63,7 +63,7 @@ impl Shard {
             let needed = Store::dense_bytes(&job, place);
             if needed > self.limits.memory {
                 return Err(usage(format!(
-                    "its share of the dense tables takes {needed} bytes, and it can have {}; use a smaller model, or more pservers",
+                    "its share of the dense tables takes {needed} bytes, and --memory_limit or its host allows {}; use a smaller model, or more memory or pservers",
                     self.limits.memory
                 )));
             }
@@ -73,6 +73,13 @@ impl Shard {
             return Err(usage(format!(
                 "{difference}; use the same settings to continue, or a new --save_dir in place of {:?} to start afresh",
                 self.folder
+            )));
+        }
+        if identity.place != (Place { index: identity.place.index, ..place }) {
+            return Err(usage(format!(
+                "it is {}, but this trainer takes it for {place}; keep the job's pservers and ports, \
+                 or continue it in a new --save_dir with --init_model_path",
+                identity.place
             )));
         }
         if identity.place != place {
@@ -289,7 +296,7 @@ mod tests {
     fn a_late_claim_on_an_older_connection_leaves_the_rank_to_the_newer() {
         let (pool, now) = (Pool::new(), Instant::now());
         let limits = Limits { patience: Duration::MAX, memory: u64::MAX };
-        let mut shard = Shard::new(String::new(), limits, pool.clone(), now);
+        let mut shard = Shard::new(String::new(), limits, Default::default(), now);
         shard.handle_disk(DiskDone::Loaded { store: first_store(), checkpoints: [0].into() }, now);
         let [killed, replacement] = [1, 2].map(ConnectionId);
         for id in [killed, replacement] {

@@ -19,10 +19,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outrigger_transport::{Buf, BufMut, ConnectionId, Disconnect, Event, Message, Pool};
+use outrigger_transport::{Buf, BufMut, ConnectionId, Disconnect, Event, Message};
 
 use crate::checkpoint::{DiskDone, DiskTask};
-use crate::store::{Identity, KeyOrder, RowSums, Step, Store};
+use crate::store::{Identity, KeyOrder, RowSums, Space, Step, Store};
 use crate::wire::{Answer, Ask, Failure};
 use crate::{Error, Severity};
 use inbox::Inbox;
@@ -53,7 +53,7 @@ pub struct Shard {
     /// The folder's path, for messages.
     folder: String,
     limits: Limits,
-    pool: Pool,
+    space: Space,
     now: Instant,
     activity: Activity,
     /// `None` until the first claim or load.
@@ -98,14 +98,16 @@ enum Turn {
     Done,
     /// Ask again when the shard has changed.
     Wait,
+    /// The shard has no memory for it, which ends the job.
+    Fail(Error),
 }
 
 impl Shard {
-    pub fn new(folder: String, limits: Limits, pool: Pool, now: Instant) -> Self {
+    pub fn new(folder: String, limits: Limits, space: Space, now: Instant) -> Self {
         Self {
             folder,
             limits,
-            pool,
+            space,
             now,
             activity: Activity::Loading { rollback: None },
             identity: None,
@@ -240,12 +242,13 @@ impl Shard {
     fn try_to_serve(&mut self, id: ConnectionId) -> Result<(), Failure> {
         let is_serving = matches!(self.activity, Activity::Serving);
         let is_due = |(ask, _): &mut (Ask, _)| is_serving || matches!(ask, Ask::Status(_));
-        if let Some((mut ask, body)) =
-            self.inboxes.get_mut(&id).and_then(|inbox| inbox.whole.take_if(is_due))
-            && let Turn::Wait = self.dispatch(id, &mut ask, &body)?
-            && let Some(inbox) = self.inboxes.get_mut(&id)
-        {
-            inbox.whole = Some((ask, body));
+        let due = self.inboxes.get_mut(&id).and_then(|inbox| inbox.whole.take_if(is_due));
+        if let Some((mut ask, body)) = due {
+            match (self.dispatch(id, &mut ask, &body)?, self.inboxes.get_mut(&id)) {
+                (Turn::Wait, Some(inbox)) => inbox.whole = Some((ask, body)),
+                (Turn::Fail(error), _) => self.fail(&error),
+                _ => {}
+            }
         }
         self.land_if_due(id)
     }
@@ -260,11 +263,11 @@ impl Shard {
             Ask::Describe(_) => self.describe(id),
             Ask::Check(claim) => self.check(id, claim, body),
             Ask::Claim(claim) => match self.claim(id, claim, body)? {
-                Turn::Wait => Ok(Turn::Wait),
                 Turn::Done => {
                     *ask = Ask::List(Default::default());
                     self.list(id)
                 }
+                other => Ok(other),
             },
             Ask::Hello(hello) => self.hello(id, hello),
             Ask::List(_) => self.list(id),

@@ -4,7 +4,7 @@ use outrigger_transport::{Buf, ConnectionId};
 
 use super::{Activity, Served, Shard, Turn, violation};
 use crate::store::Values;
-use crate::wire::{Answer, Pull, Scan, Scanned};
+use crate::wire::{Answer, Pull, Scan, Scanned, page_rows};
 
 impl Shard {
     pub(super) fn pull(&mut self, id: ConnectionId, pull: &Pull, keys: &[Buf]) -> Served {
@@ -19,7 +19,10 @@ impl Shard {
                 Values::Dense(dense) => body.extend_from_slice(dense.weights()),
                 Values::Sparse(sparse) => {
                     let keys = keys.as_slice::<u64>();
-                    let mut weights = self.pool.take(4 * sparse.width() * keys.len())?;
+                    let mut weights = match self.space.borrow(4 * sparse.width() * keys.len()) {
+                        Ok(weights) => weights,
+                        Err(error) => return Ok(Turn::Fail(error)),
+                    };
                     sparse.gather(keys, part.stored_only, store.now(), weights.as_mut_slice());
                     body.push(weights.freeze());
                 }
@@ -38,14 +41,17 @@ impl Shard {
         };
         let index = scan.table as usize;
         let table = store.sparse(index).ok_or_else(|| violation("a scan of no sparse table"))?;
+        // Tables are saved one after the other, so one order is enough.
+        self.key_orders.retain(|&table, _| table == index);
         let order = self.key_orders.entry(index).or_default();
         if !order.covers(store, table) {
             self.activity = Activity::Sorting(index);
             return Ok(Turn::Wait);
         }
-        let (width, limit) = (table.width(), scan.limit.min(order.len() as u64) as usize);
+        let width = table.width();
+        let limit = scan.limit.min(order.len().min(page_rows(width)) as u64) as usize;
         let (mut keys, mut weights) =
-            (self.pool.take(8 * limit)?, self.pool.take(4 * width * limit)?);
+            (self.space.pool.take(8 * limit)?, self.space.pool.take(4 * width * limit)?);
         let targets = keys
             .as_mut_slice::<u64>()
             .iter_mut()
@@ -68,7 +74,9 @@ impl Shard {
             && let Some(table) = store.sparse(index)
         {
             let order = self.key_orders.entry(index).or_default();
-            order.sort_some(store, table);
+            if let Err(error) = order.sort_some(store, table) {
+                return self.fail(&error);
+            }
             if !order.covers(store, table) {
                 return;
             }

@@ -14,7 +14,7 @@ use crate::wire::{self, Answer, Ask, Status};
 
 impl Shard {
     pub(super) fn report(&mut self, id: ConnectionId) -> Served {
-        let status = self.pool.copy(&self.status(self.now).encode_to_vec())?;
+        let status = self.space.pool.copy(&self.status(self.now).encode_to_vec())?;
         self.answer(id, Answer::Status(Default::default()), vec![status])
     }
 
@@ -48,7 +48,7 @@ impl Shard {
             waited: micros(now - self.watch.last_progress),
             step_time: (tally.step_seconds * 1e6) as u64,
             checkpoint_time: micros(tally.checkpoint_time),
-            memory: (self.pool.allocated_bytes() + index_bytes) as u64,
+            memory: (self.space.pool.allocated_bytes() + index_bytes) as u64,
             tables: tables.collect(),
             ranks: ranks.collect(),
             steps: tally.steps,
@@ -108,7 +108,7 @@ fn micros(time: Duration) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use outrigger_transport::{Disconnect, Event, Pool};
+    use outrigger_transport::{Disconnect, Event};
 
     use super::super::{Action, Limits};
     use super::*;
@@ -130,10 +130,10 @@ mod tests {
 
     #[test]
     fn onlookers_are_answered_during_a_load_and_keep_no_finished_shard_alive() {
-        let (pool, start) = (Pool::new(), Instant::now());
+        let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
         let limits = Limits { patience: Duration::from_secs(10), memory: 0 };
-        let mut shard = Shard::new(String::new(), limits, pool.clone(), start);
+        let mut shard = Shard::new(String::new(), limits, Default::default(), start);
         assert_eq!(ask(&mut shard, 1, start), Stage::Loading);
 
         let mut store = first_store();

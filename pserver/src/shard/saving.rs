@@ -19,8 +19,10 @@ pub struct Writing {
 impl Writing {
     /// Steps copy the rows that they change. If the disk cannot keep up with that, they wait.
     pub fn is_far_behind(&self, store: &Store) -> bool {
-        self.queued_bytes > 4 * store.space.grain.queue_bytes
-            && self.queued_bytes > store.row_bytes() / 8
+        let queue_bytes = store.space.grain.queue_bytes;
+        self.queued_bytes > queue_bytes
+            && (store.space.is_tight()
+                || self.queued_bytes > (4 * queue_bytes).max(store.row_bytes() / 8))
     }
 }
 

@@ -157,7 +157,7 @@ fn name_ranks(ranks: &[u32]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use outrigger_transport::{ConnectionId, Event, Pool};
+    use outrigger_transport::{ConnectionId, Event};
 
     use super::super::Limits;
     use super::*;
@@ -169,7 +169,7 @@ mod tests {
         let mut shard = Shard::new(
             "slow".into(),
             Limits { patience: Duration::MAX, memory: 0 },
-            Pool::new(),
+            Default::default(),
             start,
         );
         let head = Ask::Describe(Default::default()).with_body(Vec::new()).into_parts().0;

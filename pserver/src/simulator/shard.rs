@@ -62,7 +62,7 @@ impl Pserver {
             Shard::new(
                 path.clone(),
                 Limits { patience: options.reconnect_timeout, memory: u64::MAX },
-                space.pool.clone(),
+                space.clone(),
                 now,
             ),
             server,

@@ -8,6 +8,7 @@ use std::collections::binary_heap::PeekMut;
 
 use super::Store;
 use super::sparse::Sparse;
+use crate::Error;
 
 const RUN_ROWS: usize = 1 << u16::BITS;
 /// A run's next rows are fetched this far ahead.
@@ -36,7 +37,8 @@ impl KeyOrder {
     }
 
     /// Sorts one run.
-    pub fn sort_some(&mut self, store: &Store, table: &Sparse) {
+    pub fn sort_some(&mut self, store: &Store, table: &Sparse) -> Result<(), Error> {
+        store.space.announce_scratch(size_of::<u16>() * RUN_ROWS)?;
         let run = self.sorted / RUN_ROWS;
         self.runs.truncate(run);
         self.sorted = table.len().min((run + 1) * RUN_ROWS);
@@ -45,6 +47,7 @@ impl KeyOrder {
         let mut keys: Vec<_> = live.map(|slot| (table.row(row_of(run, slot)).0, slot)).collect();
         keys.sort_unstable_by_key(|&(key, _)| key);
         self.runs.push(keys.iter().map(|&(_, slot)| slot).collect());
+        Ok(())
     }
 
     /// The keys above `after`, rising, with their weights.

@@ -67,7 +67,7 @@ impl Now {
     /// Takes a row or a counter of a table with this `evict_after`.
     #[inline(always)]
     pub fn has_expired(self, row: &[f32], evict_after: Option<u64>) -> bool {
-        evict_after.is_some_and(|steps| Mark::of(row).age(self) > steps)
+        evict_after.is_some() && Mark::of(row).has_expired(self, evict_after)
     }
 }
 
@@ -104,6 +104,11 @@ impl Mark {
         let mark = Self(bytemuck::cast(values));
         let idle = (mark.0 >> SIGHTING_BITS).min(Self::MAX_IDLE);
         Self::new(Now(now.0.wrapping_sub(1 + idle)), mark.sightings())
+    }
+
+    #[inline(always)]
+    pub fn has_expired(self, now: Now, evict_after: Option<u64>) -> bool {
+        evict_after.is_some_and(|steps| self.age(now) > steps)
     }
 
     /// 0 within the update that holds the key.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use outrigger_transport::{BufMut, Pool};
 
 use crate::Error;
-use crate::memory::Gauge;
+use crate::memory::{Gauge, Promise};
 
 #[derive(Clone, Default)]
 pub struct Space {
@@ -47,20 +47,49 @@ impl Space {
         Self { table: name.into(), ..self.clone() }
     }
 
+    pub fn is_tight(&self) -> bool {
+        self.gauge.as_ref().is_some_and(|gauge| gauge.is_tight())
+    }
+
     /// Asks leave for the table to grow by so many bytes.
     pub fn announce(&self, bytes: usize) -> Result<(), Error> {
-        self.gauge.as_ref().map_or(Ok(()), |gauge| gauge.allow(bytes, Some(&self.table)))
+        self.allow(bytes, Some(&self.table))
+    }
+
+    /// Asks leave for so many bytes that are no table's.
+    pub fn announce_scratch(&self, bytes: usize) -> Result<(), Error> {
+        self.allow(bytes, None)
     }
 
     /// Memory that the table keeps.
     pub fn grow(&self, bytes: usize) -> Result<BufMut, Error> {
-        self.announce(bytes)?;
-        Ok(self.pool.take(bytes)?)
+        let (buffer, new_bytes) = self.take(bytes)?;
+        self.announce(new_bytes).map(|()| buffer)
     }
 
     /// Memory for a passing copy.
     pub fn borrow(&self, bytes: usize) -> Result<BufMut, Error> {
-        self.gauge.as_ref().map_or(Ok(()), |gauge| gauge.allow(bytes, None))?;
-        Ok(self.pool.take(bytes)?)
+        let (buffer, new_bytes) = self.take(bytes)?;
+        self.announce_scratch(new_bytes).map(|()| buffer)
+    }
+
+    /// Memory that a message will fill. Keep the promises until it has.
+    pub fn set_aside(&self, bytes: usize, promises: &mut Vec<Promise>) -> Result<BufMut, Error> {
+        let (buffer, new_bytes) = self.take(bytes)?;
+        self.announce_scratch(new_bytes)?;
+        promises
+            .extend(self.gauge.iter().filter(|_| new_bytes > 0).map(|it| it.promise(new_bytes)));
+        Ok(buffer)
+    }
+
+    /// Also gives how much of it is not recycled. That costs nothing until it is touched.
+    fn take(&self, bytes: usize) -> Result<(BufMut, usize), Error> {
+        let before = self.pool.allocated_bytes();
+        let buffer = self.pool.take(bytes)?;
+        Ok((buffer, self.pool.allocated_bytes().saturating_sub(before).min(bytes)))
+    }
+
+    fn allow(&self, bytes: usize, table: Option<&Arc<str>>) -> Result<(), Error> {
+        self.gauge.as_ref().filter(|_| bytes > 0).map_or(Ok(()), |gauge| gauge.allow(bytes, table))
     }
 }

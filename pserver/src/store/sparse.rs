@@ -221,10 +221,14 @@ impl Sparse {
                 Some((&mark, body)) if content != Content::Weights => (mark, body),
                 _ => ([0.0; MARK_LEN], values),
             };
+            let mark = Mark::arriving(mark, now);
+            if mark.has_expired(now, self.evict_after) {
+                continue;
+            }
             if content == Content::Counters {
                 self.counters.prefetch_key(later);
                 let row = self.counters.find_or_add(key)?;
-                Mark::arriving(mark, now).put(self.counters.change(row)?);
+                mark.put(self.counters.change(row)?);
                 continue;
             }
             self.rows.prefetch_key(later);
@@ -235,7 +239,7 @@ impl Sparse {
             let row = self.rows.change(row)?;
             row[self.head_len..][..body.len()].copy_from_slice(body);
             if self.evict_after.is_some() {
-                Mark::arriving(mark, now).put(row);
+                mark.put(row);
             }
         }
         Ok(())

@@ -18,6 +18,8 @@ const SLICE: usize = 1 << 20;
 /// Finding a row takes about as long as updating this many values.
 const LOOKUP_COST: usize = 64;
 const AHEAD: usize = 16;
+/// What a row sum takes besides its values, at most.
+const SUM_BYTES: usize = 48;
 
 /// One rank's values for one table. A dense one has no keys, and a sparse one no key twice.
 pub struct Part {
@@ -45,6 +47,7 @@ pub struct RowSums {
     values: Vec<f32>,
     /// The place of each key that is being added.
     found: Vec<usize>,
+    most_values: usize,
 }
 
 pub struct Step {
@@ -115,7 +118,7 @@ impl Step {
             }
             let (cost, is_done) = match &mut store.tables[task.table].values {
                 Values::Dense(dense) => task.work_on_dense(dense, &store.space)?,
-                Values::Sparse(sparse) => task.work_on_sparse(sparse, sums, now)?,
+                Values::Sparse(sparse) => task.work_on_sparse(sparse, sums, now, &store.space)?,
             };
             budget = budget.saturating_sub(cost);
             if is_done {
@@ -159,6 +162,7 @@ impl TableStep {
         table: &mut Sparse,
         sums: &mut RowSums,
         now: Now,
+        space: &Space,
     ) -> Result<(usize, bool), Error> {
         let is_summing = self.parts.len() > 1 && self.summed < self.parts.len();
         if is_summing && (self.summed, self.next) == (0, 0) {
@@ -180,7 +184,11 @@ impl TableStep {
             }
             return Ok((cost, is_end));
         }
-        let part = &self.parts[self.summed];
+        let (part, reach) = (&self.parts[self.summed], sums.values.len() + span.len());
+        if reach > sums.most_values {
+            space.announce_scratch(4 * span.len() + SUM_BYTES * rows.len())?;
+            sums.most_values = reach;
+        }
         sums.add(&part.keys.as_slice()[rows], &part.values.as_slice()[span], table.width());
         self.summed += usize::from(is_end);
         Ok((cost, false))

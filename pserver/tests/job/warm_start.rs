@@ -68,7 +68,6 @@ fn two_days_on_any_shards_and_trainers_equal_one_long_job() {
     assert!(expected.1[1].len() > 50 && expected.1[1].len() < expected.1[0].len() / 2);
 
     let earlier = open(&first_day()).unwrap();
-    assert!(earlier.is_finished());
     for (shards, trainers) in [(2, 2), (3, 1), (5, 3)] {
         let mut cluster = Cluster::start(shards);
         let mut clients = cluster.join(&job(trainers));
@@ -105,4 +104,12 @@ fn a_missing_shard_or_a_damaged_last_step_is_refused() {
     fs::write(&newest, bytes).unwrap();
     let name = newest.file_name().unwrap().to_str().unwrap();
     assert_fails(open(&cluster).map(drop), Severity::Fatal, &[name]);
+}
+
+#[test]
+fn a_job_that_stopped_while_it_loaded_its_own_start_is_refused() {
+    let (earlier, cluster) = (open(&first_day()).unwrap(), Cluster::start(2));
+    let job = Job { checkpoint_period: Period::Exactly(1), ..job(1) };
+    cluster.join(&job)[0].warm_start(&earlier).unwrap();
+    assert_fails(open(&cluster).map(drop), Severity::Fatal, &["only part of what it started from"]);
 }

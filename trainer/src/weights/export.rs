@@ -61,6 +61,12 @@ impl Export {
         if job.description.is_empty() {
             return Err(foreign());
         }
+        if checkpoint.updates() == 0 && !checkpoint.is_finished() {
+            return Err(Place::file(place).refuse(
+                "its newest checkpoint has no training yet, and may hold only part of a starting model; \
+                 wait for a later one, or use what the job started from",
+            ));
+        }
         let description = Description::parse(&job.description, place)?;
         let graph = description.graph(place)?;
         let described = graph.parameters.iter().map(|parameter| &parameter.table);

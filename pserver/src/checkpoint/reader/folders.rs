@@ -84,6 +84,10 @@ impl ShardFolder {
         Err(Error::no_intact_checkpoint(&path, &damages))
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// Reads the head of a version that it has. `None` if that is damaged.
     pub fn take(&mut self, version: u64) -> Result<Option<ShardCheckpoint>, Error> {
         let Some(file) = self.files.remove(&version) else { return Ok(None) };

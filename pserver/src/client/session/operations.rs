@@ -9,7 +9,7 @@ use super::peer::{Expects, Peer, Stage};
 use super::{Phase, Session};
 use crate::client::tensors::{self, Page, Parcel, Selection};
 use crate::client::{Pulled, Resume, Rows, Want};
-use crate::wire::{self, Answer, Ask, Close, Failure, MAX_BLOB, MAX_ROWS, Progress, StepKind};
+use crate::wire::{self, Answer, Ask, Close, Failure, MAX_BLOB, Progress, StepKind, page_rows};
 use crate::{Error, Job, Shape};
 
 const FIRST_LIST_DELAY: Duration = Duration::from_millis(1);
@@ -165,7 +165,8 @@ impl Session {
         let holders = if self.layout.sparse > 0 { self.layout.sparse } else { self.layout.dense };
         match self.job()?.tables.get(table).map(|table| table.shape) {
             Some(Shape::Sparse { width, .. }) if limit > 0 => {
-                Ok((width as usize, limit.div_ceil(holders as usize).min(MAX_ROWS as usize)))
+                let width = width as usize;
+                Ok((width, limit.div_ceil(holders as usize).min(page_rows(width))))
             }
             _ => Err(Error::Invalid(format!(
                 "a scan needs a sparse table and a limit above 0, not table {table} and {limit}"

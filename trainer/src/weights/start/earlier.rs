@@ -26,11 +26,6 @@ impl EarlierJob {
                 )),
                 _ => Error::from(error),
             })?;
-        let (place, id) = (Place::file(directory), checkpoints.id());
-        match checkpoints.is_finished() {
-            true => tracing::info!("continuing the job in {place}, from {id}"),
-            false => tracing::warn!("the job in {place} has not finished; continuing from {id}"),
-        }
         let json = &checkpoints.job().description;
         let description =
             json.starts_with(b"{").then(|| Description::parse(json, directory)).transpose()?;

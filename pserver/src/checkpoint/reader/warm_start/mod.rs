@@ -29,7 +29,8 @@ impl WarmStart {
     }
 
     /// Takes the newest version that every shard has, from directories as for
-    /// [`Checkpoint::newest_in`](crate::Checkpoint::newest_in). Damage to it is an error.
+    /// [`Checkpoint::newest_in`](crate::Checkpoint::newest_in). Damage to it is an error, and so is
+    /// an unfinished job that has made no update: it may have been loading its own start.
     pub fn open(directories: &[impl AsRef<Path>]) -> Result<Self, Error> {
         let (job, mut folders) = folders::open(directories)?;
         let version = folders::newest_common(&folders);
@@ -44,7 +45,21 @@ impl WarmStart {
                 return Err(damaged(damage));
             }
         }
-        Ok(Self { job, shards })
+        let (earlier, folder) = (Self { job, shards }, folders[0].path());
+        let id = earlier.id();
+        if earlier.is_finished() {
+            tracing::info!("continuing from {id}, whose first shard is in {folder:?}");
+        } else if earlier.shards[0].0.head.progress.updates > 0 {
+            tracing::warn!(
+                "continuing from {id}, which has not finished; its first shard is in {folder:?}"
+            );
+        } else {
+            return Err(Error::Inconsistent(format!(
+                "the job of {folder:?} stopped before a checkpoint had any training, and may hold only \
+                 part of what it started from; name that folder or model instead"
+            )));
+        }
+        Ok(earlier)
     }
 
     /// The earlier job's tables and settings.
@@ -58,8 +73,7 @@ impl WarmStart {
         format!("step {} of run {:016x}", head.progress.version, head.identity.run)
     }
 
-    /// Whether this is the job's last version.
-    pub fn is_finished(&self) -> bool {
+    fn is_finished(&self) -> bool {
         self.shards[0].0.head.progress.is_last
     }
 

@@ -35,6 +35,17 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Piece>>
     for (index, table) in job.tables.iter().enumerate() {
         pairs.extend(earlier.match_table(table)?.map(|earlier| (index, table, earlier)));
     }
+    for &(_, table, earlier_table) in &pairs {
+        let was = (earlier.job.seed, earlier.job.tables[earlier_table].init);
+        if matches!(table.shape, Shape::Sparse { rows: Some(_), .. })
+            && was != (job.seed, table.init)
+        {
+            tracing::warn!(
+                "the rows of table {:?} that were never trained get new first values, since the seed or init has changed",
+                table.name
+            );
+        }
+    }
     let mut ranks: Vec<_> = (0..job.trainers).map(|_| Steps::default()).collect();
     for content in Content::PLANES {
         for &(index, table, earlier_table) in &pairs {
