@@ -2,6 +2,7 @@
 
 mod bench;
 mod children;
+mod completions;
 mod demo;
 mod doctor;
 mod drill;
@@ -46,6 +47,7 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "there is only ever one")]
 enum Command {
     /// Train on real data, kill a pserver on the way, and see that the model is the same
     Demo(demo::Flags),
@@ -75,6 +77,8 @@ enum Command {
     Soak(soak::Flags),
     /// Check this host and the path to each pserver, and say how to mend what is wrong
     Doctor(doctor::Flags),
+    /// Print a script with which a shell completes commands and flags
+    Completions(completions::Flags),
 }
 
 fn main() -> ExitCode {
@@ -104,6 +108,7 @@ fn run(command: Command, output: &Output) -> Result<(), Failure> {
     signals::survive_file_size_limit()?;
     allow_more_open_files();
     match command {
+        Command::Completions(flags) => completions::run(flags, flags::program::<Cli>(), output),
         Command::Demo(flags) => demo::run(flags, output),
         Command::Drill(flags) => drill::run(flags, output),
         Command::DrillTrainer(flags) => drill::trainer::run(flags, output),

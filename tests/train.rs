@@ -44,6 +44,11 @@ fn a_finished_job_reports_its_figures_again_without_a_step() {
     assert_eq!(again.json(), report);
     assert!(!again.log.iter().any(|line| line.contains("step=")));
 
+    let whole = model(&folder);
+    fs::write(folder.path().join("output/model.safetensors"), &whole[..100]).unwrap();
+    run(&mut train(&folder, "--test_data data.csv --num_passes 3")).json();
+    assert!(model(&folder) == whole, "a damaged model was not made again");
+
     run(&mut train(&folder, "--test_data data.csv --num_passes 4"))
         .assert_failed(2, "--num_passes 3, but this run has 4");
     let other_model =
@@ -87,4 +92,19 @@ fn bad_input_is_one_line_and_status_2() {
         ending.assert_failed(2, words);
         assert_eq!(ending.log.len(), 1);
     }
+}
+
+#[test]
+fn what_would_spoil_a_model_quietly_is_warned_of() {
+    let folder = scratch("");
+    let warns = |flags: &str, words: &str| {
+        let log = run(&mut train(&folder, flags)).log;
+        assert!(log.iter().any(|line| line.contains("WARN") && line.contains(words)), "{log:?}");
+    };
+    fs::write(folder.path().join("more.csv"), "size,shape,colour,sold\n1,round,red,no\n").unwrap();
+    warns("--train_data more.csv", r#"more.csv:1: leaving out "shape""#);
+
+    fs::write(folder.path().join("data.csv"), "area,price\n50,150000\n90,270000\n").unwrap();
+    let linear = MODEL.replace("ctr.toml", "linear.toml");
+    warns(&format!("--config {linear} --save_dir prices"), "scale it to about 1");
 }

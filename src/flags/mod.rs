@@ -4,6 +4,8 @@ mod network;
 mod nics;
 mod paddle;
 mod pservers;
+#[cfg(test)]
+mod reference;
 mod values;
 
 use std::env;
@@ -24,7 +26,7 @@ pub use values::{Sizes, bandwidth, bytes, count, list, percent, rate, seconds, t
 /// Parses the process's arguments, and gives what is to be logged about them. Asked for help or the
 /// version, it prints that and exits.
 pub fn parse<P: Parser>() -> Result<(P, Vec<String>), Failure> {
-    let program = built(P::command());
+    let program = program::<P>();
     let translation = Translation::new(&program, env::args_os().collect(), env::vars_os())?;
     let matches = program.try_get_matches_from(&translation.arguments);
     match matches.and_then(|matches| P::from_arg_matches(&matches)) {
@@ -33,8 +35,9 @@ pub fn parse<P: Parser>() -> Result<(P, Vec<String>), Failure> {
     }
 }
 
-fn built(program: Command) -> Command {
-    let mut program = with_paddle_spelling(program);
+/// All commands and flags, as users spell them.
+pub fn program<P: Parser>() -> Command {
+    let mut program = with_paddle_spelling(P::command());
     program.build();
     program
 }
@@ -85,5 +88,7 @@ fn one_line(error: &clap::Error) -> String {
         .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more information"))
         .map(|part| part.trim().trim_start_matches("tip: ").replace("\n  ", " "))
         .collect();
-    format!("{}; see --help", parts.join("; "))
+    let line =
+        parts.join("; ").replace("number would be zero for non-zero type", "it must be 1 or more");
+    format!("{line}; see --help")
 }

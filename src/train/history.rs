@@ -89,7 +89,10 @@ impl History {
             }
             Event::Step(Progress { pass, step, samples, loss, .. }) => {
                 self.tally = (self.tally.0 + samples, self.tally.1 + loss);
-                if step.is_multiple_of(self.steps.div_ceil(POINTS)) || step == self.steps {
+                let period = self.steps.div_ceil(POINTS);
+                // A job that diverges at once has points too.
+                let is_early = step < period && step.is_power_of_two();
+                if is_early || step.is_multiple_of(period) || step == self.steps {
                     let (samples, loss) = std::mem::take(&mut self.tally);
                     self.add(step, Kind::Training { pass, loss: loss / samples as f64 });
                 }

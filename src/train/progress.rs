@@ -9,6 +9,8 @@ use outrigger_trainer::{Metrics, Progress};
 use crate::logging;
 
 const TEMPLATE: &str = "{wide_bar:.green/dim} step {pos}/{len}  {msg}  {eta} left";
+/// No classifier starts so high.
+const HIGH_LOSS: f64 = 100.0;
 
 pub struct Meter {
     bar: ProgressBar,
@@ -39,6 +41,13 @@ impl Meter {
         let Some(tally) = &mut self.tally else {
             self.bar.reset_eta();
             self.tally = Some(Tally::new());
+            if loss > HIGH_LOSS * samples as f64 {
+                tracing::warn!(
+                    "the loss starts at {:.3e}, far from what rates suit; if the label is a number, \
+                     scale it to about 1, since only inputs are scaled for you",
+                    loss / samples as f64
+                );
+            }
             return self.report(pass, step, loss / samples as f64, None);
         };
         tally.samples += samples;

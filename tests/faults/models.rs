@@ -48,7 +48,10 @@ fn two_towers_keep_their_bits_their_passes_and_their_history() {
 
     assert_eq!(history(&job, "test", "step"), [300, 600]);
     assert_eq!(history(&job, "test", "auc"), history(&undisturbed, "test", "auc"));
-    assert_eq!(history(&job, "training", "step"), Vec::from_iter((2..=600).step_by(2)));
+    assert_eq!(
+        history(&job, "training", "step"),
+        Vec::from_iter([1].into_iter().chain((2..=600).step_by(2)))
+    );
     let causes = history(&job, "recovery", "cause");
     assert_eq!([&causes[0], &causes[causes.len() - 1]], ["pserver_restarted", "trainer_restarted"]);
     let page = fs::read_to_string(job.output("history.html")).unwrap();

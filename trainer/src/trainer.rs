@@ -82,12 +82,12 @@ impl Trainer {
         let folder = Folder::open(&options.save_dir, options.rank)?;
         settings.check_folder(&folder)?;
         if let Some(report) = folder.read_json(REPORT_NAME)? {
-            if options.rank > 0 || options.model_path().exists() {
+            if options.rank > 0 || Start::open(&options.model_path()).is_ok() {
                 return Ok(Prepared::Finished(report));
             }
             let model = Place::file(&options.model_path());
             tracing::warn!(
-                "the job has finished, but {model} is gone; asking the pservers for the weights"
+                "the job has finished, but {model} is gone or damaged; asking the pservers for the weights"
             );
         }
 
@@ -111,8 +111,9 @@ impl Trainer {
         encoding.log();
         let graph = Graph::new(&model, &encoding.layout())?;
         graph.log();
-        let import =
-            start.map(|start| start.plan(&graph, options.missing_parameter)).transpose()?;
+        let import = start
+            .map(|start| start.plan(&graph, &encoding, options.missing_parameter))
+            .transpose()?;
         let test_set = (!test_files.is_empty())
             .then(|| Dataset::for_testing(&test_files, &request, &encoding, &folder))
             .transpose()?;

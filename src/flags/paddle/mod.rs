@@ -9,6 +9,7 @@ mod spelling;
 mod tests;
 mod variables;
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 
 use clap::Command;
@@ -50,6 +51,7 @@ impl Translation {
             }
         }
         let mut flags = flagfile::expand(flags, &vocabulary, &mut notices)?;
+        drop_overridden(&mut flags);
         variables::add(&mut flags, environment, &vocabulary, &mut notices)?;
         meaning::apply(&mut flags, &vocabulary, &mut notices)?;
 
@@ -66,4 +68,18 @@ impl Translation {
         let culprit = uses().find(|flag| flag.text() == value).or(uses().next_back())?;
         culprit.origin.as_deref()
     }
+}
+
+/// A list's uses add up within the command line, but there they replace an earlier flag file's.
+fn drop_overridden(flags: &mut Vec<Flag>) {
+    let mut typed = HashSet::new();
+    flags.reverse();
+    flags.retain(|flag| match flag.origin {
+        Some(_) => !typed.contains(&flag.name),
+        None => {
+            typed.insert(flag.name.clone());
+            true
+        }
+    });
+    flags.reverse();
 }

@@ -1,13 +1,11 @@
 use std::fs;
 
-use clap::CommandFactory;
-
 use super::*;
 
 fn translate(line: &str, variables: &[(&str, &str)]) -> Result<Translation, Failure> {
     let arguments = ["outrigger"].into_iter().chain(line.split(' ')).map(OsString::from).collect();
     let variables = variables.iter().map(|&(name, value)| (name.into(), value.into()));
-    Translation::new(&crate::flags::built(crate::Cli::command()), arguments, variables)
+    Translation::new(&crate::flags::program::<crate::Cli>(), arguments, variables)
 }
 
 #[track_caller]
@@ -116,7 +114,11 @@ fn a_flagfile_takes_its_place_among_the_flags() {
     );
     let outer = write("outer", text.as_bytes());
     let line = format!("train --seed=1 --flagfile {outer} --seed=4");
-    assert_eq!(rewritten(&line, &[]), "train --seed=1 --seed=2 --seed=3 --label=a b --seed=4");
+    assert_eq!(rewritten(&line, &[]), "train --seed=1 --label=a b --seed=4");
+    let lists = format!("train --flagfile {} --train_data c d", write("list", b"--train_data=a"));
+    assert_eq!(rewritten(&lists, &[]), "train --train_data=c --train_data=d");
+    let line = format!("train --seed=1 --flagfile {outer}");
+    assert_eq!(rewritten(&line, &[]), "train --seed=1 --seed=2 --seed=3 --label=a b");
     let translation = translate(&line, &[]).unwrap();
     assert_eq!(translation.origin("seed", "2"), Some(format!("{outer}:3").as_str()));
     assert_eq!(

@@ -11,7 +11,7 @@ use super::values::{Scaling, Selector};
 use crate::error::{listed, quoted};
 
 /// Names that mark the label when the user names none, best first.
-const LABEL_NAMES: [&str; 5] = ["label", "target", "class", "click", "y"];
+const LABEL_NAMES: [&str; 6] = ["label", "target", "class", "click", "clicked", "y"];
 
 /// A table as its first rows suggest it.
 pub(super) struct Guess {

@@ -38,7 +38,8 @@ impl ModelFile {
 
     pub fn parse(path: &Path, text: String) -> Result<Self> {
         let source = Source { path: path.to_owned(), text };
-        let refuse = |error: toml::de::Error| source.place(error.span()).refuse(error.message());
+        let refuse =
+            |error: toml::de::Error| source.place(error.span()).refuse(plainly(error.message()));
         let mut document = DeTable::parse(&source.text).map_err(refuse)?;
         source.nest_children(document.get_mut())?;
         let spec = ModelSpec::deserialize(Deserializer::from(document)).map_err(refuse)?;
@@ -51,6 +52,14 @@ impl ModelFile {
     pub(super) fn refuse<T>(&self, value: &Spanned<T>, problem: String) -> Error {
         self.source.place(Some(value.span())).refuse(problem)
     }
+}
+
+/// Serde names Rust's types.
+fn plainly(message: &str) -> String {
+    let most = [("u16", "65535"), ("u32", "4294967295"), ("u64", "2^63 - 1")];
+    most.into_iter().fold(message.to_owned(), |message, (kind, most)| {
+        message.replace(&format!("a nonzero {kind}"), &format!("a whole number from 1 to {most}"))
+    })
 }
 
 struct Source {

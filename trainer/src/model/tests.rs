@@ -113,6 +113,9 @@ fn a_mistake_is_refused_with_its_line() {
         ("input = \"both\"", "input = \"categories\"", 20, "only an embedding"),
         ("input = \"both\"", "input = \"vectors\"", 13, r#"nothing uses layer "both""#),
         ("name = \"both\"", "name = \"vectors\"", 13, "is taken"),
+        ("width = 4", "width = 4\nadmit_after = 0", 10, "from 1 to 65535"),
+        ("width = 4", "width = 4\nevict_after = 9\nrows = 5", 6, "declares its rows"),
+        ("\"logits\"", "1\nactivation = \"sigmoid\"", 27, "ends in a sigmoid"),
         ("\"logits\"", "3", 26, "is 3 wide, but the data has 2 classes"),
     ] {
         let message = build(&MODEL.replace(right, wrong), mixed(2)).err().expect(wrong).to_string();

@@ -272,7 +272,7 @@ fn wrong_width(row: &Row, expected: usize) -> Fault {
     }
     let remedy = if row.len() > expected {
         "put quotes, with no space before them, around a value that holds the delimiter, or if that \
-         is a tab, take it out"
+         is a tab, take it out; with a saved model, give the columns that it was trained on"
     } else {
         "give every line of every file the same columns"
     };

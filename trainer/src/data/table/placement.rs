@@ -1,13 +1,13 @@
 //! Finds known columns in one file: by its header in any order, or else in their own order.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::head::Head;
 use super::tally::is_word;
 use crate::data::reading::Purpose;
 use crate::data::row::Row;
 use crate::data::schema::{Column, Role};
-use crate::error::Result;
+use crate::error::{OneLine, Result, listed, quoted};
 
 pub(super) struct Placement {
     /// How many rows come before the data.
@@ -55,6 +55,9 @@ impl Placement {
         let lacking = (0..columns.len())
             .find(|&column| fields[column].is_none() && !may_lack(&columns[column]));
         let Some(lacking) = lacking else {
+            if purpose == Purpose::Training {
+                warn_of_unused(head, index, &fields);
+            }
             let used =
                 fields.iter().flatten().fold(header.used_len(), |used, field| used.max(field + 1));
             // The header and the rows need not agree on a delimiter at the end.
@@ -126,6 +129,19 @@ impl Placement {
             )));
         }
         Ok(padded(first))
+    }
+}
+
+fn warn_of_unused(head: &Head, header: usize, fields: &[Option<usize>]) {
+    let (row, used) = (&head.rows[header], fields.iter().flatten().collect::<HashSet<_>>());
+    let unused =
+        (0..row.len()).filter(|field| !used.contains(field) && !row.field(*field).is_empty());
+    let names: Vec<_> = unused.map(|field| quoted(row.field(field))).collect();
+    if !names.is_empty() {
+        let (place, names) = (head.place(header), OneLine(listed(names)));
+        tracing::warn!(
+            "{place}: leaving out {names}, which the first file or the starting model lacks"
+        );
     }
 }
 

@@ -2,8 +2,8 @@
 
 use super::Builder;
 use crate::error::{Error, Result, quoted};
-use crate::model::spec::{LossSpec, Name};
-use crate::model::{Form, Loss, Op};
+use crate::model::spec::{Activation, LossSpec, Name};
+use crate::model::{Dense, Form, Loss, Op};
 
 impl Builder<'_> {
     /// The graph's output, and its loss.
@@ -12,6 +12,16 @@ impl Builder<'_> {
         let (name, output, loss) = match &self.file.spec.loss {
             LossSpec::CrossEntropy { input } => {
                 let logits = self.flat_input(input)?;
+                if let Op::Activation(_, Activation::Sigmoid)
+                | Op::Dense(Dense { activation: Activation::Sigmoid, .. }) =
+                    self.nodes[logits].op
+                {
+                    let problem = format!(
+                        "layer {} ends in a sigmoid, which cross_entropy applies itself; remove it",
+                        quoted(input.get_ref())
+                    );
+                    return Err(self.file.refuse(input, problem));
+                }
                 match self.form(logits) {
                     Form::Vector(1) if classes == 2 => (input, logits, Loss::Logistic),
                     Form::Vector(width @ 2..) if width == classes => (input, logits, Loss::Softmax),

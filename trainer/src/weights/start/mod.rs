@@ -15,6 +15,7 @@ use super::native::Safetensors;
 use super::paddle::PaddleFiles;
 use super::stream::Stream;
 use super::tensor::{Stored, whole_shape};
+use crate::data::Encoding;
 use crate::error::{OneLine, Place, Result, listed, quoted};
 use crate::model::{Description, Graph, Parameter};
 
@@ -41,14 +42,14 @@ pub struct Start {
 enum Content {
     Safetensors(Safetensors),
     Paddle(PaddleFiles),
-    Job(EarlierJob),
+    Job(Box<EarlierJob>),
 }
 
 impl Start {
     /// Checks whatever checksum it has. A job's rows are checked later, by the rank that sends them.
     pub fn open(path: &Path) -> Result<Self> {
         if WarmStart::is_in(path) {
-            let mut job = EarlierJob::open(path)?;
+            let mut job = Box::new(EarlierJob::open(path)?);
             let (identity, description) =
                 (format!("at {}", job.checkpoints.id()), job.description.take());
             return Ok(Self {
@@ -97,11 +98,22 @@ impl Start {
     }
 
     /// Checks every name and shape.
-    pub fn plan(self, graph: &Graph, missing: MissingParameter) -> Result<Import> {
+    pub fn plan(
+        self,
+        graph: &Graph,
+        encoding: &Encoding,
+        missing: MissingParameter,
+    ) -> Result<Import> {
         let is_paddles = matches!(self.content, Content::Paddle(_));
         let import = self.plan_for(&graph.parameters, missing)?;
         if is_paddles {
             graph.warn_of_paddle_differences();
+        }
+        if is_paddles && encoding.scales_numbers() {
+            tracing::warn!(
+                "the numbers are scaled, and Paddle's weights expect them as its reader gave them; \
+                 give them that way, with --scaling none"
+            );
         }
         Ok(import)
     }
