@@ -17,9 +17,9 @@ pub struct GpuFlags {
     #[arg(long, value_name = "N,...", default_value = "0", value_delimiter = ',')]
     #[arg(action = ArgAction::Set)]
     gpu_id: Vec<u16>,
-    /// Let products round their factors to 10 bits, for the tensor cores; 0 keeps to f32
+    /// Let products round their factors to 10 bits, for the tensor cores; 0 keeps to f32 [default: 1]
     #[arg(long, value_name = "1|0", default_value = "true", action = ArgAction::Set)]
-    #[arg(hide_possible_values = true)]
+    #[arg(hide_possible_values = true, hide_default_value = true)]
     tf32: bool,
 }
 

@@ -188,9 +188,9 @@ pub struct Kernels<'a> {
 impl Module {
     pub fn load(context: Context) -> Result<Self> {
         let (image, mut raw) = (compiler::image_for(context.architecture()?)?, ptr::null_mut());
+        let start = image.as_ptr().cast();
         // SAFETY: the image is whole, as NVRTC made it.
-        context
-            .run(|| unsafe { call!(driver::cuModuleLoadData(&mut raw, image.as_ptr().cast())) })?;
+        context.run(|| unsafe { call!(driver::cuModuleLoadData(&mut raw, start)) })?;
         let mut module = Self { context, raw, functions: Vec::new() };
         for &name in NAMES {
             let (name, mut function) = (CString::new(name).expect("a name"), ptr::null_mut());

@@ -45,16 +45,7 @@ fn repeats_at_batch_128() {
         let first = feed.lesson(network);
         let with_copies =
             median_ms(|| network.gradients(work, &mut feed.buffers(), &mut |_, _| Ok(())).unwrap());
-        // As in PyTorch's benchmark, the weights and the batch are there already.
-        let layers = median_ms(|| {
-            let loss = network.step(|network| {
-                network.reset(work, true)?;
-                network.forward(work)?;
-                network.backward(work, |_, _| Ok(()))?;
-                network.loss()
-            });
-            loss.unwrap()
-        });
+        let layers = median_ms(|| feed.loss_without_copies(network));
         assert!(feed.lesson(network) == first, "the bits differ in {precision}");
         println!("timing: {precision} {layers:.2} {with_copies:.2}");
     }

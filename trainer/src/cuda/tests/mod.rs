@@ -59,6 +59,17 @@ impl<'a> Feed<'a> {
     fn lesson(&self, network: &mut Network<'_>) -> Lesson {
         self.try_lesson(network, &mut |_, _| Ok(())).unwrap()
     }
+
+    /// Both passes again, on the weights and the batch that are there, as PyTorch is timed.
+    fn loss_without_copies(&self, network: &mut Network<'_>) -> f64 {
+        let loss = network.step(|network| {
+            network.reset(self.work(), true)?;
+            network.forward(self.work())?;
+            network.backward(self.work(), |_, _| Ok(()))?;
+            network.loss()
+        });
+        loss.unwrap()
+    }
 }
 
 fn network<'a>(case: &'a Case, ids: &[u32], uses_tf32: bool) -> Network<'a> {

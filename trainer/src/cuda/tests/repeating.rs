@@ -23,6 +23,7 @@ fn a_step_has_the_same_bits_whatever_ran_before() {
             let used = &mut network(&cases[0], ids, uses_tf32);
             for index in [1, 0, 0, 1] {
                 assert!(feeds[index].lesson(used) == fresh[index], "{ids:?}, TF32 {uses_tf32}");
+                assert_eq!(feeds[index].loss_without_copies(used), fresh[index].0);
                 used.outputs(feeds[1 - index].work()).unwrap();
             }
         }
