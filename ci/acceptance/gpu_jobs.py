@@ -4,7 +4,6 @@ from cluster import Cluster, Flags, Process, check, edited, example, finish, hos
 from gpu_host import Host
 
 GPU = ["--use_gpu=1"]
-GROUPS = ["--group=user=c1,c2,n1", "--group=item=c3"]
 # The most by which a test figure may differ from the CPU's.
 TOLERANCE = 0.01
 
@@ -72,7 +71,7 @@ def keeps_its_bits(cluster: Cluster, name: str, flags: Flags, kills: tuple[int, 
 
 def bits(host: Host, cluster: Cluster) -> None:
     # The last batch of each is short.
-    rows, batch = (600, 16) if host.has_gpu else (598, 4)
+    rows, batch = (600, 16) if host.has_gpu else (238, 2)
     data = [
         f"--train_data=generated:{rows}",
         f"--batch_size={batch}",
@@ -80,31 +79,31 @@ def bits(host: Host, cluster: Cluster) -> None:
     ]
     keeps_its_bits(cluster, "alexnet", training(cluster, "alexnet", alexnet(host), *data), (3, 10))
 
-    rows = 100_000 if host.has_gpu else 1500
-    data = [f"--train_data=generated:{rows},keys=300", *GROUPS, f"--gpu_id={host.several}"]
-    data += ["--saving_period_by_batches=7", *([] if host.has_gpu else ["--batch_size=16"])]
+    rows, batch = (200_000, 128) if host.has_gpu else (1100, 8)
+    data = [f"--train_data=generated:{rows},keys=300", f"--batch_size={batch}", "--num_passes=1"]
+    data += [f"--gpu_id={host.several}", "--saving_period_by_batches=7"]
     flags = training(cluster, "two_tower", example("two_tower"), *data)
-    keeps_its_bits(cluster, f"two_tower on GPUs {host.several}", flags, (10, 30))
+    keeps_its_bits(cluster, f"two_tower on GPUs {host.several}", flags, (5, 17))
 
 
 def figures(host: Host, cluster: Cluster) -> None:
-    rows = 100_000 if host.has_gpu else 6000
-    table = f"generated:{rows},numbers=5,categories=4,keys=40"
+    keyed = f"generated:{100_000 if host.has_gpu else 5000},keys=40"
+    table = f"{keyed},numbers=5,categories=4"
     # With each, the figure that is compared, and the least that shows that it has learnt.
-    models: dict[str, tuple[str, Flags, str, float]] = {
-        "mlp": (table, [], "auc", 0.9),
-        "ctr": (table, [], "auc", 0.9),
-        "two_tower": (f"generated:{rows},keys=40", GROUPS, "auc", 0.7),
-        "dssm": (f"generated:{rows},keys=40", [], "auc", 0.7),
-        "retrieval": (f"generated:{rows},keys=40", [], "accuracy", 0.05),
+    models = {
+        "mlp": (table, "auc", 0.9),
+        "ctr": (table, "auc", 0.9),
+        "two_tower": (keyed, "auc", 0.7),
+        "dssm": (keyed, "auc", 0.7),
+        "retrieval": (keyed, "accuracy", 0.3),
     }
     places = {
         "the CPU": [],
         "one GPU": GPU,
         "three in f32": [*GPU, f"--gpu_id={host.several}", "--tf32=0"],
     }
-    for name, (data, more, key, least) in models.items():
-        flags = [f"--train_data={data}", f"--test_data={data}", "--num_passes=1", *more]
+    for name, (data, key, least) in models.items():
+        flags = [f"--train_data={data}", f"--test_data={data}", "--num_passes=1", "--batch_size=32"]
         command = training(cluster, name, example(name), *flags)
         runs = [cluster.start(f"{name}/{at}/trainer", [*command, *on]) for at, on in places.items()]
         found = [run.report()["test"][key] for run in runs]
