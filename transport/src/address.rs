@@ -1,10 +1,8 @@
-//! A peer's name and port, and looking the name up without blocking.
+//! A peer's name and port.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
-use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
-use std::sync::{Mutex, PoisonError};
-use std::{fmt, io, thread};
+use std::{fmt, io};
 
 use crate::Error;
 
@@ -94,55 +92,6 @@ impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port } = self;
         if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
-    }
-}
-
-type Question = (Address, Sender<Answer>);
-type Answer = io::Result<Vec<SocketAddr>>;
-
-/// A name being looked up.
-#[derive(Debug)]
-pub struct Lookup(Receiver<Answer>);
-
-impl Lookup {
-    /// A lookup that already has its answer.
-    pub fn ready(answer: io::Result<Vec<SocketAddr>>) -> Self {
-        let (sender, receiver) = mpsc::channel();
-        let _ = sender.send(answer);
-        Self(receiver)
-    }
-
-    /// Asks the system. It can block for seconds, so one thread does it for the whole process.
-    pub(crate) fn system(address: &Address) -> Self {
-        static RESOLVER: Mutex<Option<Sender<Question>>> = Mutex::new(None);
-
-        if let Ok(ip) = address.host.parse::<IpAddr>() {
-            return Self::ready(Ok(vec![SocketAddr::new(ip, address.port)]));
-        }
-        let mut resolver = RESOLVER.lock().unwrap_or_else(PoisonError::into_inner);
-        if resolver.is_none() {
-            let (sender, questions) = mpsc::channel::<Question>();
-            let serve = move || {
-                for (address, reply) in questions {
-                    let _ = reply.send(address.resolve());
-                }
-            };
-            match thread::Builder::new().name("resolver".into()).spawn(serve) {
-                Ok(_) => *resolver = Some(sender),
-                Err(error) => return Self::ready(Err(error)),
-            }
-        }
-        let (reply, answer) = mpsc::channel();
-        let _ = resolver.as_ref().map(|resolver| resolver.send((address.clone(), reply)));
-        Self(answer)
-    }
-
-    pub(crate) fn poll(&self) -> Option<Answer> {
-        match self.0.try_recv() {
-            Ok(answer) => Some(answer),
-            Err(TryRecvError::Empty) => None,
-            Err(TryRecvError::Disconnected) => Some(Err(io::Error::other("the resolver stopped"))),
-        }
     }
 }
 

@@ -6,38 +6,13 @@ use std::time::Instant;
 use mio::{Interest, Registry, Token};
 
 use crate::handshake::{Handshake, Outcome};
-use crate::{BufMut, Channel, Disconnect, Full, Message, Options, Readiness, Received, Segments};
+use crate::{
+    BufMut, Channel, Disconnect, Event, Full, Message, Options, Readiness, Received, Segments,
+};
 
 /// How many times a link or server asks its channels for more before it lets its caller poll.
 pub(crate) const TURN_BUDGET: u32 = 128;
 const PROBED_UP_TO: u64 = 32 << 10;
-
-/// What happened on a [`Link`](crate::Link), or on one connection of a [`Server`](crate::Server).
-#[derive(Debug)]
-pub enum Event {
-    /// The handshake is done, and messages may be sent. Nothing sent earlier is sent again.
-    Connected {
-        /// Differs from the last one if the peer has restarted.
-        incarnation: u64,
-    },
-    /// A message begins. Nothing more arrives on this connection until `land` says where its body
-    /// goes, so a receiver that is not ready simply leaves it waiting.
-    Head {
-        /// The checked head.
-        head: Vec<u8>,
-        /// The sender's claim. Check it before allocating.
-        body_len: u64,
-    },
-    /// The message is complete: the buffers given to `land`, filled and checked.
-    Body(Vec<BufMut>),
-    /// The connection has ended. Messages sent on it may or may not have arrived.
-    Lost {
-        /// Why.
-        cause: Disconnect,
-        /// The buffers given to `land`, if their body never finished.
-        unfilled: Vec<BufMut>,
-    },
-}
 
 pub(crate) enum Progress {
     Event(Event),

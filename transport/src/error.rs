@@ -4,8 +4,6 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::Damage;
-
 /// Whether trying again can help. A command turns it into its exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
@@ -49,6 +47,35 @@ pub enum Disconnect {
     /// This host lacks something that the transport needs. The text says how to get it.
     #[error("{0}")]
     Unavailable(String),
+}
+
+/// The check that a frame failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Damage {
+    /// The magic number is wrong.
+    #[error("not an Outrigger frame")]
+    Magic,
+    /// The header's checksum is wrong.
+    #[error("a frame's header failed its CRC")]
+    HeaderCrc,
+    /// The payload's checksum is wrong.
+    #[error("a frame's payload failed its CRC")]
+    PayloadCrc,
+    /// The header is intact, but of a version that this build does not know.
+    #[error("the peer uses frame version {theirs}, and this build version {ours}")]
+    Version {
+        /// The peer's.
+        theirs: u8,
+        /// This build's.
+        ours: u8,
+    },
+    /// A whole frame went missing or came twice.
+    #[error("a frame is out of sequence")]
+    Sequence,
+    /// The header is intact, but its kind or length is impossible here.
+    #[error("a frame does not fit its message")]
+    Misfit,
 }
 
 /// A failure that the caller has to report. Each names the peer or place, the cause and a remedy.

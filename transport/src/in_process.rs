@@ -8,14 +8,15 @@ use std::io::{self, ErrorKind};
 use std::mem;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use mio::event::Source;
+use mio::Interest;
 use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::frame::Scatter;
+use crate::source::forward_source;
+use crate::sync::lock;
 use crate::{
     Buf, BufMut, Channel, Disconnect, Error, Full, Listener, Message, QUEUE_BYTES, Readiness,
     Received, Transport,
@@ -79,10 +80,6 @@ impl<T: Default> Mailbox<T> {
         // It fails only after 2^64 rings.
         let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct Port {
@@ -223,23 +220,6 @@ impl Drop for End {
     }
 }
 
-/// The bell is always writable, so only reading is of interest.
-macro_rules! polled_by_bell {
-    ($($type:ty),*) => {$(
-        impl Source for $type {
-            fn register(&mut self, registry: &Registry, token: Token, _: Interest) -> io::Result<()> {
-                SourceFd(&self.own.bell.as_raw_fd()).register(registry, token, Interest::READABLE)
-            }
-
-            fn reregister(&mut self, registry: &Registry, token: Token, _: Interest) -> io::Result<()> {
-                SourceFd(&self.own.bell.as_raw_fd()).reregister(registry, token, Interest::READABLE)
-            }
-
-            fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
-                SourceFd(&self.own.bell.as_raw_fd()).deregister(registry)
-            }
-        }
-    )*};
-}
-
-polled_by_bell!(Port, End);
+// The bell is always writable, so only reading is of interest.
+forward_source!(Port, |port, _| (SourceFd(&port.own.bell.as_raw_fd()), Interest::READABLE));
+forward_source!(End, |end, _| (SourceFd(&end.own.bell.as_raw_fd()), Interest::READABLE));

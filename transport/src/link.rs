@@ -6,15 +6,15 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fmt, io, mem, vec};
+use std::{io, mem, vec};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use mio::{Registry, Token};
 
 use crate::connection::{Connection, Progress, TURN_BUDGET};
 use crate::{
-    Address, BufMut, Disconnect, Error, Event, Full, Lookup, Message, Options, Poller, Readiness,
-    Segments, Watched,
+    Address, BufMut, Disconnect, Error, Event, Full, Lookup, Message, Options, Outage, Poller,
+    Readiness, Segments, Watched,
 };
 
 const FIRST_DELAY: Duration = Duration::from_millis(5);
@@ -52,46 +52,6 @@ enum State {
     Waiting { until: Instant },
     Resolving(Lookup),
     Dialled { connection: Connection, since: Instant },
-}
-
-/// The time that a link has spent without a connection. It prints as its causes.
-#[derive(Debug)]
-pub struct Outage {
-    since: Instant,
-    first_cause: Option<String>,
-    last_cause: Option<String>,
-}
-
-impl Outage {
-    /// When the connection was lost, or first dialled.
-    pub fn since(&self) -> Instant {
-        self.since
-    }
-
-    /// Why the last attempt or connection failed, if one has.
-    pub fn last_cause(&self) -> Option<&str> {
-        self.last_cause.as_deref().or(self.first_cause.as_deref())
-    }
-
-    fn starting(since: Instant) -> Self {
-        Self { since, first_cause: None, last_cause: None }
-    }
-
-    fn record(&mut self, cause: &Disconnect) {
-        let slot =
-            if self.first_cause.is_none() { &mut self.first_cause } else { &mut self.last_cause };
-        *slot = Some(cause.to_string());
-    }
-}
-
-impl fmt::Display for Outage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (&self.first_cause, &self.last_cause) {
-            (Some(first), Some(last)) if first != last => write!(f, "{first}, then {last}"),
-            (Some(first), _) => f.write_str(first),
-            (None, _) => f.write_str("no answer yet"),
-        }
-    }
 }
 
 impl Link {
@@ -352,7 +312,7 @@ impl Link {
     }
 
     fn waited(&self, now: Instant) -> Duration {
-        self.outage.as_ref().map_or(Duration::ZERO, |outage| now - outage.since)
+        self.outage.as_ref().map_or(Duration::ZERO, |outage| now - outage.since())
     }
 }
 

@@ -15,7 +15,8 @@ use crate::connection::{Connection, Progress, TURN_BUDGET};
 use crate::door::Door;
 use crate::ports::Ports;
 use crate::{
-    Address, BufMut, Error, Event, Full, Message, Options, Poller, Readiness, Segments, Watched,
+    Address, BufMut, ConnectionId, Error, Event, Full, Message, Options, Poller, Readiness,
+    Segments, Watched,
 };
 
 const LISTENER: Token = Token(0);
@@ -24,10 +25,6 @@ const LISTENER: Token = Token(0);
 const MAX_HANDSHAKE_TURNS: u32 = 1024;
 /// How long a closing connection has to take its last messages.
 const LINGER: Duration = Duration::from_secs(2);
-
-/// Names one of a server's connections. It is never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ConnectionId(pub usize);
 
 /// The listening side of any number of connections. It needs a [`Poller`] of its own.
 ///

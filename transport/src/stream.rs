@@ -3,9 +3,9 @@
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 
 use mio::event::Source;
-use mio::{Interest, Registry, Token};
 
 use crate::frame::{Decoder, Encoder};
+use crate::source::forward_source;
 use crate::{BufMut, Channel, Disconnect, Full, Message, Readiness, Received, Segments};
 
 /// A reliable, non-blocking stream of bytes with edge-triggered events, such as a socket.
@@ -153,26 +153,4 @@ fn read(stream: &mut impl Read, slices: &mut [IoSliceMut<'_>]) -> io::Result<usi
     }
 }
 
-impl<S: Stream> Source for StreamChannel<S> {
-    fn register(
-        &mut self,
-        registry: &Registry,
-        token: Token,
-        interest: Interest,
-    ) -> io::Result<()> {
-        self.stream.register(registry, token, interest)
-    }
-
-    fn reregister(
-        &mut self,
-        registry: &Registry,
-        token: Token,
-        interest: Interest,
-    ) -> io::Result<()> {
-        self.stream.reregister(registry, token, interest)
-    }
-
-    fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
-        self.stream.deregister(registry)
-    }
-}
+forward_source!(StreamChannel<S: Stream>, |channel, interest| (channel.stream, interest));

@@ -6,11 +6,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use mio::event::Source;
 use mio::net::{TcpListener, TcpStream};
-use mio::{Interest, Registry, Token};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
+use crate::source::forward_source;
 use crate::{Channel, Disconnect, Error, Listener, Segments, Stream, StreamChannel, Transport};
 
 /// Every trainer of a large job dials at once. The kernel lowers this to `somaxconn`.
@@ -121,29 +120,7 @@ impl Listener for Port {
     }
 }
 
-impl Source for Port {
-    fn register(
-        &mut self,
-        registry: &Registry,
-        token: Token,
-        interest: Interest,
-    ) -> io::Result<()> {
-        self.socket.register(registry, token, interest)
-    }
-
-    fn reregister(
-        &mut self,
-        registry: &Registry,
-        token: Token,
-        interest: Interest,
-    ) -> io::Result<()> {
-        self.socket.reregister(registry, token, interest)
-    }
-
-    fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
-        self.socket.deregister(registry)
-    }
-}
+forward_source!(Port, |port, interest| (port.socket, interest));
 
 #[cfg(test)]
 mod tests {

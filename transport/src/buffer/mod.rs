@@ -11,10 +11,11 @@ use std::any::Any;
 use std::fmt;
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use crate::sync::lock;
 use pool::Loan;
 pub use pool::Pool;
 
@@ -77,7 +78,7 @@ impl Buf {
         make: impl FnOnce(NonNull<[u8]>) -> Result<T, E>,
     ) -> Result<Option<T>, E> {
         let Some(block) = self.loan.as_deref().map(Loan::block) else { return Ok(None) };
-        let mut attached = block.attachments.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut attached = lock(&block.attachments);
         let mut of_this_type = attached.iter().filter_map(|any| any.downcast_ref::<T>());
         if let Some(found) = of_this_type.find(|candidate| matches(candidate)) {
             return Ok(Some(found.clone()));

@@ -1,7 +1,7 @@
 //! Recycles blocks, so that a steady job maps, faults in and registers its memory only once.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::{fmt, io};
 
 use bytemuck::Pod;
@@ -9,6 +9,7 @@ use bytemuck::Pod;
 use super::block::Block;
 use super::{Buf, BufMut};
 use crate::Error;
+use crate::sync::lock;
 
 /// When the pool has to grow, it first frees the idle bytes above this or above those in use.
 const IDLE_ALLOWANCE: usize = 64 << 20;
@@ -84,10 +85,6 @@ impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Pool({} bytes)", self.allocated_bytes())
     }
-}
-
-fn lock(shelves: &Mutex<Shelves>) -> MutexGuard<'_, Shelves> {
-    shelves.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Four classes to each doubling: sizes that vary from step to step share blocks, and waste at

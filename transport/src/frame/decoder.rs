@@ -9,10 +9,10 @@ use std::ops::Range;
 
 use crc32fast::Hasher;
 
+use super::MAX_SLICES;
 use super::header::{HEADER_LEN, Header, Kind};
 use super::scatter::Scatter;
-use super::{Damage, MAX_SLICES};
-use crate::{BufMut, Message, Received};
+use crate::{BufMut, Damage, Message, Received};
 
 const STAGING_LEN: usize = 32 << 10;
 const _: () = assert!(HEADER_LEN + Message::MAX_HEAD <= STAGING_LEN);

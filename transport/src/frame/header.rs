@@ -2,15 +2,14 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Damage;
-use crate::Message;
+use crate::{Damage, Message};
 
 // Headers and tensors are cast, not converted.
 const _: () = assert!(cfg!(target_endian = "little"), "Outrigger needs a little-endian host");
 
 pub const HEADER_LEN: usize = size_of::<Wire>();
 pub const MAX_PAYLOAD: usize = 1 << 20;
-pub const VERSION: u8 = 1;
+const VERSION: u8 = 1;
 const MAGIC: [u8; 4] = *b"OTRG";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +77,7 @@ impl Header {
             return Err(Damage::HeaderCrc);
         }
         if wire.version != VERSION {
-            return Err(Damage::Version(wire.version));
+            return Err(Damage::Version { theirs: wire.version, ours: VERSION });
         }
         let payload_len = wire.payload_len as usize;
         let kind = match (wire.kind, payload_len) {

@@ -19,27 +19,3 @@ pub(crate) use scatter::Scatter;
 
 /// Linux takes no more slices than this in one call.
 const MAX_SLICES: usize = 1024;
-
-/// The check that a frame failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Damage {
-    /// The magic number is wrong.
-    #[error("not an Outrigger frame")]
-    Magic,
-    /// The header's checksum is wrong.
-    #[error("a frame's header failed its CRC")]
-    HeaderCrc,
-    /// The payload's checksum is wrong.
-    #[error("a frame's payload failed its CRC")]
-    PayloadCrc,
-    /// The header is intact, but of a version that this build does not know.
-    #[error("the peer uses frame version {0}, and this build version {v}", v = header::VERSION)]
-    Version(u8),
-    /// A whole frame went missing or came twice.
-    #[error("a frame is out of sequence")]
-    Sequence,
-    /// The header is intact, but its kind or length is impossible here.
-    #[error("a frame does not fit its message")]
-    Misfit,
-}

@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 
 use super::header::{HEADER_LEN, Header, Kind};
 use super::*;
-use crate::{Message, Pool, Received};
+use crate::{Damage, Message, Pool, Received};
 
 type Plain = (Vec<u8>, Vec<u8>);
 

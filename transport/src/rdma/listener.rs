@@ -5,13 +5,13 @@ use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use mio::event::Source;
+use mio::Interest;
 use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
 
 use super::Failure;
 use super::channel::RdmaChannel;
 use super::verbs::{Event, EventChannel, Id};
+use crate::source::forward_source;
 use crate::{Channel, Listener};
 
 pub struct RdmaListener {
@@ -71,16 +71,4 @@ impl Listener for RdmaListener {
     }
 }
 
-impl Source for RdmaListener {
-    fn register(&mut self, registry: &Registry, token: Token, _: Interest) -> io::Result<()> {
-        registry.register(&mut SourceFd(&self.events.as_raw_fd()), token, Interest::READABLE)
-    }
-
-    fn reregister(&mut self, registry: &Registry, token: Token, _: Interest) -> io::Result<()> {
-        registry.reregister(&mut SourceFd(&self.events.as_raw_fd()), token, Interest::READABLE)
-    }
-
-    fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
-        registry.deregister(&mut SourceFd(&self.events.as_raw_fd()))
-    }
-}
+forward_source!(RdmaListener, |it, _| (SourceFd(&it.events.as_raw_fd()), Interest::READABLE));

@@ -13,7 +13,7 @@ use rdma_sys::{rdma_cm_event, rdma_cm_id, rdma_conn_param, rdma_event_channel};
 use socket2::SockAddr;
 
 use super::library::{call, functions, release};
-use super::{Device, owned_text, set_nonblocking};
+use super::{Device, ReadDepth, owned_text, set_nonblocking};
 use crate::rdma::Failure;
 
 /// Every trainer of a large job dials at once. The kernel lowers this to `max_backlog`.
@@ -21,22 +21,6 @@ const BACKLOG: i32 = 1024;
 const RESOLVE_TIMEOUT_MS: i32 = 2000;
 /// One less than the most, which rxe takes to mean for ever.
 pub(super) const RETRIES: u8 = 6;
-
-/// How many READs may be under way in each direction.
-#[derive(Clone, Copy)]
-pub struct ReadDepth {
-    pub outgoing: u8,
-    pub incoming: u8,
-}
-
-impl ReadDepth {
-    pub fn min(self, other: Self) -> Self {
-        Self {
-            outgoing: self.outgoing.min(other.outgoing),
-            incoming: self.incoming.min(other.incoming),
-        }
-    }
-}
 
 pub enum Event {
     AddressResolved,

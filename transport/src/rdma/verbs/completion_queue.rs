@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 
 use rdma_sys::{ibv_comp_channel, ibv_cq, ibv_poll_cq, ibv_req_notify_cq, ibv_wc};
 
-use super::device::Context;
+use super::context::Context;
 use super::library::{Status, call, functions, release};
 use super::set_nonblocking;
 use crate::rdma::Failure;

@@ -2,19 +2,21 @@
 
 use std::path::Path;
 use std::ptr::{self, NonNull};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::{fmt, mem};
 
 use rdma_sys::{ibv_access_flags, ibv_context, ibv_device_attr, ibv_port_attr};
 use rdma_sys::{ibv_port_state, ibv_transport_type};
 
 use super::completion_queue::CompletionQueue;
+use super::context::Context;
 use super::domain::Domain;
 use super::library::{call, functions};
-use super::{ReadDepth, owned_text};
+use super::owned_text;
 use crate::Pool;
 use crate::rdma::Failure;
 use crate::rdma::protocol::{READS, Ring};
+use crate::sync::lock;
 
 const SIW_VENDOR: u32 = 0x62_6d74;
 /// siw's library takes a queue that is mapped at offset 0x90000 for an invalid one, which fails
@@ -35,18 +37,19 @@ pub struct Device {
     shared_domain: Option<Arc<Domain>>,
 }
 
-/// A context that is never closed.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Context(NonNull<ibv_context>);
+/// How many READs may be under way in each direction.
+#[derive(Clone, Copy)]
+pub struct ReadDepth {
+    pub outgoing: u8,
+    pub incoming: u8,
+}
 
-// SAFETY: libibverbs is thread-safe.
-unsafe impl Send for Context {}
-// SAFETY: as above.
-unsafe impl Sync for Context {}
-
-impl Context {
-    pub fn as_ptr(self) -> *mut ibv_context {
-        self.0.as_ptr()
+impl ReadDepth {
+    pub fn min(self, other: Self) -> Self {
+        Self {
+            outgoing: self.outgoing.min(other.outgoing),
+            incoming: self.incoming.min(other.incoming),
+        }
     }
 }
 
@@ -68,7 +71,7 @@ impl Device {
     /// # Safety
     /// librdmacm has `context` open.
     pub(super) unsafe fn of(context: NonNull<ibv_context>) -> Result<&'static Self, Failure> {
-        let mut devices = DEVICES.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut devices = lock(&DEVICES);
         if let Some(device) = devices.iter().find(|device| device.context.0 == context) {
             return Ok(device);
         }

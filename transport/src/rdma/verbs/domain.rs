@@ -9,13 +9,15 @@ use std::io::ErrorKind;
 use std::mem;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use rdma_sys::{ibv_access_flags, ibv_mr, ibv_pd};
+use rustix::process::{Resource, getrlimit};
 
-use super::device::Context;
+use super::context::Context;
 use super::library::{call, release};
 use crate::rdma::Failure;
+use crate::sync::lock;
 use crate::{Buf, BufMut};
 
 /// What this process has registered, for the message about the locked-memory limit.
@@ -113,21 +115,17 @@ impl Domain {
     }
 
     fn explain(&self, failure: Failure, len: usize) -> Failure {
-        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-        // SAFETY: it writes only `limit`.
-        unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
         let about_memory =
             matches!(failure.kind(), ErrorKind::OutOfMemory | ErrorKind::PermissionDenied);
-        if !about_memory || limit.rlim_cur == libc::RLIM_INFINITY {
+        let Some(limit) = getrlimit(Resource::Memlock).current.filter(|_| about_memory) else {
             return failure.on(&self.device);
-        }
+        };
         Failure::Unavailable(format!(
-            "ibv_reg_mr on {} needs at least {} bytes of locked memory, and the limit is {}; raise \
+            "ibv_reg_mr on {} needs at least {} bytes of locked memory, and the limit is {limit}; raise \
              it with `ulimit -l unlimited` (Docker: --ulimit memlock=-1; systemd: \
              LimitMEMLOCK=infinity)",
             self.device,
             REGISTERED_BYTES.load(Ordering::Relaxed) + len,
-            limit.rlim_cur,
         ))
     }
 }
@@ -166,8 +164,4 @@ impl Drop for Tenancy {
             drop(region);
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

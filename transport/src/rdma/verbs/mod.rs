@@ -4,13 +4,14 @@
 
 mod cm;
 mod completion_queue;
+mod context;
 mod device;
 mod domain;
 mod library;
 mod queue_pair;
 
-pub use cm::{Event, EventChannel, Id, ReadDepth};
-pub use device::Device;
+pub use cm::{Event, EventChannel, Id};
+pub use device::{Device, ReadDepth};
 pub use library::load;
 pub use queue_pair::QueuePair;
 

@@ -1,0 +1,20 @@
+//! The handle through which a device's objects are made.
+
+use std::ptr::NonNull;
+
+use rdma_sys::ibv_context;
+
+/// A context that is never closed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Context(pub NonNull<ibv_context>);
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn as_ptr(self) -> *mut ibv_context {
+        self.0.as_ptr()
+    }
+}
