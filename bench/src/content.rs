@@ -1,4 +1,4 @@
-//! The size and the bytes of each numbered message, which both ends work out for themselves.
+//! The size and the bytes of each checked message, which both ends work out for themselves.
 //!
 //! Every word depends on the link, the message's number and length, and its own place. So a check
 //! that shares no code with the CRC finds bytes that are damaged, stale, misplaced or another's.

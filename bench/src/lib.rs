@@ -26,10 +26,13 @@
 //! ```
 
 mod client;
+mod content;
+mod context;
 pub mod doctor;
 pub mod drill;
 mod error;
 mod hash;
+mod kernel;
 mod latency;
 mod line;
 mod machine;
@@ -50,10 +53,10 @@ pub use client::Client;
 pub use error::Error;
 pub use latency::{Latency, latency};
 pub use machine::{Machine, Usage};
-pub use protocol::SERVICE;
+pub use protocol::{Flow, SERVICE};
 pub use server::Server;
 pub use step::{Step, StepPlan, Tensor};
 pub use stopper::Stopper;
-pub use throughput::{Flow, Load, Throughput};
+pub use throughput::{Load, Throughput};
 pub use times::Percentiles;
 pub use timing::Timing;

@@ -1,14 +1,14 @@
 //! What a result says about the host that it came from, and what this process uses of it.
 
-use std::path::Path;
-use std::{fmt, fs, thread};
+use std::{fmt, thread};
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use crate::kernel::{bytes_field, field, names_in, setting};
 use crate::units;
 
-pub const RDMA_DEVICES: &str = "/sys/class/infiniband";
+const RDMA_DEVICES: &str = "/sys/class/infiniband";
 
 /// A host, and the release that runs on it. What the kernel does not tell is empty or zero.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -88,31 +88,4 @@ impl Usage {
 pub fn cpu_seconds() -> f64 {
     let time = clock_gettime(ClockId::ProcessCPUTime);
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
-}
-
-/// The value in one of the kernel's small files.
-pub fn setting(path: impl AsRef<Path>) -> Option<String> {
-    Some(fs::read_to_string(path).ok()?.trim().to_owned())
-}
-
-/// Sorted, and empty if the folder cannot be read.
-pub fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> =
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    names.sort();
-    names
-}
-
-/// From the first line of the form `name: value`.
-pub fn field(path: impl AsRef<Path>, name: &str) -> Option<String> {
-    let text = setting(path)?;
-    let mut pairs = text.lines().filter_map(|line| line.split_once(':'));
-    Some(pairs.find(|(key, _)| key.trim() == name)?.1.trim().to_owned())
-}
-
-fn bytes_field(path: &str, name: &str) -> u64 {
-    let kibibytes =
-        field(path, name).and_then(|text| text.strip_suffix(" kB")?.parse::<u64>().ok());
-    kibibytes.unwrap_or(0) << 10
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use outrigger_transport::TransportKind;
 
 use super::{Finding, Level};
-use crate::machine::{field, names_in, setting};
+use crate::kernel::{field, names_in, setting};
 
 /// Errors in fewer than one in this many packets are left unremarked.
 const RARE: u64 = 1_000_000;

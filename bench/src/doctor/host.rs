@@ -9,7 +9,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{Finding, Level, devices};
-use crate::machine::setting;
+use crate::kernel::setting;
 use crate::units;
 
 /// A shard has a connection from each trainer, and one over RDMA takes several descriptors.

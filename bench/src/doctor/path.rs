@@ -10,8 +10,7 @@ use mio::{Events, Interest, Poll, Token};
 use outrigger_transport::{self as transport, Address, Disconnect, Options, blocking};
 
 use super::{Finding, Level};
-use crate::soak::content;
-use crate::{Error, threads, units};
+use crate::{Error, content, threads, units};
 
 /// Many frames, and over RDMA a one-sided transfer.
 const LARGE: usize = 8 << 20;

@@ -3,14 +3,17 @@
 //! A head is a tag, and for a numbered message a little-endian `u64`. Whatever is not timed is an
 //! [`Ask`] or an [`Answer`], as JSON in the body.
 
+mod burst;
+mod sample;
+
 use std::time::Duration;
 
 use outrigger_transport::{Buf, Error, Message, Pool, Segments};
 use serde::{Deserialize, Serialize};
 
 use crate::machine::{Machine, Usage};
-use crate::soak::{Order, Sample};
-use crate::throughput::{Burst, Moved};
+pub use burst::{Burst, Flow, Moved, Route};
+pub use sample::{Counts, EventKind, MAX_HOSTS, Order, Packets, Sample, Traffic};
 
 /// The service name for [`Options::new`](outrigger_transport::Options::new).
 pub const SERVICE: &str = "bench";

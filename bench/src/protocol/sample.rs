@@ -1,4 +1,4 @@
-//! What a link's probe is told, and what it reports.
+//! What a soak's probe of a link is told, and what it reports.
 
 use std::time::Duration;
 
@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Usage;
 use crate::times::Bins;
+
+/// The most hosts in one soak.
+pub const MAX_HOSTS: usize = 128;
 
 /// What is sent on each link.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -89,7 +92,7 @@ pub struct Packets {
     pub spurious: u64,
 }
 
-/// A kind of [`Event`](super::Event).
+/// A kind of [`Event`](crate::soak::Event).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -116,7 +119,7 @@ impl Packets {
     }
 
     /// Adds the growth of a connection's counters, which wrap.
-    pub(super) fn advance(&mut self, seen: &mut [u32; 3], now: [u32; 3]) {
+    pub(crate) fn advance(&mut self, seen: &mut [u32; 3], now: [u32; 3]) {
         let [sent, resent, spurious] =
             [0, 1, 2].map(|index| now[index].wrapping_sub(seen[index]).into());
         self.add(Self { sent, resent, spurious });
@@ -142,7 +145,7 @@ impl Counts {
         self.retransmissions().map(|_| self.packets_out.loss().max(self.packets_back.loss()))
     }
 
-    pub(super) fn add(&mut self, more: &Self) {
+    pub(crate) fn add(&mut self, more: &Self) {
         for (sum, more) in [
             (&mut self.sent, more.sent),
             (&mut self.verified, more.verified),

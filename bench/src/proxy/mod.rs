@@ -3,6 +3,7 @@
 //! It knows nothing of frames, so it can stand before any server. It is a tool for tests, with two
 //! threads for each connection.
 
+mod pair;
 mod pump;
 mod traps;
 

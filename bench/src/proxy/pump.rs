@@ -7,26 +7,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Direction;
+use super::pair::Pair;
 use super::traps::{Fate, Traps};
 
 pub const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 const CHUNK_BYTES: usize = 64 << 10;
 /// Out of descriptors, accepting fails at once and again.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
-
-/// Both halves of one relayed connection.
-pub struct Pair {
-    client: TcpStream,
-    server: TcpStream,
-}
-
-impl Pair {
-    /// Ends both pumps too.
-    pub fn cut(&self) {
-        let _ = self.client.shutdown(Shutdown::Both);
-        let _ = self.server.shutdown(Shutdown::Both);
-    }
-}
 
 /// Returns once the traps are closed and every connection has ended.
 pub fn accept(listener: &TcpListener, server: SocketAddr, traps: &Traps) {

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use super::pump::Pair;
+use super::pair::Pair;
 use super::{Direction, Harm};
+use crate::threads::lock;
 
 #[derive(Default)]
 pub struct Traps {
@@ -46,7 +47,7 @@ pub enum Fate {
 
 impl Traps {
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     pub fn set(&self, harm: Harm, fired: Arc<OnceLock<Instant>>) -> u64 {

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::{Report, Results, Row, plain};
+use super::{Report, Results, Row};
+use crate::context::plain;
 use crate::soak::Health;
 use crate::{Error, Percentiles, units};
 

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::chart::{Axis, Mark, Series, chart, ys};
-use super::page::document;
+use super::html::document;
 use crate::units;
 
 /// A table shows this many of the latest rows, and a chart this many marks.

@@ -1,8 +1,9 @@
-//! One page for any results. It has no script and loads nothing, and the templates escape all text.
+//! One page for any results.
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{Markup, html};
 
 use super::curves::{self, Runs};
+use super::html::{document, table};
 use super::{Context, Report, Results, Row, soak};
 use crate::units;
 
@@ -55,23 +56,6 @@ pub fn page(reports: &[(String, Report)]) -> String {
     document("Outrigger network report", sections)
 }
 
-pub fn document(title: &str, sections: Markup) -> String {
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { (title) }
-                style { (PreEscaped(include_str!("page.css"))) }
-            }
-            body { h1 { (title) } (sections) }
-        }
-    };
-    page.into_string()
-}
-
 type Picked<'a, T> = Vec<(&'a str, &'a Context, &'a [T])>;
 
 fn pick<T>(reports: &[(String, Report)], rows: fn(&Results) -> Option<&Vec<T>>) -> Picked<'_, T> {
@@ -108,15 +92,6 @@ fn benchmark<T: Row>(
                 }
             }
         }
-    }
-}
-
-pub fn table<'a, T: Row + 'a>(rows: impl IntoIterator<Item = &'a T>) -> Markup {
-    html! {
-        div.scroll { table.figures {
-            tr { @for (heading, _) in T::COLUMNS { th { (heading) } } }
-            @for row in rows { tr { @for cell in row.cells() { td { (cell) } } } }
-        } }
     }
 }
 

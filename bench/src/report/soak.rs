@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, HashSet};
 use maud::{Markup, html};
 
 use super::chart::{Axis, Mark, Series, chart, ys};
-use super::page::table;
+use super::html::table;
 use super::{curves, headline};
-use crate::soak::{EventKind, Health, Interval, LinkResult, Soak, SoakResult};
+use crate::protocol::MAX_HOSTS;
+use crate::soak::{EventKind, Health, Interval, LinkResult, SoakResult};
 use crate::units;
 
 /// With more hosts than this, cells are too small for figures.
@@ -107,7 +108,7 @@ fn timeline(result: &SoakResult) -> Markup {
 fn heat_map(links: &[LinkResult]) -> Markup {
     let mut seen = HashSet::new();
     let hosts = links.iter().map(|link| &link.from).filter(|host| seen.insert(*host));
-    let hosts: Vec<_> = hosts.take(Soak::MAX_HOSTS).collect();
+    let hosts: Vec<_> = hosts.take(MAX_HOSTS).collect();
     let cells: BTreeMap<_, _> = links.iter().map(|link| ((&link.from, &link.to), link)).collect();
     let fastest = links.iter().map(|link| link.bytes_per_second).fold(1.0, f64::max);
     let is_labelled = hosts.len() <= LABELLED_HOSTS;

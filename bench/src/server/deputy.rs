@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use mio::Waker;
 use outrigger_transport::{ConnectionId, Options};
 
-use crate::protocol::Answer;
-use crate::soak::{LEASE, Order, Probes, Sample};
+use crate::protocol::{Answer, Burst, Order, Route, Sample};
+use crate::soak::{LEASE, Probes};
 use crate::stopper::StopOnDrop;
-use crate::throughput::{Burst, Route, Streams};
+use crate::throughput::Streams;
 use crate::{Error, Stopper};
 
 /// A soak outlives its client's connection, which the network under test may break. It pauses at the

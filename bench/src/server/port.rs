@@ -15,8 +15,7 @@ use crate::machine::{Usage, cpu_seconds};
 use crate::protocol::{
     Answer, Ask, LONGEST, MAX_JSON, Reply, Request, Status, Welcome, filler, json, segment_counts,
 };
-use crate::soak::content;
-use crate::{Error, Stopper};
+use crate::{Error, Stopper, content};
 
 /// The clients whose damaged frames are remembered for their next connection.
 const REMEMBERED_CLIENTS: usize = 1024;

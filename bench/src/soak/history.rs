@@ -4,8 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::blame::{Suspect, suspects};
 use super::link::{Health, LinkResult};
-use super::sample::{Counts, EventKind};
-use super::tally::Standing;
+use crate::protocol::{Counts, EventKind};
 use crate::{Percentiles, Usage};
 
 /// When the timeline is this long, neighbours merge. It must be even.
@@ -83,6 +82,14 @@ pub struct SoakResult {
     pub timeline: Vec<Interval>,
     /// The first thousand.
     pub events: Vec<Event>,
+}
+
+/// All links from the start until `seconds`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Standing {
+    pub seconds: f64,
+    pub round_trip: Percentiles,
+    pub links: Vec<LinkResult>,
 }
 
 #[derive(Default)]

@@ -4,11 +4,9 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{self as transport, Address, Options, Poller, Pool};
 
-use super::LEASE;
-use super::probes::Probes;
-use super::sample::{Order, Sample};
+use super::probes::{LEASE, Probes};
 use crate::line::{Line, News};
-use crate::protocol::{Answer, Ask};
+use crate::protocol::{Answer, Ask, Order, Sample};
 use crate::{Error, Machine};
 
 /// The end that dials some links.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::sample::Counts;
+use crate::protocol::Counts;
 use crate::units::{self, plural};
 
 /// Fewer lost packets than this prove nothing.
@@ -46,7 +46,7 @@ pub struct LinkResult {
 }
 
 /// What links are measured against.
-pub struct Symptoms {
+pub struct Yardstick {
     pub max_loss: f64,
     pub seconds: f64,
     pub median_bytes: u64,
@@ -64,8 +64,9 @@ impl Health {
     }
 }
 
-impl Symptoms {
-    pub fn of(
+impl Yardstick {
+    /// The link's health, and its symptoms.
+    pub fn judge(
         &self,
         counts: &Counts,
         [from, to]: [&str; 2],
@@ -113,19 +114,19 @@ impl Symptoms {
 
 #[cfg(test)]
 mod tests {
-    use super::super::sample::Packets;
     use super::*;
+    use crate::protocol::Packets;
 
     #[test]
     fn loss_counts_only_above_the_limit_and_without_needless_repeats() {
-        let symptoms = Symptoms { max_loss: 0.001, seconds: 10.0, median_bytes: 1000 };
+        let yardstick = Yardstick { max_loss: 0.001, seconds: 10.0, median_bytes: 1000 };
         let judge = |bytes, sent, resent, spurious| {
             let counts = Counts {
                 bytes,
                 packets_back: Packets { sent, resent, spurious },
                 ..Counts::default()
             };
-            let (health, words) = symptoms.of(&counts, ["a", "b"], None, None);
+            let (health, words) = yardstick.judge(&counts, ["a", "b"], None, None);
             (health, words.join(", "))
         };
         for clean in [judge(200, 100_000, 100, 0), judge(200, 1000, 50, 45), judge(200, 100, 9, 0)]

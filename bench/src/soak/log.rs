@@ -6,11 +6,10 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::history::{Ending, History, Interval, SoakResult};
+use super::history::{Ending, History, Interval, SoakResult, Standing};
 use super::link::Health;
-use super::tally::Standing;
 use crate::Error;
-use crate::report::Context;
+use crate::context::Context;
 
 /// The links' totals are written about this many to an interval, or sooner if one changes health.
 const LINKS_PER_INTERVAL: usize = 16;

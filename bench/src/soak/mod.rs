@@ -4,14 +4,13 @@
 //! their samples into [`Interval`]s, and ends with a [`SoakResult`] that names its [`Suspect`]s.
 
 mod blame;
-pub(crate) mod content;
 mod history;
 mod hosts;
 mod link;
 mod log;
+mod notebook;
 mod probe;
 mod probes;
-mod sample;
 mod tally;
 
 use std::collections::HashSet;
@@ -19,20 +18,20 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{self as transport, Address, Options, Poller};
 
+use crate::context::Context;
 use crate::hash::hash;
-use crate::report::Context;
+pub use crate::protocol::{Counts, EventKind, Packets, Traffic};
+use crate::protocol::{MAX_HOSTS, Order};
 use crate::{Client, Error, Machine, Stopper};
 pub use blame::Suspect;
-use history::History;
 pub use history::{Ending, Event, Interval, SoakResult};
+use history::{History, Standing};
 use hosts::Host;
 pub use link::{Health, LinkResult};
 pub use log::Log;
 pub(crate) use log::{Record, Replay};
-pub(crate) use probes::Probes;
-pub use sample::{Counts, EventKind, Packets, Traffic};
-pub(crate) use sample::{Order, Sample};
-use tally::{Standing, Tally};
+pub(crate) use probes::{LEASE, Probes};
+use tally::Tally;
 
 /// How long the start waits for all hosts. One that is down is a finding, and no reason to wait.
 const GATHERING: Duration = Duration::from_secs(10);
@@ -44,8 +43,6 @@ const LATE: Duration = Duration::from_millis(500);
 /// How long the end waits for a host that can be asked, and for one that cannot.
 const LAST_WORDS: Duration = Duration::from_secs(60);
 const LAST_DIAL: Duration = Duration::from_secs(3);
-/// A server that has not been asked for this long sends nothing more, until it is asked again.
-pub(crate) const LEASE: Duration = Duration::from_secs(30);
 /// A host is untested if it paused for more than one part in this many.
 const MOST_PAUSED: u32 = 10;
 
@@ -106,9 +103,6 @@ pub struct Soak {
 }
 
 impl Soak {
-    /// The most hosts of [`among`](Self::among).
-    pub const MAX_HOSTS: usize = 128;
-
     /// Soaks the link from here to one server, once that has answered.
     pub fn to_peer(
         peer: &Address,
@@ -134,10 +128,10 @@ impl Soak {
         if let Some(twice) = addresses.iter().find(|address| !seen.insert(*address)) {
             return Err(Error::Invalid(format!("{twice} is listed twice; check --hosts")));
         }
-        if !(2..=Self::MAX_HOSTS).contains(&addresses.len()) {
-            let (given, most) = (addresses.len(), Self::MAX_HOSTS);
+        if !(2..=MAX_HOSTS).contains(&addresses.len()) {
+            let given = addresses.len();
             return Err(Error::Invalid(format!(
-                "--hosts takes 2 to {most} hosts, not {given}; for one, use --peer"
+                "--hosts takes 2 to {MAX_HOSTS} hosts, not {given}; for one, use --peer"
             )));
         }
         let poller = stopper.poller(options)?;

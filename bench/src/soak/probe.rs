@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Disconnect, Error, Options, QUEUE_BYTES};
 
-use super::content;
-use super::probes::Notebook;
-use super::sample::{EventKind, Traffic};
+use super::notebook::Notebook;
+use crate::content;
 use crate::line::{Line, News};
-use crate::protocol::{Answer, Ask, LONGEST, Reply, Request, Status, segment_counts};
+use crate::protocol::{
+    Answer, Ask, EventKind, LONGEST, Reply, Request, Status, Traffic, segment_counts,
+};
 use crate::threads::lock;
 
 /// The most messages on their way. No more follow while those hold [`QUEUE_BYTES`].

@@ -1,25 +1,23 @@
-//! The thread that runs the probes of one host's links, and the notebooks that they write in.
+//! The thread that runs the probes of one host's links.
 
-use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outrigger_transport::{Address, Options, Poller, Pool};
 
-use super::Soak;
+use super::notebook::Notebook;
 use super::probe::Probe;
-use super::sample::{EventKind, Order, Sample};
 use crate::hash::hash;
 use crate::line::Line;
+use crate::protocol::{MAX_HOSTS, Order, Sample};
 use crate::stopper::StopOnDrop;
 use crate::threads::lock;
-use crate::times::Times;
 use crate::{Error, Stopper};
 
-/// The most events of one link in one sample. The counts miss none.
-const MAX_EVENTS: usize = 32;
+/// A server that has not been asked for this long sends nothing more, until it is asked again.
+pub const LEASE: Duration = Duration::from_secs(30);
 
 /// Dropping it ends the thread.
 pub struct Probes {
@@ -34,17 +32,10 @@ struct Switches {
     is_paused: AtomicBool,
 }
 
-pub struct Notebook {
-    pub sample: Sample,
-    pub round_trips: Times,
-    /// A moment, and the soak's time then.
-    clock: (Instant, f64),
-}
-
 impl Probes {
     pub fn start(order: &Order, options: &Options) -> Result<Self, Error> {
-        if order.peers.len() >= Soak::MAX_HOSTS {
-            return Err(Error::Invalid(format!("a soak takes at most {} hosts", Soak::MAX_HOSTS)));
+        if order.peers.len() >= MAX_HOSTS {
+            return Err(Error::Invalid(format!("a soak takes at most {MAX_HOSTS} hosts")));
         }
         let (stop, pool, clock) =
             (StopOnDrop::default(), Pool::new(), (Instant::now(), order.seconds));
@@ -56,9 +47,7 @@ impl Probes {
             options.incarnation = hash([options.incarnation, order.id, order.round, index as u64]);
             let line =
                 Line::new(&Address::new(host, *port), &options, &poller, index, pool.clone());
-            let notebook =
-                Notebook { sample: Sample::default(), round_trips: Times::coarse(), clock };
-            let notebook = Arc::new(Mutex::new(notebook));
+            let notebook = Arc::new(Mutex::new(Notebook::new(clock)));
             probes.push(Some(Probe::new(line, notebook.clone(), order.traffic, &options)));
             notebooks.push(notebook);
         }
@@ -110,28 +99,4 @@ fn run(
         })?;
     }
     Ok(())
-}
-
-impl Notebook {
-    pub fn note(&mut self, kind: EventKind, text: String) {
-        if self.sample.events.len() < MAX_EVENTS {
-            self.sample.events.push((
-                self.clock.1 + self.clock.0.elapsed().as_secs_f64(),
-                kind,
-                text,
-            ));
-        }
-    }
-
-    fn take(&mut self) -> Sample {
-        let Sample { counts, events, outage, usage, is_done, .. } = &mut self.sample;
-        Sample {
-            counts: mem::take(counts),
-            round_trips: self.round_trips.take(),
-            events: mem::take(events),
-            outage: outage.clone(),
-            usage: *usage,
-            is_done: *is_done,
-        }
-    }
 }

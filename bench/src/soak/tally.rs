@@ -2,24 +2,14 @@
 
 use std::mem;
 
-use serde::{Deserialize, Serialize};
-
-use super::history::{Event, Interval};
-use super::link::{LinkResult, Symptoms};
-use super::sample::{Counts, Sample};
+use super::history::{Event, Interval, Standing};
+use super::link::{LinkResult, Yardstick};
+use crate::protocol::{Counts, Sample};
 use crate::times::Times;
 use crate::{Percentiles, Usage};
 
 /// The most events in one interval. The counts miss none.
 const MAX_EVENTS: usize = 256;
-
-/// All links from the start until `seconds`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Standing {
-    pub seconds: f64,
-    pub round_trip: Percentiles,
-    pub links: Vec<LinkResult>,
-}
 
 pub struct Tally {
     /// By host, and then by peer.
@@ -116,14 +106,14 @@ impl Tally {
         let seconds = self.interval_start;
         let mut bytes: Vec<_> = self.links.iter().flatten().map(|link| link.counts.bytes).collect();
         bytes.sort_unstable();
-        let symptoms = Symptoms { max_loss, seconds, median_bytes: bytes[bytes.len() / 2] };
+        let yardstick = Yardstick { max_loss, seconds, median_bytes: bytes[bytes.len() / 2] };
         let mut links = Vec::new();
         for (host, tallies) in self.links.iter().enumerate() {
             let unheard = unheard(host);
             links.extend(tallies.iter().map(
                 |LinkTally { from, to, counts, round_trips, outage, .. }| {
                     let (health, symptoms) =
-                        symptoms.of(counts, [from, to], outage.as_deref(), unheard.as_deref());
+                        yardstick.judge(counts, [from, to], outage.as_deref(), unheard.as_deref());
                     let Percentiles { p50_us, p99_us, max_us, .. } = round_trips.percentiles();
                     let (from, to, counts) = (from.clone(), to.clone(), *counts);
                     let bytes_per_second = counts.bytes as f64 / seconds;

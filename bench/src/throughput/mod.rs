@@ -7,10 +7,9 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{Address, Options};
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Answer, Ask};
+use crate::protocol::{Answer, Ask, Burst, Flow, Moved, Route};
 use crate::{Client, Error, Machine, Stopper, Timing};
-pub use streams::Flow;
-pub(crate) use streams::{Burst, Moved, Route, Streams};
+pub(crate) use streams::Streams;
 
 /// What the receivers confirmed that they had checked. Only bodies count, not heads or frames.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -51,7 +50,7 @@ enum Clients {
 
 impl Load {
     /// The most streams of one client, each way.
-    pub const MAX_STREAMS: usize = 256;
+    pub const MAX_STREAMS: usize = streams::MAX_STREAMS;
 
     /// Opens `streams` connections each way to `server`: from here, or else from the server at each
     /// of `clients`. They spread over its ports.

@@ -1,0 +1,69 @@
+//! What a result says about the run that it came from.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::Machine;
+
+/// What was measured, when, how and where.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Context {
+    /// What the figures mean, in words.
+    pub measures: String,
+    /// Such as `tcp`.
+    pub transport: String,
+    /// The address of the far end, or several.
+    pub peer: String,
+    /// In UTC.
+    pub started: String,
+    /// Each flag that bears on the figures.
+    pub settings: BTreeMap<String, Value>,
+    /// Where the command ran.
+    pub machine: Machine,
+    /// The servers that took part.
+    pub far_ends: Vec<Machine>,
+}
+
+impl Context {
+    /// Such as `tcp to node1:7163: the whole round trip`.
+    pub fn title(&self) -> String {
+        format!("{} to {}: {}", self.transport, self.peer, self.measures)
+    }
+
+    /// The rest, as names and values. Servers that are alike are described once.
+    pub fn details(&self) -> Vec<(&'static str, String)> {
+        let settings = self.settings.iter().filter(|(_, value)| !value.is_null());
+        let settings: Vec<_> =
+            settings.map(|(name, value)| format!("{name}={}", plain(value))).collect();
+        let mut details = vec![
+            ("started", self.started.clone()),
+            ("settings", settings.join(" ")),
+            ("here", self.machine.to_string()),
+        ];
+        let is_alike = |first: &Machine, second: &Machine| {
+            *first == Machine { host: first.host.clone(), ..second.clone() }
+        };
+        for alike in self.far_ends.chunk_by(is_alike) {
+            let mut hosts: Vec<_> = alike.iter().map(|machine| machine.host.as_str()).collect();
+            hosts.dedup();
+            let all = Machine { host: hosts.join(", "), ..alike[0].clone() };
+            details.push((
+                "far end",
+                if all == self.machine { "the same machine".into() } else { all.to_string() },
+            ));
+        }
+        details
+    }
+}
+
+/// A setting as text, without the quotes of JSON.
+pub fn plain(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Number(number) => number.as_f64().unwrap_or_default().to_string(),
+        other => other.to_string(),
+    }
+}
