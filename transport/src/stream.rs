@@ -8,14 +8,22 @@ use crate::frame::{Decoder, Encoder};
 use crate::source::forward_source;
 use crate::{BufMut, Channel, Disconnect, Full, Message, Readiness, Received, Segments};
 
-/// A reliable, non-blocking stream of bytes with edge-triggered events, such as a socket.
+/// A reliable, non-blocking stream of bytes, such as a socket. [`StreamChannel`] makes it a
+/// [`Channel`].
 ///
-/// A read or write that comes up short is taken as `WouldBlock` for the next one, which saves a
-/// system call in each direction of a round trip. So an event must follow when more is possible.
+/// After a call has given `WouldBlock`, an event must follow when more is possible. What a write
+/// has taken must leave by itself: [`Write::flush`] is never called.
 pub trait Stream: Read + Write + Source + Send {
     /// Whether the stream has finished connecting. Not asked again after `true`.
     fn is_connected(&mut self) -> io::Result<bool> {
         Ok(true)
+    }
+
+    /// Whether a read or a write that comes up short is as good as `WouldBlock`, which saves a
+    /// system call each way. Linux promises it of sockets and pipes, if the vectored calls are
+    /// passed on too.
+    fn short_means_would_block(&self) -> bool {
+        false
     }
 
     /// As [`Channel::segments`].
@@ -57,7 +65,9 @@ impl<S: Stream> StreamChannel<S> {
         self.send_failure.take().map_or(Ok(()), Err)?;
         while !self.encoder.is_empty() && self.readiness.writable && self.is_connected()? {
             match self.encoder.drain(|slices| write(&mut self.stream, slices)) {
-                Ok(took_all) => self.readiness.writable = took_all,
+                Ok(took_all) => {
+                    self.readiness.writable = took_all || !self.stream.short_means_would_block()
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     self.readiness.writable = false
                 }
@@ -111,7 +121,9 @@ impl<S: Stream> Channel for StreamChannel<S> {
                 Ok(filled) if filled.bytes == 0 => return Err(Disconnect::Closed),
                 Ok(filled) => {
                     // A hang-up that came with the last bytes gets no event of its own.
-                    self.readiness.readable = filled.to_the_brim || self.readiness.closed;
+                    self.readiness.readable = filled.to_the_brim
+                        || self.readiness.closed
+                        || !self.stream.short_means_would_block();
                     return Ok(Some(self.decoder.poll()?.unwrap_or(Received::Activity)));
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
@@ -137,15 +149,18 @@ impl<S: Stream> Channel for StreamChannel<S> {
     }
 }
 
-/// On a socket the plain call is `send`, which skips the file layer that `writev` goes through.
-fn write(stream: &mut impl Write, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-    match slices {
+fn write(stream: &mut impl Stream, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    let written = match slices {
         [only] => stream.write(only),
         _ => stream.write_vectored(slices),
+    };
+    match written? {
+        0 => Err(ErrorKind::WriteZero.into()),
+        written => Ok(written),
     }
 }
 
-/// As for writing, with `recv` for `readv`.
+/// On a socket the plain call is `recv`, which skips the file layer that `readv` goes through.
 fn read(stream: &mut impl Read, slices: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
     match slices {
         [only] => stream.read(only),
@@ -154,3 +169,51 @@ fn read(stream: &mut impl Read, slices: &mut [IoSliceMut<'_>]) -> io::Result<usi
 }
 
 forward_source!(StreamChannel<S: Stream>, |channel, interest| (channel.stream, interest));
+
+#[cfg(test)]
+mod tests {
+    use mio::net::UnixStream;
+
+    use super::*;
+    use crate::Pool;
+
+    /// It moves a few bytes at a time, and one slice at most, as std's vectored calls do by default.
+    struct Trickle(UnixStream);
+
+    impl Stream for Trickle {}
+
+    impl Read for Trickle {
+        fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
+            (&self.0).take(100).read(target)
+        }
+    }
+
+    impl Write for Trickle {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0.write(bytes)
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    forward_source!(Trickle, |trickle, interest| (trickle.0, interest));
+
+    #[test]
+    fn a_stream_that_comes_up_short_is_used_until_it_would_block() {
+        let (near, far) = UnixStream::pair().unwrap();
+        let [mut near, mut far] = [near, far].map(|end| StreamChannel::new(Trickle(end)));
+        let pool = Pool::new();
+        near.send(Message::new(Vec::new(), vec![pool.copy(&[7u8; 1000]).unwrap()])).unwrap();
+        assert!(near.flush().unwrap());
+        let body = loop {
+            match far.receive().unwrap().expect("all of it has been written") {
+                Received::Head { .. } => far.land(vec![pool.take(1000).unwrap()]),
+                Received::Body(buffers) => break buffers,
+                Received::Activity => {}
+            }
+        };
+        assert_eq!(*body[0], [7; 1000]);
+    }
+}

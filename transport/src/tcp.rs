@@ -73,6 +73,10 @@ impl Stream for TcpStream {
         }
     }
 
+    fn short_means_would_block(&self) -> bool {
+        true
+    }
+
     #[allow(unsafe_code)]
     fn segments(&self) -> Option<Segments> {
         // SAFETY: it holds only integers. A field that an older kernel lacks stays zero.

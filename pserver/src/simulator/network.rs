@@ -251,7 +251,11 @@ impl Listener for Socket {
     }
 }
 
-impl Stream for Socket {}
+impl Stream for Socket {
+    fn short_means_would_block(&self) -> bool {
+        true
+    }
+}
 
 impl Read for Socket {
     fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
