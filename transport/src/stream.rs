@@ -26,6 +26,12 @@ pub trait Stream: Read + Write + Source + Send {
         false
     }
 
+    /// Writes from at most 1,024 slices, none of them empty. By default it is
+    /// [`Write::write_vectored`], which on a socket raises `SIGPIPE` if the peer has gone.
+    fn write_slices(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.write_vectored(slices)
+    }
+
     /// As [`Channel::segments`].
     fn segments(&self) -> Option<Segments> {
         None
@@ -150,11 +156,7 @@ impl<S: Stream> Channel for StreamChannel<S> {
 }
 
 fn write(stream: &mut impl Stream, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-    let written = match slices {
-        [only] => stream.write(only),
-        _ => stream.write_vectored(slices),
-    };
-    match written? {
+    match stream.write_slices(slices)? {
         0 => Err(ErrorKind::WriteZero.into()),
         written => Ok(written),
     }

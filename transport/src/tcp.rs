@@ -1,6 +1,6 @@
 //! The TCP back end: socket options, connecting and accepting. [`StreamChannel`] does the rest.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IoSlice};
 use std::mem;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::AsRawFd;
@@ -77,6 +77,15 @@ impl Stream for TcpStream {
         true
     }
 
+    /// A peer that hangs up must not kill a process that heeds `SIGPIPE`.
+    fn write_slices(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        let socket = SockRef::from(&*self);
+        match slices {
+            [only] => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
+            _ => socket.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL),
+        }
+    }
+
     #[allow(unsafe_code)]
     fn segments(&self) -> Option<Segments> {
         // SAFETY: it holds only integers. A field that an older kernel lacks stays zero.
@@ -129,6 +138,35 @@ forward_source!(Port, |port, interest| (port.socket, interest));
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{Message, Pool};
+
+    #[test]
+    #[allow(unsafe_code)]
+    fn writing_to_a_broken_connection_raises_no_sigpipe() {
+        let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let stream = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        stream.shutdown(std::net::Shutdown::Write).unwrap();
+        let mut channel = channel(TcpStream::from_std(stream)).unwrap();
+        // While it is blocked it stays pending, although the process ignores it.
+        // SAFETY: zeros are an empty set, and the mask is this thread's alone.
+        let mut signals = unsafe {
+            let mut signals = mem::zeroed();
+            libc::sigaddset(&mut signals, libc::SIGPIPE);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
+            signals
+        };
+
+        let two_slices = vec![Pool::new().copy(&[0u8; 1000]).unwrap()];
+        channel.send(Message::new(Vec::new(), two_slices)).unwrap();
+        let failure = channel.flush().unwrap_err();
+        assert!(matches!(failure, Disconnect::Io(it) if it.kind() == ErrorKind::BrokenPipe));
+        // SAFETY: the set is ours to write.
+        let is_pending = unsafe {
+            libc::sigpending(&mut signals);
+            libc::sigismember(&signals, libc::SIGPIPE)
+        };
+        assert_eq!(is_pending, 0);
+    }
 
     #[test]
     fn a_socket_that_reached_itself_is_dropped_and_frees_the_port() {
