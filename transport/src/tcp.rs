@@ -22,6 +22,19 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(5))
     .with_retries(6);
 
+/// The errors that `accept` passes on from a new connection. The next in line may be sound.
+const OF_ONE_DIALLER: [i32; 9] = [
+    libc::ECONNABORTED,
+    libc::EHOSTDOWN,
+    libc::EHOSTUNREACH,
+    libc::ENETDOWN,
+    libc::ENETUNREACH,
+    libc::ENONET,
+    libc::ENOPROTOOPT,
+    libc::EOPNOTSUPP,
+    libc::EPROTO,
+];
+
 #[derive(Debug)]
 pub(crate) struct Tcp;
 
@@ -121,7 +134,8 @@ impl Listener for Port {
                 Ok((stream, peer)) => return Ok(Some((channel(stream)?, peer))),
                 Err(error) => match error.kind() {
                     ErrorKind::WouldBlock => return Ok(None),
-                    ErrorKind::Interrupted | ErrorKind::ConnectionAborted => {}
+                    ErrorKind::Interrupted => {}
+                    _ if error.raw_os_error().is_some_and(|it| OF_ONE_DIALLER.contains(&it)) => {}
                     _ => return Err(error),
                 },
             }
