@@ -84,7 +84,12 @@ impl FromStr for Address {
 
 impl From<SocketAddr> for Address {
     fn from(address: SocketAddr) -> Self {
-        Self::new(address.ip().to_string(), address.port())
+        let host = match address {
+            // A link-local address cannot be dialled without its interface.
+            SocketAddr::V6(v6) if v6.scope_id() != 0 => format!("{}%{}", v6.ip(), v6.scope_id()),
+            _ => address.ip().to_string(),
+        };
+        Self::new(host, address.port())
     }
 }
 
@@ -111,6 +116,14 @@ mod tests {
         ] {
             assert_eq!(Address::parse_with_default_port(text, 7164).unwrap().to_string(), printed);
         }
+    }
+
+    #[test]
+    fn a_link_local_address_keeps_its_interface() {
+        let socket: SocketAddr = "[fe80::2%1]:9".parse().unwrap();
+        let address = Address::from(socket);
+        assert_eq!(address.to_string(), "[fe80::2%1]:9");
+        assert_eq!(address.resolve().unwrap(), [socket]);
     }
 
     #[test]
