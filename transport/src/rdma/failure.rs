@@ -22,13 +22,12 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// A system or library call that failed.
+    /// A system or library call that failed. One that set no `errno` is of the kind `Other`.
     pub fn call(name: &str, cause: &io::Error) -> Self {
-        let text = match cause.raw_os_error() {
-            Some(0) => format!("{name} failed, and gave no reason"),
-            _ => format!("{name} failed: {cause}"),
-        };
-        Self::Io(cause.kind(), text)
+        match cause.raw_os_error() {
+            Some(0) => Self::Io(ErrorKind::Other, format!("{name} failed, and gave no reason")),
+            _ => Self::Io(cause.kind(), format!("{name} failed: {cause}")),
+        }
     }
 
     /// Adds where it happened.

@@ -1,6 +1,6 @@
 //! Tests on a device that reach below the public API. `ci/rdma-test` runs them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io::BufRead;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -14,6 +14,8 @@ use crate::{Message, Pool, Readiness, Received};
 thread_local! {
     /// The calls to let pass before one fails, and then the name of that one.
     static SABOTAGE: RefCell<Result<usize, &'static str>> = const { RefCell::new(Ok(usize::MAX)) };
+    /// The `errno` with which the next `ibv_create_qp` fails.
+    static QUEUE_PAIR_REFUSAL: Cell<Option<i32>> = const { Cell::new(None) };
 }
 
 /// Stands in for a device that rejects one call.
@@ -21,6 +23,11 @@ pub fn sabotage(call: &'static str) -> Option<io::Error> {
     // These two are asked as often as there are events, which would shift the count.
     if matches!(call, "rdma_get_cm_event" | "ibv_get_cq_event") {
         return None;
+    }
+    if call == "ibv_create_qp"
+        && let Some(errno) = QUEUE_PAIR_REFUSAL.take()
+    {
+        return Some(io::Error::from_raw_os_error(errno));
     }
     SABOTAGE.with_borrow_mut(|plan| {
         *plan = plan.ok()?.checked_sub(1).ok_or(call);
@@ -130,6 +137,17 @@ fn a_known_key_is_useless_to_a_peer_that_is_not_trusted() {
         assert!(in_words || failure == "closed by the peer", "{failure}");
     }
     assert_eq!(friends.read(0, place).unwrap(), b"secret");
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run ci/rdma-test"]
+fn a_device_that_refuses_the_inline_length_with_or_without_a_reason_is_asked_for_less() {
+    let rdma = Rdma::open().unwrap();
+    for errno in [libc::EINVAL, 0] {
+        QUEUE_PAIR_REFUSAL.set(Some(errno));
+        Rig::new(rdma.local_host().unwrap()).unwrap().connect(&rdma).unwrap();
+        assert_eq!(QUEUE_PAIR_REFUSAL.get(), None);
+    }
 }
 
 #[test]

@@ -87,9 +87,12 @@ impl QueuePair {
             let qp = unsafe { call!(ibv_create_qp(domain.as_ptr(), &mut wanted)) }?;
             Ok::<_, Failure>((qp, inline_len as usize))
         };
+        // Broadcom's library, which takes 96 bytes, refuses more without setting `errno`.
+        let may_be_too_long =
+            |it: &Failure| matches!(it.kind(), ErrorKind::InvalidInput | ErrorKind::Other);
         let mut created = create(INLINE_LENS[0]);
         for &inline_len in &INLINE_LENS[1..] {
-            if created.as_ref().is_err_and(|failure| failure.kind() == ErrorKind::InvalidInput) {
+            if created.as_ref().is_err_and(may_be_too_long) {
                 created = create(inline_len);
             }
         }
