@@ -185,15 +185,16 @@ impl Id {
             Err(failure) if failure.kind() == ErrorKind::WouldBlock => return Ok(None),
             result => result?,
         }
+        let errno = io::Error::last_os_error().raw_os_error().unwrap_or(0);
         // SAFETY: the event is valid until it is acknowledged, and nothing keeps a pointer into it.
         unsafe {
-            let event = self.translate(&*raw);
+            let event = self.translate(&*raw, cause_of((*raw).status, errno));
             (functions().rdma_ack_cm_event)(raw);
             Ok(Some(event))
         }
     }
 
-    fn translate(&self, event: &rdma_cm_event) -> Event {
+    fn translate(&self, event: &rdma_cm_event, cause: io::Error) -> Event {
         let failed = |kind, text: &str| Event::Ended(Failure::Io(kind, text.into()));
         match event.event {
             RDMA_CM_EVENT_ADDR_RESOLVED => Event::AddressResolved,
@@ -216,7 +217,7 @@ impl Id {
             RDMA_CM_EVENT_DEVICE_REMOVAL => {
                 failed(ErrorKind::NetworkDown, "the RDMA device was removed")
             }
-            RDMA_CM_EVENT_ADDR_ERROR if event.status == -libc::ENODEV => failed(
+            RDMA_CM_EVENT_ADDR_ERROR if cause.raw_os_error() == Some(libc::ENODEV) => failed(
                 ErrorKind::NetworkUnreachable,
                 "no RDMA device of this host leads to that address (`rdma link` lists them)",
             ),
@@ -226,7 +227,6 @@ impl Id {
             | RDMA_CM_EVENT_UNREACHABLE => {
                 // SAFETY: it gives a static string for any number.
                 let name = unsafe { owned_text((functions().rdma_event_str)(event.event)) };
-                let cause = io::Error::from_raw_os_error(event.status.saturating_abs());
                 failed(cause.kind(), &format!("{name}: {cause}"))
             }
             _ => Event::Irrelevant,
@@ -250,6 +250,16 @@ impl Drop for Id {
     fn drop(&mut self) {
         // SAFETY: it is released only here, with every event acknowledged.
         unsafe { release!(rdma_destroy_id(self.id.as_ptr())) };
+    }
+}
+
+/// What an event's status means. `errno` is what fetching the event left.
+fn cause_of(status: i32, errno: i32) -> io::Error {
+    match status {
+        // A step of librdmacm's own failed.
+        -1 if errno != 0 => io::Error::from_raw_os_error(errno),
+        ..0 => io::Error::from_raw_os_error(status.saturating_neg()),
+        _ => io::Error::other(format!("the fabric's status {status}")),
     }
 }
 
@@ -277,4 +287,17 @@ fn socket_address(storage: libc::sockaddr_storage) -> io::Result<SocketAddr> {
         })
     }?;
     address.as_socket().ok_or_else(|| io::Error::other("the RDMA address is not an IP address"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_status_is_the_kernels_errno_the_librarys_or_the_fabrics_own() {
+        assert_eq!(cause_of(-libc::ETIMEDOUT, libc::ENOENT).kind(), ErrorKind::TimedOut);
+        assert_eq!(cause_of(-1, libc::ENODEV).raw_os_error(), Some(libc::ENODEV));
+        assert_eq!(cause_of(-1, 0).kind(), ErrorKind::PermissionDenied);
+        assert_eq!(cause_of(8, 0).to_string(), "the fabric's status 8");
+    }
 }
