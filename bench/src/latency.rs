@@ -32,6 +32,26 @@ pub struct Latency {
 ///
 /// With one it sends that many a second, whatever is still on its way, and counts from the time at
 /// which each should have left. A stall then delays every message that was due during it.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use outrigger_bench::{Client, SERVICE, Server, Stopper, Timing};
+/// use outrigger_transport::{Options, TransportKind};
+///
+/// # fn main() -> Result<(), outrigger_bench::Error> {
+/// let (options, stopper) = (Options::new(TransportKind::Tcp.open()?, SERVICE), Stopper::default());
+/// let server = Server::bind(&"127.0.0.1:0".parse()?, 1, 1 << 20, &options, &stopper)?;
+/// let address = server.address().into();
+/// std::thread::spawn(|| server.run());
+///
+/// let mut client = Client::connect(&address, &options, &stopper)?;
+/// let timing = Timing::new(Duration::from_millis(50));
+/// let times = outrigger_bench::latency(&mut client, 64, None, timing)?.times;
+/// assert!(0.0 < times.p50_us && times.p50_us <= times.p99_us);
+/// # Ok(())
+/// # }
+/// ```
 pub fn latency(
     client: &mut Client,
     size: u64,
