@@ -66,6 +66,7 @@ impl Line {
                         (Some(reply), body) => return Ok(Some(News::Reply(reply, body))),
                     }
                 }
+                _ => {}
             }
         }
         Ok(None)

@@ -7,6 +7,15 @@ use std::{fmt, io};
 use crate::Error;
 
 /// A host, by name or number, and a port. A name stays a name, and is looked up at each dial.
+///
+/// ```
+/// use outrigger_transport::Address;
+///
+/// let address: Address = "[::1]:7164".parse()?;
+/// assert_eq!((address.host(), address.port()), ("::1", 7164));
+/// assert_eq!(Address::parse_with_default_port("node7", 80)?.to_string(), "node7:80");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
     host: String,
@@ -55,6 +64,7 @@ impl Address {
     }
 
     /// This address and those on the next ports, `count` in all. Port 0 stays 0, for any free one.
+    /// It fails if there are none, or they do not fit below 65536.
     pub fn consecutive(&self, count: usize) -> Result<Vec<Self>, Error> {
         if count == 0 || count > usize::from(u16::MAX - self.port) + 1 {
             let cause = format!("{count} ports from there on do not fit below 65536");

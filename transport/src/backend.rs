@@ -7,7 +7,15 @@ use std::sync::Arc;
 use crate::tcp::Tcp;
 use crate::{Error, Transport};
 
-/// The built-in back ends, as `--rdma_tcp` names them.
+/// The built-in back ends, which parse from and print as `tcp` and `rdma`.
+///
+/// ```
+/// use outrigger_transport::TransportKind;
+///
+/// let kind: TransportKind = "tcp".parse()?;
+/// assert_eq!(kind.open()?.name(), "tcp");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TransportKind {

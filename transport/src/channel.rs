@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use mio::event::Source;
 
@@ -22,6 +22,9 @@ pub const QUEUE_BYTES: u64 = 4 << 20;
 ///
 /// After `receive` fails the channel is dead. After `flush` fails it can send no more, but
 /// `receive` may still give what the peer sent before it went.
+///
+/// Over a stream of bytes, [`StreamChannel`](crate::StreamChannel) does all of this. The crate's
+/// `examples/back_end.rs` does it by hand.
 pub trait Channel: Source + Send {
     /// Passes on a poll event. A spurious one is harmless.
     fn notify(&mut self, readiness: Readiness);
@@ -29,7 +32,7 @@ pub trait Channel: Source + Send {
     /// Whether `send` would take a message. It takes one of any size while below [`QUEUE_BYTES`].
     fn has_room(&self) -> bool;
 
-    /// Queues a message, or hands it back. Its buffers are shared, not copied, until it has left.
+    /// Queues a message, or hands it back. Its buffers may be held until it has left.
     fn send(&mut self, message: Message) -> Result<(), Full>;
 
     /// Queues a heartbeat, unless something that will show life is already on its way.
@@ -70,7 +73,9 @@ pub trait Channel: Source + Send {
 }
 
 /// The packets with data that one end of a connection has sent. Each count wraps.
+/// A back end starts from the default, and sets what it knows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Segments {
     /// All of them, repeats included.
     pub sent: u32,
@@ -81,11 +86,13 @@ pub struct Segments {
 }
 
 /// What [`Channel::receive`] found. Each shows that the peer is alive.
+/// Treat a kind that you do not know as `Activity`.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Received {
     /// A message begins.
     Head {
-        /// The checked head.
+        /// The checked head, of at most [`Message::MAX_HEAD`] bytes.
         head: Vec<u8>,
         /// The sender's claim. Check it before allocating.
         body_len: u64,
@@ -96,7 +103,7 @@ pub enum Received {
     Activity,
 }
 
-/// A message that did not fit in the queue.
+/// A message that did not fit in the queue. Send it again when there is room.
 #[derive(Debug, thiserror::Error)]
 #[error("the send queue is full")]
 pub struct Full(pub Message);
@@ -142,10 +149,12 @@ pub trait Transport: Debug + Send + Sync {
     /// Starts to listen.
     fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>>;
 
-    /// An address at which processes on this host can reach each other: loopback, if it works.
-    fn local_host(&self) -> Result<IpAddr, Error>;
+    /// An address at which processes on this host can reach each other: loopback by default.
+    fn local_host(&self) -> Result<IpAddr, Error> {
+        Ok(Ipv4Addr::LOCALHOST.into())
+    }
 
-    /// Starts to look a peer up, without blocking.
+    /// Starts to look a peer up, without blocking. By default it asks the system's resolver.
     fn resolve(&self, address: &Address) -> Lookup {
         Lookup::system(address)
     }

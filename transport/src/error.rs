@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-/// Whether trying again can help. A command turns it into its exit status.
+/// Whether trying again can help. A command turns it into its exit status, so no kind will be added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
     /// A restart may help.
@@ -41,7 +41,7 @@ pub enum Disconnect {
     /// This side ended the connection, for the given reason.
     #[error("{0}")]
     Dropped(&'static str),
-    /// The two sides differ in token, job, service or version.
+    /// The two sides differ in token, job, service, terms or version.
     #[error("{0}")]
     Refused(String),
     /// This host lacks something that the transport needs. The text says how to get it.
@@ -79,37 +79,95 @@ pub enum Damage {
 }
 
 /// A failure that the caller has to report. Each names the peer or place, the cause and a remedy.
+///
+/// The remedies name the flags of the `outrigger` command. `--reconnect_timeout` and `--insecure`
+/// are the [`Options`](crate::Options) of those names, `--job_name` is `job`, and the token `secret`.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's message is its description")]
 pub enum Error {
+    /// A text does not parse as an [`Address`](crate::Address).
     #[error("{text:?} is not an address: {reason}; write HOST:PORT, or [IPV6]:PORT")]
-    Address { text: String, reason: &'static str },
+    Address {
+        /// As it was given.
+        text: String,
+        /// What is wrong with it.
+        reason: &'static str,
+    },
+    /// A server cannot have its address.
     #[error("cannot listen on {address}: {cause}; {}", listen_remedy(cause))]
-    Listen { address: String, cause: io::Error },
+    Listen {
+        /// With its port.
+        address: String,
+        /// From the resolver or the back end.
+        cause: io::Error,
+    },
+    /// A server would listen beyond loopback with no token.
     #[error(
         "{address} is open to other hosts; give every process one token \
          (OUTRIGGER_TOKEN or --token_file), or pass --insecure"
     )]
-    Unprotected { address: SocketAddr },
+    Unprotected {
+        /// The first such address.
+        address: SocketAddr,
+    },
+    /// No connection came about within the `reconnect_timeout`.
     #[error(
         "{peer} unreachable for {waited:.1?}: {cause}; \
          start it, check its address, or raise --reconnect_timeout"
     )]
-    Unreachable { peer: String, waited: Duration, cause: String },
+    Unreachable {
+        /// As [`Link::peer`](crate::Link::peer).
+        peer: String,
+        /// Since the last connection, or the first dial.
+        waited: Duration,
+        /// The first failure, and the last if it differs.
+        cause: String,
+    },
+    /// The two sides differ in token, job, service, terms or version.
     #[error("cannot use {peer}: {reason}")]
-    Refused { peer: String, reason: String },
+    Refused {
+        /// As [`Link::peer`](crate::Link::peer).
+        peer: String,
+        /// The difference.
+        reason: String,
+    },
+    /// A blocking client's connection ended. Its next call dials again.
     #[error("lost {peer}: {cause}; messages in flight may not have arrived")]
-    Lost { peer: String, cause: Disconnect },
+    Lost {
+        /// The server's address.
+        peer: String,
+        /// Why it ended.
+        cause: Disconnect,
+    },
+    /// A peer is connected, but kept a blocking call waiting for too long.
     #[error("{peer} did not {action} within {waited:.1?}; check that it is running")]
-    TimedOut { peer: String, action: &'static str, waited: Duration },
+    TimedOut {
+        /// The server's address.
+        peer: String,
+        /// Such as `answer`.
+        action: &'static str,
+        /// Since the wait began.
+        waited: Duration,
+    },
     /// The build or the host lacks something that the transport needs.
     #[error("{0}")]
     Unavailable(String),
+    /// A [`Pool`](crate::Pool) cannot grow.
     #[error("cannot allocate {bytes} bytes: {cause}; free some memory, or ask for less")]
-    Memory { bytes: usize, cause: io::Error },
+    Memory {
+        /// The size that was asked for.
+        bytes: usize,
+        /// From the system.
+        cause: io::Error,
+    },
+    /// A system call failed, outside of any connection.
     #[error("cannot {action}: {cause}")]
-    System { action: &'static str, cause: io::Error },
+    System {
+        /// Such as `poll`.
+        action: &'static str,
+        /// From the system.
+        cause: io::Error,
+    },
 }
 
 impl Error {

@@ -3,7 +3,9 @@
 use crate::{BufMut, Disconnect};
 
 /// What happened on a [`Link`](crate::Link), or on one connection of a [`Server`](crate::Server).
+/// Kinds that come later will be safe to ignore.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Event {
     /// The handshake is done, and messages may be sent. Nothing sent earlier is sent again.
     Connected {
@@ -29,6 +31,7 @@ pub enum Event {
     },
 }
 
-/// Names one of a server's connections. It is never reused.
+/// Names one of a server's connections. A server never reuses one, and its number means nothing.
+/// Make your own to test the code that handles events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId(pub usize);

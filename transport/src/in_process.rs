@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::mem;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -18,14 +18,28 @@ use crate::frame::Scatter;
 use crate::source::forward_source;
 use crate::sync::lock;
 use crate::{
-    Buf, BufMut, Channel, Disconnect, Error, Full, Listener, Message, QUEUE_BYTES, Readiness,
-    Received, Transport,
+    Buf, BufMut, Channel, Disconnect, Full, Listener, Message, QUEUE_BYTES, Readiness, Received,
+    Transport,
 };
 
 /// One call of `receive` copies no more than this.
 const PIECE_BYTES: usize = 1 << 20;
 
 /// Connects threads that hold the same instance, and nothing else. An address is only a name here.
+///
+/// ```
+/// use outrigger_transport::{InProcess, Message, Options, blocking};
+///
+/// let options = Options::new(std::sync::Arc::new(InProcess::default()), "notes");
+/// let mut server = blocking::Server::bind(&"127.0.0.1:80".parse()?, &options)?;
+/// let reader = std::thread::spawn(move || server.receive());
+///
+/// let mut client = blocking::Client::connect(&"127.0.0.1:80".parse()?, &options)?;
+/// client.send(Message::new(b"hello".to_vec(), Vec::new()))?;
+/// let (_, message) = reader.join().unwrap()?;
+/// assert_eq!(message.head(), b"hello");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Default)]
 pub struct InProcess {
     ports: Mutex<BTreeMap<u16, Weak<Mailbox<Vec<End>>>>>,
@@ -55,10 +69,6 @@ impl Transport for InProcess {
         let own = Mailbox::new()?;
         ports.insert(address.port(), Arc::downgrade(&own));
         Ok(Box::new(Port { own, address }))
-    }
-
-    fn local_host(&self) -> Result<IpAddr, Error> {
-        Ok(Ipv4Addr::LOCALHOST.into())
     }
 }
 

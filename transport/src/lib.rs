@@ -1,4 +1,6 @@
-//! Checksummed messages over TCP or RDMA, behind one small API.
+#![doc = include_str!("../README.md")]
+//!
+//! ## Where to start
 //!
 //! | Layer | Use it to |
 //! |---|---|
@@ -6,30 +8,9 @@
 //! | [`Link`], [`Server`], [`Poller`] | serve many peers from one thread, and choose where bodies land |
 //! | [`Channel`], [`Listener`], [`Transport`] | add a back end |
 //!
-//! A [`Message`] is a small head and a body of any number of [`Buf`]s from a [`Pool`]. Messages
-//! arrive whole, in order and undamaged, or the connection ends and says why. Nothing is resent,
-//! and nothing is encrypted.
-//!
-//! ```
-//! use outrigger_transport::{Message, Options, TransportKind, blocking};
-//!
-//! # fn main() -> Result<(), outrigger_transport::Error> {
-//! let options = Options::new(TransportKind::Tcp.open()?, "echo");
-//! let mut server = blocking::Server::bind(&"127.0.0.1:0".parse()?, &options)?;
-//! let address = server.address().into();
-//! std::thread::spawn(move || {
-//!     while let Ok((client, message)) = server.receive() {
-//!         let _ = server.send(client, message);
-//!     }
-//! });
-//!
-//! let mut client = blocking::Client::connect(&address, &options)?;
-//! let body = client.pool().copy(&[1.0f32, 2.0])?;
-//! client.send(Message::new(b"ping".to_vec(), vec![body]))?;
-//! assert_eq!(client.receive()?.body()[0].as_slice::<f32>(), [1.0, 2.0]);
-//! # Ok(())
-//! # }
-//! ```
+//! All of them take [`Options`], and carry [`Message`]s whose bodies are [`Buf`]s from a [`Pool`].
+
+#![warn(missing_debug_implementations)]
 
 mod address;
 mod backend;
@@ -67,14 +48,24 @@ pub use channel::{Channel, Full, Listener, QUEUE_BYTES, Readiness, Received, Seg
 pub use error::{Damage, Disconnect, Error, Severity};
 pub use event::{ConnectionId, Event};
 #[cfg(fuzzing)]
+#[doc(hidden)]
 pub use frame::fuzzing;
 pub use in_process::InProcess;
 pub use link::Link;
 pub use lookup::Lookup;
 pub use message::Message;
+/// The event loop whose types this API takes.
+pub use mio;
 pub use options::Options;
 pub use outage::Outage;
 pub use poller::{Poller, Watched};
 pub use secret::Secret;
 pub use server::Server;
 pub use stream::{Stream, StreamChannel};
+
+#[cfg(test)]
+#[test]
+fn the_readme_shows_the_echo_example_as_it_is() {
+    let (_header, program) = include_str!("../examples/echo.rs").split_once("\n\n").unwrap();
+    assert!(include_str!("../README.md").contains(&format!("```rust\n{program}```")));
+}

@@ -6,7 +6,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{io, mem, vec};
+use std::{fmt, io, mem, vec};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use mio::{Registry, Token};
@@ -28,6 +28,33 @@ const LOOKUP_POLL: Duration = Duration::from_millis(2);
 ///
 /// Pass it the events of its token, call [`poll`](Self::poll) until `None`, and sleep no later
 /// than [`wake_at`](Self::wake_at). Poll after `send` and `land` too: that is what moves the bytes.
+///
+/// ```
+/// use outrigger_transport::{Disconnect, Event, Link, Message, Poller, Pool, mio::Token};
+///
+/// # use outrigger_transport::{Options, TransportKind, blocking};
+/// # let options = Options::new(TransportKind::Tcp.open()?, "echo");
+/// # let mut echo = blocking::Server::bind(&"127.0.0.1:0".parse()?, &options)?;
+/// # let address = echo.address().into();
+/// # std::thread::spawn(move || while let Ok((id, it)) = echo.receive() { echo.send(id, it).unwrap() });
+/// let (mut poller, pool) = (Poller::new()?, Pool::new());
+/// let now = std::time::Instant::now;
+/// let mut link = Link::new("the echo".into(), address, &options, &poller, Token(0), now());
+/// let request = Message::new(Vec::new(), vec![pool.copy(&[7u32])?]);
+/// let answer = loop {
+///     match link.poll(now())? {
+///         // Each new connection gets the request, since the last may have lost it.
+///         Some(Event::Connected { .. }) => link.send(request.clone())?,
+///         Some(Event::Head { body_len: 4, .. }) => link.land(vec![pool.take(4)?]),
+///         Some(Event::Head { .. }) => link.reconnect(Disconnect::Dropped("a wrong size"), now()),
+///         Some(Event::Body(buffers)) => break buffers,
+///         Some(_) => {}
+///         None => poller.wait(link.wake_at(), &mut link)?,
+///     }
+/// };
+/// assert_eq!(answer[0].as_slice::<u32>(), [7]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Link {
     peer: String,
     address: Address,
@@ -56,6 +83,9 @@ enum State {
 
 impl Link {
     /// A link that dials at its first `poll`. Errors call the other side `peer`.
+    ///
+    /// `token` tells its events from those of the poller's other links. The poller keeps
+    /// `Token(usize::MAX)` for itself.
     pub fn new(
         peer: String,
         address: Address,
@@ -313,6 +343,15 @@ impl Link {
 
     fn waited(&self, now: Instant) -> Duration {
         self.outage.as_ref().map_or(Duration::ZERO, |outage| now - outage.since())
+    }
+}
+
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Link")
+            .field("peer", &self.peer)
+            .field("outage", &self.outage)
+            .finish_non_exhaustive()
     }
 }
 

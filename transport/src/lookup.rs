@@ -14,7 +14,7 @@ type Answer = io::Result<Vec<SocketAddr>>;
 /// With the process that started its thread, which a forked child does not inherit.
 static RESOLVER: Mutex<Option<(u32, Sender<Question>)>> = Mutex::new(None);
 
-/// A name being looked up.
+/// A name being looked up, from [`Transport::resolve`](crate::Transport::resolve).
 #[derive(Debug)]
 pub struct Lookup(Receiver<Answer>);
 

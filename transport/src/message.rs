@@ -5,6 +5,16 @@ use crate::Buf;
 /// A small head, and a body of any length.
 ///
 /// The body is one run of bytes on the wire: the receiver chooses its own buffers for it.
+///
+/// ```
+/// use outrigger_transport::{Message, Pool};
+///
+/// let pool = Pool::new();
+/// let body = vec![pool.copy(&[7u64, 9])?, pool.copy(&[0.5f32, 0.25])?];
+/// let message = Message::new(b"keys and values".to_vec(), body);
+/// assert_eq!(message.body_len(), 24);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Message {
     head: Vec<u8>,

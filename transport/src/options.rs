@@ -10,6 +10,17 @@ use crate::secret::random_bytes;
 use crate::{Error, Secret, Transport};
 
 /// How to reach peers, whom to accept, and how long to wait. Start from [`Options::new`].
+///
+/// ```
+/// use outrigger_transport::{Options, Secret, TransportKind};
+///
+/// let mut options = Options::new(TransportKind::Tcp.open()?, "ranking");
+/// let everywhere = "0.0.0.0:7164".parse()?;
+/// assert!(options.permit(everywhere).is_err());
+/// options.secret = Some(Secret::new(Secret::random_token()));
+/// assert!(options.permit(everywhere).is_ok());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {

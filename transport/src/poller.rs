@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{mem, thread};
+use std::{fmt, mem, thread};
 
 use mio::{Events, Poll, Registry, Token, Waker};
 
@@ -23,7 +23,7 @@ const SPINS_PER_POLL: u32 = 64;
 /// A yield that takes this long may have let another thread run.
 const SLOW_YIELD: Duration = Duration::from_micros(10);
 
-/// What a [`Poller`] passes its events to: a link, a slice of links, or a server.
+/// What a [`Poller`] passes its events to: a link, a slice of links, a server, or a closure.
 pub trait Watched {
     /// Takes one event.
     fn notify(&mut self, token: Token, readiness: Readiness);
@@ -42,6 +42,16 @@ impl<F: FnMut(Token, Readiness)> Watched for F {
 }
 
 /// A [`mio::Poll`] for some [`Link`](crate::Link)s or one [`Server`](crate::Server).
+///
+/// ```
+/// use outrigger_transport::Poller;
+///
+/// let mut poller = Poller::new()?;
+/// let waker = poller.waker();
+/// std::thread::spawn(move || waker.wake());
+/// poller.wait(None, &mut |token, _| panic!("{token:?} is not watched"))?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Poller {
     poll: Poll,
     events: Events,
@@ -85,6 +95,7 @@ impl Poller {
     }
 
     /// Waits for input, a wake-up, a signal or `until`, and tells `watched` of events.
+    /// It may also return early for no reason.
     pub fn wait(
         &mut self,
         until: Option<Instant>,
@@ -158,6 +169,12 @@ impl Poller {
             Err(error) if error.kind() == ErrorKind::Interrupted => Ok(false),
             Err(error) => Err(Error::system("poll")(error)),
         }
+    }
+}
+
+impl fmt::Debug for Poller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Poller").field("poll", &self.poll).finish_non_exhaustive()
     }
 }
 

@@ -8,6 +8,16 @@ const DERIVED: u8 = 3;
 /// A token that every process of a job holds. It is proved by challenge, and never sent.
 ///
 /// Whoever records a handshake can try guesses against it, so use a long random one.
+///
+/// ```
+/// use outrigger_transport::Secret;
+///
+/// let token = Secret::random_token();
+/// let for_metrics = Secret::new(&token).derive_token("metrics");
+/// assert!(Secret::new(&token).has_derived("metrics", for_metrics.as_bytes()));
+/// assert!(!Secret::random().has_derived("metrics", for_metrics.as_bytes()));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 pub struct Secret([u8; 32]);
 

@@ -4,10 +4,10 @@
 //! silent. It stops reading from a peer that has stopped reading from it.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use mio::{Registry, Token};
 
@@ -31,6 +31,35 @@ const LINGER: Duration = Duration::from_secs(2);
 /// Pass it every event, call [`poll`](Self::poll) until `None`, and sleep no later than
 /// [`wake_at`](Self::wake_at). Poll after `send` and `land` too: that is what moves the bytes.
 /// Only peers that have passed the handshake are ever reported.
+///
+/// ```
+/// use outrigger_transport::{Event, Poller, Pool, Server};
+///
+/// # use outrigger_transport::{Message, Options, TransportKind, blocking};
+/// # let options = Options::new(TransportKind::Tcp.open()?, "sums");
+/// let (mut poller, pool) = (Poller::new()?, Pool::new());
+/// let now = std::time::Instant::now;
+/// let mut server = Server::bind(&"127.0.0.1:0".parse()?, &options, &poller, now())?;
+/// # let address = server.address().into();
+/// # std::thread::spawn(move || {
+/// #     let mut client = blocking::Client::connect(&address, &options)?;
+/// #     client.send(Message::new(Vec::new(), vec![client.pool().copy(&[1u8, 2, 3])?]))?;
+/// #     client.receive()
+/// # });
+/// let first_body = loop {
+///     match server.poll(now()) {
+///         Some((id, Event::Head { body_len: len @ ..=1024, .. })) => {
+///             server.land(id, vec![pool.take(len as usize)?]);
+///         }
+///         Some((id, Event::Head { .. })) => server.close(id),
+///         Some((_, Event::Body(buffers))) => break buffers,
+///         Some(_) => {}
+///         None => poller.wait(Some(server.wake_at(now())), &mut server)?,
+///     }
+/// };
+/// assert_eq!(*first_body[0], [1, 2, 3]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Server {
     ports: Ports,
     options: Options,
@@ -342,6 +371,15 @@ impl Server {
     fn remove(&mut self, id: ConnectionId) -> Vec<BufMut> {
         self.door.leave(id);
         self.peers.remove(&id).map_or_else(Vec::new, |peer| peer.connection.close(&self.registry))
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server")
+            .field("address", &self.address())
+            .field("connections", &self.peers.len())
+            .finish_non_exhaustive()
     }
 }
 

@@ -1,5 +1,6 @@
 //! A [`Channel`] over any non-blocking stream of bytes.
 
+use std::fmt;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 
 use mio::event::Source;
@@ -39,6 +40,18 @@ pub trait Stream: Read + Write + Source + Send {
 }
 
 /// Frames messages over a [`Stream`]. The TCP back end is this over a socket.
+///
+/// ```
+/// use outrigger_transport::{Channel, Message, StreamChannel, mio};
+///
+/// let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
+/// let socket = std::net::TcpStream::connect(listener.local_addr()?)?;
+/// socket.set_nonblocking(true)?;
+/// let mut channel = StreamChannel::new(mio::net::TcpStream::from_std(socket));
+/// channel.send(Message::new(b"hello".to_vec(), Vec::new()))?;
+/// assert!(channel.flush()?);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct StreamChannel<S> {
     stream: S,
     connected: bool,
@@ -82,6 +95,12 @@ impl<S: Stream> StreamChannel<S> {
             }
         }
         Ok(())
+    }
+}
+
+impl<S> fmt::Debug for StreamChannel<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StreamChannel").field("readiness", &self.readiness).finish_non_exhaustive()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::mem;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use mio::net::{TcpListener, TcpStream};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use crate::source::forward_source;
-use crate::{Channel, Disconnect, Error, Listener, Segments, Stream, StreamChannel, Transport};
+use crate::{Channel, Disconnect, Listener, Segments, Stream, StreamChannel, Transport};
 
 /// Every trainer of a large job dials at once. The kernel lowers this to `somaxconn`.
 const BACKLOG: i32 = 4096;
@@ -55,10 +55,6 @@ impl Transport for Tcp {
         socket.listen(BACKLOG)?;
         let socket = TcpListener::from_std(socket.into());
         Ok(Box::new(Port { address: socket.local_addr()?, socket }))
-    }
-
-    fn local_host(&self) -> Result<IpAddr, Error> {
-        Ok(Ipv4Addr::LOCALHOST.into())
     }
 }
 
@@ -151,6 +147,8 @@ forward_source!(Port, |port, interest| (port.socket, interest));
 
 #[cfg(test)]
 mod tests {
+    use std::net::Ipv4Addr;
+
     use super::*;
     use crate::{Message, Pool};
 

@@ -96,7 +96,7 @@ pub struct Status {
     pub usage: Usage,
 }
 
-pub fn segment_counts(Segments { sent, resent, spurious }: Segments) -> [u32; 3] {
+pub fn segment_counts(Segments { sent, resent, spurious, .. }: Segments) -> [u32; 3] {
     [sent, resent, spurious]
 }
 

@@ -93,6 +93,7 @@ impl Port {
             Event::Head { head, body_len } => self.land(id, &head, body_len),
             Event::Body(buffers) => self.serve(id, buffers, now),
             Event::Lost { cause, .. } => self.lose(id, cause),
+            _ => {}
         }
     }
 

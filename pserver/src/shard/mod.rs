@@ -132,10 +132,10 @@ impl Shard {
         self.now = now;
         let noted = match (event, self.inboxes.get_mut(&id)) {
             (Event::Connected { .. }, _) => return self.admit(id),
-            (_, None) => return,
             (Event::Head { head, body_len }, Some(inbox)) => inbox.announce(&head, body_len),
             (Event::Body(buffers), Some(inbox)) => inbox.complete(buffers),
             (Event::Lost { cause, .. }, Some(_)) => return self.lose(id, &cause),
+            _ => return,
         };
         match noted {
             Ok(()) => self.serve(id),

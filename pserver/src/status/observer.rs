@@ -136,7 +136,6 @@ impl Watched {
     fn handle(&mut self, event: Event, pool: &Pool, now: Instant) -> Result<(), Error> {
         let Some(link) = &mut self.link else { return Ok(()) };
         match event {
-            Event::Connected { .. } => {}
             Event::Lost { .. } => {
                 self.is_asked = false;
                 self.wanted_since.get_or_insert(now);
@@ -165,6 +164,7 @@ impl Watched {
                     None => self.refuse(GARBLED),
                 }
             }
+            _ => {}
         }
         Ok(())
     }

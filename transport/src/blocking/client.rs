@@ -12,6 +12,7 @@ use crate::{Address, Error, Event, Link, Message, Options, Poller, Pool};
 ///
 /// When it breaks, one call returns [`Error::Lost`], and the next dials again. A server may take
 /// up to [`Options::reconnect_timeout`] to appear, to take a message or to answer.
+#[derive(Debug)]
 pub struct Client {
     link: Link,
     poller: Poller,
@@ -23,6 +24,7 @@ pub struct Client {
     whole: Option<Message>,
 }
 
+#[derive(Debug)]
 enum Incoming {
     Nothing,
     /// Left in the connection until `receive` is called.

@@ -1,6 +1,6 @@
 //! A client and a server whose calls wait. Each works only while its thread is inside a call.
 //!
-//! A received message has its whole body in one buffer.
+//! A received message has its whole body in one buffer. The [crate's example](crate) uses both.
 
 mod client;
 mod server;

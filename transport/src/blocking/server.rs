@@ -8,6 +8,7 @@ use super::{DEFAULT_MAX_BODY, assemble, buffers_for};
 use crate::{Address, ConnectionId, Error, Event, Full, Message, Options, Poller, Pool};
 
 /// Serves any number of clients from one thread. One that is slow or dead holds up no other.
+#[derive(Debug)]
 pub struct Server {
     server: crate::Server,
     poller: Poller,
@@ -52,7 +53,8 @@ impl Server {
     }
 
     /// Queues a message, which leaves during the next `receive`. There is always room for one
-    /// answer to the message that was just received.
+    /// answer to the message that was just received. Before dropping the server, give the last
+    /// answers time to leave in [`receive_within`](Self::receive_within).
     pub fn send(&mut self, client: ConnectionId, message: Message) -> Result<(), Full> {
         self.server.send(client, message)
     }

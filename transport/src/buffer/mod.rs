@@ -20,6 +20,14 @@ use pool::Loan;
 pub use pool::Pool;
 
 /// Bytes that any number of holders may read. Cloning and slicing copy nothing.
+///
+/// ```
+/// use outrigger_transport::Pool;
+///
+/// let tensor = Pool::new().copy(&[1.0f32, 2.0, 3.0])?;
+/// assert_eq!(tensor.slice(4..12).as_slice::<f32>(), [2.0, 3.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 pub struct Buf {
     /// `None` only where `len` is 0.
@@ -40,6 +48,18 @@ impl Default for Buf {
 }
 
 /// Bytes that one holder may write. It can be split, so that several peers fill one tensor.
+///
+/// ```
+/// use outrigger_transport::Pool;
+///
+/// let mut back = Pool::new().take(8)?;
+/// let mut front = back.split_to(4);
+/// front.as_mut_slice::<f32>()[0] = 1.0;
+/// back.as_mut_slice::<f32>()[0] = 2.0;
+/// front.join(back).expect("they are neighbours");
+/// assert_eq!(front.freeze().as_slice::<f32>(), [1.0, 2.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Default)]
 pub struct BufMut(Buf);
 
@@ -71,7 +91,22 @@ impl Buf {
     ///
     /// Returns the attached `T` that `matches`, or else attaches the one that `make` builds from
     /// the block's memory. It stays through recycling, and is dropped before that memory is freed.
-    /// An empty buffer may have no block, and then gives `None`.
+    /// An empty buffer may have no block, and then gives `None`. Both closures run under the block's
+    /// lock, so they must not ask for its attachments.
+    ///
+    /// ```
+    /// use outrigger_transport::Pool;
+    ///
+    /// #[derive(Clone)]
+    /// struct Pinned(usize);
+    ///
+    /// let pool = Pool::new();
+    /// let pin = |block: std::ptr::NonNull<[u8]>| Ok::<_, &str>(Pinned(block.len()));
+    /// pool.take(1000)?.attachment(|_| true, pin)?;
+    /// let recycled = pool.take(1000)?.attachment(|_: &Pinned| true, |_| Err("pinned twice"))?;
+    /// assert!(matches!(recycled, Some(Pinned(1024))));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn attachment<T: Any + Clone + Send, E>(
         &self,
         matches: impl Fn(&T) -> bool,

@@ -15,6 +15,17 @@ use crate::sync::lock;
 const IDLE_ALLOWANCE: usize = 64 << 20;
 
 /// A source of buffers. Each returns to it when its last reference goes. Clones share the pool.
+///
+/// ```
+/// use outrigger_transport::Pool;
+///
+/// let pool = Pool::new();
+/// for _ in 0..100 {
+///     pool.take(4096)?.fill(1);
+/// }
+/// assert_eq!(pool.allocated_bytes(), 4096);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Default)]
 pub struct Pool(Arc<Mutex<Shelves>>);
 

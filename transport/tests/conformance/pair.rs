@@ -115,7 +115,7 @@ impl Side {
                 let body = body.into_iter().map(BufMut::freeze).collect();
                 self.received.push(Message::new(mem::take(&mut self.head), body));
             }
-            Ok(Some(Received::Activity)) => self.activity += 1,
+            Ok(Some(_)) => self.activity += 1,
             Ok(None) => return false,
             Err(cause) => self.end = Some(cause),
         }

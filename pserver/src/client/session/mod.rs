@@ -218,6 +218,7 @@ impl Session {
                 }
                 return self.note_loss(shard, &cause, now);
             }
+            _ => {}
         }
         Ok(())
     }
