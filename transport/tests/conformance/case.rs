@@ -6,23 +6,24 @@ use std::net::SocketAddr;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::Arc;
 
-use outrigger_transport::Transport;
+use outrigger_transport::{Error, Transport};
 
 const ROLE: &str = "CONFORMANCE_ROLE";
 const REPORT: &str = "reporting: ";
 
 pub struct Case {
-    transport: Arc<dyn Transport>,
+    /// A process that is started under a limit may be meant to fail at opening it.
+    transport: Result<Arc<dyn Transport>, Error>,
     name: &'static str,
 }
 
 impl Case {
-    pub fn new(transport: Arc<dyn Transport>, name: &'static str) -> Self {
+    pub fn new(transport: Result<Arc<dyn Transport>, Error>, name: &'static str) -> Self {
         Self { transport, name }
     }
 
     pub fn transport(&self) -> Arc<dyn Transport> {
-        self.transport.clone()
+        self.transport.as_ref().unwrap().clone()
     }
 
     pub fn any_port(&self) -> SocketAddr {

@@ -32,11 +32,11 @@ macro_rules! tests {
 
 macro_rules! suite {
     (everywhere: [$($all:tt)*], between_processes: [$($apart:tt)*], rdma: [$($rdma:tt)*]) => {
-        tests!(in_process, std::sync::Arc::new(crate::InProcess::default()), cfg(test), $($all)*);
-        tests!(tcp, crate::TransportKind::Tcp.open().unwrap(), cfg(test), $($all)* $($apart)*);
+        tests!(in_process, Ok(std::sync::Arc::new(crate::InProcess::default())), cfg(test), $($all)*);
+        tests!(tcp, crate::TransportKind::Tcp.open(), cfg(test), $($all)* $($apart)*);
         tests!(
             rdma,
-            crate::TransportKind::Rdma.open().unwrap(),
+            crate::TransportKind::Rdma.open(),
             ignore = "needs an RDMA device: run ci/rdma-test",
             $($all)* $($apart)* $($rdma)*
         );
