@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use outrigger_transport::Severity;
 
-/// A failure of a client or a pserver. Each but `StartOver` is one line with cause and remedy.
+/// A failure of a client or a pserver. Each but the first two is one line with cause and remedy.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message is its description")]
@@ -13,6 +13,9 @@ pub enum Error {
     /// Not a failure: call [`Client::resume`](crate::Client::resume), and go on from there.
     #[error("the job went back to a checkpoint, and this trainer must resume from it")]
     StartOver,
+    /// Not a failure: see [`Client::interrupt_when`](crate::Client::interrupt_when).
+    #[error("the wait was interrupted")]
+    Interrupted,
     #[error(transparent)]
     Transport(#[from] outrigger_transport::Error),
     /// The caller's job, options or arguments are wrong.
@@ -53,7 +56,7 @@ impl Error {
                 | io::ErrorKind::ReadOnlyFilesystem => Severity::Usage,
                 _ => Severity::Transient,
             },
-            Self::StartOver => Severity::Transient,
+            Self::StartOver | Self::Interrupted => Severity::Transient,
             Self::Invalid(_) | Self::Locked { .. } => Severity::Usage,
             Self::Inconsistent(_) | Self::NoIntactCheckpoint { .. } | Self::NewerFormat { .. } => {
                 Severity::Fatal

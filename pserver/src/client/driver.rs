@@ -14,6 +14,8 @@ use crate::{ClientOptions, Error};
 const FIRST_REPORT: Duration = Duration::from_secs(2);
 const REPORT_PERIOD: Duration = Duration::from_secs(10);
 const NAMED_SHARDS: usize = 4;
+/// How long a wait goes on before it asks whether to give up, and between two askings.
+const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
 pub struct Driver {
     pub session: Session,
@@ -24,6 +26,7 @@ pub struct Driver {
     next_report: Instant,
     /// Counts the caller's calls, so that the background thread can tell when it is away.
     pub calls: u64,
+    pub interrupt: Option<Box<dyn FnMut() -> bool + Send>>,
     pub publisher: Publisher<ClientStatus>,
     /// Those of its fields that are counted here.
     counts: ClientStatus,
@@ -64,6 +67,7 @@ impl Driver {
             failure: None,
             next_report: now + FIRST_REPORT,
             calls: 0,
+            interrupt: None,
             publisher: Publisher::new(),
             counts: ClientStatus::default(),
         })
@@ -87,6 +91,7 @@ impl Driver {
     ) -> Result<Option<T>, Error> {
         let start = Instant::now();
         let mut now = start;
+        let mut ask_at = self.interrupt.is_some().then(|| start + INTERRUPT_PERIOD);
         loop {
             self.take_failure()?;
             if let Some(result) = poll(&mut self.session, now)? {
@@ -95,10 +100,16 @@ impl Driver {
             if deadline.is_some_and(|deadline| now >= deadline) {
                 return Ok(None);
             }
+            if let Some(due) = ask_at.as_mut().filter(|due| now >= **due) {
+                if self.interrupt.as_mut().is_some_and(|is_wanted| is_wanted()) {
+                    self.session.abandon_questions();
+                    return Err(Error::Interrupted);
+                }
+                *due = now + INTERRUPT_PERIOD;
+            }
             if !self.turn(now) {
-                let until =
-                    [self.wake_at(), self.session.wake_at(), deadline].into_iter().flatten().min();
-                self.sleep(until);
+                let timers = [self.wake_at(), self.session.wake_at(), deadline, ask_at];
+                self.sleep(timers.into_iter().flatten().min());
                 now = Instant::now();
                 self.counts.waited = now - start;
             }

@@ -140,6 +140,23 @@ impl Client {
         self.rank
     }
 
+    /// The step to pull and push next.
+    pub fn step(&self) -> u64 {
+        self.driver.peek().session.step()
+    }
+
+    /// Whether the next [`push`](Self::push) or [`load`](Self::load) will ask for the state.
+    pub fn needs_state(&self) -> bool {
+        self.driver.peek().session.makes_checkpoint(StepKind::Update)
+    }
+
+    /// Makes a call that waits ask `is_wanted` every 50 ms, on the caller's thread, and fail with
+    /// [`Error::Interrupted`] once it is. The call may then be repeated, or left undone; after
+    /// [`join`](Self::join), call [`resume`](Self::resume). `is_wanted` must not use this client.
+    pub fn interrupt_when(&mut self, is_wanted: impl FnMut() -> bool + Send + 'static) {
+        self.driver.peek().interrupt = Some(Box::new(is_wanted));
+    }
+
     /// Gradients written into its buffers are sent and replayed without a copy.
     pub fn pool(&self) -> &Pool {
         &self.pool

@@ -296,12 +296,23 @@ impl Session {
     }
 
     fn ask(&mut self, shard: usize, message: Message, expects: Expects) {
-        // The answer to an abandoned question must not be taken for this one's.
+        self.abandon_question(shard);
+        self.peers[shard].question = Some(Question { message, expects, is_sent: false });
+    }
+
+    /// Gives up the caller's operation. Joining and leaving go on without the caller.
+    pub fn abandon_questions(&mut self) {
+        if self.phase == Phase::Member {
+            (0..self.peers.len()).for_each(|shard| self.abandon_question(shard));
+        }
+    }
+
+    fn abandon_question(&mut self, shard: usize) {
+        // Its answer must not be taken for the next one's.
         if self.peers[shard].question.take().is_some_and(|old| old.is_sent) {
             self.reconnect(shard, "an unanswered request was given up");
         }
         self.peers[shard].reply = None;
-        self.peers[shard].question = Some(Question { message, expects, is_sent: false });
     }
 
     fn is_answered(&self) -> bool {
