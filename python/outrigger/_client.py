@@ -1,0 +1,167 @@
+"""The client for NumPy."""
+
+from collections.abc import Callable, Iterator, Mapping
+from types import TracebackType
+from typing import Self, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from outrigger import _native
+from outrigger._arrays import as_keys
+from outrigger._errors import UsageError
+from outrigger._options import Options, resolve
+from outrigger._session import Session, Stats, Values
+from outrigger._tables import Dense, Sparse, Table
+
+
+class Client:
+    """One rank's connection to a job's tables. Making it waits until the job is joined.
+
+    >>> tables = {"items": outrigger.Sparse(2, outrigger.SGD(lr=0.5), init=1.0)}
+    >>> with outrigger.Client(tables) as client:
+    ...     for step in range(client.steps, 2):
+    ...         rows = client.pull("items", [7, -1])
+    ...         client.push({"items": ([7, -1], rows)})
+    ...     client.finish()
+    ...     client.pull("items", [7, 8]).tolist()
+    [[0.25, 0.25], [1.0, 1.0]]
+
+    Ranks step together: a pull gives the weights after every rank's earlier pushes. A pserver that
+    restarts is replayed to, unseen. Any call that waits can be interrupted, and may raise `Restart`.
+    Use a client from one thread at a time, and not in a forked child.
+
+    Args:
+        tables: By name, the same on every rank.
+        first_values: Replace those of `init`, in the form that `push` takes. Rank 0's count, but
+            give them on every rank or on none.
+        options: See `Options`.
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, Table],
+        *,
+        first_values: Mapping[str, Values] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self._numbers = {name: number for number, name in enumerate(tables)}
+        first = {self._number(name): values for name, values in (first_values or {}).items()}
+        self._session = Session(tables, resolve(options), has_first=first_values is not None)
+        self._session.join(first)
+
+    @property
+    def rank(self) -> int:
+        """This process's number, from 0."""
+        return self._session.rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks."""
+        return self._session.world_size
+
+    @property
+    def steps(self) -> int:
+        """This rank's pushes that count so far. After a restart, go on from here."""
+        return self._session.steps
+
+    @property
+    def state(self) -> bytes:
+        """What this rank saved with the checkpoint that it resumed from. Empty at the start."""
+        return self._session.state
+
+    def pull(self, table: str, keys: ArrayLike | None = None) -> NDArray[np.float32]:
+        """A dense table, or a sparse one's rows in the shape `(*keys.shape, width)`.
+
+        Keys are integers of up to 64 bits, and may repeat; -1 and 2**64 - 1 are the same. A pull
+        changes nothing, and the array is the caller's own.
+        """
+        return self.pull_many({table: keys})[table]
+
+    def pull_many(self, wanted: Mapping[str, ArrayLike | None]) -> dict[str, NDArray[np.float32]]:
+        """Pulls several tables in one round trip. It takes each one's keys, or None if dense."""
+        shapes: list[tuple[int, ...]] = []
+        requests: list[tuple[int, _native.Keys | None]] = []
+        for name, given in wanted.items():
+            number = self._number(name)
+            table = self._session.tables[number]
+            if isinstance(table, Dense) and given is None:
+                requests.append((number, None))
+                shapes.append(table.shape)
+            elif isinstance(table, Sparse) and given is not None:
+                keys = as_keys(given)
+                requests.append((number, self._session.native.route(keys.reshape(-1))))
+                shapes.append((*keys.shape, table.width))
+            else:
+                problem = "sparse, and needs keys" if given is None else "dense, and takes no keys"
+                raise UsageError(f'table "{name}" is {problem}')
+        pulled = zip(wanted, self._session.pull(requests), shapes, strict=True)
+        return {name: values.reshape(shape) for name, values, shape in pulled}
+
+    def push(
+        self, gradients: Mapping[str, Values], *, state: bytes | Callable[[], bytes] = b""
+    ) -> None:
+        """Ends this rank's step. The pservers apply the mean of all ranks' gradients.
+
+        Args:
+            gradients: An array for a dense table, and `(keys, rows)` for a sparse one, in the
+                shapes of a pull. A repeated key's rows are added. Tables may be left out, and the
+                arrays reused at once. A value that is not finite ends the job.
+            state: Whatever this rank needs to take the next step, for `state` after a restart. A
+                function is called only if the step makes a checkpoint.
+        """
+        numbered = ((self._number(name), values) for name, values in gradients.items())
+        made = {number: self._session.gradient(number, values) for number, values in numbered}
+        self._session.push(made, _as_function(state))
+
+    def rows(self, table: str) -> Iterator[tuple[NDArray[np.uint64], NDArray[np.float32]]]:
+        """A sparse table's stored keys and rows, in rising order of keys, up to 16 MiB at a time."""
+        return self._session.rows(self._number(table))
+
+    def finish(self, *, state: bytes | Callable[[], bytes] = b"") -> None:
+        """Waits until every rank has called it, and the last weights are on every pserver's disk.
+
+        Ranks may have taken different numbers of steps. The tables can still be read afterwards.
+        """
+        self._session.finish(_as_function(state))
+
+    def stats(self) -> Stats:
+        """What this process has been through."""
+        return self._session.stats()
+
+    def close(self) -> None:
+        """Hangs up. The pservers of a finished job exit once every rank has.
+
+        The end of a `with` block or of the script does the same, unless an exception caused it:
+        then the pservers wait for a restart.
+        """
+        self._session.close(is_done=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._session.close(is_done=kind is None)
+
+    def _number(self, table: str) -> int:
+        if table not in self._numbers:
+            raise UsageError(f"the job has no table {table!r}; it has {list(self._numbers)}")
+        return self._numbers[table]
+
+
+def _as_function(state: bytes | Callable[[], bytes]) -> Callable[[], bytes]:
+    if callable(state):
+        return lambda: _checked(state())
+    checked = _checked(state)
+    return lambda: checked
+
+
+def _checked(state: object) -> bytes:
+    if not isinstance(state, bytes):
+        raise UsageError(f"a state must be bytes, not {type(state).__name__}")
+    return state

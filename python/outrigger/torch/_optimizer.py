@@ -1,0 +1,229 @@
+"""The optimizer, which is also a rank's connection to its job."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from types import TracebackType
+from typing import Any, Self, TypeVar, Unpack
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from outrigger import _native
+from outrigger._errors import UsageError
+from outrigger._options import Options, resolve
+from outrigger._session import Session, Stats, Values
+from outrigger._tables import Dense, Rule, Sparse, Table
+from outrigger.torch._progress import Kept, Progress
+from outrigger.torch._tensors import keys_of, values_of
+from outrigger.torch._weight import Link, Weight
+
+T = TypeVar("T")
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Puts parameters on the pservers, and trains them there. Making it joins the job.
+
+    Dense parameters begin as rank 0's, and hold the job's weights after each `step`. Those that
+    are not given stay in this process, for DDP and another optimizer.
+
+    If the job has a checkpoint, the weights, `steps`, what is in `keep` and PyTorch's random
+    generators come back from it.
+
+    Args:
+        params: Parameters, named ones, or groups of either. A name is its table's. A group may
+            have an `"optimizer"` of its own, or change a field such as `"lr"`.
+        optimizer: What the pservers run, such as `outrigger.Adagrad(lr=0.05)`.
+        keep: Dicts, and objects with a `state_dict`, to save with each checkpoint and restore in
+            place: whatever changes in this process, such as a model with buffers or under DDP,
+            and its own optimizer. They are saved in `step`, so call that last.
+        options: See `outrigger.Options`.
+    """
+
+    # So a GradScaler shows itself to `step`, where it would leave the rows' gradients scaled.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        optimizer: Rule,
+        *,
+        keep: Kept | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        settings = resolve(options)
+        super().__init__(params, {"optimizer": optimizer})
+        self._fields = [_settle(group) for group in self.param_groups]
+        tables, first_values = self._declare()
+        self._progress = Progress(keep or {}, self._take_weights)
+        first_state = self._progress.save()
+        self._session = session = Session(tables, settings, has_first=bool(first_values))
+        session.join(first_values, first_state, lambda: self._progress.resume(session.state))
+        for number, weight in self._sparse.items():
+            weight.declaration.link = Link(session, number)
+        self._watch_order(keep or {})
+
+    @property
+    def rank(self) -> int:
+        """This process's number, from 0."""
+        return self._session.rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks."""
+        return self._session.world_size
+
+    @property
+    def steps(self) -> int:
+        """This rank's steps that count so far."""
+        return self._session.steps
+
+    def remaining(self, batches: Iterable[T]) -> Iterator[T]:
+        """`batches`, without those that this rank had taken before its checkpoint.
+
+        Wrap the whole run or each epoch, and take every step inside. A resumed script must make the
+        same calls. The batches that it skips are still loaded.
+        """
+        return self._progress.remaining(batches)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Pushes this rank's gradients, whose mean over the ranks the pservers apply.
+
+        With dense parameters it then waits for the other ranks, and pulls. A gradient that is not
+        finite ends the job.
+        """
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._check_unchanged()
+        self._progress.note_step()
+        gradients: dict[int, _native.Gradient] = {}
+        for number, weight in self._sparse.items():
+            if gradient := weight.take_gradient():
+                gradients[number] = gradient
+        for number, parameter in self._dense.items():
+            if parameter.grad is not None:
+                gradients[number] = self._session.gradient(number, values_of(parameter.grad))
+        self._session.push(gradients, self._progress.save)
+        self._pull([n for n, it in self._dense.items() if it.requires_grad or n in gradients])
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As PyTorch's."""
+        super().zero_grad(set_to_none)
+        for weight in self._sparse.values():
+            weight.link.gradients.clear()
+
+    def finish(self) -> None:
+        """Waits until every rank has called it, and the last weights are on every pserver's disk.
+
+        Ranks may have taken different numbers of steps. The model can still be tested afterwards.
+        """
+        self._session.finish(self._progress.save)
+        self._pull(list(self._dense))
+
+    def stats(self) -> Stats:
+        """What this process has been through."""
+        return self._session.stats()
+
+    def close(self) -> None:
+        """As `outrigger.Client.close`. The embeddings cannot be used after it."""
+        self._session.close(is_done=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._session.close(is_done=kind is None)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Is refused, since a job's tables are fixed."""
+        if hasattr(self, "_session"):
+            raise UsageError("a job's tables are fixed; give all parameters at the start")
+        super().add_param_group(param_group)
+
+    def _declare(self) -> tuple[dict[str, Table], dict[int, Values]]:
+        tables: dict[str, Table] = {}
+        first_values: dict[int, Values] = {}
+        self._sparse: dict[int, Weight] = {}
+        self._dense: dict[int, torch.Tensor] = {}
+        for group in self.param_groups:
+            names = group.get("param_names") or [None] * len(group["params"])
+            for name, parameter in zip(names, group["params"], strict=True):
+                number, rule = len(tables), group["optimizer"]
+                name = name or f"parameter {number}"
+                if name in tables:
+                    raise UsageError(f"two parameters are named {name!r}; give each its own name")
+                if isinstance(parameter, Weight):
+                    declared = parameter.declaration
+                    if declared.link and not declared.link.session.is_closed:
+                        raise UsageError(f"{name} has an optimizer already; close that one first")
+                    tables[name] = Sparse(parameter.shape[1], rule, init=declared.init)
+                    self._sparse[number] = parameter
+                    if declared.first_rows:
+                        keys, rows = declared.first_rows
+                        first_values[number] = (keys_of(keys), values_of(rows))
+                elif parameter.numel():
+                    tables[name] = Dense(tuple(parameter.shape), rule)
+                    self._dense[number] = parameter
+                    first_values[number] = values_of(parameter)
+        return tables, first_values
+
+    def _take_weights(self) -> None:
+        """A model in `keep` was saved before its last pull, so the pservers' weights come after."""
+        for parameter in (*self._sparse.values(), *self._dense.values()):
+            parameter.grad = None
+        self._pull(list(self._dense))
+
+    def _pull(self, numbers: list[int]) -> None:
+        if not numbers:
+            return
+        pulled = self._session.pull([(number, None) for number in numbers])
+        with torch.no_grad():
+            for number, values in zip(numbers, pulled, strict=True):
+                parameter = self._dense[number]
+                parameter.copy_(torch.from_numpy(values).view(parameter.shape))
+
+    def _check_unchanged(self) -> None:
+        if hasattr(self, "found_inf"):
+            raise UsageError("a GradScaler cannot unscale the rows' gradients; train in bfloat16")
+        for group, fields in zip(self.param_groups, self._fields, strict=True):
+            for name, value in fields.items():
+                if group[name] != value:
+                    raise UsageError(
+                        f"{name} was {value} and is now {group[name]}, but the pservers' optimizer "
+                        "is fixed for a job's life; to change the rate, give it an outrigger.Schedule"
+                    )
+
+    def _watch_order(self, keep: Kept) -> None:
+        def check(*_: object) -> None:
+            is_trained = any(it.grad is not None for it in self._sparse.values())
+            if is_trained and not any(it.link.gradients for it in self._sparse.values()):
+                warnings.warn(
+                    "an optimizer in keep= steps after outrigger's, so a checkpoint would miss "
+                    "that update; call outrigger's step() last",
+                    stacklevel=3,
+                )
+
+        for value in keep.values():
+            if isinstance(value, torch.optim.Optimizer):
+                value.register_step_pre_hook(check)
+
+
+def _settle(group: dict[str, Any]) -> dict[str, Any]:
+    """Makes a group's optimizer and its keys agree, and gives those keys."""
+    rule = group["optimizer"]
+    if not isinstance(rule, Rule):
+        raise UsageError(
+            f"the optimizer must be outrigger's SGD, Adagrad, Adam or FTRL, not {rule!r}"
+        )
+    fields = {
+        it.name: group.get(it.name, getattr(rule, it.name)) for it in dataclasses.fields(rule)
+    }
+    fields["optimizer"] = dataclasses.replace(rule, **fields)
+    group.update(fields)
+    return fields

@@ -1,0 +1,38 @@
+import itertools
+import os
+
+import pytest
+
+from processes import Process, Pserver
+
+FOREIGN = ("OUTRIGGER_", "PADDLE_", "SLURM_", "OMPI_", "PMI_", "RANK", "WORLD_SIZE")
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(FOREIGN):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a command, with more variables as keywords."""
+    started = []
+
+    def start(*command, **environment):
+        started.append(Process(command, tmp_path / f"{len(started)}.log", environment))
+        return started[-1]
+
+    yield start
+    for process in reversed(started):
+        process.clean_up()
+
+
+@pytest.fixture
+def pserver(start, tmp_path):
+    """Starts a pserver with a new folder and these flags."""
+    numbers = itertools.count()
+    return lambda *flags: Pserver(start, tmp_path / f"pserver-{next(numbers)}", flags)

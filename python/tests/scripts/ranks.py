@@ -1,0 +1,79 @@
+"""A job for torchrun. Each rank writes a digest of the model, and what it went through."""
+
+import argparse
+import dataclasses
+import hashlib
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import distributed, nn
+
+import outrigger.torch
+
+parser = argparse.ArgumentParser()
+parser.add_argument("folder", type=Path)
+parser.add_argument("--ddp", action="store_true")
+parser.add_argument("--pause", type=int, nargs="*", default=[], help="after these steps")
+parser.add_argument("--barrier", type=int, help="the pause which the other ranks spend in one")
+parser.add_argument("--kill", type=int, nargs="*", default=[], help="a step for each attempt")
+flags = parser.parse_args()
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+if flags.ddp or flags.barrier:
+    # The store outlives a restart, with the addresses of the ranks that have gone.
+    store, rank, world_size = next(distributed.rendezvous("env://"))
+    store = distributed.PrefixStore(str(attempt), store)
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+
+torch.manual_seed(0)
+layers = [nn.Linear(8, 16), nn.ReLU(), nn.Dropout(0.3), nn.Linear(16, 1)]
+model = nn.Sequential(outrigger.torch.EmbeddingBag(8), *layers)
+rule, local = outrigger.Adagrad(lr=0.1), None
+if flags.ddp:
+    trained = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    local = torch.optim.Adam(model.parameters(), lr=0.01)
+    parameters, keep = outrigger.torch.sparse_parameters(model), {"model": model, "adam": local}
+else:
+    trained, parameters, keep = model, model.parameters(), None
+optimizer = outrigger.torch.Optimizer(parameters, rule, keep=keep, saving_period_by_batches=10)
+resumed_at = optimizer.steps
+
+
+def pause():
+    if optimizer.rank == 0:
+        print(f"paused at step {optimizer.steps}", flush=True)
+        while not (flags.folder / f"go-{optimizer.steps}").exists():
+            time.sleep(0.01)
+        # A restarted pserver can answer only once every rank has replayed its pushes.
+        with torch.no_grad():
+            model[0](torch.arange(100)[None])
+    if flags.barrier == optimizer.steps:
+        print(f"rank {optimizer.rank} enters the barrier at step {optimizer.steps}", flush=True)
+        distributed.barrier()
+
+
+data = torch.Generator().manual_seed(optimizer.rank)
+for keys in optimizer.remaining(torch.randint(-200, 200, (45, 32, 3), generator=data)):
+    model.zero_grad()
+    (trained(keys) - keys.sum(1, keepdim=True).sign()).square().mean().backward()
+    if local:
+        local.step()
+    is_victim = optimizer.rank == (attempt + 1) % optimizer.world_size
+    if is_victim and flags.kill[attempt : attempt + 1] == [optimizer.steps]:
+        os.kill(os.getpid(), signal.SIGKILL)
+    optimizer.step()
+    if optimizer.steps in flags.pause:
+        pause()
+optimizer.finish()
+
+digest = hashlib.sha256()
+for tensor in [*model.state_dict().values(), *(it for page in model[0].rows() for it in page)]:
+    digest.update(tensor.numpy().tobytes())
+result = {"model": digest.hexdigest(), "attempt": attempt, "resumed_at": resumed_at}
+result |= dataclasses.asdict(optimizer.stats())
+(flags.folder / f"rank-{optimizer.rank}.json").write_text(json.dumps(result))
+if distributed.is_initialized():
+    distributed.destroy_process_group()

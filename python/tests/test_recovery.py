@@ -1,0 +1,88 @@
+"""A NumPy script that is restarted, or taken back."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import outrigger
+from outrigger import SGD, Client, Dense
+
+TABLES = {"count": Dense((), SGD(lr=1.0))}
+
+
+def count_to(client, steps, state=lambda step: f"before {step}".encode()):
+    for step in range(client.steps, steps):
+        client.push({"count": -1}, state=lambda step=step: state(step + 1))
+    return client.pull("count")
+
+
+@pytest.mark.parametrize(("first_values", "checkpoint"), [(None, 8), ({"count": 100}, 7)])
+def test_the_step_and_the_state_come_back_on_connecting(pserver, first_values, checkpoint):
+    options = {"pservers": pserver().address, "saving_period_by_batches": 4}
+    asked = []
+    with Client(TABLES, first_values=first_values, **options) as client:
+        assert (client.steps, client.state) == (0, b"")
+        count_to(client, 10, lambda step: asked.append(step) or f"before {step}".encode())
+    assert asked == [checkpoint - 4, checkpoint]
+
+    with Client(TABLES, first_values=first_values, **options) as client:
+        assert (client.steps, client.state) == (checkpoint, f"before {checkpoint}".encode())
+        assert count_to(client, 12) == (112 if first_values else 12)
+
+
+def test_a_finished_job_can_be_read_again_but_not_trained(tmp_path):
+    with Client(TABLES, save_dir=tmp_path) as client:
+        count_to(client, 3)
+        client.finish(state=b"done")
+    with Client(TABLES, save_dir=tmp_path) as client:
+        assert (client.steps, client.state, count_to(client, 3)) == (3, b"done", 3)
+        client.finish()
+        with pytest.raises(outrigger.UsageError, match="has finished, after 3 steps"):
+            count_to(client, 4)
+
+
+@pytest.mark.parametrize(("period", "checkpoints"), [(6, (5, 11)), (100, (0,))])
+def test_a_rank_that_cannot_replay_is_taken_back_and_told_so(pserver, period, checkpoints):
+    server = pserver()
+    options = {"pservers": server.address, "saving_period_by_batches": period, "replay_memory": 0}
+    with Client(TABLES, first_values={"count": 100}, **options) as client:
+        count_to(client, 15)
+        server.restart()
+        with pytest.raises(outrigger.Restart, match="went back to its checkpoint at step"):
+            client.pull("count")
+        assert client.steps in checkpoints
+        assert client.state == (f"before {client.steps}".encode() if client.steps else b"")
+        assert (count_to(client, 20), client.stats().restarts) == (120, 1)
+
+
+def test_lost_checkpoints_never_pass_for_a_new_job(pserver, tmp_path):
+    server = pserver()
+    Client(TABLES, pservers=server.address, save_dir=tmp_path / "rank").close()
+    server.kill()
+    shutil.rmtree(server.save_dir)
+    server.start()
+    with pytest.raises(outrigger.FatalError, match="does not hold the run"):
+        Client(TABLES, pservers=server.address, save_dir=tmp_path / "rank")
+
+
+def test_a_state_too_large_for_the_pservers_lies_in_checked_files(pserver, tmp_path):
+    def large(step):
+        return np.full(64 << 20, step, np.uint8).tobytes()
+
+    options = {"pservers": pserver().address, "saving_period_by_batches": 1}
+    with Client(TABLES, **options) as client, pytest.raises(ValueError, match="give a save_dir"):
+        count_to(client, 1, large)
+    with Client(TABLES, save_dir=tmp_path, **options) as client:
+        count_to(client, 5, large)
+    files = sorted(tmp_path.glob("trainer-0/state-*"))
+    assert [file.name.split("-")[1] for file in files] == ["2", "3", "4", "5"]
+    with Client(TABLES, save_dir=tmp_path, **options) as client:
+        assert client.steps == 5 and bool(client.state == large(5))
+
+    with files[-1].open("r+b") as stream:
+        stream.write(b"x")
+    with pytest.raises(outrigger.FatalError, match=r"state-5-\w+ is damaged"):
+        Client(TABLES, save_dir=tmp_path, **options)
+    for file in files:
+        file.unlink()
