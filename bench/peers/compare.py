@@ -63,6 +63,7 @@ def parse_flags() -> argparse.Namespace:
     flag(
         "--python", type=executable, help="3.11 or later with torch and pandas (default: installed)"
     )
+    flag("--package", help="where pip --target has put python/ (default: a release build)")
     flag("--plot", type=Path, metavar="FILE.svg", help="draw each ratio against its goal")
     flag("--json", action="store_true", help="print one object, and the text on standard error")
     return parser.parse_args()
@@ -92,6 +93,7 @@ def main() -> int:
             "outrigger": flags.binary,
             "outrigger_rdma": flags.rdma_binary or flags.binary,
             "python": flags.python,
+            "package": flags.package,
         }
         needs = (need for name in names for one in CONTESTS[name].contenders for need in one.needs)
         tools, missing = install.provide(needs, given)

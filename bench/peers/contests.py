@@ -145,6 +145,16 @@ CONTESTS = {
         outrigger(lambda rig: ours.step_us(rig, SPARSE)),
         (rpc(lambda rig: torch_peers.rpc_step_us(rig, SPARSE), as_fast=3),),
     ),
+    "sparse_python": Contest(
+        "Sparse step of 10,000 rows of 64 from PyTorch, p50",
+        MILLISECONDS,
+        Contender(
+            "Outrigger",
+            ("python", "package"),
+            lambda rig: torch_peers.outrigger_step_us(rig, SPARSE),
+        ),
+        (rpc(lambda rig: torch_peers.rpc_step_us(rig, SPARSE), as_fast=2),),
+    ),
     "ctr": Contest(
         "examples/ctr.toml on both cores, reading included",
         Unit("thousand samples/s", 1e-3, is_time=False),

@@ -106,6 +106,17 @@ def python_with_pytorch() -> Path:
     return python
 
 
+def package() -> Path:
+    """A folder with a release build of python/, for PYTHONPATH."""
+    say("building the Python package")
+    builder, folder = CACHE / "pip", CACHE / "package"
+    run_tool([sys.executable, "-m", "venv", builder], TIMEOUT_SECONDS)
+    shutil.rmtree(folder, ignore_errors=True)
+    pip = [builder / "bin" / "python", "-m", "pip", "install", "--quiet", "--no-deps"]
+    run_tool([*pip, "--target", folder, ROOT / "python"], TIMEOUT_SECONDS)
+    return folder
+
+
 def build(*flags: object) -> Path:
     cargo = ["cargo", "build", "--release", "--bin", "outrigger"]
     report = ["--message-format=json-render-diagnostics"]
@@ -132,5 +143,6 @@ PROVIDERS: dict[str, Callable[[], Path]] = {
     "ib_write_bw": lambda: program("ib_write_bw", "perftest"),
     "zeromq": zeromq,
     "python": python_with_pytorch,
+    "package": package,
     "clicks": clicks,
 }

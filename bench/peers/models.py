@@ -71,7 +71,10 @@ def check_figure(binary: Path, model: str, flags: Sequence[object], key: str, go
 
 def check_kills(binary: Path, model: str, flags: Sequence[object], steps: Sequence[int]) -> None:
     kills = list(zip(steps, ("pserver 1", "trainer 1", "trainer 0"), strict=True))
-    (_, undisturbed), (_, disturbed) = train(binary, model, flags), train(binary, model, flags, kills)
+    (_, undisturbed), (_, disturbed) = (
+        train(binary, model, flags),
+        train(binary, model, flags, kills),
+    )
     check(f"{model}.toml keeps its bits through kills at {kills}", disturbed == undisturbed)
 
 

@@ -1,11 +1,11 @@
-"""Measures PyTorch, by running the programs in pytorch/ with a Python that has it."""
+"""Measures PyTorch, alone or on our pservers, by running the programs in pytorch/ with a Python that has it."""
 
 import tempfile
 from pathlib import Path
 
 from ours import CTR_MODEL
 from processes import Command
-from rig import KEEP_FREED_MEMORY, Rig, wait_until
+from rig import KEEP_FREED_MEMORY, Rig, free_port, wait_until
 
 PROGRAMS = Path(__file__).resolve().parent / "pytorch"
 # Each rank has one core, on which more threads would only get in each other's way.
@@ -21,6 +21,18 @@ def rpc_step_us(rig: Rig, shape: Command) -> float:
 
 def gloo_step_us(rig: Rig, shape: Command) -> float:
     return two_ranks(rig, "gloo_step.py", shape, SCHED_BATCH)
+
+
+def outrigger_step_us(rig: Rig, shape: Command) -> float:
+    python, package, port = rig.tools["python"], Path(rig.tools["package"]), free_port()
+    with_package = [*RANK, f"PYTHONPATH={package}"]
+    client = [python, PROGRAMS / "outrigger_step.py", "--pservers", f"{rig.host}:{port}", *shape]
+    pserver = [python, package / "bin" / "outrigger-pserver", "--port", port, "--save_dir"]
+    with (
+        tempfile.TemporaryDirectory() as save_dir,
+        rig.serving([*pserver, save_dir], port, with_package),
+    ):
+        return float(rig.client([*client, "--seconds", rig.seconds], with_package))
 
 
 def two_ranks(rig: Rig, program: str, shape: Command, tuning: Command) -> float:

@@ -13,10 +13,11 @@ import tempfile
 import zlib
 from pathlib import Path
 
-import networks
 import torch
 from torch import nn
 from torch.nn import functional
+
+import networks
 
 MODEL = Path(__file__).resolve().parents[3] / "examples" / "alexnet.toml"
 LABELS = [3, 141, 592, 653, 999]

@@ -7,10 +7,11 @@ import argparse
 import itertools
 import time
 
-import networks
 import torch
-from stepping import median_us
 from torch.nn import functional
+
+import networks
+from stepping import median_us
 
 # Enough that the network does not learn them by heart, which would fill it with subnormal numbers.
 VALUES = 1 << 25

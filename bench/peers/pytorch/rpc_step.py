@@ -1,17 +1,24 @@
 """A parameter server and its worker in PyTorch RPC, with SGD on the server."""
 
-import random
 import time
 
 import torch
 from torch.distributed import rpc
 
-from stepping import RATE, gradient_of, median_us, parse_flags, verify
+from stepping import (
+    KEY_SETS,
+    RATE,
+    gradient_of,
+    key_sets_of,
+    median_us,
+    parse_flags,
+    summed_rows,
+    verify,
+)
 
 SERVER = "server"
 # Chunks of 4 MiB, all in flight at once, so that sending, SGD and replying overlap.
 CHUNK_VALUES = 1 << 20
-KEY_SETS = 200
 
 # On the server: the chunks of the dense weights, or the one table.
 parameters: list[torch.Tensor] = []
@@ -59,8 +66,7 @@ def dense(values: int, seconds: float) -> float:
 
 
 def sparse(rows: int, width: int, table_rows: int, seconds: float) -> float:
-    draw = random.Random(1).sample
-    key_sets = [torch.tensor(draw(range(table_rows), rows)) for _ in range(KEY_SETS)]
+    key_sets = key_sets_of(rows, table_rows)
     gradient = gradient_of(rows, width)
     rpc.rpc_sync(SERVER, create, ([(table_rows, width)],))
     steps = 0
@@ -74,9 +80,7 @@ def sparse(rows: int, width: int, table_rows: int, seconds: float) -> float:
         return time.perf_counter() - start
 
     median = median_us(step, seconds)
-    summed = torch.zeros(table_rows, width)
-    for index, keys in enumerate(key_sets):
-        summed.index_add_(0, keys, gradient, alpha=len(range(index, steps, KEY_SETS)))
+    summed = summed_rows(key_sets, gradient, steps, table_rows)
     verify(rpc.rpc_sync(SERVER, pull_rows, (torch.arange(table_rows),)), summed)
     return median
 

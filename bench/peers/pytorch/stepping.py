@@ -1,6 +1,7 @@
 """What the two-rank programs share. Rank 0 serves, and rank 1 prints the median step in µs."""
 
 import argparse
+import random
 import statistics
 import sys
 import time
@@ -11,6 +12,7 @@ import torch
 # With small whole gradients every weight is exact, so results are compared for equality.
 RATE = 0.5
 FEWEST_STEPS = 3
+KEY_SETS = 200
 
 
 def parse_flags(description: str | None) -> argparse.Namespace:
@@ -25,6 +27,21 @@ def parse_flags(description: str | None) -> argparse.Namespace:
 
 def gradient_of(*shape: int) -> torch.Tensor:
     return torch.randint(1, 8, shape, generator=torch.Generator().manual_seed(1)).float()
+
+
+def key_sets_of(rows: int, table_rows: int) -> list[torch.Tensor]:
+    draw = random.Random(1).sample
+    return [torch.tensor(draw(range(table_rows), rows)) for _ in range(KEY_SETS)]
+
+
+def summed_rows(
+    key_sets: list[torch.Tensor], gradient: torch.Tensor, steps: int, table_rows: int
+) -> torch.Tensor:
+    """What a table was pushed in all, by steps that took the key sets in turn."""
+    summed = torch.zeros(table_rows, gradient.shape[1])
+    for index, keys in enumerate(key_sets):
+        summed.index_add_(0, keys, gradient, alpha=len(range(index, steps, KEY_SETS)))
+    return summed
 
 
 def median_us(step: Callable[[], float], seconds: float) -> float:

@@ -1,0 +1,42 @@
+"""The sparse step of rpc_step.py, through Outrigger's embedding, autograd and optimizer."""
+
+import argparse
+import time
+
+import outrigger.torch
+import torch
+
+from stepping import RATE, gradient_of, key_sets_of, median_us, summed_rows, verify
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pservers", required=True)
+    for number in ("--seconds", "--rows", "--width", "--table_rows"):
+        parser.add_argument(number, type=int, required=True)
+    flags = parser.parse_args()
+    key_sets = key_sets_of(flags.rows, flags.table_rows)
+    gradient = gradient_of(flags.rows, flags.width)
+    full = torch.zeros(flags.table_rows, flags.width)
+    table = outrigger.torch.Embedding.from_pretrained(full, freeze=False)
+    sgd = outrigger.SGD(lr=RATE)
+    optimizer = outrigger.torch.Optimizer(table.parameters(), sgd, pservers=flags.pservers)
+
+    def step() -> float:
+        keys = key_sets[optimizer.steps % len(key_sets)]
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        # It waits for the push before it to be applied.
+        table(keys).backward(gradient)
+        optimizer.step()
+        return time.perf_counter() - start
+
+    median = median_us(step, flags.seconds)
+    optimizer.finish()
+    summed = summed_rows(key_sets, gradient, optimizer.steps, flags.table_rows)
+    verify(table(torch.arange(flags.table_rows)), summed)
+    print(median)
+
+
+if __name__ == "__main__":
+    main()
