@@ -22,7 +22,8 @@ fn site() -> TempDir {
 }
 
 fn train(site: &TempDir, flags: &str) -> Command {
-    let mut command = outrigger("train -config model.toml -save_dir output -batch_size 0xA --json");
+    let mut command =
+        outrigger("train -config model.toml -save_dir output -batch_size 10 -seed 0x1 --json");
     command.args(flags.split(' ')).current_dir(site);
     command
 }
@@ -63,7 +64,7 @@ fn a_pserver_refuses_a_trainer_with_another_count_and_names_both() {
     let flags = format!("--train_data node0.csv --pservers 127.0.0.1 --port {port}");
     run(&mut train(&site, &flags)).assert_failed(
         2,
-        &format!("(127.0.0.1:{port}): it has --num_gradient_servers 3, but this process has --num_gradient_servers 1"),
+        &format!("(127.0.0.1:{port}): the listener has --num_gradient_servers 3 and the dialler --num_gradient_servers 1"),
     );
 }
 

@@ -5,5 +5,7 @@ mod interrupting;
 mod joining;
 mod reading;
 mod recovery;
+mod retention;
 mod tables;
+mod warm_start;
 mod watching;
