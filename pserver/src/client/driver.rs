@@ -14,8 +14,10 @@ use crate::{ClientOptions, Error};
 const FIRST_REPORT: Duration = Duration::from_secs(2);
 const REPORT_PERIOD: Duration = Duration::from_secs(10);
 const NAMED_SHARDS: usize = 4;
-/// How long a wait goes on before it asks whether to give up, and between two askings.
+/// How often waiting asks whether to give up.
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
+
+type Interrupt = Box<dyn FnMut() -> bool + Send>;
 
 pub struct Driver {
     pub session: Session,
@@ -26,7 +28,8 @@ pub struct Driver {
     next_report: Instant,
     /// Counts the caller's calls, so that the background thread can tell when it is away.
     pub calls: u64,
-    pub interrupt: Option<Box<dyn FnMut() -> bool + Send>>,
+    /// With when to ask next. That runs across waits, since one call may be many short ones.
+    pub interrupt: Option<(Interrupt, Instant)>,
     pub publisher: Publisher<ClientStatus>,
     /// Those of its fields that are counted here.
     counts: ClientStatus,
@@ -91,7 +94,6 @@ impl Driver {
     ) -> Result<Option<T>, Error> {
         let start = Instant::now();
         let mut now = start;
-        let mut ask_at = self.interrupt.is_some().then(|| start + INTERRUPT_PERIOD);
         loop {
             self.take_failure()?;
             if let Some(result) = poll(&mut self.session, now)? {
@@ -100,14 +102,15 @@ impl Driver {
             if deadline.is_some_and(|deadline| now >= deadline) {
                 return Ok(None);
             }
-            if let Some(due) = ask_at.as_mut().filter(|due| now >= **due) {
-                if self.interrupt.as_mut().is_some_and(|is_wanted| is_wanted()) {
+            if let Some((is_wanted, due)) = self.interrupt.as_mut().filter(|(_, due)| now >= *due) {
+                *due = now + INTERRUPT_PERIOD;
+                if is_wanted() {
                     self.session.abandon_questions();
                     return Err(Error::Interrupted);
                 }
-                *due = now + INTERRUPT_PERIOD;
             }
             if !self.turn(now) {
+                let ask_at = self.interrupt.as_ref().map(|(_, due)| *due);
                 let timers = [self.wake_at(), self.session.wake_at(), deadline, ask_at];
                 self.sleep(timers.into_iter().flatten().min());
                 now = Instant::now();

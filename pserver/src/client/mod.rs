@@ -152,11 +152,11 @@ impl Client {
         self.driver.peek().session.makes_checkpoint(StepKind::Update)
     }
 
-    /// Makes a call that waits ask `is_wanted` every 50 ms, on the caller's thread, and fail with
+    /// Makes calls that wait ask `is_wanted` every 50 ms, on the caller's thread, and fail with
     /// [`Error::Interrupted`] once it is. The call may then be repeated, or left undone; after
     /// [`join`](Self::join), call [`resume`](Self::resume). `is_wanted` must not use this client.
     pub fn interrupt_when(&mut self, is_wanted: impl FnMut() -> bool + Send + 'static) {
-        self.driver.peek().interrupt = Some(Box::new(is_wanted));
+        self.driver.peek().interrupt = Some((Box::new(is_wanted), Instant::now()));
     }
 
     /// Gradients written into its buffers are sent and replayed without a copy.
