@@ -19,6 +19,10 @@ class Cluster:
     def __init__(self, settings: Settings) -> None:
         self.pserver: _native.Pserver | None = None
         self._scratch: Path | None = None
+        if settings.pservers and settings.memory_limit is not None:
+            raise UsageError(
+                "memory_limit bounds a pserver, and this rank runs none; give it to each pserver"
+            )
         if not settings.pservers and settings.world_size > 1:
             if settings.local_job is None:
                 raise UsageError(
@@ -59,7 +63,9 @@ class Cluster:
         patience = timedelta(seconds=min(_ORPHANS_SECONDS, settings.reconnect_timeout))
         folder = save_dir / _FOLDER
         try:
-            self.pserver = _native.Pserver(self.network, host, port, count, folder, patience)
+            self.pserver = _native.Pserver(
+                self.network, (host, port), count, folder, settings.memory_limit, patience
+            )
         except BaseException:
             self.close()
             raise

@@ -31,12 +31,16 @@ class Options(TypedDict, total=False):
     """`HOST[:PORT]` of each, in the same order on every rank. With none, rank 0 runs one."""
     save_dir: str | os.PathLike[str] | None
     """For this rank's files, and for the checkpoints of a pserver inside the process."""
+    init_model_path: str | os.PathLike[str] | None
+    """An earlier job's checkpoints. Its tables go on under the same names, on any shards."""
     seed: int | None
     """With a table's name and a key, it decides a row's first values. 0 by default."""
     saving_period_by_batches: int | None
     """Steps between checkpoints. By default 8 to 400, by the size of the tables' rows."""
     replay_memory: int | str | None
     """The bytes of past pushes to hold for a restarted pserver. `"1GiB"` by default."""
+    memory_limit: int | str | None
+    """With a pserver inside the process, the job stops cleanly before the process uses more."""
     reconnect_timeout: float | None
     """The seconds that a peer may stay away. 600 by default."""
     rdma_tcp: Literal["tcp", "rdma"] | None
@@ -60,9 +64,11 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "world_size": _values.whole(1, MOST_RANKS),
     "pservers": _values.addresses,
     "save_dir": _values.path,
+    "init_model_path": _values.path,
     "seed": _values.whole(0, (1 << 64) - 1),
     "saving_period_by_batches": _values.whole(1, 1 << 62),
     "replay_memory": _values.byte_count,
+    "memory_limit": _values.byte_count,
     "reconnect_timeout": _values.seconds,
     "rdma_tcp": _values.text,
     "token_file": _values.path,
@@ -83,9 +89,11 @@ class Settings:
     local_job: str | None = None
     pservers: Sequence[str] = ()
     save_dir: Path | None = None
+    init_model_path: Path | None = None
     seed: int = 0
     saving_period_by_batches: int | None = None
     replay_memory: int = 1 << 30
+    memory_limit: int | None = None
     reconnect_timeout: float = 600.0
     rdma_tcp: str = "tcp"
     token_file: Path | None = None

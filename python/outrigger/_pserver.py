@@ -19,6 +19,7 @@ _FLAGS = {
     "port": "the first port; 0 picks free ones",
     "ports_num": "how many shards to run, each with the next port and a thread of its own",
     "ports_num_for_sparse": "how many more shards to run, for sparse tables alone",
+    "memory_limit": "stop the job cleanly before this process uses more bytes, such as 64GiB",
     "rdma_tcp": "tcp or rdma; there is no fall-back from one to the other",
     "reconnect_timeout": "the seconds that a peer may stay away before it is given up",
     "spin_us": "how long to look for a quick answer before sleeping; 0 never spins",
@@ -46,8 +47,9 @@ def _serve(flags: argparse.Namespace) -> None:
     settings = Settings(**{name: getattr(flags, name) for name in _FLAGS})
     network = settings.network(insecure=flags.insecure)
     host = network.local_host() if flags.host is None else flags.host
+    first, shards = (host, settings.port), settings.shards_per_pserver
     pserver = _native.Pserver(
-        network, host, settings.port, settings.shards_per_pserver, flags.save_dir, timedelta()
+        network, first, shards, flags.save_dir, settings.memory_limit, patience=timedelta()
     )
     try:
         for address in pserver.addresses:

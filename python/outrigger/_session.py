@@ -58,8 +58,9 @@ class Session:
         self._is_throwaway = not (settings.pservers or settings.save_dir or self.world_size > 1)
         if self._is_throwaway:
             settings = dataclasses.replace(settings, saving_period_by_batches=_NEVER)
-        # First values take the job's first step, which the caller does not count.
-        self._load_steps = int(has_first)
+        self._has_first = has_first
+        # The job's first steps carry an earlier job and first values. The caller does not count them.
+        self._load_steps = 0
         self._ran_out_at: int | None = None
         self._first_values: dict[int, _native.Gradient] = {}
         self._first_state = b""
@@ -89,18 +90,15 @@ class Session:
         on_resume: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_resume` is called now and before each `Restart`, once `state` is in place."""
-        try:
+        with self._closing_on_failure():
             if not self._is_throwaway:
                 _state.check_room(first_state, self._folder)
             self._first_state, self._on_resume = first_state, on_resume
-            if self.rank == 0:
-                for table, values in first_values.items():
+            for table, values in first_values.items():
+                if self.rank == 0 and not self.native.continues(table):
                     self._first_values[table] = self.gradient(table, values, is_first=True)
             earlier_run = self._folder.earlier_run() if self._folder else None
             self._take_up(lambda: self.native.join(earlier_run))
-        except BaseException:
-            self.close(is_done=False)
-            raise
         if self.is_finished:
             _native.info(f"this job has already finished, after {self.steps} steps")
         elif self.steps:
@@ -188,6 +186,15 @@ class Session:
             finally:
                 self._cluster.close()
 
+    @contextlib.contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        """A rank that has only half taken up a checkpoint must not go on."""
+        try:
+            yield
+        except BaseException:
+            self.close(is_done=False)
+            raise
+
     def _close_at_exit(self) -> None:
         # The interpreter sets this when an exception ends the script.
         self.close(is_done=not hasattr(sys, "last_value"))
@@ -216,7 +223,8 @@ class Session:
         try:
             return call(*args, **kwargs)
         except Restart:
-            self._take_up(self.native.resume)
+            with self._closing_on_failure():
+                self._take_up(self.native.resume)
         raise Restart(
             f"the job went back to its checkpoint at step {self.steps}; "
             "enter the training loop again, or restart this rank"
@@ -228,6 +236,7 @@ class Session:
                 run, packed, self.is_finished = resume()
                 if self._folder:
                     self._folder.note_run(run)
+                self._load_steps = self.native.warm_start() + self._has_first
                 if self.native.step() < self._load_steps:
                     self.native.load(self._first_values)
                 break

@@ -1,4 +1,4 @@
-"""Tables, their first values and their optimizers. `src/job.rs` reads these fields."""
+"""Tables, their first values and their optimizers. `src/table.rs` reads these fields."""
 
 import math
 from collections.abc import Sequence
@@ -104,6 +104,10 @@ class Sparse:
     optimizer: Rule
     _: KW_ONLY
     init: Init = 0.0
+    admit_after: int = 1
+    """A key gets its row in the Nth step that pushes it. Above 1, it reads as zeros until then."""
+    evict_after: int | None = None
+    """A row is dropped once so many steps in a row have not pushed it."""
 
 
 @dataclass(frozen=True)

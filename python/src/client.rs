@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 
 use numpy::{PyArray1, PyReadonlyArray1};
-use outrigger_pserver::{self as core, Buf, ClientOptions, Error, Job, Period, Pool, Shape, Want};
+use outrigger_pserver::{self as core, Buf, ClientOptions, Error, Job, Pool, Want, WarmStart};
 use outrigger_transport::Address;
 use pyo3::prelude::*;
 
@@ -12,11 +12,8 @@ use crate::error::{OrRaise, usage};
 use crate::fork::Unforked;
 use crate::network::Network;
 use crate::pserver::Pserver;
+use crate::tensors::{Gradient, Keys, for_tables};
 use crate::{arrays, job, rows};
-
-/// A job's checkpoint period is fixed before any batch is seen, so it assumes this many rows of
-/// each sparse table in a push.
-const USUAL_ROWS: u64 = 10_000;
 
 type Array<'py, T> = Bound<'py, PyArray1<T>>;
 
@@ -24,6 +21,7 @@ type Array<'py, T> = Bound<'py, PyArray1<T>>;
 pub struct Client {
     shared: Unforked<Shared>,
     job: Job,
+    earlier: Option<WarmStart>,
 }
 
 struct Shared {
@@ -34,43 +32,22 @@ struct Shared {
     interruption: Arc<Mutex<Option<PyErr>>>,
 }
 
-/// A batch's keys, merged and grouped by shard.
-#[pyclass(frozen, module = "outrigger._native")]
-pub struct Keys(Unforked<core::Keys>);
-
-/// A table's part of a push, in memory that Python cannot reach, since a replay may send it again.
-#[pyclass(frozen, module = "outrigger._native")]
-pub struct Gradient(Unforked<(Option<core::Keys>, Buf)>);
-
-/// What `outrigger._options.Settings` holds for the client itself.
-#[derive(FromPyObject)]
-struct Settings {
-    rank: u32,
-    world_size: u32,
-    seed: u64,
-    saving_period_by_batches: Option<u64>,
-    replay_memory: u64,
-}
-
 #[pymethods]
 impl Client {
     /// Starts to dial, and returns at once. `agreed` is whatever else all ranks must give alike.
     #[new]
     fn new(
+        py: Python<'_>,
         network: &Network,
         shards: (Vec<String>, Vec<String>),
         own_pserver: Option<Py<Pserver>>,
-        settings: Settings,
+        settings: job::Settings,
         tables: Vec<(String, Bound<'_, PyAny>)>,
         agreed: Vec<(String, String)>,
     ) -> PyResult<Self> {
-        let tables = tables.into_iter().map(|(name, table)| job::table(&name, table));
-        let mut job = Job::new(settings.world_size, tables.collect::<PyResult<_>>()?);
-        (job.seed, job.settings) = (settings.seed, agreed);
-        job.checkpoint_period = match settings.saving_period_by_batches {
-            Some(steps) => Period::Exactly(steps),
-            None => Period::fitting(usual_push_bytes(&job), settings.replay_memory),
-        };
+        let mut job = job::new(&settings, tables, agreed)?;
+        let open = |path| py.detach(|| job::continue_from(path, &mut job)).or_raise();
+        let earlier = settings.init_model_path.as_deref().map(open).transpose()?;
 
         let parse = |all: Vec<String>| -> Result<Vec<Address>, _> {
             all.iter().map(|address| address.parse()).collect()
@@ -94,7 +71,7 @@ impl Client {
             true
         });
         let (pool, client) = (client.pool().clone(), Mutex::new(Some(client)));
-        Ok(Self { shared: Unforked::new(Shared { client, pool, interruption }), job })
+        Ok(Self { shared: Unforked::new(Shared { client, pool, interruption }), job, earlier })
     }
 
     /// Gives the run, this rank's state, and whether the job has finished.
@@ -109,6 +86,17 @@ impl Client {
     fn resume(&self, py: Python<'_>) -> PyResult<(u64, Vec<u8>, bool)> {
         let resume = self.call(py, core::Client::resume)?;
         Ok((resume.run, resume.state, resume.finished))
+    }
+
+    /// Whether a table begins where the earlier job left it.
+    fn continues(&self, table: usize) -> bool {
+        let both = self.earlier.as_ref().zip(self.job.tables.get(table));
+        both.is_some_and(|(earlier, table)| matches!(earlier.match_table(table), Ok(Some(_))))
+    }
+
+    /// Takes what is left of the steps that carry the earlier job over, and gives their number.
+    fn warm_start(&self, py: Python<'_>) -> PyResult<u64> {
+        self.call(py, |client| self.earlier.as_ref().map_or(Ok(0), |it| client.warm_start(it)))
     }
 
     fn step(&self, py: Python<'_>) -> PyResult<u64> {
@@ -179,8 +167,7 @@ impl Client {
         Ok((PyArray1::from_vec(py, page.keys), PyArray1::from_vec(py, page.values)))
     }
 
-    /// Copies a dense table's values, or sums a row for each key as it was routed. Unlike the other
-    /// calls, it may run beside one: autograd has a thread for each device.
+    /// Unlike the other calls, it may run beside one: autograd has a thread for each device.
     fn gradient(
         &self,
         py: Python<'_>,
@@ -189,34 +176,12 @@ impl Client {
     ) -> PyResult<Gradient> {
         let (pool, values) = (&self.shared.get()?.pool, values.as_slice()?);
         let keys = keys.map(|keys| keys.0.get()).transpose()?;
-        let merged = py.detach(|| match keys {
-            Some(keys) if !rows::is_in_callers_order(keys) => {
-                let width = width_of(values, keys.slots().len())?;
-                rows::sum(values.chunks_exact(width), width, keys, pool)
-            }
-            _ => Ok(pool.copy(values)?),
-        });
-        Ok(Gradient(Unforked::new((keys.cloned(), merged.or_raise()?))))
+        py.detach(|| Gradient::new(keys, values, pool)).or_raise()
     }
 
-    /// The sum of several gradients for one sparse table, added in this order.
-    fn add(&self, py: Python<'_>, parts: Vec<Py<Gradient>>, width: usize) -> PyResult<Gradient> {
-        let (mut keys, mut values) = (Vec::new(), Vec::new());
-        for part in &parts {
-            let (own_keys, own_values) = part.get().0.get()?;
-            let own_keys = own_keys.as_ref().map_or(&[][..], core::Keys::distinct);
-            if width == 0 || own_keys.len().checked_mul(width) != Some(own_values.len() / 4) {
-                return Err(usage(format_args!("a gradient has no rows of {width} values")));
-            }
-            keys.extend_from_slice(own_keys);
-            values.push(own_values.as_slice::<f32>());
-        }
-        self.call(py, |client| {
-            let keys = client.route(&keys)?;
-            let rows = values.iter().flat_map(|values| values.chunks_exact(width));
-            let sums = rows::sum(rows, width, &keys, client.pool())?;
-            Ok(Gradient(Unforked::new((Some(keys), sums))))
-        })
+    fn add(&self, py: Python<'_>, parts: Vec<Py<Gradient>>) -> PyResult<Gradient> {
+        let parts = parts.iter().map(|part| part.get().0.get()).collect::<PyResult<Vec<_>>>()?;
+        self.call(py, |client| Gradient::add(&parts, client))
     }
 
     fn push(
@@ -289,36 +254,6 @@ impl Shared {
             )),
         })
     }
-}
-
-#[pymethods]
-impl Keys {
-    fn has_repeats(&self) -> PyResult<bool> {
-        self.0.get().map(|keys| keys.len() < keys.slots().len())
-    }
-}
-
-fn for_tables(gradients: &BTreeMap<usize, Py<Gradient>>) -> PyResult<Vec<core::Gradient>> {
-    let for_table = |(&table, gradient): (&usize, &Py<Gradient>)| {
-        Ok(match gradient.get().0.get()?.clone() {
-            (None, values) => core::Gradient::Dense(table, values),
-            (Some(keys), values) => core::Gradient::Rows(table, keys, values),
-        })
-    };
-    gradients.iter().map(for_table).collect()
-}
-
-fn width_of(values: &[f32], rows: usize) -> Result<usize, Error> {
-    let width = values.len().checked_div(rows).filter(|&it| it > 0 && it * rows == values.len());
-    width.ok_or_else(|| Error::Invalid(format!("{} values make no {rows} rows", values.len())))
-}
-
-fn usual_push_bytes(job: &Job) -> u64 {
-    let bytes = job.tables.iter().map(|table| match table.shape {
-        Shape::Dense { len } => len.saturating_mul(4),
-        Shape::Sparse { width, .. } => USUAL_ROWS * (8 + 4 * u64::from(width)),
-    });
-    bytes.fold(0, u64::saturating_add)
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

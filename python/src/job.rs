@@ -1,105 +1,71 @@
-//! Reads the package's tables, which `outrigger/_tables.py` defines.
+//! Makes the job that all ranks must agree on.
 
-use outrigger_pserver::{Decay, Init, Optimizer, Schedule, Shape, Table};
+use std::path::{Path, PathBuf};
+
+use outrigger_pserver::{Error, Job, Period, Shape, WarmStart};
 use pyo3::prelude::*;
 
-use crate::error::usage;
+use crate::table;
 
-/// One of the package's dataclasses, and the table that it is part of.
-struct Fields<'a, 'py> {
-    table: &'a str,
-    object: Bound<'py, PyAny>,
+/// A job's checkpoint period is fixed before any batch is seen, so it assumes this many rows of
+/// each sparse table in a push.
+const USUAL_ROWS: u64 = 10_000;
+
+/// Some of `outrigger._options.Settings`.
+#[derive(FromPyObject)]
+pub struct Settings {
+    pub rank: u32,
+    pub world_size: u32,
+    pub replay_memory: u64,
+    pub init_model_path: Option<PathBuf>,
+    seed: u64,
+    saving_period_by_batches: Option<u64>,
 }
 
-pub fn table(name: &str, object: Bound<'_, PyAny>) -> PyResult<Table> {
-    let fields = Fields { table: name, object };
-    let shape = if fields.is("Sparse")? {
-        Shape::Sparse { width: fields.get("width")?, rows: None }
-    } else {
-        Shape::Dense { len: fields.get("_size")? }
+pub fn new(
+    settings: &Settings,
+    tables: Vec<(String, Bound<'_, PyAny>)>,
+    agreed: Vec<(String, String)>,
+) -> PyResult<Job> {
+    let tables = tables.into_iter().map(|(name, table)| table::read(&name, table));
+    let mut job = Job::new(settings.world_size, tables.collect::<PyResult<_>>()?);
+    (job.seed, job.settings) = (settings.seed, agreed);
+    job.checkpoint_period = match settings.saving_period_by_batches {
+        Some(steps) => Period::Exactly(steps),
+        None => Period::fitting(usual_push_bytes(&job), settings.replay_memory),
     };
-    let rule = fields.part("optimizer")?;
-    let mut table = Table::new(name, shape, fields.part("init")?.init()?, rule.optimizer()?);
-    table.l2 = rule.get("weight_decay")?;
-    table.clip = rule.get("clip_value")?;
-    table.schedule = rule.part("schedule")?.schedule()?;
-    Ok(table)
+    Ok(job)
 }
 
-impl<'py> Fields<'_, 'py> {
-    fn init(&self) -> PyResult<Init> {
-        Ok(if self.is("Normal")? {
-            Init::Normal { std: self.get("std")? }
-        } else if self.is("Uniform")? {
-            Init::Uniform { bound: self.get("bound")? }
-        } else {
-            let value = self.object.extract();
-            Init::Constant(value.map_err(|_| self.refuse("init", "a number, Normal or Uniform"))?)
-        })
+/// Opens an earlier job's checkpoints, and says which tables do not carry over.
+pub fn continue_from(path: &Path, job: &mut Job) -> Result<WarmStart, Error> {
+    let earlier = WarmStart::open(&[path])?;
+    let mut fresh = Vec::new();
+    for table in &job.tables {
+        fresh.extend(earlier.match_table(table)?.is_none().then_some(&table.name));
     }
+    if fresh.len() == job.tables.len() {
+        let names: Vec<_> = earlier.job().tables.iter().map(|table| &table.name).collect();
+        return Err(Error::Invalid(format!(
+            "the job in {path:?} has none of these tables, but {names:?}; use the same names"
+        )));
+    }
+    let id = earlier.id();
+    match earlier.is_finished() {
+        true => tracing::info!("continuing the job in {path:?}, from {id}"),
+        false => tracing::warn!("the job in {path:?} has not finished; continuing from {id}"),
+    }
+    if !fresh.is_empty() {
+        tracing::warn!("it lacks the tables {fresh:?}, which start afresh");
+    }
+    job.settings.push(("--init_model_path".into(), id));
+    Ok(earlier)
+}
 
-    fn optimizer(&self) -> PyResult<Optimizer> {
-        Ok(if self.is("SGD")? {
-            match self.get("momentum")? {
-                0.0 => Optimizer::Sgd { rate: self.get("lr")? },
-                momentum => Optimizer::Momentum { rate: self.get("lr")?, momentum },
-            }
-        } else if self.is("Adagrad")? {
-            Optimizer::Adagrad {
-                rate: self.get("lr")?,
-                epsilon: self.get("eps")?,
-                initial_accumulator: self.get("initial_accumulator_value")?,
-            }
-        } else if self.is("Adam")? {
-            let [beta1, beta2] = self.get("betas")?;
-            Optimizer::Adam { rate: self.get("lr")?, beta1, beta2, epsilon: self.get("eps")? }
-        } else if self.is("FTRL")? {
-            let (rate, beta) = (self.get("lr")?, self.get("beta")?);
-            Optimizer::Ftrl { rate, beta, l1: self.get("l1")?, l2: self.get("l2")? }
-        } else {
-            return Err(self.refuse("optimizer", "outrigger's SGD, Adagrad, Adam or FTRL"));
-        })
-    }
-
-    fn schedule(&self) -> PyResult<Schedule> {
-        if !self.is("Schedule")? {
-            return Err(self.refuse("schedule", "an outrigger.Schedule"));
-        }
-        let (steps, floor) = (self.get("steps")?, self.get("floor")?);
-        let kind = self.part("kind")?;
-        let decay = match kind.object.extract::<String>().unwrap_or_default().as_str() {
-            "constant" => Decay::None,
-            "steps" => Decay::Steps(self.get("at")?),
-            "exponential" => Decay::Exponential { factor: self.get("factor")?, steps },
-            "inverse_sqrt" => Decay::InverseSqrt { steps },
-            "linear" => Decay::Linear { steps, floor },
-            "cosine" => Decay::Cosine { steps, floor },
-            _ => {
-                let kinds = "constant, steps, exponential, inverse_sqrt, linear or cosine";
-                return Err(kind.refuse("schedule's kind", kinds));
-            }
-        };
-        Ok(Schedule { warmup: self.get("warmup")?, decay })
-    }
-
-    fn is(&self, class: &str) -> PyResult<bool> {
-        self.object.is_instance(&self.object.py().import("outrigger._tables")?.getattr(class)?)
-    }
-
-    fn part(&self, name: &str) -> PyResult<Self> {
-        Ok(Self { table: self.table, object: self.object.getattr(name)? })
-    }
-
-    fn get<T: FromPyObjectOwned<'py>>(&self, name: &str) -> PyResult<T> {
-        let value = self.object.getattr(name)?;
-        value.extract::<T>().map_err(|cause| {
-            let (table, cause) = (self.table, cause.into().into_value(value.py()));
-            usage(format_args!("table {table:?}: its {name} cannot be {value:?}: {cause}"))
-        })
-    }
-
-    fn refuse(&self, what: &str, choices: &str) -> PyErr {
-        let Self { table, object } = self;
-        usage(format_args!("table {table:?}: its {what} must be {choices}, not {object:?}"))
-    }
+fn usual_push_bytes(job: &Job) -> u64 {
+    let bytes = job.tables.iter().map(|table| match table.shape {
+        Shape::Dense { len } => len.saturating_mul(4),
+        Shape::Sparse { width, .. } => USUAL_ROWS * (8 + 4 * u64::from(width)),
+    });
+    bytes.fold(0, u64::saturating_add)
 }

@@ -12,17 +12,21 @@ mod logging;
 mod network;
 mod pserver;
 mod rows;
+mod table;
+mod tensors;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::client::{Client, Gradient, Keys};
+    use crate::client::Client;
     #[pymodule_export]
     use crate::logging::{info, start_logging, warn};
     #[pymodule_export]
     use crate::network::Network;
     #[pymodule_export]
     use crate::pserver::Pserver;
+    #[pymodule_export]
+    use crate::tensors::{Gradient, Keys};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -43,13 +43,14 @@ impl Pserver {
     fn new(
         py: Python<'_>,
         network: &Network,
-        host: &str,
-        port: u16,
+        address: (String, u16),
         shards: usize,
         save_dir: PathBuf,
+        memory_limit: Option<u64>,
         patience: Duration,
     ) -> PyResult<Self> {
-        let first = Address::parse_with_default_port(host, port).ok();
+        let (host, port) = address;
+        let first = Address::parse_with_default_port(&host, port).ok();
         let first = first.filter(|address| address.port() == port).ok_or_else(|| {
             usage(format_args!(
                 "--host {host:?} is neither a name nor an IP address; a port goes in --port"
@@ -57,7 +58,7 @@ impl Pserver {
         })?;
         let bind = || outrigger_pserver::Pserver::bind(&first, shards, &save_dir, &network.options);
         let start = Instant::now();
-        let pserver = loop {
+        let mut pserver = loop {
             match py.detach(bind) {
                 Err(error) if is_in_use(&error) && start.elapsed() < patience => {
                     py.detach(|| thread::sleep(SIGNAL_PERIOD));
@@ -66,6 +67,7 @@ impl Pserver {
                 result => break result.or_raise()?,
             }
         };
+        memory_limit.into_iter().for_each(|bytes| pserver.limit_memory(bytes));
         let addresses = pserver.addresses().iter().map(ToString::to_string).collect();
         let running = Running { stopper: pserver.stopper(), end: Arc::default() };
         let end = running.end.clone();

@@ -26,13 +26,17 @@ class _Table(torch.nn.Module):
         embedding_dim: int,
         *,
         padding_idx: int | None = None,
+        admit_after: int = 1,
+        evict_after: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.embedding_dim, self.padding_idx = embedding_dim, padding_idx
         empty = torch.empty(0, embedding_dim, device=device, dtype=dtype)
-        self.weight = Weight.declare(empty, True, Declaration(init=Normal(1.0)))
+        self.weight = Weight.declare(
+            empty, True, Declaration(Normal(1.0), admit_after, evict_after)
+        )
 
     @classmethod
     def from_pretrained(
@@ -96,6 +100,8 @@ class Embedding(_Table):
     Args:
         embedding_dim: The values in a row.
         padding_idx: A key that reads as zeros and is never trained. -1 is a key like any other.
+        admit_after: As for `outrigger.Sparse`.
+        evict_after: As for `outrigger.Sparse`.
         device: Where the rows that are looked up go.
         dtype: What they are converted to. The pservers hold float32.
     """
@@ -116,10 +122,19 @@ class EmbeddingBag(_Table):
         mode: Literal["sum", "mean", "max"] = "mean",
         include_last_offset: bool = False,
         padding_idx: int | None = None,
+        admit_after: int = 1,
+        evict_after: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(embedding_dim, padding_idx=padding_idx, device=device, dtype=dtype)
+        super().__init__(
+            embedding_dim,
+            padding_idx=padding_idx,
+            admit_after=admit_after,
+            evict_after=evict_after,
+            device=device,
+            dtype=dtype,
+        )
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(

@@ -162,7 +162,13 @@ class Optimizer(torch.optim.Optimizer):
                     declared = parameter.declaration
                     if declared.link and not declared.link.session.is_closed:
                         raise UsageError(f"{name} has an optimizer already; close that one first")
-                    tables[name] = Sparse(parameter.shape[1], rule, init=declared.init)
+                    tables[name] = Sparse(
+                        parameter.shape[1],
+                        rule,
+                        init=declared.init,
+                        admit_after=declared.admit_after,
+                        evict_after=declared.evict_after,
+                    )
                     self._sparse[number] = parameter
                     if declared.first_rows:
                         keys, rows = declared.first_rows

@@ -29,6 +29,8 @@ class Declaration:
     """What an embedding says of its table, for the optimizer to find."""
 
     init: Init
+    admit_after: int
+    evict_after: int | None
     first_rows: tuple[torch.Tensor, torch.Tensor] | None = None
     link: Link | None = None
 
@@ -59,7 +61,7 @@ class Weight(torch.nn.Parameter):
 
     def look_up(self, keys: NDArray[np.uint64]) -> torch.Tensor:
         """A row for each key. Its gradient goes to the link."""
-        rows: torch.Tensor = _Lookup.apply(self, keys)
+        rows: torch.Tensor = _Lookup.apply(self, keys)  # type: ignore[no-untyped-call, unused-ignore]
         return rows
 
     def take_gradient(self) -> _native.Gradient | None:
@@ -68,7 +70,7 @@ class Weight(torch.nn.Parameter):
         parts, link.gradients = link.gradients, []
         if self.grad is None or not parts:
             return None
-        return parts[0] if len(parts) == 1 else link.session.native.add(parts, self.shape[1])
+        return parts[0] if len(parts) == 1 else link.session.native.add(parts)
 
     def normal_(self, mean: float = 0, std: float = 1, *, generator: object = None) -> Self:
         return self._begin_with(Normal(std) if mean == 0 else None)

@@ -1,0 +1,109 @@
+//! Reads the package's tables, which `outrigger/_tables.py` defines.
+
+use outrigger_pserver::{Decay, Init, Optimizer, Schedule, Shape, Table};
+use pyo3::prelude::*;
+
+use crate::error::usage;
+
+/// One of the package's dataclasses, and the table that it is part of.
+struct Fields<'a, 'py> {
+    table: &'a str,
+    object: Bound<'py, PyAny>,
+}
+
+pub fn read(name: &str, object: Bound<'_, PyAny>) -> PyResult<Table> {
+    let fields = Fields { table: name, object };
+    let shape = if fields.is("Sparse")? {
+        Shape::Sparse { width: fields.get("width")?, rows: None }
+    } else {
+        Shape::Dense { len: fields.get("_size")? }
+    };
+    let rule = fields.part("optimizer")?;
+    let mut table = Table::new(name, shape, fields.part("init")?.init()?, rule.optimizer()?);
+    table.l2 = rule.get("weight_decay")?;
+    table.clip = rule.get("clip_value")?;
+    table.schedule = rule.part("schedule")?.schedule()?;
+    if fields.is("Sparse")? {
+        table.admit_after = fields.get("admit_after")?;
+        table.evict_after = fields.get("evict_after")?;
+    }
+    Ok(table)
+}
+
+impl<'py> Fields<'_, 'py> {
+    fn init(&self) -> PyResult<Init> {
+        Ok(if self.is("Normal")? {
+            Init::Normal { std: self.get("std")? }
+        } else if self.is("Uniform")? {
+            Init::Uniform { bound: self.get("bound")? }
+        } else {
+            let value = self.object.extract();
+            Init::Constant(value.map_err(|_| self.refuse("init", "a number, Normal or Uniform"))?)
+        })
+    }
+
+    fn optimizer(&self) -> PyResult<Optimizer> {
+        Ok(if self.is("SGD")? {
+            match self.get("momentum")? {
+                0.0 => Optimizer::Sgd { rate: self.get("lr")? },
+                momentum => Optimizer::Momentum { rate: self.get("lr")?, momentum },
+            }
+        } else if self.is("Adagrad")? {
+            Optimizer::Adagrad {
+                rate: self.get("lr")?,
+                epsilon: self.get("eps")?,
+                initial_accumulator: self.get("initial_accumulator_value")?,
+            }
+        } else if self.is("Adam")? {
+            let [beta1, beta2] = self.get("betas")?;
+            Optimizer::Adam { rate: self.get("lr")?, beta1, beta2, epsilon: self.get("eps")? }
+        } else if self.is("FTRL")? {
+            let (rate, beta) = (self.get("lr")?, self.get("beta")?);
+            Optimizer::Ftrl { rate, beta, l1: self.get("l1")?, l2: self.get("l2")? }
+        } else {
+            return Err(self.refuse("optimizer", "outrigger's SGD, Adagrad, Adam or FTRL"));
+        })
+    }
+
+    fn schedule(&self) -> PyResult<Schedule> {
+        if !self.is("Schedule")? {
+            return Err(self.refuse("schedule", "an outrigger.Schedule"));
+        }
+        let (steps, floor) = (self.get("steps")?, self.get("floor")?);
+        let kind = self.part("kind")?;
+        let decay = match kind.object.extract::<String>().unwrap_or_default().as_str() {
+            "constant" => Decay::None,
+            "steps" => Decay::Steps(self.get("at")?),
+            "exponential" => Decay::Exponential { factor: self.get("factor")?, steps },
+            "inverse_sqrt" => Decay::InverseSqrt { steps },
+            "linear" => Decay::Linear { steps, floor },
+            "cosine" => Decay::Cosine { steps, floor },
+            _ => {
+                let kinds = "constant, steps, exponential, inverse_sqrt, linear or cosine";
+                return Err(kind.refuse("schedule's kind", kinds));
+            }
+        };
+        Ok(Schedule { warmup: self.get("warmup")?, decay })
+    }
+
+    fn is(&self, class: &str) -> PyResult<bool> {
+        self.object.is_instance(&self.object.py().import("outrigger._tables")?.getattr(class)?)
+    }
+
+    fn part(&self, name: &str) -> PyResult<Self> {
+        Ok(Self { table: self.table, object: self.object.getattr(name)? })
+    }
+
+    fn get<T: FromPyObjectOwned<'py>>(&self, name: &str) -> PyResult<T> {
+        let value = self.object.getattr(name)?;
+        value.extract::<T>().map_err(|cause| {
+            let (table, cause) = (self.table, cause.into().into_value(value.py()));
+            usage(format_args!("table {table:?}: its {name} cannot be {value:?}: {cause}"))
+        })
+    }
+
+    fn refuse(&self, what: &str, choices: &str) -> PyErr {
+        let Self { table, object } = self;
+        usage(format_args!("table {table:?}: its {what} must be {choices}, not {object:?}"))
+    }
+}
