@@ -6,7 +6,7 @@ import time
 import outrigger.torch
 import torch
 
-from stepping import RATE, gradient_of, key_sets_of, median_us, summed_rows, verify
+from stepping import KEY_SETS, RATE, gradient_of, key_sets_of, median_us, summed_rows, verify
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     optimizer = outrigger.torch.Optimizer(table.parameters(), sgd, pservers=flags.pservers)
 
     def step() -> float:
-        keys = key_sets[optimizer.steps % len(key_sets)]
+        keys = key_sets[optimizer.steps % KEY_SETS]
         start = time.perf_counter()
         optimizer.zero_grad()
         # It waits for the push before it to be applied.
@@ -31,7 +31,8 @@ def main() -> None:
         optimizer.step()
         return time.perf_counter() - start
 
-    median = median_us(step, flags.seconds)
+    # By then the replay log has all its memory.
+    median = median_us(step, flags.seconds, warm_up=KEY_SETS)
     optimizer.finish()
     summed = summed_rows(key_sets, gradient, optimizer.steps, flags.table_rows)
     verify(table(torch.arange(flags.table_rows)), summed)

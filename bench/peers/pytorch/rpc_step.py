@@ -79,7 +79,7 @@ def sparse(rows: int, width: int, table_rows: int, seconds: float) -> float:
         rpc.rpc_sync(SERVER, push_and_pull_rows, (keys, gradient, key_sets[steps % KEY_SETS]))
         return time.perf_counter() - start
 
-    median = median_us(step, seconds)
+    median = median_us(step, seconds, warm_up=KEY_SETS)
     summed = summed_rows(key_sets, gradient, steps, table_rows)
     verify(rpc.rpc_sync(SERVER, pull_rows, (torch.arange(table_rows),)), summed)
     return median

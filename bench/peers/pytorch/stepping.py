@@ -44,12 +44,15 @@ def summed_rows(
     return summed
 
 
-def median_us(step: Callable[[], float], seconds: float) -> float:
-    """Repeats `step`, which gives the seconds that it took, after a warm-up of half as long."""
-    for duration in (seconds / 2, seconds):
+def median_us(step: Callable[[], float], seconds: float, warm_up: int = FEWEST_STEPS) -> float:
+    """Repeats `step`, which gives the seconds that it took, after a warm-up of half as long.
+
+    The warm-up also takes at least `warm_up` steps.
+    """
+    for duration, fewest in ((seconds / 2, warm_up), (seconds, FEWEST_STEPS)):
         times: list[float] = []
         end = time.perf_counter() + duration
-        while len(times) < FEWEST_STEPS or time.perf_counter() < end:
+        while len(times) < fewest or time.perf_counter() < end:
             times.append(step())
     return statistics.median(times) * 1e6
 
