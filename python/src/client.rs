@@ -22,6 +22,7 @@ pub struct Client {
     shared: Unforked<Shared>,
     job: Job,
     earlier: Option<WarmStart>,
+    replay_room: job::ReplayRoom,
 }
 
 struct Shared {
@@ -57,6 +58,7 @@ impl Client {
         // Nothing is ever replayed to a pserver that ends with its only trainer.
         let is_alone = own_pserver.is_some() && settings.world_size == 1;
         options.replay_memory = if is_alone { 0 } else { settings.replay_memory };
+        let replay_room = job::ReplayRoom::new(&job, options.replay_memory);
         let mut client = core::Client::connect(&options, &network.options).or_raise()?;
 
         let interruption = Arc::<Mutex<_>>::default();
@@ -71,7 +73,12 @@ impl Client {
             true
         });
         let (pool, client) = (client.pool().clone(), Mutex::new(Some(client)));
-        Ok(Self { shared: Unforked::new(Shared { client, pool, interruption }), job, earlier })
+        Ok(Self {
+            shared: Unforked::new(Shared { client, pool, interruption }),
+            job,
+            earlier,
+            replay_room,
+        })
     }
 
     /// Gives the run, this rank's state, and whether the job has finished.
@@ -80,7 +87,11 @@ impl Client {
             expected_run.into_iter().for_each(|run| client.expect_run(run));
             client.join(&self.job)
         };
-        self.call(py, join).map(|resume| (resume.run, resume.state, resume.finished))
+        let resume = self.call(py, join)?;
+        if resume.step > 0 {
+            self.replay_room.stop_watching();
+        }
+        Ok((resume.run, resume.state, resume.finished))
     }
 
     fn resume(&self, py: Python<'_>) -> PyResult<(u64, Vec<u8>, bool)> {
@@ -192,6 +203,7 @@ impl Client {
         state: &[u8],
     ) -> PyResult<()> {
         let gradients = for_tables(&gradients)?;
+        self.replay_room.check(&gradients);
         self.call(py, |client| client.push(gradients, weight, || state.to_vec()))
     }
 

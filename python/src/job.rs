@@ -1,8 +1,9 @@
-//! Makes the job that all ranks must agree on.
+//! Makes the job that all ranks must agree on, and judges its checkpoint period.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use outrigger_pserver::{Error, Job, Period, Shape, WarmStart};
+use outrigger_pserver::{Error, Gradient, Job, Period, Shape, WarmStart};
 use pyo3::prelude::*;
 
 use crate::table;
@@ -60,6 +61,41 @@ pub fn continue_from(path: &Path, job: &mut Job) -> Result<WarmStart, Error> {
     }
     job.settings.push(("--init_model_path".into(), id));
     Ok(earlier)
+}
+
+/// Says once that pushes are too large for a pserver's restart to go unseen.
+pub struct ReplayRoom {
+    steps: u64,
+    bytes: u64,
+    is_watching: AtomicBool,
+}
+
+impl ReplayRoom {
+    pub fn new(job: &Job, bytes: u64) -> Self {
+        let (Period::Exactly(period) | Period::Suggested(period)) = job.checkpoint_period;
+        Self { steps: period.saturating_mul(2), bytes, is_watching: AtomicBool::new(bytes > 0) }
+    }
+
+    /// A job that has begun keeps its own period, which is not known here.
+    pub fn stop_watching(&self) {
+        self.is_watching.store(false, Ordering::Relaxed);
+    }
+
+    pub fn check(&self, push: &[Gradient]) {
+        let bytes_of = |gradient: &Gradient| match gradient {
+            Gradient::Dense(_, values) => values.len() as u64,
+            Gradient::Rows(_, keys, values) => (8 * keys.len() + values.len()) as u64,
+        };
+        let Self { steps, bytes, is_watching } = self;
+        let needed = push.iter().map(bytes_of).sum::<u64>().saturating_mul(*steps);
+        if needed > *bytes && is_watching.swap(false, Ordering::Relaxed) {
+            tracing::warn!(
+                "a lost pserver may need the last {steps} pushes, which take {} MiB, and would \
+                 then raise Restart; raise replay_memory, or lower saving_period_by_batches",
+                needed.div_ceil(1 << 20)
+            );
+        }
+    }
 }
 
 fn usual_push_bytes(job: &Job) -> u64 {

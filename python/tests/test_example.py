@@ -41,6 +41,11 @@ def test_the_example_learns_as_well_as_the_plain_script_alone_and_under_torchrun
     assert first == second == pytest.approx(expected, abs=0.005)
 
 
+def test_the_manuals_numpy_script_learns(start):
+    [script] = re.findall(r"```python\n(import numpy.*?)```", MANUAL, re.DOTALL)
+    start(sys.executable, "-c", f"{script}assert abs(error).mean() < 0.1").finish()
+
+
 @pytest.mark.parametrize("documented", [outrigger.Client, outrigger.torch])
 def test_the_docstrings_examples_run(documented):
     names = {"outrigger": outrigger, "torch": torch}

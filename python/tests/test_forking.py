@@ -1,4 +1,4 @@
-"""Row R6 of the faults: a trainer that forks after it has connected."""
+"""A trainer that forks after it has connected. ci/python-test runs the script over RDMA too."""
 
 import sys
 
@@ -21,7 +21,7 @@ def server(request, pserver):
 def test_r6_a_child_is_refused_and_may_end_in_any_way(server, start):
     address = server.address if server else ""
     output = start(sys.executable, SCRIPTS / "forking.py", OUTRIGGER_PSERVERS=address).finish()
-    assert "counted {3.0} Stats(reconnects=0," in output and "Traceback" not in output
+    assert "the parent is unharmed" in output and "Traceback" not in output
     if server:
         server.process.finish()
 

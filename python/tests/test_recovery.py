@@ -1,6 +1,7 @@
 """A NumPy script that is restarted, or taken back."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -54,6 +55,37 @@ def test_a_rank_that_cannot_replay_is_taken_back_and_told_so(pserver, period, ch
         assert client.steps in checkpoints
         assert client.state == (f"before {client.steps}".encode() if client.steps else b"")
         assert (count_to(client, 20), client.stats().restarts) == (120, 1)
+
+
+def test_pushes_that_do_not_fit_the_replay_memory_are_reported_once(pserver, capfd):
+    tables, options = {"w": Dense((1 << 18,), SGD(1))}, {"saving_period_by_batches": 3}
+    for memory, warnings in [("6MiB", 0), ("5MiB", 1)]:
+        with Client(tables, pservers=pserver().address, replay_memory=memory, **options) as client:
+            for _ in range(2):
+                client.push({"w": np.zeros(1 << 18)})
+        assert capfd.readouterr().err.count("the last 6 pushes, which take 6 MiB") == warnings
+
+
+def test_a_rank_that_is_killed_while_it_waits_for_a_longer_one_has_not_lost_count(pserver, start):
+    options = {"pservers": pserver().address, "world_size": 2, "saving_period_by_batches": 4}
+    script = f"""
+import outrigger
+client = outrigger.Client({{"count": outrigger.Dense((), outrigger.SGD(1))}}, rank=1, **{options})
+print("joined after", client.steps)
+for step in range(client.steps, 2):
+    client.push({{"count": -3}})
+client.finish()
+print("counted", client.pull("count"))
+"""
+    short = start(sys.executable, "-c", script)
+    with Client(TABLES, rank=0, **options) as client:
+        count_to(client, 10)
+        short.kill()
+        short = start(sys.executable, "-c", script)
+        count_to(client, 14)
+        client.finish()
+    # Two steps have the mean of 1 and 3.
+    assert {"joined after 2", "counted 16.0"} <= set(short.finish().splitlines())
 
 
 def test_lost_checkpoints_never_pass_for_a_new_job(pserver, tmp_path):

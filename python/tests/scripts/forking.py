@@ -35,4 +35,5 @@ for ending, status in [("exit", 0), ("close", 0), ("kill", -signal.SIGKILL)]:
         be_a_child(ending)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == status, ending
 client.finish()
-print("counted", set(client.pull("count", [1, 2]).flatten().tolist()), client.stats())
+assert (client.pull("count", [1, 2]) == 3).all() and client.stats().reconnects == 0
+print("the parent is unharmed")
