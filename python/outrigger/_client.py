@@ -1,8 +1,7 @@
 """The client for NumPy."""
 
 from collections.abc import Callable, Iterator, Mapping
-from types import TracebackType
-from typing import Self, Unpack
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,12 +9,13 @@ from numpy.typing import ArrayLike, NDArray
 from outrigger import _native
 from outrigger._arrays import as_keys
 from outrigger._errors import UsageError
+from outrigger._member import Member
 from outrigger._options import Options, resolve
-from outrigger._session import Session, Stats, Values
+from outrigger._session import Session, Values
 from outrigger._tables import Dense, Sparse, Table
 
 
-class Client:
+class Client(Member):
     """One rank's connection to a job's tables. Making it waits until the job is joined.
 
     >>> tables = {"items": outrigger.Sparse(2, outrigger.SGD(lr=0.5), init=1.0)}
@@ -49,21 +49,6 @@ class Client:
         first = {self._number(name): values for name, values in (first_values or {}).items()}
         self._session = Session(tables, resolve(options), has_first=first_values is not None)
         self._session.join(first)
-
-    @property
-    def rank(self) -> int:
-        """This process's number, from 0."""
-        return self._session.rank
-
-    @property
-    def world_size(self) -> int:
-        """The number of ranks."""
-        return self._session.world_size
-
-    @property
-    def steps(self) -> int:
-        """This rank's pushes that count so far. After a restart, go on from here."""
-        return self._session.steps
 
     @property
     def state(self) -> bytes:
@@ -124,29 +109,6 @@ class Client:
         Ranks may have taken different numbers of steps. The tables can still be read afterwards.
         """
         self._session.finish(_as_function(state))
-
-    def stats(self) -> Stats:
-        """What this process has been through."""
-        return self._session.stats()
-
-    def close(self) -> None:
-        """Hangs up. The pservers of a finished job exit once every rank has.
-
-        The end of a `with` block or of the script does the same, unless an exception caused it:
-        then the pservers wait for a restart.
-        """
-        self._session.close(is_done=True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._session.close(is_done=kind is None)
 
     def _number(self, table: str) -> int:
         if table not in self._numbers:

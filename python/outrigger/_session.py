@@ -52,7 +52,9 @@ class Session:
         self.names, self.tables = list(tables), list(tables.values())
         self.rank, self.world_size = settings.rank, settings.world_size
         self.state = b""
-        self.is_finished = self.is_closed = False
+        self.is_finished = False
+        # The steps and the stats at the end.
+        self._closed_with: tuple[int, Stats] | None = None
         self._owner = os.getpid()
         self._folder = Folder(settings.save_dir, settings.rank) if settings.save_dir else None
         self._is_throwaway = not (settings.pservers or settings.save_dir or self.world_size > 1)
@@ -105,8 +107,14 @@ class Session:
             _native.info(f"rank {self.rank} resumes at step {self.steps}")
 
     @property
+    def is_closed(self) -> bool:
+        return self._closed_with is not None
+
+    @property
     def steps(self) -> int:
         """The caller's pushes so far."""
+        if self._closed_with:
+            return self._closed_with[0]
         if self._ran_out_at is not None:
             return self._ran_out_at
         return self.native.step() - self._load_steps
@@ -164,6 +172,8 @@ class Session:
         self.is_finished = True
 
     def stats(self) -> Stats:
+        if self._closed_with:
+            return self._closed_with[1]
         counts, seconds_lost = self.native.stats()
         return Stats(**counts, seconds_lost=seconds_lost)
 
@@ -176,8 +186,8 @@ class Session:
             if is_over:
                 self.native.goodbye()
         finally:
+            self._closed_with = (self.steps, self.stats())
             self.native.close()
-            self.is_closed = True
             atexit.unregister(self._close_at_exit)
             try:
                 # The other ranks may still be testing the model.
@@ -241,6 +251,7 @@ class Session:
                     self.native.load(self._first_values)
                 break
             resume = self.native.resume
+        self._checkpoints = 0
         self.state, self._ran_out_at = (
             _state.unpack(packed, self._folder) if packed else (self._first_state, None)
         )

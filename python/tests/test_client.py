@@ -26,7 +26,7 @@ def test_a_repeated_key_is_pulled_twice_and_its_gradients_are_added(pserver):
         pulled = client.pull("rows", [[9, 5, 9], [2, 77, 5]])
         assert pulled.dtype == np.float32
         assert (-pulled).tolist() == [[[3, 4], [11, 22], [3, 4]], [[5, 6], [0, 0], [11, 22]]]
-        assert client.steps == 1
+    assert (client.steps, client.stats().reconnects) == (1, 0)
 
 
 def test_a_pull_stores_nothing_and_no_keys_are_no_rows():

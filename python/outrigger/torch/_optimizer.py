@@ -3,16 +3,16 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from types import TracebackType
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from outrigger import _native
 from outrigger._errors import UsageError
+from outrigger._member import Member
 from outrigger._options import Options, resolve
-from outrigger._session import Session, Stats, Values
+from outrigger._session import Session, Values
 from outrigger._tables import Dense, Rule, Sparse, Table
 from outrigger.torch._progress import Kept, Progress
 from outrigger.torch._tensors import keys_of, values_of
@@ -21,7 +21,7 @@ from outrigger.torch._weight import Link, Weight
 T = TypeVar("T")
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(torch.optim.Optimizer, Member):
     """Puts parameters on the pservers, and trains them there. Making it joins the job.
 
     Dense parameters begin as rank 0's, and hold the job's weights after each `step`. Those that
@@ -62,21 +62,6 @@ class Optimizer(torch.optim.Optimizer):
         for number, weight in self._sparse.items():
             weight.declaration.link = Link(session, number)
         self._watch_order(keep or {})
-
-    @property
-    def rank(self) -> int:
-        """This process's number, from 0."""
-        return self._session.rank
-
-    @property
-    def world_size(self) -> int:
-        """The number of ranks."""
-        return self._session.world_size
-
-    @property
-    def steps(self) -> int:
-        """This rank's steps that count so far."""
-        return self._session.steps
 
     def remaining(self, batches: Iterable[T]) -> Iterator[T]:
         """`batches`, without those that this rank had taken before its checkpoint.
@@ -120,25 +105,6 @@ class Optimizer(torch.optim.Optimizer):
         """
         self._session.finish(self._progress.save)
         self._pull(list(self._dense))
-
-    def stats(self) -> Stats:
-        """What this process has been through."""
-        return self._session.stats()
-
-    def close(self) -> None:
-        """As `outrigger.Client.close`. The embeddings cannot be used after it."""
-        self._session.close(is_done=True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._session.close(is_done=kind is None)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Is refused, since a job's tables are fixed."""

@@ -1,0 +1,48 @@
+"""What the NumPy client and the PyTorch optimizer both are: one rank of a job."""
+
+from types import TracebackType
+from typing import Self
+
+from outrigger._session import Session, Stats
+
+
+class Member:
+    _session: Session
+
+    @property
+    def rank(self) -> int:
+        """This process's number, from 0."""
+        return self._session.rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks."""
+        return self._session.world_size
+
+    @property
+    def steps(self) -> int:
+        """The steps of this rank that count so far. After a restart, go on from here."""
+        return self._session.steps
+
+    def stats(self) -> Stats:
+        """What this process has been through."""
+        return self._session.stats()
+
+    def close(self) -> None:
+        """Hangs up. The pservers of a finished job exit once every rank has.
+
+        The end of a `with` block or of the script does the same, unless an exception caused it:
+        then the pservers wait for a restart.
+        """
+        self._session.close(is_done=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._session.close(is_done=kind is None)
