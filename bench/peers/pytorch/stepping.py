@@ -1,6 +1,7 @@
 """What the two-rank programs share. Rank 0 serves, and rank 1 prints the median step in µs."""
 
 import argparse
+import random
 import statistics
 import sys
 import time
@@ -11,6 +12,7 @@ import torch
 # With small whole gradients every weight is exact, so results are compared for equality.
 RATE = 0.5
 FEWEST_STEPS = 3
+KEY_SETS = 200
 
 
 def parse_flags(description: str | None) -> argparse.Namespace:
@@ -27,12 +29,30 @@ def gradient_of(*shape: int) -> torch.Tensor:
     return torch.randint(1, 8, shape, generator=torch.Generator().manual_seed(1)).float()
 
 
-def median_us(step: Callable[[], float], seconds: float) -> float:
-    """Repeats `step`, which gives the seconds that it took, after a warm-up of half as long."""
-    for duration in (seconds / 2, seconds):
+def key_sets_of(rows: int, table_rows: int) -> list[torch.Tensor]:
+    draw = random.Random(1).sample
+    return [torch.tensor(draw(range(table_rows), rows)) for _ in range(KEY_SETS)]
+
+
+def summed_rows(
+    key_sets: list[torch.Tensor], gradient: torch.Tensor, steps: int, table_rows: int
+) -> torch.Tensor:
+    """What a table was pushed in all, by steps that took the key sets in turn."""
+    summed = torch.zeros(table_rows, gradient.shape[1])
+    for index, keys in enumerate(key_sets):
+        summed.index_add_(0, keys, gradient, alpha=len(range(index, steps, KEY_SETS)))
+    return summed
+
+
+def median_us(step: Callable[[], float], seconds: float, warm_up: int = FEWEST_STEPS) -> float:
+    """Repeats `step`, which gives the seconds that it took, after a warm-up of half as long.
+
+    The warm-up also takes at least `warm_up` steps.
+    """
+    for duration, fewest in ((seconds / 2, warm_up), (seconds, FEWEST_STEPS)):
         times: list[float] = []
         end = time.perf_counter() + duration
-        while len(times) < FEWEST_STEPS or time.perf_counter() < end:
+        while len(times) < fewest or time.perf_counter() < end:
             times.append(step())
     return statistics.median(times) * 1e6
 
