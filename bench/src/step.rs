@@ -121,8 +121,7 @@ impl StepPlan {
         let size = self.tensor.step_bytes();
         let fitting = Period::fitting(size.saturating_add(key_bytes), cluster.replay_memory);
         job.checkpoint_period = self.period.map_or(fitting, Period::Exactly);
-        let (Period::Exactly(checkpoint_period) | Period::Suggested(checkpoint_period)) =
-            job.checkpoint_period;
+        let checkpoint_period = job.checkpoint_period.steps();
 
         let key_sets = (0..self.trainers).map(|rank| key_sets(self.tensor, rank)).collect();
         let run =

@@ -152,10 +152,10 @@ impl Client {
         let pull = |client: &mut core::Client| {
             let pulled = client.pull(&wants)?.values.into_iter().zip(&wants);
             let arrange = |(values, want): (Buf, &Want<'_>)| match want {
-                Want::Dense(_) => rows::writable(values, client.pool()),
                 Want::Rows(_, keys) | Want::StoredRows(_, keys) => {
                     rows::spread(values, keys, client.pool())
                 }
+                _ => rows::writable(values, client.pool()),
             };
             pulled.map(arrange).collect::<Result<Vec<_>, _>>()
         };

@@ -51,15 +51,10 @@ pub fn continue_from(path: &Path, job: &mut Job) -> Result<WarmStart, Error> {
             "the job in {path:?} has none of these tables, but {names:?}; use the same names"
         )));
     }
-    let id = earlier.id();
-    match earlier.is_finished() {
-        true => tracing::info!("continuing the job in {path:?}, from {id}"),
-        false => tracing::warn!("the job in {path:?} has not finished; continuing from {id}"),
-    }
     if !fresh.is_empty() {
         tracing::warn!("it lacks the tables {fresh:?}, which start afresh");
     }
-    job.settings.push(("--init_model_path".into(), id));
+    job.settings.push(("--init_model_path".into(), earlier.id()));
     Ok(earlier)
 }
 
@@ -72,7 +67,7 @@ pub struct ReplayRoom {
 
 impl ReplayRoom {
     pub fn new(job: &Job, bytes: u64) -> Self {
-        let (Period::Exactly(period) | Period::Suggested(period)) = job.checkpoint_period;
+        let period = job.checkpoint_period.steps();
         Self { steps: period.saturating_mul(2), bytes, is_watching: AtomicBool::new(bytes > 0) }
     }
 

@@ -3,6 +3,7 @@
 //! They are compared with the other ranks' through the shards, and with an earlier run's through
 //! the rank's folder.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use crate::data::Files;
@@ -96,17 +97,17 @@ impl Settings {
         folder.write_json(FILE_NAME, &self.stored)
     }
 
+    /// A setting that they lack counts as unset, so that a later release can add one.
     fn compare(&self, ours: &Pairs, theirs: &[(String, String)], job: String) -> Result<()> {
-        let Some((index, (name, value))) =
-            ours.iter().enumerate().find(|&(index, pair)| theirs.get(index) != Some(pair))
-        else {
+        let theirs: HashMap<_, _> = theirs.iter().map(|(name, value)| (name, &**value)).collect();
+        let theirs = |name| theirs.get(name).copied().unwrap_or("unset");
+        let Some((name, value)) = ours.iter().find(|(name, value)| theirs(name) != value) else {
             return Ok(());
         };
-        let theirs = theirs.get(index).filter(|(their_name, _)| their_name == name);
         Err(Error::OtherJob {
             job,
             setting: name.clone(),
-            theirs: theirs.map_or("unset", |(_, value)| value).to_owned(),
+            theirs: theirs(name).to_owned(),
             ours: match self.paths.iter().find(|(setting, _)| setting == name) {
                 Some((_, path)) => format!("{path}, {value}"),
                 None => value.clone(),

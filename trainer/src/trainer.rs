@@ -213,22 +213,17 @@ impl Trainer {
             table.schedule = schedule.clone().unwrap_or_default();
             table
         };
-        Job {
-            trainers: self.options.trainers.get(),
-            seed: self.options.seed,
-            tables: self
-                .graph
-                .parameters
-                .iter()
-                .map(|parameter| scheduled(parameter.table.clone()))
-                .collect(),
-            checkpoint_period: match self.options.checkpoint_period {
-                Some(period) => Period::Exactly(period.get()),
-                None => Period::fitting(self.push_bytes(), self.options.replay_memory),
-            },
-            settings: self.settings.shared.clone(),
-            description: to_json(description).into_bytes(),
-        }
+        let tables =
+            self.graph.parameters.iter().map(|parameter| scheduled(parameter.table.clone()));
+        let mut job = Job::new(self.options.trainers.get(), tables.collect());
+        job.seed = self.options.seed;
+        job.checkpoint_period = match self.options.checkpoint_period {
+            Some(period) => Period::Exactly(period.get()),
+            None => Period::fitting(self.push_bytes(), self.options.replay_memory),
+        };
+        job.settings = self.settings.shared.clone();
+        job.description = to_json(description).into_bytes();
+        job
     }
 
     fn largest_share(&self) -> u64 {

@@ -201,6 +201,9 @@ fn listen_remedy(cause: &io::Error) -> &'static str {
             "check --port and --ports_num"
         }
         io::ErrorKind::PermissionDenied => "choose a --port above 1023",
+        _ if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+            "raise the limit on open files, or lower --ports_num"
+        }
         _ => "give --host one of this machine's addresses, or use --nics",
     }
 }

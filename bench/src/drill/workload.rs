@@ -99,7 +99,8 @@ impl Workload {
         ]
         .map(|(name, shape, (init, optimizer))| Table::new(name, shape, init, optimizer));
         let checkpoint_period = Period::Exactly(checkpoint_period);
-        let job = Job { seed, checkpoint_period, ..Job::new(trainers, tables.into()) };
+        let mut job = Job::new(trainers, tables.into());
+        (job.seed, job.checkpoint_period) = (seed, checkpoint_period);
         Self { job, ledger_keys: ledger.keys(), ledger, sabotage }
     }
 

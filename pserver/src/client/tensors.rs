@@ -11,6 +11,7 @@ use crate::{Error, Job, Shape, vectors};
 
 /// Weights to pull. A table is named by its index in [`Job::tables`].
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Want<'a> {
     /// A whole dense table.
     Dense(usize),

@@ -7,7 +7,9 @@ mod schedule;
 pub use schedule::{Decay, Schedule};
 
 /// A job's tables and settings. A shard stores them, and refuses a trainer that differs.
+/// Start from [`Job::new`].
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Job {
     /// The number of ranks.
     pub trainers: u32,
@@ -39,6 +41,7 @@ impl Job {
 
 /// The steps from one checkpoint to the next, which is fixed for a job's life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Period {
     /// A job that began with another period refuses this one.
     Exactly(u64),
@@ -64,7 +67,8 @@ impl Period {
         Self::Suggested(quick.min(steps_in(replay_memory / 2)).max(Self::SHORTEST_DEFAULT))
     }
 
-    pub(crate) fn steps(self) -> u64 {
+    /// The steps that it asks for.
+    pub fn steps(self) -> u64 {
         match self {
             Self::Exactly(steps) | Self::Suggested(steps) => steps,
         }

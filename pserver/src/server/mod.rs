@@ -31,6 +31,7 @@ pub struct Pserver {
 
 /// How a pserver ended without an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Outcome {
     /// The job's last step is on disk, and its trainers have gone.
     Finished,

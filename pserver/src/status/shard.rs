@@ -84,6 +84,7 @@ pub struct RankStatus {
 
 /// Whether a rank is connected to a shard.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Presence {
     /// It has not joined since the shard's process started.
     #[default]

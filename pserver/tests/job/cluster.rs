@@ -108,9 +108,9 @@ pub fn sparse(width: u32, first: f32, optimizer: Optimizer) -> Table {
     Table::new("sparse", Shape::Sparse { width, rows: None }, Init::Constant(first), optimizer)
 }
 
-pub fn with(mut table: Table, change: impl FnOnce(&mut Table)) -> Table {
-    change(&mut table);
-    table
+pub fn with<T>(mut value: T, change: impl FnOnce(&mut T)) -> T {
+    change(&mut value);
+    value
 }
 
 pub fn dense_gradient(client: &Client, table: usize, values: &[f32]) -> Gradient {

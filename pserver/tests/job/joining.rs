@@ -11,13 +11,12 @@ use crate::cluster::*;
 fn job() -> Job {
     let settings = vec![("--batch_size".into(), "32".into())];
     let tables = vec![dense(2, 0.0, COUNTING), sparse(4, 0.0, COUNTING)];
-    Job {
-        seed: 7,
-        settings,
-        description: b"columns".into(),
-        checkpoint_period: Period::Exactly(2),
-        ..Job::new(1, tables)
-    }
+    with(Job::new(1, tables), |it| {
+        it.seed = 7;
+        it.settings = settings;
+        it.description = b"columns".into();
+        it.checkpoint_period = Period::Exactly(2);
+    })
 }
 
 /// Takes a step, and checks that nothing has disturbed this trainer.
@@ -137,14 +136,17 @@ fn the_most_tables_fit_one_push() {
 #[test]
 fn a_later_rank_learns_the_job_and_its_period_from_the_first() {
     let cluster = Cluster::start(2);
-    let first = Job { trainers: 2, checkpoint_period: Period::Suggested(1), ..job() };
+    let first = with(job(), |it| {
+        it.trainers = 2;
+        it.checkpoint_period = Period::Suggested(1);
+    });
     let mut second = cluster.client(1);
     let waiting = thread::spawn(move || (second.published_job().unwrap(), second));
     cluster.client(0).join(&first).unwrap();
     let (published, mut second) = waiting.join().unwrap();
     assert_eq!(published, first);
 
-    second.join(&Job { checkpoint_period: Period::Suggested(9), ..first }).unwrap();
+    second.join(&with(first, |it| it.checkpoint_period = Period::Suggested(9))).unwrap();
     let mut made_a_checkpoint = false;
     let state = || {
         made_a_checkpoint = true;
@@ -166,7 +168,7 @@ fn a_replaced_trainer_is_fenced() {
 #[test]
 fn ranks_that_take_different_steps_end_the_job() {
     let cluster = Cluster::start(1);
-    let mut clients = cluster.join(&Job { trainers: 2, ..job() });
+    let mut clients = cluster.join(&with(job(), |it| it.trainers = 2));
     clients[0].push(Vec::new(), 1, Vec::new).unwrap();
     assert_fails(
         clients[1].finish(Vec::new),
@@ -178,7 +180,7 @@ fn ranks_that_take_different_steps_end_the_job() {
 #[test]
 fn a_trainer_that_connects_just_after_an_abort_hears_its_cause() {
     let cluster = Cluster::start(1);
-    let job = Job { trainers: 2, ..job() };
+    let job = with(job(), |it| it.trainers = 2);
     let mut first = cluster.client(0);
     first.join(&job).unwrap();
     first.abort(Severity::Usage, "a bad line");
@@ -193,7 +195,7 @@ fn a_trainer_that_connects_just_after_an_abort_hears_its_cause() {
 fn a_rank_that_stays_away_ends_the_job_by_name() {
     let mut cluster = Cluster::with_timeout(1, Duration::from_secs(2));
     let mut client = cluster.client(0);
-    client.join(&Job { trainers: 2, ..job() }).unwrap();
+    client.join(&with(job(), |it| it.trainers = 2)).unwrap();
     client.push(Vec::new(), 1, Vec::new).unwrap();
     let words = ["rank 1 stayed away for 2s at step 0"];
     assert_fails(client.pull(&[]), Severity::Transient, &words);

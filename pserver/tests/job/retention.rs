@@ -14,7 +14,7 @@ const ONCE: f32 = 10.0 - 0.6;
 fn job() -> Job {
     let table =
         with(sparse(1, 10.0, ADAGRAD), |it| (it.admit_after, it.evict_after) = (3, Some(5)));
-    Job { checkpoint_period: Period::Exactly(4), ..Job::new(2, vec![table]) }
+    with(Job::new(2, vec![table]), |it| it.checkpoint_period = Period::Exactly(4))
 }
 
 /// Each rank pushes each key, which is still one sighting.

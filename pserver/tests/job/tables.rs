@@ -120,7 +120,7 @@ fn a_rate_changes_at_its_step_on_every_shard_whatever_restarts() {
     let schedule = Schedule { warmup: 0, decay: Decay::Steps(vec![(10, 0.25)]) };
     let tables = [dense(3, 0.0, COUNTING), sparse(1, 0.0, COUNTING)]
         .map(|table| with(table, |table| table.schedule = schedule.clone()));
-    let job = Job { checkpoint_period: Period::Exactly(8), ..Job::new(1, tables.into()) };
+    let job = with(Job::new(1, tables.into()), |it| it.checkpoint_period = Period::Exactly(8));
     let (mut cluster, keys) = (Cluster::start(3), Vec::from_iter(0..20));
     let mut client = cluster.join(&job).remove(0);
     client.load(Vec::new(), Vec::new).unwrap();
@@ -314,10 +314,9 @@ fn a_new_row_with_a_zero_gradient_stays_finite() {
 fn a_gradient_that_is_not_finite_ends_every_process_and_reaches_no_checkpoint() {
     for poison in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
         let mut cluster = Cluster::start(2);
-        let job = Job {
-            checkpoint_period: Period::Exactly(1),
-            ..Job::new(2, vec![dense(2, 1.0, COUNTING)])
-        };
+        let job = with(Job::new(2, vec![dense(2, 1.0, COUNTING)]), |it| {
+            it.checkpoint_period = Period::Exactly(1)
+        });
         let mut clients = cluster.join(&job);
         let (large, bad) = (
             dense_gradient(&clients[0], 0, &[f32::MAX, 0.0]),

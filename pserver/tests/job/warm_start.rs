@@ -16,7 +16,7 @@ fn job(trainers: u32) -> Job {
         (table.name, table.admit_after, table.evict_after) = ("picky".into(), 3, Some(5));
     });
     let tables = vec![dense(DENSE_LEN as u64, 1.0, ADAM), sparse(2, 1.0, ADAM), picky];
-    Job { checkpoint_period: Period::Exactly(4), ..Job::new(trainers, tables) }
+    with(Job::new(trainers, tables), |it| it.checkpoint_period = Period::Exactly(4))
 }
 
 /// Rank 0 pushes it all, so that the number of trainers does not matter.
@@ -109,7 +109,7 @@ fn a_missing_shard_or_a_damaged_last_step_is_refused() {
 #[test]
 fn a_job_that_stopped_while_it_loaded_its_own_start_is_refused() {
     let (earlier, cluster) = (open(&first_day()).unwrap(), Cluster::start(2));
-    let job = Job { checkpoint_period: Period::Exactly(1), ..job(1) };
+    let job = with(job(1), |it| it.checkpoint_period = Period::Exactly(1));
     cluster.join(&job)[0].warm_start(&earlier).unwrap();
     assert_fails(open(&cluster).map(drop), Severity::Fatal, &["only part of what it started from"]);
 }

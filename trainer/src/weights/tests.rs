@@ -59,7 +59,9 @@ impl<'a> Rig<'a> {
         let pserver = Some((pserver.stopper(), thread::spawn(|| drop(pserver.run()))));
         let mut client = Client::connect(&ClientOptions::new(addresses, 0), &options).unwrap();
         let tables = parameters.iter().map(|parameter| parameter.table.clone()).collect();
-        client.join(&Job { seed, ..Job::new(1, tables) }).unwrap();
+        let mut job = Job::new(1, tables);
+        job.seed = seed;
+        client.join(&job).unwrap();
         Self { parameters, client, pserver, folder }
     }
 
