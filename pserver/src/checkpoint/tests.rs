@@ -1,5 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::sync::Arc;
+use std::{env, fs};
 
 use super::blocks::BlockWriter;
 use super::{DiskDone, DiskTask, Folder, names};
@@ -177,4 +179,30 @@ fn a_later_format_is_not_taken_for_damage() {
     files.lock().insert(names::checkpoint(0), blocks.finish().unwrap().0);
     let loaded = files.folder().perform(DiskTask::Open, &Space::default());
     assert!(matches!(loaded, Err(Error::NewerFormat { found: 2, .. })));
+}
+
+/// `frozen/1` was written by format 1, and never changes. `FREEZE=FOLDER` writes the present format's.
+#[test]
+fn row_files_of_format_1_load_as_what_these_steps_come_to() {
+    let grain = Grain { chunk_len: 60, ..Grain::TINY };
+    let (mut store, files) = (store(grain, 2, Some(3)), MemoryFiles::default());
+    let mut folder = files.folder();
+    for keys in [0..30, 0..24, 2..26, 4..6, 20..40] {
+        step(&mut store, keys);
+        folder.perform(DiskTask::Retire(vec![store.version() - 1]), &store.space).unwrap();
+        save(&mut store, &mut folder, |_| {});
+    }
+    if let Some(target) = env::var_os("FREEZE") {
+        files
+            .lock()
+            .iter()
+            .for_each(|(name, it)| fs::write(Path::new(&target).join(name), it).unwrap());
+    }
+    let frozen = MemoryFiles::default();
+    for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/frozen/1")).unwrap().flatten() {
+        let name = file.file_name().into_string().unwrap();
+        frozen.lock().insert(name, fs::read(file.path()).unwrap());
+    }
+    assert!(row_file_sizes(&frozen).len() > 1);
+    assert!(contents(&frozen.load(&store.space).unwrap()) == contents(&store));
 }

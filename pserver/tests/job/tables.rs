@@ -246,7 +246,7 @@ fn a_scan_pages_through_a_growing_table_in_key_order() {
 fn large_tables_get_the_same_bits_on_any_number_of_shards() {
     const LEN: usize = 1_300_001;
     let train = |shards| {
-        let random = |table| with(table, |table| table.init = Init::Uniform { bound: 1.0 });
+        let random = |table: Table| with(table, |table| table.init = Init::Uniform { bound: 1.0 });
         let tables = vec![
             random(dense(LEN as u64, 0.0, OPTIMIZERS[3])),
             random(sparse(3, 0.0, OPTIMIZERS[3])),
