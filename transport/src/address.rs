@@ -1,14 +1,21 @@
-//! A peer's name and port, and looking the name up without blocking.
+//! A peer's name and port.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
-use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
-use std::sync::{Mutex, PoisonError};
-use std::{fmt, io, thread};
+use std::{fmt, io};
 
 use crate::Error;
 
 /// A host, by name or number, and a port. A name stays a name, and is looked up at each dial.
+///
+/// ```
+/// use outrigger_transport::Address;
+///
+/// let address: Address = "[::1]:7164".parse()?;
+/// assert_eq!((address.host(), address.port()), ("::1", 7164));
+/// assert_eq!(Address::parse_with_default_port("node7", 80)?.to_string(), "node7:80");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
     host: String,
@@ -57,6 +64,7 @@ impl Address {
     }
 
     /// This address and those on the next ports, `count` in all. Port 0 stays 0, for any free one.
+    /// It fails if there are none, or they do not fit below 65536.
     pub fn consecutive(&self, count: usize) -> Result<Vec<Self>, Error> {
         if count == 0 || count > usize::from(u16::MAX - self.port) + 1 {
             let cause = format!("{count} ports from there on do not fit below 65536");
@@ -86,7 +94,12 @@ impl FromStr for Address {
 
 impl From<SocketAddr> for Address {
     fn from(address: SocketAddr) -> Self {
-        Self::new(address.ip().to_string(), address.port())
+        let host = match address {
+            // A link-local address cannot be dialled without its interface.
+            SocketAddr::V6(v6) if v6.scope_id() != 0 => format!("{}%{}", v6.ip(), v6.scope_id()),
+            _ => address.ip().to_string(),
+        };
+        Self::new(host, address.port())
     }
 }
 
@@ -94,55 +107,6 @@ impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port } = self;
         if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
-    }
-}
-
-type Question = (Address, Sender<Answer>);
-type Answer = io::Result<Vec<SocketAddr>>;
-
-/// A name being looked up.
-#[derive(Debug)]
-pub struct Lookup(Receiver<Answer>);
-
-impl Lookup {
-    /// A lookup that already has its answer.
-    pub fn ready(answer: io::Result<Vec<SocketAddr>>) -> Self {
-        let (sender, receiver) = mpsc::channel();
-        let _ = sender.send(answer);
-        Self(receiver)
-    }
-
-    /// Asks the system. It can block for seconds, so one thread does it for the whole process.
-    pub(crate) fn system(address: &Address) -> Self {
-        static RESOLVER: Mutex<Option<Sender<Question>>> = Mutex::new(None);
-
-        if let Ok(ip) = address.host.parse::<IpAddr>() {
-            return Self::ready(Ok(vec![SocketAddr::new(ip, address.port)]));
-        }
-        let mut resolver = RESOLVER.lock().unwrap_or_else(PoisonError::into_inner);
-        if resolver.is_none() {
-            let (sender, questions) = mpsc::channel::<Question>();
-            let serve = move || {
-                for (address, reply) in questions {
-                    let _ = reply.send(address.resolve());
-                }
-            };
-            match thread::Builder::new().name("resolver".into()).spawn(serve) {
-                Ok(_) => *resolver = Some(sender),
-                Err(error) => return Self::ready(Err(error)),
-            }
-        }
-        let (reply, answer) = mpsc::channel();
-        let _ = resolver.as_ref().map(|resolver| resolver.send((address.clone(), reply)));
-        Self(answer)
-    }
-
-    pub(crate) fn poll(&self) -> Option<Answer> {
-        match self.0.try_recv() {
-            Ok(answer) => Some(answer),
-            Err(TryRecvError::Empty) => None,
-            Err(TryRecvError::Disconnected) => Some(Err(io::Error::other("the resolver stopped"))),
-        }
     }
 }
 
@@ -162,6 +126,14 @@ mod tests {
         ] {
             assert_eq!(Address::parse_with_default_port(text, 7164).unwrap().to_string(), printed);
         }
+    }
+
+    #[test]
+    fn a_link_local_address_keeps_its_interface() {
+        let socket: SocketAddr = "[fe80::2%1]:9".parse().unwrap();
+        let address = Address::from(socket);
+        assert_eq!(address.to_string(), "[fe80::2%1]:9");
+        assert_eq!(address.resolve().unwrap(), [socket]);
     }
 
     #[test]

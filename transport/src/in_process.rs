@@ -6,25 +6,40 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::mem;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use mio::event::Source;
+use mio::Interest;
 use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::frame::Scatter;
+use crate::source::forward_source;
+use crate::sync::lock;
 use crate::{
-    Buf, BufMut, Channel, Disconnect, Error, Full, Listener, Message, QUEUE_BYTES, Readiness,
-    Received, Transport,
+    Buf, BufMut, Channel, Disconnect, Full, Listener, Message, QUEUE_BYTES, Readiness, Received,
+    Transport,
 };
 
 /// One call of `receive` copies no more than this.
 const PIECE_BYTES: usize = 1 << 20;
 
 /// Connects threads that hold the same instance, and nothing else. An address is only a name here.
+///
+/// ```
+/// use outrigger_transport::{InProcess, Message, Options, blocking};
+///
+/// let options = Options::new(std::sync::Arc::new(InProcess::default()), "notes");
+/// let mut server = blocking::Server::bind(&"127.0.0.1:80".parse()?, &options)?;
+/// let reader = std::thread::spawn(move || server.receive());
+///
+/// let mut client = blocking::Client::connect(&"127.0.0.1:80".parse()?, &options)?;
+/// client.send(Message::new(b"hello".to_vec(), Vec::new()))?;
+/// let (_, message) = reader.join().unwrap()?;
+/// assert_eq!(message.head(), b"hello");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Default)]
 pub struct InProcess {
     ports: Mutex<BTreeMap<u16, Weak<Mailbox<Vec<End>>>>>,
@@ -55,10 +70,6 @@ impl Transport for InProcess {
         ports.insert(address.port(), Arc::downgrade(&own));
         Ok(Box::new(Port { own, address }))
     }
-
-    fn local_host(&self) -> Result<IpAddr, Error> {
-        Ok(Ipv4Addr::LOCALHOST.into())
-    }
 }
 
 /// What one thread leaves for another, and the means to wake that one's poller.
@@ -79,10 +90,6 @@ impl<T: Default> Mailbox<T> {
         // It fails only after 2^64 rings.
         let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct Port {
@@ -223,23 +230,6 @@ impl Drop for End {
     }
 }
 
-/// The bell is always writable, so only reading is of interest.
-macro_rules! polled_by_bell {
-    ($($type:ty),*) => {$(
-        impl Source for $type {
-            fn register(&mut self, registry: &Registry, token: Token, _: Interest) -> io::Result<()> {
-                SourceFd(&self.own.bell.as_raw_fd()).register(registry, token, Interest::READABLE)
-            }
-
-            fn reregister(&mut self, registry: &Registry, token: Token, _: Interest) -> io::Result<()> {
-                SourceFd(&self.own.bell.as_raw_fd()).reregister(registry, token, Interest::READABLE)
-            }
-
-            fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
-                SourceFd(&self.own.bell.as_raw_fd()).deregister(registry)
-            }
-        }
-    )*};
-}
-
-polled_by_bell!(Port, End);
+// The bell is always writable, so only reading is of interest.
+forward_source!(Port, |port, _| (SourceFd(&port.own.bell.as_raw_fd()), Interest::READABLE));
+forward_source!(End, |end, _| (SourceFd(&end.own.bell.as_raw_fd()), Interest::READABLE));

@@ -13,8 +13,8 @@ use mio::{Registry, Token};
 
 use crate::connection::{Connection, Progress, TURN_BUDGET};
 use crate::{
-    Address, BufMut, Disconnect, Error, Event, Full, Lookup, Message, Options, Poller, Readiness,
-    Segments, Watched,
+    Address, BufMut, Disconnect, Error, Event, Full, Lookup, Message, Options, Outage, Poller,
+    Readiness, Segments, Watched,
 };
 
 const FIRST_DELAY: Duration = Duration::from_millis(5);
@@ -28,6 +28,33 @@ const LOOKUP_POLL: Duration = Duration::from_millis(2);
 ///
 /// Pass it the events of its token, call [`poll`](Self::poll) until `None`, and sleep no later
 /// than [`wake_at`](Self::wake_at). Poll after `send` and `land` too: that is what moves the bytes.
+///
+/// ```
+/// use outrigger_transport::{Disconnect, Event, Link, Message, Poller, Pool, mio::Token};
+///
+/// # use outrigger_transport::{Options, TransportKind, blocking};
+/// # let options = Options::new(TransportKind::Tcp.open()?, "echo");
+/// # let mut echo = blocking::Server::bind(&"127.0.0.1:0".parse()?, &options)?;
+/// # let address = echo.address().into();
+/// # std::thread::spawn(move || while let Ok((id, it)) = echo.receive() { echo.send(id, it).unwrap() });
+/// let (mut poller, pool) = (Poller::new()?, Pool::new());
+/// let now = std::time::Instant::now;
+/// let mut link = Link::new("the echo".into(), address, &options, &poller, Token(0), now());
+/// let request = Message::new(Vec::new(), vec![pool.copy(&[7u32])?]);
+/// let answer = loop {
+///     match link.poll(now())? {
+///         // Each new connection gets the request, since the last may have lost it.
+///         Some(Event::Connected { .. }) => link.send(request.clone())?,
+///         Some(Event::Head { body_len: 4, .. }) => link.land(vec![pool.take(4)?]),
+///         Some(Event::Head { .. }) => link.reconnect(Disconnect::Dropped("a wrong size"), now()),
+///         Some(Event::Body(buffers)) => break buffers,
+///         Some(_) => {}
+///         None => poller.wait(link.wake_at(), &mut link)?,
+///     }
+/// };
+/// assert_eq!(answer[0].as_slice::<u32>(), [7]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Link {
     peer: String,
     address: Address,
@@ -54,48 +81,11 @@ enum State {
     Dialled { connection: Connection, since: Instant },
 }
 
-/// The time that a link has spent without a connection. It prints as its causes.
-#[derive(Debug)]
-pub struct Outage {
-    since: Instant,
-    first_cause: Option<String>,
-    last_cause: Option<String>,
-}
-
-impl Outage {
-    /// When the connection was lost, or first dialled.
-    pub fn since(&self) -> Instant {
-        self.since
-    }
-
-    /// Why the last attempt or connection failed, if one has.
-    pub fn last_cause(&self) -> Option<&str> {
-        self.last_cause.as_deref().or(self.first_cause.as_deref())
-    }
-
-    fn starting(since: Instant) -> Self {
-        Self { since, first_cause: None, last_cause: None }
-    }
-
-    fn record(&mut self, cause: &Disconnect) {
-        let slot =
-            if self.first_cause.is_none() { &mut self.first_cause } else { &mut self.last_cause };
-        *slot = Some(cause.to_string());
-    }
-}
-
-impl fmt::Display for Outage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (&self.first_cause, &self.last_cause) {
-            (Some(first), Some(last)) if first != last => write!(f, "{first}, then {last}"),
-            (Some(first), _) => f.write_str(first),
-            (None, _) => f.write_str("no answer yet"),
-        }
-    }
-}
-
 impl Link {
     /// A link that dials at its first `poll`. Errors call the other side `peer`.
+    ///
+    /// `token` tells its events from those of the poller's other links. The poller keeps
+    /// `Token(usize::MAX)` for itself.
     pub fn new(
         peer: String,
         address: Address,
@@ -352,7 +342,16 @@ impl Link {
     }
 
     fn waited(&self, now: Instant) -> Duration {
-        self.outage.as_ref().map_or(Duration::ZERO, |outage| now - outage.since)
+        self.outage.as_ref().map_or(Duration::ZERO, |outage| now - outage.since())
+    }
+}
+
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Link")
+            .field("peer", &self.peer)
+            .field("outage", &self.outage)
+            .finish_non_exhaustive()
     }
 }
 

@@ -1,17 +1,16 @@
 //! The TCP back end: socket options, connecting and accepting. [`StreamChannel`] does the rest.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IoSlice};
 use std::mem;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use mio::event::Source;
 use mio::net::{TcpListener, TcpStream};
-use mio::{Interest, Registry, Token};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
-use crate::{Channel, Disconnect, Error, Listener, Segments, Stream, StreamChannel, Transport};
+use crate::source::forward_source;
+use crate::{Channel, Disconnect, Listener, Segments, Stream, StreamChannel, Transport};
 
 /// Every trainer of a large job dials at once. The kernel lowers this to `somaxconn`.
 const BACKLOG: i32 = 4096;
@@ -22,6 +21,19 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(30))
     .with_interval(Duration::from_secs(5))
     .with_retries(6);
+
+/// The errors that `accept` passes on from a new connection. The next in line may be sound.
+const OF_ONE_DIALLER: [i32; 9] = [
+    libc::ECONNABORTED,
+    libc::EHOSTDOWN,
+    libc::EHOSTUNREACH,
+    libc::ENETDOWN,
+    libc::ENETUNREACH,
+    libc::ENONET,
+    libc::ENOPROTOOPT,
+    libc::EOPNOTSUPP,
+    libc::EPROTO,
+];
 
 #[derive(Debug)]
 pub(crate) struct Tcp;
@@ -43,10 +55,6 @@ impl Transport for Tcp {
         socket.listen(BACKLOG)?;
         let socket = TcpListener::from_std(socket.into());
         Ok(Box::new(Port { address: socket.local_addr()?, socket }))
-    }
-
-    fn local_host(&self) -> Result<IpAddr, Error> {
-        Ok(Ipv4Addr::LOCALHOST.into())
     }
 }
 
@@ -71,6 +79,19 @@ impl Stream for TcpStream {
             Ok(_) => Ok(true),
             Err(error) if error.kind() == ErrorKind::NotConnected => Ok(false),
             Err(error) => Err(error),
+        }
+    }
+
+    fn short_means_would_block(&self) -> bool {
+        true
+    }
+
+    /// A peer that hangs up must not kill a process that heeds `SIGPIPE`.
+    fn write_slices(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        let socket = SockRef::from(&*self);
+        match slices {
+            [only] => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
+            _ => socket.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL),
         }
     }
 
@@ -109,7 +130,8 @@ impl Listener for Port {
                 Ok((stream, peer)) => return Ok(Some((channel(stream)?, peer))),
                 Err(error) => match error.kind() {
                     ErrorKind::WouldBlock => return Ok(None),
-                    ErrorKind::Interrupted | ErrorKind::ConnectionAborted => {}
+                    ErrorKind::Interrupted => {}
+                    _ if error.raw_os_error().is_some_and(|it| OF_ONE_DIALLER.contains(&it)) => {}
                     _ => return Err(error),
                 },
             }
@@ -121,33 +143,42 @@ impl Listener for Port {
     }
 }
 
-impl Source for Port {
-    fn register(
-        &mut self,
-        registry: &Registry,
-        token: Token,
-        interest: Interest,
-    ) -> io::Result<()> {
-        self.socket.register(registry, token, interest)
-    }
-
-    fn reregister(
-        &mut self,
-        registry: &Registry,
-        token: Token,
-        interest: Interest,
-    ) -> io::Result<()> {
-        self.socket.reregister(registry, token, interest)
-    }
-
-    fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
-        self.socket.deregister(registry)
-    }
-}
+forward_source!(Port, |port, interest| (port.socket, interest));
 
 #[cfg(test)]
 mod tests {
+    use std::net::Ipv4Addr;
+
     use super::*;
+    use crate::{Message, Pool};
+
+    #[test]
+    #[allow(unsafe_code)]
+    fn writing_to_a_broken_connection_raises_no_sigpipe() {
+        let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let stream = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        stream.shutdown(std::net::Shutdown::Write).unwrap();
+        let mut channel = channel(TcpStream::from_std(stream)).unwrap();
+        // While it is blocked it stays pending, although the process ignores it.
+        // SAFETY: zeros are an empty set, and the mask is this thread's alone.
+        let mut signals = unsafe {
+            let mut signals = mem::zeroed();
+            libc::sigaddset(&mut signals, libc::SIGPIPE);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
+            signals
+        };
+
+        let two_slices = vec![Pool::new().copy(&[0u8; 1000]).unwrap()];
+        channel.send(Message::new(Vec::new(), two_slices)).unwrap();
+        let failure = channel.flush().unwrap_err();
+        assert!(matches!(failure, Disconnect::Io(it) if it.kind() == ErrorKind::BrokenPipe));
+        // SAFETY: the set is ours to write.
+        let is_pending = unsafe {
+            libc::sigpending(&mut signals);
+            libc::sigismember(&signals, libc::SIGPIPE)
+        };
+        assert_eq!(is_pending, 0);
+    }
 
     #[test]
     fn a_socket_that_reached_itself_is_dropped_and_frees_the_port() {

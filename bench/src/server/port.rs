@@ -15,8 +15,7 @@ use crate::machine::{Usage, cpu_seconds};
 use crate::protocol::{
     Answer, Ask, LONGEST, MAX_JSON, Reply, Request, Status, Welcome, filler, json, segment_counts,
 };
-use crate::soak::content;
-use crate::{Error, Stopper};
+use crate::{Error, Stopper, content};
 
 /// The clients whose damaged frames are remembered for their next connection.
 const REMEMBERED_CLIENTS: usize = 1024;
@@ -94,6 +93,7 @@ impl Port {
             Event::Head { head, body_len } => self.land(id, &head, body_len),
             Event::Body(buffers) => self.serve(id, buffers, now),
             Event::Lost { cause, .. } => self.lose(id, cause),
+            _ => {}
         }
     }
 

@@ -14,6 +14,10 @@ use crate::{ClientOptions, Error};
 const FIRST_REPORT: Duration = Duration::from_secs(2);
 const REPORT_PERIOD: Duration = Duration::from_secs(10);
 const NAMED_SHARDS: usize = 4;
+/// How often waiting asks whether to give up.
+const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
+
+type Interrupt = Box<dyn FnMut() -> bool + Send>;
 
 pub struct Driver {
     pub session: Session,
@@ -24,6 +28,8 @@ pub struct Driver {
     next_report: Instant,
     /// Counts the caller's calls, so that the background thread can tell when it is away.
     pub calls: u64,
+    /// With when to ask next. That runs across waits, since one call may be many short ones.
+    pub interrupt: Option<(Interrupt, Instant)>,
     pub publisher: Publisher<ClientStatus>,
     /// Those of its fields that are counted here.
     counts: ClientStatus,
@@ -64,6 +70,7 @@ impl Driver {
             failure: None,
             next_report: now + FIRST_REPORT,
             calls: 0,
+            interrupt: None,
             publisher: Publisher::new(),
             counts: ClientStatus::default(),
         })
@@ -95,10 +102,17 @@ impl Driver {
             if deadline.is_some_and(|deadline| now >= deadline) {
                 return Ok(None);
             }
+            if let Some((is_wanted, due)) = self.interrupt.as_mut().filter(|(_, due)| now >= *due) {
+                *due = now + INTERRUPT_PERIOD;
+                if is_wanted() {
+                    self.session.abandon_questions();
+                    return Err(Error::Interrupted);
+                }
+            }
             if !self.turn(now) {
-                let until =
-                    [self.wake_at(), self.session.wake_at(), deadline].into_iter().flatten().min();
-                self.sleep(until);
+                let ask_at = self.interrupt.as_ref().map(|(_, due)| *due);
+                let timers = [self.wake_at(), self.session.wake_at(), deadline, ask_at];
+                self.sleep(timers.into_iter().flatten().min());
                 now = Instant::now();
                 self.counts.waited = now - start;
             }
