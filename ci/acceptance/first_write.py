@@ -130,6 +130,7 @@ def run(cluster: Cluster) -> None:
     with_other_flag(cluster, "ports_num", 4, 8)
     with_other_flag(cluster, "ports_num", 12, 8)
     with_other_flag(cluster, "num_gradient_servers", 3, 2)
+    cluster.variables["CUDA_VISIBLE_DEVICES"] = ""
     trainer = Job(cluster, "gpu").trainers(["--use_gpu=1"])[0]
     check(
         "--use_gpu=1 gets a plain message",

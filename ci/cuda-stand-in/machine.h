@@ -3,7 +3,7 @@
 // It checks that the back end uses them as their documentation says, and computes on the host. It
 // says nothing about speed, or about the bits of the real libraries. It is strict where they forgive:
 // - A stream's work runs only once something waits for it, so a missing wait reads stale values.
-// - Fresh memory holds NaN, and ends at a page that cannot be touched.
+// - Fresh memory holds NaN in its first 4 MiB, and ends at a page that cannot be touched.
 // - A call that breaks a rule ends the process with a line that names the rule.
 //
 // Variables: STAND_IN_GPUS (2), STAND_IN_MEMORY_MIB (4096 on each), STAND_IN_LAUNCHES (after which
