@@ -73,7 +73,8 @@ def run(host: Host, cluster: Cluster) -> None:
     moved = cluster.start("moved/cpu", flags)
     status, line = moved.status(), moved.last_line()
     check(
-        line, status == 2 and "--use_gpu 1 with 1 GPU(s) and --tf32=1, but this run has unset" in line
+        line,
+        status == 2 and "--use_gpu 1 with 1 GPU(s) and --tf32=1, but this run has unset" in line,
     )
 
     if host.has_gpu:
