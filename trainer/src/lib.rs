@@ -1,11 +1,12 @@
-//! Trains the model of a TOML file on tables, sequences or pictures, through a pserver [`Client`].
+//! The inside of the `outrigger` command's `train`, `predict` and `export`.
 //!
-//! [`Trainer::prepare`] reads and checks every input before it joins a job, and
-//! [`Trainer::run`] trains, saves the model and tests it. A trainer may be killed at any moment:
-//! run again with the same [`Options`], it ends with the same bits. A [`Predictor`] scores new
-//! data with the saved model, and an [`Export`] writes it in other forms.
-//!
-//! [`Client`]: outrigger_pserver::Client
+//! **This crate has no public API.** It is published so that the command can be installed, and any
+//! release may change any of it. What lasts is the command's flags, JSON and files.
+
+// `Trainer::prepare` reads and checks every input before it joins a job, and `Trainer::run` trains
+// through a pserver's client, saves the model and tests it. A trainer may be killed at any moment:
+// run again with the same `Options`, it ends with the same bits. A `Predictor` scores new data with
+// the saved model, and an `Export` writes it in other forms.
 
 mod backend;
 mod cpu;
@@ -27,11 +28,14 @@ mod steps;
 mod trainer;
 mod weights;
 
-pub use self::data::{DataOptions, Decimal, Delimiter, Scaling};
-pub use self::error::{Error, Place, Result};
-pub use self::event::{Event, Progress, Recovery};
-pub use self::metrics::Metrics;
-pub use self::options::{Gpus, Options};
-pub use self::predict::{Prediction, Predictions, Predictor};
-pub use self::trainer::{Prepared, Report, Trainer};
-pub use self::weights::{Export, Exported, Format, MissingParameter};
+#[doc(hidden)]
+pub use self::{
+    data::{DataOptions, Decimal, Delimiter, Scaling},
+    error::{Error, Place, Result},
+    event::{Event, Progress, Recovery},
+    metrics::Metrics,
+    options::{Gpus, Options},
+    predict::{Prediction, Predictions, Predictor},
+    trainer::{Prepared, Report, Trainer},
+    weights::{Export, Exported, Format, MissingParameter},
+};

@@ -1,0 +1,71 @@
+//! What an earlier release stored must open for good. `ci/freeze` made each folder in `frozen/`.
+
+#[allow(dead_code, reason = "these tests start no processes that they must look for")]
+mod watched;
+
+use std::fs;
+use std::process::Command;
+
+use tempfile::TempDir;
+use watched::{Ending, outrigger, run};
+
+const TRAIN: &str = "train --config model.toml --train_data data.csv --test_data data.csv --json";
+
+/// A copy of each frozen folder.
+fn releases() -> Vec<TempDir> {
+    let frozen = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/frozen")).unwrap();
+    let copy = |folder: fs::DirEntry| {
+        let (copy, mut command) = (TempDir::new().unwrap(), Command::new("cp"));
+        let status = command.arg("-R").arg(folder.path().join(".")).arg(copy.path()).status();
+        assert!(status.unwrap().success());
+        copy
+    };
+    let copies: Vec<_> = frozen.flatten().map(copy).collect();
+    assert!(!copies.is_empty());
+    copies
+}
+
+fn run_in(folder: &TempDir, arguments: &str) -> Ending {
+    run(outrigger(arguments).current_dir(folder))
+}
+
+#[test]
+fn a_saved_model_gives_its_scores() {
+    for release in releases() {
+        let found = run_in(&release, "predict --model model.safetensors --data data.csv").stdout;
+        let expected = fs::read_to_string(release.path().join("scores.txt")).unwrap();
+        assert_eq!(found.lines().count(), expected.lines().count());
+        for (found, expected) in found.lines().zip(expected.lines()) {
+            let [found, expected] = [found, expected].map(|score| score.parse::<f64>().unwrap());
+            // Matrix products round otherwise on other processors.
+            assert!((found - expected).abs() < 1e-5, "{found} and {expected}");
+        }
+    }
+}
+
+#[test]
+fn checkpoints_export_and_warm_start_to_the_saved_model() {
+    for release in releases() {
+        let tensors = |name: &str| {
+            let file = fs::read(release.path().join(name)).unwrap();
+            file[8 + u64::from_le_bytes(file[..8].try_into().unwrap()) as usize..].to_vec()
+        };
+        run_in(&release, "export --save_dir job --output again.safetensors --json").json();
+        assert!(tensors("again.safetensors") == tensors("model.safetensors"));
+
+        let flags = "--init_model_path job --num_passes 0 --save_dir next";
+        run_in(&release, &format!("{TRAIN} {flags}")).json();
+        assert!(tensors("next/model.safetensors") == tensors("model.safetensors"));
+    }
+}
+
+#[test]
+fn a_killed_job_resumes_and_counts_each_sample_once() {
+    for release in releases() {
+        let resumed = run_in(&release, &format!("{TRAIN} --save_dir job --log_period 1000"));
+        assert!(!resumed.log.iter().any(|line| line.contains("step=1 ")), "it began from zero");
+        let report = resumed.json();
+        assert_eq!([&report["steps"], &report["samples"]], [3000, 60_000]);
+        assert_eq!(report["test"]["auc"], 1.0);
+    }
+}
