@@ -51,7 +51,7 @@ class Process:
         self.start()
 
     def start(self) -> None:
-        self.stdout = tempfile.TemporaryFile()
+        self.stdout = tempfile.TemporaryFile()  # noqa: SIM115 (it outlives this call)
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(
                 [str(word) for word in self.command],
@@ -116,7 +116,8 @@ class Process:
 
 def finish(processes: Iterable[Process]) -> Any:
     """Expects all to exit with status 0, and gives the first one's JSON."""
-    return [process.report() for process in processes][0]
+    reports = [process.report() for process in processes]
+    return reports[0]
 
 
 class Cluster:

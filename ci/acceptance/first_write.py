@@ -10,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from cluster import Cluster, Flags, Process, check, edited, example, finish
 
 # The user's flags, but for the port, the interface and the GPU.
-COMMON = "--ports_num=8 --ports_num_for_sparse=2 --num_gradient_servers=2 --use_gpu=0".split()
-TRAINER = """--nics=lo --trainer_count=4 --local=0 --num_passes=10 --saving_period=1
-    --save_dir=./output --log_period=50 --dot_period=10""".split()
+COMMON = ["--ports_num=8", "--ports_num_for_sparse=2", "--num_gradient_servers=2", "--use_gpu=0"]
+TRAINER = [
+    *("--nics=lo", "--trainer_count=4", "--local=0", "--num_passes=10", "--saving_period=1"),
+    *("--save_dir=./output", "--log_period=50", "--dot_period=10"),
+]
 REASONS = {
     "absent": "Connection refused",
     "closing": "(closed by the peer|Connection reset|Broken pipe)",
@@ -27,7 +29,14 @@ class Job:
 
     def pserver(self, index: int, flags: Flags = ()) -> Process:
         place = ["--nics=lo", "--host=127.0.0.2"][index]
-        arguments = ["pserver", f"--port={self.port}", place, "--save_dir=./output", *COMMON, *flags]
+        arguments = [
+            "pserver",
+            f"--port={self.port}",
+            place,
+            "--save_dir=./output",
+            *COMMON,
+            *flags,
+        ]
         return self.cluster.start(f"{self.name}/{index}/pserver-{index}", arguments)
 
     def trainers(self, flags: Flags, run: str = "") -> list[Process]:

@@ -47,7 +47,9 @@ class Job:
         return [self.trainers[rank] for rank in range(self.nodes)] + self.pservers
 
     def connections(self) -> int:
-        ends = {(it.host, it.peer_port) for it in sockets() if it.port == self.port and it.is_connected}
+        ends = {
+            (it.host, it.peer_port) for it in sockets() if it.port == self.port and it.is_connected
+        }
         return len(ends)
 
     def finish(self) -> str:
@@ -91,13 +93,17 @@ def start_in_any_order(job: Job, late: list[int], lateness: float) -> None:
         job.start("pserver", node)
     job.trainers[0].wait_until("see all connect", lambda: job.connections() == job.nodes**2, 0.2)
     threads = max(process.proc_status("Threads") for process in job.everyone())
-    check(f"{job.nodes**2} connections, and {threads} threads a process", 0 < threads <= MOST_THREADS)
+    check(
+        f"{job.nodes**2} connections, and {threads} threads a process", 0 < threads <= MOST_THREADS
+    )
 
     squatter = job.cluster.start(
         "squatter/pserver", ["pserver", "--host=127.0.0.2", "--save_dir=output"], job.variables
     )
     status, line = squatter.status(), squatter.last_line()
-    check(line, status == 2 and re.search(rf"127\.0\.0\.2:{job.port}: Address already in use", line))
+    check(
+        line, status == 2 and re.search(rf"127\.0\.0\.2:{job.port}: Address already in use", line)
+    )
     gate.write_text(example("ctr"))
 
 

@@ -23,7 +23,9 @@ def write_pairs(cluster: Cluster, words: int) -> int:
         shares.append(
             [
                 f"t{left} {source}\tt{right} {target}\t{int(left == right)}\n"
-                for source, target, (left, right) in zip(sides[::2], sides[1::2], topics, strict=False)
+                for source, target, (left, right) in zip(
+                    sides[::2], sides[1::2], topics, strict=False
+                )
             ]
         )
     cluster.write("pairs.tsv", "".join(a + b for a, b in zip(*shares, strict=True)))
@@ -104,7 +106,9 @@ def run(cluster: Cluster) -> None:
 
     undisturbed = Job(cluster, "undisturbed", pservers, flags)
     digest = undisturbed.finish()
-    losses = [float(loss) for loss in re.findall(r"loss=([0-9.e-]+)", undisturbed.trainers[0].log())]
+    losses = [
+        float(loss) for loss in re.findall(r"loss=([0-9.e-]+)", undisturbed.trainers[0].log())
+    ]
     check(f"the loss falls from {losses[0]} to {losses[-1]}", losses[-1] < losses[0] / 2)
 
     job = Job(cluster, "disturbed", pservers, flags)
@@ -121,6 +125,8 @@ def run(cluster: Cluster) -> None:
     check("a pserver killed during a push changes no bit", job.finish() == digest)
 
     model.write_text(edited(example("dssm"), '"adam"', '"decayed_adagrad"'))
-    refused = cluster.start("refused/trainer", ["train", "--save_dir=output", *flags], job.variables)
+    refused = cluster.start(
+        "refused/trainer", ["train", "--save_dir=output", *flags], job.variables
+    )
     status, line = refused.status(), refused.last_line()
     check(line, status == 2 and re.search(r"dssm\.toml:\d+: .*decayed_adagrad", line))

@@ -68,7 +68,9 @@ def run(cluster: Cluster) -> None:
         min(aucs) > (0.7 if cluster.is_small else 0.8) and abs(aucs[0] - aucs[1]) < 0.02,
     )
 
-    trainers, pservers = start_job(cluster, "disturbed", size, [*flags, "--saving_period_by_batches=9"])
+    trainers, pservers = start_job(
+        cluster, "disturbed", size, [*flags, "--saving_period_by_batches=9"]
+    )
     trainers[1].wait_for_line("step=20 ")
     trainers[1].kill()
     trainers[1].start()
@@ -84,20 +86,29 @@ def run(cluster: Cluster) -> None:
         all(re.fullmatch(WHOLE_LINE, line) for line in lines),
     )
 
-    dead = edited(model, 'input = "user_3", width = 32', 'input = "user_3", width = 32, init = "zeros"')
-    test = cluster.start("dead/trainer", [*inputs(cluster, dead), "--num_passes=1"]).report()["test"]
+    dead = edited(
+        model, 'input = "user_3", width = 32', 'input = "user_3", width = 32, init = "zeros"'
+    )
+    test = cluster.start("dead/trainer", [*inputs(cluster, dead), "--num_passes=1"]).report()[
+        "test"
+    ]
     check(
         f"a tower that gives only zeros has a loss of {test['log_loss']:.4f}",
         are_finite((cluster.folder / "dead/output/model.safetensors").read_bytes()),
     )
 
-    wild = [*inputs(cluster, edited(model, "rate = 0.001", "rate = 1e30")), "--saving_period_by_batches=1"]
+    wild = [
+        *inputs(cluster, edited(model, "rate = 0.001", "rate = 1e30")),
+        "--saving_period_by_batches=1",
+    ]
     trainers, pservers = start_job(cluster, "wild", size, wild)
     statuses = {process.status() for process in [*trainers, *pservers]}
     errors = [line for line in trainers[0].log().splitlines() if line.startswith("error: ")]
     cause = r'rank \d+ .*step \d+: the gradient of table ".*" is not finite'
     check(errors[0], statuses == {3} and all(re.search(cause, line) for line in errors))
-    cluster.start("wild/export", ["export", "--save_dir=output", "--output=last.safetensors"]).report()
+    cluster.start(
+        "wild/export", ["export", "--save_dir=output", "--output=last.safetensors"]
+    ).report()
     check(
         "that gradient has not reached the weights",
         are_finite((cluster.folder / "wild/last.safetensors").read_bytes()),
