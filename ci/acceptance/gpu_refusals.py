@@ -74,7 +74,7 @@ def run(host: Host, cluster: Cluster) -> None:
     status, line = moved.status(), moved.last_line()
     check(
         line,
-        status == 2 and "--use_gpu 1 with 1 GPU(s) and --tf32=1, but this run has unset" in line,
+        status == 2 and "--use_gpu 1 with 1 GPU(s) and --tf32=1, but this run has 0" in line,
     )
 
     if host.has_gpu:

@@ -119,7 +119,7 @@ impl Settings {
 }
 
 fn processor(gpus: Option<&Gpus>) -> String {
-    gpus.map_or("unset".to_owned(), |Gpus { ids, uses_tf32 }| {
+    gpus.map_or("0".to_owned(), |Gpus { ids, uses_tf32 }| {
         format!("1 with {} GPU(s) and --tf32={}", ids.len(), u8::from(*uses_tf32))
     })
 }
