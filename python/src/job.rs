@@ -52,7 +52,7 @@ pub fn continue_from(path: &Path, job: &mut Job) -> Result<WarmStart, Error> {
         )));
     }
     if !fresh.is_empty() {
-        tracing::warn!("it lacks the tables {fresh:?}, which start afresh");
+        tracing::warn!("the earlier job lacks the tables {fresh:?}, which start afresh");
     }
     job.settings.push(("--init_model_path".into(), earlier.id()));
     Ok(earlier)
