@@ -185,8 +185,10 @@ def test_ranks_start_from_rank_zeros_values_and_may_run_out_at_different_steps(p
 
 
 def test_rows_come_in_pages_of_one_step():
-    with Client({"wide": Sparse(1 << 20, COUNTING)}) as client:
-        client.push({"wide": (range(5), np.ones((5, 1 << 20), np.float32))})
+    # A shard's page of 8 MiB holds three such rows, with their keys.
+    width = 1 << 19
+    with Client({"wide": Sparse(width, COUNTING)}) as client:
+        client.push({"wide": (range(5), np.ones((5, width), np.float32))})
         assert [keys.tolist() for keys, _ in client.rows("wide")] == [[0, 1, 2], [3, 4]]
         pages = client.rows("wide")
         next(pages)
