@@ -28,6 +28,7 @@ pub struct Session {
     /// The count of consumed packets that the peer was last told.
     reported: u32,
     stage: Stage,
+    /// Stays set while credit is short: the peer may have read everything, its receipt on the way.
     heartbeat_due: bool,
     /// The peer has shown life since `receive` last said so.
     heard: bool,
@@ -73,7 +74,8 @@ impl Session {
 
     /// Whether the device and the peer have finished with all that was queued.
     pub fn is_flushed(&self) -> bool {
-        self.outbound.is_empty() && self.packets_in_flight == 0 && !self.heartbeat_due
+        let owes_heartbeat = self.heartbeat_due && self.has_credit(HEARTBEAT_WINDOW);
+        self.outbound.is_empty() && self.packets_in_flight == 0 && !owes_heartbeat
     }
 
     pub fn is_awaiting_buffers(&self) -> bool {
@@ -138,7 +140,8 @@ impl Session {
         if !self.is_open() {
             return Ok(());
         }
-        if mem::take(&mut self.heartbeat_due) && !self.outbound.has_frames() {
+        self.heartbeat_due &= !self.outbound.has_frames();
+        if self.heartbeat_due {
             self.send_heartbeat(wire);
         }
         while self.outbound.has_frames()
@@ -151,13 +154,18 @@ impl Session {
         Ok(())
     }
 
+    fn has_credit(&self, window: usize) -> bool {
+        self.outbound.unconsumed_packets() < window
+    }
+
     fn draft(&mut self, window: usize) -> Option<Draft> {
-        let has_credit = self.outbound.unconsumed_packets() < window;
+        let has_credit = self.has_credit(window);
         self.free_packets.pop_if(|_| has_credit).map(Draft::new)
     }
 
     fn send_heartbeat(&mut self, wire: &mut impl Wire) {
         if let Some(mut draft) = self.draft(HEARTBEAT_WINDOW) {
+            self.heartbeat_due = false;
             self.outbound.cut_heartbeat(&mut draft);
             self.send_packet(draft, wire);
         }

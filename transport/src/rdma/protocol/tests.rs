@@ -253,6 +253,26 @@ fn messages_wait_until_a_greeting_is_answered() {
 }
 
 #[test]
+fn a_heartbeat_waits_for_a_late_receipt() {
+    let [mut a, mut b] = strangers(&[LARGE]);
+    a.send(b"", &[counting(80_000)]);
+    a.flush().unwrap();
+    while a.carry_send(&mut b) {}
+    while b.receive().unwrap() {}
+    assert_eq!(b.received.len(), 1);
+
+    a.session.heartbeat();
+    a.flush().unwrap();
+    assert!(a.wire.sends.is_empty() && a.session.is_flushed());
+
+    while b.carry_send(&mut a) {}
+    a.flush().unwrap();
+    assert!(a.carry_send(&mut b) && b.receive().unwrap());
+    a.flush().unwrap();
+    assert!(a.wire.sends.is_empty() && a.session.is_flushed());
+}
+
+#[test]
 fn a_peer_that_ignores_the_credits_is_refused() {
     let forge = |end: &mut End, frames_len, consumed| {
         let mut draft = Draft::new(end.wire.receives.pop_front().unwrap());
