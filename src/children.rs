@@ -6,17 +6,19 @@
 use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader, Read};
 use std::marker::PhantomData;
-use std::os::unix::process::{CommandExt, ExitStatusExt, parent_id};
-use std::process::{self, Command, ExitStatus, Stdio};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{self, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, mem, thread};
 
 use outrigger_transport::{Address, Secret, Severity};
 
 use crate::failure::Failure;
 use crate::flags::TOKEN_VARIABLE;
 use crate::logging::{ChildLine, FILTER_VARIABLE, Format};
+use crate::subprocess::{await_stop, own_binary, signal};
+use crate::threads;
 
 /// Ample even on an emulated machine.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -110,9 +112,7 @@ impl Children {
             address: None,
             stdout: None,
         });
-        thread::Builder::new()
-            .spawn(move || forward(child, stdout, stderr, &sender))
-            .map_err(Failure::cannot("start a thread"))?;
+        threads::spawn("relay", move || forward(child, stdout, stderr, &sender))?;
         Ok(child)
     }
 
@@ -139,7 +139,8 @@ impl Children {
     /// Sends SIGSTOP, waits until the process has stopped or ended, and says which.
     pub fn stop(&mut self, child: ChildId) -> Result<bool, Failure> {
         let Child { name, process, .. } = &mut self.children[child.0];
-        let stopped = signal(process, libc::SIGSTOP).and_then(|sent| Ok(sent && stops(process)?));
+        let stopped =
+            signal(process, libc::SIGSTOP).and_then(|sent| Ok(sent && await_stop(process)?));
         stopped.map_err(Failure::cannot(format_args!("stop {name}")))
     }
 
@@ -217,17 +218,6 @@ impl Child {
     }
 }
 
-/// This binary, with its stderr piped. It dies with the *thread* that starts it.
-pub fn own_binary() -> Command {
-    // Once the file has been replaced, only this link still leads to the same build.
-    let path = env::current_exe().ok().filter(|path| path.exists());
-    let mut command = Command::new(path.unwrap_or_else(|| "/proc/self/exe".into()));
-    command.stdin(Stdio::null()).stderr(Stdio::piped());
-    // In a group of its own it is spared Ctrl-C, so its end is never blamed for ours.
-    die_with_parent(command.process_group(0));
-    command
-}
-
 fn severity(status: ExitStatus) -> Severity {
     match status.code() {
         Some(2) => Severity::Usage,
@@ -246,45 +236,4 @@ fn forward(child: ChildId, stdout: impl Read + Send, stderr: impl Read, sender: 
         stdout.ok()?.join().ok()?.ok()
     });
     let _ = sender.send(Notice::Closed { child, stdout: stdout.unwrap_or_default() });
-}
-
-/// Says whether the process was still there.
-#[allow(unsafe_code)]
-pub fn signal(process: &mut process::Child, signal: libc::c_int) -> io::Result<bool> {
-    if process.try_wait()?.is_some() {
-        return Ok(false);
-    }
-    // SAFETY: it touches no memory. The child has not been reaped, so the id is still its own.
-    match unsafe { libc::kill(process.id() as libc::pid_t, signal) } {
-        0 => Ok(true),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
-/// Waits for a SIGSTOP to take effect, which nothing can refuse. An exit is left for `wait`.
-#[allow(unsafe_code)]
-fn stops(process: &process::Child) -> io::Result<bool> {
-    let options = libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT;
-    // SAFETY: it holds only integers and raw pointers, for which zero is a value.
-    let mut info: libc::siginfo_t = unsafe { mem::zeroed() };
-    // SAFETY: `info` is valid for writing throughout the call.
-    match unsafe { libc::waitid(libc::P_PID, process.id(), &mut info, options) } {
-        0 => Ok(info.si_code == libc::CLD_STOPPED),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
-#[allow(unsafe_code)]
-fn die_with_parent(command: &mut Command) -> &mut Command {
-    let parent = process::id();
-    let arm = move || {
-        // SAFETY: this option takes a signal's number, and touches no memory.
-        if unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) } != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // The parent may have died just before that.
-        if parent_id() == parent { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::ESRCH)) }
-    };
-    // SAFETY: between fork and exec, `arm` makes two system calls, and neither allocates nor locks.
-    unsafe { command.pre_exec(arm) }
 }

@@ -10,15 +10,16 @@ use outrigger_pserver::SERVICE;
 use outrigger_transport::{Address, Severity};
 use serde::Serialize;
 
+use crate::colour::Colour;
 use crate::failure::Failure;
-use crate::output::{Colour, Output};
-use crate::{flags, pserver};
+use crate::flags;
+use crate::output::Output;
 
 #[derive(Args)]
 #[command(mut_arg("reconnect_timeout", |flag| flag.default_value("5").help("How long each stage of a path may take")))]
 pub struct Flags {
     /// Also check the path to each of these running pservers. Their job is not disturbed
-    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = pserver::address)]
+    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = flags::pserver_address)]
     #[arg(action = ArgAction::Set)]
     pservers: Vec<Address>,
     /// The shards of each pserver, on consecutive ports
@@ -28,7 +29,7 @@ pub struct Flags {
     #[arg(long, value_name = "DIR", default_value = ".")]
     save_dir: PathBuf,
     /// Where a pserver on this host would listen
-    #[arg(long, default_value_t = pserver::DEFAULT_PORT)]
+    #[arg(long, default_value_t = flags::PSERVER_PORT)]
     port: u16,
     #[command(flatten)]
     connection: flags::Connection,

@@ -8,8 +8,9 @@ use clap::{ArgGroup, Args, ValueEnum};
 use indicatif::HumanBytes;
 use outrigger_trainer::{Export, Format};
 
+use crate::colour::Colour;
 use crate::failure::Failure;
-use crate::output::{Colour, Output};
+use crate::output::Output;
 use crate::signals::Interrupt;
 
 #[derive(Args)]

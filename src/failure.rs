@@ -3,11 +3,8 @@
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::io;
-use std::process::ExitCode;
 
 use outrigger_transport::Severity;
-
-use crate::logging;
 
 /// Why a command stopped. Its line names the place, the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -54,16 +51,28 @@ impl Failure {
     pub fn status(&self) -> u8 {
         self.status
     }
-
-    /// Prints the line, and gives the exit status.
-    pub fn report(self) -> ExitCode {
-        logging::last_line(&self.line, self.status);
-        ExitCode::from(self.status)
-    }
 }
 
 impl From<outrigger_transport::Error> for Failure {
     fn from(error: outrigger_transport::Error) -> Self {
+        Self::new(error.severity(), error)
+    }
+}
+
+impl From<outrigger_pserver::Error> for Failure {
+    fn from(error: outrigger_pserver::Error) -> Self {
+        Self::new(error.severity(), error)
+    }
+}
+
+impl From<outrigger_trainer::Error> for Failure {
+    fn from(error: outrigger_trainer::Error) -> Self {
+        Self::new(error.severity(), error)
+    }
+}
+
+impl From<outrigger_bench::Error> for Failure {
+    fn from(error: outrigger_bench::Error) -> Self {
         Self::new(error.severity(), error)
     }
 }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod children;
+mod colour;
 mod completions;
 mod demo;
 mod doctor;
@@ -21,6 +22,8 @@ mod scratch;
 mod signals;
 mod soak;
 mod status;
+mod subprocess;
+mod threads;
 mod token;
 mod train;
 
@@ -84,7 +87,7 @@ enum Command {
 fn main() -> ExitCode {
     let (cli, notices) = match flags::parse::<Cli>() {
         Ok(parsed) => parsed,
-        Err(failure) => return failure.report(),
+        Err(failure) => return fail(&failure),
     };
     let output = Output::new(cli.json);
     let logging = logging::init(cli.log_format);
@@ -93,9 +96,14 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             output.failed(&failure);
-            failure.report()
+            fail(&failure)
         }
     }
+}
+
+fn fail(failure: &Failure) -> ExitCode {
+    logging::last_line(failure);
+    ExitCode::from(failure.status())
 }
 
 /// The usual soft limit of 1,024 is there for `select`. A large job has more sockets and row files.

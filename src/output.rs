@@ -1,12 +1,12 @@
 //! Everything that goes to stdout: text for people, or with `--json` exactly one object.
 
 use std::cell::Cell;
-use std::env;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use serde::Serialize;
 
+use crate::colour::{Colour, Palette};
 use crate::failure::Failure;
 use crate::logging;
 
@@ -74,34 +74,5 @@ pub fn written(result: io::Result<()>) -> Result<(), Failure> {
         // The reader has all that it wants, as `head` does.
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => result.map_err(Failure::cannot("write to stdout")),
-    }
-}
-
-/// The values are ANSI's.
-#[derive(Clone, Copy)]
-pub enum Colour {
-    Plain = 0,
-    Bold = 1,
-    Dim = 2,
-    Red = 31,
-    Green = 32,
-    Yellow = 33,
-}
-
-/// Colours text, on a terminal only, and never under `NO_COLOR`.
-#[derive(Clone, Copy)]
-pub struct Palette {
-    enabled: bool,
-}
-
-impl Palette {
-    pub fn new(is_terminal: bool) -> Self {
-        let declined = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
-            || env::var_os("TERM").is_some_and(|name| name == "dumb");
-        Self { enabled: is_terminal && !declined }
-    }
-
-    pub fn paint(self, colour: Colour, text: impl Display) -> String {
-        if self.enabled { format!("\x1b[{}m{text}\x1b[0m", colour as u8) } else { text.to_string() }
     }
 }

@@ -9,7 +9,6 @@ use outrigger_trainer::{Prediction, Predictions, Predictor};
 
 use crate::failure::Failure;
 use crate::output::{self, Output};
-use crate::train::data::DialectFlags;
 use crate::{flags, logging};
 
 #[derive(Args)]
@@ -27,7 +26,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", default_value = "1", value_parser = flags::threads)]
     trainer_count: NonZeroUsize,
     #[command(flatten)]
-    dialect: DialectFlags,
+    dialect: flags::DialectFlags,
 }
 
 struct Printer<'a, W> {

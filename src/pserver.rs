@@ -5,14 +5,11 @@ use std::path::PathBuf;
 
 use clap::{Args, value_parser};
 use outrigger_pserver::{Outcome, Pserver, SERVICE};
-use outrigger_transport::{Address, Options};
 
 use crate::failure::Failure;
 use crate::output::Output;
 use crate::signals::Interrupt;
 use crate::{flags, logging, metrics};
-
-pub const DEFAULT_PORT: u16 = 7164;
 
 #[derive(Args)]
 pub struct Flags {
@@ -20,7 +17,7 @@ pub struct Flags {
     #[arg(long, value_name = "DIR")]
     save_dir: PathBuf,
     /// The first port; 0 picks free ones
-    #[arg(long, default_value_t = DEFAULT_PORT)]
+    #[arg(long, default_value_t = flags::PSERVER_PORT)]
     port: u16,
     /// How many shards to run, each with the next port and a thread of its own
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
@@ -56,30 +53,14 @@ impl Memory {
     }
 }
 
-/// For clap.
-pub fn address(text: &str) -> Result<Address, outrigger_transport::Error> {
-    Address::parse_with_default_port(text, DEFAULT_PORT)
-}
-
-/// Makes the numbers of ports terms of the handshake.
-pub fn require_ports(options: &mut Options, dense: u16, sparse: u16) {
-    options.terms.insert("--ports_num".into(), dense.to_string());
-    options.terms.insert("--ports_num_for_sparse".into(), sparse.to_string());
-}
-
-/// Makes the number of trainers a term of the handshake.
-pub fn require_trainers(options: &mut Options, trainers: NonZeroU32) {
-    options.terms.insert("--num_gradient_servers".into(), trainers.to_string());
-}
-
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let (address, mut options) = flags.listener.open(SERVICE, flags.port)?;
     // Ports that the system picks need not be consecutive, so trainers name each one.
     if flags.port != 0 {
-        require_ports(&mut options, flags.ports_num, flags.ports_num_for_sparse);
+        flags::require_ports(&mut options, flags.ports_num, flags.ports_num_for_sparse);
     }
     if let Some(trainers) = flags.num_gradient_servers {
-        require_trainers(&mut options, trainers);
+        flags::require_trainers(&mut options, trainers);
     }
     let shards = usize::from(flags.ports_num) + usize::from(flags.ports_num_for_sparse);
     let mut pserver = Pserver::bind(&address, shards, &flags.save_dir, &options)?;
@@ -96,10 +77,4 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     }
     tracing::info!("the job has finished");
     output.json(&serde_json::json!({"finished": true, "addresses": addresses}))
-}
-
-impl From<outrigger_pserver::Error> for Failure {
-    fn from(error: outrigger_pserver::Error) -> Self {
-        Self::new(error.severity(), error)
-    }
 }

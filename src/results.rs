@@ -11,8 +11,9 @@ use outrigger_bench::soak::{Health, LinkResult, SoakResult};
 use outrigger_transport::Severity;
 use serde_json::Value;
 
+use crate::colour::Colour;
 use crate::failure::Failure;
-use crate::output::{Colour, Output};
+use crate::output::Output;
 use crate::{flags, logging};
 
 /// With more links than this, only the worst are listed.

@@ -1,13 +1,14 @@
 //! Turns SIGINT, SIGTERM and SIGHUP into a clean stop. A second signal ends the process at once.
 
 use std::ffi::c_int;
+use std::fs;
 use std::sync::{Arc, OnceLock};
-use std::{fs, thread};
 
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use crate::failure::Failure;
+use crate::threads;
 
 /// Whether a signal has asked the process to stop.
 pub struct Interrupt(Arc<OnceLock<c_int>>);
@@ -35,8 +36,7 @@ impl Interrupt {
                 signal_hook::low_level::exit(128 + second);
             }
         };
-        let spawned = thread::Builder::new().name("signals".into()).spawn(watch);
-        spawned.map_err(Failure::cannot("start a thread"))?;
+        threads::spawn("signals", watch)?;
         Ok(interrupt)
     }
 

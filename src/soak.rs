@@ -11,9 +11,10 @@ use outrigger_transport::Address;
 use serde_json::json;
 
 use crate::bench::serve::{self, Reach};
+use crate::colour::Colour;
 use crate::failure::Failure;
 use crate::flags;
-use crate::output::{Colour, Output};
+use crate::output::Output;
 use crate::results::{self, Keep};
 
 const LINES_PER_HEADING: usize = 40;

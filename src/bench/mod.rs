@@ -41,9 +41,3 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         Flags::Proxy(flags) => proxy::run(flags, output),
     }
 }
-
-impl From<outrigger_bench::Error> for Failure {
-    fn from(error: outrigger_bench::Error) -> Self {
-        Self::new(error.severity(), error)
-    }
-}

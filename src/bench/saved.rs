@@ -7,9 +7,10 @@ use outrigger_bench::report::{self, Change, Report, Results, Row, Thresholds};
 use outrigger_bench::soak::Health;
 use outrigger_transport::Severity;
 
+use crate::colour::Colour;
 use crate::failure::Failure;
 use crate::flags;
-use crate::output::{Colour, Output};
+use crate::output::Output;
 use crate::results::{self, check_writable};
 
 #[derive(Args)]

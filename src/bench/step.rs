@@ -3,7 +3,7 @@
 use std::num::NonZeroU64;
 use std::path::Path;
 use std::time::{Duration, Instant};
-use std::{fs, panic, thread};
+use std::{fs, panic};
 
 use clap::{ArgAction, Args, value_parser};
 use outrigger_bench::report::Results;
@@ -17,7 +17,7 @@ use crate::failure::Failure;
 use crate::flags::{flag, path_flag};
 use crate::output::Output;
 use crate::results::{self, Keep};
-use crate::{flags, pserver, scratch};
+use crate::{flags, scratch, threads};
 
 /// How often the waiting thread looks whether the trainers are done.
 const LOOK: Duration = Duration::from_millis(50);
@@ -48,7 +48,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=256))]
     num_pservers: u16,
     /// Use these shards instead. Start them on an empty --save_dir; they exit after one measurement
-    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = pserver::address)]
+    #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = flags::pserver_address)]
     #[arg(action = ArgAction::Set, conflicts_with = "num_pservers")]
     pservers: Vec<Address>,
     /// Steps between checkpoints [default: as for train]
@@ -154,8 +154,7 @@ impl Flags {
         // On a thread that can be left behind, so that a signal or a pserver's death ends the wait.
         let (options, timing) = (options.clone(), Timing::new(self.seconds));
         let trainers =
-            thread::Builder::new().spawn(move || plan.measure(&cluster, timing, &options));
-        let trainers = trainers.map_err(Failure::cannot("start a thread"))?;
+            threads::spawn("trainers", move || plan.measure(&cluster, timing, &options))?;
         while !trainers.is_finished() {
             children.poll(Instant::now() + LOOK)?;
         }

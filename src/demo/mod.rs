@@ -14,10 +14,11 @@ use outrigger_trainer::Report;
 use outrigger_transport::{Severity, TransportKind};
 
 use crate::children::Children;
+use crate::colour::Colour;
 use crate::failure::Failure;
 use crate::flags::{flag, path_flag};
 use crate::job::{Event, Job, Settings};
-use crate::output::{Colour, Output};
+use crate::output::Output;
 use crate::{flags, scratch};
 
 const MODEL: &str = include_str!("../../examples/mlp.toml");

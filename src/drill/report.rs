@@ -9,8 +9,9 @@ use outrigger_transport::{Severity, TransportKind};
 
 use super::Flags;
 use super::run::Disturbed;
+use crate::colour::Colour;
 use crate::failure::Failure;
-use crate::output::{Colour, Output};
+use crate::output::Output;
 
 pub struct Report<'a> {
     pub flags: &'a Flags,

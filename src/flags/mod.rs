@@ -1,5 +1,6 @@
 //! Reads the command line, and holds the flags and kinds of value that commands share.
 
+mod data;
 mod network;
 mod nics;
 mod paddle;
@@ -17,10 +18,13 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, Command, Parser};
 
 use crate::failure::Failure;
+pub use data::{DataFlags, DialectFlags};
 pub use network::{Connection, Listener, TOKEN_VARIABLE, every_address, find_token};
 pub use nics::interface_addresses;
 use paddle::Translation;
-pub use pservers::{Pservers, Shards};
+pub use pservers::{
+    PSERVER_PORT, Pservers, Shards, pserver_address, require_ports, require_trainers,
+};
 pub use values::{Sizes, bandwidth, bytes, count, list, percent, rate, seconds, threads};
 
 /// Parses the process's arguments, and gives what is to be logged about them. Asked for help or the

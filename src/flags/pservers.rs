@@ -1,12 +1,13 @@
-//! The flags that name a job's shards, for the commands that dial them.
+//! The flags that name a job's shards, and what a pserver and those who dial it must agree on.
 
-use std::num::NonZeroU16;
+use std::num::{NonZeroU16, NonZeroU32};
 
 use clap::{ArgAction, Args};
 use outrigger_transport::{Address, Options};
 
 use crate::failure::Failure;
-use crate::pserver;
+
+pub const PSERVER_PORT: u16 = 7164;
 
 #[derive(Args)]
 pub struct Pservers {
@@ -15,7 +16,7 @@ pub struct Pservers {
     #[arg(action = ArgAction::Set)]
     pub pservers: Vec<String>,
     /// The first port of each pserver that is named without one
-    #[arg(long, default_value_t = pserver::DEFAULT_PORT)]
+    #[arg(long, default_value_t = PSERVER_PORT)]
     pub port: u16,
     /// The shards of each pserver, on consecutive ports
     #[arg(long, value_name = "N", default_value = "1")]
@@ -57,7 +58,7 @@ impl Pservers {
 
     /// Has the handshake refuse a pserver that was started with other numbers of ports.
     pub fn require_ports(&self, options: &mut Options) {
-        pserver::require_ports(options, self.ports_num.get(), self.ports_num_for_sparse);
+        require_ports(options, self.ports_num.get(), self.ports_num_for_sparse);
     }
 
     /// Of each pserver's shards, the first `--ports_num` are for dense tables.
@@ -71,9 +72,25 @@ impl Pservers {
     }
 }
 
+/// For clap.
+pub fn pserver_address(text: &str) -> Result<Address, outrigger_transport::Error> {
+    Address::parse_with_default_port(text, PSERVER_PORT)
+}
+
+/// Makes the numbers of ports terms of the handshake.
+pub fn require_ports(options: &mut Options, dense: u16, sparse: u16) {
+    options.terms.insert("--ports_num".into(), dense.to_string());
+    options.terms.insert("--ports_num_for_sparse".into(), sparse.to_string());
+}
+
+/// Makes the number of trainers a term of the handshake.
+pub fn require_trainers(options: &mut Options, trainers: NonZeroU32) {
+    options.terms.insert("--num_gradient_servers".into(), trainers.to_string());
+}
+
 /// Only checks the text, whose port may yet come from `--port`.
 fn entry(text: &str) -> Result<String, outrigger_transport::Error> {
-    pserver::address(text).map(|_| text.to_owned())
+    pserver_address(text).map(|_| text.to_owned())
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::process::ExitStatus;
 use outrigger_bench::drill::Process;
 use serde::{Deserialize, Serialize};
 
-use super::process::Remains;
+use super::run::Remains;
 use crate::failure::Failure;
 
 /// So that any cause fits a message to the other nodes.

@@ -13,7 +13,7 @@ use super::token::Token;
 use crate::failure::Failure;
 use crate::flags::{TOKEN_VARIABLE, flag, path_flag};
 use crate::logging::{self, FILTER_VARIABLE, Format};
-use crate::{children, pserver, train};
+use crate::{pserver, subprocess, train};
 
 /// The flags whose values differ from child to child, or that the environment replaces.
 const REPLACED: [&str; 7] = [
@@ -52,7 +52,7 @@ impl<'a> Commands<'a> {
 
     /// `pservers` is what trainers dial.
     pub fn command(&self, process: Process, pservers: &[String]) -> Command {
-        let mut command = children::own_binary();
+        let mut command = subprocess::own_binary();
         command.args(match process {
             Process::Pserver(index) => self.pserver(index),
             Process::Trainer(rank) => self.trainer(rank, pservers),

@@ -11,7 +11,7 @@ mod given;
 mod network;
 mod place;
 mod plan;
-mod process;
+mod run;
 mod supervisor;
 mod token;
 mod ward;
@@ -105,7 +105,9 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let signalled = sender.clone();
     Interrupt::catch_with(move |signal| drop(signalled.send(Notice::Signal(signal))))?;
     signals::keep_exit_statuses()?;
-    let council = Council::join(&flags, &plan, &token, &sender)?;
+    let told = sender.clone();
+    let tell = move |news| drop(told.send(Notice::Council(news)));
+    let council = Council::join(&flags, &plan, &token, tell)?;
     let commands = commands::Commands::new(&flags.given, &plan, &token, output.is_json())?;
     let outcome = Supervisor::new(&flags, &plan, commands, council, sender).run(&notices)?;
     if plan.runs_first_pserver() {

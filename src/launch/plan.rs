@@ -15,8 +15,7 @@ use super::Flags;
 use super::network::{self, Interfaces};
 use super::place::{Place, Share};
 use crate::failure::Failure;
-use crate::flags;
-use crate::pserver::DEFAULT_PORT;
+use crate::flags::{self, PSERVER_PORT};
 
 pub struct Plan {
     pub place: Place,
@@ -161,7 +160,7 @@ fn pservers(
         };
         let port = match port {
             None | Some(0) if place.nodes == 1 => network::free_ports(host, count * shards)?,
-            port => port.unwrap_or(DEFAULT_PORT),
+            port => port.unwrap_or(PSERVER_PORT),
         };
         (vec![host.to_string()], port, Origin::ThisHost)
     } else if place.hosts.is_empty() {
@@ -172,7 +171,7 @@ fn pservers(
     } else {
         let has_nics = given.listener.nics.as_ref().is_some_and(|nics| !nics.trim().is_empty());
         let origin = if has_nics { Origin::Interfaces } else { Origin::Hosts };
-        (place.hosts.clone(), port.unwrap_or(DEFAULT_PORT), origin)
+        (place.hosts.clone(), port.unwrap_or(PSERVER_PORT), origin)
     };
     let first_of = |index: usize| usize::from(first_port) + index / hosts.len() * shards;
     if first_port == 0 || first_of(count - 1) + shards > 1 << 16 {

@@ -11,7 +11,7 @@ use super::cause::{Cause, Death, Verdict};
 use super::commands::Commands;
 use super::council::{self, Council};
 use super::plan::Plan;
-use super::process::{News, Remains};
+use super::run::{News, Remains};
 use super::ward::Ward;
 use crate::failure::Failure;
 

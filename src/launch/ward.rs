@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use outrigger_bench::drill::Process;
 
 use super::cause::Death;
-use super::process::{News, Remains, Run};
+use super::run::{News, Remains, Run};
 use crate::logging::Label;
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);

@@ -8,7 +8,7 @@ use tracing::field::{Field, Visit};
 use tracing_subscriber::field::RecordFields;
 
 use super::{Format, Label, PALETTE, escape, misleads, timestamp};
-use crate::output::Colour;
+use crate::colour::Colour;
 
 pub struct Entry<'a> {
     pub time: String,

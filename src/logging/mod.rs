@@ -22,8 +22,8 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::{LookupSpan, Scope};
 use tracing_subscriber::util::SubscriberInitExt;
 
+use crate::colour::{Colour, Palette};
 use crate::failure::Failure;
-use crate::output::{Colour, Palette};
 pub use child::{ChildLine, Kind};
 use entry::{Entry, Fields, Span};
 
@@ -106,12 +106,13 @@ pub fn timestamp() -> String {
 }
 
 /// Says why the process ends, whatever the filter.
-pub fn last_line(text: &str, status: u8) {
+pub fn last_line(failure: &Failure) {
+    let text = &failure.to_string();
     write_line(match format() {
         Format::Text => format!("{} {}", PALETTE.paint(Colour::Red, "error:"), escape(text)),
         Format::Json => {
             let mut entry = Entry::new(Level::ERROR, LABEL.get(), Fields::message(text));
-            entry.fields.add(STATUS_KEY, status);
+            entry.fields.add(STATUS_KEY, failure.status());
             entry.to_json()
         }
     });

@@ -13,7 +13,6 @@ mod trainer;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread;
 
 use clap::Args;
 use outrigger_pserver::{Client, Pserver};
@@ -22,6 +21,7 @@ use prometheus_client::registry::Registry;
 
 use crate::failure::Failure;
 use crate::flags::{self, Listener};
+use crate::threads;
 use http::Site;
 use server::Server;
 pub use trainer::Training;
@@ -63,8 +63,7 @@ impl Flags {
         let secret = options.secret.filter(|_| !options.insecure);
         let server = Server::bind(&addresses, Site::new(registry.clone(), secret))?;
         let addresses: Vec<SocketAddr> = server.addresses();
-        let spawned = thread::Builder::new().name("metrics".into()).spawn(|| server.run());
-        spawned.map_err(Failure::cannot("start a thread"))?;
+        threads::spawn("metrics", || server.run())?;
         for address in addresses {
             tracing::info!("serving metrics at http://{address}/metrics");
         }

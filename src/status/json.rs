@@ -3,9 +3,9 @@
 use outrigger_pserver::status::Presence;
 use serde_json::{Map, Value, json};
 
-use super::table::{connected, rows_of, stage_name};
+use super::shard::{Shard, connected, heard, rows_of, stage_name};
 use super::verdict::{self, Verdict};
-use super::{Shard, heard, lateness, names};
+use super::{lateness, names};
 use crate::logging;
 
 pub fn report(shards: &[Shard], verdict: &Verdict) -> Value {

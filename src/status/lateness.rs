@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Shard, heard};
+use super::shard::{Shard, heard};
 
 pub struct Lateness {
     pub rank: usize,

@@ -3,6 +3,7 @@
 mod json;
 mod lateness;
 mod names;
+mod shard;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ use crate::failure::Failure;
 use crate::flags::{self, Connection, Pservers};
 use crate::logging;
 use crate::output::{self, Output};
+use shard::{Shard, has_ended, heard};
 use verdict::{State, Verdict};
 
 /// Moves the cursor home, and clears the screen from there.
@@ -52,19 +54,6 @@ pub struct Flags {
     connection: Connection,
 }
 
-/// One shard at one look.
-struct Shard {
-    /// Its own word for it, or else its place in `--pservers`.
-    number: usize,
-    address: Address,
-    status: Result<ShardStatus, Silence>,
-}
-
-/// Those that have answered.
-fn heard(shards: &[Shard]) -> impl Iterator<Item = (&Shard, &ShardStatus)> + Clone {
-    shards.iter().filter_map(|shard| Some((shard, shard.status.as_ref().ok()?)))
-}
-
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let flags::Shards { dense, sparse } = flags.pservers.shards()?;
     let addresses = [dense, sparse].concat();
@@ -79,7 +68,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => return judge(&verdict),
             shown => output::written(shown)?,
         }
-        if heard(&shards).any(|(_, status)| !verdict::has_ended(status)) {
+        if heard(&shards).any(|(_, status)| !has_ended(status)) {
             last_heard = Instant::now();
         }
         let is_over = matches!(verdict.state, State::Finished | State::Aborted | State::Refused);

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::{Shard, heard};
+use super::shard::{Shard, heard};
 
 const NAMED_RUNS: usize = 8;
 /// Up to this many are given with their addresses.

@@ -4,11 +4,12 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use outrigger_bench::units;
-use outrigger_pserver::status::{Presence, ShardStatus, Stage};
+use outrigger_pserver::status::ShardStatus;
 
+use super::shard::{Shard, connected, heard, rows_of, stage_name};
 use super::verdict::{self, State, Verdict};
-use super::{Shard, heard, lateness, names};
-use crate::output::Colour;
+use super::{lateness, names};
+use crate::colour::Colour;
 
 const HEADINGS: [&str; 8] =
     ["shard", "address", "step", "checkpoint", "memory", "rows", "ranks", "state"];
@@ -133,26 +134,6 @@ fn pace(shards: &[Shard]) -> impl Iterator<Item = String> {
         )
     });
     step.map(|step| format!("Recent steps took {} each", time(step))).into_iter().chain(slowest)
-}
-
-pub fn stage_name(stage: &Stage) -> &'static str {
-    match stage {
-        Stage::Loading => "loading",
-        Stage::Vacant => "no job",
-        Stage::Applying => "applying",
-        Stage::Saving => "saving",
-        Stage::Finished => "finished",
-        Stage::Aborted(_) => "aborted",
-        _ => "serving",
-    }
-}
-
-pub fn connected(status: &ShardStatus) -> usize {
-    status.ranks.iter().filter(|rank| rank.presence == Presence::Connected).count()
-}
-
-pub fn rows_of(status: &ShardStatus) -> u64 {
-    status.rows.iter().map(|(_, rows)| *rows).fold(0, u64::saturating_add)
 }
 
 /// As `1,234,567`.

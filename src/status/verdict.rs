@@ -10,7 +10,8 @@ use outrigger_bench::units;
 use outrigger_pserver::status::{Presence, RankStatus, ShardStatus, Stage};
 use serde::Serialize;
 
-use super::{Shard, heard, names};
+use super::names;
+use super::shard::{Shard, has_ended, heard};
 
 /// A job that took a step this lately does not wait for a shard that we cannot reach.
 const JUST_NOW: Duration = Duration::from_secs(1);
@@ -45,10 +46,6 @@ struct Cause {
     words: String,
     shards: Vec<usize>,
     ranks: Vec<usize>,
-}
-
-pub fn has_ended(status: &ShardStatus) -> bool {
-    matches!(status.stage, Stage::Finished | Stage::Aborted(_))
 }
 
 impl Verdict {

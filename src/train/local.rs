@@ -3,7 +3,6 @@
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use std::sync::{Arc, mpsc};
-use std::thread;
 
 use outrigger_pserver::{Client, Pserver};
 use outrigger_trainer::Report;
@@ -12,6 +11,7 @@ use outrigger_transport::{Address, InProcess, Options, Secret, TransportKind};
 use super::Cluster;
 use crate::failure::Failure;
 use crate::metrics::Metrics;
+use crate::threads;
 
 const FOLDER: &str = "local-pserver";
 
@@ -48,26 +48,16 @@ pub fn with_pserver(
     let (ended, first_to_end) = mpsc::channel();
     let pserver_failed = ended.clone();
     let stopper = pserver.stopper();
-    let serving = spawn("pserver", move || {
+    let serving = threads::spawn("pserver", move || {
         if let Err(error) = pserver.run() {
             let _ = pserver_failed.send(Ok(Err(error.into())));
         }
     })?;
-    spawn("trainer", move || {
+    threads::spawn("trainer", move || {
         let _ = ended.send(panic::catch_unwind(AssertUnwindSafe(|| train(client))));
     })?;
 
     let outcome = first_to_end.recv().expect("the trainer's thread always sends");
     stopper.stop();
     serving.join().and(outcome).unwrap_or_else(|payload| panic::resume_unwind(payload))
-}
-
-fn spawn(
-    name: &str,
-    work: impl FnOnce() + Send + 'static,
-) -> Result<thread::JoinHandle<()>, Failure> {
-    thread::Builder::new()
-        .name(name.to_owned())
-        .spawn(work)
-        .map_err(Failure::cannot("start a thread"))
 }

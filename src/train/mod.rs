@@ -1,6 +1,5 @@
 //! `outrigger train`: one trainer, with its pservers elsewhere or inside this process.
 
-pub mod data;
 mod gpu;
 mod history;
 mod local;
@@ -14,7 +13,8 @@ use outrigger_pserver::{Client, ClientOptions, SERVICE};
 use outrigger_trainer::{Event, MissingParameter, Options, Prepared, Report, Trainer};
 
 use crate::failure::Failure;
-use crate::flags::{self, Listener, Pservers, Shards};
+use crate::flags::{self, DataFlags, Listener, Pservers, Shards};
+use crate::logging;
 use crate::metrics::{self, Metrics};
 use crate::output::Output;
 use crate::signals::Interrupt;
@@ -69,7 +69,7 @@ pub struct Flags {
     #[command(flatten)]
     gpu: gpu::GpuFlags,
     #[command(flatten)]
-    data: data::DataFlags,
+    data: DataFlags,
     #[command(flatten)]
     cluster: Cluster,
     #[command(flatten)]
@@ -111,7 +111,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     flags.cluster.check()?;
     let mut network = flags.listener.connection.options(SERVICE)?;
     flags.cluster.pservers.require_ports(&mut network);
-    crate::pserver::require_trainers(&mut network, flags.cluster.num_gradient_servers);
+    flags::require_trainers(&mut network, flags.cluster.num_gradient_servers);
     let metrics = flags.metrics.serve(&flags.listener, &network)?;
     prepare_and_train(flags, network, metrics, output)
 }
@@ -166,9 +166,8 @@ fn exit_on_signals(output: &Output) -> Result<(), Failure> {
     let exit = move |signal| {
         let failure = Failure::signal(signal).with_remedy("run the same command to carry on");
         Output::new(is_json).failed(&failure);
-        let status = failure.status();
-        failure.report();
-        signal_hook::low_level::exit(status.into())
+        logging::last_line(&failure);
+        signal_hook::low_level::exit(failure.status().into())
     };
     Interrupt::catch_with(exit).map(drop)
 }
@@ -279,10 +278,4 @@ fn summary(report: &Report, options: &Options) -> String {
         lines.push(format!("The model is in {model:?}, and its learning curves are in {page:?}."));
     }
     lines.join("\n")
-}
-
-impl From<outrigger_trainer::Error> for Failure {
-    fn from(error: outrigger_trainer::Error) -> Self {
-        Self::new(error.severity(), error)
-    }
 }

@@ -5,71 +5,8 @@ use std::io::Read;
 use std::path::Path;
 
 use super::GUIDE;
-use super::spelling::{Flag, Kind, Vocabulary, is_on, last};
+use super::spelling::{Flag, Vocabulary, is_on, last};
 use crate::failure::Failure;
-
-const SWITCHES: &[&str] = &[
-    "loadsave_parameters_in_pserver",
-    "local",
-    "logtostderr",
-    "save_only_one",
-    "small_messages",
-    "start_pserver",
-    "use_gpu",
-];
-
-const INTEGERS: &[&str] = &[
-    "dot_period",
-    "gpu_id",
-    "log_period",
-    "log_period_server",
-    "num_gradient_servers",
-    "num_passes",
-    "parallel_thread_num",
-    "port",
-    "ports_num",
-    "ports_num_for_sparse",
-    "pserver_num_threads",
-    "saving_period",
-    "saving_period_by_batches",
-    "seed",
-    "show_parameter_stats_period",
-    "sock_listen_queue_size",
-    "sock_recv_buf_size",
-    "sock_send_buf_size",
-    "start_pass",
-    "test_period",
-    "trainer_count",
-    "trainer_id",
-];
-
-const TEXTS: &[&str] = &[
-    "async_lagged_ratio_default",
-    "async_lagged_ratio_min",
-    "comment",
-    "config",
-    "config_args",
-    "flagfile",
-    "init_model_path",
-    "job",
-    "load_missing_parameter_strategy",
-    "nics",
-    "pservers",
-    // Those of Paddle's launchers.
-    "fs_name",
-    "fs_ugi",
-    "job_dispatch_package",
-    "job_priority",
-    "num_nodes",
-    "output_path",
-    "submitter",
-    "test_data_path",
-    "thirdparty",
-    "time_limit",
-    "train_data_path",
-    "use_remote_sparse",
-    "where",
-];
 
 /// Paddle's ways to say that a flag is not set.
 const UNSET: [(&str, &str); 5] = [
@@ -82,11 +19,6 @@ const UNSET: [(&str, &str); 5] = [
 
 const CLUSTER: [&str; 5] =
     ["pservers", "num_gradient_servers", "trainer_id", "num_pservers", "num_trainers"];
-
-pub fn kind_in_paddle(name: &str) -> Option<Kind> {
-    let kinds = [(SWITCHES, Kind::Switch), (INTEGERS, Kind::Integer), (TEXTS, Kind::Text)];
-    kinds.into_iter().find(|(names, _)| names.contains(&name)).map(|(_, kind)| kind)
-}
 
 /// Leaves only the command's own flags.
 pub fn apply(

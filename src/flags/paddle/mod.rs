@@ -4,6 +4,7 @@
 
 mod flagfile;
 mod meaning;
+mod names;
 mod spelling;
 #[cfg(test)]
 mod tests;

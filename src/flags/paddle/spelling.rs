@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use clap::{Arg, Command};
 
-use super::meaning;
+use super::names::{self, Kind};
 use crate::failure::Failure;
 
 /// One use of a flag that the command or Paddle has.
@@ -25,19 +25,6 @@ pub enum Word {
     Flag(Flag),
     /// For clap to refuse, or to answer with help.
     Unknown(OsString),
-}
-
-/// What follows a flag's name.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    /// A yes or a no, and only after `=`.
-    Switch,
-    /// The same, but it may also be the next word.
-    Choice,
-    Integer,
-    Text,
-    /// Every word up to the next flag.
-    List,
 }
 
 /// The flags of one command, and Paddle's.
@@ -74,7 +61,7 @@ impl Vocabulary<'_> {
                 _ => Kind::List,
             }
         });
-        meaning::kind_in_paddle(name).or(own)
+        names::kind_in_paddle(name).or(own)
     }
 
     pub fn read(&self, words: Vec<OsString>) -> Result<Vec<Word>, Failure> {

@@ -6,10 +6,9 @@
 
 mod chair;
 mod messages;
-mod threads;
+mod wire;
 
 use std::sync::mpsc::{self, Sender};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use outrigger_transport::blocking::Server;
@@ -18,14 +17,13 @@ use outrigger_transport::{Address, Options, TransportKind};
 use super::Flags;
 use super::cause::Cause;
 use super::plan::{Origin, Plan};
-use super::supervisor::Notice;
 use super::token::Token;
 use crate::failure::Failure;
-use crate::flags;
+use crate::{flags, threads};
 use chair::Chair;
 pub use messages::State;
 use messages::{Answer, Report, Shape};
-use threads::Envoy;
+use wire::Envoy;
 
 const SERVICE: &str = "launch";
 /// How long one attempt to reach the chair takes.
@@ -69,7 +67,7 @@ impl Council {
         flags: &Flags,
         plan: &Plan,
         token: &Token,
-        notices: &Sender<Notice>,
+        tell: impl Fn(News) + Clone + Send + 'static,
     ) -> Result<Self, Failure> {
         let known = match plan.origin {
             Origin::Interfaces if plan.place.nodes > 1 => None,
@@ -94,7 +92,7 @@ impl Council {
         };
         if plan.place.nodes > 1 {
             council.address = address(flags, plan)?;
-            council.start_threads(options(flags, token)?, plan, notices)?;
+            council.start_threads(options(flags, token)?, plan, tell)?;
         }
         Ok(council)
     }
@@ -103,18 +101,17 @@ impl Council {
         &mut self,
         options: Options,
         plan: &Plan,
-        notices: &Sender<Notice>,
+        tell: impl Fn(News) + Clone + Send + 'static,
     ) -> Result<(), Failure> {
-        let (report, notices) = (first_report(plan, &options), notices.clone());
-        let tell = move |news| drop(notices.send(Notice::Council(news)));
+        let report = first_report(plan, &options);
         if plan.runs_first_pserver() {
             let own = Address::new(plan.own_pservers[0].listen.to_string(), self.address.port());
             match Server::bind(&own, &options) {
                 Ok(server) => {
                     let (chair, tell) = (Chair::new(report.shape.clone()), tell.clone());
                     self.is_needed = true;
-                    spawn("chair", move || {
-                        if let Err(error) = threads::chair(server, chair, tell) {
+                    threads::spawn("chair", move || {
+                        if let Err(error) = wire::chair(server, chair, tell) {
                             tracing::warn!("the other nodes can no longer reach this one: {error}");
                         }
                     })?;
@@ -129,7 +126,7 @@ impl Council {
         let (sender, states) = mpsc::channel();
         let envoy = Envoy { address: self.address.clone(), options, report, states };
         self.envoy = Some(sender);
-        spawn("envoy", move || envoy.run(tell))
+        threads::spawn("envoy", move || envoy.run(tell)).map(drop)
     }
 
     pub fn report(&mut self, state: State) {
@@ -251,9 +248,4 @@ fn first_report(plan: &Plan, options: &Options) -> Report {
         wants_pservers: plan.origin == Origin::Interfaces,
         state: State::default(),
     }
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Failure> {
-    let spawned = thread::Builder::new().name(name.into()).spawn(work);
-    spawned.map(drop).map_err(Failure::cannot("start a thread"))
 }

@@ -9,8 +9,8 @@ use std::process::{Child, Command, ExitStatus};
 use std::thread;
 use std::time::Instant;
 
-use crate::children;
 use crate::logging::{self, ChildLine, Kind, Label};
+use crate::subprocess;
 
 /// The rest of a longer line is dropped.
 const MAX_LINE: u64 = 64 << 10;
@@ -67,7 +67,7 @@ impl Run {
 
     pub fn signal(&mut self, signal: c_int) {
         // It can fail only for a process that is not ours.
-        let _ = children::signal(&mut self.process, signal);
+        let _ = subprocess::signal(&mut self.process, signal);
     }
 
     /// Call it after [`News::Closed`].
