@@ -7,11 +7,12 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use crate::error::{Error, Place, Result};
+use crate::json::{seal, unseal};
 
 const DRAFT_PREFIX: &str = "draft-";
 
@@ -100,40 +101,9 @@ pub(crate) fn remove(path: &Path) {
     }
 }
 
-#[derive(Serialize, Deserialize)]
-struct Sealed {
-    crc32: u32,
-    content: serde_json::Value,
-}
-
-/// JSON that carries its own checksum.
-pub(crate) fn seal(content: &impl Serialize) -> Vec<u8> {
-    let content = serde_json::to_value(content).expect("our types have only string keys");
-    let crc32 = crc32fast::hash(content.to_string().as_bytes());
-    to_json(&Sealed { crc32, content }).into_bytes()
-}
-
-/// The content given to [`seal`], or `None` if the bytes have changed since.
-pub(crate) fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    let Sealed { crc32, content } = serde_json::from_slice(bytes).ok()?;
-    let intact = crc32 == crc32fast::hash(content.to_string().as_bytes());
-    intact.then(|| serde_json::from_value(content).ok())?
-}
-
-pub(crate) fn to_json(content: &impl Serialize) -> String {
-    serde_json::to_string(content).expect("our types have only string keys")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_changed_digit_breaks_the_seal() {
-        let sealed = String::from_utf8(seal(&[0.25, 0.125])).unwrap();
-        assert_eq!(unseal(sealed.as_bytes()), Some([0.25, 0.125]));
-        assert_eq!(unseal::<[f64; 2]>(sealed.replace("0.25", "0.26").as_bytes()), None);
-    }
 
     #[test]
     fn opening_clears_the_drafts_of_a_killed_trainer_and_not_of_a_live_one() {

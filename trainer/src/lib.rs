@@ -17,6 +17,7 @@ mod error;
 mod evaluate;
 mod event;
 mod folder;
+mod json;
 mod loss;
 mod metrics;
 mod model;

@@ -1,4 +1,4 @@
-//! A rank's way through a job that it has joined: load, train, test and save after passes, conclude.
+//! A rank's way through a job: join, load, train, test and save after passes, record the result.
 
 use std::fs;
 use std::num::NonZeroU64;
@@ -6,7 +6,7 @@ use std::path::Path;
 
 use outrigger_pserver::{Client, Resume};
 
-use crate::data::Order;
+use crate::data::{Dataset, Order};
 use crate::engine::Engine;
 use crate::error::{Error, Place, Result};
 use crate::evaluate::evaluate;
@@ -15,25 +15,68 @@ use crate::metrics::Metrics;
 use crate::model::Description;
 use crate::options::Options;
 use crate::steps::{State, Steps};
-use crate::trainer::{Report, Trainer};
+use crate::trainer::{REPORT_NAME, Report, Trainer};
 use crate::weights;
 
-pub(crate) struct Run<'a> {
-    pub trainer: &'a Trainer,
+const RUN_NAME: &str = "run.json";
+
+impl Trainer {
+    /// Sees the job through, from wherever the shards have it, and tells `observe` what happens.
+    ///
+    /// The client must have this trainer's rank.
+    pub fn run(self, client: &mut Client, mut observe: impl FnMut(Event)) -> Result<Report> {
+        assert_eq!(client.rank(), self.options.rank);
+        let engine = Engine::new(&self.graph, &self.options)?;
+        let earlier_run = self.folder.read_json(RUN_NAME)?;
+        if let Some(run) = earlier_run {
+            client.expect_run(run);
+        }
+        let (job, description) = self.agree_on_job(client)?;
+        let resume = client.join(&job)?;
+        self.settings.store(&self.folder)?;
+        self.folder.write_json(RUN_NAME, &resume.run)?;
+
+        let recovery =
+            (earlier_run.is_some() || resume.step > 0).then_some(Recovery::TrainerRestarted);
+        let run = Run {
+            trainer: &self,
+            description: &description,
+            client,
+            engine,
+            observe: &mut observe,
+        };
+        let report = run.complete(resume, recovery).inspect_err(|error| {
+            // The others can wait for a restart, but not for one that would fail in the same way.
+            if matches!(
+                error,
+                Error::Foreign { .. }
+                    | Error::NonFiniteScore { .. }
+                    | Error::Input { .. }
+                    | Error::BatchTooLarge { .. }
+                    | Error::GpuMemory { .. }
+            ) {
+                client.abort(error.severity(), &error.to_string());
+            }
+        })?;
+        self.folder.write_json(REPORT_NAME, &report)?;
+        client.goodbye();
+        self.test_set.iter().chain([&self.train_set]).for_each(Dataset::remove);
+        Ok(report)
+    }
+}
+
+struct Run<'a> {
+    trainer: &'a Trainer,
     /// Rank 0's.
-    pub description: &'a Description,
-    pub client: &'a mut Client,
-    pub engine: Engine<'a>,
-    pub observe: &'a mut dyn FnMut(Event),
+    description: &'a Description,
+    client: &'a mut Client,
+    engine: Engine<'a>,
+    observe: &'a mut dyn FnMut(Event),
 }
 
 impl Run<'_> {
     /// Completes the job, starting over from a checkpoint as often as the client must.
-    pub fn persevere(
-        mut self,
-        mut resume: Resume,
-        mut recovery: Option<Recovery>,
-    ) -> Result<Report> {
+    fn complete(mut self, mut resume: Resume, mut recovery: Option<Recovery>) -> Result<Report> {
         loop {
             match self.train(&resume, recovery).and_then(|()| self.conclude()) {
                 Err(Error::Pserver(outrigger_pserver::Error::StartOver)) => {

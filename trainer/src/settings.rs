@@ -8,7 +8,8 @@ use std::path::Path;
 
 use crate::data::Files;
 use crate::error::{Error, Result};
-use crate::folder::{Folder, to_json};
+use crate::folder::Folder;
+use crate::json::to_json;
 use crate::model::ModelFile;
 use crate::options::{Gpus, Options};
 use crate::weights::Start;

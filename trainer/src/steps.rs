@@ -12,7 +12,7 @@ use crate::data::{Position, Sampler};
 use crate::engine::{Engine, Lesson};
 use crate::error::{Error, Result};
 use crate::event::{Event, Progress, Recovery};
-use crate::folder::to_json;
+use crate::json::to_json;
 
 /// Where a rank stands before a step.
 #[derive(Default, Serialize, Deserialize)]

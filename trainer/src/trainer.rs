@@ -1,4 +1,4 @@
-//! One rank's life: check the inputs, join the job, run it, and record the result.
+//! What a rank knows before it joins a job: its checked inputs, and the job that they make.
 
 use std::path::Path;
 
@@ -7,19 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::cuda;
 use crate::data::{Dataset, Encoding, Files, Request};
-use crate::engine::Engine;
 use crate::error::{Error, Place, Result};
-use crate::event::{Event, Recovery};
-use crate::folder::{Folder, to_json};
+use crate::folder::Folder;
+use crate::json::to_json;
 use crate::metrics::Metrics;
 use crate::model::{Description, Graph, ModelFile};
 use crate::options::Options;
-use crate::run::Run;
 use crate::settings::Settings;
 use crate::weights::{Import, MissingParameter, Start};
 
-const RUN_NAME: &str = "run.json";
-const REPORT_NAME: &str = "result.json";
+pub(crate) const REPORT_NAME: &str = "result.json";
 
 /// What a finished job came to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -145,50 +142,7 @@ impl Trainer {
             .saturating_mul(self.settings.passes)
     }
 
-    /// Sees the job through, from wherever the shards have it, and tells `observe` what happens.
-    ///
-    /// The client must have this trainer's rank.
-    pub fn run(self, client: &mut Client, mut observe: impl FnMut(Event)) -> Result<Report> {
-        assert_eq!(client.rank(), self.options.rank);
-        let engine = Engine::new(&self.graph, &self.options)?;
-        let earlier_run = self.folder.read_json(RUN_NAME)?;
-        if let Some(run) = earlier_run {
-            client.expect_run(run);
-        }
-        let (job, description) = self.agree_on_job(client)?;
-        let resume = client.join(&job)?;
-        self.settings.store(&self.folder)?;
-        self.folder.write_json(RUN_NAME, &resume.run)?;
-
-        let recovery =
-            (earlier_run.is_some() || resume.step > 0).then_some(Recovery::TrainerRestarted);
-        let run = Run {
-            trainer: &self,
-            description: &description,
-            client,
-            engine,
-            observe: &mut observe,
-        };
-        let report = run.persevere(resume, recovery).inspect_err(|error| {
-            // The others can wait for a restart, but not for one that would fail in the same way.
-            if matches!(
-                error,
-                Error::Foreign { .. }
-                    | Error::NonFiniteScore { .. }
-                    | Error::Input { .. }
-                    | Error::BatchTooLarge { .. }
-                    | Error::GpuMemory { .. }
-            ) {
-                client.abort(error.severity(), &error.to_string());
-            }
-        })?;
-        self.folder.write_json(REPORT_NAME, &report)?;
-        client.goodbye();
-        self.test_set.iter().chain([&self.train_set]).for_each(Dataset::remove);
-        Ok(report)
-    }
-
-    fn agree_on_job(&self, client: &mut Client) -> Result<(Job, Description)> {
+    pub(crate) fn agree_on_job(&self, client: &mut Client) -> Result<(Job, Description)> {
         let describe = |encoding| Description::new(self.options.seed, &self.model, encoding);
         if self.options.rank == 0 {
             let description = describe(self.encoding.clone());

@@ -5,25 +5,13 @@ use std::ops::Range;
 use super::matrix::{add, add_rows, add_scaled};
 use super::max_pool::{keep_larger, pass_to_first_equal};
 use super::{Backflow, Layer, Pass};
-use crate::model::{Fields, Pool, Pooling, Windows};
-
-/// The vectors of every so many fields, counted from the batch's first.
-fn runs<'a>(
-    pass: &Pass<'a>,
-    fields: Fields,
-    step: usize,
-) -> impl Iterator<Item = Range<usize>> + use<'a> {
-    let bounds = pass.bounds(fields);
-    (0..bounds.len() - 1)
-        .step_by(step)
-        .map(move |field| bounds[field] - bounds[0]..bounds[field + step] - bounds[0])
-}
+use crate::model::{Pool, Pooling, Windows, runs};
 
 impl Windows {
     /// Shows `visit` each vector's window: where it lies in the output, and in the input.
     fn for_each_window(&self, pass: &Pass<'_>, mut visit: impl FnMut(Range<usize>, Range<usize>)) {
         let (width, before) = (self.width, (self.size - 1) / 2);
-        for sequence in runs(pass, self.fields, self.fields.count) {
+        for sequence in runs(pass.bounds(self.fields), self.fields.count) {
             for centre in sequence.clone() {
                 let first = centre.saturating_sub(before).max(sequence.start);
                 let len = (centre + self.size - before).min(sequence.end) - first;
@@ -55,7 +43,7 @@ impl Pool {
     /// For each vector of the output, the input's values that it pools.
     fn spans<'a>(&self, pass: &Pass<'a>) -> impl Iterator<Item = Range<usize>> + use<'a> {
         let width = self.width;
-        runs(pass, self.fields, self.fields_per_pool)
+        runs(pass.bounds(self.fields), self.fields_per_pool)
             .map(move |run| run.start * width..run.end * width)
     }
 

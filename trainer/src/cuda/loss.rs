@@ -11,7 +11,7 @@ use crate::model::Loss;
 /// The threads that share a row of logits.
 const LANES: usize = 64;
 
-pub(super) struct Judge {
+pub(super) struct LossLayer {
     loss: Loss,
     labels: Vec<Label>,
     mirror: Mirror<Label>,
@@ -21,7 +21,7 @@ pub(super) struct Judge {
     lane: Lane,
 }
 
-impl Judge {
+impl LossLayer {
     pub fn new(loss: Loss, context: Context) -> Result<Self> {
         Ok(Self {
             loss,

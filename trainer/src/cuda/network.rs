@@ -97,7 +97,7 @@ impl<'a> Network<'a> {
         work: Work<'_>,
         mut completed: impl FnMut(&mut Self, usize) -> Result<()>,
     ) -> Result<()> {
-        self.each(|replica| replica.judge(work))?;
+        self.each(|replica| replica.differentiate_loss(work))?;
         for (index, node) in self.graph.nodes.iter().enumerate().rev() {
             self.each(|replica| replica.backward(work, index))?;
             if let Op::AllPairs(dot) = node.op {
@@ -113,7 +113,7 @@ impl<'a> Network<'a> {
     /// Added up in the order of the batch.
     pub(super) fn loss(&mut self) -> Result<f64> {
         let add = |sum, replica: &mut Replica<'_>| {
-            Ok(replica.judge.losses()?.iter().fold(sum, |sum, loss| sum + loss))
+            Ok(replica.loss.losses()?.iter().fold(sum, |sum, loss| sum + loss))
         };
         self.replicas[..self.active].iter_mut().try_fold(0.0, add)
     }

@@ -7,7 +7,7 @@ use outrigger_pserver::Buf;
 use super::api::{Buffer, Lane};
 use super::device::{Device, Mirror, Tensor};
 use super::layers::{self, Layer, Pass};
-use super::loss::Judge;
+use super::loss::LossLayer;
 use crate::backend::{Mode, Work};
 use crate::error::Result;
 use crate::model::{Form, Graph, Op};
@@ -27,7 +27,7 @@ pub(super) struct Replica<'a> {
     pub items: Tensor,
     /// Where another GPU's gradient of our own items lands.
     pub inbox: Buffer<f32>,
-    pub judge: Judge,
+    pub loss: LossLayer,
     /// For the graph's output.
     pub lane: Lane,
     pub device: Device,
@@ -62,7 +62,7 @@ impl<'a> Replica<'a> {
             arrivals: graph.parameters.iter().map(arrival).collect::<Result<_>>()?,
             items: Tensor::new(context),
             inbox: Buffer::new(context),
-            judge: Judge::new(graph.loss, context)?,
+            loss: LossLayer::new(graph.loss, context)?,
             lane: Lane::new(context)?,
             device,
         })
@@ -126,16 +126,10 @@ impl<'a> Replica<'a> {
         layer.forward(&pass)
     }
 
-    pub fn judge(&mut self, work: Work<'_>) -> Result<()> {
+    pub fn differentiate_loss(&mut self, work: Work<'_>) -> Result<()> {
         let (output, share) = (&self.nodes[self.graph.output], self.share.clone());
         output.learn(|gradient| {
-            self.judge.differentiate(
-                &self.device,
-                work.batch,
-                share,
-                output.values(),
-                gradient.span,
-            )
+            self.loss.differentiate(&self.device, work.batch, share, output.values(), gradient.span)
         })
     }
 

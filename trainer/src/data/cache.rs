@@ -24,6 +24,7 @@ use super::record::{Packing, Record};
 use super::sketch::Sketch;
 use crate::error::{Error, Result};
 use crate::folder::{self, Folder};
+use crate::json;
 
 /// Small, so that a shuffle window draws on thousands of places in the data.
 const BLOCK_BYTES: usize = 16 << 10;
@@ -121,7 +122,7 @@ impl CacheWriter {
         let counts_crc32 = counts.map(crc32fast::hash);
         let summary =
             Summary { origin, blocks: self.blocks, block_bytes: self.block_bytes, counts_crc32 };
-        let sealed = folder::seal(&summary);
+        let sealed = json::seal(&summary);
         self.file.write_all(&sealed)?;
         self.file.write_all(&(sealed.len() as u64).to_le_bytes())?;
 
@@ -171,7 +172,7 @@ impl Cache {
         let summary_start = summary_end.checked_sub(length)?;
         let mut sealed = vec![0; usize::try_from(length).ok()?];
         file.read_exact_at(&mut sealed, summary_start).ok()?;
-        let summary: Summary = folder::unseal(&sealed)?;
+        let summary: Summary = json::unseal(&sealed)?;
         if summary.origin.fingerprint != fingerprint {
             return None;
         }

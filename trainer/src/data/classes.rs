@@ -2,10 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use twox_hash::XxHash3_64;
-
 use super::number::Cell;
-use super::record::Reader;
+use super::record::{Reader, label_id};
 use super::values::MAX_CLASSES;
 use crate::error::{Place, Result, quoted};
 
@@ -25,11 +23,6 @@ const MAX_LABELS: usize = 2 * MAX_CLASSES;
 const MAX_LABEL_BYTES: usize = 1_000;
 /// With fewer records than this, a label's rarity says nothing.
 const RECORDS_TO_JUDGE_RARITY: u64 = 50;
-
-/// Stands for a label in the cache, which is written before the classes are known and numbered.
-pub(super) fn label_id(label: &str) -> u64 {
-    XxHash3_64::oneshot(label.as_bytes())
-}
 
 /// Finds a label's class.
 pub(super) struct ClassIndex(HashMap<u64, u32>);

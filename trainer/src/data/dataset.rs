@@ -7,19 +7,21 @@ use serde::Serialize;
 
 use super::batch::Encoder;
 use super::cache::{Cache, CacheWriter, Origin, Size};
-use super::classes::{ClassIndex, label_id, stray_problem};
+use super::classes::{ClassIndex, stray_problem};
 use super::encoding::Encoding;
 use super::files::Files;
 use super::infer;
-use super::reading::{Purpose, Reading, or_skip};
-use super::record::{Packing, Reader, Record};
+use super::readers::or_skip;
+use super::reading::{Purpose, Reading};
+use super::record::{Packing, Reader, Record, label_id};
 use super::request::{DataSpec, Request};
 use super::sampler::{Order, Sampler, WINDOW_BYTES};
 use super::schema::{Label, Schema};
 use super::sketch::{self, Sketch};
 use super::survey::Survey;
 use crate::error::{Result, listed, quoted};
-use crate::folder::{Folder, to_json};
+use crate::folder::Folder;
+use crate::json::to_json;
 
 /// Raise this when the same files would give another cache.
 const CACHE_FORMAT: u32 = 2;
@@ -47,7 +49,7 @@ impl Dataset {
         if let Some(known) = known {
             known.check_request(request).map_err(|problem| files.place().refuse(problem))?;
         }
-        Job::new(files, request, Purpose::Training, share, folder).run(known)
+        Caching::new(files, request, Purpose::Training, share, folder).run(known)
     }
 
     /// All of the files, read as the training data was.
@@ -57,7 +59,7 @@ impl Dataset {
         encoding: &Encoding,
         folder: &Folder,
     ) -> Result<Self> {
-        Job::new(files, request, Purpose::Testing, Share { rank: 0, ranks: 1 }, folder)
+        Caching::new(files, request, Purpose::Testing, Share { rank: 0, ranks: 1 }, folder)
             .run(Some(encoding))
     }
 
@@ -86,7 +88,7 @@ impl Dataset {
 }
 
 /// The making of one cache.
-struct Job<'a> {
+struct Caching<'a> {
     files: &'a Files,
     request: &'a Request,
     spec: DataSpec,
@@ -96,7 +98,7 @@ struct Job<'a> {
     path: PathBuf,
 }
 
-impl<'a> Job<'a> {
+impl<'a> Caching<'a> {
     fn new(
         files: &'a Files,
         request: &'a Request,

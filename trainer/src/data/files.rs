@@ -2,14 +2,12 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::io;
 use std::path::{Path, PathBuf};
-
-use walkdir::WalkDir;
 
 use super::bytes;
 use super::generated::Recipe;
 use super::pictures::{self, idx};
+use super::walk::{is_hidden, name, walk};
 use crate::error::{Error, Place, Result};
 
 /// This many of a folder's files decide whether it is one of pictures.
@@ -171,25 +169,6 @@ impl Found {
     }
 }
 
-/// The files under `root`, each folder's entries in the order of their bytes.
-pub(super) fn walk(
-    root: &Path,
-    is_passed_over: fn(&Path) -> bool,
-) -> impl Iterator<Item = Result<PathBuf>> + use<> {
-    let entries = WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter();
-    let root = root.to_owned();
-    entries
-        .filter_entry(move |entry| entry.depth() == 0 || !is_passed_over(entry.path()))
-        .filter_map(move |entry| match entry {
-            Ok(entry) => entry.file_type().is_file().then(|| Ok(entry.into_path())),
-            Err(error) => {
-                let path = error.path().unwrap_or(&root).to_owned();
-                let is_loop = || io::Error::other("links form a loop");
-                Some(Err(Error::unreadable(&path)(error.into_io_error().unwrap_or_else(is_loop))))
-            }
-        })
-}
-
 fn matches(pattern: &str) -> Result<Vec<PathBuf>> {
     let place = || Place::file(Path::new(pattern));
     let found = glob::glob(pattern)
@@ -206,15 +185,7 @@ fn matches(pattern: &str) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-pub(super) fn is_hidden(path: &Path) -> bool {
-    name(path).starts_with(b".") || name(path) == b"__MACOSX"
-}
-
 /// Hadoop and Spark leave `_SUCCESS` and the like, but cameras name pictures `_DSC0001.jpg`.
 fn is_marker(path: &Path) -> bool {
     is_hidden(path) || (name(path).starts_with(b"_") && !pictures::folder::is_picture(path))
-}
-
-fn name(path: &Path) -> &[u8] {
-    path.file_name().unwrap_or_default().as_encoded_bytes()
 }

@@ -4,7 +4,7 @@ use super::classes::Expected;
 use super::files::{Files, Kind, Source};
 use super::pictures;
 use super::request::{DataSpec, Needs, Request, Target};
-use super::schema::{Format, Label, Schema};
+use super::schema::{Format, Schema};
 use super::table::{self, Head};
 use super::text::Dialect;
 use super::values::{Selector, Shape};
@@ -99,15 +99,4 @@ fn without_columns(format: Format, spec: &DataSpec, needs: &Needs) -> Result<Sch
         ));
     }
     Ok(Schema::new(format, needs.target.label()))
-}
-
-impl Target {
-    /// What the label is, if there is one.
-    pub(super) fn label(self) -> Label {
-        match self {
-            Self::Classes | Self::OptionalClasses => Label::Classes,
-            Self::Number => Label::Number,
-            Self::None => Label::None,
-        }
-    }
 }

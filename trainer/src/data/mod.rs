@@ -25,6 +25,7 @@ mod layout;
 mod libsvm;
 mod number;
 mod pictures;
+mod readers;
 mod reading;
 mod record;
 mod request;
@@ -40,6 +41,7 @@ mod table;
 mod tests;
 mod text;
 mod values;
+mod walk;
 
 pub(crate) use self::batch::Batch;
 pub(crate) use self::dataset::{Dataset, Share};

@@ -6,7 +6,8 @@
 //!
 //! The schema says which parts there are and how long, except for the last two, which fill the rest.
 
-use super::classes::label_id;
+use twox_hash::XxHash3_64;
+
 use super::schema::{Format, Label, Role, Schema};
 use crate::error::{Place, Result};
 
@@ -87,6 +88,11 @@ impl Record {
         let length = if packing.is_sequence[field] { self.lengths[sequences] as usize } else { 1 };
         &self.keys[field - sequences + in_sequences..][..length]
     }
+}
+
+/// Stands for a label in the cache, which is written before the classes are known and numbered.
+pub(super) fn label_id(label: &str) -> u64 {
+    XxHash3_64::oneshot(label.as_bytes())
 }
 
 /// The sizes of the parts of a schema's packed records.

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::schema::Label;
 use super::values::{ClassCount, Decimal, Delimiter, Scaling, Selector, Shape};
-use crate::folder::to_json;
+use crate::json::to_json;
 
 /// The model file's `[data]` table.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -108,6 +109,17 @@ pub(crate) enum Target {
     /// Classes, if a column is named as the label or called like one.
     OptionalClasses,
     None,
+}
+
+impl Target {
+    /// What the label is, if there is one.
+    pub(super) fn label(self) -> Label {
+        match self {
+            Self::Classes | Self::OptionalClasses => Label::Classes,
+            Self::Number => Label::Number,
+            Self::None => Label::None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default)]

@@ -80,6 +80,18 @@ pub enum Scaling {
     None,
 }
 
+impl Scaling {
+    /// The number that is then standardised. A missing one stays so.
+    #[inline]
+    pub(super) fn before_moments(self, number: f32) -> f32 {
+        match self {
+            Self::Log if number < 0.0 => 0.0,
+            Self::Log => libm::log1pf(number),
+            Self::Standard | Self::None => number,
+        }
+    }
+}
+
 impl FromStr for Scaling {
     type Err = &'static str;
 

@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-use super::lookup::{BatchKeys, Lookup};
+use super::lookup::{BatchKeys, Fields, Lookup};
 use super::{Activation, Parameter, Pooling, Rescale};
 
 pub(crate) struct Graph {
@@ -45,14 +45,6 @@ pub(crate) struct Image {
     pub channels: usize,
     pub height: usize,
     pub width: usize,
-}
-
-/// The fields that one layer reads, among those of a table's lookup.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Fields {
-    pub table: usize,
-    pub first: usize,
-    pub count: usize,
 }
 
 /// Inputs are indices of nodes; weights, biases and tables are indices of parameters.

@@ -1,6 +1,7 @@
 //! Picks out of a batch the keys that a sparse table is asked for.
 
-use super::Fields;
+use std::ops::Range;
+
 use crate::data::Batch;
 
 /// Added to a key once for each field before its own, so that equal values of different columns
@@ -15,6 +16,14 @@ pub(crate) struct Lookup {
     /// The table has a declared size, and takes ids as they are.
     pub(super) keeps_ids: bool,
     pub(super) fields_per_row: usize,
+}
+
+/// The fields that one layer reads, among those of a table's lookup.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Fields {
+    pub table: usize,
+    pub first: usize,
+    pub count: usize,
 }
 
 /// A lookup's keys in one batch: part by part, then row by row, then field by field.
@@ -67,4 +76,11 @@ impl BatchKeys {
     pub fn bounds(&self, fields: Fields, rows: usize) -> &[usize] {
         &self.bounds[rows * fields.first..=rows * (fields.first + fields.count)]
     }
+}
+
+/// The keys of every `step` fields that `bounds` has, counted from its first key.
+#[inline]
+pub(crate) fn runs(bounds: &[usize], step: usize) -> impl Iterator<Item = Range<usize>> {
+    let firsts = (0..bounds.len() - 1).step_by(step);
+    firsts.map(move |field| bounds[field] - bounds[0]..bounds[field + step] - bounds[0])
 }

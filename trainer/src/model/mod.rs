@@ -13,9 +13,9 @@ mod tests;
 pub(crate) use self::description::Description;
 pub(crate) use self::file::ModelFile;
 pub(crate) use self::graph::{
-    Conv, Dense, Dot, Dropout, Embedding, Fields, Form, Graph, Image, Loss, Lrn, MaxPool, Node, Op,
-    Pool, Windows,
+    Conv, Dense, Dot, Dropout, Embedding, Form, Graph, Image, Loss, Lrn, MaxPool, Node, Op, Pool,
+    Windows,
 };
-pub(crate) use self::lookup::BatchKeys;
+pub(crate) use self::lookup::{BatchKeys, Fields, runs};
 pub(crate) use self::parameter::{Parameter, Role};
 pub(crate) use self::spec::{Activation, Pooling, Rescale};

@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::nvrtc::sys::nvrtcProgram;
 
-use super::kernels::source;
 use super::library::{self, Fault};
 use crate::error::{Error, Result};
 
@@ -21,7 +20,7 @@ pub enum Target {
 }
 
 /// The kernels, as a GPU of this architecture loads them. They are compiled once in a process.
-pub(super) fn image_for(architecture: i32) -> Result<Arc<[u8]>> {
+pub(super) fn image_for(architecture: i32, source: fn() -> String) -> Result<Arc<[u8]>> {
     static IMAGES: Mutex<BTreeMap<i32, Arc<[u8]>>> = Mutex::new(BTreeMap::new());
     let mut images = IMAGES.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(image) = images.get(&architecture) {
@@ -38,7 +37,7 @@ pub(super) fn image_for(architecture: i32) -> Result<Arc<[u8]>> {
             return Err(Error::NoCuda { problem });
         }
     };
-    let image = compile(target)?.0.into();
+    let image = compile(&source(), target)?.0.into();
     Ok(images.entry(architecture).or_insert(image).clone())
 }
 
@@ -55,8 +54,8 @@ pub fn architectures() -> Result<Vec<i32>> {
 }
 
 /// Gives the image, and the compiler's warnings.
-pub fn compile(target: Target) -> Result<(Vec<u8>, String)> {
-    let program = Program::new(&source()).map_err(Fault::in_setup)?;
+pub fn compile(source: &str, target: Target) -> Result<(Vec<u8>, String)> {
+    let program = Program::new(source).map_err(Fault::in_setup)?;
     let outcome = program.compile(target);
     let log = program.log().map_err(Fault::in_setup)?;
     if outcome.is_err() && !log.is_empty() {

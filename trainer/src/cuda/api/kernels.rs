@@ -167,7 +167,7 @@ kernels! {
     correct_pairs(logits: [float], items: [const Item], corrections: [const float], first_row: usize, columns: usize, ruled_out: f32);
 }
 
-pub(super) fn source() -> String {
+pub fn source() -> String {
     [PRELUDE, PROTOTYPES].into_iter().chain(DEFINITIONS).collect()
 }
 
@@ -187,7 +187,8 @@ pub struct Kernels<'a> {
 
 impl Module {
     pub fn load(context: Context) -> Result<Self> {
-        let (image, mut raw) = (compiler::image_for(context.architecture()?)?, ptr::null_mut());
+        let (image, mut raw) =
+            (compiler::image_for(context.architecture()?, source)?, ptr::null_mut());
         let start = image.as_ptr().cast();
         // SAFETY: the image is whole, as NVRTC made it.
         context.run(|| unsafe { call!(driver::cuModuleLoadData(&mut raw, start)) })?;

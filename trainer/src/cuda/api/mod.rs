@@ -40,6 +40,8 @@ pub(super) use self::blas::{Blas, Matrix};
 pub(super) use self::compiler::{Target, architectures, compile};
 pub(super) use self::context::Context;
 pub(super) use self::dnn::{Convolution, Dnn, Method};
+#[cfg(test)]
+pub(super) use self::kernels::source;
 pub(super) use self::kernels::{Entry, Kernels, Label, Module, Moment};
 pub(super) use self::lane::Lane;
 pub(super) use self::memory::{Buffer, Span, Sum};

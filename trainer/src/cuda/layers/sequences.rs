@@ -1,23 +1,10 @@
 //! Embeddings, and the layers over their sequences. All but max pooling are sparse products.
 
-use std::ops::Range;
-
 use super::sparse::{Pattern, Rows};
 use super::{Layer, Mirror, Pass, Span, Tensor};
 use crate::cuda::api::Context;
 use crate::error::Result;
-use crate::model::{Embedding, Fields, Pool, Pooling, Windows};
-
-/// The vectors of every so many fields, counted from this GPU's first.
-fn runs<'a>(
-    pass: &Pass<'a>,
-    fields: Fields,
-    step: usize,
-) -> impl Iterator<Item = Range<usize>> + use<'a> {
-    let bounds = pass.bounds(fields);
-    let runs = bounds.windows(step + 1).step_by(step);
-    runs.map(move |run| run[0] - bounds[0]..run[step] - bounds[0])
-}
+use crate::model::{Embedding, Pool, Pooling, Windows, runs};
 
 impl Pattern for Embedding {
     fn source<'a>(&self, pass: &Pass<'a>) -> (&'a Tensor, usize) {
@@ -29,7 +16,9 @@ impl Pattern for Embedding {
             (pass.graph.keys_of(self.fields, pass.work.keys), pass.bounds(self.fields)[0]);
         let entry = |key: usize| (keys.slots[first + key] as usize, keys.weights[first + key]);
         match self.fields_per_sum {
-            Some(step) => runs(pass, self.fields, step).for_each(|run| matrix.push(run.map(entry))),
+            Some(step) => {
+                runs(pass.bounds(self.fields), step).for_each(|run| matrix.push(run.map(entry)))
+            }
             None => (0..pass.output().len() / self.width).for_each(|key| matrix.push([entry(key)])),
         }
     }
@@ -41,7 +30,7 @@ impl Pattern for Windows {
     }
 
     fn describe(&self, pass: &Pass<'_>, matrix: &mut Rows) {
-        for sequence in runs(pass, self.fields, self.fields.count) {
+        for sequence in runs(pass.bounds(self.fields), self.fields.count) {
             for shifted in sequence.clone().flat_map(|centre| centre..centre + self.size) {
                 let vector = shifted.checked_sub((self.size - 1) / 2);
                 matrix.push(vector.filter(|it| sequence.contains(it)).map(|vector| (vector, 1.0)));
@@ -57,7 +46,7 @@ impl Pattern for Pool {
     }
 
     fn describe(&self, pass: &Pass<'_>, matrix: &mut Rows) {
-        for run in runs(pass, self.fields, self.fields_per_pool) {
+        for run in runs(pass.bounds(self.fields), self.fields_per_pool) {
             let factor = if self.pooling == Pooling::Mean { 1.0 / run.len() as f32 } else { 1.0 };
             matrix.push(run.map(|vector| (vector, factor)));
         }
@@ -81,7 +70,7 @@ impl Layer for Largest {
         let Pool { input, fields, width, fields_per_pool, .. } = self.pool;
         self.starts.clear();
         self.starts.push(0);
-        self.starts.extend(runs(pass, fields, fields_per_pool).map(|run| run.end as u32));
+        self.starts.extend(runs(pass.bounds(fields), fields_per_pool).map(|run| run.end as u32));
         let (starts, output) = (self.mirror.set(pass.device, &self.starts)?, pass.output());
         pass.kernels().max_of_runs(output.len(), output, starts, pass.values(input), width)
     }

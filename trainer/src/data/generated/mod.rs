@@ -18,8 +18,6 @@ use super::reading::{Purpose, Reading};
 use super::record::{Next, Reader, Record};
 use super::sampler::{below, generator};
 use super::schema::{Format, Label, Role, Schema};
-use super::table::logarithm;
-use super::values::Scaling;
 use crate::error::{Place, Result};
 
 const DEFAULT_KEYS: u64 = 10_000;
@@ -114,8 +112,7 @@ impl<'a> GeneratedReader<'a> {
             let length = match column.role {
                 Role::Number => {
                     let number = centred(self.random.next_u32());
-                    let is_log = schema.scaling == Scaling::Log;
-                    record.numbers.push(if is_log { logarithm(number) } else { number });
+                    record.numbers.push(schema.scaling.before_moments(number));
                     sum += number * effect(index, 0);
                     continue;
                 }

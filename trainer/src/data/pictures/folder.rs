@@ -11,7 +11,6 @@ use image::{DynamicImage, ImageDecoder, ImageReader};
 
 use super::{check_size, fit, own_shape};
 use crate::data::cell::read_label;
-use crate::data::files::{is_hidden, walk};
 use crate::data::guard::guarded;
 use crate::data::number::Notation;
 use crate::data::reading::Reading;
@@ -19,6 +18,7 @@ use crate::data::record::{Fault, Next, Reader, Record};
 use crate::data::row::normalised;
 use crate::data::schema::Label;
 use crate::data::values::Shape;
+use crate::data::walk::{is_hidden, walk};
 use crate::error::{Error, Place, Result};
 
 /// Those that cannot be read are here to be refused, and not passed over as notes are.

@@ -24,7 +24,6 @@ use super::record::{Fault, Next, Reader, Record};
 use super::row::{LIST_SEPARATOR, Row};
 use super::schema::{Format, Role, Schema};
 use super::text::{Dialect, UNCLOSED};
-use super::values::Scaling;
 use crate::error::{Place, Result, quoted};
 
 pub(super) struct TableReader<'a> {
@@ -92,14 +91,9 @@ impl<'a> TableReader<'a> {
         for slot in &self.slots {
             let text = row.field(slot.field);
             match slot.role {
-                Role::Number => {
-                    let number = self.number(text, slot)?;
-                    record.numbers.push(if self.schema.scaling == Scaling::Log {
-                        logarithm(number)
-                    } else {
-                        number
-                    });
-                }
+                Role::Number => record
+                    .numbers
+                    .push(self.schema.scaling.before_moments(self.number(text, slot)?)),
                 Role::Category => record.keys.push(self.key(cell::category(text), slot)?),
                 Role::Sequence => self.sequence(text, slot, record)?,
                 Role::Label => read_label(text, self.schema.target, self.notation, record)?,
@@ -246,11 +240,6 @@ fn slots(head: &Head, fields: &[Option<usize>], reading: &Reading) -> Result<Vec
         });
     }
     Ok(slots)
-}
-
-/// A missing value stays so.
-pub(super) fn logarithm(number: f32) -> f32 {
-    if number < 0.0 { 0.0 } else { libm::log1pf(number) }
 }
 
 fn check_blank(row: &Row, field: usize) -> Result<(), Fault> {

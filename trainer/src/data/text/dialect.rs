@@ -1,6 +1,6 @@
 //! Tells from a file's first lines how its fields are separated. The file's name plays no part.
 
-use crate::data::libsvm;
+use super::pairs::has_features;
 
 const LINES_EXAMINED: usize = 50;
 /// In order of preference: a comma may also be a decimal mark, and a bar may divide a list.
@@ -33,7 +33,7 @@ impl Dialect {
             .take(LINES_EXAMINED)
             .collect();
         let delimiter = most_regular_delimiter(&lines);
-        let with_features = lines.iter().filter(|line| libsvm::has_features(line)).count();
+        let with_features = lines.iter().filter(|line| has_features(line)).count();
         let uncommented = lines.iter().filter(|line| !line.starts_with(b"#")).count();
         if with_features * 2 > uncommented || (with_features > 0 && delimiter.is_none()) {
             Self::LibSvm

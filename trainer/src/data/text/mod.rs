@@ -4,6 +4,7 @@
 
 mod dialect;
 mod lines;
+pub(super) mod pairs;
 
 use std::io::{self, Read};
 use std::mem;

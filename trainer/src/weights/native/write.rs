@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::{BLANK_CHECKSUM, METADATA_KEY, checksum_digits, digits_of, keys_name, values_name};
 use crate::error::Result;
-use crate::folder::to_json;
+use crate::json::to_json;
 use crate::model::Parameter;
 use crate::weights::output::Output;
 use crate::weights::sources::{self, Source, WRONG_ROWS};
