@@ -31,6 +31,12 @@ std::vector<float> operand(const cublasContext& handle, const float* values, int
 
 extern "C" {
 
+cublasStatus_t cublasGetProperty(libraryPropertyType property, int* value) {
+    REQUIRE(property == MAJOR_VERSION);
+    *value = CUDA_VERSION / 1000;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
 cublasStatus_t cublasCreate_v2(cublasHandle_t* handle) {
     ENTER();
     *handle = new cublasContext;

@@ -57,6 +57,7 @@ struct Problem {
         REQUIRE(x.n == y.n && x.c == w.c && y.c == w.n);
         REQUIRE(y.h == 1 + (x.h + 2 * geometry.pad_h - w.h) / geometry.stride_h);
         REQUIRE(y.w == 1 + (x.w + 2 * geometry.pad_w - w.w) / geometry.stride_w);
+        if (!setting("STAND_IN_CONVOLUTIONS", 1)) return CUDNN_STATUS_NOT_SUPPORTED;
         const bool is_dense = geometry.stride_h == 1 && geometry.stride_w == 1;
         const bool is_supported = method == Method::product ||
                                   (method == Method::fourier && is_dense && x.n > 2) ||
@@ -137,6 +138,14 @@ using Geometry = cudnnConvolutionDescriptor_t;
 }  // namespace
 
 extern "C" {
+
+cudnnStatus_t cudnnGetProperty(libraryPropertyType property, int* value) {
+    REQUIRE(property == MAJOR_VERSION);
+    *value = setting("STAND_IN_CUDNN", 9);
+    return CUDNN_STATUS_SUCCESS;
+}
+
+size_t cudnnGetCudartVersion() { return CUDA_VERSION; }
 
 cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) { return create(handle); }
 cudnnStatus_t cudnnDestroy(cudnnHandle_t handle) { return destroy(handle); }

@@ -30,11 +30,6 @@ struct Region {
 };
 using Regions = std::map<uintptr_t, Region>;
 
-long setting(const char* name, long usual) {
-    const char* text = std::getenv(name);
-    return text ? std::atol(text) : usual;
-}
-
 const size_t page = sysconf(_SC_PAGESIZE);
 const int gpus = setting("STAND_IN_GPUS", 2);
 const size_t memory = setting("STAND_IN_MEMORY_MIB", 4096) << 20;
@@ -127,6 +122,11 @@ CUresult cuInit(unsigned flags) {
     std::lock_guard entered(machine);
     is_initialized = gpus > 0;
     return is_initialized ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+}
+
+CUresult cuDriverGetVersion(int* version) {
+    *version = 1000 * setting("STAND_IN_DRIVER", CUDA_VERSION / 1000);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuGetErrorString(CUresult error, const char** text) {

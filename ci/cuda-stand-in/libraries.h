@@ -8,6 +8,8 @@
 #include <cublas_v2.h>
 #include <cudnn.h>
 #else
+#include <library_types.h>
+
 using cudaStream_t = CUstream;
 
 using cublasHandle_t = struct cublasContext*;

@@ -7,12 +7,15 @@
 // - A call that breaks a rule ends the process with a line that names the rule.
 //
 // Variables: STAND_IN_GPUS (2), STAND_IN_MEMORY_MIB (4096 on each), STAND_IN_LAUNCHES (after which
-// the GPUs fail), and STAND_IN_PINNING (0 refuses to pin the caller's memory).
+// the GPUs fail), STAND_IN_PINNING (0 refuses to pin the caller's memory), STAND_IN_DRIVER (13, the
+// driver's major version of CUDA), STAND_IN_CUDNN (9, its major version), and STAND_IN_CONVOLUTIONS
+// (0 refuses every shape).
 #pragma once
 
 #include <cuda.h>
 
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <functional>
@@ -33,6 +36,11 @@ struct CUfunc_st {
     // Reads the arguments, and gives the work of so many blocks of so many threads.
     std::function<std::function<void()>(void** arguments, unsigned blocks, unsigned threads)> bind;
 };
+
+inline long setting(const char* name, long usual) {
+    const char* text = std::getenv(name);
+    return text ? std::atol(text) : usual;
+}
 
 inline std::mutex machine;
 inline thread_local CUcontext current;

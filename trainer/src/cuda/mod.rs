@@ -12,7 +12,7 @@ mod replica;
 #[cfg(test)]
 mod tests;
 
-use self::api::{Context, library};
+use self::api::{Context, require_nvrtc_and_cublas};
 pub(crate) use self::network::Network;
 use crate::error::{Error, Result};
 #[cfg(doc)]
@@ -25,5 +25,5 @@ pub(crate) fn check(gpus: &Gpus) -> Result<()> {
         return Err(Error::NoCuda { problem: "no GPU is named; give --gpu_id".to_owned() });
     }
     gpus.ids.iter().try_for_each(|&id| Context::find(id).map(drop))?;
-    library::nvrtc::require().and_then(|()| library::cublas::require())
+    require_nvrtc_and_cublas()
 }

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 /// What to compile to, for an architecture such as 90.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Target {
-    /// It loads even if the driver is older than NVRTC.
+    /// It loads even if the driver is older than NVRTC, within one major version.
     MachineCode(i32),
     /// For a GPU that is newer than NVRTC. The driver does the rest.
     Ptx(i32),

@@ -18,17 +18,20 @@ use cudarc::cudnn::sys::{
     cudnnConvolutionDescriptor_t, cudnnFilterDescriptor_t, cudnnHandle_t, cudnnTensorDescriptor_t,
 };
 
-use super::library::{self, Fault};
+use super::library::Fault;
+use super::versions::require_cudnn;
 use super::{Buffer, Context, Span, Stream, Sum};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::{Conv, Image};
 
 /// A method that needs more gives way to the plain product. Free memory never decides.
 const MOST_WORKSPACE: usize = 1 << 30;
+const UNSUPPORTED: &str = "cuDNN refuses the shape of one of the convolutions; use smaller pictures or \
+                           a lower --batch_size, with a new --save_dir";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Method {
-    /// An implicit matrix product, which takes any shape.
+    /// An implicit matrix product, which takes all but extreme shapes.
     Product,
     Fourier,
     Winograd,
@@ -84,7 +87,7 @@ impl Method {
 impl Dnn {
     /// `stream` takes all of its work, and must outlive it.
     pub fn new(stream: &Stream, uses_tf32: bool) -> Result<Self> {
-        library::cudnn::require()?;
+        require_cudnn()?;
         let (context, mut raw) = (stream.context, ptr::null_mut());
         // SAFETY: the only pointer is to a local.
         context.run(|| unsafe { call!(cudnn::cudnnCreate(&mut raw)) })?;
@@ -272,11 +275,19 @@ impl Dnn {
     ) -> Result<()> {
         let (method, bytes) = match &mut convolution.plans[direction] {
             Some(plan) => *plan,
-            none => *none.insert(self.context.run(|| plan(convolution.preferred, measure))?),
+            none => *none.insert(self.attempt(|| plan(convolution.preferred, measure))?),
         };
         let mut workspace = self.workspace.borrow_mut();
         let workspace = workspace.take(bytes.div_ceil(size_of::<u64>()))?;
-        self.context.run(|| convolve(method, workspace.pointer(), bytes))
+        self.attempt(|| convolve(method, workspace.pointer(), bytes))
+    }
+
+    /// A shape that cuDNN refuses is no failure of the GPU: a restart would meet it again.
+    fn attempt<T>(&self, calls: impl FnOnce() -> Result<T, Fault>) -> Result<T> {
+        self.context.run(|| Ok(calls()))?.map_err(|fault| match fault.is_unsupported_case() {
+            true => Error::NoCuda { problem: UNSUPPORTED.to_owned() },
+            false => fault.on_gpu(self.context.id),
+        })
     }
 }
 

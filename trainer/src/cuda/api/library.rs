@@ -10,6 +10,8 @@ pub struct Library {
     remedy: &'static str,
     /// Its status for a lack of memory.
     no_memory: u32,
+    /// Its statuses for an installation that is incomplete, or does not suit the GPU.
+    unfit: &'static [u32],
 }
 
 /// A call that failed.
@@ -32,9 +34,15 @@ impl Fault {
         Error::NoCuda { problem: format!("{name} cannot do {function}: {text}; {remedy}") }
     }
 
+    /// Whether cuDNN has no way to do what it was asked, in an installation that is sound.
+    pub fn is_unsupported_case(&self) -> bool {
+        matches!(self.status, Some(status @ 3000..4000) if !self.library.unfit.contains(&status))
+    }
+
     pub fn on_gpu(self, gpu: u32) -> Error {
         match self.status {
             None => self.in_setup(),
+            Some(status) if self.library.unfit.contains(&status) => self.in_setup(),
             Some(status) if status == self.library.no_memory => {
                 Error::GpuMemory { gpu, need: self.function.to_owned() }
             }
@@ -95,6 +103,8 @@ library!(
         name: "the NVIDIA driver (libcuda.so)",
         remedy: "see that nvidia-smi works here and shows CUDA 12 or later, or give --use_gpu=0",
         no_memory: 2,
+        // It cannot load the kernels, as machine code or as PTX.
+        unfit: &[200, 209, 218, 221, 222, 223],
     },
     cuGetErrorString,
     |status: CUresult| {
@@ -109,6 +119,7 @@ library!(
         name: "NVRTC (libnvrtc.so)",
         remedy: "install it from CUDA 12 or 13, and put its folder in LD_LIBRARY_PATH",
         no_memory: 1,
+        unfit: &[],
     },
     nvrtcGetErrorString,
     |status: nvrtcResult| sys::nvrtcGetErrorString(status)
@@ -119,6 +130,7 @@ library!(
         name: "cuBLAS (libcublas.so)",
         remedy: "install it from CUDA 12 or 13, and put its folder in LD_LIBRARY_PATH",
         no_memory: 3,
+        unfit: &[8],
     },
     cublasGetStatusString,
     |status: cublasStatus_t| sys::cublasGetStatusString(status)
@@ -129,7 +141,38 @@ library!(
         name: "cuDNN (libcudnn.so)",
         remedy: "convolutions need cuDNN 9, so install it and put its folder in LD_LIBRARY_PATH",
         no_memory: 4004,
+        // One of its parts, the driver or the GPU is missing or of another version.
+        unfit: &[1002, 1008, 3005, 3006, 3007, 3008, 3009],
     },
     cudnnGetErrorString,
     |status: cudnnStatus_t| sys::cudnnGetErrorString(status)
 );
+
+#[cfg(test)]
+mod tests {
+    use outrigger_pserver::Severity::{Transient, Usage};
+
+    use super::*;
+
+    #[test]
+    fn only_a_failure_that_may_pass_asks_for_a_restart() {
+        use cudarc::cublas::sys::cublasStatus_t::*;
+        use cudarc::cudnn::sys::cudnnStatus_t::*;
+        use cudarc::driver::sys::cudaError_enum::*;
+
+        for (library, status, severity) in [
+            (&driver::LIBRARY, CUDA_ERROR_NO_BINARY_FOR_GPU as u32, Usage),
+            (&driver::LIBRARY, CUDA_ERROR_UNSUPPORTED_PTX_VERSION as u32, Usage),
+            (&driver::LIBRARY, CUDA_ERROR_OUT_OF_MEMORY as u32, Usage),
+            (&driver::LIBRARY, CUDA_ERROR_LAUNCH_FAILED as u32, Transient),
+            (&cublas::LIBRARY, CUBLAS_STATUS_ARCH_MISMATCH as u32, Usage),
+            (&cublas::LIBRARY, CUBLAS_STATUS_EXECUTION_FAILED as u32, Transient),
+            (&cudnn::LIBRARY, CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED as u32, Usage),
+            (&cudnn::LIBRARY, CUDNN_STATUS_NOT_SUPPORTED_ARCH_MISMATCH as u32, Usage),
+            (&cudnn::LIBRARY, CUDNN_STATUS_EXECUTION_FAILED as u32, Transient),
+        ] {
+            let fault = Fault { library, function: "", status: Some(status), text: String::new() };
+            assert_eq!(fault.on_gpu(0).severity(), severity, "{} {status}", library.name);
+        }
+    }
+}

@@ -30,10 +30,11 @@ mod context;
 mod dnn;
 mod kernels;
 mod lane;
-pub(super) mod library;
+mod library;
 mod memory;
 mod pinned;
 mod stream;
+mod versions;
 
 pub(super) use self::blas::{Blas, Matrix};
 #[cfg(test)]
@@ -46,6 +47,7 @@ pub(super) use self::kernels::{Entry, Kernels, Label, Module, Moment};
 pub(super) use self::lane::Lane;
 pub(super) use self::memory::{Buffer, Span, Sum};
 pub(super) use self::stream::Stream;
+pub(super) use self::versions::require_nvrtc_and_cublas;
 
 /// Counts what this thread has allocated or pinned, so that a test can see a steady job do neither.
 pub(super) mod allocations {

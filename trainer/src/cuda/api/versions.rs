@@ -1,0 +1,78 @@
+//! Refuses libraries that load but cannot work here.
+//!
+//! cudarc takes the first file that it finds, whatever its version, and a library for a later major
+//! version of CUDA than the driver's fails only when it is used, with a status that says nothing of that.
+
+use cudarc::{cublas, cudnn};
+
+use super::library::{self, Fault};
+use crate::error::{Error, Result};
+
+/// Earlier ones number their statuses in another way, which cudarc's enum cannot hold.
+const CUDNN: i32 = 9;
+
+/// For the libraries that every model needs.
+pub fn require_nvrtc_and_cublas() -> Result<()> {
+    let (mut major, mut minor) = (0, 0);
+    library::nvrtc::require()?;
+    // SAFETY: the pointers are to locals.
+    unsafe { call!(nvrtc::nvrtcVersion(&mut major, &mut minor)) }.map_err(Fault::in_setup)?;
+    check_fit("NVRTC (libnvrtc.so)", major, driver_cuda()?)?;
+
+    library::cublas::require()?;
+    let property = cublas::sys::libraryPropertyType::MAJOR_VERSION;
+    // SAFETY: the only pointer is to a local.
+    unsafe { call!(cublas::cublasGetProperty(property, &mut major)) }.map_err(Fault::in_setup)?;
+    check_fit("cuBLAS (libcublas.so)", major, driver_cuda()?)
+}
+
+pub(super) fn require_cudnn() -> Result<()> {
+    library::cudnn::require()?;
+    let (property, mut major) = (cudnn::sys::libraryPropertyType::MAJOR_VERSION, 0);
+    // SAFETY: the only pointer is to a local.
+    unsafe { call!(cudnn::cudnnGetProperty(property, &mut major)) }.map_err(Fault::in_setup)?;
+    if major != CUDNN {
+        let problem = format!(
+            "libcudnn.so is cuDNN {major}; install cuDNN {CUDNN}, and let no other be found"
+        );
+        return Err(Error::NoCuda { problem });
+    }
+    let function = "cudnnGetCudartVersion";
+    if !library::cudnn::has(function) {
+        return Err(Fault::missing(&library::cudnn::LIBRARY, function).in_setup());
+    }
+    // SAFETY: the function is there, and takes no arguments.
+    let version = unsafe { cudnn::sys::cudnnGetCudartVersion() };
+    check_fit("cuDNN (libcudnn.so)", (version / 1000) as i32, driver_cuda()?)
+}
+
+/// The latest major version that the driver runs.
+fn driver_cuda() -> Result<i32> {
+    let mut version = 0;
+    // SAFETY: the only pointer is to a local.
+    unsafe { call!(driver::cuDriverGetVersion(&mut version)) }.map_err(Fault::in_setup)?;
+    Ok(version / 1000)
+}
+
+fn check_fit(library: &str, its_cuda: i32, driver_cuda: i32) -> Result<()> {
+    if its_cuda <= driver_cuda {
+        return Ok(());
+    }
+    let problem = format!(
+        "{library} is for CUDA {its_cuda}, and the driver for CUDA {driver_cuda}; update the driver, \
+         or install the library for CUDA {driver_cuda} and let no other be found"
+    );
+    Err(Error::NoCuda { problem })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_library_may_be_older_than_the_driver_but_not_newer() {
+        assert!(check_fit("cuBLAS", 12, 13).is_ok() && check_fit("cuBLAS", 13, 13).is_ok());
+        let refusal = check_fit("cuBLAS", 13, 12).unwrap_err().to_string();
+        assert!(refusal.contains("cuBLAS is for CUDA 13, and the driver for CUDA 12"), "{refusal}");
+    }
+}
