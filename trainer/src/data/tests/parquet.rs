@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use ::parquet::basic::Encoding as Coding;
-use ::parquet::data_type::{BoolType, ByteArray, ByteArrayType, DataType, DoubleType};
+use ::parquet::data_type::{
+    BoolType, ByteArray, ByteArrayType, DataType, DoubleType, FixedLenByteArrayType, Int64Type,
+};
 use ::parquet::file::properties::{WriterProperties, WriterVersion};
 use ::parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter};
 use ::parquet::schema::parser::parse_message_type;
@@ -72,6 +74,37 @@ fn a_nested_column_is_refused_unless_it_is_left_out() {
     let file = people(&SCHEMA.replace(" (LIST)", ""), WriterProperties::default(), "Rome");
     assert_has(&Scratch::new().refusal(&file), r#"column "route" holds nested values"#);
     assert_eq!(Scratch::with("ignore = ['route']").train(&file).size().records, 6);
+}
+
+/// One group of two rows, which have this column and a label.
+fn labelled<T: DataType>(column: &str, values: &[T::T], levels: Option<[&[i16]; 2]>) -> Vec<u8> {
+    let schema = format!("message rows {{ {column}; required boolean label; }}");
+    let (mut bytes, schema) = (Vec::new(), Arc::new(parse_message_type(&schema).unwrap()));
+    let mut file = SerializedFileWriter::new(&mut bytes, schema, Arc::default()).unwrap();
+    let mut group = file.next_row_group().unwrap();
+    write::<T>(&mut group, values, levels.map(|it| it[0]), levels.map(|it| it[1]));
+    write::<BoolType>(&mut group, &[false, true], None, None);
+    group.close().unwrap();
+    file.close().unwrap();
+    bytes
+}
+
+#[test]
+fn a_decimal_without_a_fraction_is_the_same_category_as_in_text() {
+    let file = labelled::<Int64Type>("required int64 shop (DECIMAL(18, 0))", &[0, 120], None);
+    let scratch = Scratch::with("categorical = ['shop']");
+    let text = everything(&scratch.train("shop,label\n0,0\n120,1\n"));
+    assert_eq!(everything(&scratch.train(file)), text);
+}
+
+#[test]
+fn a_vector_in_half_precision_is_not_taken_for_keys() {
+    let file = labelled::<FixedLenByteArrayType>(
+        "repeated fixed_len_byte_array(2) vector (FLOAT16)",
+        &[vec![0, 0x3c].into(), vec![0, 0x38].into()],
+        Some([&[1, 1], &[0, 0]]),
+    );
+    assert_has(&Scratch::new().refusal(file), r#"column "vector" holds nested values or vectors"#);
 }
 
 #[test]

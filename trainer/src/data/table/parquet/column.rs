@@ -135,6 +135,8 @@ fn write_value(value: &Field, out: &mut Vec<u8>, room: usize) -> std::io::Result
         // With an exponent where that is shorter, since a long row of digits would pass for an id.
         Field::Float(number) => write!(out, "{number:?}"),
         Field::Double(number) => write!(out, "{number:?}"),
+        // The crate ends a whole one with a point, and `12.` is neither an id nor the category `12`.
+        Field::Decimal(_) => out.write_all(value.to_string().trim_end_matches('.').as_bytes()),
         _ => write!(out, "{value}"),
     }
 }

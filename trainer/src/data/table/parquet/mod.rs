@@ -9,7 +9,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use parquet::basic::{ConvertedType, Repetition, Type as Physical};
+use parquet::basic::{ConvertedType, LogicalType, Repetition, Type as Physical};
 use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use parquet::schema::types::{ColumnDescriptor, SchemaDescriptor, Type, TypePtr};
@@ -171,7 +171,8 @@ fn form(root: &Type, leaf: &ColumnDescriptor) -> Form {
         _ => false,
     };
     // A vector's numbers would make poor keys.
-    let has_fractions = matches!(leaf.physical_type(), Physical::FLOAT | Physical::DOUBLE);
+    let has_fractions = matches!(leaf.physical_type(), Physical::FLOAT | Physical::DOUBLE)
+        || leaf.logical_type_ref() == Some(&LogicalType::Float16);
     match leaf.max_rep_level() {
         0 if root.is_primitive() => Form::Value,
         1 if is_list && !has_fractions => Form::List,
