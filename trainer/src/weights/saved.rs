@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::MODEL_NAME;
 use super::native::Safetensors;
+use super::paddle::is_tar;
 use super::sources::{RowSink, Source, ValueSink};
 use super::stream::{PIECE_BYTES, Stream};
 use super::tensor::{Stored, Tensor};
@@ -44,7 +45,14 @@ impl SavedModel {
     /// Takes the file or its folder, and checks every byte.
     pub fn open(path: &Path) -> Result<Self> {
         let path = &if path.is_dir() { path.join(MODEL_NAME) } else { path.to_owned() };
-        let file = Safetensors::open(Stream::open(path)?, |_| {})?;
+        let stream = Stream::open(path)?;
+        if !Safetensors::recognizes(&stream) && is_tar(Stream::open(path)?) {
+            return Err(stream.refuse(
+                "it is a tar, and Paddle's holds weights but no model; make a model.safetensors of it \
+                 with train --init_model_path and --num_passes 0",
+            ));
+        }
+        let file = Safetensors::open(stream, |_| {})?;
         let json = file.description().ok_or_else(|| {
             file.stream().refuse(
                 "it does not describe its model, so outrigger did not save it; \

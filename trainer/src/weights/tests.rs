@@ -20,7 +20,7 @@ use super::output::Output;
 use super::saved::Tables;
 use super::sources::{Checkpoints, Live, Source};
 use super::stream::Stream;
-use super::{Import, MissingParameter, Start, paddle};
+use super::{Import, MissingParameter, SavedModel, Start, paddle};
 use crate::error::{Error, Result};
 use crate::model::{Parameter, Role};
 
@@ -207,6 +207,13 @@ fn a_tar_like_paddles_loads_transposed_and_is_written_back_the_same() {
     assert_eq!(rig.dense(0), [1.0, 4.0, 2.0, 5.0, 3.0, 6.0]);
     assert_eq!(rig.dense(1), [7.0, 8.0, 9.0]);
     assert_eq!(members_of(&rig.tar()), members().map(|(name, bytes)| (name.to_owned(), bytes)));
+}
+
+#[test]
+fn a_tar_in_place_of_a_saved_model_is_not_called_damaged() {
+    for bytes in [tar_of(&members()), gzip(&tar_of(&members()))] {
+        assert_refused(with_file(&bytes, |path| SavedModel::open(&path)), "it is a tar");
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ mod write;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use self::read::PaddleFiles;
+pub use self::read::{PaddleFiles, is_tar};
 pub use self::write::{check_writable, write};
 use super::tensor::whole_shape;
 use crate::model::{Parameter, Role};

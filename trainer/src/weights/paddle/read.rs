@@ -163,6 +163,13 @@ impl PaddleFiles {
     }
 }
 
+/// Whether the file, plain or gzipped, begins as a tar does.
+pub fn is_tar(stream: Stream) -> bool {
+    let mut header = tar::Header::new_old();
+    stream.unpacked().reader().read_exact(header.as_mut_bytes()).is_ok()
+        && (header.as_gnu().is_some() || header.as_ustar().is_some())
+}
+
 /// `file` reads the `size` bytes that lie at `offset` in `stream`.
 fn read_header(
     name: &str,
