@@ -1,6 +1,6 @@
 //! What a rank knows before it joins a job: its checked inputs, and the job that they make.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use outrigger_pserver::{Client, Job, Period, Table};
 use serde::{Deserialize, Serialize};
@@ -73,8 +73,9 @@ impl Trainer {
     pub fn prepare(options: Options, client: Option<&mut Client>) -> Result<Prepared> {
         let model = ModelFile::read(&options.model)?;
         options.gpus.as_ref().map(cuda::check).transpose()?;
-        let train_files = Files::digest(&options.train_data)?;
-        let test_files = Files::digest(if options.rank == 0 { &options.test_data } else { &[] })?;
+        let digest = |paths: &[PathBuf]| Files::digest(paths, Some(&options.save_dir));
+        let train_files = digest(&options.train_data)?;
+        let test_files = digest(if options.rank == 0 { &options.test_data } else { &[] })?;
         let start = options.init_model.as_deref().map(Start::open).transpose()?;
         let settings = Settings::new(&options, &model, start.as_ref(), &train_files, &test_files);
 

@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
 
 use super::bytes;
 use super::generated::Recipe;
@@ -12,6 +13,7 @@ use crate::error::{Error, Place, Result};
 
 /// This many of a folder's files decide whether it is one of pictures.
 const FILES_EXAMINED: usize = 1_000;
+const WILDCARDS: [char; 3] = ['*', '?', '['];
 
 pub(super) struct Source {
     pub path: PathBuf,
@@ -37,8 +39,9 @@ pub(crate) struct Files {
 }
 
 impl Files {
-    pub fn digest(paths: &[PathBuf]) -> Result<Self> {
-        let sources = expand(paths)?;
+    /// A folder or a wildcard that reaches `save_dir` from outside passes over it.
+    pub fn digest(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<Self> {
+        let sources = expand(paths, save_dir)?;
         let digests = sources.iter().map(Source::digest).collect::<Result<_>>()?;
         Ok(Self { sources, digests })
     }
@@ -89,15 +92,15 @@ fn hash_file(path: &Path, hasher: &mut blake3::Hasher) -> Result<()> {
     hashed.map(drop).map_err(Error::unreadable(path))
 }
 
-pub(super) fn expand(paths: &[PathBuf]) -> Result<Vec<Source>> {
-    let mut found = Found::default();
+pub(super) fn expand(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<Vec<Source>> {
+    let mut found = Found { save_dir, ..Found::default() };
     for path in paths {
         let text = path.to_str().filter(|_| !path.exists()).unwrap_or_default();
         if let Some(recipe) = text.strip_prefix("generated:") {
             let recipe = recipe.parse().map_err(|problem| Place::file(path).refuse(problem))?;
             found.push(path, Kind::Generated(recipe));
-        } else if text.contains(['*', '?', '[']) {
-            matches(text)?.iter().try_for_each(|path| found.add(path))?;
+        } else if text.contains(WILDCARDS) {
+            matches(text, save_dir)?.iter().try_for_each(|path| found.add(path))?;
         } else {
             found.add(path)?;
         }
@@ -106,12 +109,13 @@ pub(super) fn expand(paths: &[PathBuf]) -> Result<Vec<Source>> {
 }
 
 #[derive(Default)]
-struct Found {
+struct Found<'a> {
+    save_dir: Option<&'a Path>,
     sources: Vec<Source>,
     idx_labels: Vec<PathBuf>,
 }
 
-impl Found {
+impl Found<'_> {
     fn push(&mut self, path: &Path, kind: Kind) {
         self.sources.push(Source { path: path.to_owned(), kind });
     }
@@ -139,7 +143,10 @@ impl Found {
     }
 
     fn add_folder(&mut self, folder: &Path) -> Result<()> {
-        let first = walk(folder, is_marker).take(FILES_EXAMINED).collect::<Result<Vec<_>>>()?;
+        let save_dir = self.save_dir;
+        let files =
+            || walk(folder, move |path: &Path| is_marker(path) || is_save_dir(path, save_dir));
+        let first = files().take(FILES_EXAMINED).collect::<Result<Vec<_>>>()?;
         if first.is_empty() {
             let problem = "the folder holds no data files; check that it is the right one";
             return Err(Place::file(folder).refuse(problem));
@@ -149,7 +156,13 @@ impl Found {
             self.push(folder, Kind::Pictures);
             return Ok(());
         }
-        walk(folder, is_marker).try_for_each(|path| self.add(&path?))
+        if is_save_dir(folder, save_dir) {
+            return Err(Place::file(folder).refuse(
+                "this is the --save_dir, whose files would be read as data; name the data files \
+                 themselves, or save in another folder",
+            ));
+        }
+        files().try_for_each(|path| self.add(&path?))
     }
 
     /// A file of IDX labels may be named too, but is read with its images.
@@ -169,20 +182,37 @@ impl Found {
     }
 }
 
-fn matches(pattern: &str) -> Result<Vec<PathBuf>> {
+fn matches(pattern: &str, save_dir: Option<&Path>) -> Result<Vec<PathBuf>> {
     let place = || Place::file(Path::new(pattern));
     let found = glob::glob(pattern)
         .map_err(|error| place().refuse(format!("{}; correct the pattern", error.msg)))?;
+    let literal =
+        Path::new(pattern).ancestors().find(|part| !part.to_string_lossy().contains(WILDCARDS));
+    let literal_depth = literal.map_or(0, depth);
+    let is_output = |path: &Path| {
+        let mut matched = path.ancestors().take_while(|part| depth(part) > literal_depth);
+        matched.any(|part| is_save_dir(part, save_dir))
+    };
     let mut paths = Vec::new();
     for path in found {
         let path = path.map_err(|error| Error::unreadable(Path::new(pattern))(error.into()))?;
-        paths.extend(Some(path).filter(|path| !is_marker(path)));
+        paths.extend(Some(path).filter(|path| !is_marker(path) && !is_output(path)));
     }
     if paths.is_empty() {
         return Err(place().refuse("no file matches this pattern; check the path"));
     }
     paths.sort();
     Ok(paths)
+}
+
+fn depth(path: &Path) -> usize {
+    path.components().filter(|part| matches!(part, Component::Normal(_))).count()
+}
+
+/// Asked afresh each time, since a pserver may make the folder at any moment.
+fn is_save_dir(path: &Path, save_dir: Option<&Path>) -> bool {
+    let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+    save_dir.and_then(identity).is_some_and(|save_dir| identity(path) == Some(save_dir))
 }
 
 /// Hadoop and Spark leave `_SUCCESS` and the like, but cameras name pictures `_DSC0001.jpg`.

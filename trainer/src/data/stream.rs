@@ -25,7 +25,7 @@ impl<'a> Stream<'a> {
             encoding,
             spec: request.merged(),
             encoder: Encoder::new(encoding, Packing::unlabelled(&encoding.schema), None),
-            sources: files::expand(paths)?.into_iter(),
+            sources: files::expand(paths, None)?.into_iter(),
             reader: None,
         })
     }

@@ -8,10 +8,10 @@ use walkdir::WalkDir;
 use crate::error::{Error, Result};
 
 /// The files under `root`, each folder's entries in the order of their bytes.
-pub(super) fn walk(
+pub(super) fn walk<F: Fn(&Path) -> bool>(
     root: &Path,
-    is_passed_over: fn(&Path) -> bool,
-) -> impl Iterator<Item = Result<PathBuf>> + use<> {
+    is_passed_over: F,
+) -> impl Iterator<Item = Result<PathBuf>> + use<F> {
     let entries = WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter();
     let root = root.to_owned();
     entries

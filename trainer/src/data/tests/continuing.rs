@@ -5,7 +5,7 @@ use super::*;
 const WEIGHTED: &str = "0,20,Oslo,1\n1,40,Rome,2\n1,20,Rome,1\n0,40,Oslo,3\n";
 
 fn continued(first: &Dataset, scratch: &Scratch) -> Result<Dataset> {
-    let files = Files::digest(&[scratch.write("more", PEOPLE)])?;
+    let files = Files::digest(&[scratch.write("more", PEOPLE)], None)?;
     Dataset::for_training(
         &files,
         &scratch.request,

@@ -70,7 +70,13 @@ impl Scratch {
 
     fn share(&self, names: &[&str], share: Share) -> Result<Dataset> {
         let paths: Vec<_> = names.iter().map(|name| self.path(name)).collect();
-        Dataset::for_training(&Files::digest(&paths)?, &self.request, None, share, &self.folder())
+        Dataset::for_training(
+            &Files::digest(&paths, None)?,
+            &self.request,
+            None,
+            share,
+            &self.folder(),
+        )
     }
 
     fn open(&self, name: &str) -> Result<Dataset> {
@@ -95,7 +101,7 @@ impl Scratch {
     }
 
     fn open_test(&self, name: &str, train: &Dataset) -> Result<Dataset> {
-        let files = Files::digest(&[self.path(name)])?;
+        let files = Files::digest(&[self.path(name)], None)?;
         Dataset::for_testing(&files, &self.request, train.encoding(), &self.folder())
     }
 

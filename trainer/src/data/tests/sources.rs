@@ -52,6 +52,27 @@ fn folders_and_globs_give_their_files_in_the_order_of_their_names() {
 }
 
 #[test]
+fn the_save_dir_is_data_only_where_it_is_named() {
+    let scratch = Scratch::new();
+    scratch.write("data/a/1.csv", PEOPLE);
+    scratch.write("data/out/2.csv", PEOPLE);
+    scratch.write("data/out/more/3.csv", PEOPLE);
+    let save_dir = scratch.path("data/a/../out");
+    let digest = |name: &str| Files::digest(&[scratch.path(name)], Some(&save_dir));
+    for (name, only) in [
+        ("data", "data/a/1.csv"),
+        ("data/*", "data/a/1.csv"),
+        ("data/**/*.csv", "data/a/1.csv"),
+        ("data/out/*.csv", "data/out/2.csv"),
+        ("data/out/more", "data/out/more/3.csv"),
+    ] {
+        let found: Vec<_> = digest(name).unwrap().iter().map(|(path, _)| path.to_owned()).collect();
+        assert_eq!(found, [scratch.path(only)], "{name}");
+    }
+    assert_has(&scratch.message(digest("data/out")), "this is the --save_dir");
+}
+
+#[test]
 fn each_file_of_a_table_may_be_saved_in_its_own_way() {
     let scratch = Scratch::new();
     scratch.write("data/0", "age,city,label\n20,Oslo,0\n");

@@ -150,7 +150,7 @@ fn a_saved_encoding_is_used_instead_of_a_new_one() {
     assert_eq!(known.check(), Ok(()));
     // Alone, these would be a numeric city and a single class.
     let files =
-        Files::digest(&[scratch.write("more", "label,city,age\n1,7,50\n1,8,70\n")]).unwrap();
+        Files::digest(&[scratch.write("more", "label,city,age\n1,7,50\n1,8,70\n")], None).unwrap();
     let more =
         Dataset::for_training(&files, &scratch.request, Some(&known), WHOLE, &scratch.folder());
     let batch = everything(&more.unwrap());
