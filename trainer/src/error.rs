@@ -86,6 +86,15 @@ pub enum Error {
         /// How many they are.
         values: u64,
     },
+    /// The memory in which a convolution works cannot be had.
+    #[error(
+        "no memory for the {values} values in which a convolution works; give it fewer channels or \
+         a smaller size, or lower --batch_size, with a new --save_dir"
+    )]
+    ConvolutionTooLarge {
+        /// How many they are.
+        values: u64,
+    },
     /// The threads that compute the layers could not be started.
     #[error("cannot start a thread: {cause}; lower --trainer_count")]
     Threads {
@@ -149,9 +158,10 @@ impl Error {
                 | io::ErrorKind::ReadOnlyFilesystem => Severity::Usage,
                 _ => Severity::Transient,
             },
-            Self::BatchTooLarge { .. } | Self::NoCuda { .. } | Self::GpuMemory { .. } => {
-                Severity::Usage
-            }
+            Self::BatchTooLarge { .. }
+            | Self::ConvolutionTooLarge { .. }
+            | Self::NoCuda { .. }
+            | Self::GpuMemory { .. } => Severity::Usage,
             Self::DamagedCache { .. } | Self::Threads { .. } | Self::Gpu { .. } => {
                 Severity::Transient
             }

@@ -53,6 +53,7 @@ impl Trainer {
                     | Error::NonFiniteScore { .. }
                     | Error::Input { .. }
                     | Error::BatchTooLarge { .. }
+                    | Error::ConvolutionTooLarge { .. }
                     | Error::GpuMemory { .. }
             ) {
                 client.abort(error.severity(), &error.to_string());

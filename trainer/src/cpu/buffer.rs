@@ -34,9 +34,14 @@ impl Buffer {
         self
     }
 
+    /// What `take_parts` takes.
+    pub fn len_of_parts<const N: usize>(lens: [usize; N]) -> usize {
+        lens.iter().map(|len| len.next_multiple_of(LINE_LEN)).sum()
+    }
+
     /// As `take`, in parts that each start on a cache line.
     pub fn take_parts<const N: usize>(&mut self, lens: [usize; N]) -> [&mut [f32]; N] {
-        let mut rest = self.take(lens.iter().map(|len| len.next_multiple_of(LINE_LEN)).sum());
+        let mut rest = self.take(Self::len_of_parts(lens));
         lens.map(|len| {
             let part;
             (part, rest) = mem::take(&mut rest).split_at_mut(len.next_multiple_of(LINE_LEN));

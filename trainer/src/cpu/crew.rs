@@ -37,6 +37,11 @@ impl Crew {
         })
     }
 
+    /// The scratch memory of each thread.
+    pub fn scratch(&self) -> impl Iterator<Item = MutexGuard<'_, Buffer>> {
+        self.scratch.iter().map(lock)
+    }
+
     /// Does every task, each with scratch memory. `cost` is about that of all, as in `WORTH_SHARING`.
     pub fn each<T>(
         &self,

@@ -45,6 +45,11 @@ pub(crate) struct Inputs<'a> {
 
 /// One kind of node. It is not run for an empty output.
 trait Layer {
+    /// Precedes `forward`, and sets aside any working memory that may be too large to be had.
+    fn reserve(&mut self, _: &Pass<'_>) -> Result<()> {
+        Ok(())
+    }
+
     /// Overwrites `output`.
     fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]);
 
@@ -130,6 +135,7 @@ impl<'a> Network<'a> {
             let pass = Pass { graph: self.graph, inputs, earlier, crew: &self.crew };
             let output = take(&mut rest[0], pass.len(node.form))?;
             if !output.is_empty() {
+                layer.reserve(&pass)?;
                 layer.forward(&pass, output);
             }
         }

@@ -9,6 +9,8 @@ use self::winograd::Winograd;
 use super::buffer::{Buffer, Sum};
 use super::crew::Crew;
 use super::{Backflow, Layer, Pass};
+use crate::backend::Mode;
+use crate::error::{Error, Result};
 use crate::model::Conv;
 
 /// Of moving one weight to its place.
@@ -29,6 +31,9 @@ pub(super) fn layer(conv: Conv) -> Box<dyn Layer> {
 
 /// Its `taps` are the weights as `[row][column][input channel][filter]`.
 trait Method {
+    /// Sets aside all that `forward` takes for so many images, and `backward` if it `learns`.
+    fn reserve(&mut self, crew: &Crew, images: usize, learns: bool) -> Result<()>;
+
     /// With the bias and the activation.
     fn forward(
         &mut self,
@@ -40,6 +45,10 @@ trait Method {
     );
 
     fn backward(&mut self, crew: &Crew, input: &[f32], taps: &[f32], gradients: Gradients<'_, '_>);
+}
+
+fn reserve(buffer: &mut Buffer, len: usize) -> Result<()> {
+    buffer.reserve(len).map_err(|_| Error::ConvolutionTooLarge { values: len as u64 })
 }
 
 struct Gradients<'a, 'b> {
@@ -61,6 +70,14 @@ struct ConvLayer<M> {
 }
 
 impl<M: Method> Layer for ConvLayer<M> {
+    fn reserve(&mut self, pass: &Pass<'_>) -> Result<()> {
+        let learns = matches!(pass.inputs.mode, Mode::Training { .. });
+        let taps = pass.parameter(self.conv.weight).len();
+        reserve(&mut self.taps, taps)?;
+        reserve(&mut self.tap_sums, if learns { taps } else { 0 })?;
+        self.method.reserve(pass.crew, pass.rows(), learns)
+    }
+
     fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
         let Conv { input, from, to, size, weight, bias, .. } = self.conv;
         let (weight, places) = (pass.parameter(weight), size * size);

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use super::{Gradients, Method};
+use super::{Gradients, Method, reserve};
 use crate::cpu::buffer::{Buffer, Sum};
 use crate::cpu::crew::{Crew, widest};
 use crate::cpu::matrix::{Matrix, Target, add, add_rows};
+use crate::error::Result;
 use crate::model::Conv;
 
 /// The patches of one product: 512 KiB, but never so few that the product is slow.
@@ -133,6 +134,15 @@ struct Share<'a> {
 }
 
 impl Method for Patches {
+    fn reserve(&mut self, crew: &Crew, images: usize, learns: bool) -> Result<()> {
+        let conv = &self.conv;
+        let windows = conv.patches_at_once().min(images * conv.to.pixels());
+        let patches = windows * conv.patch_len();
+        crew.scratch().try_for_each(|mut scratch| reserve(&mut scratch, patches))?;
+        let shares = if learns { images.div_ceil(images.div_ceil(SHARES)) } else { 0 };
+        reserve(&mut self.share_sums, shares * (conv.patch_len() + 1) * conv.to.channels)
+    }
+
     fn forward(
         &mut self,
         crew: &Crew,
@@ -185,5 +195,31 @@ impl Method for Patches {
             add(of_taps, sums);
             add(of_bias, &sums[taps.len()..]);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::num::NonZeroUsize;
+
+    use super::*;
+    use crate::error::Error;
+    use crate::model::{Activation, Image};
+
+    #[test]
+    fn patches_that_no_memory_holds_are_an_error() {
+        let conv = Conv {
+            input: 0,
+            from: Image { channels: 1 << 20, height: 1, width: 1 },
+            to: Image { channels: 1, height: 1024, width: 1024 },
+            size: 1024,
+            stride: 1,
+            padding: 1023,
+            weight: 0,
+            bias: 1,
+            activation: Activation::Linear,
+        };
+        let outcome = Patches::new(conv).reserve(&Crew::new(NonZeroUsize::MIN).unwrap(), 1, false);
+        assert!(matches!(outcome, Err(Error::ConvolutionTooLarge { values }) if values == 1 << 47));
     }
 }

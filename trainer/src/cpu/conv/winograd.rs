@@ -5,10 +5,11 @@
 //! matrix product over the channels. The backward pass is the same, transposed.
 
 use super::transform::{LANES, TILE, Transforms};
-use super::{Gradients, Method};
+use super::{Gradients, Method, reserve};
 use crate::cpu::buffer::{Buffer, Sum};
 use crate::cpu::crew::Crew;
 use crate::cpu::matrix::{Matrix, Target, add, add_rows};
+use crate::error::Result;
 use crate::model::{Conv, Image};
 
 /// With fewer, the transforms cost more than they save.
@@ -211,6 +212,16 @@ fn reading<'a>(
 }
 
 impl<const SIZE: usize, const SPAN: usize> Method for Winograd<SIZE, SPAN> {
+    fn reserve(&mut self, _: &Crew, images: usize, learns: bool) -> Result<()> {
+        let Conv { from, to, .. } = self.tiling.conv;
+        let images = images.min(self.tiling.images_at_once());
+        let filters = from.channels * Tiling::<SIZE, SPAN>::spectrum_len(to);
+        let [inputs, outputs] = self.tiling.spectra_lens().map(|len| images * len);
+        let [of_filters, of_bias] = if learns { [filters, images * to.channels] } else { [0; 2] };
+        reserve(&mut self.filters, filters)?;
+        reserve(&mut self.scratch, Buffer::len_of_parts([of_filters, inputs, outputs, of_bias]))
+    }
+
     fn forward(
         &mut self,
         crew: &Crew,
