@@ -6,7 +6,7 @@ use crate::Error;
 use crate::wire::{Answer, Ask};
 
 /// Sends `body`, of at most 64 MiB, to a shard and gives what comes back. `shard` must have
-/// connected to the [`SERVICE`](crate::SERVICE). A shard that is loading a checkpoint answers afterwards.
+/// connected to the [`SERVICE`](crate::SERVICE). The shard needs no job, and answers whatever it is doing.
 pub fn echo(shard: &mut blocking::Client, body: Buf) -> Result<Buf, Error> {
     shard.send(Ask::Echo(Default::default()).with_body(vec![body]))?;
     let (head, mut body) = shard.receive()?.into_parts();

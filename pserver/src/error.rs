@@ -8,7 +8,6 @@ use outrigger_transport::Severity;
 /// A failure of a client or a pserver. Each but the first two is one line with cause and remedy.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's message is its description")]
 pub enum Error {
     /// Not a failure: call [`Client::resume`](crate::Client::resume), and go on from there.
     #[error("the job went back to a checkpoint, and this trainer must resume from it")]
@@ -16,36 +15,88 @@ pub enum Error {
     /// Not a failure: see [`Client::interrupt_when`](crate::Client::interrupt_when).
     #[error("the wait was interrupted")]
     Interrupted,
+    /// A peer cannot be reached or has refused the handshake, or the system has refused a resource.
     #[error(transparent)]
     Transport(#[from] outrigger_transport::Error),
     /// The caller's job, options or arguments are wrong.
     #[error("{0}")]
     Invalid(String),
+    /// A shard has turned this trainer away. The job goes on without it.
     #[error("{shard} refused this trainer: {reason}")]
-    Refused { shard: String, reason: String, severity: Severity },
+    #[non_exhaustive]
+    Refused {
+        /// Its number and address.
+        shard: String,
+        /// What it said.
+        reason: String,
+        /// Whether trying again can help.
+        severity: Severity,
+    },
     /// The whole job has ended, here or in another process.
     #[error("{cause}")]
-    Aborted { cause: String, severity: Severity },
+    Aborted {
+        /// The first cause, and the remedy.
+        cause: String,
+        /// Whether trying again can help.
+        severity: Severity,
+    },
     /// The shards' folders do not hold one run of one job.
     #[error("{0}")]
     Inconsistent(String),
+    /// A file or a folder cannot be read or written.
     #[error("cannot {action} {path:?}: {cause}; check the disk's space and permissions")]
-    Disk { action: &'static str, path: PathBuf, cause: io::Error },
+    #[non_exhaustive]
+    Disk {
+        /// A verb, such as `write`.
+        action: &'static str,
+        /// The file or folder.
+        path: PathBuf,
+        /// The system's error.
+        cause: io::Error,
+    },
+    /// Another pserver holds a shard's folder.
     #[error("{folder:?} is in use by another pserver; stop that one, or choose another --save_dir")]
-    Locked { folder: PathBuf },
+    #[non_exhaustive]
+    Locked {
+        /// The shard's folder.
+        folder: PathBuf,
+    },
+    /// Every checkpoint of a shard is damaged.
     #[error(
         "{folder:?} has no intact checkpoint left: {cause}; restore it, or start afresh in a new --save_dir"
     )]
-    NoIntactCheckpoint { folder: PathBuf, cause: String },
+    #[non_exhaustive]
+    NoIntactCheckpoint {
+        /// The shard's folder.
+        folder: PathBuf,
+        /// Each damaged file, and what is wrong with it.
+        cause: String,
+    },
+    /// A pserver would outgrow its limit, its cgroup or its host.
     #[error(
         "table {table:?} has outgrown its pserver, which uses {usage}. The checkpoints are intact: \
          {remedy} and start the job again, or continue on more pservers with --init_model_path"
     )]
-    OutOfMemory { table: String, usage: String, remedy: &'static str },
+    #[non_exhaustive]
+    OutOfMemory {
+        /// The name of the largest table.
+        table: String,
+        /// The memory in use, and what bounds it.
+        usage: String,
+        /// How to raise that bound.
+        remedy: &'static str,
+    },
+    /// A later release wrote a checkpoint, which is left as it is.
     #[error(
         "{path:?} has checkpoint format {found}, which a later release wrote; run that release"
     )]
-    NewerFormat { path: PathBuf, found: u64 },
+    #[non_exhaustive]
+    NewerFormat {
+        /// The checkpoint's file.
+        path: PathBuf,
+        /// The number of its format.
+        found: u64,
+    },
 }
 
 impl Error {

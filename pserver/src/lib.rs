@@ -5,6 +5,9 @@
 //! A shard that was killed loads a checkpoint, and the clients replay what it missed, unseen by
 //! their callers. `docs/protocol.md` has the rules.
 //!
+//! A [`Job`] names the tables. [`Checkpoint`] reads them from disk, [`WarmStart`] carries them into
+//! a new job, and [`status`] watches a live one.
+//!
 //! ```
 //! use outrigger_pserver::*;
 //! use outrigger_transport::{Options, TransportKind};
@@ -39,6 +42,9 @@ mod client;
 mod echo;
 mod error;
 #[cfg(any(test, fuzzing))]
+mod fixtures;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
 pub mod fuzzing;
 mod job;
 mod memory;
@@ -53,12 +59,13 @@ mod vectors;
 mod wire;
 
 pub use checkpoint::{Checkpoint, WarmStart};
-pub use client::{Client, ClientOptions, Gradient, Keys, Pulled, Resume, Rows, Stats, Want};
+pub use client::{Client, ClientOptions, Gradient, Keys, Pulled, Resume, Rows, Want};
 pub use echo::echo;
 pub use error::Error;
 pub use job::{Decay, Init, Job, Optimizer, Period, Schedule, Shape, Table};
 pub use outrigger_transport::{Buf, BufMut, Pool, Severity};
 pub use server::{Outcome, Pserver, Stopper};
+pub use status::client::Stats;
 pub use store::Initializer;
 
 /// The [`Options::service`](outrigger_transport::Options::service) of pservers and their clients.

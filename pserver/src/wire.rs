@@ -1,10 +1,9 @@
 //! The generated messages, and their way into and out of a transport's heads.
 
+use std::fmt;
+
 use outrigger_transport::{Buf, Message};
 use prost::Message as _;
-
-use crate::Shape;
-use crate::store::{MARK_LEN, Set};
 
 pub use generated::reply::Kind as Answer;
 pub use generated::request::Kind as Ask;
@@ -18,6 +17,8 @@ mod generated {
 pub const MAX_BLOB: u64 = 64 << 20;
 /// The most rows of one table in one message.
 pub const MAX_ROWS: u64 = u32::MAX as u64;
+/// Every version is below this, so that counting on from one cannot overflow.
+pub const VERSION_LIMIT: u64 = u64::MAX / 2;
 /// Text is cut to this many characters, so that it fits a head.
 const MAX_TEXT: usize = 2000;
 
@@ -52,17 +53,6 @@ impl Content {
     pub fn plane(self) -> Option<usize> {
         Self::PLANES.iter().position(|&plane| plane == self)
     }
-
-    /// The values for each key, or for each weight of a dense table. `None` if the table has no such.
-    pub fn width(self, table: &crate::Table) -> Option<usize> {
-        match (table.shape, self) {
-            (Shape::Dense { .. }, _) => (self.plane()? < table.planes()).then_some(1),
-            (Shape::Sparse { width, .. }, Self::Weights) => Some(width as usize),
-            (_, Self::WholeRows) => Some(MARK_LEN + table.body_len(Set::Rows)?),
-            (_, Self::Counters) => (table.admit_after > 1).then_some(MARK_LEN),
-            (_, Self::FirstState | Self::SecondState) => None,
-        }
-    }
 }
 
 impl Failure {
@@ -87,6 +77,19 @@ impl Failure {
     pub fn into_error(self) -> crate::Error {
         let (severity, cause) = self.into_parts();
         crate::Error::Aborted { cause, severity }
+    }
+}
+
+impl From<outrigger_transport::Error> for Failure {
+    fn from(error: outrigger_transport::Error) -> Self {
+        Self::new(error.severity(), error.to_string())
+    }
+}
+
+impl fmt::Display for Waiting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { step, seconds, for_whom } = self;
+        write!(f, "step {step} has waited {seconds}s for {}", one_line(for_whom))
     }
 }
 

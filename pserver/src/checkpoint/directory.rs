@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use outrigger_transport::Pool;
 
 use super::direct::{DirectReader, DirectWriter};
-use super::{Files, NewFile};
+use super::files::{Files, NewFile};
 use crate::Error;
 
 pub struct Directory {

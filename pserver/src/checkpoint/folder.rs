@@ -1,30 +1,40 @@
 //! One shard's checkpoints, which appear whole or not at all, on any file system.
 
 use std::collections::BTreeSet;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::blocks::BlockReader;
+use super::files::Files;
 use super::row_file::RowWriter;
-use super::{DiskDone, DiskTask, format, load, names};
+use super::{format, load, names};
 use crate::Error;
-use crate::store::{Groups, SavedRows, Snapshot, Space, Store};
+use crate::store::{Groups, Identity, SavedRows, Snapshot, Space, Store, bytes_in};
 use crate::wire::RowFile;
 
-/// One folder's files. Changes to their names outlive a power cut only after `sync`.
-pub trait Files: Send {
-    fn names(&self) -> io::Result<Vec<String>>;
-    fn open(&self, name: &str) -> io::Result<Box<dyn Read>>;
-    fn len(&self, name: &str) -> io::Result<u64>;
-    fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>>;
-    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
-    fn remove(&self, name: &str) -> io::Result<()>;
-    fn sync(&self) -> io::Result<()>;
+/// Carried out one at a time, in order, away from the shard's thread.
+pub enum DiskTask {
+    /// Load the newest checkpoint, if the folder has a job.
+    Open,
+    /// Make version 0, and write it.
+    Create(Arc<Identity>),
+    /// Load this checkpoint, or another if it is damaged.
+    Load(u64),
+    /// Delete these checkpoints, and the row files that no other needs. It begins each write.
+    Retire(Vec<u64>),
+    /// Add rows to the row file of the checkpoint that is being written.
+    Append { version: u64, groups: Groups },
+    /// Finish that file, if there is one, and write the checkpoint.
+    Write(Snapshot),
 }
 
-/// Its bytes outlive a power cut only after `sync`.
-pub trait NewFile: Write + Send {
-    fn sync(&mut self) -> io::Result<()>;
+pub enum DiskDone {
+    Blank,
+    Loaded { store: Store, checkpoints: BTreeSet<u64> },
+    Retired,
+    Appended { bytes: usize },
+    Written(u64),
 }
 
 pub struct Folder {
@@ -62,7 +72,7 @@ impl Folder {
             }
             DiskTask::Retire(obsolete) => self.retire(obsolete).map(|()| DiskDone::Retired),
             DiskTask::Append { version, groups } => {
-                let bytes = groups.iter().map(|(_, group)| group.rows.len()).sum();
+                let bytes = bytes_in(&groups);
                 self.row_writer = Some(self.append(version, groups)?);
                 Ok(DiskDone::Appended { bytes })
             }

@@ -9,7 +9,7 @@ use prost::Message as _;
 use super::blocks::{BlockReader, BlockWriter, damaged};
 use super::groups::{self, SetShape};
 use crate::store::{Identity, SavedRows, Set, Snapshot, Values};
-use crate::wire::{Manifest, Progress, RowFile, manifest};
+use crate::wire::{Manifest, Progress, RowFile, VERSION_LIMIT, manifest};
 use crate::{Error, Job};
 
 const MAGIC: [u8; 8] = *b"OTRGCKPT";
@@ -144,7 +144,7 @@ pub fn read_head(blocks: &mut BlockReader<impl Read>) -> Result<Head, ReadError>
     let place = manifest.place.filter(|place| place.is_valid()).ok_or_else(incomplete)?;
     let progress = manifest
         .progress
-        .filter(|progress| progress.version < u64::MAX / 2)
+        .filter(|progress| progress.version < VERSION_LIMIT)
         .ok_or_else(incomplete)?;
     let Manifest { origin, run, table_updates, states, set_lens, row_files, .. } = manifest;
     if table_updates.len() != job.tables.len() || set_lens.len() != 2 * job.tables.len() {

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use bytemuck::cast_slice_mut;
 
 use super::blocks::{BlockReader, damaged};
+use super::files::Files;
 use super::format::{self, Flaw, Head, ReadError};
 use super::groups::{ReadGroup, SetShape, Sieve};
-use super::{Files, names, row_file};
+use super::{names, row_file};
 use crate::Error;
 use crate::store::{Keyed, Space, Store};
 use crate::wire::RowFile;

@@ -2,8 +2,8 @@
 
 use std::io::{self, Read};
 
-use super::NewFile;
 use super::blocks::{BlockReader, BlockWriter, damaged};
+use super::files::NewFile;
 use super::groups;
 use crate::store::Groups;
 use crate::wire::RowFile;

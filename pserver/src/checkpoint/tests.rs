@@ -5,11 +5,11 @@ use std::{env, fs};
 
 use super::blocks::BlockWriter;
 use super::{DiskDone, DiskTask, Folder, names};
-use crate::fuzzing::{MemoryFiles, save};
+use crate::fixtures::{MemoryFiles, files_of, first_store, save};
 use crate::placement::{Layout, mix};
 use crate::store::{Grain, Identity, Part, Push, RowSums, Space, Step, Store, Values};
 use crate::wire::{Content, StepKind};
-use crate::{Error, Init, Job, Optimizer, Shape, Table};
+use crate::{Checkpoint, Error, Init, Job, Optimizer, Shape, Table, WarmStart};
 
 const DENSE_LEN: usize = 3;
 const WIDTH: usize = 8;
@@ -173,12 +173,21 @@ fn a_damaged_row_file_costs_the_checkpoints_that_need_it_and_no_others() {
 }
 
 #[test]
-fn a_later_format_is_not_taken_for_damage() {
-    let (mut blocks, files) = (BlockWriter::new(Vec::new()), MemoryFiles::default());
+fn a_later_format_is_refused_by_every_reader_and_not_taken_for_damage() {
+    let mut blocks = BlockWriter::new(Vec::new());
     blocks.write(b"OTRGCKPT\x02\0\0\0\0\0\0\0").unwrap();
-    files.lock().insert(names::checkpoint(0), blocks.finish().unwrap().0);
-    let loaded = files.folder().perform(DiskTask::Open, &Space::default());
-    assert!(matches!(loaded, Err(Error::NewerFormat { found: 2, .. })));
+    // There is an intact checkpoint before it, which none may fall back to.
+    let (files, folder) = (files_of(&mut first_store()), tempfile::tempdir().unwrap());
+    files.lock().insert(names::checkpoint(1), blocks.finish().unwrap().0);
+    files.lock().iter().for_each(|(name, it)| fs::write(folder.path().join(name), it).unwrap());
+    for refusal in [
+        files.folder().perform(DiskTask::Open, &Space::default()).err(),
+        Checkpoint::newest_in(&[folder.path()]).err(),
+        WarmStart::open(&[folder.path()]).err(),
+    ] {
+        let refusal = refusal.unwrap().to_string();
+        assert!(refusal.contains("1.checkpoint\" has checkpoint format 2"), "{refusal}");
+    }
 }
 
 /// `frozen/1` was written by format 1, and never changes. `FREEZE=FOLDER` writes the present format's.

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use mio::Token;
 use outrigger_transport::{Event, Link, Options, Poller, Pool};
 
+use super::options::ClientOptions;
 use super::session::{Action, Session};
+use crate::Error;
 use crate::status::{ClientStatus, Publisher};
-use crate::{ClientOptions, Error};
 
 /// How long shards are missing before the first line says so, and between two lines.
 const FIRST_REPORT: Duration = Duration::from_secs(2);

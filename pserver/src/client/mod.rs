@@ -3,106 +3,33 @@
 mod background;
 pub(crate) mod driver;
 pub(crate) mod keys;
+mod options;
 pub(crate) mod session;
 mod tensors;
 mod warm_start;
 
-use std::collections::HashSet;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use outrigger_transport::{Address, Options, Pool};
+use outrigger_transport::{Options, Pool};
 
 pub use keys::Keys;
+pub use options::ClientOptions;
+pub use session::Resume;
 pub(crate) use tensors::Parcel;
 pub use tensors::{Gradient, Pulled, Rows, Want};
 
 use crate::placement::Layout;
 use crate::status::{ClientStatus, Monitor};
 use crate::wire::{Failure, StepKind};
-use crate::{Error, Job, Severity};
+use crate::{Error, Job, Severity, Stats};
 use background::SharedDriver;
 use driver::Driver;
 use keys::Router;
+use session::Closing;
 
 /// How long a trainer that leaves waits for the shards to hear of it.
 pub(crate) const PARTING: Duration = Duration::from_secs(3);
-
-/// Where the shards are, and which trainer this is. Start from [`ClientOptions::new`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct ClientOptions {
-    /// The shards, in the same order on every trainer.
-    pub shards: Vec<Address>,
-    /// Shards that hold the sparse tables. With none, the others hold them too.
-    pub sparse_shards: Vec<Address>,
-    /// This trainer's number, from 0.
-    pub rank: u32,
-    /// The bytes of past pushes to hold for a replay. The last two are held whatever their size.
-    pub replay_memory: u64,
-}
-
-impl ClientOptions {
-    /// One GiB.
-    pub const DEFAULT_REPLAY_MEMORY: u64 = 1 << 30;
-
-    /// No sparse-only shards, and the default replay memory.
-    pub fn new(shards: Vec<Address>, rank: u32) -> Self {
-        Self { shards, sparse_shards: Vec::new(), rank, replay_memory: Self::DEFAULT_REPLAY_MEMORY }
-    }
-
-    fn layout(&self) -> Layout {
-        Layout { dense: self.shards.len() as u32, sparse: self.sparse_shards.len() as u32 }
-    }
-
-    /// Every shard, in the order of their numbers.
-    fn addresses(&self) -> Result<Vec<Address>, Error> {
-        if self.shards.is_empty() {
-            return Err(Error::Invalid(
-                "a job needs at least one shard for dense tables; check --pservers".into(),
-            ));
-        }
-        let (all, mut seen) = ([&self.shards[..], &self.sparse_shards].concat(), HashSet::new());
-        match all.iter().find(|address| !seen.insert(*address)) {
-            Some(twice) => {
-                Err(Error::Invalid(format!("{twice} is listed as two shards; check --pservers")))
-            }
-            None => Ok(all),
-        }
-    }
-}
-
-/// Where a trainer takes up the job.
-#[derive(Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Resume {
-    /// Names this run of the job. Store it, for [`Client::expect_run`] after a restart.
-    pub run: u64,
-    /// The step to pull and push next.
-    pub step: u64,
-    /// What this rank gave for that step. Empty at step 0.
-    pub state: Vec<u8>,
-    /// The last step is done. Pulls and scans still work, and [`Client::finish`] returns at once.
-    pub finished: bool,
-}
-
-/// What a client has been through. All are zero in an undisturbed run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Connections after the first, over all shards.
-    pub reconnects: u64,
-    /// Steps sent again, over all shards.
-    pub replayed_steps: u64,
-    /// The times that this trainer started over from a checkpoint.
-    pub restarts: u64,
-    /// The times that a shard came back as a new process.
-    pub shard_restarts: u64,
-    /// Frames that failed their checks, here or, as far as a shard could tell, on their way there.
-    pub damaged_frames: u64,
-    /// The time from each lost connection until a pull got as far again.
-    pub time_lost: Duration,
-}
 
 /// One rank's connection to all shards of a job.
 ///
@@ -112,6 +39,44 @@ pub struct Stats {
 ///
 /// Any of these may return [`Error::StartOver`]; then [`resume`](Self::resume) and go on from what
 /// that gives. The result keeps its bits as long as the same weights and state give the same gradient.
+///
+/// This loop moves one weight towards 8. It may be killed and run again at any point:
+///
+/// ```
+/// use outrigger_pserver::*;
+/// # use outrigger_transport::{Options, TransportKind};
+///
+/// fn train(client: &mut Client, from: &Resume) -> Result<(), Error> {
+///     // A real trainer restores its place in the data from `from.state`, and pushes the next one.
+///     for _ in from.step..3 {
+///         let weight = client.pull(&[Want::Dense(0)])?.values[0].as_slice::<f32>()[0];
+///         let gradient = client.pool().copy(&[weight - 8.0])?;
+///         client.push(vec![Gradient::Dense(0, gradient)], 1, Vec::new)?;
+///     }
+///     client.finish(Vec::new)
+/// }
+///
+/// # fn main() -> Result<(), Error> {
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let options = Options::new(TransportKind::Tcp.open()?, SERVICE);
+/// # let pserver = Pserver::bind(&"127.0.0.1:0".parse()?, 1, folder.path(), &options)?;
+/// # let shards = vec![pserver.addresses()[0].into()];
+/// # let serving = std::thread::spawn(|| pserver.run());
+/// let sgd = Optimizer::Sgd { rate: 0.5 };
+/// let table = Table::new("w", Shape::Dense { len: 1 }, Init::Constant(0.0), sgd);
+/// let mut client = Client::connect(&ClientOptions::new(shards, 0), &options)?;
+/// let mut from = client.join(&Job::new(1, vec![table]))?;
+/// loop {
+///     match train(&mut client, &from) {
+///         Err(Error::StartOver) => from = client.resume()?,
+///         outcome => break outcome?,
+///     }
+/// }
+/// assert_eq!(client.pull(&[Want::Dense(0)])?.values[0].as_slice::<f32>(), [7.0]);
+/// client.goodbye();
+/// # serving.join().unwrap().map(drop)
+/// # }
+/// ```
 pub struct Client {
     driver: SharedDriver,
     rank: u32,
@@ -251,6 +216,8 @@ impl Client {
 
     /// Ends this step by replacing weights with `values`, to import a model. It counts as no update.
     /// Every rank calls it for the same step, most with nothing.
+    ///
+    /// It cannot follow a [`push_part`](Self::push_part). A value that is not finite aborts the job.
     pub fn load(
         &mut self,
         values: Vec<Gradient>,
@@ -270,8 +237,8 @@ impl Client {
     /// Tells the shards that answer within three seconds that this rank has recorded its result.
     /// They exit once all ranks have. It needs no [`join`](Self::join).
     ///
-    /// Gives `false` if a shard's job is not over after all, as when it has lost its last
-    /// checkpoint. This rank must then join again, through a new client.
+    /// With no join, it gives `false` if a shard's job is not over after all, as when that has lost
+    /// its last checkpoint. This rank must then join again, through a new client.
     pub fn goodbye(&mut self) -> bool {
         let mut driver = self.driver.enter();
         // Asked first, since the other shards would exit on hearing the goodbye.
@@ -310,19 +277,19 @@ impl Client {
         // Outside the lock, since the caller may take long over it.
         let makes_checkpoint = self.driver.enter().session.makes_checkpoint(kind);
         let state = if makes_checkpoint { state() } else { Vec::new() };
-        self.send(parcels, Some((kind, weight, &state)))
+        self.send(parcels, Some(Closing { kind, weight, state: &state }))
     }
 
-    fn send(&self, parcels: &[Parcel], close: Option<(StepKind, u64, &[u8])>) -> Result<(), Error> {
+    fn send(&self, parcels: &[Parcel], closing: Option<Closing<'_>>) -> Result<(), Error> {
         let mut driver = self.driver.enter();
-        driver.wait(|session, now| session.poll_may_push(close.map(|(kind, ..)| kind), now))?;
+        driver.wait(|session, now| session.poll_may_push(closing.map(|it| it.kind), now))?;
         if let Some(table) = driver.session.find_non_finite(parcels)? {
             let cause = format!(
                 "the gradient of table {table:?} is not finite; lower the learning rate, or check the data, and use a new --save_dir"
             );
             return Err(self.abort_with(&mut driver, Severity::Fatal, &cause));
         }
-        driver.session.push(parcels, close)?;
+        driver.session.push(parcels, closing)?;
         driver.turn(Instant::now());
         Ok(())
     }

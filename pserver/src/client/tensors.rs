@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use outrigger_transport::{Buf, BufMut, Message, Pool};
 
-use super::Keys;
+use super::keys::Keys;
 use crate::placement::Layout;
 use crate::wire::{self, Ask, Close, Content, Part, Progress};
 use crate::{Error, Job, Shape, vectors};

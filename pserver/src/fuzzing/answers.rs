@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{BufMut, Disconnect, Event, Pool};
 
 use super::input::Input;
-use super::{LAYOUT, job};
 use crate::Error;
 use crate::client::keys::Router;
-use crate::client::session::{Action, Session};
+use crate::client::session::{Action, Closing, Session};
 use crate::client::{Keys, Want};
+use crate::fixtures::{LAYOUT, job};
 use crate::wire::{
     Answer, Ask, Checked, Failure, Greeted, Listed, Progress, Run, Scanned, StepKind, Waiting,
 };
@@ -67,7 +67,7 @@ impl Shards<'_> {
                 .map(|rows| assert_eq!(rows.values.len(), 2 * rows.keys.len())),
             Call::Push(kind) => session
                 .poll_may_push(Some(kind), self.now)?
-                .map(|()| session.push(&[], Some((kind, 1, &[]))))
+                .map(|()| session.push(&[], Some(Closing { kind, weight: 1, state: &[] })))
                 .transpose()?,
             Call::Finish => session.poll_finished(self.now)?,
         })

@@ -3,47 +3,13 @@
 //! `ci/fuzz` runs them under libFuzzer, and the tests here on seeded input.
 
 mod answers;
-mod files;
 mod input;
 mod requests;
 
-use std::sync::Arc;
-
 use crate::checkpoint::blocks::BlockWriter;
-use crate::placement::Layout;
-use crate::store::{Grain, Identity, Space, Store};
-use crate::{Decay, Init, Job, Optimizer, Period, Schedule, Shape, Table};
-pub(crate) use files::{MemoryFiles, save};
+use crate::fixtures::{MemoryFiles, files_of, first_store};
+use crate::store::{Grain, Space};
 use input::Input;
-
-pub(crate) const LAYOUT: Layout = Layout { dense: 2, sparse: 0 };
-
-pub(crate) fn job() -> Job {
-    let (init, optimizer) = (
-        Init::Normal { std: 1.0 },
-        Optimizer::Adam { rate: 0.1, beta1: 0.9, beta2: 0.9, epsilon: 1.0 },
-    );
-    let ftrl = Optimizer::Ftrl { rate: 0.1, beta: 1.0, l1: 0.1, l2: 0.1 };
-    let schedule = Schedule { warmup: 1, decay: Decay::Cosine { steps: 4, floor: 0.5 } };
-    let dense = Table::new("w", Shape::Dense { len: 3 }, init, ftrl);
-    let sparse = Table::new("e", Shape::Sparse { width: 2, rows: None }, init, optimizer);
-    let tables = vec![
-        Table { l2: 0.1, clip: Some(1.0), schedule, ..dense },
-        Table { admit_after: 2, evict_after: Some(2), ..sparse },
-    ];
-    Job { checkpoint_period: Period::Exactly(2), ..Job::new(2, tables) }
-}
-
-pub(crate) fn first_store() -> Store {
-    let identity = Identity { job: job(), place: LAYOUT.place(0), origin: 0, run: 0 };
-    Store::new(Arc::new(identity), &Space::default()).unwrap()
-}
-
-fn files_of(store: &mut Store) -> MemoryFiles {
-    let files = MemoryFiles::default();
-    save(store, &mut files.folder(), |_| {});
-    files
-}
 
 /// Plays any trainers to a shard, or any shards to a trainer. Says whether a step got through.
 pub fn protocol(data: &[u8]) -> bool {

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{ConnectionId, Disconnect, Event};
 
 use super::input::Input;
-use super::{LAYOUT, files_of, first_store, job};
 use crate::checkpoint::{DiskTask, Folder};
+use crate::fixtures::{LAYOUT, files_of, first_store, job};
 use crate::shard::{Action, Limits, Shard};
 use crate::status::ShardStatus;
 use crate::store::{Grain, Space};

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
 use super::{Init, Job, Optimizer, Period, Shape, Table};
-use crate::store::Mark;
 
 const MAX_TRAINERS: u32 = 1 << 16;
 const MAX_WIDTH: u32 = 1 << 20;
@@ -67,6 +66,9 @@ impl Job {
 }
 
 impl Table {
+    /// The most updates for which a key can be known to have been idle.
+    pub(crate) const MAX_IDLE: u64 = (1 << 47) - 1;
+
     fn problem(&self) -> Option<&'static str> {
         let size = |value: f32| value.is_finite() && value >= 0.0;
         let fraction = |value: f32| (0.0..1.0).contains(&value);
@@ -99,7 +101,7 @@ impl Table {
             (size(self.l2), "its l2 must be 0 or more"),
             (self.clip.is_none_or(positive), "its clip must be above 0"),
             ((1..=u16::MAX.into()).contains(&self.admit_after), "its admit_after must be 1 to 65535"),
-            (self.evict_after.is_none_or(|steps| (1..=Mark::MAX_IDLE).contains(&steps)), "its evict_after must be above 0 and below 2^47"),
+            (self.evict_after.is_none_or(|steps| (1..=Self::MAX_IDLE).contains(&steps)), "its evict_after must be above 0 and below 2^47"),
             (is_hashed || (self.admit_after, self.evict_after) == (1, None), "only a sparse table of no declared size can have admit_after or evict_after"),
         ]
         .into_iter()

@@ -8,6 +8,20 @@ pub use schedule::{Decay, Schedule};
 
 /// A job's tables and settings. A shard stores them, and refuses a trainer that differs.
 /// Start from [`Job::new`].
+///
+/// ```
+/// use outrigger_pserver::{Init, Job, Optimizer, Period, Shape, Table};
+///
+/// let shape = Shape::Sparse { width: 16, rows: None };
+/// let adagrad = Optimizer::Adagrad { rate: 0.05, epsilon: 1e-6, initial_accumulator: 0.1 };
+/// let mut items = Table::new("items", shape, Init::Normal { std: 0.01 }, adagrad);
+/// items.admit_after = 3;
+/// items.evict_after = Some(1_000_000);
+///
+/// let mut job = Job::new(4, vec![items]);
+/// job.checkpoint_period = Period::Exactly(200);
+/// job.settings.push(("batch size".into(), "256".into()));
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Job {

@@ -36,7 +36,7 @@ pub enum Decay {
 
 impl Schedule {
     /// The factor for the job's `step`-th update, from 1.
-    pub fn factor(&self, step: u64) -> f64 {
+    pub(crate) fn factor(&self, step: u64) -> f64 {
         let rise = if step < self.warmup { step as f64 / self.warmup as f64 } else { 1.0 };
         let done = |steps: u64| {
             step.min(steps).saturating_sub(self.warmup) as f64

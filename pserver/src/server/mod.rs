@@ -21,22 +21,30 @@ use crate::checkpoint::{Directory, Folder};
 use crate::memory::Gauge;
 use crate::status::{Monitor, Publisher, ShardStatus};
 use threads::BoundShard;
+pub use threads::Outcome;
 
 /// One or more shards, ready to serve. They need no model: the first trainer brings the job.
+///
+/// ```
+/// use outrigger_pserver::{Outcome, Pserver, SERVICE};
+/// use outrigger_transport::{Options, TransportKind};
+///
+/// # let save_dir = tempfile::tempdir().unwrap();
+/// let options = Options::new(TransportKind::Tcp.open()?, SERVICE);
+/// let mut pserver = Pserver::bind(&"127.0.0.1:0".parse()?, 2, save_dir.path(), &options)?;
+/// pserver.limit_memory(8 << 30);
+/// println!("the shards listen on {:?}", pserver.addresses());
+///
+/// let stopper = pserver.stopper();
+/// let serving = std::thread::spawn(|| pserver.run());
+/// stopper.stop();
+/// assert_eq!(serving.join().unwrap()?, Outcome::Stopped);
+/// # Ok::<(), outrigger_pserver::Error>(())
+/// ```
 pub struct Pserver {
     shards: Vec<BoundShard>,
     memory_limit: Option<u64>,
     stopper: Stopper,
-}
-
-/// How a pserver ended without an error.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Outcome {
-    /// The job's last step is on disk, and its trainers have gone.
-    Finished,
-    /// A [`Stopper`] stopped it. Started again, it carries on.
-    Stopped,
 }
 
 /// Stops a pserver from another thread. To the job that is the same as a crash.

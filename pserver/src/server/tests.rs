@@ -8,7 +8,7 @@ use outrigger_transport::TransportKind;
 
 use super::*;
 use crate::checkpoint::{DiskDone, DiskTask, Files, NewFile};
-use crate::fuzzing::MemoryFiles;
+use crate::fixtures::MemoryFiles;
 use crate::status::Stage;
 use crate::store::{KEY_LEN, Space, key_of};
 use crate::{Client, ClientOptions, Gradient, Init, Job, Optimizer, Period, SERVICE, Shape, Table};

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Poller, Server};
 
-use super::Outcome;
 use super::driver::Driver;
 use crate::checkpoint::{DiskDone, DiskTask, Folder};
 use crate::memory::Gauge;
@@ -16,6 +15,16 @@ use crate::shard::{Limits, Shard};
 use crate::status::{Publisher, ShardStatus};
 use crate::store::{Grain, Space};
 use crate::{Error, Severity};
+
+/// How a pserver ended without an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The job's last step is on disk, and its trainers have gone.
+    Finished,
+    /// A [`Stopper`](crate::Stopper) stopped it. Started again, it carries on.
+    Stopped,
+}
 
 /// A shard that has its port and its folder, and does not serve yet.
 pub struct BoundShard {

@@ -289,7 +289,7 @@ mod tests {
 
     use super::*;
     use crate::checkpoint::DiskDone;
-    use crate::fuzzing::{LAYOUT, first_store, job};
+    use crate::fixtures::{LAYOUT, first_store, job};
     use crate::shard::Limits;
 
     #[test]

@@ -2,7 +2,7 @@
 //!
 //! Events go in through `handle_*` and `work`; what to do comes out of `poll_action`. Each
 //! connection's requests are served in order, and one that cannot be served yet holds up the rest.
-//! Nothing but a status is served between two versions, or during a load.
+//! Nothing but a status or an echo is served between two versions, or during a load.
 
 mod inbox;
 mod membership;
@@ -241,7 +241,8 @@ impl Shard {
 
     fn try_to_serve(&mut self, id: ConnectionId) -> Result<(), Failure> {
         let is_serving = matches!(self.activity, Activity::Serving);
-        let is_due = |(ask, _): &mut (Ask, _)| is_serving || matches!(ask, Ask::Status(_));
+        let is_due =
+            |(ask, _): &mut (Ask, _)| is_serving || matches!(ask, Ask::Status(_) | Ask::Echo(_));
         let due = self.inboxes.get_mut(&id).and_then(|inbox| inbox.whole.take_if(is_due));
         if let Some((mut ask, body)) = due {
             match (self.dispatch(id, &mut ask, &body)?, self.inboxes.get_mut(&id)) {
@@ -356,10 +357,4 @@ fn violation(what: &str) -> Failure {
         Severity::Fatal,
         format!("its request breaks the protocol ({what}); run one release everywhere"),
     )
-}
-
-impl From<outrigger_transport::Error> for Failure {
-    fn from(error: outrigger_transport::Error) -> Self {
-        Self::new(error.severity(), error.to_string())
-    }
 }

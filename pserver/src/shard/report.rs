@@ -113,7 +113,7 @@ mod tests {
     use super::super::{Action, Limits};
     use super::*;
     use crate::checkpoint::DiskDone;
-    use crate::fuzzing::first_store;
+    use crate::fixtures::first_store;
 
     /// Connects, asks, and gives the stage in the answer.
     fn ask(shard: &mut Shard, id: usize, now: Instant) -> Stage {
@@ -150,5 +150,24 @@ mod tests {
             shard.actions.make_contiguous(),
             [Action::Send(ConnectionId(1), _), Action::CloseGently(_), Action::Exit(Ok(()))]
         ));
+    }
+
+    #[test]
+    fn an_echo_is_answered_during_a_load() {
+        let (now, id) = (Instant::now(), ConnectionId(1));
+        let limits = Limits { patience: Duration::MAX, memory: 0 };
+        let mut shard = Shard::new(String::new(), limits, Default::default(), now);
+        let head = Ask::Echo(Default::default()).with_body(Vec::new()).into_parts().0;
+        let connected = Event::Connected { incarnation: 0 };
+        for event in [connected, Event::Head { head, body_len: 0 }, Event::Body(Vec::new())] {
+            shard.handle_event(id, event, now);
+        }
+        // A request that still waited would now be told of the disk, which `echo` does not expect.
+        shard.handle_timeout(now + Duration::from_secs(6));
+        let answers = shard.actions.iter().filter_map(|action| match action {
+            Action::Send(_, message) => Answer::from_head(message.head()),
+            _ => None,
+        });
+        assert_eq!(Vec::from_iter(answers), [Answer::Echoed(Default::default())]);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Action, Activity, Shard};
 use crate::checkpoint::DiskTask;
-use crate::store::{SavedRows, Snapshot, Store};
+use crate::store::{SavedRows, Snapshot, Store, bytes_in};
 
 /// The earlier checkpoints that stay when a new one is written: the job's base, and one in case
 /// that is damaged.
@@ -72,7 +72,7 @@ impl Shard {
         };
         let groups = store.take_groups();
         if !groups.is_empty() {
-            writing.queued_bytes += groups.iter().map(|(_, group)| group.rows.len()).sum::<usize>();
+            writing.queued_bytes += bytes_in(&groups);
             let version = writing.version;
             self.actions.push_back(Action::Disk(DiskTask::Append { version, groups }));
         }

@@ -134,18 +134,6 @@ impl Shard {
     }
 }
 
-impl std::fmt::Display for Waiting {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "step {} has waited {}s for {}",
-            self.step,
-            self.seconds,
-            wire::one_line(&self.for_whom)
-        )
-    }
-}
-
 fn name_ranks(ranks: &[u32]) -> String {
     let named: Vec<_> = ranks.iter().take(NAMED_RANKS).map(u32::to_string).collect();
     match ranks.len() {

@@ -7,10 +7,10 @@ use outrigger_transport::{Address, Options, Pool};
 use super::chance::Chance;
 use super::workload::Workload;
 use super::world::Setup;
-use crate::client::PARTING;
-use crate::client::Parcel;
 use crate::client::driver::Driver;
 use crate::client::keys::Router;
+use crate::client::session::Closing;
+use crate::client::{PARTING, Parcel};
 use crate::wire::StepKind;
 use crate::{ClientOptions, Error, Gradient, Keys};
 
@@ -157,7 +157,8 @@ impl Trainer {
                 let state = if session.makes_checkpoint(*kind) { &state[..] } else { &[] };
                 let weight =
                     if *kind == StepKind::Last { 0 } else { Workload::weight(self.rank, step) };
-                session.push(&Parcel::of_each(gradients.clone()), Some((*kind, weight, state)))?;
+                let closing = Closing { kind: *kind, weight, state };
+                session.push(&Parcel::of_each(gradients.clone()), Some(closing))?;
                 self.begin_step()?;
             }
             Stage::Finishing => {

@@ -34,7 +34,8 @@ pub struct Silence {
 }
 
 impl Silence {
-    /// A shard that may yet answer.
+    /// A shard that may yet answer. For the tests of `outrigger status`, and no part of the API.
+    #[doc(hidden)]
     pub fn new(reason: impl Into<String>) -> Self {
         Self { reason: reason.into(), is_refusal: false }
     }

@@ -156,6 +156,14 @@ mod tests {
         }
     }
 
+    /// A checkpoint leaves out the rows that were never pushed, so these are part of its format.
+    #[test]
+    fn first_values_keep_the_bits_of_format_1() {
+        let bits = [Init::Uniform { bound: 1.0 }, Init::Normal { std: 1.0 }]
+            .map(|init| bytemuck::cast_vec::<_, u32>(values(init, 1, "w", 2, 3, 2)));
+        assert_eq!(bits, [[0, 0], [0, 0]]);
+    }
+
     #[test]
     fn the_series_agree_with_libm() {
         for value in (0..=u32::MAX).step_by(40_009).chain([u32::MAX]).map(unit) {

@@ -1,24 +1,17 @@
-//! When a key has a row: the layout of rows and counters, and the mark that dates them.
+//! How long a key keeps its row or its counter, and the mark that dates them.
 //!
 //! Time is the job's count of updates, which is the same on every shard. Whether a row has expired
 //! follows from its mark alone, so it does not matter when the sweep comes by.
 
 use super::rows::KEY_LEN;
-use crate::{Shape, Table};
+use crate::Table;
 
 /// A mark follows the key, in the place of this many values.
 pub const MARK_LEN: usize = 2;
 const SIGHTING_BITS: u32 = u16::BITS;
 const CLOCK_MASK: u64 = u64::MAX >> SIGHTING_BITS;
-
-/// A sparse table keeps two sets of rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Set {
-    /// A key, a mark if the table evicts, the weights, and each plane of state.
-    Rows,
-    /// A key that is yet to be admitted, and its mark.
-    Counters,
-}
+// The clock wraps, so only ages within half of its range can be told apart.
+const _: () = assert!(Table::MAX_IDLE == CLOCK_MASK / 2);
 
 /// The update that last held a key, in 48 bits that wrap, and a counter's sightings in 16.
 #[derive(Clone, Copy)]
@@ -27,37 +20,6 @@ pub struct Mark(u64);
 /// The number of the job's present or next update, from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Now(u64);
-
-impl Set {
-    pub const ALL: [Self; 2] = [Self::Rows, Self::Counters];
-
-    /// The sets of a job are numbered table by table.
-    pub fn number(self, table: usize) -> usize {
-        2 * table + self as usize
-    }
-
-    /// The table and the set of a number.
-    pub fn numbered(number: usize) -> (usize, Self) {
-        (number / 2, Self::ALL[number % 2])
-    }
-}
-
-impl Table {
-    /// The values before a row's weights.
-    pub(crate) fn head_len(&self, set: Set) -> usize {
-        KEY_LEN + if set == Set::Counters || self.evict_after.is_some() { MARK_LEN } else { 0 }
-    }
-
-    /// The weights and their state. `None` if the table is dense.
-    pub(crate) fn body_len(&self, set: Set) -> Option<usize> {
-        let Shape::Sparse { width, .. } = self.shape else { return None };
-        Some(if set == Set::Rows { width as usize * self.planes() } else { 0 })
-    }
-
-    pub(crate) fn row_len(&self, set: Set) -> Option<usize> {
-        Some(self.head_len(set) + self.body_len(set)?)
-    }
-}
 
 impl Now {
     pub fn after(updates: u64) -> Self {
@@ -72,9 +34,6 @@ impl Now {
 }
 
 impl Mark {
-    /// The longest that a key can be told to have been idle.
-    pub const MAX_IDLE: u64 = CLOCK_MASK / 2;
-
     #[inline(always)]
     pub fn new(now: Now, sightings: u16) -> Self {
         Self(now.0 << SIGHTING_BITS | u64::from(sightings))
@@ -102,7 +61,7 @@ impl Mark {
 
     pub fn arriving(values: [f32; MARK_LEN], now: Now) -> Self {
         let mark = Self(bytemuck::cast(values));
-        let idle = (mark.0 >> SIGHTING_BITS).min(Self::MAX_IDLE);
+        let idle = (mark.0 >> SIGHTING_BITS).min(Table::MAX_IDLE);
         Self::new(Now(now.0.wrapping_sub(1 + idle)), mark.sightings())
     }
 

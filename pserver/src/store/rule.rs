@@ -15,13 +15,6 @@ const LEAST_AVERAGE: f32 = 1e-30;
 /// An optimizer's state beside some weights. The planes that it does not use are empty.
 pub type State<'a> = [&'a mut [f32]; 2];
 
-impl Table {
-    /// The values stored for each weight, itself included.
-    pub(crate) fn planes(&self) -> usize {
-        1 + self.optimizer.first_state().len()
-    }
-}
-
 impl Optimizer {
     /// The first value of each plane of state.
     pub(crate) fn first_state(&self) -> &[f32] {

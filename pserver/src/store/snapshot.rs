@@ -33,6 +33,10 @@ pub enum SavedRows {
 /// Each with the number of its set.
 pub type Groups = Vec<(usize, Group)>;
 
+pub fn bytes_in(groups: &Groups) -> usize {
+    groups.iter().map(|(_, group)| group.rows.len()).sum()
+}
+
 impl Store {
     /// Call it only once `copy_some` has finished the last one.
     pub fn snapshot(&mut self) -> Result<Snapshot, Error> {

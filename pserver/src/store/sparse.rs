@@ -3,9 +3,10 @@
 use super::Space;
 use super::init::Initializer;
 use super::keyed::{AHEAD, BATCH, Guess, Keyed};
-use super::retention::{MARK_LEN, Mark, Now, Set};
+use super::retention::{MARK_LEN, Mark, Now};
 use super::rows::{KEY_LEN, key_of, prefetch};
 use super::rule::Rule;
+use super::sets::Set;
 use crate::wire::Content;
 use crate::{Error, Table, vectors};
 

@@ -360,6 +360,16 @@ fn a_callers_mistake_is_refused_and_costs_no_step() {
 }
 
 #[test]
+fn gradients_that_went_ahead_are_never_loaded_as_weights() {
+    let cluster = Cluster::start(1);
+    let mut client = cluster.join(&Job::new(1, vec![dense(2, 5.0, COUNTING)])).remove(0);
+    client.push_part(vec![dense_gradient(&client, 0, &[1.0, 2.0])]).unwrap();
+    assert_fails(client.load(Vec::new(), Vec::new), Severity::Usage, &["cannot be a load"]);
+    client.push(Vec::new(), 1, Vec::new).unwrap();
+    assert_eq!(pull_dense(&mut client, 0), [4.0, 3.0]);
+}
+
+#[test]
 fn steady_steps_take_no_new_buffers() {
     let cluster = Cluster::start(2);
     let mut options = ClientOptions::new(cluster.addresses.clone(), 0);

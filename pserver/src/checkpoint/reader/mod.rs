@@ -23,6 +23,21 @@ use crate::{Error, Job, Shape};
 ///
 /// The files stay open, up to 130 for each shard, so it outlives their deletion. A table is named by its index in
 /// [`Job::tables`].
+///
+/// ```
+/// use outrigger_pserver::{Checkpoint, Error};
+///
+/// # let save_dir = concat!(env!("CARGO_MANIFEST_DIR"), "/frozen/1");
+/// let checkpoint = Checkpoint::newest_in(&[save_dir])?;
+/// let table = checkpoint.job().tables.iter().position(|table| table.name == "e").unwrap();
+/// let mut rows = std::collections::BTreeMap::new();
+/// checkpoint.rows(table, |key, weights| {
+///     rows.insert(key, weights.to_vec());
+///     Ok::<_, Error>(())
+/// })?;
+/// assert_eq!(rows.len() as u64, checkpoint.row_count(table));
+/// # Ok::<(), Error>(())
+/// ```
 pub struct Checkpoint {
     job: Job,
     progress: Progress,

@@ -5,16 +5,46 @@ use std::collections::BTreeSet;
 use super::log::{Cursor, PushLog};
 use super::peer::{Expects, Peer, Stage};
 use super::{Phase, Session};
-use crate::wire::{self, Answer, Ask, Claim, Greeted, MAX_BLOB};
+use crate::wire::{self, Answer, Ask, Claim, Greeted, MAX_BLOB, VERSION_LIMIT};
 use crate::{Error, Job, Period};
 
+/// Where a trainer takes up the job.
+#[derive(Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Resume {
+    /// Names this run of the job. Store it, for [`expect_run`](crate::Client::expect_run) after a restart.
+    pub run: u64,
+    /// The step to pull and push next.
+    pub step: u64,
+    /// What this rank gave for that step. Empty at step 0.
+    pub state: Vec<u8>,
+    /// The last step is done. Pulls and scans still work, and [`finish`](crate::Client::finish) returns at once.
+    pub finished: bool,
+}
+
 impl Session {
-    /// Starts to join. Every shard checks the job before any is claimed, so a trainer with wrong
-    /// settings or a wrong list of shards disturbs no one.
-    pub fn join(&mut self, job: &Job) -> Result<(), Error> {
+    fn check_outside(&self) -> Result<(), Error> {
         if self.phase != Phase::Outside {
             return Err(Error::Invalid("this client has already joined a job".into()));
         }
+        Ok(())
+    }
+
+    pub fn describe(&mut self) -> Result<(), Error> {
+        self.check_outside()?;
+        self.ask(0, Ask::Describe(Default::default()).with_body(Vec::new()), Expects::Job);
+        Ok(())
+    }
+
+    pub fn poll_described(&mut self) -> Result<Option<Job>, Error> {
+        let Some((_, body)) = self.peers[0].reply.take() else { return Ok(None) };
+        Job::decode(&body[0]).map(Some).map_err(|problem| super::failure(&self.peers[0], &problem))
+    }
+
+    /// Starts to join. Every shard checks the job before any is claimed, so a trainer with wrong
+    /// settings or a wrong list of shards disturbs no one.
+    pub fn join(&mut self, job: &Job) -> Result<(), Error> {
+        self.check_outside()?;
         job.validate().map_err(Error::Invalid)?;
         if self.rank >= job.trainers {
             return Err(Error::Invalid(format!(
@@ -31,6 +61,35 @@ impl Session {
         self.id = wire::random_id();
         self.must_resume = true;
         self.enter(Phase::Checking)
+    }
+
+    /// Follows `join`, or an `Error::StartOver`: waits for the rank, and fetches its state.
+    pub fn poll_resumed(&mut self) -> Result<Option<Resume>, Error> {
+        match self.job() {
+            Err(Error::StartOver) => {}
+            other => return other.and(Err(Error::Invalid("there is nothing to resume".into()))),
+        }
+        if self.phase != Phase::Member || !self.is_answered() {
+            return Ok(None);
+        }
+        let (step, keeper) = (self.step(), self.layout.shard_of_rank(self.rank));
+        if let Some((Answer::Pulled(progress), body)) = self.peers[keeper].reply.take() {
+            (self.must_resume, self.has_pulled, self.is_finished) = (false, true, progress.is_last);
+            self.take_replies().for_each(drop);
+            let run = self.run.map_or(0, |run| run.id);
+            return Ok(Some(Resume {
+                run,
+                step,
+                state: body[0].to_vec(),
+                finished: progress.is_last,
+            }));
+        }
+        for shard in 0..self.peers.len() {
+            let pull =
+                wire::Pull { version: step, parts: Vec::new(), wants_state: shard == keeper };
+            self.ask(shard, Ask::Pull(pull).with_body(Vec::new()), Expects::State);
+        }
+        Ok(None)
     }
 
     /// Begins a phase of joining, by asking its question.
@@ -139,7 +198,7 @@ impl Session {
         let is_everywhere =
             |version: &u64| self.peers.iter().all(|peer| peer.checkpoints.contains(version));
         let common = self.peers[0].checkpoints.iter().copied().filter(is_everywhere);
-        common.filter(|&version| version < u64::MAX / 2).max().ok_or_else(|| {
+        common.filter(|&version| version < VERSION_LIMIT).max().ok_or_else(|| {
             let newest = |peer: &&Peer| peer.checkpoints.iter().max().copied();
             let describe = |peer: Option<&Peer>| {
                 let peer = peer.expect("a job has a shard");

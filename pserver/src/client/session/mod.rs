@@ -5,21 +5,25 @@
 //! for its result.
 
 mod joining;
+mod leaving;
 mod log;
-mod operations;
 mod peer;
+mod pushing;
+mod reading;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use outrigger_transport::{BufMut, Disconnect, Event, Message, Pool};
 
-use super::Stats;
 use crate::placement::Layout;
 use crate::wire::{Answer, Ask, Hello, Run, Waiting};
-use crate::{Error, Job, Severity};
+use crate::{Error, Job, Severity, Stats};
+pub use joining::Resume;
 use log::PushLog;
 use peer::{Expects, Futile, Peer, Question, Stage};
+pub use pushing::Closing;
+use pushing::Pacing;
 
 /// The least time between two lines about one stall, which every shard reports.
 const NOTICE_PERIOD: Duration = Duration::from_secs(4);
@@ -55,7 +59,7 @@ pub struct Session {
     is_finished: bool,
     /// The tables in the open push.
     pushed_tables: Vec<usize>,
-    pacing: operations::Pacing,
+    pacing: Pacing,
     last_notice: Option<Instant>,
     stats: Stats,
     setback: Option<Setback>,
@@ -111,7 +115,7 @@ impl Session {
             has_pulled: false,
             is_finished: false,
             pushed_tables: Vec::new(),
-            pacing: operations::Pacing::default(),
+            pacing: Pacing::default(),
             last_notice: None,
             stats: Stats::default(),
             setback: None,
@@ -121,6 +125,30 @@ impl Session {
 
     pub fn stats(&self) -> Stats {
         self.stats
+    }
+
+    pub fn step(&self) -> u64 {
+        self.log.step()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.is_finished
+    }
+
+    /// The job, if this trainer may take its next step.
+    pub fn job(&self) -> Result<&Job, Error> {
+        match (&self.job, self.phase) {
+            (_, Phase::Leaving { .. }) => {
+                Err(Error::Invalid("this client has left its job".into()))
+            }
+            (None, _) => Err(Error::Invalid("this client has not joined a job".into())),
+            _ if self.must_resume => Err(Error::StartOver),
+            (Some(job), _) => Ok(job),
+        }
+    }
+
+    fn take_replies(&mut self) -> impl Iterator<Item = (Answer, Vec<BufMut>)> {
+        self.peers.iter_mut().filter_map(|peer| peer.reply.take())
     }
 
     /// `None` until this trainer has joined.

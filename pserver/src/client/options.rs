@@ -1,0 +1,52 @@
+//! What a client needs to know before it dials.
+
+use std::collections::HashSet;
+
+use outrigger_transport::Address;
+
+use crate::Error;
+use crate::placement::Layout;
+
+/// Where the shards are, and which trainer this is. Start from [`ClientOptions::new`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ClientOptions {
+    /// The shards, in the same order on every trainer.
+    pub shards: Vec<Address>,
+    /// Shards that hold the sparse tables. With none, the others hold them too.
+    pub sparse_shards: Vec<Address>,
+    /// This trainer's number, from 0.
+    pub rank: u32,
+    /// The bytes of past pushes to hold for a replay. The last two are held whatever their size.
+    pub replay_memory: u64,
+}
+
+impl ClientOptions {
+    /// One GiB.
+    pub const DEFAULT_REPLAY_MEMORY: u64 = 1 << 30;
+
+    /// No sparse-only shards, and the default replay memory.
+    pub fn new(shards: Vec<Address>, rank: u32) -> Self {
+        Self { shards, sparse_shards: Vec::new(), rank, replay_memory: Self::DEFAULT_REPLAY_MEMORY }
+    }
+
+    pub(super) fn layout(&self) -> Layout {
+        Layout { dense: self.shards.len() as u32, sparse: self.sparse_shards.len() as u32 }
+    }
+
+    /// Every shard, in the order of their numbers.
+    pub(super) fn addresses(&self) -> Result<Vec<Address>, Error> {
+        if self.shards.is_empty() {
+            return Err(Error::Invalid(
+                "a job needs at least one shard for dense tables; check --pservers".into(),
+            ));
+        }
+        let (all, mut seen) = ([&self.shards[..], &self.sparse_shards].concat(), HashSet::new());
+        match all.iter().find(|address| !seen.insert(*address)) {
+            Some(twice) => {
+                Err(Error::Invalid(format!("{twice} is listed as two shards; check --pservers")))
+            }
+            None => Ok(all),
+        }
+    }
+}
