@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use outrigger_transport::Address;
@@ -12,9 +13,11 @@ use crate::launch::MAX_COUNT;
 
 const MAX_BYTES: u64 = 16 << 20;
 const SLOTS: [&str; 3] = ["slots", "count", "cpu"];
+/// These give the slots of a line that has no other count.
+const MOST_SLOTS: [&str; 6] =
+    ["max_slots", "slots_max", "max_count", "count_max", "max_cpu", "cpu_max"];
 /// Open MPI's other settings, which concern mpirun alone.
-const IGNORED: [&str; 7] =
-    ["max_slots", "slots_max", "port", "username", "user_name", "sockets", "cores"];
+const IGNORED: [&str; 5] = ["port", "username", "user_name", "sockets", "cores"];
 
 #[derive(Debug, PartialEq)]
 pub struct Host {
@@ -38,7 +41,8 @@ pub fn read(path: &Path) -> Result<Vec<Host>, Failure> {
 
 fn parse(text: &str) -> Result<Vec<Host>, (usize, String)> {
     let (mut hosts, mut indices, mut slots) = (Vec::new(), HashMap::new(), 0);
-    for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
+    let text = without_comments(&text.replace("\r\n", "\n").replace('\r', "\n"));
+    for (line, number) in text.lines().zip(1..) {
         let Some(host) = parse_line(line).map_err(|problem| (number, problem))? else { continue };
         slots += host.slots;
         if slots > MAX_COUNT {
@@ -53,8 +57,27 @@ fn parse(text: &str) -> Result<Vec<Host>, (usize, String)> {
     if hosts.is_empty() { Err((1, "there is no host; write one a line".into())) } else { Ok(hosts) }
 }
 
+/// Open MPI has those of the shell and of C++. Lines keep their numbers.
+fn without_comments(mut rest: &str) -> String {
+    let mut kept = String::new();
+    while let Some(letter) = rest.chars().next() {
+        if let Some(inside) = rest.strip_prefix("/*") {
+            let (comment, after) = inside.split_once("*/").unwrap_or((inside, ""));
+            kept.push(' ');
+            kept.extend(comment.matches('\n'));
+            rest = after;
+        } else if rest.starts_with('#') || rest.starts_with("//") {
+            rest = &rest[rest.find('\n').unwrap_or(rest.len())..];
+        } else {
+            kept.push(letter);
+            rest = &rest[letter.len_utf8()..];
+        }
+    }
+    kept
+}
+
 fn parse_line(line: &str) -> Result<Option<Host>, String> {
-    let line = line.split('#').next().unwrap_or_default().replace('=', " = ");
+    let line = line.replace('=', " = ");
     let words: Vec<_> = line.split_whitespace().collect();
     let Some((first, settings)) = words.split_first() else { return Ok(None) };
     let name = first.rsplit('@').next().unwrap_or(first);
@@ -62,12 +85,15 @@ fn parse_line(line: &str) -> Result<Option<Host>, String> {
     let address = address.filter(|address| address.port() == 0).ok_or_else(|| {
         format!("{:?} is no host; write HOST or HOST slots=N, and a port in --port", cut(first))
     })?;
-    let mut host = Host { name: address.host().to_owned(), slots: 1 };
+    let count = |key: &str, value: &str| {
+        crate::launch::count(value).map_err(|remedy| format!("for {key}, {remedy}"))
+    };
+    let (mut slots, mut most_slots) = (None, None);
     for setting in settings.chunks(3) {
         match (&*setting[0].replace('-', "_"), &setting[1..]) {
-            (key, ["=", value]) if SLOTS.contains(&key) => {
-                let slots = crate::launch::count(value);
-                host.slots = slots.map_err(|remedy| format!("for {key}, {remedy}"))?.get();
+            (key, ["=", value]) if SLOTS.contains(&key) => slots = Some(count(key, value)?),
+            (key, ["=", value]) if MOST_SLOTS.contains(&key) => {
+                most_slots = Some(count(key, value)?)
             }
             (key, ["=", _]) if IGNORED.contains(&key) => {}
             _ => {
@@ -78,7 +104,8 @@ fn parse_line(line: &str) -> Result<Option<Host>, String> {
             }
         }
     }
-    Ok(Some(host))
+    let slots = slots.or(most_slots).map_or(1, NonZeroUsize::get);
+    Ok(Some(Host { name: address.host().to_owned(), slots }))
 }
 
 fn cut(word: &str) -> String {
@@ -95,6 +122,15 @@ mod tests {
         let hosts: Vec<_> =
             parse(text).unwrap().into_iter().map(|it| (it.name, it.slots)).collect();
         assert_eq!(hosts, [("b".into(), 3), ("a".into(), 1), ("::1".into(), 1)]);
+    }
+
+    #[test]
+    fn open_mpis_other_comments_and_its_limit_on_slots_are_read() {
+        let text = "a max_slots=4 // b /*\n/* c #\nd */ e cpu-max=8 count=2 # /*\nf\n";
+        let hosts: Vec<_> =
+            parse(text).unwrap().into_iter().map(|it| (it.name, it.slots)).collect();
+        assert_eq!(hosts, [("a".into(), 4), ("e".into(), 2), ("f".into(), 1)]);
+        assert_eq!(parse("/*\n*/\na b").unwrap_err().0, 3);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! What Open MPI and Slurm tell a process through its environment.
 
-use std::env;
+use std::fs::File;
+use std::{env, process};
 
 use super::{Share, nodelist};
 use crate::failure::Failure;
@@ -23,7 +24,7 @@ pub struct Task {
 /// mpirun inside an allocation passes on Slurm's variables, which then describe its own daemons.
 pub fn task() -> Result<Option<Task>, Failure> {
     match open_mpi()? {
-        None if is_under_srun() => slurm(),
+        None if is_under_srun(variable, has_terminal()) => slurm(),
         task => Ok(task),
     }
 }
@@ -45,11 +46,19 @@ fn open_mpi() -> Result<Option<Task>, Failure> {
 }
 
 /// A batch script and an interactive shell have a `SLURM_PROCID` too, but are alone.
-fn is_under_srun() -> bool {
+fn is_under_srun(variable: impl Fn(&str) -> Option<String>, has_terminal: bool) -> bool {
+    // The tasks of an srun in that shell inherit its variable, but not its terminal.
+    let is_in_shell = variable("SLURM_PTY_PORT").is_some()
+        && has_terminal
+        && variable("SLURM_TASK_PID") != Some(process::id().to_string());
     match variable("SLURM_STEP_ID") {
-        Some(step) => step != INTERACTIVE_STEP && variable("SLURM_PTY_PORT").is_none(),
+        Some(step) => step != INTERACTIVE_STEP && !is_in_shell,
         None => variable("ENVIRONMENT").is_none_or(|name| name != "BATCH"),
     }
+}
+
+fn has_terminal() -> bool {
+    File::open("/dev/tty").is_ok()
 }
 
 fn slurm() -> Result<Option<Task>, Failure> {
@@ -113,4 +122,28 @@ fn wrong(name: &str, reason: &str) -> Failure {
     Failure::usage(format_args!(
         "cannot use {name}={value:?}: {reason}; leave it as the scheduler sets it, or unset it"
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shell_on_a_node_is_alone_but_the_tasks_that_it_starts_are_not() {
+        let pty_task = format!("SLURM_STEP_ID=0 SLURM_PTY_PORT=9 SLURM_TASK_PID={}", process::id());
+        for (variables, has_terminal, is_task) in [
+            ("SLURM_STEP_ID=4294967290 SLURM_PTY_PORT=9", false, false),
+            ("SLURM_STEP_ID=0 SLURM_PTY_PORT=9 SLURM_TASK_PID=0", true, false),
+            ("SLURM_STEP_ID=1 SLURM_PTY_PORT=9 SLURM_TASK_PID=0", false, true),
+            (&pty_task, true, true),
+            ("ENVIRONMENT=BATCH", false, false),
+            ("ENVIRONMENT=BATCH SLURM_STEP_ID=0", false, true),
+        ] {
+            let variable = |name: &str| {
+                let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
+                pairs.find(|(known, _)| *known == name).map(|(_, value)| value.to_owned())
+            };
+            assert_eq!(is_under_srun(variable, has_terminal), is_task, "{variables}");
+        }
+    }
 }
