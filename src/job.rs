@@ -90,7 +90,7 @@ impl<'a> Job<'a> {
         let pservers: Vec<_> = pservers.iter().map(Address::to_string).collect();
         let cluster = [
             flag("pservers", pservers.join(",")),
-            flag("num_gradient_servers", self.settings.trainers),
+            flag("num_trainers", self.settings.trainers),
             "--json".into(),
         ];
         self.trainer_command = [command, &cluster].concat();

@@ -27,7 +27,7 @@ pub struct Flags {
     ports_num_for_sparse: u16,
     /// Refuse trainers of a job with another number of them [default: as the first one says]
     #[arg(long, value_name = "N")]
-    num_gradient_servers: Option<NonZeroU32>,
+    num_trainers: Option<NonZeroU32>,
     #[command(flatten)]
     memory: Memory,
     #[command(flatten)]
@@ -59,7 +59,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     if flags.port != 0 {
         flags::require_ports(&mut options, flags.ports_num, flags.ports_num_for_sparse);
     }
-    if let Some(trainers) = flags.num_gradient_servers {
+    if let Some(trainers) = flags.num_trainers {
         flags::require_trainers(&mut options, trainers);
     }
     let shards = usize::from(flags.ports_num) + usize::from(flags.ports_num_for_sparse);

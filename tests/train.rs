@@ -85,7 +85,7 @@ fn bad_input_is_one_line_and_status_2() {
         ("--label price", r#"data.csv:1: --label "price" is not a column"#),
         ("--test_data absent.csv", "cannot read absent.csv"),
         ("--config data.csv", "data.csv:1: "),
-        ("--trainer_id 1", "is not below --num_gradient_servers 1"),
+        ("--trainer_id 1", "is not below --num_trainers 1"),
         ("--num_gradient_servers 2", "name it in --pservers"),
     ] {
         let ending = run(&mut train(&folder, flags));

@@ -31,8 +31,11 @@ def find_place() -> Place:
             "OMPI_COMM_WORLD_LOCAL_SIZE",
             "PMIX_NAMESPACE",
         ),
-        ("PMI_RANK", "PMI_SIZE", "", ""),
     ]
+    # srun --mpi=pmi2 sets these too, and Slurm's own variables say more.
+    pmi = (variable("PMI_RANK"), variable("PMI_SIZE"))
+    if pmi != (variable("SLURM_PROCID"), variable("SLURM_STEP_NUM_TASKS")):
+        launchers.append(("PMI_RANK", "PMI_SIZE", "", ""))
     if _is_under_srun():
         size = "SLURM_STEP_NUM_TASKS" if variable("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
         launchers.append(
@@ -56,8 +59,22 @@ def variable(name: str) -> str:
 def _is_under_srun() -> bool:
     """A batch script and an interactive shell have a `SLURM_PROCID` too, but are alone."""
     if step := variable("SLURM_STEP_ID"):
-        return step != _INTERACTIVE_STEP and not variable("SLURM_PTY_PORT")
+        # The tasks of an srun in that shell inherit its variable, but not its terminal.
+        is_in_shell = (
+            variable("SLURM_PTY_PORT")
+            and _has_terminal()
+            and variable("SLURM_TASK_PID") != str(os.getpid())
+        )
+        return step != _INTERACTIVE_STEP and not is_in_shell
     return variable("ENVIRONMENT") != "BATCH"
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def _number(name: str, least: int, most: int) -> int:

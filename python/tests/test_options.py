@@ -3,7 +3,7 @@
 import pytest
 
 import outrigger
-from outrigger import SGD, Client, Dense
+from outrigger import SGD, Client, Dense, _launcher
 from outrigger._options import READERS, Options, resolve
 
 TABLES = {"w": Dense((), SGD(1), init=5)}
@@ -35,6 +35,20 @@ def test_the_innermost_launcher_gives_the_rank(export, pserver, variables, place
     export(variables)
     with Client(TABLES, pservers=pserver().address) as client:
         assert (client.rank, client.world_size) == place
+
+
+@pytest.mark.parametrize(("has_terminal", "world_size"), [(True, 1), (False, 4)])
+def test_a_shell_on_a_node_is_alone_but_the_tasks_that_it_starts_are_not(
+    export, monkeypatch, has_terminal, world_size
+):
+    export(f"{SRUN} SLURM_PTY_PORT=9")
+    monkeypatch.setattr(_launcher, "_has_terminal", lambda: has_terminal)
+    assert _launcher.find_place().world_size == world_size
+
+
+def test_ranks_share_a_host_also_where_srun_sets_the_variables_of_pmi(export):
+    export(f"{SRUN} PMI_RANK=3 PMI_SIZE=4 SLURM_STEP_TASKS_PER_NODE=4 SLURM_SRUN_COMM_PORT=9")
+    assert _launcher.find_place() == _launcher.Place(3, 4, "SLURM_SRUN_COMM_PORT=9")
 
 
 def test_an_argument_comes_before_our_variable_and_that_before_paddles(export):

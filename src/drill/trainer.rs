@@ -23,7 +23,7 @@ pub struct Flags {
     #[arg(long, required = true, value_delimiter = ',')]
     pservers: Vec<Address>,
     #[arg(long, value_parser = value_parser!(u32).range(1..=i64::from(Workload::MAX_TRAINERS)))]
-    num_gradient_servers: u32,
+    num_trainers: u32,
     #[arg(long)]
     trainer_id: u32,
     #[arg(long)]
@@ -42,7 +42,7 @@ pub struct Flags {
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let workload = Workload::new(
-        flags.num_gradient_servers,
+        flags.num_trainers,
         flags.pservers.len(),
         flags.seed,
         flags.saving_period_by_batches.get(),

@@ -79,7 +79,10 @@ fn respell(flag: Arg) -> Arg {
     let (underscores, dashes) = (name.replace('-', "_"), name.replace('_', "-"));
     // So that `-1` is refused as a bad value of its flag, and not as an unknown flag.
     let takes_values = flag.get_action().takes_values();
-    let flag = flag.allow_negative_numbers(takes_values);
+    let mut flag = flag.allow_negative_numbers(takes_values);
+    if let Some(&(paddles, _)) = paddle::RENAMED.iter().find(|(_, ours)| *ours == underscores) {
+        flag = flag.visible_alias(paddles).alias(paddles.replace('_', "-"));
+    }
     if underscores == dashes { flag } else { flag.long(underscores).alias(dashes) }
 }
 

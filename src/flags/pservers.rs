@@ -83,7 +83,7 @@ pub fn require_ports(options: &mut Options, dense: u16, sparse: u16) {
     options.terms.insert("--ports_num_for_sparse".into(), sparse.to_string());
 }
 
-/// Makes the number of trainers a term of the handshake.
+/// Makes the number of trainers a term of the handshake, which has Paddle's name for it.
 pub fn require_trainers(options: &mut Options, trainers: NonZeroU32) {
     options.terms.insert("--num_gradient_servers".into(), trainers.to_string());
 }

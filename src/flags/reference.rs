@@ -71,6 +71,9 @@ fn row(flag: &Arg) -> String {
             write!(help, " [default: {}]", default.display()).unwrap();
         }
     }
+    for alias in flag.get_visible_aliases().into_iter().flatten() {
+        write!(help, " [also `--{alias}`]").unwrap();
+    }
     let required = if flag.is_required_set() { " [required]" } else { "" };
     let [flag, help] = [flag.to_string(), help].map(|cell| cell.replace('|', "\\|"));
     format!("| `{flag}` | {help}{required} |\n")

@@ -16,15 +16,8 @@ use crate::logging::{self, FILTER_VARIABLE, Format};
 use crate::{pserver, subprocess, train};
 
 /// The flags whose values differ from child to child, or that the environment replaces.
-const REPLACED: [&str; 7] = [
-    "save_dir",
-    "port",
-    "pservers",
-    "num_gradient_servers",
-    "trainer_id",
-    "metrics_port",
-    "token_file",
-];
+const REPLACED: [&str; 7] =
+    ["save_dir", "port", "pservers", "num_trainers", "trainer_id", "metrics_port", "token_file"];
 
 pub struct Commands<'a> {
     given: &'a Given,
@@ -57,7 +50,7 @@ impl<'a> Commands<'a> {
             Process::Pserver(index) => self.pserver(index),
             Process::Trainer(rank) => self.trainer(rank, pservers),
         });
-        command.arg(flag("num_gradient_servers", self.plan.trainers));
+        command.arg(flag("num_trainers", self.plan.trainers));
         command.args(self.metrics_port(process).map(|port| flag("metrics_port", port)));
         command.args((logging::format() == Format::Json).then(|| flag("log_format", "json")));
         let has_result = self.plan.own_trainers.first().map(|&rank| Process::Trainer(rank));

@@ -99,7 +99,9 @@ impl Args for Given {
         let reword = |flag: Arg| {
             let help = match flag.get_id().as_str() {
                 "pservers" => "The job's pservers [default: on the hosts that the job has]",
-                "num_gradient_servers" => "The same as --num_trainers",
+                "num_trainers" => {
+                    "How many trainers the job has [default: one for each node, or for each slot of --hostfile]"
+                }
                 "trainer_id" => "The same as --node_rank, in a job with a trainer on each node",
                 "port" => "The first port on each host [default: 7164; on one node, free ones]",
                 "host" => "The address to listen on [default: that of this node's pservers]",

@@ -45,9 +45,6 @@ pub struct Flags {
     /// How many pservers the job has [default: those of --pservers, or one for each node]
     #[arg(long, value_name = "N", value_parser = count)]
     num_pservers: Option<NonZeroUsize>,
-    /// How many trainers the job has [default: one for each node, or for each slot of --hostfile]
-    #[arg(long, value_name = "N", value_parser = count)]
-    num_trainers: Option<NonZeroUsize>,
     /// The job's hosts, one a line, each with Open MPI's slots=N or without
     #[arg(long, value_name = "FILE")]
     hostfile: Option<PathBuf>,
@@ -67,16 +64,11 @@ pub struct Flags {
 impl Flags {
     /// `None` if the user has not said.
     fn trainers(&self) -> Result<Option<NonZeroUsize>, Failure> {
-        let paddles = self.given.value::<NonZeroU32>("num_gradient_servers");
-        match (self.num_trainers, paddles.and_then(|count| NonZeroUsize::try_from(count).ok())) {
-            (Some(own), Some(paddles)) if own != paddles => Err(Failure::usage(format_args!(
-                "--num_trainers is {own} and --num_gradient_servers {paddles}, but both count the trainers; \
-                 give only one"
+        match self.given.value::<NonZeroU32>("num_trainers").map(|count| count.get() as usize) {
+            Some(count) if count > MAX_COUNT => Err(Failure::usage(format_args!(
+                "a job has at most {MAX_COUNT} trainers; check --num_trainers"
             ))),
-            (_, Some(count)) if count.get() > MAX_COUNT => Err(Failure::usage(format_args!(
-                "a job has at most {MAX_COUNT} trainers; check --num_gradient_servers"
-            ))),
-            (own, paddles) => Ok(own.or(paddles)),
+            count => Ok(count.and_then(NonZeroUsize::new)),
         }
     }
 }

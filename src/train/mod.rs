@@ -92,7 +92,7 @@ struct Cluster {
     pservers: Pservers,
     /// How many trainers the job has
     #[arg(long, value_name = "N", default_value = "1")]
-    num_gradient_servers: NonZeroU32,
+    num_trainers: NonZeroU32,
     /// Which of them this is, from 0
     #[arg(long, value_name = "N", default_value = "0")]
     trainer_id: u32,
@@ -111,7 +111,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     flags.cluster.check()?;
     let mut network = flags.listener.connection.options(SERVICE)?;
     flags.cluster.pservers.require_ports(&mut network);
-    flags::require_trainers(&mut network, flags.cluster.num_gradient_servers);
+    flags::require_trainers(&mut network, flags.cluster.num_trainers);
     let metrics = flags.metrics.serve(&flags.listener, &network)?;
     prepare_and_train(flags, network, metrics, output)
 }
@@ -210,7 +210,7 @@ impl Flags {
             data: self.data.options(),
             save_dir: self.save_dir.clone(),
             rank: self.cluster.trainer_id,
-            trainers: self.cluster.num_gradient_servers,
+            trainers: self.cluster.num_trainers,
             seed: self.seed,
             init_model: self.init_model_path.clone(),
             missing_parameter: match self.load_missing_parameter_strategy {
@@ -232,10 +232,10 @@ impl Flags {
 
 impl Cluster {
     fn check(&self) -> Result<(), Failure> {
-        let (rank, trainers) = (self.trainer_id, self.num_gradient_servers.get());
+        let (rank, trainers) = (self.trainer_id, self.num_trainers.get());
         if rank >= trainers {
             return Err(Failure::usage(format_args!(
-                "--trainer_id {rank} is not below --num_gradient_servers {trainers}; number the trainers from 0"
+                "--trainer_id {rank} is not below --num_trainers {trainers}; number the trainers from 0"
             )));
         }
         if trainers > 1 && self.pservers.pservers.is_empty() {

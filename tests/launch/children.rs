@@ -10,7 +10,7 @@ use crate::watched::{eventually, outrigger, run};
 
 fn of_each_child(job: &Job, file: &str) -> Vec<String> {
     let read = |id| fs::read_to_string(format!("/proc/{id}/{file}")).unwrap();
-    job.processes("--num_gradient_servers=").into_iter().map(read).collect()
+    job.processes("--num_trainers=").into_iter().map(read).collect()
 }
 
 #[test]

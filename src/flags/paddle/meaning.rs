@@ -17,8 +17,7 @@ const UNSET: [(&str, &str); 5] = [
     ("start_pserver", "false"),
 ];
 
-const CLUSTER: [&str; 5] =
-    ["pservers", "num_gradient_servers", "trainer_id", "num_pservers", "num_trainers"];
+const CLUSTER: [&str; 4] = ["pservers", "trainer_id", "num_pservers", "num_trainers"];
 
 /// Leaves only the command's own flags.
 pub fn apply(

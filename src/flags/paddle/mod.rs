@@ -16,6 +16,7 @@ use std::ffi::OsString;
 use clap::Command;
 
 use crate::failure::Failure;
+pub use names::RENAMED;
 use spelling::{Flag, Vocabulary, Word};
 
 const COMMANDS: [&str; 3] = ["train", "pserver", "launch"];
@@ -52,6 +53,7 @@ impl Translation {
             }
         }
         let mut flags = flagfile::expand(flags, &vocabulary, &mut notices)?;
+        rename(&mut flags)?;
         drop_overridden(&mut flags);
         variables::add(&mut flags, environment, &vocabulary, &mut notices)?;
         meaning::apply(&mut flags, &vocabulary, &mut notices)?;
@@ -69,6 +71,24 @@ impl Translation {
         let culprit = uses().find(|flag| flag.text() == value).or(uses().next_back())?;
         culprit.origin.as_deref()
     }
+}
+
+/// Whoever types both names with two values takes them for two flags, so neither wins.
+fn rename(flags: &mut [Flag]) -> Result<(), Failure> {
+    for (paddles, ours) in RENAMED {
+        let typed = |name| flags.iter().rfind(|flag| flag.name == name && flag.origin.is_none());
+        if let (Some(one), Some(other)) = (typed(ours), typed(paddles))
+            && one.value != other.value
+        {
+            return Err(one.refuse(format_args!(
+                "is {} and --{paddles} {}, but they are one flag; give only one",
+                one.text(),
+                other.text()
+            )));
+        }
+    }
+    flags.iter_mut().for_each(|flag| flag.name = names::ours(&flag.name).to_owned());
+    Ok(())
 }
 
 /// A list's uses add up within the command line, but there they replace an earlier flag file's.

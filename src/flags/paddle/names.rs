@@ -13,6 +13,9 @@ pub enum Kind {
     List,
 }
 
+/// Paddle's name for a flag, and ours. Every command that has the flag takes both.
+pub const RENAMED: [(&str, &str); 1] = [("num_gradient_servers", "num_trainers")];
+
 const SWITCHES: &[&str] = &[
     "loadsave_parameters_in_pserver",
     "local",
@@ -30,6 +33,7 @@ const INTEGERS: &[&str] = &[
     "log_period_server",
     "num_gradient_servers",
     "num_passes",
+    "num_trainers",
     "parallel_thread_num",
     "port",
     "ports_num",
@@ -79,4 +83,8 @@ const TEXTS: &[&str] = &[
 pub fn kind_in_paddle(name: &str) -> Option<Kind> {
     let kinds = [(SWITCHES, Kind::Switch), (INTEGERS, Kind::Integer), (TEXTS, Kind::Text)];
     kinds.into_iter().find(|(names, _)| names.contains(&name)).map(|(_, kind)| kind)
+}
+
+pub fn ours(name: &str) -> &str {
+    RENAMED.iter().find(|(paddles, _)| *paddles == name).map_or(name, |(_, ours)| ours)
 }

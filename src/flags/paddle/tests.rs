@@ -101,6 +101,29 @@ fn a_flag_beats_an_init_variable_which_beats_the_wrappers() {
 }
 
 #[test]
+fn the_number_of_trainers_is_one_flag_under_two_names() {
+    let variables = [("PADDLE_NUM_GRADIENT_SERVERS", "4")];
+    for command in ["train", "pserver", "launch"] {
+        for (flags, count) in [("", 4), (" --num_trainers 2", 2), (" -num-gradient-servers=0x3", 3)]
+        {
+            let expected = format!("{command} --num_trainers={count}");
+            assert_eq!(rewritten(&format!("{command}{flags}"), &variables), expected);
+        }
+        let both = format!("{command} --num_gradient_servers=3 --num_trainers=2");
+        assert_refused(&both, &[], "--num_trainers is 2 and --num_gradient_servers 3");
+    }
+    for line in ["drill --num_gradient_servers 3", "bench step --num-gradient-servers 3"] {
+        let words = ["outrigger"].into_iter().chain(line.split(' '));
+        let mut matches =
+            &crate::flags::program::<crate::Cli>().try_get_matches_from(words).unwrap();
+        while let Some((_, inner)) = matches.subcommand() {
+            matches = inner;
+        }
+        assert_eq!(matches.get_one("num_trainers"), Some(&3u32));
+    }
+}
+
+#[test]
 fn a_flagfile_takes_its_place_among_the_flags() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, content: &[u8]| {

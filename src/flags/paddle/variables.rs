@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
+use super::names;
 use super::spelling::{Flag, Vocabulary, last};
 use crate::failure::Failure;
 
@@ -39,7 +40,7 @@ pub fn add(
     });
     let mut used = Vec::new();
     for (variable, name) in init.chain(wrapper) {
-        let name = name.to_ascii_lowercase();
+        let name = names::ours(&name.to_ascii_lowercase()).to_owned();
         // A node's pserver inherits its trainer's variables.
         let is_for_another = vocabulary.command() == "pserver" && vocabulary.own(&name).is_none();
         if is_for_another || last(flags, &name).is_some() {
