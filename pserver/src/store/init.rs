@@ -161,7 +161,7 @@ mod tests {
     fn first_values_keep_the_bits_of_format_1() {
         let bits = [Init::Uniform { bound: 1.0 }, Init::Normal { std: 1.0 }]
             .map(|init| bytemuck::cast_vec::<_, u32>(values(init, 1, "w", 2, 3, 2)));
-        assert_eq!(bits, [[0, 0], [0, 0]]);
+        assert_eq!(bits, [[0xBE98_20B4, 0x3EDA_02FC], [0x3FB8_F8D2, 0xBF52_C44F]]);
     }
 
     #[test]
