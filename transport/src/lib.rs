@@ -18,6 +18,7 @@ pub mod blocking;
 mod buffer;
 mod channel;
 mod connection;
+mod courtesy;
 mod door;
 mod error;
 mod event;

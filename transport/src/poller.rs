@@ -1,13 +1,14 @@
 //! The one place where a thread sleeps.
 
+use std::fmt;
 use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fmt, mem, thread};
 
 use mio::{Events, Poll, Registry, Token, Waker};
 
+use crate::courtesy::Courtesy;
 use crate::spin::Spin;
 use crate::{Error, Readiness};
 
@@ -20,8 +21,6 @@ const POLITE_AFTER: Duration = Duration::from_micros(15);
 const POLITE_BURSTS: u32 = 6;
 /// However well probes do, one spin in this many begins by asking for events.
 const SPINS_PER_POLL: u32 = 64;
-/// A yield that takes this long may have let another thread run.
-const SLOW_YIELD: Duration = Duration::from_micros(10);
 
 /// What a [`Poller`] passes its events to: a link, a slice of links, a server, or a closure.
 pub trait Watched {
@@ -59,8 +58,6 @@ pub struct Poller {
     waker: Arc<Waker>,
     spin: Spin,
     spins: u32,
-    /// How often this thread had lost its core, when it last asked.
-    preemptions: libc::c_long,
 }
 
 impl Poller {
@@ -83,7 +80,6 @@ impl Poller {
                 waker,
                 spin: Spin::new(spin),
                 spins: 0,
-                preemptions: 0,
             })
         };
         open().map_err(Error::system("create a poller"))
@@ -120,7 +116,7 @@ impl Poller {
         watched: &mut (impl Watched + ?Sized),
     ) -> Result<bool, Error> {
         self.spins = (self.spins + 1) % SPINS_PER_POLL;
-        let (mut must_poll, mut bursts) = (self.spins == 0, 0);
+        let (mut must_poll, mut bursts, mut courtesy) = (self.spins == 0, 0, None);
         loop {
             if must_poll && self.poll(Some(Duration::ZERO), watched)? {
                 // What was there before the spin says nothing of whether spinning pays.
@@ -137,20 +133,14 @@ impl Poller {
             bursts += 1;
             let spun = start.elapsed();
             let is_polite = spun >= POLITE_AFTER && bursts >= POLITE_BURSTS;
-            if spun >= limit || (is_polite && self.gives_way(start + spun)) {
+            if spun >= limit
+                || (is_polite && courtesy.get_or_insert_with(Courtesy::begin).gives_way())
+            {
                 self.spin.record(false);
                 return Ok(false);
             }
             must_poll = is_polite || probed.is_some();
         }
-    }
-
-    /// Offers the core to other threads, and says whether one took it. A pause of the whole virtual
-    /// machine takes time too, so the kernel's count decides.
-    fn gives_way(&mut self, now: Instant) -> bool {
-        thread::yield_now();
-        now.elapsed() >= SLOW_YIELD
-            && mem::replace(&mut self.preemptions, preemptions()) != self.preemptions
     }
 
     /// Says whether there are events.
@@ -182,15 +172,5 @@ impl fmt::Debug for Poller {
 impl AsRawFd for Poller {
     fn as_raw_fd(&self) -> RawFd {
         self.poll.as_raw_fd()
-    }
-}
-
-#[allow(unsafe_code)]
-fn preemptions() -> libc::c_long {
-    // SAFETY: it holds only integers, and is valid for writing throughout the call.
-    unsafe {
-        let mut usage: libc::rusage = mem::zeroed();
-        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
-        usage.ru_nivcsw
     }
 }
