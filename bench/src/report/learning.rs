@@ -43,13 +43,14 @@ impl Learning {
     pub fn page(&self) -> String {
         let done = self.losses.last().map_or(0, |&(step, _)| step);
         let latest = self.tests.last().map_or(&[][..], |test| &test.figures);
+        let recoveries = if self.recoveries.len() == 1 { "recovery" } else { "recoveries" };
         let sections = html! {
             section {
                 h2 { (self.name) }
                 div.tiles {
                     div { strong { (done) } p { "of " (self.steps) " steps" } }
                     @for (name, figure) in latest { div { strong { (figure_text(*figure)) } p { (name) } } }
-                    div { strong { (self.recoveries.len()) } p { "recoveries" } }
+                    div { strong { (self.recoveries.len()) } p { (recoveries) } }
                 }
                 div.charts { (self.loss_chart()) @for (name, _) in latest { (self.test_chart(name)) } }
                 @if !latest.is_empty() {
@@ -156,6 +157,7 @@ mod tests {
             "{page}"
         );
         assert!(page.contains(r#"points="283,14 494,224 ""#), "{page}");
+        assert!(page.contains("<strong>1</strong><p>recovery</p>"), "{page}");
         assert!(page.contains("&lt;b&gt;.toml") && !page.contains("<b>"));
     }
 }
