@@ -14,6 +14,8 @@ jobs:
     # ci/test installs Debian 12's packages, and builds its virtual machine from them.
     container: rust:1.95-bookworm
     timeout-minutes: 40
+    env:
+      CARGO_INCREMENTAL: 0
     steps:
       - uses: actions/checkout@v4
       # The container's user does not own the checkout.
