@@ -21,7 +21,7 @@ pub use tensors::{Gradient, Pulled, Rows, Want};
 
 use crate::placement::Layout;
 use crate::status::{ClientStatus, Monitor};
-use crate::wire::{Failure, StepKind};
+use crate::wire::{Describe, Failure, StepKind};
 use crate::{Error, Job, Severity, Stats};
 use background::SharedDriver;
 use driver::Driver;
@@ -142,16 +142,28 @@ impl Client {
     /// Waits until some trainer has joined, and gives its job. Call it before [`join`](Self::join).
     pub fn published_job(&mut self) -> Result<Job, Error> {
         let mut driver = self.driver.enter();
-        driver.session.describe()?;
+        driver.session.describe(Describe { allow_vacant: false })?;
         // A missing shard has a deadline and a message of its own, which must come first.
         let deadline = Instant::now().checked_add(self.patience.saturating_add(PARTING));
-        driver.wait_until(deadline, |session, _| session.poll_described())?.ok_or_else(|| Error::Aborted {
+        let job = driver.wait_until(deadline, |session, _| session.poll_described())?.flatten();
+        job.ok_or_else(|| Error::Aborted {
             cause: format!(
                 "rank 0 has not brought the job to the shards within {:?}; start it, or raise --reconnect_timeout",
                 self.patience
             ),
             severity: Severity::Transient,
         })
+    }
+
+    /// Gives the job that shard 0 holds, or `None` if no trainer has brought one yet. Call it before
+    /// [`join`](Self::join), as often as needed.
+    ///
+    /// It waits for a shard that is unreachable or is still loading its folder, as `join` does. It
+    /// takes no rank, so a shard that has a job still expects this trainer to join in time.
+    pub fn stored_job(&mut self) -> Result<Option<Job>, Error> {
+        let mut driver = self.driver.enter();
+        driver.session.describe(Describe { allow_vacant: true })?;
+        driver.wait(|session, _| session.poll_described())
     }
 
     /// Makes [`join`](Self::join) refuse shards that hold another run or none, so that lost folders

@@ -11,11 +11,13 @@ use crate::client::session::{Action, Closing, Session};
 use crate::client::{Keys, Want};
 use crate::fixtures::{LAYOUT, job};
 use crate::wire::{
-    Answer, Ask, Checked, Failure, Greeted, Listed, Progress, Run, Scanned, StepKind, Waiting,
+    Answer, Ask, Checked, Describe, Described, Failure, Greeted, Listed, Progress, Run, Scanned,
+    StepKind, Waiting,
 };
 
 #[derive(Clone, Copy)]
 enum Call {
+    Describe(Describe),
     Resume,
     Pull,
     Scan,
@@ -34,11 +36,10 @@ struct Shards<'a> {
 pub fn play(input: Input<'_>) -> bool {
     let pool = Pool::new();
     let keys = Router::default().route(&[1, 2, 3], LAYOUT, &pool).unwrap();
-    let mut session =
+    let session =
         Session::new(0, LAYOUT, vec!["a".into(), "b".into()], 0, Duration::from_secs(20), pool);
-    session.join(&job()).unwrap();
     let mut shards = Shards { input, session, now: Instant::now(), keys, is_connected: [false; 2] };
-    let (mut call, mut has_stepped) = (Call::Resume, false);
+    let (mut call, mut has_stepped) = (shards.describe_or_join().unwrap(), false);
     while !shards.input.is_empty() && (0..2).try_for_each(|shard| shards.serve(shard)).is_ok() {
         shards.now += Duration::from_secs(1);
         match shards.poll(call).and_then(|done| done.map(|()| shards.begin(call)).transpose()) {
@@ -58,6 +59,9 @@ impl Shards<'_> {
     fn poll(&mut self, call: Call) -> Result<Option<()>, Error> {
         let session = &mut self.session;
         Ok(match call {
+            Call::Describe(describe) => {
+                session.poll_described()?.map(|job| assert!(job.is_some() || describe.allow_vacant))
+            }
             Call::Resume => session.poll_resumed()?.map(drop),
             Call::Pull => {
                 session.poll_pulled()?.map(|pulled| assert_eq!(pulled.values[1].len(), 24))
@@ -73,8 +77,17 @@ impl Shards<'_> {
         })
     }
 
+    fn describe_or_join(&mut self) -> Result<Call, Error> {
+        if self.input.byte() < 192 {
+            return self.session.join(&job()).map(|()| Call::Resume);
+        }
+        let describe = Describe { allow_vacant: self.input.flag() };
+        self.session.describe(describe).map(|()| Call::Describe(describe))
+    }
+
     fn begin(&mut self, before: Call) -> Result<Call, Error> {
         match (before, self.input.byte() % 8) {
+            (Call::Describe(_), _) => self.describe_or_join(),
             (Call::Push(StepKind::Last), _) => Ok(Call::Finish),
             (_, 1..4) => {
                 self.session.pull(&[Want::Dense(0), Want::Rows(1, &self.keys)]).map(|()| Call::Pull)
@@ -117,7 +130,12 @@ impl Shards<'_> {
                     self.lose(shard, buffers)?
                 }
                 Action::Land(shard, mut buffers) => {
-                    self.input.fill(&mut buffers);
+                    match (&mut buffers[..], job().encode()) {
+                        ([only], job) if only.len() == job.len() && !self.input.flag() => {
+                            only.copy_from_slice(&job)
+                        }
+                        (buffers, _) => self.input.fill(buffers),
+                    }
                     self.session.handle_event(shard, Event::Body(buffers), self.now)?;
                 }
                 Action::Reconnect(shard, _) => self.lose(shard, Vec::new())?,
@@ -172,6 +190,11 @@ impl Shards<'_> {
                     }),
                     0,
                 )
+            }
+            (_, Some(Ask::Describe(describe))) => {
+                let is_vacant = describe.allow_vacant != input.flag();
+                let body_len = if is_vacant { 0 } else { job().encode().len() as u64 };
+                (Answer::Described(Described { is_vacant }), body_len)
             }
             (_, Some(Ask::Check(_))) => (
                 Answer::Checked(Checked {

@@ -7,11 +7,13 @@ use outrigger_transport::{ConnectionId, Disconnect, Event};
 
 use super::input::Input;
 use crate::checkpoint::{DiskTask, Folder};
-use crate::fixtures::{LAYOUT, files_of, first_store, job};
+use crate::fixtures::{LAYOUT, MemoryFiles, files_of, first_store, job};
 use crate::shard::{Action, Limits, Shard};
 use crate::status::ShardStatus;
 use crate::store::{Grain, Space};
-use crate::wire::{Answer, Ask, Claim, Close, Failure, Hello, Part, Place, Pull, Push, Scan};
+use crate::wire::{
+    Answer, Ask, Claim, Close, Describe, Failure, Hello, Part, Place, Pull, Push, Scan,
+};
 
 struct Trainers<'a> {
     input: Input<'a>,
@@ -27,7 +29,7 @@ struct Trainers<'a> {
     folder: Folder,
 }
 
-pub fn play(input: Input<'_>) -> bool {
+pub fn play(mut input: Input<'_>) -> bool {
     let (space, now) = (Space::new(Grain::TINY, None), Instant::now());
     let shard = Shard::new(
         "folder".into(),
@@ -35,7 +37,9 @@ pub fn play(input: Input<'_>) -> bool {
         space.clone(),
         now,
     );
-    let folder = files_of(&mut first_store()).folder();
+    let is_vacant = input.byte() >= 224;
+    let files = if is_vacant { MemoryFiles::default() } else { files_of(&mut first_store()) };
+    let folder = files.folder();
     let (connections, stalled, tasks) = Default::default();
     let mut trainers =
         Trainers { input, shard, space, now, connections, opened: 0, stalled, tasks, folder };
@@ -145,7 +149,7 @@ impl Trainers<'_> {
             9 if input.flag() => (Ask::GoodbyeFromRank(rank), 0),
             9 if input.flag() => (Ask::MayLeave(Default::default()), 0),
             9 if input.flag() => (Ask::Echo(Default::default()), input.number(1)),
-            9 => (Ask::Describe(Default::default()), 0),
+            9 => (Ask::Describe(Describe { allow_vacant: input.flag() }), 0),
             11 if input.flag() => (Ask::Status(Default::default()), 0),
             10 if input.byte() > 240 => {
                 (Ask::Abort(Failure { severity: input.number(0) as i32, cause: "\n".into() }), 0)

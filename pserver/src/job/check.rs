@@ -8,6 +8,8 @@ use super::{Init, Job, Optimizer, Period, Shape, Table};
 const MAX_TRAINERS: u32 = 1 << 16;
 const MAX_WIDTH: u32 = 1 << 20;
 const MAX_DENSE_LEN: u64 = 1 << 40;
+/// A message quotes at most this many characters of a setting, which may be megabytes long.
+const MAX_QUOTED: usize = 200;
 
 impl Job {
     /// One part for each must fit a head.
@@ -55,12 +57,18 @@ impl Job {
     }
 
     fn settings_difference(&self, theirs: &Self) -> Option<String> {
-        let by_name = |job: &Self| job.settings.iter().cloned().collect::<BTreeMap<_, _>>();
+        fn by_name(job: &Job) -> BTreeMap<&String, &String> {
+            job.settings.iter().map(|(name, value)| (name, value)).collect()
+        }
         let (our_values, their_values) = (by_name(self), by_name(theirs));
         self.settings.iter().chain(&theirs.settings).find_map(|(name, _)| {
             let [ours, theirs] = [&our_values, &their_values]
                 .map(|values| values.get(name).map_or("unset", |value| value));
-            differ(name, ours, theirs)
+            if ours == theirs {
+                return None;
+            }
+            let common = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
+            Some(mismatch(name, excerpt(ours, common), excerpt(theirs, common)))
         })
     }
 }
@@ -124,6 +132,18 @@ impl Table {
 }
 
 fn differ<T: Debug + PartialEq>(field: &str, ours: T, theirs: T) -> Option<String> {
-    (ours != theirs)
-        .then(|| format!("{field} is {ours:?} in the shard's job and {theirs:?} in this trainer's"))
+    (ours != theirs).then(|| mismatch(field, ours, theirs))
+}
+
+fn mismatch<T: Debug>(field: &str, ours: T, theirs: T) -> String {
+    format!("{field} is {ours:?} in the shard's job and {theirs:?} in this trainer's")
+}
+
+/// All of a short value, or the part of a long value around the character with this index.
+fn excerpt(value: &str, index: usize) -> String {
+    let len = value.chars().count();
+    let start = index.saturating_sub(MAX_QUOTED / 2).min(len.saturating_sub(MAX_QUOTED));
+    let shown: String = value.chars().skip(start).take(MAX_QUOTED).collect();
+    let ellipsis = |is_cut| if is_cut { "..." } else { "" };
+    format!("{}{shown}{}", ellipsis(start > 0), ellipsis(start + MAX_QUOTED < len))
 }

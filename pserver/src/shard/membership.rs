@@ -11,7 +11,8 @@ use super::{Action, Activity, Rollback, Served, Shard, Turn, violation};
 use crate::checkpoint::DiskTask;
 use crate::store::{Identity, Store};
 use crate::wire::{
-    self, Answer, Ask, Checked, Claim, Failure, Farewell, Greeted, Hello, Listed, Place, Run,
+    self, Answer, Ask, Checked, Claim, Describe, Described, Failure, Farewell, Greeted, Hello,
+    Listed, Place, Run,
 };
 use crate::{Job, Severity};
 
@@ -19,10 +20,14 @@ use crate::{Job, Severity};
 const MAX_LISTED: usize = 1024;
 
 impl Shard {
-    pub(super) fn describe(&mut self, id: ConnectionId) -> Served {
-        let Some(identity) = &self.identity else { return Ok(Turn::Wait) };
-        let job = self.space.pool.copy(&identity.job.encode())?;
-        self.answer(id, Answer::Described(Default::default()), vec![job])
+    /// This request is not served during a load, so a shard with no identity has an empty folder.
+    pub(super) fn describe(&mut self, id: ConnectionId, describe: &Describe) -> Served {
+        let body = match &self.identity {
+            Some(identity) => vec![self.space.pool.copy(&identity.job.encode())?],
+            None if describe.allow_vacant => Vec::new(),
+            None => return Ok(Turn::Wait),
+        };
+        self.answer(id, Answer::Described(Described { is_vacant: body.is_empty() }), body)
     }
 
     /// Refuses what a claim would refuse, and changes nothing.
@@ -291,6 +296,67 @@ mod tests {
     use crate::checkpoint::DiskDone;
     use crate::fixtures::{LAYOUT, first_store, job};
     use crate::shard::Limits;
+
+    /// A shard that has yet to read its folder, with one connection that sends `request`, if any.
+    fn loading_shard(request: Option<Ask>, now: Instant) -> Shard {
+        let limits = Limits { patience: Duration::from_secs(60), memory: u64::MAX };
+        let mut shard = Shard::new(String::new(), limits, Default::default(), now);
+        shard.handle_event(ConnectionId(1), Event::Connected { incarnation: 0 }, now);
+        if let Some(request) = request {
+            let head = request.with_body(Vec::new()).into_parts().0;
+            shard.handle_event(ConnectionId(1), Event::Head { head, body_len: 0 }, now);
+            shard.handle_event(ConnectionId(1), Event::Body(Vec::new()), now);
+        }
+        shard
+    }
+
+    fn take_answers(shard: &mut Shard) -> Vec<Answer> {
+        let answer = |action| match action {
+            Action::Send(_, message) => Answer::from_head(message.head()),
+            _ => None,
+        };
+        shard.actions.drain(..).filter_map(answer).collect()
+    }
+
+    const ASK_FOR_STORED_JOB: Ask = Ask::Describe(Describe { allow_vacant: true });
+
+    fn folder_contents(has_job: bool) -> DiskDone {
+        if has_job {
+            DiskDone::Loaded { store: first_store(), checkpoints: [0].into() }
+        } else {
+            DiskDone::Blank
+        }
+    }
+
+    #[test]
+    fn a_shard_says_whether_it_has_a_job_only_after_reading_its_folder() {
+        for has_job in [false, true] {
+            let now = Instant::now();
+            let mut shard = loading_shard(Some(ASK_FOR_STORED_JOB), now);
+            assert_eq!(take_answers(&mut shard), []);
+            shard.handle_disk(folder_contents(has_job), now);
+            let described = Answer::Described(Described { is_vacant: !has_job });
+            assert_eq!(take_answers(&mut shard), [described]);
+        }
+    }
+
+    #[test]
+    fn asking_for_the_stored_job_does_not_change_how_long_a_shard_waits_for_an_idle_trainer() {
+        // A shard with no job stays while a trainer is connected. One with a job needs its ranks.
+        for (has_job, expected) in [(false, None), (true, Some(60))] {
+            for request in [None, Some(ASK_FOR_STORED_JOB)] {
+                let start = Instant::now();
+                let mut shard = loading_shard(request, start);
+                shard.handle_disk(folder_contents(has_job), start);
+                shard.actions.clear();
+                let first_action = (1..=600).find(|&second| {
+                    shard.handle_timeout(start + Duration::from_secs(second));
+                    !shard.actions.is_empty()
+                });
+                assert_eq!(first_action, expected);
+            }
+        }
+    }
 
     #[test]
     fn a_late_claim_on_an_older_connection_leaves_the_rank_to_the_newer() {

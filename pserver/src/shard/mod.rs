@@ -261,7 +261,7 @@ impl Shard {
             return Ok(Turn::Done);
         }
         match ask {
-            Ask::Describe(_) => self.describe(id),
+            Ask::Describe(describe) => self.describe(id, describe),
             Ask::Check(claim) => self.check(id, claim, body),
             Ask::Claim(claim) => match self.claim(id, claim, body)? {
                 Turn::Done => {

@@ -23,8 +23,10 @@ const DIES_COPYING: &str = "a shard dies with a row file half written";
 const BUILDS_ON_COMPACTED: &str = "a row file is deleted while checkpoints build on older ones";
 const STARTS_OVER: &str = "a trainer starts over";
 const PARTIAL_WRITE: &str = "a write is partial";
+const FINDS_NO_JOB: &str = "a trainer hears that shard 0 has no job";
+const ASKS_IN_LOAD: &str = "a trainer asks for the stored job while shard 0 loads it";
 
-pub const CASES: [&str; 17] = [
+pub const CASES: [&str; 19] = [
     DIES_WRITING,
     PULL_IN_REPLAY,
     JOIN_IN_REPLAY,
@@ -42,6 +44,8 @@ pub const CASES: [&str; 17] = [
     BUILDS_ON_COMPACTED,
     STARTS_OVER,
     PARTIAL_WRITE,
+    FINDS_NO_JOB,
+    ASKS_IN_LOAD,
 ];
 
 impl World {
@@ -85,6 +89,9 @@ impl World {
             Program::Trainer(trainer) => {
                 let (step, is_replaying) = (trainer.step(), self.replaying().next().is_some());
                 let is_successor = trainer.is_resuming() && step == 0;
+                let is_loading = |pserver: &Pserver| {
+                    pserver.index == 0 && pserver.driver.shard.version().is_none()
+                };
                 self.note([
                     (PULL_IN_REPLAY, trainer.is_pulling() && is_replaying),
                     (JOIN_IN_REPLAY, is_successor && is_replaying),
@@ -100,6 +107,8 @@ impl World {
                                 .any(|version| version + 2 == step.saturating_sub(1)),
                     ),
                     (STARTS_OVER, trainer.driver.session.stats().restarts > 0),
+                    (FINDS_NO_JOB, trainer.has_found_no_job),
+                    (ASKS_IN_LOAD, trainer.awaits_stored_job() && self.pservers().any(is_loading)),
                 ]);
             }
             Program::Pserver(_) => self.note([(

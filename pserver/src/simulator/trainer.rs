@@ -11,10 +11,11 @@ use crate::client::driver::Driver;
 use crate::client::keys::Router;
 use crate::client::session::Closing;
 use crate::client::{PARTING, Parcel};
-use crate::wire::StepKind;
+use crate::wire::{Describe, StepKind};
 use crate::{ClientOptions, Error, Gradient, Keys};
 
 const LONGEST_BATCH: Duration = Duration::from_millis(5);
+const LONGEST_READING: Duration = Duration::from_secs(1);
 
 pub struct Trainer {
     pub rank: u32,
@@ -23,10 +24,20 @@ pub struct Trainer {
     pool: Pool,
     /// The state: a digest of every weight that this rank has pulled.
     digest: u64,
+    /// Whether shard 0 has told this process that it has no job.
+    pub has_found_no_job: bool,
     stage: Stage,
 }
 
 enum Stage {
+    /// Reading data, before joining or asking for the stored job.
+    Reading {
+        until: Instant,
+    },
+    AskingForJob {
+        /// Whether shard 0 had a job safely on disk when the trainer asked.
+        was_stored: bool,
+    },
     Resuming,
     Pulling([Keys; 3]),
     /// The links are still driven meanwhile, as by the client's background thread.
@@ -62,17 +73,21 @@ impl Trainer {
         };
         let pool = Pool::new();
         let driver = Driver::new(&client, options, pool.clone(), now).unwrap();
-        let mut trainer = Self { rank, driver, setup, pool, digest: 0, stage: Stage::Resuming };
+        let stage = Stage::Reading { until: now };
+        let mut trainer =
+            Self { rank, driver, setup, pool, digest: 0, has_found_no_job: false, stage };
         if has_record {
             trainer.leave(now);
-        } else {
-            trainer.driver.session.join(&setup.workload.job(setup.period)).unwrap();
         }
         trainer
     }
 
     pub fn step(&self) -> u64 {
         self.driver.session.step()
+    }
+
+    pub fn awaits_stored_job(&self) -> bool {
+        matches!(self.stage, Stage::AskingForJob { was_stored: true })
     }
 
     pub fn is_resuming(&self) -> bool {
@@ -85,16 +100,21 @@ impl Trainer {
 
     pub fn wake_at(&self) -> Option<Instant> {
         let own = match self.stage {
-            Stage::Computing { until, .. } | Stage::Leaving { until } => Some(until),
+            Stage::Reading { until }
+            | Stage::Computing { until, .. }
+            | Stage::Leaving { until } => Some(until),
             _ => self.driver.session.wake_at(),
         };
         own.into_iter().chain(self.driver.wake_at()).min()
     }
 
     /// Runs until it would sleep. Gives the process's result once it ends.
+    ///
+    /// `is_job_stored` says whether shard 0 has a job safely on disk, and serves only for checks.
     pub fn run(
         &mut self,
         now: Instant,
+        is_job_stored: bool,
         record: &mut Option<u64>,
         chance: &mut Chance,
     ) -> Option<Result<(), Error>> {
@@ -103,7 +123,11 @@ impl Trainer {
             if let Stage::Leaving { until } = self.stage {
                 return (self.driver.session.has_left() || now >= until).then_some(Ok(()));
             }
-            match self.driver.take_failure().and_then(|()| self.advance(now, record, chance)) {
+            match self
+                .driver
+                .take_failure()
+                .and_then(|()| self.advance(now, is_job_stored, record, chance))
+            {
                 Ok(Some(())) => {}
                 // A poll may have asked a question, which the next turn sends.
                 Ok(None) if has_news | self.driver.turn(now) => {}
@@ -117,12 +141,33 @@ impl Trainer {
     fn advance(
         &mut self,
         now: Instant,
+        is_job_stored: bool,
         record: &mut Option<u64>,
         chance: &mut Chance,
     ) -> Result<Option<()>, Error> {
         let (workload, step) = (self.setup.workload, self.step());
         let session = &mut self.driver.session;
         match &mut self.stage {
+            Stage::Reading { until } if now < *until => return Ok(None),
+            Stage::Reading { .. } if chance.one_in(3) => {
+                session.describe(Describe { allow_vacant: true })?;
+                self.stage = Stage::AskingForJob { was_stored: is_job_stored };
+            }
+            Stage::Reading { .. } => {
+                session.join(&workload.job(self.setup.period))?;
+                self.stage = Stage::Resuming;
+            }
+            Stage::AskingForJob { was_stored } => {
+                let Some(stored) = session.poll_described()? else { return Ok(None) };
+                if let Some(job) = &stored {
+                    assert!(is_job_stored, "a shard gave a job that is not safely on its disk");
+                    assert_eq!(*job, workload.job(self.setup.period));
+                } else {
+                    assert!(!*was_stored, "a shard whose folder holds a job said that it has none");
+                    self.has_found_no_job = true;
+                }
+                self.stage = Stage::Reading { until: now + chance.delay(LONGEST_READING) };
+            }
             Stage::Resuming => {
                 let Some(resume) = session.poll_resumed()? else { return Ok(None) };
                 assert_eq!(resume.state.is_empty(), resume.step == 0);

@@ -292,6 +292,7 @@ impl World {
                 events.for_each(|(token, readiness)| trainer.driver.notify(token, readiness));
                 let result = trainer.run(
                     self.now,
+                    !self.machines[0].promised.is_empty(),
                     &mut self.records[trainer.rank as usize],
                     &mut self.chance,
                 );

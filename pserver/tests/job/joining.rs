@@ -157,6 +157,71 @@ fn a_later_rank_learns_the_job_and_its_period_from_the_first() {
 }
 
 #[test]
+fn the_stored_job_is_none_until_a_trainer_joins_and_outlives_a_restart() {
+    let mut cluster = Cluster::start(2);
+    let (mut first, mut other) = (cluster.client(0), cluster.client(0));
+    for _ in 0..2 {
+        assert_eq!([first.stored_job().unwrap(), other.stored_job().unwrap()], [None, None]);
+    }
+    first.join(&job()).unwrap();
+    assert_eq!(other.stored_job().unwrap(), Some(job()));
+    assert_eq!(other.published_job().unwrap(), job());
+    assert_eq!(other.stored_job().unwrap(), Some(job()));
+    assert_unharmed(&mut first);
+    assert_fails(first.stored_job(), Severity::Usage, &["already joined"]);
+
+    cluster.stop(0);
+    let asking = thread::spawn(move || other.stored_job().unwrap());
+    cluster.restart(0);
+    assert_eq!(asking.join().unwrap(), Some(job()));
+}
+
+#[test]
+fn the_stored_job_may_be_asked_for_after_an_interrupted_wait_for_the_published_job() {
+    let cluster = Cluster::start(1);
+    let mut client = cluster.client(0);
+    assert_eq!(client.stored_job().unwrap(), None);
+    let mut checks = 0;
+    client.interrupt_when(move || {
+        checks += 1;
+        checks == 2
+    });
+    assert!(matches!(client.published_job(), Err(Error::Interrupted)));
+    assert_eq!(client.stored_job().unwrap(), None);
+    assert_eq!(client.join(&job()).unwrap().step, 0);
+}
+
+#[test]
+fn asking_a_shard_that_never_comes_for_its_job_is_given_up_by_address() {
+    let mut cluster = Cluster::start(1);
+    cluster.stop(0);
+    cluster.options.reconnect_timeout = Duration::from_millis(300);
+    let address = format!("shard 0 ({}) unreachable", cluster.addresses[0]);
+    assert_fails(cluster.client(0).stored_job(), Severity::Transient, &[&address]);
+}
+
+#[test]
+fn a_setting_of_megabytes_is_stored_whole_and_quoted_only_around_a_difference() {
+    let padding = "é".repeat(1 << 20);
+    let job_with = |file: &str| {
+        with(job(), |it| it.settings.push(("files".into(), format!("{padding}{file}{padding}"))))
+    };
+    let mut cluster = Cluster::start(1);
+    cluster.join(&job_with("monday"));
+    cluster.restart(0);
+    assert!(cluster.client(0).stored_job().unwrap() == Some(job_with("monday")));
+
+    let quote = |file| format!("\"...{}{file}{}...\"", "é".repeat(100), "é".repeat(94));
+    let difference = format!(
+        "files is {} in the shard's job and {} in this trainer's",
+        quote("monday"),
+        quote("friday")
+    );
+    let refusal = cluster.client(0).join(&job_with("friday"));
+    assert_fails(refusal, Severity::Usage, &[&difference, "start afresh"]);
+}
+
+#[test]
 fn a_replaced_trainer_is_fenced() {
     let cluster = Cluster::start(2);
     let mut old = cluster.join(&job()).remove(0);

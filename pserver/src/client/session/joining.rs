@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::log::{Cursor, PushLog};
 use super::peer::{Expects, Peer, Stage};
 use super::{Phase, Session};
-use crate::wire::{self, Answer, Ask, Claim, Greeted, MAX_BLOB, VERSION_LIMIT};
+use crate::wire::{self, Answer, Ask, Claim, Describe, Greeted, MAX_BLOB, VERSION_LIMIT};
 use crate::{Error, Job, Period};
 
 /// Where a trainer takes up the job.
@@ -30,15 +30,19 @@ impl Session {
         Ok(())
     }
 
-    pub fn describe(&mut self) -> Result<(), Error> {
+    /// Asks shard 0 for its job.
+    pub fn describe(&mut self, describe: Describe) -> Result<(), Error> {
         self.check_outside()?;
-        self.ask(0, Ask::Describe(Default::default()).with_body(Vec::new()), Expects::Job);
+        let expects = Expects::Job { allow_vacant: describe.allow_vacant };
+        self.ask(0, Ask::Describe(describe).with_body(Vec::new()), expects);
         Ok(())
     }
 
-    pub fn poll_described(&mut self) -> Result<Option<Job>, Error> {
+    /// Gives `None` until the shard has answered, and `Some(None)` if the shard has no job.
+    pub fn poll_described(&mut self) -> Result<Option<Option<Job>>, Error> {
         let Some((_, body)) = self.peers[0].reply.take() else { return Ok(None) };
-        Job::decode(&body[0]).map(Some).map_err(|problem| super::failure(&self.peers[0], &problem))
+        let job = body.first().map(|job| Job::decode(job)).transpose();
+        job.map(Some).map_err(|problem| super::failure(&self.peers[0], &problem))
     }
 
     /// Starts to join. Every shard checks the job before any is claimed, so a trainer with wrong

@@ -5,7 +5,7 @@ use std::time::Instant;
 use outrigger_transport::{BufMut, Disconnect, Message, Pool};
 
 use super::log::Cursor;
-use crate::wire::{Answer, MAX_BLOB};
+use crate::wire::{Answer, Described, MAX_BLOB};
 
 pub struct Peer {
     /// Such as `shard 2 (node7:7164)`.
@@ -54,7 +54,10 @@ pub struct Question {
 }
 
 pub enum Expects {
-    Job,
+    /// The job or, if the request allowed that, word that the shard has none.
+    Job {
+        allow_vacant: bool,
+    },
     Checked,
     Listed,
     /// Weights, for these buffers. The channel has them while the body arrives.
@@ -112,10 +115,19 @@ impl Peer {
         match (answer, expects, body_len) {
             (Answer::Greeted(_), _, 0) if matches!(self.stage, Stage::Greeting) => Ok(Vec::new()),
             (Answer::Waiting(_) | Answer::Refused(_) | Answer::Aborted(_), _, 0)
+            | (
+                Answer::Described(Described { is_vacant: true }),
+                Some(Expects::Job { allow_vacant: true }),
+                0,
+            )
             | (Answer::Checked(_), Some(Expects::Checked), 0)
             | (Answer::Listed(_), Some(Expects::Listed), 0)
             | (Answer::Farewell(_), Some(Expects::Parting), 0) => Ok(Vec::new()),
-            (Answer::Described(_), Some(Expects::Job), ..=MAX_BLOB)
+            (
+                Answer::Described(Described { is_vacant: false }),
+                Some(Expects::Job { .. }),
+                ..=MAX_BLOB,
+            )
             | (Answer::Pulled(_), Some(Expects::State), ..=MAX_BLOB) => Ok(vec![take(body_len)?]),
             (Answer::Pulled(_), Some(Expects::Weights { pieces, .. }), _)
                 if pieces.iter().map(|piece| piece.len() as u64).sum::<u64>() == body_len =>
