@@ -1,9 +1,10 @@
 //! Reads a saved result, or a soak's log, also one that a kill has cut short.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, Read};
 use std::path::Path;
 
+use outrigger_text::{Charset, Decoder, Malformed};
 use serde::Deserialize;
 use serde_json::from_slice;
 
@@ -18,9 +19,14 @@ const REMEDY: &str = "give a file from --json, --save or --log";
 impl Report {
     /// Reads what `--json` or `--save` wrote, or a soak's `--log`.
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let unreadable = |cause| Error::File { action: "read", path: path.into(), cause };
         let invalid = |line: usize, problem: &str| {
             Error::Invalid(format!("{path:?}, line {line}: {problem}"))
+        };
+        let unreadable = |cause| match Malformed::cause_of(&cause) {
+            Some(bytes) => {
+                invalid(bytes.line as usize, &format!("{bytes}; save the file as UTF-8"))
+            }
+            None => Error::File { action: "read", path: path.into(), cause },
         };
         let too_long = |line| invalid(line, &format!("over {} MiB; {REMEDY}", MAX_BYTES >> 20));
         let malformed = |lines_before: usize, error: serde_json::Error| {
@@ -30,7 +36,7 @@ impl Report {
             invalid(lines_before + error.line().max(1), &format!("{problem:.200}; {REMEDY}"))
         };
 
-        let mut file = open(path).map_err(unreadable)?;
+        let mut file = Decoder::new(File::open(path).map_err(unreadable)?, Charset::default());
         let mut line = Vec::new();
         read_line(&mut file, &mut line).map_err(unreadable)?;
         let Ok(Record::Soak(context)) = from_slice(&line) else {
@@ -95,27 +101,13 @@ struct Failed {
     error: String,
 }
 
+/// A file that ends within a character is read up to that character, like any other cut line.
 fn read_line(file: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<usize> {
     line.clear();
-    file.take(MAX_BYTES + 1).read_until(b'\n', line)
-}
-
-/// As UTF-8 with no byte-order mark. PowerShell's `>` writes UTF-16.
-fn open(path: &Path) -> io::Result<Box<dyn BufRead>> {
-    let mut file = BufReader::new(File::open(path)?);
-    let unit = match file.fill_buf()? {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        start => {
-            let mark = if start.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };
-            file.consume(mark);
-            return Ok(Box::new(file));
+    match file.take(MAX_BYTES + 1).read_until(b'\n', line) {
+        Err(error) if Malformed::cause_of(&error).is_some_and(|bytes| bytes.is_truncated) => {
+            Ok(line.len())
         }
-    };
-    let mut bytes = Vec::new();
-    if file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
-        return Err(io::Error::other("it is too long for UTF-16; save it as UTF-8"));
+        outcome => outcome,
     }
-    let units: Vec<_> = bytes.as_chunks().0.iter().skip(1).copied().map(unit).collect();
-    Ok(Box::new(io::Cursor::new(String::from_utf16_lossy(&units))))
 }

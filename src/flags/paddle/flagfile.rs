@@ -1,7 +1,8 @@
 //! Puts the flags of each `--flagfile` in its place.
 
-use std::fs::File;
-use std::io::Read;
+use std::io::ErrorKind;
+
+use outrigger_text::Malformed;
 
 use super::spelling::{Flag, Vocabulary};
 use crate::failure::Failure;
@@ -41,15 +42,16 @@ pub fn expand(
 }
 
 fn read(path: &str) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
-        Err(cause) => Err(format!("cannot be read: {cause}")),
-        Ok(len) if len as u64 > MAX_BYTES => Err("is longer than the limit of 1 MiB".to_owned()),
-        // This goes by a byte-order mark, if there is one.
-        Ok(_) => match encoding_rs::UTF_8.decode(&bytes) {
-            (text, _, false) if !text.contains('\0') => Ok(text.into_owned()),
-            _ => Err("is not text; save it as UTF-8".to_owned()),
-        },
+    match outrigger_text::read(path.as_ref(), MAX_BYTES) {
+        Ok(text) if text.contains('\0') => Err("is not text; save it as UTF-8".to_owned()),
+        Ok(text) => Ok(text),
+        Err(cause) => Err(match Malformed::cause_of(&cause) {
+            Some(bytes) => format!("is not text in line {}; save it as UTF-8", bytes.line),
+            None if cause.kind() == ErrorKind::FileTooLarge => {
+                "is longer than the limit of 1 MiB".to_owned()
+            }
+            None => format!("cannot be read: {cause}"),
+        }),
     }
 }
 

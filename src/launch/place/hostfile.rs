@@ -1,11 +1,11 @@
 //! Host files: a name or an address a line, with or without Open MPI's `slots=N`.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Read;
+use std::io::ErrorKind;
 use std::num::NonZeroUsize;
 use std::path::Path;
 
+use outrigger_text::Malformed;
 use outrigger_transport::Address;
 
 use crate::failure::Failure;
@@ -27,15 +27,17 @@ pub struct Host {
 
 /// The hosts in the order of their first lines. As in Open MPI, a further line adds slots.
 pub fn read(path: &Path) -> Result<Vec<Host>, Failure> {
-    let (mut bytes, shown) = (Vec::new(), path.display());
-    File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)).map_err(
-        |cause| Failure::usage(format_args!("cannot read {shown}: {cause}; check --hostfile")),
-    )?;
-    if bytes.len() as u64 > MAX_BYTES {
-        return Err(Failure::usage(format_args!("{shown} is over 16 MiB; check --hostfile")));
-    }
-    // This goes by a byte-order mark, if there is one.
-    parse(&encoding_rs::UTF_8.decode(&bytes).0)
+    let shown = path.display();
+    let text = outrigger_text::read(path, MAX_BYTES).map_err(|cause| {
+        Failure::usage(match Malformed::cause_of(&cause) {
+            Some(bytes) => format!("{shown}:{}: {bytes}; save the file as UTF-8", bytes.line),
+            None if cause.kind() == ErrorKind::FileTooLarge => {
+                format!("{shown} is over 16 MiB; check --hostfile")
+            }
+            None => format!("cannot read {shown}: {cause}; check --hostfile"),
+        })
+    })?;
+    parse(&text)
         .map_err(|(line, problem)| Failure::usage(format_args!("{shown}:{line}: {problem}")))
 }
 

@@ -1,10 +1,10 @@
 //! Reads a model file, and finds the line for any fault in it.
 
-use std::fs::File;
-use std::io::Read;
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use outrigger_text::Malformed;
 use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
@@ -25,15 +25,18 @@ pub(crate) struct ModelFile {
 
 impl ModelFile {
     pub fn read(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        let read =
-            File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-        read.map_err(Error::unreadable(path))?;
-        match String::from_utf8(bytes) {
-            Ok(text) if text.len() as u64 <= MAX_BYTES => Self::parse(path, text),
-            _ => Err(Place::file(path)
-                .refuse("a model file is TOML in UTF-8, of at most 1 MiB; check --config")),
-        }
+        let text =
+            outrigger_text::read(path, MAX_BYTES).map_err(|cause| {
+                match Malformed::cause_of(&cause) {
+                    Some(bytes) => Place::line(path, bytes.line).refuse(format!(
+                        "{bytes}; save the model file as UTF-8, since --encoding is for data alone"
+                    )),
+                    None if cause.kind() == ErrorKind::FileTooLarge => Place::file(path)
+                        .refuse("a model file is TOML in UTF-8, of at most 1 MiB; check --config"),
+                    None => Error::unreadable(path)(cause),
+                }
+            })?;
+        Self::parse(path, text)
     }
 
     pub fn parse(path: &Path, text: String) -> Result<Self> {
