@@ -58,7 +58,7 @@ mod store;
 mod vectors;
 mod wire;
 
-pub use checkpoint::{Checkpoint, WarmStart};
+pub use checkpoint::{Checkpoint, ColumnMap, ColumnSource, WarmStart};
 pub use client::{Client, ClientOptions, Gradient, Keys, Pulled, Resume, Rows, Want};
 pub use echo::echo;
 pub use error::Error;

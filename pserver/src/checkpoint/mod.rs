@@ -19,4 +19,4 @@ pub use directory::Directory;
 pub use files::{Files, NewFile};
 pub use folder::{DiskDone, DiskTask, Folder};
 pub use names::is_checkpoint_name;
-pub use reader::{Carried, Checkpoint, WarmStart};
+pub use reader::{Carried, Checkpoint, ColumnMap, ColumnSource, WarmStart};

@@ -1,6 +1,7 @@
 //! Jobs on real sockets and folders, through the public API. Each pserver is a thread.
 
 mod cluster;
+mod column_maps;
 mod interrupting;
 mod joining;
 mod reading;

@@ -13,7 +13,7 @@ use std::path::Path;
 use file::{DenseTables, ShardCheckpoint};
 use folders::ShardFolder;
 use rows::{RowCursor, RowFiles, ShardRows};
-pub use warm_start::{Carried, WarmStart};
+pub use warm_start::{Carried, ColumnMap, ColumnSource, WarmStart};
 
 use crate::store::{Set, key_of};
 use crate::wire::Progress;

@@ -1,15 +1,18 @@
 //! An earlier job's checkpoints, as the start of a new job.
 
+mod columns;
 mod plan;
 mod source;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
+pub use columns::{ColumnMap, ColumnSource};
 pub use source::Carried;
 
 use super::file::{DenseTables, ShardCheckpoint};
 use super::folders;
-use crate::{Error, Job, Table};
+use crate::{Error, Job, Shape, Table};
 
 /// All that a job has learnt: weights, optimizer state, counts of sightings, and how long each key
 /// has been idle. [`Client::warm_start`](crate::Client::warm_start) carries it into a new job,
@@ -20,6 +23,8 @@ pub struct WarmStart {
     job: Job,
     /// One for each shard, in order.
     shards: Vec<(ShardCheckpoint, DenseTables)>,
+    /// By the index of the earlier table, each with the new table's shape.
+    column_maps: BTreeMap<usize, (ColumnMap, Shape)>,
 }
 
 impl WarmStart {
@@ -45,7 +50,8 @@ impl WarmStart {
                 return Err(damaged(damage));
             }
         }
-        let (earlier, folder) = (Self { job, shards }, folders[0].path());
+        let (earlier, folder) =
+            (Self { job, shards, column_maps: BTreeMap::new() }, folders[0].path());
         let id = earlier.id();
         if earlier.is_finished() {
             tracing::info!("continuing from {id}, whose first shard is in {folder:?}");
@@ -77,16 +83,41 @@ impl WarmStart {
         self.shards[0].0.head.progress.is_last
     }
 
+    /// Makes the new job continue a dense table, taken as a row-major matrix, with other columns.
+    /// A second call for the same table replaces the first map.
+    ///
+    /// Every rank must give the same map, also after a restart; [`id`](Self::id) does not cover it.
+    /// The table keeps its one count of updates, which Adam's correction uses for new columns too.
+    pub fn map_columns(&mut self, table: &str, map: ColumnMap) -> Result<(), Error> {
+        let refusal = |problem: &str| {
+            Error::Invalid(format!(
+                "cannot map the columns of the earlier job's table {table:?}: {problem}; \
+                 check that the earlier job trained this model"
+            ))
+        };
+        let (index, earlier) = self.find(table).ok_or_else(|| refusal("there is no such table"))?;
+        let Shape::Dense { len } = earlier.shape else { return Err(refusal("it is not dense")) };
+        let len = map.mapped_len(len).map_err(|problem| refusal(&problem))?;
+        self.column_maps.insert(index, (map, Shape::Dense { len }));
+        Ok(())
+    }
+
+    fn find(&self, name: &str) -> Option<(usize, &Table)> {
+        self.job.tables.iter().enumerate().find(|(_, table)| table.name == name)
+    }
+
     /// The index of the earlier table that a new one continues, if any has its name.
     ///
-    /// They must have one shape and one kind of optimizer. All else may change.
+    /// They must have one kind of optimizer, and one shape once any [`ColumnMap`] is applied. All
+    /// else may change.
     pub fn match_table(&self, table: &Table) -> Result<Option<usize>, Error> {
-        let mut tables = self.job.tables.iter().enumerate();
-        let Some((index, earlier)) = tables.find(|(_, earlier)| earlier.name == table.name) else {
-            return Ok(None);
+        let Some((index, earlier)) = self.find(&table.name) else { return Ok(None) };
+        let (shape, note) = match self.column_maps.get(&index) {
+            Some((_, shape)) => (*shape, " with its columns mapped"),
+            None => (earlier.shape, ""),
         };
-        let (what, was, is) = if earlier.shape != table.shape {
-            ("shape", format!("{:?}", earlier.shape), format!("{:?}", table.shape))
+        let (what, was, is) = if shape != table.shape {
+            ("shape", format!("{shape:?}{note}"), format!("{:?}", table.shape))
         } else if earlier.optimizer.kind() != table.optimizer.kind() {
             ("optimizer", earlier.optimizer.kind().into(), table.optimizer.kind().into())
         } else {

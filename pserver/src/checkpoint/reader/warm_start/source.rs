@@ -25,6 +25,8 @@ pub struct Carried {
 
 struct Reader<'a> {
     earlier: &'a WarmStart,
+    /// The new job.
+    job: &'a Job,
     /// The shard that is being read. Its rows are checked only now, and only by this rank.
     shard: Option<(usize, ShardRows)>,
     /// With its shard, its set and the rows that it has given.
@@ -32,8 +34,8 @@ struct Reader<'a> {
 }
 
 impl WarmStart {
-    pub(crate) fn source(&self, job: &Job, rank: u32) -> Result<Source<'_>, Error> {
-        let reader = Reader { earlier: self, shard: None, cursor: None };
+    pub(crate) fn source<'a>(&'a self, job: &'a Job, rank: u32) -> Result<Source<'a>, Error> {
+        let reader = Reader { earlier: self, job, shard: None, cursor: None };
         Ok(Source { steps: plan::plan(self, job, rank)?, reader })
     }
 }
@@ -64,6 +66,11 @@ impl Reader<'_> {
                 values.extend_from_slice(piece);
                 Ok::<_, Error>(())
             })?;
+        }
+        if let Some((map, _)) = self.earlier.column_maps.get(&earlier_table)
+            && let Some(plane) = content.plane()
+        {
+            values = map.plane(plane, &values, &self.job.tables[table], self.job.seed);
         }
         Ok(Carried { table, content, updates, keys, values })
     }
