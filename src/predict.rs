@@ -5,11 +5,13 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
-use outrigger_trainer::{Prediction, Predictions, Predictor};
+use outrigger_trainer::{Prediction, Predictions, Predictor, ScoringOptions, TableOptions, Unseen};
 
 use crate::failure::Failure;
 use crate::output::{self, Output};
 use crate::{flags, logging};
+
+const COLUMNS_PER_LINE: usize = 30;
 
 #[derive(Args)]
 pub struct Flags {
@@ -19,6 +21,16 @@ pub struct Flags {
     /// Files, folders or globs like the training data. They need no labels
     #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
     data: Vec<PathBuf>,
+    /// Columns to copy beside the scores, such as ids; the result is then CSV with a header
+    #[arg(long, value_name = "COLUMN,...", value_delimiter = ',')]
+    keep: Vec<String>,
+    /// Write the scores to a .csv, .tsv or .parquet file
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Columns whose values may all be new, as in a file of new users; alone, any column
+    #[arg(long, value_name = "COLUMN,...", value_delimiter = ',')]
+    #[arg(num_args = 0..=1, default_missing_value = "*")]
+    allow_unseen: Vec<String>,
     /// With more than two classes, print the probability of each, not the most probable one's label
     #[arg(long)]
     probabilities: bool,
@@ -37,9 +49,19 @@ struct Printer<'a, W> {
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
+    if output.is_json() && !flags.keep.is_empty() && flags.output.is_none() {
+        return Err(Failure::usage(
+            "--keep makes a table, which --json has no room for; add --output FILE",
+        ));
+    }
     let predictor = Predictor::open(&flags.model)?;
-    let predictions =
-        predictor.score(&flags.data, &flags.dialect.options(), flags.trainer_count)?;
+    let mut predictions = predictor.score(&ScoringOptions {
+        data: flags.data,
+        dialect: flags.dialect.options(),
+        keep: flags.keep.clone(),
+        allow_unseen: flags.allow_unseen,
+        threads: flags.trainer_count,
+    })?;
     let classes = predictor.classes();
     match classes {
         [_, positive] => tracing::info!("each score is the probability of {positive:?}"),
@@ -48,18 +70,41 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         }
         _ => {}
     }
-    let mut printer = Printer {
-        out: output.stream(),
-        classes,
-        is_json: output.is_json(),
-        prints_probabilities: flags.probabilities,
+    let table = TableOptions { has_probabilities: flags.probabilities };
+    if let Some(path) = &flags.output {
+        predictions.write_file(path, table)?;
+        let (rows, unseen) = (predictions.records(), predictions.unseen());
+        output.json(&serde_json::json!({"classes": classes, "rows": rows, "unseen": unseen}))?;
+        output.text(format_args!("Wrote {rows} scores to {path:?}."))?;
+    } else if !flags.keep.is_empty() {
+        output::written(predictions.write_delimited(output.stream(), b',', table)?)?;
+    } else {
+        let mut printer = Printer {
+            out: output.stream(),
+            classes,
+            is_json: output.is_json(),
+            prints_probabilities: flags.probabilities,
+        };
+        printer.print_all(&mut predictions).unwrap_or_else(|cause| output::written(Err(cause)))?;
+    }
+    log_unseen(&predictions.unseen());
+    Ok(())
+}
+
+fn log_unseen(columns: &[Unseen]) {
+    let share = |Unseen { column, values, unseen }: &Unseen| match values {
+        0 => format!("{column:?} has no values"),
+        _ => format!("{column:?} {:.1}%", 100.0 * *unseen as f64 / *values as f64),
     };
-    printer.print_all(predictions).unwrap_or_else(|cause| output::written(Err(cause)))
+    for columns in columns.chunks(COLUMNS_PER_LINE) {
+        let shares: Vec<String> = columns.iter().map(share).collect();
+        tracing::info!("values unseen in training: {}", shares.join(", "));
+    }
 }
 
 impl<W: Write> Printer<'_, W> {
     /// The outer error is stdout's. After the inner one, the JSON object is still whole.
-    fn print_all(&mut self, mut predictions: Predictions<'_>) -> io::Result<Result<(), Failure>> {
+    fn print_all(&mut self, predictions: &mut Predictions<'_>) -> io::Result<Result<(), Failure>> {
         if self.is_json {
             write!(self.out, r#"{{"classes":{},"scores":["#, serde_json::json!(self.classes))?;
         }
@@ -77,7 +122,10 @@ impl<W: Write> Printer<'_, W> {
         };
         match &outcome {
             _ if !self.is_json => {}
-            Ok(()) => writeln!(self.out, "]}}")?,
+            Ok(()) => match predictions.unseen().as_slice() {
+                [] => writeln!(self.out, "]}}")?,
+                unseen => writeln!(self.out, r#"],"unseen":{}}}"#, serde_json::json!(unseen))?,
+            },
             Err(failure) => {
                 let (error, status) = (serde_json::json!(failure.to_string()), failure.status());
                 writeln!(self.out, r#"],"error":{error},"status":{status}}}"#)?;

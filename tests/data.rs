@@ -105,7 +105,7 @@ fn a_spreadsheets_file_trains_to_the_same_bits_as_the_clean_one() {
 }
 
 #[test]
-fn d2_ranks_read_each_line_of_five_files_once() {
+fn ranks_read_each_line_of_five_files_once() {
     let files: [(&str, &[u8]); 5] = [
         ("data/1", b"0 1:1\n1 2:1\n0 3:1"),
         ("data/2", b"1 4:1\r\n0 5:1\r\n"),
@@ -135,15 +135,15 @@ fn d2_ranks_read_each_line_of_five_files_once() {
 }
 
 #[test]
-fn d3_a_bad_line_is_refused_with_file_and_line_or_skipped_and_counted() {
+fn a_bad_line_is_refused_with_file_and_line_or_skipped_and_counted() {
     let clean = clean();
     let reference = Job::with(&[("data.csv", clean.as_bytes())]);
     reference.train("--train_data data.csv").json();
     for (line, problem) in [
         (&b"dear,Oslo,0"[..], r#"column "price" holds numbers, but here it is "dear""#),
-        (b"nan,Oslo,0", r#"column "price" holds numbers, but here it is "nan""#),
+        (b"inf,Oslo,0", r#"column "price" holds numbers, but here it is "inf""#),
         (b"3,Oslo,7", r#"the label "7" is unlike"#),
-        (b"3,\0\xff\x01,0", "the line holds binary data"),
+        (b"3,\0\x01,0", "the line holds binary data"),
     ] {
         let job = Job::with(&[("data.csv", &[clean.as_bytes(), line].concat())]);
         job.train("--train_data data.csv").assert_failed(2, &format!("data.csv:62: {problem}"));
@@ -158,7 +158,7 @@ fn d3_a_bad_line_is_refused_with_file_and_line_or_skipped_and_counted() {
 }
 
 #[test]
-fn d4_ids_of_64_bits_are_kept_exactly_and_a_larger_one_is_a_bad_line() {
+fn ids_of_64_bits_are_kept_exactly_and_a_larger_one_is_a_bad_line() {
     let text =
         "1 2147483648:1\n0 4294967297:1\n1 18446744073709551615:1\n0 18446744073709551616:1\n";
     let job = Job::with(&[("ids", text.as_bytes())]);

@@ -29,17 +29,22 @@ fn run_in(folder: &TempDir, arguments: &str) -> Ending {
     run(outrigger(arguments).current_dir(folder))
 }
 
+#[track_caller]
+fn assert_has_frozen_scores(release: &TempDir, found: &str) {
+    let expected = fs::read_to_string(release.path().join("scores.txt")).unwrap();
+    assert_eq!(found.lines().count(), expected.lines().count());
+    for (found, expected) in found.lines().zip(expected.lines()) {
+        let [found, expected] = [found, expected].map(|score| score.parse::<f64>().unwrap());
+        // Matrix products round otherwise on other processors.
+        assert!((found - expected).abs() < 1e-5, "{found} and {expected}");
+    }
+}
+
 #[test]
 fn a_saved_model_gives_its_scores() {
     for release in releases() {
         let found = run_in(&release, "predict --model model.safetensors --data data.csv").stdout;
-        let expected = fs::read_to_string(release.path().join("scores.txt")).unwrap();
-        assert_eq!(found.lines().count(), expected.lines().count());
-        for (found, expected) in found.lines().zip(expected.lines()) {
-            let [found, expected] = [found, expected].map(|score| score.parse::<f64>().unwrap());
-            // Matrix products round otherwise on other processors.
-            assert!((found - expected).abs() < 1e-5, "{found} and {expected}");
-        }
+        assert_has_frozen_scores(&release, &found);
     }
 }
 
@@ -67,5 +72,34 @@ fn a_killed_job_resumes_and_counts_each_sample_once() {
         let report = resumed.json();
         assert_eq!([&report["steps"], &report["samples"]], [3000, 60_000]);
         assert_eq!(report["test"]["auc"], 1.0);
+    }
+}
+
+#[test]
+fn a_saved_model_takes_a_new_column_and_keeps_its_scores() {
+    for release in releases() {
+        let data = fs::read_to_string(release.path().join("data.csv")).unwrap();
+        let site = |(row, line)| {
+            if row == 0 { format!("site,{line}\n") } else { format!("s{},{line}\n", row % 3) }
+        };
+        fs::write(
+            release.path().join("data.csv"),
+            String::from_iter(data.lines().enumerate().map(site)),
+        )
+        .unwrap();
+        for (start, next) in [("job", "next"), ("model.safetensors", "other")] {
+            run_in(
+                &release,
+                &format!("{TRAIN} --init_model_path {start} --num_passes 0 --save_dir {next}"),
+            )
+            .json();
+            let scored = run_in(&release, &format!("predict --model {next} --data data.csv"));
+            assert!(
+                scored.log.iter().any(|line| line.contains(r#""site" 100.0%"#)),
+                "{:?}",
+                scored.log
+            );
+            assert_has_frozen_scores(&release, &scored.stdout);
+        }
     }
 }

@@ -155,3 +155,87 @@ fn a_bad_line_or_model_is_refused_and_the_json_stays_whole() {
     site.run("predict --model train.csv --data train.csv")
         .assert_failed(2, "not a safetensors file");
 }
+
+/// A model of 50 users and 5 cities.
+fn trained_on_users() -> Site {
+    let rows: String =
+        (0..500).map(|row| format!("u{},c{},{}\n", row % 50, row % 5, row % 2)).collect();
+    let site = Site::new(&[("train.csv", &format!("user,city,label\n{rows}"))]);
+    site.train("logistic", "--num_passes 1");
+    site
+}
+
+#[test]
+fn kept_columns_are_copied_as_they_are_and_stay_text() {
+    let site = trained_on_users();
+    site.write(
+        "new.csv",
+        "Request,city,user\n-007,c1,u1\n\"a,\"\"b\"\"\",c2,u2\n=1+1,c3,u3\no\u{308},c4,u4\n,,\n",
+    );
+    let scores = site.run("predict --model out --data new.csv").stdout;
+    let kept = ["-007,u1", r#""a,""b""",u2"#, "'=1+1,u3", "o\u{308},u4", ","];
+    let lines = kept.iter().zip(scores.lines()).map(|(kept, score)| format!("{kept},{score}\n"));
+    let expected = format!("request,user,score\n{}", String::from_iter(lines));
+    assert_eq!(site.run("predict --model out --data new.csv --keep request,user").stdout, expected);
+
+    let report = site
+        .run("predict --model out --data new.csv --keep request,user --output scores.csv --json")
+        .json();
+    assert_eq!(report["rows"], 5);
+    assert_eq!(fs::read_to_string(site.0.path().join("scores.csv")).unwrap(), expected);
+    site.run("predict --model out --data new.csv --keep order")
+        .assert_failed(2, r#"--keep "order" is not a column"#);
+}
+
+#[test]
+#[cfg(feature = "parquet")]
+fn a_parquet_file_of_scores_can_be_read_again() {
+    let site = trained_on_users();
+    site.run(
+        "predict --model out --data train.csv --keep user,city --output scores.parquet --json",
+    )
+    .json();
+    let again = site.run("predict --model out --data scores.parquet --keep score").stdout;
+    let expected = site.run("predict --model out --data train.csv").stdout;
+    let twice = expected.lines().map(|score| format!("{score},{score}\n"));
+    assert_eq!(again, format!("score,predicted_score\n{}", String::from_iter(twice)));
+}
+
+#[test]
+fn an_output_file_appears_whole_or_not_at_all_and_never_replaces_the_input() {
+    let site = trained_on_users();
+    site.write("bad.csv", format!("user,city\n{}u1\n", "u1,c1\n".repeat(1000)));
+    site.write("scores.csv", "earlier");
+    site.run("predict --model out --data bad.csv --output scores.csv")
+        .assert_failed(2, "bad.csv:1002: ");
+    assert_eq!(fs::read_to_string(site.0.path().join("scores.csv")).unwrap(), "earlier");
+    site.run("predict --model out --data train.csv --output ./train.csv")
+        .assert_failed(2, "choose another --output");
+}
+
+#[test]
+fn unseen_values_are_counted_and_a_column_with_no_other_is_refused() {
+    let site = trained_on_users();
+    let strangers = |count: u32| -> String {
+        (0..count).map(|row| format!("v{row},c{}\n", row % 10)).collect()
+    };
+    site.write("few.csv", format!("user,city\n{},\n", strangers(990)));
+    let unseen =
+        site.run("predict --model out --data few.csv --output few.tsv --json").json()["unseen"]
+            .take();
+    assert_eq!(
+        unseen,
+        json!([{"column": "user", "values": 990, "unseen": 990}, {"column": "city", "values": 990, "unseen": 495}])
+    );
+
+    site.write("many.csv", format!("user,city\n{}", strangers(1000)));
+    let refused = site.run("predict --model out --data many.csv");
+    refused.assert_failed(2, "pass --allow_unseen user");
+    assert_eq!(refused.stdout, "");
+    site.write("one.csv", format!("user,city\n{}u1,c1\n", strangers(1000)));
+    for flags in ["many.csv --allow_unseen user", "many.csv --allow_unseen", "one.csv"] {
+        let ending = site.run(&format!("predict --model out --data {flags}"));
+        assert!(ending.status == Some(0) && ending.stdout.lines().count() >= 1000, "{flags}");
+        assert!(ending.log.iter().any(|line| line.contains(r#""city" 50.0%"#)), "{:?}", ending.log);
+    }
+}

@@ -101,9 +101,6 @@ fn what_would_spoil_a_model_quietly_is_warned_of() {
         let log = run(&mut train(&folder, flags)).log;
         assert!(log.iter().any(|line| line.contains("WARN") && line.contains(words)), "{log:?}");
     };
-    fs::write(folder.path().join("more.csv"), "size,shape,colour,sold\n1,round,red,no\n").unwrap();
-    warns("--train_data more.csv", r#"more.csv:1: leaving out "shape""#);
-
     fs::write(folder.path().join("data.csv"), "area,price\n50,150000\n90,270000\n").unwrap();
     let linear = MODEL.replace("ctr.toml", "linear.toml");
     warns(&format!("--config {linear} --save_dir prices"), "scale it to about 1");

@@ -1,7 +1,8 @@
 //! The flags that say how data is read. Each overrides the model file's `[data]` table.
 
 use clap::Args;
-use outrigger_trainer::{DataOptions, Decimal, Delimiter, Scaling};
+use outrigger_text::Charset;
+use outrigger_trainer::{ClassCount, DataOptions, Decimal, Delimiter, Scaling};
 
 #[derive(Args)]
 #[command(
@@ -14,6 +15,12 @@ pub struct DataFlags {
     /// The column of sample weights
     #[arg(long, value_name = "COLUMN")]
     weight: Option<String>,
+    /// The number of classes, which keeps a rare one; numeric labels then run from 0
+    #[arg(long, value_name = "N")]
+    classes: Option<ClassCount>,
+    /// Columns that hold quantities although they may look like ids
+    #[arg(long, value_name = "COLUMN,...", value_delimiter = ',')]
+    numeric: Vec<String>,
     /// Columns that hold categories although they look like numbers, such as ids
     #[arg(long, value_name = "COLUMN,...", value_delimiter = ',')]
     categorical: Vec<String>,
@@ -42,6 +49,9 @@ pub struct DataFlags {
 /// What is otherwise told from each file's content.
 #[derive(Args)]
 pub struct DialectFlags {
+    /// The encoding of text without a byte-order mark, such as gbk or windows-1252 [default: utf-8]
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<Charset>,
     /// Whether a table's first row names its columns [default: inferred]
     #[arg(long, value_name = "true|false", hide_possible_values = true)]
     #[arg(num_args = 0..=1, default_missing_value = "true")]
@@ -59,6 +69,8 @@ impl DataFlags {
         DataOptions {
             label: self.label.clone(),
             weight: self.weight.clone(),
+            classes: self.classes,
+            numeric: self.numeric.clone(),
             categorical: self.categorical.clone(),
             sequences: self.sequences.clone(),
             ignore: self.ignore.clone(),
@@ -73,8 +85,8 @@ impl DataFlags {
 
 impl DialectFlags {
     pub fn options(&self) -> DataOptions {
-        let Self { header, delimiter, decimal } = *self;
-        DataOptions { header, delimiter, decimal, ..DataOptions::default() }
+        let Self { encoding, header, delimiter, decimal } = *self;
+        DataOptions { encoding, header, delimiter, decimal, ..DataOptions::default() }
     }
 }
 

@@ -1,7 +1,7 @@
 //! A pserver inside the trainer's process, for a job that names none.
 
 use std::panic::{self, AssertUnwindSafe};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 
 use outrigger_pserver::{Client, Pserver};
@@ -13,7 +13,10 @@ use crate::failure::Failure;
 use crate::metrics::Metrics;
 use crate::threads;
 
-const FOLDER: &str = "local-pserver";
+/// Where the pserver keeps its checkpoints.
+pub fn folder(save_dir: &Path) -> PathBuf {
+    save_dir.join("local-pserver")
+}
 
 /// Runs `train` with a client of a new pserver, which nobody else can use.
 pub fn with_pserver(
@@ -33,7 +36,7 @@ pub fn with_pserver(
     let mut pserver = Pserver::bind(
         &any_port,
         cluster.pservers.shards_per_pserver(),
-        &save_dir.join(FOLDER),
+        &folder(save_dir),
         &network,
     )?;
     cluster.memory.limit(&mut pserver);

@@ -129,7 +129,12 @@ fn prepare_and_train(
     // Before the data is read, which may take longer than pservers wait for a first trainer.
     let mut client = remote.map(|shards| Client::connect(&shards, &network)).transpose()?;
 
-    let report = match (Trainer::prepare(options.clone(), client.as_mut())?, client) {
+    let local_folder = local::folder(&options.save_dir);
+    let pservers = match &mut client {
+        Some(client) => outrigger_trainer::Pservers::Running(client),
+        None => outrigger_trainer::Pservers::InFolder(&local_folder),
+    };
+    let report = match (Trainer::prepare(options.clone(), pservers)?, client) {
         (Prepared::Finished(report), client) => {
             if client.is_some_and(|mut client| !client.goodbye()) {
                 tracing::warn!(

@@ -37,7 +37,7 @@ pub enum Error {
         /// What the system said.
         cause: io::Error,
     },
-    /// An export cannot be written.
+    /// An export, or a file of scores, cannot be written.
     #[error("cannot write {}: {cause}; check --output, and that its folder is writable and has room", OneLine(path.display()))]
     Unwritable {
         /// The file.

@@ -15,6 +15,8 @@ use crate::error::{Error, Place, Result};
 use crate::json::{seal, unseal};
 
 const DRAFT_PREFIX: &str = "draft-";
+/// For a draft in a folder of the user's.
+const OUTPUT_DRAFT_PREFIX: &str = ".outrigger-draft-";
 
 pub(crate) struct Folder {
     path: PathBuf,
@@ -61,7 +63,28 @@ impl Folder {
     }
 }
 
-pub(crate) fn draft_in(directory: &Path, prefix: &str) -> Result<NamedTempFile> {
+/// Fills a draft beside the user's output file, and puts it in that file's place.
+pub(crate) fn replace<T>(path: &Path, fill: impl FnOnce(&File) -> Result<T>) -> Result<T> {
+    // A rename would put the draft in the place of a link or a device.
+    let target = &path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    let write = || {
+        if target.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+            let cause = io::Error::new(io::ErrorKind::AlreadyExists, "it is not a plain file");
+            return Err(Error::storage(target)(cause));
+        }
+        let directory = parent_of(target);
+        clear_drafts(directory, OUTPUT_DRAFT_PREFIX)?;
+        let draft = draft_in(directory, OUTPUT_DRAFT_PREFIX)?;
+        let filled = fill(draft.as_file())?;
+        publish(draft, target).map(|()| filled).map_err(Error::storage(target))
+    };
+    write().map_err(|error| match error {
+        Error::Storage { cause, .. } => Error::Unwritable { path: path.to_owned(), cause },
+        other => other,
+    })
+}
+
+fn draft_in(directory: &Path, prefix: &str) -> Result<NamedTempFile> {
     tempfile::Builder::new()
         .prefix(prefix)
         .permissions(fs::Permissions::from_mode(0o666))
@@ -71,7 +94,7 @@ pub(crate) fn draft_in(directory: &Path, prefix: &str) -> Result<NamedTempFile> 
 }
 
 /// Removes the drafts of processes that were killed. A live one holds the lock of each of its own.
-pub(crate) fn clear_drafts(directory: &Path, prefix: &str) -> Result<()> {
+fn clear_drafts(directory: &Path, prefix: &str) -> Result<()> {
     for entry in fs::read_dir(directory).map_err(Error::storage(directory))?.flatten() {
         let is_draft = entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes());
         if is_draft && File::open(entry.path()).is_ok_and(|draft| draft.try_lock().is_ok()) {

@@ -17,6 +17,7 @@ mod error;
 mod evaluate;
 mod event;
 mod folder;
+mod inputs;
 mod json;
 mod loss;
 mod metrics;
@@ -31,12 +32,12 @@ mod weights;
 
 #[doc(hidden)]
 pub use self::{
-    data::{DataOptions, Decimal, Delimiter, Scaling},
+    data::{ClassCount, DataOptions, Decimal, Delimiter, Scaling},
     error::{Error, Place, Result},
     event::{Event, Progress, Recovery},
     metrics::Metrics,
     options::{Gpus, Options},
-    predict::{Prediction, Predictions, Predictor},
-    trainer::{Prepared, Report, Trainer},
+    predict::{Prediction, Predictions, Predictor, ScoringOptions, TableOptions, Unseen},
+    trainer::{Prepared, Pservers, Report, Trainer},
     weights::{Export, Exported, Format, MissingParameter},
 };

@@ -12,11 +12,10 @@ use crate::error::{Error, Place, Result};
 use crate::evaluate::evaluate;
 use crate::event::{Event, Recovery};
 use crate::metrics::Metrics;
-use crate::model::Description;
 use crate::options::Options;
 use crate::steps::{State, Steps};
 use crate::trainer::{REPORT_NAME, Report, Trainer};
-use crate::weights;
+use crate::weights::{self, Import};
 
 const RUN_NAME: &str = "run.json";
 
@@ -24,27 +23,27 @@ impl Trainer {
     /// Sees the job through, from wherever the shards have it, and tells `observe` what happens.
     ///
     /// The client must have this trainer's rank.
-    pub fn run(self, client: &mut Client, mut observe: impl FnMut(Event)) -> Result<Report> {
+    pub fn run(mut self, client: &mut Client, mut observe: impl FnMut(Event)) -> Result<Report> {
         assert_eq!(client.rank(), self.options.rank);
         let engine = Engine::new(&self.graph, &self.options)?;
         let earlier_run = self.folder.read_json(RUN_NAME)?;
         if let Some(run) = earlier_run {
             client.expect_run(run);
         }
-        let (job, description) = self.agree_on_job(client)?;
-        let resume = client.join(&job)?;
+        let resume = client.join(&self.job)?;
+        if let Some(pinned) = State::decode(&resume.state)?.own_files
+            && let Some((train_set, files)) = self.reread_own_files(&pinned)?
+        {
+            (self.train_set, self.inputs.train) = (train_set, Some(files));
+        }
+        self.inputs.store(&self.folder)?;
         self.settings.store(&self.folder)?;
         self.folder.write_json(RUN_NAME, &resume.run)?;
 
         let recovery =
             (earlier_run.is_some() || resume.step > 0).then_some(Recovery::TrainerRestarted);
-        let run = Run {
-            trainer: &self,
-            description: &description,
-            client,
-            engine,
-            observe: &mut observe,
-        };
+        let import = self.import.take();
+        let run = Run { trainer: &self, import, client, engine, observe: &mut observe };
         let report = run.complete(resume, recovery).inspect_err(|error| {
             // The others can wait for a restart, but not for one that would fail in the same way.
             if matches!(
@@ -68,8 +67,8 @@ impl Trainer {
 
 struct Run<'a> {
     trainer: &'a Trainer,
-    /// Rank 0's.
-    description: &'a Description,
+    /// The starting model, from when it is opened until it has been sent.
+    import: Option<Import>,
     client: &'a mut Client,
     engine: Engine<'a>,
     observe: &'a mut dyn FnMut(Event),
@@ -91,7 +90,13 @@ impl Run<'_> {
     fn train(&mut self, resume: &Resume, recovery: Option<Recovery>) -> Result<()> {
         let Trainer { options, settings, model, train_set, .. } = self.trainer;
         let mut state = State::decode(&resume.state)?;
-        if let Some(import) = &self.trainer.import {
+        state.own_files = self.trainer.own_files().cloned();
+        let import = self.import.take();
+        // Only a checkpoint from before the first step of training has no state.
+        if resume.state.is_empty()
+            && let Some(import) =
+                import.map_or_else(|| self.trainer.open_import(), |import| Ok(Some(import)))?
+        {
             import.send(self.client, resume.step)?;
         }
         let step = self.client.pull(&[])?.updates;
@@ -99,7 +104,7 @@ impl Run<'_> {
 
         let order = Order::Shuffled { seed: options.seed, rank: options.rank };
         let mut steps = Steps {
-            sampler: train_set.sampler(&self.description.encoding, order),
+            sampler: train_set.sampler(&self.trainer.description.encoding, order),
             batch_size: settings.batch_size,
             seed: options.seed,
             clip_norm: model.spec.regularization.clip_norm.map(|limit| limit.0),
@@ -146,13 +151,13 @@ impl Run<'_> {
     }
 
     fn save(&mut self, path: &Path) -> Result<()> {
-        let Trainer { graph, folder, .. } = self.trainer;
-        weights::save(self.client, graph, self.description, folder, path)
+        let Trainer { graph, description, folder, .. } = self.trainer;
+        weights::save(self.client, graph, description, folder, path)
     }
 
     fn test(&mut self, pass: u64) -> Result<Metrics> {
         let Some(test_set) = &self.trainer.test_set else { return Ok(Metrics::default()) };
-        let sampler = test_set.sampler(&self.description.encoding, Order::AsInFiles);
+        let sampler = test_set.sampler(&self.trainer.description.encoding, Order::AsInFiles);
         let metrics =
             evaluate(self.client, &mut self.engine, sampler, self.trainer.settings.batch_size)?;
         let step = self.client.pull(&[])?.updates;

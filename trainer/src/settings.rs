@@ -9,34 +9,28 @@ use std::path::Path;
 use crate::data::Files;
 use crate::error::{Error, Result};
 use crate::folder::Folder;
+use crate::inputs::PinnedStart;
 use crate::json::to_json;
 use crate::model::ModelFile;
 use crate::options::{Gpus, Options};
-use crate::weights::Start;
 
 const FILE_NAME: &str = "settings.json";
 
-type Pairs = Vec<(String, String)>;
+pub(crate) type Pairs = Vec<(String, String)>;
 
 pub(crate) struct Settings {
     pub passes: u64,
     pub batch_size: usize,
     /// The same on every rank, and of a size that does not grow with the files.
     pub shared: Pairs,
-    /// What the folder remembers: the same, but file by file.
+    /// What the folder remembers. The files are in [`Inputs`](crate::inputs::Inputs).
     stored: Pairs,
-    /// The path of each setting in `stored` that stands for a file. Files are free to move.
+    /// The path of each setting that stands for a file. Files are free to move.
     paths: Pairs,
 }
 
 impl Settings {
-    pub fn new(
-        options: &Options,
-        model: &ModelFile,
-        start: Option<&Start>,
-        train_files: &Files,
-        test_files: &Files,
-    ) -> Self {
+    pub fn new(options: &Options, model: &ModelFile, start: Option<&PinnedStart>) -> Self {
         let passes = options.passes.unwrap_or(model.spec.training.num_passes);
         let batch_size =
             options.batch_size.unwrap_or(model.spec.training.batch_size).get() as usize;
@@ -48,7 +42,7 @@ impl Settings {
             ("--seed", options.seed.to_string()),
             ("--num_passes", passes.to_string()),
             ("--batch_size", batch_size.to_string()),
-            ("--init_model_path", start.map_or("unset", Start::identity).to_owned()),
+            ("--init_model_path", start.map_or("unset", |start| &start.identity).to_owned()),
             ("--load_missing_parameter_strategy", to_json(&options.missing_parameter)),
         ];
         let mut flags = Vec::from(flags.map(|(flag, value)| (flag.to_owned(), value)));
@@ -58,26 +52,20 @@ impl Settings {
             Self { passes, batch_size, shared: flags.clone(), stored: flags, paths: Vec::new() };
         // A rank's own affair, since hosts may differ in their GPUs.
         settings.stored.push(("--use_gpu".to_owned(), processor(options.gpus.as_ref())));
-        let digests: Vec<&str> = train_files.iter().map(|(_, digest)| digest).collect();
-        if !options.has_own_data {
-            settings.shared.push(("--train_data".to_owned(), digest(&digests)));
-        }
         settings.note_path("--config".to_owned(), &options.model);
         if let Some(path) = &options.init_model {
             settings.note_path("--init_model_path".to_owned(), path);
         }
-        settings.add_files("--train_data", train_files);
-        settings.add_files("--test_data", test_files);
         settings
     }
 
-    fn add_files(&mut self, flag: &str, files: &Files) {
-        self.stored.push((flag.to_owned(), format!("with {} file(s)", files.iter().count())));
-        for ((path, digest), number) in files.iter().zip(1..) {
-            let name = format!("{flag} file {number}");
-            self.stored.push((name.clone(), format!("of {digest}")));
-            self.note_path(name, path);
-        }
+    /// For a job whose ranks all read the same files.
+    pub fn share_train_files(&mut self, files: &Files) {
+        self.shared.push(("--train_data".to_owned(), digest(&files.digests().collect::<Vec<_>>())));
+    }
+
+    pub fn stored_in(folder: &Folder) -> Result<Option<Pairs>> {
+        folder.read_json(FILE_NAME)
     }
 
     fn note_path(&mut self, name: String, path: &Path) {
@@ -86,7 +74,7 @@ impl Settings {
 
     /// Refuses a folder that belongs to another job.
     pub fn check_folder(&self, folder: &Folder) -> Result<()> {
-        let Some(theirs) = folder.read_json::<Pairs>(FILE_NAME)? else { return Ok(()) };
+        let Some(theirs) = Self::stored_in(folder)? else { return Ok(()) };
         self.compare(&self.stored, &theirs, format!("the job in {}", folder.path().display()))
     }
 
@@ -103,8 +91,12 @@ impl Settings {
     /// A setting that they lack counts as unset, so that a later release can add one.
     fn compare(&self, ours: &Pairs, theirs: &[(String, String)], job: String) -> Result<()> {
         let theirs: HashMap<_, _> = theirs.iter().map(|(name, value)| (name, &**value)).collect();
+        // A job of format 1 read Windows-1252 unasked, and can go on only with this flag.
+        let is_compared = |name: &String| name != "--encoding" || theirs.contains_key(name);
         let theirs = |name| theirs.get(name).copied().unwrap_or("unset");
-        let Some((name, value)) = ours.iter().find(|(name, value)| theirs(name) != value) else {
+        let Some((name, value)) =
+            ours.iter().find(|(name, value)| is_compared(name) && theirs(name) != value)
+        else {
             return Ok(());
         };
         Err(Error::OtherJob {

@@ -8,7 +8,7 @@ use std::time::Instant;
 use outrigger_pserver::{Client, Stats};
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Position, Sampler};
+use crate::data::{PinnedFile, Position, Sampler};
 use crate::engine::{Engine, Lesson};
 use crate::error::{Error, Result};
 use crate::event::{Event, Progress, Recovery};
@@ -20,6 +20,9 @@ pub(crate) struct State {
     position: Position,
     /// Whether the rank had no sample for the previous step.
     was_idle: bool,
+    /// The files that this rank alone reads, so that they are checked even if its folder is lost.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub own_files: Option<Vec<PinnedFile>>,
 }
 
 impl State {
@@ -101,7 +104,7 @@ impl Steps<'_> {
 fn wait_for_others(client: &mut Client, state: &mut State) -> Result<()> {
     let previous_samples = client.pull(&[])?.step_weight;
     if state.was_idle && previous_samples == 0 {
-        *state = State { position: state.position.next_pass(), was_idle: false };
+        (state.position, state.was_idle) = (state.position.next_pass(), false);
     } else {
         state.was_idle = true;
         client.push(Vec::new(), 0, || state.encode())?;

@@ -1,14 +1,19 @@
 //! What a rank knows before it joins a job: its checked inputs, and the job that they make.
+//!
+//! A job that has begun has fixed its files, its encoding and its starting model. A rank that comes
+//! to such a job takes them from it, and works out nothing anew.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use outrigger_pserver::{Client, Job, Period, Table};
 use serde::{Deserialize, Serialize};
 
 use crate::cuda;
-use crate::data::{Dataset, Encoding, Files, Request};
+use crate::data::{Basis, Continued, Dataset, Files, PinnedFile, Request, Weighting};
 use crate::error::{Error, Place, Result};
 use crate::folder::Folder;
+use crate::inputs::{Inputs, PinnedStart};
 use crate::json::to_json;
 use crate::metrics::Metrics;
 use crate::model::{Description, Graph, ModelFile};
@@ -17,6 +22,9 @@ use crate::settings::Settings;
 use crate::weights::{Import, MissingParameter, Start};
 
 pub(crate) const REPORT_NAME: &str = "result.json";
+/// A rank with an empty folder waits so long to ask the pservers whether its job has begun. If they
+/// are not up by then, it reads its data meanwhile, and so reports bad input without them.
+const FIRST_CONTACT: Duration = Duration::from_secs(3);
 
 /// What a finished job came to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,29 +66,46 @@ pub struct Trainer {
     pub(crate) settings: Settings,
     pub(crate) folder: Folder,
     pub(crate) model: ModelFile,
-    /// This rank's. Rank 0's becomes the job's.
-    encoding: Encoding,
+    pub(crate) inputs: Inputs,
+    /// These two are rank 0's.
+    pub(crate) job: Job,
+    pub(crate) description: Description,
     pub(crate) graph: Graph,
+    /// The starting model, if it has been opened already.
     pub(crate) import: Option<Import>,
     pub(crate) train_set: Dataset,
     pub(crate) test_set: Option<Dataset>,
 }
 
+/// Where a job that has begun is kept.
+pub enum Pservers<'a> {
+    /// Running pservers. The client has this rank, and has not joined.
+    Running(&'a mut Client),
+    /// The save directory of a pserver that the caller starts afterwards, for a job of one rank.
+    InFolder(&'a Path),
+}
+
+/// A rank's settings and files, found to agree with what its job has pinned.
+struct Checked {
+    settings: Settings,
+    train_files: Files,
+    test_files: Files,
+    start: Option<Start>,
+    pinned_start: Option<PinnedStart>,
+}
+
 impl Trainer {
     /// Reads the model file and all the data, or finds them in an earlier run's cache.
-    ///
-    /// A rank above 0 that has data of its own needs its client, to learn how rank 0 reads data.
-    pub fn prepare(options: Options, client: Option<&mut Client>) -> Result<Prepared> {
+    pub fn prepare(options: Options, mut pservers: Pservers<'_>) -> Result<Prepared> {
         let model = ModelFile::read(&options.model)?;
         options.gpus.as_ref().map(cuda::check).transpose()?;
-        let digest = |paths: &[PathBuf]| Files::digest(paths, Some(&options.save_dir));
-        let train_files = digest(&options.train_data)?;
-        let test_files = digest(if options.rank == 0 { &options.test_data } else { &[] })?;
-        let start = options.init_model.as_deref().map(Start::open).transpose()?;
-        let settings = Settings::new(&options, &model, start.as_ref(), &train_files, &test_files);
-
+        // Before any wait for the pservers.
+        Files::check_paths(&options.train_data, Some(&options.save_dir))?;
         let folder = Folder::open(&options.save_dir, options.rank)?;
-        settings.check_folder(&folder)?;
+        let pinned = Inputs::in_folder(&folder)?;
+        let checked = pinned
+            .map(|pinned| Checked::new(&options, &model, &folder, Some(pinned), None))
+            .transpose()?;
         if let Some(report) = folder.read_json(REPORT_NAME)? {
             if options.rank > 0 || Start::open(&options.model_path()).is_ok() {
                 return Ok(Prepared::Finished(report));
@@ -90,44 +115,142 @@ impl Trainer {
                 "the job has finished, but {model} is gone or damaged; asking the pservers for the weights"
             );
         }
+        let (stored, has_asked) = match &mut pservers {
+            Pservers::InFolder(directory) => (Job::stored_in(directory), true),
+            // Rank 0's data decides how this rank reads its own.
+            Pservers::Running(client) if options.has_own_data && options.rank > 0 => {
+                (Some(client.published_job()?), true)
+            }
+            Pservers::Running(client) => {
+                match checked.is_some() || client.reaches_first_shard(FIRST_CONTACT)? {
+                    true => (client.stored_job()?, true),
+                    false => (None, false),
+                }
+            }
+        };
+        let must_ask = stored.is_none() && (options.rank > 0 || !has_asked);
+        let mut trainer = Self::read(options, model, folder, checked, stored)?;
+        if let (true, Pservers::Running(client)) = (must_ask, pservers) {
+            let job = if trainer.options.rank > 0 {
+                Some(client.published_job()?)
+            } else {
+                client.stored_job()?
+            };
+            if let Some(job) = job {
+                trainer = trainer.follow(job)?;
+            }
+        }
+        Ok(Prepared::Ready(Box::new(trainer)))
+    }
 
-        let leader = match client.filter(|_| options.has_own_data && options.rank > 0) {
-            Some(client) => Some(published(client, &settings)?.1.encoding),
-            None => None,
+    /// Without a `stored` job, this makes the job as rank 0 would.
+    fn read(
+        options: Options,
+        model: ModelFile,
+        folder: Folder,
+        checked: Option<Checked>,
+        stored: Option<Job>,
+    ) -> Result<Self> {
+        let Checked { settings, train_files, test_files, mut start, pinned_start } = match checked {
+            Some(checked) => checked,
+            None => Checked::new(&options, &model, &folder, None, stored.as_ref())?,
         };
-        let request = Request {
-            spec: model.spec.data.clone(),
-            options: options.data.clone(),
-            needs: model.spec.needs(),
+        stored.as_ref().map(|job| settings.check_published(&job.settings)).transpose()?;
+        let request = request(&options, &model);
+        let cache =
+            |basis| Dataset::for_training(&train_files, &request, basis, options.share(), &folder);
+        let (description, train_set, mean_weight) = match &stored {
+            Some(job) => {
+                let (description, mean_weight) =
+                    (description_of(job)?, Inputs::in_job(&job.settings)?.mean_weight);
+                let train_set = cache(given(&description, mean_weight))?;
+                (description, train_set, mean_weight)
+            }
+            None => {
+                if let (None, Some(pinned), Some(path)) =
+                    (&start, &pinned_start, &options.init_model)
+                {
+                    start = Some(pinned.open(path)?);
+                }
+                let may_forget = options.missing_parameter != MissingParameter::Fail;
+                let saved = start.as_ref().and_then(Start::description);
+                let train_set = cache(Basis::Inferred(
+                    saved.map(|saved| Continued { encoding: &saved.encoding, may_forget }),
+                ))?;
+                let mean_weight = train_set.mean_weight();
+                (
+                    Description::new(options.seed, &model, train_set.encoding().clone()),
+                    train_set,
+                    mean_weight,
+                )
+            }
         };
-        // Weights mean what they meant only under their own encoding. If some may be missing, the
-        // columns or classes may be new as well.
-        let saved = start.as_ref().and_then(Start::description).map(|saved| &saved.encoding);
-        let known = saved.filter(|_| options.missing_parameter == MissingParameter::Fail);
-        let known = leader.as_ref().or(known);
-        let train_set =
-            Dataset::for_training(&train_files, &request, known, options.share(), &folder)?;
-        let encoding = keep_if_possible(saved, train_set.encoding()).clone();
+        let encoding = &description.encoding;
         encoding.log();
         let graph = Graph::new(&model, &encoding.layout())?;
         graph.log();
         let import = start
-            .map(|start| start.plan(&graph, &encoding, options.missing_parameter))
+            .map(|start| start.plan(&graph, &description, options.missing_parameter))
             .transpose()?;
         let test_set = (!test_files.is_empty())
-            .then(|| Dataset::for_testing(&test_files, &request, &encoding, &folder))
+            .then(|| Dataset::for_testing(&test_files, &request, encoding, &folder))
             .transpose()?;
-        Ok(Prepared::Ready(Box::new(Self {
+        let inputs = Inputs {
+            train: Some(train_files.pins()),
+            test: Some(test_files.pins()),
+            start: pinned_start,
+            mean_weight,
+        };
+        let job = Job::new(options.trainers.get(), Vec::new());
+        let mut trainer = Self {
             options,
             settings,
             folder,
             model,
-            encoding,
+            inputs,
+            job,
+            description,
             graph,
             import,
             train_set,
             test_set,
-        })))
+        };
+        match stored {
+            Some(job) => trainer.adopt(job)?,
+            None => trainer.job = trainer.new_job(),
+        }
+        Ok(trainer)
+    }
+
+    /// Takes a job that has come to light since this rank read its data. It reads again only if that
+    /// job has other files or another encoding, or to check rank 0's test files.
+    fn follow(mut self, job: Job) -> Result<Self> {
+        let is_ours = self.options.rank > 0 && self.settings.check_published(&job.settings).is_ok();
+        let description = is_ours.then(|| description_of(&job)).transpose()?;
+        let Some(description) =
+            description.filter(|theirs| theirs.encoding == self.description.encoding)
+        else {
+            return Self::read(self.options, self.model, self.folder, None, Some(job));
+        };
+        self.description = description;
+        self.adopt(job).map(|()| self)
+    }
+
+    fn adopt(&mut self, mut job: Job) -> Result<()> {
+        let tables = self
+            .graph
+            .parameters
+            .iter()
+            .map(|parameter| (&parameter.table.name, parameter.table.shape));
+        if !tables.eq(job.tables.iter().map(|table| (&table.name, table.shape))) {
+            return Err(Error::Foreign { what: "tables" });
+        }
+        // The shards refuse a period that differs from theirs.
+        if let Some(period) = self.options.checkpoint_period {
+            job.checkpoint_period = Period::Exactly(period.get());
+        }
+        self.job = job;
+        Ok(())
     }
 
     /// Deletes this rank's result, so that it takes part again in a job that turned out unfinished.
@@ -143,29 +266,53 @@ impl Trainer {
             .saturating_mul(self.settings.passes)
     }
 
-    pub(crate) fn agree_on_job(&self, client: &mut Client) -> Result<(Job, Description)> {
-        let describe = |encoding| Description::new(self.options.seed, &self.model, encoding);
-        if self.options.rank == 0 {
-            let description = describe(self.encoding.clone());
-            return Ok((self.job(&description), description));
-        }
-        let (theirs, Description { encoding, .. }) = published(client, &self.settings)?;
-        if !self.encoding.is_interchangeable_with(&encoding) {
-            return Err(Error::Foreign { what: "encoding" });
-        }
-        let description = describe(encoding);
-        let mut job = self.job(&description);
-        if self.options.has_own_data {
-            // These follow from the size of the data, and rank 0's decides.
-            job.checkpoint_period = theirs.checkpoint_period;
-            for (table, their_table) in job.tables.iter_mut().zip(theirs.tables) {
-                table.schedule = their_table.schedule;
-            }
-        }
-        Ok((job, description))
+    /// The files that only this rank reads. The job does not list them, so they go into its state.
+    pub(crate) fn own_files(&self) -> Option<&Vec<PinnedFile>> {
+        self.inputs.train.as_ref().filter(|_| self.options.has_own_data && self.options.rank > 0)
     }
 
-    fn job(&self, description: &Description) -> Job {
+    /// The data that the checkpoints say this rank has, if that is not the data that it has read.
+    pub(crate) fn reread_own_files(
+        &self,
+        pinned: &[PinnedFile],
+    ) -> Result<Option<(Dataset, Vec<PinnedFile>)>> {
+        let digests =
+            |files: &[PinnedFile]| files.iter().map(|file| file.digest.clone()).collect::<Vec<_>>();
+        if self.own_files().is_none_or(|ours| digests(ours) == digests(pinned)) {
+            return Ok(None);
+        }
+        let Self { options, model, folder, .. } = self;
+        let job = format!("trainer {}'s checkpoint", options.rank);
+        let files = Files::find_pinned(
+            &options.train_data,
+            Some(&options.save_dir),
+            pinned,
+            "--train_data",
+            &job,
+        )?;
+        let basis = given(&self.description, self.inputs.mean_weight);
+        let train_set = Dataset::for_training(
+            &files,
+            &request(options, model),
+            basis,
+            options.share(),
+            folder,
+        )?;
+        Ok(Some((train_set, files.pins())))
+    }
+
+    /// Opens the starting model for a job that has not finished loading it.
+    pub(crate) fn open_import(&self) -> Result<Option<Import>> {
+        let (Some(pinned), Some(path)) = (&self.inputs.start, &self.options.init_model) else {
+            return Ok(None);
+        };
+        pinned
+            .open(path)?
+            .plan(&self.graph, &self.description, self.options.missing_parameter)
+            .map(Some)
+    }
+
+    fn new_job(&self) -> Job {
         let schedule = self.model.spec.schedule.as_ref().map(|spec| spec.for_job(self.steps()));
         let scheduled = |mut table: Table| {
             table.schedule = schedule.clone().unwrap_or_default();
@@ -179,8 +326,9 @@ impl Trainer {
             Some(period) => Period::Exactly(period.get()),
             None => Period::fitting(self.push_bytes(), self.options.replay_memory),
         };
-        job.settings = self.settings.shared.clone();
-        job.description = to_json(description).into_bytes();
+        job.settings =
+            self.settings.shared.iter().cloned().chain([self.inputs.as_setting()]).collect();
+        job.description = to_json(&self.description).into_bytes();
         job
     }
 
@@ -205,21 +353,80 @@ impl Trainer {
     }
 }
 
-/// Waits for rank 0's job, and refuses one with other settings.
-fn published(client: &mut Client, settings: &Settings) -> Result<(Job, Description)> {
-    let job = client.published_job()?;
-    settings.check_published(&job.settings)?;
-    let description = Description::parse(&job.description, Path::new(""));
-    Ok((job, description.map_err(|_| Error::Foreign { what: "encoding" })?))
+impl Checked {
+    /// Goes by what the folder has pinned, or else by what the `stored` job has.
+    fn new(
+        options: &Options,
+        model: &ModelFile,
+        folder: &Folder,
+        in_folder: Option<Inputs>,
+        stored: Option<&Job>,
+    ) -> Result<Self> {
+        let (pinned, job) = match (in_folder, stored) {
+            (Some(inputs), _) => (Some(inputs), format!("the job in {}", folder.path().display())),
+            (None, Some(job)) => {
+                let mut inputs = Inputs::in_job(&job.settings)?;
+                inputs.train.take_if(|_| options.has_own_data && options.rank > 0);
+                (Some(inputs), "trainer 0's job".to_owned())
+            }
+            (None, None) => (None, String::new()),
+        };
+        let (start, pinned_start) =
+            match (&options.init_model, pinned.as_ref().and_then(|pinned| pinned.start.as_ref())) {
+                (None, _) => (None, None),
+                (Some(path), Some(pinned)) if pinned.is_at(path) => (None, Some(pinned.clone())),
+                (Some(path), _) => {
+                    let start = Start::open(path)?;
+                    let pinned = PinnedStart::of(&start, path);
+                    (Some(start), Some(pinned))
+                }
+            };
+        let mut settings = Settings::new(options, model, pinned_start.as_ref());
+        settings.check_folder(folder)?;
+        stored.map(|job| settings.check_published(&job.settings)).transpose()?;
+
+        let find = |flag: &str, paths: &[PathBuf], pinned: Option<&Vec<PinnedFile>>| match pinned {
+            Some(pinned) => Files::find_pinned(paths, Some(&options.save_dir), pinned, flag, &job),
+            None => Files::pin(paths, Some(&options.save_dir)),
+        };
+        let train_files = find(
+            "--train_data",
+            &options.train_data,
+            pinned.as_ref().and_then(|pinned| pinned.train.as_ref()),
+        )?;
+        let test_files = match options.rank {
+            0 => find(
+                "--test_data",
+                &options.test_data,
+                pinned.as_ref().and_then(|pinned| pinned.test.as_ref()),
+            )?,
+            _ => Files::pin(&[], None)?,
+        };
+        if !options.has_own_data {
+            settings.share_train_files(&train_files);
+        }
+        Ok(Self { settings, train_files, test_files, start, pinned_start })
+    }
 }
 
-/// Saved weights expect numbers to be scaled as they were then.
-fn keep_if_possible<'a>(saved: Option<&'a Encoding>, inferred: &'a Encoding) -> &'a Encoding {
-    let Some(saved) = saved else { return inferred };
-    let Some(change) = inferred.change_from(saved) else { return saved };
-    tracing::warn!(
-        "the data and the model in --init_model_path differ in {change}, so its weights may meet \
-         other inputs and classes than they were trained for"
-    );
-    inferred
+fn request(options: &Options, model: &ModelFile) -> Request {
+    Request {
+        spec: model.spec.data.clone(),
+        options: options.data.clone(),
+        needs: model.spec.needs(),
+    }
+}
+
+fn description_of(job: &Job) -> Result<Description> {
+    Description::parse(&job.description, Path::new(""))
+        .map_err(|_| Error::Foreign { what: "encoding" })
+}
+
+fn given(description: &Description, mean_weight: f64) -> Basis<'_> {
+    let weighting = if description.format == 1 {
+        Weighting::AsWritten
+    } else {
+        Weighting::Relative { mean: mean_weight }
+    };
+    Basis::Given { encoding: &description.encoding, weighting }
 }

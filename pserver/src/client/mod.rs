@@ -166,6 +166,18 @@ impl Client {
         driver.wait(|session, _| session.poll_described())
     }
 
+    /// Waits up to `timeout` for a connection to shard 0, and says whether there is one. A caller can
+    /// thus do other work first, in place of waiting in [`stored_job`](Self::stored_job).
+    pub fn reaches_first_shard(&mut self, timeout: Duration) -> Result<bool, Error> {
+        let is_connected =
+            |session: &mut session::Session, _| Ok(session.is_connected(0).then_some(()));
+        Ok(self
+            .driver
+            .enter()
+            .wait_until(Instant::now().checked_add(timeout), is_connected)?
+            .is_some())
+    }
+
     /// Makes [`join`](Self::join) refuse shards that hold another run or none, so that lost folders
     /// never pass for a fresh start.
     pub fn expect_run(&mut self, run: u64) {

@@ -7,11 +7,11 @@ use super::schema::Label;
 use super::sketch::{self, Sketch};
 
 /// Some samples, row after row. Its buffers are reused from step to step.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Batch {
     /// Each row's class, or the number to predict; 1 where there is no label.
     pub labels: Vec<f32>,
-    /// One for each row, finite and not negative; empty if there is no weight column.
+    /// One for each row, as a multiple of the data's mean weight; empty if there is no weight column.
     pub sample_weights: Vec<f32>,
     /// Each row's scaled numbers, or its pixels from 0 to 1.
     pub numbers: Vec<f32>,
@@ -23,7 +23,9 @@ pub(crate) struct Batch {
     pub field_ends: Vec<usize>,
     /// If a column is counted, a hash of each row's whole value in it.
     pub items: Vec<u64>,
-    /// In a training set, how often each of those occurs in the data of all ranks.
+    /// In a training set, how often each of those occurs in the data of all ranks. With sample
+    /// weights it is the item's total weight over the row's own, so that a row is a wrong answer for
+    /// the others in proportion to its weight.
     pub item_counts: Vec<f32>,
 }
 
@@ -51,16 +53,32 @@ pub(super) struct Encoder<'a> {
     classes: ClassIndex,
     counted_field: Option<usize>,
     counts: Option<&'a Sketch>,
+    weighting: Weighting,
+}
+
+/// What the sample weights mean.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Weighting {
+    /// Only their ratios matter, so each is divided by this mean.
+    Relative { mean: f64 },
+    /// As in a job of format 1, which must end as it began.
+    AsWritten,
 }
 
 impl<'a> Encoder<'a> {
-    pub fn new(encoding: &'a Encoding, packing: Packing, counts: Option<&'a Sketch>) -> Self {
+    pub fn new(
+        encoding: &'a Encoding,
+        packing: Packing,
+        counts: Option<&'a Sketch>,
+        weighting: Weighting,
+    ) -> Self {
         Self {
             packing,
             moments: &encoding.moments,
             classes: ClassIndex::new(&encoding.classes),
             counted_field: encoding.schema.counted_field(),
             counts,
+            weighting,
         }
     }
 
@@ -70,10 +88,15 @@ impl<'a> Encoder<'a> {
         batch.labels.push(match self.packing.label {
             Label::Classes => self.classes.of(record.label)? as f32,
             Label::Number => f32::from_bits(record.label as u32),
-            Label::None => 1.0,
+            Label::Positive | Label::None => 1.0,
         });
-        batch.sample_weights.extend(floats(record.weight));
-        let numbers = floats(record.numbers).zip(self.moments);
+        let weight = doubles(record.weight).next();
+        let (mean_weight, own_weight) = match self.weighting {
+            Weighting::Relative { mean } => (mean, weight.unwrap_or(1.0)),
+            Weighting::AsWritten => (1.0, 1.0),
+        };
+        batch.sample_weights.extend(weight.map(|weight| (weight / mean_weight) as f32));
+        let numbers = doubles(record.numbers).zip(self.moments);
         batch.numbers.extend(numbers.map(|(number, moments)| moments.standardise(number)));
         batch.numbers.extend(record.pixels.iter().map(|&pixel| f32::from(pixel) / 255.0));
 
@@ -98,7 +121,8 @@ impl<'a> Encoder<'a> {
             let start = field.checked_sub(1).map_or(first_key, |before| ends[before]);
             let item = sketch::item(&batch.keys[start..ends[field]]);
             batch.items.push(item);
-            batch.item_counts.extend(self.counts.map(|counts| counts.count(item) as f32));
+            let count = self.counts.map(|counts| counts.count(item) / own_weight);
+            batch.item_counts.extend(count.map(|count| (count as f32).min(f32::MAX)));
         }
         Some(())
     }
@@ -106,4 +130,8 @@ impl<'a> Encoder<'a> {
 
 fn floats(bytes: &[[u8; 4]]) -> impl Iterator<Item = f32> {
     bytes.iter().copied().map(f32::from_le_bytes)
+}
+
+fn doubles(bytes: &[[u8; 8]]) -> impl Iterator<Item = f64> {
+    bytes.iter().copied().map(f64::from_le_bytes)
 }

@@ -28,6 +28,49 @@ pub(super) fn open(path: &Path) -> Result<Bytes> {
 /// Enough of the beginning to tell the format by.
 pub(super) fn magic(path: &Path) -> Result<Vec<u8>> {
     let mut magic = Vec::new();
-    open(path)?.take(8).read_to_end(&mut magic).map_err(Error::unreadable(path))?;
+    open(path)?.take(512).read_to_end(&mut magic).map_err(Error::unreadable(path))?;
     Ok(magic)
+}
+
+/// What to do with a file of a well-known binary format that is not read, given how it begins.
+pub(super) fn unread_format(start: &[u8]) -> Option<&'static str> {
+    // A table's header may begin with the same letters, so those formats need a binary byte too.
+    let is_binary = start.iter().any(|&byte| byte < b'\t');
+    Some(match start {
+        [b'P', b'K', 3, 4, ..] => {
+            "this is a zip archive or a workbook; unpack it, or save it as CSV"
+        }
+        [0xd0, 0xcf, 0x11, 0xe0, ..] => "this is an Excel workbook; save it as CSV",
+        [0xff, 0xff, 0xff, 0xff, ..] | [b'A', b'R', b'R', b'O', b'W', b'1', 0, ..] => {
+            "this is an Arrow (Feather) file; save it as Parquet"
+        }
+        [b'O', b'b', b'j', 1, ..] => "this is an Avro file; save it as Parquet",
+        [b'O', b'R', b'C', ..] if is_binary => "this is an ORC file; save it as Parquet",
+        [b'P', b'A', b'R', b'E', ..] if is_binary => {
+            "this is an encrypted Parquet file; save it without encryption"
+        }
+        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => {
+            "this is a NumPy file; save it as Parquet or CSV"
+        }
+        [0x89, b'H', b'D', b'F', ..] => "this is an HDF5 file; save it as Parquet",
+        [0x80, 2..=5, ..] => "this is a Python pickle; save it as Parquet",
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => {
+            "this is compressed with xz; unpack it, or use gzip or zstd"
+        }
+        [b'B', b'Z', b'h', b'1'..=b'9', b'1', b'A', b'Y', b'&', b'S', b'Y', ..] => {
+            "this is compressed with bzip2; unpack it, or use gzip or zstd"
+        }
+        [4, 0x22, 0x4d, 0x18, ..] => "this is compressed with LZ4; unpack it, or use gzip or zstd",
+        _ if start.starts_with(b"SQLite format 3\0") => {
+            "this is an SQLite database; export its table as CSV"
+        }
+        _ if is_binary && start.get(257..262) == Some(b"ustar") => {
+            "this is a tar archive; unpack it"
+        }
+        // A length of eight bytes, its checksum, and the first tag of an Example.
+        [_, _, _, 0, 0, 0, 0, 0, _, _, _, _, 0x0a, ..] => {
+            "this is a TFRecord file; save it as Parquet"
+        }
+        _ => return None,
+    })
 }

@@ -27,6 +27,9 @@ use crate::folder::{self, Folder};
 use crate::json;
 
 /// Small, so that a shuffle window draws on thousands of places in the data.
+///
+/// Blocks and windows are measured in nominal bytes, which count a number as 32 bits. They decide
+/// the order of the samples, in which a stored job has its position.
 const BLOCK_BYTES: usize = 16 << 10;
 const WORD: u64 = size_of::<u64>() as u64;
 
@@ -44,7 +47,10 @@ pub(crate) struct Size {
 pub(super) struct Origin {
     /// A digest of everything that decides the cache's content.
     pub fingerprint: String,
+    /// A digest of what the encoding was inferred from, unless it was given.
+    pub inferred_from: Option<String>,
     pub size: Size,
+    pub mean_weight: f64,
     pub encoding: Encoding,
 }
 
@@ -53,6 +59,7 @@ struct Summary {
     origin: Origin,
     blocks: u64,
     block_bytes: u64,
+    nominal_bytes: u64,
     counts_crc32: Option<u32>,
 }
 
@@ -64,6 +71,9 @@ pub(super) struct CacheWriter {
     block: Vec<u8>,
     blocks: u64,
     block_bytes: u64,
+    /// The bytes that are not nominal ones, in the current block and in those before it.
+    extra_in_block: usize,
+    extra_before: u64,
 }
 
 impl CacheWriter {
@@ -76,6 +86,8 @@ impl CacheWriter {
             block: Vec::new(),
             blocks: 0,
             block_bytes: 0,
+            extra_in_block: 0,
+            extra_before: 0,
         })
     }
 
@@ -86,7 +98,8 @@ impl CacheWriter {
         packing.pack(record, &mut self.block);
         let length = (self.block.len() - start) as u64;
         self.block[length_at..start].copy_from_slice(&length.to_le_bytes());
-        if self.block.len() >= BLOCK_BYTES {
+        self.extra_in_block += packing.bytes_for_precision();
+        if self.block.len() - self.extra_in_block >= BLOCK_BYTES {
             self.end_block().map_err(Error::storage(&self.path))?;
         }
         Ok(())
@@ -103,6 +116,7 @@ impl CacheWriter {
         self.file.write_all(&self.block)?;
         self.blocks += 1;
         self.block_bytes += self.block.len() as u64;
+        self.extra_before += std::mem::take(&mut self.extra_in_block) as u64;
         self.block.clear();
         self.block_ends.write_all(&self.block_bytes.to_le_bytes())
     }
@@ -120,8 +134,13 @@ impl CacheWriter {
         self.file.write_all(counts.unwrap_or_default())?;
 
         let counts_crc32 = counts.map(crc32fast::hash);
-        let summary =
-            Summary { origin, blocks: self.blocks, block_bytes: self.block_bytes, counts_crc32 };
+        let summary = Summary {
+            origin,
+            blocks: self.blocks,
+            block_bytes: self.block_bytes,
+            nominal_bytes: self.block_bytes - self.extra_before,
+            counts_crc32,
+        };
         let sealed = json::seal(&summary);
         self.file.write_all(&sealed)?;
         self.file.write_all(&(sealed.len() as u64).to_le_bytes())?;
@@ -195,7 +214,11 @@ impl Cache {
         self.summary.blocks
     }
 
-    pub fn bytes(&self) -> u64 {
+    pub fn nominal_bytes(&self) -> u64 {
+        self.summary.nominal_bytes
+    }
+
+    fn bytes(&self) -> u64 {
         self.summary.block_bytes
     }
 

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::number::Cell;
 use super::record::{Reader, label_id};
-use super::values::MAX_CLASSES;
-use crate::error::{Place, Result, quoted};
+use super::settings::MAX_CLASSES;
+use super::value::number::{Parsed, is_whole};
+use crate::error::{Place, Result, listed, quoted};
 
 /// Other spellings of the labels 0 and 1.
 pub(super) const TRUTH_WORDS: [[&str; 2]; 8] = [
@@ -50,17 +50,19 @@ pub(super) struct Expected {
     pub declared: Option<usize>,
     /// The labels name folders, so none is a slip of the hand.
     pub are_deliberate: bool,
-    /// The model can learn from positives alone.
-    pub needs_no_negatives: bool,
+    /// The label's column is named for a click, which has two classes.
+    pub is_click: bool,
+    /// The label says whether the first of a pair ranks higher. It may always be yes.
+    pub is_pairwise: bool,
 }
 
 /// The labels of the training data.
 #[derive(Default)]
 pub(super) struct Labels {
-    seen: BTreeMap<String, Sightings>,
+    seen: BTreeMap<String, Occurrences>,
 }
 
-struct Sightings {
+struct Occurrences {
     count: u64,
     /// How many other labels came before this one.
     rank: usize,
@@ -69,15 +71,16 @@ struct Sightings {
 
 impl Labels {
     pub fn add(&mut self, label: &str, reader: &dyn Reader) -> Result<Result<(), String>> {
-        if let Some(sightings) = self.seen.get_mut(label) {
-            sightings.count += 1;
+        if let Some(occurrences) = self.seen.get_mut(label) {
+            occurrences.count += 1;
         } else if self.seen.len() == MAX_LABELS {
             return Err(reader.place().refuse(too_many()));
         } else if label.len() > MAX_LABEL_BYTES {
             return Ok(Err(not_classes(&format!("is over {MAX_LABEL_BYTES} bytes long"))));
         } else {
-            let sightings = Sightings { count: 1, rank: self.seen.len(), first: reader.place() };
-            self.seen.insert(label.to_owned(), sightings);
+            let occurrences =
+                Occurrences { count: 1, rank: self.seen.len(), first: reader.place() };
+            self.seen.insert(label.to_owned(), occurrences);
         }
         Ok(Ok(()))
     }
@@ -92,15 +95,19 @@ impl Labels {
             Some(count) if self.seen.len() <= count => false,
             _ if expected.are_deliberate => false,
             _ if self.are_truths(|_| true) => false,
-            _ => match Cell::plain(label.as_bytes()) {
-                Cell::Word if are_strays(words, numbers) => !self.is_spelling_of_binary(label),
-                Cell::Missing if numbers > words => true,
+            _ => match Parsed::plain(label.as_bytes()) {
+                Parsed::Value(number) if !is_whole(number) => true,
+                Parsed::Value(number) if expected.is_click && self.seen.len() > 2 => {
+                    number != 0.0 && number != 1.0
+                }
+                Parsed::Other if are_strays(words, numbers) => !self.is_spelling_of_binary(label),
+                Parsed::Missing if numbers > words => true,
                 _ => is_rare(label) && !self.is_spelling_of_binary(label),
             },
         };
         let strays = || self.seen.iter().filter(|(label, _)| is_stray(label));
-        let (label, sightings) = strays().min_by_key(|(_, sightings)| sightings.rank)?;
-        Some((strays().map(|(label, _)| label.clone()).collect(), label, sightings.first.clone()))
+        let (label, occurrences) = strays().min_by_key(|(_, occurrences)| occurrences.rank)?;
+        Some((strays().map(|(label, _)| label.clone()).collect(), label, occurrences.first.clone()))
     }
 
     /// Tells the labels that are rare beside a task of two, or apart from a run of whole numbers.
@@ -108,10 +115,16 @@ impl Labels {
         let records = self.records(|_| true);
         let can_judge = records >= RECORDS_TO_JUDGE_RARITY.max(10 * self.seen.len() as u64);
         let is_common =
-            move |sightings: &Sightings| sightings.count > (records / 10_000).clamp(1, 10);
-        let common = self.seen.iter().filter(|(_, sightings)| is_common(sightings));
+            move |occurrences: &Occurrences| occurrences.count > (records / 10_000).clamp(1, 10);
+        let common = self.seen.iter().filter(|(_, occurrences)| is_common(occurrences));
         let common: Vec<Option<i64>> = common.map(|(label, _)| label.parse().ok()).collect();
         let is_binary = common.len() == 2;
+        // However large the data, labels that have under 1% beside two others are in doubt.
+        let mut counts: Vec<u64> =
+            self.seen.values().map(|occurrences| occurrences.count).collect();
+        counts.sort_unstable_by(|a, b| b.cmp(a));
+        let second = counts.get(1).copied().unwrap_or(0);
+        let has_two_main = counts.iter().skip(2).sum::<u64>() * 100 < records;
 
         let run = common.iter().copied().collect::<Option<BTreeSet<i64>>>().and_then(|common| {
             let (mut low, mut high) = (*common.first()?, *common.last()?);
@@ -129,26 +142,35 @@ impl Labels {
             let is_apart = run
                 .as_ref()
                 .is_some_and(|run| !label.parse().is_ok_and(|label| run.contains(&label)));
-            can_judge && !is_common(&self.seen[label]) && (is_binary || is_apart)
+            let is_third = has_two_main && self.seen[label].count < second;
+            can_judge && (is_third || (!is_common(&self.seen[label]) && (is_binary || is_apart)))
         }
     }
 
     /// Whether the labels that pass `wanted` all mean yes or no.
-    fn are_truths(&self, wanted: impl Fn(&Sightings) -> bool) -> bool {
-        let labels = self.seen.iter().filter(|(_, sightings)| wanted(sightings));
+    fn are_truths(&self, wanted: impl Fn(&Occurrences) -> bool) -> bool {
+        let labels = self.seen.iter().filter(|(_, occurrences)| wanted(occurrences));
         meanings(labels.map(|(label, _)| label)).is_some()
     }
 
     fn is_spelling_of_binary(&self, label: &str) -> bool {
-        truth(label).is_some() && self.are_truths(|sightings| sightings.count > 1)
+        truth(label).is_some() && self.are_truths(|occurrences| occurrences.count > 1)
     }
 
     fn records(&self, wanted: impl Fn(&str) -> bool) -> u64 {
         self.seen
             .iter()
             .filter(|(label, _)| wanted(label))
-            .map(|(_, sightings)| sightings.count)
+            .map(|(_, occurrences)| occurrences.count)
             .sum()
+    }
+
+    pub fn remove(&mut self, strays: &BTreeSet<String>) {
+        self.seen.retain(|label, _| !strays.contains(label));
+    }
+
+    pub fn are_all_in(&self, classes: &ClassIndex) -> bool {
+        self.seen.keys().all(|label| classes.of(label_id(label)).is_some())
     }
 
     /// Refuses labels that name no classes at all. To be asked before looking for strays.
@@ -157,6 +179,13 @@ impl Labels {
         let is_free = expected.declared.is_none() && !expected.are_deliberate;
         if is_free && records >= RECORDS_TO_JUDGE_RARITY && count as u64 * 2 > records {
             return Err(not_classes(&format!("has {count} different values in {records} records")));
+        }
+        let fractions = self.records(|label| {
+            label.parse().is_ok_and(|number: f64| !is_whole(number) && is_number(label))
+        });
+        if !expected.are_deliberate && fractions > 0 && !are_strays(fractions, records - fractions)
+        {
+            return Err(not_classes("has fractions, such as a probability or a rating has"));
         }
         Ok(())
     }
@@ -168,7 +197,7 @@ impl Labels {
         let is_binary = meanings.as_ref().is_some_and(|meanings| {
             meanings.len() == 2
                 || expected.declared == Some(2)
-                || (expected.needs_no_negatives && meanings.contains(&true))
+                || (expected.is_pairwise && meanings.contains(&true))
         });
         let mut labels: Vec<String> = self.seen.keys().cloned().collect();
         // Stable, so that words keep their order by bytes, after the numbers.
@@ -176,9 +205,7 @@ impl Labels {
             let value = |label: &str| label.parse().unwrap_or(f64::INFINITY);
             value(a).total_cmp(&value(b))
         });
-        if let ([label], Some(_), false) =
-            (&labels[..], expected.declared, expected.needs_no_negatives)
-        {
+        if let ([label], Some(_), false) = (&labels[..], expected.declared, expected.is_pairwise) {
             tracing::warn!(
                 "every label is {}, so there is little to learn; check --label",
                 quoted(label)
@@ -186,9 +213,14 @@ impl Labels {
         }
         match expected.declared {
             None | Some(2) if is_binary => Ok(indices(2)),
+            _ if expected.is_pairwise && labels != ["-1", "1"] => Err(format!(
+                "a pairwise loss needs a label that says whether the first input ranks higher, as 1 or 0, \
+                 but the labels are {}; write them so, or choose another column with --label",
+                listed(labels.iter().map(quoted))
+            )),
             Some(count) if labels.iter().all(|label| is_index(label, count)) => Ok(indices(count)),
             Some(count) if labels.len() > count => Err(format!(
-                "there are {} labels, but the model file has classes = {count}; correct one or the other",
+                "there are {} labels, but {count} classes are declared; correct the labels, or --classes",
                 labels.len()
             )),
             Some(count) => {
@@ -210,12 +242,12 @@ pub(super) fn stray_problem(label: &str, expected: Expected) -> String {
     let label = quoted(label);
     match expected.declared {
         Some(count) => format!(
-            "the label {label} is out of range for the {count} classes of the model file, which are \
+            "the label {label} is out of range for the {count} declared classes, which are \
              numbered from 0; correct or remove the line"
         ),
         None => format!(
             "the label {label} is unlike those of the other records; correct or remove the line, or \
-             if it is a class, declare their number as `classes` in the model file's [data]"
+             if it is a class, declare their number with --classes"
         ),
     }
 }
@@ -226,7 +258,7 @@ pub(super) fn are_strays(words: u64, numbers: u64) -> bool {
 }
 
 fn is_number(label: &str) -> bool {
-    matches!(Cell::plain(label.as_bytes()), Cell::Number(_))
+    matches!(Parsed::plain(label.as_bytes()), Parsed::Value(_))
 }
 
 fn is_index(label: &str, count: usize) -> bool {
@@ -249,7 +281,7 @@ fn meanings<'a>(labels: impl Iterator<Item = &'a String>) -> Option<BTreeSet<boo
     Some(meanings)
 }
 
-fn truth(label: &str) -> Option<bool> {
+pub(super) fn truth(label: &str) -> Option<bool> {
     let mut pairs = [["0", "1"]].iter().chain(&TRUTH_WORDS);
     pairs.find(|pair| pair.contains(&label)).map(|pair| pair[1] == label)
 }

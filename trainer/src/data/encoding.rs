@@ -6,15 +6,17 @@ use serde::{Deserialize, Serialize};
 
 use super::layout::{Group, Layout};
 use super::schema::{Column, Format, Label, MAX_COLUMNS, Role, Schema};
-use super::values::{MAX_CLASSES, Scaling, Shape};
-use crate::error::{listed, quoted};
+use super::settings::{MAX_CLASSES, Scaling, Shape};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Encoding {
     #[serde(flatten)]
     pub(super) schema: Schema,
-    /// One for each numeric column.
+    /// One for each number of a row.
     pub(super) moments: Vec<Moments>,
+    /// One for each field. A model of format 1 has none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) fields: Vec<FieldStats>,
     /// The label of each class. Of two, the second is the positive one.
     pub classes: Vec<String>,
 }
@@ -26,15 +28,32 @@ pub(super) struct Moments {
     pub std: f64,
 }
 
+/// What training saw of a column that gives keys.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct FieldStats {
+    /// Its values recurred, so new data should have some of them too.
+    pub repeats: bool,
+    /// Some rows had no value.
+    pub has_missing: bool,
+    /// It had one value, or none.
+    pub is_constant: bool,
+}
+
+/// A column that gives keys, as `predict` reports on it.
+pub(crate) struct FieldSummary {
+    pub name: String,
+    pub stats: Option<FieldStats>,
+}
+
 impl Moments {
     pub const IDENTITY: Self = Self { mean: 0.0, std: 1.0 };
 
     /// A missing value counts as the mean, and so does any value of a column that never varied.
-    pub fn standardise(&self, number: f32) -> f32 {
+    pub fn standardise(&self, number: f64) -> f32 {
         if number.is_nan() || self.std == 0.0 {
             return 0.0;
         }
-        ((f64::from(number) - self.mean) / self.std) as f32
+        ((number - self.mean) / self.std) as f32
     }
 }
 
@@ -44,14 +63,17 @@ impl Encoding {
         let (mut numbers, mut fields) = (0, 0);
         let mut places = Vec::new();
         for column in &schema.columns {
-            places.push(if column.role.is_field() { fields } else { numbers });
-            numbers += usize::from(column.role == Role::Number);
-            fields += usize::from(column.role.is_field());
+            let (next, count) = match column.role.is_field() {
+                true => (&mut fields, 1),
+                false => (&mut numbers, column.numbers()),
+            };
+            places.push(*next..*next + count);
+            *next += count;
         }
         let group = |columns: &[usize]| {
             let places = |wanted: fn(Role) -> bool| {
                 let columns = columns.iter().filter(|&&index| wanted(schema.columns[index].role));
-                columns.map(|&index| places[index]).collect()
+                columns.flat_map(|&index| places[index].clone()).collect()
             };
             Group { numbers: places(|role| role == Role::Number), fields: places(Role::is_field) }
         };
@@ -66,6 +88,40 @@ impl Encoding {
                 .map(|(name, columns)| (name.clone(), group(columns)))
                 .collect(),
         }
+    }
+
+    /// For each column, whether it is an input that never varied in training.
+    pub(super) fn constant_columns(&self) -> Vec<bool> {
+        let (mut moments, mut fields) = (self.moments.iter(), self.fields.iter());
+        let is_constant = |column: &Column| match column.role {
+            Role::Number => {
+                moments.by_ref().take(column.numbers()).filter(|moments| moments.std > 0.0).count()
+                    == 0
+            }
+            Role::Category | Role::Sequence => fields.next().is_some_and(|stats| stats.is_constant),
+            _ => false,
+        };
+        self.schema.columns.iter().map(is_constant).collect()
+    }
+
+    /// For each number of the `saved` model, whether it varies now for the first time. The weights of
+    /// such a number have never been trained.
+    pub fn numbers_new_since(&self, saved: &Self) -> Vec<bool> {
+        let pairs = saved.moments.iter().zip(&self.moments);
+        pairs.map(|(saved, now)| saved.std == 0.0 && now.std > 0.0).collect()
+    }
+
+    /// One for each field. That of a dropped column is `None`.
+    pub fn field_summaries(&self) -> Vec<Option<FieldSummary>> {
+        let names = self
+            .schema
+            .fields()
+            .map(|(index, column)| (!column.is_dropped).then(|| column.selector(index)));
+        let libsvm = (self.schema.format == Format::LibSvm).then(|| Some("features".to_owned()));
+        let summary = |(field, name): (usize, Option<String>)| {
+            Some(FieldSummary { name: name?, stats: self.fields.get(field).copied() })
+        };
+        names.chain(libsvm).enumerate().map(summary).collect()
     }
 
     /// Whether the model sees other numbers than the columns hold.
@@ -90,13 +146,19 @@ impl Encoding {
         let columns_fit = schema.columns.len() <= MAX_COLUMNS
             && schema.columns.is_empty() != is_table
             && schema.count(Role::Label) == usize::from(is_table && schema.target != Label::None)
-            && schema.count(Role::Weight) <= 1;
+            && schema.count(Role::Weight) <= 1
+            && schema.columns.iter().all(|column| {
+                column.length != Some(0) && (column.role.is_feature() || !column.is_dropped)
+            });
         let are_finite = |moments: &Moments| moments.mean.is_finite() && moments.std.is_finite();
+        let fields_fit =
+            [0, schema.fields().count() + usize::from(schema.format == Format::LibSvm)]
+                .contains(&self.fields.len());
         let moments_fit =
-            self.moments.len() == schema.count(Role::Number) && self.moments.iter().all(are_finite);
+            self.moments.len() == schema.numbers() && self.moments.iter().all(are_finite);
         let classes_fit = match schema.target {
             Label::Classes => (2..=MAX_CLASSES).contains(&self.classes.len()),
-            Label::Number | Label::None => self.classes.is_empty(),
+            Label::Number | Label::Positive | Label::None => self.classes.is_empty(),
         };
         let image_fits = match (schema.format, schema.image) {
             (Format::Pictures, image) => matches!(image, Some(Shape([1 | 3, _, _]))),
@@ -108,6 +170,7 @@ impl Encoding {
         let parts = [
             ("columns", columns_fit),
             ("moments", moments_fit),
+            ("fields", fields_fit),
             ("classes", classes_fit),
             ("image", image_fits),
             ("groups", groups_fit),
@@ -117,68 +180,5 @@ impl Encoding {
             Some((key, _)) => Err(format!("the encoding's {key:?} does not fit the rest of it")),
             None => Ok(()),
         }
-    }
-
-    /// Says what was inferred, so that a wrong guess is seen before training is spent on it.
-    pub fn log(&self) {
-        self.describe().iter().for_each(|line| tracing::info!("{line}"));
-    }
-
-    pub(super) fn describe(&self) -> Vec<String> {
-        let schema = &self.schema;
-        let target = match (schema.target, self.classes.as_slice()) {
-            (Label::None, _) => "there is no label".to_owned(),
-            (Label::Number, _) => "the label is a number".to_owned(),
-            (Label::Classes, [negative, positive]) => {
-                format!("the label is {} (positive) or {}", quoted(positive), quoted(negative))
-            }
-            (Label::Classes, classes) => {
-                format!(
-                    "the label has {} classes: {}",
-                    classes.len(),
-                    listed(classes.iter().map(quoted))
-                )
-            }
-        };
-        let format = match (schema.format, schema.image) {
-            (Format::LibSvm, _) => "LibSVM features".to_owned(),
-            (Format::Pictures, Some(Shape([channels, height, width]))) => {
-                format!("pictures of {channels} channel(s), {height} high and {width} wide")
-            }
-            _ if schema.columns.iter().any(|column| column.name.is_some()) => {
-                format!("{} named columns", schema.columns.len())
-            }
-            _ => format!("{} columns and no header", schema.columns.len()),
-        };
-        let scaling = match schema.scaling {
-            Scaling::Standard => "standardised",
-            Scaling::Log => "as standardised logarithms",
-            Scaling::None => "as written",
-        };
-        let numeric =
-            format!("numeric columns, {scaling} (name any that hold ids in --categorical)");
-        let titles = |wanted: &dyn Fn(&Column) -> bool| {
-            let indices = (0..schema.columns.len()).filter(|&index| wanted(&schema.columns[index]));
-            schema.titles(&indices.collect::<Vec<_>>())
-        };
-        let roles = [
-            ("label column", Role::Label),
-            ("sample weights", Role::Weight),
-            (&numeric, Role::Number),
-            ("categorical columns", Role::Category),
-            ("multi-valued columns", Role::Sequence),
-            ("columns left out", Role::Ignored),
-        ];
-        let roles = roles
-            .map(|(heading, role)| (heading.to_owned(), titles(&|column| column.role == role)));
-        let ids = ("ids kept as they are".to_owned(), titles(&|column| column.id_limit.is_some()));
-        let groups = schema
-            .groups
-            .iter()
-            .map(|(name, columns)| (format!("group {}", quoted(name)), schema.titles(columns)));
-        let lists =
-            roles.into_iter().chain([ids]).chain(groups).filter(|(_, titles)| !titles.is_empty());
-        let lists = lists.map(|(heading, titles)| format!("{heading}: {titles}"));
-        [format!("{format}; {target}")].into_iter().chain(lists).collect()
     }
 }

@@ -1,27 +1,29 @@
-//! Turns the paths, folders and globs that the user names into a list that is the same on every host.
+//! A job's data files. They are pinned by their digests, and must not change while they are read.
 
 use std::collections::HashSet;
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use super::bytes;
+use serde::{Deserialize, Serialize};
+
 use super::generated::Recipe;
-use super::pictures::{self, idx};
-use super::walk::{is_hidden, name, walk};
-use crate::error::{Error, Place, Result};
-
-/// This many of a folder's files decide whether it is one of pictures.
-const FILES_EXAMINED: usize = 1_000;
-const WILDCARDS: [char; 3] = ['*', '?', '['];
+use super::listing::{Entry, list};
+use super::pictures;
+use crate::error::{Error, OneLine, Place, Result, listed};
 
 pub(super) struct Source {
     pub path: PathBuf,
     pub kind: Kind,
+    /// A picture that comes or changes after this is not part of the source.
+    pub cutoff: Option<ChangeTime>,
+    /// Empty unless the source is pinned.
+    digest: String,
+    stamp: Stamp,
 }
 
 pub(super) enum Kind {
-    /// A table or LibSVM.
+    /// A delimited table, LibSVM or slots.
     Text,
     Parquet,
     IdxImages {
@@ -32,31 +34,153 @@ pub(super) enum Kind {
     Generated(Recipe),
 }
 
-/// Data files in order, and a digest of each one's bytes.
+/// When a file was last written, renamed or linked, by its file system's clock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct ChangeTime(i64, i64);
+
+/// What the file system says of a source's files.
+#[derive(Default, PartialEq)]
+struct Stamp {
+    /// A digest of their inodes, sizes and times of modification.
+    identity: [u8; 32],
+    last_change: ChangeTime,
+}
+
+/// What a job remembers of one source. A file may move, so only the digest must match.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct PinnedFile {
+    pub name: String,
+    pub digest: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cutoff: Option<ChangeTime>,
+}
+
+/// Data files in order.
 pub(crate) struct Files {
     pub(super) sources: Vec<Source>,
-    pub(super) digests: Vec<String>,
 }
 
 impl Files {
-    /// A folder or a wildcard that reaches `save_dir` from outside passes over it.
-    pub fn digest(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<Self> {
-        let sources = expand(paths, save_dir)?;
-        let digests = sources.iter().map(Source::digest).collect::<Result<_>>()?;
-        Ok(Self { sources, digests })
+    /// The files that `paths` lead to now, without digests.
+    pub fn open(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<Self> {
+        let (mut sources, mut idx_labels) = (Vec::new(), Vec::new());
+        for Entry { path, kind, .. } in list(paths, save_dir)? {
+            match kind? {
+                Some(kind) => sources.push(Source::new(path, kind, None)?),
+                None => idx_labels.push(path),
+            }
+        }
+        let used: HashSet<&PathBuf> = sources.iter().filter_map(Source::labels).collect();
+        if let Some(labels) = idx_labels.iter().find(|labels| !used.contains(labels)) {
+            return Err(Place::file(labels).refuse(
+                "this IDX file holds only labels; name the images beside it, whose name has \
+                 \"images\" and \"idx3\" where this has \"labels\" and \"idx1\"",
+            ));
+        }
+        Ok(Self { sources })
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&Path, &str)> {
-        let paths = self.sources.iter().map(|source| source.path.as_path());
-        paths.zip(self.digests.iter().map(String::as_str))
+    /// Refuses a path that leads nowhere, without reading any file.
+    pub fn check_paths(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<()> {
+        list(paths, save_dir).map(drop)
+    }
+
+    /// The files of a new job, with their digests.
+    pub fn pin(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<Self> {
+        let mut files = Self::open(paths, save_dir)?;
+        for source in &mut files.sources {
+            source.digest = source.hash()?;
+        }
+        Ok(files)
+    }
+
+    /// Finds a job's files again. One that has since arrived in a folder, or under a pattern, is
+    /// left out. `flag` and `job` are for the message.
+    pub fn find_pinned(
+        paths: &[PathBuf],
+        save_dir: Option<&Path>,
+        pinned: &[PinnedFile],
+        flag: &str,
+        job: &str,
+    ) -> Result<Self> {
+        let (mut sources, mut others) = (Vec::new(), Vec::<(PathBuf, Result<String>)>::new());
+        let mut others_before_match = 0;
+        let differs = |number: usize, ours: String| Error::OtherJob {
+            job: job.to_owned(),
+            setting: format!("{flag} file {}", number + 1),
+            theirs: pinned
+                .get(number)
+                .map_or("unset".to_owned(), |file| format!("{}of {}", file.title(), file.digest)),
+            ours,
+        };
+        for Entry { path, is_named, kind } in list(paths, save_dir)? {
+            let Some(kind) = kind.transpose() else { continue };
+            let wanted = pinned.get(sources.len());
+            if wanted.is_none() && !is_named {
+                others.push((path, Ok(String::new())));
+                continue;
+            }
+            match kind.and_then(|kind| Source::matching(path.clone(), kind, wanted)) {
+                Ok(source) if wanted.is_some_and(|wanted| wanted.digest == source.digest) => {
+                    sources.push(source);
+                    others_before_match = others.len();
+                }
+                found if is_named => {
+                    return Err(differs(
+                        sources.len(),
+                        format!("{}, of {}", path.display(), found?.digest),
+                    ));
+                }
+                found => others.push((path, found.map(|source| source.digest))),
+            }
+        }
+        if sources.len() < pinned.len() {
+            // The file of the same name, if there is one, is the one that has changed.
+            let name = Path::new(&pinned[sources.len()].name).file_name();
+            let candidates = others.drain(others_before_match..);
+            let ours = match candidates.min_by_key(|(path, _)| path.file_name() != name) {
+                Some((path, digest)) => format!("{}, of {}", path.display(), digest?),
+                None => "no such file".to_owned(),
+            };
+            return Err(differs(sources.len(), ours));
+        } else if !others.is_empty() {
+            let names = listed(others.iter().map(|(path, _)| path.display().to_string()));
+            tracing::warn!(
+                "{flag} leaves out what has arrived since the job began: {}",
+                OneLine(names)
+            );
+        }
+        Ok(Self { sources })
+    }
+
+    pub fn pins(&self) -> Vec<PinnedFile> {
+        let pin = |source: &Source| PinnedFile {
+            name: source.path.display().to_string(),
+            digest: source.digest.clone(),
+            cutoff: source.cutoff,
+        };
+        self.sources.iter().map(pin).collect()
+    }
+
+    pub fn digests(&self) -> impl Iterator<Item = &str> {
+        self.sources.iter().map(|source| source.digest.as_str())
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.sources.iter().map(|source| source.path.as_path())
     }
 
     pub fn is_empty(&self) -> bool {
         self.sources.is_empty()
     }
 
+    /// Refuses a file that has changed since it was listed.
+    pub(super) fn check_unchanged(&self) -> Result<()> {
+        self.sources.iter().try_for_each(Source::check_unchanged)
+    }
+
     /// Stands for all the files in a message about the data as a whole.
-    pub(super) fn place(&self) -> Place {
+    pub(crate) fn place(&self) -> Place {
         Place::file(self.sources.first().map_or(Path::new("--train_data"), |source| &source.path))
     }
 
@@ -65,157 +189,113 @@ impl Files {
     }
 }
 
+impl PinnedFile {
+    /// A job of format 1 has not kept its files' names.
+    fn title(&self) -> String {
+        if self.name.is_empty() { String::new() } else { format!("{}, ", self.name) }
+    }
+}
+
+impl ChangeTime {
+    pub(super) fn of(metadata: &Metadata) -> Self {
+        Self(metadata.ctime(), metadata.ctime_nsec())
+    }
+}
+
 impl Source {
-    fn digest(&self) -> Result<String> {
-        let mut hasher = blake3::Hasher::new();
-        match &self.kind {
-            Kind::Generated(recipe) => return Ok(format!("generated {recipe:?}")),
-            Kind::Text | Kind::Parquet => hash_file(&self.path, &mut hasher)?,
-            Kind::IdxImages { labels } => [&self.path]
-                .into_iter()
-                .chain(labels)
-                .try_for_each(|path| hash_file(path, &mut hasher))?,
-            Kind::Pictures => {
-                for picture in pictures::folder::list(&self.path)? {
-                    let picture = picture?;
-                    hasher.update(picture.class.unwrap_or_default().as_encoded_bytes());
-                    hash_file(&picture.path, hasher.update(b"/"))?;
-                }
-            }
+    fn new(path: PathBuf, kind: Kind, cutoff: Option<ChangeTime>) -> Result<Self> {
+        let mut source =
+            Self { path, kind, cutoff, digest: String::new(), stamp: Stamp::default() };
+        source.stamp = source.read_stamp()?;
+        if matches!(source.kind, Kind::Pictures) && source.path.is_dir() {
+            source.cutoff = Some(source.stamp.last_change);
         }
-        Ok(format!("{} bytes with BLAKE3 {:.32}", hasher.count(), hasher.finalize().to_hex()))
-    }
-}
-
-fn hash_file(path: &Path, hasher: &mut blake3::Hasher) -> Result<()> {
-    let hashed = File::open(path).and_then(|file| hasher.update_reader(file));
-    hashed.map(drop).map_err(Error::unreadable(path))
-}
-
-pub(super) fn expand(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<Vec<Source>> {
-    let mut found = Found { save_dir, ..Found::default() };
-    for path in paths {
-        let text = path.to_str().filter(|_| !path.exists()).unwrap_or_default();
-        if let Some(recipe) = text.strip_prefix("generated:") {
-            let recipe = recipe.parse().map_err(|problem| Place::file(path).refuse(problem))?;
-            found.push(path, Kind::Generated(recipe));
-        } else if text.contains(WILDCARDS) {
-            matches(text, save_dir)?.iter().try_for_each(|path| found.add(path))?;
-        } else {
-            found.add(path)?;
-        }
-    }
-    found.finish()
-}
-
-#[derive(Default)]
-struct Found<'a> {
-    save_dir: Option<&'a Path>,
-    sources: Vec<Source>,
-    idx_labels: Vec<PathBuf>,
-}
-
-impl Found<'_> {
-    fn push(&mut self, path: &Path, kind: Kind) {
-        self.sources.push(Source { path: path.to_owned(), kind });
+        Ok(source)
     }
 
-    fn add(&mut self, path: &Path) -> Result<()> {
-        let metadata = fs::metadata(path).map_err(Error::unreadable(path))?;
-        if metadata.is_dir() {
-            return self.add_folder(path);
-        } else if !metadata.is_file() {
-            let problem = "this is a stream, which cannot be read twice; save it to a file";
-            return Err(Place::file(path).refuse(problem));
-        }
-        match bytes::magic(path)?.as_slice() {
-            // Then comes a page's header, or in a file without rows the footer.
-            [b'P', b'A', b'R', b'1', 0..=0x1f, ..] => self.push(path, Kind::Parquet),
-            [0, 0, 8, 1, ..] => self.idx_labels.push(path.to_owned()),
-            [0, 0, 8, 3, ..] => {
-                self.push(path, Kind::IdxImages { labels: idx::labels_beside(path) })
-            }
-            [0xff, 0xd8, 0xff, ..] | b"\x89PNG\r\n\x1a\n" => self.push(path, Kind::Pictures),
-            _ if pictures::folder::is_picture(path) => self.push(path, Kind::Pictures),
-            _ => self.push(path, Kind::Text),
-        }
-        Ok(())
-    }
-
-    fn add_folder(&mut self, folder: &Path) -> Result<()> {
-        let save_dir = self.save_dir;
-        let files =
-            || walk(folder, move |path: &Path| is_marker(path) || is_save_dir(path, save_dir));
-        let first = files().take(FILES_EXAMINED).collect::<Result<Vec<_>>>()?;
-        if first.is_empty() {
-            let problem = "the folder holds no data files; check that it is the right one";
-            return Err(Place::file(folder).refuse(problem));
-        }
-        if first.iter().filter(|path| pictures::folder::is_picture(path)).count() * 2 >= first.len()
+    /// With its digest. A folder of pictures is `wanted` either whole, or without later arrivals.
+    fn matching(path: PathBuf, kind: Kind, wanted: Option<&PinnedFile>) -> Result<Self> {
+        let mut source = Self::new(path, kind, None)?;
+        source.digest = source.hash()?;
+        if let Some(wanted) = wanted.filter(|wanted| wanted.digest != source.digest)
+            && wanted.cutoff.is_some()
+            && source.cutoff.is_some()
         {
-            self.push(folder, Kind::Pictures);
-            return Ok(());
+            source = Self::new(source.path, source.kind, wanted.cutoff)?;
+            source.digest = source.hash()?;
         }
-        if is_save_dir(folder, save_dir) {
-            return Err(Place::file(folder).refuse(
-                "this is the --save_dir, whose files would be read as data; name the data files \
-                 themselves, or save in another folder",
-            ));
-        }
-        files().try_for_each(|path| self.add(&path?))
+        Ok(source)
     }
 
-    /// A file of IDX labels may be named too, but is read with its images.
-    fn finish(self) -> Result<Vec<Source>> {
-        let used = self.sources.iter().filter_map(|source| match &source.kind {
+    fn labels(&self) -> Option<&PathBuf> {
+        match &self.kind {
             Kind::IdxImages { labels } => labels.as_ref(),
             _ => None,
-        });
-        let used: HashSet<&PathBuf> = used.collect();
-        match self.idx_labels.iter().find(|labels| !used.contains(labels)) {
-            Some(labels) => Err(Place::file(labels).refuse(
-                "this IDX file holds only labels; name the images beside it, whose name has \
-                 \"images\" and \"idx3\" where this has \"labels\" and \"idx1\"",
-            )),
-            None => Ok(self.sources),
         }
     }
-}
 
-fn matches(pattern: &str, save_dir: Option<&Path>) -> Result<Vec<PathBuf>> {
-    let place = || Place::file(Path::new(pattern));
-    let found = glob::glob(pattern)
-        .map_err(|error| place().refuse(format!("{}; correct the pattern", error.msg)))?;
-    let literal =
-        Path::new(pattern).ancestors().find(|part| !part.to_string_lossy().contains(WILDCARDS));
-    let literal_depth = literal.map_or(0, depth);
-    let is_output = |path: &Path| {
-        let mut matched = path.ancestors().take_while(|part| depth(part) > literal_depth);
-        matched.any(|part| is_save_dir(part, save_dir))
-    };
-    let mut paths = Vec::new();
-    for path in found {
-        let path = path.map_err(|error| Error::unreadable(Path::new(pattern))(error.into()))?;
-        paths.extend(Some(path).filter(|path| !is_marker(path) && !is_output(path)));
+    /// Shows `visit` each of its files, with what precedes that file in the digest.
+    fn for_each_file(
+        &self,
+        mut visit: impl FnMut(&Path, &[u8]) -> std::io::Result<()>,
+    ) -> Result<()> {
+        let mut visit =
+            |path: &Path, prefix: &[u8]| visit(path, prefix).map_err(Error::unreadable(path));
+        match &self.kind {
+            Kind::Generated(_) => Ok(()),
+            Kind::Pictures => {
+                pictures::folder::list(&self.path, self.cutoff)?.try_for_each(|picture| {
+                    let picture = picture?;
+                    visit(
+                        &picture.path,
+                        &[picture.class.unwrap_or_default().as_encoded_bytes(), b"/"].concat(),
+                    )
+                })
+            }
+            _ => {
+                [&self.path].into_iter().chain(self.labels()).try_for_each(|path| visit(path, b""))
+            }
+        }
     }
-    if paths.is_empty() {
-        return Err(place().refuse("no file matches this pattern; check the path"));
+
+    fn hash(&self) -> Result<String> {
+        if let Kind::Generated(recipe) = &self.kind {
+            return Ok(format!("generated {recipe:?}"));
+        }
+        let mut hasher = blake3::Hasher::new();
+        self.for_each_file(|path, prefix| {
+            hasher.update(prefix).update_reader(File::open(path)?).map(drop)
+        })?;
+        Ok(format!("{} bytes with BLAKE3 {:.32}", hasher.count(), hasher.finalize().to_hex()))
     }
-    paths.sort();
-    Ok(paths)
-}
 
-fn depth(path: &Path) -> usize {
-    path.components().filter(|part| matches!(part, Component::Normal(_))).count()
-}
+    fn read_stamp(&self) -> Result<Stamp> {
+        let (mut hasher, mut last_change) = (blake3::Hasher::new(), ChangeTime::default());
+        self.for_each_file(|path, _| {
+            let found = fs::metadata(path)?;
+            let facts =
+                [found.ino(), found.size(), found.mtime() as u64, found.mtime_nsec() as u64];
+            hasher.update(bytemuck::bytes_of(&facts));
+            last_change = last_change.max(ChangeTime::of(&found));
+            Ok(())
+        })?;
+        Ok(Stamp { identity: hasher.finalize().into(), last_change })
+    }
 
-/// Asked afresh each time, since a pserver may make the folder at any moment.
-fn is_save_dir(path: &Path, save_dir: Option<&Path>) -> bool {
-    let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
-    save_dir.and_then(identity).is_some_and(|save_dir| identity(path) == Some(save_dir))
-}
-
-/// Hadoop and Spark leave `_SUCCESS` and the like, but cameras name pictures `_DSC0001.jpg`.
-fn is_marker(path: &Path) -> bool {
-    is_hidden(path) || (name(path).starts_with(b"_") && !pictures::folder::is_picture(path))
+    pub fn check_unchanged(&self) -> Result<()> {
+        let is_unchanged = match self.read_stamp() {
+            Ok(stamp) if stamp == self.stamp => true,
+            // A new owner or link changes only that time, and so does a write that hides its own.
+            Ok(stamp) if stamp.identity == self.stamp.identity => {
+                self.digest.is_empty() || self.hash()? == self.digest
+            }
+            _ => false,
+        };
+        if is_unchanged {
+            return Ok(());
+        }
+        Err(Place::file(&self.path).refuse(
+            "the file changed while it was read; wait until it is complete, and run the command again",
+        ))
+    }
 }

@@ -2,25 +2,27 @@
 
 use std::path::Path;
 
-use super::ahead::RowsAhead;
-use super::cell::{self, read_label};
-use super::number::{Cell, Notation};
 use super::reading::Reading;
 use super::record::{Fault, Next, Reader, Record};
+use super::row::RowCursor;
 use super::schema::Label;
-use super::text::pairs::{is_label, split_pair, tokens};
-use super::text::{Dialect, TextRows};
+use super::text::tokens::{is_query_id, split_pair, tokens};
+use super::text::{TextFormat, TextRows};
+use super::value::label::read_label;
+use super::value::number::Parsed;
+use super::value::{Locale, Value};
 use crate::error::{Place, Result, quoted};
 
 pub(super) struct LibSvmReader {
-    rows: RowsAhead,
+    rows: RowCursor,
     label: Label,
     id_limit: Option<u64>,
 }
 
 impl LibSvmReader {
     pub fn open(path: &Path, reading: &Reading) -> Result<Self> {
-        let rows = RowsAhead::new(path, TextRows::open(path, Some(Dialect::LibSvm))?)?;
+        let rows =
+            RowCursor::new(path, TextRows::open(path, reading.spec, Some(TextFormat::LibSvm))?)?;
         Ok(Self { rows, label: reading.label(), id_limit: reading.schema.id_limit })
     }
 
@@ -30,8 +32,8 @@ impl LibSvmReader {
         rest: impl Iterator<Item = &'a [u8]>,
         record: &mut Record,
     ) -> Result<(), Fault> {
-        if is_label(first) {
-            read_label(first, self.label, Notation::POINT, record)?;
+        if !first.iter().any(|byte| b":,;".contains(byte)) {
+            read_label(Value::Text(first), self.label, Locale::PLAIN, record)?;
         } else if self.label == Label::None {
             self.parse_pair(first, record)?;
         } else {
@@ -47,16 +49,20 @@ impl LibSvmReader {
         let refuse =
             |why: &str| Fault::Line(format!("{} {why}; correct or remove the line", quoted(pair)));
         let (id, value) = split_pair(pair).ok_or_else(|| refuse("is not an id:value pair"))?;
-        let id = cell::id(id)
+        let id = str::from_utf8(id)
+            .ok()
+            .and_then(|id| id.parse::<u64>().ok())
             .ok_or_else(|| refuse("has an id that is not a whole number from 0 to 2^64-1"))?;
         if let Some(limit) = self.id_limit.filter(|&limit| id >= limit) {
             return Err(refuse(&format!(
                 "has an id that is not below the embedding's {limit} rows"
             )));
         }
-        match Cell::plain(value) {
-            Cell::Number(0.0) => {}
-            Cell::Number(value) if (value as f32).is_finite() => {
+        match Parsed::plain(value) {
+            // A feature that is missing is left out, as one of 0 is.
+            Parsed::Value(0.0) => {}
+            Parsed::Missing if value.eq_ignore_ascii_case(b"nan") => {}
+            Parsed::Value(value) if (value as f32).is_finite() => {
                 record.keys.push(id);
                 record.values.push(value as f32);
             }
@@ -72,7 +78,7 @@ impl Reader for LibSvmReader {
             if let Some(fault) = self.rows.row().fault {
                 return Ok(Next::Bad(fault.to_owned()));
             }
-            let mut tokens = tokens(self.rows.row().fields());
+            let mut tokens = tokens(self.rows.row().fields()).filter(|token| !is_query_id(token));
             if let Some(first) = tokens.next() {
                 return Next::of(self.parse(first, tokens, record), self);
             }

@@ -2,20 +2,20 @@
 //!
 //! ```text
 //! files → table | libsvm | pictures | generated → record → cache → sampler → batch
-//!       ↘ infer → schema                          ↘ survey → encoding ↗
+//!               ↘ profile → infer → schema               ↘ survey → encoding ↗
 //! ```
 //!
 //! Every line is checked and cached before the first step, so bad data costs no training. Each rank
 //! reads all the files, and so finds the same faults, but keeps only its own share.
 
-mod ahead;
 mod batch;
 mod bytes;
 mod cache;
-mod cell;
+mod caching;
 mod classes;
-mod continuing;
 mod dataset;
+mod describe;
+mod distinct;
 mod encoding;
 mod files;
 mod generated;
@@ -23,16 +23,18 @@ mod guard;
 mod infer;
 mod layout;
 mod libsvm;
-mod number;
+mod listing;
+mod names;
 mod pictures;
+mod prefetch;
 mod readers;
 mod reading;
 mod record;
 mod request;
-mod roles;
 mod row;
 mod sampler;
 mod schema;
+mod settings;
 mod sketch;
 mod stream;
 mod survey;
@@ -40,16 +42,25 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod text;
-mod values;
+mod value;
 mod walk;
 
-pub(crate) use self::batch::Batch;
+pub(crate) use self::batch::{Batch, Weighting};
+pub(crate) use self::caching::Basis;
 pub(crate) use self::dataset::{Dataset, Share};
-pub(crate) use self::encoding::Encoding;
-pub(crate) use self::files::Files;
+pub(crate) use self::encoding::{Encoding, FieldSummary};
+pub(crate) use self::files::{Files, PinnedFile};
+pub(crate) use self::infer::Continued;
 pub(crate) use self::layout::{Group, Layout};
+pub(crate) use self::names::{matches_name, shell_word};
 pub use self::request::DataOptions;
 pub(crate) use self::request::{DataSpec, Needs, Request, Target};
 pub(crate) use self::sampler::{Order, Position, Sampler};
-pub(crate) use self::stream::Stream;
-pub use self::values::{Decimal, Delimiter, Scaling};
+pub use self::settings::{ClassCount, Decimal, Delimiter, Scaling};
+pub(crate) use self::stream::{ScoringInput, Stream};
+#[cfg(feature = "parquet")]
+pub(crate) use self::table::OutputType;
+pub(crate) use self::value::key::MISSING_KEY;
+#[cfg(feature = "parquet")]
+pub(crate) use self::value::time::SECONDS_PER_DAY;
+pub(crate) use self::value::{OwnedValue, Value};

@@ -1,5 +1,6 @@
 //! What every reader is told, whatever its format.
 
+use super::infer::SharedProfile;
 use super::request::DataSpec;
 use super::schema::{Format, Label, Schema};
 
@@ -14,16 +15,27 @@ pub(super) enum Purpose {
 
 /// All that a reader needs besides its file.
 #[derive(Clone, Copy)]
-pub(super) struct Reading<'a, 's> {
+pub(super) struct Reading<'a> {
     pub schema: &'a Schema,
     pub purpose: Purpose,
-    /// For what it says of the header, the delimiter and the decimal mark.
-    pub spec: &'s DataSpec,
-    /// How many there are, if that is known.
+    /// For what it says of the encoding, the header, the delimiter and the decimal mark.
+    pub spec: &'a DataSpec,
+    /// How many classes there are, if that is known.
     pub classes: Option<usize>,
+    /// Whether a row of weight 0 is left out, as if the file did not have it.
+    pub drops_zero_weights: bool,
+    /// Collects statistics of a table's values as they go by.
+    pub profile: Option<&'a SharedProfile>,
+    /// The columns whose values are copied into each record.
+    pub kept: &'a [String],
 }
 
-impl Reading<'_, '_> {
+impl<'a> Reading<'a> {
+    pub fn new(schema: &'a Schema, purpose: Purpose, spec: &'a DataSpec) -> Self {
+        let drops_zero_weights = purpose == Purpose::Training;
+        Self { schema, purpose, spec, classes: None, drops_zero_weights, profile: None, kept: &[] }
+    }
+
     /// What to read labels as.
     pub fn label(&self) -> Label {
         if self.purpose == Purpose::Prediction { Label::None } else { self.schema.target }

@@ -9,7 +9,9 @@
 use twox_hash::XxHash3_64;
 
 use super::schema::{Format, Label, Role, Schema};
-use crate::error::{Place, Result};
+use super::table::OutputType;
+use super::value::{OwnedValue, Value};
+use crate::error::{Place, Result, quoted};
 
 /// A source of records: one file in one format.
 pub(super) trait Reader {
@@ -18,6 +20,16 @@ pub(super) trait Reader {
 
     /// Where the last record or bad line came from.
     fn place(&self) -> Place;
+
+    /// The header, if rows above it are left out as a title.
+    fn title_ends_at(&self) -> Option<Place> {
+        None
+    }
+
+    /// The types of the values in [`Record::kept`].
+    fn kept_types(&self) -> Vec<OutputType> {
+        Vec::new()
+    }
 }
 
 pub(super) enum Next {
@@ -33,6 +45,16 @@ pub(super) enum Fault {
     Line(String),
     /// It puts other lines in doubt too, so skipping it would not help.
     File(String),
+}
+
+impl Fault {
+    pub fn ambiguous_number(value: Value<'_>) -> Self {
+        Self::File(format!(
+            "{} may have a fraction or thousands, and no other number in the first rows settles which; \
+             give --decimal . or --decimal ,",
+            quoted(value.to_string())
+        ))
+    }
 }
 
 impl From<String> for Fault {
@@ -57,15 +79,17 @@ pub(super) struct Record {
     pub label: String,
     /// The target, if that is a number.
     pub target: f32,
-    pub weight: Option<f32>,
+    pub weight: Option<f64>,
     /// Not yet standardised. NaN stands for a missing value.
-    pub numbers: Vec<f32>,
+    pub numbers: Vec<f64>,
     pub pixels: Vec<u8>,
-    /// How many keys each sequence has.
+    /// For each field that has a list of keys, how many it has.
     pub lengths: Vec<u32>,
     pub keys: Vec<u64>,
     /// In LibSVM, one for each key.
     pub values: Vec<f32>,
+    /// The values that `predict` copies to its output.
+    pub kept: Vec<OwnedValue>,
 }
 
 impl Record {
@@ -77,6 +101,7 @@ impl Record {
         self.lengths.clear();
         self.keys.clear();
         self.values.clear();
+        self.kept.clear();
     }
 
     /// The keys of one field of a table.
@@ -111,8 +136,8 @@ pub(super) struct Packing {
 pub(super) struct Packed<'a> {
     /// A label's id, or the bits of a number.
     pub label: u64,
-    pub weight: &'a [[u8; 4]],
-    pub numbers: &'a [[u8; 4]],
+    pub weight: &'a [[u8; 8]],
+    pub numbers: &'a [[u8; 8]],
     pub pixels: &'a [u8],
     pub lengths: &'a [[u8; 4]],
     pub keys: &'a [[u8; 8]],
@@ -121,33 +146,45 @@ pub(super) struct Packed<'a> {
 
 impl Packing {
     pub fn new(schema: &Schema) -> Self {
+        let is_sequence: Vec<bool> =
+            schema.fields().map(|(_, column)| column.has_key_list()).collect();
         Self {
             label: schema.target,
             has_weight: schema.count(Role::Weight) > 0,
-            numbers: schema.count(Role::Number),
+            numbers: schema.numbers(),
             pixels: schema.pixels(),
-            sequences: schema.count(Role::Sequence),
-            is_sequence: schema.fields().collect(),
+            sequences: is_sequence.iter().filter(|&&is_sequence| is_sequence).count(),
+            is_sequence,
             is_libsvm: schema.format == Format::LibSvm,
         }
     }
 
-    /// For records whose label and weight were not read.
+    /// For `predict`, which reads no label and no weight, and gives a missing id no key.
     pub fn unlabelled(schema: &Schema) -> Self {
-        Self { label: Label::None, has_weight: false, ..Self::new(schema) }
+        let is_sequence: Vec<bool> = schema
+            .fields()
+            .map(|(_, column)| column.has_key_list() || column.id_limit.is_some())
+            .collect();
+        let sequences = is_sequence.iter().filter(|&&is_sequence| is_sequence).count();
+        Self { label: Label::None, has_weight: false, is_sequence, sequences, ..Self::new(schema) }
+    }
+
+    /// How many more bytes a record takes than it would with numbers of 32 bits.
+    pub fn bytes_for_precision(&self) -> usize {
+        size_of::<f32>() * (self.numbers + usize::from(self.has_weight))
     }
 
     pub fn pack(&self, record: &Record, out: &mut Vec<u8>) {
         let label = match self.label {
             Label::Classes => label_id(&record.label),
             Label::Number => record.target.to_bits().into(),
-            Label::None => 0,
+            Label::Positive | Label::None => 0,
         };
         out.extend_from_slice(&label.to_le_bytes());
         if self.has_weight {
             out.extend_from_slice(&record.weight.unwrap_or(1.0).to_le_bytes());
         }
-        put(out, &record.numbers, f32::to_le_bytes);
+        put(out, &record.numbers, f64::to_le_bytes);
         out.extend_from_slice(&record.pixels);
         put(out, &record.lengths, u32::to_le_bytes);
         put(out, &record.keys, u64::to_le_bytes);

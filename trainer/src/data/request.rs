@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use outrigger_text::Charset;
 use serde::{Deserialize, Serialize};
 
 use super::schema::Label;
-use super::values::{ClassCount, Decimal, Delimiter, Scaling, Selector, Shape};
+use super::settings::{ClassCount, Decimal, Delimiter, Scaling, Selector, Shape};
 use crate::json::to_json;
 
 /// The model file's `[data]` table.
@@ -14,11 +15,13 @@ use crate::json::to_json;
 pub(crate) struct DataSpec {
     /// Names for a file without a header.
     pub(super) columns: Vec<String>,
+    pub(super) encoding: Option<Charset>,
     pub(super) header: Option<bool>,
     pub(super) delimiter: Option<Delimiter>,
     pub(super) decimal: Option<Decimal>,
     pub(super) label: Option<Selector>,
     pub(super) weight: Option<Selector>,
+    pub(super) numeric: Vec<Selector>,
     pub(super) categorical: Vec<Selector>,
     pub(super) sequences: Vec<Selector>,
     pub(super) ignore: Vec<Selector>,
@@ -38,6 +41,8 @@ pub struct DataOptions {
     pub label: Option<String>,
     /// The column of sample weights.
     pub weight: Option<String>,
+    /// Columns that hold quantities, although they may look like ids.
+    pub numeric: Vec<String>,
     /// Columns that hold categories, although they may look like numbers.
     pub categorical: Vec<String>,
     /// Columns that hold several values each.
@@ -50,6 +55,10 @@ pub struct DataOptions {
     pub separator: Option<char>,
     /// What is done to numeric columns.
     pub scaling: Option<Scaling>,
+    /// The number of classes.
+    pub classes: Option<ClassCount>,
+    /// The encoding of text files that have no byte-order mark. By default, UTF-8.
+    pub encoding: Option<Charset>,
     /// Whether a table's first row names its columns.
     pub header: Option<bool>,
     /// What stands between the fields of a line.
@@ -75,6 +84,12 @@ impl DataOptions {
             ("--label", shown(&self.label)),
             ("--weight", shown(&self.weight)),
             ("--categorical", sorted(&self.categorical)),
+            (
+                "--numeric",
+                if self.numeric.is_empty() { "unset".to_owned() } else { sorted(&self.numeric) },
+            ),
+            ("--classes", shown(&self.classes)),
+            ("--encoding", shown(&self.encoding)),
             ("--sequences", sorted(&self.sequences)),
             ("--ignore", sorted(&self.ignore)),
             ("--group", to_json(&self.groups)),
@@ -133,8 +148,15 @@ impl Request {
     /// The model file's settings, overridden by the flags.
     pub(super) fn merged(&self) -> DataSpec {
         let (spec, flags) = (self.spec.clone(), &self.options);
-        let all = |columns: &[String]| columns.iter().cloned().map(Selector::Text).collect();
-        let list = |flag: &[String], spec| if flag.is_empty() { spec } else { all(flag) };
+        let all = |columns: &[String]| -> Vec<_> {
+            columns.iter().cloned().map(Selector::Text).collect()
+        };
+        // A flag replaces its own list, and takes the columns that it names off the other lists.
+        let flagged = all(&[&flags.numeric[..], &flags.categorical, &flags.sequences].concat());
+        let list = |flag: &[String], mut spec: Vec<Selector>| {
+            spec.retain(|selector| !flagged.contains(selector));
+            if flag.is_empty() { spec } else { all(flag) }
+        };
         let groups = flags.groups.iter().map(|(name, columns)| (name.clone(), all(columns)));
         DataSpec {
             header: flags.header.or(spec.header),
@@ -142,9 +164,12 @@ impl Request {
             decimal: flags.decimal.or(spec.decimal),
             label: flags.label.clone().map(Selector::Text).or(spec.label),
             weight: flags.weight.clone().map(Selector::Text).or(spec.weight),
+            encoding: flags.encoding.or(spec.encoding),
+            classes: flags.classes.or(spec.classes),
+            numeric: list(&flags.numeric, spec.numeric),
             categorical: list(&flags.categorical, spec.categorical),
             sequences: list(&flags.sequences, spec.sequences),
-            ignore: list(&flags.ignore, spec.ignore),
+            ignore: if flags.ignore.is_empty() { spec.ignore } else { all(&flags.ignore) },
             separator: flags.separator.or(spec.separator),
             groups: spec.groups.into_iter().chain(groups).collect(),
             scaling: flags.scaling.or(spec.scaling),

@@ -1,16 +1,20 @@
-//! A row of fields as text, whichever format it came from.
+//! A row of a text file, and the thread that splits a file into rows.
 
 use std::borrow::Cow;
+use std::path::{Path, PathBuf};
 
-use csv::ByteRecord;
-use encoding_rs::WINDOWS_1252;
-use unicode_normalization::UnicodeNormalization;
+use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
-use crate::error::Result;
+use super::prefetch::Prefetcher;
+use super::text::Fields;
+use crate::error::{Place, Result};
 
 pub(super) const MAX_ROW_BYTES: usize = 4 << 20;
-/// Stands between the items of a list, in formats that have lists. No text holds it.
-pub(super) const LIST_SEPARATOR: char = '\x1f';
+/// Rows cross between the threads about this many bytes at a time.
+const CHUNK_BYTES: usize = 128 << 10;
+const MAX_CHUNK_ROWS: usize = 2048;
+/// A longer row's memory is not used again, or in time every place in a chunk would hold as much.
+const REUSED_ROW_BYTES: usize = 4 << 10;
 
 pub(super) trait Rows: Send {
     /// Replaces `row` with the next one. Returns false at the end.
@@ -20,13 +24,23 @@ pub(super) trait Rows: Send {
 /// Its fields are UTF-8 in normal form C, and come without the spaces and quotes around them.
 #[derive(Clone, Default)]
 pub(super) struct Row {
-    pub raw: ByteRecord,
-    /// Where it begins, from 1.
+    pub raw: Fields,
+    /// The fields as the file has them, if normalising changed any.
+    pub original: Option<Fields>,
+    /// The line on which the row begins, from 1.
     pub line: u64,
-    /// Why it cannot be used.
+    /// Why the row cannot be used.
     pub fault: Option<&'static str>,
-    /// The first line since the previous row that had delimiters and no values.
-    pub hollow_line: Option<u64>,
+    /// How many rows without a value came directly before this one.
+    pub gap: Gap,
+}
+
+/// Rows that hold no value.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Gap {
+    /// Rows of bare delimiters or quotes.
+    pub empty_rows: u64,
+    pub blank_lines: u64,
 }
 
 impl Row {
@@ -34,13 +48,13 @@ impl Row {
         self.raw.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn field(&self, index: usize) -> &[u8] {
-        self.raw.get(index).map_or(&[], bare)
+        self.raw.get(index)
     }
 
     pub fn fields(&self) -> impl Iterator<Item = &[u8]> {
-        self.raw.iter().map(bare)
+        self.raw.iter()
     }
 
     /// How many fields hold anything.
@@ -54,52 +68,28 @@ impl Row {
     }
 
     pub fn bytes(&self) -> usize {
-        self.raw.as_slice().len() + self.len()
-    }
-
-    /// Brings the fields into their one form. A row of ASCII needs none of this.
-    pub fn normalise(&mut self, spare: &mut ByteRecord) {
-        spare.clear();
-        self.raw.iter().for_each(|field| spare.push_field(normalised(field).as_bytes()));
-        std::mem::swap(&mut self.raw, spare);
-    }
-
-    /// For a row that was split without regard to quotes. Spreadsheets write `"a ""b"""` there too.
-    pub fn undouble_quotes(&mut self, spare: &mut ByteRecord) {
-        spare.clear();
-        for field in &self.raw {
-            match (field, str::from_utf8(field)) {
-                ([b'"', .., b'"'], Ok(text)) => {
-                    let inside = text[1..text.len() - 1].replace("\"\"", "\"");
-                    spare.push_field(inside.as_bytes());
-                }
-                _ => spare.push_field(field),
-            }
-        }
-        std::mem::swap(&mut self.raw, spare);
+        self.raw.as_bytes().len()
     }
 }
 
 /// Text in normal form C, with plain spaces for no-break ones and no byte-order marks.
-pub(super) fn normalised(text: &[u8]) -> Cow<'_, str> {
-    let text = str::from_utf8(text)
-        .map_or_else(|_| WINDOWS_1252.decode_without_bom_handling(text).0, Cow::from);
-    if text.is_ascii() {
-        return text;
+pub(super) fn normalised(text: &str) -> Cow<'_, str> {
+    let is_invisible = |character: char| matches!(character, '\u{feff}' | '\u{200b}');
+    let is_odd_space = |character: char| !character.is_ascii() && character.is_whitespace();
+    let is_normal = || {
+        is_nfc_quick(text.chars()) == IsNormalized::Yes
+            && !text.contains(|character| is_invisible(character) || is_odd_space(character))
+    };
+    if text.is_ascii() || is_normal() {
+        return text.into();
     }
-    let visible = text.nfc().filter(|character| !matches!(character, '\u{feff}' | '\u{200b}'));
-    visible
-        .map(
-            |character| {
-                if character.is_whitespace() && !character.is_ascii() { ' ' } else { character }
-            },
-        )
-        .collect()
+    let visible = text.nfc().filter(|&character| !is_invisible(character));
+    visible.map(|character| if is_odd_space(character) { ' ' } else { character }).collect()
 }
 
 /// The parser leaves the quotes on a field of a tab-separated file, or on one that follows a space.
 #[inline]
-fn bare(field: &[u8]) -> &[u8] {
+pub(super) fn unquoted(field: &[u8]) -> &[u8] {
     if matches!(field, [first, ..] if *first > b'"') && matches!(field, [.., last] if *last > b' ')
     {
         return field;
@@ -107,5 +97,76 @@ fn bare(field: &[u8]) -> &[u8] {
     match field.trim_ascii() {
         [b'"', inside @ .., b'"'] => inside.trim_ascii(),
         field => field,
+    }
+}
+
+/// Walks through rows that another thread splits off.
+pub(super) struct RowCursor {
+    chunks: Prefetcher<RowChunk>,
+    /// How many of the current chunk's rows have been moved to.
+    taken: usize,
+    path: PathBuf,
+}
+
+#[derive(Default)]
+struct RowChunk {
+    /// The rows from `len` on are kept for their memory.
+    rows: Vec<Row>,
+    len: usize,
+}
+
+impl RowCursor {
+    pub fn new(path: &Path, mut rows: impl Rows + 'static) -> Result<Self> {
+        let chunks = Prefetcher::<RowChunk>::spawn(move |producer| {
+            loop {
+                let mut chunk = producer.spare();
+                let has_more = chunk.fill(&mut rows);
+                if !producer.send(chunk) || !has_more? {
+                    return Ok(());
+                }
+            }
+        })?;
+        Ok(Self { chunks, taken: 0, path: path.to_owned() })
+    }
+
+    /// Moves to the next row. Do not call it again after false, which is the end, or an error.
+    pub fn advance(&mut self) -> Result<bool> {
+        while self.taken == self.chunks.chunk.len {
+            if !self.chunks.advance()? {
+                return Ok(false);
+            }
+            self.taken = 0;
+        }
+        self.taken += 1;
+        Ok(true)
+    }
+
+    #[inline]
+    pub fn row(&self) -> &Row {
+        &self.chunks.chunk.rows[self.taken - 1]
+    }
+
+    pub fn place(&self) -> Place {
+        Place::line(&self.path, self.row().line)
+    }
+}
+
+impl RowChunk {
+    /// Returns false if the file has ended.
+    fn fill(&mut self, rows: &mut impl Rows) -> Result<bool> {
+        self.len = 0;
+        self.rows.retain(|row| row.bytes() <= REUSED_ROW_BYTES);
+        let mut bytes = 0;
+        while bytes < CHUNK_BYTES && self.len < MAX_CHUNK_ROWS {
+            if self.len == self.rows.len() {
+                self.rows.push(Row::default());
+            }
+            if !rows.read(&mut self.rows[self.len])? {
+                return Ok(false);
+            }
+            bytes += self.rows[self.len].bytes();
+            self.len += 1;
+        }
+        Ok(true)
     }
 }

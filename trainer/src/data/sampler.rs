@@ -57,7 +57,7 @@ impl<'a> Sampler<'a> {
     ) -> Self {
         let windows = match order {
             Order::AsInFiles => cache.blocks(),
-            Order::Shuffled { .. } => cache.bytes().div_ceil(window_bytes),
+            Order::Shuffled { .. } => cache.nominal_bytes().div_ceil(window_bytes),
         };
         Self { cache, encoder, order, windows, window: Blocks::default(), loaded: None }
     }

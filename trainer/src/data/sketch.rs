@@ -1,4 +1,4 @@
-//! Counts items in a fixed 16 MiB: a count-min sketch with conservative update.
+//! Adds up the weights of items in a fixed 32 MiB: a count-min sketch with conservative update.
 //!
 //! A count is never too low. It is too high only if each of an item's counters is shared, which is
 //! rare below some hundred thousand different items.
@@ -15,24 +15,24 @@ pub(super) fn item(keys: &[u64]) -> u64 {
 
 pub(super) struct Sketch {
     /// Little-endian, as the cache stores them.
-    counters: Vec<[u8; 4]>,
+    counters: Vec<[u8; 8]>,
 }
 
 impl Sketch {
     pub fn new() -> Self {
-        Self { counters: vec![[0; 4]; ROWS << ROW_BITS] }
+        Self { counters: vec![[0; 8]; ROWS << ROW_BITS] }
     }
 
-    pub fn add(&mut self, item: u64) {
-        let count = self.count(item).saturating_add(1);
+    pub fn add(&mut self, item: u64, weight: f64) {
+        let count = self.count(item) + weight;
         for place in places(item) {
             self.counters[place] =
-                u32::from_le_bytes(self.counters[place]).max(count).to_le_bytes();
+                f64::from_le_bytes(self.counters[place]).max(count).to_le_bytes();
         }
     }
 
-    pub fn count(&self, item: u64) -> u32 {
-        places(item).map(|place| u32::from_le_bytes(self.counters[place])).fold(u32::MAX, u32::min)
+    pub fn count(&self, item: u64) -> f64 {
+        places(item).map(|place| f64::from_le_bytes(self.counters[place])).fold(f64::MAX, f64::min)
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -60,11 +60,12 @@ mod tests {
         let mut sketch = Sketch::new();
         let times = |key: u64| 1 + key as u32 % 3;
         for key in 0..200_000 {
-            (0..times(key)).for_each(|_| sketch.add(item(&[key])));
+            (0..times(key)).for_each(|_| sketch.add(item(&[key]), 1.0));
         }
-        assert!((0..200_000).all(|key| sketch.count(item(&[key])) >= times(key)));
+        assert!((0..200_000).all(|key| sketch.count(item(&[key])) >= times(key).into()));
         // (1 - e^(-200,000 / 2^20))^4 of the items share all four counters: about 180.
-        let too_high = (0..200_000).filter(|&key| sketch.count(item(&[key])) > times(key)).count();
+        let too_high =
+            (0..200_000).filter(|&key| sketch.count(item(&[key])) > times(key).into()).count();
         assert!(too_high < 250, "{too_high}");
     }
 }

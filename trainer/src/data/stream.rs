@@ -1,62 +1,113 @@
 //! Reads files straight into batches, in order and without labels, for `predict`.
 
-use std::path::PathBuf;
+use std::sync::Arc;
 
-use super::batch::{Batch, Encoder};
+use super::batch::{Batch, Encoder, Weighting};
 use super::encoding::Encoding;
-use super::files::{self, Source};
+use super::files::Files;
+use super::prefetch::{Prefetcher, Producer};
 use super::reading::{Purpose, Reading};
-use super::record::{Next, Packing, Reader, Record};
+use super::record::{Next, Packing, Record};
 use super::request::{DataSpec, Request};
+use super::table::OutputType;
+use super::value::OwnedValue;
 use crate::error::Result;
 
-/// It skips no bad line, since the scores would no longer line up with the input.
-pub(crate) struct Stream<'a> {
-    encoding: &'a Encoding,
+/// Files to be scored, and how to read them.
+pub(crate) struct ScoringInput {
+    pub files: Files,
+    encoding: Encoding,
     spec: DataSpec,
-    encoder: Encoder<'a>,
-    sources: std::vec::IntoIter<Source>,
-    reader: Option<Box<dyn Reader + 'a>>,
+    /// The columns that are copied beside the scores.
+    kept: Vec<String>,
 }
 
-impl<'a> Stream<'a> {
-    pub fn open(paths: &[PathBuf], encoding: &'a Encoding, request: &Request) -> Result<Self> {
-        Ok(Self {
-            encoding,
-            spec: request.merged(),
-            encoder: Encoder::new(encoding, Packing::unlabelled(&encoding.schema), None),
-            sources: files::expand(paths, None)?.into_iter(),
-            reader: None,
-        })
+#[derive(Default)]
+pub(crate) struct Chunk {
+    pub batch: Batch,
+    /// The values of the kept columns, row after row.
+    pub kept: Vec<OwnedValue>,
+}
+
+/// Batches that other threads read ahead. No bad line is skipped, since the scores would no longer
+/// line up with the input.
+pub(crate) struct Stream(Prefetcher<Chunk>);
+
+impl ScoringInput {
+    pub fn new(files: Files, encoding: &Encoding, request: &Request, kept: &[String]) -> Self {
+        Self { files, encoding: encoding.clone(), spec: request.merged(), kept: kept.to_vec() }
     }
 
-    /// Replaces `batch` with the next `rows` records. It is empty at the end.
-    pub fn fill(&mut self, batch: &mut Batch, rows: usize) -> Result<()> {
-        batch.clear();
-        let (mut record, mut packed) = (Record::default(), Vec::new());
-        while batch.rows() < rows && self.read(&mut record)? {
-            packed.clear();
-            self.encoder.packing.pack(&record, &mut packed);
-            self.encoder.append(&packed, batch).expect("the record was read with this encoding");
+    fn reading(&self) -> Reading<'_> {
+        Reading {
+            kept: &self.kept,
+            ..Reading::new(&self.encoding.schema, Purpose::Prediction, &self.spec)
+        }
+    }
+
+    /// Checks every file's header, and gives the type of each kept column. A column whose type
+    /// differs between the files is written as strings.
+    pub fn kept_types(&self) -> Result<Vec<OutputType>> {
+        let mut common: Option<Vec<OutputType>> = None;
+        for source in &self.files.sources {
+            let types = self.reading().open(source)?.kept_types();
+            for (common, own) in common.get_or_insert_with(|| types.clone()).iter_mut().zip(types) {
+                *common = if *common == own { own } else { OutputType::String };
+            }
+        }
+        Ok(common.unwrap_or_default())
+    }
+
+    fn produce(&self, rows: usize, producer: &Producer<Chunk>) -> Result<()> {
+        let packing = Packing::unlabelled(&self.encoding.schema);
+        let encoder = Encoder::new(&self.encoding, packing, None, Weighting::AsWritten);
+        let (mut record, mut packed, mut chunk) = (Record::default(), Vec::new(), Chunk::default());
+        for source in &self.files.sources {
+            let mut reader = self.reading().open(source)?;
+            let ending = loop {
+                record.clear();
+                match reader.read(&mut record) {
+                    Ok(Next::Record) => {}
+                    Ok(Next::Bad(problem)) => break Err(reader.place().refuse(problem)),
+                    ending => break ending.map(drop),
+                }
+                packed.clear();
+                encoder.packing.pack(&record, &mut packed);
+                encoder
+                    .append(&packed, &mut chunk.batch)
+                    .expect("the record was read with this encoding");
+                chunk.kept.append(&mut record.kept);
+                if chunk.batch.rows() == rows {
+                    if !producer.send(std::mem::replace(&mut chunk, producer.spare())) {
+                        return Ok(());
+                    }
+                    chunk.batch.clear();
+                    chunk.kept.clear();
+                }
+            };
+            source.check_unchanged().and(ending)?;
+        }
+        if chunk.batch.rows() > 0 {
+            producer.send(chunk);
         }
         Ok(())
     }
+}
 
-    fn read(&mut self, record: &mut Record) -> Result<bool> {
-        loop {
-            if let Some(reader) = &mut self.reader {
-                record.clear();
-                match reader.read(record)? {
-                    Next::Record => return Ok(true),
-                    Next::Bad(problem) => return Err(reader.place().refuse(problem)),
-                    Next::End => self.reader = None,
-                }
-            }
-            let Some(source) = self.sources.next() else { return Ok(false) };
-            let schema = &self.encoding.schema;
-            let reading =
-                Reading { schema, purpose: Purpose::Prediction, spec: &self.spec, classes: None };
-            self.reader = Some(reading.open(&source)?);
-        }
+impl Stream {
+    /// Every batch but the last has `rows` rows.
+    pub fn open(input: &Arc<ScoringInput>, rows: usize) -> Result<Self> {
+        let input = input.clone();
+        Prefetcher::spawn(move |producer| input.produce(rows, producer)).map(Self)
+    }
+
+    /// Moves to the next batch. Do not call it again after false, which is the end, or an error.
+    pub fn advance(&mut self) -> Result<bool> {
+        self.0.advance()
+    }
+
+    /// The current batch, which is empty before the first.
+    pub fn chunk(&self) -> &Chunk {
+        &self.0.chunk
     }
 }

@@ -1,73 +1,164 @@
-//! Watches the training records go by, to learn their labels and the spread of their numbers.
+//! Watches the training records go by, to learn the spread of their numbers and keys.
 
-use std::collections::BTreeSet;
+use super::distinct::DistinctCounter;
+use super::encoding::{Encoding, FieldStats, Moments};
+use super::record::{Packing, Record};
+use super::schema::Schema;
+use super::settings::Scaling;
+use super::value::key::MISSING_KEY;
 
-use super::classes::{Expected, Labels, stray_problem};
-use super::encoding::Moments;
-use super::record::{Reader, Record};
-use super::schema::{Label, Role, Schema};
-use super::values::Scaling;
-use crate::error::Result;
-
-pub(super) struct Survey<'a> {
-    schema: &'a Schema,
-    expected: Expected,
-    /// Labels that an earlier survey found to be mistakes.
-    strays: &'a BTreeSet<String>,
-    pub labels: Labels,
+pub(super) struct Survey {
+    scaling: Scaling,
+    packing: Packing,
+    /// Weights are taken as multiples of the first, so that their scale changes no bit.
+    first_weight: Option<f64>,
     spreads: Vec<Spread>,
+    fields: Vec<KeyCounts>,
 }
 
-impl<'a> Survey<'a> {
-    pub fn new(schema: &'a Schema, expected: Expected, strays: &'a BTreeSet<String>) -> Self {
-        let spreads = vec![Spread::default(); schema.count(Role::Number)];
-        Self { schema, expected, strays, labels: Labels::default(), spreads }
+impl Survey {
+    pub fn new(schema: &Schema) -> Self {
+        let packing = Packing::new(schema);
+        Self {
+            scaling: schema.scaling,
+            first_weight: None,
+            spreads: vec![Spread::default(); schema.numbers()],
+            fields: vec![
+                KeyCounts::default();
+                packing.is_sequence.len() + usize::from(packing.is_libsvm)
+            ],
+            packing,
+        }
     }
 
-    /// The inner error makes the record a bad line, which leaves no trace.
-    pub fn add(&mut self, record: &Record, reader: &dyn Reader) -> Result<Result<(), String>> {
-        if self.schema.target == Label::Classes {
-            if self.strays.contains(&record.label) {
-                return Ok(Err(stray_problem(&record.label, self.expected)));
-            }
-            if let Err(problem) = self.labels.add(&record.label, reader)? {
-                return Ok(Err(problem));
-            }
-        }
+    /// The record's weight must be above 0.
+    #[inline]
+    pub fn add(&mut self, record: &Record) {
+        let weight =
+            record.weight.map_or(1.0, |weight| weight / *self.first_weight.get_or_insert(weight));
         self.spreads
             .iter_mut()
             .zip(&record.numbers)
-            .for_each(|(spread, &number)| spread.add(number));
-        Ok(Ok(()))
+            .for_each(|(spread, &number)| spread.add(number, weight));
+        if self.packing.is_libsvm {
+            return self.fields[0].add_list(&record.keys);
+        } else if record.lengths.is_empty() {
+            return self
+                .fields
+                .iter_mut()
+                .zip(&record.keys)
+                .for_each(|(counts, &key)| counts.add(key));
+        }
+        let (mut keys, mut lengths) = (&record.keys[..], record.lengths.iter());
+        for (counts, &is_sequence) in self.fields.iter_mut().zip(&self.packing.is_sequence) {
+            let length =
+                if is_sequence { lengths.next().map_or(0, |&length| length as usize) } else { 1 };
+            counts.add_list(
+                keys.split_off(..length).expect("a record has the keys that its lengths say"),
+            );
+        }
     }
 
-    pub fn moments(&self) -> Vec<Moments> {
-        match self.schema.scaling {
-            Scaling::None => vec![Moments::IDENTITY; self.spreads.len()],
-            Scaling::Standard | Scaling::Log => self.spreads.iter().map(Spread::moments).collect(),
-        }
+    /// The numbers that a `saved` model has been trained on keep their scale.
+    pub fn moments(&self, saved: Option<&Encoding>) -> Vec<Moments> {
+        let moments = |(index, spread): (usize, &Spread)| match saved
+            .and_then(|saved| saved.moments.get(index))
+        {
+            Some(&saved) if saved.std > 0.0 || spread.squares == 0.0 => saved,
+            _ if self.scaling == Scaling::None => Moments::IDENTITY,
+            _ => spread.moments(),
+        };
+        self.spreads.iter().enumerate().map(moments).collect()
+    }
+
+    pub fn field_stats(&self, saved: Option<&Encoding>) -> Vec<FieldStats> {
+        let stats = |(index, counts): (usize, &KeyCounts)| {
+            let distinct = counts.distinct.estimate();
+            let today = FieldStats {
+                repeats: counts.keys > 0 && distinct * 5 <= counts.keys * 4,
+                has_missing: counts.has_missing,
+                is_constant: counts.least >= counts.greatest
+                    && !(counts.has_missing && counts.keys > 0),
+            };
+            match saved.map(|saved| (saved.fields.get(index), saved.layout().fields)) {
+                Some((Some(saved), _)) => FieldStats {
+                    repeats: saved.repeats || today.repeats,
+                    has_missing: saved.has_missing || today.has_missing,
+                    is_constant: saved.is_constant && today.is_constant,
+                },
+                // A model of format 1 does not say what it has seen.
+                Some((None, fields)) if index < fields => {
+                    FieldStats { is_constant: false, ..today }
+                }
+                _ => today,
+            }
+        };
+        self.fields.iter().enumerate().map(stats).collect()
     }
 }
 
-/// Welford's running mean and sum of squared deviations.
+/// West's weighted form of Welford's running mean and sum of squared deviations.
 #[derive(Clone, Default)]
 struct Spread {
-    count: f64,
+    weight: f64,
     mean: f64,
     squares: f64,
 }
 
 impl Spread {
-    fn add(&mut self, number: f32) {
-        if !number.is_nan() {
-            let deviation = f64::from(number) - self.mean;
-            self.count += 1.0;
-            self.mean += deviation / self.count;
-            self.squares += deviation * (f64::from(number) - self.mean);
+    #[inline]
+    fn add(&mut self, number: f64, weight: f64) {
+        if !number.is_nan() && weight > 0.0 {
+            let deviation = number - self.mean;
+            self.weight += weight;
+            // In this form the first value becomes the mean exactly, so a constant has no spread.
+            self.mean += deviation / if weight == 1.0 { self.weight } else { self.weight / weight };
+            self.squares += weight * deviation * (number - self.mean);
         }
     }
 
     fn moments(&self) -> Moments {
-        Moments { mean: self.mean, std: (self.squares / self.count.max(1.0)).sqrt() }
+        let variance = if self.weight > 0.0 { self.squares / self.weight } else { 0.0 };
+        Moments { mean: self.mean, std: variance.sqrt() }
+    }
+}
+
+/// Counts the keys of one field, without those of missing values.
+#[derive(Clone)]
+struct KeyCounts {
+    keys: u64,
+    distinct: DistinctCounter,
+    least: u64,
+    greatest: u64,
+    has_missing: bool,
+}
+
+impl Default for KeyCounts {
+    fn default() -> Self {
+        Self {
+            keys: 0,
+            distinct: DistinctCounter::default(),
+            least: u64::MAX,
+            greatest: 0,
+            has_missing: false,
+        }
+    }
+}
+
+impl KeyCounts {
+    #[inline]
+    fn add(&mut self, key: u64) {
+        if key == MISSING_KEY {
+            self.has_missing = true;
+            return;
+        }
+        self.keys += 1;
+        self.distinct.add_number(key);
+        (self.least, self.greatest) = (self.least.min(key), self.greatest.max(key));
+    }
+
+    fn add_list(&mut self, keys: &[u64]) {
+        self.has_missing |= keys.is_empty();
+        keys.iter().for_each(|&key| self.add(key));
     }
 }

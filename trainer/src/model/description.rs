@@ -8,7 +8,8 @@ use super::{Graph, ModelFile};
 use crate::data::{DataSpec, Encoding};
 use crate::error::{Error, Place, Result};
 
-const FORMAT: u32 = 1;
+/// Format 1 lacks the columns' types, and what training saw of each field.
+const FORMAT: u32 = 2;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Description {

@@ -11,6 +11,8 @@ use super::{Activation, Parameter, Pooling, Rescale};
 pub(crate) struct Graph {
     /// Each node's inputs come before it.
     pub nodes: Vec<Node>,
+    /// The layers of the model file, in its order.
+    pub layers: Vec<NamedLayer>,
     /// The node that the loss reads.
     pub output: usize,
     pub loss: Loss,
@@ -20,6 +22,14 @@ pub(crate) struct Graph {
     pub lookup_of: Vec<Option<usize>>,
     /// How many numeric columns, and how many others, reach no layer.
     pub unread_columns: [usize; 2],
+}
+
+pub(crate) struct NamedLayer {
+    pub name: String,
+    /// The node that gives its output.
+    pub node: usize,
+    /// Its bias, or its table if it is an embedding. Layers that share have the same.
+    pub parameter: Option<usize>,
 }
 
 pub(crate) struct Node {
@@ -182,6 +192,23 @@ impl Graph {
             learns.push(is_read && follows_parameter);
         }
         learns
+    }
+
+    pub fn layer(&self, name: &str) -> Option<&NamedLayer> {
+        self.layers.iter().find(|layer| layer.name == name)
+    }
+
+    pub fn parameter(&self, name: &str) -> Option<&Parameter> {
+        self.parameters.iter().find(|parameter| parameter.table.name == name)
+    }
+
+    pub fn lookup(&self, table: usize) -> &Lookup {
+        &self.lookups[self.lookup_of[table].expect("a sparse table has a lookup")]
+    }
+
+    /// The fields of a row that one layer reads.
+    pub fn fields(&self, fields: Fields) -> &[usize] {
+        self.lookup(fields.table).part_at(fields.first).1
     }
 
     /// Of those of every lookup, the keys that hold these fields.

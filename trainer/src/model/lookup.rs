@@ -39,14 +39,50 @@ pub(crate) struct BatchKeys {
 }
 
 impl Lookup {
+    /// The fields of every part, one part after another.
+    pub fn fields(&self) -> impl Iterator<Item = usize> {
+        self.parts.iter().flatten().copied()
+    }
+
+    /// The part that holds this position of [`fields`](Self::fields), and where that part begins.
+    pub(super) fn part_at(&self, position: usize) -> (usize, &[usize]) {
+        let mut first = 0;
+        for part in &self.parts {
+            if position < first + part.len() {
+                return (first, part);
+            }
+            first += part.len();
+        }
+        panic!("position {position} is past the lookup's {first} fields");
+    }
+
+    /// For the field at this position: what a value's `key` becomes in it, and where each row has
+    /// its keys among those that were gathered.
+    pub fn field_keys(
+        &self,
+        position: usize,
+        key: u64,
+        gathered: &BatchKeys,
+        rows: usize,
+    ) -> (u64, impl Iterator<Item = Range<usize>>) {
+        let (first, part) = self.part_at(position);
+        let (place, bounds) = (position - first, &gathered.bounds[rows * first..]);
+        let starts = (0..rows).map(move |row| row * part.len() + place);
+        (self.placed(key, place as u64), starts.map(move |start| bounds[start]..bounds[start + 1]))
+    }
+
+    #[inline]
+    fn placed(&self, key: u64, place: u64) -> u64 {
+        key.wrapping_add(place.wrapping_mul(if self.keeps_ids { 0 } else { PLACE_STEP }))
+    }
+
     pub fn gather(&self, batch: &Batch, into: &mut BatchKeys) {
         let BatchKeys { keys, weights, bounds, .. } = into;
         keys.clear();
         weights.clear();
         bounds.clear();
         bounds.push(0);
-        let step = if self.keeps_ids { 0 } else { PLACE_STEP };
-        let placed = |key: u64, place: u64| key.wrapping_add(place.wrapping_mul(step));
+        let placed = |key: u64, place: u64| self.placed(key, place);
         let has_single_keys = batch.field_ends.iter().copied().eq(1..batch.keys.len() + 1);
         for fields in &self.parts {
             for first in (0..batch.field_ends.len()).step_by(self.fields_per_row) {

@@ -9,6 +9,7 @@ mod parameter;
 mod spec;
 #[cfg(test)]
 mod tests;
+mod wiring;
 
 pub(crate) use self::description::Description;
 pub(crate) use self::file::ModelFile;
@@ -19,3 +20,4 @@ pub(crate) use self::graph::{
 pub(crate) use self::lookup::{BatchKeys, Fields, runs};
 pub(crate) use self::parameter::{Parameter, Role};
 pub(crate) use self::spec::{Activation, Pooling, Rescale};
+pub(crate) use self::wiring::Growth;

@@ -1,6 +1,5 @@
 //! Writes a model file from a job's checkpoints or from a saved model, with no running job.
 
-use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
@@ -10,11 +9,9 @@ use serde::Serialize;
 use super::output::Output;
 use super::sources::{Checkpoints, Source};
 use super::{SavedModel, native, paddle};
-use crate::error::{Error, Place, Result};
+use crate::error::{Place, Result};
 use crate::folder;
 use crate::model::{Description, Graph};
-
-const DRAFT_PREFIX: &str = ".outrigger-draft-";
 
 /// The kinds of file that an [`Export`] writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -104,10 +101,11 @@ impl Export {
                 );
             }
         }
-        let bytes = replace(path, stop, |output| {
+        let bytes = folder::replace(path, |file| {
+            let output = Output { file, path, stop };
             let source: &mut dyn Source = match &self.0 {
                 Origin::Job { checkpoint, .. } => &mut Checkpoints { checkpoint, output },
-                Origin::File(model) => &mut model.source(),
+                Origin::File(model) => &mut model.tables(),
             };
             let (parameters, seed) = (&graph.parameters, description.seed);
             match format {
@@ -116,31 +114,8 @@ impl Export {
                 }
                 Format::Paddle => paddle::write(source, parameters, seed, &output),
             }
-        });
-        let bytes = bytes.map_err(|error| match error {
-            Error::Storage { cause, .. } => Error::Unwritable { path: path.to_owned(), cause },
-            other => other,
         })?;
         let steps = checkpoint.map(Checkpoint::updates);
         Ok(Exported { format, bytes, steps, finished: checkpoint.map(Checkpoint::is_finished) })
     }
-}
-
-/// Fills a draft beside `path`, and puts it in that place.
-fn replace<T>(
-    path: &Path,
-    stop: &AtomicBool,
-    fill: impl FnOnce(Output<'_>) -> Result<T>,
-) -> Result<T> {
-    // A rename would put the draft in the place of a link or a device.
-    let path = &path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-        let cause = io::Error::new(ErrorKind::AlreadyExists, "it is not a plain file");
-        return Err(Error::storage(path)(cause));
-    }
-    let directory = folder::parent_of(path);
-    folder::clear_drafts(directory, DRAFT_PREFIX)?;
-    let draft = folder::draft_in(directory, DRAFT_PREFIX)?;
-    let filled = fill(Output { file: draft.as_file(), path, stop })?;
-    folder::publish(draft, path).map(|()| filled).map_err(Error::storage(path))
 }

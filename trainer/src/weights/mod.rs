@@ -4,6 +4,7 @@
 //! `paddle`. On the way in, each format's reader lists its tensors, and `start` loads them.
 
 mod export;
+mod key_index;
 mod native;
 mod output;
 mod paddle;
@@ -11,6 +12,7 @@ mod saved;
 mod sources;
 mod start;
 mod stream;
+mod tables;
 mod tensor;
 #[cfg(test)]
 mod tests;
@@ -28,6 +30,7 @@ pub(crate) use self::saved::SavedModel;
 use self::sources::Live;
 pub use self::start::MissingParameter;
 pub(crate) use self::start::{Import, Start};
+pub(crate) use self::tables::FoundRows;
 use crate::error::{Error, Result};
 use crate::folder::{self, Folder};
 use crate::model::{Description, Graph};

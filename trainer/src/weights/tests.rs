@@ -17,9 +17,9 @@ use tempfile::TempDir;
 
 use super::native::{self, Safetensors};
 use super::output::Output;
-use super::saved::Tables;
 use super::sources::{Checkpoints, Live, Source};
 use super::stream::Stream;
+use super::tables::{FoundRows, Tables};
 use super::{Import, MissingParameter, SavedModel, Start, paddle};
 use crate::error::{Error, Result};
 use crate::model::{Parameter, Role};
@@ -133,7 +133,7 @@ fn with_file<T>(bytes: &[u8], open: impl FnOnce(PathBuf) -> T) -> T {
 }
 
 fn plan(bytes: &[u8], parameters: &[Parameter], missing: MissingParameter) -> Result<Import> {
-    with_file(bytes, |path| Start::open(&path))?.plan_for(parameters, missing)
+    with_file(bytes, |path| Start::open(&path))?.plan_for(parameters, None, missing)
 }
 
 fn open_native(bytes: &[u8]) -> Result<Safetensors> {
@@ -255,7 +255,7 @@ fn tables_of_many_bands_and_steps_keep_their_bits_through_a_tar_gzip_and_a_folde
     );
     for start in starts {
         let mut second = Rig::new(&parameters, 2, 1);
-        let import = start.plan_for(&parameters, MissingParameter::Fail).unwrap();
+        let import = start.plan_for(&parameters, None, MissingParameter::Fail).unwrap();
         assert!((3..=4).contains(&import.steps()));
         second.load(import).unwrap();
         assert!(second.tar() == tar);
@@ -301,11 +301,12 @@ fn rows_are_found_in_memory_and_on_disk() {
     let keys: Vec<_> = (0..3010).rev().chain([6, 7, 6, u64::MAX]).collect();
     let row = |&key: &u64| [if key % 3 == 0 && key <= 3000 { key as f32 } else { 0.0 }; 2];
     for memory in [0, 700, 1 << 20] {
-        let (tables, mut values) = (Tables::open(&file, &parameters, memory).unwrap(), vec![9.0]);
-        tables.look_up(0, &keys, &mut values).unwrap();
-        assert_eq!(values, Vec::from_iter(keys.iter().flat_map(row)), "{memory} bytes");
-        tables.look_up(1, &[2, 3, 0, 2], &mut values).unwrap();
-        assert_eq!(values, [2.5, 0.0, 0.5, 2.5]);
+        let (tables, mut found) =
+            (Tables::open(&file, &parameters, memory).unwrap(), vec![FoundRows::default(); 2]);
+        tables.look_up(0..1, &keys, &mut found).unwrap();
+        assert_eq!(found[0].values, Vec::from_iter(keys.iter().flat_map(row)), "{memory} bytes");
+        tables.look_up(1..2, &[2, 3, 0, 2], &mut found).unwrap();
+        assert_eq!(found[1].values, [2.5, 0.0, 0.5, 2.5]);
     }
 }
 
@@ -428,7 +429,7 @@ fn a_damaged_file_in_a_pass_folder_is_not_taken_for_a_missing_one() {
     assert_refused(Start::open(folder.path()), "it holds neither");
     fs::write(folder.path().join("_b"), bias).unwrap();
     let start = Start::open(folder.path()).unwrap();
-    assert_refused(start.plan_for(&layer(), MissingParameter::Rand), "claims 6 values");
+    assert_refused(start.plan_for(&layer(), None, MissingParameter::Rand), "claims 6 values");
 }
 
 #[test]

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use outrigger_pserver::{Client, ClientOptions, Outcome, Pserver, SERVICE, Stopper};
 use outrigger_trainer::{
-    DataOptions, Event, MissingParameter, Options, Prepared, Progress, Report, Result, Trainer,
+    DataOptions, Event, MissingParameter, Options, Prepared, Progress, Pservers, Report, Result,
+    Trainer,
 };
 use outrigger_transport::{Address, TransportKind};
 use tempfile::TempDir;
@@ -113,8 +114,12 @@ impl Job {
         fs::write(&self.options.model, text.replace(from, to)).unwrap();
     }
 
+    /// With no pserver to ask.
     pub fn prepare(&self, rank: u32) -> Result<Prepared> {
-        Trainer::prepare(Options { rank, ..self.options.clone() }, None)
+        Trainer::prepare(
+            Options { rank, ..self.options.clone() },
+            Pservers::InFolder(self.scratch.path()),
+        )
     }
 
     pub fn run_rank(
@@ -123,10 +128,15 @@ impl Job {
         shards: &[Address],
         mut observe: impl FnMut(Progress),
     ) -> Result<Report> {
-        let Prepared::Ready(trainer) = self.prepare(rank)? else { panic!("the job has finished") };
         let mut client = ClientOptions::new(shards.to_vec(), rank);
         client.replay_memory = self.options.replay_memory;
-        trainer.run(&mut Client::connect(&client, &network())?, |event| {
+        let mut client = Client::connect(&client, &network())?;
+        let options = Options { rank, ..self.options.clone() };
+        let Prepared::Ready(trainer) = Trainer::prepare(options, Pservers::Running(&mut client))?
+        else {
+            panic!("the job has finished")
+        };
+        trainer.run(&mut client, |event| {
             if let Event::Step(progress) = event {
                 observe(progress);
             }

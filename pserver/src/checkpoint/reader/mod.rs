@@ -45,6 +45,14 @@ pub struct Checkpoint {
     shards: Vec<(ShardCheckpoint, DenseTables, ShardRows)>,
 }
 
+impl Job {
+    /// The job whose shards have their checkpoints in a pserver's save directory, without loading any
+    /// table. `None` if there is no whole job there; a pserver that opens the directory says why.
+    pub fn stored_in(directory: &Path) -> Option<Self> {
+        folders::open(&[directory]).ok().map(|(job, _)| job)
+    }
+}
+
 impl Checkpoint {
     /// Finds the newest such version, and checks every byte of it. It warns of each damaged file
     /// that it passes over.

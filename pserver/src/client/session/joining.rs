@@ -31,6 +31,10 @@ impl Session {
     }
 
     /// Asks shard 0 for its job.
+    pub fn is_connected(&self, shard: usize) -> bool {
+        !matches!(self.peers[shard].stage, Stage::Down)
+    }
+
     pub fn describe(&mut self, describe: Describe) -> Result<(), Error> {
         self.check_outside()?;
         let expects = Expects::Job { allow_vacant: describe.allow_vacant };

@@ -13,11 +13,11 @@ use rand_chacha::rand_core::Rng;
 use twox_hash::XxHash3_64;
 
 pub(super) use self::recipe::Recipe;
-use super::cell;
 use super::reading::{Purpose, Reading};
 use super::record::{Next, Reader, Record};
 use super::sampler::{below, generator};
 use super::schema::{Format, Label, Role, Schema};
+use super::value::key;
 use crate::error::{Place, Result};
 
 const DEFAULT_KEYS: u64 = 10_000;
@@ -39,6 +39,7 @@ pub(super) struct GeneratedReader<'a> {
     rows: u64,
     made: u64,
     classes: usize,
+    is_prediction: bool,
 }
 
 struct Vocabulary {
@@ -48,7 +49,7 @@ struct Vocabulary {
 }
 
 impl<'a> GeneratedReader<'a> {
-    pub fn open(path: &Path, recipe: &Recipe, reading: &Reading<'a, '_>) -> Result<Self> {
+    pub fn open(path: &Path, recipe: &Recipe, reading: &Reading<'a>) -> Result<Self> {
         let schema = reading.schema;
         let named = |letter: char| {
             let names = schema.columns.iter().flat_map(|column| &column.name);
@@ -76,6 +77,7 @@ impl<'a> GeneratedReader<'a> {
             random: generator([recipe.seed, u64::MAX, stream, 0]),
             rows: recipe.rows,
             made: 0,
+            is_prediction: reading.purpose == Purpose::Prediction,
             classes: recipe.classes.or(reading.classes).unwrap_or(2),
         })
     }
@@ -94,7 +96,8 @@ impl<'a> GeneratedReader<'a> {
 
     /// Says whether they are all the same. Without a label, every row is a match.
     fn choose_topics(&mut self) -> bool {
-        let is_match = self.schema.target == Label::None || below(2, &mut self.random) == 1;
+        let is_match = matches!(self.schema.target, Label::None | Label::Positive)
+            || below(2, &mut self.random) == 1;
         let first = below(TOPICS, &mut self.random);
         self.topics.fill(first);
         if !is_match {
@@ -110,11 +113,23 @@ impl<'a> GeneratedReader<'a> {
         let (schema, mut sum) = (self.schema, 0.0);
         for (index, column) in schema.columns.iter().enumerate() {
             let length = match column.role {
-                Role::Number => {
-                    let number = centred(self.random.next_u32());
-                    record.numbers.push(schema.scaling.before_moments(number));
-                    sum += number * effect(index, 0);
+                _ if column.is_dropped => {
+                    record.numbers.resize(record.numbers.len() + column.numbers(), f64::NAN);
+                    record.lengths.extend(column.has_key_list().then_some(0));
                     continue;
+                }
+                Role::Number => {
+                    for item in 0..column.numbers() {
+                        let number = centred(self.random.next_u32());
+                        record.numbers.push(schema.scaling.apply(number.into()));
+                        sum += number * effect(index, item as u64);
+                    }
+                    continue;
+                }
+                // In `predict` a declared id may be missing, so its field has a length.
+                Role::Category if self.is_prediction && column.id_limit.is_some() => {
+                    record.lengths.push(1);
+                    1
                 }
                 Role::Category => 1,
                 Role::Sequence => {
@@ -128,7 +143,7 @@ impl<'a> GeneratedReader<'a> {
                 let id = self.draw_id(index);
                 record
                     .keys
-                    .push(column.id_limit.map_or_else(|| cell::key(&id.to_le_bytes()), |_| id));
+                    .push(column.id_limit.map_or_else(|| key::hash(&id.to_le_bytes()), |_| id));
                 sum += effect(index, id);
             }
         }

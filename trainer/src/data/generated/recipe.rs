@@ -2,10 +2,10 @@
 
 use std::str::FromStr;
 
+use crate::data::names::{folded, matches_name};
 use crate::data::request::{DataSpec, Needs};
-use crate::data::roles::{Guess, Traits, folded, pattern};
-use crate::data::schema::{Column, MAX_COLUMNS, Role, Schema};
-use crate::data::values::{MAX_CLASSES, Scaling, Selector};
+use crate::data::schema::{MAX_COLUMNS, Role};
+use crate::data::settings::{MAX_CLASSES, Selector};
 use crate::error::quoted;
 
 const USAGE: &str = "write generated:ROWS[,numbers=N][,categories=N][,keys=N][,classes=N][,seed=N]";
@@ -53,19 +53,13 @@ impl FromStr for Recipe {
 }
 
 impl Recipe {
-    pub fn schema(&self, spec: &DataSpec, needs: &Needs) -> Result<Schema, String> {
-        let columns = self.columns(spec, needs);
-        let traits = vec![Traits { has_values: true, is_whole: false }; columns.len()];
-        Guess { columns, traits, scaling: Scaling::Standard }.into_schema(spec, needs)
-    }
-
     /// The model file's `columns`; or else n1…, c1…, one for each other name that it uses, and a label.
-    fn columns(&self, spec: &DataSpec, needs: &Needs) -> Vec<Column> {
-        let column = |role| move |name| Column::new(Some(name), role);
+    pub fn columns(&self, spec: &DataSpec, needs: &Needs) -> Vec<(String, Role)> {
+        let column = |role| move |name| (name, role);
         if !spec.columns.is_empty() {
             return folded(&spec.columns).into_iter().map(column(Role::Category)).collect();
         }
-        let standard = |numbers: usize, categories: usize| -> Vec<Column> {
+        let standard = |numbers: usize, categories: usize| -> Vec<(String, Role)> {
             let numbered =
                 |letter, count| (1..=count).map(move |number| format!("{letter}{number}"));
             let numbers = numbered('n', self.numbers.unwrap_or(numbers)).map(column(Role::Number));
@@ -85,13 +79,14 @@ impl Recipe {
             .flatten()
             .chain(&spec.sequences)
             .chain(&spec.categorical)
+            .chain(&spec.numeric)
             .chain(&spec.ignore);
         let others = spec.weight.iter().chain(&spec.label).map(Selector::text);
         let wanted = needs.counted.iter().cloned().chain(inputs.map(Selector::text)).chain(others);
         for wanted in wanted.chain(spec.label.is_none().then(|| "label".to_owned())) {
             if !has(&columns, &wanted) {
                 let name = wanted.trim().to_lowercase().replace('*', "");
-                columns.push(Column::new(Some(name), Role::Category));
+                columns.push((name, Role::Category));
             }
         }
         columns
@@ -99,11 +94,7 @@ impl Recipe {
 }
 
 /// Whether `wanted` is a column's number, or the name or pattern of one of `columns`.
-fn has(columns: &[Column], wanted: &str) -> bool {
-    let wanted = wanted.trim().to_lowercase();
-    let pattern = pattern(&wanted);
-    let fits = |name: &String| {
-        *name == wanted || pattern.as_ref().is_some_and(|pattern| pattern.matches(name))
-    };
-    wanted.parse::<usize>().is_ok() || columns.iter().flat_map(|column| &column.name).any(fits)
+fn has(columns: &[(String, Role)], wanted: &str) -> bool {
+    wanted.trim().parse::<usize>().is_ok()
+        || columns.iter().any(|(name, _)| matches_name(wanted, name))
 }

@@ -10,14 +10,14 @@ use std::thread;
 use image::{DynamicImage, ImageDecoder, ImageReader};
 
 use super::{check_size, fit, own_shape};
-use crate::data::cell::read_label;
+use crate::data::files::{ChangeTime, Source};
 use crate::data::guard::guarded;
-use crate::data::number::Notation;
 use crate::data::reading::Reading;
 use crate::data::record::{Fault, Next, Reader, Record};
-use crate::data::row::normalised;
 use crate::data::schema::Label;
-use crate::data::values::Shape;
+use crate::data::settings::Shape;
+use crate::data::value::label::read_label;
+use crate::data::value::{Locale, Value};
 use crate::data::walk::{is_hidden, walk};
 use crate::error::{Error, Place, Result};
 
@@ -42,7 +42,11 @@ pub(in crate::data) fn is_picture(path: &Path) -> bool {
 }
 
 /// The pictures under `root`, which is a folder of classes, the folder of one class, or one picture.
-pub(in crate::data) fn list(root: &Path) -> Result<impl Iterator<Item = Result<Picture>> + use<>> {
+/// Those that have come or changed after `cutoff` are left out.
+pub(in crate::data) fn list(
+    root: &Path,
+    cutoff: Option<ChangeTime>,
+) -> Result<impl Iterator<Item = Result<Picture>> + use<>> {
     let is_file = root.is_file();
     let folder = if is_file { root.with_file_name(".") } else { root.to_owned() };
     let is_class = |entry: fs::DirEntry| !is_hidden(&entry.path()) && entry.path().is_dir();
@@ -56,8 +60,14 @@ pub(in crate::data) fn list(root: &Path) -> Result<impl Iterator<Item = Result<P
     };
     let own_class = own_name.filter(|_| !has_classes);
 
-    let paths = walk(root, is_hidden)
-        .filter(move |path| is_file || path.as_ref().map_or(true, |path| is_picture(path)));
+    let is_later = move |path: &Path| {
+        cutoff.is_some_and(|cutoff| {
+            fs::metadata(path).is_ok_and(|found| ChangeTime::of(&found) > cutoff)
+        })
+    };
+    let paths = walk(root, is_hidden).filter(move |path| {
+        path.as_ref().map_or(true, |path| (is_file || is_picture(path)) && !is_later(path))
+    });
     let root = root.to_owned();
     Ok(paths.map(move |path| {
         let path = path?;
@@ -71,9 +81,9 @@ pub(in crate::data) fn list(root: &Path) -> Result<impl Iterator<Item = Result<P
 }
 
 /// The shape of the first picture that can be read.
-pub(in crate::data) fn first_shape(root: &Path) -> Result<Shape> {
-    let mut first_fault = None;
-    for picture in list(root)? {
+pub(in crate::data) fn first_shape(source: &Source) -> Result<Shape> {
+    let (root, mut first_fault) = (&source.path, None);
+    for picture in list(root, source.cutoff)? {
         let path = picture?.path;
         match decode(&read(&path)?) {
             Ok(picture) => {
@@ -101,13 +111,13 @@ pub(in crate::data) struct FolderReader {
 }
 
 impl FolderReader {
-    pub fn open(root: &Path, reading: &Reading) -> Result<Self> {
+    pub fn open(source: &Source, reading: &Reading) -> Result<Self> {
         Ok(Self {
-            pictures: Box::new(list(root)?.fuse()),
+            pictures: Box::new(list(&source.path, source.cutoff)?.fuse()),
             decoded: VecDeque::new(),
             shape: reading.schema.image.expect("a schema of pictures has a shape"),
             label: reading.label(),
-            path: root.to_owned(),
+            path: source.path.clone(),
         })
     }
 
@@ -145,12 +155,15 @@ impl FolderReader {
     ) -> Result<(), Fault> {
         record.pixels = pixels?;
         match class {
-            Some(class) => read_label(
-                normalised(class.as_encoded_bytes()).as_bytes(),
-                self.label,
-                Notation::POINT,
-                record,
-            ),
+            Some(_) if self.label == Label::None => Ok(()),
+            Some(class) => match class.to_str() {
+                Some(class) => {
+                    read_label(Value::String(class.as_bytes()), self.label, Locale::PLAIN, record)
+                }
+                None => Err(Fault::File(
+                    "the name of the picture's folder is not UTF-8; rename it".to_owned(),
+                )),
+            },
             None if self.label == Label::None => Ok(()),
             None => Err(Fault::Line(
                 "the picture has no class; move it into the folder of one".to_owned(),

@@ -7,12 +7,12 @@ use image::GrayImage;
 
 use super::{check_size, fit, own_shape};
 use crate::data::bytes::{self, Bytes};
-use crate::data::cell::read_label;
-use crate::data::number::Notation;
 use crate::data::reading::Reading;
 use crate::data::record::{Next, Reader, Record};
 use crate::data::schema::Label;
-use crate::data::values::Shape;
+use crate::data::settings::Shape;
+use crate::data::value::label::read_label;
+use crate::data::value::{Locale, Value};
 use crate::error::{Error, Place, Result};
 
 /// The labels of `train-images-idx3-ubyte` are in `train-labels-idx1-ubyte`, compressed or not.
@@ -82,7 +82,7 @@ impl Reader for IdxReader {
         let mut label = [0];
         self.labels.as_mut().map_or(Ok(()), |labels| labels.read(&mut label, self.read))?;
         Next::of(
-            read_label(label[0].to_string().as_bytes(), self.label, Notation::POINT, record),
+            read_label(Value::Integer(label[0].into()), self.label, Locale::PLAIN, record),
             self,
         )
     }

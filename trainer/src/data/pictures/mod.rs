@@ -6,7 +6,7 @@ pub(super) mod idx;
 use image::imageops::{self, FilterType};
 use image::{DynamicImage, ImageBuffer, Luma, Pixel, Rgb};
 
-use super::values::Shape;
+use super::settings::Shape;
 
 const MAX_PIXELS: u64 = 64 << 20;
 

@@ -1,123 +1,112 @@
-//! A table file with its first rows in memory, to be examined before they are read as data.
+//! A delimited file with its first rows in memory, to find its header before it is read as data.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use crate::data::files::{Kind, Source};
-use crate::data::number::Notation;
 use crate::data::request::DataSpec;
 use crate::data::row::{Row, Rows};
-use crate::data::text::{Dialect, TextRows};
+use crate::data::text::{TextFormat, TextRows};
+use crate::data::value::number::{Notation, Parsed, is_word};
+use crate::data::value::{Locale, time};
 use crate::error::{Place, Result};
 
-pub(super) const SAMPLE_ROWS: usize = 10_000;
-pub(super) const SAMPLE_BYTES: usize = 4 << 20;
 /// Enough to find the header and the width, and cheap enough for every one of many files.
 const FIRST_ROWS: usize = 500;
+/// So many rows are searched for a number or a date that shows how the file writes them.
+const MOST_ROWS: usize = 10_000;
+const MOST_BYTES: usize = 4 << 20;
 const MAX_TITLE_ROWS: usize = 30;
 
 pub(in crate::data) struct Head {
-    pub path: PathBuf,
-    /// `None` if the file is not text.
-    pub dialect: Option<Dialect>,
-    /// Whether there is a header, if the format or the user says so.
+    pub(super) path: PathBuf,
+    pub(super) format: TextFormat,
+    /// Whether there is a header, if the user says so.
     pub(super) has_header: Option<bool>,
-    pub(super) notation: Notation,
-    /// What each field holds, if the format says so.
-    pub(super) forms: Vec<Form>,
-    pub rows: VecDeque<Row>,
-    rest: Option<Box<dyn Rows>>,
+    notation: Notation,
+    pub(super) rows: VecDeque<Row>,
+    /// It carries the empty rows at the end of a file that has been read whole.
+    end_marker: Option<Row>,
+    rest: TextRows,
     bytes: usize,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-#[cfg_attr(not(feature = "parquet"), expect(dead_code))]
-pub(super) enum Form {
-    Value,
-    List,
-    /// A struct, a map, or a list of lists or of floats, which can only be left out.
-    Nested,
-}
-
 impl Head {
-    pub fn open(source: &Source, spec: &DataSpec) -> Result<Self> {
-        let mut head = Self {
-            path: source.path.clone(),
-            dialect: None,
-            has_header: Some(true),
-            notation: Notation::POINT,
-            forms: Vec::new(),
-            rows: VecDeque::new(),
-            rest: None,
-            bytes: 0,
-        };
-        match source.kind {
-            Kind::Parquet => head.open_parquet()?,
-            _ => head.open_text(spec)?,
-        }
-        head.extend(FIRST_ROWS)?;
-        Ok(head)
-    }
-
-    fn open_text(&mut self, spec: &DataSpec) -> Result<()> {
-        let dialect = spec.delimiter.map(|delimiter| Dialect::Table { delimiter: delimiter.0 });
-        let rows = TextRows::open(&self.path, dialect)?;
-        self.notation = match (spec.decimal, rows.dialect) {
+    pub(super) fn read(path: &Path, rows: TextRows, spec: &DataSpec) -> Result<Self> {
+        let notation = match (spec.decimal, rows.format) {
             (Some(decimal), _) => Notation::Known(decimal),
             // Spreadsheets turn to semicolons where the comma is the decimal mark.
-            (None, Dialect::Table { delimiter: b';' }) => Notation::Unknown,
+            (None, TextFormat::Delimited(b';')) => Notation::Unknown,
             (None, _) => Notation::LikelyPoint,
         };
-        (self.dialect, self.has_header) = (Some(rows.dialect), spec.header);
-        self.rest = Some(Box::new(rows));
-        Ok(())
-    }
-
-    #[cfg(feature = "parquet")]
-    fn open_parquet(&mut self) -> Result<()> {
-        let rows = super::parquet::ParquetRows::open(&self.path)?;
-        self.rows.push_back(rows.header());
-        self.forms = rows.forms();
-        self.rest = Some(Box::new(rows));
-        Ok(())
-    }
-
-    #[cfg(not(feature = "parquet"))]
-    fn open_parquet(&mut self) -> Result<()> {
-        let problem = "this build cannot read Parquet; build with --features parquet, or convert the file to CSV";
-        Err(Place::file(&self.path).refuse(problem))
+        let mut head = Self {
+            path: path.to_owned(),
+            format: rows.format,
+            has_header: spec.header,
+            notation,
+            rows: VecDeque::new(),
+            end_marker: None,
+            rest: rows,
+            bytes: 0,
+        };
+        head.extend(FIRST_ROWS).map(|()| head)
     }
 
     /// Reads on until there are `rows` rows, if the file and the memory allow.
-    pub(super) fn extend(&mut self, rows: usize) -> Result<()> {
-        while self.rows.len() < rows
-            && self.bytes < SAMPLE_BYTES
-            && let Some(rest) = &mut self.rest
-        {
+    fn extend(&mut self, rows: usize) -> Result<()> {
+        while self.rows.len() < rows && self.bytes < MOST_BYTES {
             let mut row = Row::default();
-            if !rest.read(&mut row)? {
-                self.rest = None;
-            } else {
-                if row.fault.is_some() {
-                    row.raw = csv::ByteRecord::new();
-                }
-                self.bytes += row.bytes();
-                self.rows.push_back(row);
+            if !self.rest.read(&mut row)? {
+                break;
+            } else if row.len() == 0 {
+                self.end_marker = Some(row);
+                break;
+            } else if row.fault.is_some() {
+                row.raw = Default::default();
             }
+            self.bytes += row.bytes();
+            self.rows.push_back(row);
         }
         Ok(())
     }
 
-    pub(super) fn place(&self, row: usize) -> Place {
-        match self.rows.get(row).filter(|_| self.dialect.is_some()) {
-            Some(row) => Place::line(&self.path, row.line),
-            None => Place::file(&self.path),
+    /// How these fields write numbers and dates, in the rows from `start` on.
+    pub(super) fn locale(
+        &mut self,
+        start: usize,
+        width: usize,
+        fields: &[usize],
+    ) -> Result<Locale> {
+        let is_ambiguous_date = |text| time::parse(text, None) == Parsed::Ambiguous;
+        let has_ambiguous_date = self.cells(start, width, fields).any(is_ambiguous_date);
+        if has_ambiguous_date || self.notation == Notation::Unknown {
+            self.extend(start + MOST_ROWS)?;
         }
+        Ok(Locale {
+            notation: self.notation.settle(self.cells(start, width, fields)),
+            date_order: self.cells(start, width, fields).find_map(time::date_order),
+        })
     }
 
-    pub(super) fn form(&self, field: usize) -> Form {
-        self.forms.get(field).copied().unwrap_or(Form::Value)
+    fn cells(&self, start: usize, width: usize, fields: &[usize]) -> impl Iterator<Item = &[u8]> {
+        self.body(start, width).flat_map(|row| fields.iter().map(|&field| row.field(field)))
+    }
+
+    /// Whether most of a field's values from row `start` on are numbers.
+    pub(super) fn is_numeric(&self, start: usize, width: usize, field: usize) -> bool {
+        let values = self.body(start, width).map(|row| row.field(field));
+        let values = values.filter(|text| Parsed::plain(text) != Parsed::Missing);
+        values.map(|text| if is_word(text) { -1 } else { 1 }).sum::<i64>() > 0
+    }
+
+    /// The file without its first `start` rows.
+    pub(super) fn starting_at(mut self, start: usize) -> Self {
+        self.rows.drain(..start);
+        self
+    }
+
+    pub(super) fn place(&self, row: usize) -> Place {
+        Place { path: self.path.clone(), line: self.rows.get(row).map(|row| row.line) }
     }
 
     /// The number of fields that most rows have, from row `start` on. Titles tend to have one.
@@ -142,8 +131,7 @@ impl Head {
             let (filled, names) = (row.filled(), header.filled());
             row.fault.is_none() && filled < names && (filled <= 2 || filled * 2 <= names)
         };
-        let most = if self.dialect.is_some() { MAX_TITLE_ROWS } else { 0 };
-        (0..self.rows.len().min(most + 1)).filter(move |&index| {
+        (0..self.rows.len().min(MAX_TITLE_ROWS + 1)).filter(move |&index| {
             self.rows.iter().take(index).all(|row| is_note(row, &self.rows[index]))
         })
     }
@@ -151,13 +139,12 @@ impl Head {
 
 impl Rows for Head {
     fn read(&mut self, row: &mut Row) -> Result<bool> {
-        match (self.rows.pop_front(), &mut self.rest) {
-            (Some(first), _) => {
+        match self.rows.pop_front().or_else(|| self.end_marker.take()) {
+            Some(first) => {
                 *row = first;
                 Ok(true)
             }
-            (None, Some(rest)) => rest.read(row),
-            (None, None) => Ok(false),
+            None => self.rest.read(row),
         }
     }
 }

@@ -10,7 +10,9 @@ fn a_bad_line_is_refused_with_its_number_or_skipped_without_a_trace() {
     let long = format!("1,{},0", "a".repeat(5 << 20));
     for (start, line, problem) in [
         (&table, "one,a,0", r#"column "x" holds numbers, but here it is "one""#),
-        (&table, "nan,a,0", "write a finite number"),
+        (&table, "inf,a,0", "write a finite number"),
+        (&table, "9,a,NaN", "the label is missing"),
+        (&table, "9,a,0.5", r#"the label "0.5" is unlike"#),
         (&table, "1e39,a,0", "write a finite number"),
         (&table, "$5,a,0", "write numbers plainly"),
         (&table, "9,a,7", r#"the label "7" is unlike"#),
@@ -47,8 +49,8 @@ fn an_open_quote_is_never_skipped_since_it_swallows_good_lines() {
 
 #[test]
 fn a_late_value_in_a_blank_column_is_not_dropped() {
-    let message = Scratch::new().refusal("1,,0\n2,,1\n".repeat(6_000) + "1,late,0\n");
-    assert_has(&message, "train:12001: column 2 is empty in the first rows");
+    let dataset = Scratch::new().train("1.5,,0\n2,,1\n".repeat(6_000) + "1,late,0\n");
+    assert_eq!(roles(&dataset), [Role::Number, Role::Category, Role::Label]);
 }
 
 #[test]
@@ -67,7 +69,7 @@ fn a_file_that_cannot_be_learned_from_is_refused() {
         (&gzip[..gzip.len() - 1], "cannot read"),
         (&zstd[..zstd.len() - 1], "cannot read"),
         (too_wide.as_bytes(), "more than 100000 columns"),
-        (measurements.as_bytes(), "60 different values in 60 records"),
+        (measurements.as_bytes(), "column 2 holds fractions"),
     ] {
         let message = Scratch::new().refusal(content);
         assert!(message.contains("train") && message.contains(problem), "{message}");

@@ -75,7 +75,7 @@ fn no_damaged_byte_of_the_cache_is_used() {
         fs::write(&path, damaged).unwrap();
         // Damage to the summary means that the cache is not opened, and so is rebuilt at once.
         let Some(cache) = Cache::open(&path, &dataset.cache.origin().fingerprint) else { continue };
-        let (dataset, mut batch) = (Dataset { cache }, Batch::default());
+        let (dataset, mut batch) = (Dataset::new(cache), Batch::default());
         let mut sampler = dataset.sampler(dataset.encoding(), Order::AsInFiles);
         match sampler.fill(&mut batch, 4, &mut Position::default()) {
             Ok(()) => assert_eq!(batch, clean, "offset {offset}"),
@@ -85,6 +85,6 @@ fn no_damaged_byte_of_the_cache_is_used() {
             }
         }
     }
-    // Four records of 28 bytes, the block's checksum, and two offsets.
-    assert_eq!(noticed_late, 4 * 28 + 4 + 16);
+    // Four records of 32 bytes, the block's checksum, and two offsets.
+    assert_eq!(noticed_late, 4 * 32 + 4 + 16);
 }

@@ -4,24 +4,16 @@ use super::*;
 
 const WEIGHTED: &str = "0,20,Oslo,1\n1,40,Rome,2\n1,20,Rome,1\n0,40,Oslo,3\n";
 
-fn continued(first: &Dataset, scratch: &Scratch) -> Result<Dataset> {
-    let files = Files::digest(&[scratch.write("more", PEOPLE)], None)?;
-    Dataset::for_training(
-        &files,
-        &scratch.request,
-        Some(first.encoding()),
-        WHOLE,
-        &scratch.folder(),
-    )
-}
-
 #[test]
 fn settings_may_be_repeated_or_left_out_but_not_changed() {
     let spec = "categorical = ['age']\ngroups = { who = ['age'] }\nlabel = 'label'";
     let scratch = Scratch::with(spec);
     let first = scratch.train(PEOPLE);
     for same in [spec, ""] {
-        assert!(continued(&first, &Scratch::with(same)).unwrap().encoding() == first.encoding());
+        assert!(
+            Scratch::with(same).continued(&first, PEOPLE, false).unwrap().encoding()
+                == first.encoding()
+        );
     }
     let regression = Needs { target: Target::Number, ..Needs::default() };
     for (other, difference) in [
@@ -32,18 +24,104 @@ fn settings_may_be_repeated_or_left_out_but_not_changed() {
         (Scratch::with("classes = 3"), "the number of classes"),
         (Scratch::new().needing(regression), "the kind of label"),
     ] {
-        assert_has(&other.message(continued(&first, &other)), &format!("differ in {difference};"));
+        assert_has(
+            &other.message(other.continued(&first, PEOPLE, false)),
+            &format!("differ in {difference};"),
+        );
     }
 }
 
 #[test]
-fn an_encoding_that_is_inferred_anew_says_what_has_changed() {
-    let (scratch, other) = (Scratch::new(), Scratch::new());
-    let saved = scratch.train(PEOPLE);
-    let change = |data: &str| other.train(data).encoding().change_from(saved.encoding());
-    assert_eq!(change("age,city,label\n1,Bern,0\n2,Oslo,1\n"), None);
-    assert_eq!(change("city,age,label\nBern,1,0\nOslo,2,1\n").unwrap(), r#"column "age""#);
-    assert_eq!(change("age,city,label\n1,Bern,0\n2,Oslo,1\n3,Oslo,2\n").unwrap(), "the classes");
+fn saved_columns_keep_their_roles_and_their_scale() {
+    let scratch = Scratch::new();
+    // Alone, these would be a numeric city and a single class.
+    let more = scratch.continued(&scratch.train(PEOPLE), "label,city,age\n1,7,50\n1,8,70\n", false);
+    let batch = everything(&more.unwrap());
+    assert_eq!((batch.labels, batch.numbers, batch.keys.len()), (vec![1.0; 2], vec![2.0, 4.0], 2));
+}
+
+#[test]
+fn new_columns_come_after_the_saved_ones_wherever_the_file_has_them() {
+    let scratch = Scratch::with("groups = { all = ['*'] }");
+    let text = "home,height,city,age,label\nRome,1,Oslo,50,0\nOslo,3,Oslo,10,1\n";
+    let more = scratch.continued(&scratch.train(PEOPLE), text, false).unwrap();
+    let batch = everything(&more);
+    assert_eq!(
+        (batch.numbers, batch.keys),
+        (vec![2.0, -1.0, -2.0, 1.0], vec![OSLO, ROME, OSLO, OSLO])
+    );
+    assert_eq!(
+        more.encoding().layout().groups["all"],
+        Group { numbers: vec![0, 1], fields: vec![0, 1] }
+    );
+    assert_eq!(more.encoding().check(), Ok(()));
+    assert_has(
+        &scratch.message(scratch.scored("Rome,1,Oslo,50\n", &more)),
+        "give the file a header",
+    );
+}
+
+#[test]
+fn a_column_that_goes_keeps_its_place_and_finds_it_again() {
+    const BOTH: &str = "home,city,label\nOslo,Rome,0\nRome,Oslo,1\n";
+    const ONE: &str = "city,label\nRome,0\nOslo,1\n";
+    let scratch = Scratch::new();
+    let monday = scratch.train(BOTH);
+    assert_has(
+        &scratch.message(scratch.continued(&monday, ONE, false)),
+        r#"lacks the saved model's column "home""#,
+    );
+
+    let tuesday = scratch.continued(&monday, ONE, true).unwrap();
+    let batch = everything(&tuesday);
+    assert_eq!((batch.keys, batch.field_ends), (vec![ROME, OSLO], vec![0, 1, 1, 2]));
+    let wednesday = scratch.continued(&tuesday, BOTH, false).unwrap();
+    assert_eq!(everything(&wednesday), everything(&monday));
+}
+
+#[test]
+fn a_column_that_showed_nothing_yesterday_is_read_by_todays_values() {
+    let scratch = Scratch::new();
+    let monday = scratch.train("zero,empty,other,x,label\n0,,unknown,1,0\n0,,unknown,3,1\n");
+    let text = "zero,empty,other,x,label\n10,Oslo,0.5,1,0\n20,Rome,1.5,5,1\n";
+    let tuesday = scratch.continued(&monday, text, false).unwrap();
+    let batch = everything(&tuesday);
+    assert_eq!(
+        (batch.numbers, batch.keys),
+        (vec![-1.0, -1.0, -1.0, 1.0, 3.0, 1.0], vec![OSLO, ROME])
+    );
+    assert_eq!(tuesday.encoding().numbers_new_since(monday.encoding()), [true, false]);
+}
+
+#[test]
+fn a_table_without_names_keeps_its_positions_when_a_column_joins() {
+    let scratch = Scratch::new();
+    let monday = scratch.train("1.5,,Oslo,0\n2.5,,Rome,1\n");
+    let tuesday = scratch.continued(&monday, "1.5,Rome,Oslo,0\n2.5,Oslo,Rome,1\n", false).unwrap();
+    assert_eq!(everything(&tuesday).keys, [OSLO, ROME, ROME, OSLO]);
+    assert_eq!(scratch.scored("2,Rome,Oslo\n", &tuesday).unwrap().keys, [OSLO, ROME]);
+}
+
+#[test]
+fn a_header_is_never_scored() {
+    let scratch = Scratch::new();
+    let pairs = |header: &str| rows(header, 40, |row| format!("u{},i{}", row % 7, row % 5));
+    let labelled =
+        |header: &str| rows(header, 40, |row| format!("u{},i{},{}", row % 7, row % 5, row % 2));
+    let named = scratch.train(labelled("user_id,item_id,label"));
+    for (header, lacking) in [("user_id,product", "item_id"), ("buyer,thing", "user_id")] {
+        assert_has(
+            &scratch.message(scratch.scored(pairs(header), &named)),
+            &format!("lacks column \"{lacking}\""),
+        );
+    }
+    assert_eq!(scratch.scored(pairs("u9,i9"), &named).unwrap().rows(), 41);
+
+    let nameless = scratch.train(labelled(""));
+    assert_has(
+        &scratch.message(scratch.scored(pairs("buyer,thing"), &nameless)),
+        "may be a header",
+    );
 }
 
 #[test]
@@ -65,11 +143,20 @@ fn without_a_header_columns_are_never_shifted() {
 }
 
 #[test]
-fn a_row_without_values_cannot_shift_the_scores() {
+fn every_row_is_scored_also_one_of_bare_delimiters() {
     let scratch = Scratch::new();
     let train = scratch.train(PEOPLE);
-    scratch.write("new", "age,city\n20,Oslo\n\nNA,\n40,Rome\n,\n,\n");
-    assert_eq!(scratch.stream("new", &train).unwrap().rows(), 3);
-    scratch.write("new", "age,city\n20,Oslo\n,\n40,Rome\n");
-    assert_has(&scratch.message(scratch.stream("new", &train)), "new:3: the row has no values");
+    let batch = scratch.scored("age,city\n,\n20,Oslo\n\n,\n40,Rome\n,\n,\n", &train).unwrap();
+    assert_eq!(batch.numbers, [0.0, -1.0, 0.0, 1.0, 0.0, 0.0]);
+    assert_eq!(batch.keys, [MISSING_KEY, OSLO, MISSING_KEY, ROME, MISSING_KEY, MISSING_KEY]);
+
+    let one_column = scratch.train("age,label\n20,0\n,\n40,1\n");
+    assert_eq!(one_column.size().records, 2);
+    let batch = scratch.scored("age\n20\n\n\"\"\n40\n", &one_column).unwrap();
+    assert_eq!(batch.numbers, [-1.0, 0.0, 0.0, 1.0]);
+
+    let declared = Scratch::new().needing(Needs { id_limits: vec![(None, 9)], ..Needs::default() });
+    let train = declared.train("a,b,label\n1,2,0\n3,4,1\n");
+    let batch = declared.scored("a,b\n,\n5,\n", &train).unwrap();
+    assert_eq!((batch.keys, batch.field_ends), (vec![5], vec![0, 0, 1, 1]));
 }

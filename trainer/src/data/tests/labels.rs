@@ -55,7 +55,41 @@ fn a_label_is_optional_or_unused_if_the_model_says_so() {
     assert_eq!(everything(&labelled).labels, [0.0, 1.0, 1.0, 0.0]);
     let positives = aiming_at(Target::OptionalClasses).train(table("1 1"));
     assert_eq!(everything(&positives).labels, [1.0; 2]);
+}
 
-    let unused = aiming_at(Target::None).train(PEOPLE);
-    assert_eq!(roles(&unused), [Role::Number, Role::Category, Role::Ignored]);
+#[test]
+fn an_in_batch_loss_takes_no_negative_row() {
+    let scratch = aiming_at(Target::None);
+    assert_has(&scratch.refusal(PEOPLE), r#"train:2: the label is "0", but an in_batch loss"#);
+    let positives = scratch.skipping().train(PEOPLE);
+    assert_eq!(everything(&positives).keys, [ROME, ROME]);
+
+    let ignoring = Scratch::with("ignore = ['label']")
+        .needing(Needs { target: Target::None, ..Needs::default() });
+    assert_eq!(roles(&ignoring.train(PEOPLE)), [Role::Number, Role::Category, Role::Ignored]);
+}
+
+#[test]
+fn a_pairwise_label_must_be_a_yes_or_a_no() {
+    let scratch = aiming_at(Target::OptionalClasses);
+    for labels in ["1 2 1", "left right left", "1 0 -1"] {
+        assert_has(&scratch.refusal(table(labels)), "whether the first input ranks higher");
+    }
+    assert_eq!(everything(&scratch.train(table("1 -1"))).labels, [1.0, 0.0]);
+}
+
+#[test]
+fn fractions_are_no_classes() {
+    assert_has(&Scratch::new().refusal(table("0.25 0.75 0.25 0.75")), "the label has fractions");
+}
+
+#[test]
+fn a_rare_third_label_is_refused_however_large_the_data_is() {
+    let text =
+        rows("x,label", 30_000, |row| format!("1,{}", if row % 1000 == 7 { 2 } else { row % 2 }));
+    assert_has(&Scratch::new().refusal(&text), r#"train:9: the label "2" is unlike"#);
+    assert_eq!(Scratch::with("classes = 3").train(&text).encoding().classes, ["0", "1", "2"]);
+
+    let counts = rows("x,click", 90, |row| format!("1,{}", row % 3));
+    assert_has(&Scratch::new().refusal(counts), r#"train:4: the label "2" is unlike"#);
 }

@@ -1,14 +1,20 @@
+mod ambiguity;
 mod bad_lines;
 mod caching;
 mod continuing;
+mod formats;
 mod generated;
 mod labels;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod pictures;
+mod pinning;
+#[cfg(feature = "parquet")]
+mod properties;
 mod roles;
 mod sources;
 mod tables;
+mod values;
 
 use std::fmt::Write;
 use std::fs;
@@ -16,7 +22,7 @@ use std::path::PathBuf;
 
 use tempfile::TempDir;
 
-use super::schema::Role;
+use super::schema::{Role, Type};
 use super::*;
 use crate::error::Result;
 use crate::folder::Folder;
@@ -70,13 +76,21 @@ impl Scratch {
 
     fn share(&self, names: &[&str], share: Share) -> Result<Dataset> {
         let paths: Vec<_> = names.iter().map(|name| self.path(name)).collect();
+        let basis = Basis::Inferred(None);
         Dataset::for_training(
-            &Files::digest(&paths, None)?,
+            &Files::pin(&paths, None)?,
             &self.request,
-            None,
+            basis,
             share,
             &self.folder(),
         )
+    }
+
+    /// Reads the next day's data for the model that was trained on `saved`.
+    fn continued(&self, saved: &Dataset, content: &str, may_forget: bool) -> Result<Dataset> {
+        let files = Files::pin(&[self.write("more", content)], None)?;
+        let basis = Basis::Inferred(Some(Continued { encoding: saved.encoding(), may_forget }));
+        Dataset::for_training(&files, &self.request, basis, WHOLE, &self.folder())
     }
 
     fn open(&self, name: &str) -> Result<Dataset> {
@@ -101,16 +115,22 @@ impl Scratch {
     }
 
     fn open_test(&self, name: &str, train: &Dataset) -> Result<Dataset> {
-        let files = Files::digest(&[self.path(name)], None)?;
+        let files = Files::pin(&[self.path(name)], None)?;
         Dataset::for_testing(&files, &self.request, train.encoding(), &self.folder())
     }
 
     /// What `predict` reads.
     fn stream(&self, name: &str, train: &Dataset) -> Result<Batch> {
-        let mut batch = Batch::default();
-        Stream::open(&[self.path(name)], train.encoding(), &self.request)?
-            .fill(&mut batch, usize::MAX)?;
-        Ok(batch)
+        let files = Files::open(&[self.path(name)], None)?;
+        let input = ScoringInput::new(files, train.encoding(), &self.request, &[]);
+        let mut stream = Stream::open(&input.into(), usize::MAX)?;
+        stream.advance().map(|_| stream.chunk().batch.clone())
+    }
+
+    /// What `predict` reads of this text.
+    fn scored(&self, content: impl AsRef<[u8]>, train: &Dataset) -> Result<Batch> {
+        self.write("new", content);
+        self.stream("new", train)
     }
 
     /// The error's message, without the scratch folder's path.
@@ -135,6 +155,20 @@ fn everything(dataset: &Dataset) -> Batch {
 
 fn roles(dataset: &Dataset) -> Vec<Role> {
     dataset.encoding().schema.columns.iter().map(|column| column.role).collect()
+}
+
+fn types(dataset: &Dataset) -> Vec<Type> {
+    dataset.encoding().schema.columns.iter().map(|column| column.value_type).collect()
+}
+
+/// A table with this header, whose rows `row` makes from their numbers.
+fn rows(header: &str, count: u64, row: impl Fn(u64) -> String) -> String {
+    (0..count).fold(format!("{header}\n"), |text, number| text + &row(number) + "\n")
+}
+
+/// Bits that look random.
+fn scrambled(number: u64) -> u64 {
+    twox_hash::XxHash3_64::oneshot(&number.to_le_bytes())
 }
 
 /// LibSVM lines whose only feature is their number. The first half is class 0.

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use ::parquet::basic::Encoding as Coding;
+use ::parquet::basic::{Compression, Encoding as Coding};
 use ::parquet::data_type::{
-    BoolType, ByteArray, ByteArrayType, DataType, DoubleType, FixedLenByteArrayType, Int64Type,
+    BoolType, ByteArray, ByteArrayType, DataType, DoubleType, FixedLenByteArrayType, Int32Type,
+    Int64Type,
 };
+use ::parquet::file::metadata::KeyValue;
 use ::parquet::file::properties::{WriterProperties, WriterVersion};
 use ::parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter};
 use ::parquet::schema::parser::parse_message_type;
@@ -19,7 +21,7 @@ const SCHEMA: &str = "message people {
 }";
 const AS_TEXT: &str = "age,route,label\n20,Oslo Rome,0\n,,1\n40,Rome,1\n";
 
-fn write<T: DataType>(
+pub(super) fn write<T: DataType>(
     group: &mut SerializedRowGroupWriter<&mut Vec<u8>>,
     values: &[T::T],
     definitions: Option<&[i16]>,
@@ -61,7 +63,16 @@ fn parquet_reads_as_the_same_table_in_text_does() {
     scratch.write("twice/1", AS_TEXT);
     scratch.write("twice/2", AS_TEXT);
     let text = scratch.open("twice").unwrap();
-    for properties in [WriterProperties::default(), delta_strings()] {
+    let codecs = [
+        Compression::SNAPPY,
+        Compression::GZIP(Default::default()),
+        Compression::BROTLI(Default::default()),
+        Compression::LZ4,
+        Compression::LZ4_RAW,
+        Compression::ZSTD(Default::default()),
+    ];
+    let compressed = codecs.map(|codec| WriterProperties::builder().set_compression(codec).build());
+    for properties in [WriterProperties::default(), delta_strings()].into_iter().chain(compressed) {
         let dataset = Scratch::new().train(people(SCHEMA, properties, "Rome"));
         assert_eq!(dataset.encoding(), text.encoding());
         assert_eq!(everything(&dataset), everything(&text));
@@ -78,9 +89,18 @@ fn a_nested_column_is_refused_unless_it_is_left_out() {
 
 /// One group of two rows, which have this column and a label.
 fn labelled<T: DataType>(column: &str, values: &[T::T], levels: Option<[&[i16]; 2]>) -> Vec<u8> {
+    labelled_with::<T>(column, values, levels, WriterProperties::default())
+}
+
+fn labelled_with<T: DataType>(
+    column: &str,
+    values: &[T::T],
+    levels: Option<[&[i16]; 2]>,
+    properties: WriterProperties,
+) -> Vec<u8> {
     let schema = format!("message rows {{ {column}; required boolean label; }}");
     let (mut bytes, schema) = (Vec::new(), Arc::new(parse_message_type(&schema).unwrap()));
-    let mut file = SerializedFileWriter::new(&mut bytes, schema, Arc::default()).unwrap();
+    let mut file = SerializedFileWriter::new(&mut bytes, schema, properties.into()).unwrap();
     let mut group = file.next_row_group().unwrap();
     write::<T>(&mut group, values, levels.map(|it| it[0]), levels.map(|it| it[1]));
     write::<BoolType>(&mut group, &[false, true], None, None);
@@ -98,20 +118,85 @@ fn a_decimal_without_a_fraction_is_the_same_category_as_in_text() {
 }
 
 #[test]
-fn a_vector_in_half_precision_is_not_taken_for_keys() {
-    let file = labelled::<FixedLenByteArrayType>(
-        "repeated fixed_len_byte_array(2) vector (FLOAT16)",
-        &[vec![0, 0x3c].into(), vec![0, 0x38].into()],
-        Some([&[1, 1], &[0, 0]]),
+fn a_string_is_a_category_even_if_it_holds_digits() {
+    let file = labelled::<ByteArrayType>(
+        "required binary shop (STRING)",
+        &["7".into(), "07".into()],
+        None,
     );
-    assert_has(&Scratch::new().refusal(file), r#"column "vector" holds nested values or vectors"#);
+    let dataset = Scratch::new().train(file);
+    assert_eq!((roles(&dataset)[0], types(&dataset)[0]), (Role::Category, Type::String));
+    let keys = everything(&dataset).keys;
+    assert_ne!(keys[0], keys[1]);
 }
 
 #[test]
-fn a_row_over_the_limit_is_a_bad_line() {
-    let file = people(SCHEMA, WriterProperties::default(), &"x".repeat(5 << 20));
-    assert_has(&Scratch::new().refusal(&file), "train:3: the row is longer than the limit");
-    assert_eq!(Scratch::new().skipping().train(&file).size().skipped, 2);
+fn a_list_of_floats_is_a_vector_of_numbers() {
+    let scratch = Scratch::with("scaling = 'none'");
+    let halves = [[0, 0x3c], [0, 0x38], [0, 0x40], [0, 0xbc]].map(|half| half.to_vec().into());
+    let column = "repeated fixed_len_byte_array(2) vector (FLOAT16)";
+    let file = labelled::<FixedLenByteArrayType>(column, &halves, Some([&[1; 4], &[0, 1, 0, 1]]));
+    assert_eq!(everything(&scratch.train(file)).numbers, [1.0, 0.5, 2.0, -1.0]);
+
+    let column =
+        "optional group vector (LIST) { repeated group list { optional double element; } }";
+    let with_nulls =
+        labelled::<DoubleType>(column, &[3.0, 5.0], Some([&[3, 2, 3, 0], &[0, 1, 1, 0]]));
+    assert_eq!(everything(&scratch.train(with_nulls)).numbers, [3.0, 0.0, 5.0, 0.0, 0.0, 0.0]);
+    let ragged = labelled::<DoubleType>(column, &[0.5; 3], Some([&[3; 3], &[0, 1, 0]]));
+    assert_has(&scratch.refusal(ragged), r#"column "vector" holds vectors of several lengths"#);
+}
+
+#[test]
+fn a_time_means_the_same_in_every_unit() {
+    let scratch = Scratch::with("scaling = 'none'");
+    let days =
+        |column: &str, per_day: i64| labelled::<Int64Type>(column, &[per_day, 3 * per_day], None);
+    for file in [
+        days("required int64 at (TIMESTAMP(MILLIS,true))", 86_400_000),
+        days("required int64 at (TIMESTAMP(MICROS,false))", 86_400_000_000),
+        days("required int64 at (TIMESTAMP(NANOS,true))", 86_400_000_000_000),
+        labelled::<Int32Type>("required int32 at (DATE)", &[1, 3], None),
+        b"at,label\n1970-01-02,0\n1970-01-04 00:00:00,1\n".to_vec(),
+    ] {
+        let dataset = scratch.train(file);
+        assert_eq!(types(&dataset)[0], Type::Time);
+        assert_eq!(everything(&dataset).numbers, [86_400.0, 259_200.0]);
+    }
+}
+
+#[test]
+fn a_duration_has_the_unit_that_arrow_gives_it() {
+    // pyarrow's schema for the columns `wait`, a duration in microseconds, and `label`.
+    const SCHEMA: &str = "/////6gAAAAQAAAAAAAKAAwABgAFAAgACgAAAAABBAAMAAAACAAIAAAABAAIAAAABAAAAAIAAABEAAAA\
+        BAAAANT///8AAAEGEAAAABwAAAAEAAAAAAAAAAUAAABsYWJlbAAAAAQABAAEAAAAEAAUAAgABgAHAAwA\
+        AAAQABAAAAAAAAESEAAAABwAAAAEAAAAAAAAAAQAAAB3YWl0AAAGAAgABgAGAAAAAAACAAAAAAA=";
+    let metadata = vec![KeyValue::new("ARROW:schema".to_owned(), SCHEMA.to_owned())];
+    let properties = WriterProperties::builder().set_key_value_metadata(Some(metadata)).build();
+    let file = labelled_with::<Int64Type>(
+        "required int64 wait",
+        &[1_500_000, 4_000_000],
+        None,
+        properties,
+    );
+    assert_eq!(everything(&Scratch::with("scaling = 'none'").train(file)).numbers, [1.5, 4.0]);
+}
+
+#[test]
+fn an_id_has_one_key_in_every_type_unless_a_double_has_rounded_it() {
+    let scratch = Scratch::with("categorical = ['shop']");
+    let train = scratch.train("shop,label\n7,0\n1234567890123456789,1\n");
+    let keys = everything(&train).keys;
+    let integers =
+        labelled::<Int64Type>("required int64 shop", &[7, 1_234_567_890_123_456_789], None);
+    assert_eq!(scratch.scored(integers, &train).unwrap().keys, keys);
+    let doubles =
+        |second: f64| labelled::<DoubleType>("required double shop", &[7.0, second], None);
+    assert_eq!(scratch.scored(doubles(f64::NAN), &train).unwrap().keys, [keys[0], MISSING_KEY]);
+    assert_has(
+        &scratch.message(scratch.scored(doubles(1.2e18), &train)),
+        r#"new:2: column "shop" holds whole numbers as ids"#,
+    );
 }
 
 #[test]

@@ -43,9 +43,9 @@ fn a_sequence_has_any_number_of_keys() {
 #[test]
 fn sample_weights_are_read_and_checked() {
     let scratch = Scratch::with("weight = 'w'");
-    let train = scratch.train("x,w,label\n1,0.5,0\n3,0,1\n");
+    let train = scratch.train("x,w,label\n1,4,0\n6,1,1\n");
     let batch = everything(&train);
-    assert_eq!((batch.sample_weights, batch.numbers), (vec![0.5, 0.0], vec![-1.0, 1.0]));
+    assert_eq!((batch.sample_weights, batch.numbers), (vec![1.6, 0.4], vec![-0.5, 2.0]));
     assert_eq!(everything(&scratch.test("x,label\n1,0\n", &train).unwrap()).sample_weights, [1.0]);
     for weight in ["-1", "", "inf"] {
         let message = scratch.refusal(format!("x,w,label\n1,1,0\n3,{weight},1\n"));
@@ -126,6 +126,8 @@ fn the_log_accounts_for_every_column() {
             r#"label column: "label""#,
             r#"numeric columns, standardised (name any that hold ids in --categorical): "p0" to "p99", "age""#,
             r#"categorical columns: "city""#,
+            r#"of type integer: "p0" to "p99", "age""#,
+            r#"of type string: "city", "label""#,
         ]
     );
 }

@@ -58,7 +58,7 @@ fn the_save_dir_is_data_only_where_it_is_named() {
     scratch.write("data/out/2.csv", PEOPLE);
     scratch.write("data/out/more/3.csv", PEOPLE);
     let save_dir = scratch.path("data/a/../out");
-    let digest = |name: &str| Files::digest(&[scratch.path(name)], Some(&save_dir));
+    let digest = |name: &str| Files::pin(&[scratch.path(name)], Some(&save_dir));
     for (name, only) in [
         ("data", "data/a/1.csv"),
         ("data/*", "data/a/1.csv"),
@@ -66,7 +66,7 @@ fn the_save_dir_is_data_only_where_it_is_named() {
         ("data/out/*.csv", "data/out/2.csv"),
         ("data/out/more", "data/out/more/3.csv"),
     ] {
-        let found: Vec<_> = digest(name).unwrap().iter().map(|(path, _)| path.to_owned()).collect();
+        let found: Vec<_> = digest(name).unwrap().paths().map(PathBuf::from).collect();
         assert_eq!(found, [scratch.path(only)], "{name}");
     }
     assert_has(&scratch.message(digest("data/out")), "this is the --save_dir");

@@ -58,7 +58,6 @@ fn a_spreadsheets_file_gives_the_same_encoding_and_records() {
         utf16(u16::to_le_bytes),
         utf16(u16::to_be_bytes),
         GERMAN.into(),
-        encoding_rs::WINDOWS_1252.encode(GERMAN).0.into(),
         format!("sep=;\n{GERMAN}").into(),
         format!("Sales in May,,\n,,\nExported on Monday\n{CLEAN},,\n").into(),
         CLEAN.replace("ö", "o\u{308}").replace('\n', "\r").into(),
@@ -143,27 +142,13 @@ fn test_data_is_read_as_the_training_data_was() {
 }
 
 #[test]
-fn a_saved_encoding_is_used_instead_of_a_new_one() {
-    let scratch = Scratch::new();
-    let saved = serde_json::to_string(scratch.train(PEOPLE).encoding()).unwrap();
-    let known: Encoding = serde_json::from_str(&saved).unwrap();
-    assert_eq!(known.check(), Ok(()));
-    // Alone, these would be a numeric city and a single class.
-    let files =
-        Files::digest(&[scratch.write("more", "label,city,age\n1,7,50\n1,8,70\n")], None).unwrap();
-    let more =
-        Dataset::for_training(&files, &scratch.request, Some(&known), WHOLE, &scratch.folder());
-    let batch = everything(&more.unwrap());
-    assert_eq!((batch.labels, batch.numbers, batch.keys.len()), (vec![1.0; 2], vec![2.0, 4.0], 2));
-}
-
-#[test]
 fn an_encoding_that_contradicts_itself_fails_its_check() {
     let saved = serde_json::to_value(Scratch::new().train(PEOPLE).encoding()).unwrap();
     for (key, value) in [
         ("columns", "[]"),
         ("moments", "[]"),
         ("classes", r#"["0"]"#),
+        ("fields", &format!("[{0}, {0}]", saved["fields"][0])),
         ("image", "[1, 2, 2]"),
         ("groups", r#"{"user": [3]}"#),
         ("counted", "0"),

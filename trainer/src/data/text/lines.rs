@@ -1,28 +1,19 @@
-//! A file as plain text: decompressed, not UTF-16, without a byte-order mark, and with every line,
-//! the last one too, ending in a single `\n`. A line that is too long is cut short.
+//! A file as plain text: decompressed, decoded, and with every line, the last one too,
+//! ending in a single `\n`. A line that is too long is cut short.
 
 use std::io::{self, Read};
 use std::path::Path;
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use outrigger_text::{Charset, Decoder, Malformed};
 
 use crate::data::bytes::{self, Bytes};
 use crate::data::row::MAX_ROW_BYTES;
 use crate::error::{Error, Place, Result};
 
-pub(super) const CHUNK_BYTES: usize = 64 << 10;
-
-/// Files that are mistaken for text, by how they begin, and what to do with each.
-const NOT_TEXT: [(&[u8], &str); 5] = [
-    (b"PK\x03\x04", "this is a zip archive or a workbook; unpack it, or save it as CSV"),
-    (b"\xd0\xcf\x11\xe0", "this is an Excel workbook; save it as CSV"),
-    (b"ARROW1\0", "this is an Arrow file; save it as Parquet"),
-    (b"\xfd7zXZ\0", "this is compressed with xz; unpack it, or use gzip or zstd"),
-    (b"BZh91AY&SY", "this is compressed with bzip2; unpack it, or use gzip or zstd"),
-];
+const CHUNK_BYTES: usize = 64 << 10;
 
 pub(super) struct Lines {
-    source: Bytes,
+    source: Decoder<Bytes>,
     chunk: Vec<u8>,
     consumed: usize,
     /// The last byte that `source` gave, before line ends were changed.
@@ -32,28 +23,38 @@ pub(super) struct Lines {
 }
 
 impl Lines {
-    pub fn open(path: &Path) -> Result<Self> {
-        let source = DecodeReaderBytesBuilder::new()
-            .utf8_passthru(true)
-            .strip_bom(true)
-            .build(bytes::open(path)?);
+    pub fn open(path: &Path, charset: Charset) -> Result<Self> {
         let mut text = Self {
-            source: Box::new(source),
+            source: Decoder::new(bytes::open(path)?, charset),
             chunk: Vec::new(),
             consumed: 0,
             last_byte: b'\n',
             line_bytes: 0,
         };
-        text.refill().map_err(Error::unreadable(path))?;
-        match NOT_TEXT.iter().find(|(magic, _)| text.chunk.starts_with(magic)) {
-            Some((_, advice)) => Err(Place::file(path).refuse(*advice)),
-            None => Ok(text),
-        }
+        text.refill().map_err(|cause| read_error(path, cause))?;
+        Ok(text)
     }
 
     /// The text that comes next, without consuming it. After `open`, the file's first 64 KiB.
     pub fn peek(&self) -> &[u8] {
         &self.chunk[self.consumed..]
+    }
+
+    /// Appends the next line with its newline. Returns false at the end.
+    pub fn next_line(&mut self, line: &mut Vec<u8>) -> io::Result<bool> {
+        loop {
+            let text = self.peek();
+            let end = memchr::memchr(b'\n', text).map(|newline| newline + 1);
+            line.extend_from_slice(&text[..end.unwrap_or(text.len())]);
+            if let Some(end) = end {
+                self.consumed += end;
+                return Ok(true);
+            }
+            self.refill()?;
+            if self.chunk.is_empty() {
+                return Ok(false);
+            }
+        }
     }
 
     /// Replaces the chunk with the next one, which is empty only at the end.
@@ -82,8 +83,7 @@ impl Lines {
     fn cut_long_line(&mut self) {
         if self.line_bytes > MAX_ROW_BYTES {
             match memchr::memchr(b'\n', &self.chunk) {
-                // No row may hold a NUL, even if it is within the limit once its quotes are gone.
-                Some(end) => drop(self.chunk.splice(..end, [0])),
+                Some(end) => drop(self.chunk.drain(..end)),
                 None => return self.chunk.clear(),
             }
         }
@@ -91,6 +91,16 @@ impl Lines {
             Some(end) => self.chunk.len() - end - 1,
             None => self.line_bytes + self.chunk.len(),
         };
+    }
+}
+
+pub(super) fn read_error(path: &Path, cause: io::Error) -> Error {
+    match Malformed::cause_of(&cause) {
+        Some(bytes) => Place::line(path, bytes.line).refuse(format!(
+            "{bytes}; name the file's encoding with --encoding, such as windows-1252, gbk or \
+             shift_jis, or save it as UTF-8"
+        )),
+        None => Error::unreadable(path)(cause),
     }
 }
 
@@ -105,17 +115,6 @@ fn unify_line_ends(chunk: &mut Vec<u8>, mut previous: u8) {
     });
 }
 
-impl Read for Lines {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        if self.peek().is_empty() {
-            self.refill()?;
-        }
-        let count = self.peek().read(out)?;
-        self.consumed += count;
-        Ok(count)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::io::Write;
@@ -127,7 +126,10 @@ mod tests {
     fn read(bytes: &[u8]) -> String {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         file.write_all(bytes).unwrap();
-        io::read_to_string(Lines::open(file.path()).unwrap()).unwrap()
+        let (mut lines, mut text) =
+            (Lines::open(file.path(), Charset::default()).unwrap(), Vec::new());
+        while lines.next_line(&mut text).unwrap() {}
+        String::from_utf8(text).unwrap()
     }
 
     #[test]

@@ -1,131 +1,211 @@
 //! Splits a text file into rows of fields, and knows the line on which each row begins.
 //!
-//! Blank rows are passed over. No input makes it hold much more than [`MAX_ROW_BYTES`].
+//! Rows without a value are counted and passed over. No input makes it hold much more than [`MAX_ROW_BYTES`].
 
-mod dialect;
+mod fields;
+mod format;
 mod lines;
-pub(super) mod pairs;
+pub(super) mod tokens;
+mod unread;
 
-use std::io::{self, Read};
+use std::borrow::Cow;
 use std::mem;
 use std::path::{Path, PathBuf};
 
-use csv::ByteRecord;
+use csv_core::ReadRecordResult;
 
-pub(super) use self::dialect::Dialect;
-use self::lines::{CHUNK_BYTES, Lines};
-use super::row::{MAX_ROW_BYTES, Row, Rows};
-use crate::error::{Error, Place, Result};
+pub(super) use self::fields::Fields;
+pub(super) use self::format::TextFormat;
+use self::format::declared_delimiter;
+use self::lines::{Lines, read_error};
+use super::request::DataSpec;
+use super::row::{Gap, MAX_ROW_BYTES, Row, Rows, normalised, unquoted};
+use crate::error::{Place, Result};
 
 const TOO_LONG: &str = "the line is longer than the limit of 4 MiB; shorten or remove it";
-const BINARY: &str =
-    "the line holds binary data or control characters; remove them, or save the file as UTF-8 text";
+const BINARY: &str = "the line holds binary data or control characters; remove them, or if the file is UTF-16 \
+     without a byte-order mark, pass --encoding utf-16le";
 pub(super) const UNCLOSED: &str = "a quote in this row is never closed; close it, or remove it";
 
 pub(super) struct TextRows {
     path: PathBuf,
-    pub dialect: Dialect,
-    parser: csv::Reader<Rationed>,
+    pub format: TextFormat,
+    lines: Lines,
+    /// The number of the last line that was read.
+    line: u64,
+    /// A newline in formats whose lines are not cut into fields.
+    delimiter: u8,
+    /// For rows that have quotes. `None` where a quote is an ordinary character.
+    quoted: Option<QuotedRows>,
     starts_with_sep_line: bool,
-    spare: ByteRecord,
+    has_ended: bool,
+    spare: Fields,
+}
+
+struct QuotedRows {
+    parser: csv_core::Reader,
+    /// The fields without their quotes, and where each ends.
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
 }
 
 impl TextRows {
-    /// Opens a file in the given dialect, or else in the one that it appears to have.
-    pub fn open(path: &Path, dialect: Option<Dialect>) -> Result<Self> {
-        let text = Lines::open(path)?;
-        let declared = Dialect::declared(text.peek());
-        let dialect = dialect.or(declared).unwrap_or_else(|| Dialect::of(text.peek()));
-        let delimiter = match dialect {
-            Dialect::Table { delimiter } => delimiter,
-            Dialect::LibSvm => b' ',
+    /// Opens a file in the given format, or else in the one that it has.
+    pub fn open(path: &Path, spec: &DataSpec, format: Option<TextFormat>) -> Result<Self> {
+        let lines = Lines::open(path, spec.encoding.unwrap_or_default())?;
+        let declared = declared_delimiter(lines.peek());
+        let delimiter = spec.delimiter.map(|delimiter| delimiter.0).or(declared);
+        let format = format.map_or_else(|| TextFormat::recognise(lines.peek(), delimiter), Ok);
+        let format = format.map_err(|advice| Place::file(path).refuse(advice))?;
+        let delimiter = match format {
+            TextFormat::Delimited(delimiter) => delimiter,
+            TextFormat::Aligned => b' ',
+            TextFormat::LibSvm | TextFormat::Slots => b'\n',
         };
-        let parser = csv::ReaderBuilder::new()
-            .delimiter(delimiter)
-            // Tab-separated logs hold raw text, in which a quote is an ordinary character.
-            .quoting(delimiter != b'\t' && dialect != Dialect::LibSvm)
-            .has_headers(false)
-            .flexible(true)
-            .buffer_capacity(CHUNK_BYTES)
-            .from_reader(Rationed { text, bytes_left: 0, ran_dry: false });
-        let starts_with_sep_line = declared.is_some();
+        // Tab-separated logs hold raw text.
+        let quoted = (!b"\t\n".contains(&delimiter)).then(|| QuotedRows {
+            parser: csv_core::ReaderBuilder::new().delimiter(delimiter).build(),
+            bytes: Vec::new(),
+            ends: Vec::new(),
+        });
         Ok(Self {
             path: path.to_owned(),
-            dialect,
-            parser,
-            starts_with_sep_line,
-            spare: ByteRecord::new(),
+            format,
+            lines,
+            line: 0,
+            delimiter,
+            quoted,
+            starts_with_sep_line: declared.is_some(),
+            has_ended: false,
+            spare: Fields::default(),
         })
     }
 
-    fn read_any(&mut self, row: &mut Row) -> Result<bool> {
-        self.parser.get_mut().bytes_left = MAX_ROW_BYTES + 4 * CHUNK_BYTES;
-        let found = self.parser.read_byte_record(&mut row.raw);
-        let found =
-            found.map_err(|cause| Error::unreadable(&self.path)(io::Error::other(cause)))?;
+    /// Appends the next line. Returns false at the end.
+    fn next_line(&mut self, line: &mut Vec<u8>) -> Result<bool> {
+        self.line += 1;
+        self.lines.next_line(line).map_err(|cause| read_error(&self.path, cause))
+    }
 
-        // Every line has its newline, so a complete row never sees the text run dry.
-        let Rationed { bytes_left, ran_dry, .. } = *self.parser.get_ref();
-        let bytes = row.raw.as_slice();
-        let is_plain =
-            bytes.iter().fold(true, |is_plain, &byte| is_plain & (byte as i8 >= b' ' as i8));
-        let inner_newlines = if is_plain { 0 } else { memchr::memchr_iter(b'\n', bytes).count() };
-        row.line = self.parser.position().line() - inner_newlines as u64 - u64::from(!ran_dry);
-
-        // Where such a row ends is anyone's guess, so it cannot be skipped.
-        if bytes_left == 0 {
-            let problem =
-                "the row is longer than the limit of 4 MiB; look for a quote that is never closed";
-            return Err(Place::line(&self.path, row.line).refuse(problem));
-        } else if found && ran_dry {
-            return Err(Place::line(&self.path, row.line).refuse(UNCLOSED));
+    /// Reads a row, also one that holds no value. Gives whether its line was blank, or `None` at the end.
+    fn read_any(&mut self, row: &mut Row) -> Result<Option<bool>> {
+        (row.fault, row.original) = (None, None);
+        if !self.next_line(row.raw.line_buffer())? {
+            return Ok(None);
         }
-        row.fault = None;
+        row.line = self.line;
+        let is_plain = row.raw.split(self.delimiter);
+        let is_blank = row.len() == 1 && row.raw.as_bytes().trim_ascii().is_empty();
         if row.bytes() > MAX_ROW_BYTES + 1 {
             row.fault = Some(TOO_LONG);
-        } else if !is_plain && bytes.iter().any(|byte| *byte < b' ' && !byte.is_ascii_whitespace())
-        {
-            row.fault = Some(BINARY);
-        } else if !is_plain && !bytes.is_ascii() {
-            row.normalise(&mut self.spare);
+        } else if !is_plain {
+            self.clean(row)?;
         }
-        let is_tabbed = self.dialect == Dialect::Table { delimiter: b'\t' };
-        if is_tabbed && memchr::memchr(b'"', row.raw.as_slice()).is_some() {
-            row.undouble_quotes(&mut self.spare);
+        if self.format == TextFormat::Aligned {
+            self.rebuild(row, |field, out| {
+                if !field.is_empty() {
+                    out.push(field)
+                }
+            });
         }
-        Ok(found)
+        Ok(Some(is_blank))
     }
+
+    /// Resolves quotes, brings the text into normal form, and takes off what is around each value.
+    fn clean(&mut self, row: &mut Row) -> Result<()> {
+        let has_quote = memchr::memchr(b'"', row.raw.as_bytes()).is_some();
+        if has_quote && let Some(mut quoted) = self.quoted.take() {
+            self.read_quoted(&mut quoted, row)?;
+            self.quoted = Some(quoted);
+        } else if has_quote && self.delimiter == b'\t' {
+            // Spreadsheets write `"a ""b"""` between tabs too.
+            self.rebuild(row, |field, out| match field {
+                [b'"', inside @ .., b'"'] => {
+                    out.push(String::from_utf8_lossy(inside).replace("\"\"", "\"").as_bytes())
+                }
+                _ => out.push(field),
+            });
+        }
+        let bytes = row.raw.as_bytes();
+        let is_control = |byte: u8| (byte < b' ') & !matches!(byte, b'\t' | b'\n' | b'\x0c');
+        if bytes.iter().fold(false, |found, &byte| found | is_control(byte)) {
+            row.fault = Some(BINARY);
+        } else if !bytes.is_ascii() && needs_normalising(bytes) {
+            self.rebuild(row, |field, out| {
+                out.push(normalised(&String::from_utf8_lossy(field)).as_bytes())
+            });
+            row.original = Some(mem::take(&mut self.spare));
+        }
+        if row.raw.iter().any(|field| unquoted(field).len() < field.len()) {
+            self.rebuild(row, |field, out| out.push(unquoted(field)));
+        }
+        Ok(())
+    }
+
+    /// Parses the row's line anew, and as many more lines as its quotes span.
+    fn read_quoted(&mut self, quoted: &mut QuotedRows, row: &mut Row) -> Result<()> {
+        let (mut line, mut written, mut fields) = (mem::take(&mut self.spare), 0, 0);
+        mem::swap(&mut line, &mut row.raw);
+        loop {
+            let input = line.as_bytes();
+            quoted.bytes.resize(quoted.bytes.len().max(written + input.len() + 1), 0);
+            quoted.ends.resize(quoted.ends.len().max(fields + input.len() + 1), 0);
+            let (result, _, bytes, ends) = quoted.parser.read_record(
+                input,
+                &mut quoted.bytes[written..],
+                &mut quoted.ends[fields..],
+            );
+            (written, fields) = (written + bytes, fields + ends);
+            // Where such a row ends is anyone's guess, so it cannot be skipped.
+            let problem = if result == ReadRecordResult::Record {
+                break;
+            } else if written + fields > MAX_ROW_BYTES {
+                "the row is longer than the limit of 4 MiB; look for a quote that is never closed"
+            } else if !self.next_line(line.line_buffer())? {
+                UNCLOSED
+            } else {
+                continue;
+            };
+            return Err(Place::line(&self.path, row.line).refuse(problem));
+        }
+        row.raw.clear();
+        let mut start = 0;
+        for &end in &quoted.ends[..fields] {
+            row.raw.push(&quoted.bytes[mem::replace(&mut start, end)..end]);
+        }
+        self.spare = line;
+        Ok(())
+    }
+
+    /// Replaces the row's fields with what `add` makes of each. The old ones are left in `spare`.
+    fn rebuild(&mut self, row: &mut Row, add: impl Fn(&[u8], &mut Fields)) {
+        self.spare.clear();
+        row.raw.iter().for_each(|field| add(field, &mut self.spare));
+        mem::swap(&mut row.raw, &mut self.spare);
+    }
+}
+
+fn needs_normalising(bytes: &[u8]) -> bool {
+    matches!(normalised(&String::from_utf8_lossy(bytes)), Cow::Owned(_))
 }
 
 impl Rows for TextRows {
+    /// Empty rows at the end of the file come as the gap of a last row that has no fields.
     fn read(&mut self, row: &mut Row) -> Result<bool> {
-        row.hollow_line = None;
-        while self.read_any(row)? {
+        row.gap = Gap::default();
+        if self.has_ended {
+            return Ok(false);
+        }
+        while let Some(is_blank) = self.read_any(row)? {
             if mem::take(&mut self.starts_with_sep_line) {
                 continue;
-            } else if row.fields().any(|field| !field.is_empty()) {
+            } else if !row.raw.are_all_empty() {
                 return Ok(true);
-            } else if row.len() > 1 {
-                row.hollow_line.get_or_insert(row.line);
             }
+            row.gap.blank_lines += u64::from(is_blank);
+            row.gap.empty_rows += u64::from(!is_blank);
         }
-        Ok(false)
-    }
-}
-
-/// Text that seems to end once a row has had its ration, since the parser has no limit of its own.
-struct Rationed {
-    text: Lines,
-    bytes_left: usize,
-    ran_dry: bool,
-}
-
-impl Read for Rationed {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let most = out.len().min(self.bytes_left);
-        let count = self.text.read(&mut out[..most])?;
-        self.bytes_left -= count;
-        self.ran_dry = count == 0;
-        Ok(count)
+        self.has_ended = true;
+        Ok(row.gap.empty_rows > 0)
     }
 }

@@ -10,7 +10,7 @@ mod weights;
 
 use std::collections::HashMap;
 
-use super::graph::Node;
+use super::graph::{NamedLayer, Node};
 use super::lookup::Lookup;
 use super::spec::{LayerSpec, Name, Width};
 use super::{Activation, Form, Graph, ModelFile, Op, Parameter};
@@ -113,6 +113,12 @@ impl<'a> Builder<'a> {
             return Err(self.file.refuse(name, problem));
         }
 
+        let layers = self.file.spec.layers.iter().map(|layer| {
+            let name = layer.name().get_ref().as_str();
+            let parameter = self.owners.get(name).and_then(|owned| owned.bias.or(owned.weight));
+            NamedLayer { name: name.to_owned(), node: self.layers[name].node, parameter }
+        });
+        let layers = layers.collect();
         let mut lookups = Vec::new();
         let mut number = |lookup: Lookup| {
             lookups.iter().position(|known| *known == lookup).unwrap_or_else(|| {
@@ -125,6 +131,7 @@ impl<'a> Builder<'a> {
             .map(|is_read| is_read.iter().filter(|read| !**read).count());
         Ok(Graph {
             nodes: self.nodes,
+            layers,
             output,
             loss,
             parameters: self.parameters,

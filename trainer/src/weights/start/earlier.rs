@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use outrigger_pserver::{Severity, WarmStart};
+use outrigger_pserver::{ColumnMap, Severity, WarmStart};
 
 use crate::error::{Error, Place, Result, quoted};
 use crate::model::{Description, Parameter};
@@ -36,9 +36,17 @@ impl EarlierJob {
     }
 
     /// Whether it has a table that `parameter` continues. One that differs is refused.
-    pub fn has(&self, parameter: &Parameter, directory: &Path) -> Result<bool> {
+    /// `columns` is for a matrix whose input has grown.
+    pub fn has(
+        &mut self,
+        parameter: &Parameter,
+        columns: Option<&ColumnMap>,
+        directory: &Path,
+    ) -> Result<bool> {
         let (place, name) = (Place::file(directory), &parameter.table.name);
-        if let Some((_, shape)) = self.shapes.iter().find(|(known, _)| known == name)
+        if let Some(columns) = columns {
+            self.checkpoints.map_columns(name, columns.clone())?;
+        } else if let Some((_, shape)) = self.shapes.iter().find(|(known, _)| known == name)
             && *shape != parameter.shape
         {
             return Err(place.refuse(format!(

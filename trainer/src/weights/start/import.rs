@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use outrigger_pserver::{Client, Gradient, Shape, WarmStart};
+use outrigger_pserver::{Client, ColumnMap, Gradient, Initializer, Shape, WarmStart};
 
 use crate::error::Result;
 use crate::model::Parameter;
@@ -17,11 +17,21 @@ pub struct Import {
     loads: Vec<Load>,
 }
 
+/// A parameter that rank 0 loads.
+pub(super) struct Planned<'a> {
+    pub table: usize,
+    pub parameter: &'a Parameter,
+    pub stored: Option<Stored>,
+    pub mapping: Option<(ColumnMap, Initializer)>,
+}
+
 struct Load {
     table: usize,
     name: String,
     /// Zeros if there is none.
     stored: Option<Stored>,
+    /// For a matrix whose input has grown.
+    mapping: Option<(ColumnMap, Initializer)>,
     /// Of the table if it is dense, and else of a row.
     shape: Vec<usize>,
     /// `None` if the table is dense.
@@ -30,20 +40,17 @@ struct Load {
 }
 
 impl Import {
-    pub(super) fn new(
-        earlier: Option<WarmStart>,
-        mut tables: Vec<(usize, &Parameter, Option<Stored>)>,
-    ) -> Self {
-        tables.sort_by_key(|(.., stored)| stored.as_ref().map(|stored| stored.values.offset));
+    pub(super) fn new(earlier: Option<WarmStart>, mut tables: Vec<Planned<'_>>) -> Self {
+        tables.sort_by_key(|planned| planned.stored.as_ref().map(|stored| stored.values.offset));
         let (mut loads, mut end, mut room) = (Vec::new(), 0, 0);
-        for (table, parameter, stored) in tables {
+        for Planned { table, parameter, stored, mapping } in tables {
             let keys = stored.as_ref().and_then(|stored| stored.keys.as_ref());
             let rows = match parameter.table.shape {
                 Shape::Dense { .. } => None,
                 Shape::Sparse { rows, .. } => rows.or(keys.map(|keys| keys.len)),
             };
             let (name, shape) = (parameter.table.name.clone(), parameter.shape.clone());
-            let mut load = Load { table, name, stored, shape, rows, steps: 0..0 };
+            let mut load = Load { table, name, stored, mapping, shape, rows, steps: 0..0 };
             let bytes = load.row_bytes().saturating_mul(rows.unwrap_or(1));
             if bytes == 0 {
                 continue;
@@ -126,9 +133,14 @@ impl Load {
             values.fill(0.0);
             return Ok(());
         };
-        match is_transposed {
-            true => tensor.read_transposed(self.shape[1], values)?,
-            false => tensor.read(first, values)?,
+        match &self.mapping {
+            Some((map, initializer)) => {
+                let mut earlier = vec![0.0; tensor.len as usize];
+                tensor.read(0, &mut earlier)?;
+                values.copy_from_slice(&map.weights(&earlier, initializer));
+            }
+            None if *is_transposed => tensor.read_transposed(self.shape[1], values)?,
+            None => tensor.read(first, values)?,
         }
         // With no early exit, this vectorizes.
         if !values.iter().fold(true, |all, value| all & value.is_finite()) {

@@ -6,18 +6,18 @@ mod import;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use outrigger_pserver::{Init, WarmStart};
+use outrigger_pserver::{Init, Initializer, WarmStart};
 
 use self::earlier::EarlierJob;
 pub use self::import::Import;
+use self::import::Planned;
 use super::MODEL_NAME;
 use super::native::Safetensors;
 use super::paddle::PaddleFiles;
 use super::stream::Stream;
 use super::tensor::{Stored, whole_shape};
-use crate::data::Encoding;
 use crate::error::{OneLine, Place, Result, listed, quoted};
-use crate::model::{Description, Graph, Parameter};
+use crate::model::{Description, Graph, Growth, Parameter};
 
 /// What becomes of a parameter that the starting model lacks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
@@ -37,6 +37,14 @@ pub struct Start {
     content: Content,
     identity: String,
     description: Option<Description>,
+}
+
+/// A starting model of ours, and how the new model has grown from it.
+pub(super) struct EarlierModel {
+    graph: Graph,
+    growth: Growth,
+    /// The new job's.
+    seed: u64,
 }
 
 enum Content {
@@ -97,15 +105,26 @@ impl Start {
         self.description.as_ref()
     }
 
-    /// Checks every name and shape.
+    /// Checks every name and shape, and for a model of ours its wiring too.
     pub fn plan(
         self,
         graph: &Graph,
-        encoding: &Encoding,
+        description: &Description,
         missing: MissingParameter,
     ) -> Result<Import> {
-        let is_paddles = matches!(self.content, Content::Paddle(_));
-        let import = self.plan_for(&graph.parameters, missing)?;
+        let (is_paddles, encoding) =
+            (matches!(self.content, Content::Paddle(_)), &description.encoding);
+        // A job of format 1 has not put its columns in the order of the model that it continues.
+        let earlier = match self.description.as_ref().filter(|_| description.format > 1) {
+            Some(saved) => {
+                let saved_graph = saved.graph(&self.path)?;
+                let growth = Growth::between((&saved_graph, &saved.encoding), (graph, encoding));
+                let growth = growth.map_err(|problem| Place::file(&self.path).refuse(problem))?;
+                Some(EarlierModel { graph: saved_graph, growth, seed: description.seed })
+            }
+            None => None,
+        };
+        let import = self.plan_for(&graph.parameters, earlier.as_ref(), missing)?;
         if is_paddles {
             graph.warn_of_paddle_differences();
         }
@@ -121,24 +140,44 @@ impl Start {
     pub(super) fn plan_for(
         mut self,
         parameters: &[Parameter],
+        earlier: Option<&EarlierModel>,
         missing: MissingParameter,
     ) -> Result<Import> {
         let (mut loads, mut used) = (Vec::new(), BTreeSet::new());
         for (table, parameter) in parameters.iter().enumerate() {
+            let name = &parameter.table.name;
+            if let Some(&is_zero) = earlier.and_then(|earlier| earlier.growth.added.get(name)) {
+                loads.extend(is_zero.then_some(Planned {
+                    table,
+                    parameter,
+                    stored: None,
+                    mapping: None,
+                }));
+                continue;
+            }
+            let grown =
+                earlier.and_then(|earlier| Some((earlier, earlier.growth.matrices.get(name)?)));
+            let as_stored =
+                grown.and_then(|(earlier, _)| earlier.graph.parameter(name)).unwrap_or(parameter);
             let stored = match &mut self.content {
-                Content::Safetensors(file) => file.find(parameter)?,
+                Content::Safetensors(file) => file.find(as_stored)?,
                 Content::Paddle(files) => files.find(parameter)?,
-                Content::Job(job) if job.has(parameter, &self.path)? => {
-                    used.insert(parameter.table.name.clone());
-                    continue;
+                Content::Job(job) => {
+                    if job.has(parameter, grown.map(|(_, map)| map), &self.path)? {
+                        used.insert(name.clone());
+                        continue;
+                    }
+                    None
                 }
-                Content::Job(_) => None,
             };
             if let Some(Stored { values, keys, .. }) = &stored {
                 used.extend(keys.iter().chain([values]).map(|tensor| tensor.name.clone()));
             }
             if stored.is_some() || self.needs_zeros(parameter, missing)? {
-                loads.push((table, parameter, stored));
+                let mapping = grown.map(|(earlier, map)| {
+                    (map.clone(), Initializer::new(earlier.seed, &parameter.table))
+                });
+                loads.push(Planned { table, parameter, stored, mapping });
             }
         }
         let unused: Vec<_> =
@@ -147,11 +186,11 @@ impl Start {
             let place = Place::file(&self.path);
             tracing::warn!("{place}: the model has no use for {}", OneLine(listed(unused)));
         }
-        let earlier = match self.content {
+        let checkpoints = match self.content {
             Content::Job(job) => Some(job.checkpoints),
             _ => None,
         };
-        Ok(Import::new(earlier, loads))
+        Ok(Import::new(checkpoints, loads))
     }
 
     /// For a parameter that is not there.

@@ -1,142 +1,296 @@
-//! Writes the values of one column of a row group as text, row by row.
+//! Decodes one column of a row group into typed values.
 
 use std::fs::File;
-use std::io::Write;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parquet::basic::{ConvertedType, Type as Physical};
-use parquet::column::reader::ColumnReaderImpl;
-use parquet::data_type::{
-    BoolType, ByteArray, ByteArrayType, DataType, DoubleType, FixedLenByteArrayType, FloatType,
-    Int32Type, Int64Type, Int96Type,
-};
+use jiff::SignedDuration;
+use parquet::basic::{ConvertedType, LogicalType};
+use parquet::column::reader::{self, ColumnReaderImpl, get_column_reader};
+use parquet::data_type::{ByteArray, DataType, Int96};
 use parquet::errors::Result;
 use parquet::file::metadata::ColumnChunkMetaData;
-use parquet::record::Field;
+use parquet::record::Field as Printable;
 use parquet::schema::types::ColumnDescPtr;
 
 use super::malformed;
-use super::pages::{Budget, Pages};
-use crate::data::row::{LIST_SEPARATOR, normalised};
-use crate::data::table::head::Form;
+use super::pages::Pages;
+use super::types::{Field, Kind};
+use crate::data::table::Structure;
+use crate::data::value::Value;
+use crate::data::value::time::{SECONDS_PER_DAY, Time, TimeKind};
 
-/// After a longer list, its memory is given back.
-const KEPT_VALUES: usize = 1 << 10;
-/// The limit of 256-bit decimals. The time to write one grows with the square of its length.
+/// A decimal of 256 bits. The time to print one grows with the square of its length.
+const MAX_DECIMAL_BYTES: usize = 32;
 const MAX_DECIMAL_DIGITS: i32 = 77;
 
-pub(super) trait Column: Send {
-    /// Appends the next row's value, or about `room` bytes of it. Returns false at the end.
-    fn write_next(&mut self, out: &mut Vec<u8>, room: usize) -> Result<bool>;
+/// The values of one column in a batch of rows.
+#[derive(Default)]
+pub(super) struct ColumnBatch {
+    values: Vec<Decoded>,
+    /// For a column of lists, where each row's items start, and then where the last row's end.
+    starts: Vec<usize>,
 }
 
-pub(super) fn open(
-    file: &Arc<File>,
-    chunk: &ColumnChunkMetaData,
-    form: Form,
-    budget: &Budget,
-) -> Result<Box<dyn Column>> {
-    let (pages, column) = (Pages::open(file, chunk, budget)?, chunk.column_descr_ptr());
-    if column.converted_type() == ConvertedType::DECIMAL
-        && column.type_precision() > MAX_DECIMAL_DIGITS
-    {
-        return Err(malformed("a decimal has too many digits"));
+enum Decoded {
+    Scalar(Value<'static>),
+    String(ByteArray),
+    /// Text that has no type yet, as in a CSV file.
+    Text(ByteArray),
+}
+
+impl Decoded {
+    #[inline(always)]
+    fn get(&self) -> Value<'_> {
+        match self {
+            Self::Scalar(value) => *value,
+            Self::String(bytes) => Value::String(bytes.data()),
+            Self::Text(bytes) => Value::Text(bytes.data()),
+        }
     }
-    let parts = (pages, column, form);
-    Ok(match chunk.column_type() {
-        Physical::BOOLEAN => typed::<BoolType>(parts, |_, value| Ok(Field::Bool(value))),
-        Physical::INT32 => {
-            typed::<Int32Type>(parts, |column, value| Ok(Field::convert_int32(column, value)))
-        }
-        Physical::INT64 => {
-            typed::<Int64Type>(parts, |column, value| Ok(Field::convert_int64(column, value)))
-        }
-        Physical::INT96 => {
-            typed::<Int96Type>(parts, |column, value| Ok(Field::convert_int96(column, value)))
-        }
-        Physical::FLOAT => typed::<FloatType>(parts, |_, value| Ok(Field::Float(value))),
-        Physical::DOUBLE => typed::<DoubleType>(parts, |_, value| Ok(Field::Double(value))),
-        Physical::BYTE_ARRAY => typed::<ByteArrayType>(parts, convert_bytes),
-        Physical::FIXED_LEN_BYTE_ARRAY => typed::<FixedLenByteArrayType>(parts, |column, value| {
-            convert_bytes(column, value.into())
-        }),
-    })
+
+    fn text(text: String) -> Self {
+        Self::Text(text.into_bytes().into())
+    }
 }
 
-type Convert<T> = fn(&ColumnDescPtr, <T as DataType>::T) -> Result<Field>;
+impl ColumnBatch {
+    #[inline(always)]
+    pub fn value(&self, row: usize) -> Value<'_> {
+        match self.starts.get(row..row + 2) {
+            Some([start, end]) if start == end => Value::Null,
+            Some([start, end]) => Value::List(end - start),
+            _ => self.values[row].get(),
+        }
+    }
 
-struct Typed<T: DataType> {
-    reader: ColumnReaderImpl<T>,
-    column: ColumnDescPtr,
-    convert: Convert<T>,
-    form: Form,
-    row_values: Arc<AtomicUsize>,
+    #[inline]
+    pub fn item(&self, row: usize, index: usize) -> Value<'_> {
+        self.values[self.starts[row] + index].get()
+    }
+}
+
+pub(super) struct ColumnReader {
+    reader: reader::ColumnReader,
+    levels: Levels,
+    converter: Converter,
+}
+
+/// What says which values are null, and where lists begin.
+struct Levels {
     definitions: Vec<i16>,
     repetitions: Vec<i16>,
-    /// Those of one row that are not null.
-    values: Vec<T::T>,
+    /// The definition level of a value that is not null.
+    max_definition: i16,
+    /// For a list, the definition level from which a row has an item.
+    item_level: Option<i16>,
 }
 
-fn typed<T: DataType>(
-    (pages, column, form): (Pages, ColumnDescPtr, Form),
-    convert: Convert<T>,
-) -> Box<dyn Column> {
-    Box::new(Typed::<T> {
-        row_values: pages.row_values.clone(),
-        reader: ColumnReaderImpl::new(column.clone(), Box::new(pages)),
-        column,
-        convert,
-        form,
-        definitions: Vec::new(),
-        repetitions: Vec::new(),
-        values: Vec::new(),
-    })
+struct Converter {
+    kind: Kind,
+    column: ColumnDescPtr,
 }
 
-impl<T: DataType> Column for Typed<T> {
-    fn write_next(&mut self, out: &mut Vec<u8>, room: usize) -> Result<bool> {
-        self.row_values.store(0, Ordering::Relaxed);
-        let Self { reader, definitions, repetitions, values, .. } = self;
-        let (_, _, levels) =
-            reader.read_records(1, Some(definitions), Some(repetitions), values)?;
-        for value in values.drain(..) {
-            if out.len() >= room {
-                break;
+impl ColumnReader {
+    pub fn open(file: &Arc<File>, chunk: &ColumnChunkMetaData, field: &Field) -> Result<Self> {
+        let pages = Pages::open(file, chunk)?;
+        let column = chunk.column_descr_ptr();
+        if column.converted_type() == ConvertedType::DECIMAL
+            && column.type_precision() > MAX_DECIMAL_DIGITS
+        {
+            return Err(malformed("a decimal has too many digits"));
+        }
+        let levels = Levels {
+            definitions: Vec::new(),
+            repetitions: Vec::new(),
+            max_definition: column.max_def_level(),
+            item_level: (field.structure == Structure::List).then_some(field.item_level),
+        };
+        let reader = get_column_reader(column.clone(), Box::new(pages));
+        Ok(Self { reader, levels, converter: Converter { kind: field.kind, column } })
+    }
+
+    /// Replaces `batch` with up to `rows` rows, and gives their number.
+    pub fn read(&mut self, rows: usize, batch: &mut ColumnBatch) -> Result<usize> {
+        use reader::ColumnReader as Typed;
+        let (levels, to) = (&mut self.levels, &self.converter);
+        let scalar = |value| Ok(Decoded::Scalar(value));
+        match &mut self.reader {
+            Typed::BoolColumnReader(reader) => {
+                levels.read(reader, rows, batch, |value| scalar(Value::Boolean(value)))
             }
-            write_value(&(self.convert)(&self.column, value)?, out, room)?;
-            if self.form == Form::List {
-                out.push(LIST_SEPARATOR as u8);
+            Typed::Int32ColumnReader(reader) => {
+                levels.read(reader, rows, batch, |value| to.int32(value))
+            }
+            Typed::Int64ColumnReader(reader) => {
+                levels.read(reader, rows, batch, |value| to.int64(value))
+            }
+            Typed::Int96ColumnReader(reader) => {
+                levels.read(reader, rows, batch, |value| Ok(to.int96(value)))
+            }
+            Typed::FloatColumnReader(reader) => {
+                levels.read(reader, rows, batch, |value| scalar(Value::Float(value)))
+            }
+            Typed::DoubleColumnReader(reader) => {
+                levels.read(reader, rows, batch, |value| scalar(Value::Double(value)))
+            }
+            Typed::ByteArrayColumnReader(reader) => {
+                levels.read(reader, rows, batch, |value| to.bytes(value))
+            }
+            Typed::FixedLenByteArrayColumnReader(reader) => {
+                levels.read(reader, rows, batch, |value| to.bytes(value.into()))
             }
         }
-        values.shrink_to(KEPT_VALUES);
-        for levels in [definitions, repetitions] {
-            levels.clear();
-            levels.shrink_to(KEPT_VALUES);
-        }
-        Ok(levels > 0)
     }
 }
 
-fn convert_bytes(column: &ColumnDescPtr, value: ByteArray) -> Result<Field> {
-    match column.converted_type() {
-        ConvertedType::DECIMAL if value.len() > MAX_DECIMAL_DIGITS as usize => {
-            Err(malformed("a decimal has too many digits"))
+impl Levels {
+    fn read<T: DataType>(
+        &mut self,
+        reader: &mut ColumnReaderImpl<T>,
+        rows: usize,
+        batch: &mut ColumnBatch,
+        convert: impl Fn(T::T) -> Result<Decoded>,
+    ) -> Result<usize> {
+        self.definitions.clear();
+        self.repetitions.clear();
+        batch.values.clear();
+        batch.starts.clear();
+        let mut stored = Vec::new();
+        let (_, _, levels) = reader.read_records(
+            rows,
+            Some(&mut self.definitions),
+            Some(&mut self.repetitions),
+            &mut stored,
+        )?;
+        let mut stored = stored.into_iter();
+        for index in 0..levels {
+            let definition = self.definitions.get(index).copied().unwrap_or(0);
+            if let Some(item_level) = self.item_level {
+                if self.repetitions[index] == 0 {
+                    batch.starts.push(batch.values.len());
+                }
+                if definition < item_level {
+                    continue;
+                }
+            }
+            batch.values.push(match definition.cmp(&self.max_definition) {
+                std::cmp::Ordering::Less => Decoded::Scalar(Value::Null),
+                std::cmp::Ordering::Equal => {
+                    convert(stored.next().ok_or_else(|| malformed("a value is lacking"))?)?
+                }
+                std::cmp::Ordering::Greater => {
+                    return Err(malformed("a definition level is out of range"));
+                }
+            });
         }
-        ConvertedType::DECIMAL | ConvertedType::NONE => Field::convert_byte_array(column, value),
-        _ => Ok(Field::Bytes(value)),
+        if self.item_level.is_none() {
+            return Ok(levels);
+        }
+        batch.starts.push(batch.values.len());
+        Ok(batch.starts.len() - 1)
     }
 }
 
-fn write_value(value: &Field, out: &mut Vec<u8>, room: usize) -> std::io::Result<()> {
-    match value {
-        Field::Bytes(bytes) if bytes.len() >= room => out.write_all(&bytes.data()[..room]),
-        Field::Bytes(bytes) => out.write_all(normalised(bytes.data()).as_bytes()),
-        // With an exponent where that is shorter, since a long row of digits would pass for an id.
-        Field::Float(number) => write!(out, "{number:?}"),
-        Field::Double(number) => write!(out, "{number:?}"),
-        // The crate ends a whole one with a point, and `12.` is neither an id nor the category `12`.
-        Field::Decimal(_) => out.write_all(value.to_string().trim_end_matches('.').as_bytes()),
-        _ => write!(out, "{value}"),
+impl Converter {
+    #[inline]
+    fn int32(&self, value: i32) -> Result<Decoded> {
+        Ok(match self.kind {
+            Kind::Unsigned => Decoded::Scalar(Value::Integer((value as u32).into())),
+            Kind::Printed => printed(&Printable::convert_int32(&self.column, value)),
+            _ => self.signed(value.into()),
+        })
     }
+
+    #[inline]
+    fn int64(&self, value: i64) -> Result<Decoded> {
+        Ok(match self.kind {
+            Kind::Unsigned => Decoded::Scalar(Value::Integer((value as u64).into())),
+            Kind::Printed => printed(&Printable::convert_int64(&self.column, value)),
+            _ => self.signed(value),
+        })
+    }
+
+    #[inline]
+    fn signed(&self, value: i64) -> Decoded {
+        let time = |elapsed, kind| Decoded::Scalar(Value::Time(Time { elapsed, kind }));
+        match self.kind {
+            Kind::Decimal { scale } => decimal(value.into(), scale),
+            Kind::Date => time(
+                SignedDuration::from_secs(value.saturating_mul(SECONDS_PER_DAY)),
+                TimeKind::Date,
+            ),
+            Kind::Time { kind, nanoseconds_per_unit: unit } => {
+                let per_second = 1_000_000_000 / unit;
+                time(
+                    SignedDuration::new(value / per_second, (value % per_second * unit) as i32),
+                    kind,
+                )
+            }
+            _ => Decoded::Scalar(Value::Integer(value.into())),
+        }
+    }
+
+    fn int96(&self, value: Int96) -> Decoded {
+        if self.kind == Kind::Printed {
+            return printed(&Printable::convert_int96(&self.column, value));
+        }
+        // Spark's far years are right only in microseconds, whose count wraps as Spark's did.
+        let microseconds = value.to_micros();
+        let rest = value.to_nanos().wrapping_sub(microseconds.wrapping_mul(1_000));
+        let elapsed = SignedDuration::from_micros(microseconds) + SignedDuration::from_nanos(rest);
+        Decoded::Scalar(Value::Time(Time { elapsed, kind: TimeKind::Timestamp }))
+    }
+
+    #[inline]
+    fn bytes(&self, value: ByteArray) -> Result<Decoded> {
+        let is_decimal = self.column.converted_type() == ConvertedType::DECIMAL;
+        let is_half = || self.column.logical_type_ref() == Some(&LogicalType::Float16);
+        Ok(match (self.kind, value.data()) {
+            (Kind::String, bytes) if bytes.is_ascii() || str::from_utf8(bytes).is_ok() => {
+                Decoded::String(value)
+            }
+            (Kind::String, _) => return Err(malformed("a string is not UTF-8")),
+            (_, bytes) if is_decimal && !(1..=MAX_DECIMAL_BYTES).contains(&bytes.len()) => {
+                return Err(malformed("a decimal has too many digits, or none"));
+            }
+            (Kind::Decimal { scale }, bytes @ [first, ..]) if bytes.len() <= 16 => {
+                let sign = i128::from(*first as i8 >> 7);
+                decimal(
+                    bytes.iter().fold(sign, |unscaled, &byte| unscaled << 8 | i128::from(byte)),
+                    scale,
+                )
+            }
+            (Kind::Half, &[low, high]) => {
+                Decoded::Scalar(Value::Float(half::f16::from_le_bytes([low, high]).to_f32()))
+            }
+            (Kind::Uuid, bytes) if bytes.len() == 16 => {
+                let digits: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+                let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &digits[group]);
+                Decoded::String(groups.join("-").into_bytes().into())
+            }
+            (Kind::Decimal { .. } | Kind::Printed, _) if is_decimal || is_half() => {
+                printed(&Printable::convert_byte_array(&self.column, value)?)
+            }
+            _ => Decoded::String(value),
+        })
+    }
+}
+
+/// A whole decimal keeps every digit, since it may be an id.
+fn decimal(unscaled: i128, scale: i32) -> Decoded {
+    match u32::try_from(scale).ok().and_then(|scale| 10i128.checked_pow(scale)) {
+        Some(one) if unscaled % one == 0 => Decoded::Scalar(Value::Integer(unscaled / one)),
+        // Both convert exactly, so the quotient is the nearest double.
+        Some(one) if unscaled.unsigned_abs() < 1 << 53 && scale <= 22 => {
+            Decoded::Scalar(Value::Double(unscaled as f64 / one as f64))
+        }
+        _ => Decoded::text(format!("{unscaled}e{}", -i64::from(scale))),
+    }
+}
+
+fn printed(value: &Printable) -> Decoded {
+    let mut text = value.to_string();
+    // The crate ends a whole decimal with a point.
+    text.truncate(text.trim_end_matches('.').len());
+    Decoded::text(text)
 }

@@ -1,134 +1,213 @@
-//! Gives the rows of a Parquet file as text, so that they mean just what they would in CSV.
-//!
-//! It holds one page and one dictionary of each column at a time.
+//! Reads a Parquet file by its types. Another thread decodes the columns, a batch of rows at a time.
 
 mod column;
+mod durations;
 mod pages;
+mod types;
 
 use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use parquet::basic::{ConvertedType, LogicalType, Repetition, Type as Physical};
 use parquet::errors::{ParquetError, Result as ParquetResult};
-use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
-use parquet::schema::types::{ColumnDescriptor, SchemaDescriptor, Type, TypePtr};
+use parquet::file::metadata::{
+    ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader, ParquetStatisticsPolicy,
+};
 
-use self::column::Column;
-use self::pages::Budget;
-use super::head::Form;
+use self::column::{ColumnBatch, ColumnReader};
+use self::types::Field;
+use super::reader::Plan;
+use super::{RowValues, Step, Structure, TableRows};
 use crate::data::guard::guarded;
-use crate::data::row::{MAX_ROW_BYTES, Row, Rows, normalised};
-use crate::data::schema::MAX_COLUMNS;
-use crate::error::{Error, Place, Result};
+use crate::data::prefetch::{Prefetcher, Producer};
+use crate::data::reading::Reading;
+use crate::data::schema::{MAX_COLUMNS, Type};
+use crate::data::value::Value;
+use crate::error::{Error, Place, Result, quoted};
 
-/// Where pandas keeps its row numbers.
-const PANDAS_INDEX: &str = "__index_level_0__";
-const TOO_LONG: &str = "the row is longer than the limit of 4 MiB; shorten or remove it";
+/// A batch holds about this many values, in all of its columns together.
+const BATCH_VALUES: i64 = 16 << 10;
 
-/// A column at the top of the file's schema.
-struct Field {
-    name: String,
-    form: Form,
-    /// Its place among the file's stored columns.
-    leaf: usize,
-}
-
-pub(super) struct ParquetRows {
+pub(in crate::data) struct ParquetFile {
     path: PathBuf,
     file: Arc<File>,
     metadata: ParquetMetaData,
     fields: Vec<Field>,
-    next_group: usize,
-    /// Of the open row group, one for each field. A nested one is not read.
-    columns: Vec<Option<Box<dyn Column>>>,
-    rows_left: i64,
-    rows_read: u64,
-    text: Vec<u8>,
 }
 
-impl ParquetRows {
+#[derive(Default)]
+struct RowBatch {
+    /// One for each field. That of a field which is not read is empty.
+    columns: Vec<ColumnBatch>,
+    rows: usize,
+}
+
+impl ParquetFile {
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).map_err(Error::unreadable(path))?;
         let metadata = guarded(|| read_footer(&file))
             .map_err(|cause| unreadable(Place::file(path), &cause))?;
-        Ok(Self {
-            path: path.to_owned(),
-            file: Arc::new(file),
-            fields: fields(metadata.file_metadata().schema_descr()),
-            metadata,
-            next_group: 0,
-            columns: Vec::new(),
-            rows_left: 0,
-            rows_read: 0,
-            text: Vec::new(),
-        })
+        let fields = types::fields(metadata.file_metadata());
+        Ok(Self { path: path.to_owned(), file: Arc::new(file), metadata, fields })
     }
 
-    pub fn header(&self) -> Row {
-        Row { raw: self.fields.iter().map(|field| &field.name).collect(), ..Row::default() }
+    pub fn names(&self) -> Vec<String> {
+        self.fields.iter().map(|field| field.name.clone()).collect()
     }
 
-    pub fn forms(&self) -> Vec<Form> {
-        self.fields.iter().map(|field| field.form).collect()
+    pub fn structures(&self) -> Vec<Structure> {
+        self.fields.iter().map(|field| field.structure).collect()
     }
 
-    fn read_unguarded(&mut self, row: &mut Row) -> ParquetResult<bool> {
-        while self.rows_left == 0 {
-            for mut column in self.columns.drain(..).flatten() {
-                if column.write_next(&mut self.text, 0)? {
-                    return Err(malformed("a column has more rows than the footer says"));
+    /// Decodes only the fields that the plan uses, and tells the plan the types of those it keeps.
+    pub(super) fn rows(mut self, plan: &mut Plan, reading: &Reading) -> Result<ParquetRows> {
+        plan.remove_unread(reading);
+        for (field, column) in plan.fields.iter().zip(&reading.schema.columns) {
+            if let (Some(field), Type::Untyped, true) =
+                (*field, column.value_type, column.role.is_feature())
+            {
+                self.fields[field].kind = self.fields[field].kind.as_in_format_1();
+            }
+        }
+        plan.kept_types = plan.kept.iter().map(|&field| self.fields[field].output_type()).collect();
+        let mut wanted: Vec<usize> =
+            plan.fields.iter().chain(&plan.profiled).flatten().chain(&plan.kept).copied().collect();
+        wanted.sort_unstable();
+        wanted.dedup();
+        if let Some(field) = wanted
+            .iter()
+            .map(|&field| &self.fields[field])
+            .find(|field| field.structure == Structure::Nested)
+        {
+            return Err(Place::file(&self.path).refuse(format!(
+                "column {} holds nested values, such as a struct, a map or lists of lists; give each \
+                 value a column of its own, or name it in --ignore",
+                quoted(&field.name)
+            )));
+        }
+        let (path, read) = (self.path.clone(), wanted.clone());
+        let batches = Prefetcher::spawn(move |producer| self.decode(&wanted, producer))?;
+        Ok(ParquetRows { path, batches, read, row: 0, rows_read: 0 })
+    }
+
+    fn decode(&self, wanted: &[usize], producer: &Producer<RowBatch>) -> Result<()> {
+        let mut rows_read = 0;
+        for group in self.metadata.row_groups() {
+            let failure = |rows_read: u64, field: usize, cause: String| {
+                let name = quoted(&self.fields[field].name);
+                if has_signed_footer(&self.file) {
+                    return Place::file(&self.path).refuse(format!(
+                        "column {name} is encrypted; save the Parquet file without encryption"
+                    ));
+                }
+                let cause = format!("in column {name}: {cause}");
+                unreadable(Place::line(&self.path, rows_read + 1), &cause)
+            };
+            let mut readers = Vec::new();
+            let mut values = 0i64;
+            for &field in wanted {
+                let open = || {
+                    let chunk = group.column(self.fields[field].leaf);
+                    values = values.saturating_add(chunk.num_values());
+                    ColumnReader::open(&self.file, chunk, &self.fields[field])
+                };
+                readers.push((
+                    field,
+                    guarded(open).map_err(|cause| failure(rows_read, field, cause))?,
+                ));
+            }
+            let batch_rows =
+                (BATCH_VALUES / (values / group.num_rows().max(1)).max(1)).max(1) as u64;
+            let mut rows_left = group.num_rows() as u64;
+            loop {
+                let mut batch = producer.spare();
+                batch.rows = batch_rows.min(rows_left) as usize;
+                batch.columns.resize_with(self.fields.len(), ColumnBatch::default);
+                for (field, reader) in &mut readers {
+                    // Asking for a row past the end shows that the column has no more.
+                    let read = || match reader
+                        .read(batch.rows.max(1), &mut batch.columns[*field])?
+                    {
+                        rows if rows == batch.rows => Ok(()),
+                        _ => Err(malformed("it has another number of rows than the footer says")),
+                    };
+                    guarded(read).map_err(|cause| failure(rows_read, *field, cause))?;
+                }
+                if batch.rows == 0 {
+                    break;
+                }
+                (rows_left, rows_read) =
+                    (rows_left - batch.rows as u64, rows_read + batch.rows as u64);
+                if !producer.send(batch) {
+                    return Ok(());
                 }
             }
-            if self.next_group == self.metadata.num_row_groups() {
-                return Ok(false);
-            }
-            self.open_group()?;
-        }
-        row.raw.clear();
-        for column in &mut self.columns {
-            self.text.clear();
-            let room = (MAX_ROW_BYTES + 1).saturating_sub(row.bytes());
-            if let Some(column) = column
-                && !column.write_next(&mut self.text, room)?
-            {
-                return Err(malformed("a column has fewer rows than the footer says"));
-            }
-            row.raw.push_field(&self.text);
-        }
-        self.rows_left -= 1;
-        self.rows_read += 1;
-        row.line = self.rows_read;
-        row.fault = (row.bytes() > MAX_ROW_BYTES).then_some(TOO_LONG);
-        Ok(true)
-    }
-
-    fn open_group(&mut self) -> ParquetResult<()> {
-        let (group, budget) = (self.metadata.row_group(self.next_group), Budget::default());
-        self.next_group += 1;
-        self.rows_left = group.num_rows();
-        for field in &self.fields {
-            let open = || column::open(&self.file, group.column(field.leaf), field.form, &budget);
-            self.columns.push((field.form != Form::Nested).then(open).transpose()?);
         }
         Ok(())
     }
 }
 
-impl Rows for ParquetRows {
-    fn read(&mut self, row: &mut Row) -> Result<bool> {
-        guarded(|| self.read_unguarded(row))
-            .map_err(|cause| unreadable(Place::line(&self.path, self.rows_read + 1), &cause))
+pub(super) struct ParquetRows {
+    path: PathBuf,
+    batches: Prefetcher<RowBatch>,
+    /// The fields that are decoded.
+    read: Vec<usize>,
+    /// The current row's index in its batch.
+    row: usize,
+    rows_read: u64,
+}
+
+impl RowValues for ParquetRows {
+    #[inline(always)]
+    fn value(&self, field: usize) -> Value<'_> {
+        self.batches.chunk.columns[field].value(self.row)
+    }
+
+    #[inline]
+    fn item(&self, field: usize, index: usize) -> Value<'_> {
+        self.batches.chunk.columns[field].item(self.row, index)
+    }
+}
+
+impl TableRows for ParquetRows {
+    fn row(&self) -> &impl RowValues {
+        self
+    }
+
+    #[inline]
+    fn advance(&mut self) -> Result<Step> {
+        self.row += 1;
+        if self.row >= self.batches.chunk.rows {
+            if !self.batches.advance()? {
+                return Ok(Step::End);
+            }
+            self.row = 0;
+        }
+        self.rows_read += 1;
+        let is_empty = self.read.iter().all(|&field| self.value(field) == Value::Null);
+        Ok(if is_empty { Step::Empty } else { Step::Row })
+    }
+
+    fn place(&self) -> Place {
+        Place::line(&self.path, self.rows_read)
     }
 }
 
 fn read_footer(file: &File) -> ParquetResult<ParquetMetaData> {
-    let metadata = ParquetMetaDataReader::new().parse_and_finish(file)?;
+    // Statistics are not needed, and some writers put other things in their place.
+    let options = ParquetMetaDataOptions::new()
+        .with_column_stats_policy(ParquetStatisticsPolicy::SkipAll)
+        .with_encoding_stats_policy(ParquetStatisticsPolicy::SkipAll)
+        .with_size_stats_policy(ParquetStatisticsPolicy::SkipAll);
+    let metadata =
+        ParquetMetaDataReader::new().with_metadata_options(Some(options)).parse_and_finish(file)?;
     let mut groups = metadata.row_groups().iter();
     let rows = groups.try_fold(0, |sum: i64, group| {
         sum.checked_add(group.num_rows()).filter(|_| group.num_rows() >= 0)
     });
-    if rows != Some(metadata.file_metadata().num_rows()) {
+    // Some writers leave the total at 0, and other readers go by the row groups.
+    if rows.is_none_or(|rows| ![rows, 0].contains(&metadata.file_metadata().num_rows())) {
         return Err(malformed("its counts of rows disagree"));
     } else if metadata.file_metadata().schema_descr().num_columns() > MAX_COLUMNS {
         return Err(malformed(format!("it has more than {MAX_COLUMNS} columns")));
@@ -136,50 +215,23 @@ fn read_footer(file: &File) -> ParquetResult<ParquetMetaData> {
     Ok(metadata)
 }
 
+/// A file with encrypted columns and a plain footer has a signature of 28 bytes after that footer,
+/// which otherwise ends in a zero. Eight more bytes end every file.
+fn has_signed_footer(file: &File) -> bool {
+    let mut end = [0; 1 + 28 + 8];
+    let start = file.metadata().ok().and_then(|found| found.len().checked_sub(end.len() as u64));
+    start.is_some_and(|start| file.read_exact_at(&mut end, start).is_ok())
+        && end[0] == 0
+        && end[28] != 0
+}
+
 fn malformed(why: impl Into<String>) -> ParquetError {
     ParquetError::General(why.into())
 }
 
 fn unreadable(place: Place, cause: &str) -> Error {
-    let cause = cause.trim_start_matches("Parquet error: ");
+    let cause = cause.replace("Parquet error: ", "");
     place.refuse(format!(
         "the Parquet file is damaged, or of a kind that cannot be read ({cause:.200}); fetch or write it again"
     ))
-}
-
-fn fields(schema: &SchemaDescriptor) -> Vec<Field> {
-    let leaves: Vec<usize> = (0..schema.num_columns()).collect();
-    let by_root =
-        leaves.chunk_by(|&a, &b| schema.get_column_root_idx(a) == schema.get_column_root_idx(b));
-    let field = |leaves: &[usize]| {
-        let (leaf, root) = (leaves[0], schema.get_column_root(leaves[0]));
-        let form = if leaves.len() == 1 { form(root, &schema.column(leaf)) } else { Form::Nested };
-        Field { name: normalised(root.name().as_bytes()).into_owned(), form, leaf }
-    };
-    by_root.map(field).filter(|field| field.name != PANDAS_INDEX).collect()
-}
-
-fn form(root: &Type, leaf: &ColumnDescriptor) -> Form {
-    let info = root.get_basic_info();
-    let is_list = match children(root) {
-        [] => info.has_repetition() && info.repetition() == Repetition::REPEATED,
-        [items] => {
-            info.converted_type() == ConvertedType::LIST
-                && matches!(children(items), [] | [_])
-                && children(items).iter().all(|item| item.is_primitive())
-        }
-        _ => false,
-    };
-    // A vector's numbers would make poor keys.
-    let has_fractions = matches!(leaf.physical_type(), Physical::FLOAT | Physical::DOUBLE)
-        || leaf.logical_type_ref() == Some(&LogicalType::Float16);
-    match leaf.max_rep_level() {
-        0 if root.is_primitive() => Form::Value,
-        1 if is_list && !has_fractions => Form::List,
-        _ => Form::Nested,
-    }
-}
-
-fn children(node: &Type) -> &[TypePtr] {
-    if node.is_group() { node.get_fields() } else { &[] }
 }

@@ -1,6 +1,7 @@
 //! The values of data settings, checked in one way whether a flag or the model file gives them.
 
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
@@ -81,13 +82,27 @@ pub enum Scaling {
 }
 
 impl Scaling {
-    /// The number that is then standardised. A missing one stays so.
+    /// The number that is then standardised.
     #[inline]
-    pub(super) fn before_moments(self, number: f32) -> f32 {
+    pub(super) fn apply(self, number: f64) -> f64 {
+        // The logarithm is slow, and most numbers that need it are small counts.
+        static OF_COUNTS: LazyLock<Vec<f64>> =
+            LazyLock::new(|| (0..1 << 14).map(|count| libm::log1p(count.into())).collect());
         match self {
             Self::Log if number < 0.0 => 0.0,
-            Self::Log => libm::log1pf(number),
+            Self::Log => match OF_COUNTS.get(number as usize) {
+                Some(&logarithm) if number as u32 as f64 == number => logarithm,
+                _ => libm::log1p(number),
+            },
             Self::Standard | Self::None => number,
+        }
+    }
+
+    /// The same, rounded as it was for a model of format 1.
+    pub(super) fn apply_in_32_bits(self, number: f64) -> f64 {
+        match self {
+            Self::Log => libm::log1pf((number as f32).max(0.0)).into(),
+            Self::Standard | Self::None => (number as f32).into(),
         }
     }
 }
@@ -125,7 +140,15 @@ impl Selector {
 /// A declared number of classes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "usize")]
-pub(super) struct ClassCount(pub usize);
+pub struct ClassCount(pub(super) usize);
+
+impl FromStr for ClassCount {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse::<usize>().map_err(|_| format!("give 2 to {MAX_CLASSES}"))?.try_into()
+    }
+}
 
 impl TryFrom<usize> for ClassCount {
     type Error = String;

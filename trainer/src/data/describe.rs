@@ -1,0 +1,106 @@
+//! The schema as the log shows it.
+
+use super::encoding::Encoding;
+use super::schema::{Column, Format, Label, Role, Type};
+use super::settings::{Scaling, Shape};
+use crate::error::{listed, quoted};
+
+impl Encoding {
+    /// Logs the schema.
+    pub fn log(&self) {
+        self.describe().iter().for_each(|line| tracing::info!("{line}"));
+    }
+
+    pub(super) fn describe(&self) -> Vec<String> {
+        let schema = &self.schema;
+        let target = match (schema.target, self.classes.as_slice()) {
+            (Label::None, _) => "there is no label".to_owned(),
+            (Label::Positive, _) => "every label is positive".to_owned(),
+            (Label::Number, _) => "the label is a number".to_owned(),
+            (Label::Classes, [negative, positive]) => {
+                format!("the label is {} (positive) or {}", quoted(positive), quoted(negative))
+            }
+            (Label::Classes, classes) => {
+                format!(
+                    "the label has {} classes: {}",
+                    classes.len(),
+                    listed(classes.iter().map(quoted))
+                )
+            }
+        };
+        let format = match (schema.format, schema.image) {
+            (Format::LibSvm, _) => "LibSVM features".to_owned(),
+            (Format::Pictures, Some(Shape([channels, height, width]))) => {
+                format!("pictures of {channels} channel(s), {height} high and {width} wide")
+            }
+            _ if schema.columns.iter().any(|column| column.name.is_some()) => {
+                format!("{} named columns", schema.table_order().len())
+            }
+            _ => format!("{} columns and no header", schema.table_order().len()),
+        };
+        let scaling = match schema.scaling {
+            Scaling::Standard => "standardised",
+            Scaling::Log => "as standardised logarithms",
+            Scaling::None => "as written",
+        };
+        let numeric =
+            format!("numeric columns, {scaling} (name any that hold ids in --categorical)");
+        let titles = |wanted: &dyn Fn(&Column) -> bool| {
+            let indices = (0..schema.columns.len()).filter(|&index| wanted(&schema.columns[index]));
+            schema.titles(&indices.collect::<Vec<_>>())
+        };
+        let roles = [
+            ("label column", Role::Label),
+            ("sample weights", Role::Weight),
+            (&numeric, Role::Number),
+            ("categorical columns", Role::Category),
+            ("multi-valued columns", Role::Sequence),
+            ("columns left out", Role::Ignored),
+        ];
+        let roles = roles.map(|(heading, role)| {
+            (heading.to_owned(), titles(&|column| column.role == role && !column.is_dropped))
+        });
+        let ids = ("ids kept as they are".to_owned(), titles(&|column| column.id_limit.is_some()));
+        let types = [
+            (Type::Boolean, "boolean"),
+            (Type::Integer, "integer"),
+            (Type::Float, "float"),
+            (Type::Time, "time"),
+            (Type::String, "string"),
+        ];
+        let types = types.map(|(value_type, name)| {
+            (
+                format!("of type {name}"),
+                titles(&|column| column.value_type == value_type && !column.is_dropped),
+            )
+        });
+        let vectors = schema.columns.iter().enumerate().filter_map(|(index, column)| {
+            Some(format!("{} ({} numbers)", column.title(index), column.length?))
+        });
+        let notes = [
+            ("vectors".to_owned(), listed(vectors)),
+            (
+                "columns with no values".to_owned(),
+                titles(&|column| column.value_type == Type::Null),
+            ),
+            ("columns that only later files have".to_owned(), titles(&|column| column.is_late)),
+            (
+                "columns of an earlier job, which now count as missing".to_owned(),
+                titles(&|column| column.is_dropped),
+            ),
+        ];
+        let groups = schema
+            .groups
+            .iter()
+            .map(|(name, columns)| (format!("group {}", quoted(name)), schema.titles(columns)));
+        let lists = roles
+            .into_iter()
+            .chain(types)
+            .chain([ids])
+            .chain(notes)
+            .chain(groups)
+            .filter(|(_, titles)| !titles.is_empty());
+        let lists = lists.map(|(heading, titles)| format!("{heading}: {titles}"));
+        [format!("{format}; {target}")].into_iter().chain(lists).collect()
+    }
+}

@@ -1,0 +1,239 @@
+//! Fits today's table to the schema of a model that is trained further.
+//!
+//! The saved inputs keep their order and new ones follow them. An input that has gone stays in the
+//! schema as dropped. So no number and no field changes its index, on which weights and keys depend.
+
+use super::profile::Profile;
+use super::stats::ColumnStats;
+use crate::data::encoding::Encoding;
+use crate::data::names;
+use crate::data::request::DataSpec;
+use crate::data::schema::{Column, Role, Schema, Type};
+use crate::data::table::fields_by_name;
+use crate::error::quoted;
+
+/// The model that a job continues.
+#[derive(Clone, Copy)]
+pub(crate) struct Continued<'a> {
+    pub encoding: &'a Encoding,
+    /// Whether the job may give up what the model has learnt of a column, or change its label.
+    pub may_forget: bool,
+}
+
+impl<'a> Continued<'a> {
+    fn schema(self) -> &'a Schema {
+        &self.encoding.schema
+    }
+
+    /// For each of a table's columns, the index of the saved column of that name or position.
+    fn matches(self, columns: &[Column], by_position: Option<&[usize]>) -> Vec<Option<usize>> {
+        if let Some(order) = by_position {
+            return order.iter().copied().map(Some).collect();
+        }
+        let names: Vec<String> =
+            columns.iter().map(|column| column.name.clone().unwrap_or_default()).collect();
+        let mut matches = vec![None; columns.len()];
+        for (saved, today) in fields_by_name(&names, &self.schema().columns).into_iter().enumerate()
+        {
+            today.inspect(|&today| matches[today] = Some(saved));
+        }
+        matches
+    }
+
+    /// For each of a table's columns, the saved column whose role it takes.
+    pub(super) fn inherited(self, profile: &Profile) -> Vec<Option<&'a Column>> {
+        let matches = self.matches(&profile.table.columns, profile.saved_columns.as_deref());
+        let never_varied = self.encoding.constant_columns();
+        let inherit = |(saved, stats): (Option<usize>, &ColumnStats)| {
+            let column = &self.schema().columns[saved?];
+            // One value, or none, has shown nothing of what a column is. Only a setting makes an
+            // id's column numeric, or a column of numbers categorical.
+            let was_set = match column.role {
+                Role::Number => column.known_name().is_some_and(names::is_id),
+                _ => column.value_type != Type::String || column.role == Role::Sequence,
+            };
+            let is_undecided = never_varied[saved?] && !was_set && stats.distinct() > 1;
+            let is_still_keys = column.role == Role::Category && stats.fractions == 0;
+            (column.value_type != Type::Null && (!is_undecided || is_still_keys)).then_some(column)
+        };
+        matches.into_iter().zip(&profile.stats).map(inherit).collect()
+    }
+
+    /// The title of the saved label's column, if today's table must have it.
+    pub(super) fn required_label(self) -> Option<String> {
+        let columns = &self.schema().columns;
+        let index = columns.iter().position(|column| column.role == Role::Label)?;
+        (!self.may_forget).then(|| columns[index].title(index))
+    }
+
+    pub(super) fn is_in_group(self, column: &Column, group: &str) -> bool {
+        let members = self.schema().groups.get(group).into_iter().flatten();
+        members.into_iter().any(|&index| std::ptr::eq(&self.schema().columns[index], column))
+    }
+
+    /// The saved schema with today's columns in it.
+    pub(super) fn extend(
+        self,
+        today: Schema,
+        spec: &DataSpec,
+        by_position: Option<&[usize]>,
+    ) -> Result<Schema, String> {
+        let saved = self.schema();
+        self.check_settings(&today, spec)?;
+        let successors = self.successors(&today.columns, by_position);
+        let never_varied = self.encoding.constant_columns();
+
+        // The index in the new schema of each saved column, and of each of today's.
+        let mut of_saved = vec![None; saved.columns.len()];
+        let mut of_today = vec![None; today.columns.len()];
+        let mut columns = Vec::new();
+        for (index, old) in saved.columns.iter().enumerate() {
+            let is_used = old.role != Role::Ignored && !old.is_dropped && !never_varied[index];
+            let column = match successors[index] {
+                Some(position) => {
+                    of_today[position] = Some(columns.len());
+                    let new = today.columns[position].clone();
+                    let is_time = |column: &Column| column.value_type == Type::Time;
+                    let keeps_type = old.role.is_feature()
+                        && (is_used || old.role.is_field() || is_time(old) == is_time(&new));
+                    let value_type = if keeps_type { old.value_type } else { new.value_type };
+                    Column { name: old.name.clone(), value_type, ..new }
+                }
+                None if is_used && !self.may_forget => return Err(lost_column(old, index, &today)),
+                None if old.role.is_feature() => {
+                    Column { is_dropped: true, is_late: false, position: None, ..old.clone() }
+                }
+                None => continue,
+            };
+            of_saved[index] = Some(columns.len());
+            columns.push(column);
+        }
+        for (new, index) in today.columns.iter().zip(&mut of_today) {
+            if index.is_none() {
+                *index = Some(columns.len());
+                columns.push(new.clone());
+            }
+        }
+        let of_today: Vec<usize> = of_today.into_iter().flatten().collect();
+        for (position, &index) in of_today.iter().enumerate() {
+            columns[index].position = Some(position).filter(|&position| position != index);
+        }
+
+        let mut groups = saved.groups.clone();
+        groups
+            .values_mut()
+            .flatten()
+            .for_each(|index| *index = of_saved[*index].expect("an input stays"));
+        for (name, members) in &today.groups {
+            let members: Vec<usize> = members.iter().map(|&position| of_today[position]).collect();
+            let group = groups.entry(name.clone()).or_default();
+            if let Some(&index) =
+                group.iter().find(|index| !members.contains(index) && !columns[**index].is_dropped)
+            {
+                return Err(format!(
+                    "this job and the model in --init_model_path differ in the group {}; keep column {} in it, \
+                     since its weights are for that column",
+                    quoted(name),
+                    columns[index].title(index)
+                ));
+            }
+            let joining: Vec<usize> =
+                members.into_iter().filter(|index| !group.contains(index)).collect();
+            group.extend(joining);
+        }
+
+        let saved_names = saved.table_order().into_iter().map(|index| &saved.columns[index].name);
+        let has_same_layout = saved_names.eq(of_today.iter().map(|&index| &columns[index].name));
+        Ok(Schema {
+            needs_header: saved.needs_header || !has_same_layout,
+            counted: today.counted.map(|position| of_today[position]),
+            target: today.target,
+            image: today.image.or(saved.image),
+            separator: today.separator.or(saved.separator),
+            columns,
+            groups,
+            ..saved.clone()
+        })
+    }
+
+    /// For each saved column, the one of today's that continues it.
+    fn successors(self, today: &[Column], by_position: Option<&[usize]>) -> Vec<Option<usize>> {
+        let saved = &self.schema().columns;
+        let continues = |old: &Column, new: &Column| {
+            (old.role, old.length, old.id_limit.is_some())
+                == (new.role, new.length, new.id_limit.is_some())
+        };
+        let dropped: Vec<usize> =
+            (0..saved.len()).filter(|&index| saved[index].is_dropped).collect();
+        let mut successors = vec![None; saved.len()];
+        for (position, (new, matched)) in
+            today.iter().zip(self.matches(today, by_position)).enumerate()
+        {
+            // A column that was dropped finds its weights again when it returns.
+            let returning = dropped
+                .iter()
+                .copied()
+                .filter(|&index| new.known_name().is_some() && saved[index].name == new.name);
+            let mut candidates = matched.into_iter().chain(returning);
+            if let Some(index) = candidates
+                .find(|&index| successors[index].is_none() && continues(&saved[index], new))
+            {
+                successors[index] = Some(position);
+            }
+        }
+        successors
+    }
+
+    /// Refuses a setting under which the saved weights would see other values.
+    pub(super) fn check_settings(self, today: &Schema, spec: &DataSpec) -> Result<(), String> {
+        let saved = self.schema();
+        let has_other_classes =
+            spec.classes.is_some_and(|count| count.0 != self.encoding.classes.len());
+        let differences = [
+            ("the format of the data", saved.format != today.format, false),
+            (
+                "--scaling",
+                !saved.columns.is_empty()
+                    && spec.scaling.is_some_and(|scaling| scaling != saved.scaling),
+                false,
+            ),
+            (
+                "--separator",
+                spec.separator.is_some()
+                    && spec.separator != saved.separator
+                    && saved.count(Role::Sequence) > 0,
+                false,
+            ),
+            ("the kind of label", saved.target != today.target, true),
+            ("the number of classes", has_other_classes, true),
+            ("the size of the pictures", spec.image.is_some() && spec.image != saved.image, true),
+        ];
+        match differences
+            .iter()
+            .find(|(_, differs, may_change)| *differs && !(*may_change && self.may_forget))
+        {
+            None => Ok(()),
+            Some((what, _, may_change)) => Err(format!(
+                "this job and the model in --init_model_path differ in {what}; give the data, the flags \
+                 and the [data] that it was trained with{}",
+                if *may_change { ", or pass --load_missing_parameter_strategy rand" } else { "" }
+            )),
+        }
+    }
+}
+
+fn lost_column(old: &Column, index: usize, today: &Schema) -> String {
+    let is_there = old.name.is_none() || today.columns.iter().any(|new| new.name == old.name);
+    let (problem, remedy) = match is_there {
+        true => (
+            "this job and the model in --init_model_path differ in",
+            "give the flags and the [data] that it was trained with",
+        ),
+        false => ("the header lacks the saved model's", "add or rename it"),
+    };
+    format!(
+        "{problem} column {}; {remedy}, or do without what the model has learnt of that column, with \
+         --load_missing_parameter_strategy rand",
+        old.title(index)
+    )
+}

@@ -1,0 +1,155 @@
+//! Finds the columns that the user's settings name.
+
+use std::collections::BTreeMap;
+
+use crate::data::names::{pattern, shell_word};
+use crate::data::request::DataSpec;
+use crate::data::row::normalised;
+use crate::data::schema::{Column, Role};
+use crate::data::settings::Selector;
+use crate::error::{listed, quoted};
+
+/// A message names so many columns at a time.
+const MOST_ADVISED: usize = 100;
+
+/// The columns of a table, to be chosen from.
+#[derive(Clone, Copy)]
+pub(super) struct Selection<'a>(pub &'a [Column]);
+
+impl Selection<'_> {
+    /// For each column, the role that a setting gives it.
+    pub fn roles(&self, spec: &DataSpec) -> Result<Vec<Option<Role>>, String> {
+        let (patterns, numeric): (Vec<_>, Vec<_>) =
+            spec.numeric.iter().cloned().partition(|selector| selector.text().contains('*'));
+        let mut roles = vec![None; self.0.len()];
+        // A later setting overrides an earlier one, so that a name beats a pattern.
+        for (selectors, flag, role) in [
+            (&patterns, "--numeric", Role::Number),
+            (&spec.categorical, "--categorical", Role::Category),
+            (&spec.sequences, "--sequences", Role::Sequence),
+            (&numeric, "--numeric", Role::Number),
+            (&spec.ignore, "--ignore", Role::Ignored),
+        ] {
+            for selector in selectors {
+                self.all(selector, flag)?.into_iter().for_each(|index| roles[index] = Some(role));
+            }
+        }
+        let named = spec
+            .categorical
+            .iter()
+            .chain(&spec.sequences)
+            .filter(|selector| !selector.text().contains('*'));
+        if let Some(index) = named
+            .flat_map(|selector| self.matching(selector))
+            .find(|&index| roles[index] == Some(Role::Number))
+        {
+            let title = self.0[index].title(index);
+            return Err(format!(
+                "column {title} is named both as numeric and as categorical; choose one"
+            ));
+        }
+        if let Some(weight) = &spec.weight {
+            roles[self.one(weight, "--weight")?] = Some(Role::Weight);
+        }
+        if let Some(label) = &spec.label
+            && roles[self.one(label, "--label")?].replace(Role::Label) == Some(Role::Weight)
+        {
+            return Err("--label and --weight name the same column; change one of them".to_owned());
+        }
+        Ok(roles)
+    }
+
+    /// The members of each group. `is_input` tells the columns that a group may have.
+    pub fn groups(
+        &self,
+        spec: &DataSpec,
+        is_input: impl Fn(usize) -> bool,
+    ) -> Result<BTreeMap<String, Vec<usize>>, String> {
+        let mut groups = BTreeMap::new();
+        for (name, selectors) in &spec.groups {
+            let mut members = Vec::new();
+            let mut is_free: Vec<bool> = (0..self.0.len()).map(&is_input).collect();
+            for selector in selectors {
+                let found = self.matching(selector);
+                if !found.iter().any(|&index| is_input(index)) {
+                    return Err(format!(
+                        "{} of the group {} is none of the input columns; name them with --group {name}=A,B, where each is {}",
+                        quoted(selector.text()),
+                        quoted(name),
+                        self.choices()
+                    ));
+                }
+                members
+                    .extend(found.into_iter().filter(|&index| std::mem::take(&mut is_free[index])));
+            }
+            groups.insert(name.clone(), members);
+        }
+        Ok(groups)
+    }
+
+    /// A flag that names these columns. It repeats what is named already, since it replaces that list.
+    pub fn advice(&self, flag: &str, already: &[Selector], indices: &[usize]) -> String {
+        let selector = |&index: &usize| {
+            let name = Selector::Text(self.0[index].selector(index));
+            let is_usable = !name.text().contains([',', '*'])
+                && !name.text().starts_with('-')
+                && self.matching(&name) == [index];
+            if is_usable { name.text() } else { (index + 1).to_string() }
+        };
+        let columns: Vec<String> = already
+            .iter()
+            .map(Selector::text)
+            .chain(indices.iter().take(MOST_ADVISED).map(selector))
+            .collect();
+        format!("{flag} {}", shell_word(&columns.join(",")))
+    }
+
+    /// The columns of that name, else of that name in any case, else of that number or pattern.
+    pub fn matching(&self, selector: &Selector) -> Vec<usize> {
+        let text = selector.text();
+        let wanted = normalised(text.trim());
+        let named = |fits: &dyn Fn(&str) -> bool| -> Vec<usize> {
+            let fits = |&index: &usize| fits(self.0[index].name.as_deref().unwrap_or_default());
+            (0..self.0.len()).filter(fits).collect()
+        };
+        let lower = wanted.to_lowercase();
+        if matches!(selector, Selector::Text(_)) && !wanted.is_empty() {
+            for found in
+                [named(&|name| name == wanted), named(&|name| name.to_lowercase() == lower)]
+            {
+                if !found.is_empty() {
+                    return found;
+                }
+            }
+        }
+        match (wanted.parse::<usize>(), pattern(&lower)) {
+            (Ok(number), _) if (1..=self.0.len()).contains(&number) => vec![number - 1],
+            (_, Some(pattern)) => named(&|name| pattern.matches(&name.to_lowercase())),
+            _ => Vec::new(),
+        }
+    }
+
+    fn all(&self, selector: &Selector, flag: &str) -> Result<Vec<usize>, String> {
+        let found = Some(self.matching(selector)).filter(|found| !found.is_empty());
+        found.ok_or_else(|| {
+            format!("{flag} {} is not a column; give {}", quoted(selector.text()), self.choices())
+        })
+    }
+
+    pub fn one(&self, selector: &Selector, flag: &str) -> Result<usize, String> {
+        match *self.all(selector, flag)? {
+            [index] => Ok(index),
+            ref several => Err(format!(
+                "{flag} {} fits columns {}; give the number instead",
+                quoted(selector.text()),
+                listed(several.iter().map(|index| (index + 1).to_string()))
+            )),
+        }
+    }
+
+    fn choices(&self) -> String {
+        let names = listed(self.0.iter().filter_map(|column| column.name.as_ref().map(quoted)));
+        let by_name = if names.is_empty() { ", since there is no header" } else { ", or one of " };
+        format!("a number from 1 to {}{by_name}{names}", self.0.len())
+    }
+}

@@ -1,0 +1,356 @@
+//! Counts the kinds of value in one column. Nothing that decides a schema depends on their order.
+
+use std::collections::BTreeMap;
+
+use crate::data::classes::TRUTH_WORDS;
+use crate::data::distinct::DistinctCounter;
+use crate::data::schema::Type;
+use crate::data::value::key::{self, EXACT_IN_FLOAT};
+use crate::data::value::number::{
+    EXACT_IN_DOUBLE, ExactInteger, Parsed, ShortNumber, is_formatted_number, is_whole,
+};
+use crate::data::value::time::Time;
+use crate::data::value::{Locale, Value};
+
+/// A whole number of 16 digits is an id, since no measurement has as many.
+const LEAST_LONG: f64 = 1e15;
+/// Whole numbers of 9 digits are seldom counts.
+const LEAST_LARGE: u64 = 100_000_000;
+
+// Classes of bytes. A field's classes together tell most values apart without parsing them.
+const DIGIT: u8 = 1;
+const EXPONENT: u8 = 2;
+const HEX_LETTER: u8 = 4;
+const LETTER: u8 = 8;
+const OTHER: u8 = 16;
+static CLASSES: [u8; 256] = {
+    let (mut classes, mut byte) = ([OTHER; 256], 0);
+    while byte < 128 {
+        classes[byte] = match (byte as u8).to_ascii_lowercase() {
+            b'0'..=b'9' => DIGIT,
+            b'e' => EXPONENT,
+            b'a'..=b'f' => HEX_LETTER,
+            b'g'..=b'z' | b'_' => LETTER,
+            _ => OTHER,
+        };
+        byte += 1;
+    }
+    classes
+};
+
+#[derive(Clone, Default)]
+pub(super) struct ColumnStats {
+    /// The whole numbers of up to 15 digits.
+    pub short: WholeNumbers,
+    /// Whole numbers of 16 digits or more, with all of those digits.
+    pub long: u64,
+    /// Whether any of those has more digits than a double could have kept.
+    pub has_id_beyond_double: bool,
+    /// Floats that are whole only because they are too large to have a fraction.
+    pub rounded: u64,
+    /// All other numbers.
+    pub fractions: u64,
+    /// Those of the fractions that may as well be thousands, as `1,234` may.
+    maybe_thousands: u64,
+    pub times: u64,
+    /// Values that are neither numbers nor times. The counts below are among these.
+    pub words: u64,
+    pub booleans: u64,
+    /// Words for yes and no, up to the first other word.
+    truth_words: u64,
+    /// Text such as `[1, 2]`.
+    pub printed_lists: u64,
+    /// Values of any kind that are eight hexadecimal digits.
+    pub hex: u64,
+    /// Whether a whole number was written with a zero in front.
+    pub has_padding: bool,
+    /// Whether a file declares the values to be strings, or floats.
+    pub has_strings: bool,
+    pub has_floats: bool,
+    /// How many lists there are of each length. A slot with one value is no list.
+    pub lengths: BTreeMap<usize, u64>,
+    /// The first word, for messages, and whether any word differs from it.
+    pub first_word: Vec<u8>,
+    pub has_several_words: bool,
+    distinct: DistinctCounter,
+}
+
+#[derive(Clone)]
+pub(super) struct WholeNumbers {
+    pub count: u64,
+    pub min: i64,
+    pub max: i64,
+    sum: i128,
+    squares: u128,
+    pub large: u64,
+    pub multiples_of_five: u64,
+}
+
+impl Default for WholeNumbers {
+    fn default() -> Self {
+        Self {
+            count: 0,
+            min: i64::MAX,
+            max: i64::MIN,
+            sum: 0,
+            squares: 0,
+            large: 0,
+            multiples_of_five: 0,
+        }
+    }
+}
+
+impl WholeNumbers {
+    #[inline]
+    fn add(&mut self, number: i64) {
+        let magnitude = number.unsigned_abs();
+        self.count += 1;
+        (self.min, self.max) = (self.min.min(number), self.max.max(number));
+        self.sum += i128::from(number);
+        self.squares = self.squares.saturating_add(u128::from(magnitude) * u128::from(magnitude));
+        self.large += u64::from(magnitude >= LEAST_LARGE);
+        self.multiples_of_five += u64::from(magnitude.is_multiple_of(5));
+    }
+
+    /// How many whole numbers lie from the least to the greatest.
+    pub fn range(&self) -> u64 {
+        if self.count == 0 { 0 } else { self.max.abs_diff(self.min) + 1 }
+    }
+
+    /// Whether they fill their range about evenly. Quantities have a bell's shape, or a long tail.
+    pub fn are_spread_evenly(&self) -> bool {
+        let (count, range) = (self.count as f64, self.range() as f64);
+        let mean = self.sum as f64 / count;
+        let deviation = (self.squares as f64 / count - mean * mean).sqrt();
+        // An even spread has its mean halfway, and a deviation of 0.29 of the range.
+        (0.25..0.75).contains(&((mean - self.min as f64) / range)) && deviation > 0.2 * range
+    }
+}
+
+impl ColumnStats {
+    #[inline(always)]
+    pub fn add(&mut self, value: Value<'_>, locale: Locale) {
+        match value {
+            Value::Text(text) => self.add_text(text, locale),
+            Value::Null | Value::String(b"") | Value::List(_) => {}
+            Value::String(text) => {
+                self.has_strings = true;
+                self.hex += u64::from(is_hex(text));
+                self.add_word(text);
+            }
+            Value::Boolean(truth) => self.add_word(if truth { b"true" } else { b"false" }),
+            Value::Integer(integer) => match i64::try_from(integer) {
+                Ok(short) if short.unsigned_abs() < LEAST_LONG as u64 => self.add_short(short),
+                _ => self.add_long(integer),
+            },
+            Value::Float(number) => self.add_float(number.into(), EXACT_IN_FLOAT),
+            Value::Double(number) => self.add_float(number, EXACT_IN_DOUBLE),
+            Value::Time(time) => self.add_time(time),
+        }
+    }
+
+    #[inline(never)]
+    pub fn add_list<'a>(
+        &mut self,
+        items: impl ExactSizeIterator<Item = Value<'a>>,
+        locale: Locale,
+    ) {
+        *self.lengths.entry(items.len()).or_default() += 1;
+        items.for_each(|item| self.add(item, locale));
+    }
+
+    fn add_time(&mut self, time: Time) {
+        self.times += 1;
+        self.distinct.add_number(time.seconds().to_bits());
+    }
+
+    #[inline(always)]
+    fn add_text(&mut self, text: &[u8], locale: Locale) {
+        // What the column has held so far says which test is likely to succeed.
+        if self.words <= self.short.count + self.fractions {
+            if let Some(number) = locale.notation.read_short(text) {
+                return self.add_short_text(number, text);
+            }
+        } else if text.len() > 5 && text[0].is_ascii_alphabetic() && key::is_plain_word(text) {
+            self.hex += u64::from(is_hex(text));
+            return self.add_word(text);
+        }
+        let classes = text.iter().fold(0, |classes, &byte| classes | CLASSES[usize::from(byte)]);
+        self.hex += u64::from((text.len() == 8) & (classes & (LETTER | OTHER) == 0));
+        // Such as NA, null or inf.
+        let may_be_special = || text.len() <= 4 && matches!(text[0], b'n' | b'N' | b'i' | b'I');
+        if classes & OTHER == 0 && classes & (HEX_LETTER | LETTER) != 0 && !may_be_special() {
+            self.add_word(text);
+        } else if !text.is_empty() {
+            self.parse_and_add(text, locale);
+        }
+    }
+
+    #[inline(always)]
+    fn add_short_text(&mut self, number: ShortNumber, text: &[u8]) {
+        if number.decimals.is_some() {
+            return self.add_number(number.value(), EXACT_IN_DOUBLE);
+        }
+        self.has_padding |= (text.len() > 1) & (text[0] == b'0');
+        self.hex += u64::from((text.len() == 8) & (text[0] != b'-'));
+        self.add_short(number.digits);
+    }
+
+    #[inline(never)]
+    fn parse_and_add(&mut self, text: &[u8], locale: Locale) {
+        self.has_padding |=
+            text.len() > 1 && text[0] == b'0' && text.iter().all(u8::is_ascii_digit);
+        match locale.notation.read(text) {
+            Parsed::Missing => {}
+            Parsed::Value(number) if is_whole(number) && number.abs() >= LEAST_LONG => {
+                match ExactInteger::parse(text) {
+                    Some(id) if !id.is_rounded => self.add_long(id.value),
+                    // More digits than even 128 bits hold.
+                    None if text.iter().all(u8::is_ascii_digit) => self.add_word(text),
+                    _ => self.add_number(number, 0.0),
+                }
+            }
+            Parsed::Value(number) => self.add_number(number, EXACT_IN_DOUBLE),
+            parsed => match Value::Text(text).time(locale) {
+                Parsed::Missing => {}
+                Parsed::Value(time) => self.add_time(time),
+                Parsed::Ambiguous => {
+                    self.times += 1;
+                    self.distinct.add(key::hash(text));
+                }
+                Parsed::Other if parsed == Parsed::Ambiguous || is_formatted_number(text) => {
+                    self.fractions += 1;
+                    self.maybe_thousands += u64::from(parsed == Parsed::Ambiguous);
+                    self.distinct.add(key::hash(text));
+                }
+                Parsed::Other => self.add_word(text),
+            },
+        }
+    }
+
+    #[inline]
+    fn add_float(&mut self, number: f64, exact_below: f64) {
+        if !number.is_nan() {
+            self.has_floats = true;
+            self.add_number(number, exact_below);
+        }
+    }
+
+    /// `exact_below` is where the number's type begins to skip whole numbers.
+    #[inline(always)]
+    fn add_number(&mut self, number: f64, exact_below: f64) {
+        match (is_whole(number), number.abs()) {
+            (true, size) if size < exact_below.min(LEAST_LONG) => {
+                return self.add_short(number as i64);
+            }
+            (true, size) if size < exact_below => return self.add_long(number as i128),
+            (true, _) => self.rounded += 1,
+            (false, _) => self.fractions += 1,
+        }
+        self.distinct.add_number(number.to_bits());
+    }
+
+    #[inline(always)]
+    fn add_short(&mut self, number: i64) {
+        self.short.add(number);
+        self.distinct.add_number(number as u64);
+    }
+
+    fn add_long(&mut self, id: i128) {
+        self.long += 1;
+        self.has_id_beyond_double |= id.unsigned_abs() >= EXACT_IN_DOUBLE as u128;
+        self.distinct.add_number(id as u64);
+    }
+
+    #[inline(always)]
+    fn add_word(&mut self, word: &[u8]) {
+        self.distinct.add(key::hash(word));
+        if !self.has_several_words || self.truth_words == self.words {
+            self.compare_word(word);
+        }
+        self.printed_lists += u64::from(matches!(word, [b'[', .., b']']));
+        self.words += 1;
+    }
+
+    /// Most columns need this only for their first few words.
+    #[inline(never)]
+    fn compare_word(&mut self, word: &[u8]) {
+        if self.words == 0 {
+            self.first_word = word.to_vec();
+        }
+        self.has_several_words |= word != self.first_word;
+        if self.truth_words == self.words {
+            let is_any = |words: &[&str]| {
+                words.iter().any(|known| word.eq_ignore_ascii_case(known.as_bytes()))
+            };
+            self.truth_words +=
+                u64::from(is_any(TRUTH_WORDS.as_flattened()) || is_any(&["0", "1"]));
+            self.booleans += u64::from(is_any(&TRUTH_WORDS[0]));
+        }
+    }
+
+    pub fn whole(&self) -> u64 {
+        self.short.count + self.long + self.rounded
+    }
+
+    pub fn numbers(&self) -> u64 {
+        self.whole() + self.fractions
+    }
+
+    /// How many values are not missing.
+    pub fn values(&self) -> u64 {
+        self.numbers() + self.times + self.words
+    }
+
+    pub fn distinct(&self) -> u64 {
+        self.distinct.estimate().min(self.values())
+    }
+
+    /// Whether its numbers are whole, but for a few that may be mistakes.
+    pub fn is_whole(&self) -> bool {
+        self.whole() > 0 && self.fractions * 100 <= self.whole()
+    }
+
+    /// Whether it holds a yes and a no, in any spelling, and nothing else.
+    pub fn is_binary(&self) -> bool {
+        let has_two_numbers = self.short.min >= -1 && self.short.max == 1 && self.distinct() == 2;
+        let has_two_words = self.truth_words == self.words && self.has_several_words;
+        (self.values() == self.short.count && has_two_numbers)
+            || (self.values() == self.words && has_two_words)
+    }
+
+    /// The type of the column if it is read as numbers.
+    pub fn number_type(&self) -> Type {
+        match self.fractions + self.rounded {
+            _ if self.times > self.numbers() => Type::Time,
+            0 => Type::Integer,
+            _ => Type::Float,
+        }
+    }
+
+    /// The type of the column if it is read as keys.
+    pub fn key_type(&self) -> Type {
+        match self.values() {
+            0 => Type::String,
+            _ if self.has_strings => Type::String,
+            all if all == self.booleans => Type::Boolean,
+            all if all == self.times => Type::Time,
+            _ if self.words + self.times > 0 || self.has_padding => Type::String,
+            _ if self.fractions > self.maybe_thousands
+                || (self.rounded > 0 && !self.has_id_beyond_double) =>
+            {
+                Type::Float
+            }
+            _ => Type::Integer,
+        }
+    }
+}
+
+/// Whether text is eight hexadecimal digits.
+#[inline(always)]
+fn is_hex(text: &[u8]) -> bool {
+    let classes = |bytes: &[u8; 8]| {
+        bytes.iter().fold(0, |classes, &byte| classes | CLASSES[usize::from(byte)])
+    };
+    text.try_into().is_ok_and(|bytes| classes(bytes) & (LETTER | OTHER) == 0)
+}

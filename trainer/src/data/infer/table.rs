@@ -1,0 +1,393 @@
+//! Gives each column of a table its role and type.
+//!
+//! The role comes from the first of these that has a say: the user's settings, the saved model, the
+//! model's needs, a well-known layout, and the column's own values. What none decides is refused.
+
+use std::collections::BTreeMap;
+
+use super::continuing::Continued;
+use super::label::LabelSearch;
+use super::layouts;
+use super::profile::Profile;
+use super::role::{self, Doubt};
+use super::selection::Selection;
+use crate::data::names;
+use crate::data::request::{DataSpec, Request, Target};
+use crate::data::schema::{Column, Format, Label, MAX_COLUMNS, Role, Schema, Type};
+use crate::data::settings::{Scaling, Selector};
+use crate::data::table::Structure;
+use crate::error::{listed, quoted};
+
+pub(super) struct TableInference<'a> {
+    profile: Profile,
+    request: &'a Request,
+    spec: DataSpec,
+    continued: Option<Continued<'a>>,
+    /// For each column, once it is decided.
+    roles: Vec<Option<Role>>,
+    /// For each column, the column of the saved model that it continues.
+    inherited: Vec<Option<&'a Column>>,
+    /// For each column, its role unless something else decides. Generated data has no values to go by.
+    presets: Vec<Option<Role>>,
+    is_generated: bool,
+}
+
+impl<'a> TableInference<'a> {
+    pub fn new(
+        mut profile: Profile,
+        request: &'a Request,
+        continued: Option<Continued<'a>>,
+    ) -> Self {
+        if layouts::has_criteo_values(&profile)
+            && profile.table.columns[0].name.is_none()
+            && continued.is_none()
+        {
+            let columns = profile.table.columns.iter_mut();
+            columns
+                .zip(layouts::criteo_names())
+                .for_each(|(column, name)| column.name = Some(name));
+        }
+        let inherited = match continued {
+            Some(continued) => continued.inherited(&profile),
+            None => vec![None; profile.stats.len()],
+        };
+        let (spec, presets) = (request.merged(), layouts::roles(&profile));
+        Self {
+            profile,
+            request,
+            spec,
+            continued,
+            roles: Vec::new(),
+            inherited,
+            presets,
+            is_generated: false,
+        }
+    }
+
+    pub fn generated(self, presets: Vec<Option<Role>>) -> Self {
+        Self { presets, is_generated: true, ..self }
+    }
+
+    /// The roles that do not depend on the values.
+    pub fn settled_roles(&self) -> Result<Vec<Option<Role>>, String> {
+        let mut roles = self.selection().roles(&self.spec)?;
+        for (role, inherited) in roles.iter_mut().zip(&self.inherited) {
+            let inherited = inherited.map(|column| match column.role {
+                // An earlier label or weight must not become an input.
+                Role::Label if self.spec.label.is_some() => Role::Ignored,
+                Role::Weight if self.spec.weight.is_some() => Role::Ignored,
+                role => role,
+            });
+            *role = match (*role, inherited) {
+                (Some(Role::Number | Role::Category), Some(Role::Label)) => inherited,
+                _ => role.or(inherited),
+            };
+        }
+        Ok(roles)
+    }
+
+    pub fn schema(mut self) -> Result<Schema, String> {
+        self.roles = self.settled_roles()?;
+        let counted = self.counted()?;
+        let target = self.choose_label(counted)?;
+        self.take_ids_for_declared_rows()?;
+        self.infer_other_roles()?;
+
+        let columns = (0..self.roles.len()).map(|index| self.column(index));
+        let mut schema = Schema {
+            columns: columns.collect::<Result<_, _>>()?,
+            scaling: if layouts::has_criteo_values(&self.profile) {
+                Scaling::Log
+            } else {
+                Scaling::Standard
+            },
+            separator: self.spec.separator,
+            image: self.spec.image,
+            groups: self.groups()?,
+            counted,
+            ..Schema::new(Format::Table, target)
+        };
+        schema.scaling = self.spec.scaling.unwrap_or(schema.scaling);
+        self.limit_ids(&mut schema);
+        if self.profile.saved_columns.is_none() {
+            drop_artefacts(&mut schema);
+        }
+        if let Some(continued) = self.continued {
+            schema = continued.extend(schema, &self.spec, self.profile.saved_columns.as_deref())?;
+        }
+        check_numbers(&schema).map(|()| schema)
+    }
+
+    fn selection(&self) -> Selection<'_> {
+        Selection(&self.profile.table.columns)
+    }
+
+    fn name(&self, index: usize) -> &str {
+        self.profile.table.columns[index].known_name().unwrap_or_default()
+    }
+
+    /// The groups, in which a column that has no role yet counts as an input.
+    fn groups(&self) -> Result<BTreeMap<String, Vec<usize>>, String> {
+        self.selection().groups(&self.spec, |index| self.roles[index].is_none_or(Role::is_feature))
+    }
+
+    fn counted(&mut self) -> Result<Option<usize>, String> {
+        let Some(name) = &self.request.needs.counted else { return Ok(None) };
+        let index = self.selection().one(&Selector::Text(name.clone()), "the loss's item")?;
+        let is_scalar = self.profile.structures[index] == Structure::Scalar;
+        let role = self.roles[index].get_or_insert(if is_scalar {
+            Role::Category
+        } else {
+            Role::Sequence
+        });
+        if !role.is_field() {
+            return Err(format!(
+                "the loss's item {} is not a categorical column; name one that is",
+                quoted(name)
+            ));
+        }
+        Ok(Some(index))
+    }
+
+    fn choose_label(&mut self, counted: Option<usize>) -> Result<Label, String> {
+        let target = self.request.needs.target;
+        let is_free = |&index: &usize| match self.roles[index] {
+            None => self.presets[index] != Some(Role::Ignored),
+            // A pattern such as `--categorical '*'` names the label too.
+            Some(Role::Number | Role::Category) => {
+                self.inherited[index].is_none() && counted != Some(index)
+            }
+            Some(_) => false,
+        };
+        let free: Vec<usize> = (0..self.roles.len()).filter(is_free).collect();
+        let is_optional = matches!(target, Target::OptionalClasses | Target::None);
+        let named = || free.iter().copied().find(|&index| names::is_label(self.name(index)));
+        let saved_label = self.continued.and_then(|continued| continued.required_label());
+        let index = match self.roles.iter().position(|&role| role == Some(Role::Label)) {
+            Some(index) => Some(index),
+            None if let Some(title) = saved_label => {
+                return Err(format!(
+                    "the header lacks column {title}, the saved model's label; add or rename it"
+                ));
+            }
+            None if self.is_generated => named().or(free.last().copied().filter(|_| !is_optional)),
+            None => {
+                let declared_classes = self.spec.classes.map(|count| count.0);
+                LabelSearch { profile: &self.profile, free, target, declared_classes }.find()?
+            }
+        };
+        let Some(index) = index else { return Ok(Label::None) };
+        // A label that the model has no use for must not become one of its inputs.
+        let is_unused = target == Target::None && self.is_generated;
+        self.roles[index] = Some(if is_unused { Role::Ignored } else { Role::Label });
+        Ok(match target {
+            Target::None if !is_unused => Label::Positive,
+            target => target.label(),
+        })
+    }
+
+    /// The columns that each embedding with declared rows reads, and its number of rows. A group that
+    /// does not exist is left to the model, which can name the layer that reads it.
+    fn declared_rows(&self, groups: &BTreeMap<String, Vec<usize>>) -> Vec<(Vec<usize>, u64)> {
+        let members = |group: &Option<String>| match group {
+            Some(group) => {
+                groups.get(group).cloned().unwrap_or_else(|| self.inherited_group(group))
+            }
+            None => (0..self.roles.len()).collect(),
+        };
+        self.request.needs.id_limits.iter().map(|(group, rows)| (members(group), *rows)).collect()
+    }
+
+    fn inherited_group(&self, group: &str) -> Vec<usize> {
+        let is_member = |column: &Column| {
+            self.continued.is_some_and(|continued| continued.is_in_group(column, group))
+        };
+        (0..self.roles.len())
+            .filter(|&index| self.inherited[index].is_some_and(is_member))
+            .collect()
+    }
+
+    fn take_ids_for_declared_rows(&mut self) -> Result<(), String> {
+        for (members, _) in self.declared_rows(&self.groups()?) {
+            // Whoever has named some of the ids has named them all.
+            if members.iter().any(|&index| self.roles[index] == Some(Role::Category)) {
+                continue;
+            }
+            for index in members {
+                let is_scalar = self.profile.structures[index] == Structure::Scalar;
+                if is_scalar
+                    && self.presets[index].is_none()
+                    && self.profile.stats[index].is_whole()
+                {
+                    self.roles[index].get_or_insert(Role::Category);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn limit_ids(&self, schema: &mut Schema) {
+        for (members, rows) in self.declared_rows(&schema.groups) {
+            for index in members {
+                let column = &mut schema.columns[index];
+                if column.role.is_field() {
+                    column.id_limit = Some(column.id_limit.map_or(rows, |limit| limit.min(rows)));
+                }
+            }
+        }
+    }
+
+    fn infer_other_roles(&mut self) -> Result<(), String> {
+        let mut doubts = BTreeMap::<Doubt, Vec<usize>>::new();
+        for index in 0..self.roles.len() {
+            let (structure, stats) = (self.profile.structures[index], &self.profile.stats[index]);
+            let inferred = match self.roles[index].or(self.presets[index]) {
+                Some(Role::Ignored) => Ok(Role::Ignored),
+                Some(_) if structure == Structure::Nested => Err(Doubt::Nested),
+                Some(Role::Category)
+                    if !stats.lengths.is_empty() && self.inherited[index].is_none() =>
+                {
+                    Ok(Role::Sequence)
+                }
+                Some(role) => Ok(role),
+                // Every pixel is a number, also one that is always empty.
+                None if self.spec.image.is_some()
+                    && stats.words * 2 <= stats.values()
+                    && stats.lengths.is_empty() =>
+                {
+                    Ok(Role::Number)
+                }
+                None => role::infer(
+                    self.name(index),
+                    structure,
+                    stats,
+                    self.request.options.skip_bad_lines,
+                ),
+            };
+            match inferred {
+                Ok(role) => self.roles[index] = Some(role),
+                Err(doubt) => doubts.entry(doubt).or_default().push(index),
+            }
+        }
+        let problems: Vec<String> =
+            doubts.iter().map(|(doubt, indices)| self.explain(*doubt, indices)).collect();
+        if problems.is_empty() { Ok(()) } else { Err(problems.join("; also, ")) }
+    }
+
+    fn explain(&self, doubt: Doubt, indices: &[usize]) -> String {
+        let titles =
+            listed(indices.iter().map(|&index| self.profile.table.columns[index].title(index)));
+        let subject = if indices.len() == 1 {
+            format!("column {titles} holds")
+        } else {
+            format!("columns {titles} hold")
+        };
+        let advice = |flag, already| self.selection().advice(flag, already, indices);
+        let categorical = advice("--categorical", &self.spec.categorical);
+        let (numeric, ignore) =
+            (advice("--numeric", &self.spec.numeric), advice("--ignore", &self.spec.ignore));
+        let sequences = advice("--sequences", &self.spec.sequences);
+        let stats = &self.profile.stats[indices[0]];
+        match doubt {
+            Doubt::MayBeIds => format!(
+                "{subject} whole numbers that may be ids; pass {categorical} for ids, or {numeric} for quantities"
+            ),
+            Doubt::Mixed if stats.words == 0 => {
+                format!("{subject} both numbers and times; write them in one way, or pass {ignore}")
+            }
+            Doubt::Mixed => format!(
+                "{subject} many numbers or times, and also words such as {}; pass {categorical} if they are \
+                 codes, or else leave a field empty where its value is unknown",
+                quoted(&stats.first_word)
+            ),
+            Doubt::Nested => format!(
+                "{subject} nested values, such as a struct, a map or lists of lists; give each value a \
+                 column of its own, or pass {ignore}"
+            ),
+            Doubt::PrintedLists if stats.first_word.contains(&b'.') => {
+                format!(
+                    "{subject} lists of numbers as text; save the table as Parquet, or pass {ignore}"
+                )
+            }
+            Doubt::PrintedLists => {
+                format!("{subject} lists as text; pass {sequences} for ids or words, or {ignore}")
+            }
+            Doubt::Ragged if stats.is_whole() => format!(
+                "{subject} lists of floats of several lengths; pass {sequences} if they are ids, or give every row as many"
+            ),
+            Doubt::Ragged => format!(
+                "{subject} vectors of several lengths; give every row as many numbers, or pass {ignore}"
+            ),
+        }
+    }
+
+    fn column(&self, index: usize) -> Result<Column, String> {
+        let (stats, found) = (&self.profile.stats[index], &self.profile.table.columns[index]);
+        let role = self.roles[index].expect("every column has been given a role");
+        let is_empty = stats.values() == 0 && !Profile::is_left_out(found) && !self.is_generated;
+        let value_type = match role {
+            Role::Number | Role::Weight if self.is_generated => Type::Float,
+            Role::Number => stats.number_type(),
+            Role::Weight => Type::Float,
+            // A field of text is one value until it is split.
+            Role::Sequence if self.profile.structures[index] == Structure::Scalar => Type::String,
+            Role::Category | Role::Sequence => stats.key_type(),
+            Role::Ignored if is_empty => Type::Null,
+            // A label's type follows from its classes, once those are known.
+            Role::Label | Role::Ignored => Type::Untyped,
+        };
+        let mut column =
+            Column { is_late: found.is_late, ..Column::new(found.name.clone(), value_type, role) };
+        if role == Role::Number {
+            column.length = match self.inherited[index]
+                .filter(|saved| saved.role == role && stats.lengths.is_empty())
+            {
+                Some(saved) => saved.length,
+                None => {
+                    role::vector_length(stats).map_err(|doubt| self.explain(doubt, &[index]))?
+                }
+            };
+        }
+        Ok(column)
+    }
+}
+
+fn check_numbers(schema: &Schema) -> Result<(), String> {
+    match (schema.numbers(), schema.image) {
+        (numbers, Some(shape)) if shape.values() != numbers => Err(format!(
+            "the model file's image of {:?} has {} values, but the table has {numbers} numeric columns; \
+             correct one or the other",
+            shape.0,
+            shape.values()
+        )),
+        (numbers, None) if numbers > MAX_COLUMNS => Err(format!(
+            "a row has {numbers} numbers, and the limit is {MAX_COLUMNS}; use shorter vectors"
+        )),
+        _ if schema.columns.len() > MAX_COLUMNS => {
+            Err(format!("the model would have more than {MAX_COLUMNS} columns"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Drops the columns that come from how the file was saved: blanks at the end, and row numbers.
+fn drop_artefacts(schema: &mut Schema) {
+    let is_blank =
+        |column: &mut Column| column.value_type == Type::Null && column.known_name().is_none();
+    while schema.columns.pop_if(is_blank).is_some() {}
+    let is_nameless = |column: &Column| column.name.as_deref() == Some("");
+    if let [first, rest @ ..] = schema.columns.as_slice()
+        && first.role == Role::Ignored
+        && is_nameless(first)
+        && !rest.is_empty()
+        && !rest.iter().any(is_nameless)
+    {
+        schema.columns.remove(0);
+        schema
+            .groups
+            .values_mut()
+            .flatten()
+            .chain(&mut schema.counted)
+            .for_each(|index| *index -= 1);
+    }
+}

@@ -1,0 +1,155 @@
+//! Turns the paths, folders and globs that the user names into a list that is the same on every host.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+use super::bytes;
+use super::files::Kind;
+use super::pictures::{self, idx};
+use super::walk::{is_hidden, name, walk};
+use crate::error::{Error, Place, Result};
+
+/// This many of a folder's files decide whether it is one of pictures.
+const FILES_EXAMINED: usize = 1_000;
+const WILDCARDS: [char; 3] = ['*', '?', '['];
+
+/// A file, a folder of pictures, or generated data.
+pub(super) struct Entry {
+    pub path: PathBuf,
+    /// Whether the user named it, and not only a folder or a pattern that leads to it.
+    pub is_named: bool,
+    /// `None` for a file of IDX labels, which is read with its images. An error counts only if the
+    /// file is part of the job.
+    pub kind: Result<Option<Kind>>,
+}
+
+/// A folder or a wildcard that reaches `save_dir` from outside passes over it.
+pub(super) fn list(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<Vec<Entry>> {
+    let mut listing = Listing { save_dir, entries: Vec::new() };
+    for path in paths {
+        let text = path.to_str().filter(|_| !path.exists()).unwrap_or_default();
+        if let Some(recipe) = text.strip_prefix("generated:") {
+            let recipe = recipe.parse().map_err(|problem| Place::file(path).refuse(problem))?;
+            listing.push(path, true, Ok(Some(Kind::Generated(recipe))));
+        } else if text.contains(WILDCARDS) {
+            matches(text, save_dir)?.iter().try_for_each(|path| listing.add(path, false))?;
+        } else {
+            listing.add(path, true)?;
+        }
+    }
+    Ok(listing.entries)
+}
+
+struct Listing<'a> {
+    save_dir: Option<&'a Path>,
+    entries: Vec<Entry>,
+}
+
+impl Listing<'_> {
+    fn push(&mut self, path: &Path, is_named: bool, kind: Result<Option<Kind>>) {
+        self.entries.push(Entry { path: path.to_owned(), is_named, kind });
+    }
+
+    fn add(&mut self, path: &Path, is_named: bool) -> Result<()> {
+        let added = match path.is_dir() {
+            true => self.add_folder(path, is_named),
+            false => kind_of(path).map(|kind| self.push(path, is_named, Ok(kind))),
+        };
+        match added {
+            Err(error) if !is_named => self.push(path, false, Err(error)),
+            added => added?,
+        }
+        Ok(())
+    }
+
+    fn add_folder(&mut self, folder: &Path, is_named: bool) -> Result<()> {
+        let save_dir = self.save_dir;
+        let files =
+            || walk(folder, move |path: &Path| is_marker(path) || is_save_dir(path, save_dir));
+        let first: Vec<_> = files().take(FILES_EXAMINED).collect();
+        if first.is_empty() {
+            let problem = "the folder holds no data files; check that it is the right one";
+            return Err(Place::file(folder).refuse(problem));
+        } else if first.iter().flatten().filter(|path| pictures::folder::is_picture(path)).count()
+            * 2
+            >= first.len()
+        {
+            self.push(folder, is_named, Ok(Some(Kind::Pictures)));
+            return Ok(());
+        } else if is_save_dir(folder, save_dir) {
+            return Err(Place::file(folder).refuse(
+                "this is the --save_dir, whose files would be read as data; name the data files \
+                 themselves, or save in another folder",
+            ));
+        }
+        for path in files() {
+            match path {
+                Ok(path) => self.push(&path, false, kind_of(&path)),
+                Err(error) => self.push(folder, false, Err(error)),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Tells a file's kind from its first bytes.
+fn kind_of(path: &Path) -> Result<Option<Kind>> {
+    if !fs::metadata(path).map_err(Error::unreadable(path))?.is_file() {
+        let problem = "this is a stream, which cannot be read twice; save it to a file";
+        return Err(Place::file(path).refuse(problem));
+    }
+    let start = bytes::magic(path)?;
+    Ok(Some(match start.as_slice() {
+        // A table's header may begin with the same letters.
+        [b'P', b'A', b'R', b'1', rest @ ..] if rest.iter().any(|&byte| byte < b'\t') => {
+            Kind::Parquet
+        }
+        [0, 0, 8, 1, ..] => return Ok(None),
+        [0, 0, 8, 3, ..] => Kind::IdxImages { labels: idx::labels_beside(path) },
+        [0xff, 0xd8, 0xff, ..] | [0x89, b'P', b'N', b'G', ..] => Kind::Pictures,
+        _ if pictures::folder::is_picture(path) => Kind::Pictures,
+        _ => match bytes::unread_format(&start) {
+            Some(advice) => return Err(Place::file(path).refuse(advice)),
+            None => Kind::Text,
+        },
+    }))
+}
+
+fn matches(pattern: &str, save_dir: Option<&Path>) -> Result<Vec<PathBuf>> {
+    let place = || Place::file(Path::new(pattern));
+    let found = glob::glob(pattern)
+        .map_err(|error| place().refuse(format!("{}; correct the pattern", error.msg)))?;
+    let literal =
+        Path::new(pattern).ancestors().find(|part| !part.to_string_lossy().contains(WILDCARDS));
+    let literal_depth = literal.map_or(0, depth);
+    let is_output = |path: &Path| {
+        let mut matched = path.ancestors().take_while(|part| depth(part) > literal_depth);
+        matched.any(|part| is_save_dir(part, save_dir))
+    };
+    let mut paths = Vec::new();
+    for path in found {
+        let path = path.map_err(|error| Error::unreadable(Path::new(pattern))(error.into()))?;
+        paths.extend(Some(path).filter(|path| !is_marker(path) && !is_output(path)));
+    }
+    if paths.is_empty() {
+        return Err(place().refuse("no file matches this pattern; check the path"));
+    }
+    paths.sort();
+    Ok(paths)
+}
+
+fn depth(path: &Path) -> usize {
+    path.components().filter(|part| matches!(part, Component::Normal(_))).count()
+}
+
+/// Asked afresh each time, since a pserver may make the folder at any moment.
+fn is_save_dir(path: &Path, save_dir: Option<&Path>) -> bool {
+    let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+    save_dir.and_then(identity).is_some_and(|save_dir| identity(path) == Some(save_dir))
+}
+
+/// Hadoop and Spark leave `_SUCCESS` and the like, but cameras name pictures `_DSC0001.jpg`.
+fn is_marker(path: &Path) -> bool {
+    is_hidden(path) || (name(path).starts_with(b"_") && !pictures::folder::is_picture(path))
+}

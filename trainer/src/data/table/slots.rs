@@ -1,0 +1,156 @@
+//! PaddleRec's slot format: `click:1 dense_feature:0.3 dense_feature:0.1 1:715353`.
+//!
+//! Each slot is a column. A line has its slots in any order, and each any number of times.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use hashbrown::{HashMap, HashSet};
+
+use super::{RowValues, Step, TableRows};
+use crate::data::reading::Reading;
+use crate::data::record::Fault;
+use crate::data::row::{Row, RowCursor};
+use crate::data::schema::MAX_COLUMNS;
+use crate::data::text::TextRows;
+use crate::data::text::tokens::{is_bare_label, split_slot, tokens};
+use crate::data::value::Value;
+use crate::error::{Place, Result, quoted};
+
+/// The slot of a value that stands first in its line, without a name.
+const BARE_LABEL: &[u8] = b"label";
+
+/// Every slot that the file has, in lower case.
+pub(super) fn names(path: &Path, rows: TextRows) -> Result<Vec<String>> {
+    let (mut rows, mut names) = (RowCursor::new(path, rows)?, HashSet::<Vec<u8>>::new());
+    while rows.advance()? {
+        // A bad line is refused or skipped when it is read, and brings no column.
+        if rows.row().fault.is_none() && slots(rows.row()).all(|slot| slot.is_ok()) {
+            for (name, _) in slots(rows.row()).flatten() {
+                names.get_or_insert_with(name, <[u8]>::to_vec);
+            }
+        }
+        if names.len() > MAX_COLUMNS {
+            return Err(rows.place().refuse(format!(
+                "there are more than {MAX_COLUMNS} slots; write each pair as slot:value, with the \
+                 slot first, or use LibSVM's format"
+            )));
+        }
+    }
+    let names = names.iter().map(|name| String::from_utf8_lossy(name).to_lowercase());
+    Ok(names.collect::<BTreeSet<_>>().into_iter().collect())
+}
+
+/// The slots that a reading uses. Any other slot is passed over.
+pub(super) fn wanted_names(reading: &Reading) -> Vec<String> {
+    let profile = reading.profile.map(|profile| profile.lock());
+    let profiled = profile.iter().flat_map(|profile| &profile.table.columns);
+    let names =
+        reading.schema.columns.iter().chain(profiled).filter_map(|column| column.known_name());
+    let names = names.chain(reading.kept.iter().map(String::as_str)).map(str::to_lowercase);
+    names.collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+/// The name and value of each slot of a line, or a token that is neither.
+fn slots(row: &Row) -> impl Iterator<Item = Result<(&[u8], &[u8]), &[u8]>> {
+    tokens(row.raw.iter()).enumerate().map(|(index, token)| match split_slot(token) {
+        Some(slot) => Ok(slot),
+        None if index == 0 && is_bare_label(token) => Ok((BARE_LABEL, token)),
+        None => Err(token),
+    })
+}
+
+pub(super) struct SlotRows {
+    rows: RowCursor,
+    fields: HashMap<Vec<u8>, usize>,
+    /// For each field, where its values in the current line lie in `bytes`.
+    values: Vec<Vec<std::ops::Range<usize>>>,
+    bytes: Vec<u8>,
+    lower_case: Vec<u8>,
+    has_met_a_field: bool,
+    has_lines: bool,
+    file: Place,
+}
+
+impl SlotRows {
+    pub fn open(path: &Path, rows: TextRows, names: &[String]) -> Result<Self> {
+        Ok(Self {
+            rows: RowCursor::new(path, rows)?,
+            fields: names.iter().map(|name| name.clone().into_bytes()).zip(0..).collect(),
+            values: vec![Vec::new(); names.len()],
+            bytes: Vec::new(),
+            lower_case: Vec::new(),
+            has_met_a_field: false,
+            has_lines: false,
+            file: Place::file(path),
+        })
+    }
+
+    /// Returns false for a line that holds only a comment.
+    fn split_line(&mut self) -> Result<bool, Fault> {
+        self.values.iter_mut().for_each(Vec::clear);
+        self.bytes.clear();
+        let mut has_slots = false;
+        for slot in slots(self.rows.row()) {
+            let (name, value) = slot.map_err(|token| {
+                format!("{} is not a slot:value pair; correct or remove the line", quoted(token))
+            })?;
+            let field = self.fields.get(name).or_else(|| {
+                self.lower_case.clear();
+                self.lower_case.extend(String::from_utf8_lossy(name).to_lowercase().bytes());
+                self.fields.get(&self.lower_case)
+            });
+            if let Some(&field) = field {
+                self.values[field].push(self.bytes.len()..self.bytes.len() + value.len());
+                self.bytes.extend_from_slice(value);
+                self.has_met_a_field = true;
+            }
+            has_slots = true;
+        }
+        self.has_lines |= has_slots;
+        Ok(has_slots)
+    }
+}
+
+impl RowValues for SlotRows {
+    fn value(&self, field: usize) -> Value<'_> {
+        match self.values[field].len() {
+            0 => Value::Null,
+            1 => self.item(field, 0),
+            length => Value::List(length),
+        }
+    }
+
+    fn item(&self, field: usize, index: usize) -> Value<'_> {
+        Value::Text(&self.bytes[self.values[field][index].clone()])
+    }
+}
+
+impl TableRows for SlotRows {
+    fn row(&self) -> &impl RowValues {
+        self
+    }
+
+    fn advance(&mut self) -> Result<Step> {
+        while self.rows.advance()? {
+            if let Some(fault) = self.rows.row().fault {
+                return Ok(Step::Bad(fault.to_owned().into()));
+            }
+            match self.split_line() {
+                Ok(true) => return Ok(Step::Row),
+                Ok(false) => {}
+                Err(fault) => return Ok(Step::Bad(fault)),
+            }
+        }
+        if self.has_lines && !self.has_met_a_field {
+            let problem =
+                "the file has none of the training data's slots; check that it is the right one";
+            return Err(self.file.clone().refuse(problem));
+        }
+        Ok(Step::End)
+    }
+
+    fn place(&self) -> Place {
+        self.rows.place()
+    }
+}

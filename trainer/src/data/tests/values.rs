@@ -1,0 +1,102 @@
+//! A value keeps its meaning, wherever in the data it stands.
+
+use super::*;
+
+#[test]
+fn a_column_is_what_all_of_its_values_show() {
+    let late = |value: &dyn Fn(u64) -> String| {
+        let row = |row: u64| format!("{},{}.5,{}", value(row), row % 9, row % 2);
+        let dataset = Scratch::new().train(rows("late,x,label", 25_000, row));
+        assert_eq!(dataset.size().records, 25_000);
+        (roles(&dataset)[0], types(&dataset)[0])
+    };
+    let from =
+        |row: u64, early: &str, later: String| if row < 10_100 { early.to_owned() } else { later };
+    assert_eq!(late(&|row| from(row, "", format!("{row}.5"))), (Role::Number, Type::Float));
+    assert_eq!(
+        late(&|row| from(row, "0", format!("w{}", row % 5))),
+        (Role::Category, Type::String)
+    );
+    assert_eq!(
+        late(&|row| from(row, "-1", scrambled(row).to_string())),
+        (Role::Category, Type::Integer)
+    );
+}
+
+#[test]
+fn a_column_that_only_later_files_have_is_missing_in_the_first() {
+    let scratch = Scratch::with("scaling = 'none'");
+    scratch.write("data/1", "a,label\n1,0\n");
+    scratch.write("data/2", "b,a,label\n5,2,1\n");
+    assert_eq!(everything(&scratch.open("data").unwrap()).numbers, [1.0, 0.0, 2.0, 5.0]);
+    scratch.write("data/3", "b,label\n5,1\n");
+    assert_has(&scratch.message(scratch.open("data")), r#"data/3:1: the header lacks column "a""#);
+}
+
+#[test]
+fn nan_is_a_missing_value() {
+    let batch = |gap: &str| {
+        everything(
+            &Scratch::new().train(format!("x,city,label\n1,Oslo,0\n{gap},{gap},1\n3,Rome,1\n")),
+        )
+    };
+    assert_eq!(batch("").numbers, [-1.0, 0.0, 1.0]);
+    assert!(batch("NaN") == batch("") && batch("nan") == batch(""));
+}
+
+#[test]
+fn a_number_loses_no_precision_before_it_is_scaled() {
+    // As 32-bit floats these would be equal.
+    let batch = everything(&Scratch::new().train("time,label\n1700000001,0\n1700000003,1\n"));
+    assert_eq!(batch.numbers, [-1.0, 1.0]);
+}
+
+#[test]
+fn an_id_has_one_key_however_it_is_spelt() {
+    let scratch = Scratch::with("categorical = ['id']\nsequences = ['ids']");
+    let text = "id,ids,label\n100000,100000.0,0\n1e+05,\"[1e+05, 100000]\",1\n100000.00,1.0E5,0\n\"100,000\",+100000,1\n";
+    let mut keys = everything(&scratch.train(text)).keys;
+    assert_eq!(keys.len(), 9);
+    keys.dedup();
+    assert_eq!(keys.len(), 1);
+}
+
+#[test]
+fn dates_are_read_in_the_order_that_their_file_shows() {
+    let numbers = |dates: [&str; 3]| {
+        let text = rows("day,label", 3, |row| format!("{},{}", dates[row as usize], row % 2));
+        everything(&Scratch::new().train(text)).numbers
+    };
+    let iso = numbers(["2024-01-02", "2024-01-31", "2024-03-01"]);
+    assert_eq!(numbers(["02/01/2024", "31/01/2024", "01/03/2024"]), iso);
+    assert_eq!(numbers(["1/2/2024", "1/31/2024", "3/1/2024"]), iso);
+    assert_has(
+        &Scratch::new().refusal("day,label\n01/02/2024,0\n01/03/2024,1\n"),
+        r#"train:2: the date "01/02/2024""#,
+    );
+}
+
+#[test]
+fn a_row_counts_in_proportion_to_its_weight() {
+    let repeated = Scratch::new().train("x,label\n1,0\n1,0\n1,0\n9,1\n");
+    for scale in [1.0, 1e-60, 1e30] {
+        let text = format!("x,label,w\n1,0,{:e}\nword,7,0\n9,1,{scale:e}\n", 3.0 * scale);
+        let weighted = Scratch::with("weight = 'w'").train(text);
+        let [ours, theirs] = [&weighted, &repeated].map(|dataset| dataset.encoding().moments[0]);
+        assert!((ours.mean - theirs.mean).abs() < 1e-12 && (ours.std - theirs.std).abs() < 1e-12);
+        assert_eq!(everything(&weighted).sample_weights, [1.5, 0.5]);
+    }
+    assert_has(
+        &Scratch::with("weight = 'w'").refusal("x,label,w\n1,0,0\n"),
+        "no record has a weight above 0",
+    );
+}
+
+#[test]
+fn items_are_counted_by_their_weights() {
+    let needs =
+        Needs { counted: Some("item".to_owned()), target: Target::None, ..Needs::default() };
+    let dataset =
+        Scratch::with("weight = 'w'").needing(needs).train("user,item,w\na,x,6\nb,x,2\nc,y,1\n");
+    assert_eq!(everything(&dataset).item_counts, [8.0 / 6.0, 4.0, 1.0]);
+}

@@ -1,0 +1,98 @@
+//! What a value means as a label.
+
+use std::fmt::Write;
+
+use super::number::Parsed;
+use super::{Locale, Value};
+use crate::data::classes::{TRUTH_WORDS, truth};
+use crate::data::record::{Fault, Record};
+use crate::data::row::normalised;
+use crate::data::schema::Label;
+use crate::error::quoted;
+
+/// Sets the record's label or target.
+pub(in crate::data) fn read_label(
+    value: Value<'_>,
+    kind: Label,
+    locale: Locale,
+    record: &mut Record,
+) -> Result<(), Fault> {
+    let text = match value {
+        Value::Text(text) | Value::String(text) => text.trim_ascii(),
+        _ => b"",
+    };
+    let is_blank = matches!(text, b"" | b"?") || text.eq_ignore_ascii_case(b"nan");
+    let label = &mut record.label;
+    match (kind, value.number(locale)) {
+        (Label::None, _) => return Ok(()),
+        (_, Parsed::Ambiguous) => return Err(Fault::ambiguous_number(value)),
+        (_, Parsed::Missing) if is_blank => {
+            let problem = "the label is missing; fill it in, remove the line, or choose another \
+                           column with --label";
+            return Err(problem.to_owned().into());
+        }
+        (Label::Number, Parsed::Value(number)) if (number as f32).is_finite() => {
+            record.target = number as f32
+        }
+        // Formatting a number is slow, and most labels are one digit.
+        (Label::Classes | Label::Positive, Parsed::Value(digit @ 0.0..10.0))
+            if f64::from(digit as u8) == digit =>
+        {
+            label.push((b'0' + digit as u8).into())
+        }
+        (Label::Classes | Label::Positive, Parsed::Value(number)) if number.is_finite() => {
+            match value {
+                Value::Float(number) => write!(label, "{number}"),
+                _ => write!(label, "{number}"),
+            }
+            .expect("writing to a String cannot fail");
+        }
+        (Label::Classes | Label::Positive, Parsed::Missing | Parsed::Other) if !text.is_empty() => {
+            let mut words = TRUTH_WORDS.as_flattened().iter().filter(|word| word.len() > 1);
+            match words.find(|word| text.eq_ignore_ascii_case(word.as_bytes())) {
+                Some(word) => label.push_str(word),
+                None => label.push_str(&normalised(&Value::Text(text).to_string())),
+            }
+        }
+        _ => {
+            let label = quoted(value.to_string());
+            return Err(format!(
+                "the label {label} is not a finite number; correct or remove the line"
+            )
+            .into());
+        }
+    }
+    if kind == Label::Positive && truth(&record.label) != Some(true) {
+        return Err(format!(
+            "the label is {}, but an in_batch loss takes every row for a right pair; remove the \
+             rows that are not, or if all of them are, name the label's column in --ignore",
+            quoted(&record.label)
+        )
+        .into());
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn labels_have_one_spelling() {
+        for (value, spelling) in [
+            (Value::Text(b"+1"), "1"),
+            (Value::Text(b"1.0"), "1"),
+            (Value::Text(b"-0"), "0"),
+            (Value::Text(b"TRUE"), "true"),
+            (Value::Text(b">50K"), ">50K"),
+            (Value::Text(b"NA"), "NA"),
+            (Value::String(b"1"), "1"),
+            (Value::Boolean(true), "1"),
+            (Value::Float(-1.0), "-1"),
+        ] {
+            let mut record = Record::default();
+            read_label(value, Label::Classes, Locale::PLAIN, &mut record).unwrap();
+            assert_eq!(record.label, spelling);
+        }
+    }
+}

@@ -1,0 +1,420 @@
+//! Compares a model with the one that it continues, layer by layer.
+//!
+//! Stored weights keep their meaning only if they read the same values as before, and if the loss
+//! reads them as before. A layer's input may grow, and a new layer may stand in for one that has
+//! gone. Any other change is refused.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::rc::Rc;
+
+use outrigger_pserver::{ColumnMap, ColumnSource};
+
+use super::{Dot, Fields, Graph, Op};
+use crate::data::Encoding;
+
+/// A longer chain of layers without weights counts as changed, so that the stack stays bounded.
+const MAX_DEPTH: usize = 200;
+
+/// How the new model's parameters differ from the stored ones because its inputs have grown.
+#[derive(Default)]
+pub(crate) struct Growth {
+    /// By name: the matrices that have gained columns, or of which some columns start afresh.
+    pub matrices: BTreeMap<String, ColumnMap>,
+    /// By name: the parameters of layers that had no input before. `true` if one must start at zero.
+    pub added: BTreeMap<String, bool>,
+}
+
+/// For each output of a new node, the output of the old node that it continues.
+type Alignment = Rc<[ColumnSource]>;
+
+struct Comparison<'a> {
+    old: &'a Graph,
+    new: &'a Graph,
+    /// For each node, whether it is made only of parameters that the other model lacks.
+    is_gone: Vec<bool>,
+    is_fresh: Vec<bool>,
+    /// For each number of the old model, whether it was constant then, and so has no trained weights.
+    untrained_numbers: Vec<bool>,
+    old_fields: usize,
+    has_same_pictures: bool,
+    alignments: HashMap<(usize, usize), Option<Alignment>>,
+    depth: usize,
+}
+
+impl Growth {
+    /// Each model comes with the encoding that it was built for.
+    pub fn between(old: (&Graph, &Encoding), new: (&Graph, &Encoding)) -> Result<Self, String> {
+        let ((old, old_encoding), (new, new_encoding)) = (old, new);
+        let mut comparison = Comparison {
+            old,
+            new,
+            is_gone: unique_nodes(old, new),
+            is_fresh: unique_nodes(new, old),
+            untrained_numbers: new_encoding.numbers_new_since(old_encoding),
+            old_fields: old_encoding.layout().fields,
+            has_same_pictures: old_encoding.layout().image == new_encoding.layout().image,
+            alignments: HashMap::new(),
+            depth: 0,
+        };
+        let mut growth = Self::default();
+        for layer in &new.layers {
+            let (Some(parameter), Some(before)) = (layer.parameter, old.layer(&layer.name)) else {
+                continue;
+            };
+            let name = &new.parameters[parameter].table.name;
+            match old.parameter(name) {
+                // The loader refuses this, and names both shapes.
+                Some(stored) if stored.shape != new.parameters[parameter].shape => {
+                    return Ok(Self::default());
+                }
+                Some(_) if comparison.align(before.node, layer.node).is_some() => {}
+                Some(_) => {
+                    return Err(
+                        comparison.refusal(layer.node, &format!("layer \"{}\"", layer.name))
+                    );
+                }
+                None if matches!(old.nodes[before.node].op, Op::Zeros) => {
+                    growth.added.insert(name.clone(), false);
+                }
+                None => continue,
+            }
+            if let (Op::Dense(was), Op::Dense(is)) =
+                (&old.nodes[before.node].op, &new.nodes[layer.node].op)
+            {
+                let columns = comparison.align(was.input, is.input).expect("the layer is aligned");
+                let Some(weight) = is.weight else { continue };
+                let earlier_columns = old.nodes[was.input].form.width();
+                if !growth.add_matrix(
+                    &new.parameters[weight].table.name,
+                    ColumnMap { earlier_columns, columns: columns.to_vec() },
+                ) {
+                    return Err(format!(
+                        "layer \"{}\" shares its weights, and its input has grown in another way than that of \
+                         the layer it shares with; add as many columns to each group",
+                        layer.name
+                    ));
+                }
+            }
+        }
+        if !comparison.is_fresh[new.output] {
+            if old_encoding.classes != new_encoding.classes {
+                return Err("its last layers were trained for other classes; rename them to start them afresh".to_owned());
+            } else if old.loss != new.loss || comparison.align(old.output, new.output).is_none() {
+                return Err(comparison.refusal(new.output, "the loss"));
+            }
+        }
+        let is_unchanged = |map: &ColumnMap| map.columns[..] == identity(map.earlier_columns)[..];
+        growth.matrices.retain(|_, map| !is_unchanged(map));
+        Ok(growth)
+    }
+
+    /// Returns false if another layer needs the same matrix mapped in another way.
+    fn add_matrix(&mut self, name: &str, map: ColumnMap) -> bool {
+        if map.earlier_columns == 0 {
+            self.added.insert(name.to_owned(), map.columns.contains(&ColumnSource::Zero));
+            return true;
+        }
+        let known = self.matrices.entry(name.to_owned()).or_insert_with(|| map.clone());
+        // A column that only one of the layers has trained is kept.
+        known.columns.iter_mut().zip(map.columns).all(|(known, own)| match (*known, own) {
+            (ColumnSource::Earlier(one), ColumnSource::Earlier(other)) => one == other,
+            (ColumnSource::Earlier(_), _) | (ColumnSource::Zero, ColumnSource::Initial) => true,
+            _ => {
+                *known = own;
+                true
+            }
+        })
+    }
+}
+
+/// For each node of `graph`, whether the parameters nearest to it are all unknown to `other`.
+fn unique_nodes(graph: &Graph, other: &Graph) -> Vec<bool> {
+    let known: HashSet<&str> =
+        other.parameters.iter().map(|parameter| &*parameter.table.name).collect();
+    let mut is_unique = Vec::new();
+    for node in &graph.nodes {
+        let inputs = node.op.inputs();
+        is_unique.push(match node.op.parameters().last() {
+            Some(parameter) => !known.contains(&*graph.parameters[parameter].table.name),
+            None if inputs.is_empty() => matches!(node.op, Op::Zeros),
+            None => inputs.iter().all(|&input| is_unique[input]),
+        });
+    }
+    is_unique
+}
+
+fn identity(width: usize) -> Alignment {
+    (0..width).map(ColumnSource::Earlier).collect()
+}
+
+fn shifted(source: ColumnSource, offset: usize) -> ColumnSource {
+    match source {
+        ColumnSource::Earlier(index) => ColumnSource::Earlier(offset + index),
+        other => other,
+    }
+}
+
+/// Dropout changes no meaning, so it may be added, removed or given another rate.
+fn without_dropout(graph: &Graph, mut node: usize) -> usize {
+    while let Op::Dropout(dropout) = &graph.nodes[node].op {
+        node = dropout.input;
+    }
+    node
+}
+
+impl Comparison<'_> {
+    /// `None` if the new node does not continue the old one.
+    fn align(&mut self, old: usize, new: usize) -> Option<Alignment> {
+        let nodes = (without_dropout(self.old, old), without_dropout(self.new, new));
+        if let Some(known) = self.alignments.get(&nodes) {
+            return known.clone();
+        }
+        self.depth += 1;
+        let alignment =
+            (self.depth < MAX_DEPTH).then(|| self.align_anew(nodes.0, nodes.1)).flatten();
+        self.depth -= 1;
+        self.alignments.insert(nodes, alignment.clone());
+        alignment
+    }
+
+    fn align_anew(&mut self, old: usize, new: usize) -> Option<Alignment> {
+        let (was, is) = (&self.old.nodes[old], &self.new.nodes[new]);
+        let whole = |is_same: bool| is_same.then(|| identity(is.form.width()));
+        let is_replaced = self.is_gone[old] && self.is_fresh[new];
+        match (&was.op, &is.op) {
+            _ if was.form.width() == 0 || (matches!(was.op, Op::Zeros) && self.is_fresh[new]) => {
+                Some(self.added(new))
+            }
+            (Op::Concat(parts), Op::Concat(new_parts)) => {
+                self.align_parts(parts, new_parts).or_else(|| self.align_parts(&[old], new_parts))
+            }
+            (_, Op::Concat(new_parts)) => self.align_parts(&[old], new_parts),
+            (Op::Sum(terms), Op::Sum(new_terms)) => self.align_terms(terms, new_terms),
+            (Op::Sum(terms), _) => self.align_terms(terms, &[(new, 1.0)]),
+            (_, Op::Sum(new_terms)) => self.align_terms(&[(old, 1.0)], new_terms),
+            (Op::Numbers(numbers), Op::Numbers(new_numbers)) => {
+                let source = |index: usize| match numbers.get(index) {
+                    Some(&number) if self.untrained_numbers.get(number) != Some(&true) => {
+                        ColumnSource::Earlier(index)
+                    }
+                    _ => ColumnSource::Zero,
+                };
+                (new_numbers.starts_with(numbers) && self.has_same_pictures)
+                    .then(|| (0..new_numbers.len()).map(source).collect())
+            }
+            (Op::Image(image), Op::Image(new_image)) => whole(image.channels == new_image.channels),
+            (Op::Flatten(input, image), Op::Flatten(new_input, new_image)) => {
+                whole(image == new_image && self.align(*input, *new_input).is_some())
+            }
+            (Op::Dense(dense), Op::Dense(new_dense)) => whole(
+                dense.activation == new_dense.activation
+                    && was.form.width() == is.form.width()
+                    && (is_replaced
+                        || (self.is_same(dense.bias, new_dense.bias)
+                            && self.align(dense.input, new_dense.input).is_some())),
+            ),
+            (Op::Conv(conv), Op::Conv(new_conv)) => whole(
+                (conv.size, conv.stride, conv.padding, conv.activation, conv.to.channels)
+                    == (
+                        new_conv.size,
+                        new_conv.stride,
+                        new_conv.padding,
+                        new_conv.activation,
+                        new_conv.to.channels,
+                    )
+                    && (is_replaced
+                        || (self.is_same(conv.bias, new_conv.bias)
+                            && self.align(conv.input, new_conv.input).is_some())),
+            ),
+            (Op::MaxPool(pool), Op::MaxPool(new_pool)) => whole(
+                (pool.size, pool.stride) == (new_pool.size, new_pool.stride)
+                    && self.align(pool.input, new_pool.input).is_some(),
+            ),
+            (Op::Lrn(lrn), Op::Lrn(new_lrn)) => whole(
+                (lrn.size, lrn.alpha, lrn.beta) == (new_lrn.size, new_lrn.alpha, new_lrn.beta)
+                    && self.align(lrn.input, new_lrn.input).is_some(),
+            ),
+            (Op::Embedding(rows), Op::Embedding(new_rows)) => {
+                let has_same_rows = rows.width == new_rows.width
+                    && (is_replaced || self.is_same(rows.fields.table, new_rows.fields.table))
+                    && self.new.fields(new_rows.fields).starts_with(self.old.fields(rows.fields));
+                let vector = has_same_rows.then(|| identity(rows.width))?;
+                match (rows.fields_per_sum, new_rows.fields_per_sum) {
+                    (None, None) => Some(vector),
+                    (Some(per_sum), Some(new_per_sum)) => self.align_pools(
+                        &vector,
+                        rows.width,
+                        (rows.fields, per_sum),
+                        (new_rows.fields, new_per_sum),
+                    ),
+                    _ => None,
+                }
+            }
+            (Op::Pool(pool), Op::Pool(new_pool)) if pool.pooling == new_pool.pooling => {
+                let vector = self.align(pool.input, new_pool.input)?;
+                self.align_pools(
+                    &vector,
+                    pool.width,
+                    (pool.fields, pool.fields_per_pool),
+                    (new_pool.fields, new_pool.fields_per_pool),
+                )
+            }
+            (Op::Windows(windows), Op::Windows(new_windows))
+                if windows.size == new_windows.size =>
+            {
+                let vector = self.align(windows.input, new_windows.input)?;
+                let at = |place: usize| {
+                    vector.iter().map(move |&source| shifted(source, place * windows.width))
+                };
+                Some((0..windows.size).flat_map(at).collect())
+            }
+            (Op::Activation(input, function), Op::Activation(new_input, new_function))
+                if function == new_function =>
+            {
+                self.align(*input, *new_input)
+            }
+            (Op::Normalize(input), Op::Normalize(new_input)) => self.align(*input, *new_input),
+            (Op::Dot(dot), Op::Dot(new_dot)) => {
+                let swapped = Dot { inputs: [new_dot.inputs[1], new_dot.inputs[0]], ..*new_dot };
+                whole(self.is_same_product(dot, new_dot) || self.is_same_product(dot, &swapped))
+            }
+            (Op::AllPairs(dot), Op::AllPairs(new_dot)) => whole(self.is_same_product(dot, new_dot)),
+            _ => None,
+        }
+    }
+
+    fn is_same(&self, old_parameter: usize, new_parameter: usize) -> bool {
+        self.old.parameters[old_parameter].table.name
+            == self.new.parameters[new_parameter].table.name
+    }
+
+    fn is_same_product(&mut self, dot: &Dot, new_dot: &Dot) -> bool {
+        let [left, right] = [0, 1].map(|side| self.align(dot.inputs[side], new_dot.inputs[side]));
+        dot.scale == new_dot.scale
+            && left.zip(right).is_some_and(|(left, right)| are_parallel(&left, &right))
+    }
+
+    /// The old parts of a concatenation must all be there, in their order. Others may join them.
+    fn align_parts(&mut self, parts: &[usize], new_parts: &[usize]) -> Option<Alignment> {
+        let (mut parts, mut offset, mut sources) = (parts.iter().peekable(), 0, Vec::new());
+        for &new in new_parts {
+            match parts.peek().and_then(|&&old| Some((old, self.align(old, new)?))) {
+                Some((old, alignment)) => {
+                    sources.extend(alignment.iter().map(|&source| shifted(source, offset)));
+                    offset += self.old.nodes[old].form.width();
+                    parts.next();
+                }
+                None => sources.extend(self.added(new).iter()),
+            }
+        }
+        parts.next().is_none().then(|| sources.into())
+    }
+
+    /// The terms of a sum may come in any order. Only new layers may join them, and only layers that
+    /// are gone may leave.
+    fn align_terms(
+        &mut self,
+        terms: &[(usize, f32)],
+        new_terms: &[(usize, f32)],
+    ) -> Option<Alignment> {
+        let (mut unmatched, mut common) = (new_terms.to_vec(), None::<Alignment>);
+        for &(old, factor) in terms {
+            let found = unmatched.iter().enumerate().find_map(|(index, &(new, new_factor))| {
+                Some((index, self.align(old, new).filter(|_| factor == new_factor)?))
+            });
+            match found {
+                Some((index, alignment)) => {
+                    unmatched.remove(index);
+                    if matches!(self.old.nodes[old].op, Op::Zeros) && common.is_some() {
+                        continue;
+                    } else if common
+                        .as_ref()
+                        .is_some_and(|common| !are_parallel(common, &alignment))
+                    {
+                        return None;
+                    }
+                    common = Some(alignment);
+                }
+                None if self.is_gone[old] => {}
+                None => return None,
+            }
+        }
+        common.filter(|_| unmatched.iter().all(|&(new, _)| self.is_fresh[new]))
+    }
+
+    /// `vector` aligns one pool. Each side gives its fields, and how many of those form a pool.
+    fn align_pools(
+        &self,
+        vector: &[ColumnSource],
+        old_width: usize,
+        old: (Fields, usize),
+        new: (Fields, usize),
+    ) -> Option<Alignment> {
+        let (pools, new_pools) = (old.0.count / old.1, new.0.count / new.1);
+        let pool = |pool: usize| {
+            let added = self.source_for_field(new.0, pool);
+            vector.iter().map(
+                move |&source| if pool < pools { shifted(source, pool * old_width) } else { added },
+            )
+        };
+        (old.1 == new.1 || (pools, new_pools) == (1, 1))
+            .then(|| (0..new_pools).flat_map(pool).collect())
+    }
+
+    /// For the outputs of a node that the stored weights have never read.
+    fn added(&self, new: usize) -> Alignment {
+        let node = &self.new.nodes[without_dropout(self.new, new)];
+        let source = match &node.op {
+            Op::Embedding(rows) => self.source_for_field(rows.fields, 0),
+            Op::Pool(pool) => self.source_for_field(pool.fields, 0),
+            _ => ColumnSource::Zero,
+        };
+        vec![source; node.form.width()].into()
+    }
+
+    /// Weights for a new input start at zero, so that it changes no score until it is trained. But
+    /// rows that nobody has trained read as zeros themselves, and learn faster through weights that are not.
+    fn source_for_field(&self, fields: Fields, place: usize) -> ColumnSource {
+        let lookup = self.new.lookup(fields.table);
+        let is_new_table =
+            self.old.parameter(&self.new.parameters[fields.table].table.name).is_none();
+        let has_new_rows = is_new_table
+            || (lookup.parts.len() == 1 && self.new.fields(fields)[place] >= self.old_fields);
+        if has_new_rows && !lookup.keeps_ids { ColumnSource::Initial } else { ColumnSource::Zero }
+    }
+
+    /// Names the first layer on the way to `node` that has changed. `reader` is what that node is.
+    fn refusal(&mut self, node: usize, reader: &str) -> String {
+        let (old, new) = (self.old, self.new);
+        let mut leads_there = vec![false; new.nodes.len()];
+        leads_there[node] = true;
+        for index in (0..=node).rev() {
+            if leads_there[index] {
+                new.nodes[index]
+                    .op
+                    .inputs()
+                    .into_iter()
+                    .for_each(|input| leads_there[input] = true);
+            }
+        }
+        let changed = new.layers.iter().filter(|layer| leads_there[layer.node]).find(|layer| {
+            old.layer(&layer.name)
+                .is_some_and(|before| self.align(before.node, layer.node).is_none())
+        });
+        let changed =
+            changed.map_or(reader.to_owned(), |layer| format!("layer \"{}\"", layer.name));
+        format!(
+            "{changed} is wired otherwise in the model file than in this model, so the stored weights would \
+             mean something else to {reader}; wire it as it was, or rename the layers from there on to start \
+             them afresh, with --load_missing_parameter_strategy rand"
+        )
+    }
+}
+
+/// Whether two inputs that are combined value by value still pair the same old values.
+fn are_parallel(left: &[ColumnSource], right: &[ColumnSource]) -> bool {
+    left.iter().zip(right).all(|pair| match pair {
+        (ColumnSource::Earlier(left), ColumnSource::Earlier(right)) => left == right,
+        _ => true,
+    })
+}

@@ -1,0 +1,268 @@
+//! Scores records with a saved model, a batch at a time and with no job.
+//!
+//! Two threads read ahead: one splits the files into rows, and one turns rows into batches. The
+//! caller's thread looks up the rows of the tables and runs the layers.
+
+mod output;
+#[cfg(feature = "parquet")]
+mod parquet_output;
+mod unseen;
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use self::output::TableOptions;
+pub use self::unseen::Unseen;
+use self::unseen::UnseenCounter;
+use crate::backend::Mode;
+use crate::cpu::{Inputs, Network};
+use crate::data::{Batch, DataOptions, Files, OwnedValue, Request, ScoringInput, Stream};
+use crate::error::{Error, Result};
+use crate::model::{BatchKeys, Loss};
+use crate::weights::{FoundRows, SavedModel};
+
+/// A batch has as many records as give about this many values in all layers together.
+const BATCH_VALUES: usize = 1 << 24;
+const MOST_RECORDS: usize = 256;
+/// With a table on disk, a larger batch has more neighbouring rows to read in one call.
+const MOST_RECORDS_FROM_DISK: usize = 8192;
+
+/// A saved model, checked and ready to score. Its large tables stay on disk.
+pub struct Predictor {
+    path: PathBuf,
+    model: SavedModel,
+    /// Empty for a sparse parameter.
+    dense: Vec<Vec<f32>>,
+}
+
+/// What to score, and how.
+#[derive(Clone, Debug)]
+pub struct ScoringOptions {
+    /// Files that are read as the training data was, and need no labels.
+    pub data: Vec<PathBuf>,
+    /// Only the options count that say how a file is written.
+    pub dialect: DataOptions,
+    /// Columns to copy beside the scores, by name or by number from 1.
+    pub keep: Vec<String>,
+    /// Columns that may hold no value that training saw. `*` is a wildcard.
+    pub allow_unseen: Vec<String>,
+    /// The threads that compute the layers.
+    pub threads: NonZeroUsize,
+}
+
+/// What a model says of one record.
+#[derive(Debug, PartialEq)]
+pub enum Prediction<'a> {
+    /// The probability of the second of two classes, or that the first of a pair ranks higher; the
+    /// number that a regression predicts; or the similarity of a record's two sides.
+    Score(f32),
+    /// From a model of more than two classes.
+    Class {
+        /// The most probable, as an index into [`Predictor::classes`].
+        best: usize,
+        /// Of each class.
+        probabilities: &'a [f32],
+    },
+}
+
+/// The records of some files, scored in order.
+pub struct Predictions<'a> {
+    predictor: &'a Predictor,
+    input: Arc<ScoringInput>,
+    keep: Vec<String>,
+    stream: Stream,
+    rows: BatchRows<'a>,
+    network: Network<'a>,
+    outputs: Vec<f32>,
+    probabilities: Vec<f32>,
+    /// The index in the current batch of the next record.
+    next_row: usize,
+    records: u64,
+    has_ended: bool,
+}
+
+/// The rows of the sparse tables that one batch uses.
+struct BatchRows<'a> {
+    model: &'a SavedModel,
+    /// One for each of the graph's lookups.
+    keys: Vec<BatchKeys>,
+    /// For each sparse parameter, a row for each key of its lookup.
+    found: Vec<FoundRows>,
+    unseen: UnseenCounter,
+}
+
+impl Predictor {
+    /// Takes a `model.safetensors`, or its folder.
+    pub fn open(path: &Path) -> Result<Self> {
+        let model = SavedModel::open(path)?;
+        let parameters = model.graph().parameters.iter().enumerate();
+        let dense =
+            parameters.map(
+                |(table, parameter)| {
+                    if parameter.is_sparse() { Ok(Vec::new()) } else { model.dense(table) }
+                },
+            );
+        Ok(Self { path: model.path().to_owned(), dense: dense.collect::<Result<_>>()?, model })
+    }
+
+    /// The labels of the training data. None if they were numbers, or it had none.
+    pub fn classes(&self) -> &[String] {
+        &self.model.description().encoding.classes
+    }
+
+    /// Refuses data of which a column matches no trained key, before any record is scored.
+    pub fn score(&self, options: &ScoringOptions) -> Result<Predictions<'_>> {
+        let (graph, description) = (self.model.graph(), self.model.description());
+        let request = Request {
+            spec: description.data_spec(),
+            options: options.dialect.clone(),
+            ..Request::default()
+        };
+        let files = Files::open(&options.data, None)?;
+        let input =
+            Arc::new(ScoringInput::new(files, &description.encoding, &request, &options.keep));
+        let values: usize = graph.nodes.iter().map(|node| node.form.width()).sum();
+        // An in_batch model scores every pair of a batch.
+        let is_large = self.model.has_table_on_disk() && graph.loss != Loss::InBatch;
+        let batch_size = (BATCH_VALUES / values)
+            .clamp(1, if is_large { MOST_RECORDS_FROM_DISK } else { MOST_RECORDS });
+        self.check_keys_match(&input, batch_size, &options.allow_unseen)?;
+        Ok(Predictions {
+            predictor: self,
+            stream: Stream::open(&input, batch_size)?,
+            input,
+            keep: options.keep.clone(),
+            rows: BatchRows::new(&self.model),
+            network: Network::new(graph, options.threads)?,
+            outputs: Vec::new(),
+            probabilities: Vec::new(),
+            next_row: 0,
+            records: 0,
+            has_ended: false,
+        })
+    }
+
+    /// Reads on until every column has shown a trained key, which is usually in the first batch.
+    fn check_keys_match(
+        &self,
+        input: &Arc<ScoringInput>,
+        batch_size: usize,
+        allowed: &[String],
+    ) -> Result<()> {
+        let mut rows = BatchRows::new(&self.model);
+        if !rows.unseen.awaits_a_match(allowed) {
+            return Ok(());
+        }
+        let mut stream = Stream::open(input, batch_size)?;
+        while rows.unseen.awaits_a_match(allowed) {
+            if !stream.advance()? {
+                return rows
+                    .unseen
+                    .check(allowed)
+                    .map_err(|problem| input.files.place().refuse(problem));
+            }
+            rows.look_up(&stream.chunk().batch)?;
+        }
+        Ok(())
+    }
+}
+
+impl<'a> BatchRows<'a> {
+    fn new(model: &'a SavedModel) -> Self {
+        let graph = model.graph();
+        Self {
+            model,
+            keys: vec![BatchKeys::default(); graph.lookups.len()],
+            found: vec![FoundRows::default(); graph.parameters.len()],
+            unseen: UnseenCounter::new(model),
+        }
+    }
+
+    fn look_up(&mut self, batch: &Batch) -> Result<()> {
+        let graph = self.model.graph();
+        for (index, (lookup, keys)) in graph.lookups.iter().zip(&mut self.keys).enumerate() {
+            lookup.gather(batch, keys);
+            // Each key has a row of its own, so its slot is its index.
+            keys.slots.extend(keys.slots.len() as u32..keys.keys.len() as u32);
+            let tables =
+                (0..graph.parameters.len()).filter(|&table| graph.lookup_of[table] == Some(index));
+            self.model.tables().look_up(tables, &keys.keys, &mut self.found)?;
+        }
+        self.unseen.add(graph, batch.rows(), &self.keys, &self.found);
+        Ok(())
+    }
+}
+
+impl Predictions<'_> {
+    /// `None` after the last record.
+    pub fn next_record(&mut self) -> Result<Option<Prediction<'_>>> {
+        Ok(self.next_with_kept()?.map(|(prediction, _)| prediction))
+    }
+
+    /// How many records have been scored.
+    pub fn records(&self) -> u64 {
+        self.records
+    }
+
+    /// For each column that a hashed table reads, what it has held so far that training never saw.
+    pub fn unseen(&self) -> Vec<Unseen> {
+        self.rows.unseen.report()
+    }
+
+    fn next_with_kept(&mut self) -> Result<Option<(Prediction<'_>, &[OwnedValue])>> {
+        if self.has_ended
+            || (self.next_row == self.stream.chunk().batch.rows() && !self.score_batch()?)
+        {
+            return Ok(None);
+        }
+        let (row, chunk) = (self.next_row, self.stream.chunk());
+        (self.next_row, self.records) = (row + 1, self.records + 1);
+        let (loss, width) =
+            (self.predictor.model.graph().loss, self.outputs.len() / chunk.batch.rows());
+        let outputs = match &self.outputs[row * width..][..width] {
+            pairs if loss == Loss::InBatch => &pairs[row..=row],
+            outputs => outputs,
+        };
+        if !outputs.iter().all(|output| output.is_finite()) {
+            return Err(Error::NonFiniteScore { record: self.records });
+        }
+        self.probabilities.clear();
+        match loss {
+            Loss::SquaredError | Loss::InBatch => self.probabilities.push(outputs[0]),
+            _ => self
+                .probabilities
+                .extend(loss.probabilities(outputs).map(|probability| probability as f32)),
+        }
+        let prediction = match self.probabilities[..] {
+            [score] | [_, score] => Prediction::Score(score),
+            _ => Prediction::Class {
+                best: loss.best_class(outputs),
+                probabilities: &self.probabilities,
+            },
+        };
+        Ok(Some((prediction, &chunk.kept[row * self.keep.len()..][..self.keep.len()])))
+    }
+
+    /// Returns false if no record is left.
+    fn score_batch(&mut self) -> Result<bool> {
+        // It stays set after an error.
+        self.has_ended = true;
+        if !self.stream.advance()? {
+            return Ok(false);
+        }
+        let batch = &self.stream.chunk().batch;
+        self.rows.look_up(batch)?;
+        let graph = self.predictor.model.graph();
+        let parameter = |table: usize| match graph.lookup_of[table] {
+            Some(_) => self.rows.found[table].values.as_slice(),
+            None => self.predictor.dense[table].as_slice(),
+        };
+        let parameters: Vec<&[f32]> = (0..graph.parameters.len()).map(parameter).collect();
+        let inputs =
+            Inputs { batch, parameters: &parameters, keys: &self.rows.keys, mode: Mode::Testing };
+        self.network.forward(inputs)?.clone_into(&mut self.outputs);
+        (self.next_row, self.has_ended) = (0, false);
+        Ok(true)
+    }
+}

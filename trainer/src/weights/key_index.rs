@@ -1,0 +1,165 @@
+//! Finds the row of a key among a saved table's keys, which ascend.
+
+use outrigger_pserver::{Buf, BufMut, Pool};
+use prefetch_index::prefetch_index;
+
+use super::stream::PIECE_BYTES;
+use super::tensor::Tensor;
+use crate::error::Result;
+
+/// The row number of a key that the table lacks.
+pub(super) const NO_ROW: u64 = u64::MAX;
+/// A key in memory, and its share of the buckets.
+const BYTES_PER_KEY: u64 = 16;
+/// So many keys are compared at once, without a branch. Few buckets have more.
+const WINDOW: usize = 4;
+/// Keys on disk are read at least this many at a time, so that neighbours share a call.
+const LEAST_STRIDE: usize = 256;
+
+pub(super) struct KeyIndex {
+    stored: Tensor,
+    search: Search,
+}
+
+enum Search {
+    InMemory(Buckets),
+    /// Memory holds every `stride`-th key, which says where to read.
+    OnDisk {
+        fences: Vec<u64>,
+        stride: usize,
+    },
+}
+
+/// Cuts the range of the keys into equal parts. Hashes fill them evenly, with about one key each.
+struct Buckets {
+    /// All the keys, and then padding for a window.
+    keys: Buf,
+    /// The index of each bucket's first key, and then the number of keys, as `u32`.
+    starts: Buf,
+    least: u64,
+    shift: u32,
+}
+
+impl KeyIndex {
+    pub fn new(stored: Tensor, memory: u64) -> Result<Self> {
+        if BYTES_PER_KEY * stored.len <= memory {
+            let search = Search::InMemory(Buckets::new(&stored)?);
+            return Ok(Self { stored, search });
+        }
+        let stride = ((8 * stored.len).div_ceil(memory.max(1)) as usize)
+            .max(LEAST_STRIDE)
+            .min(stored.len as usize);
+        let (mut fences, at_once) = (Vec::new(), (PIECE_BYTES / 8).next_multiple_of(stride));
+        for first in (0..stored.len).step_by(at_once) {
+            let piece = stored.read_keys(first, at_once.min((stored.len - first) as usize))?;
+            fences.extend(piece.into_iter().step_by(stride));
+        }
+        Ok(Self { stored, search: Search::OnDisk { fences, stride } })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        match &self.search {
+            Search::InMemory(buckets) => (buckets.keys.len() + buckets.starts.len()) as u64,
+            Search::OnDisk { fences, .. } => size_of_val(&fences[..]) as u64,
+        }
+    }
+
+    /// Whether both are known to have the same keys.
+    pub fn has_keys_of(&self, other: &Self) -> bool {
+        matches!((&self.search, &other.search), (Search::InMemory(ours), Search::InMemory(theirs)) if ours.keys[..] == theirs.keys[..])
+    }
+
+    pub fn read_keys(&self, first: u64, count: usize) -> Result<Vec<u64>> {
+        self.stored.read_keys(first, count)
+    }
+
+    /// Fills `numbers`, which is empty, with the row of each key or [`NO_ROW`].
+    pub fn find(&self, keys: &[u64], numbers: &mut Vec<u64>) -> Result<()> {
+        let (fences, stride) = match &self.search {
+            Search::InMemory(buckets) => {
+                buckets.find(keys, numbers);
+                return Ok(());
+            }
+            Search::OnDisk { fences, stride } => (fences, *stride),
+        };
+        numbers.resize(keys.len(), NO_ROW);
+        let mut sorted: Vec<(u64, usize)> = keys.iter().copied().zip(0..).collect();
+        sorted.sort_unstable_by_key(|&(key, _)| key);
+        let (mut block, mut first) = (Vec::new(), 0);
+        for uses in sorted.chunk_by(|a, b| a.0 == b.0) {
+            let key = uses[0].0;
+            if block.last().is_none_or(|&last| key > last) {
+                let Some(fence) = fences.partition_point(|&fence| fence <= key).checked_sub(1)
+                else {
+                    continue;
+                };
+                if block.is_empty() || first != (fence * stride) as u64 {
+                    first = (fence * stride) as u64;
+                    block = self
+                        .stored
+                        .read_keys(first, stride.min((self.stored.len - first) as usize))?;
+                }
+            }
+            if let Ok(offset) = block.binary_search(&key) {
+                uses.iter().for_each(|&(_, index)| numbers[index] = first + offset as u64);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Buckets {
+    fn new(stored: &Tensor) -> Result<Self> {
+        let count = stored.len as usize;
+        let mut padded = zeroed(size_of::<u64>() * (count + WINDOW + 1))?;
+        let (keys, padding) = padded.as_mut_slice::<u64>().split_at_mut(count);
+        padding.fill(u64::MAX);
+        for (first, piece) in (0..).step_by(PIECE_BYTES / 8).zip(keys.chunks_mut(PIECE_BYTES / 8)) {
+            piece.copy_from_slice(&stored.read_keys(first, piece.len())?);
+        }
+        let (least, greatest) =
+            (keys.first().copied().unwrap_or(0), keys.last().copied().unwrap_or(0));
+        let bucket_bits = count.max(2).next_power_of_two().ilog2();
+        let shift = (u64::BITS - (greatest - least).leading_zeros()).saturating_sub(bucket_bits);
+        let mut buffer = zeroed(size_of::<u32>() * (((greatest - least) >> shift) as usize + 2))?;
+        let starts = buffer.as_mut_slice::<u32>();
+        keys.iter().for_each(|&key| starts[((key - least) >> shift) as usize + 1] += 1);
+        (1..starts.len()).for_each(|bucket| starts[bucket] += starts[bucket - 1]);
+        Ok(Self { keys: padded.freeze(), starts: buffer.freeze(), least, shift })
+    }
+
+    /// In two sweeps, so that the cache misses of many keys overlap.
+    fn find(&self, keys: &[u64], numbers: &mut Vec<u64>) {
+        let (stored, starts) = (self.keys.as_slice::<u64>(), self.starts.as_slice::<u32>());
+        let (last_bucket, count) = (starts.len() - 2, stored.len() - WINDOW - 1);
+        let bucket =
+            |key: u64| ((key.saturating_sub(self.least) >> self.shift) as usize).min(last_bucket);
+        for keys in keys.chunks(256) {
+            let first = numbers.len();
+            keys.iter().for_each(|&key| prefetch_index(starts, bucket(key)));
+            numbers.extend(keys.iter().map(|&key| {
+                let start = starts[bucket(key)] as usize;
+                // A window may reach into the next cache line.
+                prefetch_index(stored, start);
+                prefetch_index(stored, start + WINDOW - 1);
+                start as u64
+            }));
+            for (number, &key) in numbers[first..].iter_mut().zip(keys) {
+                let start = *number as usize;
+                let mut index = start
+                    + stored[start..start + WINDOW].iter().filter(|&&other| other < key).count();
+                if index == start + WINDOW {
+                    let end = (starts[bucket(key) + 1] as usize).max(index);
+                    index += stored[index..end].partition_point(|&other| other < key);
+                }
+                *number =
+                    if (stored[index] == key) & (index < count) { index as u64 } else { NO_ROW };
+            }
+        }
+    }
+}
+
+/// Memory for random access. The pool's large buffers lie on huge pages, which spare most TLB misses.
+pub(super) fn zeroed(bytes: usize) -> Result<BufMut> {
+    Ok(Pool::new().take_zeroed(bytes).map_err(outrigger_pserver::Error::from)?)
+}

@@ -1,0 +1,233 @@
+//! Looks up rows in the tables of a saved model, within a fixed amount of memory.
+//!
+//! The keys and rows of the smallest tables are held in memory. Those of a larger one stay on disk,
+//! where a batch reads them in the file's order, and neighbours in one call.
+
+use std::sync::Arc;
+
+use outrigger_pserver::Buf;
+use prefetch_index::prefetch_index;
+
+use super::key_index::{KeyIndex, NO_ROW, zeroed};
+use super::native::Safetensors;
+use super::sources::{RowSink, Source, ValueSink};
+use super::stream::PIECE_BYTES;
+use super::tensor::{Stored, Tensor};
+use crate::error::Result;
+use crate::model::Parameter;
+
+/// Reading this many bytes that are not needed costs about as much as another call.
+const GAP_BYTES: u64 = 4 << 10;
+/// A row is fetched into the processor's cache this many keys before it is copied.
+const AHEAD: usize = 64;
+
+/// The parameters in a file, by their index.
+pub(crate) struct Tables(Vec<Table>);
+
+struct Table {
+    values: Tensor,
+    /// Of a row. A dense table is one row.
+    width: usize,
+    is_sparse: bool,
+    /// `None` if a row's key is its number. Tables with the same keys share their index.
+    index: Option<Arc<KeyIndex>>,
+    /// All the rows, and then one of zeros. Empty if they stay on disk.
+    resident: Buf,
+}
+
+/// What a table has for some keys.
+#[derive(Clone, Default)]
+pub(crate) struct FoundRows {
+    /// A row for each key. That of a key which the table lacks is zeros.
+    pub values: Vec<f32>,
+    numbers: Vec<u64>,
+}
+
+impl FoundRows {
+    #[inline]
+    pub fn is_stored(&self, key_index: usize) -> bool {
+        self.numbers[key_index] != NO_ROW
+    }
+}
+
+impl Tables {
+    pub(super) fn open(file: &Safetensors, parameters: &[Parameter], memory: u64) -> Result<Self> {
+        let (mut tables, mut keys) = (Vec::new(), Vec::new());
+        for parameter in parameters {
+            let Stored { values, keys: stored_keys, .. } =
+                file.find(parameter)?.ok_or_else(|| {
+                    let name = Safetensors::name_of(parameter);
+                    file.stream()
+                        .refuse(format!("it lacks \"{name}\", which its model has; save it again"))
+                })?;
+            let is_sparse = parameter.is_sparse();
+            tables.push(Table {
+                values,
+                width: parameter.len(),
+                is_sparse,
+                index: None,
+                resident: Buf::default(),
+            });
+            keys.push(stored_keys);
+        }
+        let mut sparse: Vec<usize> =
+            (0..tables.len()).filter(|&table| tables[table].is_sparse).collect();
+        sparse.sort_by_key(|&table| tables[table].values.len);
+
+        // Keys come first, since each lookup needs them. They get up to half of the memory.
+        let (mut used, mut indices) = (0, Vec::<Arc<KeyIndex>>::new());
+        for (done, &table) in sparse.iter().enumerate() {
+            let Some(keys) = keys[table].take() else { continue };
+            let share = (memory / 2).saturating_sub(used) / (sparse.len() - done) as u64;
+            let index = KeyIndex::new(keys, share)?;
+            let shared = indices.iter().find(|known| known.has_keys_of(&index)).cloned();
+            tables[table].index = Some(shared.unwrap_or_else(|| {
+                used += index.bytes();
+                indices.push(Arc::new(index));
+                indices[indices.len() - 1].clone()
+            }));
+        }
+        for table in sparse {
+            let table = &mut tables[table];
+            used = used.saturating_add(4 * table.values.len);
+            if used <= memory {
+                let len = table.values.len as usize;
+                let mut rows = zeroed(size_of::<f32>() * (len + table.width))?;
+                table.values.read(0, &mut rows.as_mut_slice()[..len])?;
+                table.resident = rows.freeze();
+            }
+        }
+        Ok(Self(tables))
+    }
+
+    pub fn is_hashed(&self, table: usize) -> bool {
+        self.0[table].index.is_some()
+    }
+
+    pub fn row_count(&self, table: usize) -> u64 {
+        self.0[table].row_count()
+    }
+
+    pub(super) fn has_table_on_disk(&self) -> bool {
+        self.0.iter().any(|table| table.is_sparse && table.resident.is_empty())
+    }
+
+    pub(super) fn whole(&self, table: usize) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; self.0[table].width];
+        self.0[table].values.read(0, &mut values).map(|()| values)
+    }
+
+    /// Looks the same keys up in some tables. `found` has an entry for each of the file's tables.
+    pub fn look_up(
+        &self,
+        tables: impl Iterator<Item = usize>,
+        keys: &[u64],
+        found: &mut [FoundRows],
+    ) -> Result<()> {
+        let mut previous: Option<(usize, &Arc<KeyIndex>)> = None;
+        for number in tables {
+            let table = &self.0[number];
+            let mut numbers = std::mem::take(&mut found[number].numbers);
+            numbers.clear();
+            match (&table.index, previous) {
+                (Some(index), Some((other, known))) if Arc::ptr_eq(index, known) => {
+                    numbers.extend(&found[other].numbers)
+                }
+                (Some(index), _) => index.find(keys, &mut numbers)?,
+                (None, _) => numbers.extend(
+                    keys.iter().map(|&key| if key < table.row_count() { key } else { NO_ROW }),
+                ),
+            }
+            table.gather(&numbers, &mut found[number].values)?;
+            found[number].numbers = numbers;
+            previous = table.index.as_ref().map(|index| (number, index));
+        }
+        Ok(())
+    }
+}
+
+impl Table {
+    fn row_count(&self) -> u64 {
+        self.values.len / self.width as u64
+    }
+
+    fn gather(&self, numbers: &[u64], values: &mut Vec<f32>) -> Result<()> {
+        values.resize(numbers.len() * self.width, 0.0);
+        // With the width known, copying a short row takes a few instructions in place of a call.
+        match self.width {
+            _ if self.resident.is_empty() => return self.gather_from_disk(numbers, values),
+            1 => self.gather_from_memory(1, numbers, values),
+            4 => self.gather_from_memory(4, numbers, values),
+            8 => self.gather_from_memory(8, numbers, values),
+            16 => self.gather_from_memory(16, numbers, values),
+            width => self.gather_from_memory(width, numbers, values),
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn gather_from_memory(&self, width: usize, numbers: &[u64], values: &mut [f32]) {
+        let (resident, zeros) = (self.resident.as_slice::<f32>(), self.row_count());
+        let start = |number: u64| number.min(zeros) as usize * width;
+        for (index, (row, &number)) in values.chunks_exact_mut(width).zip(numbers).enumerate() {
+            if let Some(&later) = numbers.get(index + AHEAD) {
+                prefetch_index(resident, start(later));
+            }
+            row.copy_from_slice(&resident[start(number)..][..width]);
+        }
+    }
+
+    fn gather_from_disk(&self, numbers: &[u64], values: &mut [f32]) -> Result<()> {
+        let (width, row_bytes) = (self.width, 4 * self.width as u64);
+        values.fill(0.0);
+        let mut wanted: Vec<(u64, usize)> =
+            numbers.iter().copied().zip(0..).filter(|&(number, _)| number != NO_ROW).collect();
+        wanted.sort_unstable_by_key(|&(number, _)| number);
+        let piece = |number: u64| number * row_bytes / PIECE_BYTES as u64;
+        let mut rows = Vec::new();
+        for run in
+            wanted.chunk_by(|a, b| (b.0 - a.0) * row_bytes <= GAP_BYTES && piece(a.0) == piece(b.0))
+        {
+            let (first, last) = (run[0].0, run[run.len() - 1].0);
+            rows.resize((last - first + 1) as usize * width, 0.0);
+            self.values.read(first * width as u64, &mut rows)?;
+            for &(number, index) in run {
+                values[index * width..][..width]
+                    .copy_from_slice(&rows[(number - first) as usize * width..][..width]);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Source for &Tables {
+    fn dense(&mut self, table: usize, sink: ValueSink<'_>) -> Result<()> {
+        let (values, mut piece) = (&self.0[table].values, vec![0.0; PIECE_BYTES / 4]);
+        for first in (0..values.len).step_by(piece.len()) {
+            piece.truncate((values.len - first) as usize);
+            values.read(first, &mut piece)?;
+            sink(&piece)?;
+        }
+        Ok(())
+    }
+
+    fn row_count(&mut self, table: usize) -> Result<u64> {
+        Ok(self.0[table].row_count())
+    }
+
+    fn rows(&mut self, table: usize, width: usize, sink: RowSink<'_>) -> Result<()> {
+        let (table, at_once) = (&self.0[table], PIECE_BYTES.div_ceil(8 + 4 * width));
+        let mut values = Vec::new();
+        for first in (0..table.row_count()).step_by(at_once) {
+            let count = at_once.min((table.row_count() - first) as usize);
+            let keys = match &table.index {
+                Some(index) => index.read_keys(first, count)?,
+                None => (first..).take(count).collect(),
+            };
+            values.resize(count * width, 0.0);
+            table.values.read(first * width as u64, &mut values)?;
+            sink(&keys, &values)?;
+        }
+        Ok(())
+    }
+}
