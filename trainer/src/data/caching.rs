@@ -143,7 +143,7 @@ impl<'a> Caching<'a> {
         let (mut schema, pass) = match inference.outline()? {
             Outline::Schema(schema) => (schema, None),
             Outline::Table { profile, draft } => {
-                self.infer_table(&inference, profile, &draft, survey)?
+                self.infer_table(&inference, *profile, &draft, survey)?
             }
         };
         let mut pass = pass.unwrap_or_else(|| survey(&schema, None))?;

@@ -26,6 +26,10 @@ pub(crate) struct Encoding {
 pub(super) struct Moments {
     pub mean: f64,
     pub std: f64,
+    /// The first and last time that set the scale. Other times count as the nearer of the two, since
+    /// every later day would otherwise push the scores further from anything that was trained.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub range: Option<[f64; 2]>,
 }
 
 /// What training saw of a column that gives keys.
@@ -46,13 +50,14 @@ pub(crate) struct FieldSummary {
 }
 
 impl Moments {
-    pub const IDENTITY: Self = Self { mean: 0.0, std: 1.0 };
+    pub const IDENTITY: Self = Self { mean: 0.0, std: 1.0, range: None };
 
     /// A missing value counts as the mean, and so does any value of a column that never varied.
     pub fn standardise(&self, number: f64) -> f32 {
         if number.is_nan() || self.std == 0.0 {
             return 0.0;
         }
+        let number = self.range.map_or(number, |[first, last]| number.max(first).min(last));
         ((number - self.mean) / self.std) as f32
     }
 }

@@ -3,7 +3,7 @@
 use super::distinct::DistinctCounter;
 use super::encoding::{Encoding, FieldStats, Moments};
 use super::record::{Packing, Record};
-use super::schema::Schema;
+use super::schema::{Schema, Type};
 use super::settings::Scaling;
 use super::value::key::MISSING_KEY;
 
@@ -12,16 +12,28 @@ pub(super) struct Survey {
     packing: Packing,
     /// Weights are taken as multiples of the first, so that their scale changes no bit.
     first_weight: Option<f64>,
+    total_weight: f64,
     spreads: Vec<Spread>,
+    /// For each number that is a time, its index and its least and greatest value.
+    time_ranges: Vec<(usize, [f64; 2])>,
     fields: Vec<KeyCounts>,
 }
 
 impl Survey {
     pub fn new(schema: &Schema) -> Self {
         let packing = Packing::new(schema);
+        let types = schema
+            .columns
+            .iter()
+            .flat_map(|column| std::iter::repeat_n(column.value_type, column.numbers()));
+        let times = types.enumerate().filter(|&(_, value_type)| value_type == Type::Time);
         Self {
             scaling: schema.scaling,
             first_weight: None,
+            total_weight: 0.0,
+            time_ranges: times
+                .map(|(index, _)| (index, [f64::INFINITY, f64::NEG_INFINITY]))
+                .collect(),
             spreads: vec![Spread::default(); schema.numbers()],
             fields: vec![
                 KeyCounts::default();
@@ -40,6 +52,11 @@ impl Survey {
             .iter_mut()
             .zip(&record.numbers)
             .for_each(|(spread, &number)| spread.add(number, weight));
+        self.total_weight += weight;
+        for (index, [first, last]) in &mut self.time_ranges {
+            let time = record.numbers[*index];
+            (*first, *last) = (first.min(time), last.max(time));
+        }
         if self.packing.is_libsvm {
             return self.fields[0].add_list(&record.keys);
         } else if record.lengths.is_empty() {
@@ -66,9 +83,26 @@ impl Survey {
         {
             Some(&saved) if saved.std > 0.0 || spread.squares == 0.0 => saved,
             _ if self.scaling == Scaling::None => Moments::IDENTITY,
-            _ => spread.moments(),
+            _ => self.fresh_moments(index),
         };
         self.spreads.iter().enumerate().map(moments).collect()
+    }
+
+    fn fresh_moments(&self, index: usize) -> Moments {
+        let spread = &self.spreads[index];
+        let moments = spread.moments();
+        let has_missing = spread.weight < self.total_weight;
+        match self.time_ranges.binary_search_by_key(&index, |&(index, _)| index) {
+            Ok(found) => {
+                let range = Some(self.time_ranges[found].1).filter(|[first, last]| first < last);
+                Moments { range, ..moments }
+            }
+            // A column that is 1 or empty is a flag. Around its mean, both would be 0.
+            Err(_) if moments.std == 0.0 && has_missing => {
+                Moments { std: moments.mean.abs(), ..Moments::IDENTITY }
+            }
+            Err(_) => moments,
+        }
     }
 
     pub fn field_stats(&self, saved: Option<&Encoding>) -> Vec<FieldStats> {
@@ -119,7 +153,7 @@ impl Spread {
 
     fn moments(&self) -> Moments {
         let variance = if self.weight > 0.0 { self.squares / self.weight } else { 0.0 };
-        Moments { mean: self.mean, std: variance.sqrt() }
+        Moments { mean: self.mean, std: variance.sqrt(), range: None }
     }
 }
 

@@ -53,7 +53,11 @@ impl<'a> Continued<'a> {
                 _ => column.value_type != Type::String || column.role == Role::Sequence,
             };
             let is_undecided = never_varied[saved?] && !was_set && stats.distinct() > 1;
-            let is_still_keys = column.role == Role::Category && stats.fractions == 0;
+            let may_be_keys = stats.words * 2 >= stats.values()
+                || stats.long > 0
+                || column.known_name().is_some_and(names::is_id);
+            let is_still_keys =
+                column.role == Role::Category && stats.fractions == 0 && may_be_keys;
             (column.value_type != Type::Null && (!is_undecided || is_still_keys)).then_some(column)
         };
         matches.into_iter().zip(&profile.stats).map(inherit).collect()

@@ -36,7 +36,7 @@ pub(super) enum Outline {
     Schema(Schema),
     /// A table's columns. Its `draft` schema reads no input, and serves to collect a profile.
     Table {
-        profile: Profile,
+        profile: Box<Profile>,
         draft: Schema,
     },
 }
@@ -130,7 +130,7 @@ impl Inference<'_> {
                 _ => {}
             }
         }
-        Ok(Outline::Table { profile, draft })
+        Ok(Outline::Table { profile: Box::new(profile), draft })
     }
 
     fn generated(

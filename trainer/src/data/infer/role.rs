@@ -43,6 +43,9 @@ pub(super) fn infer(
         Structure::List | Structure::Slot => return Ok(Role::Sequence),
         Structure::Scalar => {}
     }
+    let has_long_ids = stats.is_whole()
+        && stats.long * 100 >= numbers
+        && (stats.rounded == 0 || stats.has_id_beyond_double);
     let is_id_name = names::is_id(name) || names::is_entity(name);
     if stats.printed_lists * 2 > values || names::split_type(name).1 == Some("float_seq") {
         Err(Doubt::PrintedLists)
@@ -50,12 +53,7 @@ pub(super) fn infer(
         Ok(Role::Category)
     } else if stats.times > 0 && are_few(values - stats.times, stats.times) {
         Ok(Role::Number)
-    } else if stats.is_whole()
-        && stats.long * 100 >= numbers
-        && (stats.rounded == 0 || stats.has_id_beyond_double)
-    {
-        Ok(Role::Category)
-    } else if stats.words > 0 && names::is_id(name) {
+    } else if has_long_ids || (stats.words > 0 && names::is_id(name)) {
         Ok(Role::Category)
     } else if numbers > 0 && are_few(values - numbers, numbers) {
         if may_be_ids(name, stats) { Err(Doubt::MayBeIds) } else { Ok(Role::Number) }

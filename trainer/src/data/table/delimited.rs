@@ -10,7 +10,7 @@ use crate::data::infer::SharedProfile;
 use crate::data::reading::Reading;
 use crate::data::record::Fault;
 use crate::data::row::{Row, RowCursor, Rows, unquoted};
-use crate::data::schema::Role;
+use crate::data::schema::{Role, Type};
 use crate::data::text::UNCLOSED;
 use crate::data::value::number::is_word;
 use crate::data::value::{Locale, Value};
@@ -74,8 +74,10 @@ impl DelimitedRows {
             kept_fields(&header, reading).map_err(|problem| head.place(0).refuse(problem))?;
 
         let is_numeric = |role| matches!(role, Role::Number | Role::Label | Role::Weight);
-        let numeric =
-            fields.iter().zip(&schema.columns).filter(|(_, column)| is_numeric(column.role));
+        let numeric = fields
+            .iter()
+            .zip(&schema.columns)
+            .filter(|(_, column)| is_numeric(column.role) || column.value_type == Type::Time);
         let numeric: Vec<usize> = numeric.filter_map(|(field, _)| *field).collect();
         let mut plan = Plan::new(fields, kept);
         plan.locale = head.locale(start, width, &numeric)?;

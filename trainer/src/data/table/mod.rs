@@ -101,6 +101,7 @@ pub(super) struct FileColumns {
 }
 
 /// An open file in any of the formats that have lines or rows.
+#[allow(clippy::large_enum_variant, reason = "there is one for each open file, and briefly")]
 pub(super) enum TableFile {
     Delimited(Head),
     Slots(TextRows),

@@ -199,7 +199,7 @@ fn by_position(schema: &Schema, purpose: Purpose, absent: &[Role]) -> FieldMap {
     let mut fields = vec![None; schema.columns.len()];
     let is_present = |&index: &usize| {
         let column = &schema.columns[index];
-        !absent.contains(&column.role) && !(column.is_late && purpose == Purpose::Training)
+        !(absent.contains(&column.role) || (column.is_late && purpose == Purpose::Training))
     };
     for (field, index) in schema.table_order().into_iter().filter(is_present).enumerate() {
         fields[index] = Some(field);

@@ -331,11 +331,7 @@ impl<'a> Converter<'a> {
         match value.time(self.plan.locale) {
             Parsed::Value(time) => Ok(self.schema.scaling.apply(time.seconds())),
             Parsed::Missing => Ok(f64::NAN),
-            Parsed::Ambiguous => Err(Fault::File(format!(
-                "the date {} does not say which of its numbers is the day; {}",
-                quoted(value.to_string()),
-                remedy()
-            ))),
+            Parsed::Ambiguous => Err(ambiguous_date(value)),
             Parsed::Other => Err(placed.mismatch("times", value, remedy())),
         }
     }
@@ -506,8 +502,17 @@ fn not_a_number(parsed: Parsed<f64>, value: Value<'_>, placed: Placed<'_>) -> Fa
 }
 
 #[cold]
+fn ambiguous_date(value: Value<'_>) -> Fault {
+    Fault::File(format!(
+        "the date {} does not say which of its numbers is the day; write dates as in 2024-01-31, \
+         or name the column in --ignore",
+        quoted(value.to_string())
+    ))
+}
+
 fn no_key(why: NoKey, value: Value<'_>, placed: Placed<'_>) -> Fault {
     match why {
+        NoKey::AmbiguousDate => ambiguous_date(value),
         NoKey::List => {
             placed.mismatch("one category", value, "give it one value, or name it in --sequences")
         }

@@ -2,6 +2,9 @@
 
 use super::*;
 
+/// The value of a column in each row.
+type Values<T = u64> = fn(u64) -> T;
+
 /// The role of a column of these values, or the refusal.
 fn role_of(name: &str, value: impl Fn(u64) -> String) -> Result<Role, String> {
     let scratch = Scratch::new();
@@ -14,7 +17,7 @@ fn role_of(name: &str, value: impl Fn(u64) -> String) -> Result<Role, String> {
 
 #[test]
 fn whole_numbers_that_may_be_ids_are_refused() {
-    let columns: [(&str, fn(u64) -> u64); _] = [
+    let columns: [(&str, Values); _] = [
         ("ad_id", |row| row % 3),
         ("UserID", |row| row % 3),
         ("shop", |row| row % 20),
@@ -37,7 +40,7 @@ fn whole_numbers_that_may_be_ids_are_refused() {
 
 #[test]
 fn ordinary_quantities_need_no_flag() {
-    let columns: [(&str, fn(u64) -> u64); _] = [
+    let columns: [(&str, Values); _] = [
         ("pixel", |row| scrambled(row) % 256),
         ("long_tail", |row| 10_000_000 / (1 + scrambled(row) % 1_000_000)),
         ("bell", |row| (0..6).map(|term| scrambled(6 * row + term) % 300).sum()),
@@ -88,7 +91,7 @@ fn the_advised_flag_repeats_what_the_model_file_names() {
 
 #[test]
 fn a_label_that_is_in_doubt_is_refused() {
-    let cases: [(&str, fn(u64) -> String, &str); _] = [
+    let cases: [(&str, Values<String>, &str); _] = [
         (
             "class,a,click",
             |row| format!("c{},0.5,{}", row % 3, row % 2),

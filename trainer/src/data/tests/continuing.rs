@@ -160,3 +160,14 @@ fn every_row_is_scored_also_one_of_bare_delimiters() {
     let batch = declared.scored("a,b\n,\n5,\n", &train).unwrap();
     assert_eq!((batch.keys, batch.field_ends), (vec![5], vec![0, 0, 1, 1]));
 }
+
+#[test]
+fn a_placeholder_does_not_make_later_quantities_categories() {
+    let scratch = Scratch::new();
+    let first = scratch.train("age,x,label\nunknown,1,0\nunknown,2,1\n");
+    let next = scratch.continued(&first, "age,x,label\n20,1,0\n40,2,1\n", false).unwrap();
+    let is_numeric_age = |column: &crate::data::schema::Column| {
+        column.known_name() == Some("age") && column.role == Role::Number
+    };
+    assert!(next.encoding().schema.columns.iter().any(is_numeric_age));
+}

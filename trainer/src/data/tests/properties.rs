@@ -38,7 +38,8 @@ impl Recipe {
     /// The value as a number, from which each format writes it.
     fn value(self, row: u64, rows: u64) -> Option<i64> {
         let bits = scrambled(u64::from(self.seed) << 32 | row);
-        let is_missing = row * 100 < rows * self.late_percent || (bits % 11 == 0 && row + 1 < rows);
+        let is_missing =
+            row * 100 < rows * self.late_percent || (bits.is_multiple_of(11) && row + 1 < rows);
         Some(match self.kind {
             _ if is_missing => return None,
             Kind::Empty => return None,

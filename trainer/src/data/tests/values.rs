@@ -100,3 +100,29 @@ fn items_are_counted_by_their_weights() {
         Scratch::with("weight = 'w'").needing(needs).train("user,item,w\na,x,6\nb,x,2\nc,y,1\n");
     assert_eq!(everything(&dataset).item_counts, [8.0 / 6.0, 4.0, 1.0]);
 }
+
+#[test]
+fn a_time_beyond_those_of_training_counts_as_the_nearest_of_them() {
+    let scratch = Scratch::new();
+    let train = scratch.train("x,day,label\n1,2024-01-01,0\n3,2024-01-03,1\n");
+    let later = scratch.scored("x,day\n5,2024-06-01\n2,2024-01-02\n0,2023-01-01\n", &train);
+    assert_eq!(later.unwrap().numbers, [3.0, 1.0, 0.0, 0.0, -2.0, -1.0]);
+}
+
+#[test]
+fn a_flag_that_is_one_or_empty_has_two_values() {
+    let batch = everything(&Scratch::new().train("flag,constant,label\n1,1,0\n,1,1\n"));
+    assert_eq!(batch.numbers, [1.0, 0.0, 0.0, 0.0]);
+}
+
+#[test]
+fn a_date_as_a_category_has_one_key_in_every_spelling() {
+    let scratch = Scratch::with("categorical = ['day']");
+    let train = scratch.train("day,label\n03/02/2024,0\n20/02/2024,1\n");
+    let scored = scratch.scored("day\n2024-02-03\n2024-02-20\n", &train);
+    assert_eq!(scored.unwrap().keys, everything(&train).keys);
+    assert_has(
+        &scratch.message(scratch.scored("day\n03/02/2024\n", &train)),
+        "which of its numbers is the day",
+    );
+}

@@ -5,7 +5,9 @@ use serde::de::IgnoredAny;
 use super::tokens::{is_libsvm_pair, is_number, split_pair};
 use crate::data::value::number::is_integer;
 
-const CONVERT: [(fn(&[u8]) -> bool, &str); 7] = [
+type IsFormat = fn(&[u8]) -> bool;
+
+const CONVERT: [(IsFormat, &str); 7] = [
     (
         is_libffm,
         "this is libffm's format, field:index:value; write it as LibSVM, index:value, or as a table",

@@ -19,6 +19,8 @@ pub(in crate::data) const EXACT_IN_FLOAT: f64 = (1u32 << f32::MANTISSA_DIGITS) a
 pub(in crate::data) enum NoKey {
     /// An id has passed through a float that is too small for its digits.
     Rounded,
+    /// Its file does not show whether the day or the month comes first.
+    AmbiguousDate,
     List,
 }
 
@@ -139,7 +141,8 @@ fn canonical_text(text: &[u8], column: Type, locale: Locale) -> Result<Value<'_>
         _ if column == Type::Time => match Value::Text(text).time(locale) {
             Parsed::Value(time) => Value::Time(time),
             Parsed::Missing => Value::Null,
-            Parsed::Ambiguous | Parsed::Other => Value::Text(text),
+            Parsed::Ambiguous => return Err(NoKey::AmbiguousDate),
+            Parsed::Other => Value::Text(text),
         },
         _ if !may_be_number() => Value::Text(text),
         _ => match locale.notation.read(text) {

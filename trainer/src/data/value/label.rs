@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::number::Parsed;
+use super::number::{EXACT_IN_DOUBLE, ExactInteger, Parsed};
 use super::{Locale, Value};
 use crate::data::classes::{TRUTH_WORDS, truth};
 use crate::data::record::{Fault, Record};
@@ -43,6 +43,13 @@ pub(in crate::data) fn read_label(
         (Label::Classes | Label::Positive, Parsed::Value(number)) if number.is_finite() => {
             match value {
                 Value::Float(number) => write!(label, "{number}"),
+                // A double would merge classes that are long ids.
+                Value::Integer(id) => write!(label, "{id}"),
+                _ if number.abs() >= EXACT_IN_DOUBLE
+                    && let Some(id) = ExactInteger::parse(text) =>
+                {
+                    write!(label, "{}", id.value)
+                }
                 _ => write!(label, "{number}"),
             }
             .expect("writing to a String cannot fail");
@@ -87,6 +94,8 @@ mod tests {
             (Value::Text(b">50K"), ">50K"),
             (Value::Text(b"NA"), "NA"),
             (Value::String(b"1"), "1"),
+            (Value::Text(b"1234567890123456789"), "1234567890123456789"),
+            (Value::Integer(1234567890123456789), "1234567890123456789"),
             (Value::Boolean(true), "1"),
             (Value::Float(-1.0), "-1"),
         ] {
