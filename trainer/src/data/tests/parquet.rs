@@ -98,7 +98,8 @@ fn labelled_with<T: DataType>(
     levels: Option<[&[i16]; 2]>,
     properties: WriterProperties,
 ) -> Vec<u8> {
-    let schema = format!("message rows {{ {column}; required boolean label; }}");
+    let end = if column.ends_with('}') { "" } else { ";" };
+    let schema = format!("message rows {{ {column}{end} required boolean label; }}");
     let (mut bytes, schema) = (Vec::new(), Arc::new(parse_message_type(&schema).unwrap()));
     let mut file = SerializedFileWriter::new(&mut bytes, schema, properties.into()).unwrap();
     let mut group = file.next_row_group().unwrap();
