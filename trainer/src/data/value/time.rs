@@ -9,6 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::number::Parsed;
 
+#[cfg(feature = "parquet")]
 pub(crate) const SECONDS_PER_DAY: i64 = 86_400;
 const CLOCK_FORMATS: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S %p", "%I:%M %p"];
 const MONTH_NAME_FORMATS: [&str; 6] =
