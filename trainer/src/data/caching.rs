@@ -28,7 +28,7 @@ use crate::json::to_json;
 
 /// Raise this when the same files would give another cache.
 const CACHE_FORMAT: u32 = 3;
-/// The provisional schema comes from so many rows, or fewer if they hold so many values.
+/// The most rows, and the most values, from which the provisional schema is inferred.
 const FIRST_ROWS: u64 = 10_000;
 const FIRST_VALUES: u64 = 400_000;
 
@@ -66,7 +66,7 @@ struct Pass {
     writer: CacheWriter,
     report: PassReport,
     total_weight: f64,
-    /// These two stay empty unless they were asked for.
+    /// This field and the next stay empty unless the caller asked for a survey.
     labels: Labels,
     survey: Survey,
 }
@@ -122,7 +122,7 @@ impl<'a> Caching<'a> {
                 self.infer(Inference { files: self.files, request: self.request, continued })
             }
         };
-        // This comes first, since a change may be what made a line bad.
+        // Report a changed file first, since the change may be what made a line bad.
         self.files.check_unchanged()?;
         let (Pass { writer, report, total_weight, .. }, encoding) = outcome?;
         report.log();

@@ -21,7 +21,7 @@ impl DistinctCounter {
         *register = (*register).max(hash.trailing_zeros() as u8 + 1);
     }
 
-    /// For a number that has not been hashed.
+    /// Hashes a number, and counts it.
     #[inline]
     pub fn add_number(&mut self, number: u64) {
         let product = u128::from(number ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;

@@ -285,7 +285,7 @@ impl Source {
     pub fn check_unchanged(&self) -> Result<()> {
         let is_unchanged = match self.read_stamp() {
             Ok(stamp) if stamp == self.stamp => true,
-            // A new owner or link changes only that time, and so does a write that hides its own.
+            // A new owner or link changes only the ctime, and so does a write that restores the mtime.
             Ok(stamp) if stamp.identity == self.stamp.identity => {
                 self.digest.is_empty() || self.hash()? == self.digest
             }

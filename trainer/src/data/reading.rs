@@ -18,7 +18,7 @@ pub(super) enum Purpose {
 pub(super) struct Reading<'a> {
     pub schema: &'a Schema,
     pub purpose: Purpose,
-    /// For what it says of the encoding, the header, the delimiter and the decimal mark.
+    /// The settings for the text encoding, the header, the delimiter and the decimal mark.
     pub spec: &'a DataSpec,
     /// How many classes there are, if that is known.
     pub classes: Option<usize>,

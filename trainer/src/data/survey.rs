@@ -106,6 +106,7 @@ impl Survey {
     }
 
     pub fn field_stats(&self, saved: Option<&Encoding>) -> Vec<FieldStats> {
+        let saved_fields = saved.map_or(0, |saved| saved.layout().fields);
         let stats = |(index, counts): (usize, &KeyCounts)| {
             let distinct = counts.distinct.estimate();
             let today = FieldStats {
@@ -114,17 +115,15 @@ impl Survey {
                 is_constant: counts.least >= counts.greatest
                     && !(counts.has_missing && counts.keys > 0),
             };
-            match saved.map(|saved| (saved.fields.get(index), saved.layout().fields)) {
-                Some((Some(saved), _)) => FieldStats {
+            match saved.and_then(|saved| saved.fields.get(index)) {
+                Some(saved) => FieldStats {
                     repeats: saved.repeats || today.repeats,
                     has_missing: saved.has_missing || today.has_missing,
                     is_constant: saved.is_constant && today.is_constant,
                 },
                 // A model of format 1 does not say what it has seen.
-                Some((None, fields)) if index < fields => {
-                    FieldStats { is_constant: false, ..today }
-                }
-                _ => today,
+                None if index < saved_fields => FieldStats { is_constant: false, ..today },
+                None => today,
             }
         };
         self.fields.iter().enumerate().map(stats).collect()

@@ -55,7 +55,7 @@ impl LabelSearch<'_> {
             (None, _) if is_optional && candidates.is_empty() => return Ok(None),
             (None, Some(last)) if has_order && !is_optional => last,
             (None, _) => {
-                return Err(self.unnamed("no column is called label or click", &candidates));
+                return Err(self.refusal("no column is called label or click", &candidates));
             }
         };
         if let Some(objection) = self.objection(chosen) {
@@ -69,7 +69,7 @@ impl LabelSearch<'_> {
                     self.title(chosen)
                 );
                 candidates.extend(self.free.iter().filter(|&&index| self.stats(index).is_binary()));
-                return Err(self.unnamed(&problem, &candidates));
+                return Err(self.refusal(&problem, &candidates));
             }
         }
         candidates.push(chosen);
@@ -104,7 +104,7 @@ impl LabelSearch<'_> {
         candidates.dedup();
         match candidates[..] {
             [only] => Ok(Some(only)),
-            _ => Err(self.unnamed("several columns could be the label", &candidates)),
+            _ => Err(self.refusal("several columns could be the label", &candidates)),
         }
     }
 
@@ -140,7 +140,8 @@ impl LabelSearch<'_> {
         })
     }
 
-    fn unnamed(&self, problem: &str, candidates: &[usize]) -> String {
+    /// A message that states `problem`, and gives a `--label` flag for each candidate.
+    fn refusal(&self, problem: &str, candidates: &[usize]) -> String {
         let selection = Selection(&self.profile.table.columns);
         let mut candidates = candidates.to_vec();
         candidates.sort_unstable();

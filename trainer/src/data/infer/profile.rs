@@ -135,7 +135,7 @@ impl Profile {
         self
     }
 
-    /// Spares a column from being read.
+    /// Excludes a column from the profile, so that its values are not parsed.
     pub(super) fn leave_out(&mut self, index: usize) {
         let column = &mut self.table.columns[index];
         (column.role, column.value_type) = (Role::Ignored, Type::Untyped);

@@ -9,7 +9,7 @@ use crate::data::schema::{Column, Role};
 use crate::data::settings::Selector;
 use crate::error::{listed, quoted};
 
-/// A message names so many columns at a time.
+/// The most columns that one message advises a flag for.
 const MOST_ADVISED: usize = 100;
 
 /// The columns of a table, to be chosen from.

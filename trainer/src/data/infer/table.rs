@@ -209,7 +209,7 @@ impl<'a> TableInference<'a> {
 
     fn take_ids_for_declared_rows(&mut self) -> Result<(), String> {
         for (members, _) in self.declared_rows(&self.groups()?) {
-            // Whoever has named some of the ids has named them all.
+            // If the user has named some id columns, assume that the list is complete.
             if members.iter().any(|&index| self.roles[index] == Some(Role::Category)) {
                 continue;
             }
