@@ -14,11 +14,11 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Address, Secret, Severity};
 
-use crate::failure::Failure;
 use crate::flags::TOKEN_VARIABLE;
 use crate::logging::{ChildLine, FILTER_VARIABLE, Format};
 use crate::subprocess::{await_stop, own_binary, signal};
-use crate::threads;
+use outrigger_cluster::Failure;
+use outrigger_cluster::threads;
 
 /// Ample even on an emulated machine.
 const START_TIMEOUT: Duration = Duration::from_secs(60);

@@ -3,8 +3,8 @@
 use clap::{Args, Command};
 use clap_complete::Shell;
 
-use crate::failure::Failure;
 use crate::output::Output;
+use outrigger_cluster::Failure;
 
 #[derive(Args)]
 pub struct Flags {

@@ -11,9 +11,9 @@ use outrigger_transport::{Address, Severity};
 use serde::Serialize;
 
 use crate::colour::Colour;
-use crate::failure::Failure;
 use crate::flags;
 use crate::output::Output;
+use outrigger_cluster::Failure;
 
 #[derive(Args)]
 #[command(mut_arg("reconnect_timeout", |flag| flag.default_value("5").help("How long each stage of a path may take")))]

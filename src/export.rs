@@ -9,9 +9,9 @@ use indicatif::HumanBytes;
 use outrigger_trainer::{Export, Format};
 
 use crate::colour::Colour;
-use crate::failure::Failure;
 use crate::output::Output;
 use crate::signals::Interrupt;
+use outrigger_cluster::Failure;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("source").required(true))]

@@ -12,8 +12,8 @@ use outrigger_transport::{Address, Severity, TransportKind};
 use serde::de::DeserializeOwned;
 
 use crate::children::{ChildId, Children, News};
-use crate::failure::Failure;
 use crate::flags::{flag, path_flag};
+use outrigger_cluster::Failure;
 
 /// Beyond `reconnect_timeout`, so that a process that can name the cause gives up before we do.
 const GRACE: Duration = Duration::from_secs(30);

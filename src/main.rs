@@ -8,7 +8,6 @@ mod demo;
 mod doctor;
 mod drill;
 mod export;
-mod failure;
 mod flags;
 mod job;
 mod launch;
@@ -23,17 +22,17 @@ mod signals;
 mod soak;
 mod status;
 mod subprocess;
-mod threads;
 mod token;
 mod train;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use outrigger_transport::Setting;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use failure::Failure;
 use output::Output;
+use outrigger_cluster::Failure;
 
 /// Parameter-server training over TCP or RDMA, in which a crash does not change the result
 #[derive(Parser)]
@@ -85,6 +84,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    Setting::spell_with(|name, formatter| write!(formatter, "--{name}"));
     let (cli, notices) = match flags::parse::<Cli>() {
         Ok(parsed) => parsed,
         Err(failure) => return fail(&failure),

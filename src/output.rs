@@ -7,8 +7,8 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 use serde::Serialize;
 
 use crate::colour::{Colour, Palette};
-use crate::failure::Failure;
 use crate::logging;
+use outrigger_cluster::Failure;
 
 /// Stdout. A command gives it both forms of its result, and it prints the one that was asked for.
 pub struct Output {

@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use clap::Args;
 use outrigger_trainer::{Prediction, Predictions, Predictor, ScoringOptions, TableOptions, Unseen};
 
-use crate::failure::Failure;
 use crate::output::{self, Output};
 use crate::{flags, logging};
+use outrigger_cluster::Failure;
 
 const COLUMNS_PER_LINE: usize = 30;
 

@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use clap::{Args, value_parser};
 use outrigger_pserver::{Outcome, Pserver, SERVICE};
 
-use crate::failure::Failure;
 use crate::output::Output;
 use crate::signals::Interrupt;
 use crate::{flags, logging, metrics};
+use outrigger_cluster::Failure;
 
 #[derive(Args)]
 pub struct Flags {

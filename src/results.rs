@@ -12,9 +12,9 @@ use outrigger_transport::Severity;
 use serde_json::Value;
 
 use crate::colour::Colour;
-use crate::failure::Failure;
 use crate::output::Output;
 use crate::{flags, logging};
+use outrigger_cluster::Failure;
 
 /// With more links than this, only the worst are listed.
 const PRINTED_LINKS: usize = 20;

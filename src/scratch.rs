@@ -4,8 +4,8 @@ use std::env;
 use std::path::Path;
 
 use crate::children::Children;
-use crate::failure::Failure;
 use crate::signals::Interrupt;
+use outrigger_cluster::Failure;
 
 /// Runs `work`, which SIGINT and SIGTERM interrupt. The folder's name has `command` in it.
 pub fn with_children(

@@ -7,8 +7,8 @@ use std::sync::{Arc, OnceLock};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
-use crate::failure::Failure;
-use crate::threads;
+use outrigger_cluster::Failure;
+use outrigger_cluster::threads;
 
 /// Whether a signal has asked the process to stop.
 pub struct Interrupt(Arc<OnceLock<c_int>>);

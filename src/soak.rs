@@ -12,10 +12,10 @@ use serde_json::json;
 
 use crate::bench::serve::{self, Reach};
 use crate::colour::Colour;
-use crate::failure::Failure;
 use crate::flags;
 use crate::output::Output;
 use crate::results::{self, Keep};
+use outrigger_cluster::Failure;
 
 const LINES_PER_HEADING: usize = 40;
 const PRINTED_EVENTS: usize = 8;

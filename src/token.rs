@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 use outrigger_transport::Secret;
 
-use crate::failure::Failure;
 use crate::output::Output;
 use crate::{flags, metrics};
+use outrigger_cluster::Failure;
 
 #[derive(Args)]
 pub struct Flags {

@@ -62,3 +62,9 @@ impl Error {
         outrigger_transport::Error::System { action: "start a thread", cause }.into()
     }
 }
+
+impl From<Error> for outrigger_cluster::Failure {
+    fn from(error: Error) -> Self {
+        Self::new(error.severity(), error)
+    }
+}

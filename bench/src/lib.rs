@@ -35,8 +35,6 @@ mod threads;
 mod throughput;
 mod times;
 mod timing;
-#[doc(hidden)]
-pub mod units;
 
 #[doc(hidden)]
 pub use self::{

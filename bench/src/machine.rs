@@ -6,7 +6,7 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::{bytes_field, field, names_in, setting};
-use crate::units;
+use outrigger_text::units;
 
 const RDMA_DEVICES: &str = "/sys/class/infiniband";
 

@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::hash::{hash, mix};
 use crate::times::{Bins, Times};
-use crate::{Error, Percentiles, Timing, threads, units};
+use crate::{Error, Percentiles, Timing, threads};
+use outrigger_text::units;
 
 /// A rank goes through this many sets of keys, so that its rows are not in the cache.
 const KEY_SETS: u64 = 200;

@@ -63,7 +63,7 @@ pub use client::{Client, ClientOptions, Gradient, Keys, Pulled, Resume, Rows, Wa
 pub use echo::echo;
 pub use error::Error;
 pub use job::{Decay, Init, Job, Optimizer, Period, Schedule, Shape, Table};
-pub use outrigger_transport::{Buf, BufMut, Pool, Severity};
+pub use outrigger_transport::{Buf, BufMut, Pool, Setting, Severity};
 pub use server::{Outcome, Pserver, Stopper};
 pub use status::client::Stats;
 pub use store::Initializer;

@@ -9,10 +9,10 @@ use outrigger_transport::Address;
 use serde_json::json;
 
 use super::serve::{self, Reach};
-use crate::failure::Failure;
 use crate::flags::{self, Sizes};
 use crate::output::Output;
 use crate::results::{self, Keep};
+use outrigger_cluster::Failure;
 
 /// What `latency` and `throughput` share.
 #[derive(Args)]

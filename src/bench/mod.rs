@@ -9,8 +9,8 @@ mod throughput;
 
 use clap::Subcommand;
 
-use crate::failure::Failure;
 use crate::output::Output;
+use outrigger_cluster::Failure;
 
 #[derive(Subcommand)]
 pub enum Flags {

@@ -10,10 +10,10 @@ use outrigger_bench::proxy::{Direction, Harm, Proxy};
 use outrigger_transport::{Address, Error};
 
 use super::serve;
-use crate::failure::Failure;
 use crate::output::Output;
 use crate::signals::Interrupt;
 use crate::{flags, logging};
+use outrigger_cluster::Failure;
 
 const LOOK: Duration = Duration::from_millis(2);
 

@@ -8,10 +8,10 @@ use outrigger_bench::soak::Health;
 use outrigger_transport::Severity;
 
 use crate::colour::Colour;
-use crate::failure::Failure;
 use crate::flags;
 use crate::output::Output;
 use crate::results::{self, check_writable};
+use outrigger_cluster::Failure;
 
 #[derive(Args)]
 pub struct CompareFlags {

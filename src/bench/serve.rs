@@ -7,10 +7,10 @@ use outrigger_bench::{SERVICE, Server, Stopper};
 use outrigger_transport::{Address, Options};
 
 use crate::children::Children;
-use crate::failure::Failure;
 use crate::flags::{flag, path_flag};
 use crate::signals::Interrupt;
 use crate::{flags, logging};
+use outrigger_cluster::Failure;
 
 /// Just below the pservers' ports, which count up from 7164.
 const DEFAULT_PORT: u16 = 7163;

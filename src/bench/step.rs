@@ -13,11 +13,12 @@ use outrigger_transport::{Address, Options};
 use serde_json::json;
 
 use crate::children::Children;
-use crate::failure::Failure;
 use crate::flags::{flag, path_flag};
 use crate::output::Output;
 use crate::results::{self, Keep};
-use crate::{flags, scratch, threads};
+use crate::{flags, scratch};
+use outrigger_cluster::Failure;
+use outrigger_cluster::threads;
 
 /// How often the waiting thread looks whether the trainers are done.
 const LOOK: Duration = Duration::from_millis(50);

@@ -8,10 +8,10 @@ use serde_json::json;
 
 use super::latency::Sweep;
 use super::serve::{self, Reach};
-use crate::failure::Failure;
 use crate::flags;
 use crate::output::Output;
 use crate::results::{self, Keep};
+use outrigger_cluster::Failure;
 
 #[derive(Args)]
 pub struct Flags {

@@ -15,11 +15,11 @@ use outrigger_transport::{Severity, TransportKind};
 
 use crate::children::Children;
 use crate::colour::Colour;
-use crate::failure::Failure;
 use crate::flags::{flag, path_flag};
 use crate::job::{Event, Job, Settings};
 use crate::output::Output;
 use crate::{flags, scratch};
+use outrigger_cluster::Failure;
 
 const MODEL: &str = include_str!("../../examples/mlp.toml");
 const PSERVERS: usize = 2;

@@ -9,9 +9,9 @@ use clap::{ArgAction, Args, value_parser};
 use outrigger_bench::drill::{Kind, Plan, Sabotage, Workload};
 use outrigger_transport::TransportKind;
 
-use crate::failure::Failure;
 use crate::flags::{self, flag, path_flag};
 use crate::job::Settings;
+use outrigger_cluster::Failure;
 
 #[derive(Args)]
 pub struct Flags {

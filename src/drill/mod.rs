@@ -7,9 +7,9 @@ pub mod trainer;
 
 pub use flags::Flags;
 
-use crate::failure::Failure;
 use crate::output::Output;
 use crate::scratch;
+use outrigger_cluster::Failure;
 use report::Report;
 use run::Run;
 

@@ -10,8 +10,8 @@ use outrigger_transport::{Severity, TransportKind};
 use super::Flags;
 use super::run::Disturbed;
 use crate::colour::Colour;
-use crate::failure::Failure;
 use crate::output::Output;
+use outrigger_cluster::Failure;
 
 pub struct Report<'a> {
     pub flags: &'a Flags,

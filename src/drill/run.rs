@@ -12,8 +12,8 @@ use outrigger_transport::{Address, Damage};
 
 use super::Flags;
 use crate::children::Children;
-use crate::failure::Failure;
 use crate::job::{Event, Job, Settings};
+use outrigger_cluster::Failure;
 
 const TICK: Duration = Duration::from_millis(5);
 

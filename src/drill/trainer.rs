@@ -8,9 +8,9 @@ use outrigger_bench::drill::{Horizon, Sabotage, Workload};
 use outrigger_pserver::{Client, ClientOptions, SERVICE};
 use outrigger_transport::Address;
 
-use crate::failure::Failure;
 use crate::flags::Connection;
 use crate::output::Output;
+use outrigger_cluster::Failure;
 
 /// Those that `train` has too mean the same.
 #[derive(Args)]

@@ -17,10 +17,10 @@ use std::path::Path;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, Command, Parser};
 
-use crate::failure::Failure;
 pub use data::{DataFlags, DialectFlags};
 pub use network::{Connection, Listener, TOKEN_VARIABLE, every_address, find_token};
 pub use nics::interface_addresses;
+use outrigger_cluster::Failure;
 use paddle::Translation;
 pub use pservers::{
     PSERVER_PORT, Pservers, Shards, pserver_address, require_ports, require_trainers,

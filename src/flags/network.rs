@@ -12,7 +12,7 @@ use clap::Args;
 use outrigger_transport::{Address, Options, Secret, TransportKind};
 
 use super::{flag, interface_addresses, seconds};
-use crate::failure::Failure;
+use outrigger_cluster::Failure;
 
 /// The token is never a flag's value, since every user of a host can read command lines.
 pub const TOKEN_VARIABLE: &str = "OUTRIGGER_TOKEN";

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
 
-use crate::failure::Failure;
+use outrigger_cluster::Failure;
 
 /// Each interface's addresses, the primary one first.
 type Interfaces = BTreeMap<String, Vec<IpAddr>>;

@@ -5,7 +5,7 @@ use std::num::{NonZeroU16, NonZeroU32};
 use clap::{ArgAction, Args};
 use outrigger_transport::{Address, Options};
 
-use crate::failure::Failure;
+use outrigger_cluster::Failure;
 
 pub const PSERVER_PORT: u16 = 7164;
 

@@ -7,7 +7,7 @@ use outrigger_bench::drill::Process;
 use serde::{Deserialize, Serialize};
 
 use super::run::Remains;
-use crate::failure::Failure;
+use outrigger_cluster::Failure;
 
 /// So that any cause fits a message to the other nodes.
 const MAX_TEXT: usize = 4000;

@@ -10,10 +10,10 @@ use super::given::Given;
 use super::place::Share;
 use super::plan::Plan;
 use super::token::Token;
-use crate::failure::Failure;
 use crate::flags::{TOKEN_VARIABLE, flag, path_flag};
 use crate::logging::{self, FILTER_VARIABLE, Format};
 use crate::{pserver, subprocess, train};
+use outrigger_cluster::Failure;
 
 /// The flags whose values differ from child to child, or that the environment replaces.
 const REPLACED: [&str; 7] =

@@ -4,7 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{self, Path};
 
-use crate::failure::Failure;
+use outrigger_cluster::Failure;
 
 const LOCK_NAME: &str = "launch.lock";
 

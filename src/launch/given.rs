@@ -9,9 +9,9 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use outrigger_transport::Address;
 
-use crate::failure::Failure;
 use crate::flags::{Listener, Pservers, Shards};
 use crate::train;
+use outrigger_cluster::Failure;
 
 pub struct Given {
     pub pservers: Pservers,

@@ -24,12 +24,12 @@ use std::thread;
 use clap::Args;
 use serde_json::{Value, json};
 
-use crate::failure::Failure;
 use crate::logging;
 use crate::output::Output;
 use crate::signals::{self, Interrupt};
 use council::Council;
 use given::Given;
+use outrigger_cluster::Failure;
 use place::Place;
 use plan::Plan;
 use supervisor::{Notice, Outcome, Supervisor};

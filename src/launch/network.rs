@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use outrigger_transport::Address;
 
-use crate::failure::Failure;
 use crate::flags::{self, Listener};
+use outrigger_cluster::Failure;
 
 /// Below the ports of outgoing connections, one of which could take a dead pserver's.
 const FREE_PORTS: Range<u16> = 10_000..32_000;

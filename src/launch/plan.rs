@@ -14,8 +14,8 @@ use outrigger_transport::Address;
 use super::Flags;
 use super::network::{self, Interfaces};
 use super::place::{Place, Share};
-use crate::failure::Failure;
 use crate::flags::{self, PSERVER_PORT};
+use outrigger_cluster::Failure;
 
 pub struct Plan {
     pub place: Place,

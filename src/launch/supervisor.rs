@@ -13,7 +13,7 @@ use super::council::{self, Council};
 use super::plan::Plan;
 use super::run::{News, Remains};
 use super::ward::Ward;
-use crate::failure::Failure;
+use outrigger_cluster::Failure;
 
 /// Deadlines are looked at this often.
 const TICK: Duration = Duration::from_millis(50);

@@ -14,7 +14,7 @@ use outrigger_transport::Secret;
 
 use super::given::Given;
 use super::plan::Plan;
-use crate::failure::Failure;
+use outrigger_cluster::Failure;
 
 const FILE_NAME: &str = "token";
 

@@ -23,9 +23,9 @@ use tracing_subscriber::registry::{LookupSpan, Scope};
 use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::colour::{Colour, Palette};
-use crate::failure::Failure;
 pub use child::{ChildLine, Kind};
 use entry::{Entry, Fields, Span};
+use outrigger_cluster::Failure;
 
 /// A level, or a list such as `info,outrigger_transport=debug`.
 pub const FILTER_VARIABLE: &str = "OUTRIGGER_LOG";

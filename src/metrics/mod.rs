@@ -19,10 +19,10 @@ use outrigger_pserver::{Client, Pserver};
 use outrigger_transport::{Options, TransportKind};
 use prometheus_client::registry::Registry;
 
-use crate::failure::Failure;
 use crate::flags::{self, Listener};
-use crate::threads;
 use http::Site;
+use outrigger_cluster::Failure;
+use outrigger_cluster::threads;
 use server::Server;
 pub use trainer::Training;
 

@@ -10,7 +10,7 @@ use mio::{Events, Interest, Poll, Token};
 
 use super::cannot_listen;
 use super::http::{MAX_REQUEST, Outcome, Response, Site};
-use crate::failure::Failure;
+use outrigger_cluster::Failure;
 
 const LISTENERS: Token = Token(0);
 /// A new one pushes out the oldest, and first those that are not being sent metrics.

@@ -17,10 +17,10 @@ use outrigger_pserver::SERVICE;
 use outrigger_pserver::status::{Observer, ShardStatus, Silence};
 use outrigger_transport::{Address, Severity};
 
-use crate::failure::Failure;
 use crate::flags::{self, Connection, Pservers};
 use crate::logging;
 use crate::output::{self, Output};
+use outrigger_cluster::Failure;
 use shard::{Shard, has_ended, heard};
 use verdict::{State, Verdict};
 

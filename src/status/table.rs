@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use outrigger_bench::units;
 use outrigger_pserver::status::ShardStatus;
+use outrigger_text::units;
 
 use super::shard::{Shard, connected, heard, rows_of, stage_name};
 use super::verdict::{self, State, Verdict};

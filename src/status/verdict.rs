@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use outrigger_bench::units;
 use outrigger_pserver::status::{Presence, RankStatus, ShardStatus, Stage};
+use outrigger_text::units;
 use serde::Serialize;
 
 use super::names;

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use clap::{ArgAction, Args};
 use outrigger_trainer::Gpus;
 
-use crate::failure::Failure;
+use outrigger_cluster::Failure;
 
 #[derive(Args)]
 #[command(next_help_heading = "GPU")]

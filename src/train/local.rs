@@ -9,9 +9,9 @@ use outrigger_trainer::Report;
 use outrigger_transport::{Address, InProcess, Options, Secret, TransportKind};
 
 use super::Cluster;
-use crate::failure::Failure;
 use crate::metrics::Metrics;
-use crate::threads;
+use outrigger_cluster::Failure;
+use outrigger_cluster::threads;
 
 /// Where the pserver keeps its checkpoints.
 pub fn folder(save_dir: &Path) -> PathBuf {

@@ -12,13 +12,13 @@ use clap::{Args, ValueEnum};
 use outrigger_pserver::{Client, ClientOptions, SERVICE};
 use outrigger_trainer::{Event, MissingParameter, Options, Prepared, Report, Trainer};
 
-use crate::failure::Failure;
 use crate::flags::{self, DataFlags, Listener, Pservers, Shards};
 use crate::logging;
 use crate::metrics::{self, Metrics};
 use crate::output::Output;
 use crate::signals::Interrupt;
 use history::History;
+use outrigger_cluster::Failure;
 use progress::{Meter, figures};
 
 #[derive(Args)]

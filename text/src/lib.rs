@@ -1,9 +1,12 @@
-//! Decodes the text files that users give to the `outrigger` command.
+//! Decodes the text files that users give to the `outrigger` command, and formats the
+//! figures that it prints (see [`units`]).
 //!
 //! A file is in the encoding that its byte-order mark names, or else in the one that the caller
 //! names. Nothing is guessed, and bytes that do not decode are an error that gives their line.
 //!
 //! **This crate has no public API.** It is published so that the command can be installed.
+
+pub mod units;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};

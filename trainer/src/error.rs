@@ -242,6 +242,12 @@ pub(crate) fn listed(items: impl IntoIterator<Item = String>) -> String {
     }
 }
 
+impl From<Error> for outrigger_cluster::Failure {
+    fn from(error: Error) -> Self {
+        Self::new(error.severity(), error)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -36,6 +36,7 @@ mod ports;
 mod rdma;
 mod secret;
 mod server;
+mod setting;
 mod source;
 mod spin;
 mod stream;
@@ -62,6 +63,7 @@ pub use outage::Outage;
 pub use poller::{Poller, Watched};
 pub use secret::Secret;
 pub use server::Server;
+pub use setting::Setting;
 pub use stream::{Stream, StreamChannel};
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{Finding, Level, devices};
 use crate::kernel::setting;
-use crate::units;
+use outrigger_text::units;
 
 /// A shard has a connection from each trainer, and one over RDMA takes several descriptors.
 const AMPLE_FILES: u64 = 4096;

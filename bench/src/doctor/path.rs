@@ -10,7 +10,8 @@ use mio::{Events, Interest, Poll, Token};
 use outrigger_transport::{self as transport, Address, Disconnect, Options, blocking};
 
 use super::{Finding, Level};
-use crate::{Error, content, threads, units};
+use crate::{Error, content, threads};
+use outrigger_text::units;
 
 /// Many frames, and over RDMA a one-sided transfer.
 const LARGE: usize = 8 << 20;

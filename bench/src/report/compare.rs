@@ -7,7 +7,8 @@ use serde::Serialize;
 use super::{Report, Results, Row};
 use crate::context::plain;
 use crate::soak::Health;
-use crate::{Error, Percentiles, units};
+use crate::{Error, Percentiles};
+use outrigger_text::units;
 
 /// By how many percent a figure may be worse. Twice the time, or half the rate, is 100% worse.
 #[derive(Clone, Copy, Debug, Serialize)]

@@ -3,7 +3,8 @@
 use maud::{Markup, html};
 
 use super::chart::{Axis, Format, Series, chart, xs, ys};
-use crate::{Latency, Percentiles, Step, Throughput, units};
+use crate::{Latency, Percentiles, Step, Throughput};
+use outrigger_text::units;
 
 /// Each result's name and rows.
 pub type Runs<'a, T> = [(&'a str, &'a [T])];

@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::chart::{Axis, Mark, Series, chart, ys};
 use super::html::document;
-use crate::units;
+use outrigger_text::units;
 
 /// A table shows this many of the latest rows, and a chart this many marks.
 const MOST_ROWS: usize = 100;

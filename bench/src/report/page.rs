@@ -5,7 +5,7 @@ use maud::{Markup, html};
 use super::curves::{self, Runs};
 use super::html::{document, table};
 use super::{Context, Report, Results, Row, soak};
-use crate::units;
+use outrigger_text::units;
 
 /// A whole HTML file. Each report comes with the name that tells it from the others.
 pub fn page(reports: &[(String, Report)]) -> String {

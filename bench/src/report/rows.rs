@@ -1,8 +1,8 @@
 //! Results as rows of text, which the terminal and the page share.
 
 use crate::soak::{Ending, Health, Interval, LinkResult, SoakResult};
-use crate::units::{self, plural};
 use crate::{Latency, Percentiles, Step, Throughput};
+use outrigger_text::units::{self, plural};
 
 /// A line of a table.
 pub trait Row {

@@ -9,7 +9,7 @@ use super::html::table;
 use super::{curves, headline};
 use crate::protocol::MAX_HOSTS;
 use crate::soak::{EventKind, Health, Interval, LinkResult, SoakResult};
-use crate::units;
+use outrigger_text::units;
 
 /// With more hosts than this, cells are too small for figures.
 const LABELLED_HOSTS: usize = 10;

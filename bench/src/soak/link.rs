@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::Counts;
-use crate::units::{self, plural};
+use outrigger_text::units::{self, plural};
 
 /// Fewer lost packets than this prove nothing.
 const LEAST_LOST: u64 = 10;

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use outrigger_text::Malformed;
 
 use super::spelling::{Flag, Vocabulary};
-use crate::failure::Failure;
+use outrigger_cluster::Failure;
 
 /// Of all files together, which also ends a file that names itself.
 const MAX_FILES: usize = 64;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::GUIDE;
 use super::spelling::{Flag, Vocabulary, is_on, last};
-use crate::failure::Failure;
+use outrigger_cluster::Failure;
 
 /// Paddle's ways to say that a flag is not set.
 const UNSET: [(&str, &str); 5] = [

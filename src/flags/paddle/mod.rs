@@ -15,8 +15,8 @@ use std::ffi::OsString;
 
 use clap::Command;
 
-use crate::failure::Failure;
 pub use names::RENAMED;
+use outrigger_cluster::Failure;
 use spelling::{Flag, Vocabulary, Word};
 
 const COMMANDS: [&str; 3] = ["train", "pserver", "launch"];

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use clap::{Arg, Command};
 
 use super::names::{self, Kind};
-use crate::failure::Failure;
+use outrigger_cluster::Failure;
 
 /// One use of a flag that the command or Paddle has.
 #[derive(Debug)]

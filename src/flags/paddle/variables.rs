@@ -5,7 +5,7 @@ use std::ffi::OsString;
 
 use super::names;
 use super::spelling::{Flag, Vocabulary, last};
-use crate::failure::Failure;
+use outrigger_cluster::Failure;
 
 /// Any flag may follow this.
 const INIT_PREFIX: &str = "PADDLE_INIT_";

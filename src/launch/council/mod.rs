@@ -18,11 +18,12 @@ use super::Flags;
 use super::cause::Cause;
 use super::plan::{Origin, Plan};
 use super::token::Token;
-use crate::failure::Failure;
-use crate::{flags, threads};
+use crate::flags;
 use chair::Chair;
 pub use messages::State;
 use messages::{Answer, Report, Shape};
+use outrigger_cluster::Failure;
+use outrigger_cluster::threads;
 use wire::Envoy;
 
 const SERVICE: &str = "launch";

@@ -8,8 +8,8 @@ use std::path::Path;
 use outrigger_text::Malformed;
 use outrigger_transport::Address;
 
-use crate::failure::Failure;
 use crate::launch::MAX_COUNT;
+use outrigger_cluster::Failure;
 
 const MAX_BYTES: u64 = 16 << 20;
 const SLOTS: [&str; 3] = ["slots", "count", "cpu"];

@@ -10,10 +10,10 @@ use std::num::NonZeroUsize;
 
 use super::Flags;
 use super::network::Interfaces;
-use crate::failure::Failure;
 use crate::flags;
 use crate::logging::Label;
 use hostfile::Host;
+use outrigger_cluster::Failure;
 use scheduler::Task;
 
 /// One of several that take things in turn.

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::{env, process};
 
 use super::{Share, nodelist};
-use crate::failure::Failure;
 use crate::launch::MAX_COUNT;
+use outrigger_cluster::Failure;
 
 /// The step of the shell that `salloc` opens on a node.
 const INTERACTIVE_STEP: &str = "4294967290";

@@ -64,15 +64,3 @@ impl From<outrigger_pserver::Error> for Failure {
         Self::new(error.severity(), error)
     }
 }
-
-impl From<outrigger_trainer::Error> for Failure {
-    fn from(error: outrigger_trainer::Error) -> Self {
-        Self::new(error.severity(), error)
-    }
-}
-
-impl From<outrigger_bench::Error> for Failure {
-    fn from(error: outrigger_bench::Error) -> Self {
-        Self::new(error.severity(), error)
-    }
-}
