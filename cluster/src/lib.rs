@@ -5,6 +5,7 @@
 
 #![allow(missing_docs)]
 
+pub mod config;
 mod failure;
 pub mod threads;
 

@@ -30,13 +30,11 @@ use crate::signals::{self, Interrupt};
 use council::Council;
 use given::Given;
 use outrigger_cluster::Failure;
+use outrigger_cluster::config::MAX_COUNT;
 use place::Place;
 use plan::Plan;
 use supervisor::{Notice, Outcome, Supervisor};
 use token::Token;
-
-/// Of pservers, trainers, nodes and hosts alike: the protocol's limit on ranks.
-const MAX_COUNT: usize = 65_536;
 
 #[derive(Args)]
 #[group(skip)]

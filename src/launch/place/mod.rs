@@ -1,8 +1,6 @@
 //! Which node of the job this is. A node is one `launch`, and a host may have several.
 
 mod hostfile;
-mod nodelist;
-mod scheduler;
 
 use std::collections::HashSet;
 use std::fs;
@@ -14,14 +12,8 @@ use crate::flags;
 use crate::logging::Label;
 use hostfile::Host;
 use outrigger_cluster::Failure;
-use scheduler::Task;
-
-/// One of several that take things in turn.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Share {
-    pub index: usize,
-    pub count: usize,
-}
+pub use outrigger_cluster::config::scheduler::Share;
+use outrigger_cluster::config::scheduler::{self, Task};
 
 pub struct Place {
     pub node: usize,
@@ -46,14 +38,6 @@ pub struct Place {
 struct Rank {
     flag: &'static str,
     value: usize,
-}
-
-impl Share {
-    pub const WHOLE: Self = Self { index: 0, count: 1 };
-
-    pub fn of<T>(self, items: impl Iterator<Item = T>) -> Vec<T> {
-        items.skip(self.index).step_by(self.count).collect()
-    }
 }
 
 impl Place {

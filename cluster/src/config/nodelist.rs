@@ -1,6 +1,7 @@
 //! Slurm's short forms for lists: `gpu[01-03,7],login` of nodes, and `2(x3),1` of their tasks.
 
-use crate::launch::MAX_COUNT;
+/// The most pservers, trainers, nodes or hosts that a job may have: the protocol's limit on ranks.
+pub const MAX_COUNT: usize = 65_536;
 
 /// The most that DNS allows.
 const MAX_NAME: usize = 253;

@@ -3,12 +3,29 @@
 use std::fs::File;
 use std::{env, process};
 
-use super::{Share, nodelist};
-use crate::launch::MAX_COUNT;
-use outrigger_cluster::Failure;
+use super::nodelist;
+pub use super::nodelist::MAX_COUNT;
+use crate::Failure;
 
 /// The step of the shell that `salloc` opens on a node.
 const INTERACTIVE_STEP: &str = "4294967290";
+
+/// A position among `count` processes that divide items round-robin.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Share {
+    pub index: usize,
+    pub count: usize,
+}
+
+impl Share {
+    /// The share of a process that is alone.
+    pub const WHOLE: Self = Self { index: 0, count: 1 };
+
+    /// The items that belong to this share.
+    pub fn of<T>(self, items: impl Iterator<Item = T>) -> Vec<T> {
+        items.skip(self.index).step_by(self.count).collect()
+    }
+}
 
 /// One of the processes that mpirun or srun has started.
 pub struct Task {
