@@ -4,12 +4,14 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use crate::setting::{HOST, INSECURE, NICS, PORT, PORTS_NUM, RECONNECT_TIMEOUT, TOKEN_FILE};
+
 /// Whether trying again can help. A command turns it into its exit status, so no kind will be added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
     /// A restart may help.
     Transient,
-    /// The flags or the input are wrong.
+    /// The options or the input are wrong.
     Usage,
     /// A restart cannot help.
     Fatal,
@@ -78,10 +80,12 @@ pub enum Damage {
     Misfit,
 }
 
-/// A failure that the caller has to report. Each names the peer or place, the cause and a remedy.
+/// A failure that the caller has to report. Each error names the peer or address, the cause and a
+/// remedy.
 ///
-/// The remedies name the flags of the `outrigger` command. `--reconnect_timeout` and `--insecure`
-/// are the [`Options`](crate::Options) of those names, `--job_name` is `job`, and the token `secret`.
+/// The remedies name Outrigger's options, each as a [`Setting`](crate::Setting). In
+/// [`Options`](crate::Options), `reconnect_timeout` and `insecure` are the fields of those names,
+/// `job_name` is `job`, and the token is `secret`.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -104,7 +108,7 @@ pub enum Error {
     /// A server would listen beyond loopback with no token.
     #[error(
         "{address} is open to other hosts; give every process one token \
-         (OUTRIGGER_TOKEN or --token_file), or pass --insecure"
+         (OUTRIGGER_TOKEN or {TOKEN_FILE}), or pass {INSECURE}"
     )]
     Unprotected {
         /// The first such address.
@@ -113,7 +117,7 @@ pub enum Error {
     /// No connection came about within the `reconnect_timeout`.
     #[error(
         "{peer} unreachable for {waited:.1?}: {cause}; \
-         start it, check its address, or raise --reconnect_timeout"
+         start it, check its address, or raise {RECONNECT_TIMEOUT}"
     )]
     Unreachable {
         /// As [`Link::peer`](crate::Link::peer).
@@ -192,18 +196,19 @@ impl Error {
     }
 }
 
-fn listen_remedy(cause: &io::Error) -> &'static str {
+fn listen_remedy(cause: &io::Error) -> String {
+    if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
+        return format!("raise the limit on open files, or lower {PORTS_NUM}");
+    }
     match cause.kind() {
         io::ErrorKind::AddrInUse => {
-            "stop the process that holds the port, or choose another --port"
+            format!("stop the process that holds the port, or choose another {PORT}")
         }
+        // `Address::consecutive` found that the range of ports does not fit.
         io::ErrorKind::InvalidInput if cause.raw_os_error().is_none() => {
-            "check --port and --ports_num"
+            format!("check {PORT} and {PORTS_NUM}")
         }
-        io::ErrorKind::PermissionDenied => "choose a --port above 1023",
-        _ if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
-            "raise the limit on open files, or lower --ports_num"
-        }
-        _ => "give --host one of this machine's addresses, or use --nics",
+        io::ErrorKind::PermissionDenied => format!("choose a {PORT} above 1023"),
+        _ => format!("give {HOST} one of this machine's addresses, or use {NICS}"),
     }
 }

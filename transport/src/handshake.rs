@@ -6,6 +6,7 @@
 use prost::Message as _;
 
 use crate::secret::random_bytes;
+use crate::setting::{JOB_NAME, TOKEN_FILE};
 use crate::{Disconnect, Options};
 use wire::step::Kind;
 use wire::{Challenge, Greeting, Proof, Step, Term, Welcome};
@@ -87,7 +88,8 @@ impl Handshake {
             }
             (Expecting::Welcome, Some(Kind::Welcome(welcome))) => {
                 if !self.is_proved(LISTENER, &welcome.mac, options) {
-                    return Err(Disconnect::Refused("it does not hold this job's token".into()));
+                    let problem = "the listener did not prove that it has the same token";
+                    return Err(Disconnect::Refused(wrong_token(problem)));
                 }
                 Ok(Outcome::Done { reply: None, peer_incarnation: self.peer_incarnation })
             }
@@ -128,14 +130,12 @@ impl Handshake {
                 (Some(_), true) => "the listener asks for a token and the dialler has none",
                 (Some(_), false) => "the tokens differ",
             };
-            return refuse(format!(
-                "{problem}; give both the same OUTRIGGER_TOKEN or --token_file"
-            ));
+            return refuse(wrong_token(problem));
         }
         let own_job = bounded(&options.job);
         if greeting.job != own_job {
             return refuse(format!(
-                "the listener belongs to job {own_job:?}, not {:?}; check the address and --job_name",
+                "the listener belongs to job {own_job:?}, not {:?}; check the address and {JOB_NAME}",
                 bounded(&greeting.job)
             ));
         }
@@ -172,6 +172,14 @@ fn encode(kind: Kind) -> Vec<u8> {
 
 fn refuse(reason: String) -> Outcome {
     Outcome::Refuse { reply: encode(Kind::Refusal(reason.clone())), reason }
+}
+
+/// The reason for a refusal over the token, with its remedy.
+fn wrong_token(problem: &str) -> String {
+    format!(
+        "the token is wrong: {problem}; give both sides the same OUTRIGGER_TOKEN or {TOKEN_FILE} \
+         (each Unix user has a different default token)"
+    )
 }
 
 fn term((name, value): (&String, &String)) -> Term {
@@ -234,6 +242,20 @@ mod tests {
         }
         let refusal = shake(&listening, &options("pserver", "ads", None)).unwrap_err();
         assert!(refusal.contains("the listener none"), "{refusal}");
+    }
+
+    #[test]
+    fn a_wrong_or_missing_token_is_called_wrong() {
+        let with = |token| options("pserver", "", token);
+        assert_eq!(
+            shake(&with(Some("mine")), &with(Some("yours"))).unwrap_err(),
+            "the token is wrong: the tokens differ; give both sides the same OUTRIGGER_TOKEN or \
+             token_file (each Unix user has a different default token)"
+        );
+        for (dialler, listener) in [(None, Some("yours")), (Some("mine"), None)] {
+            let refusal = shake(&with(dialler), &with(listener)).unwrap_err();
+            assert!(refusal.starts_with("the token is wrong: "), "{refusal}");
+        }
     }
 
     #[test]

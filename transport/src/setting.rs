@@ -8,6 +8,16 @@ type Spelling = fn(&str, &mut fmt::Formatter<'_>) -> fmt::Result;
 
 static SPELLING: OnceLock<Spelling> = OnceLock::new();
 
+// The options that this crate's own messages name.
+pub(crate) const HOST: Setting = Setting("host");
+pub(crate) const INSECURE: Setting = Setting("insecure");
+pub(crate) const JOB_NAME: Setting = Setting("job_name");
+pub(crate) const NICS: Setting = Setting("nics");
+pub(crate) const PORT: Setting = Setting("port");
+pub(crate) const PORTS_NUM: Setting = Setting("ports_num");
+pub(crate) const RECONNECT_TIMEOUT: Setting = Setting("reconnect_timeout");
+pub(crate) const TOKEN_FILE: Setting = Setting("token_file");
+
 /// The name of an option, such as `reconnect_timeout`, for the remedy in an error or a log line.
 ///
 /// It displays as the bare name, unless the program has called [`Setting::spell_with`].
