@@ -5,6 +5,31 @@ use std::path::{Path, PathBuf};
 
 use outrigger_transport::Severity;
 
+/// What sort of failure ended a process, for a program that decides whether to restart it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FailureKind {
+    /// A process waited its whole `reconnect_timeout` for a peer or a disk, and then gave up.
+    Timeout,
+    /// A gradient or a loaded value is infinite or not a number.
+    NonFinite,
+    /// A process would need more memory than it can have.
+    Memory,
+    /// A file cannot be read or written, or every checkpoint is damaged.
+    Disk,
+    /// Any other failure.
+    Other,
+}
+
+/// The member of a job that ended it for all the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// The trainer with this rank.
+    Rank(u32),
+    /// The shard with this index: dense shards first, then sparse ones, in the trainers' order.
+    Shard(u32),
+}
+
 /// A failure of a client or a pserver. Each but the first two is one line with cause and remedy.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -39,6 +64,10 @@ pub enum Error {
         cause: String,
         /// Whether trying again can help.
         severity: Severity,
+        /// What sort of failure the first cause was.
+        kind: FailureKind,
+        /// Who ended the job, or `None` if this client or pserver did.
+        origin: Option<Origin>,
     },
     /// The shards' folders do not hold one run of one job.
     #[error("{0}")]
@@ -119,6 +148,36 @@ impl Error {
             | Self::NoIntactCheckpoint { .. }
             | Self::NewerFormat { .. } => Severity::Fatal,
         }
+    }
+
+    /// What sort of failure this is. A failure keeps its kind when other processes hear of it.
+    pub fn kind(&self) -> FailureKind {
+        use outrigger_transport::Error as Transport;
+        match self {
+            Self::Aborted { kind, .. } => *kind,
+            Self::Transport(Transport::Unreachable { .. } | Transport::TimedOut { .. }) => {
+                FailureKind::Timeout
+            }
+            Self::Transport(Transport::Memory { .. }) | Self::OutOfMemory { .. } => {
+                FailureKind::Memory
+            }
+            Self::Disk { .. } | Self::NoIntactCheckpoint { .. } => FailureKind::Disk,
+            _ => FailureKind::Other,
+        }
+    }
+
+    /// The other process that ended the job, if this one only heard of it. `None` means that the
+    /// failure began in this client, or in a shard of this pserver.
+    pub fn origin(&self) -> Option<Origin> {
+        match self {
+            Self::Aborted { origin, .. } => *origin,
+            _ => None,
+        }
+    }
+
+    /// A failure that began in this process, and that a restart may get past.
+    pub(crate) fn gave_up(kind: FailureKind, cause: String) -> Self {
+        Self::Aborted { cause, severity: Severity::Transient, kind, origin: None }
     }
 
     pub(crate) fn disk(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {

@@ -59,9 +59,11 @@ mod vectors;
 mod wire;
 
 pub use checkpoint::{Checkpoint, ColumnMap, ColumnSource, WarmStart};
-pub use client::{Client, ClientOptions, Gradient, Keys, Pulled, Resume, Rows, Want};
+pub use client::{
+    Client, ClientOptions, Gradient, Keys, Pulled, Resume, Rows, Want, default_replay_memory,
+};
 pub use echo::echo;
-pub use error::Error;
+pub use error::{Error, FailureKind, Origin};
 pub use job::{Decay, Init, Job, Optimizer, Period, Schedule, Shape, Table};
 pub use outrigger_transport::{Buf, BufMut, Pool, Setting, Severity};
 pub use server::{Outcome, Pserver, Stopper};

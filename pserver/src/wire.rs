@@ -62,7 +62,27 @@ impl Failure {
             crate::Severity::Usage => Severity::Usage,
             crate::Severity::Fatal => Severity::Fatal,
         };
-        Self { severity: severity.into(), cause: one_line(cause.as_ref()) }
+        Self { severity: severity.into(), cause: one_line(cause.as_ref()), ..Self::default() }
+    }
+
+    pub fn with_kind(mut self, kind: crate::FailureKind) -> Self {
+        self.set_kind(match kind {
+            crate::FailureKind::Timeout => FailureKind::Timeout,
+            crate::FailureKind::NonFinite => FailureKind::NonFinite,
+            crate::FailureKind::Memory => FailureKind::Memory,
+            crate::FailureKind::Disk => FailureKind::Disk,
+            crate::FailureKind::Other => FailureKind::Other,
+        });
+        self
+    }
+
+    /// Names `sender` as the origin, unless the failure already has one.
+    pub fn heard_from(mut self, sender: crate::Origin) -> Self {
+        self.origin.get_or_insert(match sender {
+            crate::Origin::Rank(rank) => failure::Origin::Rank(rank),
+            crate::Origin::Shard(shard) => failure::Origin::Shard(shard),
+        });
+        self
     }
 
     pub fn into_parts(self) -> (crate::Severity, String) {
@@ -75,14 +95,26 @@ impl Failure {
     }
 
     pub fn into_error(self) -> crate::Error {
+        let kind = match self.kind() {
+            FailureKind::Timeout => crate::FailureKind::Timeout,
+            FailureKind::NonFinite => crate::FailureKind::NonFinite,
+            FailureKind::Memory => crate::FailureKind::Memory,
+            FailureKind::Disk => crate::FailureKind::Disk,
+            FailureKind::Other => crate::FailureKind::Other,
+        };
+        let origin = self.origin.map(|origin| match origin {
+            failure::Origin::Rank(rank) => crate::Origin::Rank(rank),
+            failure::Origin::Shard(shard) => crate::Origin::Shard(shard),
+        });
         let (severity, cause) = self.into_parts();
-        crate::Error::Aborted { cause, severity }
+        crate::Error::Aborted { cause, severity, kind, origin }
     }
 }
 
 impl From<outrigger_transport::Error> for Failure {
     fn from(error: outrigger_transport::Error) -> Self {
-        Self::new(error.severity(), error.to_string())
+        let error = crate::Error::from(error);
+        Self::new(error.severity(), error.to_string()).with_kind(error.kind())
     }
 }
 

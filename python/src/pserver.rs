@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use outrigger_pserver::{Error, Severity, Stopper};
+use outrigger_pserver::{Error, FailureKind, Severity, Stopper};
 use outrigger_transport::Address;
 use pyo3::prelude::*;
 
@@ -75,7 +75,12 @@ impl Pserver {
             let result = panic::catch_unwind(AssertUnwindSafe(|| pserver.run().map(drop)));
             let result = result.unwrap_or_else(|_| {
                 let cause = "the pserver met a bug of its own; start it again".into();
-                Err(Error::Aborted { cause, severity: Severity::Transient })
+                Err(Error::Aborted {
+                    cause,
+                    severity: Severity::Transient,
+                    kind: FailureKind::Other,
+                    origin: None,
+                })
             });
             *end.result.lock().unwrap_or_else(PoisonError::into_inner) = Some(result);
             end.has_come.notify_all();

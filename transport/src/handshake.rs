@@ -15,7 +15,7 @@ mod wire {
     include!(concat!(env!("OUT_DIR"), "/handshake.rs"));
 }
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const DIALLER: u8 = 1;
 const LISTENER: u8 = 2;
 /// The longest name in a greeting.

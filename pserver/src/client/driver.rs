@@ -217,7 +217,12 @@ impl Driver {
 
     pub fn take_failure(&mut self) -> Result<(), Error> {
         let Some(failure) = &mut self.failure else { return Ok(()) };
-        let echo = Error::Aborted { cause: failure.to_string(), severity: failure.severity() };
+        let echo = Error::Aborted {
+            cause: failure.to_string(),
+            severity: failure.severity(),
+            kind: failure.kind(),
+            origin: failure.origin(),
+        };
         Err(std::mem::replace(failure, echo))
     }
 

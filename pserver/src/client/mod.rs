@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{Options, Pool};
 
 pub use keys::Keys;
-pub use options::ClientOptions;
+pub use options::{ClientOptions, default_replay_memory};
 pub use session::Resume;
 pub(crate) use tensors::Parcel;
 pub use tensors::{Gradient, Pulled, Rows, Want};
@@ -22,7 +22,7 @@ pub use tensors::{Gradient, Pulled, Rows, Want};
 use crate::placement::Layout;
 use crate::status::{ClientStatus, Monitor};
 use crate::wire::{Describe, Failure, StepKind};
-use crate::{Error, Job, Severity, Stats};
+use crate::{Error, FailureKind, Job, Severity, Stats};
 use background::SharedDriver;
 use driver::Driver;
 use keys::Router;
@@ -146,13 +146,10 @@ impl Client {
         // A missing shard has a deadline and a message of its own, which must come first.
         let deadline = Instant::now().checked_add(self.patience.saturating_add(PARTING));
         let job = driver.wait_until(deadline, |session, _| session.poll_described())?.flatten();
-        job.ok_or_else(|| Error::Aborted {
-            cause: format!(
+        job.ok_or_else(|| Error::gave_up(FailureKind::Timeout, format!(
                 "rank 0 has not brought the job to the shards within {:?}; start it, or raise --reconnect_timeout",
                 self.patience
-            ),
-            severity: Severity::Transient,
-        })
+)))
     }
 
     /// Gives the job that shard 0 holds, or `None` if no trainer has brought one yet. Call it before
@@ -280,13 +277,19 @@ impl Client {
     /// Ends the job in every process, for a fault that a restart would meet again. The checkpoints
     /// stay. Before [`join`](Self::join) it only hangs up.
     pub fn abort(&mut self, severity: Severity, cause: &str) {
-        self.abort_with(&mut self.driver.enter(), severity, cause);
+        self.abort_with(&mut self.driver.enter(), severity, FailureKind::Other, cause);
     }
 
-    fn abort_with(&self, driver: &mut Driver, severity: Severity, cause: &str) -> Error {
+    fn abort_with(
+        &self,
+        driver: &mut Driver,
+        severity: Severity,
+        kind: FailureKind,
+        cause: &str,
+    ) -> Error {
         let cause =
             format!("rank {} ended the job at step {}: {cause}", self.rank, driver.session.step());
-        let failure = Failure::new(severity, cause);
+        let failure = Failure::new(severity, cause).with_kind(kind);
         leave(driver, Some(failure.clone()));
         failure.into_error()
     }
@@ -311,7 +314,12 @@ impl Client {
             let cause = format!(
                 "the gradient of table {table:?} is not finite; lower the learning rate, or check the data, and use a new --save_dir"
             );
-            return Err(self.abort_with(&mut driver, Severity::Fatal, &cause));
+            return Err(self.abort_with(
+                &mut driver,
+                Severity::Fatal,
+                FailureKind::NonFinite,
+                &cause,
+            ));
         }
         driver.session.push(parcels, closing)?;
         driver.turn(Instant::now());

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use outrigger_transport::Address;
 
 use crate::Error;
+use crate::memory::Gauge;
 use crate::placement::Layout;
 
 /// Where the shards are, and which trainer this is. Start from [`ClientOptions::new`].
@@ -21,13 +22,23 @@ pub struct ClientOptions {
     pub replay_memory: u64,
 }
 
+/// The default for [`ClientOptions::replay_memory`]: one GiB, or a quarter of the memory of this
+/// process's cgroup or host if that is less.
+pub fn default_replay_memory() -> u64 {
+    replay_memory_within(Gauge::new(None).most())
+}
+
+fn replay_memory_within(process_memory: u64) -> u64 {
+    ClientOptions::DEFAULT_REPLAY_MEMORY.min(process_memory / 4)
+}
+
 impl ClientOptions {
-    /// One GiB.
+    /// The most that [`default_replay_memory`] gives: one GiB.
     pub const DEFAULT_REPLAY_MEMORY: u64 = 1 << 30;
 
     /// No sparse-only shards, and the default replay memory.
     pub fn new(shards: Vec<Address>, rank: u32) -> Self {
-        Self { shards, sparse_shards: Vec::new(), rank, replay_memory: Self::DEFAULT_REPLAY_MEMORY }
+        Self { shards, sparse_shards: Vec::new(), rank, replay_memory: default_replay_memory() }
     }
 
     pub(super) fn layout(&self) -> Layout {

@@ -167,7 +167,12 @@ impl Shards<'_> {
                 0,
             ),
             (253, _) => (
-                Answer::Aborted(Failure { severity: input.number(0) as i32, cause: "\n".into() }),
+                Answer::Aborted(Failure {
+                    severity: input.number(0) as i32,
+                    cause: "\n".into(),
+                    kind: input.number(0) as i32,
+                    origin: None,
+                }),
                 0,
             ),
             (254, _) | (_, Some(Ask::Claim(_) | Ask::List(_))) => (

@@ -151,9 +151,15 @@ impl Trainers<'_> {
             9 if input.flag() => (Ask::Echo(Default::default()), input.number(1)),
             9 => (Ask::Describe(Describe { allow_vacant: input.flag() }), 0),
             11 if input.flag() => (Ask::Status(Default::default()), 0),
-            10 if input.byte() > 240 => {
-                (Ask::Abort(Failure { severity: input.number(0) as i32, cause: "\n".into() }), 0)
-            }
+            10 if input.byte() > 240 => (
+                Ask::Abort(Failure {
+                    severity: input.number(0) as i32,
+                    cause: "\n".into(),
+                    kind: input.number(0) as i32,
+                    origin: None,
+                }),
+                0,
+            ),
             _ => {
                 let (parts, kind) = (parts(input), input.number(0) as i32);
                 let close = Close { kind, weight: input.number(1), state_len: input.number(1) };

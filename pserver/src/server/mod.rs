@@ -8,8 +8,8 @@ mod threads;
 
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 use std::{panic, thread};
 
@@ -120,12 +120,20 @@ impl Pserver {
         let Self { shards, memory_limit, stopper } = self;
         let gauge = Arc::new(Gauge::new(memory_limit));
         let is_alone = shards.len() == 1;
+        let failures = Mutex::new(Vec::new());
         let run_one = |shard: BoundShard| {
             let port = shard.server.address().port();
             let _span = (!is_alone).then(|| tracing::warn_span!("shard", port).entered());
-            shard.run(gauge.clone(), &stopper.stop).inspect_err(|_| stopper.stop())
+            match shard.run(gauge.clone(), &stopper.stop) {
+                Ok(outcome) => outcome,
+                Err(error) => {
+                    failures.lock().unwrap_or_else(PoisonError::into_inner).push(error);
+                    stopper.stop();
+                    Outcome::Stopped
+                }
+            }
         };
-        thread::scope(|scope| {
+        let outcome = thread::scope(|scope| {
             let start = |shard| {
                 let thread = thread::Builder::new()
                     .name("shard".into())
@@ -134,13 +142,23 @@ impl Pserver {
             };
             let mut outcome = Outcome::Finished;
             for thread in shards.into_iter().map(start).collect::<Result<Vec<_>, _>>()? {
-                if thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?
+                if thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
                     == Outcome::Stopped
                 {
                     outcome = Outcome::Stopped;
                 }
             }
             Ok(outcome)
-        })
+        });
+        match first_cause(failures.into_inner().unwrap_or_else(PoisonError::into_inner)) {
+            Some(error) => Err(error),
+            None => outcome,
+        }
     }
+}
+
+/// Chooses among the shards' failures, given in the order in which they happened. A failure that
+/// began in this pserver goes before one that a shard only heard of.
+fn first_cause(failures: Vec<Error>) -> Option<Error> {
+    failures.into_iter().min_by_key(|error| error.origin().is_some())
 }

@@ -1,7 +1,6 @@
 //! A real shard and client, with a disk that the test holds up.
 
 use std::io::{self, Read};
-use std::sync::Mutex;
 use std::time::Duration;
 
 use outrigger_transport::TransportKind;

@@ -24,7 +24,7 @@ use outrigger_transport::{Buf, BufMut, ConnectionId, Disconnect, Event, Message}
 use crate::checkpoint::{DiskDone, DiskTask};
 use crate::store::{Identity, KeyOrder, RowSums, Space, Step, Store};
 use crate::wire::{Answer, Ask, Failure};
-use crate::{Error, Severity};
+use crate::{Error, Origin, Severity};
 use inbox::Inbox;
 use saving::Writing;
 use seats::Seats;
@@ -280,8 +280,8 @@ impl Shard {
             Ask::Pull(pull) => self.pull(id, pull, body),
             Ask::Scan(scan) => self.scan(id, scan),
             Ask::Abort(failure) => {
-                self.rank_of(id)?;
-                self.abort(failure.clone());
+                let rank = self.rank_of(id)?;
+                self.abort(failure.clone().heard_from(Origin::Rank(rank)));
                 Ok(Turn::Done)
             }
         }
@@ -328,7 +328,7 @@ impl Shard {
     /// Ends the job, for a fault of this shard's own that a restart would meet again.
     pub fn fail(&mut self, error: &Error) {
         let cause = format!("the pserver of {:?}: {error}", self.folder);
-        self.abort(Failure::new(error.severity(), cause));
+        self.abort(Failure::new(error.severity(), cause).with_kind(error.kind()));
     }
 
     fn abort(&mut self, failure: Failure) {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use super::inbox::Inbox;
 use super::seats::Presence;
 use super::{Action, Activity, Shard};
-use crate::Severity;
 use crate::wire::{self, Answer, Failure, Waiting};
+use crate::{FailureKind, Severity};
 
 const TICK: Duration = Duration::from_millis(250);
 /// How long a step stalls before the first notice, and between two.
@@ -64,7 +64,7 @@ impl Shard {
                 "no trainer came for {:?}; start the job, or raise --reconnect_timeout",
                 self.limits.patience
             );
-            self.end((!self.is_finished()).then(|| Failure::new(Severity::Transient, cause)));
+            self.end((!self.is_finished()).then(|| timed_out(cause)));
         }
     }
 
@@ -103,7 +103,7 @@ impl Shard {
                 name_ranks(&lost),
                 self.limits.patience
             );
-            return self.abort(Failure::new(Severity::Transient, cause));
+            return self.abort(timed_out(cause));
         }
         if self.now >= self.watch.next_notice {
             self.watch.next_notice = self.now + NOTICE_PERIOD;
@@ -132,6 +132,10 @@ impl Shard {
         let message = Answer::Waiting(notice).with_body(Vec::new());
         self.actions.extend(waiting.into_iter().map(|id| Action::Send(id, message.clone())));
     }
+}
+
+fn timed_out(cause: String) -> Failure {
+    Failure::new(Severity::Transient, cause).with_kind(FailureKind::Timeout)
 }
 
 fn name_ranks(ranks: &[u32]) -> String {

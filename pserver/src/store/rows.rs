@@ -97,6 +97,8 @@ impl Rows {
                         shards, with this one as its --init_model_path"
                     .into(),
                 severity: Severity::Fatal,
+                kind: crate::FailureKind::Other,
+                origin: None,
             });
         }
         let ((chunk, start), row_bytes) = (self.locate(self.len), 4 * self.row_len);

@@ -162,6 +162,14 @@ pub fn assert_fails<T: std::fmt::Debug>(
     assert_eq!(error.severity(), severity, "{message}");
 }
 
+#[track_caller]
+pub fn kind_and_origin<T: std::fmt::Debug>(
+    result: &Result<T, Error>,
+) -> (FailureKind, Option<Origin>) {
+    let error = result.as_ref().unwrap_err();
+    (error.kind(), error.origin())
+}
+
 /// Every stored row of a sparse table.
 pub fn scan(client: &mut Client, table: usize) -> BTreeMap<u64, Vec<f32>> {
     let mut rows = BTreeMap::new();

@@ -263,8 +263,13 @@ fn a_rank_that_stays_away_ends_the_job_by_name() {
     client.join(&with(job(), |it| it.trainers = 2)).unwrap();
     client.push(Vec::new(), 1, Vec::new).unwrap();
     let words = ["rank 1 stayed away for 2s at step 0"];
-    assert_fails(client.pull(&[]), Severity::Transient, &words);
-    assert_fails(cluster.wait(0), Severity::Transient, &words);
+    let (heard, own) = (client.pull(&[]), cluster.wait(0));
+    assert_eq!(kind_and_origin(&heard), (FailureKind::Timeout, Some(Origin::Shard(0))));
+    assert_eq!(kind_and_origin(&own), (FailureKind::Timeout, None));
+    assert_fails(heard, Severity::Transient, &words);
+    assert_fails(own, Severity::Transient, &words);
+    // Later calls repeat the failure.
+    assert_eq!(kind_and_origin(&client.pull(&[])), (FailureKind::Timeout, Some(Origin::Shard(0))));
 }
 
 #[test]

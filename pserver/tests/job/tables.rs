@@ -324,10 +324,17 @@ fn a_gradient_that_is_not_finite_ends_every_process_and_reaches_no_checkpoint() 
         );
         clients[0].push(vec![large], 1, Vec::new).unwrap();
         let words = ["rank 1", "step 0", r#"table "dense" is not finite"#];
-        assert_fails(clients[1].push(vec![bad], 1, Vec::new), Severity::Fatal, &words);
-        assert_fails(clients[0].pull(&[]), Severity::Fatal, &words);
+        let own = clients[1].push(vec![bad], 1, Vec::new);
+        assert_eq!(kind_and_origin(&own), (FailureKind::NonFinite, None));
+        assert_fails(own, Severity::Fatal, &words);
+        let from_rank_1 = (FailureKind::NonFinite, Some(Origin::Rank(1)));
+        let heard = clients[0].pull(&[]);
+        assert_eq!(kind_and_origin(&heard), from_rank_1);
+        assert_fails(heard, Severity::Fatal, &words);
         for shard in 0..2 {
-            assert_fails(cluster.wait(shard), Severity::Fatal, &words);
+            let heard = cluster.wait(shard);
+            assert_eq!(kind_and_origin(&heard), from_rank_1);
+            assert_fails(heard, Severity::Fatal, &words);
             cluster.restart(shard);
         }
         assert_eq!(pull_dense(&mut cluster.join(&job)[0], 0), [1.0, 1.0]);

@@ -18,7 +18,7 @@ use outrigger_transport::{BufMut, Disconnect, Event, Message, Pool};
 
 use crate::placement::Layout;
 use crate::wire::{Answer, Ask, Hello, Run, Waiting};
-use crate::{Error, Job, Severity, Stats};
+use crate::{Error, FailureKind, Job, Origin, Stats};
 pub use joining::Resume;
 use log::PushLog;
 use peer::{Expects, Futile, Peer, Question, Stage};
@@ -269,7 +269,7 @@ impl Session {
             "{count} connections in {waited:.1?} broke before it answered, the first with \"{}\"; test the path with `outrigger soak`",
             futile.first_cause
         );
-        Err(failure(peer, &cause))
+        Err(give_up(peer, FailureKind::Timeout, &cause))
     }
 
     fn handle_answer(
@@ -288,7 +288,9 @@ impl Session {
                 let (severity, reason) = failure.into_parts();
                 return Err(Error::Refused { shard: peer.name.clone(), reason, severity });
             }
-            Answer::Aborted(failure) if !is_leaving => return Err(failure.into_error()),
+            Answer::Aborted(failure) if !is_leaving => {
+                return Err(failure.heard_from(Origin::Shard(shard as u32)).into_error());
+            }
             answer => {
                 (peer.question, peer.futile) = (None, None);
                 let is_pull = matches!(answer, Answer::Pulled(_));
@@ -358,10 +360,11 @@ impl Session {
 }
 
 fn failure(peer: &Peer, cause: &str) -> Error {
-    Error::Aborted {
-        cause: format!("cannot go on with {}: {cause}", peer.name),
-        severity: Severity::Transient,
-    }
+    give_up(peer, FailureKind::Other, cause)
+}
+
+fn give_up(peer: &Peer, kind: FailureKind, cause: &str) -> Error {
+    Error::gave_up(kind, format!("cannot go on with {}: {cause}", peer.name))
 }
 
 #[cfg(test)]
@@ -386,7 +389,9 @@ mod tests {
             session.handle_event(0, Event::Lost { cause, unfilled: Vec::new() }, now)
         };
         (0..60).try_for_each(&mut flap).unwrap();
-        let error = flap(60).unwrap_err().to_string();
+        let error = flap(60).unwrap_err();
+        assert_eq!((error.kind(), error.origin()), (FailureKind::Timeout, None));
+        let error = error.to_string();
         assert!(
             error.contains("61 connections in 60.0s") && error.contains("closed by the peer"),
             "{error}"
