@@ -17,7 +17,7 @@ pub enum Error {
     #[error("{place}: {}", OneLine(problem))]
     Input {
         /// The file and line.
-        place: Place,
+        place: Location,
         /// What is wrong there, and what to do about it.
         problem: String,
     },
@@ -181,14 +181,14 @@ impl Error {
 
 /// A file, or one line of it.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct Location {
     /// The file, as the user named it.
     pub path: PathBuf,
     /// The line, from 1.
     pub line: Option<u64>,
 }
 
-impl Place {
+impl Location {
     pub(crate) fn file(path: &Path) -> Self {
         Self { path: path.to_owned(), line: None }
     }
@@ -202,7 +202,7 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", OneLine(self.path.display()))?;
         self.line.map_or(Ok(()), |line| write!(f, ":{line}"))
@@ -254,7 +254,7 @@ mod tests {
 
     #[test]
     fn control_characters_in_paths_and_values_are_escaped() {
-        let error = Place::line(Path::new("a\nb.csv"), 7).refuse(quoted("\x1b[2J"));
+        let error = Location::line(Path::new("a\nb.csv"), 7).refuse(quoted("\x1b[2J"));
         assert_eq!(error.to_string(), r#"a\nb.csv:7: "\u{1b}[2J""#);
     }
 }

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
-use crate::error::{Error, Place, Result};
+use crate::error::{Error, Location, Result};
 use crate::json::{seal, unseal};
 
 const DRAFT_PREFIX: &str = "draft-";
@@ -54,7 +54,7 @@ impl Folder {
         let path = self.path.join(name);
         match fs::read(&path) {
             Ok(bytes) => unseal(&bytes).map(Some).ok_or_else(|| {
-                Place::file(&path)
+                Location::file(&path)
                     .refuse("the file is damaged; remove it and run the same command again")
             }),
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -120,7 +120,7 @@ pub(crate) fn remove(path: &Path) {
     if let Err(cause) = fs::remove_file(path)
         && cause.kind() != io::ErrorKind::NotFound
     {
-        tracing::warn!("cannot remove {}: {cause}", Place::file(path));
+        tracing::warn!("cannot remove {}: {cause}", Location::file(path));
     }
 }
 

@@ -33,7 +33,7 @@ mod weights;
 #[doc(hidden)]
 pub use self::{
     data::{ClassCount, DataOptions, Decimal, Delimiter, Scaling},
-    error::{Error, Place, Result},
+    error::{Error, Location, Result},
     event::{Event, Progress, Recovery},
     metrics::Metrics,
     options::{Gpus, Options},

@@ -8,7 +8,7 @@ use outrigger_pserver::{Client, Resume};
 
 use crate::data::{Dataset, Order};
 use crate::engine::Engine;
-use crate::error::{Error, Place, Result};
+use crate::error::{Error, Location, Result};
 use crate::evaluate::evaluate;
 use crate::event::{Event, Recovery};
 use crate::metrics::Metrics;
@@ -135,7 +135,7 @@ impl Run<'_> {
         let path = options.pass_model_path(pass);
         match self.save(&path) {
             Ok(()) => {
-                tracing::info!("saved the model after pass {pass} as {}", Place::file(&path));
+                tracing::info!("saved the model after pass {pass} as {}", Location::file(&path));
                 if options.keeps_one_pass {
                     remove_saves_before(pass, options);
                 }
@@ -196,7 +196,7 @@ fn remove_saves_before(pass: u64, options: &Options) {
     for path in saves.filter(|path| path.exists()) {
         match fs::remove_file(&path) {
             Ok(()) => drop(path.parent().map(fs::remove_dir)),
-            Err(cause) => tracing::warn!("cannot remove {}: {cause}", Place::file(&path)),
+            Err(cause) => tracing::warn!("cannot remove {}: {cause}", Location::file(&path)),
         }
     }
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cuda;
 use crate::data::{Basis, Continued, Dataset, Files, PinnedFile, Request, Weighting};
-use crate::error::{Error, Place, Result};
+use crate::error::{Error, Location, Result};
 use crate::folder::Folder;
 use crate::inputs::{Inputs, PinnedStart};
 use crate::json::to_json;
@@ -110,7 +110,7 @@ impl Trainer {
             if options.rank > 0 || Start::open(&options.model_path()).is_ok() {
                 return Ok(Prepared::Finished(report));
             }
-            let model = Place::file(&options.model_path());
+            let model = Location::file(&options.model_path());
             tracing::warn!(
                 "the job has finished, but {model} is gone or damaged; asking the pservers for the weights"
             );

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use super::record::{Reader, label_id};
 use super::settings::MAX_CLASSES;
 use super::value::number::{Parsed, is_whole};
-use crate::error::{Place, Result, listed, quoted};
+use crate::error::{Location, Result, listed, quoted};
 
 /// Other spellings of the labels 0 and 1.
 pub(super) const TRUTH_WORDS: [[&str; 2]; 8] = [
@@ -66,7 +66,7 @@ struct Occurrences {
     count: u64,
     /// How many other labels came before this one.
     rank: usize,
-    first: Place,
+    first: Location,
 }
 
 impl Labels {
@@ -86,7 +86,7 @@ impl Labels {
     }
 
     /// The labels that would quietly become classes of their own, and where the first was seen.
-    pub fn strays(&self, expected: Expected) -> Option<(BTreeSet<String>, &str, Place)> {
+    pub fn strays(&self, expected: Expected) -> Option<(BTreeSet<String>, &str, Location)> {
         let (numbers, words) = (self.records(is_number), self.records(|label| !is_number(label)));
         let is_rare = self.rarity_rule();
         let is_stray = |label: &str| match expected.declared {

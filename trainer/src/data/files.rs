@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::generated::Recipe;
 use super::listing::{Entry, list};
 use super::pictures;
-use crate::error::{Error, OneLine, Place, Result, listed};
+use crate::error::{Error, Location, OneLine, Result, listed};
 
 pub(super) struct Source {
     pub path: PathBuf,
@@ -72,7 +72,7 @@ impl Files {
         }
         let used: HashSet<&PathBuf> = sources.iter().filter_map(Source::labels).collect();
         if let Some(labels) = idx_labels.iter().find(|labels| !used.contains(labels)) {
-            return Err(Place::file(labels).refuse(
+            return Err(Location::file(labels).refuse(
                 "this IDX file holds only labels; name the images beside it, whose name has \
                  \"images\" and \"idx3\" where this has \"labels\" and \"idx1\"",
             ));
@@ -180,8 +180,10 @@ impl Files {
     }
 
     /// Stands for all the files in a message about the data as a whole.
-    pub(crate) fn place(&self) -> Place {
-        Place::file(self.sources.first().map_or(Path::new("--train_data"), |source| &source.path))
+    pub(crate) fn place(&self) -> Location {
+        Location::file(
+            self.sources.first().map_or(Path::new("--train_data"), |source| &source.path),
+        )
     }
 
     pub(super) fn no_records(&self) -> Error {
@@ -294,7 +296,7 @@ impl Source {
         if is_unchanged {
             return Ok(());
         }
-        Err(Place::file(&self.path).refuse(
+        Err(Location::file(&self.path).refuse(
             "the file changed while it was read; wait until it is complete, and run the command again",
         ))
     }

@@ -11,7 +11,7 @@ use super::text::{TextFormat, TextRows};
 use super::value::label::read_label;
 use super::value::number::Parsed;
 use super::value::{Locale, Value};
-use crate::error::{Place, Result, quoted};
+use crate::error::{Location, Result, quoted};
 
 pub(super) struct LibSvmReader {
     rows: RowCursor,
@@ -86,7 +86,7 @@ impl Reader for LibSvmReader {
         Ok(Next::End)
     }
 
-    fn place(&self) -> Place {
+    fn place(&self) -> Location {
         self.rows.place()
     }
 }

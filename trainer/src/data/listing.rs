@@ -8,7 +8,7 @@ use super::bytes;
 use super::files::Kind;
 use super::pictures::{self, idx};
 use super::walk::{is_hidden, name, walk};
-use crate::error::{Error, Place, Result};
+use crate::error::{Error, Location, Result};
 
 /// This many of a folder's files decide whether it is one of pictures.
 const FILES_EXAMINED: usize = 1_000;
@@ -30,7 +30,7 @@ pub(super) fn list(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<Vec<Ent
     for path in paths {
         let text = path.to_str().filter(|_| !path.exists()).unwrap_or_default();
         if let Some(recipe) = text.strip_prefix("generated:") {
-            let recipe = recipe.parse().map_err(|problem| Place::file(path).refuse(problem))?;
+            let recipe = recipe.parse().map_err(|problem| Location::file(path).refuse(problem))?;
             listing.push(path, true, Ok(Some(Kind::Generated(recipe))));
         } else if text.contains(WILDCARDS) {
             matches(text, save_dir)?.iter().try_for_each(|path| listing.add(path, false))?;
@@ -70,7 +70,7 @@ impl Listing<'_> {
         let first: Vec<_> = files().take(FILES_EXAMINED).collect();
         if first.is_empty() {
             let problem = "the folder holds no data files; check that it is the right one";
-            return Err(Place::file(folder).refuse(problem));
+            return Err(Location::file(folder).refuse(problem));
         } else if first.iter().flatten().filter(|path| pictures::folder::is_picture(path)).count()
             * 2
             >= first.len()
@@ -78,7 +78,7 @@ impl Listing<'_> {
             self.push(folder, is_named, Ok(Some(Kind::Pictures)));
             return Ok(());
         } else if is_save_dir(folder, save_dir) {
-            return Err(Place::file(folder).refuse(
+            return Err(Location::file(folder).refuse(
                 "this is the --save_dir, whose files would be read as data; name the data files \
                  themselves, or save in another folder",
             ));
@@ -97,7 +97,7 @@ impl Listing<'_> {
 fn kind_of(path: &Path) -> Result<Option<Kind>> {
     if !fs::metadata(path).map_err(Error::unreadable(path))?.is_file() {
         let problem = "this is a stream, which cannot be read twice; save it to a file";
-        return Err(Place::file(path).refuse(problem));
+        return Err(Location::file(path).refuse(problem));
     }
     let start = bytes::magic(path)?;
     Ok(Some(match start.as_slice() {
@@ -110,14 +110,14 @@ fn kind_of(path: &Path) -> Result<Option<Kind>> {
         [0xff, 0xd8, 0xff, ..] | [0x89, b'P', b'N', b'G', ..] => Kind::Pictures,
         _ if pictures::folder::is_picture(path) => Kind::Pictures,
         _ => match bytes::unread_format(&start) {
-            Some(advice) => return Err(Place::file(path).refuse(advice)),
+            Some(advice) => return Err(Location::file(path).refuse(advice)),
             None => Kind::Text,
         },
     }))
 }
 
 fn matches(pattern: &str, save_dir: Option<&Path>) -> Result<Vec<PathBuf>> {
-    let place = || Place::file(Path::new(pattern));
+    let place = || Location::file(Path::new(pattern));
     let found = glob::glob(pattern)
         .map_err(|error| place().refuse(format!("{}; correct the pattern", error.msg)))?;
     let literal =

@@ -10,7 +10,7 @@ use super::reading::{Reading, other_format};
 use super::record::{Next, Reader, Record};
 use super::schema::{Format, Role};
 use super::table::TableFile;
-use crate::error::{OneLine, Place, Result};
+use crate::error::{Location, OneLine, Result};
 
 /// After this many, bad lines are logged only when their count reaches a power of two.
 const BAD_LINES_LOGGED: u64 = 10;
@@ -30,7 +30,7 @@ impl PassReport {
         self.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     }
 
-    fn skip(&mut self, place: Place, problem: &str) {
+    fn skip(&mut self, place: Location, problem: &str) {
         self.size.skipped += 1;
         let number = self.size.skipped;
         if number <= BAD_LINES_LOGGED || number.is_power_of_two() {
@@ -47,7 +47,7 @@ impl<'a> Reading<'a> {
             self.schema.format == Format::Table && !matches!(source.kind, Kind::Generated(_));
         if !self.kept.is_empty() && !has_columns {
             return Err(
-                Place::file(path).refuse("this data has no columns to copy; leave out --keep")
+                Location::file(path).refuse("this data has no columns to copy; leave out --keep")
             );
         }
         Ok(match (&source.kind, self.schema.format) {
@@ -62,7 +62,7 @@ impl<'a> Reading<'a> {
             (Kind::Generated(recipe), Format::Table | Format::Pictures) => {
                 Box::new(GeneratedReader::open(path, recipe, self)?)
             }
-            (_, format) => return Err(Place::file(path).refuse(other_format(format))),
+            (_, format) => return Err(Location::file(path).refuse(other_format(format))),
         })
     }
 
@@ -107,7 +107,7 @@ impl<'a> Reading<'a> {
                 report.notes.push(format!(
                     "read {} records from {}",
                     report.size.records - before,
-                    Place::file(&source.path)
+                    Location::file(&source.path)
                 ));
             }
         }

@@ -11,7 +11,7 @@ use twox_hash::XxHash3_64;
 use super::schema::{Format, Label, Role, Schema};
 use super::table::OutputType;
 use super::value::{OwnedValue, Value};
-use crate::error::{Place, Result, quoted};
+use crate::error::{Location, Result, quoted};
 
 /// A source of records: one file in one format.
 pub(super) trait Reader {
@@ -19,10 +19,10 @@ pub(super) trait Reader {
     fn read(&mut self, record: &mut Record) -> Result<Next>;
 
     /// Where the last record or bad line came from.
-    fn place(&self) -> Place;
+    fn place(&self) -> Location;
 
     /// The header, if rows above it are left out as a title.
-    fn title_ends_at(&self) -> Option<Place> {
+    fn title_ends_at(&self) -> Option<Location> {
         None
     }
 

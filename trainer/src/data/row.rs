@@ -7,7 +7,7 @@ use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
 use super::prefetch::Prefetcher;
 use super::text::Fields;
-use crate::error::{Place, Result};
+use crate::error::{Location, Result};
 
 pub(super) const MAX_ROW_BYTES: usize = 4 << 20;
 /// Rows cross between the threads about this many bytes at a time.
@@ -146,8 +146,8 @@ impl RowCursor {
         &self.chunks.chunk.rows[self.taken - 1]
     }
 
-    pub fn place(&self) -> Place {
-        Place::line(&self.path, self.row().line)
+    pub fn place(&self) -> Location {
+        Location::line(&self.path, self.row().line)
     }
 }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Graph, ModelFile};
 use crate::data::{DataSpec, Encoding};
-use crate::error::{Error, Place, Result};
+use crate::error::{Error, Location, Result};
 
 /// Format 1 lacks the columns' types, and what training saw of each field.
 const FORMAT: u32 = 2;
@@ -35,7 +35,7 @@ impl Description {
         if let Ok(Versioned { format }) = serde_json::from_slice(json)
             && format > FORMAT.into()
         {
-            return Err(Place::file(file).refuse(format!(
+            return Err(Location::file(file).refuse(format!(
                 "the model is in format {format}, and this outrigger reads up to {FORMAT}; use a newer one"
             )));
         }
@@ -63,7 +63,7 @@ impl Description {
 }
 
 fn unusable(file: &Path, cause: impl std::fmt::Display) -> Error {
-    Place::file(file).refuse(format!(
+    Location::file(file).refuse(format!(
         "the model's description cannot be used ({cause}); check that outrigger's trainer wrote it"
     ))
 }

@@ -10,7 +10,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
 use super::spec::ModelSpec;
-use crate::error::{Error, Place, Result};
+use crate::error::{Error, Location, Result};
 
 const MAX_BYTES: u64 = 1 << 20;
 /// The keys whose tables have a `kind`.
@@ -28,10 +28,10 @@ impl ModelFile {
         let text =
             outrigger_text::read(path, MAX_BYTES).map_err(|cause| {
                 match Malformed::cause_of(&cause) {
-                    Some(bytes) => Place::line(path, bytes.line).refuse(format!(
+                    Some(bytes) => Location::line(path, bytes.line).refuse(format!(
                         "{bytes}; save the model file as UTF-8, since --encoding is for data alone"
                     )),
-                    None if cause.kind() == ErrorKind::FileTooLarge => Place::file(path)
+                    None if cause.kind() == ErrorKind::FileTooLarge => Location::file(path)
                         .refuse("a model file is TOML in UTF-8, of at most 1 MiB; check --config"),
                     None => Error::unreadable(path)(cause),
                 }
@@ -71,11 +71,11 @@ struct Source {
 }
 
 impl Source {
-    fn place(&self, span: Option<Range<usize>>) -> Place {
+    fn place(&self, span: Option<Range<usize>>) -> Location {
         let line_of = |offset| {
             self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() as u64 + 1
         };
-        Place { path: self.path.clone(), line: span.map(|span| line_of(span.start)) }
+        Location { path: self.path.clone(), line: span.map(|span| line_of(span.start)) }
     }
 
     fn nest_children(&self, table: &mut DeTable<'_>) -> Result<()> {

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use super::{Prediction, Predictions};
 use crate::data::{OwnedValue, Value};
-use crate::error::{Error, Place, Result};
+use crate::error::{Error, Location, Result};
 use crate::folder;
 
 /// What a table of scores holds.
@@ -34,9 +34,8 @@ impl Predictions<'_> {
         if identity(path)
             .is_some_and(|output| inputs().any(|input| identity(input) == Some(output)))
         {
-            return Err(
-                Place::file(path).refuse("this is the model or the data; choose another --output")
-            );
+            return Err(Location::file(path)
+                .refuse("this is the model or the data; choose another --output"));
         }
         let failure = |cause| Error::Unwritable { path: path.to_owned(), cause };
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
@@ -48,7 +47,7 @@ impl Predictions<'_> {
             "parquet" | "pq" => {
                 folder::replace(path, |file| self.write_parquet(file, options)?.map_err(failure))
             }
-            _ => Err(Place::file(path).refuse(
+            _ => Err(Location::file(path).refuse(
                 "--output writes CSV, TSV or Parquet; end its name in .csv, .tsv or .parquet",
             )),
         }

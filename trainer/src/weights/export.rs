@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::output::Output;
 use super::sources::{Checkpoints, Source};
 use super::{SavedModel, native, paddle};
-use crate::error::{Place, Result};
+use crate::error::{Location, Result};
 use crate::folder;
 use crate::model::{Description, Graph};
 
@@ -51,7 +51,7 @@ impl Export {
         let checkpoint = Checkpoint::newest_in(directories)?;
         let (job, place) = (checkpoint.job(), &directories[0]);
         let foreign = || {
-            Place::file(place).refuse(
+            Location::file(place).refuse(
                 "its job does not describe its tables; only those of outrigger train can be exported",
             )
         };
@@ -59,7 +59,7 @@ impl Export {
             return Err(foreign());
         }
         if checkpoint.updates() == 0 && !checkpoint.is_finished() {
-            return Err(Place::file(place).refuse(
+            return Err(Location::file(place).refuse(
                 "its newest checkpoint has no training yet, and may hold only part of a starting model; \
                  wait for a later one, or use what the job started from",
             ));

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use flate2::read::MultiGzDecoder;
 
-use crate::error::{Error, Place, Result};
+use crate::error::{Error, Location, Result};
 
 const GZIP_MAGIC: [u8; 3] = [0x1f, 0x8b, 8];
 /// A whole file is read this many bytes at a time.
@@ -38,7 +38,7 @@ impl Stream {
     pub fn open(path: &Path) -> Result<Self> {
         // Asked first, since opening a pipe would wait for its writer.
         if !path.metadata().map_err(Error::unreadable(path))?.is_file() {
-            return Err(Place::file(path).refuse("it is not a file; name a saved model"));
+            return Err(Location::file(path).refuse("it is not a file; name a saved model"));
         }
         let file = File::open(path).map_err(Error::unreadable(path))?;
         let len = file.metadata().map_err(Error::unreadable(path))?.len();
@@ -86,7 +86,7 @@ impl Stream {
     }
 
     pub fn refuse(&self, problem: impl Into<String>) -> Error {
-        Place::file(&self.path).refuse(problem)
+        Location::file(&self.path).refuse(problem)
     }
 
     pub fn cut_short(&self) -> Error {

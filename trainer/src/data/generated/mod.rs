@@ -18,7 +18,7 @@ use super::record::{Next, Reader, Record};
 use super::sampler::{below, generator};
 use super::schema::{Format, Label, Role, Schema};
 use super::value::key;
-use crate::error::{Place, Result};
+use crate::error::{Location, Result};
 
 const DEFAULT_KEYS: u64 = 10_000;
 const MAX_SEQUENCE: u64 = 8;
@@ -58,7 +58,7 @@ impl<'a> GeneratedReader<'a> {
         if recipe.numbers.is_some_and(|count| count != named('n'))
             || recipe.categories.is_some_and(|count| count != named('c'))
         {
-            return Err(Place::file(path).refuse(
+            return Err(Location::file(path).refuse(
                 "the training data or the model file has fixed other columns; leave out numbers= and categories=",
             ));
         }
@@ -183,8 +183,8 @@ impl Reader for GeneratedReader<'_> {
         Ok(Next::Record)
     }
 
-    fn place(&self) -> Place {
-        Place::line(&self.path, self.made)
+    fn place(&self) -> Location {
+        Location::line(&self.path, self.made)
     }
 }
 

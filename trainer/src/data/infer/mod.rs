@@ -23,7 +23,7 @@ use super::request::{DataSpec, Request, Target};
 use super::schema::{Format, Role, Schema};
 use super::settings::{Selector, Shape};
 use super::table::TableFile;
-use crate::error::{Place, Result};
+use crate::error::{Location, Result};
 
 pub(super) struct Inference<'a> {
     pub files: &'a Files,
@@ -67,7 +67,7 @@ impl Inference<'_> {
                 self.of_pictures(pictures::folder::first_shape(first)?, &spec)
             }
         };
-        schema.map(Outline::Schema).map_err(|problem| Place::file(&first.path).refuse(problem))
+        schema.map(Outline::Schema).map_err(|problem| Location::file(&first.path).refuse(problem))
     }
 
     /// The schema of a table whose values have these statistics.
@@ -142,7 +142,7 @@ impl Inference<'_> {
     ) -> Result<Schema, String> {
         let (profile, roles) = match saved.filter(|saved| saved.format == Format::Table) {
             Some(saved) => (
-                Profile::of_saved(saved, Place::file(path)),
+                Profile::of_saved(saved, Location::file(path)),
                 vec![Some(Role::Ignored); saved.table_order().len()],
             ),
             None => {
@@ -151,7 +151,7 @@ impl Inference<'_> {
                     .into_iter()
                     .map(|(name, role)| (Some(name), Some(role)))
                     .unzip();
-                (Profile::new(names, Place::file(path)), roles)
+                (Profile::new(names, Location::file(path)), roles)
             }
         };
         TableInference::new(profile, self.request, self.continued).generated(roles).schema()

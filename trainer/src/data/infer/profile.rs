@@ -9,7 +9,7 @@ use crate::data::request::Request;
 use crate::data::schema::{Column, Format, Label, MAX_COLUMNS, Role, Schema, Type};
 use crate::data::table::{FileColumns, RowValues, Structure, TableFile, fields_by_name};
 use crate::data::value::{Locale, Value};
-use crate::error::{Place, Result};
+use crate::error::{Location, Result};
 
 #[derive(Clone)]
 pub(in crate::data) struct Profile {
@@ -20,7 +20,7 @@ pub(in crate::data) struct Profile {
     /// If the table has no names to match, the saved model's column for each of its own.
     pub(super) saved_columns: Option<Vec<usize>>,
     /// Where the table's first header is.
-    pub(super) place: Place,
+    pub(super) place: Location,
 }
 
 /// A profile that a reader's threads add to.
@@ -38,7 +38,7 @@ impl SharedProfile {
 }
 
 impl Profile {
-    pub(super) fn new(names: Vec<Option<String>>, place: Place) -> Self {
+    pub(super) fn new(names: Vec<Option<String>>, place: Location) -> Self {
         let table = Schema::new(Format::Table, Label::None);
         let mut profile =
             Self { table, structures: Vec::new(), stats: Vec::new(), saved_columns: None, place };
@@ -47,7 +47,7 @@ impl Profile {
     }
 
     /// A table of the columns that a saved model was last trained on.
-    pub(super) fn of_saved(saved: &Schema, place: Place) -> Self {
+    pub(super) fn of_saved(saved: &Schema, place: Location) -> Self {
         let order = saved.table_order();
         let names = order.iter().map(|&index| saved.columns[index].name.clone()).collect();
         Self { saved_columns: Some(order), ..Self::new(names, place) }

@@ -19,7 +19,7 @@ use crate::data::settings::Shape;
 use crate::data::value::label::read_label;
 use crate::data::value::{Locale, Value};
 use crate::data::walk::{is_hidden, walk};
-use crate::error::{Error, Place, Result};
+use crate::error::{Error, Location, Result};
 
 /// Those that cannot be read are here to be refused, and not passed over as notes are.
 const EXTENSIONS: [&str; 11] =
@@ -89,13 +89,15 @@ pub(in crate::data) fn first_shape(source: &Source) -> Result<Shape> {
             Ok(picture) => {
                 let channels = if picture.color().has_color() { 3 } else { 1 };
                 return own_shape(channels, picture.width(), picture.height())
-                    .map_err(|problem| Place::file(&path).refuse(problem));
+                    .map_err(|problem| Location::file(&path).refuse(problem));
             }
-            Err(problem) => first_fault = first_fault.or(Some(Place::file(&path).refuse(problem))),
+            Err(problem) => {
+                first_fault = first_fault.or(Some(Location::file(&path).refuse(problem)))
+            }
         }
     }
     Err(first_fault.unwrap_or_else(|| {
-        Place::file(root).refuse("the folder holds no pictures; check that it is the right one")
+        Location::file(root).refuse("the folder holds no pictures; check that it is the right one")
     }))
 }
 
@@ -184,8 +186,8 @@ impl Reader for FolderReader {
         Next::of(self.parse(class, pixels?, record), self)
     }
 
-    fn place(&self) -> Place {
-        Place::file(&self.path)
+    fn place(&self) -> Location {
+        Location::file(&self.path)
     }
 }
 

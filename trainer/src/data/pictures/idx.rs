@@ -13,7 +13,7 @@ use crate::data::schema::Label;
 use crate::data::settings::Shape;
 use crate::data::value::label::read_label;
 use crate::data::value::{Locale, Value};
-use crate::error::{Error, Place, Result};
+use crate::error::{Error, Location, Result};
 
 /// The labels of `train-images-idx3-ubyte` are in `train-labels-idx1-ubyte`, compressed or not.
 pub(in crate::data) fn labels_beside(images: &Path) -> Option<PathBuf> {
@@ -28,7 +28,7 @@ pub(in crate::data) fn labels_beside(images: &Path) -> Option<PathBuf> {
 
 pub(in crate::data) fn shape(path: &Path) -> Result<Shape> {
     let (_, [_, height, width]) = Array::open(path)?;
-    own_shape(1, width, height).map_err(|problem| Place::file(path).refuse(problem))
+    own_shape(1, width, height).map_err(|problem| Location::file(path).refuse(problem))
 }
 
 pub(in crate::data) struct IdxReader {
@@ -44,19 +44,19 @@ pub(in crate::data) struct IdxReader {
 impl IdxReader {
     pub fn open(path: &Path, labels: Option<&Path>, reading: &Reading) -> Result<Self> {
         let (images, sides @ [count, height, width]) = Array::open(path)?;
-        check_size(width, height).map_err(|problem| Place::file(path).refuse(problem))?;
+        check_size(width, height).map_err(|problem| Location::file(path).refuse(problem))?;
         let labels = match (reading.label(), labels) {
             (Label::None, _) => None,
             (_, Some(labels)) => match Array::open(labels)? {
                 (labels, [labelled]) if labelled == count => Some(labels),
                 (_, [labelled]) => {
-                    return Err(Place::file(labels).refuse(format!(
+                    return Err(Location::file(labels).refuse(format!(
                         "there are {labelled} labels for {count} pictures; use the two files of one set"
                     )));
                 }
             },
             (_, None) => {
-                return Err(Place::file(path).refuse(
+                return Err(Location::file(path).refuse(
                     "there are no labels beside these pictures; put them there under the same name, \
                      with \"labels\" for \"images\" and \"idx1\" for \"idx3\"",
                 ));
@@ -87,8 +87,8 @@ impl Reader for IdxReader {
         )
     }
 
-    fn place(&self) -> Place {
-        Place::line(&self.labels.as_ref().unwrap_or(&self.images).path, self.read.into())
+    fn place(&self) -> Location {
+        Location::line(&self.labels.as_ref().unwrap_or(&self.images).path, self.read.into())
     }
 }
 
@@ -108,7 +108,7 @@ impl Array {
             let problem = format!(
                 "this is not an IDX file of bytes in {N} dimension(s); check that it is the right one"
             );
-            return Err(Place::file(path).refuse(problem));
+            return Err(Location::file(path).refuse(problem));
         }
         array.read(sides.as_flattened_mut(), 1)?;
         Ok((array, sides.map(u32::from_be_bytes)))
@@ -116,7 +116,7 @@ impl Array {
 
     fn read(&mut self, out: &mut [u8], picture: u32) -> Result<()> {
         self.bytes.read_exact(out).map_err(|cause| match cause.kind() {
-            io::ErrorKind::UnexpectedEof => Place::line(&self.path, picture.into())
+            io::ErrorKind::UnexpectedEof => Location::line(&self.path, picture.into())
                 .refuse("the file ends at this picture, before its header says; fetch it again"),
             _ => Error::unreadable(&self.path)(cause),
         })
@@ -126,7 +126,7 @@ impl Array {
     fn finish(&mut self) -> Result<()> {
         match self.bytes.read(&mut [0]).map_err(Error::unreadable(&self.path))? {
             0 => Ok(()),
-            _ => Err(Place::file(&self.path)
+            _ => Err(Location::file(&self.path)
                 .refuse("the file is longer than its header says; fetch it again")),
         }
     }

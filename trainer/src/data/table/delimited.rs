@@ -14,7 +14,7 @@ use crate::data::schema::{Role, Type};
 use crate::data::text::UNCLOSED;
 use crate::data::value::number::is_word;
 use crate::data::value::{Locale, Value};
-use crate::error::{Place, Result, quoted};
+use crate::error::{Location, Result, quoted};
 
 pub(super) struct DelimitedRows {
     rows: RowCursor,
@@ -197,7 +197,7 @@ impl TableRows for DelimitedRows {
         }
     }
 
-    fn place(&self) -> Place {
+    fn place(&self) -> Location {
         self.rows.place()
     }
 }

@@ -9,7 +9,7 @@ use crate::data::row::{Row, Rows};
 use crate::data::text::{TextFormat, TextRows};
 use crate::data::value::number::{Notation, Parsed, is_word};
 use crate::data::value::{Locale, time};
-use crate::error::{Place, Result};
+use crate::error::{Location, Result};
 
 /// Enough to find the header and the width, and cheap enough for every one of many files.
 const FIRST_ROWS: usize = 500;
@@ -105,8 +105,8 @@ impl Head {
         self
     }
 
-    pub(super) fn place(&self, row: usize) -> Place {
-        Place { path: self.path.clone(), line: self.rows.get(row).map(|row| row.line) }
+    pub(super) fn place(&self, row: usize) -> Location {
+        Location { path: self.path.clone(), line: self.rows.get(row).map(|row| row.line) }
     }
 
     /// The number of fields that most rows have, from row `start` on. Titles tend to have one.

@@ -26,7 +26,7 @@ use super::request::{DataSpec, Request};
 use super::schema::{Format, Schema};
 use super::text::{TextFormat, TextRows};
 use super::value::Value;
-use crate::error::{Place, Result};
+use crate::error::{Location, Result};
 
 /// The values of one row.
 pub(super) trait RowValues {
@@ -53,7 +53,7 @@ trait TableRows {
         Ok(())
     }
 
-    fn place(&self) -> Place;
+    fn place(&self) -> Location;
 }
 
 enum Step {
@@ -97,7 +97,7 @@ pub(super) struct FileColumns {
     pub names: Vec<Option<String>>,
     pub structures: Vec<Structure>,
     /// Where the names are.
-    pub place: Place,
+    pub place: Location,
 }
 
 /// An open file in any of the formats that have lines or rows.
@@ -133,7 +133,7 @@ impl TableFile {
 
     #[cfg(not(feature = "parquet"))]
     fn open_parquet(path: &Path) -> Result<Self> {
-        Err(Place::file(path).refuse(
+        Err(Location::file(path).refuse(
             "this build cannot read Parquet; build with --features parquet, or convert the file to CSV",
         ))
     }
@@ -151,7 +151,7 @@ impl TableFile {
         request: &Request,
         known: Option<&Schema>,
     ) -> Result<Option<FileColumns>> {
-        let place = Place::file(path);
+        let place = Location::file(path);
         let named = |names: Vec<String>, structures| {
             Ok(Some(FileColumns {
                 names: names.into_iter().map(Some).collect(),
@@ -168,12 +168,12 @@ impl TableFile {
             }
             #[cfg(feature = "parquet")]
             Self::Parquet(file) => named(file.names(), file.structures()),
-            Self::LibSvm => Err(Place::file(path).refuse(other_format(Format::Table))),
+            Self::LibSvm => Err(Location::file(path).refuse(other_format(Format::Table))),
         }
     }
 
     pub fn reader<'a>(self, path: &Path, reading: &Reading<'a>) -> Result<Box<dyn Reader + 'a>> {
-        let refuse = |problem| Place::file(path).refuse(problem);
+        let refuse = |problem| Location::file(path).refuse(problem);
         Ok(match self {
             Self::Delimited(head) => {
                 let (rows, plan) = DelimitedRows::open(head, reading)?;

@@ -14,7 +14,7 @@ use crate::data::value::key::{self, NoKey};
 use crate::data::value::label::read_label;
 use crate::data::value::number::{Parsed, is_formatted_number};
 use crate::data::value::{Locale, OwnedValue, Value, split_list};
-use crate::error::{Place, Result, listed, quoted};
+use crate::error::{Location, Result, listed, quoted};
 
 /// Which fields of one file are read, and how.
 pub(super) struct Plan {
@@ -27,7 +27,7 @@ pub(super) struct Plan {
     pub kept: Vec<usize>,
     pub kept_types: Vec<OutputType>,
     /// The header, if there are titles above it.
-    pub title_ends_at: Option<Place>,
+    pub title_ends_at: Option<Location>,
 }
 
 impl Plan {
@@ -163,11 +163,11 @@ impl<R: TableRows> Reader for TableReader<'_, R> {
         Next::of(converted, self)
     }
 
-    fn place(&self) -> Place {
+    fn place(&self) -> Location {
         self.rows.place()
     }
 
-    fn title_ends_at(&self) -> Option<Place> {
+    fn title_ends_at(&self) -> Option<Location> {
         self.converter.plan.title_ends_at.clone()
     }
 

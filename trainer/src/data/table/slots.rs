@@ -15,7 +15,7 @@ use crate::data::schema::MAX_COLUMNS;
 use crate::data::text::TextRows;
 use crate::data::text::tokens::{is_bare_label, split_slot, tokens};
 use crate::data::value::Value;
-use crate::error::{Place, Result, quoted};
+use crate::error::{Location, Result, quoted};
 
 /// The slot of a value that stands first in its line, without a name.
 const BARE_LABEL: &[u8] = b"label";
@@ -69,7 +69,7 @@ pub(super) struct SlotRows {
     lower_case: Vec<u8>,
     has_met_a_field: bool,
     has_lines: bool,
-    file: Place,
+    file: Location,
 }
 
 impl SlotRows {
@@ -82,7 +82,7 @@ impl SlotRows {
             lower_case: Vec::new(),
             has_met_a_field: false,
             has_lines: false,
-            file: Place::file(path),
+            file: Location::file(path),
         })
     }
 
@@ -150,7 +150,7 @@ impl TableRows for SlotRows {
         Ok(Step::End)
     }
 
-    fn place(&self) -> Place {
+    fn place(&self) -> Location {
         self.rows.place()
     }
 }

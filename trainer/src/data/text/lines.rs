@@ -8,7 +8,7 @@ use outrigger_text::{Charset, Decoder, Malformed};
 
 use crate::data::bytes::{self, Bytes};
 use crate::data::row::MAX_ROW_BYTES;
-use crate::error::{Error, Place, Result};
+use crate::error::{Error, Location, Result};
 
 const CHUNK_BYTES: usize = 64 << 10;
 
@@ -96,7 +96,7 @@ impl Lines {
 
 pub(super) fn read_error(path: &Path, cause: io::Error) -> Error {
     match Malformed::cause_of(&cause) {
-        Some(bytes) => Place::line(path, bytes.line).refuse(format!(
+        Some(bytes) => Location::line(path, bytes.line).refuse(format!(
             "{bytes}; name the file's encoding with --encoding, such as windows-1252, gbk or \
              shift_jis, or save it as UTF-8"
         )),

@@ -20,7 +20,7 @@ use self::format::declared_delimiter;
 use self::lines::{Lines, read_error};
 use super::request::DataSpec;
 use super::row::{Gap, MAX_ROW_BYTES, Row, Rows, normalised, unquoted};
-use crate::error::{Place, Result};
+use crate::error::{Location, Result};
 
 const TOO_LONG: &str = "the line is longer than the limit of 4 MiB; shorten or remove it";
 const BINARY: &str = "the line holds binary data or control characters; remove them, or if the file is UTF-16 \
@@ -56,7 +56,7 @@ impl TextRows {
         let declared = declared_delimiter(lines.peek());
         let delimiter = spec.delimiter.map(|delimiter| delimiter.0).or(declared);
         let format = format.map_or_else(|| TextFormat::recognise(lines.peek(), delimiter), Ok);
-        let format = format.map_err(|advice| Place::file(path).refuse(advice))?;
+        let format = format.map_err(|advice| Location::file(path).refuse(advice))?;
         let delimiter = match format {
             TextFormat::Delimited(delimiter) => delimiter,
             TextFormat::Aligned => b' ',
@@ -166,7 +166,7 @@ impl TextRows {
             } else {
                 continue;
             };
-            return Err(Place::line(&self.path, row.line).refuse(problem));
+            return Err(Location::line(&self.path, row.line).refuse(problem));
         }
         row.raw.clear();
         let mut start = 0;

@@ -11,7 +11,7 @@ use blake3::Hasher;
 use prost::Message as _;
 
 use super::{CONFIG_SUFFIX, Config, Header, is_transposed, needs_declared_size, shape_of};
-use crate::error::{Error, Place, Result, quoted};
+use crate::error::{Error, Location, Result, quoted};
 use crate::model::{Parameter, Role};
 use crate::weights::stream::{PIECE_BYTES, Stream};
 use crate::weights::tensor::{Stored, Tensor, bytes_in};
@@ -94,7 +94,7 @@ impl PaddleFiles {
             }
         }
         if files.tensors.is_empty() {
-            return Err(Place::file(folder).refuse(
+            return Err(Location::file(folder).refuse(
                 "it holds neither model.safetensors nor Paddle's parameter files; \
                  name a saved model, or a folder such as pass-00000",
             ));

@@ -7,7 +7,7 @@ use std::path::Path;
 use prost::Message as _;
 
 use super::{CONFIG_SUFFIX, Config, Header, is_transposed, needs_declared_size, shape_of};
-use crate::error::{Place, Result, quoted};
+use crate::error::{Location, Result, quoted};
 use crate::model::{Parameter, Role};
 use crate::weights::output::Output;
 use crate::weights::sources::{self, Source, ValueSink, WRONG_ROWS};
@@ -31,7 +31,7 @@ pub fn check_writable(parameters: &[Parameter], path: &Path) -> Result<()> {
         } else {
             continue;
         };
-        return Err(Place::file(path).refuse(problem));
+        return Err(Location::file(path).refuse(problem));
     }
     Ok(())
 }
@@ -52,7 +52,7 @@ pub fn write(
         Ok(start)
     };
     for (table, parameter) in parameters.iter().enumerate() {
-        let refuse = || Place::file(output.path).refuse(needs_declared_size(parameter));
+        let refuse = || Location::file(output.path).refuse(needs_declared_size(parameter));
         let (name, shape) = (name_of(parameter), shape_of(parameter).ok_or_else(refuse)?);
         let bytes = bytes_in(&shape, 4).ok_or_else(|| output.too_large())?;
         let header = Header { format: 0, value_bytes: 4, count: bytes / 4 };

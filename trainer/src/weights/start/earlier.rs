@@ -4,7 +4,7 @@ use std::path::Path;
 
 use outrigger_pserver::{ColumnMap, Severity, WarmStart};
 
-use crate::error::{Error, Place, Result, quoted};
+use crate::error::{Error, Location, Result, quoted};
 use crate::model::{Description, Parameter};
 use crate::weights::MODEL_NAME;
 
@@ -20,7 +20,7 @@ impl EarlierJob {
     pub fn open(directory: &Path) -> Result<Self> {
         let checkpoints =
             WarmStart::open(&[directory]).map_err(|error| match error.severity() {
-                Severity::Usage => Place::file(directory).refuse(format!(
+                Severity::Usage => Location::file(directory).refuse(format!(
                     "{error} (copy or link them all into this folder), \
                  or start from the weights alone by naming a {MODEL_NAME}"
                 )),
@@ -43,7 +43,7 @@ impl EarlierJob {
         columns: Option<&ColumnMap>,
         directory: &Path,
     ) -> Result<bool> {
-        let (place, name) = (Place::file(directory), &parameter.table.name);
+        let (place, name) = (Location::file(directory), &parameter.table.name);
         if let Some(columns) = columns {
             self.checkpoints.map_columns(name, columns.clone())?;
         } else if let Some((_, shape)) = self.shapes.iter().find(|(known, _)| known == name)

@@ -16,7 +16,7 @@ use super::native::Safetensors;
 use super::paddle::PaddleFiles;
 use super::stream::Stream;
 use super::tensor::{Stored, whole_shape};
-use crate::error::{OneLine, Place, Result, listed, quoted};
+use crate::error::{Location, OneLine, Result, listed, quoted};
 use crate::model::{Description, Graph, Growth, Parameter};
 
 /// What becomes of a parameter that the starting model lacks.
@@ -69,7 +69,7 @@ impl Start {
         }
         let (inside, mut digest) = (path.join(MODEL_NAME), blake3::Hasher::new());
         let path = if inside.exists() {
-            let place = Place::file(path);
+            let place = Location::file(path);
             tracing::info!("{place} holds no checkpoints, so only its model's weights carry over");
             &inside
         } else {
@@ -119,7 +119,8 @@ impl Start {
             Some(saved) => {
                 let saved_graph = saved.graph(&self.path)?;
                 let growth = Growth::between((&saved_graph, &saved.encoding), (graph, encoding));
-                let growth = growth.map_err(|problem| Place::file(&self.path).refuse(problem))?;
+                let growth =
+                    growth.map_err(|problem| Location::file(&self.path).refuse(problem))?;
                 Some(EarlierModel { graph: saved_graph, growth, seed: description.seed })
             }
             None => None,
@@ -183,7 +184,7 @@ impl Start {
         let unused: Vec<_> =
             self.content.names().iter().filter(|name| !used.contains(*name)).map(quoted).collect();
         if !unused.is_empty() {
-            let place = Place::file(&self.path);
+            let place = Location::file(&self.path);
             tracing::warn!("{place}: the model has no use for {}", OneLine(listed(unused)));
         }
         let checkpoints = match self.content {
@@ -195,7 +196,7 @@ impl Start {
 
     /// For a parameter that is not there.
     fn needs_zeros(&self, parameter: &Parameter, missing: MissingParameter) -> Result<bool> {
-        let (place, name) = (Place::file(&self.path), &parameter.table.name);
+        let (place, name) = (Location::file(&self.path), &parameter.table.name);
         let is_zero_anyway = parameter.table.init == Init::Constant(0.0);
         match missing {
             MissingParameter::Fail => {

@@ -24,7 +24,7 @@ use crate::data::prefetch::{Prefetcher, Producer};
 use crate::data::reading::Reading;
 use crate::data::schema::{MAX_COLUMNS, Type};
 use crate::data::value::Value;
-use crate::error::{Error, Place, Result, quoted};
+use crate::error::{Error, Location, Result, quoted};
 
 /// A batch holds about this many values, in all of its columns together.
 const BATCH_VALUES: i64 = 16 << 10;
@@ -47,7 +47,7 @@ impl ParquetFile {
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).map_err(Error::unreadable(path))?;
         let metadata = guarded(|| read_footer(&file))
-            .map_err(|cause| unreadable(Place::file(path), &cause))?;
+            .map_err(|cause| unreadable(Location::file(path), &cause))?;
         let fields = types::fields(metadata.file_metadata());
         Ok(Self { path: path.to_owned(), file: Arc::new(file), metadata, fields })
     }
@@ -80,7 +80,7 @@ impl ParquetFile {
             .map(|&field| &self.fields[field])
             .find(|field| field.structure == Structure::Nested)
         {
-            return Err(Place::file(&self.path).refuse(format!(
+            return Err(Location::file(&self.path).refuse(format!(
                 "column {} holds nested values, such as a struct, a map or lists of lists; give each \
                  value a column of its own, or name it in --ignore",
                 quoted(&field.name)
@@ -97,12 +97,12 @@ impl ParquetFile {
             let failure = |rows_read: u64, field: usize, cause: String| {
                 let name = quoted(&self.fields[field].name);
                 if has_signed_footer(&self.file) {
-                    return Place::file(&self.path).refuse(format!(
+                    return Location::file(&self.path).refuse(format!(
                         "column {name} is encrypted; save the Parquet file without encryption"
                     ));
                 }
                 let cause = format!("in column {name}: {cause}");
-                unreadable(Place::line(&self.path, rows_read + 1), &cause)
+                unreadable(Location::line(&self.path, rows_read + 1), &cause)
             };
             let mut readers = Vec::new();
             let mut values = 0i64;
@@ -189,8 +189,8 @@ impl TableRows for ParquetRows {
         Ok(if is_empty { Step::Empty } else { Step::Row })
     }
 
-    fn place(&self) -> Place {
-        Place::line(&self.path, self.rows_read)
+    fn place(&self) -> Location {
+        Location::line(&self.path, self.rows_read)
     }
 }
 
@@ -229,7 +229,7 @@ fn malformed(why: impl Into<String>) -> ParquetError {
     ParquetError::General(why.into())
 }
 
-fn unreadable(place: Place, cause: &str) -> Error {
+fn unreadable(place: Location, cause: &str) -> Error {
     let cause = cause.replace("Parquet error: ", "");
     place.refuse(format!(
         "the Parquet file is damaged, or of a kind that cannot be read ({cause:.200}); fetch or write it again"
