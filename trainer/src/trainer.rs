@@ -10,7 +10,9 @@ use outrigger_pserver::{Client, Job, Period, Table};
 use serde::{Deserialize, Serialize};
 
 use crate::cuda;
-use crate::data::{Basis, Continued, Dataset, Files, PinnedFile, Request, Weighting};
+use crate::data::{
+    ContinuedModel, DataRequest, Dataset, EncodingSource, Files, PinnedFile, Weighting,
+};
 use crate::error::{Error, Location, Result};
 use crate::folder::Folder;
 use crate::inputs::{Inputs, PinnedStart};
@@ -174,9 +176,12 @@ impl Trainer {
                 }
                 let may_forget = options.missing_parameter != MissingParameter::Fail;
                 let saved = start.as_ref().and_then(Start::description);
-                let train_set = cache(Basis::Inferred(
-                    saved.map(|saved| Continued { encoding: &saved.encoding, may_forget }),
-                ))?;
+                let train_set =
+                    cache(EncodingSource::Inferred(saved.map(|saved| ContinuedModel {
+                        encoding: &saved.encoding,
+                        may_forget,
+                        will_train: settings.passes > 0,
+                    })))?;
                 let mean_weight = train_set.mean_weight();
                 (
                     Description::new(options.seed, &model, train_set.encoding().clone()),
@@ -409,8 +414,8 @@ impl Checked {
     }
 }
 
-fn request(options: &Options, model: &ModelFile) -> Request {
-    Request {
+fn request(options: &Options, model: &ModelFile) -> DataRequest {
+    DataRequest {
         spec: model.spec.data.clone(),
         options: options.data.clone(),
         needs: model.spec.needs(),
@@ -422,11 +427,11 @@ fn description_of(job: &Job) -> Result<Description> {
         .map_err(|_| Error::Foreign { what: "encoding" })
 }
 
-fn given(description: &Description, mean_weight: f64) -> Basis<'_> {
+fn given(description: &Description, mean_weight: f64) -> EncodingSource<'_> {
     let weighting = if description.format == 1 {
         Weighting::AsWritten
     } else {
         Weighting::Relative { mean: mean_weight }
     };
-    Basis::Given { encoding: &description.encoding, weighting }
+    EncodingSource::Given { encoding: &description.encoding, weighting }
 }

@@ -14,11 +14,11 @@ use super::classes::{ClassIndex, Expected, Labels, stray_problem};
 use super::dataset::Share;
 use super::encoding::Encoding;
 use super::files::Files;
-use super::infer::{Continued, Inference, Outline, Profile, SharedProfile};
+use super::infer::{ContinuedModel, Inference, Outline, Profile, SharedProfile};
 use super::readers::{PassReport, or_skip};
 use super::reading::{Purpose, Reading};
 use super::record::{Packing, label_id};
-use super::request::{DataSpec, Request};
+use super::request::{DataRequest, DataSpec};
 use super::schema::{Label, Role, Schema, Type};
 use super::sketch::{self, Sketch};
 use super::survey::Survey;
@@ -34,16 +34,16 @@ const FIRST_VALUES: u64 = 400_000;
 
 /// Where the encoding of some data comes from.
 #[derive(Clone, Copy)]
-pub(crate) enum Basis<'a> {
+pub(crate) enum EncodingSource<'a> {
     /// The job has one already.
     Given { encoding: &'a Encoding, weighting: Weighting },
     /// From the data, and from the model that the job continues.
-    Inferred(Option<Continued<'a>>),
+    Inferred(Option<ContinuedModel<'a>>),
 }
 
 pub(super) struct Caching<'a> {
     files: &'a Files,
-    request: &'a Request,
+    request: &'a DataRequest,
     spec: DataSpec,
     purpose: Purpose,
     share: Share,
@@ -74,7 +74,7 @@ struct Pass {
 impl<'a> Caching<'a> {
     pub fn new(
         files: &'a Files,
-        request: &'a Request,
+        request: &'a DataRequest,
         purpose: Purpose,
         share: Share,
         folder: &'a Folder,
@@ -85,10 +85,10 @@ impl<'a> Caching<'a> {
     }
 
     /// Opens the cache that an earlier run made from the same input, or makes it.
-    pub fn run(mut self, basis: Basis<'_>) -> Result<Cache> {
+    pub fn run(mut self, basis: EncodingSource<'_>) -> Result<Cache> {
         self.has_weights_as_written =
-            matches!(basis, Basis::Given { weighting: Weighting::AsWritten, .. });
-        let Request { options, needs, .. } = self.request;
+            matches!(basis, EncodingSource::Given { weighting: Weighting::AsWritten, .. });
+        let DataRequest { options, needs, .. } = self.request;
         let digests: Vec<&str> = self.files.digests().collect();
         let fingerprint = digest(&(
             CACHE_FORMAT,
@@ -100,25 +100,25 @@ impl<'a> Caching<'a> {
             self.has_weights_as_written,
         ));
         let inferred_from = match basis {
-            Basis::Given { .. } => None,
-            Basis::Inferred(continued) => {
-                Some(digest(&continued.map(|it| (it.encoding, it.may_forget))))
+            EncodingSource::Given { .. } => None,
+            EncodingSource::Inferred(continued) => {
+                Some(digest(&continued.map(|it| (it.encoding, it.may_forget, it.will_train))))
             }
         };
         let is_reusable = |cache: &Cache| match basis {
-            Basis::Given { encoding, .. } => {
+            EncodingSource::Given { encoding, .. } => {
                 cache.origin().encoding.is_interchangeable_with(encoding)
             }
-            Basis::Inferred(_) => cache.origin().inferred_from == inferred_from,
+            EncodingSource::Inferred(_) => cache.origin().inferred_from == inferred_from,
         };
         if let Some(cache) = Cache::open(&self.path, &fingerprint).filter(is_reusable) {
             return Ok(cache);
         }
         let outcome = match basis {
-            Basis::Given { encoding, .. } => self
+            EncodingSource::Given { encoding, .. } => self
                 .pass(&encoding.schema, Classes::Known(&encoding.classes), false, None)
                 .map(|pass| (pass, encoding.clone())),
-            Basis::Inferred(continued) => {
+            EncodingSource::Inferred(continued) => {
                 self.infer(Inference { files: self.files, request: self.request, continued })
             }
         };

@@ -4,12 +4,12 @@ use serde::Serialize;
 
 use super::batch::{Encoder, Weighting};
 use super::cache::{Cache, Size};
-use super::caching::{Basis, Caching};
+use super::caching::{Caching, EncodingSource};
 use super::encoding::Encoding;
 use super::files::Files;
 use super::reading::Purpose;
 use super::record::Packing;
-use super::request::Request;
+use super::request::DataRequest;
 use super::sampler::{Order, Sampler, WINDOW_BYTES};
 use crate::error::Result;
 use crate::folder::Folder;
@@ -29,29 +29,29 @@ pub(crate) struct Dataset {
 impl Dataset {
     pub fn for_training(
         files: &Files,
-        request: &Request,
-        basis: Basis<'_>,
+        request: &DataRequest,
+        basis: EncodingSource<'_>,
         share: Share,
         folder: &Folder,
     ) -> Result<Self> {
         let cache = Caching::new(files, request, Purpose::Training, share, folder).run(basis)?;
         Ok(match basis {
-            Basis::Given { weighting, .. } => Self { cache, weighting },
-            Basis::Inferred(_) => Self::new(cache),
+            EncodingSource::Given { weighting, .. } => Self { cache, weighting },
+            EncodingSource::Inferred(_) => Self::new(cache),
         })
     }
 
     /// All of the files, read as the training data was.
     pub fn for_testing(
         files: &Files,
-        request: &Request,
+        request: &DataRequest,
         encoding: &Encoding,
         folder: &Folder,
     ) -> Result<Self> {
         let caching =
             Caching::new(files, request, Purpose::Testing, Share { rank: 0, ranks: 1 }, folder);
         caching
-            .run(Basis::Given { encoding, weighting: Weighting::Relative { mean: 1.0 } })
+            .run(EncodingSource::Given { encoding, weighting: Weighting::Relative { mean: 1.0 } })
             .map(Self::new)
     }
 

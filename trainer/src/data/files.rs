@@ -100,7 +100,7 @@ impl Files {
         paths: &[PathBuf],
         save_dir: Option<&Path>,
         pinned: &[PinnedFile],
-        flag: &str,
+        flag: impl std::fmt::Display,
         job: &str,
     ) -> Result<Self> {
         let (mut sources, mut others) = (Vec::new(), Vec::<(PathBuf, Result<String>)>::new());

@@ -46,15 +46,15 @@ mod value;
 mod walk;
 
 pub(crate) use self::batch::{Batch, Weighting};
-pub(crate) use self::caching::Basis;
+pub(crate) use self::caching::EncodingSource;
 pub(crate) use self::dataset::{Dataset, Share};
 pub(crate) use self::encoding::{Encoding, FieldSummary};
 pub(crate) use self::files::{Files, PinnedFile};
-pub(crate) use self::infer::Continued;
+pub(crate) use self::infer::ContinuedModel;
 pub(crate) use self::layout::{Group, Layout};
 pub(crate) use self::names::{matches_name, shell_word};
 pub use self::request::DataOptions;
-pub(crate) use self::request::{DataSpec, Needs, Request, Target};
+pub(crate) use self::request::{DataRequest, DataRequirements, DataSpec, Target};
 pub(crate) use self::sampler::{Order, Position, Sampler};
 pub use self::settings::{ClassCount, Decimal, Delimiter, Scaling};
 pub(crate) use self::stream::{ScoringInput, Stream};

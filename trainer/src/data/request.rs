@@ -106,7 +106,7 @@ impl DataOptions {
 
 /// What the model asks of the data.
 #[derive(Clone, Debug, Default, Serialize)]
-pub(crate) struct Needs {
+pub(crate) struct DataRequirements {
     pub target: Target,
     /// Groups (`None`: all fields) that hold whole numbers below a limit, which are kept as keys.
     pub id_limits: Vec<(Option<String>, u64)>,
@@ -138,13 +138,13 @@ impl Target {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Request {
+pub(crate) struct DataRequest {
     pub spec: DataSpec,
     pub options: DataOptions,
-    pub needs: Needs,
+    pub needs: DataRequirements,
 }
 
-impl Request {
+impl DataRequest {
     /// The model file's settings, overridden by the flags.
     pub(super) fn merged(&self) -> DataSpec {
         let (spec, flags) = (self.spec.clone(), &self.options);

@@ -8,7 +8,7 @@ use super::files::Files;
 use super::prefetch::{Prefetcher, Producer};
 use super::reading::{Purpose, Reading};
 use super::record::{Next, Packing, Record};
-use super::request::{DataSpec, Request};
+use super::request::{DataRequest, DataSpec};
 use super::table::OutputType;
 use super::value::OwnedValue;
 use crate::error::Result;
@@ -34,7 +34,7 @@ pub(crate) struct Chunk {
 pub(crate) struct Stream(Prefetcher<Chunk>);
 
 impl ScoringInput {
-    pub fn new(files: Files, encoding: &Encoding, request: &Request, kept: &[String]) -> Self {
+    pub fn new(files: Files, encoding: &Encoding, request: &DataRequest, kept: &[String]) -> Self {
         Self { files, encoding: encoding.clone(), spec: request.merged(), kept: kept.to_vec() }
     }
 

@@ -17,7 +17,7 @@ pub use self::unseen::Unseen;
 use self::unseen::UnseenCounter;
 use crate::backend::Mode;
 use crate::cpu::{Inputs, Network};
-use crate::data::{Batch, DataOptions, Files, OwnedValue, Request, ScoringInput, Stream};
+use crate::data::{Batch, DataOptions, DataRequest, Files, OwnedValue, ScoringInput, Stream};
 use crate::error::{Error, Result};
 use crate::model::{BatchKeys, Loss};
 use crate::weights::{FoundRows, SavedModel};
@@ -114,10 +114,10 @@ impl Predictor {
     /// Refuses data of which a column matches no trained key, before any record is scored.
     pub fn score(&self, options: &ScoringOptions) -> Result<Predictions<'_>> {
         let (graph, description) = (self.model.graph(), self.model.description());
-        let request = Request {
+        let request = DataRequest {
             spec: description.data_spec(),
             options: options.dialect.clone(),
-            ..Request::default()
+            ..DataRequest::default()
         };
         let files = Files::open(&options.data, None)?;
         let input =

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use crate::data::names::{folded, matches_name};
-use crate::data::request::{DataSpec, Needs};
+use crate::data::request::{DataRequirements, DataSpec};
 use crate::data::schema::{MAX_COLUMNS, Role};
 use crate::data::settings::{MAX_CLASSES, Selector};
 use crate::error::quoted;
@@ -54,7 +54,7 @@ impl FromStr for Recipe {
 
 impl Recipe {
     /// The model file's `columns`; or else n1…, c1…, one for each other name that it uses, and a label.
-    pub fn columns(&self, spec: &DataSpec, needs: &Needs) -> Vec<(String, Role)> {
+    pub fn columns(&self, spec: &DataSpec, needs: &DataRequirements) -> Vec<(String, Role)> {
         let column = |role| move |name| (name, role);
         if !spec.columns.is_empty() {
             return folded(&spec.columns).into_iter().map(column(Role::Category)).collect();

@@ -14,13 +14,15 @@ use crate::error::quoted;
 
 /// The model that a job continues.
 #[derive(Clone, Copy)]
-pub(crate) struct Continued<'a> {
+pub(crate) struct ContinuedModel<'a> {
     pub encoding: &'a Encoding,
     /// Whether the job may give up what the model has learnt of a column, or change its label.
     pub may_forget: bool,
+    /// False for a job of no passes, which only copies or tests the model.
+    pub will_train: bool,
 }
 
-impl<'a> Continued<'a> {
+impl<'a> ContinuedModel<'a> {
     fn schema(self) -> &'a Schema {
         &self.encoding.schema
     }

@@ -12,14 +12,14 @@ mod selection;
 mod stats;
 mod table;
 
-pub(crate) use self::continuing::Continued;
+pub(crate) use self::continuing::ContinuedModel;
 pub(super) use self::profile::{Profile, SharedProfile};
 use self::table::TableInference;
 use super::classes::Expected;
 use super::files::{Files, Kind, Source};
 use super::generated::Recipe;
 use super::pictures;
-use super::request::{DataSpec, Request, Target};
+use super::request::{DataRequest, DataSpec, Target};
 use super::schema::{Format, Role, Schema};
 use super::settings::{Selector, Shape};
 use super::table::TableFile;
@@ -27,8 +27,8 @@ use crate::error::{Location, Result};
 
 pub(super) struct Inference<'a> {
     pub files: &'a Files,
-    pub request: &'a Request,
-    pub continued: Option<Continued<'a>>,
+    pub request: &'a DataRequest,
+    pub continued: Option<ContinuedModel<'a>>,
 }
 
 /// What is known before any value has been read.

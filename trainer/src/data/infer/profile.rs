@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::stats::ColumnStats;
 use crate::data::files::{Files, Kind};
 use crate::data::names::folded;
-use crate::data::request::Request;
+use crate::data::request::DataRequest;
 use crate::data::schema::{Column, Format, Label, MAX_COLUMNS, Role, Schema, Type};
 use crate::data::table::{FileColumns, RowValues, Structure, TableFile, fields_by_name};
 use crate::data::value::{Locale, Value};
@@ -64,7 +64,7 @@ impl Profile {
     /// Collects the columns of all files, with no values yet. `None` if every file is empty.
     pub(super) fn discover(
         files: &Files,
-        request: &Request,
+        request: &DataRequest,
         saved: Option<&Schema>,
     ) -> Result<Option<Self>> {
         let spec = request.merged();

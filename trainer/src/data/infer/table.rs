@@ -5,14 +5,14 @@
 
 use std::collections::BTreeMap;
 
-use super::continuing::Continued;
+use super::continuing::ContinuedModel;
 use super::label::LabelSearch;
 use super::layouts;
 use super::profile::Profile;
 use super::role::{self, Doubt};
 use super::selection::Selection;
 use crate::data::names;
-use crate::data::request::{DataSpec, Request, Target};
+use crate::data::request::{DataRequest, DataSpec, Target};
 use crate::data::schema::{Column, Format, Label, MAX_COLUMNS, Role, Schema, Type};
 use crate::data::settings::{Scaling, Selector};
 use crate::data::table::Structure;
@@ -20,9 +20,9 @@ use crate::error::{listed, quoted};
 
 pub(super) struct TableInference<'a> {
     profile: Profile,
-    request: &'a Request,
+    request: &'a DataRequest,
     spec: DataSpec,
-    continued: Option<Continued<'a>>,
+    continued: Option<ContinuedModel<'a>>,
     /// For each column, once it is decided.
     roles: Vec<Option<Role>>,
     /// For each column, the column of the saved model that it continues.
@@ -35,8 +35,8 @@ pub(super) struct TableInference<'a> {
 impl<'a> TableInference<'a> {
     pub fn new(
         mut profile: Profile,
-        request: &'a Request,
-        continued: Option<Continued<'a>>,
+        request: &'a DataRequest,
+        continued: Option<ContinuedModel<'a>>,
     ) -> Self {
         if layouts::has_criteo_values(&profile)
             && profile.table.columns[0].name.is_none()

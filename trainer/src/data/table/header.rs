@@ -6,7 +6,7 @@ use super::head::Head;
 use super::placement::known_header;
 use super::{FileColumns, Structure};
 use crate::data::names;
-use crate::data::request::{DataSpec, Request};
+use crate::data::request::{DataRequest, DataSpec};
 use crate::data::row::Row;
 use crate::data::schema::{MAX_COLUMNS, Schema};
 use crate::data::settings::Selector;
@@ -33,7 +33,7 @@ pub(super) enum Verdict {
 /// The columns of a file, or `None` if it has no rows.
 pub(super) fn columns(
     head: &Head,
-    request: &Request,
+    request: &DataRequest,
     known: Option<&Schema>,
 ) -> Result<Option<FileColumns>> {
     let Some(first) = head.rows.front() else { return Ok(None) };
@@ -78,7 +78,7 @@ fn one_field(head: &Head) -> &'static str {
 }
 
 /// The index of the header among the rows, if there is one.
-fn find(head: &Head, width: usize, request: &Request) -> Result<Option<usize>> {
+fn find(head: &Head, width: usize, request: &DataRequest) -> Result<Option<usize>> {
     let spec = request.merged();
     let verdict = |index: usize| match is_named_by_user(&head.rows[index], &spec) {
         true => Verdict::Header,

@@ -22,7 +22,7 @@ use self::slots::SlotRows;
 use super::files::{Kind, Source};
 use super::reading::{Reading, other_format};
 use super::record::{Fault, Reader};
-use super::request::{DataSpec, Request};
+use super::request::{DataRequest, DataSpec};
 use super::schema::{Format, Schema};
 use super::text::{TextFormat, TextRows};
 use super::value::Value;
@@ -148,7 +148,7 @@ impl TableFile {
     pub fn columns(
         self,
         path: &Path,
-        request: &Request,
+        request: &DataRequest,
         known: Option<&Schema>,
     ) -> Result<Option<FileColumns>> {
         let place = Location::file(path);

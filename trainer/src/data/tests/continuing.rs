@@ -15,7 +15,7 @@ fn settings_may_be_repeated_or_left_out_but_not_changed() {
                 == first.encoding()
         );
     }
-    let regression = Needs { target: Target::Number, ..Needs::default() };
+    let regression = DataRequirements { target: Target::Number, ..DataRequirements::default() };
     for (other, difference) in [
         (Scratch::with("ignore = ['city']"), r#"column "city""#),
         (Scratch::with("label = 'age'"), r#"column "age""#),
@@ -155,7 +155,8 @@ fn every_row_is_scored_also_one_of_bare_delimiters() {
     let batch = scratch.scored("age\n20\n\n\"\"\n40\n", &one_column).unwrap();
     assert_eq!(batch.numbers, [-1.0, 0.0, 0.0, 1.0]);
 
-    let declared = Scratch::new().needing(Needs { id_limits: vec![(None, 9)], ..Needs::default() });
+    let declared = Scratch::new()
+        .needing(DataRequirements { id_limits: vec![(None, 9)], ..DataRequirements::default() });
     let train = declared.train("a,b,label\n1,2,0\n3,4,1\n");
     let batch = declared.scored("a,b\n,\n5,\n", &train).unwrap();
     assert_eq!((batch.keys, batch.field_ends), (vec![5], vec![0, 0, 1, 1]));

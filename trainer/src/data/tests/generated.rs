@@ -38,7 +38,8 @@ fn pictures_have_the_model_files_shape_and_classes() {
 
 #[test]
 fn the_label_of_two_groups_mostly_says_whether_their_topics_match() {
-    let needs = Needs { id_limits: vec![(None, 5_000_000)], ..Needs::default() };
+    let needs =
+        DataRequirements { id_limits: vec![(None, 5_000_000)], ..DataRequirements::default() };
     let scratch = Scratch::with("groups = { user = ['user*'], item = ['item*'] }").needing(needs);
     let batch = everything(&scratch.open("generated:1000").unwrap());
     assert_eq!((batch.numbers.len(), batch.keys.len()), (0, 2_000));

@@ -7,7 +7,7 @@ fn table(labels: &str) -> String {
 }
 
 fn aiming_at(target: Target) -> Scratch {
-    Scratch::new().needing(Needs { target, ..Needs::default() })
+    Scratch::new().needing(DataRequirements { target, ..DataRequirements::default() })
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn an_in_batch_loss_takes_no_negative_row() {
     assert_eq!(everything(&positives).keys, [ROME, ROME]);
 
     let ignoring = Scratch::with("ignore = ['label']")
-        .needing(Needs { target: Target::None, ..Needs::default() });
+        .needing(DataRequirements { target: Target::None, ..DataRequirements::default() });
     assert_eq!(roles(&ignoring.train(PEOPLE)), [Role::Number, Role::Category, Role::Ignored]);
 }
 

@@ -35,7 +35,7 @@ const ROME: u64 = 3247286455497517163;
 
 struct Scratch {
     dir: TempDir,
-    request: Request,
+    request: DataRequest,
 }
 
 impl Scratch {
@@ -45,11 +45,11 @@ impl Scratch {
 
     /// `spec` is the content of a model file's `[data]` table.
     fn with(spec: &str) -> Self {
-        let request = Request { spec: toml::from_str(spec).unwrap(), ..Request::default() };
+        let request = DataRequest { spec: toml::from_str(spec).unwrap(), ..DataRequest::default() };
         Self { dir: tempfile::tempdir().unwrap(), request }
     }
 
-    fn needing(mut self, needs: Needs) -> Self {
+    fn needing(mut self, needs: DataRequirements) -> Self {
         self.request.needs = needs;
         self
     }
@@ -76,7 +76,7 @@ impl Scratch {
 
     fn share(&self, names: &[&str], share: Share) -> Result<Dataset> {
         let paths: Vec<_> = names.iter().map(|name| self.path(name)).collect();
-        let basis = Basis::Inferred(None);
+        let basis = EncodingSource::Inferred(None);
         Dataset::for_training(
             &Files::pin(&paths, None)?,
             &self.request,
@@ -89,7 +89,11 @@ impl Scratch {
     /// Reads the next day's data for the model that was trained on `saved`.
     fn continued(&self, saved: &Dataset, content: &str, may_forget: bool) -> Result<Dataset> {
         let files = Files::pin(&[self.write("more", content)], None)?;
-        let basis = Basis::Inferred(Some(Continued { encoding: saved.encoding(), may_forget }));
+        let basis = EncodingSource::Inferred(Some(ContinuedModel {
+            encoding: saved.encoding(),
+            may_forget,
+            will_train: true,
+        }));
         Dataset::for_training(&files, &self.request, basis, WHOLE, &self.folder())
     }
 

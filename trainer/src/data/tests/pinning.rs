@@ -47,7 +47,7 @@ fn a_file_that_changes_between_its_digest_and_its_last_row_is_refused() {
         Dataset::for_training(
             &files,
             &scratch.request,
-            Basis::Inferred(None),
+            EncodingSource::Inferred(None),
             WHOLE,
             &scratch.folder(),
         )

@@ -71,7 +71,7 @@ fn groups_give_places_among_the_numbers_and_fields() {
 fn ids_are_their_own_keys_below_a_declared_limit() {
     let limited = |group: Option<&str>, spec| {
         let id_limits = vec![(group.map(str::to_owned), 10)];
-        Scratch::with(spec).needing(Needs { id_limits, ..Needs::default() })
+        Scratch::with(spec).needing(DataRequirements { id_limits, ..DataRequirements::default() })
     };
     let scratch = limited(Some("ids"), "groups = { ids = ['id'] }");
     let keys = everything(&scratch.train("id,city,label\n9,Oslo,0\n0,Rome,1\n")).keys;
@@ -90,7 +90,8 @@ fn ids_are_their_own_keys_below_a_declared_limit() {
 
 #[test]
 fn items_are_counted_over_the_data_of_all_ranks() {
-    let needs = Needs { counted: Some("item".to_owned()), ..Needs::default() };
+    let needs =
+        DataRequirements { counted: Some("item".to_owned()), ..DataRequirements::default() };
     let scratch = Scratch::with("sequences = ['tags', 'item']").needing(needs);
     scratch.write("train", "tags,item,label\na b,x y,0\n,x y,1\nc,y x,0\nc,x y,1\n,x y,0\n");
     // The second time from the cache.

@@ -94,8 +94,11 @@ fn a_row_counts_in_proportion_to_its_weight() {
 
 #[test]
 fn items_are_counted_by_their_weights() {
-    let needs =
-        Needs { counted: Some("item".to_owned()), target: Target::None, ..Needs::default() };
+    let needs = DataRequirements {
+        counted: Some("item".to_owned()),
+        target: Target::None,
+        ..DataRequirements::default()
+    };
     let dataset =
         Scratch::with("weight = 'w'").needing(needs).train("user,item,w\na,x,6\nb,x,2\nc,y,1\n");
     assert_eq!(everything(&dataset).item_counts, [8.0 / 6.0, 4.0, 1.0]);

@@ -15,7 +15,7 @@ pub(super) use self::layers::{
 };
 use self::learning::{OptimizerSpec, Regularization, ScheduleSpec};
 pub(super) use self::values::Width;
-use crate::data::{DataSpec, Needs, Target};
+use crate::data::{DataRequirements, DataSpec, Target};
 
 /// The name of a layer, or of some of the data.
 pub(crate) type Name = Spanned<String>;
@@ -60,7 +60,7 @@ pub(super) enum LossSpec {
 }
 
 impl ModelSpec {
-    pub fn needs(&self) -> Needs {
+    pub fn needs(&self) -> DataRequirements {
         let (target, counted) = match &self.loss {
             LossSpec::CrossEntropy { .. } => (Target::Classes, None),
             LossSpec::SquaredError { .. } => (Target::Number, None),
@@ -73,7 +73,11 @@ impl ModelSpec {
             }
             _ => None,
         };
-        Needs { target, id_limits: self.layers.iter().filter_map(id_limit).collect(), counted }
+        DataRequirements {
+            target,
+            id_limits: self.layers.iter().filter_map(id_limit).collect(),
+            counted,
+        }
     }
 }
 
