@@ -1,7 +1,6 @@
 //! `outrigger train`: one trainer, with its pservers elsewhere or inside this process.
 
 mod gpu;
-mod history;
 mod local;
 mod progress;
 
@@ -10,14 +9,13 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use outrigger_pserver::{Client, ClientOptions, SERVICE};
-use outrigger_trainer::{Event, MissingParameter, Options, Prepared, Report, Trainer};
+use outrigger_trainer::{Event, History, MissingParameter, Options, Prepared, Report, Trainer};
 
 use crate::flags::{self, DataFlags, Listener, Pservers, Shards};
 use crate::logging;
 use crate::metrics::{self, Metrics};
 use crate::output::Output;
 use crate::signals::Interrupt;
-use history::History;
 use outrigger_cluster::Failure;
 use progress::{Meter, figures};
 
@@ -279,7 +277,7 @@ fn summary(report: &Report, options: &Options) -> String {
         lines.push(format!("On {} test samples: {}.", test.samples, figures(test)));
     }
     if options.rank == 0 {
-        let (model, page) = (options.model_path(), options.save_dir.join(history::PAGE_NAME));
+        let (model, page) = (options.model_path(), options.save_dir.join(History::PAGE_NAME));
         lines.push(format!("The model is in {model:?}, and its learning curves are in {page:?}."));
     }
     lines.join("\n")

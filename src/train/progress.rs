@@ -76,19 +76,8 @@ impl Tally {
     }
 }
 
-/// The figures that are defined, with their names.
-pub fn named_figures(metrics: &Metrics) -> impl Iterator<Item = (&'static str, f64)> {
-    let figures = [
-        ("AUC", metrics.auc),
-        ("log loss", metrics.log_loss),
-        ("accuracy", metrics.accuracy),
-        ("classification error", metrics.classification_error),
-        ("mean squared error", metrics.mean_squared_error),
-    ];
-    figures.into_iter().filter_map(|(name, figure)| Some((name, figure?)))
-}
-
+/// Lists the metrics that are defined, as in `AUC 0.7512, log loss 0.4410`.
 pub fn figures(metrics: &Metrics) -> String {
-    let figures = named_figures(metrics).map(|(name, figure)| format!("{name} {figure:.4}"));
+    let figures = metrics.named().map(|(name, figure)| format!("{name} {figure:.4}"));
     figures.collect::<Vec<_>>().join(", ")
 }

@@ -17,6 +17,7 @@ mod error;
 mod evaluate;
 mod event;
 mod folder;
+mod history;
 mod inputs;
 mod json;
 mod loss;
@@ -35,6 +36,7 @@ pub use self::{
     data::{ClassCount, DataOptions, Decimal, Delimiter, Scaling},
     error::{Error, Location, Result},
     event::{Event, Progress, Recovery},
+    history::History,
     metrics::Metrics,
     options::{Gpus, Options},
     predict::{Prediction, Predictions, Predictor, ScoringOptions, TableOptions, Unseen},

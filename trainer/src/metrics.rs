@@ -29,6 +29,20 @@ pub struct Metrics {
     pub mean_squared_error: Option<f64>,
 }
 
+impl Metrics {
+    /// Returns the metrics that are defined, each with the name that users see.
+    pub fn named(&self) -> impl Iterator<Item = (&'static str, f64)> {
+        let metrics = [
+            ("AUC", self.auc),
+            ("log loss", self.log_loss),
+            ("accuracy", self.accuracy),
+            ("classification error", self.classification_error),
+            ("mean squared error", self.mean_squared_error),
+        ];
+        metrics.into_iter().filter_map(|(name, value)| Some((name, value?)))
+    }
+}
+
 pub(crate) struct Scorecard {
     loss: Loss,
     samples: u64,

@@ -2,8 +2,8 @@
 
 use maud::{Markup, html};
 
-use super::chart::{Axis, Format, Series, chart, xs, ys};
 use crate::{Latency, Percentiles, Step, Throughput};
+use outrigger_chart::{Axis, Format, Series, chart, xs, ys};
 use outrigger_text::units;
 
 /// Each result's name and rows.

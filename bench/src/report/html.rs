@@ -1,25 +1,8 @@
-//! What all pages share. None has a script or loads anything, and the templates escape all text.
+//! Draws a benchmark's results as an HTML table.
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{Markup, html};
 
 use super::Row;
-
-pub fn document(title: &str, sections: Markup) -> String {
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { (title) }
-                style { (PreEscaped(include_str!("page.css"))) }
-            }
-            body { h1 { (title) } (sections) }
-        }
-    };
-    page.into_string()
-}
 
 pub fn table<'a, T: Row + 'a>(rows: impl IntoIterator<Item = &'a T>) -> Markup {
     html! {

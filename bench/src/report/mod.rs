@@ -1,10 +1,8 @@
 //! Results with what they were measured on: as JSON, as table rows, as a page, and compared.
 
-mod chart;
 mod compare;
 mod curves;
 mod html;
-mod learning;
 mod page;
 mod read;
 mod rows;
@@ -16,7 +14,6 @@ pub use crate::context::Context;
 use crate::soak::SoakResult;
 use crate::{Latency, Step, Throughput};
 pub use compare::{Change, Comparison, Thresholds, compare};
-pub use learning::{Learning, PassResult};
 pub use page::page;
 pub use rows::{Row, headline};
 

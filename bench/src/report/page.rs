@@ -3,8 +3,9 @@
 use maud::{Markup, html};
 
 use super::curves::{self, Runs};
-use super::html::{document, table};
+use super::html::table;
 use super::{Context, Report, Results, Row, soak};
+use outrigger_chart::document;
 use outrigger_text::units;
 
 /// A whole HTML file. Each report comes with the name that tells it from the others.

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 
 use maud::{Markup, html};
 
-use super::chart::{Axis, Mark, Series, chart, ys};
 use super::html::table;
 use super::{curves, headline};
 use crate::protocol::MAX_HOSTS;
 use crate::soak::{EventKind, Health, Interval, LinkResult, SoakResult};
+use outrigger_chart::{Axis, Mark, Series, chart, ys};
 use outrigger_text::units;
 
 /// With more hosts than this, cells are too small for figures.

@@ -3,19 +3,20 @@
 //! Both outlive a restart, and forget the steps that it will take again. Neither is worth a job, so
 //! a failure to write them is only a warning.
 
+mod page;
+
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use outrigger_bench::report::{Learning, PassResult};
-use outrigger_trainer::{Event, Metrics, Options, Progress, Recovery};
 use serde::{Deserialize, Serialize};
 
-use super::progress::named_figures;
-use crate::logging;
+use crate::event::{Event, Progress, Recovery};
+use crate::metrics::Metrics;
+use crate::options::Options;
+use page::{LearningCurves, PassResult};
 
-pub const PAGE_NAME: &str = "history.html";
 const FILE_NAME: &str = "history.jsonl";
 /// The loss is recorded at most so often, however long the job is.
 const POINTS: u64 = 400;
@@ -46,6 +47,7 @@ enum Kind {
     },
 }
 
+/// Records a job's events in `history.jsonl`, and draws its learning curves in `history.html`.
 pub struct History {
     folder: PathBuf,
     name: String,
@@ -60,6 +62,10 @@ pub struct History {
 }
 
 impl History {
+    /// The name of the page, in the save directory.
+    pub const PAGE_NAME: &str = "history.html";
+
+    /// Reads the entries that an earlier run left, for a job of `steps` steps. Writes nothing.
     pub fn new(options: &Options, steps: u64) -> Self {
         let lines =
             File::open(options.save_dir.join(FILE_NAME)).map(BufReader::new).map(BufRead::lines);
@@ -81,6 +87,7 @@ impl History {
         }
     }
 
+    /// Adds what `event` reports, and now and then draws the page again.
     pub fn record(&mut self, event: Event) {
         match event {
             Event::Began => {
@@ -104,7 +111,6 @@ impl History {
                 }
                 self.add(step, Kind::Recovery { cause });
             }
-            _ => {}
         }
     }
 
@@ -119,7 +125,7 @@ impl History {
     }
 
     fn add(&mut self, step: u64, kind: Kind) {
-        let entry = Entry { time: logging::timestamp(), step, kind };
+        let entry = Entry { time: format!("{:.6}", jiff::Timestamp::now()), step, kind };
         let line = entry.line();
         self.entries.push(entry);
         let is_appended =
@@ -142,7 +148,7 @@ impl History {
         );
         let drawn = saved.and_then(|file| {
             self.file = Some(file);
-            self.replace(PAGE_NAME, &self.learning().page())
+            self.replace(Self::PAGE_NAME, &self.learning().page())
         });
         if let Err(cause) = drawn
             && !std::mem::replace(&mut self.has_warned, true)
@@ -161,9 +167,12 @@ impl History {
         written.inspect_err(|_| drop(fs::remove_file(&draft)))
     }
 
-    fn learning(&self) -> Learning {
-        let mut learning =
-            Learning { name: self.name.clone(), steps: self.steps, ..Learning::default() };
+    fn learning(&self) -> LearningCurves {
+        let mut learning = LearningCurves {
+            name: self.name.clone(),
+            steps: self.steps,
+            ..LearningCurves::default()
+        };
         for &Entry { step, ref kind, .. } in &self.entries {
             match *kind {
                 Kind::Training { loss, .. } => learning.losses.push((step, loss)),
@@ -173,7 +182,7 @@ impl History {
                         pass,
                         step,
                         loss,
-                        figures: named_figures(&metrics).collect(),
+                        figures: metrics.named().collect(),
                     });
                 }
                 Kind::Recovery { cause } => learning.recoveries.push((step, cause.to_string())),

@@ -1,25 +1,24 @@
 //! A training job's page: its loss, its test figures, and what it recovered from on the way.
 
 use maud::{Markup, html};
-
-use super::chart::{Axis, Mark, Series, chart, ys};
-use super::html::document;
+use outrigger_chart::{Axis, Mark, Series, chart, document, ys};
 use outrigger_text::units;
 
 /// A table shows this many of the latest rows, and a chart this many marks.
-const MOST_ROWS: usize = 100;
-const MOST_POINTS: usize = 1000;
+const MAX_ROWS: usize = 100;
+/// A series of test results is thinned to this many points.
+const MAX_POINTS: usize = 1000;
 
-/// How a job has gone so far.
+/// What the page shows of a job: the loss, the test results and the recoveries so far.
 #[derive(Debug, Default)]
-pub struct Learning {
-    /// What tells the job from others.
+pub struct LearningCurves {
+    /// The page's heading, which is the name of the model file.
     pub name: String,
-    /// The steps of the whole job.
+    /// The number of steps in the whole job.
     pub steps: u64,
     /// Steps, each with the mean training loss since the one before.
     pub losses: Vec<(u64, f64)>,
-    /// In order.
+    /// The test results, in the order of the passes.
     pub tests: Vec<PassResult>,
     /// Steps, each with what happened there.
     pub recoveries: Vec<(u64, String)>,
@@ -28,18 +27,18 @@ pub struct Learning {
 /// How the model did on the test data after a pass.
 #[derive(Debug)]
 pub struct PassResult {
-    /// From 1.
+    /// The pass, from 1.
     pub pass: u64,
-    /// The pass's last.
+    /// The last step of the pass.
     pub step: u64,
-    /// The figure that compares with the training loss.
+    /// The test metric that is comparable with the training loss.
     pub loss: Option<f64>,
-    /// All figures, by name.
+    /// Every metric that is defined, with its name.
     pub figures: Vec<(&'static str, f64)>,
 }
 
-impl Learning {
-    /// A whole HTML file.
+impl LearningCurves {
+    /// Returns the page as a whole HTML file.
     pub fn page(&self) -> String {
         let done = self.losses.last().map_or(0, |&(step, _)| step);
         let latest = self.tests.last().map_or(&[][..], |test| &test.figures);
@@ -89,7 +88,8 @@ impl Learning {
         self.chart("Loss, by step", &series)
     }
 
-    /// Nothing for a figure that another chart shows already, or mirrors.
+    /// Draws the test metric `name` if it is AUC or accuracy. The loss chart shows the losses
+    /// already, and the classification error mirrors the accuracy.
     fn test_chart(&self, name: &str) -> Markup {
         let series =
             self.test_series(|test| Some(test.figures.iter().find(|figure| figure.0 == name)?.1));
@@ -101,7 +101,7 @@ impl Learning {
     }
 
     fn test_series(&self, figure: impl Fn(&PassResult) -> Option<f64>) -> Series {
-        let tests = self.tests.iter().step_by(self.tests.len().div_ceil(MOST_POINTS).max(1));
+        let tests = self.tests.iter().step_by(self.tests.len().div_ceil(MAX_POINTS).max(1));
         let points = tests.filter_map(|test| Some((test.step as f64, figure(test)?))).collect();
         Series { name: "test".into(), colour: 3, is_dashed: false, points }
     }
@@ -119,7 +119,7 @@ impl Learning {
 }
 
 fn last<T>(rows: &[T]) -> &[T] {
-    &rows[rows.len().saturating_sub(MOST_ROWS)..]
+    &rows[rows.len().saturating_sub(MAX_ROWS)..]
 }
 
 fn figure_text(figure: f64) -> String {
@@ -143,12 +143,12 @@ mod tests {
 
     #[test]
     fn a_recovery_is_marked_at_its_step_and_names_stay_text() {
-        let page = Learning {
+        let page = LearningCurves {
             name: "<b>.toml".into(),
             steps: 10,
             losses: vec![(5, 0.7), (10, 0.2)],
             recoveries: vec![(5, "a pserver restarted".into())],
-            ..Learning::default()
+            ..LearningCurves::default()
         }
         .page();
         // The plot runs from 72 to 494, and from 224 up to 14.
