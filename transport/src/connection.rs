@@ -34,6 +34,8 @@ pub(crate) struct Connection {
     is_sending_bulk: bool,
     pub last_heard: Instant,
     pub awaiting_buffers: bool,
+    /// Whether both sides proved the same token in the handshake.
+    pub is_authenticated: bool,
 }
 
 enum Stage {
@@ -69,6 +71,7 @@ impl Connection {
             is_sending_bulk: false,
             last_heard: now,
             awaiting_buffers: false,
+            is_authenticated: false,
         }
     }
 
@@ -212,7 +215,8 @@ impl Connection {
                 let cause = Disconnect::Refused(reason);
                 return Ok(Progress::Event(Event::Lost { cause, unfilled: Vec::new() }));
             }
-            Outcome::Done { reply, peer_incarnation } => {
+            Outcome::Done { reply, peer_incarnation, is_authenticated } => {
+                self.is_authenticated = is_authenticated;
                 self.channel.trust_peer()?;
                 if let Some(reply) = reply {
                     self.send_head(reply);

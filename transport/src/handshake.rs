@@ -7,7 +7,7 @@ use prost::Message as _;
 
 use crate::secret::random_bytes;
 use crate::setting::{JOB_NAME, TOKEN_FILE};
-use crate::{Disconnect, Options};
+use crate::{Disconnect, Options, Secret};
 use wire::step::Kind;
 use wire::{Challenge, Greeting, Proof, Step, Term, Welcome};
 
@@ -42,6 +42,8 @@ pub(crate) enum Outcome {
     Done {
         reply: Option<Vec<u8>>,
         peer_incarnation: u64,
+        /// Whether both sides proved the same token.
+        is_authenticated: bool,
     },
     /// Send the reply, then close.
     Refuse {
@@ -81,17 +83,22 @@ impl Handshake {
                 self.peer_incarnation = challenge.incarnation;
                 self.expecting = Expecting::Welcome;
                 let mac = self.proof(DIALLER, options);
-                Ok(Outcome::Continue { reply: encode(Kind::Proof(Proof { mac })) })
+                let proof = Proof { mac, is_default: has_default_token(options) };
+                Ok(Outcome::Continue { reply: encode(Kind::Proof(proof)) })
             }
             (Expecting::Proof { greeting }, Some(Kind::Proof(proof))) => {
                 Ok(self.admit(greeting, &proof, options))
             }
             (Expecting::Welcome, Some(Kind::Welcome(welcome))) => {
-                if !self.is_proved(LISTENER, &welcome.mac, options) {
+                let is_authenticated = self.is_proved(LISTENER, &welcome.mac, options);
+                let needs_no_token = options.secret.as_ref().is_none_or(Secret::is_default);
+                let is_open_listener = welcome.mac.is_empty() && needs_no_token;
+                if !is_authenticated && !is_open_listener {
                     let problem = "the listener did not prove that it has the same token";
                     return Err(Disconnect::Refused(wrong_token(problem)));
                 }
-                Ok(Outcome::Done { reply: None, peer_incarnation: self.peer_incarnation })
+                let peer_incarnation = self.peer_incarnation;
+                Ok(Outcome::Done { reply: None, peer_incarnation, is_authenticated })
             }
             (Expecting::Challenge | Expecting::Welcome, Some(Kind::Refusal(reason))) => {
                 Err(Disconnect::Refused(reason.replace(char::is_control, " ")))
@@ -124,12 +131,8 @@ impl Handshake {
     }
 
     fn admit(&self, greeting: &Greeting, proof: &Proof, options: &Options) -> Outcome {
-        if !self.is_proved(DIALLER, &proof.mac, options) {
-            let problem = match (&options.secret, proof.mac.is_empty()) {
-                (None, _) => "the dialler has a token and the listener none",
-                (Some(_), true) => "the listener asks for a token and the dialler has none",
-                (Some(_), false) => "the tokens differ",
-            };
+        let is_authenticated = self.is_proved(DIALLER, &proof.mac, options);
+        if !is_authenticated && let Some(problem) = token_problem(proof, options) {
             return refuse(wrong_token(problem));
         }
         let own_job = bounded(&options.job);
@@ -148,8 +151,9 @@ impl Handshake {
                 ));
             }
         }
-        let welcome = encode(Kind::Welcome(Welcome { mac: self.proof(LISTENER, options) }));
-        Outcome::Done { reply: Some(welcome), peer_incarnation: self.peer_incarnation }
+        let mac = if is_authenticated { self.proof(LISTENER, options) } else { Vec::new() };
+        let reply = Some(encode(Kind::Welcome(Welcome { mac })));
+        Outcome::Done { reply, peer_incarnation: self.peer_incarnation, is_authenticated }
     }
 
     fn proof(&self, role: u8, options: &Options) -> Vec<u8> {
@@ -161,8 +165,28 @@ impl Handshake {
         match &options.secret {
             // `Hash` compares in constant time.
             Some(secret) => secret.prove(role, &self.transcript) == *mac,
-            None => mac.is_empty(),
+            None => false,
         }
+    }
+}
+
+fn has_default_token(options: &Options) -> bool {
+    options.secret.as_ref().is_some_and(Secret::is_default)
+}
+
+/// Why the listener refuses a dialler that has not proved its token. `None` if the listener is
+/// open to all and the dialler accepts that.
+fn token_problem(proof: &Proof, options: &Options) -> Option<&'static str> {
+    let is_open = options.secret.is_none() || (has_default_token(options) && options.insecure);
+    if is_open {
+        let dialler_insists = !proof.mac.is_empty() && !proof.is_default;
+        dialler_insists.then_some("the dialler has a token and the listener none")
+    } else if proof.mac.is_empty() {
+        Some("the listener asks for a token and the dialler has none")
+    } else if proof.is_default && !has_default_token(options) {
+        Some("the listener asks for a token and the dialler has only its default one")
+    } else {
+        Some("the tokens differ")
     }
 }
 
@@ -198,7 +222,7 @@ fn bounded(name: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Secret, TransportKind};
+    use crate::TransportKind;
 
     fn options(service: &str, job: &str, token: Option<&str>) -> Options {
         let mut options = Options::new(TransportKind::Tcp.open().unwrap(), service);
@@ -218,7 +242,7 @@ mod tests {
                 Outcome::Continue { reply }
                 | Outcome::Refuse { reply, .. }
                 | Outcome::Done { reply: Some(reply), .. } => heads.push(reply),
-                Outcome::Done { reply: None, peer_incarnation } => {
+                Outcome::Done { reply: None, peer_incarnation, .. } => {
                     assert_eq!(peer_incarnation, listening.incarnation);
                     return Ok(heads);
                 }
@@ -256,6 +280,29 @@ mod tests {
             let refusal = shake(&with(dialler), &with(listener)).unwrap_err();
             assert!(refusal.starts_with("the token is wrong: "), "{refusal}");
         }
+    }
+
+    #[test]
+    fn a_default_token_keeps_others_out_unless_the_listener_is_insecure() {
+        let by_default = |token, insecure| {
+            let mut options = options("pserver", "", None);
+            (options.secret, options.insecure) = (Some(Secret::by_default(token)), insecure);
+            options
+        };
+        let (mine, yours) = (by_default("mine", false), by_default("yours", false));
+        let (none, chosen) = (options("pserver", "", None), options("pserver", "", Some("job")));
+        let open = by_default("yours", true);
+        for (dialler, listener) in [(&mine, &mine), (&mine, &open), (&none, &open), (&mine, &none)]
+        {
+            shake(dialler, listener).unwrap();
+        }
+        for (dialler, listener) in
+            [(&mine, &yours), (&none, &yours), (&open, &mine), (&chosen, &open), (&mine, &chosen)]
+        {
+            assert!(shake(dialler, listener).unwrap_err().starts_with("the token is wrong: "));
+        }
+        let everywhere = "0.0.0.0:7164".parse().unwrap();
+        assert!(mine.permit(everywhere).is_err() && open.permit(everywhere).is_ok());
     }
 
     #[test]

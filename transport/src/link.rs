@@ -70,6 +70,8 @@ pub struct Link {
     lost: Option<Event>,
     /// Follows that loss, if this host lacks something and would only fail again.
     lack: Option<String>,
+    /// Whether the peer proved the token on the last connection. `None` before the first one.
+    was_authenticated: Option<bool>,
     flushed: bool,
     budget: u32,
     wake_at: Option<Instant>,
@@ -106,6 +108,7 @@ impl Link {
             outage: Some(Outage::starting(now)),
             lost: None,
             lack: None,
+            was_authenticated: None,
             flushed: true,
             budget: TURN_BUDGET,
             wake_at: Some(now),
@@ -278,6 +281,8 @@ impl Link {
         match connection.poll(now, &self.options)? {
             Progress::Event(event) => {
                 if let Event::Connected { .. } = event {
+                    let is_authenticated = connection.is_authenticated;
+                    self.check_authentication(is_authenticated)?;
                     self.outage = None;
                     self.untried = Vec::new().into_iter();
                 }
@@ -296,6 +301,25 @@ impl Link {
                 Ok(Progress::Idle)
             }
         }
+    }
+
+    /// A link with a default token accepts a server that proves none. It warns the first time, and
+    /// refuses such a server in the place of one that did prove the token.
+    fn check_authentication(&mut self, is_authenticated: bool) -> Result<(), Disconnect> {
+        if !is_authenticated && self.was_authenticated == Some(true) {
+            let reason = "the token is wrong: the listener no longer proves it; \
+                          check whose process has the port now";
+            return Err(Disconnect::Refused(reason.into()));
+        }
+        let expects_proof = self.options.secret.is_some() && !self.options.insecure;
+        if !is_authenticated && expects_proof && self.was_authenticated.is_none() {
+            tracing::warn!(
+                "{} is open to all, and may be another user's; to be sure, give both sides a token",
+                self.peer
+            );
+        }
+        self.was_authenticated = Some(is_authenticated);
+        Ok(())
     }
 
     fn lose(&mut self, cause: Disconnect, now: Instant) {

@@ -32,7 +32,8 @@ pub struct Options {
     pub job: String,
     /// A few settings by name. Both sides must agree on those that both give.
     pub terms: BTreeMap<String, String>,
-    /// The token. Both sides must have the same one, or neither any.
+    /// The token. Both sides must have the same one, or neither any; but see
+    /// [`Secret::by_default`].
     pub secret: Option<Secret>,
     /// Lets a server without a token listen beyond loopback.
     pub insecure: bool,
@@ -74,8 +75,10 @@ impl Options {
     }
 
     /// The rule of all listeners: beyond loopback it takes a token, or [`insecure`](Self::insecure).
+    /// A [default](Secret::by_default) token is not enough.
     pub fn permit(&self, address: SocketAddr) -> Result<(), Error> {
-        if address.ip().to_canonical().is_loopback() || self.secret.is_some() || self.insecure {
+        let has_own_token = self.secret.as_ref().is_some_and(|secret| !secret.is_default());
+        if address.ip().to_canonical().is_loopback() || has_own_token || self.insecure {
             Ok(())
         } else {
             Err(Error::Unprotected { address })

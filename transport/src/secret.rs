@@ -19,17 +19,35 @@ const DERIVED: u8 = 3;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
-pub struct Secret([u8; 32]);
+pub struct Secret {
+    key: [u8; 32],
+    is_default: bool,
+}
 
 impl Secret {
     /// The secret for a token.
     pub fn new(token: impl AsRef<[u8]>) -> Self {
-        Self(blake3::derive_key("outrigger 2026-12 handshake token", token.as_ref()))
+        let key = blake3::derive_key("outrigger 2026-12 handshake token", token.as_ref());
+        Self { key, is_default: false }
+    }
+
+    /// The secret for a token that the user did not choose, and that other hosts may not hold.
+    ///
+    /// A server with such a secret stays on loopback, unless it is
+    /// [`insecure`](crate::Options::insecure), and then it admits peers without a token too. A link
+    /// with such a secret also connects to a server that asks for no token, and logs a warning.
+    pub fn by_default(token: impl AsRef<[u8]>) -> Self {
+        Self { is_default: true, ..Self::new(token) }
+    }
+
+    /// Whether this secret was made with [`by_default`](Self::by_default).
+    pub fn is_default(&self) -> bool {
+        self.is_default
     }
 
     /// A secret that only its clones share.
     pub fn random() -> Self {
-        Self(random_bytes())
+        Self { key: random_bytes(), is_default: false }
     }
 
     /// A fresh token of 64 hexadecimal digits, to hand to other processes.
@@ -50,7 +68,7 @@ impl Secret {
 
     /// `role` keeps one side's proof from serving as the other's.
     pub(crate) fn prove(&self, role: u8, transcript: &[u8]) -> blake3::Hash {
-        blake3::Hasher::new_keyed(&self.0).update(&[role]).update(transcript).finalize()
+        blake3::Hasher::new_keyed(&self.key).update(&[role]).update(transcript).finalize()
     }
 }
 
