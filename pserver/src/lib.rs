@@ -50,6 +50,7 @@ mod job;
 mod memory;
 mod placement;
 mod server;
+mod settings;
 mod shard;
 #[cfg(test)]
 mod simulator;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::wire::Place;
+use crate::wire::ShardPosition;
 
 /// The shards of a job: `dense` that hold dense tables, then `sparse` that hold only sparse ones.
 /// With none of the latter, all hold both.
@@ -18,8 +18,8 @@ impl Layout {
         self.dense as usize + self.sparse as usize
     }
 
-    pub fn place(self, shard: usize) -> Place {
-        Place { index: shard as u32, dense_shards: self.dense, sparse_shards: self.sparse }
+    pub fn position(self, shard: usize) -> ShardPosition {
+        ShardPosition { index: shard as u32, dense_shards: self.dense, sparse_shards: self.sparse }
     }
 
     pub fn shard_of_key(self, key: u64) -> usize {
@@ -34,7 +34,7 @@ impl Layout {
     }
 }
 
-impl Place {
+impl ShardPosition {
     pub fn is_valid(&self) -> bool {
         self.dense_shards > 0
             && u64::from(self.index) < u64::from(self.dense_shards) + u64::from(self.sparse_shards)
@@ -48,7 +48,7 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for ShardPosition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "shard {} of {}", self.index, self.dense_shards)?;
         if self.sparse_shards > 0 {
@@ -90,7 +90,7 @@ mod tests {
     #[test]
     fn dense_ranges_tile_the_table_and_skip_sparse_shards() {
         let layout = Layout { dense: 3, sparse: 1 };
-        let ranges = |len| [0, 1, 2, 3].map(|shard| layout.place(shard).dense_range(len));
+        let ranges = |len| [0, 1, 2, 3].map(|shard| layout.position(shard).dense_range(len));
         assert_eq!(ranges(10), [0..3, 3..6, 6..10, 10..10]);
         assert_eq!(ranges(1), [0..0, 0..0, 0..1, 1..1]);
     }

@@ -5,8 +5,8 @@ use std::fmt;
 use outrigger_transport::{Buf, Message};
 use prost::Message as _;
 
-pub use generated::reply::Kind as Answer;
-pub use generated::request::Kind as Ask;
+pub use generated::reply::Kind as Reply;
+pub use generated::request::Kind as Request;
 pub use generated::*;
 
 mod generated {
@@ -27,23 +27,23 @@ pub fn page_rows(width: usize) -> usize {
     ((8 << 20) / (8 + 4 * width)).max(1)
 }
 
-impl Ask {
+impl Request {
     pub fn with_body(self, body: Vec<Buf>) -> Message {
-        Message::new(Request { kind: Some(self) }.encode_to_vec(), body)
+        Message::new(generated::Request { kind: Some(self) }.encode_to_vec(), body)
     }
 
     pub fn from_head(head: &[u8]) -> Option<Self> {
-        Request::decode(head).ok()?.kind
+        generated::Request::decode(head).ok()?.kind
     }
 }
 
-impl Answer {
+impl Reply {
     pub fn with_body(self, body: Vec<Buf>) -> Message {
-        Message::new(Reply { kind: Some(self) }.encode_to_vec(), body)
+        Message::new(generated::Reply { kind: Some(self) }.encode_to_vec(), body)
     }
 
     pub fn from_head(head: &[u8]) -> Option<Self> {
-        Reply::decode(head).ok()?.kind
+        generated::Reply::decode(head).ok()?.kind
     }
 }
 

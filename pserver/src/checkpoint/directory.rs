@@ -12,7 +12,7 @@ use super::direct::{DirectReader, DirectWriter};
 use super::files::{Files, NewFile};
 use crate::Error;
 
-pub struct Directory {
+pub struct LockedDirectory {
     path: PathBuf,
     /// The kernel releases the lock when this closes, however the process ends.
     _lock: File,
@@ -26,7 +26,7 @@ struct StoppableFile<F> {
     stop: Arc<AtomicBool>,
 }
 
-impl Directory {
+impl LockedDirectory {
     /// Creates the folder if need be.
     pub fn lock(path: &Path, stop: Arc<AtomicBool>) -> Result<Self, Error> {
         create_durably(path).map_err(Error::disk("create", path))?;
@@ -40,7 +40,7 @@ impl Directory {
     }
 }
 
-impl Files for Directory {
+impl Files for LockedDirectory {
     fn names(&self) -> io::Result<Vec<String>> {
         fs::read_dir(&self.path)?
             .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))

@@ -10,7 +10,7 @@ use super::files::Files;
 use super::row_file::RowWriter;
 use super::{format, load, names};
 use crate::Error;
-use crate::store::{Groups, Identity, SavedRows, Snapshot, Space, Store, bytes_in};
+use crate::store::{Allocator, CopiedGroups, SavedRows, ShardIdentity, Snapshot, Store, bytes_in};
 use crate::wire::RowFile;
 
 /// Carried out one at a time, in order, away from the shard's thread.
@@ -18,13 +18,13 @@ pub enum DiskTask {
     /// Load the newest checkpoint, if the folder has a job.
     Open,
     /// Make version 0, and write it.
-    Create(Arc<Identity>),
+    Create(Arc<ShardIdentity>),
     /// Load this checkpoint, or another if it is damaged.
     Load(u64),
     /// Delete these checkpoints, and the row files that no other needs. It begins each write.
     Retire(Vec<u64>),
     /// Add rows to the row file of the checkpoint that is being written.
-    Append { version: u64, groups: Groups },
+    Append { version: u64, groups: CopiedGroups },
     /// Finish that file, if there is one, and write the checkpoint.
     Write(Snapshot),
 }
@@ -37,7 +37,7 @@ pub enum DiskDone {
     Written(u64),
 }
 
-pub struct Folder {
+pub struct CheckpointFolder {
     files: Box<dyn Files>,
     /// For messages.
     path: PathBuf,
@@ -46,7 +46,7 @@ pub struct Folder {
     row_writer: Option<RowWriter>,
 }
 
-impl Folder {
+impl CheckpointFolder {
     pub fn new(files: impl Files + 'static, path: PathBuf) -> Self {
         Self { files: Box::new(files), path, row_files: Vec::new(), row_writer: None }
     }
@@ -55,18 +55,19 @@ impl Folder {
         &self.path
     }
 
-    pub fn perform(&mut self, task: DiskTask, space: &Space) -> Result<DiskDone, Error> {
+    /// After an error, the caller must give no further task: a row file may have lost rows.
+    pub fn perform(&mut self, task: DiskTask, allocator: &Allocator) -> Result<DiskDone, Error> {
         match task {
             DiskTask::Open => {
                 self.remove(names::TEMPORARY)?;
                 // A process killed between a rename and its sync left a checkpoint that we will list.
                 self.sync()?;
                 let has_job = self.names()?.iter().any(|name| names::is_checkpoint_name(name));
-                if has_job { self.load(u64::MAX, space) } else { Ok(DiskDone::Blank) }
+                if has_job { self.load(u64::MAX, allocator) } else { Ok(DiskDone::Blank) }
             }
-            DiskTask::Load(version) => self.load(version, space),
+            DiskTask::Load(version) => self.load(version, allocator),
             DiskTask::Create(identity) => {
-                let mut store = Store::new(identity, space)?;
+                let mut store = Store::new(identity, allocator)?;
                 self.write(store.snapshot()?)?;
                 Ok(DiskDone::Loaded { store, checkpoints: [0].into() })
             }
@@ -127,7 +128,7 @@ impl Folder {
         Some(format::read_head(&mut blocks).ok()?.row_files.iter().map(names::row_file).collect())
     }
 
-    fn append(&mut self, version: u64, groups: Groups) -> Result<RowWriter, Error> {
+    fn append(&mut self, version: u64, groups: CopiedGroups) -> Result<RowWriter, Error> {
         let mut writer = match self.row_writer.take() {
             Some(writer) => writer,
             None => {
@@ -140,6 +141,7 @@ impl Folder {
                 begun.map_err(self.failure(name, name))?
             }
         };
+        assert_eq!(writer.file.version, version, "an earlier row file was left unfinished");
         let name = &names::row_file(&writer.file);
         writer.append(groups).map_err(self.failure(name, name)).map(|()| writer)
     }
@@ -147,7 +149,10 @@ impl Folder {
     fn write(&mut self, snapshot: Snapshot) -> Result<(), Error> {
         let version = snapshot.progress.version;
         match snapshot.rows {
-            SavedRows::Inline(_) => self.row_files.clear(),
+            SavedRows::Inline(_) => {
+                assert!(self.row_writer.is_none(), "a checkpoint with inline rows has a row file");
+                self.row_files.clear();
+            }
             SavedRows::InFiles(count) => {
                 let writer = self.append(version, Vec::new())?;
                 let name = &names::row_file(&writer.file);
@@ -180,26 +185,26 @@ impl Folder {
     /// Loads the newest intact checkpoint up to `wanted`, or else the newest of all.
     ///
     /// Damaged ones are set aside only then. With none intact, restoring one file may mend them all.
-    fn load(&mut self, wanted: u64, space: &Space) -> Result<DiskDone, Error> {
+    fn load(&mut self, wanted: u64, allocator: &Allocator) -> Result<DiskDone, Error> {
         let mut checkpoints: BTreeSet<_> =
             self.names()?.iter().filter_map(|name| names::version_of(name)).collect();
         let mut lost = Vec::<(u64, String)>::new();
         while let Some(&version) = checkpoints.range(..=wanted).next_back().or(checkpoints.last()) {
-            let flaw = match load::load(&*self.files, version, space) {
+            let file_error = match load::load(&*self.files, version, allocator) {
                 Ok((store, row_files)) => {
                     self.row_files = row_files;
                     lost.iter()
                         .try_for_each(|(version, damage)| self.set_aside(*version, damage))?;
                     return Ok(DiskDone::Loaded { store, checkpoints });
                 }
-                Err(flaw) => flaw,
+                Err(file_error) => file_error,
             };
             let needs_it = |&other: &u64| {
                 other == version
-                    || self.row_files_of(other).is_some_and(|it| it.contains(&flaw.name))
+                    || self.row_files_of(other).is_some_and(|it| it.contains(&file_error.name))
             };
             let affected: Vec<_> = checkpoints.extract_if(.., needs_it).collect();
-            let damage = flaw.into_damage(&self.path)?;
+            let damage = file_error.into_damage(&self.path)?;
             lost.extend(affected.into_iter().map(|version| (version, damage.clone())));
         }
         let mut damages: Vec<_> = lost.into_iter().map(|(_, damage)| damage).collect();

@@ -8,7 +8,7 @@ use prost::Message as _;
 
 use super::blocks::{BlockReader, BlockWriter, damaged};
 use super::groups::{self, SetShape};
-use crate::store::{Identity, SavedRows, Set, Snapshot, Values};
+use crate::store::{RowSet, SavedRows, ShardIdentity, Snapshot, Values};
 use crate::wire::{Manifest, Progress, RowFile, VERSION_LIMIT, manifest};
 use crate::{Error, Job};
 
@@ -16,11 +16,11 @@ const MAGIC: [u8; 8] = *b"OTRGCKPT";
 const FORMAT: u64 = 1;
 
 /// All that comes before the tables.
-pub struct Head {
-    pub identity: Identity,
+pub struct CheckpointHeader {
+    pub identity: ShardIdentity,
     pub progress: Progress,
     pub table_updates: Vec<u64>,
-    pub states: Vec<manifest::State>,
+    pub states: Vec<manifest::RankState>,
     /// By their numbers.
     pub sets: Vec<SetShape>,
     /// Oldest first.
@@ -29,7 +29,7 @@ pub struct Head {
 
 /// Why a checkpoint cannot be read, and in which of its files.
 #[derive(Debug)]
-pub struct Flaw {
+pub struct FileError {
     pub name: String,
     pub error: ReadError,
 }
@@ -43,7 +43,7 @@ pub enum ReadError {
     Other(Error),
 }
 
-impl Flaw {
+impl FileError {
     pub fn of<E: Into<ReadError>>(name: &str) -> impl FnOnce(E) -> Self {
         move |error| Self { name: name.to_owned(), error: error.into() }
     }
@@ -55,7 +55,7 @@ impl Flaw {
     }
 }
 
-impl Head {
+impl CheckpointHeader {
     /// Sees that it fits its file's name, and claims no more rows than its files have room for.
     pub fn check(&self, version: u64, own_bytes: u64) -> io::Result<()> {
         if self.progress.version != version {
@@ -106,14 +106,14 @@ pub fn write(snapshot: Snapshot, row_files: &[RowFile], sink: impl Write) -> io:
     });
     let manifest = Manifest {
         job: Some(identity.job.to_wire()),
-        place: Some(identity.place),
-        origin: identity.origin,
+        position: Some(identity.position),
+        storage_id: identity.storage_id,
         run: identity.run,
         progress: Some(progress),
         table_updates: tables.iter().map(|table| table.updates).collect(),
         states: states
             .iter()
-            .map(|(&rank, state)| manifest::State { rank, bytes: state.to_vec() })
+            .map(|(&rank, state)| manifest::RankState { rank, bytes: state.to_vec() })
             .collect(),
         set_lens: set_lens.collect(),
         row_files: row_files.to_vec(),
@@ -137,27 +137,28 @@ pub fn write(snapshot: Snapshot, row_files: &[RowFile], sink: impl Write) -> io:
     blocks.finish().map(drop)
 }
 
-pub fn read_head(blocks: &mut BlockReader<impl Read>) -> Result<Head, ReadError> {
+pub fn read_head(blocks: &mut BlockReader<impl Read>) -> Result<CheckpointHeader, ReadError> {
     let manifest = read_manifest(blocks)?;
     let incomplete = || damaged("its manifest is incomplete");
     let job = Job::from_wire(manifest.job.ok_or_else(incomplete)?).map_err(damaged)?;
-    let place = manifest.place.filter(|place| place.is_valid()).ok_or_else(incomplete)?;
+    let position =
+        manifest.position.filter(|position| position.is_valid()).ok_or_else(incomplete)?;
     let progress = manifest
         .progress
         .filter(|progress| progress.version < VERSION_LIMIT)
         .ok_or_else(incomplete)?;
-    let Manifest { origin, run, table_updates, states, set_lens, row_files, .. } = manifest;
+    let Manifest { storage_id, run, table_updates, states, set_lens, row_files, .. } = manifest;
     if table_updates.len() != job.tables.len() || set_lens.len() != 2 * job.tables.len() {
         return Err(incomplete().into());
     }
     let shape = |(number, len)| {
-        let (table, set) = Set::numbered(number);
+        let (table, set) = RowSet::numbered(number);
         let row_len = job.tables[table].row_len(set);
         SetShape { row_len, len: row_len.map_or(0, |_| len) }
     };
     let sets = set_lens.into_iter().enumerate().map(shape).collect();
-    let identity = Identity { job, place, origin, run };
-    Ok(Head { identity, progress, table_updates, states, sets, row_files })
+    let identity = ShardIdentity { job, position, storage_id, run };
+    Ok(CheckpointHeader { identity, progress, table_updates, states, sets, row_files })
 }
 
 fn read_manifest(blocks: &mut BlockReader<impl Read>) -> Result<Manifest, ReadError> {

@@ -9,7 +9,7 @@ use bytemuck::cast_slice_mut;
 use prost::Message as _;
 
 use super::blocks::{BlockReader, BlockWriter, damaged};
-use crate::store::{Bits, Groups};
+use crate::store::{CopiedGroups, RowBitSet};
 use crate::wire::RowGroup;
 
 /// The most bytes in a group's head, and in its rows unless it has only one.
@@ -33,13 +33,13 @@ pub struct ReadGroup {
 }
 
 /// Lets each row of a set through once.
-pub struct Sieve {
-    seen: Bits,
+pub struct FirstCopyFilter {
+    seen: RowBitSet,
     len: u32,
     missing: u32,
 }
 
-pub fn write(blocks: &mut BlockWriter<impl Write>, groups: Groups) -> io::Result<()> {
+pub fn write(blocks: &mut BlockWriter<impl Write>, groups: CopiedGroups) -> io::Result<()> {
     for (set, group) in groups {
         let (mut head, mut end) = (RowGroup { set: set as u32, ..RowGroup::default() }, 0);
         for run in group.runs {
@@ -90,16 +90,16 @@ impl ReadGroup {
         blocks.read_exact(cast_slice_mut(&mut self.values)).map(|()| true)
     }
 
-    /// Those that have not passed `sieve` before, with their numbers.
-    pub fn new_rows(&self, sieve: &mut Sieve) -> impl Iterator<Item = (u32, &[f32])> {
+    /// Those that have not passed `filter` before, with their numbers.
+    pub fn new_rows(&self, filter: &mut FirstCopyFilter) -> impl Iterator<Item = (u32, &[f32])> {
         let rows = self.runs.iter().cloned().flatten().zip(self.values.chunks_exact(self.row_len));
-        rows.filter(|&(row, _)| sieve.lets_through(row))
+        rows.filter(|&(row, _)| filter.lets_through(row))
     }
 }
 
-impl Sieve {
+impl FirstCopyFilter {
     pub fn new(set: &SetShape) -> Self {
-        Self { seen: Bits::default(), len: set.len, missing: set.len }
+        Self { seen: RowBitSet::default(), len: set.len, missing: set.len }
     }
 
     pub fn check_complete(&self) -> io::Result<()> {

@@ -14,9 +14,8 @@ mod row_file;
 #[cfg(test)]
 mod tests;
 
-pub use directory::Directory;
-#[cfg(any(test, fuzzing))]
+pub use directory::LockedDirectory;
 pub use files::{Files, NewFile};
-pub use folder::{DiskDone, DiskTask, Folder};
+pub use folder::{CheckpointFolder, DiskDone, DiskTask};
 pub use names::is_checkpoint_name;
-pub use reader::{Carried, Checkpoint, ColumnMap, ColumnSource, WarmStart};
+pub use reader::{Checkpoint, ColumnMap, ColumnSource, WarmStart, WarmStartPart};

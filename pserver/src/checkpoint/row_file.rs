@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use super::blocks::{BlockReader, BlockWriter, damaged};
 use super::files::NewFile;
 use super::groups;
-use crate::store::Groups;
+use crate::store::CopiedGroups;
 use crate::wire::RowFile;
 
 const MAGIC: [u8; 8] = *b"OTRGROWS";
@@ -22,7 +22,7 @@ impl RowWriter {
         blocks.write(&MAGIC).map(|()| Self { file, blocks })
     }
 
-    pub fn append(&mut self, groups: Groups) -> io::Result<()> {
+    pub fn append(&mut self, groups: CopiedGroups) -> io::Result<()> {
         groups::write(&mut self.blocks, groups)
     }
 

@@ -4,17 +4,20 @@ use std::sync::Arc;
 use std::{env, fs};
 
 use super::blocks::BlockWriter;
-use super::{DiskDone, DiskTask, Folder, names};
-use crate::fixtures::{MemoryFiles, files_of, first_store, save};
+use super::{CheckpointFolder, DiskDone, DiskTask, names};
+use crate::fixtures::{MemoryFiles, files_of, initial_store, save};
 use crate::placement::{Layout, mix};
-use crate::store::{Grain, Identity, Part, Push, RowSums, Space, Step, Store, Values};
+use crate::store::{
+    Allocator, ChunkConfig, PendingStep, PushedTable, RankPush, RowSums, ShardIdentity, Store,
+    Values,
+};
 use crate::wire::{Content, StepKind};
 use crate::{Checkpoint, Error, Init, Job, Optimizer, Shape, Table, WarmStart};
 
 const DENSE_LEN: usize = 3;
 const WIDTH: usize = 8;
 
-fn store(grain: Grain, admit_after: u32, evict_after: Option<u64>) -> Store {
+fn store(chunk_config: ChunkConfig, admit_after: u32, evict_after: Option<u64>) -> Store {
     let optimizer = Optimizer::Adagrad { rate: 0.5, epsilon: 1e-6, initial_accumulator: 0.1 };
     let table =
         |name: &str, shape| Table::new(name, shape, Init::Uniform { bound: 1.0 }, optimizer);
@@ -23,14 +26,14 @@ fn store(grain: Grain, admit_after: u32, evict_after: Option<u64>) -> Store {
         table("w", Shape::Dense { len: DENSE_LEN as u64 }),
         Table { admit_after, evict_after, ..sparse },
     ];
-    let place = Layout { dense: 1, sparse: 0 }.place(0);
-    let identity = Identity { job: Job::new(1, tables), place, origin: 1, run: 2 };
-    Store::new(Arc::new(identity), &Space::new(grain, None)).unwrap()
+    let position = Layout { dense: 1, sparse: 0 }.position(0);
+    let identity = ShardIdentity { job: Job::new(1, tables), position, storage_id: 1, run: 2 };
+    Store::new(Arc::new(identity), &Allocator::new(chunk_config, None)).unwrap()
 }
 
 fn step(store: &mut Store, keys: impl IntoIterator<Item = u64>) {
-    let (pool, keys) = (store.space.pool.clone(), Vec::from_iter(BTreeSet::from_iter(keys)));
-    let part = |keys: &[u64], len| Part {
+    let (pool, keys) = (store.allocator.pool.clone(), Vec::from_iter(BTreeSet::from_iter(keys)));
+    let part = |keys: &[u64], len| PushedTable {
         keys: pool.copy(keys).unwrap(),
         values: pool.copy(&vec![1.0f32; len]).unwrap(),
         content: Content::Weights,
@@ -38,8 +41,8 @@ fn step(store: &mut Store, keys: impl IntoIterator<Item = u64>) {
     };
     let parts = [(0, part(&[], DENSE_LEN)), (1, part(&keys, WIDTH * keys.len()))].into();
     let state = pool.copy(&[store.version()]).unwrap();
-    let pushes = vec![Push { parts, weight: 1, state }];
-    let mut step = Step::begin(store, StepKind::Update, pushes);
+    let pushes = vec![RankPush { parts, samples: 1, state }];
+    let mut step = PendingStep::begin(store, StepKind::Update, pushes);
     while !step.work(store, &mut RowSums::default()).unwrap() {}
 }
 
@@ -57,8 +60,8 @@ fn contents(store: &Store) -> Vec<Vec<u8>> {
     all
 }
 
-fn load(folder: &mut Folder, version: u64, space: &Space) -> (Store, Vec<u64>) {
-    match folder.perform(DiskTask::Load(version), space).unwrap() {
+fn load(folder: &mut CheckpointFolder, version: u64, allocator: &Allocator) -> (Store, Vec<u64>) {
+    match folder.perform(DiskTask::Load(version), allocator).unwrap() {
         DiskDone::Loaded { store, checkpoints } => (store, Vec::from_iter(checkpoints)),
         _ => unreachable!(),
     }
@@ -76,25 +79,26 @@ fn every_kept_version_loads_as_it_was_through_churn_compaction_and_restarts() {
         let mut below = move |bound: u64| words.next().unwrap() % bound;
         // The rows outgrow their checkpoint's own file, and shrink back into it.
         let inline_bytes = [0, 8000][below(2) as usize];
-        let grain = Grain { chunk_len: 20 + below(200) as usize, inline_bytes, ..Grain::TINY };
+        let chunk_config =
+            ChunkConfig { chunk_len: 20 + below(200) as usize, inline_bytes, ..ChunkConfig::TINY };
         let mut store =
-            store(grain, 1 + below(2) as u32, [None, Some(9), Some(60)][below(3) as usize]);
+            store(chunk_config, 1 + below(2) as u32, [None, Some(9), Some(60)][below(3) as usize]);
         let (files, mut kept) = (MemoryFiles::default(), BTreeMap::new());
-        let (mut folder, space) = (files.folder(), store.space.clone());
+        let (mut folder, allocator) = (files.folder(), store.allocator.clone());
         for _ in 0..40 {
             let (keys, batch) = (1 + below(900), [1, 3, 100][below(3) as usize]);
             step(&mut store, (0..batch).map(|_| below(keys)));
             kept.insert(store.version(), contents(&store));
             let obsolete: Vec<_> = kept.keys().rev().skip(3).copied().collect();
             kept.retain(|version, _| !obsolete.contains(version));
-            folder.perform(DiskTask::Retire(obsolete), &space).unwrap();
+            folder.perform(DiskTask::Retire(obsolete), &allocator).unwrap();
             save(&mut store, &mut folder, |store| {
                 if below(4) == 0 {
                     step(store, (0..batch).map(|_| below(keys)));
                 }
             });
             for (&version, expected) in &kept {
-                let (loaded, _) = load(&mut files.folder(), version, &space);
+                let (loaded, _) = load(&mut files.folder(), version, &allocator);
                 assert!(
                     loaded.version() == version && contents(&loaded) == *expected,
                     "seed {seed}"
@@ -102,7 +106,7 @@ fn every_kept_version_loads_as_it_was_through_churn_compaction_and_restarts() {
             }
             if below(5) == 0 {
                 folder = files.folder();
-                store = load(&mut folder, u64::MAX, &space).0;
+                store = load(&mut folder, u64::MAX, &allocator).0;
             }
         }
     }
@@ -111,40 +115,42 @@ fn every_kept_version_loads_as_it_was_through_churn_compaction_and_restarts() {
 #[test]
 fn one_row_in_a_hundred_changed_writes_under_three_and_old_files_go() {
     const ROWS: u64 = 20_000;
-    let mut store = store(Grain { chunk_len: 18 * 150, ..Grain::TINY }, 1, None);
-    let (files, space) = (MemoryFiles::default(), store.space.clone());
+    let mut store = store(ChunkConfig { chunk_len: 18 * 150, ..ChunkConfig::TINY }, 1, None);
+    let (files, allocator) = (MemoryFiles::default(), store.allocator.clone());
     let mut folder = files.folder();
     step(&mut store, 0..ROWS);
     save(&mut store, &mut folder, |_| {});
     let full = row_file_sizes(&files)[0];
     for version in 2..200u64 {
         step(&mut store, (0..ROWS / 100).map(|index| mix(version << 32 | index) % ROWS));
-        folder.perform(DiskTask::Retire(Vec::from_iter(version.checked_sub(3))), &space).unwrap();
+        folder
+            .perform(DiskTask::Retire(Vec::from_iter(version.checked_sub(3))), &allocator)
+            .unwrap();
         save(&mut store, &mut folder, |_| {});
         let sizes = row_file_sizes(&files);
         assert!(100 * sizes[sizes.len() - 1] < 3 * full, "{sizes:?}");
         assert!(sizes.len() <= 130 && sizes.iter().sum::<usize>() < 3 * full, "{sizes:?}");
     }
     assert!(row_file_sizes(&files).iter().sum::<usize>() < 2 * full);
-    assert!(contents(&files.load(&space).unwrap()) == contents(&store));
+    assert!(contents(&files.load(&allocator).unwrap()) == contents(&store));
 }
 
 #[test]
 fn every_flipped_bit_and_every_cut_of_every_file_is_damage() {
-    for grain in [Grain::default(), Grain::TINY] {
-        let (mut store, files) = (store(grain, 2, Some(5)), MemoryFiles::default());
+    for chunk_config in [ChunkConfig::default(), ChunkConfig::TINY] {
+        let (mut store, files) = (store(chunk_config, 2, Some(5)), MemoryFiles::default());
         let mut folder = files.folder();
         for keys in [0..4, 1..4, 4..5] {
             step(&mut store, keys);
-            folder.perform(DiskTask::Retire(vec![store.version() - 1]), &store.space).unwrap();
+            folder.perform(DiskTask::Retire(vec![store.version() - 1]), &store.allocator).unwrap();
             save(&mut store, &mut folder, |_| {});
         }
         let intact = files.lock().clone();
-        assert_eq!(intact.len(), if grain.inline_bytes > 0 { 1 } else { 3 });
+        assert_eq!(intact.len(), if chunk_config.inline_bytes > 0 { 1 } else { 3 });
         for (name, bytes) in &intact {
             let is_named = |bytes: &[u8]| {
                 files.lock().insert(name.clone(), bytes.to_vec());
-                let loaded = files.folder().perform(DiskTask::Open, &store.space);
+                let loaded = files.folder().perform(DiskTask::Open, &store.allocator);
                 matches!(loaded, Err(Error::NoIntactCheckpoint { cause, .. }) if cause.contains(name))
             };
             assert!(is_named(&[&bytes[..], &[0]].concat()));
@@ -160,14 +166,14 @@ fn every_flipped_bit_and_every_cut_of_every_file_is_damage() {
 
 #[test]
 fn a_damaged_row_file_costs_the_checkpoints_that_need_it_and_no_others() {
-    let (mut store, files) = (store(Grain::TINY, 1, None), MemoryFiles::default());
+    let (mut store, files) = (store(ChunkConfig::TINY, 1, None), MemoryFiles::default());
     let mut folder = files.folder();
     for keys in [0..20, 20..21, 21..22] {
         step(&mut store, keys);
         save(&mut store, &mut folder, |_| {});
     }
     files.lock().remove("000000000002-0.rows").unwrap();
-    let (loaded, listed) = load(&mut folder, 2, &store.space);
+    let (loaded, listed) = load(&mut folder, 2, &store.allocator);
     assert_eq!((loaded.version(), listed), (1, vec![1]));
     assert!([2, 3].iter().all(|&version| files.lock().contains_key(&names::set_aside(version))));
 }
@@ -177,11 +183,11 @@ fn a_later_format_is_refused_by_every_reader_and_not_taken_for_damage() {
     let mut blocks = BlockWriter::new(Vec::new());
     blocks.write(b"OTRGCKPT\x02\0\0\0\0\0\0\0").unwrap();
     // There is an intact checkpoint before it, which none may fall back to.
-    let (files, folder) = (files_of(&mut first_store()), tempfile::tempdir().unwrap());
+    let (files, folder) = (files_of(&mut initial_store()), tempfile::tempdir().unwrap());
     files.lock().insert(names::checkpoint(1), blocks.finish().unwrap().0);
     files.lock().iter().for_each(|(name, it)| fs::write(folder.path().join(name), it).unwrap());
     for refusal in [
-        files.folder().perform(DiskTask::Open, &Space::default()).err(),
+        files.folder().perform(DiskTask::Open, &Allocator::default()).err(),
         Checkpoint::newest_in(&[folder.path()]).err(),
         WarmStart::open(&[folder.path()]).err(),
     ] {
@@ -193,12 +199,12 @@ fn a_later_format_is_refused_by_every_reader_and_not_taken_for_damage() {
 /// `frozen/1` was written by format 1, and never changes. `FREEZE=FOLDER` writes the present format's.
 #[test]
 fn row_files_of_format_1_load_as_what_these_steps_come_to() {
-    let grain = Grain { chunk_len: 60, ..Grain::TINY };
-    let (mut store, files) = (store(grain, 2, Some(3)), MemoryFiles::default());
+    let chunk_config = ChunkConfig { chunk_len: 60, ..ChunkConfig::TINY };
+    let (mut store, files) = (store(chunk_config, 2, Some(3)), MemoryFiles::default());
     let mut folder = files.folder();
     for keys in [0..30, 0..24, 2..26, 4..6, 20..40] {
         step(&mut store, keys);
-        folder.perform(DiskTask::Retire(vec![store.version() - 1]), &store.space).unwrap();
+        folder.perform(DiskTask::Retire(vec![store.version() - 1]), &store.allocator).unwrap();
         save(&mut store, &mut folder, |_| {});
     }
     if let Some(target) = env::var_os("FREEZE") {
@@ -213,5 +219,5 @@ fn row_files_of_format_1_load_as_what_these_steps_come_to() {
         frozen.lock().insert(name, fs::read(file.path()).unwrap());
     }
     assert!(row_file_sizes(&frozen).len() > 1);
-    assert!(contents(&frozen.load(&store.space).unwrap()) == contents(&store));
+    assert!(contents(&frozen.load(&store.allocator).unwrap()) == contents(&store));
 }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::driver::Driver;
+use super::driver::ClientDriver;
 use crate::Error;
 
 /// How long the caller is away before this thread takes over.
@@ -19,14 +19,14 @@ const ABSENCE: Duration = Duration::from_millis(5);
 const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
 pub struct SharedDriver {
-    driver: Arc<Mutex<Driver>>,
+    driver: Arc<Mutex<ClientDriver>>,
     /// Closing it ends the thread.
     lifeline: Option<UnixStream>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl SharedDriver {
-    pub fn start(driver: Driver) -> Result<Self, Error> {
+    pub fn start(driver: ClientDriver) -> Result<Self, Error> {
         let driver = Arc::new(Mutex::new(driver));
         let (lifeline, far_end) =
             UnixStream::pair().map_err(Error::system("create a socket pair"))?;
@@ -40,12 +40,12 @@ impl SharedDriver {
     }
 
     /// Takes the driver only to look, which does not count as driving it.
-    pub fn peek(&self) -> MutexGuard<'_, Driver> {
+    pub fn peek(&self) -> MutexGuard<'_, ClientDriver> {
         lock(&self.driver)
     }
 
     /// Takes the driver for one call.
-    pub fn enter(&self) -> MutexGuard<'_, Driver> {
+    pub fn enter(&self) -> MutexGuard<'_, ClientDriver> {
         let mut driver = lock(&self.driver);
         driver.calls += 1;
         driver
@@ -60,11 +60,11 @@ impl Drop for SharedDriver {
     }
 }
 
-fn lock(driver: &Mutex<Driver>) -> MutexGuard<'_, Driver> {
+fn lock(driver: &Mutex<ClientDriver>) -> MutexGuard<'_, ClientDriver> {
     driver.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn stand_in(shared: &Mutex<Driver>, lifeline: &UnixStream) {
+fn stand_in(shared: &Mutex<ClientDriver>, lifeline: &UnixStream) {
     let mut calls = 0;
     loop {
         let mut driver = lock(shared);

@@ -7,7 +7,7 @@ use mio::Token;
 use outrigger_transport::{Event, Link, Options, Poller, Pool};
 
 use super::options::ClientOptions;
-use super::session::{Action, Session};
+use super::session::{Session, SessionAction};
 use crate::Error;
 use crate::status::{ClientStatus, Publisher};
 
@@ -20,7 +20,7 @@ const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
 type Interrupt = Box<dyn FnMut() -> bool + Send>;
 
-pub struct Driver {
+pub struct ClientDriver {
     pub session: Session,
     links: Vec<Link>,
     poller: Poller,
@@ -36,7 +36,7 @@ pub struct Driver {
     counts: ClientStatus,
 }
 
-impl Driver {
+impl ClientDriver {
     pub fn new(
         client: &ClientOptions,
         options: &Options,
@@ -160,8 +160,10 @@ impl Driver {
         loop {
             while let Some(action) = self.session.poll_action() {
                 match action {
-                    Action::Land(shard, buffers) => self.links[shard].land(buffers),
-                    Action::Reconnect(shard, cause) => self.links[shard].reconnect(cause, now),
+                    SessionAction::Land(shard, buffers) => self.links[shard].land(buffers),
+                    SessionAction::Reconnect(shard, cause) => {
+                        self.links[shard].reconnect(cause, now)
+                    }
                 }
             }
             let link = &mut self.links[shard];
@@ -260,7 +262,7 @@ impl Driver {
     }
 }
 
-impl AsRawFd for Driver {
+impl AsRawFd for ClientDriver {
     fn as_raw_fd(&self) -> RawFd {
         self.poller.as_raw_fd()
     }

@@ -16,7 +16,7 @@ use outrigger_transport::{Options, Pool};
 pub use keys::Keys;
 pub use options::{ClientOptions, default_replay_memory};
 pub use session::Resume;
-pub(crate) use tensors::Parcel;
+pub(crate) use tensors::PushPart;
 pub use tensors::{Gradient, Pulled, Rows, Want};
 
 use crate::placement::Layout;
@@ -24,9 +24,9 @@ use crate::status::{ClientStatus, Monitor};
 use crate::wire::{Describe, Failure, StepKind};
 use crate::{Error, FailureKind, Job, Severity, Stats};
 use background::SharedDriver;
-use driver::Driver;
+use driver::ClientDriver;
 use keys::Router;
-use session::Closing;
+use session::StepClosing;
 
 /// How long a trainer that leaves waits for the shards to hear of it.
 pub(crate) const PARTING: Duration = Duration::from_secs(3);
@@ -83,7 +83,7 @@ pub struct Client {
     layout: Layout,
     pool: Pool,
     router: Mutex<Router>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Client {
@@ -91,14 +91,14 @@ impl Client {
     pub fn connect(client: &ClientOptions, options: &Options) -> Result<Self, Error> {
         let pool = Pool::new();
         let driver =
-            SharedDriver::start(Driver::new(client, options, pool.clone(), Instant::now())?)?;
+            SharedDriver::start(ClientDriver::new(client, options, pool.clone(), Instant::now())?)?;
         Ok(Self {
             driver,
             rank: client.rank,
             layout: client.layout(),
             pool,
             router: Mutex::default(),
-            patience: options.reconnect_timeout,
+            timeout: options.reconnect_timeout,
         })
     }
 
@@ -144,11 +144,11 @@ impl Client {
         let mut driver = self.driver.enter();
         driver.session.describe(Describe { allow_vacant: false })?;
         // A missing shard has a deadline and a message of its own, which must come first.
-        let deadline = Instant::now().checked_add(self.patience.saturating_add(PARTING));
+        let deadline = Instant::now().checked_add(self.timeout.saturating_add(PARTING));
         let job = driver.wait_until(deadline, |session, _| session.poll_described())?.flatten();
         job.ok_or_else(|| Error::gave_up(FailureKind::Timeout, format!(
                 "rank 0 has not brought the job to the shards within {:?}; start it, or raise --reconnect_timeout",
-                self.patience
+                self.timeout
 )))
     }
 
@@ -219,20 +219,20 @@ impl Client {
 
     /// Sends some of this step's gradients ahead. They count only once [`push`](Self::push) follows.
     pub fn push_part(&mut self, gradients: Vec<Gradient>) -> Result<(), Error> {
-        self.send(&Parcel::of_each(gradients), None)
+        self.send(&PushPart::of_each(gradients), None)
     }
 
-    /// Ends this step. `weight` is the batch's samples, or 0 from a rank that has no batch left.
+    /// Ends this step. `samples` is the batch's samples, or 0 from a rank that has no batch left.
     ///
     /// `state` is called only if this step makes a checkpoint, and gives what [`Resume::state`] will
     /// be at the next step. A gradient that is not finite aborts the job.
     pub fn push(
         &mut self,
         gradients: Vec<Gradient>,
-        weight: u64,
+        samples: u64,
         state: impl FnOnce() -> Vec<u8>,
     ) -> Result<(), Error> {
-        self.close_step(StepKind::Update, &Parcel::of_each(gradients), weight, state)
+        self.close_step(StepKind::Update, &PushPart::of_each(gradients), samples, state)
     }
 
     /// Ends this step by replacing weights with `values`, to import a model. It counts as no update.
@@ -244,7 +244,7 @@ impl Client {
         values: Vec<Gradient>,
         state: impl FnOnce() -> Vec<u8>,
     ) -> Result<(), Error> {
-        self.close_step(StepKind::Load, &Parcel::of_each(values), 0, state)
+        self.close_step(StepKind::Load, &PushPart::of_each(values), 0, state)
     }
 
     /// Takes the job's last, empty step, and waits until it is on every shard's disk.
@@ -282,7 +282,7 @@ impl Client {
 
     fn abort_with(
         &self,
-        driver: &mut Driver,
+        driver: &mut ClientDriver,
         severity: Severity,
         kind: FailureKind,
         cause: &str,
@@ -297,20 +297,20 @@ impl Client {
     fn close_step(
         &self,
         kind: StepKind,
-        parcels: &[Parcel],
-        weight: u64,
+        push_parts: &[PushPart],
+        samples: u64,
         state: impl FnOnce() -> Vec<u8>,
     ) -> Result<(), Error> {
         // Outside the lock, since the caller may take long over it.
         let makes_checkpoint = self.driver.enter().session.makes_checkpoint(kind);
         let state = if makes_checkpoint { state() } else { Vec::new() };
-        self.send(parcels, Some(Closing { kind, weight, state: &state }))
+        self.send(push_parts, Some(StepClosing { kind, samples, state: &state }))
     }
 
-    fn send(&self, parcels: &[Parcel], closing: Option<Closing<'_>>) -> Result<(), Error> {
+    fn send(&self, push_parts: &[PushPart], closing: Option<StepClosing<'_>>) -> Result<(), Error> {
         let mut driver = self.driver.enter();
         driver.wait(|session, now| session.poll_may_push(closing.map(|it| it.kind), now))?;
-        if let Some(table) = driver.session.find_non_finite(parcels)? {
+        if let Some(table) = driver.session.find_non_finite(push_parts)? {
             let cause = format!(
                 "the gradient of table {table:?} is not finite; lower the learning rate, or check the data, and use a new --save_dir"
             );
@@ -321,19 +321,19 @@ impl Client {
                 &cause,
             ));
         }
-        driver.session.push(parcels, closing)?;
+        driver.session.push(push_parts, closing)?;
         driver.turn(Instant::now());
         Ok(())
     }
 }
 
-fn leave(driver: &mut Driver, failure: Option<Failure>) {
+fn leave(driver: &mut ClientDriver, failure: Option<Failure>) {
     driver.session.leave(failure);
     wait_for_parting(driver);
     driver.fail(Error::Invalid("this client has left its job".into()));
 }
 
-fn wait_for_parting(driver: &mut Driver) {
+fn wait_for_parting(driver: &mut ClientDriver) {
     let deadline = Some(Instant::now() + PARTING);
     let _ = driver.wait_until(deadline, |session, _| Ok(session.has_left().then_some(())));
 }

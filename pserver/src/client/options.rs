@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use outrigger_transport::Address;
 
 use crate::Error;
-use crate::memory::Gauge;
+use crate::memory::MemoryBudget;
 use crate::placement::Layout;
 
 /// Where the shards are, and which trainer this is. Start from [`ClientOptions::new`].
@@ -25,7 +25,7 @@ pub struct ClientOptions {
 /// The default for [`ClientOptions::replay_memory`]: one GiB, or a quarter of the memory of this
 /// process's cgroup or host if that is less.
 pub fn default_replay_memory() -> u64 {
-    replay_memory_within(Gauge::new(None).most())
+    replay_memory_within(MemoryBudget::new(None).most())
 }
 
 fn replay_memory_within(process_memory: u64) -> u64 {

@@ -6,7 +6,7 @@ use outrigger_transport::{Buf, BufMut, Message, Pool};
 
 use super::keys::Keys;
 use crate::placement::Layout;
-use crate::wire::{self, Ask, Close, Content, Part, Progress};
+use crate::wire::{self, Close, Content, PartHeader, Progress, Request};
 use crate::{Error, Job, Shape, vectors};
 
 /// Weights to pull. A table is named by its index in [`Job::tables`].
@@ -32,7 +32,7 @@ pub enum Gradient {
 }
 
 /// One table's share of a push.
-pub struct Parcel {
+pub struct PushPart {
     pub gradient: Gradient,
     pub content: Content,
     /// Present in what a warm start carries over: the table's count of updates.
@@ -79,7 +79,7 @@ enum Extent<'a> {
     Rows { keys: &'a Keys, width: usize, stored_only: bool },
 }
 
-impl Parcel {
+impl PushPart {
     pub fn of_each(gradients: Vec<Gradient>) -> Vec<Self> {
         let plain = |gradient| Self { gradient, content: Content::Weights, updates: None };
         gradients.into_iter().map(plain).collect()
@@ -147,8 +147,8 @@ impl<'a> Selection<'a> {
     }
 
     /// Checks that it has the right number of values.
-    pub fn of_parcel(parcel: &'a Parcel, job: &Job, layout: Layout) -> Result<Self, Error> {
-        let &Parcel { ref gradient, content, updates } = parcel;
+    pub fn of_push_part(push_part: &'a PushPart, job: &Job, layout: Layout) -> Result<Self, Error> {
+        let &PushPart { ref gradient, content, updates } = push_part;
         let mut selection = Self { content, updates, ..Self::new(gradient.want(), job, layout)? };
         if let Extent::Rows { width, .. } = &mut selection.extent {
             *width = content.width(&job.tables[selection.table]).unwrap_or(0);
@@ -170,20 +170,26 @@ impl<'a> Selection<'a> {
 
     fn bytes_of(&self, shard: usize) -> Range<usize> {
         let (range, bytes_each) = match self.extent {
-            Extent::Dense { len } => (self.layout.place(shard).dense_range(len), 4),
+            Extent::Dense { len } => (self.layout.position(shard).dense_range(len), 4),
             Extent::Rows { keys, width, .. } => (keys.rows_of(shard), 4 * width),
         };
         range.start * bytes_each..range.end * bytes_each
     }
 
-    fn part_for(&self, shard: usize) -> (Part, Buf) {
+    fn part_for(&self, shard: usize) -> (PartHeader, Buf) {
         let (keys, stored_only) = match self.extent {
             Extent::Dense { .. } => (Buf::default(), false),
             Extent::Rows { keys, stored_only, .. } => (keys.keys_of(shard), stored_only),
         };
         let (table, rows) = (self.table as u32, keys.len() as u64 / 8);
         (
-            Part { table, rows, stored_only, content: self.content.into(), updates: self.updates },
+            PartHeader {
+                table,
+                rows,
+                stored_only,
+                content: self.content.into(),
+                updates: self.updates,
+            },
             keys,
         )
     }
@@ -205,7 +211,7 @@ pub fn push_message(
         body.extend([keys, values.slice(selection.bytes_of(shard))]);
     }
     body.push(state);
-    Ask::Push(push).with_body(body)
+    Request::Push(push).with_body(body)
 }
 
 /// For each shard, its request and its pieces of the result.
@@ -226,7 +232,7 @@ pub fn pull_messages(
             .zip(selections)
             .map(|(rest, selection)| rest.split_to(selection.bytes_of(shard).len()));
         (
-            Ask::Pull(wire::Pull { version, parts, wants_state: false }).with_body(keys),
+            Request::Pull(wire::Pull { version, parts, wants_state: false }).with_body(keys),
             pieces.collect(),
         )
     };
@@ -246,13 +252,13 @@ impl Pulled {
             wholes
         });
         let values = joined.into_iter().flatten().map(BufMut::freeze).collect();
-        let Progress { step_weight, total_weight, updates, .. } = progress;
-        Self { values, step_weight, total_weight, updates }
+        let Progress { step_samples, total_samples, updates, .. } = progress;
+        Self { values, step_weight: step_samples, total_weight: total_samples, updates }
     }
 }
 
 /// One shard's answer to a scan.
-pub struct Page {
+pub struct ScanPage {
     pub keys: Buf,
     pub values: Buf,
     pub rows_in_shard: u64,
@@ -260,9 +266,9 @@ pub struct Page {
 
 impl Rows {
     /// Merges pages of at most `asked` rows. Past the end of a full one, its shard may have more.
-    pub(super) fn merge(pages: &[Page], asked: usize, limit: usize, width: usize) -> Self {
+    pub(super) fn merge(pages: &[ScanPage], asked: usize, limit: usize, width: usize) -> Self {
         let total = pages.iter().fold(0u64, |total, page| total.saturating_add(page.rows_in_shard));
-        if let [Page { keys, values, .. }] = pages {
+        if let [ScanPage { keys, values, .. }] = pages {
             return Self { keys: keys.as_slice().into(), values: values.as_slice().into(), total };
         }
         let full = pages.iter().filter_map(|page| page.keys.as_slice::<u64>().get(asked - 1));

@@ -1,7 +1,7 @@
 //! Sends an earlier job's tables in a new job's first steps.
 
-use super::{Client, Gradient, Parcel};
-use crate::checkpoint::Carried;
+use super::{Client, Gradient, PushPart};
+use crate::checkpoint::WarmStartPart;
 use crate::wire::StepKind;
 use crate::{Error, WarmStart};
 
@@ -20,15 +20,15 @@ impl Client {
         for step in next_step..source.steps() {
             let carried =
                 source.read(step).inspect_err(|it| self.abort(it.severity(), &it.to_string()))?;
-            let parcels = carried.into_iter().map(|carried| self.pack(carried));
-            let parcels = parcels.collect::<Result<Vec<_>, _>>()?;
-            self.close_step(StepKind::Load, &parcels, 0, Vec::new)?;
+            let push_parts = carried.into_iter().map(|carried| self.pack(carried));
+            let push_parts = push_parts.collect::<Result<Vec<_>, _>>()?;
+            self.close_step(StepKind::Load, &push_parts, 0, Vec::new)?;
         }
         Ok(source.steps())
     }
 
-    fn pack(&self, carried: Carried) -> Result<Parcel, Error> {
-        let Carried { table, content, updates, keys, values } = carried;
+    fn pack(&self, carried: WarmStartPart) -> Result<PushPart, Error> {
+        let WarmStartPart { table, content, updates, keys, values } = carried;
         let gradient = match keys {
             None => Gradient::Dense(table, self.pool.copy(&values)?),
             Some(keys) => {
@@ -41,6 +41,6 @@ impl Client {
                 Gradient::Rows(table, keys, by_shard.freeze())
             }
         };
-        Ok(Parcel { gradient, content, updates: Some(updates) })
+        Ok(PushPart { gradient, content, updates: Some(updates) })
     }
 }

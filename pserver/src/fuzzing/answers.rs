@@ -7,12 +7,12 @@ use outrigger_transport::{BufMut, Disconnect, Event, Pool};
 use super::input::Input;
 use crate::Error;
 use crate::client::keys::Router;
-use crate::client::session::{Action, Closing, Session};
+use crate::client::session::{Session, SessionAction, StepClosing};
 use crate::client::{Keys, Want};
 use crate::fixtures::{LAYOUT, job};
 use crate::wire::{
-    Answer, Ask, Checked, Describe, Described, Failure, Greeted, Listed, Progress, Run, Scanned,
-    StepKind, Waiting,
+    Checked, Describe, Described, Failure, Greeted, Listed, Progress, Reply, Request, RunInfo,
+    Scanned, StepKind, Waiting,
 };
 
 #[derive(Clone, Copy)]
@@ -71,7 +71,7 @@ impl Shards<'_> {
                 .map(|rows| assert_eq!(rows.values.len(), 2 * rows.keys.len())),
             Call::Push(kind) => session
                 .poll_may_push(Some(kind), self.now)?
-                .map(|()| session.push(&[], Some(Closing { kind, weight: 1, state: &[] })))
+                .map(|()| session.push(&[], Some(StepClosing { kind, samples: 1, state: &[] })))
                 .transpose()?,
             Call::Finish => session.poll_finished(self.now)?,
         })
@@ -108,7 +108,7 @@ impl Shards<'_> {
             )?;
         }
         let ask =
-            self.session.poll_message(shard).and_then(|message| Ask::from_head(message.head()));
+            self.session.poll_message(shard).and_then(|message| Request::from_head(message.head()));
         let Some((answer, body_len)) = self.answer(shard, ask) else { return Ok(()) };
         let head = if self.input.byte() == u8::MAX {
             self.input.bytes()
@@ -126,10 +126,10 @@ impl Shards<'_> {
     fn take_actions(&mut self) -> Result<(), Error> {
         while let Some(action) = self.session.poll_action() {
             match action {
-                Action::Land(shard, buffers) if self.input.byte() >= 240 => {
+                SessionAction::Land(shard, buffers) if self.input.byte() >= 240 => {
                     self.lose(shard, buffers)?
                 }
-                Action::Land(shard, mut buffers) => {
+                SessionAction::Land(shard, mut buffers) => {
                     match (&mut buffers[..], job().encode()) {
                         ([only], job) if only.len() == job.len() && !self.input.flag() => {
                             only.copy_from_slice(&job)
@@ -138,7 +138,7 @@ impl Shards<'_> {
                     }
                     self.session.handle_event(shard, Event::Body(buffers), self.now)?;
                 }
-                Action::Reconnect(shard, _) => self.lose(shard, Vec::new())?,
+                SessionAction::Reconnect(shard, _) => self.lose(shard, Vec::new())?,
             }
         }
         Ok(())
@@ -154,20 +154,20 @@ impl Shards<'_> {
     }
 
     /// An answer, and the length that its body should have.
-    fn answer(&mut self, shard: usize, ask: Option<Ask>) -> Option<(Answer, u64)> {
+    fn answer(&mut self, shard: usize, ask: Option<Request>) -> Option<(Reply, u64)> {
         let (input, step) = (&mut self.input, self.session.step());
         let run = |input: &mut Input<'_>| {
-            (input.byte() < 240).then(|| Run { id: input.number(0), period: input.number(2) })
+            (input.byte() < 240).then(|| RunInfo { id: input.number(0), period: input.number(2) })
         };
         let list = |input: &mut Input<'_>| vec![input.number(step - step % 2), input.number(step)];
         Some(match (input.byte(), ask) {
-            (251, _) => (Answer::Status(Default::default()), input.number(0)),
+            (251, _) => (Reply::Status(Default::default()), input.number(0)),
             (252, _) => (
-                Answer::Waiting(Waiting { step, for_whom: "\n".into(), seconds: input.number(0) }),
+                Reply::Waiting(Waiting { step, for_whom: "\n".into(), seconds: input.number(0) }),
                 0,
             ),
             (253, _) => (
-                Answer::Aborted(Failure {
+                Reply::Aborted(Failure {
                     severity: input.number(0) as i32,
                     cause: "\n".into(),
                     kind: input.number(0) as i32,
@@ -175,52 +175,52 @@ impl Shards<'_> {
                 }),
                 0,
             ),
-            (254, _) | (_, Some(Ask::Claim(_) | Ask::List(_))) => (
-                Answer::Listed(Listed {
+            (254, _) | (_, Some(Request::Claim(_) | Request::List(_))) => (
+                Reply::Listed(Listed {
                     checkpoints: list(input),
-                    origin: input.number(0),
+                    storage_id: input.number(0),
                     run: run(input),
                 }),
                 0,
             ),
-            (255, _) | (_, Some(Ask::Hello(_))) => {
-                let (version, checkpoints, missed) =
+            (255, _) | (_, Some(Request::Hello(_))) => {
+                let (version, checkpoints, has_replay_gap) =
                     (input.number(step), list(input), input.flag());
                 (
-                    Answer::Greeted(Greeted {
+                    Reply::Greeted(Greeted {
                         version,
                         checkpoints,
-                        missed,
+                        has_replay_gap,
                         damaged_frames: input.number(0) as u32,
                     }),
                     0,
                 )
             }
-            (_, Some(Ask::Describe(describe))) => {
+            (_, Some(Request::Describe(describe))) => {
                 let is_vacant = describe.allow_vacant != input.flag();
                 let body_len = if is_vacant { 0 } else { job().encode().len() as u64 };
-                (Answer::Described(Described { is_vacant }), body_len)
+                (Reply::Described(Described { is_vacant }), body_len)
             }
-            (_, Some(Ask::Check(_))) => (
-                Answer::Checked(Checked {
+            (_, Some(Request::Check(_))) => (
+                Reply::Checked(Checked {
                     run: run(input),
                     folder: "\n".into(),
                     version: input.number(0),
                 }),
                 0,
             ),
-            (_, Some(Ask::Pull(pull))) => {
-                let dense = 4 * LAYOUT.place(shard).dense_range(3).len() as u64;
+            (_, Some(Request::Pull(pull))) => {
+                let dense = 4 * LAYOUT.position(shard).dense_range(3).len() as u64;
                 let body_len = pull.parts.get(1).map_or(0, |part| dense + 8 * part.rows);
                 (
-                    Answer::Pulled(Progress { is_last: input.byte() > 250, ..Progress::default() }),
+                    Reply::Pulled(Progress { is_last: input.byte() > 250, ..Progress::default() }),
                     body_len,
                 )
             }
-            (_, Some(Ask::Scan(_))) => {
+            (_, Some(Request::Scan(_))) => {
                 let rows = input.number(2);
                 (
-                    Answer::Scanned(Scanned { rows, rows_in_shard: input.number(9) }),
+                    Reply::Scanned(Scanned { rows, rows_in_shard: input.number(9) }),
                     rows.wrapping_mul(16),
                 )
             }

@@ -7,8 +7,8 @@ mod input;
 mod requests;
 
 use crate::checkpoint::blocks::BlockWriter;
-use crate::fixtures::{MemoryFiles, files_of, first_store};
-use crate::store::{Grain, Space};
+use crate::fixtures::{MemoryFiles, files_of, initial_store};
+use crate::store::{Allocator, ChunkConfig};
 use input::Input;
 
 /// Plays any trainers to a shard, or any shards to a trainer. Says whether a step got through.
@@ -27,7 +27,7 @@ pub fn checkpoint(data: &[u8]) -> bool {
         [0, file @ ..] => file.to_vec(),
         [1, content @ ..] => in_blocks(&[b"OTRGCKPT\x01\0\0\0\0\0\0\0", content].concat()),
         [_, changes @ ..] => {
-            let mut store = first_store();
+            let mut store = initial_store();
             for (_, set) in store.sets_mut() {
                 for key in 0..3 {
                     set.add(key).and_then(|row| set.change(row)).unwrap()[2..].fill(0.0);
@@ -43,12 +43,12 @@ pub fn checkpoint(data: &[u8]) -> bool {
         }
         [] => Vec::new(),
     };
-    let grain = Grain { inline_bytes: usize::MAX, ..Grain::TINY };
-    let (files, space) = (MemoryFiles::default(), Space::new(grain, None));
+    let chunk_config = ChunkConfig { inline_bytes: usize::MAX, ..ChunkConfig::TINY };
+    let (files, allocator) = (MemoryFiles::default(), Allocator::new(chunk_config, None));
     files.lock().insert(NAME.into(), file);
-    let Some(mut store) = files.load(&space) else { return false };
+    let Some(mut store) = files.load(&allocator) else { return false };
     let written = files_of(&mut store);
-    assert!(*files_of(&mut written.load(&space).unwrap()).lock() == *written.lock());
+    assert!(*files_of(&mut written.load(&allocator).unwrap()).lock() == *written.lock());
     true
 }
 

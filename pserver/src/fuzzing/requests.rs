@@ -6,19 +6,20 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{ConnectionId, Disconnect, Event};
 
 use super::input::Input;
-use crate::checkpoint::{DiskTask, Folder};
-use crate::fixtures::{LAYOUT, MemoryFiles, files_of, first_store, job};
-use crate::shard::{Action, Limits, Shard};
+use crate::checkpoint::{CheckpointFolder, DiskTask};
+use crate::fixtures::{LAYOUT, MemoryFiles, files_of, initial_store, job};
+use crate::shard::{Limits, Shard, ShardAction};
 use crate::status::ShardStatus;
-use crate::store::{Grain, Space};
+use crate::store::{Allocator, ChunkConfig};
 use crate::wire::{
-    Answer, Ask, Claim, Close, Describe, Failure, Hello, Part, Place, Pull, Push, Scan,
+    Claim, Close, Describe, Failure, Hello, PartHeader, Pull, Push, Reply, Request, Scan,
+    ShardPosition,
 };
 
 struct Trainers<'a> {
     input: Input<'a>,
     shard: Shard,
-    space: Space,
+    allocator: Allocator,
     now: Instant,
     /// Each rank's connection, if it has one.
     connections: [Option<ConnectionId>; 2],
@@ -26,23 +27,23 @@ struct Trainers<'a> {
     /// The connections whose last head has no buffers yet.
     stalled: Vec<ConnectionId>,
     tasks: VecDeque<DiskTask>,
-    folder: Folder,
+    folder: CheckpointFolder,
 }
 
 pub fn play(mut input: Input<'_>) -> bool {
-    let (space, now) = (Space::new(Grain::TINY, None), Instant::now());
+    let (allocator, now) = (Allocator::new(ChunkConfig::TINY, None), Instant::now());
     let shard = Shard::new(
         "folder".into(),
-        Limits { patience: Duration::from_secs(600), memory: 1 << 20 },
-        space.clone(),
+        Limits { timeout: Duration::from_secs(600), memory: 1 << 20 },
+        allocator.clone(),
         now,
     );
     let is_vacant = input.byte() >= 224;
-    let files = if is_vacant { MemoryFiles::default() } else { files_of(&mut first_store()) };
+    let files = if is_vacant { MemoryFiles::default() } else { files_of(&mut initial_store()) };
     let folder = files.folder();
     let (connections, stalled, tasks) = Default::default();
     let mut trainers =
-        Trainers { input, shard, space, now, connections, opened: 0, stalled, tasks, folder };
+        Trainers { input, shard, allocator, now, connections, opened: 0, stalled, tasks, folder };
     let mut has_stepped = false;
     for turn in 0.. {
         trainers.act(turn % 2);
@@ -96,12 +97,12 @@ impl Trainers<'_> {
     }
 
     /// A request, and the length that its body should have.
-    fn request(&mut self, rank: u64, is_first: bool) -> (Ask, u64) {
+    fn request(&mut self, rank: u64, is_first: bool) -> (Request, u64) {
         let input = &mut self.input;
         let (version, rank) =
             (input.number(self.shard.version().unwrap_or(0)), input.number(rank) as u32);
         let parts = |input: &mut Input<'_>| {
-            let part = |table| Part {
+            let part = |table| PartHeader {
                 table: input.number(table) as u32,
                 rows: input.number(2 * table),
                 stored_only: input.flag(),
@@ -110,49 +111,50 @@ impl Trainers<'_> {
             };
             (0..2).map(part).collect::<Vec<_>>()
         };
-        let bytes =
-            |parts: &[Part], of: fn(&Part) -> u64| parts.iter().map(of).fold(0, u64::wrapping_add);
+        let bytes = |parts: &[PartHeader], of: fn(&PartHeader) -> u64| {
+            parts.iter().map(of).fold(0, u64::wrapping_add)
+        };
         match input.byte() % 16 {
             choice if choice == 1 || (is_first && choice == 0) => {
-                let (id, origin, first) =
+                let (id, storage_id, first) =
                     (input.number(0), input.number(0), input.number(version.saturating_sub(2)));
-                (Ask::Hello(Hello { rank, id, origin, first, step: version }), 0)
+                (Request::Hello(Hello { rank, id, storage_id, first, step: version }), 0)
             }
             choice @ 2..4 => {
-                let place = Place {
+                let position = ShardPosition {
                     index: input.number(0) as u32,
                     dense_shards: input.number(2) as u32,
-                    ..LAYOUT.place(0)
+                    ..LAYOUT.position(0)
                 };
                 let claim = Claim {
                     rank,
                     id: input.number(0),
-                    place: Some(place),
+                    position: Some(position),
                     run: input.flag().then(|| input.number(0)),
                 };
                 (
-                    if choice == 2 { Ask::Check(claim) } else { Ask::Claim(claim) },
+                    if choice == 2 { Request::Check(claim) } else { Request::Claim(claim) },
                     job().encode().len() as u64,
                 )
             }
             4..7 => {
                 let parts = parts(input);
                 let body_len = bytes(&parts, |part| part.rows.wrapping_mul(8));
-                (Ask::Pull(Pull { version, parts, wants_state: input.flag() }), body_len)
+                (Request::Pull(Pull { version, parts, wants_state: input.flag() }), body_len)
             }
             7 => {
                 let (table, after) =
                     (input.number(1) as u32, input.flag().then(|| input.number(0)));
-                (Ask::Scan(Scan { version, table, after, limit: input.number(2) }), 0)
+                (Request::Scan(Scan { version, table, after, limit: input.number(2) }), 0)
             }
-            8 => (Ask::List(Default::default()), 0),
-            9 if input.flag() => (Ask::GoodbyeFromRank(rank), 0),
-            9 if input.flag() => (Ask::MayLeave(Default::default()), 0),
-            9 if input.flag() => (Ask::Echo(Default::default()), input.number(1)),
-            9 => (Ask::Describe(Describe { allow_vacant: input.flag() }), 0),
-            11 if input.flag() => (Ask::Status(Default::default()), 0),
+            8 => (Request::List(Default::default()), 0),
+            9 if input.flag() => (Request::GoodbyeFromRank(rank), 0),
+            9 if input.flag() => (Request::MayLeave(Default::default()), 0),
+            9 if input.flag() => (Request::Echo(Default::default()), input.number(1)),
+            9 => (Request::Describe(Describe { allow_vacant: input.flag() }), 0),
+            11 if input.flag() => (Request::Status(Default::default()), 0),
             10 if input.byte() > 240 => (
-                Ask::Abort(Failure {
+                Request::Abort(Failure {
                     severity: input.number(0) as i32,
                     cause: "\n".into(),
                     kind: input.number(0) as i32,
@@ -162,7 +164,7 @@ impl Trainers<'_> {
             ),
             _ => {
                 let (parts, kind) = (parts(input), input.number(0) as i32);
-                let close = Close { kind, weight: input.number(1), state_len: input.number(1) };
+                let close = Close { kind, samples: input.number(1), state_len: input.number(1) };
                 let close = (input.byte() < 240).then_some(close);
                 let values = bytes(&parts, |part| match (part.table, part.content) {
                     (0, _) => 4,
@@ -170,7 +172,7 @@ impl Trainers<'_> {
                     _ => part.rows.wrapping_mul(16),
                 });
                 (
-                    Ask::Push(Push { step: version, parts, close }),
+                    Request::Push(Push { step: version, parts, close }),
                     values.wrapping_add(close.map_or(0, |close| close.state_len)),
                 )
             }
@@ -186,7 +188,7 @@ impl Trainers<'_> {
             } else if !lags && self.shard.has_work() {
                 self.shard.work(self.now);
             } else if !lags && let Some(task) = self.tasks.pop_front() {
-                let done = self.folder.perform(task, &self.space).unwrap();
+                let done = self.folder.perform(task, &self.allocator).unwrap();
                 self.shard.handle_disk(done, self.now);
             } else {
                 return;
@@ -194,9 +196,9 @@ impl Trainers<'_> {
         }
     }
 
-    fn perform(&mut self, action: Action) {
+    fn perform(&mut self, action: ShardAction) {
         match action {
-            Action::Land(id, mut buffers) => {
+            ShardAction::Land(id, mut buffers) => {
                 self.stalled.retain(|stalled| *stalled != id);
                 match (&mut buffers[..], job().encode()) {
                     ([only], job) if only.len() == job.len() => {
@@ -208,12 +210,12 @@ impl Trainers<'_> {
                 }
                 self.shard.handle_event(id, Event::Body(buffers), self.now);
             }
-            Action::Close(id) | Action::CloseGently(id) => {
+            ShardAction::Close(id) | ShardAction::CloseGently(id) => {
                 self.connections = self.connections.map(|open| open.filter(|open| *open != id));
             }
-            Action::Disk(task) => self.tasks.push_back(task),
-            Action::Send(_, message) => {
-                if let Some(Answer::Status(_)) = Answer::from_head(message.head()) {
+            ShardAction::Disk(task) => self.tasks.push_back(task),
+            ShardAction::Send(_, message) => {
+                if let Some(Reply::Status(_)) = Reply::from_head(message.head()) {
                     // As an observer would get it, and then damaged.
                     let mut bytes = message.body()[0].to_vec();
                     assert_eq!(ShardStatus::decode(&bytes).unwrap().folder, "folder");
@@ -221,7 +223,7 @@ impl Trainers<'_> {
                     ShardStatus::decode(&bytes);
                 }
             }
-            Action::Exit(_) => {}
+            ShardAction::Exit(_) => {}
         }
     }
 }

@@ -20,7 +20,7 @@ const RESERVE: u64 = 24 << 20;
 const HOST_RESERVE: u64 = 128 << 20;
 
 /// One for each process.
-pub struct Gauge {
+pub struct MemoryBudget {
     limit: Option<u64>,
     kernel: Kernel,
     state: Mutex<State>,
@@ -31,16 +31,16 @@ struct State {
     unseen_bytes: usize,
     bytes_by_table: BTreeMap<Arc<str>, u64>,
     /// Taken for messages that are still arriving, and so unknown to the kernel.
-    promised_bytes: u64,
+    reserved_bytes: u64,
     has_warned: bool,
 }
 
 /// Counts some untouched memory as used, until it is dropped.
-pub struct Promise(Arc<Gauge>, u64);
+pub struct Reservation(Arc<MemoryBudget>, u64);
 
-impl Drop for Promise {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        self.0.state().promised_bytes -= self.1;
+        self.0.state().reserved_bytes -= self.1;
     }
 }
 
@@ -52,7 +52,7 @@ struct Ceiling {
     remedy: &'static str,
 }
 
-impl Gauge {
+impl MemoryBudget {
     pub fn new(limit: Option<u64>) -> Self {
         Self::under("/".into(), limit)
     }
@@ -76,13 +76,13 @@ impl Gauge {
         self.state().has_warned
     }
 
-    pub fn promise(self: &Arc<Self>, bytes: usize) -> Promise {
-        self.state().promised_bytes += bytes as u64;
-        Promise(self.clone(), bytes as u64)
+    pub fn reserve(self: &Arc<Self>, bytes: usize) -> Reservation {
+        self.state().reserved_bytes += bytes as u64;
+        Reservation(self.clone(), bytes as u64)
     }
 
     /// Call it before touching new memory, with the table if that keeps it.
-    pub fn allow(&self, bytes: usize, table: Option<&Arc<str>>) -> Result<(), Error> {
+    pub fn charge(&self, bytes: usize, table: Option<&Arc<str>>) -> Result<(), Error> {
         let mut state = self.state();
         if let Some(table) = table {
             *state.bytes_by_table.entry(table.clone()).or_default() += bytes as u64;
@@ -94,7 +94,7 @@ impl Gauge {
         state.unseen_bytes = 0;
         let used = self.kernel.resident();
         let Some(Ceiling { room, name, remedy }) = self.lowest_ceiling(used) else { return Ok(()) };
-        let (room, used) = (room.saturating_sub(state.promised_bytes), used + state.promised_bytes);
+        let (room, used) = (room.saturating_sub(state.reserved_bytes), used + state.reserved_bytes);
         let (is_full, is_near) = (room < bytes as u64, room < used / 4);
         if !is_full && (!is_near || std::mem::replace(&mut state.has_warned, true)) {
             return Ok(());
@@ -154,9 +154,9 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        let gauge = Gauge::under(root.path().into(), limit);
-        gauge.allow(STRIDE - 1, Some(&"large".into())).unwrap();
-        gauge.allow(STRIDE / 2, Some(&"small".into())).err().map(|error| error.to_string())
+        let memory_budget = MemoryBudget::under(root.path().into(), limit);
+        memory_budget.charge(STRIDE - 1, Some(&"large".into())).unwrap();
+        memory_budget.charge(STRIDE / 2, Some(&"small".into())).err().map(|error| error.to_string())
     }
 
     #[test]
@@ -174,11 +174,11 @@ mod tests {
     #[test]
     fn memory_that_a_message_will_fill_counts_until_it_has_come() {
         let root = tempfile::tempdir().unwrap();
-        let gauge = Arc::new(Gauge::under(root.path().into(), Some(100 * MIB)));
-        let promise = gauge.promise(70 << 20);
-        assert!(gauge.allow(10 << 20, None).is_err());
-        drop(promise);
-        assert!(gauge.allow(10 << 20, None).is_ok());
+        let memory_budget = Arc::new(MemoryBudget::under(root.path().into(), Some(100 * MIB)));
+        let reserve = memory_budget.reserve(70 << 20);
+        assert!(memory_budget.charge(10 << 20, None).is_err());
+        drop(reserve);
+        assert!(memory_budget.charge(10 << 20, None).is_ok());
     }
 
     #[test]

@@ -7,14 +7,14 @@ use outrigger_transport::{Disconnect, Event, Server};
 
 use crate::Error;
 use crate::checkpoint::DiskTask;
-use crate::shard::{Action, Shard};
+use crate::shard::{Shard, ShardAction};
 
 /// How long an ended shard stays to tell its trainers, at most.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 /// How long an aborted shard stays at least, for trainers that are between two connections.
 const REDIAL: Duration = Duration::from_secs(1);
 
-pub struct Driver {
+pub struct ShardDriver {
     pub shard: Shard,
     pub server: Server,
     /// For the caller to carry out in order, and to report to the shard.
@@ -22,14 +22,14 @@ pub struct Driver {
     exit: Option<(Result<(), Error>, Instant)>,
 }
 
-impl Driver {
+impl ShardDriver {
     pub fn new(shard: Shard, server: Server) -> Self {
         Self { shard, server, disk_tasks: VecDeque::new(), exit: None }
     }
 
     /// Does what is due. Once the shard has ended and said so to its trainers, gives the result.
     pub fn turn(&mut self, now: Instant) -> Option<Result<(), Error>> {
-        self.shard.tally.refused_connections = self.server.refusals();
+        self.shard.metrics.refused_connections = self.server.refusals();
         self.exchange(now);
         self.shard.handle_timeout(now);
         self.shard.work(now);
@@ -65,20 +65,20 @@ impl Driver {
         }
     }
 
-    fn perform(&mut self, action: Action, now: Instant) {
+    fn perform(&mut self, action: ShardAction, now: Instant) {
         match action {
-            Action::Land(id, buffers) => self.server.land(id, buffers),
-            Action::Send(id, message) => {
+            ShardAction::Land(id, buffers) => self.server.land(id, buffers),
+            ShardAction::Send(id, message) => {
                 if self.server.send(id, message).is_err() {
                     self.server.close(id);
                     let cause = Disconnect::Dropped("it does not read its answers");
                     self.shard.handle_event(id, Event::Lost { cause, unfilled: Vec::new() }, now);
                 }
             }
-            Action::Close(id) => self.server.close(id),
-            Action::CloseGently(id) => self.server.close_gently(id, now),
-            Action::Disk(task) => self.disk_tasks.push_back(task),
-            Action::Exit(result) => self.exit = Some((result, now)),
+            ShardAction::Close(id) => self.server.close(id),
+            ShardAction::CloseGently(id) => self.server.close_gently(id, now),
+            ShardAction::Disk(task) => self.disk_tasks.push_back(task),
+            ShardAction::Exit(result) => self.exit = Some((result, now)),
         }
     }
 }

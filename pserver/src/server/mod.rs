@@ -17,8 +17,8 @@ use mio::Waker;
 use outrigger_transport::{Address, Options, Poller, Server};
 
 use crate::Error;
-use crate::checkpoint::{Directory, Folder};
-use crate::memory::Gauge;
+use crate::checkpoint::{CheckpointFolder, LockedDirectory};
+use crate::memory::MemoryBudget;
 use crate::status::{Monitor, Publisher, ShardStatus};
 use threads::BoundShard;
 pub use threads::Outcome;
@@ -87,9 +87,10 @@ impl Pserver {
         for ((server, poller), path) in
             ports.into_iter().zip(folders::choose(save_dir, &addresses)?)
         {
-            let folder = Folder::new(Directory::lock(&path, stopper.stop.clone())?, path);
-            let (patience, publisher) = (options.reconnect_timeout, Publisher::new());
-            shards.push(BoundShard { server, poller, folder, patience, publisher });
+            let folder =
+                CheckpointFolder::new(LockedDirectory::lock(&path, stopper.stop.clone())?, path);
+            let (timeout, publisher) = (options.reconnect_timeout, Publisher::new());
+            shards.push(BoundShard { server, poller, folder, timeout, publisher });
         }
         Ok(Self { shards, memory_limit: None, stopper })
     }
@@ -118,13 +119,13 @@ impl Pserver {
     /// Serves until every shard has finished. When one fails, the others stop too.
     pub fn run(self) -> Result<Outcome, Error> {
         let Self { shards, memory_limit, stopper } = self;
-        let gauge = Arc::new(Gauge::new(memory_limit));
+        let memory_budget = Arc::new(MemoryBudget::new(memory_limit));
         let is_alone = shards.len() == 1;
         let failures = Mutex::new(Vec::new());
         let run_one = |shard: BoundShard| {
             let port = shard.server.address().port();
             let _span = (!is_alone).then(|| tracing::warn_span!("shard", port).entered());
-            match shard.run(gauge.clone(), &stopper.stop) {
+            match shard.run(memory_budget.clone(), &stopper.stop) {
                 Ok(outcome) => outcome,
                 Err(error) => {
                     failures.lock().unwrap_or_else(PoisonError::into_inner).push(error);

@@ -9,7 +9,7 @@ use super::*;
 use crate::checkpoint::{DiskDone, DiskTask, Files, NewFile};
 use crate::fixtures::MemoryFiles;
 use crate::status::Stage;
-use crate::store::{KEY_LEN, Space, key_of};
+use crate::store::{Allocator, KEY_LEN, key_of};
 use crate::{Client, ClientOptions, Gradient, Init, Job, Optimizer, Period, SERVICE, Shape, Table};
 
 /// Begins no row file while the gate is locked.
@@ -56,7 +56,7 @@ fn keys_that_pour_in_during_a_slow_checkpoint_reach_neither_it_nor_past_the_memo
     let mut pserver =
         Pserver::bind(&"127.0.0.1:0".parse().unwrap(), 1, folder.path(), &options).unwrap();
     let gated = Gated { files: files.clone(), gate: Arc::clone(&gate) };
-    pserver.shards[0].folder = Folder::new(gated, "gated".into());
+    pserver.shards[0].folder = CheckpointFolder::new(gated, "gated".into());
     let (shards, monitor) = (vec![pserver.addresses()[0].into()], pserver.monitors().remove(0));
     let mut client = Client::connect(&ClientOptions::new(shards, 0), &options).unwrap();
     let optimizer = Optimizer::Adagrad { rate: 2.0, epsilon: 1e-20, initial_accumulator: 3.0 };
@@ -94,7 +94,7 @@ fn keys_that_pour_in_during_a_slow_checkpoint_reach_neither_it_nor_past_the_memo
     training.join().unwrap();
     assert_eq!(serving.join().unwrap().unwrap(), Outcome::Finished);
 
-    let loaded = files.folder().perform(DiskTask::Load(PERIOD), &Space::default()).unwrap();
+    let loaded = files.folder().perform(DiskTask::Load(PERIOD), &Allocator::default()).unwrap();
     let DiskDone::Loaded { store, .. } = loaded else { unreachable!() };
     let [rows, _] = store.sparse(0).unwrap().sets();
     let after_one_update = [[-1.0; WIDTH], [4.0; WIDTH]].concat();

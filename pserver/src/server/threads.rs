@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Poller, Server};
 
-use super::driver::Driver;
-use crate::checkpoint::{DiskDone, DiskTask, Folder};
-use crate::memory::Gauge;
+use super::driver::ShardDriver;
+use crate::checkpoint::{CheckpointFolder, DiskDone, DiskTask};
+use crate::memory::MemoryBudget;
 use crate::shard::{Limits, Shard};
 use crate::status::{Publisher, ShardStatus};
-use crate::store::{Grain, Space};
+use crate::store::{Allocator, ChunkConfig};
 use crate::{Error, Severity};
 
 /// How a pserver ended without an error.
@@ -30,19 +30,27 @@ pub enum Outcome {
 pub struct BoundShard {
     pub server: Server,
     pub poller: Poller,
-    pub folder: Folder,
-    pub patience: Duration,
+    pub folder: CheckpointFolder,
+    pub timeout: Duration,
     pub publisher: Publisher<ShardStatus>,
 }
 
 impl BoundShard {
-    pub fn run(self, gauge: Arc<Gauge>, stop: &AtomicBool) -> Result<Outcome, Error> {
-        let Self { server, poller, mut folder, patience, publisher } = self;
-        let (memory, space) = (gauge.most(), Space::new(Grain::default(), Some(gauge)));
+    pub fn run(
+        self,
+        memory_budget: Arc<MemoryBudget>,
+        stop: &AtomicBool,
+    ) -> Result<Outcome, Error> {
+        let Self { server, poller, mut folder, timeout, publisher } = self;
+        let (memory, allocator) = (
+            memory_budget.most(),
+            Allocator::new(ChunkConfig::default(), Some(memory_budget))
+                .with_hash_seed(crate::wire::random_id()),
+        );
         let shard = Shard::new(
             folder.path().display().to_string(),
-            Limits { patience, memory },
-            space.clone(),
+            Limits { timeout, memory },
+            allocator.clone(),
             Instant::now(),
         );
         let ((tasks, queued), (finished, results)) = (mpsc::channel(), mpsc::channel());
@@ -50,20 +58,20 @@ impl BoundShard {
         let work_on_disk = move || {
             let _span = span.enter();
             for task in queued {
-                let _ = finished.send(folder.perform(task, &space));
+                let _ = finished.send(folder.perform(task, &allocator));
                 let _ = waker.wake();
             }
         };
         thread::scope(|scope| {
             let disk = thread::Builder::new().name("disk".into()).spawn_scoped(scope, work_on_disk);
             disk.map_err(Error::system("start a thread"))?;
-            serve(Driver::new(shard, server), poller, publisher, tasks, results, stop)
+            serve(ShardDriver::new(shard, server), poller, publisher, tasks, results, stop)
         })
     }
 }
 
 fn serve(
-    mut driver: Driver,
+    mut driver: ShardDriver,
     mut poller: Poller,
     mut publisher: Publisher<ShardStatus>,
     tasks: Sender<DiskTask>,

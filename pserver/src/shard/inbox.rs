@@ -4,10 +4,10 @@ use std::net::IpAddr;
 
 use outrigger_transport::{Buf, BufMut, ConnectionId};
 
-use super::{Action, Activity, Shard, violation};
-use crate::memory::Promise;
-use crate::store::Identity;
-use crate::wire::{Ask, Content, Failure, MAX_BLOB, MAX_ROWS, Part};
+use super::{Activity, Shard, ShardAction, violation};
+use crate::memory::Reservation;
+use crate::store::ShardIdentity;
+use crate::wire::{Content, Failure, MAX_BLOB, MAX_ROWS, PartHeader, Request};
 use crate::{Job, Severity, Shape};
 
 #[derive(Default)]
@@ -20,17 +20,17 @@ pub struct Inbox {
     /// Its last request was for an echo.
     is_probing: bool,
     /// Its body waits in the connection.
-    announced: Option<(Ask, u64)>,
-    arriving: Option<(Ask, Vec<Promise>)>,
+    announced: Option<(Request, u64)>,
+    arriving: Option<(Request, Vec<Reservation>)>,
     /// Complete, and waiting for its turn.
-    pub whole: Option<(Ask, Vec<Buf>)>,
+    pub whole: Option<(Request, Vec<Buf>)>,
 }
 
 impl Inbox {
     pub fn announce(&mut self, head: &[u8], body_len: u64) -> Result<(), Failure> {
-        let ask = Ask::from_head(head).ok_or_else(|| violation("an unknown request"))?;
-        self.is_watching = self.rank.is_none() && matches!(ask, Ask::Status(_));
-        self.is_probing = self.rank.is_none() && matches!(ask, Ask::Echo(_));
+        let ask = Request::from_head(head).ok_or_else(|| violation("an unknown request"))?;
+        self.is_watching = self.rank.is_none() && matches!(ask, Request::Status(_));
+        self.is_probing = self.rank.is_none() && matches!(ask, Request::Echo(_));
         self.announced = Some((ask, body_len));
         Ok(())
     }
@@ -58,7 +58,7 @@ impl Shard {
             return Ok(());
         };
         // A rank that is ahead costs no memory: its push stays in the connection.
-        let is_due = |(ask, _): &mut (Ask, u64)| !matches!(ask, Ask::Push(push) if Some(push.step) > version);
+        let is_due = |(ask, _): &mut (Request, u64)| !matches!(ask, Request::Push(push) if Some(push.step) > version);
         let Some((ask, body_len)) = inbox.announced.take_if(is_due) else { return Ok(()) };
 
         let identity = self.identity.as_deref().filter(|_| inbox.rank.is_some());
@@ -66,8 +66,10 @@ impl Shard {
         if lengths.iter().try_fold(0u64, |sum, &len| sum.checked_add(len)) != Some(body_len) {
             return Err(violation("a body of the wrong length"));
         }
-        let mut promises = Vec::new();
-        let buffers = lengths.iter().map(|&len| self.space.set_aside(len as usize, &mut promises));
+        let mut reservations = Vec::new();
+        let buffers = lengths
+            .iter()
+            .map(|&len| self.allocator.allocate_for_message(len as usize, &mut reservations));
         let buffers = match buffers.collect() {
             Ok(buffers) => buffers,
             // An onlooker's echo must not end the job.
@@ -79,18 +81,18 @@ impl Shard {
                 return Ok(());
             }
         };
-        inbox.arriving = Some((ask, promises));
-        self.tally.received_bytes += if inbox.rank.is_some() { body_len } else { 0 };
-        self.actions.push_back(Action::Land(id, buffers));
+        inbox.arriving = Some((ask, reservations));
+        self.metrics.received_bytes += if inbox.rank.is_some() { body_len } else { 0 };
+        self.actions.push_back(ShardAction::Land(id, buffers));
         Ok(())
     }
 }
 
 /// A push lands as keys and values for each part, then the state; a pull as keys for each part.
 fn buffer_lengths(
-    ask: &Ask,
+    ask: &Request,
     body_len: u64,
-    identity: Option<&Identity>,
+    identity: Option<&ShardIdentity>,
     memory: u64,
 ) -> Result<Vec<u64>, Failure> {
     let blob = |len| {
@@ -100,7 +102,7 @@ fn buffer_lengths(
             Err(violation("a job, state or echo of over 64 MiB"))
         }
     };
-    let sizes = |parts: &[Part]| {
+    let sizes = |parts: &[PartHeader]| {
         let identity = identity.ok_or_else(|| violation("it has no rank"))?;
         let sizes = parts.iter().take(Job::MAX_TABLES).map(|part| part_lengths(part, identity));
         let sizes = sizes.collect::<Result<Vec<_>, _>>()?;
@@ -116,12 +118,12 @@ fn buffer_lengths(
         }
     };
     match ask {
-        Ask::Check(_) | Ask::Claim(_) | Ask::Echo(_) => Ok(vec![blob(body_len)?]),
-        Ask::Pull(pull) if pull.parts.iter().any(|part| part.content != 0) => {
+        Request::Check(_) | Request::Claim(_) | Request::Echo(_) => Ok(vec![blob(body_len)?]),
+        Request::Pull(pull) if pull.parts.iter().any(|part| part.content != 0) => {
             Err(violation("a pull of more than weights"))
         }
-        Ask::Pull(pull) => Ok(sizes(&pull.parts)?.into_iter().map(|[keys, _]| keys).collect()),
-        Ask::Push(push) => {
+        Request::Pull(pull) => Ok(sizes(&pull.parts)?.into_iter().map(|[keys, _]| keys).collect()),
+        Request::Push(push) => {
             let mut lengths = sizes(&push.parts)?.into_flattened();
             lengths.push(blob(push.close.map_or(0, |close| close.state_len))?);
             Ok(lengths)
@@ -131,13 +133,13 @@ fn buffer_lengths(
 }
 
 /// The bytes of a part's keys and of its values.
-fn part_lengths(part: &Part, identity: &Identity) -> Result<[u64; 2], Failure> {
+fn part_lengths(part: &PartHeader, identity: &ShardIdentity) -> Result<[u64; 2], Failure> {
     let misfit = || violation("a part that fits no table");
     let table = identity.job.tables.get(part.table as usize).ok_or_else(misfit)?;
     let content = Content::try_from(part.content).ok();
     let width = content.and_then(|content| content.width(table)).ok_or_else(misfit)? as u64;
     match (table.shape, part.rows) {
-        (Shape::Dense { len }, 0) => Ok([0, 4 * identity.place.dense_range(len).len() as u64]),
+        (Shape::Dense { len }, 0) => Ok([0, 4 * identity.position.dense_range(len).len() as u64]),
         (Shape::Sparse { .. }, rows @ ..=MAX_ROWS) => Ok([8 * rows, 4 * width * rows]),
         _ => Err(misfit()),
     }

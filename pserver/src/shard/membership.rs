@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use outrigger_transport::{Buf, ConnectionId};
 
-use super::seats::{Presence, Seats};
-use super::{Action, Activity, Rollback, Served, Shard, Turn, violation};
+use super::ranks::{Presence, RankTable};
+use super::{Activity, Rollback, Served, Shard, ShardAction, Turn, violation};
 use crate::checkpoint::DiskTask;
-use crate::store::{Identity, Store};
+use crate::store::{ShardIdentity, Store};
 use crate::wire::{
-    self, Answer, Ask, Checked, Claim, Describe, Described, Failure, Farewell, Greeted, Hello,
-    Listed, Place, Run,
+    self, Checked, Claim, Describe, Described, Failure, Farewell, Greeted, Hello, Listed, Reply,
+    Request, RunInfo, ShardPosition,
 };
 use crate::{Job, Severity};
 
@@ -23,11 +23,11 @@ impl Shard {
     /// This request is not served during a load, so a shard with no identity has an empty folder.
     pub(super) fn describe(&mut self, id: ConnectionId, describe: &Describe) -> Served {
         let body = match &self.identity {
-            Some(identity) => vec![self.space.pool.copy(&identity.job.encode())?],
+            Some(identity) => vec![self.allocator.pool.copy(&identity.job.encode())?],
             None if describe.allow_vacant => Vec::new(),
             None => return Ok(Turn::Wait),
         };
-        self.answer(id, Answer::Described(Described { is_vacant: body.is_empty() }), body)
+        self.answer(id, Reply::Described(Described { is_vacant: body.is_empty() }), body)
     }
 
     /// Refuses what a claim would refuse, and changes nothing.
@@ -38,17 +38,21 @@ impl Shard {
             folder: wire::one_line(&self.folder),
             version: self.store.as_ref().map_or(0, Store::version),
         };
-        self.answer(id, Answer::Checked(checked), Vec::new())
+        self.answer(id, Reply::Checked(checked), Vec::new())
     }
 
     pub(super) fn claim(&mut self, id: ConnectionId, claim: &Claim, body: &[Buf]) -> Served {
-        let (job, place) = self.examine(claim, body)?;
+        let (job, position) = self.examine(claim, body)?;
         if self.identity.is_none() {
-            let origin = wire::random_id();
-            let identity =
-                Arc::new(Identity { job, place, origin, run: claim.run.unwrap_or(origin) });
-            self.actions.push_back(Action::Disk(DiskTask::Create(identity)));
-            self.watch.note_progress(self.now);
+            let storage_id = wire::random_id();
+            let identity = Arc::new(ShardIdentity {
+                job,
+                position,
+                storage_id,
+                run: claim.run.unwrap_or(storage_id),
+            });
+            self.actions.push_back(ShardAction::Disk(DiskTask::Create(identity)));
+            self.deadlines.note_progress(self.now);
             self.activity = Activity::Loading { rollback: None };
             return Ok(Turn::Wait);
         }
@@ -56,23 +60,25 @@ impl Shard {
         Ok(Turn::Done)
     }
 
-    fn examine(&self, claim: &Claim, body: &[Buf]) -> Result<(Job, Place), Failure> {
+    fn examine(&self, claim: &Claim, body: &[Buf]) -> Result<(Job, ShardPosition), Failure> {
         let usage = |cause: String| Failure::new(Severity::Usage, cause);
         let job = Job::decode(body.first().map_or(&[], |job| job)).map_err(usage)?;
-        let place =
-            claim.place.filter(Place::is_valid).ok_or_else(|| violation("an impossible place"))?;
+        let position = claim
+            .position
+            .filter(ShardPosition::is_valid)
+            .ok_or_else(|| violation("an impossible place"))?;
         if claim.rank >= job.trainers {
             return Err(violation("a rank outside the job"));
         }
         let Some(identity) = &self.identity else {
-            let needed = Store::dense_bytes(&job, place);
+            let needed = Store::dense_bytes(&job, position);
             if needed > self.limits.memory {
                 return Err(usage(format!(
                     "its share of the dense tables takes {needed} bytes, and --memory_limit or its host allows {}; use a smaller model, or more memory or pservers",
                     self.limits.memory
                 )));
             }
-            return Ok((job, place));
+            return Ok((job, position));
         };
         if let Some(difference) = identity.job.difference(&job) {
             return Err(usage(format!(
@@ -80,27 +86,28 @@ impl Shard {
                 self.folder
             )));
         }
-        if identity.place != (Place { index: identity.place.index, ..place }) {
+        if identity.position != (ShardPosition { index: identity.position.index, ..position }) {
             return Err(usage(format!(
-                "it is {}, but this trainer takes it for {place}; keep the job's pservers and ports, \
+                "it is {}, but this trainer takes it for {position}; keep the job's pservers and ports, \
                  or continue it in a new --save_dir with --init_model_path",
-                identity.place
+                identity.position
             )));
         }
-        if identity.place != place {
+        if identity.position != position {
             return Err(usage(format!(
-                "it is {}, but this trainer takes it for {place}; give every trainer the same --pservers in the same order",
-                identity.place
+                "it is {}, but this trainer takes it for {position}; give every trainer the same --pservers in the same order",
+                identity.position
             )));
         }
         if claim.run.is_some_and(|run| run != identity.run) {
             return Err(self.foreign_folder("holds another run than shard 0"));
         }
-        Ok((job, place))
+        Ok((job, position))
     }
 
     pub(super) fn hello(&mut self, id: ConnectionId, hello: &Hello) -> Served {
-        let Some(store) = self.store.as_ref().filter(|store| store.identity.origin == hello.origin)
+        let Some(store) =
+            self.store.as_ref().filter(|store| store.identity.storage_id == hello.storage_id)
         else {
             return Err(self.foreign_folder("no longer holds this job's checkpoints"));
         };
@@ -109,10 +116,10 @@ impl Shard {
             return Err(violation("a range that ends before it starts"));
         }
         if self
-            .seats
+            .ranks
             .get_mut(hello.rank)
-            .and_then(|seat| seat.holder)
-            .is_some_and(|holder| holder != hello.id)
+            .and_then(|seat| seat.session_id)
+            .is_some_and(|session_id| session_id != hello.id)
         {
             return Err(Failure::new(
                 Severity::Fatal,
@@ -122,14 +129,14 @@ impl Shard {
                 ),
             ));
         }
-        let missed = !held.contains(&version);
+        let has_replay_gap = !held.contains(&version);
         // A load would drop the rows that the checkpoint still needs.
-        if missed && self.is_copying() {
+        if has_replay_gap && self.is_copying() {
             return Ok(Turn::Wait);
         }
         self.seat(id, hello.rank, hello.id)?;
         match self.checkpoints.range(held).next_back() {
-            Some(&checkpoint) if missed => {
+            Some(&checkpoint) if has_replay_gap => {
                 tracing::info!(
                     "rank {} cannot go on from step {version}; loading step {checkpoint}",
                     hello.rank
@@ -137,16 +144,16 @@ impl Shard {
                 self.roll_back(Rollback { asker: id, version: checkpoint });
                 Ok(Turn::Done)
             }
-            _ => self.greet(id, version, missed),
+            _ => self.greet(id, version, has_replay_gap),
         }
     }
 
     /// Whether `ask` would take a rank that a later connection has had. Its sender may have died
     /// while it was on its way; one that lives dials again.
-    pub(super) fn is_overtaken(&mut self, id: ConnectionId, ask: &Ask) -> bool {
+    pub(super) fn is_overtaken(&mut self, id: ConnectionId, ask: &Request) -> bool {
         let seat = match ask {
-            Ask::Claim(claim) => self.seats.get_mut(claim.rank),
-            Ask::Hello(hello) => self.seats.get_mut(hello.rank),
+            Request::Claim(claim) => self.ranks.get_mut(claim.rank),
+            Request::Hello(hello) => self.ranks.get_mut(hello.rank),
             _ => None,
         };
         seat.is_some_and(|seat| seat.newest_connection > Some(id))
@@ -158,18 +165,18 @@ impl Shard {
     }
 
     /// Gives a rank to a trainer on this connection. What the rank sent before no longer counts.
-    fn seat(&mut self, id: ConnectionId, rank: u32, holder: u64) -> Result<(), Failure> {
+    fn seat(&mut self, id: ConnectionId, rank: u32, session_id: u64) -> Result<(), Failure> {
         if self.rank_of(id).is_ok_and(|earlier| earlier != rank) {
             return Err(violation("two ranks on one connection"));
         }
         let outside = || violation("a rank outside the job");
-        if let Presence::Connected(old) = self.seats.get_mut(rank).ok_or_else(outside)?.presence
+        if let Presence::Connected(old) = self.ranks.get_mut(rank).ok_or_else(outside)?.presence
             && old != id
         {
             self.close(old);
         }
-        let seat = self.seats.get_mut(rank).ok_or_else(outside)?;
-        seat.holder = Some(holder);
+        let seat = self.ranks.get_mut(rank).ok_or_else(outside)?;
+        seat.session_id = Some(session_id);
         // A Claim and a Hello on one connection are one coming.
         let was_here_before = seat.newest_connection.replace(id).is_some_and(|old| old != id);
         seat.presence = Presence::Connected(id);
@@ -177,7 +184,7 @@ impl Shard {
         seat.drop_push();
         let inbox = self.inboxes.entry(id).or_default();
         inbox.rank = Some(rank);
-        self.tally.rank_came(rank, inbox.host, was_here_before);
+        self.metrics.rank_came(rank, inbox.host, was_here_before);
         Ok(())
     }
 
@@ -185,10 +192,10 @@ impl Shard {
         self.close_ranks(Some(rollback.asker));
         // Dropped first, so that memory never holds two copies.
         self.store = None;
-        self.watch.note_progress(self.now);
-        self.tally.rollbacks += 1;
+        self.deadlines.note_progress(self.now);
+        self.metrics.rollbacks += 1;
         self.key_orders.clear();
-        self.actions.push_back(Action::Disk(DiskTask::Load(rollback.version)));
+        self.actions.push_back(ShardAction::Disk(DiskTask::Load(rollback.version)));
         self.activity = Activity::Loading { rollback: Some(rollback) };
     }
 
@@ -199,7 +206,7 @@ impl Shard {
         for id in ranked.map(|(id, _)| *id).collect::<Vec<_>>() {
             self.close(id);
         }
-        self.seats.take_pushes();
+        self.ranks.take_pushes();
     }
 
     pub(super) fn take_up(&mut self, store: Store, checkpoints: BTreeSet<u64>) {
@@ -208,21 +215,21 @@ impl Shard {
             return self.abort(self.foreign_folder("holds a checkpoint of another shard or run"));
         }
         if self.identity.is_none() {
-            tracing::info!("this is {}, at step {version} in {:?}", identity.place, self.folder);
+            tracing::info!("this is {}, at step {version} in {:?}", identity.position, self.folder);
             if store.progress.is_last {
-                let patience = self.limits.patience;
+                let timeout = self.limits.timeout;
                 tracing::info!(
-                    "its job has finished; exiting once every trainer has said goodbye, or after {patience:?} with none"
+                    "its job has finished; exiting once every trainer has said goodbye, or after {timeout:?} with none"
                 );
             }
-            self.seats = Seats::new(identity.job.trainers, self.now);
-            self.tally.ranks = vec![Default::default(); identity.job.trainers as usize];
+            self.ranks = RankTable::new(identity.job.trainers, self.now);
+            self.metrics.ranks = vec![Default::default(); identity.job.trainers as usize];
         }
         self.last_version = self.last_version.or(store.progress.is_last.then_some(version));
         self.identity = Some(identity);
         self.store = Some(store);
         self.checkpoints = checkpoints;
-        self.watch.note_progress(self.now);
+        self.deadlines.note_progress(self.now);
         match mem::replace(&mut self.activity, Activity::Serving) {
             Activity::Loading { rollback: Some(rollback) } if rollback.version == version => {
                 let _ = self.greet(rollback.asker, version, true);
@@ -232,12 +239,16 @@ impl Shard {
         }
     }
 
-    fn greet(&mut self, id: ConnectionId, version: u64, missed: bool) -> Served {
-        let seat = self.seats.get_mut(self.rank_of(id)?);
+    fn greet(&mut self, id: ConnectionId, version: u64, has_replay_gap: bool) -> Served {
+        let seat = self.ranks.get_mut(self.rank_of(id)?);
         let damaged_frames = seat.map_or(0, |seat| mem::take(&mut seat.damaged_frames));
-        let greeted =
-            Greeted { version, checkpoints: self.listed_versions(), missed, damaged_frames };
-        self.answer(id, Answer::Greeted(greeted), Vec::new())
+        let greeted = Greeted {
+            version,
+            checkpoints: self.listed_versions(),
+            has_replay_gap,
+            damaged_frames,
+        };
+        self.answer(id, Reply::Greeted(greeted), Vec::new())
     }
 
     pub(super) fn list(&mut self, id: ConnectionId) -> Served {
@@ -247,10 +258,10 @@ impl Shard {
         };
         let listed = Listed {
             checkpoints: self.listed_versions(),
-            origin: identity.origin,
+            storage_id: identity.storage_id,
             run: Some(run_of(identity)),
         };
-        self.answer(id, Answer::Listed(listed), Vec::new())
+        self.answer(id, Reply::Listed(listed), Vec::new())
     }
 
     fn listed_versions(&self) -> Vec<u64> {
@@ -260,18 +271,18 @@ impl Shard {
     pub(super) fn goodbye(&mut self, id: ConnectionId, rank: u32) -> Served {
         self.dismiss(id, Some(self.farewell()));
         if self.is_finished() {
-            if let Some(seat) = self.seats.get_mut(rank) {
+            if let Some(seat) = self.ranks.get_mut(rank) {
                 seat.said_goodbye = true;
             }
-            if self.seats.iter().all(|(_, seat)| seat.said_goodbye) {
+            if self.ranks.iter().all(|(_, seat)| seat.said_goodbye) {
                 self.end(None);
             }
         }
         Ok(Turn::Done)
     }
 
-    pub(super) fn farewell(&self) -> Answer {
-        Answer::Farewell(Farewell {
+    pub(super) fn farewell(&self) -> Reply {
+        Reply::Farewell(Farewell {
             is_still_needed: self.identity.is_some() && self.last_version.is_none(),
         })
     }
@@ -282,8 +293,8 @@ impl Shard {
     }
 }
 
-fn run_of(identity: &Identity) -> Run {
-    Run { id: identity.run, period: identity.job.checkpoint_period.steps() }
+fn run_of(identity: &ShardIdentity) -> RunInfo {
+    RunInfo { id: identity.run, period: identity.job.checkpoint_period.steps() }
 }
 
 #[cfg(test)]
@@ -294,12 +305,12 @@ mod tests {
 
     use super::*;
     use crate::checkpoint::DiskDone;
-    use crate::fixtures::{LAYOUT, first_store, job};
+    use crate::fixtures::{LAYOUT, initial_store, job};
     use crate::shard::Limits;
 
     /// A shard that has yet to read its folder, with one connection that sends `request`, if any.
-    fn loading_shard(request: Option<Ask>, now: Instant) -> Shard {
-        let limits = Limits { patience: Duration::from_secs(60), memory: u64::MAX };
+    fn loading_shard(request: Option<Request>, now: Instant) -> Shard {
+        let limits = Limits { timeout: Duration::from_secs(60), memory: u64::MAX };
         let mut shard = Shard::new(String::new(), limits, Default::default(), now);
         shard.handle_event(ConnectionId(1), Event::Connected { incarnation: 0 }, now);
         if let Some(request) = request {
@@ -310,19 +321,19 @@ mod tests {
         shard
     }
 
-    fn take_answers(shard: &mut Shard) -> Vec<Answer> {
+    fn take_answers(shard: &mut Shard) -> Vec<Reply> {
         let answer = |action| match action {
-            Action::Send(_, message) => Answer::from_head(message.head()),
+            ShardAction::Send(_, message) => Reply::from_head(message.head()),
             _ => None,
         };
         shard.actions.drain(..).filter_map(answer).collect()
     }
 
-    const ASK_FOR_STORED_JOB: Ask = Ask::Describe(Describe { allow_vacant: true });
+    const ASK_FOR_STORED_JOB: Request = Request::Describe(Describe { allow_vacant: true });
 
     fn folder_contents(has_job: bool) -> DiskDone {
         if has_job {
-            DiskDone::Loaded { store: first_store(), checkpoints: [0].into() }
+            DiskDone::Loaded { store: initial_store(), checkpoints: [0].into() }
         } else {
             DiskDone::Blank
         }
@@ -335,7 +346,7 @@ mod tests {
             let mut shard = loading_shard(Some(ASK_FOR_STORED_JOB), now);
             assert_eq!(take_answers(&mut shard), []);
             shard.handle_disk(folder_contents(has_job), now);
-            let described = Answer::Described(Described { is_vacant: !has_job });
+            let described = Reply::Described(Described { is_vacant: !has_job });
             assert_eq!(take_answers(&mut shard), [described]);
         }
     }
@@ -361,20 +372,24 @@ mod tests {
     #[test]
     fn a_late_claim_on_an_older_connection_leaves_the_rank_to_the_newer() {
         let (pool, now) = (Pool::new(), Instant::now());
-        let limits = Limits { patience: Duration::MAX, memory: u64::MAX };
+        let limits = Limits { timeout: Duration::MAX, memory: u64::MAX };
         let mut shard = Shard::new(String::new(), limits, Default::default(), now);
-        shard.handle_disk(DiskDone::Loaded { store: first_store(), checkpoints: [0].into() }, now);
+        shard
+            .handle_disk(DiskDone::Loaded { store: initial_store(), checkpoints: [0].into() }, now);
         let [killed, replacement] = [1, 2].map(ConnectionId);
         for id in [killed, replacement] {
             shard.handle_event(id, Event::Connected { incarnation: 0 }, now);
         }
-        for (id, holder) in [(replacement, 20), (killed, 10)] {
-            let claim = Claim { rank: 0, id: holder, place: Some(LAYOUT.place(0)), run: None };
+        for (id, session_id) in [(replacement, 20), (killed, 10)] {
+            let claim =
+                Claim { rank: 0, id: session_id, position: Some(LAYOUT.position(0)), run: None };
             shard.actions.clear();
             let body = [pool.copy(&job().encode()).unwrap()];
-            assert!(shard.dispatch(id, &mut Ask::Claim(claim), &body).is_ok());
+            assert!(shard.dispatch(id, &mut Request::Claim(claim), &body).is_ok());
         }
-        assert!(matches!(shard.actions.make_contiguous(), [Action::Close(id)] if *id == killed));
-        assert_eq!(shard.seats.get_mut(0).unwrap().holder, Some(20));
+        assert!(
+            matches!(shard.actions.make_contiguous(), [ShardAction::Close(id)] if *id == killed)
+        );
+        assert_eq!(shard.ranks.get_mut(0).unwrap().session_id, Some(20));
     }
 }

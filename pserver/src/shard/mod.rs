@@ -4,15 +4,15 @@
 //! connection's requests are served in order, and one that cannot be served yet holds up the rest.
 //! Nothing but a status or an echo is served between two versions, or during a load.
 
+mod deadlines;
 mod inbox;
 mod membership;
+mod metrics;
+mod ranks;
 mod reads;
 mod report;
 mod saving;
-mod seats;
 mod steps;
-mod tally;
-mod watch;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::IpAddr;
@@ -22,15 +22,15 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{Buf, BufMut, ConnectionId, Disconnect, Event, Message};
 
 use crate::checkpoint::{DiskDone, DiskTask};
-use crate::store::{Identity, KeyOrder, RowSums, Space, Step, Store};
-use crate::wire::{Answer, Ask, Failure};
+use crate::store::{Allocator, KeyOrder, PendingStep, RowSums, ShardIdentity, Store};
+use crate::wire::{Failure, Reply, Request};
 use crate::{Error, Origin, Severity};
 use inbox::Inbox;
-use saving::Writing;
-use seats::Seats;
-use tally::Tally;
+use metrics::ShardMetrics;
+use ranks::RankTable;
+use saving::CheckpointWrite;
 
-pub enum Action {
+pub enum ShardAction {
     Land(ConnectionId, Vec<BufMut>),
     Send(ConnectionId, Message),
     Close(ConnectionId),
@@ -44,7 +44,7 @@ pub enum Action {
 #[derive(Clone, Copy)]
 pub struct Limits {
     /// How long a peer may stay away.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// The most bytes that the process can have. A job or a message that needs more is refused.
     pub memory: u64,
 }
@@ -53,30 +53,30 @@ pub struct Shard {
     /// The folder's path, for messages.
     folder: String,
     limits: Limits,
-    space: Space,
+    allocator: Allocator,
     now: Instant,
     activity: Activity,
     /// `None` until the first claim or load.
-    identity: Option<Arc<Identity>>,
+    identity: Option<Arc<ShardIdentity>>,
     /// `None` then too, and during a load.
     store: Option<Store>,
     /// The versions that are safely on disk.
     checkpoints: BTreeSet<u64>,
-    writing: Option<Writing>,
+    writing: Option<CheckpointWrite>,
     /// The job's last version, once this process has seen it.
     last_version: Option<u64>,
     inboxes: BTreeMap<ConnectionId, Inbox>,
-    seats: Seats,
-    watch: watch::Watch,
-    pub tally: Tally,
+    ranks: RankTable,
+    deadlines: deadlines::Deadlines,
+    pub metrics: ShardMetrics,
     row_sums: RowSums,
     key_orders: BTreeMap<usize, KeyOrder>,
-    actions: VecDeque<Action>,
+    actions: VecDeque<ShardAction>,
 }
 
 enum Activity {
     Serving,
-    Applying(Step),
+    Applying(PendingStep),
     /// Sorting this table for a scan.
     Sorting(usize),
     Loading {
@@ -103,11 +103,11 @@ enum Turn {
 }
 
 impl Shard {
-    pub fn new(folder: String, limits: Limits, space: Space, now: Instant) -> Self {
+    pub fn new(folder: String, limits: Limits, allocator: Allocator, now: Instant) -> Self {
         Self {
             folder,
             limits,
-            space,
+            allocator,
             now,
             activity: Activity::Loading { rollback: None },
             identity: None,
@@ -116,17 +116,17 @@ impl Shard {
             writing: None,
             last_version: None,
             inboxes: BTreeMap::new(),
-            seats: Seats::default(),
-            watch: watch::Watch::new(now),
-            tally: Tally::default(),
+            ranks: RankTable::default(),
+            deadlines: deadlines::Deadlines::new(now),
+            metrics: ShardMetrics::default(),
             row_sums: RowSums::default(),
             key_orders: BTreeMap::new(),
-            actions: [Action::Disk(DiskTask::Open)].into(),
+            actions: [ShardAction::Disk(DiskTask::Open)].into(),
         }
     }
 
     /// Call until `None` after any other method.
-    pub fn poll_action(&mut self) -> Option<Action> {
+    pub fn poll_action(&mut self) -> Option<ShardAction> {
         self.actions.pop_front()
     }
 
@@ -159,8 +159,8 @@ impl Shard {
             DiskDone::Blank => self.activity = Activity::Serving,
             DiskDone::Loaded { store, checkpoints } => self.take_up(store, checkpoints),
             DiskDone::Written(version) => {
-                self.watch.note_progress(now);
-                self.tally.end_write(now);
+                self.deadlines.note_progress(now);
+                self.metrics.end_write(now);
                 self.writing = None;
                 self.checkpoints.insert(version);
                 self.begin_step_if_ready();
@@ -205,7 +205,7 @@ impl Shard {
     fn admit(&mut self, id: ConnectionId) {
         self.inboxes.insert(id, Inbox::default());
         if let Activity::Ended(failure) = &self.activity {
-            self.dismiss(id, failure.clone().map(Answer::Aborted));
+            self.dismiss(id, failure.clone().map(Reply::Aborted));
         }
     }
 
@@ -221,9 +221,9 @@ impl Shard {
         if self.last_version.is_none() {
             tracing::warn!("lost rank {rank}: {cause}");
         }
-        if let (Disconnect::Damaged(_), Some(seat)) = (cause, self.seats.get_mut(rank)) {
+        if let (Disconnect::Damaged(_), Some(seat)) = (cause, self.ranks.get_mut(rank)) {
             seat.damaged_frames = seat.damaged_frames.saturating_add(1);
-            self.tally.damaged_frames += 1;
+            self.metrics.damaged_frames += 1;
         }
     }
 
@@ -241,8 +241,9 @@ impl Shard {
 
     fn try_to_serve(&mut self, id: ConnectionId) -> Result<(), Failure> {
         let is_serving = matches!(self.activity, Activity::Serving);
-        let is_due =
-            |(ask, _): &mut (Ask, _)| is_serving || matches!(ask, Ask::Status(_) | Ask::Echo(_));
+        let is_due = |(ask, _): &mut (Request, _)| {
+            is_serving || matches!(ask, Request::Status(_) | Request::Echo(_))
+        };
         let due = self.inboxes.get_mut(&id).and_then(|inbox| inbox.whole.take_if(is_due));
         if let Some((mut ask, body)) = due {
             match (self.dispatch(id, &mut ask, &body)?, self.inboxes.get_mut(&id)) {
@@ -255,31 +256,31 @@ impl Shard {
     }
 
     /// May replace `ask` with what is left of it to do.
-    fn dispatch(&mut self, id: ConnectionId, ask: &mut Ask, body: &[Buf]) -> Served {
+    fn dispatch(&mut self, id: ConnectionId, ask: &mut Request, body: &[Buf]) -> Served {
         if self.is_overtaken(id, ask) {
             self.close(id);
             return Ok(Turn::Done);
         }
         match ask {
-            Ask::Describe(describe) => self.describe(id, describe),
-            Ask::Check(claim) => self.check(id, claim, body),
-            Ask::Claim(claim) => match self.claim(id, claim, body)? {
+            Request::Describe(describe) => self.describe(id, describe),
+            Request::Check(claim) => self.check(id, claim, body),
+            Request::Claim(claim) => match self.claim(id, claim, body)? {
                 Turn::Done => {
-                    *ask = Ask::List(Default::default());
+                    *ask = Request::List(Default::default());
                     self.list(id)
                 }
                 other => Ok(other),
             },
-            Ask::Hello(hello) => self.hello(id, hello),
-            Ask::List(_) => self.list(id),
-            Ask::GoodbyeFromRank(rank) => self.goodbye(id, *rank),
-            Ask::MayLeave(_) => self.answer(id, self.farewell(), Vec::new()),
-            Ask::Echo(empty) => self.answer(id, Answer::Echoed(*empty), body.to_vec()),
-            Ask::Status(_) => self.report(id),
-            Ask::Push(push) => self.push(id, push, body),
-            Ask::Pull(pull) => self.pull(id, pull, body),
-            Ask::Scan(scan) => self.scan(id, scan),
-            Ask::Abort(failure) => {
+            Request::Hello(hello) => self.hello(id, hello),
+            Request::List(_) => self.list(id),
+            Request::GoodbyeFromRank(rank) => self.goodbye(id, *rank),
+            Request::MayLeave(_) => self.answer(id, self.farewell(), Vec::new()),
+            Request::Echo(empty) => self.answer(id, Reply::Echoed(*empty), body.to_vec()),
+            Request::Status(_) => self.report(id),
+            Request::Push(push) => self.push(id, push, body),
+            Request::Pull(pull) => self.pull(id, pull, body),
+            Request::Scan(scan) => self.scan(id, scan),
+            Request::Abort(failure) => {
                 let rank = self.rank_of(id)?;
                 self.abort(failure.clone().heard_from(Origin::Rank(rank)));
                 Ok(Turn::Done)
@@ -294,35 +295,35 @@ impl Shard {
             .ok_or_else(|| violation("it has no rank"))
     }
 
-    fn answer(&mut self, id: ConnectionId, answer: Answer, body: Vec<Buf>) -> Served {
-        self.actions.push_back(Action::Send(id, answer.with_body(body)));
+    fn answer(&mut self, id: ConnectionId, answer: Reply, body: Vec<Buf>) -> Served {
+        self.actions.push_back(ShardAction::Send(id, answer.with_body(body)));
         Ok(Turn::Done)
     }
 
     fn refuse(&mut self, id: ConnectionId, failure: Failure) {
         tracing::warn!("refused a trainer: {}", failure.cause);
-        self.dismiss(id, Some(Answer::Refused(failure)));
+        self.dismiss(id, Some(Reply::Refused(failure)));
     }
 
-    fn dismiss(&mut self, id: ConnectionId, last_words: Option<Answer>) {
+    fn dismiss(&mut self, id: ConnectionId, last_words: Option<Reply>) {
         self.forget(id);
         self.actions
-            .extend(last_words.map(|answer| Action::Send(id, answer.with_body(Vec::new()))));
-        self.actions.push_back(Action::CloseGently(id));
+            .extend(last_words.map(|answer| ShardAction::Send(id, answer.with_body(Vec::new()))));
+        self.actions.push_back(ShardAction::CloseGently(id));
     }
 
     fn close(&mut self, id: ConnectionId) {
         self.forget(id);
-        self.actions.push_back(Action::Close(id));
+        self.actions.push_back(ShardAction::Close(id));
     }
 
     /// Gives the connection's rank. Its closed push stays, until the rank speaks again.
     fn forget(&mut self, id: ConnectionId) -> Option<u32> {
         let inbox = self.inboxes.remove(&id)?;
         if !inbox.is_onlooker() {
-            self.watch.last_company = self.now;
+            self.deadlines.last_company = self.now;
         }
-        inbox.rank.inspect(|&rank| self.seats.leave(rank, self.now))
+        inbox.rank.inspect(|&rank| self.ranks.leave(rank, self.now))
     }
 
     /// Ends the job, for a fault of this shard's own that a restart would meet again.
@@ -344,10 +345,10 @@ impl Shard {
             self.dismiss(id, None);
         }
         for id in self.inboxes.keys().copied().collect::<Vec<_>>() {
-            self.dismiss(id, failure.clone().map(Answer::Aborted));
+            self.dismiss(id, failure.clone().map(Reply::Aborted));
         }
         let result = failure.map_or(Ok(()), |failure| Err(failure.into_error()));
-        self.actions.push_back(Action::Exit(result));
+        self.actions.push_back(ShardAction::Exit(result));
     }
 }
 

@@ -4,7 +4,7 @@ use outrigger_transport::{Buf, ConnectionId};
 
 use super::{Activity, Served, Shard, Turn, violation};
 use crate::store::Values;
-use crate::wire::{Answer, Pull, Scan, Scanned, page_rows};
+use crate::wire::{Pull, Reply, Scan, Scanned, page_rows};
 
 impl Shard {
     pub(super) fn pull(&mut self, id: ConnectionId, pull: &Pull, keys: &[Buf]) -> Served {
@@ -19,18 +19,19 @@ impl Shard {
                 Values::Dense(dense) => body.extend_from_slice(dense.weights()),
                 Values::Sparse(sparse) => {
                     let keys = keys.as_slice::<u64>();
-                    let mut weights = match self.space.borrow(4 * sparse.width() * keys.len()) {
-                        Ok(weights) => weights,
-                        Err(error) => return Ok(Turn::Fail(error)),
-                    };
+                    let mut weights =
+                        match self.allocator.allocate_scratch(4 * sparse.width() * keys.len()) {
+                            Ok(weights) => weights,
+                            Err(error) => return Ok(Turn::Fail(error)),
+                        };
                     sparse.gather(keys, part.stored_only, store.now(), weights.as_mut_slice());
                     body.push(weights.freeze());
                 }
             }
         }
         body.extend(store.states.get(&rank).filter(|_| pull.wants_state).cloned());
-        self.tally.sent_bytes += body.iter().map(|buffer| buffer.len() as u64).sum::<u64>();
-        self.answer(id, Answer::Pulled(store.progress), body)
+        self.metrics.sent_bytes += body.iter().map(|buffer| buffer.len() as u64).sum::<u64>();
+        self.answer(id, Reply::Pulled(store.progress), body)
     }
 
     pub(super) fn scan(&mut self, id: ConnectionId, scan: &Scan) -> Served {
@@ -51,7 +52,7 @@ impl Shard {
         let width = table.width();
         let limit = scan.limit.min(order.len().min(page_rows(width)) as u64) as usize;
         let (mut keys, mut weights) =
-            (self.space.pool.take(8 * limit)?, self.space.pool.take(4 * width * limit)?);
+            (self.allocator.pool.take(8 * limit)?, self.allocator.pool.take(4 * width * limit)?);
         let targets = keys
             .as_mut_slice::<u64>()
             .iter_mut()
@@ -64,9 +65,9 @@ impl Shard {
         }
         let body =
             vec![keys.freeze().slice(0..8 * rows), weights.freeze().slice(0..4 * width * rows)];
-        self.tally.sent_bytes += ((8 + 4 * width) * rows) as u64;
+        self.metrics.sent_bytes += ((8 + 4 * width) * rows) as u64;
         let scanned = Scanned { rows: rows as u64, rows_in_shard: order.len() as u64 };
-        self.answer(id, Answer::Scanned(scanned), body)
+        self.answer(id, Reply::Scanned(scanned), body)
     }
 
     pub(super) fn sort_slice(&mut self, index: usize) {

@@ -5,21 +5,21 @@ use std::time::{Duration, Instant};
 use outrigger_transport::ConnectionId;
 use prost::Message as _;
 
-use super::seats::{Presence, Seat};
-use super::tally::RankTally;
+use super::metrics::RankMetrics;
+use super::ranks::{Presence, RankSlot};
 use super::{Activity, Served, Shard};
-use crate::store::Keyed;
+use crate::store::KeyedRows;
 use crate::wire::status::{self, Rank, SparseTable, Stage};
-use crate::wire::{self, Answer, Ask, Status};
+use crate::wire::{self, Reply, Request, Status};
 
 impl Shard {
     pub(super) fn report(&mut self, id: ConnectionId) -> Served {
-        let status = self.space.pool.copy(&self.status(self.now).encode_to_vec())?;
-        self.answer(id, Answer::Status(Default::default()), vec![status])
+        let status = self.allocator.pool.copy(&self.status(self.now).encode_to_vec())?;
+        self.answer(id, Reply::Status(Default::default()), vec![status])
     }
 
     pub fn status(&self, now: Instant) -> Status {
-        let (tally, identity) = (&self.tally, self.identity.as_deref());
+        let (metrics, identity) = (&self.metrics, self.identity.as_deref());
         let sparse = || {
             let store = self.store.iter();
             store.flat_map(|store| {
@@ -28,12 +28,12 @@ impl Shard {
             })
         };
         let index_bytes: usize =
-            sparse().flat_map(|(.., table)| table.sets()).map(Keyed::index_bytes).sum();
+            sparse().flat_map(|(.., table)| table.sets()).map(KeyedRows::index_bytes).sum();
         let tables = sparse().map(|(index, table, rows)| SparseTable {
             name: printable(index, &table.name),
             rows: rows.len() as u64,
         });
-        let ranks = self.seats.iter().zip(&tally.ranks).map(|((_, seat), it)| rank(seat, it));
+        let ranks = self.ranks.iter().zip(&metrics.ranks).map(|((_, seat), it)| rank(seat, it));
         Status {
             stage: self.stage().into(),
             cause: match &self.activity {
@@ -41,25 +41,25 @@ impl Shard {
                 _ => String::new(),
             },
             folder: wire::one_line(&self.folder),
-            place: identity.map(|identity| identity.place),
+            position: identity.map(|identity| identity.position),
             run: identity.map_or(0, |identity| identity.run),
             progress: self.store.as_ref().map(|store| store.progress),
             checkpoint: self.checkpoints.last().copied(),
-            waited: micros(now - self.watch.last_progress),
-            step_time: (tally.step_seconds * 1e6) as u64,
-            checkpoint_time: micros(tally.checkpoint_time),
-            memory: (self.space.pool.allocated_bytes() + index_bytes) as u64,
+            waited: micros(now - self.deadlines.last_progress),
+            step_time: (metrics.step_seconds * 1e6) as u64,
+            checkpoint_time: micros(metrics.checkpoint_time),
+            memory: (self.allocator.pool.allocated_bytes() + index_bytes) as u64,
             tables: tables.collect(),
             ranks: ranks.collect(),
-            steps: tally.steps,
-            time_waiting: micros(tally.time_waiting),
-            received_bytes: tally.received_bytes,
-            sent_bytes: tally.sent_bytes,
-            checkpoints_written: tally.checkpoints_written,
-            rollbacks: tally.rollbacks,
-            reconnects: tally.reconnects,
-            damaged_frames: tally.damaged_frames,
-            refused_connections: tally.refused_connections,
+            steps: metrics.steps,
+            time_waiting: micros(metrics.time_waiting),
+            received_bytes: metrics.received_bytes,
+            sent_bytes: metrics.sent_bytes,
+            checkpoints_written: metrics.checkpoints_written,
+            rollbacks: metrics.rollbacks,
+            reconnects: metrics.reconnects,
+            damaged_frames: metrics.damaged_frames,
+            refused_connections: metrics.refused_connections,
         }
     }
 
@@ -76,23 +76,23 @@ impl Shard {
     }
 
     fn is_write_awaited(&self) -> bool {
-        self.seats.iter().all(|(_, seat)| seat.closed_as.is_some())
-            || self.inboxes.values().any(|inbox| matches!(inbox.whole, Some((Ask::List(_), _))))
+        self.ranks.iter().all(|(_, seat)| seat.closed_as.is_some())
+            || self.inboxes.values().any(|inbox| matches!(inbox.whole, Some((Request::List(_), _))))
     }
 }
 
-fn rank(seat: &Seat, tally: &RankTally) -> Rank {
-    let presence = match (seat.presence, seat.holder) {
+fn rank(seat: &RankSlot, metrics: &RankMetrics) -> Rank {
+    let presence = match (seat.presence, seat.session_id) {
         (Presence::Connected(_), _) => status::Presence::Connected,
         (Presence::AwaySince(_), Some(_)) => status::Presence::Gone,
         (Presence::AwaySince(_), None) => status::Presence::NeverCame,
     };
     Rank {
         presence: presence.into(),
-        host: tally.host.map(|host| host.to_canonical().to_string()).unwrap_or_default(),
+        host: metrics.host.map(|host| host.to_canonical().to_string()).unwrap_or_default(),
         has_pushed: seat.closed_as.is_some(),
-        lateness: (tally.seconds_late * 1e6) as u64,
-        last_share: tally.last_share as f32,
+        lateness: (metrics.seconds_late * 1e6) as u64,
+        last_share: metrics.last_share as f32,
     }
 }
 
@@ -110,19 +110,19 @@ fn micros(time: Duration) -> u64 {
 mod tests {
     use outrigger_transport::{Disconnect, Event};
 
-    use super::super::{Action, Limits};
+    use super::super::{Limits, ShardAction};
     use super::*;
     use crate::checkpoint::DiskDone;
-    use crate::fixtures::first_store;
+    use crate::fixtures::initial_store;
 
     /// Connects, asks, and gives the stage in the answer.
     fn ask(shard: &mut Shard, id: usize, now: Instant) -> Stage {
-        let head = Ask::Status(Default::default()).with_body(Vec::new()).into_parts().0;
+        let head = Request::Status(Default::default()).with_body(Vec::new()).into_parts().0;
         let connected = Event::Connected { incarnation: 0 };
         for event in [connected, Event::Head { head, body_len: 0 }, Event::Body(Vec::new())] {
             shard.handle_event(ConnectionId(id), event, now);
         }
-        let Some(Action::Send(_, message)) = shard.actions.drain(..).next_back() else {
+        let Some(ShardAction::Send(_, message)) = shard.actions.drain(..).next_back() else {
             panic!("no answer")
         };
         Status::decode(&message.body()[0][..]).unwrap().stage()
@@ -132,11 +132,11 @@ mod tests {
     fn onlookers_are_answered_during_a_load_and_keep_no_finished_shard_alive() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        let limits = Limits { patience: Duration::from_secs(10), memory: 0 };
+        let limits = Limits { timeout: Duration::from_secs(10), memory: 0 };
         let mut shard = Shard::new(String::new(), limits, Default::default(), start);
         assert_eq!(ask(&mut shard, 1, start), Stage::Loading);
 
-        let mut store = first_store();
+        let mut store = initial_store();
         store.progress.is_last = true;
         shard.handle_disk(DiskDone::Loaded { store, checkpoints: [0].into() }, start);
         // The first stays, and the second leaves just before the deadline.
@@ -148,16 +148,20 @@ mod tests {
         shard.handle_timeout(at(10));
         assert!(matches!(
             shard.actions.make_contiguous(),
-            [Action::Send(ConnectionId(1), _), Action::CloseGently(_), Action::Exit(Ok(()))]
+            [
+                ShardAction::Send(ConnectionId(1), _),
+                ShardAction::CloseGently(_),
+                ShardAction::Exit(Ok(()))
+            ]
         ));
     }
 
     #[test]
     fn an_echo_is_answered_during_a_load() {
         let (now, id) = (Instant::now(), ConnectionId(1));
-        let limits = Limits { patience: Duration::MAX, memory: 0 };
+        let limits = Limits { timeout: Duration::MAX, memory: 0 };
         let mut shard = Shard::new(String::new(), limits, Default::default(), now);
-        let head = Ask::Echo(Default::default()).with_body(Vec::new()).into_parts().0;
+        let head = Request::Echo(Default::default()).with_body(Vec::new()).into_parts().0;
         let connected = Event::Connected { incarnation: 0 };
         for event in [connected, Event::Head { head, body_len: 0 }, Event::Body(Vec::new())] {
             shard.handle_event(id, event, now);
@@ -165,9 +169,9 @@ mod tests {
         // A request that still waited would now be told of the disk, which `echo` does not expect.
         shard.handle_timeout(now + Duration::from_secs(6));
         let answers = shard.actions.iter().filter_map(|action| match action {
-            Action::Send(_, message) => Answer::from_head(message.head()),
+            ShardAction::Send(_, message) => Reply::from_head(message.head()),
             _ => None,
         });
-        assert_eq!(Vec::from_iter(answers), [Answer::Echoed(Default::default())]);
+        assert_eq!(Vec::from_iter(answers), [Reply::Echoed(Default::default())]);
     }
 }

@@ -1,6 +1,6 @@
 //! From a version to its checkpoint. The rows go to the disk bit by bit, between steps and in them.
 
-use super::{Action, Activity, Shard};
+use super::{Activity, Shard, ShardAction};
 use crate::checkpoint::DiskTask;
 use crate::store::{SavedRows, Snapshot, Store, bytes_in};
 
@@ -8,7 +8,7 @@ use crate::store::{SavedRows, Snapshot, Store, bytes_in};
 /// that is damaged.
 const KEPT_CHECKPOINTS: usize = 2;
 
-pub struct Writing {
+pub struct CheckpointWrite {
     pub version: u64,
     /// It follows its rows to the disk.
     snapshot: Option<Snapshot>,
@@ -16,12 +16,12 @@ pub struct Writing {
     queued_bytes: usize,
 }
 
-impl Writing {
+impl CheckpointWrite {
     /// Steps copy the rows that they change. If the disk cannot keep up with that, they wait.
     pub fn is_far_behind(&self, store: &Store) -> bool {
-        let queue_bytes = store.space.grain.queue_bytes;
+        let queue_bytes = store.allocator.chunk_config.queue_bytes;
         self.queued_bytes > queue_bytes
-            && (store.space.is_tight()
+            && (store.allocator.is_tight()
                 || self.queued_bytes > (4 * queue_bytes).max(store.row_bytes() / 8))
     }
 }
@@ -36,12 +36,12 @@ impl Shard {
         let obsolete: Vec<_> =
             self.checkpoints.range(..version).rev().skip(KEPT_CHECKPOINTS).copied().collect();
         self.checkpoints.retain(|kept| !obsolete.contains(kept));
-        self.tally.begin_write(self.now);
-        self.actions.push_back(Action::Disk(DiskTask::Retire(obsolete)));
+        self.metrics.begin_write(self.now);
+        self.actions.push_back(ShardAction::Disk(DiskTask::Retire(obsolete)));
         let mut snapshot = Some(snapshot);
         let whole = snapshot.take_if(|snapshot| matches!(snapshot.rows, SavedRows::Inline(_)));
-        self.actions.extend(whole.map(|snapshot| Action::Disk(DiskTask::Write(snapshot))));
-        self.writing = Some(Writing { version, snapshot, queued_bytes: 0 });
+        self.actions.extend(whole.map(|snapshot| ShardAction::Disk(DiskTask::Write(snapshot))));
+        self.writing = Some(CheckpointWrite { version, snapshot, queued_bytes: 0 });
     }
 
     pub(super) fn is_copying(&self) -> bool {
@@ -50,8 +50,8 @@ impl Shard {
     }
 
     pub(super) fn has_rows_to_copy(&self) -> bool {
-        let has_room = |(writing, store): (&Writing, &Store)| {
-            writing.queued_bytes < store.space.grain.queue_bytes
+        let has_room = |(writing, store): (&CheckpointWrite, &Store)| {
+            writing.queued_bytes < store.allocator.chunk_config.queue_bytes
         };
         self.is_copying() && self.writing.as_ref().zip(self.store.as_ref()).is_some_and(has_room)
     }
@@ -74,10 +74,10 @@ impl Shard {
         if !groups.is_empty() {
             writing.queued_bytes += bytes_in(&groups);
             let version = writing.version;
-            self.actions.push_back(Action::Disk(DiskTask::Append { version, groups }));
+            self.actions.push_back(ShardAction::Disk(DiskTask::Append { version, groups }));
         }
         let snapshot = writing.snapshot.take_if(|_| is_done);
-        self.actions.extend(snapshot.map(|snapshot| Action::Disk(DiskTask::Write(snapshot))));
+        self.actions.extend(snapshot.map(|snapshot| ShardAction::Disk(DiskTask::Write(snapshot))));
         is_done
     }
 

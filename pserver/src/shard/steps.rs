@@ -4,13 +4,13 @@ use outrigger_transport::{Buf, ConnectionId};
 
 use super::{Activity, Served, Shard, Turn, violation};
 use crate::Severity;
-use crate::store::{Part, Step, Store};
+use crate::store::{PendingStep, PushedTable, Store};
 use crate::wire::{Content, Failure, Push, StepKind};
 
 impl Shard {
     pub(super) fn push(&mut self, id: ConnectionId, push: &Push, body: &[Buf]) -> Served {
         let rank = self.rank_of(id)?;
-        let (Some(store), Some(seat)) = (&self.store, self.seats.get_mut(rank)) else {
+        let (Some(store), Some(seat)) = (&self.store, self.ranks.get_mut(rank)) else {
             return Ok(Turn::Wait);
         };
         if push.step < store.version() || seat.closed_as.is_some() {
@@ -22,7 +22,7 @@ impl Shard {
         }
         let (pairs, state) = body.as_chunks::<2>();
         for (part, [keys, values]) in push.parts.iter().zip(pairs) {
-            let values = Part {
+            let values = PushedTable {
                 keys: keys.clone(),
                 values: values.clone(),
                 content: part.content(),
@@ -36,14 +36,14 @@ impl Shard {
             let kind =
                 StepKind::try_from(close.kind).map_err(|_| violation("an unknown kind of step"))?;
             let is_gradient =
-                |part: &Part| (part.content, part.updates) == (Content::Weights, None);
+                |part: &PushedTable| (part.content, part.updates) == (Content::Weights, None);
             if kind != StepKind::Load && !seat.push.parts.values().all(is_gradient) {
                 return Err(violation("optimizer state outside a load"));
             }
             seat.closed_as = Some(kind);
-            seat.push.weight = close.weight;
+            seat.push.samples = close.samples;
             seat.push.state = state.first().cloned().unwrap_or_default();
-            self.tally.pushed(rank, self.now);
+            self.metrics.pushed(rank, self.now);
             self.begin_step_if_ready();
         }
         Ok(Turn::Done)
@@ -52,7 +52,7 @@ impl Shard {
     pub(super) fn begin_step_if_ready(&mut self) {
         let (Activity::Serving, Some(store)) = (&self.activity, &mut self.store) else { return };
         let Some(kinds) =
-            self.seats.iter().map(|(_, seat)| seat.closed_as).collect::<Option<Vec<_>>>()
+            self.ranks.iter().map(|(_, seat)| seat.closed_as).collect::<Option<Vec<_>>>()
         else {
             return;
         };
@@ -72,8 +72,9 @@ impl Shard {
         {
             return;
         }
-        self.tally.begin_step(self.now);
-        self.activity = Activity::Applying(Step::begin(store, kind, self.seats.take_pushes()));
+        self.metrics.begin_step(self.now);
+        self.activity =
+            Activity::Applying(PendingStep::begin(store, kind, self.ranks.take_pushes()));
     }
 
     pub(super) fn apply_slice(&mut self) {
@@ -86,7 +87,7 @@ impl Shard {
             Err(error) => return self.fail(&error),
         }
         self.activity = Activity::Serving;
-        self.watch.note_progress(self.now);
+        self.deadlines.note_progress(self.now);
         let (version, is_last) = (store.version(), store.progress.is_last);
         self.last_version = self.last_version.or(is_last.then_some(version));
         if is_checkpoint(store, version, is_last) && !self.checkpoints.contains(&version) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::chance::Chance;
+use super::rng::SeededRng;
 use crate::checkpoint::{Files, NewFile};
 
 #[derive(Clone, Default)]
@@ -66,11 +66,11 @@ impl Platter {
         Disk(Arc::new(Mutex::new(Self { files, names, ..Self::default() })))
     }
 
-    pub fn damage(&mut self, name: &str, chance: &mut Chance) {
+    pub fn damage(&mut self, name: &str, rng: &mut SeededRng) {
         let file = &mut self.files[self.names[name]];
-        let at = chance.below(file.bytes.len());
-        if chance.one_in(2) {
-            file.bytes[at] ^= 1 << chance.below(8);
+        let at = rng.below(file.bytes.len());
+        if rng.one_in(2) {
+            file.bytes[at] ^= 1 << rng.below(8);
         } else {
             file.bytes.truncate(at);
             file.synced_len = at;
@@ -78,16 +78,16 @@ impl Platter {
     }
 
     /// Each change that was not synced survives or not, whatever happened to the others.
-    pub fn lose_power(&mut self, chance: &mut Chance) {
+    pub fn lose_power(&mut self, rng: &mut SeededRng) {
         for name in self.names.keys().chain(self.synced_names.keys()).cloned().collect::<Vec<_>>() {
-            if chance.one_in(2) {
+            if rng.one_in(2) {
                 self.names.remove(&name);
                 self.names.extend(self.synced_names.get(&name).map(|&file| (name, file)));
             }
         }
         self.synced_names = self.names.clone();
         for file in &mut self.files {
-            file.synced_len = chance.within(file.synced_len..=file.bytes.len());
+            file.synced_len = rng.within(file.synced_len..=file.bytes.len());
             file.bytes.truncate(file.synced_len);
         }
     }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::chance::Chance;
 use super::network::Pid;
+use super::rng::SeededRng;
 use super::world::{LONGEST_RUN, Program, Role, SILENCE, Setup, World};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,20 +57,19 @@ impl Fault {
 }
 
 impl Plan {
-    pub fn new(chance: &mut Chance, setup: Setup) -> Self {
+    pub fn new(rng: &mut SeededRng, setup: Setup) -> Self {
         let mut kinds: Vec<_> =
-            (0..chance.within(1..=4)).filter_map(|_| chance.pick(&Fault::ALL)).collect();
-        if chance.one_in(2) {
+            (0..rng.within(1..=4)).filter_map(|_| rng.pick(&Fault::ALL)).collect();
+        if rng.one_in(2) {
             kinds.push(Fault::KilledShard);
         }
         let steps = setup.workload.steps as usize;
-        let starts =
-            [0, chance.below(steps), chance.below(steps), chance.within(steps - 2..=steps + 1)];
+        let starts = [0, rng.below(steps), rng.below(steps), rng.within(steps - 2..=steps + 1)];
         Self {
             kinds,
-            left: chance.within(1..=10),
-            from_version: chance.pick(&starts).unwrap() as u64,
-            mean_events_between: chance.pick(&[5, 20, 60, 150]).unwrap(),
+            left: rng.within(1..=10),
+            from_version: rng.pick(&starts).unwrap() as u64,
+            mean_events_between: rng.pick(&[5, 20, 60, 150]).unwrap(),
             ..Self::default()
         }
     }
@@ -96,10 +95,10 @@ impl World {
         }
         let has_begun =
             self.machines.iter().any(|machine| machine.furthest >= self.plan.from_version);
-        if self.plan.left == 0 || !has_begun || !self.chance.one_in(self.plan.mean_events_between) {
+        if self.plan.left == 0 || !has_begun || !self.rng.one_in(self.plan.mean_events_between) {
             return;
         }
-        let fault = self.chance.pick(&self.plan.kinds).unwrap();
+        let fault = self.rng.pick(&self.plan.kinds).unwrap();
         if self.strike(fault).is_some() {
             self.log(format_args!("that was {fault:?}"));
             self.plan.left -= 1;
@@ -110,7 +109,7 @@ impl World {
 
     /// `None` if there is nothing for it to hit.
     fn strike(&mut self, fault: Fault) -> Option<()> {
-        let machine = self.chance.below(self.machines.len());
+        let machine = self.rng.below(self.machines.len());
         match fault {
             Fault::KilledShard => {
                 self.pick(|role| role == Role::Shard(machine)).map(|pid| self.kill(pid))
@@ -119,9 +118,9 @@ impl World {
                 self.pick(|role| matches!(role, Role::Rank(_))).map(|pid| self.kill(pid))
             }
             Fault::KilledSeveral => {
-                let spares_some = !self.chance.one_in(3);
+                let spares_some = !self.rng.one_in(3);
                 let mut victims: Vec<_> = self.processes.keys().copied().collect();
-                victims.retain(|_| !(spares_some && self.chance.one_in(2)));
+                victims.retain(|_| !(spares_some && self.rng.one_in(2)));
                 victims.into_iter().map(|pid| self.kill(pid)).last()
             }
             Fault::PowerLoss => {
@@ -132,11 +131,11 @@ impl World {
                 Some(())
             }
             Fault::Cut => self.network.lock().cut(2 * SILENCE).then_some(()),
-            Fault::Delay => self.network.lock().delay(self.chance.delay(2 * SILENCE)).then_some(()),
+            Fault::Delay => self.network.lock().delay(self.rng.delay(2 * SILENCE)).then_some(()),
             Fault::FlippedBit => self.network.lock().flip_a_bit().then_some(()),
             Fault::Freeze => self.pick(|_| true).map(|pid| self.freeze(pid)),
             Fault::FullDisk => {
-                self.machines[machine].disk.lock().room_left = Some(self.chance.below(20));
+                self.machines[machine].disk.lock().room_left = Some(self.rng.below(20));
                 Some(())
             }
             // One a run, and neither the first nor the last: nothing could replace those.
@@ -147,7 +146,7 @@ impl World {
                 self.pick(|role| role == Role::Shard(machine)).map(|pid| self.kill(pid))?;
                 // The dying process may have finished another.
                 if let Some(name) = self.newest_row_file(machine) {
-                    self.machines[machine].disk.lock().damage(&name, &mut self.chance);
+                    self.machines[machine].disk.lock().damage(&name, &mut self.rng);
                 }
                 Some(())
             }
@@ -156,8 +155,8 @@ impl World {
                 let mut versions = disk.versions(".checkpoint");
                 versions.retain(|version| (1..=self.setup.workload.steps).contains(version));
                 // The newer ones are those that get loaded.
-                let version = self.chance.pick(&versions[versions.len().saturating_sub(2)..])?;
-                disk.damage(&format!("{version:012}.checkpoint"), &mut self.chance);
+                let version = self.rng.pick(&versions[versions.len().saturating_sub(2)..])?;
+                disk.damage(&format!("{version:012}.checkpoint"), &mut self.rng);
                 self.plan.kinds.extend([Fault::KilledShard, Fault::KilledTrainer]);
                 Some(())
             }
@@ -165,7 +164,7 @@ impl World {
                 let pid = self.pick(|role| matches!(role, Role::Rank(_)))?;
                 let role @ Role::Rank(rank) = self.processes[&pid].role() else { unreachable!() };
                 self.plan.doubled_ranks.push(rank);
-                match self.chance.below(3) {
+                match self.rng.below(3) {
                     0 => self.freeze(pid),
                     1 => {
                         self.processes.get_mut(&pid).unwrap().frozen_until = self.now + LONGEST_RUN;
@@ -186,25 +185,25 @@ impl World {
             return;
         }
         self.strike(Fault::KilledShard);
-        if self.chance.one_in(2) {
+        if self.rng.one_in(2) {
             self.strike(Fault::Freeze);
         }
         for pid in std::mem::take(&mut self.plan.sleepers) {
             if let Some(process) = self.processes.get_mut(&pid) {
                 process.frozen_until = self.now;
-                self.plan.doomed.extend(self.chance.one_in(2).then_some(pid));
+                self.plan.doomed.extend(self.rng.one_in(2).then_some(pid));
             }
         }
     }
 
     fn pick(&mut self, is_wanted: impl Fn(Role) -> bool) -> Option<Pid> {
         let wanted = self.processes.iter().filter(|(_, process)| is_wanted(process.role()));
-        self.chance.pick(&wanted.map(|(&pid, _)| pid).collect::<Vec<_>>())
+        self.rng.pick(&wanted.map(|(&pid, _)| pid).collect::<Vec<_>>())
     }
 
     fn freeze(&mut self, pid: Pid) {
         let duration =
-            Duration::from_millis(self.chance.below(3 * SILENCE.as_millis() as usize) as u64);
+            Duration::from_millis(self.rng.below(3 * SILENCE.as_millis() as usize) as u64);
         self.log(format_args!("process {pid} is frozen for {duration:?}"));
         self.processes.get_mut(&pid).unwrap().frozen_until = self.now + duration;
     }
@@ -224,13 +223,13 @@ impl World {
         self.log(format_args!("{role:?}, process {pid}, is killed"));
         if let Program::Pserver(pserver) = process.program {
             let machine = &mut self.machines[pserver.index];
-            pserver.kill(machine, &mut self.chance);
+            pserver.kill(machine, &mut self.rng);
         }
         self.restart_later(role);
     }
 
     fn lose_power(&mut self, machine: usize) {
-        self.machines[machine].disk.lock().lose_power(&mut self.chance);
+        self.machines[machine].disk.lock().lose_power(&mut self.rng);
         self.check_listed(machine);
     }
 }

@@ -4,10 +4,10 @@
 //! timeline, and `SEEDS=0..200000` runs a range.
 
 mod cases;
-mod chance;
 mod disk;
 mod faults;
 mod network;
+mod rng;
 mod shard;
 mod trainer;
 mod workload;
@@ -25,7 +25,7 @@ use workload::References;
 use world::World;
 
 /// How often each fault fired, and in how many seeds each hard case arose.
-type Tally = BTreeMap<String, u64>;
+type Coverage = BTreeMap<String, u64>;
 
 const DEFAULT_SEEDS: Range<u64> = 0..2000;
 
@@ -37,17 +37,17 @@ fn chosen_seeds() -> Range<u64> {
 }
 
 /// Runs seeds until none is left or one has failed.
-fn work(seeds: &Mutex<Range<u64>>, tally: &Mutex<Tally>) -> Option<u64> {
+fn work(seeds: &Mutex<Range<u64>>, coverage: &Mutex<Coverage>) -> Option<u64> {
     let mut references = References::default();
     loop {
         let seed = seeds.lock().unwrap().next()?;
         match panic::catch_unwind(AssertUnwindSafe(|| World::new(seed).run(&mut references))) {
             Ok(report) => {
-                let mut tally = tally.lock().unwrap();
+                let mut coverage = coverage.lock().unwrap();
                 report
-                    .tally
+                    .coverage
                     .into_iter()
-                    .for_each(|(name, count)| *tally.entry(name).or_default() += count);
+                    .for_each(|(name, count)| *coverage.entry(name).or_default() += count);
             }
             Err(_) => {
                 *seeds.lock().unwrap() = 0..0;
@@ -66,10 +66,11 @@ fn no_fault_changes_the_result() {
             tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_test_writer();
         log.with_ansi(false).without_time().with_target(false).init();
     }
-    let (seeds, tally) = (Mutex::new(chosen), Mutex::default());
+    let (seeds, coverage) = (Mutex::new(chosen), Mutex::default());
     let failed = thread::scope(|scope| {
         let threads = thread::available_parallelism().map_or(1, usize::from);
-        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(|| work(&seeds, &tally))).collect();
+        let workers: Vec<_> =
+            (0..threads).map(|_| scope.spawn(|| work(&seeds, &coverage))).collect();
         workers.into_iter().filter_map(|worker| worker.join().unwrap()).min()
     });
     if let Some(seed) = failed {
@@ -78,13 +79,13 @@ fn no_fault_changes_the_result() {
         );
     }
 
-    let tally = tally.into_inner().unwrap();
-    println!("{count} seeds are clean: {tally:#?}");
+    let coverage = coverage.into_inner().unwrap();
+    println!("{count} seeds are clean: {coverage:#?}");
     if count >= DEFAULT_SEEDS.end {
         for name in
             Fault::ALL.map(|fault| format!("{fault:?}")).into_iter().chain(CASES.map(String::from))
         {
-            assert!(tally.contains_key(&name), "never happened: {name}");
+            assert!(coverage.contains_key(&name), "never happened: {name}");
         }
     }
 }
@@ -95,8 +96,8 @@ fn a_seed_replays_event_for_event() {
     for seed in 0..30 {
         let [first, second] = [(); 2].map(|()| World::new(seed).run(&mut references));
         assert_eq!(
-            (first.events, first.duration, first.tally),
-            (second.events, second.duration, second.tally)
+            (first.events, first.duration, first.coverage),
+            (second.events, second.duration, second.coverage)
         );
     }
 }

@@ -13,7 +13,7 @@ use outrigger_transport::{
     Channel, Disconnect, Error, Listener, Readiness, Stream, StreamChannel, Transport,
 };
 
-use super::chance::Chance;
+use super::rng::SeededRng;
 
 /// Names a process. It is never reused.
 pub type Pid = usize;
@@ -27,7 +27,7 @@ pub struct Network(Arc<Mutex<Wires>>);
 
 pub struct Wires {
     pub now: Instant,
-    chance: Chance,
+    rng: SeededRng,
     /// The most bytes on their way to one end, or unread there.
     window: usize,
     longest_delay: Duration,
@@ -58,11 +58,11 @@ struct Port {
 }
 
 impl Network {
-    pub fn new(now: Instant, chance: Chance, window: usize, longest_delay: Duration) -> Self {
+    pub fn new(now: Instant, rng: SeededRng, window: usize, longest_delay: Duration) -> Self {
         let (ends, ports, events) = Default::default();
         Self(Arc::new(Mutex::new(Wires {
             now,
-            chance,
+            rng,
             window,
             longest_delay,
             ends,
@@ -91,7 +91,7 @@ impl Wires {
         let is_peer_gone = self.is_peer_gone(id);
         let end = self.ends.get_mut(&id).unwrap();
         let len = end.in_flight.len();
-        let len = if len > 0 && self.chance.one_in(6) { self.chance.within(1..=len) } else { len };
+        let len = if len > 0 && self.rng.one_in(6) { self.rng.within(1..=len) } else { len };
         end.unread.extend(end.in_flight.drain(..len));
         end.due = None;
         end.knows_of_end = end.in_flight.is_empty() && (end.is_cut || is_peer_gone);
@@ -111,16 +111,13 @@ impl Wires {
             .filter(|(_, end)| !end.is_cut && !end.is_dropped)
             .map(|(&id, _)| id)
             .collect();
-        let Some(id) = self.chance.pick(&live) else { return false };
+        let Some(id) = self.rng.pick(&live) else { return false };
         for id in [id, id ^ 1] {
             let end = self.ends.get_mut(&id).unwrap();
             end.is_cut = true;
-            end.in_flight.truncate(self.chance.within(0..=end.in_flight.len()));
-            let silence = if self.chance.one_in(4) {
-                longest_silence
-            } else {
-                self.chance.delay(longest_silence)
-            };
+            end.in_flight.truncate(self.rng.within(0..=end.in_flight.len()));
+            let silence =
+                if self.rng.one_in(4) { longest_silence } else { self.rng.delay(longest_silence) };
             end.due = Some(self.now + silence);
         }
         true
@@ -133,17 +130,17 @@ impl Wires {
             .filter(|(_, end)| !end.in_flight.is_empty())
             .map(|(&id, _)| id)
             .collect();
-        let Some(id) = self.chance.pick(&busy) else { return false };
+        let Some(id) = self.rng.pick(&busy) else { return false };
         let bytes = &mut self.ends.get_mut(&id).unwrap().in_flight;
-        let at = self.chance.below(bytes.len());
-        bytes[at] ^= 1 << self.chance.below(8);
+        let at = self.rng.below(bytes.len());
+        bytes[at] ^= 1 << self.rng.below(8);
         true
     }
 
     /// Holds back the bytes on their way to one end.
     pub fn delay(&mut self, by: Duration) -> bool {
         let arrivals: Vec<_> = self.arrivals().collect();
-        let Some((id, due)) = self.chance.pick(&arrivals) else { return false };
+        let Some((id, due)) = self.rng.pick(&arrivals) else { return false };
         self.ends.get_mut(&id).unwrap().due = Some(due + by);
         true
     }
@@ -153,7 +150,7 @@ impl Wires {
     }
 
     fn schedule(&mut self, id: usize) {
-        let due = self.now + self.chance.delay(self.longest_delay);
+        let due = self.now + self.rng.delay(self.longest_delay);
         self.ends.get_mut(&id).unwrap().due.get_or_insert(due);
     }
 

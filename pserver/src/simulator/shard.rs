@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Options, Poller, Server};
 
-use super::chance::Chance;
 use super::disk::Disk;
+use super::rng::SeededRng;
 use super::world::Setup;
 use crate::Error;
-use crate::checkpoint::{DiskDone, DiskTask, Folder};
-use crate::server::driver::Driver;
+use crate::checkpoint::{CheckpointFolder, DiskDone, DiskTask};
+use crate::server::driver::ShardDriver;
 use crate::shard::{Limits, Shard};
-use crate::store::{Space, Store};
+use crate::store::{Allocator, Store};
 
 /// What outlives a shard's process.
 #[derive(Default)]
@@ -28,9 +28,9 @@ pub struct Machine {
 
 pub struct Pserver {
     pub index: usize,
-    pub driver: Driver,
-    folder: Folder,
-    space: Space,
+    pub driver: ShardDriver,
+    folder: CheckpointFolder,
+    allocator: Allocator,
     longest_task: Duration,
     /// When the first of the disk's tasks is carried out.
     disk_due: Option<Instant>,
@@ -39,8 +39,8 @@ pub struct Pserver {
 impl Machine {
     /// The newest intact checkpoint up to this version.
     pub fn store(&self, version: u64) -> Store {
-        let mut folder = Folder::new(self.disk.lock().copy(), "copy".into());
-        match folder.perform(DiskTask::Load(version), &Space::default()).unwrap() {
+        let mut folder = CheckpointFolder::new(self.disk.lock().copy(), "copy".into());
+        match folder.perform(DiskTask::Load(version), &Allocator::default()).unwrap() {
             DiskDone::Loaded { store, .. } => store,
             _ => unreachable!(),
         }
@@ -55,20 +55,28 @@ impl Pserver {
         machine: &Machine,
         now: Instant,
     ) -> Self {
-        let (space, path) = (Space::new(setup.grain, None), format!("shard-{index}"));
+        let (allocator, path) =
+            (Allocator::new(setup.chunk_config, None), format!("shard-{index}"));
         let server =
             Server::bind(&Setup::address(index), options, &Poller::new().unwrap(), now).unwrap();
-        let driver = Driver::new(
+        let driver = ShardDriver::new(
             Shard::new(
                 path.clone(),
-                Limits { patience: options.reconnect_timeout, memory: u64::MAX },
-                space.clone(),
+                Limits { timeout: options.reconnect_timeout, memory: u64::MAX },
+                allocator.clone(),
                 now,
             ),
             server,
         );
-        let folder = Folder::new(machine.disk.clone(), path.into());
-        Self { index, driver, folder, space, longest_task: setup.longest_disk_task, disk_due: None }
+        let folder = CheckpointFolder::new(machine.disk.clone(), path.into());
+        Self {
+            index,
+            driver,
+            folder,
+            allocator,
+            longest_task: setup.longest_disk_task,
+            disk_due: None,
+        }
     }
 
     pub fn wake_at(&self, now: Instant) -> Instant {
@@ -89,7 +97,7 @@ impl Pserver {
         &mut self,
         now: Instant,
         machine: &mut Machine,
-        chance: &mut Chance,
+        rng: &mut SeededRng,
     ) -> Option<Result<(), Error>> {
         if self.disk_due.take_if(|due| now >= *due).is_some() {
             match self.perform(machine)? {
@@ -114,14 +122,14 @@ impl Pserver {
         if self.disk_due.is_none() && !self.driver.disk_tasks.is_empty() {
             let is_small = matches!(self.driver.disk_tasks[0], DiskTask::Append { .. });
             let longest = self.longest_task / if is_small { 8 } else { 1 };
-            self.disk_due = Some(now + chance.delay(longest));
+            self.disk_due = Some(now + rng.delay(longest));
         }
         result
     }
 
     /// Dies at any point of the disk's tasks.
-    pub fn kill(mut self, machine: &mut Machine, chance: &mut Chance) {
-        machine.disk.lock().changes_left = Some(chance.below(20));
+    pub fn kill(mut self, machine: &mut Machine, rng: &mut SeededRng) {
+        machine.disk.lock().changes_left = Some(rng.below(20));
         while let Some(Ok(_)) = self.perform(machine) {}
         machine.disk.lock().changes_left = None;
     }
@@ -129,11 +137,11 @@ impl Pserver {
     fn perform(&mut self, machine: &mut Machine) -> Option<Result<DiskDone, Error>> {
         let task = self.driver.disk_tasks.pop_front()?;
         let DiskTask::Retire(obsolete) = &task else {
-            return Some(self.folder.perform(task, &self.space));
+            return Some(self.folder.perform(task, &self.allocator));
         };
         machine.promised.retain(|version| !obsolete.contains(version));
         let before = machine.disk.lock().row_files().len();
-        let done = self.folder.perform(task, &self.space);
+        let done = self.folder.perform(task, &self.allocator);
         let left = machine.disk.lock().row_files().len();
         machine.has_compacted |= left < before && left > machine.promised.len();
         Some(done)

@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Address, Options, Pool};
 
-use super::chance::Chance;
+use super::rng::SeededRng;
 use super::workload::Workload;
 use super::world::Setup;
-use crate::client::driver::Driver;
+use crate::client::driver::ClientDriver;
 use crate::client::keys::Router;
-use crate::client::session::Closing;
-use crate::client::{PARTING, Parcel};
+use crate::client::session::StepClosing;
+use crate::client::{PARTING, PushPart};
 use crate::wire::{Describe, StepKind};
 use crate::{ClientOptions, Error, Gradient, Keys};
 
@@ -19,17 +19,17 @@ const LONGEST_READING: Duration = Duration::from_secs(1);
 
 pub struct Trainer {
     pub rank: u32,
-    pub driver: Driver,
+    pub driver: ClientDriver,
     setup: Setup,
     pool: Pool,
     /// The state: a digest of every weight that this rank has pulled.
     digest: u64,
     /// Whether shard 0 has told this process that it has no job.
     pub has_found_no_job: bool,
-    stage: Stage,
+    stage: TrainerStage,
 }
 
-enum Stage {
+enum TrainerStage {
     /// Reading data, before joining or asking for the stored job.
     Reading {
         until: Instant,
@@ -72,8 +72,8 @@ impl Trainer {
             replay_memory: setup.replay_memory,
         };
         let pool = Pool::new();
-        let driver = Driver::new(&client, options, pool.clone(), now).unwrap();
-        let stage = Stage::Reading { until: now };
+        let driver = ClientDriver::new(&client, options, pool.clone(), now).unwrap();
+        let stage = TrainerStage::Reading { until: now };
         let mut trainer =
             Self { rank, driver, setup, pool, digest: 0, has_found_no_job: false, stage };
         if has_record {
@@ -87,22 +87,22 @@ impl Trainer {
     }
 
     pub fn awaits_stored_job(&self) -> bool {
-        matches!(self.stage, Stage::AskingForJob { was_stored: true })
+        matches!(self.stage, TrainerStage::AskingForJob { was_stored: true })
     }
 
     pub fn is_resuming(&self) -> bool {
-        matches!(self.stage, Stage::Resuming)
+        matches!(self.stage, TrainerStage::Resuming)
     }
 
     pub fn is_pulling(&self) -> bool {
-        matches!(self.stage, Stage::Pulling(_))
+        matches!(self.stage, TrainerStage::Pulling(_))
     }
 
     pub fn wake_at(&self) -> Option<Instant> {
         let own = match self.stage {
-            Stage::Reading { until }
-            | Stage::Computing { until, .. }
-            | Stage::Leaving { until } => Some(until),
+            TrainerStage::Reading { until }
+            | TrainerStage::Computing { until, .. }
+            | TrainerStage::Leaving { until } => Some(until),
             _ => self.driver.session.wake_at(),
         };
         own.into_iter().chain(self.driver.wake_at()).min()
@@ -116,23 +116,23 @@ impl Trainer {
         now: Instant,
         is_job_stored: bool,
         record: &mut Option<u64>,
-        chance: &mut Chance,
+        rng: &mut SeededRng,
     ) -> Option<Result<(), Error>> {
         loop {
             let has_news = self.driver.turn(now);
-            if let Stage::Leaving { until } = self.stage {
+            if let TrainerStage::Leaving { until } = self.stage {
                 return (self.driver.session.has_left() || now >= until).then_some(Ok(()));
             }
             match self
                 .driver
                 .take_failure()
-                .and_then(|()| self.advance(now, is_job_stored, record, chance))
+                .and_then(|()| self.advance(now, is_job_stored, record, rng))
             {
                 Ok(Some(())) => {}
                 // A poll may have asked a question, which the next turn sends.
                 Ok(None) if has_news | self.driver.turn(now) => {}
                 Ok(None) => return None,
-                Err(Error::StartOver) => self.stage = Stage::Resuming,
+                Err(Error::StartOver) => self.stage = TrainerStage::Resuming,
                 Err(error) => return Some(Err(error)),
             }
         }
@@ -143,21 +143,21 @@ impl Trainer {
         now: Instant,
         is_job_stored: bool,
         record: &mut Option<u64>,
-        chance: &mut Chance,
+        rng: &mut SeededRng,
     ) -> Result<Option<()>, Error> {
         let (workload, step) = (self.setup.workload, self.step());
         let session = &mut self.driver.session;
         match &mut self.stage {
-            Stage::Reading { until } if now < *until => return Ok(None),
-            Stage::Reading { .. } if chance.one_in(3) => {
+            TrainerStage::Reading { until } if now < *until => return Ok(None),
+            TrainerStage::Reading { .. } if rng.one_in(3) => {
                 session.describe(Describe { allow_vacant: true })?;
-                self.stage = Stage::AskingForJob { was_stored: is_job_stored };
+                self.stage = TrainerStage::AskingForJob { was_stored: is_job_stored };
             }
-            Stage::Reading { .. } => {
+            TrainerStage::Reading { .. } => {
                 session.join(&workload.job(self.setup.period))?;
-                self.stage = Stage::Resuming;
+                self.stage = TrainerStage::Resuming;
             }
-            Stage::AskingForJob { was_stored } => {
+            TrainerStage::AskingForJob { was_stored } => {
                 let Some(stored) = session.poll_described()? else { return Ok(None) };
                 if let Some(job) = &stored {
                     assert!(is_job_stored, "a shard gave a job that is not safely on its disk");
@@ -166,15 +166,15 @@ impl Trainer {
                     assert!(!*was_stored, "a shard whose folder holds a job said that it has none");
                     self.has_found_no_job = true;
                 }
-                self.stage = Stage::Reading { until: now + chance.delay(LONGEST_READING) };
+                self.stage = TrainerStage::Reading { until: now + rng.delay(LONGEST_READING) };
             }
-            Stage::Resuming => {
+            TrainerStage::Resuming => {
                 let Some(resume) = session.poll_resumed()? else { return Ok(None) };
                 assert_eq!(resume.state.is_empty(), resume.step == 0);
                 self.digest = resume.state.try_into().map_or(0, u64::from_le_bytes);
                 self.begin_step()?;
             }
-            Stage::Pulling(keys) => {
+            TrainerStage::Pulling(keys) => {
                 let Some(pulled) = session.poll_pulled()? else { return Ok(None) };
                 self.digest = workload.absorb(step, keys, &pulled, self.digest);
                 let route = |keys: &[u64]| {
@@ -182,35 +182,35 @@ impl Trainer {
                 };
                 let mut gradients =
                     workload.gradients(self.rank, step, self.digest, &keys[1], route, &self.pool);
-                if chance.one_in(3) {
+                if rng.one_in(3) {
                     session
                         .poll_may_push(None, now)?
                         .expect("a part that follows a pull never waits");
                     session
-                        .push(&Parcel::of_each(gradients.split_off(gradients.len() / 2)), None)?;
+                        .push(&PushPart::of_each(gradients.split_off(gradients.len() / 2)), None)?;
                 }
                 self.stage =
-                    Stage::Computing { until: now + chance.delay(LONGEST_BATCH), gradients };
+                    TrainerStage::Computing { until: now + rng.delay(LONGEST_BATCH), gradients };
             }
-            Stage::Computing { until, .. } if now < *until => return Ok(None),
-            Stage::Computing { gradients, .. } => {
-                self.stage = Stage::Pushing(StepKind::Update, std::mem::take(gradients))
+            TrainerStage::Computing { until, .. } if now < *until => return Ok(None),
+            TrainerStage::Computing { gradients, .. } => {
+                self.stage = TrainerStage::Pushing(StepKind::Update, std::mem::take(gradients))
             }
-            Stage::Pushing(kind, gradients) => {
+            TrainerStage::Pushing(kind, gradients) => {
                 let Some(()) = session.poll_may_push(Some(*kind), now)? else { return Ok(None) };
                 let state = self.digest.to_le_bytes();
                 let state = if session.makes_checkpoint(*kind) { &state[..] } else { &[] };
-                let weight =
-                    if *kind == StepKind::Last { 0 } else { Workload::weight(self.rank, step) };
-                let closing = Closing { kind: *kind, weight, state };
-                session.push(&Parcel::of_each(gradients.clone()), Some(closing))?;
+                let samples =
+                    if *kind == StepKind::Last { 0 } else { Workload::samples(self.rank, step) };
+                let closing = StepClosing { kind: *kind, samples, state };
+                session.push(&PushPart::of_each(gradients.clone()), Some(closing))?;
                 self.begin_step()?;
             }
-            Stage::Finishing => {
+            TrainerStage::Finishing => {
                 let Some(()) = session.poll_finished(now)? else { return Ok(None) };
-                self.stage = Stage::Exporting(self.pull()?);
+                self.stage = TrainerStage::Exporting(self.pull()?);
             }
-            Stage::Exporting(keys) => {
+            TrainerStage::Exporting(keys) => {
                 let Some(pulled) = session.poll_pulled()? else { return Ok(None) };
                 let result = workload.absorb(step, keys, &pulled, self.digest);
                 assert_eq!(
@@ -220,7 +220,7 @@ impl Trainer {
                 );
                 self.leave(now);
             }
-            Stage::Leaving { .. } => unreachable!(),
+            TrainerStage::Leaving { .. } => unreachable!(),
         }
         Ok(Some(()))
     }
@@ -228,11 +228,11 @@ impl Trainer {
     fn begin_step(&mut self) -> Result<(), Error> {
         let (workload, step) = (self.setup.workload, self.step());
         self.stage = if self.driver.session.is_finished() {
-            Stage::Finishing
+            TrainerStage::Finishing
         } else if step == workload.steps {
-            Stage::Pushing(StepKind::Last, Vec::new())
+            TrainerStage::Pushing(StepKind::Last, Vec::new())
         } else {
-            Stage::Pulling(self.pull()?)
+            TrainerStage::Pulling(self.pull()?)
         };
         Ok(())
     }
@@ -247,6 +247,6 @@ impl Trainer {
 
     fn leave(&mut self, now: Instant) {
         self.driver.session.leave(None);
-        self.stage = Stage::Leaving { until: now + PARTING };
+        self.stage = TrainerStage::Leaving { until: now + PARTING };
     }
 }

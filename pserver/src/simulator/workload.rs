@@ -93,14 +93,14 @@ impl Workload {
     }
 
     /// Rank 1 runs out early in each pass, and rank 3 has no data at all.
-    pub fn weight(rank: u32, step: u64) -> u64 {
+    pub fn samples(rank: u32, step: u64) -> u64 {
         let is_empty =
             Self::ends_pass(step) || rank == 3 || (rank == 1 && Self::ends_pass(step + 1));
         if is_empty { 0 } else { 1 + (u64::from(rank) + step) % 3 }
     }
 
-    fn total_weight(self, step: u64) -> u64 {
-        (0..self.trainers).map(|rank| Self::weight(rank, step)).sum()
+    fn total_samples(self, step: u64) -> u64 {
+        (0..self.trainers).map(|rank| Self::samples(rank, step)).sum()
     }
 
     /// What one push adds to the ledger, as cells and amounts.
@@ -117,7 +117,7 @@ impl Workload {
         for (step, rank) in (0..version.min(self.steps))
             .flat_map(|step| (0..self.trainers).map(move |rank| (step, rank)))
         {
-            if Self::weight(rank, step) > 0 {
+            if Self::samples(rank, step) > 0 {
                 self.entries(rank, step)
                     .into_iter()
                     .for_each(|(cell, amount)| expected[cell] += amount);
@@ -133,12 +133,12 @@ impl Workload {
 
     /// What a pull must give for each visitor, worked out from the rules alone.
     fn expected_visitors(self, version: u64) -> Vec<f32> {
-        let updates = (0..version.min(self.steps)).filter(|&step| self.total_weight(step) > 0);
+        let updates = (0..version.min(self.steps)).filter(|&step| self.total_samples(step) > 0);
         let value = |key| {
             let (mut sightings, mut idle, mut value) = (0, 0, 0.0);
             for step in updates.clone() {
                 let holds_key = |&rank: &u32| {
-                    Self::weight(rank, step) > 0 && Self::visitors(rank, step).any(|it| it == key)
+                    Self::samples(rank, step) > 0 && Self::visitors(rank, step).any(|it| it == key)
                 };
                 let pushes = (0..self.trainers).filter(holds_key).count();
                 idle = if pushes > 0 { 0 } else { idle + 1 };
@@ -185,7 +185,7 @@ impl Workload {
         self.check_ledger(&in_order(1, &keys[0], 1), step);
         assert_eq!(in_order(4, &keys[2], 1), self.expected_visitors(step), "visitors at {step}");
         let before = step.checked_sub(1).filter(|&before| before < self.steps);
-        assert_eq!(pulled.step_weight, before.map_or(0, |before| self.total_weight(before)));
+        assert_eq!(pulled.step_weight, before.map_or(0, |before| self.total_samples(before)));
         let weights = [pulled.values[2].as_slice(), &in_order(3, &keys[1], WIDTH)].concat();
         weights.iter().fold(digest, |digest, weight| mix(digest, weight.to_bits().into()))
     }
@@ -199,13 +199,13 @@ impl Workload {
         route: impl Fn(&[u64]) -> Keys,
         pool: &Pool,
     ) -> Vec<Gradient> {
-        if Self::weight(rank, step) == 0 {
+        if Self::samples(rank, step) == 0 {
             return Vec::new();
         }
         let mut ledger = vec![0.0; self.cells()];
         let entries = self.entries(rank, step);
         for (cell, amount) in entries {
-            ledger[cell] = -amount * self.total_weight(step) as f32;
+            ledger[cell] = -amount * self.total_samples(step) as f32;
         }
         let cells = route(&entries.map(|(cell, _)| cell as u64));
         let ledger_rows: Vec<_> =
@@ -222,7 +222,7 @@ impl Workload {
             .flat_map(|&key| (0..WIDTH).map(move |index| noise(key, index)))
             .collect();
         let visitors = route(&Vec::from_iter(Self::visitors(rank, step)));
-        let visits = vec![-(self.total_weight(step) as f32); visitors.len()];
+        let visits = vec![-(self.total_samples(step) as f32); visitors.len()];
         let buffer = |values: &[f32]| pool.copy(values).unwrap();
         vec![
             Gradient::Dense(0, buffer(&ledger)),

@@ -7,15 +7,15 @@ use std::time::{Duration, Instant};
 use mio::Token;
 use outrigger_transport::{Address, Options, Readiness};
 
-use super::Tally;
-use super::chance::Chance;
+use super::Coverage;
 use super::faults::{Fault, Plan};
 use super::network::{Network, Pid};
+use super::rng::SeededRng;
 use super::shard::{Machine, Pserver};
 use super::trainer::Trainer;
 use super::workload::{Outcome, References, Workload};
 use crate::placement::Layout;
-use crate::store::Grain;
+use crate::store::ChunkConfig;
 use crate::{Error, SERVICE, Severity};
 
 pub const SILENCE: Duration = Duration::from_secs(3);
@@ -32,7 +32,7 @@ pub struct Setup {
     pub period: u64,
     pub replay_memory: u64,
     pub longest_disk_task: Duration,
-    pub grain: Grain,
+    pub chunk_config: ChunkConfig,
     window: usize,
     longest_delay: Duration,
 }
@@ -56,7 +56,7 @@ pub struct Process {
 
 pub struct World {
     pub setup: Setup,
-    pub chance: Chance,
+    pub rng: SeededRng,
     pub now: Instant,
     start: Instant,
     pub last_fault: Instant,
@@ -77,7 +77,7 @@ pub struct World {
 pub struct Report {
     pub events: u64,
     pub duration: Duration,
-    pub tally: Tally,
+    pub coverage: Coverage,
 }
 
 #[derive(Clone, Copy)]
@@ -113,29 +113,29 @@ impl Process {
 
 impl World {
     pub fn new(seed: u64) -> Self {
-        let mut chance = Chance::new(seed);
+        let mut rng = SeededRng::new(seed);
         let millis = Duration::from_millis;
         let setup = Setup {
             workload: Workload {
-                trainers: chance.pick(&[1, 2, 2, 2, 3, 3, 3, 4]).unwrap(),
-                steps: chance.within(7..=12) as u64,
+                trainers: rng.pick(&[1, 2, 2, 2, 3, 3, 3, 4]).unwrap(),
+                steps: rng.within(7..=12) as u64,
             },
             layout: Layout {
-                dense: chance.pick(&[1, 2, 2, 2, 3]).unwrap(),
-                sparse: chance.one_in(6).into(),
+                dense: rng.pick(&[1, 2, 2, 2, 3]).unwrap(),
+                sparse: rng.one_in(6).into(),
             },
-            period: chance.pick(&[1, 2, 2, 3, 3, 5]).unwrap(),
-            replay_memory: if chance.one_in(3) { 0 } else { u64::MAX },
-            longest_disk_task: millis(chance.pick(&[1, 20, 200]).unwrap()),
-            grain: Grain {
-                inline_bytes: chance.pick(&[0, 0, 200, usize::MAX]).unwrap(),
-                ..Grain::TINY
+            period: rng.pick(&[1, 2, 2, 3, 3, 5]).unwrap(),
+            replay_memory: if rng.one_in(3) { 0 } else { u64::MAX },
+            longest_disk_task: millis(rng.pick(&[1, 20, 200]).unwrap()),
+            chunk_config: ChunkConfig {
+                inline_bytes: rng.pick(&[0, 0, 200, usize::MAX]).unwrap(),
+                ..ChunkConfig::TINY
             },
-            window: chance.pick(&[150, 1000, 1 << 16, 1 << 16]).unwrap(),
-            longest_delay: millis(chance.pick(&[1, 1, 10]).unwrap()),
+            window: rng.pick(&[150, 1000, 1 << 16, 1 << 16]).unwrap(),
+            longest_delay: millis(rng.pick(&[1, 1, 10]).unwrap()),
         };
-        let plan = Plan::new(&mut chance, setup);
-        Self::with(setup, plan, chance)
+        let plan = Plan::new(&mut rng, setup);
+        Self::with(setup, plan, rng)
     }
 
     pub fn undisturbed(workload: Workload) -> Self {
@@ -146,14 +146,14 @@ impl World {
             period: 100,
             replay_memory: 0,
             longest_disk_task: short,
-            grain: Grain::default(),
+            chunk_config: ChunkConfig::default(),
             window: 1 << 16,
             longest_delay: short,
         };
-        Self::with(setup, Plan::default(), Chance::new(0))
+        Self::with(setup, Plan::default(), SeededRng::new(0))
     }
 
-    fn with(setup: Setup, plan: Plan, mut chance: Chance) -> Self {
+    fn with(setup: Setup, plan: Plan, mut rng: SeededRng) -> Self {
         let now = Instant::now();
         let roles = (0..setup.layout.shards())
             .map(Role::Shard)
@@ -165,7 +165,7 @@ impl World {
             last_fault: now,
             network: Network::new(
                 now,
-                Chance::new(chance.word()),
+                SeededRng::new(rng.word()),
                 setup.window,
                 setup.longest_delay,
             ),
@@ -173,12 +173,12 @@ impl World {
             records: vec![None; setup.workload.trainers as usize],
             processes: BTreeMap::new(),
             next_pid: 0,
-            starts: roles.map(|role| (now + chance.delay(LONGEST_RESTART), role)).collect(),
+            starts: roles.map(|role| (now + rng.delay(LONGEST_RESTART), role)).collect(),
             done: Vec::new(),
             plan,
             cases: RefCell::default(),
             events: 0,
-            chance,
+            rng,
         }
     }
 
@@ -187,7 +187,7 @@ impl World {
         let expected = references.of(self.setup.workload);
         tracing::info!("{:?}", self.setup);
         assert_eq!(self.run_to_end(), *expected);
-        let mut tally = Tally::new();
+        let mut coverage = Coverage::new();
         for name in self
             .plan
             .fired
@@ -195,9 +195,9 @@ impl World {
             .map(|fault| format!("{fault:?}"))
             .chain(self.cases.take().into_iter().map(String::from))
         {
-            *tally.entry(name).or_default() += 1;
+            *coverage.entry(name).or_default() += 1;
         }
-        Report { events: self.events, duration: self.now - self.start, tally }
+        Report { events: self.events, duration: self.now - self.start, coverage }
     }
 
     pub fn run_to_end(&mut self) -> Outcome {
@@ -209,7 +209,7 @@ impl World {
             );
             self.events += 1;
             self.find_due_events(&mut due);
-            match self.chance.pick(&due).unwrap().0 {
+            match self.rng.pick(&due).unwrap().0 {
                 Event::Arrival(end) => self.network.lock().deliver(end),
                 Event::Turn(pid) => self.run_process(pid),
                 Event::Start(index) => {
@@ -262,7 +262,7 @@ impl World {
         self.log(format_args!("{role:?} starts as process {pid}"));
         let mut options = Options::new(self.network.transport_of(pid), SERVICE);
         (options.reconnect_timeout, options.silence_timeout) = (RECONNECT_TIMEOUT, SILENCE);
-        options.incarnation = self.chance.word();
+        options.incarnation = self.rng.word();
         let program = match role {
             Role::Shard(index) => Program::Pserver(
                 Pserver::start(index, self.setup, &options, &self.machines[index], self.now).into(),
@@ -286,7 +286,7 @@ impl World {
             Program::Pserver(pserver) => {
                 events
                     .for_each(|(token, readiness)| pserver.driver.server.notify(token, readiness));
-                pserver.run(self.now, &mut self.machines[pserver.index], &mut self.chance)
+                pserver.run(self.now, &mut self.machines[pserver.index], &mut self.rng)
             }
             Program::Trainer(trainer) => {
                 events.for_each(|(token, readiness)| trainer.driver.notify(token, readiness));
@@ -294,7 +294,7 @@ impl World {
                     self.now,
                     !self.machines[0].promised.is_empty(),
                     &mut self.records[trainer.rank as usize],
-                    &mut self.chance,
+                    &mut self.rng,
                 );
                 let may_start_over = self.setup.replay_memory == 0
                     || self.plan.has_damaged()
@@ -345,7 +345,7 @@ impl World {
         };
         let is_starting = self.starts.iter().any(|(_, starting)| *starting == role);
         if !self.done.contains(&role) && !is_starting && !self.processes.iter().any(stands_in) {
-            self.starts.push((self.now + self.chance.delay(LONGEST_RESTART), role));
+            self.starts.push((self.now + self.rng.delay(LONGEST_RESTART), role));
         }
     }
 

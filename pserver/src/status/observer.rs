@@ -7,7 +7,7 @@ use outrigger_transport::{self as transport, Address, Event, Link, Options, Poll
 
 use super::{ShardStatus, Stage};
 use crate::Error;
-use crate::wire::{Answer, Ask, one_line};
+use crate::wire::{Reply, Request, one_line};
 
 /// Above what the most ranks and tables take.
 const MAX_STATUS: u64 = 16 << 20;
@@ -20,7 +20,7 @@ pub struct Observer {
     shards: Vec<Watched>,
     poller: Poller,
     pool: Pool,
-    patience: Duration,
+    timeout: Duration,
 }
 
 /// Why a shard has given no status.
@@ -51,8 +51,8 @@ struct Watched {
 }
 
 impl Observer {
-    /// Starts to dial. A shard that takes longer than `patience` to answer counts as silent.
-    pub fn new(shards: &[Address], options: &Options, patience: Duration) -> Result<Self, Error> {
+    /// Starts to dial. A shard that takes longer than `timeout` to answer counts as silent.
+    pub fn new(shards: &[Address], options: &Options, timeout: Duration) -> Result<Self, Error> {
         let (poller, now) = (Poller::new()?, Instant::now());
         let watch = |(index, address): (usize, &Address)| Watched {
             link: Some(Link::new(
@@ -68,7 +68,7 @@ impl Observer {
             latest: Err(Silence::new("not asked yet")),
         };
         let shards = shards.iter().enumerate().map(watch).collect();
-        Ok(Self { shards, poller, pool: Pool::new(), patience })
+        Ok(Self { shards, poller, pool: Pool::new(), timeout })
     }
 
     /// Each shard's status, or why it gave none. It waits only for those that have not been silent
@@ -92,9 +92,9 @@ impl Observer {
         for shard in self.shards.iter_mut().filter(|shard| shard.link.is_some()) {
             shard.wanted_since.get_or_insert(now);
         }
-        let patience = self.patience;
+        let timeout = self.timeout;
         self.drive(|shards| {
-            shards.iter().filter_map(|shard| shard.wanted_since?.checked_add(patience)).max()
+            shards.iter().filter_map(|shard| shard.wanted_since?.checked_add(timeout)).max()
         })
     }
 
@@ -120,7 +120,7 @@ impl Watched {
     fn serve(&mut self, pool: &Pool, now: Instant) -> Result<(), Error> {
         while let Some(link) = &mut self.link {
             if self.wanted_since.is_some() && !self.is_asked {
-                let ask = Ask::Status(Default::default()).with_body(Vec::new());
+                let ask = Request::Status(Default::default()).with_body(Vec::new());
                 self.is_asked = link.send(ask).is_ok();
             }
             match link.poll(now) {
@@ -141,16 +141,16 @@ impl Watched {
                 self.is_asked = false;
                 self.wanted_since.get_or_insert(now);
             }
-            Event::Head { head, body_len } => match Answer::from_head(&head) {
-                Some(Answer::Status(_)) if body_len <= MAX_STATUS => {
+            Event::Head { head, body_len } => match Reply::from_head(&head) {
+                Some(Reply::Status(_)) if body_len <= MAX_STATUS => {
                     link.land(vec![pool.take(body_len as usize)?]);
                 }
-                Some(Answer::Aborted(failure)) => {
+                Some(Reply::Aborted(failure)) => {
                     let stage = Stage::Aborted(failure.into_parts().1);
                     self.latest = Ok(ShardStatus { stage, ..ShardStatus::default() });
                     self.hang_up();
                 }
-                Some(Answer::Refused(failure)) => self.refuse(&failure.cause),
+                Some(Reply::Refused(failure)) => self.refuse(&failure.cause),
                 _ => self.refuse(GARBLED),
             },
             Event::Body(body) => {

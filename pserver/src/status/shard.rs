@@ -126,7 +126,8 @@ impl ShardStatus {
 
     pub(crate) fn from_wire(status: wire::Status) -> Self {
         let (time, progress) = (Duration::from_micros, status.progress.unwrap_or_default());
-        let shards = |it: wire::Place| u64::from(it.dense_shards) + u64::from(it.sparse_shards);
+        let shards =
+            |it: wire::ShardPosition| u64::from(it.dense_shards) + u64::from(it.sparse_shards);
         Self {
             stage: match status.stage() {
                 status::Stage::Loading => Stage::Loading,
@@ -138,12 +139,12 @@ impl ShardStatus {
                 status::Stage::Aborted => Stage::Aborted(one_line(&status.cause)),
             },
             folder: one_line(&status.folder),
-            index: status.place.map(|place| place.index),
-            shards: status.place.map_or(0, shards),
-            run: status.place.map(|_| status.run),
+            index: status.position.map(|position| position.index),
+            shards: status.position.map_or(0, shards),
+            run: status.position.map(|_| status.run),
             step: status.progress.map(|progress| progress.version),
             updates: progress.updates,
-            samples: progress.total_weight,
+            samples: progress.total_samples,
             checkpoint: status.checkpoint,
             checkpoint_time: time(status.checkpoint_time),
             waited: time(status.waited),

@@ -5,9 +5,9 @@ use std::ops::Range;
 use prefetch_index::prefetch_index;
 
 #[derive(Default)]
-pub struct Bits(Vec<u64>);
+pub struct RowBitSet(Vec<u64>);
 
-impl Bits {
+impl RowBitSet {
     /// Says whether it is new.
     #[inline(always)]
     pub fn insert(&mut self, row: u32) -> bool {
@@ -80,7 +80,7 @@ mod tests {
 
     #[test]
     fn runs_come_out_in_order_and_across_words() {
-        let mut bits = Bits::default();
+        let mut bits = RowBitSet::default();
         bits.insert_all(60..300);
         assert_eq!([bits.insert(2), bits.insert(64), bits.insert(1000)], [true, false, true]);
         assert_eq!([bits.remove(128), bits.remove(128), bits.remove(9999)], [true, false, false]);

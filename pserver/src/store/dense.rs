@@ -7,8 +7,8 @@ use std::mem;
 
 use outrigger_transport::{Buf, BufMut};
 
-use super::Space;
-use super::rule::{self, Rule, State};
+use super::Allocator;
+use super::kernel::{self, OptimizerKernel, OptimizerState};
 use crate::{Error, vectors};
 
 /// The values in a chunk: 1 MiB.
@@ -27,11 +27,11 @@ impl Dense {
     pub fn build<E: From<Error>>(
         len: usize,
         planes: usize,
-        space: &Space,
+        allocator: &Allocator,
         mut fill: impl FnMut(usize, usize, &mut [f32]) -> Result<(), E>,
     ) -> Result<Self, E> {
         let mut chunk = |plane, start: usize| -> Result<Buf, E> {
-            let mut chunk = space.grow(4 * CHUNK_LEN.min(len - start))?;
+            let mut chunk = allocator.allocate_for_table(4 * CHUNK_LEN.min(len - start))?;
             fill(plane, start, chunk.as_mut_slice())?;
             Ok(chunk.freeze())
         };
@@ -55,9 +55,9 @@ impl Dense {
         plane: usize,
         index: usize,
         values: &[f32],
-        space: &Space,
+        allocator: &Allocator,
     ) -> Result<(), Error> {
-        let mut chunk = make_writable(mem::take(&mut self.planes[plane][index]), space)?;
+        let mut chunk = make_writable(mem::take(&mut self.planes[plane][index]), allocator)?;
         let target = chunk.as_mut_slice::<f32>();
         target.copy_from_slice(&values[index * CHUNK_LEN..][..target.len()]);
         self.planes[plane][index] = chunk.freeze();
@@ -70,17 +70,17 @@ impl Dense {
         &mut self,
         index: usize,
         gradients: &[&[f32]],
-        rule: &Rule,
-        space: &Space,
+        kernel: &OptimizerKernel,
+        allocator: &Allocator,
     ) -> Result<(), Error> {
         let mut chunks: [BufMut; 3] = Default::default();
         for (chunk, plane) in chunks.iter_mut().zip(&mut self.planes) {
-            *chunk = make_writable(mem::take(&mut plane[index]), space)?;
+            *chunk = make_writable(mem::take(&mut plane[index]), allocator)?;
         }
         let [weights, first, second] = chunks.each_mut().map(BufMut::as_mut_slice::<f32>);
         vectors::widest(
             #[inline(always)]
-            || sum_and_apply(weights, [first, second], gradients, index * CHUNK_LEN, rule),
+            || sum_and_apply(weights, [first, second], gradients, index * CHUNK_LEN, kernel),
         );
         for (chunk, plane) in chunks.into_iter().zip(&mut self.planes) {
             plane[index] = chunk.freeze();
@@ -92,14 +92,14 @@ impl Dense {
 #[inline(always)]
 fn sum_and_apply(
     weights: &mut [f32],
-    [first, second]: State<'_>,
+    [first, second]: OptimizerState<'_>,
     gradients: &[&[f32]],
     offset: usize,
-    rule: &Rule,
+    kernel: &OptimizerKernel,
 ) {
     let Some((lead, others)) = gradients.split_first() else { return };
     if others.is_empty() {
-        return rule.apply(weights, [first, second], &lead[offset..][..weights.len()]);
+        return kernel.apply(weights, [first, second], &lead[offset..][..weights.len()]);
     }
     let (mut first, mut second) = (first.chunks_mut(BLOCK_LEN), second.chunks_mut(BLOCK_LEN));
     let mut sums = [0.0; BLOCK_LEN];
@@ -107,16 +107,16 @@ fn sum_and_apply(
         let sums = &mut sums[..weights.len()];
         sums.copy_from_slice(&lead[start..][..weights.len()]);
         for gradient in others {
-            rule::add(sums, &gradient[start..]);
+            kernel::add(sums, &gradient[start..]);
         }
         let state = [first.next().unwrap_or_default(), second.next().unwrap_or_default()];
-        rule.apply(weights, state, sums);
+        kernel.apply(weights, state, sums);
     }
 }
 
-fn make_writable(chunk: Buf, space: &Space) -> Result<BufMut, Error> {
+fn make_writable(chunk: Buf, allocator: &Allocator) -> Result<BufMut, Error> {
     chunk.try_into_mut().or_else(|shared| {
-        let mut copy = space.borrow(shared.len())?;
+        let mut copy = allocator.allocate_scratch(shared.len())?;
         copy.copy_from_slice(&shared);
         Ok(copy)
     })

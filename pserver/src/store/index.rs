@@ -11,10 +11,9 @@ use outrigger_transport::{BufMut, Pool};
 use prefetch_index::prefetch_index;
 use wide::u32x8;
 
-use super::Space;
+use super::Allocator;
 use crate::Error;
 use crate::placement::mix;
-use crate::wire::random_id;
 
 const FIRST_SEGMENTS: usize = 64;
 const SLOTS: usize = 8;
@@ -36,7 +35,7 @@ pub struct Index {
     /// No segment grows before there have been so many more inserts, unless it must.
     rest: usize,
     seed: u64,
-    space: Space,
+    allocator: Allocator,
 }
 
 #[derive(Default)]
@@ -57,15 +56,22 @@ struct Bucket {
 
 /// Where a key belongs.
 #[derive(Clone, Copy)]
-pub struct Hash {
+pub struct KeyHash {
     low_bits: u8,
     tag: u32,
 }
 
 impl Index {
-    pub fn new(space: Space) -> Self {
+    pub fn new(allocator: Allocator) -> Self {
         let segments = iter::repeat_with(Segment::default).take(FIRST_SEGMENTS).collect();
-        Self { segments, mask: FIRST_SEGMENTS - 1, len: 0, rest: 0, seed: random_id(), space }
+        Self {
+            segments,
+            mask: FIRST_SEGMENTS - 1,
+            len: 0,
+            rest: 0,
+            seed: allocator.hash_seed,
+            allocator,
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -79,7 +85,7 @@ impl Index {
         let segments = (0..count).map(|number| {
             let is_unsplit = (count - places / 2..places / 2).contains(&number);
             let size = size_for(rows / places * if is_unsplit { 2 } else { 1 });
-            self.space.announce(size * size_of::<Bucket>())?;
+            self.allocator.charge_table(size * size_of::<Bucket>())?;
             Segment::with_buckets(size)
         });
         (self.segments, self.mask) = (segments.collect::<Result<_, _>>()?, places - 1);
@@ -87,14 +93,14 @@ impl Index {
     }
 
     #[inline(always)]
-    pub fn hash(&self, key: u64) -> Hash {
+    pub fn hash(&self, key: u64) -> KeyHash {
         let bits = mix(key ^ self.seed);
-        Hash { low_bits: bits as u8 % FIRST_SEGMENTS as u8, tag: ((bits >> 32) as u32).max(1) }
+        KeyHash { low_bits: bits as u8 % FIRST_SEGMENTS as u8, tag: ((bits >> 32) as u32).max(1) }
     }
 
     /// Starts to bring the bucket where a search begins into cache.
     #[inline(always)]
-    pub fn prefetch(&self, hash: Hash) {
+    pub fn prefetch(&self, hash: KeyHash) {
         let segment = &self.segments[self.segment_of(hash)];
         prefetch_index(segment.buckets(), segment.home(hash.tag));
     }
@@ -102,7 +108,7 @@ impl Index {
     /// What the first bucket says, found with no branch to mispredict: a row that has this hash, and
     /// whether a search that found none would have to go on. It starts to fetch the next bucket then.
     #[inline(always)]
-    pub fn glance(&self, hash: Hash) -> (Option<u32>, bool) {
+    pub fn probe_first_bucket(&self, hash: KeyHash) -> (Option<u32>, bool) {
         let segment = &self.segments[self.segment_of(hash)];
         let place = segment.home(hash.tag);
         let Some(bucket) = segment.buckets().get(place) else { return (None, false) };
@@ -115,7 +121,7 @@ impl Index {
 
     /// The first row with this hash that `is_wanted`. Another key's is rarely offered.
     #[inline(always)]
-    pub fn find(&self, hash: Hash, is_wanted: impl Fn(u32) -> bool) -> Option<u32> {
+    pub fn find(&self, hash: KeyHash, is_wanted: impl Fn(u32) -> bool) -> Option<u32> {
         let segment = &self.segments[self.segment_of(hash)];
         let mut place = segment.home(hash.tag);
         loop {
@@ -136,7 +142,7 @@ impl Index {
     }
 
     #[inline]
-    pub fn insert(&mut self, hash: Hash, row: u32) -> Result<(), Error> {
+    pub fn insert(&mut self, hash: KeyHash, row: u32) -> Result<(), Error> {
         if self.len >= self.segments.len() * self.segment_rows() {
             self.split()?;
         }
@@ -151,16 +157,16 @@ impl Index {
         Ok(())
     }
 
-    pub fn remove(&mut self, hash: Hash, row: u32) {
+    pub fn remove(&mut self, hash: KeyHash, row: u32) {
         let number = self.segment_of(hash);
-        if let Some((place, slot)) = self.segments[number].locate(hash.tag, row) {
-            self.segments[number].vacate(place, slot);
-            self.len -= 1;
-        }
+        let found = self.segments[number].locate(hash.tag, row);
+        let (place, slot) = found.expect("every stored row is in the index");
+        self.segments[number].vacate(place, slot);
+        self.len -= 1;
     }
 
     /// Does nothing if the row is not there.
-    pub fn renumber(&mut self, hash: Hash, from: u32, to: u32) {
+    pub fn renumber(&mut self, hash: KeyHash, from: u32, to: u32) {
         let number = self.segment_of(hash);
         if let Some((place, slot)) = self.segments[number].locate(hash.tag, from) {
             self.segments[number].bucket_mut(place).rows[slot] = to;
@@ -168,20 +174,20 @@ impl Index {
     }
 
     #[inline(always)]
-    fn segment_of(&self, hash: Hash) -> usize {
+    fn segment_of(&self, hash: KeyHash) -> usize {
         let number = (usize::from(hash.low_bits) | high_bits(hash.tag)) & self.mask;
         select_unpredictable(number < self.segments.len(), number, number & (self.mask >> 1))
     }
 
     /// On average: a quarter of a million, which take a millisecond or two to move.
     fn segment_rows(&self) -> usize {
-        4 * self.space.grain.chunk_len
+        4 * self.allocator.chunk_config.chunk_len
     }
 
     #[cold]
     fn grow(&mut self, number: usize) -> Result<(), Error> {
         let size = self.segments[number].buckets().len();
-        self.space.announce((next_size(size) - size) * size_of::<Bucket>())?;
+        self.allocator.charge_table((next_size(size) - size) * size_of::<Bucket>())?;
         let old = mem::replace(&mut self.segments[number], Segment::with_buckets(next_size(size))?);
         old.for_each(|tag, row| self.segments[number].place(tag, row));
         self.rest = old.len / PACE;
@@ -195,12 +201,12 @@ impl Index {
         let (old, mut counts) = (&self.segments[number], [0; 2]);
         let side = |tag| usize::from(high_bits(tag) & bit != 0);
         old.for_each(|tag, _| counts[side(tag)] += 1);
-        let [staying, leaving] = counts.map(|count| Segment::with_buckets(size_for(count)));
-        let mut halves = [staying?, leaving?];
+        let [staying, export] = counts.map(|count| Segment::with_buckets(size_for(count)));
+        let mut halves = [staying?, export?];
         old.for_each(|tag, row| halves[side(tag)].place(tag, row));
-        let [staying, leaving] = halves;
+        let [staying, export] = halves;
         self.segments[number] = staying;
-        self.segments.push(leaving);
+        self.segments.push(export);
         self.mask = 2 * bit - 1;
         Ok(())
     }
@@ -331,9 +337,9 @@ impl Bucket {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::Grain;
+    use crate::store::ChunkConfig;
 
-    fn hash_of(index: &Index, row: u32) -> Hash {
+    fn hash_of(index: &Index, row: u32) -> KeyHash {
         index.hash(u64::from(row) << 10)
     }
 
@@ -343,11 +349,11 @@ mod tests {
 
     #[test]
     fn every_key_is_found_through_growth_and_splits_within_the_stated_memory() {
-        let splitting = Grain { chunk_len: 200, ..Grain::default() };
-        for (capacity, grain) in
-            [0, 300, 150_000].map(|it| [(it, Grain::default()), (it, splitting)]).concat()
+        let splitting = ChunkConfig { chunk_len: 200, ..ChunkConfig::default() };
+        for (capacity, chunk_config) in
+            [0, 300, 150_000].map(|it| [(it, ChunkConfig::default()), (it, splitting)]).concat()
         {
-            let mut index = Index::new(Space::new(grain, None));
+            let mut index = Index::new(Allocator::new(chunk_config, None));
             index.reserve(capacity).unwrap();
             for row in 0..200_000 {
                 assert!(!has(&index, row));
@@ -362,7 +368,7 @@ mod tests {
 
     #[test]
     fn growth_moves_a_bounded_number_of_entries_for_each_insert() {
-        let mut index = Index::new(Space::default());
+        let mut index = Index::new(Allocator::default());
         for batch in 0..2000 {
             let sizes: Vec<_> = index.segments.iter().map(|it| it.buckets().len()).collect();
             for row in 500 * batch..500 * (batch + 1) {
@@ -381,7 +387,8 @@ mod tests {
 
     #[test]
     fn removing_some_keys_leaves_the_others_to_be_found() {
-        let (mut index, mut is_there) = (Index::new(Space::new(Grain::TINY, None)), [false; 9000]);
+        let (mut index, mut is_there) =
+            (Index::new(Allocator::new(ChunkConfig::TINY, None)), [false; 9000]);
         for turn in 0..300_000 {
             let row = (mix(turn) % 9000) as u32;
             assert_eq!(has(&index, row), is_there[row as usize]);
@@ -396,7 +403,8 @@ mod tests {
 
     #[test]
     fn keys_with_one_hash_are_told_apart() {
-        let (mut index, hash) = (Index::new(Space::default()), Hash { low_bits: 3, tag: u32::MAX });
+        let (mut index, hash) =
+            (Index::new(Allocator::default()), KeyHash { low_bits: 3, tag: u32::MAX });
         (0..20).for_each(|row| index.insert(hash, row).unwrap());
         index.remove(hash, 2);
         index.renumber(hash, 19, 2);

@@ -1,9 +1,9 @@
 //! Rows that are found by their keys. Every change passes through here, so the journal hears of it.
 
-use super::Space;
-use super::index::{Hash, Index};
-use super::journal::{Group, Journal};
-use super::rows::{KEY_LEN, Rows, key_of, prefetch};
+use super::Allocator;
+use super::dirty_tracker::{CopiedGroup, DirtyTracker};
+use super::index::{Index, KeyHash};
+use super::rows::{KEY_LEN, RowChunks, key_of, prefetch};
 use crate::Error;
 
 /// Keys are looked up this many at a time.
@@ -12,21 +12,26 @@ pub const BATCH: usize = 256;
 pub const AHEAD: usize = 32;
 
 /// A key's hash, and a row that has it. That is nearly always the key's own.
-pub type Guess = (Hash, Option<u32>);
+pub type Candidate = (KeyHash, Option<u32>);
 
-pub struct Keyed {
-    rows: Rows,
+pub struct KeyedRows {
+    rows: RowChunks,
     index: Index,
-    journal: Journal,
+    dirty: DirtyTracker,
     /// Where the sweep goes on.
     swept: u32,
 }
 
-impl Keyed {
+impl KeyedRows {
     /// `row_len` counts the key.
-    pub fn new(row_len: usize, space: Space) -> Self {
-        let index = Index::new(space.clone());
-        Self { rows: Rows::new(row_len, space), index, journal: Journal::default(), swept: 0 }
+    pub fn new(row_len: usize, allocator: Allocator) -> Self {
+        let index = Index::new(allocator.clone());
+        Self {
+            rows: RowChunks::new(row_len, allocator),
+            index,
+            dirty: DirtyTracker::default(),
+            swept: 0,
+        }
     }
 
     pub fn len(&self) -> u32 {
@@ -49,26 +54,26 @@ impl Keyed {
     #[inline(always)]
     pub fn prefetch_for_change(&self, row: u32) {
         prefetch(self.rows.get(row));
-        self.journal.prefetch(row);
+        self.dirty.prefetch(row);
     }
 
     /// Takes at most `BATCH` keys. The guesses hold until a row is removed.
-    pub fn guess(&self, keys: &[u64], guesses: &mut Vec<Guess>) {
-        guesses.clear();
-        guesses.resize(keys.len(), (self.index.hash(0), None));
+    pub fn find_candidates(&self, keys: &[u64], candidates: &mut Vec<Candidate>) {
+        candidates.clear();
+        candidates.resize(keys.len(), (self.index.hash(0), None));
         let (mut unsettled, mut count) = ([0; BATCH + 1], 0);
-        for ((hash, _), &key) in guesses.iter_mut().zip(keys) {
+        for ((hash, _), &key) in candidates.iter_mut().zip(keys) {
             *hash = self.index.hash(key);
             self.index.prefetch(*hash);
         }
-        for (turn, (hash, row)) in (0u16..).zip(&mut *guesses) {
+        for (turn, (hash, row)) in (0u16..).zip(&mut *candidates) {
             let goes_on;
-            (*row, goes_on) = self.index.glance(*hash);
+            (*row, goes_on) = self.index.probe_first_bucket(*hash);
             unsettled[count] = turn;
             count += usize::from(goes_on);
         }
         for &turn in &unsettled[..count] {
-            let (hash, row) = &mut guesses[usize::from(turn)];
+            let (hash, row) = &mut candidates[usize::from(turn)];
             *row = self.index.find(*hash, |_| true);
         }
     }
@@ -85,7 +90,7 @@ impl Keyed {
     /// The caller leaves its key alone.
     #[inline(always)]
     pub fn change(&mut self, row: u32) -> Result<&mut [f32], Error> {
-        self.journal.touch(row, &self.rows)?;
+        self.dirty.touch(row, &self.rows)?;
         Ok(self.rows.get_mut(row))
     }
 
@@ -93,7 +98,7 @@ impl Keyed {
     pub fn add(&mut self, key: u64) -> Result<u32, Error> {
         let row = self.rows.len();
         self.rows.append(1)?[..KEY_LEN].copy_from_slice(&bytemuck::cast::<_, [f32; KEY_LEN]>(key));
-        self.journal.note_appended(row);
+        self.dirty.note_appended(row);
         self.index.insert(self.index.hash(key), row)?;
         Ok(row)
     }
@@ -107,12 +112,12 @@ impl Keyed {
         let last = self.rows.len() - 1;
         let [hash, last_hash] = [row, last].map(|row| self.index.hash(key_of(self.rows.get(row))));
         self.index.prefetch(last_hash);
-        self.journal.touch(row, &self.rows)?;
-        self.journal.touch(last, &self.rows)?;
+        self.dirty.touch(row, &self.rows)?;
+        self.dirty.touch(last, &self.rows)?;
         self.index.remove(hash, row);
         self.index.renumber(last_hash, last, row);
         self.rows.swap_remove(row);
-        self.journal.note_shrunk(&self.rows);
+        self.dirty.note_shrunk(&self.rows);
         Ok(())
     }
 
@@ -135,25 +140,25 @@ impl Keyed {
 
     /// Gives the number of row files that will hold the snapshot.
     pub fn begin_snapshot(&mut self) -> u32 {
-        self.journal.begin(&self.rows)
+        self.dirty.begin(&self.rows)
     }
 
     /// Copies every row at once, for a checkpoint that has no row files.
     pub fn copy_all(&mut self) -> Result<(), Error> {
-        self.journal.forget_files();
-        self.journal.begin(&self.rows);
-        self.journal.forget_files();
+        self.dirty.forget_files();
+        self.dirty.begin(&self.rows);
+        self.dirty.forget_files();
         let mut unbounded = usize::MAX;
         self.copy_some(&mut unbounded).map(drop)
     }
 
     /// Says whether the snapshot has no more.
     pub fn copy_some(&mut self, budget: &mut usize) -> Result<bool, Error> {
-        self.journal.copy_some(&self.rows, budget)
+        self.dirty.copy_some(&self.rows, budget)
     }
 
-    pub fn take_groups(&mut self) -> Vec<Group> {
-        self.journal.take_groups()
+    pub fn take_groups(&mut self) -> Vec<CopiedGroup> {
+        self.dirty.take_groups()
     }
 
     /// Makes room for a checkpoint's rows. Nothing finds them before `build_index`.
@@ -170,7 +175,7 @@ impl Keyed {
     pub fn restore(&mut self, row: u32, values: &[f32], depth: u32) {
         self.rows.get_mut(row).copy_from_slice(values);
         if depth > 0 {
-            self.journal.note_restored((row / self.rows.chunk_rows()) as usize, depth);
+            self.dirty.note_restored((row / self.rows.chunk_rows()) as usize, depth);
         }
     }
 

@@ -38,7 +38,7 @@ impl KeyOrder {
 
     /// Sorts one run.
     pub fn sort_some(&mut self, store: &Store, table: &Sparse) -> Result<(), Error> {
-        store.space.announce_scratch(size_of::<u16>() * RUN_ROWS)?;
+        store.allocator.charge_scratch(size_of::<u16>() * RUN_ROWS)?;
         let run = self.sorted / RUN_ROWS;
         self.runs.truncate(run);
         self.sorted = table.len().min((run + 1) * RUN_ROWS);

@@ -7,21 +7,21 @@ use super::rows::KEY_LEN;
 use crate::Table;
 
 /// A mark follows the key, in the place of this many values.
-pub const MARK_LEN: usize = 2;
-const SIGHTING_BITS: u32 = u16::BITS;
-const CLOCK_MASK: u64 = u64::MAX >> SIGHTING_BITS;
+pub const STAMP_LEN: usize = 2;
+const OCCURRENCE_BITS: u32 = u16::BITS;
+const CLOCK_MASK: u64 = u64::MAX >> OCCURRENCE_BITS;
 // The clock wraps, so only ages within half of its range can be told apart.
 const _: () = assert!(Table::MAX_IDLE == CLOCK_MASK / 2);
 
 /// The update that last held a key, in 48 bits that wrap, and a counter's sightings in 16.
 #[derive(Clone, Copy)]
-pub struct Mark(u64);
+pub struct UpdateStamp(u64);
 
 /// The number of the job's present or next update, from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Now(u64);
+pub struct UpdateNumber(u64);
 
-impl Now {
+impl UpdateNumber {
     pub fn after(updates: u64) -> Self {
         Self(updates.wrapping_add(1))
     }
@@ -29,14 +29,14 @@ impl Now {
     /// Takes a row or a counter of a table with this `evict_after`.
     #[inline(always)]
     pub fn has_expired(self, row: &[f32], evict_after: Option<u64>) -> bool {
-        evict_after.is_some() && Mark::of(row).has_expired(self, evict_after)
+        evict_after.is_some() && UpdateStamp::of(row).has_expired(self, evict_after)
     }
 }
 
-impl Mark {
+impl UpdateStamp {
     #[inline(always)]
-    pub fn new(now: Now, sightings: u16) -> Self {
-        Self(now.0 << SIGHTING_BITS | u64::from(sightings))
+    pub fn new(now: UpdateNumber, occurrences: u16) -> Self {
+        Self(now.0 << OCCURRENCE_BITS | u64::from(occurrences))
     }
 
     #[inline(always)]
@@ -49,30 +49,30 @@ impl Mark {
         [row[KEY_LEN], row[KEY_LEN + 1]] = bytemuck::cast(self.0);
     }
 
-    pub fn sightings(self) -> u16 {
+    pub fn occurrences(self) -> u16 {
         self.0 as u16
     }
 
     /// Between jobs, whose clocks differ, a mark holds the updates that have passed without the key.
-    pub fn leaving(self, now: Now) -> [f32; MARK_LEN] {
+    pub fn export(self, now: UpdateNumber) -> [f32; STAMP_LEN] {
         let idle = self.age(now).saturating_sub(1);
-        bytemuck::cast(Self::new(Now(idle), self.sightings()).0)
+        bytemuck::cast(Self::new(UpdateNumber(idle), self.occurrences()).0)
     }
 
-    pub fn arriving(values: [f32; MARK_LEN], now: Now) -> Self {
-        let mark = Self(bytemuck::cast(values));
-        let idle = (mark.0 >> SIGHTING_BITS).min(Table::MAX_IDLE);
-        Self::new(Now(now.0.wrapping_sub(1 + idle)), mark.sightings())
+    pub fn import(values: [f32; STAMP_LEN], now: UpdateNumber) -> Self {
+        let stamp = Self(bytemuck::cast(values));
+        let idle = (stamp.0 >> OCCURRENCE_BITS).min(Table::MAX_IDLE);
+        Self::new(UpdateNumber(now.0.wrapping_sub(1 + idle)), stamp.occurrences())
     }
 
     #[inline(always)]
-    pub fn has_expired(self, now: Now, evict_after: Option<u64>) -> bool {
+    pub fn has_expired(self, now: UpdateNumber, evict_after: Option<u64>) -> bool {
         evict_after.is_some_and(|steps| self.age(now) > steps)
     }
 
     /// 0 within the update that holds the key.
     #[inline(always)]
-    fn age(self, now: Now) -> u64 {
-        now.0.wrapping_sub(self.0 >> SIGHTING_BITS) & CLOCK_MASK
+    fn age(self, now: UpdateNumber) -> u64 {
+        now.0.wrapping_sub(self.0 >> OCCURRENCE_BITS) & CLOCK_MASK
     }
 }

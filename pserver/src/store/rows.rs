@@ -5,8 +5,9 @@ use std::ops::Range;
 use outrigger_transport::BufMut;
 use prefetch_index::prefetch_index;
 
-use super::Space;
-use crate::{Error, Severity};
+use super::Allocator;
+use crate::settings::INIT_MODEL_PATH;
+use crate::{Error, FailureKind, Severity};
 
 /// A row starts with its key, in the place of this many values.
 pub const KEY_LEN: usize = 2;
@@ -14,13 +15,13 @@ const LINE_LEN: usize = 16;
 /// Past this many values, the processor has noticed that a row is read in order.
 const PREFETCHED_LEN: usize = 8 * LINE_LEN;
 
-pub struct Rows {
+pub struct RowChunks {
     /// The values of a row, its key included.
     row_len: usize,
     chunk_rows: u32,
     len: u32,
     chunks: Vec<BufMut>,
-    pub space: Space,
+    pub allocator: Allocator,
 }
 
 /// Starts to bring a row into cache.
@@ -40,10 +41,10 @@ pub fn key_of(row: &[f32]) -> u64 {
     bytemuck::cast([row[0], row[1]])
 }
 
-impl Rows {
-    pub fn new(row_len: usize, space: Space) -> Self {
-        let chunk_rows = (space.grain.chunk_len / row_len).max(1) as u32;
-        Self { row_len, chunk_rows, len: 0, chunks: Vec::new(), space }
+impl RowChunks {
+    pub fn new(row_len: usize, allocator: Allocator) -> Self {
+        let chunk_rows = (allocator.chunk_config.chunk_len / row_len).max(1) as u32;
+        Self { row_len, chunk_rows, len: 0, chunks: Vec::new(), allocator }
     }
 
     pub fn len(&self) -> u32 {
@@ -93,11 +94,12 @@ impl Rows {
     pub fn append(&mut self, count: u32) -> Result<&mut [f32], Error> {
         if self.len.checked_add(count).is_none() {
             return Err(Error::Aborted {
-                cause: "a shard holds fewer than 2^32 rows of one table; start a new job on more \
-                        shards, with this one as its --init_model_path"
-                    .into(),
+                cause: format!(
+                    "a shard holds fewer than 2^32 rows of one table; start a new job on more \
+                     shards, with this one as its {INIT_MODEL_PATH}"
+                ),
                 severity: Severity::Fatal,
-                kind: crate::FailureKind::Other,
+                kind: FailureKind::Other,
                 origin: None,
             });
         }
@@ -106,7 +108,11 @@ impl Rows {
         let end = full.min(start + row_bytes * count as usize);
         if self.chunks.get(chunk).is_none_or(|chunk| chunk.len() < end) {
             // A small table stays small.
-            let mut larger = self.space.grow(if chunk == 0 { full.min(4 * end) } else { full })?;
+            let mut larger = self.allocator.allocate_for_table(if chunk == 0 {
+                full.min(4 * end)
+            } else {
+                full
+            })?;
             if let Some(smaller) = self.chunks.pop_if(|_| start > 0) {
                 larger[..start].copy_from_slice(&smaller[..start]);
             }

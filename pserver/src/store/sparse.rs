@@ -1,12 +1,12 @@
 //! A shard's share of a sparse table: each key's weights, and its optimizer state beside them.
 
-use super::Space;
+use super::Allocator;
 use super::init::Initializer;
-use super::keyed::{AHEAD, BATCH, Guess, Keyed};
-use super::retention::{MARK_LEN, Mark, Now};
+use super::kernel::OptimizerKernel;
+use super::keyed::{AHEAD, BATCH, Candidate, KeyedRows};
+use super::retention::{STAMP_LEN, UpdateNumber, UpdateStamp};
 use super::rows::{KEY_LEN, key_of, prefetch};
-use super::rule::Rule;
-use super::sets::Set;
+use super::sets::RowSet;
 use crate::wire::Content;
 use crate::{Error, Table, vectors};
 
@@ -17,29 +17,29 @@ pub struct Sparse {
     width: usize,
     /// The values before a row's weights.
     head_len: usize,
-    rows: Keyed,
-    counters: Keyed,
+    rows: KeyedRows,
+    counters: KeyedRows,
     admit_after: u32,
     evict_after: Option<u64>,
     initializer: Initializer,
-    first_state: Vec<f32>,
+    initial_state: Vec<f32>,
 }
 
 impl Sparse {
     /// `seed` is the job's.
-    pub fn new(table: &Table, width: u32, seed: u64, space: &Space) -> Self {
-        let [rows, counters] = Set::ALL.map(|set| {
-            Keyed::new(table.row_len(set).unwrap_or(KEY_LEN), space.for_table(&table.name))
+    pub fn new(table: &Table, width: u32, seed: u64, allocator: &Allocator) -> Self {
+        let [rows, counters] = RowSet::ALL.map(|set| {
+            KeyedRows::new(table.row_len(set).unwrap_or(KEY_LEN), allocator.for_table(&table.name))
         });
         Self {
             width: width as usize,
-            head_len: table.head_len(Set::Rows),
+            head_len: table.head_len(RowSet::Rows),
             rows,
             counters,
             admit_after: table.admit_after,
             evict_after: table.evict_after,
             initializer: Initializer::new(seed, table),
-            first_state: table.optimizer.first_state().to_vec(),
+            initial_state: table.optimizer.initial_state().to_vec(),
         }
     }
 
@@ -56,11 +56,11 @@ impl Sparse {
         self.evict_after.is_some()
     }
 
-    pub fn sets(&self) -> [&Keyed; 2] {
+    pub fn sets(&self) -> [&KeyedRows; 2] {
         [&self.rows, &self.counters]
     }
 
-    pub fn sets_mut(&mut self) -> [&mut Keyed; 2] {
+    pub fn sets_mut(&mut self) -> [&mut KeyedRows; 2] {
         [&mut self.rows, &mut self.counters]
     }
 
@@ -71,7 +71,7 @@ impl Sparse {
         (key_of(values), &values[self.head_len..][..self.width])
     }
 
-    pub fn has_expired(&self, row: u32, now: Now) -> bool {
+    pub fn has_expired(&self, row: u32, now: UpdateNumber) -> bool {
         now.has_expired(self.rows.get(row), self.evict_after)
     }
 
@@ -82,15 +82,15 @@ impl Sparse {
 
     /// Copies out each key's weights, and makes no rows. A key with none gives its first values, or
     /// zeros if `stored_only` or if it would have to be admitted first.
-    pub fn gather(&self, keys: &[u64], stored_only: bool, now: Now, weights: &mut [f32]) {
-        let (width, mut guesses, mut rows) = (self.width, Vec::new(), Vec::new());
+    pub fn gather(&self, keys: &[u64], stored_only: bool, now: UpdateNumber, weights: &mut [f32]) {
+        let (width, mut candidates, mut rows) = (self.width, Vec::new(), Vec::new());
         let (span, gives_zeros) =
             (self.head_len..self.head_len + width, stored_only || self.admit_after > 1);
         for (keys, weights) in keys.chunks(BATCH).zip(weights.chunks_mut(BATCH * width)) {
-            self.rows.guess(keys, &mut guesses);
+            self.rows.find_candidates(keys, &mut candidates);
             rows.clear();
             rows.extend(
-                guesses.iter().map(|(_, row)| row.map_or(&[][..], |row| self.rows.get(row))),
+                candidates.iter().map(|(_, row)| row.map_or(&[][..], |row| self.rows.get(row))),
             );
             let prefetch_weights = |row: &&[f32]| prefetch(row.get(..span.end).unwrap_or_default());
             rows.iter().take(AHEAD).for_each(prefetch_weights);
@@ -114,19 +114,20 @@ impl Sparse {
         &mut self,
         keys: &[u64],
         sums: &[f32],
-        rule: &Rule,
-        now: Now,
+        kernel: &OptimizerKernel,
+        now: UpdateNumber,
     ) -> Result<(), Error> {
-        let (mut guesses, before) = (Vec::new(), self.sets().map(Keyed::len));
+        let (mut candidates, before) = (Vec::new(), self.sets().map(KeyedRows::len));
         for (keys, sums) in keys.chunks(BATCH).zip(sums.chunks(BATCH * self.width)) {
-            self.rows.guess(keys, &mut guesses);
+            self.rows.find_candidates(keys, &mut candidates);
             if self.admit_after > 1 {
-                let strangers = keys.iter().zip(&guesses).filter(|(_, guess)| guess.1.is_none());
+                let strangers =
+                    keys.iter().zip(&candidates).filter(|(_, candidate)| candidate.1.is_none());
                 strangers.for_each(|(&key, _)| self.counters.prefetch_key(key));
             }
             vectors::widest(
                 #[inline(always)]
-                || self.update_batch(keys, &guesses, sums, rule, now),
+                || self.update_batch(keys, &candidates, sums, kernel, now),
             )?;
         }
         let evict_after @ Some(_) = self.evict_after else { return Ok(()) };
@@ -141,37 +142,37 @@ impl Sparse {
     fn update_batch(
         &mut self,
         keys: &[u64],
-        guesses: &[Guess],
+        candidates: &[Candidate],
         sums: &[f32],
-        rule: &Rule,
-        now: Now,
+        kernel: &OptimizerKernel,
+        now: UpdateNumber,
     ) -> Result<(), Error> {
         let (width, evict_after) = (self.width, self.evict_after);
-        let first_rows = guesses.iter().take(AHEAD).filter_map(|guess| guess.1);
+        let first_rows = candidates.iter().take(AHEAD).filter_map(|candidate| candidate.1);
         first_rows.for_each(|row| self.rows.prefetch_for_change(row));
         for (turn, sums) in sums.chunks_exact(width).enumerate() {
-            if let Some(&(_, Some(row))) = guesses.get(turn + AHEAD) {
+            if let Some(&(_, Some(row))) = candidates.get(turn + AHEAD) {
                 self.rows.prefetch_for_change(row);
             }
             let key = keys[turn];
-            let mut values = match guesses[turn].1 {
+            let mut values = match candidates[turn].1 {
                 Some(row) => self.rows.change(row)?,
                 None => &mut [],
             };
             if values.is_empty() || key_of(values) != key || now.has_expired(values, evict_after) {
-                let Some(row) = self.row_after_sighting(key, now)? else { continue };
+                let Some(row) = self.row_after_occurrence(key, now)? else { continue };
                 values = self.rows.change(row)?;
             }
             if evict_after.is_some() {
-                Mark::new(now, 0).put(values);
+                UpdateStamp::new(now, 0).put(values);
             }
             let (weights, state) = values[self.head_len..].split_at_mut(width);
-            rule.apply(weights, state.split_at_mut(width.min(state.len())).into(), sums);
+            kernel.apply(weights, state.split_at_mut(width.min(state.len())).into(), sums);
         }
         Ok(())
     }
 
-    fn row_after_sighting(&mut self, key: u64, now: Now) -> Result<Option<u32>, Error> {
+    fn row_after_occurrence(&mut self, key: u64, now: UpdateNumber) -> Result<Option<u32>, Error> {
         match self.rows.find(key) {
             Some(row) if !self.has_expired(row, now) => Ok(Some(row)),
             expired if self.admits(key, now)? => self.begin_row(key, expired).map(Some),
@@ -180,19 +181,20 @@ impl Sparse {
     }
 
     /// Counts a sighting of a key that has no row.
-    fn admits(&mut self, key: u64, now: Now) -> Result<bool, Error> {
+    fn admits(&mut self, key: u64, now: UpdateNumber) -> Result<bool, Error> {
         if self.admit_after <= 1 {
             return Ok(true);
         }
         let found = self.counters.find(key);
         let counter = found.map(|row| self.counters.get(row));
         let live = counter.filter(|counter| !now.has_expired(counter, self.evict_after));
-        let sightings = live.map_or(0, |counter| Mark::of(counter).sightings()).saturating_add(1);
-        if u32::from(sightings) >= self.admit_after {
+        let occurrences =
+            live.map_or(0, |counter| UpdateStamp::of(counter).occurrences()).saturating_add(1);
+        if u32::from(occurrences) >= self.admit_after {
             return found.map_or(Ok(()), |row| self.counters.remove(row)).map(|()| true);
         }
         let row = found.map_or_else(|| self.counters.add(key), Ok)?;
-        Mark::new(now, sightings).put(self.counters.change(row)?);
+        UpdateStamp::new(now, occurrences).put(self.counters.change(row)?);
         Ok(false)
     }
 
@@ -201,7 +203,7 @@ impl Sparse {
         let row = expired.map_or_else(|| self.rows.add(key), Ok)?;
         let (weights, state) = self.rows.change(row)?[self.head_len..].split_at_mut(self.width);
         self.initializer.fill(key, 0, weights);
-        for (plane, &value) in state.chunks_exact_mut(self.width).zip(&self.first_state) {
+        for (plane, &value) in state.chunks_exact_mut(self.width).zip(&self.initial_state) {
             plane.fill(value);
         }
         Ok(row)
@@ -213,23 +215,23 @@ impl Sparse {
         keys: &[u64],
         values: &[f32],
         content: Content,
-        now: Now,
+        now: UpdateNumber,
     ) -> Result<(), Error> {
         let row_len = (values.len() / keys.len().max(1)).max(1);
         for (turn, (&key, values)) in keys.iter().zip(values.chunks_exact(row_len)).enumerate() {
             let later = keys[keys.len().min(turn + AHEAD) - 1];
-            let (mark, body) = match values.split_first_chunk::<MARK_LEN>() {
-                Some((&mark, body)) if content != Content::Weights => (mark, body),
-                _ => ([0.0; MARK_LEN], values),
+            let (stamp, body) = match values.split_first_chunk::<STAMP_LEN>() {
+                Some((&stamp, body)) if content != Content::Weights => (stamp, body),
+                _ => ([0.0; STAMP_LEN], values),
             };
-            let mark = Mark::arriving(mark, now);
-            if mark.has_expired(now, self.evict_after) {
+            let stamp = UpdateStamp::import(stamp, now);
+            if stamp.has_expired(now, self.evict_after) {
                 continue;
             }
             if content == Content::Counters {
                 self.counters.prefetch_key(later);
                 let row = self.counters.find_or_add(key)?;
-                mark.put(self.counters.change(row)?);
+                stamp.put(self.counters.change(row)?);
                 continue;
             }
             self.rows.prefetch_key(later);
@@ -240,7 +242,7 @@ impl Sparse {
             let row = self.rows.change(row)?;
             row[self.head_len..][..body.len()].copy_from_slice(body);
             if self.evict_after.is_some() {
-                mark.put(row);
+                stamp.put(row);
             }
         }
         Ok(())

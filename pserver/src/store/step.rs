@@ -7,9 +7,9 @@ use outrigger_transport::Buf;
 use prefetch_index::prefetch_index;
 
 use super::dense::{CHUNK_LEN, Dense};
-use super::rule::{self, Counts, Rule};
+use super::kernel::{self, OptimizerKernel, UpdateCounts};
 use super::sparse::Sparse;
-use super::{Now, Space, Store, Values};
+use super::{Allocator, Store, UpdateNumber, Values};
 use crate::Error;
 use crate::wire::{Content, StepKind};
 
@@ -22,7 +22,7 @@ const AHEAD: usize = 16;
 const SUM_BYTES: usize = 48;
 
 /// One rank's values for one table. A dense one has no keys, and a sparse one no key twice.
-pub struct Part {
+pub struct PushedTable {
     pub keys: Buf,
     pub values: Buf,
     /// Only a load has any but weights.
@@ -33,9 +33,9 @@ pub struct Part {
 
 /// What one rank pushed in one step.
 #[derive(Default)]
-pub struct Push {
-    pub parts: BTreeMap<usize, Part>,
-    pub weight: u64,
+pub struct RankPush {
+    pub parts: BTreeMap<usize, PushedTable>,
+    pub samples: u64,
     pub state: Buf,
 }
 
@@ -50,36 +50,36 @@ pub struct RowSums {
     most_values: usize,
 }
 
-pub struct Step {
+pub struct PendingStep {
     kind: StepKind,
-    weight: u64,
+    samples: u64,
     states: BTreeMap<u32, Buf>,
     tables: VecDeque<TableStep>,
 }
 
 struct TableStep {
     table: usize,
-    change: Change,
+    change: TableChange,
     /// In rank order.
-    parts: Vec<Part>,
+    parts: Vec<PushedTable>,
     /// How many of the parts are in the row sums.
     summed: usize,
     /// The next chunk or row of the present stage.
     next: usize,
 }
 
-enum Change {
-    Update(Rule),
+enum TableChange {
+    Update(OptimizerKernel),
     /// Of one part.
     Load(Content),
 }
 
-impl Step {
+impl PendingStep {
     /// Takes every rank's push, in rank order. The store is between versions until `work` is done.
-    pub fn begin(store: &mut Store, kind: StepKind, pushes: Vec<Push>) -> Self {
-        let weight = pushes.iter().fold(0u64, |total, push| total.saturating_add(push.weight));
+    pub fn begin(store: &mut Store, kind: StepKind, pushes: Vec<RankPush>) -> Self {
+        let samples = pushes.iter().fold(0u64, |total, push| total.saturating_add(push.samples));
         let mut states = BTreeMap::new();
-        let mut by_table = BTreeMap::<usize, Vec<Part>>::new();
+        let mut by_table = BTreeMap::<usize, Vec<PushedTable>>::new();
         for (rank, push) in (0..).zip(pushes) {
             if !push.state.is_empty() {
                 states.insert(rank, push.state);
@@ -95,18 +95,19 @@ impl Step {
                 for part in parts {
                     let updates = &mut store.tables[table].updates;
                     *updates = part.updates.unwrap_or(*updates);
-                    tables.push_back(task(Change::Load(part.content), vec![part]));
+                    tables.push_back(task(TableChange::Load(part.content), vec![part]));
                 }
-            } else if weight > 0 {
+            } else if samples > 0 {
                 let updates = &mut store.tables[table].updates;
                 *updates = updates.saturating_add(1);
                 let counts =
-                    Counts { table: *updates, job: store.progress.updates.saturating_add(1) };
-                let rule = Rule::update(&store.identity.job.tables[table], counts, weight);
-                tables.push_back(task(Change::Update(rule), parts));
+                    UpdateCounts { table: *updates, job: store.progress.updates.saturating_add(1) };
+                let kernel =
+                    OptimizerKernel::update(&store.identity.job.tables[table], counts, samples);
+                tables.push_back(task(TableChange::Update(kernel), parts));
             }
         }
-        Self { kind, weight, states, tables }
+        Self { kind, samples, states, tables }
     }
 
     /// Does one slice, and says whether the store has reached the next version.
@@ -117,8 +118,10 @@ impl Step {
                 return Ok(false);
             }
             let (cost, is_done) = match &mut store.tables[task.table].values {
-                Values::Dense(dense) => task.work_on_dense(dense, &store.space)?,
-                Values::Sparse(sparse) => task.work_on_sparse(sparse, sums, now, &store.space)?,
+                Values::Dense(dense) => task.work_on_dense(dense, &store.allocator)?,
+                Values::Sparse(sparse) => {
+                    task.work_on_sparse(sparse, sums, now, &store.allocator)?
+                }
             };
             budget = budget.saturating_sub(cost);
             if is_done {
@@ -127,11 +130,11 @@ impl Step {
         }
         let progress = &mut store.progress;
         progress.version += 1;
-        progress.step_weight = self.weight;
-        progress.total_weight = progress.total_weight.saturating_add(self.weight);
+        progress.step_samples = self.samples;
+        progress.total_samples = progress.total_samples.saturating_add(self.samples);
         progress.updates = progress
             .updates
-            .saturating_add((self.kind == StepKind::Update && self.weight > 0).into());
+            .saturating_add((self.kind == StepKind::Update && self.samples > 0).into());
         progress.is_last = self.kind == StepKind::Last;
         store.states = std::mem::take(&mut self.states);
         Ok(true)
@@ -140,16 +143,25 @@ impl Step {
 
 /// Each method gives the cost of what it did, and whether the table is done.
 impl TableStep {
-    fn work_on_dense(&mut self, table: &mut Dense, space: &Space) -> Result<(usize, bool), Error> {
+    fn work_on_dense(
+        &mut self,
+        table: &mut Dense,
+        allocator: &Allocator,
+    ) -> Result<(usize, bool), Error> {
         let gradients: Vec<&[f32]> = self.parts.iter().map(|part| part.values.as_slice()).collect();
         if self.next < table.weights().len() {
             // Backwards: the end of a push is still in cache, and a pull will begin at the start.
             let index = table.weights().len() - 1 - self.next;
             match &self.change {
-                Change::Update(rule) => table.update_chunk(index, &gradients, rule, space)?,
-                Change::Load(content) => {
-                    table.load_chunk(content.plane().unwrap_or(0), index, gradients[0], space)?
+                TableChange::Update(kernel) => {
+                    table.update_chunk(index, &gradients, kernel, allocator)?
                 }
+                TableChange::Load(content) => table.load_chunk(
+                    content.plane().unwrap_or(0),
+                    index,
+                    gradients[0],
+                    allocator,
+                )?,
             }
             self.next += 1;
         }
@@ -161,8 +173,8 @@ impl TableStep {
         &mut self,
         table: &mut Sparse,
         sums: &mut RowSums,
-        now: Now,
-        space: &Space,
+        now: UpdateNumber,
+        allocator: &Allocator,
     ) -> Result<(usize, bool), Error> {
         let is_summing = self.parts.len() > 1 && self.summed < self.parts.len();
         if is_summing && (self.summed, self.next) == (0, 0) {
@@ -179,14 +191,18 @@ impl TableStep {
         self.next = if is_end { 0 } else { rows.end };
         if !is_summing {
             match &self.change {
-                Change::Update(rule) => table.update(&keys[rows], &values[span], rule, now)?,
-                Change::Load(content) => table.load(&keys[rows], &values[span], *content, now)?,
+                TableChange::Update(kernel) => {
+                    table.update(&keys[rows], &values[span], kernel, now)?
+                }
+                TableChange::Load(content) => {
+                    table.load(&keys[rows], &values[span], *content, now)?
+                }
             }
             return Ok((cost, is_end));
         }
         let (part, reach) = (&self.parts[self.summed], sums.values.len() + span.len());
         if reach > sums.most_values {
-            space.announce_scratch(4 * span.len() + SUM_BYTES * rows.len())?;
+            allocator.charge_scratch(4 * span.len() + SUM_BYTES * rows.len())?;
             sums.most_values = reach;
         }
         sums.add(&part.keys.as_slice()[rows], &part.values.as_slice()[span], table.width());
@@ -219,7 +235,7 @@ impl RowSums {
             );
             match self.values.get_mut(self.found[turn] * width..) {
                 Some([]) | None => self.values.extend_from_slice(row),
-                Some(sums) => rule::add(sums, row),
+                Some(sums) => kernel::add(sums, row),
             }
         }
     }

@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use bytemuck::cast_slice_mut;
 
 use crate::checkpoint::blocks::{BlockReader, Bookmark, damaged};
-use crate::checkpoint::format::{self, Flaw, Head, ReadError};
+use crate::checkpoint::format::{self, CheckpointHeader, FileError, ReadError};
 use crate::checkpoint::groups::ReadGroup;
 use crate::checkpoint::names;
-use crate::store::Identity;
+use crate::store::ShardIdentity;
 use crate::{Error, Shape};
 
 /// Dense weights are given out this many at a time.
@@ -23,13 +23,13 @@ pub struct OpenFile {
 }
 
 /// Reads on from an offset of its own.
-pub struct Cursor<'a> {
+pub struct FileCursor<'a> {
     file: &'a File,
     offset: u64,
 }
 
 pub struct ShardCheckpoint {
-    pub head: Head,
+    pub head: CheckpointHeader,
     pub file: OpenFile,
     pub folder: PathBuf,
 }
@@ -50,16 +50,16 @@ impl OpenFile {
         Ok(self.file.metadata()?.len())
     }
 
-    pub fn head(&self) -> Result<Head, ReadError> {
+    pub fn head(&self) -> Result<CheckpointHeader, ReadError> {
         format::read_head(&mut BlockReader::new(self.at(0)))
     }
 
-    pub fn at(&self, offset: u64) -> Cursor<'_> {
-        Cursor { file: &self.file, offset }
+    pub fn at(&self, offset: u64) -> FileCursor<'_> {
+        FileCursor { file: &self.file, offset }
     }
 
-    pub fn resume(&self, mark: Bookmark) -> io::Result<BlockReader<Cursor<'_>>> {
-        BlockReader::resume(mark, |offset| self.at(offset))
+    pub fn resume(&self, bookmark: Bookmark) -> io::Result<BlockReader<FileCursor<'_>>> {
+        BlockReader::resume(bookmark, |offset| self.at(offset))
     }
 }
 
@@ -67,9 +67,9 @@ impl ShardCheckpoint {
     pub fn open(
         folder: &Path,
         file: OpenFile,
-        identity: &Identity,
+        identity: &ShardIdentity,
         version: u64,
-    ) -> Result<Self, Flaw> {
+    ) -> Result<Self, FileError> {
         let read = || {
             let head = file.head()?;
             if head.identity != *identity {
@@ -78,7 +78,7 @@ impl ShardCheckpoint {
             head.check(version, file.len()?)?;
             Ok::<_, ReadError>(head)
         };
-        let head = read().map_err(Flaw::of(&names::checkpoint(version)))?;
+        let head = read().map_err(FileError::of(&names::checkpoint(version)))?;
         Ok(Self { head, file, folder: folder.to_owned() })
     }
 
@@ -87,7 +87,7 @@ impl ShardCheckpoint {
     }
 
     /// Reads all of its own file.
-    pub fn check(&self) -> Result<DenseTables, Flaw> {
+    pub fn check(&self) -> Result<DenseTables, FileError> {
         let read = || {
             let (mut blocks, mut planes) = (BlockReader::new(self.file.at(0)), Vec::new());
             format::read_head(&mut blocks)?;
@@ -103,13 +103,13 @@ impl ShardCheckpoint {
             blocks.finish()?;
             Ok::<_, ReadError>(DenseTables { planes, end })
         };
-        read().map_err(Flaw::of(&self.name()))
+        read().map_err(FileError::of(&self.name()))
     }
 
     /// This shard's share. A sparse table has none.
     fn dense_len(&self, table: usize) -> usize {
         match self.head.identity.job.tables[table].shape {
-            Shape::Dense { len } => self.head.identity.place.dense_range(len).len(),
+            Shape::Dense { len } => self.head.identity.position.dense_range(len).len(),
             Shape::Sparse { .. } => 0,
         }
     }
@@ -136,7 +136,7 @@ impl DenseTables {
     }
 }
 
-impl Read for Cursor<'_> {
+impl Read for FileCursor<'_> {
     fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
         self.file.read_at(target, self.offset).inspect(|&len| self.offset += len as u64)
     }

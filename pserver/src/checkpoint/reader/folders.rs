@@ -6,10 +6,11 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use super::file::{OpenFile, ShardCheckpoint};
-use crate::checkpoint::format::Flaw;
+use crate::checkpoint::format::FileError;
 use crate::checkpoint::names::{self, is_checkpoint_name, version_of};
-use crate::store::Identity;
-use crate::wire::Place;
+use crate::settings::SAVE_DIR;
+use crate::store::ShardIdentity;
+use crate::wire::ShardPosition;
 use crate::{Error, Job};
 
 /// A trainer's own pserver has its shards in `SAVE_DIR/local-pserver/shard-*`.
@@ -17,13 +18,13 @@ const DEPTH: usize = 2;
 /// A live job may move on while its folders are opened one by one.
 const ATTEMPTS: usize = 5;
 
-type Files = BTreeMap<u64, OpenFile>;
+type CheckpointsByVersion = BTreeMap<u64, OpenFile>;
 
 pub struct ShardFolder {
     path: PathBuf,
-    identity: Identity,
+    identity: ShardIdentity,
     /// By version: those not yet found damaged.
-    files: Files,
+    files: CheckpointsByVersion,
     /// A sentence for each damaged file that was met.
     pub damages: Vec<String>,
 }
@@ -37,7 +38,7 @@ pub fn open(directories: &[impl AsRef<Path>]) -> Result<(Job, Vec<ShardFolder>),
         })?;
         if found.is_empty() {
             return Err(Error::Invalid(format!(
-                "{directory:?} holds no checkpoints; name each pserver's --save_dir"
+                "{directory:?} holds no checkpoints; name each pserver's {SAVE_DIR}"
             )));
         }
         paths.extend(found);
@@ -52,7 +53,7 @@ pub fn open(directories: &[impl AsRef<Path>]) -> Result<(Job, Vec<ShardFolder>),
     }
     let shards = paths.into_iter().zip(files).map(|(path, files)| ShardFolder::new(path, files));
     let mut shards = shards.collect::<Result<Vec<_>, _>>()?;
-    shards.sort_by_key(|shard| shard.identity.place.index);
+    shards.sort_by_key(|shard| shard.identity.position.index);
     Ok((check_whole(&shards)?.clone(), shards))
 }
 
@@ -72,12 +73,12 @@ pub fn nothing_in_common(shards: &[ShardFolder]) -> Error {
 }
 
 impl ShardFolder {
-    fn new(path: PathBuf, mut files: Files) -> Result<Self, Error> {
+    fn new(path: PathBuf, mut files: CheckpointsByVersion) -> Result<Self, Error> {
         let mut damages = Vec::new();
         while let Some(newest) = files.last_entry() {
-            match newest.get().head().map_err(Flaw::of(&names::checkpoint(*newest.key()))) {
+            match newest.get().head().map_err(FileError::of(&names::checkpoint(*newest.key()))) {
                 Ok(head) => return Ok(Self { path, identity: head.identity, files, damages }),
-                Err(flaw) => damages.push(flaw.into_damage(&path)?),
+                Err(file_error) => damages.push(file_error.into_damage(&path)?),
             }
             newest.remove();
         }
@@ -94,10 +95,10 @@ impl ShardFolder {
         self.unless_damaged(ShardCheckpoint::open(&self.path, file, &self.identity, version))
     }
 
-    pub fn unless_damaged<T>(&mut self, outcome: Result<T, Flaw>) -> Result<Option<T>, Error> {
+    pub fn unless_damaged<T>(&mut self, outcome: Result<T, FileError>) -> Result<Option<T>, Error> {
         match outcome {
             Ok(intact) => return Ok(Some(intact)),
-            Err(flaw) => self.damages.push(flaw.into_damage(&self.path)?),
+            Err(file_error) => self.damages.push(file_error.into_damage(&self.path)?),
         }
         Ok(None)
     }
@@ -120,8 +121,8 @@ fn find(directory: &Path, depth: usize) -> std::io::Result<Vec<PathBuf>> {
     Ok(below.flatten().collect())
 }
 
-fn open_files(folder: &Path) -> Result<Files, Error> {
-    let mut files = Files::new();
+fn open_files(folder: &Path) -> Result<CheckpointsByVersion, Error> {
+    let mut files = CheckpointsByVersion::new();
     for entry in fs::read_dir(folder).map_err(Error::disk("list", folder))?.flatten() {
         let Some(version) = version_of(&entry.file_name().to_string_lossy()) else { continue };
         let path = entry.path();
@@ -134,7 +135,9 @@ fn open_files(folder: &Path) -> Result<Files, Error> {
     Ok(files)
 }
 
-fn newest_in_all<'a>(mut shards: impl Iterator<Item = &'a Files> + Clone) -> Option<u64> {
+fn newest_in_all<'a>(
+    mut shards: impl Iterator<Item = &'a CheckpointsByVersion> + Clone,
+) -> Option<u64> {
     let versions = shards.next()?.keys().rev();
     versions.copied().find(|version| shards.clone().all(|files| files.contains_key(version)))
 }
@@ -143,24 +146,24 @@ fn newest_in_all<'a>(mut shards: impl Iterator<Item = &'a Files> + Clone) -> Opt
 fn check_whole(shards: &[ShardFolder]) -> Result<&Job, Error> {
     let refuse = |problem| Err(Error::Invalid(problem));
     let Some(first) = shards.first() else { return refuse("name a directory to read".into()) };
-    let Identity { job, place, run, .. } = &first.identity;
+    let ShardIdentity { job, position, run, .. } = &first.identity;
     for (earlier, shard) in shards.iter().zip(&shards[1..]) {
         let (theirs, paths) = (&shard.identity, format!("{:?} and {:?}", earlier.path, shard.path));
         if theirs.run != *run
-            || theirs.place != (Place { index: theirs.place.index, ..*place })
+            || theirs.position != (ShardPosition { index: theirs.position.index, ..*position })
             || theirs.job.tables != job.tables
         {
             return refuse(format!("{paths} are of different runs; name the folders of one"));
         }
-        if theirs.place == earlier.identity.place {
-            return refuse(format!("{paths} are both {}; name it once", theirs.place));
+        if theirs.position == earlier.identity.position {
+            return refuse(format!("{paths} are both {}; name it once", theirs.position));
         }
     }
-    let leading = (0..).zip(shards).take_while(|(index, at)| at.identity.place.index == *index);
-    let next = Place { index: leading.count() as u32, ..*place };
+    let leading = (0..).zip(shards).take_while(|(index, at)| at.identity.position.index == *index);
+    let next = ShardPosition { index: leading.count() as u32, ..*position };
     if next.is_valid() {
         return refuse(format!(
-            "{next} is missing from the run in {:?}; name every pserver's --save_dir",
+            "{next} is missing from the run in {:?}; name every pserver's {SAVE_DIR}",
             first.path
         ));
     }

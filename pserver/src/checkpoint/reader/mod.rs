@@ -13,9 +13,9 @@ use std::path::Path;
 use file::{DenseTables, ShardCheckpoint};
 use folders::ShardFolder;
 use rows::{RowCursor, RowFiles, ShardRows};
-pub use warm_start::{Carried, ColumnMap, ColumnSource, WarmStart};
+pub use warm_start::{ColumnMap, ColumnSource, WarmStart, WarmStartPart};
 
-use crate::store::{Set, key_of};
+use crate::store::{RowSet, key_of};
 use crate::wire::Progress;
 use crate::{Error, Job, Shape};
 
@@ -111,7 +111,7 @@ impl Checkpoint {
 
     /// All ranks' weights in those steps.
     pub fn total_weight(&self) -> u64 {
-        self.progress.total_weight
+        self.progress.total_samples
     }
 
     /// Whether this is the job's last version.
@@ -121,7 +121,7 @@ impl Checkpoint {
 
     /// The rows of a sparse table that have not expired. Any other has none.
     pub fn row_count(&self, table: usize) -> u64 {
-        self.shards.iter().map(|(.., rows)| rows.live_count(Set::Rows.number(table))).sum()
+        self.shards.iter().map(|(.., rows)| rows.live_count(RowSet::Rows.number(table))).sum()
     }
 
     /// Gives `visit` a dense table's weights in order, some at a time.
@@ -143,12 +143,12 @@ impl Checkpoint {
         mut visit: impl FnMut(u64, &[f32]) -> Result<(), E>,
     ) -> Result<(), E> {
         let found =
-            self.job.tables.get(table).map(|found| (found.shape, found.head_len(Set::Rows)));
+            self.job.tables.get(table).map(|found| (found.shape, found.head_len(RowSet::Rows)));
         let Some((Shape::Sparse { width, .. }, head_len)) = found else {
             return Err(Error::Invalid(format!("the job has no sparse table {table}")).into());
         };
         for (shard, _, rows) in &self.shards {
-            let mut cursor = RowCursor::new(shard, Set::Rows.number(table));
+            let mut cursor = RowCursor::new(shard, RowSet::Rows.number(table));
             while let Some(row) = cursor.next(shard, rows)? {
                 visit(key_of(row), &row[head_len..][..width as usize])?;
             }

@@ -5,10 +5,10 @@ use std::io::{self, Read};
 use super::file::{DenseTables, OpenFile, ShardCheckpoint};
 use crate::Error;
 use crate::checkpoint::blocks::{BlockReader, Bookmark};
-use crate::checkpoint::format::{Flaw, Head};
-use crate::checkpoint::groups::{ReadGroup, Sieve};
+use crate::checkpoint::format::{CheckpointHeader, FileError};
+use crate::checkpoint::groups::{FirstCopyFilter, ReadGroup};
 use crate::checkpoint::{names, row_file};
-use crate::store::{Now, Set};
+use crate::store::{RowSet, UpdateNumber};
 
 /// Newest first.
 pub struct RowFiles(Vec<OpenFile>);
@@ -30,7 +30,7 @@ struct SetIndex {
 pub struct RowCursor {
     set: usize,
     next_group: usize,
-    sieve: Sieve,
+    filter: FirstCopyFilter,
     group: ReadGroup,
     /// The present group's.
     rows: Vec<f32>,
@@ -38,35 +38,39 @@ pub struct RowCursor {
 }
 
 impl RowFiles {
-    pub fn open(shard: &ShardCheckpoint) -> Result<Self, Flaw> {
+    pub fn open(shard: &ShardCheckpoint) -> Result<Self, FileError> {
         let open = |listed| {
             let name = names::row_file(listed);
             let mut file = None;
             let len =
                 OpenFile::open(&shard.folder.join(&name)).and_then(|it| file.insert(it).len());
-            row_file::check_len(len, listed).map_err(Flaw::of(&name)).map(|()| file)
+            row_file::check_len(len, listed).map_err(FileError::of(&name)).map(|()| file)
         };
         let files = shard.head.row_files.iter().rev().map(open);
         files.filter_map(Result::transpose).collect::<Result<_, _>>().map(Self)
     }
 
     /// Reads them all, and notes where each set's rows are.
-    pub fn check(self, shard: &ShardCheckpoint, dense: &DenseTables) -> Result<ShardRows, Flaw> {
+    pub fn check(
+        self,
+        shard: &ShardCheckpoint,
+        dense: &DenseTables,
+    ) -> Result<ShardRows, FileError> {
         let head = &shard.head;
         let mut sets: Vec<_> =
-            head.sets.iter().map(|set| (Sieve::new(set), SetIndex::default())).collect();
+            head.sets.iter().map(|set| (FirstCopyFilter::new(set), SetIndex::default())).collect();
         if self.0.is_empty() {
             let read = |mut blocks| index_groups(&mut blocks, 0, head, &mut sets);
-            shard.file.resume(dense.end).and_then(read).map_err(Flaw::of(&shard.name()))?;
+            shard.file.resume(dense.end).and_then(read).map_err(FileError::of(&shard.name()))?;
         }
         for (number, (file, listed)) in self.0.iter().zip(head.row_files.iter().rev()).enumerate() {
             row_file::read(file.at(0), listed, |blocks| {
                 index_groups(blocks, number, head, &mut sets)
             })
-            .map_err(Flaw::of(&names::row_file(listed)))?;
+            .map_err(FileError::of(&names::row_file(listed)))?;
         }
-        let sets = sets.into_iter().map(|(sieve, index)| sieve.check_complete().map(|()| index));
-        let sets = sets.collect::<Result<_, _>>().map_err(Flaw::of(&shard.name()))?;
+        let sets = sets.into_iter().map(|(filter, index)| filter.check_complete().map(|()| index));
+        let sets = sets.collect::<Result<_, _>>().map_err(FileError::of(&shard.name()))?;
         Ok(ShardRows { files: self, sets })
     }
 }
@@ -74,14 +78,14 @@ impl RowFiles {
 fn index_groups(
     blocks: &mut BlockReader<impl Read>,
     file: usize,
-    head: &Head,
-    sets: &mut [(Sieve, SetIndex)],
+    head: &CheckpointHeader,
+    sets: &mut [(FirstCopyFilter, SetIndex)],
 ) -> io::Result<()> {
     let (mut group, mut start) = (ReadGroup::default(), blocks.bookmark());
     while group.read(blocks, &head.sets)? {
-        let ((sieve, index), is_live) = (&mut sets[group.set], liveness(head, group.set));
+        let ((filter, index), is_live) = (&mut sets[group.set], liveness(head, group.set));
         let mut counts = false;
-        for (_, row) in group.new_rows(sieve) {
+        for (_, row) in group.new_rows(filter) {
             index.live_count += u64::from(is_live(row));
             counts = true;
         }
@@ -91,9 +95,9 @@ fn index_groups(
     Ok(())
 }
 
-fn liveness(head: &Head, set: usize) -> impl Fn(&[f32]) -> bool + use<> {
-    let evict_after = head.identity.job.tables[Set::numbered(set).0].evict_after;
-    let now = Now::after(head.progress.updates);
+fn liveness(head: &CheckpointHeader, set: usize) -> impl Fn(&[f32]) -> bool + use<> {
+    let evict_after = head.identity.job.tables[RowSet::numbered(set).0].evict_after;
+    let now = UpdateNumber::after(head.progress.updates);
     move |row| !now.has_expired(row, evict_after)
 }
 
@@ -105,8 +109,8 @@ impl ShardRows {
 
 impl RowCursor {
     pub fn new(shard: &ShardCheckpoint, set: usize) -> Self {
-        let (sieve, group) = (Sieve::new(&shard.head.sets[set]), ReadGroup::default());
-        Self { set, next_group: 0, sieve, group, rows: Vec::new(), given: 0 }
+        let (filter, group) = (FirstCopyFilter::new(&shard.head.sets[set]), ReadGroup::default());
+        Self { set, next_group: 0, filter, group, rows: Vec::new(), given: 0 }
     }
 
     pub fn next(
@@ -124,7 +128,7 @@ impl RowCursor {
             (self.next_group, self.given) = (self.next_group + 1, 0);
             self.rows.clear();
             let is_live = liveness(&shard.head, self.set);
-            for (_, row) in self.group.new_rows(&mut self.sieve).filter(|(_, row)| is_live(row)) {
+            for (_, row) in self.group.new_rows(&mut self.filter).filter(|(_, row)| is_live(row)) {
                 self.rows.extend_from_slice(row);
             }
         }

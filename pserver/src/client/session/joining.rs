@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::log::{Cursor, PushLog};
-use super::peer::{Expects, Peer, Stage};
+use super::log::{PushLog, ReplayCursor};
+use super::peer::{ConnectionState, ExpectedReply, ShardPeer};
 use super::{Phase, Session};
-use crate::wire::{self, Answer, Ask, Claim, Describe, Greeted, MAX_BLOB, VERSION_LIMIT};
+use crate::wire::{self, Claim, Describe, Greeted, MAX_BLOB, Reply, Request, VERSION_LIMIT};
 use crate::{Error, Job, Period};
 
 /// Where a trainer takes up the job.
@@ -32,13 +32,13 @@ impl Session {
 
     /// Asks shard 0 for its job.
     pub fn is_connected(&self, shard: usize) -> bool {
-        !matches!(self.peers[shard].stage, Stage::Down)
+        !matches!(self.peers[shard].stage, ConnectionState::Down)
     }
 
     pub fn describe(&mut self, describe: Describe) -> Result<(), Error> {
         self.check_outside()?;
-        let expects = Expects::Job { allow_vacant: describe.allow_vacant };
-        self.ask(0, Ask::Describe(describe).with_body(Vec::new()), expects);
+        let expects = ExpectedReply::Job { allow_vacant: describe.allow_vacant };
+        self.ask(0, Request::Describe(describe).with_body(Vec::new()), expects);
         Ok(())
     }
 
@@ -81,7 +81,7 @@ impl Session {
             return Ok(None);
         }
         let (step, keeper) = (self.step(), self.layout.shard_of_rank(self.rank));
-        if let Some((Answer::Pulled(progress), body)) = self.peers[keeper].reply.take() {
+        if let Some((Reply::Pulled(progress), body)) = self.peers[keeper].reply.take() {
             (self.must_resume, self.has_pulled, self.is_finished) = (false, true, progress.is_last);
             self.take_replies().for_each(drop);
             let run = self.run.map_or(0, |run| run.id);
@@ -95,7 +95,7 @@ impl Session {
         for shard in 0..self.peers.len() {
             let pull =
                 wire::Pull { version: step, parts: Vec::new(), wants_state: shard == keeper };
-            self.ask(shard, Ask::Pull(pull).with_body(Vec::new()), Expects::State);
+            self.ask(shard, Request::Pull(pull).with_body(Vec::new()), ExpectedReply::State);
         }
         Ok(None)
     }
@@ -112,12 +112,14 @@ impl Session {
         }
         let job = self.pool.copy(&job.encode())?;
         for shard in 0..if phase == Phase::Founding { 1 } else { self.peers.len() } {
-            let place = Some(self.layout.place(shard));
+            let position = Some(self.layout.position(shard));
             let claim =
-                Claim { rank: self.rank, id: self.id, place, run: self.run.map(|run| run.id) };
+                Claim { rank: self.rank, id: self.id, position, run: self.run.map(|run| run.id) };
             let (ask, expects) = match phase {
-                Phase::Checking | Phase::Rechecking => (Ask::Check(claim), Expects::Checked),
-                _ => (Ask::Claim(claim), Expects::Listed),
+                Phase::Checking | Phase::Rechecking => {
+                    (Request::Check(claim), ExpectedReply::Checked)
+                }
+                _ => (Request::Claim(claim), ExpectedReply::Listed),
             };
             self.ask(shard, ask.with_body(vec![job.clone()]), expects);
         }
@@ -128,13 +130,13 @@ impl Session {
     pub(super) fn handle_reply(&mut self, shard: usize) -> Result<(), Error> {
         let peer = &mut self.peers[shard];
         match &peer.reply {
-            Some((Answer::Checked(checked), _)) => peer.folder.clone_from(&checked.folder),
-            Some((Answer::Listed(listed), _)) => {
+            Some((Reply::Checked(checked), _)) => peer.folder.clone_from(&checked.folder),
+            Some((Reply::Listed(listed), _)) => {
                 peer.checkpoints.clone_from(&listed.checkpoints);
                 if self.phase == Phase::Member {
                     return self.judge_base(false);
                 }
-                peer.origin = listed.origin;
+                peer.storage_id = listed.storage_id;
                 self.run = self.run.or(listed.run);
             }
             _ => return Ok(()),
@@ -149,11 +151,11 @@ impl Session {
     }
 
     fn compare_runs(&mut self) -> Result<(), Error> {
-        let checked = |peer: &Peer| match &peer.reply {
-            Some((Answer::Checked(checked), _)) => (checked.run, checked.version),
+        let checked = |peer: &ShardPeer| match &peer.reply {
+            Some((Reply::Checked(checked), _)) => (checked.run, checked.version),
             _ => (None, 0),
         };
-        let run_of = |peer: &Peer| checked(peer).0;
+        let run_of = |peer: &ShardPeer| checked(peer).0;
         if let Some(blank) = self.peers.iter().find(|peer| run_of(peer).is_none())
             && let Some(ahead) = self.peers.iter().find(|peer| checked(peer).1 > 0)
         {
@@ -179,7 +181,7 @@ impl Session {
         }
         self.run = run_of(&self.peers[0]);
         if self.expected_run.is_some_and(|expected| self.run.map(|run| run.id) != Some(expected)) {
-            let Peer { name, folder, .. } = &self.peers[0];
+            let ShardPeer { name, folder, .. } = &self.peers[0];
             return Err(Error::Inconsistent(format!(
                 "{name} in {folder:?} does not hold the run that this trainer was part of; give the pservers their earlier --save_dir, or this trainer a new one to start afresh"
             )));
@@ -207,8 +209,8 @@ impl Session {
             |version: &u64| self.peers.iter().all(|peer| peer.checkpoints.contains(version));
         let common = self.peers[0].checkpoints.iter().copied().filter(is_everywhere);
         common.filter(|&version| version < VERSION_LIMIT).max().ok_or_else(|| {
-            let newest = |peer: &&Peer| peer.checkpoints.iter().max().copied();
-            let describe = |peer: Option<&Peer>| {
+            let newest = |peer: &&ShardPeer| peer.checkpoints.iter().max().copied();
+            let describe = |peer: Option<&ShardPeer>| {
                 let peer = peer.expect("a job has a shard");
                 format!("{} has steps {:?} in {:?}", peer.name, BTreeSet::from_iter(&peer.checkpoints), peer.folder)
             };
@@ -221,26 +223,26 @@ impl Session {
     }
 
     pub(super) fn handle_greeting(&mut self, shard: usize, greeted: Greeted) -> Result<(), Error> {
-        let Greeted { version, checkpoints, missed, damaged_frames } = greeted;
+        let Greeted { version, checkpoints, has_replay_gap, damaged_frames } = greeted;
         self.stats.damaged_frames += u64::from(damaged_frames);
         self.peers[shard].replays_towards =
             checkpoints.iter().copied().max().filter(|&newest| newest > version);
         self.peers[shard].checkpoints = checkpoints;
         if version > std::mem::replace(&mut self.peers[shard].greeted_at, version) {
-            self.peers[shard].futile = None;
+            self.peers[shard].flaps = None;
         }
         if self.phase == Phase::Member {
-            self.judge_base(missed)?;
+            self.judge_base(has_replay_gap)?;
         }
         let peer = &mut self.peers[shard];
-        if !matches!(peer.stage, Stage::Greeting) {
+        if !matches!(peer.stage, ConnectionState::Greeting) {
             return Ok(());
         }
         if !(self.log.first()..=self.log.step()).contains(&version) {
             self.reconnect(shard, "a push that it needs has left memory");
             return Ok(());
         }
-        peer.stage = Stage::Ready(Cursor::at(version));
+        peer.stage = ConnectionState::Ready(ReplayCursor::at(version));
         let replayed = peer.unsent.saturating_sub(version);
         self.stats.replayed_steps += replayed;
         if replayed > 0 || !self.must_resume {
@@ -250,13 +252,13 @@ impl Session {
     }
 
     /// Starts over if the job's base is out of this trainer's reach.
-    fn judge_base(&mut self, missed: bool) -> Result<(), Error> {
+    fn judge_base(&mut self, has_replay_gap: bool) -> Result<(), Error> {
         let (base, step) = (self.base()?, self.log.step());
         if base > step {
             tracing::warn!(
                 "the job has reached step {base}, past this trainer's {step}; starting over from there"
             );
-        } else if missed && base < self.log.first() {
+        } else if has_replay_gap && base < self.log.first() {
             let cure = if step - base <= self.period().saturating_mul(2) {
                 " (a larger --replay_memory avoids this)"
             } else {

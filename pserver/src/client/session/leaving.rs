@@ -1,8 +1,8 @@
 //! Saying goodbye, and aborting the job.
 
-use super::peer::{Expects, Peer};
+use super::peer::{ExpectedReply, ShardPeer};
 use super::{Phase, Session};
-use crate::wire::{Answer, Ask, Failure};
+use crate::wire::{Failure, Reply, Request};
 
 impl Session {
     /// Starts to ask whether the job is over, unless this trainer has been part of it and knows.
@@ -12,8 +12,8 @@ impl Session {
             for shard in 0..self.peers.len() {
                 self.ask(
                     shard,
-                    Ask::MayLeave(Default::default()).with_body(Vec::new()),
-                    Expects::Parting,
+                    Request::MayLeave(Default::default()).with_body(Vec::new()),
+                    ExpectedReply::Parting,
                 );
             }
         }
@@ -25,21 +25,22 @@ impl Session {
         // Only the holder of a rank may end a job.
         let is_heard = !greets || self.phase == Phase::Member;
         self.phase = Phase::Leaving { greets };
-        let message =
-            failure.map_or(Ask::GoodbyeFromRank(self.rank), Ask::Abort).with_body(Vec::new());
+        let message = failure
+            .map_or(Request::GoodbyeFromRank(self.rank), Request::Abort)
+            .with_body(Vec::new());
         for shard in 0..self.peers.len() {
-            let is_absent = has_asked && self.peers[shard].question.is_some();
+            let is_absent = has_asked && self.peers[shard].pending.is_some();
             if is_heard && !is_absent {
-                self.ask(shard, message.clone(), Expects::Parting);
+                self.ask(shard, message.clone(), ExpectedReply::Parting);
             } else {
-                self.peers[shard].question = None;
+                self.peers[shard].pending = None;
             }
         }
     }
 
     /// Whether a shard has answered that its job is not over.
     pub fn is_still_needed(&self) -> bool {
-        let is_needed = |peer: &Peer| matches!(&peer.reply, Some((Answer::Farewell(farewell), _)) if farewell.is_still_needed);
+        let is_needed = |peer: &ShardPeer| matches!(&peer.reply, Some((Reply::Farewell(farewell), _)) if farewell.is_still_needed);
         self.peers.iter().any(is_needed)
     }
 

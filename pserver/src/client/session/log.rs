@@ -10,16 +10,16 @@ const FEWEST_STEPS: usize = 2;
 pub struct PushLog {
     first: u64,
     /// The closed pushes, from step `first` on.
-    closed: VecDeque<Push>,
+    closed: VecDeque<LoggedPush>,
     /// The parts so far of the push after those.
-    open: Push,
+    open: LoggedPush,
     bytes: u64,
     most_steps: u64,
     most_bytes: u64,
 }
 
 #[derive(Default)]
-struct Push {
+struct LoggedPush {
     /// For each part, one message to each shard.
     parts: Vec<Vec<Message>>,
     bytes: u64,
@@ -27,12 +27,12 @@ struct Push {
 
 /// The next message for one shard.
 #[derive(Clone, Copy)]
-pub struct Cursor {
+pub struct ReplayCursor {
     pub step: u64,
     part: usize,
 }
 
-impl Cursor {
+impl ReplayCursor {
     pub fn at(step: u64) -> Self {
         Self { step, part: 0 }
     }
@@ -43,7 +43,7 @@ impl PushLog {
         Self {
             first: step,
             closed: VecDeque::new(),
-            open: Push::default(),
+            open: LoggedPush::default(),
             bytes: 0,
             most_steps,
             most_bytes,
@@ -85,12 +85,12 @@ impl PushLog {
     }
 
     /// The message at the cursor, which moves on. The cursor's step must be held.
-    pub fn next(&self, cursor: &mut Cursor, shard: usize) -> Option<Message> {
+    pub fn next(&self, cursor: &mut ReplayCursor, shard: usize) -> Option<Message> {
         let closed = self.closed.get((cursor.step - self.first) as usize);
         let message = closed.unwrap_or(&self.open).parts.get(cursor.part)?[shard].clone();
         cursor.part += 1;
         if closed.is_some_and(|push| push.parts.len() == cursor.part) {
-            *cursor = Cursor::at(cursor.step + 1);
+            *cursor = ReplayCursor::at(cursor.step + 1);
         }
         Some(message)
     }

@@ -17,13 +17,13 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{BufMut, Disconnect, Event, Message, Pool};
 
 use crate::placement::Layout;
-use crate::wire::{Answer, Ask, Hello, Run, Waiting};
+use crate::wire::{Hello, Reply, Request, RunInfo, Waiting};
 use crate::{Error, FailureKind, Job, Origin, Stats};
 pub use joining::Resume;
 use log::PushLog;
-use peer::{Expects, Futile, Peer, Question, Stage};
-pub use pushing::Closing;
-use pushing::Pacing;
+use peer::{ConnectionState, ExpectedReply, FlapCounter, PendingRequest, ShardPeer};
+use pushing::ListBackoff;
+pub use pushing::StepClosing;
 
 /// The least time between two lines about one stall, which every shard reports.
 const NOTICE_PERIOD: Duration = Duration::from_secs(4);
@@ -31,7 +31,7 @@ const NOTICE_PERIOD: Duration = Duration::from_secs(4);
 /// Fewer broken connections than this may be chance, in a long wait for another rank.
 const MOST_FUTILE: u64 = 8;
 
-pub enum Action {
+pub enum SessionAction {
     Land(usize, Vec<BufMut>),
     Reconnect(usize, Disconnect),
 }
@@ -41,12 +41,12 @@ pub struct Session {
     layout: Layout,
     replay_memory: u64,
     /// How long a shard may be of no use.
-    patience: Duration,
+    timeout: Duration,
     pool: Pool,
-    peers: Vec<Peer>,
+    peers: Vec<ShardPeer>,
     phase: Phase,
     job: Option<Job>,
-    run: Option<Run>,
+    run: Option<RunInfo>,
     /// The run that an earlier process of this trainer was part of.
     pub expected_run: Option<u64>,
     /// Drawn afresh each time this trainer starts over.
@@ -59,15 +59,15 @@ pub struct Session {
     is_finished: bool,
     /// The tables in the open push.
     pushed_tables: Vec<usize>,
-    pacing: Pacing,
+    pacing: ListBackoff,
     last_notice: Option<Instant>,
     stats: Stats,
-    setback: Option<Setback>,
-    actions: VecDeque<Action>,
+    recovery: Option<RecoveryTimer>,
+    actions: VecDeque<SessionAction>,
 }
 
 /// A lost connection that training has not yet got past.
-struct Setback {
+struct RecoveryTimer {
     since: Instant,
     step: u64,
 }
@@ -95,16 +95,16 @@ impl Session {
         layout: Layout,
         names: Vec<String>,
         replay_memory: u64,
-        patience: Duration,
+        timeout: Duration,
         pool: Pool,
     ) -> Self {
         Self {
             rank,
             layout,
             replay_memory,
-            patience,
+            timeout,
             pool,
-            peers: names.into_iter().map(Peer::new).collect(),
+            peers: names.into_iter().map(ShardPeer::new).collect(),
             phase: Phase::Outside,
             job: None,
             run: None,
@@ -115,10 +115,10 @@ impl Session {
             has_pulled: false,
             is_finished: false,
             pushed_tables: Vec::new(),
-            pacing: Pacing::default(),
+            pacing: ListBackoff::default(),
             last_notice: None,
             stats: Stats::default(),
-            setback: None,
+            recovery: None,
             actions: VecDeque::new(),
         }
     }
@@ -147,7 +147,7 @@ impl Session {
         }
     }
 
-    fn take_replies(&mut self) -> impl Iterator<Item = (Answer, Vec<BufMut>)> {
+    fn take_replies(&mut self) -> impl Iterator<Item = (Reply, Vec<BufMut>)> {
         self.peers.iter_mut().filter_map(|peer| peer.reply.take())
     }
 
@@ -169,7 +169,7 @@ impl Session {
     }
 
     /// Call until `None` before polling any link.
-    pub fn poll_action(&mut self) -> Option<Action> {
+    pub fn poll_action(&mut self) -> Option<SessionAction> {
         self.actions.pop_front()
     }
 
@@ -177,27 +177,32 @@ impl Session {
     pub fn poll_message(&mut self, shard: usize) -> Option<Message> {
         let peer = &mut self.peers[shard];
         match &mut peer.stage {
-            Stage::Down | Stage::Greeting => return None,
-            Stage::Fresh
+            ConnectionState::Down | ConnectionState::Greeting => return None,
+            ConnectionState::Fresh
                 if matches!(self.phase, Phase::Member | Phase::Leaving { greets: true }) =>
             {
-                peer.stage = Stage::Greeting;
+                peer.stage = ConnectionState::Greeting;
                 let (first, step) = (self.log.first(), self.log.step());
-                let hello =
-                    Hello { rank: self.rank, id: self.id, origin: peer.origin, first, step };
-                return Some(Ask::Hello(hello).with_body(Vec::new()));
+                let hello = Hello {
+                    rank: self.rank,
+                    id: self.id,
+                    storage_id: peer.storage_id,
+                    first,
+                    step,
+                };
+                return Some(Request::Hello(hello).with_body(Vec::new()));
             }
-            Stage::Fresh => {}
-            Stage::Ready(cursor) => {
+            ConnectionState::Fresh => {}
+            ConnectionState::Ready(cursor) => {
                 if let Some(push) = self.log.next(cursor, shard) {
                     peer.unsent = peer.unsent.max(cursor.step);
                     return Some(push);
                 }
             }
         }
-        let question = peer.question.as_mut().filter(|question| !question.is_sent)?;
-        question.is_sent = true;
-        Some(question.message.clone())
+        let pending = peer.pending.as_mut().filter(|pending| !pending.is_sent)?;
+        pending.is_sent = true;
+        Some(pending.message.clone())
     }
 
     /// An error ends this trainer's part in the job.
@@ -205,21 +210,21 @@ impl Session {
         let peer = &mut self.peers[shard];
         match event {
             Event::Connected { incarnation } => {
-                peer.stage = Stage::Fresh;
+                peer.stage = ConnectionState::Fresh;
                 if let Some(earlier) = peer.incarnation.replace(incarnation) {
                     self.stats.reconnects += 1;
                     self.stats.shard_restarts += u64::from(earlier != incarnation);
                 }
             }
             Event::Head { head, body_len } => {
-                let answer = Answer::from_head(&head)
-                    .ok_or(Disconnect::Protocol("an unknown answer".into()));
+                let answer =
+                    Reply::from_head(&head).ok_or(Disconnect::Protocol("an unknown answer".into()));
                 match answer
                     .and_then(|answer| Ok((peer.land(&answer, body_len, &self.pool)?, answer)))
                 {
                     Ok((buffers, answer)) => {
                         peer.arriving = Some(answer);
-                        self.actions.push_back(Action::Land(shard, buffers));
+                        self.actions.push_back(SessionAction::Land(shard, buffers));
                     }
                     // It passed its checksum, so asking again would bring the same.
                     Err(cause) => return Err(failure(peer, &cause.to_string())),
@@ -232,12 +237,12 @@ impl Session {
             }
             Event::Lost { cause, unfilled } => {
                 if !matches!(self.phase, Phase::Leaving { .. })
-                    && !matches!(peer.stage, Stage::Down)
+                    && !matches!(peer.stage, ConnectionState::Down)
                 {
                     tracing::warn!("lost {}: {cause}; reconnecting", peer.name);
                 }
                 self.stats.damaged_frames += u64::from(matches!(cause, Disconnect::Damaged(_)));
-                self.setback.get_or_insert(Setback { since: now, step: self.log.step() });
+                self.recovery.get_or_insert(RecoveryTimer { since: now, step: self.log.step() });
                 if !peer.go_down(unfilled) {
                     return Err(failure(
                         peer,
@@ -255,19 +260,19 @@ impl Session {
     /// open and then break, as on a path that drops only large packets.
     fn note_loss(&mut self, shard: usize, cause: &Disconnect, now: Instant) -> Result<(), Error> {
         let peer = &mut self.peers[shard];
-        let futile = peer.futile.get_or_insert_with(|| Futile {
+        let flaps = peer.flaps.get_or_insert_with(|| FlapCounter {
             since: now,
             first_cause: cause.to_string(),
             count: 0,
         });
-        futile.count += 1;
-        let (count, waited) = (futile.count, now - futile.since);
-        if count < MOST_FUTILE || waited < self.patience {
+        flaps.count += 1;
+        let (count, waited) = (flaps.count, now - flaps.since);
+        if count < MOST_FUTILE || waited < self.timeout {
             return Ok(());
         }
         let cause = format!(
             "{count} connections in {waited:.1?} broke before it answered, the first with \"{}\"; test the path with `outrigger soak`",
-            futile.first_cause
+            flaps.first_cause
         );
         Err(give_up(peer, FailureKind::Timeout, &cause))
     }
@@ -275,25 +280,25 @@ impl Session {
     fn handle_answer(
         &mut self,
         shard: usize,
-        answer: Answer,
+        answer: Reply,
         body: Vec<BufMut>,
         now: Instant,
     ) -> Result<(), Error> {
         let is_leaving = self.is_leaving();
         let peer = &mut self.peers[shard];
         match answer {
-            Answer::Greeted(greeted) => return self.handle_greeting(shard, greeted),
-            Answer::Waiting(notice) => self.report_stall(&notice, now),
-            Answer::Refused(failure) if !is_leaving => {
+            Reply::Greeted(greeted) => return self.handle_greeting(shard, greeted),
+            Reply::Waiting(notice) => self.report_stall(&notice, now),
+            Reply::Refused(failure) if !is_leaving => {
                 let (severity, reason) = failure.into_parts();
                 return Err(Error::Refused { shard: peer.name.clone(), reason, severity });
             }
-            Answer::Aborted(failure) if !is_leaving => {
+            Reply::Aborted(failure) if !is_leaving => {
                 return Err(failure.heard_from(Origin::Shard(shard as u32)).into_error());
             }
             answer => {
-                (peer.question, peer.futile) = (None, None);
-                let is_pull = matches!(answer, Answer::Pulled(_));
+                (peer.pending, peer.flaps) = (None, None);
+                let is_pull = matches!(answer, Reply::Pulled(_));
                 peer.reply = Some((answer, body));
                 if is_pull {
                     self.end_setback(now);
@@ -305,19 +310,20 @@ impl Session {
     }
 
     fn end_setback(&mut self, now: Instant) {
-        let is_ready =
-            |peer: &Peer| peer.question.is_none() && matches!(peer.stage, Stage::Ready(_));
-        let is_over = |setback: &mut Setback| {
-            self.log.step() >= setback.step && self.peers.iter().all(is_ready)
+        let is_ready = |peer: &ShardPeer| {
+            peer.pending.is_none() && matches!(peer.stage, ConnectionState::Ready(_))
         };
-        if let Some(setback) = self.setback.take_if(is_over) {
-            self.stats.time_lost += now - setback.since;
+        let is_over = |recovery: &mut RecoveryTimer| {
+            self.log.step() >= recovery.step && self.peers.iter().all(is_ready)
+        };
+        if let Some(recovery) = self.recovery.take_if(is_over) {
+            self.stats.time_lost += now - recovery.since;
         }
     }
 
     fn report_stall(&mut self, notice: &Waiting, now: Instant) {
         // While a shard is missing, the ranks that the others wait for are its victims.
-        if self.peers.iter().any(|peer| matches!(peer.stage, Stage::Down)) {
+        if self.peers.iter().any(|peer| matches!(peer.stage, ConnectionState::Down)) {
             return;
         }
         if self.last_notice.is_none_or(|last| now - last >= NOTICE_PERIOD) {
@@ -326,9 +332,9 @@ impl Session {
         }
     }
 
-    fn ask(&mut self, shard: usize, message: Message, expects: Expects) {
+    fn ask(&mut self, shard: usize, message: Message, expects: ExpectedReply) {
         self.abandon_question(shard);
-        self.peers[shard].question = Some(Question { message, expects, is_sent: false });
+        self.peers[shard].pending = Some(PendingRequest { message, expects, is_sent: false });
     }
 
     /// Gives up the caller's operation. Joining and leaving go on without the caller.
@@ -340,30 +346,30 @@ impl Session {
 
     fn abandon_question(&mut self, shard: usize) {
         // Its answer must not be taken for the next one's.
-        if self.peers[shard].question.take().is_some_and(|old| old.is_sent) {
+        if self.peers[shard].pending.take().is_some_and(|old| old.is_sent) {
             self.reconnect(shard, "an unanswered request was given up");
         }
         self.peers[shard].reply = None;
     }
 
     fn is_answered(&self) -> bool {
-        self.peers.iter().all(|peer| peer.question.is_none())
+        self.peers.iter().all(|peer| peer.pending.is_none())
     }
 
     fn reconnect(&mut self, shard: usize, why: &'static str) {
         let peer = &mut self.peers[shard];
-        if !matches!(peer.stage, Stage::Down) {
-            peer.stage = Stage::Down;
-            self.actions.push_back(Action::Reconnect(shard, Disconnect::Dropped(why)));
+        if !matches!(peer.stage, ConnectionState::Down) {
+            peer.stage = ConnectionState::Down;
+            self.actions.push_back(SessionAction::Reconnect(shard, Disconnect::Dropped(why)));
         }
     }
 }
 
-fn failure(peer: &Peer, cause: &str) -> Error {
+fn failure(peer: &ShardPeer, cause: &str) -> Error {
     give_up(peer, FailureKind::Other, cause)
 }
 
-fn give_up(peer: &Peer, kind: FailureKind, cause: &str) -> Error {
+fn give_up(peer: &ShardPeer, kind: FailureKind, cause: &str) -> Error {
     Error::gave_up(kind, format!("cannot go on with {}: {cause}", peer.name))
 }
 

@@ -4,17 +4,17 @@ use std::time::Instant;
 
 use outrigger_transport::{BufMut, Disconnect, Message, Pool};
 
-use super::log::Cursor;
-use crate::wire::{Answer, Described, MAX_BLOB};
+use super::log::ReplayCursor;
+use crate::wire::{Described, MAX_BLOB, Reply};
 
-pub struct Peer {
+pub struct ShardPeer {
     /// Such as `shard 2 (node7:7164)`.
     pub name: String,
-    pub stage: Stage,
+    pub stage: ConnectionState,
     pub incarnation: Option<u64>,
     /// The shard's folder, once it has answered a check.
     pub folder: String,
-    pub origin: u64,
+    pub storage_id: u64,
     /// Its latest list.
     pub checkpoints: Vec<u64>,
     /// Its newest checkpoint at the last hello, if it was behind that.
@@ -24,36 +24,36 @@ pub struct Peer {
     /// The version in its last greeting.
     pub greeted_at: u64,
     /// Its connections that have broken since it last answered or moved on.
-    pub futile: Option<Futile>,
-    pub question: Option<Question>,
-    pub reply: Option<(Answer, Vec<BufMut>)>,
+    pub flaps: Option<FlapCounter>,
+    pub pending: Option<PendingRequest>,
+    pub reply: Option<(Reply, Vec<BufMut>)>,
     /// The answer whose body is on its way.
-    pub arriving: Option<Answer>,
+    pub arriving: Option<Reply>,
 }
 
-pub struct Futile {
+pub struct FlapCounter {
     pub since: Instant,
     pub first_cause: String,
     pub count: u64,
 }
 
 #[derive(Clone, Copy)]
-pub enum Stage {
+pub enum ConnectionState {
     Down,
     /// Connected. A member must say hello before anything else.
     Fresh,
     Greeting,
-    Ready(Cursor),
+    Ready(ReplayCursor),
 }
 
 /// A request that is sent again on each new connection, until it is answered.
-pub struct Question {
+pub struct PendingRequest {
     pub message: Message,
-    pub expects: Expects,
+    pub expects: ExpectedReply,
     pub is_sent: bool,
 }
 
-pub enum Expects {
+pub enum ExpectedReply {
     /// The job or, if the request allowed that, word that the shard has none.
     Job {
         allow_vacant: bool,
@@ -74,20 +74,20 @@ pub enum Expects {
     Parting,
 }
 
-impl Peer {
+impl ShardPeer {
     pub fn new(name: String) -> Self {
         Self {
             name,
-            stage: Stage::Down,
+            stage: ConnectionState::Down,
             incarnation: None,
             folder: String::new(),
-            origin: 0,
+            storage_id: 0,
             checkpoints: Vec::new(),
             replays_towards: None,
             unsent: 0,
             greeted_at: 0,
-            futile: None,
-            question: None,
+            flaps: None,
+            pending: None,
             reply: None,
             arriving: None,
         }
@@ -95,46 +95,50 @@ impl Peer {
 
     /// Whether a pull is open, or answered and not yet collected.
     pub fn is_pulling(&self) -> bool {
-        matches!(self.question, Some(Question { expects: Expects::Weights { .. }, .. }))
-            || matches!(self.reply, Some((Answer::Pulled(_), _)))
+        matches!(self.pending, Some(PendingRequest { expects: ExpectedReply::Weights { .. }, .. }))
+            || matches!(self.reply, Some((Reply::Pulled(_), _)))
     }
 
     /// Checks an answer against the open question, and gives the buffers for its body.
     pub fn land(
         &mut self,
-        answer: &Answer,
+        answer: &Reply,
         body_len: u64,
         pool: &Pool,
     ) -> Result<Vec<BufMut>, Disconnect> {
         let expects = self
-            .question
+            .pending
             .as_mut()
-            .filter(|question| question.is_sent)
-            .map(|question| &mut question.expects);
+            .filter(|pending| pending.is_sent)
+            .map(|pending| &mut pending.expects);
         let take = |len: u64| pool.take(len as usize).map_err(std::io::Error::other);
         match (answer, expects, body_len) {
-            (Answer::Greeted(_), _, 0) if matches!(self.stage, Stage::Greeting) => Ok(Vec::new()),
-            (Answer::Waiting(_) | Answer::Refused(_) | Answer::Aborted(_), _, 0)
+            (Reply::Greeted(_), _, 0) if matches!(self.stage, ConnectionState::Greeting) => {
+                Ok(Vec::new())
+            }
+            (Reply::Waiting(_) | Reply::Refused(_) | Reply::Aborted(_), _, 0)
             | (
-                Answer::Described(Described { is_vacant: true }),
-                Some(Expects::Job { allow_vacant: true }),
+                Reply::Described(Described { is_vacant: true }),
+                Some(ExpectedReply::Job { allow_vacant: true }),
                 0,
             )
-            | (Answer::Checked(_), Some(Expects::Checked), 0)
-            | (Answer::Listed(_), Some(Expects::Listed), 0)
-            | (Answer::Farewell(_), Some(Expects::Parting), 0) => Ok(Vec::new()),
+            | (Reply::Checked(_), Some(ExpectedReply::Checked), 0)
+            | (Reply::Listed(_), Some(ExpectedReply::Listed), 0)
+            | (Reply::Farewell(_), Some(ExpectedReply::Parting), 0) => Ok(Vec::new()),
             (
-                Answer::Described(Described { is_vacant: false }),
-                Some(Expects::Job { .. }),
+                Reply::Described(Described { is_vacant: false }),
+                Some(ExpectedReply::Job { .. }),
                 ..=MAX_BLOB,
             )
-            | (Answer::Pulled(_), Some(Expects::State), ..=MAX_BLOB) => Ok(vec![take(body_len)?]),
-            (Answer::Pulled(_), Some(Expects::Weights { pieces, .. }), _)
+            | (Reply::Pulled(_), Some(ExpectedReply::State), ..=MAX_BLOB) => {
+                Ok(vec![take(body_len)?])
+            }
+            (Reply::Pulled(_), Some(ExpectedReply::Weights { pieces, .. }), _)
                 if pieces.iter().map(|piece| piece.len() as u64).sum::<u64>() == body_len =>
             {
                 Ok(std::mem::take(pieces))
             }
-            (Answer::Scanned(page), Some(Expects::Rows { limit, width }), _)
+            (Reply::Scanned(page), Some(ExpectedReply::Rows { limit, width }), _)
                 if page.rows <= *limit && page.rows * (8 + 4 * *width) == body_len =>
             {
                 Ok(vec![take(8 * page.rows)?, take(4 * *width * page.rows)?])
@@ -145,13 +149,13 @@ impl Peer {
 
     /// Notes the end of the connection. Says whether the open question can be asked again.
     pub fn go_down(&mut self, unfilled: Vec<BufMut>) -> bool {
-        self.stage = Stage::Down;
+        self.stage = ConnectionState::Down;
         let was_arriving = self.arriving.take();
-        let Some(question) = &mut self.question else { return true };
-        question.is_sent = false;
-        match &mut question.expects {
-            Expects::Weights { pieces, count }
-                if matches!(was_arriving, Some(Answer::Pulled(_))) =>
+        let Some(pending) = &mut self.pending else { return true };
+        pending.is_sent = false;
+        match &mut pending.expects {
+            ExpectedReply::Weights { pieces, count }
+                if matches!(was_arriving, Some(Reply::Pulled(_))) =>
             {
                 *pieces = unfilled;
                 pieces.len() == *count

@@ -6,26 +6,26 @@ use outrigger_transport::Buf;
 
 use super::Session;
 use super::log::PushLog;
-use super::peer::{Expects, Peer, Stage};
+use super::peer::{ConnectionState, ExpectedReply, ShardPeer};
 use crate::Error;
-use crate::client::tensors::{self, Parcel, Selection};
-use crate::wire::{Ask, Close, MAX_BLOB, StepKind};
+use crate::client::tensors::{self, PushPart, Selection};
+use crate::wire::{Close, MAX_BLOB, Request, StepKind};
 
 const FIRST_LIST_DELAY: Duration = Duration::from_millis(1);
 const LONGEST_LIST_DELAY: Duration = Duration::from_millis(100);
 
 /// What the last part of a push says of the whole.
 #[derive(Clone, Copy)]
-pub struct Closing<'a> {
+pub struct StepClosing<'a> {
     pub kind: StepKind,
-    pub weight: u64,
+    pub samples: u64,
     /// Empty unless the step makes a checkpoint.
     pub state: &'a [u8],
 }
 
 /// Spaces out the lists of one wait for the base.
 #[derive(Default)]
-pub struct Pacing {
+pub struct ListBackoff {
     delay: Duration,
     next_list: Option<Instant>,
 }
@@ -49,7 +49,7 @@ impl Session {
     ) -> Result<Option<()>, Error> {
         // The pull keeps this trainer within one step of every shard.
         if !self.has_pulled {
-            if !self.peers.iter().any(Peer::is_pulling) {
+            if !self.peers.iter().any(ShardPeer::is_pulling) {
                 self.pull(&[])?;
             }
             if self.poll_pulled()?.is_none() {
@@ -87,20 +87,20 @@ impl Session {
         self.job()?;
         // Even with a List open: it may wait behind a replay, while a hello has brought the answer.
         if self.base()? >= version {
-            self.pacing = Pacing::default();
+            self.pacing = ListBackoff::default();
             return Ok(Some(()));
         }
         if self.is_answered()
             && now >= *self.pacing.next_list.get_or_insert(now + self.pacing.delay)
         {
             let delay = (self.pacing.delay * 2).clamp(FIRST_LIST_DELAY, LONGEST_LIST_DELAY);
-            self.pacing = Pacing { delay, next_list: None };
+            self.pacing = ListBackoff { delay, next_list: None };
             for shard in 0..self.peers.len() {
                 if !self.peers[shard].checkpoints.contains(&version) {
                     self.ask(
                         shard,
-                        Ask::List(Default::default()).with_body(Vec::new()),
-                        Expects::Listed,
+                        Request::List(Default::default()).with_body(Vec::new()),
+                        ExpectedReply::Listed,
                     );
                 }
             }
@@ -109,12 +109,12 @@ impl Session {
     }
 
     /// The name of the first table whose gradient is not finite. Checks their shapes too.
-    pub fn find_non_finite(&self, parcels: &[Parcel]) -> Result<Option<String>, Error> {
+    pub fn find_non_finite(&self, push_parts: &[PushPart]) -> Result<Option<String>, Error> {
         let job = self.job()?;
-        for parcel in parcels {
-            let selection = Selection::of_parcel(parcel, job, self.layout)?;
+        for push_part in push_parts {
+            let selection = Selection::of_push_part(push_part, job, self.layout)?;
             // What a warm start carries is not all numbers.
-            if parcel.updates.is_none() && !parcel.gradient.is_finite() {
+            if push_part.updates.is_none() && !push_part.gradient.is_finite() {
                 return Ok(Some(job.tables[selection.table].name.clone()));
             }
         }
@@ -123,7 +123,11 @@ impl Session {
 
     /// Adds a part to the present step's push, and with `closing` ends the step.
     /// Call it once `poll_may_push` allows.
-    pub fn push(&mut self, parcels: &[Parcel], closing: Option<Closing<'_>>) -> Result<(), Error> {
+    pub fn push(
+        &mut self,
+        push_parts: &[PushPart],
+        closing: Option<StepClosing<'_>>,
+    ) -> Result<(), Error> {
         let job = self.job()?;
         if self.is_finished {
             return Err(Error::Invalid("the job has finished, and takes no more pushes".into()));
@@ -135,9 +139,9 @@ impl Session {
             ));
         }
         let (mut parts, mut tables) =
-            (Vec::with_capacity(parcels.len()), self.pushed_tables.clone());
-        for parcel in parcels {
-            let selection = Selection::of_parcel(parcel, job, self.layout)?;
+            (Vec::with_capacity(push_parts.len()), self.pushed_tables.clone());
+        for push_part in push_parts {
+            let selection = Selection::of_push_part(push_part, job, self.layout)?;
             if tables.contains(&selection.table) {
                 let name = &job.tables[selection.table].name;
                 return Err(Error::Invalid(format!(
@@ -145,7 +149,7 @@ impl Session {
                 )));
             }
             tables.push(selection.table);
-            parts.push((selection, parcel.gradient.values()));
+            parts.push((selection, push_part.gradient.values()));
         }
         let state = self.pool.copy(closing.map_or(&[][..], |closing| closing.state))?;
         if state.len() as u64 > MAX_BLOB {
@@ -160,9 +164,9 @@ impl Session {
             } else {
                 Buf::default()
             };
-            let close = closing.map(|Closing { kind, weight, .. }| Close {
+            let close = closing.map(|StepClosing { kind, samples, .. }| Close {
                 kind: kind.into(),
-                weight,
+                samples,
                 state_len: state.len() as u64,
             });
             tensors::push_message(shard, self.step(), &parts, close, state)
@@ -173,7 +177,7 @@ impl Session {
                 self.pushed_tables = tables;
                 self.log.add_part(messages);
             }
-            Some(Closing { kind, .. }) => {
+            Some(StepClosing { kind, .. }) => {
                 self.pushed_tables.clear();
                 (self.has_pulled, self.is_finished) = (false, kind == StepKind::Last);
                 self.log.close(messages);
@@ -185,7 +189,7 @@ impl Session {
 
     fn redial_shards_left_behind(&mut self) {
         for shard in 0..self.peers.len() {
-            if matches!(self.peers[shard].stage, Stage::Ready(cursor) if cursor.step < self.log.first())
+            if matches!(self.peers[shard].stage, ConnectionState::Ready(cursor) if cursor.step < self.log.first())
             {
                 self.reconnect(shard, "a push that it needs has left memory");
             }

@@ -3,9 +3,9 @@
 use outrigger_transport::BufMut;
 
 use super::Session;
-use super::peer::Expects;
-use crate::client::tensors::{self, Page, Pulled, Rows, Selection, Want};
-use crate::wire::{self, Answer, Ask, Progress, page_rows};
+use super::peer::ExpectedReply;
+use crate::client::tensors::{self, Pulled, Rows, ScanPage, Selection, Want};
+use crate::wire::{self, Progress, Reply, Request, page_rows};
 use crate::{Error, Job, Shape};
 
 impl Session {
@@ -24,7 +24,7 @@ impl Session {
             .collect::<Result<Vec<_>, _>>()?;
         let requests = tensors::pull_messages(self.step(), &selections, self.layout, &self.pool)?;
         for (shard, (message, pieces)) in requests.into_iter().enumerate() {
-            self.ask(shard, message, Expects::Weights { count: pieces.len(), pieces });
+            self.ask(shard, message, ExpectedReply::Weights { count: pieces.len(), pieces });
         }
         Ok(())
     }
@@ -36,7 +36,7 @@ impl Session {
         }
         self.has_pulled = true;
         let progress = match self.peers[0].reply {
-            Some((Answer::Pulled(progress), _)) => progress,
+            Some((Reply::Pulled(progress), _)) => progress,
             _ => Progress::default(),
         };
         Ok(Some(Pulled::assemble(progress, self.take_replies().map(|(_, pieces)| pieces))))
@@ -49,8 +49,8 @@ impl Session {
         for shard in 0..self.peers.len() {
             self.ask(
                 shard,
-                Ask::Scan(scan).with_body(Vec::new()),
-                Expects::Rows { limit: scan.limit, width: width as u64 },
+                Request::Scan(scan).with_body(Vec::new()),
+                ExpectedReply::Rows { limit: scan.limit, width: width as u64 },
             );
         }
         Ok(())
@@ -63,8 +63,8 @@ impl Session {
             return Ok(None);
         }
         let page =
-            |(answer, body): (Answer, Vec<BufMut>)| match (answer, <[BufMut; 2]>::try_from(body)) {
-                (Answer::Scanned(scanned), Ok([keys, values])) => Some(Page {
+            |(answer, body): (Reply, Vec<BufMut>)| match (answer, <[BufMut; 2]>::try_from(body)) {
+                (Reply::Scanned(scanned), Ok([keys, values])) => Some(ScanPage {
                     keys: keys.freeze(),
                     values: values.freeze(),
                     rows_in_shard: scanned.rows_in_shard,

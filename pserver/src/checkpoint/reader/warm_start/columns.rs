@@ -54,7 +54,7 @@ impl ColumnMap {
         if plane == 0 {
             return self.weights(earlier, &Initializer::new(seed, table));
         }
-        let fresh = table.optimizer.first_state()[plane - 1];
+        let fresh = table.optimizer.initial_state()[plane - 1];
         let mut state = vec![fresh; earlier.len() / self.earlier_columns * self.columns.len()];
         self.overwrite(&mut state, earlier, fresh);
         state

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 pub use columns::{ColumnMap, ColumnSource};
-pub use source::Carried;
+pub use source::WarmStartPart;
 
 use super::file::{DenseTables, ShardCheckpoint};
 use super::folders;

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::WarmStart;
-use crate::store::{KEY_LEN, Set};
+use crate::store::{KEY_LEN, RowSet};
 use crate::wire::Content;
 use crate::{Error, Job, Shape};
 
@@ -14,7 +14,7 @@ use crate::{Error, Job, Shape};
 const STEP_BYTES: u64 = 16 << 20;
 
 /// One table's share of a step.
-pub struct Piece {
+pub struct PlannedPart {
     pub table: usize,
     pub earlier_table: usize,
     pub content: Content,
@@ -23,14 +23,14 @@ pub struct Piece {
 }
 
 #[derive(Default)]
-struct Steps {
-    steps: Vec<Vec<Piece>>,
+struct StepPacker {
+    steps: Vec<Vec<PlannedPart>>,
     /// What the last step can still take.
     room: u64,
 }
 
 /// This rank's pieces for each step.
-pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Piece>>, Error> {
+pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<PlannedPart>>, Error> {
     let mut pairs = Vec::new();
     for (index, table) in job.tables.iter().enumerate() {
         pairs.extend(earlier.match_table(table)?.map(|earlier| (index, table, earlier)));
@@ -46,18 +46,19 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Piece>>
             );
         }
     }
-    let mut ranks: Vec<_> = (0..job.trainers).map(|_| Steps::default()).collect();
+    let mut ranks: Vec<_> = (0..job.trainers).map(|_| StepPacker::default()).collect();
     for content in Content::PLANES {
         for &(index, table, earlier_table) in &pairs {
             if let (Shape::Dense { len }, Some(_)) = (table.shape, content.width(table)) {
-                let piece = Piece { table: index, earlier_table, content, rows: None };
+                let piece = PlannedPart { table: index, earlier_table, content, rows: None };
                 ranks[index % job.trainers as usize].add(piece, 4 * len);
             }
         }
     }
     for (number, (shard, _)) in earlier.shards.iter().enumerate() {
         let steps = &mut ranks[number % job.trainers as usize];
-        for (set, content) in [(Set::Rows, Content::WholeRows), (Set::Counters, Content::Counters)]
+        for (set, content) in
+            [(RowSet::Rows, Content::WholeRows), (RowSet::Counters, Content::Counters)]
         {
             for &(index, table, earlier_table) in &pairs {
                 let Some(width) = content.width(table) else { continue };
@@ -69,7 +70,7 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Piece>>
                     let count = most.min(len - first);
                     let rows = Some((number, first..first + count));
                     steps.add(
-                        Piece { table: index, earlier_table, content, rows },
+                        PlannedPart { table: index, earlier_table, content, rows },
                         count * row_bytes,
                     );
                 }
@@ -82,10 +83,10 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Piece>>
     Ok(own)
 }
 
-impl Steps {
+impl StepPacker {
     /// Small pieces share a step, which takes each table once.
-    fn add(&mut self, piece: Piece, bytes: u64) {
-        let is_new = |step: &[Piece]| step.iter().all(|other| other.table != piece.table);
+    fn add(&mut self, piece: PlannedPart, bytes: u64) {
+        let is_new = |step: &[PlannedPart]| step.iter().all(|other| other.table != piece.table);
         match self.steps.last_mut() {
             Some(step) if bytes <= self.room && is_new(step) => step.push(piece),
             _ => {

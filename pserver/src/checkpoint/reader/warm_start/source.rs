@@ -2,20 +2,20 @@
 
 use std::ops::Range;
 
-use super::plan::{self, Piece};
+use super::plan::{self, PlannedPart};
 use super::{WarmStart, damaged};
 use crate::checkpoint::reader::rows::{RowCursor, RowFiles, ShardRows};
-use crate::store::{KEY_LEN, MARK_LEN, Mark, Now, Set, key_of};
+use crate::store::{KEY_LEN, RowSet, STAMP_LEN, UpdateNumber, UpdateStamp, key_of};
 use crate::wire::Content;
 use crate::{Error, Job};
 
-pub struct Source<'a> {
-    steps: Vec<Vec<Piece>>,
-    reader: Reader<'a>,
+pub struct WarmStartSource<'a> {
+    steps: Vec<Vec<PlannedPart>>,
+    reader: PartReader<'a>,
 }
 
 /// What a piece comes to. A dense one has no keys.
-pub struct Carried {
+pub struct WarmStartPart {
     pub table: usize,
     pub content: Content,
     pub updates: u64,
@@ -23,7 +23,7 @@ pub struct Carried {
     pub values: Vec<f32>,
 }
 
-struct Reader<'a> {
+struct PartReader<'a> {
     earlier: &'a WarmStart,
     /// The new job.
     job: &'a Job,
@@ -34,30 +34,34 @@ struct Reader<'a> {
 }
 
 impl WarmStart {
-    pub(crate) fn source<'a>(&'a self, job: &'a Job, rank: u32) -> Result<Source<'a>, Error> {
-        let reader = Reader { earlier: self, job, shard: None, cursor: None };
-        Ok(Source { steps: plan::plan(self, job, rank)?, reader })
+    pub(crate) fn source<'a>(
+        &'a self,
+        job: &'a Job,
+        rank: u32,
+    ) -> Result<WarmStartSource<'a>, Error> {
+        let reader = PartReader { earlier: self, job, shard: None, cursor: None };
+        Ok(WarmStartSource { steps: plan::plan(self, job, rank)?, reader })
     }
 }
 
-impl Source<'_> {
+impl WarmStartSource<'_> {
     /// The same for every rank.
     pub fn steps(&self) -> u64 {
         self.steps.len() as u64
     }
 
-    pub fn read(&mut self, step: u64) -> Result<Vec<Carried>, Error> {
+    pub fn read(&mut self, step: u64) -> Result<Vec<WarmStartPart>, Error> {
         self.steps[step as usize].iter().map(|piece| self.reader.read(piece)).collect()
     }
 }
 
-impl Reader<'_> {
-    fn read(&mut self, piece: &Piece) -> Result<Carried, Error> {
-        let &Piece { table, earlier_table, content, ref rows } = piece;
+impl PartReader<'_> {
+    fn read(&mut self, piece: &PlannedPart) -> Result<WarmStartPart, Error> {
+        let &PlannedPart { table, earlier_table, content, ref rows } = piece;
         let updates = self.earlier.shards[0].0.head.table_updates[earlier_table];
         let (mut keys, mut values) = (None, Vec::new());
         if let Some((shard, rows)) = rows {
-            let set = if content == Content::Counters { Set::Counters } else { Set::Rows };
+            let set = if content == Content::Counters { RowSet::Counters } else { RowSet::Rows };
             keys = Some(self.read_rows(*shard, (earlier_table, set), rows, &mut values)?);
         }
         for (plane, (shard, dense)) in content.plane().into_iter().cycle().zip(&self.earlier.shards)
@@ -72,13 +76,13 @@ impl Reader<'_> {
         {
             values = map.plane(plane, &values, &self.job.tables[table], self.job.seed);
         }
-        Ok(Carried { table, content, updates, keys, values })
+        Ok(WarmStartPart { table, content, updates, keys, values })
     }
 
     fn read_rows(
         &mut self,
         number: usize,
-        (table, set): (usize, Set),
+        (table, set): (usize, RowSet),
         wanted: &Range<u64>,
         values: &mut Vec<f32>,
     ) -> Result<Vec<u64>, Error> {
@@ -87,7 +91,7 @@ impl Reader<'_> {
             Some((_, rows)) => rows,
             None => match RowFiles::open(shard).and_then(|files| files.check(shard, dense)) {
                 Ok(rows) => rows,
-                Err(flaw) => return Err(damaged(&flaw.into_damage(&shard.folder)?)),
+                Err(file_error) => return Err(damaged(&file_error.into_damage(&shard.folder)?)),
             },
         };
         let (_, rows) = self.shard.insert((number, rows));
@@ -96,13 +100,17 @@ impl Reader<'_> {
             Some((at, cursor)) if at == (number, set, wanted.start) => (wanted.start, cursor),
             _ => (0, RowCursor::new(shard, set)),
         };
-        let (now, mut keys) = (Now::after(shard.head.progress.updates), Vec::new());
+        let (now, mut keys) = (UpdateNumber::after(shard.head.progress.updates), Vec::new());
         for index in first..wanted.end {
             let Some(row) = cursor.next(shard, rows)? else { break };
             if wanted.contains(&index) {
                 keys.push(key_of(row));
-                let has_mark = head_len > KEY_LEN;
-                values.extend(if has_mark { Mark::of(row).leaving(now) } else { [0.0; MARK_LEN] });
+                let has_stamp = head_len > KEY_LEN;
+                values.extend(if has_stamp {
+                    UpdateStamp::of(row).export(now)
+                } else {
+                    [0.0; STAMP_LEN]
+                });
                 values.extend_from_slice(&row[head_len..]);
             }
         }

@@ -13,11 +13,11 @@ const LEAST_DIVISOR: f32 = 1e-20;
 const LEAST_AVERAGE: f32 = 1e-30;
 
 /// An optimizer's state beside some weights. The planes that it does not use are empty.
-pub type State<'a> = [&'a mut [f32]; 2];
+pub type OptimizerState<'a> = [&'a mut [f32]; 2];
 
 impl Optimizer {
     /// The first value of each plane of state.
-    pub(crate) fn first_state(&self) -> &[f32] {
+    pub(crate) fn initial_state(&self) -> &[f32] {
         match self {
             Self::Sgd { .. } => &[],
             Self::Momentum { .. } => &[0.0],
@@ -48,28 +48,28 @@ impl Optimizer {
 
 /// What one update does to one table.
 #[derive(Clone, Copy)]
-pub struct Rule {
+pub struct OptimizerKernel {
     optimizer: Optimizer,
-    total_weight: f32,
-    restraint: Option<Restraint>,
+    total_samples: f32,
+    regularization: Option<Regularization>,
 }
 
 /// What happens to a gradient before the optimizer gets it.
 #[derive(Clone, Copy)]
-struct Restraint {
+struct Regularization {
     clip: f32,
     l2: f32,
 }
 
 /// Which update this is, from 1.
 #[derive(Clone, Copy)]
-pub struct Counts {
+pub struct UpdateCounts {
     pub table: u64,
     pub job: u64,
 }
 
-impl Rule {
-    pub fn update(table: &Table, counts: Counts, total_weight: u64) -> Self {
+impl OptimizerKernel {
+    pub fn update(table: &Table, counts: UpdateCounts, total_samples: u64) -> Self {
         let mut optimizer = table.optimizer;
         let mut scaled = f64::from(*optimizer.rate_mut()) * table.schedule.factor(counts.job);
         if let Optimizer::Adam { beta1, beta2, .. } = optimizer {
@@ -77,13 +77,13 @@ impl Rule {
             scaled = scaled * correction(beta2).sqrt() / correction(beta1);
         }
         *optimizer.rate_mut() = scaled as f32;
-        let restraint = (table.clip.is_some() || table.l2 > 0.0)
-            .then(|| Restraint { clip: table.clip.unwrap_or(f32::INFINITY), l2: table.l2 });
-        Self { optimizer, total_weight: total_weight as f32, restraint }
+        let regularization = (table.clip.is_some() || table.l2 > 0.0)
+            .then(|| Regularization { clip: table.clip.unwrap_or(f32::INFINITY), l2: table.l2 });
+        Self { optimizer, total_samples: total_samples as f32, regularization }
     }
 
     #[inline(always)]
-    pub fn apply(&self, weights: &mut [f32], state: State<'_>, sums: &[f32]) {
+    pub fn apply(&self, weights: &mut [f32], state: OptimizerState<'_>, sums: &[f32]) {
         // A loop of unknown length leaves a row this short to scalar code.
         match weights.len() {
             8 => self.apply_to::<8>(weights, state, sums),
@@ -99,7 +99,7 @@ impl Rule {
     fn apply_to<const LEN: usize>(
         &self,
         weights: &mut [f32],
-        [first, second]: State<'_>,
+        [first, second]: OptimizerState<'_>,
         sums: &[f32],
     ) {
         // On copies, since the compiler cannot see that one row's planes do not overlap.
@@ -122,16 +122,16 @@ impl Rule {
         second: &mut [f32],
         sums: &[f32],
     ) {
-        let Self { optimizer, total_weight, restraint } = *self;
-        let pairs = weights.iter_mut().zip(sums.iter().map(|sum| sum / total_weight));
-        match restraint {
+        let Self { optimizer, total_samples, regularization } = *self;
+        let pairs = weights.iter_mut().zip(sums.iter().map(|sum| sum / total_samples));
+        match regularization {
             None => optimizer.descend(pairs, first, second),
-            Some(Restraint { clip, l2 }) => {
-                let restrained = pairs.map(|(w, g)| {
+            Some(Regularization { clip, l2 }) => {
+                let regularized = pairs.map(|(w, g)| {
                     let g = g.max(-clip).min(clip) + l2 * *w;
                     (w, g)
                 });
-                optimizer.descend(restrained, first, second);
+                optimizer.descend(regularized, first, second);
             }
         }
     }
@@ -216,7 +216,7 @@ mod tests {
     use crate::placement::mix;
     use crate::{Init, Shape};
 
-    fn bits_after(arch: Arch, rule: Rule, len: usize) -> Vec<u32> {
+    fn bits_after(arch: Arch, kernel: OptimizerKernel, len: usize) -> Vec<u32> {
         let value = |index| (mix(index) >> 40) as f32 / 3e6 + 1e-3;
         let mut values: Vec<_> = (0..4 * len as u64).map(value).collect();
         let (weights, rest) = values.split_at_mut(len);
@@ -224,7 +224,7 @@ mod tests {
         let (second, sums) = rest.split_at_mut(len);
         arch.dispatch(
             #[inline(always)]
-            || rule.apply(weights, [first, second], sums),
+            || kernel.apply(weights, [first, second], sums),
         );
         bytemuck::cast_vec(values)
     }
@@ -235,10 +235,10 @@ mod tests {
             Optimizer::Momentum { rate: 0.1, momentum: 0.9 },
             Optimizer::Adam { rate: 0.1, beta1: 0.9, beta2: 0.99, epsilon: 1e-8 },
         ] {
-            let rule = Rule { optimizer, total_weight: 1.0, restraint: None };
+            let kernel = OptimizerKernel { optimizer, total_samples: 1.0, regularization: None };
             let (mut weight, mut first, mut second) = ([0.0], [0.0], [0.0]);
             for step in 0..20_000 {
-                rule.apply(&mut weight, [&mut first, &mut second], &[f32::from(step == 0)]);
+                kernel.apply(&mut weight, [&mut first, &mut second], &[f32::from(step == 0)]);
                 assert!(!first[0].is_subnormal() && !second[0].is_subnormal(), "{optimizer:?}");
             }
             assert_eq!([first, second], [[0.0]; 2]);
@@ -263,12 +263,16 @@ mod tests {
         .flat_map(|optimizer| [(optimizer, 0.0, None), (optimizer, 0.01, Some(0.4))])
         {
             let plain = Table::new("w", Shape::Dense { len: 1 }, Init::Constant(0.0), optimizer);
-            let rule = Rule::update(&Table { l2, clip, ..plain }, Counts { table: 3, job: 4 }, 7);
+            let kernel = OptimizerKernel::update(
+                &Table { l2, clip, ..plain },
+                UpdateCounts { table: 3, job: 4 },
+                7,
+            );
             for (&arch, len) in widths.iter().flat_map(|arch| (1..200).map(move |len| (arch, len)))
             {
-                let expected = bits_after(Arch::Scalar, rule, len);
+                let expected = bits_after(Arch::Scalar, kernel, len);
                 assert!(
-                    bits_after(arch, rule, len) == expected,
+                    bits_after(arch, kernel, len) == expected,
                     "{optimizer:?}, {len} on {arch:?}"
                 );
             }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 const RECENT_STEPS: u32 = 32;
 
 #[derive(Default)]
-pub struct Tally {
+pub struct ShardMetrics {
     pub steps: u64,
     /// From each step's first push until it is applied.
     pub time_waiting: Duration,
@@ -20,7 +20,7 @@ pub struct Tally {
     pub damaged_frames: u64,
     pub refused_connections: u64,
     pub step_seconds: f64,
-    pub ranks: Vec<RankTally>,
+    pub ranks: Vec<RankMetrics>,
     /// The steps in the averages.
     averaged: u32,
     /// When the last step began to be applied. `None` after a rank has come, since the step that
@@ -30,14 +30,14 @@ pub struct Tally {
 }
 
 #[derive(Clone, Default)]
-pub struct RankTally {
+pub struct RankMetrics {
     pub host: Option<IpAddr>,
     pub seconds_late: f64,
     pub last_share: f64,
     pushed_at: Option<Instant>,
 }
 
-impl Tally {
+impl ShardMetrics {
     pub fn rank_came(&mut self, rank: u32, host: Option<IpAddr>, was_here_before: bool) {
         self.ranks[rank as usize].host = host;
         self.reconnects += u64::from(was_here_before);
@@ -86,25 +86,26 @@ mod tests {
 
     #[test]
     fn lateness_is_the_mean_of_the_usual_steps_and_forgets_old_ones() {
-        let mut tally = Tally { ranks: vec![RankTally::default(); 2], ..Tally::default() };
+        let mut metrics =
+            ShardMetrics { ranks: vec![RankMetrics::default(); 2], ..ShardMetrics::default() };
         let mut now = Instant::now();
-        let mut step = |tally: &mut Tally, late_rank: u32, seconds: u64| {
-            tally.pushed(1 - late_rank, now);
+        let mut step = |metrics: &mut ShardMetrics, late_rank: u32, seconds: u64| {
+            metrics.pushed(1 - late_rank, now);
             now += Duration::from_secs(seconds);
-            tally.pushed(late_rank, now);
-            tally.begin_step(now);
+            metrics.pushed(late_rank, now);
+            metrics.begin_step(now);
         };
-        let late = |tally: &Tally| [0, 1].map(|rank| tally.ranks[rank].seconds_late);
+        let late = |metrics: &ShardMetrics| [0, 1].map(|rank| metrics.ranks[rank].seconds_late);
         for (late_rank, seconds) in [(0, 500), (1, 2), (1, 6)] {
-            step(&mut tally, late_rank, seconds);
+            step(&mut metrics, late_rank, seconds);
         }
-        tally.rank_came(0, None, true);
-        step(&mut tally, 0, 500);
-        assert_eq!((late(&tally), tally.step_seconds), ([0.0, 4.0], 4.0));
-        assert_eq!([tally.ranks[0].last_share, tally.ranks[1].last_share], [0.0, 1.0]);
-        assert_eq!(tally.time_waiting, Duration::from_secs(1008));
+        metrics.rank_came(0, None, true);
+        step(&mut metrics, 0, 500);
+        assert_eq!((late(&metrics), metrics.step_seconds), ([0.0, 4.0], 4.0));
+        assert_eq!([metrics.ranks[0].last_share, metrics.ranks[1].last_share], [0.0, 1.0]);
+        assert_eq!(metrics.time_waiting, Duration::from_secs(1008));
 
-        (0..200).for_each(|_| step(&mut tally, 0, 1));
-        assert!(late(&tally)[0] > 0.99 && late(&tally)[1] < 0.01, "{:?}", late(&tally));
+        (0..200).for_each(|_| step(&mut metrics, 0, 1));
+        assert!(late(&metrics)[0] > 0.99 && late(&metrics)[1] < 0.01, "{:?}", late(&metrics));
     }
 }

@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::inbox::Inbox;
-use super::seats::Presence;
-use super::{Action, Activity, Shard};
-use crate::wire::{self, Answer, Failure, Waiting};
+use super::ranks::Presence;
+use super::{Activity, Shard, ShardAction};
+use crate::wire::{self, Failure, Reply, Waiting};
 use crate::{FailureKind, Severity};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -13,7 +13,7 @@ const TICK: Duration = Duration::from_millis(250);
 const NOTICE_PERIOD: Duration = Duration::from_secs(5);
 const NAMED_RANKS: usize = 8;
 
-pub struct Watch {
+pub struct Deadlines {
     next_tick: Instant,
     pub last_progress: Instant,
     next_notice: Instant,
@@ -21,7 +21,7 @@ pub struct Watch {
     pub last_company: Instant,
 }
 
-impl Watch {
+impl Deadlines {
     pub fn new(now: Instant) -> Self {
         Self {
             next_tick: now + TICK,
@@ -40,15 +40,15 @@ impl Watch {
 impl Shard {
     /// When `handle_timeout` is next due.
     pub fn wake_at(&self) -> Instant {
-        self.watch.next_tick
+        self.deadlines.next_tick
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
-        if now < self.watch.next_tick {
+        if now < self.deadlines.next_tick {
             return;
         }
         self.now = now;
-        self.watch.next_tick = now + TICK;
+        self.deadlines.next_tick = now + TICK;
         if self.writing.is_some() || matches!(self.activity, Activity::Loading { .. }) {
             return self.watch_disk();
         }
@@ -59,10 +59,10 @@ impl Shard {
             return self.watch_ranks();
         }
         let is_alone = self.inboxes.values().all(Inbox::is_onlooker);
-        if is_alone && now - self.watch.last_company >= self.limits.patience {
+        if is_alone && now - self.deadlines.last_company >= self.limits.timeout {
             let cause = format!(
                 "no trainer came for {:?}; start the job, or raise --reconnect_timeout",
-                self.limits.patience
+                self.limits.timeout
             );
             self.end((!self.is_finished()).then(|| timed_out(cause)));
         }
@@ -70,29 +70,32 @@ impl Shard {
 
     /// A large checkpoint may take any time, so the disk gets no deadline. It is named instead.
     fn watch_disk(&mut self) {
-        if self.now < self.watch.next_notice {
+        if self.now < self.deadlines.next_notice {
             return;
         }
-        self.watch.next_notice = self.now + NOTICE_PERIOD;
+        self.deadlines.next_notice = self.now + NOTICE_PERIOD;
         let step = match (&self.store, &self.activity) {
             (Some(store), _) => store.version(),
             (None, Activity::Loading { rollback: Some(rollback) }) => rollback.version,
             _ => 0,
         };
         let for_whom = wire::one_line(&format!("the disk under {:?}", self.folder));
-        let notice =
-            Waiting { step, for_whom, seconds: (self.now - self.watch.last_progress).as_secs() };
+        let notice = Waiting {
+            step,
+            for_whom,
+            seconds: (self.now - self.deadlines.last_progress).as_secs(),
+        };
         tracing::warn!("{notice}");
-        let message = Answer::Waiting(notice).with_body(Vec::new());
+        let message = Reply::Waiting(notice).with_body(Vec::new());
         let waiting = self.inboxes.iter().filter(|(_, inbox)| inbox.whole.is_some());
-        self.actions.extend(waiting.map(|(&id, _)| Action::Send(id, message.clone())));
+        self.actions.extend(waiting.map(|(&id, _)| ShardAction::Send(id, message.clone())));
     }
 
     fn watch_ranks(&mut self) {
         let Some(step) = self.store.as_ref().map(|store| store.version()) else { return };
-        let is_lost = |presence| matches!(presence, Presence::AwaySince(since) if self.now - since >= self.limits.patience);
+        let is_lost = |presence| matches!(presence, Presence::AwaySince(since) if self.now - since >= self.limits.timeout);
         let lost: Vec<_> = self
-            .seats
+            .ranks
             .iter()
             .filter(|(_, seat)| is_lost(seat.presence))
             .map(|(rank, _)| rank)
@@ -101,19 +104,19 @@ impl Shard {
             let cause = format!(
                 "{} stayed away for {:?} at step {step}; start the whole job again to resume, or raise --reconnect_timeout",
                 name_ranks(&lost),
-                self.limits.patience
+                self.limits.timeout
             );
             return self.abort(timed_out(cause));
         }
-        if self.now >= self.watch.next_notice {
-            self.watch.next_notice = self.now + NOTICE_PERIOD;
+        if self.now >= self.deadlines.next_notice {
+            self.deadlines.next_notice = self.now + NOTICE_PERIOD;
             self.give_notice(step);
         }
     }
 
     fn give_notice(&mut self, step: u64) {
         let (mut waiting, mut busy, mut absent) = (Vec::new(), Vec::new(), Vec::new());
-        for (rank, seat) in self.seats.iter() {
+        for (rank, seat) in self.ranks.iter() {
             match (seat.presence, seat.closed_as) {
                 (Presence::Connected(id), Some(_)) => waiting.push(id),
                 (Presence::Connected(_), None) => busy.push(rank),
@@ -124,13 +127,13 @@ impl Shard {
         let groups = groups.iter().filter(|(ranks, _)| !ranks.is_empty());
         let for_whom: Vec<_> =
             groups.map(|(ranks, how)| format!("{} ({how})", name_ranks(ranks))).collect();
-        let seconds = (self.now - self.watch.last_progress).as_secs();
+        let seconds = (self.now - self.deadlines.last_progress).as_secs();
         let notice = Waiting { step, for_whom: for_whom.join(" and "), seconds };
         if !absent.is_empty() {
             tracing::warn!("{notice}");
         }
-        let message = Answer::Waiting(notice).with_body(Vec::new());
-        self.actions.extend(waiting.into_iter().map(|id| Action::Send(id, message.clone())));
+        let message = Reply::Waiting(notice).with_body(Vec::new());
+        self.actions.extend(waiting.into_iter().map(|id| ShardAction::Send(id, message.clone())));
     }
 }
 
@@ -153,18 +156,18 @@ mod tests {
 
     use super::super::Limits;
     use super::*;
-    use crate::wire::Ask;
+    use crate::wire::Request;
 
     #[test]
     fn a_request_that_waits_for_the_disk_is_told_so() {
         let (start, id) = (Instant::now(), ConnectionId(1));
         let mut shard = Shard::new(
             "slow".into(),
-            Limits { patience: Duration::MAX, memory: 0 },
+            Limits { timeout: Duration::MAX, memory: 0 },
             Default::default(),
             start,
         );
-        let head = Ask::Describe(Default::default()).with_body(Vec::new()).into_parts().0;
+        let head = Request::Describe(Default::default()).with_body(Vec::new()).into_parts().0;
         for event in [
             Event::Connected { incarnation: 0 },
             Event::Head { head, body_len: 0 },
@@ -174,8 +177,8 @@ mod tests {
         }
         (1..=12).for_each(|second| shard.handle_timeout(start + Duration::from_secs(second)));
         let notice = |action| match action {
-            Action::Send(_, message) => match Answer::from_head(message.head()) {
-                Some(Answer::Waiting(notice)) => Some(notice.to_string()),
+            ShardAction::Send(_, message) => match Reply::from_head(message.head()) {
+                Some(Reply::Waiting(notice)) => Some(notice.to_string()),
                 _ => None,
             },
             _ => None,

@@ -10,8 +10,8 @@ use std::ops::Range;
 
 use outrigger_transport::{Buf, BufMut};
 
-use super::bits::Bits;
-use super::rows::Rows;
+use super::bits::RowBitSet;
+use super::rows::RowChunks;
 use crate::Error;
 
 /// At least one chunk in so many is written whole each time, which bounds the number of files.
@@ -20,37 +20,37 @@ const LEAST_SHARE: usize = 64;
 const RUN_COST: usize = 256;
 
 #[derive(Default)]
-pub struct Journal {
+pub struct DirtyTracker {
     /// The rows that are not as in the last snapshot.
-    changed: Bits,
+    changed: RowBitSet,
     /// How many of those that snapshot had.
     outdated: usize,
     /// For each chunk, how many of the newest row files hold its rows. Chunks past the end are in none.
     depths: Vec<u32>,
     /// The rows of the last snapshot that are yet to be copied. None lies below `next`.
-    pending: Bits,
+    pending: RowBitSet,
     next: Option<u32>,
-    open: Option<Draft>,
-    full: Vec<Group>,
+    open: Option<OpenGroup>,
+    full: Vec<CopiedGroup>,
 }
 
 /// Copies of some rows, on their way to the disk.
-pub struct Group {
+pub struct CopiedGroup {
     /// Their numbers.
     pub runs: Vec<Range<u32>>,
     pub rows: Buf,
 }
 
-struct Draft {
+struct OpenGroup {
     runs: Vec<Range<u32>>,
     rows: BufMut,
     filled: usize,
 }
 
-impl Journal {
+impl DirtyTracker {
     /// Call it before a row changes.
     #[inline(always)]
-    pub fn touch(&mut self, row: u32, rows: &Rows) -> Result<(), Error> {
+    pub fn touch(&mut self, row: u32, rows: &RowChunks) -> Result<(), Error> {
         if self.changed.insert(row) {
             self.outdated += 1;
             if self.next.is_some_and(|next| row >= next) && self.pending.remove(row) {
@@ -70,7 +70,7 @@ impl Journal {
     }
 
     /// The last row, which was touched, has gone.
-    pub fn note_shrunk(&mut self, rows: &Rows) {
+    pub fn note_shrunk(&mut self, rows: &RowChunks) {
         self.changed.remove(rows.len());
         self.depths.truncate(rows.chunk_count());
     }
@@ -83,7 +83,8 @@ impl Journal {
 
     /// Takes a snapshot, once the last one has been copied. Gives the number of row files that will
     /// hold it, the new one included.
-    pub fn begin(&mut self, rows: &Rows) -> u32 {
+    pub fn begin(&mut self, rows: &RowChunks) -> u32 {
+        assert!(self.next.is_none(), "the last snapshot's rows have not all been copied");
         mem::swap(&mut self.changed, &mut self.pending);
         let (saved, outdated) = (self.depths.len(), mem::take(&mut self.outdated));
         // As much as went out of date, so that the files hold at most twice the rows.
@@ -110,7 +111,7 @@ impl Journal {
     }
 
     /// Copies rows for about `budget` bytes, and says whether the snapshot has no more.
-    pub fn copy_some(&mut self, rows: &Rows, budget: &mut usize) -> Result<bool, Error> {
+    pub fn copy_some(&mut self, rows: &RowChunks, budget: &mut usize) -> Result<bool, Error> {
         while let Some(next) = self.next.filter(|_| *budget > 0) {
             let run = self.pending.take_run(next, rows.chunk_rows());
             self.next = run.as_ref().map(|run| run.end);
@@ -118,46 +119,48 @@ impl Journal {
                 *budget = budget.saturating_sub(RUN_COST + 4 * rows.row_len() * run.len());
                 self.copy(run, rows)?;
             } else {
-                self.close_draft();
+                self.close_group();
             }
         }
         Ok(self.next.is_none())
     }
 
-    pub fn take_groups(&mut self) -> Vec<Group> {
+    pub fn take_groups(&mut self) -> Vec<CopiedGroup> {
         mem::take(&mut self.full)
     }
 
-    fn copy(&mut self, mut run: Range<u32>, rows: &Rows) -> Result<(), Error> {
+    fn copy(&mut self, mut run: Range<u32>, rows: &RowChunks) -> Result<(), Error> {
         let (row_bytes, chunk_rows) = (4 * rows.row_len(), rows.chunk_rows());
         while !run.is_empty() {
-            let draft = match &mut self.open {
-                Some(draft) => draft,
+            let group = match &mut self.open {
+                Some(group) => group,
                 none => {
-                    let buffer = rows.space.borrow(row_bytes * chunk_rows.min(rows.len()) as usize);
-                    none.insert(Draft { runs: Vec::new(), rows: buffer?, filled: 0 })
+                    let buffer = rows
+                        .allocator
+                        .allocate_scratch(row_bytes * chunk_rows.min(rows.len()) as usize);
+                    none.insert(OpenGroup { runs: Vec::new(), rows: buffer?, filled: 0 })
                 }
             };
-            let room = ((draft.rows.len() - draft.filled) / row_bytes) as u32;
+            let room = ((group.rows.len() - group.filled) / row_bytes) as u32;
             let count = (run.end - run.start).min(room).min(chunk_rows - run.start % chunk_rows);
             let bytes = bytemuck::cast_slice(rows.run(run.start, count));
-            draft.rows[draft.filled..][..bytes.len()].copy_from_slice(bytes);
-            draft.filled += bytes.len();
-            match draft.runs.last_mut() {
+            group.rows[group.filled..][..bytes.len()].copy_from_slice(bytes);
+            group.filled += bytes.len();
+            match group.runs.last_mut() {
                 Some(last) if last.end == run.start => last.end += count,
-                _ => draft.runs.push(run.start..run.start + count),
+                _ => group.runs.push(run.start..run.start + count),
             }
             run.start += count;
             if count == room {
-                self.close_draft();
+                self.close_group();
             }
         }
         Ok(())
     }
 
-    fn close_draft(&mut self) {
-        if let Some(Draft { runs, rows, filled }) = self.open.take() {
-            self.full.push(Group { runs, rows: rows.freeze().slice(0..filled) });
+    fn close_group(&mut self) {
+        if let Some(OpenGroup { runs, rows, filled }) = self.open.take() {
+            self.full.push(CopiedGroup { runs, rows: rows.freeze().slice(0..filled) });
         }
     }
 }

@@ -5,16 +5,16 @@ use std::time::Instant;
 
 use outrigger_transport::ConnectionId;
 
-use crate::store::Push;
+use crate::store::RankPush;
 use crate::wire::StepKind;
 
-pub struct Seat {
+pub struct RankSlot {
     /// The trainer that has the rank. A restart forgets it.
-    pub holder: Option<u64>,
+    pub session_id: Option<u64>,
     /// The last connection that had the rank. Ids rise in the order of accepting.
     pub newest_connection: Option<ConnectionId>,
     pub presence: Presence,
-    pub push: Push,
+    pub push: RankPush,
     /// Set by the push's closing message. Only then does it count.
     pub closed_as: Option<StepKind>,
     pub said_goodbye: bool,
@@ -29,22 +29,22 @@ pub enum Presence {
 }
 
 #[derive(Default)]
-pub struct Seats(Vec<Seat>);
+pub struct RankTable(Vec<RankSlot>);
 
-impl Seat {
-    pub fn drop_push(&mut self) -> Push {
+impl RankSlot {
+    pub fn drop_push(&mut self) -> RankPush {
         self.closed_as = None;
         mem::take(&mut self.push)
     }
 }
 
-impl Seats {
+impl RankTable {
     pub fn new(trainers: u32, now: Instant) -> Self {
-        let empty = |_| Seat {
-            holder: None,
+        let empty = |_| RankSlot {
+            session_id: None,
             newest_connection: None,
             presence: Presence::AwaySince(now),
-            push: Push::default(),
+            push: RankPush::default(),
             closed_as: None,
             said_goodbye: false,
             damaged_frames: 0,
@@ -52,11 +52,11 @@ impl Seats {
         Self((0..trainers).map(empty).collect())
     }
 
-    pub fn get_mut(&mut self, rank: u32) -> Option<&mut Seat> {
+    pub fn get_mut(&mut self, rank: u32) -> Option<&mut RankSlot> {
         self.0.get_mut(rank as usize)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u32, &Seat)> {
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &RankSlot)> {
         (0..).zip(&self.0)
     }
 
@@ -67,7 +67,7 @@ impl Seats {
     }
 
     /// Every rank's push, in rank order.
-    pub fn take_pushes(&mut self) -> Vec<Push> {
-        self.0.iter_mut().map(Seat::drop_push).collect()
+    pub fn take_pushes(&mut self) -> Vec<RankPush> {
+        self.0.iter_mut().map(RankSlot::drop_push).collect()
     }
 }

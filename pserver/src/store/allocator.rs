@@ -5,20 +5,22 @@ use std::sync::Arc;
 use outrigger_transport::{BufMut, Pool};
 
 use crate::Error;
-use crate::memory::{Gauge, Promise};
+use crate::memory::{MemoryBudget, Reservation};
 
 #[derive(Clone, Default)]
-pub struct Space {
+pub struct Allocator {
     pub pool: Pool,
-    pub grain: Grain,
-    gauge: Option<Arc<Gauge>>,
+    pub chunk_config: ChunkConfig,
+    /// Seeds the hash of every index. It affects neither the bits nor the stored format.
+    pub hash_seed: u64,
+    memory_budget: Option<Arc<MemoryBudget>>,
     /// The name of the table that the memory is for.
     table: Arc<str>,
 }
 
 /// None of these reaches the bits or the format. Tests shrink them, to meet every case in a few rows.
 #[derive(Clone, Copy, Debug)]
-pub struct Grain {
+pub struct ChunkConfig {
     /// A chunk of rows has at most this many values, or one row.
     pub chunk_len: usize,
     /// Up to this many bytes of rows go into each checkpoint's own file, which then needs no other.
@@ -27,20 +29,24 @@ pub struct Grain {
     pub queue_bytes: usize,
 }
 
-impl Default for Grain {
+impl Default for ChunkConfig {
     fn default() -> Self {
         Self { chunk_len: 1 << 16, inline_bytes: 16 << 20, queue_bytes: 8 << 20 }
     }
 }
 
-impl Grain {
+impl ChunkConfig {
     #[cfg(any(test, fuzzing))]
     pub const TINY: Self = Self { chunk_len: 12, inline_bytes: 0, queue_bytes: 40 };
 }
 
-impl Space {
-    pub fn new(grain: Grain, gauge: Option<Arc<Gauge>>) -> Self {
-        Self { grain, gauge, ..Self::default() }
+impl Allocator {
+    pub fn new(chunk_config: ChunkConfig, memory_budget: Option<Arc<MemoryBudget>>) -> Self {
+        Self { chunk_config, memory_budget, ..Self::default() }
+    }
+
+    pub fn with_hash_seed(self, hash_seed: u64) -> Self {
+        Self { hash_seed, ..self }
     }
 
     pub fn for_table(&self, name: &str) -> Self {
@@ -48,37 +54,42 @@ impl Space {
     }
 
     pub fn is_tight(&self) -> bool {
-        self.gauge.as_ref().is_some_and(|gauge| gauge.is_tight())
+        self.memory_budget.as_ref().is_some_and(|memory_budget| memory_budget.is_tight())
     }
 
     /// Asks leave for the table to grow by so many bytes.
-    pub fn announce(&self, bytes: usize) -> Result<(), Error> {
-        self.allow(bytes, Some(&self.table))
+    pub fn charge_table(&self, bytes: usize) -> Result<(), Error> {
+        self.charge(bytes, Some(&self.table))
     }
 
     /// Asks leave for so many bytes that are no table's.
-    pub fn announce_scratch(&self, bytes: usize) -> Result<(), Error> {
-        self.allow(bytes, None)
+    pub fn charge_scratch(&self, bytes: usize) -> Result<(), Error> {
+        self.charge(bytes, None)
     }
 
     /// Memory that the table keeps.
-    pub fn grow(&self, bytes: usize) -> Result<BufMut, Error> {
+    pub fn allocate_for_table(&self, bytes: usize) -> Result<BufMut, Error> {
         let (buffer, new_bytes) = self.take(bytes)?;
-        self.announce(new_bytes).map(|()| buffer)
+        self.charge_table(new_bytes).map(|()| buffer)
     }
 
     /// Memory for a passing copy.
-    pub fn borrow(&self, bytes: usize) -> Result<BufMut, Error> {
+    pub fn allocate_scratch(&self, bytes: usize) -> Result<BufMut, Error> {
         let (buffer, new_bytes) = self.take(bytes)?;
-        self.announce_scratch(new_bytes).map(|()| buffer)
+        self.charge_scratch(new_bytes).map(|()| buffer)
     }
 
     /// Memory that a message will fill. Keep the promises until it has.
-    pub fn set_aside(&self, bytes: usize, promises: &mut Vec<Promise>) -> Result<BufMut, Error> {
+    pub fn allocate_for_message(
+        &self,
+        bytes: usize,
+        reservations: &mut Vec<Reservation>,
+    ) -> Result<BufMut, Error> {
         let (buffer, new_bytes) = self.take(bytes)?;
-        self.announce_scratch(new_bytes)?;
-        promises
-            .extend(self.gauge.iter().filter(|_| new_bytes > 0).map(|it| it.promise(new_bytes)));
+        self.charge_scratch(new_bytes)?;
+        reservations.extend(
+            self.memory_budget.iter().filter(|_| new_bytes > 0).map(|it| it.reserve(new_bytes)),
+        );
         Ok(buffer)
     }
 
@@ -89,7 +100,10 @@ impl Space {
         Ok((buffer, self.pool.allocated_bytes().saturating_sub(before).min(bytes)))
     }
 
-    fn allow(&self, bytes: usize, table: Option<&Arc<str>>) -> Result<(), Error> {
-        self.gauge.as_ref().filter(|_| bytes > 0).map_or(Ok(()), |gauge| gauge.allow(bytes, table))
+    fn charge(&self, bytes: usize, table: Option<&Arc<str>>) -> Result<(), Error> {
+        self.memory_budget
+            .as_ref()
+            .filter(|_| bytes > 0)
+            .map_or(Ok(()), |memory_budget| memory_budget.charge(bytes, table))
     }
 }
