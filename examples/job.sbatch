@@ -3,7 +3,8 @@
 #
 #     sbatch examples/job.sbatch --config examples/ctr.toml --train_data clicks.csv --save_dir out
 #
-# Every node needs `outrigger` on its PATH, and this folder. Submit it again to resume.
+# Every node needs `outrigger` on its PATH, and the folder from which you submit.
+# To resume a job, submit the same command again.
 #SBATCH --job-name=outrigger
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1

@@ -3,10 +3,11 @@
 #
 #     examples/mpirun.sh HOSTFILE --config examples/ctr.toml --train_data clicks.csv --save_dir out
 #
-# Every host needs `outrigger` on its PATH, and this folder. Run it again to resume.
+# Every host needs `outrigger` on its PATH, and the folder in which you run this script.
+# To resume a job, run the same command again.
 set -euo pipefail
 hostfile=${1:?give a host file, and then the flags of outrigger launch}
 
-# Without --bind-to none, a host's processes could all be held to one core.
+# Without --bind-to none, Open MPI could pin all of a host's processes to one core.
 exec mpirun --hostfile "$hostfile" --map-by ppr:1:node --bind-to none \
     outrigger launch --hostfile "$hostfile" "${@:2}"

@@ -1,6 +1,6 @@
-//! Holds the manual to the code, and to itself.
+//! Checks that the manual agrees with the code, and that its links work.
 
-#[allow(dead_code, reason = "these tests start no processes that they must look for")]
+#[allow(dead_code, reason = "these tests use only some of the module's helpers")]
 mod watched;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,7 +20,7 @@ fn spans(text: &str) -> Names {
     text.split('`').skip(1).step_by(2).map(first_word).collect()
 }
 
-/// What the trainer says may stand where a model file has `unknown`.
+/// The keys or kinds that the trainer lists as valid when it refuses the word `unknown` in `model`.
 fn alternatives(model: &str) -> Names {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("model.toml"), model).unwrap();
@@ -32,7 +32,8 @@ fn alternatives(model: &str) -> Names {
     }
 }
 
-/// The first table after a heading: for each name in its first column, those in its second.
+/// Reads the first table after `heading`. Maps each name in its first column to the names in the
+/// second column of the same row.
 fn table(page: &str, heading: &str) -> BTreeMap<String, Names> {
     let lines = page.split_once(&format!("# {heading}\n")).expect(heading).1.lines();
     let rows =
