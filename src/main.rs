@@ -2,7 +2,6 @@
 
 mod bench;
 mod children;
-mod colour;
 mod completions;
 mod demo;
 mod doctor;
@@ -18,7 +17,6 @@ mod predict;
 mod pserver;
 mod results;
 mod scratch;
-mod signals;
 mod soak;
 mod status;
 mod subprocess;
@@ -32,7 +30,8 @@ use outrigger_transport::Setting;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use output::Output;
-use outrigger_cluster::Failure;
+use outrigger_cluster::{Failure, signals};
+use outrigger_text::colour;
 
 /// Parameter-server training over TCP or RDMA, in which a crash does not change the result
 #[derive(Parser)]

@@ -6,7 +6,9 @@
 #![allow(missing_docs)]
 
 pub mod config;
+pub mod diagnosis;
 mod failure;
+pub mod signals;
 pub mod threads;
 
-pub use failure::Failure;
+pub use failure::{Failure, FailureKind, Origin};

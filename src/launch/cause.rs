@@ -48,7 +48,8 @@ impl Cause {
 
 impl From<Cause> for Failure {
     fn from(Cause { line, status, .. }: Cause) -> Self {
-        Self::with_status(status.clamp(1, 3), line)
+        use outrigger_transport::Severity::{Fatal, Transient, Usage};
+        Self::new([Transient, Usage, Fatal][usize::from(status.clamp(1, 3)) - 1], line)
     }
 }
 

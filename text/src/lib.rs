@@ -6,6 +6,7 @@
 //!
 //! **This crate has no public API.** It is published so that the command can be installed.
 
+pub mod colour;
 pub mod units;
 
 use std::fs::File;

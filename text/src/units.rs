@@ -46,6 +46,15 @@ pub fn plural(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// The first few items and a count of the rest, as `a, b, c, d and 3 more`.
+pub fn list(items: &[impl std::fmt::Display]) -> String {
+    let named: Vec<_> = items.iter().take(4).map(ToString::to_string).collect();
+    match items.len() - named.len() {
+        0 => named.join(", "),
+        more => format!("{} and {more} more", named.join(", ")),
+    }
+}
+
 fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value >= step - 0.5 && unit + 1 < units.len() {

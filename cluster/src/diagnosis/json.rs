@@ -1,19 +1,20 @@
-//! A look at a job, as one object. It grows with the shards plus the ranks, not with their product.
+//! A job's status as one JSON object. The size grows with the shards plus the ranks, and not with
+//! their product.
 
 use outrigger_pserver::status::Presence;
 use serde_json::{Map, Value, json};
 
-use super::shard::{Shard, connected, heard, rows_of, stage_name};
-use super::verdict::{self, Verdict};
+use super::shard::{ShardView, answered, connected, rows_of, stage_name};
+use super::verdict::{self, Diagnosis};
 use super::{lateness, names};
-use crate::logging;
 
-pub fn report(shards: &[Shard], verdict: &Verdict) -> Value {
+/// `time` is the timestamp of the poll.
+pub fn to_json(shards: &[ShardView], diagnosis: &Diagnosis, time: &str) -> Value {
     let mut ranking = lateness::ranking(shards);
     let slowest = ranking.first().filter(|it| it.seconds_behind_others > 0.0).map(|it| it.rank);
     ranking.sort_by_key(|late| late.rank);
     let rank = |rank: usize| {
-        let views = heard(shards).filter_map(|(_, status)| status.ranks.get(rank));
+        let views = answered(shards).filter_map(|(_, status)| status.ranks.get(rank));
         let late = ranking.get(rank);
         json!({
             "rank": rank,
@@ -24,23 +25,23 @@ pub fn report(shards: &[Shard], verdict: &Verdict) -> Value {
             "last_share": late.map(|late| late.last_share),
         })
     };
-    let ranks = heard(shards).map(|(_, status)| status.ranks.len()).max().unwrap_or(0);
+    let ranks = answered(shards).map(|(_, status)| status.ranks.len()).max().unwrap_or(0);
     json!({
-        "time": logging::timestamp(),
-        "state": verdict.state,
-        "summary": verdict.summary,
-        "note": verdict::doubt(shards),
-        "step": verdict.step,
+        "time": time,
+        "state": diagnosis.state,
+        "summary": diagnosis.summary,
+        "note": verdict::list_mismatch(shards),
+        "step": diagnosis.step,
         "step_seconds": lateness::step_time(shards).map(|time| time.as_secs_f64()),
-        "waited_seconds": verdict.waited.map(|time| time.as_secs_f64()),
-        "waits_for": {"shards": verdict.shards, "ranks": verdict.ranks},
+        "waited_seconds": diagnosis.waited.map(|time| time.as_secs_f64()),
+        "waits_for": {"shards": diagnosis.shards, "ranks": diagnosis.ranks},
         "slowest_rank": slowest,
         "shards": shards.iter().map(shard).collect::<Vec<_>>(),
         "ranks": (0..ranks).map(rank).collect::<Vec<_>>(),
     })
 }
 
-fn shard(Shard { number, address, status }: &Shard) -> Value {
+fn shard(ShardView { number, address, status }: &ShardView) -> Value {
     let address = address.to_string();
     let status = match status {
         Ok(status) => status,

@@ -2,21 +2,23 @@
 
 use std::time::Duration;
 
-use super::shard::{Shard, heard};
+use super::shard::{ShardView, answered};
 
+/// How late one rank's pushes arrive, on average.
 pub struct Lateness {
     pub rank: usize,
-    /// After a step's first push.
+    /// The time from a step's first push, by any rank, to this rank's push.
     pub seconds: f64,
-    /// After the median of the other ranks. It is negative for a quick one.
+    /// `seconds` minus the median of the other ranks. Negative for a fast rank.
     pub seconds_behind_others: f64,
-    /// Of the steps in which it came last.
+    /// The fraction of steps in which this rank pushed last.
     pub last_share: f64,
 }
 
-/// The slowest first. Empty until there are two ranks and a step to judge by.
-pub fn ranking(shards: &[Shard]) -> Vec<Lateness> {
-    let timed = heard(shards).map(|(_, status)| status).filter(|it| it.step_time > Duration::ZERO);
+/// All ranks, the slowest first. Empty until there are two ranks and a step to judge by.
+pub fn ranking(shards: &[ShardView]) -> Vec<Lateness> {
+    let timed =
+        answered(shards).map(|(_, status)| status).filter(|it| it.step_time > Duration::ZERO);
     let ranks = timed.clone().map(|status| status.ranks.len()).max().unwrap_or(0);
     if ranks < 2 {
         return Vec::new();
@@ -34,17 +36,18 @@ pub fn ranking(shards: &[Shard]) -> Vec<Lateness> {
     let mut ranking: Vec<_> = (0..ranks).map(average).collect();
     ranking.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
     let sorted: Vec<_> = ranking.iter().map(|rank| rank.seconds).collect();
-    for (place, rank) in ranking.iter_mut().enumerate() {
-        let other = |index: usize| sorted[index + usize::from(index >= place)];
+    for (position, rank) in ranking.iter_mut().enumerate() {
+        // Indexes `sorted` as if this rank were not in it.
+        let other = |index: usize| if index < position { sorted[index] } else { sorted[index + 1] };
         let median = (other((ranks - 2) / 2) + other((ranks - 1) / 2)) / 2.0;
         rank.seconds_behind_others = rank.seconds - median;
     }
     ranking
 }
 
-/// From one step to the next: the median over the shards that know.
-pub fn step_time(shards: &[Shard]) -> Option<Duration> {
-    let times = heard(shards).map(|(_, status)| status.step_time).filter(|time| !time.is_zero());
+/// The time from one step to the next, as the median over the shards that have measured it.
+pub fn step_time(shards: &[ShardView]) -> Option<Duration> {
+    let times = answered(shards).map(|(_, status)| status.step_time).filter(|time| !time.is_zero());
     let mut times: Vec<_> = times.collect();
     times.sort();
     times.get(times.len() / 2).copied()

@@ -7,10 +7,10 @@ use std::sync::{Arc, OnceLock};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
-use outrigger_cluster::Failure;
-use outrigger_cluster::threads;
+use crate::failure::Failure;
+use crate::threads;
 
-/// Whether a signal has asked the process to stop.
+/// Records whether a signal has asked the process to stop.
 pub struct Interrupt(Arc<OnceLock<c_int>>);
 
 impl Interrupt {
@@ -19,9 +19,13 @@ impl Interrupt {
         Self::catch_with(|_| stop())
     }
 
-    /// The same, and tells `stop` which signal it was.
+    /// Like [`catch`](Self::catch), and tells `stop` which signal it was.
     pub fn catch_with(stop: impl FnOnce(c_int) + Send + 'static) -> Result<Self, Failure> {
-        let wanted = [SIGINT, SIGTERM].into_iter().chain((!is_ignored(SIGHUP)).then_some(SIGHUP));
+        let mut wanted = vec![SIGINT, SIGTERM];
+        // `nohup` starts a process with SIGHUP ignored, and it must stay so.
+        if !is_ignored(SIGHUP) {
+            wanted.push(SIGHUP);
+        }
         let mut signals = Signals::new(wanted).map_err(Failure::cannot("catch signals"))?;
         let caught = Arc::new(OnceLock::new());
         let interrupt = Self(caught.clone());
@@ -31,7 +35,7 @@ impl Interrupt {
                 caught.get_or_init(|| first);
                 stop(first);
             }
-            // One hang-up can come from both the kernel and the shell.
+            // A second SIGHUP does not count, since both the kernel and the shell may send one.
             if let Some(second) = signals.find(|&signal| signal != SIGHUP) {
                 signal_hook::low_level::exit(128 + second);
             }
@@ -40,25 +44,32 @@ impl Interrupt {
         Ok(interrupt)
     }
 
-    /// Fails with the signal's exit status, once one has come.
+    /// Fails with the signal's exit status, once a signal has come.
     pub fn check(&self) -> Result<(), Failure> {
-        self.0.get().map_or(Ok(()), |&signal| Err(Failure::signal(signal)))
+        match self.0.get() {
+            Some(&signal) => Err(Failure::signal(signal)),
+            None => Ok(()),
+        }
     }
 }
 
-/// Makes a write past `ulimit -f` fail like any other, where it would kill the process.
+/// Makes a write past `ulimit -f` fail with an error. By default it would kill the process.
 pub fn survive_file_size_limit() -> Result<(), Failure> {
-    let caught = signal_hook::flag::register(SIGXFSZ, Arc::default());
-    caught.map(drop).map_err(Failure::cannot("catch signals"))
+    catch_and_discard(SIGXFSZ)
 }
 
-/// If our parent ignored SIGCHLD so would we, and the kernel would discard our children's statuses.
+/// Makes sure that SIGCHLD is not ignored. A process inherits that from its parent, and the kernel
+/// then discards the exit statuses of its children.
 pub fn keep_exit_statuses() -> Result<(), Failure> {
-    let caught = signal_hook::flag::register(SIGCHLD, Arc::default());
-    caught.map(drop).map_err(Failure::cannot("catch signals"))
+    catch_and_discard(SIGCHLD)
 }
 
-/// As `nohup` leaves SIGHUP.
+fn catch_and_discard(signal: c_int) -> Result<(), Failure> {
+    signal_hook::flag::register(signal, Arc::default())
+        .map_err(Failure::cannot("catch signals"))?;
+    Ok(())
+}
+
 fn is_ignored(signal: c_int) -> bool {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));

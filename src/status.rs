@@ -1,28 +1,18 @@
 //! `outrigger status`: where a live job stands, and what holds it up.
 
-mod json;
-mod lateness;
-mod names;
-mod shard;
-mod table;
-#[cfg(test)]
-mod tests;
-mod verdict;
-
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use clap::Args;
 use outrigger_pserver::SERVICE;
-use outrigger_pserver::status::{Observer, ShardStatus, Silence};
-use outrigger_transport::{Address, Severity};
+use outrigger_pserver::status::Observer;
+use outrigger_transport::Severity;
 
 use crate::flags::{self, Connection, Pservers};
 use crate::logging;
 use crate::output::{self, Output};
 use outrigger_cluster::Failure;
-use shard::{Shard, has_ended, heard};
-use verdict::{State, Verdict};
+use outrigger_cluster::diagnosis::{Diagnosis, JobState, ShardView, to_json, to_lines};
 
 /// Moves the cursor home, and clears the screen from there.
 const CLEAR: &str = "\x1b[H\x1b[J";
@@ -61,54 +51,53 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let mut observer = Observer::new(&addresses, &options, flags.timeout)?;
     let mut last_heard = Instant::now();
     loop {
-        let next_look = Instant::now() + flags.interval;
-        let shards = number(&addresses, observer.look()?);
-        let verdict = Verdict::of(&shards, flags.stall);
-        match show(&shards, &verdict, &flags, output) {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => return judge(&verdict),
+        let next_poll = Instant::now() + flags.interval;
+        let shards = ShardView::all(&addresses, observer.look()?);
+        let diagnosis = Diagnosis::of(&shards, flags.stall);
+        match show(&shards, &diagnosis, &flags, output) {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => return to_result(&diagnosis),
             shown => output::written(shown)?,
         }
-        if heard(&shards).any(|(_, status)| !has_ended(status)) {
+        if shards.iter().any(ShardView::is_live) {
             last_heard = Instant::now();
         }
-        let is_over = matches!(verdict.state, State::Finished | State::Aborted | State::Refused);
+        let is_over =
+            matches!(diagnosis.state, JobState::Finished | JobState::Aborted | JobState::Refused);
         if !flags.watch || is_over || last_heard.elapsed() >= options.reconnect_timeout {
-            return judge(&verdict);
+            return to_result(&diagnosis);
         }
-        observer.pause(next_look)?;
+        observer.pause(next_poll)?;
     }
 }
 
-fn number(addresses: &[Address], statuses: Vec<Result<ShardStatus, Silence>>) -> Vec<Shard> {
-    let shard = |(place, (address, status)): (usize, (&Address, Result<ShardStatus, _>))| {
-        let own = status.as_ref().ok().and_then(|status| status.index);
-        Shard { number: own.map_or(place, |own| own as usize), address: address.clone(), status }
-    };
-    addresses.iter().zip(statuses).enumerate().map(shard).collect()
-}
-
-fn show(shards: &[Shard], verdict: &Verdict, flags: &Flags, output: &Output) -> io::Result<()> {
+fn show(
+    shards: &[ShardView],
+    diagnosis: &Diagnosis,
+    flags: &Flags,
+    output: &Output,
+) -> io::Result<()> {
     let mut stdout = output.stream();
     if output.is_json() {
-        writeln!(stdout, "{}", json::report(shards, verdict))?;
+        writeln!(stdout, "{}", to_json(shards, diagnosis, &logging::timestamp()))?;
         return stdout.flush();
     }
     if flags.watch {
         let start = if io::stdout().is_terminal() { CLEAR } else { "\n" };
         writeln!(stdout, "{start}{:.19}Z", logging::timestamp())?;
     }
-    for (colour, line) in table::lines(shards, verdict, flags.all) {
+    for (colour, line) in to_lines(shards, diagnosis, flags.all) {
         writeln!(stdout, "{}", output.palette.paint(colour, logging::escape(&line)))?;
     }
     stdout.flush()
 }
 
-fn judge(verdict: &Verdict) -> Result<(), Failure> {
-    match verdict.state {
-        State::Training | State::Waiting | State::Finished => Ok(()),
-        State::Refused => Err(Failure::usage(&verdict.summary)),
-        State::Stalled | State::Unreachable | State::Aborted => {
-            Err(Failure::new(Severity::Transient, &verdict.summary))
+/// Turns the diagnosis into the exit status.
+fn to_result(diagnosis: &Diagnosis) -> Result<(), Failure> {
+    match diagnosis.state {
+        JobState::Training | JobState::Waiting | JobState::Finished => Ok(()),
+        JobState::Refused => Err(Failure::usage(&diagnosis.summary)),
+        JobState::Stalled | JobState::Unreachable | JobState::Aborted => {
+            Err(Failure::new(Severity::Transient, &diagnosis.summary))
         }
     }
 }

@@ -1,9 +1,12 @@
-use outrigger_pserver::status::{Presence, RankStatus, Stage};
+use std::time::Duration;
+
+use outrigger_pserver::status::{Presence, RankStatus, ShardStatus, Silence, Stage};
+use outrigger_transport::Address;
 
 use super::*;
 
 /// Every shard has waited 12 s at step 120, and every rank has pushed.
-fn job(shards: usize, ranks: usize) -> Vec<Shard> {
+fn job(shards: usize, ranks: usize) -> Vec<ShardView> {
     let rank = |number: usize| {
         let mut rank = RankStatus::default();
         (rank.presence, rank.has_pushed) = (Presence::Connected, true);
@@ -17,23 +20,27 @@ fn job(shards: usize, ranks: usize) -> Vec<Shard> {
         (status.waited, status.step_time) = (Duration::from_secs(12), Duration::from_millis(50));
         (status.memory, status.rows) = ((number as u64 + 1) << 20, vec![("user".into(), 1500)]);
         status.ranks = (0..ranks).map(rank).collect();
-        Shard { number, address: Address::new(format!("node{number}"), 7164), status: Ok(status) }
+        ShardView {
+            number,
+            address: Address::new(format!("node{number}"), 7164),
+            status: Ok(status),
+        }
     };
     (0..shards).map(shard).collect()
 }
 
-fn each(job: &mut [Shard], change: impl Fn(&mut ShardStatus)) {
+fn each(job: &mut [ShardView], change: impl Fn(&mut ShardStatus)) {
     job.iter_mut().filter_map(|shard| shard.status.as_mut().ok()).for_each(change);
 }
 
-fn verdict(job: &[Shard]) -> Verdict {
-    Verdict::of(job, Duration::from_secs(60))
+fn diagnosis(job: &[ShardView]) -> Diagnosis {
+    Diagnosis::of(job, Duration::from_secs(60))
 }
 
 #[track_caller]
-fn assert_waits(job: &[Shard], state: State, words: &str) {
-    let Verdict { state: found, summary, .. } = verdict(job);
-    assert_eq!((found, summary), (state, format!("step 120 has waited 12.0 s for {words}")));
+fn assert_waits(job: &[ShardView], state: JobState, text: &str) {
+    let Diagnosis { state: found, summary, .. } = diagnosis(job);
+    assert_eq!((found, summary), (state, format!("step 120 has waited 12.0 s for {text}")));
 }
 
 #[test]
@@ -41,42 +48,46 @@ fn a_shard_comes_before_the_ranks_that_wait_for_it() {
     let mut job = job(3, 2);
     each(&mut job, |it| it.ranks.iter_mut().for_each(|rank| rank.has_pushed = false));
     each(&mut job[1..2], |it| it.step = Some(104));
-    assert_waits(&job, State::Waiting, "shard 1 (node1:7164): catching up");
+    assert_waits(&job, JobState::Waiting, "shard 1 (node1:7164): catching up");
     each(&mut job[1..2], |it| (it.step, it.stage) = (Some(120), Stage::Saving));
-    assert_waits(&job, State::Training, "shard 1 (node1:7164): writing a checkpoint");
+    assert_waits(&job, JobState::Training, "shard 1 (node1:7164): writing a checkpoint");
     each(&mut job[1..2], |it| (it.step, it.stage) = (Some(119), Stage::Applying));
-    assert_waits(&job, State::Training, "shard 1 (node1:7164): applying it");
+    assert_waits(&job, JobState::Training, "shard 1 (node1:7164): applying it");
     each(&mut job[1..2], |it| (it.step, it.stage) = (None, Stage::Loading));
-    assert_waits(&job, State::Waiting, "shard 1 (node1:7164): loading");
+    assert_waits(&job, JobState::Waiting, "shard 1 (node1:7164): loading");
     each(&mut job[1..2], |it| it.stage = Stage::Vacant);
-    assert_waits(&job, State::Stalled, "shard 1 (node1:7164): holding no job");
+    assert_waits(&job, JobState::Stalled, "shard 1 (node1:7164): holding no job");
 
     job[1].status = Err(Silence::new("refused"));
     // This one cannot join without that shard.
     each(&mut job, |it| it.ranks[0].presence = Presence::NeverCame);
-    assert_waits(&job, State::Stalled, "shard 1 (node1:7164): refused");
+    assert_waits(&job, JobState::Stalled, "shard 1 (node1:7164): refused");
     each(&mut job, |it| it.ranks[1].presence = Presence::Gone);
     let both = "shard 1 (node1:7164): refused; and for rank 1 (10.0.0.1): not connected";
-    assert_waits(&job, State::Stalled, both);
+    assert_waits(&job, JobState::Stalled, both);
 }
 
 #[test]
 fn an_absent_rank_comes_before_a_late_one_and_a_broken_path_is_named() {
     let mut job = job(3, 3);
     each(&mut job, |it| it.ranks[0].has_pushed = false);
-    assert_waits(&job, State::Training, "rank 0 (10.0.0.0): connected, but no push yet");
-    assert_eq!(Verdict::of(&job, Duration::from_secs(12)).state, State::Stalled);
+    assert_waits(&job, JobState::Training, "rank 0 (10.0.0.0): connected, but no push yet");
+    assert_eq!(Diagnosis::of(&job, Duration::from_secs(12)).state, JobState::Stalled);
 
     // Rank 2's push has not reached shard 1, so nobody can push to the others.
     each(&mut job[1..2], |it| {
         (it.step, it.ranks[0].has_pushed, it.ranks[2].has_pushed) = (Some(119), true, false);
     });
     let path = "rank 2 (10.0.0.2): connected, but no push yet at shard 1 (node1:7164)";
-    assert_waits(&job, State::Training, path);
+    assert_waits(&job, JobState::Training, path);
     each(&mut job[1..2], |it| it.ranks[2].presence = Presence::Gone);
-    assert_waits(&job, State::Stalled, "rank 2 (10.0.0.2): not connected to shard 1 (node1:7164)");
+    assert_waits(
+        &job,
+        JobState::Stalled,
+        "rank 2 (10.0.0.2): not connected to shard 1 (node1:7164)",
+    );
     each(&mut job, |it| it.ranks[2].presence = Presence::Gone);
-    assert_waits(&job, State::Stalled, "rank 2 (10.0.0.2): not connected");
+    assert_waits(&job, JobState::Stalled, "rank 2 (10.0.0.2): not connected");
 }
 
 #[test]
@@ -84,18 +95,20 @@ fn a_job_that_moves_is_not_said_to_wait_for_a_shard_that_only_we_cannot_reach() 
     let mut job = job(2, 2);
     each(&mut job, |it| it.waited = Duration::from_millis(3));
     job[0].status = Err(Silence::new("no route"));
-    let Verdict { state, summary, .. } = verdict(&job);
-    assert_eq!(state, State::Unreachable);
+    let Diagnosis { state, summary, .. } = diagnosis(&job);
+    assert_eq!(state, JobState::Unreachable);
     assert!(summary.starts_with("no answer from shard 0 (node0:7164): no route; "), "{summary}");
 }
 
 #[test]
 fn a_short_or_mixed_list_of_shards_is_noted() {
     let mut job = job(3, 1);
-    assert_eq!(verdict::doubt(&job), None);
-    assert!(verdict::doubt(&job[..1]).unwrap().starts_with("the job has 3 shards, not 1;"));
+    assert_eq!(verdict::list_mismatch(&job), None);
+    assert!(verdict::list_mismatch(&job[..1]).unwrap().starts_with("the job has 3 shards, not 1;"));
     each(&mut job[2..], |it| it.run = Some(8));
-    assert!(verdict::doubt(&job).unwrap().contains("2 (node2:7164) belong to different jobs"));
+    assert!(
+        verdict::list_mismatch(&job).unwrap().contains("2 (node2:7164) belong to different jobs")
+    );
 }
 
 #[test]
@@ -108,7 +121,7 @@ fn a_hundred_shards_by_a_hundred_ranks_fit_a_screen() {
     for shard in [3, 4, 5, 6, 40] {
         job[shard].status = Err(Silence::new("refused"));
     }
-    let lines = |all| table::lines(&job, &verdict(&job), all).into_iter().map(|(_, line)| line);
+    let lines = |all| to_lines(&job, &diagnosis(&job), all).into_iter().map(|(_, line)| line);
     let expected = "\
 shard  address           step  checkpoint    memory     rows    ranks  state
     3  node3:7164           -           -         -        -        -  refused
@@ -122,14 +135,14 @@ shard  address           step  checkpoint    memory     rows    ranks  state
    98  node98:7164        120         100  99.0 MiB    1,500  100/100  serving
    99  node99:7164        120         100   100 MiB    1,500  100/100  serving
   all  95 of 100 answer   120         100  4.87 GiB  142,500
-10 of 100 shards: the troubled, then the largest; see --all
+10 of 100 shards: the troubled, then the largest; see all
 
 Recent steps took 50.0 ms each
 Slowest: rank 63 (10.0.0.63) pushes 30.0 ms after the others, and last in 90% of steps
 Stalled: step 120 has waited 12.0 s for shards 3-6, 40: refused";
     assert_eq!(lines(false).collect::<Vec<_>>().join("\n"), expected);
     assert_eq!(lines(true).count(), 106);
-    let report = json::report(&job, &verdict(&job));
+    let report = to_json(&job, &diagnosis(&job), "");
     assert_eq!([&report["slowest_rank"], &report["ranks"][63]["connected_shards"]], [63, 95]);
     assert!(report.to_string().len() < 64 << 10);
 
@@ -138,7 +151,7 @@ Stalled: step 120 has waited 12.0 s for shards 3-6, 40: refused";
 }
 
 #[test]
-fn no_mix_of_answers_makes_a_look_panic() {
+fn no_mix_of_answers_makes_a_diagnosis_panic() {
     for seed in 0..3000u32 {
         let mut choices = blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof();
         let mut pick = |among: usize| {
@@ -169,9 +182,9 @@ fn no_mix_of_answers_makes_a_look_panic() {
                 shard.status = Err(Silence::new("no route"));
             }
         }
-        let verdict = verdict(&job);
-        let last_line = table::lines(&job, &verdict, false).pop().unwrap().1;
-        let report = json::report(&job, &verdict);
+        let diagnosis = diagnosis(&job);
+        let last_line = to_lines(&job, &diagnosis, false).pop().unwrap().1;
+        let report = to_json(&job, &diagnosis, "");
         assert!(last_line.ends_with(report["summary"].as_str().unwrap()), "seed {seed}");
     }
 }

@@ -1,57 +1,67 @@
-//! A look at a job, as lines for people. However large the job, it fits a screen.
+//! A job's status as a table for people. However large the job is, the table fits a screen.
 
 use std::cmp::Reverse;
 use std::time::Duration;
 
 use outrigger_pserver::status::ShardStatus;
 use outrigger_text::units;
+use outrigger_transport::Setting;
 
-use super::shard::{Shard, connected, heard, rows_of, stage_name};
-use super::verdict::{self, State, Verdict};
+use super::shard::{ShardView, answered, connected, rows_of, stage_name};
+use super::verdict::{self, Diagnosis, JobState};
 use super::{lateness, names};
-use crate::colour::Colour;
+use outrigger_text::colour::Colour;
 
 const HEADINGS: [&str; 8] =
     ["shard", "address", "step", "checkpoint", "memory", "rows", "ranks", "state"];
 /// A job with more shards has rows only for the `NOTABLE` ones.
 const MAX_ROWS: usize = 16;
 const NOTABLE: usize = 10;
+/// How many of the slowest ranks are named.
 const SLOWEST: usize = 3;
 
 type Line = (Colour, String);
 type Row = (Colour, [String; HEADINGS.len()]);
 
-pub fn lines(shards: &[Shard], verdict: &Verdict, shows_all: bool) -> Vec<Line> {
-    let shown = if shows_all { shards.iter().collect() } else { notable(shards, verdict) };
+/// The table's lines, each with its colour. `shows_all` gives a row to every shard of a large job.
+pub fn to_lines(shards: &[ShardView], diagnosis: &Diagnosis, shows_all: bool) -> Vec<Line> {
+    let shown = if shows_all { shards.iter().collect() } else { notable(shards, diagnosis) };
     let mut rows = vec![(Colour::Bold, HEADINGS.map(String::from))];
     rows.extend(shown.iter().map(|shard| row(shard)));
-    if heard(shards).count() > 1 {
+    if answered(shards).count() > 1 {
         rows.push(total(shards));
     }
     let mut lines = align(&rows);
     if shown.len() < shards.len() {
         let (shown, all) = (shown.len(), shards.len());
-        let text = format!("{shown} of {all} shards: the troubled, then the largest; see --all");
+        let text = format!(
+            "{shown} of {all} shards: the troubled, then the largest; see {}",
+            Setting("all")
+        );
         lines.push((Colour::Dim, text));
     }
     lines.push((Colour::Plain, String::new()));
     lines.extend(pace(shards).map(|text| (Colour::Plain, text)));
-    lines.extend(verdict::doubt(shards).map(|doubt| (Colour::Yellow, format!("Note: {doubt}"))));
-    let colour = match verdict.state {
-        State::Training | State::Finished => Colour::Green,
-        State::Waiting => Colour::Yellow,
+    lines.extend(
+        verdict::list_mismatch(shards)
+            .map(|list_mismatch| (Colour::Yellow, format!("Note: {list_mismatch}"))),
+    );
+    let colour = match diagnosis.state {
+        JobState::Training | JobState::Finished => Colour::Green,
+        JobState::Waiting => Colour::Yellow,
         _ => Colour::Red,
     };
-    lines.push((colour, format!("{:?}: {}", verdict.state, verdict.summary)));
+    lines.push((colour, format!("{:?}: {}", diagnosis.state, diagnosis.summary)));
     lines
 }
 
-fn notable<'a>(shards: &'a [Shard], verdict: &Verdict) -> Vec<&'a Shard> {
+/// The shards that get a row: those with trouble, and then the largest.
+fn notable<'a>(shards: &'a [ShardView], diagnosis: &Diagnosis) -> Vec<&'a ShardView> {
     let mut shown: Vec<_> = shards.iter().collect();
     if shown.len() > MAX_ROWS {
-        // In a job that moves, the shards that a step waits for differ at each look.
-        let is_blamed = |shard: &Shard| {
-            verdict.state != State::Training && verdict.shards.contains(&shard.number)
+        // In a job that moves, the shards that a step waits for differ at each poll.
+        let is_blamed = |shard: &ShardView| {
+            diagnosis.state != JobState::Training && diagnosis.shards.contains(&shard.number)
         };
         shown.sort_by_key(|shard| {
             let status = shard.status.as_ref().ok();
@@ -63,7 +73,7 @@ fn notable<'a>(shards: &'a [Shard], verdict: &Verdict) -> Vec<&'a Shard> {
     shown
 }
 
-fn row(shard: &Shard) -> Row {
+fn row(shard: &ShardView) -> Row {
     let (number, address) = (shard.number.to_string(), shard.address.to_string());
     let status = match &shard.status {
         Ok(status) => status,
@@ -80,8 +90,9 @@ fn row(shard: &Shard) -> Row {
     (Colour::Plain, [number, address, step, checkpoint, memory, rows, ranks, state])
 }
 
-fn total(shards: &[Shard]) -> Row {
-    let statuses = heard(shards).map(|(_, status)| status);
+/// The row that sums up all shards.
+fn total(shards: &[ShardView]) -> Row {
+    let statuses = answered(shards).map(|(_, status)| status);
     let span = |of: fn(&ShardStatus) -> Option<u64>| {
         let values = statuses.clone().filter_map(of);
         match values.clone().min().zip(values.max()) {
@@ -120,7 +131,7 @@ fn align(rows: &[Row]) -> Vec<Line> {
 }
 
 /// The step time, and the ranks that are later than the others.
-fn pace(shards: &[Shard]) -> impl Iterator<Item = String> {
+fn pace(shards: &[ShardView]) -> impl Iterator<Item = String> {
     let time = |seconds: f64| units::time(seconds * 1e6);
     let step = lateness::step_time(shards).as_ref().map(Duration::as_secs_f64);
     let late = lateness::ranking(shards).into_iter().filter(|it| it.seconds_behind_others > 0.0);
