@@ -1,7 +1,7 @@
 //! A back end of one's own, over Unix sockets, and an echo through it.
 //!
-//! It copies what it sends, and trusts the kernel with the bytes. `StreamChannel` would do better;
-//! this shows all that a `Channel` has to do.
+//! This back end copies what it sends, and has no checksums. `StreamChannel` would do better, but
+//! the example shows all that a `Channel` has to do.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
@@ -23,6 +23,7 @@ use outrigger_transport::{
 /// stands for a heartbeat.
 const HEARTBEAT: u64 = u64::MAX;
 
+/// The back end. It turns each address into the name of an abstract Unix socket.
 #[derive(Debug)]
 struct Unix;
 
@@ -48,9 +49,10 @@ fn name_of(address: SocketAddr) -> io::Result<Name> {
 }
 
 fn channel(socket: UnixStream) -> Box<dyn Channel> {
-    Box::new(Polled { socket, state: Traffic::default() })
+    Box::new(Polled { socket, state: ChannelState::default() })
 }
 
+/// A socket that mio can poll, with the state of its listener or channel.
 struct Polled<S, T> {
     socket: S,
     state: T,
@@ -80,28 +82,30 @@ impl Listener for Polled<UnixListener, SocketAddr> {
     }
 }
 
+/// The bytes that a channel has yet to send, and the message that it is receiving.
 #[derive(Default)]
-struct Traffic {
+struct ChannelState {
     outgoing: VecDeque<u8>,
-    incoming: Part,
+    incoming: Incoming,
     /// How much of the buffer that is being read has arrived.
     filled: usize,
 }
 
-enum Part {
+/// The part of a message that a channel is reading.
+enum Incoming {
     Lengths([[u8; 8]; 2]),
     Head { head: Vec<u8>, body_len: u64 },
     AwaitingBuffers { body_len: u64 },
     Body { buffers: Vec<BufMut>, next: usize },
 }
 
-impl Default for Part {
+impl Default for Incoming {
     fn default() -> Self {
         Self::Lengths(Default::default())
     }
 }
 
-impl Traffic {
+impl ChannelState {
     fn queue_lengths(&mut self, lengths: [u64; 2]) {
         self.outgoing.extend(lengths.map(u64::to_le_bytes).as_flattened());
     }
@@ -110,29 +114,29 @@ impl Traffic {
     fn advance(&mut self) -> Result<Received, Disconnect> {
         self.filled = 0;
         match mem::take(&mut self.incoming) {
-            Part::Lengths(lengths) => match lengths.map(u64::from_le_bytes) {
+            Incoming::Lengths(lengths) => match lengths.map(u64::from_le_bytes) {
                 [HEARTBEAT, _] => {}
                 [len, body_len] if len <= Message::MAX_HEAD as u64 => {
-                    self.incoming = Part::Head { head: vec![0; len as usize], body_len };
+                    self.incoming = Incoming::Head { head: vec![0; len as usize], body_len };
                 }
                 _ => return Err(Disconnect::Protocol("a head is too long".into())),
             },
-            Part::Head { head, body_len } => {
-                self.incoming = Part::AwaitingBuffers { body_len };
+            Incoming::Head { head, body_len } => {
+                self.incoming = Incoming::AwaitingBuffers { body_len };
                 return Ok(Received::Head { head, body_len });
             }
-            Part::Body { buffers, next } if next + 1 < buffers.len() => {
-                self.incoming = Part::Body { buffers, next: next + 1 };
+            Incoming::Body { buffers, next } if next + 1 < buffers.len() => {
+                self.incoming = Incoming::Body { buffers, next: next + 1 };
             }
-            Part::Body { buffers, .. } => return Ok(Received::Body(buffers)),
-            waiting @ Part::AwaitingBuffers { .. } => self.incoming = waiting,
+            Incoming::Body { buffers, .. } => return Ok(Received::Body(buffers)),
+            waiting @ Incoming::AwaitingBuffers { .. } => self.incoming = waiting,
         }
         Ok(Received::Activity)
     }
 }
 
-impl Channel for Polled<UnixStream, Traffic> {
-    /// It always asks the socket, so it needs no hint.
+impl Channel for Polled<UnixStream, ChannelState> {
+    /// This channel always tries the socket, so it needs no hint.
     fn notify(&mut self, _: Readiness) {}
 
     fn has_room(&self) -> bool {
@@ -145,7 +149,9 @@ impl Channel for Polled<UnixStream, Traffic> {
         }
         self.state.queue_lengths([message.head().len() as u64, message.body_len()]);
         self.state.outgoing.extend(message.head());
-        message.body().iter().for_each(|buffer| self.state.outgoing.extend(&buffer[..]));
+        for buffer in message.body() {
+            self.state.outgoing.extend(&buffer[..]);
+        }
         Ok(())
     }
 
@@ -167,10 +173,10 @@ impl Channel for Polled<UnixStream, Traffic> {
 
     fn receive(&mut self) -> Result<Option<Received>, Disconnect> {
         let target = match &mut self.state.incoming {
-            Part::Lengths(lengths) => lengths.as_flattened_mut(),
-            Part::Head { head, .. } => head,
-            Part::AwaitingBuffers { .. } => return Ok(None),
-            Part::Body { buffers, next } => buffers.get_mut(*next).map_or(&mut [][..], |it| it),
+            Incoming::Lengths(lengths) => lengths.as_flattened_mut(),
+            Incoming::Head { head, .. } => head,
+            Incoming::AwaitingBuffers { .. } => return Ok(None),
+            Incoming::Body { buffers, next } => buffers.get_mut(*next).map_or(&mut [][..], |it| it),
         };
         if self.state.filled == target.len() {
             return self.state.advance().map(Some);
@@ -188,13 +194,13 @@ impl Channel for Polled<UnixStream, Traffic> {
     fn land(&mut self, buffers: Vec<BufMut>) {
         let room = buffers.iter().map(|buffer| buffer.len() as u64).sum();
         assert!(
-            matches!(self.state.incoming, Part::AwaitingBuffers { body_len } if body_len == room)
+            matches!(self.state.incoming, Incoming::AwaitingBuffers { body_len } if body_len == room)
         );
-        self.state.incoming = Part::Body { buffers, next: 0 };
+        self.state.incoming = Incoming::Body { buffers, next: 0 };
     }
 
     fn close(self: Box<Self>) -> Vec<BufMut> {
-        if let Part::Body { buffers, .. } = self.state.incoming { buffers } else { Vec::new() }
+        if let Incoming::Body { buffers, .. } = self.state.incoming { buffers } else { Vec::new() }
     }
 }
 

@@ -35,9 +35,11 @@ impl Address {
 
     fn parse(text: &str, default_port: Option<u16>) -> Result<Self, Error> {
         let invalid = |reason| Error::Address { text: text.to_owned(), reason };
-        let (host, port) = match text.trim() {
-            bare if bare.ends_with(']') || bare.parse::<Ipv6Addr>().is_ok() => (bare, None),
-            both => both.rsplit_once(':').map_or((both, None), |(host, port)| (host, Some(port))),
+        let trimmed = text.trim();
+        let is_bare_ipv6 = trimmed.ends_with(']') || trimmed.parse::<Ipv6Addr>().is_ok();
+        let (host, port) = match trimmed.rsplit_once(':') {
+            Some((host, port)) if !is_bare_ipv6 => (host, Some(port)),
+            _ => (trimmed, None),
         };
         let host = host.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(host);
         let allowed = |letter: char| letter.is_ascii_alphanumeric() || ".-_:%".contains(letter);
@@ -63,8 +65,8 @@ impl Address {
         self.port
     }
 
-    /// This address and those on the next ports, `count` in all. Port 0 stays 0, for any free one.
-    /// It fails if there are none, or they do not fit below 65536.
+    /// This address and the addresses on the following ports, `count` in all. Port 0, which means
+    /// any free port, stays 0. Fails if `count` is 0, or if the ports do not fit below 65536.
     pub fn consecutive(&self, count: usize) -> Result<Vec<Self>, Error> {
         if count == 0 || count > usize::from(u16::MAX - self.port) + 1 {
             let cause = format!("{count} ports from there on do not fit below 65536");

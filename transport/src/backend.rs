@@ -19,10 +19,10 @@ use crate::{Error, Transport};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TransportKind {
-    /// Sockets.
+    /// TCP sockets.
     #[default]
     Tcp,
-    /// Verbs: InfiniBand, RoCE or iWARP. It needs the cargo feature `rdma`.
+    /// RDMA verbs over InfiniBand, RoCE or iWARP. This back end needs the cargo feature `rdma`.
     Rdma,
 }
 

@@ -8,7 +8,8 @@ use mio::event::Source;
 
 use crate::{Address, BufMut, Disconnect, Error, Lookup, Message};
 
-/// A channel refuses messages while the [`Message::footprint`]s in its queue add up to this.
+/// The limit of a channel's send queue. A channel refuses messages while the
+/// [`Message::footprint`]s in its queue add up to this many bytes or more.
 pub const QUEUE_BYTES: u64 = 4 << 20;
 
 /// One connection. It moves whole messages, in order and checked, and never blocks.
@@ -18,7 +19,7 @@ pub const QUEUE_BYTES: u64 = 4 << 20;
 /// 2. After an event, a `send` or a `land`, call [`receive`](Self::receive) until it gives `None`,
 ///    and then [`flush`](Self::flush). No further event is promised before both were called.
 /// 3. Answer every [`Received::Head`] with [`land`](Self::land), when ready for its body. Until
-///    then nothing more is received, and the sender feels it as a full queue.
+///    then nothing more is received, and the sender's queue fills up.
 ///
 /// After `receive` fails the channel is dead. After `flush` fails it can send no more, but
 /// `receive` may still give what the peer sent before it went.
@@ -35,7 +36,8 @@ pub trait Channel: Source + Send {
     /// Queues a message, or hands it back. Its buffers may be held until it has left.
     fn send(&mut self, message: Message) -> Result<(), Full>;
 
-    /// Queues a heartbeat, unless something that will show life is already on its way.
+    /// Queues a heartbeat, unless other data that shows this side to be alive is already on its
+    /// way.
     fn heartbeat(&mut self);
 
     /// Sends what it can, and says whether the queue is now empty. That does not prove delivery.
@@ -44,14 +46,14 @@ pub trait Channel: Source + Send {
     /// The next thing that arrived, after a bounded amount of work.
     fn receive(&mut self) -> Result<Option<Received>, Disconnect>;
 
-    /// As `receive`, but it looks for input that no event has announced yet. A thread that spins
-    /// calls it in a loop.
+    /// Like `receive`, but also looks for input that no event has announced yet. A thread that
+    /// spins calls this in a loop.
     fn probe(&mut self) -> Result<Option<Received>, Disconnect> {
         self.notify(Readiness { readable: true, ..Readiness::default() });
         self.receive()
     }
 
-    /// Says where the announced body goes. An empty body takes an empty list.
+    /// Supplies the buffers that receive the announced body. An empty body takes an empty list.
     ///
     /// # Panics
     /// If no head is waiting, or the buffers' lengths do not add up to its `body_len`.
@@ -72,21 +74,22 @@ pub trait Channel: Source + Send {
     fn close(self: Box<Self>) -> Vec<BufMut>;
 }
 
-/// The packets with data that one end of a connection has sent. Each count wraps.
-/// A back end starts from the default, and sets what it knows.
+/// Counts the data packets (TCP segments) that one end of a connection has sent. Each count wraps.
+/// A back end starts from the default, and sets the counts that it knows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Segments {
-    /// All of them, repeats included.
+    /// All packets, retransmissions included.
     pub sent: u32,
-    /// The repeats.
+    /// The retransmissions.
     pub resent: u32,
-    /// The repeats of which the peer said that it had the first copy too. Those were late, not lost.
+    /// The retransmissions for which the peer reported that it also had the original. Those
+    /// originals were late, not lost.
     pub spurious: u32,
 }
 
-/// What [`Channel::receive`] found. Each shows that the peer is alive.
-/// Treat a kind that you do not know as `Activity`.
+/// What [`Channel::receive`] found. Every variant shows that the peer is alive. Treat a variant
+/// that you do not know as `Activity`.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Received {
@@ -94,7 +97,7 @@ pub enum Received {
     Head {
         /// The checked head, of at most [`Message::MAX_HEAD`] bytes.
         head: Vec<u8>,
-        /// The sender's claim. Check it before allocating.
+        /// The body's length in bytes, as the sender claims it. Check it before allocating.
         body_len: u64,
     },
     /// The message is complete: the buffers given to [`Channel::land`], filled and checked.
@@ -108,7 +111,8 @@ pub enum Received {
 #[error("the send queue is full")]
 pub struct Full(pub Message);
 
-/// What a poll event said. It is a hint: the channel finds out for itself.
+/// What a poll event said about a connection. It is only a hint: the channel finds out for itself
+/// by reading or writing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Readiness {
     /// There may be something to read.
@@ -134,16 +138,17 @@ pub trait Listener: Source + Send {
     /// The next connection and its peer's address. An error leaves the listener usable.
     fn accept(&mut self) -> io::Result<Option<(Box<dyn Channel>, SocketAddr)>>;
 
-    /// Where it listens, with the real port if 0 was asked for.
+    /// The address on which this listens, with the real port if 0 was asked for.
     fn address(&self) -> SocketAddr;
 }
 
-/// A way to make channels. [`TransportKind`](crate::TransportKind) opens the built-in ones.
+/// A back end: a way to connect and to listen, such as TCP. [`TransportKind`](crate::TransportKind)
+/// opens the built-in back ends.
 pub trait Transport: Debug + Send + Sync {
     /// The name for logs and reports, such as `tcp`.
     fn name(&self) -> &'static str;
 
-    /// Starts to connect. A later failure comes from the channel. The caller keeps the deadline.
+    /// Starts to connect. The channel reports any later failure. The caller enforces the timeout.
     fn connect(&self, peer: SocketAddr) -> Result<Box<dyn Channel>, Disconnect>;
 
     /// Starts to listen.

@@ -5,46 +5,59 @@ use std::time::Instant;
 
 use mio::{Interest, Registry, Token};
 
-use crate::handshake::{Handshake, Outcome};
+use crate::handshake::{Handshake, HandshakeOutcome};
 use crate::{
     BufMut, Channel, Disconnect, Event, Full, Message, Options, Readiness, Received, Segments,
 };
 
-/// How many times a link or server asks its channels for more before it lets its caller poll.
-pub(crate) const TURN_BUDGET: u32 = 128;
-const PROBED_UP_TO: u64 = 32 << 10;
+/// How many times a link or server polls its connections before it returns to its caller's event
+/// loop.
+pub(crate) const POLL_BUDGET: u32 = 128;
+/// A connection is probed for a reply only after it sent a body of at most this many bytes.
+const MAX_PROBED_BODY: u64 = 32 << 10;
 
-pub(crate) enum Progress {
+/// What one poll of a connection achieved.
+pub(crate) enum PollOutcome {
+    /// There is an event for the user.
     Event(Event),
-    /// Nothing to report, but ask again.
+    /// There is nothing to report yet, but there may be more to do: poll again.
     Busy,
+    /// There is nothing to do until the next I/O event or timer.
     Idle,
 }
 
+/// A channel that first runs the handshake, and then passes the user's messages.
 pub(crate) struct Connection {
     channel: Box<dyn Channel>,
-    stage: Stage,
-    /// Reported only after what the peer sent has been read: that may say why it went.
+    state: ConnectionState,
+    /// The error of a failed write. It is reported only after all input has been read, because the
+    /// peer's last message may say why it left.
     send_failure: Option<Disconnect>,
     /// What a probe found, for the next `poll`.
     probed: Option<Result<Received, Disconnect>>,
-    /// The last message was a small one of ours. In a stream, probes would only hold up the kernel.
-    expects_answer: bool,
-    /// A large one has yet to leave, so it is room to write that is awaited.
+    /// Whether the last message on the connection was a small one that this side sent. Only then is
+    /// probing worthwhile: during a long transfer, probes would only hold up the kernel.
+    expects_reply: bool,
+    /// Whether a large message is still in the queue. The connection is then waiting for room to
+    /// write, and not for input.
     is_sending_bulk: bool,
+    /// When anything last arrived from the peer.
     pub last_heard: Instant,
+    /// Whether a head has been reported and `land` has not answered it yet.
     pub awaiting_buffers: bool,
     /// Whether both sides proved the same token in the handshake.
     pub is_authenticated: bool,
 }
 
-enum Stage {
+/// How far a [`Connection`] is in its life.
+enum ConnectionState {
     Handshake {
         handshake: Box<Handshake>,
+        /// The head of the last handshake message, kept until its empty body has arrived.
         head: Vec<u8>,
     },
     Open,
-    /// Sending its last words, and ignoring the peer's.
+    /// The connection sends what is queued, and ignores what the peer sends.
     Closing,
 }
 
@@ -61,13 +74,13 @@ impl Connection {
     }
 
     fn new(channel: Box<dyn Channel>, handshake: Handshake, now: Instant) -> Self {
-        let stage = Stage::Handshake { handshake: Box::new(handshake), head: Vec::new() };
+        let state = ConnectionState::Handshake { handshake: Box::new(handshake), head: Vec::new() };
         Self {
             channel,
-            stage,
+            state,
             send_failure: None,
             probed: None,
-            expects_answer: false,
+            expects_reply: false,
             is_sending_bulk: false,
             last_heard: now,
             awaiting_buffers: false,
@@ -84,7 +97,7 @@ impl Connection {
     }
 
     pub fn is_open(&self) -> bool {
-        matches!(self.stage, Stage::Open)
+        matches!(self.state, ConnectionState::Open)
     }
 
     pub fn has_room(&self) -> bool {
@@ -100,8 +113,8 @@ impl Connection {
     }
 
     pub fn send(&mut self, message: Message) -> Result<(), Full> {
-        self.expects_answer = message.body_len() <= PROBED_UP_TO;
-        self.is_sending_bulk |= !self.expects_answer;
+        self.expects_reply = message.body_len() <= MAX_PROBED_BODY;
+        self.is_sending_bulk |= !self.expects_reply;
         self.channel.send(message)
     }
 
@@ -118,33 +131,41 @@ impl Connection {
         self.channel.land(buffers);
     }
 
-    /// Says whether all was sent. If sending failed, the next `poll` to run dry reports it.
+    /// Sends what it can, and returns whether the queue is now empty. If sending fails, `poll`
+    /// reports the failure once there is no more input.
     pub fn flush(&mut self) -> bool {
         if self.send_failed() {
             return false;
         }
-        let is_flushed = self.channel.flush().unwrap_or_else(|cause| {
-            self.send_failure = Some(cause);
-            false
-        });
-        self.is_sending_bulk &= !is_flushed;
-        is_flushed
+        match self.channel.flush() {
+            Ok(true) => {
+                self.is_sending_bulk = false;
+                true
+            }
+            Ok(false) => false,
+            Err(cause) => {
+                self.send_failure = Some(cause);
+                false
+            }
+        }
     }
 
     pub fn start_closing(&mut self) {
-        self.stage = Stage::Closing;
+        self.state = ConnectionState::Closing;
     }
 
+    /// Ends the connection, and returns the buffers of a body that was never reported.
     pub fn close(mut self, registry: &Registry) -> Vec<BufMut> {
         let _ = registry.deregister(&mut *self.channel);
         let unfilled = self.channel.close();
         if let Some(Ok(Received::Body(buffers))) = self.probed { buffers } else { unfilled }
     }
 
-    /// Says whether `poll` has something to do, or `None` if only an event can tell.
+    /// Looks for input without waiting for an event, and returns whether `poll` has something to
+    /// do. Returns `None` if the connection should not be probed now.
     pub fn probe(&mut self) -> Option<bool> {
         let may_read = self.is_open() && !self.awaiting_buffers && self.has_room();
-        if !may_read || !self.expects_answer || self.is_sending_bulk {
+        if !may_read || !self.expects_reply || self.is_sending_bulk {
             return None;
         }
         if self.probed.is_none() {
@@ -154,77 +175,90 @@ impl Connection {
     }
 
     #[inline(always)]
-    pub fn poll(&mut self, now: Instant, options: &Options) -> Result<Progress, Disconnect> {
-        let received = match self.probed.is_some() {
-            true => self.probed.take().transpose(),
-            false => self.channel.receive(),
+    pub fn poll(&mut self, now: Instant, options: &Options) -> Result<PollOutcome, Disconnect> {
+        let received = if self.probed.is_some() {
+            self.probed.take().transpose()
+        } else {
+            self.channel.receive()
         };
-        // Field by field: copying a whole enum that was just written stalls the processor.
+        // The event is built field by field, because copying a whole enum that was just written
+        // stalls the processor.
         let event = match received {
             Ok(Some(Received::Head { head, body_len })) if self.is_open() => {
-                (self.awaiting_buffers, self.expects_answer) = (true, false);
+                self.awaiting_buffers = true;
+                self.expects_reply = false;
                 Event::Head { head, body_len }
             }
             Ok(Some(Received::Body(buffers))) if self.is_open() => Event::Body(buffers),
             other => return self.handle(other, now, options),
         };
         self.last_heard = now;
-        Ok(Progress::Event(event))
+        Ok(PollOutcome::Event(event))
     }
 
-    /// All but the messages of an open connection.
+    /// The slow path of `poll`: handles everything but the heads and bodies of an open connection.
     fn handle(
         &mut self,
         received: Result<Option<Received>, Disconnect>,
         now: Instant,
         options: &Options,
-    ) -> Result<Progress, Disconnect> {
+    ) -> Result<PollOutcome, Disconnect> {
         let received = match received {
             Ok(Some(received)) => received,
-            Ok(None) => return self.send_failure.take().map_or(Ok(Progress::Idle), Err),
-            // The failed write consumed the socket's error, and left only an end of file.
+            Ok(None) => {
+                return match self.send_failure.take() {
+                    Some(cause) => Err(cause),
+                    None => Ok(PollOutcome::Idle),
+                };
+            }
+            // A failed write consumes the socket's error, and leaves only an end of file to read.
             Err(Disconnect::Closed) => {
                 return Err(self.send_failure.take().unwrap_or(Disconnect::Closed));
             }
             Err(cause) => return Err(cause),
         };
         self.last_heard = now;
-        match (&mut self.stage, received) {
-            (Stage::Open | Stage::Closing, _) | (_, Received::Activity) => Ok(Progress::Busy),
-            (Stage::Handshake { head: pending, .. }, Received::Head { head, body_len: 0 }) => {
+        match (&mut self.state, received) {
+            (ConnectionState::Open | ConnectionState::Closing, _) | (_, Received::Activity) => {
+                Ok(PollOutcome::Busy)
+            }
+            (
+                ConnectionState::Handshake { head: pending, .. },
+                Received::Head { head, body_len: 0 },
+            ) => {
                 *pending = head;
                 self.channel.land(Vec::new());
-                Ok(Progress::Busy)
+                Ok(PollOutcome::Busy)
             }
-            (Stage::Handshake { .. }, Received::Head { .. }) => {
+            (ConnectionState::Handshake { .. }, Received::Head { .. }) => {
                 Err(Disconnect::Protocol("a body before the handshake".into()))
             }
-            (Stage::Handshake { handshake, head }, Received::Body(_)) => {
+            (ConnectionState::Handshake { handshake, head }, Received::Body(_)) => {
                 let outcome = handshake.handle(head, options)?;
                 self.advance_handshake(outcome)
             }
         }
     }
 
-    fn advance_handshake(&mut self, outcome: Outcome) -> Result<Progress, Disconnect> {
+    fn advance_handshake(&mut self, outcome: HandshakeOutcome) -> Result<PollOutcome, Disconnect> {
         match outcome {
-            Outcome::Continue { reply } => self.send_head(reply),
-            Outcome::Refuse { reply, reason } => {
+            HandshakeOutcome::Continue { reply } => self.send_head(reply),
+            HandshakeOutcome::Refuse { reply, reason } => {
                 self.send_head(reply);
                 self.start_closing();
                 let cause = Disconnect::Refused(reason);
-                return Ok(Progress::Event(Event::Lost { cause, unfilled: Vec::new() }));
+                return Ok(PollOutcome::Event(Event::Lost { cause, unfilled: Vec::new() }));
             }
-            Outcome::Done { reply, peer_incarnation, is_authenticated } => {
+            HandshakeOutcome::Done { reply, peer_incarnation, is_authenticated } => {
                 self.is_authenticated = is_authenticated;
                 self.channel.trust_peer()?;
                 if let Some(reply) = reply {
                     self.send_head(reply);
                 }
-                self.stage = Stage::Open;
-                return Ok(Progress::Event(Event::Connected { incarnation: peer_incarnation }));
+                self.state = ConnectionState::Open;
+                return Ok(PollOutcome::Event(Event::Connected { incarnation: peer_incarnation }));
             }
         }
-        Ok(Progress::Busy)
+        Ok(PollOutcome::Busy)
     }
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use crate::setting::{HOST, INSECURE, NICS, PORT, PORTS_NUM, RECONNECT_TIMEOUT, TOKEN_FILE};
 
-/// Whether trying again can help. A command turns it into its exit status, so no kind will be added.
+/// Whether trying again can help after an error. Programs map each variant to an exit status, so no
+/// variant will be added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
     /// A restart may help.
@@ -37,7 +38,7 @@ pub enum Disconnect {
     /// The connection or its handshake did not finish in time.
     #[error("no handshake within {0:.1?}")]
     NoHandshake(Duration),
-    /// The peer sent something intact that makes no sense.
+    /// The peer sent a message that passed its checksums but breaks the protocol.
     #[error("protocol error: {0}")]
     Protocol(String),
     /// This side ended the connection, for the given reason.
@@ -67,9 +68,9 @@ pub enum Damage {
     /// The header is intact, but of a version that this build does not know.
     #[error("the peer uses frame version {theirs}, and this build version {ours}")]
     Version {
-        /// The peer's.
+        /// The peer's frame version.
         theirs: u8,
-        /// This build's.
+        /// This build's frame version.
         ours: u8,
     },
     /// A whole frame went missing or came twice.
@@ -92,17 +93,17 @@ pub enum Error {
     /// A text does not parse as an [`Address`](crate::Address).
     #[error("{text:?} is not an address: {reason}; write HOST:PORT, or [IPV6]:PORT")]
     Address {
-        /// As it was given.
+        /// The text as it was given.
         text: String,
-        /// What is wrong with it.
+        /// What is wrong with the text.
         reason: &'static str,
     },
-    /// A server cannot have its address.
+    /// A server cannot listen on its address.
     #[error("cannot listen on {address}: {cause}; {}", listen_remedy(cause))]
     Listen {
-        /// With its port.
+        /// The address, with its port.
         address: String,
-        /// From the resolver or the back end.
+        /// The error of the resolver or the back end.
         cause: io::Error,
     },
     /// A server would listen beyond loopback with no token.
@@ -111,7 +112,7 @@ pub enum Error {
          (OUTRIGGER_TOKEN or {TOKEN_FILE}), or pass {INSECURE}"
     )]
     Unprotected {
-        /// The first such address.
+        /// The first of the server's addresses that is beyond loopback.
         address: SocketAddr,
     },
     /// No connection came about within the `reconnect_timeout`.
@@ -120,9 +121,9 @@ pub enum Error {
          start it, check its address, or raise {RECONNECT_TIMEOUT}"
     )]
     Unreachable {
-        /// As [`Link::peer`](crate::Link::peer).
+        /// The peer's name, from [`Link::peer`](crate::Link::peer).
         peer: String,
-        /// Since the last connection, or the first dial.
+        /// The time since the last connection ended, or since the first dial.
         waited: Duration,
         /// The first failure, and the last if it differs.
         cause: String,
@@ -130,9 +131,9 @@ pub enum Error {
     /// The two sides differ in token, job, service, terms or version.
     #[error("cannot use {peer}: {reason}")]
     Refused {
-        /// As [`Link::peer`](crate::Link::peer).
+        /// The peer's name, from [`Link::peer`](crate::Link::peer).
         peer: String,
-        /// The difference.
+        /// How the two sides differ, and the remedy.
         reason: String,
     },
     /// A blocking client's connection ended. Its next call dials again.
@@ -140,7 +141,7 @@ pub enum Error {
     Lost {
         /// The server's address.
         peer: String,
-        /// Why it ended.
+        /// Why the connection ended.
         cause: Disconnect,
     },
     /// A peer is connected, but kept a blocking call waiting for too long.
@@ -148,9 +149,9 @@ pub enum Error {
     TimedOut {
         /// The server's address.
         peer: String,
-        /// Such as `answer`.
+        /// What the peer did not do, such as `answer`.
         action: &'static str,
-        /// Since the wait began.
+        /// How long the call waited.
         waited: Duration,
     },
     /// The build or the host lacks something that the transport needs.
@@ -161,15 +162,15 @@ pub enum Error {
     Memory {
         /// The size that was asked for.
         bytes: usize,
-        /// From the system.
+        /// The system's error.
         cause: io::Error,
     },
     /// A system call failed, outside of any connection.
     #[error("cannot {action}: {cause}")]
     System {
-        /// Such as `poll`.
+        /// What could not be done, such as `poll`.
         action: &'static str,
-        /// From the system.
+        /// The system's error.
         cause: io::Error,
     },
 }

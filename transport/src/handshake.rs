@@ -21,13 +21,15 @@ const LISTENER: u8 = 2;
 /// The longest name in a greeting.
 const MAX_NAME_CHARS: usize = 200;
 
+/// One side of the exchange that opens a connection: greeting, challenge, proof and welcome.
 pub(crate) struct Handshake {
     expecting: Expecting,
-    /// The greeting and the challenge, as sent.
+    /// The bytes of the greeting and the challenge, over which both sides prove the token.
     transcript: Vec<u8>,
     peer_incarnation: u64,
 }
 
+/// The message that a [`Handshake`] must receive next.
 enum Expecting {
     Greeting,
     Challenge,
@@ -35,10 +37,11 @@ enum Expecting {
     Welcome,
 }
 
-pub(crate) enum Outcome {
-    Continue {
-        reply: Vec<u8>,
-    },
+/// What the connection must do after a handshake message.
+pub(crate) enum HandshakeOutcome {
+    /// Send the reply, and wait for the peer's next message.
+    Continue { reply: Vec<u8> },
+    /// Send the reply, if any. The connection is open.
     Done {
         reply: Option<Vec<u8>>,
         peer_incarnation: u64,
@@ -46,19 +49,16 @@ pub(crate) enum Outcome {
         is_authenticated: bool,
     },
     /// Send the reply, then close.
-    Refuse {
-        reply: Vec<u8>,
-        reason: String,
-    },
+    Refuse { reply: Vec<u8>, reason: String },
 }
 
 impl Handshake {
-    /// The dialler's side, and its first head.
+    /// Starts the dialler's side, and returns it with the first head to send.
     pub fn dial(options: &Options) -> (Self, Vec<u8>) {
         let greeting = encode(Kind::Greeting(Greeting {
             version: VERSION,
-            service: bounded(&options.service),
-            job: bounded(&options.job),
+            service: shorten(&options.service),
+            job: shorten(&options.job),
             nonce: random_bytes::<32>().into(),
             incarnation: options.incarnation,
             terms: options.terms.iter().map(term).collect(),
@@ -67,11 +67,16 @@ impl Handshake {
         (Self { expecting: Expecting::Challenge, transcript, peer_incarnation: 0 }, greeting)
     }
 
+    /// Starts the listener's side.
     pub fn listen() -> Self {
         Self { expecting: Expecting::Greeting, transcript: Vec::new(), peer_incarnation: 0 }
     }
 
-    pub fn handle(&mut self, head: &[u8], options: &Options) -> Result<Outcome, Disconnect> {
+    pub fn handle(
+        &mut self,
+        head: &[u8],
+        options: &Options,
+    ) -> Result<HandshakeOutcome, Disconnect> {
         let step = Step::decode(head).ok().and_then(|step| step.kind);
         match (&self.expecting, step) {
             (Expecting::Greeting, Some(Kind::Greeting(greeting))) => {
@@ -84,13 +89,13 @@ impl Handshake {
                 self.expecting = Expecting::Welcome;
                 let mac = self.proof(DIALLER, options);
                 let proof = Proof { mac, is_default: has_default_token(options) };
-                Ok(Outcome::Continue { reply: encode(Kind::Proof(proof)) })
+                Ok(HandshakeOutcome::Continue { reply: encode(Kind::Proof(proof)) })
             }
             (Expecting::Proof { greeting }, Some(Kind::Proof(proof))) => {
-                Ok(self.admit(greeting, &proof, options))
+                Ok(self.check_dialler(greeting, &proof, options))
             }
             (Expecting::Welcome, Some(Kind::Welcome(welcome))) => {
-                let is_authenticated = self.is_proved(LISTENER, &welcome.mac, options);
+                let is_authenticated = self.is_valid_proof(LISTENER, &welcome.mac, options);
                 let needs_no_token = options.secret.as_ref().is_none_or(Secret::is_default);
                 let is_open_listener = welcome.mac.is_empty() && needs_no_token;
                 if !is_authenticated && !is_open_listener {
@@ -98,7 +103,7 @@ impl Handshake {
                     return Err(Disconnect::Refused(wrong_token(problem)));
                 }
                 let peer_incarnation = self.peer_incarnation;
-                Ok(Outcome::Done { reply: None, peer_incarnation, is_authenticated })
+                Ok(HandshakeOutcome::Done { reply: None, peer_incarnation, is_authenticated })
             }
             (Expecting::Challenge | Expecting::Welcome, Some(Kind::Refusal(reason))) => {
                 Err(Disconnect::Refused(reason.replace(char::is_control, " ")))
@@ -107,18 +112,19 @@ impl Handshake {
         }
     }
 
-    fn challenge(&mut self, greeting: Greeting, options: &Options) -> Outcome {
+    /// Checks the version and the service of a greeting, and answers it with a challenge.
+    fn challenge(&mut self, greeting: Greeting, options: &Options) -> HandshakeOutcome {
         if greeting.version != VERSION {
             return refuse(format!(
                 "the listener speaks protocol version {VERSION} and the dialler {}; run one release on both",
                 greeting.version
             ));
         }
-        let service = bounded(&options.service);
+        let service = shorten(&options.service);
         if greeting.service != service {
             return refuse(format!(
                 "the port serves {service:?}, not {:?}; check the address",
-                bounded(&greeting.service)
+                shorten(&greeting.service)
             ));
         }
         let challenge =
@@ -127,41 +133,51 @@ impl Handshake {
         self.transcript.extend(&reply);
         self.peer_incarnation = greeting.incarnation;
         self.expecting = Expecting::Proof { greeting };
-        Outcome::Continue { reply }
+        HandshakeOutcome::Continue { reply }
     }
 
-    fn admit(&self, greeting: &Greeting, proof: &Proof, options: &Options) -> Outcome {
-        let is_authenticated = self.is_proved(DIALLER, &proof.mac, options);
+    /// Checks the dialler's proof, and only then its job and terms.
+    fn check_dialler(
+        &self,
+        greeting: &Greeting,
+        proof: &Proof,
+        options: &Options,
+    ) -> HandshakeOutcome {
+        let is_authenticated = self.is_valid_proof(DIALLER, &proof.mac, options);
         if !is_authenticated && let Some(problem) = token_problem(proof, options) {
             return refuse(wrong_token(problem));
         }
-        let own_job = bounded(&options.job);
+        let own_job = shorten(&options.job);
         if greeting.job != own_job {
             return refuse(format!(
                 "the listener belongs to job {own_job:?}, not {:?}; check the address and {JOB_NAME}",
-                bounded(&greeting.job)
+                shorten(&greeting.job)
             ));
         }
         for Term { name, value } in options.terms.iter().map(term) {
-            let theirs = greeting.terms.iter().find(|it| it.name == name && it.value != value);
+            let theirs =
+                greeting.terms.iter().find(|term| term.name == name && term.value != value);
             if let Some(theirs) = theirs {
                 return refuse(format!(
                     "the listener has {name} {value} and the dialler {name} {}; give both the same",
-                    bounded(&theirs.value).escape_debug()
+                    shorten(&theirs.value).escape_debug()
                 ));
             }
         }
         let mac = if is_authenticated { self.proof(LISTENER, options) } else { Vec::new() };
         let reply = Some(encode(Kind::Welcome(Welcome { mac })));
-        Outcome::Done { reply, peer_incarnation: self.peer_incarnation, is_authenticated }
+        HandshakeOutcome::Done { reply, peer_incarnation: self.peer_incarnation, is_authenticated }
     }
 
+    /// The proof of the token for the side with this role. It is empty if there is no token.
     fn proof(&self, role: u8, options: &Options) -> Vec<u8> {
-        let mac = options.secret.as_ref().map(|secret| secret.prove(role, &self.transcript));
-        mac.map_or_else(Vec::new, |mac| mac.as_bytes().to_vec())
+        match &options.secret {
+            Some(secret) => secret.prove(role, &self.transcript).as_bytes().to_vec(),
+            None => Vec::new(),
+        }
     }
 
-    fn is_proved(&self, role: u8, mac: &[u8], options: &Options) -> bool {
+    fn is_valid_proof(&self, role: u8, mac: &[u8], options: &Options) -> bool {
         match &options.secret {
             // `Hash` compares in constant time.
             Some(secret) => secret.prove(role, &self.transcript) == *mac,
@@ -194,8 +210,8 @@ fn encode(kind: Kind) -> Vec<u8> {
     Step { kind: Some(kind) }.encode_to_vec()
 }
 
-fn refuse(reason: String) -> Outcome {
-    Outcome::Refuse { reply: encode(Kind::Refusal(reason.clone())), reason }
+fn refuse(reason: String) -> HandshakeOutcome {
+    HandshakeOutcome::Refuse { reply: encode(Kind::Refusal(reason.clone())), reason }
 }
 
 /// The reason for a refusal over the token, with its remedy.
@@ -207,11 +223,12 @@ fn wrong_token(problem: &str) -> String {
 }
 
 fn term((name, value): (&String, &String)) -> Term {
-    Term { name: bounded(name), value: bounded(value) }
+    Term { name: shorten(name), value: shorten(value) }
 }
 
-/// A name of any length as one that fits a head, and differs if the name does.
-fn bounded(name: &str) -> String {
+/// Shortens a name to `MAX_NAME_CHARS`, so that it fits a head. A long name ends in its hash, so
+/// different names stay different.
+fn shorten(name: &str) -> String {
     if name.chars().count() <= MAX_NAME_CHARS {
         return name.to_owned();
     }
@@ -232,17 +249,17 @@ mod tests {
     }
 
     /// Every head that was sent, or the refusal as the dialler sees it.
-    fn shake(dialling: &Options, listening: &Options) -> Result<Vec<Vec<u8>>, String> {
+    fn run_handshake(dialling: &Options, listening: &Options) -> Result<Vec<Vec<u8>>, String> {
         let (dialler, greeting) = Handshake::dial(dialling);
         let mut sides = [(Handshake::listen(), listening), (dialler, dialling)];
         let mut heads = vec![greeting];
         loop {
             let (side, options) = &mut sides[(heads.len() - 1) % 2];
             match side.handle(heads.last().unwrap(), options).map_err(|cause| cause.to_string())? {
-                Outcome::Continue { reply }
-                | Outcome::Refuse { reply, .. }
-                | Outcome::Done { reply: Some(reply), .. } => heads.push(reply),
-                Outcome::Done { reply: None, peer_incarnation, .. } => {
+                HandshakeOutcome::Continue { reply }
+                | HandshakeOutcome::Refuse { reply, .. }
+                | HandshakeOutcome::Done { reply: Some(reply), .. } => heads.push(reply),
+                HandshakeOutcome::Done { reply: None, peer_incarnation, .. } => {
                     assert_eq!(peer_incarnation, listening.incarnation);
                     return Ok(heads);
                 }
@@ -253,7 +270,10 @@ mod tests {
     #[test]
     fn each_difference_is_refused_by_name() {
         let listening = options("pserver", "ads", Some("right"));
-        assert_eq!(shake(&options("pserver", "ads", Some("right")), &listening).unwrap().len(), 4);
+        assert_eq!(
+            run_handshake(&options("pserver", "ads", Some("right")), &listening).unwrap().len(),
+            4
+        );
         for (dialling, expected) in [
             (options("bench", "ads", Some("right")), r#"serves "pserver", not "bench""#),
             (options("pserver", "news", Some("right")), r#"job "ads", not "news""#),
@@ -261,10 +281,10 @@ mod tests {
             (options("pserver", "news", Some("wrong")), "the tokens differ"),
             (options("pserver", "ads", None), "asks for a token"),
         ] {
-            let refusal = shake(&dialling, &listening).unwrap_err();
+            let refusal = run_handshake(&dialling, &listening).unwrap_err();
             assert!(refusal.contains(expected) && refusal.len() < 1000, "{refusal}");
         }
-        let refusal = shake(&listening, &options("pserver", "ads", None)).unwrap_err();
+        let refusal = run_handshake(&listening, &options("pserver", "ads", None)).unwrap_err();
         assert!(refusal.contains("the listener none"), "{refusal}");
     }
 
@@ -272,12 +292,12 @@ mod tests {
     fn a_wrong_or_missing_token_is_called_wrong() {
         let with = |token| options("pserver", "", token);
         assert_eq!(
-            shake(&with(Some("mine")), &with(Some("yours"))).unwrap_err(),
+            run_handshake(&with(Some("mine")), &with(Some("yours"))).unwrap_err(),
             "the token is wrong: the tokens differ; give both sides the same OUTRIGGER_TOKEN or \
              token_file (each Unix user has a different default token)"
         );
         for (dialler, listener) in [(None, Some("yours")), (Some("mine"), None)] {
-            let refusal = shake(&with(dialler), &with(listener)).unwrap_err();
+            let refusal = run_handshake(&with(dialler), &with(listener)).unwrap_err();
             assert!(refusal.starts_with("the token is wrong: "), "{refusal}");
         }
     }
@@ -294,12 +314,14 @@ mod tests {
         let open = by_default("yours", true);
         for (dialler, listener) in [(&mine, &mine), (&mine, &open), (&none, &open), (&mine, &none)]
         {
-            shake(dialler, listener).unwrap();
+            run_handshake(dialler, listener).unwrap();
         }
         for (dialler, listener) in
             [(&mine, &yours), (&none, &yours), (&open, &mine), (&chosen, &open), (&mine, &chosen)]
         {
-            assert!(shake(dialler, listener).unwrap_err().starts_with("the token is wrong: "));
+            assert!(
+                run_handshake(dialler, listener).unwrap_err().starts_with("the token is wrong: ")
+            );
         }
         let everywhere = "0.0.0.0:7164".parse().unwrap();
         assert!(mine.permit(everywhere).is_err() && open.permit(everywhere).is_ok());
@@ -313,21 +335,26 @@ mod tests {
             options
         };
         let listening = with("right", &[("ports", "8"), ("ranks", "2")]);
-        assert!(shake(&with("right", &[("ports", "8"), ("seed", "1")]), &listening).is_ok());
-        let refusal = shake(&with("right", &[("ranks", "3\n")]), &listening).unwrap_err();
+        assert!(
+            run_handshake(&with("right", &[("ports", "8"), ("seed", "1")]), &listening).is_ok()
+        );
+        let refusal = run_handshake(&with("right", &[("ranks", "3\n")]), &listening).unwrap_err();
         assert!(refusal.contains(r"has ranks 2 and the dialler ranks 3\n;"), "{refusal}");
-        let refusal = shake(&with("wrong", &[("ranks", "3")]), &listening).unwrap_err();
+        let refusal = run_handshake(&with("wrong", &[("ranks", "3")]), &listening).unwrap_err();
         assert!(!refusal.contains("ranks"), "{refusal}");
     }
 
     #[test]
     fn a_recorded_handshake_convinces_neither_side() {
         let options = options("pserver", "", Some("token"));
-        let heads = shake(&options, &options).unwrap();
+        let heads = run_handshake(&options, &options).unwrap();
 
         let mut listener = Handshake::listen();
         listener.handle(&heads[0], &options).unwrap();
-        assert!(matches!(listener.handle(&heads[2], &options), Ok(Outcome::Refuse { .. })));
+        assert!(matches!(
+            listener.handle(&heads[2], &options),
+            Ok(HandshakeOutcome::Refuse { .. })
+        ));
 
         let (mut dialler, _) = Handshake::dial(&options);
         dialler.handle(&heads[1], &options).unwrap();

@@ -1,7 +1,7 @@
 //! A back end between the threads of one process.
 //!
 //! A message waits in a shared queue, and its receiver copies the body from the sender's buffers
-//! straight to where it lands. No byte leaves memory, so there are no frames.
+//! straight into its own. No byte leaves memory, so there are no frames.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
@@ -23,9 +23,10 @@ use crate::{
 };
 
 /// One call of `receive` copies no more than this.
-const PIECE_BYTES: usize = 1 << 20;
+const MAX_COPY_BYTES: usize = 1 << 20;
 
-/// Connects threads that hold the same instance, and nothing else. An address is only a name here.
+/// A back end that connects the threads which hold the same instance. It opens no socket: an
+/// address only names a listener of this instance, by its port.
 ///
 /// ```
 /// use outrigger_transport::{InProcess, Message, Options, blocking};
@@ -42,7 +43,8 @@ const PIECE_BYTES: usize = 1 << 20;
 /// ```
 #[derive(Debug, Default)]
 pub struct InProcess {
-    ports: Mutex<BTreeMap<u16, Weak<Mailbox<Vec<End>>>>>,
+    /// Each listener's queue of connections that it has yet to accept, by port.
+    ports: Mutex<BTreeMap<u16, Weak<Mailbox<Vec<InProcessChannel>>>>>,
 }
 
 impl Transport for InProcess {
@@ -54,50 +56,53 @@ impl Transport for InProcess {
         let port = lock(&self.ports).get(&peer.port()).and_then(Weak::upgrade);
         let port = port.ok_or(io::Error::from(ErrorKind::ConnectionRefused))?;
         let (near, far) = (Mailbox::new()?, Mailbox::new()?);
-        lock(&port.content).push(End::new(far.clone(), near.clone()));
-        port.ring();
-        Ok(Box::new(End::new(near, far)))
+        lock(&port.content).push(InProcessChannel::new(far.clone(), near.clone()));
+        port.wake();
+        Ok(Box::new(InProcessChannel::new(near, far)))
     }
 
     fn listen(&self, mut address: SocketAddr) -> io::Result<Box<dyn Listener>> {
         let mut ports = lock(&self.ports);
         ports.retain(|_, port| port.strong_count() > 0);
-        let mut wanted =
-            if address.port() == 0 { 1..=u16::MAX } else { address.port()..=address.port() };
-        address
-            .set_port(wanted.find(|port| !ports.contains_key(port)).ok_or(ErrorKind::AddrInUse)?);
+        let mut candidates = match address.port() {
+            0 => 1..=u16::MAX,
+            port => port..=port,
+        };
+        let free_port = candidates.find(|port| !ports.contains_key(port));
+        address.set_port(free_port.ok_or(ErrorKind::AddrInUse)?);
         let own = Mailbox::new()?;
         ports.insert(address.port(), Arc::downgrade(&own));
-        Ok(Box::new(Port { own, address }))
+        Ok(Box::new(InProcessListener { own, address }))
     }
 }
 
-/// What one thread leaves for another, and the means to wake that one's poller.
+/// Data that one thread leaves for another, and the means to wake the other thread's poller.
 struct Mailbox<T> {
     content: Mutex<T>,
-    /// Never read: under mio's edge-triggered polling, each write raises an event.
-    bell: OwnedFd,
+    /// This is never read: under mio's edge-triggered polling, each write raises an event.
+    eventfd: OwnedFd,
 }
 
 impl<T: Default> Mailbox<T> {
-    /// It has rung once, as a socket does when it has connected.
+    /// A new mailbox raises one event, as a socket does when it has connected.
     fn new() -> io::Result<Arc<Self>> {
-        let bell = eventfd(1, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC)?;
-        Ok(Arc::new(Self { content: Mutex::default(), bell }))
+        let eventfd = eventfd(1, EventfdFlags::NONBLOCK | EventfdFlags::CLOEXEC)?;
+        Ok(Arc::new(Self { content: Mutex::default(), eventfd }))
     }
 
-    fn ring(&self) {
-        // It fails only after 2^64 rings.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    fn wake(&self) {
+        // The write fails only when the counter overflows, after 2^64 wake-ups.
+        let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
     }
 }
 
-struct Port {
-    own: Arc<Mailbox<Vec<End>>>,
+/// The in-process back end's [`Listener`].
+struct InProcessListener {
+    own: Arc<Mailbox<Vec<InProcessChannel>>>,
     address: SocketAddr,
 }
 
-impl Listener for Port {
+impl Listener for InProcessListener {
     fn accept(&mut self) -> io::Result<Option<(Box<dyn Channel>, SocketAddr)>> {
         let end = lock(&self.own.content).pop();
         Ok(end.map(|end| (Box::new(end) as _, SocketAddr::new(self.address.ip(), 0))))
@@ -108,56 +113,63 @@ impl Listener for Port {
     }
 }
 
+/// The messages that are on their way in one direction of a connection.
 #[derive(Default)]
-struct Queue {
+struct MessageQueue {
     messages: VecDeque<Message>,
+    /// The sum of the messages' [`Message::footprint`]s.
     footprint: u64,
     has_heartbeat: bool,
+    /// Whether the sending end has been dropped.
     is_closed: bool,
 }
 
-struct End {
-    own: Arc<Mailbox<Queue>>,
-    peer: Arc<Mailbox<Queue>>,
-    must_ring: bool,
-    arrival: Option<Arrival>,
+/// One end of an in-process connection. It receives from `own`, and sends to `peer`.
+struct InProcessChannel {
+    own: Arc<Mailbox<MessageQueue>>,
+    peer: Arc<Mailbox<MessageQueue>>,
+    /// Whether something was queued since the last `flush`.
+    must_wake_peer: bool,
+    incoming: Option<IncomingBody>,
 }
 
 /// The body of the head that was last received.
-struct Arrival {
-    /// What is still to be copied, last first.
+struct IncomingBody {
+    /// The sender's buffers that are still to be copied, in reverse order.
     pieces: Vec<Buf>,
-    landing: Option<Scatter>,
+    /// The receiver's buffers. `None` until `land` has been called.
+    destination: Option<Scatter>,
 }
 
-impl End {
-    fn new(own: Arc<Mailbox<Queue>>, peer: Arc<Mailbox<Queue>>) -> Self {
-        Self { own, peer, must_ring: false, arrival: None }
+impl InProcessChannel {
+    fn new(own: Arc<Mailbox<MessageQueue>>, peer: Arc<Mailbox<MessageQueue>>) -> Self {
+        Self { own, peer, must_wake_peer: false, incoming: None }
     }
 
     fn take_head(&mut self) -> Result<Option<Received>, Disconnect> {
         let mut queue = lock(&self.own.content);
         let has_heartbeat = mem::take(&mut queue.has_heartbeat);
         let Some(message) = queue.messages.pop_front() else {
-            return match queue.is_closed {
-                true => Err(Disconnect::Closed),
-                false => Ok(has_heartbeat.then_some(Received::Activity)),
-            };
+            if queue.is_closed {
+                return Err(Disconnect::Closed);
+            }
+            return Ok(has_heartbeat.then_some(Received::Activity));
         };
         let was_full = queue.footprint >= QUEUE_BYTES;
         queue.footprint -= message.footprint();
         drop(queue);
         if was_full {
-            self.peer.ring();
+            self.peer.wake();
         }
-        let (body_len, (head, mut pieces)) = (message.body_len(), message.into_parts());
+        let body_len = message.body_len();
+        let (head, mut pieces) = message.into_parts();
         pieces.reverse();
-        self.arrival = Some(Arrival { pieces, landing: None });
+        self.incoming = Some(IncomingBody { pieces, destination: None });
         Ok(Some(Received::Head { head, body_len }))
     }
 }
 
-impl Channel for End {
+impl Channel for InProcessChannel {
     fn notify(&mut self, _: Readiness) {}
 
     fn has_room(&self) -> bool {
@@ -171,65 +183,77 @@ impl Channel for End {
         }
         queue.footprint += message.footprint();
         queue.messages.push_back(message);
-        self.must_ring = true;
+        self.must_wake_peer = true;
         Ok(())
     }
 
     fn heartbeat(&mut self) {
         lock(&self.peer.content).has_heartbeat = true;
-        self.must_ring = true;
+        self.must_wake_peer = true;
     }
 
     fn flush(&mut self) -> Result<bool, Disconnect> {
-        if mem::take(&mut self.must_ring) {
-            self.peer.ring();
+        if mem::take(&mut self.must_wake_peer) {
+            self.peer.wake();
         }
         let is_stuck = !self.has_room() && lock(&self.own.content).is_closed;
         if is_stuck { Err(Disconnect::Closed) } else { Ok(true) }
     }
 
     fn receive(&mut self) -> Result<Option<Received>, Disconnect> {
-        let Some(Arrival { pieces, landing }) = &mut self.arrival else { return self.take_head() };
-        let Some(landing) = landing else { return Ok(None) };
-        let mut room = PIECE_BYTES;
+        let Some(IncomingBody { pieces, destination }) = &mut self.incoming else {
+            return self.take_head();
+        };
+        let Some(destination) = destination else { return Ok(None) };
+        let mut room = MAX_COPY_BYTES;
         while let Some(piece) = pieces.pop() {
             let len = piece.len().min(room);
-            landing.copy_in(&piece[..len]);
+            destination.copy_in(&piece[..len]);
             if len < piece.len() {
                 pieces.push(piece.slice(len..piece.len()));
                 return Ok(Some(Received::Activity));
             }
             room -= len;
         }
-        let body = mem::take(landing).into_buffers();
-        self.arrival = None;
+        let body = mem::take(destination).into_buffers();
+        self.incoming = None;
         Ok(Some(Received::Body(body)))
     }
 
     fn land(&mut self, buffers: Vec<BufMut>) {
-        let arrival = self.arrival.as_mut().filter(|arrival| arrival.landing.is_none());
-        let Arrival { pieces, landing } = arrival.expect("no head is waiting");
+        let incoming = self.incoming.as_mut().filter(|incoming| incoming.destination.is_none());
+        let IncomingBody { pieces, destination } = incoming.expect("no head is waiting");
         let room: usize = buffers.iter().map(|buffer| buffer.len()).sum();
         assert_eq!(
             room,
             pieces.iter().map(|piece| piece.len()).sum::<usize>(),
             "the body's length"
         );
-        *landing = Some(Scatter::new(buffers));
+        *destination = Some(Scatter::new(buffers));
     }
 
     fn close(mut self: Box<Self>) -> Vec<BufMut> {
-        self.arrival.take().and_then(|arrival| arrival.landing).unwrap_or_default().into_buffers()
+        self.incoming
+            .take()
+            .and_then(|incoming| incoming.destination)
+            .unwrap_or_default()
+            .into_buffers()
     }
 }
 
-impl Drop for End {
+impl Drop for InProcessChannel {
     fn drop(&mut self) {
         lock(&self.peer.content).is_closed = true;
-        self.peer.ring();
+        self.peer.wake();
     }
 }
 
-// The bell is always writable, so only reading is of interest.
-forward_source!(Port, |port, _| (SourceFd(&port.own.bell.as_raw_fd()), Interest::READABLE));
-forward_source!(End, |end, _| (SourceFd(&end.own.bell.as_raw_fd()), Interest::READABLE));
+// An eventfd is always writable, so only reading is of interest.
+forward_source!(InProcessListener, |port, _| (
+    SourceFd(&port.own.eventfd.as_raw_fd()),
+    Interest::READABLE
+));
+forward_source!(InProcessChannel, |end, _| (
+    SourceFd(&end.own.eventfd.as_raw_fd()),
+    Interest::READABLE
+));

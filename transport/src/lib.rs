@@ -5,33 +5,32 @@
 //! | Layer | Use it to |
 //! |---|---|
 //! | [`blocking`] | write a client or a server in twenty lines |
-//! | [`Link`], [`Server`], [`Poller`] | serve many peers from one thread, and choose where bodies land |
+//! | [`Link`], [`Server`], [`Poller`] | serve many peers from one thread, and choose the buffers that receive each body |
 //! | [`Channel`], [`Listener`], [`Transport`] | add a back end |
 //!
-//! All of them take [`Options`], and carry [`Message`]s whose bodies are [`Buf`]s from a [`Pool`].
+//! All layers take [`Options`], and carry [`Message`]s whose bodies are [`Buf`]s from a [`Pool`].
 
 #![warn(missing_debug_implementations)]
 
+mod accept_limiter;
 mod address;
 mod backend;
 pub mod blocking;
 mod buffer;
 mod channel;
 mod connection;
-mod courtesy;
-mod door;
 mod error;
 mod event;
 mod frame;
 mod handshake;
 mod in_process;
 mod link;
+mod listener_set;
 mod lookup;
 mod message;
 mod options;
 mod outage;
 mod poller;
-mod ports;
 #[cfg(feature = "rdma")]
 mod rdma;
 mod secret;
@@ -42,6 +41,7 @@ mod spin;
 mod stream;
 mod sync;
 mod tcp;
+mod yield_detector;
 
 pub use address::Address;
 pub use backend::TransportKind;

@@ -1,7 +1,7 @@
 //! Keeps a connection to one peer alive: decides when to dial, and when to give up.
 //!
-//! It has no clock and never blocks. It never resends either: it reports each new connection, and
-//! its user replays.
+//! A link has no clock and never blocks. It never resends either: it reports each new connection,
+//! and its user replays.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,18 +11,20 @@ use std::{fmt, io, mem, vec};
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use mio::{Registry, Token};
 
-use crate::connection::{Connection, Progress, TURN_BUDGET};
+use crate::connection::{Connection, POLL_BUDGET, PollOutcome};
 use crate::{
     Address, BufMut, Disconnect, Error, Event, Full, Lookup, Message, Options, Outage, Poller,
     Readiness, Segments, Watched,
 };
 
-const FIRST_DELAY: Duration = Duration::from_millis(5);
-/// Jitter can double it, so a peer that is back is found within half a second.
-const LONGEST_DELAY: Duration = Duration::from_millis(250);
-/// Only a connection that lasted this long resets the backoff, or a flapping one would spin.
+const MIN_BACKOFF: Duration = Duration::from_millis(5);
+/// The longest delay between two dials. Jitter can double it, so a peer that is back is found
+/// within half a second.
+const MAX_BACKOFF: Duration = Duration::from_millis(250);
+/// Only a connection that lasted this long resets the backoff. Otherwise a connection that keeps
+/// breaking would be dialled in a tight loop.
 const STABLE_AFTER: Duration = Duration::from_secs(1);
-const LOOKUP_POLL: Duration = Duration::from_millis(2);
+const LOOKUP_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// The dialling side of a connection, which dials again whenever it breaks.
 ///
@@ -61,26 +63,38 @@ pub struct Link {
     options: Options,
     registry: Arc<Registry>,
     token: Token,
-    state: State,
-    /// The name's other addresses, to try before backing off.
+    state: LinkState,
+    /// The addresses of the last lookup that have not been dialled yet. They are tried before
+    /// backing off.
     untried: vec::IntoIter<SocketAddr>,
     backoff: ExponentialBackoff,
+    /// `None` exactly while a connection is open.
     outage: Option<Outage>,
-    /// A loss that `poll` has yet to report.
+    /// An [`Event::Lost`] that `poll` has yet to report.
     lost: Option<Event>,
-    /// Follows that loss, if this host lacks something and would only fail again.
-    lack: Option<String>,
+    /// What this host lacks, if that ended the connection. `poll` reports it as an error after
+    /// `lost`, since a new connection would only fail again.
+    unavailable: Option<String>,
     /// Whether the peer proved the token on the last connection. `None` before the first one.
     was_authenticated: Option<bool>,
     flushed: bool,
+    /// How many more times the connection may be polled before `poll` returns `None`.
     budget: u32,
     wake_at: Option<Instant>,
 }
 
-enum State {
-    Waiting { until: Instant },
+/// Where a [`Link`] is in its cycle of backing off, looking up the peer's name and dialling.
+enum LinkState {
+    /// The link backs off, and dials at `until`.
+    Waiting {
+        until: Instant,
+    },
     Resolving(Lookup),
-    Dialled { connection: Connection, since: Instant },
+    /// The link dialled at `since`. The connection may still be connecting or in its handshake.
+    Dialled {
+        connection: Connection,
+        since: Instant,
+    },
 }
 
 impl Link {
@@ -102,15 +116,15 @@ impl Link {
             options: options.clone(),
             registry: poller.registry.clone(),
             token,
-            state: State::Waiting { until: now },
+            state: LinkState::Waiting { until: now },
             untried: Vec::new().into_iter(),
             backoff: backoff(options, token),
             outage: Some(Outage::starting(now)),
             lost: None,
-            lack: None,
+            unavailable: None,
             was_authenticated: None,
             flushed: true,
-            budget: TURN_BUDGET,
+            budget: POLL_BUDGET,
             wake_at: Some(now),
         }
     }
@@ -120,14 +134,14 @@ impl Link {
         &self.peer
     }
 
-    /// `None` while connected.
+    /// Since when and why the link has no connection. `None` while it is connected.
     pub fn outage(&self) -> Option<&Outage> {
         self.outage.as_ref()
     }
 
     /// Passes on a poll event for this link's token.
     pub fn notify(&mut self, readiness: Readiness) {
-        if let State::Dialled { connection, since } = &mut self.state {
+        if let LinkState::Dialled { connection, since } = &mut self.state {
             connection.notify(readiness);
             self.wake_at = Some(*since);
         }
@@ -140,7 +154,8 @@ impl Link {
 
     /// Whether `send` would take a message: the link is connected, and its queue not full.
     pub fn has_room(&self) -> bool {
-        matches!(&self.state, State::Dialled { connection, .. } if connection.is_open() && connection.has_room())
+        let LinkState::Dialled { connection, .. } = &self.state else { return false };
+        connection.is_open() && connection.has_room()
     }
 
     /// Whether nothing is left in the queue.
@@ -150,33 +165,36 @@ impl Link {
 
     /// What this end has sent on the present connection, if the back end can tell.
     pub fn segments(&self) -> Option<Segments> {
-        let State::Dialled { connection, .. } = &self.state else { return None };
+        let LinkState::Dialled { connection, .. } = &self.state else { return None };
         connection.segments()
     }
 
     /// Queues a message on the present connection, or hands it back if there is none or no room.
     pub fn send(&mut self, message: Message) -> Result<(), Full> {
-        let Some(connection) = self.touch_open_connection() else { return Err(Full(message)) };
+        let Some(connection) = self.schedule_open_connection() else { return Err(Full(message)) };
         connection.send(message)?;
         self.flushed = false;
         Ok(())
     }
 
-    /// Answers an [`Event::Head`]. Panics where [`Channel::land`](crate::Channel::land) does.
+    /// Answers an [`Event::Head`] with the buffers that will receive its body. Panics where
+    /// [`Channel::land`](crate::Channel::land) does.
     pub fn land(&mut self, buffers: Vec<BufMut>) {
-        self.touch_open_connection().expect("no head is waiting for buffers").land(buffers);
+        self.schedule_open_connection().expect("no head is waiting for buffers").land(buffers);
     }
 
     /// Drops the present connection, if any. `poll` reports the loss, and dials again.
     pub fn reconnect(&mut self, cause: Disconnect, now: Instant) {
         if self.outage.is_none() {
-            self.lose(cause, now);
+            self.handle_loss(cause, now);
         }
     }
 
-    fn touch_open_connection(&mut self) -> Option<&mut Connection> {
+    /// Returns the connection if it is open, and makes the next `poll` due at once by setting
+    /// `wake_at` to a time in the past.
+    fn schedule_open_connection(&mut self) -> Option<&mut Connection> {
         match &mut self.state {
-            State::Dialled { connection, since } if connection.is_open() => {
+            LinkState::Dialled { connection, since } if connection.is_open() => {
                 self.wake_at = Some(*since);
                 Some(connection)
             }
@@ -184,56 +202,58 @@ impl Link {
         }
     }
 
-    /// Does what is due, and gives the next event. An error means that the peer refused us or
-    /// stayed away for the whole `reconnect_timeout`; polling on starts a new wait.
+    /// Does what is due, and gives the next event. An error means that the peer refused this side,
+    /// or was unreachable for the whole `reconnect_timeout`. Polling after an error starts a new
+    /// wait.
     pub fn poll(&mut self, now: Instant) -> Result<Option<Event>, Error> {
         loop {
             if let Some(lost) = self.lost.take() {
                 return Ok(Some(lost));
             }
-            if let Some(lack) = self.lack.take() {
-                return Err(Error::Unavailable(lack));
+            if let Some(reason) = self.unavailable.take() {
+                return Err(Error::Unavailable(reason));
             }
             let step = match &mut self.state {
-                State::Waiting { until } if now < *until => {
+                LinkState::Waiting { until } if now < *until => {
                     self.wake_at = Some(*until);
-                    Ok(Progress::Idle)
+                    Ok(PollOutcome::Idle)
                 }
-                State::Waiting { .. } => self.dial(now),
-                State::Resolving(lookup) => {
+                LinkState::Waiting { .. } => self.dial(now),
+                LinkState::Resolving(lookup) => {
                     let answer = lookup.poll();
-                    self.take_answer(answer, now)
+                    self.handle_lookup(answer, now)
                 }
-                State::Dialled { .. } => self.poll_connection(now),
+                LinkState::Dialled { .. } => self.poll_connection(now),
             };
             match step {
-                Ok(Progress::Event(event)) => return Ok(Some(event)),
-                Ok(Progress::Idle) => return Ok(None),
-                Ok(Progress::Busy) => {}
-                Err(cause) if self.outage.is_none() => self.lose(cause, now),
-                Err(cause) => self.fail_attempt(cause, now)?,
+                Ok(PollOutcome::Event(event)) => return Ok(Some(event)),
+                Ok(PollOutcome::Idle) => return Ok(None),
+                Ok(PollOutcome::Busy) => {}
+                Err(cause) if self.outage.is_none() => self.handle_loss(cause, now),
+                Err(cause) => self.handle_failed_attempt(cause, now)?,
             }
         }
     }
 
-    fn dial(&mut self, now: Instant) -> Result<Progress, Disconnect> {
+    /// Dials the next untried address, or starts a lookup if there is none.
+    fn dial(&mut self, now: Instant) -> Result<PollOutcome, Disconnect> {
         let Some(address) = self.untried.next() else {
-            self.state = State::Resolving(self.options.transport.resolve(&self.address));
-            return Ok(Progress::Busy);
+            self.state = LinkState::Resolving(self.options.transport.resolve(&self.address));
+            return Ok(PollOutcome::Busy);
         };
         let channel = self.options.transport.connect(address)?;
         let mut connection = Connection::dialled(channel, &self.options, now);
         connection.register(&self.registry, self.token)?;
-        self.state = State::Dialled { connection, since: now };
-        Ok(Progress::Busy)
+        self.state = LinkState::Dialled { connection, since: now };
+        Ok(PollOutcome::Busy)
     }
 
-    fn take_answer(
+    fn handle_lookup(
         &mut self,
         answer: Option<io::Result<Vec<SocketAddr>>>,
         now: Instant,
-    ) -> Result<Progress, Disconnect> {
-        let patience = self.options.reconnect_timeout.max(self.options.silence_timeout);
+    ) -> Result<PollOutcome, Disconnect> {
+        let timeout = self.options.reconnect_timeout.max(self.options.silence_timeout);
         match answer.transpose()? {
             Some(addresses) if addresses.is_empty() => {
                 Err(Disconnect::Dropped("the name has no address"))
@@ -242,63 +262,59 @@ impl Link {
                 self.untried = addresses.into_iter();
                 self.dial(now)
             }
-            None if self.waited(now) > patience => {
-                Err(Disconnect::Dropped("the name lookup hangs"))
-            }
+            None if self.waited(now) > timeout => Err(Disconnect::Dropped("the name lookup hangs")),
             None => {
-                self.wake_at = Some(now + LOOKUP_POLL);
-                Ok(Progress::Idle)
+                self.wake_at = Some(now + LOOKUP_POLL_INTERVAL);
+                Ok(PollOutcome::Idle)
             }
         }
     }
 
-    fn poll_connection(&mut self, now: Instant) -> Result<Progress, Disconnect> {
-        let State::Dialled { connection, since } = &mut self.state else {
-            return Ok(Progress::Busy);
+    fn poll_connection(&mut self, now: Instant) -> Result<PollOutcome, Disconnect> {
+        let LinkState::Dialled { connection, since } = &mut self.state else {
+            return Ok(PollOutcome::Busy);
         };
         self.wake_at = Some(*since);
         if self.budget == 0 {
-            self.budget = TURN_BUDGET;
+            self.budget = POLL_BUDGET;
             self.flushed = connection.flush();
-            return Ok(Progress::Idle);
+            return Ok(PollOutcome::Idle);
         }
         self.budget -= 1;
 
         let (start, limit) = if connection.is_open() {
             (connection.last_heard, self.options.silence_timeout)
         } else {
-            (
-                *since,
-                self.options.silence_timeout.min(self.options.reconnect_timeout.max(STABLE_AFTER)),
-            )
+            (*since, handshake_timeout(&self.options))
         };
-        let deadline = start.checked_add(limit).filter(|_| !connection.awaiting_buffers);
+        // Nothing is read while a head waits for its buffers, so silence then proves nothing.
+        let deadline = if connection.awaiting_buffers { None } else { start.checked_add(limit) };
         let overdue = deadline.is_some_and(|deadline| now >= deadline);
         if overdue {
-            // It may be this process that stood still. Look before judging.
+            // This process may have been paused. Read once more before blaming the peer.
             connection.notify(Readiness { readable: true, ..Readiness::default() });
         }
         match connection.poll(now, &self.options)? {
-            Progress::Event(event) => {
+            PollOutcome::Event(event) => {
                 if let Event::Connected { .. } = event {
                     let is_authenticated = connection.is_authenticated;
                     self.check_authentication(is_authenticated)?;
                     self.outage = None;
                     self.untried = Vec::new().into_iter();
                 }
-                Ok(Progress::Event(event))
+                Ok(PollOutcome::Event(event))
             }
             _ if overdue && !connection.is_open() => Err(Disconnect::NoHandshake(limit)),
-            Progress::Busy => Ok(Progress::Busy),
-            Progress::Idle if overdue => Err(Disconnect::Silent(limit)),
-            Progress::Idle => {
+            PollOutcome::Busy => Ok(PollOutcome::Busy),
+            PollOutcome::Idle if overdue => Err(Disconnect::Silent(limit)),
+            PollOutcome::Idle => {
                 self.flushed = connection.flush();
                 if connection.send_failed() {
-                    return Ok(Progress::Busy);
+                    return Ok(PollOutcome::Busy);
                 }
-                self.budget = TURN_BUDGET;
+                self.budget = POLL_BUDGET;
                 self.wake_at = deadline;
-                Ok(Progress::Idle)
+                Ok(PollOutcome::Idle)
             }
         }
     }
@@ -322,22 +338,26 @@ impl Link {
         Ok(())
     }
 
-    fn lose(&mut self, cause: Disconnect, now: Instant) {
-        if matches!(self.state, State::Dialled { since, .. } if now - since >= STABLE_AFTER) {
+    /// Handles the end of a connection that was open.
+    fn handle_loss(&mut self, cause: Disconnect, now: Instant) {
+        if matches!(self.state, LinkState::Dialled { since, .. } if now - since >= STABLE_AFTER) {
             self.backoff = backoff(&self.options, self.token);
         }
-        self.outage.insert(Outage::starting(now)).record(&cause);
-        if let Disconnect::Unavailable(lack) = &cause {
-            self.lack = Some(lack.clone());
+        let mut outage = Outage::starting(now);
+        outage.record(&cause);
+        self.outage = Some(outage);
+        if let Disconnect::Unavailable(reason) = &cause {
+            self.unavailable = Some(reason.clone());
         }
         let unfilled = self.back_off(now);
         self.lost = Some(Event::Lost { cause, unfilled });
     }
 
-    fn fail_attempt(&mut self, cause: Disconnect, now: Instant) -> Result<(), Error> {
+    /// Handles a lookup, dial or handshake that failed. Returns an error if the link gives up.
+    fn handle_failed_attempt(&mut self, cause: Disconnect, now: Instant) -> Result<(), Error> {
         self.back_off(now);
         let waited = self.waited(now);
-        let outage = self.outage.get_or_insert(Outage::starting(now));
+        let outage = self.outage.as_mut().expect("a link without a connection is in an outage");
         outage.record(&cause);
         let peer = || self.peer.clone();
         match cause {
@@ -351,20 +371,20 @@ impl Link {
         }
     }
 
-    /// Closes what is open, and sets the time of the next attempt.
+    /// Closes the connection, if any, and sets the time of the next attempt. Returns the buffers of
+    /// a body that never finished.
     fn back_off(&mut self, now: Instant) -> Vec<BufMut> {
         let delay = if self.untried.len() > 0 { None } else { self.backoff.next() };
         self.wake_at = Some(now);
         self.flushed = true;
-        match mem::replace(
-            &mut self.state,
-            State::Waiting { until: now + delay.unwrap_or_default() },
-        ) {
-            State::Dialled { connection, .. } => connection.close(&self.registry),
+        let waiting = LinkState::Waiting { until: now + delay.unwrap_or_default() };
+        match mem::replace(&mut self.state, waiting) {
+            LinkState::Dialled { connection, .. } => connection.close(&self.registry),
             _ => Vec::new(),
         }
     }
 
+    /// How long the link has been without a connection.
     fn waited(&self, now: Instant) -> Duration {
         self.outage.as_ref().map_or(Duration::ZERO, |outage| now - outage.since())
     }
@@ -385,10 +405,12 @@ impl Watched for Link {
     }
 
     fn probe(&mut self) -> Option<bool> {
-        let State::Dialled { connection, since } = &mut self.state else { return None };
-        connection
-            .probe()
-            .inspect(|&found| self.wake_at = if found { Some(*since) } else { self.wake_at })
+        let LinkState::Dialled { connection, since } = &mut self.state else { return None };
+        let has_input = connection.probe()?;
+        if has_input {
+            self.wake_at = Some(*since);
+        }
+        Some(has_input)
     }
 }
 
@@ -406,10 +428,16 @@ impl Watched for [Link] {
     }
 }
 
+/// How long connecting and the handshake may take. A short `reconnect_timeout` shortens it, but not
+/// below `STABLE_AFTER`.
+fn handshake_timeout(options: &Options) -> Duration {
+    options.silence_timeout.min(options.reconnect_timeout.max(STABLE_AFTER))
+}
+
 fn backoff(options: &Options, token: Token) -> ExponentialBackoff {
     ExponentialBuilder::new()
-        .with_min_delay(FIRST_DELAY)
-        .with_max_delay(LONGEST_DELAY)
+        .with_min_delay(MIN_BACKOFF)
+        .with_max_delay(MAX_BACKOFF)
         .without_max_times()
         .with_jitter()
         .with_jitter_seed(options.incarnation ^ token.0 as u64)

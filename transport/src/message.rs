@@ -2,7 +2,7 @@
 
 use crate::Buf;
 
-/// A small head, and a body of any length.
+/// The unit that a connection carries: a small head, and a body of any length.
 ///
 /// The body is one run of bytes on the wire: the receiver chooses its own buffers for it.
 ///
@@ -22,7 +22,8 @@ pub struct Message {
 }
 
 impl Message {
-    /// The longest head. A receiver holds one before it knows anything about the sender.
+    /// The length of the longest head. It is small, because a receiver buffers a head before it
+    /// knows anything about the sender.
     pub const MAX_HEAD: usize = 30 << 10;
 
     /// Joins a head and a body. Either may be empty.
@@ -54,7 +55,7 @@ impl Message {
         (self.head, self.body)
     }
 
-    /// What the message counts for in a bounded queue. Empty ones take memory too.
+    /// How many bytes the message counts for in a bounded queue. An empty message takes memory too.
     pub fn footprint(&self) -> u64 {
         (size_of::<Self>() + self.head.len() + size_of_val(self.body.as_slice())) as u64
             + self.body_len()

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::door::Crowd;
+use crate::accept_limiter::PendingCount;
 use crate::secret::random_bytes;
 use crate::{Error, Secret, Transport};
 
@@ -26,32 +26,37 @@ use crate::{Error, Secret, Transport};
 pub struct Options {
     /// The back end.
     pub transport: Arc<dyn Transport>,
-    /// What is spoken on the connection, such as `pserver`. Both sides must agree.
+    /// The name of the protocol on the connection, such as `pserver`. Both sides must agree.
     pub service: String,
     /// The job's name, empty by default. Both sides must agree.
     pub job: String,
-    /// A few settings by name. Both sides must agree on those that both give.
+    /// A few named values that the handshake compares. Both sides must agree on each name that both
+    /// give.
     pub terms: BTreeMap<String, String>,
-    /// The token. Both sides must have the same one, or neither any; but see
-    /// [`Secret::by_default`].
+    /// The token. Either both sides have the same token, or neither has one. [`Secret::by_default`]
+    /// describes an exception.
     pub secret: Option<Secret>,
     /// Lets a server without a token listen beyond loopback.
     pub insecure: bool,
     /// Further addresses of this host at which a server listens, on the same port. None by default.
     pub more_hosts: Vec<IpAddr>,
-    /// How long a peer may stay away before it is given up. Ten minutes by default.
+    /// How long a peer may be unreachable before a link gives up. Ten minutes by default.
     pub reconnect_timeout: Duration,
-    /// How often a server shows an idle connection that it lives. One second by default.
+    /// How often a server sends a heartbeat on an idle connection. One second by default.
     pub heartbeat: Duration,
-    /// How long a link bears a silent server before it dials again, and how long a handshake may
+    /// How long a link waits on a silent server before it dials again, and how long a handshake may
     /// take. Ten seconds by default.
     pub silence_timeout: Duration,
-    /// How long a thread looks for an answer before it sleeps, while answers do come that soon.
-    /// Waking a core can take longer than a round trip. 500 µs by default; zero turns it off.
+    /// How long a thread busy-polls for a reply before it sleeps, as long as replies do come that
+    /// soon. Waking a core can take longer than a round trip. 500 µs by default; zero turns
+    /// spinning off.
     pub spin: Duration,
-    /// Tells this run of the process from earlier ones, and seeds its jitter. Random by default.
+    /// A number that tells this run of the process from earlier runs, and seeds the jitter of its
+    /// redials. Random by default.
     pub incarnation: u64,
-    pub(crate) crowd: Crowd,
+    /// Shared by all clones of these options, so that their servers have one limit on pending
+    /// connections.
+    pub(crate) pending_count: PendingCount,
 }
 
 impl Options {
@@ -70,12 +75,12 @@ impl Options {
             silence_timeout: Duration::from_secs(10),
             spin: Duration::from_micros(500),
             incarnation: u64::from_le_bytes(random_bytes()),
-            crowd: Crowd::default(),
+            pending_count: PendingCount::default(),
         }
     }
 
-    /// The rule of all listeners: beyond loopback it takes a token, or [`insecure`](Self::insecure).
-    /// A [default](Secret::by_default) token is not enough.
+    /// Checks that a server may listen on `address`. An address beyond loopback needs a token, or
+    /// [`insecure`](Self::insecure). A [default](Secret::by_default) token is not enough.
     pub fn permit(&self, address: SocketAddr) -> Result<(), Error> {
         let has_own_token = self.secret.as_ref().is_some_and(|secret| !secret.is_default());
         if address.ip().to_canonical().is_loopback() || has_own_token || self.insecure {

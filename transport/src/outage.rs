@@ -5,11 +5,13 @@ use std::time::Instant;
 
 use crate::Disconnect;
 
-/// The time that a link has spent without a connection. It prints as its causes.
+/// A period in which a [`Link`](crate::Link) has no connection: when the period began, and why
+/// connecting fails. It displays as its first and last causes.
 #[derive(Debug)]
 pub struct Outage {
     since: Instant,
     first_cause: Option<String>,
+    /// `None` until there has been a second failure.
     last_cause: Option<String>,
 }
 
@@ -29,9 +31,11 @@ impl Outage {
     }
 
     pub(crate) fn record(&mut self, cause: &Disconnect) {
-        let slot =
-            if self.first_cause.is_none() { &mut self.first_cause } else { &mut self.last_cause };
-        *slot = Some(cause.to_string());
+        if self.first_cause.is_none() {
+            self.first_cause = Some(cause.to_string());
+        } else {
+            self.last_cause = Some(cause.to_string());
+        }
     }
 }
 

@@ -8,18 +8,19 @@ use std::time::{Duration, Instant};
 
 use mio::{Events, Poll, Registry, Token, Waker};
 
-use crate::courtesy::Courtesy;
-use crate::spin::Spin;
+use crate::spin::SpinPolicy;
+use crate::yield_detector::YieldDetector;
 use crate::{Error, Readiness};
 
 const WAKER: Token = Token(usize::MAX);
-/// The probes between two looks at the clock.
-const BURST: u32 = 16;
-/// A spin only probes for this long, and for this many bursts. From then on each round also asks for
-/// events, and offers the core to other threads.
-const POLITE_AFTER: Duration = Duration::from_micros(15);
-const POLITE_BURSTS: u32 = 6;
-/// However well probes do, one spin in this many begins by asking for events.
+/// How many probes a spin makes between two readings of the clock.
+const PROBES_PER_BURST: u32 = 16;
+/// A spin does nothing but probe until it has lasted this long and made `YIELD_AFTER_BURSTS`
+/// bursts. From then on, each round also asks for events and offers the core to other threads.
+const YIELD_AFTER: Duration = Duration::from_micros(15);
+const YIELD_AFTER_BURSTS: u32 = 6;
+/// One spin in this many begins by asking for events, so that successful probes cannot starve other
+/// event sources.
 const SPINS_PER_POLL: u32 = 64;
 
 /// What a [`Poller`] passes its events to: a link, a slice of links, a server, or a closure.
@@ -27,8 +28,9 @@ pub trait Watched {
     /// Takes one event.
     fn notify(&mut self, token: Token, readiness: Readiness);
 
-    /// Looks at the one connection on which an answer is due, which is quicker than its event, and
-    /// says whether it has input. `None` if there is no such connection, or there are others.
+    /// Checks the one connection on which a reply is expected, which is quicker than waiting for
+    /// its event, and returns whether it has input. Returns `None` if there is no such connection,
+    /// or if there are other connections too.
     fn probe(&mut self) -> Option<bool> {
         None
     }
@@ -40,7 +42,8 @@ impl<F: FnMut(Token, Readiness)> Watched for F {
     }
 }
 
-/// A [`mio::Poll`] for some [`Link`](crate::Link)s or one [`Server`](crate::Server).
+/// Waits for the I/O events of some [`Link`](crate::Link)s or of one [`Server`](crate::Server). It
+/// wraps a [`mio::Poll`].
 ///
 /// ```
 /// use outrigger_transport::Poller;
@@ -56,7 +59,8 @@ pub struct Poller {
     events: Events,
     pub(crate) registry: Arc<Registry>,
     waker: Arc<Waker>,
-    spin: Spin,
+    spin_policy: SpinPolicy,
+    /// Counts spins, modulo `SPINS_PER_POLL`.
     spins: u32,
 }
 
@@ -66,7 +70,7 @@ impl Poller {
         Self::with_spin(Duration::ZERO)
     }
 
-    /// A poller that looks for events for up to `spin` before it sleeps, as long as that pays.
+    /// A poller that looks for events for up to `spin` before it sleeps, while such spins succeed.
     /// Pass it [`Options::spin`](crate::Options::spin).
     pub fn with_spin(spin: Duration) -> Result<Self, Error> {
         let open = || {
@@ -78,7 +82,7 @@ impl Poller {
                 events: Events::with_capacity(256),
                 registry,
                 waker,
-                spin: Spin::new(spin),
+                spin_policy: SpinPolicy::new(spin),
                 spins: 0,
             })
         };
@@ -91,24 +95,26 @@ impl Poller {
     }
 
     /// Waits for input, a wake-up, a signal or `until`, and tells `watched` of events.
-    /// It may also return early for no reason.
+    /// The call may also return early for no reason.
     pub fn wait(
         &mut self,
         until: Option<Instant>,
         watched: &mut (impl Watched + ?Sized),
     ) -> Result<(), Error> {
-        let left = |now| until.map(|until| until.saturating_duration_since(now));
+        let time_left = |now| until.map(|until| until.saturating_duration_since(now));
         let mut now = Instant::now();
-        if let Some(limit) = self.spin.allowance(left(now)) {
+        if let Some(limit) = self.spin_policy.begin_wait(time_left(now)) {
             if self.spin(now, limit, watched)? {
                 return Ok(());
             }
             now = Instant::now();
         }
-        self.poll(left(now), watched).map(drop)
+        self.poll(time_left(now), watched)?;
+        Ok(())
     }
 
-    /// Says whether something came. It gives up at once if another thread wants the core.
+    /// Busy-polls for up to `limit`, and returns whether input arrived. Gives up at once if another
+    /// thread wants the core.
     fn spin(
         &mut self,
         start: Instant,
@@ -116,34 +122,36 @@ impl Poller {
         watched: &mut (impl Watched + ?Sized),
     ) -> Result<bool, Error> {
         self.spins = (self.spins + 1) % SPINS_PER_POLL;
-        let (mut must_poll, mut bursts, mut courtesy) = (self.spins == 0, 0, None);
+        let mut must_poll = self.spins == 0;
+        let mut bursts = 0;
+        let mut detector = None;
         loop {
             if must_poll && self.poll(Some(Duration::ZERO), watched)? {
-                // What was there before the spin says nothing of whether spinning pays.
+                // An event that was waiting before the spin does not show that spinning pays.
                 if bursts > 1 {
-                    self.spin.record(true);
+                    self.spin_policy.record(true);
                 }
                 return Ok(true);
             }
-            let probed = (0..BURST).map(|_| watched.probe()).find(|found| *found != Some(false));
-            if probed == Some(Some(true)) {
-                self.spin.record(true);
+            let has_input = probe_burst(watched);
+            if has_input == Some(true) {
+                self.spin_policy.record(true);
                 return Ok(true);
             }
             bursts += 1;
             let spun = start.elapsed();
-            let is_polite = spun >= POLITE_AFTER && bursts >= POLITE_BURSTS;
+            let should_yield = spun >= YIELD_AFTER && bursts >= YIELD_AFTER_BURSTS;
             if spun >= limit
-                || (is_polite && courtesy.get_or_insert_with(Courtesy::begin).gives_way())
+                || (should_yield && detector.get_or_insert_with(YieldDetector::new).yield_core())
             {
-                self.spin.record(false);
+                self.spin_policy.record(false);
                 return Ok(false);
             }
-            must_poll = is_polite || probed.is_some();
+            must_poll = should_yield || has_input.is_none();
         }
     }
 
-    /// Says whether there are events.
+    /// Waits for events, passes them to `watched`, and returns whether there were any.
     fn poll(
         &mut self,
         timeout: Option<Duration>,
@@ -160,6 +168,16 @@ impl Poller {
             Err(error) => Err(Error::system("poll")(error)),
         }
     }
+}
+
+/// Calls [`Watched::probe`] up to `PROBES_PER_BURST` times, until it finds input or cannot probe.
+fn probe_burst(watched: &mut (impl Watched + ?Sized)) -> Option<bool> {
+    for _ in 0..PROBES_PER_BURST {
+        if watched.probe()? {
+            return Some(true);
+        }
+    }
+    Some(false)
 }
 
 impl fmt::Debug for Poller {

@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-/// The role of derived tokens. Those of a handshake's two sides are 1 and 2.
+/// The `role` with which tokens are derived. The two sides of a handshake use the roles 1 and 2.
 const DERIVED: u8 = 3;
 
 /// A token that every process of a job holds. It is proved by challenge, and never sent.
 ///
-/// Whoever records a handshake can try guesses against it, so use a long random one.
+/// Whoever records a handshake can try guesses against it, so use a long random token.
 ///
 /// ```
 /// use outrigger_transport::Secret;
@@ -55,18 +55,20 @@ impl Secret {
         blake3::Hash::from_bytes(random_bytes()).to_string()
     }
 
-    /// A token for one lesser `purpose`, in 64 hexadecimal digits. It may travel in the clear: it
-    /// opens nothing else, and this secret cannot be worked out from it.
+    /// A token for one less privileged `purpose`, in 64 hexadecimal digits. It may travel in the
+    /// clear: it opens nothing else, and this secret cannot be worked out from it.
     pub fn derive_token(&self, purpose: &str) -> String {
         self.prove(DERIVED, purpose.as_bytes()).to_string()
     }
 
-    /// Whether `token` is the one for `purpose`. The time taken tells nothing of the right one.
+    /// Whether `token` is the derived token for `purpose`. The comparison takes constant time.
     pub fn has_derived(&self, purpose: &str, token: &[u8]) -> bool {
-        blake3::Hash::from_hex(token).is_ok_and(|it| it == self.prove(DERIVED, purpose.as_bytes()))
+        let expected = self.prove(DERIVED, purpose.as_bytes());
+        blake3::Hash::from_hex(token).is_ok_and(|given| given == expected)
     }
 
-    /// `role` keeps one side's proof from serving as the other's.
+    /// A keyed hash of `transcript`. `role` keeps one side's proof from serving as the other
+    /// side's.
     pub(crate) fn prove(&self, role: u8, transcript: &[u8]) -> blake3::Hash {
         blake3::Hasher::new_keyed(&self.key).update(&[role]).update(transcript).finalize()
     }

@@ -1,7 +1,7 @@
 //! Accepts connections, checks who they are, and serves them in turn. No clock, and no blocking.
 //!
-//! A server sends heartbeats, but judges its peers by their connections alone: a busy one may be
-//! silent. It stops reading from a peer that has stopped reading from it.
+//! A server sends heartbeats but expects none, since a busy peer may be silent: a peer is lost only
+//! when its connection ends. The server stops reading from a peer that does not read its replies.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
@@ -11,20 +11,23 @@ use std::{fmt, io};
 
 use mio::{Registry, Token};
 
-use crate::connection::{Connection, Progress, TURN_BUDGET};
-use crate::door::Door;
-use crate::ports::Ports;
+use crate::accept_limiter::AcceptLimiter;
+use crate::connection::{Connection, POLL_BUDGET, PollOutcome};
+use crate::listener_set::ListenerSet;
 use crate::{
     Address, BufMut, ConnectionId, Error, Event, Full, Message, Options, Poller, Readiness,
     Segments, Watched,
 };
 
 const LISTENER: Token = Token(0);
-/// A handshake takes a few turns, or a few hundred if it comes byte by byte. A stranger that sends
-/// heartbeats without end gets no more than these.
+/// How often a connection is served before it must have passed the handshake. A handshake takes a
+/// few turns, or a few hundred if it arrives byte by byte. The limit ends an unauthenticated peer
+/// that sends heartbeats for ever.
 const MAX_HANDSHAKE_TURNS: u32 = 1024;
-/// How long a closing connection has to take its last messages.
+/// How long the peer of a closing connection has to read the last messages.
 const LINGER: Duration = Duration::from_secs(2);
+/// The shortest time between two warnings, since anyone who can connect can cause them.
+const WARNING_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The listening side of any number of connections. It needs a [`Poller`] of its own.
 ///
@@ -61,43 +64,72 @@ const LINGER: Duration = Duration::from_secs(2);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Server {
-    ports: Ports,
+    listeners: ListenerSet,
     options: Options,
     registry: Arc<Registry>,
-    peers: BTreeMap<ConnectionId, Peer>,
-    door: Door,
-    /// Peers that may have something to read or write. Events are edges, so we must remember.
+    peers: BTreeMap<ConnectionId, AcceptedPeer>,
+    limiter: AcceptLimiter,
+    /// The connections that may have something to read or write, in the order of their turns.
+    /// Events are edge-triggered, so a connection stays here until it has nothing more to do.
     ready: VecDeque<ConnectionId>,
+    /// Whether a connection may be waiting at a listener.
     may_accept: bool,
+    /// The id of the last connection that was accepted.
     last_id: usize,
+    /// When to send heartbeats and check deadlines next.
     next_tick: Instant,
-    last_warning: Option<Instant>,
-    /// The warnings left out since.
-    unsaid: u64,
+    warnings: WarningLimiter,
+    /// How many more turns `poll` may serve before it returns `None`.
     budget: u32,
 }
 
-struct Peer {
+/// What a server keeps about one accepted connection.
+struct AcceptedPeer {
     connection: Connection,
     address: SocketAddr,
+    /// Whether the connection is in the server's `ready` queue.
     is_ready: bool,
-    /// When a stranger is dropped.
+    /// When the connection is dropped, if it is in its handshake or closing.
     deadline: Option<Instant>,
-    /// Its turns so far, until it has passed the handshake.
-    unproved_turns: Option<u32>,
+    /// How often the connection has been served. `None` once it has passed the handshake.
+    handshake_turns: Option<u32>,
 }
 
-impl Peer {
-    fn line_up(&mut self, id: ConnectionId, ready: &mut VecDeque<ConnectionId>) {
-        if !std::mem::replace(&mut self.is_ready, true) {
+impl AcceptedPeer {
+    fn mark_ready(&mut self, id: ConnectionId, ready: &mut VecDeque<ConnectionId>) {
+        if !self.is_ready {
+            self.is_ready = true;
             ready.push_back(id);
         }
     }
 }
 
+/// Logs at most one warning in each `WARNING_INTERVAL`, and counts the others.
+#[derive(Default)]
+struct WarningLimiter {
+    last_logged: Option<Instant>,
+    /// How many warnings were left out since the last one that was logged.
+    suppressed: u64,
+}
+
+impl WarningLimiter {
+    fn warn(&mut self, now: Instant, line: fmt::Arguments<'_>) {
+        if self.last_logged.is_some_and(|last| now - last < WARNING_INTERVAL) {
+            self.suppressed += 1;
+            return;
+        }
+        match self.suppressed {
+            0 => tracing::warn!("{line}"),
+            suppressed => tracing::warn!("{line} ({suppressed} such lines were left out)"),
+        }
+        self.last_logged = Some(now);
+        self.suppressed = 0;
+    }
+}
+
 impl Server {
-    /// Listens on `address`, and on its port at [`Options::more_hosts`]. Beyond loopback that takes
-    /// a token, or [`Options::insecure`].
+    /// Listens on `address`, and on the same port at [`Options::more_hosts`]. An address beyond
+    /// loopback needs a token, or [`Options::insecure`].
     pub fn bind(
         address: &Address,
         options: &Options,
@@ -107,27 +139,26 @@ impl Server {
         let failed = |cause| Error::Listen { address: address.to_string(), cause };
         let first = address.resolve().map_err(failed)?.first().copied();
         let local = first.ok_or_else(|| failed(io::Error::other("the name has no address")))?;
-        let mut ports = Ports::bind(local, options)?;
-        ports.register(&poller.registry, LISTENER).map_err(failed)?;
+        let mut listeners = ListenerSet::bind(local, options)?;
+        listeners.register(&poller.registry, LISTENER).map_err(failed)?;
         Ok(Self {
-            ports,
+            listeners,
             options: options.clone(),
             registry: poller.registry.clone(),
             peers: BTreeMap::new(),
-            door: Door::new(options.crowd.clone(), now),
+            limiter: AcceptLimiter::new(options.pending_count.clone(), now),
             ready: VecDeque::new(),
             may_accept: true,
             last_id: LISTENER.0,
             next_tick: now,
-            last_warning: None,
-            unsaid: 0,
-            budget: TURN_BUDGET,
+            warnings: WarningLimiter::default(),
+            budget: POLL_BUDGET,
         })
     }
 
-    /// The first address where it listens, with the real port if 0 was asked for.
+    /// The first address on which the server listens, with the real port if 0 was asked for.
     pub fn address(&self) -> SocketAddr {
-        self.ports.address()
+        self.listeners.address()
     }
 
     /// Where a connection comes from, while it lasts.
@@ -147,24 +178,26 @@ impl Server {
 
     /// How many connections have ended without passing the handshake.
     pub fn refusals(&self) -> u64 {
-        self.door.refusals()
+        self.limiter.refusals()
     }
 
     /// Passes on a poll event.
     pub fn notify(&mut self, token: Token, readiness: Readiness) {
         if token == LISTENER {
             self.may_accept = true;
-        } else if let Some(peer) = self.touch(ConnectionId(token.0)) {
+        } else if let Some(peer) = self.schedule(ConnectionId(token.0)) {
             peer.connection.notify(readiness);
         }
     }
 
     /// When `poll` next has work, even with no event.
     pub fn wake_at(&self, now: Instant) -> Instant {
-        match (self.ready.is_empty(), self.may_accept) {
-            (false, _) => now,
-            (true, true) => self.door.opens_at(now).min(self.next_tick),
-            (true, false) => self.next_tick,
+        if !self.ready.is_empty() {
+            now
+        } else if self.may_accept {
+            self.limiter.next_accept_at(now).min(self.next_tick)
+        } else {
+            self.next_tick
         }
     }
 
@@ -173,14 +206,19 @@ impl Server {
         self.peers.get(&id).is_none_or(|peer| peer.connection.has_room())
     }
 
-    /// Queues a message. One for a connection that has ended is dropped, as if in flight.
+    /// Queues a message. A message for a connection that has ended is dropped, as if it had been
+    /// lost in flight.
     pub fn send(&mut self, id: ConnectionId, message: Message) -> Result<(), Full> {
-        self.touch_open(id).map_or(Ok(()), |connection| connection.send(message))
+        match self.schedule_open(id) {
+            Some(connection) => connection.send(message),
+            None => Ok(()),
+        }
     }
 
-    /// Answers an [`Event::Head`]. Panics where [`Channel::land`](crate::Channel::land) does.
+    /// Answers an [`Event::Head`] with the buffers that will receive its body. Panics where
+    /// [`Channel::land`](crate::Channel::land) does.
     pub fn land(&mut self, id: ConnectionId, buffers: Vec<BufMut>) {
-        if let Some(connection) = self.touch_open(id) {
+        if let Some(connection) = self.schedule_open(id) {
             connection.land(buffers);
         }
     }
@@ -193,10 +231,10 @@ impl Server {
     /// Ends a connection once its peer has read what is queued and hung up, or after two seconds.
     /// No more events come for it.
     pub fn close_gently(&mut self, id: ConnectionId, now: Instant) {
-        if let Some(peer) = self.touch(id) {
+        if let Some(peer) = self.schedule(id) {
             peer.connection.start_closing();
             peer.deadline = Some(now + LINGER);
-            self.door.enter(id, now);
+            self.limiter.add_pending(id, now);
         }
     }
 
@@ -208,8 +246,8 @@ impl Server {
         }
         while self.budget > 0 {
             self.budget -= 1;
-            let is_open = self.may_accept && self.door.opens_at(now) <= now;
-            if is_open {
+            let is_accepting = self.may_accept && self.limiter.next_accept_at(now) <= now;
+            if is_accepting {
                 self.accept(now);
             }
             match self.ready.pop_front() {
@@ -218,26 +256,30 @@ impl Server {
                         return Some((id, event));
                     }
                 }
-                None if is_open && self.may_accept => {}
+                None if is_accepting && self.may_accept => {}
                 None => break,
             }
         }
-        // A peer that never pauses must get its answers too.
+        // `serve` flushes a connection when its input runs out. A peer that never stops sending
+        // must get its replies too.
         for id in &self.ready {
-            self.peers.get_mut(id).map(|peer| peer.connection.flush());
+            if let Some(peer) = self.peers.get_mut(id) {
+                peer.connection.flush();
+            }
         }
-        self.budget = TURN_BUDGET;
+        self.budget = POLL_BUDGET;
         None
     }
 
+    /// Gives one connection a turn, and queues it again if it may have more to do.
     #[inline(always)]
     fn serve(&mut self, id: ConnectionId, now: Instant) -> Option<Event> {
         let peer = self.peers.get_mut(&id)?;
         peer.is_ready = false;
-        if let Some(turns) = &mut peer.unproved_turns {
+        if let Some(turns) = &mut peer.handshake_turns {
             *turns += 1;
             if *turns > MAX_HANDSHAKE_TURNS {
-                self.turn_out(id, now);
+                self.drop_peer(id, now);
                 return None;
             }
         }
@@ -250,127 +292,129 @@ impl Server {
         }
         let (address, was_open) = (peer.address, connection.is_open());
         let event = match connection.poll(now, &self.options) {
-            Ok(Progress::Idle) => {
+            Ok(PollOutcome::Idle) => {
                 connection.flush();
                 if !connection.send_failed() {
                     return None;
                 }
                 None
             }
-            Ok(Progress::Busy) => None,
-            Ok(Progress::Event(Event::Lost { cause, .. })) => {
-                self.warn(now, format_args!("refused {address}: {cause}"));
+            Ok(PollOutcome::Busy) => None,
+            // The handshake refused the peer. Stay until the peer has read the reason.
+            Ok(PollOutcome::Event(Event::Lost { cause, .. })) => {
+                self.warnings.warn(now, format_args!("refused {address}: {cause}"));
                 self.close_gently(id, now);
                 None
             }
-            Ok(Progress::Event(Event::Head { head, body_len })) => {
-                peer.line_up(id, &mut self.ready);
+            Ok(PollOutcome::Event(Event::Head { head, body_len })) => {
+                peer.mark_ready(id, &mut self.ready);
                 return Some(Event::Head { head, body_len });
             }
-            Ok(Progress::Event(Event::Body(buffers))) => {
-                peer.line_up(id, &mut self.ready);
+            Ok(PollOutcome::Event(Event::Body(buffers))) => {
+                peer.mark_ready(id, &mut self.ready);
                 return Some(Event::Body(buffers));
             }
-            Ok(Progress::Event(connected)) => {
-                (peer.deadline, peer.unproved_turns) = (None, None);
-                self.door.leave(id);
+            Ok(PollOutcome::Event(connected)) => {
+                peer.deadline = None;
+                peer.handshake_turns = None;
+                self.limiter.remove_pending(id);
                 Some(connected)
             }
             Err(cause) => {
                 tracing::debug!("connection from {address} ended: {cause}");
-                let unfilled = self.turn_out(id, now);
+                let unfilled = self.drop_peer(id, now);
                 return was_open.then_some(Event::Lost { cause, unfilled });
             }
         };
-        self.touch(id);
+        self.schedule(id);
         event
     }
 
     fn accept(&mut self, now: Instant) {
         let id = ConnectionId(self.last_id + 1);
-        let accepted = self.ports.accept().and_then(|accepted| {
-            let Some((channel, address)) = accepted else { return Ok(None) };
-            let mut connection = Connection::accepted(channel, now);
-            connection.register(&self.registry, Token(id.0))?;
-            let deadline = now.checked_add(self.options.silence_timeout);
-            Ok(Some(Peer {
-                connection,
-                address,
-                is_ready: false,
-                deadline,
-                unproved_turns: Some(0),
-            }))
-        });
-        match accepted {
+        match self.accept_peer(id, now) {
             Ok(None) => self.may_accept = false,
             Ok(Some(peer)) => {
-                if self.door.is_full() {
-                    self.drop_oldest_stranger(now);
+                if self.limiter.is_full() {
+                    self.evict_oldest_pending(now);
                 }
                 self.last_id = id.0;
                 self.peers.insert(id, peer);
-                self.door.enter(id, now);
-                self.touch(id);
+                self.limiter.add_pending(id, now);
+                self.schedule(id);
             }
             Err(error) => {
                 let address = self.address();
-                self.warn(now, format_args!("cannot accept on {address}: {error}"));
-                // Likely out of descriptors. With none to free, the next tick tries again.
-                self.may_accept = self.drop_oldest_stranger(now);
+                self.warnings.warn(now, format_args!("cannot accept on {address}: {error}"));
+                // The process is probably out of descriptors. If there is no pending connection to
+                // evict, the next tick tries again.
+                self.may_accept = self.evict_oldest_pending(now);
             }
         }
     }
 
-    fn drop_oldest_stranger(&mut self, now: Instant) -> bool {
-        self.door.oldest().map(|id| self.turn_out(id, now)).is_some()
+    /// Takes the next waiting connection, if any, and registers it with the poller as `id`.
+    fn accept_peer(&mut self, id: ConnectionId, now: Instant) -> io::Result<Option<AcceptedPeer>> {
+        let Some((channel, address)) = self.listeners.accept()? else { return Ok(None) };
+        let mut connection = Connection::accepted(channel, now);
+        connection.register(&self.registry, Token(id.0))?;
+        let deadline = now.checked_add(self.options.silence_timeout);
+        Ok(Some(AcceptedPeer {
+            connection,
+            address,
+            is_ready: false,
+            deadline,
+            handshake_turns: Some(0),
+        }))
     }
 
+    /// Drops the oldest pending connection, and returns whether there was one.
+    fn evict_oldest_pending(&mut self, now: Instant) -> bool {
+        let Some(id) = self.limiter.oldest() else { return false };
+        self.drop_peer(id, now);
+        true
+    }
+
+    /// Drops the connections that are past their deadlines, and sends heartbeats on the open ones.
     fn tick(&mut self, now: Instant) {
         self.next_tick = now + self.options.heartbeat.clamp(Duration::from_millis(1), LINGER);
         self.may_accept = true;
         for id in self.peers.keys().copied().collect::<Vec<_>>() {
             if self.peers[&id].deadline.is_some_and(|deadline| now >= deadline) {
-                self.turn_out(id, now);
-            } else if let Some(connection) = self.touch_open(id) {
+                self.drop_peer(id, now);
+            } else if let Some(connection) = self.schedule_open(id) {
                 connection.heartbeat();
             }
         }
     }
 
-    /// At most one line a second, since anyone who can connect can cause them.
-    fn warn(&mut self, now: Instant, line: std::fmt::Arguments<'_>) {
-        if self.last_warning.is_some_and(|last| now - last < Duration::from_secs(1)) {
-            return self.unsaid += 1;
-        }
-        self.last_warning = Some(now);
-        match std::mem::take(&mut self.unsaid) {
-            0 => tracing::warn!("{line}"),
-            unsaid => tracing::warn!("{line} ({unsaid} such lines were left out)"),
-        }
-    }
-
-    /// Puts a peer in line for a turn.
-    fn touch(&mut self, id: ConnectionId) -> Option<&mut Peer> {
+    /// Queues a connection for a turn, and returns it.
+    fn schedule(&mut self, id: ConnectionId) -> Option<&mut AcceptedPeer> {
         let peer = self.peers.get_mut(&id)?;
-        peer.line_up(id, &mut self.ready);
+        peer.mark_ready(id, &mut self.ready);
         Some(peer)
     }
 
-    fn touch_open(&mut self, id: ConnectionId) -> Option<&mut Connection> {
-        self.touch(id).map(|peer| &mut peer.connection).filter(|connection| connection.is_open())
+    /// Queues a connection for a turn, and returns it if it is open for messages.
+    fn schedule_open(&mut self, id: ConnectionId) -> Option<&mut Connection> {
+        self.schedule(id).map(|peer| &mut peer.connection).filter(|connection| connection.is_open())
     }
 
-    /// Removes a peer, and counts it if it never passed the handshake.
-    fn turn_out(&mut self, id: ConnectionId, now: Instant) -> Vec<BufMut> {
-        if self.peers.get(&id).is_some_and(|peer| peer.unproved_turns.is_some()) {
-            self.door.count_refusal(now);
+    /// Removes a connection, and counts a refusal if it never passed the handshake.
+    fn drop_peer(&mut self, id: ConnectionId, now: Instant) -> Vec<BufMut> {
+        if self.peers.get(&id).is_some_and(|peer| peer.handshake_turns.is_some()) {
+            self.limiter.count_refusal(now);
         }
         self.remove(id)
     }
 
+    /// Closes a connection, and returns the buffers of a body that it never finished.
     fn remove(&mut self, id: ConnectionId) -> Vec<BufMut> {
-        self.door.leave(id);
-        self.peers.remove(&id).map_or_else(Vec::new, |peer| peer.connection.close(&self.registry))
+        self.limiter.remove_pending(id);
+        match self.peers.remove(&id) {
+            Some(peer) => peer.connection.close(&self.registry),
+            None => Vec::new(),
+        }
     }
 }
 
@@ -393,7 +437,10 @@ impl Watched for Server {
             return None;
         }
         let (&id, peer) = self.peers.iter_mut().next()?;
-        let found = peer.connection.probe()?;
-        Some(found && self.touch(id).is_some())
+        let has_input = peer.connection.probe()?;
+        if has_input {
+            peer.mark_ready(id, &mut self.ready);
+        }
+        Some(has_input)
     }
 }

@@ -1,4 +1,4 @@
-//! Lets a type be polled through something that it holds.
+//! Lets a type be registered with mio through a socket or descriptor that it holds.
 
 /// Implements [`mio::event::Source`]. From the value and the caller's interest, the closure gives
 /// the source to register and the interest to register it with.

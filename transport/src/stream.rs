@@ -12,17 +12,18 @@ use crate::{BufMut, Channel, Disconnect, Full, Message, Readiness, Received, Seg
 /// A reliable, non-blocking stream of bytes, such as a socket. [`StreamChannel`] makes it a
 /// [`Channel`].
 ///
-/// After a call has given `WouldBlock`, an event must follow when more is possible. What a write
-/// has taken must leave by itself: [`Write::flush`] is never called.
+/// After a call has returned `WouldBlock`, an event must follow when the call can make progress.
+/// The stream must send the bytes that a write accepted by itself: [`Write::flush`] is never
+/// called.
 pub trait Stream: Read + Write + Source + Send {
-    /// Whether the stream has finished connecting. Not asked again after `true`.
+    /// Whether the stream has finished connecting. It is not called again after `true`.
     fn is_connected(&mut self) -> io::Result<bool> {
         Ok(true)
     }
 
-    /// Whether a read or a write that comes up short is as good as `WouldBlock`, which saves a
-    /// system call each way. Linux promises it of sockets and pipes, if the vectored calls are
-    /// passed on too.
+    /// Whether a short read or write means that the next one would return `WouldBlock`, which saves
+    /// a system call each way. Linux promises this for sockets and pipes, provided that the stream
+    /// passes vectored calls on too.
     fn short_means_would_block(&self) -> bool {
         false
     }
@@ -33,7 +34,7 @@ pub trait Stream: Read + Write + Source + Send {
         self.write_vectored(slices)
     }
 
-    /// As [`Channel::segments`].
+    /// See [`Channel::segments`].
     fn segments(&self) -> Option<Segments> {
         None
     }
@@ -58,7 +59,7 @@ pub struct StreamChannel<S> {
     readiness: Readiness,
     encoder: Encoder,
     decoder: Decoder,
-    /// Met by `send`, for `flush` to report.
+    /// The error of a write that `send` made, kept for `flush` to report.
     send_failure: Option<Disconnect>,
 }
 
@@ -76,12 +77,16 @@ impl<S: Stream> StreamChannel<S> {
     }
 
     fn is_connected(&mut self) -> io::Result<bool> {
-        self.connected = self.connected || self.stream.is_connected()?;
+        if !self.connected {
+            self.connected = self.stream.is_connected()?;
+        }
         Ok(self.connected)
     }
 
-    fn write_all_it_can(&mut self) -> Result<(), Disconnect> {
-        self.send_failure.take().map_or(Ok(()), Err)?;
+    fn write_until_blocked(&mut self) -> Result<(), Disconnect> {
+        if let Some(cause) = self.send_failure.take() {
+            return Err(cause);
+        }
         while !self.encoder.is_empty() && self.readiness.writable && self.is_connected()? {
             match self.encoder.drain(|slices| write(&mut self.stream, slices)) {
                 Ok(took_all) => {
@@ -118,7 +123,7 @@ impl<S: Stream> Channel for StreamChannel<S> {
     fn send(&mut self, message: Message) -> Result<(), Full> {
         self.encoder.send(message)?;
         if self.encoder.is_worth_writing() && self.readiness.writable {
-            self.send_failure = self.write_all_it_can().err();
+            self.send_failure = self.write_until_blocked().err();
         }
         Ok(())
     }
@@ -128,9 +133,9 @@ impl<S: Stream> Channel for StreamChannel<S> {
     }
 
     fn flush(&mut self) -> Result<bool, Disconnect> {
-        // First, so that memory goes only at a flush with nothing to do.
+        // Trim before writing, so that memory is freed only by a flush that has nothing to write.
         self.encoder.trim();
-        self.write_all_it_can()?;
+        self.write_until_blocked()?;
         Ok(self.encoder.is_empty())
     }
 
@@ -146,7 +151,7 @@ impl<S: Stream> Channel for StreamChannel<S> {
                 Ok(filled) if filled.bytes == 0 => return Err(Disconnect::Closed),
                 Ok(filled) => {
                     // A hang-up that came with the last bytes gets no event of its own.
-                    self.readiness.readable = filled.to_the_brim
+                    self.readiness.readable = filled.is_full
                         || self.readiness.closed
                         || !self.stream.short_means_would_block();
                     return Ok(Some(self.decoder.poll()?.unwrap_or(Received::Activity)));
@@ -181,7 +186,8 @@ fn write(stream: &mut impl Stream, slices: &[IoSlice<'_>]) -> io::Result<usize> 
     }
 }
 
-/// On a socket the plain call is `recv`, which skips the file layer that `readv` goes through.
+/// Reads a single slice with the plain call. On a socket that is `recv`, which skips the file layer
+/// that `readv` goes through.
 fn read(stream: &mut impl Read, slices: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
     match slices {
         [only] => stream.read(only),
@@ -198,7 +204,8 @@ mod tests {
     use super::*;
     use crate::Pool;
 
-    /// It moves a few bytes at a time, and one slice at most, as std's vectored calls do by default.
+    /// A stream that moves a few bytes at a time, and at most one slice, as std's vectored calls do
+    /// by default.
     struct Trickle(UnixStream);
 
     impl Stream for Trickle {}

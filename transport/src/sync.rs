@@ -1,4 +1,4 @@
-//! Locking that a panic in another thread does not spoil.
+//! Locks a mutex even if a panic in another thread has poisoned it.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

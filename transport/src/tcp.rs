@@ -12,18 +12,20 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use crate::source::forward_source;
 use crate::{Channel, Disconnect, Listener, Segments, Stream, StreamChannel, Transport};
 
-/// Every trainer of a large job dials at once. The kernel lowers this to `somaxconn`.
+/// The listen backlog is long, because every trainer of a large job dials at once. The kernel
+/// lowers it to `somaxconn`.
 const BACKLOG: i32 = 4096;
 
-/// Finds a host that vanished in about a minute. `TCP_USER_TIMEOUT` stays unset, since it would
-/// also end a live peer that has stopped reading on purpose.
+/// Detects a host that vanished in about a minute. `TCP_USER_TIMEOUT` stays unset, since it would
+/// also disconnect a live peer that has stopped reading on purpose.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(30))
     .with_interval(Duration::from_secs(5))
     .with_retries(6);
 
-/// The errors that `accept` passes on from a new connection. The next in line may be sound.
-const OF_ONE_DIALLER: [i32; 9] = [
+/// The errors of `accept` that concern only the new connection. The next connection in the backlog
+/// may be sound.
+const PER_CONNECTION_ERRORS: [i32; 9] = [
     libc::ECONNABORTED,
     libc::EHOSTDOWN,
     libc::EHOSTUNREACH,
@@ -35,6 +37,7 @@ const OF_ONE_DIALLER: [i32; 9] = [
     libc::EPROTO,
 ];
 
+/// The TCP back end.
 #[derive(Debug)]
 pub(crate) struct Tcp;
 
@@ -54,7 +57,7 @@ impl Transport for Tcp {
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;
         let socket = TcpListener::from_std(socket.into());
-        Ok(Box::new(Port { address: socket.local_addr()?, socket }))
+        Ok(Box::new(ListeningSocket { address: socket.local_addr()?, socket }))
     }
 }
 
@@ -70,8 +73,9 @@ impl Stream for TcpStream {
             return Err(error);
         }
         match self.peer_addr() {
-            // Dialling a dead local port can draw that port as the source, and keep its server from
-            // coming back. Without lingering, the close frees it at once.
+            // When a dead local port is dialled, the kernel can pick that same port as the source.
+            // The socket then connects to itself, and the restarted server cannot bind. With no
+            // linger time, closing the socket frees the port at once.
             Ok(peer) if peer == self.local_addr()? => {
                 SockRef::from(&*self).set_linger(Some(Duration::ZERO))?;
                 Err(io::Error::new(ErrorKind::ConnectionRefused, "the socket reached itself"))
@@ -86,7 +90,8 @@ impl Stream for TcpStream {
         true
     }
 
-    /// A peer that hangs up must not kill a process that heeds `SIGPIPE`.
+    /// Uses `MSG_NOSIGNAL`, so that a peer that hangs up cannot kill a process that does not ignore
+    /// `SIGPIPE`.
     fn write_slices(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let socket = SockRef::from(&*self);
         match slices {
@@ -97,7 +102,7 @@ impl Stream for TcpStream {
 
     #[allow(unsafe_code)]
     fn segments(&self) -> Option<Segments> {
-        // SAFETY: it holds only integers. A field that an older kernel lacks stays zero.
+        // SAFETY: `tcp_info` holds only integers. A field that an older kernel lacks stays zero.
         let mut info: libc::tcp_info = unsafe { mem::zeroed() };
         let (socket, mut len) = (self.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
         // SAFETY: `info` is valid for writing `len` bytes throughout the call.
@@ -118,12 +123,13 @@ impl Stream for TcpStream {
     }
 }
 
-struct Port {
+/// The TCP back end's [`Listener`].
+struct ListeningSocket {
     socket: TcpListener,
     address: SocketAddr,
 }
 
-impl Listener for Port {
+impl Listener for ListeningSocket {
     fn accept(&mut self) -> io::Result<Option<(Box<dyn Channel>, SocketAddr)>> {
         loop {
             match self.socket.accept() {
@@ -131,7 +137,9 @@ impl Listener for Port {
                 Err(error) => match error.kind() {
                     ErrorKind::WouldBlock => return Ok(None),
                     ErrorKind::Interrupted => {}
-                    _ if error.raw_os_error().is_some_and(|it| OF_ONE_DIALLER.contains(&it)) => {}
+                    _ if error
+                        .raw_os_error()
+                        .is_some_and(|errno| PER_CONNECTION_ERRORS.contains(&errno)) => {}
                     _ => return Err(error),
                 },
             }
@@ -143,7 +151,7 @@ impl Listener for Port {
     }
 }
 
-forward_source!(Port, |port, interest| (port.socket, interest));
+forward_source!(ListeningSocket, |listener, interest| (listener.socket, interest));
 
 #[cfg(test)]
 mod tests {
@@ -159,7 +167,7 @@ mod tests {
         let stream = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         stream.shutdown(std::net::Shutdown::Write).unwrap();
         let mut channel = channel(TcpStream::from_std(stream)).unwrap();
-        // While it is blocked it stays pending, although the process ignores it.
+        // A blocked SIGPIPE stays pending, although the process ignores the signal.
         // SAFETY: zeros are an empty set, and the mask is this thread's alone.
         let mut signals = unsafe {
             let mut signals = mem::zeroed();
@@ -171,7 +179,7 @@ mod tests {
         let two_slices = vec![Pool::new().copy(&[0u8; 1000]).unwrap()];
         channel.send(Message::new(Vec::new(), two_slices)).unwrap();
         let failure = channel.flush().unwrap_err();
-        assert!(matches!(failure, Disconnect::Io(it) if it.kind() == ErrorKind::BrokenPipe));
+        assert!(matches!(failure, Disconnect::Io(error) if error.kind() == ErrorKind::BrokenPipe));
         // SAFETY: the set is ours to write.
         let is_pending = unsafe {
             libc::sigpending(&mut signals);

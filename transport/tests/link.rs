@@ -1,4 +1,5 @@
-//! Links, servers and the blocking wrappers on real sockets: redialling, deadlines and strangers.
+//! Links, servers and the blocking wrappers on real sockets: redialling, deadlines and
+//! unauthenticated peers.
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
@@ -16,12 +17,13 @@ fn options() -> Options {
     options
 }
 
-/// On a loopback address of its own, no other test can take a stopped server's port.
+/// A random loopback address, so that no other test can take a stopped server's port.
 fn private_address() -> Address {
     let [a, b, c, ..] = options().incarnation.to_le_bytes();
     Address::new(format!("127.{}.{b}.{}", a | 1, c % 250 + 1), 0)
 }
 
+/// An echo server on a thread of its own, which stops when this is dropped.
 struct Echo {
     address: SocketAddr,
     stop: Arc<AtomicBool>,
@@ -54,6 +56,7 @@ impl Drop for Echo {
     }
 }
 
+/// A link with a poller of its own.
 struct Dialler {
     link: Link,
     poller: Poller,
@@ -96,11 +99,11 @@ impl Dialler {
 
 /// TCP, with a name service that the test controls.
 #[derive(Debug)]
-struct Renamed(Mutex<Vec<SocketAddr>>);
+struct FakeNames(Mutex<Vec<SocketAddr>>);
 
-impl Transport for Renamed {
+impl Transport for FakeNames {
     fn name(&self) -> &'static str {
-        "renamed"
+        "fake names"
     }
 
     fn connect(&self, peer: SocketAddr) -> Result<Box<dyn Channel>, Disconnect> {
@@ -150,7 +153,7 @@ fn ipv6_works_where_the_host_has_it() {
 fn a_name_is_looked_up_again_at_each_reconnection_and_all_its_addresses_are_tried() {
     let (before, after) = (options(), options());
     let echo = Echo::start(&private_address(), &before);
-    let (old, names) = (echo.address, Arc::new(Renamed(Mutex::new(vec![echo.address]))));
+    let (old, names) = (echo.address, Arc::new(FakeNames(Mutex::new(vec![echo.address]))));
     let mut dialler = Dialler::new(Address::new("node7", 1), &Options::new(names.clone(), "echo"));
     assert_eq!(dialler.connected(), before.incarnation);
 
@@ -185,7 +188,7 @@ fn a_connection_that_ends_for_lack_of_something_is_not_dialled_again() {
 #[test]
 fn redialling_backs_off_with_jitter_and_gives_up_at_the_deadline() {
     let attempts = |incarnation| {
-        let mut options = Options::new(Arc::new(Renamed(Mutex::default())), "echo");
+        let mut options = Options::new(Arc::new(FakeNames(Mutex::default())), "echo");
         (options.incarnation, options.reconnect_timeout) = (incarnation, Duration::from_secs(30));
         let (start, poller) = (Instant::now(), Poller::new().unwrap());
         let mut link = Link::new(
@@ -304,7 +307,7 @@ fn listening_beyond_loopback_takes_a_token_and_a_taken_port_is_named() {
 fn a_server_listens_on_one_port_at_each_of_its_hosts_and_at_no_other() {
     let [first, second, third] = [(); 3].map(|()| private_address());
     let mut several = options();
-    several.more_hosts = [&second, &first].map(|it| it.host().parse().unwrap()).into();
+    several.more_hosts = [&second, &first].map(|address| address.host().parse().unwrap()).into();
     let echo = Echo::start(&first, &several);
     for host in [first.host(), second.host()] {
         let address = Address::new(host, echo.address.port());
@@ -325,31 +328,31 @@ fn is_dropped(mut stream: TcpStream) -> bool {
 }
 
 #[test]
-fn strangers_are_dropped_and_hold_up_no_one() {
-    let mut impatient = options();
-    impatient.silence_timeout = Duration::from_secs(2);
-    let echo = Echo::start(&private_address(), &impatient);
+fn unauthenticated_peers_are_dropped_and_hold_up_no_one() {
+    let mut short_timeout = options();
+    short_timeout.silence_timeout = Duration::from_secs(2);
+    let echo = Echo::start(&private_address(), &short_timeout);
     let mut client = blocking::Client::connect(&echo.address.into(), &options()).unwrap();
-    let strangers =
-        [&b""[..], b"abc", b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n"].map(|bytes| {
+    let unauthenticated = [&b""[..], b"abc", b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n"]
+        .map(|bytes| {
             TcpStream::connect(echo.address).unwrap().write_all(bytes).unwrap();
             let mut lingering = TcpStream::connect(echo.address).unwrap();
             lingering.write_all(bytes).unwrap();
             lingering
         });
     assert_echoes(&mut client);
-    assert!(strangers.into_iter().all(is_dropped));
+    assert!(unauthenticated.into_iter().all(is_dropped));
     assert_echoes(&mut client);
 }
 
 #[test]
-fn a_crowd_of_strangers_pushes_out_its_oldest_and_not_a_client() {
-    let mut patient = options();
-    patient.silence_timeout = Duration::from_secs(600);
-    let echo = Echo::start(&private_address(), &patient);
+fn a_flood_of_connections_evicts_the_oldest_pending_one_and_not_a_client() {
+    let mut long_timeout = options();
+    long_timeout.silence_timeout = Duration::from_secs(600);
+    let echo = Echo::start(&private_address(), &long_timeout);
     let mut client = blocking::Client::connect(&echo.address.into(), &options()).unwrap();
-    let mut crowd: Vec<_> = (0..257).map(|_| TcpStream::connect(echo.address).unwrap()).collect();
-    assert!(is_dropped(crowd.remove(0)));
+    let mut flood: Vec<_> = (0..257).map(|_| TcpStream::connect(echo.address).unwrap()).collect();
+    assert!(is_dropped(flood.remove(0)));
     assert_echoes(&mut client);
     assert_echoes(&mut blocking::Client::connect(&echo.address.into(), &options()).unwrap());
 }

@@ -8,10 +8,10 @@ use mio::Token;
 use super::{DEFAULT_MAX_BODY, assemble, buffers_for};
 use crate::{Address, Error, Event, Link, Message, Options, Poller, Pool};
 
-/// A connection to one server.
+/// A connection to one server, whose calls wait until they are done.
 ///
-/// When it breaks, one call returns [`Error::Lost`], and the next dials again. A server may take
-/// up to [`Options::reconnect_timeout`] to appear, to take a message or to answer.
+/// When the connection breaks, one call returns [`Error::Lost`], and the next dials again. A server
+/// may take up to [`Options::reconnect_timeout`] to appear, to take a message or to answer.
 #[derive(Debug)]
 pub struct Client {
     link: Link,
@@ -20,18 +20,21 @@ pub struct Client {
     timeout: Duration,
     max_body: u64,
     incoming: Incoming,
-    /// Complete, and not yet returned. A `send` can finish what a timed-out `receive` began.
-    whole: Option<Message>,
+    /// A complete message that `receive` has not returned yet. A `send` can finish the message that
+    /// a timed-out `receive` began.
+    received: Option<Message>,
 }
 
+/// How much of the server's next message a [`Client`] has received.
 #[derive(Debug)]
 enum Incoming {
     Nothing,
-    /// Left in the connection until `receive` is called.
+    /// The head has arrived. The body is left in the connection until `receive` is called.
     Announced {
         head: Vec<u8>,
         body_len: u64,
     },
+    /// The body is being received.
     Arriving {
         head: Vec<u8>,
     },
@@ -59,13 +62,13 @@ impl Client {
             timeout: options.reconnect_timeout,
             max_body: DEFAULT_MAX_BODY,
             incoming: Incoming::Nothing,
-            whole: None,
+            received: None,
         };
         client.wait_until("answer", |client| client.link.has_room())?;
         Ok(client)
     }
 
-    /// Where received bodies come from. Take buffers to send from it too.
+    /// The pool that received bodies come from. Take buffers to send from it too.
     pub fn pool(&self) -> &Pool {
         &self.pool
     }
@@ -88,9 +91,9 @@ impl Client {
     pub fn receive(&mut self) -> Result<Message, Error> {
         loop {
             self.wait_until("answer", |client| {
-                client.whole.is_some() || matches!(client.incoming, Incoming::Announced { .. })
+                client.received.is_some() || matches!(client.incoming, Incoming::Announced { .. })
             })?;
-            if let Some(message) = self.whole.take() {
+            if let Some(message) = self.received.take() {
                 return Ok(message);
             }
             if let Incoming::Announced { head, body_len } =
@@ -107,6 +110,7 @@ impl Client {
         }
     }
 
+    /// Drives the link until `done`. `action` says in a timeout's error what the server did not do.
     fn wait_until(
         &mut self,
         action: &'static str,
@@ -118,13 +122,14 @@ impl Client {
             if self.poll(now)? || done(self) {
                 continue;
             }
-            // While there is no connection the link keeps the deadline, and knows the cause.
-            let deadline = start.checked_add(self.timeout).filter(|_| self.link.outage().is_none());
+            // While there is no connection, the link enforces the timeout, and knows the cause.
+            let is_connected = self.link.outage().is_none();
+            let deadline = if is_connected { start.checked_add(self.timeout) } else { None };
             if deadline.is_some_and(|deadline| now >= deadline) {
                 let peer = self.link.peer().to_owned();
                 return Err(Error::TimedOut { peer, action, waited: now - start });
             }
-            let until = self.link.wake_at().into_iter().chain(deadline).min();
+            let until = [self.link.wake_at(), deadline].into_iter().flatten().min();
             self.poller.wait(until, &mut self.link)?;
             now = Instant::now();
         }
@@ -140,7 +145,7 @@ impl Client {
             }
             (Event::Head { head, body_len }, _) => Incoming::Announced { head, body_len },
             (Event::Body(buffers), Incoming::Arriving { head }) => {
-                self.whole = Some(assemble(head, buffers));
+                self.received = Some(assemble(head, buffers));
                 Incoming::Nothing
             }
             (_, unchanged) => unchanged,

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use super::{DEFAULT_MAX_BODY, assemble, buffers_for};
 use crate::{Address, ConnectionId, Error, Event, Full, Message, Options, Poller, Pool};
 
-/// Serves any number of clients from one thread. One that is slow or dead holds up no other.
+/// Serves any number of clients from one thread, with calls that wait. A client that is slow or
+/// dead holds up no other client.
 #[derive(Debug)]
 pub struct Server {
     server: crate::Server,
@@ -19,7 +20,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Listens on `address`. Beyond loopback that takes a token, or [`Options::insecure`].
+    /// Listens on `address`. An address beyond loopback needs a token, or [`Options::insecure`].
     pub fn bind(address: &Address, options: &Options) -> Result<Self, Error> {
         let poller = Poller::with_spin(options.spin)?;
         let server = crate::Server::bind(address, options, &poller, Instant::now())?;
@@ -32,7 +33,7 @@ impl Server {
         })
     }
 
-    /// Where it listens, with the real port if 0 was asked for.
+    /// The address on which the server listens, with the real port if 0 was asked for.
     pub fn address(&self) -> SocketAddr {
         self.server.address()
     }
@@ -42,7 +43,7 @@ impl Server {
         self.server.peer_address(client)
     }
 
-    /// Where received bodies come from. Take buffers to send from it too.
+    /// The pool that received bodies come from. Take buffers to send from it too.
     pub fn pool(&self) -> &Pool {
         &self.pool
     }
@@ -108,7 +109,9 @@ impl Server {
             Event::Body(buffers) => {
                 return self.heads.remove(&id).map(|head| assemble(head, buffers));
             }
-            Event::Lost { .. } => drop(self.heads.remove(&id)),
+            Event::Lost { .. } => {
+                self.heads.remove(&id);
+            }
         }
         None
     }

@@ -6,26 +6,47 @@ use std::alloc::{self, Layout};
 use std::any::Any;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::{io, mem};
 
-/// From here up, memory is mapped: the kernel zeroes it, and only the pages that are touched.
-const MAPPED_FROM: usize = 32 << 10;
+/// Blocks of at least this size are mapped, so that the kernel zeroes only the pages that are
+/// touched. Smaller blocks come from the heap.
+const MIN_MAPPED_LEN: usize = 32 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 /// A multiple of every host's page size.
 const PAGE: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
 const CACHE_LINE: usize = 64;
 const ARENA_LEN: usize = 16 * HUGE_PAGE;
 
-/// The addresses that are left of one mapping, from which blocks under a huge page are cut so that
-/// they share some. Touching memory first costs several times as much in small pages.
+/// The unused addresses of one large mapping. Mapped blocks that are smaller than a huge page are
+/// cut from it, so that they share huge pages: the first touch of memory costs several times as
+/// much in small pages.
 static ARENA: Mutex<Range<usize>> = Mutex::new(0..0);
 
+/// One allocation of a pool. Buffers are views of a block.
 pub(super) struct Block {
     start: NonNull<u8>,
     capacity: usize,
     /// What devices keep about this memory, such as an RDMA registration.
     pub attachments: Mutex<Vec<Box<dyn Any + Send>>>,
+    pub leak_flag: LeakFlag,
+}
+
+/// Lets an attachment keep its block's memory from being freed, when a device may still reach it.
+#[derive(Clone, Default)]
+pub(crate) struct LeakFlag(Arc<AtomicBool>);
+
+impl LeakFlag {
+    /// Makes the block leak its memory when it is dropped.
+    #[cfg(any(test, feature = "rdma"))]
+    pub fn set(&self) {
+        self.0.store(true, Ordering::Release);
+    }
+
+    fn is_set(&self) -> bool {
+        self.0.load(Ordering::Acquire)
+    }
 }
 
 // SAFETY: a block owns its memory, and gives out only a raw pointer to it.
@@ -38,14 +59,14 @@ impl Block {
         assert!(capacity > 0);
         let start = if capacity >= HUGE_PAGE {
             map(capacity)?
-        } else if capacity >= MAPPED_FROM {
+        } else if capacity >= MIN_MAPPED_LEN {
             cut_from_arena(capacity.next_multiple_of(PAGE))?
         } else {
             // SAFETY: the layout's size is not zero.
             unsafe { alloc::alloc_zeroed(small_layout(capacity)) }
         };
         let start = NonNull::new(start).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self { start, capacity, attachments: Mutex::default() })
+        Ok(Self { start, capacity, attachments: Mutex::default(), leak_flag: LeakFlag::default() })
     }
 
     pub fn start(&self) -> NonNull<u8> {
@@ -62,16 +83,16 @@ fn small_layout(capacity: usize) -> Layout {
 }
 
 fn cut_from_arena(len: usize) -> io::Result<*mut u8> {
-    // In a forked child, its holder would never let go.
-    let Ok(mut left) = ARENA.try_lock() else { return map(len) };
-    if left.len() < len {
+    // Never wait for the lock: in a forked child, the thread that holds it does not exist.
+    let Ok(mut free) = ARENA.try_lock() else { return map(len) };
+    if free.len() < len {
         let start = map(ARENA_LEN)?.expose_provenance();
-        let unused = mem::replace(&mut *left, start..start + ARENA_LEN);
-        // SAFETY: no block was cut from this range. An empty one is only refused.
+        let unused = mem::replace(&mut *free, start..start + ARENA_LEN);
+        // SAFETY: no block was cut from this range. If the range is empty, the call just fails.
         unsafe { libc::munmap(ptr::with_exposed_provenance_mut(unused.start), unused.len()) };
     }
-    left.start += len;
-    Ok(ptr::with_exposed_provenance_mut(left.start - len))
+    free.start += len;
+    Ok(ptr::with_exposed_provenance_mut(free.start - len))
 }
 
 fn map(capacity: usize) -> io::Result<*mut u8> {
@@ -91,12 +112,16 @@ impl Drop for Block {
     fn drop(&mut self) {
         // Devices must let go of the memory before it is freed.
         self.attachments = Mutex::default();
-        if self.capacity >= MAPPED_FROM {
-            let is_cut = self.capacity < HUGE_PAGE;
-            let len = if is_cut { self.capacity.next_multiple_of(PAGE) } else { self.capacity };
-            if is_cut {
-                // SAFETY: this advice changes no byte. It splits a huge page, of which unmapping
-                // a part would free nothing.
+        if self.leak_flag.is_set() {
+            return;
+        }
+        if self.capacity >= MIN_MAPPED_LEN {
+            let is_from_arena = self.capacity < HUGE_PAGE;
+            let len =
+                if is_from_arena { self.capacity.next_multiple_of(PAGE) } else { self.capacity };
+            if is_from_arena {
+                // Unmapping a part of a huge page frees nothing, so make the kernel split the page.
+                // SAFETY: this advice changes no byte.
                 unsafe { libc::madvise(self.start.as_ptr().cast(), len, libc::MADV_COLD) };
             }
             // SAFETY: `new` took exactly these pages, and no buffer outlives its block.

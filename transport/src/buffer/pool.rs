@@ -1,20 +1,18 @@
 //! Recycles blocks, so that a steady job maps, faults in and registers its memory only once.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 
 use bytemuck::Pod;
 
 use super::block::Block;
-use super::{Buf, BufMut};
+use super::free_list::{BlockLease, FreeLists};
+use super::view::{Buf, BufMut};
 use crate::Error;
 use crate::sync::lock;
 
-/// When the pool has to grow, it first frees the idle bytes above this or above those in use.
-const IDLE_ALLOWANCE: usize = 64 << 20;
-
-/// A source of buffers. Each returns to it when its last reference goes. Clones share the pool.
+/// Allocates buffers and recycles their memory. A buffer's memory returns to the pool when the last
+/// view of it is dropped. Clones share the pool.
 ///
 /// ```
 /// use outrigger_transport::Pool;
@@ -27,21 +25,7 @@ const IDLE_ALLOWANCE: usize = 64 << 20;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Default)]
-pub struct Pool(Arc<Mutex<Shelves>>);
-
-#[derive(Default)]
-struct Shelves {
-    /// By capacity. The most recently used block, likely still in cache, is last.
-    idle: BTreeMap<usize, Vec<Block>>,
-    idle_bytes: usize,
-    lent_bytes: usize,
-}
-
-/// A block on loan to buffers.
-pub(super) struct Loan {
-    block: Option<Block>,
-    pool: Weak<Mutex<Shelves>>,
-}
+pub struct Pool(Arc<Mutex<FreeLists>>);
 
 impl Pool {
     /// An empty pool.
@@ -57,18 +41,18 @@ impl Pool {
         let no_memory = |cause| Error::Memory { bytes, cause };
         let capacity =
             size_class(bytes).ok_or_else(|| no_memory(io::ErrorKind::OutOfMemory.into()))?;
-        let recycled = lock(&self.0).lend(capacity);
+        let recycled = lock(&self.0).take(capacity);
         let block = match recycled {
             Some(block) => block,
             None => {
-                let surplus = lock(&self.0).surplus();
+                let surplus = lock(&self.0).take_surplus();
                 drop(surplus);
                 let block = Block::new(capacity).map_err(no_memory)?;
-                lock(&self.0).lent_bytes += capacity;
+                lock(&self.0).count_new(&block);
                 block
             }
         };
-        Ok(BufMut::new(Loan { block: Some(block), pool: Arc::downgrade(&self.0) }, bytes))
+        Ok(BufMut::new(BlockLease::new(block, &self.0), bytes))
     }
 
     /// A buffer of `bytes` zeros.
@@ -87,8 +71,7 @@ impl Pool {
 
     /// The bytes that the pool has allocated, in use or idle.
     pub fn allocated_bytes(&self) -> usize {
-        let shelves = lock(&self.0);
-        shelves.lent_bytes + shelves.idle_bytes
+        lock(&self.0).allocated_bytes()
     }
 }
 
@@ -98,54 +81,11 @@ impl fmt::Debug for Pool {
     }
 }
 
-/// Four classes to each doubling: sizes that vary from step to step share blocks, and waste at
-/// most a fifth of them.
+/// Rounds a size up to the capacity of its block. There are four capacities to each doubling, so
+/// sizes that vary from step to step share blocks, and waste at most a fifth of a block.
 fn size_class(bytes: usize) -> Option<usize> {
-    bytes.checked_next_multiple_of((1usize << bytes.ilog2().saturating_sub(2)).max(64))
-}
-
-impl Shelves {
-    fn lend(&mut self, capacity: usize) -> Option<Block> {
-        let block = self.idle.get_mut(&capacity)?.pop()?;
-        self.idle_bytes -= capacity;
-        self.lent_bytes += capacity;
-        Some(block)
-    }
-
-    fn take_back(&mut self, block: Block) {
-        self.lent_bytes -= block.capacity();
-        self.idle_bytes += block.capacity();
-        self.idle.entry(block.capacity()).or_default().push(block);
-    }
-
-    /// Returned, so that they are freed outside the lock.
-    fn surplus(&mut self) -> Vec<Block> {
-        let allowed = IDLE_ALLOWANCE.max(self.lent_bytes);
-        let mut surplus = Vec::new();
-        for shelf in self.idle.values_mut().rev() {
-            while self.idle_bytes > allowed
-                && let Some(block) = shelf.pop()
-            {
-                self.idle_bytes -= block.capacity();
-                surplus.push(block);
-            }
-        }
-        surplus
-    }
-}
-
-impl Loan {
-    pub fn block(&self) -> &Block {
-        self.block.as_ref().expect("taken only by drop")
-    }
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        if let Some((pool, block)) = self.pool.upgrade().zip(self.block.take()) {
-            lock(&pool).take_back(block);
-        }
-    }
+    let quarter_of_doubling = 1usize << bytes.ilog2().saturating_sub(2);
+    bytes.checked_next_multiple_of(quarter_of_doubling.max(64))
 }
 
 #[cfg(test)]

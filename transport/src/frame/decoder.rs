@@ -1,7 +1,8 @@
 //! Turns a stream of bytes into heads and bodies.
 //!
 //! Headers, heads and small bodies pass through one fixed buffer, so that one read fetches many.
-//! A large body is read straight into its destination. Nothing is allocated on a peer's word.
+//! A large body is read straight into its destination. The decoder never allocates memory for a
+//! length that the peer only claims.
 
 use std::io::{self, IoSliceMut};
 use std::mem;
@@ -10,43 +11,50 @@ use std::ops::Range;
 use crc32fast::Hasher;
 
 use super::MAX_SLICES;
-use super::header::{HEADER_LEN, Header, Kind};
+use super::header::{FrameKind, HEADER_LEN, Header};
 use super::scatter::Scatter;
 use crate::{BufMut, Damage, Message, Received};
 
 const STAGING_LEN: usize = 32 << 10;
 const _: () = assert!(HEADER_LEN + Message::MAX_HEAD <= STAGING_LEN);
 
+/// The receiving half of a stream: checks frames, and puts them together into heads and bodies.
 pub struct Decoder {
+    /// The fixed buffer that headers, heads and small bodies are read into.
     staging: Box<[u8]>,
+    /// The part of `staging` that has been read and not yet decoded.
     staged: Range<usize>,
+    /// The sequence number that the next frame must have.
     sequence: u16,
-    phase: Phase,
+    state: DecoderState,
     /// The bytes of the current body that no header has announced yet.
     remaining: u64,
     body: Scatter,
     /// The body frame whose payload is arriving.
-    frame: Option<OpenFrame>,
+    frame: Option<PartialFrame>,
 }
 
+/// What a [`Decoder`] is waiting for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum DecoderState {
     Head,
     AwaitingBuffers,
     Body,
 }
 
-struct OpenFrame {
+/// A body frame whose header has been checked, and whose payload is still arriving.
+struct PartialFrame {
+    /// How many bytes of the payload have yet to arrive.
     missing: usize,
     crc: Hasher,
     expected_crc: u32,
 }
 
 /// The outcome of one read.
-pub struct Filled {
+pub struct ReadOutcome {
     pub bytes: usize,
-    /// It took all the room that it was offered, so more may be waiting.
-    pub to_the_brim: bool,
+    /// Whether the read filled all the room that it was offered, so that more may be waiting.
+    pub is_full: bool,
 }
 
 impl Decoder {
@@ -55,7 +63,7 @@ impl Decoder {
             staging: vec![0; STAGING_LEN].into(),
             staged: 0..0,
             sequence: 0,
-            phase: Phase::Head,
+            state: DecoderState::Head,
             remaining: 0,
             body: Scatter::default(),
             frame: None,
@@ -63,7 +71,7 @@ impl Decoder {
     }
 
     pub fn is_awaiting_buffers(&self) -> bool {
-        self.phase == Phase::AwaitingBuffers
+        self.state == DecoderState::AwaitingBuffers
     }
 
     pub fn land(&mut self, buffers: Vec<BufMut>) {
@@ -71,9 +79,10 @@ impl Decoder {
         let offered: u64 = buffers.iter().map(|buffer| buffer.len() as u64).sum();
         assert_eq!(offered, self.remaining, "the buffers must be as long as the body");
         self.body = Scatter::new(buffers);
-        self.phase = Phase::Body;
+        self.state = DecoderState::Body;
     }
 
+    /// The buffers given to `land`, if their body never finished.
     pub fn into_unfilled(self) -> Vec<BufMut> {
         self.body.into_buffers()
     }
@@ -82,8 +91,8 @@ impl Decoder {
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Received>, Damage> {
         while !self.is_awaiting_buffers() && self.finish_frame()? {
-            if self.phase == Phase::Body && self.remaining == 0 {
-                self.phase = Phase::Head;
+            if self.state == DecoderState::Body && self.remaining == 0 {
+                self.state = DecoderState::Head;
                 return Ok(Some(Received::Body(mem::take(&mut self.body).into_buffers())));
             }
             let staged = &self.staging[self.staged.clone()];
@@ -92,20 +101,20 @@ impl Decoder {
             if header.sequence != self.sequence {
                 return Err(Damage::Sequence);
             }
-            match (header.kind, self.phase) {
-                (Kind::Heartbeat, _) => self.consume_frame(0),
-                (Kind::Head, Phase::Head) => {
+            match (header.kind, self.state) {
+                (FrameKind::Heartbeat, _) => self.consume_frame(0),
+                (FrameKind::Head, DecoderState::Head) => {
                     let Some(head) = rest.get(..header.payload_len) else { break };
                     if crc32fast::hash(head) != header.payload_crc {
                         return Err(Damage::PayloadCrc);
                     }
                     let head = head.to_vec();
                     self.consume_frame(head.len());
-                    self.phase = Phase::AwaitingBuffers;
+                    self.state = DecoderState::AwaitingBuffers;
                     self.remaining = header.remaining;
                     return Ok(Some(Received::Head { head, body_len: header.remaining }));
                 }
-                (Kind::Body, Phase::Body) => self.open_frame(&header)?,
+                (FrameKind::Body, DecoderState::Body) => self.start_body_frame(&header)?,
                 _ => return Err(Damage::Misfit),
             }
         }
@@ -117,13 +126,13 @@ impl Decoder {
         self.sequence = self.sequence.wrapping_add(1);
     }
 
-    fn open_frame(&mut self, header: &Header) -> Result<(), Damage> {
+    fn start_body_frame(&mut self, header: &Header) -> Result<(), Damage> {
         if self.remaining.checked_sub(header.payload_len as u64) != Some(header.remaining) {
             return Err(Damage::Misfit);
         }
         self.consume_frame(0);
         self.remaining = header.remaining;
-        self.frame = Some(OpenFrame {
+        self.frame = Some(PartialFrame {
             missing: header.payload_len,
             crc: Hasher::new(),
             expected_crc: header.payload_crc,
@@ -131,7 +140,7 @@ impl Decoder {
         Ok(())
     }
 
-    /// Moves staged bytes into the open frame, and says whether none is open any more.
+    /// Moves staged bytes into the partial frame, and returns whether no frame is partial any more.
     #[inline(always)]
     fn finish_frame(&mut self) -> Result<bool, Damage> {
         let Some(frame) = &mut self.frame else { return Ok(true) };
@@ -140,29 +149,27 @@ impl Decoder {
         self.body.copy_in(payload);
         frame.missing -= payload.len();
         self.staged.start += payload.len();
-        match self.frame.take_if(|frame| frame.missing == 0) {
-            Some(OpenFrame { crc, expected_crc, .. }) => {
-                if crc.finalize() == expected_crc {
-                    Ok(true)
-                } else {
-                    Err(Damage::PayloadCrc)
-                }
-            }
-            None => Ok(false),
+        let Some(complete) = self.frame.take_if(|frame| frame.missing == 0) else {
+            return Ok(false);
+        };
+        if complete.crc.finalize() != complete.expected_crc {
+            return Err(Damage::PayloadCrc);
         }
+        Ok(true)
     }
 
     /// Lets `read` supply bytes. Call it only after `poll` gave `None`, with no head waiting.
     pub fn fill(
         &mut self,
         read: impl FnOnce(&mut [IoSliceMut<'_>]) -> io::Result<usize>,
-    ) -> io::Result<Filled> {
+    ) -> io::Result<ReadOutcome> {
         debug_assert!(!self.is_awaiting_buffers());
         if self.staged.start > 0 {
             self.staging.copy_within(self.staged.clone(), 0);
             self.staged = 0..self.staged.len();
         }
-        // In mid-body, stop after the next header: the payload behind it has a better place to go.
+        // In the middle of a large body, stage only the next header, so that the payload after it
+        // can be read straight into its destination.
         let limit = if self.remaining > STAGING_LEN as u64 { HEADER_LEN } else { STAGING_LEN };
         let spare = &mut self.staging[self.staged.end..limit];
 
@@ -170,7 +177,7 @@ impl Decoder {
             let offered = spare.len();
             let bytes = read(&mut [IoSliceMut::new(spare)])?;
             self.staged.end += bytes;
-            return Ok(Filled { bytes, to_the_brim: bytes == offered });
+            return Ok(ReadOutcome { bytes, is_full: bytes == offered });
         };
         let mut slices: Vec<_> = self.body.upcoming(frame.missing).take(MAX_SLICES - 1).collect();
         let direct: usize = slices.iter().map(|slice| slice.len()).sum();
@@ -184,6 +191,6 @@ impl Decoder {
         self.body.advance(landed, |payload| frame.crc.update(payload));
         frame.missing -= landed;
         self.staged.end += bytes - landed;
-        Ok(Filled { bytes, to_the_brim: bytes == offered })
+        Ok(ReadOutcome { bytes, is_full: bytes == offered })
     }
 }

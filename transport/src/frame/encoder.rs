@@ -1,6 +1,6 @@
 //! Turns a queue of messages into slices to write.
 //!
-//! Frames are cut one batch at a time, just before they are written, so the kernel copies bytes
+//! Frames are made one batch at a time, just before they are written, so the kernel copies bytes
 //! that the checksum has brought into cache. Large buffers are written from where they lie, and a
 //! small message is copied at once.
 
@@ -11,34 +11,41 @@ use std::ops::Range;
 use crc32fast::Hasher;
 
 use super::MAX_SLICES;
-use super::header::{HEADER_LEN, Header, Kind, MAX_PAYLOAD};
+use super::header::{FrameKind, HEADER_LEN, Header, MAX_PAYLOAD};
 use crate::{Buf, Full, Message, QUEUE_BYTES};
 
-/// The payload of a full frame, and about the size of one write. It stays in a core's own cache from
-/// the checksum to the kernel's copy. Half of this makes too many system calls.
+/// The payload length of a full frame, and about the size of one write. That much stays in a core's
+/// own cache from the checksum to the kernel's copy. Half as much makes too many system calls.
 const FRAME_LEN: usize = MAX_PAYLOAD / 2;
-/// The kernel spends longer on an extra slice than we do on copying this much.
-const COPIED_UP_TO: usize = 512;
-/// This much of small messages is worth a write.
-const FULL_WRITE: usize = 128 << 10;
-/// What an idle encoder may keep allocated.
+/// Buffers up to this long are copied: the kernel spends longer on an extra slice than the copy
+/// takes.
+const MAX_COPIED_LEN: usize = 512;
+/// Small messages are written without waiting for a flush once they add up to this many bytes.
+const WORTHWHILE_WRITE_LEN: usize = 128 << 10;
+/// How many bytes of `scratch` an idle encoder may keep allocated.
 const IDLE_SCRATCH: usize = 8 << 10;
+/// How many entries of each queue an idle encoder may keep allocated.
 const IDLE_ENTRIES: usize = 64;
 
+/// The sending half of a stream: queues messages, and splits them into checksummed frames.
 #[derive(Default)]
 pub struct Encoder {
     queue: VecDeque<Message>,
+    /// The sum of the footprints of the messages in `queue`.
     queued_bytes: u64,
-    /// The body that is being cut.
+    /// The part of the current message's body that is in no frame yet.
     body: VecDeque<Buf>,
+    /// The length of `body` in bytes.
     body_remaining: u64,
     /// The frames being written, as pieces in order.
     batch: VecDeque<Piece>,
     /// Headers, heads and small buffers, side by side so that they make few slices.
     scratch: Vec<u8>,
+    /// The sequence number of the next frame.
     sequence: u16,
 }
 
+/// A run of bytes to write: a range of the encoder's `scratch`, or a part of a message's buffer.
 enum Piece {
     Scratch(Range<usize>),
     Shared(Buf),
@@ -51,7 +58,7 @@ impl Encoder {
 
     /// Whether waiting for more small messages would gain nothing.
     pub fn is_worth_writing(&self) -> bool {
-        self.scratch.len() >= FULL_WRITE
+        self.scratch.len() >= WORTHWHILE_WRITE_LEN
     }
 
     pub fn is_empty(&self) -> bool {
@@ -63,12 +70,12 @@ impl Encoder {
             return Err(Full(message));
         }
         let is_next = self.queue.is_empty() && self.body_remaining == 0;
-        match message.body_len() {
-            len if is_next && len <= COPIED_UP_TO as u64 => self.copy_message(&message, len),
-            _ => {
-                self.queued_bytes += message.footprint();
-                self.queue.push_back(message);
-            }
+        let body_len = message.body_len();
+        if is_next && body_len <= MAX_COPIED_LEN as u64 {
+            self.copy_message(&message, body_len);
+        } else {
+            self.queued_bytes += message.footprint();
+            self.queue.push_back(message);
         }
         Ok(())
     }
@@ -76,7 +83,7 @@ impl Encoder {
     pub fn heartbeat(&mut self) {
         if self.is_empty() {
             let at = self.reserve_header();
-            self.write_header(at, Kind::Heartbeat, 0, 0);
+            self.write_header(at, FrameKind::Heartbeat, 0, 0);
         }
     }
 
@@ -87,13 +94,13 @@ impl Encoder {
         write: impl FnOnce(&[IoSlice<'_>]) -> io::Result<usize>,
     ) -> io::Result<bool> {
         if self.batch.is_empty() {
-            self.cut_batch();
+            self.encode_batch();
         }
         let mut pieces = self.batch.iter().take(MAX_SLICES).map(|piece| match piece {
             Piece::Scratch(range) => IoSlice::new(&self.scratch[range.clone()]),
             Piece::Shared(buffer) => IoSlice::new(buffer),
         });
-        // Small messages make one piece, and so need no list.
+        // Small messages make a single piece, which is written without allocating a list.
         let (one, many): (_, Vec<_>);
         let slices: &[_] = if pieces.len() == 1 {
             one = pieces.next();
@@ -108,12 +115,17 @@ impl Encoder {
         Ok(written == offered)
     }
 
+    /// Removes the bytes that were written from the front of the batch.
     fn advance(&mut self, mut written: usize) {
         while let Some(piece) = self.batch.front_mut() {
             match piece {
-                Piece::Scratch(range) if written < range.len() => return range.start += written,
+                Piece::Scratch(range) if written < range.len() => {
+                    range.start += written;
+                    return;
+                }
                 Piece::Shared(buffer) if written < buffer.len() => {
-                    return *buffer = buffer.slice(written..buffer.len());
+                    *buffer = buffer.slice(written..buffer.len());
+                    return;
                 }
                 Piece::Scratch(range) => written -= range.len(),
                 Piece::Shared(buffer) => written -= buffer.len(),
@@ -123,7 +135,7 @@ impl Encoder {
         self.scratch.clear();
     }
 
-    /// Gives back the memory of a burst, if that is over.
+    /// Frees the memory that a burst of messages took, if the encoder is empty.
     pub fn trim(&mut self) {
         if self.is_empty() {
             self.scratch.shrink_to(IDLE_SCRATCH);
@@ -132,20 +144,22 @@ impl Encoder {
         }
     }
 
-    fn cut_batch(&mut self) {
+    /// Fills the batch with about `FRAME_LEN` bytes of frames.
+    fn encode_batch(&mut self) {
         let mut len = 0;
         while len < FRAME_LEN {
             len += HEADER_LEN;
             if self.body_remaining > 0 {
-                len += self.cut_body_frame();
+                len += self.encode_body_frame();
             } else if let Some(message) = self.queue.pop_front() {
-                len += self.cut_head_frame(message);
+                len += self.encode_head_frame(message);
             } else {
                 break;
             }
         }
     }
 
+    /// Copies a whole small message into the batch.
     fn copy_message(&mut self, message: &Message, body_len: u64) {
         self.copy_head_frame(message.head(), body_len);
         if body_len > 0 {
@@ -155,7 +169,7 @@ impl Encoder {
                 self.copy(buffer);
             }
             self.body_remaining = 0;
-            self.write_header(at, Kind::Body, body_len as usize, crc.finalize());
+            self.write_header(at, FrameKind::Body, body_len as usize, crc.finalize());
         }
     }
 
@@ -163,10 +177,11 @@ impl Encoder {
         self.body_remaining = body_len;
         let at = self.reserve_header();
         self.copy(head);
-        self.write_header(at, Kind::Head, head.len(), crc32fast::hash(head));
+        self.write_header(at, FrameKind::Head, head.len(), crc32fast::hash(head));
     }
 
-    fn cut_head_frame(&mut self, message: Message) -> usize {
+    /// Starts a message, and returns the length of its head.
+    fn encode_head_frame(&mut self, message: Message) -> usize {
         self.queued_bytes -= message.footprint();
         self.copy_head_frame(message.head(), message.body_len());
         let (head, mut body) = message.into_parts();
@@ -175,7 +190,8 @@ impl Encoder {
         head.len()
     }
 
-    fn cut_body_frame(&mut self) -> usize {
+    /// Adds the next frame of the current body, and returns the length of its payload.
+    fn encode_body_frame(&mut self) -> usize {
         let at = self.reserve_header();
         let mut crc = Hasher::new();
         let mut len = 0;
@@ -189,7 +205,7 @@ impl Encoder {
             }
             crc.update(&buffer);
             len += buffer.len();
-            if buffer.len() <= COPIED_UP_TO {
+            if buffer.len() <= MAX_COPIED_LEN {
                 self.copy(&buffer);
             } else {
                 self.batch.push_back(Piece::Shared(buffer));
@@ -199,7 +215,7 @@ impl Encoder {
         if self.body_remaining == 0 {
             self.body = VecDeque::new();
         }
-        self.write_header(at, Kind::Body, len, crc.finalize());
+        self.write_header(at, FrameKind::Body, len, crc.finalize());
         len
     }
 
@@ -213,12 +229,13 @@ impl Encoder {
         }
     }
 
+    /// Leaves room for a header, and returns its offset in `scratch` for `write_header`.
     fn reserve_header(&mut self) -> usize {
         self.copy(&[0; HEADER_LEN]);
         self.scratch.len() - HEADER_LEN
     }
 
-    fn write_header(&mut self, at: usize, kind: Kind, payload_len: usize, payload_crc: u32) {
+    fn write_header(&mut self, at: usize, kind: FrameKind, payload_len: usize, payload_crc: u32) {
         let (sequence, remaining) = (self.sequence, self.body_remaining);
         let header = Header { kind, sequence, payload_len, remaining, payload_crc };
         self.scratch[at..][..HEADER_LEN].copy_from_slice(&header.encode());

@@ -10,12 +10,12 @@ use crate::{Pool, Received};
 const MAX_BODY: u64 = 1 << 20;
 
 /// Decodes any bytes. The first two choose the sizes of reads and of buffers, and the third whether
-/// checksums are made right first, since no fuzzer gets past them by chance.
+/// checksums are repaired first, since no fuzzer gets past them by chance.
 pub fn frames(data: &[u8]) {
-    let Some((&[stride, piece, mends], wire)) = data.split_first_chunk() else { return };
+    let Some((&[stride, piece, should_repair], wire)) = data.split_first_chunk() else { return };
     let mut wire = wire.to_vec();
-    if mends > 0 {
-        mend(&mut wire);
+    if should_repair > 0 {
+        repair_headers(&mut wire);
     }
     // However the stream is cut, it must give the same messages.
     let cut = decode(&wire, usize::from(stride) + 1, usize::from(piece) + 1);
@@ -23,7 +23,8 @@ pub fn frames(data: &[u8]) {
     assert!(cut.iter().map(|part| part.len() + HEADER_LEN / 2).sum::<usize>() <= wire.len());
 }
 
-fn mend(mut wire: &mut [u8]) {
+/// Gives each frame the right magic number, version, sequence number and checksums.
+fn repair_headers(mut wire: &mut [u8]) {
     let mut sequence = 0u16;
     while let Some((header, rest)) = wire.split_first_chunk_mut::<HEADER_LEN>() {
         let len = u32::from_le_bytes([header[8], header[9], header[10], header[11]]) as usize;
@@ -33,11 +34,13 @@ fn mend(mut wire: &mut [u8]) {
         header[20..24].copy_from_slice(&crc32fast::hash(payload).to_le_bytes());
         let crc = crc32fast::hash(&header[..24]);
         header[24..].copy_from_slice(&crc.to_le_bytes());
-        (wire, sequence) = (rest, sequence.wrapping_add(1));
+        wire = rest;
+        sequence = sequence.wrapping_add(1);
     }
 }
 
-/// Each head and each body, up to the first damage.
+/// Returns each head and each body, up to the first damaged frame. Reads take at most `stride`
+/// bytes, and bodies go into buffers of about `piece` bytes.
 fn decode(mut wire: &[u8], stride: usize, piece: usize) -> Vec<Vec<u8>> {
     let (pool, mut decoder, mut parts) = (Pool::new(), Decoder::new(), Vec::new());
     loop {

@@ -4,35 +4,38 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{Damage, Message};
 
-// Headers and tensors are cast, not converted.
+// Headers and tensors go on the wire as they lie in memory, and the wire is little-endian.
 const _: () = assert!(cfg!(target_endian = "little"), "Outrigger needs a little-endian host");
 
-pub const HEADER_LEN: usize = size_of::<Wire>();
+pub const HEADER_LEN: usize = size_of::<RawHeader>();
 pub const MAX_PAYLOAD: usize = 1 << 20;
 const VERSION: u8 = 1;
 const MAGIC: [u8; 4] = *b"OTRG";
 
+/// What a frame's payload is: a message's head, a part of its body, or nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum FrameKind {
     Head = 1,
     Body = 2,
     Heartbeat = 3,
 }
 
+/// A frame's header, decoded and checked.
 #[derive(Clone, Copy, Debug)]
 pub struct Header {
-    pub kind: Kind,
+    pub kind: FrameKind,
     /// Counts the connection's frames, and wraps.
     pub sequence: u16,
     pub payload_len: usize,
-    /// The bytes of this message's body that follow this frame.
+    /// How many bytes of this message's body follow this frame.
     pub remaining: u64,
     pub payload_crc: u32,
 }
 
+/// A frame's header, laid out as it is on the wire.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
-struct Wire {
+struct RawHeader {
     magic: [u8; 4],
     version: u8,
     kind: u8,
@@ -43,7 +46,7 @@ struct Wire {
     header_crc: u32,
 }
 
-impl Wire {
+impl RawHeader {
     fn crc(&self) -> u32 {
         crc32fast::hash(&bytemuck::bytes_of(self)[..HEADER_LEN - size_of::<u32>()])
     }
@@ -52,7 +55,7 @@ impl Wire {
 impl Header {
     pub fn encode(&self) -> [u8; HEADER_LEN] {
         debug_assert!(self.payload_len <= MAX_PAYLOAD);
-        let mut wire = Wire {
+        let mut raw = RawHeader {
             magic: MAGIC,
             version: VERSION,
             kind: self.kind as u8,
@@ -62,31 +65,32 @@ impl Header {
             payload_crc: self.payload_crc,
             header_crc: 0,
         };
-        wire.header_crc = wire.crc();
-        bytemuck::cast(wire)
+        raw.header_crc = raw.crc();
+        bytemuck::cast(raw)
     }
 
-    /// Believes no field before the checksum has passed.
+    /// Checks and decodes a header. No field but the magic number is used before the checksum has
+    /// passed.
     #[inline(always)]
     pub fn decode(bytes: &[u8; HEADER_LEN]) -> Result<Self, Damage> {
-        let wire: Wire = bytemuck::cast(*bytes);
-        if wire.magic != MAGIC {
+        let raw: RawHeader = bytemuck::cast(*bytes);
+        if raw.magic != MAGIC {
             return Err(Damage::Magic);
         }
-        if wire.header_crc != wire.crc() {
+        if raw.header_crc != raw.crc() {
             return Err(Damage::HeaderCrc);
         }
-        if wire.version != VERSION {
-            return Err(Damage::Version { theirs: wire.version, ours: VERSION });
+        if raw.version != VERSION {
+            return Err(Damage::Version { theirs: raw.version, ours: VERSION });
         }
-        let payload_len = wire.payload_len as usize;
-        let kind = match (wire.kind, payload_len) {
-            (1, ..=Message::MAX_HEAD) => Kind::Head,
-            (2, 1..=MAX_PAYLOAD) => Kind::Body,
-            (3, 0) => Kind::Heartbeat,
+        let payload_len = raw.payload_len as usize;
+        let kind = match (raw.kind, payload_len) {
+            (1, ..=Message::MAX_HEAD) => FrameKind::Head,
+            (2, 1..=MAX_PAYLOAD) => FrameKind::Body,
+            (3, 0) => FrameKind::Heartbeat,
             _ => return Err(Damage::Misfit),
         };
-        let Wire { sequence, remaining, payload_crc, .. } = wire;
+        let RawHeader { sequence, remaining, payload_crc, .. } = raw;
         Ok(Self { kind, sequence, payload_len, remaining, payload_crc })
     }
 }

@@ -1,6 +1,7 @@
 //! Cuts messages into checksummed frames, and puts them together again. No I/O.
 //!
-//! A message is one head frame and as many body frames as it takes. `docs/protocol.md` has the layout.
+//! A message is one head frame and as many body frames as it takes. `docs/protocol.md` has the
+//! layout.
 
 mod decoder;
 mod encoder;
@@ -14,7 +15,7 @@ mod tests;
 pub(crate) use decoder::Decoder;
 pub(crate) use encoder::Encoder;
 #[cfg(feature = "rdma")]
-pub(crate) use header::{HEADER_LEN, Header, Kind};
+pub(crate) use header::{FrameKind, HEADER_LEN, Header};
 pub(crate) use scatter::Scatter;
 
 /// Linux takes no more slices than this in one call.

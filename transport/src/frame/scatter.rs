@@ -1,13 +1,16 @@
-//! A position in the buffers where a body lands.
+//! Spreads the bytes of a body over the buffers that the receiver gave for it.
 
 use std::io::IoSliceMut;
 
 use crate::BufMut;
 
+/// The buffers that receive one body, and the position at which the next byte goes.
 #[derive(Default)]
 pub struct Scatter {
     buffers: Vec<BufMut>,
+    /// The index of the buffer that receives the next byte.
     index: usize,
+    /// The position of the next byte within that buffer.
     offset: usize,
 }
 
@@ -20,11 +23,15 @@ impl Scatter {
     pub fn upcoming(&mut self, mut len: usize) -> impl Iterator<Item = IoSliceMut<'_>> {
         let mut offset = self.offset;
         let slices = self.buffers[self.index..].iter_mut().map_while(move |buffer| {
-            let rest = &mut buffer[std::mem::take(&mut offset)..];
+            if len == 0 {
+                return None;
+            }
+            let rest = &mut buffer[offset..];
+            // Only the first buffer can be partly filled.
+            offset = 0;
             let taken = rest.len().min(len);
-            let wanted = len > 0;
             len -= taken;
-            wanted.then(|| &mut rest[..taken])
+            Some(&mut rest[..taken])
         });
         slices.filter(|slice| !slice.is_empty()).map(IoSliceMut::new)
     }

@@ -3,11 +3,11 @@ use std::io::{Read, Write};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::header::{HEADER_LEN, Header, Kind};
+use super::header::{FrameKind, HEADER_LEN, Header};
 use super::*;
 use crate::{Damage, Message, Pool, Received};
 
-type Plain = (Vec<u8>, Vec<u8>);
+type HeadAndBody = (Vec<u8>, Vec<u8>);
 
 fn message(head: &[u8], body: &[&[u8]]) -> Message {
     let pool = Pool::new();
@@ -38,7 +38,7 @@ fn encode(messages: impl IntoIterator<Item = Message>, stride: usize) -> Vec<u8>
 }
 
 /// Reads at most `stride` bytes at a time, into buffers of `piece` bytes.
-fn decode(mut wire: &[u8], stride: usize, piece: usize) -> (Vec<Plain>, Option<Damage>) {
+fn decode(mut wire: &[u8], stride: usize, piece: usize) -> (Vec<HeadAndBody>, Option<Damage>) {
     let (pool, mut decoder) = (Pool::new(), Decoder::new());
     let (mut messages, mut last_head) = (Vec::new(), Vec::new());
     loop {
@@ -89,7 +89,7 @@ fn every_single_flipped_bit_is_caught() {
     assert_eq!(decode(&wire, 4096, 4096).0.len(), 1);
     for bit in 0..wire.len() * 8 {
         wire[bit / 8] ^= 1 << (bit % 8);
-        // Whole, the payload is staged; in short reads, it lands directly.
+        // One long read stages the payload. Short reads put it straight into its buffers.
         for stride in [4096, 50] {
             let (messages, damage) = decode(&wire, stride, 300);
             assert!(messages.is_empty() && damage.is_some(), "bit {bit} passed");
@@ -120,13 +120,13 @@ fn intact_headers_with_impossible_lengths_are_refused() {
     let header = |kind, sequence, payload_len, remaining| {
         Header { kind, sequence, payload_len, remaining, payload_crc: 0 }.encode().to_vec()
     };
-    let four_bytes_follow = header(Kind::Head, 0, 0, 4);
+    let four_bytes_follow = header(FrameKind::Head, 0, 0, 4);
     for wire in [
-        header(Kind::Head, 0, Message::MAX_HEAD + 1, 0),
-        header(Kind::Body, 0, 1, 0),
-        [four_bytes_follow.clone(), header(Kind::Body, 1, 5, 0)].concat(),
-        [four_bytes_follow.clone(), header(Kind::Body, 1, 2, u64::MAX)].concat(),
-        [four_bytes_follow, header(Kind::Head, 1, 0, 0)].concat(),
+        header(FrameKind::Head, 0, Message::MAX_HEAD + 1, 0),
+        header(FrameKind::Body, 0, 1, 0),
+        [four_bytes_follow.clone(), header(FrameKind::Body, 1, 5, 0)].concat(),
+        [four_bytes_follow.clone(), header(FrameKind::Body, 1, 2, u64::MAX)].concat(),
+        [four_bytes_follow, header(FrameKind::Head, 1, 0, 0)].concat(),
     ] {
         assert_eq!(decode(&wire, 100, 1), (vec![], Some(Damage::Misfit)));
     }
@@ -135,7 +135,7 @@ fn intact_headers_with_impossible_lengths_are_refused() {
 #[test]
 fn a_claim_of_the_largest_length_is_only_reported() {
     let header = Header {
-        kind: Kind::Head,
+        kind: FrameKind::Head,
         sequence: 0,
         payload_len: 0,
         remaining: u64::MAX,

@@ -8,15 +8,16 @@ use std::sync::Arc;
 use mio::Interest;
 use mio::unix::SourceFd;
 
-use super::Failure;
+use super::RdmaError;
 use super::channel::RdmaChannel;
-use super::verbs::{Event, EventChannel, Id};
+use super::verbs::{CmEvent, CmId, EventChannel};
 use crate::source::forward_source;
 use crate::{Channel, Listener};
 
+/// The RDMA back end's [`Listener`]: turns connection requests into channels.
 pub struct RdmaListener {
-    /// `None` while its device is gone. Each `accept` then tries to listen again.
-    id: Option<Id>,
+    /// `None` while the listener's device is gone. Each `accept` then tries to listen again.
+    id: Option<CmId>,
     events: Arc<EventChannel>,
     address: SocketAddr,
 }
@@ -37,14 +38,14 @@ impl RdmaListener {
             };
             match id.next_event()? {
                 None => return Ok(None),
-                Some(Event::Request(id, depth)) => {
+                Some(CmEvent::Request(id, depth)) => {
                     let peer = id.peer_address()?;
                     let mut channel = RdmaChannel::new(id);
                     if channel.accept(depth)? {
                         return Ok(Some((channel, peer)));
                     }
                 }
-                Some(Event::Ended(failure)) => {
+                Some(CmEvent::Ended(failure)) => {
                     self.id = None;
                     return Err(failure.into());
                 }
@@ -54,8 +55,8 @@ impl RdmaListener {
     }
 }
 
-fn listen(events: &Arc<EventChannel>, address: SocketAddr) -> Result<Id, Failure> {
-    let mut id = Id::new(events.clone())?;
+fn listen(events: &Arc<EventChannel>, address: SocketAddr) -> Result<CmId, RdmaError> {
+    let mut id = CmId::new(events.clone())?;
     id.bind(address)?;
     id.listen()?;
     Ok(id)
@@ -71,4 +72,7 @@ impl Listener for RdmaListener {
     }
 }
 
-forward_source!(RdmaListener, |it, _| (SourceFd(&it.events.as_raw_fd()), Interest::READABLE));
+forward_source!(RdmaListener, |listener, _| (
+    SourceFd(&listener.events.as_raw_fd()),
+    Interest::READABLE
+));

@@ -4,10 +4,10 @@
 //! [`channel`] joins the two. `docs/rdma.md` has the protocol and the limits.
 
 mod channel;
-mod failure;
+mod error;
 mod listener;
 mod protocol;
-mod reminder;
+mod retry_timer;
 #[cfg(test)]
 mod tests;
 mod verbs;
@@ -16,13 +16,13 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 
 use channel::RdmaChannel;
-use failure::Failure;
+use error::RdmaError;
 use listener::RdmaListener;
-use verbs::{Device, EventChannel, Id};
+use verbs::{CmId, Device, EventChannel};
 
 use crate::{Channel, Disconnect, Error, Listener, Transport};
 
-/// Proof that the libraries are loaded.
+/// The RDMA back end. Only `open` makes one, so having one proves that the libraries are loaded.
 #[derive(Debug)]
 pub(crate) struct Rdma(());
 
@@ -33,13 +33,14 @@ impl Rdma {
         Ok(Self(()))
     }
 
-    fn dial(&self, peer: SocketAddr) -> Result<RdmaChannel, Failure> {
-        // The connection manager takes these to mean any device, and then fails obscurely.
+    fn dial(&self, peer: SocketAddr) -> Result<RdmaChannel, RdmaError> {
+        // The connection manager takes these addresses to mean any device, and then fails
+        // obscurely.
         if is_loopback(peer.ip()) || peer.ip().is_unspecified() {
             let problem = no_device_has(peer.ip());
-            return Err(Failure::Unavailable(format!("{problem}; dial the address of one")));
+            return Err(RdmaError::Unavailable(format!("{problem}; dial the address of one")));
         }
-        let mut channel = RdmaChannel::new(Id::new(EventChannel::new()?)?);
+        let mut channel = RdmaChannel::new(CmId::new(EventChannel::new()?)?);
         channel.dial(peer)?;
         Ok(channel)
     }
@@ -77,17 +78,18 @@ fn is_loopback(address: IpAddr) -> bool {
     address.to_canonical().is_loopback()
 }
 
-/// An identifier on the device that has this address, if one has.
-fn bind(address: IpAddr) -> Result<Option<Id>, Failure> {
-    let mut id = Id::new(EventChannel::new()?)?;
+/// A connection identifier on the device that has this address, or `None` if no device has it.
+fn bind(address: IpAddr) -> Result<Option<CmId>, RdmaError> {
+    let mut id = CmId::new(EventChannel::new()?)?;
     let is_bound = !is_loopback(address) && id.bind(SocketAddr::new(address, 0)).is_ok();
     Ok(is_bound.then_some(id))
 }
 
-/// With its address. IPv4 comes first, and link-local addresses never: they need a scope.
-fn first_active_device() -> Result<Option<(&'static Device, IpAddr)>, Failure> {
+/// The first active device and its address. IPv4 addresses come first. Link-local IPv6 addresses
+/// are never chosen, since they need a scope.
+fn first_active_device() -> Result<Option<(&'static Device, IpAddr)>, RdmaError> {
     let mut interfaces =
-        if_addrs::get_if_addrs().map_err(|cause| Failure::call("getifaddrs", &cause))?;
+        if_addrs::get_if_addrs().map_err(|cause| RdmaError::call("getifaddrs", &cause))?;
     interfaces.retain(|interface| interface.ip().is_ipv4() || !interface.is_link_local());
     interfaces.sort_by_key(|interface| interface.ip().is_ipv6());
     for address in interfaces.iter().map(if_addrs::Interface::ip) {

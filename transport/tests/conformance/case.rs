@@ -11,9 +11,12 @@ use outrigger_transport::{Error, Transport};
 const ROLE: &str = "CONFORMANCE_ROLE";
 const REPORT: &str = "reporting: ";
 
+/// One test on one back end. It can run the test again in other processes.
 pub struct Case {
-    /// A process that is started under a limit may be meant to fail at opening it.
+    /// The back end, or why it did not open. Some tests start a process under a limit at which
+    /// opening must fail.
     transport: Result<Arc<dyn Transport>, Error>,
+    /// The test's full name, by which another process runs it.
     name: &'static str,
 }
 
@@ -30,12 +33,12 @@ impl Case {
         SocketAddr::new(self.transport().local_host().unwrap(), 0)
     }
 
-    /// In a process that `spawn` started, what it was told.
+    /// The role that `spawn` gave this process. `None` in the original process.
     pub fn role(&self) -> Option<String> {
         env::var(ROLE).ok()
     }
 
-    /// Runs this test again in another process, which finds `role`.
+    /// Runs this test again in another process, in which `role()` returns `role`.
     pub fn spawn(&self, role: impl ToString) -> Process {
         self.spawn_under(&[], role)
     }
@@ -65,12 +68,12 @@ impl Case {
     }
 }
 
-/// Tells the process that started this one.
+/// Sends a line to the process that started this one.
 pub fn report(text: impl std::fmt::Display) {
     println!("{REPORT}{text}");
 }
 
-/// It gets SIGKILL when dropped.
+/// A child process that runs the same test. It gets SIGKILL when this is dropped.
 pub struct Process {
     child: Child,
     output: BufReader<ChildStdout>,

@@ -7,19 +7,22 @@ use std::thread;
 use outrigger_transport::{Disconnect, Error, Message, Options, Secret, blocking};
 
 use crate::case::{Case, Process, report};
-use crate::pair::{Conduct, KIB, MIB, Net, PATIENCE, assert_is, buffers, message, places};
+use crate::pair::{
+    Behaviour, KIB, MIB, Net, TIMEOUT, addresses_and_lens, assert_is, buffers, message,
+};
 
-/// More than any path holds, so that the transfer cannot finish without both sides.
+/// A body length that is more than any path buffers, so that the transfer cannot finish without
+/// both sides.
 const HUGE: usize = 48 * MIB;
 const HUGE_CUTS: [usize; 6] = [100, MIB, 0, 3000, 5000, HUGE - MIB - 8100];
 
 pub fn what_was_sent_before_a_close_is_delivered(case: &Case) {
     let mut net = Net::pair(case);
-    net.sides[0].conduct = Conduct::Waiting;
+    net.sides[0].behaviour = Behaviour::Waiting;
     (0..3).for_each(|seed| net.sides[1].send_pattern(seed, &[4000]));
     net.run_until(|sides| sides[1].flushed && sides[0].announced.is_some());
     net.close_last();
-    net.wait(PATIENCE);
+    net.wait(TIMEOUT);
     net.run_until(|_| true);
     assert!(net.sides[0].end.is_none() && net.sides[0].send_failure.is_none());
 
@@ -37,17 +40,17 @@ fn huge_message(net: &Net) -> Message {
 
 pub fn a_closed_channel_hands_back_buffers_that_no_longer_change(case: &Case) {
     let mut net = Net::pair(case);
-    net.sides[1].conduct = Conduct::Waiting;
+    net.sides[1].behaviour = Behaviour::Waiting;
     let message = huge_message(&net);
     net.sides[0].send(message);
     net.run_until(|sides| sides[1].announced.is_some());
     let landing = buffers(&net.sides[1].pool, &HUGE_CUTS);
-    let given = places(&landing);
+    let given = addresses_and_lens(&landing);
     net.sides[1].land(landing);
     net.sides[1].receive_once();
 
     let mut unfilled = net.close_last();
-    assert_eq!(places(&unfilled), given);
+    assert_eq!(addresses_and_lens(&unfilled), given);
     let mut fronts: Vec<_> =
         unfilled.iter_mut().map(|buffer| buffer.split_to(buffer.len().min(2 * MIB))).collect();
     fronts.iter_mut().for_each(|front| front.fill(0xEE));
@@ -62,7 +65,7 @@ fn with_victim(case: &Case, part: impl FnOnce(&mut Net)) -> Option<(Net, Process
         net.dial(case, address.parse().unwrap());
         part(&mut net);
         report("standing still");
-        thread::sleep(PATIENCE);
+        thread::sleep(TIMEOUT);
         return None;
     }
     let mut listener = net.listen(case);
@@ -93,12 +96,12 @@ pub fn a_peer_killed_in_mid_transfer_leaves_the_landing_buffers(case: &Case) {
     }) else {
         return;
     };
-    net.sides[0].conduct = Conduct::Waiting;
+    net.sides[0].behaviour = Behaviour::Waiting;
     net.run_until(|sides| sides[0].announced.is_some());
     let landing = buffers(&net.sides[0].pool, &HUGE_CUTS);
-    let given = places(&landing);
+    let given = addresses_and_lens(&landing);
     net.sides[0].land(landing);
-    net.sides[0].conduct = Conduct::Away;
+    net.sides[0].behaviour = Behaviour::Away;
     let before = net.sides[0].activity;
     net.run_until(|sides| {
         while sides[0].activity < before + 2 && sides[0].receive_once() {}
@@ -109,12 +112,12 @@ pub fn a_peer_killed_in_mid_transfer_leaves_the_landing_buffers(case: &Case) {
     net.sides[0].resume();
     net.run_until(|sides| sides[0].end.is_some());
     assert!(net.sides[0].received.is_empty());
-    assert_eq!(places(&net.close_last()), given);
+    assert_eq!(addresses_and_lens(&net.close_last()), given);
 }
 
 pub fn a_receiver_killed_in_mid_transfer_frees_the_sent_buffers(case: &Case) {
     let Some((mut net, mut victim)) = with_victim(case, |net| {
-        net.sides[0].conduct = Conduct::Waiting;
+        net.sides[0].behaviour = Behaviour::Waiting;
         net.sides[0].heartbeat();
         net.run_until(|sides| sides[0].announced.is_some());
         let landing = buffers(&net.sides[0].pool, &HUGE_CUTS);
@@ -140,11 +143,11 @@ pub fn a_receiver_killed_in_mid_transfer_frees_the_sent_buffers(case: &Case) {
 fn with_echo_server(case: &Case) -> Option<(Process, SocketAddr, Options)> {
     let mut options = Options::new(case.transport(), "echo");
     options.secret = Some(Secret::new("conformance"));
-    options.reconnect_timeout = PATIENCE;
+    options.reconnect_timeout = TIMEOUT;
     if let Some(address) = case.role() {
         let mut server = blocking::Server::bind(&address.parse().unwrap(), &options).unwrap();
         report(server.address());
-        while let Some((client, message)) = server.receive_within(PATIENCE).unwrap() {
+        while let Some((client, message)) = server.receive_within(TIMEOUT).unwrap() {
             server.send(client, message).unwrap();
         }
         return None;
@@ -164,7 +167,11 @@ pub fn a_busy_server_answers_each_of_100_new_connections(case: &Case) {
             assert_is(&client.receive().unwrap(), seed, 10);
         }
     };
-    thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(dial)));
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(dial);
+        }
+    });
 }
 
 pub fn a_link_finds_a_killed_server_again_on_its_old_port(case: &Case) {
@@ -180,7 +187,7 @@ pub fn a_link_finds_a_killed_server_again_on_its_old_port(case: &Case) {
 }
 
 pub fn a_dead_port_refuses_and_a_taken_one_says_so(case: &Case) {
-    // Alone, so that no other test takes the port, or forks while it is open.
+    // Run alone, so that no other test takes the port, or forks while the port is open.
     case.alone(&[], || {
         let mut net = Net::new();
         let listener = net.listen(case);

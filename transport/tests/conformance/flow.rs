@@ -5,9 +5,9 @@ use std::time::Duration;
 use outrigger_transport::{Message, QUEUE_BYTES};
 
 use crate::case::Case;
-use crate::pair::{Conduct, KIB, MIB, Net, PATIENCE, Side, assert_is, buffers, message};
+use crate::pair::{Behaviour, KIB, MIB, Net, Side, TIMEOUT, assert_is, buffers, message};
 
-/// Small and large by turns.
+/// The body length of the message with this seed. Small and large lengths alternate.
 fn len_of(seed: usize) -> usize {
     [0, 100, 9000, 40 * KIB, 3, 700 * KIB][seed % 6]
 }
@@ -50,15 +50,15 @@ pub fn both_sides_send_at_once_with_full_queues(case: &Case) {
 
 pub fn a_slow_reader_fills_the_queue_and_loses_nothing(case: &Case) {
     let mut net = Net::pair(case);
-    net.sides[1].conduct = Conduct::Waiting;
-    // However much the path holds, the sender must come to feel the reader.
+    net.sides[1].behaviour = Behaviour::Waiting;
+    // However much the path holds, back-pressure must reach the sender.
     let mut count = 0;
     while net.sides[0].backlog.is_empty() {
         net.sides[0].send_pattern(count, &[len_of(count)]);
         net.run_until(|sides| sides[1].announced.is_some());
         net.wait(Duration::ZERO);
         count += 1;
-        assert!(count < 1000, "the sender never felt the unanswered head");
+        assert!(count < 1000, "the unanswered head never held up the sender");
     }
     assert!(net.sides[1].received.is_empty() && !net.sides[0].flushed);
 
@@ -74,7 +74,7 @@ pub fn a_slow_reader_fills_the_queue_and_loses_nothing(case: &Case) {
 
 pub fn an_unanswered_head_stops_one_direction_only(case: &Case) {
     let mut net = Net::pair(case);
-    net.sides[1].conduct = Conduct::Waiting;
+    net.sides[1].behaviour = Behaviour::Waiting;
     let held_up = overfill(&mut net.sides[0]);
     net.run_until(|sides| sides[1].announced.is_some());
 
@@ -97,7 +97,7 @@ pub fn an_unanswered_head_stops_one_direction_only(case: &Case) {
 
 pub fn heartbeats_to_an_absent_reader_leave_room_for_a_message(case: &Case) {
     let mut net = Net::pair(case);
-    net.sides[0].conduct = Conduct::Away;
+    net.sides[0].behaviour = Behaviour::Away;
     for _ in 0..600 {
         net.sides[1].heartbeat();
         net.run_until(|sides| sides[1].flushed);
@@ -113,7 +113,7 @@ pub fn heartbeats_to_an_absent_reader_leave_room_for_a_message(case: &Case) {
 
 pub fn flush_alone_makes_room(case: &Case) {
     let mut net = Net::pair(case);
-    net.sides[1].conduct = Conduct::Flushing;
+    net.sides[1].behaviour = Behaviour::Flushing;
     net.sides[0].send_pattern(7, &[100]);
     let count = overfill(&mut net.sides[1]);
     net.run_until(|sides| sides[1].flushed && sides[0].received.len() == count);
@@ -127,7 +127,7 @@ pub fn flush_alone_makes_room(case: &Case) {
 pub fn what_arrives_before_a_flush_still_raises_an_event(case: &Case) {
     let mut net = Net::pair(case);
     for seed in 0..20 {
-        // The poller is not asked in between, so side 1 meets the message in `flush`.
+        // The poller is not asked in between, so side 1 takes the message in during `flush`.
         let [sender, receiver] = &mut net.sides[..] else { unreachable!() };
         while receiver.receive_once() {}
         sender.channel.send(message(&sender.pool, seed, &[10])).unwrap();
@@ -146,7 +146,7 @@ pub fn neither_side_is_needed_once_it_has_done_its_part(case: &Case) {
         let mut net = Net::pair(case);
         net.sides[0].send_pattern(1, &[len]);
         net.run_until(|sides| sides[0].flushed);
-        net.sides[0].conduct = Conduct::Away;
+        net.sides[0].behaviour = Behaviour::Away;
         net.run_until(|sides| !sides[1].received.is_empty());
         assert_is(&net.sides[1].received[0], 1, len);
 
@@ -188,5 +188,5 @@ pub fn an_idle_connection_lets_its_thread_sleep(case: &Case) {
 
     net.sides[1].heartbeat();
     net.run_until(|_| true);
-    assert!(net.wait(PATIENCE) > 0);
+    assert!(net.wait(TIMEOUT) > 0);
 }

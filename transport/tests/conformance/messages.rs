@@ -3,7 +3,9 @@
 use outrigger_transport::Message;
 
 use crate::case::Case;
-use crate::pair::{Conduct, KIB, MIB, Net, assert_is, buffers, bytes, message, pattern, places};
+use crate::pair::{
+    Behaviour, KIB, MIB, Net, addresses_and_lens, assert_is, buffers, bytes, message, pattern,
+};
 
 pub fn empty_one_byte_and_many_frame_messages_arrive_in_order(case: &Case) {
     let mut net = Net::pair(case);
@@ -66,13 +68,13 @@ pub fn the_receiver_cuts_a_body_as_it_likes(case: &Case) {
 /// Checks that the body arrives in the very buffers that were given.
 pub fn transfer(net: &mut Net, sent: &[usize], landed: &[usize]) {
     let (seed, len) = (sent.len() * 7 + landed.len(), sent.iter().sum());
-    net.sides[1].conduct = Conduct::Waiting;
+    net.sides[1].behaviour = Behaviour::Waiting;
     net.sides[0].send_pattern(seed, sent);
     net.run_until(|sides| sides[1].announced.is_some());
     assert_eq!(net.sides[1].announced, Some(len as u64));
 
     let buffers = buffers(&net.sides[1].pool, landed);
-    let given = places(&buffers);
+    let given = addresses_and_lens(&buffers);
     net.sides[1].land(buffers);
     net.run_until(|sides| sides[0].flushed && !sides[1].received.is_empty());
     let received = net.sides[1].received.remove(0);

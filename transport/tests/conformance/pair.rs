@@ -11,8 +11,8 @@ use outrigger_transport::{Buf, BufMut, Channel, Disconnect, Listener, Message, P
 
 use crate::case::Case;
 
-/// Long enough for an emulated machine on a busy host.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// The limit on every wait. It is long enough for an emulated machine on a busy host.
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 
@@ -36,7 +36,7 @@ pub fn buffers(pool: &Pool, cuts: &[usize]) -> Vec<BufMut> {
 }
 
 /// Where each buffer lies, and how long it is.
-pub fn places(buffers: &[BufMut]) -> Vec<(usize, usize)> {
+pub fn addresses_and_lens(buffers: &[BufMut]) -> Vec<(usize, usize)> {
     buffers.iter().map(|buffer| (buffer.as_ptr().addr(), buffer.len())).collect()
 }
 
@@ -50,8 +50,9 @@ pub fn bytes(body: &[Buf]) -> Vec<u8> {
     body.iter().map(|buffer| &**buffer).collect::<Vec<_>>().concat()
 }
 
+/// Which of a channel's methods a [`Side`] calls in its turn.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Conduct {
+pub enum Behaviour {
     /// Lands each body in one buffer.
     Eager,
     /// Leaves each head for the test to answer.
@@ -62,20 +63,24 @@ pub enum Conduct {
     Away,
 }
 
+/// One end of a connection under test, with a record of what has happened to it.
 pub struct Side {
     pub channel: Box<dyn Channel>,
-    pub conduct: Conduct,
+    pub behaviour: Behaviour,
     pub pool: Pool,
     /// What has not fitted into the channel's queue yet.
     pub backlog: VecDeque<Message>,
     pub received: Vec<Message>,
     /// The length of the body whose head is unanswered.
     pub announced: Option<u64>,
+    /// How often `receive` has returned `Activity`.
     pub activity: usize,
     pub flushed: bool,
     pub send_failure: Option<Disconnect>,
+    /// The error with which `receive` failed.
     pub end: Option<Disconnect>,
     head: Vec<u8>,
+    /// Whether the contract entitles this side to a turn.
     due: bool,
 }
 
@@ -100,9 +105,9 @@ impl Side {
         self.due = true;
     }
 
-    /// Takes up what the earlier conduct left undone.
+    /// Makes the side eager again, so that it does what its earlier behaviour left undone.
     pub fn resume(&mut self) {
-        (self.conduct, self.due) = (Conduct::Eager, true);
+        (self.behaviour, self.due) = (Behaviour::Eager, true);
     }
 
     /// Calls `receive` once, and says whether it gave anything.
@@ -123,14 +128,14 @@ impl Side {
     }
 
     fn turn(&mut self) {
-        while self.conduct != Conduct::Away && self.end.is_none() && mem::take(&mut self.due) {
+        while self.behaviour != Behaviour::Away && self.end.is_none() && mem::take(&mut self.due) {
             while self.channel.has_room()
                 && let Some(message) = self.backlog.pop_front()
             {
                 self.channel.send(message).unwrap();
             }
-            while self.conduct != Conduct::Flushing {
-                if let (Conduct::Eager, Some(len)) = (self.conduct, self.announced) {
+            while self.behaviour != Behaviour::Flushing {
+                if let (Behaviour::Eager, Some(len)) = (self.behaviour, self.announced) {
                     self.land(buffers(&self.pool, &[len as usize]));
                 }
                 if !self.receive_once() {
@@ -148,7 +153,7 @@ impl Side {
     }
 }
 
-/// Some sides on one poller. A side's token is its index.
+/// The sides of a test's connections, on one poller. A side's token is its index.
 pub struct Net {
     pub sides: Vec<Side>,
     poll: Poll,
@@ -159,7 +164,7 @@ impl Net {
         Self { sides: Vec::new(), poll: Poll::new().unwrap() }
     }
 
-    /// Side 0 has dialled side 1, and a message has gone each way.
+    /// Two sides, of which side 0 has dialled side 1. A message has gone each way.
     pub fn pair(case: &Case) -> Self {
         let mut net = Self::new();
         let mut listener = net.listen(case);
@@ -205,7 +210,7 @@ impl Net {
         channel.trust_peer().unwrap();
         self.sides.push(Side {
             channel,
-            conduct: Conduct::Eager,
+            behaviour: Behaviour::Eager,
             pool: Pool::new(),
             backlog: VecDeque::new(),
             received: Vec::new(),
@@ -228,14 +233,14 @@ impl Net {
 
     #[track_caller]
     pub fn run_until(&mut self, mut done: impl FnMut(&mut [Side]) -> bool) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             self.sides.iter_mut().for_each(Side::turn);
             if done(&mut self.sides) {
                 return;
             }
             let is_due =
-                |side: &Side| side.due && side.conduct != Conduct::Away && side.end.is_none();
+                |side: &Side| side.due && side.behaviour != Behaviour::Away && side.end.is_none();
             let left = deadline.saturating_duration_since(Instant::now());
             let timeout = if self.sides.iter().any(is_due) { Duration::ZERO } else { left };
             self.wait(timeout);

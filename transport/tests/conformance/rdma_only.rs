@@ -1,6 +1,6 @@
 //! Registrations, as the kernel counts them, and the errors that only RDMA has.
 //!
-//! Numbers of registrations are the device's, so run these tests one at a time.
+//! A device numbers the registrations of all its users together, so run these tests one at a time.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -11,7 +11,8 @@ use crate::messages::transfer;
 use crate::pair::{KIB, MIB, Net, assert_is};
 use crate::resources::kernel_objects;
 
-/// Root may lock any amount, unless it gives that right up.
+/// A command prefix that limits locked memory. It also drops the capability with which root may
+/// lock any amount.
 fn limited_to(memlock: &str) -> [&str; 4] {
     ["prlimit", memlock, "setpriv", "--bounding-set=-ipc_lock"]
 }

@@ -12,8 +12,8 @@ fn descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
 }
 
-/// The kernel's numbers for this thread's RDMA objects of one kind, such as `mr`. It counts them
-/// up, so an object that was made again has a new one.
+/// The kernel's ids for this thread's RDMA objects of one kind, such as `mr`. The kernel counts ids
+/// up, so an object that was made again has a new id.
 pub fn kernel_objects(kind: &str) -> BTreeSet<u64> {
     let thread = std::fs::read_link("/proc/thread-self").unwrap();
     let arguments = ["resource", "show", kind, "pid"];
@@ -32,7 +32,7 @@ pub fn kernel_objects(kind: &str) -> BTreeSet<u64> {
 
 pub fn nothing_leaks_in_200_reconnections(case: &Case) {
     case.alone(&[], || {
-        let census = || {
+        let count_resources = || {
             let kinds = ["mr", "pd", "cq", "qp", "cm_id"].into_iter();
             let objects = kinds.filter(|_| case.transport().name() == "rdma");
             let objects = objects.map(|kind| (kind, kernel_objects(kind).len()));
@@ -47,8 +47,8 @@ pub fn nothing_leaks_in_200_reconnections(case: &Case) {
             net.sides[0].send(message(&pool, round, &[20 * KIB]));
             net.run_until(|sides| sides[0].flushed && !sides[1].received.is_empty());
             assert_is(&net.sides[1].received[0], round, 20 * KIB);
-            let while_open = (round == 1).then(census);
-            // Half of them end with a message on its way.
+            let while_open = (round == 1).then(count_resources);
+            // Half of the connections end with a message on its way.
             if round % 2 == 1 {
                 net.sides[1].send(message(&pool, round, &[20 * KIB]));
                 net.run_until(|_| true);
@@ -57,14 +57,14 @@ pub fn nothing_leaks_in_200_reconnections(case: &Case) {
             net.run_until(|sides| sides[0].end.is_some());
             net.close_last();
             if round == 0 {
-                after_the_first = census();
+                after_the_first = count_resources();
             }
-            // The census does see connections.
+            // The counts must rise while a connection is open, or they prove nothing.
             for ((kind, open), (_, closed)) in while_open.iter().flatten().zip(&after_the_first) {
                 assert!(open > closed || *kind == "pd", "{kind}: {open} open, {closed} closed");
             }
         }
-        assert_eq!(census(), after_the_first);
+        assert_eq!(count_resources(), after_the_first);
         assert!(pool.allocated_bytes() <= 4 * 20 * KIB, "{pool:?}");
     });
 }

@@ -2,35 +2,45 @@
 
 use std::collections::VecDeque;
 
-use super::packet::Draft;
-use super::{LARGE, Wire};
-use crate::frame::{HEADER_LEN, Header, Kind};
-use crate::rdma::Failure;
+use super::packet::PacketBuilder;
+use super::{MIN_REGISTERED_LEN, Wire};
+use crate::frame::{FrameKind, HEADER_LEN, Header};
+use crate::rdma::RdmaError;
 use crate::{Buf, Full, Message, QUEUE_BYTES};
 
-/// The payload of an offered frame. The receiver checks one while the next ones arrive.
+/// The payload length of an offered frame. The receiver checks one frame while the next ones
+/// arrive.
 const OFFERED_FRAME_LEN: usize = 256 << 10;
-/// A packet leaves once it offers this much, so that the peer reads while we checksum.
+/// A packet is sent once it offers this many bytes, so that the peer reads while this side computes
+/// the next checksums.
 const OFFERED_PER_PACKET: usize = 1 << 20;
-/// What an idle queue may keep allocated.
+/// How many entries an idle queue may keep allocated.
 const IDLE_ENTRIES: usize = 64;
 
+/// The sending half of an RDMA session: queues messages, and turns them into frames and offers.
 #[derive(Default)]
 pub struct Outbound {
     queue: VecDeque<Message>,
+    /// The sum of the footprints of the messages in `queue`.
     queued_bytes: u64,
-    /// The head that is being cut, and how much of it has left.
+    /// The current message's head.
     head: Vec<u8>,
+    /// How many bytes of `head` are in packets already.
     head_sent: usize,
-    /// The body that is being cut, without empty buffers.
+    /// The part of the current message's body that is in no packet yet, without empty buffers.
     body: VecDeque<Buf>,
+    /// The length of `body` in bytes.
     body_remaining: u64,
-    /// What each packet offered that the peer has not consumed yet, oldest first.
+    /// For each data packet that the peer has not consumed yet, oldest first, the buffers that it
+    /// offered.
     unconsumed: VecDeque<Vec<Buf>>,
+    /// The total length of the buffers in `unconsumed`.
     offered_bytes: u64,
+    /// The last count of consumed packets that the peer reported.
     consumed: u32,
+    /// The sequence number of the next frame.
     sequence: u16,
-    /// Until then, large buffers are copied too.
+    /// Whether the peer has passed the handshake. Until then, large buffers are copied too.
     pub may_offer: bool,
 }
 
@@ -61,10 +71,10 @@ impl Outbound {
     }
 
     /// Takes the peer's count of consumed packets, and lets go of what they offered.
-    pub fn acknowledge(&mut self, consumed: u32) -> Result<(), Failure> {
+    pub fn acknowledge(&mut self, consumed: u32) -> Result<(), RdmaError> {
         let newly = consumed.wrapping_sub(self.consumed) as usize;
         if newly > self.unconsumed.len() {
-            return Err(Failure::Protocol("a receipt for packets that were never sent"));
+            return Err(RdmaError::Protocol("a receipt for packets that were never sent"));
         }
         self.consumed = consumed;
         for buffer in self.unconsumed.drain(..newly).flatten() {
@@ -74,33 +84,37 @@ impl Outbound {
     }
 
     /// Fills a packet with a heartbeat.
-    pub fn cut_heartbeat(&mut self, draft: &mut Draft) {
-        let header = self.header(Kind::Heartbeat, &[]);
-        draft.extend(HEADER_LEN).copy_from_slice(&header.encode());
+    pub fn encode_heartbeat(&mut self, builder: &mut PacketBuilder) {
+        let header = self.header(FrameKind::Heartbeat, &[]);
+        builder.extend(HEADER_LEN).copy_from_slice(&header.encode());
         self.unconsumed.push_back(Vec::new());
     }
 
     /// Fills a packet with as many frames as fit.
-    pub fn cut_frames(&mut self, draft: &mut Draft, wire: &mut impl Wire) -> Result<(), Failure> {
+    pub fn encode_frames(
+        &mut self,
+        builder: &mut PacketBuilder,
+        wire: &mut impl Wire,
+    ) -> Result<(), RdmaError> {
         let (mut offered, offered_before) = (Vec::new(), self.offered_bytes);
         loop {
-            let room = draft.frame_room();
+            let room = builder.frame_room();
             if self.head_sent < self.head.len() && room > 0 {
                 let part = &self.head[self.head_sent..self.head.len().min(self.head_sent + room)];
-                draft.extend(part.len()).copy_from_slice(part);
+                builder.extend(part.len()).copy_from_slice(part);
                 self.head_sent += part.len();
             } else if self.body.front().is_some_and(|buffer| self.is_offered(buffer)) {
                 let in_this_packet = (self.offered_bytes - offered_before) as usize;
-                if !draft.has_offer_room() || in_this_packet >= OFFERED_PER_PACKET {
+                if !builder.has_offer_room() || in_this_packet >= OFFERED_PER_PACKET {
                     break;
                 }
-                offered.push(self.offer_body_frame(draft, wire)?);
+                offered.push(self.offer_body_frame(builder, wire)?);
             } else if room <= HEADER_LEN {
                 break;
             } else if self.body_remaining > 0 {
-                self.copy_body_frame(draft);
+                self.copy_body_frame(builder);
             } else if let Some(message) = self.queue.pop_front() {
-                self.start_message(message, draft);
+                self.start_message(message, builder);
             } else {
                 break;
             }
@@ -114,21 +128,23 @@ impl Outbound {
     }
 
     fn is_offered(&self, buffer: &Buf) -> bool {
-        self.may_offer && buffer.len() >= LARGE
+        self.may_offer && buffer.len() >= MIN_REGISTERED_LEN
     }
 
-    fn start_message(&mut self, message: Message, draft: &mut Draft) {
+    fn start_message(&mut self, message: Message, builder: &mut PacketBuilder) {
         self.queued_bytes -= message.footprint();
         self.body_remaining = message.body_len();
         let (head, mut body) = message.into_parts();
         body.retain(|buffer| !buffer.is_empty());
-        let header = self.header(Kind::Head, &head);
-        draft.extend(HEADER_LEN).copy_from_slice(&header.encode());
-        (self.head, self.head_sent, self.body) = (head, 0, body.into());
+        let header = self.header(FrameKind::Head, &head);
+        builder.extend(HEADER_LEN).copy_from_slice(&header.encode());
+        self.head = head;
+        self.head_sent = 0;
+        self.body = body.into();
     }
 
-    fn copy_body_frame(&mut self, draft: &mut Draft) {
-        let room = draft.frame_room() - HEADER_LEN;
+    fn copy_body_frame(&mut self, builder: &mut PacketBuilder) {
+        let room = builder.frame_room() - HEADER_LEN;
         let mut len = 0;
         for buffer in self.body.iter().take_while(|buffer| !self.is_offered(buffer)) {
             len = room.min(len + buffer.len());
@@ -136,32 +152,32 @@ impl Outbound {
                 break;
             }
         }
-        let (header, payload) = draft.extend(HEADER_LEN + len).split_at_mut(HEADER_LEN);
+        let (header, payload) = builder.extend(HEADER_LEN + len).split_at_mut(HEADER_LEN);
         let mut copied = 0;
         while copied < len {
             let part = self.take_body(len - copied);
             payload[copied..][..part.len()].copy_from_slice(&part);
             copied += part.len();
         }
-        header.copy_from_slice(&self.header(Kind::Body, payload).encode());
+        header.copy_from_slice(&self.header(FrameKind::Body, payload).encode());
     }
 
     fn offer_body_frame(
         &mut self,
-        draft: &mut Draft,
+        builder: &mut PacketBuilder,
         wire: &mut impl Wire,
-    ) -> Result<Buf, Failure> {
+    ) -> Result<Buf, RdmaError> {
         let buffer = &self.body[0];
         let remote = wire.expose(buffer)?;
         // A short tail goes with the last frame. Alone, it would be copied.
-        let is_last = buffer.len() < OFFERED_FRAME_LEN + LARGE;
+        let is_last = buffer.len() < OFFERED_FRAME_LEN + MIN_REGISTERED_LEN;
         let payload = self.take_body(if is_last { usize::MAX } else { OFFERED_FRAME_LEN });
-        draft.offer(&self.header(Kind::Body, &payload), remote);
+        builder.offer(&self.header(FrameKind::Body, &payload), remote);
         self.offered_bytes += payload.len() as u64;
         Ok(payload)
     }
 
-    /// At most `limit` bytes off the body's first buffer.
+    /// Takes at most `limit` bytes off the body's first buffer.
     fn take_body(&mut self, limit: usize) -> Buf {
         let mut part = self.body.pop_front().expect("some of the body remains");
         if part.len() > limit {
@@ -172,7 +188,7 @@ impl Outbound {
         part
     }
 
-    fn header(&mut self, kind: Kind, payload: &[u8]) -> Header {
+    fn header(&mut self, kind: FrameKind, payload: &[u8]) -> Header {
         let (sequence, remaining) = (self.sequence, self.body_remaining);
         self.sequence = sequence.wrapping_add(1);
         let payload_crc = crc32fast::hash(payload);

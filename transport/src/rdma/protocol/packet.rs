@@ -5,19 +5,20 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use crate::frame::{HEADER_LEN, Header};
-use crate::rdma::Failure;
+use crate::rdma::RdmaError;
 use crate::{BufMut, Damage};
 
-/// Just under 8 KiB, so that a ring with its receipts fits 384 KiB.
+/// The length of the longest packet. It is just under 8 KiB, so that a ring with its receipts fits
+/// 384 KiB.
 pub const PACKET_LEN: usize = 8128;
-pub const PREFIX_LEN: usize = size_of::<Prefix>();
+pub const PREFIX_LEN: usize = size_of::<PacketPrefix>();
 pub const OFFER_LEN: usize = size_of::<Offer>();
 const VERSION: u16 = 1;
 
-/// A place in the peer's memory.
+/// An address in the sender's registered memory, with the key (`rkey`) that allows reading it.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C, packed)]
-pub struct Remote {
+pub struct RemoteAddress {
     pub address: u64,
     pub key: u32,
 }
@@ -27,13 +28,14 @@ pub struct Remote {
 #[repr(C, packed)]
 pub struct Offer {
     pub header: [u8; HEADER_LEN],
-    pub payload: Remote,
+    pub payload: RemoteAddress,
 }
 
+/// The first bytes of every packet, laid out as they are on the wire.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
-struct Prefix {
-    /// Of the rest of the prefix and the offers. Frames have their own.
+struct PacketPrefix {
+    /// The checksum of the rest of the prefix and of the offers. Frames have their own checksums.
     crc: u32,
     version: u16,
     frames_len: u16,
@@ -49,18 +51,18 @@ fn checksum(packet: &[u8], offers: &Range<usize>) -> u32 {
 }
 
 /// A packet that is being written.
-pub struct Draft {
+pub struct PacketBuilder {
     slot: BufMut,
-    /// Starts where the frames end, and ends where the packet does.
+    /// The range of the offers in `slot`: it starts where the frames end, and ends with the packet.
     offers: Range<usize>,
 }
 
-impl Draft {
+impl PacketBuilder {
     pub fn new(slot: BufMut) -> Self {
         Self { slot, offers: PREFIX_LEN..PREFIX_LEN }
     }
 
-    /// The room for frames, which none may follow an offer.
+    /// How many more bytes of frames fit. No frame may follow an offer.
     pub fn frame_room(&self) -> usize {
         if self.offers.is_empty() { self.slot.len() - self.offers.end } else { 0 }
     }
@@ -77,16 +79,16 @@ impl Draft {
         &mut self.slot[start..start + len]
     }
 
-    pub fn offer(&mut self, header: &Header, payload: Remote) {
+    pub fn offer(&mut self, header: &Header, payload: RemoteAddress) {
         let offer = Offer { header: header.encode(), payload };
         self.slot[self.offers.end..][..OFFER_LEN].copy_from_slice(bytemuck::bytes_of(&offer));
         self.offers.end += OFFER_LEN;
     }
 
-    /// The slot, and the packet's length.
+    /// Writes the prefix, and returns the slot and the packet's length.
     pub fn seal(mut self, consumed: u32) -> (BufMut, usize) {
         let frames_len = (self.offers.start - PREFIX_LEN) as u16;
-        let prefix = Prefix { crc: 0, version: VERSION, frames_len, consumed };
+        let prefix = PacketPrefix { crc: 0, version: VERSION, frames_len, consumed };
         self.slot[..PREFIX_LEN].copy_from_slice(bytemuck::bytes_of(&prefix));
         let crc = checksum(&self.slot, &self.offers);
         self.slot[..size_of::<u32>()].copy_from_slice(&crc.to_le_bytes());
@@ -94,26 +96,29 @@ impl Draft {
     }
 }
 
-/// A packet that arrived, with what is still unread of it.
+/// A packet that has arrived. `frames` and `offers` are the ranges of `slot` that have not been
+/// taken yet.
 pub struct Packet {
     slot: BufMut,
     frames: Range<usize>,
     offers: Range<usize>,
+    /// How many of this side's data packets the peer had consumed when it sent this packet.
     pub consumed: u32,
 }
 
 impl Packet {
-    pub fn parse(slot: BufMut, len: usize) -> Result<Self, Failure> {
+    pub fn parse(slot: BufMut, len: usize) -> Result<Self, RdmaError> {
         let bytes = slot.get(..len).ok_or(Damage::Misfit)?;
         let prefix = bytes.get(..PREFIX_LEN).ok_or(Damage::Misfit)?;
-        let Prefix { crc, version, frames_len, consumed } = bytemuck::pod_read_unaligned(prefix);
+        let PacketPrefix { crc, version, frames_len, consumed } =
+            bytemuck::pod_read_unaligned(prefix);
         let frames = PREFIX_LEN..PREFIX_LEN + usize::from(frames_len);
         let offers = frames.end..len;
         if frames.end > len || crc != checksum(bytes, &offers) {
             return Err(Damage::HeaderCrc.into());
         }
         if version != VERSION {
-            return Err(Failure::Protocol("another version of the RDMA protocol"));
+            return Err(RdmaError::Protocol("another version of the RDMA protocol"));
         }
         if !offers.len().is_multiple_of(OFFER_LEN) {
             return Err(Damage::Misfit.into());

@@ -1,9 +1,11 @@
 //! The memory that one connection's packets pass through: one block, cut into slots.
 
 use super::packet::{PACKET_LEN, PREFIX_LEN};
-use super::{RECEIPT_SLOTS, RECEIVES, WINDOW};
+use super::{MAX_RECEIVES, RECEIPT_SLOTS, WINDOW};
 use crate::{BufMut, Error, Pool};
 
+/// The slots of one connection's packet memory: for receiving, for sending data packets, and for
+/// sending receipts. All lie in one block, which is registered once.
 pub struct Ring {
     pub(super) receives: Vec<BufMut>,
     pub(super) packets: Vec<BufMut>,
@@ -11,14 +13,14 @@ pub struct Ring {
 }
 
 impl Ring {
-    const LEN: usize = (RECEIVES + WINDOW) * PACKET_LEN + RECEIPT_SLOTS * PREFIX_LEN;
+    const LEN: usize = (MAX_RECEIVES + WINDOW) * PACKET_LEN + RECEIPT_SLOTS * PREFIX_LEN;
 
-    /// The block belongs to no pool, so it is freed with its last slot.
+    /// Allocates the block. It is not recycled, but freed when its last slot is dropped.
     pub fn new() -> Result<Self, Error> {
         let mut block = Pool::new().take(Self::LEN)?;
         let mut cut = |count, len| (0..count).map(|_| block.split_to(len)).collect();
         Ok(Self {
-            receives: cut(RECEIVES, PACKET_LEN),
+            receives: cut(MAX_RECEIVES, PACKET_LEN),
             packets: cut(WINDOW, PACKET_LEN),
             receipts: cut(RECEIPT_SLOTS, PREFIX_LEN),
         })

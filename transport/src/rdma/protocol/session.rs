@@ -7,65 +7,79 @@ use std::mem;
 
 use super::inbound::Inbound;
 use super::outbound::Outbound;
-use super::packet::{Draft, PREFIX_LEN, Packet};
+use super::packet::{PREFIX_LEN, Packet, PacketBuilder};
 use super::{Completion, Ring, WINDOW, Wire};
-use crate::rdma::Failure;
+use crate::rdma::RdmaError;
 use crate::{BufMut, Full, Message, Received};
 
-/// Credits ride on data packets. With this many owed, they go in a receipt of their own.
+/// Credits are normally returned in data packets. Once this many are owed, they go in a receipt of
+/// their own.
 const RECEIPT_AFTER: u32 = WINDOW as u32 / 4;
-/// Heartbeats to a peer that is not reading stop here, and leave the other credits for messages.
+/// Heartbeats may use only this many credits, so that a peer that is not reading leaves the others
+/// for messages.
 const HEARTBEAT_WINDOW: usize = WINDOW / 2;
 const _: () = assert!(RECEIPT_AFTER < HEARTBEAT_WINDOW as u32);
 
+/// The protocol state of one RDMA connection: its two directions, its credits and its free slots.
 #[derive(Default)]
-pub struct Session {
+pub struct RdmaSession {
     outbound: Outbound,
     inbound: Inbound,
     free_packets: Vec<BufMut>,
     free_receipts: Vec<BufMut>,
+    /// How many data packets have been posted and have not completed.
     packets_in_flight: usize,
     /// The count of consumed packets that the peer was last told.
     reported: u32,
-    stage: Stage,
-    /// Stays set while credit is short: the peer may have read everything, its receipt on the way.
+    state: SessionState,
+    /// Whether a heartbeat should be sent. It stays set while credit is short, because the peer may
+    /// have read everything, with its receipt still on the way.
     heartbeat_due: bool,
-    /// The peer has shown life since `receive` last said so.
-    heard: bool,
+    /// Whether a packet has arrived since `receive` last returned.
+    has_activity: bool,
 }
 
-/// iWARP lets only the dialler send first, and siw may sit on that first packet. So the dialler
-/// greets with heartbeats, the listener answers with one, and messages wait until then.
+/// How far the two sides are in their first exchange of packets.
+///
+/// iWARP lets only the dialler send first, and siw may leave that first packet unread. So the
+/// dialler greets with heartbeats, the listener answers with one, and messages wait until then.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Stage {
+enum SessionState {
+    /// Nothing has been sent or received.
     #[default]
-    Silent,
+    Idle,
+    /// This side is the dialler, and waits for the listener's answer.
     Greeting,
+    /// A packet has arrived, so messages may be sent.
     Open,
 }
 
-impl Session {
+impl RdmaSession {
     /// Posts the receives. Call it before the queue pair connects.
     pub fn start(&mut self, ring: Ring, wire: &mut impl Wire) {
-        ring.receives.into_iter().for_each(|slot| wire.receive(slot));
-        (self.free_packets, self.free_receipts) = (ring.packets, ring.receipts);
+        for slot in ring.receives {
+            wire.receive(slot);
+        }
+        self.free_packets = ring.packets;
+        self.free_receipts = ring.receipts;
     }
 
     /// Sends the dialler's first packet, or repeats it, unless the listener has answered.
     pub fn greet(&mut self, wire: &mut impl Wire) {
         if !self.is_open() {
-            self.stage = Stage::Greeting;
+            self.state = SessionState::Greeting;
             self.send_heartbeat(wire);
         }
     }
 
     pub fn is_open(&self) -> bool {
-        self.stage == Stage::Open
+        self.state == SessionState::Open
     }
 
     /// Allows one-sided transfers in both directions.
     pub fn trust_peer(&mut self) {
-        (self.outbound.may_offer, self.inbound.may_read) = (true, true);
+        self.outbound.may_offer = true;
+        self.inbound.may_read = true;
     }
 
     pub fn has_room(&self) -> bool {
@@ -99,7 +113,8 @@ impl Session {
         self.inbound.into_unfilled(unfinished)
     }
 
-    pub fn complete(&mut self, done: Completion, wire: &mut impl Wire) -> Result<(), Failure> {
+    /// Handles a finished work request.
+    pub fn complete(&mut self, done: Completion, wire: &mut impl Wire) -> Result<(), RdmaError> {
         match done {
             Completion::Sent(slot) if slot.len() == PREFIX_LEN => self.free_receipts.push(slot),
             Completion::Sent(slot) => {
@@ -110,8 +125,10 @@ impl Session {
             Completion::Received { slot, len } => {
                 let packet = Packet::parse(slot, len)?;
                 self.outbound.acknowledge(packet.consumed)?;
-                self.heard = true;
-                if mem::replace(&mut self.stage, Stage::Open) == Stage::Silent {
+                self.has_activity = true;
+                let is_first_greeting = self.state == SessionState::Idle;
+                self.state = SessionState::Open;
+                if is_first_greeting {
                     self.send_heartbeat(wire);
                 }
                 if packet.is_empty() {
@@ -124,31 +141,39 @@ impl Session {
         Ok(())
     }
 
-    /// Do not call it again after an error.
-    pub fn receive(&mut self, wire: &mut impl Wire) -> Result<Option<Received>, Failure> {
+    /// The next head, body or sign of activity. Do not call this again after an error.
+    pub fn receive(&mut self, wire: &mut impl Wire) -> Result<Option<Received>, RdmaError> {
         if self.is_awaiting_buffers() {
             return Ok(None);
         }
         let received = self.inbound.poll(wire)?;
-        // Not left to `flush`: the caller may go away with the body while its sender waits.
+        // The receipt cannot wait for `flush`: the caller may go away with the body, while the
+        // sender still waits to hear that it was read.
         self.send_receipt(wire);
-        Ok(received.or(mem::take(&mut self.heard).then_some(Received::Activity)))
+        let has_activity = mem::take(&mut self.has_activity);
+        if received.is_none() && has_activity {
+            return Ok(Some(Received::Activity));
+        }
+        Ok(received)
     }
 
     /// Posts all that the credits allow.
-    pub fn flush(&mut self, wire: &mut impl Wire) -> Result<(), Failure> {
+    pub fn flush(&mut self, wire: &mut impl Wire) -> Result<(), RdmaError> {
         if !self.is_open() {
             return Ok(());
         }
-        self.heartbeat_due &= !self.outbound.has_frames();
+        // Any frame shows the peer that this side is alive.
+        if self.outbound.has_frames() {
+            self.heartbeat_due = false;
+        }
         if self.heartbeat_due {
             self.send_heartbeat(wire);
         }
         while self.outbound.has_frames()
-            && let Some(mut draft) = self.draft(WINDOW)
+            && let Some(mut builder) = self.start_packet(WINDOW)
         {
-            self.outbound.cut_frames(&mut draft, wire)?;
-            self.send_packet(draft, wire);
+            self.outbound.encode_frames(&mut builder, wire)?;
+            self.send_packet(builder, wire);
         }
         self.send_receipt(wire);
         Ok(())
@@ -158,36 +183,39 @@ impl Session {
         self.outbound.unconsumed_packets() < window
     }
 
-    fn draft(&mut self, window: usize) -> Option<Draft> {
-        let has_credit = self.has_credit(window);
-        self.free_packets.pop_if(|_| has_credit).map(Draft::new)
+    /// Starts a data packet, if there is a credit within `window` and a free slot.
+    fn start_packet(&mut self, window: usize) -> Option<PacketBuilder> {
+        if !self.has_credit(window) {
+            return None;
+        }
+        self.free_packets.pop().map(PacketBuilder::new)
     }
 
     fn send_heartbeat(&mut self, wire: &mut impl Wire) {
-        if let Some(mut draft) = self.draft(HEARTBEAT_WINDOW) {
+        if let Some(mut builder) = self.start_packet(HEARTBEAT_WINDOW) {
             self.heartbeat_due = false;
-            self.outbound.cut_heartbeat(&mut draft);
-            self.send_packet(draft, wire);
+            self.outbound.encode_heartbeat(&mut builder);
+            self.send_packet(builder, wire);
         }
     }
 
-    fn send_packet(&mut self, draft: Draft, wire: &mut impl Wire) {
+    fn send_packet(&mut self, builder: PacketBuilder, wire: &mut impl Wire) {
         self.packets_in_flight += 1;
-        self.post(draft, wire);
+        self.post(builder, wire);
     }
 
     fn send_receipt(&mut self, wire: &mut impl Wire) {
         let owed = self.inbound.consumed.wrapping_sub(self.reported);
         let is_due = self.inbound.sender_waits || owed >= RECEIPT_AFTER;
-        if let Some(slot) = self.free_receipts.pop_if(|_| is_due) {
-            self.post(Draft::new(slot), wire);
+        if is_due && let Some(slot) = self.free_receipts.pop() {
+            self.post(PacketBuilder::new(slot), wire);
         }
     }
 
-    fn post(&mut self, draft: Draft, wire: &mut impl Wire) {
+    fn post(&mut self, builder: PacketBuilder, wire: &mut impl Wire) {
         self.reported = self.inbound.consumed;
         self.inbound.sender_waits = false;
-        let (slot, len) = draft.seal(self.reported);
+        let (slot, len) = builder.seal(self.reported);
         wire.send(slot, len);
     }
 }

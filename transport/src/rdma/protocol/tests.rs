@@ -1,22 +1,23 @@
-//! Two sessions over a simulated wire that delays, damages, and has no patience with a missing
-//! receive.
+//! Two sessions over a simulated wire that can delay and damage packets, and panics if a packet
+//! finds no receive posted.
 
 use std::collections::VecDeque;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::packet::{Draft, PREFIX_LEN};
+use super::packet::{PREFIX_LEN, PacketBuilder};
 use super::*;
 use crate::{Damage, Message, Pool, Received};
 
+/// A simulated queue pair, whose requests wait until the test carries them out.
 #[derive(Default)]
 struct FakeWire {
     receives: VecDeque<BufMut>,
     sends: VecDeque<(BufMut, usize)>,
-    reads: VecDeque<(BufMut, Remote)>,
+    reads: VecDeque<(BufMut, RemoteAddress)>,
     completions: VecDeque<Completion>,
-    /// A key is an index.
+    /// The buffers that the peer may read. A remote key is an index into this list.
     exposed: Vec<Buf>,
     bounced: usize,
 }
@@ -24,60 +25,61 @@ struct FakeWire {
 impl Wire for FakeWire {
     fn send(&mut self, slot: BufMut, len: usize) {
         self.sends.push_back((slot, len));
-        assert!(self.sends.len() <= SENDS);
+        assert!(self.sends.len() <= MAX_SENDS);
     }
 
     fn receive(&mut self, slot: BufMut) {
         self.receives.push_back(slot);
     }
 
-    fn read(&mut self, target: BufMut, from: Remote) {
+    fn read(&mut self, target: BufMut, from: RemoteAddress) {
         self.reads.push_back((target, from));
-        assert!(self.reads.len() <= READS);
+        assert!(self.reads.len() <= MAX_READS);
     }
 
-    fn expose(&mut self, buffer: &Buf) -> Result<Remote, Failure> {
+    fn expose(&mut self, buffer: &Buf) -> Result<RemoteAddress, RdmaError> {
         self.exposed.push(buffer.clone());
-        Ok(Remote { address: 0, key: self.exposed.len() as u32 - 1 })
+        Ok(RemoteAddress { address: 0, key: self.exposed.len() as u32 - 1 })
     }
 
-    fn bounce_buffer(&mut self, len: usize) -> Result<BufMut, Failure> {
+    fn bounce_buffer(&mut self, len: usize) -> Result<BufMut, RdmaError> {
         self.bounced += 1;
         Ok(Pool::new().take(len)?)
     }
 }
 
+/// One side of a simulated connection, with the messages that it has received.
 #[derive(Default)]
-struct End {
-    session: Session,
+struct Endpoint {
+    session: RdmaSession,
     wire: FakeWire,
-    /// Bodies land in buffers of these sizes, over and over.
-    cuts: Vec<usize>,
+    /// Bodies are received into buffers of these lengths, repeated as needed.
+    buffer_lens: Vec<usize>,
     head: Vec<u8>,
     received: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
-impl End {
-    fn reap(&mut self) -> Result<(), Failure> {
+impl Endpoint {
+    fn process_events(&mut self) -> Result<(), RdmaError> {
         while let Some(completion) = self.wire.completions.pop_front() {
             self.session.complete(completion, &mut self.wire)?;
         }
         Ok(())
     }
 
-    fn flush(&mut self) -> Result<(), Failure> {
-        self.reap()?;
+    fn flush(&mut self) -> Result<(), RdmaError> {
+        self.process_events()?;
         self.session.flush(&mut self.wire)
     }
 
-    /// Says whether there was anything.
-    fn receive(&mut self) -> Result<bool, Failure> {
-        self.reap()?;
+    /// Receives once, and returns whether there was anything.
+    fn receive(&mut self) -> Result<bool, RdmaError> {
+        self.process_events()?;
         match self.session.receive(&mut self.wire)? {
             Some(Received::Head { head, body_len }) => {
                 self.head = head;
                 let (pool, mut left, mut buffers) = (Pool::new(), body_len as usize, Vec::new());
-                for &cut in self.cuts.iter().cycle() {
+                for &cut in self.buffer_lens.iter().cycle() {
                     buffers.push(pool.take(cut.min(left)).unwrap());
                     left -= cut.min(left);
                     if left == 0 {
@@ -121,26 +123,28 @@ impl End {
     }
 }
 
-/// The dialler first. Neither trusts the other.
-fn strangers(cuts: &[usize]) -> [End; 2] {
-    let mut ends = [(); 2].map(|()| End { cuts: cuts.to_vec(), ..End::default() });
+/// A connected dialler and listener, in that order. Neither trusts the other.
+fn untrusted_pair(buffer_lens: &[usize]) -> [Endpoint; 2] {
+    let mut ends =
+        [(); 2].map(|()| Endpoint { buffer_lens: buffer_lens.to_vec(), ..Endpoint::default() });
     ends.iter_mut().for_each(|end| end.session.start(Ring::new().unwrap(), &mut end.wire));
     ends[0].session.greet(&mut ends[0].wire);
     settle(&mut ends).unwrap();
     ends
 }
 
-fn friends(cuts: &[usize]) -> [End; 2] {
-    let mut ends = strangers(cuts);
+fn trusted_pair(buffer_lens: &[usize]) -> [Endpoint; 2] {
+    let mut ends = untrusted_pair(buffer_lens);
     ends.iter_mut().for_each(|end| end.session.trust_peer());
     ends
 }
 
-fn settle([a, b]: &mut [End; 2]) -> Result<(), Failure> {
-    let turn = |end: &mut End, peer: &mut End| {
+/// Runs both sides until nothing more happens.
+fn settle([a, b]: &mut [Endpoint; 2]) -> Result<(), RdmaError> {
+    let turn = |end: &mut Endpoint, peer: &mut Endpoint| {
         let received = end.receive()?;
         end.flush()?;
-        Ok::<_, Failure>(received | end.carry_send(peer) | end.carry_read(peer))
+        Ok::<_, RdmaError>(received | end.carry_send(peer) | end.carry_read(peer))
     };
     while turn(a, b)? | turn(b, a)? {}
     Ok(())
@@ -152,7 +156,7 @@ fn counting(len: usize) -> Vec<u8> {
 
 #[test]
 fn a_packet_has_the_documented_bytes() {
-    let [mut a, _] = friends(&[1]);
+    let [mut a, _] = trusted_pair(&[1]);
     a.send(b"hi", &[vec![0; 20_000]]);
     a.flush().unwrap();
     let (slot, len) = &a.wire.sends[0];
@@ -169,13 +173,13 @@ fn a_packet_has_the_documented_bytes() {
 fn every_single_flipped_bit_of_a_packet_is_caught() {
     const LEN: usize = 12 + (28 + 4) + (28 + 5) + 40;
     for bit in 0..LEN * 8 {
-        let mut ends = friends(&[LARGE]);
-        ends[0].send(b"head", &[b"small".to_vec(), counting(LARGE)]);
+        let mut ends = trusted_pair(&[MIN_REGISTERED_LEN]);
+        ends[0].send(b"head", &[b"small".to_vec(), counting(MIN_REGISTERED_LEN)]);
         ends[0].flush().unwrap();
         let (slot, len) = &mut ends[0].wire.sends[0];
         assert_eq!(*len, LEN);
         slot[bit / 8] ^= 1 << (bit % 8);
-        assert!(matches!(settle(&mut ends), Err(Failure::Damaged(_))), "bit {bit} passed");
+        assert!(matches!(settle(&mut ends), Err(RdmaError::Damaged(_))), "bit {bit} passed");
         assert!(ends[1].received.is_empty());
     }
 }
@@ -185,7 +189,7 @@ fn damage_in_a_one_sided_transfer_is_caught_and_the_buffers_come_back() {
     const LEN: usize = 600_000;
     for (cut, buffers) in [(LEN, 1), (100_000, 6), (1000, 600)] {
         for damaged in [0, 262_143, 262_144, LEN - 1] {
-            let mut ends = friends(&[cut]);
+            let mut ends = trusted_pair(&[cut]);
             ends[0].send(b"", &[counting(LEN)]);
             ends[0].flush().unwrap();
             let mut changed = counting(LEN);
@@ -196,7 +200,7 @@ fn damage_in_a_one_sided_transfer_is_caught_and_the_buffers_come_back() {
             }
             assert_eq!(settle(&mut ends), Err(Damage::PayloadCrc.into()));
 
-            let [_, End { session, wire, received, .. }] = ends;
+            let [_, Endpoint { session, wire, received, .. }] = ends;
             assert!(received.is_empty() && wire.completions.is_empty());
             let unfilled = session.into_unfilled(wire.reads.into_iter().map(|(target, _)| target));
             assert_eq!(
@@ -209,7 +213,7 @@ fn damage_in_a_one_sided_transfer_is_caught_and_the_buffers_come_back() {
 
 #[test]
 fn a_large_buffer_is_read_into_place_and_never_copied() {
-    let [mut a, mut b] = friends(&[1 << 20]);
+    let [mut a, mut b] = trusted_pair(&[1 << 20]);
     a.send(b"", &[counting(1 << 20)]);
     a.flush().unwrap();
     assert_eq!(a.wire.sends.iter().map(|(_, len)| len).sum::<usize>(), 12 + 28 + 4 * 40);
@@ -225,21 +229,21 @@ fn a_large_buffer_is_read_into_place_and_never_copied() {
 }
 
 #[test]
-fn a_stranger_is_offered_nothing_and_its_offers_are_refused() {
-    let mut ends = strangers(&[LARGE]);
+fn an_unauthenticated_peer_is_offered_nothing_and_its_offers_are_refused() {
+    let mut ends = untrusted_pair(&[MIN_REGISTERED_LEN]);
     ends[0].send(b"", &[counting(100_000)]);
     settle(&mut ends).unwrap();
     assert!(ends[0].wire.exposed.is_empty() && ends[1].received == [(vec![], counting(100_000))]);
 
     ends[0].session.trust_peer();
     ends[0].send(b"", &[counting(100_000)]);
-    assert_eq!(settle(&mut ends), Err(Failure::Protocol("an offer before the handshake")));
+    assert_eq!(settle(&mut ends), Err(RdmaError::Protocol("an offer before the handshake")));
     assert!(ends[1].wire.reads.is_empty());
 }
 
 #[test]
 fn messages_wait_until_a_greeting_is_answered() {
-    let mut ends = [(); 2].map(|()| End { cuts: vec![10], ..End::default() });
+    let mut ends = [(); 2].map(|()| Endpoint { buffer_lens: vec![10], ..Endpoint::default() });
     for end in &mut ends {
         end.session.start(Ring::new().unwrap(), &mut end.wire);
         end.send(b"early", &[]);
@@ -254,7 +258,7 @@ fn messages_wait_until_a_greeting_is_answered() {
 
 #[test]
 fn a_heartbeat_waits_for_a_late_receipt() {
-    let [mut a, mut b] = strangers(&[LARGE]);
+    let [mut a, mut b] = untrusted_pair(&[MIN_REGISTERED_LEN]);
     a.send(b"", &[counting(80_000)]);
     a.flush().unwrap();
     while a.carry_send(&mut b) {}
@@ -274,18 +278,21 @@ fn a_heartbeat_waits_for_a_late_receipt() {
 
 #[test]
 fn a_peer_that_ignores_the_credits_is_refused() {
-    let forge = |end: &mut End, frames_len, consumed| {
-        let mut draft = Draft::new(end.wire.receives.pop_front().unwrap());
-        draft.extend(frames_len);
-        let (slot, len) = draft.seal(consumed);
+    let forge = |end: &mut Endpoint, frames_len, consumed| {
+        let mut builder = PacketBuilder::new(end.wire.receives.pop_front().unwrap());
+        builder.extend(frames_len);
+        let (slot, len) = builder.seal(consumed);
         end.session.complete(Completion::Received { slot, len }, &mut end.wire)
     };
-    let [mut a, mut b] = friends(&[1]);
-    let too_many = Failure::Protocol("a receipt for packets that were never sent");
+    let [mut a, mut b] = trusted_pair(&[1]);
+    let too_many = RdmaError::Protocol("a receipt for packets that were never sent");
     assert_eq!(forge(&mut a, 0, 2), Err(too_many));
 
     (0..WINDOW).for_each(|_| forge(&mut b, 28, 1).unwrap());
-    assert_eq!(forge(&mut b, 28, 1), Err(Failure::Protocol("more packets than the window allows")));
+    assert_eq!(
+        forge(&mut b, 28, 1),
+        Err(RdmaError::Protocol("more packets than the window allows"))
+    );
 }
 
 proptest! {
@@ -298,14 +305,14 @@ proptest! {
             (
                 0..2usize,
                 prop_oneof![3 => 0..40usize, 1 => 0..=Message::MAX_HEAD],
-                prop::collection::vec(prop_oneof![0..3usize, 0..9000usize, LARGE..40_000], 0..4),
+                prop::collection::vec(prop_oneof![0..3usize, 0..9000usize, MIN_REGISTERED_LEN..40_000], 0..4),
             ),
             1..40,
         ),
-        cuts in prop::collection::vec(prop_oneof![50..300usize, 10_000..90_000usize], 1..4),
+        buffer_lens in prop::collection::vec(prop_oneof![50..300usize, 10_000..90_000usize], 1..4),
         steps in prop::collection::vec((0..2usize, 0..5, 1..40), 0..200),
     ) {
-        let (mut ends, mut expected) = (friends(&cuts), [Vec::new(), Vec::new()]);
+        let (mut ends, mut expected) = (trusted_pair(&buffer_lens), [Vec::new(), Vec::new()]);
         for (from, head, body) in shapes {
             let (head, body) = (counting(head), body.into_iter().map(counting).collect::<Vec<_>>());
             ends[from].send(&head, &body);
@@ -326,7 +333,7 @@ proptest! {
         settle(&mut ends).unwrap();
         for (end, expected) in ends.iter().zip(expected) {
             prop_assert!(end.received == expected && end.session.is_flushed());
-            prop_assert_eq!(end.wire.receives.len(), RECEIVES);
+            prop_assert_eq!(end.wire.receives.len(), MAX_RECEIVES);
         }
     }
 
@@ -335,10 +342,10 @@ proptest! {
         frames in prop::collection::vec(any::<u8>(), 0..100),
         len in 0..PREFIX_LEN + 200,
     ) {
-        let [_, mut end] = friends(&[10]);
-        let mut draft = Draft::new(end.wire.receives.pop_front().unwrap());
-        draft.extend(frames.len()).copy_from_slice(&frames);
-        let (slot, sealed_len) = draft.seal(0);
+        let [_, mut end] = trusted_pair(&[10]);
+        let mut builder = PacketBuilder::new(end.wire.receives.pop_front().unwrap());
+        builder.extend(frames.len()).copy_from_slice(&frames);
+        let (slot, sealed_len) = builder.seal(0);
         let len = if len % 2 == 0 { sealed_len } else { len };
         end.wire.completions.push_back(Completion::Received { slot, len });
         prop_assert!(end.receive().is_err() || (frames.is_empty() && len == PREFIX_LEN));
@@ -348,14 +355,14 @@ proptest! {
 /// The worst case for receives: a window of packets, and a receipt for each of a window of ours.
 #[test]
 fn an_absent_side_has_a_receive_for_all_that_the_peer_can_send() {
-    let [mut absent, mut peer] = friends(&[LARGE]);
+    let [mut absent, mut peer] = trusted_pair(&[MIN_REGISTERED_LEN]);
     // Brings the count of consumed packets up to date on both sides.
     let mut ends = [absent, peer];
-    ends[1].send(b"", &[counting(LARGE)]);
+    ends[1].send(b"", &[counting(MIN_REGISTERED_LEN)]);
     settle(&mut ends).unwrap();
     [absent, peer] = ends;
     for _ in 0..WINDOW {
-        absent.send(b"", &[counting(LARGE)]);
+        absent.send(b"", &[counting(MIN_REGISTERED_LEN)]);
         absent.flush().unwrap();
         absent.carry_send(&mut peer);
     }

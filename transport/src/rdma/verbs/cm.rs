@@ -1,4 +1,5 @@
-//! The connection manager: identifiers, which are its sockets, and their events.
+//! The RDMA connection manager (CM): its identifiers, which play the part of sockets, and their
+//! events.
 
 use std::io::{self, ErrorKind};
 use std::mem;
@@ -14,37 +15,41 @@ use socket2::SockAddr;
 
 use super::library::{call, functions, release};
 use super::{Device, ReadDepth, owned_text, set_nonblocking};
-use crate::rdma::Failure;
+use crate::rdma::RdmaError;
 
-/// Every trainer of a large job dials at once. The kernel lowers this to `max_backlog`.
+/// The listen backlog is long, because every trainer of a large job dials at once. The kernel
+/// lowers it to `max_backlog`.
 const BACKLOG: i32 = 1024;
 const RESOLVE_TIMEOUT_MS: i32 = 2000;
-/// One less than the most, which rxe takes to mean for ever.
+/// How often the device resends a packet. The maximum is 7, but rxe takes that to mean for ever.
 pub(super) const RETRIES: u8 = 6;
 
-pub enum Event {
+/// An event of the connection manager: a step in setting up a connection, or the connection's end.
+pub enum CmEvent {
     AddressResolved,
     RouteResolved,
-    /// A peer is dialling, and can take this depth. Dropping the identifier rejects it.
-    Request(Id, ReadDepth),
+    /// A peer is dialling, and supports this read depth. Dropping the identifier rejects the peer.
+    Request(CmId, ReadDepth),
     /// The listener has accepted, and waits for `establish`. iWARP skips this step.
     Response,
     Established,
-    Ended(Failure),
+    Ended(RdmaError),
+    /// An event that needs no action.
     Irrelevant,
 }
 
-/// A descriptor that is readable while events wait.
+/// An `rdma_event_channel`: the descriptor that is readable while the connection manager has events
+/// waiting.
 pub struct EventChannel(NonNull<rdma_event_channel>);
 
-// SAFETY: it is only a descriptor, and librdmacm is thread-safe.
+// SAFETY: an event channel is only a descriptor, and librdmacm is thread-safe.
 unsafe impl Send for EventChannel {}
 // SAFETY: as above.
 unsafe impl Sync for EventChannel {}
 
 impl EventChannel {
-    pub fn new() -> Result<Arc<Self>, Failure> {
-        // SAFETY: it takes no arguments.
+    pub fn new() -> Result<Arc<Self>, RdmaError> {
+        // SAFETY: the function takes no arguments.
         let channel = Self(unsafe { call!(rdma_create_event_channel()) }?);
         set_nonblocking(channel.as_raw_fd())?;
         Ok(Arc::new(channel))
@@ -60,29 +65,31 @@ impl AsRawFd for EventChannel {
 
 impl Drop for EventChannel {
     fn drop(&mut self) {
-        // SAFETY: it is released only here, and each of its identifiers kept it alive.
+        // SAFETY: the channel is released only here, and each of its identifiers kept it alive.
         unsafe { (functions().rdma_destroy_event_channel)(self.0.as_ptr()) };
     }
 }
 
-pub struct Id {
+/// An `rdma_cm_id`: the connection manager's equivalent of a socket, which either listens or stands
+/// for one connection.
+pub struct CmId {
     id: NonNull<rdma_cm_id>,
     channel: Arc<EventChannel>,
 }
 
 // SAFETY: librdmacm ties an identifier to no thread.
-unsafe impl Send for Id {}
+unsafe impl Send for CmId {}
 
-impl Id {
-    pub fn new(channel: Arc<EventChannel>) -> Result<Self, Failure> {
+impl CmId {
+    pub fn new(channel: Arc<EventChannel>) -> Result<Self, RdmaError> {
         let (mut id, space) = (ptr::null_mut(), rdma_port_space::RDMA_PS_TCP);
         // SAFETY: the channel outlives the identifier, and the pointer is ours to write.
         unsafe { call!(rdma_create_id(channel.0.as_ptr(), &mut id, ptr::null_mut(), space)) }?;
         Ok(Self { id: NonNull::new(id).expect("set on success"), channel })
     }
 
-    /// Gives a request its own events, apart from those of its listener.
-    pub fn detach(&mut self) -> Result<(), Failure> {
+    /// Moves a connection request from its listener's event channel to a new channel of its own.
+    pub fn detach(&mut self) -> Result<(), RdmaError> {
         let channel = EventChannel::new()?;
         // SAFETY: both are alive, and every event was acknowledged.
         unsafe { call!(rdma_migrate_id(self.id.as_ptr(), channel.0.as_ptr())) }?;
@@ -90,69 +97,71 @@ impl Id {
         Ok(())
     }
 
-    pub fn bind(&mut self, address: SocketAddr) -> Result<(), Failure> {
+    pub fn bind(&mut self, address: SocketAddr) -> Result<(), RdmaError> {
         let address = SockAddr::from(address);
         // SAFETY: the identifier is alive, and the address is only read.
         unsafe { call!(rdma_bind_addr(self.id.as_ptr(), address.as_ptr().cast_mut().cast())) }
     }
 
-    pub fn listen(&mut self) -> Result<(), Failure> {
+    pub fn listen(&mut self) -> Result<(), RdmaError> {
         // SAFETY: the identifier is alive.
         unsafe { call!(rdma_listen(self.id.as_ptr(), BACKLOG)) }
     }
 
-    pub fn resolve_address(&mut self, peer: SocketAddr) -> Result<(), Failure> {
+    pub fn resolve_address(&mut self, peer: SocketAddr) -> Result<(), RdmaError> {
         let peer = SockAddr::from(peer);
         let (from, to) = (ptr::null_mut(), peer.as_ptr().cast_mut().cast());
         // SAFETY: the identifier is alive, the source is optional, and the address is only read.
         unsafe { call!(rdma_resolve_addr(self.id.as_ptr(), from, to, RESOLVE_TIMEOUT_MS)) }
     }
 
-    pub fn resolve_route(&mut self) -> Result<(), Failure> {
+    pub fn resolve_route(&mut self) -> Result<(), RdmaError> {
         // SAFETY: the identifier is alive.
         unsafe { call!(rdma_resolve_route(self.id.as_ptr(), RESOLVE_TIMEOUT_MS)) }
     }
 
-    pub fn connect(&mut self, queue_pair: u32, depth: ReadDepth) -> Result<(), Failure> {
+    pub fn connect(&mut self, queue_pair: u32, depth: ReadDepth) -> Result<(), RdmaError> {
         // SAFETY: the identifier is alive, and the parameters point to nothing.
         unsafe { call!(rdma_connect(self.id.as_ptr(), &mut parameters(queue_pair, depth))) }
     }
 
-    pub fn accept(&mut self, queue_pair: u32, depth: ReadDepth) -> Result<(), Failure> {
+    pub fn accept(&mut self, queue_pair: u32, depth: ReadDepth) -> Result<(), RdmaError> {
         // SAFETY: the identifier is alive, and the parameters point to nothing.
         unsafe { call!(rdma_accept(self.id.as_ptr(), &mut parameters(queue_pair, depth))) }
     }
 
-    pub fn establish(&mut self) -> Result<(), Failure> {
+    pub fn establish(&mut self) -> Result<(), RdmaError> {
         // SAFETY: the identifier is alive.
         unsafe { call!(rdma_establish(self.id.as_ptr())) }
     }
 
-    /// Tells the peer. It fails, harmlessly, if the connection has ended already.
+    /// Tells the peer that the connection ends. The call fails, harmlessly, if the connection has
+    /// ended already.
     pub fn disconnect(&mut self) {
         // SAFETY: the identifier is alive.
         unsafe { (functions().rdma_disconnect)(self.id.as_ptr()) };
     }
 
-    /// What takes a queue pair to `state` on this connection's path, and the mask of it.
+    /// The attributes, with their mask, that take a queue pair to `state` on this connection's
+    /// path.
     pub(super) fn attributes(
         &self,
         state: ibv_qp_state::Type,
-    ) -> Result<(ibv_qp_attr, i32), Failure> {
+    ) -> Result<(ibv_qp_attr, i32), RdmaError> {
         // SAFETY: zeros are valid attributes.
-        let (mut attributes, mut mask) =
-            (ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } }, 0);
+        let mut attributes = ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } };
+        let mut mask = 0;
         // SAFETY: the identifier is alive, and the rest is ours to write.
         unsafe { call!(rdma_init_qp_attr(self.id.as_ptr(), &mut attributes, &mut mask)) }?;
         Ok((attributes, mask))
     }
 
-    /// The device that its address belongs to, once it is bound or resolved.
-    pub fn device(&self) -> Result<&'static Device, Failure> {
-        let unbound = || Failure::Io(ErrorKind::AddrNotAvailable, "no RDMA device".into());
+    /// The device that the identifier's address belongs to, once it is bound or resolved.
+    pub fn device(&self) -> Result<&'static Device, RdmaError> {
+        let unbound = || RdmaError::Io(ErrorKind::AddrNotAvailable, "no RDMA device".into());
         let context = NonNull::new(self.fields().verbs).ok_or_else(unbound)?;
         // SAFETY: the identifier keeps its context open.
-        unsafe { Device::of(context) }
+        unsafe { Device::from_context(context) }
     }
 
     pub fn port(&self) -> u8 {
@@ -169,7 +178,7 @@ impl Id {
         socket_address(unsafe { self.fields().route.addr.dst_addr_union.dst_storage })
     }
 
-    /// Device, port and GID: what to look at when no data passes.
+    /// Names the device, port and GID, which are what to check when no data passes.
     pub fn path(&self, device: &Device) -> String {
         // SAFETY: both unions hold plain bytes, which librdmacm zeroed.
         let gid = Ipv6Addr::from(unsafe { self.fields().route.addr.addr.ibaddr.sgid.raw });
@@ -177,7 +186,7 @@ impl Id {
         if device.is_iwarp { port } else { format!("{port} (GID {gid})") }
     }
 
-    pub fn next_event(&mut self) -> Result<Option<Event>, Failure> {
+    pub fn next_event(&mut self) -> Result<Option<CmEvent>, RdmaError> {
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is alive, and the pointer is ours to write. The call updates the
         // event's identifier: this one, or a new one, since requests are detached or dropped.
@@ -194,22 +203,22 @@ impl Id {
         }
     }
 
-    fn translate(&self, event: &rdma_cm_event, cause: io::Error) -> Event {
-        let failed = |kind, text: &str| Event::Ended(Failure::Io(kind, text.into()));
+    fn translate(&self, event: &rdma_cm_event, cause: io::Error) -> CmEvent {
+        let failed = |kind, text: &str| CmEvent::Ended(RdmaError::Io(kind, text.into()));
         match event.event {
-            RDMA_CM_EVENT_ADDR_RESOLVED => Event::AddressResolved,
-            RDMA_CM_EVENT_ROUTE_RESOLVED => Event::RouteResolved,
+            RDMA_CM_EVENT_ADDR_RESOLVED => CmEvent::AddressResolved,
+            RDMA_CM_EVENT_ROUTE_RESOLVED => CmEvent::RouteResolved,
             RDMA_CM_EVENT_CONNECT_REQUEST => {
                 let id = NonNull::new(event.id).expect("a request has an identifier");
                 // SAFETY: this port space has connections, so the union holds their parameters.
                 let asked = unsafe { event.param.conn };
                 let (outgoing, incoming) = (asked.initiator_depth, asked.responder_resources);
                 let channel = self.channel.clone();
-                Event::Request(Self { id, channel }, ReadDepth { outgoing, incoming })
+                CmEvent::Request(Self { id, channel }, ReadDepth { outgoing, incoming })
             }
-            RDMA_CM_EVENT_CONNECT_RESPONSE => Event::Response,
-            RDMA_CM_EVENT_ESTABLISHED => Event::Established,
-            RDMA_CM_EVENT_DISCONNECTED => Event::Ended(Failure::Closed),
+            RDMA_CM_EVENT_CONNECT_RESPONSE => CmEvent::Response,
+            RDMA_CM_EVENT_ESTABLISHED => CmEvent::Established,
+            RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended(RdmaError::Closed),
             RDMA_CM_EVENT_REJECTED => failed(
                 ErrorKind::ConnectionRefused,
                 "RDMA connection refused (nothing listens there over RDMA, or it cannot accept)",
@@ -225,11 +234,11 @@ impl Id {
             | RDMA_CM_EVENT_ROUTE_ERROR
             | RDMA_CM_EVENT_CONNECT_ERROR
             | RDMA_CM_EVENT_UNREACHABLE => {
-                // SAFETY: it gives a static string for any number.
+                // SAFETY: the function returns a static string for any number.
                 let name = unsafe { owned_text((functions().rdma_event_str)(event.event)) };
                 failed(cause.kind(), &format!("{name}: {cause}"))
             }
-            _ => Event::Irrelevant,
+            _ => CmEvent::Irrelevant,
         }
     }
 
@@ -239,24 +248,24 @@ impl Id {
     }
 }
 
-/// The descriptor of its events.
-impl AsRawFd for Id {
+/// The descriptor of the identifier's event channel.
+impl AsRawFd for CmId {
     fn as_raw_fd(&self) -> RawFd {
         self.channel.as_raw_fd()
     }
 }
 
-impl Drop for Id {
+impl Drop for CmId {
     fn drop(&mut self) {
-        // SAFETY: it is released only here, with every event acknowledged.
+        // SAFETY: the identifier is released only here, with every event acknowledged.
         unsafe { release!(rdma_destroy_id(self.id.as_ptr())) };
     }
 }
 
-/// What an event's status means. `errno` is what fetching the event left.
+/// Turns an event's status into an error. `errno` is the value that fetching the event left.
 fn cause_of(status: i32, errno: i32) -> io::Error {
     match status {
-        // A step of librdmacm's own failed.
+        // A step inside librdmacm failed.
         -1 if errno != 0 => io::Error::from_raw_os_error(errno),
         ..0 => io::Error::from_raw_os_error(status.saturating_neg()),
         _ => io::Error::other(format!("the fabric's status {status}")),
@@ -271,7 +280,7 @@ fn parameters(qp_num: u32, depth: ReadDepth) -> rdma_conn_param {
         initiator_depth: depth.outgoing,
         flow_control: 0,
         retry_count: RETRIES,
-        // Credits see to it that a receive is always posted. A retry would only hide a bug.
+        // Credits guarantee that a receive is always posted. A retry would only hide a bug.
         rnr_retry_count: 0,
         srq: 0,
         qp_num,

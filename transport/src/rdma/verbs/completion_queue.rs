@@ -7,21 +7,24 @@ use std::ptr::{self, NonNull};
 use rdma_sys::{ibv_comp_channel, ibv_cq, ibv_poll_cq, ibv_req_notify_cq, ibv_wc};
 
 use super::context::Context;
-use super::library::{Status, call, functions, release};
+use super::library::{ReturnValue, call, functions, release};
 use super::set_nonblocking;
-use crate::rdma::Failure;
+use crate::rdma::RdmaError;
 
+/// An `ibv_cq`, in which the device reports finished work requests.
 pub struct CompletionQueue {
     cq: NonNull<ibv_cq>,
     channel: CompletionChannel,
     capacity: usize,
 }
 
+/// An `ibv_comp_channel`: the descriptor that becomes readable when an armed queue gets a
+/// completion.
 struct CompletionChannel(NonNull<ibv_comp_channel>);
 
 impl CompletionQueue {
     /// An armed queue. An overrun would ruin it, so `capacity` must cover every posted request.
-    pub fn new(context: Context, capacity: usize) -> Result<Self, Failure> {
+    pub fn new(context: Context, capacity: usize) -> Result<Self, RdmaError> {
         let context = context.as_ptr();
         // SAFETY: the context is open.
         let channel = CompletionChannel(unsafe { call!(ibv_create_comp_channel(context)) }?);
@@ -39,9 +42,9 @@ impl CompletionQueue {
         self.cq.as_ptr()
     }
 
-    /// Takes the event that made the descriptor readable, if any, and asks for the next. What
-    /// completed before gets no event of its own, so poll afterwards.
-    pub fn rearm(&mut self) -> Result<(), Failure> {
+    /// Takes the event that made the descriptor readable, if any, and asks for the next event.
+    /// Requests that completed before this call get no event of their own, so poll afterwards.
+    pub fn rearm(&mut self) -> Result<(), RdmaError> {
         let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is alive, and the two pointers are ours to write.
         match unsafe { call!(ibv_get_cq_event(self.channel.0.as_ptr(), &mut cq, &mut context)) } {
@@ -53,22 +56,23 @@ impl CompletionQueue {
         self.arm()
     }
 
-    fn arm(&self) -> Result<(), Failure> {
+    fn arm(&self) -> Result<(), RdmaError> {
         // SAFETY: the queue is alive.
         let status = unsafe { ibv_req_notify_cq(self.as_ptr(), 0) };
-        status.check().map_err(|cause| Failure::call("ibv_req_notify_cq", &cause))
+        status.check().map_err(|cause| RdmaError::call("ibv_req_notify_cq", &cause))
     }
 
     /// Replaces the contents of `completions` with all that are waiting.
-    pub fn poll(&mut self, completions: &mut Vec<ibv_wc>) -> Result<(), Failure> {
+    pub fn poll(&mut self, completions: &mut Vec<ibv_wc>) -> Result<(), RdmaError> {
         completions.clear();
         completions.reserve(self.capacity);
         let room = &mut completions.spare_capacity_mut()[..self.capacity];
         // SAFETY: the queue is alive, and there is room for as many as are asked for.
         let count =
             unsafe { ibv_poll_cq(self.as_ptr(), room.len() as i32, room.as_mut_ptr().cast()) };
-        let count = usize::try_from(count)
-            .map_err(|_| Failure::call("ibv_poll_cq", &io::Error::other("the queue is broken")))?;
+        let count = usize::try_from(count).map_err(|_| {
+            RdmaError::call("ibv_poll_cq", &io::Error::other("the queue is broken"))
+        })?;
         // SAFETY: the provider wrote that many.
         unsafe { completions.set_len(count) };
         Ok(())
@@ -84,14 +88,15 @@ impl AsRawFd for CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        // SAFETY: it is released only here, after its queue pair, with every event acknowledged.
+        // SAFETY: the queue is released only here, after its queue pair, with every event
+        // acknowledged.
         unsafe { release!(ibv_destroy_cq(self.as_ptr())) };
     }
 }
 
 impl Drop for CompletionChannel {
     fn drop(&mut self) {
-        // SAFETY: it is released only here, after its queue.
+        // SAFETY: the channel is released only here, after its queue.
         unsafe { release!(ibv_destroy_comp_channel(self.0.as_ptr())) };
     }
 }

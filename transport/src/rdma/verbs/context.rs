@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use rdma_sys::ibv_context;
 
-/// A context that is never closed.
+/// The `ibv_context` of an open device. It is never closed, so it can be copied freely.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Context(pub NonNull<ibv_context>);
 

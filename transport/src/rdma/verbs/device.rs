@@ -10,31 +10,36 @@ use rdma_sys::{ibv_port_state, ibv_transport_type};
 
 use super::completion_queue::CompletionQueue;
 use super::context::Context;
-use super::domain::Domain;
+use super::domain::ProtectionDomain;
 use super::library::{call, functions};
 use super::owned_text;
 use crate::Pool;
-use crate::rdma::Failure;
-use crate::rdma::protocol::{READS, Ring};
+use crate::rdma::RdmaError;
+use crate::rdma::protocol::{MAX_READS, Ring};
 use crate::sync::lock;
 
 const SIW_VENDOR: u32 = 0x62_6d74;
-/// siw's library takes a queue that is mapped at offset 0x90000 for an invalid one, which fails
-/// about the thirtieth connection. A completion queue with this many entries covers that offset.
+/// The size of a completion queue that works around a bug of siw's library. The library takes a
+/// queue that is mapped at offset 0x90000 for an invalid one, which fails about the thirtieth
+/// connection. An unused queue with this many entries occupies that offset.
 const SIW_SPACER: usize = 1 << 15;
 
 /// Devices stay open for the life of the process, and so do the registrations made on them.
 static DEVICES: Mutex<Vec<&Device>> = Mutex::new(Vec::new());
 
+/// An open RDMA device: its limits, and the resources that its connections share.
 pub struct Device {
     pub(super) context: Context,
     name: String,
     pub is_iwarp: bool,
-    /// What a block needs, to be the source of the peer's READs and the target of ours.
+    /// The access flags that a block needs, to be the source of the peer's READs and the target of
+    /// this side's.
     pub(super) block_access: ibv_access_flags,
     pub read_depth: ReadDepth,
+    /// The buffers that READs go through when their destinations are too small to register.
     pub(super) bounce_buffers: Pool,
-    shared_domain: Option<Arc<Domain>>,
+    /// The protection domain of all connections. `None` on iWARP; see [`Self::domain`].
+    shared_domain: Option<Arc<ProtectionDomain>>,
 }
 
 /// How many READs may be under way in each direction.
@@ -55,12 +60,12 @@ impl ReadDepth {
 
 impl Device {
     /// Checks that there is a device, and that it will register what one connection needs.
-    pub fn check_any() -> Result<(), Failure> {
+    pub fn check_any() -> Result<(), RdmaError> {
         // SAFETY: the count is optional.
         let list = unsafe { call!(rdma_get_devices(ptr::null_mut())) }.map_err(|_| no_device())?;
         // SAFETY: the list ends in a null pointer, and keeps its contexts open until it is freed.
         let device = unsafe {
-            let first = NonNull::new(list.read()).map(|context| Self::of(context));
+            let first = NonNull::new(list.read()).map(|context| Self::from_context(context));
             (functions().rdma_free_devices)(list.as_ptr());
             first.ok_or_else(no_device)??
         };
@@ -68,9 +73,13 @@ impl Device {
         domain.register(ring.any_slot(), ibv_access_flags::IBV_ACCESS_LOCAL_WRITE).map(drop)
     }
 
+    /// The device with this context. It is queried on first use.
+    ///
     /// # Safety
     /// librdmacm has `context` open.
-    pub(super) unsafe fn of(context: NonNull<ibv_context>) -> Result<&'static Self, Failure> {
+    pub(super) unsafe fn from_context(
+        context: NonNull<ibv_context>,
+    ) -> Result<&'static Self, RdmaError> {
         let mut devices = lock(&DEVICES);
         if let Some(device) = devices.iter().find(|device| device.context.0 == context) {
             return Ok(device);
@@ -83,7 +92,7 @@ impl Device {
         Ok(device)
     }
 
-    fn query(context: Context) -> Result<Self, Failure> {
+    fn query(context: Context) -> Result<Self, RdmaError> {
         // SAFETY: an open context has a device with a name, and zeros are valid attributes.
         let (name, transport, mut limits) = unsafe {
             let device = (*context.as_ptr()).device;
@@ -105,12 +114,13 @@ impl Device {
             // An iWARP card treats the answer to a READ as a remote write.
             block_access |= ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
         }
-        let depth = |limit: i32| limit.clamp(0, READS as i32) as u8;
+        let depth = |limit: i32| limit.clamp(0, MAX_READS as i32) as u8;
         let read_depth = ReadDepth {
             outgoing: depth(limits.max_qp_init_rd_atom),
             incoming: depth(limits.max_qp_rd_atom),
         };
-        let shared_domain = if is_iwarp { None } else { Some(Domain::new(context, &name)?) };
+        let shared_domain =
+            if is_iwarp { None } else { Some(ProtectionDomain::new(context, &name)?) };
         let bounce_buffers = Pool::new();
         Ok(Self {
             context,
@@ -126,9 +136,13 @@ impl Device {
     /// The protection domain for a new connection, whose peer may be anyone.
     ///
     /// InfiniBand and RoCE can bar a queue pair from remote access until its peer is trusted, so
-    /// all share one domain and its registrations. iWARP cannot, so each gets an empty one.
-    pub(super) fn domain(&self) -> Result<Arc<Domain>, Failure> {
-        self.shared_domain.clone().map_or_else(|| Domain::new(self.context, &self.name), Ok)
+    /// all connections share one domain and its registrations. iWARP cannot, so each connection
+    /// gets an empty domain of its own.
+    pub(super) fn domain(&self) -> Result<Arc<ProtectionDomain>, RdmaError> {
+        match &self.shared_domain {
+            Some(domain) => Ok(domain.clone()),
+            None => ProtectionDomain::new(self.context, &self.name),
+        }
     }
 
     pub fn is_active(&self, port: u8) -> bool {
@@ -148,12 +162,12 @@ impl fmt::Display for Device {
     }
 }
 
-fn no_device() -> Failure {
+fn no_device() -> RdmaError {
     let known_to_kernel = Path::new("/sys/class/infiniband")
         .read_dir()
         .ok()
         .and_then(|mut all| Some(all.next()?.ok()?.file_name().to_string_lossy().into_owned()));
-    Failure::Unavailable(match known_to_kernel {
+    RdmaError::Unavailable(match known_to_kernel {
         Some(name) => format!(
             "cannot open the RDMA device {name}; install ibverbs-providers, run `modprobe \
              rdma_ucm`, and check that this user or container may use /dev/infiniband"

@@ -1,7 +1,8 @@
 //! A protection domain, and the blocks of memory that are registered in it.
 //!
 //! A block is registered whole, at its first use. The registration lasts until the block is freed
-//! or the domain goes, whichever comes first.
+//! or the domain is dropped, whichever comes first. If the device refuses to end a registration,
+//! the block's memory is leaked, since a peer may still be able to read it.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -16,69 +17,80 @@ use rustix::process::{Resource, getrlimit};
 
 use super::context::Context;
 use super::library::{call, release};
-use crate::rdma::Failure;
+use crate::buffer::LeakFlag;
+use crate::rdma::RdmaError;
 use crate::sync::lock;
 use crate::{Buf, BufMut};
 
-/// What this process has registered, for the message about the locked-memory limit.
+/// How many bytes this process has registered, for the message about the locked-memory limit.
 static REGISTERED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
-pub struct Domain {
+/// An `ibv_pd`, with the memory regions that are registered in it. A queue pair can reach only the
+/// regions of its own domain.
+pub struct ProtectionDomain {
     pd: NonNull<ibv_pd>,
     device: String,
-    /// By the address of their block.
-    regions: Mutex<HashMap<usize, Region>>,
+    /// The regions, by the address of their block.
+    regions: Mutex<HashMap<usize, MemoryRegion>>,
 }
 
 // SAFETY: libibverbs is thread-safe, and the regions are behind a lock.
-unsafe impl Send for Domain {}
+unsafe impl Send for ProtectionDomain {}
 // SAFETY: as above.
-unsafe impl Sync for Domain {}
+unsafe impl Sync for ProtectionDomain {}
 
+/// The keys by which work requests name a memory region: the `lkey` and the `rkey`.
 #[derive(Clone, Copy)]
-pub struct Keys {
+pub struct MemoryKeys {
     pub local: u32,
     pub remote: u32,
 }
 
-struct Region {
+/// The registration of one block in one domain. Dropping it deregisters the block.
+struct MemoryRegion {
     mr: NonNull<ibv_mr>,
     len: usize,
-    keys: Keys,
+    keys: MemoryKeys,
+    /// Keeps the block from being freed if deregistering fails.
+    leak_flag: LeakFlag,
 }
 
-/// Attached to a block. It takes the block out of every domain before the memory is freed.
-pub struct Tenancy {
+/// Records in which domains a block is registered. The entry is attached to the block, and
+/// deregisters it from every domain before its memory is freed.
+pub struct MrCacheEntry {
     memory: NonNull<[u8]>,
-    domains: Mutex<Vec<Weak<Domain>>>,
+    leak_flag: LeakFlag,
+    domains: Mutex<Vec<Weak<ProtectionDomain>>>,
 }
 
 // SAFETY: the pointer is only handed to `ibv_reg_mr`, and never dereferenced.
-unsafe impl Send for Tenancy {}
+unsafe impl Send for MrCacheEntry {}
 // SAFETY: as above.
-unsafe impl Sync for Tenancy {}
+unsafe impl Sync for MrCacheEntry {}
 
-/// A view, not empty, of a pooled block.
-pub trait Pooled {
-    fn tenancy(&self) -> Arc<Tenancy>;
+/// A buffer whose block can be registered. The buffer must not be empty.
+pub trait PooledBuffer {
+    fn mr_cache_entry(&self) -> Arc<MrCacheEntry>;
 }
 
-impl Pooled for Buf {
-    fn tenancy(&self) -> Arc<Tenancy> {
-        let Ok(attached) = self.attachment(|_| true, Tenancy::new);
+impl PooledBuffer for Buf {
+    fn mr_cache_entry(&self) -> Arc<MrCacheEntry> {
+        let Ok(attached) =
+            self.attachment(|_| true, |memory| MrCacheEntry::new(memory, self.leak_flag()));
         attached.expect("the buffer is not empty")
     }
 }
 
-impl Pooled for BufMut {
-    fn tenancy(&self) -> Arc<Tenancy> {
-        let Ok(attached) = self.attachment(|_| true, Tenancy::new);
+impl PooledBuffer for BufMut {
+    fn mr_cache_entry(&self) -> Arc<MrCacheEntry> {
+        let Ok(attached) =
+            self.attachment(|_| true, |memory| MrCacheEntry::new(memory, self.leak_flag()));
         attached.expect("the buffer is not empty")
     }
 }
 
-impl Domain {
-    pub fn new(context: Context, device: &str) -> Result<Arc<Self>, Failure> {
+impl ProtectionDomain {
+    pub fn new(context: Context, device: &str) -> Result<Arc<Self>, RdmaError> {
         // SAFETY: the context is open.
         let pd = unsafe { call!(ibv_alloc_pd(context.as_ptr())) };
         let pd = pd.map_err(|failure| failure.on(device))?;
@@ -89,38 +101,43 @@ impl Domain {
         self.pd.as_ptr()
     }
 
-    /// The keys of the buffer's block. `access` counts only at the block's first use.
+    /// Registers the buffer's block, unless it is registered already, and returns its keys.
+    /// `access` applies only when the block is first registered.
     pub fn register(
         self: &Arc<Self>,
-        buffer: &impl Pooled,
+        buffer: &impl PooledBuffer,
         access: ibv_access_flags,
-    ) -> Result<Keys, Failure> {
-        let tenancy = buffer.tenancy();
-        let (start, len) = (tenancy.memory.cast().as_ptr(), tenancy.memory.len());
-        // Pinning takes milliseconds. Only users of this block should wait for it.
-        let mut domains = lock(&tenancy.domains);
-        if let Some(region) = lock(&self.regions).get(&tenancy.address()) {
+    ) -> Result<MemoryKeys, RdmaError> {
+        let entry = buffer.mr_cache_entry();
+        let (start, len) = (entry.memory.cast().as_ptr(), entry.memory.len());
+        // Pinning takes milliseconds, so hold only this block's lock meanwhile, not the domain's.
+        let mut domains = lock(&entry.domains);
+        if let Some(region) = lock(&self.regions).get(&entry.address()) {
             return Ok(region.keys);
         }
-        // SAFETY: the range is the live block, and its tenancy ends the region before it is freed.
+        // SAFETY: the range is the live block, and its cache entry ends the region before the
+        // block is freed.
         let mr = unsafe { call!(ibv_reg_mr(self.as_ptr(), start, len, access.0 as i32)) };
         let mr = mr.map_err(|failure| self.explain(failure, len))?;
         // SAFETY: the region was just made.
-        let keys = unsafe { Keys { local: mr.as_ref().lkey, remote: mr.as_ref().rkey } };
+        let keys = unsafe { MemoryKeys { local: mr.as_ref().lkey, remote: mr.as_ref().rkey } };
         REGISTERED_BYTES.fetch_add(len, Ordering::Relaxed);
-        lock(&self.regions).insert(tenancy.address(), Region { mr, len, keys });
+        let region = MemoryRegion { mr, len, keys, leak_flag: entry.leak_flag.clone() };
+        lock(&self.regions).insert(entry.address(), region);
         domains.retain(|domain| domain.strong_count() > 0);
         domains.push(Arc::downgrade(self));
         Ok(keys)
     }
 
-    fn explain(&self, failure: Failure, len: usize) -> Failure {
+    /// Names the locked-memory limit, if that is likely why a registration of `len` bytes failed.
+    fn explain(&self, failure: RdmaError, len: usize) -> RdmaError {
         let about_memory =
             matches!(failure.kind(), ErrorKind::OutOfMemory | ErrorKind::PermissionDenied);
-        let Some(limit) = getrlimit(Resource::Memlock).current.filter(|_| about_memory) else {
-            return failure.on(&self.device);
+        let limit = match getrlimit(Resource::Memlock).current {
+            Some(limit) if about_memory => limit,
+            _ => return failure.on(&self.device),
         };
-        Failure::Unavailable(format!(
+        RdmaError::Unavailable(format!(
             "ibv_reg_mr on {} needs at least {} bytes of locked memory, and the limit is {limit}; raise \
              it with `ulimit -l unlimited` (Docker: --ulimit memlock=-1; systemd: \
              LimitMEMLOCK=infinity)",
@@ -130,26 +147,32 @@ impl Domain {
     }
 }
 
-impl Drop for Domain {
+impl Drop for ProtectionDomain {
     fn drop(&mut self) {
         lock(&self.regions).clear();
-        // SAFETY: its regions are gone, and each of its queue pairs kept it alive.
+        // SAFETY: the domain's regions are gone, and so are its queue pairs, which kept it alive.
         unsafe { release!(ibv_dealloc_pd(self.pd.as_ptr())) };
     }
 }
 
-impl Drop for Region {
+impl Drop for MemoryRegion {
     fn drop(&mut self) {
-        REGISTERED_BYTES.fetch_sub(self.len, Ordering::Relaxed);
-        // SAFETY: it is released only here. A posted request holds its block and its domain, so
-        // none still uses it.
-        unsafe { release!(ibv_dereg_mr(self.mr.as_ptr())) };
+        // SAFETY: the region is released only here. A posted request holds its block and its
+        // domain, so no request still uses the region.
+        let is_released = unsafe { release!(ibv_dereg_mr(self.mr.as_ptr())) };
+        if is_released {
+            REGISTERED_BYTES.fetch_sub(self.len, Ordering::Relaxed);
+        } else {
+            tracing::error!("leaking {} bytes that the RDMA device can still reach", self.len);
+            self.leak_flag.set();
+        }
     }
 }
 
-impl Tenancy {
-    fn new(memory: NonNull<[u8]>) -> Result<Arc<Self>, Infallible> {
-        Ok(Arc::new(Self { memory, domains: Mutex::default() }))
+impl MrCacheEntry {
+    fn new(memory: NonNull<[u8]>, leak_flag: Option<&LeakFlag>) -> Result<Arc<Self>, Infallible> {
+        let leak_flag = leak_flag.expect("the buffer has a block").clone();
+        Ok(Arc::new(Self { memory, leak_flag, domains: Mutex::default() }))
     }
 
     fn address(&self) -> usize {
@@ -157,9 +180,10 @@ impl Tenancy {
     }
 }
 
-impl Drop for Tenancy {
+impl Drop for MrCacheEntry {
     fn drop(&mut self) {
         for domain in mem::take(&mut *lock(&self.domains)).iter().filter_map(Weak::upgrade) {
+            // Deregister after the domain's lock has been released.
             let region = lock(&domain.regions).remove(&self.address());
             drop(region);
         }

@@ -12,19 +12,20 @@ use libc::sockaddr;
 use libloading::Library;
 use rdma_sys::*;
 
-use crate::rdma::Failure;
+use crate::rdma::RdmaError;
 
 const VERBS: &str = "libibverbs.so.1";
 const CM: &str = "librdmacm.so.1";
 
 macro_rules! functions {
     ($($library:ident { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* })*) => {
+        /// Pointers to the functions of the loaded libraries.
         pub struct Functions {
             $($(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*)*
             _libraries: [Library; 2],
         }
 
-        // Holds each signature to the system's headers, and emits no reference to the symbol.
+        // Checks each signature against the system's headers, without linking to the symbol.
         $($(const _: unsafe extern "C" fn($($argument),*) $(-> $result)? = rdma_sys::$name;)*)*
 
         impl Functions {
@@ -86,7 +87,7 @@ functions! {
 static FUNCTIONS: OnceLock<Result<Functions, String>> = OnceLock::new();
 
 /// Loads the libraries, once for the process.
-pub fn load() -> Result<(), Failure> {
+pub fn load() -> Result<(), RdmaError> {
     let loaded = FUNCTIONS.get_or_init(|| {
         open().map_err(|cause| {
             format!(
@@ -95,11 +96,12 @@ pub fn load() -> Result<(), Failure> {
             )
         })
     });
-    loaded.as_ref().map(drop).map_err(|text| Failure::Unavailable(text.clone()))
+    loaded.as_ref().map(drop).map_err(|text| RdmaError::Unavailable(text.clone()))
 }
 
 fn open() -> Result<Functions, libloading::Error> {
-    /// `IBV_FORK_UNNEEDED`. Headers before rdma-core 35 lack it, and the function that gives it.
+    /// The value of `IBV_FORK_UNNEEDED`. Headers before rdma-core 35 lack both this constant and
+    /// `ibv_is_fork_initialized`, which returns it.
     const KERNEL_HANDLES_FORK: c_int = 2;
 
     // SAFETY: these are the system's RDMA libraries, whose initializers ask nothing of us.
@@ -110,7 +112,7 @@ fn open() -> Result<Functions, libloading::Error> {
     };
     let needs_fork_init = !matches!(fork_status, Ok(KERNEL_HANDLES_FORK));
     let functions = Functions::find(verbs, cm)?;
-    // SAFETY: it takes no arguments, and refuses if it comes too late.
+    // SAFETY: the function takes no arguments, and fails cleanly if it is called too late.
     if needs_fork_init && unsafe { (functions.ibv_fork_init)() } != 0 {
         tracing::warn!("ibv_fork_init failed; this process must not fork while it uses RDMA");
     }
@@ -121,15 +123,15 @@ pub fn functions() -> &'static Functions {
     FUNCTIONS.get().and_then(|loaded| loaded.as_ref().ok()).expect("`load` comes first")
 }
 
-/// How a C function reports failure.
-pub trait Status {
+/// A C function's return value, which can be checked for failure.
+pub trait ReturnValue {
     type Value;
 
     fn check(self) -> io::Result<Self::Value>;
 }
 
-/// The libraries give -1 and set `errno`, or give the number itself, and siw negates it.
-impl Status for c_int {
+/// The libraries either return -1 and set `errno`, or return the error number, which siw negates.
+impl ReturnValue for c_int {
     type Value = ();
 
     fn check(self) -> io::Result<()> {
@@ -141,7 +143,7 @@ impl Status for c_int {
     }
 }
 
-impl<T> Status for *mut T {
+impl<T> ReturnValue for *mut T {
     type Value = NonNull<T>;
 
     fn check(self) -> io::Result<NonNull<T>> {
@@ -152,37 +154,54 @@ impl<T> Status for *mut T {
 /// Calls a function that can fail, and names it if it does.
 macro_rules! call {
     ($name:ident($($argument:expr),* $(,)?)) => {{
-        use $crate::rdma::verbs::library::{Status, functions, sabotage};
-        // A provider may fail without setting it, and an earlier cause would mislead.
+        use $crate::rdma::verbs::library::{ReturnValue, functions, injected_error};
+        // Clear `errno`: a provider may fail without setting it, and a stale value would mislead.
         *libc::__errno_location() = 0;
-        let result = match sabotage(stringify!($name)) {
+        let result = match injected_error(stringify!($name)) {
             None => (functions().$name)($($argument),*).check(),
             Some(error) => Err(error),
         };
-        result.map_err(|cause| $crate::rdma::Failure::call(stringify!($name), &cause))
+        result.map_err(|cause| $crate::rdma::RdmaError::call(stringify!($name), &cause))
     }};
 }
 
-/// Calls a function that frees something, and says whether that is gone.
+/// Calls a function that frees an object, logs a failure, and returns whether the object is gone.
 macro_rules! release {
     ($name:ident($object:expr)) => {{
-        use $crate::rdma::verbs::library::{Status, functions, is_released};
-        is_released(stringify!($name), (functions().$name)($object).check())
+        use $crate::rdma::verbs::library::{
+            ReturnValue, functions, injected_release_error, is_released,
+        };
+        let result = match injected_release_error(stringify!($name)) {
+            None => (functions().$name)($object).check(),
+            Some(error) => Err(error),
+        };
+        is_released(stringify!($name), result)
     }};
 }
 
 pub(super) use {call, release};
 
 pub fn is_released(call: &str, result: io::Result<()>) -> bool {
-    // `EIO` means that the device was removed, and the kernel has freed all that it held.
-    let error = result.err().filter(|error| error.raw_os_error() != Some(libc::EIO));
-    error.inspect(|error| tracing::error!("{call} failed: {error}")).is_none()
+    match result {
+        Ok(()) => true,
+        // The device was removed, and the kernel has freed all that it held.
+        Err(error) if error.raw_os_error() == Some(libc::EIO) => true,
+        Err(error) => {
+            tracing::error!("{call} failed: {error}");
+            false
+        }
+    }
 }
 
 #[cfg(not(test))]
-pub fn sabotage(_call: &'static str) -> Option<io::Error> {
+pub fn injected_error(_call: &'static str) -> Option<io::Error> {
+    None
+}
+
+#[cfg(not(test))]
+pub fn injected_release_error(_call: &'static str) -> Option<io::Error> {
     None
 }
 
 #[cfg(test)]
-pub use crate::rdma::tests::sabotage;
+pub use super::fault_injection::{injected_error, injected_release_error};

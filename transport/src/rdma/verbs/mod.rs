@@ -7,10 +7,12 @@ mod completion_queue;
 mod context;
 mod device;
 mod domain;
+#[cfg(test)]
+pub mod fault_injection;
 mod library;
 mod queue_pair;
 
-pub use cm::{Event, EventChannel, Id};
+pub use cm::{CmEvent, CmId, EventChannel};
 pub use device::{Device, ReadDepth};
 pub use library::load;
 pub use queue_pair::QueuePair;
@@ -19,13 +21,13 @@ use std::ffi::{CStr, c_char};
 use std::io;
 use std::os::fd::RawFd;
 
-use super::Failure;
+use super::RdmaError;
 
-fn set_nonblocking(fd: RawFd) -> Result<(), Failure> {
+fn set_nonblocking(fd: RawFd) -> Result<(), RdmaError> {
     // SAFETY: the request takes a pointer to an integer, and changes only the descriptor's mode.
     match unsafe { libc::ioctl(fd, libc::FIONBIO, &1) } {
         0 => Ok(()),
-        _ => Err(Failure::call("ioctl", &io::Error::last_os_error())),
+        _ => Err(RdmaError::call("ioctl", &io::Error::last_os_error())),
     }
 }
 

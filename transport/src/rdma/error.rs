@@ -1,12 +1,14 @@
-//! The back end's error. Unlike a [`Disconnect`] it can be kept, and told to sender and receiver.
+//! The RDMA back end's error, and its conversions to the crate's public errors.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
 
 use crate::{Damage, Disconnect, Error};
 
+/// Why an RDMA call or connection failed. Unlike a [`Disconnect`] it can be cloned, so a channel
+/// can keep it and report it from both `flush` and `receive`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Failure {
+pub enum RdmaError {
     #[error("closed by the peer")]
     Closed,
     /// The device or the network failed. Trying again may help.
@@ -21,8 +23,8 @@ pub enum Failure {
     Protocol(&'static str),
 }
 
-impl Failure {
-    /// A system or library call that failed. One that set no `errno` is of the kind `Other`.
+impl RdmaError {
+    /// The error of a system or library call. A call that set no `errno` gets the kind `Other`.
     pub fn call(name: &str, cause: &io::Error) -> Self {
         match cause.raw_os_error() {
             Some(0) => Self::Io(ErrorKind::Other, format!("{name} failed, and gave no reason")),
@@ -30,7 +32,7 @@ impl Failure {
         }
     }
 
-    /// Adds where it happened.
+    /// Adds the device or port on which an I/O error happened.
     pub fn on(self, place: impl Display) -> Self {
         match self {
             Self::Io(kind, text) => Self::Io(kind, format!("on {place}, {text}")),
@@ -43,31 +45,31 @@ impl Failure {
     }
 }
 
-impl From<Failure> for Disconnect {
-    fn from(failure: Failure) -> Self {
+impl From<RdmaError> for Disconnect {
+    fn from(failure: RdmaError) -> Self {
         match failure {
-            Failure::Closed => Self::Closed,
-            Failure::Io(..) => Self::Io(failure.into()),
-            Failure::Unavailable(text) => Self::Unavailable(text),
-            Failure::Damaged(damage) => Self::Damaged(damage),
-            Failure::Protocol(text) => Self::Protocol(text.into()),
+            RdmaError::Closed => Self::Closed,
+            RdmaError::Io(..) => Self::Io(failure.into()),
+            RdmaError::Unavailable(text) => Self::Unavailable(text),
+            RdmaError::Damaged(damage) => Self::Damaged(damage),
+            RdmaError::Protocol(text) => Self::Protocol(text.into()),
         }
     }
 }
 
-impl From<Failure> for io::Error {
-    fn from(failure: Failure) -> Self {
+impl From<RdmaError> for io::Error {
+    fn from(failure: RdmaError) -> Self {
         Self::new(failure.kind(), failure.to_string())
     }
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
+impl From<RdmaError> for Error {
+    fn from(failure: RdmaError) -> Self {
         Self::Unavailable(failure.to_string())
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for RdmaError {
     fn from(error: Error) -> Self {
         Self::Io(ErrorKind::Other, error.to_string())
     }
