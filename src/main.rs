@@ -11,7 +11,6 @@ mod flags;
 mod job;
 mod launch;
 mod logging;
-mod metrics;
 mod output;
 mod predict;
 mod pserver;

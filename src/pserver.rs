@@ -1,16 +1,18 @@
 //! `outrigger pserver`: serves shards until their job has finished.
 
-use std::num::NonZeroU32;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 
-use clap::{Args, value_parser};
-use outrigger_pserver::{Outcome, Pserver, SERVICE};
+use clap::Args;
+use outrigger_cluster::Failure;
+use outrigger_cluster::config::{BoundPserver, Ports, PserverConfig};
+use outrigger_pserver::Outcome;
 
 use crate::output::Output;
 use crate::signals::Interrupt;
-use crate::{flags, logging, metrics};
-use outrigger_cluster::Failure;
+use crate::{flags, logging};
 
+/// The flags of `outrigger pserver`.
 #[derive(Args)]
 pub struct Flags {
     /// Where checkpoints go. Started again with the same folder, the pserver carries on
@@ -20,8 +22,8 @@ pub struct Flags {
     #[arg(long, default_value_t = flags::PSERVER_PORT)]
     port: u16,
     /// How many shards to run, each with the next port and a thread of its own
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
-    ports_num: u16,
+    #[arg(long, value_name = "N", default_value = "1")]
+    ports_num: NonZeroU16,
     /// How many more shards to run, on the ports after those, for sparse tables alone
     #[arg(long, value_name = "N", default_value_t = 0)]
     ports_num_for_sparse: u16,
@@ -29,48 +31,26 @@ pub struct Flags {
     #[arg(long, value_name = "N")]
     num_trainers: Option<NonZeroU32>,
     #[command(flatten)]
-    memory: Memory,
+    memory: flags::MemoryFlags,
     #[command(flatten)]
     listener: flags::Listener,
     #[command(flatten)]
-    metrics: metrics::Flags,
-}
-
-#[derive(Args)]
-pub struct Memory {
-    /// Stop the job cleanly before a pserver's process uses more [default: what its host or cgroup has]
-    #[arg(long, value_name = "BYTES", value_parser = flags::bytes)]
-    memory_limit: Option<u64>,
-}
-
-impl Memory {
-    pub fn is_limited(&self) -> bool {
-        self.memory_limit.is_some()
-    }
-
-    pub fn limit(&self, pserver: &mut Pserver) {
-        self.memory_limit.into_iter().for_each(|bytes| pserver.limit_memory(bytes));
-    }
+    metrics: flags::MetricsFlags,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
-    let (address, mut options) = flags.listener.open(SERVICE, flags.port)?;
-    // Ports that the system picks need not be consecutive, so trainers name each one.
-    if flags.port != 0 {
-        flags::require_ports(&mut options, flags.ports_num, flags.ports_num_for_sparse);
-    }
-    if let Some(trainers) = flags.num_trainers {
-        flags::require_trainers(&mut options, trainers);
-    }
-    let shards = usize::from(flags.ports_num) + usize::from(flags.ports_num_for_sparse);
-    let mut pserver = Pserver::bind(&address, shards, &flags.save_dir, &options)?;
-    flags.memory.limit(&mut pserver);
-    flags.metrics.serve(&flags.listener, &options)?.add_pserver(&mut pserver);
+    let config = PserverConfig {
+        save_dir: flags.save_dir,
+        port: flags.port,
+        ports: Ports { dense: flags.ports_num, sparse: flags.ports_num_for_sparse },
+        trainers: flags.num_trainers,
+        memory_limit: flags.memory.memory_limit,
+        metrics_port: flags.metrics.metrics_port,
+        listener: flags.listener.config(),
+    };
+    let BoundPserver { pserver, addresses } = config.bind()?;
     let stopper = pserver.stopper();
     let interrupt = Interrupt::catch(move || stopper.stop())?;
-    let addresses = pserver.addresses().into_iter();
-    let addresses: Vec<_> =
-        addresses.flat_map(|first| flags::every_address(first, &options)).collect();
     addresses.iter().copied().for_each(logging::announce);
     if pserver.run()? == Outcome::Stopped {
         return interrupt.check();

@@ -3,28 +3,26 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use outrigger_cluster::config::Token;
+use outrigger_cluster::{Failure, metrics};
 use outrigger_transport::Secret;
 
 use crate::output::Output;
-use crate::{flags, metrics};
-use outrigger_cluster::Failure;
 
+/// The flags of `outrigger token`.
 #[derive(Args)]
 pub struct Flags {
     /// Print the token that only reads this job's metrics, for Prometheus's `credentials_file`
     #[arg(long)]
     metrics: bool,
-    /// With --metrics, a file with the job's token [default: $OUTRIGGER_TOKEN]
+    /// With --metrics, a file with the job's token [default: $OUTRIGGER_TOKEN, or else this user's own]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let token = if flags.metrics {
-        let token = flags::find_token(flags.token_file.as_deref())?.ok_or_else(|| {
-            Failure::usage("--metrics needs the job's token; set OUTRIGGER_TOKEN or --token_file")
-        })?;
-        Secret::new(token).derive_token(metrics::TOKEN_PURPOSE)
+        metrics::scrape_token(&Token::find(flags.token_file.as_deref())?.secret())
     } else if flags.token_file.is_some() {
         return Err(Failure::usage(
             "--token_file is only read, with --metrics; to store a new token, redirect the output",

@@ -8,6 +8,7 @@
 pub mod config;
 pub mod diagnosis;
 mod failure;
+pub mod metrics;
 pub mod signals;
 pub mod threads;
 

@@ -152,7 +152,7 @@ fn pservers(
         return Ok((listed(flags)?, Origin::Flag));
     }
     let count = flags.num_pservers.map_or(place.nodes, NonZeroUsize::get);
-    let (shards, port) = (given.pservers.shards_per_pserver(), given.value::<u16>("port"));
+    let (shards, port) = (given.pservers.config().ports.count(), given.value::<u16>("port"));
     let (hosts, first_port, origin) = if place.is_on_one_host() && flags.hostfile.is_none() {
         let host = match interfaces.chosen.first() {
             Some(&chosen) => chosen,

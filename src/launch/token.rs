@@ -26,7 +26,8 @@ pub struct Token {
 
 impl Token {
     pub fn find(given: &Given, plan: &Plan) -> Result<Self, Failure> {
-        if let Some(token) = given.listener.connection.token()? {
+        if let Some(token) = given.listener.connection.config().explicit_token()? {
+            let token = token.bytes;
             if token.contains(&0) {
                 return Err(Failure::usage(
                     "the token holds a zero byte, which no variable can; write it in hexadecimal",

@@ -1,24 +1,27 @@
 //! `outrigger train`: one trainer, with its pservers elsewhere or inside this process.
 
 mod gpu;
-mod local;
 mod progress;
 
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use outrigger_pserver::{Client, ClientOptions, SERVICE};
-use outrigger_trainer::{Event, History, MissingParameter, Options, Prepared, Report, Trainer};
+use outrigger_cluster::Failure;
+use outrigger_cluster::config::RankConfig;
+use outrigger_cluster::metrics::{Metrics, TrainerMetrics};
+use outrigger_pserver::{Client, default_replay_memory};
+use outrigger_trainer::{
+    Event, History, MissingParameter, Options, Prepared, Progress, Recovery, Report, Trainer,
+};
 
-use crate::flags::{self, DataFlags, Listener, Pservers, Shards};
+use crate::flags::{self, DataFlags, Listener, Pservers};
 use crate::logging;
-use crate::metrics::{self, Metrics};
 use crate::output::Output;
 use crate::signals::Interrupt;
-use outrigger_cluster::Failure;
 use progress::{Meter, figures};
 
+/// The flags of `outrigger train`.
 #[derive(Args)]
 #[command(mut_arg("host", |flag| flag.help("The address on which metrics are served [default: loopback]")))]
 pub struct Flags {
@@ -69,13 +72,14 @@ pub struct Flags {
     #[command(flatten)]
     data: DataFlags,
     #[command(flatten)]
-    cluster: Cluster,
+    cluster: ClusterFlags,
     #[command(flatten)]
     listener: Listener,
     #[command(flatten)]
-    metrics: metrics::Flags,
+    metrics: flags::MetricsFlags,
 }
 
+/// The values of `--load_missing_parameter_strategy`.
 #[derive(Clone, Copy, ValueEnum)]
 enum Strategy {
     Fail,
@@ -83,9 +87,10 @@ enum Strategy {
     Zero,
 }
 
+/// The flags that place a trainer in a job of several processes.
 #[derive(Args)]
 #[command(next_help_heading = "Cluster")]
-struct Cluster {
+struct ClusterFlags {
     #[command(flatten)]
     pservers: Pservers,
     /// How many trainers the job has
@@ -97,73 +102,63 @@ struct Cluster {
     /// Steps between checkpoints [default: 100 to 400, or down to 8 if --replay_memory is short]
     #[arg(long, value_name = "N")]
     saving_period_by_batches: Option<NonZeroU64>,
-    /// Memory for past pushes, from which a restarted pserver catches up
-    #[arg(long, value_name = "BYTES", default_value = "1GiB", value_parser = flags::bytes)]
-    replay_memory: u64,
+    /// Memory for past pushes, from which a restarted pserver catches up [default: 1GiB, and at most a quarter of what its host or cgroup has]
+    #[arg(long, value_name = "BYTES", value_parser = flags::bytes)]
+    replay_memory: Option<u64>,
     #[command(flatten)]
-    memory: crate::pserver::Memory,
+    memory: flags::MemoryFlags,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     exit_on_signals(output)?;
-    flags.cluster.check()?;
-    let mut network = flags.listener.connection.options(SERVICE)?;
-    flags.cluster.pservers.require_ports(&mut network);
-    flags::require_trainers(&mut network, flags.cluster.num_trainers);
-    let metrics = flags.metrics.serve(&flags.listener, &network)?;
-    prepare_and_train(flags, network, metrics, output)
+    let config = flags.rank_config();
+    let network = config.network()?;
+    let metrics = config.listener.serve_metrics(flags.metrics.metrics_port, &network)?;
+    let options = flags.trainer_options(&config)?;
+    let report = prepare_and_train(&config, &network, &options, flags.log_period, metrics)?;
+    output.json(&report)?;
+    output.text(summary(&report, &options))
 }
 
 fn prepare_and_train(
-    flags: Flags,
-    network: outrigger_transport::Options,
+    config: &RankConfig,
+    network: &outrigger_transport::Options,
+    options: &Options,
+    log_period: NonZeroU64,
     metrics: Metrics,
-    output: &Output,
-) -> Result<(), Failure> {
-    let Flags { cluster, log_period, .. } = &flags;
-    let remote = cluster.remote_shards()?;
-    let options = flags.trainer_options()?;
-
-    // Before the data is read, which may take longer than pservers wait for a first trainer.
-    let mut client = remote.map(|shards| Client::connect(&shards, &network)).transpose()?;
-
-    let local_folder = local::folder(&options.save_dir);
+) -> Result<Report, Failure> {
+    // Dial before the data is read, which may take longer than pservers wait for a first trainer.
+    let mut client = if config.embeds_pserver() { None } else { Some(config.connect(network)?) };
+    let embedded_folder = RankConfig::embedded_folder(&options.save_dir);
     let pservers = match &mut client {
         Some(client) => outrigger_trainer::Pservers::Running(client),
-        None => outrigger_trainer::Pservers::InFolder(&local_folder),
+        None => outrigger_trainer::Pservers::InFolder(&embedded_folder),
     };
-    let report = match (Trainer::prepare(options.clone(), pservers)?, client) {
+    match (Trainer::prepare(options.clone(), pservers)?, client) {
         (Prepared::Finished(report), client) => {
             if client.is_some_and(|mut client| !client.goodbye()) {
                 tracing::warn!(
                     "this trainer had finished, but a shard lacks the last step; joining again"
                 );
-                Trainer::forget_result(&options)?;
-                return prepare_and_train(flags, network, metrics, output);
+                Trainer::forget_result(options)?;
+                return prepare_and_train(config, network, options, log_period, metrics);
             }
             tracing::info!("this job has already finished");
-            report
+            Ok(report)
         }
         (Prepared::Ready(trainer), Some(client)) => {
-            train(*trainer, client, &options, *log_period, &metrics)?
+            train(*trainer, client, options, log_period, &metrics)
         }
         (Prepared::Ready(trainer), None) => {
-            let (own_options, log_period) = (options.clone(), *log_period);
-            local::with_pserver(
-                cluster,
-                &options.save_dir,
-                flags.listener.connection.rdma_tcp,
-                network,
-                &metrics.clone(),
-                move |client| train(*trainer, client, &own_options, log_period, &metrics),
-            )?
+            let mut embedded = config.embed(&options.save_dir, network, || false)?;
+            metrics.add_pserver(&mut embedded.pserver);
+            let options = options.clone();
+            embedded.run_with(move |client| train(*trainer, client, &options, log_period, &metrics))
         }
-    };
-    output.json(&report)?;
-    output.text(summary(&report, &options))
+    }
 }
 
-/// A trainer has nothing to put in order first: any moment is as good to die at as another.
+/// Exits at once on a signal. A trainer needs no cleanup, since it can resume after dying at any point.
 fn exit_on_signals(output: &Output) -> Result<(), Failure> {
     let is_json = output.is_json();
     let exit = move |signal| {
@@ -184,10 +179,10 @@ fn train(
 ) -> Result<Report, Failure> {
     let mut meter = Meter::new(trainer.steps(), log_period);
     let mut history = (options.rank == 0).then(|| History::new(options, trainer.steps()));
-    let mut training = metrics.add_trainer(&client, trainer.steps());
+    let mut trainer_metrics = metrics.add_trainer(&client, trainer.steps());
     let observe = |event| {
-        if let Some(training) = &mut training {
-            training.record(event);
+        if let Some(trainer_metrics) = &mut trainer_metrics {
+            record_metrics(trainer_metrics, event);
         }
         match event {
             Event::Step(progress) => meter.record(progress),
@@ -203,8 +198,36 @@ fn train(
     Ok(trainer.run(&mut client, observe)?)
 }
 
+fn record_metrics(recorder: &mut TrainerMetrics, event: Event) {
+    match event {
+        Event::Step(Progress { pass, step, samples, loss, .. }) => {
+            recorder.record_step(pass, step, samples, loss);
+        }
+        Event::Recovered { cause: Recovery::TrainerRestarted, .. } => recorder.record_resume(),
+        Event::Tested { metrics, .. } => recorder.record_test(&[
+            ("auc", metrics.auc),
+            ("log_loss", metrics.log_loss),
+            ("accuracy", metrics.accuracy),
+            ("mean_squared_error", metrics.mean_squared_error),
+        ]),
+        _ => {}
+    }
+}
+
 impl Flags {
-    fn trainer_options(&self) -> Result<Options, Failure> {
+    fn rank_config(&self) -> RankConfig {
+        RankConfig {
+            rank: self.cluster.trainer_id,
+            trainers: self.cluster.num_trainers,
+            pservers: self.cluster.pservers.config(),
+            single_host_job: None,
+            replay_memory: self.cluster.replay_memory.unwrap_or_else(default_replay_memory),
+            memory_limit: self.cluster.memory.memory_limit,
+            listener: self.listener.config(),
+        }
+    }
+
+    fn trainer_options(&self, config: &RankConfig) -> Result<Options, Failure> {
         Ok(Options {
             model: self.config.clone(),
             train_data: self.train_data.clone(),
@@ -212,8 +235,8 @@ impl Flags {
             test_data: self.test_data.clone(),
             data: self.data.options(),
             save_dir: self.save_dir.clone(),
-            rank: self.cluster.trainer_id,
-            trainers: self.cluster.num_trainers,
+            rank: config.rank,
+            trainers: config.trainers,
             seed: self.seed,
             init_model: self.init_model_path.clone(),
             missing_parameter: match self.load_missing_parameter_strategy {
@@ -224,46 +247,12 @@ impl Flags {
             passes: self.num_passes,
             batch_size: self.batch_size,
             checkpoint_period: self.cluster.saving_period_by_batches,
-            replay_memory: self.cluster.replay_memory,
+            replay_memory: config.replay_memory,
             saving_period: self.saving_period,
             keeps_one_pass: self.save_only_one,
             threads: self.trainer_count,
             gpus: self.gpu.gpus(self.trainer_count)?,
         })
-    }
-}
-
-impl Cluster {
-    fn check(&self) -> Result<(), Failure> {
-        let (rank, trainers) = (self.trainer_id, self.num_trainers.get());
-        if rank >= trainers {
-            return Err(Failure::usage(format_args!(
-                "--trainer_id {rank} is not below --num_trainers {trainers}; number the trainers from 0"
-            )));
-        }
-        if trainers > 1 && self.pservers.pservers.is_empty() {
-            return Err(Failure::usage(format_args!(
-                "{trainers} trainers need pservers to share; start `outrigger pserver`, and name it in --pservers"
-            )));
-        }
-        if self.memory.is_limited() && !self.pservers.pservers.is_empty() {
-            return Err(Failure::usage(
-                "--memory_limit bounds a pserver, and this trainer runs none; give it to each `outrigger pserver`",
-            ));
-        }
-        Ok(())
-    }
-
-    fn remote_shards(&self) -> Result<Option<ClientOptions>, Failure> {
-        let shards = self.pservers.shards()?;
-        Ok((!shards.dense.is_empty()).then(|| self.client_options(shards)))
-    }
-
-    fn client_options(&self, Shards { dense, sparse }: Shards) -> ClientOptions {
-        let mut options = ClientOptions::new(dense, self.trainer_id);
-        options.sparse_shards = sparse;
-        options.replay_memory = self.replay_memory;
-        options
     }
 }
 

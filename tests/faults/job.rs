@@ -126,6 +126,7 @@ impl Job {
         let mut command = Command::new(env!("CARGO_BIN_EXE_outrigger"));
         command.args(arguments.split_whitespace()).stdin(Stdio::null());
         command.current_dir(&self.folder).env_remove("OUTRIGGER_TOKEN").env_remove("OUTRIGGER_LOG");
+        command.env("OUTRIGGER_TOKEN_DIR", env!("CARGO_TARGET_TMPDIR"));
         command
     }
 

@@ -13,6 +13,7 @@ const PATIENCE: Duration = Duration::from_secs(45);
 pub fn outrigger(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_outrigger"));
     command.args(arguments.split(' ')).env_remove("OUTRIGGER_TOKEN").env_remove("OUTRIGGER_LOG");
+    command.env("OUTRIGGER_TOKEN_DIR", env!("CARGO_TARGET_TMPDIR"));
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

@@ -3,10 +3,10 @@
 /// The most pservers, trainers, nodes or hosts that a job may have: the protocol's limit on ranks.
 pub const MAX_COUNT: usize = 65_536;
 
-/// The most that DNS allows.
+/// The longest host name that DNS allows.
 const MAX_NAME: usize = 253;
 
-/// The names, in Slurm's order.
+/// Expands a node list into host names, in Slurm's order.
 pub fn hosts(list: &str) -> Result<Vec<String>, &'static str> {
     let mut in_brackets = false;
     let ends_item = |letter| {
@@ -20,7 +20,7 @@ pub fn hosts(list: &str) -> Result<Vec<String>, &'static str> {
     if hosts.is_empty() { Err("it is empty") } else { Ok(hosts) }
 }
 
-/// The count of tasks on each node.
+/// Expands a task list into the number of tasks on each node.
 pub fn tasks(list: &str) -> Option<Vec<usize>> {
     let mut counts = Vec::new();
     for item in list.split(',') {
@@ -32,6 +32,7 @@ pub fn tasks(list: &str) -> Option<Vec<usize>> {
     Some(counts)
 }
 
+/// Expands one item of a node list into at most `room` names.
 fn expand(item: &str, room: usize) -> Result<Vec<String>, &'static str> {
     let (mut names, mut rest) = (vec![String::new()], item);
     while !rest.is_empty() {
@@ -64,7 +65,7 @@ fn expand(item: &str, room: usize) -> Result<Vec<String>, &'static str> {
 
 const TOO_MANY: &str = "it has more than 65536 hosts";
 
-/// A range's first number sets the width of all.
+/// Expands ranges such as `01-03,7`. A range's first number sets the width of all its numbers.
 fn numbers(ranges: &str) -> Result<Vec<String>, &'static str> {
     let mut numbers = Vec::new();
     for range in ranges.split(',') {

@@ -212,7 +212,7 @@ fn address(flags: &Flags, plan: &Plan) -> Result<Address, Failure> {
     let host = plan.pservers[0].host();
     let last =
         plan.pservers.iter().filter(|pserver| pserver.host() == host).map(Address::port).max();
-    let next = usize::from(last.unwrap_or_default()) + flags.given.pservers.shards_per_pserver();
+    let next = usize::from(last.unwrap_or_default()) + flags.given.pservers.config().ports.count();
     let port = flags.launch_port.map(u16::from).or(next.try_into().ok());
     let port =
         port.ok_or_else(|| Failure::usage("no port follows the pservers'; give --launch_port"))?;

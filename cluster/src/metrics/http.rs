@@ -1,38 +1,46 @@
 //! Turns a request's bytes into those of its response. No I/O, no clock.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use httparse::{Request, Status};
 use outrigger_transport::Secret;
 use prometheus_client::encoding::{prometheus_text, text};
 use prometheus_client::registry::Registry;
 
-use super::{TOKEN_PURPOSE, lock};
-
-/// Of a request's line and headers.
+/// The purpose for which the scrape token is derived from the job's token.
+const TOKEN_PURPOSE: &str = "read metrics";
+/// The most bytes in a request's line and headers.
 pub const MAX_REQUEST: usize = 8 << 10;
 const MAX_HEADERS: usize = 64;
 const OPEN_METRICS: &str = "application/openmetrics-text";
 
-pub struct Site {
+/// The `/metrics` endpoint: checks a request and its token, and encodes the registry.
+pub struct Endpoint {
     registry: Arc<Mutex<Registry>>,
-    /// The job's. With one, every request needs the token that is derived from it.
+    /// The job's secret. If there is one, every request needs the token that is derived from it.
     secret: Option<Secret>,
 }
 
+/// A complete HTTP response, ready to be written.
 pub struct Response {
     pub bytes: Vec<u8>,
-    pub outcome: Outcome,
+    pub kind: ResponseKind,
 }
 
+/// What a response says about its request.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Outcome {
+pub enum ResponseKind {
     Served,
     Unauthorized,
-    Mistaken,
+    BadRequest,
 }
 
-impl Site {
+/// The token with which a scraper reads the metrics of the job that has `secret`.
+pub fn scrape_token(secret: &Secret) -> String {
+    secret.derive_token(TOKEN_PURPOSE)
+}
+
+impl Endpoint {
     pub fn new(registry: Arc<Mutex<Registry>>, secret: Option<Secret>) -> Self {
         Self { registry, secret }
     }
@@ -44,31 +52,32 @@ impl Site {
         Some(match request.parse(&received[..received.len().min(MAX_REQUEST)]) {
             Ok(Status::Complete(_)) => self.answer(&request),
             Ok(Status::Partial) if received.len() < MAX_REQUEST => return None,
-            Ok(Status::Partial) | Err(httparse::Error::TooManyHeaders) => mistake(
+            Ok(Status::Partial) | Err(httparse::Error::TooManyHeaders) => error_response(
                 "431 Request Header Fields Too Large",
                 "",
                 "send at most 8 KiB in 64 headers",
             ),
-            Err(_) => mistake("400 Bad Request", "", "this port speaks plain HTTP"),
+            Err(_) => error_response("400 Bad Request", "", "this port speaks plain HTTP"),
         })
     }
 
     fn answer(&self, request: &Request<'_, '_>) -> Response {
         if !self.admits(header(request, "authorization")) {
             let text = "send the bearer token that `outrigger token --metrics` prints, never the job's own";
-            let response = mistake("401 Unauthorized", "WWW-Authenticate: Bearer\r\n", text);
-            return Response { outcome: Outcome::Unauthorized, ..response };
+            let response = error_response("401 Unauthorized", "WWW-Authenticate: Bearer\r\n", text);
+            return Response { kind: ResponseKind::Unauthorized, ..response };
         }
         if !matches!(request.method, Some("GET" | "HEAD")) {
-            return mistake("405 Method Not Allowed", "Allow: GET, HEAD\r\n", "use GET");
+            return error_response("405 Method Not Allowed", "Allow: GET, HEAD\r\n", "use GET");
         }
         if request.path.and_then(|path| path.split('?').next()) != Some("/metrics") {
-            return mistake("404 Not Found", "", "the metrics are at /metrics");
+            return error_response("404 Not Found", "", "the metrics are at /metrics");
         }
         // Prometheus asks for OpenMetrics. `promtool check metrics` reads only the older form.
         let accepted = String::from_utf8_lossy(header(request, "accept"));
-        let (registry, mut body) = (lock(&self.registry), String::new());
-        let (encoded, kind) = if accepted.contains(OPEN_METRICS) {
+        let registry = self.registry.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut body = String::new();
+        let (encoded, content_type) = if accepted.contains(OPEN_METRICS) {
             (
                 text::encode(&mut body, &registry),
                 format!("{OPEN_METRICS}; version=1.0.0; charset=utf-8"),
@@ -77,40 +86,44 @@ impl Site {
             (prometheus_text::encode(&mut body, &registry), prometheus_text::CONTENT_TYPE.into())
         };
         if encoded.is_err() {
-            return mistake("500 Internal Server Error", "", "the metrics could not be encoded");
+            return error_response(
+                "500 Internal Server Error",
+                "",
+                "the metrics could not be encoded",
+            );
         }
-        let mut bytes = head("200 OK", "", &kind, body.len());
+        let mut bytes = head("200 OK", "", &content_type, body.len());
         if request.method == Some("GET") {
             bytes.extend(body.bytes());
         }
-        Response { bytes, outcome: Outcome::Served }
+        Response { bytes, kind: ResponseKind::Served }
     }
 
     fn admits(&self, authorization: &[u8]) -> bool {
-        self.secret.as_ref().is_none_or(|secret| {
-            authorization.split_at_checked("Bearer ".len()).is_some_and(|(scheme, token)| {
-                scheme.eq_ignore_ascii_case(b"Bearer ")
-                    && secret.has_derived(TOKEN_PURPOSE, token.trim_ascii())
-            })
-        })
+        let Some(secret) = &self.secret else { return true };
+        let Some((scheme, token)) = authorization.split_at_checked("Bearer ".len()) else {
+            return false;
+        };
+        scheme.eq_ignore_ascii_case(b"Bearer ")
+            && secret.has_derived(TOKEN_PURPOSE, token.trim_ascii())
     }
 }
 
-/// Empty if it is absent.
+/// The value of the header `name`, which is empty if the header is absent.
 fn header<'a>(request: &Request<'_, 'a>, name: &str) -> &'a [u8] {
     let found = request.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name));
     found.map_or(&[], |header| header.value)
 }
 
-fn mistake(status: &str, headers: &str, text: &str) -> Response {
+fn error_response(status: &str, headers: &str, text: &str) -> Response {
     let mut bytes = head(status, headers, "text/plain; charset=utf-8", text.len() + 1);
     bytes.extend(text.bytes().chain([b'\n']));
-    Response { bytes, outcome: Outcome::Mistaken }
+    Response { bytes, kind: ResponseKind::BadRequest }
 }
 
-fn head(status: &str, headers: &str, kind: &str, len: usize) -> Vec<u8> {
+fn head(status: &str, headers: &str, content_type: &str, len: usize) -> Vec<u8> {
     format!(
-        "HTTP/1.1 {status}\r\n{headers}Content-Type: {kind}\r\nContent-Length: {len}\r\nConnection: close\r\n\r\n"
+        "HTTP/1.1 {status}\r\n{headers}Content-Type: {content_type}\r\nContent-Length: {len}\r\nConnection: close\r\n\r\n"
     )
     .into()
 }
@@ -124,8 +137,8 @@ mod tests {
     fn respond(token: Option<&str>, request: &str) -> Option<String> {
         let mut registry = Registry::default();
         registry.register("steps", "Steps", ConstCounter::new(3u64));
-        let site = Site::new(Arc::new(Mutex::new(registry)), token.map(Secret::new));
-        site.respond(request.as_bytes()).map(|it| String::from_utf8(it.bytes).unwrap())
+        let endpoint = Endpoint::new(Arc::new(Mutex::new(registry)), token.map(Secret::new));
+        endpoint.respond(request.as_bytes()).map(|it| String::from_utf8(it.bytes).unwrap())
     }
 
     #[test]
@@ -161,14 +174,15 @@ mod tests {
     #[test]
     fn no_changed_byte_causes_a_panic_or_makes_a_wrong_token_right() {
         let secret = Secret::new("job");
-        let site = Site::new(Arc::default(), Some(secret.clone()));
+        let endpoint = Endpoint::new(Arc::default(), Some(secret.clone()));
         let (start, token) =
             ("GET /metrics HTTP/1.1\r\nAuthorization: Bearer ", secret.derive_token(TOKEN_PURPOSE));
         let request = format!("{start}{token}\r\n\r\n").into_bytes();
         for (place, byte) in (0..request.len()).flat_map(|at| (0..=255).map(move |it| (at, it))) {
             let mut changed = request.clone();
             changed[place] = byte;
-            let is_served = site.respond(&changed).is_some_and(|it| it.outcome == Outcome::Served);
+            let is_served =
+                endpoint.respond(&changed).is_some_and(|it| it.kind == ResponseKind::Served);
             if (start.len()..start.len() + token.len()).contains(&place) {
                 assert_eq!(
                     is_served,

@@ -1,4 +1,4 @@
-//! Writes figures that are read at the time of a scrape.
+//! Encodes metric families whose values are read from a snapshot at the time of a scrape.
 
 use std::fmt;
 
@@ -6,24 +6,33 @@ use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 
+/// The names and values of one series' labels.
 pub type Labels = Vec<(&'static str, String)>;
 
-/// A figure of a `T`: its kind, its name without `_total`, its help, and its value if it has one.
-pub struct Figure<T>(pub MetricType, pub &'static str, pub &'static str, pub fn(&T) -> Option<f64>);
+/// Defines one metric of a snapshot `T`: its type, its name without `_total`, its help text, and a
+/// function that reads its value, if the snapshot has one.
+pub struct MetricDef<T>(
+    pub MetricType,
+    pub &'static str,
+    pub &'static str,
+    pub fn(&T) -> Option<f64>,
+);
 
-/// Each figure, with a series for each source.
+/// Encodes each metric, with a series for each source.
 pub fn encode_all<T>(
     encoder: &mut DescriptorEncoder<'_>,
-    figures: &[Figure<T>],
+    metrics: &[MetricDef<T>],
     sources: &[(Labels, &T)],
 ) -> fmt::Result {
-    figures.iter().try_for_each(|Figure(kind, name, help, value)| {
-        let series = sources.iter().filter_map(|(labels, it)| Some((labels.clone(), value(it)?)));
-        encode(encoder, *kind, name, help, series)
-    })
+    for MetricDef(kind, name, help, read) in metrics {
+        let series =
+            sources.iter().filter_map(|(labels, source)| Some((labels.clone(), read(source)?)));
+        encode(encoder, *kind, name, help, series)?;
+    }
+    Ok(())
 }
 
-/// A counter or a gauge. One with no series is left out.
+/// Encodes a counter or a gauge. A metric with no series is left out.
 pub fn encode(
     encoder: &mut DescriptorEncoder<'_>,
     kind: MetricType,

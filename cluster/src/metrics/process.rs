@@ -1,4 +1,4 @@
-//! The figures that Prometheus expects of every process.
+//! The metrics that Prometheus expects of every process.
 
 use std::time::SystemTime;
 use std::{fmt, fs};
@@ -9,34 +9,35 @@ use prometheus_client::metrics::MetricType::{Counter, Gauge};
 use rustix::process::{Resource, getrlimit};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::figure::{self, Figure};
+use super::family::{self, MetricDef};
 
 #[rustfmt::skip]
-const FIGURES: &[Figure<Process>] = &[
-    Figure(Gauge, "process_start_time_seconds", "When the process started, since the epoch. Each change is a restart.",
+const METRICS: &[MetricDef<ProcessCollector>] = &[
+    MetricDef(Gauge, "process_start_time_seconds", "When the process started, since the epoch. Each change is a restart.",
         |it| Some(it.start.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs_f64())),
-    Figure(Counter, "process_cpu_seconds", "Processor time, spinning included.", |_| cpu_seconds()),
-    Figure(Gauge, "process_resident_memory_bytes", "Resident memory.", |_| resident_bytes()),
-    Figure(Gauge, "process_open_fds", "Open files and sockets.",
+    MetricDef(Counter, "process_cpu_seconds", "Processor time, spinning included.", |_| cpu_seconds()),
+    MetricDef(Gauge, "process_resident_memory_bytes", "Resident memory.", |_| resident_bytes()),
+    MetricDef(Gauge, "process_open_fds", "Open files and sockets.",
         |_| Some(fs::read_dir("/proc/self/fd").ok()?.count() as f64)),
-    Figure(Gauge, "process_max_fds", "The limit on open files and sockets.",
+    MetricDef(Gauge, "process_max_fds", "The limit on open files and sockets.",
         |_| Some(getrlimit(Resource::Nofile).current? as f64)),
 ];
 
+/// Reads the `process_*` metrics from the system at each scrape.
 #[derive(Debug)]
-pub struct Process {
+pub struct ProcessCollector {
     start: SystemTime,
 }
 
-impl Process {
+impl ProcessCollector {
     pub fn new() -> Self {
         Self { start: SystemTime::now() }
     }
 }
 
-impl Collector for Process {
+impl Collector for ProcessCollector {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        figure::encode_all(&mut encoder, FIGURES, &[(Vec::new(), self)])
+        family::encode_all(&mut encoder, METRICS, &[(Vec::new(), self)])
     }
 }
 

@@ -1,10 +1,15 @@
-//! `--nics`: network interfaces by name, and their addresses.
+//! Finds the addresses of network interfaces that the user names.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
 
-use outrigger_cluster::Failure;
+use outrigger_transport::Setting;
+
+use super::values::list;
+use crate::Failure;
+
+const NICS: Setting = Setting("nics");
 
 /// Each interface's addresses, the primary one first.
 type Interfaces = BTreeMap<String, Vec<IpAddr>>;
@@ -16,7 +21,8 @@ pub fn interface_addresses(names: &str) -> Result<Vec<IpAddr>, Failure> {
 }
 
 fn interfaces() -> Result<Interfaces, Failure> {
-    // Only this lists those without an address too. Unlike `/sys`, it follows a network namespace.
+    // This file also lists interfaces without an address. Unlike `/sys`, it follows the network
+    // namespace.
     let all = fs::read_to_string("/proc/net/dev").unwrap_or_default();
     let names = all.lines().filter_map(|line| Some(line.rsplit_once(':')?.0.trim().to_owned()));
     let mut interfaces: Interfaces = names.map(|name| (name, Vec::new())).collect();
@@ -26,7 +32,9 @@ fn interfaces() -> Result<Interfaces, Failure> {
             interfaces.entry(found.name).or_default().push(address);
         }
     }
-    interfaces.values_mut().for_each(|addresses| addresses.sort_by_key(IpAddr::is_ipv6));
+    for addresses in interfaces.values_mut() {
+        addresses.sort_by_key(IpAddr::is_ipv6);
+    }
     Ok(interfaces)
 }
 
@@ -45,18 +53,19 @@ fn choose(names: &str, interfaces: &Interfaces) -> Result<Vec<IpAddr>, String> {
             Some(None) => format!("the interface {name:?} has no address"),
             None => format!("this host has no interface {name:?}"),
         };
-        return Err(format!("{problem}; give --nics some of these: {}", describe(interfaces)));
+        return Err(format!("{problem}; give {NICS} some of these: {}", describe(interfaces)));
     }
     Ok(chosen)
 }
 
-/// A host of containers has hundreds without an address, so those are only counted past a few.
+/// Lists the interfaces for a message. A host of containers has hundreds without an address, so only
+/// a few of those are named.
 fn describe(interfaces: &Interfaces) -> String {
     let (usable, bare): (Vec<_>, Vec<_>) = interfaces.iter().partition(|(_, it)| !it.is_empty());
     let usable: Vec<_> = usable.iter().map(|(name, it)| format!("{name} ({})", it[0])).collect();
     let bare: Vec<_> = bare.into_iter().map(|(name, _)| name).collect();
     let usable = if usable.is_empty() { "none".to_owned() } else { usable.join(", ") };
-    if bare.is_empty() { usable } else { format!("{usable}; no address: {}", super::list(&bare)) }
+    if bare.is_empty() { usable } else { format!("{usable}; no address: {}", list(&bare)) }
 }
 
 #[cfg(test)]
@@ -65,9 +74,9 @@ mod tests {
 
     fn chosen(names: &str) -> Result<String, String> {
         let interfaces = [("eth0", "10.0.0.1 10.0.0.9 fd00::1"), ("ib0", "fd00::2"), ("wl0", "")];
-        let parse = |list: &str| list.split_whitespace().map(|it| it.parse().unwrap()).collect();
-        let interfaces = interfaces.map(|(name, list)| (name.to_owned(), parse(list))).into();
-        choose(names, &interfaces).map(|addresses| super::super::list(&addresses))
+        let parse = |text: &str| text.split_whitespace().map(|it| it.parse().unwrap()).collect();
+        let interfaces = interfaces.map(|(name, text)| (name.to_owned(), parse(text))).into();
+        choose(names, &interfaces).map(|addresses| list(&addresses))
     }
 
     #[test]
@@ -78,7 +87,7 @@ mod tests {
 
     #[test]
     fn an_absent_or_bare_interface_is_refused_with_the_choices() {
-        let choices = "give --nics some of these: eth0 (10.0.0.1), ib0 (fd00::2); no address: wl0";
+        let choices = "give nics some of these: eth0 (10.0.0.1), ib0 (fd00::2); no address: wl0";
         for (names, problem) in [
             ("eth0,xgbe0", r#"this host has no interface "xgbe0""#),
             (",", r#"this host has no interface """#),
