@@ -5,10 +5,9 @@ use std::path::PathBuf;
 
 use clap::{ArgAction, Args};
 use outrigger_bench::Machine;
-use outrigger_bench::doctor::{self, Finding, Level};
+use outrigger_bench::doctor::{self, Diagnosis, Finding, Level};
 use outrigger_pserver::SERVICE;
 use outrigger_transport::{Address, Severity};
-use serde::Serialize;
 
 use crate::colour::Colour;
 use crate::flags;
@@ -35,57 +34,44 @@ pub struct Flags {
     connection: flags::Connection,
 }
 
-#[derive(Serialize)]
-struct Placed<'a> {
-    /// `None` for this host.
-    pserver: Option<String>,
-    #[serde(flatten)]
-    finding: &'a Finding,
-}
-
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
-    let shards = flags.pservers.iter().map(|first| first.consecutive(flags.ports_num.get().into()));
-    let shards = shards.collect::<Result<Vec<_>, _>>();
-    let shards = shards
-        .map_err(|_| Failure::usage("--ports_num reaches past port 65535; check --pservers"))?
-        .concat();
+    let mut shards = Vec::new();
+    for first in &flags.pservers {
+        let ports = first.consecutive(flags.ports_num.get().into());
+        shards.extend(ports.map_err(|_| {
+            Failure::usage("--ports_num reaches past port 65535; check --pservers")
+        })?);
+    }
     let (machine, transport) = (Machine::here(), flags.connection.rdma_tcp);
-    let mut places = vec![(None, doctor::host(transport, flags.port, &flags.save_dir))];
-    print(&format!("This host, for {transport}: {machine}"), &places[0].1, output)?;
+    let mut diagnosis = Diagnosis::default();
+    let findings = doctor::host(transport, flags.port, &flags.save_dir);
+    print(&format!("This host, for {transport}: {machine}"), &findings, output)?;
+    diagnosis.add(None, findings);
 
-    // A transport that does not open is a finding above.
+    // The host's findings already report a transport that does not open.
     if !shards.is_empty() && transport.open().is_ok() {
         let paths = doctor::paths(&shards, &flags.connection.options(SERVICE)?)?;
         for (shard, findings) in shards.iter().zip(paths) {
             print(&format!("The path to {shard}"), &findings, output)?;
-            places.push((Some(shard.to_string()), findings));
+            diagnosis.add(Some(shard.to_string()), findings);
         }
     } else if !shards.is_empty() {
         tracing::warn!("skipped the paths to the pservers, since {transport} does not work here");
     }
 
-    let findings = places.iter().flat_map(|(pserver, findings)| {
-        findings.iter().map(|finding| Placed { pserver: pserver.clone(), finding })
-    });
-    let findings: Vec<_> = findings.collect();
-    let at = |level| findings.iter().filter(move |placed| placed.finding.level == level);
-    let (failures, warnings) = (at(Level::Failure).count(), at(Level::Warning).count());
+    let (failures, warnings) = (diagnosis.count(Level::Failure), diagnosis.count(Level::Warning));
     output.json(&serde_json::json!({
         "transport": transport.to_string(),
         "machine": machine,
         "failures": failures,
         "warnings": warnings,
-        "findings": findings,
+        "findings": diagnosis.findings,
     }))?;
     output.text(format_args!("Failures: {failures}. Warnings: {warnings}."))?;
-    let Some(Placed { pserver, finding: Finding { check, text, remedy, .. } }) =
-        at(Level::Failure).next()
-    else {
-        return Ok(());
-    };
-    let (place, remedy) =
-        (pserver.as_deref().unwrap_or("this host"), remedy.as_deref().unwrap_or_default());
-    Err(Failure::new(Severity::Transient, format_args!("{place}, {check}: {text}; {remedy}")))
+    match diagnosis.first_failure() {
+        Some(line) => Err(Failure::new(Severity::Transient, line)),
+        None => Ok(()),
+    }
 }
 
 fn print(title: &str, findings: &[Finding], output: &Output) -> Result<(), Failure> {

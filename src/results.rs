@@ -1,12 +1,11 @@
-//! How a measurement is shown and kept: its context, its table, and the files that were asked for.
+//! Prints a measurement's context and table, and has the flags that save its result.
 
-use std::fs::{self, OpenOptions};
-use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use outrigger_bench::Machine;
-use outrigger_bench::report::{self, Context, Report, Results, Row, headline};
+use outrigger_bench::report::files::OutputPaths;
+use outrigger_bench::report::{Context, Headline, Report, Results, Row, headline};
 use outrigger_bench::soak::{Health, LinkResult, SoakResult};
 use outrigger_transport::Severity;
 use serde_json::Value;
@@ -18,9 +17,8 @@ use outrigger_cluster::Failure;
 
 /// With more links than this, only the worst are listed.
 const PRINTED_LINKS: usize = 20;
-const RESULT_START: &str = "{\n  \"measures\"";
-pub const PAGE_START: &str = "<!DOCTYPE html>";
 
+// The flags that write a result to files. A doc comment here would replace each command's summary.
 #[derive(Args)]
 #[command(next_help_heading = "Output")]
 pub struct Keep {
@@ -33,21 +31,17 @@ pub struct Keep {
 }
 
 impl Keep {
-    /// Before a run, so that a wrong path does not cost the result.
-    pub fn check(&self, log: Option<&Path>) -> Result<(), Failure> {
-        let mut named = Vec::new();
-        for (path, start) in
-            [(log, ""), (self.save.as_deref(), RESULT_START), (self.report.as_deref(), PAGE_START)]
-        {
-            if let Some(path) = path {
-                check_writable(path, start, &named)?;
-                named.push(path);
-            }
-        }
-        Ok(())
+    fn paths(&self) -> OutputPaths<'_> {
+        OutputPaths { json: self.save.as_deref(), page: self.report.as_deref() }
     }
 
-    /// Measures each case in turn, and prints its row at once. A failure keeps the rows before it.
+    /// Checks the output paths, and a soak's `log`, before the run.
+    pub fn check(&self, log: Option<&Path>) -> Result<(), Failure> {
+        self.paths().check(log)
+    }
+
+    /// Measures each case in turn, and prints its row at once. After a failure, the earlier rows
+    /// are still saved.
     pub fn sweep<C, R: Row>(
         &self,
         context: Context,
@@ -71,53 +65,15 @@ impl Keep {
         swept.and(self.write(Report { context, results: results(rows) }, output))
     }
 
-    /// Tries each form, also after one has failed.
+    /// Prints `report` as JSON if that was asked for, and writes the files even if printing fails.
     pub fn write(&self, report: Report, output: &Output) -> Result<(), Failure> {
         let printed = output.json(&report);
-        let json =
-            || serde_json::to_string_pretty(&report).expect("there are only names for keys") + "\n";
-        let saved = self.save.as_deref().map_or(Ok(()), |path| write(path, &json()));
-        let named = [(report.results.command().to_owned(), report)];
-        let drawn =
-            self.report.as_deref().map_or(Ok(()), |path| write(path, &report::page(&named)));
-        printed.and(saved).and(drawn)
+        let written = self.paths().write(report);
+        printed.and(written)
     }
 }
 
-/// It leaves the file as it is. An existing one may be replaced only if it has this `start`, and
-/// `others` are in use for something else.
-pub fn check_writable(path: &Path, start: &str, others: &[&Path]) -> Result<(), Failure> {
-    let place = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    if others.iter().any(|other| place(other) == place(path)) {
-        return Err(Failure::usage(format_args!(
-            "{path:?} is named twice; give each file a name of its own"
-        )));
-    }
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-    let trial = match fs::metadata(path) {
-        // Opening a pipe would wait for its reader, and closing it would end that.
-        Ok(found) if !found.is_file() && !found.is_dir() => return Ok(()),
-        Ok(_) => OpenOptions::new().read(true).append(true).open(path),
-        Err(_) => tempfile::tempfile_in(folder.unwrap_or(Path::new("."))),
-    };
-    let mut found = Vec::new();
-    let problem = match trial.and_then(|file| file.take(start.len() as u64).read_to_end(&mut found))
-    {
-        Ok(_) if found.is_empty() || found == start.as_bytes() => return Ok(()),
-        Ok(_) => "it holds something else".into(),
-        Err(cause) if cause.kind() == ErrorKind::NotFound => "its folder is missing".into(),
-        Err(cause) => cause.kind().to_string(),
-    };
-    Err(Failure::usage(format_args!("cannot write {path:?}: {problem}; choose another file")))
-}
-
-pub fn write(path: &Path, text: &str) -> Result<(), Failure> {
-    fs::write(path, text).map_err(Failure::cannot(format_args!("write {path:?}")))?;
-    tracing::info!("wrote {path:?}");
-    Ok(())
-}
-
-/// `settings` is an object of the command's own flags.
+/// Describes a run that starts now. `settings` is a JSON object of the command's own flags.
 pub fn context(
     measures: &str,
     peer: String,
@@ -146,22 +102,14 @@ pub fn print_context(context: &Context, output: &Output) -> Result<(), Failure> 
 }
 
 pub fn print_headings<R: Row>(output: &Output) -> Result<(), Failure> {
-    output.say(Colour::Bold, line::<R>(R::COLUMNS.iter().map(|(heading, _)| heading.to_string())))
+    output.say(Colour::Bold, R::heading_line())
 }
 
 pub fn print_row<R: Row>(row: &R, colour: Colour, output: &Output) -> Result<(), Failure> {
-    output.say(colour, line::<R>(row.cells()))
+    output.say(colour, row.line())
 }
 
-fn line<R: Row>(cells: impl IntoIterator<Item = String>) -> String {
-    let pad = |(cell, (heading, width)): (String, &(&str, usize))| {
-        format!("{cell:>0$}", heading.len().max(*width))
-    };
-    let cells: Vec<_> = cells.into_iter().zip(R::COLUMNS).map(pad).collect();
-    cells.join("  ").trim_end().into()
-}
-
-/// A soak's links, its totals, and where to look.
+/// Prints a soak's links, its totals, its verdict and its suspects.
 pub fn print_verdict(result: &SoakResult, output: &Output) -> Result<(), Failure> {
     let colour = |health| match health {
         Health::Clean => Colour::Green,
@@ -170,21 +118,15 @@ pub fn print_verdict(result: &SoakResult, output: &Output) -> Result<(), Failure
     };
     let mut links: Vec<_> = result.links.iter().collect();
     if links.len() > PRINTED_LINKS {
-        links.sort_by(|a, b| {
-            b.health.cmp(&a.health).then(a.bytes_per_second.total_cmp(&b.bytes_per_second))
-        });
-        links.truncate(PRINTED_LINKS);
+        links = result.worst_links(PRINTED_LINKS);
         output.text(format_args!("The worst {PRINTED_LINKS} of {} links:", result.links.len()))?;
     }
     print_headings::<LinkResult>(output)?;
     for link in links {
-        print_row(
-            link,
-            if link.health == Health::Clean { Colour::Plain } else { colour(link.health) },
-            output,
-        )?;
+        let colour = if link.health == Health::Clean { Colour::Plain } else { colour(link.health) };
+        print_row(link, colour, output)?;
     }
-    let [verdict, totals] = headline(result);
+    let Headline { verdict, totals } = headline(result);
     output.text("")?;
     output.say(Colour::Plain, totals)?;
     output.say(colour(result.verdict), verdict)?;
@@ -196,10 +138,8 @@ pub fn print_verdict(result: &SoakResult, output: &Output) -> Result<(), Failure
 
 /// Fails if a soak's verdict is worse than `tolerated`.
 pub fn judge(result: &SoakResult, tolerated: Health) -> Result<(), Failure> {
-    let [verdict, _] = headline(result);
     if result.verdict > tolerated {
-        Err(Failure::new(Severity::Transient, verdict))
-    } else {
-        Ok(())
+        return Err(Failure::new(Severity::Transient, headline(result).verdict));
     }
+    Ok(())
 }

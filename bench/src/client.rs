@@ -1,35 +1,43 @@
-//! The measuring end of one connection, with calls that wait. A round trip crosses no thread.
+//! The measuring end of one connection. Calls block and drive the link themselves, so that no round
+//! trip includes a hand-over between threads.
 
 use std::time::{Duration, Instant};
 
 use outrigger_transport::{self as transport, Address, Buf, Options, Poller, Pool};
 
-use crate::line::{Line, News};
-use crate::protocol::{Answer, Ask, Reply, Request, Status, Welcome, filler, json};
+use crate::protocol::{
+    ControlReply, ControlRequest, Reply, Request, ServerStatus, Welcome, filler, json,
+};
+use crate::server_link::{ServerEvent, ServerLink};
+use crate::settings::RECONNECT_TIMEOUT;
 use crate::{Error, Machine, Stopper};
 
-/// While the server is away, a line says so after this long, and then ever more rarely.
+/// How long the server may be unreachable before a log line says so. Later lines come at doubling
+/// intervals.
 const FIRST_NOTICE: Duration = Duration::from_secs(1);
 
-/// A connection to a [`Server`](crate::Server). After an error, make a new one.
+/// A blocking connection to a bench [`Server`](crate::Server), over which latency and throughput
+/// are measured. After an error, make a new client.
 pub struct Client {
-    line: Line,
+    server: ServerLink,
     poller: Poller,
     stopper: Stopper,
-    /// How long a server that sends heartbeats may keep us waiting.
-    patience: Duration,
+    /// How long a connected server may keep a call waiting.
+    timeout: Duration,
+    /// The length of outage at which the next log line is due.
     next_notice: Duration,
     welcome: Welcome,
-    /// What is sent and timed.
+    /// The payload of every timed message.
     body: Buf,
-    /// Nothing more is read until this is taken.
-    arrived: Option<Arrival>,
+    /// A reply that the caller has not taken yet. The link is not read while there is one.
+    arrived: Option<Received>,
 }
 
-pub(crate) enum Arrival {
-    /// Its body had the size that was prepared.
-    Reply(Reply),
-    Answer(Box<Answer>),
+/// A reply that a [`Client`] has received.
+pub(crate) enum Received {
+    /// A reply with test data, whose body had the size given to [`Client::prepare`].
+    Data(Reply),
+    Control(Box<ControlReply>),
 }
 
 impl Client {
@@ -37,18 +45,18 @@ impl Client {
     pub fn connect(address: &Address, options: &Options, stopper: &Stopper) -> Result<Self, Error> {
         let poller = stopper.poller(options)?;
         let mut client = Self {
-            line: Line::new(address, options, &poller, 0, Pool::new()),
+            server: ServerLink::new(address, options, &poller, 0, Pool::new()),
             poller,
             stopper: stopper.clone(),
-            patience: options.reconnect_timeout.max(options.silence_timeout),
+            timeout: options.reconnect_timeout.max(options.silence_timeout),
             next_notice: FIRST_NOTICE,
             welcome: Welcome::default(),
             body: Buf::default(),
             arrived: None,
         };
-        match client.answer(Instant::now())? {
-            Answer::Welcome(welcome) => Ok(Self { welcome, ..client }),
-            _ => Err(client.misbehaved("sent no welcome")),
+        match client.receive_control(Instant::now())? {
+            ControlReply::Welcome(welcome) => Ok(Self { welcome, ..client }),
+            _ => Err(client.protocol_error("sent no welcome")),
         }
     }
 
@@ -59,9 +67,10 @@ impl Client {
 
     /// Fails if the server does not take messages of this size.
     pub fn check_size(&self, size: u64) -> Result<(), Error> {
-        Error::check_size(self.line.link.peer(), size, self.welcome.max_size)
+        Error::check_size(self.server.link.peer(), size, self.welcome.max_size)
     }
 
+    /// All the ports on which the server listens.
     pub(crate) fn ports(&self) -> &[u16] {
         &self.welcome.ports
     }
@@ -70,20 +79,24 @@ impl Client {
     pub(crate) fn prepare(&mut self, size: u64) -> Result<(), Error> {
         self.check_size(size)?;
         if self.body.len() as u64 != size {
-            self.body = filler(size, &self.line.pool)?;
-            self.line.max_size = size;
+            self.body = filler(size, &self.server.pool)?;
+            self.server.max_size = size;
         }
         Ok(())
     }
 
     pub(crate) fn has_room(&self) -> bool {
-        self.line.link.has_room()
+        self.server.link.has_room()
     }
 
-    /// Says whether a sender of this many messages should look at the time. It fails after a stop.
-    pub(crate) fn is_due_a_look(&self, messages: u64) -> Result<bool, Error> {
+    /// Whether a sender that has queued `messages` should read the clock now: every 1024 messages,
+    /// or when the queue is full. At those times it also fails if the client has been stopped.
+    pub(crate) fn should_check_clock(&self, messages: u64) -> Result<bool, Error> {
         let is_due = messages > 0 && (messages.is_multiple_of(1024) || !self.has_room());
-        if is_due && self.stopper.is_stopped() { Err(Error::Stopped) } else { Ok(is_due) }
+        if is_due && self.stopper.is_stopped() {
+            return Err(Error::Stopped);
+        }
+        Ok(is_due)
     }
 
     /// Queues the prepared body, waiting only for room.
@@ -91,51 +104,53 @@ impl Client {
         self.queue(request, self.body.clone())
     }
 
-    /// Returns once the question has left.
-    pub(crate) fn ask(&mut self, ask: &Ask) -> Result<(), Error> {
-        self.queue(Request::Ask, json(ask, &self.line.pool)?)?;
-        self.wait("take a message", Instant::now(), None, |client| client.line.link.is_flushed())
+    /// Sends `request`, and waits until it has left the queue.
+    pub(crate) fn send_control(&mut self, request: &ControlRequest) -> Result<(), Error> {
+        self.queue(Request::Control, json(request, &self.server.pool)?)?;
+        self.wait("take a message", Instant::now(), None, |client| client.server.link.is_flushed())
     }
 
-    pub(crate) fn status(&mut self) -> Result<Status, Error> {
-        self.ask(&Ask::Status)?;
-        match self.answer(Instant::now())? {
-            Answer::Status(status) => Ok(status),
-            _ => Err(self.misbehaved("sent no status")),
+    pub(crate) fn status(&mut self) -> Result<ServerStatus, Error> {
+        self.send_control(&ControlRequest::Status)?;
+        match self.receive_control(Instant::now())? {
+            ControlReply::Status(status) => Ok(status),
+            _ => Err(self.protocol_error("sent no status")),
         }
     }
 
-    /// Waits for an answer that is `due` then.
-    pub(crate) fn answer(&mut self, due: Instant) -> Result<Answer, Error> {
+    /// Waits for a control reply. The timeout counts from `due`, when the reply is expected.
+    pub(crate) fn receive_control(&mut self, due: Instant) -> Result<ControlReply, Error> {
         match self.receive(due, None)? {
-            Some(Arrival::Answer(answer)) => Ok(*answer),
-            _ => Err(self.misbehaved("did not answer")),
+            Some(Received::Control(reply)) => Ok(*reply),
+            _ => Err(self.protocol_error("did not answer")),
         }
     }
 
-    /// Waits for a message that is `due` then. At `until` it looks once more, and gives `None`.
+    /// Waits for any reply. The timeout counts from `due`, when the reply is expected. Returns
+    /// `None` if nothing has arrived by one last poll after `until`.
     pub(crate) fn receive(
         &mut self,
         due: Instant,
         until: Option<Instant>,
-    ) -> Result<Option<Arrival>, Error> {
+    ) -> Result<Option<Received>, Error> {
         self.wait("answer", due, until, |_| false)?;
         Ok(self.arrived.take())
     }
 
-    pub(crate) fn misbehaved(&self, problem: impl Into<String>) -> Error {
-        Error::Protocol { peer: self.line.link.peer().to_owned(), problem: problem.into() }
+    pub(crate) fn protocol_error(&self, problem: impl Into<String>) -> Error {
+        Error::Protocol { peer: self.server.link.peer().to_owned(), problem: problem.into() }
     }
 
     fn queue(&mut self, request: Request, body: Buf) -> Result<(), Error> {
         if !self.has_room() {
             self.wait("take a message", Instant::now(), None, Self::has_room)?;
         }
-        let sent = self.line.link.send(request.message(body));
-        sent.map_err(|_| self.misbehaved("sent a message that was not asked for"))
+        let sent = self.server.link.send(request.message(body));
+        sent.map_err(|_| self.protocol_error("sent a message that was not asked for"))
     }
 
-    /// Drives the link until it is `done`, a message has arrived, or it is time.
+    /// Drives the link until `done` holds, a reply has arrived, or `until` has passed. `action`
+    /// names what the server is to do, for the error after a timeout.
     fn wait(
         &mut self,
         action: &'static str,
@@ -143,61 +158,64 @@ impl Client {
         until: Option<Instant>,
         done: impl Fn(&Self) -> bool,
     ) -> Result<(), Error> {
-        let mut is_time = false;
+        let mut is_past_until = false;
         while !self.stopper.is_stopped() {
             let now = Instant::now();
             self.poll(now)?;
-            if self.arrived.is_some() || done(self) || is_time {
+            if self.arrived.is_some() || done(self) || is_past_until {
                 return Ok(());
             }
-            is_time = until.is_some_and(|until| now >= until);
-            let wake_at = [self.deadline(action, due, now)?, self.line.link.wake_at(), until];
+            is_past_until = until.is_some_and(|until| now >= until);
+            let wake_at =
+                [self.check_timeout(action, due, now)?, self.server.link.wake_at(), until];
             let wake_at = wake_at.into_iter().flatten().min();
-            self.poller.wait(wake_at, &mut self.line.link)?;
+            self.poller.wait(wake_at, &mut self.server.link)?;
         }
         Err(Error::Stopped)
     }
 
-    /// When to look again at a wait for what was `due`, or an error if it has been too long.
-    fn deadline(
+    /// Checks a wait that began at `due` against the timeout, and returns when to check it again.
+    fn check_timeout(
         &mut self,
         action: &'static str,
         due: Instant,
         now: Instant,
     ) -> Result<Option<Instant>, Error> {
-        let (peer, waited) = (self.line.link.peer(), now - due);
-        // While there is no connection the link keeps the deadline, and knows the cause.
-        if let Some(outage) = self.line.link.outage() {
+        let (peer, waited) = (self.server.link.peer(), now - due);
+        // While there is no connection, the link enforces the timeout itself, and knows the cause.
+        if let Some(outage) = self.server.link.outage() {
             if waited >= self.next_notice {
-                let patience = self.patience;
+                let timeout = self.timeout;
                 tracing::info!(
-                    "waiting for {peer}, {waited:.0?} of {patience:.0?} (--reconnect_timeout): {outage}; is `outrigger bench serve` running there?"
+                    "waiting for {peer}, {waited:.0?} of {timeout:.0?} ({RECONNECT_TIMEOUT}): {outage}; is `outrigger bench serve` running there?"
                 );
                 self.next_notice = waited * 2;
             }
             return Ok(due.checked_add(self.next_notice));
         }
-        if waited >= self.patience {
+        if waited >= self.timeout {
             return Err(transport::Error::TimedOut { peer: peer.to_owned(), action, waited }.into());
         }
-        Ok(due.checked_add(self.patience))
+        Ok(due.checked_add(self.timeout))
     }
 
     fn poll(&mut self, now: Instant) -> Result<(), Error> {
         while self.arrived.is_none()
-            && let Some(news) = self.line.poll(now)?
+            && let Some(event) = self.server.poll(now)?
         {
-            let peer = || self.line.link.peer().to_owned();
-            self.arrived = match news {
-                News::Connected { .. } => None,
-                News::Lost(cause) => return Err(Error::Lost { peer: peer(), cause }),
-                News::Reply(_, body) if body.len() != self.body.len() => {
-                    return Err(self.misbehaved("sent a message of the wrong size"));
+            let peer = || self.server.link.peer().to_owned();
+            self.arrived = match event {
+                ServerEvent::Connected { .. } => None,
+                ServerEvent::Lost(cause) => return Err(Error::Lost { peer: peer(), cause }),
+                ServerEvent::Data(_, body) if body.len() != self.body.len() => {
+                    return Err(self.protocol_error("sent a message of the wrong size"));
                 }
-                News::Reply(reply, _) => Some(Arrival::Reply(reply)),
-                News::Answer(answer) => match *answer {
-                    Answer::Failed(problem) => return Err(Error::Remote { peer: peer(), problem }),
-                    _ => Some(Arrival::Answer(answer)),
+                ServerEvent::Data(reply, _) => Some(Received::Data(reply)),
+                ServerEvent::Control(reply) => match *reply {
+                    ControlReply::Failed(problem) => {
+                        return Err(Error::Remote { peer: peer(), problem });
+                    }
+                    _ => Some(Received::Control(reply)),
                 },
             };
         }

@@ -7,37 +7,37 @@ use serde_json::Value;
 
 use crate::Machine;
 
-/// What was measured, when, how and where.
+/// The description that is saved with a result: what was measured, when, how and where.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Context {
     /// What the figures mean, in words.
     pub measures: String,
-    /// Such as `tcp`.
+    /// The transport's name, such as `tcp`.
     pub transport: String,
-    /// The address of the far end, or several.
+    /// The address of the server, or a list of addresses.
     pub peer: String,
-    /// In UTC.
+    /// When the run started, in UTC.
     pub started: String,
-    /// Each flag that bears on the figures.
+    /// The value of each option that affects the figures.
     pub settings: BTreeMap<String, Value>,
-    /// Where the command ran.
+    /// The host on which the command ran.
     pub machine: Machine,
-    /// The servers that took part.
+    /// The hosts of the servers that took part.
     pub far_ends: Vec<Machine>,
 }
 
 impl Context {
-    /// Such as `tcp to node1:7163: the whole round trip`.
+    /// A one-line title, such as `tcp to node1:7163: the whole round trip`.
     pub fn title(&self) -> String {
         format!("{} to {}: {}", self.transport, self.peer, self.measures)
     }
 
-    /// The rest, as names and values. Servers that are alike are described once.
+    /// What the title leaves out, as names and values. Servers that are alike are described once.
     pub fn details(&self) -> Vec<(&'static str, String)> {
         let settings = self.settings.iter().filter(|(_, value)| !value.is_null());
         let settings: Vec<_> =
-            settings.map(|(name, value)| format!("{name}={}", plain(value))).collect();
+            settings.map(|(name, value)| format!("{name}={}", setting_text(value))).collect();
         let mut details = vec![
             ("started", self.started.clone()),
             ("settings", settings.join(" ")),
@@ -50,17 +50,16 @@ impl Context {
             let mut hosts: Vec<_> = alike.iter().map(|machine| machine.host.as_str()).collect();
             hosts.dedup();
             let all = Machine { host: hosts.join(", "), ..alike[0].clone() };
-            details.push((
-                "far end",
-                if all == self.machine { "the same machine".into() } else { all.to_string() },
-            ));
+            let description =
+                if all == self.machine { "the same machine".into() } else { all.to_string() };
+            details.push(("far end", description));
         }
         details
     }
 }
 
 /// A setting as text, without the quotes of JSON.
-pub fn plain(value: &Value) -> String {
+pub fn setting_text(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
         Value::Number(number) => number.as_f64().unwrap_or_default().to_string(),

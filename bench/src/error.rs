@@ -3,9 +3,13 @@
 use std::io;
 use std::path::PathBuf;
 
+use outrigger_cluster::Failure;
 use outrigger_transport::{Disconnect, Severity};
 
-/// Each names the peer or the file, the cause and a remedy.
+use crate::settings::{MAX_SIZE, SIZE};
+
+/// Why a benchmark, a soak or a report failed. Each message names the peer or the file, the cause
+/// and a remedy.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message is its description")]
@@ -18,12 +22,12 @@ pub enum Error {
     Lost { peer: String, cause: Disconnect },
     #[error(
         "{peer} takes messages of at most {max_size} bytes, not {size}; \
-         lower --size, or raise --max_size of `bench serve`"
+         lower {SIZE}, or raise {MAX_SIZE} of `bench serve`"
     )]
     TooLarge { peer: String, size: u64, max_size: u64 },
     #[error("{peer} {problem}; run one release on both ends")]
     Protocol { peer: String, problem: String },
-    /// A server could not do what it was asked to.
+    /// A bench server could not carry out a request.
     #[error("{peer} reports: {problem}")]
     Remote { peer: String, problem: String },
     #[error("after {steps} steps a weight is {found}, not {expected}; please report this")]
@@ -33,7 +37,7 @@ pub enum Error {
     Invalid(String),
     #[error("cannot {action} {path:?}: {cause}")]
     File { action: &'static str, path: PathBuf, cause: io::Error },
-    /// A [`Stopper`](crate::Stopper) ended it.
+    /// A [`Stopper`](crate::Stopper) ended the measurement.
     #[error("stopped before the measurement was done")]
     Stopped,
 }
@@ -63,8 +67,13 @@ impl Error {
     }
 }
 
-impl From<Error> for outrigger_cluster::Failure {
+impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self::new(error.severity(), error)
+        match error {
+            // The lower crates' own conversions keep the failure's kind and origin.
+            Error::Transport(error) => Self::from(error),
+            Error::Pserver(error) => Self::from(error),
+            error => Self::new(error.severity(), error),
+        }
     }
 }

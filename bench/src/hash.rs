@@ -1,4 +1,4 @@
-//! Repeatable numbers that look random.
+//! Hashing, for repeatable pseudo-random numbers.
 
 /// SplitMix64's output function.
 pub fn mix(word: u64) -> u64 {
@@ -7,7 +7,7 @@ pub fn mix(word: u64) -> u64 {
     word ^ (word >> 31)
 }
 
-/// A change to any one word changes the result.
+/// Hashes a sequence of words. A change to any one word changes the result.
 pub fn hash(words: impl IntoIterator<Item = u64>) -> u64 {
     words.into_iter().fold(0, |sum, word| mix(sum.wrapping_add(0x9e37_79b9_7f4a_7c15) ^ word))
 }

@@ -1,37 +1,42 @@
-//! Whole round trips: one at a time, or on a schedule.
+//! Measures whole round trips: one at a time, or at a fixed rate.
 
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::client::Arrival;
+use crate::client::Received;
+use crate::histogram::DurationHistogram;
 use crate::protocol::{Reply, Request};
-use crate::times::Times;
+use crate::settings::RATE;
 use crate::{Client, Error, Percentiles, Timing};
 
-/// A sleep may last a millisecond too long, so the last part of a wait for the schedule is a spin.
-const SPUN: Duration = Duration::from_millis(2);
-/// A schedule that has run this much or its own length too long is given up.
-const LEAST_OVERRUN: Duration = Duration::from_secs(1);
+/// How long to spin before a scheduled send, because a sleep may last a millisecond too long.
+const SPIN_BEFORE_SEND: Duration = Duration::from_millis(2);
+/// A run at a fixed rate stops sending once it is late by its own duration, or by this if that is
+/// longer.
+const MIN_OVERRUN: Duration = Duration::from_secs(1);
 
-/// The times of whole round trips, there and back.
+/// The result of the latency test for one message size.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Latency {
     /// The bytes in the body, each way.
     pub size: u64,
-    /// How long they took.
+    /// The durations of the whole round trips.
     #[serde(flatten)]
     pub times: Percentiles,
-    /// The messages of a schedule that never left, because the path could not keep its rate.
+    /// The scheduled messages that were never sent, because the path could not keep up with the
+    /// rate.
     #[serde(default)]
     pub unsent: u64,
 }
 
-/// Without a `rate` it sends a message when the last is back, so a stall delays one sample only.
+/// Measures the round trips of messages of `size` bytes.
 ///
-/// With one it sends that many a second, whatever is still on its way, and counts from the time at
-/// which each should have left. A stall then delays every message that was due during it.
+/// Without a `rate`, each message is sent when the previous one is back (a closed loop), so a stall
+/// delays one sample only. With a `rate`, that many messages are sent each second, whatever is still
+/// in flight (an open loop), and each is timed from when it should have left. A stall then delays
+/// every message that was due during the stall.
 ///
 /// ```
 /// use std::time::Duration;
@@ -59,11 +64,11 @@ pub fn latency(
     timing: Timing,
 ) -> Result<Latency, Error> {
     if rate.is_some_and(|rate| !(1e-3..=1e9).contains(&rate)) {
-        return Err(Error::Invalid("--rate takes 0.001 to 1e9 messages a second".into()));
+        return Err(Error::Invalid(format!("{RATE} takes 0.001 to 1e9 messages a second")));
     }
     client.prepare(size)?;
-    one_at_a_time(client, timing.warm_up, &mut Times::coarse())?;
-    let (mut times, mut unsent) = (Times::fine(), 0);
+    one_at_a_time(client, timing.warm_up, &mut DurationHistogram::coarse())?;
+    let (mut times, mut unsent) = (DurationHistogram::fine(), 0);
     match rate {
         None => one_at_a_time(client, timing.duration, &mut times)?,
         Some(rate) => unsent = on_schedule(client, rate, timing.duration, &mut times)?,
@@ -71,12 +76,16 @@ pub fn latency(
     Ok(Latency { size, times: times.percentiles_with_curve(), unsent })
 }
 
-fn one_at_a_time(client: &mut Client, duration: Duration, times: &mut Times) -> Result<(), Error> {
+fn one_at_a_time(
+    client: &mut Client,
+    duration: Duration,
+    times: &mut DurationHistogram,
+) -> Result<(), Error> {
     let start = Instant::now();
     loop {
         let sent = Instant::now();
         client.send(Request::Echo)?;
-        is_echoed(client, sent, None)?;
+        await_echo(client, sent, None)?;
         let back = Instant::now();
         times.record(back - sent);
         if back - start >= duration {
@@ -85,16 +94,17 @@ fn one_at_a_time(client: &mut Client, duration: Duration, times: &mut Times) -> 
     }
 }
 
-/// Gives the number of messages that never left. Echoes come in order, so none needs a record.
+/// Sends `rate` messages a second, and returns the number that were never sent. Echoes come back in
+/// order, so an echo's planned time follows from its number.
 fn on_schedule(
     client: &mut Client,
     rate: f64,
     duration: Duration,
-    times: &mut Times,
+    times: &mut DurationHistogram,
 ) -> Result<u64, Error> {
     let start = Instant::now();
     let planned = |number: u64| start + Duration::from_secs_f64(number as f64 / rate);
-    let cut_off = start + duration + duration.max(LEAST_OVERRUN);
+    let cut_off = start + duration + duration.max(MIN_OVERRUN);
     let wanted = ((duration.as_secs_f64() * rate).round() as u64).max(1);
     let (mut total, mut sent, mut echoed, mut last_echo) = (wanted, 0, 0, start);
     while echoed < total {
@@ -107,8 +117,8 @@ fn on_schedule(
             total = sent;
         }
         let until = (sent < total && client.has_room())
-            .then(|| planned(sent).checked_sub(SPUN).unwrap_or(start));
-        if echoed < total && is_echoed(client, last_echo.max(planned(echoed)), until)? {
+            .then(|| planned(sent).checked_sub(SPIN_BEFORE_SEND).unwrap_or(start));
+        if echoed < total && await_echo(client, last_echo.max(planned(echoed)), until)? {
             last_echo = Instant::now();
             times.record(last_echo - planned(echoed));
             echoed += 1;
@@ -117,10 +127,11 @@ fn on_schedule(
     Ok(wanted - total)
 }
 
-fn is_echoed(client: &mut Client, due: Instant, until: Option<Instant>) -> Result<bool, Error> {
+/// Waits for the next echo, as [`Client::receive`] does. Returns `false` if `until` came first.
+fn await_echo(client: &mut Client, due: Instant, until: Option<Instant>) -> Result<bool, Error> {
     match client.receive(due, until)? {
         None => Ok(false),
-        Some(Arrival::Reply(Reply::Echo)) => Ok(true),
-        Some(_) => Err(client.misbehaved("did not echo a message")),
+        Some(Received::Data(Reply::Echo)) => Ok(true),
+        Some(_) => Err(client.protocol_error("did not echo a message")),
     }
 }

@@ -3,13 +3,12 @@
 //! **This crate has no public API.** It is published so that the command can be installed, and any
 //! release may change any of it. What lasts is the command's flags and JSON.
 
-// A `Server` is the far end of `latency`, of a `Load` and of a `soak`. A lost connection fails a
-// benchmark, and is a finding of a soak. A `StepPlan` times the real client and shards. `report`
-// stores, compares and draws results, and the `doctor` checks a host before a job. `drill` and
-// `proxy` put whole jobs through faults.
+// The latency test, the throughput test and the `soak` all talk to a bench `Server`. A lost
+// connection fails a benchmark, whereas a soak records it and goes on. A `StepPlan` times the real
+// pserver client and shards. `report` stores, compares and draws results, and the `doctor` checks a
+// host before a job. `drill` and `proxy` put whole jobs through faults.
 
 mod client;
-mod content;
 mod context;
 #[doc(hidden)]
 pub mod doctor;
@@ -17,29 +16,32 @@ pub mod doctor;
 pub mod drill;
 mod error;
 mod hash;
-mod kernel;
+mod histogram;
 mod latency;
-mod line;
 mod machine;
+mod parallel;
+mod payload;
+mod procfs;
 mod protocol;
 #[doc(hidden)]
 pub mod proxy;
 #[doc(hidden)]
 pub mod report;
 mod server;
+mod server_link;
+mod settings;
 #[doc(hidden)]
 pub mod soak;
 mod step;
 mod stopper;
-mod threads;
 mod throughput;
-mod times;
 mod timing;
 
 #[doc(hidden)]
 pub use self::{
     client::Client,
     error::Error,
+    histogram::Percentiles,
     latency::{Latency, latency},
     machine::{Machine, Usage},
     protocol::{Flow, SERVICE},
@@ -47,6 +49,5 @@ pub use self::{
     step::{Step, StepPlan, Tensor},
     stopper::Stopper,
     throughput::{Load, Throughput},
-    times::Percentiles,
     timing::Timing,
 };

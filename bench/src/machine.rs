@@ -1,16 +1,17 @@
-//! What a result says about the host that it came from, and what this process uses of it.
+//! Describes the host that a result came from, and the resources that this process uses.
 
 use std::{fmt, thread};
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::kernel::{bytes_field, field, names_in, setting};
+use crate::procfs::{bytes_field, field, names_in, read_value};
 use outrigger_text::units;
 
 const RDMA_DEVICES: &str = "/sys/class/infiniband";
 
-/// A host, and the release that runs on it. What the kernel does not tell is empty or zero.
+/// A host's hardware and software, as saved with a result. A field is empty or zero if the kernel
+/// does not report it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -18,19 +19,19 @@ const RDMA_DEVICES: &str = "/sys/class/infiniband";
 pub struct Machine {
     pub host: String,
     pub processor: String,
-    /// Those that the process may use.
+    /// The number of cores that the process may use.
     pub cores: usize,
     pub memory_bytes: u64,
     pub kernel: String,
-    /// TCP's.
+    /// The TCP congestion control algorithm.
     pub congestion_control: String,
     pub rdma_devices: Vec<String>,
-    /// Outrigger's.
+    /// The release of Outrigger.
     pub version: String,
 }
 
 impl Machine {
-    /// This one.
+    /// Describes the host on which this process runs.
     pub fn here() -> Self {
         let system = rustix::system::uname();
         Self {
@@ -40,7 +41,7 @@ impl Machine {
             cores: thread::available_parallelism().map_or(0, usize::from),
             memory_bytes: bytes_field("/proc/meminfo", "MemTotal"),
             kernel: system.release().to_string_lossy().into(),
-            congestion_control: setting("/proc/sys/net/ipv4/tcp_congestion_control")
+            congestion_control: read_value("/proc/sys/net/ipv4/tcp_congestion_control")
                 .unwrap_or_default(),
             rdma_devices: names_in(RDMA_DEVICES),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -53,16 +54,18 @@ impl fmt::Display for Machine {
         let Self { host, processor, cores, kernel, congestion_control, version, .. } = self;
         let memory = units::memory(self.memory_bytes);
         write!(f, "{host} ({cores} × {processor}, {memory}, Linux {kernel}, {congestion_control}")?;
-        self.rdma_devices.iter().try_for_each(|device| write!(f, ", {device}"))?;
+        for device in &self.rdma_devices {
+            write!(f, ", {device}")?;
+        }
         write!(f, ", Outrigger {version})")
     }
 }
 
-/// What a process holds. A leak shows as growth.
+/// The memory and file descriptors that a process holds. A soak records them to reveal leaks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Usage {
-    /// Resident.
+    /// Resident memory.
     pub memory_bytes: u64,
     /// Open files and sockets.
     pub descriptors: u64,
@@ -84,7 +87,7 @@ impl Usage {
     }
 }
 
-/// The time that all threads of this process have run, in the kernel too.
+/// The CPU time that all threads of this process have used, in user and kernel mode.
 pub fn cpu_seconds() -> f64 {
     let time = clock_gettime(ClockId::ProcessCPUTime);
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9

@@ -1,4 +1,4 @@
-//! Training steps without a model: push a gradient, and pull the weights that it made.
+//! Times training steps without a model: each trainer pushes a gradient, and pulls the weights.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -13,13 +13,15 @@ use outrigger_transport::Options;
 use serde::{Deserialize, Serialize};
 
 use crate::hash::{hash, mix};
-use crate::times::{Bins, Times};
-use crate::{Error, Percentiles, Timing, threads};
+use crate::histogram::{DurationHistogram, HistogramBins};
+use crate::settings::{ROWS, SAVE_DIR, TABLE_ROWS};
+use crate::{Error, Percentiles, Timing, parallel};
 use outrigger_text::units;
 
-/// A rank goes through this many sets of keys, so that its rows are not in the cache.
+/// Each rank cycles through this many sets of keys, so that its rows are not in the CPU's cache.
 const KEY_SETS: u64 = 200;
-const MOST_KEYS: u64 = 8 << 20;
+/// The most keys in all of one rank's sets together.
+const MAX_KEYS: u64 = 8 << 20;
 /// The bytes of rows that one step of filling the table carries.
 const FILL_BYTES: u64 = 8 << 20;
 /// Adding one is exact in an `f32` up to here.
@@ -40,26 +42,26 @@ pub enum Tensor {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StepPlan {
-    /// What a step moves.
+    /// What each step pushes and pulls.
     pub tensor: Tensor,
-    /// Each is a thread with a client of its own.
+    /// The number of trainers. Each is a thread with a client of its own.
     pub trainers: u32,
-    /// The steps between checkpoints, or the same default as in training.
+    /// The steps between checkpoints. `None` takes the same default as training does.
     pub period: Option<u64>,
 }
 
-/// The times of whole steps, over all trainers.
+/// The result of the step benchmark for one table: the times of whole steps, over all trainers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Step {
     /// The bytes of one trainer's gradient.
     pub size: u64,
-    /// What they were.
+    /// What each step pushed and pulled.
     #[serde(flatten)]
     pub tensor: Tensor,
     /// The steps between checkpoints, whose cost is in the times.
     pub checkpoint_period: u64,
-    /// From one pull's end to the next one's.
+    /// The durations from the end of one pull to the end of the next.
     #[serde(flatten)]
     pub times: Percentiles,
 }
@@ -96,12 +98,13 @@ impl fmt::Display for Tensor {
 }
 
 impl StepPlan {
-    /// One trainer, and the default checkpoints.
+    /// A plan with one trainer and the default checkpoint period.
     pub fn new(tensor: Tensor) -> Self {
         Self { tensor, trainers: 1, period: None }
     }
 
-    /// Runs a whole job with SGD on fresh shards, and checks its result. The rank in `cluster` is unused.
+    /// Runs a whole job with SGD on fresh shards, and checks its result. The rank in `cluster` is
+    /// unused.
     pub fn measure(
         &self,
         cluster: &ClientOptions,
@@ -110,9 +113,9 @@ impl StepPlan {
     ) -> Result<Step, Error> {
         let (shape, key_bytes) = match self.tensor {
             Tensor::Dense { dense } => (Shape::Dense { len: dense }, 0),
-            Tensor::Sparse { rows, table_rows, .. } if rows > table_rows.min(MOST_KEYS) => {
+            Tensor::Sparse { rows, table_rows, .. } if rows > table_rows.min(MAX_KEYS) => {
                 let problem =
-                    format!("--rows {rows} is over --table_rows {table_rows}, or over {MOST_KEYS}");
+                    format!("{ROWS} {rows} is over {TABLE_ROWS} {table_rows}, or over {MAX_KEYS}");
                 return Err(Error::Invalid(problem));
             }
             Tensor::Sparse { rows, width, .. } => (Shape::Sparse { width, rows: None }, 8 * rows),
@@ -125,18 +128,28 @@ impl StepPlan {
         let checkpoint_period = job.checkpoint_period.steps();
 
         let key_sets = (0..self.trainers).map(|rank| key_sets(self.tensor, rank)).collect();
-        let run =
-            Run { tensor: self.tensor, job, key_sets, timing, steps: AtomicU64::new(u64::MAX) };
-        let mut times = Times::fine();
-        let bins = threads::each(0..self.trainers, |rank| {
+        let run = SharedRun {
+            tensor: self.tensor,
+            job,
+            key_sets,
+            timing,
+            steps: AtomicU64::new(u64::MAX),
+        };
+        let mut times = DurationHistogram::fine();
+        let bins = parallel::map(0..self.trainers, |rank| {
             let mut cluster = cluster.clone();
             cluster.rank = rank;
             let mut client = Client::connect(&cluster, options)?;
-            // Or the other ranks would wait for this one.
-            run.train(&mut client)
-                .inspect_err(|error| client.abort(error.severity(), &error.to_string()))
+            let outcome = run.train(&mut client);
+            if let Err(error) = &outcome {
+                // Abort the job, so that the other ranks do not wait for this one.
+                client.abort(error.severity(), &error.to_string());
+            }
+            outcome
         })?;
-        bins.iter().for_each(|bins| times.add(bins));
+        for rank_bins in &bins {
+            times.add(rank_bins);
+        }
         Ok(Step {
             size,
             tensor: self.tensor,
@@ -146,29 +159,33 @@ impl StepPlan {
     }
 }
 
-struct Run {
+/// The state that the trainer threads of one measurement share.
+struct SharedRun {
     tensor: Tensor,
     job: Job,
-    /// By rank. Empty for a dense table.
+    /// Each rank's sets of keys. A rank has no sets if the table is dense.
     key_sets: Vec<Vec<Vec<u64>>>,
     timing: Timing,
-    /// Rank 0 sets it before its last push, without which no rank gets past that step.
+    /// The number of steps to run, or `u64::MAX` while that is undecided. Rank 0 sets it before its
+    /// last push. No rank can finish that step without the push, so all ranks see the number in
+    /// time.
     steps: AtomicU64,
 }
 
-impl Run {
-    fn train(&self, client: &mut Client) -> Result<Bins, Error> {
+impl SharedRun {
+    /// Runs one rank from joining to goodbye, and returns the durations of its timed steps.
+    fn train(&self, client: &mut Client) -> Result<HistogramBins, Error> {
         let resume = client.join(&self.job)?;
         if resume.step > 0 {
-            return Err(Error::Invalid(
-                "the pservers hold an earlier run; start them on an empty --save_dir".into(),
-            ));
+            return Err(Error::Invalid(format!(
+                "the pservers hold an earlier run; start them on an empty {SAVE_DIR}"
+            )));
         }
         self.fill_table(client)?;
-        // The shards divide by the ranks' weights, so each push takes one off its values.
+        // The shards divide by the total sample count, so each push subtracts one from its values.
         let gradient = filled(client, self.tensor.step_bytes(), self.job.trainers as f32)?;
         let (mut keys, mut pulled) = self.pull(client, 0)?;
-        let (mut times, mut step) = (Times::fine(), 0);
+        let (mut times, mut step) = (DurationHistogram::fine(), 0);
         let (mut last, mut timed_since) = (Instant::now(), None);
         let warm_at = last + self.timing.warm_up;
         while step < self.steps.load(Ordering::SeqCst) {
@@ -179,16 +196,19 @@ impl Run {
             }
             drop(pulled);
             let values = gradient.clone();
-            let push = keys
-                .map_or(Gradient::Dense(0, values.clone()), |keys| Gradient::Rows(0, keys, values));
+            let push = match keys {
+                Some(keys) => Gradient::Rows(0, keys, values),
+                None => Gradient::Dense(0, values),
+            };
             client.push(vec![push], 1, Vec::new)?;
             step += 1;
             (keys, pulled) = self.pull(client, step)?;
             let now = Instant::now();
             if timed_since.is_some() {
                 times.record(now - last);
+            } else if now >= warm_at {
+                timed_since = Some(now);
             }
-            timed_since = timed_since.or((now >= warm_at).then_some(now));
             last = now;
         }
         self.check(keys.as_ref(), &pulled, step)?;
@@ -197,6 +217,7 @@ impl Run {
         Ok(times.take())
     }
 
+    /// Creates every row of a sparse table before the timing starts. Rank 0 sends the rows.
     fn fill_table(&self, client: &mut Client) -> Result<(), Error> {
         let Tensor::Sparse { width, table_rows, .. } = self.tensor else { return Ok(()) };
         let row_bytes = 4 * u64::from(width);
@@ -215,16 +236,18 @@ impl Run {
         Ok(())
     }
 
+    /// Pulls the weights for `step`. For a sparse table, also returns the keys that were pulled.
     fn pull(&self, client: &mut Client, step: u64) -> Result<(Option<Keys>, Pulled), Error> {
         let sets = &self.key_sets[client.rank() as usize];
-        let set = step.checked_rem(sets.len() as u64).map(|turn| &sets[turn as usize]);
-        let keys = set.map(|set| client.route(set)).transpose()?;
-        let pulled =
-            client.pull(&[keys.as_ref().map_or(Want::Dense(0), |keys| Want::Rows(0, keys))])?;
-        Ok((keys, pulled))
+        if sets.is_empty() {
+            return Ok((None, client.pull(&[Want::Dense(0)])?));
+        }
+        let keys = client.route(&sets[(step % sets.len() as u64) as usize])?;
+        let pulled = client.pull(&[Want::Rows(0, &keys)])?;
+        Ok((Some(keys), pulled))
     }
 
-    /// The last value that was pulled must count the pushes that touched it.
+    /// Checks that the last value pulled equals minus the number of pushes that updated it.
     fn check(&self, keys: Option<&Keys>, pulled: &Pulled, steps: u64) -> Result<(), Error> {
         let pushes_of = |sets: &Vec<Vec<u64>>| match keys.and_then(|keys| keys.distinct().last()) {
             None => steps,
@@ -252,7 +275,7 @@ fn filled(client: &Client, bytes: u64, value: f32) -> Result<Buf, Error> {
 
 fn key_sets(tensor: Tensor, rank: u32) -> Vec<Vec<u64>> {
     let Tensor::Sparse { rows, table_rows, .. } = tensor else { return Vec::new() };
-    // Floyd's way to draw distinct numbers.
+    // Floyd's algorithm for sampling without replacement.
     let draw = |set: u64| {
         let mut taken = HashSet::new();
         let pick = |highest: u64| {
@@ -263,5 +286,5 @@ fn key_sets(tensor: Tensor, rank: u32) -> Vec<Vec<u64>> {
         };
         (table_rows - rows..table_rows).map(pick).collect()
     };
-    (0..KEY_SETS.min(MOST_KEYS / rows.max(1))).map(draw).collect()
+    (0..KEY_SETS.min(MAX_KEYS / rows.max(1))).map(draw).collect()
 }

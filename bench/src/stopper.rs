@@ -7,15 +7,18 @@ use mio::Waker;
 use outrigger_transport::{Options, Poller};
 
 use crate::Error;
-use crate::threads::lock;
+use crate::parallel::lock;
 
-/// Stops whatever it was given to, for good. Clones share the switch.
+/// A handle with which another thread stops a server, a benchmark or a soak. A stop cannot be
+/// undone, and all clones share it.
 #[derive(Clone, Debug, Default)]
-pub struct Stopper(Arc<Switch>);
+pub struct Stopper(Arc<SharedStop>);
 
+/// The state that the clones of a [`Stopper`] share.
 #[derive(Debug, Default)]
-struct Switch {
+struct SharedStop {
     is_stopped: AtomicBool,
+    /// The pollers to wake at the stop.
     wakers: Mutex<Vec<Weak<Waker>>>,
 }
 
@@ -24,7 +27,7 @@ impl Stopper {
     pub fn stop(&self) {
         self.0.is_stopped.store(true, Ordering::Release);
         for waker in lock(&self.0.wakers).iter().filter_map(Weak::upgrade) {
-            // Without the wake-up, the next timer does as well.
+            // If the wake-up fails, the poller's thread sees the stop at its next timer.
             let _ = waker.wake();
         }
     }
@@ -33,7 +36,7 @@ impl Stopper {
         self.0.is_stopped.load(Ordering::Acquire)
     }
 
-    /// A poller whose wait ends at the stop.
+    /// Creates a poller whose wait ends at the stop.
     pub(crate) fn poller(&self, options: &Options) -> Result<Poller, Error> {
         let poller = Poller::with_spin(options.spin)?;
         let mut wakers = lock(&self.0.wakers);
@@ -43,7 +46,7 @@ impl Stopper {
     }
 }
 
-/// Stops when dropped, so that a thread never outlives its owner for long.
+/// A [`Stopper`] that stops when it is dropped, so that a thread never outlives its owner for long.
 #[derive(Default)]
 pub(crate) struct StopOnDrop(pub Stopper);
 

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-const LONGEST_WARM_UP: Duration = Duration::from_secs(1);
+const MAX_WARM_UP: Duration = Duration::from_secs(1);
 
-/// The length of one measurement. Start from [`Timing::new`].
+/// How long one measurement warms up and runs. Start from [`Timing::new`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Timing {
@@ -17,6 +17,6 @@ pub struct Timing {
 impl Timing {
     /// Warms up for a fifth of `duration`, or a second at most.
     pub fn new(duration: Duration) -> Self {
-        Self { warm_up: (duration / 5).min(LONGEST_WARM_UP), duration }
+        Self { warm_up: (duration / 5).min(MAX_WARM_UP), duration }
     }
 }

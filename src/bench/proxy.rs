@@ -1,12 +1,12 @@
-//! `outrigger bench proxy`: the fault proxy, with a list of faults to deal in turn.
+//! `outrigger bench proxy`: the fault proxy, with a list of faults to inject in turn.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc;
 use std::time::Duration;
 
 use clap::Args;
-use outrigger_bench::proxy::{Direction, Harm, Proxy};
+use outrigger_bench::proxy::{FaultCounts, FaultScript, Harm, Proxy};
 use outrigger_transport::{Address, Error};
 
 use super::serve;
@@ -14,8 +14,6 @@ use crate::output::Output;
 use crate::signals::Interrupt;
 use crate::{flags, logging};
 use outrigger_cluster::Failure;
-
-const LOOK: Duration = Duration::from_millis(2);
 
 #[derive(Args)]
 pub struct Flags {
@@ -60,50 +58,19 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         .map_err(|cause| Error::Listen { address: address.to_string(), cause })?;
     let _delay = flags.delay.map(|delay| proxy.inject(Harm::Delay(delay)));
     let (stop, stopped) = mpsc::channel();
-    let interrupt = Interrupt::catch(move || stop.send(()).unwrap_or_default())?;
+    let interrupt = Interrupt::catch(move || {
+        let _ = stop.send(());
+    })?;
     logging::announce(proxy.address());
 
-    let mut dealt = [0; 3];
-    if deal(&flags, &proxy, &stopped, &mut dealt).is_some() {
-        let _ = stopped.recv();
-    }
-    let [stalls, flips, cuts] = dealt;
+    let script = FaultScript {
+        stall: flags.stall,
+        flips: flags.flips,
+        cuts: flags.cuts,
+        pause: flags.pause,
+    };
+    let FaultCounts { stalls, flips, cuts } = script.run(&proxy, &stopped);
     output.json(&serde_json::json!({"stalls": stalls, "flips": flips, "cuts": cuts}))?;
     output.text(format_args!("Stalls: {stalls}. Flipped bits: {flips}. Cuts: {cuts}."))?;
     interrupt.check()
-}
-
-/// Counts the stalls, flips and cuts that struck. Gives `None` at a signal.
-fn deal(flags: &Flags, proxy: &Proxy, stopped: &Receiver<()>, dealt: &mut [u32; 3]) -> Option<()> {
-    let sleep = |time| (stopped.recv_timeout(time) == Err(RecvTimeoutError::Timeout)).then_some(());
-    let direction = |number: u32| [Direction::ToServer, Direction::ToClient][number as usize % 2];
-    // A prime, so that faults land at ever different places in the frames.
-    let after = |number: u32| u64::from(number + 1) * 7919 % 65_536;
-    let flip = |number| {
-        (1, Harm::Flip { direction: direction(number), after: after(number), bit: number as u8 })
-    };
-    let cut = |number| (2, Harm::Cut { direction: direction(number), after: after(number) });
-    let stall = flags.stall.map(|_| (0, Harm::Stall));
-
-    while proxy.connections() == 0 {
-        sleep(LOOK)?;
-    }
-    for (kind, harm) in
-        stall.into_iter().chain((0..flags.flips).map(flip)).chain((0..flags.cuts).map(cut))
-    {
-        sleep(flags.pause)?;
-        let injection = proxy.inject(harm);
-        let fired_at = loop {
-            match injection.fired_at() {
-                Some(time) => break time,
-                None => sleep(LOOK)?,
-            }
-        };
-        dealt[kind] += 1;
-        tracing::info!("dealt {} {}", ["stall", "flip", "cut"][kind], dealt[kind]);
-        if let (Harm::Stall, Some(stall)) = (harm, flags.stall) {
-            sleep(stall.saturating_sub(fired_at.elapsed()))?;
-        }
-    }
-    Some(())
 }

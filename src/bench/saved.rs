@@ -1,8 +1,9 @@
 //! `outrigger bench compare` and `bench report`, which work on saved results.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
+use outrigger_bench::report::files::read_and_draw;
 use outrigger_bench::report::{self, Change, Report, Results, Row, Thresholds};
 use outrigger_bench::soak::Health;
 use outrigger_transport::Severity;
@@ -10,7 +11,7 @@ use outrigger_transport::Severity;
 use crate::colour::Colour;
 use crate::flags;
 use crate::output::Output;
-use crate::results::{self, check_writable};
+use crate::results;
 use outrigger_cluster::Failure;
 
 #[derive(Args)]
@@ -57,11 +58,8 @@ pub fn compare(flags: CompareFlags, output: &Output) -> Result<(), Failure> {
     output.text("")?;
     results::print_headings::<Change>(output)?;
     for change in &comparison.changes {
-        results::print_row(
-            change,
-            if change.is_regression { Colour::Red } else { Colour::Plain },
-            output,
-        )?;
+        let colour = if change.is_regression { Colour::Red } else { Colour::Plain };
+        results::print_row(change, colour, output)?;
     }
     match &comparison.regressions[..] {
         [] => output.say(Colour::Green, format_args!("No regression beyond {}%.", flags.threshold)),
@@ -75,11 +73,12 @@ pub fn compare(flags: CompareFlags, output: &Output) -> Result<(), Failure> {
 pub fn report(flags: ReportFlags, output: &Output) -> Result<(), Failure> {
     let files: Vec<_> = flags.files.iter().map(PathBuf::as_path).collect();
     let reports = read_and_draw(&files, flags.report.as_deref())?;
+    let reports: Vec<_> = reports.into_iter().map(|(_, report)| report).collect();
     match &reports[..] {
-        [(_, only)] => output.json(only)?,
-        _ => output.json(&serde_json::json!({"reports": reports.iter().map(|(_, report)| report).collect::<Vec<_>>()}))?,
+        [only] => output.json(only)?,
+        _ => output.json(&serde_json::json!({"reports": reports}))?,
     }
-    for (index, (_, Report { context, results })) in reports.iter().enumerate() {
+    for (index, Report { context, results }) in reports.iter().enumerate() {
         if index > 0 {
             output.text("")?;
         }
@@ -92,31 +91,12 @@ pub fn report(flags: ReportFlags, output: &Output) -> Result<(), Failure> {
             _ => {}
         }
     }
-    reports.iter().try_for_each(|(_, report)| match &report.results {
-        Results::Soak(result) => results::judge(result, Health::Degraded),
-        _ => Ok(()),
-    })
-}
-
-fn read_and_draw(files: &[&Path], page: Option<&Path>) -> Result<Vec<(String, Report)>, Failure> {
-    page.map_or(Ok(()), |page| check_writable(page, results::PAGE_START, files))?;
-    // Folders tell files apart only where their names do not.
-    let is_unique = |path: &Path| {
-        files.iter().filter(|other| other.file_name() == path.file_name()).count() == 1
-    };
-    let name = |path: &Path| {
-        path.file_name()
-            .filter(|_| is_unique(path))
-            .unwrap_or(path.as_os_str())
-            .display()
-            .to_string()
-    };
-    let reports = files
-        .iter()
-        .map(|path| Ok((name(path), Report::read(path)?)))
-        .collect::<Result<Vec<_>, Failure>>()?;
-    page.map_or(Ok(()), |page| results::write(page, &report::page(&reports)))?;
-    Ok(reports)
+    for report in &reports {
+        if let Results::Soak(result) = &report.results {
+            results::judge(result, Health::Degraded)?;
+        }
+    }
+    Ok(())
 }
 
 fn print_table<R: Row>(rows: &[R], output: &Output) -> Result<(), Failure> {

@@ -6,21 +6,20 @@ use std::path::Path;
 
 use outrigger_transport::TransportKind;
 
-use super::{Finding, Level};
-use crate::kernel::{field, names_in, setting};
+use super::finding::{Finding, Level};
+use crate::procfs::{field, names_in, read_value};
 
-/// Errors in fewer than one in this many packets are left unremarked.
-const RARE: u64 = 1_000_000;
+/// An interface gets a warning if it has more than one error in this many packets.
+const PACKETS_PER_TOLERATED_ERROR: u64 = 1_000_000;
 
-/// Whether the transport opens, and then each port under `classes`, which is `/sys/class`.
+/// Checks that the RDMA transport opens, and then checks each RDMA port. `classes` is `/sys/class`.
 pub fn rdma(classes: &Path, is_needed: bool) -> Vec<Finding> {
     let opened = TransportKind::Rdma.open().and_then(|transport| transport.local_host());
     let mut findings = vec![match opened {
         Ok(address) => Finding::ok("RDMA", format!("ready; listeners take {address} by default")),
         Err(error) => {
-            let line = error.to_string();
-            let (text, remedy) = line.split_once("; ").unwrap_or((&line, "see docs/rdma.md"));
-            Finding::new(if is_needed { Level::Failure } else { Level::Note }, "RDMA", text, remedy)
+            let level = if is_needed { Level::Failure } else { Level::Note };
+            Finding::new(level, "RDMA", error.to_string(), "see docs/rdma.md")
         }
     }];
     findings.extend(rdma_ports(classes));
@@ -31,17 +30,15 @@ fn rdma_ports(classes: &Path) -> Vec<Finding> {
     let mut findings = Vec::new();
     for device in names_in(classes.join("infiniband")) {
         let ports = classes.join("infiniband").join(&device).join("ports");
-        findings.extend(
-            names_in(&ports)
-                .iter()
-                .map(|port| rdma_port(&format!("{device} port {port}"), &ports.join(port))),
-        );
+        for port in names_in(&ports) {
+            findings.push(rdma_port(&format!("{device} port {port}"), &ports.join(&port)));
+        }
     }
     findings
 }
 
 fn rdma_port(name: &str, port: &Path) -> Finding {
-    let read = |name: &str| setting(port.join(name)).unwrap_or_default();
+    let read = |name: &str| read_value(port.join(name)).unwrap_or_default();
     let (state, layer, rate) = (read("state"), read("link_layer"), read("rate"));
     let state = state.rsplit(' ').next().unwrap_or_default().to_lowercase();
     // RoCE lists its interface's IP addresses as GIDs, each once for each version of the protocol.
@@ -58,33 +55,31 @@ fn rdma_port(name: &str, port: &Path) -> Finding {
     }
     let mut text = format!("{name} is {state}: {layer}, {rate}");
     text.extend(addresses.iter().map(|(address, interface)| format!(", {address} on {interface}")));
-    let errors = ["symbol_error", "link_downed", "port_rcv_errors"]
-        .map(|name| (name, read(&format!("counters/{name}"))));
-    let errors: Vec<_> = errors
-        .iter()
-        .filter(|(_, count)| count.parse::<u64>().is_ok_and(|count| count > 0))
-        .collect();
-    text.extend(errors.iter().map(|(name, count)| format!(", {name} {count}")));
+    let mut has_errors = false;
+    for counter in ["symbol_error", "link_downed", "port_rcv_errors"] {
+        if let Ok(count @ 1..) = read(&format!("counters/{counter}")).parse::<u64>() {
+            text += &format!(", {counter} {count}");
+            has_errors = true;
+        }
+    }
     let remedy = match state.as_str() {
         "init" => "no subnet manager has configured it; start opensm on one host, or the switch's",
         _ => "check its cable and switch port, and bring its interface up",
     };
-    Finding::ok("RDMA device", text).unless(state != "active", Level::Warning, remedy).unless(
-        !errors.is_empty(),
+    Finding::ok("RDMA device", text).raise_if(state != "active", Level::Warning, remedy).raise_if(
+        has_errors,
         Level::Warning,
         "if these counters grow during a soak, change the cable or the transceiver",
     )
 }
 
-/// Those that have an address, but for loopback.
+/// Checks each network interface that has an address, except loopback. `classes` is `/sys/class`.
 pub fn interfaces(classes: &Path) -> Vec<Finding> {
     let mut addresses = BTreeMap::<_, Vec<_>>::new();
-    for interface in if_addrs::get_if_addrs()
-        .into_iter()
-        .flatten()
-        .filter(|it| !it.is_loopback() && !it.is_link_local())
-    {
-        addresses.entry(interface.name.clone()).or_default().push(interface.ip().to_string());
+    for interface in if_addrs::get_if_addrs().unwrap_or_default() {
+        if !interface.is_loopback() && !interface.is_link_local() {
+            addresses.entry(interface.name.clone()).or_default().push(interface.ip().to_string());
+        }
     }
     if addresses.is_empty() {
         let remedy = "for a job on several hosts, give an interface an address; see `ip address`";
@@ -104,25 +99,41 @@ pub fn interfaces(classes: &Path) -> Vec<Finding> {
 }
 
 fn interface(name: &str, addresses: &str, folder: &Path) -> Finding {
-    let read = |name: &str| setting(folder.join(name)).unwrap_or_default();
+    let read = |name: &str| read_value(folder.join(name)).unwrap_or_default();
     let count = |name: &str| read(&format!("statistics/{name}")).parse::<u64>().unwrap_or(0);
-    let mut text = format!("{name} has {addresses}");
-    text.extend(read("mtu").parse::<u32>().map(|mtu| format!(", MTU {mtu}")));
-    text.extend(read("speed").parse::<u32>().map(|speed| format!(", {speed} Mbit/s")));
-    let (errors, packets) =
-        (count("rx_errors") + count("tx_errors"), count("rx_packets") + count("tx_packets"));
-    text.extend((errors > 0).then(|| format!(", {errors} errors in {packets} packets")));
+    let errors = count("rx_errors") + count("tx_errors");
+    let packets = count("rx_packets") + count("tx_packets");
     let is_down = read("operstate").ends_with("down");
-    text.extend(is_down.then_some(", and is down"));
-    Finding::ok("interface", text)
-        .unless(is_down, Level::Warning, format!("if the job uses it, check its cable, and run `ip link set {name} up`"))
-        .unless(errors > packets / RARE, Level::Warning, format!("see `ethtool -S {name}`; if the errors grow during a soak, change the cable or the port"))
+
+    let mut text = format!("{name} has {addresses}");
+    if let Ok(mtu) = read("mtu").parse::<u32>() {
+        text += &format!(", MTU {mtu}");
+    }
+    if let Ok(speed) = read("speed").parse::<u32>() {
+        text += &format!(", {speed} Mbit/s");
+    }
+    if errors > 0 {
+        text += &format!(", {errors} errors in {packets} packets");
+    }
+    if is_down {
+        text += ", and is down";
+    }
+    let down_remedy =
+        format!("if the job uses it, check its cable, and run `ip link set {name} up`");
+    let errors_remedy = format!(
+        "see `ethtool -S {name}`; if the errors grow during a soak, change the cable or the port"
+    );
+    Finding::ok("interface", text).raise_if(is_down, Level::Warning, down_remedy).raise_if(
+        errors > packets / PACKETS_PER_TOLERATED_ERROR,
+        Level::Warning,
+        errors_remedy,
+    )
 }
 
-/// `kernel` is `/proc`.
-pub fn cuda(kernel: &Path) -> Finding {
-    let driver = kernel.join("driver/nvidia");
-    let Some(banner) = setting(driver.join("version")) else {
+/// Reports the NVIDIA driver and its GPUs. `proc` is `/proc`.
+pub fn cuda(proc: &Path) -> Finding {
+    let driver = proc.join("driver/nvidia");
+    let Some(banner) = read_value(driver.join("version")) else {
         return Finding::new(
             Level::Note,
             "CUDA",
@@ -137,7 +148,7 @@ pub fn cuda(kernel: &Path) -> Finding {
     let model = |bus: &String| field(driver.join("gpus").join(bus).join("information"), "Model");
     let models: Vec<_> = names_in(driver.join("gpus")).iter().filter_map(model).collect();
     let gpus = if models.is_empty() { "no GPU".into() } else { models.join(", ") };
-    Finding::ok("CUDA", format!("driver {version}, with {gpus}")).unless(
+    Finding::ok("CUDA", format!("driver {version}, with {gpus}")).raise_if(
         models.is_empty(),
         Level::Note,
         "see `nvidia-smi`; a container must be given the GPUs",

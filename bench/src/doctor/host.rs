@@ -8,18 +8,23 @@ use outrigger_transport::TransportKind;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{Finding, Level, devices};
-use crate::kernel::setting;
+use super::devices;
+use super::finding::{Finding, Level};
+use crate::procfs::read_value;
+use crate::settings::SAVE_DIR;
 use outrigger_text::units;
 
-/// A shard has a connection from each trainer, and one over RDMA takes several descriptors.
-const AMPLE_FILES: u64 = 4096;
-const LEAST_FILES: u64 = 256;
-/// Less than this does not hold the rings of a few RDMA connections.
-const LEAST_LOCKED: u64 = 8 << 20;
-const AMPLE_BACKLOG: u64 = 1024;
-const AMPLE_SPACE: u64 = 1 << 30;
+/// A lower limit on open files gets a warning. A shard has a connection from each trainer, and a
+/// connection over RDMA takes several descriptors.
+const RECOMMENDED_FILES: u64 = 4096;
+/// A lower limit on open files is a failure.
+const MIN_FILES: u64 = 256;
+/// Less locked memory than this does not hold the rings of a few RDMA connections.
+const MIN_LOCKED_BYTES: u64 = 8 << 20;
+const RECOMMENDED_BACKLOG: u64 = 1024;
+const RECOMMENDED_FREE_BYTES: u64 = 1 << 30;
 const TRIAL_BYTES: usize = 1 << 20;
+/// The file system type that `statfs` reports for tmpfs.
 const TMPFS: u64 = 0x0102_1994;
 
 /// Checks this host for a job over `transport` that listens on `port` and saves under `save_dir`.
@@ -38,12 +43,12 @@ pub fn host(transport: TransportKind, port: u16, save_dir: &Path) -> Vec<Finding
 }
 
 fn open_files() -> Finding {
-    // Every command raises its soft limit to this one.
+    // The hard limit is what counts, because every command raises its soft limit to it.
     let most = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
     let remedy = "raise nofile in /etc/security/limits.conf, or LimitNOFILE in the service";
     Finding::ok("open files", format!("at most {most}; a shard needs one for each trainer"))
-        .unless(most < AMPLE_FILES, Level::Warning, remedy)
-        .unless(most < LEAST_FILES, Level::Failure, remedy)
+        .raise_if(most < RECOMMENDED_FILES, Level::Warning, remedy)
+        .raise_if(most < MIN_FILES, Level::Failure, remedy)
 }
 
 fn locked_memory(needs_rdma: bool) -> Finding {
@@ -55,10 +60,12 @@ fn locked_memory(needs_rdma: bool) -> Finding {
     if capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK)) {
         return Finding::ok(CHECK, text + ", but this process has CAP_IPC_LOCK");
     }
-    let level = match (needs_rdma, limit) {
-        (false, _) => Level::Note,
-        (true, LEAST_LOCKED..) => Level::Warning,
-        (true, _) => Level::Failure,
+    let level = if !needs_rdma {
+        Level::Note
+    } else if limit >= MIN_LOCKED_BYTES {
+        Level::Warning
+    } else {
+        Level::Failure
     };
     let remedy = "for RDMA, set memlock to unlimited in /etc/security/limits.conf, or LimitMEMLOCK=infinity in the service";
     Finding::new(
@@ -70,11 +77,12 @@ fn locked_memory(needs_rdma: bool) -> Finding {
 }
 
 fn congestion_control() -> Finding {
-    let read = |name| setting(format!("/proc/sys/net/ipv4/tcp_{name}")).unwrap_or("unknown".into());
+    let read =
+        |name| read_value(format!("/proc/sys/net/ipv4/tcp_{name}")).unwrap_or("unknown".into());
     let (chosen, available) = (read("congestion_control"), read("available_congestion_control"));
     let remedy = "BBR paces, which can halve bulk rates on a fast local network; compare `bench throughput` \
                   under another with `sysctl net.ipv4.tcp_congestion_control=NAME`";
-    Finding::ok("congestion control", format!("{chosen} (available: {available})")).unless(
+    Finding::ok("congestion control", format!("{chosen} (available: {available})")).raise_if(
         chosen.starts_with("bbr"),
         Level::Note,
         remedy,
@@ -82,8 +90,9 @@ fn congestion_control() -> Finding {
 }
 
 fn listening(port: u16) -> Finding {
-    let backlog = setting("/proc/sys/net/core/somaxconn").and_then(|text| text.parse::<u64>().ok());
-    let range = setting("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
+    let backlog =
+        read_value("/proc/sys/net/core/somaxconn").and_then(|text| text.parse::<u64>().ok());
+    let range = read_value("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
     let range: Vec<u16> = range.split_whitespace().filter_map(|port| port.parse().ok()).collect();
     let (Some(backlog), &[first, last]) = (backlog, range.as_slice()) else {
         return Finding::new(
@@ -100,15 +109,16 @@ fn listening(port: u16) -> Finding {
         "listening",
         format!("a backlog of {backlog}; outgoing connections take ports {first} to {last}"),
     )
-    .unless((first..=last).contains(&port), Level::Warning, taken)
-    .unless(
-        backlog < AMPLE_BACKLOG,
+    .raise_if((first..=last).contains(&port), Level::Warning, taken)
+    .raise_if(
+        backlog < RECOMMENDED_BACKLOG,
         Level::Warning,
         "all trainers dial at once; run `sysctl net.core.somaxconn=4096`",
     )
 }
 
-/// A job makes its folder, so one that is missing is judged by the nearest that is there.
+/// Checks that checkpoints can be written under `save_dir`. A job creates a missing folder, so the
+/// nearest existing ancestor is checked in its place.
 fn directory(save_dir: &Path) -> Finding {
     const CHECK: &str = "directory";
     let folder = save_dir.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
@@ -126,28 +136,29 @@ fn directory(save_dir: &Path) -> Finding {
                 Level::Failure,
                 CHECK,
                 text,
-                "give --save_dir a folder that this user can write, with free space",
+                format!("give {SAVE_DIR} a folder that this user can write, with free space"),
             );
         }
     };
     let free = disk.f_bavail.saturating_mul(disk.f_bsize as u64);
     let took = units::time(took.as_secs_f64() * 1e6);
-    let place = match folder == save_dir {
-        true => format!("{folder:?}"),
-        false => format!("{save_dir:?} is not there yet; {folder:?}"),
+    let place = if folder == save_dir {
+        format!("{folder:?}")
+    } else {
+        format!("{save_dir:?} is not there yet; {folder:?}")
     };
     Finding::ok(
         CHECK,
         format!("{place} has {} free, and synced 1 MiB in {took}", units::memory(free)),
     )
-    .unless(
+    .raise_if(
         disk.f_type as u64 == TMPFS,
         Level::Warning,
-        "it is in memory, so a reboot loses the checkpoints; give --save_dir a disk",
+        format!("it is in memory, so a reboot loses the checkpoints; give {SAVE_DIR} a disk"),
     )
-    .unless(
-        free < AMPLE_SPACE,
+    .raise_if(
+        free < RECOMMENDED_FREE_BYTES,
         Level::Warning,
-        "a shard keeps three checkpoints; free some space, or choose another --save_dir",
+        format!("a shard keeps three checkpoints; free some space, or choose another {SAVE_DIR}"),
     )
 }

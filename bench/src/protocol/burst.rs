@@ -1,4 +1,5 @@
-//! What a server is told to stream to another, and what it reports.
+//! The control messages of a throughput test. A burst is one timed period in which a client's
+//! streams run as fast as they can.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Which way the payload goes, as a client sees it.
+/// The direction of a throughput test's payload, as a client sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Flow {
@@ -37,32 +38,37 @@ impl fmt::Display for Flow {
     }
 }
 
+/// The streams that one client opens: to which server and ports, how many, and in which direction.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Route {
+pub struct StreamConfig {
     pub host: String,
-    /// Taken in turn.
+    /// The server's ports, which the streams use round-robin.
     pub ports: Vec<u16>,
+    /// The number of streams in each direction of `flow`.
     pub streams: usize,
     pub flow: Flow,
 }
 
+/// Asks a server to act as a client of another server, and to stream messages of `size` bytes for
+/// `duration`.
 #[derive(Serialize, Deserialize)]
-pub struct Burst {
-    pub route: Route,
+pub struct BurstRequest {
+    #[serde(rename = "route")]
+    pub config: StreamConfig,
     pub size: u64,
     pub duration: Duration,
 }
 
-/// The messages of each stream.
+/// What one burst transferred: the number of messages on each stream, and the client's CPU time.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Moved {
+pub struct BurstResult {
     pub sent: Vec<u64>,
     pub received: Vec<u64>,
     pub cpu_seconds: f64,
 }
 
-impl Route {
-    /// How many streams send, and how many there are in all.
+impl StreamConfig {
+    /// The number of streams that send, and the number of all streams.
     pub fn counts(&self) -> (usize, usize) {
         match self.flow {
             Flow::Send => (self.streams, self.streams),
@@ -71,7 +77,8 @@ impl Route {
         }
     }
 
-    /// Makes this the route of the next client.
+    /// Rotates the ports past those that this client uses, so that the next client starts on
+    /// others.
     pub fn skip_used_ports(&mut self) {
         let used = self.counts().1 % self.ports.len();
         self.ports.rotate_left(used);

@@ -1,98 +1,104 @@
-//! What a soak's probe of a link is told, and what it reports.
+//! The control messages of a soak: what each host is asked to do, and what it reports of its links.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Usage;
-use crate::times::Bins;
+use crate::histogram::HistogramBins;
 
 /// The most hosts in one soak.
 pub const MAX_HOSTS: usize = 128;
 
-/// What is sent on each link.
+/// The traffic that a soak sends on each link.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// The largest message.
+    /// The size of the largest message.
     pub size: u64,
     /// The most bytes a second, each way.
     pub bandwidth: Option<u64>,
-    /// A wait for an echo counts as a stall from here on.
+    /// A wait for an echo that lasts this long counts as a stall.
     pub stall: Duration,
 }
 
-/// Asks a host for the samples of its links. It says all that a host needs to start them.
+/// Asks a host for the samples of its links. Every request holds the soak's whole configuration, so
+/// a host that has restarted can start its probes again.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Order {
-    /// Names the soak.
+pub struct SoakRequest {
+    /// Tells this soak from others on the same server.
     pub id: u64,
-    /// Rises once the last samples have arrived.
+    /// Increases each time that samples have arrived. A server that sees the same round again
+    /// resends its last samples.
     pub round: u64,
-    /// Hosts and ports.
+    /// The host and port of each server to dial.
     pub peers: Vec<(String, u16)>,
     pub traffic: Traffic,
     pub reconnect_timeout: Duration,
-    /// How long the soak has run.
+    /// How long the soak has run so far.
     pub seconds: f64,
-    /// Send no more, and wait for the last echoes.
+    /// Whether the probes should stop sending, and wait for the last echoes.
     pub is_ending: bool,
 }
 
-/// One link since its last sample.
+/// What a probe has seen on one link since the previous sample.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Sample {
+pub struct LinkSample {
     pub counts: Counts,
-    pub round_trips: Bins,
+    pub round_trips: HistogramBins,
+    /// Each event's time in seconds since the soak began, its kind and its description.
     pub events: Vec<(f64, EventKind, String)>,
-    /// Why there is no connection now.
+    /// Why the link has no connection now, if it has none.
     pub outage: Option<String>,
+    /// The resources that the dialled server uses.
     pub usage: Usage,
+    /// Whether the probe has ended, so that this is its last sample.
     pub is_done: bool,
 }
 
-/// What happened on one link or on all. In the end, `sent` is `verified + wrong + unconfirmed`.
+/// A soak's counters, for one link or summed over all. At the end of a soak, `sent` equals
+/// `verified + wrong + unconfirmed`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Counts {
-    /// Messages.
+    /// Messages sent.
     pub sent: u64,
-    /// Those whose content was right at the far end, and again when it came back.
+    /// Messages whose payload was right at the far end, and again when it came back.
     pub verified: u64,
-    /// Those that passed their CRCs with the wrong content, or out of order.
+    /// Messages that passed their CRCs but had the wrong payload, or came out of order.
     pub wrong: u64,
-    /// Those whose echo never came, as when their connection ended.
+    /// Messages whose echo never came, for example because their connection ended.
     pub unconfirmed: u64,
-    /// In the verified messages, one way.
+    /// The payload bytes of the verified messages, one way.
     pub bytes: u64,
-    /// Frames that failed their checks, at either end. None was used.
+    /// Frames that failed their checks, at either end. The transport discarded all of them.
     pub crc_errors: u64,
     /// Connections that ended, for whatever cause.
     pub lost_connections: u64,
     /// Connections after the first.
     pub reconnects: u64,
-    /// Waits for an echo that were too long.
+    /// Waits for an echo that lasted at least [`Traffic::stall`].
     pub stalls: u64,
-    /// From the end that dialled. Only TCP counts packets.
+    /// Packets from the end that dialled. Only TCP counts packets.
     pub packets_out: Packets,
-    /// To that end.
+    /// Packets to the end that dialled.
     pub packets_back: Packets,
 }
 
-/// TCP segments with data, one way.
+/// Counts of the TCP data segments in one direction, from which packet loss is estimated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Packets {
-    /// All of them.
+    /// All segments sent.
     pub sent: u64,
     /// Retransmissions.
     pub resent: u64,
-    /// Retransmissions of what had arrived after all.
+    /// Retransmissions of segments that had in fact arrived.
     pub spurious: u64,
 }
 
-/// A kind of [`Event`](crate::soak::Event).
+/// What a soak's [`Event`](crate::soak::Event) reports about a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -108,17 +114,18 @@ pub enum EventKind {
 }
 
 impl Packets {
-    /// Those that did not arrive.
+    /// The number of packets that did not arrive.
     pub fn lost(&self) -> u64 {
         self.resent.saturating_sub(self.spurious)
     }
 
-    /// The share that did not arrive.
+    /// The share of packets that did not arrive.
     pub fn loss(&self) -> f64 {
         self.lost() as f64 / self.sent.max(1) as f64
     }
 
-    /// Adds the growth of a connection's counters, which wrap.
+    /// Adds the growth of a connection's wrapping counters from `seen` to `now`, and updates
+    /// `seen`.
     pub(crate) fn advance(&mut self, seen: &mut [u32; 3], now: [u32; 3]) {
         let [sent, resent, spurious] =
             [0, 1, 2].map(|index| now[index].wrapping_sub(seen[index]).into());
@@ -134,7 +141,7 @@ impl Packets {
 }
 
 impl Counts {
-    /// Both ways, or `None` if no packets were counted.
+    /// The retransmissions in both directions, or `None` if no packets were counted.
     pub fn retransmissions(&self) -> Option<u64> {
         let (out, back) = (self.packets_out, self.packets_back);
         (out.sent > 0).then(|| out.resent.saturating_add(back.resent))

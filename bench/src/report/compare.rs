@@ -1,21 +1,24 @@
-//! Sets two results of one command side by side.
+//! Compares two results of the same command, and finds regressions.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::{Report, Results, Row};
-use crate::context::plain;
+use super::results::{Report, Results};
+use super::rows::Row;
+use crate::context::setting_text;
 use crate::soak::Health;
 use crate::{Error, Percentiles};
 use outrigger_text::units;
 
-/// By how many percent a figure may be worse. Twice the time, or half the rate, is 100% worse.
+/// By how many percent a figure may get worse before that counts as a regression. Twice the time,
+/// or half the rate, is 100% worse.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Thresholds {
-    /// For medians and rates.
+    /// The threshold for medians and rates.
     pub typical: f64,
-    /// For the 99th percentile, which is noisier. With `None` it is only shown.
+    /// The threshold for the 99th percentile, which is noisier. With `None`, that figure is only
+    /// shown.
     pub tail: Option<f64>,
 }
 
@@ -23,26 +26,26 @@ pub struct Thresholds {
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
-    /// Each figure of the old result.
+    /// One entry for each figure of the old result.
     pub changes: Vec<Change>,
-    /// The ways in which the two runs were not alike.
+    /// The ways in which the two runs' settings and machines differed.
     pub differences: Vec<String>,
-    /// What is worse beyond its threshold, or missing.
+    /// Descriptions of the figures that are worse beyond their threshold, or missing.
     pub regressions: Vec<String>,
 }
 
-/// One figure in both results.
+/// One figure's value in the old and in the new result: a row of a [`Comparison`].
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "`new` is `None` if the new result lacks the case")]
 pub struct Change {
-    /// Such as a size.
+    /// What was measured, such as a message size.
     pub case: String,
-    /// Its key in the results' JSON.
+    /// The figure's key in the results' JSON.
     pub figure: &'static str,
     pub old: f64,
     pub new: Option<f64>,
-    /// Below zero if it is better.
+    /// Negative if the new value is better.
     pub percent_worse: Option<f64>,
     pub is_regression: bool,
 }
@@ -50,7 +53,7 @@ pub struct Change {
 const RATE: &str = "bytes_per_second";
 const TAIL: &str = "p99_us";
 
-/// Fails if they come from different commands, or the old one has no figure.
+/// Compares two results. Fails if they come from different commands, or the old one has no figures.
 pub fn compare(old: &Report, new: &Report, thresholds: Thresholds) -> Result<Comparison, Error> {
     let (was, is) = (old.results.command(), new.results.command());
     if was != is {
@@ -59,37 +62,23 @@ pub fn compare(old: &Report, new: &Report, thresholds: Thresholds) -> Result<Com
         )));
     }
     let new_figures: BTreeMap<_, _> = figures(&new.results).into_iter().collect();
-    let change = |(key, old): ((String, &'static str), f64)| {
-        let (new, (case, figure)) = (new_figures.get(&key).copied(), key);
-        let ratio = |new| {
-            if new == old {
-                1.0
-            } else if figure == RATE {
-                old / new
-            } else {
-                new / old
-            }
-        };
-        let percent_worse = new.map(|new| (100.0 * (ratio(new) - 1.0)).min(f64::MAX));
-        let threshold = if figure == TAIL { thresholds.tail } else { Some(thresholds.typical) };
-        let is_regression =
-            threshold.is_some_and(|most| percent_worse.is_none_or(|worse| worse > most));
-        Change { case, figure, old, new, percent_worse, is_regression }
-    };
-    let changes: Vec<_> = figures(&old.results).into_iter().map(change).collect();
+    let mut changes = Vec::new();
+    for (key, old) in figures(&old.results) {
+        let new = new_figures.get(&key).copied();
+        changes.push(Change::new(key, old, new, thresholds));
+    }
     if changes.is_empty() {
         return Err(Error::Invalid("the old result has no figure to compare with".into()));
     }
-    let describe =
-        |change: &Change| format!("{} at {} is {}", change.figure, change.case, change.in_words());
-    let mut regressions: Vec<_> =
-        changes.iter().filter(|change| change.is_regression).map(describe).collect();
-    regressions.splice(..0, shortfall(&old.results, &new.results));
+    let mut regressions = Vec::from_iter(outright_failure(&old.results, &new.results));
+    for change in changes.iter().filter(|change| change.is_regression) {
+        regressions.push(format!("{} at {} is {}", change.figure, change.case, change.in_words()));
+    }
     Ok(Comparison { changes, differences: differences(old, new), regressions })
 }
 
-/// What makes the new result a failure, whatever its figures.
-fn shortfall(old: &Results, new: &Results) -> Option<String> {
+/// Says why the new result is a failure whatever its figures are, if it is one.
+fn outright_failure(old: &Results, new: &Results) -> Option<String> {
     match (old, new) {
         (Results::Soak(old), Results::Soak(new))
             if new.verdict > old.verdict.min(Health::Degraded) =>
@@ -104,7 +93,11 @@ fn shortfall(old: &Results, new: &Results) -> Option<String> {
     }
 }
 
-fn figures(results: &Results) -> Vec<((String, &'static str), f64)> {
+/// Identifies a figure within a result: its [`Change::case`] and its [`Change::figure`].
+type FigureKey = (String, &'static str);
+
+/// The figures of a result that are compared.
+fn figures(results: &Results) -> Vec<(FigureKey, f64)> {
     let times = |case: String, times: &Percentiles| {
         [((case.clone(), "p50_us"), times.p50_us), ((case, TAIL), times.p99_us)]
     };
@@ -127,7 +120,8 @@ fn figures(results: &Results) -> Vec<((String, &'static str), f64)> {
 
 fn differences(old: &Report, new: &Report) -> Vec<String> {
     let [old, new] = [old, new].map(|Report { context, .. }| {
-        let settings = context.settings.iter().map(|(name, value)| (name.as_str(), plain(value)));
+        let settings =
+            context.settings.iter().map(|(name, value)| (name.as_str(), setting_text(value)));
         let others = [
             ("transport", context.transport.clone()),
             ("the machine", context.machine.to_string()),
@@ -143,6 +137,24 @@ fn differences(old: &Report, new: &Report) -> Vec<String> {
 }
 
 impl Change {
+    fn new((case, figure): FigureKey, old: f64, new: Option<f64>, thresholds: Thresholds) -> Self {
+        let ratio = |new| {
+            if new == old {
+                1.0
+            } else if figure == RATE {
+                old / new
+            } else {
+                new / old
+            }
+        };
+        // JSON cannot hold infinity.
+        let percent_worse = new.map(|new| (100.0 * (ratio(new) - 1.0)).min(f64::MAX));
+        let threshold = if figure == TAIL { thresholds.tail } else { Some(thresholds.typical) };
+        let is_regression =
+            threshold.is_some_and(|most| percent_worse.is_none_or(|worse| worse > most));
+        Self { case, figure, old, new, percent_worse, is_regression }
+    }
+
     fn in_words(&self) -> String {
         match self.percent_worse {
             None => "missing".into(),

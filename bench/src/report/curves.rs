@@ -1,4 +1,4 @@
-//! The benchmarks' charts. Several results share each, so that they can be compared.
+//! The benchmarks' charts. Several results share each chart, so that they can be compared.
 
 use maud::{Markup, html};
 
@@ -8,7 +8,7 @@ use outrigger_text::units;
 
 /// Each result's name and rows.
 pub type Runs<'a, T> = [(&'a str, &'a [T])];
-/// A name, and how to get it from a row.
+/// A figure's name, and how to read the figure from a row.
 type Figure<T> = (&'static str, fn(&T) -> f64);
 
 pub fn latency(runs: &Runs<'_, Latency>) -> Markup {
@@ -46,7 +46,8 @@ pub fn step(runs: &Runs<'_, Step>) -> Markup {
     )
 }
 
-/// The axis stretches the tail: each step to the right leaves a tenth of the samples.
+/// Draws time against percentile. The x axis stretches the tail: each tick to the right leaves a
+/// tenth as many samples.
 pub fn percentiles(title: &str, cases: Vec<(String, &Percentiles)>) -> Markup {
     let curve = |(colour, (name, times)): (usize, (String, &Percentiles))| {
         let points =
@@ -60,7 +61,8 @@ pub fn percentiles(title: &str, cases: Vec<(String, &Percentiles)>) -> Markup {
     chart(title, &tail, &Axis::logarithmic(ys(&series), units::time), &series, &[])
 }
 
-/// Every row of a lone result, or else the first of each.
+/// The percentiles to draw: every row of a single result, or the first row of each of several
+/// results.
 fn named_times<'a, T>(
     runs: &Runs<'a, T>,
     case: fn(&T) -> (String, &Percentiles),
@@ -74,7 +76,8 @@ fn named_times<'a, T>(
     }
 }
 
-/// A lone result has a colour for each figure. Several have one each, and show two figures.
+/// The series of `figures` against message size. A single result gets one colour for each figure.
+/// Several results get one colour each, and show only the first two figures, solid and dashed.
 fn against_size<T>(runs: &Runs<'_, T>, size: fn(&T) -> u64, figures: &[Figure<T>]) -> Vec<Series> {
     let mut series = Vec::new();
     for (run_index, (run, rows)) in runs.iter().enumerate() {
@@ -82,15 +85,17 @@ fn against_size<T>(runs: &Runs<'_, T>, size: fn(&T) -> u64, figures: &[Figure<T>
             let mut points: Vec<_> =
                 rows.iter().map(|row| (size(row) as f64, figure(row))).collect();
             points.sort_by(|first, second| first.0.total_cmp(&second.0));
-            series.extend(match runs.len() {
-                1 => Some(Series { name: (*name).into(), colour: index, is_dashed: false, points }),
-                _ => (index < 2).then(|| Series {
-                    name: format!("{run}: {name}"),
-                    colour: run_index,
-                    is_dashed: index == 1,
+            if runs.len() == 1 {
+                series.push(Series {
+                    name: (*name).into(),
+                    colour: index,
+                    is_dashed: false,
                     points,
-                }),
-            });
+                });
+            } else if index < 2 {
+                let name = format!("{run}: {name}");
+                series.push(Series { name, colour: run_index, is_dashed: index == 1, points });
+            }
         }
     }
     series

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use super::Row;
+use super::rows::Row;
 
 pub fn table<'a, T: Row + 'a>(rows: impl IntoIterator<Item = &'a T>) -> Markup {
     html! {

@@ -1,14 +1,17 @@
-//! One page for any results.
+//! Draws any number of results on one web page.
 
 use maud::{Markup, html};
 
 use super::curves::{self, Runs};
 use super::html::table;
-use super::{Context, Report, Results, Row, soak};
+use super::results::{Report, Results};
+use super::rows::Row;
+use super::soak;
+use crate::context::Context;
 use outrigger_chart::document;
 use outrigger_text::units;
 
-/// A whole HTML file. Each report comes with the name that tells it from the others.
+/// Returns a whole HTML file. Each report comes with a name that tells it from the others.
 pub fn page(reports: &[(String, Report)]) -> String {
     let latencies = pick(reports, |results| {
         if let Results::Latency { results } = results { Some(results) } else { None }
@@ -57,8 +60,10 @@ pub fn page(reports: &[(String, Report)]) -> String {
     document("Outrigger network report", sections)
 }
 
+/// The reports of one command, each with its name, its context and its rows.
 type Picked<'a, T> = Vec<(&'a str, &'a Context, &'a [T])>;
 
+/// Selects the reports for which `rows` returns `Some`.
 fn pick<T>(reports: &[(String, Report)], rows: fn(&Results) -> Option<&Vec<T>>) -> Picked<'_, T> {
     let picked = reports.iter().map(|(name, report)| {
         Some((name.as_str(), &report.context, rows(&report.results)?.as_slice()))
@@ -66,7 +71,8 @@ fn pick<T>(reports: &[(String, Report)], rows: fn(&Results) -> Option<&Vec<T>>) 
     picked.flatten().collect()
 }
 
-/// `highlight` gives a result's one figure, and says what it is.
+/// The section for one kind of benchmark. `highlight` returns a result's main figure and its
+/// caption.
 fn benchmark<T: Row>(
     title: &str,
     picked: &Picked<'_, T>,

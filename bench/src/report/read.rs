@@ -1,4 +1,4 @@
-//! Reads a saved result, or a soak's log, also one that a kill has cut short.
+//! Reads a saved result or a soak's log, including a log that a kill has cut short.
 
 use std::fs::File;
 use std::io::{self, BufRead, Read};
@@ -8,82 +8,82 @@ use outrigger_text::{Charset, Decoder, Malformed};
 use serde::Deserialize;
 use serde_json::from_slice;
 
-use super::{Report, Results};
+use super::results::{Report, Results};
 use crate::Error;
-use crate::soak::{Record, Replay};
+use crate::context::Context;
+use crate::settings::{JSON, LOG, SAVE};
+use crate::soak::{LogRecord, LogReplay};
 
 /// The longest result, and the longest line of a log. A log may have any number of lines.
 const MAX_BYTES: u64 = 64 << 20;
-const REMEDY: &str = "give a file from --json, --save or --log";
 
 impl Report {
-    /// Reads what `--json` or `--save` wrote, or a soak's `--log`.
+    /// Reads a result that was printed or saved as JSON, or a soak's log.
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let invalid = |line: usize, problem: &str| {
-            Error::Invalid(format!("{path:?}, line {line}: {problem}"))
-        };
-        let unreadable = |cause| match Malformed::cause_of(&cause) {
-            Some(bytes) => {
-                invalid(bytes.line as usize, &format!("{bytes}; save the file as UTF-8"))
-            }
-            None => Error::File { action: "read", path: path.into(), cause },
-        };
-        let too_long = |line| invalid(line, &format!("over {} MiB; {REMEDY}", MAX_BYTES >> 20));
-        let malformed = |lines_before: usize, error: serde_json::Error| {
-            let text = error.to_string();
-            let problem =
-                text.rsplit_once(" at line ").map_or(text.as_str(), |(problem, _)| problem);
-            invalid(lines_before + error.line().max(1), &format!("{problem:.200}; {REMEDY}"))
-        };
-
-        let mut file = Decoder::new(File::open(path).map_err(unreadable)?, Charset::default());
-        let mut line = Vec::new();
-        read_line(&mut file, &mut line).map_err(unreadable)?;
-        let Ok(Record::Soak(context)) = from_slice(&line) else {
-            file.take(MAX_BYTES + 1 - line.len() as u64)
-                .read_to_end(&mut line)
-                .map_err(unreadable)?;
-            if line.len() as u64 > MAX_BYTES {
-                return Err(too_long(1));
-            }
-            if let Ok(Failed { error }) = from_slice(&line) {
-                return Err(invalid(1, &format!("that run failed, and has no result: {error}")));
-            }
-            let parsed = parse(&line).map_err(|error| malformed(0, error))?;
-            return parsed.ok_or_else(|| invalid(1, "this is no result of `bench` or `soak`"));
-        };
-
-        let mut replay = Replay::default();
-        for number in 2.. {
-            match read_line(&mut file, &mut line).map_err(unreadable)? {
-                0 => break,
-                len if len as u64 > MAX_BYTES => return Err(too_long(number)),
-                _ if line.trim_ascii().is_empty() => continue,
-                _ => {}
-            }
-            match from_slice(line.trim_ascii_end()) {
-                Ok(record) => replay.add(record).map_err(|problem| invalid(number, problem))?,
-                Err(_) if !line.ends_with(b"\n") => {
-                    tracing::warn!("{path:?}, line {number}: cut short, and left out")
-                }
-                Err(error) => return Err(malformed(number - 1, error)),
-            }
+        let file = File::open(path).map_err(|cause| unreadable(path, cause))?;
+        let mut file = Decoder::new(file, Charset::default());
+        let mut first_line = Vec::new();
+        read_line(&mut file, &mut first_line).map_err(|cause| unreadable(path, cause))?;
+        match from_slice(&first_line) {
+            Ok(LogRecord::Soak(context)) => read_log(path, file, context),
+            _ => read_result(path, file, first_line),
         }
-        Ok(Self { context, results: Results::Soak(Box::new(replay.conclude())) })
     }
 }
 
-/// Part by part, since serde loses track of lines inside a flattened or tagged value.
+/// Reads the rest of a result. `bytes` holds its first line.
+fn read_result(path: &Path, file: impl Read, mut bytes: Vec<u8>) -> Result<Report, Error> {
+    let mut rest = file.take(MAX_BYTES + 1 - bytes.len() as u64);
+    rest.read_to_end(&mut bytes).map_err(|cause| unreadable(path, cause))?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(too_long(path, 1));
+    }
+    if let Ok(FailedRun { error }) = from_slice(&bytes) {
+        return Err(invalid(path, 1, &format!("that run failed, and has no result: {error}")));
+    }
+    let parsed = parse(&bytes).map_err(|error| malformed(path, 0, &error))?;
+    parsed.ok_or_else(|| invalid(path, 1, "this is no result of `bench` or `soak`"))
+}
+
+/// Reads the rest of a soak's log. `context` came from its first line.
+fn read_log(path: &Path, mut file: impl BufRead, context: Context) -> Result<Report, Error> {
+    let (mut replay, mut line) = (LogReplay::default(), Vec::new());
+    for number in 2.. {
+        let len = read_line(&mut file, &mut line).map_err(|cause| unreadable(path, cause))?;
+        if len == 0 {
+            break;
+        }
+        if len as u64 > MAX_BYTES {
+            return Err(too_long(path, number));
+        }
+        if line.trim_ascii().is_empty() {
+            continue;
+        }
+        match from_slice(line.trim_ascii_end()) {
+            Ok(record) => replay.add(record).map_err(|problem| invalid(path, number, problem))?,
+            Err(_) if !line.ends_with(b"\n") => {
+                tracing::warn!("{path:?}, line {number}: cut short, and left out")
+            }
+            Err(error) => return Err(malformed(path, number - 1, &error)),
+        }
+    }
+    Ok(Report { context, results: Results::Soak(Box::new(replay.conclude())) })
+}
+
+/// Parses a result, or returns `None` if the JSON names no known command. Each part is parsed on
+/// its own, because serde's errors lose their line number inside a flattened or tagged value.
 fn parse(bytes: &[u8]) -> serde_json::Result<Option<Report>> {
+    /// The key of a result that says which command it came from.
     #[derive(Deserialize)]
-    struct Kind {
+    struct CommandName {
         command: Option<String>,
     }
+    /// The key of a benchmark's result that holds its rows.
     #[derive(Deserialize)]
     struct Rows<T> {
         results: Vec<T>,
     }
-    let results = match from_slice::<Kind>(bytes)?.command.as_deref() {
+    let results = match from_slice::<CommandName>(bytes)?.command.as_deref() {
         Some("latency") => Results::Latency { results: from_slice::<Rows<_>>(bytes)?.results },
         Some("throughput") => {
             Results::Throughput { results: from_slice::<Rows<_>>(bytes)?.results }
@@ -95,13 +95,14 @@ fn parse(bytes: &[u8]) -> serde_json::Result<Option<Report>> {
     Ok(Some(Report { context: from_slice(bytes)?, results }))
 }
 
-/// What `--json` prints in place of a result.
+/// The JSON that a command prints in place of a result when it fails.
 #[derive(Deserialize)]
-struct Failed {
+struct FailedRun {
     error: String,
 }
 
-/// A file that ends within a character is read up to that character, like any other cut line.
+/// Reads one line into `line`. If the file ends within a character, the line ends before that
+/// character, like any other line that was cut short.
 fn read_line(file: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<usize> {
     line.clear();
     match file.take(MAX_BYTES + 1).read_until(b'\n', line) {
@@ -109,5 +110,36 @@ fn read_line(file: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<usize> {
             Ok(line.len())
         }
         outcome => outcome,
+    }
+}
+
+fn invalid(path: &Path, line: usize, problem: &str) -> Error {
+    Error::Invalid(format!("{path:?}, line {line}: {problem}"))
+}
+
+/// An error for a file that is probably no result at all.
+fn wrong_file(path: &Path, line: usize, problem: &str) -> Error {
+    invalid(path, line, &format!("{problem:.200}; give a file from {JSON}, {SAVE} or {LOG}"))
+}
+
+fn too_long(path: &Path, line: usize) -> Error {
+    wrong_file(path, line, &format!("over {} MiB", MAX_BYTES >> 20))
+}
+
+/// An error for bad JSON that begins after `lines_before` lines of the file.
+fn malformed(path: &Path, lines_before: usize, error: &serde_json::Error) -> Error {
+    // serde_json always appends its own position, which is not the position in the file.
+    let position = format!(" at line {} column {}", error.line(), error.column());
+    let text = error.to_string();
+    let problem = text.strip_suffix(&position).unwrap_or(&text);
+    wrong_file(path, lines_before + error.line().max(1), problem)
+}
+
+fn unreadable(path: &Path, cause: io::Error) -> Error {
+    match Malformed::cause_of(&cause) {
+        Some(bytes) => {
+            invalid(path, bytes.line as usize, &format!("{bytes}; save the file as UTF-8"))
+        }
+        None => Error::File { action: "read", path: path.into(), cause },
     }
 }

@@ -4,13 +4,32 @@ use crate::soak::{Ending, Health, Interval, LinkResult, SoakResult};
 use crate::{Latency, Percentiles, Step, Throughput};
 use outrigger_text::units::{self, plural};
 
-/// A line of a table.
+/// A result that can be shown as one row of a table, on a terminal or on a web page.
 pub trait Row {
     /// Each column's heading, and the width that its cells need on a terminal.
     const COLUMNS: &[(&str, usize)];
 
-    /// One for each column.
+    /// The row's text, one cell for each column.
     fn cells(&self) -> Vec<String>;
+
+    /// The headings, aligned for a terminal.
+    fn heading_line() -> String {
+        align(Self::COLUMNS, Self::COLUMNS.iter().map(|(heading, _)| heading.to_string()))
+    }
+
+    /// The cells, aligned under [`heading_line`](Self::heading_line).
+    fn line(&self) -> String {
+        align(Self::COLUMNS, self.cells())
+    }
+}
+
+fn align(columns: &[(&str, usize)], cells: impl IntoIterator<Item = String>) -> String {
+    let mut padded = Vec::new();
+    for (cell, &(heading, width)) in cells.into_iter().zip(columns) {
+        let width = width.max(heading.len());
+        padded.push(format!("{cell:>width$}"));
+    }
+    padded.join("  ").trim_end().into()
 }
 
 impl Row for Latency {
@@ -67,7 +86,8 @@ impl Row for Step {
     }
 }
 
-/// From the median up. A percentile that no sample lies beyond would only repeat the maximum.
+/// The cells from the median to the maximum. A percentile is left out if there are too few samples
+/// for it to differ from the maximum.
 fn tail(times: &Percentiles) -> [String; 6] {
     let &Percentiles { samples, p50_us, p90_us, p99_us, p999_us, p9999_us, max_us, .. } = times;
     [(p50_us, 1), (p90_us, 10), (p99_us, 100), (p999_us, 1000), (p9999_us, 10_000), (max_us, 1)]
@@ -125,8 +145,8 @@ impl Row for Interval {
 
     fn cells(&self) -> Vec<String> {
         let Self { counts, near, far, .. } = self;
-        let (mut cells, usage) =
-            (vec![units::clock(self.end), units::rate(self.bytes_per_second())], near.max(*far));
+        let usage = near.max(*far);
+        let mut cells = vec![units::clock(self.end), units::rate(self.bytes_per_second())];
         cells.extend([self.p50_us, self.p99_us, self.max_us].map(time_if_any));
         cells.extend(
             [
@@ -172,8 +192,16 @@ fn time_if_any(microseconds: f64) -> String {
     if microseconds > 0.0 { units::time(microseconds) } else { "-".into() }
 }
 
-/// A soak's verdict in a sentence, and then its totals in another.
-pub fn headline(result: &SoakResult) -> [String; 2] {
+/// A soak's result in two sentences, for the terminal and the top of the page.
+pub struct Headline {
+    /// The verdict, and the suspects to look at.
+    pub verdict: String,
+    /// The numbers of messages and of errors.
+    pub totals: String,
+}
+
+/// Sums up a soak's result in words.
+pub fn headline(result: &SoakResult) -> Headline {
     let SoakResult { verdict, suspects, counts, links, .. } = result;
     let places: Vec<_> = suspects.iter().take(3).map(|suspect| suspect.place()).collect();
     let more = if suspects.len() > places.len() {
@@ -209,5 +237,5 @@ pub fn headline(result: &SoakResult) -> [String; 2] {
             .retransmissions
             .map_or(String::new(), |count| format!(", {}", plural(count, "retransmission"))),
     );
-    [verdict, totals]
+    Headline { verdict, totals }
 }

@@ -1,22 +1,24 @@
-//! A soak's part of the page: the verdict first, then the pairs, then the course of time.
+//! A soak's section of the page: the verdict first, then the pairs of hosts, and then the timeline.
 
 use std::collections::{BTreeMap, HashSet};
 
 use maud::{Markup, html};
 
+use super::curves;
 use super::html::table;
-use super::{curves, headline};
+use super::rows::{Headline, headline};
 use crate::protocol::MAX_HOSTS;
 use crate::soak::{EventKind, Health, Interval, LinkResult, SoakResult};
 use outrigger_chart::{Axis, Mark, Series, chart, ys};
 use outrigger_text::units;
 
-/// With more hosts than this, cells are too small for figures.
+/// With more hosts than this, the heat map's cells are too small to hold figures.
 const LABELLED_HOSTS: usize = 10;
+/// With more events than this, their list starts collapsed.
 const LISTED_EVENTS: usize = 12;
 
 pub fn section(result: &SoakResult) -> Markup {
-    let [verdict, totals] = headline(result);
+    let Headline { verdict, totals } = headline(result);
     let bad_links: Vec<_> =
         result.links.iter().filter(|link| link.health != Health::Clean).collect();
     html! {
@@ -49,6 +51,7 @@ pub fn section(result: &SoakResult) -> Markup {
     }
 }
 
+/// The CSS class that colours an event.
 fn class(kind: EventKind) -> &'static str {
     match kind {
         EventKind::Damage | EventKind::Lost => "failed",
@@ -104,7 +107,8 @@ fn timeline(result: &SoakResult) -> Markup {
     }
 }
 
-/// Rows dial and columns listen, so a bad host is a cross and a bad link is two cells.
+/// Draws every link as a cell. Rows dial and columns listen, so a bad host shows as a cross, and a
+/// bad link as two cells.
 fn heat_map(links: &[LinkResult]) -> Markup {
     let mut seen = HashSet::new();
     let hosts = links.iter().map(|link| &link.from).filter(|host| seen.insert(*host));

@@ -1,7 +1,8 @@
-//! The far end of the benchmarks and of the soak: a port and a thread for each core that it may use.
+//! The far end of the benchmarks and of the soak. Each of the server's ports has a thread of its
+//! own.
 
-mod deputy;
 mod port;
+mod workers;
 
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -9,18 +10,20 @@ use std::time::Instant;
 use outrigger_transport::{self as transport, Address, Options};
 
 use crate::protocol::Welcome;
-use crate::{Error, Machine, Stopper, threads};
-use port::Port;
+use crate::{Error, Machine, Stopper, parallel};
+use port::PortServer;
 
-/// Serves [`Client`](crate::Client)s, and on their word tests its own paths to other servers.
+/// The bench server. It serves [`Client`](crate::Client)s, and at their request tests its own paths
+/// to other bench servers.
 pub struct Server {
-    ports: Vec<Port>,
+    ports: Vec<PortServer>,
     stopper: Stopper,
 }
 
 impl Server {
-    /// Takes `ports` ports from `first` on, or any free ones for port 0. A client that sends a body
-    /// over `max_size` bytes is dropped; each holds about two of its messages in memory here.
+    /// Listens on `ports` consecutive ports from `first`, or on any free ports if its port is 0.
+    /// The server drops a client that sends a body over `max_size` bytes. Each client takes about
+    /// two of its messages' worth of memory here.
     pub fn bind(
         first: &Address,
         ports: u16,
@@ -36,18 +39,25 @@ impl Server {
         let bound = addresses.iter().map(bind).collect::<Result<Vec<_>, Error>>()?;
         let ports = bound.iter().map(|(server, _)| server.address().port()).collect();
         let welcome = Welcome { max_size, ports, machine: Machine::here() };
-        let open = |(server, poller)| Port::new(server, poller, welcome.clone(), options);
+        let open = |(server, poller)| PortServer::new(server, poller, welcome.clone(), options);
         Ok(Self { ports: bound.into_iter().map(open).collect(), stopper: stopper.clone() })
     }
 
-    /// Where its first port listens, with the real number if 0 was asked for.
+    /// The address of the first port, with the real port number if 0 was asked for.
     pub fn address(&self) -> SocketAddr {
         self.ports[0].address()
     }
 
-    /// Serves until it is stopped.
+    /// Serves until the stopper is used. An error on one port stops all the others.
     pub fn run(self) -> Result<(), Error> {
         let Self { ports, stopper } = self;
-        threads::each(ports, |port| port.run(&stopper).inspect_err(|_| stopper.stop())).map(drop)
+        parallel::map(ports, |port| {
+            let outcome = port.run(&stopper);
+            if outcome.is_err() {
+                stopper.stop();
+            }
+            outcome
+        })?;
+        Ok(())
     }
 }

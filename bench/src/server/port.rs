@@ -1,4 +1,5 @@
-//! Echoes, counts, checks and streams for any number of clients, on one thread.
+//! One port of a bench server. It echoes, counts, checks and streams messages for any number of
+//! clients, on one thread.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
@@ -10,52 +11,62 @@ use outrigger_transport::{
     Buf, BufMut, ConnectionId, Disconnect, Event, Options, Poller, Pool, Server,
 };
 
-use super::deputy::Deputies;
+use super::workers::Workers;
 use crate::machine::{Usage, cpu_seconds};
 use crate::protocol::{
-    Answer, Ask, LONGEST, MAX_JSON, Reply, Request, Status, Welcome, filler, json, segment_counts,
+    ControlReply, ControlRequest, MAX_DURATION, MAX_JSON, Reply, Request, ServerStatus, Welcome,
+    filler, json, segment_counts,
 };
-use crate::{Error, Stopper, content};
+use crate::settings::MAX_SIZE;
+use crate::{Error, Stopper, payload};
 
-/// The clients whose damaged frames are remembered for their next connection.
+/// The number of clients whose counts of damaged frames are kept for their next connection.
 const REMEMBERED_CLIENTS: usize = 1024;
+/// How long a reading of the process's resource usage is reused.
 const USAGE_PERIOD: Duration = Duration::from_secs(1);
 
-pub struct Port {
+/// The event loop of one listening port, with the state of all its clients.
+pub struct PortServer {
     server: Server,
     poller: Poller,
     pool: Pool,
     welcome: Welcome,
-    sessions: BTreeMap<ConnectionId, Session>,
-    streams: BTreeMap<ConnectionId, Stream>,
-    /// By incarnation, the least recent first.
+    sessions: BTreeMap<ConnectionId, ClientSession>,
+    streams: BTreeMap<ConnectionId, OutgoingStream>,
+    /// Pairs of a client's incarnation and its count of damaged frames, least recently updated
+    /// first.
     damaged_frames: VecDeque<(u64, u64)>,
+    /// The last reading of the process's resource usage, and when it was taken.
     usage: Option<(Usage, Instant)>,
-    deputies: Deputies,
+    workers: Workers,
 }
 
-struct Session {
+/// What a port keeps for one connected client.
+struct ClientSession {
     address: SocketAddr,
     incarnation: u64,
     /// The request whose body is arriving.
     request: Request,
-    sunk: (u64, u64),
-    /// Where the last body that was only counted landed. The next of its size does too.
+    /// The messages and the bytes of [`Request::Sink`] since the last status.
+    sink_totals: (u64, u64),
+    /// The buffer of the last `Sink` body, which the next body of the same size reuses.
     sink: Vec<BufMut>,
-    /// Kept from the warm-up, so that filling it is not timed.
+    /// The payload for streams. It is kept from the warm-up, so that filling it is not timed.
     stream_body: Buf,
 }
 
-struct Stream {
+/// A stream of messages that the port is sending to one client.
+struct OutgoingStream {
     body: Buf,
     until: Instant,
+    /// The messages queued so far.
     messages: u64,
 }
 
-impl Port {
+impl PortServer {
     pub fn new(server: Server, poller: Poller, welcome: Welcome, options: &Options) -> Self {
         Self {
-            deputies: Deputies::new(options, welcome.max_size, poller.waker()),
+            workers: Workers::new(options, welcome.max_size, poller.waker()),
             server,
             poller,
             pool: Pool::new(),
@@ -78,8 +89,9 @@ impl Port {
                 self.handle(id, event, now);
             }
             self.feed_streams(now);
-            while let Some((id, answer)) = self.deputies.poll(now) {
-                self.answer(id, &answer);
+            self.workers.expire_soaks(now);
+            while let Some((id, reply)) = self.workers.poll_reply() {
+                self.send_control(id, &reply);
             }
             let until = Some(self.server.wake_at(now));
             self.poller.wait(until, &mut self.server)?;
@@ -89,40 +101,48 @@ impl Port {
 
     fn handle(&mut self, id: ConnectionId, event: Event, now: Instant) {
         match event {
-            Event::Connected { incarnation } => self.welcome(id, incarnation),
-            Event::Head { head, body_len } => self.land(id, &head, body_len),
-            Event::Body(buffers) => self.serve(id, buffers, now),
-            Event::Lost { cause, .. } => self.lose(id, cause),
+            Event::Connected { incarnation } => self.handle_connected(id, incarnation),
+            Event::Head { head, body_len } => self.handle_head(id, &head, body_len),
+            Event::Body(buffers) => self.handle_body(id, buffers, now),
+            Event::Lost { cause, .. } => self.handle_lost(id, cause),
             _ => {}
         }
     }
 
-    fn welcome(&mut self, id: ConnectionId, incarnation: u64) {
+    fn handle_connected(&mut self, id: ConnectionId, incarnation: u64) {
         let Some(address) = self.server.peer_address(id) else { return };
         tracing::info!("{address} connected");
-        let (request, sunk, stream_body) = (Request::Ask, (0, 0), Buf::default());
-        self.sessions.insert(
-            id,
-            Session { address, incarnation, request, sunk, sink: Vec::new(), stream_body },
-        );
-        self.answer(id, &Answer::Welcome(self.welcome.clone()));
+        let session = ClientSession {
+            address,
+            incarnation,
+            request: Request::Control,
+            sink_totals: (0, 0),
+            sink: Vec::new(),
+            stream_body: Buf::default(),
+        };
+        self.sessions.insert(id, session);
+        self.send_control(id, &ControlReply::Welcome(self.welcome.clone()));
     }
 
-    fn land(&mut self, id: ConnectionId, head: &[u8], size: u64) {
+    /// Checks a request's head, and gives the transport a buffer for the body.
+    fn handle_head(&mut self, id: ConnectionId, head: &[u8], size: u64) {
         let Some(session) = self.sessions.get_mut(&id) else { return };
         let Some(request) = Request::decode(head) else {
-            return self.drop_client(id, "an unknown request; run one release on both ends");
+            self.drop_client(id, "an unknown request; run one release on both ends");
+            return;
         };
         session.request = request;
-        let max_size = if request == Request::Ask { MAX_JSON } else { self.welcome.max_size };
+        let max_size = if request == Request::Control { MAX_JSON } else { self.welcome.max_size };
         if size > max_size {
-            return self
-                .drop_client(id, format_args!("{size} bytes is over --max_size {max_size}"));
+            self.drop_client(id, format_args!("{size} bytes is over {MAX_SIZE} {max_size}"));
+            return;
         }
         let sink = mem::take(&mut session.sink);
         if sink.first().is_some_and(|buffer| buffer.len() as u64 == size) {
-            return self.server.land(id, sink);
+            self.server.land(id, sink);
+            return;
         }
+        // Free the old buffer before a new one is taken.
         drop(sink);
         match self.pool.take(size as usize) {
             Ok(buffer) => self.server.land(id, vec![buffer]),
@@ -130,67 +150,76 @@ impl Port {
         }
     }
 
-    fn serve(&mut self, id: ConnectionId, mut buffers: Vec<BufMut>, now: Instant) {
+    fn handle_body(&mut self, id: ConnectionId, mut buffers: Vec<BufMut>, now: Instant) {
         let Some(session) = self.sessions.get_mut(&id) else { return };
         let mut body = || buffers.pop().unwrap_or_default().freeze();
         match session.request {
             Request::Echo => self.reply(id, Reply::Echo, body()),
             Request::Sink => {
                 let bytes = buffers.first().map_or(0, |buffer| buffer.len() as u64);
-                (session.sunk, session.sink) =
-                    ((session.sunk.0 + 1, session.sunk.1 + bytes), buffers);
+                let (total_messages, total_bytes) = &mut session.sink_totals;
+                *total_messages += 1;
+                *total_bytes += bytes;
+                session.sink = buffers;
             }
             Request::Check(number) => {
                 let body = body();
-                let was_right = content::is_right(&body, session.incarnation, number);
+                let was_right = payload::is_right(&body, session.incarnation, number);
                 self.reply(id, Reply::Checked { number, was_right }, body);
             }
-            Request::Ask => match serde_json::from_slice(&body()) {
-                Ok(ask) => match self.consider(id, ask, now) {
+            Request::Control => match serde_json::from_slice(&body()) {
+                Ok(request) => match self.handle_control(id, request, now) {
                     Ok(None) => {}
-                    Ok(Some(answer)) => self.answer(id, &answer),
-                    Err(error) => self.answer(id, &Answer::Failed(error.to_string())),
+                    Ok(Some(reply)) => self.send_control(id, &reply),
+                    Err(error) => self.send_control(id, &ControlReply::Failed(error.to_string())),
                 },
                 Err(_) => self.drop_client(id, "an unknown question; run one release on both ends"),
             },
         }
     }
 
-    /// Gives `None` if the answer comes later.
-    fn consider(
+    /// Carries out a control request, and returns the reply, or `None` if the reply comes later.
+    fn handle_control(
         &mut self,
         id: ConnectionId,
-        ask: Ask,
+        request: ControlRequest,
         now: Instant,
-    ) -> Result<Option<Answer>, Error> {
+    ) -> Result<Option<ControlReply>, Error> {
         let Some(session) = self.sessions.get_mut(&id) else { return Ok(None) };
-        match ask {
-            Ask::Status => {
+        match request {
+            ControlRequest::Status => {
                 self.usage.take_if(|(_, read_at)| now - *read_at >= USAGE_PERIOD);
                 let mut damage = self.damaged_frames.iter();
                 let damage = damage.find(|(client, _)| *client == session.incarnation);
-                Ok(Some(Answer::Status(Status {
-                    sunk: mem::take(&mut session.sunk),
+                Ok(Some(ControlReply::Status(ServerStatus {
+                    sink_totals: mem::take(&mut session.sink_totals),
                     damaged_frames: damage.map_or(0, |(_, count)| *count),
                     segments: self.server.segments(id).map(segment_counts),
                     cpu_seconds: cpu_seconds(),
                     usage: self.usage.get_or_insert_with(|| (Usage::now(), now)).0,
                 })))
             }
-            Ask::Stream { size, duration } => {
-                self.deputies.check_size(size)?;
+            ControlRequest::Stream { size, duration } => {
+                self.workers.check_size(size)?;
                 if session.stream_body.len() as u64 != size {
                     session.stream_body = filler(size, &self.pool)?;
                 }
-                let (body, until) = (session.stream_body.clone(), now + duration.min(LONGEST));
-                self.streams.insert(id, Stream { body, until, messages: 0 });
+                let (body, until) = (session.stream_body.clone(), now + duration.min(MAX_DURATION));
+                self.streams.insert(id, OutgoingStream { body, until, messages: 0 });
                 Ok(None)
             }
-            Ask::Burst(burst) => self.deputies.burst(id, burst).map(|()| None),
-            Ask::Soak(order) => Ok(Some(Answer::Samples(self.deputies.soak(order, now)?))),
+            ControlRequest::Burst(burst) => {
+                self.workers.start_burst(id, burst)?;
+                Ok(None)
+            }
+            ControlRequest::Soak(request) => {
+                let samples = self.workers.sample_soak(request, now)?;
+                Ok(Some(ControlReply::Samples(samples)))
+            }
         }
     }
 
+    /// Fills the send queue of every stream, and ends the streams whose time is up.
     fn feed_streams(&mut self, now: Instant) {
         let mut ended = Vec::new();
         for (&id, stream) in &mut self.streams {
@@ -205,13 +234,13 @@ impl Port {
         }
         for (id, messages) in ended {
             self.streams.remove(&id);
-            self.answer(id, &Answer::Streamed { messages });
+            self.send_control(id, &ControlReply::Streamed { messages });
         }
     }
 
-    fn answer(&mut self, id: ConnectionId, answer: &Answer) {
-        match json(answer, &self.pool) {
-            Ok(body) => self.reply(id, Reply::Answer, body),
+    fn send_control(&mut self, id: ConnectionId, reply: &ControlReply) {
+        match json(reply, &self.pool) {
+            Ok(body) => self.reply(id, Reply::Control, body),
             Err(error) => self.drop_client(id, error),
         }
     }
@@ -223,14 +252,12 @@ impl Port {
         }
     }
 
-    fn lose(&mut self, id: ConnectionId, cause: Disconnect) {
-        let Some(Session { address, incarnation, .. }) = self.forget(id) else { return };
+    fn handle_lost(&mut self, id: ConnectionId, cause: Disconnect) {
+        let Some(ClientSession { address, incarnation, .. }) = self.remove_session(id) else {
+            return;
+        };
         if let Disconnect::Damaged(_) = cause {
-            let known = self.damaged_frames.iter().position(|(client, _)| *client == incarnation);
-            let earlier = known.and_then(|index| self.damaged_frames.remove(index));
-            self.damaged_frames.push_back((incarnation, earlier.map_or(1, |(_, count)| count + 1)));
-            self.damaged_frames
-                .drain(..self.damaged_frames.len().saturating_sub(REMEMBERED_CLIENTS));
+            self.count_damaged_frame(incarnation);
         }
         match cause {
             Disconnect::Closed => tracing::info!("{address} left"),
@@ -238,16 +265,26 @@ impl Port {
         }
     }
 
+    fn count_damaged_frame(&mut self, incarnation: u64) {
+        let known = self.damaged_frames.iter().position(|(client, _)| *client == incarnation);
+        let earlier = known.and_then(|index| self.damaged_frames.remove(index));
+        let count = earlier.map_or(1, |(_, count)| count + 1);
+        self.damaged_frames.push_back((incarnation, count));
+        if self.damaged_frames.len() > REMEMBERED_CLIENTS {
+            self.damaged_frames.pop_front();
+        }
+    }
+
     fn drop_client(&mut self, id: ConnectionId, reason: impl Display) {
-        if let Some(session) = self.forget(id) {
+        if let Some(session) = self.remove_session(id) {
             tracing::warn!("dropped {}: {reason}", session.address);
         }
         self.server.close(id);
     }
 
-    fn forget(&mut self, id: ConnectionId) -> Option<Session> {
+    fn remove_session(&mut self, id: ConnectionId) -> Option<ClientSession> {
         self.streams.remove(&id);
-        self.deputies.dismiss(id);
+        self.workers.remove_client(id);
         self.sessions.remove(&id)
     }
 }

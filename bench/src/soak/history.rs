@@ -1,22 +1,22 @@
-//! A soak's course in constant memory, and its result.
+//! Keeps a soak's timeline and events in constant memory, and builds the soak's result from them.
 
 use serde::{Deserialize, Serialize};
 
-use super::blame::{Suspect, suspects};
-use super::link::{Health, LinkResult};
+use super::health::{Health, LinkResult};
+use super::suspects::{Suspect, suspects};
 use crate::protocol::{Counts, EventKind};
 use crate::{Percentiles, Usage};
 
-/// When the timeline is this long, neighbours merge. It must be even.
+/// When the timeline reaches this length, neighbouring entries merge in pairs. Must be even.
 const MAX_INTERVALS: usize = 360;
 const MAX_EVENTS: usize = 1000;
 
-/// Something that happened on a link.
+/// Something that happened on one link during a soak, such as a stall or a lost connection.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "`from` dialled `to`")]
 pub struct Event {
-    /// Since the start.
+    /// The time since the start of the soak.
     pub seconds: f64,
     pub kind: EventKind,
     pub from: String,
@@ -24,7 +24,8 @@ pub struct Event {
     pub text: String,
 }
 
-/// All links over a stretch of time. In a merged one, times and usage are the highest of its parts.
+/// The counts and round-trip times of all links over one period of a soak. When intervals merge,
+/// the result has the highest times and resource usage of its parts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "`start` and `end` are seconds, and the times are round trips")]
@@ -36,30 +37,30 @@ pub struct Interval {
     pub p50_us: f64,
     pub p99_us: f64,
     pub max_us: f64,
-    /// Of the process that reports.
+    /// The resource usage of the process that coordinates the soak.
     pub near: Usage,
-    /// The highest of any server.
+    /// The highest resource usage of any server.
     pub far: Usage,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub events: Vec<Event>,
 }
 
-/// Why a soak is over.
+/// Why a soak ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Ending {
-    /// Its time was up.
+    /// The planned duration passed.
     Finished,
-    /// It was asked to stop.
+    /// A signal or a [`Stopper`](crate::Stopper) stopped the soak.
     Interrupted,
-    /// Its peers stayed away.
+    /// Every probe gave up on its peer.
     Abandoned,
-    /// Its log has no end: it was killed, or still runs.
+    /// The log has no end record: the soak was killed, or is still running.
     Unfinished,
 }
 
-/// A whole soak.
+/// The result of a whole soak: its verdict, its totals, each link's figures and the timeline.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the types say it")]
@@ -71,49 +72,66 @@ pub struct SoakResult {
     pub seconds: f64,
     #[serde(flatten)]
     pub counts: Counts,
-    /// TCP's, both ways. `None` over RDMA.
+    /// TCP's retransmissions in both directions. `None` over RDMA.
     pub retransmissions: Option<u64>,
-    /// One way, over all links.
+    /// The rate in one direction, summed over all links.
     pub bytes_per_second: f64,
-    /// Under load, over all sizes.
+    /// The round-trip times under load, over all message sizes.
     pub round_trip: Percentiles,
     pub links: Vec<LinkResult>,
     /// At most 360 intervals.
     pub timeline: Vec<Interval>,
-    /// The first thousand.
+    /// The first thousand events.
     pub events: Vec<Event>,
 }
 
-/// All links from the start until `seconds`.
+/// The cumulative results of all links, from the start of the soak until `seconds`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Standing {
+pub struct Totals {
     pub seconds: f64,
     pub round_trip: Percentiles,
     pub links: Vec<LinkResult>,
 }
 
+/// A soak's intervals and events so far, thinned out to fit a fixed amount of memory.
 #[derive(Default)]
 pub struct History {
     timeline: Vec<Interval>,
-    /// Each entry of the timeline takes 2 to the power of this many intervals.
+    /// How often the timeline has been merged. Each entry covers 2 to the power of this many
+    /// intervals.
     halvings: u32,
+    /// The number of intervals added so far.
     added: u64,
     events: Vec<Event>,
 }
 
 impl Interval {
-    /// One way, over all links.
+    /// The rate in one direction, summed over all links.
     pub fn bytes_per_second(&self) -> f64 {
         self.counts.bytes as f64 / (self.end - self.start).max(1e-9)
     }
 
+    /// Merges the following interval into this one.
     fn absorb(&mut self, next: &Self) {
         self.end = next.end;
         self.counts.add(&next.counts);
         self.p50_us = self.p50_us.max(next.p50_us);
         self.p99_us = self.p99_us.max(next.p99_us);
         self.max_us = self.max_us.max(next.max_us);
-        (self.near, self.far) = (self.near.max(next.near), self.far.max(next.far));
+        self.near = self.near.max(next.near);
+        self.far = self.far.max(next.far);
+    }
+}
+
+impl SoakResult {
+    /// Up to `count` links, the least healthy and then the slowest first.
+    pub fn worst_links(&self, count: usize) -> Vec<&LinkResult> {
+        let mut links: Vec<_> = self.links.iter().collect();
+        links.sort_by(|a, b| {
+            b.health.cmp(&a.health).then(a.bytes_per_second.total_cmp(&b.bytes_per_second))
+        });
+        links.truncate(count);
+        links
     }
 }
 
@@ -122,11 +140,12 @@ impl History {
         let room = MAX_EVENTS - self.events.len();
         self.events.extend(std::mem::take(&mut interval.events).into_iter().take(room));
         if self.added >> self.halvings == MAX_INTERVALS as u64 {
-            let merge = |[first, second]: &mut [Interval; 2]| {
-                first.absorb(second);
-                first.clone()
+            let merge = |[first, second]: &[Interval; 2]| {
+                let mut merged = first.clone();
+                merged.absorb(second);
+                merged
             };
-            self.timeline = self.timeline.as_chunks_mut().0.iter_mut().map(merge).collect();
+            self.timeline = self.timeline.as_chunks().0.iter().map(merge).collect();
             self.halvings += 1;
         }
         match self.timeline.get_mut((self.added >> self.halvings) as usize) {
@@ -138,11 +157,13 @@ impl History {
 
     pub fn conclude(
         self,
-        Standing { seconds, round_trip, links }: Standing,
+        Totals { seconds, round_trip, links }: Totals,
         ending: Ending,
     ) -> SoakResult {
         let mut counts = Counts::default();
-        links.iter().for_each(|link| counts.add(&link.counts));
+        for link in &links {
+            counts.add(&link.counts);
+        }
         let worst = links.iter().map(|link| link.health).max().unwrap_or_default();
         SoakResult {
             verdict: if counts.verified == 0 { worst.max(Health::Untested) } else { worst },

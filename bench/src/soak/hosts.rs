@@ -4,157 +4,193 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{self as transport, Address, Options, Poller, Pool};
 
-use super::probes::{LEASE, Probes};
-use crate::line::{Line, News};
-use crate::protocol::{Answer, Ask, Order, Sample};
+use super::probe_thread::{LEASE, ProbeThread};
+use crate::protocol::{ControlReply, ControlRequest, LinkSample, SoakRequest};
+use crate::server_link::{ServerEvent, ServerLink};
 use crate::{Error, Machine};
 
-/// The end that dials some links.
-pub struct Host {
+/// One host of a soak, as the coordinating process sees it: the source of the samples of all links
+/// that the host dials.
+pub struct SoakHost {
     pub name: String,
-    order: Order,
-    place: Place,
-    /// Whether its last samples have come.
+    /// The next request for samples.
+    request: SoakRequest,
+    location: ProbeLocation,
+    /// Whether the host's last samples have arrived.
     pub is_done: bool,
-    /// How long it has sent nothing because its lease had run out.
+    /// How long the host has sent nothing because its lease had run out.
     pub paused: Duration,
+    /// When the host's samples last arrived.
     last_samples: Option<Instant>,
 }
 
-enum Place {
-    Here(Probes),
-    There(Box<Remote>),
+/// Where a host's probes run.
+enum ProbeLocation {
+    /// In this process.
+    Local(ProbeThread),
+    /// In a bench server.
+    Remote(Box<RemoteProbes>),
 }
 
-struct Remote {
-    line: Line,
+/// The control connection to a bench server that runs a host's probes.
+struct RemoteProbes {
+    server: ServerLink,
     machine: Option<Machine>,
-    /// Whether the present connection has its welcome, and whether it carries our order.
-    is_welcome: bool,
-    is_asked: bool,
-    /// Why it did not take the last order.
+    /// Whether the server's welcome has arrived on the current connection.
+    has_welcome: bool,
+    /// Whether a request for samples awaits its reply on the current connection.
+    is_request_pending: bool,
+    /// Why the server refused the last request.
     refusal: Option<String>,
 }
 
-impl Host {
-    pub fn here(order: Order, options: &Options) -> Result<Self, Error> {
-        let place = Place::Here(Probes::start(&order, options)?);
-        Ok(Self::new(Machine::here().host, order, place))
+impl SoakHost {
+    /// Starts probes in this process.
+    pub fn local(request: SoakRequest, options: &Options) -> Result<Self, Error> {
+        let location = ProbeLocation::Local(ProbeThread::start(&request, options)?);
+        Ok(Self::new(Machine::here().host, request, location))
     }
 
-    /// `index` is its token in `poller`.
-    pub fn there(
+    /// Dials the bench server at `address`, which will run the probes. `index` is the link's token
+    /// in `poller`.
+    pub fn remote(
         address: &Address,
-        order: Order,
+        request: SoakRequest,
         options: &Options,
         poller: &Poller,
         index: usize,
     ) -> Self {
         let mut options = options.clone();
-        // It is dialled until the soak ends.
+        // Keep dialling the server until the soak ends.
         options.reconnect_timeout = Duration::MAX;
-        let line = Line::new(address, &options, poller, index, Pool::new());
-        let remote =
-            Remote { line, machine: None, is_welcome: false, is_asked: false, refusal: None };
-        Self::new(address.to_string(), order, Place::There(Box::new(remote)))
+        let server = ServerLink::new(address, &options, poller, index, Pool::new());
+        let remote = RemoteProbes {
+            server,
+            machine: None,
+            has_welcome: false,
+            is_request_pending: false,
+            refusal: None,
+        };
+        Self::new(address.to_string(), request, ProbeLocation::Remote(Box::new(remote)))
     }
 
-    fn new(name: String, order: Order, place: Place) -> Self {
-        Self { name, order, place, is_done: false, paused: Duration::ZERO, last_samples: None }
+    fn new(name: String, request: SoakRequest, location: ProbeLocation) -> Self {
+        Self { name, request, location, is_done: false, paused: Duration::ZERO, last_samples: None }
     }
 
     pub fn peers(&self) -> impl Iterator<Item = String> {
-        self.order.peers.iter().map(|(host, port)| Address::new(host, *port).to_string())
+        self.request.peers.iter().map(|(host, port)| Address::new(host, *port).to_string())
     }
 
-    /// A server's, once it has said.
+    /// The description of a remote host, once its welcome has arrived.
     pub fn machine(&self) -> Option<&Machine> {
-        let Place::There(remote) = &self.place else { return None };
+        let ProbeLocation::Remote(remote) = &self.location else { return None };
         remote.machine.as_ref()
     }
 
-    /// Why it cannot be asked now.
+    /// Why a remote host cannot be asked for samples now, if it cannot.
     pub fn problem(&self) -> Option<String> {
-        let Place::There(remote) = &self.place else { return None };
-        remote.line.link.outage().map(ToString::to_string).or_else(|| remote.refusal.clone())
+        let ProbeLocation::Remote(remote) = &self.location else { return None };
+        remote.server.link.outage().map(ToString::to_string).or_else(|| remote.refusal.clone())
     }
 
-    /// Whether samples are on their way.
-    pub fn is_asked(&self) -> bool {
-        matches!(&self.place, Place::There(remote) if remote.is_asked)
+    /// Whether a request for samples awaits its reply.
+    pub fn is_request_pending(&self) -> bool {
+        matches!(&self.location, ProbeLocation::Remote(remote) if remote.is_request_pending)
     }
 
     pub fn link(&mut self) -> Option<&mut transport::Link> {
-        let Place::There(remote) = &mut self.place else { return None };
-        Some(&mut remote.line.link)
+        let ProbeLocation::Remote(remote) = &mut self.location else { return None };
+        Some(&mut remote.server.link)
     }
 
-    /// This process's samples come at once, and a server's from [`poll`](Self::poll).
-    pub fn ask(&mut self, seconds: f64, is_ending: bool) -> Result<Option<Vec<Sample>>, Error> {
-        (self.order.seconds, self.order.is_ending) = (seconds, is_ending);
-        match &mut self.place {
-            _ if self.is_done => {}
-            Place::Here(probes) => {
-                let samples = probes.take(is_ending);
-                return Ok(Some(self.accept(samples)));
-            }
-            Place::There(remote) if remote.is_welcome && !remote.is_asked => {
-                remote.is_asked = remote.line.ask(&Ask::Soak(self.order.clone()))?;
-            }
-            Place::There(_) => {}
+    /// Asks for samples. Local probes return them at once, and a server's come from
+    /// [`poll`](Self::poll).
+    pub fn request_samples(
+        &mut self,
+        seconds: f64,
+        is_ending: bool,
+    ) -> Result<Option<Vec<LinkSample>>, Error> {
+        if self.is_done {
+            return Ok(None);
         }
-        Ok(None)
+        self.request.seconds = seconds;
+        self.request.is_ending = is_ending;
+        match &mut self.location {
+            ProbeLocation::Local(probes) => {
+                let samples = probes.take_samples(is_ending);
+                Ok(Some(self.accept(samples)))
+            }
+            ProbeLocation::Remote(remote) => {
+                if remote.has_welcome && !remote.is_request_pending {
+                    remote.is_request_pending =
+                        remote.server.send_control(&ControlRequest::Soak(self.request.clone()))?;
+                }
+                Ok(None)
+            }
+        }
     }
 
-    /// Call it until `None`. It fails for a server that has another token or too low a limit.
-    pub fn poll(&mut self, now: Instant) -> Result<Option<Vec<Sample>>, Error> {
-        let Place::There(remote) = &mut self.place else { return Ok(None) };
-        while let Some(news) = remote.line.poll(now)? {
-            match news {
-                News::Connected { .. } => {}
-                News::Lost(cause) => {
-                    (remote.is_welcome, remote.is_asked) = (false, false);
+    /// Drives the connection to a remote host, and returns any samples that have arrived. Call
+    /// until `None`. Fails if the server has another token, or too low a limit on message sizes.
+    pub fn poll(&mut self, now: Instant) -> Result<Option<Vec<LinkSample>>, Error> {
+        let ProbeLocation::Remote(remote) = &mut self.location else { return Ok(None) };
+        while let Some(event) = remote.server.poll(now)? {
+            match event {
+                ServerEvent::Connected { .. } => {}
+                ServerEvent::Lost(cause) => {
+                    remote.has_welcome = false;
+                    remote.is_request_pending = false;
                     tracing::warn!(
                         "lost touch with {}: {cause}; its samples will come late",
                         self.name
                     );
                 }
-                News::Reply(..) => remote.line.reject(now),
-                News::Answer(answer) => match (*answer, std::mem::take(&mut remote.is_asked)) {
-                    (Answer::Welcome(welcome), _) => {
-                        let size = self.order.traffic.size;
-                        Error::check_size(remote.line.link.peer(), size, welcome.max_size)?;
-                        (remote.machine, remote.is_welcome) = (Some(welcome.machine), true);
-                    }
-                    (Answer::Failed(problem), true) => remote.refusal = Some(problem),
-                    (Answer::Samples(samples), true) if samples.len() == self.order.peers.len() => {
-                        remote.refusal = None;
-                        let earlier = self.last_samples.replace(now).unwrap_or(now);
-                        if let Some(pause) = (now - earlier).checked_sub(LEASE) {
-                            tracing::warn!(
-                                "{} sent nothing for {pause:.1?}, while it was not asked",
-                                self.name
-                            );
-                            self.paused += pause;
+                ServerEvent::Data(..) => remote.server.reject(now),
+                ServerEvent::Control(reply) => {
+                    let was_pending = std::mem::take(&mut remote.is_request_pending);
+                    match *reply {
+                        ControlReply::Welcome(welcome) => {
+                            let size = self.request.traffic.size;
+                            Error::check_size(remote.server.link.peer(), size, welcome.max_size)?;
+                            remote.machine = Some(welcome.machine);
+                            remote.has_welcome = true;
                         }
-                        return Ok(Some(self.accept(samples)));
+                        ControlReply::Failed(problem) if was_pending => {
+                            remote.refusal = Some(problem)
+                        }
+                        ControlReply::Samples(samples)
+                            if was_pending && samples.len() == self.request.peers.len() =>
+                        {
+                            remote.refusal = None;
+                            let earlier = self.last_samples.replace(now).unwrap_or(now);
+                            if let Some(pause) = (now - earlier).checked_sub(LEASE) {
+                                tracing::warn!(
+                                    "{} sent nothing for {pause:.1?}, while it was not asked",
+                                    self.name
+                                );
+                                self.paused += pause;
+                            }
+                            return Ok(Some(self.accept(samples)));
+                        }
+                        _ => remote.server.reject(now),
                     }
-                    _ => remote.line.reject(now),
-                },
+                }
             }
         }
         Ok(None)
     }
 
-    /// Notes why a server cannot be used, for as long as that lasts.
-    pub fn blame(&mut self, error: Error) {
-        if let Place::There(remote) = &mut self.place {
+    /// Records why a server cannot be used. The server's next samples clear the record.
+    pub fn record_refusal(&mut self, error: Error) {
+        if let ProbeLocation::Remote(remote) = &mut self.location {
             remote.refusal = Some(error.to_string());
         }
     }
 
-    fn accept(&mut self, samples: Vec<Sample>) -> Vec<Sample> {
-        self.order.round += 1;
+    /// Moves on to the next round, now that this round's `samples` have arrived.
+    fn accept(&mut self, samples: Vec<LinkSample>) -> Vec<LinkSample> {
+        self.request.round += 1;
         self.is_done = samples.iter().all(|sample| sample.is_done);
         samples
     }

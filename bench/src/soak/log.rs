@@ -1,4 +1,5 @@
-//! A soak's log: a line of JSON for each record, on disk before the next interval begins.
+//! A soak's log file: one line of JSON for each record, synced to disk before the next interval
+//! begins.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
@@ -6,37 +7,42 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::history::{Ending, History, Interval, SoakResult, Standing};
-use super::link::Health;
+use super::health::Health;
+use super::history::{Ending, History, Interval, SoakResult, Totals};
 use crate::Error;
 use crate::context::Context;
+use crate::settings::LOG;
 
-/// The links' totals are written about this many to an interval, or sooner if one changes health.
+/// Limits the log's growth: the totals of all links are written once in every `links /
+/// LINKS_PER_INTERVAL` intervals, or sooner if a link's health changes.
 const LINKS_PER_INTERVAL: usize = 16;
 
+/// One line of a soak's log.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Record {
+pub enum LogRecord {
+    /// The first line, which describes the run.
     Soak(Context),
     Interval(Interval),
-    Totals(Standing),
+    Totals(Totals),
     End(Ending),
 }
 
-/// A file that `bench report` can judge, however the soak ends.
+/// The writer of a soak's log file, from which `bench report` can judge the soak even after a kill.
 pub struct Log {
     file: File,
     path: PathBuf,
+    /// Each link's health in the last totals that were written.
     healths: Vec<Health>,
     intervals_since_totals: usize,
 }
 
 impl Log {
-    /// Refuses to replace an earlier log.
+    /// Creates the file. Fails if the file exists, so that an earlier log is never replaced.
     pub fn create(path: &Path) -> Result<Self, Error> {
         let file = File::create_new(path).map_err(|cause| match cause.kind() {
             ErrorKind::AlreadyExists => {
-                Error::Invalid(format!("{path:?} exists; give --log a new file"))
+                Error::Invalid(format!("{path:?} exists; give {LOG} a new file"))
             }
             _ => Error::File { action: "create", path: path.into(), cause },
         })?;
@@ -46,22 +52,25 @@ impl Log {
     pub(super) fn add(
         &mut self,
         interval: &Interval,
-        standing: Standing,
+        totals: Totals,
         ending: Option<Ending>,
     ) -> Result<(), Error> {
-        let mut records = vec![Record::Interval(interval.clone())];
-        let healths: Vec<_> = standing.links.iter().map(|link| link.health).collect();
+        let mut records = vec![LogRecord::Interval(interval.clone())];
+        let healths: Vec<_> = totals.links.iter().map(|link| link.health).collect();
         self.intervals_since_totals += 1;
         let is_due = self.intervals_since_totals * LINKS_PER_INTERVAL >= healths.len();
         if is_due || healths != self.healths || ending.is_some() {
-            (self.healths, self.intervals_since_totals) = (healths, 0);
-            records.push(Record::Totals(standing));
+            self.healths = healths;
+            self.intervals_since_totals = 0;
+            records.push(LogRecord::Totals(totals));
         }
-        records.extend(ending.map(Record::End));
+        if let Some(ending) = ending {
+            records.push(LogRecord::End(ending));
+        }
         self.write(&records)
     }
 
-    pub(super) fn write(&mut self, records: &[Record]) -> Result<(), Error> {
+    pub(super) fn write(&mut self, records: &[LogRecord]) -> Result<(), Error> {
         let mut write = || -> io::Result<()> {
             let mut lines = Vec::new();
             for record in records {
@@ -84,28 +93,28 @@ impl Drop for Log {
     }
 }
 
-/// Takes a log's records in order, and gives what the soak would have said after the last.
+/// Rebuilds a soak's result from the records of its log, which are added in order.
 #[derive(Default)]
-pub struct Replay {
+pub struct LogReplay {
     history: History,
-    standing: Standing,
+    totals: Totals,
     ending: Option<Ending>,
 }
 
-impl Replay {
-    pub fn add(&mut self, record: Record) -> Result<(), &'static str> {
+impl LogReplay {
+    pub fn add(&mut self, record: LogRecord) -> Result<(), &'static str> {
         match record {
-            Record::Soak(_) => {
+            LogRecord::Soak(_) => {
                 return Err("a second soak begins here; keep each log in a file of its own");
             }
-            Record::Interval(interval) => self.history.add(interval),
-            Record::Totals(standing) => self.standing = standing,
-            Record::End(ending) => self.ending = Some(ending),
+            LogRecord::Interval(interval) => self.history.add(interval),
+            LogRecord::Totals(totals) => self.totals = totals,
+            LogRecord::End(ending) => self.ending = Some(ending),
         }
         Ok(())
     }
 
     pub fn conclude(self) -> SoakResult {
-        self.history.conclude(self.standing, self.ending.unwrap_or(Ending::Unfinished))
+        self.history.conclude(self.totals, self.ending.unwrap_or(Ending::Unfinished))
     }
 }

@@ -1,17 +1,19 @@
-//! Checked traffic on one link or between every pair of hosts, for any time, in constant memory.
+//! Sends checked traffic on one link or between every pair of hosts, for any length of time, in
+//! constant memory.
 //!
-//! The dialling end of each link runs a probe, here or in a server elsewhere. A [`Soak`] collects
-//! their samples into [`Interval`]s, and ends with a [`SoakResult`] that names its [`Suspect`]s.
+//! The dialling end of each link runs a probe, in this process or in a bench server elsewhere. A
+//! [`Soak`] collects the probes' samples into [`Interval`]s, and ends with a [`SoakResult`] that
+//! names the [`Suspect`] hosts and links.
 
-mod blame;
+mod aggregator;
+mod health;
 mod history;
 mod hosts;
-mod link;
 mod log;
-mod notebook;
 mod probe;
-mod probes;
-mod tally;
+mod probe_thread;
+mod recorder;
+mod suspects;
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -21,32 +23,37 @@ use outrigger_transport::{self as transport, Address, Options, Poller};
 use crate::context::Context;
 use crate::hash::hash;
 pub use crate::protocol::{Counts, EventKind, Packets, Traffic};
-use crate::protocol::{MAX_HOSTS, Order};
+use crate::protocol::{MAX_HOSTS, SoakRequest};
+use crate::settings::{HOSTS, PEER};
 use crate::{Client, Error, Machine, Stopper};
-pub use blame::Suspect;
+use aggregator::Aggregator;
+pub use health::{Health, LinkResult};
 pub use history::{Ending, Event, Interval, SoakResult};
-use history::{History, Standing};
-use hosts::Host;
-pub use link::{Health, LinkResult};
+use history::{History, Totals};
+use hosts::SoakHost;
 pub use log::Log;
-pub(crate) use log::{Record, Replay};
-pub(crate) use probes::{LEASE, Probes};
-use tally::Tally;
+pub(crate) use log::{LogRecord, LogReplay};
+pub(crate) use probe_thread::{LEASE, ProbeThread};
+pub use suspects::Suspect;
 
-/// How long the start waits for all hosts. One that is down is a finding, and no reason to wait.
-const GATHERING: Duration = Duration::from_secs(10);
-/// The longest time between two rounds of samples, and between two at the end.
-const ROUND: Duration = Duration::from_secs(2);
-const LAST_ROUND: Duration = Duration::from_millis(20);
-/// Samples that take longer count in a later interval.
-const LATE: Duration = Duration::from_millis(500);
-/// How long the end waits for a host that can be asked, and for one that cannot.
-const LAST_WORDS: Duration = Duration::from_secs(60);
-const LAST_DIAL: Duration = Duration::from_secs(3);
-/// A host is untested if it paused for more than one part in this many.
-const MOST_PAUSED: u32 = 10;
+/// How long the start waits for all hosts. After that, a host that is down is reported as a
+/// finding.
+const START_TIMEOUT: Duration = Duration::from_secs(10);
+/// The longest time between two requests for samples.
+const SAMPLE_PERIOD: Duration = Duration::from_secs(2);
+/// The time between two requests for samples while the soak is ending.
+const ENDING_SAMPLE_PERIOD: Duration = Duration::from_millis(20);
+/// How long to wait for requested samples. Samples that take longer count in a later interval.
+const SAMPLE_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long the end of a soak waits for the last samples of a host that is connected.
+const END_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long the end of a soak waits for a host that is unreachable or refuses requests.
+const END_DIAL_TIMEOUT: Duration = Duration::from_secs(3);
+/// A host counts as untested if it was paused for more than the soak's duration divided by this.
+const MAX_PAUSE_DIVISOR: u32 = 10;
 
-/// What to send, for how long, and how to judge it. Start from [`SoakPlan::new`].
+/// A soak's configuration: what to send, for how long, and how to judge the links. Start from
+/// [`SoakPlan::new`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct SoakPlan {
@@ -61,8 +68,8 @@ pub struct SoakPlan {
 }
 
 impl SoakPlan {
-    /// Messages of up to 4 MiB as fast as they go, stalls from one second, a loss of 0.1%, and
-    /// intervals of one second, ten seconds or a minute.
+    /// The default plan: messages of up to 4 MiB at full speed, stalls from one second, and a loss
+    /// limit of 0.1%. An interval is one second, ten seconds or a minute, depending on `duration`.
     pub fn new(duration: Duration) -> Self {
         let interval = match duration.as_secs() {
             ..=120 => 1,
@@ -73,8 +80,13 @@ impl SoakPlan {
         Self { duration, interval: Duration::from_secs(interval), traffic, max_loss: 0.001 }
     }
 
-    fn order<'a>(&self, peers: impl Iterator<Item = &'a Address>, options: &Options) -> Order {
-        Order {
+    /// The first request for a host that is to dial `peers`.
+    fn request<'a>(
+        &self,
+        peers: impl Iterator<Item = &'a Address>,
+        options: &Options,
+    ) -> SoakRequest {
+        SoakRequest {
             id: options.incarnation,
             round: 0,
             peers: peers.map(|peer| (peer.host().into(), peer.port())).collect(),
@@ -86,24 +98,28 @@ impl SoakPlan {
     }
 }
 
-/// A running soak. Call [`next_interval`](Self::next_interval) until `None`, then [`finish`](Self::finish).
-/// A stop ends it early, with a result all the same.
+/// A running soak test, which collects and judges the samples of all links.
+///
+/// Call [`next_interval`](Self::next_interval) until it returns `None`, and then
+/// [`finish`](Self::finish). A [`Stopper`] ends the soak early, still with a result.
 pub struct Soak {
     plan: SoakPlan,
-    hosts: Vec<Host>,
+    hosts: Vec<SoakHost>,
     far_ends: Vec<Machine>,
     poller: Poller,
     stopper: Stopper,
     start: Instant,
+    /// When the current interval ends.
     next_boundary: Instant,
-    tally: Tally,
+    aggregator: Aggregator,
     history: History,
     log: Option<Log>,
+    /// Why the soak has ended, or `None` while it runs.
     ending: Option<Ending>,
 }
 
 impl Soak {
-    /// Soaks the link from here to one server, once that has answered.
+    /// Soaks the link from this process to one server. Waits until that server has answered.
     pub fn to_peer(
         peer: &Address,
         plan: SoakPlan,
@@ -112,7 +128,7 @@ impl Soak {
     ) -> Result<Self, Error> {
         let server = Client::connect(peer, options, stopper)?;
         server.check_size(plan.traffic.size)?;
-        let here = Host::here(plan.order([peer].into_iter(), options), options)?;
+        let here = SoakHost::local(plan.request([peer].into_iter(), options), options)?;
         let soak = Self::new(plan, vec![here], stopper.poller(options)?, stopper);
         Ok(Self { far_ends: vec![server.far_end().clone()], ..soak })
     }
@@ -126,36 +142,39 @@ impl Soak {
     ) -> Result<Self, Error> {
         let mut seen = HashSet::new();
         if let Some(twice) = addresses.iter().find(|address| !seen.insert(*address)) {
-            return Err(Error::Invalid(format!("{twice} is listed twice; check --hosts")));
+            return Err(Error::Invalid(format!("{twice} is listed twice; check {HOSTS}")));
         }
         if !(2..=MAX_HOSTS).contains(&addresses.len()) {
             let given = addresses.len();
             return Err(Error::Invalid(format!(
-                "--hosts takes 2 to {MAX_HOSTS} hosts, not {given}; for one, use --peer"
+                "{HOSTS} takes 2 to {MAX_HOSTS} hosts, not {given}; for one, use {PEER}"
             )));
         }
         let poller = stopper.poller(options)?;
         let host = |(index, address)| {
-            let mut order = plan.order(addresses.iter().filter(|peer| *peer != address), options);
-            // One server may be listed under two names, as for each of its cards.
-            order.id = hash([order.id, index as u64]);
-            Host::there(address, order, options, &poller, index)
+            let mut request =
+                plan.request(addresses.iter().filter(|peer| *peer != address), options);
+            // Give each address its own id: one server may be listed once for each network card.
+            request.id = hash([request.id, index as u64]);
+            SoakHost::remote(address, request, options, &poller, index)
         };
         let hosts = addresses.iter().enumerate().map(host).collect();
         let mut soak = Self::new(plan, hosts, poller, stopper);
-        soak.gather(options.reconnect_timeout)?;
-        soak.far_ends = soak.hosts.iter().filter_map(Host::machine).cloned().collect();
+        soak.await_hosts(options.reconnect_timeout)?;
+        soak.far_ends = soak.hosts.iter().filter_map(SoakHost::machine).cloned().collect();
         soak.start = Instant::now();
         soak.next_boundary = soak.start;
         soak.collect(false)?;
         Ok(soak)
     }
 
-    fn new(plan: SoakPlan, hosts: Vec<Host>, poller: Poller, stopper: &Stopper) -> Self {
+    fn new(plan: SoakPlan, hosts: Vec<SoakHost>, poller: Poller, stopper: &Stopper) -> Self {
         let start = Instant::now();
         Self {
             plan,
-            tally: Tally::new(hosts.iter().map(|host| (host.name.as_str(), host.peers()))),
+            aggregator: Aggregator::new(
+                hosts.iter().map(|host| (host.name.as_str(), host.peers())),
+            ),
             hosts,
             far_ends: Vec::new(),
             poller,
@@ -175,7 +194,7 @@ impl Soak {
 
     /// Writes `context` to `log`, and from now on each interval.
     pub fn log_to(&mut self, mut log: Log, context: &Context) -> Result<(), Error> {
-        log.write(&[Record::Soak(context.clone())])?;
+        log.write(&[LogRecord::Soak(context.clone())])?;
         self.log = Some(log);
         Ok(())
     }
@@ -185,19 +204,24 @@ impl Soak {
         if self.ending.is_some() {
             return Ok(None);
         }
-        let (interval, end) = (self.plan.interval.max(LAST_ROUND), self.start + self.plan.duration);
+        let (interval, end) =
+            (self.plan.interval.max(ENDING_SAMPLE_PERIOD), self.start + self.plan.duration);
         // After a pause of this process, skip the boundaries that have passed.
         self.next_boundary =
             (self.next_boundary + interval).max(Instant::now() + interval / 2).min(end);
         let mut at = Instant::now();
         loop {
-            at = self.next_boundary.min(at + ROUND);
-            self.drive(at, |soak| soak.stopper.is_stopped(), Host::blame)?;
-            self.ending = self.stopper.is_stopped().then_some(Ending::Interrupted);
-            self.ending = self.ending.or((at == end).then_some(Ending::Finished));
+            at = self.next_boundary.min(at + SAMPLE_PERIOD);
+            self.drive(at, |soak| soak.stopper.is_stopped(), SoakHost::record_refusal)?;
+            if self.stopper.is_stopped() {
+                self.ending = Some(Ending::Interrupted);
+            } else if at == end {
+                self.ending = Some(Ending::Finished);
+            }
             self.collect(self.ending.is_some())?;
-            let is_abandoned = self.hosts.iter().all(|host| host.is_done);
-            self.ending = self.ending.or(is_abandoned.then_some(Ending::Abandoned));
+            if self.ending.is_none() && self.hosts.iter().all(|host| host.is_done) {
+                self.ending = Some(Ending::Abandoned);
+            }
             if at == self.next_boundary || self.ending.is_some() {
                 break;
             }
@@ -206,10 +230,11 @@ impl Soak {
         if self.ending.is_some() {
             self.await_last_samples()?;
         }
-        let interval = self.tally.close_interval((sent_until - self.start).as_secs_f64().max(1e-3));
+        let interval =
+            self.aggregator.close_interval((sent_until - self.start).as_secs_f64().max(1e-3));
         self.history.add(interval.clone());
         if let Some(mut log) = self.log.take() {
-            match log.add(&interval, self.standing(), self.ending) {
+            match log.add(&interval, self.totals(), self.ending) {
                 Ok(()) => self.log = Some(log),
                 Err(error) => tracing::error!("{error}; the soak goes on without its log"),
             }
@@ -219,65 +244,88 @@ impl Soak {
 
     /// The result as of the last interval.
     pub fn finish(self) -> SoakResult {
-        let standing = self.standing();
-        self.history.conclude(standing, self.ending.unwrap_or(Ending::Unfinished))
+        let totals = self.totals();
+        self.history.conclude(totals, self.ending.unwrap_or(Ending::Unfinished))
     }
 
-    fn standing(&self) -> Standing {
-        self.tally.standing(self.plan.max_loss, |index| {
-            let host = &self.hosts[index];
-            if host.paused > self.start.elapsed() / MOST_PAUSED {
-                return Some(format!(
-                    "it sent nothing for {:.0?}, while it was not asked",
-                    host.paused
-                ));
-            }
-            let host = Some(host).filter(|host| !host.is_done)?;
-            host.problem().or_else(|| self.ending.map(|_| "it did not finish".into()))
-        })
+    fn totals(&self) -> Totals {
+        self.aggregator.totals(self.plan.max_loss, |index| self.why_untested(&self.hosts[index]))
     }
 
-    /// Waits until all hosts have answered, or some have and the others have had their time.
-    fn gather(&mut self, patience: Duration) -> Result<(), Error> {
-        let answered = |soak: &Self| soak.hosts.iter().filter_map(Host::machine).count();
-        let mut refusal = None;
-        for (wait, enough) in [(GATHERING.min(patience), self.hosts.len()), (patience, 1)] {
-            let mut until = self.start;
-            while answered(self) < enough && refusal.is_none() && until < self.start + wait {
-                until = (until + ROUND).min(self.start + wait);
-                let is_over = |soak: &Self| answered(soak) >= enough || soak.stopper.is_stopped();
-                self.drive(until, is_over, |_, error| refusal = Some(error))?;
-                if self.stopper.is_stopped() {
-                    return Err(Error::Stopped);
+    /// Why the samples of `host` are missing or incomplete, if they are.
+    fn why_untested(&self, host: &SoakHost) -> Option<String> {
+        if host.paused > self.start.elapsed() / MAX_PAUSE_DIVISOR {
+            return Some(format!(
+                "it sent nothing for {:.0?}, while it was not asked",
+                host.paused
+            ));
+        }
+        if host.is_done {
+            return None;
+        }
+        match host.problem() {
+            None if self.ending.is_some() => Some("it did not finish".into()),
+            problem => problem,
+        }
+    }
+
+    /// Waits a short time for all hosts to answer. If none has, waits up to `timeout` for the first.
+    fn await_hosts(&mut self, timeout: Duration) -> Result<(), Error> {
+        for (wait, enough) in [(START_TIMEOUT.min(timeout), self.hosts.len()), (timeout, 1)] {
+            let refusal = self.await_welcomes(enough, wait)?;
+            for host in &self.hosts {
+                if let Some(problem) = host.problem() {
+                    tracing::warn!("no answer from {}: {problem}", host.name);
                 }
             }
-            for (host, problem) in
-                self.hosts.iter().filter_map(|host| Some((&host.name, host.problem()?)))
-            {
-                tracing::warn!("no answer from {host}: {problem}");
+            if let Some(error) = refusal {
+                return Err(error);
             }
-            if answered(self) > 0 || refusal.is_some() {
-                return refusal.map_or(Ok(()), Err);
+            if self.hosts_answered() > 0 {
+                return Ok(());
             }
         }
-        let (peer, cause) =
-            ("every bench server of --hosts".into(), self.hosts[0].problem().unwrap_or_default());
-        Err(transport::Error::Unreachable { peer, waited: patience, cause }.into())
+        let peer = format!("every bench server of {HOSTS}");
+        let cause = self.hosts[0].problem().unwrap_or_default();
+        Err(transport::Error::Unreachable { peer, waited: timeout, cause }.into())
+    }
+
+    /// Waits until `enough` hosts have answered, or `wait` has passed since the start. Returns early
+    /// with the error of a host that refuses the soak.
+    fn await_welcomes(&mut self, enough: usize, wait: Duration) -> Result<Option<Error>, Error> {
+        let mut refusal = None;
+        let (mut until, deadline) = (self.start, self.start + wait);
+        while self.hosts_answered() < enough && refusal.is_none() && until < deadline {
+            until = (until + SAMPLE_PERIOD).min(deadline);
+            let is_over =
+                |soak: &Self| soak.hosts_answered() >= enough || soak.stopper.is_stopped();
+            self.drive(until, is_over, |_, error| refusal = Some(error))?;
+            if self.stopper.is_stopped() {
+                return Err(Error::Stopped);
+            }
+        }
+        Ok(refusal)
+    }
+
+    fn hosts_answered(&self) -> usize {
+        self.hosts.iter().filter_map(SoakHost::machine).count()
     }
 
     fn await_last_samples(&mut self) -> Result<(), Error> {
         let since = Instant::now();
-        let is_awaited = |host: &Host| {
-            !host.is_done
-                && since.elapsed() < if host.problem().is_some() { LAST_DIAL } else { LAST_WORDS }
+        let is_awaited = |host: &SoakHost| {
+            let timeout = if host.problem().is_some() { END_DIAL_TIMEOUT } else { END_TIMEOUT };
+            !host.is_done && since.elapsed() < timeout
         };
-        let mut notice =
-            Some("waiting for the last echoes; a second signal ends it without a report");
+        let mut has_logged = false;
         while self.hosts.iter().any(is_awaited) {
-            if let Some(notice) = notice.take_if(|_| since.elapsed() > LATE) {
-                tracing::info!("{notice}");
+            if !has_logged && since.elapsed() > SAMPLE_TIMEOUT {
+                tracing::info!(
+                    "waiting for the last echoes; a second signal ends it without a report"
+                );
+                has_logged = true;
             }
-            self.drive(Instant::now() + LAST_ROUND, |_| false, Host::blame)?;
+            self.drive(Instant::now() + ENDING_SAMPLE_PERIOD, |_| false, SoakHost::record_refusal)?;
             self.collect(true)?;
         }
         Ok(())
@@ -286,33 +334,47 @@ impl Soak {
     /// Asks every host for its samples, and waits a little for them.
     fn collect(&mut self, is_ending: bool) -> Result<(), Error> {
         let now = Instant::now();
-        let was_late: Vec<_> = self.hosts.iter().map(Host::is_asked).collect();
+        let was_late: Vec<_> = self.hosts.iter().map(SoakHost::is_request_pending).collect();
         for (index, host) in self.hosts.iter_mut().enumerate() {
-            if let Some(samples) = host.ask((now - self.start).as_secs_f64(), is_ending)? {
-                self.tally.add(index, samples);
+            if let Some(samples) =
+                host.request_samples((now - self.start).as_secs_f64(), is_ending)?
+            {
+                self.aggregator.add(index, samples);
             }
         }
         let have_answered = |soak: &Self| {
-            soak.hosts.iter().zip(&was_late).all(|(host, &was_late)| was_late || !host.is_asked())
+            soak.hosts
+                .iter()
+                .zip(&was_late)
+                .all(|(host, &was_late)| was_late || !host.is_request_pending())
         };
-        self.drive(now + LATE.min(self.plan.interval / 2), have_answered, Host::blame)
+        self.drive(
+            now + SAMPLE_TIMEOUT.min(self.plan.interval / 2),
+            have_answered,
+            SoakHost::record_refusal,
+        )
     }
 
-    /// Serves the connections to the hosts until `until`, or until it `is_over`.
+    /// Drives the connections to the hosts until `until`, or until `is_over` holds. `refused` is
+    /// called for a host that cannot be used.
     fn drive(
         &mut self,
         until: Instant,
         is_over: impl Fn(&Self) -> bool,
-        mut refused: impl FnMut(&mut Host, Error),
+        mut refused: impl FnMut(&mut SoakHost, Error),
     ) -> Result<(), Error> {
         loop {
             let now = Instant::now();
             for (index, host) in self.hosts.iter_mut().enumerate() {
-                while let Some(samples) = host.poll(now).unwrap_or_else(|error| {
-                    refused(host, error);
-                    None
-                }) {
-                    self.tally.add(index, samples);
+                loop {
+                    match host.poll(now) {
+                        Ok(Some(samples)) => self.aggregator.add(index, samples),
+                        Ok(None) => break,
+                        Err(error) => {
+                            refused(host, error);
+                            break;
+                        }
+                    }
                 }
             }
             if now >= until || is_over(self) {
@@ -321,7 +383,9 @@ impl Soak {
             let links = self.hosts.iter_mut().filter_map(|host| host.link()?.wake_at());
             let wake_at = links.chain([until]).min();
             self.poller.wait(wake_at, &mut |token: mio::Token, readiness| {
-                self.hosts[token.0].link().into_iter().for_each(|link| link.notify(readiness));
+                if let Some(link) = self.hosts[token.0].link() {
+                    link.notify(readiness);
+                }
             })?;
         }
     }

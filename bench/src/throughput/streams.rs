@@ -4,36 +4,47 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Address, Options};
 
-use crate::client::Arrival;
+use crate::client::Received;
 use crate::machine::cpu_seconds;
-use crate::protocol::{Answer, Ask, LONGEST, Moved, Reply, Request, Route};
-use crate::{Client, Error, Stopper, threads};
+use crate::protocol::{
+    BurstResult, ControlReply, ControlRequest, MAX_DURATION, Reply, Request, StreamConfig,
+};
+use crate::settings::STREAMS;
+use crate::{Client, Error, Stopper, parallel};
 
 pub const MAX_STREAMS: usize = 256;
 
+/// The open connections of one client in a throughput test.
 pub struct Streams {
-    /// The senders come first.
+    /// The connections that send, followed by those that receive.
     connections: Vec<Client>,
+    /// The number of connections that send.
     senders: usize,
 }
 
 impl Streams {
-    pub fn connect(route: &Route, options: &Options, stopper: &Stopper) -> Result<Self, Error> {
-        if !(1..=MAX_STREAMS).contains(&route.streams) {
-            return Err(Error::Invalid(format!("--streams takes 1 to {MAX_STREAMS}")));
+    pub fn connect(
+        config: &StreamConfig,
+        options: &Options,
+        stopper: &Stopper,
+    ) -> Result<Self, Error> {
+        if !(1..=MAX_STREAMS).contains(&config.streams) {
+            return Err(Error::Invalid(format!("{STREAMS} takes 1 to {MAX_STREAMS}")));
         }
-        let (senders, total) = route.counts();
-        let connect = |&port| Client::connect(&Address::new(&route.host, port), options, stopper);
+        let (senders, total) = config.counts();
+        let connect = |&port| Client::connect(&Address::new(&config.host, port), options, stopper);
         let connections =
-            route.ports.iter().cycle().take(total).map(connect).collect::<Result<Vec<_>, _>>()?;
+            config.ports.iter().cycle().take(total).map(connect).collect::<Result<Vec<_>, _>>()?;
         Ok(Self { senders: senders.min(connections.len()), connections })
     }
 
-    /// Returns once every byte is confirmed.
-    pub fn burst(&mut self, size: u64, duration: Duration) -> Result<Moved, Error> {
-        let (cpu_before, duration, senders) = (cpu_seconds(), duration.min(LONGEST), self.senders);
+    /// Runs all streams for `duration`, and returns once every byte is confirmed.
+    pub fn burst(&mut self, size: u64, duration: Duration) -> Result<BurstResult, Error> {
+        let cpu_before = cpu_seconds();
+        let duration = duration.min(MAX_DURATION);
+        let senders = self.senders;
         let mut sent =
-            threads::each(self.connections.iter_mut().enumerate(), |(index, client)| {
+            parallel::map(self.connections.iter_mut().enumerate(), |(index, client)| {
                 client.prepare(size)?;
                 if index < senders {
                     send(client, size, duration)
@@ -42,36 +53,42 @@ impl Streams {
                 }
             })?;
         let received = sent.split_off(senders);
-        Ok(Moved { sent, received, cpu_seconds: cpu_seconds() - cpu_before })
+        Ok(BurstResult { sent, received, cpu_seconds: cpu_seconds() - cpu_before })
     }
 }
 
+/// Sends for `duration`, and returns the number of messages once the server has confirmed them.
 fn send(client: &mut Client, size: u64, duration: Duration) -> Result<u64, Error> {
     let (start, mut messages) = (Instant::now(), 0);
-    // Reading the clock takes as long as a small message.
-    while !client.is_due_a_look(messages)? || start.elapsed() < duration {
+    // Reading the clock takes as long as sending a small message, so it is read only now and then.
+    while !client.should_check_clock(messages)? || start.elapsed() < duration {
         client.send(Request::Sink)?;
         messages += 1;
     }
-    match client.status()?.sunk {
-        counted if counted == (messages, messages * size) => Ok(messages),
-        (count, bytes) => Err(client.misbehaved(format!(
+    let (count, bytes) = client.status()?.sink_totals;
+    if count != messages || bytes != messages * size {
+        return Err(client.protocol_error(format!(
             "counted {bytes} bytes in {count} messages, of {messages} messages of {size}"
-        ))),
+        )));
     }
+    Ok(messages)
 }
 
+/// Has the server stream for `duration`, and returns the number of messages that arrived.
 fn receive(client: &mut Client, size: u64, duration: Duration) -> Result<u64, Error> {
     let (end, mut count) = (Instant::now() + duration, 0);
-    client.ask(&Ask::Stream { size, duration })?;
-    loop {
+    client.send_control(&ControlRequest::Stream { size, duration })?;
+    let last = loop {
         match client.receive(end, None)? {
-            Some(Arrival::Reply(Reply::Stream)) => count += 1,
-            Some(Arrival::Answer(answer)) if matches!(*answer, Answer::Streamed { messages } if messages == count) =>
-            {
-                return Ok(count);
-            }
-            _ => return Err(client.misbehaved("did not count its stream as we did")),
+            Some(Received::Data(Reply::Stream)) => count += 1,
+            other => break other,
         }
+    };
+    if let Some(Received::Control(reply)) = last
+        && let ControlReply::Streamed { messages } = *reply
+        && messages == count
+    {
+        return Ok(count);
     }
+    Err(client.protocol_error("did not count its stream as we did"))
 }

@@ -3,12 +3,12 @@
 use std::fs;
 use std::path::Path;
 
-/// The value in one of the kernel's small files.
-pub fn setting(path: impl AsRef<Path>) -> Option<String> {
+/// The trimmed text of one of the kernel's small files.
+pub fn read_value(path: impl AsRef<Path>) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned())
 }
 
-/// Sorted, and empty if the folder cannot be read.
+/// The sorted names of a folder's entries. The list is empty if the folder cannot be read.
 pub fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names: Vec<_> =
@@ -17,14 +17,14 @@ pub fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
     names
 }
 
-/// From the first line of the form `name: value`.
+/// The value on the file's first line of the form `name: value`.
 pub fn field(path: impl AsRef<Path>, name: &str) -> Option<String> {
-    let text = setting(path)?;
+    let text = read_value(path)?;
     let mut pairs = text.lines().filter_map(|line| line.split_once(':'));
     Some(pairs.find(|(key, _)| key.trim() == name)?.1.trim().to_owned())
 }
 
-/// A [`field`] that is given in kibibytes, or else zero.
+/// Converts a [`field`] in kibibytes to bytes. Returns zero if the field is missing.
 pub fn bytes_field(path: &str, name: &str) -> u64 {
     let kibibytes =
         field(path, name).and_then(|text| text.strip_suffix(" kB")?.parse::<u64>().ok());

@@ -1,4 +1,4 @@
-//! Many durations in constant memory, and their percentiles.
+//! Records many durations in constant memory, and computes their percentiles.
 
 use std::f64::consts::FRAC_1_SQRT_2;
 use std::time::Duration;
@@ -6,16 +6,17 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
-/// In nanoseconds. A fixed range keeps a histogram from growing while the clock runs.
-const LONGEST: u64 = 86_400_000_000_000;
+/// One day in nanoseconds. A fixed range keeps a histogram from reallocating during a measurement.
+const MAX_NANOS: u64 = 86_400_000_000_000;
 
+/// A histogram of durations, such as round trips or steps.
 #[derive(Clone)]
-pub struct Times(Histogram<u64>);
+pub struct DurationHistogram(Histogram<u64>);
 
-/// Nanoseconds, and how often they came. It is how [`Times`] cross the network.
-pub type Bins = Vec<(u64, u32)>;
+/// Pairs of a duration in nanoseconds and its count: the form in which a histogram is sent.
+pub type HistogramBins = Vec<(u64, u32)>;
 
-/// How long something took, in microseconds. All are zero without samples.
+/// A summary of measured durations, in microseconds. All fields are zero if there were no samples.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "`p999` is the 99.9th percentile, and so on")]
@@ -29,34 +30,36 @@ pub struct Percentiles {
     pub p999_us: f64,
     pub p9999_us: f64,
     pub max_us: f64,
-    /// Pairs of a percentile and its time, ever closer to 100 for as long as the samples last.
+    /// Pairs of a percentile and its duration, for charts. The percentiles approach 100 as closely
+    /// as the number of samples allows.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub curve: Vec<(f64, f64)>,
 }
 
-impl Times {
-    /// Exact to one part in a thousand.
+impl DurationHistogram {
+    /// An empty histogram that is exact to one part in a thousand.
     pub fn fine() -> Self {
-        Self(Histogram::new_with_bounds(1, LONGEST, 3).expect("the bounds are constants"))
+        Self(Histogram::new_with_bounds(1, MAX_NANOS, 3).expect("the bounds are constants"))
     }
 
-    /// Exact to one part in a hundred or half a microsecond, in a tenth of the memory.
+    /// An empty histogram that is exact to one part in a hundred or half a microsecond, and takes a
+    /// tenth of the memory of a fine one.
     pub fn coarse() -> Self {
-        Self(Histogram::new_with_bounds(512, LONGEST, 2).expect("the bounds are constants"))
+        Self(Histogram::new_with_bounds(512, MAX_NANOS, 2).expect("the bounds are constants"))
     }
 
     pub fn record(&mut self, time: Duration) {
-        self.0.saturating_record(u64::try_from(time.as_nanos()).unwrap_or(LONGEST));
+        self.0.saturating_record(u64::try_from(time.as_nanos()).unwrap_or(MAX_NANOS));
     }
 
-    pub fn add(&mut self, bins: &Bins) {
+    pub fn add(&mut self, bins: &HistogramBins) {
         for &(nanoseconds, count) in bins.iter().filter(|(_, count)| *count > 0) {
             self.0.saturating_record_n(nanoseconds, count.into());
         }
     }
 
-    /// Leaves none.
-    pub fn take(&mut self) -> Bins {
+    /// Returns the recorded bins, and empties the histogram.
+    pub fn take(&mut self) -> HistogramBins {
         let count = |count| u32::try_from(count).unwrap_or(u32::MAX);
         let bins = self.0.iter_recorded();
         let bins = bins.map(|bin| (bin.value_iterated_to(), count(bin.count_at_value()))).collect();
@@ -70,27 +73,32 @@ impl Times {
         }
         Percentiles {
             samples: self.0.len(),
-            min_us: self.at(0.0),
+            min_us: self.micros_at(0.0),
             mean_us: self.0.mean().round() / 1e3,
-            p50_us: self.at(0.5),
-            p90_us: self.at(0.9),
-            p99_us: self.at(0.99),
-            p999_us: self.at(0.999),
-            p9999_us: self.at(0.9999),
-            max_us: self.at(1.0),
+            p50_us: self.micros_at(0.5),
+            p90_us: self.micros_at(0.9),
+            p99_us: self.micros_at(0.99),
+            p999_us: self.micros_at(0.999),
+            p9999_us: self.micros_at(0.9999),
+            max_us: self.micros_at(1.0),
             curve: Vec::new(),
         }
     }
 
     pub fn percentiles_with_curve(&self) -> Percentiles {
-        let tails = std::iter::successors(Some(1.0), |tail| Some(tail * FRAC_1_SQRT_2));
-        let tails = tails.take_while(|tail| tail * self.0.len() as f64 > FRAC_1_SQRT_2);
-        let point =
-            |tail: f64| (((1.0 - tail) * 1e12).round() / 1e10, self.at(1.0 - tail / 1.000_001));
-        Percentiles { curve: tails.map(point).collect(), ..self.percentiles() }
+        let mut curve = Vec::new();
+        // `tail` is the share of the samples that lie above a point. It halves every two points.
+        let mut tail = 1.0;
+        while tail * self.0.len() as f64 > FRAC_1_SQRT_2 {
+            let percentile = ((1.0 - tail) * 1e12).round() / 1e10;
+            curve.push((percentile, self.micros_at(1.0 - tail / 1.000_001)));
+            tail *= FRAC_1_SQRT_2;
+        }
+        Percentiles { curve, ..self.percentiles() }
     }
 
-    fn at(&self, quantile: f64) -> f64 {
+    /// The duration at `quantile`, in microseconds.
+    fn micros_at(&self, quantile: f64) -> f64 {
         self.0.value_at_quantile(quantile) as f64 / 1e3
     }
 }
@@ -101,8 +109,10 @@ mod tests {
 
     #[test]
     fn percentiles_are_exact_to_a_thousandth_also_after_crossing_the_network() {
-        let (mut near, mut far) = (Times::fine(), Times::fine());
-        (1..=20_000).for_each(|micros| near.record(Duration::from_micros(micros)));
+        let (mut near, mut far) = (DurationHistogram::fine(), DurationHistogram::fine());
+        for micros in 1..=20_000 {
+            near.record(Duration::from_micros(micros));
+        }
         far.add(&near.take());
         assert_eq!(near.percentiles().samples, 0);
 

@@ -1,34 +1,40 @@
-//! The size and the bytes of each checked message, which both ends work out for themselves.
+//! The size and the bytes of each message of a soak, which both ends compute for themselves.
 //!
-//! Every word depends on the link, the message's number and length, and its own place. So a check
-//! that shares no code with the CRC finds bytes that are damaged, stale, misplaced or another's.
+//! Every word depends on the link, the message's number and length, and the word's offset. So a
+//! check that shares no code with the CRC finds bytes that are damaged, stale, misplaced or from
+//! another link.
 
 use crate::hash::hash;
 
 const STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// From 0 to `largest`, with each doubling about as likely as the next.
+/// The size of message `number`, from 0 to `largest`. Each power of two is about equally likely.
 pub fn size(number: u64, largest: u64) -> usize {
     let doublings = u64::from(u64::BITS - largest.leading_zeros()) + 1;
     let low = (1u64 << (hash([number, 0]) % doublings).min(63)) >> 1;
     (low + hash([number, 1]) % low.max(1)).min(largest) as usize
 }
 
+/// Writes the payload of message `number` on `link` into `body`.
 pub fn fill(body: &mut [u8], link: u64, number: u64) {
     let mut next = words(link, number, body.len());
     let (whole, rest) = body.as_chunks_mut();
-    whole.iter_mut().for_each(|word| *word = next().to_le_bytes());
+    for word in whole {
+        *word = next().to_le_bytes();
+    }
     rest.copy_from_slice(&next().to_le_bytes()[..rest.len()]);
 }
 
+/// Whether `body` holds exactly what [`fill`] writes for the same `link` and `number`.
 pub fn is_right(body: &[u8], link: u64, number: u64) -> bool {
     let mut next = words(link, number, body.len());
     let (whole, rest) = body.as_chunks();
-    // With no early exit, this vectorizes.
+    // The fold has no early exit, so that the compiler can vectorize it.
     let differences = whole.iter().fold(0, |all, word| all | (u64::from_le_bytes(*word) ^ next()));
     differences == 0 && next().to_le_bytes().starts_with(rest)
 }
 
+/// A generator of one message's payload, eight bytes at a time.
 fn words(link: u64, number: u64, len: usize) -> impl FnMut() -> u64 {
     let mut counter = hash([link, number, len as u64]);
     move || {

@@ -2,13 +2,14 @@
 
 use std::net::{Shutdown, TcpStream};
 
-pub struct Pair {
+/// The two sockets of one connection that the proxy relays.
+pub struct RelayedConnection {
     pub client: TcpStream,
     pub server: TcpStream,
 }
 
-impl Pair {
-    /// Ends both pumps too.
+impl RelayedConnection {
+    /// Closes both sockets, which also ends the two threads that copy between them.
     pub fn cut(&self) {
         let _ = self.client.shutdown(Shutdown::Both);
         let _ = self.server.shutdown(Shutdown::Both);

@@ -1,17 +1,18 @@
-//! Judges one link by its counts.
+//! Judges the health of one link by its counts.
 
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::Counts;
 use outrigger_text::units::{self, plural};
 
-/// Fewer lost packets than this prove nothing.
-const LEAST_LOST: u64 = 10;
-/// A link is slow if the median link carried this many times as much, over at least `SETTLED` seconds.
-const SLOW: u64 = 5;
-const SETTLED: f64 = 5.0;
+/// Fewer lost packets than this do not make a link degraded, whatever their share.
+const MIN_LOST_PACKETS: u64 = 10;
+/// A link counts as slow if the median link carried this many times as many bytes.
+const SLOW_FACTOR: u64 = 5;
+/// The seconds that a soak must have run before any link counts as slow.
+const MIN_SECONDS_FOR_SLOW: f64 = 5.0;
 
-/// How a link fared, or all of them. A later one is worse.
+/// A soak's verdict on one link, or on all links. The variants are ordered from best to worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Health {
@@ -20,13 +21,13 @@ pub enum Health {
     Clean,
     /// Everything arrived, but with lost packets, with stalls, or slowly.
     Degraded,
-    /// The host that was to dial it did not report.
+    /// The host that was to dial the link did not report.
     Untested,
-    /// There was damage, a lost connection, or none at all.
+    /// Data was damaged, a connection was lost, or no connection was made.
     Failed,
 }
 
-/// One link over the whole soak.
+/// The health, rate, round-trip times and counts of one link over a whole soak.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the rate is one way, and the times are round trips under load")]
@@ -45,15 +46,18 @@ pub struct LinkResult {
     pub counts: Counts,
 }
 
-/// What links are measured against.
-pub struct Yardstick {
+/// The limits against which a link's counts are judged.
+pub struct HealthCriteria {
+    /// The largest share of lost packets that is still clean.
     pub max_loss: f64,
+    /// How long the soak has run.
     pub seconds: f64,
+    /// The bytes that the median link has carried.
     pub median_bytes: u64,
 }
 
 impl Health {
-    /// As in JSON.
+    /// The name that JSON uses.
     pub fn name(self) -> &'static str {
         match self {
             Self::Clean => "clean",
@@ -64,14 +68,15 @@ impl Health {
     }
 }
 
-impl Yardstick {
-    /// The link's health, and its symptoms.
+impl HealthCriteria {
+    /// Returns the link's health and its symptoms. `outage` is why the link has no connection, and
+    /// `untested` is why the dialling host's samples are missing.
     pub fn judge(
         &self,
         counts: &Counts,
         [from, to]: [&str; 2],
         outage: Option<&str>,
-        unheard: Option<&str>,
+        untested: Option<&str>,
     ) -> (Health, Vec<String>) {
         let mut found = Vec::new();
         for (count, noun) in [
@@ -79,31 +84,31 @@ impl Yardstick {
             (counts.crc_errors, "CRC error"),
             (counts.lost_connections, "lost connection"),
         ] {
-            found.extend((count > 0).then(|| (Health::Failed, plural(count, noun))));
+            if count > 0 {
+                found.push((Health::Failed, plural(count, noun)));
+            }
         }
-        match (unheard, outage) {
-            (Some(cause), _) => {
-                found.push((Health::Untested, format!("no report from {from}: {cause}")))
-            }
-            (_, Some(cause)) => found.push((Health::Failed, format!("not connected: {cause}"))),
-            _ if counts.unconfirmed > 0 && counts.lost_connections == 0 => {
-                found.push((
-                    Health::Failed,
-                    format!("no echo of {}", plural(counts.unconfirmed, "message")),
-                ));
-            }
-            _ => {}
+        if let Some(cause) = untested {
+            found.push((Health::Untested, format!("no report from {from}: {cause}")));
+        } else if let Some(cause) = outage {
+            found.push((Health::Failed, format!("not connected: {cause}")));
+        } else if counts.unconfirmed > 0 && counts.lost_connections == 0 {
+            let messages = plural(counts.unconfirmed, "message");
+            found.push((Health::Failed, format!("no echo of {messages}")));
         }
         for (packets, target) in [(counts.packets_out, to), (counts.packets_back, from)] {
-            if packets.lost() >= LEAST_LOST && packets.loss() > self.max_loss {
+            if packets.lost() >= MIN_LOST_PACKETS && packets.loss() > self.max_loss {
                 let loss = units::percent(packets.loss());
                 found.push((Health::Degraded, format!("{loss} of packets to {target} lost")));
             }
         }
-        found.extend(
-            (counts.stalls > 0).then(|| (Health::Degraded, plural(counts.stalls, "stall"))),
-        );
-        if found.is_empty() && self.seconds >= SETTLED && counts.bytes < self.median_bytes / SLOW {
+        if counts.stalls > 0 {
+            found.push((Health::Degraded, plural(counts.stalls, "stall")));
+        }
+        if found.is_empty()
+            && self.seconds >= MIN_SECONDS_FOR_SLOW
+            && counts.bytes < self.median_bytes / SLOW_FACTOR
+        {
             let share = units::percent(counts.bytes as f64 / self.median_bytes as f64);
             found.push((Health::Degraded, format!("only {share} of the median link's rate")));
         }
@@ -119,14 +124,14 @@ mod tests {
 
     #[test]
     fn loss_counts_only_above_the_limit_and_without_needless_repeats() {
-        let yardstick = Yardstick { max_loss: 0.001, seconds: 10.0, median_bytes: 1000 };
+        let criteria = HealthCriteria { max_loss: 0.001, seconds: 10.0, median_bytes: 1000 };
         let judge = |bytes, sent, resent, spurious| {
             let counts = Counts {
                 bytes,
                 packets_back: Packets { sent, resent, spurious },
                 ..Counts::default()
             };
-            let (health, words) = yardstick.judge(&counts, ["a", "b"], None, None);
+            let (health, words) = criteria.judge(&counts, ["a", "b"], None, None);
             (health, words.join(", "))
         };
         for clean in [judge(200, 100_000, 100, 0), judge(200, 1000, 50, 45), judge(200, 100, 9, 0)]

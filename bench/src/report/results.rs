@@ -1,0 +1,41 @@
+//! The result of one command, in the form in which it is printed as JSON and saved.
+
+use serde::{Deserialize, Serialize};
+
+use crate::context::Context;
+use crate::soak::SoakResult;
+use crate::{Latency, Step, Throughput};
+
+/// The whole outcome of one benchmark or soak: the description of the run, and its figures.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the types say it")]
+pub struct Report {
+    #[serde(flatten)]
+    pub context: Context,
+    #[serde(flatten)]
+    pub results: Results,
+}
+
+/// The figures of a [`Report`], by the command that measured them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each is named for its command")]
+pub enum Results {
+    Latency { results: Vec<Latency> },
+    Throughput { results: Vec<Throughput> },
+    Step { results: Vec<Step> },
+    Soak(Box<SoakResult>),
+}
+
+impl Results {
+    /// The command's name.
+    pub fn command(&self) -> &'static str {
+        match self {
+            Self::Latency { .. } => "latency",
+            Self::Throughput { .. } => "throughput",
+            Self::Step { .. } => "step",
+            Self::Soak(_) => "soak",
+        }
+    }
+}
