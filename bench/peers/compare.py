@@ -20,8 +20,8 @@ import report
 from contests import CONTESTS
 from processes import exit_with
 from rig import CONGESTION, Rig, network, two_cpus
-from rounds import Record, hold
-from vm import hold_in_vm
+from rounds import Record, run_contest
+from vm import run_in_vm
 
 
 def positive(text: str) -> int:
@@ -42,7 +42,7 @@ def executable(text: str) -> str:
     path = shutil.which(text)
     if not path:
         raise argparse.ArgumentTypeError(f"{text} is not a program")
-    # Links are kept, since a virtual environment's Python is one.
+    # Do not resolve symbolic links, since a virtual environment's Python is one.
     return os.path.abspath(path)
 
 
@@ -69,14 +69,14 @@ def parse_flags() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def hold_all(
+def run_all(
     names: list[str], rig: Rig, rounds: int, missing: Mapping[str, str]
 ) -> Iterator[tuple[str, list[Record]]]:
     for name in names:
         if not CONTESTS[name].is_rdma:
-            yield name, hold(CONTESTS[name], rig, rounds, missing)
+            yield name, run_contest(CONTESTS[name], rig, rounds, missing)
     if in_vm := [name for name in names if CONTESTS[name].is_rdma]:
-        yield from hold_in_vm(in_vm, rig, rounds, missing).items()
+        yield from run_in_vm(in_vm, rig, rounds, missing).items()
 
 
 def main() -> int:
@@ -113,7 +113,7 @@ def main() -> int:
         )
         print(heading.format_map(setting), file=text, flush=True)
         outcomes = []
-        for name, records in hold_all(names, rig, flags.rounds, missing):
+        for name, records in run_all(names, rig, flags.rounds, missing):
             outcomes.append(report.judge(name, CONTESTS[name], records))
             print(report.as_text(outcomes[-1]), file=text, flush=True)
 

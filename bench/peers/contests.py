@@ -13,14 +13,16 @@ SMALL, LARGE = 64, 1 << 20
 DENSE_LARGE = ("--dense", (64 << 20) // 4)
 DENSE_SMALL = ("--dense", 1024)
 SPARSE = ("--rows", 10_000, "--width", 64, "--table_rows", 1_000_000)
-# Only the first and the last checkpoint, and the two pushes that are always held.
+# These flags leave only the first and the last checkpoint, and the two pushes that are always held.
 NO_RECOVERY = ("--saving_period_by_batches", 1_000_000, "--replay_memory", 0)
 
 
 @dataclass(frozen=True)
 class Unit:
+    """The unit in which a contest's figures are shown."""
+
     name: str
-    # From what the contenders give: microseconds, or a count a second.
+    # The factor that converts a measurement (microseconds, or a count a second) to this unit.
     scale: float
     is_time: bool
 
@@ -31,6 +33,8 @@ MILLISECONDS = Unit("ms", 1e-3, is_time=True)
 
 @dataclass(frozen=True)
 class Contender:
+    """One program in a contest: how to measure it, and Outrigger's goal against it."""
+
     name: str
     # A key of `install.PROVIDERS` for each tool that `measure` takes from the rig.
     needs: tuple[str, ...]
@@ -43,6 +47,8 @@ class Contender:
 
 @dataclass(frozen=True)
 class Contest:
+    """One benchmark in which Outrigger is compared with its peers."""
+
     title: str
     unit: Unit
     ours: Contender

@@ -20,7 +20,7 @@ CLICK_ROWS = 200_000
 
 
 def provide(needs: Iterable[str], given: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """Gives the path of each need that is met, and the reason for each that is not."""
+    """Returns the path of each need that is met, and the reason for each that is not."""
     tools: dict[str, str] = {}
     missing: dict[str, str] = {}
     for need in dict.fromkeys(needs):
@@ -58,7 +58,7 @@ def program(name: str, package: str) -> Path:
 
 
 def made_from(source: Path, name: str, make: Callable[[Path], object]) -> Path:
-    """Keeps what `make` writes until `source` changes. It gets its name only when it is whole."""
+    """Caches what `make` writes until `source` changes. The file is renamed once it is whole."""
     kept = CACHE / hashlib.sha256(source.read_bytes()).hexdigest()[:12] / name
     if not kept.exists():
         say(f"making {kept}")

@@ -32,7 +32,7 @@ TIMEOUT_SECONDS = 1800
 def train(
     binary: Path, model: str, flags: Sequence[object], kills: Sequence[tuple[int, str]] = ()
 ) -> tuple[dict[str, Any], str]:
-    """Gives the report and the model's digest. Each kill is a step and a process's name."""
+    """Returns the report and the model's digest. Each kill is a step and a process's name."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         ports = [free_port(), free_port()]
         trainer = [binary, "train", "--config", ROOT / "examples" / f"{model}.toml", *flags]
@@ -86,7 +86,7 @@ def fashion(binary: Path) -> None:
 def write_definitions(folder: Path) -> list[object]:
     """The task: does the second text define the kind of thing that the first defines?
 
-    The wrong pairs have the right ones' texts in another order, so neither side alone tells.
+    The negative pairs reuse the positive pairs' texts, shuffled, so one side alone predicts nothing.
     """
     definitions, kinds = {}, {}
     for line in WORDNET_NOUNS.read_text().splitlines():

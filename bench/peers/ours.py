@@ -59,7 +59,7 @@ def crowded_step_us(rig: Rig, flags: Command = ()) -> float:
 
 
 def clustered_ctr_samples_per_second(rig: Rig, passes: int, flags: Command = ()) -> float:
-    """With a pserver in a process of its own, the only kind that needs a replay."""
+    """Trains with a pserver in a process of its own, since only such a pserver needs replay."""
     port = free_port()
     with tempfile.TemporaryDirectory() as save_dir:
         pserver = [rig.tools["outrigger"], "pserver", "--port", port, "--save_dir", save_dir]

@@ -11,7 +11,7 @@ TICKS = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
 MET, MISSED, INK, RULE = "#1a8a4f", "#d42f2f", "#1b1f24", "#e3e6ea"
 
 
-def across(speed: float) -> float:
+def x_position(speed: float) -> float:
     share = math.log(speed / TICKS[0]) / math.log(TICKS[-1] / TICKS[0])
     return round(LEFT + min(max(share, 0), 1) * (RIGHT - LEFT), 1)
 
@@ -37,9 +37,9 @@ def as_svg(outcomes: list[Outcome]) -> str:
             y += ROW
             marks += [
                 text(LEFT - 12, y, "end", f"{outcome.title}: {row.name}"),
-                line(across(goal), y - 8, across(goal), y + 8, INK),
-                line(across(first), y, across(last), y, colour),
-                f'<circle cx="{across(median)}" cy="{y}" r="4.5" fill="{colour}"/>',
+                line(x_position(goal), y - 8, x_position(goal), y + 8, INK),
+                line(x_position(first), y, x_position(last), y, colour),
+                f'<circle cx="{x_position(median)}" cy="{y}" r="4.5" fill="{colour}"/>',
                 text(WIDTH - 8, y, "end", f"{median:.2f}"),
             ]
     title = "Outrigger's speed over the other's: the median and range of the rounds; | is the goal"
@@ -51,8 +51,8 @@ def as_svg(outcomes: list[Outcome]) -> str:
             ),
             '<rect width="100%" height="100%" fill="white"/>',
             text(WIDTH / 2, 14, "middle", title),
-            *(line(across(tick), TOP + 10, across(tick), y + 10, RULE) for tick in TICKS),
-            *(text(across(tick), TOP, "middle", f"{tick:g}") for tick in TICKS),
+            *(line(x_position(tick), TOP + 10, x_position(tick), y + 10, RULE) for tick in TICKS),
+            *(text(x_position(tick), TOP, "middle", f"{tick:g}") for tick in TICKS),
             *marks,
             "</svg>\n",
         ]

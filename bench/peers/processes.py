@@ -23,6 +23,8 @@ class Failure(Exception):
 
 @dataclass(frozen=True)
 class Child:
+    """A running child process, with the files that capture its output."""
+
     name: str
     process: subprocess.Popen[bytes]
     stdout: Path
@@ -43,7 +45,7 @@ class Child:
             os.close(handle)
 
     def finish(self, timeout: float) -> str:
-        """Waits for the child to succeed, and gives its standard output."""
+        """Waits for the child to succeed, and returns its standard output."""
         self.wait(timeout)
         status = self.process.poll()
         if status is None:
@@ -61,7 +63,7 @@ def started(command: Command, launcher: Command = (), *, is_tool: bool = False) 
     children. Anything else is simply killed.
     """
     stop = signal.SIGTERM if is_tool else signal.SIGKILL
-    # After the launcher, because entering a user namespace clears the setting.
+    # setpriv comes after the launcher, because entering a user namespace clears its setting.
     line = [str(word) for word in (*launcher, "setpriv", "--pdeathsig", stop.name, *command)]
     with (
         tempfile.NamedTemporaryFile() as stdout,
@@ -87,7 +89,7 @@ def run_tool(command: Command, timeout: float) -> str:
 
 
 def exit_with(main: Callable[[], int]) -> None:
-    """Runs a script. A signal that asks for an end becomes SystemExit, so every block cleans up."""
+    """Runs a script. A termination signal becomes SystemExit, so every block cleans up."""
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:

@@ -10,6 +10,8 @@ from rounds import Record
 
 @dataclass(frozen=True)
 class Spread:
+    """The median and the range of a figure over the rounds."""
+
     median: float
     lowest: float
     highest: float
@@ -31,6 +33,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Row:
+    """One contender's line in a contest's table."""
+
     name: str
     figure: Spread | None
     error: str | None
@@ -39,10 +43,12 @@ class Row:
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one contest, with a row for each contender."""
+
     name: str
     title: str
     unit: str
-    # Outrigger's comes first.
+    # Outrigger's row comes first.
     rows: list[Row]
 
 
@@ -51,7 +57,7 @@ def spread(figures: list[float]) -> Spread:
 
 
 def compare(unit: Unit, peer: Contender, ours: list[float], theirs: list[float]) -> Comparison:
-    # Neighbours in time met the same noise, so the ratio is taken round by round.
+    # Runs that are close in time meet the same noise, so the ratio is taken round by round.
     pairs = zip(ours, theirs, strict=True)
     speeds = [their / our if unit.is_time else our / their for our, their in pairs]
     if peer.as_long is not None:
@@ -94,7 +100,7 @@ def as_text(outcome: Outcome) -> str:
 
 
 def conclusion(outcomes: list[Outcome]) -> tuple[str, int]:
-    """Gives the last line, and the exit status."""
+    """Returns the last line, and the exit status."""
     rows = [(f"{outcome.name} ({row.name})", row) for outcome in outcomes for row in outcome.rows]
     goals = [(name, row.outrigger.is_met) for name, row in rows if row.outrigger]
     met = [name for name, is_met in goals if is_met]

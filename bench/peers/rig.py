@@ -12,7 +12,7 @@ from processes import Child, Command, Failure, started
 
 ROOT = Path(__file__).resolve().parents[2]
 CONGESTION = Path("/proc/sys/net/ipv4/tcp_congestion_control")
-# For starting, warming up and verifying, beyond the time that is measured.
+# The time allowed for starting, warming up and verifying, beyond the time that is measured.
 GRACE_SECONDS = 120
 
 # glibc keeps what is freed, so that a peer's next large buffer costs no page faults.
@@ -26,6 +26,8 @@ KEEP_FREED_MEMORY = (
 
 @dataclass(frozen=True)
 class Rig:
+    """The test bed on which contenders run: the tools, the two pinned cores and the network."""
+
     # The paths of what `install` has provided, by name.
     tools: Mapping[str, str]
     seconds: int
@@ -33,7 +35,7 @@ class Rig:
     client_cpu: int
     host: str = "127.0.0.1"
     is_rdma: bool = False
-    # Enters the network namespace, if there is one.
+    # A command prefix that enters the network namespace, if there is one.
     launcher: Command = ()
 
     @property
@@ -58,7 +60,7 @@ class Rig:
             yield server
 
     def client(self, command: Command, tuning: Command = ()) -> str:
-        """Runs a client, and gives what it printed."""
+        """Runs a client, and returns what it printed."""
         with self.start(command, self.client_cpu, tuning) as client:
             return client.finish(self.timeout)
 
@@ -91,7 +93,7 @@ def wait_until(child: Child, verb: str, has_happened: Callable[[], bool]) -> Non
 
 
 def listens_on_tcp(server: Child, port: int) -> bool:
-    """Asks the kernel, since iperf3 and UCX would take a trial connection for their client."""
+    """Reads /proc, since iperf3 and UCX would take a trial connection for their client."""
     try:
         table = Path(f"/proc/{server.process.pid}/net/tcp").read_text()
     except OSError:
@@ -108,7 +110,7 @@ def listens_on_rdma(_: Child, port: int) -> bool:
 
 @contextlib.contextmanager
 def network(congestion: str) -> Iterator[Command]:
-    """Gives a launcher for processes that use `congestion`. The host's setting is untouched."""
+    """Yields a launcher for processes that use `congestion`. The host's setting is untouched."""
     if congestion == CONGESTION.read_text().strip():
         yield ()
         return

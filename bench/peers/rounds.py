@@ -1,4 +1,4 @@
-"""Holds a contest: each contender runs once a round, in turn."""
+"""Runs a contest: each contender runs once a round, in turn."""
 
 import math
 from collections.abc import Mapping
@@ -17,8 +17,10 @@ class Record:
     error: str | None = None
 
 
-def hold(contest: Contest, rig: Rig, rounds: int, missing: Mapping[str, str]) -> list[Record]:
-    """Gives the records in the contenders' order. One that fails drops out, and the rest go on."""
+def run_contest(
+    contest: Contest, rig: Rig, rounds: int, missing: Mapping[str, str]
+) -> list[Record]:
+    """Returns the records in the contenders' order. A contender that fails drops out."""
     records = [
         Record(error=next((missing[need] for need in contender.needs if need in missing), None))
         for contender in contest.contenders
@@ -31,7 +33,7 @@ def hold(contest: Contest, rig: Rig, rounds: int, missing: Mapping[str, str]) ->
                     record.figures.append(measure(contender, rig) * contest.unit.scale)
                 except (Failure, OSError) as error:
                     record.figures, record.error = [], str(error)
-        # Nobody always goes first, or always follows the same neighbour.
+        # Reverse the order, so that no contender always runs first or after the same neighbour.
         turns.reverse()
     return records
 

@@ -17,21 +17,25 @@ from compare import executable, positive
 from processes import Child, Command, exit_with, started
 from rig import GRACE_SECONDS, free_port, listens_on_tcp, wait_until
 
-MOST_GROWTH, MOST_ROW_BYTES = 12, 24
+MAX_GROWTH, MAX_ROW_BYTES = 12, 24
 ROW_WIDTH = 8
-# These lie at different points between two growths of the index.
+# These table sizes lie at different points between two growths of the index.
 TABLE_ROWS = (4_000_000, 5_200_000, 7_000_000, 10_400_000)
 BASE_ROWS = 500_000
 
 
 @dataclass(frozen=True)
 class Job:
+    """The `bench step` flags and the number of shards of one measurement."""
+
     flags: Command
     shards: int = 1
 
 
 @dataclass(frozen=True)
 class Cost:
+    """A job's median step time, and the peak memory of its trainers and of its pservers."""
+
     step_us: float
     trainer_bytes: int
     pserver_bytes: int
@@ -52,7 +56,7 @@ PAIRS = {
 
 
 def peak_bytes(child: Child) -> int:
-    """Waits for the child to succeed."""
+    """Waits for the child to succeed, and returns its peak resident memory."""
     child.wait(GRACE_SECONDS)
     _, status, usage = os.wait4(child.process.pid, os.WNOHANG)
     if usage.ru_maxrss == 0 or status != 0:
@@ -96,7 +100,7 @@ def main() -> int:
             for name in ("step_us", "trainer_bytes", "pserver_bytes")
         ]
         print(f"{title:<40}" + "".join(f"{growth:10.1f}" for growth in growths), flush=True)
-        is_met &= max(growths) <= MOST_GROWTH
+        is_met &= max(growths) <= MAX_GROWTH
 
     print("\nA pserver's peak bytes for each further row, beyond its values")
     base = measure(binary, sparse(100, BASE_ROWS), 0.1).pserver_bytes
@@ -104,7 +108,7 @@ def main() -> int:
         grown = measure(binary, sparse(100, rows), 0.1).pserver_bytes - base
         row_bytes = grown / (rows - BASE_ROWS) - 4 * ROW_WIDTH
         print(f"{rows:>12,} rows{row_bytes:8.1f}", flush=True)
-        is_met &= row_bytes <= MOST_ROW_BYTES
+        is_met &= row_bytes <= MAX_ROW_BYTES
     return 0 if is_met else 1
 
 

@@ -10,7 +10,7 @@ from rig import KEEP_FREED_MEMORY, Rig, free_port, wait_until
 PROGRAMS = Path(__file__).resolve().parent / "pytorch"
 # Each rank has one core, on which more threads would only get in each other's way.
 RANK = ("env", "OMP_NUM_THREADS=1", "GLOO_SOCKET_IFNAME=lo", "TP_SOCKET_IFNAME=lo")
-# Otherwise Gloo's polling thread preempts the thread that it is waiting for.
+# Without batch scheduling, Gloo's polling thread preempts the thread that it is waiting for.
 SCHED_BATCH = ("chrt", "--batch", 0)
 TRAINING_TIMEOUT_SECONDS = 900
 

@@ -55,7 +55,7 @@ def zeromq(rig: Rig, server: str, client: str, size: int) -> float:
 
 def ucx_round_trip_us(rig: Rig, size: int) -> float:
     def run(count: int) -> float:
-        # It prints half of the round trip.
+        # ucx_perftest prints half of the round trip.
         return 2 * ucx(rig, "tag_lat", size, count)[1]
 
     return run(round(rig.seconds * 1e6 / run(2000)))
@@ -69,7 +69,7 @@ def ucx_messages_per_second(rig: Rig, size: int) -> float:
 
 
 def ucx(rig: Rig, test: str, size: int, count: int) -> list[float]:
-    """Gives the count, three latencies (the median first), two bandwidths and two rates."""
+    """Returns the count, three latencies (the median first), two bandwidths and two rates."""
     port = free_port()
     both = [rig.tools["ucx"], "-p", port]
     with rig.serving([*both, "-c", rig.server_cpu], port, UCX_OVER_TCP):
@@ -98,7 +98,7 @@ def perftest_messages_per_second(rig: Rig, size: int) -> float:
 
 
 def perftest(rig: Rig, tool: str, size: int, count: int, columns: int, column: int) -> float:
-    # In an emulator its guess of the clock rate can fail, and it then prints 0 or inf.
+    # In an emulator perftest's guess of the clock rate can fail, and it then prints 0 or inf.
     for _ in range(PERFTEST_TRIES):
         port = free_port()
         both = [rig.tools[tool], "-R", "-F", "-p", port, "-s", size, "-n", max(count, 5)]

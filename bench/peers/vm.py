@@ -1,4 +1,4 @@
-"""Holds the RDMA contests in one boot of ci/rdma-vm, where this file is the guest's program."""
+"""Runs the RDMA contests in one boot of ci/rdma-vm, where this file is the guest's program."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from dataclasses import asdict
 from contests import CONTESTS
 from processes import Failure, run_tool
 from rig import ROOT, Rig, two_cpus
-from rounds import Record, hold
+from rounds import Record, run_contest
 
 # The first boot builds the machine's image.
 INSTALL_SECONDS = 900
@@ -18,7 +18,7 @@ BOOT_SECONDS = 120
 SLACK_SECONDS_PER_RUN = 60
 
 
-def hold_in_vm(
+def run_in_vm(
     names: list[str], rig: Rig, rounds: int, missing: Mapping[str, str]
 ) -> dict[str, list[Record]]:
     job = {
@@ -43,11 +43,12 @@ def hold_in_vm(
 
 def main() -> None:
     job = json.loads(sys.argv[1])
-    # `rdma` may be installed there.
+    # The `rdma` tool may be installed in one of these folders.
     os.environ["PATH"] += ":/usr/sbin:/sbin"
     rig = Rig(job["tools"], job["seconds"], *two_cpus(), os.environ["RDMA_VM_ADDR"], is_rdma=True)
     report = {
-        name: hold(CONTESTS[name], rig, job["rounds"], job["missing"]) for name in job["names"]
+        name: run_contest(CONTESTS[name], rig, job["rounds"], job["missing"])
+        for name in job["names"]
     }
     print(json.dumps(report, default=asdict))
 

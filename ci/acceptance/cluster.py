@@ -1,4 +1,4 @@
-"""Starts and watches a scenario's processes. A host is an address in 127.0.0.x."""
+"""Starts and watches a scenario's processes. Each simulated host is an address in 127.0.0.x."""
 
 import hashlib
 import itertools
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 ROOT = Path(__file__).resolve().parents[2]
-PATIENCE_SECONDS = 900
+TIMEOUT_SECONDS = 900
 Flags = Sequence[object]
 
 
@@ -46,6 +46,8 @@ def hosts(count: int) -> list[str]:
 
 
 class Process:
+    """One process of a scenario. It can be killed and started again with the same command."""
+
     def __init__(self, command: Flags, log: Path, variables: Mapping[str, str]) -> None:
         self.command, self.log_path, self.variables = command, log, variables
         self.start()
@@ -75,11 +77,11 @@ class Process:
         tail = "\n".join(self.log().splitlines()[-5:])
         return Failed(f"{self.log_path.stem} {what}; its log ends:\n{tail}")
 
-    def wait_until(self, what: str, is_so: Callable[[], object], period: float = 0.005) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+    def wait_until(self, what: str, condition: Callable[[], object], period: float = 0.005) -> None:
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
             is_over = not self.is_running() or time.monotonic() > deadline
-            if is_so():
+            if condition():
                 return
             if is_over:
                 raise self.failure(f"did not {what}")
@@ -99,14 +101,14 @@ class Process:
         return self.process.returncode
 
     def report(self) -> Any:
-        """Waits for its exit with status 0, and gives its JSON."""
+        """Waits for the process to exit with status 0, and returns the JSON that it printed."""
         if self.status() != 0:
             raise self.failure(f"exited with status {self.status()}")
         self.stdout.seek(0)
         return json.load(self.stdout)
 
     def proc_status(self, key: str) -> int:
-        """A number from /proc, such as `Threads`. It is 0 once the process has ended."""
+        """Reads a number such as `Threads` from /proc. Returns 0 once the process has ended."""
         if not self.is_running():
             return 0
         text = Path(f"/proc/{self.process.pid}/status").read_text()
@@ -115,13 +117,13 @@ class Process:
 
 
 def finish(processes: Iterable[Process]) -> Any:
-    """Expects all to exit with status 0, and gives the first one's JSON."""
+    """Expects all processes to exit with status 0, and returns the first one's JSON."""
     reports = [process.report() for process in processes]
     return reports[0]
 
 
 class Cluster:
-    """A temporary folder, a token, and processes that end with it."""
+    """One scenario's temporary folder, token and processes, which all end with the `with` block."""
 
     def __init__(self, binary: Path, is_small: bool) -> None:
         self.binary, self.is_small = binary, is_small
@@ -129,7 +131,7 @@ class Cluster:
         self.folder = Path(self.scratch.name)
         self.processes: list[Process] = []
         self.variables = {"PATH": os.environ["PATH"], "OUTRIGGER_TOKEN": secrets.token_hex(32)}
-        # Below the ports that connections are given, and no range twice.
+        # These ranges lie below the ephemeral ports, and none is used twice.
         self.port_ranges = itertools.count(random.randrange(10_000, 30_000, 16), 16)
 
     def __enter__(self) -> Self:
@@ -152,7 +154,7 @@ class Cluster:
         variables: Mapping[str, str] | None = None,
         wrapper: Flags = (),
     ) -> Process:
-        """`log` is FOLDER/NAME. The process runs in that folder."""
+        """Starts the binary. `log` has the form FOLDER/NAME, and the process runs in FOLDER."""
         path = self.folder / f"{log}.log"
         path.parent.mkdir(parents=True, exist_ok=True)
         command = [*wrapper, self.binary, *arguments, "--json"]
@@ -175,6 +177,8 @@ class Cluster:
 
 @dataclass
 class Socket:
+    """One TCP socket of this host, from /proc/net/tcp. `unsent` and `unread` count bytes."""
+
     host: str
     port: int
     peer_host: str

@@ -1,4 +1,7 @@
-"""AlexNet on two hosts. Then, a trainer aborted on its first request and named no port or reason."""
+"""Scenario: AlexNet on two hosts.
+
+In the original failure, a trainer aborted on its first request and named no port or reason.
+"""
 
 import contextlib
 import shutil
@@ -9,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from cluster import Cluster, Flags, Process, check, edited, example, finish
 
-# The user's flags, but for the port, the interface and the GPU.
+# The flags of the original report, except for the port, the interface and the GPU.
 COMMON = ["--ports_num=8", "--ports_num_for_sparse=2", "--num_gradient_servers=2", "--use_gpu=0"]
 TRAINER = [
     *("--nics=lo", "--trainer_count=4", "--local=0", "--num_passes=10", "--saving_period=1"),
@@ -23,6 +26,8 @@ REASONS = {
 
 
 class Job:
+    """Starts the two pservers and two trainers of one job, on ports of its own."""
+
     def __init__(self, cluster: Cluster, name: str) -> None:
         self.cluster, self.name, self.port = cluster, name, cluster.free_ports()
         self.second_address = rf"127\.0\.0\.2:{self.port}"
@@ -59,8 +64,8 @@ class Job:
 
 
 @contextlib.contextmanager
-def impostor(kind: str, first_port: int) -> Iterator[None]:
-    """Stands on the second pserver's ports."""
+def fake_pserver(kind: str, first_port: int) -> Iterator[None]:
+    """Occupies the second pserver's ports with listeners that are silent or close each connection."""
 
     def close_each(listener: socket.socket) -> None:
         with contextlib.suppress(OSError):
@@ -86,7 +91,7 @@ def impostor(kind: str, first_port: int) -> Iterator[None]:
 
 def without_a_pserver(job: Job, kind: str) -> str:
     first, named = job.pserver(0), f"{job.second_address}.*{REASONS[kind]}"
-    with impostor(kind, job.port):
+    with fake_pserver(kind, job.port):
         impatient = job.trainers(["--reconnect_timeout=2"], "-impatient")
         for trainer in impatient:
             trainer.wait_for_line(rf"error: .*127\.0\.0\.2:\d+.*{REASONS[kind]}")

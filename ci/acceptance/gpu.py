@@ -35,7 +35,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as links:
         wheels = [flags.nvidia] if flags.nvidia else installed_wheels()
         host = Host(flags.tests.resolve(), flags.stand_in, wheels, Path(links))
-        # A failure does not stop the others, since time on a GPU is scarce.
+        # A failure does not stop the other checks, since time on a GPU is scarce.
         for name in flags.only:
             print(f"== {name}, on {host.name}", flush=True)
             start = time.monotonic()

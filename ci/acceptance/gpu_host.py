@@ -9,11 +9,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from cluster import PATIENCE_SECONDS, ROOT, Failed, check
+from cluster import TIMEOUT_SECONDS, ROOT, Failed, check
 
 
 def installed_wheels() -> list[Path]:
-    """Those that came with PyTorch, so that both sides of a comparison use the same libraries."""
+    """The folders of PyTorch's NVIDIA wheels, so that both sides of a comparison use them."""
     package = importlib.util.find_spec("nvidia")
     return [Path(folder) for folder in (package and package.submodule_search_locations) or []]
 
@@ -27,6 +27,8 @@ def gpu_names() -> list[str]:
 
 
 class Host:
+    """The machine that the GPU checks run on: a real GPU, or the stand-in library."""
+
     def __init__(
         self, tests: Path, stand_in: Path | None, wheels: Sequence[Path], scratch: Path
     ) -> None:
@@ -44,12 +46,15 @@ class Host:
             names, visible = gpu_names(), os.environ.get("CUDA_VISIBLE_DEVICES", ",")
             self.name = names[0] if names else "a host where nvidia-smi shows no GPU"
             has_two = len(names) > 1 and "," in visible
-        # For --gpu_id: three, of which two differ if they can.
+        # A value for --gpu_id that lists three GPUs, two of them different if the host has two.
         self.several = f"0,{int(has_two)},0"
 
     def variables(self, without: str | None = None) -> dict[str, str]:
-        """`libcublas.so` is sought before `libcublas.so.13`, and wheels have no such name. Without
-        a link, a toolkit's copy would be found, and mixed with the wheel's other libraries."""
+        """The environment in which a process finds the chosen libraries, except `without`.
+
+        `libcublas.so` is sought before `libcublas.so.13`, and wheels have no such name. Without
+        a link, a toolkit's copy would be found, and mixed with the wheel's other libraries.
+        """
         links = Path(tempfile.mkdtemp(dir=self.scratch))
         chosen = {name: path for name, path in self.libraries.items() if name != without}
         for name, path in chosen.items():
@@ -62,7 +67,7 @@ class Host:
         return {**kept, "LD_LIBRARY_PATH": ":".join(search)}
 
     def test(self, *selection: str) -> str:
-        """Runs those of the unit tests that need CUDA, and gives what they printed."""
+        """Runs the selected unit tests that need CUDA, and returns what they printed."""
         command = [str(self.tests), "--ignored", "--nocapture", "--test-threads=1", *selection]
         run = subprocess.run(
             command,
@@ -71,7 +76,7 @@ class Host:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            timeout=PATIENCE_SECONDS,
+            timeout=TIMEOUT_SECONDS,
             check=False,
         )
         if run.returncode != 0:

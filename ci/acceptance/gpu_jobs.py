@@ -1,4 +1,4 @@
-"""What the GPU back end computes: its layers, its bits through kills, and what models learn."""
+"""Checks the GPU back end's layers, that kills change no bit, and that models learn."""
 
 from cluster import Cluster, Flags, Process, check, edited, example, finish, hosts
 from gpu_host import Host
@@ -9,7 +9,7 @@ TOLERANCE = 0.01
 
 
 def alexnet(host: Host) -> str:
-    """Without a GPU it is narrow, but its last layer is still pinned and sent ahead."""
+    """Returns the model. Without a GPU it is narrower, but its last layer is still pinned and sent ahead."""
     model = example("alexnet")
     narrower = {"227, 227": "67, 67", "4096": "80", "= 96": "= 4", "= 256": "= 6", "= 384": "= 8"}
     for old, new in [] if host.has_gpu else narrower.items():
@@ -29,7 +29,7 @@ def training(cluster: Cluster, name: str, model: str, *flags: object) -> Flags:
 def start_job(
     cluster: Cluster, name: str, size: tuple[int, int], flags: Flags, ports: int = 1
 ) -> tuple[list[Process], list[Process]]:
-    """Gives the trainers and the pservers. `size` counts the latter first."""
+    """Returns the trainers and the pservers. `size` is (pservers, trainers)."""
     addresses, ranks = hosts(size[0]), range(size[1])
     common = [f"--port={cluster.free_ports()}", f"--ports_num={ports}"]
     trainer = [*flags, *common, f"--pservers={','.join(addresses)}", "--log_period=1"]
@@ -70,7 +70,7 @@ def keeps_its_bits(cluster: Cluster, name: str, flags: Flags, kills: tuple[int, 
 
 
 def bits(host: Host, cluster: Cluster) -> None:
-    # The last batch of each is short.
+    # The row counts make each model's last batch short.
     rows, batch = (600, 16) if host.has_gpu else (238, 2)
     data = [
         f"--train_data=generated:{rows}",
@@ -89,7 +89,7 @@ def bits(host: Host, cluster: Cluster) -> None:
 def figures(host: Host, cluster: Cluster) -> None:
     keyed = f"generated:{100_000 if host.has_gpu else 5000},keys=40"
     table = f"{keyed},numbers=5,categories=4"
-    # With each, the figure that is compared, and the least that shows that it has learnt.
+    # Each model's data, the test metric to compare, and the lowest value that shows learning.
     models = {
         "mlp": (table, "auc", 0.9),
         "ctr": (table, "auc", 0.9),

@@ -1,4 +1,4 @@
-"""Whatever is missing gets one plain line, and the CPU never takes over."""
+"""Checks that a missing GPU or library gives one plain error, and no fallback to the CPU."""
 
 import ctypes.util
 import itertools

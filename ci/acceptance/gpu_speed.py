@@ -1,4 +1,4 @@
-"""AlexNet at batch 128: its layers against PyTorch's, and a whole step through a pserver."""
+"""Times AlexNet at batch 128: its layers against PyTorch's, and a whole step with a pserver."""
 
 import json
 import re

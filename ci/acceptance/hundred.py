@@ -1,4 +1,7 @@
-"""A pserver and a trainer on each of 100 nodes. Then, one late pserver ended the job."""
+"""Scenario: a pserver and a trainer on each of 100 nodes.
+
+In the original failure, one late pserver ended the job.
+"""
 
 import os
 import random
@@ -9,10 +12,12 @@ from cluster import Cluster, Flags, Process, check, example, finish, hosts, sock
 
 FEW_FILES = ["prlimit", "--nofile=1024"]
 # The main thread, and one each for signals, for a shard or the client, for a disk or a file.
-MOST_THREADS = 4
+MAX_THREADS = 4
 
 
 class Job:
+    """Starts and watches one job with a pserver and a trainer on every node."""
+
     def __init__(self, cluster: Cluster, name: str, nodes: int) -> None:
         self.cluster, self.name, self.nodes, self.port = cluster, name, nodes, cluster.free_ports()
         self.variables = {
@@ -53,7 +58,7 @@ class Job:
         return len(ends)
 
     def finish(self) -> str:
-        """Also prints the time, and the sum of the processes' peak memory."""
+        """Waits for the job, prints its time and peak memory, and returns the model's digest."""
         peaks = dict.fromkeys(self.everyone(), 0)
 
         def have_ended() -> bool:
@@ -94,13 +99,13 @@ def start_in_any_order(job: Job, late: list[int], lateness: float) -> None:
     job.trainers[0].wait_until("see all connect", lambda: job.connections() == job.nodes**2, 0.2)
     threads = max(process.proc_status("Threads") for process in job.everyone())
     check(
-        f"{job.nodes**2} connections, and {threads} threads a process", 0 < threads <= MOST_THREADS
+        f"{job.nodes**2} connections, and {threads} threads a process", 0 < threads <= MAX_THREADS
     )
 
-    squatter = job.cluster.start(
-        "squatter/pserver", ["pserver", "--host=127.0.0.2", "--save_dir=output"], job.variables
+    duplicate = job.cluster.start(
+        "duplicate/pserver", ["pserver", "--host=127.0.0.2", "--save_dir=output"], job.variables
     )
-    status, line = squatter.status(), squatter.last_line()
+    status, line = duplicate.status(), duplicate.last_line()
     check(
         line, status == 2 and re.search(rf"127\.0\.0\.2:{job.port}: Address already in use", line)
     )

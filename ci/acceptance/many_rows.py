@@ -1,4 +1,7 @@
-"""DSSM with sparse tables on 15 nodes. Then, a pserver died, and every trainer with it."""
+"""Scenario: DSSM with sparse tables on 15 nodes.
+
+In the original failure, a pserver died, and every trainer with it.
+"""
 
 import random
 import re
@@ -11,15 +14,16 @@ WORDS_A_SIDE = 50
 
 
 def write_pairs(cluster: Cluster, words: int) -> int:
-    """Gives the lines of a trainer, which between them hold every word once.
+    """Writes the data, and returns the number of lines for each trainer.
 
-    A line's label is 1 if its first words, which recur, are the same.
+    One trainer's lines together hold every word once. Each side of a line begins with a
+    recurring topic word, and the label is 1 if the two topics are the same.
     """
-    chance, shares = random.Random(1), []
+    rng, shares = random.Random(1), []
     for _ in range(2):
-        order = [f"w{word}" for word in chance.sample(range(words), words)]
+        order = [f"w{word}" for word in rng.sample(range(words), words)]
         sides = [" ".join(order[at : at + WORDS_A_SIDE]) for at in range(0, words, WORDS_A_SIDE)]
-        topics = [(chance.randrange(2), chance.randrange(2)) for _ in sides]
+        topics = [(rng.randrange(2), rng.randrange(2)) for _ in sides]
         shares.append(
             [
                 f"t{left} {source}\tt{right} {target}\t{int(left == right)}\n"
@@ -33,7 +37,7 @@ def write_pairs(cluster: Cluster, words: int) -> int:
 
 
 class Job:
-    """Nothing but variables says where the others are."""
+    """One job whose processes find each other through environment variables alone."""
 
     def __init__(self, cluster: Cluster, name: str, pservers: int, flags: Flags) -> None:
         self.cluster, self.name, self.port = cluster, name, cluster.free_ports()
@@ -69,7 +73,10 @@ class Job:
         return [shard["rows"] for shard in shards[len(self.pservers) :]]
 
     def stop_during_a_push(self, pserver: Process, host: str, rows: int) -> None:
-        """A pull sends 8 bytes a row, so far more than that on one connection is a push."""
+        """Freezes `pserver` while a push to it is in flight.
+
+        A pull sends 8 bytes a row, so far more than that on one connection must be a push.
+        """
 
         def has_push() -> bool:
             shard, every = (host, self.port + 1), sockets()

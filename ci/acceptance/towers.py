@@ -1,4 +1,7 @@
-"""Two towers on 30 nodes. Then, they trained on one machine and died on the cluster."""
+"""Scenario: a two-tower model on 30 nodes.
+
+In the original failure, the model trained on one machine and died on the cluster.
+"""
 
 import array
 import json
@@ -14,13 +17,13 @@ WHOLE_LINE = r"(\d{4}-\d\d-\d\dT[\d:.]+Z +(INFO|WARN) |error: )(?!.*\d\dT[\d:.]+
 
 def write_ratings(cluster: Cluster, records: int) -> None:
     """Users and items have two hidden traits each, and like what is near them."""
-    chance = random.Random(1)
-    users, items = ([complex(chance.gauss(), chance.gauss()) for _ in range(60)] for _ in range(2))
+    rng = random.Random(1)
+    users, items = ([complex(rng.gauss(), rng.gauss()) for _ in range(60)] for _ in range(2))
 
     def line() -> str:
-        user, item = chance.randrange(len(users)), chance.randrange(len(items))
+        user, item = rng.randrange(len(users)), rng.randrange(len(items))
         liking = (users[user] * items[item].conjugate()).real + items[item].real
-        return f"u{user},i{item},{int(liking + chance.gauss(0, 0.5) > 0)}\n"
+        return f"u{user},i{item},{int(liking + rng.gauss(0, 0.5) > 0)}\n"
 
     for name, count in (("train.csv", records), ("test.csv", 5000)):
         cluster.write(name, "user,item,label\n" + "".join(line() for _ in range(count)))
@@ -34,7 +37,7 @@ def inputs(cluster: Cluster, model: str) -> Flags:
 def start_job(
     cluster: Cluster, name: str, size: tuple[int, int], flags: Flags
 ) -> tuple[list[Process], list[Process]]:
-    """All write to one log, as under mpirun."""
+    """Returns the trainers and the pservers. All write to one log, as under mpirun."""
     pservers, trainers = size
     common = [f"--port={cluster.free_ports()}", f"--num_gradient_servers={trainers}"]
     common += ["--rdma_tcp=tcp"]

@@ -1,6 +1,6 @@
 """Compares the loss and gradients of examples/alexnet.toml, without dropout, with PyTorch's.
 
-Both start from the same weights and pictures. The yardstick is PyTorch in double precision. Its own
+Both start from the same weights and pictures. The reference is PyTorch in double precision. PyTorch's
 single precision is shown beside ours, since a rounding that flips a ReLU moves the early layers.
 """
 

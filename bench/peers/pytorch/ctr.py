@@ -31,6 +31,8 @@ WARM_UP_ROWS = 1000
 
 @dataclass(frozen=True)
 class Settings:
+    """The hyperparameters that are read from the model file."""
+
     passes: int
     batch_size: int
     rate: float
@@ -41,6 +43,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class Samples:
+    """The whole training set as tensors."""
+
     labels: torch.Tensor
     numbers: torch.Tensor
     # Rows of one table that all columns share, so that a step makes one look-up.
@@ -86,7 +90,7 @@ def read_samples(path: Path, rows: int | None = None) -> Samples:
 
 
 def train(settings: Settings, samples: Samples) -> float:
-    """Gives the last pass's mean loss, each batch's taken before it was learnt from."""
+    """Returns the last pass's mean loss. A batch's loss is taken before its update."""
     count, numbers = samples.numbers.shape
     # A row is a category's embedding and then its wide weight. Adagrad treats each value alone,
     # so this is the same model as two tables, at half the sparse updates.

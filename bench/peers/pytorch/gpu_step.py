@@ -1,7 +1,7 @@
 """Prints, as JSON, the median ms of AlexNet's deterministic forward and backward pass on a GPU.
 
-The weights and the batch are there already, and no optimizer runs. cuDNN is held to algorithms that
-repeat, and does not choose by timing. PyTorch's stricter switch would refuse its own LRN.
+The weights and the batch are there already, and no optimizer runs. cuDNN is held to deterministic
+algorithms, and does not choose by timing. PyTorch's stricter switch would refuse its own LRN.
 """
 
 import argparse

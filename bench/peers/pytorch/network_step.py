@@ -13,7 +13,7 @@ from torch.nn import functional
 import networks
 from stepping import median_us
 
-# Enough that the network does not learn them by heart, which would fill it with subnormal numbers.
+# So many input values that the network cannot memorise them, which would produce subnormal numbers.
 VALUES = 1 << 25
 
 

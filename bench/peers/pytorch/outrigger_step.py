@@ -26,12 +26,12 @@ def main() -> None:
         keys = key_sets[optimizer.steps % KEY_SETS]
         start = time.perf_counter()
         optimizer.zero_grad()
-        # It waits for the push before it to be applied.
+        # The lookup waits until the previous push has been applied.
         table(keys).backward(gradient)
         optimizer.step()
         return time.perf_counter() - start
 
-    # By then the replay log has all its memory.
+    # After this warm-up, the replay log has allocated all its memory.
     median = median_us(step, flags.seconds, warm_up=KEY_SETS)
     optimizer.finish()
     summed = summed_rows(key_sets, gradient, optimizer.steps, flags.table_rows)

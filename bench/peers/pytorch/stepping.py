@@ -11,7 +11,7 @@ import torch
 
 # With small whole gradients every weight is exact, so results are compared for equality.
 RATE = 0.5
-FEWEST_STEPS = 3
+MIN_STEPS = 3
 KEY_SETS = 200
 
 
@@ -37,19 +37,19 @@ def key_sets_of(rows: int, table_rows: int) -> list[torch.Tensor]:
 def summed_rows(
     key_sets: list[torch.Tensor], gradient: torch.Tensor, steps: int, table_rows: int
 ) -> torch.Tensor:
-    """What a table was pushed in all, by steps that took the key sets in turn."""
+    """The sum of all gradients pushed to a table, by steps that took the key sets in turn."""
     summed = torch.zeros(table_rows, gradient.shape[1])
     for index, keys in enumerate(key_sets):
         summed.index_add_(0, keys, gradient, alpha=len(range(index, steps, KEY_SETS)))
     return summed
 
 
-def median_us(step: Callable[[], float], seconds: float, warm_up: int = FEWEST_STEPS) -> float:
-    """Repeats `step`, which gives the seconds that it took, after a warm-up of half as long.
+def median_us(step: Callable[[], float], seconds: float, warm_up: int = MIN_STEPS) -> float:
+    """Repeats `step`, which returns the seconds that it took, after a warm-up of half as long.
 
     The warm-up also takes at least `warm_up` steps.
     """
-    for duration, fewest in ((seconds / 2, warm_up), (seconds, FEWEST_STEPS)):
+    for duration, fewest in ((seconds / 2, warm_up), (seconds, MIN_STEPS)):
         times: list[float] = []
         end = time.perf_counter() + duration
         while len(times) < fewest or time.perf_counter() < end:
