@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use outrigger_bench::Machine;
 use outrigger_bench::report::files::OutputPaths;
-use outrigger_bench::report::{Context, Headline, Report, Results, Row, headline};
+use outrigger_bench::report::{Headline, Report, Results, RunContext, TableRow, headline};
 use outrigger_bench::soak::{Health, LinkResult, SoakResult};
 use outrigger_transport::Severity;
 use serde_json::Value;
@@ -21,7 +21,7 @@ const PRINTED_LINKS: usize = 20;
 // The flags that write a result to files. A doc comment here would replace each command's summary.
 #[derive(Args)]
 #[command(next_help_heading = "Output")]
-pub struct Keep {
+pub struct OutputFlags {
     /// Write the result as JSON, for `bench compare` and `bench report`
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
@@ -30,7 +30,7 @@ pub struct Keep {
     report: Option<PathBuf>,
 }
 
-impl Keep {
+impl OutputFlags {
     fn paths(&self) -> OutputPaths<'_> {
         OutputPaths { json: self.save.as_deref(), page: self.report.as_deref() }
     }
@@ -42,9 +42,9 @@ impl Keep {
 
     /// Measures each case in turn, and prints its row at once. After a failure, the earlier rows
     /// are still saved.
-    pub fn sweep<C, R: Row>(
+    pub fn sweep<C, R: TableRow>(
         &self,
-        context: Context,
+        context: RunContext,
         cases: impl IntoIterator<Item = C>,
         mut measure: impl FnMut(C) -> Result<R, Failure>,
         results: fn(Vec<R>) -> Results,
@@ -80,8 +80,8 @@ pub fn context(
     settings: Value,
     connection: &flags::Connection,
     far_ends: Vec<Machine>,
-) -> Context {
-    let mut context = Context::default();
+) -> RunContext {
+    let mut context = RunContext::default();
     context.measures = measures.into();
     context.transport = connection.rdma_tcp.to_string();
     context.peer = peer;
@@ -93,7 +93,7 @@ pub fn context(
     context
 }
 
-pub fn print_context(context: &Context, output: &Output) -> Result<(), Failure> {
+pub fn print_context(context: &RunContext, output: &Output) -> Result<(), Failure> {
     output.say(Colour::Bold, context.title())?;
     for (name, value) in context.details() {
         output.say(Colour::Dim, format_args!("{name:>10}: {value}"))?;
@@ -101,11 +101,11 @@ pub fn print_context(context: &Context, output: &Output) -> Result<(), Failure> 
     output.text("")
 }
 
-pub fn print_headings<R: Row>(output: &Output) -> Result<(), Failure> {
+pub fn print_headings<R: TableRow>(output: &Output) -> Result<(), Failure> {
     output.say(Colour::Bold, R::heading_line())
 }
 
-pub fn print_row<R: Row>(row: &R, colour: Colour, output: &Output) -> Result<(), Failure> {
+pub fn print_row<R: TableRow>(row: &R, colour: Colour, output: &Output) -> Result<(), Failure> {
     output.say(colour, row.line())
 }
 

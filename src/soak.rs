@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
-use outrigger_bench::report::{Context, Report, Results};
-use outrigger_bench::soak::{EventKind, Health, Interval, Log, Soak, SoakPlan};
+use outrigger_bench::report::{Report, Results, RunContext};
+use outrigger_bench::soak::{Health, Interval, LinkEventKind, Soak, SoakLog, SoakPlan};
 use outrigger_transport::Address;
 use serde_json::json;
 
@@ -14,7 +14,7 @@ use crate::bench::serve::{self, Reach};
 use crate::colour::Colour;
 use crate::flags;
 use crate::output::Output;
-use crate::results::{self, Keep};
+use crate::results::{self, OutputFlags};
 use outrigger_cluster::Failure;
 
 const LINES_PER_HEADING: usize = 40;
@@ -51,7 +51,7 @@ pub struct Flags {
     #[arg(long)]
     strict: bool,
     #[command(flatten)]
-    keep: Keep,
+    keep: OutputFlags,
     /// Write each interval to this new file at once. `bench report` judges it, also after a kill
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
@@ -66,7 +66,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let mut printed = Ok(());
     let ((context, result), interrupt) =
         Reach::with(&flags.connection, meets_others, flags.size(), |reach| {
-            let log = flags.log.as_deref().map(Log::create).transpose()?;
+            let log = flags.log.as_deref().map(SoakLog::create).transpose()?;
             let (mut soak, context) = flags.start(reach)?;
             log.map_or(Ok(()), |log| soak.log_to(log, &context))?;
             printed = results::print_context(&context, output);
@@ -97,7 +97,7 @@ impl Flags {
         self.size.unwrap_or(fitting.min(SoakPlan::new(self.seconds).traffic.size))
     }
 
-    fn start(&self, reach: &mut Reach<'_>) -> Result<(Soak, Context), Failure> {
+    fn start(&self, reach: &mut Reach<'_>) -> Result<(Soak, RunContext), Failure> {
         let mut plan = SoakPlan::new(self.seconds);
         plan.interval = self.interval.unwrap_or(plan.interval);
         plan.max_loss = self.max_loss / 100.0;
@@ -131,7 +131,7 @@ fn log_events(interval: &Interval) {
     for event in interval.events.iter().take(PRINTED_EVENTS) {
         let line =
             format!("at {:.2} s, {} to {}: {}", event.seconds, event.from, event.to, event.text);
-        if event.kind == EventKind::Recovery {
+        if event.kind == LinkEventKind::Recovery {
             tracing::info!("{line}")
         } else {
             tracing::warn!("{line}")

@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use outrigger_bench::proxy::Direction::{ToClient, ToServer};
-use outrigger_bench::proxy::{Direction, Harm, Proxy};
+use outrigger_bench::proxy::{Direction, NetworkFault, Proxy};
 use outrigger_pserver::{
     Client, ClientOptions, Error, Gradient, Init, Job, Optimizer, Pserver, SERVICE, Severity,
     Shape, Stats, Stopper, Table, Want,
@@ -165,7 +165,7 @@ fn flip_each_byte_of_a_step(direction: Direction) {
     assert!(bytes > 2 * HEADER_BYTES + 12, "a head frame and a body frame, at the least");
     for after in 0..bytes {
         let mut rig = Rig::new();
-        let _flip = rig.proxy.inject(Harm::Flip { direction, after, bit: after as u8 });
+        let _flip = rig.proxy.inject(NetworkFault::Flip { direction, after, bit: after as u8 });
         assert_eq!(rig.trainer.bits_after(3), expected, "byte {after}");
         let Stats { damaged_frames, reconnects, .. } = rig.trainer.client.stats();
         assert_eq!((damaged_frames, reconnects), (1, 1), "byte {after}");
@@ -189,7 +189,7 @@ fn a_push_that_is_cut_off_or_cut_after_counts_once() {
     let expected = undisturbed(3);
     for after in [0, 1, HEADER_BYTES, push / 2, push - 1, push] {
         let mut rig = Rig::new();
-        let _cut = rig.proxy.inject(Harm::Cut { direction: ToServer, after });
+        let _cut = rig.proxy.inject(NetworkFault::Cut { direction: ToServer, after });
         assert_eq!(rig.trainer.bits_after(3), expected, "after {after} bytes");
         let Stats { reconnects, replayed_steps, damaged_frames, .. } = rig.trainer.client.stats();
         assert_eq!((reconnects, damaged_frames), (1, 0), "after {after} bytes");
@@ -198,7 +198,7 @@ fn a_push_that_is_cut_off_or_cut_after_counts_once() {
 }
 
 /// Keeps up `harm` until the trainer has dialled again.
-fn outlast(harm: Harm, cells: usize) {
+fn outlast(harm: NetworkFault, cells: usize) {
     let Rig { trainer, proxy, .. } = &mut Rig::impatient(cells, Duration::from_secs(30));
     let (injection, start) = (proxy.inject(harm), Instant::now());
     let connections = proxy.connections();
@@ -216,17 +216,17 @@ fn outlast(harm: Harm, cells: usize) {
 
 #[test]
 fn swallowed_bytes_are_noticed_and_sent_again() {
-    outlast(Harm::Swallow, 1);
+    outlast(NetworkFault::Swallow, 1);
 }
 
 #[test]
 fn silence_is_noticed_during_a_blocked_write() {
-    outlast(Harm::Stall, LARGE);
+    outlast(NetworkFault::Stall, LARGE);
 }
 
 #[test]
 fn a_shard_that_stays_silent_is_named_in_an_error() {
-    for (harm, cells) in [(Harm::Swallow, 1), (Harm::Stall, LARGE)] {
+    for (harm, cells) in [(NetworkFault::Swallow, 1), (NetworkFault::Stall, LARGE)] {
         let patience = Duration::from_secs(2);
         let mut rig = Rig::impatient(cells, patience);
         let (_harm, start) = (rig.proxy.inject(harm), Instant::now());
@@ -241,7 +241,7 @@ fn a_shard_that_stays_silent_is_named_in_an_error() {
 #[test]
 fn a_delay_slows_both_directions_and_breaks_nothing() {
     let (mut rig, delay) = (Rig::new(), Duration::from_millis(50));
-    let (_delay, start) = (rig.proxy.inject(Harm::Delay(delay)), Instant::now());
+    let (_delay, start) = (rig.proxy.inject(NetworkFault::Delay(delay)), Instant::now());
     rig.trainer.pull().unwrap();
     assert!(start.elapsed() >= 2 * delay);
     assert_eq!(rig.trainer.client.stats(), Stats::default());
@@ -250,7 +250,7 @@ fn a_delay_slows_both_directions_and_breaks_nothing() {
 #[test]
 fn a_harm_that_meets_no_byte_has_not_fired() {
     let mut rig = Rig::new();
-    let flip = rig.proxy.inject(Harm::Flip { direction: ToServer, after: 1 << 20, bit: 0 });
+    let flip = rig.proxy.inject(NetworkFault::Flip { direction: ToServer, after: 1 << 20, bit: 0 });
     rig.trainer.step().unwrap();
     assert_eq!(flip.fired_at(), None);
 }
@@ -267,7 +267,7 @@ fn the_counters_show_two_restarts_and_a_damaged_frame_and_otherwise_nothing() {
         rig.restart_shard();
         rig.trainer.pull().unwrap();
     }
-    let _flip = rig.proxy.inject(Harm::Flip { direction: ToClient, after: 0, bit: 0 });
+    let _flip = rig.proxy.inject(NetworkFault::Flip { direction: ToClient, after: 0, bit: 0 });
     rig.trainer.pull().unwrap();
     assert_eq!(rig.trainer.bits_after(7), expected);
 

@@ -10,7 +10,7 @@ use crate::Machine;
 /// The description that is saved with a result: what was measured, when, how and where.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Context {
+pub struct RunContext {
     /// What the figures mean, in words.
     pub measures: String,
     /// The transport's name, such as `tcp`.
@@ -27,7 +27,7 @@ pub struct Context {
     pub far_ends: Vec<Machine>,
 }
 
-impl Context {
+impl RunContext {
     /// A one-line title, such as `tcp to node1:7163: the whole round trip`.
     pub fn title(&self) -> String {
         format!("{} to {}: {}", self.transport, self.peer, self.measures)

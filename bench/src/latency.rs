@@ -19,7 +19,7 @@ const MIN_OVERRUN: Duration = Duration::from_secs(1);
 /// The result of the latency test for one message size.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Latency {
+pub struct LatencyResult {
     /// The bytes in the body, each way.
     pub size: u64,
     /// The durations of the whole round trips.
@@ -62,7 +62,7 @@ pub fn latency(
     size: u64,
     rate: Option<f64>,
     timing: Timing,
-) -> Result<Latency, Error> {
+) -> Result<LatencyResult, Error> {
     if rate.is_some_and(|rate| !(1e-3..=1e9).contains(&rate)) {
         return Err(Error::Invalid(format!("{RATE} takes 0.001 to 1e9 messages a second")));
     }
@@ -73,7 +73,7 @@ pub fn latency(
         None => one_at_a_time(client, timing.duration, &mut times)?,
         Some(rate) => unsent = on_schedule(client, rate, timing.duration, &mut times)?,
     }
-    Ok(Latency { size, times: times.percentiles_with_curve(), unsent })
+    Ok(LatencyResult { size, times: times.percentiles_with_curve(), unsent })
 }
 
 fn one_at_a_time(

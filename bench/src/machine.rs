@@ -64,14 +64,14 @@ impl fmt::Display for Machine {
 /// The memory and file descriptors that a process holds. A soak records them to reveal leaks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Usage {
+pub struct ResourceUsage {
     /// Resident memory.
     pub memory_bytes: u64,
     /// Open files and sockets.
     pub descriptors: u64,
 }
 
-impl Usage {
+impl ResourceUsage {
     pub(crate) fn now() -> Self {
         Self {
             memory_bytes: bytes_field("/proc/self/status", "VmRSS"),

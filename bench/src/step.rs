@@ -31,7 +31,7 @@ const EXACT_UP_TO: u64 = 1 << 24;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]
 #[allow(missing_docs, reason = "each variant's description names its fields")]
-pub enum Tensor {
+pub enum StepTable {
     /// A whole table of `dense` values.
     Dense { dense: u64 },
     /// Distinct random `rows` of `width` values, from a full table of `table_rows` hashed keys.
@@ -43,7 +43,7 @@ pub enum Tensor {
 #[non_exhaustive]
 pub struct StepPlan {
     /// What each step pushes and pulls.
-    pub tensor: Tensor,
+    pub tensor: StepTable,
     /// The number of trainers. Each is a thread with a client of its own.
     pub trainers: u32,
     /// The steps between checkpoints. `None` takes the same default as training does.
@@ -53,12 +53,12 @@ pub struct StepPlan {
 /// The result of the step benchmark for one table: the times of whole steps, over all trainers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Step {
+pub struct StepResult {
     /// The bytes of one trainer's gradient.
     pub size: u64,
     /// What each step pushed and pulled.
     #[serde(flatten)]
-    pub tensor: Tensor,
+    pub tensor: StepTable,
     /// The steps between checkpoints, whose cost is in the times.
     pub checkpoint_period: u64,
     /// The durations from the end of one pull to the end of the next.
@@ -66,7 +66,7 @@ pub struct Step {
     pub times: Percentiles,
 }
 
-impl Tensor {
+impl StepTable {
     /// The bytes of a gradient's values.
     pub fn step_bytes(self) -> u64 {
         match self {
@@ -86,7 +86,7 @@ impl Tensor {
     }
 }
 
-impl fmt::Display for Tensor {
+impl fmt::Display for StepTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Dense { .. } => write!(f, "dense {}", units::size(self.step_bytes())),
@@ -99,7 +99,7 @@ impl fmt::Display for Tensor {
 
 impl StepPlan {
     /// A plan with one trainer and the default checkpoint period.
-    pub fn new(tensor: Tensor) -> Self {
+    pub fn new(tensor: StepTable) -> Self {
         Self { tensor, trainers: 1, period: None }
     }
 
@@ -110,15 +110,17 @@ impl StepPlan {
         cluster: &ClientOptions,
         timing: Timing,
         options: &Options,
-    ) -> Result<Step, Error> {
+    ) -> Result<StepResult, Error> {
         let (shape, key_bytes) = match self.tensor {
-            Tensor::Dense { dense } => (Shape::Dense { len: dense }, 0),
-            Tensor::Sparse { rows, table_rows, .. } if rows > table_rows.min(MAX_KEYS) => {
+            StepTable::Dense { dense } => (Shape::Dense { len: dense }, 0),
+            StepTable::Sparse { rows, table_rows, .. } if rows > table_rows.min(MAX_KEYS) => {
                 let problem =
                     format!("{ROWS} {rows} is over {TABLE_ROWS} {table_rows}, or over {MAX_KEYS}");
                 return Err(Error::Invalid(problem));
             }
-            Tensor::Sparse { rows, width, .. } => (Shape::Sparse { width, rows: None }, 8 * rows),
+            StepTable::Sparse { rows, width, .. } => {
+                (Shape::Sparse { width, rows: None }, 8 * rows)
+            }
         };
         let (init, optimizer) = (Init::Constant(0.0), Optimizer::Sgd { rate: 1.0 });
         let mut job = Job::new(self.trainers, vec![Table::new("bench", shape, init, optimizer)]);
@@ -150,7 +152,7 @@ impl StepPlan {
         for rank_bins in &bins {
             times.add(rank_bins);
         }
-        Ok(Step {
+        Ok(StepResult {
             size,
             tensor: self.tensor,
             checkpoint_period,
@@ -161,7 +163,7 @@ impl StepPlan {
 
 /// The state that the trainer threads of one measurement share.
 struct SharedRun {
-    tensor: Tensor,
+    tensor: StepTable,
     job: Job,
     /// Each rank's sets of keys. A rank has no sets if the table is dense.
     key_sets: Vec<Vec<Vec<u64>>>,
@@ -219,7 +221,7 @@ impl SharedRun {
 
     /// Creates every row of a sparse table before the timing starts. Rank 0 sends the rows.
     fn fill_table(&self, client: &mut Client) -> Result<(), Error> {
-        let Tensor::Sparse { width, table_rows, .. } = self.tensor else { return Ok(()) };
+        let StepTable::Sparse { width, table_rows, .. } = self.tensor else { return Ok(()) };
         let row_bytes = 4 * u64::from(width);
         let rows_at_once = (FILL_BYTES / (8 + row_bytes)).max(1);
         for first in (0..table_rows).step_by(rows_at_once as usize) {
@@ -273,8 +275,8 @@ fn filled(client: &Client, bytes: u64, value: f32) -> Result<Buf, Error> {
     Ok(values.freeze())
 }
 
-fn key_sets(tensor: Tensor, rank: u32) -> Vec<Vec<u64>> {
-    let Tensor::Sparse { rows, table_rows, .. } = tensor else { return Vec::new() };
+fn key_sets(tensor: StepTable, rank: u32) -> Vec<Vec<u64>> {
+    let StepTable::Sparse { rows, table_rows, .. } = tensor else { return Vec::new() };
     // Floyd's algorithm for sampling without replacement.
     let draw = |set: u64| {
         let mut taken = HashSet::new();

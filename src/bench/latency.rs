@@ -11,7 +11,7 @@ use serde_json::json;
 use super::serve::{self, Reach};
 use crate::flags::{self, Sizes};
 use crate::output::Output;
-use crate::results::{self, Keep};
+use crate::results::{self, OutputFlags};
 use outrigger_cluster::Failure;
 
 /// What `latency` and `throughput` share.
@@ -37,7 +37,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", value_parser = flags::rate)]
     rate: Option<f64>,
     #[command(flatten)]
-    keep: Keep,
+    keep: OutputFlags,
     #[command(flatten)]
     connection: flags::Connection,
 }

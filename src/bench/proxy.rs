@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use clap::Args;
-use outrigger_bench::proxy::{FaultCounts, FaultScript, Harm, Proxy};
+use outrigger_bench::proxy::{FaultCounts, FaultScript, NetworkFault, Proxy};
 use outrigger_transport::{Address, Error};
 
 use super::serve;
@@ -56,7 +56,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     }
     let proxy = Proxy::start(address, server)
         .map_err(|cause| Error::Listen { address: address.to_string(), cause })?;
-    let _delay = flags.delay.map(|delay| proxy.inject(Harm::Delay(delay)));
+    let _delay = flags.delay.map(|delay| proxy.inject(NetworkFault::Delay(delay)));
     let (stop, stopped) = mpsc::channel();
     let interrupt = Interrupt::catch(move || {
         let _ = stop.send(());

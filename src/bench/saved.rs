@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use outrigger_bench::report::files::read_and_draw;
-use outrigger_bench::report::{self, Change, Report, Results, Row, Thresholds};
+use outrigger_bench::report::{self, FigureChange, Report, Results, TableRow, Thresholds};
 use outrigger_bench::soak::Health;
 use outrigger_transport::Severity;
 
@@ -56,7 +56,7 @@ pub fn compare(flags: CompareFlags, output: &Output) -> Result<(), Failure> {
         output.say(Colour::Yellow, format_args!("note: {difference}"))?;
     }
     output.text("")?;
-    results::print_headings::<Change>(output)?;
+    results::print_headings::<FigureChange>(output)?;
     for change in &comparison.changes {
         let colour = if change.is_regression { Colour::Red } else { Colour::Plain };
         results::print_row(change, colour, output)?;
@@ -99,7 +99,7 @@ pub fn report(flags: ReportFlags, output: &Output) -> Result<(), Failure> {
     Ok(())
 }
 
-fn print_table<R: Row>(rows: &[R], output: &Output) -> Result<(), Failure> {
+fn print_table<R: TableRow>(rows: &[R], output: &Output) -> Result<(), Failure> {
     results::print_headings::<R>(output)?;
     rows.iter().try_for_each(|row| results::print_row(row, Colour::Plain, output))
 }

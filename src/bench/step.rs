@@ -7,7 +7,7 @@ use std::{fs, panic};
 
 use clap::{ArgAction, Args, value_parser};
 use outrigger_bench::report::Results;
-use outrigger_bench::{Machine, Step, StepPlan, Tensor, Timing};
+use outrigger_bench::{Machine, StepPlan, StepResult, StepTable, Timing};
 use outrigger_pserver::{ClientOptions, SERVICE};
 use outrigger_transport::{Address, Options};
 use serde_json::json;
@@ -15,7 +15,7 @@ use serde_json::json;
 use crate::children::Children;
 use crate::flags::{flag, path_flag};
 use crate::output::Output;
-use crate::results::{self, Keep};
+use crate::results::{self, OutputFlags};
 use crate::{flags, scratch};
 use outrigger_cluster::Failure;
 use outrigger_cluster::threads;
@@ -59,7 +59,7 @@ pub struct Flags {
     #[arg(long, value_name = "BYTES", default_value = "1GiB", value_parser = flags::bytes)]
     replay_memory: u64,
     #[command(flatten)]
-    keep: Keep,
+    keep: OutputFlags,
     #[command(flatten)]
     connection: flags::Connection,
 }
@@ -89,15 +89,15 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
 }
 
 impl Flags {
-    fn tensors(&self) -> Result<Vec<Tensor>, Failure> {
+    fn tensors(&self) -> Result<Vec<StepTable>, Failure> {
         let Self { width, table_rows, .. } = *self;
         let (dense, rows) = match (&self.dense[..], &self.rows[..]) {
             ([], []) => (&[1 << 10, 1 << 20][..], &[table_rows.min(10_000)][..]),
             given => given,
         };
-        let dense = dense.iter().map(|&dense| Tensor::Dense { dense });
+        let dense = dense.iter().map(|&dense| StepTable::Dense { dense });
         let tensors: Vec<_> = dense
-            .chain(rows.iter().map(|&rows| Tensor::Sparse { rows, width, table_rows }))
+            .chain(rows.iter().map(|&rows| StepTable::Sparse { rows, width, table_rows }))
             .collect();
         if !self.pservers.is_empty() && tensors.len() > 1 {
             return Err(Failure::usage(
@@ -126,11 +126,11 @@ impl Flags {
 
     fn measure(
         &self,
-        tensor: Tensor,
+        tensor: StepTable,
         options: &Options,
         children: &mut Children,
         folder: &Path,
-    ) -> Result<Step, Failure> {
+    ) -> Result<StepResult, Failure> {
         let (mut shards, mut started, folder) =
             (self.pservers.clone(), Vec::new(), folder.join("job"));
         for index in (0..self.num_pservers).filter(|_| self.pservers.is_empty()) {

@@ -2,7 +2,7 @@
 
 use clap::{ArgAction, Args, value_parser};
 use outrigger_bench::report::Results;
-use outrigger_bench::{Flow, Load, Machine, Timing};
+use outrigger_bench::{Machine, StreamDirection, ThroughputTest, Timing};
 use outrigger_transport::Address;
 use serde_json::json;
 
@@ -10,7 +10,7 @@ use super::latency::Sweep;
 use super::serve::{self, Reach};
 use crate::flags;
 use crate::output::Output;
-use crate::results::{self, Keep};
+use crate::results::{self, OutputFlags};
 use outrigger_cluster::Failure;
 
 #[derive(Args)]
@@ -19,10 +19,10 @@ pub struct Flags {
     sweep: Sweep,
     /// Which way the payload goes, as the clients see it
     #[arg(long, value_name = "send|receive|both", default_value = "send")]
-    direction: Flow,
+    direction: StreamDirection,
     /// Each client's connections in each direction. Each has a thread
     #[arg(long, value_name = "N", default_value_t = 1)]
-    #[arg(value_parser = value_parser!(u16).range(1..=Load::MAX_STREAMS as i64))]
+    #[arg(value_parser = value_parser!(u16).range(1..=ThroughputTest::MAX_STREAMS as i64))]
     streams: u16,
     /// How many client processes to run on this host
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=256))]
@@ -32,7 +32,7 @@ pub struct Flags {
     #[arg(action = ArgAction::Set, requires = "peer", conflicts_with = "clients")]
     hosts: Vec<Address>,
     #[command(flatten)]
-    keep: Keep,
+    keep: OutputFlags,
     #[command(flatten)]
     connection: flags::Connection,
 }
@@ -50,14 +50,14 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     keep.check(None)?;
     Reach::with(&connection, peer.is_some(), size.largest(), |reach| {
         let (streams, clients) = (usize::from(streams), usize::from(clients).max(hosts.len()));
-        let connections = streams * clients * if direction == Flow::Both { 2 } else { 1 };
+        let connections = streams * clients * if direction == StreamDirection::Both { 2 } else { 1 };
         let peer = reach
             .peer_or_start(peer.as_ref(), connections.min(Machine::here().cores).clamp(1, 256))?;
         while clients > 1 && hosts.len() < clients {
             hosts.push(reach.peer_or_start(None, 1)?);
         }
         let mut load =
-            Load::connect(&peer, &hosts, streams, direction, &reach.options, &reach.stopper)?;
+            ThroughputTest::connect(&peer, &hosts, streams, direction, &reach.options, &reach.stopper)?;
         load.check_size(size.largest())?;
 
         let measures = "payload that the receivers confirmed";

@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, TcpListener};
 use std::process::{Command, Stdio};
 
-use outrigger_bench::proxy::{Direction, Harm};
+use outrigger_bench::proxy::{Direction, NetworkFault};
 use serde_json::Value;
 
 use crate::watched::{outrigger, run};
@@ -28,7 +28,7 @@ fn each_broken_path_fails_at_its_own_stage() {
     let (_foreign, foreign) = pserver("--save_dir two --job_name other");
     let mute = TcpListener::bind("127.0.0.1:0").unwrap();
     let narrow = proxy_before(healthy);
-    let _cut = narrow.inject(Harm::Cut { direction: Direction::ToServer, after: 100_000 });
+    let _cut = narrow.inject(NetworkFault::Cut { direction: Direction::ToServer, after: 100_000 });
     // The port of a connection's own end is ours, and nothing listens on it.
     let connection = std::net::TcpStream::connect(mute.local_addr().unwrap()).unwrap();
 

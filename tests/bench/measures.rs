@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use outrigger_bench::proxy::{Direction, Harm};
+use outrigger_bench::proxy::{Direction, NetworkFault};
 use serde_json::{Value, json};
 
 use crate::watched::{Scratch, Watched, eventually, outrigger, run, signal};
@@ -25,13 +25,13 @@ fn the_table_names_the_transport_the_settings_and_the_machine() {
 fn latency_with_a_stall(flags: &str) -> Value {
     let (_server, address) = serve(&mut outrigger("bench serve"));
     let proxy = proxy_before(address);
-    let _delay = proxy.inject(Harm::Delay(Duration::from_millis(1)));
+    let _delay = proxy.inject(NetworkFault::Delay(Duration::from_millis(1)));
     let command = format!("bench latency --peer {} --size 64 --json {flags}", proxy.address());
     let client = Watched::start(&mut outrigger(&command));
     // The warm-up of 0.6 s has room for 300 round trips, of 121 bytes each way.
     let passed = || proxy.forwarded(Direction::ToServer);
     eventually("the warm-up to end", || (passed() > 320 * 121).then_some(()));
-    let stall = proxy.inject(Harm::Stall);
+    let stall = proxy.inject(NetworkFault::Stall);
     eventually("the stall to begin", || stall.fired_at());
     thread::sleep(Duration::from_millis(200));
     drop(stall);
@@ -61,7 +61,7 @@ fn on_a_schedule_a_stall_delays_every_message_that_was_due() {
 fn throughput_does_not_count_what_is_still_in_buffers() {
     let (_server, address) = serve(&mut outrigger("bench serve"));
     let proxy = proxy_before(address);
-    let _delay = proxy.inject(Harm::Delay(Duration::from_millis(1)));
+    let _delay = proxy.inject(NetworkFault::Delay(Duration::from_millis(1)));
     for direction in ["send", "receive"] {
         let flags = format!("--size 1MiB --seconds 0.01 --direction {direction} --json");
         let command = format!("bench throughput --peer {} {flags}", proxy.address());
@@ -92,7 +92,8 @@ fn every_stream_of_every_client_is_counted_each_way() {
 fn damage_on_the_way_fails_the_run() {
     let (server, address) = serve(&mut outrigger("bench serve"));
     let proxy = proxy_before(address);
-    let _flip = proxy.inject(Harm::Flip { direction: Direction::ToServer, after: 100_000, bit: 0 });
+    let _flip =
+        proxy.inject(NetworkFault::Flip { direction: Direction::ToServer, after: 100_000, bit: 0 });
     let command = format!("bench throughput --peer {} --size 1MiB", proxy.address());
     run(&mut outrigger(&command)).assert_failed(1, "lost");
     wait_for_line(&server, "failed its CRC");

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, io, thread};
 
 use outrigger_bench::proxy::Direction::{ToClient, ToServer};
-use outrigger_bench::proxy::{Harm, Proxy};
+use outrigger_bench::proxy::{NetworkFault, Proxy};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -82,8 +82,8 @@ fn each_flipped_bit_and_cut_is_counted_and_none_is_accepted() {
     let proxy = proxy_before(address);
     let soak = Soak::start(&format!("--peer {}", proxy.address()));
     let flips = [ToServer, ToClient, ToServer, ToServer, ToClient];
-    let flips = flips.map(|direction| Harm::Flip { direction, after: 30_000, bit: 3 });
-    for harm in flips.into_iter().chain([Harm::Cut { direction: ToClient, after: 0 }]) {
+    let flips = flips.map(|direction| NetworkFault::Flip { direction, after: 30_000, bit: 3 });
+    for harm in flips.into_iter().chain([NetworkFault::Cut { direction: ToClient, after: 0 }]) {
         wait_for_traffic(&proxy);
         let (connections, _injection) = (proxy.connections(), proxy.inject(harm));
         eventually("a new connection", || (proxy.connections() > connections).then_some(()));
@@ -149,7 +149,7 @@ fn a_stall_degrades_a_link_and_fails_only_a_strict_soak() {
         let proxy = proxy_before(address);
         let soak = Soak::start(&format!("--peer {} --stall 0.2{strict}", proxy.address()));
         wait_for_traffic(&proxy);
-        let stall = proxy.inject(Harm::Stall);
+        let stall = proxy.inject(NetworkFault::Stall);
         wait_for_line(&soak.process, "no echo for");
         drop(stall);
         let (ending, result) = soak.interrupt();
@@ -241,7 +241,7 @@ fn a_stdout_that_fails_does_not_cost_the_result() {
 fn a_link_that_comes_up_late_is_not_clean() {
     let servers = [0, 1].map(|_| serve(&mut outrigger("bench serve")));
     let proxy = proxy_before(servers[1].1);
-    let stall = proxy.inject(Harm::Stall);
+    let stall = proxy.inject(NetworkFault::Stall);
     let flags =
         format!("--hosts {},{} --stall 0.2 --reconnect_timeout 3", servers[0].1, proxy.address());
     let soak = Soak::start(&flags);
@@ -258,7 +258,7 @@ fn a_link_that_comes_up_late_is_not_clean() {
 fn a_server_with_two_names_tests_the_links_of_both() {
     let servers = [0, 1].map(|_| serve(&mut outrigger("bench serve")));
     let [alias, slow] = servers.each_ref().map(|(_, address)| proxy_before(*address));
-    let _delay = slow.inject(Harm::Delay(std::time::Duration::from_millis(20)));
+    let _delay = slow.inject(NetworkFault::Delay(std::time::Duration::from_millis(20)));
     let (first, alias, slow) = (servers[0].1, alias.address(), slow.address());
     let command = format!(
         "soak --hosts {first},{slow},{alias} --seconds 0.3 --size 1K --bandwidth 20KB --json"

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::schedule::{Cue, Fault, Schedule};
 use super::timeline::Timeline;
 use super::{Entry, Kind, Plan, Process};
-use crate::proxy::{Direction, Harm, Injection, Proxy};
+use crate::proxy::{Direction, Injection, NetworkFault, Proxy};
 
 /// The job's processes, as a [`Director`] needs them.
 pub trait Processes {
@@ -176,15 +176,17 @@ impl Director {
     }
 }
 
-fn describe(harm: Harm, shard: usize) -> String {
+fn describe(harm: NetworkFault, shard: usize) -> String {
     let pserver = Process::Pserver(shard);
     let way = |direction| if direction == Direction::ToServer { "to" } else { "from" };
     match harm {
-        Harm::Flip { direction, .. } => format!("flipped a bit {} {pserver}", way(direction)),
-        Harm::Cut { direction, .. } => format!("cut a stream {} {pserver}", way(direction)),
-        Harm::Delay(delay) => format!("delayed {pserver}'s bytes by {delay:?}"),
-        Harm::Stall => format!("stalled {pserver}'s bytes"),
-        Harm::Swallow => format!("swallowed {pserver}'s bytes"),
+        NetworkFault::Flip { direction, .. } => {
+            format!("flipped a bit {} {pserver}", way(direction))
+        }
+        NetworkFault::Cut { direction, .. } => format!("cut a stream {} {pserver}", way(direction)),
+        NetworkFault::Delay(delay) => format!("delayed {pserver}'s bytes by {delay:?}"),
+        NetworkFault::Stall => format!("stalled {pserver}'s bytes"),
+        NetworkFault::Swallow => format!("swallowed {pserver}'s bytes"),
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Serialize, Serializer};
 
 use crate::hash::hash;
-use crate::proxy::{Direction, Harm};
+use crate::proxy::{Direction, NetworkFault};
 
 /// How long after a fault the next of its burst may come: about as long as a recovery takes.
 const BURST_GAP_MICROS: u64 = 200_000;
@@ -24,13 +24,13 @@ pub enum Kind {
     KillPserver,
     /// SIGSTOP to a process, and later SIGCONT.
     Stop,
-    /// [`Harm::Flip`].
+    /// [`NetworkFault::Flip`].
     Flip,
-    /// [`Harm::Cut`].
+    /// [`NetworkFault::Cut`].
     Cut,
-    /// [`Harm::Delay`].
+    /// [`NetworkFault::Delay`].
     Delay,
-    /// [`Harm::Swallow`].
+    /// [`NetworkFault::Swallow`].
     Swallow,
 }
 
@@ -126,7 +126,7 @@ pub struct Plan {
 pub enum Fault {
     Kill(Vec<Process>),
     Stop { process: Process, lasts: Duration },
-    Network { shard: usize, harm: Harm, lasts: Option<Duration> },
+    Network { shard: usize, harm: NetworkFault, lasts: Option<Duration> },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -182,12 +182,12 @@ impl Schedule {
             Kind::Kill => Fault::Kill(self.victims()),
             Kind::KillPserver => Fault::Kill(vec![Process::Pserver(shard)]),
             Kind::Stop => Fault::Stop { process: self.victim(), lasts },
-            Kind::Flip => once(Harm::Flip { direction, after, bit: self.below(8) as u8 }),
-            Kind::Cut => once(Harm::Cut { direction, after }),
-            Kind::Delay => {
-                lasting(Harm::Delay(Duration::from_millis(1 + self.below(LONGEST_DELAY_MILLIS))))
-            }
-            Kind::Swallow => lasting(Harm::Swallow),
+            Kind::Flip => once(NetworkFault::Flip { direction, after, bit: self.below(8) as u8 }),
+            Kind::Cut => once(NetworkFault::Cut { direction, after }),
+            Kind::Delay => lasting(NetworkFault::Delay(Duration::from_millis(
+                1 + self.below(LONGEST_DELAY_MILLIS),
+            ))),
+            Kind::Swallow => lasting(NetworkFault::Swallow),
         }
     }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 /// The direction of a throughput test's payload, as a client sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Flow {
+pub enum StreamDirection {
     /// To the server.
     Send,
     /// From the server.
@@ -19,7 +19,7 @@ pub enum Flow {
     Both,
 }
 
-impl FromStr for Flow {
+impl FromStr for StreamDirection {
     type Err = &'static str;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
@@ -28,7 +28,7 @@ impl FromStr for Flow {
     }
 }
 
-impl fmt::Display for Flow {
+impl fmt::Display for StreamDirection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Send => "send",
@@ -46,7 +46,7 @@ pub struct StreamConfig {
     pub ports: Vec<u16>,
     /// The number of streams in each direction of `flow`.
     pub streams: usize,
-    pub flow: Flow,
+    pub flow: StreamDirection,
 }
 
 /// Asks a server to act as a client of another server, and to stream messages of `size` bytes for
@@ -71,9 +71,9 @@ impl StreamConfig {
     /// The number of streams that send, and the number of all streams.
     pub fn counts(&self) -> (usize, usize) {
         match self.flow {
-            Flow::Send => (self.streams, self.streams),
-            Flow::Receive => (0, self.streams),
-            Flow::Both => (self.streams, 2 * self.streams),
+            StreamDirection::Send => (self.streams, self.streams),
+            StreamDirection::Receive => (0, self.streams),
+            StreamDirection::Both => (self.streams, 2 * self.streams),
         }
     }
 

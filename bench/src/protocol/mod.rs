@@ -12,9 +12,11 @@ use std::time::Duration;
 use outrigger_transport::{Buf, Error, Message, Pool, Segments};
 use serde::{Deserialize, Serialize};
 
-use crate::machine::{Machine, Usage};
-pub use burst::{BurstRequest, BurstResult, Flow, StreamConfig};
-pub use sample::{Counts, EventKind, LinkSample, MAX_HOSTS, Packets, SoakRequest, Traffic};
+use crate::machine::{Machine, ResourceUsage};
+pub use burst::{BurstRequest, BurstResult, StreamConfig, StreamDirection};
+pub use sample::{
+    LinkEventKind, LinkSample, MAX_HOSTS, PacketCounts, SoakCounts, SoakRequest, Traffic,
+};
 
 /// The service name for [`Options::new`](outrigger_transport::Options::new).
 pub const SERVICE: &str = "bench";
@@ -102,7 +104,7 @@ pub struct ServerStatus {
     /// retransmitted.
     pub segments: Option<[u32; 3]>,
     pub cpu_seconds: f64,
-    pub usage: Usage,
+    pub usage: ResourceUsage,
 }
 
 /// Converts TCP's counters to the form of [`ServerStatus::segments`].

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Usage;
+use crate::ResourceUsage;
 use crate::histogram::HistogramBins;
 
 /// The most hosts in one soak.
@@ -44,14 +44,14 @@ pub struct SoakRequest {
 /// What a probe has seen on one link since the previous sample.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct LinkSample {
-    pub counts: Counts,
+    pub counts: SoakCounts,
     pub round_trips: HistogramBins,
     /// Each event's time in seconds since the soak began, its kind and its description.
-    pub events: Vec<(f64, EventKind, String)>,
+    pub events: Vec<(f64, LinkEventKind, String)>,
     /// Why the link has no connection now, if it has none.
     pub outage: Option<String>,
     /// The resources that the dialled server uses.
-    pub usage: Usage,
+    pub usage: ResourceUsage,
     /// Whether the probe has ended, so that this is its last sample.
     pub is_done: bool,
 }
@@ -61,7 +61,7 @@ pub struct LinkSample {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
-pub struct Counts {
+pub struct SoakCounts {
     /// Messages sent.
     pub sent: u64,
     /// Messages whose payload was right at the far end, and again when it came back.
@@ -81,15 +81,15 @@ pub struct Counts {
     /// Waits for an echo that lasted at least [`Traffic::stall`].
     pub stalls: u64,
     /// Packets from the end that dialled. Only TCP counts packets.
-    pub packets_out: Packets,
+    pub packets_out: PacketCounts,
     /// Packets to the end that dialled.
-    pub packets_back: Packets,
+    pub packets_back: PacketCounts,
 }
 
 /// Counts of the TCP data segments in one direction, from which packet loss is estimated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Packets {
+pub struct PacketCounts {
     /// All segments sent.
     pub sent: u64,
     /// Retransmissions.
@@ -98,11 +98,11 @@ pub struct Packets {
     pub spurious: u64,
 }
 
-/// What a soak's [`Event`](crate::soak::Event) reports about a link.
+/// What a soak's [`LinkEvent`](crate::soak::LinkEvent) reports about a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum EventKind {
+pub enum LinkEventKind {
     /// A message was wrong, or a frame failed its checks.
     Damage,
     /// A connection ended, or could not be made.
@@ -113,7 +113,7 @@ pub enum EventKind {
     Recovery,
 }
 
-impl Packets {
+impl PacketCounts {
     /// The number of packets that did not arrive.
     pub fn lost(&self) -> u64 {
         self.resent.saturating_sub(self.spurious)
@@ -140,7 +140,7 @@ impl Packets {
     }
 }
 
-impl Counts {
+impl SoakCounts {
     /// The retransmissions in both directions, or `None` if no packets were counted.
     pub fn retransmissions(&self) -> Option<u64> {
         let (out, back) = (self.packets_out, self.packets_back);

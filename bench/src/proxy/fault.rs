@@ -15,7 +15,7 @@ pub enum Direction {
 /// carries their byte. The others act on all connections, both ways, until they are withdrawn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each variant's description names its fields")]
-pub enum Harm {
+pub enum NetworkFault {
     /// Lets `after` bytes pass in `direction`, and inverts `bit` (modulo 8) of the next byte.
     Flip { direction: Direction, after: u64, bit: u8 },
     /// Lets `after` bytes pass in `direction`, and closes both ends.

@@ -10,6 +10,6 @@ mod script;
 mod server;
 mod table;
 
-pub use fault::{Direction, Harm};
+pub use fault::{Direction, NetworkFault};
 pub use script::{FaultCounts, FaultScript};
 pub use server::{Injection, Proxy};

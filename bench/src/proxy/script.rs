@@ -3,7 +3,7 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use super::fault::{Direction, Harm};
+use super::fault::{Direction, NetworkFault};
 use super::server::{Injection, Proxy};
 use crate::Error;
 
@@ -53,7 +53,7 @@ impl FaultScript {
             sleep(POLL_PERIOD, stop)?;
         }
         if let Some(stall) = self.stall {
-            let (_injection, fired_at) = self.fire(Harm::Stall, proxy, stop)?;
+            let (_injection, fired_at) = self.fire(NetworkFault::Stall, proxy, stop)?;
             fired.stalls += 1;
             tracing::info!("dealt stall {}", fired.stalls);
             sleep(stall.saturating_sub(fired_at.elapsed()), stop)?;
@@ -61,13 +61,13 @@ impl FaultScript {
         for number in 0..self.flips {
             let (direction, after) = position(number);
             let _fired =
-                self.fire(Harm::Flip { direction, after, bit: number as u8 }, proxy, stop)?;
+                self.fire(NetworkFault::Flip { direction, after, bit: number as u8 }, proxy, stop)?;
             fired.flips += 1;
             tracing::info!("dealt flip {}", fired.flips);
         }
         for number in 0..self.cuts {
             let (direction, after) = position(number);
-            let _fired = self.fire(Harm::Cut { direction, after }, proxy, stop)?;
+            let _fired = self.fire(NetworkFault::Cut { direction, after }, proxy, stop)?;
             fired.cuts += 1;
             tracing::info!("dealt cut {}", fired.cuts);
         }
@@ -77,7 +77,7 @@ impl FaultScript {
     /// Pauses, injects `fault`, and waits until it has fired. Returns its handle and that time.
     fn fire(
         &self,
-        fault: Harm,
+        fault: NetworkFault,
         proxy: &Proxy,
         stop: &Receiver<()>,
     ) -> Result<(Injection, Instant), Error> {

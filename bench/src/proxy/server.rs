@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use super::fault::{Direction, Harm};
+use super::fault::{Direction, NetworkFault};
 use super::relay;
 use super::table::FaultTable;
 
@@ -42,7 +42,7 @@ impl Proxy {
     }
 
     /// Activates `fault`, for as long as the returned handle lives.
-    pub fn inject(&self, fault: Harm) -> Injection {
+    pub fn inject(&self, fault: NetworkFault) -> Injection {
         let fired = Arc::<OnceLock<Instant>>::default();
         let id = self.table.insert(fault, fired.clone());
         Injection { table: self.table.clone(), id, fired }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use super::connection::RelayedConnection;
-use super::fault::{Direction, Harm};
+use super::fault::{Direction, NetworkFault};
 use crate::parallel::lock;
 
 /// The active faults and the open connections of one proxy, shared by all its threads.
@@ -31,7 +31,7 @@ struct TableState {
 
 /// A fault that has been injected and not yet withdrawn.
 struct ActiveFault {
-    fault: Harm,
+    fault: NetworkFault,
     /// When the fault first affected a byte.
     fired: Arc<OnceLock<Instant>>,
     /// Whether a flip or a cut has been applied to a chunk, and so must not be applied again.
@@ -60,7 +60,7 @@ impl FaultTable {
     }
 
     /// Activates `fault`, and returns its id. `fired` is set when the fault first affects a byte.
-    pub fn insert(&self, fault: Harm, fired: Arc<OnceLock<Instant>>) -> u64 {
+    pub fn insert(&self, fault: NetworkFault, fired: Arc<OnceLock<Instant>>) -> u64 {
         let mut state = self.lock();
         let id = state.next_id;
         state.next_id += 1;
@@ -122,7 +122,7 @@ impl FaultTable {
         chunk: &mut [u8],
     ) -> ChunkAction {
         let mut state = self.wait_out_stalls_and_delays(chunk);
-        if let Some(swallow) = state.find(Harm::Swallow) {
+        if let Some(swallow) = state.find(NetworkFault::Swallow) {
             swallow.mark_fired(chunk);
             swallow.swallowed.push(connection.clone());
             return ChunkAction::Discard;
@@ -138,13 +138,13 @@ impl FaultTable {
 
     fn wait_out_stalls_and_delays(&self, chunk: &[u8]) -> MutexGuard<'_, TableState> {
         let mut state = self.lock();
-        while let Some(stall) = state.find(Harm::Stall) {
+        while let Some(stall) = state.find(NetworkFault::Stall) {
             stall.mark_fired(chunk);
             state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
         let mut total_delay = Duration::ZERO;
         for active in state.faults.values() {
-            if let Harm::Delay(delay) = active.fault {
+            if let NetworkFault::Delay(delay) = active.fault {
                 active.mark_fired(chunk);
                 total_delay = total_delay.saturating_add(delay);
             }
@@ -171,7 +171,7 @@ impl FaultTable {
 }
 
 impl TableState {
-    fn find(&mut self, fault: Harm) -> Option<&mut ActiveFault> {
+    fn find(&mut self, fault: NetworkFault) -> Option<&mut ActiveFault> {
         self.faults.values_mut().find(|active| active.fault == fault)
     }
 
@@ -185,8 +185,10 @@ impl TableState {
         let len = chunk.len() as u64;
         for (&id, active) in self.faults.iter_mut().filter(|(_, active)| !active.is_applied) {
             let (after, bit) = match &mut active.fault {
-                Harm::Flip { direction, after, bit } if *direction == way => (after, Some(*bit)),
-                Harm::Cut { direction, after } if *direction == way => (after, None),
+                NetworkFault::Flip { direction, after, bit } if *direction == way => {
+                    (after, Some(*bit))
+                }
+                NetworkFault::Cut { direction, after } if *direction == way => (after, None),
                 _ => continue,
             };
             let is_cut = bit.is_none();

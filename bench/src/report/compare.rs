@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::results::{Report, Results};
-use super::rows::Row;
+use super::rows::TableRow;
 use crate::context::setting_text;
 use crate::soak::Health;
 use crate::{Error, Percentiles};
@@ -27,7 +27,7 @@ pub struct Thresholds {
 #[non_exhaustive]
 pub struct Comparison {
     /// One entry for each figure of the old result.
-    pub changes: Vec<Change>,
+    pub changes: Vec<FigureChange>,
     /// The ways in which the two runs' settings and machines differed.
     pub differences: Vec<String>,
     /// Descriptions of the figures that are worse beyond their threshold, or missing.
@@ -38,7 +38,7 @@ pub struct Comparison {
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "`new` is `None` if the new result lacks the case")]
-pub struct Change {
+pub struct FigureChange {
     /// What was measured, such as a message size.
     pub case: String,
     /// The figure's key in the results' JSON.
@@ -65,7 +65,7 @@ pub fn compare(old: &Report, new: &Report, thresholds: Thresholds) -> Result<Com
     let mut changes = Vec::new();
     for (key, old) in figures(&old.results) {
         let new = new_figures.get(&key).copied();
-        changes.push(Change::new(key, old, new, thresholds));
+        changes.push(FigureChange::new(key, old, new, thresholds));
     }
     if changes.is_empty() {
         return Err(Error::Invalid("the old result has no figure to compare with".into()));
@@ -93,7 +93,7 @@ fn outright_failure(old: &Results, new: &Results) -> Option<String> {
     }
 }
 
-/// Identifies a figure within a result: its [`Change::case`] and its [`Change::figure`].
+/// Identifies a figure within a result: its [`FigureChange::case`] and its [`FigureChange::figure`].
 type FigureKey = (String, &'static str);
 
 /// The figures of a result that are compared.
@@ -136,7 +136,7 @@ fn differences(old: &Report, new: &Report) -> Vec<String> {
     names.into_iter().filter_map(differ).collect()
 }
 
-impl Change {
+impl FigureChange {
     fn new((case, figure): FigureKey, old: f64, new: Option<f64>, thresholds: Thresholds) -> Self {
         let ratio = |new| {
             if new == old {
@@ -167,7 +167,7 @@ impl Change {
     }
 }
 
-impl Row for Change {
+impl TableRow for FigureChange {
     const COLUMNS: &[(&str, usize)] =
         &[("case", 22), ("figure", 6), ("old", 10), ("new", 10), ("change", 14), ("", 0)];
 

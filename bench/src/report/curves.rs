@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use crate::{Latency, Percentiles, Step, Throughput};
+use crate::{LatencyResult, Percentiles, StepResult, ThroughputResult};
 use outrigger_chart::{Axis, Format, Series, chart, xs, ys};
 use outrigger_text::units;
 
@@ -11,8 +11,8 @@ pub type Runs<'a, T> = [(&'a str, &'a [T])];
 /// A figure's name, and how to read the figure from a row.
 type Figure<T> = (&'static str, fn(&T) -> f64);
 
-pub fn latency(runs: &Runs<'_, Latency>) -> Markup {
-    let figures: [Figure<Latency>; 3] = [
+pub fn latency(runs: &Runs<'_, LatencyResult>) -> Markup {
+    let figures: [Figure<LatencyResult>; 3] = [
         ("median", |it| it.times.p50_us),
         ("p99", |it| it.times.p99_us),
         ("maximum", |it| it.times.max_us),
@@ -25,9 +25,9 @@ pub fn latency(runs: &Runs<'_, Latency>) -> Markup {
     }
 }
 
-pub fn throughput(runs: &Runs<'_, Throughput>) -> Markup {
+pub fn throughput(runs: &Runs<'_, ThroughputResult>) -> Markup {
     let rates = against_size(runs, |it| it.size, &[("payload, one way", |it| it.bytes_per_second)]);
-    let costs: [Figure<Throughput>; 2] = [
+    let costs: [Figure<ThroughputResult>; 2] = [
         ("client", |it| it.client_cpu_seconds_per_gigabyte),
         ("server", |it| it.server_cpu_seconds_per_gigabyte),
     ];
@@ -39,7 +39,7 @@ pub fn throughput(runs: &Runs<'_, Throughput>) -> Markup {
     }
 }
 
-pub fn step(runs: &Runs<'_, Step>) -> Markup {
+pub fn step(runs: &Runs<'_, StepResult>) -> Markup {
     percentiles(
         "Step time by percentile",
         named_times(runs, |it| (it.tensor.to_string(), &it.times)),

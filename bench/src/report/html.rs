@@ -2,9 +2,9 @@
 
 use maud::{Markup, html};
 
-use super::rows::Row;
+use super::rows::TableRow;
 
-pub fn table<'a, T: Row + 'a>(rows: impl IntoIterator<Item = &'a T>) -> Markup {
+pub fn table<'a, T: TableRow + 'a>(rows: impl IntoIterator<Item = &'a T>) -> Markup {
     html! {
         div.scroll { table.figures {
             tr { @for (heading, _) in T::COLUMNS { th { (heading) } } }

@@ -10,7 +10,7 @@ mod results;
 mod rows;
 mod soak;
 
-pub use crate::context::Context;
-pub use compare::{Change, Comparison, Thresholds, compare};
+pub use crate::context::RunContext;
+pub use compare::{Comparison, FigureChange, Thresholds, compare};
 pub use results::{Report, Results};
-pub use rows::{Headline, Row, headline};
+pub use rows::{Headline, TableRow, headline};

@@ -5,9 +5,9 @@ use maud::{Markup, html};
 use super::curves::{self, Runs};
 use super::html::table;
 use super::results::{Report, Results};
-use super::rows::Row;
+use super::rows::TableRow;
 use super::soak;
-use crate::context::Context;
+use crate::context::RunContext;
 use outrigger_chart::document;
 use outrigger_text::units;
 
@@ -61,7 +61,7 @@ pub fn page(reports: &[(String, Report)]) -> String {
 }
 
 /// The reports of one command, each with its name, its context and its rows.
-type Picked<'a, T> = Vec<(&'a str, &'a Context, &'a [T])>;
+type Picked<'a, T> = Vec<(&'a str, &'a RunContext, &'a [T])>;
 
 /// Selects the reports for which `rows` returns `Some`.
 fn pick<T>(reports: &[(String, Report)], rows: fn(&Results) -> Option<&Vec<T>>) -> Picked<'_, T> {
@@ -73,7 +73,7 @@ fn pick<T>(reports: &[(String, Report)], rows: fn(&Results) -> Option<&Vec<T>>) 
 
 /// The section for one kind of benchmark. `highlight` returns a result's main figure and its
 /// caption.
-fn benchmark<T: Row>(
+fn benchmark<T: TableRow>(
     title: &str,
     picked: &Picked<'_, T>,
     charts: fn(&Runs<'_, T>) -> Markup,
@@ -102,7 +102,7 @@ fn benchmark<T: Row>(
     }
 }
 
-fn details(name: &str, context: &Context) -> Markup {
+fn details(name: &str, context: &RunContext) -> Markup {
     html! {
         dl {
             dt { "result" } dd { (name) ": " (context.title()) }

@@ -10,7 +10,7 @@ use serde_json::from_slice;
 
 use super::results::{Report, Results};
 use crate::Error;
-use crate::context::Context;
+use crate::context::RunContext;
 use crate::settings::{JSON, LOG, SAVE};
 use crate::soak::{LogRecord, LogReplay};
 
@@ -46,7 +46,7 @@ fn read_result(path: &Path, file: impl Read, mut bytes: Vec<u8>) -> Result<Repor
 }
 
 /// Reads the rest of a soak's log. `context` came from its first line.
-fn read_log(path: &Path, mut file: impl BufRead, context: Context) -> Result<Report, Error> {
+fn read_log(path: &Path, mut file: impl BufRead, context: RunContext) -> Result<Report, Error> {
     let (mut replay, mut line) = (LogReplay::default(), Vec::new());
     for number in 2.. {
         let len = read_line(&mut file, &mut line).map_err(|cause| unreadable(path, cause))?;

@@ -2,16 +2,16 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::context::Context;
+use crate::context::RunContext;
 use crate::soak::SoakResult;
-use crate::{Latency, Step, Throughput};
+use crate::{LatencyResult, StepResult, ThroughputResult};
 
 /// The whole outcome of one benchmark or soak: the description of the run, and its figures.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the types say it")]
 pub struct Report {
     #[serde(flatten)]
-    pub context: Context,
+    pub context: RunContext,
     #[serde(flatten)]
     pub results: Results,
 }
@@ -22,9 +22,9 @@ pub struct Report {
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each is named for its command")]
 pub enum Results {
-    Latency { results: Vec<Latency> },
-    Throughput { results: Vec<Throughput> },
-    Step { results: Vec<Step> },
+    Latency { results: Vec<LatencyResult> },
+    Throughput { results: Vec<ThroughputResult> },
+    Step { results: Vec<StepResult> },
     Soak(Box<SoakResult>),
 }
 

@@ -1,11 +1,11 @@
 //! Results as rows of text, which the terminal and the page share.
 
-use crate::soak::{Ending, Health, Interval, LinkResult, SoakResult};
-use crate::{Latency, Percentiles, Step, Throughput};
+use crate::soak::{EndReason, Health, Interval, LinkResult, SoakResult};
+use crate::{LatencyResult, Percentiles, StepResult, ThroughputResult};
 use outrigger_text::units::{self, plural};
 
 /// A result that can be shown as one row of a table, on a terminal or on a web page.
-pub trait Row {
+pub trait TableRow {
     /// Each column's heading, and the width that its cells need on a terminal.
     const COLUMNS: &[(&str, usize)];
 
@@ -32,7 +32,7 @@ fn align(columns: &[(&str, usize)], cells: impl IntoIterator<Item = String>) -> 
     padded.join("  ").trim_end().into()
 }
 
-impl Row for Latency {
+impl TableRow for LatencyResult {
     const COLUMNS: &[(&str, usize)] = &[
         ("size", 8),
         ("samples", 9),
@@ -58,7 +58,7 @@ impl Row for Latency {
     }
 }
 
-impl Row for Step {
+impl TableRow for StepResult {
     const COLUMNS: &[(&str, usize)] = &[
         ("step", 22),
         ("samples", 8),
@@ -94,7 +94,7 @@ fn tail(times: &Percentiles) -> [String; 6] {
         .map(|(time, needed)| if samples >= needed { units::time(time) } else { "-".into() })
 }
 
-impl Row for Throughput {
+impl TableRow for ThroughputResult {
     const COLUMNS: &[(&str, usize)] = &[
         ("size", 8),
         ("messages/s", 10),
@@ -126,7 +126,7 @@ impl Row for Throughput {
     }
 }
 
-impl Row for Interval {
+impl TableRow for Interval {
     const COLUMNS: &[(&str, usize)] = &[
         ("time", 9),
         ("rate", 9),
@@ -164,7 +164,7 @@ impl Row for Interval {
     }
 }
 
-impl Row for LinkResult {
+impl TableRow for LinkResult {
     const COLUMNS: &[(&str, usize)] = &[
         ("from", 21),
         ("to", 21),
@@ -218,10 +218,10 @@ pub fn headline(result: &SoakResult) -> Headline {
         Health::Failed => format!("Failed: look at {places}"),
     };
     let ending = match result.ending {
-        Ending::Finished => "",
-        Ending::Interrupted => ", and then interrupted",
-        Ending::Abandoned => ", and then given up",
-        Ending::Unfinished => ", where the log ends",
+        EndReason::Finished => "",
+        EndReason::Interrupted => ", and then interrupted",
+        EndReason::Abandoned => ", and then given up",
+        EndReason::Unfinished => ", where the log ends",
     };
     let totals = format!(
         "{} of {} verified on {} in {}{ending}: {} wrong, {}, {}, {}{}",

@@ -8,7 +8,7 @@ use super::curves;
 use super::html::table;
 use super::rows::{Headline, headline};
 use crate::protocol::MAX_HOSTS;
-use crate::soak::{EventKind, Health, Interval, LinkResult, SoakResult};
+use crate::soak::{Health, Interval, LinkEventKind, LinkResult, SoakResult};
 use outrigger_chart::{Axis, Mark, Series, chart, ys};
 use outrigger_text::units;
 
@@ -52,11 +52,11 @@ pub fn section(result: &SoakResult) -> Markup {
 }
 
 /// The CSS class that colours an event.
-fn class(kind: EventKind) -> &'static str {
+fn class(kind: LinkEventKind) -> &'static str {
     match kind {
-        EventKind::Damage | EventKind::Lost => "failed",
-        EventKind::Stall => "degraded",
-        EventKind::Recovery => "clean",
+        LinkEventKind::Damage | LinkEventKind::Lost => "failed",
+        LinkEventKind::Stall => "degraded",
+        LinkEventKind::Recovery => "clean",
     }
 }
 
@@ -86,7 +86,7 @@ fn timeline(result: &SoakResult) -> Markup {
     let resent = [series(0, "both ways", |it| {
         Some(it.counts.retransmissions()? as f64 / (it.end - it.start).max(1e-3))
     })];
-    let troubles = result.events.iter().filter(|event| event.kind != EventKind::Recovery);
+    let troubles = result.events.iter().filter(|event| event.kind != LinkEventKind::Recovery);
     let marks: Vec<_> = troubles
         .map(|event| Mark {
             x: event.seconds,

@@ -12,7 +12,7 @@ use outrigger_transport::{
 };
 
 use super::workers::Workers;
-use crate::machine::{Usage, cpu_seconds};
+use crate::machine::{ResourceUsage, cpu_seconds};
 use crate::protocol::{
     ControlReply, ControlRequest, MAX_DURATION, MAX_JSON, Reply, Request, ServerStatus, Welcome,
     filler, json, segment_counts,
@@ -37,7 +37,7 @@ pub struct PortServer {
     /// first.
     damaged_frames: VecDeque<(u64, u64)>,
     /// The last reading of the process's resource usage, and when it was taken.
-    usage: Option<(Usage, Instant)>,
+    usage: Option<(ResourceUsage, Instant)>,
     workers: Workers,
 }
 
@@ -196,7 +196,7 @@ impl PortServer {
                     damaged_frames: damage.map_or(0, |(_, count)| *count),
                     segments: self.server.segments(id).map(segment_counts),
                     cpu_seconds: cpu_seconds(),
-                    usage: self.usage.get_or_insert_with(|| (Usage::now(), now)).0,
+                    usage: self.usage.get_or_insert_with(|| (ResourceUsage::now(), now)).0,
                 })))
             }
             ControlRequest::Stream { size, duration } => {

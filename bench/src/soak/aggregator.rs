@@ -4,10 +4,10 @@
 use std::mem;
 
 use super::health::{HealthCriteria, LinkResult};
-use super::history::{Event, Interval, Totals};
+use super::history::{Interval, LinkEvent, Totals};
 use crate::histogram::DurationHistogram;
-use crate::protocol::{Counts, LinkSample};
-use crate::{Percentiles, Usage};
+use crate::protocol::{LinkSample, SoakCounts};
+use crate::{Percentiles, ResourceUsage};
 
 /// The most events in one interval. Further events are left out, but still counted.
 const MAX_EVENTS: usize = 256;
@@ -27,23 +27,23 @@ pub struct Aggregator {
 struct LinkStats {
     from: String,
     to: String,
-    counts: Counts,
+    counts: SoakCounts,
     round_trips: DurationHistogram,
     outage: Option<String>,
-    far_usage: Usage,
+    far_usage: ResourceUsage,
 }
 
 /// The sums of all links over the current interval.
 struct IntervalStats {
-    counts: Counts,
+    counts: SoakCounts,
     round_trips: DurationHistogram,
-    events: Vec<Event>,
+    events: Vec<LinkEvent>,
 }
 
 impl IntervalStats {
     fn new() -> Self {
         Self {
-            counts: Counts::default(),
+            counts: SoakCounts::default(),
             round_trips: DurationHistogram::coarse(),
             events: Vec::new(),
         }
@@ -56,10 +56,10 @@ impl Aggregator {
         let link = |from: &str, to| LinkStats {
             from: from.into(),
             to,
-            counts: Counts::default(),
+            counts: SoakCounts::default(),
             round_trips: DurationHistogram::coarse(),
             outage: None,
-            far_usage: Usage::default(),
+            far_usage: ResourceUsage::default(),
         };
         let links = hosts.map(|(from, peers)| peers.map(|to| link(from, to)).collect()).collect();
         Self {
@@ -84,7 +84,7 @@ impl Aggregator {
             let room = MAX_EVENTS - self.current.events.len();
             for (seconds, kind, text) in sample.events.into_iter().take(room) {
                 let (from, to) = (link.from.clone(), link.to.clone());
-                self.current.events.push(Event { seconds, kind, from, to, text });
+                self.current.events.push(LinkEvent { seconds, kind, from, to, text });
             }
         }
     }
@@ -102,12 +102,12 @@ impl Aggregator {
             p50_us,
             p99_us,
             max_us,
-            near: Usage::now(),
+            near: ResourceUsage::now(),
             far: self
                 .links
                 .iter()
                 .flatten()
-                .fold(Usage::default(), |most, link| most.max(link.far_usage)),
+                .fold(ResourceUsage::default(), |most, link| most.max(link.far_usage)),
             events,
         }
     }

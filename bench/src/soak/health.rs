@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::Counts;
+use crate::protocol::SoakCounts;
 use outrigger_text::units::{self, plural};
 
 /// Fewer lost packets than this do not make a link degraded, whatever their share.
@@ -43,7 +43,7 @@ pub struct LinkResult {
     pub p99_us: f64,
     pub max_us: f64,
     #[serde(flatten)]
-    pub counts: Counts,
+    pub counts: SoakCounts,
 }
 
 /// The limits against which a link's counts are judged.
@@ -73,7 +73,7 @@ impl HealthCriteria {
     /// `untested` is why the dialling host's samples are missing.
     pub fn judge(
         &self,
-        counts: &Counts,
+        counts: &SoakCounts,
         [from, to]: [&str; 2],
         outage: Option<&str>,
         untested: Option<&str>,
@@ -120,16 +120,16 @@ impl HealthCriteria {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::Packets;
+    use crate::protocol::PacketCounts;
 
     #[test]
     fn loss_counts_only_above_the_limit_and_without_needless_repeats() {
         let criteria = HealthCriteria { max_loss: 0.001, seconds: 10.0, median_bytes: 1000 };
         let judge = |bytes, sent, resent, spurious| {
-            let counts = Counts {
+            let counts = SoakCounts {
                 bytes,
-                packets_back: Packets { sent, resent, spurious },
-                ..Counts::default()
+                packets_back: PacketCounts { sent, resent, spurious },
+                ..SoakCounts::default()
             };
             let (health, words) = criteria.judge(&counts, ["a", "b"], None, None);
             (health, words.join(", "))

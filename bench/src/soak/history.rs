@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::health::{Health, LinkResult};
 use super::suspects::{Suspect, suspects};
-use crate::protocol::{Counts, EventKind};
-use crate::{Percentiles, Usage};
+use crate::protocol::{LinkEventKind, SoakCounts};
+use crate::{Percentiles, ResourceUsage};
 
 /// When the timeline reaches this length, neighbouring entries merge in pairs. Must be even.
 const MAX_INTERVALS: usize = 360;
@@ -15,10 +15,10 @@ const MAX_EVENTS: usize = 1000;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "`from` dialled `to`")]
-pub struct Event {
+pub struct LinkEvent {
     /// The time since the start of the soak.
     pub seconds: f64,
-    pub kind: EventKind,
+    pub kind: LinkEventKind,
     pub from: String,
     pub to: String,
     pub text: String,
@@ -33,23 +33,23 @@ pub struct Interval {
     pub start: f64,
     pub end: f64,
     #[serde(flatten)]
-    pub counts: Counts,
+    pub counts: SoakCounts,
     pub p50_us: f64,
     pub p99_us: f64,
     pub max_us: f64,
     /// The resource usage of the process that coordinates the soak.
-    pub near: Usage,
+    pub near: ResourceUsage,
     /// The highest resource usage of any server.
-    pub far: Usage,
+    pub far: ResourceUsage,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub events: Vec<Event>,
+    pub events: Vec<LinkEvent>,
 }
 
 /// Why a soak ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Ending {
+pub enum EndReason {
     /// The planned duration passed.
     Finished,
     /// A signal or a [`Stopper`](crate::Stopper) stopped the soak.
@@ -68,10 +68,10 @@ pub struct SoakResult {
     /// The worst link's health.
     pub verdict: Health,
     pub suspects: Vec<Suspect>,
-    pub ending: Ending,
+    pub ending: EndReason,
     pub seconds: f64,
     #[serde(flatten)]
-    pub counts: Counts,
+    pub counts: SoakCounts,
     /// TCP's retransmissions in both directions. `None` over RDMA.
     pub retransmissions: Option<u64>,
     /// The rate in one direction, summed over all links.
@@ -82,7 +82,7 @@ pub struct SoakResult {
     /// At most 360 intervals.
     pub timeline: Vec<Interval>,
     /// The first thousand events.
-    pub events: Vec<Event>,
+    pub events: Vec<LinkEvent>,
 }
 
 /// The cumulative results of all links, from the start of the soak until `seconds`.
@@ -102,7 +102,7 @@ pub struct History {
     halvings: u32,
     /// The number of intervals added so far.
     added: u64,
-    events: Vec<Event>,
+    events: Vec<LinkEvent>,
 }
 
 impl Interval {
@@ -158,9 +158,9 @@ impl History {
     pub fn conclude(
         self,
         Totals { seconds, round_trip, links }: Totals,
-        ending: Ending,
+        ending: EndReason,
     ) -> SoakResult {
-        let mut counts = Counts::default();
+        let mut counts = SoakCounts::default();
         for link in &links {
             counts.add(&link.counts);
         }
@@ -193,15 +193,15 @@ mod tests {
             history.add(Interval {
                 start,
                 end: start + 10.0,
-                counts: Counts { bytes: 30, ..Counts::default() },
+                counts: SoakCounts { bytes: 30, ..SoakCounts::default() },
                 p50_us: 1.0,
                 p99_us: 1.0,
                 max_us: if second == 777 { 9.0 } else { 1.0 },
-                near: Usage::default(),
-                far: Usage::default(),
-                events: vec![Event {
+                near: ResourceUsage::default(),
+                far: ResourceUsage::default(),
+                events: vec![LinkEvent {
                     seconds: start,
-                    kind: EventKind::Stall,
+                    kind: LinkEventKind::Stall,
                     from: text(),
                     to: text(),
                     text: text(),

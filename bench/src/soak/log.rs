@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::health::Health;
-use super::history::{Ending, History, Interval, SoakResult, Totals};
+use super::history::{EndReason, History, Interval, SoakResult, Totals};
 use crate::Error;
-use crate::context::Context;
+use crate::context::RunContext;
 use crate::settings::LOG;
 
 /// Limits the log's growth: the totals of all links are written once in every `links /
@@ -22,14 +22,14 @@ const LINKS_PER_INTERVAL: usize = 16;
 #[serde(rename_all = "snake_case")]
 pub enum LogRecord {
     /// The first line, which describes the run.
-    Soak(Context),
+    Soak(RunContext),
     Interval(Interval),
     Totals(Totals),
-    End(Ending),
+    End(EndReason),
 }
 
 /// The writer of a soak's log file, from which `bench report` can judge the soak even after a kill.
-pub struct Log {
+pub struct SoakLog {
     file: File,
     path: PathBuf,
     /// Each link's health in the last totals that were written.
@@ -37,7 +37,7 @@ pub struct Log {
     intervals_since_totals: usize,
 }
 
-impl Log {
+impl SoakLog {
     /// Creates the file. Fails if the file exists, so that an earlier log is never replaced.
     pub fn create(path: &Path) -> Result<Self, Error> {
         let file = File::create_new(path).map_err(|cause| match cause.kind() {
@@ -53,7 +53,7 @@ impl Log {
         &mut self,
         interval: &Interval,
         totals: Totals,
-        ending: Option<Ending>,
+        ending: Option<EndReason>,
     ) -> Result<(), Error> {
         let mut records = vec![LogRecord::Interval(interval.clone())];
         let healths: Vec<_> = totals.links.iter().map(|link| link.health).collect();
@@ -85,7 +85,7 @@ impl Log {
 }
 
 /// A soak that never began leaves no log, so the same command can be run again.
-impl Drop for Log {
+impl Drop for SoakLog {
     fn drop(&mut self) {
         if self.file.metadata().is_ok_and(|found| found.len() == 0) {
             let _ = std::fs::remove_file(&self.path);
@@ -98,7 +98,7 @@ impl Drop for Log {
 pub struct LogReplay {
     history: History,
     totals: Totals,
-    ending: Option<Ending>,
+    ending: Option<EndReason>,
 }
 
 impl LogReplay {
@@ -115,6 +115,6 @@ impl LogReplay {
     }
 
     pub fn conclude(self) -> SoakResult {
-        self.history.conclude(self.totals, self.ending.unwrap_or(Ending::Unfinished))
+        self.history.conclude(self.totals, self.ending.unwrap_or(EndReason::Unfinished))
     }
 }

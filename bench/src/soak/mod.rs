@@ -20,18 +20,18 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{self as transport, Address, Options, Poller};
 
-use crate::context::Context;
+use crate::context::RunContext;
 use crate::hash::hash;
-pub use crate::protocol::{Counts, EventKind, Packets, Traffic};
+pub use crate::protocol::{LinkEventKind, PacketCounts, SoakCounts, Traffic};
 use crate::protocol::{MAX_HOSTS, SoakRequest};
 use crate::settings::{HOSTS, PEER};
 use crate::{Client, Error, Machine, Stopper};
 use aggregator::Aggregator;
 pub use health::{Health, LinkResult};
-pub use history::{Ending, Event, Interval, SoakResult};
+pub use history::{EndReason, Interval, LinkEvent, SoakResult};
 use history::{History, Totals};
 use hosts::SoakHost;
-pub use log::Log;
+pub use log::SoakLog;
 pub(crate) use log::{LogRecord, LogReplay};
 pub(crate) use probe_thread::{LEASE, ProbeThread};
 pub use suspects::Suspect;
@@ -113,9 +113,9 @@ pub struct Soak {
     next_boundary: Instant,
     aggregator: Aggregator,
     history: History,
-    log: Option<Log>,
+    log: Option<SoakLog>,
     /// Why the soak has ended, or `None` while it runs.
-    ending: Option<Ending>,
+    ending: Option<EndReason>,
 }
 
 impl Soak {
@@ -193,7 +193,7 @@ impl Soak {
     }
 
     /// Writes `context` to `log`, and from now on each interval.
-    pub fn log_to(&mut self, mut log: Log, context: &Context) -> Result<(), Error> {
+    pub fn log_to(&mut self, mut log: SoakLog, context: &RunContext) -> Result<(), Error> {
         log.write(&[LogRecord::Soak(context.clone())])?;
         self.log = Some(log);
         Ok(())
@@ -214,13 +214,13 @@ impl Soak {
             at = self.next_boundary.min(at + SAMPLE_PERIOD);
             self.drive(at, |soak| soak.stopper.is_stopped(), SoakHost::record_refusal)?;
             if self.stopper.is_stopped() {
-                self.ending = Some(Ending::Interrupted);
+                self.ending = Some(EndReason::Interrupted);
             } else if at == end {
-                self.ending = Some(Ending::Finished);
+                self.ending = Some(EndReason::Finished);
             }
             self.collect(self.ending.is_some())?;
             if self.ending.is_none() && self.hosts.iter().all(|host| host.is_done) {
-                self.ending = Some(Ending::Abandoned);
+                self.ending = Some(EndReason::Abandoned);
             }
             if at == self.next_boundary || self.ending.is_some() {
                 break;
@@ -245,7 +245,7 @@ impl Soak {
     /// The result as of the last interval.
     pub fn finish(self) -> SoakResult {
         let totals = self.totals();
-        self.history.conclude(totals, self.ending.unwrap_or(Ending::Unfinished))
+        self.history.conclude(totals, self.ending.unwrap_or(EndReason::Unfinished))
     }
 
     fn totals(&self) -> Totals {

@@ -11,8 +11,8 @@ use super::recorder::SampleRecorder;
 use crate::parallel::lock;
 use crate::payload;
 use crate::protocol::{
-    ControlReply, ControlRequest, EventKind, MAX_DURATION, Reply, Request, ServerStatus, Traffic,
-    segment_counts,
+    ControlReply, ControlRequest, LinkEventKind, MAX_DURATION, Reply, Request, ServerStatus,
+    Traffic, segment_counts,
 };
 use crate::server_link::{ServerEvent, ServerLink};
 use crate::settings::{MAX_SIZE, SIZE};
@@ -120,7 +120,7 @@ impl Probe {
         let (outage, is_done) = match self.exchange(now) {
             Ok(()) => (self.server.link.outage().map(ToString::to_string), self.has_ended(now)),
             Err(error) => {
-                self.record_event(EventKind::Lost, format!("gave up: {error}"));
+                self.record_event(LinkEventKind::Lost, format!("gave up: {error}"));
                 (Some(error.to_string()), true)
             }
         };
@@ -236,13 +236,14 @@ impl Probe {
         if connection.is_stalled {
             connection.is_stalled = false;
             let text = format!("echoes are back after {:.1?}", now - connection.waiting_since);
-            recorder.record_event(EventKind::Recovery, text);
+            recorder.record_event(LinkEventKind::Recovery, text);
         }
         connection.waiting_since = now;
         let Some((_, sent_at)) = connection.in_flight.pop_front().filter(|(due, _)| *due == number)
         else {
             recorder.sample.counts.wrong += 1;
-            recorder.record_event(EventKind::Damage, format!("message {number} came out of order"));
+            recorder
+                .record_event(LinkEventKind::Damage, format!("message {number} came out of order"));
             self.server.link.reconnect(Disconnect::Dropped("its messages are out of order"), now);
             return;
         };
@@ -260,7 +261,7 @@ impl Probe {
             let way = if was_right { "back" } else { "out" };
             recorder.sample.counts.wrong += 1;
             recorder.record_event(
-                EventKind::Damage,
+                LinkEventKind::Damage,
                 format!("message {number} passed its CRC but was changed on the way {way}"),
             );
         }
@@ -285,8 +286,10 @@ impl Probe {
         known.damaged_frames = status.damaged_frames;
         counts.crc_errors = counts.crc_errors.saturating_add(damaged);
         if damaged > 0 {
-            recorder
-                .record_event(EventKind::Damage, "a frame failed its checks on the way out".into());
+            recorder.record_event(
+                LinkEventKind::Damage,
+                "a frame failed its checks on the way out".into(),
+            );
         }
     }
 
@@ -310,13 +313,13 @@ impl Probe {
             let to = if has_restarted { ", to a new process" } else { "" };
             lock(&self.recorder).sample.counts.reconnects += 1;
             self.record_event(
-                EventKind::Recovery,
+                LinkEventKind::Recovery,
                 format!("connected again after {:.1?}{to}", now - lost_at),
             );
         } else if now - self.started >= self.traffic.stall {
             lock(&self.recorder).sample.counts.stalls += 1;
             self.record_event(
-                EventKind::Stall,
+                LinkEventKind::Stall,
                 format!("no connection for the first {:.1?}", now - self.started),
             );
         }
@@ -329,9 +332,9 @@ impl Probe {
         recorder.sample.counts.lost_connections += 1;
         if let Disconnect::Damaged(_) = cause {
             recorder.sample.counts.crc_errors += 1;
-            recorder.record_event(EventKind::Damage, format!("{cause} on the way back"));
+            recorder.record_event(LinkEventKind::Damage, format!("{cause} on the way back"));
         } else {
-            recorder.record_event(EventKind::Lost, format!("lost the connection: {cause}"));
+            recorder.record_event(LinkEventKind::Lost, format!("lost the connection: {cause}"));
         }
     }
 
@@ -352,7 +355,7 @@ impl Probe {
         if waited >= self.traffic.stall && !connection.is_stalled {
             connection.is_stalled = true;
             lock(&self.recorder).sample.counts.stalls += 1;
-            self.record_event(EventKind::Stall, format!("no echo for {waited:.1?}"));
+            self.record_event(LinkEventKind::Stall, format!("no echo for {waited:.1?}"));
         } else if waited >= give_up_after {
             // Heartbeats still come, so the path fails only on the way out, or for large packets.
             self.server.link.reconnect(Disconnect::Dropped("heartbeats came, but no echo"), now);
@@ -368,7 +371,7 @@ impl Probe {
         }
     }
 
-    fn record_event(&self, kind: EventKind, text: String) {
+    fn record_event(&self, kind: LinkEventKind, text: String) {
         lock(&self.recorder).record_event(kind, text);
     }
 }

@@ -4,7 +4,7 @@ use std::mem;
 use std::time::Instant;
 
 use crate::histogram::DurationHistogram;
-use crate::protocol::{EventKind, LinkSample};
+use crate::protocol::{LinkEventKind, LinkSample};
 
 /// The most events in one link's sample. Further events are left out, but still counted.
 const MAX_EVENTS: usize = 32;
@@ -28,7 +28,7 @@ impl SampleRecorder {
         }
     }
 
-    pub fn record_event(&mut self, kind: EventKind, text: String) {
+    pub fn record_event(&mut self, kind: LinkEventKind, text: String) {
         if self.sample.events.len() < MAX_EVENTS {
             let seconds = self.seconds_at_start + self.started.elapsed().as_secs_f64();
             self.sample.events.push((seconds, kind, text));

@@ -8,7 +8,7 @@ use outrigger_transport::{Address, Options};
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{
-    BurstRequest, BurstResult, ControlReply, ControlRequest, Flow, StreamConfig,
+    BurstRequest, BurstResult, ControlReply, ControlRequest, StreamConfig, StreamDirection,
 };
 use crate::{Client, Error, Machine, Stopper, Timing};
 pub(crate) use streams::Streams;
@@ -17,7 +17,7 @@ pub(crate) use streams::Streams;
 /// receivers confirmed, and no heads or frame headers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Throughput {
+pub struct ThroughputResult {
     /// The bytes in each message's body.
     pub size: u64,
     /// The number of messages that arrived, over all streams.
@@ -39,7 +39,7 @@ pub struct Throughput {
 }
 
 /// A throughput test with its open connections, which are reused from one message size to the next.
-pub struct Load {
+pub struct ThroughputTest {
     /// The control connection to the server, over which its CPU time is read.
     server: Client,
     config: StreamConfig,
@@ -54,7 +54,7 @@ enum StreamClients {
     Remote(Vec<Client>),
 }
 
-impl Load {
+impl ThroughputTest {
     /// The most streams that one client may have in each direction.
     pub const MAX_STREAMS: usize = streams::MAX_STREAMS;
 
@@ -65,7 +65,7 @@ impl Load {
         server: &Address,
         clients: &[Address],
         streams: usize,
-        flow: Flow,
+        flow: StreamDirection,
         options: &Options,
         stopper: &Stopper,
     ) -> Result<Self, Error> {
@@ -99,7 +99,7 @@ impl Load {
     /// Measures messages of `size` bytes, with every queue kept full. One clock runs from before
     /// the first send until the last confirmation. So bytes that only reached a buffer never count,
     /// and the rates of streams that took turns are not added up.
-    pub fn measure(&mut self, size: u64, timing: Timing) -> Result<Throughput, Error> {
+    pub fn measure(&mut self, size: u64, timing: Timing) -> Result<ThroughputResult, Error> {
         self.check_size(size)?;
         self.burst(size, timing.warm_up)?;
         let server_cpu_before = self.server.status()?.cpu_seconds;
@@ -110,11 +110,11 @@ impl Load {
 
         let messages =
             sent.iter().chain(&received).fold(0u64, |sum, &each| sum.saturating_add(each));
-        let directions = if self.config.flow == Flow::Both { 2.0 } else { 1.0 };
+        let directions = if self.config.flow == StreamDirection::Both { 2.0 } else { 1.0 };
         let rate = |messages: u64| messages as f64 * size as f64 / seconds;
         let gigabytes = messages as f64 * size as f64 / 1e9;
         let per_gigabyte = |cpu: f64| if gigabytes > 0.0 { cpu / gigabytes } else { 0.0 };
-        Ok(Throughput {
+        Ok(ThroughputResult {
             size,
             messages,
             seconds,
