@@ -248,7 +248,7 @@ fn a_delay_slows_both_directions_and_breaks_nothing() {
 }
 
 #[test]
-fn a_harm_that_meets_no_byte_has_not_fired() {
+fn a_fault_that_meets_no_byte_has_not_fired() {
     let mut rig = Rig::new();
     let flip = rig.proxy.inject(NetworkFault::Flip { direction: ToServer, after: 1 << 20, bit: 0 });
     rig.trainer.step().unwrap();

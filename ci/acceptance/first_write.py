@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from cluster import Cluster, Flags, Process, check, edited, example, finish
+from harness import Cluster, Flags, Process, check, edited, example, finish
 
 # The flags of the original report, except for the port, the interface and the GPU.
 COMMON = ["--ports_num=8", "--ports_num_for_sparse=2", "--num_gradient_servers=2", "--use_gpu=0"]

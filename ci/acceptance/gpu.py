@@ -10,8 +10,8 @@ from pathlib import Path
 import gpu_jobs
 import gpu_refusals
 import gpu_speed
-from cluster import Cluster, Failed
 from gpu_host import Host, installed_wheels
+from harness import Cluster, Failed
 
 CHECKS: dict[str, Callable[[Host, Cluster], None]] = {
     "layers": gpu_jobs.layers,

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from cluster import TIMEOUT_SECONDS, ROOT, Failed, check
+from harness import ROOT, TIMEOUT_SECONDS, Failed, check
 
 
 def installed_wheels() -> list[Path]:

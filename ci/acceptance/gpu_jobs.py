@@ -1,7 +1,7 @@
 """Checks the GPU back end's layers, that kills change no bit, and that models learn."""
 
-from cluster import Cluster, Flags, Process, check, edited, example, finish, hosts
 from gpu_host import Host
+from harness import Cluster, Flags, Process, check, edited, example, finish, hosts
 
 GPU = ["--use_gpu=1"]
 # The most by which a test figure may differ from the CPU's.

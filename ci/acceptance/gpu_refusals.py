@@ -5,9 +5,9 @@ import itertools
 import re
 from collections.abc import Mapping
 
-from cluster import Cluster, Flags, check, example
 from gpu_host import Host
 from gpu_jobs import GPU, alexnet, training
+from harness import Cluster, Flags, check, example
 
 LIBRARIES = {"cuda": "the NVIDIA driver", "nvrtc": "NVRTC", "cublas": "cuBLAS", "cudnn": "cuDNN"}
 NEEDS = "--use_gpu=1 needs CUDA, but "

@@ -6,9 +6,9 @@ import statistics
 import subprocess
 import sys
 
-from cluster import ROOT, Cluster, Failed, check, finish
 from gpu_host import Host
 from gpu_jobs import GPU, alexnet, start_job, training
+from harness import ROOT, Cluster, Failed, check, finish
 
 GOAL = 1.2
 STEPS, WARM_UP, SHARDS = 30, 10, 8

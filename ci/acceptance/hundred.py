@@ -8,7 +8,7 @@ import random
 import re
 import time
 
-from cluster import Cluster, Flags, Process, check, example, finish, hosts, sockets
+from harness import Cluster, Flags, Process, check, example, finish, hosts, sockets
 
 FEW_FILES = ["prlimit", "--nofile=1024"]
 # The main thread, and one each for signals, for a shard or the client, for a disk or a file.

@@ -11,7 +11,7 @@ import first_write
 import hundred
 import many_rows
 import towers
-from cluster import ROOT, Cluster, Failed, check
+from harness import ROOT, Cluster, Failed, check
 
 
 def big_save(cluster: Cluster) -> None:

@@ -8,7 +8,7 @@ import re
 import signal
 import time
 
-from cluster import Cluster, Flags, Process, check, edited, example, finish, hosts, sockets
+from harness import Cluster, Flags, Process, check, edited, example, finish, hosts, sockets
 
 WORDS_A_SIDE = 50
 

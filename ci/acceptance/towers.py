@@ -9,7 +9,7 @@ import math
 import random
 import re
 
-from cluster import Cluster, Flags, Process, check, edited, example, finish, hosts
+from harness import Cluster, Flags, Process, check, edited, example, finish, hosts
 
 TOTAL_BATCH = 256
 WHOLE_LINE = r"(\d{4}-\d\d-\d\dT[\d:.]+Z +(INFO|WARN) |error: )(?!.*\d\dT[\d:.]+Z).*"
