@@ -67,7 +67,7 @@ pub struct Malformed {
 }
 
 impl Malformed {
-    /// The cause of an error from this crate, if that cause is the file's bytes.
+    /// Extracts the `Malformed` from an I/O error of this crate, if bad bytes caused the error.
     pub fn cause_of(error: &io::Error) -> Option<Self> {
         error.get_ref()?.downcast_ref().copied()
     }
@@ -86,20 +86,23 @@ pub fn read(path: &Path, max_bytes: u64) -> io::Result<String> {
 
 /// Turns a stream into UTF-8 without a byte-order mark.
 ///
-/// It gives all the text before a [`Malformed`] byte, then that error, and then nothing more.
+/// The decoder gives all the text before a [`Malformed`] byte, then that error, and then nothing
+/// more.
 pub struct Decoder<R> {
     source: BufReader<R>,
     decoder: encoding_rs::Decoder,
     buffer: Box<[u8]>,
+    /// The part of `buffer` that has been decoded and not yet consumed.
     unread: Range<usize>,
-    /// The line feeds and the carriage returns so far. A file may end its lines with either.
+    /// The counts of line feeds and of carriage returns so far. A file may end its lines with
+    /// either.
     line_ends: [u64; 2],
     has_ended: bool,
     error: Option<Malformed>,
 }
 
 impl<R: Read> Decoder<R> {
-    /// A byte-order mark overrides `charset`.
+    /// Decodes `source` from `charset`, unless a byte-order mark names another encoding.
     pub fn new(source: R, charset: Charset) -> Self {
         Self {
             source: BufReader::with_capacity(BUFFER_BYTES, source),
@@ -137,10 +140,12 @@ impl<R: Read> BufRead for Decoder<R> {
         while self.unread.is_empty() && !self.has_ended {
             self.decode_more()?;
         }
-        match self.error.take_if(|_| self.unread.is_empty()) {
-            Some(error) => Err(io::Error::new(io::ErrorKind::InvalidData, error)),
-            None => Ok(&self.buffer[self.unread.clone()]),
+        if self.unread.is_empty()
+            && let Some(error) = self.error.take()
+        {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, error));
         }
+        Ok(&self.buffer[self.unread.clone()])
     }
 
     fn consume(&mut self, count: usize) {

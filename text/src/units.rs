@@ -1,6 +1,7 @@
-//! Figures as people read them. Sizes are binary, and rates decimal as on a network card.
+//! Formats figures for people. Sizes use binary units, and rates use decimal units, as network
+//! cards do.
 
-/// In the largest unit that keeps it exact.
+/// Formats a size in the largest unit that keeps it exact, as in `4 KiB` or `4097 B`.
 pub fn size(bytes: u64) -> String {
     let fits = |&(_, unit): &(&str, u64)| bytes >= unit && bytes.is_multiple_of(unit);
     let units = [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
@@ -8,32 +9,32 @@ pub fn size(bytes: u64) -> String {
     format!("{} {name}", bytes / unit)
 }
 
-/// As `1.50 GiB`.
+/// Formats an amount of memory, as in `1.50 GiB`.
 pub fn memory(bytes: u64) -> String {
     scaled(bytes as f64, 1024.0, &[" B", " KiB", " MiB", " GiB", " TiB"])
 }
 
-/// As `2.50 GB/s`.
+/// Formats a transfer rate, as in `2.50 GB/s`.
 pub fn rate(bytes_per_second: f64) -> String {
     scaled(bytes_per_second, 1000.0, &[" B/s", " kB/s", " MB/s", " GB/s", " TB/s"])
 }
 
-/// As `12.3 ms`.
+/// Formats a short duration, as in `12.3 ms`.
 pub fn time(microseconds: f64) -> String {
     scaled(microseconds, 1000.0, &[" µs", " ms", " s"])
 }
 
-/// As `1.20 M`.
+/// Formats a count, as in `1.20 M`.
 pub fn count(count: f64) -> String {
     scaled(count, 1000.0, &["", " k", " M", " G"])
 }
 
-/// As `12.5%`.
+/// Formats a share of 1 as a percentage, as in `12.5%`.
 pub fn percent(share: f64) -> String {
     format!("{}%", three_digits(100.0 * share))
 }
 
-/// As `1:02:03`, with tenths for a time that has them.
+/// Formats a long duration, as in `1:02:03`, with tenths of a second if there are any.
 pub fn clock(seconds: f64) -> String {
     let tenths = (seconds * 10.0).round() as u64;
     let (whole, tenth) = (tenths / 10, tenths % 10);
@@ -41,7 +42,7 @@ pub fn clock(seconds: f64) -> String {
     format!("{}:{:02}:{:02}{fraction}", whole / 3600, whole / 60 % 60, whole % 60)
 }
 
-/// As `1 stall` or `2 stalls`.
+/// Formats a count with its noun, as in `1 stall` or `2 stalls`.
 pub fn plural(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
@@ -58,12 +59,13 @@ pub fn list(items: &[impl std::fmt::Display]) -> String {
 fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value >= step - 0.5 && unit + 1 < units.len() {
-        (value, unit) = (value / step, unit + 1);
+        value /= step;
+        unit += 1;
     }
     format!("{}{}", three_digits(value), units[unit])
 }
 
-/// With as many decimals as make three digits.
+/// Formats a number with as many decimals as make three digits.
 pub fn three_digits(value: f64) -> String {
     match value {
         0.0 => "0".into(),

@@ -2,30 +2,32 @@
 
 use super::classes::ClassIndex;
 use super::encoding::{Encoding, Moments};
-use super::record::Packing;
+use super::record::RecordLayout;
 use super::schema::Label;
-use super::sketch::{self, Sketch};
+use super::sketch::{self, CountMinSketch};
 
-/// Some samples, row after row. Its buffers are reused from step to step.
+/// A batch of samples, stored row after row. The buffers are reused from step to step.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Batch {
-    /// Each row's class, or the number to predict; 1 where there is no label.
+    /// Each row's class index, or the number to predict. It is 1 for data without a label.
     pub labels: Vec<f32>,
-    /// One for each row, as a multiple of the data's mean weight; empty if there is no weight column.
+    /// Each row's sample weight, as a multiple of the data's mean weight. Empty if the data has no
+    /// weight column.
     pub sample_weights: Vec<f32>,
     /// Each row's scaled numbers, or its pixels from 0 to 1.
     pub numbers: Vec<f32>,
     /// The keys of every field of every row. Equal values have equal keys, whatever their column.
     pub keys: Vec<u64>,
-    /// One for each key.
+    /// The multiplier of each key: the feature's value in LibSVM, and 1 in a table.
     pub weights: Vec<f32>,
-    /// For every field of every row, where its keys end. A field may be empty.
+    /// For every field of every row, the index in `keys` at which the field ends. A field may be
+    /// empty.
     pub field_ends: Vec<usize>,
-    /// If a column is counted, a hash of each row's whole value in it.
+    /// For a loss that counts a column: a hash of each row's whole value in that column.
     pub items: Vec<u64>,
-    /// In a training set, how often each of those occurs in the data of all ranks. With sample
-    /// weights it is the item's total weight over the row's own, so that a row is a wrong answer for
-    /// the others in proportion to its weight.
+    /// In a training set, how often each of `items` occurs in the data of all ranks. With sample
+    /// weights, the count is the item's total weight divided by the row's own weight. A row then
+    /// acts as a negative example for the other rows in proportion to its weight.
     pub item_counts: Vec<f32>,
 }
 
@@ -46,34 +48,34 @@ impl Batch {
     }
 }
 
-/// Applies an encoding to packed records.
+/// Turns packed records into the rows of a batch, by scaling numbers and numbering classes.
 pub(super) struct Encoder<'a> {
-    pub packing: Packing,
+    pub record_layout: RecordLayout,
     moments: &'a [Moments],
     classes: ClassIndex,
     counted_field: Option<usize>,
-    counts: Option<&'a Sketch>,
+    counts: Option<&'a CountMinSketch>,
     weighting: Weighting,
 }
 
-/// What the sample weights mean.
+/// How the sample weights in the files are interpreted.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Weighting {
-    /// Only their ratios matter, so each is divided by this mean.
+    /// Only the ratios between weights matter, so each weight is divided by `mean`.
     Relative { mean: f64 },
-    /// As in a job of format 1, which must end as it began.
+    /// Weights are used unchanged. A job of format 1 began this way, and must go on this way.
     AsWritten,
 }
 
 impl<'a> Encoder<'a> {
     pub fn new(
         encoding: &'a Encoding,
-        packing: Packing,
-        counts: Option<&'a Sketch>,
+        record_layout: RecordLayout,
+        counts: Option<&'a CountMinSketch>,
         weighting: Weighting,
     ) -> Self {
         Self {
-            packing,
+            record_layout,
             moments: &encoding.moments,
             classes: ClassIndex::new(&encoding.classes),
             counted_field: encoding.schema.counted_field(),
@@ -82,10 +84,10 @@ impl<'a> Encoder<'a> {
         }
     }
 
-    /// Adds a row to the batch. `None` if the record was not made for this encoding.
+    /// Adds a row to the batch. Returns `None` if the record was not packed for this encoding.
     pub fn append(&self, record: &[u8], batch: &mut Batch) -> Option<()> {
-        let record = self.packing.unpack(record)?;
-        batch.labels.push(match self.packing.label {
+        let record = self.record_layout.unpack(record)?;
+        batch.labels.push(match self.record_layout.label {
             Label::Classes => self.classes.of(record.label)? as f32,
             Label::Number => f32::from_bits(record.label as u32),
             Label::Positive | Label::None => 1.0,
@@ -104,13 +106,13 @@ impl<'a> Encoder<'a> {
         batch.keys.extend(record.keys.iter().copied().map(u64::from_le_bytes));
         batch.weights.extend(floats(record.values));
         batch.weights.resize(batch.keys.len(), 1.0);
-        if self.packing.is_libsvm {
+        if self.record_layout.is_libsvm {
             batch.field_ends.push(batch.keys.len());
         } else if record.lengths.is_empty() {
             batch.field_ends.extend(first_key + 1..batch.keys.len() + 1);
         } else {
             let (mut end, mut lengths) = (first_key, record.lengths.iter());
-            for &is_sequence in &self.packing.is_sequence {
+            for &is_sequence in &self.record_layout.is_sequence {
                 end += if is_sequence { u32::from_le_bytes(*lengths.next()?) as usize } else { 1 };
                 batch.field_ends.push(end);
             }

@@ -1,4 +1,4 @@
-//! A file's bytes, decompressed if they begin as gzip or zstd does.
+//! Opens a file as a stream of bytes, and decompresses gzip and zstd.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -8,6 +8,7 @@ use flate2::bufread::MultiGzDecoder;
 
 use crate::error::{Error, Result};
 
+/// The decompressed content of a file.
 pub(super) type Bytes = Box<dyn Read + Send>;
 
 pub(super) fn open(path: &Path) -> Result<Bytes> {
@@ -15,7 +16,7 @@ pub(super) fn open(path: &Path) -> Result<Bytes> {
         let mut file = BufReader::new(File::open(path)?);
         Ok(match file.fill_buf()? {
             [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(file)),
-            // The second is a skippable frame, with which pzstd begins.
+            // The second pattern is a skippable frame, which pzstd writes first.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
                 Box::new(zstd::Decoder::with_buffer(file)?)
             }
@@ -25,15 +26,16 @@ pub(super) fn open(path: &Path) -> Result<Bytes> {
     open().map_err(Error::unreadable(path))
 }
 
-/// Enough of the beginning to tell the format by.
+/// Reads enough of a file's first bytes to recognise its format.
 pub(super) fn magic(path: &Path) -> Result<Vec<u8>> {
     let mut magic = Vec::new();
     open(path)?.take(512).read_to_end(&mut magic).map_err(Error::unreadable(path))?;
     Ok(magic)
 }
 
-/// What to do with a file of a well-known binary format that is not read, given how it begins.
-pub(super) fn unread_format(start: &[u8]) -> Option<&'static str> {
+/// If `start` is the beginning of a well-known binary format that is not supported, returns advice
+/// for the user.
+pub(super) fn unsupported_format(start: &[u8]) -> Option<&'static str> {
     // A table's header may begin with the same letters, so those formats need a binary byte too.
     let is_binary = start.iter().any(|&byte| byte < b'\t');
     Some(match start {
@@ -67,7 +69,7 @@ pub(super) fn unread_format(start: &[u8]) -> Option<&'static str> {
         _ if is_binary && start.get(257..262) == Some(b"ustar") => {
             "this is a tar archive; unpack it"
         }
-        // A length of eight bytes, its checksum, and the first tag of an Example.
+        // A record's length in eight bytes, its checksum, and the first tag of a tf.Example.
         [_, _, _, 0, 0, 0, 0, 0, _, _, _, _, 0x0a, ..] => {
             "this is a TFRecord file; save it as Parquet"
         }

@@ -1,10 +1,10 @@
-//! A file of packed records in small blocks, any of which can be read alone.
+//! The cache: a file of packed records in small blocks, any of which can be read alone.
 //!
 //! ```text
-//! file     block…  offsets  counts  summary  summary's length
+//! file     block…  offsets  counts  footer  footer's length
 //! block    (length  record)…  CRC-32 of the block's number and records
 //! offsets  where each block starts, and where the last one ends
-//! counts   a sketch, if a column is counted; the summary has its CRC-32
+//! counts   a count-min sketch, if a column is counted; the footer has its CRC-32
 //! ```
 //!
 //! Lengths and offsets are little-endian u64. The offsets stay on disk, also while the file is
@@ -20,59 +20,64 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use super::encoding::Encoding;
-use super::record::{Packing, Record};
-use super::sketch::Sketch;
+use super::record::{Record, RecordLayout};
+use super::sketch::CountMinSketch;
 use crate::error::{Error, Result};
 use crate::folder::{self, Folder};
 use crate::json;
 
-/// Small, so that a shuffle window draws on thousands of places in the data.
+/// Blocks are small, so that a shuffle window draws on thousands of places in the data.
 ///
-/// Blocks and windows are measured in nominal bytes, which count a number as 32 bits. They decide
-/// the order of the samples, in which a stored job has its position.
+/// Blocks and windows are measured in nominal bytes, which count each number as 32 bits although it
+/// is stored in 64. Their sizes decide the order of the samples, and a stored job holds a position
+/// in that order, so they must not change.
 const BLOCK_BYTES: usize = 16 << 10;
 const WORD: u64 = size_of::<u64>() as u64;
 
-/// How much some files hold, for all ranks together.
+/// The numbers of records and keys in a data set, for all ranks together.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(crate) struct Size {
+pub(crate) struct DataSize {
     pub records: u64,
     pub keys: u64,
-    /// Bad lines.
+    /// The bad lines that were skipped.
     pub skipped: u64,
 }
 
-/// What a cache says of the data that it was made from.
+/// Describes the data that a cache was built from, to decide whether the cache can be reused.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Origin {
+pub(super) struct CacheInfo {
     /// A digest of everything that decides the cache's content.
     pub fingerprint: String,
-    /// A digest of what the encoding was inferred from, unless it was given.
+    /// A digest of the saved model that took part in inferring the encoding. `None` if the encoding
+    /// was given.
     pub inferred_from: Option<String>,
-    pub size: Size,
+    pub size: DataSize,
     pub mean_weight: f64,
     pub encoding: Encoding,
 }
 
+/// The JSON at the end of a cache file.
 #[derive(Serialize, Deserialize)]
-struct Summary {
-    origin: Origin,
+struct CacheFooter {
+    origin: CacheInfo,
     blocks: u64,
     block_bytes: u64,
     nominal_bytes: u64,
     counts_crc32: Option<u32>,
 }
 
+/// Writes a cache under a temporary name, and renames the file once it is complete.
 pub(super) struct CacheWriter {
     path: PathBuf,
     file: BufWriter<NamedTempFile>,
     block_ends: BufWriter<NamedTempFile>,
-    pub counts: Option<Sketch>,
+    pub counts: Option<CountMinSketch>,
     block: Vec<u8>,
     blocks: u64,
     block_bytes: u64,
-    /// The bytes that are not nominal ones, in the current block and in those before it.
+    /// The bytes of the current block that do not count as nominal bytes.
     extra_in_block: usize,
+    /// The same total for all earlier blocks.
     extra_before: u64,
 }
 
@@ -91,21 +96,21 @@ impl CacheWriter {
         })
     }
 
-    pub fn append(&mut self, record: &Record, packing: &Packing) -> Result<()> {
+    pub fn append(&mut self, record: &Record, record_layout: &RecordLayout) -> Result<()> {
         let length_at = self.block.len();
         let start = length_at + WORD as usize;
         self.block.resize(start, 0);
-        packing.pack(record, &mut self.block);
+        record_layout.pack(record, &mut self.block);
         let length = (self.block.len() - start) as u64;
         self.block[length_at..start].copy_from_slice(&length.to_le_bytes());
-        self.extra_in_block += packing.bytes_for_precision();
+        self.extra_in_block += record_layout.bytes_for_precision();
         if self.block.len() - self.extra_in_block >= BLOCK_BYTES {
             self.end_block().map_err(Error::storage(&self.path))?;
         }
         Ok(())
     }
 
-    pub fn finish(self, origin: Origin) -> Result<Cache> {
+    pub fn finish(self, origin: CacheInfo) -> Result<Cache> {
         let path = self.path.clone();
         self.publish(origin).map_err(Error::storage(&path))
     }
@@ -121,7 +126,7 @@ impl CacheWriter {
         self.block_ends.write_all(&self.block_bytes.to_le_bytes())
     }
 
-    fn publish(mut self, origin: Origin) -> io::Result<Cache> {
+    fn publish(mut self, origin: CacheInfo) -> io::Result<Cache> {
         if !self.block.is_empty() {
             self.end_block()?;
         }
@@ -130,27 +135,27 @@ impl CacheWriter {
         self.file.write_all(&0u64.to_le_bytes())?;
         io::copy(&mut block_ends, &mut self.file)?;
 
-        let counts = self.counts.as_ref().map(Sketch::bytes);
+        let counts = self.counts.as_ref().map(CountMinSketch::bytes);
         self.file.write_all(counts.unwrap_or_default())?;
 
         let counts_crc32 = counts.map(crc32fast::hash);
-        let summary = Summary {
+        let footer = CacheFooter {
             origin,
             blocks: self.blocks,
             block_bytes: self.block_bytes,
             nominal_bytes: self.block_bytes - self.extra_before,
             counts_crc32,
         };
-        let sealed = json::seal(&summary);
+        let sealed = json::seal(&footer);
         self.file.write_all(&sealed)?;
         self.file.write_all(&(sealed.len() as u64).to_le_bytes())?;
 
         let file = self.file.into_inner()?.persist(&self.path)?;
         file.unlock()?;
-        // Training need not wait: what a power loss leaves of it meanwhile fails a checksum.
+        // Training need not wait for the sync: a cache that a power loss damages fails a checksum.
         let unsynced = file.try_clone()?;
         std::thread::Builder::new().name("sync".into()).spawn(move || unsynced.sync_data())?;
-        Ok(Cache { path: self.path, file, summary, counts: self.counts })
+        Ok(Cache { path: self.path, file, footer, counts: self.counts })
     }
 }
 
@@ -161,14 +166,15 @@ fn checksum(block: u64, records: &[u8]) -> [u8; 4] {
     hasher.finalize().to_le_bytes()
 }
 
+/// An open cache file, from which a sampler reads blocks in any order.
 pub(super) struct Cache {
     path: PathBuf,
     file: File,
-    summary: Summary,
-    counts: Option<Sketch>,
+    footer: CacheFooter,
+    counts: Option<CountMinSketch>,
 }
 
-/// Blocks in memory, and where each of their records lies.
+/// Blocks that have been read into memory, with the byte range of each of their records.
 #[derive(Default)]
 pub(super) struct Blocks {
     pub bytes: Vec<u8>,
@@ -183,46 +189,46 @@ impl Blocks {
 }
 
 impl Cache {
-    /// The cache at `path`, if there is a whole one with this fingerprint.
+    /// Opens the cache at `path`. Returns `None` unless it is complete and has this fingerprint.
     pub fn open(path: &Path, fingerprint: &str) -> Option<Self> {
         let file = File::open(path).ok()?;
-        let summary_end = file.metadata().ok()?.len().checked_sub(WORD)?;
-        let [length] = read_words(&file, summary_end).ok()?;
-        let summary_start = summary_end.checked_sub(length)?;
+        let footer_end = file.metadata().ok()?.len().checked_sub(WORD)?;
+        let [length] = read_words(&file, footer_end).ok()?;
+        let footer_start = footer_end.checked_sub(length)?;
         let mut sealed = vec![0; usize::try_from(length).ok()?];
-        file.read_exact_at(&mut sealed, summary_start).ok()?;
-        let summary: Summary = json::unseal(&sealed)?;
-        if summary.origin.fingerprint != fingerprint {
+        file.read_exact_at(&mut sealed, footer_start).ok()?;
+        let footer: CacheFooter = json::unseal(&sealed)?;
+        if footer.origin.fingerprint != fingerprint {
             return None;
         }
-        let counts = match summary.counts_crc32 {
-            Some(crc32) => Some(read_counts(&file, summary_start, crc32)?),
+        let counts = match footer.counts_crc32 {
+            Some(crc32) => Some(read_counts(&file, footer_start, crc32)?),
             None => None,
         };
-        Some(Self { path: path.to_owned(), file, summary, counts })
+        Some(Self { path: path.to_owned(), file, footer, counts })
     }
 
-    pub fn counts(&self) -> Option<&Sketch> {
+    pub fn counts(&self) -> Option<&CountMinSketch> {
         self.counts.as_ref()
     }
 
-    pub fn origin(&self) -> &Origin {
-        &self.summary.origin
+    pub fn origin(&self) -> &CacheInfo {
+        &self.footer.origin
     }
 
     pub fn blocks(&self) -> u64 {
-        self.summary.blocks
+        self.footer.blocks
     }
 
     pub fn nominal_bytes(&self) -> u64 {
-        self.summary.nominal_bytes
+        self.footer.nominal_bytes
     }
 
     fn bytes(&self) -> u64 {
-        self.summary.block_bytes
+        self.footer.block_bytes
     }
 
-    /// Adds a block to `into`, once its checksum holds.
+    /// Appends a block to `into`, and verifies the block's checksum.
     pub fn read(&self, block: u64, into: &mut Blocks) -> Result<()> {
         let failed = |cause: io::Error| match cause.kind() {
             io::ErrorKind::UnexpectedEof => self.discard(),
@@ -249,7 +255,8 @@ impl Cache {
     }
 }
 
-/// Checks the block that starts at `at` and lists its records. `None` if it is damaged.
+/// Verifies the block that starts at byte `at`, and lists its records. Returns `None` if the block
+/// is damaged.
 fn find_records(block: u64, mut at: usize, blocks: &mut Blocks) -> Option<()> {
     let (mut records, stored) = blocks.bytes[at..].split_last_chunk()?;
     if checksum(block, records) != *stored {
@@ -264,8 +271,8 @@ fn find_records(block: u64, mut at: usize, blocks: &mut Blocks) -> Option<()> {
     Some(())
 }
 
-fn read_counts(file: &File, end: u64, crc32: u32) -> Option<Sketch> {
-    let mut counts = Sketch::new();
+fn read_counts(file: &File, end: u64, crc32: u32) -> Option<CountMinSketch> {
+    let mut counts = CountMinSketch::new();
     let start = end.checked_sub(counts.bytes().len() as u64)?;
     file.read_exact_at(counts.bytes_mut(), start).ok()?;
     (crc32fast::hash(counts.bytes()) == crc32).then_some(counts)

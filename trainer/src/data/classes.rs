@@ -1,30 +1,23 @@
-//! Which labels are classes, in which order, and which are mistakes.
+//! Decides which labels are classes, in which order, and which are outliers: labels that are
+//! probably mistakes.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::record::{Reader, label_id};
+use super::option_names::{CLASSES, LABEL};
+use super::record::{RecordReader, label_id};
 use super::settings::MAX_CLASSES;
 use super::value::number::{Parsed, is_whole};
+use super::value::truth::{TRUTH_WORDS, truth};
 use crate::error::{Location, Result, listed, quoted};
 
-/// Other spellings of the labels 0 and 1.
-pub(super) const TRUTH_WORDS: [[&str; 2]; 8] = [
-    ["false", "true"],
-    ["no", "yes"],
-    ["falsch", "wahr"],
-    ["faux", "vrai"],
-    ["f", "t"],
-    ["F", "T"],
-    ["n", "y"],
-    ["N", "Y"],
-];
-/// Leaves room for strays beside the most classes.
+/// The most different labels that are counted. The limit leaves room for outliers beside the
+/// classes.
 const MAX_LABELS: usize = 2 * MAX_CLASSES;
 const MAX_LABEL_BYTES: usize = 1_000;
 /// With fewer records than this, a label's rarity says nothing.
 const RECORDS_TO_JUDGE_RARITY: u64 = 50;
 
-/// Finds a label's class.
+/// Maps the hash of a label to the index of its class.
 pub(super) struct ClassIndex(HashMap<u64, u32>);
 
 impl ClassIndex {
@@ -44,73 +37,92 @@ impl ClassIndex {
     }
 }
 
-/// What is known of the classes before the labels are seen.
+/// What the settings, the model and the data's format say of the classes before any label is read.
 #[derive(Clone, Copy)]
-pub(super) struct Expected {
+pub(super) struct ClassHints {
+    /// The number of classes, if the user gave it.
     pub declared: Option<usize>,
-    /// The labels name folders, so none is a slip of the hand.
+    /// The labels are the names of folders, so none is a typing mistake.
     pub are_deliberate: bool,
-    /// The label's column is named for a click, which has two classes.
+    /// The label's column has a name such as `click`, which implies two classes.
     pub is_click: bool,
-    /// The label says whether the first of a pair ranks higher. It may always be yes.
+    /// The label says whether the first of a pair ranks higher, so every label may be yes.
     pub is_pairwise: bool,
 }
 
-/// The labels of the training data.
+/// Counts the labels of the training data, to choose the classes from.
 #[derive(Default)]
-pub(super) struct Labels {
+pub(super) struct LabelCounts {
     seen: BTreeMap<String, Occurrences>,
 }
 
+/// How often one label occurs, and where it occurs first.
 struct Occurrences {
     count: u64,
-    /// How many other labels came before this one.
+    /// How many different labels were seen before this one.
     rank: usize,
     first: Location,
 }
 
-impl Labels {
-    pub fn add(&mut self, label: &str, reader: &dyn Reader) -> Result<Result<(), String>> {
+impl LabelCounts {
+    /// Counts one label. The inner error says why the record is a bad line, and the outer error
+    /// ends the scan.
+    pub fn add(&mut self, label: &str, reader: &dyn RecordReader) -> Result<Result<(), String>> {
         if let Some(occurrences) = self.seen.get_mut(label) {
             occurrences.count += 1;
         } else if self.seen.len() == MAX_LABELS {
-            return Err(reader.place().refuse(too_many()));
+            return Err(reader.location().refuse(too_many()));
         } else if label.len() > MAX_LABEL_BYTES {
             return Ok(Err(not_classes(&format!("is over {MAX_LABEL_BYTES} bytes long"))));
         } else {
             let occurrences =
-                Occurrences { count: 1, rank: self.seen.len(), first: reader.place() };
+                Occurrences { count: 1, rank: self.seen.len(), first: reader.location() };
             self.seen.insert(label.to_owned(), occurrences);
         }
         Ok(Ok(()))
     }
 
-    /// The labels that would quietly become classes of their own, and where the first was seen.
-    pub fn strays(&self, expected: Expected) -> Option<(BTreeSet<String>, &str, Location)> {
+    /// Finds the labels that are probably mistakes, and would otherwise become classes of their
+    /// own. Returns all of them, the first of them, and where the first occurs.
+    pub fn outliers(&self, hints: ClassHints) -> Option<(BTreeSet<String>, &str, Location)> {
         let (numbers, words) = (self.records(is_number), self.records(|label| !is_number(label)));
         let is_rare = self.rarity_rule();
-        let is_stray = |label: &str| match expected.declared {
-            Some(2) if truth(label).is_some() => false,
-            Some(count) if numbers > words => !is_index(label, count),
-            Some(count) if self.seen.len() <= count => false,
-            _ if expected.are_deliberate => false,
-            _ if self.are_truths(|_| true) => false,
-            _ => match Parsed::plain(label.as_bytes()) {
+        let is_outlier = |label: &str| {
+            if let Some(count) = hints.declared {
+                if count == 2 && truth(label).is_some() {
+                    return false;
+                }
+                if numbers > words {
+                    return !is_index(label, count);
+                }
+                if self.seen.len() <= count {
+                    return false;
+                }
+            }
+            if hints.are_deliberate || self.are_truths(|_| true) {
+                return false;
+            }
+            match Parsed::plain(label.as_bytes()) {
                 Parsed::Value(number) if !is_whole(number) => true,
-                Parsed::Value(number) if expected.is_click && self.seen.len() > 2 => {
+                Parsed::Value(number) if hints.is_click && self.seen.len() > 2 => {
                     number != 0.0 && number != 1.0
                 }
-                Parsed::Other if are_strays(words, numbers) => !self.is_spelling_of_binary(label),
+                Parsed::Other if are_outliers(words, numbers) => !self.is_spelling_of_binary(label),
                 Parsed::Missing if numbers > words => true,
                 _ => is_rare(label) && !self.is_spelling_of_binary(label),
-            },
+            }
         };
-        let strays = || self.seen.iter().filter(|(label, _)| is_stray(label));
-        let (label, occurrences) = strays().min_by_key(|(_, occurrences)| occurrences.rank)?;
-        Some((strays().map(|(label, _)| label.clone()).collect(), label, occurrences.first.clone()))
+        let outliers = || self.seen.iter().filter(|(label, _)| is_outlier(label));
+        let (label, occurrences) = outliers().min_by_key(|(_, occurrences)| occurrences.rank)?;
+        Some((
+            outliers().map(|(label, _)| label.clone()).collect(),
+            label,
+            occurrences.first.clone(),
+        ))
     }
 
-    /// Tells the labels that are rare beside a task of two, or apart from a run of whole numbers.
+    /// Returns a test for labels that are suspiciously rare: beside two common classes, or outside
+    /// a run of consecutive whole numbers.
     fn rarity_rule(&self) -> impl Fn(&str) -> bool {
         let records = self.records(|_| true);
         let can_judge = records >= RECORDS_TO_JUDGE_RARITY.max(10 * self.seen.len() as u64);
@@ -119,7 +131,8 @@ impl Labels {
         let common = self.seen.iter().filter(|(_, occurrences)| is_common(occurrences));
         let common: Vec<Option<i64>> = common.map(|(label, _)| label.parse().ok()).collect();
         let is_binary = common.len() == 2;
-        // However large the data, labels that have under 1% beside two others are in doubt.
+        // However large the data is, the other labels are suspect if two labels have over 99% of
+        // the records.
         let mut counts: Vec<u64> =
             self.seen.values().map(|occurrences| occurrences.count).collect();
         counts.sort_unstable_by(|a, b| b.cmp(a));
@@ -129,7 +142,8 @@ impl Labels {
         let run = common.iter().copied().collect::<Option<BTreeSet<i64>>>().and_then(|common| {
             let (mut low, mut high) = (*common.first()?, *common.last()?);
             let is_run = common.len() > 2 && high.abs_diff(low) < common.len() as u64;
-            // Rare ends of a scale are classes. -1 is not one: it marks a missing label.
+            // Rare values at the ends of a scale are classes too, except -1, which marks a missing
+            // label.
             while low > 0 && self.seen.contains_key(&(low - 1).to_string()) {
                 low -= 1;
             }
@@ -165,62 +179,67 @@ impl Labels {
             .sum()
     }
 
-    pub fn remove(&mut self, strays: &BTreeSet<String>) {
-        self.seen.retain(|label, _| !strays.contains(label));
+    pub fn remove(&mut self, outliers: &BTreeSet<String>) {
+        self.seen.retain(|label, _| !outliers.contains(label));
     }
 
     pub fn are_all_in(&self, classes: &ClassIndex) -> bool {
         self.seen.keys().all(|label| classes.of(label_id(label)).is_some())
     }
 
-    /// Refuses labels that name no classes at all. To be asked before looking for strays.
-    pub fn check_variety(&self, expected: Expected) -> Result<(), String> {
+    /// Refuses labels that are no classes at all, such as ids or fractions. Call this before
+    /// `outliers`.
+    pub fn check_variety(&self, hints: ClassHints) -> Result<(), String> {
         let (records, count) = (self.records(|_| true), self.seen.len());
-        let is_free = expected.declared.is_none() && !expected.are_deliberate;
+        let is_free = hints.declared.is_none() && !hints.are_deliberate;
         if is_free && records >= RECORDS_TO_JUDGE_RARITY && count as u64 * 2 > records {
             return Err(not_classes(&format!("has {count} different values in {records} records")));
         }
         let fractions = self.records(|label| {
             label.parse().is_ok_and(|number: f64| !is_whole(number) && is_number(label))
         });
-        if !expected.are_deliberate && fractions > 0 && !are_strays(fractions, records - fractions)
-        {
+        if !hints.are_deliberate && fractions > 0 && !are_outliers(fractions, records - fractions) {
             return Err(not_classes("has fractions, such as a probability or a rating has"));
         }
         Ok(())
     }
 
-    /// The label of each class. There must be no strays left.
-    pub fn classes(&self, expected: Expected) -> Result<Vec<String>, String> {
+    /// Returns the label of each class. Any outliers must have been removed.
+    pub fn classes(&self, hints: ClassHints) -> Result<Vec<String>, String> {
         let indices = |count: usize| (0..count).map(|index| index.to_string()).collect();
         let meanings = meanings(self.seen.keys());
         let is_binary = meanings.as_ref().is_some_and(|meanings| {
             meanings.len() == 2
-                || expected.declared == Some(2)
-                || (expected.is_pairwise && meanings.contains(&true))
+                || hints.declared == Some(2)
+                || (hints.is_pairwise && meanings.contains(&true))
         });
         let mut labels: Vec<String> = self.seen.keys().cloned().collect();
-        // Stable, so that words keep their order by bytes, after the numbers.
+        // The sort is stable, so words stay in the order of their bytes, after the numbers.
         labels.sort_by(|a, b| {
             let value = |label: &str| label.parse().unwrap_or(f64::INFINITY);
             value(a).total_cmp(&value(b))
         });
-        if let ([label], Some(_), false) = (&labels[..], expected.declared, expected.is_pairwise) {
+        if let ([label], Some(_), false) = (&labels[..], hints.declared, hints.is_pairwise) {
             tracing::warn!(
-                "every label is {}, so there is little to learn; check --label",
+                "every label is {}, so there is little to learn; check {LABEL}",
                 quoted(label)
             );
         }
-        match expected.declared {
-            None | Some(2) if is_binary => Ok(indices(2)),
-            _ if expected.is_pairwise && labels != ["-1", "1"] => Err(format!(
+        let is_declared_binary = matches!(hints.declared, None | Some(2));
+        if is_binary && is_declared_binary {
+            return Ok(indices(2));
+        }
+        if hints.is_pairwise && labels != ["-1", "1"] {
+            return Err(format!(
                 "a pairwise loss needs a label that says whether the first input ranks higher, as 1 or 0, \
-                 but the labels are {}; write them so, or choose another column with --label",
+                 but the labels are {}; write them so, or choose another column with {LABEL}",
                 listed(labels.iter().map(quoted))
-            )),
+            ));
+        }
+        match hints.declared {
             Some(count) if labels.iter().all(|label| is_index(label, count)) => Ok(indices(count)),
             Some(count) if labels.len() > count => Err(format!(
-                "there are {} labels, but {count} classes are declared; correct the labels, or --classes",
+                "there are {} labels, but {count} classes are declared; correct the labels, or {CLASSES}",
                 labels.len()
             )),
             Some(count) => {
@@ -228,7 +247,7 @@ impl Labels {
                 Ok(labels)
             }
             None if labels.len() < 2 || meanings.is_some() => Err(format!(
-                "every label is {}, so there is nothing to learn; choose another column with --label, \
+                "every label is {}, so there is nothing to learn; choose another column with {LABEL}, \
                  or add records of another class",
                 quoted(labels.concat())
             )),
@@ -238,22 +257,22 @@ impl Labels {
     }
 }
 
-pub(super) fn stray_problem(label: &str, expected: Expected) -> String {
+pub(super) fn outlier_problem(label: &str, hints: ClassHints) -> String {
     let label = quoted(label);
-    match expected.declared {
+    match hints.declared {
         Some(count) => format!(
             "the label {label} is out of range for the {count} declared classes, which are \
              numbered from 0; correct or remove the line"
         ),
         None => format!(
             "the label {label} is unlike those of the other records; correct or remove the line, or \
-             if it is a class, declare their number with --classes"
+             if it is a class, declare their number with {CLASSES}"
         ),
     }
 }
 
-/// Whether so few words among so many numbers are mistakes.
-pub(super) fn are_strays(words: u64, numbers: u64) -> bool {
+/// Whether there are so few `words` among `numbers` that the words are probably mistakes.
+pub(super) fn are_outliers(words: u64, numbers: u64) -> bool {
     words < numbers && words <= (numbers / 100).max(1)
 }
 
@@ -265,7 +284,8 @@ fn is_index(label: &str, count: usize) -> bool {
     label.parse().is_ok_and(|index: usize| index < count)
 }
 
-/// What the labels mean, if each is a yes or a no. `F` beside `N` shows that letters name classes.
+/// The truth values of the labels, or `None` unless each label is a yes or a no. Two different
+/// letters for the same answer, such as `F` and `N`, show that the letters name classes.
 fn meanings<'a>(labels: impl Iterator<Item = &'a String>) -> Option<BTreeSet<bool>> {
     let (mut meanings, mut letters) = (BTreeSet::new(), [None; 2]);
     for label in labels {
@@ -281,18 +301,13 @@ fn meanings<'a>(labels: impl Iterator<Item = &'a String>) -> Option<BTreeSet<boo
     Some(meanings)
 }
 
-pub(super) fn truth(label: &str) -> Option<bool> {
-    let mut pairs = [["0", "1"]].iter().chain(&TRUTH_WORDS);
-    pairs.find(|pair| pair.contains(&label)).map(|pair| pair[1] == label)
-}
-
 fn too_many() -> String {
     not_classes(&format!("has over {MAX_CLASSES} different values"))
 }
 
 fn not_classes(why: &str) -> String {
     format!(
-        "the label {why}, so it does not name classes; choose another column with --label, or a \
+        "the label {why}, so it does not name classes; choose another column with {LABEL}, or a \
          loss that predicts a number"
     )
 }

@@ -1,26 +1,19 @@
 //! A rank's share of some files, parsed once and cached.
 
-use serde::Serialize;
-
 use super::batch::{Encoder, Weighting};
-use super::cache::{Cache, Size};
-use super::caching::{Caching, EncodingSource};
+use super::cache::{Cache, DataSize};
+use super::cache_builder::{CacheBuilder, EncodingSource};
+use super::context::Purpose;
 use super::encoding::Encoding;
 use super::files::Files;
-use super::reading::Purpose;
-use super::record::Packing;
+use super::record::RecordLayout;
 use super::request::DataRequest;
 use super::sampler::{Order, Sampler, WINDOW_BYTES};
+use super::share::Share;
 use crate::error::Result;
 use crate::folder::Folder;
 
-/// The records whose number leaves `rank` when divided by `ranks`.
-#[derive(Clone, Copy, Serialize)]
-pub(crate) struct Share {
-    pub rank: u32,
-    pub ranks: u32,
-}
-
+/// One rank's share of the training or test data, checked and cached on disk.
 pub(crate) struct Dataset {
     pub(super) cache: Cache,
     weighting: Weighting,
@@ -34,23 +27,29 @@ impl Dataset {
         share: Share,
         folder: &Folder,
     ) -> Result<Self> {
-        let cache = Caching::new(files, request, Purpose::Training, share, folder).run(basis)?;
+        let cache =
+            CacheBuilder::new(files, request, Purpose::Training, share, folder).run(basis)?;
         Ok(match basis {
             EncodingSource::Given { weighting, .. } => Self { cache, weighting },
             EncodingSource::Inferred(_) => Self::new(cache),
         })
     }
 
-    /// All of the files, read as the training data was.
+    /// Reads all the records of the test files, with the encoding of the training data.
     pub fn for_testing(
         files: &Files,
         request: &DataRequest,
         encoding: &Encoding,
         folder: &Folder,
     ) -> Result<Self> {
-        let caching =
-            Caching::new(files, request, Purpose::Testing, Share { rank: 0, ranks: 1 }, folder);
-        caching
+        let builder = CacheBuilder::new(
+            files,
+            request,
+            Purpose::Testing,
+            Share { rank: 0, ranks: 1 },
+            folder,
+        );
+        builder
             .run(EncodingSource::Given { encoding, weighting: Weighting::Relative { mean: 1.0 } })
             .map(Self::new)
     }
@@ -59,7 +58,7 @@ impl Dataset {
         Self { weighting: Weighting::Relative { mean: cache.origin().mean_weight }, cache }
     }
 
-    pub fn size(&self) -> Size {
+    pub fn size(&self) -> DataSize {
         self.cache.origin().size
     }
 
@@ -79,10 +78,15 @@ impl Dataset {
     }
 
     pub(super) fn encoder<'a>(&'a self, encoding: &'a Encoding) -> Encoder<'a> {
-        Encoder::new(encoding, Packing::new(&encoding.schema), self.cache.counts(), self.weighting)
+        Encoder::new(
+            encoding,
+            RecordLayout::new(&encoding.schema),
+            self.cache.counts(),
+            self.weighting,
+        )
     }
 
-    /// Gives the cache's disk space back.
+    /// Deletes the cache, to free its disk space.
     pub fn remove(&self) {
         self.cache.remove();
     }

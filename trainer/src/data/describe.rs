@@ -1,19 +1,32 @@
 //! The schema as the log shows it.
 
 use super::encoding::Encoding;
-use super::schema::{Column, Format, Label, Role, Type};
-use super::settings::{Scaling, Shape};
+use super::option_names::CATEGORICAL;
+use super::schema::{Column, Format, Label, Role, ValueType};
+use super::settings::{ImageShape, Scaling};
 use crate::error::{listed, quoted};
 
 impl Encoding {
     /// Logs the schema.
     pub fn log(&self) {
-        self.describe().iter().for_each(|line| tracing::info!("{line}"));
+        for line in self.describe() {
+            tracing::info!("{line}");
+        }
     }
 
+    /// The lines of the log: a summary, and then a list of columns under each heading that has any.
     pub(super) fn describe(&self) -> Vec<String> {
-        let schema = &self.schema;
-        let target = match (schema.target, self.classes.as_slice()) {
+        let mut lines = vec![format!("{}; {}", self.describe_format(), self.describe_label())];
+        for (heading, titles) in self.column_lists() {
+            if !titles.is_empty() {
+                lines.push(format!("{heading}: {titles}"));
+            }
+        }
+        lines
+    }
+
+    fn describe_label(&self) -> String {
+        match (self.schema.target, self.classes.as_slice()) {
             (Label::None, _) => "there is no label".to_owned(),
             (Label::Positive, _) => "every label is positive".to_owned(),
             (Label::Number, _) => "the label is a number".to_owned(),
@@ -27,24 +40,33 @@ impl Encoding {
                     listed(classes.iter().map(quoted))
                 )
             }
-        };
-        let format = match (schema.format, schema.image) {
+        }
+    }
+
+    fn describe_format(&self) -> String {
+        let schema = &self.schema;
+        match (schema.format, schema.image) {
             (Format::LibSvm, _) => "LibSVM features".to_owned(),
-            (Format::Pictures, Some(Shape([channels, height, width]))) => {
+            (Format::Pictures, Some(ImageShape([channels, height, width]))) => {
                 format!("pictures of {channels} channel(s), {height} high and {width} wide")
             }
             _ if schema.columns.iter().any(|column| column.name.is_some()) => {
                 format!("{} named columns", schema.table_order().len())
             }
             _ => format!("{} columns and no header", schema.table_order().len()),
-        };
+        }
+    }
+
+    /// Each heading, with the titles of the columns under it.
+    fn column_lists(&self) -> Vec<(String, String)> {
+        let schema = &self.schema;
         let scaling = match schema.scaling {
             Scaling::Standard => "standardised",
             Scaling::Log => "as standardised logarithms",
             Scaling::None => "as written",
         };
         let numeric =
-            format!("numeric columns, {scaling} (name any that hold ids in --categorical)");
+            format!("numeric columns, {scaling} (name any that hold ids in {CATEGORICAL})");
         let titles = |wanted: &dyn Fn(&Column) -> bool| {
             let indices = (0..schema.columns.len()).filter(|&index| wanted(&schema.columns[index]));
             schema.titles(&indices.collect::<Vec<_>>())
@@ -62,11 +84,11 @@ impl Encoding {
         });
         let ids = ("ids kept as they are".to_owned(), titles(&|column| column.id_limit.is_some()));
         let types = [
-            (Type::Boolean, "boolean"),
-            (Type::Integer, "integer"),
-            (Type::Float, "float"),
-            (Type::Time, "time"),
-            (Type::String, "string"),
+            (ValueType::Boolean, "boolean"),
+            (ValueType::Integer, "integer"),
+            (ValueType::Float, "float"),
+            (ValueType::Time, "time"),
+            (ValueType::String, "string"),
         ];
         let types = types.map(|(value_type, name)| {
             (
@@ -81,7 +103,7 @@ impl Encoding {
             ("vectors".to_owned(), listed(vectors)),
             (
                 "columns with no values".to_owned(),
-                titles(&|column| column.value_type == Type::Null),
+                titles(&|column| column.value_type == ValueType::Null),
             ),
             ("columns that only later files have".to_owned(), titles(&|column| column.is_late)),
             (
@@ -93,14 +115,6 @@ impl Encoding {
             .groups
             .iter()
             .map(|(name, columns)| (format!("group {}", quoted(name)), schema.titles(columns)));
-        let lists = roles
-            .into_iter()
-            .chain(types)
-            .chain([ids])
-            .chain(notes)
-            .chain(groups)
-            .filter(|(_, titles)| !titles.is_empty());
-        let lists = lists.map(|(heading, titles)| format!("{heading}: {titles}"));
-        [format!("{format}; {target}")].into_iter().chain(lists).collect()
+        roles.into_iter().chain(types).chain([ids]).chain(notes).chain(groups).collect()
     }
 }

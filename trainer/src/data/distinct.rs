@@ -5,6 +5,7 @@
 const INDEX_BITS: u32 = 10;
 const REGISTERS: usize = 1 << INDEX_BITS;
 
+/// A HyperLogLog counter of the different values in a column.
 #[derive(Clone)]
 pub(super) struct DistinctCounter(Box<[u8; REGISTERS]>);
 
@@ -34,7 +35,7 @@ impl DistinctCounter {
         let empty = self.0.iter().filter(|&&rank| rank == 0).count();
         let harmonic: f64 = self.0.iter().map(|&rank| 1.0 / (1u128 << rank) as f64).sum();
         let estimate = 0.7213 / (1.0 + 1.079 / registers) * registers * registers / harmonic;
-        // While many registers are empty, their number is the better guide.
+        // While many registers are empty, counting the empty ones gives the better estimate.
         if estimate < 2.5 * registers && empty > 0 {
             return (registers * libm::log(registers / empty as f64)).round() as u64;
         }

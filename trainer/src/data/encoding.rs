@@ -6,44 +6,48 @@ use serde::{Deserialize, Serialize};
 
 use super::layout::{Group, Layout};
 use super::schema::{Column, Format, Label, MAX_COLUMNS, Role, Schema};
-use super::settings::{MAX_CLASSES, Scaling, Shape};
+use super::settings::{ImageShape, MAX_CLASSES, Scaling};
 
+/// Everything needed to turn a file's values into a model's input. A saved model stores its
+/// encoding, so that new data is read as the training data was.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Encoding {
     #[serde(flatten)]
     pub(super) schema: Schema,
-    /// One for each number of a row.
+    /// The scaling of each number of a row.
     pub(super) moments: Vec<Moments>,
-    /// One for each field. A model of format 1 has none.
+    /// What training saw of each field. Empty in a model of format 1.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) fields: Vec<FieldStats>,
-    /// The label of each class. Of two, the second is the positive one.
+    /// The label of each class. With two classes, the second is the positive one.
     pub classes: Vec<String>,
 }
 
-/// What a column's numbers are standardised by.
+/// The mean and standard deviation by which one numeric input is standardised.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Moments {
     pub mean: f64,
     pub std: f64,
-    /// The first and last time that set the scale. Other times count as the nearer of the two, since
-    /// every later day would otherwise push the scores further from anything that was trained.
+    /// For a column of times, the earliest and latest time in the data that set the scale. Other
+    /// times are clamped to this range, since every later day would otherwise push the scores
+    /// further from anything that was trained.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub range: Option<[f64; 2]>,
 }
 
-/// What training saw of a column that gives keys.
+/// What training saw of a categorical or multi-valued column.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct FieldStats {
-    /// Its values recurred, so new data should have some of them too.
+    /// Values recurred in training, so new data is expected to have some of the same values.
     pub repeats: bool,
     /// Some rows had no value.
     pub has_missing: bool,
-    /// It had one value, or none.
+    /// The column had one value, or none.
     pub is_constant: bool,
 }
 
-/// A column that gives keys, as `predict` reports on it.
+/// The name and training statistics of a categorical or multi-valued column, for `predict`'s report
+/// of unseen values.
 pub(crate) struct FieldSummary {
     pub name: String,
     pub stats: Option<FieldStats>,
@@ -66,21 +70,23 @@ impl Encoding {
     pub fn layout(&self) -> Layout {
         let schema = &self.schema;
         let (mut numbers, mut fields) = (0, 0);
-        let mut places = Vec::new();
+        // For each column, its indices among a row's numbers or among a row's fields.
+        let mut ranges = Vec::new();
         for column in &schema.columns {
-            let (next, count) = match column.role.is_field() {
-                true => (&mut fields, 1),
-                false => (&mut numbers, column.numbers()),
+            let (next, count) = if column.role.is_field() {
+                (&mut fields, 1)
+            } else {
+                (&mut numbers, column.numbers())
             };
-            places.push(*next..*next + count);
+            ranges.push(*next..*next + count);
             *next += count;
         }
         let group = |columns: &[usize]| {
-            let places = |wanted: fn(Role) -> bool| {
+            let indices = |wanted: fn(Role) -> bool| {
                 let columns = columns.iter().filter(|&&index| wanted(schema.columns[index].role));
-                columns.flat_map(|&index| places[index].clone()).collect()
+                columns.flat_map(|&index| ranges[index].clone()).collect()
             };
-            Group { numbers: places(|role| role == Role::Number), fields: places(Role::is_field) }
+            Group { numbers: indices(|role| role == Role::Number), fields: indices(Role::is_field) }
         };
         Layout {
             numbers: numbers + schema.pixels(),
@@ -109,14 +115,14 @@ impl Encoding {
         self.schema.columns.iter().map(is_constant).collect()
     }
 
-    /// For each number of the `saved` model, whether it varies now for the first time. The weights of
-    /// such a number have never been trained.
+    /// For each number of the `saved` model, whether it varies now for the first time. The weights
+    /// of such a number have never been trained.
     pub fn numbers_new_since(&self, saved: &Self) -> Vec<bool> {
         let pairs = saved.moments.iter().zip(&self.moments);
         pairs.map(|(saved, now)| saved.std == 0.0 && now.std > 0.0).collect()
     }
 
-    /// One for each field. That of a dropped column is `None`.
+    /// Returns a summary for each field, or `None` for a dropped column.
     pub fn field_summaries(&self) -> Vec<Option<FieldSummary>> {
         let names = self
             .schema
@@ -141,7 +147,8 @@ impl Encoding {
             && self.moments.len() == other.moments.len()
     }
 
-    /// An encoding that came from a file must pass this before anything else is done with it.
+    /// Checks that the parts of the encoding agree. Call this first on an encoding that was read
+    /// from a file.
     pub fn check(&self) -> Result<(), String> {
         let schema = &self.schema;
         let is_table = schema.format == Format::Table;
@@ -166,7 +173,7 @@ impl Encoding {
             Label::Number | Label::Positive | Label::None => self.classes.is_empty(),
         };
         let image_fits = match (schema.format, schema.image) {
-            (Format::Pictures, image) => matches!(image, Some(Shape([1 | 3, _, _]))),
+            (Format::Pictures, image) => matches!(image, Some(ImageShape([1 | 3, _, _]))),
             (_, image) => image.is_none_or(|shape| shape.values() == self.moments.len()),
         };
         let groups_fit =

@@ -1,47 +1,35 @@
 //! A job's data files. They are pinned by their digests, and must not change while they are read.
 
 use std::collections::HashSet;
-use std::fs::{self, File, Metadata};
+use std::fmt::Display;
+use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::generated::Recipe;
-use super::listing::{Entry, list};
+use super::listing::{ListedSource, SourceKind, list};
+use super::option_names::TRAIN_DATA;
 use super::pictures;
+use super::walk::ChangeTime;
 use crate::error::{Error, Location, OneLine, Result, listed};
 
+/// One source of records: a data file, a folder of pictures, or generated data.
 pub(super) struct Source {
     pub path: PathBuf,
-    pub kind: Kind,
-    /// A picture that comes or changes after this is not part of the source.
+    pub kind: SourceKind,
+    /// For a folder of pictures: a picture that is added or changed after this time is not part of
+    /// the source.
     pub cutoff: Option<ChangeTime>,
     /// Empty unless the source is pinned.
     digest: String,
-    stamp: Stamp,
+    snapshot: MetadataSnapshot,
 }
 
-pub(super) enum Kind {
-    /// A delimited table, LibSVM or slots.
-    Text,
-    Parquet,
-    IdxImages {
-        labels: Option<PathBuf>,
-    },
-    /// A folder of them, or a single one.
-    Pictures,
-    Generated(Recipe),
-}
-
-/// When a file was last written, renamed or linked, by its file system's clock.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct ChangeTime(i64, i64);
-
-/// What the file system says of a source's files.
+/// A snapshot of the metadata of a source's files, to notice a change without reading them.
 #[derive(Default, PartialEq)]
-struct Stamp {
-    /// A digest of their inodes, sizes and times of modification.
+struct MetadataSnapshot {
+    /// A digest of the files' inodes, sizes and modification times.
     identity: [u8; 32],
     last_change: ChangeTime,
 }
@@ -55,16 +43,16 @@ pub(crate) struct PinnedFile {
     pub cutoff: Option<ChangeTime>,
 }
 
-/// Data files in order.
+/// The sources of one data set, in the order in which they are read.
 pub(crate) struct Files {
     pub(super) sources: Vec<Source>,
 }
 
 impl Files {
-    /// The files that `paths` lead to now, without digests.
+    /// Lists the files that `paths` lead to now, without computing digests.
     pub fn open(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<Self> {
         let (mut sources, mut idx_labels) = (Vec::new(), Vec::new());
-        for Entry { path, kind, .. } in list(paths, save_dir)? {
+        for ListedSource { path, kind, .. } in list(paths, save_dir)? {
             match kind? {
                 Some(kind) => sources.push(Source::new(path, kind, None)?),
                 None => idx_labels.push(path),
@@ -85,7 +73,7 @@ impl Files {
         list(paths, save_dir).map(drop)
     }
 
-    /// The files of a new job, with their digests.
+    /// Lists the files of a new job, and computes their digests.
     pub fn pin(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<Self> {
         let mut files = Self::open(paths, save_dir)?;
         for source in &mut files.sources {
@@ -94,26 +82,28 @@ impl Files {
         Ok(files)
     }
 
-    /// Finds a job's files again. One that has since arrived in a folder, or under a pattern, is
-    /// left out. `flag` and `job` are for the message.
+    /// Finds a job's `pinned` files again. A file that has since arrived in a folder, or under a
+    /// pattern, is left out. `option` and `job` name the file list and the job in messages.
     pub fn find_pinned(
         paths: &[PathBuf],
         save_dir: Option<&Path>,
         pinned: &[PinnedFile],
-        flag: impl std::fmt::Display,
+        option: impl Display,
         job: &str,
     ) -> Result<Self> {
-        let (mut sources, mut others) = (Vec::new(), Vec::<(PathBuf, Result<String>)>::new());
+        let mut sources = Vec::new();
+        // The files that are not part of the job, each with its digest.
+        let mut others = Vec::<(PathBuf, Result<String>)>::new();
         let mut others_before_match = 0;
         let differs = |number: usize, ours: String| Error::OtherJob {
             job: job.to_owned(),
-            setting: format!("{flag} file {}", number + 1),
+            setting: format!("{option} file {}", number + 1),
             theirs: pinned
                 .get(number)
                 .map_or("unset".to_owned(), |file| format!("{}of {}", file.title(), file.digest)),
             ours,
         };
-        for Entry { path, is_named, kind } in list(paths, save_dir)? {
+        for ListedSource { path, is_named, kind } in list(paths, save_dir)? {
             let Some(kind) = kind.transpose() else { continue };
             let wanted = pinned.get(sources.len());
             if wanted.is_none() && !is_named {
@@ -143,10 +133,11 @@ impl Files {
                 None => "no such file".to_owned(),
             };
             return Err(differs(sources.len(), ours));
-        } else if !others.is_empty() {
+        }
+        if !others.is_empty() {
             let names = listed(others.iter().map(|(path, _)| path.display().to_string()));
             tracing::warn!(
-                "{flag} leaves out what has arrived since the job began: {}",
+                "{option} leaves out what has arrived since the job began: {}",
                 OneLine(names)
             );
         }
@@ -179,44 +170,45 @@ impl Files {
         self.sources.iter().try_for_each(Source::check_unchanged)
     }
 
-    /// Stands for all the files in a message about the data as a whole.
-    pub(crate) fn place(&self) -> Location {
-        Location::file(
-            self.sources.first().map_or(Path::new("--train_data"), |source| &source.path),
-        )
+    /// The location for a message about the data as a whole.
+    pub(crate) fn location(&self) -> Location {
+        match self.sources.first() {
+            Some(source) => Location::file(&source.path),
+            None => Location::file(Path::new(&TRAIN_DATA.to_string())),
+        }
     }
 
     pub(super) fn no_records(&self) -> Error {
-        self.place().refuse("there are no records; check that this is the right file")
+        self.location().refuse("there are no records; check that this is the right file")
     }
 }
 
 impl PinnedFile {
-    /// A job of format 1 has not kept its files' names.
+    /// The file's name as the start of a message. A job of format 1 did not store its files' names.
     fn title(&self) -> String {
         if self.name.is_empty() { String::new() } else { format!("{}, ", self.name) }
     }
 }
 
-impl ChangeTime {
-    pub(super) fn of(metadata: &Metadata) -> Self {
-        Self(metadata.ctime(), metadata.ctime_nsec())
-    }
-}
-
 impl Source {
-    fn new(path: PathBuf, kind: Kind, cutoff: Option<ChangeTime>) -> Result<Self> {
-        let mut source =
-            Self { path, kind, cutoff, digest: String::new(), stamp: Stamp::default() };
-        source.stamp = source.read_stamp()?;
-        if matches!(source.kind, Kind::Pictures) && source.path.is_dir() {
-            source.cutoff = Some(source.stamp.last_change);
+    fn new(path: PathBuf, kind: SourceKind, cutoff: Option<ChangeTime>) -> Result<Self> {
+        let mut source = Self {
+            path,
+            kind,
+            cutoff,
+            digest: String::new(),
+            snapshot: MetadataSnapshot::default(),
+        };
+        source.snapshot = source.read_snapshot()?;
+        if matches!(source.kind, SourceKind::Pictures) && source.path.is_dir() {
+            source.cutoff = Some(source.snapshot.last_change);
         }
         Ok(source)
     }
 
-    /// With its digest. A folder of pictures is `wanted` either whole, or without later arrivals.
-    fn matching(path: PathBuf, kind: Kind, wanted: Option<&PinnedFile>) -> Result<Self> {
+    /// Opens a source and computes its digest. If a folder of pictures does not match `wanted` as a
+    /// whole, the pictures that arrived after `wanted`'s cutoff are left out.
+    fn matching(path: PathBuf, kind: SourceKind, wanted: Option<&PinnedFile>) -> Result<Self> {
         let mut source = Self::new(path, kind, None)?;
         source.digest = source.hash()?;
         if let Some(wanted) = wanted.filter(|wanted| wanted.digest != source.digest)
@@ -231,12 +223,13 @@ impl Source {
 
     fn labels(&self) -> Option<&PathBuf> {
         match &self.kind {
-            Kind::IdxImages { labels } => labels.as_ref(),
+            SourceKind::IdxImages { labels } => labels.as_ref(),
             _ => None,
         }
     }
 
-    /// Shows `visit` each of its files, with what precedes that file in the digest.
+    /// Calls `visit` for each file of the source, with the bytes that precede that file in the
+    /// digest.
     fn for_each_file(
         &self,
         mut visit: impl FnMut(&Path, &[u8]) -> std::io::Result<()>,
@@ -244,8 +237,8 @@ impl Source {
         let mut visit =
             |path: &Path, prefix: &[u8]| visit(path, prefix).map_err(Error::unreadable(path));
         match &self.kind {
-            Kind::Generated(_) => Ok(()),
-            Kind::Pictures => {
+            SourceKind::Generated(_) => Ok(()),
+            SourceKind::Pictures => {
                 pictures::folder::list(&self.path, self.cutoff)?.try_for_each(|picture| {
                     let picture = picture?;
                     visit(
@@ -261,7 +254,8 @@ impl Source {
     }
 
     fn hash(&self) -> Result<String> {
-        if let Kind::Generated(recipe) = &self.kind {
+        if let SourceKind::Generated(recipe) = &self.kind {
+            // Jobs store this text, so the `Debug` output of `Recipe` must not change.
             return Ok(format!("generated {recipe:?}"));
         }
         let mut hasher = blake3::Hasher::new();
@@ -271,7 +265,7 @@ impl Source {
         Ok(format!("{} bytes with BLAKE3 {:.32}", hasher.count(), hasher.finalize().to_hex()))
     }
 
-    fn read_stamp(&self) -> Result<Stamp> {
+    fn read_snapshot(&self) -> Result<MetadataSnapshot> {
         let (mut hasher, mut last_change) = (blake3::Hasher::new(), ChangeTime::default());
         self.for_each_file(|path, _| {
             let found = fs::metadata(path)?;
@@ -281,14 +275,15 @@ impl Source {
             last_change = last_change.max(ChangeTime::of(&found));
             Ok(())
         })?;
-        Ok(Stamp { identity: hasher.finalize().into(), last_change })
+        Ok(MetadataSnapshot { identity: hasher.finalize().into(), last_change })
     }
 
     pub fn check_unchanged(&self) -> Result<()> {
-        let is_unchanged = match self.read_stamp() {
-            Ok(stamp) if stamp == self.stamp => true,
-            // A new owner or link changes only the ctime, and so does a write that restores the mtime.
-            Ok(stamp) if stamp.identity == self.stamp.identity => {
+        let is_unchanged = match self.read_snapshot() {
+            Ok(snapshot) if snapshot == self.snapshot => true,
+            // A new owner or link changes only the ctime, and so does a write that restores the
+            // mtime.
+            Ok(snapshot) if snapshot.identity == self.snapshot.identity => {
                 self.digest.is_empty() || self.hash()? == self.digest
             }
             _ => false,

@@ -2,17 +2,18 @@
 
 use std::path::Path;
 
-use super::reading::Reading;
-use super::record::{Fault, Next, Reader, Record};
-use super::row::RowCursor;
+use super::context::ReadContext;
+use super::label::read_label;
+use super::record::{ReadOutcome, Record, RecordReader, RowError};
 use super::schema::Label;
+use super::text::row::RowCursor;
 use super::text::tokens::{is_query_id, split_pair, tokens};
 use super::text::{TextFormat, TextRows};
-use super::value::label::read_label;
 use super::value::number::Parsed;
 use super::value::{Locale, Value};
 use crate::error::{Location, Result, quoted};
 
+/// Reads the records of one LibSVM file.
 pub(super) struct LibSvmReader {
     rows: RowCursor,
     label: Label,
@@ -20,10 +21,10 @@ pub(super) struct LibSvmReader {
 }
 
 impl LibSvmReader {
-    pub fn open(path: &Path, reading: &Reading) -> Result<Self> {
+    pub fn open(path: &Path, context: &ReadContext) -> Result<Self> {
         let rows =
-            RowCursor::new(path, TextRows::open(path, reading.spec, Some(TextFormat::LibSvm))?)?;
-        Ok(Self { rows, label: reading.label(), id_limit: reading.schema.id_limit })
+            RowCursor::new(path, TextRows::open(path, context.spec, Some(TextFormat::LibSvm))?)?;
+        Ok(Self { rows, label: context.label(), id_limit: context.schema.id_limit })
     }
 
     fn parse<'a>(
@@ -31,13 +32,13 @@ impl LibSvmReader {
         first: &'a [u8],
         rest: impl Iterator<Item = &'a [u8]>,
         record: &mut Record,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), RowError> {
         if !first.iter().any(|byte| b":,;".contains(byte)) {
             read_label(Value::Text(first), self.label, Locale::PLAIN, record)?;
         } else if self.label == Label::None {
             self.parse_pair(first, record)?;
         } else {
-            return Err(Fault::Line(format!(
+            return Err(RowError::BadLine(format!(
                 "{} is not one label; each line of a LibSVM file is a label, then id:value pairs",
                 quoted(first)
             )));
@@ -45,9 +46,10 @@ impl LibSvmReader {
         rest.into_iter().try_for_each(|pair| self.parse_pair(pair, record))
     }
 
-    fn parse_pair(&self, pair: &[u8], record: &mut Record) -> Result<(), Fault> {
-        let refuse =
-            |why: &str| Fault::Line(format!("{} {why}; correct or remove the line", quoted(pair)));
+    fn parse_pair(&self, pair: &[u8], record: &mut Record) -> Result<(), RowError> {
+        let refuse = |why: &str| {
+            RowError::BadLine(format!("{} {why}; correct or remove the line", quoted(pair)))
+        };
         let (id, value) = split_pair(pair).ok_or_else(|| refuse("is not an id:value pair"))?;
         let id = str::from_utf8(id)
             .ok()
@@ -59,7 +61,7 @@ impl LibSvmReader {
             )));
         }
         match Parsed::plain(value) {
-            // A feature that is missing is left out, as one of 0 is.
+            // A missing feature is left out, like a feature whose value is 0.
             Parsed::Value(0.0) => {}
             Parsed::Missing if value.eq_ignore_ascii_case(b"nan") => {}
             Parsed::Value(value) if (value as f32).is_finite() => {
@@ -72,21 +74,21 @@ impl LibSvmReader {
     }
 }
 
-impl Reader for LibSvmReader {
-    fn read(&mut self, record: &mut Record) -> Result<Next> {
+impl RecordReader for LibSvmReader {
+    fn read(&mut self, record: &mut Record) -> Result<ReadOutcome> {
         while self.rows.advance()? {
-            if let Some(fault) = self.rows.row().fault {
-                return Ok(Next::Bad(fault.to_owned()));
+            if let Some(error) = self.rows.row().error {
+                return Ok(ReadOutcome::Bad(error.to_string()));
             }
             let mut tokens = tokens(self.rows.row().fields()).filter(|token| !is_query_id(token));
             if let Some(first) = tokens.next() {
-                return Next::of(self.parse(first, tokens, record), self);
+                return ReadOutcome::of(self.parse(first, tokens, record), self);
             }
         }
-        Ok(Next::End)
+        Ok(ReadOutcome::End)
     }
 
-    fn place(&self) -> Location {
-        self.rows.place()
+    fn location(&self) -> Location {
+        self.rows.location()
     }
 }

@@ -1,11 +1,13 @@
-//! Turns the paths, folders and globs that the user names into a list that is the same on every host.
+//! Turns the paths, folders and globs that the user names into a list that is the same on every
+//! host.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use super::bytes;
-use super::files::Kind;
+use super::generated::Recipe;
+use super::option_names::SAVE_DIR;
 use super::pictures::{self, idx};
 use super::walk::{is_hidden, name, walk};
 use crate::error::{Error, Location, Result};
@@ -14,24 +16,38 @@ use crate::error::{Error, Location, Result};
 const FILES_EXAMINED: usize = 1_000;
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 
-/// A file, a folder of pictures, or generated data.
-pub(super) struct Entry {
-    pub path: PathBuf,
-    /// Whether the user named it, and not only a folder or a pattern that leads to it.
-    pub is_named: bool,
-    /// `None` for a file of IDX labels, which is read with its images. An error counts only if the
-    /// file is part of the job.
-    pub kind: Result<Option<Kind>>,
+/// The format of a source, as far as its first bytes show.
+pub(super) enum SourceKind {
+    /// A delimited table, LibSVM or slots.
+    Text,
+    Parquet,
+    IdxImages {
+        labels: Option<PathBuf>,
+    },
+    /// A folder of pictures, or a single picture.
+    Pictures,
+    Generated(Recipe),
 }
 
-/// A folder or a wildcard that reaches `save_dir` from outside passes over it.
-pub(super) fn list(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<Vec<Entry>> {
+/// A file, a folder of pictures or generated data that the user's paths lead to.
+pub(super) struct ListedSource {
+    pub path: PathBuf,
+    /// Whether the user named this path itself, rather than a folder or a pattern that leads to it.
+    pub is_named: bool,
+    /// The kind is `None` for a file of IDX labels, which is read with its images. An error is
+    /// reported only if the file turns out to be part of the job.
+    pub kind: Result<Option<SourceKind>>,
+}
+
+/// Expands `paths` into sources. A folder or a wildcard that reaches `save_dir` from outside skips
+/// it.
+pub(super) fn list(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<Vec<ListedSource>> {
     let mut listing = Listing { save_dir, entries: Vec::new() };
     for path in paths {
         let text = path.to_str().filter(|_| !path.exists()).unwrap_or_default();
         if let Some(recipe) = text.strip_prefix("generated:") {
             let recipe = recipe.parse().map_err(|problem| Location::file(path).refuse(problem))?;
-            listing.push(path, true, Ok(Some(Kind::Generated(recipe))));
+            listing.push(path, true, Ok(Some(SourceKind::Generated(recipe))));
         } else if text.contains(WILDCARDS) {
             matches(text, save_dir)?.iter().try_for_each(|path| listing.add(path, false))?;
         } else {
@@ -41,20 +57,28 @@ pub(super) fn list(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<Vec<Ent
     Ok(listing.entries)
 }
 
+/// Collects the sources while `list` expands the user's paths.
 struct Listing<'a> {
     save_dir: Option<&'a Path>,
-    entries: Vec<Entry>,
+    entries: Vec<ListedSource>,
 }
 
 impl Listing<'_> {
-    fn push(&mut self, path: &Path, is_named: bool, kind: Result<Option<Kind>>) {
-        self.entries.push(Entry { path: path.to_owned(), is_named, kind });
+    fn push(&mut self, path: &Path, is_named: bool, kind: Result<Option<SourceKind>>) {
+        self.entries.push(ListedSource { path: path.to_owned(), is_named, kind });
     }
 
     fn add(&mut self, path: &Path, is_named: bool) -> Result<()> {
-        let added = match path.is_dir() {
-            true => self.add_folder(path, is_named),
-            false => kind_of(path).map(|kind| self.push(path, is_named, Ok(kind))),
+        let added = if path.is_dir() {
+            self.add_folder(path, is_named)
+        } else {
+            match kind_of(path) {
+                Ok(kind) => {
+                    self.push(path, is_named, Ok(kind));
+                    Ok(())
+                }
+                Err(error) => Err(error),
+            }
         };
         match added {
             Err(error) if !is_named => self.push(path, false, Err(error)),
@@ -71,17 +95,17 @@ impl Listing<'_> {
         if first.is_empty() {
             let problem = "the folder holds no data files; check that it is the right one";
             return Err(Location::file(folder).refuse(problem));
-        } else if first.iter().flatten().filter(|path| pictures::folder::is_picture(path)).count()
-            * 2
-            >= first.len()
-        {
-            self.push(folder, is_named, Ok(Some(Kind::Pictures)));
+        }
+        let pictures = first.iter().flatten().filter(|path| pictures::folder::is_picture(path));
+        if pictures.count() * 2 >= first.len() {
+            self.push(folder, is_named, Ok(Some(SourceKind::Pictures)));
             return Ok(());
-        } else if is_save_dir(folder, save_dir) {
-            return Err(Location::file(folder).refuse(
-                "this is the --save_dir, whose files would be read as data; name the data files \
+        }
+        if is_save_dir(folder, save_dir) {
+            return Err(Location::file(folder).refuse(format!(
+                "this is the {SAVE_DIR}, whose files would be read as data; name the data files \
                  themselves, or save in another folder",
-            ));
+            )));
         }
         for path in files() {
             match path {
@@ -93,8 +117,8 @@ impl Listing<'_> {
     }
 }
 
-/// Tells a file's kind from its first bytes.
-fn kind_of(path: &Path) -> Result<Option<Kind>> {
+/// Recognises a file's kind by its first bytes.
+fn kind_of(path: &Path) -> Result<Option<SourceKind>> {
     if !fs::metadata(path).map_err(Error::unreadable(path))?.is_file() {
         let problem = "this is a stream, which cannot be read twice; save it to a file";
         return Err(Location::file(path).refuse(problem));
@@ -103,23 +127,24 @@ fn kind_of(path: &Path) -> Result<Option<Kind>> {
     Ok(Some(match start.as_slice() {
         // A table's header may begin with the same letters.
         [b'P', b'A', b'R', b'1', rest @ ..] if rest.iter().any(|&byte| byte < b'\t') => {
-            Kind::Parquet
+            SourceKind::Parquet
         }
         [0, 0, 8, 1, ..] => return Ok(None),
-        [0, 0, 8, 3, ..] => Kind::IdxImages { labels: idx::labels_beside(path) },
-        [0xff, 0xd8, 0xff, ..] | [0x89, b'P', b'N', b'G', ..] => Kind::Pictures,
-        _ if pictures::folder::is_picture(path) => Kind::Pictures,
-        _ => match bytes::unread_format(&start) {
+        [0, 0, 8, 3, ..] => SourceKind::IdxImages { labels: idx::labels_beside(path) },
+        [0xff, 0xd8, 0xff, ..] | [0x89, b'P', b'N', b'G', ..] => SourceKind::Pictures,
+        _ if pictures::folder::is_picture(path) => SourceKind::Pictures,
+        _ => match bytes::unsupported_format(&start) {
             Some(advice) => return Err(Location::file(path).refuse(advice)),
-            None => Kind::Text,
+            None => SourceKind::Text,
         },
     }))
 }
 
+/// The paths that match a glob, in sorted order.
 fn matches(pattern: &str, save_dir: Option<&Path>) -> Result<Vec<PathBuf>> {
-    let place = || Location::file(Path::new(pattern));
+    let location = || Location::file(Path::new(pattern));
     let found = glob::glob(pattern)
-        .map_err(|error| place().refuse(format!("{}; correct the pattern", error.msg)))?;
+        .map_err(|error| location().refuse(format!("{}; correct the pattern", error.msg)))?;
     let literal =
         Path::new(pattern).ancestors().find(|part| !part.to_string_lossy().contains(WILDCARDS));
     let literal_depth = literal.map_or(0, depth);
@@ -130,10 +155,12 @@ fn matches(pattern: &str, save_dir: Option<&Path>) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     for path in found {
         let path = path.map_err(|error| Error::unreadable(Path::new(pattern))(error.into()))?;
-        paths.extend(Some(path).filter(|path| !is_marker(path) && !is_output(path)));
+        if !is_marker(&path) && !is_output(&path) {
+            paths.push(path);
+        }
     }
     if paths.is_empty() {
-        return Err(place().refuse("no file matches this pattern; check the path"));
+        return Err(location().refuse("no file matches this pattern; check the path"));
     }
     paths.sort();
     Ok(paths)
@@ -143,13 +170,14 @@ fn depth(path: &Path) -> usize {
     path.components().filter(|part| matches!(part, Component::Normal(_))).count()
 }
 
-/// Asked afresh each time, since a pserver may make the folder at any moment.
+/// Looks `save_dir` up on every call, since a pserver may create the folder at any moment.
 fn is_save_dir(path: &Path, save_dir: Option<&Path>) -> bool {
     let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
     save_dir.and_then(identity).is_some_and(|save_dir| identity(path) == Some(save_dir))
 }
 
-/// Hadoop and Spark leave `_SUCCESS` and the like, but cameras name pictures `_DSC0001.jpg`.
+/// Whether a file is hidden, or is a marker such as Hadoop's and Spark's `_SUCCESS`. A picture is
+/// no marker, since cameras use names such as `_DSC0001.jpg`.
 fn is_marker(path: &Path) -> bool {
     is_hidden(path) || (name(path).starts_with(b"_") && !pictures::folder::is_picture(path))
 }

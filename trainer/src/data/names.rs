@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use glob::Pattern;
 
-use super::row::normalised;
+use super::normalise::normalised;
 
 const LABELS: [&str; 6] = ["label", "target", "class", "click", "clicked", "y"];
 /// These name an input as often as a label: a coordinate, or a passenger's class.
 const WEAK_LABELS: [&str; 3] = ["target", "class", "y"];
-/// A column of such a name is a rival to the label, but is not taken for it by its name alone.
+/// A column with such a name competes with the label, but is not chosen by its name alone.
 const OUTCOMES: [&str; 14] = [
     "labels",
     "is_click",
@@ -30,7 +30,7 @@ const ID_WORDS: [&str; 18] = [
     "id", "ids", "idx", "key", "code", "hash", "sku", "zip", "zipcode", "postcode", "isbn", "ean",
     "upc", "no", "nr", "number", "feasign", "cate",
 ];
-/// Words that end as `userid` does.
+/// Words that end in "id", as `userid` does, but name no id.
 const NOT_IDS: [&str; 26] = [
     "paid", "unpaid", "prepaid", "valid", "invalid", "isvalid", "ispaid", "bid", "maxbid",
     "minbid", "grid", "void", "avoid", "acid", "solid", "liquid", "rapid", "humid", "lipid",
@@ -120,7 +120,7 @@ const QUANTITIES: [&str; 46] = [
 /// RecBole's atomic files give each column's type after its name.
 const RECBOLE_TYPES: [&str; 4] = ["token", "token_seq", "float", "float_seq"];
 
-/// A name without the type that RecBole puts after it, and that type.
+/// Splits a name from the type that RecBole puts after it, as in `age:token`.
 pub(super) fn split_type(name: &str) -> (&str, Option<&str>) {
     match name.rsplit_once(':') {
         Some((stem, suffix)) if RECBOLE_TYPES.contains(&suffix) => (stem, Some(suffix)),
@@ -174,18 +174,23 @@ pub(super) fn is_usual(name: &str) -> bool {
         || split_type(name).1.is_some()
 }
 
-/// Names as a schema keeps them, so that the case of a header makes no difference.
-pub(super) fn folded(names: &[String]) -> Vec<String> {
+/// Puts names in lower case, so that the case of a header makes no difference. Names that differ
+/// only in case keep their case.
+pub(super) fn case_folded(names: &[String]) -> Vec<String> {
     let names: Vec<String> = names.iter().map(|name| normalised(name).trim().to_owned()).collect();
     let mut uses = BTreeMap::<String, usize>::new();
-    names.iter().for_each(|name| *uses.entry(name.to_lowercase()).or_default() += 1);
-    names
-        .into_iter()
-        .map(|name| Some(name.to_lowercase()).filter(|lower| uses[lower] == 1).unwrap_or(name))
-        .collect()
+    for name in &names {
+        *uses.entry(name.to_lowercase()).or_default() += 1;
+    }
+    let fold = |name: String| {
+        let lower = name.to_lowercase();
+        if uses[&lower] == 1 { lower } else { name }
+    };
+    names.into_iter().map(fold).collect()
 }
 
-/// Only `*` is special, since brackets and question marks are common in names.
+/// Compiles a pattern of column names, or returns `None` if `text` has no `*`. Only `*` is special,
+/// since brackets and question marks are common in names.
 pub(super) fn pattern(text: &str) -> Option<Pattern> {
     let mut escaped = text.split('*').map(Pattern::escape).collect::<Vec<_>>().join("*");
     while escaped.contains("**") {
@@ -200,7 +205,7 @@ pub(crate) fn matches_name(typed: &str, name: &str) -> bool {
     typed == name || pattern(&typed).is_some_and(|pattern| pattern.matches(&name))
 }
 
-/// Text that a message advises typing, in quotes if a shell would act on it.
+/// Quotes text that a message advises the user to type, if a shell would otherwise act on it.
 pub(crate) fn shell_word(text: &str) -> String {
     let is_plain = |character: char| character.is_alphanumeric() || "_-.,:".contains(character);
     if text.chars().all(is_plain) {

@@ -4,24 +4,25 @@
 //! label  weight  numbers  pixels  lengths  keys  values
 //! ```
 //!
-//! The schema says which parts there are and how long, except for the last two, which fill the rest.
+//! The schema says which parts there are and how long, except for the last two, which fill the
+//! rest.
 
 use twox_hash::XxHash3_64;
 
+use super::option_names::DECIMAL;
 use super::schema::{Format, Label, Role, Schema};
-use super::table::OutputType;
-use super::value::{OwnedValue, Value};
+use super::value::{OutputType, OwnedValue, Value};
 use crate::error::{Location, Result, quoted};
 
 /// A source of records: one file in one format.
-pub(super) trait Reader {
-    /// Fills `record`, which is empty, with the next one.
-    fn read(&mut self, record: &mut Record) -> Result<Next>;
+pub(super) trait RecordReader {
+    /// Fills the empty `record` with the next record.
+    fn read(&mut self, record: &mut Record) -> Result<ReadOutcome>;
 
     /// Where the last record or bad line came from.
-    fn place(&self) -> Location;
+    fn location(&self) -> Location;
 
-    /// The header, if rows above it are left out as a title.
+    /// The location of the header, if rows above it are left out as a title.
     fn title_ends_at(&self) -> Option<Location> {
         None
     }
@@ -32,47 +33,50 @@ pub(super) trait Reader {
     }
 }
 
-pub(super) enum Next {
+/// What a reader found at its next line.
+pub(super) enum ReadOutcome {
     Record,
-    /// What is wrong with a line, after which reading can go on.
+    /// A bad line, and what is wrong with it. Reading can go on.
     Bad(String),
     End,
 }
 
-/// Why a line gave no record.
+/// Why a line gave no record, and whether the line can be skipped.
 #[derive(Debug)]
-pub(super) enum Fault {
-    Line(String),
-    /// It puts other lines in doubt too, so skipping it would not help.
-    File(String),
+pub(super) enum RowError {
+    /// Only this line is affected, so it can be skipped on request.
+    BadLine(String),
+    /// The problem puts other lines in doubt too, so skipping this line would not help.
+    Fatal(String),
 }
 
-impl Fault {
+impl RowError {
     pub fn ambiguous_number(value: Value<'_>) -> Self {
-        Self::File(format!(
+        Self::Fatal(format!(
             "{} may have a fraction or thousands, and no other number in the first rows settles which; \
-             give --decimal . or --decimal ,",
+             give {DECIMAL} . or {DECIMAL} ,",
             quoted(value.to_string())
         ))
     }
 }
 
-impl From<String> for Fault {
+impl From<String> for RowError {
     fn from(problem: String) -> Self {
-        Self::Line(problem)
+        Self::BadLine(problem)
     }
 }
 
-impl Next {
-    pub fn of(parsed: Result<(), Fault>, reader: &impl Reader) -> Result<Self> {
+impl ReadOutcome {
+    pub fn of(parsed: Result<(), RowError>, reader: &impl RecordReader) -> Result<Self> {
         match parsed {
             Ok(()) => Ok(Self::Record),
-            Err(Fault::Line(problem)) => Ok(Self::Bad(problem)),
-            Err(Fault::File(problem)) => Err(reader.place().refuse(problem)),
+            Err(RowError::BadLine(problem)) => Ok(Self::Bad(problem)),
+            Err(RowError::Fatal(problem)) => Err(reader.location().refuse(problem)),
         }
     }
 }
 
+/// One parsed sample, before its numbers are scaled and its label is numbered.
 #[derive(Debug, Default)]
 pub(super) struct Record {
     /// The class's label, if the target is classes.
@@ -80,13 +84,13 @@ pub(super) struct Record {
     /// The target, if that is a number.
     pub target: f32,
     pub weight: Option<f64>,
-    /// Not yet standardised. NaN stands for a missing value.
+    /// The numbers, not yet standardised. NaN stands for a missing value.
     pub numbers: Vec<f64>,
     pub pixels: Vec<u8>,
     /// For each field that has a list of keys, how many it has.
     pub lengths: Vec<u32>,
     pub keys: Vec<u64>,
-    /// In LibSVM, one for each key.
+    /// In LibSVM, the feature value of each key.
     pub values: Vec<f32>,
     /// The values that `predict` copies to its output.
     pub kept: Vec<OwnedValue>,
@@ -105,35 +109,38 @@ impl Record {
     }
 
     /// The keys of one field of a table.
-    pub fn field(&self, field: usize, packing: &Packing) -> &[u64] {
+    pub fn field(&self, field: usize, record_layout: &RecordLayout) -> &[u64] {
         let sequences =
-            packing.is_sequence[..field].iter().filter(|&&is_sequence| is_sequence).count();
+            record_layout.is_sequence[..field].iter().filter(|&&is_sequence| is_sequence).count();
         let in_sequences: usize =
             self.lengths[..sequences].iter().map(|&length| length as usize).sum();
-        let length = if packing.is_sequence[field] { self.lengths[sequences] as usize } else { 1 };
+        let length =
+            if record_layout.is_sequence[field] { self.lengths[sequences] as usize } else { 1 };
         &self.keys[field - sequences + in_sequences..][..length]
     }
 }
 
-/// Stands for a label in the cache, which is written before the classes are known and numbered.
+/// The hash that stands for a label in the cache, which is written before the classes are known and
+/// numbered.
 pub(super) fn label_id(label: &str) -> u64 {
     XxHash3_64::oneshot(label.as_bytes())
 }
 
-/// The sizes of the parts of a schema's packed records.
-pub(super) struct Packing {
+/// The sizes of the parts of a schema's records, by which records are packed into bytes and
+/// unpacked again.
+pub(super) struct RecordLayout {
     pub label: Label,
     has_weight: bool,
     numbers: usize,
     pixels: usize,
     sequences: usize,
-    /// For each field of a table.
+    /// For each field of a table, whether the field has a list of keys rather than exactly one.
     pub is_sequence: Vec<bool>,
     pub is_libsvm: bool,
 }
 
 /// A view of a packed record. Its numbers are little-endian.
-pub(super) struct Packed<'a> {
+pub(super) struct PackedRecord<'a> {
     /// A label's id, or the bits of a number.
     pub label: u64,
     pub weight: &'a [[u8; 8]],
@@ -144,7 +151,7 @@ pub(super) struct Packed<'a> {
     pub values: &'a [[u8; 4]],
 }
 
-impl Packing {
+impl RecordLayout {
     pub fn new(schema: &Schema) -> Self {
         let is_sequence: Vec<bool> =
             schema.fields().map(|(_, column)| column.has_key_list()).collect();
@@ -159,7 +166,7 @@ impl Packing {
         }
     }
 
-    /// For `predict`, which reads no label and no weight, and gives a missing id no key.
+    /// The layout for `predict`, which reads no label and no weight, and gives a missing id no key.
     pub fn unlabelled(schema: &Schema) -> Self {
         let is_sequence: Vec<bool> = schema
             .fields()
@@ -191,8 +198,8 @@ impl Packing {
         put(out, &record.values, f32::to_le_bytes);
     }
 
-    /// `None` if the bytes were not packed in this way.
-    pub fn unpack<'a>(&self, bytes: &'a [u8]) -> Option<Packed<'a>> {
+    /// Returns `None` if the bytes were not packed with this layout.
+    pub fn unpack<'a>(&self, bytes: &'a [u8]) -> Option<PackedRecord<'a>> {
         let (label, mut rest) = bytes.split_first_chunk()?;
         let weight = take(&mut rest, self.has_weight.into())?;
         let numbers = take(&mut rest, self.numbers)?;
@@ -204,15 +211,23 @@ impl Packing {
         let keys = take(&mut rest, self.is_sequence.len() - self.sequences + in_sequences + pairs)?;
         let values = take(&mut rest, pairs)?;
         let label = u64::from_le_bytes(*label);
-        rest.is_empty().then_some(Packed { label, weight, numbers, pixels, lengths, keys, values })
+        rest.is_empty().then_some(PackedRecord {
+            label,
+            weight,
+            numbers,
+            pixels,
+            lengths,
+            keys,
+            values,
+        })
     }
 }
 
 fn put<T: Copy, const N: usize>(out: &mut Vec<u8>, values: &[T], bytes: impl Fn(T) -> [u8; N]) {
     let start = out.len();
     out.resize(start + values.len() * N, 0);
-    for (place, &value) in out[start..].as_chunks_mut().0.iter_mut().zip(values) {
-        *place = bytes(value);
+    for (slot, &value) in out[start..].as_chunks_mut().0.iter_mut().zip(values) {
+        *slot = bytes(value);
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the model file, the flags and the model ask of the data.
+//! What the model file, the user's options and the model ask of the data.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use outrigger_text::Charset;
 use serde::{Deserialize, Serialize};
 
 use super::schema::Label;
-use super::settings::{ClassCount, Decimal, Delimiter, Scaling, Selector, Shape};
+use super::settings::{ClassCount, Decimal, Delimiter, ImageShape, Scaling, Selector};
 use crate::json::to_json;
 
 /// The model file's `[data]` table.
@@ -29,10 +29,10 @@ pub(crate) struct DataSpec {
     pub(super) groups: BTreeMap<String, Vec<Selector>>,
     pub(super) classes: Option<ClassCount>,
     pub(super) scaling: Option<Scaling>,
-    pub(super) image: Option<Shape>,
+    pub(super) image: Option<ImageShape>,
 }
 
-/// Flags that override the model file's `[data]` table.
+/// Options that override the model file's `[data]` table.
 ///
 /// A column is given by its name or its number from 1. In a list, a name may have `*` wildcards.
 #[derive(Clone, Debug, Default)]
@@ -69,8 +69,28 @@ pub struct DataOptions {
     pub skip_bad_lines: bool,
 }
 
+/// The names under which a job's folder and its shards store the options. They are part of the
+/// stored format, and must not change.
+mod stored_key {
+    pub const LABEL: &str = "--label";
+    pub const WEIGHT: &str = "--weight";
+    pub const CATEGORICAL: &str = "--categorical";
+    pub const NUMERIC: &str = "--numeric";
+    pub const CLASSES: &str = "--classes";
+    pub const ENCODING: &str = "--encoding";
+    pub const SEQUENCES: &str = "--sequences";
+    pub const IGNORE: &str = "--ignore";
+    pub const GROUP: &str = "--group";
+    pub const SEPARATOR: &str = "--separator";
+    pub const SCALING: &str = "--scaling";
+    pub const HEADER: &str = "--header";
+    pub const DELIMITER: &str = "--delimiter";
+    pub const DECIMAL: &str = "--decimal";
+    pub const SKIP_BAD_LINES: &str = "--skip_bad_lines";
+}
+
 impl DataOptions {
-    /// Each flag and its value, in a fixed order.
+    /// The stored name and the value of each option, in a fixed order.
     pub(crate) fn settings(&self) -> Vec<(String, String)> {
         fn shown(value: &Option<impl Serialize>) -> String {
             value.as_ref().map_or("unset".to_owned(), to_json)
@@ -81,47 +101,50 @@ impl DataOptions {
             to_json(&columns)
         };
         let pairs = [
-            ("--label", shown(&self.label)),
-            ("--weight", shown(&self.weight)),
-            ("--categorical", sorted(&self.categorical)),
+            (stored_key::LABEL, shown(&self.label)),
+            (stored_key::WEIGHT, shown(&self.weight)),
+            (stored_key::CATEGORICAL, sorted(&self.categorical)),
             (
-                "--numeric",
+                stored_key::NUMERIC,
                 if self.numeric.is_empty() { "unset".to_owned() } else { sorted(&self.numeric) },
             ),
-            ("--classes", shown(&self.classes)),
-            ("--encoding", shown(&self.encoding)),
-            ("--sequences", sorted(&self.sequences)),
-            ("--ignore", sorted(&self.ignore)),
-            ("--group", to_json(&self.groups)),
-            ("--separator", shown(&self.separator)),
-            ("--scaling", shown(&self.scaling)),
-            ("--header", shown(&self.header)),
-            ("--delimiter", shown(&self.delimiter)),
-            ("--decimal", shown(&self.decimal)),
-            ("--skip_bad_lines", self.skip_bad_lines.to_string()),
+            (stored_key::CLASSES, shown(&self.classes)),
+            (stored_key::ENCODING, shown(&self.encoding)),
+            (stored_key::SEQUENCES, sorted(&self.sequences)),
+            (stored_key::IGNORE, sorted(&self.ignore)),
+            (stored_key::GROUP, to_json(&self.groups)),
+            (stored_key::SEPARATOR, shown(&self.separator)),
+            (stored_key::SCALING, shown(&self.scaling)),
+            (stored_key::HEADER, shown(&self.header)),
+            (stored_key::DELIMITER, shown(&self.delimiter)),
+            (stored_key::DECIMAL, shown(&self.decimal)),
+            (stored_key::SKIP_BAD_LINES, self.skip_bad_lines.to_string()),
         ];
-        pairs.map(|(flag, value)| (flag.to_owned(), value)).into()
+        pairs.map(|(key, value)| (key.to_owned(), value)).into()
     }
 }
 
-/// What the model asks of the data.
+/// What the model's loss and embeddings require of the data.
 #[derive(Clone, Debug, Default, Serialize)]
 pub(crate) struct DataRequirements {
     pub target: Target,
-    /// Groups (`None`: all fields) that hold whole numbers below a limit, which are kept as keys.
+    /// For each embedding with declared rows: the group that it reads (`None` for all fields), and
+    /// its number of rows. Those columns must hold whole numbers below the limit, which become keys
+    /// unhashed.
     pub id_limits: Vec<(Option<String>, u64)>,
     /// The column whose values are counted over all the training data.
     pub counted: Option<String>,
 }
 
-/// What a label is.
+/// The kind of label that the model's loss needs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub(crate) enum Target {
     #[default]
     Classes,
     /// Any finite number.
     Number,
-    /// Classes, if a column is named as the label or called like one.
+    /// Classes, if a setting names a label or a column is named like one. Otherwise there is no
+    /// label.
     OptionalClasses,
     None,
 }
@@ -137,6 +160,7 @@ impl Target {
     }
 }
 
+/// All the user's and the model's instructions for reading a data set.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct DataRequest {
     pub spec: DataSpec,
@@ -145,34 +169,35 @@ pub(crate) struct DataRequest {
 }
 
 impl DataRequest {
-    /// The model file's settings, overridden by the flags.
+    /// The model file's settings, overridden by the options.
     pub(super) fn merged(&self) -> DataSpec {
-        let (spec, flags) = (self.spec.clone(), &self.options);
+        let (spec, options) = (self.spec.clone(), &self.options);
         let all = |columns: &[String]| -> Vec<_> {
             columns.iter().cloned().map(Selector::Text).collect()
         };
-        // A flag replaces its own list, and takes the columns that it names off the other lists.
-        let flagged = all(&[&flags.numeric[..], &flags.categorical, &flags.sequences].concat());
-        let list = |flag: &[String], mut spec: Vec<Selector>| {
-            spec.retain(|selector| !flagged.contains(selector));
-            if flag.is_empty() { spec } else { all(flag) }
+        // An option replaces its own list, and takes the columns that it names off the other lists.
+        let overridden =
+            all(&[&options.numeric[..], &options.categorical, &options.sequences].concat());
+        let list = |option: &[String], mut spec: Vec<Selector>| {
+            spec.retain(|selector| !overridden.contains(selector));
+            if option.is_empty() { spec } else { all(option) }
         };
-        let groups = flags.groups.iter().map(|(name, columns)| (name.clone(), all(columns)));
+        let groups = options.groups.iter().map(|(name, columns)| (name.clone(), all(columns)));
         DataSpec {
-            header: flags.header.or(spec.header),
-            delimiter: flags.delimiter.or(spec.delimiter),
-            decimal: flags.decimal.or(spec.decimal),
-            label: flags.label.clone().map(Selector::Text).or(spec.label),
-            weight: flags.weight.clone().map(Selector::Text).or(spec.weight),
-            encoding: flags.encoding.or(spec.encoding),
-            classes: flags.classes.or(spec.classes),
-            numeric: list(&flags.numeric, spec.numeric),
-            categorical: list(&flags.categorical, spec.categorical),
-            sequences: list(&flags.sequences, spec.sequences),
-            ignore: if flags.ignore.is_empty() { spec.ignore } else { all(&flags.ignore) },
-            separator: flags.separator.or(spec.separator),
+            header: options.header.or(spec.header),
+            delimiter: options.delimiter.or(spec.delimiter),
+            decimal: options.decimal.or(spec.decimal),
+            label: options.label.clone().map(Selector::Text).or(spec.label),
+            weight: options.weight.clone().map(Selector::Text).or(spec.weight),
+            encoding: options.encoding.or(spec.encoding),
+            classes: options.classes.or(spec.classes),
+            numeric: list(&options.numeric, spec.numeric),
+            categorical: list(&options.categorical, spec.categorical),
+            sequences: list(&options.sequences, spec.sequences),
+            ignore: if options.ignore.is_empty() { spec.ignore } else { all(&options.ignore) },
+            separator: options.separator.or(spec.separator),
             groups: spec.groups.into_iter().chain(groups).collect(),
-            scaling: flags.scaling.or(spec.scaling),
+            scaling: options.scaling.or(spec.scaling),
             ..spec
         }
     }

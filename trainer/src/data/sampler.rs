@@ -1,4 +1,4 @@
-//! Deals a rank's records into batches, each record once a pass, in bounded memory.
+//! Draws batches from a rank's cached records, each record once a pass, in bounded memory.
 //!
 //! A pass is cut into windows that fit in memory, and each window is shuffled whole. With `n`
 //! windows, every run of `n` neighbouring blocks gives one block to each, so a window is an even
@@ -6,19 +6,20 @@
 //! the pass, and a [`Position`] is all that is needed to resume.
 
 use prefetch_index::prefetch_index;
-use rand_chacha::ChaCha8Rng;
-use rand_chacha::rand_core::{Rng, SeedableRng};
 use serde::{Deserialize, Serialize};
 
 use super::batch::{Batch, Encoder};
 use super::cache::{Blocks, Cache};
+use super::random::{below, generator, shuffle};
 use crate::error::Result;
 
 pub(super) const WINDOW_BYTES: u64 = 32 << 20;
-/// Shuffled records lie anywhere in the window, so each is fetched this many turns early.
-const AHEAD: usize = 6;
+/// Shuffled records lie anywhere in the window, so each is prefetched into the CPU's cache this
+/// many records early.
+const PREFETCH_DISTANCE: usize = 6;
 
-/// The next record to be dealt.
+/// Where a [`Sampler`] is in the data: the next record to draw. Checkpoints store the position, so
+/// that a job can resume.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Position {
     pub pass: u64,
@@ -32,12 +33,14 @@ impl Position {
     }
 }
 
+/// The order in which a [`Sampler`] draws records.
 #[derive(Clone, Copy)]
 pub(crate) enum Order {
     AsInFiles,
     Shuffled { seed: u64, rank: u32 },
 }
 
+/// Fills batches from a cache, and holds one window of the data in memory.
 pub(crate) struct Sampler<'a> {
     cache: &'a Cache,
     encoder: Encoder<'a>,
@@ -62,7 +65,7 @@ impl<'a> Sampler<'a> {
         Self { cache, encoder, order, windows, window: Blocks::default(), loaded: None }
     }
 
-    /// Replaces `batch` with the `rows` records at `position`, and moves that past them.
+    /// Replaces `batch` with the `rows` records at `position`, and moves `position` past them.
     /// The last batch of a pass may be short, and those after it are empty.
     pub fn fill(&mut self, batch: &mut Batch, rows: usize, position: &mut Position) -> Result<()> {
         batch.clear();
@@ -70,9 +73,10 @@ impl<'a> Sampler<'a> {
             self.load(position.pass, position.window)?;
             let left = self.window.records.get(position.record..).unwrap_or_default();
             for (index, record) in left.iter().take(rows - batch.rows()).enumerate() {
-                if let Some(later) = left.get(index + AHEAD) {
-                    let lines = later.clone().step_by(64).take(8);
-                    lines.for_each(|byte| prefetch_index(&self.window.bytes, byte));
+                if let Some(later) = left.get(index + PREFETCH_DISTANCE) {
+                    for byte in later.clone().step_by(64).take(8) {
+                        prefetch_index(&self.window.bytes, byte);
+                    }
                 }
                 let record = &self.window.bytes[record.clone()];
                 self.encoder.append(record, batch).ok_or_else(|| self.cache.discard())?;
@@ -107,21 +111,5 @@ impl<'a> Sampler<'a> {
         }
         self.loaded = Some((pass, window));
         Ok(())
-    }
-}
-
-pub(super) fn generator(key: [u64; 4]) -> ChaCha8Rng {
-    ChaCha8Rng::from_seed(bytemuck::cast(key.map(u64::to_le)))
-}
-
-// These two use raw words, because the `rand` crate's algorithms may change between its releases.
-
-pub(super) fn below(bound: u64, generator: &mut ChaCha8Rng) -> u64 {
-    ((u128::from(generator.next_u64()) * u128::from(bound)) >> 64) as u64
-}
-
-fn shuffle<T>(items: &mut [T], generator: &mut ChaCha8Rng) {
-    for last in (1..items.len()).rev() {
-        items.swap(last, below(last as u64 + 1, generator) as usize);
     }
 }

@@ -1,32 +1,33 @@
 //! What a model knows of its data: the format, and each column's name, type and role.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use super::settings::{Scaling, Shape};
+use super::settings::{ImageShape, Scaling};
 use crate::error::quoted;
 
 /// The most columns of a table, and the most numbers in all of its columns together.
 pub(super) const MAX_COLUMNS: usize = 100_000;
 
-/// It says nothing of how a file was saved, since each file may be saved in its own way.
+/// The format of a data set, and the name, type and role of each column. A schema has no delimiter,
+/// header or text encoding, since each file may be saved in its own way.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Schema {
     pub format: Format,
     pub target: Label,
-    /// In the order in which the model reads them. A continued model only adds to the end, so that
-    /// every column keeps its rows and weights.
+    /// The columns, in the order in which the model reads them. A continued model only adds to the
+    /// end, so that every column keeps its rows and weights.
     pub columns: Vec<Column>,
     /// What stands between the items of a list in a text file. `None` is white space.
     pub separator: Option<char>,
     pub scaling: Scaling,
-    pub image: Option<Shape>,
+    pub image: Option<ImageShape>,
     /// The indices in `columns` of each group's members.
     pub groups: BTreeMap<String, Vec<usize>>,
     /// The index of the column whose values are counted.
     pub counted: Option<usize>,
-    /// What LibSVM's ids must be below.
+    /// If set, LibSVM's ids must be below this limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id_limit: Option<u64>,
     /// The model has been trained on tables of several layouts, so a field's position says nothing.
@@ -34,6 +35,7 @@ pub(super) struct Schema {
     pub needs_header: bool,
 }
 
+/// The family of file formats that a data set is in. All files of a data set have the same one.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Format {
@@ -43,28 +45,32 @@ pub(super) enum Format {
     Pictures,
 }
 
+/// How the label of each record is read.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Label {
     Classes,
     Number,
-    /// The loss takes every row for a positive one, and a label must not say otherwise.
+    /// The loss treats every row as a positive example, so a label column must say yes in every
+    /// row.
     Positive,
     None,
 }
 
+/// One column of a table, as the model knows it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Column {
-    /// In lower case, unless another differs only in case. `None` in a table without names.
+    /// The name in lower case, unless another name differs only in case. `None` in a table without
+    /// names.
     pub name: Option<String>,
     /// The type of the column's values, or of the items of its lists.
     #[serde(rename = "type", default, skip_serializing_if = "is_default")]
-    pub value_type: Type,
+    pub value_type: ValueType,
     pub role: Role,
     /// Set for a numeric column that holds a vector.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub length: Option<usize>,
-    /// If set, the values are whole numbers below it, and are their own keys.
+    /// If set, the values are whole numbers below this limit, and are used as keys without hashing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id_limit: Option<u64>,
     /// The column's index in the training table, if that is not its index in the schema.
@@ -78,9 +84,10 @@ pub(super) struct Column {
     pub is_late: bool,
 }
 
+/// The type of a column's values, which decides how text becomes a number or a key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Type {
+pub(super) enum ValueType {
     /// A column that is not read, or one from a model of format 1, which stored no types. The
     /// values of the latter give the keys and the 32-bit numbers that the model was trained on.
     #[default]
@@ -95,6 +102,7 @@ pub(super) enum Type {
     String,
 }
 
+/// What the model uses a column for.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Role {
@@ -113,18 +121,19 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 impl Role {
-    /// Whether it gives keys.
+    /// Whether a column of this role gives keys.
     pub fn is_field(self) -> bool {
         matches!(self, Self::Category | Self::Sequence)
     }
 
+    /// Whether a column of this role is an input of the model.
     pub fn is_feature(self) -> bool {
         self == Self::Number || self.is_field()
     }
 }
 
 impl Column {
-    pub fn new(name: Option<String>, value_type: Type, role: Role) -> Self {
+    pub fn new(name: Option<String>, value_type: ValueType, role: Role) -> Self {
         let (length, id_limit, position) = (None, None, None);
         Self {
             name,
@@ -143,7 +152,7 @@ impl Column {
         self.known_name().map_or_else(|| self.selector(index), quoted)
     }
 
-    /// The column as a flag names it.
+    /// The column as an option names it.
     pub fn selector(&self, index: usize) -> String {
         let number = self.position.unwrap_or(index).saturating_add(1);
         self.known_name().map_or_else(|| number.to_string(), str::to_owned)
@@ -166,7 +175,7 @@ impl Column {
 }
 
 impl Schema {
-    /// One with no columns.
+    /// Creates a schema with no columns.
     pub fn new(format: Format, target: Label) -> Self {
         Self {
             format,
@@ -191,14 +200,15 @@ impl Schema {
         self.columns.iter().map(Column::numbers).fold(0, usize::saturating_add)
     }
 
-    /// Whether both give the same records. Types that decide no key and no number may differ.
+    /// Whether both schemas give the same records. Types that affect no key and no number may
+    /// differ.
     pub fn reads_like(&self, other: &Self) -> bool {
         let reduced = |schema: &Self| {
             let mut schema = schema.clone();
             for column in &mut schema.columns {
-                let decides = matches!(column.value_type, Type::Untyped | Type::Time);
+                let decides = matches!(column.value_type, ValueType::Untyped | ValueType::Time);
                 if !(column.role.is_field() || (column.role == Role::Number && decides)) {
-                    column.value_type = Type::Null;
+                    column.value_type = ValueType::Null;
                 }
             }
             schema
@@ -206,7 +216,8 @@ impl Schema {
         reduced(self) == reduced(other)
     }
 
-    /// Some columns as the log lists them. Among many, a run of neighbours is given by its ends.
+    /// Lists columns for the log. In a long list, a run of neighbours is shortened to its first and
+    /// last.
     pub fn titles(&self, indices: &[usize]) -> String {
         const MANY: usize = 40;
         let title = |index: usize| self.columns[index].title(index);
@@ -220,7 +231,7 @@ impl Schema {
 
     /// The bytes of a picture, if the records are pictures.
     pub fn pixels(&self) -> usize {
-        self.image.filter(|_| self.format == Format::Pictures).map_or(0, Shape::values)
+        self.image.filter(|_| self.format == Format::Pictures).map_or(0, ImageShape::values)
     }
 
     /// The indices of the columns that the training table has, in that table's order.
@@ -236,9 +247,34 @@ impl Schema {
         self.columns.iter().enumerate().filter(|(_, column)| column.role.is_field())
     }
 
-    /// The counted column's place among the fields.
+    /// The index of the counted column among the fields.
     pub fn counted_field(&self) -> Option<usize> {
         let counted = self.counted?;
         self.fields().position(|(index, _)| index == counted)
     }
+}
+
+/// For each of `columns`, finds its index among a header's `names`. Names match exactly, or else in
+/// any case. Columns of the same name keep their order.
+pub(super) fn fields_by_name(names: &[String], columns: &[Column]) -> Vec<Option<usize>> {
+    let mut fields = vec![None; columns.len()];
+    let mut is_claimed = vec![false; names.len()];
+    for spelling in [str::to_owned, str::to_lowercase] {
+        let mut unclaimed = HashMap::<_, Vec<usize>>::new();
+        for field in (0..names.len()).rev().filter(|&field| !is_claimed[field]) {
+            unclaimed.entry(spelling(&names[field])).or_default().push(field);
+        }
+        for (field, column) in fields.iter_mut().zip(columns) {
+            if field.is_none()
+                && !column.is_dropped
+                && let Some(name) = &column.name
+            {
+                *field = unclaimed.get_mut(&spelling(name)).and_then(Vec::pop);
+                if let Some(field) = *field {
+                    is_claimed[field] = true;
+                }
+            }
+        }
+    }
+    fields
 }

@@ -1,4 +1,4 @@
-//! The values of data settings, checked in one way whether a flag or the model file gives them.
+//! The values of data settings, checked in one way whether an option or the model file gives them.
 
 use std::str::FromStr;
 use std::sync::LazyLock;
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::quoted;
 
 pub(super) const MAX_CLASSES: usize = 10_000;
-/// Of a picture as the model sees it.
+/// The most values in a picture as the model reads it.
 pub(super) const MAX_PICTURE_VALUES: usize = 1 << 24;
 
 /// The character between the fields of a line.
@@ -73,16 +73,16 @@ impl FromStr for Decimal {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Scaling {
-    /// To a mean of 0 and a standard deviation of 1 in the training data.
+    /// Numbers are scaled to a mean of 0 and a standard deviation of 1 in the training data.
     Standard,
     /// `ln(1 + max(x, 0))`, and then standardised.
     Log,
-    /// As written.
+    /// Numbers are used as written.
     None,
 }
 
 impl Scaling {
-    /// The number that is then standardised.
+    /// Applies the part of the scaling that comes before standardisation.
     #[inline]
     pub(super) fn apply(self, number: f64) -> f64 {
         // The logarithm is slow, and most numbers that need it are small counts.
@@ -98,7 +98,7 @@ impl Scaling {
         }
     }
 
-    /// The same, rounded as it was for a model of format 1.
+    /// Like `apply`, but with the 32-bit rounding that a model of format 1 was trained with.
     pub(super) fn apply_in_32_bits(self, number: f64) -> f64 {
         match self {
             Self::Log => libm::log1pf((number as f32).max(0.0)).into(),
@@ -161,18 +161,18 @@ impl TryFrom<usize> for ClassCount {
     }
 }
 
-/// Channels, height and width.
+/// The size of a picture: its channels, height and width.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "[usize; 3]")]
-pub(super) struct Shape(pub [usize; 3]);
+pub(super) struct ImageShape(pub [usize; 3]);
 
-impl Shape {
+impl ImageShape {
     pub fn values(self) -> usize {
         self.0.iter().product()
     }
 }
 
-impl TryFrom<[usize; 3]> for Shape {
+impl TryFrom<[usize; 3]> for ImageShape {
     type Error = String;
 
     fn try_from(sides: [usize; 3]) -> Result<Self, String> {

@@ -8,31 +8,34 @@ use twox_hash::XxHash3_64;
 const ROWS: usize = 4;
 const ROW_BITS: u32 = 20;
 
-/// Stands for the whole value of a field.
+/// Hashes all the keys of a field into one item.
 pub(super) fn item(keys: &[u64]) -> u64 {
     keys.iter().fold(0, |hash, key| XxHash3_64::oneshot_with_seed(hash, &key.to_le_bytes()))
 }
 
-pub(super) struct Sketch {
-    /// Little-endian, as the cache stores them.
+/// Estimates the total weight of each item in the training data, for the `in_batch` loss.
+pub(super) struct CountMinSketch {
+    /// The counters are little-endian f64, as the cache stores them.
     counters: Vec<[u8; 8]>,
 }
 
-impl Sketch {
+impl CountMinSketch {
     pub fn new() -> Self {
         Self { counters: vec![[0; 8]; ROWS << ROW_BITS] }
     }
 
     pub fn add(&mut self, item: u64, weight: f64) {
         let count = self.count(item) + weight;
-        for place in places(item) {
-            self.counters[place] =
-                f64::from_le_bytes(self.counters[place]).max(count).to_le_bytes();
+        for index in counter_indices(item) {
+            self.counters[index] =
+                f64::from_le_bytes(self.counters[index]).max(count).to_le_bytes();
         }
     }
 
     pub fn count(&self, item: u64) -> f64 {
-        places(item).map(|place| f64::from_le_bytes(self.counters[place])).fold(f64::MAX, f64::min)
+        counter_indices(item)
+            .map(|index| f64::from_le_bytes(self.counters[index]))
+            .fold(f64::MAX, f64::min)
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -44,7 +47,7 @@ impl Sketch {
     }
 }
 
-fn places(item: u64) -> impl Iterator<Item = usize> {
+fn counter_indices(item: u64) -> impl Iterator<Item = usize> {
     (0..ROWS).map(move |row| {
         let hash = XxHash3_64::oneshot_with_seed(row as u64, &item.to_le_bytes());
         (row << ROW_BITS) + (hash >> (u64::BITS - ROW_BITS)) as usize
@@ -57,7 +60,7 @@ mod tests {
 
     #[test]
     fn counts_are_never_low_and_seldom_high() {
-        let mut sketch = Sketch::new();
+        let mut sketch = CountMinSketch::new();
         let times = |key: u64| 1 + key as u32 % 3;
         for key in 0..200_000 {
             (0..times(key)).for_each(|_| sketch.add(item(&[key]), 1.0));

@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use super::batch::{Batch, Encoder, Weighting};
+use super::context::{Purpose, ReadContext};
 use super::encoding::Encoding;
 use super::files::Files;
 use super::prefetch::{Prefetcher, Producer};
-use super::reading::{Purpose, Reading};
-use super::record::{Next, Packing, Record};
+use super::record::{ReadOutcome, Record, RecordLayout};
 use super::request::{DataRequest, DataSpec};
-use super::table::OutputType;
-use super::value::OwnedValue;
+use super::value::{OutputType, OwnedValue};
 use crate::error::Result;
 
 /// Files to be scored, and how to read them.
@@ -22,26 +21,27 @@ pub(crate) struct ScoringInput {
     kept: Vec<String>,
 }
 
+/// A batch to be scored, with the values that are copied beside its scores.
 #[derive(Default)]
-pub(crate) struct Chunk {
+pub(crate) struct ScoringBatch {
     pub batch: Batch,
     /// The values of the kept columns, row after row.
     pub kept: Vec<OwnedValue>,
 }
 
-/// Batches that other threads read ahead. No bad line is skipped, since the scores would no longer
-/// line up with the input.
-pub(crate) struct Stream(Prefetcher<Chunk>);
+/// The batches to be scored, which other threads read ahead. No bad line is skipped, since the
+/// scores would no longer line up with the input.
+pub(crate) struct BatchStream(Prefetcher<ScoringBatch>);
 
 impl ScoringInput {
     pub fn new(files: Files, encoding: &Encoding, request: &DataRequest, kept: &[String]) -> Self {
         Self { files, encoding: encoding.clone(), spec: request.merged(), kept: kept.to_vec() }
     }
 
-    fn reading(&self) -> Reading<'_> {
-        Reading {
+    fn context(&self) -> ReadContext<'_> {
+        ReadContext {
             kept: &self.kept,
-            ..Reading::new(&self.encoding.schema, Purpose::Prediction, &self.spec)
+            ..ReadContext::new(&self.encoding.schema, Purpose::Prediction, &self.spec)
         }
     }
 
@@ -50,29 +50,33 @@ impl ScoringInput {
     pub fn kept_types(&self) -> Result<Vec<OutputType>> {
         let mut common: Option<Vec<OutputType>> = None;
         for source in &self.files.sources {
-            let types = self.reading().open(source)?.kept_types();
+            let types = self.context().open(source)?.kept_types();
             for (common, own) in common.get_or_insert_with(|| types.clone()).iter_mut().zip(types) {
-                *common = if *common == own { own } else { OutputType::String };
+                if *common != own {
+                    *common = OutputType::String;
+                }
             }
         }
         Ok(common.unwrap_or_default())
     }
 
-    fn produce(&self, rows: usize, producer: &Producer<Chunk>) -> Result<()> {
-        let packing = Packing::unlabelled(&self.encoding.schema);
-        let encoder = Encoder::new(&self.encoding, packing, None, Weighting::AsWritten);
-        let (mut record, mut packed, mut chunk) = (Record::default(), Vec::new(), Chunk::default());
+    fn produce(&self, rows: usize, producer: &Producer<ScoringBatch>) -> Result<()> {
+        let record_layout = RecordLayout::unlabelled(&self.encoding.schema);
+        let encoder = Encoder::new(&self.encoding, record_layout, None, Weighting::AsWritten);
+        let (mut record, mut packed, mut chunk) =
+            (Record::default(), Vec::new(), ScoringBatch::default());
         for source in &self.files.sources {
-            let mut reader = self.reading().open(source)?;
+            let mut reader = self.context().open(source)?;
             let ending = loop {
                 record.clear();
                 match reader.read(&mut record) {
-                    Ok(Next::Record) => {}
-                    Ok(Next::Bad(problem)) => break Err(reader.place().refuse(problem)),
-                    ending => break ending.map(drop),
+                    Ok(ReadOutcome::Record) => {}
+                    Ok(ReadOutcome::Bad(problem)) => break Err(reader.location().refuse(problem)),
+                    Ok(ReadOutcome::End) => break Ok(()),
+                    Err(error) => break Err(error),
                 }
                 packed.clear();
-                encoder.packing.pack(&record, &mut packed);
+                encoder.record_layout.pack(&record, &mut packed);
                 encoder
                     .append(&packed, &mut chunk.batch)
                     .expect("the record was read with this encoding");
@@ -85,7 +89,9 @@ impl ScoringInput {
                     chunk.kept.clear();
                 }
             };
-            source.check_unchanged().and(ending)?;
+            // Report a changed file first, since the change may be what made a line bad.
+            source.check_unchanged()?;
+            ending?;
         }
         if chunk.batch.rows() > 0 {
             producer.send(chunk);
@@ -94,20 +100,21 @@ impl ScoringInput {
     }
 }
 
-impl Stream {
+impl BatchStream {
     /// Every batch but the last has `rows` rows.
     pub fn open(input: &Arc<ScoringInput>, rows: usize) -> Result<Self> {
         let input = input.clone();
         Prefetcher::spawn(move |producer| input.produce(rows, producer)).map(Self)
     }
 
-    /// Moves to the next batch. Do not call it again after false, which is the end, or an error.
+    /// Moves to the next batch, or returns false at the end. Do not call it again after the end or
+    /// an error.
     pub fn advance(&mut self) -> Result<bool> {
         self.0.advance()
     }
 
     /// The current batch, which is empty before the first.
-    pub fn chunk(&self) -> &Chunk {
+    pub fn chunk(&self) -> &ScoringBatch {
         &self.0.chunk
     }
 }

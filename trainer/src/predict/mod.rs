@@ -7,6 +7,7 @@ mod output;
 #[cfg(feature = "parquet")]
 mod parquet_output;
 mod unseen;
+mod writer;
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -17,22 +18,22 @@ pub use self::unseen::Unseen;
 use self::unseen::UnseenCounter;
 use crate::backend::Mode;
 use crate::cpu::{Inputs, Network};
-use crate::data::{Batch, DataOptions, DataRequest, Files, OwnedValue, ScoringInput, Stream};
+use crate::data::{Batch, BatchStream, DataOptions, DataRequest, Files, OwnedValue, ScoringInput};
 use crate::error::{Error, Result};
 use crate::model::{BatchKeys, Loss};
 use crate::weights::{FoundRows, SavedModel};
 
 /// A batch has as many records as give about this many values in all layers together.
 const BATCH_VALUES: usize = 1 << 24;
-const MOST_RECORDS: usize = 256;
+const MAX_RECORDS: usize = 256;
 /// With a table on disk, a larger batch has more neighbouring rows to read in one call.
-const MOST_RECORDS_FROM_DISK: usize = 8192;
+const MAX_RECORDS_FROM_DISK: usize = 8192;
 
 /// A saved model, checked and ready to score. Its large tables stay on disk.
 pub struct Predictor {
     path: PathBuf,
     model: SavedModel,
-    /// Empty for a sparse parameter.
+    /// The values of each dense parameter. The entry of a sparse parameter is empty.
     dense: Vec<Vec<f32>>,
 }
 
@@ -41,7 +42,7 @@ pub struct Predictor {
 pub struct ScoringOptions {
     /// Files that are read as the training data was, and need no labels.
     pub data: Vec<PathBuf>,
-    /// Only the options count that say how a file is written.
+    /// How the files are written. Only the encoding, header, delimiter and decimal mark are used.
     pub dialect: DataOptions,
     /// Columns to copy beside the scores, by name or by number from 1.
     pub keep: Vec<String>,
@@ -59,19 +60,19 @@ pub enum Prediction<'a> {
     Score(f32),
     /// From a model of more than two classes.
     Class {
-        /// The most probable, as an index into [`Predictor::classes`].
+        /// The most probable class, as an index into [`Predictor::classes`].
         best: usize,
-        /// Of each class.
+        /// The probability of each class.
         probabilities: &'a [f32],
     },
 }
 
-/// The records of some files, scored in order.
+/// Scores the records of some files in order, a batch at a time.
 pub struct Predictions<'a> {
     predictor: &'a Predictor,
     input: Arc<ScoringInput>,
     keep: Vec<String>,
-    stream: Stream,
+    stream: BatchStream,
     rows: BatchRows<'a>,
     network: Network<'a>,
     outputs: Vec<f32>,
@@ -82,10 +83,10 @@ pub struct Predictions<'a> {
     has_ended: bool,
 }
 
-/// The rows of the sparse tables that one batch uses.
+/// Looks up the rows of the sparse tables that one batch uses, and counts the keys that have none.
 struct BatchRows<'a> {
     model: &'a SavedModel,
-    /// One for each of the graph's lookups.
+    /// The batch's keys for each of the graph's lookups.
     keys: Vec<BatchKeys>,
     /// For each sparse parameter, a row for each key of its lookup.
     found: Vec<FoundRows>,
@@ -93,25 +94,24 @@ struct BatchRows<'a> {
 }
 
 impl Predictor {
-    /// Takes a `model.safetensors`, or its folder.
+    /// Opens a `model.safetensors`, or the folder that holds one.
     pub fn open(path: &Path) -> Result<Self> {
         let model = SavedModel::open(path)?;
-        let parameters = model.graph().parameters.iter().enumerate();
-        let dense =
-            parameters.map(
-                |(table, parameter)| {
-                    if parameter.is_sparse() { Ok(Vec::new()) } else { model.dense(table) }
-                },
-            );
-        Ok(Self { path: model.path().to_owned(), dense: dense.collect::<Result<_>>()?, model })
+        let mut dense = Vec::new();
+        for (table, parameter) in model.graph().parameters.iter().enumerate() {
+            dense.push(if parameter.is_sparse() { Vec::new() } else { model.dense(table)? });
+        }
+        Ok(Self { path: model.path().to_owned(), dense, model })
     }
 
-    /// The labels of the training data. None if they were numbers, or it had none.
+    /// The label of each class. Empty if the model predicts a number, or was trained without
+    /// labels.
     pub fn classes(&self) -> &[String] {
         &self.model.description().encoding.classes
     }
 
-    /// Refuses data of which a column matches no trained key, before any record is scored.
+    /// Starts to score the data. Before any record is scored, this refuses data in which a column
+    /// matches no trained key.
     pub fn score(&self, options: &ScoringOptions) -> Result<Predictions<'_>> {
         let (graph, description) = (self.model.graph(), self.model.description());
         let request = DataRequest {
@@ -123,14 +123,14 @@ impl Predictor {
         let input =
             Arc::new(ScoringInput::new(files, &description.encoding, &request, &options.keep));
         let values: usize = graph.nodes.iter().map(|node| node.form.width()).sum();
-        // An in_batch model scores every pair of a batch.
+        // An in_batch model scores every pair of a batch, so its batches must stay small.
         let is_large = self.model.has_table_on_disk() && graph.loss != Loss::InBatch;
         let batch_size = (BATCH_VALUES / values)
-            .clamp(1, if is_large { MOST_RECORDS_FROM_DISK } else { MOST_RECORDS });
+            .clamp(1, if is_large { MAX_RECORDS_FROM_DISK } else { MAX_RECORDS });
         self.check_keys_match(&input, batch_size, &options.allow_unseen)?;
         Ok(Predictions {
             predictor: self,
-            stream: Stream::open(&input, batch_size)?,
+            stream: BatchStream::open(&input, batch_size)?,
             input,
             keep: options.keep.clone(),
             rows: BatchRows::new(&self.model),
@@ -154,13 +154,13 @@ impl Predictor {
         if !rows.unseen.awaits_a_match(allowed) {
             return Ok(());
         }
-        let mut stream = Stream::open(input, batch_size)?;
+        let mut stream = BatchStream::open(input, batch_size)?;
         while rows.unseen.awaits_a_match(allowed) {
             if !stream.advance()? {
                 return rows
                     .unseen
                     .check(allowed)
-                    .map_err(|problem| input.files.place().refuse(problem));
+                    .map_err(|problem| input.files.location().refuse(problem));
             }
             rows.look_up(&stream.chunk().batch)?;
         }
@@ -195,7 +195,7 @@ impl<'a> BatchRows<'a> {
 }
 
 impl Predictions<'_> {
-    /// `None` after the last record.
+    /// Scores the next record, or returns `None` after the last.
     pub fn next_record(&mut self) -> Result<Option<Prediction<'_>>> {
         Ok(self.next_with_kept()?.map(|(prediction, _)| prediction))
     }
@@ -205,25 +205,29 @@ impl Predictions<'_> {
         self.records
     }
 
-    /// For each column that a hashed table reads, what it has held so far that training never saw.
+    /// For each column that a hashed table reads, how many of its values so far training never saw.
     pub fn unseen(&self) -> Vec<Unseen> {
         self.rows.unseen.report()
     }
 
     fn next_with_kept(&mut self) -> Result<Option<(Prediction<'_>, &[OwnedValue])>> {
-        if self.has_ended
-            || (self.next_row == self.stream.chunk().batch.rows() && !self.score_batch()?)
-        {
+        if self.has_ended {
+            return Ok(None);
+        }
+        let is_batch_used_up = self.next_row == self.stream.chunk().batch.rows();
+        if is_batch_used_up && !self.score_batch()? {
             return Ok(None);
         }
         let (row, chunk) = (self.next_row, self.stream.chunk());
-        (self.next_row, self.records) = (row + 1, self.records + 1);
+        self.next_row += 1;
+        self.records += 1;
         let (loss, width) =
             (self.predictor.model.graph().loss, self.outputs.len() / chunk.batch.rows());
-        let outputs = match &self.outputs[row * width..][..width] {
-            pairs if loss == Loss::InBatch => &pairs[row..=row],
-            outputs => outputs,
-        };
+        let mut outputs = &self.outputs[row * width..][..width];
+        if loss == Loss::InBatch {
+            // The row was scored against every row of the batch. Only its own pair is wanted.
+            outputs = &outputs[row..=row];
+        }
         if !outputs.iter().all(|output| output.is_finite()) {
             return Err(Error::NonFiniteScore { record: self.records });
         }
@@ -244,9 +248,9 @@ impl Predictions<'_> {
         Ok(Some((prediction, &chunk.kept[row * self.keep.len()..][..self.keep.len()])))
     }
 
-    /// Returns false if no record is left.
+    /// Reads and scores the next batch. Returns false if no record is left.
     fn score_batch(&mut self) -> Result<bool> {
-        // It stays set after an error.
+        // Set first and cleared on success, so that the predictions end after an error.
         self.has_ended = true;
         if !self.stream.advance()? {
             return Ok(false);

@@ -1,32 +1,28 @@
 //! Writes the scores as a table, with the kept columns before them.
 
-use std::fmt::Write as _;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use super::writer::{DelimitedWriter, TableWriter};
 use super::{Prediction, Predictions};
+use crate::data::option_names::OUTPUT;
 use crate::data::{OwnedValue, Value};
 use crate::error::{Error, Location, Result};
 use crate::folder;
 
-/// What a table of scores holds.
+/// Chooses the columns of a table of scores.
 #[derive(Clone, Copy, Debug)]
 pub struct TableOptions {
-    /// With more than two classes, a column for each one's probability, and not the best one's label.
+    /// With more than two classes, write a column for each class's probability instead of the best
+    /// class's label.
     pub has_probabilities: bool,
 }
 
-/// One row of the table at a time.
-pub(super) trait TableWriter {
-    fn write_row(&mut self, values: &mut dyn Iterator<Item = Value<'_>>) -> io::Result<()>;
-
-    fn finish(self) -> io::Result<()>;
-}
-
 impl Predictions<'_> {
-    /// Writes CSV, TSV or Parquet, as the file's extension says. The file appears whole or not at all.
+    /// Writes CSV, TSV or Parquet, as the file's extension says. The file appears whole or not at
+    /// all.
     pub fn write_file(&mut self, path: &Path, options: TableOptions) -> Result<()> {
         let identity =
             |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
@@ -35,7 +31,7 @@ impl Predictions<'_> {
             .is_some_and(|output| inputs().any(|input| identity(input) == Some(output)))
         {
             return Err(Location::file(path)
-                .refuse("this is the model or the data; choose another --output"));
+                .refuse(format!("this is the model or the data; choose another {OUTPUT}")));
         }
         let failure = |cause| Error::Unwritable { path: path.to_owned(), cause };
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
@@ -47,13 +43,13 @@ impl Predictions<'_> {
             "parquet" | "pq" => {
                 folder::replace(path, |file| self.write_parquet(file, options)?.map_err(failure))
             }
-            _ => Err(Location::file(path).refuse(
-                "--output writes CSV, TSV or Parquet; end its name in .csv, .tsv or .parquet",
-            )),
+            _ => Err(Location::file(path).refuse(format!(
+                "{OUTPUT} writes CSV, TSV or Parquet; end its name in .csv, .tsv or .parquet",
+            ))),
         }
     }
 
-    /// Writes text with a header. The inner error is that of `out`.
+    /// Writes delimited text with a header. The inner error is a failure to write to `out`.
     pub fn write_delimited(
         &mut self,
         out: impl Write,
@@ -62,11 +58,7 @@ impl Predictions<'_> {
     ) -> Result<io::Result<()>> {
         // A missing column is refused before the header is written.
         self.input.kept_types()?;
-        let csv = csv::WriterBuilder::new()
-            .delimiter(delimiter)
-            .buffer_capacity(1 << 16)
-            .from_writer(out);
-        let mut writer = DelimitedWriter { csv, text: String::new() };
+        let mut writer = DelimitedWriter::new(out, delimiter);
         let names = self.column_names(options);
         match writer.write_row(&mut names.iter().map(|name| Value::String(name.as_bytes()))) {
             Ok(()) => self.write_rows(writer, options),
@@ -91,7 +83,7 @@ impl Predictions<'_> {
         Ok(Err(io::Error::other("this build cannot write Parquet")))
     }
 
-    /// The kept columns, and then those of the scores.
+    /// The names of the kept columns, and then the names of the score columns.
     fn column_names(&self, options: TableOptions) -> Vec<String> {
         let scores = match self.predictor.classes() {
             classes @ [_, _, _, ..] if options.has_probabilities => {
@@ -137,41 +129,4 @@ impl Predictions<'_> {
         }
         Ok(writer.finish())
     }
-}
-
-struct DelimitedWriter<W: Write> {
-    csv: csv::Writer<W>,
-    text: String,
-}
-
-impl<W: Write> TableWriter for DelimitedWriter<W> {
-    fn write_row(&mut self, values: &mut dyn Iterator<Item = Value<'_>>) -> io::Result<()> {
-        for value in values {
-            self.text.clear();
-            write!(self.text, "{value}").expect("writing to a String cannot fail");
-            if is_formula(&self.text) {
-                self.text.insert(0, '\'');
-            }
-            self.csv.write_field(&self.text).map_err(io_error)?;
-        }
-        self.csv.write_record(None::<&[u8]>).map_err(io_error)
-    }
-
-    fn finish(mut self) -> io::Result<()> {
-        self.csv.flush()
-    }
-}
-
-/// Keeps the kind of error, so that a closed pipe is still known as one.
-fn io_error(error: csv::Error) -> io::Error {
-    match error.into_kind() {
-        csv::ErrorKind::Io(cause) => cause,
-        other => unreachable!("rows of one width gave {other:?}"),
-    }
-}
-
-/// Whether a spreadsheet would run the text. Ids such as `-812` and `@ann` must stay as they are.
-fn is_formula(text: &str) -> bool {
-    let text = text.trim_start();
-    text.starts_with('=') || (text.starts_with(['+', '-', '@']) && text.contains(['(', '|', '!']))
 }

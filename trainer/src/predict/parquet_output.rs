@@ -13,12 +13,13 @@ use parquet::file::properties::WriterProperties;
 use parquet::file::writer::{SerializedColumnWriter, SerializedFileWriter};
 use parquet::schema::types::Type;
 
-use super::output::TableWriter;
+use super::writer::TableWriter;
 use crate::data::{OutputType, OwnedValue, SECONDS_PER_DAY, Value};
 
 /// A row group is written once its values take about this much memory.
 const GROUP_BYTES: usize = 32 << 20;
 
+/// Writes a table of scores as Parquet, and buffers one row group in memory.
 pub(super) struct ParquetWriter<'a> {
     file: SerializedFileWriter<&'a File>,
     columns: Vec<(OutputType, Vec<OwnedValue>)>,
@@ -52,8 +53,10 @@ impl<'a> ParquetWriter<'a> {
 impl TableWriter for ParquetWriter<'_> {
     fn write_row(&mut self, values: &mut dyn Iterator<Item = Value<'_>>) -> io::Result<()> {
         for ((_, column), value) in self.columns.iter_mut().zip(values) {
-            self.bytes += size_of::<OwnedValue>()
-                + if let Value::String(bytes) = value { bytes.len() } else { 0 };
+            self.bytes += size_of::<OwnedValue>();
+            if let Value::String(bytes) = value {
+                self.bytes += bytes.len();
+            }
             column.push(OwnedValue::new(value));
         }
         if self.bytes >= GROUP_BYTES {
@@ -91,7 +94,7 @@ fn field(name: &str, kind: OutputType) -> Result<Type> {
         .build()
 }
 
-/// Every value is null, or has the type that its column was declared with.
+/// Writes one column of a row group. Every value must be null, or have the column's declared type.
 fn write_column(
     column: &mut SerializedColumnWriter<'_>,
     kind: OutputType,

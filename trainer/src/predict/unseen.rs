@@ -2,35 +2,38 @@
 
 use serde::Serialize;
 
+use crate::data::option_names::ALLOW_UNSEEN;
 use crate::data::{FieldSummary, MISSING_KEY, matches_name, shell_word};
 use crate::error::{listed, quoted};
 use crate::model::{BatchKeys, Graph};
 use crate::weights::{FoundRows, SavedModel};
 
-/// Fewer rows than this may all be new by chance.
-const LEAST_ROWS: u64 = 1_000;
-/// So may fewer values, in a column that is often empty.
-const LEAST_VALUES: u64 = 100;
+/// With fewer rows than this, all values may be new by chance.
+const MIN_ROWS: u64 = 1_000;
+/// The same holds with fewer values than this, in a column that is often empty.
+const MIN_VALUES: u64 = 100;
 
-/// What one column has held that training never saw.
+/// How many of one column's values training never saw.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Unseen {
     /// The column's name, or its number from 1.
     pub column: String,
-    /// Its values, without the missing ones.
+    /// The number of values that the column had, without the missing ones.
     pub values: u64,
-    /// Those for which the model has no row.
+    /// The number of those values for which the model has no row.
     pub unseen: u64,
 }
 
+/// Counts, for each categorical column, the values for which the model has no row.
 pub(super) struct UnseenCounter {
-    /// For each field that a hashed table reads.
+    /// The counts of each field, or `None` for a field that no hashed table reads.
     fields: Vec<Option<FieldCount>>,
     /// The tables in which fields are looked up.
     tables: Vec<usize>,
     rows: u64,
 }
 
+/// The counts of one field, and the table in which its keys are looked up.
 struct FieldCount {
     summary: FieldSummary,
     table: usize,
@@ -49,7 +52,8 @@ impl UnseenCounter {
         let mut tables: Vec<usize> =
             (0..graph.parameters.len()).filter(|&table| model.tables().is_hashed(table)).collect();
         tables.sort_by_key(|&table| std::cmp::Reverse(model.tables().row_count(table)));
-        tables.retain(|&table| {
+        let mut used_tables = Vec::new();
+        for table in tables {
             let mut is_used = false;
             for (position, field) in graph.lookup(table).fields().enumerate() {
                 if let Some(summary) = summaries[field].take() {
@@ -58,9 +62,11 @@ impl UnseenCounter {
                     is_used = true;
                 }
             }
-            is_used
-        });
-        Self { fields, tables, rows: 0 }
+            if is_used {
+                used_tables.push(table);
+            }
+        }
+        Self { fields, tables: used_tables, rows: 0 }
     }
 
     /// Counts a batch. `keys` has one entry for each lookup, and `found` one for each parameter.
@@ -93,21 +99,25 @@ impl UnseenCounter {
         self.unmatched(allowed).next().is_some()
     }
 
-    /// To be asked once all the data has been counted.
+    /// Refuses the data if a column that repeated in training has matched nothing. Call this once
+    /// all the data has been counted.
     pub fn check(&self, allowed: &[String]) -> Result<(), String> {
-        let is_telling = |count: &&FieldCount| {
-            count.values >= LEAST_VALUES
+        let is_significant = |count: &&FieldCount| {
+            count.values >= MIN_VALUES
                 || count.summary.stats.is_some_and(|stats| !stats.has_missing)
         };
-        let names: Vec<&str> =
-            self.unmatched(allowed).filter(is_telling).map(|count| &*count.summary.name).collect();
-        if names.is_empty() || self.rows < LEAST_ROWS {
+        let names: Vec<&str> = self
+            .unmatched(allowed)
+            .filter(is_significant)
+            .map(|count| &*count.summary.name)
+            .collect();
+        if names.is_empty() || self.rows < MIN_ROWS {
             return Ok(());
         }
         Err(format!(
             "in {} rows, not one value of column {} was seen in training, although its values repeated \
              there; check that ids have not been rounded, padded or hashed in another way, or if all \
-             of them are new, pass --allow_unseen {}",
+             of them are new, pass {ALLOW_UNSEEN} {}",
             self.rows,
             listed(names.iter().map(quoted)),
             shell_word(

@@ -1,8 +1,9 @@
-//! Makes data up, for speed runs: pictures of noise, or a table with a planted signal.
+//! Generates synthetic data for speed runs: pictures of noise, or a table with a planted signal.
 //!
 //! A table's label follows a sum of effects, one for each number and each key. Where a model has
-//! two groups or more, each group's keys share a topic, and half of the signal is whether the topics
-//! are the same. None of this depends on the seed, so what is learned from one holds for another.
+//! two groups or more, each group's keys share a topic, and half of the signal is whether the
+//! topics are the same. None of this depends on the seed, so what is learned from one holds for
+//! another.
 
 mod recipe;
 
@@ -13,27 +14,27 @@ use rand_chacha::rand_core::Rng;
 use twox_hash::XxHash3_64;
 
 pub(super) use self::recipe::Recipe;
-use super::reading::{Purpose, Reading};
-use super::record::{Next, Reader, Record};
-use super::sampler::{below, generator};
+use super::context::{Purpose, ReadContext};
+use super::random::{below, generator};
+use super::record::{ReadOutcome, Record, RecordReader};
 use super::schema::{Format, Label, Role, Schema};
 use super::value::key;
 use crate::error::{Location, Result};
 
 const DEFAULT_KEYS: u64 = 10_000;
 const MAX_SEQUENCE: u64 = 8;
-/// A key's topic is what its id leaves when divided by this.
+/// A key's topic is its id modulo this number.
 const TOPICS: u64 = 4;
 /// The noise's standard deviation, where the signal's is about 1.
 const NOISE: f32 = 0.3;
 
-/// It makes records for the schema, which may have come from other data.
+/// Generates records that fit a schema. The schema may have come from other data.
 pub(super) struct GeneratedReader<'a> {
     path: PathBuf,
     schema: &'a Schema,
-    /// For each column.
+    /// The ids that each column draws from.
     vocabularies: Vec<Vocabulary>,
-    /// For each group, the topic of the row that is being made. Empty with fewer than two.
+    /// For each group, the topic of the current row. Empty if there are fewer than two groups.
     topics: Vec<u64>,
     random: ChaCha8Rng,
     rows: u64,
@@ -42,15 +43,17 @@ pub(super) struct GeneratedReader<'a> {
     is_prediction: bool,
 }
 
+/// The ids from which one generated column draws its values.
 struct Vocabulary {
+    /// The number of different ids.
     keys: u64,
-    /// The place in `topics` of the first group that has the column.
+    /// The index in `topics` of the first group that has the column.
     group: Option<usize>,
 }
 
 impl<'a> GeneratedReader<'a> {
-    pub fn open(path: &Path, recipe: &Recipe, reading: &Reading<'a>) -> Result<Self> {
-        let schema = reading.schema;
+    pub fn open(path: &Path, recipe: &Recipe, context: &ReadContext<'a>) -> Result<Self> {
+        let schema = context.schema;
         let named = |letter: char| {
             let names = schema.columns.iter().flat_map(|column| &column.name);
             names.filter_map(|name| name.strip_prefix(letter)?.parse::<usize>().ok()).count()
@@ -67,8 +70,8 @@ impl<'a> GeneratedReader<'a> {
             keys: recipe.keys.into_iter().chain(column.id_limit).min().unwrap_or(DEFAULT_KEYS),
             group: schema.groups.values().take(groups).position(|group| group.contains(&index)),
         });
-        // So that a test on the same recipe has rows of its own.
-        let stream = u64::from(reading.purpose != Purpose::Training);
+        // Test data uses another random stream, so that the same recipe gives other rows.
+        let stream = u64::from(context.purpose != Purpose::Training);
         Ok(Self {
             path: path.to_owned(),
             schema,
@@ -77,24 +80,26 @@ impl<'a> GeneratedReader<'a> {
             random: generator([recipe.seed, u64::MAX, stream, 0]),
             rows: recipe.rows,
             made: 0,
-            is_prediction: reading.purpose == Purpose::Prediction,
-            classes: recipe.classes.or(reading.classes).unwrap_or(2),
+            is_prediction: context.purpose == Purpose::Prediction,
+            classes: recipe.classes.or(context.classes).unwrap_or(2),
         })
     }
 
-    /// Fills in the columns, and gives the signal with its noise.
+    /// Fills in the columns, and returns the signal plus noise.
     fn make_row(&mut self, record: &mut Record) -> f32 {
         let signal = if self.topics.is_empty() {
             self.fill_columns(record)
         } else {
             let agreement = if self.choose_topics() { 1.0 } else { -1.0 };
-            // Towers with much dropout do not find the agreement alone.
+            // Towers with much dropout do not learn from the agreement alone, so the effects are
+            // added.
             0.7 * (agreement + self.fill_columns(record))
         };
         signal + NOISE * centred(self.random.next_u32())
     }
 
-    /// Says whether they are all the same. Without a label, every row is a match.
+    /// Draws a topic for each group, and returns whether all are the same. Without a label, every
+    /// row is a match.
     fn choose_topics(&mut self) -> bool {
         let is_match = matches!(self.schema.target, Label::None | Label::Positive)
             || below(2, &mut self.random) == 1;
@@ -108,16 +113,16 @@ impl<'a> GeneratedReader<'a> {
         is_match
     }
 
-    /// Gives the sum of the effects, scaled to a variance of about 1.
+    /// Fills in the columns, and returns the sum of their effects, scaled to a variance of about 1.
     fn fill_columns(&mut self, record: &mut Record) -> f32 {
         let (schema, mut sum) = (self.schema, 0.0);
         for (index, column) in schema.columns.iter().enumerate() {
+            if column.is_dropped {
+                record.numbers.resize(record.numbers.len() + column.numbers(), f64::NAN);
+                record.lengths.extend(column.has_key_list().then_some(0));
+                continue;
+            }
             let length = match column.role {
-                _ if column.is_dropped => {
-                    record.numbers.resize(record.numbers.len() + column.numbers(), f64::NAN);
-                    record.lengths.extend(column.has_key_list().then_some(0));
-                    continue;
-                }
                 Role::Number => {
                     for item in 0..column.numbers() {
                         let number = centred(self.random.next_u32());
@@ -150,7 +155,8 @@ impl<'a> GeneratedReader<'a> {
         sum / ((record.numbers.len() + record.keys.len()).max(1) as f32).sqrt()
     }
 
-    /// By Zipf's law, as in real logs: the first thousand of a million ids make up half of the draws.
+    /// Draws an id by Zipf's law, as in real logs: the first thousand of a million ids make up half
+    /// of the draws.
     fn draw_id(&mut self, column: usize) -> u64 {
         let Vocabulary { keys, group } = self.vocabularies[column];
         let uniform = self.random.next_u64() as f64 / u64::MAX as f64;
@@ -160,10 +166,10 @@ impl<'a> GeneratedReader<'a> {
     }
 }
 
-impl Reader for GeneratedReader<'_> {
-    fn read(&mut self, record: &mut Record) -> Result<Next> {
+impl RecordReader for GeneratedReader<'_> {
+    fn read(&mut self, record: &mut Record) -> Result<ReadOutcome> {
         if self.made == self.rows {
-            return Ok(Next::End);
+            return Ok(ReadOutcome::End);
         }
         self.made += 1;
         let class = if self.schema.format == Format::Pictures {
@@ -180,19 +186,20 @@ impl Reader for GeneratedReader<'_> {
         if self.schema.target == Label::Classes {
             record.label = class.to_string();
         }
-        Ok(Next::Record)
+        Ok(ReadOutcome::Record)
     }
 
-    fn place(&self) -> Location {
+    fn location(&self) -> Location {
         Location::line(&self.path, self.made)
     }
 }
 
+/// The fixed contribution of one id in one column to the signal.
 fn effect(column: usize, id: u64) -> f32 {
     centred(XxHash3_64::oneshot_with_seed(column as u64, &id.to_le_bytes()) as u32)
 }
 
-/// Uniform, with a mean of 0 and a variance of 1.
+/// Maps random bits to a uniform number with a mean of 0 and a variance of 1.
 fn centred(word: u32) -> f32 {
     word as i32 as f32 / i32::MAX as f32 * 3f32.sqrt()
 }

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::data::names::{folded, matches_name};
+use crate::data::names::{case_folded, matches_name};
 use crate::data::request::{DataRequirements, DataSpec};
 use crate::data::schema::{MAX_COLUMNS, Role};
 use crate::data::settings::{MAX_CLASSES, Selector};
@@ -10,13 +10,13 @@ use crate::error::quoted;
 
 const USAGE: &str = "write generated:ROWS[,numbers=N][,categories=N][,keys=N][,classes=N][,seed=N]";
 
-/// What follows `generated:`.
+/// The parameters of generated data, parsed from the text after `generated:`.
 #[derive(Debug)]
 pub(in crate::data) struct Recipe {
     pub(super) rows: u64,
     pub(super) numbers: Option<usize>,
     pub(super) categories: Option<usize>,
-    /// The different values of each column.
+    /// The number of different values in each column.
     pub(super) keys: Option<u64>,
     pub classes: Option<usize>,
     pub(super) seed: u64,
@@ -53,11 +53,12 @@ impl FromStr for Recipe {
 }
 
 impl Recipe {
-    /// The model file's `columns`; or else n1…, c1…, one for each other name that it uses, and a label.
+    /// The columns to generate: the model file's `columns` if it has any. Otherwise they are n1…,
+    /// c1…, one column for each other name that the model file uses, and a label.
     pub fn columns(&self, spec: &DataSpec, needs: &DataRequirements) -> Vec<(String, Role)> {
         let column = |role| move |name| (name, role);
         if !spec.columns.is_empty() {
-            return folded(&spec.columns).into_iter().map(column(Role::Category)).collect();
+            return case_folded(&spec.columns).into_iter().map(column(Role::Category)).collect();
         }
         let standard = |numbers: usize, categories: usize| -> Vec<(String, Role)> {
             let numbered =

@@ -1,18 +1,22 @@
-//! Fits today's table to the schema of a model that is trained further.
+//! Fits a new table to the schema of a saved model that is trained further.
 //!
 //! The saved inputs keep their order and new ones follow them. An input that has gone stays in the
-//! schema as dropped. So no number and no field changes its index, on which weights and keys depend.
+//! schema as dropped. So no number and no field changes its index, on which weights and keys
+//! depend.
 
-use super::profile::Profile;
-use super::stats::ColumnStats;
+use std::collections::BTreeMap;
+
 use crate::data::encoding::Encoding;
 use crate::data::names;
+use crate::data::option_names::{
+    INIT_MODEL_PATH, LOAD_MISSING_PARAMETER_STRATEGY, SCALING, SEPARATOR,
+};
+use crate::data::profile::{ColumnStats, Profile};
 use crate::data::request::DataSpec;
-use crate::data::schema::{Column, Role, Schema, Type};
-use crate::data::table::fields_by_name;
+use crate::data::schema::{Column, Role, Schema, ValueType, fields_by_name};
 use crate::error::quoted;
 
-/// The model that a job continues.
+/// The saved model that a job continues, whose schema the new data must fit.
 #[derive(Clone, Copy)]
 pub(crate) struct ContinuedModel<'a> {
     pub encoding: &'a Encoding,
@@ -37,7 +41,9 @@ impl<'a> ContinuedModel<'a> {
         let mut matches = vec![None; columns.len()];
         for (saved, today) in fields_by_name(&names, &self.schema().columns).into_iter().enumerate()
         {
-            today.inspect(|&today| matches[today] = Some(saved));
+            if let Some(today) = today {
+                matches[today] = Some(saved);
+            }
         }
         matches
     }
@@ -48,11 +54,12 @@ impl<'a> ContinuedModel<'a> {
         let never_varied = self.encoding.constant_columns();
         let inherit = |(saved, stats): (Option<usize>, &ColumnStats)| {
             let column = &self.schema().columns[saved?];
-            // One value, or none, has shown nothing of what a column is. Only a setting makes an
-            // id's column numeric, or a column of numbers categorical.
+            // A column that had one value, or none, gave no evidence for its role, so the new
+            // values decide. The exception is a role that the user set: only a setting makes a
+            // column with an id's name numeric, or a column of numbers categorical.
             let was_set = match column.role {
                 Role::Number => column.known_name().is_some_and(names::is_id),
-                _ => column.value_type != Type::String || column.role == Role::Sequence,
+                _ => column.value_type != ValueType::String || column.role == Role::Sequence,
             };
             let is_undecided = never_varied[saved?] && !was_set && stats.distinct() > 1;
             let may_be_keys = stats.words * 2 >= stats.values()
@@ -60,12 +67,13 @@ impl<'a> ContinuedModel<'a> {
                 || column.known_name().is_some_and(names::is_id);
             let is_still_keys =
                 column.role == Role::Category && stats.fractions == 0 && may_be_keys;
-            (column.value_type != Type::Null && (!is_undecided || is_still_keys)).then_some(column)
+            (column.value_type != ValueType::Null && (!is_undecided || is_still_keys))
+                .then_some(column)
         };
         matches.into_iter().zip(&profile.stats).map(inherit).collect()
     }
 
-    /// The title of the saved label's column, if today's table must have it.
+    /// The title of the saved label's column, if the new table must have that column.
     pub(super) fn required_label(self) -> Option<String> {
         let columns = &self.schema().columns;
         let index = columns.iter().position(|column| column.role == Role::Label)?;
@@ -77,7 +85,7 @@ impl<'a> ContinuedModel<'a> {
         members.into_iter().any(|&index| std::ptr::eq(&self.schema().columns[index], column))
     }
 
-    /// The saved schema with today's columns in it.
+    /// Returns the saved schema, extended with the columns of the new table's schema `today`.
     pub(super) fn extend(
         self,
         today: Schema,
@@ -89,7 +97,7 @@ impl<'a> ContinuedModel<'a> {
         let successors = self.successors(&today.columns, by_position);
         let never_varied = self.encoding.constant_columns();
 
-        // The index in the new schema of each saved column, and of each of today's.
+        // The index in the extended schema of each saved column, and of each column of `today`.
         let mut of_saved = vec![None; saved.columns.len()];
         let mut of_today = vec![None; today.columns.len()];
         let mut columns = Vec::new();
@@ -99,7 +107,7 @@ impl<'a> ContinuedModel<'a> {
                 Some(position) => {
                     of_today[position] = Some(columns.len());
                     let new = today.columns[position].clone();
-                    let is_time = |column: &Column| column.value_type == Type::Time;
+                    let is_time = |column: &Column| column.value_type == ValueType::Time;
                     let keeps_type = old.role.is_feature()
                         && (is_used || old.role.is_field() || is_time(old) == is_time(&new));
                     let value_type = if keeps_type { old.value_type } else { new.value_type };
@@ -125,28 +133,7 @@ impl<'a> ContinuedModel<'a> {
             columns[index].position = Some(position).filter(|&position| position != index);
         }
 
-        let mut groups = saved.groups.clone();
-        groups
-            .values_mut()
-            .flatten()
-            .for_each(|index| *index = of_saved[*index].expect("an input stays"));
-        for (name, members) in &today.groups {
-            let members: Vec<usize> = members.iter().map(|&position| of_today[position]).collect();
-            let group = groups.entry(name.clone()).or_default();
-            if let Some(&index) =
-                group.iter().find(|index| !members.contains(index) && !columns[**index].is_dropped)
-            {
-                return Err(format!(
-                    "this job and the model in --init_model_path differ in the group {}; keep column {} in it, \
-                     since its weights are for that column",
-                    quoted(name),
-                    columns[index].title(index)
-                ));
-            }
-            let joining: Vec<usize> =
-                members.into_iter().filter(|index| !group.contains(index)).collect();
-            group.extend(joining);
-        }
+        let groups = self.extend_groups(&today, &columns, &of_saved, &of_today)?;
 
         let saved_names = saved.table_order().into_iter().map(|index| &saved.columns[index].name);
         let has_same_layout = saved_names.eq(of_today.iter().map(|&index| &columns[index].name));
@@ -162,7 +149,40 @@ impl<'a> ContinuedModel<'a> {
         })
     }
 
-    /// For each saved column, the one of today's that continues it.
+    /// Merges the saved groups with those of `today`, as indices into the extended schema's
+    /// `columns`. A saved member must stay in its group.
+    fn extend_groups(
+        self,
+        today: &Schema,
+        columns: &[Column],
+        of_saved: &[Option<usize>],
+        of_today: &[usize],
+    ) -> Result<BTreeMap<String, Vec<usize>>, String> {
+        let mut groups = self.schema().groups.clone();
+        for index in groups.values_mut().flatten() {
+            *index = of_saved[*index].expect("every saved input stays in the schema");
+        }
+        for (name, members) in &today.groups {
+            let members: Vec<usize> = members.iter().map(|&position| of_today[position]).collect();
+            let group = groups.entry(name.clone()).or_default();
+            if let Some(&index) =
+                group.iter().find(|index| !members.contains(index) && !columns[**index].is_dropped)
+            {
+                return Err(format!(
+                    "this job and the model in {INIT_MODEL_PATH} differ in the group {}; keep column {} in it, \
+                     since its weights are for that column",
+                    quoted(name),
+                    columns[index].title(index)
+                ));
+            }
+            let joining: Vec<usize> =
+                members.into_iter().filter(|index| !group.contains(index)).collect();
+            group.extend(joining);
+        }
+        Ok(groups)
+    }
+
+    /// For each saved column, the index of the column in `today` that continues it.
     fn successors(self, today: &[Column], by_position: Option<&[usize]>) -> Vec<Option<usize>> {
         let saved = &self.schema().columns;
         let continues = |old: &Column, new: &Column| {
@@ -175,7 +195,7 @@ impl<'a> ContinuedModel<'a> {
         for (position, (new, matched)) in
             today.iter().zip(self.matches(today, by_position)).enumerate()
         {
-            // A column that was dropped finds its weights again when it returns.
+            // A column that was dropped gets its weights back when it returns.
             let returning = dropped
                 .iter()
                 .copied()
@@ -195,51 +215,53 @@ impl<'a> ContinuedModel<'a> {
         let saved = self.schema();
         let has_other_classes =
             spec.classes.is_some_and(|count| count.0 != self.encoding.classes.len());
-        let differences = [
-            ("the format of the data", saved.format != today.format, false),
-            (
-                "--scaling",
-                !saved.columns.is_empty()
-                    && spec.scaling.is_some_and(|scaling| scaling != saved.scaling),
-                false,
-            ),
-            (
-                "--separator",
-                spec.separator.is_some()
-                    && spec.separator != saved.separator
-                    && saved.count(Role::Sequence) > 0,
-                false,
-            ),
-            ("the kind of label", saved.target != today.target, true),
-            ("the number of classes", has_other_classes, true),
-            ("the size of the pictures", spec.image.is_some() && spec.image != saved.image, true),
+        let has_other_scaling = !saved.columns.is_empty()
+            && spec.scaling.is_some_and(|scaling| scaling != saved.scaling);
+        let has_other_separator = spec.separator.is_some()
+            && spec.separator != saved.separator
+            && saved.count(Role::Sequence) > 0;
+        let refusal = |what: &str| {
+            format!(
+                "this job and the model in {INIT_MODEL_PATH} differ in {what}; give the data, the flags \
+                 and the [data] that it was trained with"
+            )
+        };
+        let never_allowed = [
+            ("the format of the data", saved.format != today.format),
+            (&SCALING.to_string(), has_other_scaling),
+            (&SEPARATOR.to_string(), has_other_separator),
         ];
-        match differences
-            .iter()
-            .find(|(_, differs, may_change)| *differs && !(*may_change && self.may_forget))
-        {
-            None => Ok(()),
-            Some((what, _, may_change)) => Err(format!(
-                "this job and the model in --init_model_path differ in {what}; give the data, the flags \
-                 and the [data] that it was trained with{}",
-                if *may_change { ", or pass --load_missing_parameter_strategy rand" } else { "" }
-            )),
+        if let Some((what, _)) = never_allowed.iter().find(|(_, differs)| *differs) {
+            return Err(refusal(what));
+        }
+        let allowed_on_request = [
+            ("the kind of label", saved.target != today.target),
+            ("the number of classes", has_other_classes),
+            ("the size of the pictures", spec.image.is_some() && spec.image != saved.image),
+        ];
+        match allowed_on_request.iter().find(|(_, differs)| *differs) {
+            Some((what, _)) if !self.may_forget => {
+                Err(format!("{}, or pass {LOAD_MISSING_PARAMETER_STRATEGY} rand", refusal(what)))
+            }
+            _ => Ok(()),
         }
     }
 }
 
+/// The refusal for a saved column that no column of `today` continues.
 fn lost_column(old: &Column, index: usize, today: &Schema) -> String {
     let is_there = old.name.is_none() || today.columns.iter().any(|new| new.name == old.name);
-    let (problem, remedy) = match is_there {
-        true => (
-            "this job and the model in --init_model_path differ in",
+    let (problem, remedy) = if is_there {
+        (
+            format!("this job and the model in {INIT_MODEL_PATH} differ in"),
             "give the flags and the [data] that it was trained with",
-        ),
-        false => ("the header lacks the saved model's", "add or rename it"),
+        )
+    } else {
+        ("the header lacks the saved model's".to_owned(), "add or rename it")
     };
     format!(
         "{problem} column {}; {remedy}, or do without what the model has learnt of that column, with \
-         --load_missing_parameter_strategy rand",
+         {LOAD_MISSING_PARAMETER_STRATEGY} rand",
         old.title(index)
     )
 }

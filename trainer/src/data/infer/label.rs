@@ -1,17 +1,20 @@
 //! Finds the label of a table for which no setting names one.
 
-use super::profile::Profile;
-use super::selection::Selection;
-use super::stats::ColumnStats;
+use super::selection::ColumnSelection;
 use crate::data::names;
+use crate::data::option_names::{IGNORE, LABEL};
+use crate::data::profile::{ColumnStats, Profile};
 use crate::data::request::Target;
 use crate::data::settings::MAX_CLASSES;
-use crate::data::table::Structure;
+use crate::data::value::Structure;
 use crate::error::listed;
 
-/// A last column with more values than this is not taken for classes unless their number is declared.
-const MOST_UNNAMED_CLASSES: u64 = 30;
+/// A last column with more values than this is not taken for classes unless their number is
+/// declared.
+const MAX_UNNAMED_CLASSES: u64 = 30;
 
+/// Chooses the label's column by the columns' names and values, or explains why the user must
+/// choose.
 pub(super) struct LabelSearch<'a> {
     pub profile: &'a Profile,
     /// The columns that no setting gives another use.
@@ -21,145 +24,199 @@ pub(super) struct LabelSearch<'a> {
 }
 
 impl LabelSearch<'_> {
-    /// `None` if the loss needs no label, and no column is named like one.
+    /// Returns the index of the label's column, or `None` if the loss needs no label and no column
+    /// is named like one.
     pub fn find(&self) -> Result<Option<usize>, String> {
-        let called = |is_name: fn(&str) -> bool| {
-            self.free.iter().copied().filter(move |&index| is_name(self.name(index)))
+        let mut candidates = self.named_candidates();
+        let chosen = if let Some(named) = self.best_named(&candidates) {
+            named
+        } else if self.is_optional() && candidates.is_empty() {
+            return Ok(None);
+        } else if let Some(last) = self.default_column() {
+            last
+        } else {
+            return Err(self.refusal("no column is called label or click", &candidates));
         };
-        let named: Vec<usize> = called(names::is_label).collect();
-        let mut candidates: Vec<usize> =
-            called(|name| names::is_label(name) || names::is_outcome(name)).collect();
-        candidates.retain(|&index| self.objection(index).is_none());
-        // Beside a column called `label`, a `class` with hundreds of values is a feature, such as a genre.
+        self.check_usable(chosen, &candidates)?;
+
+        candidates.push(chosen);
+        candidates.extend(self.rivals(chosen));
+        if candidates.iter().any(|&index| index != chosen) {
+            return Err(self.refusal("several columns could be the label", &candidates));
+        }
+        Ok(Some(chosen))
+    }
+
+    fn is_optional(&self) -> bool {
+        matches!(self.target, Target::OptionalClasses | Target::None)
+    }
+
+    /// The free columns with a name such as `label` or `y`.
+    fn named_labels(&self) -> impl Iterator<Item = usize> {
+        self.free.iter().copied().filter(|&index| names::is_label(self.name(index)))
+    }
+
+    /// The free columns that have any value.
+    fn filled(&self) -> impl DoubleEndedIterator<Item = usize> {
+        self.free.iter().copied().filter(|&index| self.stats(index).values() > 0)
+    }
+
+    /// The free columns that are named like a label or an outcome, and whose values suit the loss.
+    fn named_candidates(&self) -> Vec<usize> {
+        let mut candidates = self.free.clone();
+        candidates.retain(|&index| {
+            let name = self.name(index);
+            (names::is_label(name) || names::is_outcome(name)) && self.objection(index).is_none()
+        });
+        // Beside a column called `label`, a `class` with hundreds of values is a feature, such as a
+        // genre.
         let is_weak = |index: usize| names::is_weak_label(self.name(index));
         let expects_few_classes = self.target != Target::Number && self.declared_classes.is_none();
-        if expects_few_classes
-            && named.iter().any(|&index| !is_weak(index) && self.stats(index).is_binary())
-        {
+        let has_clear_label =
+            self.named_labels().any(|index| !is_weak(index) && self.stats(index).is_binary());
+        if expects_few_classes && has_clear_label {
             candidates.retain(|&index| {
-                !is_weak(index) || self.stats(index).distinct() <= MOST_UNNAMED_CLASSES
+                !is_weak(index) || self.stats(index).distinct() <= MAX_UNNAMED_CLASSES
             });
         }
-        let is_optional = matches!(self.target, Target::OptionalClasses | Target::None);
-        let chosen = named
-            .iter()
-            .copied()
-            .find(|index| candidates.contains(index))
-            .or(named.first().copied());
-        let has_order = !self.profile.structures.contains(&Structure::Slot);
-        let mut filled = self.free.iter().copied().filter(|&index| self.stats(index).values() > 0);
-        let (first, last) = (filled.clone().next(), filled.next_back());
+        candidates
+    }
 
-        let chosen = match (chosen, last) {
-            (Some(chosen), _) => chosen,
-            (None, _) if is_optional && candidates.is_empty() => return Ok(None),
-            (None, Some(last)) if has_order && !is_optional => last,
-            (None, _) => {
-                return Err(self.refusal("no column is called label or click", &candidates));
-            }
-        };
-        if let Some(objection) = self.objection(chosen) {
-            // A column that is plainly the label is refused when it is read, with the line at fault.
-            if !names::is_label(self.name(chosen))
-                || names::is_weak_label(self.name(chosen))
-                || !candidates.is_empty()
-            {
-                let problem = format!(
-                    "column {} {objection}, so the loss cannot take it as the label",
-                    self.title(chosen)
-                );
-                candidates.extend(self.free.iter().filter(|&&index| self.stats(index).is_binary()));
-                return Err(self.refusal(&problem, &candidates));
-            }
+    /// The first column that is named as a label, with preference for one among the `candidates`.
+    fn best_named(&self, candidates: &[usize]) -> Option<usize> {
+        self.named_labels()
+            .find(|index| candidates.contains(index))
+            .or_else(|| self.named_labels().next())
+    }
+
+    /// The last column with values, which by convention is the label. There is no such default if
+    /// the loss needs no label, or for slots, which have no order.
+    fn default_column(&self) -> Option<usize> {
+        if self.is_optional() || self.profile.structures.contains(&Structure::Slot) {
+            return None;
         }
-        candidates.push(chosen);
-        let is_binary =
-            |index: usize| self.target != Target::Number && self.stats(index).is_binary();
-        if !names::is_label(self.name(chosen)) {
-            let has_fewer_classes = |&first: &usize| {
-                self.target != Target::Number
-                    && self.objection(first).is_none()
-                    && (2..self.stats(chosen).distinct()).contains(&self.stats(first).distinct())
-                    && self.profile.table.columns[first].name.is_none()
-            };
-            if !names::is_outcome(self.name(chosen)) {
-                candidates
-                    .extend(first.filter(|first| is_binary(*first) || has_fewer_classes(first)));
-                candidates.extend(
-                    self.free.iter().filter(|&&index| is_binary(index) && !is_binary(chosen)),
-                );
-            }
-        } else if names::is_weak_label(self.name(chosen)) && has_order && !is_optional {
-            let is_rival = |&last: &usize| match self.target {
-                Target::Number => {
-                    self.name(chosen) == "y"
-                        && first != Some(chosen)
-                        && self.objection(last).is_none()
-                }
-                _ => is_binary(last) && !is_binary(chosen),
-            };
-            candidates.extend(last.filter(is_rival));
+        self.filled().next_back()
+    }
+
+    /// Refuses a `chosen` column whose values do not suit the loss.
+    fn check_usable(&self, chosen: usize, candidates: &[usize]) -> Result<(), String> {
+        let Some(objection) = self.objection(chosen) else { return Ok(()) };
+        // A column that is plainly the label is refused later, when it is read, so that the message
+        // can name the bad line.
+        let name = self.name(chosen);
+        if names::is_label(name) && !names::is_weak_label(name) && candidates.is_empty() {
+            return Ok(());
         }
-        candidates.sort_unstable();
-        candidates.dedup();
-        match candidates[..] {
-            [only] => Ok(Some(only)),
-            _ => Err(self.refusal("several columns could be the label", &candidates)),
+        let problem = format!(
+            "column {} {objection}, so the loss cannot take it as the label",
+            self.title(chosen)
+        );
+        let mut alternatives = candidates.to_vec();
+        alternatives.extend(self.free.iter().filter(|&&index| self.stats(index).is_binary()));
+        Err(self.refusal(&problem, &alternatives))
+    }
+
+    /// The columns whose position or values make them as likely to be the label as `chosen`.
+    fn rivals(&self, chosen: usize) -> Vec<usize> {
+        let name = self.name(chosen);
+        if names::is_weak_label(name) {
+            Vec::from_iter(self.rival_of_weak_name(chosen))
+        } else if names::is_label(name) || names::is_outcome(name) {
+            Vec::new()
+        } else {
+            self.rivals_of_last_column(chosen)
         }
     }
 
-    /// Why the loss cannot take a column as its label.
+    /// A column called `y`, `class` or `target` may be an input, and then the last column is the
+    /// label.
+    fn rival_of_weak_name(&self, chosen: usize) -> Option<usize> {
+        let last = self.default_column()?;
+        let is_rival = if self.target == Target::Number {
+            let is_first = self.filled().next() == Some(chosen);
+            self.name(chosen) == "y" && !is_first && self.objection(last).is_none()
+        } else {
+            self.stats(last).is_binary() && !self.stats(chosen).is_binary()
+        };
+        is_rival.then_some(last)
+    }
+
+    /// A column that was chosen only for being last competes with a first column that looks like
+    /// classes. If it is not binary itself, it also competes with every binary column.
+    fn rivals_of_last_column(&self, chosen: usize) -> Vec<usize> {
+        if self.target == Target::Number {
+            return Vec::new();
+        }
+        let is_binary = |index: usize| self.stats(index).is_binary();
+        let has_fewer_classes = |index: usize| {
+            self.objection(index).is_none()
+                && (2..self.stats(chosen).distinct()).contains(&self.stats(index).distinct())
+                && self.profile.table.columns[index].name.is_none()
+        };
+        let first = self.filled().next();
+        let mut rivals =
+            Vec::from_iter(first.filter(|&first| is_binary(first) || has_fewer_classes(first)));
+        if !is_binary(chosen) {
+            rivals.extend(self.free.iter().filter(|&&index| is_binary(index)));
+        }
+        rivals
+    }
+
+    /// Says why the loss cannot take a column as its label, or returns `None` if it can.
     fn objection(&self, index: usize) -> Option<String> {
         let (stats, name) = (self.stats(index), self.name(index));
         let (values, distinct) = (stats.values(), stats.distinct());
         let is_named = names::is_label(name) || names::is_outcome(name);
         let most = self
             .declared_classes
-            .map_or(if is_named { MAX_CLASSES as u64 } else { MOST_UNNAMED_CLASSES }, |count| {
+            .map_or(if is_named { MAX_CLASSES as u64 } else { MAX_UNNAMED_CLASSES }, |count| {
                 count as u64
             });
-        Some(match self.target {
-            _ if !stats.lengths.is_empty() => "holds lists".to_owned(),
-            _ if values == 0 => "has no values".to_owned(),
-            _ if stats.times * 2 > values => "holds times".to_owned(),
-            _ if !is_named && (names::is_id(name) || stats.long > 0) => "holds ids".to_owned(),
-            Target::Number
-                if stats.words * 2 > values && !stats.has_strings && stats.booleans == 0 =>
-            {
-                "holds words".to_owned()
-            }
-            Target::Number => return None,
-            _ if stats.fractions * 2 > values => {
-                "holds fractions, which name no classes".to_owned()
-            }
+        let objection = if !stats.lengths.is_empty() {
+            "holds lists"
+        } else if values == 0 {
+            "has no values"
+        } else if stats.times * 2 > values {
+            "holds times"
+        } else if !is_named && (names::is_id(name) || stats.long > 0) {
+            "holds ids"
+        } else if self.target == Target::Number {
+            let has_words = stats.words * 2 > values && !stats.has_strings && stats.booleans == 0;
+            return has_words.then(|| "holds words".to_owned());
+        } else if stats.fractions * 2 > values {
+            "holds fractions, which name no classes"
+        } else {
             // The estimate may be a little high, and a few values may be mistakes.
-            _ if distinct > most + most / 8 + 2 || (values >= 50 && distinct * 2 > values) => {
-                format!("has about {distinct} different values in {values} records")
-            }
-            _ => return None,
-        })
+            let has_too_many =
+                distinct > most + most / 8 + 2 || (values >= 50 && distinct * 2 > values);
+            return has_too_many
+                .then(|| format!("has about {distinct} different values in {values} records"));
+        };
+        Some(objection.to_owned())
     }
 
-    /// A message that states `problem`, and gives a `--label` flag for each candidate.
+    /// A message that states `problem`, and shows how to name each candidate as the label.
     fn refusal(&self, problem: &str, candidates: &[usize]) -> String {
-        let selection = Selection(&self.profile.table.columns);
+        let selection = ColumnSelection(&self.profile.table.columns);
         let mut candidates = candidates.to_vec();
         candidates.sort_unstable();
         candidates.dedup();
-        let flags =
-            listed(candidates.iter().map(|&index| selection.advice("--label", &[], &[index])));
+        let options =
+            listed(candidates.iter().map(|&index| selection.advice(LABEL, &[], &[index])));
         let is_libsvm = self.profile.structures.contains(&Structure::Slot)
             && self.free.iter().all(|&index| self.name(index).parse::<u64>().is_ok());
+        if is_libsvm {
+            return "every line is id:value pairs and nothing else, as in LibSVM without labels; \
+                    put the label first, or in a slot called label"
+                .to_owned();
+        }
         match candidates.len() {
-            _ if is_libsvm => {
-                "every line is id:value pairs and nothing else, as in LibSVM without labels; \
-                               put the label first, or in a slot called label"
-                    .to_owned()
-            }
-            0 => format!("{problem}; name the label with --label, or choose another loss"),
-            1 => format!("{problem}; name the label, as with {flags}"),
+            0 => format!("{problem}; name the label with {LABEL}, or choose another loss"),
+            1 => format!("{problem}; name the label, as with {options}"),
             _ => {
-                format!("{problem}; name it with one of {flags}, and any other outcome in --ignore")
+                format!(
+                    "{problem}; name it with one of {options}, and any other outcome in {IGNORE}"
+                )
             }
         }
     }

@@ -1,84 +1,94 @@
 //! Works out the schema of the training data.
 //!
-//! For a table that takes statistics of all its values, which a [`Profile`] collects while the
+//! A table's schema depends on statistics of all its values, which a [`Profile`] collects while the
 //! files are read.
 
 mod continuing;
+mod discover;
+mod known_datasets;
 mod label;
-mod layouts;
-mod profile;
 mod role;
 mod selection;
-mod stats;
 mod table;
 
 pub(crate) use self::continuing::ContinuedModel;
-pub(super) use self::profile::{Profile, SharedProfile};
 use self::table::TableInference;
-use super::classes::Expected;
-use super::files::{Files, Kind, Source};
+use super::classes::ClassHints;
+use super::files::{Files, Source};
 use super::generated::Recipe;
+use super::listing::SourceKind;
+use super::option_names::{CATEGORICAL, GROUP, IGNORE, LABEL, NUMERIC, SEQUENCES, WEIGHT};
 use super::pictures;
+use super::profile::Profile;
 use super::request::{DataRequest, DataSpec, Target};
 use super::schema::{Format, Role, Schema};
-use super::settings::{Selector, Shape};
+use super::settings::{ImageShape, Selector};
 use super::table::TableFile;
 use crate::error::{Location, Result};
 
-pub(super) struct Inference<'a> {
+/// Infers the schema of the training data from the files, the settings and any saved model.
+pub(super) struct SchemaInference<'a> {
     pub files: &'a Files,
     pub request: &'a DataRequest,
     pub continued: Option<ContinuedModel<'a>>,
 }
 
-/// What is known before any value has been read.
-pub(super) enum Outline {
+/// What is known of the schema before any value has been read.
+pub(super) enum InitialSchema {
+    /// The format has no columns to infer, so the schema is complete.
     Schema(Schema),
-    /// A table's columns. Its `draft` schema reads no input, and serves to collect a profile.
-    Table {
-        profile: Box<Profile>,
-        draft: Schema,
-    },
+    /// The data is a table, whose values must be profiled first. The `draft` schema has no inputs,
+    /// and serves only to collect the profile.
+    Table { profile: Box<Profile>, draft: Schema },
 }
 
-impl Inference<'_> {
-    pub fn outline(&self) -> Result<Outline> {
+impl SchemaInference<'_> {
+    /// Works out as much of the schema as the settings and the files' first rows decide.
+    pub fn initial_schema(&self) -> Result<InitialSchema> {
         let spec = self.request.merged();
         let saved = self.continued.map(|continued| &continued.encoding.schema);
         let Some(first) = self.first_source(&spec)? else { return Err(self.files.no_records()) };
-        let image = spec.image.or(saved
-            .and_then(|saved| saved.image)
-            .filter(|_| saved.is_some_and(|saved| saved.format == Format::Pictures)));
+        let saved_image =
+            saved.filter(|saved| saved.format == Format::Pictures).and_then(|saved| saved.image);
+        let image = spec.image.or(saved_image);
         let schema = match (&first.kind, image) {
-            (Kind::Text, _) if matches!(TableFile::open(first, &spec)?, TableFile::LibSvm) => {
+            (SourceKind::Text, _)
+                if matches!(TableFile::open(first, &spec)?, TableFile::LibSvm) =>
+            {
                 let limits =
                     self.request.needs.id_limits.iter().filter(|(group, _)| group.is_none());
                 let id_limit = limits.map(|&(_, rows)| rows).min();
                 self.without_columns(Format::LibSvm, &spec)
                     .map(|schema| Schema { id_limit, ..schema })
             }
-            (Kind::Text | Kind::Parquet, _) => return self.outline_table(&spec, saved),
-            (Kind::Generated(recipe), None) => self.generated(recipe, &spec, saved, &first.path),
+            (SourceKind::Text | SourceKind::Parquet, _) => {
+                return self.initial_table_schema(&spec, saved);
+            }
+            (SourceKind::Generated(recipe), None) => {
+                self.generated(recipe, &spec, saved, &first.path)
+            }
             (_, Some(shape)) => self.of_pictures(shape, &spec),
-            (Kind::IdxImages { .. }, None) => {
+            (SourceKind::IdxImages { .. }, None) => {
                 self.of_pictures(pictures::idx::shape(&first.path)?, &spec)
             }
-            (Kind::Pictures, None) => {
-                self.of_pictures(pictures::folder::first_shape(first)?, &spec)
+            (SourceKind::Pictures, None) => {
+                self.of_pictures(pictures::folder::first_shape(&first.path, first.cutoff)?, &spec)
             }
         };
-        schema.map(Outline::Schema).map_err(|problem| Location::file(&first.path).refuse(problem))
+        schema
+            .map(InitialSchema::Schema)
+            .map_err(|problem| Location::file(&first.path).refuse(problem))
     }
 
     /// The schema of a table whose values have these statistics.
     pub fn table_schema(&self, profile: Profile) -> Result<Schema> {
-        let place = profile.place.clone();
+        let location = profile.location.clone();
         let inference = TableInference::new(profile, self.request, self.continued);
-        inference.schema().map_err(|problem| place.refuse(problem))
+        inference.schema().map_err(|problem| location.refuse(problem))
     }
 
     /// What is known of the classes of data with this schema.
-    pub fn expected_classes(&self, schema: &Schema) -> Expected {
+    pub fn class_hints(&self, schema: &Schema) -> ClassHints {
         let first = &self.files.sources[0].kind;
         let declared = self.request.merged().classes.map(|count| count.0);
         let saved = self
@@ -86,12 +96,12 @@ impl Inference<'_> {
             .map(|continued| continued.encoding.classes.len())
             .filter(|&count| count > 0);
         let label = schema.columns.iter().find(|column| column.role == Role::Label);
-        Expected {
+        ClassHints {
             declared: match first {
-                Kind::Generated(recipe) => declared.or(recipe.classes).or(saved).or(Some(2)),
+                SourceKind::Generated(recipe) => declared.or(recipe.classes).or(saved).or(Some(2)),
                 _ => declared,
             },
-            are_deliberate: matches!(first, Kind::Pictures),
+            are_deliberate: matches!(first, SourceKind::Pictures),
             is_click: label
                 .and_then(|column| column.known_name())
                 .is_some_and(|name| ["click", "clicked", "is_click"].contains(&name)),
@@ -102,27 +112,36 @@ impl Inference<'_> {
     /// The first source that is not an empty text file.
     fn first_source(&self, spec: &DataSpec) -> Result<Option<&Source>> {
         for source in &self.files.sources {
-            if !matches!(source.kind, Kind::Text) || !TableFile::open(source, spec)?.is_empty() {
+            if !matches!(source.kind, SourceKind::Text)
+                || !TableFile::open(source, spec)?.is_empty()
+            {
                 return Ok(Some(source));
             }
         }
         Ok(None)
     }
 
-    fn outline_table(&self, spec: &DataSpec, saved: Option<&Schema>) -> Result<Outline> {
+    fn initial_table_schema(
+        &self,
+        spec: &DataSpec,
+        saved: Option<&Schema>,
+    ) -> Result<InitialSchema> {
         if let Some(saved) = saved.filter(|saved| saved.format != Format::Table) {
             let table = Schema::new(Format::Table, saved.target);
             self.check_continued(&table, spec)
-                .map_err(|problem| self.files.place().refuse(problem))?;
+                .map_err(|problem| self.files.location().refuse(problem))?;
         }
-        let mut profile = Profile::discover(self.files, self.request, saved)?
+        let mut profile = discover::columns(self.files, self.request, saved)?
             .ok_or_else(|| self.files.no_records())?;
-        // A setting that names no column is refused later, since a layout may yet name the columns.
+        // A setting that names no column is refused later, since recognising a well-known data set
+        // may yet give the columns names.
         let roles = TableInference::new(profile.clone(), self.request, self.continued)
-            .settled_roles()
+            .preassigned_roles()
             .unwrap_or_default();
         let mut draft = profile.table.clone();
-        draft.columns.iter_mut().for_each(|column| column.role = Role::Ignored);
+        for column in &mut draft.columns {
+            column.role = Role::Ignored;
+        }
         for (index, role) in roles.into_iter().enumerate() {
             match role {
                 Some(Role::Ignored) => profile.leave_out(index),
@@ -130,7 +149,7 @@ impl Inference<'_> {
                 _ => {}
             }
         }
-        Ok(Outline::Table { profile: Box::new(profile), draft })
+        Ok(InitialSchema::Table { profile: Box::new(profile), draft })
     }
 
     fn generated(
@@ -157,31 +176,34 @@ impl Inference<'_> {
         TableInference::new(profile, self.request, self.continued).generated(roles).schema()
     }
 
-    fn of_pictures(&self, shape: Shape, spec: &DataSpec) -> Result<Schema, String> {
+    fn of_pictures(&self, shape: ImageShape, spec: &DataSpec) -> Result<Schema, String> {
         match shape {
-            Shape([1 | 3, _, _]) => {
+            ImageShape([1 | 3, _, _]) => {
                 Ok(Schema { image: Some(shape), ..self.without_columns(Format::Pictures, spec)? })
             }
-            Shape([channels, _, _]) => Err(format!(
+            ImageShape([channels, _, _]) => Err(format!(
                 "pictures cannot have {channels} channels; begin the model file's `image` with 1 for grey or 3 for colour"
             )),
         }
     }
 
+    /// The schema of LibSVM or pictures. Refuses any setting that names a column.
     fn without_columns(&self, format: Format, spec: &DataSpec) -> Result<Schema, String> {
         let needs = &self.request.needs;
         let is_first = |label: &Selector| label.text() == "1";
-        let settings = [
-            ("--label", !spec.label.as_ref().is_none_or(is_first)),
-            ("--weight", spec.weight.is_some()),
-            ("--numeric", !spec.numeric.is_empty()),
-            ("--categorical", !spec.categorical.is_empty()),
-            ("--sequences", !spec.sequences.is_empty()),
-            ("--ignore", !spec.ignore.is_empty()),
-            ("--group", !spec.groups.is_empty()),
-            ("a loss that counts a column", needs.counted.is_some()),
+        let options = [
+            (LABEL, !spec.label.as_ref().is_none_or(is_first)),
+            (WEIGHT, spec.weight.is_some()),
+            (NUMERIC, !spec.numeric.is_empty()),
+            (CATEGORICAL, !spec.categorical.is_empty()),
+            (SEQUENCES, !spec.sequences.is_empty()),
+            (IGNORE, !spec.ignore.is_empty()),
+            (GROUP, !spec.groups.is_empty()),
         ];
-        if let Some((setting, _)) = settings.iter().find(|(_, is_set)| *is_set) {
+        let option =
+            options.iter().find(|(_, is_set)| *is_set).map(|(option, _)| option.to_string());
+        let loss = needs.counted.as_ref().map(|_| "a loss that counts a column".to_owned());
+        if let Some(setting) = option.or(loss) {
             let data = if format == Format::LibSvm { "a LibSVM file has" } else { "pictures have" };
             return Err(format!(
                 "{data} no columns to name; use a table, or do without {setting}, in the model file too"

@@ -1,37 +1,43 @@
 //! Finds the columns that the user's settings name.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use outrigger_pserver::Setting;
 
 use crate::data::names::{pattern, shell_word};
+use crate::data::normalise::normalised;
+use crate::data::option_names::{CATEGORICAL, GROUP, IGNORE, LABEL, NUMERIC, SEQUENCES, WEIGHT};
 use crate::data::request::DataSpec;
-use crate::data::row::normalised;
 use crate::data::schema::{Column, Role};
 use crate::data::settings::Selector;
 use crate::error::{listed, quoted};
 
-/// The most columns that one message advises a flag for.
-const MOST_ADVISED: usize = 100;
+/// The most columns that the advice in one message names.
+const MAX_ADVISED_COLUMNS: usize = 100;
 
-/// The columns of a table, to be chosen from.
+/// Resolves the names, numbers and patterns in the user's settings against the columns of a table.
 #[derive(Clone, Copy)]
-pub(super) struct Selection<'a>(pub &'a [Column]);
+pub(super) struct ColumnSelection<'a>(pub &'a [Column]);
 
-impl Selection<'_> {
+impl ColumnSelection<'_> {
     /// For each column, the role that a setting gives it.
     pub fn roles(&self, spec: &DataSpec) -> Result<Vec<Option<Role>>, String> {
         let (patterns, numeric): (Vec<_>, Vec<_>) =
             spec.numeric.iter().cloned().partition(|selector| selector.text().contains('*'));
         let mut roles = vec![None; self.0.len()];
         // A later setting overrides an earlier one, so that a name beats a pattern.
-        for (selectors, flag, role) in [
-            (&patterns, "--numeric", Role::Number),
-            (&spec.categorical, "--categorical", Role::Category),
-            (&spec.sequences, "--sequences", Role::Sequence),
-            (&numeric, "--numeric", Role::Number),
-            (&spec.ignore, "--ignore", Role::Ignored),
+        for (selectors, option, role) in [
+            (&patterns, NUMERIC, Role::Number),
+            (&spec.categorical, CATEGORICAL, Role::Category),
+            (&spec.sequences, SEQUENCES, Role::Sequence),
+            (&numeric, NUMERIC, Role::Number),
+            (&spec.ignore, IGNORE, Role::Ignored),
         ] {
             for selector in selectors {
-                self.all(selector, flag)?.into_iter().for_each(|index| roles[index] = Some(role));
+                for index in self.all(selector, option)? {
+                    roles[index] = Some(role);
+                }
             }
         }
         let named = spec
@@ -49,17 +55,21 @@ impl Selection<'_> {
             ));
         }
         if let Some(weight) = &spec.weight {
-            roles[self.one(weight, "--weight")?] = Some(Role::Weight);
+            roles[self.one(weight, WEIGHT)?] = Some(Role::Weight);
         }
-        if let Some(label) = &spec.label
-            && roles[self.one(label, "--label")?].replace(Role::Label) == Some(Role::Weight)
-        {
-            return Err("--label and --weight name the same column; change one of them".to_owned());
+        if let Some(label) = &spec.label {
+            let index = self.one(label, LABEL)?;
+            if roles[index] == Some(Role::Weight) {
+                return Err(format!(
+                    "{LABEL} and {WEIGHT} name the same column; change one of them"
+                ));
+            }
+            roles[index] = Some(Role::Label);
         }
         Ok(roles)
     }
 
-    /// The members of each group. `is_input` tells the columns that a group may have.
+    /// The members of each group. `is_input` says which columns a group may have.
     pub fn groups(
         &self,
         spec: &DataSpec,
@@ -73,22 +83,27 @@ impl Selection<'_> {
                 let found = self.matching(selector);
                 if !found.iter().any(|&index| is_input(index)) {
                     return Err(format!(
-                        "{} of the group {} is none of the input columns; name them with --group {name}=A,B, where each is {}",
+                        "{} of the group {} is none of the input columns; name them with {GROUP} {name}=A,B, where each is {}",
                         quoted(selector.text()),
                         quoted(name),
                         self.choices()
                     ));
                 }
-                members
-                    .extend(found.into_iter().filter(|&index| std::mem::take(&mut is_free[index])));
+                for index in found {
+                    if is_free[index] {
+                        is_free[index] = false;
+                        members.push(index);
+                    }
+                }
             }
             groups.insert(name.clone(), members);
         }
         Ok(groups)
     }
 
-    /// A flag that names these columns. It repeats what is named already, since it replaces that list.
-    pub fn advice(&self, flag: &str, already: &[Selector], indices: &[usize]) -> String {
+    /// The option and value that the user can type to name the columns at `indices`. The value
+    /// repeats the columns that are named `already`, since it replaces that list.
+    pub fn advice(&self, option: Setting, already: &[Selector], indices: &[usize]) -> String {
         let selector = |&index: &usize| {
             let name = Selector::Text(self.0[index].selector(index));
             let is_usable = !name.text().contains([',', '*'])
@@ -99,12 +114,13 @@ impl Selection<'_> {
         let columns: Vec<String> = already
             .iter()
             .map(Selector::text)
-            .chain(indices.iter().take(MOST_ADVISED).map(selector))
+            .chain(indices.iter().take(MAX_ADVISED_COLUMNS).map(selector))
             .collect();
-        format!("{flag} {}", shell_word(&columns.join(",")))
+        format!("{option} {}", shell_word(&columns.join(",")))
     }
 
-    /// The columns of that name, else of that name in any case, else of that number or pattern.
+    /// Finds the columns that a selector names. It is tried as an exact name, as a name in any
+    /// case, and then as a number or a pattern.
     pub fn matching(&self, selector: &Selector) -> Vec<usize> {
         let text = selector.text();
         let wanted = normalised(text.trim());
@@ -129,18 +145,20 @@ impl Selection<'_> {
         }
     }
 
-    fn all(&self, selector: &Selector, flag: &str) -> Result<Vec<usize>, String> {
+    /// Like `matching`, but refuses a selector that names no column. `option` is for the message.
+    fn all(&self, selector: &Selector, option: impl Display) -> Result<Vec<usize>, String> {
         let found = Some(self.matching(selector)).filter(|found| !found.is_empty());
         found.ok_or_else(|| {
-            format!("{flag} {} is not a column; give {}", quoted(selector.text()), self.choices())
+            format!("{option} {} is not a column; give {}", quoted(selector.text()), self.choices())
         })
     }
 
-    pub fn one(&self, selector: &Selector, flag: &str) -> Result<usize, String> {
-        match *self.all(selector, flag)? {
+    /// Like `all`, but also refuses a selector that names several columns.
+    pub fn one(&self, selector: &Selector, option: impl Display) -> Result<usize, String> {
+        match *self.all(selector, &option)? {
             [index] => Ok(index),
             ref several => Err(format!(
-                "{flag} {} fits columns {}; give the number instead",
+                "{option} {} fits columns {}; give the number instead",
                 quoted(selector.text()),
                 listed(several.iter().map(|index| (index + 1).to_string()))
             )),

@@ -1,33 +1,37 @@
 //! Gives each column of a table its role and type.
 //!
-//! The role comes from the first of these that has a say: the user's settings, the saved model, the
-//! model's needs, a well-known layout, and the column's own values. What none decides is refused.
+//! The first of these that applies decides the role: the user's settings, the saved model, the
+//! model's requirements, a well-known data set, and the column's own values. A column that none of
+//! them decides is refused.
 
 use std::collections::BTreeMap;
 
 use super::continuing::ContinuedModel;
+use super::known_datasets;
 use super::label::LabelSearch;
-use super::layouts;
-use super::profile::Profile;
-use super::role::{self, Doubt};
-use super::selection::Selection;
+use super::role::{self, Ambiguity};
+use super::selection::ColumnSelection;
 use crate::data::names;
+use crate::data::option_names::{CATEGORICAL, IGNORE, NUMERIC, SEQUENCES};
+use crate::data::profile::Profile;
 use crate::data::request::{DataRequest, DataSpec, Target};
-use crate::data::schema::{Column, Format, Label, MAX_COLUMNS, Role, Schema, Type};
+use crate::data::schema::{Column, Format, Label, MAX_COLUMNS, Role, Schema, ValueType};
 use crate::data::settings::{Scaling, Selector};
-use crate::data::table::Structure;
+use crate::data::value::Structure;
 use crate::error::{listed, quoted};
 
+/// Builds a table's schema from its profile, by giving each column a role and a type.
 pub(super) struct TableInference<'a> {
     profile: Profile,
     request: &'a DataRequest,
     spec: DataSpec,
     continued: Option<ContinuedModel<'a>>,
-    /// For each column, once it is decided.
+    /// The role of each column, or `None` while it is undecided.
     roles: Vec<Option<Role>>,
     /// For each column, the column of the saved model that it continues.
     inherited: Vec<Option<&'a Column>>,
-    /// For each column, its role unless something else decides. Generated data has no values to go by.
+    /// The role that each column has in a well-known or generated data set. Settings and the saved
+    /// model override it.
     presets: Vec<Option<Role>>,
     is_generated: bool,
 }
@@ -38,20 +42,20 @@ impl<'a> TableInference<'a> {
         request: &'a DataRequest,
         continued: Option<ContinuedModel<'a>>,
     ) -> Self {
-        if layouts::has_criteo_values(&profile)
+        if known_datasets::has_criteo_values(&profile)
             && profile.table.columns[0].name.is_none()
             && continued.is_none()
         {
             let columns = profile.table.columns.iter_mut();
-            columns
-                .zip(layouts::criteo_names())
-                .for_each(|(column, name)| column.name = Some(name));
+            for (column, name) in columns.zip(known_datasets::criteo_names()) {
+                column.name = Some(name);
+            }
         }
         let inherited = match continued {
             Some(continued) => continued.inherited(&profile),
             None => vec![None; profile.stats.len()],
         };
-        let (spec, presets) = (request.merged(), layouts::roles(&profile));
+        let (spec, presets) = (request.merged(), known_datasets::roles(&profile));
         Self {
             profile,
             request,
@@ -68,8 +72,8 @@ impl<'a> TableInference<'a> {
         Self { presets, is_generated: true, ..self }
     }
 
-    /// The roles that do not depend on the values.
-    pub fn settled_roles(&self) -> Result<Vec<Option<Role>>, String> {
+    /// The roles that the settings and the saved model decide, without the values.
+    pub fn preassigned_roles(&self) -> Result<Vec<Option<Role>>, String> {
         let mut roles = self.selection().roles(&self.spec)?;
         for (role, inherited) in roles.iter_mut().zip(&self.inherited) {
             let inherited = inherited.map(|column| match column.role {
@@ -87,7 +91,7 @@ impl<'a> TableInference<'a> {
     }
 
     pub fn schema(mut self) -> Result<Schema, String> {
-        self.roles = self.settled_roles()?;
+        self.roles = self.preassigned_roles()?;
         let counted = self.counted()?;
         let target = self.choose_label(counted)?;
         self.take_ids_for_declared_rows()?;
@@ -96,7 +100,7 @@ impl<'a> TableInference<'a> {
         let columns = (0..self.roles.len()).map(|index| self.column(index));
         let mut schema = Schema {
             columns: columns.collect::<Result<_, _>>()?,
-            scaling: if layouts::has_criteo_values(&self.profile) {
+            scaling: if known_datasets::has_criteo_values(&self.profile) {
                 Scaling::Log
             } else {
                 Scaling::Standard
@@ -110,7 +114,7 @@ impl<'a> TableInference<'a> {
         schema.scaling = self.spec.scaling.unwrap_or(schema.scaling);
         self.limit_ids(&mut schema);
         if self.profile.saved_columns.is_none() {
-            drop_artefacts(&mut schema);
+            drop_artifact_columns(&mut schema);
         }
         if let Some(continued) = self.continued {
             schema = continued.extend(schema, &self.spec, self.profile.saved_columns.as_deref())?;
@@ -118,8 +122,8 @@ impl<'a> TableInference<'a> {
         check_numbers(&schema).map(|()| schema)
     }
 
-    fn selection(&self) -> Selection<'_> {
-        Selection(&self.profile.table.columns)
+    fn selection(&self) -> ColumnSelection<'_> {
+        ColumnSelection(&self.profile.table.columns)
     }
 
     fn name(&self, index: usize) -> &str {
@@ -131,6 +135,7 @@ impl<'a> TableInference<'a> {
         self.selection().groups(&self.spec, |index| self.roles[index].is_none_or(Role::is_feature))
     }
 
+    /// Finds the column whose values the loss counts, and makes that column categorical.
     fn counted(&mut self) -> Result<Option<usize>, String> {
         let Some(name) = &self.request.needs.counted else { return Ok(None) };
         let index = self.selection().one(&Selector::Text(name.clone()), "the loss's item")?;
@@ -153,7 +158,7 @@ impl<'a> TableInference<'a> {
         let target = self.request.needs.target;
         let is_free = |&index: &usize| match self.roles[index] {
             None => self.presets[index] != Some(Role::Ignored),
-            // A pattern such as `--categorical '*'` names the label too.
+            // A pattern such as `categorical = ['*']` names the label too.
             Some(Role::Number | Role::Category) => {
                 self.inherited[index].is_none() && counted != Some(index)
             }
@@ -186,8 +191,9 @@ impl<'a> TableInference<'a> {
         })
     }
 
-    /// The columns that each embedding with declared rows reads, and its number of rows. A group that
-    /// does not exist is left to the model, which can name the layer that reads it.
+    /// For each embedding with declared rows, the columns that it reads and its number of rows. A
+    /// group that does not exist is refused later by the model, which can name the layer that reads
+    /// the group.
     fn declared_rows(&self, groups: &BTreeMap<String, Vec<usize>>) -> Vec<(Vec<usize>, u64)> {
         let members = |group: &Option<String>| match group {
             Some(group) => {
@@ -207,6 +213,7 @@ impl<'a> TableInference<'a> {
             .collect()
     }
 
+    /// Takes columns of whole numbers for ids if an embedding with declared rows reads them.
     fn take_ids_for_declared_rows(&mut self) -> Result<(), String> {
         for (members, _) in self.declared_rows(&self.groups()?) {
             // If the user has named some id columns, assume that the list is complete.
@@ -237,20 +244,21 @@ impl<'a> TableInference<'a> {
         }
     }
 
+    /// Gives every remaining column a role, or refuses all the ambiguous columns in one message.
     fn infer_other_roles(&mut self) -> Result<(), String> {
-        let mut doubts = BTreeMap::<Doubt, Vec<usize>>::new();
+        let mut ambiguities = BTreeMap::<Ambiguity, Vec<usize>>::new();
         for index in 0..self.roles.len() {
             let (structure, stats) = (self.profile.structures[index], &self.profile.stats[index]);
             let inferred = match self.roles[index].or(self.presets[index]) {
                 Some(Role::Ignored) => Ok(Role::Ignored),
-                Some(_) if structure == Structure::Nested => Err(Doubt::Nested),
+                Some(_) if structure == Structure::Nested => Err(Ambiguity::Nested),
                 Some(Role::Category)
                     if !stats.lengths.is_empty() && self.inherited[index].is_none() =>
                 {
                     Ok(Role::Sequence)
                 }
                 Some(role) => Ok(role),
-                // Every pixel is a number, also one that is always empty.
+                // Every pixel is a number, even a pixel that is always empty.
                 None if self.spec.image.is_some()
                     && stats.words * 2 <= stats.values()
                     && stats.lengths.is_empty() =>
@@ -266,15 +274,18 @@ impl<'a> TableInference<'a> {
             };
             match inferred {
                 Ok(role) => self.roles[index] = Some(role),
-                Err(doubt) => doubts.entry(doubt).or_default().push(index),
+                Err(ambiguity) => ambiguities.entry(ambiguity).or_default().push(index),
             }
         }
-        let problems: Vec<String> =
-            doubts.iter().map(|(doubt, indices)| self.explain(*doubt, indices)).collect();
+        let problems: Vec<String> = ambiguities
+            .iter()
+            .map(|(ambiguity, indices)| self.explain(*ambiguity, indices))
+            .collect();
         if problems.is_empty() { Ok(()) } else { Err(problems.join("; also, ")) }
     }
 
-    fn explain(&self, doubt: Doubt, indices: &[usize]) -> String {
+    /// Says what is ambiguous about the columns at `indices`, and which option resolves it.
+    fn explain(&self, ambiguity: Ambiguity, indices: &[usize]) -> String {
         let titles =
             listed(indices.iter().map(|&index| self.profile.table.columns[index].title(index)));
         let subject = if indices.len() == 1 {
@@ -282,40 +293,40 @@ impl<'a> TableInference<'a> {
         } else {
             format!("columns {titles} hold")
         };
-        let advice = |flag, already| self.selection().advice(flag, already, indices);
-        let categorical = advice("--categorical", &self.spec.categorical);
+        let advice = |option, already| self.selection().advice(option, already, indices);
+        let categorical = advice(CATEGORICAL, &self.spec.categorical);
         let (numeric, ignore) =
-            (advice("--numeric", &self.spec.numeric), advice("--ignore", &self.spec.ignore));
-        let sequences = advice("--sequences", &self.spec.sequences);
+            (advice(NUMERIC, &self.spec.numeric), advice(IGNORE, &self.spec.ignore));
+        let sequences = advice(SEQUENCES, &self.spec.sequences);
         let stats = &self.profile.stats[indices[0]];
-        match doubt {
-            Doubt::MayBeIds => format!(
+        match ambiguity {
+            Ambiguity::MayBeIds => format!(
                 "{subject} whole numbers that may be ids; pass {categorical} for ids, or {numeric} for quantities"
             ),
-            Doubt::Mixed if stats.words == 0 => {
+            Ambiguity::Mixed if stats.words == 0 => {
                 format!("{subject} both numbers and times; write them in one way, or pass {ignore}")
             }
-            Doubt::Mixed => format!(
+            Ambiguity::Mixed => format!(
                 "{subject} many numbers or times, and also words such as {}; pass {categorical} if they are \
                  codes, or else leave a field empty where its value is unknown",
                 quoted(&stats.first_word)
             ),
-            Doubt::Nested => format!(
+            Ambiguity::Nested => format!(
                 "{subject} nested values, such as a struct, a map or lists of lists; give each value a \
                  column of its own, or pass {ignore}"
             ),
-            Doubt::PrintedLists if stats.first_word.contains(&b'.') => {
+            Ambiguity::PrintedLists if stats.first_word.contains(&b'.') => {
                 format!(
                     "{subject} lists of numbers as text; save the table as Parquet, or pass {ignore}"
                 )
             }
-            Doubt::PrintedLists => {
+            Ambiguity::PrintedLists => {
                 format!("{subject} lists as text; pass {sequences} for ids or words, or {ignore}")
             }
-            Doubt::Ragged if stats.is_whole() => format!(
+            Ambiguity::Ragged if stats.is_whole() => format!(
                 "{subject} lists of floats of several lengths; pass {sequences} if they are ids, or give every row as many"
             ),
-            Doubt::Ragged => format!(
+            Ambiguity::Ragged => format!(
                 "{subject} vectors of several lengths; give every row as many numbers, or pass {ignore}"
             ),
         }
@@ -326,15 +337,17 @@ impl<'a> TableInference<'a> {
         let role = self.roles[index].expect("every column has been given a role");
         let is_empty = stats.values() == 0 && !Profile::is_left_out(found) && !self.is_generated;
         let value_type = match role {
-            Role::Number | Role::Weight if self.is_generated => Type::Float,
+            Role::Number | Role::Weight if self.is_generated => ValueType::Float,
             Role::Number => stats.number_type(),
-            Role::Weight => Type::Float,
+            Role::Weight => ValueType::Float,
             // A field of text is one value until it is split.
-            Role::Sequence if self.profile.structures[index] == Structure::Scalar => Type::String,
+            Role::Sequence if self.profile.structures[index] == Structure::Scalar => {
+                ValueType::String
+            }
             Role::Category | Role::Sequence => stats.key_type(),
-            Role::Ignored if is_empty => Type::Null,
+            Role::Ignored if is_empty => ValueType::Null,
             // A label's type follows from its classes, once those are known.
-            Role::Label | Role::Ignored => Type::Untyped,
+            Role::Label | Role::Ignored => ValueType::Untyped,
         };
         let mut column =
             Column { is_late: found.is_late, ..Column::new(found.name.clone(), value_type, role) };
@@ -343,9 +356,8 @@ impl<'a> TableInference<'a> {
                 .filter(|saved| saved.role == role && stats.lengths.is_empty())
             {
                 Some(saved) => saved.length,
-                None => {
-                    role::vector_length(stats).map_err(|doubt| self.explain(doubt, &[index]))?
-                }
+                None => role::vector_length(stats)
+                    .map_err(|ambiguity| self.explain(ambiguity, &[index]))?,
             };
         }
         Ok(column)
@@ -371,9 +383,9 @@ fn check_numbers(schema: &Schema) -> Result<(), String> {
 }
 
 /// Drops the columns that come from how the file was saved: blanks at the end, and row numbers.
-fn drop_artefacts(schema: &mut Schema) {
+fn drop_artifact_columns(schema: &mut Schema) {
     let is_blank =
-        |column: &mut Column| column.value_type == Type::Null && column.known_name().is_none();
+        |column: &mut Column| column.value_type == ValueType::Null && column.known_name().is_none();
     while schema.columns.pop_if(is_blank).is_some() {}
     let is_nameless = |column: &Column| column.name.as_deref() == Some("");
     if let [first, rest @ ..] = schema.columns.as_slice()
@@ -383,11 +395,8 @@ fn drop_artefacts(schema: &mut Schema) {
         && !rest.iter().any(is_nameless)
     {
         schema.columns.remove(0);
-        schema
-            .groups
-            .values_mut()
-            .flatten()
-            .chain(&mut schema.counted)
-            .for_each(|index| *index -= 1);
+        for index in schema.groups.values_mut().flatten().chain(&mut schema.counted) {
+            *index -= 1;
+        }
     }
 }

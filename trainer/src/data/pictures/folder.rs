@@ -10,29 +10,30 @@ use std::thread;
 use image::{DynamicImage, ImageDecoder, ImageReader};
 
 use super::{check_size, fit, own_shape};
-use crate::data::files::{ChangeTime, Source};
-use crate::data::guard::guarded;
-use crate::data::reading::Reading;
-use crate::data::record::{Fault, Next, Reader, Record};
+use crate::data::catch_panic::catch_panic;
+use crate::data::context::ReadContext;
+use crate::data::label::read_label;
+use crate::data::record::{ReadOutcome, Record, RecordReader, RowError};
 use crate::data::schema::Label;
-use crate::data::settings::Shape;
-use crate::data::value::label::read_label;
+use crate::data::settings::ImageShape;
 use crate::data::value::{Locale, Value};
-use crate::data::walk::{is_hidden, walk};
+use crate::data::walk::{ChangeTime, is_hidden, walk};
 use crate::error::{Error, Location, Result};
 
-/// Those that cannot be read are here to be refused, and not passed over as notes are.
+/// The extensions of pictures. Unsupported formats are listed too, so that such a picture is
+/// refused rather than skipped like a text file.
 const EXTENSIONS: [&str; 11] =
     ["jpg", "jpeg", "jfif", "png", "gif", "bmp", "webp", "tif", "tiff", "heic", "avif"];
 const MAX_FILE_BYTES: u64 = 256 << 20;
 const MAX_THREADS: usize = 8;
 /// About this many bytes of pictures are decoded at a time.
-const ROUND_BYTES: usize = 16 << 20;
-const MAX_ROUND_PICTURES: usize = 256;
+const GROUP_BYTES: usize = 16 << 20;
+const MAX_GROUP_PICTURES: usize = 256;
 
+/// A picture's file, and the name of its class.
 pub(in crate::data) struct Picture {
     pub path: PathBuf,
-    /// `None` for one that lies beside the folders of the classes.
+    /// `None` for a picture that lies beside the class folders instead of inside one.
     pub class: Option<OsString>,
 }
 
@@ -41,8 +42,8 @@ pub(in crate::data) fn is_picture(path: &Path) -> bool {
         .is_some_and(|found| EXTENSIONS.iter().any(|known| found.eq_ignore_ascii_case(known)))
 }
 
-/// The pictures under `root`, which is a folder of classes, the folder of one class, or one picture.
-/// Those that have come or changed after `cutoff` are left out.
+/// The pictures under `root`, which is a folder of classes, the folder of one class, or one
+/// picture. Pictures that were added or changed after `cutoff` are left out.
 pub(in crate::data) fn list(
     root: &Path,
     cutoff: Option<ChangeTime>,
@@ -81,9 +82,9 @@ pub(in crate::data) fn list(
 }
 
 /// The shape of the first picture that can be read.
-pub(in crate::data) fn first_shape(source: &Source) -> Result<Shape> {
-    let (root, mut first_fault) = (&source.path, None);
-    for picture in list(root, source.cutoff)? {
+pub(in crate::data) fn first_shape(root: &Path, cutoff: Option<ChangeTime>) -> Result<ImageShape> {
+    let mut first_error = None;
+    for picture in list(root, cutoff)? {
         let path = picture?.path;
         match decode(&read(&path)?) {
             Ok(picture) => {
@@ -92,41 +93,42 @@ pub(in crate::data) fn first_shape(source: &Source) -> Result<Shape> {
                     .map_err(|problem| Location::file(&path).refuse(problem));
             }
             Err(problem) => {
-                first_fault = first_fault.or(Some(Location::file(&path).refuse(problem)))
+                first_error.get_or_insert_with(|| Location::file(&path).refuse(problem));
             }
         }
     }
-    Err(first_fault.unwrap_or_else(|| {
+    Err(first_error.unwrap_or_else(|| {
         Location::file(root).refuse("the folder holds no pictures; check that it is the right one")
     }))
 }
 
-/// A picture's bytes in the model's shape, or why it is a bad one.
+/// A picture's bytes in the model's shape, or the reason why the picture is a bad line.
 type Pixels = Result<Vec<u8>, String>;
 
+/// Reads a folder of pictures as records, and decodes several pictures at a time.
 pub(in crate::data) struct FolderReader {
     pictures: Box<dyn Iterator<Item = Result<Picture>>>,
     decoded: VecDeque<(Picture, Result<Pixels>)>,
-    shape: Shape,
+    shape: ImageShape,
     label: Label,
     path: PathBuf,
 }
 
 impl FolderReader {
-    pub fn open(source: &Source, reading: &Reading) -> Result<Self> {
+    pub fn open(root: &Path, cutoff: Option<ChangeTime>, context: &ReadContext) -> Result<Self> {
         Ok(Self {
-            pictures: Box::new(list(&source.path, source.cutoff)?.fuse()),
+            pictures: Box::new(list(root, cutoff)?.fuse()),
             decoded: VecDeque::new(),
-            shape: reading.schema.image.expect("a schema of pictures has a shape"),
-            label: reading.label(),
-            path: source.path.clone(),
+            shape: context.schema.image.expect("a schema of pictures has a shape"),
+            label: context.label(),
+            path: root.to_owned(),
         })
     }
 
     /// Decodes the next few pictures on several threads, and keeps their order.
-    fn decode_round(&mut self) -> Result<()> {
+    fn decode_group(&mut self) -> Result<()> {
         let shape = self.shape;
-        let count = (ROUND_BYTES / shape.values()).clamp(1, MAX_ROUND_PICTURES);
+        let count = (GROUP_BYTES / shape.values()).clamp(1, MAX_GROUP_PICTURES);
         let pictures = self.pictures.by_ref().take(count).collect::<Result<Vec<_>>>()?;
         let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
         let decoded = thread::scope(|scope| {
@@ -141,7 +143,7 @@ impl FolderReader {
             }
             Ok(workers
                 .into_iter()
-                .flat_map(|worker| worker.join().expect("decoding is guarded"))
+                .flat_map(|worker| worker.join().expect("the decoder's panics are caught"))
                 .collect::<Vec<_>>())
         });
         self.decoded
@@ -154,45 +156,45 @@ impl FolderReader {
         class: Option<OsString>,
         pixels: Pixels,
         record: &mut Record,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), RowError> {
         record.pixels = pixels?;
-        match class {
-            Some(_) if self.label == Label::None => Ok(()),
-            Some(class) => match class.to_str() {
-                Some(class) => {
-                    read_label(Value::String(class.as_bytes()), self.label, Locale::PLAIN, record)
-                }
-                None => Err(Fault::File(
-                    "the name of the picture's folder is not UTF-8; rename it".to_owned(),
-                )),
-            },
-            None if self.label == Label::None => Ok(()),
-            None => Err(Fault::Line(
-                "the picture has no class; move it into the folder of one".to_owned(),
-            )),
+        if self.label == Label::None {
+            return Ok(());
         }
+        let Some(class) = class else {
+            return Err(RowError::BadLine(
+                "the picture has no class; move it into the folder of one".to_owned(),
+            ));
+        };
+        let Some(class) = class.to_str() else {
+            return Err(RowError::Fatal(
+                "the name of the picture's folder is not UTF-8; rename it".to_owned(),
+            ));
+        };
+        read_label(Value::String(class.as_bytes()), self.label, Locale::PLAIN, record)
     }
 }
 
-impl Reader for FolderReader {
-    fn read(&mut self, record: &mut Record) -> Result<Next> {
+impl RecordReader for FolderReader {
+    fn read(&mut self, record: &mut Record) -> Result<ReadOutcome> {
         if self.decoded.is_empty() {
-            self.decode_round()?;
+            self.decode_group()?;
         }
         let Some((Picture { path, class }, pixels)) = self.decoded.pop_front() else {
-            return Ok(Next::End);
+            return Ok(ReadOutcome::End);
         };
         self.path = path;
-        Next::of(self.parse(class, pixels?, record), self)
+        ReadOutcome::of(self.parse(class, pixels?, record), self)
     }
 
-    fn place(&self) -> Location {
+    fn location(&self) -> Location {
         Location::file(&self.path)
     }
 }
 
-/// A file that cannot be read is an error and no bad picture, since another rank may read it well.
-fn pixels(path: &Path, shape: Shape) -> Result<Pixels> {
+/// Reads and decodes one picture. An I/O error is not a bad line that could be skipped, since
+/// another rank may read the same file without error.
+fn pixels(path: &Path, shape: ImageShape) -> Result<Pixels> {
     Ok(decode(&read(path)?).map(|picture| {
         let mut pixels = Vec::with_capacity(shape.values());
         fit(&picture, shape, &mut pixels);
@@ -207,7 +209,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     read.map(|_| bytes).map_err(Error::unreadable(path))
 }
 
-/// The picture, turned upright.
+/// Decodes a picture, and turns it upright.
 fn decode(bytes: &[u8]) -> Result<DynamicImage, String> {
     let unreadable = |cause: &str| {
         format!(
@@ -216,28 +218,29 @@ fn decode(bytes: &[u8]) -> Result<DynamicImage, String> {
     };
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err("the file is larger than the limit of 256 MiB; resize or remove it".to_owned());
-    } else if is_cut_jpeg(bytes) {
+    }
+    if is_cut_jpeg(bytes) {
         return Err(unreadable("it is cut short"));
     }
     let open = || ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder();
-    let mut decoder = guarded(open).map_err(|cause| unreadable(&cause))?;
+    let mut decoder = catch_panic(open).map_err(|cause| unreadable(&cause))?;
     let (width, height) = decoder.dimensions();
     check_size(width, height)?;
     let upright = || {
         let orientation = decoder.orientation()?;
-        DynamicImage::from_decoder(decoder).map(|mut picture| {
-            picture.apply_orientation(orientation);
-            picture
-        })
+        let mut picture = DynamicImage::from_decoder(decoder)?;
+        picture.apply_orientation(orientation);
+        Ok::<_, image::ImageError>(picture)
     };
-    guarded(upright).map_err(|cause| unreadable(&cause))
+    catch_panic(upright).map_err(|cause| unreadable(&cause))
 }
 
-/// The decoder would fill in the missing part with grey, and say nothing.
+/// Whether a JPEG file lacks its end marker. The decoder would silently fill the missing part with
+/// grey.
 fn is_cut_jpeg(bytes: &[u8]) -> bool {
     const START_OF_SCAN: u8 = 0xda;
     let Some(mut rest) = bytes.strip_prefix(b"\xff\xd8") else { return false };
-    // Past the segments before the scan, since a thumbnail in one has an end of its own.
+    // Skip the segments before the scan, since a thumbnail in one of them has its own end marker.
     while let &[0xff, marker, high, low, ..] = rest
         && marker != START_OF_SCAN
     {

@@ -7,15 +7,16 @@ use image::GrayImage;
 
 use super::{check_size, fit, own_shape};
 use crate::data::bytes::{self, Bytes};
-use crate::data::reading::Reading;
-use crate::data::record::{Next, Reader, Record};
+use crate::data::context::ReadContext;
+use crate::data::label::read_label;
+use crate::data::record::{ReadOutcome, Record, RecordReader};
 use crate::data::schema::Label;
-use crate::data::settings::Shape;
-use crate::data::value::label::read_label;
+use crate::data::settings::ImageShape;
 use crate::data::value::{Locale, Value};
 use crate::error::{Error, Location, Result};
 
-/// The labels of `train-images-idx3-ubyte` are in `train-labels-idx1-ubyte`, compressed or not.
+/// Finds the labels of an image file: those of `train-images-idx3-ubyte` are in
+/// `train-labels-idx1-ubyte`, compressed or not.
 pub(in crate::data) fn labels_beside(images: &Path) -> Option<PathBuf> {
     let name = images.file_name()?.to_str()?.replace("images", "labels").replace("idx3", "idx1");
     let stem = name.trim_end_matches(".gz").trim_end_matches(".zst");
@@ -26,28 +27,30 @@ pub(in crate::data) fn labels_beside(images: &Path) -> Option<PathBuf> {
         .find(|labels| labels != images && labels.is_file())
 }
 
-pub(in crate::data) fn shape(path: &Path) -> Result<Shape> {
-    let (_, [_, height, width]) = Array::open(path)?;
+pub(in crate::data) fn shape(path: &Path) -> Result<ImageShape> {
+    let (_, [_, height, width]) = IdxFile::open(path)?;
     own_shape(1, width, height).map_err(|problem| Location::file(path).refuse(problem))
 }
 
+/// Reads an IDX file of pictures, together with its file of labels.
 pub(in crate::data) struct IdxReader {
-    images: Array,
-    labels: Option<Array>,
+    images: IdxFile,
+    labels: Option<IdxFile>,
     label: Label,
     /// The count, height and width of the file's pictures.
     sides: [u32; 3],
-    shape: Shape,
+    shape: ImageShape,
+    /// How many pictures have been read.
     read: u32,
 }
 
 impl IdxReader {
-    pub fn open(path: &Path, labels: Option<&Path>, reading: &Reading) -> Result<Self> {
-        let (images, sides @ [count, height, width]) = Array::open(path)?;
+    pub fn open(path: &Path, labels: Option<&Path>, context: &ReadContext) -> Result<Self> {
+        let (images, sides @ [count, height, width]) = IdxFile::open(path)?;
         check_size(width, height).map_err(|problem| Location::file(path).refuse(problem))?;
-        let labels = match (reading.label(), labels) {
+        let labels = match (context.label(), labels) {
             (Label::None, _) => None,
-            (_, Some(labels)) => match Array::open(labels)? {
+            (_, Some(labels)) => match IdxFile::open(labels)? {
                 (labels, [labelled]) if labelled == count => Some(labels),
                 (_, [labelled]) => {
                     return Err(Location::file(labels).refuse(format!(
@@ -62,17 +65,17 @@ impl IdxReader {
                 ));
             }
         };
-        let shape = reading.schema.image.expect("a schema of pictures has a shape");
-        Ok(Self { images, labels, label: reading.label(), sides, shape, read: 0 })
+        let shape = context.schema.image.expect("a schema of pictures has a shape");
+        Ok(Self { images, labels, label: context.label(), sides, shape, read: 0 })
     }
 }
 
-impl Reader for IdxReader {
-    fn read(&mut self, record: &mut Record) -> Result<Next> {
+impl RecordReader for IdxReader {
+    fn read(&mut self, record: &mut Record) -> Result<ReadOutcome> {
         let [count, height, width] = self.sides;
         if self.read == count {
-            self.labels.iter_mut().chain([&mut self.images]).try_for_each(Array::finish)?;
-            return Ok(Next::End);
+            self.labels.iter_mut().chain([&mut self.images]).try_for_each(IdxFile::finish)?;
+            return Ok(ReadOutcome::End);
         }
         self.read += 1;
         let mut picture = GrayImage::new(width, height);
@@ -80,26 +83,28 @@ impl Reader for IdxReader {
         fit(&picture.into(), self.shape, &mut record.pixels);
 
         let mut label = [0];
-        self.labels.as_mut().map_or(Ok(()), |labels| labels.read(&mut label, self.read))?;
-        Next::of(
+        if let Some(labels) = &mut self.labels {
+            labels.read(&mut label, self.read)?;
+        }
+        ReadOutcome::of(
             read_label(Value::Integer(label[0].into()), self.label, Locale::PLAIN, record),
             self,
         )
     }
 
-    fn place(&self) -> Location {
+    fn location(&self) -> Location {
         Location::line(&self.labels.as_ref().unwrap_or(&self.images).path, self.read.into())
     }
 }
 
-/// A file of unsigned bytes.
-struct Array {
+/// An open IDX file: a header, and then an array of unsigned bytes.
+struct IdxFile {
     path: PathBuf,
     bytes: BufReader<Bytes>,
 }
 
-impl Array {
-    /// Also gives the length of each of its dimensions.
+impl IdxFile {
+    /// Opens a file of `N` dimensions, and also returns the length of each dimension.
     fn open<const N: usize>(path: &Path) -> Result<(Self, [u32; N])> {
         let mut array = Self { path: path.to_owned(), bytes: BufReader::new(bytes::open(path)?) };
         let (mut magic, mut sides) = ([0; 4], [[0; 4]; N]);
@@ -122,7 +127,8 @@ impl Array {
         })
     }
 
-    /// Reading to the end also makes a decompressor check its sum.
+    /// Checks that the file ends here. Reading to the end also makes a decompressor verify its
+    /// checksum.
     fn finish(&mut self) -> Result<()> {
         match self.bytes.read(&mut [0]).map_err(Error::unreadable(&self.path))? {
             0 => Ok(()),

@@ -6,7 +6,7 @@ pub(super) mod idx;
 use image::imageops::{self, FilterType};
 use image::{DynamicImage, ImageBuffer, Luma, Pixel, Rgb};
 
-use super::settings::Shape;
+use super::settings::ImageShape;
 
 const MAX_PIXELS: u64 = 64 << 20;
 
@@ -19,15 +19,15 @@ fn check_size(width: u32, height: u32) -> Result<(), String> {
     }
 }
 
-/// The shape of a model that takes such pictures as they are.
-fn own_shape(channels: usize, width: u32, height: u32) -> Result<Shape, String> {
-    Shape::try_from([channels, height as usize, width as usize]).map_err(|_| {
+/// The input shape of a model that takes pictures of this size unchanged.
+fn own_shape(channels: usize, width: u32, height: u32) -> Result<ImageShape, String> {
+    ImageShape::try_from([channels, height as usize, width as usize]).map_err(|_| {
         format!("a picture of {width} by {height} cannot be a model's input; set `image` in the model file's [data]")
     })
 }
 
 /// Appends the picture's bytes, one channel after another. Transparency is dropped.
-fn fit(picture: &DynamicImage, shape: Shape, out: &mut Vec<u8>) {
+fn fit(picture: &DynamicImage, shape: ImageShape, out: &mut Vec<u8>) {
     match shape.0[0] {
         1 => fit_pixels(picture.to::<Luma<u8>>(), shape, out),
         _ => fit_pixels(picture.to::<Rgb<u8>>(), shape, out),
@@ -36,7 +36,7 @@ fn fit(picture: &DynamicImage, shape: Shape, out: &mut Vec<u8>) {
 
 fn fit_pixels<P: Pixel<Subpixel = u8> + 'static>(
     mut picture: ImageBuffer<P, Vec<u8>>,
-    shape: Shape,
+    shape: ImageShape,
     out: &mut Vec<u8>,
 ) {
     let [channels, height, width] = shape.0.map(|side| side as u32);
@@ -50,7 +50,8 @@ fn fit_pixels<P: Pixel<Subpixel = u8> + 'static>(
         let kept_height = scaled(full_width, height, width).clamp(1, full_height.into()) as u32;
         let (left, top) = ((full_width - kept_width) / 2, (full_height - kept_height) / 2);
         let centre = imageops::crop_imm(&picture, left, top, kept_width, kept_height);
-        // The one smoothing filter that needs no sine or exponential, which differ between hosts.
+        // Triangle is the only smoothing filter that needs no sine or exponential, whose results
+        // differ between hosts.
         picture = imageops::resize(&*centre, width, height, FilterType::Triangle);
     }
     for channel in 0..channels as usize {

@@ -2,29 +2,34 @@
 
 use std::ops::Range;
 
-use super::head::Head;
-use super::placement::{FieldMap, Placement, names_in};
-use super::reader::{Plan, WeightFilter, kept_fields};
-use super::{RowValues, Step, TableRows};
-use crate::data::infer::SharedProfile;
-use crate::data::reading::Reading;
-use crate::data::record::Fault;
-use crate::data::row::{Row, RowCursor, Rows, unquoted};
-use crate::data::schema::{Role, Type};
+use super::header::names_in;
+use super::placement::{FieldMap, Placement};
+use super::plan::{ReadPlan, WeightFilter, kept_fields};
+use super::preview::FilePreview;
+use super::rows::{NextRow, TableRows};
+use crate::data::context::ReadContext;
+use crate::data::normalise::unquoted;
+use crate::data::profile::SharedProfile;
+use crate::data::record::RowError;
+use crate::data::schema::{Role, ValueType};
 use crate::data::text::UNCLOSED;
+use crate::data::text::row::{Row, RowCursor, RowSource};
 use crate::data::value::number::is_word;
-use crate::data::value::{Locale, Value};
+use crate::data::value::{Locale, RowValues, Value};
 use crate::error::{Location, Result, quoted};
 
+/// The data rows of a CSV or TSV file, checked for their width and for a repeated header.
 pub(super) struct DelimitedRows {
     rows: RowCursor,
     shape: RowShape,
+    /// The fields past the last column, which must be empty.
     blanks: Range<usize>,
-    /// If the current row has not been given yet, the empty rows that still come before it.
+    /// Set while the current row is held back: how many empty rows must still be reported before
+    /// it.
     empty_rows_first: Option<u64>,
 }
 
-/// What a row of data must be like.
+/// Tells the rows of data from rows of another width and from repeated headers.
 #[derive(Clone)]
 struct RowShape {
     width: usize,
@@ -34,7 +39,7 @@ struct RowShape {
 
 /// Profiles the values on the thread that splits the rows, which has time to spare.
 struct ProfiledRows {
-    rows: Head,
+    rows: FilePreview,
     shape: RowShape,
     weight_filter: Option<WeightFilter>,
     profile: SharedProfile,
@@ -42,7 +47,7 @@ struct ProfiledRows {
     locale: Locale,
 }
 
-impl Rows for ProfiledRows {
+impl RowSource for ProfiledRows {
     fn read(&mut self, row: &mut Row) -> Result<bool> {
         let has_row = self.rows.read(row)?;
         if has_row
@@ -56,50 +61,53 @@ impl Rows for ProfiledRows {
 }
 
 impl DelimitedRows {
-    pub fn open(mut head: Head, reading: &Reading) -> Result<(Self, Plan)> {
-        let schema = reading.schema;
-        let Placement { start, width, fields, blanks } = Placement::find(&head, schema, reading)?;
+    pub fn open(mut preview: FilePreview, context: &ReadContext) -> Result<(Self, ReadPlan)> {
+        let schema = context.schema;
+        let Placement { start, width, fields, blanks } =
+            Placement::find(&preview, schema, context)?;
         let names: Vec<(usize, String)> = (fields.iter().zip(&schema.columns))
             .filter_map(|(field, column)| Some(((*field)?, column.known_name()?.to_owned())))
             .collect();
         let header = match start.checked_sub(1) {
-            Some(index) => names_in(&head.rows[index]),
+            Some(index) => names_in(&preview.rows[index]),
             None => {
                 let mut header = vec![String::new(); width];
-                names.iter().for_each(|(field, name)| header[*field].clone_from(name));
+                for (field, name) in &names {
+                    header[*field].clone_from(name);
+                }
                 header
             }
         };
         let kept =
-            kept_fields(&header, reading).map_err(|problem| head.place(0).refuse(problem))?;
+            kept_fields(&header, context).map_err(|problem| preview.location(0).refuse(problem))?;
 
         let is_numeric = |role| matches!(role, Role::Number | Role::Label | Role::Weight);
         let numeric = fields
             .iter()
             .zip(&schema.columns)
-            .filter(|(_, column)| is_numeric(column.role) || column.value_type == Type::Time);
+            .filter(|(_, column)| is_numeric(column.role) || column.value_type == ValueType::Time);
         let numeric: Vec<usize> = numeric.filter_map(|(field, _)| *field).collect();
-        let mut plan = Plan::new(fields, kept);
-        plan.locale = head.locale(start, width, &numeric)?;
+        let mut plan = ReadPlan::new(fields, kept);
+        plan.locale = preview.locale(start, width, &numeric)?;
         if start > 1 {
-            plan.title_ends_at = Some(head.place(start - 1));
+            plan.title_ends_at = Some(preview.location(start - 1));
         }
 
         let has_word = names.iter().any(|(_, name)| is_word(name.as_bytes()));
         let shape = RowShape { width, names: if has_word { names } else { Vec::new() } };
-        let path = head.path.clone();
-        let rows = match reading.profile.cloned() {
+        let path = preview.path.clone();
+        let rows = match context.profile.cloned() {
             Some(profile) => {
-                let fields = Placement::find(&head, &profile.lock().table, reading)?.fields;
+                let fields = Placement::find(&preview, &profile.lock().table, context)?.fields;
                 let fields = profile.lock().without_left_out(fields);
                 let numeric: Vec<usize> =
-                    (0..width).filter(|&field| head.is_numeric(start, width, field)).collect();
-                let locale = head.locale(start, width, &numeric)?;
-                let (shape, weight_filter) = (shape.clone(), plan.weight_filter(reading));
+                    (0..width).filter(|&field| preview.is_numeric(start, width, field)).collect();
+                let locale = preview.locale(start, width, &numeric)?;
+                let (shape, weight_filter) = (shape.clone(), plan.weight_filter(context));
                 RowCursor::new(
                     &path,
                     ProfiledRows {
-                        rows: head.starting_at(start),
+                        rows: preview.starting_at(start),
                         shape,
                         weight_filter,
                         profile,
@@ -108,7 +116,7 @@ impl DelimitedRows {
                     },
                 )
             }
-            None => RowCursor::new(&path, head.starting_at(start)),
+            None => RowCursor::new(&path, preview.starting_at(start)),
         };
         Ok((Self { rows: rows?, shape, blanks, empty_rows_first: None }, plan))
     }
@@ -117,10 +125,10 @@ impl DelimitedRows {
 impl RowShape {
     #[inline]
     fn fits(&self, row: &Row) -> bool {
-        row.fault.is_none() && row.len() == self.width && !self.is_header(row)
+        row.error.is_none() && row.len() == self.width && !self.is_header(row)
     }
 
-    /// As when files were joined with `cat`.
+    /// Whether the row repeats the header, as happens when files are joined with `cat`.
     #[inline]
     fn is_header(&self, row: &Row) -> bool {
         let has_name = |(field, name): &(usize, String)| {
@@ -156,39 +164,40 @@ impl TableRows for DelimitedRows {
     }
 
     #[inline]
-    fn advance(&mut self) -> Result<Step> {
+    fn advance(&mut self) -> Result<NextRow> {
         let empty_rows = match self.empty_rows_first.take() {
             Some(left) => left,
             None if self.rows.advance()? => {
                 // In a table of one column, a blank line is how a missing value is written.
-                let gap = self.rows.row().gap;
-                gap.empty_rows + if self.shape.width == 1 { gap.blank_lines } else { 0 }
+                let skipped_before = self.rows.row().skipped_before;
+                skipped_before.empty_rows
+                    + if self.shape.width == 1 { skipped_before.blank_lines } else { 0 }
             }
-            None => return Ok(Step::End),
+            None => return Ok(NextRow::End),
         };
         let row = self.rows.row();
         Ok(if empty_rows > 0 {
             self.empty_rows_first = Some(empty_rows - 1);
-            Step::Empty
+            NextRow::Empty
         } else if self.shape.fits(row) {
-            Step::Row
-        } else if let Some(fault) = row.fault {
-            Step::Bad(fault.to_owned().into())
+            NextRow::Row
+        } else if let Some(error) = row.error {
+            NextRow::Bad(error.to_string().into())
         } else if row.len() == 0 {
-            Step::End
+            NextRow::End
         } else if self.shape.is_header(row) {
-            Step::Bad("the header is repeated here; remove the line".to_owned().into())
+            NextRow::Bad("the header is repeated here; remove the line".to_owned().into())
         } else {
-            Step::Bad(wrong_width(row, self.shape.width))
+            NextRow::Bad(wrong_width(row, self.shape.width))
         })
     }
 
     #[inline]
-    fn check(&self) -> Result<(), Fault> {
+    fn check(&self) -> Result<(), RowError> {
         let row = self.rows.row();
         match self.blanks.clone().find(|&field| !row.field(field).is_empty()) {
             None => Ok(()),
-            Some(field) => Err(Fault::Line(format!(
+            Some(field) => Err(RowError::BadLine(format!(
                 "field {} is past the last column, but it holds {}; remove the value, or give \
                  every file that column",
                 field + 1,
@@ -197,15 +206,16 @@ impl TableRows for DelimitedRows {
         }
     }
 
-    fn place(&self) -> Location {
-        self.rows.place()
+    fn location(&self) -> Location {
+        self.rows.location()
     }
 }
 
-fn wrong_width(row: &Row, expected: usize) -> Fault {
-    // It may have swallowed any number of good lines.
+fn wrong_width(row: &Row, expected: usize) -> RowError {
+    // A field with a line break suggests an open quote, which may have swallowed any number of good
+    // lines.
     if row.fields().any(|field| field.contains(&b'\n')) {
-        return Fault::File(UNCLOSED.to_owned());
+        return RowError::Fatal(UNCLOSED.to_owned());
     }
     let remedy = if row.len() > expected {
         "put quotes, with no space before them, around a value that holds the delimiter, or if that \
@@ -213,7 +223,7 @@ fn wrong_width(row: &Row, expected: usize) -> Fault {
     } else {
         "give every line of every file the same columns"
     };
-    Fault::Line(format!(
+    RowError::BadLine(format!(
         "the line has {} field(s), but the table has {expected}; {remedy}; and remove any note or total \
          around the table",
         row.len()

@@ -2,29 +2,30 @@
 
 use std::collections::HashMap;
 
-use super::head::Head;
-use super::placement::known_header;
-use super::{FileColumns, Structure};
+use super::preview::FilePreview;
+use super::rows::FileColumns;
 use crate::data::names;
+use crate::data::option_names::{DELIMITER, HEADER};
 use crate::data::request::{DataRequest, DataSpec};
-use crate::data::row::Row;
-use crate::data::schema::{MAX_COLUMNS, Schema};
+use crate::data::schema::{Column, MAX_COLUMNS, Schema, fields_by_name};
 use crate::data::settings::Selector;
 use crate::data::text::TextFormat;
+use crate::data::text::row::Row;
+use crate::data::value::Structure;
 use crate::data::value::number::is_word;
 use crate::error::Result;
 
 const TWO_HEADERS: &str = "this row and the one above both look like headers, as with a title, units or a \
                            header of two rows; leave one row of names above the data";
-const MAY_BE_HEADER: &str = "this row may be a header, or may be data; say which with --header true or \
-                             --header false";
-/// A row of words is a header if rows of data are this unlikely to hold only values of their own.
+/// A row of words is a header if a row of data is at most this likely to have a new value in every
+/// field.
 const HEADER_ODDS: f64 = 0.01;
 /// With fewer rows than this below it, any value that repeats among them is evidence enough.
 const FEW_ROWS: usize = 20;
 
+/// Whether a row looks like a header or like data.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Verdict {
+pub(super) enum HeaderVerdict {
     Header,
     Data,
     Unsure,
@@ -32,79 +33,130 @@ pub(super) enum Verdict {
 
 /// The columns of a file, or `None` if it has no rows.
 pub(super) fn columns(
-    head: &Head,
+    preview: &FilePreview,
     request: &DataRequest,
     known: Option<&Schema>,
 ) -> Result<Option<FileColumns>> {
-    let Some(first) = head.rows.front() else { return Ok(None) };
-    let width = match head.width(0) {
+    let Some(first) = preview.rows.front() else { return Ok(None) };
+    let width = match preview.width(0) {
         Some(width @ 2..=MAX_COLUMNS) => width,
         Some(2..) => {
             let problem =
                 format!("the table has more than {MAX_COLUMNS} columns; use LibSVM's format");
-            return Err(head.place(0).refuse(problem));
+            return Err(preview.location(0).refuse(problem));
         }
-        _ => return Err(head.place(0).refuse(first.fault.unwrap_or_else(|| one_field(head)))),
+        _ => {
+            let problem =
+                first.error.map_or_else(|| one_field(preview), |problem| problem.to_string());
+            return Err(preview.location(0).refuse(problem));
+        }
     };
     let index = match known {
-        Some(known) => known_header(head, &known.columns),
-        // A header alone cannot be judged. Another file may name it.
-        None if head.rows.len() == 1 && find(head, width, request).is_err() => return Ok(None),
-        None => find(head, width, request)?,
+        Some(known) => known_header(preview, &known.columns),
+        // A file of only a header cannot be judged, but another file may name the columns.
+        None if preview.rows.len() == 1 && find(preview, width, request).is_err() => {
+            return Ok(None);
+        }
+        None => find(preview, width, request)?,
     };
-    let names: Vec<Option<String>> = match index.map(|index| &head.rows[index]) {
+    let names: Vec<Option<String>> = match index.map(|index| &preview.rows[index]) {
         Some(header) if header.len() <= MAX_COLUMNS => {
             header.fields().map(|name| Some(String::from_utf8_lossy(name).into_owned())).collect()
         }
         _ => vec![None; width],
     };
     let structures = vec![Structure::Scalar; names.len()];
-    Ok(Some(FileColumns { names, structures, place: head.place(index.unwrap_or(0)) }))
+    Ok(Some(FileColumns { names, structures, location: preview.location(index.unwrap_or(0)) }))
 }
 
-/// It advises spaces as the delimiter only if they would make a table of the file.
-fn one_field(head: &Head) -> &'static str {
+/// The refusal for a file with one field a line. It advises spaces as the delimiter only if they
+/// would make the file a table.
+fn one_field(preview: &FilePreview) -> String {
     let words = |row: &Row| {
         row.field(0).split(|&byte| byte == b' ').filter(|word| !word.is_empty()).count()
     };
-    let first = words(&head.rows[0]);
+    let first = words(&preview.rows[0]);
     let is_table = |row: &Row| words(row) == first && !row.field(0).contains(&b':');
-    if first > 1 && head.format != TextFormat::Aligned && head.rows.iter().all(is_table) {
-        "the line has only one field; if spaces separate the columns, pass --delimiter space"
+    if first > 1 && preview.format != TextFormat::Aligned && preview.rows.iter().all(is_table) {
+        format!(
+            "the line has only one field; if spaces separate the columns, pass {DELIMITER} space"
+        )
     } else {
         "the line has only one field, and is in no format that can be read; a table needs at least \
          two columns, separated by commas, tabs, semicolons or bars"
+            .to_owned()
     }
 }
 
 /// The index of the header among the rows, if there is one.
-fn find(head: &Head, width: usize, request: &DataRequest) -> Result<Option<usize>> {
+fn find(preview: &FilePreview, width: usize, request: &DataRequest) -> Result<Option<usize>> {
     let spec = request.merged();
-    let verdict = |index: usize| match is_named_by_user(&head.rows[index], &spec) {
-        true => Verdict::Header,
-        false => judge(head, index, width),
+    let verdict = |index: usize| {
+        if is_named_by_user(&preview.rows[index], &spec) {
+            HeaderVerdict::Header
+        } else {
+            judge(preview, index, width)
+        }
     };
-    let index = match head.has_header {
+    let index = match preview.has_header {
         Some(false) => return Ok(None),
-        Some(true) => head.header_candidates().next_back(),
-        None => head.header_candidates().rfind(|&index| verdict(index) == Verdict::Header),
+        Some(true) => preview.header_candidates().next_back(),
+        None => preview.header_candidates().rfind(|&index| verdict(index) == HeaderVerdict::Header),
     };
     let Some(index) = index else {
-        return match head.header_candidates().rfind(|&index| verdict(index) == Verdict::Unsure) {
-            Some(index) => Err(head.place(index).refuse(MAY_BE_HEADER)),
+        return match preview
+            .header_candidates()
+            .rfind(|&index| verdict(index) == HeaderVerdict::Unsure)
+        {
+            Some(index) => Err(preview.location(index).refuse(format!(
+                "this row may be a header, or may be data; say which with {HEADER} true or \
+                 {HEADER} false"
+            ))),
             None => Ok(None),
         };
     };
     if !request.options.skip_bad_lines
-        && let Some(next) = head.rows.get(index + 1).filter(|next| next.len() == width)
+        && let Some(next) = preview.rows.get(index + 1).filter(|next| next.len() == width)
     {
-        let numeric = numeric_fields(head, index + 2, width);
+        let numeric = numeric_fields(preview, index + 2, width);
         let words = numeric.iter().filter(|&&field| is_word(next.field(field))).count();
         if words > 1 && words * 2 >= numeric.len() {
-            return Err(head.place(index + 1).refuse(TWO_HEADERS));
+            return Err(preview.location(index + 1).refuse(TWO_HEADERS));
         }
     }
     Ok(Some(index))
+}
+
+pub(super) fn names_in(header: &Row) -> Vec<String> {
+    header.fields().map(|name| String::from_utf8_lossy(name).into_owned()).collect()
+}
+
+/// Finds the row that names `columns`, or some of them, and returns its index.
+pub(super) fn known_header(preview: &FilePreview, columns: &[Column]) -> Option<usize> {
+    let named =
+        || columns.iter().filter(|column| column.known_name().is_some() && !column.is_dropped);
+    let inputs = named().filter(|column| column.role.is_feature()).count();
+    let matches = |index: usize| {
+        let row = &preview.rows[index];
+        let fields = fields_by_name(&names_in(row), columns);
+        let found: Vec<(usize, &Column)> = (fields.into_iter().zip(columns))
+            .filter_map(|(field, column)| column.known_name().and(field).zip(Some(column)))
+            .collect();
+        let found_inputs = found.iter().filter(|(_, column)| column.role.is_feature()).count();
+        let is_complete = found.len() == named().count() || (inputs > 1 && found_inputs == inputs);
+        // A value may happen to equal its column's name, but then it tends to recur.
+        let is_name = |&(field, _): &(usize, &Column)| {
+            let mut below =
+                preview.rows.iter().skip(index + 1).filter(|other| other.raw != row.raw);
+            is_word(row.field(field)) && !below.any(|other| other.field(field) == row.field(field))
+        };
+        let is_header = match preview.has_header {
+            Some(false) => is_complete && found.iter().any(is_name),
+            _ => is_complete || found.iter().any(is_name),
+        };
+        (is_header && !found.is_empty()).then_some((found.len(), index))
+    };
+    preview.header_candidates().filter_map(matches).max().map(|(_, index)| index)
 }
 
 fn is_named_by_user(row: &Row, spec: &DataSpec) -> bool {
@@ -116,19 +168,19 @@ fn is_named_by_user(row: &Row, spec: &DataSpec) -> bool {
     names.any(|name| row.fields().any(|text| text.eq_ignore_ascii_case(name.as_bytes())))
 }
 
-fn numeric_fields(head: &Head, start: usize, width: usize) -> Vec<usize> {
-    (0..width).filter(|&field| head.is_numeric(start, width, field)).collect()
+fn numeric_fields(preview: &FilePreview, start: usize, width: usize) -> Vec<usize> {
+    (0..width).filter(|&field| preview.is_numeric(start, width, field)).collect()
 }
 
-/// Compares a row with the rows below it.
-pub(super) fn judge(head: &Head, index: usize, width: usize) -> Verdict {
-    let row = &head.rows[index];
+/// Decides whether the row at `index` is a header, by comparing it with the rows below it.
+pub(super) fn judge(preview: &FilePreview, index: usize, width: usize) -> HeaderVerdict {
+    let row = &preview.rows[index];
     // A copy of the row says nothing, since files may have been joined with their headers.
     let below: Vec<&Row> =
-        head.body(index + 1, width).filter(|other| other.raw != row.raw).collect();
+        preview.body(index + 1, width).filter(|other| other.raw != row.raw).collect();
     let used = (0..width).filter(|&field| below.iter().any(|other| !other.field(field).is_empty()));
     if row.filled() * 2 <= used.count() {
-        return Verdict::Data;
+        return HeaderVerdict::Data;
     }
     let filled: Vec<usize> = (0..row.len()).filter(|&field| !row.field(field).is_empty()).collect();
     let recurs = |field: usize| below.iter().any(|other| other.field(field) == row.field(field));
@@ -142,39 +194,45 @@ pub(super) fn judge(head: &Head, index: usize, width: usize) -> Verdict {
         && row.fields().enumerate().all(|(field, text)| text == field.to_string().as_bytes())
     {
         return match (row.len() > 3, recurring == row.len()) {
-            (true, false) => Verdict::Header,
-            (false, true) => Verdict::Data,
-            _ => Verdict::Unsure,
+            (true, false) => HeaderVerdict::Header,
+            (false, true) => HeaderVerdict::Data,
+            _ => HeaderVerdict::Unsure,
         };
     }
-    let numeric = numeric_fields(head, index + 1, width);
+    let numeric = numeric_fields(preview, index + 1, width);
     let words = numeric.iter().filter(|&&field| is_word(row.field(field))).count();
-    match (words, numeric.len()) {
-        (_, 0) => judge_words(row, &below, &filled, recurring, has_usual_name),
-        (0, _) if has_usual_name => Verdict::Unsure,
-        (0, _) => Verdict::Data,
-        _ if has_usual_name => Verdict::Header,
-        // A bad value does not make a header of a row that is otherwise like those below it.
-        _ if recurring >= 2 => Verdict::Data,
-        (1, 2) if recurring == 1 => Verdict::Data,
-        (words, numeric) if words * 2 >= numeric => Verdict::Header,
-        _ => Verdict::Unsure,
+    if numeric.is_empty() {
+        return judge_words(row, &below, &filled, recurring, has_usual_name);
+    }
+    // A bad value does not make a header of a row that is otherwise like the rows below it.
+    let is_like_data = recurring >= 2 || (words == 1 && numeric.len() == 2 && recurring == 1);
+    if words == 0 {
+        if has_usual_name { HeaderVerdict::Unsure } else { HeaderVerdict::Data }
+    } else if has_usual_name {
+        HeaderVerdict::Header
+    } else if is_like_data {
+        HeaderVerdict::Data
+    } else if words * 2 >= numeric.len() {
+        HeaderVerdict::Header
+    } else {
+        HeaderVerdict::Unsure
     }
 }
 
-/// For a table that has no numeric column.
+/// Judges a row of a table that has no numeric column. `recurring` of its `filled` fields have a
+/// value that occurs again below.
 fn judge_words(
     row: &Row,
     below: &[&Row],
     filled: &[usize],
     recurring: usize,
     has_usual_name: bool,
-) -> Verdict {
+) -> HeaderVerdict {
     let has_digit = |text: &[u8]| text.iter().any(u8::is_ascii_digit);
     let is_most = |field: usize, fits: &dyn Fn(&[u8]) -> bool| {
         below.iter().filter(|other| fits(other.field(field))).count() * 2 >= below.len()
     };
-    // As u17 is like u3, and one hash is like another.
+    // A value resembles its column as u17 resembles u3, or as one hash resembles another.
     let is_like_its_column = |field: usize| {
         let text = row.field(field);
         let letters = |text: &[u8]| {
@@ -192,16 +250,18 @@ fn judge_words(
     // The share of a column's values that occur once estimates the chance that the next one is new.
     let novelty = |&field: &usize| {
         let mut counts = HashMap::<&[u8], usize>::new();
-        below.iter().for_each(|other| *counts.entry(other.field(field)).or_default() += 1);
+        for other in below {
+            *counts.entry(other.field(field)).or_default() += 1;
+        }
         counts.values().filter(|&&count| count == 1).count() as f64 / below.len() as f64
     };
     let odds: f64 = filled.iter().map(novelty).product();
     match recurring {
-        0 if has_usual_name || filled.iter().all(is_word_above_codes) => Verdict::Header,
-        1 if has_usual_name => Verdict::Unsure,
-        1.. => Verdict::Data,
-        0 if alike * 2 >= filled.len() => Verdict::Data,
-        0 if odds <= HEADER_ODDS || (below.len() < FEW_ROWS && odds < 1.0) => Verdict::Header,
-        0 => Verdict::Unsure,
+        0 if has_usual_name || filled.iter().all(is_word_above_codes) => HeaderVerdict::Header,
+        1 if has_usual_name => HeaderVerdict::Unsure,
+        1.. => HeaderVerdict::Data,
+        0 if alike * 2 >= filled.len() => HeaderVerdict::Data,
+        0 if odds <= HEADER_ODDS || (below.len() < FEW_ROWS && odds < 1.0) => HeaderVerdict::Header,
+        0 => HeaderVerdict::Unsure,
     }
 }

@@ -1,119 +1,52 @@
 //! Tables: delimited text, Parquet and PaddleRec's slots. Each format gives rows of typed values,
 //! and one [`TableReader`] turns those into records.
 
+mod convert;
 mod delimited;
-mod head;
 mod header;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod placement;
+mod plan;
+mod preview;
 mod reader;
+mod rows;
 mod slots;
 
 use std::path::Path;
 
 use self::delimited::DelimitedRows;
-use self::head::Head;
 #[cfg(feature = "parquet")]
 use self::parquet::ParquetFile;
-pub(super) use self::placement::fields_by_name;
-use self::reader::{Plan, TableReader};
+use self::plan::ReadPlan;
+use self::preview::FilePreview;
+use self::reader::TableReader;
+pub(super) use self::rows::FileColumns;
 use self::slots::SlotRows;
-use super::files::{Kind, Source};
-use super::reading::{Reading, other_format};
-use super::record::{Fault, Reader};
+use super::context::{ReadContext, other_format};
+use super::files::Source;
+use super::listing::SourceKind;
+use super::record::RecordReader;
 use super::request::{DataRequest, DataSpec};
 use super::schema::{Format, Schema};
 use super::text::{TextFormat, TextRows};
-use super::value::Value;
+use super::value::Structure;
 use crate::error::{Location, Result};
-
-/// The values of one row.
-pub(super) trait RowValues {
-    fn value(&self, field: usize) -> Value<'_>;
-
-    /// An item of a field whose value is a [`Value::List`].
-    fn item(&self, field: usize, index: usize) -> Value<'_>;
-
-    /// The value as the file has it, to be copied to the output.
-    fn original(&self, field: usize) -> Value<'_> {
-        self.value(field)
-    }
-}
-
-/// A file that is read row by row.
-trait TableRows {
-    fn advance(&mut self) -> Result<Step>;
-
-    /// The current row, after a [`Step::Row`].
-    fn row(&self) -> &impl RowValues;
-
-    /// Finds a fault of the current row that depends on the schema.
-    fn check(&self) -> Result<(), Fault> {
-        Ok(())
-    }
-
-    fn place(&self) -> Location;
-}
-
-enum Step {
-    Row,
-    /// A row with no value in it.
-    Empty,
-    Bad(Fault),
-    End,
-}
-
-/// What a file says that one of its columns holds.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[cfg_attr(not(feature = "parquet"), expect(dead_code))]
-pub(super) enum Structure {
-    Scalar,
-    /// Any number of values under one name, as in PaddleRec's format.
-    Slot,
-    List,
-    /// A struct, a map or a list of lists, which can only be left out.
-    Nested,
-}
-
-/// The type in which a column is copied to a Parquet file of scores.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[cfg_attr(not(feature = "parquet"), expect(dead_code))]
-pub(crate) enum OutputType {
-    Boolean,
-    Signed,
-    Unsigned,
-    Float,
-    Double,
-    Date,
-    Timestamp { has_nanoseconds: bool, is_utc: bool },
-    String,
-    Binary,
-}
-
-/// The columns that one file has.
-pub(super) struct FileColumns {
-    /// `None` for each column of a file without a header.
-    pub names: Vec<Option<String>>,
-    pub structures: Vec<Structure>,
-    /// Where the names are.
-    pub place: Location,
-}
 
 /// An open file in any of the formats that have lines or rows.
 #[allow(clippy::large_enum_variant, reason = "there is one for each open file, and briefly")]
 pub(super) enum TableFile {
-    Delimited(Head),
+    Delimited(FilePreview),
     Slots(TextRows),
     #[cfg(feature = "parquet")]
     Parquet(ParquetFile),
-    /// It has no columns, and has a reader of its own.
+    /// LibSVM has no columns, and is read by its own reader.
     LibSvm,
 }
 
 impl TableFile {
     pub fn open(source: &Source, spec: &DataSpec) -> Result<Self> {
-        if matches!(source.kind, Kind::Parquet) {
+        if matches!(source.kind, SourceKind::Parquet) {
             return Self::open_parquet(&source.path);
         }
         let rows = TextRows::open(&source.path, spec, None)?;
@@ -121,7 +54,7 @@ impl TableFile {
             TextFormat::LibSvm => Self::LibSvm,
             TextFormat::Slots => Self::Slots(rows),
             TextFormat::Delimited(_) | TextFormat::Aligned => {
-                Self::Delimited(Head::read(&source.path, rows, spec)?)
+                Self::Delimited(FilePreview::read(&source.path, rows, spec)?)
             }
         })
     }
@@ -138,9 +71,9 @@ impl TableFile {
         ))
     }
 
-    /// Whether it is a text file without a row.
+    /// Whether the file is a text file without any row.
     pub fn is_empty(&self) -> bool {
-        matches!(self, Self::Delimited(head) if head.rows.is_empty())
+        matches!(self, Self::Delimited(preview) if preview.rows.is_empty())
     }
 
     /// The file's columns, or `None` if it is empty. The names of columns that are `known` from
@@ -151,16 +84,16 @@ impl TableFile {
         request: &DataRequest,
         known: Option<&Schema>,
     ) -> Result<Option<FileColumns>> {
-        let place = Location::file(path);
+        let location = Location::file(path);
         let named = |names: Vec<String>, structures| {
             Ok(Some(FileColumns {
                 names: names.into_iter().map(Some).collect(),
                 structures,
-                place,
+                location,
             }))
         };
         match self {
-            Self::Delimited(head) => header::columns(&head, request, known),
+            Self::Delimited(preview) => header::columns(&preview, request, known),
             Self::Slots(rows) => {
                 let names = slots::names(path, rows)?;
                 let structures = vec![Structure::Slot; names.len()];
@@ -172,23 +105,27 @@ impl TableFile {
         }
     }
 
-    pub fn reader<'a>(self, path: &Path, reading: &Reading<'a>) -> Result<Box<dyn Reader + 'a>> {
+    pub fn reader<'a>(
+        self,
+        path: &Path,
+        context: &ReadContext<'a>,
+    ) -> Result<Box<dyn RecordReader + 'a>> {
         let refuse = |problem| Location::file(path).refuse(problem);
         Ok(match self {
-            Self::Delimited(head) => {
-                let (rows, plan) = DelimitedRows::open(head, reading)?;
-                Box::new(TableReader::new(rows, plan, reading))
+            Self::Delimited(preview) => {
+                let (rows, plan) = DelimitedRows::open(preview, context)?;
+                Box::new(TableReader::new(rows, plan, context))
             }
             Self::Slots(rows) => {
-                let names = slots::wanted_names(reading);
-                let plan = Plan::by_name(&names, reading).map_err(refuse)?;
-                Box::new(TableReader::new(SlotRows::open(path, rows, &names)?, plan, reading))
+                let names = slots::wanted_names(context);
+                let plan = ReadPlan::by_name(&names, context).map_err(refuse)?;
+                Box::new(TableReader::new(SlotRows::open(path, rows, &names)?, plan, context))
             }
             #[cfg(feature = "parquet")]
             Self::Parquet(file) => {
-                let mut plan = Plan::by_name(&file.names(), reading).map_err(refuse)?;
-                let rows = file.rows(&mut plan, reading)?;
-                Box::new(TableReader::new(rows, plan, reading))
+                let mut plan = ReadPlan::by_name(&file.names(), context).map_err(refuse)?;
+                let rows = file.rows(&mut plan, context)?;
+                Box::new(TableReader::new(rows, plan, context))
             }
             Self::LibSvm => return Err(refuse(other_format(Format::Table))),
         })

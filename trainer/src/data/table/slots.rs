@@ -7,31 +7,31 @@ use std::path::Path;
 
 use hashbrown::{HashMap, HashSet};
 
-use super::{RowValues, Step, TableRows};
-use crate::data::reading::Reading;
-use crate::data::record::Fault;
-use crate::data::row::{Row, RowCursor};
+use super::rows::{NextRow, TableRows};
+use crate::data::context::ReadContext;
+use crate::data::record::RowError;
 use crate::data::schema::MAX_COLUMNS;
 use crate::data::text::TextRows;
+use crate::data::text::row::{Row, RowCursor};
 use crate::data::text::tokens::{is_bare_label, split_slot, tokens};
-use crate::data::value::Value;
+use crate::data::value::{RowValues, Value};
 use crate::error::{Location, Result, quoted};
 
 /// The slot of a value that stands first in its line, without a name.
 const BARE_LABEL: &[u8] = b"label";
 
-/// Every slot that the file has, in lower case.
+/// Reads the whole file, and returns the names of all its slots in lower case.
 pub(super) fn names(path: &Path, rows: TextRows) -> Result<Vec<String>> {
     let (mut rows, mut names) = (RowCursor::new(path, rows)?, HashSet::<Vec<u8>>::new());
     while rows.advance()? {
         // A bad line is refused or skipped when it is read, and brings no column.
-        if rows.row().fault.is_none() && slots(rows.row()).all(|slot| slot.is_ok()) {
+        if rows.row().error.is_none() && slots(rows.row()).all(|slot| slot.is_ok()) {
             for (name, _) in slots(rows.row()).flatten() {
                 names.get_or_insert_with(name, <[u8]>::to_vec);
             }
         }
         if names.len() > MAX_COLUMNS {
-            return Err(rows.place().refuse(format!(
+            return Err(rows.location().refuse(format!(
                 "there are more than {MAX_COLUMNS} slots; write each pair as slot:value, with the \
                  slot first, or use LibSVM's format"
             )));
@@ -41,13 +41,13 @@ pub(super) fn names(path: &Path, rows: TextRows) -> Result<Vec<String>> {
     Ok(names.collect::<BTreeSet<_>>().into_iter().collect())
 }
 
-/// The slots that a reading uses. Any other slot is passed over.
-pub(super) fn wanted_names(reading: &Reading) -> Vec<String> {
-    let profile = reading.profile.map(|profile| profile.lock());
+/// The names of the slots that are read, profiled or kept. Any other slot is skipped.
+pub(super) fn wanted_names(context: &ReadContext) -> Vec<String> {
+    let profile = context.profile.map(|profile| profile.lock());
     let profiled = profile.iter().flat_map(|profile| &profile.table.columns);
     let names =
-        reading.schema.columns.iter().chain(profiled).filter_map(|column| column.known_name());
-    let names = names.chain(reading.kept.iter().map(String::as_str)).map(str::to_lowercase);
+        context.schema.columns.iter().chain(profiled).filter_map(|column| column.known_name());
+    let names = names.chain(context.kept.iter().map(String::as_str)).map(str::to_lowercase);
     names.collect::<BTreeSet<_>>().into_iter().collect()
 }
 
@@ -60,14 +60,18 @@ fn slots(row: &Row) -> impl Iterator<Item = Result<(&[u8], &[u8]), &[u8]>> {
     })
 }
 
+/// The lines of a slot file as rows of a table, with one field for each wanted slot.
 pub(super) struct SlotRows {
     rows: RowCursor,
+    /// The field of each wanted slot, by the slot's name in lower case.
     fields: HashMap<Vec<u8>, usize>,
     /// For each field, where its values in the current line lie in `bytes`.
     values: Vec<Vec<std::ops::Range<usize>>>,
     bytes: Vec<u8>,
+    /// A buffer for a slot's name in lower case.
     lower_case: Vec<u8>,
-    has_met_a_field: bool,
+    /// Whether any line so far had a wanted slot.
+    has_wanted_slot: bool,
     has_lines: bool,
     file: Location,
 }
@@ -80,14 +84,15 @@ impl SlotRows {
             values: vec![Vec::new(); names.len()],
             bytes: Vec::new(),
             lower_case: Vec::new(),
-            has_met_a_field: false,
+            has_wanted_slot: false,
             has_lines: false,
             file: Location::file(path),
         })
     }
 
-    /// Returns false for a line that holds only a comment.
-    fn split_line(&mut self) -> Result<bool, Fault> {
+    /// Sorts the current line's values into their fields. Returns false for a line that holds only
+    /// a comment.
+    fn split_line(&mut self) -> Result<bool, RowError> {
         self.values.iter_mut().for_each(Vec::clear);
         self.bytes.clear();
         let mut has_slots = false;
@@ -103,7 +108,7 @@ impl SlotRows {
             if let Some(&field) = field {
                 self.values[field].push(self.bytes.len()..self.bytes.len() + value.len());
                 self.bytes.extend_from_slice(value);
-                self.has_met_a_field = true;
+                self.has_wanted_slot = true;
             }
             has_slots = true;
         }
@@ -131,26 +136,26 @@ impl TableRows for SlotRows {
         self
     }
 
-    fn advance(&mut self) -> Result<Step> {
+    fn advance(&mut self) -> Result<NextRow> {
         while self.rows.advance()? {
-            if let Some(fault) = self.rows.row().fault {
-                return Ok(Step::Bad(fault.to_owned().into()));
+            if let Some(error) = self.rows.row().error {
+                return Ok(NextRow::Bad(error.to_string().into()));
             }
             match self.split_line() {
-                Ok(true) => return Ok(Step::Row),
+                Ok(true) => return Ok(NextRow::Row),
                 Ok(false) => {}
-                Err(fault) => return Ok(Step::Bad(fault)),
+                Err(error) => return Ok(NextRow::Bad(error)),
             }
         }
-        if self.has_lines && !self.has_met_a_field {
+        if self.has_lines && !self.has_wanted_slot {
             let problem =
                 "the file has none of the training data's slots; check that it is the right one";
             return Err(self.file.clone().refuse(problem));
         }
-        Ok(Step::End)
+        Ok(NextRow::End)
     }
 
-    fn place(&self) -> Location {
-        self.rows.place()
+    fn location(&self) -> Location {
+        self.rows.location()
     }
 }

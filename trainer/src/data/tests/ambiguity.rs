@@ -1,4 +1,4 @@
-//! What cannot be known from the data is refused, with the flag that settles it.
+//! What cannot be known from the data is refused, and the message names the option that decides it.
 
 use super::*;
 
@@ -27,11 +27,11 @@ fn whole_numbers_that_may_be_ids_are_refused() {
         ("row", |row| row),
     ];
     for (name, value) in columns {
-        let name_in_flag = name.to_lowercase();
+        let name_in_advice = name.to_lowercase();
         let message = role_of(name, |row| value(row).to_string()).unwrap_err();
         assert_has(
             &message,
-            &format!("--categorical {name_in_flag} for ids, or --numeric {name_in_flag}"),
+            &format!("categorical {name_in_advice} for ids, or numeric {name_in_advice}"),
         );
     }
     assert!(role_of("padded", |row| format!("{:04}", row % 30)).is_err());
@@ -39,7 +39,7 @@ fn whole_numbers_that_may_be_ids_are_refused() {
 }
 
 #[test]
-fn ordinary_quantities_need_no_flag() {
+fn ordinary_quantities_need_no_option() {
     let columns: [(&str, Values); _] = [
         ("pixel", |row| scrambled(row) % 256),
         ("long_tail", |row| 10_000_000 / (1 + scrambled(row) % 1_000_000)),
@@ -62,7 +62,7 @@ fn long_whole_numbers_of_either_sign_are_ids() {
         assert_eq!(role_of("x", id), Ok(Role::Category), "{negatives}% negative");
     }
     let rounded = role_of("x", |row| format!("{:e}", (scrambled(row % 100) >> 1) as f64));
-    assert_has(&rounded.unwrap_err(), "--categorical x");
+    assert_has(&rounded.unwrap_err(), "categorical x");
 }
 
 #[test]
@@ -72,18 +72,18 @@ fn numbers_with_many_words_among_them_are_refused() {
             |row: u64| if row % one_in == 1 { "unknown".to_owned() } else { format!("{row}.5") };
         assert_has(
             &role_of("price", price).unwrap_err(),
-            r#"words such as "unknown"; pass --categorical price"#,
+            r#"words such as "unknown"; pass categorical price"#,
         );
     }
     assert_eq!(role_of("code", |row| format!("{:x}", row % 50)), Ok(Role::Category));
 }
 
 #[test]
-fn the_advised_flag_repeats_what_the_model_file_names() {
+fn the_advised_option_repeats_what_the_model_file_names() {
     let text = "a_id,dept,label\n1,1,0\n2,2,1\n";
     assert_has(
         &Scratch::with("categorical = ['dept']").refusal(text),
-        "--categorical dept,a_id for ids",
+        "categorical dept,a_id for ids",
     );
     let numeric = Scratch::with("categorical = ['*']\nnumeric = ['a_id']").train(text);
     assert_eq!(roles(&numeric), [Role::Number, Role::Category, Role::Label]);
@@ -95,22 +95,22 @@ fn a_label_that_is_in_doubt_is_refused() {
         (
             "class,a,click",
             |row| format!("c{},0.5,{}", row % 3, row % 2),
-            "--label class, --label click",
+            "label class, label click",
         ),
         (
             "click,a,conversion",
             |row| format!("{},0.5,{}", row % 2, row / 50),
-            "--label click, --label conversion",
+            "label click, label conversion",
         ),
         (
             "class,a,survived",
             |row| format!("{},0.5,{}", row % 3, row % 2),
-            "--label class, --label survived",
+            "label class, label survived",
         ),
         ("", |row| format!("{},{row}.5,{row}.25", row % 2), "column 3 holds fractions"),
-        ("", |row| format!("{},{row}.5,w{}", row % 2, row % 5), "--label 1, --label 3"),
-        ("", |row| format!("{},{row}.5,{}", row % 2, row / 50), "--label 1, --label 3"),
-        ("a,sold,item_id", |row| format!("0.5,{},{}", row % 2, row % 4), "as with --label sold"),
+        ("", |row| format!("{},{row}.5,w{}", row % 2, row % 5), "label 1, label 3"),
+        ("", |row| format!("{},{row}.5,{}", row % 2, row / 50), "label 1, label 3"),
+        ("a,sold,item_id", |row| format!("0.5,{},{}", row % 2, row % 4), "as with label sold"),
     ];
     for (header, row, advice) in cases {
         assert_has(&Scratch::new().refusal(rows(header, 100, row)), advice);
@@ -140,4 +140,36 @@ fn a_class_of_many_values_is_a_feature_beside_a_label() {
     assert_eq!(role_of("class", |row| format!("genre{}", row % 200)), Ok(Role::Category));
     let message = role_of("class", |row| format!("genre{}", row % 3)).unwrap_err();
     assert_has(&message, "several columns could be the label");
+}
+
+#[test]
+fn a_column_of_lists_does_not_make_the_comma_the_decimal_mark() {
+    // The first price comes either among the rows that decide the mark, or long after them.
+    for first_price in [1, 600] {
+        let text = rows("price\ttags\tlabel", 700, |row| {
+            let price = if row < first_price { "" } else { "1.125" };
+            format!("{price}\t29,{}\t{}", row % 7, row % 2)
+        });
+        let line = first_price + 2;
+        assert_has(
+            &Scratch::new().refusal(&text),
+            &format!(r#"train:{line}: "1.125" may have a fraction or thousands"#),
+        );
+        let scratch = Scratch::with("sequences = ['tags']\nseparator = ','\nscaling = 'none'");
+        let dataset = scratch.train(&text);
+        assert_eq!(types(&dataset)[0], ValueType::Float);
+        assert_eq!(everything(&dataset).numbers[699], 1.125);
+    }
+}
+
+#[test]
+fn decimal_commas_between_tabs_are_read_where_nothing_is_ambiguous() {
+    for (values, numbers) in [
+        ("29,6\t1,125\t0\n3,5\t2\t1\n", [29.6, 1.125, 3.5, 2.0]),
+        ("1.234,5\t1.125\t0\n3,5\t2\t1\n", [1234.5, 1125.0, 3.5, 2.0]),
+        ("29,6\t2,5\t0\n1.125\t2\t1\n", [29.6, 2.5, 1125.0, 2.0]),
+    ] {
+        let dataset = Scratch::with("scaling = 'none'").train(format!("x\tz\tlabel\n{values}"));
+        assert_eq!(everything(&dataset).numbers, numbers, "{values}");
+    }
 }

@@ -1,4 +1,4 @@
-//! The cache, and the order in which a pass deals its records.
+//! The cache, and the order in which a pass draws its records.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -21,7 +21,7 @@ fn batches(dataset: &Dataset, seed: u64, mut position: Position) -> Vec<(Positio
 }
 
 #[test]
-fn a_pass_deals_each_record_once_and_resumes_anywhere() {
+fn a_pass_draws_each_record_once_and_resumes_anywhere() {
     let dataset = Scratch::new().train(numbered(0..20_123, 20_123));
     let pass = batches(&dataset, 1, Position::default());
     let mut keys: Vec<u64> = pass.iter().flat_map(|(_, keys)| keys.clone()).collect();

@@ -1,4 +1,4 @@
-//! Data for a model that is already there: to train it further, to test it, or to be scored.
+//! Data for a saved model: to train it further, to test it, or to be scored.
 
 use super::*;
 
@@ -20,7 +20,7 @@ fn settings_may_be_repeated_or_left_out_but_not_changed() {
         (Scratch::with("ignore = ['city']"), r#"column "city""#),
         (Scratch::with("label = 'age'"), r#"column "age""#),
         (Scratch::with("groups = { who = ['city'] }"), r#"the group "who""#),
-        (Scratch::with("scaling = 'none'"), "--scaling"),
+        (Scratch::with("scaling = 'none'"), "scaling"),
         (Scratch::with("classes = 3"), "the number of classes"),
         (Scratch::new().needing(regression), "the kind of label"),
     ] {
@@ -171,4 +171,54 @@ fn a_placeholder_does_not_make_later_quantities_categories() {
         column.known_name() == Some("age") && column.role == Role::Number
     };
     assert!(next.encoding().schema.columns.iter().any(is_numeric_age));
+}
+
+#[test]
+fn a_constant_column_becomes_yes_or_no_once_it_has_gaps() {
+    let scratch = Scratch::new();
+    let monday = scratch.train("sale,fixed,label\n1,7,0\n1,7,1\n");
+    let tuesday = scratch.continued(&monday, "sale,fixed,label\n1,9,0\n,9,1\n", false).unwrap();
+    assert_eq!(everything(&tuesday).numbers, [1.0, 0.0, 0.0, 0.0]);
+    assert_eq!(tuesday.encoding().numbers_new_since(monday.encoding()), [true, false]);
+}
+
+#[test]
+fn a_column_that_joins_without_training_is_not_expected_to_match_trained_values() {
+    let scratch = Scratch::new();
+    let monday = scratch.train(PEOPLE);
+    let text = rows("age,city,shop,label", 20, |row| format!("20,Oslo,s{},{}", row % 3, row % 2));
+    let files = Files::pin(&[scratch.write("more", text)], None).unwrap();
+    let continued = |saved: &Dataset, will_train: bool| {
+        let model = ContinuedModel { encoding: saved.encoding(), may_forget: false, will_train };
+        let source = EncodingSource::Inferred(Some(model));
+        Dataset::for_training(&files, &scratch.request, source, WHOLE, &scratch.folder()).unwrap()
+    };
+    // `predict` refuses data without any trained value only in a column that `repeats`.
+    let repeats = |dataset: &Dataset| -> Vec<bool> {
+        dataset.encoding().fields.iter().map(|stats| stats.repeats).collect()
+    };
+    let joined = continued(&monday, false);
+    assert_eq!(repeats(&joined), [true, false]);
+    assert_eq!(repeats(&continued(&joined, false)), [true, false]);
+    assert_eq!(repeats(&continued(&joined, true)), [true, true]);
+}
+
+#[test]
+fn a_column_cannot_be_kept_twice_under_any_spelling() {
+    let scratch = Scratch::new();
+    let train = scratch.train(PEOPLE);
+    let kept_types = |kept: [&str; 2]| {
+        let files = Files::open(&[scratch.path("train")], None).unwrap();
+        ScoringInput::new(files, train.encoding(), &scratch.request, &kept.map(String::from))
+            .kept_types()
+    };
+    assert_eq!(kept_types(["city", "age"]).unwrap().len(), 2);
+    for second in ["city", "CITY", "2"] {
+        assert_eq!(
+            scratch.message(kept_types(["city", second])),
+            format!(
+                "train:1: keep \"{second}\" names a column a second time; name each column once"
+            )
+        );
+    }
 }

@@ -11,7 +11,7 @@ fn text_is_utf_8_unless_its_encoding_is_named() {
         for scratch in [Scratch::new(), Scratch::new().skipping()] {
             assert_has(
                 &scratch.refusal(&text),
-                "train:3: the line is not UTF-8 text; name the file's encoding with --encoding",
+                "train:3: the line is not UTF-8 text; name the file's encoding with encoding",
             );
         }
         assert_eq!(
@@ -58,7 +58,7 @@ fn slots_are_columns_in_any_order_and_number() {
 }
 
 #[test]
-fn well_known_layouts_need_no_flag() {
+fn well_known_layouts_need_no_option() {
     let avazu = "id,click,hour,C1,banner_pos,site_id,C14\n1000009418151094273,0,14102100,1005,0,1fbe01fe,15706\n7,1,14102101,1002,1,85f751fd,15704\n";
     assert_eq!(
         roles(&Scratch::new().train(avazu)),
@@ -87,11 +87,11 @@ fn well_known_layouts_need_no_flag() {
 #[test]
 fn spaces_are_advised_as_the_delimiter_only_where_they_make_a_table() {
     const ALIGNED: &str = " 1.5  10 0\n12.5   2 1\n";
-    assert_has(&Scratch::new().refusal(ALIGNED), "--delimiter space");
+    assert_has(&Scratch::new().refusal(ALIGNED), "delimiter space");
     let batch = everything(&Scratch::with("delimiter = 'space'\nscaling = 'none'").train(ALIGNED));
     assert_eq!(batch.numbers, [1.5, 10.0, 12.5, 2.0]);
     for text in ["1 a b\n0 c\n", "1 a:b:c\n0 d:e:f\n"] {
-        assert!(!Scratch::new().refusal(text).contains("--delimiter"), "{text}");
+        assert!(!Scratch::new().refusal(text).contains("delimiter space"), "{text}");
     }
 }
 

@@ -1,4 +1,4 @@
-//! Data that is made up.
+//! Generated data.
 
 use std::collections::BTreeSet;
 

@@ -22,7 +22,7 @@ use std::path::PathBuf;
 
 use tempfile::TempDir;
 
-use super::schema::{Role, Type};
+use super::schema::{Role, ValueType};
 use super::*;
 use crate::error::Result;
 use crate::folder::Folder;
@@ -33,6 +33,7 @@ const PEOPLE: &str = "age,city,label\n20,Oslo,0\n40,Rome,1\n20,Rome,1\n40,Oslo,0
 const OSLO: u64 = 17642621972333071091;
 const ROME: u64 = 3247286455497517163;
 
+/// A temporary folder of data files, and the settings with which a test reads them.
 struct Scratch {
     dir: TempDir,
     request: DataRequest,
@@ -123,15 +124,15 @@ impl Scratch {
         Dataset::for_testing(&files, &self.request, train.encoding(), &self.folder())
     }
 
-    /// What `predict` reads.
+    /// Reads the file `name` as `predict` does.
     fn stream(&self, name: &str, train: &Dataset) -> Result<Batch> {
         let files = Files::open(&[self.path(name)], None)?;
         let input = ScoringInput::new(files, train.encoding(), &self.request, &[]);
-        let mut stream = Stream::open(&input.into(), usize::MAX)?;
+        let mut stream = BatchStream::open(&input.into(), usize::MAX)?;
         stream.advance().map(|_| stream.chunk().batch.clone())
     }
 
-    /// What `predict` reads of this text.
+    /// Reads this content as `predict` does.
     fn scored(&self, content: impl AsRef<[u8]>, train: &Dataset) -> Result<Batch> {
         self.write("new", content);
         self.stream("new", train)
@@ -150,6 +151,7 @@ fn assert_has(message: &str, words: &str) {
     assert!(message.contains(words), "{message}");
 }
 
+/// All the records of a data set in one batch, in the order of the files.
 fn everything(dataset: &Dataset) -> Batch {
     let mut batch = Batch::default();
     let mut sampler = dataset.sampler(dataset.encoding(), Order::AsInFiles);
@@ -161,7 +163,7 @@ fn roles(dataset: &Dataset) -> Vec<Role> {
     dataset.encoding().schema.columns.iter().map(|column| column.role).collect()
 }
 
-fn types(dataset: &Dataset) -> Vec<Type> {
+fn types(dataset: &Dataset) -> Vec<ValueType> {
     dataset.encoding().schema.columns.iter().map(|column| column.value_type).collect()
 }
 

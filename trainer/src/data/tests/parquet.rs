@@ -126,7 +126,7 @@ fn a_string_is_a_category_even_if_it_holds_digits() {
         None,
     );
     let dataset = Scratch::new().train(file);
-    assert_eq!((roles(&dataset)[0], types(&dataset)[0]), (Role::Category, Type::String));
+    assert_eq!((roles(&dataset)[0], types(&dataset)[0]), (Role::Category, ValueType::String));
     let keys = everything(&dataset).keys;
     assert_ne!(keys[0], keys[1]);
 }
@@ -161,7 +161,7 @@ fn a_time_means_the_same_in_every_unit() {
         b"at,label\n1970-01-02,0\n1970-01-04 00:00:00,1\n".to_vec(),
     ] {
         let dataset = scratch.train(file);
-        assert_eq!(types(&dataset)[0], Type::Time);
+        assert_eq!(types(&dataset)[0], ValueType::Time);
         assert_eq!(everything(&dataset).numbers, [86_400.0, 259_200.0]);
     }
 }

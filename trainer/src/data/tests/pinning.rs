@@ -6,7 +6,7 @@ use super::*;
 
 fn find(scratch: &Scratch, names: &[&str], pinned: &[PinnedFile]) -> Result<Vec<PathBuf>> {
     let paths: Vec<_> = names.iter().map(|name| scratch.path(name)).collect();
-    let files = Files::find_pinned(&paths, None, pinned, "--train_data", "the job")?;
+    let files = Files::find_pinned(&paths, None, pinned, option_names::TRAIN_DATA, "the job")?;
     Ok(files.paths().map(PathBuf::from).collect())
 }
 
@@ -24,7 +24,7 @@ fn a_file_that_arrives_later_is_not_part_of_the_job() {
     let named = find(&scratch, &["logs/2", "logs/4", "logs/5"], &pinned);
     assert_has(
         &scratch.message(named),
-        "the job has --train_data file 3 unset, but this run has logs/5",
+        "the job has train_data file 3 unset, but this run has logs/5",
     );
 
     fs::rename(scratch.path("logs"), scratch.path("moved")).unwrap();
@@ -32,7 +32,7 @@ fn a_file_that_arrives_later_is_not_part_of_the_job() {
     scratch.write("moved/4", "x,label\n1,1\n");
     assert_has(
         &scratch.message(find(&scratch, &["moved"], &pinned)),
-        "--train_data file 2 logs/4, of 12 bytes",
+        "train_data file 2 logs/4, of 12 bytes",
     );
 }
 

@@ -11,6 +11,7 @@ use proptest::test_runner::RngSeed;
 use super::parquet::write;
 use super::*;
 
+/// The kind of values in a generated column.
 #[derive(Clone, Copy, Debug)]
 enum Kind {
     Count,
@@ -26,6 +27,7 @@ enum Kind {
     Empty,
 }
 
+/// Describes one generated column of a random table.
 #[derive(Clone, Copy, Debug)]
 struct Recipe {
     kind: Kind,

@@ -1,9 +1,9 @@
-//! What the model file and the flags make of columns.
+//! What the model file and the options make of columns.
 
 use super::*;
 
 #[test]
-fn columns_are_chosen_by_name_or_number_and_flags_come_first() {
+fn columns_are_chosen_by_name_or_number_and_options_come_first() {
     let expected = [Role::Label, Role::Category, Role::Category];
     assert_eq!(
         roles(&Scratch::with("label = 'AGE'\ncategorical = ['l*']").train(PEOPLE)),
@@ -15,7 +15,7 @@ fn columns_are_chosen_by_name_or_number_and_flags_come_first() {
     scratch.request.options.label = Some("lable".to_owned());
     assert_eq!(
         scratch.refusal(PEOPLE),
-        r#"train:1: --label "lable" is not a column; give a number from 1 to 3, or one of "age", "city", "label""#
+        r#"train:1: label "lable" is not a column; give a number from 1 to 3, or one of "age", "city", "label""#
     );
 }
 
@@ -54,7 +54,7 @@ fn sample_weights_are_read_and_checked() {
 }
 
 #[test]
-fn groups_give_places_among_the_numbers_and_fields() {
+fn groups_give_indices_among_the_numbers_and_fields() {
     const TEXT: &str = "user_id,item_price,label,item_id,user_age\na,1,0,x,20\nb,2,1,y,30\n";
     let scratch = Scratch::with("groups = { user = ['user*'], item = ['item_id', 'item*'] }");
     let layout = scratch.train(TEXT).encoding().layout();
@@ -94,7 +94,7 @@ fn items_are_counted_over_the_data_of_all_ranks() {
         DataRequirements { counted: Some("item".to_owned()), ..DataRequirements::default() };
     let scratch = Scratch::with("sequences = ['tags', 'item']").needing(needs);
     scratch.write("train", "tags,item,label\na b,x y,0\n,x y,1\nc,y x,0\nc,x y,1\n,x y,0\n");
-    // The second time from the cache.
+    // The second round reads the counts from the cache.
     for _ in 0..2 {
         let dataset = scratch.share(&["train"], Share { rank: 0, ranks: 2 }).unwrap();
         let batch = everything(&dataset);
@@ -125,7 +125,7 @@ fn the_log_accounts_for_every_column() {
         [
             r#"103 named columns; the label is "dog" (positive) or "cat""#,
             r#"label column: "label""#,
-            r#"numeric columns, standardised (name any that hold ids in --categorical): "p0" to "p99", "age""#,
+            r#"numeric columns, standardised (name any that hold ids in categorical): "p0" to "p99", "age""#,
             r#"categorical columns: "city""#,
             r#"of type integer: "p0" to "p99", "age""#,
             r#"of type string: "city", "label""#,

@@ -69,7 +69,7 @@ fn the_save_dir_is_data_only_where_it_is_named() {
         let found: Vec<_> = digest(name).unwrap().paths().map(PathBuf::from).collect();
         assert_eq!(found, [scratch.path(only)], "{name}");
     }
-    assert_has(&scratch.message(digest("data/out")), "this is the --save_dir");
+    assert_has(&scratch.message(digest("data/out")), "this is the save_dir");
 }
 
 #[test]

@@ -12,14 +12,14 @@ fn a_column_is_what_all_of_its_values_show() {
     };
     let from =
         |row: u64, early: &str, later: String| if row < 10_100 { early.to_owned() } else { later };
-    assert_eq!(late(&|row| from(row, "", format!("{row}.5"))), (Role::Number, Type::Float));
+    assert_eq!(late(&|row| from(row, "", format!("{row}.5"))), (Role::Number, ValueType::Float));
     assert_eq!(
         late(&|row| from(row, "0", format!("w{}", row % 5))),
-        (Role::Category, Type::String)
+        (Role::Category, ValueType::String)
     );
     assert_eq!(
         late(&|row| from(row, "-1", scrambled(row).to_string())),
-        (Role::Category, Type::Integer)
+        (Role::Category, ValueType::Integer)
     );
 }
 

@@ -2,10 +2,12 @@
 
 use wide::i8x16;
 
-/// A line is searched so many bytes at a time, with a bit for each.
+/// A line is searched for delimiters this many bytes at a time, with one bit of a mask for each
+/// byte.
 const BLOCK_BYTES: usize = 64;
 
-/// One byte follows each field, so that a line without quotes can be used as it stands.
+/// The fields of one row, in one buffer. One separator byte follows each field, so that a line
+/// without quotes needs no copying.
 #[derive(Clone, Default)]
 pub(in crate::data) struct Fields {
     bytes: Vec<u8>,

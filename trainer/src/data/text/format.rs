@@ -1,12 +1,13 @@
 //! Tells a text file's format from its first lines. The file's name plays no part.
 
 use super::tokens::{is_bare_label, is_libsvm_pair, is_number, is_query_id, split_slot, tokens};
-use super::unread::unread_format;
+use super::unsupported::unsupported_format;
 
 const LINES_EXAMINED: usize = 50;
 /// In order of preference: a comma may also be a decimal mark, and a bar may divide a list.
 const DELIMITERS: [u8; 4] = [b'\t', b';', b',', b'|'];
 
+/// How the lines of a text file are divided into values.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::data) enum TextFormat {
     Delimited(u8),
@@ -28,7 +29,8 @@ pub(super) fn declared_delimiter(start: &[u8]) -> Option<u8> {
 }
 
 impl TextFormat {
-    /// The error names a well-known format that is not read, and says what to do.
+    /// Recognises the format from a file's first bytes. The error names a well-known format that is
+    /// not supported, and says what to do.
     pub(super) fn recognise(start: &[u8], delimiter: Option<u8>) -> Result<Self, &'static str> {
         // A line that the end of `start` cuts is used only if it is the first, and up to a space.
         let end = memchr::memrchr(b'\n', start).or(memchr::memrchr(b' ', start));
@@ -37,7 +39,7 @@ impl TextFormat {
             .filter(|line| !line.trim_ascii().is_empty())
             .take(LINES_EXAMINED)
             .collect();
-        if let Some(advice) = unread_format(start, &lines, delimiter) {
+        if let Some(advice) = unsupported_format(start, &lines, delimiter) {
             return Err(advice);
         }
         let regular = most_regular_delimiter(&lines);
@@ -51,7 +53,7 @@ impl TextFormat {
     }
 }
 
-/// Whether most lines have features in a format, and the file is not rather a table with a header.
+/// Whether most lines pass `has_features`, and the first line does not look like a table's header.
 fn parses_as(lines: &[&[u8]], delimiter: Option<u8>, has_features: fn(&[u8]) -> bool) -> bool {
     let is_label_alone = |line: &[u8]| is_bare_label(line.trim_ascii());
     let lines: Vec<&[u8]> = (lines.iter().copied())
@@ -70,7 +72,7 @@ fn is_libsvm(line: &[u8]) -> bool {
         && tokens.all(|token| is_libsvm_pair(token) || is_query_id(token))
 }
 
-/// The label may stand first, without a name.
+/// Whether a line is `slot:value` pairs. The label may stand first, without a name.
 fn is_slots(line: &[u8]) -> bool {
     let has_bare_label = !line.contains(&b'\t');
     let mut tokens = tokens([line].into_iter()).peekable();

@@ -6,12 +6,14 @@ use std::path::Path;
 
 use outrigger_text::{Charset, Decoder, Malformed};
 
+use super::row::MAX_ROW_BYTES;
 use crate::data::bytes::{self, Bytes};
-use crate::data::row::MAX_ROW_BYTES;
+use crate::data::option_names::ENCODING;
 use crate::error::{Error, Location, Result};
 
 const CHUNK_BYTES: usize = 64 << 10;
 
+/// Reads a file line by line as UTF-8, whatever its compression, encoding and line ends.
 pub(super) struct Lines {
     source: Decoder<Bytes>,
     chunk: Vec<u8>,
@@ -79,13 +81,15 @@ impl Lines {
         Ok(())
     }
 
-    /// Enough of the line is left for its row to be refused, and the next line is not touched.
+    /// Drops the rest of a line that is too long. Enough of the line is left for its row to be
+    /// refused, and the next line is not touched.
     fn cut_long_line(&mut self) {
         if self.line_bytes > MAX_ROW_BYTES {
-            match memchr::memchr(b'\n', &self.chunk) {
-                Some(end) => drop(self.chunk.drain(..end)),
-                None => return self.chunk.clear(),
-            }
+            let Some(end) = memchr::memchr(b'\n', &self.chunk) else {
+                self.chunk.clear();
+                return;
+            };
+            self.chunk.drain(..end);
         }
         self.line_bytes = match memchr::memrchr(b'\n', &self.chunk) {
             Some(end) => self.chunk.len() - end - 1,
@@ -97,7 +101,7 @@ impl Lines {
 pub(super) fn read_error(path: &Path, cause: io::Error) -> Error {
     match Malformed::cause_of(&cause) {
         Some(bytes) => Location::line(path, bytes.line).refuse(format!(
-            "{bytes}; name the file's encoding with --encoding, such as windows-1252, gbk or \
+            "{bytes}; name the file's encoding with {ENCODING}, such as windows-1252, gbk or \
              shift_jis, or save it as UTF-8"
         )),
         None => Error::unreadable(path)(cause),

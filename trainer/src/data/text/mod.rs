@@ -1,12 +1,14 @@
 //! Splits a text file into rows of fields, and knows the line on which each row begins.
 //!
-//! Rows without a value are counted and passed over. No input makes it hold much more than [`MAX_ROW_BYTES`].
+//! Rows without a value are counted and skipped. No input makes the splitter hold much more than
+//! [`MAX_ROW_BYTES`].
 
 mod fields;
 mod format;
 mod lines;
+pub(super) mod row;
 pub(super) mod tokens;
-mod unread;
+mod unsupported;
 
 use std::borrow::Cow;
 use std::mem;
@@ -14,34 +16,35 @@ use std::path::{Path, PathBuf};
 
 use csv_core::ReadRecordResult;
 
-pub(super) use self::fields::Fields;
+use self::fields::Fields;
 pub(super) use self::format::TextFormat;
 use self::format::declared_delimiter;
 use self::lines::{Lines, read_error};
+use self::row::{LineError, MAX_ROW_BYTES, Row, RowSource, SkippedRows};
+use super::normalise::{normalised, unquoted};
 use super::request::DataSpec;
-use super::row::{Gap, MAX_ROW_BYTES, Row, Rows, normalised, unquoted};
 use crate::error::{Location, Result};
 
-const TOO_LONG: &str = "the line is longer than the limit of 4 MiB; shorten or remove it";
-const BINARY: &str = "the line holds binary data or control characters; remove them, or if the file is UTF-16 \
-     without a byte-order mark, pass --encoding utf-16le";
 pub(super) const UNCLOSED: &str = "a quote in this row is never closed; close it, or remove it";
 
+/// Splits a text file into rows of fields, in any of the text formats.
 pub(super) struct TextRows {
     path: PathBuf,
     pub format: TextFormat,
     lines: Lines,
     /// The number of the last line that was read.
     line: u64,
-    /// A newline in formats whose lines are not cut into fields.
+    /// The byte between fields. It is a newline in formats whose lines are not cut into fields.
     delimiter: u8,
-    /// For rows that have quotes. `None` where a quote is an ordinary character.
+    /// The parser for rows that have quotes. `None` where a quote is an ordinary character.
     quoted: Option<QuotedRows>,
     starts_with_sep_line: bool,
     has_ended: bool,
+    /// A second buffer of fields, which is swapped with a row's while the row is rebuilt.
     spare: Fields,
 }
 
+/// A full CSV parser with its buffers. Only rows that have quotes go through it.
 struct QuotedRows {
     parser: csv_core::Reader,
     /// The fields without their quotes, and where each ends.
@@ -50,7 +53,7 @@ struct QuotedRows {
 }
 
 impl TextRows {
-    /// Opens a file in the given format, or else in the one that it has.
+    /// Opens a file in the given format, or else recognises the format.
     pub fn open(path: &Path, spec: &DataSpec, format: Option<TextFormat>) -> Result<Self> {
         let lines = Lines::open(path, spec.encoding.unwrap_or_default())?;
         let declared = declared_delimiter(lines.peek());
@@ -62,7 +65,7 @@ impl TextRows {
             TextFormat::Aligned => b' ',
             TextFormat::LibSvm | TextFormat::Slots => b'\n',
         };
-        // Tab-separated logs hold raw text.
+        // Tab-separated logs hold raw text, in which a quote need not be closed.
         let quoted = (!b"\t\n".contains(&delimiter)).then(|| QuotedRows {
             parser: csv_core::ReaderBuilder::new().delimiter(delimiter).build(),
             bytes: Vec::new(),
@@ -87,9 +90,10 @@ impl TextRows {
         self.lines.next_line(line).map_err(|cause| read_error(&self.path, cause))
     }
 
-    /// Reads a row, also one that holds no value. Gives whether its line was blank, or `None` at the end.
+    /// Reads a row, even one that holds no value. Returns whether its line was blank, or `None` at
+    /// the end.
     fn read_any(&mut self, row: &mut Row) -> Result<Option<bool>> {
-        (row.fault, row.original) = (None, None);
+        (row.error, row.original) = (None, None);
         if !self.next_line(row.raw.line_buffer())? {
             return Ok(None);
         }
@@ -97,7 +101,7 @@ impl TextRows {
         let is_plain = row.raw.split(self.delimiter);
         let is_blank = row.len() == 1 && row.raw.as_bytes().trim_ascii().is_empty();
         if row.bytes() > MAX_ROW_BYTES + 1 {
-            row.fault = Some(TOO_LONG);
+            row.error = Some(LineError::TooLong);
         } else if !is_plain {
             self.clean(row)?;
         }
@@ -129,7 +133,7 @@ impl TextRows {
         let bytes = row.raw.as_bytes();
         let is_control = |byte: u8| (byte < b' ') & !matches!(byte, b'\t' | b'\n' | b'\x0c');
         if bytes.iter().fold(false, |found, &byte| found | is_control(byte)) {
-            row.fault = Some(BINARY);
+            row.error = Some(LineError::Binary);
         } else if !bytes.is_ascii() && needs_normalising(bytes) {
             self.rebuild(row, |field, out| {
                 out.push(normalised(&String::from_utf8_lossy(field)).as_bytes())
@@ -156,10 +160,12 @@ impl TextRows {
                 &mut quoted.ends[fields..],
             );
             (written, fields) = (written + bytes, fields + ends);
-            // Where such a row ends is anyone's guess, so it cannot be skipped.
-            let problem = if result == ReadRecordResult::Record {
+            if result == ReadRecordResult::Record {
                 break;
-            } else if written + fields > MAX_ROW_BYTES {
+            }
+            // There is no telling where a row with an open quote ends, so the row cannot be
+            // skipped.
+            let problem = if written + fields > MAX_ROW_BYTES {
                 "the row is longer than the limit of 4 MiB; look for a quote that is never closed"
             } else if !self.next_line(line.line_buffer())? {
                 UNCLOSED
@@ -171,7 +177,8 @@ impl TextRows {
         row.raw.clear();
         let mut start = 0;
         for &end in &quoted.ends[..fields] {
-            row.raw.push(&quoted.bytes[mem::replace(&mut start, end)..end]);
+            row.raw.push(&quoted.bytes[start..end]);
+            start = end;
         }
         self.spare = line;
         Ok(())
@@ -180,7 +187,9 @@ impl TextRows {
     /// Replaces the row's fields with what `add` makes of each. The old ones are left in `spare`.
     fn rebuild(&mut self, row: &mut Row, add: impl Fn(&[u8], &mut Fields)) {
         self.spare.clear();
-        row.raw.iter().for_each(|field| add(field, &mut self.spare));
+        for field in row.raw.iter() {
+            add(field, &mut self.spare);
+        }
         mem::swap(&mut row.raw, &mut self.spare);
     }
 }
@@ -189,23 +198,24 @@ fn needs_normalising(bytes: &[u8]) -> bool {
     matches!(normalised(&String::from_utf8_lossy(bytes)), Cow::Owned(_))
 }
 
-impl Rows for TextRows {
-    /// Empty rows at the end of the file come as the gap of a last row that has no fields.
+impl RowSource for TextRows {
+    /// Empty rows at the end of the file are counted in one last row that has no fields.
     fn read(&mut self, row: &mut Row) -> Result<bool> {
-        row.gap = Gap::default();
+        row.skipped_before = SkippedRows::default();
         if self.has_ended {
             return Ok(false);
         }
         while let Some(is_blank) = self.read_any(row)? {
             if mem::take(&mut self.starts_with_sep_line) {
                 continue;
-            } else if !row.raw.are_all_empty() {
+            }
+            if !row.raw.are_all_empty() {
                 return Ok(true);
             }
-            row.gap.blank_lines += u64::from(is_blank);
-            row.gap.empty_rows += u64::from(!is_blank);
+            row.skipped_before.blank_lines += u64::from(is_blank);
+            row.skipped_before.empty_rows += u64::from(!is_blank);
         }
         self.has_ended = true;
-        Ok(row.gap.empty_rows > 0)
+        Ok(row.skipped_before.empty_rows > 0)
     }
 }

@@ -1,7 +1,7 @@
 //! The tokens of a line in LibSVM's format, or in PaddleRec's slot format.
 
-use crate::data::classes::truth;
 use crate::data::value::number::{Parsed, is_integer};
+use crate::data::value::truth::truth;
 
 /// The words of a line before its comment.
 pub(in crate::data) fn tokens<'a>(
@@ -27,7 +27,7 @@ pub(super) fn is_number(token: &[u8]) -> bool {
     fast_float2::parse::<f64, _>(token).is_ok()
 }
 
-/// A number or a truth value.
+/// Whether a token can be a label without a slot's name: a number or a truth value.
 pub(in crate::data) fn is_bare_label(token: &[u8]) -> bool {
     matches!(Parsed::plain(token), Parsed::Value(_))
         || truth(&String::from_utf8_lossy(token).to_lowercase()).is_some()

@@ -1,4 +1,4 @@
-//! The key of a category: a hash of its value, which is first brought into one spelling.
+//! The key of a category: a hash of its value, which is first brought into one canonical spelling.
 
 use std::io::Write;
 
@@ -6,8 +6,8 @@ use twox_hash::XxHash3_64;
 
 use super::number::{EXACT_IN_DOUBLE, ExactInteger, Parsed, is_integer, is_whole};
 use super::{Locale, Value};
-use crate::data::row::{normalised, unquoted};
-use crate::data::schema::Type;
+use crate::data::normalise::{normalised, unquoted};
+use crate::data::schema::ValueType;
 
 /// The hash of no bytes, which is the key of a missing value.
 pub(crate) const MISSING_KEY: u64 = 0x2d06_8005_38d3_94c2;
@@ -16,11 +16,12 @@ pub(in crate::data) const EXACT_IN_FLOAT: f64 = (1u32 << f32::MANTISSA_DIGITS) a
 
 /// Why a value has no key.
 #[derive(Debug, PartialEq)]
-pub(in crate::data) enum NoKey {
+pub(in crate::data) enum KeyError {
     /// An id has passed through a float that is too small for its digits.
     Rounded,
-    /// Its file does not show whether the day or the month comes first.
+    /// The date's file does not show whether the day or the month comes first.
     AmbiguousDate,
+    /// The value is a list, where one category is expected.
     List,
 }
 
@@ -29,12 +30,13 @@ pub(in crate::data) fn hash(spelling: &[u8]) -> u64 {
     XxHash3_64::oneshot(spelling)
 }
 
-/// Whether text is its own spelling among strings. It is, unless it is a truth value or NaN, or has
-/// a sign, a point, a space, a quote or an accent.
+/// Whether text in a column of strings is already in its canonical spelling. Text is, unless it is
+/// a truth value or NaN, or has a sign, a point, a space, a quote or an accent.
 #[inline(always)]
 pub(in crate::data) fn is_plain_word(text: &[u8]) -> bool {
     const EACH: u64 = u64::MAX / 255;
-    // A byte's top bit is set by this sum if the byte is above '.', and by the byte if it is not ASCII.
+    // The sum sets a byte's top bit if the byte is above '.'. A byte that is not ASCII has that bit
+    // set already.
     let are_plain = |word: u64| {
         word.wrapping_add(EACH * u64::from(0x7f - b'.')) & !word & (EACH * 0x80) == EACH * 0x80
     };
@@ -57,22 +59,23 @@ pub(in crate::data) fn is_plain_word(text: &[u8]) -> bool {
     }
 }
 
-/// Whether text is its own spelling among integers.
+/// Whether text in a column of integers is already in its canonical spelling.
 #[inline]
 pub(in crate::data) fn is_plain_id(text: &[u8]) -> bool {
     is_integer(text) && !text.starts_with(b"0") && !text.starts_with(b"-0")
 }
 
-/// The one spelling of a value in a column of this type. It may be written into `buffer`.
+/// Returns the canonical spelling of a value in a column of this type. The spelling may be written
+/// into `buffer`.
 pub(in crate::data) fn spelling<'a>(
     value: Value<'a>,
-    column: Type,
+    column: ValueType,
     locale: Locale,
     buffer: &'a mut Vec<u8>,
-) -> Result<&'a [u8], NoKey> {
+) -> Result<&'a [u8], KeyError> {
     buffer.clear();
     let canonical = match value {
-        Value::List(_) => return Err(NoKey::List),
+        Value::List(_) => return Err(KeyError::List),
         Value::Text(text) => canonical_text(text, column, locale)?,
         Value::String(text) if text.is_ascii() => {
             canonical_text(unquoted(text), column, Locale::PLAIN)?
@@ -82,7 +85,7 @@ pub(in crate::data) fn spelling<'a>(
             buffer.extend(text.as_ref().map_or(bytes, |text| unquoted(text.as_bytes())));
             return Ok(buffer);
         }
-        Value::Float(_) | Value::Double(_) if column == Type::Untyped => {
+        Value::Float(_) | Value::Double(_) if column == ValueType::Untyped => {
             write!(buffer, "{value}").expect("writing to a Vec cannot fail");
             return Ok(format_1_spelling(buffer));
         }
@@ -92,63 +95,66 @@ pub(in crate::data) fn spelling<'a>(
     };
     let written = match (canonical, column) {
         (Value::Text(text), _) => return Ok(text),
-        (Value::Integer(0), Type::Boolean) => return Ok(b"false"),
-        (Value::Integer(1), Type::Boolean) => return Ok(b"true"),
-        (Value::Boolean(truth), Type::Integer) => write!(buffer, "{}", u8::from(truth)),
+        (Value::Integer(0), ValueType::Boolean) => return Ok(b"false"),
+        (Value::Integer(1), ValueType::Boolean) => return Ok(b"true"),
+        (Value::Boolean(truth), ValueType::Integer) => write!(buffer, "{}", u8::from(truth)),
         (Value::Integer(id), _) => buffer.write_all(itoa::Buffer::new().format(id).as_bytes()),
-        (Value::Time(time), Type::Time) => write!(buffer, "{}", time.elapsed.as_nanos()),
+        (Value::Time(time), ValueType::Time) => write!(buffer, "{}", time.elapsed.as_nanos()),
         (other, _) => write!(buffer, "{other}"),
     };
     written.expect("writing to a Vec cannot fail");
     Ok(buffer)
 }
 
-/// `exact_below` is where the float's type begins to skip whole numbers.
+/// Turns a whole float into an integer, and NaN into a missing value. `exact_below` is where the
+/// float's type begins to skip whole numbers.
 fn canonical_float(
     value: Value<'_>,
     number: f64,
     exact_below: f64,
-    column: Type,
-) -> Result<Value<'_>, NoKey> {
+    column: ValueType,
+) -> Result<Value<'_>, KeyError> {
     if number.is_nan() {
         Ok(Value::Null)
     } else if !is_whole(number) {
         Ok(value)
     } else if number.abs() < exact_below {
         Ok(Value::Integer(number as i128))
-    } else if column == Type::Integer {
-        Err(NoKey::Rounded)
+    } else if column == ValueType::Integer {
+        Err(KeyError::Rounded)
     } else {
-        // The digits that a text file of the same table would hold.
+        // Use the digits that a text file of the same table would hold.
         let printed = ExactInteger::parse(value.to_string().as_bytes());
         Ok(printed.map_or(value, |printed| Value::Integer(printed.value)))
     }
 }
 
-/// The typed value that the text stands for, or the text if that is its own spelling.
-fn canonical_text(text: &[u8], column: Type, locale: Locale) -> Result<Value<'_>, NoKey> {
+/// The typed value that the text stands for, or the text itself if that is canonical.
+fn canonical_text(text: &[u8], column: ValueType, locale: Locale) -> Result<Value<'_>, KeyError> {
     // Among strings, `007` is not `7`, `1e5` may be hexadecimal, and `NA` may be Namibia.
     let may_be_number = || match column {
-        Type::String => text.iter().any(|byte| b".+".contains(byte)),
-        Type::Integer => !is_plain_id(text),
+        ValueType::String => text.iter().any(|byte| b".+".contains(byte)),
+        ValueType::Integer => !is_plain_id(text),
         _ => true,
     };
+    if column == ValueType::Untyped {
+        return Ok(Value::Text(format_1_spelling(text)));
+    }
     Ok(match text {
-        _ if column == Type::Untyped => Value::Text(format_1_spelling(text)),
         b"TRUE" | b"True" | b"true" => Value::Boolean(true),
         b"FALSE" | b"False" | b"false" => Value::Boolean(false),
         b"NaN" | b"nan" | b"NAN" => Value::Null,
-        _ if column == Type::Time => match Value::Text(text).time(locale) {
+        _ if column == ValueType::Time => match Value::Text(text).time(locale) {
             Parsed::Value(time) => Value::Time(time),
             Parsed::Missing => Value::Null,
-            Parsed::Ambiguous => return Err(NoKey::AmbiguousDate),
+            Parsed::Ambiguous => return Err(KeyError::AmbiguousDate),
             Parsed::Other => Value::Text(text),
         },
         _ if !may_be_number() => Value::Text(text),
         _ => match locale.notation.read(text) {
             Parsed::Missing => Value::Null,
             // An id has no fraction, so its mark sets the thousands apart.
-            Parsed::Ambiguous if column == Type::Integer => {
+            Parsed::Ambiguous if column == ValueType::Integer => {
                 let digits: Vec<u8> =
                     text.iter().copied().filter(|byte| !b".,".contains(byte)).collect();
                 ExactInteger::parse(&digits)
@@ -158,7 +164,9 @@ fn canonical_text(text: &[u8], column: Type, locale: Locale) -> Result<Value<'_>
                 Value::Integer(number as i128)
             }
             Parsed::Value(number) if is_whole(number) => match ExactInteger::parse(text) {
-                Some(id) if id.is_rounded && column == Type::Integer => return Err(NoKey::Rounded),
+                Some(id) if id.is_rounded && column == ValueType::Integer => {
+                    return Err(KeyError::Rounded);
+                }
                 Some(id) => Value::Integer(id.value),
                 None => Value::Text(text),
             },
@@ -182,7 +190,7 @@ fn format_1_spelling(text: &[u8]) -> &[u8] {
 mod tests {
     use super::*;
 
-    fn spell(value: Value<'_>, column: Type) -> Result<String, NoKey> {
+    fn spell(value: Value<'_>, column: ValueType) -> Result<String, KeyError> {
         spelling(value, column, Locale::PLAIN, &mut Vec::new())
             .map(|text| String::from_utf8(text.to_vec()).unwrap())
     }
@@ -202,7 +210,8 @@ mod tests {
             "1234567890123456.0",
         ];
         for text in odd.into_iter().chain(["", "a", "0123", "abcdefgh", "abcdefghijklmnopq"]) {
-            let is_respelt = spell(Value::String(text.as_bytes()), Type::String).unwrap() != text;
+            let is_respelt =
+                spell(Value::String(text.as_bytes()), ValueType::String).unwrap() != text;
             assert_eq!(
                 (is_plain_word(text.as_bytes()), is_respelt),
                 (!odd.contains(&text), odd.contains(&text)),
@@ -216,7 +225,7 @@ mod tests {
         let texts = ["100000", "100000.0", "100000.00", "+100000", "1e+05", "1.0E5"];
         let typed = [Value::Integer(100_000), Value::Double(1e5), Value::Float(1e5)];
         for value in texts.map(|text| Value::Text(text.as_bytes())).into_iter().chain(typed) {
-            for column in [Type::Integer, Type::Float, Type::String] {
+            for column in [ValueType::Integer, ValueType::Float, ValueType::String] {
                 assert_eq!(spell(value, column).unwrap(), "100000", "{value:?} as {column:?}");
             }
         }
@@ -226,17 +235,17 @@ mod tests {
     fn only_a_column_of_integers_reads_codes_as_numbers() {
         for (text, as_integer) in [("007", "7"), ("1e2", "100"), ("1,234", "1234"), ("NA", "")] {
             let value = Value::Text(text.as_bytes());
-            assert_eq!(spell(value, Type::Integer).unwrap(), as_integer);
-            assert_eq!(spell(value, Type::String).unwrap(), text);
+            assert_eq!(spell(value, ValueType::Integer).unwrap(), as_integer);
+            assert_eq!(spell(value, ValueType::String).unwrap(), text);
         }
-        assert_eq!(spell(Value::Text(b"1.10"), Type::Float).unwrap(), "1.10");
+        assert_eq!(spell(Value::Text(b"1.10"), ValueType::Float).unwrap(), "1.10");
     }
 
     #[test]
     fn nan_has_the_key_of_an_empty_field() {
         assert_eq!(hash(b""), MISSING_KEY);
         for value in [Value::Text(b"NaN"), Value::Double(f64::NAN), Value::Null] {
-            assert_eq!(spell(value, Type::String).unwrap(), "");
+            assert_eq!(spell(value, ValueType::String).unwrap(), "");
         }
     }
 
@@ -245,10 +254,10 @@ mod tests {
         let rounded =
             [Value::Double(1_234_567_890_123_456_789.0), Value::Text(b"1.2345678901234568e+18")];
         for value in rounded {
-            assert_eq!(spell(value, Type::Integer), Err(NoKey::Rounded));
-            assert_eq!(spell(value, Type::Float).unwrap(), "1234567890123456800");
+            assert_eq!(spell(value, ValueType::Integer), Err(KeyError::Rounded));
+            assert_eq!(spell(value, ValueType::Float).unwrap(), "1234567890123456800");
         }
-        assert_eq!(spell(Value::Float(2e7), Type::Integer), Err(NoKey::Rounded));
+        assert_eq!(spell(Value::Float(2e7), ValueType::Integer), Err(KeyError::Rounded));
     }
 
     #[test]
@@ -256,8 +265,8 @@ mod tests {
         for (text, spelling) in
             [("12.0", "12"), ("12.00", "12.00"), ("NaN", "NaN"), ("True", "true")]
         {
-            assert_eq!(spell(Value::Text(text.as_bytes()), Type::Untyped).unwrap(), spelling);
+            assert_eq!(spell(Value::Text(text.as_bytes()), ValueType::Untyped).unwrap(), spelling);
         }
-        assert_eq!(spell(Value::Double(1e16), Type::Untyped).unwrap(), "1e16");
+        assert_eq!(spell(Value::Double(1e16), ValueType::Untyped).unwrap(), "1e16");
     }
 }

@@ -1,16 +1,18 @@
 //! One value of a table, with the type that its file gives it, and what it means as a number, a
-//! key or a label.
+//! time or a key.
 
 pub(super) mod key;
-pub(super) mod label;
 pub(super) mod number;
 pub(super) mod time;
+pub(super) mod truth;
 
 use std::fmt;
 
-use self::number::{Notation, Parsed};
+use self::number::{DecimalNotation, Parsed};
 use self::time::{DateOrder, Time};
 
+/// One cell of a table, with the type that its file declares. Every format of table is read as
+/// these values.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[cfg_attr(not(feature = "parquet"), expect(dead_code))]
 pub(crate) enum Value<'a> {
@@ -24,21 +26,61 @@ pub(crate) enum Value<'a> {
     String(&'a [u8]),
     /// A field of a text file, which has no type until it is parsed.
     Text(&'a [u8]),
-    /// A list of so many items, which the table gives one by one.
+    /// A list with this many items, which [`RowValues::item`] gives one by one.
     List(usize),
+}
+
+/// Gives the values of one row of a table, whatever the file's format.
+pub(super) trait RowValues {
+    fn value(&self, field: usize) -> Value<'_>;
+
+    /// An item of a field whose value is a [`Value::List`].
+    fn item(&self, field: usize, index: usize) -> Value<'_>;
+
+    /// The value as the file has it, to be copied to the output.
+    fn original(&self, field: usize) -> Value<'_> {
+        self.value(field)
+    }
+}
+
+/// Whether a column holds single values, lists or nested values, as its file declares.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(not(feature = "parquet"), expect(dead_code))]
+pub(super) enum Structure {
+    Scalar,
+    /// Any number of values under one name, as in PaddleRec's format.
+    Slot,
+    List,
+    /// A struct, a map or a list of lists, which can only be left out.
+    Nested,
+}
+
+/// The type in which a column is copied to a Parquet file of scores.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(not(feature = "parquet"), expect(dead_code))]
+pub(crate) enum OutputType {
+    Boolean,
+    Signed,
+    Unsigned,
+    Float,
+    Double,
+    Date,
+    Timestamp { has_nanoseconds: bool, is_utc: bool },
+    String,
+    Binary,
 }
 
 /// How one text file writes numbers and dates.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Locale {
-    pub notation: Notation,
+    pub notation: DecimalNotation,
     /// `None` until a date such as 31/01/2024 has shown whether the day or the month comes first.
     pub date_order: Option<DateOrder>,
 }
 
 impl Locale {
     /// Numbers and dates as programs write them.
-    pub const PLAIN: Self = Self { notation: Notation::POINT, date_order: None };
+    pub const PLAIN: Self = Self { notation: DecimalNotation::POINT, date_order: None };
 }
 
 impl Value<'_> {
@@ -47,7 +89,7 @@ impl Value<'_> {
     pub(super) fn number(self, locale: Locale) -> Parsed<f64> {
         match self {
             Self::Text(text) => locale.notation.read(text),
-            Self::String(text) => Notation::POINT.read(text.trim_ascii()),
+            Self::String(text) => DecimalNotation::POINT.read(text.trim_ascii()),
             Self::Null => Parsed::Missing,
             Self::Boolean(truth) => Parsed::Value(f64::from(u8::from(truth))),
             Self::Integer(integer) => Parsed::Value(

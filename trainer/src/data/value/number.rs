@@ -6,52 +6,84 @@ const MISSING: [&[u8]; 9] = [b"", b"?", b"NA", b"N/A", b"#N/A", b"<NA>", b"None"
 /// Every whole number below this has a double of its own.
 pub(in crate::data) const EXACT_IN_DOUBLE: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
 
-/// What came of reading a value as a number or as a time.
+/// The outcome of reading a value as a number or as a time.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::data) enum Parsed<T> {
     Missing,
     /// A number may be infinite, but is never NaN.
     Value(T),
-    /// It has two readings, as `1,234` and `01/02/2024` do.
+    /// The text has two readings, as `1,234` and `01/02/2024` do.
     Ambiguous,
-    /// It is something else, such as a word.
+    /// The text is something else, such as a word.
     Other,
 }
 
 /// What is known of a file's decimal mark.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::data) enum Notation {
+pub(in crate::data) enum DecimalNotation {
     Known(Decimal),
     /// `1.234` has a fraction, but `1,234` is ambiguous.
     LikelyPoint,
-    /// Both are ambiguous.
+    /// `1,234` has a fraction, but `1.234` is ambiguous. The file's only evidence for the comma is
+    /// values such as `29,6`, which may be lists.
+    LikelyComma,
+    /// `1.234` and `1,234` are both ambiguous.
     Unknown,
 }
 
-impl Notation {
+impl DecimalNotation {
     pub const POINT: Self = Self::Known(Decimal::Point);
 
-    /// Settles the mark by the numbers that can be read in only one way, if there are any.
-    pub fn settle<'a>(self, numbers: impl Iterator<Item = &'a [u8]>) -> Self {
+    /// Decides the mark by a vote of the numbers that can be read in only one way, if there are
+    /// any. `columns` gives the values of each numeric column.
+    pub fn settle<'a>(self, columns: impl Iterator<Item = impl Iterator<Item = &'a [u8]>>) -> Self {
         if let Self::Known(_) = self {
             return self;
         }
         let (mut points, mut commas) = (0, 0);
-        for text in numbers.filter(|text| text.iter().any(|byte| b".,".contains(byte))) {
-            if self == Self::LikelyPoint && Parsed::plain(text) != Parsed::Other {
-                points += 1;
-                continue;
+        let mut is_comma_certain = self != Self::LikelyPoint;
+        for column in columns {
+            let (mut has_point, mut has_comma) = (false, false);
+            for text in column {
+                match self.vote(text) {
+                    Some(Decimal::Point) => {
+                        points += 1;
+                        has_point = true;
+                    }
+                    Some(Decimal::Comma) => {
+                        commas += 1;
+                        has_comma = true;
+                        is_comma_certain |= !may_be_list(text);
+                    }
+                    None => {}
+                }
             }
-            match (parse(text, Decimal::Point), parse(text, Decimal::Comma)) {
-                (Some(_), None) => points += 1,
-                (None, Some(_)) => commas += 1,
-                _ => {}
-            }
+            // A column of lists would not have `1.234` beside `29,6`.
+            is_comma_certain |= has_point && has_comma;
         }
-        match (points, commas) {
-            (0, 0) => self,
-            _ if commas > points => Self::Known(Decimal::Comma),
-            _ => Self::POINT,
+        if points == 0 && commas == 0 {
+            self
+        } else if points >= commas {
+            Self::POINT
+        } else if is_comma_certain {
+            Self::Known(Decimal::Comma)
+        } else {
+            Self::LikelyComma
+        }
+    }
+
+    /// The decimal mark that one value is evidence for, if any.
+    fn vote(self, text: &[u8]) -> Option<Decimal> {
+        if !text.iter().any(|byte| b".,".contains(byte)) {
+            return None;
+        }
+        if self == Self::LikelyPoint && Parsed::plain(text) != Parsed::Other {
+            return Some(Decimal::Point);
+        }
+        match (parse(text, Decimal::Point), parse(text, Decimal::Comma)) {
+            (Some(_), None) => Some(Decimal::Point),
+            (None, Some(_)) => Some(Decimal::Comma),
+            _ => None,
         }
     }
 
@@ -64,6 +96,7 @@ impl Notation {
         }
     }
 
+    /// The fast path of `read`, for the numbers that most files are made of.
     #[inline(always)]
     pub fn read_short(self, text: &[u8]) -> Option<ShortNumber> {
         ShortNumber::parse(text).filter(|number| number.decimals.is_none() || self.trusts_points())
@@ -90,17 +123,32 @@ impl Notation {
     fn read_formatted(self, text: &[u8]) -> Parsed<f64> {
         let number = match self {
             Self::Known(decimal) => parse(text, decimal),
-            _ => match (parse(text, Decimal::Point), parse(text, Decimal::Comma)) {
-                (Some(point), Some(comma)) if point != comma => return Parsed::Ambiguous,
-                (point, comma) => point.or(comma),
-            },
+            Self::LikelyComma => {
+                let number = parse(text, Decimal::Comma);
+                if number.is_some() && text.contains(&b'.') && parse(text, Decimal::Point).is_some()
+                {
+                    return Parsed::Ambiguous;
+                }
+                number
+            }
+            Self::LikelyPoint | Self::Unknown => {
+                match (parse(text, Decimal::Point), parse(text, Decimal::Comma)) {
+                    (Some(point), Some(comma)) if point != comma => return Parsed::Ambiguous,
+                    (point, comma) => point.or(comma),
+                }
+            }
         };
         number.map_or(Parsed::Other, Parsed::of)
     }
 }
 
+/// Whether a number with a decimal comma could as well be a list of whole numbers, as `29,6` could.
+fn may_be_list(text: &[u8]) -> bool {
+    text.split(|&byte| byte == b',').all(is_integer)
+}
+
 impl Parsed<f64> {
-    /// NaN is a missing value.
+    /// Wraps a number, and takes NaN for a missing value.
     #[inline]
     pub fn of(number: f64) -> Self {
         if number.is_nan() { Self::Missing } else { Self::Value(number) }
@@ -119,12 +167,13 @@ impl Parsed<f64> {
     }
 }
 
-/// A number as logs mostly have it: up to 15 characters, of which one may be a minus sign and one a point.
+/// A number as logs mostly have it: up to 15 characters, of which one may be a minus sign and one a
+/// point.
 #[derive(Clone, Copy)]
 pub(in crate::data) struct ShortNumber {
-    /// Its digits without the point.
+    /// The number's digits without the point.
     pub digits: i64,
-    /// How many of them follow the point, if there is one.
+    /// How many of the digits follow the point, if there is one.
     pub decimals: Option<usize>,
 }
 
@@ -170,12 +219,13 @@ pub(in crate::data) fn is_integer(text: &[u8]) -> bool {
 #[derive(Debug, PartialEq)]
 pub(in crate::data) struct ExactInteger {
     pub value: i128,
-    /// It was printed from a double that is too large to have kept every digit.
+    /// The number was printed from a double that is too large to have kept every digit.
     pub is_rounded: bool,
 }
 
 impl ExactInteger {
-    /// Reads `12`, `+12`, `12.00` or `1.2e1`. `None` for anything but a whole number of up to 38 digits.
+    /// Reads `12`, `+12`, `12.00` or `1.2e1`. `None` for anything but a whole number of up to 38
+    /// digits.
     pub fn parse(text: &[u8]) -> Option<Self> {
         let text = str::from_utf8(text).ok()?;
         let (mantissa, exponent) = match text.split_once(['e', 'E']) {
@@ -208,7 +258,7 @@ pub(in crate::data) fn is_word(text: &[u8]) -> bool {
     Parsed::plain(text) == Parsed::Other && !is_formatted_number(text)
 }
 
-/// A number with this decimal mark, whose thousands may be set apart.
+/// Reads a number with this decimal mark, whose thousands may be set apart.
 fn parse(text: &[u8], decimal: Decimal) -> Option<f64> {
     let (mark, other) = match decimal {
         Decimal::Point => ('.', ','),
@@ -259,17 +309,17 @@ mod tests {
 
     #[test]
     fn a_number_is_read_only_if_it_has_one_meaning() {
-        const COMMA: Notation = Notation::Known(Decimal::Comma);
+        const COMMA: DecimalNotation = DecimalNotation::Known(Decimal::Comma);
         for (notation, text, cell) in [
-            (Notation::Unknown, "1.234", Parsed::Ambiguous),
-            (Notation::Unknown, "-1,234", Parsed::Ambiguous),
-            (Notation::Unknown, "0,125", Parsed::Value(0.125)),
-            (Notation::Unknown, "1.234.567", Parsed::Value(1_234_567.0)),
-            (Notation::Unknown, "−1 234", Parsed::Value(-1234.0)),
-            (Notation::LikelyPoint, "1.234", Parsed::Value(1.234)),
-            (Notation::LikelyPoint, "1,234", Parsed::Ambiguous),
-            (Notation::POINT, "1,234.5", Parsed::Value(1234.5)),
-            (Notation::POINT, "1,5", Parsed::Other),
+            (DecimalNotation::Unknown, "1.234", Parsed::Ambiguous),
+            (DecimalNotation::Unknown, "-1,234", Parsed::Ambiguous),
+            (DecimalNotation::Unknown, "0,125", Parsed::Value(0.125)),
+            (DecimalNotation::Unknown, "1.234.567", Parsed::Value(1_234_567.0)),
+            (DecimalNotation::Unknown, "−1 234", Parsed::Value(-1234.0)),
+            (DecimalNotation::LikelyPoint, "1.234", Parsed::Value(1.234)),
+            (DecimalNotation::LikelyPoint, "1,234", Parsed::Ambiguous),
+            (DecimalNotation::POINT, "1,234.5", Parsed::Value(1234.5)),
+            (DecimalNotation::POINT, "1,5", Parsed::Other),
             (COMMA, "1.234", Parsed::Value(1234.0)),
             (COMMA, "-1,5E-3", Parsed::Value(-0.0015)),
             (COMMA, "1.5", Parsed::Other),

@@ -15,14 +15,15 @@ const CLOCK_FORMATS: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S %p", "%I:%M 
 const MONTH_NAME_FORMATS: [&str; 6] =
     ["%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y"];
 
+/// A point in time or a span of time, with nanosecond precision.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Time {
-    /// From the start of 1970, or the length of a span.
+    /// The time since the start of 1970, or the length of a span.
     pub elapsed: SignedDuration,
     pub kind: TimeKind,
 }
 
-/// It decides how a time is printed, and not what it means.
+/// Decides how a [`Time`] is printed. The kind does not change a time's number or key.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum TimeKind {
     Date,
@@ -31,6 +32,7 @@ pub(crate) enum TimeKind {
     Span,
 }
 
+/// Whether a file writes 31 January as 31/01 or as 01/31.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::data) enum DateOrder {
     DayFirst,
@@ -82,7 +84,7 @@ pub(in crate::data) fn parse(text: &[u8], order: Option<DateOrder>) -> Parsed<Ti
     }
 }
 
-/// The order that this date must have, if it is one such as 31/01/2024.
+/// The order of day and month, if the date allows only one, as 31/01/2024 does.
 pub(in crate::data) fn date_order(text: &[u8]) -> Option<DateOrder> {
     let text = str::from_utf8(text).ok().filter(|_| may_be_time(text))?;
     match numeric_date(split_clock(text).0)? {
@@ -125,14 +127,14 @@ fn at(date: Date, clock: Option<civil::Time>, offset_seconds: i32) -> Time {
     }
 }
 
-/// The date, which may be empty, and the time of day after it.
+/// Splits text into the date, which may be empty, and the time of day after it.
 fn split_clock(text: &str) -> (&str, Option<&str>) {
     let Some(colon) = text.find(':') else { return (text, None) };
     let start = text[..colon].rfind(' ').map_or(0, |space| space + 1);
     (text[..start].trim_end_matches([' ', ',']), Some(&text[start..]))
 }
 
-/// Three numbers, and the character between them.
+/// Splits a date such as 31/01/2024 into its three numbers and the character between them.
 fn numeric_date(text: &str) -> Option<([i16; 3], char)> {
     let separator = text.chars().find(|character| "/.-".contains(*character))?;
     let mut numbers = text.split(separator).map(|number| number.parse().ok());

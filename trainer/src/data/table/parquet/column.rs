@@ -14,12 +14,12 @@ use parquet::schema::types::ColumnDescPtr;
 
 use super::malformed;
 use super::pages::Pages;
-use super::types::{Field, Kind};
-use crate::data::table::Structure;
-use crate::data::value::Value;
+use super::types::{Conversion, Field};
 use crate::data::value::time::{SECONDS_PER_DAY, Time, TimeKind};
+use crate::data::value::{Structure, Value};
 
-/// A decimal of 256 bits. The time to print one grows with the square of its length.
+/// The longest decimal has 256 bits. There is a limit because the time to print a decimal grows
+/// with the square of its length.
 const MAX_DECIMAL_BYTES: usize = 32;
 const MAX_DECIMAL_DIGITS: i32 = 77;
 
@@ -31,6 +31,7 @@ pub(super) struct ColumnBatch {
     starts: Vec<usize>,
 }
 
+/// One decoded value, which owns any bytes that it has.
 enum Decoded {
     Scalar(Value<'static>),
     String(ByteArray),
@@ -69,13 +70,15 @@ impl ColumnBatch {
     }
 }
 
+/// Reads one column of a row group, a batch of rows at a time.
 pub(super) struct ColumnReader {
     reader: reader::ColumnReader,
     levels: Levels,
-    converter: Converter,
+    converter: ValueConverter,
 }
 
-/// What says which values are null, and where lists begin.
+/// Parquet's definition and repetition levels, which say which values are null and where lists
+/// begin.
 struct Levels {
     definitions: Vec<i16>,
     repetitions: Vec<i16>,
@@ -85,8 +88,9 @@ struct Levels {
     item_level: Option<i16>,
 }
 
-struct Converter {
-    kind: Kind,
+/// Turns a column's physical values into typed values.
+struct ValueConverter {
+    kind: Conversion,
     column: ColumnDescPtr,
 }
 
@@ -106,7 +110,7 @@ impl ColumnReader {
             item_level: (field.structure == Structure::List).then_some(field.item_level),
         };
         let reader = get_column_reader(column.clone(), Box::new(pages));
-        Ok(Self { reader, levels, converter: Converter { kind: field.kind, column } })
+        Ok(Self { reader, levels, converter: ValueConverter { kind: field.kind, column } })
     }
 
     /// Replaces `batch` with up to `rows` rows, and gives their number.
@@ -191,12 +195,12 @@ impl Levels {
     }
 }
 
-impl Converter {
+impl ValueConverter {
     #[inline]
     fn int32(&self, value: i32) -> Result<Decoded> {
         Ok(match self.kind {
-            Kind::Unsigned => Decoded::Scalar(Value::Integer((value as u32).into())),
-            Kind::Printed => printed(&Printable::convert_int32(&self.column, value)),
+            Conversion::Unsigned => Decoded::Scalar(Value::Integer((value as u32).into())),
+            Conversion::Printed => printed(&Printable::convert_int32(&self.column, value)),
             _ => self.signed(value.into()),
         })
     }
@@ -204,8 +208,8 @@ impl Converter {
     #[inline]
     fn int64(&self, value: i64) -> Result<Decoded> {
         Ok(match self.kind {
-            Kind::Unsigned => Decoded::Scalar(Value::Integer((value as u64).into())),
-            Kind::Printed => printed(&Printable::convert_int64(&self.column, value)),
+            Conversion::Unsigned => Decoded::Scalar(Value::Integer((value as u64).into())),
+            Conversion::Printed => printed(&Printable::convert_int64(&self.column, value)),
             _ => self.signed(value),
         })
     }
@@ -214,12 +218,12 @@ impl Converter {
     fn signed(&self, value: i64) -> Decoded {
         let time = |elapsed, kind| Decoded::Scalar(Value::Time(Time { elapsed, kind }));
         match self.kind {
-            Kind::Decimal { scale } => decimal(value.into(), scale),
-            Kind::Date => time(
+            Conversion::Decimal { scale } => decimal(value.into(), scale),
+            Conversion::Date => time(
                 SignedDuration::from_secs(value.saturating_mul(SECONDS_PER_DAY)),
                 TimeKind::Date,
             ),
-            Kind::Time { kind, nanoseconds_per_unit: unit } => {
+            Conversion::Time { kind, nanoseconds_per_unit: unit } => {
                 let per_second = 1_000_000_000 / unit;
                 time(
                     SignedDuration::new(value / per_second, (value % per_second * unit) as i32),
@@ -231,10 +235,11 @@ impl Converter {
     }
 
     fn int96(&self, value: Int96) -> Decoded {
-        if self.kind == Kind::Printed {
+        if self.kind == Conversion::Printed {
             return printed(&Printable::convert_int96(&self.column, value));
         }
-        // Spark's far years are right only in microseconds, whose count wraps as Spark's did.
+        // Spark's timestamps in far years are right only in microseconds, with the same wrapping
+        // arithmetic that Spark used.
         let microseconds = value.to_micros();
         let rest = value.to_nanos().wrapping_sub(microseconds.wrapping_mul(1_000));
         let elapsed = SignedDuration::from_micros(microseconds) + SignedDuration::from_nanos(rest);
@@ -246,29 +251,29 @@ impl Converter {
         let is_decimal = self.column.converted_type() == ConvertedType::DECIMAL;
         let is_half = || self.column.logical_type_ref() == Some(&LogicalType::Float16);
         Ok(match (self.kind, value.data()) {
-            (Kind::String, bytes) if bytes.is_ascii() || str::from_utf8(bytes).is_ok() => {
+            (Conversion::String, bytes) if bytes.is_ascii() || str::from_utf8(bytes).is_ok() => {
                 Decoded::String(value)
             }
-            (Kind::String, _) => return Err(malformed("a string is not UTF-8")),
+            (Conversion::String, _) => return Err(malformed("a string is not UTF-8")),
             (_, bytes) if is_decimal && !(1..=MAX_DECIMAL_BYTES).contains(&bytes.len()) => {
                 return Err(malformed("a decimal has too many digits, or none"));
             }
-            (Kind::Decimal { scale }, bytes @ [first, ..]) if bytes.len() <= 16 => {
+            (Conversion::Decimal { scale }, bytes @ [first, ..]) if bytes.len() <= 16 => {
                 let sign = i128::from(*first as i8 >> 7);
                 decimal(
                     bytes.iter().fold(sign, |unscaled, &byte| unscaled << 8 | i128::from(byte)),
                     scale,
                 )
             }
-            (Kind::Half, &[low, high]) => {
+            (Conversion::Half, &[low, high]) => {
                 Decoded::Scalar(Value::Float(half::f16::from_le_bytes([low, high]).to_f32()))
             }
-            (Kind::Uuid, bytes) if bytes.len() == 16 => {
+            (Conversion::Uuid, bytes) if bytes.len() == 16 => {
                 let digits: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
                 let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &digits[group]);
                 Decoded::String(groups.join("-").into_bytes().into())
             }
-            (Kind::Decimal { .. } | Kind::Printed, _) if is_decimal || is_half() => {
+            (Conversion::Decimal { .. } | Conversion::Printed, _) if is_decimal || is_half() => {
                 printed(&Printable::convert_byte_array(&self.column, value)?)
             }
             _ => Decoded::String(value),
@@ -276,11 +281,11 @@ impl Converter {
     }
 }
 
-/// A whole decimal keeps every digit, since it may be an id.
+/// Converts a decimal. A whole decimal keeps every digit, since it may be an id.
 fn decimal(unscaled: i128, scale: i32) -> Decoded {
     match u32::try_from(scale).ok().and_then(|scale| 10i128.checked_pow(scale)) {
         Some(one) if unscaled % one == 0 => Decoded::Scalar(Value::Integer(unscaled / one)),
-        // Both convert exactly, so the quotient is the nearest double.
+        // Both numbers convert to doubles exactly, so the quotient is the nearest double.
         Some(one) if unscaled.unsigned_abs() < 1 << 53 && scale <= 22 => {
             Decoded::Scalar(Value::Double(unscaled as f64 / one as f64))
         }

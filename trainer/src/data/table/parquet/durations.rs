@@ -26,9 +26,9 @@ pub(super) fn units(metadata: &FileMetaData) -> Vec<Option<i64>> {
         let fields = buffer.follow(buffer.field(schema, SCHEMA_FIELDS)?)?;
         let unit = |index: usize| {
             let field = buffer.follow(fields + 4 + 4 * index)?;
-            buffer
-                .bytes(buffer.field(field, FIELD_TYPE_TAG)?)
-                .filter(|tag| *tag == [DURATION_TAG])?;
+            if buffer.bytes(buffer.field(field, FIELD_TYPE_TAG)?)? != [DURATION_TAG] {
+                return None;
+            }
             let unit =
                 buffer.field(buffer.follow(buffer.field(field, FIELD_TYPE)?)?, DURATION_UNIT);
             let [unit] = unit.map_or(Some([DEFAULT_UNIT]), |unit| buffer.bytes(unit))?;
@@ -40,6 +40,7 @@ pub(super) fn units(metadata: &FileMetaData) -> Vec<Option<i64>> {
     read().unwrap_or_default()
 }
 
+/// A bounds-checked reader for the few parts of the FlatBuffers format that Arrow's schema needs.
 struct FlatBuffer<'a>(&'a [u8]);
 
 impl FlatBuffer<'_> {

@@ -1,4 +1,5 @@
-//! Reads a Parquet file by its types. Another thread decodes the columns, a batch of rows at a time.
+//! Reads a Parquet file by its types. Another thread decodes the columns, a batch of rows at a
+//! time.
 
 mod column;
 mod durations;
@@ -17,18 +18,20 @@ use parquet::file::metadata::{
 
 use self::column::{ColumnBatch, ColumnReader};
 use self::types::Field;
-use super::reader::Plan;
-use super::{RowValues, Step, Structure, TableRows};
-use crate::data::guard::guarded;
+use super::plan::ReadPlan;
+use super::rows::{NextRow, TableRows};
+use crate::data::catch_panic::catch_panic;
+use crate::data::context::ReadContext;
+use crate::data::option_names::IGNORE;
 use crate::data::prefetch::{Prefetcher, Producer};
-use crate::data::reading::Reading;
-use crate::data::schema::{MAX_COLUMNS, Type};
-use crate::data::value::Value;
+use crate::data::schema::{MAX_COLUMNS, ValueType};
+use crate::data::value::{RowValues, Structure, Value};
 use crate::error::{Error, Location, Result, quoted};
 
 /// A batch holds about this many values, in all of its columns together.
 const BATCH_VALUES: i64 = 16 << 10;
 
+/// An open Parquet file whose footer has been read.
 pub(in crate::data) struct ParquetFile {
     path: PathBuf,
     file: Arc<File>,
@@ -36,9 +39,10 @@ pub(in crate::data) struct ParquetFile {
     fields: Vec<Field>,
 }
 
+/// The decoded rows that cross from the decoding thread to the reader in one message.
 #[derive(Default)]
 struct RowBatch {
-    /// One for each field. That of a field which is not read is empty.
+    /// The values of each field. The batch of a field that is not read is empty.
     columns: Vec<ColumnBatch>,
     rows: usize,
 }
@@ -46,7 +50,7 @@ struct RowBatch {
 impl ParquetFile {
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).map_err(Error::unreadable(path))?;
-        let metadata = guarded(|| read_footer(&file))
+        let metadata = catch_panic(|| read_footer(&file))
             .map_err(|cause| unreadable(Location::file(path), &cause))?;
         let fields = types::fields(metadata.file_metadata());
         Ok(Self { path: path.to_owned(), file: Arc::new(file), metadata, fields })
@@ -60,12 +64,18 @@ impl ParquetFile {
         self.fields.iter().map(|field| field.structure).collect()
     }
 
-    /// Decodes only the fields that the plan uses, and tells the plan the types of those it keeps.
-    pub(super) fn rows(mut self, plan: &mut Plan, reading: &Reading) -> Result<ParquetRows> {
-        plan.remove_unread(reading);
-        for (field, column) in plan.fields.iter().zip(&reading.schema.columns) {
-            if let (Some(field), Type::Untyped, true) =
-                (*field, column.value_type, column.role.is_feature())
+    /// Starts to decode the fields that `plan` uses, and gives `plan` the types of the kept
+    /// columns.
+    pub(super) fn rows(
+        mut self,
+        plan: &mut ReadPlan,
+        context: &ReadContext,
+    ) -> Result<ParquetRows> {
+        plan.remove_unread(context);
+        for (field, column) in plan.fields.iter().zip(&context.schema.columns) {
+            if let Some(field) = *field
+                && column.value_type == ValueType::Untyped
+                && column.role.is_feature()
             {
                 self.fields[field].kind = self.fields[field].kind.as_in_format_1();
             }
@@ -82,7 +92,7 @@ impl ParquetFile {
         {
             return Err(Location::file(&self.path).refuse(format!(
                 "column {} holds nested values, such as a struct, a map or lists of lists; give each \
-                 value a column of its own, or name it in --ignore",
+                 value a column of its own, or name it in {IGNORE}",
                 quoted(&field.name)
             )));
         }
@@ -91,6 +101,7 @@ impl ParquetFile {
         Ok(ParquetRows { path, batches, read, row: 0, rows_read: 0 })
     }
 
+    /// Decodes the `wanted` fields of every row group. Runs on the background thread.
     fn decode(&self, wanted: &[usize], producer: &Producer<RowBatch>) -> Result<()> {
         let mut rows_read = 0;
         for group in self.metadata.row_groups() {
@@ -114,7 +125,7 @@ impl ParquetFile {
                 };
                 readers.push((
                     field,
-                    guarded(open).map_err(|cause| failure(rows_read, field, cause))?,
+                    catch_panic(open).map_err(|cause| failure(rows_read, field, cause))?,
                 ));
             }
             let batch_rows =
@@ -132,13 +143,13 @@ impl ParquetFile {
                         rows if rows == batch.rows => Ok(()),
                         _ => Err(malformed("it has another number of rows than the footer says")),
                     };
-                    guarded(read).map_err(|cause| failure(rows_read, *field, cause))?;
+                    catch_panic(read).map_err(|cause| failure(rows_read, *field, cause))?;
                 }
                 if batch.rows == 0 {
                     break;
                 }
-                (rows_left, rows_read) =
-                    (rows_left - batch.rows as u64, rows_read + batch.rows as u64);
+                rows_left -= batch.rows as u64;
+                rows_read += batch.rows as u64;
                 if !producer.send(batch) {
                     return Ok(());
                 }
@@ -148,6 +159,7 @@ impl ParquetFile {
     }
 }
 
+/// The rows of a Parquet file, which a background thread decodes.
 pub(super) struct ParquetRows {
     path: PathBuf,
     batches: Prefetcher<RowBatch>,
@@ -176,20 +188,20 @@ impl TableRows for ParquetRows {
     }
 
     #[inline]
-    fn advance(&mut self) -> Result<Step> {
+    fn advance(&mut self) -> Result<NextRow> {
         self.row += 1;
         if self.row >= self.batches.chunk.rows {
             if !self.batches.advance()? {
-                return Ok(Step::End);
+                return Ok(NextRow::End);
             }
             self.row = 0;
         }
         self.rows_read += 1;
         let is_empty = self.read.iter().all(|&field| self.value(field) == Value::Null);
-        Ok(if is_empty { Step::Empty } else { Step::Row })
+        Ok(if is_empty { NextRow::Empty } else { NextRow::Row })
     }
 
-    fn place(&self) -> Location {
+    fn location(&self) -> Location {
         Location::line(&self.path, self.rows_read)
     }
 }
@@ -209,14 +221,15 @@ fn read_footer(file: &File) -> ParquetResult<ParquetMetaData> {
     // Some writers leave the total at 0, and other readers go by the row groups.
     if rows.is_none_or(|rows| ![rows, 0].contains(&metadata.file_metadata().num_rows())) {
         return Err(malformed("its counts of rows disagree"));
-    } else if metadata.file_metadata().schema_descr().num_columns() > MAX_COLUMNS {
+    }
+    if metadata.file_metadata().schema_descr().num_columns() > MAX_COLUMNS {
         return Err(malformed(format!("it has more than {MAX_COLUMNS} columns")));
     }
     Ok(metadata)
 }
 
-/// A file with encrypted columns and a plain footer has a signature of 28 bytes after that footer,
-/// which otherwise ends in a zero. Eight more bytes end every file.
+/// Whether the file has encrypted columns and a plain footer. Such a file has a signature of 28
+/// bytes after the footer, which itself ends in a zero. Eight more bytes end every Parquet file.
 fn has_signed_footer(file: &File) -> bool {
     let mut end = [0; 1 + 28 + 8];
     let start = file.metadata().ok().and_then(|found| found.len().checked_sub(end.len() as u64));
@@ -229,9 +242,9 @@ fn malformed(why: impl Into<String>) -> ParquetError {
     ParquetError::General(why.into())
 }
 
-fn unreadable(place: Location, cause: &str) -> Error {
+fn unreadable(location: Location, cause: &str) -> Error {
     let cause = cause.replace("Parquet error: ", "");
-    place.refuse(format!(
+    location.refuse(format!(
         "the Parquet file is damaged, or of a kind that cannot be read ({cause:.200}); fetch or write it again"
     ))
 }

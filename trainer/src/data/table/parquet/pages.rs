@@ -11,6 +11,7 @@ use parquet::file::serialized_reader::SerializedPageReader;
 /// Old versions of parquet-mr leave the header of the dictionary out of a column's size.
 const MAX_DICTIONARY_HEADER_BYTES: i64 = 100;
 
+/// Wraps the crate's page reader, to tolerate wrong column sizes and empty pages.
 pub(super) struct Pages {
     pages: SerializedPageReader<File>,
     /// The column ends with its last value, whatever its size says.

@@ -5,19 +5,19 @@ use parquet::file::metadata::FileMetaData;
 use parquet::schema::types::{ColumnDescriptor, Type, TypePtr};
 
 use super::durations;
-use crate::data::row::normalised;
-use crate::data::table::{OutputType, Structure};
+use crate::data::normalise::normalised;
 use crate::data::value::time::TimeKind;
+use crate::data::value::{OutputType, Structure};
 
-/// pandas keeps its row numbers in columns whose names begin so.
+/// pandas keeps its row numbers in columns whose names have this prefix.
 const PANDAS_INDEX: &str = "__index_level_";
 
 /// A column at the top of the file's schema.
 pub(super) struct Field {
     pub name: String,
     pub structure: Structure,
-    pub kind: Kind,
-    /// Its index among the file's stored columns.
+    pub kind: Conversion,
+    /// The index of this column among the file's stored leaf columns.
     pub leaf: usize,
     /// For a list, the definition level from which a row has an item.
     pub item_level: i16,
@@ -25,9 +25,9 @@ pub(super) struct Field {
     physical: Physical,
 }
 
-/// How stored values become typed ones.
+/// How a column's stored values are converted to typed values.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum Conversion {
     /// A boolean, a signed integer, a float, a timestamp of 96 bits, or bytes.
     Physical,
     Unsigned,
@@ -46,7 +46,8 @@ pub(super) enum Kind {
     Printed,
 }
 
-impl Kind {
+impl Conversion {
+    /// The conversion that gives the values which a model of format 1 was trained on.
     pub fn as_in_format_1(self) -> Self {
         if matches!(self, Self::Unsigned | Self::String) { self } else { Self::Printed }
     }
@@ -89,19 +90,19 @@ impl Field {
         let is_utc = self.is_utc;
         match (self.kind, self.physical) {
             _ if self.structure != Structure::Scalar => OutputType::String,
-            (Kind::Unsigned, _) => OutputType::Unsigned,
-            (Kind::Date, _) => OutputType::Date,
-            (Kind::Time { kind: TimeKind::Timestamp, nanoseconds_per_unit }, _) => {
+            (Conversion::Unsigned, _) => OutputType::Unsigned,
+            (Conversion::Date, _) => OutputType::Date,
+            (Conversion::Time { kind: TimeKind::Timestamp, nanoseconds_per_unit }, _) => {
                 OutputType::Timestamp { has_nanoseconds: nanoseconds_per_unit == 1, is_utc }
             }
-            (Kind::Physical, Physical::INT96) => {
+            (Conversion::Physical, Physical::INT96) => {
                 OutputType::Timestamp { has_nanoseconds: false, is_utc }
             }
-            (Kind::Physical, Physical::BOOLEAN) => OutputType::Boolean,
-            (Kind::Physical, Physical::INT32 | Physical::INT64) => OutputType::Signed,
-            (Kind::Half, _) | (Kind::Physical, Physical::FLOAT) => OutputType::Float,
-            (Kind::Physical, Physical::DOUBLE) => OutputType::Double,
-            (Kind::Physical, _) => OutputType::Binary,
+            (Conversion::Physical, Physical::BOOLEAN) => OutputType::Boolean,
+            (Conversion::Physical, Physical::INT32 | Physical::INT64) => OutputType::Signed,
+            (Conversion::Half, _) | (Conversion::Physical, Physical::FLOAT) => OutputType::Float,
+            (Conversion::Physical, Physical::DOUBLE) => OutputType::Double,
+            (Conversion::Physical, _) => OutputType::Binary,
             _ => OutputType::String,
         }
     }
@@ -116,9 +117,9 @@ pub(super) fn fields(metadata: &FileMetaData) -> Vec<Field> {
         let (leaf, root, column) =
             (leaves[0], schema.get_column_root(leaves[0]), schema.column(leaves[0]));
         let duration = durations.get(schema.get_column_root_idx(leaf)).copied().flatten();
-        let kind = match (Kind::of(&column), duration) {
-            (Kind::Physical, Some(nanoseconds_per_unit)) => {
-                Kind::Time { kind: TimeKind::Span, nanoseconds_per_unit }
+        let kind = match (Conversion::of(&column), duration) {
+            (Conversion::Physical, Some(nanoseconds_per_unit)) => {
+                Conversion::Time { kind: TimeKind::Span, nanoseconds_per_unit }
             }
             (kind, _) => kind,
         };

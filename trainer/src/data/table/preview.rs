@@ -5,41 +5,45 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 
 use crate::data::request::DataSpec;
-use crate::data::row::{Row, Rows};
+use crate::data::text::row::{Row, RowSource};
 use crate::data::text::{TextFormat, TextRows};
-use crate::data::value::number::{Notation, Parsed, is_word};
+use crate::data::value::number::{DecimalNotation, Parsed, is_word};
 use crate::data::value::{Locale, time};
 use crate::error::{Location, Result};
 
-/// Enough to find the header and the width, and cheap enough for every one of many files.
+/// This many rows are enough to find the header and the width, and cheap to read from each of many
+/// files.
 const FIRST_ROWS: usize = 500;
-/// So many rows are searched for a number or a date that shows how the file writes them.
-const MOST_ROWS: usize = 10_000;
-const MOST_BYTES: usize = 4 << 20;
+/// At most this many rows are searched for a number or a date that shows how the file writes them.
+const MAX_ROWS: usize = 10_000;
+const MAX_BYTES: usize = 4 << 20;
 const MAX_TITLE_ROWS: usize = 30;
 
-pub(in crate::data) struct Head {
+/// An open delimited file whose first rows are held in memory, so that its header, width and locale
+/// can be found before it is read as data.
+pub(in crate::data) struct FilePreview {
     pub(super) path: PathBuf,
     pub(super) format: TextFormat,
     /// Whether there is a header, if the user says so.
     pub(super) has_header: Option<bool>,
-    notation: Notation,
+    notation: DecimalNotation,
     pub(super) rows: VecDeque<Row>,
-    /// It carries the empty rows at the end of a file that has been read whole.
+    /// If the whole file has been read: a row without fields that counts the empty rows at the
+    /// file's end.
     end_marker: Option<Row>,
     rest: TextRows,
     bytes: usize,
 }
 
-impl Head {
+impl FilePreview {
     pub(super) fn read(path: &Path, rows: TextRows, spec: &DataSpec) -> Result<Self> {
         let notation = match (spec.decimal, rows.format) {
-            (Some(decimal), _) => Notation::Known(decimal),
+            (Some(decimal), _) => DecimalNotation::Known(decimal),
             // Spreadsheets turn to semicolons where the comma is the decimal mark.
-            (None, TextFormat::Delimited(b';')) => Notation::Unknown,
-            (None, _) => Notation::LikelyPoint,
+            (None, TextFormat::Delimited(b';')) => DecimalNotation::Unknown,
+            (None, _) => DecimalNotation::LikelyPoint,
         };
-        let mut head = Self {
+        let mut preview = Self {
             path: path.to_owned(),
             format: rows.format,
             has_header: spec.header,
@@ -49,19 +53,21 @@ impl Head {
             rest: rows,
             bytes: 0,
         };
-        head.extend(FIRST_ROWS).map(|()| head)
+        preview.extend(FIRST_ROWS).map(|()| preview)
     }
 
     /// Reads on until there are `rows` rows, if the file and the memory allow.
     fn extend(&mut self, rows: usize) -> Result<()> {
-        while self.rows.len() < rows && self.bytes < MOST_BYTES {
+        while self.rows.len() < rows && self.bytes < MAX_BYTES {
             let mut row = Row::default();
             if !self.rest.read(&mut row)? {
                 break;
-            } else if row.len() == 0 {
+            }
+            if row.len() == 0 {
                 self.end_marker = Some(row);
                 break;
-            } else if row.fault.is_some() {
+            }
+            if row.error.is_some() {
                 row.raw = Default::default();
             }
             self.bytes += row.bytes();
@@ -70,7 +76,7 @@ impl Head {
         Ok(())
     }
 
-    /// How these fields write numbers and dates, in the rows from `start` on.
+    /// Works out how `fields` write numbers and dates, from the rows from `start` on.
     pub(super) fn locale(
         &mut self,
         start: usize,
@@ -79,11 +85,13 @@ impl Head {
     ) -> Result<Locale> {
         let is_ambiguous_date = |text| time::parse(text, None) == Parsed::Ambiguous;
         let has_ambiguous_date = self.cells(start, width, fields).any(is_ambiguous_date);
-        if has_ambiguous_date || self.notation == Notation::Unknown {
-            self.extend(start + MOST_ROWS)?;
+        if has_ambiguous_date || self.notation == DecimalNotation::Unknown {
+            self.extend(start + MAX_ROWS)?;
         }
+        let columns =
+            fields.iter().map(|&field| self.body(start, width).map(move |row| row.field(field)));
         Ok(Locale {
-            notation: self.notation.settle(self.cells(start, width, fields)),
+            notation: self.notation.settle(columns),
             date_order: self.cells(start, width, fields).find_map(time::date_order),
         })
     }
@@ -105,15 +113,16 @@ impl Head {
         self
     }
 
-    pub(super) fn place(&self, row: usize) -> Location {
+    pub(super) fn location(&self, row: usize) -> Location {
         Location { path: self.path.clone(), line: self.rows.get(row).map(|row| row.line) }
     }
 
-    /// The number of fields that most rows have, from row `start` on. Titles tend to have one.
+    /// The number of fields that most rows have, from row `start` on. A width of 1 is chosen last,
+    /// since titles tend to have one field. Of equally common widths, the earliest wins.
     pub(super) fn width(&self, start: usize) -> Option<usize> {
         let mut widths = BTreeMap::new();
         for (index, row) in
-            self.rows.iter().enumerate().skip(start).filter(|(_, row)| row.fault.is_none())
+            self.rows.iter().enumerate().skip(start).filter(|(_, row)| row.error.is_none())
         {
             widths.entry(row.len()).or_insert((0, Reverse(index))).0 += 1;
         }
@@ -129,7 +138,7 @@ impl Head {
     pub(super) fn header_candidates(&self) -> impl DoubleEndedIterator<Item = usize> {
         let is_note = |row: &Row, header: &Row| {
             let (filled, names) = (row.filled(), header.filled());
-            row.fault.is_none() && filled < names && (filled <= 2 || filled * 2 <= names)
+            row.error.is_none() && filled < names && (filled <= 2 || filled * 2 <= names)
         };
         (0..self.rows.len().min(MAX_TITLE_ROWS + 1)).filter(move |&index| {
             self.rows.iter().take(index).all(|row| is_note(row, &self.rows[index]))
@@ -137,7 +146,7 @@ impl Head {
     }
 }
 
-impl Rows for Head {
+impl RowSource for FilePreview {
     fn read(&mut self, row: &mut Row) -> Result<bool> {
         match self.rows.pop_front().or_else(|| self.end_marker.take()) {
             Some(first) => {

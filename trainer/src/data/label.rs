@@ -2,21 +2,23 @@
 
 use std::fmt::Write;
 
-use super::number::{EXACT_IN_DOUBLE, ExactInteger, Parsed};
-use super::{Locale, Value};
-use crate::data::classes::{TRUTH_WORDS, truth};
-use crate::data::record::{Fault, Record};
-use crate::data::row::normalised;
-use crate::data::schema::Label;
+use super::normalise::normalised;
+use super::option_names::{IGNORE, LABEL};
+use super::record::{Record, RowError};
+use super::schema::Label;
+use super::value::number::{EXACT_IN_DOUBLE, ExactInteger, Parsed};
+use super::value::truth::{TRUTH_WORDS, truth};
+use super::value::{Locale, Value};
 use crate::error::quoted;
 
-/// Sets the record's label or target.
-pub(in crate::data) fn read_label(
+/// Sets the record's label or target from a value. A class's label gets one spelling, so that `1`,
+/// `+1` and `1.0` are the same class.
+pub(super) fn read_label(
     value: Value<'_>,
     kind: Label,
     locale: Locale,
     record: &mut Record,
-) -> Result<(), Fault> {
+) -> Result<(), RowError> {
     let text = match value {
         Value::Text(text) | Value::String(text) => text.trim_ascii(),
         _ => b"",
@@ -25,11 +27,12 @@ pub(in crate::data) fn read_label(
     let label = &mut record.label;
     match (kind, value.number(locale)) {
         (Label::None, _) => return Ok(()),
-        (_, Parsed::Ambiguous) => return Err(Fault::ambiguous_number(value)),
+        (_, Parsed::Ambiguous) => return Err(RowError::ambiguous_number(value)),
         (_, Parsed::Missing) if is_blank => {
-            let problem = "the label is missing; fill it in, remove the line, or choose another \
-                           column with --label";
-            return Err(problem.to_owned().into());
+            return Err(RowError::BadLine(format!(
+                "the label is missing; fill it in, remove the line, or choose another \
+                 column with {LABEL}"
+            )));
         }
         (Label::Number, Parsed::Value(number)) if (number as f32).is_finite() => {
             record.target = number as f32
@@ -72,7 +75,7 @@ pub(in crate::data) fn read_label(
     if kind == Label::Positive && truth(&record.label) != Some(true) {
         return Err(format!(
             "the label is {}, but an in_batch loss takes every row for a right pair; remove the \
-             rows that are not, or if all of them are, name the label's column in --ignore",
+             rows that are not, or if all of them are, name the label's column in {IGNORE}",
             quoted(&record.label)
         )
         .into());

@@ -1,13 +1,16 @@
-//! Well-known text formats that are not read. Each would pass for a table, and give a wrong model.
+//! Recognises well-known text formats that are not supported. Each would otherwise pass for a
+//! table, and give a wrong model.
 
 use serde::de::IgnoredAny;
 
 use super::tokens::{is_libsvm_pair, is_number, split_pair};
 use crate::data::value::number::is_integer;
 
+/// Tests whether one line is in a certain format.
 type IsFormat = fn(&[u8]) -> bool;
 
-const CONVERT: [(IsFormat, &str); 7] = [
+/// The formats that one line gives away, each with advice on converting it.
+const LINE_FORMATS: [(IsFormat, &str); 7] = [
     (
         is_libffm,
         "this is libffm's format, field:index:value; write it as LibSVM, index:value, or as a table",
@@ -32,8 +35,9 @@ const CONVERT: [(IsFormat, &str); 7] = [
     ),
 ];
 
-/// What to do with a file that parses as such a format. `lines` are the first lines of `start`.
-pub(super) fn unread_format(
+/// If the file is in an unsupported format, returns advice for the user. `lines` are the first
+/// lines of `start`.
+pub(super) fn unsupported_format(
     start: &[u8],
     lines: &[&[u8]],
     delimiter: Option<u8>,
@@ -70,11 +74,11 @@ pub(super) fn unread_format(
             is_format(first)
                 && lines.iter().filter(|line| is_format(line)).count() * 10 > lines.len() * 9
         };
-        CONVERT.iter().find(|(is_format, _)| fits(*is_format)).map(|(_, advice)| *advice)
+        LINE_FORMATS.iter().find(|(is_format, _)| fits(*is_format)).map(|(_, advice)| *advice)
     }
 }
 
-/// One document or one on each line. The last may be cut short.
+/// Whether the text is one JSON document, or one on each line. The last document may be cut short.
 fn is_json(start: &[u8]) -> bool {
     let mut documents = serde_json::Deserializer::from_slice(start).into_iter::<IgnoredAny>();
     matches!(start.trim_ascii(), [b'{' | b'[', ..])
@@ -85,13 +89,14 @@ fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty())
 }
 
-/// Such as `9:15` or `12:30:45`.
+/// Whether a token is a time of day, such as `9:15` or `12:30:45`.
 fn is_clock(token: &[u8]) -> bool {
     let mut parts = token.split(|&byte| byte == b':');
     parts.next().is_some_and(|hours| hours.len() <= 2) && parts.all(|part| part.len() == 2)
 }
 
-/// Whether a label, which may be absent, is followed by such features, with spaces or commas between.
+/// Whether a line is an optional label and then tokens that pass `is_feature`, with spaces or
+/// commas between them.
 fn has_features(line: &[u8], is_feature: fn(&[u8]) -> bool) -> bool {
     let tokens = words(line).flat_map(|word| word.split(|&byte| byte == b','));
     let mut tokens = tokens.filter(|token| !token.is_empty()).peekable();
@@ -145,7 +150,7 @@ fn is_vowpal_wabbit(line: &[u8]) -> bool {
             || (is_spaced && namespaces.iter().all(has_features)))
 }
 
-/// Three slots or more, each a count and then that many numbers.
+/// Whether a line has three slots or more, each a count and then that many numbers.
 fn is_multi_slot(line: &[u8]) -> bool {
     let (mut words, mut slots) = (words(line), 0);
     while let Some(count) = words.next() {

@@ -1,32 +1,35 @@
-//! Watches the training records go by, to learn the spread of their numbers and keys.
+//! Measures the numbers and keys of the training records, for the encoding.
 
 use super::distinct::DistinctCounter;
 use super::encoding::{Encoding, FieldStats, Moments};
-use super::record::{Packing, Record};
-use super::schema::{Schema, Type};
+use super::record::{Record, RecordLayout};
+use super::schema::{Schema, ValueType};
 use super::settings::Scaling;
 use super::value::key::MISSING_KEY;
 
-pub(super) struct Survey {
+/// Accumulates the mean and spread of each number, and counts the keys of each field, during a
+/// scan.
+pub(super) struct FeatureStats {
     scaling: Scaling,
-    packing: Packing,
-    /// Weights are taken as multiples of the first, so that their scale changes no bit.
+    record_layout: RecordLayout,
+    /// Weights are taken as multiples of the first weight, so that scaling all of them changes no
+    /// bit.
     first_weight: Option<f64>,
     total_weight: f64,
-    spreads: Vec<Spread>,
+    spreads: Vec<RunningMoments>,
     /// For each number that is a time, its index and its least and greatest value.
     time_ranges: Vec<(usize, [f64; 2])>,
     fields: Vec<KeyCounts>,
 }
 
-impl Survey {
+impl FeatureStats {
     pub fn new(schema: &Schema) -> Self {
-        let packing = Packing::new(schema);
+        let record_layout = RecordLayout::new(schema);
         let types = schema
             .columns
             .iter()
             .flat_map(|column| std::iter::repeat_n(column.value_type, column.numbers()));
-        let times = types.enumerate().filter(|&(_, value_type)| value_type == Type::Time);
+        let times = types.enumerate().filter(|&(_, value_type)| value_type == ValueType::Time);
         Self {
             scaling: schema.scaling,
             first_weight: None,
@@ -34,12 +37,12 @@ impl Survey {
             time_ranges: times
                 .map(|(index, _)| (index, [f64::INFINITY, f64::NEG_INFINITY]))
                 .collect(),
-            spreads: vec![Spread::default(); schema.numbers()],
+            spreads: vec![RunningMoments::default(); schema.numbers()],
             fields: vec![
                 KeyCounts::default();
-                packing.is_sequence.len() + usize::from(packing.is_libsvm)
+                record_layout.is_sequence.len() + usize::from(record_layout.is_libsvm)
             ],
-            packing,
+            record_layout,
         }
     }
 
@@ -48,26 +51,29 @@ impl Survey {
     pub fn add(&mut self, record: &Record) {
         let weight =
             record.weight.map_or(1.0, |weight| weight / *self.first_weight.get_or_insert(weight));
-        self.spreads
-            .iter_mut()
-            .zip(&record.numbers)
-            .for_each(|(spread, &number)| spread.add(number, weight));
+        for (spread, &number) in self.spreads.iter_mut().zip(&record.numbers) {
+            spread.add(number, weight);
+        }
         self.total_weight += weight;
         for (index, [first, last]) in &mut self.time_ranges {
             let time = record.numbers[*index];
             (*first, *last) = (first.min(time), last.max(time));
         }
-        if self.packing.is_libsvm {
-            return self.fields[0].add_list(&record.keys);
+        if self.record_layout.is_libsvm {
+            self.fields[0].add_list(&record.keys);
         } else if record.lengths.is_empty() {
-            return self
-                .fields
-                .iter_mut()
-                .zip(&record.keys)
-                .for_each(|(counts, &key)| counts.add(key));
+            for (counts, &key) in self.fields.iter_mut().zip(&record.keys) {
+                counts.add(key);
+            }
+        } else {
+            self.add_key_lists(record);
         }
+    }
+
+    /// Counts the keys of a table's record in which some fields have lists of keys.
+    fn add_key_lists(&mut self, record: &Record) {
         let (mut keys, mut lengths) = (&record.keys[..], record.lengths.iter());
-        for (counts, &is_sequence) in self.fields.iter_mut().zip(&self.packing.is_sequence) {
+        for (counts, &is_sequence) in self.fields.iter_mut().zip(&self.record_layout.is_sequence) {
             let length =
                 if is_sequence { lengths.next().map_or(0, |&length| length as usize) } else { 1 };
             counts.add_list(
@@ -76,19 +82,24 @@ impl Survey {
         }
     }
 
-    /// The numbers that a `saved` model has been trained on keep their scale.
+    /// The scaling of each number. A number that varied for the `saved` model keeps its scaling,
+    /// since the model's weights were trained on it.
     pub fn moments(&self, saved: Option<&Encoding>) -> Vec<Moments> {
-        let moments = |(index, spread): (usize, &Spread)| match saved
-            .and_then(|saved| saved.moments.get(index))
-        {
-            Some(&saved) if saved.std > 0.0 || spread.squares == 0.0 => saved,
-            _ if self.scaling == Scaling::None => Moments::IDENTITY,
-            _ => self.fresh_moments(index),
+        let moments = |index: usize| {
+            let fresh = self.fresh_moments(index);
+            match saved.and_then(|saved| saved.moments.get(index)) {
+                Some(&saved) if saved.std > 0.0 || fresh.std == 0.0 => saved,
+                _ => fresh,
+            }
         };
-        self.spreads.iter().enumerate().map(moments).collect()
+        (0..self.spreads.len()).map(moments).collect()
     }
 
+    /// The scaling that the scanned data alone gives a number.
     fn fresh_moments(&self, index: usize) -> Moments {
+        if self.scaling == Scaling::None {
+            return Moments::IDENTITY;
+        }
         let spread = &self.spreads[index];
         let moments = spread.moments();
         let has_missing = spread.weight < self.total_weight;
@@ -97,7 +108,8 @@ impl Survey {
                 let range = Some(self.time_ranges[found].1).filter(|[first, last]| first < last);
                 Moments { range, ..moments }
             }
-            // A column that is 1 or empty is a flag. Around its mean, both would be 0.
+            // A column that is 1 or empty means yes or no. Centred on its mean, both cases would
+            // become 0.
             Err(_) if moments.std == 0.0 && has_missing => {
                 Moments { std: moments.mean.abs(), ..Moments::IDENTITY }
             }
@@ -105,7 +117,9 @@ impl Survey {
         }
     }
 
-    pub fn field_stats(&self, saved: Option<&Encoding>) -> Vec<FieldStats> {
+    /// What training will have seen of each field, including what the `saved` model saw.
+    /// `will_train` is false for a job that continues a model with no passes.
+    pub fn field_stats(&self, saved: Option<&Encoding>, will_train: bool) -> Vec<FieldStats> {
         let saved_fields = saved.map_or(0, |saved| saved.layout().fields);
         let stats = |(index, counts): (usize, &KeyCounts)| {
             let distinct = counts.distinct.estimate();
@@ -117,28 +131,30 @@ impl Survey {
             };
             match saved.and_then(|saved| saved.fields.get(index)) {
                 Some(saved) => FieldStats {
-                    repeats: saved.repeats || today.repeats,
+                    repeats: saved.repeats || (will_train && today.repeats),
                     has_missing: saved.has_missing || today.has_missing,
                     is_constant: saved.is_constant && today.is_constant,
                 },
                 // A model of format 1 does not say what it has seen.
                 None if index < saved_fields => FieldStats { is_constant: false, ..today },
-                None => today,
+                // A column that joins without training has no rows that new data could match.
+                None => FieldStats { repeats: will_train && today.repeats, ..today },
             }
         };
         self.fields.iter().enumerate().map(stats).collect()
     }
 }
 
-/// West's weighted form of Welford's running mean and sum of squared deviations.
+/// The running mean and sum of squared deviations of one number, by West's weighted form of
+/// Welford's algorithm.
 #[derive(Clone, Default)]
-struct Spread {
+struct RunningMoments {
     weight: f64,
     mean: f64,
     squares: f64,
 }
 
-impl Spread {
+impl RunningMoments {
     #[inline]
     fn add(&mut self, number: f64, weight: f64) {
         if !number.is_nan() && weight > 0.0 {
@@ -192,6 +208,8 @@ impl KeyCounts {
 
     fn add_list(&mut self, keys: &[u64]) {
         self.has_missing |= keys.is_empty();
-        keys.iter().for_each(|&key| self.add(key));
+        for &key in keys {
+            self.add(key);
+        }
     }
 }

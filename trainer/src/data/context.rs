@@ -1,21 +1,22 @@
-//! What every reader is told, whatever its format.
+//! The settings that every reader is given, whatever its format.
 
-use super::infer::SharedProfile;
+use super::profile::SharedProfile;
 use super::request::DataSpec;
 use super::schema::{Format, Label, Schema};
 
+/// What the data is read for, which decides the columns that a file may lack.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {
     Training,
-    /// The weights may be absent.
+    /// The sample weights may be absent.
     Testing,
     /// The labels and weights may be absent, and are not read.
     Prediction,
 }
 
-/// All that a reader needs besides its file.
+/// Everything that a reader needs besides its file: the schema, the purpose and the settings.
 #[derive(Clone, Copy)]
-pub(super) struct Reading<'a> {
+pub(super) struct ReadContext<'a> {
     pub schema: &'a Schema,
     pub purpose: Purpose,
     /// The settings for the text encoding, the header, the delimiter and the decimal mark.
@@ -30,18 +31,19 @@ pub(super) struct Reading<'a> {
     pub kept: &'a [String],
 }
 
-impl<'a> Reading<'a> {
+impl<'a> ReadContext<'a> {
     pub fn new(schema: &'a Schema, purpose: Purpose, spec: &'a DataSpec) -> Self {
         let drops_zero_weights = purpose == Purpose::Training;
         Self { schema, purpose, spec, classes: None, drops_zero_weights, profile: None, kept: &[] }
     }
 
-    /// What to read labels as.
+    /// How labels are read. Prediction reads none.
     pub fn label(&self) -> Label {
         if self.purpose == Purpose::Prediction { Label::None } else { self.schema.target }
     }
 }
 
+/// The refusal for a file whose format differs from that of the training data.
 pub(super) fn other_format(training: Format) -> String {
     let format = match training {
         Format::Table => "a table",

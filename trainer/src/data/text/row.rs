@@ -1,43 +1,56 @@
 //! A row of a text file, and the thread that splits a file into rows.
 
-use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
-use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
-
-use super::prefetch::Prefetcher;
-use super::text::Fields;
+use super::fields::Fields;
+use crate::data::option_names::ENCODING;
+use crate::data::prefetch::Prefetcher;
 use crate::error::{Location, Result};
 
 pub(super) const MAX_ROW_BYTES: usize = 4 << 20;
 /// Rows cross between the threads about this many bytes at a time.
 const CHUNK_BYTES: usize = 128 << 10;
 const MAX_CHUNK_ROWS: usize = 2048;
-/// A longer row's memory is not used again, or in time every place in a chunk would hold as much.
+/// The memory of a longer row is not reused. Otherwise every row of a chunk would in time hold that
+/// much.
 const REUSED_ROW_BYTES: usize = 4 << 10;
 
-pub(super) trait Rows: Send {
+/// A text file that is read row by row.
+pub(in crate::data) trait RowSource: Send {
     /// Replaces `row` with the next one. Returns false at the end.
     fn read(&mut self, row: &mut Row) -> Result<bool>;
 }
 
-/// Its fields are UTF-8 in normal form C, and come without the spaces and quotes around them.
+/// One row of a text file. The fields are UTF-8 in normal form C, without the spaces and quotes
+/// around them.
 #[derive(Clone, Default)]
-pub(super) struct Row {
+pub(in crate::data) struct Row {
     pub raw: Fields,
     /// The fields as the file has them, if normalising changed any.
     pub original: Option<Fields>,
     /// The line on which the row begins, from 1.
     pub line: u64,
     /// Why the row cannot be used.
-    pub fault: Option<&'static str>,
+    pub error: Option<LineError>,
     /// How many rows without a value came directly before this one.
-    pub gap: Gap,
+    pub skipped_before: SkippedRows,
 }
 
-/// Rows that hold no value.
+/// Why a line of text cannot be split into usable fields.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub(in crate::data) enum LineError {
+    #[error("the line is longer than the limit of 4 MiB; shorten or remove it")]
+    TooLong,
+    #[error(
+        "the line holds binary data or control characters; remove them, or if the file is UTF-16 \
+         without a byte-order mark, pass {ENCODING} utf-16le"
+    )]
+    Binary,
+}
+
+/// Counts the rows without any value that were skipped before a row.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Gap {
+pub(in crate::data) struct SkippedRows {
     /// Rows of bare delimiters or quotes.
     pub empty_rows: u64,
     pub blank_lines: u64,
@@ -57,7 +70,7 @@ impl Row {
         self.raw.iter()
     }
 
-    /// How many fields hold anything.
+    /// The number of fields that are not empty.
     pub fn filled(&self) -> usize {
         self.fields().filter(|field| !field.is_empty()).count()
     }
@@ -72,51 +85,24 @@ impl Row {
     }
 }
 
-/// Text in normal form C, with plain spaces for no-break ones and no byte-order marks.
-pub(super) fn normalised(text: &str) -> Cow<'_, str> {
-    let is_invisible = |character: char| matches!(character, '\u{feff}' | '\u{200b}');
-    let is_odd_space = |character: char| !character.is_ascii() && character.is_whitespace();
-    let is_normal = || {
-        is_nfc_quick(text.chars()) == IsNormalized::Yes
-            && !text.contains(|character| is_invisible(character) || is_odd_space(character))
-    };
-    if text.is_ascii() || is_normal() {
-        return text.into();
-    }
-    let visible = text.nfc().filter(|&character| !is_invisible(character));
-    visible.map(|character| if is_odd_space(character) { ' ' } else { character }).collect()
-}
-
-/// The parser leaves the quotes on a field of a tab-separated file, or on one that follows a space.
-#[inline]
-pub(super) fn unquoted(field: &[u8]) -> &[u8] {
-    if matches!(field, [first, ..] if *first > b'"') && matches!(field, [.., last] if *last > b' ')
-    {
-        return field;
-    }
-    match field.trim_ascii() {
-        [b'"', inside @ .., b'"'] => inside.trim_ascii(),
-        field => field,
-    }
-}
-
-/// Walks through rows that another thread splits off.
-pub(super) struct RowCursor {
+/// Steps through the rows of a text file, while a background thread splits the file into rows.
+pub(in crate::data) struct RowCursor {
     chunks: Prefetcher<RowChunk>,
-    /// How many of the current chunk's rows have been moved to.
+    /// How many of the current chunk's rows have been visited, including the current row.
     taken: usize,
     path: PathBuf,
 }
 
+/// The rows that cross from the splitting thread to the reader in one message.
 #[derive(Default)]
 struct RowChunk {
-    /// The rows from `len` on are kept for their memory.
+    /// Only the first `len` rows are valid. The others are kept to reuse their memory.
     rows: Vec<Row>,
     len: usize,
 }
 
 impl RowCursor {
-    pub fn new(path: &Path, mut rows: impl Rows + 'static) -> Result<Self> {
+    pub fn new(path: &Path, mut rows: impl RowSource + 'static) -> Result<Self> {
         let chunks = Prefetcher::<RowChunk>::spawn(move |producer| {
             loop {
                 let mut chunk = producer.spare();
@@ -129,7 +115,8 @@ impl RowCursor {
         Ok(Self { chunks, taken: 0, path: path.to_owned() })
     }
 
-    /// Moves to the next row. Do not call it again after false, which is the end, or an error.
+    /// Moves to the next row, or returns false at the end. Do not call it again after the end or an
+    /// error.
     pub fn advance(&mut self) -> Result<bool> {
         while self.taken == self.chunks.chunk.len {
             if !self.chunks.advance()? {
@@ -146,14 +133,15 @@ impl RowCursor {
         &self.chunks.chunk.rows[self.taken - 1]
     }
 
-    pub fn place(&self) -> Location {
+    pub fn location(&self) -> Location {
         Location::line(&self.path, self.row().line)
     }
 }
 
 impl RowChunk {
-    /// Returns false if the file has ended.
-    fn fill(&mut self, rows: &mut impl Rows) -> Result<bool> {
+    /// Replaces the chunk's rows with the next rows of the file. Returns false if the file has
+    /// ended.
+    fn fill(&mut self, rows: &mut impl RowSource) -> Result<bool> {
         self.len = 0;
         self.rows.retain(|row| row.bytes() <= REUSED_ROW_BYTES);
         let mut bytes = 0;

@@ -1,21 +1,22 @@
-//! Counts the kinds of value in one column. Nothing that decides a schema depends on their order.
+//! Counts the kinds of value in one column. No count that decides a schema depends on the order of
+//! the rows.
 
 use std::collections::BTreeMap;
 
-use crate::data::classes::TRUTH_WORDS;
 use crate::data::distinct::DistinctCounter;
-use crate::data::schema::Type;
+use crate::data::schema::ValueType;
 use crate::data::value::key::{self, EXACT_IN_FLOAT};
 use crate::data::value::number::{
     EXACT_IN_DOUBLE, ExactInteger, Parsed, ShortNumber, is_formatted_number, is_whole,
 };
 use crate::data::value::time::Time;
+use crate::data::value::truth::TRUTH_WORDS;
 use crate::data::value::{Locale, Value};
 
 /// A whole number of 16 digits is an id, since no measurement has as many.
-const LEAST_LONG: f64 = 1e15;
+const MIN_LONG: f64 = 1e15;
 /// Whole numbers of 9 digits are seldom counts.
-const LEAST_LARGE: u64 = 100_000_000;
+const MIN_LARGE: u64 = 100_000_000;
 
 // Classes of bytes. A field's classes together tell most values apart without parsing them.
 const DIGIT: u8 = 1;
@@ -38,50 +39,58 @@ static CLASSES: [u8; 256] = {
     classes
 };
 
+/// How many numbers, times and words one column has, and how they are spread. The column's role and
+/// type are inferred from these counts.
 #[derive(Clone, Default)]
-pub(super) struct ColumnStats {
+pub(in crate::data) struct ColumnStats {
     /// The whole numbers of up to 15 digits.
     pub short: WholeNumbers,
-    /// Whole numbers of 16 digits or more, with all of those digits.
+    /// The count of whole numbers that have 16 digits or more, and have lost none of them.
     pub long: u64,
-    /// Whether any of those has more digits than a double could have kept.
+    /// Whether any long number has more digits than a double could have kept.
     pub has_id_beyond_double: bool,
     /// Floats that are whole only because they are too large to have a fraction.
     pub rounded: u64,
     /// All other numbers.
     pub fractions: u64,
-    /// Those of the fractions that may as well be thousands, as `1,234` may.
+    /// The count of `fractions` whose mark may separate thousands instead, as in `1,234`.
     maybe_thousands: u64,
     pub times: u64,
-    /// Values that are neither numbers nor times. The counts below are among these.
+    /// The count of values that are neither numbers nor times.
     pub words: u64,
+    /// The count of `words` that are `true` or `false`, up to the first word that is no truth
+    /// value.
     pub booleans: u64,
-    /// Words for yes and no, up to the first other word.
+    /// The count of `words` that mean yes or no, up to the first other word.
     truth_words: u64,
-    /// Text such as `[1, 2]`.
+    /// The count of `words` such as `[1, 2]`.
     pub printed_lists: u64,
     /// Values of any kind that are eight hexadecimal digits.
     pub hex: u64,
     /// Whether a whole number was written with a zero in front.
     pub has_padding: bool,
-    /// Whether a file declares the values to be strings, or floats.
+    /// Whether a file declares the values to be strings.
     pub has_strings: bool,
+    /// Whether a file declares the values to be floats.
     pub has_floats: bool,
     /// How many lists there are of each length. A slot with one value is no list.
     pub lengths: BTreeMap<usize, u64>,
-    /// The first word, for messages, and whether any word differs from it.
+    /// The first word, for messages.
     pub first_word: Vec<u8>,
+    /// Whether any word differs from the first.
     pub has_several_words: bool,
     distinct: DistinctCounter,
 }
 
+/// The range and spread of a column's whole numbers, which help to tell ids from quantities.
 #[derive(Clone)]
-pub(super) struct WholeNumbers {
+pub(in crate::data) struct WholeNumbers {
     pub count: u64,
     pub min: i64,
     pub max: i64,
     sum: i128,
     squares: u128,
+    /// The count of numbers that have 9 digits or more.
     pub large: u64,
     pub multiples_of_five: u64,
 }
@@ -108,7 +117,7 @@ impl WholeNumbers {
         (self.min, self.max) = (self.min.min(number), self.max.max(number));
         self.sum += i128::from(number);
         self.squares = self.squares.saturating_add(u128::from(magnitude) * u128::from(magnitude));
-        self.large += u64::from(magnitude >= LEAST_LARGE);
+        self.large += u64::from(magnitude >= MIN_LARGE);
         self.multiples_of_five += u64::from(magnitude.is_multiple_of(5));
     }
 
@@ -117,7 +126,8 @@ impl WholeNumbers {
         if self.count == 0 { 0 } else { self.max.abs_diff(self.min) + 1 }
     }
 
-    /// Whether they fill their range about evenly. Quantities have a bell's shape, or a long tail.
+    /// Whether the numbers fill their range about evenly, as ids do. Quantities have a bell's
+    /// shape, or a long tail.
     pub fn are_spread_evenly(&self) -> bool {
         let (count, range) = (self.count as f64, self.range() as f64);
         let mean = self.sum as f64 / count;
@@ -140,7 +150,7 @@ impl ColumnStats {
             }
             Value::Boolean(truth) => self.add_word(if truth { b"true" } else { b"false" }),
             Value::Integer(integer) => match i64::try_from(integer) {
-                Ok(short) if short.unsigned_abs() < LEAST_LONG as u64 => self.add_short(short),
+                Ok(short) if short.unsigned_abs() < MIN_LONG as u64 => self.add_short(short),
                 _ => self.add_long(integer),
             },
             Value::Float(number) => self.add_float(number.into(), EXACT_IN_FLOAT),
@@ -169,15 +179,17 @@ impl ColumnStats {
         // What the column has held so far says which test is likely to succeed.
         if self.words <= self.short.count + self.fractions {
             if let Some(number) = locale.notation.read_short(text) {
-                return self.add_short_text(number, text);
+                self.add_short_text(number, text);
+                return;
             }
         } else if text.len() > 5 && text[0].is_ascii_alphabetic() && key::is_plain_word(text) {
             self.hex += u64::from(is_hex(text));
-            return self.add_word(text);
+            self.add_word(text);
+            return;
         }
         let classes = text.iter().fold(0, |classes, &byte| classes | CLASSES[usize::from(byte)]);
         self.hex += u64::from((text.len() == 8) & (classes & (LETTER | OTHER) == 0));
-        // Such as NA, null or inf.
+        // A short word may be a missing value or a number, such as NA, null or inf.
         let may_be_special = || text.len() <= 4 && matches!(text[0], b'n' | b'N' | b'i' | b'I');
         if classes & OTHER == 0 && classes & (HEX_LETTER | LETTER) != 0 && !may_be_special() {
             self.add_word(text);
@@ -189,7 +201,8 @@ impl ColumnStats {
     #[inline(always)]
     fn add_short_text(&mut self, number: ShortNumber, text: &[u8]) {
         if number.decimals.is_some() {
-            return self.add_number(number.value(), EXACT_IN_DOUBLE);
+            self.add_number(number.value(), EXACT_IN_DOUBLE);
+            return;
         }
         self.has_padding |= (text.len() > 1) & (text[0] == b'0');
         self.hex += u64::from((text.len() == 8) & (text[0] != b'-'));
@@ -202,10 +215,10 @@ impl ColumnStats {
             text.len() > 1 && text[0] == b'0' && text.iter().all(u8::is_ascii_digit);
         match locale.notation.read(text) {
             Parsed::Missing => {}
-            Parsed::Value(number) if is_whole(number) && number.abs() >= LEAST_LONG => {
+            Parsed::Value(number) if is_whole(number) && number.abs() >= MIN_LONG => {
                 match ExactInteger::parse(text) {
                     Some(id) if !id.is_rounded => self.add_long(id.value),
-                    // More digits than even 128 bits hold.
+                    // The number has more digits than even 128 bits hold.
                     None if text.iter().all(u8::is_ascii_digit) => self.add_word(text),
                     _ => self.add_number(number, 0.0),
                 }
@@ -239,15 +252,19 @@ impl ColumnStats {
     /// `exact_below` is where the number's type begins to skip whole numbers.
     #[inline(always)]
     fn add_number(&mut self, number: f64, exact_below: f64) {
-        match (is_whole(number), number.abs()) {
-            (true, size) if size < exact_below.min(LEAST_LONG) => {
-                return self.add_short(number as i64);
+        let (is_whole, size) = (is_whole(number), number.abs());
+        if is_whole && size < exact_below.min(MIN_LONG) {
+            self.add_short(number as i64);
+        } else if is_whole && size < exact_below {
+            self.add_long(number as i128);
+        } else {
+            if is_whole {
+                self.rounded += 1;
+            } else {
+                self.fractions += 1;
             }
-            (true, size) if size < exact_below => return self.add_long(number as i128),
-            (true, _) => self.rounded += 1,
-            (false, _) => self.fractions += 1,
+            self.distinct.add_number(number.to_bits());
         }
-        self.distinct.add_number(number.to_bits());
     }
 
     #[inline(always)]
@@ -272,7 +289,8 @@ impl ColumnStats {
         self.words += 1;
     }
 
-    /// Most columns need this only for their first few words.
+    /// Compares a word with the first word and with the truth values. Most columns need this only
+    /// for their first few words.
     #[inline(never)]
     fn compare_word(&mut self, word: &[u8]) {
         if self.words == 0 {
@@ -306,12 +324,12 @@ impl ColumnStats {
         self.distinct.estimate().min(self.values())
     }
 
-    /// Whether its numbers are whole, but for a few that may be mistakes.
+    /// Whether the column's numbers are whole, except for a few that may be mistakes.
     pub fn is_whole(&self) -> bool {
         self.whole() > 0 && self.fractions * 100 <= self.whole()
     }
 
-    /// Whether it holds a yes and a no, in any spelling, and nothing else.
+    /// Whether the column holds a yes and a no, in any spelling, and nothing else.
     pub fn is_binary(&self) -> bool {
         let has_two_numbers = self.short.min >= -1 && self.short.max == 1 && self.distinct() == 2;
         let has_two_words = self.truth_words == self.words && self.has_several_words;
@@ -320,28 +338,33 @@ impl ColumnStats {
     }
 
     /// The type of the column if it is read as numbers.
-    pub fn number_type(&self) -> Type {
-        match self.fractions + self.rounded {
-            _ if self.times > self.numbers() => Type::Time,
-            0 => Type::Integer,
-            _ => Type::Float,
+    pub fn number_type(&self) -> ValueType {
+        if self.times > self.numbers() {
+            ValueType::Time
+        } else if self.fractions + self.rounded == 0 {
+            ValueType::Integer
+        } else {
+            ValueType::Float
         }
     }
 
     /// The type of the column if it is read as keys.
-    pub fn key_type(&self) -> Type {
-        match self.values() {
-            0 => Type::String,
-            _ if self.has_strings => Type::String,
-            all if all == self.booleans => Type::Boolean,
-            all if all == self.times => Type::Time,
-            _ if self.words + self.times > 0 || self.has_padding => Type::String,
-            _ if self.fractions > self.maybe_thousands
-                || (self.rounded > 0 && !self.has_id_beyond_double) =>
-            {
-                Type::Float
-            }
-            _ => Type::Integer,
+    pub fn key_type(&self) -> ValueType {
+        let values = self.values();
+        if values == 0 || self.has_strings {
+            ValueType::String
+        } else if values == self.booleans {
+            ValueType::Boolean
+        } else if values == self.times {
+            ValueType::Time
+        } else if self.words + self.times > 0 || self.has_padding {
+            ValueType::String
+        } else if self.fractions > self.maybe_thousands
+            || (self.rounded > 0 && !self.has_id_beyond_double)
+        {
+            ValueType::Float
+        } else {
+            ValueType::Integer
         }
     }
 }

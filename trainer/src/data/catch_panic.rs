@@ -6,23 +6,26 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
 thread_local! {
-    static IS_GUARDED: Cell<bool> = const { Cell::new(false) };
+    static IS_CATCHING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whatever `decode` works on must not be used again after an error.
-pub(super) fn guarded<T, E: Display>(decode: impl FnOnce() -> Result<T, E>) -> Result<T, String> {
+/// Runs `decode`, and returns its panic or its error as text. Whatever `decode` works on must not
+/// be used again after an error.
+pub(super) fn catch_panic<T, E: Display>(
+    decode: impl FnOnce() -> Result<T, E>,
+) -> Result<T, String> {
     static SILENCE: Once = Once::new();
     SILENCE.call_once(|| {
         let report = panic::take_hook();
         panic::set_hook(Box::new(move |panic| {
-            if !IS_GUARDED.get() {
+            if !IS_CATCHING.get() {
                 report(panic);
             }
         }));
     });
-    IS_GUARDED.set(true);
+    IS_CATCHING.set(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(decode));
-    IS_GUARDED.set(false);
+    IS_CATCHING.set(false);
     match outcome {
         Ok(decoded) => decoded.map_err(|error| error.to_string()),
         Err(panic) => {

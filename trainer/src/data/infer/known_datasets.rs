@@ -1,7 +1,8 @@
-//! Well-known tables of this field, whose categories look like numbers.
+//! Recognises well-known data sets (Criteo, Avazu and RecBole's), whose categories look like
+//! numbers.
 
-use super::profile::Profile;
 use crate::data::names::split_type;
+use crate::data::profile::Profile;
 use crate::data::schema::Role;
 
 const CRITEO_NUMBERS: usize = 13;
@@ -29,7 +30,7 @@ pub(super) fn criteo_names() -> impl Iterator<Item = String> {
     ["label".to_owned()].into_iter().chain(inputs)
 }
 
-/// For each column, the role that the table's layout gives it.
+/// For each column, the role that it has in a well-known data set, if the table is one.
 pub(super) fn roles(profile: &Profile) -> Vec<Option<Role>> {
     let names: Vec<&str> =
         profile.table.columns.iter().map(|column| column.name.as_deref().unwrap_or("?")).collect();
@@ -40,7 +41,8 @@ pub(super) fn roles(profile: &Profile) -> Vec<Option<Role>> {
         let is_numbered =
             |letter| name.strip_prefix(letter).is_some_and(|rest: &str| rest.parse::<u8>().is_ok());
         match (index, *name, split_type(name).1) {
-            // pandas and R write row numbers under no name, and pandas reads them back under this one.
+            // pandas and R write row numbers in a nameless first column, which pandas reads back as
+            // `Unnamed: 0`.
             (0, "" | "unnamed: 0", _) => Some(Role::Ignored),
             (_, _, Some("token")) => Some(Role::Category),
             (_, _, Some("token_seq")) => Some(Role::Sequence),

@@ -1,0 +1,106 @@
+//! The columns of the training table, and statistics of their values.
+
+mod stats;
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+pub(super) use self::stats::ColumnStats;
+use super::schema::{Column, Format, Label, Role, Schema, ValueType};
+use super::value::{Locale, RowValues, Structure, Value};
+use crate::error::Location;
+
+/// The columns of the training table with statistics of their values, from which the schema is
+/// inferred.
+#[derive(Clone)]
+pub(super) struct Profile {
+    /// The table's columns in the table's order, with no roles yet. A reader finds these columns in
+    /// each file.
+    pub table: Schema,
+    /// The structure of each column.
+    pub structures: Vec<Structure>,
+    /// The statistics of each column.
+    pub stats: Vec<ColumnStats>,
+    /// Set if columns are matched by position: for each column, its index in the saved model's
+    /// schema.
+    pub saved_columns: Option<Vec<usize>>,
+    /// The location of the table's first header, for messages.
+    pub location: Location,
+}
+
+/// A profile that a reader's threads add to.
+#[derive(Clone)]
+pub(super) struct SharedProfile(Arc<Mutex<Profile>>);
+
+impl SharedProfile {
+    pub fn new(profile: &Profile) -> Self {
+        Self(Arc::new(Mutex::new(profile.clone())))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Profile> {
+        self.0.lock().expect("no thread panics while it counts values")
+    }
+}
+
+impl Profile {
+    pub fn new(names: Vec<Option<String>>, location: Location) -> Self {
+        let table = Schema::new(Format::Table, Label::None);
+        let mut profile = Self {
+            table,
+            structures: Vec::new(),
+            stats: Vec::new(),
+            saved_columns: None,
+            location,
+        };
+        for name in names {
+            profile.push(name, false);
+        }
+        profile
+    }
+
+    /// A table of the columns that a saved model was last trained on.
+    pub fn of_saved(saved: &Schema, location: Location) -> Self {
+        let order = saved.table_order();
+        let names = order.iter().map(|&index| saved.columns[index].name.clone()).collect();
+        Self { saved_columns: Some(order), ..Self::new(names, location) }
+    }
+
+    /// Adds a column. A late column is one that the first file lacks.
+    pub fn push(&mut self, name: Option<String>, is_late: bool) {
+        // A stray delimiter makes a column with an empty name. Marking that column as ignored lets
+        // other files lack it.
+        let role = if name.as_deref() == Some("") { Role::Ignored } else { Role::Category };
+        self.table.columns.push(Column { is_late, ..Column::new(name, ValueType::Null, role) });
+        self.structures.push(Structure::Scalar);
+        self.stats.push(ColumnStats::default());
+    }
+
+    /// Excludes a column from the profile, so that its values are not parsed.
+    pub fn leave_out(&mut self, index: usize) {
+        let column = &mut self.table.columns[index];
+        (column.role, column.value_type) = (Role::Ignored, ValueType::Untyped);
+    }
+
+    /// Takes the file's field for each column, and clears the entries of the columns that are left
+    /// out.
+    pub fn without_left_out(&self, fields: Vec<Option<usize>>) -> Vec<Option<usize>> {
+        let pairs = fields.into_iter().zip(&self.table.columns);
+        pairs.map(|(field, column)| field.filter(|_| !Self::is_left_out(column))).collect()
+    }
+
+    pub fn is_left_out(column: &Column) -> bool {
+        column.value_type == ValueType::Untyped
+    }
+
+    /// Counts a row's values. `fields` gives the row's field for each of the table's columns.
+    pub fn add(&mut self, row: &impl RowValues, fields: &[Option<usize>], locale: Locale) {
+        for (stats, field) in self.stats.iter_mut().zip(fields) {
+            let Some(field) = *field else { continue };
+            match row.value(field) {
+                Value::List(length) => {
+                    stats.add_list((0..length).map(|index| row.item(field, index)), locale)
+                }
+                value => stats.add(value, locale),
+            }
+        }
+    }
+}

@@ -1,0 +1,388 @@
+//! Turns a row of a table into a record, as the schema says.
+
+use std::fmt::Display;
+
+use super::plan::ReadPlan;
+use crate::data::context::Purpose;
+use crate::data::label::read_label;
+use crate::data::names::shell_word;
+use crate::data::option_names::{CATEGORICAL, DECIMAL, IGNORE, SEQUENCES};
+use crate::data::record::{Record, RowError};
+use crate::data::schema::{Column, Role, Schema, ValueType};
+use crate::data::value::key::{self, KeyError};
+use crate::data::value::number::{Parsed, is_formatted_number};
+use crate::data::value::{OwnedValue, RowValues, Value, split_list};
+use crate::error::quoted;
+
+/// Converts the rows of one file into records: each column's value becomes numbers, keys, a label
+/// or a weight.
+pub(super) struct RowConverter<'a> {
+    schema: &'a Schema,
+    pub purpose: Purpose,
+    pub plan: ReadPlan,
+    /// The fast path of each column.
+    fast_paths: Vec<FastPath>,
+    /// A buffer for the canonical spelling of a key.
+    spelling: Vec<u8>,
+}
+
+/// A quick way to read the usual values of a column from the given field. It gives the same result
+/// as `convert_column`, which handles all other values.
+#[derive(Clone, Copy)]
+enum FastPath {
+    Number(usize),
+    Word(usize),
+    Id(usize),
+    None,
+}
+
+impl FastPath {
+    fn of(column: &Column, field: Option<usize>) -> Self {
+        let field = field.filter(|_| column.length.is_none() && column.id_limit.is_none());
+        match (field, column.role, column.value_type) {
+            (Some(field), Role::Number, ValueType::Integer | ValueType::Float) => {
+                Self::Number(field)
+            }
+            (Some(field), Role::Category, ValueType::String | ValueType::Untyped) => {
+                Self::Word(field)
+            }
+            (Some(field), Role::Category, ValueType::Integer) => Self::Id(field),
+            _ => Self::None,
+        }
+    }
+}
+
+/// A column of the schema, and the field of this file that holds it.
+#[derive(Clone, Copy)]
+struct PlacedColumn<'a> {
+    column: &'a Column,
+    index: usize,
+    field: usize,
+}
+
+impl<'a> RowConverter<'a> {
+    pub fn new(schema: &'a Schema, purpose: Purpose, plan: ReadPlan) -> Self {
+        let columns = schema.columns.iter().zip(&plan.fields);
+        let fast_paths = columns.map(|(column, &field)| FastPath::of(column, field)).collect();
+        Self { schema, purpose, plan, fast_paths, spelling: Vec::new() }
+    }
+
+    /// Fills the empty `record` from `row`.
+    pub fn convert(&mut self, row: &impl RowValues, record: &mut Record) -> Result<(), RowError> {
+        let (scaling, locale) = (self.schema.scaling, self.plan.locale);
+        for index in 0..self.fast_paths.len() {
+            match self.fast_paths[index] {
+                FastPath::Number(field) => match row.value(field).number(locale) {
+                    Parsed::Value(number) if (number as f32).is_finite() => {
+                        record.numbers.push(scaling.apply(number))
+                    }
+                    Parsed::Missing => record.numbers.push(f64::NAN),
+                    _ => self.convert_column(row, index, record)?,
+                },
+                FastPath::Word(field) => match row.value(field) {
+                    Value::Text(text) | Value::String(text) if key::is_plain_word(text) => {
+                        record.keys.push(key::hash(text))
+                    }
+                    _ => self.convert_column(row, index, record)?,
+                },
+                FastPath::Id(field) => match row.value(field) {
+                    Value::Text(text) if key::is_plain_id(text) => {
+                        record.keys.push(key::hash(text))
+                    }
+                    _ => self.convert_column(row, index, record)?,
+                },
+                FastPath::None => self.convert_column(row, index, record)?,
+            }
+        }
+        record.kept.extend(self.plan.kept.iter().map(|&field| kept_value(row, field)));
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn convert_column(
+        &mut self,
+        row: &impl RowValues,
+        index: usize,
+        record: &mut Record,
+    ) -> Result<(), RowError> {
+        let column = &self.schema.columns[index];
+        let Some(field) = self.plan.fields[index] else {
+            return self.absent(column, index, record);
+        };
+        let (placed, value) = (PlacedColumn { column, index, field }, row.value(field));
+        match column.role {
+            Role::Number if column.length.is_none() => {
+                record.numbers.push(self.number(value, placed)?)
+            }
+            Role::Number => self.vector(row, placed, record)?,
+            Role::Category if column.id_limit.is_none() => {
+                record.keys.push(self.key(value, placed)?)
+            }
+            Role::Category => self.bounded_id(value, placed, record)?,
+            Role::Sequence => self.sequence(row, placed, record)?,
+            Role::Label => read_label(value, self.schema.target, self.plan.locale, record)?,
+            Role::Weight => record.weight = Some(self.weight(value, placed)?),
+            Role::Ignored => {}
+        }
+        Ok(())
+    }
+
+    /// Adds a missing value for a column that this file lacks, or that is not read.
+    fn absent(
+        &mut self,
+        column: &Column,
+        index: usize,
+        record: &mut Record,
+    ) -> Result<(), RowError> {
+        if column.has_key_list() {
+            record.lengths.push(0);
+            return Ok(());
+        }
+        match column.role {
+            Role::Number => {
+                record.numbers.resize(record.numbers.len() + column.numbers(), f64::NAN)
+            }
+            Role::Category if column.id_limit.is_none() => record.keys.push(key::MISSING_KEY),
+            Role::Category => {
+                self.bounded_id(Value::Null, PlacedColumn { column, index, field: 0 }, record)?
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Reads a number, ready to be standardised. Returns NaN if the value is missing.
+    #[inline]
+    fn number(&self, value: Value<'_>, placed: PlacedColumn<'_>) -> Result<f64, RowError> {
+        let value_type = placed.column.value_type;
+        if value_type == ValueType::Time {
+            return self.seconds(value, placed);
+        }
+        match value.number(self.plan.locale) {
+            Parsed::Value(number) if (number as f32).is_finite() => Ok(match value_type {
+                ValueType::Untyped => self.schema.scaling.apply_in_32_bits(number),
+                _ => self.schema.scaling.apply(number),
+            }),
+            Parsed::Missing => Ok(f64::NAN),
+            parsed => Err(not_a_number(parsed, value, placed)),
+        }
+    }
+
+    fn seconds(&self, value: Value<'_>, placed: PlacedColumn<'_>) -> Result<f64, RowError> {
+        let remedy = || {
+            format!(
+                "write it as 2024-01-31 or 2024-01-31 13:30:00, or pass {CATEGORICAL} {}",
+                placed.selector()
+            )
+        };
+        match value.time(self.plan.locale) {
+            Parsed::Value(time) => Ok(self.schema.scaling.apply(time.seconds())),
+            Parsed::Missing => Ok(f64::NAN),
+            Parsed::Ambiguous => Err(ambiguous_date(value)),
+            Parsed::Other => Err(placed.mismatch("times", value, remedy())),
+        }
+    }
+
+    /// Reads a vector of numbers. An empty list stands for a vector of missing values.
+    fn vector(
+        &self,
+        row: &impl RowValues,
+        placed: PlacedColumn<'_>,
+        record: &mut Record,
+    ) -> Result<(), RowError> {
+        let (start, length) = (record.numbers.len(), placed.column.numbers());
+        for_each_item(row, placed.field, self.schema.separator, |item| {
+            record.numbers.push(self.number(item, placed)?);
+            Ok(())
+        })?;
+        match record.numbers.len() - start {
+            0 => record.numbers.resize(start + length, f64::NAN),
+            found if found == length => {}
+            found => {
+                let kind = format!("vectors of {length} numbers");
+                return Err(placed.mismatch(&kind, Value::List(found), "give every row as many"));
+            }
+        }
+        Ok(())
+    }
+
+    fn weight(&self, value: Value<'_>, placed: PlacedColumn<'_>) -> Result<f64, RowError> {
+        match value.number(self.plan.locale) {
+            Parsed::Value(weight) if weight >= 0.0 && (weight as f32).is_finite() => {
+                Ok(weight.abs())
+            }
+            Parsed::Ambiguous => Err(RowError::ambiguous_number(value)),
+            _ => Err(placed.mismatch(
+                "sample weights",
+                value,
+                "write a finite number that is not negative",
+            )),
+        }
+    }
+
+    #[inline]
+    fn spell<'v>(
+        &'v mut self,
+        value: Value<'v>,
+        placed: PlacedColumn<'_>,
+    ) -> Result<&'v [u8], RowError> {
+        key::spelling(value, placed.column.value_type, self.plan.locale, &mut self.spelling)
+            .map_err(|why| key_error(why, value, placed))
+    }
+
+    /// The key of a value, which is the value itself where an embedding declares its rows.
+    fn key(&mut self, value: Value<'_>, placed: PlacedColumn<'_>) -> Result<u64, RowError> {
+        let spelling = match (value, placed.column.value_type) {
+            // Format 1 took the words of a sequence as they were written.
+            (Value::Text(word) | Value::String(word), ValueType::Untyped)
+                if placed.column.role == Role::Sequence && word.is_ascii() =>
+            {
+                word.trim_ascii()
+            }
+            _ => self.spell(value, placed)?,
+        };
+        let Some(limit) = placed.column.id_limit else { return Ok(key::hash(spelling)) };
+        let id = str::from_utf8(spelling).ok().and_then(|digits| digits.parse().ok());
+        id.filter(|&id| id < limit).ok_or_else(|| {
+            let remedy = "correct the value, or change the embedding's `rows`";
+            placed.mismatch(&format!("whole numbers below {limit}"), value, remedy)
+        })
+    }
+
+    /// Reads an id for an embedding with declared rows. No row of that embedding stands for a
+    /// missing id, so in `predict` a missing id gives no key.
+    fn bounded_id(
+        &mut self,
+        value: Value<'_>,
+        placed: PlacedColumn<'_>,
+        record: &mut Record,
+    ) -> Result<(), RowError> {
+        if self.purpose == Purpose::Prediction {
+            let is_missing = value.number(self.plan.locale) == Parsed::Missing;
+            record.lengths.push((!is_missing).into());
+            if is_missing {
+                return Ok(());
+            }
+        }
+        record.keys.push(self.key(value, placed)?);
+        Ok(())
+    }
+
+    fn sequence(
+        &mut self,
+        row: &impl RowValues,
+        placed: PlacedColumn<'_>,
+        record: &mut Record,
+    ) -> Result<(), RowError> {
+        let before = record.keys.len();
+        let is_format_1 = placed.column.value_type == ValueType::Untyped;
+        let separator = self.schema.separator;
+        let mut add = |item: Value<'_>| {
+            if !matches!(item, Value::Null | Value::String(b"")) {
+                record.keys.push(self.key(item, placed)?);
+            }
+            Ok(())
+        };
+        match row.value(placed.field) {
+            // Format 1 did not recognise brackets around a list.
+            Value::Text(text) | Value::String(text) if is_format_1 => {
+                let text = String::from_utf8_lossy(text);
+                let splits = |character: char| {
+                    separator.map_or(character.is_ascii_whitespace(), |mark| character == mark)
+                };
+                text.split(splits)
+                    .try_for_each(|word| add(Value::String(word.trim_ascii().as_bytes())))?;
+            }
+            _ => for_each_item(row, placed.field, separator, add)?,
+        }
+        record.lengths.push((record.keys.len() - before) as u32);
+        Ok(())
+    }
+}
+
+impl PlacedColumn<'_> {
+    fn selector(self) -> String {
+        shell_word(&self.column.selector(self.index))
+    }
+
+    #[cold]
+    fn mismatch(self, kind: &str, value: Value<'_>, remedy: impl Display) -> RowError {
+        let (title, value) = (self.column.title(self.index), quoted(value.to_string()));
+        RowError::BadLine(format!("column {title} holds {kind}, but here it is {value}; {remedy}"))
+    }
+}
+
+/// Visits the items of a list, of text that holds a list, or the one value of any other field.
+fn for_each_item(
+    row: &impl RowValues,
+    field: usize,
+    separator: Option<char>,
+    mut visit: impl FnMut(Value<'_>) -> Result<(), RowError>,
+) -> Result<(), RowError> {
+    match row.value(field) {
+        Value::List(length) => (0..length).try_for_each(|index| visit(row.item(field, index))),
+        Value::Text(text) | Value::String(text) => {
+            split_list(text, separator, |item| visit(Value::String(item)))
+        }
+        Value::Null => Ok(()),
+        value => visit(value),
+    }
+}
+
+/// The value that `predict` copies to its output. A list is copied as its items, with spaces
+/// between them.
+fn kept_value(row: &impl RowValues, field: usize) -> OwnedValue {
+    match row.original(field) {
+        Value::List(length) => {
+            let items: Vec<_> =
+                (0..length).map(|index| row.item(field, index).to_string()).collect();
+            OwnedValue::String(items.join(" ").into_bytes())
+        }
+        value => OwnedValue::new(value),
+    }
+}
+
+#[cold]
+fn not_a_number(parsed: Parsed<f64>, value: Value<'_>, placed: PlacedColumn<'_>) -> RowError {
+    let remedy = match (parsed, value) {
+        (Parsed::Ambiguous, _) => return RowError::ambiguous_number(value),
+        (Parsed::Value(_), _) => {
+            "write a finite number, or leave the field empty if it is unknown".to_owned()
+        }
+        (_, Value::Text(text)) if is_formatted_number(text) => format!(
+            "write numbers plainly, as in -1234.5, give the decimal mark with {DECIMAL}, or name the \
+             column in {CATEGORICAL} or {SEQUENCES}"
+        ),
+        _ => format!(
+            "correct the value, remove the line if it is no data, or name the column in {CATEGORICAL}"
+        ),
+    };
+    placed.mismatch("numbers", value, remedy)
+}
+
+#[cold]
+fn ambiguous_date(value: Value<'_>) -> RowError {
+    RowError::Fatal(format!(
+        "the date {} does not say which of its numbers is the day; write dates as in 2024-01-31, \
+         or name the column in {IGNORE}",
+        quoted(value.to_string())
+    ))
+}
+
+fn key_error(why: KeyError, value: Value<'_>, placed: PlacedColumn<'_>) -> RowError {
+    match why {
+        KeyError::AmbiguousDate => ambiguous_date(value),
+        KeyError::List => placed.mismatch(
+            "one category",
+            value,
+            format!("give it one value, or name it in {SEQUENCES}"),
+        ),
+        // The rest of the column has been rounded too, so skipping this line would not help.
+        KeyError::Rounded => RowError::Fatal(format!(
+            "column {} holds whole numbers as ids, but {} is a float that has lost digits, as after \
+             a join in pandas; save the column as integers or strings",
+            placed.column.title(placed.index),
+            quoted(value.to_string())
+        )),
+    }
+}
