@@ -1,7 +1,6 @@
 //! The `outrigger` command. Each subcommand is a module with its `Flags` and a `run`.
 
 mod bench;
-mod children;
 mod completions;
 mod demo;
 mod doctor;
@@ -18,7 +17,6 @@ mod results;
 mod scratch;
 mod soak;
 mod status;
-mod subprocess;
 mod token;
 mod train;
 
@@ -29,7 +27,7 @@ use outrigger_transport::Setting;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use output::Output;
-use outrigger_cluster::{Failure, signals};
+use outrigger_cluster::{Failure, events, signals};
 use outrigger_text::colour;
 
 /// Parameter-server training over TCP or RDMA, in which a crash does not change the result
@@ -43,20 +41,20 @@ struct Cli {
     json: bool,
     /// The form of the log on stderr; json has one object a line
     #[arg(long, global = true, value_name = "FORMAT", default_value = "text", display_order = 901)]
-    log_format: logging::Format,
+    log_format: logging::LogFormat,
 }
 
 #[derive(Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "there is only ever one")]
 enum Command {
-    /// Train on real data, kill a pserver on the way, and see that the model is the same
+    /// Train a small network, kill a pserver on the way, and see that the model is the same
     Demo(demo::Flags),
     /// Train under kills and network faults, and audit the result
     Drill(drill::Flags),
     /// One rank of the drill's own job, which `drill` starts
     #[command(hide = true)]
     DrillTrainer(drill::trainer::Flags),
-    /// Run this node's pservers and trainers, and restart those that die
+    /// Run this node's pservers and trainers, and restart those that die or freeze
     Launch(launch::Flags),
     /// Train a model, as one trainer of a job
     Train(train::Flags),
@@ -83,7 +81,7 @@ enum Command {
 
 fn main() -> ExitCode {
     Setting::spell_with(|name, formatter| write!(formatter, "--{name}"));
-    let (cli, notices) = match flags::parse::<Cli>() {
+    let (cli, notices) = match events::connect().and_then(|()| flags::parse::<Cli>()) {
         Ok(parsed) => parsed,
         Err(failure) => return fail(&failure),
     };
@@ -104,7 +102,8 @@ fn fail(failure: &Failure) -> ExitCode {
     ExitCode::from(failure.status())
 }
 
-/// The usual soft limit of 1,024 is there for `select`. A large job has more sockets and row files.
+/// Raises the limit on open files. The usual soft limit of 1,024 exists for programs that use
+/// `select`, and a large job has more sockets and row files than that.
 fn allow_more_open_files() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

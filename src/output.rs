@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::colour::{Colour, Palette};
 use crate::logging;
-use outrigger_cluster::Failure;
+use outrigger_cluster::{Failure, events};
 
 /// Stdout. A command gives it both forms of its result, and it prints the one that was asked for.
 pub struct Output {
@@ -32,7 +32,8 @@ impl Output {
         if self.json { Ok(()) } else { print(line) }
     }
 
-    /// The same for a line that may hold a peer's or a file's text, which cannot drive the terminal.
+    /// Like [`text`](Self::text), for a line that may hold a peer's or a file's text. Control
+    /// characters are escaped.
     pub fn say(&self, colour: Colour, line: impl Display) -> Result<(), Failure> {
         self.text(self.palette.paint(colour, logging::escape(&line.to_string())))
     }
@@ -52,7 +53,7 @@ impl Output {
     }
 
     /// Leaves the one object to another process that shares this stdout.
-    pub fn yield_object(&self) {
+    pub fn suppress_object(&self) {
         self.object_printed.set(true);
     }
 
@@ -64,11 +65,16 @@ impl Output {
     }
 }
 
+/// A process that a supervisor has started hands its result to that supervisor.
 fn print(line: impl Display) -> Result<(), Failure> {
+    if let Some(supervisor) = events::reporter() {
+        supervisor.output(line.to_string());
+        return Ok(());
+    }
     written(io::stdout().write_all(format!("{line}\n").as_bytes()))
 }
 
-/// What a write to stdout came to.
+/// Turns the result of a write to stdout into the command's.
 pub fn written(result: io::Result<()>) -> Result<(), Failure> {
     match result {
         // The reader has all that it wants, as `head` does.

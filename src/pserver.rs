@@ -4,13 +4,13 @@ use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 
 use clap::Args;
-use outrigger_cluster::Failure;
 use outrigger_cluster::config::{BoundPserver, Ports, PserverConfig};
+use outrigger_cluster::{Failure, events};
 use outrigger_pserver::Outcome;
 
+use crate::flags;
 use crate::output::Output;
 use crate::signals::Interrupt;
-use crate::{flags, logging};
 
 /// The flags of `outrigger pserver`.
 #[derive(Args)]
@@ -48,10 +48,13 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         metrics_port: flags.metrics.metrics_port,
         listener: flags.listener.config(),
     };
-    let BoundPserver { pserver, addresses } = config.bind()?;
+    let BoundPserver { mut pserver, addresses } = config.bind()?;
     let stopper = pserver.stopper();
     let interrupt = Interrupt::catch(move || stopper.stop())?;
-    addresses.iter().copied().for_each(logging::announce);
+    if let Some(supervisor) = events::reporter() {
+        supervisor.watch_shards(pserver.monitors());
+    }
+    addresses.iter().copied().for_each(events::announce);
     if pserver.run()? == Outcome::Stopped {
         return interrupt.check();
     }

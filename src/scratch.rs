@@ -1,19 +1,20 @@
-//! A temporary folder and processes to work in it, none of which outlasts the command.
+//! A temporary folder and a supervisor for the processes that work in it. Neither outlasts the command.
 
 use std::env;
 use std::path::Path;
 
-use crate::children::Children;
-use crate::signals::Interrupt;
 use outrigger_cluster::Failure;
+use outrigger_cluster::signals::Interrupt;
+use outrigger_cluster::supervisor::{Supervisor, SupervisorOptions};
 
 /// Runs `work`, which SIGINT and SIGTERM interrupt. The folder's name has `command` in it.
-pub fn with_children(
+pub fn with_supervisor(
     command: &str,
-    work: impl FnOnce(&mut Children, &Path) -> Result<(), Failure>,
+    options: SupervisorOptions,
+    work: impl FnOnce(&mut Supervisor, &Path) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let mut children = Children::new();
-    let interrupt = Interrupt::catch(children.interrupter())?;
+    let mut supervisor = Supervisor::new(options)?;
+    let interrupt = Interrupt::catch_with(supervisor.interrupter())?;
     let prefix = format!("outrigger-{command}-");
     let folder = tempfile::Builder::new().prefix(&prefix).tempdir().map_err(|cause| {
         Failure::usage(format_args!(
@@ -22,8 +23,8 @@ pub fn with_children(
             cause.kind()
         ))
     })?;
-    let result = work(&mut children, folder.path());
-    // First, so that none is still writing when the folder is removed.
-    drop(children);
+    let result = work(&mut supervisor, folder.path());
+    // The children go first, so that none is still writing when the folder is removed.
+    drop(supervisor);
     interrupt.check().and(result)
 }

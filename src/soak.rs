@@ -10,7 +10,7 @@ use outrigger_bench::soak::{Health, Interval, LinkEventKind, Soak, SoakLog, Soak
 use outrigger_transport::Address;
 use serde_json::json;
 
-use crate::bench::serve::{self, Reach};
+use crate::bench::serve::{self, Servers};
 use crate::colour::Colour;
 use crate::flags;
 use crate::output::Output;
@@ -65,9 +65,9 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     // A terminal that has gone must not cost the result.
     let mut printed = Ok(());
     let ((context, result), interrupt) =
-        Reach::with(&flags.connection, meets_others, flags.size(), |reach| {
+        Servers::with(&flags.connection, meets_others, flags.size(), |servers| {
             let log = flags.log.as_deref().map(SoakLog::create).transpose()?;
-            let (mut soak, context) = flags.start(reach)?;
+            let (mut soak, context) = flags.start(servers)?;
             log.map_or(Ok(()), |log| soak.log_to(log, &context))?;
             printed = results::print_context(&context, output);
             for line in 0.. {
@@ -97,7 +97,7 @@ impl Flags {
         self.size.unwrap_or(fitting.min(SoakPlan::new(self.seconds).traffic.size))
     }
 
-    fn start(&self, reach: &mut Reach<'_>) -> Result<(Soak, RunContext), Failure> {
+    fn start(&self, servers: &mut Servers<'_>) -> Result<(Soak, RunContext), Failure> {
         let mut plan = SoakPlan::new(self.seconds);
         plan.interval = self.interval.unwrap_or(plan.interval);
         plan.max_loss = self.max_loss / 100.0;
@@ -105,11 +105,11 @@ impl Flags {
         plan.traffic.bandwidth = self.bandwidth.map(u64::from);
         plan.traffic.stall = self.stall;
         let (soak, peer) = if self.hosts.is_empty() {
-            let peer = reach.peer_or_start(self.peer.as_ref(), 1)?;
-            (Soak::to_peer(&peer, plan, &reach.options, &reach.stopper)?, peer.to_string())
+            let peer = servers.peer_or_start(self.peer.as_ref(), 1)?;
+            (Soak::to_peer(&peer, plan, &servers.options, &servers.stopper)?, peer.to_string())
         } else {
             (
-                Soak::among(&self.hosts, plan, &reach.options, &reach.stopper)?,
+                Soak::among(&self.hosts, plan, &servers.options, &servers.stopper)?,
                 flags::list(&self.hosts),
             )
         };

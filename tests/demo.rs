@@ -21,7 +21,6 @@ fn a_killed_pserver_leaves_the_model_unchanged_and_the_story_says_so() {
     assert_eq!(report["identical"], true);
     assert_eq!(report["digest"], report["undisturbed_digest"]);
     assert!(report["replayed_steps"].as_u64().unwrap() > 0, "{report}");
-    // scikit-learn's perceptron reaches 0.964 to 0.972 on this split.
     assert!(report["test"]["accuracy"].as_f64().unwrap() > 0.95, "{report}");
 
     // Other ports, another folder and another moment of death give the same file again.
@@ -29,8 +28,7 @@ fn a_killed_pserver_leaves_the_model_unchanged_and_the_story_says_so() {
     assert_eq!((story.status, story.log), (Some(0), vec![]));
     let (mut rest, digest) = (story.stdout.as_str(), report["digest"].as_str().unwrap());
     for words in [
-        "1438 images to train on and 359 to test",
-        "Alpaydin",
+        "1440 generated images to train on and 360 to test",
         "test accuracy",
         "SIGKILL",
         "reconnecting",
@@ -63,10 +61,10 @@ fn sigkill_leaves_no_process() {
 }
 
 #[test]
-fn a_child_that_fails_is_named_with_its_last_line() {
+fn a_child_that_fails_is_named_with_the_cause() {
     let scratch = Scratch::new();
     let (demo, trainer) = stalled_demo(&scratch);
     assert!(signal("KILL", trainer));
-    demo.end().assert_failed(1, "trainer 1 ended with signal: 9 (SIGKILL); its last line: ");
+    demo.end().assert_failed(1, "error: trainer 1: killed by SIGKILL");
     scratch.assert_clean();
 }

@@ -134,7 +134,7 @@ fn a_run_whose_faults_never_fired_fails() {
 #[test]
 fn a_trainer_that_fails_for_good_is_named_with_its_last_line() {
     let ending = drill_model("--label price");
-    ending.assert_failed(2, "its last line: ");
+    ending.assert_failed(2, "error: trainer ");
     ending.assert_failed(2, "price");
 }
 

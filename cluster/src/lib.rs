@@ -1,5 +1,14 @@
 //! The control plane of an Outrigger job: how it is configured, placed, supervised and diagnosed.
 //!
+//! | Module | Job |
+//! |---|---|
+//! | [`config`] | A process's options, its token and its rank, for the command and for Python |
+//! | [`supervisor`] | Starts child processes, and restarts those that crash or freeze |
+//! | [`events`] | The pipe on which a child reports to its supervisor |
+//! | [`launch`] | Places a job's processes on its nodes, and runs one node |
+//! | [`local_job`] | A whole job on this host, for the demo, the drill and the benchmarks |
+//! | [`diagnosis`], [`metrics`] | Where a job stands, for people and for Prometheus |
+//!
 //! **This crate has no public API.** It is published so that the command and the Python package can
 //! be installed, and any release may change any of it.
 
@@ -7,9 +16,17 @@
 
 pub mod config;
 pub mod diagnosis;
+pub mod disk_watchdog;
+pub mod events;
 mod failure;
+pub mod launch;
+pub mod local_job;
+pub mod log;
 pub mod metrics;
+mod process;
 pub mod signals;
+pub mod supervisor;
 pub mod threads;
 
 pub use failure::{Failure, FailureKind, Origin};
+pub use process::Process;

@@ -8,7 +8,7 @@ use outrigger_bench::{Client, Timing};
 use outrigger_transport::Address;
 use serde_json::json;
 
-use super::serve::{self, Reach};
+use super::serve::{self, Servers};
 use crate::flags::{self, Sizes};
 use crate::output::Output;
 use crate::results::{self, OutputFlags};
@@ -45,9 +45,9 @@ pub struct Flags {
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let Flags { sweep: Sweep { peer, size, seconds }, rate, keep, connection } = flags;
     keep.check(None)?;
-    Reach::with(&connection, peer.is_some(), size.largest(), |reach| {
-        let peer = reach.peer_or_start(peer.as_ref(), 1)?;
-        let mut client = Client::connect(&peer, &reach.options, &reach.stopper)?;
+    Servers::with(&connection, peer.is_some(), size.largest(), |servers| {
+        let peer = servers.peer_or_start(peer.as_ref(), 1)?;
+        let mut client = Client::connect(&peer, &servers.options, &servers.stopper)?;
         client.check_size(size.largest())?;
 
         let measures = match rate {

@@ -10,10 +10,10 @@ use outrigger_bench::proxy::{FaultCounts, FaultScript, NetworkFault, Proxy};
 use outrigger_transport::{Address, Error};
 
 use super::serve;
+use crate::flags;
 use crate::output::Output;
 use crate::signals::Interrupt;
-use crate::{flags, logging};
-use outrigger_cluster::Failure;
+use outrigger_cluster::{Failure, events};
 
 #[derive(Args)]
 pub struct Flags {
@@ -61,7 +61,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let interrupt = Interrupt::catch(move || {
         let _ = stop.send(());
     })?;
-    logging::announce(proxy.address());
+    events::announce(proxy.address());
 
     let script = FaultScript {
         stall: flags.stall,

@@ -4,13 +4,13 @@ use std::ffi::OsString;
 
 use clap::{Args, value_parser};
 use outrigger_bench::{SERVICE, Server, Stopper};
-use outrigger_transport::{Address, Options};
+use outrigger_transport::{Address, Options, Secret};
 
-use crate::children::Children;
+use crate::flags;
 use crate::flags::{flag, path_flag};
 use crate::signals::Interrupt;
-use crate::{flags, logging};
-use outrigger_cluster::Failure;
+use outrigger_cluster::supervisor::{Supervisor, SupervisorOptions};
+use outrigger_cluster::{Failure, Process, events};
 
 /// Just below the pservers' ports, which count up from 7164.
 const DEFAULT_PORT: u16 = 7163;
@@ -34,46 +34,63 @@ pub fn run(flags: Flags) -> Result<(), Failure> {
     let (address, options) = flags.listener.open(SERVICE, flags.port)?;
     let (stopper, interrupt) = stopper()?;
     let server = Server::bind(&address, flags.ports_num, flags.max_size, &options, &stopper)?;
-    flags::every_address(server.address(), &options).for_each(logging::announce);
+    flags::every_address(server.address(), &options).for_each(events::announce);
     server.run()?;
     interrupt.check()
 }
 
-/// For clap.
+/// Parses a server's address for clap.
 pub fn address(text: &str) -> Result<Address, outrigger_transport::Error> {
     Address::parse_with_default_port(text, DEFAULT_PORT)
 }
 
-/// One that SIGINT and SIGTERM stop.
+/// A stopper that SIGINT and SIGTERM trigger.
 fn stopper() -> Result<(Stopper, Interrupt), Failure> {
     let stopper = Stopper::default();
     let stopped = stopper.clone();
     Ok((stopper, Interrupt::catch(move || stopped.stop())?))
 }
 
-/// What a command needs to reach servers, and to start some that end with it.
-pub struct Reach<'a> {
+/// What a command needs to reach bench servers, and to start some that end with it.
+pub struct Servers<'a> {
     pub options: Options,
     pub stopper: Stopper,
     connection: &'a flags::Connection,
-    children: Children,
+    supervisor: Supervisor,
+    started: usize,
+    /// Whether the servers that this command starts have the user's token, and not a random one.
+    has_users_token: bool,
     max_size: u64,
 }
 
-impl Reach<'_> {
-    /// Runs `work`, whose failure a signal explains better if one has come. Unless it `meets_others`,
-    /// it has a token of its own, so that nobody else can reach the servers that it starts.
+impl Servers<'_> {
+    /// Runs `work`. If a signal has come, that is reported in place of the work's failure. Unless
+    /// the command `meets_others`, it uses a random token, so that nobody else can reach its servers.
     pub fn with<T>(
         connection: &flags::Connection,
         meets_others: bool,
         max_size: u64,
-        work: impl FnOnce(&mut Reach<'_>) -> Result<T, Failure>,
+        work: impl FnOnce(&mut Servers<'_>) -> Result<T, Failure>,
     ) -> Result<(T, Interrupt), Failure> {
         let mut options = connection.options(SERVICE)?;
-        let children = if meets_others { Children::with_our_token() } else { Children::new() };
-        options.secret = children.secret().or(options.secret);
+        let token = (!meets_others).then(Secret::random_token);
+        if let Some(token) = &token {
+            options.secret = Some(Secret::new(token));
+        }
+        let timeout = connection.reconnect_timeout;
+        let supervisor =
+            Supervisor::new(SupervisorOptions::for_helpers(timeout, token.as_deref()))?;
         let (stopper, interrupt) = stopper()?;
-        match work(&mut Reach { options, stopper, connection, children, max_size }) {
+        let mut servers = Servers {
+            options,
+            stopper,
+            connection,
+            supervisor,
+            started: 0,
+            has_users_token: meets_others,
+            max_size,
+        };
+        match work(&mut servers) {
             Ok(result) => Ok((result, interrupt)),
             Err(failure) => interrupt.check().and(Err(failure)),
         }
@@ -97,10 +114,11 @@ impl Reach<'_> {
             flag("max_size", self.max_size),
         ];
         arguments.extend(self.connection.for_child());
-        let token_file =
-            self.connection.token_file.as_ref().filter(|_| self.children.secret().is_none());
+        let token_file = self.connection.token_file.as_ref().filter(|_| self.has_users_token);
         arguments.extend(token_file.map(|path| path_flag("token_file", path)));
-        let server = self.children.spawn("the bench server", arguments)?;
-        self.children.address_of(server)
+        let server = Process::BenchServer(self.started);
+        self.started += 1;
+        self.supervisor.spawn(server, arguments);
+        Ok(self.supervisor.wait_for_address(server)?.into())
     }
 }

@@ -2,26 +2,27 @@
 
 use std::num::NonZeroU64;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fs, panic};
 
 use clap::{ArgAction, Args, value_parser};
 use outrigger_bench::report::Results;
 use outrigger_bench::{Machine, StepPlan, StepResult, StepTable, Timing};
 use outrigger_pserver::{ClientOptions, SERVICE};
-use outrigger_transport::{Address, Options};
+use outrigger_transport::{Address, Options, Secret};
 use serde_json::json;
 
-use crate::children::Children;
-use crate::flags::{flag, path_flag};
+use crate::job::LocalCommands;
 use crate::output::Output;
 use crate::results::{self, OutputFlags};
 use crate::{flags, scratch};
 use outrigger_cluster::Failure;
+use outrigger_cluster::local_job::LocalJob;
+use outrigger_cluster::supervisor::{Supervisor, SupervisorOptions};
 use outrigger_cluster::threads;
 
-/// How often the waiting thread looks whether the trainers are done.
-const LOOK: Duration = Duration::from_millis(50);
+/// How often the waiting thread checks whether the trainers are done.
+const TICK: Duration = Duration::from_millis(50);
 
 #[derive(Args)]
 pub struct Flags {
@@ -79,11 +80,13 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     });
     let measures = "a whole step of push, SGD and pull, with a checkpoint every K";
     let context = results::context(measures, peer, settings, &flags.connection, Vec::new());
-    scratch::with_children("step", |children, folder| {
-        if flags.pservers.is_empty() {
-            options.secret = children.secret();
-        }
-        let measure = |tensor| flags.measure(tensor, &options, children, folder);
+    let token = Secret::random_token();
+    if flags.pservers.is_empty() {
+        options.secret = Some(Secret::new(&token));
+    }
+    let helpers = SupervisorOptions::for_helpers(flags.connection.reconnect_timeout, Some(&token));
+    scratch::with_supervisor("step", helpers, |supervisor, folder| {
+        let measure = |tensor| flags.measure(tensor, &options, supervisor, folder);
         flags.keep.sweep(context, tensors, measure, |results| Results::Step { results }, output)
     })
 }
@@ -128,39 +131,32 @@ impl Flags {
         &self,
         tensor: StepTable,
         options: &Options,
-        children: &mut Children,
+        supervisor: &mut Supervisor,
         folder: &Path,
     ) -> Result<StepResult, Failure> {
-        let (mut shards, mut started, folder) =
-            (self.pservers.clone(), Vec::new(), folder.join("job"));
-        for index in (0..self.num_pservers).filter(|_| self.pservers.is_empty()) {
-            let mut arguments = vec![
-                "pserver".into(),
-                flag("port", 0),
-                flag("host", options.transport.local_host()?),
-                path_flag("save_dir", &folder.join(index.to_string())),
-            ];
-            arguments.extend(self.connection.for_child());
-            started.push(children.spawn(&format!("pserver {index}"), arguments)?);
-        }
-        for &pserver in &started {
-            shards.push(children.address_of(pserver)?);
-        }
+        let (connection, folder) = (&self.connection, folder.join("job"));
+        let mut commands = LocalCommands::new(connection.rdma_tcp, connection.reconnect_timeout)?;
+        commands.network_flags = connection.for_child().into();
+        let count = if self.pservers.is_empty() { self.num_pservers.into() } else { 0 };
+        let job = LocalJob::start(supervisor, &commands, count, folder.clone())?;
+        let mut shards = self.pservers.clone();
+        shards.extend(job.pservers().into_iter().map(Address::from));
         let mut cluster = ClientOptions::new(shards, 0);
         cluster.replay_memory = self.replay_memory;
         let mut plan = StepPlan::new(tensor);
         (plan.trainers, plan.period) =
             (self.num_trainers, self.saving_period_by_batches.map(u64::from));
 
-        // On a thread that can be left behind, so that a signal or a pserver's death ends the wait.
+        // The trainers run on a thread that can be left behind, so that a signal or a pserver's
+        // death ends the wait.
         let (options, timing) = (options.clone(), Timing::new(self.seconds));
         let trainers =
             threads::spawn("trainers", move || plan.measure(&cluster, timing, &options))?;
         while !trainers.is_finished() {
-            children.poll(Instant::now() + LOOK)?;
+            job.supervisor.poll_or_fail(TICK)?;
         }
         let step = trainers.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
-        started.into_iter().try_for_each(|pserver| children.kill(pserver).map(drop))?;
+        drop(job);
         let _ = fs::remove_dir_all(folder);
         Ok(step)
     }

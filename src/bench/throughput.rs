@@ -7,7 +7,7 @@ use outrigger_transport::Address;
 use serde_json::json;
 
 use super::latency::Sweep;
-use super::serve::{self, Reach};
+use super::serve::{self, Servers};
 use crate::flags;
 use crate::output::Output;
 use crate::results::{self, OutputFlags};
@@ -48,16 +48,16 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         connection,
     } = flags;
     keep.check(None)?;
-    Reach::with(&connection, peer.is_some(), size.largest(), |reach| {
+    Servers::with(&connection, peer.is_some(), size.largest(), |servers| {
         let (streams, clients) = (usize::from(streams), usize::from(clients).max(hosts.len()));
         let connections = streams * clients * if direction == StreamDirection::Both { 2 } else { 1 };
-        let peer = reach
+        let peer = servers
             .peer_or_start(peer.as_ref(), connections.min(Machine::here().cores).clamp(1, 256))?;
         while clients > 1 && hosts.len() < clients {
-            hosts.push(reach.peer_or_start(None, 1)?);
+            hosts.push(servers.peer_or_start(None, 1)?);
         }
         let mut load =
-            ThroughputTest::connect(&peer, &hosts, streams, direction, &reach.options, &reach.stopper)?;
+            ThroughputTest::connect(&peer, &hosts, streams, direction, &servers.options, &servers.stopper)?;
         load.check_size(size.largest())?;
 
         let measures = "payload that the receivers confirmed";

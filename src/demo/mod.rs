@@ -6,32 +6,36 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use outrigger_bench::drill::{Process, Processes};
+use outrigger_cluster::local_job::LocalJob;
+use outrigger_cluster::supervisor::{Notice, Supervisor, SupervisorOptions};
+use outrigger_cluster::{Failure, Process};
+use outrigger_text::colour::Colour;
 use outrigger_trainer::Report;
-use outrigger_transport::{Severity, TransportKind};
+use outrigger_transport::{Secret, Severity, TransportKind};
 
-use crate::children::Children;
-use crate::colour::Colour;
 use crate::flags::{flag, path_flag};
-use crate::job::{Event, Job, Settings};
+use crate::job::LocalCommands;
 use crate::output::Output;
-use crate::{flags, scratch};
-use outrigger_cluster::Failure;
+use crate::{flags, logging, scratch};
 
 const MODEL: &str = include_str!("../../examples/mlp.toml");
 const PSERVERS: usize = 2;
 const TRAINERS: usize = 2;
 const CHECKPOINT_PERIOD: u64 = 50;
-const LOG_PERIOD: u64 = 10;
-/// Few, so that the demo also suits an emulated machine. More add no accuracy.
+const TRAIN_ROWS: usize = 1440;
+const TEST_ROWS: usize = 360;
+/// Few, so that the demo also suits an emulated machine.
 const PASSES: u64 = 5;
 const BATCH_SIZE: u64 = 16;
 const VICTIM: Process = Process::Pserver(1);
 /// Between two checkpoints, so that there is something to replay, and long before the end.
-const KILL_STEP: u64 = CHECKPOINT_PERIOD + 2 * LOG_PERIOD;
+const KILL_STEP: u64 = CHECKPOINT_PERIOD + 20;
+const TICK: Duration = Duration::from_millis(5);
 
 #[derive(Args)]
 pub struct Flags {
@@ -43,20 +47,34 @@ pub struct Flags {
     reconnect_timeout: Duration,
 }
 
-/// What a run came to.
-struct Run {
+/// The outcome of one of the two runs.
+struct RunResult {
     report: Report,
     digest: blake3::Hash,
     kills: u32,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
-    scratch::with_children("demo", |children, folder| demonstrate(&flags, children, folder, output))
+    let token = Secret::random_token();
+    let mut options = SupervisorOptions::for_helpers(flags.reconnect_timeout, Some(&token));
+    // The demo shows what the trainers' clients log, which is how they recover.
+    let filter = "outrigger_pserver=info".into();
+    options.environment.push((logging::FILTER_VARIABLE.into(), Some(filter)));
+    let (sender, trainer_lines) = mpsc::channel();
+    options.log = Arc::new(move |process, record| {
+        if process.is_trainer() {
+            let _ = sender.send(format!("{process}: {}", record.text));
+        }
+    });
+    scratch::with_supervisor("demo", options, |supervisor, folder| {
+        demonstrate(&flags, supervisor, &trainer_lines, folder, output)
+    })
 }
 
 fn demonstrate(
     flags: &Flags,
-    children: &mut Children,
+    supervisor: &mut Supervisor,
+    trainer_lines: &Receiver<String>,
     folder: &Path,
     output: &Output,
 ) -> Result<(), Failure> {
@@ -65,84 +83,77 @@ fn demonstrate(
         fs::write(&path, text).map_err(Failure::cannot(format_args!("write {path:?}")))?;
         Ok::<_, Failure>(path)
     };
-    let [train, test] = digits::split();
-    let settings = Settings {
-        transport: flags.rdma_tcp,
-        host: flags.rdma_tcp.open()?.local_host()?,
-        reconnect_timeout: flags.reconnect_timeout,
-        pservers: PSERVERS,
-        trainers: TRAINERS,
-    };
+    let commands = LocalCommands::new(flags.rdma_tcp, flags.reconnect_timeout)?;
     let command = [
         "train".into(),
         path_flag("config", &write("mlp.toml", MODEL)?),
-        path_flag("train_data", &write("train.csv", &train.csv)?),
-        path_flag("test_data", &write("test.csv", &test.csv)?),
+        path_flag("train_data", &write("train.csv", &digits::csv(TRAIN_ROWS, "train"))?),
+        path_flag("test_data", &write("test.csv", &digits::csv(TEST_ROWS, "test"))?),
         flag("num_passes", PASSES),
         flag("batch_size", BATCH_SIZE),
         flag("saving_period_by_batches", CHECKPOINT_PERIOD),
-        flag("log_period", LOG_PERIOD),
     ];
     output.text(format_args!(
-        "A neural network learns to read handwritten digits.\n\
+        "A neural network learns to read noisy pictures of digits.\n\
          {TRAINERS} trainers reach {PSERVERS} pservers over {}; each pserver holds one shard of the weights.\n\
-         {} images to train on and {} to test, {}.",
+         {TRAIN_ROWS} generated images to train on and {TEST_ROWS} to test.",
         flags.rdma_tcp.to_string().to_uppercase(),
-        train.rows,
-        test.rows,
-        digits::CREDIT
     ))?;
 
-    let story = Story::begin("Run 1: undisturbed", output)?;
-    let job = Job::start(children, &settings, folder.join("1"))?;
-    let calm = train_once(job, &command, None, &story)?;
-    let story = Story::begin("Run 2: with a crash", output)?;
-    let job = Job::start(children, &settings, folder.join("2"))?;
-    let crashed = train_once(job, &command, Some(KILL_STEP), &story)?;
-    compare(flags.rdma_tcp, &calm, &crashed, output)
+    let timeline = Timeline::begin("Run 1: undisturbed", trainer_lines, output)?;
+    let job = LocalJob::start(supervisor, &commands, PSERVERS, folder.join("1"))?;
+    let undisturbed = train_once(job, &command, None, &timeline)?;
+    let timeline = Timeline::begin("Run 2: with a crash", trainer_lines, output)?;
+    let job = LocalJob::start(supervisor, &commands, PSERVERS, folder.join("2"))?;
+    let crashed = train_once(job, &command, Some(KILL_STEP), &timeline)?;
+    compare(flags.rdma_tcp, &undisturbed, &crashed, output)
 }
 
 fn train_once(
-    mut job: Job,
+    mut job: LocalJob<'_>,
     command: &[OsString],
     kill_step: Option<u64>,
-    story: &Story,
-) -> Result<Run, Failure> {
-    job.start_trainers(command, &job.addresses())?;
-    let (mut kills, mut kill_due) = (0, kill_step);
-    while job.is_running() {
-        match job.poll(Duration::MAX)? {
-            Some(Event::Reached { step, .. }) if kill_due.take_if(|due| step >= *due).is_some() => {
-                job.kill(VICTIM)?.ok_or_else(kill_missed)?;
+    timeline: &Timeline<'_>,
+) -> Result<RunResult, Failure> {
+    job.start_trainers(command, TRAINERS, &job.pservers());
+    let mut kills = 0;
+    while job.is_training() {
+        match job.poll(TICK)? {
+            Some(Notice::Step { step, .. })
+                if kills == 0 && kill_step.is_some_and(|due| step >= due) =>
+            {
+                if !job.supervisor.kill(VICTIM) {
+                    return Err(kill_missed());
+                }
                 kills += 1;
                 let killed = format_args!("killed {VICTIM} with SIGKILL after step {step}");
-                story.tell(story.output.palette.paint(Colour::Red, killed))?;
-                job.restart(VICTIM)?;
-                story.tell(format_args!("started {VICTIM} again"))?;
+                timeline.show(timeline.output.palette.paint(Colour::Red, killed))?;
             }
-            Some(Event::Logged { process: trainer @ Process::Trainer(_), text })
-                if text.contains("reconnecting") || text.contains("replaying") =>
-            {
-                story.tell(format_args!("{trainer}: {text}"))?
+            Some(Notice::Restarted(process)) => {
+                timeline.show(format_args!("started {process} again"))?;
             }
             _ => {}
         }
+        for line in timeline.trainer_lines.try_iter() {
+            if kills > 0 {
+                timeline.show(logging::escape(&line))?;
+            }
+        }
     }
-    let report: Report = job.report(0)?;
+    let report: Report = job.result(0)?;
     if kill_step.is_some() && (kills == 0 || report.reconnects == 0 || report.replayed_steps == 0) {
         return Err(kill_missed());
     }
     let digest = job.model_digest()?;
-    job.await_pservers()?;
     let accuracy = report.test.accuracy.ok_or_else(|| {
         Failure::new(Severity::Fatal, "trainer 0 reported no accuracy on the test images")
     })?;
-    story.tell(format_args!(
+    timeline.show(format_args!(
         "finished {} steps, with a test accuracy of {:.1}%",
         report.steps,
         accuracy * 100.0
     ))?;
-    Ok(Run { report, digest, kills })
+    Ok(RunResult { report, digest, kills })
 }
 
 fn kill_missed() -> Failure {
@@ -152,17 +163,17 @@ fn kill_missed() -> Failure {
 
 fn compare(
     transport: TransportKind,
-    calm: &Run,
-    crashed: &Run,
+    undisturbed: &RunResult,
+    crashed: &RunResult,
     output: &Output,
 ) -> Result<(), Failure> {
-    let identical = calm.digest == crashed.digest;
+    let identical = undisturbed.digest == crashed.digest;
     output.json(&serde_json::json!({
         "transport": transport.to_string(),
         "kills": crashed.kills,
         "identical": identical,
         "digest": crashed.digest.to_string(),
-        "undisturbed_digest": calm.digest.to_string(),
+        "undisturbed_digest": undisturbed.digest.to_string(),
         "steps": crashed.report.steps,
         "reconnects": crashed.report.reconnects,
         "replayed_steps": crashed.report.replayed_steps,
@@ -171,7 +182,7 @@ fn compare(
     let heading = output.palette.paint(Colour::Bold, "BLAKE3 of model.safetensors");
     output.text(format_args!(
         "\n{heading}\n   run 1  {}\n   run 2  {}\n",
-        calm.digest, crashed.digest
+        undisturbed.digest, crashed.digest
     ))?;
     if !identical {
         let line = "the crash changed the model, which it never should; report this as a bug";
@@ -181,19 +192,24 @@ fn compare(
     output.text(output.palette.paint(Colour::Green, verdict))
 }
 
-/// A run's heading, and its events with their times.
-struct Story<'a> {
+/// Prints a run's heading, and its events with their times.
+struct Timeline<'a> {
+    trainer_lines: &'a Receiver<String>,
     output: &'a Output,
     start: Instant,
 }
 
-impl<'a> Story<'a> {
-    fn begin(title: &str, output: &'a Output) -> Result<Self, Failure> {
+impl<'a> Timeline<'a> {
+    fn begin(
+        title: &str,
+        trainer_lines: &'a Receiver<String>,
+        output: &'a Output,
+    ) -> Result<Self, Failure> {
         output.text(format_args!("\n{}", output.palette.paint(Colour::Bold, title)))?;
-        Ok(Self { output, start: Instant::now() })
+        Ok(Self { trainer_lines, output, start: Instant::now() })
     }
 
-    fn tell(&self, event: impl Display) -> Result<(), Failure> {
+    fn show(&self, event: impl Display) -> Result<(), Failure> {
         let seconds = self.start.elapsed().as_secs_f64();
         let time = self.output.palette.paint(Colour::Dim, format_args!("{seconds:6.2} s"));
         self.output.text(format_args!("{time}  {event}"))

@@ -6,11 +6,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ArgAction, Args, value_parser};
-use outrigger_bench::drill::{Kind, Plan, Sabotage, Workload};
+use outrigger_bench::drill::{DrillJob, DrillPlan, FaultKind, Sabotage, StepLimit, Workload};
 use outrigger_transport::TransportKind;
 
 use crate::flags::{self, flag, path_flag};
-use crate::job::Settings;
 use outrigger_cluster::Failure;
 
 #[derive(Args)]
@@ -36,22 +35,22 @@ pub struct Flags {
     replay_memory: u64,
     /// The transport. There is no fall-back from one to the other
     #[arg(long, value_name = "tcp|rdma", default_value = "tcp")]
-    rdma_tcp: TransportKind,
+    pub rdma_tcp: TransportKind,
     /// How long a peer may stay away before it is given up
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = flags::seconds)]
-    reconnect_timeout: Duration,
+    pub reconnect_timeout: Duration,
     #[command(flatten)]
-    faults: Faults,
+    faults: FaultFlags,
     #[command(flatten)]
-    model: Model,
+    model: ModelFlags,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Faults")]
-struct Faults {
+struct FaultFlags {
     /// Of kill, kill_pserver, stop and, over TCP, flip, cut, delay and swallow [default: all]
     #[arg(long, value_name = "KIND,...", value_delimiter = ',', action = ArgAction::Set)]
-    faults: Vec<Kind>,
+    faults: Vec<FaultKind>,
     /// Go on past --seconds until each kind has fired this often, and fail if it has not
     #[arg(long, value_name = "N", default_value = "1")]
     min_faults: NonZeroU64,
@@ -74,7 +73,7 @@ struct Faults {
 
 #[derive(Args)]
 #[command(next_help_heading = "Your own model, as for train")]
-struct Model {
+struct ModelFlags {
     /// The model file [default: a job that counts every update]
     #[arg(long, value_name = "FILE", requires = "train_data")]
     config: Option<PathBuf>,
@@ -104,33 +103,20 @@ impl Flags {
         self.model.config.as_deref()
     }
 
-    pub fn min_checkpoint(&self) -> Option<u64> {
-        self.faults.min_checkpoint
-    }
-
-    pub fn settings(&self) -> Result<Settings, Failure> {
-        Ok(Settings {
-            transport: self.rdma_tcp,
-            host: self.rdma_tcp.open()?.local_host()?,
-            reconnect_timeout: self.reconnect_timeout,
-            pservers: self.num_pservers.into(),
-            trainers: self.num_trainers as usize,
-        })
-    }
-
-    pub fn plan(&self) -> Result<Plan, Failure> {
-        let Faults { faults, min_faults, burst, pause, outage, .. } = &self.faults;
-        let is_possible = |kind: &Kind| self.rdma_tcp == TransportKind::Tcp || !kind.needs_proxy();
+    pub fn plan(&self) -> Result<DrillPlan, Failure> {
+        let FaultFlags { faults, min_faults, burst, pause, outage, .. } = &self.faults;
+        let is_possible =
+            |kind: &FaultKind| self.rdma_tcp == TransportKind::Tcp || !kind.needs_proxy();
         if let Some(kind) = faults.iter().find(|kind| !is_possible(kind)) {
             return Err(Failure::usage(format_args!(
                 "{} takes a proxy, which carries only TCP; take it out of --faults",
                 kind.name()
             )));
         }
-        let is_chosen = |kind: &Kind| faults.is_empty() || faults.contains(kind);
-        Ok(Plan {
+        let is_chosen = |kind: &FaultKind| faults.is_empty() || faults.contains(kind);
+        Ok(DrillPlan {
             seed: self.seed,
-            kinds: Kind::ALL.into_iter().filter(is_possible).filter(is_chosen).collect(),
+            kinds: FaultKind::ALL.into_iter().filter(is_possible).filter(is_chosen).collect(),
             pservers: self.num_pservers.into(),
             trainers: self.num_trainers as usize,
             duration: self.seconds,
@@ -138,27 +124,30 @@ impl Flags {
             burst: burst.get(),
             pause: *pause,
             outage: *outage,
+            min_checkpoint_bytes: self.faults.min_checkpoint,
         })
     }
 
-    /// For [`Job::start_trainers`](crate::job::Job::start_trainers).
-    pub fn trainer_command(&self, horizon: &Path, is_disturbed: bool) -> Vec<OsString> {
+    /// The job of the run in `folder`. Only the disturbed run is sabotaged.
+    pub fn job(&self, folder: &Path, is_disturbed: bool) -> DrillJob {
         let mut command = match self.config() {
             Some(config) => self.model.command(config),
-            None => vec!["drill-trainer".into(), path_flag("horizon", horizon)],
+            None => {
+                vec!["drill-trainer".into(), path_flag("step_limit", &StepLimit::file_in(folder))]
+            }
         };
         command.extend([flag("seed", self.seed), flag("replay_memory", self.replay_memory)]);
         let period = self.saving_period_by_batches;
         command.extend(period.map(|steps| flag("saving_period_by_batches", steps)));
         let sabotage = self.faults.sabotage.filter(|_| is_disturbed);
         command.extend(sabotage.map(|sabotage| flag("sabotage", sabotage.name())));
-        command
+        if self.config().is_some() { DrillJob::Model(command) } else { DrillJob::Counting(command) }
     }
 }
 
-impl Model {
+impl ModelFlags {
     fn command(&self, config: &Path) -> Vec<OsString> {
-        let mut command = vec!["train".into(), path_flag("config", config), flag("log_period", 1)];
+        let mut command = vec!["train".into(), path_flag("config", config)];
         command.extend(self.train_data.iter().map(|file| path_flag("train_data", file)));
         command.extend(self.test_data.iter().map(|file| path_flag("test_data", file)));
         command.extend(self.label.iter().map(|column| flag("label", column)));

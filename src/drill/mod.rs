@@ -1,32 +1,40 @@
-//! `outrigger drill`: runs a job under faults and then without, and holds one against the other.
+//! `outrigger drill`: runs a job under faults and then without, and compares the two runs.
 
 mod flags;
 mod report;
-mod run;
 pub mod trainer;
 
-pub use flags::Flags;
+use outrigger_bench::drill::DrillRun;
+use outrigger_cluster::Failure;
+use outrigger_cluster::supervisor::SupervisorOptions;
+use outrigger_transport::Secret;
 
+use crate::job::LocalCommands;
 use crate::output::Output;
 use crate::scratch;
-use outrigger_cluster::Failure;
-use report::Report;
-use run::Run;
+pub use flags::Flags;
+use report::DrillReport;
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
-    let (plan, settings) = (flags.plan()?, flags.settings()?);
-    let report = Report { flags: &flags, plan: &plan, transport: settings.transport, output };
-    scratch::with_children("drill", |children, folder| {
+    let plan = flags.plan()?;
+    let commands = LocalCommands::new(flags.rdma_tcp, flags.reconnect_timeout)?;
+    let report = DrillReport { flags: &flags, plan: &plan, output };
+    let token = Secret::random_token();
+    let options = SupervisorOptions::for_helpers(flags.reconnect_timeout, Some(&token));
+    scratch::with_supervisor("drill", options, |supervisor, scratch| {
         report.begin()?;
-        let run = Run::start(children, &flags, &settings, folder.join("1"))?;
-        let mut disturbed = run.under_faults(&plan, |entry| report.fault(entry))?;
+        let folder = scratch.join("1");
+        let run = DrillRun::start(supervisor, &commands, &plan, flags.job(&folder, true), &folder)?;
+        let mut disturbed = run.under_faults(|record| report.fault(record))?;
 
         // A finding cuts the run short, and leaves nothing to compare.
         if !disturbed.audit.findings.is_empty() {
             return report.conclude(&disturbed, None);
         }
         report.begin_undisturbed(disturbed.audit.steps)?;
-        let run = Run::start(children, &flags, &settings, folder.join("2"))?;
+        let folder = scratch.join("2");
+        let run =
+            DrillRun::start(supervisor, &commands, &plan, flags.job(&folder, false), &folder)?;
         let undisturbed = run.undisturbed(disturbed.audit.steps)?;
         disturbed.audit.compare_counts(&undisturbed);
         report.conclude(&disturbed, undisturbed.digest.as_deref())

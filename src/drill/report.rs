@@ -4,39 +4,40 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use indicatif::DecimalBytes;
-use outrigger_bench::drill::{Audit, Entry, Kind, Plan, Tally};
-use outrigger_transport::{Severity, TransportKind};
+use outrigger_bench::drill::{
+    Audit, DisturbedRun, DrillPlan, FaultKind, FaultRecord, FaultSummary,
+};
+use outrigger_transport::Severity;
 
 use super::Flags;
-use super::run::Disturbed;
 use crate::colour::Colour;
 use crate::output::Output;
 use outrigger_cluster::Failure;
 
-pub struct Report<'a> {
+/// Prints a drill's progress and its result.
+pub struct DrillReport<'a> {
     pub flags: &'a Flags,
-    pub plan: &'a Plan,
-    pub transport: TransportKind,
+    pub plan: &'a DrillPlan,
     pub output: &'a Output,
 }
 
-impl Report<'_> {
+impl DrillReport<'_> {
     pub fn begin(&self) -> Result<(), Failure> {
-        let Plan { trainers, pservers, seed, .. } = self.plan;
+        let DrillPlan { trainers, pservers, seed, .. } = self.plan;
         let job = self.flags.config().map(|config| format!("{config:?}"));
         self.output.text(format_args!(
             "Drilling {} over {}. Trainers: {trainers}. Pservers: {pservers}. Seed: {seed}.",
             job.as_deref().unwrap_or("a job that counts every update"),
-            self.transport.to_string().to_uppercase()
+            self.flags.rdma_tcp.to_string().to_uppercase()
         ))?;
         self.heading("Run 1: under faults")?;
         self.columns("      time      step  time lost  fault")
     }
 
-    pub fn fault(&self, entry: &Entry) -> Result<(), Failure> {
-        let Entry { seconds, step, fault, .. } = entry;
+    pub fn fault(&self, record: &FaultRecord) -> Result<(), Failure> {
+        let FaultRecord { seconds, step, fault, .. } = record;
         let size = |bytes| format!(" (checkpoint: {})", DecimalBytes(bytes));
-        let (lost, size) = (time(entry.seconds_lost), entry.checkpoint_bytes.map(size));
+        let (lost, size) = (time(record.seconds_lost), record.checkpoint_bytes.map(size));
         let size = size.unwrap_or_default();
         self.output.text(format_args!("{seconds:8.2} s{step:10}{lost:>11}  {fault}{size}"))
     }
@@ -45,19 +46,19 @@ impl Report<'_> {
         self.heading(format_args!("Run 2: the same {steps} steps, undisturbed"))
     }
 
-    pub fn conclude(&self, run: &Disturbed, undisturbed: Option<&str>) -> Result<(), Failure> {
-        let Disturbed { audit, timeline, damage_reports } = run;
+    pub fn conclude(&self, run: &DisturbedRun, undisturbed: Option<&str>) -> Result<(), Failure> {
+        let DisturbedRun { audit, timeline, damage_reports } = run;
         let Audit { steps, sent, applied, lost, doubled, findings, digest, .. } = audit;
-        let tally = |&kind| (kind, Tally::of(kind, timeline));
-        let tallies: BTreeMap<_, _> = self.plan.kinds.iter().map(tally).collect();
-        let kills: usize = timeline.iter().map(|entry| entry.kills).sum();
-        let flips = Tally::of(Kind::Flip, timeline).fired;
+        let summary = |&kind| (kind, FaultSummary::of(kind, timeline));
+        let summaries: BTreeMap<_, _> = self.plan.kinds.iter().map(summary).collect();
+        let kills: usize = timeline.iter().map(|record| record.kills).sum();
+        let flips = FaultSummary::of(FaultKind::Flip, timeline).fired;
         let counted = if self.flags.config().is_some() { "samples" } else { "updates" };
         let identical = undisturbed.is_some() && digest.as_deref() == undisturbed;
-        let verdict = self.judge(audit, identical, &tallies);
+        let verdict = self.judge(audit, identical, &summaries);
 
         self.output.json(&serde_json::json!({
-            "transport": self.transport.to_string(),
+            "transport": self.flags.rdma_tcp.to_string(),
             "seed": self.plan.seed,
             "passed": verdict.is_ok(),
             "identical": identical,
@@ -73,11 +74,11 @@ impl Report<'_> {
             "lost": lost,
             "doubled": doubled,
             "findings": findings,
-            "faults": tallies,
+            "faults": summaries,
             "timeline": timeline,
         }))?;
 
-        self.tabulate(&tallies)?;
+        self.tabulate(&summaries)?;
         self.heading("Audit")?;
         let mut lines = vec![
             format!(
@@ -98,7 +99,7 @@ impl Report<'_> {
         &self,
         audit: &Audit,
         identical: bool,
-        tallies: &BTreeMap<Kind, Tally>,
+        summaries: &BTreeMap<FaultKind, FaultSummary>,
     ) -> Result<(), Failure> {
         let changed = (!identical).then_some("the bits differ from the undisturbed run's");
         if let Some(wrong) = audit.findings.first().map(String::as_str).or(changed) {
@@ -106,9 +107,9 @@ impl Report<'_> {
             return Err(Failure::new(Severity::Fatal, line));
         }
         let planned = self.plan.min_faults;
-        match tallies.iter().find(|(_, tally)| tally.fired < planned) {
+        match summaries.iter().find(|(_, summary)| summary.fired < planned) {
             None => Ok(()),
-            Some((kind, Tally { fired, .. })) => Err(Failure::new(
+            Some((kind, FaultSummary { fired, .. })) => Err(Failure::new(
                 Severity::Transient,
                 format_args!(
                     "the job ended with {fired} of {planned} planned faults of kind {} fired, so \
@@ -119,12 +120,13 @@ impl Report<'_> {
         }
     }
 
-    fn tabulate(&self, tallies: &BTreeMap<Kind, Tally>) -> Result<(), Failure> {
+    fn tabulate(&self, summaries: &BTreeMap<FaultKind, FaultSummary>) -> Result<(), Failure> {
         self.heading("Time lost")?;
         self.columns("   fault          fired     median       most")?;
-        tallies.iter().try_for_each(|(kind, tally)| {
-            let (median, most) = (time(tally.median_seconds_lost), time(tally.most_seconds_lost));
-            let (name, fired) = (kind.name(), tally.fired);
+        summaries.iter().try_for_each(|(kind, summary)| {
+            let (median, most) =
+                (time(summary.median_seconds_lost), time(summary.most_seconds_lost));
+            let (name, fired) = (kind.name(), summary.fired);
             self.output.text(format_args!("   {name:13}{fired:7}{median:>11}{most:>11}"))
         })
     }

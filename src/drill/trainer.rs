@@ -4,20 +4,20 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use clap::{Args, value_parser};
-use outrigger_bench::drill::{Horizon, Sabotage, Workload};
-use outrigger_pserver::{Client, ClientOptions, SERVICE};
+use outrigger_bench::drill::{Sabotage, StepLimit, Workload};
+use outrigger_pserver::{Client, ClientOptions, SERVICE, Stats};
 use outrigger_transport::Address;
 
 use crate::flags::Connection;
 use crate::output::Output;
-use outrigger_cluster::Failure;
+use outrigger_cluster::{Failure, events};
 
-/// Those that `train` has too mean the same.
+// A flag that `train` also has means the same here.
 #[derive(Args)]
 pub struct Flags {
     /// The file that says how far to go
     #[arg(long)]
-    horizon: PathBuf,
+    step_limit: PathBuf,
     #[arg(long)]
     sabotage: Option<Sabotage>,
     #[arg(long, required = true, value_delimiter = ',')]
@@ -52,12 +52,17 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     options.replay_memory = flags.replay_memory;
     let mut client = Client::connect(&options, &flags.connection.options(SERVICE)?)?;
 
-    let (mut horizon, path) = (Horizon::new(flags.horizon.clone()), flags.horizon);
+    let (mut step_limit, path) = (StepLimit::new(flags.step_limit.clone()), flags.step_limit);
     let includes = |step| {
-        let answer = horizon.includes(step, flags.connection.reconnect_timeout);
+        let answer = step_limit.includes(step, flags.connection.reconnect_timeout);
         answer.map_err(Failure::cannot(format_args!("learn the last step from {path:?}")))
     };
-    let audit = workload.run(&mut client, includes, |step| tracing::info!(step, "counting"))?;
+    let observe = |step, stats: Stats| {
+        if let Some(supervisor) = events::reporter() {
+            supervisor.step(step, stats.damaged_frames);
+        }
+    };
+    let audit = workload.run(&mut client, includes, observe)?;
     output.json(&audit)?;
     if audit.findings.is_empty() {
         client.goodbye();

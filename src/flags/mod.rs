@@ -15,9 +15,7 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{Command, Parser};
 use outrigger_cluster::Failure;
 pub use outrigger_cluster::config::values::{bytes, list, seconds};
-pub use outrigger_cluster::config::{
-    PSERVER_PORT, Shards, TOKEN_VARIABLE, every_address, interface_addresses, pserver_address,
-};
+pub use outrigger_cluster::config::{PSERVER_PORT, Shards, every_address, pserver_address};
 
 pub use data::{DataFlags, DialectFlags};
 pub use network::{Connection, Listener, MetricsFlags};

@@ -5,11 +5,12 @@ mod progress;
 
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use outrigger_cluster::Failure;
 use outrigger_cluster::config::RankConfig;
 use outrigger_cluster::metrics::{Metrics, TrainerMetrics};
+use outrigger_cluster::{Failure, disk_watchdog, events};
 use outrigger_pserver::{Client, default_replay_memory};
 use outrigger_trainer::{
     Event, History, MissingParameter, Options, Prepared, Progress, Recovery, Report, Trainer,
@@ -110,8 +111,8 @@ struct ClusterFlags {
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
-    exit_on_signals(output)?;
     let config = flags.rank_config();
+    exit_on_signal_or_hung_disk(config.listener.connection.reconnect_timeout, output.is_json())?;
     let network = config.network()?;
     let metrics = config.listener.serve_metrics(flags.metrics.metrics_port, &network)?;
     let options = flags.trainer_options(&config)?;
@@ -158,16 +159,18 @@ fn prepare_and_train(
     }
 }
 
-/// Exits at once on a signal. A trainer needs no cleanup, since it can resume after dying at any point.
-fn exit_on_signals(output: &Output) -> Result<(), Failure> {
-    let is_json = output.is_json();
-    let exit = move |signal| {
-        let failure = Failure::signal(signal).with_remedy("run the same command to carry on");
+/// Both cases end the process from another thread. A trainer needs no cleanup, since it can resume
+/// after dying at any point.
+fn exit_on_signal_or_hung_disk(reconnect_timeout: Duration, is_json: bool) -> Result<(), Failure> {
+    let exit = move |failure: Failure| {
         Output::new(is_json).failed(&failure);
         logging::last_line(&failure);
         signal_hook::low_level::exit(failure.status().into())
     };
-    Interrupt::catch_with(exit).map(drop)
+    Interrupt::catch_with(move |signal| {
+        exit(Failure::signal(signal).with_remedy("run the same command to carry on"))
+    })?;
+    disk_watchdog::start(reconnect_timeout, exit)
 }
 
 fn train(
@@ -185,7 +188,12 @@ fn train(
             record_metrics(trainer_metrics, event);
         }
         match event {
-            Event::Step(progress) => meter.record(progress),
+            Event::Step(progress) => {
+                if let Some(supervisor) = events::reporter() {
+                    supervisor.step(progress.step, 0);
+                }
+                meter.record(progress);
+            }
             Event::Tested { pass, metrics, .. } => {
                 tracing::info!("tested after pass {pass}: {}", figures(&metrics))
             }

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::watched::{self, Ending, eventually};
 
-const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/logistic.toml");
+pub const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/logistic.toml");
 /// Past the second checkpoint.
 const HELD_AT: [&str; 2] = ["step=120 ", "\"step\":120,"];
 

@@ -2,6 +2,7 @@
 
 mod children;
 mod job;
+mod liveness;
 mod logs;
 mod nodes;
 mod supervision;

@@ -33,29 +33,6 @@ fn a_killed_pserver_and_trainer_are_restarted_and_the_bits_stay() {
 }
 
 #[test]
-fn restarts_slow_down_and_end_at_the_limit_with_the_first_death() {
-    let job = Job::new();
-    let mut node = job.start_held("--num_trainers 2 --num_passes 100000 --max_restarts 2");
-    node.release();
-    let mut dead = Vec::new();
-    for signal in ["KILL", "TERM", "KILL"] {
-        let is_new = |id: &u32| !dead.contains(id);
-        let id = eventually("a restart", || job.processes("pserver-0").into_iter().find(is_new));
-        job.signal(signal, "pserver-0");
-        dead.push(id);
-    }
-    let ending = node.end();
-    ending.assert_failed(1, "error: pserver 0 on ");
-    ending.assert_failed(
-        1,
-        ": killed by SIGKILL, from outside or for lack of memory; it failed 3 time(s)",
-    );
-    assert_eq!(count(&ending, "restart 1 of at most 2 in 100ms"), 1);
-    assert_eq!(count(&ending, "restart 2 of at most 2 in 200ms"), 1);
-    assert_eq!(job.processes(""), [0; 0]);
-}
-
-#[test]
 fn wrong_input_is_not_tried_again() {
     let job = Job::new();
     job.write("data.csv", "age,label\n1,0\n2,1\n3\n");

@@ -1,4 +1,4 @@
-//! What a run came to, and how that compares with an undisturbed one.
+//! The result of a run, and how that compares with an undisturbed one.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 pub struct Audit {
     /// The steps taken, up to the first finding if there is one.
     pub steps: u64,
-    /// Each counted once, however often it was replayed.
+    /// The updates or samples that the ranks sent. Each counts once, however often it was replayed.
     pub sent: u64,
-    /// What the shards show.
+    /// The updates or samples that the shards applied.
     pub applied: u64,
     /// Sent and not applied.
     pub lost: u64,
@@ -40,11 +40,13 @@ impl Audit {
         Self { digest, ..ranks.first().cloned().unwrap_or_default() }
     }
 
-    /// Takes what the undisturbed run applied for what was sent, and adds any difference.
+    /// Compares the counts with an undisturbed run's, and records any difference as a finding.
     pub fn compare_counts(&mut self, undisturbed: &Self) {
         if !undisturbed.findings.is_empty() {
-            let findings = undisturbed.findings.iter();
-            return self.findings.extend(findings.map(|found| format!("with no faults, {found}")));
+            for finding in &undisturbed.findings {
+                self.findings.push(format!("with no faults, {finding}"));
+            }
+            return;
         }
         self.sent = undisturbed.applied;
         self.lost += self.sent.saturating_sub(self.applied);

@@ -4,7 +4,7 @@
 //! At each step a rank adds 1 to the next cell of its ring and a small integer to each shared one.
 //! Every pull is checked, so a wrong cell of a ring names the rank, the shard and the step.
 
-use super::Audit;
+use super::audit::Audit;
 use crate::hash::{hash, mix};
 
 const RING: u64 = 8;
@@ -12,6 +12,7 @@ const SHARED: usize = 4;
 /// A ring's cell goes back to 0 here, long before an `f32` would round it.
 const WRAP: u64 = 1 << 16;
 
+/// The layout of a counting table, which gives the right value of each cell at each version.
 pub struct Ledger {
     ranks: u64,
     shards: usize,
@@ -19,6 +20,7 @@ pub struct Ledger {
     page: Vec<Cell>,
 }
 
+/// One counter: a slot in one rank's own ring, or a counter that all ranks add to.
 #[derive(Clone, Copy)]
 enum Cell {
     Own { rank: u64, slot: u64 },
@@ -79,7 +81,7 @@ impl Ledger {
                     if found == right {
                         continue;
                     }
-                    let finding = match blame(cell, version, found - right) {
+                    let finding = match explain_excess(cell, version, found - right) {
                         Some((rank, step, times)) => {
                             lost = lost.max(u64::from(times == 0));
                             doubled = doubled.max(times.saturating_sub(1));
@@ -101,7 +103,7 @@ impl Ledger {
 }
 
 /// The rank and step of the last push to a cell, if applying it so many times explains the excess.
-fn blame(cell: Cell, version: u64, excess: f32) -> Option<(u64, u64, u64)> {
+fn explain_excess(cell: Cell, version: u64, excess: f32) -> Option<(u64, u64, u64)> {
     let Cell::Own { rank, slot } = cell else { return None };
     let step = slot + version.checked_sub(slot + 1)? / RING * RING;
     let times = 1.0 + excess / cell.increment(rank, step);
@@ -162,6 +164,6 @@ mod tests {
         let cell = Cell::Own { rank: 0, slot: 0 };
         assert_eq!(cell.share(0, 8 * 65_535), 65_535);
         assert_eq!(cell.increment(0, 8 * 65_535), -65_535.0);
-        assert_eq!(blame(cell, 8 * 65_535 + 1, 65_535.0), Some((0, 8 * 65_535, 0)));
+        assert_eq!(explain_excess(cell, 8 * 65_535 + 1, 65_535.0), Some((0, 8 * 65_535, 0)));
     }
 }

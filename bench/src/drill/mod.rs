@@ -1,20 +1,22 @@
-//! Puts a running job through seeded faults, and audits what comes of it.
+//! Puts a running job through seeded faults, and audits the result.
 //!
-//! A [`Director`] takes faults from a [`Plan`], deals them to the job's [`Processes`] and proxies,
-//! and times each in an [`Entry`]. The [`Workload`] is a job whose every update can be counted. It
-//! runs as far as its [`Horizon`], and ends in an [`Audit`].
+//! A [`DrillRun`] runs the job under the supervisor that `launch` uses. A fault injector takes faults
+//! from a [`DrillPlan`], applies them to the processes and proxies, and times each in a
+//! [`FaultRecord`]. The [`Workload`] is a job whose every update can be counted. It runs as far as
+//! its [`StepLimit`], and ends in an [`Audit`].
 
 mod audit;
-mod director;
-mod horizon;
+mod injector;
 mod ledger;
+mod run;
 mod schedule;
+mod step_limit;
 mod timeline;
 mod workload;
 
 pub use audit::Audit;
-pub use director::{Director, Killed, Processes};
-pub use horizon::Horizon;
-pub use schedule::{Kind, Plan, Process};
-pub use timeline::{Entry, Tally};
+pub use run::{DisturbedRun, DrillJob, DrillRun};
+pub use schedule::{DrillPlan, FaultKind};
+pub use step_limit::StepLimit;
+pub use timeline::{FaultRecord, FaultSummary};
 pub use workload::{Sabotage, Workload};

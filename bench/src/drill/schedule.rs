@@ -1,9 +1,9 @@
 //! Turns a seed into an endless list of faults. No I/O, no clock.
 
-use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use outrigger_cluster::Process;
 use serde::{Serialize, Serializer};
 
 use crate::hash::hash;
@@ -11,16 +11,16 @@ use crate::proxy::{Direction, NetworkFault};
 
 /// How long after a fault the next of its burst may come: about as long as a recovery takes.
 const BURST_GAP_MICROS: u64 = 200_000;
-/// How far ahead a flip or a cut may lie.
+/// A flip or a cut hits one of the next this many bytes.
 const FARTHEST_BYTE: u64 = 128 << 10;
 const LONGEST_DELAY_MILLIS: u64 = 20;
 
 /// A kind of fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum FaultKind {
     /// SIGKILL to any process or set of them, and a restart at once.
     Kill,
-    /// The same to one pserver alone.
+    /// SIGKILL to one pserver alone, and a restart at once.
     KillPserver,
     /// SIGSTOP to a process, and later SIGCONT.
     Stop,
@@ -34,7 +34,7 @@ pub enum Kind {
     Swallow,
 }
 
-impl Kind {
+impl FaultKind {
     /// Every kind.
     pub const ALL: [Self; 7] = [
         Self::Kill,
@@ -46,12 +46,12 @@ impl Kind {
         Self::Swallow,
     ];
 
-    /// Whether it takes a proxy, and so TCP.
+    /// Whether the fault is applied by a proxy, which carries only TCP.
     pub fn needs_proxy(self) -> bool {
         !matches!(self, Self::Kill | Self::KillPserver | Self::Stop)
     }
 
-    /// As flags and reports spell it.
+    /// The kind's name in options and reports.
     pub fn name(self) -> &'static str {
         match self {
             Self::Kill => "kill",
@@ -65,7 +65,7 @@ impl Kind {
     }
 }
 
-impl FromStr for Kind {
+impl FromStr for FaultKind {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -74,45 +74,27 @@ impl FromStr for Kind {
     }
 }
 
-impl Serialize for Kind {
+impl Serialize for FaultKind {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(self.name())
     }
 }
 
-/// One of a job's processes, through all its restarts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Process {
-    /// The pserver that holds the shard of this number.
-    Pserver(usize),
-    /// The trainer of this rank.
-    Trainer(usize),
-}
-
-impl fmt::Display for Process {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Pserver(index) => write!(f, "pserver {index}"),
-            Self::Trainer(rank) => write!(f, "trainer {rank}"),
-        }
-    }
-}
-
-/// Which faults to deal, and at what pace. They come in bursts, so that some strike a job that is
-/// still recovering; between bursts it recovers, so that it advances on a machine of any speed.
+/// Which faults to inject, and at what pace. They come in bursts, so that some strike a job that is
+/// still recovering. Between bursts the job recovers, so that it advances on a machine of any speed.
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub struct DrillPlan {
     /// Decides the faults, their order, their victims and the pauses.
     pub seed: u64,
-    /// At least one. They come equally often.
-    pub kinds: Vec<Kind>,
-    /// At least one.
+    /// The kinds of fault, at least one. They come equally often.
+    pub kinds: Vec<FaultKind>,
+    /// The number of pservers, at least one.
     pub pservers: usize,
-    /// At least one.
+    /// The number of trainers, at least one.
     pub trainers: usize,
-    /// How long to go on.
+    /// How long the faults go on.
     pub duration: Duration,
-    /// Go on beyond that until each kind has fired this often.
+    /// The faults go on beyond `duration` until each kind has fired this often.
     pub min_faults: u64,
     /// The most faults in a burst, at least one.
     pub burst: u64,
@@ -120,42 +102,49 @@ pub struct Plan {
     pub pause: Duration,
     /// The longest that a stop, a delay or a swallow lasts.
     pub outage: Duration,
+    /// The faults are held back until every pserver's checkpoint is this large.
+    pub min_checkpoint_bytes: Option<u64>,
 }
 
+/// One fault, with its victims and its duration.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fault {
     Kill(Vec<Process>),
     Stop { process: Process, lasts: Duration },
-    Network { shard: usize, harm: NetworkFault, lasts: Option<Duration> },
+    Network { shard: usize, fault: NetworkFault, lasts: Option<Duration> },
 }
 
+/// A fault, and the pause that comes before it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Cue {
-    pub kind: Kind,
+pub struct ScheduledFault {
+    pub kind: FaultKind,
     pub fault: Fault,
-    /// If so, `pause` counts from the job's recovery, and otherwise from the fault before.
+    /// Whether this is the first fault of a burst. Its `pause` then counts from the job's recovery,
+    /// and otherwise from the previous fault.
     pub opens_burst: bool,
     pub pause: Duration,
 }
 
+/// Generates a plan's faults, one after another.
 pub struct Schedule {
-    plan: Plan,
+    plan: DrillPlan,
+    /// How many random numbers have been drawn.
     draws: u64,
-    /// The kinds yet to come in this round.
-    deck: Vec<Kind>,
+    /// The kinds that are yet to come in this round. Each round has every kind once.
+    remaining_kinds: Vec<FaultKind>,
     left_in_burst: u64,
 }
 
 impl Schedule {
-    pub fn new(plan: Plan) -> Self {
-        Self { plan, draws: 0, deck: Vec::new(), left_in_burst: 0 }
+    pub fn new(plan: DrillPlan) -> Self {
+        Self { plan, draws: 0, remaining_kinds: Vec::new(), left_in_burst: 0 }
     }
 
-    pub fn plan(&self) -> &Plan {
+    pub fn plan(&self) -> &DrillPlan {
         &self.plan
     }
 
-    pub fn draw(&mut self) -> Cue {
+    pub fn next_fault(&mut self) -> ScheduledFault {
         let opens_burst = self.left_in_burst == 0;
         let pause = if opens_burst {
             self.left_in_burst = 1 + self.below(self.plan.burst);
@@ -164,30 +153,32 @@ impl Schedule {
             Duration::from_micros(self.any_scale(BURST_GAP_MICROS))
         };
         self.left_in_burst -= 1;
-        if self.deck.is_empty() {
-            self.deck.clone_from(&self.plan.kinds);
+        if self.remaining_kinds.is_empty() {
+            self.remaining_kinds.clone_from(&self.plan.kinds);
         }
-        let card = self.below(self.deck.len() as u64);
-        let kind = self.deck.swap_remove(card as usize);
-        Cue { kind, fault: self.fault(kind), opens_burst, pause }
+        let index = self.below(self.remaining_kinds.len() as u64);
+        let kind = self.remaining_kinds.swap_remove(index as usize);
+        ScheduledFault { kind, fault: self.fault(kind), opens_burst, pause }
     }
 
-    fn fault(&mut self, kind: Kind) -> Fault {
+    fn fault(&mut self, kind: FaultKind) -> Fault {
         let shard = self.below(self.plan.pservers as u64) as usize;
         let direction = [Direction::ToServer, Direction::ToClient][self.below(2) as usize];
         let (after, lasts) = (self.any_scale(FARTHEST_BYTE), self.part_of(self.plan.outage));
-        let once = |harm| Fault::Network { shard, harm, lasts: None };
-        let lasting = |harm| Fault::Network { shard, harm, lasts: Some(lasts) };
+        let once = |fault| Fault::Network { shard, fault, lasts: None };
+        let lasting = |fault| Fault::Network { shard, fault, lasts: Some(lasts) };
         match kind {
-            Kind::Kill => Fault::Kill(self.victims()),
-            Kind::KillPserver => Fault::Kill(vec![Process::Pserver(shard)]),
-            Kind::Stop => Fault::Stop { process: self.victim(), lasts },
-            Kind::Flip => once(NetworkFault::Flip { direction, after, bit: self.below(8) as u8 }),
-            Kind::Cut => once(NetworkFault::Cut { direction, after }),
-            Kind::Delay => lasting(NetworkFault::Delay(Duration::from_millis(
+            FaultKind::Kill => Fault::Kill(self.victims()),
+            FaultKind::KillPserver => Fault::Kill(vec![Process::Pserver(shard)]),
+            FaultKind::Stop => Fault::Stop { process: self.victim(), lasts },
+            FaultKind::Flip => {
+                once(NetworkFault::Flip { direction, after, bit: self.below(8) as u8 })
+            }
+            FaultKind::Cut => once(NetworkFault::Cut { direction, after }),
+            FaultKind::Delay => lasting(NetworkFault::Delay(Duration::from_millis(
                 1 + self.below(LONGEST_DELAY_MILLIS),
             ))),
-            Kind::Swallow => lasting(NetworkFault::Swallow),
+            FaultKind::Swallow => lasting(NetworkFault::Swallow),
         }
     }
 
@@ -212,17 +203,19 @@ impl Schedule {
         victims
     }
 
+    /// A random number below `bound`.
     fn below(&mut self, bound: u64) -> u64 {
         self.draws += 1;
         hash([self.plan.seed, self.draws]) % bound
     }
 
-    /// From a thousandth of `whole` to all of it.
+    /// A random duration, from a thousandth of `whole` to all of it.
     fn part_of(&mut self, whole: Duration) -> Duration {
         whole / 1000 * (1 + self.below(1000) as u32)
     }
 
-    /// Each order of magnitude is as likely, so that a header is hit as well as a long body.
+    /// A random number below `bound`. Each order of magnitude is equally likely,
+    /// so that a header is hit as well as a long body.
     fn any_scale(&mut self, bound: u64) -> u64 {
         let halvings = self.below(bound.ilog2().into());
         self.below(bound >> halvings)
@@ -233,11 +226,11 @@ impl Schedule {
 mod tests {
     use super::*;
 
-    fn cues(seed: u64, count: usize) -> Vec<Cue> {
+    fn faults(seed: u64, count: usize) -> Vec<ScheduledFault> {
         let second = Duration::from_secs(1);
-        let mut schedule = Schedule::new(Plan {
+        let mut schedule = Schedule::new(DrillPlan {
             seed,
-            kinds: Kind::ALL.into(),
+            kinds: FaultKind::ALL.into(),
             pservers: 2,
             trainers: 2,
             duration: second,
@@ -245,28 +238,33 @@ mod tests {
             burst: 3,
             pause: second,
             outage: second,
+            min_checkpoint_bytes: None,
         });
-        (0..count).map(|_| schedule.draw()).collect()
+        (0..count).map(|_| schedule.next_fault()).collect()
     }
 
     #[test]
     fn the_seed_decides_the_faults() {
-        assert_eq!(cues(7, 50), cues(7, 50));
-        assert_ne!(cues(7, 50), cues(8, 50));
+        assert_eq!(faults(7, 50), faults(7, 50));
+        assert_ne!(faults(7, 50), faults(8, 50));
     }
 
     #[test]
     fn each_round_has_every_kind_and_kills_reach_every_set_of_processes() {
-        let (cues, mut sets) = (cues(1, 7 * 400), Vec::new());
-        for round in cues.chunks(7) {
-            assert!(Kind::ALL.iter().all(|&kind| round.iter().any(|cue| cue.kind == kind)));
+        let (faults, mut sets) = (faults(1, 7 * 400), Vec::new());
+        for round in faults.chunks(7) {
+            assert!(
+                FaultKind::ALL
+                    .iter()
+                    .all(|&kind| round.iter().any(|scheduled| scheduled.kind == kind))
+            );
         }
-        for cue in cues.iter().filter(|cue| cue.kind == Kind::Kill) {
-            if !sets.contains(&&cue.fault) {
-                sets.push(&cue.fault);
+        for scheduled in faults.iter().filter(|scheduled| scheduled.kind == FaultKind::Kill) {
+            if !sets.contains(&&scheduled.fault) {
+                sets.push(&scheduled.fault);
             }
         }
         assert_eq!(sets.len(), 15);
-        assert_eq!(cues.chunk_by(|_, next| !next.opens_burst).map(<[_]>::len).max(), Some(3));
+        assert_eq!(faults.chunk_by(|_, next| !next.opens_burst).map(<[_]>::len).max(), Some(3));
     }
 }

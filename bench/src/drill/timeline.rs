@@ -4,89 +4,101 @@ use std::time::Instant;
 
 use serde::Serialize;
 
-use super::Kind;
+use super::schedule::FaultKind;
 
-/// A rank can still push the step that it has pulled for. Only the one after shows a recovery.
+/// After a fault, a rank can still push the step that it has already pulled for. Only the step after
+/// that one proves a recovery.
 const PROOF_STEPS: u64 = 2;
 
 /// A fault that fired.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct Entry {
-    /// When, from the start of the faults.
+pub struct FaultRecord {
+    /// When the fault fired, counted from the start of the faults.
     pub seconds: f64,
-    /// Its kind.
-    pub kind: Kind,
+    /// The fault's kind.
+    pub kind: FaultKind,
     /// What was done, in words.
     pub fault: String,
-    /// The processes that it killed.
+    /// The number of processes that the fault killed.
     pub kills: usize,
-    /// The largest of the newest checkpoints of the pservers that it killed.
+    /// The size of a killed pserver's newest checkpoint; the largest, if several were killed.
     pub checkpoint_bytes: Option<u64>,
     /// The furthest step that a rank had reached.
     pub step: u64,
-    /// Until every rank had taken a whole step beyond its furthest. `None` if the job ended first.
+    /// The time until every rank had taken a whole step beyond its furthest one. `None` if the job
+    /// ended first.
     pub seconds_lost: Option<f64>,
 }
 
-impl Entry {
-    pub(super) fn new(kind: Kind, fault: String) -> Self {
-        let (seconds, kills, step) = Default::default();
-        Self { seconds, kind, fault, kills, checkpoint_bytes: None, step, seconds_lost: None }
+impl FaultRecord {
+    pub(super) fn new(kind: FaultKind, fault: String) -> Self {
+        Self {
+            seconds: 0.0,
+            kind,
+            fault,
+            kills: 0,
+            checkpoint_bytes: None,
+            step: 0,
+            seconds_lost: None,
+        }
     }
 }
 
-/// The faults of one kind.
+/// How many faults of one kind fired, and how much time they cost.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
-pub struct Tally {
+pub struct FaultSummary {
     /// How many fired.
     pub fired: u64,
-    /// The median of their [`Entry::seconds_lost`].
+    /// The median of their [`FaultRecord::seconds_lost`].
     pub median_seconds_lost: Option<f64>,
-    /// The largest.
+    /// The largest of their [`FaultRecord::seconds_lost`].
     pub most_seconds_lost: Option<f64>,
 }
 
-impl Tally {
-    /// Sums up the entries of this kind.
-    pub fn of(kind: Kind, entries: &[Entry]) -> Self {
-        let entries = || entries.iter().filter(|entry| entry.kind == kind);
-        let mut lost: Vec<_> = entries().filter_map(|entry| entry.seconds_lost).collect();
+impl FaultSummary {
+    /// Sums up the records of this kind.
+    pub fn of(kind: FaultKind, records: &[FaultRecord]) -> Self {
+        let records = || records.iter().filter(|record| record.kind == kind);
+        let mut lost: Vec<_> = records().filter_map(|record| record.seconds_lost).collect();
         lost.sort_by(f64::total_cmp);
         Self {
-            fired: entries().count() as u64,
+            fired: records().count() as u64,
             median_seconds_lost: lost.get(lost.len() / 2).copied(),
             most_seconds_lost: lost.last().copied(),
         }
     }
 }
 
+/// The faults that have fired, and the steps by which their recoveries are timed.
 pub struct Timeline {
-    /// By rank. Zero for one that has reported none.
+    /// Each rank's furthest step. Zero for a rank that has reported none.
     furthest: Vec<u64>,
-    open: Vec<Open>,
-    closed: Vec<Entry>,
+    open: Vec<OpenFault>,
+    recovered: Vec<FaultRecord>,
 }
 
-struct Open {
-    entry: Entry,
+/// A fault from which the job has not yet recovered.
+struct OpenFault {
+    record: FaultRecord,
     fired: Instant,
-    /// When it had surely taken effect. Steps taken before may still be on their way here.
+    /// When the fault had surely taken effect. Reports of earlier steps may still arrive.
     in_effect: Instant,
+    /// Each rank's furthest step before the fault took effect.
     furthest: Vec<u64>,
-    /// When the last rank so far got past.
+    /// The time of the latest step that counts towards the recovery.
     passed: Instant,
 }
 
 impl Timeline {
     pub fn new(ranks: usize) -> Self {
-        Self { furthest: vec![0; ranks], open: Vec::new(), closed: Vec::new() }
+        Self { furthest: vec![0; ranks], open: Vec::new(), recovered: Vec::new() }
     }
 
-    pub fn add(&mut self, entry: Entry, fired: Instant, in_effect: Instant) {
+    pub fn add(&mut self, record: FaultRecord, fired: Instant, in_effect: Instant) {
         let furthest = self.furthest.clone();
-        self.open.push(Open { entry, fired, in_effect, furthest, passed: in_effect });
+        self.open.push(OpenFault { record, fired, in_effect, furthest, passed: in_effect });
     }
 
     /// `at` is when the rank took the step, which may be well before now.
@@ -100,38 +112,39 @@ impl Timeline {
                 open.passed = open.passed.max(at);
             }
         }
-        let is_over = |open: &mut Open| {
+        let is_over = |open: &mut OpenFault| {
             self.furthest.iter().enumerate().all(|(rank, &step)| step >= open.goal(rank))
         };
-        self.closed.extend(self.open.extract_if(.., is_over).map(|open| open.close(true)));
+        self.recovered.extend(self.open.extract_if(.., is_over).map(|open| open.close(true)));
     }
 
     pub fn has_recovered(&self) -> bool {
         self.open.is_empty()
     }
 
-    /// In the order of their recoveries.
-    pub fn closed(&self) -> &[Entry] {
-        &self.closed
+    /// The faults that the job has recovered from, in the order of those recoveries.
+    pub fn recovered(&self) -> &[FaultRecord] {
+        &self.recovered
     }
 
-    pub fn finish(mut self) -> Vec<Entry> {
-        self.closed.extend(self.open.into_iter().map(|open| open.close(false)));
-        self.closed
+    pub fn finish(mut self) -> Vec<FaultRecord> {
+        self.recovered.extend(self.open.into_iter().map(|open| open.close(false)));
+        self.recovered
     }
 }
 
-impl Open {
-    /// A rank with no data reports no step, and is not waited for.
+impl OpenFault {
+    /// The step that proves a rank's recovery. A rank with no data reports no step, and is not
+    /// waited for.
     fn goal(&self, rank: usize) -> u64 {
         if self.furthest[rank] == 0 { 0 } else { self.furthest[rank].saturating_add(PROOF_STEPS) }
     }
 
-    fn close(self, has_recovered: bool) -> Entry {
-        Entry {
+    fn close(self, has_recovered: bool) -> FaultRecord {
+        FaultRecord {
             step: self.furthest.into_iter().max().unwrap_or(0),
             seconds_lost: has_recovered.then(|| (self.passed - self.fired).as_secs_f64()),
-            ..self.entry
+            ..self.record
         }
     }
 }
@@ -148,7 +161,7 @@ mod tests {
         let at = |seconds| start + Duration::from_secs(seconds);
         timeline.note_step(0, 10, at(0));
         timeline.note_step(1, 10, at(0));
-        timeline.add(Entry::new(Kind::Kill, String::new()), at(2), at(3));
+        timeline.add(FaultRecord::new(FaultKind::Kill, String::new()), at(2), at(3));
         let before_the_kill = [(0, 12, 1), (1, 12, 3)];
         for (rank, step, time) in
             before_the_kill.into_iter().chain([(0, 13, 4), (1, 5, 5), (1, 13, 6), (1, 14, 9)])
@@ -157,9 +170,10 @@ mod tests {
             assert!(!timeline.has_recovered());
         }
         timeline.note_step(0, 14, at(8));
-        timeline.add(Entry::new(Kind::Cut, String::new()), at(10), at(10));
-        let entries = timeline.finish();
-        let found: Vec<_> = entries.iter().map(|entry| (entry.step, entry.seconds_lost)).collect();
+        timeline.add(FaultRecord::new(FaultKind::Cut, String::new()), at(10), at(10));
+        let records = timeline.finish();
+        let found: Vec<_> =
+            records.iter().map(|record| (record.step, record.seconds_lost)).collect();
         assert_eq!(found, [(12, Some(7.0)), (14, None)]);
     }
 }

@@ -6,10 +6,11 @@
 use std::str::FromStr;
 
 use outrigger_pserver::{
-    Client, Error, Gradient, Init, Job, Keys, Optimizer, Period, Pulled, Resume, Shape, Table, Want,
+    Client, Error, Gradient, Init, Job, Keys, Optimizer, Period, Pulled, Resume, Shape, Stats,
+    Table, Want,
 };
 
-use super::Audit;
+use super::audit::Audit;
 use super::ledger::Ledger;
 use crate::hash::{hash, mix};
 
@@ -18,7 +19,7 @@ const SPARSE_LEDGER: usize = 1;
 const DENSE: usize = 2;
 const SPARSE: usize = 3;
 
-/// Enough that a shard's share takes several reads.
+/// Large enough that a shard's part of the dense table takes several reads from a socket.
 const DENSE_LEN: u64 = 32 << 10;
 const ROWS: u64 = 4096;
 const WIDTH: usize = 8;
@@ -28,16 +29,16 @@ const SABOTAGED_STEP: u64 = 20;
 /// A wrong push made on purpose, by the last rank at step 20, to show that the audit notices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sabotage {
-    /// It adds nothing to the ledgers.
+    /// The push adds nothing to the ledgers.
     Drop,
-    /// It adds to them twice.
+    /// The push adds to the ledgers twice.
     Double,
     /// The ledgers are right, and one real gradient is not.
     Nudge,
 }
 
 impl Sabotage {
-    /// As flags spell it.
+    /// The sabotage's name in options.
     pub fn name(self) -> &'static str {
         match self {
             Self::Drop => "drop",
@@ -57,7 +58,7 @@ impl FromStr for Sabotage {
     }
 }
 
-/// What each rank of the job runs.
+/// The drill's own job, which each rank runs in place of a model.
 pub struct Workload {
     job: Job,
     ledger: Ledger,
@@ -66,7 +67,7 @@ pub struct Workload {
 }
 
 /// What a rank has pulled for one step.
-struct View {
+struct PulledStep {
     audit: Audit,
     /// A hash of the real tables' bits, in this pull and all before it. It is the rank's state.
     history: u64,
@@ -104,15 +105,15 @@ impl Workload {
         Self { job, ledger_keys: ledger.keys(), ledger, sabotage }
     }
 
-    /// Sees the job through as the client's rank, or returns at the first pull with a finding.
+    /// Runs the job to its end as the client's rank, or returns at the first pull with a finding.
     ///
     /// `includes` says whether a step, from 0, is part of the job, and must tell every rank the same.
-    /// `observe` gets the number of steps after each push.
+    /// After each push, `observe` gets the number of steps and the client's counters.
     pub fn run<E: From<Error>>(
         &self,
         client: &mut Client,
         mut includes: impl FnMut(u64) -> Result<bool, E>,
-        mut observe: impl FnMut(u64),
+        mut observe: impl FnMut(u64, Stats),
     ) -> Result<Audit, E> {
         let (mut step, mut history) = position(&client.join(&self.job)?)?;
         loop {
@@ -124,7 +125,7 @@ impl Workload {
                 Ok(Some(audit)) => return Ok(audit),
                 Ok(None) => {
                     step += 1;
-                    observe(step);
+                    observe(step, client.stats());
                 }
                 Err(Error::StartOver) => (step, history) = position(&client.resume()?)?,
                 Err(error) => return Err(error.into()),
@@ -132,31 +133,32 @@ impl Workload {
         }
     }
 
-    /// Gives an audit only if it has a finding.
+    /// Pulls and pushes one step. Returns an audit only if the pull shows something wrong.
     fn take_step(
         &self,
         client: &mut Client,
         step: u64,
         history: &mut u64,
     ) -> Result<Option<Audit>, Error> {
-        let view = self.look(client, step, *history)?;
-        if !view.audit.findings.is_empty() {
-            return Ok(Some(view.audit));
+        let pulled_step = self.pull_and_check(client, step, *history)?;
+        if !pulled_step.audit.findings.is_empty() {
+            return Ok(Some(pulled_step.audit));
         }
-        *history = view.history;
+        *history = pulled_step.history;
         let is_saboteur = step == SABOTAGED_STEP && client.rank() + 1 == self.job.trainers;
         let sabotage = self.sabotage.filter(|_| is_saboteur);
         let gradients = [
             self.ledger_gradients(client, step, sabotage)?,
-            real_gradients(client, view, sabotage)?,
+            real_gradients(client, pulled_step, sabotage)?,
         ];
         client.push(gradients.concat(), 1, || history.to_le_bytes().into())?;
         Ok(None)
     }
 
+    /// Finishes the job, and hashes the final weights.
     fn conclude(&self, client: &mut Client, steps: u64, history: u64) -> Result<Audit, Error> {
         client.finish(|| history.to_le_bytes().into())?;
-        let View { mut audit, history, .. } = self.look(client, steps, history)?;
+        let PulledStep { mut audit, history, .. } = self.pull_and_check(client, steps, history)?;
         let mut digest = blake3::Hasher::new();
         digest.update(&history.to_le_bytes());
         let mut after = None;
@@ -172,8 +174,13 @@ impl Workload {
         Ok(audit)
     }
 
-    /// Pulls, and checks what came.
-    fn look(&self, client: &mut Client, step: u64, history: u64) -> Result<View, Error> {
+    /// Pulls all four tables, and checks the ledgers.
+    fn pull_and_check(
+        &self,
+        client: &mut Client,
+        step: u64,
+        history: u64,
+    ) -> Result<PulledStep, Error> {
         let key = |index| mix(hash([client.rank().into(), step, index]) % ROWS);
         let batch = client.route(&(0..BATCH_KEYS).map(key).collect::<Vec<_>>())?;
         let cells = client.route(&self.ledger_keys)?;
@@ -194,7 +201,7 @@ impl Workload {
         let rows = in_given_order(values(SPARSE), &batch, WIDTH);
         let bits = values(DENSE).iter().chain(&rows).map(|weight| weight.to_bits().into());
         let history = hash([history, client.rank().into()].into_iter().chain(bits));
-        Ok(View { audit, history, batch, pulled })
+        Ok(PulledStep { audit, history, batch, pulled })
     }
 
     fn ledger_gradients(
@@ -228,7 +235,7 @@ impl Workload {
 /// Each weight is drawn towards noise, whose magnitudes differ so that a sum's order shows in it.
 fn real_gradients(
     client: &Client,
-    View { history, batch, pulled, .. }: View,
+    PulledStep { history, batch, pulled, .. }: PulledStep,
     sabotage: Option<Sabotage>,
 ) -> Result<[Gradient; 2], Error> {
     let gradient = |(weight, name): (&f32, u64)| {
@@ -252,7 +259,7 @@ fn in_given_order(rows: &[f32], keys: &Keys, width: usize) -> Vec<f32> {
     keys.slots().iter().flat_map(|&slot| &rows[slot as usize * width..][..width]).copied().collect()
 }
 
-/// The step and the history to go on from.
+/// The step, and the hash of earlier pulls, with which a rank resumes.
 fn position(resume: &Resume) -> Result<(u64, u64), Error> {
     match (resume.step, <[u8; 8]>::try_from(&resume.state[..])) {
         (0, _) => Ok((0, 0)),

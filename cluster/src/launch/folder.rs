@@ -4,11 +4,13 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{self, Path};
 
-use outrigger_cluster::Failure;
+use super::settings::SAVE_DIR;
+use crate::failure::Failure;
 
 const LOCK_NAME: &str = "launch.lock";
 
-/// Checkpoints will lie below it, and a pserver syncs only the folders that it makes itself.
+/// Creates a folder durably. Checkpoints will lie below it, and a pserver syncs only the folders
+/// that it makes itself.
 pub fn create(folder: &Path) -> io::Result<()> {
     let folder = path::absolute(folder)?;
     let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
@@ -24,7 +26,7 @@ pub fn lock(folder: &Path) -> Result<Option<File>, Failure> {
     let Ok(file) = created else { return Ok(None) };
     match file.try_lock() {
         Err(TryLockError::WouldBlock) => Err(Failure::usage(format_args!(
-            "{folder:?} is in use by another launch; stop that one, or choose another --save_dir"
+            "{folder:?} is in use by another launch; stop that one, or choose another {SAVE_DIR}"
         ))),
         _ => Ok(Some(file)),
     }

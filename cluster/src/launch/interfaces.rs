@@ -6,45 +6,53 @@ use std::ops::Range;
 
 use outrigger_transport::Address;
 
-use crate::flags::{self, Listener};
-use outrigger_cluster::Failure;
+use super::settings::PORT;
+use crate::config::{self, Listener};
+use crate::failure::Failure;
 
-/// Below the ports of outgoing connections, one of which could take a dead pserver's.
+/// Pservers get ports from this range. It lies below the ports of outgoing connections, which could
+/// otherwise take a dead pserver's port before its restart.
 const FREE_PORTS: Range<u16> = 10_000..32_000;
 const ATTEMPTS: usize = 100;
 
+/// The IP addresses of this host.
 pub struct Interfaces {
     all: Vec<IpAddr>,
-    /// The addresses of `--nics` or `--host`. Empty if they leave the choice open.
+    /// The addresses on which the user wants to listen. Empty if the user leaves that open.
     pub chosen: Vec<IpAddr>,
-    /// Whether those flags go beyond loopback.
-    pub are_open: bool,
+    /// Whether the user wants to listen beyond loopback.
+    pub go_beyond_loopback: bool,
 }
 
 impl Interfaces {
     pub fn find(listener: &Listener) -> Result<Self, Failure> {
         let all = if_addrs::get_if_addrs().map_err(Failure::cannot("list network interfaces"))?;
         let mut chosen = match (&listener.nics, &listener.host) {
-            (Some(nics), _) => flags::interface_addresses(nics)?,
+            (Some(nics), _) => config::interface_addresses(nics)?,
             (None, Some(host)) => resolve(host).into_iter().take(1).collect(),
             (None, None) => Vec::new(),
         };
-        let are_open = !chosen.iter().all(IpAddr::is_loopback);
+        let go_beyond_loopback = !chosen.iter().all(IpAddr::is_loopback);
         chosen.retain(|address| !address.is_unspecified());
-        Ok(Self { all: all.iter().map(if_addrs::Interface::ip).collect(), chosen, are_open })
+        Ok(Self {
+            all: all.iter().map(if_addrs::Interface::ip).collect(),
+            chosen,
+            go_beyond_loopback,
+        })
     }
 
-    /// The address of `host` that is ours, and a chosen one before others.
+    /// The address of `host` that belongs to this host, if any. A chosen address is preferred.
     pub fn address_for(&self, host: &str) -> Option<IpAddr> {
         let own = resolve(host).into_iter().filter(|it| it.is_loopback() || self.all.contains(it));
         own.min_by_key(|address| !self.chosen.contains(address))
     }
 
-    pub fn hold(&self, host: &str) -> bool {
+    /// Whether the name `host` means this host.
+    pub fn is_own(&self, host: &str) -> bool {
         self.address_for(host).is_some()
     }
 
-    /// The indices of the hosts that are this one: those at a chosen address, if any is.
+    /// The indices of the names that mean this host. If some are at a chosen address, only those count.
     pub fn own_among(&self, hosts: &[&str]) -> Vec<usize> {
         let addresses = hosts.iter().map(|host| self.address_for(host)).enumerate();
         let mut own: Vec<_> =
@@ -56,7 +64,7 @@ impl Interfaces {
     }
 
     /// Where to listen, so that other hosts reach this one as `host`.
-    pub fn listen_for(&self, host: &str) -> Option<IpAddr> {
+    pub fn listen_address_for(&self, host: &str) -> Option<IpAddr> {
         // Debian maps a host's own name to 127.0.1.1, which hides the address that others use.
         let is_hidden = |address: IpAddr| address.is_loopback() && !is_loopback(host);
         self.address_for(host)
@@ -64,7 +72,7 @@ impl Interfaces {
     }
 }
 
-/// Whether it is loopback on every host, whatever their resolvers say.
+/// Whether the name means loopback on every host, whatever their resolvers say.
 pub fn is_loopback(host: &str) -> bool {
     host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
@@ -79,12 +87,12 @@ pub fn free_ports(host: IpAddr, count: usize) -> Result<u16, Failure> {
     };
     (0..ATTEMPTS).map(candidate).find(are_free).ok_or_else(|| {
         Failure::usage(format_args!(
-            "found no {count} free port(s) in a row on {host}; give --port"
+            "found no {count} free port(s) in a row on {host}; give {PORT}"
         ))
     })
 }
 
-/// Nothing if the name is unknown.
+/// The addresses of a name. Empty if the name is unknown.
 fn resolve(host: &str) -> Vec<IpAddr> {
     let found = Address::parse_with_default_port(host, 0).ok().and_then(|it| it.resolve().ok());
     found.into_iter().flatten().map(|address| address.ip()).collect()

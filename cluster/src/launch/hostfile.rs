@@ -8,17 +8,20 @@ use std::path::Path;
 use outrigger_text::Malformed;
 use outrigger_transport::Address;
 
-use crate::launch::MAX_COUNT;
-use outrigger_cluster::Failure;
+use super::settings::{HOSTFILE, PORT};
+use crate::config::MAX_COUNT;
+use crate::failure::Failure;
 
 const MAX_BYTES: u64 = 16 << 20;
+/// Open MPI's names for the number of a host's slots.
 const SLOTS: [&str; 3] = ["slots", "count", "cpu"];
-/// These give the slots of a line that has no other count.
+/// Open MPI's names for the limit on a host's slots, which counts if the line has none of `SLOTS`.
 const MOST_SLOTS: [&str; 6] =
     ["max_slots", "slots_max", "max_count", "count_max", "max_cpu", "cpu_max"];
 /// Open MPI's other settings, which concern mpirun alone.
 const IGNORED: [&str; 5] = ["port", "username", "user_name", "sockets", "cores"];
 
+/// A host, and how many trainers it takes.
 #[derive(Debug, PartialEq)]
 pub struct Host {
     pub name: String,
@@ -32,15 +35,22 @@ pub fn read(path: &Path) -> Result<Vec<Host>, Failure> {
         Failure::usage(match Malformed::cause_of(&cause) {
             Some(bytes) => format!("{shown}:{}: {bytes}; save the file as UTF-8", bytes.line),
             None if cause.kind() == ErrorKind::FileTooLarge => {
-                format!("{shown} is over 16 MiB; check --hostfile")
+                format!("{shown} is over 16 MiB; check {HOSTFILE}")
             }
-            None => format!("cannot read {shown}: {cause}; check --hostfile"),
+            None => format!("cannot read {shown}: {cause}; check {HOSTFILE}"),
         })
     })?;
     parse(&text)
         .map_err(|(line, problem)| Failure::usage(format_args!("{shown}:{line}: {problem}")))
 }
 
+/// Parses a number of slots or of pservers.
+pub fn parse_count(text: &str) -> Result<NonZeroUsize, &'static str> {
+    let count = text.parse::<NonZeroUsize>().ok().filter(|count| count.get() <= MAX_COUNT);
+    count.ok_or("give a whole number from 1 to 65536")
+}
+
+/// An error is a line's number and what is wrong with it.
 fn parse(text: &str) -> Result<Vec<Host>, (usize, String)> {
     let (mut hosts, mut indices, mut slots) = (Vec::new(), HashMap::new(), 0);
     let text = without_comments(&text.replace("\r\n", "\n").replace('\r', "\n"));
@@ -59,10 +69,10 @@ fn parse(text: &str) -> Result<Vec<Host>, (usize, String)> {
     if hosts.is_empty() { Err((1, "there is no host; write one a line".into())) } else { Ok(hosts) }
 }
 
-/// Open MPI has those of the shell and of C++. Lines keep their numbers.
+/// Removes `#`, `//` and `/* */` comments, as Open MPI does. Lines keep their numbers.
 fn without_comments(mut rest: &str) -> String {
     let mut kept = String::new();
-    while let Some(letter) = rest.chars().next() {
+    while let Some(character) = rest.chars().next() {
         if let Some(inside) = rest.strip_prefix("/*") {
             let (comment, after) = inside.split_once("*/").unwrap_or((inside, ""));
             kept.push(' ');
@@ -71,8 +81,8 @@ fn without_comments(mut rest: &str) -> String {
         } else if rest.starts_with('#') || rest.starts_with("//") {
             rest = &rest[rest.find('\n').unwrap_or(rest.len())..];
         } else {
-            kept.push(letter);
-            rest = &rest[letter.len_utf8()..];
+            kept.push(character);
+            rest = &rest[character.len_utf8()..];
         }
     }
     kept
@@ -85,10 +95,10 @@ fn parse_line(line: &str) -> Result<Option<Host>, String> {
     let name = first.rsplit('@').next().unwrap_or(first);
     let address = Address::parse_with_default_port(name, 0).ok();
     let address = address.filter(|address| address.port() == 0).ok_or_else(|| {
-        format!("{:?} is no host; write HOST or HOST slots=N, and a port in --port", cut(first))
+        format!("{:?} is no host; write HOST or HOST slots=N, and a port in {PORT}", shorten(first))
     })?;
     let count = |key: &str, value: &str| {
-        crate::launch::count(value).map_err(|remedy| format!("for {key}, {remedy}"))
+        parse_count(value).map_err(|remedy| format!("for {key}, {remedy}"))
     };
     let (mut slots, mut most_slots) = (None, None);
     for setting in settings.chunks(3) {
@@ -99,7 +109,7 @@ fn parse_line(line: &str) -> Result<Option<Host>, String> {
             }
             (key, ["=", _]) if IGNORED.contains(&key) => {}
             _ => {
-                let word = cut(setting[0]);
+                let word = shorten(setting[0]);
                 return Err(format!(
                     "{word:?} is no setting; write one HOST or HOST slots=N a line"
                 ));
@@ -110,7 +120,7 @@ fn parse_line(line: &str) -> Result<Option<Host>, String> {
     Ok(Some(Host { name: address.host().to_owned(), slots }))
 }
 
-fn cut(word: &str) -> String {
+fn shorten(word: &str) -> String {
     word.chars().take(60).collect()
 }
 

@@ -3,7 +3,6 @@
 use std::any::Any;
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::path::PathBuf;
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
@@ -13,26 +12,18 @@ use crate::flags::{Listener, Pservers, Shards};
 use crate::train;
 use outrigger_cluster::Failure;
 
-pub struct Given {
+/// The flags that `launch` shares with `train`, and passes on to its children.
+pub struct ForwardedArgs {
     pub pservers: Pservers,
     pub listener: Listener,
     matches: ArgMatches,
 }
 
-impl Given {
-    /// A flag's value, unless it is only the default.
-    pub fn value<T: Any + Clone + Send + Sync>(&self, id: &str) -> Option<T> {
+impl ForwardedArgs {
+    /// A flag's value, if the user has given one.
+    pub fn given<T: Any + Clone + Send + Sync>(&self, id: &str) -> Option<T> {
         let value = self.matches.try_get_one::<T>(id).ok()??;
-        self.has(id).then(|| value.clone())
-    }
-
-    pub fn save_dir(&self) -> PathBuf {
-        self.value("save_dir").expect("train requires it")
-    }
-
-    /// By number, since hosts and ports may be others when the job is resumed.
-    pub fn pserver_dir(&self, index: usize) -> PathBuf {
-        self.save_dir().join(format!("pserver-{index}"))
+        self.is_given(id).then(|| value.clone())
     }
 
     /// The first shard of each of `--pservers`.
@@ -46,22 +37,22 @@ impl Given {
         Ok(dense.into_iter().step_by(self.pservers.ports_num.get().into()).collect())
     }
 
-    /// Those of the given flags that `A` has too, without the ones in `except`.
+    /// The given flags that the command `A` has too, without the ones in `except`.
     pub fn for_command<A: Args>(&self, except: &[&str]) -> Vec<OsString> {
         let command = A::augment_args(Command::new(""));
         let is_wanted = |flag: &&Arg| {
             let id = flag.get_id().as_str();
-            self.has(id) && !except.contains(&id)
+            self.is_given(id) && !except.contains(&id)
         };
         command.get_arguments().filter(is_wanted).flat_map(|flag| self.spell(flag)).collect()
     }
 
-    fn has(&self, id: &str) -> bool {
+    fn is_given(&self, id: &str) -> bool {
         self.matches.ids().any(|known| known == id)
             && self.matches.value_source(id) == Some(ValueSource::CommandLine)
     }
 
-    /// Always as `--name=value`, so that no value can pass for a flag.
+    /// Writes a flag as `--name=value`, so that no value can pass for a flag.
     fn spell(&self, flag: &Arg) -> Vec<OsString> {
         let name = format!("--{}", flag.get_long().unwrap_or_default().replace('-', "_"));
         if !flag.get_action().takes_values() {
@@ -79,7 +70,7 @@ impl Given {
     }
 }
 
-impl FromArgMatches for Given {
+impl FromArgMatches for ForwardedArgs {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         Ok(Self {
             pservers: Pservers::from_arg_matches(matches)?,
@@ -93,9 +84,9 @@ impl FromArgMatches for Given {
     }
 }
 
-impl Args for Given {
+impl Args for ForwardedArgs {
     fn augment_args(command: Command) -> Command {
-        // In place, where `mut_arg` would move a flag to the end.
+        // `mut_args` keeps the order of the help, where `mut_arg` would move a flag to the end.
         let reword = |flag: Arg| {
             let help = match flag.get_id().as_str() {
                 "pservers" => "The job's pservers [default: on the hosts that the job has]",

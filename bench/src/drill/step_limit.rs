@@ -1,32 +1,37 @@
 //! How ranks agree on their last step, when nobody knows it at the start.
 //!
-//! A file says how far they may go. It only moves ahead, and they wait at it, so when it is
-//! declared the end no rank has passed it, however often any was restarted.
+//! A file says how many steps the ranks may take. That limit only rises, and the ranks wait at it. So
+//! when the limit is declared to be the job's end, no rank has passed it, even after restarts.
 
 use std::io::{self, ErrorKind};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-/// The horizon is one to two times this many steps ahead.
+/// The limit is one to two times this many steps ahead.
 const LEAD: u64 = 32;
 const POLL_PERIOD: Duration = Duration::from_millis(1);
 const END: &str = " end";
 
-/// The file, as its one writer or one of its readers last knew it.
-pub struct Horizon {
+/// The limit in the file, as its one writer or one of its readers last knew it.
+pub struct StepLimit {
     path: PathBuf,
     steps: u64,
     is_end: bool,
 }
 
-impl Horizon {
-    /// Touches no file yet.
+impl StepLimit {
+    /// The file of the run that has this folder.
+    pub fn file_in(folder: &Path) -> PathBuf {
+        folder.join("step-limit")
+    }
+
+    /// Reads and writes no file yet.
     pub fn new(path: PathBuf) -> Self {
         Self { path, steps: 0, is_end: false }
     }
 
-    /// For the writer: keeps it ahead of a rank that has taken `steps`, unless it is the end.
+    /// For the writer: keeps the limit ahead of a rank that has taken `steps`, unless it is final.
     pub fn keep_ahead_of(&mut self, steps: u64) -> io::Result<()> {
         if self.is_end || steps.saturating_add(LEAD) <= self.steps {
             return Ok(());
@@ -35,7 +40,7 @@ impl Horizon {
         self.write()
     }
 
-    /// For the writer: ends the job after `steps`, or where the horizon is if that is further.
+    /// For the writer: ends the job after `steps`, or at the present limit if that is further.
     pub fn end_at(&mut self, steps: u64) -> io::Result<()> {
         if self.is_end {
             return Ok(());
@@ -45,10 +50,10 @@ impl Horizon {
     }
 
     /// For a rank: waits until it is known whether `step`, counted from 0, is part of the job.
-    pub fn includes(&mut self, step: u64, patience: Duration) -> io::Result<bool> {
+    pub fn includes(&mut self, step: u64, timeout: Duration) -> io::Result<bool> {
         let start = Instant::now();
         while step >= self.steps && !self.is_end {
-            if start.elapsed() > patience {
+            if start.elapsed() > timeout {
                 return Err(ErrorKind::TimedOut.into());
             }
             let known = self.steps;

@@ -1,0 +1,178 @@
+//! Runs the drill's job once, under faults or without.
+
+use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::time::Duration;
+use std::{fs, io};
+
+use outrigger_cluster::local_job::{JobCommands, LocalJob};
+use outrigger_cluster::supervisor::{Notice, Supervisor};
+use outrigger_cluster::{Failure, Process};
+use serde::Deserialize;
+
+use super::audit::Audit;
+use super::injector::FaultInjector;
+use super::schedule::DrillPlan;
+use super::step_limit::StepLimit;
+use super::timeline::FaultRecord;
+use crate::proxy::Proxy;
+
+/// How often the fault injector gets a turn.
+const TICK: Duration = Duration::from_millis(5);
+
+/// The job that a drill puts through faults.
+pub enum DrillJob {
+    /// The [`Workload`](super::Workload), which counts every update. The command line of its
+    /// trainers has been given the path of [`StepLimit::file_in`] the run's folder.
+    Counting(Vec<OsString>),
+    /// The user's model, with this command line for its trainers. It ends with its data.
+    Model(Vec<OsString>),
+}
+
+/// The result of a run under faults.
+pub struct DisturbedRun {
+    /// The run's counts and bits.
+    pub audit: Audit,
+    /// The faults that fired.
+    pub timeline: Vec<FaultRecord>,
+    /// The damaged frames that the trainers have reported.
+    pub damage_reports: u64,
+}
+
+/// The keys of a trainer's report that the audit of a model needs.
+#[derive(Deserialize)]
+struct TrainerReport {
+    steps: u64,
+    samples: u64,
+}
+
+/// One run of a drill's job, in a folder of its own.
+pub struct DrillRun<'a> {
+    plan: &'a DrillPlan,
+    job: LocalJob<'a>,
+    drilled: DrillJob,
+    step_limit: StepLimit,
+    /// A rank's audit with a finding, which ends the run.
+    failed_audit: Option<Audit>,
+}
+
+impl<'a> DrillRun<'a> {
+    /// Makes `folder`, and starts the pservers.
+    pub fn start(
+        supervisor: &'a mut Supervisor,
+        commands: &'a dyn JobCommands,
+        plan: &'a DrillPlan,
+        drilled: DrillJob,
+        folder: &Path,
+    ) -> Result<Self, Failure> {
+        fs::create_dir(folder).map_err(Failure::cannot(format_args!("make {folder:?}")))?;
+        let job = LocalJob::start(supervisor, commands, plan.pservers, folder.to_owned())?;
+        let step_limit = StepLimit::new(StepLimit::file_in(folder));
+        Ok(Self { plan, job, drilled, step_limit, failed_audit: None })
+    }
+
+    /// Runs the job with no fault. A counting job takes `steps` steps.
+    pub fn undisturbed(mut self, steps: u64) -> Result<Audit, Failure> {
+        self.step_limit.end_at(steps).map_err(cannot_write_limit)?;
+        self.start_trainers(&self.job.pservers());
+        while self.is_running() {
+            self.poll()?;
+        }
+        self.audit()
+    }
+
+    /// Runs the job under the plan's faults, and calls `show` once it has recovered from each.
+    pub fn under_faults(
+        mut self,
+        mut show: impl FnMut(&FaultRecord) -> Result<(), Failure>,
+    ) -> Result<DisturbedRun, Failure> {
+        let (mut addresses, mut proxies) = (self.job.pservers(), Vec::new());
+        if self.plan.kinds.iter().any(|kind| kind.needs_proxy()) {
+            proxies = addresses.into_iter().map(start_proxy).collect::<Result<_, _>>()?;
+            addresses = proxies.iter().map(Proxy::address).collect();
+        }
+        let mut injector = FaultInjector::new(self.plan.clone(), proxies);
+        self.step_limit.keep_ahead_of(0).map_err(cannot_write_limit)?;
+        self.start_trainers(&addresses);
+
+        let (mut has_begun, mut shown, mut damage_reports) = (false, 0, 0);
+        while self.is_running() {
+            match self.poll()? {
+                Some(Notice::Step { process: Process::Trainer(rank), step, at }) => {
+                    injector.note_step(rank, step, at);
+                    self.step_limit.keep_ahead_of(step).map_err(cannot_write_limit)?;
+                    has_begun = has_begun || self.are_checkpoints_large_enough();
+                }
+                Some(Notice::Damaged { frames }) => damage_reports += frames,
+                _ => {}
+            }
+            if has_begun && self.is_running() {
+                injector.turn(&mut self.job);
+            }
+            if injector.is_done() {
+                self.step_limit.end_at(0).map_err(cannot_write_limit)?;
+            }
+            injector.recovered()[shown..].iter().try_for_each(&mut show)?;
+            shown = injector.recovered().len();
+        }
+        let audit = self.audit()?;
+        let timeline = injector.finish();
+        timeline[shown..].iter().try_for_each(show)?;
+        Ok(DisturbedRun { audit, timeline, damage_reports })
+    }
+
+    fn start_trainers(&mut self, pservers: &[SocketAddr]) {
+        let (DrillJob::Counting(command) | DrillJob::Model(command)) = &self.drilled;
+        self.job.start_trainers(command, self.plan.trainers, pservers);
+    }
+
+    fn is_running(&self) -> bool {
+        self.failed_audit.is_none() && self.job.is_training()
+    }
+
+    fn poll(&mut self) -> Result<Option<Notice>, Failure> {
+        let notice = self.job.poll(TICK)?;
+        if let (Some(Notice::Finished(Process::Trainer(rank))), DrillJob::Counting(_)) =
+            (&notice, &self.drilled)
+        {
+            let audit: Audit = self.job.result(*rank)?;
+            if !audit.findings.is_empty() {
+                self.failed_audit = Some(audit);
+            }
+        }
+        Ok(notice)
+    }
+
+    /// Ends the run without a wait for the pservers. One that was killed after a trainer's goodbye
+    /// would stay for the whole `reconnect_timeout`.
+    fn audit(self) -> Result<Audit, Failure> {
+        if let Some(failed) = self.failed_audit {
+            return Ok(failed);
+        }
+        match self.drilled {
+            DrillJob::Model(_) => {
+                let TrainerReport { steps, samples } = self.job.result(0)?;
+                Ok(Audit::of_model(steps, samples, self.job.model_digest()?))
+            }
+            DrillJob::Counting(_) => {
+                let ranks = (0..self.plan.trainers).map(|rank| self.job.result(rank));
+                Ok(Audit::of_ranks(&ranks.collect::<Result<Vec<_>, _>>()?))
+            }
+        }
+    }
+
+    fn are_checkpoints_large_enough(&self) -> bool {
+        let Some(least) = self.plan.min_checkpoint_bytes else { return true };
+        let mut sizes = (0..self.plan.pservers).map(|index| self.job.checkpoint_bytes(index));
+        sizes.all(|size| size.is_some_and(|size| size >= least))
+    }
+}
+
+fn start_proxy(pserver: SocketAddr) -> Result<Proxy, Failure> {
+    Proxy::start((Ipv4Addr::LOCALHOST, 0).into(), pserver).map_err(Failure::cannot("start a proxy"))
+}
+
+fn cannot_write_limit(cause: io::Error) -> Failure {
+    Failure::cannot("write the step limit in the drill's folder")(cause)
+}

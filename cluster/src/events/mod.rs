@@ -1,0 +1,64 @@
+//! The event pipe: everything that a child process tells the supervisor that started it.
+//!
+//! The pipe is a Unix socket, which the child finds as its stdin. Each [`Event`] is one line of JSON.
+//! Both ends are the same executable, so the format may change freely. Log lines travel as events
+//! too, and are for people alone: no decision depends on their text.
+
+mod reporter;
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use crate::failure::Failure;
+use crate::log::Record;
+pub use reporter::{Reporter, connect, reporter};
+
+/// Set in a child's environment. The value is the shortest time between two [`Event::Step`]s, in
+/// milliseconds.
+pub(crate) const PIPE_VARIABLE: &str = "OUTRIGGER_EVENT_PIPE";
+
+/// Says where this process listens, in the log and to its supervisor. Scripts rely on the wording.
+pub fn announce(address: SocketAddr) {
+    tracing::info!("listening on {address}");
+    if let Some(supervisor) = reporter() {
+        supervisor.listening(address);
+    }
+}
+
+/// One message from a child to its supervisor.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Event {
+    /// The child is alive. A thread of its own sends this, however busy the other threads are.
+    Heartbeat,
+    /// The child accepts connections at this address.
+    Listening(SocketAddr),
+    /// The child has completed this step of the job.
+    Step { step: u64, at: MonotonicTime },
+    /// The child has learned of this many more frames that failed their checksums.
+    Damaged { frames: u64 },
+    /// A line for the supervisor's log.
+    Log(Record),
+    /// A line of the child's result, which it would otherwise print on stdout.
+    Output(String),
+    /// The child is about to exit, for this reason.
+    Failed(Failure),
+}
+
+/// A reading of the host's monotonic clock. Unlike an `Instant`, it can be sent to another process.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct MonotonicTime(Duration);
+
+impl MonotonicTime {
+    pub fn now() -> Self {
+        let time = clock_gettime(ClockId::Monotonic);
+        Self(Duration::try_from(time).expect("the monotonic clock is never negative"))
+    }
+
+    pub fn to_instant(self) -> Instant {
+        let age = Self::now().0.saturating_sub(self.0);
+        Instant::now() - age
+    }
+}

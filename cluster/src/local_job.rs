@@ -1,0 +1,160 @@
+//! A whole job on this host, as real processes that a user could have started by hand. The demo,
+//! the drill and the step benchmark run their jobs this way.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use outrigger_transport::Severity;
+use serde::de::DeserializeOwned;
+
+use crate::failure::Failure;
+use crate::process::Process;
+use crate::supervisor::{Notice, Supervisor};
+
+/// The job may stand still for this much longer than `reconnect_timeout`. A process that can name
+/// the cause then gives up first.
+const STALL_MARGIN: Duration = Duration::from_secs(30);
+
+/// Spells the command lines of a local job's processes.
+pub trait JobCommands {
+    /// A pserver with one shard. Port 0 stands for a free one.
+    fn pserver(&self, port: u16, save_dir: &Path) -> Vec<OsString>;
+
+    /// The options that give a trainer its rank, its pservers and its folder.
+    fn trainer_options(
+        &self,
+        rank: usize,
+        trainers: usize,
+        pservers: &[SocketAddr],
+        save_dir: &Path,
+    ) -> Vec<OsString>;
+}
+
+/// One run of a job under a supervisor. Dropping it kills whatever still runs.
+pub struct LocalJob<'a> {
+    pub supervisor: &'a mut Supervisor,
+    commands: &'a dyn JobCommands,
+    save_dir: PathBuf,
+    pservers: Vec<SocketAddr>,
+    trainers: usize,
+    /// When a trainer last took a step, or else when the job started.
+    stepped_at: Instant,
+}
+
+impl<'a> LocalJob<'a> {
+    /// Starts the pservers, and waits until they listen.
+    pub fn start(
+        supervisor: &'a mut Supervisor,
+        commands: &'a dyn JobCommands,
+        pservers: usize,
+        save_dir: PathBuf,
+    ) -> Result<Self, Failure> {
+        let mut job = Self {
+            supervisor,
+            commands,
+            save_dir,
+            pservers: Vec::new(),
+            trainers: 0,
+            stepped_at: Instant::now(),
+        };
+        for pserver in (0..pservers).map(Process::Pserver) {
+            job.supervisor.spawn(pserver, commands.pserver(0, &job.folder(pserver)));
+        }
+        for pserver in (0..pservers).map(Process::Pserver) {
+            let address = job.supervisor.wait_for_address(pserver)?;
+            // After a restart, the pserver must be where the trainers look for it.
+            let arguments = commands.pserver(address.port(), &job.folder(pserver));
+            job.supervisor.set_arguments(pserver, arguments);
+            job.pservers.push(address);
+        }
+        Ok(job)
+    }
+
+    /// Where the pservers listen.
+    pub fn pservers(&self) -> Vec<SocketAddr> {
+        self.pservers.clone()
+    }
+
+    /// Runs `command` once for each rank. The trainers dial `pservers`, which may be proxies.
+    pub fn start_trainers(&mut self, command: &[OsString], count: usize, pservers: &[SocketAddr]) {
+        self.trainers = count;
+        self.stepped_at = Instant::now();
+        for rank in 0..count {
+            let trainer = Process::Trainer(rank);
+            let mut arguments = command.to_vec();
+            let folder = self.folder(trainer);
+            arguments.extend(self.commands.trainer_options(rank, count, pservers, &folder));
+            self.supervisor.spawn(trainer, arguments);
+        }
+    }
+
+    /// Whether a trainer has yet to finish.
+    pub fn is_training(&self) -> bool {
+        (0..self.trainers).any(|rank| !self.supervisor.has_finished(Process::Trainer(rank)))
+    }
+
+    /// Waits up to `timeout` for a notice. Fails if a process has, or if the job stands still.
+    pub fn poll(&mut self, timeout: Duration) -> Result<Option<Notice>, Failure> {
+        let notice = self.supervisor.poll_or_fail(timeout)?;
+        if let Some(Notice::Step { process: Process::Trainer(_), .. }) = notice {
+            self.stepped_at = Instant::now();
+        }
+        let waited = self.stepped_at.elapsed();
+        if waited >= self.supervisor.reconnect_timeout().saturating_add(STALL_MARGIN) {
+            return Err(Failure::timeout(format_args!(
+                "the job has taken no step for {waited:.0?}; run it again with OUTRIGGER_LOG=debug \
+                 to see its processes' lines"
+            )));
+        }
+        Ok(notice)
+    }
+
+    /// The JSON result of a trainer that has finished.
+    pub fn result<T: DeserializeOwned>(&self, rank: usize) -> Result<T, Failure> {
+        let output = self.supervisor.output(Process::Trainer(rank)).concat();
+        serde_json::from_str(&output).map_err(|cause| {
+            let line = format_args!("cannot read trainer {rank}'s report: {cause}");
+            Failure::new(Severity::Fatal, line)
+        })
+    }
+
+    /// The BLAKE3 hash of the model file that trainer 0 has written.
+    pub fn model_digest(&self) -> Result<blake3::Hash, Failure> {
+        let path = self.folder(Process::Trainer(0)).join("model.safetensors");
+        let digest = |file| Ok(blake3::Hasher::new().update_reader(file)?.finalize());
+        File::open(&path).and_then(digest).map_err(Failure::cannot(format_args!("read {path:?}")))
+    }
+
+    /// The size of a pserver's newest checkpoint plus its row files. `None` before the first one.
+    pub fn checkpoint_bytes(&self, index: usize) -> Option<u64> {
+        let list = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
+        let shards = list(self.folder(Process::Pserver(index)));
+        let mut files: Vec<_> = shards.flat_map(|shard| list(shard.path())).collect();
+        // A checkpoint's name begins with its step, so the newest comes last.
+        files.sort_by_key(|file| file.file_name());
+        let (mut checkpoint, mut rows) = (None, 0);
+        for file in files {
+            let Ok(metadata) = file.metadata() else { continue };
+            match file.path().extension().and_then(|extension| extension.to_str()) {
+                Some("checkpoint") => checkpoint = Some(metadata.len()),
+                Some("rows") => rows += metadata.len(),
+                _ => {}
+            }
+        }
+        Some(checkpoint? + rows)
+    }
+
+    /// Each process has a folder of its own, as it would on a host of its own.
+    fn folder(&self, process: Process) -> PathBuf {
+        self.save_dir.join(process.to_string().replace(' ', ""))
+    }
+}
+
+impl Drop for LocalJob<'_> {
+    fn drop(&mut self) {
+        self.supervisor.clear();
+    }
+}

@@ -1,0 +1,306 @@
+//! One process through all its runs: when it is restarted, and when it is given up.
+
+use std::ffi::{OsString, c_int};
+use std::net::SocketAddr;
+use std::os::unix::process::ExitStatusExt;
+use std::time::{Duration, Instant};
+use std::{io, mem, thread};
+
+use outrigger_transport::Severity;
+
+use super::child::RunningChild;
+use super::exit::{self, Response};
+use super::restarts::{Restart, RestartBudget};
+use crate::failure::{Failure, FailureKind};
+use crate::log::{self, Level, Record};
+use crate::process::Process;
+
+/// How long a child may take to die of SIGKILL. Freeing a large table takes a while, but a child
+/// that waits for a hung disk or device never dies.
+const KILL_TIMEOUT: Duration = Duration::from_secs(60);
+/// A failure's line is cut to this, so that it fits a message to the other nodes.
+const MAX_FAILURE_BYTES: usize = 4000;
+
+/// A pserver, a trainer or a bench server that a supervisor keeps alive.
+pub struct SupervisedProcess {
+    pub process: Process,
+    pub arguments: Vec<OsString>,
+    pub address: Option<SocketAddr>,
+    pub output: Vec<String>,
+    pub restarts: u64,
+    /// The process and its host, as failures name them: `trainer 1 on node7`.
+    name: String,
+    /// `None` if a crash is never restarted.
+    budget: Option<RestartBudget>,
+    /// Set once the process is no longer needed, or has been given up.
+    is_retired: bool,
+    state: ProcessState,
+}
+
+enum ProcessState {
+    /// Waiting to be started at this time.
+    Scheduled(Instant),
+    Running(Run),
+    /// Exited with status 0.
+    Finished,
+    /// Ended in another way, and will not be restarted.
+    Stopped,
+}
+
+/// The current run of a process.
+struct Run {
+    id: u64,
+    child: RunningChild,
+    /// Why the run ends, once that is known.
+    ending: Option<Ending>,
+    /// Whether the supervisor's owner has paused the child on purpose.
+    is_paused: bool,
+}
+
+/// Why a run ends.
+enum Ending {
+    /// The child has reported this failure, and is exiting.
+    Reported(Failure),
+    /// The supervisor has killed the child, which had been frozen for this long.
+    Frozen(Duration),
+    /// The supervisor's owner has injected the fault that ends the child.
+    Injected,
+}
+
+/// How a process ends for good.
+pub enum Outcome {
+    Finished,
+    Failed(Failure),
+}
+
+impl SupervisedProcess {
+    pub fn new(
+        process: Process,
+        arguments: Vec<OsString>,
+        host: Option<&str>,
+        max_restarts: Option<u32>,
+    ) -> Self {
+        Self {
+            process,
+            arguments,
+            address: None,
+            output: Vec::new(),
+            restarts: 0,
+            name: host.map_or_else(|| process.to_string(), |host| format!("{process} on {host}")),
+            budget: max_restarts.map(RestartBudget::new),
+            is_retired: false,
+            state: ProcessState::Scheduled(Instant::now()),
+        }
+    }
+
+    pub fn is_due(&self, now: Instant) -> bool {
+        matches!(self.state, ProcessState::Scheduled(at) if now >= at)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.run().is_some()
+    }
+
+    pub fn is_active(&self) -> bool {
+        matches!(self.state, ProcessState::Scheduled(_) | ProcessState::Running(_))
+    }
+
+    pub fn has_finished(&self) -> bool {
+        matches!(self.state, ProcessState::Finished)
+    }
+
+    /// Whether no child is alive. The pipes of the last one may still hold unread events.
+    pub fn has_exited(&mut self) -> bool {
+        self.run_mut().is_none_or(|run| run.child.exit_status().is_some())
+    }
+
+    /// The id of the current run.
+    pub fn run(&self) -> Option<u64> {
+        match &self.state {
+            ProcessState::Running(run) => Some(run.id),
+            _ => None,
+        }
+    }
+
+    pub fn retire(&mut self) {
+        self.is_retired = true;
+        if let ProcessState::Scheduled(_) = self.state {
+            self.state = ProcessState::Stopped;
+        }
+    }
+
+    /// Retires the process, and sends it `signal`.
+    pub fn stop(&mut self, signal: c_int) {
+        self.retire();
+        if let Some(run) = self.run_mut() {
+            run.child.signal(signal);
+            // A stopped process handles no signal until it continues.
+            run.child.signal(libc::SIGCONT);
+        }
+    }
+
+    /// Kills the child, waits for its death, and says whether the signal was what ended it.
+    pub fn inject_kill(&mut self) -> bool {
+        let Some(run) = self.run_mut() else { return false };
+        if run.ending.is_some() || !run.child.signal(libc::SIGKILL) {
+            return false;
+        }
+        let start = Instant::now();
+        while start.elapsed() < KILL_TIMEOUT {
+            match run.child.exit_status() {
+                Some(status) if status.signal() != Some(libc::SIGKILL) => return false,
+                Some(_) => break,
+                None => thread::sleep(Duration::from_micros(200)),
+            }
+        }
+        run.ending = Some(Ending::Injected);
+        true
+    }
+
+    pub fn inject_pause(&mut self) -> bool {
+        let Some(run) = self.run_mut() else { return false };
+        run.is_paused = run.child.pause();
+        run.is_paused
+    }
+
+    pub fn resume(&mut self) {
+        if let Some(run) = self.run_mut() {
+            run.child.signal(libc::SIGCONT);
+            run.is_paused = false;
+        }
+    }
+
+    pub fn handle_start(
+        &mut self,
+        id: u64,
+        child: io::Result<RunningChild>,
+        furthest_step: u64,
+    ) -> Option<Outcome> {
+        self.output.clear();
+        match child {
+            Ok(child) => {
+                // Without a budget, the process is the private helper of a demo or a benchmark.
+                if self.budget.is_some() {
+                    tracing::info!(pid = child.id(), "started {}", self.process);
+                }
+                let run = Run { id, child, ending: None, is_paused: false };
+                self.state = ProcessState::Running(run);
+                None
+            }
+            Err(cause) => {
+                self.state = ProcessState::Stopped;
+                self.handle_crash(Failure::cannot("be started")(cause), furthest_step)
+            }
+        }
+    }
+
+    /// The child says why it is about to exit. `log` gets the line for the shared log.
+    pub fn handle_failure(
+        &mut self,
+        failure: Failure,
+        log: impl FnOnce(Record),
+    ) -> Option<Outcome> {
+        let obeys_us = self.is_retired && matches!(failure.kind(), FailureKind::Signal(_));
+        if !obeys_us {
+            log(Record::message(Level::Error, &failure.to_string()));
+        }
+        let failure = exit::from_report(failure);
+        match exit::response_to(&failure) {
+            // There is no wait for the exit, which a hung disk could put off for ever.
+            Response::GiveUp => self.give_up(failure),
+            Response::Restart => {
+                let run = self.run_mut().expect("only a running child reports");
+                run.ending.get_or_insert(Ending::Reported(failure));
+                None
+            }
+        }
+    }
+
+    /// The child has closed its pipes.
+    pub fn handle_exit(&mut self, stderr: &[String], furthest_step: u64) -> Option<Outcome> {
+        let ProcessState::Running(run) = mem::replace(&mut self.state, ProcessState::Stopped)
+        else {
+            panic!("only a running child exits");
+        };
+        let status = run.child.reap();
+        if status.success() {
+            self.state = ProcessState::Finished;
+            return Some(Outcome::Finished);
+        }
+        if self.is_retired {
+            return None;
+        }
+        let failure = match run.ending {
+            Some(Ending::Injected) => {
+                self.schedule_restart(Duration::ZERO);
+                return None;
+            }
+            Some(Ending::Reported(failure)) => failure,
+            Some(Ending::Frozen(time)) => {
+                Failure::new(Severity::Transient, format!("frozen for {time:.0?}, and so killed"))
+            }
+            None => exit::from_status(status, stderr),
+        };
+        self.handle_crash(failure, furthest_step)
+    }
+
+    /// Kills a child that is frozen, and gives up one that then does not die.
+    pub fn check_liveness(&mut self, elapsed: Duration, timeout: Duration) -> Option<Outcome> {
+        let run = self.run_mut()?;
+        let frozen_for = run.child.frozen_for(elapsed);
+        // After an exit, the thread that reads the pipes has yet to reach their ends.
+        if frozen_for < timeout || run.child.exit_status().is_some() {
+            return None;
+        }
+        run.child.signal(libc::SIGKILL);
+        run.ending.get_or_insert(if run.is_paused {
+            Ending::Injected
+        } else {
+            Ending::Frozen(timeout)
+        });
+        if frozen_for < timeout + KILL_TIMEOUT {
+            return None;
+        }
+        self.give_up(Failure::timeout(format!(
+            "frozen, and still there {KILL_TIMEOUT:?} after SIGKILL; check that host's disks and devices"
+        )))
+    }
+
+    fn handle_crash(&mut self, failure: Failure, furthest_step: u64) -> Option<Outcome> {
+        let Some(budget) = &mut self.budget else { return self.give_up(failure) };
+        match budget.record_crash(&failure.to_string(), furthest_step) {
+            Ok(Restart { number, delay }) => {
+                let (name, limit) = (&self.name, budget.limit());
+                tracing::warn!(
+                    "{name}: {failure}; restart {number} of at most {limit} in {delay:?}"
+                );
+                self.schedule_restart(delay);
+                None
+            }
+            Err(line) => self.give_up(failure.with_line(line)),
+        }
+    }
+
+    fn schedule_restart(&mut self, delay: Duration) {
+        self.restarts += 1;
+        self.state = ProcessState::Scheduled(Instant::now() + delay);
+    }
+
+    /// Retires the process. Only its first failure is reported.
+    fn give_up(&mut self, failure: Failure) -> Option<Outcome> {
+        if self.is_retired {
+            return None;
+        }
+        self.retire();
+        let mut line = format!("{}: {failure}", self.name);
+        log::truncate(&mut line, MAX_FAILURE_BYTES);
+        Some(Outcome::Failed(failure.with_line(line)))
+    }
+
+    fn run_mut(&mut self) -> Option<&mut Run> {
+        match &mut self.state {
+            ProcessState::Running(run) => Some(run),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Writes a log record as a line of text or as a JSON object.
+//!
+//! Control characters are escaped, so that text from a file or a peer can neither forge a line nor
+//! drive the terminal.
+
+use std::fmt::Write;
+
+use outrigger_cluster::log::{Label, Level, Record};
+use outrigger_text::colour::{Colour, Palette};
+use serde_json::Value;
+
+/// `TIME LEVEL [process on host] span name=value…: message name=value…`
+pub fn to_text(record: &Record, time: &str, label: Option<&Label>, palette: Palette) -> String {
+    let colour = match record.level {
+        Level::Error => Colour::Red,
+        Level::Warn => Colour::Yellow,
+        Level::Info => Colour::Green,
+        Level::Debug | Level::Trace => Colour::Dim,
+    };
+    let time = palette.paint(Colour::Dim, time);
+    let level = palette.paint(colour, format_args!("{:>5}", name(record.level).to_uppercase()));
+    let text = match label {
+        Some(Label { process, host }) => format!("[{process} on {host}] {}", record.text),
+        None => record.text.clone(),
+    };
+    format!("{time} {level} {}", escape(&text))
+}
+
+/// One flat object. A field whose name is taken gets an underscore before it.
+pub fn to_json(record: &Record, time: &str, label: Option<&Label>) -> String {
+    let mut pairs: Vec<(String, Value)> =
+        vec![("time".into(), time.into()), ("level".into(), name(record.level).into())];
+    if let Some(Label { process, host }) = label {
+        pairs.push(("process".into(), process.as_str().into()));
+        pairs.push(("host".into(), host.as_str().into()));
+    }
+    for (name, value) in &record.fields {
+        let mut name = name.clone();
+        while matches!(&*name, "process" | "host") || pairs.iter().any(|pair| pair.0 == name) {
+            name.insert(0, '_');
+        }
+        pairs.push((name, value.clone()));
+    }
+
+    let member = |(name, value)| format!("{}:{value}", Value::String(name));
+    let members: Vec<_> = pairs.into_iter().map(member).collect();
+    let mut object = String::new();
+    for character in format!("{{{}}}", members.join(",")).chars() {
+        if is_misleading(character) {
+            let _ = write!(object, "\\u{:04x}", u32::from(character));
+        } else {
+            object.push(character);
+        }
+    }
+    object
+}
+
+/// Makes text safe to show on a terminal, as one line.
+pub fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        if is_misleading(character) {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
+}
+
+/// Unicode's line separators and direction overrides mislead as control characters do.
+fn is_misleading(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn name(level: Level) -> &'static str {
+    match level {
+        Level::Error => "error",
+        Level::Warn => "warn",
+        Level::Info => "info",
+        Level::Debug => "debug",
+        Level::Trace => "trace",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_object_keeps_types_and_order_and_holds_no_control_character() {
+        let label = Label { process: "trainer 1".into(), host: "node7".into() };
+        let mut record = Record::message(Level::Warn, "a\n\"b\"\u{9b}\u{2028}é");
+        record.fields.push(("step".into(), 7.into()));
+        record.fields.push(("loss".into(), f64::NAN.into()));
+        record.fields.push(("time".into(), "007".into()));
+        assert_eq!(
+            to_json(&record, "T", Some(&label)),
+            concat!(
+                r#"{"time":"T","level":"warn","process":"trainer 1","host":"node7","#,
+                r#""message":"a\n\"b\"\u009b\u2028é","step":7,"loss":null,"_time":"007"}"#
+            )
+        );
+    }
+
+    #[test]
+    fn control_characters_are_escaped_and_other_text_is_kept() {
+        assert_eq!(escape("a\nb\u{1b}[2J\u{202e}"), r"a\nb\u{1b}[2J\u{202e}");
+        assert_eq!(escape(r#"Zürich "7 µs""#), r#"Zürich "7 µs""#);
+    }
+}
