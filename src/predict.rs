@@ -41,6 +41,7 @@ pub struct Flags {
     dialect: flags::DialectFlags,
 }
 
+/// Prints the scores to stdout: one line for each record, or one JSON object for all of them.
 struct Printer<'a, W> {
     out: W,
     classes: &'a [String],
@@ -85,7 +86,10 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
             is_json: output.is_json(),
             prints_probabilities: flags.probabilities,
         };
-        printer.print_all(&mut predictions).unwrap_or_else(|cause| output::written(Err(cause)))?;
+        match printer.print_all(&mut predictions) {
+            Ok(scoring) => scoring?,
+            Err(cause) => output::written(Err(cause))?,
+        }
     }
     log_unseen(&predictions.unseen());
     Ok(())
@@ -103,7 +107,8 @@ fn log_unseen(columns: &[Unseen]) {
 }
 
 impl<W: Write> Printer<'_, W> {
-    /// The outer error is stdout's. After the inner one, the JSON object is still whole.
+    /// Scores and prints every record. The outer error is a failure to write to stdout. The inner
+    /// error is a failure to score, after which the JSON object is still closed properly.
     fn print_all(&mut self, predictions: &mut Predictions<'_>) -> io::Result<Result<(), Failure>> {
         if self.is_json {
             write!(self.out, r#"{{"classes":{},"scores":["#, serde_json::json!(self.classes))?;
@@ -112,7 +117,8 @@ impl<W: Write> Printer<'_, W> {
         let outcome = loop {
             match predictions.next_record() {
                 Ok(Some(prediction)) if self.is_json => {
-                    self.out.write_all(std::mem::replace(&mut separator, ",").as_bytes())?;
+                    self.out.write_all(separator.as_bytes())?;
+                    separator = ",";
                     self.print_json(prediction)?;
                 }
                 Ok(Some(prediction)) => self.print_line(prediction)?,
@@ -120,18 +126,23 @@ impl<W: Write> Printer<'_, W> {
                 Err(error) => break Err(Failure::from(error)),
             }
         };
-        match &outcome {
-            _ if !self.is_json => {}
-            Ok(()) => match predictions.unseen().as_slice() {
-                [] => writeln!(self.out, "]}}")?,
-                unseen => writeln!(self.out, r#"],"unseen":{}}}"#, serde_json::json!(unseen))?,
-            },
+        if self.is_json {
+            self.close_json(&outcome, &predictions.unseen())?;
+        }
+        self.out.flush()?;
+        Ok(outcome)
+    }
+
+    /// Ends the list of scores, and adds the unseen values or the error.
+    fn close_json(&mut self, outcome: &Result<(), Failure>, unseen: &[Unseen]) -> io::Result<()> {
+        match outcome {
+            Ok(()) if unseen.is_empty() => writeln!(self.out, "]}}"),
+            Ok(()) => writeln!(self.out, r#"],"unseen":{}}}"#, serde_json::json!(unseen)),
             Err(failure) => {
                 let (error, status) = (serde_json::json!(failure.to_string()), failure.status());
-                writeln!(self.out, r#"],"error":{error},"status":{status}}}"#)?;
+                writeln!(self.out, r#"],"error":{error},"status":{status}}}"#)
             }
         }
-        self.out.flush().map(|()| outcome)
     }
 
     fn print_json(&mut self, prediction: Prediction<'_>) -> serde_json::Result<()> {
@@ -155,7 +166,7 @@ impl<W: Write> Printer<'_, W> {
             }
         };
         for (index, number) in numbers.iter().enumerate() {
-            // The shortest digits that give the same f32, with an exponent for a tiny one.
+            // `Debug` prints the shortest digits that give the same f32, and an exponent if tiny.
             write!(self.out, "{}{number:?}", if index > 0 { "\t" } else { "" })?;
         }
         writeln!(self.out)
