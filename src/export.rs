@@ -13,6 +13,7 @@ use crate::output::Output;
 use crate::signals::Interrupt;
 use outrigger_cluster::Failure;
 
+// The flags of `outrigger export`. A doc comment here would become help text.
 #[derive(Args)]
 #[command(group = ArgGroup::new("source").required(true))]
 pub struct Flags {
@@ -29,6 +30,7 @@ pub struct Flags {
     #[arg(long)]
     format: Option<FormatFlag>,
 }
+// The values of `--format`.
 
 #[derive(Clone, Copy, ValueEnum)]
 enum FormatFlag {
@@ -59,14 +61,18 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         Some(model) => Export::from_model(model)?,
         None => Export::from_checkpoints(&flags.save_dir)?,
     };
-    // Until here a signal may end the process outright, since there is no draft to remove.
+    // Until here a signal may end the process outright, since there is no temporary file to remove.
     let stop = Arc::new(AtomicBool::new(false));
     let on_signal = stop.clone();
     let interrupt = Interrupt::catch(move || on_signal.store(true, Ordering::Relaxed))?;
-    let exported = export.write(&flags.output, format, &stop).map_err(|error| {
-        let stopped = interrupt.check().err();
-        stopped.map_or(error.into(), |stopped| stopped.with_remedy("--output is as it was"))
-    })?;
+    let exported = match export.write(&flags.output, format, &stop) {
+        Ok(exported) => exported,
+        Err(error) => {
+            // A signal makes the write fail, and is then the real cause.
+            interrupt.check().map_err(|stopped| stopped.with_remedy("--output is as it was"))?;
+            return Err(error.into());
+        }
+    };
 
     let origin = match (exported.steps, exported.finished) {
         (Some(steps), Some(true)) => format!(", from the job's end at step {steps}"),

@@ -24,9 +24,12 @@ pub struct GpuFlags {
 }
 
 impl GpuFlags {
+    /// Returns the GPUs that the flags select, or `None` if the layers run on the CPU.
     pub fn gpus(&self, trainer_count: NonZeroUsize) -> Result<Option<Gpus>, Failure> {
+        if !self.use_gpu {
+            return Ok(None);
+        }
         let ids = match (&self.gpu_id[..], trainer_count.get()) {
-            _ if !self.use_gpu => return Ok(None),
             (&[first], count) => (u32::from(first)..).take(count).collect(),
             (ids, count) if count == 1 || count == ids.len() => {
                 ids.iter().copied().map(u32::from).collect()

@@ -9,18 +9,20 @@ use outrigger_trainer::{Metrics, Progress};
 use crate::logging;
 
 const TEMPLATE: &str = "{wide_bar:.green/dim} step {pos}/{len}  {msg}  {eta} left";
-/// No classifier starts so high.
+/// A first mean loss above this suggests an unscaled label, since no classifier starts so high.
 const HIGH_LOSS: f64 = 100.0;
 
+/// Reports this trainer's step, loss and speed, every `period` steps.
 pub struct Meter {
     bar: ProgressBar,
     steps: u64,
     period: NonZeroU64,
-    /// Since the last report.
-    tally: Option<Tally>,
+    /// `None` until the first step.
+    interval: Option<ReportInterval>,
 }
 
-struct Tally {
+/// The samples and the summed loss since the last report.
+struct ReportInterval {
     since: Instant,
     samples: u64,
     loss: f64,
@@ -32,15 +34,15 @@ impl Meter {
             .expect("the template is valid")
             .progress_chars("━╸─");
         let bar = ProgressBar::new(steps).with_style(style).with_finish(ProgressFinish::AndClear);
-        Self { bar: logging::show_progress(bar), steps, period, tally: None }
+        Self { bar: logging::show_progress(bar), steps, period, interval: None }
     }
 
     pub fn record(&mut self, Progress { pass, step, samples, loss, .. }: Progress) {
         self.bar.set_position(step);
         // The clock starts after the first step, which may have waited long for other processes.
-        let Some(tally) = &mut self.tally else {
+        let Some(interval) = &mut self.interval else {
             self.bar.reset_eta();
-            self.tally = Some(Tally::new());
+            self.interval = Some(ReportInterval::new());
             if loss > HIGH_LOSS * samples as f64 {
                 tracing::warn!(
                     "the loss starts at {:.3e}, far from what rates suit; if the label is a number, \
@@ -48,18 +50,20 @@ impl Meter {
                     loss / samples as f64
                 );
             }
-            return self.report(pass, step, loss / samples as f64, None);
+            self.report(pass, step, loss / samples as f64, None);
+            return;
         };
-        tally.samples += samples;
-        tally.loss += loss;
+        interval.samples += samples;
+        interval.loss += loss;
         if step % self.period == 0 || step == self.steps {
-            let Tally { since, samples, loss } = std::mem::replace(tally, Tally::new());
+            let ReportInterval { since, samples, loss } =
+                std::mem::replace(interval, ReportInterval::new());
             let speed = samples as f64 / since.elapsed().as_secs_f64();
             self.report(pass, step, loss / samples as f64, Some((speed * 10.0).round() / 10.0));
         }
     }
 
-    /// The loss and the speed are this trainer's own.
+    /// Logs a line, or updates the bar. The loss and the speed are this trainer's, not the job's.
     fn report(&self, pass: u64, step: u64, loss: f64, samples_per_second: Option<f64>) {
         if self.bar.is_hidden() {
             let loss = (loss * 1e4).round() / 1e4;
@@ -70,7 +74,7 @@ impl Meter {
     }
 }
 
-impl Tally {
+impl ReportInterval {
     fn new() -> Self {
         Self { since: Instant::now(), samples: 0, loss: 0.0 }
     }

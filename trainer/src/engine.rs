@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use outrigger_pserver::{Buf, BufMut, Client, Gradient, Keys, Shape, Want};
 
-use crate::backend::{Backend, Mode, Work};
+use crate::backend::{Backend, BackendInputs, Mode};
 use crate::cpu::{self, dot};
 use crate::cuda;
 use crate::data::Batch;
@@ -13,27 +13,31 @@ use crate::error::Result;
 use crate::model::{BatchKeys, Graph};
 use crate::options::Options;
 
-/// A gradient of so many bytes is worth a message of its own to each shard.
-const WORTH_SENDING_AHEAD: usize = 256 << 10;
+/// A gradient of at least this many bytes is pushed as soon as it is complete, in a message of its
+/// own to each shard.
+const MIN_EARLY_PUSH_BYTES: usize = 256 << 10;
 
+/// Pulls the weights that the current batch needs, and runs the model on a back end.
 pub(crate) struct Engine<'a> {
     pub graph: &'a Graph,
     pub batch: Batch,
     backend: Box<dyn Backend + 'a>,
-    /// One for each of the graph's lookups.
+    /// The batch's keys, for each of the graph's lookups.
     keys: Vec<BatchKeys>,
 }
 
-/// What this rank has to say about a step.
-pub(crate) struct Lesson {
+/// The loss and the gradients that this rank computed for one step.
+pub(crate) struct StepOutput {
     /// The step, from 1.
     pub step: u64,
+    /// The sum of the samples' losses.
     pub loss: f64,
-    /// Those that have not been sent ahead.
+    /// The gradients that were not pushed early.
     pub gradients: Vec<Gradient>,
-    /// The time that went into waiting for the weights, and into sending ahead.
-    pub pulling: Duration,
-    pub pushing: Duration,
+    /// The time spent waiting for the weights.
+    pub pull_time: Duration,
+    /// The time spent pushing gradients early.
+    pub push_time: Duration,
 }
 
 impl<'a> Engine<'a> {
@@ -46,20 +50,22 @@ impl<'a> Engine<'a> {
         Ok(Self { graph, batch: Batch::default(), backend, keys })
     }
 
-    /// The gradients of the batch's summed loss. If their mean's norm is over `clip_norm`, they are
-    /// scaled down to it, and so none can be sent ahead.
+    /// Computes the gradients of the batch's summed loss. If the norm of the mean gradient is over
+    /// `clip_norm`, all gradients are scaled down to that norm. Clipping needs every gradient, so
+    /// with a `clip_norm` none is pushed early.
     pub fn differentiate(
         &mut self,
         client: &mut Client,
         seed: u64,
         clip_norm: Option<f32>,
-    ) -> Result<Lesson> {
+    ) -> Result<StepOutput> {
         let start = Instant::now();
         let routed = self.route(client)?;
         let keys_of = |table: usize| self.graph.lookup_of[table].map(|lookup| &routed[lookup]);
         let tables = 0..self.graph.parameters.len();
-        // The gradients are written where the client sends them from, and keeps them for replay.
-        // Sparse ones are cleared now, while the shards are busy with the last push.
+        // The gradients are written straight into pooled buffers, which the client sends and keeps
+        // for replay. Sparse gradients are zeroed now, while the shards are busy with the last
+        // push.
         let buffers = tables.clone().map(|table| {
             let bytes = self.graph.parameters[table].len() * size_of::<f32>();
             match keys_of(table) {
@@ -73,8 +79,8 @@ impl<'a> Engine<'a> {
         let want =
             |table| keys_of(table).map_or(Want::Dense(table), |keys| Want::Rows(table, keys));
         let pulled = client.pull(&tables.clone().map(want).collect::<Vec<_>>())?;
-        let (step, pulling) = (pulled.updates + 1, start.elapsed());
-        let work = Work {
+        let (step, pull_time) = (pulled.updates + 1, start.elapsed());
+        let inputs = BackendInputs {
             batch: &self.batch,
             weights: &pulled.values,
             keys: &self.keys,
@@ -84,13 +90,13 @@ impl<'a> Engine<'a> {
             Some(keys) => Gradient::Rows(table, keys.clone(), buffer.freeze()),
             None => Gradient::Dense(table, buffer.freeze()),
         };
-        let (mut sent, mut pushing) = (Vec::new(), Duration::ZERO);
-        let loss = self.backend.gradients(work, &mut buffers, &mut |table, buffer| {
-            if clip_norm.is_none() && buffer.len() >= WORTH_SENDING_AHEAD {
+        let (mut sent, mut push_time) = (Vec::new(), Duration::ZERO);
+        let loss = self.backend.gradients(inputs, &mut buffers, &mut |table, buffer| {
+            if clip_norm.is_none() && buffer.len() >= MIN_EARLY_PUSH_BYTES {
                 let start = Instant::now();
                 client.push_part(vec![gradient(table, mem::take(buffer))])?;
                 sent.push(table);
-                pushing += start.elapsed();
+                push_time += start.elapsed();
             }
             Ok(())
         })?;
@@ -100,10 +106,10 @@ impl<'a> Engine<'a> {
 
         let left = tables.zip(buffers).filter(|(table, _)| !sent.contains(table));
         let gradients = left.map(|(table, buffer)| gradient(table, buffer)).collect();
-        Ok(Lesson { step, loss, gradients, pulling, pushing })
+        Ok(StepOutput { step, loss, gradients, pull_time, push_time })
     }
 
-    /// The model's outputs for the batch. `weights` is empty at first, and keeps the dense
+    /// Returns the model's outputs for the batch. `weights` starts empty, and caches the dense
     /// parameters for further batches of the same step. Pulling changes nothing in the shards.
     pub fn score(
         &mut self,
@@ -116,7 +122,8 @@ impl<'a> Engine<'a> {
             self.graph.parameters[table].table.shape,
         ) {
             (None, _) => weights.is_empty().then_some(Want::Dense(table)),
-            // A saved model has no row for a key that training never saw, unless it has them all.
+            // Test as the saved model would score: a hashed table is saved without rows for keys
+            // that training never saw. A table of a declared size is saved with all its rows.
             (Some(lookup), Shape::Sparse { rows: None, .. }) => {
                 Some(Want::StoredRows(table, &routed[lookup]))
             }
@@ -131,28 +138,31 @@ impl<'a> Engine<'a> {
                 weights[table] = values;
             }
         }
-        let work = Work { batch: &self.batch, weights, keys: &self.keys, mode: Mode::Testing };
-        Ok((self.backend.outputs(work)?, &self.batch))
+        let inputs =
+            BackendInputs { batch: &self.batch, weights, keys: &self.keys, mode: Mode::Testing };
+        Ok((self.backend.outputs(inputs)?, &self.batch))
     }
 
+    /// Gathers the batch's keys for each lookup, and assigns them to shards.
     fn route(&mut self, client: &Client) -> Result<Vec<Keys>> {
-        let lookups = self.graph.lookups.iter().zip(&mut self.keys);
-        let routed = lookups.map(|(lookup, keys)| {
+        let mut all_routed = Vec::with_capacity(self.keys.len());
+        for (lookup, keys) in self.graph.lookups.iter().zip(&mut self.keys) {
             lookup.gather(&self.batch, keys);
             let routed = client.route(&keys.keys)?;
             keys.slots.clear();
             keys.slots.extend_from_slice(routed.slots());
-            Ok(routed)
-        });
-        routed.collect()
+            all_routed.push(routed);
+        }
+        Ok(all_routed)
     }
 }
 
+/// Scales all gradients down so that their joint L2 norm is at most `limit`.
 fn clip<'k>(gradients: &mut [BufMut], keys_of: impl Fn(usize) -> Option<&'k Keys>, limit: f64) {
     let squares = gradients.iter_mut().enumerate().map(|(table, gradient)| {
         let values = &*gradient.as_mut_slice::<f32>();
         let Some(keys) = keys_of(table) else { return dot(values, values) };
-        // In the order of the batch, since that of the rows depends on the sharding.
+        // Sum in the order of the batch, since the order of the rows depends on the sharding.
         let (width, mut is_counted) = (values.len() / keys.len().max(1), vec![false; keys.len()]);
         let slots = keys.slots().iter().map(|&slot| slot as usize);
         let rows = slots.filter(|&slot| !mem::replace(&mut is_counted[slot], true));

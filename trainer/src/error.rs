@@ -1,10 +1,13 @@
-//! What can go wrong in a trainer. Each message is one line: the place, the cause and the remedy.
+//! What can go wrong in a trainer. Each message is one line: the location, the cause and the
+//! remedy.
 
 use std::fmt::{self, Write};
 use std::io;
 use std::path::{Path, PathBuf};
 
 use outrigger_pserver::Severity;
+
+use crate::option_names::{BATCH_SIZE, OUTPUT, SAVE_DIR, TRAINER_COUNT, USE_GPU};
 
 /// The result of anything in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -14,10 +17,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// A data file or the model file holds something that cannot be used.
-    #[error("{place}: {}", OneLine(problem))]
+    #[error("{location}: {}", OneLine(problem))]
     Input {
         /// The file and line.
-        place: Location,
+        location: Location,
         /// What is wrong there, and what to do about it.
         problem: String,
     },
@@ -30,7 +33,7 @@ pub enum Error {
         cause: io::Error,
     },
     /// The save directory cannot be written or read back.
-    #[error("cannot use {}: {cause}; check that --save_dir is writable and has room", OneLine(path.display()))]
+    #[error("cannot use {}: {cause}; check that {SAVE_DIR} is writable and has room", OneLine(path.display()))]
     Storage {
         /// The file or folder.
         path: PathBuf,
@@ -38,7 +41,7 @@ pub enum Error {
         cause: io::Error,
     },
     /// An export, or a file of scores, cannot be written.
-    #[error("cannot write {}: {cause}; check --output, and that its folder is writable and has room", OneLine(path.display()))]
+    #[error("cannot write {}: {cause}; check {OUTPUT}, and that its folder is writable and has room", OneLine(path.display()))]
     Unwritable {
         /// The file.
         path: PathBuf,
@@ -54,7 +57,7 @@ pub enum Error {
     /// This run's settings or data are not those of the job that it would continue or join.
     #[error(
         "{} has {setting} {}, but this run has {}; use the same to continue that job, \
-         or give every process a new --save_dir to start afresh",
+         or give every process a new {SAVE_DIR} to start afresh",
         OneLine(job),
         OneLine(theirs),
         OneLine(ours)
@@ -62,11 +65,11 @@ pub enum Error {
     OtherJob {
         /// Where the other job was found.
         job: String,
-        /// The first setting that differs.
+        /// The first setting that differs, by the key under which jobs store it.
         setting: String,
-        /// Its value in that job.
+        /// The setting's value in the other job.
         theirs: String,
-        /// Its value in this run.
+        /// The setting's value in this run.
         ours: String,
     },
     /// The pservers hold something that this version of the trainer did not write.
@@ -80,29 +83,29 @@ pub enum Error {
     /// A layer's values for one batch do not fit in memory.
     #[error(
         "no memory for the {values} values that one layer gives for a batch; \
-         lower --batch_size, with a new --save_dir"
+         lower {BATCH_SIZE}, with a new {SAVE_DIR}"
     )]
     BatchTooLarge {
-        /// How many they are.
+        /// The number of values.
         values: u64,
     },
-    /// The memory in which a convolution works cannot be had.
+    /// A convolution's workspace does not fit in memory.
     #[error(
         "no memory for the {values} values in which a convolution works; give it fewer channels or \
-         a smaller size, or lower --batch_size, with a new --save_dir"
+         a smaller size, or lower {BATCH_SIZE}, with a new {SAVE_DIR}"
     )]
     ConvolutionTooLarge {
-        /// How many they are.
+        /// The number of values.
         values: u64,
     },
     /// The threads that compute the layers could not be started.
-    #[error("cannot start a thread: {cause}; lower --trainer_count")]
+    #[error("cannot start a thread: {cause}; lower {TRAINER_COUNT}")]
     Threads {
         /// What the system said.
         cause: String,
     },
     /// GPUs were asked for, and the driver, a library or a device is missing.
-    #[error("--use_gpu=1 needs CUDA, but {}", OneLine(problem))]
+    #[error("{USE_GPU}=1 needs CUDA, but {}", OneLine(problem))]
     NoCuda {
         /// What is missing, and what to do about it.
         problem: String,
@@ -110,10 +113,10 @@ pub enum Error {
     /// The model and a batch do not fit on a GPU.
     #[error(
         "CUDA has no memory on GPU {gpu} for {need}; see in nvidia-smi what else uses it, \
-         or use more GPUs or a lower --batch_size, with a new --save_dir"
+         or use more GPUs or a lower {BATCH_SIZE}, with a new {SAVE_DIR}"
     )]
     GpuMemory {
-        /// CUDA's number for it.
+        /// The GPU's CUDA device number.
         gpu: u32,
         /// What was asked for.
         need: String,
@@ -124,9 +127,9 @@ pub enum Error {
         OneLine(cause)
     )]
     Gpu {
-        /// CUDA's number for it.
+        /// The GPU's CUDA device number.
         gpu: u32,
-        /// The call, and what it said.
+        /// The CUDA function that failed, and its error.
         cause: String,
     },
     /// The model's output for a record is infinite or not a number.
@@ -144,7 +147,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whose fault it is, and whether a restart may help.
+    /// Says whose fault the error is, and whether a restart may help.
     pub fn severity(&self) -> Severity {
         match self {
             Self::Input { .. } | Self::Unreadable { .. } | Self::OtherJob { .. } => Severity::Usage,
@@ -170,10 +173,12 @@ impl Error {
         }
     }
 
+    /// For `map_err`: the user's file at `path` cannot be read.
     pub(crate) fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Self {
         |cause| Self::Unreadable { path: path.to_owned(), cause }
     }
 
+    /// For `map_err`: `path`, under the save directory, cannot be used.
     pub(crate) fn storage(path: &Path) -> impl FnOnce(io::Error) -> Self {
         |cause| Self::Storage { path: path.to_owned(), cause }
     }
@@ -197,15 +202,19 @@ impl Location {
         Self { path: path.to_owned(), line: Some(line) }
     }
 
+    /// Makes the error that rejects the input at this location because of `problem`.
     pub(crate) fn refuse(self, problem: impl Into<String>) -> Error {
-        Error::Input { place: self, problem: problem.into() }
+        Error::Input { location: self, problem: problem.into() }
     }
 }
 
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", OneLine(self.path.display()))?;
-        self.line.map_or(Ok(()), |line| write!(f, ":{line}"))
+        match self.line {
+            Some(line) => write!(f, ":{line}"),
+            None => Ok(()),
+        }
     }
 }
 
@@ -214,14 +223,18 @@ pub(crate) struct OneLine<T>(pub T);
 
 impl<T: fmt::Display> fmt::Display for OneLine<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.to_string().chars().try_for_each(|character| match character.is_control() {
-            true => write!(f, "{}", character.escape_default()),
-            false => f.write_char(character),
-        })
+        for character in self.0.to_string().chars() {
+            if character.is_control() {
+                write!(f, "{}", character.escape_default())?;
+            } else {
+                f.write_char(character)?;
+            }
+        }
+        Ok(())
     }
 }
 
-/// A value from a user's file as messages show it: in quotes, escaped, and cut if it is long.
+/// Formats a value from a user's file for a message: in quotes, escaped, and cut if it is long.
 pub(crate) fn quoted(text: impl AsRef<[u8]>) -> String {
     const SHOWN: usize = 40;
     let text = String::from_utf8_lossy(text.as_ref());

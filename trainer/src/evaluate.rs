@@ -5,8 +5,9 @@ use outrigger_pserver::Client;
 use crate::data::{Position, Sampler};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::metrics::{Metrics, Scorecard};
+use crate::metrics::{Metrics, MetricsAccumulator};
 
+/// Scores every sample that `sampler` yields, and returns the metrics over all of them.
 pub(crate) fn evaluate(
     client: &mut Client,
     engine: &mut Engine<'_>,
@@ -14,19 +15,19 @@ pub(crate) fn evaluate(
     batch_size: usize,
 ) -> Result<Metrics> {
     let loss = engine.graph.loss;
-    let mut scorecard = Scorecard::new(loss);
+    let mut accumulator = MetricsAccumulator::new(loss);
     let (mut position, mut weights) = (Position::default(), Vec::new());
     loop {
         sampler.fill(&mut engine.batch, batch_size, &mut position)?;
         if engine.batch.rows() == 0 {
-            return Ok(scorecard.metrics());
+            return Ok(accumulator.metrics());
         }
         let (outputs, batch) = engine.score(client, &mut weights)?;
         for sample in loss.samples(outputs, batch) {
             if !sample.outputs.iter().all(|output| output.is_finite()) {
-                return Err(Error::NonFiniteScore { record: scorecard.samples() + 1 });
+                return Err(Error::NonFiniteScore { record: accumulator.samples() + 1 });
             }
-            scorecard.add(sample);
+            accumulator.add(sample);
         }
     }
 }

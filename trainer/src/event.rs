@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::metrics::Metrics;
 
-/// Steps count from 1 and across passes, and passes from 1.
+/// Something that happened in training, as [`Trainer::run`](crate::Trainer::run) reports it to its
+/// caller. Steps count from 1 and across passes. Passes count from 1.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Event {
@@ -16,18 +17,19 @@ pub enum Event {
     Step(Progress),
     /// Something failed, and training goes on.
     Recovered {
-        /// The last step that is done. Later ones that were reported before will be again.
+        /// The last step that is done. Later steps that were reported before will be reported
+        /// again.
         step: u64,
-        /// What it was.
+        /// What the rank recovered from.
         cause: Recovery,
     },
     /// Rank 0 has tested the model at the end of a pass.
     Tested {
-        /// The pass, or 0 in a job of none.
+        /// The pass, or 0 if the job has no passes.
         pass: u64,
-        /// Its last step.
+        /// The last step of the pass.
         step: u64,
-        /// The result.
+        /// The result of the test.
         metrics: Metrics,
     },
 }
@@ -40,9 +42,9 @@ pub struct Progress {
     pub pass: u64,
     /// The step, from 1 and across passes. After a restart it goes back to a checkpoint.
     pub step: u64,
-    /// This rank's samples in the step.
+    /// The number of samples that this rank had in the step.
     pub samples: u64,
-    /// The sum of their losses.
+    /// The sum of the losses of those samples.
     pub loss: f64,
 }
 
@@ -51,9 +53,10 @@ pub struct Progress {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Recovery {
-    /// It was restarted itself, and went back to a checkpoint.
+    /// This rank was restarted, and went back to a checkpoint.
     TrainerRestarted,
-    /// It could not replay all that a shard had lost, and went back to a checkpoint.
+    /// This rank could not replay all the steps that a shard had lost, and went back to a
+    /// checkpoint.
     StartedOver,
     /// A shard was restarted, and caught up.
     PserverRestarted,

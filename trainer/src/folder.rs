@@ -15,9 +15,10 @@ use crate::error::{Error, Location, Result};
 use crate::json::{seal, unseal};
 
 const DRAFT_PREFIX: &str = "draft-";
-/// For a draft in a folder of the user's.
+/// The prefix of a draft that lies in one of the user's folders.
 const OUTPUT_DRAFT_PREFIX: &str = ".outrigger-draft-";
 
+/// The folder `trainer-N`, in which a rank keeps its settings, its data cache and its result.
 pub(crate) struct Folder {
     path: PathBuf,
 }
@@ -35,11 +36,12 @@ impl Folder {
         &self.path
     }
 
-    /// A new file that disappears unless it is given to [`publish`].
+    /// Creates a draft: a temporary file that disappears unless it is given to [`publish`].
     pub fn draft(&self) -> Result<NamedTempFile> {
         draft_in(&self.path, DRAFT_PREFIX)
     }
 
+    /// Stores `content` atomically in the file `name`, with a checksum.
     pub fn write_json(&self, name: &str, content: &impl Serialize) -> Result<()> {
         let path = self.path.join(name);
         let mut draft = self.draft()?;
@@ -49,7 +51,7 @@ impl Folder {
             .map_err(Error::storage(&path))
     }
 
-    /// What [`Self::write_json`] stored under `name`, or `None` if there is no such file.
+    /// Returns what [`Self::write_json`] stored under `name`, or `None` if there is no such file.
     pub fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let path = self.path.join(name);
         match fs::read(&path) {
@@ -63,9 +65,10 @@ impl Folder {
     }
 }
 
-/// Fills a draft beside the user's output file, and puts it in that file's place.
+/// Replaces the user's output file atomically: `fill` writes a draft beside `path`, and the draft
+/// is then renamed to `path`.
 pub(crate) fn replace<T>(path: &Path, fill: impl FnOnce(&File) -> Result<T>) -> Result<T> {
-    // A rename would put the draft in the place of a link or a device.
+    // Follow links first: a rename would replace the link itself, or a device.
     let target = &path.canonicalize().unwrap_or_else(|_| path.to_owned());
     let write = || {
         if target.symlink_metadata().is_ok_and(|found| !found.is_file()) {
@@ -76,7 +79,8 @@ pub(crate) fn replace<T>(path: &Path, fill: impl FnOnce(&File) -> Result<T>) -> 
         clear_drafts(directory, OUTPUT_DRAFT_PREFIX)?;
         let draft = draft_in(directory, OUTPUT_DRAFT_PREFIX)?;
         let filled = fill(draft.as_file())?;
-        publish(draft, target).map(|()| filled).map_err(Error::storage(target))
+        publish(draft, target).map_err(Error::storage(target))?;
+        Ok(filled)
     };
     write().map_err(|error| match error {
         Error::Storage { cause, .. } => Error::Unwritable { path: path.to_owned(), cause },
@@ -85,15 +89,17 @@ pub(crate) fn replace<T>(path: &Path, fill: impl FnOnce(&File) -> Result<T>) -> 
 }
 
 fn draft_in(directory: &Path, prefix: &str) -> Result<NamedTempFile> {
-    tempfile::Builder::new()
+    let draft = tempfile::Builder::new()
         .prefix(prefix)
         .permissions(fs::Permissions::from_mode(0o666))
         .tempfile_in(directory)
-        .and_then(|draft| draft.as_file().lock().map(|()| draft))
-        .map_err(Error::storage(directory))
+        .map_err(Error::storage(directory))?;
+    draft.as_file().lock().map_err(Error::storage(directory))?;
+    Ok(draft)
 }
 
-/// Removes the drafts of processes that were killed. A live one holds the lock of each of its own.
+/// Removes the drafts of processes that were killed. A live process holds a lock on each of its
+/// drafts.
 fn clear_drafts(directory: &Path, prefix: &str) -> Result<()> {
     for entry in fs::read_dir(directory).map_err(Error::storage(directory))?.flatten() {
         let is_draft = entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes());
@@ -115,7 +121,7 @@ pub(crate) fn publish(draft: NamedTempFile, path: &Path) -> io::Result<()> {
     File::open(parent_of(path))?.sync_all()
 }
 
-/// Removes a file that is of no more use. Failing to is no reason to stop training.
+/// Removes a file that is no longer needed. A failure is only a warning, so that training goes on.
 pub(crate) fn remove(path: &Path) {
     if let Err(cause) = fs::remove_file(path)
         && cause.kind() != io::ErrorKind::NotFound

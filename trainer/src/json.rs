@@ -1,26 +1,29 @@
-//! Our types as JSON, plain or sealed with a checksum.
+//! Writes this crate's types as JSON, with or without a checksum.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+/// The stored form of a JSON value with its checksum.
 #[derive(Serialize, Deserialize)]
-struct Sealed {
+struct Checksummed {
     crc32: u32,
     content: serde_json::Value,
 }
 
-/// JSON that carries its own checksum.
+/// Returns `content` as JSON that carries its own checksum.
 pub(crate) fn seal(content: &impl Serialize) -> Vec<u8> {
     let content = serde_json::to_value(content).expect("our types have only string keys");
     let crc32 = crc32fast::hash(content.to_string().as_bytes());
-    to_json(&Sealed { crc32, content }).into_bytes()
+    to_json(&Checksummed { crc32, content }).into_bytes()
 }
 
-/// The content given to [`seal`], or `None` if the bytes have changed since.
+/// Returns the content that was given to [`seal`], or `None` if the bytes have changed since.
 pub(crate) fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    let Sealed { crc32, content } = serde_json::from_slice(bytes).ok()?;
-    let intact = crc32 == crc32fast::hash(content.to_string().as_bytes());
-    intact.then(|| serde_json::from_value(content).ok())?
+    let Checksummed { crc32, content } = serde_json::from_slice(bytes).ok()?;
+    if crc32 != crc32fast::hash(content.to_string().as_bytes()) {
+        return None;
+    }
+    serde_json::from_value(content).ok()
 }
 
 pub(crate) fn to_json(content: &impl Serialize) -> String {

@@ -9,6 +9,7 @@
 // the saved model, and an `Export` writes it in other forms.
 
 mod backend;
+mod checked_inputs;
 mod cpu;
 mod cuda;
 mod data;
@@ -18,12 +19,13 @@ mod evaluate;
 mod event;
 mod folder;
 mod history;
-mod inputs;
 mod json;
 mod loss;
 mod metrics;
 mod model;
+mod option_names;
 mod options;
+mod pinned_inputs;
 mod predict;
 mod run;
 mod settings;

@@ -1,9 +1,9 @@
-//! What a model's outputs cost. No finite logit overflows.
+//! The loss functions and their gradients, on the CPU. No finite logit overflows.
 
 use crate::data::Batch;
 use crate::model::Loss;
 
-/// One row of a model's outputs, and what it should have been.
+/// The model's outputs for one sample, with the sample's label and weight.
 #[derive(Clone, Copy)]
 pub(crate) struct Sample<'a> {
     pub outputs: &'a [f32],
@@ -13,6 +13,7 @@ pub(crate) struct Sample<'a> {
 }
 
 impl Loss {
+    /// Splits the graph's output for `batch` into samples.
     pub fn samples<'a>(
         self,
         outputs: &'a [f32],
@@ -25,12 +26,15 @@ impl Loss {
         })
     }
 
+    /// Returns the label and the weight of a row. In an in-batch loss, the label is the row's own
+    /// index.
     pub fn label_and_weight(self, batch: &Batch, row: usize) -> (f32, f32) {
         let label = if self == Self::InBatch { row as f32 } else { batch.labels[row] };
         (label, batch.sample_weights.get(row).copied().unwrap_or(1.0))
     }
 
-    /// Before the sample's weight: the squared error, or the negative logarithm of the label's probability.
+    /// Returns one sample's unweighted loss: the squared error, or the negative logarithm of the
+    /// label's probability.
     pub fn of(self, Sample { outputs, label, .. }: Sample<'_>) -> f64 {
         match self {
             Self::SquaredError => {
@@ -61,13 +65,13 @@ impl Loss {
         self.samples(outputs, batch).zip(gradients).map(differentiate).sum()
     }
 
-    /// Of each logit's class.
+    /// Returns the probability of each logit's class.
     pub fn probabilities(self, logits: &[f32]) -> impl Iterator<Item = f64> {
         let log_normalizer = self.log_normalizer(logits);
         logits.iter().map(move |&logit| libm::exp(f64::from(logit) - log_normalizer))
     }
 
-    /// The most probable class. Of equals, the first.
+    /// Returns the most probable class. In a tie, the first class wins.
     pub fn best_class(self, logits: &[f32]) -> usize {
         if self == Self::Logistic {
             return usize::from(logits[0] > 0.0);
@@ -76,7 +80,8 @@ impl Loss {
             .fold(0, |best, class| if logits[class] > logits[best] { class } else { best })
     }
 
-    /// The logistic loss is a softmax in which the first class's logit is fixed at 0.
+    /// Returns the logit of `class`. The logistic loss is a softmax in which the first class's
+    /// logit is fixed at 0.
     fn logit(self, logits: &[f32], class: f32) -> f64 {
         match (self, class as usize) {
             (Self::Logistic, 0) => 0.0,

@@ -10,12 +10,12 @@ use crate::model::Loss;
 /// AUC is exact up to this many different scores. Beyond it, the closest ones count as ties.
 const MAX_SCORES: usize = 1 << 20;
 
-/// How well the model does on the test data. Samples count by their weights, and a figure is `None`
+/// How well the model does on the test data. Samples count by their weights, and a metric is `None`
 /// where it is undefined.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Metrics {
-    /// The records that were scored.
+    /// The number of records that were scored.
     pub samples: u64,
     /// The area under the ROC curve, for a task of two classes of which both occur.
     pub auc: Option<f64>,
@@ -23,9 +23,9 @@ pub struct Metrics {
     pub log_loss: Option<f64>,
     /// The share of records whose most probable class is the true one.
     pub accuracy: Option<f64>,
-    /// The share of the others.
+    /// The share of records whose most probable class is not the true one.
     pub classification_error: Option<f64>,
-    /// For a model that predicts a number.
+    /// The mean squared error, for a model that predicts a number.
     pub mean_squared_error: Option<f64>,
 }
 
@@ -43,23 +43,25 @@ impl Metrics {
     }
 }
 
-pub(crate) struct Scorecard {
+/// Adds up scored samples one at a time, and computes their [`Metrics`].
+pub(crate) struct MetricsAccumulator {
     loss: Loss,
     samples: u64,
-    /// The weights of the samples whose most probable class is wrong, and right.
+    /// The total weight of the samples that were classified wrongly, and of those classified
+    /// rightly.
     weights: [f64; 2],
     loss_sum: f64,
-    ranking: Ranking,
+    histogram: ScoreHistogram,
 }
 
-impl Scorecard {
+impl MetricsAccumulator {
     pub fn new(loss: Loss) -> Self {
         Self {
             loss,
             samples: 0,
             weights: [0.0; 2],
             loss_sum: 0.0,
-            ranking: Ranking::new(MAX_SCORES),
+            histogram: ScoreHistogram::new(MAX_SCORES),
         }
     }
 
@@ -74,9 +76,9 @@ impl Scorecard {
         self.weights[usize::from(self.loss.best_class(outputs) == label as usize)] += weight;
         self.loss_sum += weight * self.loss.of(sample);
         match (self.loss, outputs) {
-            (Loss::Logistic, &[logit]) => self.ranking.add(logit, label == 1.0, weight),
+            (Loss::Logistic, &[logit]) => self.histogram.add(logit, label == 1.0, weight),
             (Loss::Softmax, &[negative, positive]) => {
-                self.ranking.add(positive - negative, label == 1.0, weight)
+                self.histogram.add(positive - negative, label == 1.0, weight)
             }
             _ => {}
         }
@@ -89,7 +91,7 @@ impl Scorecard {
         match self.loss {
             Loss::SquaredError => Metrics { mean_squared_error: mean(self.loss_sum), ..none },
             _ => Metrics {
-                auc: self.ranking.auc(),
+                auc: self.histogram.auc(),
                 log_loss: mean(self.loss_sum),
                 accuracy: mean(right),
                 classification_error: mean(wrong),
@@ -99,20 +101,23 @@ impl Scorecard {
     }
 }
 
-/// The weight of the negative and of the positive samples at each score.
-struct Ranking {
+/// The weight of the negative and of the positive samples at each score, from which AUC is
+/// computed.
+struct ScoreHistogram {
+    /// The key is a score's bits, mapped so that keys ascend with the scores.
     counts: BTreeMap<u32, [f64; 2]>,
     max_scores: usize,
-    /// The low bits that scores have lost, to stay within `max_scores`.
+    /// The number of low bits that were dropped from every key, to stay within `max_scores`.
     dropped_bits: u32,
 }
 
-impl Ranking {
+impl ScoreHistogram {
     fn new(max_scores: usize) -> Self {
         Self { counts: BTreeMap::new(), max_scores, dropped_bits: 0 }
     }
 
     fn add(&mut self, score: f32, positive: bool, weight: f64) {
+        // Adding zero turns -0.0 into 0.0.
         let bits = (score + 0.0).to_bits();
         let ascending = if score < 0.0 { !bits } else { bits | 1 << 31 };
         self.counts.entry(ascending >> self.dropped_bits).or_default()[usize::from(positive)] +=
@@ -144,11 +149,11 @@ mod tests {
     use super::*;
 
     fn score(loss: Loss, samples: &[(&[f32], u32)]) -> Metrics {
-        let mut scorecard = Scorecard::new(loss);
+        let mut accumulator = MetricsAccumulator::new(loss);
         for &(outputs, label) in samples {
-            scorecard.add(Sample { outputs, label: label as f32, weight: 1.0 });
+            accumulator.add(Sample { outputs, label: label as f32, weight: 1.0 });
         }
-        scorecard.metrics()
+        accumulator.metrics()
     }
 
     #[test]
@@ -166,11 +171,11 @@ mod tests {
     #[test]
     fn a_sample_of_weight_three_counts_as_three() {
         // Of the pairs' weight of 4 × 1, the positive sample wins 3.
-        let mut scorecard = Scorecard::new(Loss::Logistic);
+        let mut accumulator = MetricsAccumulator::new(Loss::Logistic);
         for (logit, label, weight) in [(-1.0, 0.0, 3.0), (1.0, 1.0, 1.0), (2.0, 0.0, 1.0)] {
-            scorecard.add(Sample { outputs: &[logit], label, weight });
+            accumulator.add(Sample { outputs: &[logit], label, weight });
         }
-        let metrics = scorecard.metrics();
+        let metrics = accumulator.metrics();
         assert_eq!((metrics.samples, metrics.auc, metrics.accuracy), (3, Some(0.75), Some(0.8)));
     }
 
@@ -202,11 +207,11 @@ mod tests {
     fn auc_stays_close_when_scores_must_be_merged() {
         // Every score from 5,000 up is positive, and so is each even one below: 2,500 negatives,
         // which lose 5,000 × 2,500 + 2,500 × 2,499 / 2 of the 7,500 × 2,500 pairs.
-        let mut ranking = Ranking::new(100);
+        let mut histogram = ScoreHistogram::new(100);
         (0..10_000).for_each(|score| {
-            ranking.add(score as f32 - 3_000.0, score >= 5_000 || score % 2 == 0, 1.0)
+            histogram.add(score as f32 - 3_000.0, score >= 5_000 || score % 2 == 0, 1.0)
         });
-        assert!(ranking.counts.len() <= 100);
-        assert!((ranking.auc().unwrap() - 0.833_27).abs() < 0.005);
+        assert!(histogram.counts.len() <= 100);
+        assert!((histogram.auc().unwrap() - 0.833_27).abs() < 0.005);
     }
 }

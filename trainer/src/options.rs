@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use crate::data::{DataOptions, Share};
 use crate::weights::{MODEL_NAME, MissingParameter};
 
-/// One rank's part in a job. The ranks differ only in `rank`, and in where their files lie.
+/// The options of one rank of a job. The ranks differ only in `rank`, and in where their files lie.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The model file.
@@ -19,20 +19,21 @@ pub struct Options {
     pub test_data: Vec<PathBuf>,
     /// Corrections to what is inferred about a table's columns.
     pub data: DataOptions,
-    /// Takes this rank's folder and, from rank 0, `model.safetensors`.
+    /// The directory that holds this rank's folder and, on rank 0, `model.safetensors`.
     pub save_dir: PathBuf,
-    /// This trainer's number, below `trainers`.
+    /// This trainer's rank, below `trainers`.
     pub rank: u32,
     /// How many trainers share the data.
     pub trainers: NonZeroU32,
-    /// Decides the first weights and the order of the samples.
+    /// Decides the initial weights and the order of the samples.
     pub seed: u64,
-    /// A saved model, ours or Paddle's, that gives the first weights instead. An earlier job's
+    /// A saved model, ours or Paddle's, from which the initial weights are loaded. An earlier job's
     /// directory gives the optimizers' state too.
     pub init_model: Option<PathBuf>,
-    /// What becomes of a parameter that it lacks.
+    /// What becomes of a parameter that `init_model` lacks.
     pub missing_parameter: MissingParameter,
-    /// Overrides the model file's passes over the data. With none, the first weights are tested and saved.
+    /// Overrides the model file's number of passes over the data. With 0 passes, the initial
+    /// weights are tested and saved.
     pub passes: Option<u64>,
     /// Overrides the model file's samples per step and trainer.
     pub batch_size: Option<NonZeroU32>,
@@ -40,20 +41,21 @@ pub struct Options {
     pub checkpoint_period: Option<NonZeroU64>,
     /// The bytes of past pushes that the client may hold.
     pub replay_memory: u64,
-    /// Rank 0 also saves the model after every so many passes.
+    /// The number of passes after which rank 0 saves an intermediate model.
     pub saving_period: Option<NonZeroU64>,
-    /// Whether each such save replaces the one before.
+    /// Whether each intermediate model replaces the one before.
     pub keeps_one_pass: bool,
     /// The threads that compute the layers. Their number does not change the result.
     pub threads: NonZeroUsize,
-    /// The GPUs that compute the layers instead.
+    /// The GPUs that compute the layers, or `None` to compute on the CPU.
     pub gpus: Option<Gpus>,
 }
 
 /// NVIDIA GPUs that share each batch. Their kind, their number and the precision decide the bits.
 #[derive(Clone, Debug)]
 pub struct Gpus {
-    /// As CUDA numbers them, in the order in which their gradients are added. One may be repeated.
+    /// CUDA device numbers, in the order in which the GPUs' gradients are added. A number may be
+    /// repeated.
     pub ids: Vec<u32>,
     /// Whether products and convolutions may round their factors to TF32, for the tensor cores.
     pub uses_tf32: bool,
@@ -67,13 +69,15 @@ impl Options {
 
     /// This rank's part of `train_data`.
     pub(crate) fn share(&self) -> Share {
-        match self.has_own_data {
-            true => Share { rank: 0, ranks: 1 },
-            false => Share { rank: self.rank, ranks: self.trainers.get() },
+        if self.has_own_data {
+            Share { rank: 0, ranks: 1 }
+        } else {
+            Share { rank: self.rank, ranks: self.trainers.get() }
         }
     }
 
-    /// The folders count from 0, as Paddle's do.
+    /// Where rank 0 saves the model after `passes_done` passes. The folders count from 0, as
+    /// Paddle's do.
     pub(crate) fn pass_model_path(&self, passes_done: u64) -> PathBuf {
         self.save_dir.join(format!("pass-{:05}", passes_done - 1)).join(MODEL_NAME)
     }

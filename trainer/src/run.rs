@@ -1,4 +1,4 @@
-//! A rank's way through a job: join, load, train, test and save after passes, record the result.
+//! Takes a rank through a job: join, load, train, test and save after passes, record the result.
 
 use std::fs;
 use std::num::NonZeroU64;
@@ -6,21 +6,22 @@ use std::path::Path;
 
 use outrigger_pserver::{Client, Resume};
 
-use crate::data::{Dataset, Order};
+use crate::data::Order;
 use crate::engine::Engine;
 use crate::error::{Error, Location, Result};
 use crate::evaluate::evaluate;
 use crate::event::{Event, Recovery};
 use crate::metrics::Metrics;
 use crate::options::Options;
-use crate::steps::{State, Steps};
+use crate::steps::{RankState, TrainingLoop};
 use crate::trainer::{REPORT_NAME, Report, Trainer};
-use crate::weights::{self, Import};
+use crate::weights::{self, LoadPlan};
 
 const RUN_NAME: &str = "run.json";
 
 impl Trainer {
-    /// Sees the job through, from wherever the shards have it, and tells `observe` what happens.
+    /// Runs the job to its end, from the step that the shards have reached, and tells `observe`
+    /// what happens.
     ///
     /// The client must have this trainer's rank.
     pub fn run(mut self, client: &mut Client, mut observe: impl FnMut(Event)) -> Result<Report> {
@@ -31,7 +32,7 @@ impl Trainer {
             client.expect_run(run);
         }
         let resume = client.join(&self.job)?;
-        if let Some(pinned) = State::decode(&resume.state)?.own_files
+        if let Some(pinned) = RankState::decode(&resume.state)?.own_files
             && let Some((train_set, files)) = self.reread_own_files(&pinned)?
         {
             (self.train_set, self.inputs.train) = (train_set, Some(files));
@@ -42,68 +43,86 @@ impl Trainer {
 
         let recovery =
             (earlier_run.is_some() || resume.step > 0).then_some(Recovery::TrainerRestarted);
-        let import = self.import.take();
-        let run = Run { trainer: &self, import, client, engine, observe: &mut observe };
-        let report = run.complete(resume, recovery).inspect_err(|error| {
-            // The others can wait for a restart, but not for one that would fail in the same way.
-            if matches!(
-                error,
-                Error::Foreign { .. }
-                    | Error::NonFiniteScore { .. }
-                    | Error::Input { .. }
-                    | Error::BatchTooLarge { .. }
-                    | Error::ConvolutionTooLarge { .. }
-                    | Error::GpuMemory { .. }
-            ) {
-                client.abort(error.severity(), &error.to_string());
+        let load_plan = self.load_plan.take();
+        let run = JobRunner { trainer: &self, load_plan, client, engine, observe: &mut observe };
+        let report = match run.complete(resume, recovery) {
+            Ok(report) => report,
+            Err(error) => {
+                // The other ranks can wait for a restart, but not for one that would fail again.
+                if would_recur(&error) {
+                    client.abort(error.severity(), &error.to_string());
+                }
+                return Err(error);
             }
-        })?;
+        };
         self.folder.write_json(REPORT_NAME, &report)?;
         client.goodbye();
-        self.test_set.iter().chain([&self.train_set]).for_each(Dataset::remove);
+        if let Some(test_set) = &self.test_set {
+            test_set.remove();
+        }
+        self.train_set.remove();
         Ok(report)
     }
 }
 
-struct Run<'a> {
+/// Whether the error is this rank's own, and a restarted rank would meet it again.
+fn would_recur(error: &Error) -> bool {
+    matches!(
+        error,
+        Error::Foreign { .. }
+            | Error::NonFiniteScore { .. }
+            | Error::Input { .. }
+            | Error::BatchTooLarge { .. }
+            | Error::ConvolutionTooLarge { .. }
+            | Error::GpuMemory { .. }
+    )
+}
+
+/// Drives a rank that has joined its job through loading, training, testing and saving.
+struct JobRunner<'a> {
     trainer: &'a Trainer,
     /// The starting model, from when it is opened until it has been sent.
-    import: Option<Import>,
+    load_plan: Option<LoadPlan>,
     client: &'a mut Client,
     engine: Engine<'a>,
     observe: &'a mut dyn FnMut(Event),
 }
 
-impl Run<'_> {
+impl JobRunner<'_> {
     /// Completes the job, starting over from a checkpoint as often as the client must.
     fn complete(mut self, mut resume: Resume, mut recovery: Option<Recovery>) -> Result<Report> {
         loop {
             match self.train(&resume, recovery).and_then(|()| self.conclude()) {
                 Err(Error::Pserver(outrigger_pserver::Error::StartOver)) => {
-                    (resume, recovery) = (self.client.resume()?, Some(Recovery::StartedOver));
+                    resume = self.client.resume()?;
+                    recovery = Some(Recovery::StartedOver);
                 }
                 outcome => return outcome,
             }
         }
     }
 
+    /// Loads the starting model if need be, and trains from `resume` to the end of the last pass.
     fn train(&mut self, resume: &Resume, recovery: Option<Recovery>) -> Result<()> {
         let Trainer { options, settings, model, train_set, .. } = self.trainer;
-        let mut state = State::decode(&resume.state)?;
+        let mut state = RankState::decode(&resume.state)?;
         state.own_files = self.trainer.own_files().cloned();
-        let import = self.import.take();
+        let load_plan = self.load_plan.take();
         // Only a checkpoint from before the first step of training has no state.
-        if resume.state.is_empty()
-            && let Some(import) =
-                import.map_or_else(|| self.trainer.open_import(), |import| Ok(Some(import)))?
-        {
-            import.send(self.client, resume.step)?;
+        if resume.state.is_empty() {
+            let load_plan = match load_plan {
+                Some(load_plan) => Some(load_plan),
+                None => self.trainer.open_load_plan()?,
+            };
+            if let Some(load_plan) = load_plan {
+                load_plan.send(self.client, resume.step)?;
+            }
         }
         let step = self.client.pull(&[])?.updates;
         (self.observe)(recovery.map_or(Event::Began, |cause| Event::Recovered { step, cause }));
 
         let order = Order::Shuffled { seed: options.seed, rank: options.rank };
-        let mut steps = Steps {
+        let mut steps = TrainingLoop {
             sampler: train_set.sampler(&self.trainer.description.encoding, order),
             batch_size: settings.batch_size,
             seed: options.seed,
@@ -117,7 +136,8 @@ impl Run<'_> {
             if state.passes_done() < settings.passes {
                 match self.test(state.passes_done()) {
                     Err(error @ Error::NonFiniteScore { .. }) => tracing::warn!("{error}"),
-                    outcome => drop(outcome?),
+                    Err(error) => return Err(error),
+                    Ok(_) => {}
                 }
             }
         }
@@ -126,7 +146,8 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// A failure to write costs no training.
+    /// Saves an intermediate model, if one is due after `pass`. A failure to write is only a
+    /// warning.
     fn save_pass(&mut self, pass: u64) -> Result<()> {
         let options = &self.trainer.options;
         if options.rank > 0 || options.saving_period.is_none_or(|period| pass % period != 0) {
@@ -165,7 +186,8 @@ impl Run<'_> {
         Ok(metrics)
     }
 
-    /// Saves and tests the last version. That is durable by now, so a failure here costs no training.
+    /// Saves and tests the final weights. They are checkpointed by now, so a failure here loses no
+    /// training.
     fn conclude(&mut self) -> Result<Report> {
         let Trainer { options, settings, train_set, test_set, .. } = self.trainer;
         let totals = self.client.pull(&[])?;
@@ -189,14 +211,16 @@ impl Run<'_> {
     }
 }
 
-/// Of each folder only our file goes, and then the folder if that leaves it empty.
+/// Removes the intermediate models of earlier passes. Only the model file is removed from each
+/// folder, and then the folder if it is empty.
 fn remove_saves_before(pass: u64, options: &Options) {
     let period = options.saving_period.map_or(1, NonZeroU64::get);
     let saves = (1..pass / period).map(|number| options.pass_model_path(number * period));
     for path in saves.filter(|path| path.exists()) {
-        match fs::remove_file(&path) {
-            Ok(()) => drop(path.parent().map(fs::remove_dir)),
-            Err(cause) => tracing::warn!("cannot remove {}: {cause}", Location::file(&path)),
+        if let Err(cause) = fs::remove_file(&path) {
+            tracing::warn!("cannot remove {}: {cause}", Location::file(&path));
+        } else if let Some(folder) = path.parent() {
+            let _ = fs::remove_dir(folder);
         }
     }
 }

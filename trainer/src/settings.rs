@@ -1,7 +1,7 @@
 //! Everything that decides the model's bits, as named values that can be compared and shown.
 //!
-//! They are compared with the other ranks' through the shards, and with an earlier run's through
-//! the rank's folder.
+//! The settings are compared with the other ranks' through the shards, and with an earlier run's
+//! through the rank's folder.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -9,67 +9,96 @@ use std::path::Path;
 use crate::data::Files;
 use crate::error::{Error, Result};
 use crate::folder::Folder;
-use crate::inputs::PinnedStart;
 use crate::json::to_json;
 use crate::model::ModelFile;
 use crate::options::{Gpus, Options};
 
 const FILE_NAME: &str = "settings.json";
 
+/// The keys under which settings are stored, in folders and in checkpoints. They look like the
+/// command's flags, but are part of the stored format and must never change.
+pub(crate) mod keys {
+    pub const BATCH_SIZE: &str = "--batch_size";
+    pub const CONFIG: &str = "--config";
+    pub const ENCODING: &str = "--encoding";
+    pub const INIT_MODEL_PATH: &str = "--init_model_path";
+    pub const MISSING_PARAMETER: &str = "--load_missing_parameter_strategy";
+    pub const OWN_DATA: &str = "--own_data";
+    pub const PASSES: &str = "--num_passes";
+    pub const SEED: &str = "--seed";
+    pub const TEST_DATA: &str = "--test_data";
+    /// Stored inside the value of [`USE_GPU`].
+    pub const TF32: &str = "--tf32";
+    pub const TRAINERS: &str = "--num_gradient_servers";
+    pub const TRAIN_DATA: &str = "--train_data";
+    pub const USE_GPU: &str = "--use_gpu";
+}
+
+/// Settings as keys and values, in the order in which they are compared.
 pub(crate) type Pairs = Vec<(String, String)>;
 
+/// The settings that must stay the same across a job's ranks and restarts.
 pub(crate) struct Settings {
     pub passes: u64,
     pub batch_size: usize,
-    /// The same on every rank, and of a size that does not grow with the files.
+    /// The settings that every rank must agree on. Their size does not grow with the number of
+    /// files.
     pub shared: Pairs,
-    /// What the folder remembers. The files are in [`Inputs`](crate::inputs::Inputs).
+    /// The settings that the rank's folder stores. The data files are stored apart, as pinned
+    /// inputs.
     stored: Pairs,
-    /// The path of each setting that stands for a file. Files are free to move.
+    /// For messages, the path of each setting that stands for a file. Paths are not compared, so
+    /// files are free to move.
     paths: Pairs,
 }
 
 impl Settings {
-    pub fn new(options: &Options, model: &ModelFile, start: Option<&PinnedStart>) -> Self {
+    /// `start_identity` identifies the starting model, if the job has one.
+    pub fn new(options: &Options, model: &ModelFile, start_identity: Option<&str>) -> Self {
         let passes = options.passes.unwrap_or(model.spec.training.num_passes);
-        let batch_size =
-            options.batch_size.unwrap_or(model.spec.training.batch_size).get() as usize;
-        let flags = [
-            // First, since it brings the defaults of others.
-            ("--config", digest(&model.keys)),
-            ("--num_gradient_servers", options.trainers.to_string()),
-            ("--own_data", options.has_own_data.to_string()),
-            ("--seed", options.seed.to_string()),
-            ("--num_passes", passes.to_string()),
-            ("--batch_size", batch_size.to_string()),
-            ("--init_model_path", start.map_or("unset", |start| &start.identity).to_owned()),
-            ("--load_missing_parameter_strategy", to_json(&options.missing_parameter)),
+        let batch_size = match options.batch_size {
+            Some(size) => size.get() as usize,
+            None => model.spec.training.batch_size.get() as usize,
+        };
+        let pairs = [
+            // The model file is compared first, since it supplies the defaults of other settings.
+            (keys::CONFIG, digest(&model.keys)),
+            (keys::TRAINERS, options.trainers.to_string()),
+            (keys::OWN_DATA, options.has_own_data.to_string()),
+            (keys::SEED, options.seed.to_string()),
+            (keys::PASSES, passes.to_string()),
+            (keys::BATCH_SIZE, batch_size.to_string()),
+            (keys::INIT_MODEL_PATH, start_identity.unwrap_or("unset").to_owned()),
+            (keys::MISSING_PARAMETER, to_json(&options.missing_parameter)),
         ];
-        let mut flags = Vec::from(flags.map(|(flag, value)| (flag.to_owned(), value)));
-        flags.extend(options.data.settings());
+        let mut shared = Vec::from(pairs.map(|(key, value)| (key.to_owned(), value)));
+        shared.extend(options.data.settings());
 
-        let mut settings =
-            Self { passes, batch_size, shared: flags.clone(), stored: flags, paths: Vec::new() };
-        // A rank's own affair, since hosts may differ in their GPUs.
-        settings.stored.push(("--use_gpu".to_owned(), processor(options.gpus.as_ref())));
-        settings.note_path("--config".to_owned(), &options.model);
+        // The ranks need not agree on GPUs, since hosts may have different ones.
+        let mut stored = shared.clone();
+        stored.push((keys::USE_GPU.to_owned(), describe_gpus(options.gpus.as_ref())));
+
+        let mut settings = Self { passes, batch_size, shared, stored, paths: Vec::new() };
+        settings.note_path(keys::CONFIG, &options.model);
         if let Some(path) = &options.init_model {
-            settings.note_path("--init_model_path".to_owned(), path);
+            settings.note_path(keys::INIT_MODEL_PATH, path);
         }
         settings
     }
 
-    /// For a job whose ranks all read the same files.
+    /// Requires every rank to have these training files. This is for a job whose ranks all read the
+    /// same files.
     pub fn share_train_files(&mut self, files: &Files) {
-        self.shared.push(("--train_data".to_owned(), digest(&files.digests().collect::<Vec<_>>())));
+        self.shared
+            .push((keys::TRAIN_DATA.to_owned(), digest(&files.digests().collect::<Vec<_>>())));
     }
 
     pub fn stored_in(folder: &Folder) -> Result<Option<Pairs>> {
         folder.read_json(FILE_NAME)
     }
 
-    fn note_path(&mut self, name: String, path: &Path) {
-        self.paths.push((name, path.display().to_string()));
+    fn note_path(&mut self, key: &str, path: &Path) {
+        self.paths.push((key.to_owned(), path.display().to_string()));
     }
 
     /// Refuses a folder that belongs to another job.
@@ -88,11 +117,13 @@ impl Settings {
         folder.write_json(FILE_NAME, &self.stored)
     }
 
-    /// A setting that they lack counts as unset, so that a later release can add one.
+    /// Fails at the first setting that differs. A setting that `theirs` lacks counts as unset, so
+    /// that a later release can add settings.
     fn compare(&self, ours: &Pairs, theirs: &[(String, String)], job: String) -> Result<()> {
         let theirs: HashMap<_, _> = theirs.iter().map(|(name, value)| (name, &**value)).collect();
-        // A job of format 1 read Windows-1252 unasked, and can go on only with this flag.
-        let is_compared = |name: &String| name != "--encoding" || theirs.contains_key(name);
+        // A job of format 1 read Windows-1252 unasked, and can go on only if the user now names
+        // that encoding.
+        let is_compared = |name: &String| name != keys::ENCODING || theirs.contains_key(name);
         let theirs = |name| theirs.get(name).copied().unwrap_or("unset");
         let Some((name, value)) =
             ours.iter().find(|(name, value)| is_compared(name) && theirs(name) != value)
@@ -111,10 +142,13 @@ impl Settings {
     }
 }
 
-fn processor(gpus: Option<&Gpus>) -> String {
-    gpus.map_or("0".to_owned(), |Gpus { ids, uses_tf32 }| {
-        format!("1 with {} GPU(s) and --tf32={}", ids.len(), u8::from(*uses_tf32))
-    })
+fn describe_gpus(gpus: Option<&Gpus>) -> String {
+    match gpus {
+        Some(Gpus { ids, uses_tf32 }) => {
+            format!("1 with {} GPU(s) and {}={}", ids.len(), keys::TF32, u8::from(*uses_tf32))
+        }
+        None => "0".to_owned(),
+    }
 }
 
 fn digest(content: &impl serde::Serialize) -> String {

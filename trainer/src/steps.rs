@@ -1,6 +1,6 @@
 //! The training loop: pull, differentiate, push.
 //!
-//! What a rank pushes depends only on the weights and on its [`State`], which the shards keep with
+//! What a rank pushes depends only on the weights and on its [`RankState`], which the shards keep with
 //! each checkpoint. So a rank that is restarted pushes again exactly what it pushed before.
 
 use std::time::Instant;
@@ -9,14 +9,14 @@ use outrigger_pserver::{Client, Stats};
 use serde::{Deserialize, Serialize};
 
 use crate::data::{PinnedFile, Position, Sampler};
-use crate::engine::{Engine, Lesson};
+use crate::engine::{Engine, StepOutput};
 use crate::error::{Error, Result};
 use crate::event::{Event, Progress, Recovery};
 use crate::json::to_json;
 
-/// Where a rank stands before a step.
+/// A rank's position in its data before a step. The shards store it in every checkpoint.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct State {
+pub(crate) struct RankState {
     position: Position,
     /// Whether the rank had no sample for the previous step.
     was_idle: bool,
@@ -25,7 +25,7 @@ pub(crate) struct State {
     pub own_files: Option<Vec<PinnedFile>>,
 }
 
-impl State {
+impl RankState {
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         match bytes {
             [] => Ok(Self::default()),
@@ -43,22 +43,23 @@ impl State {
     }
 }
 
-pub(crate) struct Steps<'a> {
+/// Takes a rank's training steps: fill a batch, compute its gradients, push them.
+pub(crate) struct TrainingLoop<'a> {
     pub sampler: Sampler<'a>,
     pub batch_size: usize,
     pub seed: u64,
     pub clip_norm: Option<f32>,
-    /// What the client had been through when recoveries were last reported.
+    /// The client's counters at the time when recoveries were last reported.
     pub reported: Stats,
 }
 
-impl Steps<'_> {
+impl TrainingLoop<'_> {
     /// Trains from `state` until every rank has come to the end of the pass.
     pub fn finish_pass(
         &mut self,
         client: &mut Client,
         engine: &mut Engine<'_>,
-        state: &mut State,
+        state: &mut RankState,
         observe: &mut dyn FnMut(Event),
     ) -> Result<()> {
         let pass = state.passes_done() + 1;
@@ -71,17 +72,17 @@ impl Steps<'_> {
                 continue;
             }
             let filled = Instant::now();
-            let Lesson { step, loss, gradients, pulling, pushing } =
+            let StepOutput { step, loss, gradients, pull_time, push_time } =
                 engine.differentiate(client, self.seed, self.clip_norm)?;
             let computed = Instant::now();
             client.push(gradients, samples, || state.encode())?;
             tracing::trace!(
                 step,
                 batch_us = (filled - began).as_micros() as u64,
-                pull_us = pulling.as_micros() as u64,
+                pull_us = pull_time.as_micros() as u64,
                 layers_us =
-                    (computed - filled).saturating_sub(pulling + pushing).as_micros() as u64,
-                push_us = (pushing + computed.elapsed()).as_micros() as u64,
+                    (computed - filled).saturating_sub(pull_time + push_time).as_micros() as u64,
+                push_us = (push_time + computed.elapsed()).as_micros() as u64,
                 "step times"
             );
             observe(Event::Step(Progress { pass, step, samples, loss }));
@@ -90,6 +91,7 @@ impl Steps<'_> {
         Ok(())
     }
 
+    /// Reports a recovery if the client has reconnected since the last call.
     pub fn report_recovery(&mut self, client: &Client, step: u64, observe: &mut dyn FnMut(Event)) {
         let before = std::mem::replace(&mut self.reported, client.stats());
         if self.reported.shard_restarts > before.shard_restarts {
@@ -101,10 +103,11 @@ impl Steps<'_> {
 }
 
 /// Takes a step with no samples, or begins the next pass if no rank had any for the previous step.
-fn wait_for_others(client: &mut Client, state: &mut State) -> Result<()> {
+fn wait_for_others(client: &mut Client, state: &mut RankState) -> Result<()> {
     let previous_samples = client.pull(&[])?.step_weight;
     if state.was_idle && previous_samples == 0 {
-        (state.position, state.was_idle) = (state.position.next_pass(), false);
+        state.position = state.position.next_pass();
+        state.was_idle = false;
     } else {
         state.was_idle = true;
         client.push(Vec::new(), 0, || state.encode())?;

@@ -1,34 +1,37 @@
 //! What a rank knows before it joins a job: its checked inputs, and the job that they make.
 //!
-//! A job that has begun has fixed its files, its encoding and its starting model. A rank that comes
-//! to such a job takes them from it, and works out nothing anew.
+//! A job that has begun has fixed its files, its encoding and its starting model. A rank that joins
+//! such a job takes them from the job, and infers nothing anew.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use outrigger_pserver::{Client, Job, Period, Table};
 use serde::{Deserialize, Serialize};
 
+use crate::checked_inputs::CheckedInputs;
 use crate::cuda;
 use crate::data::{
     ContinuedModel, DataRequest, Dataset, EncodingSource, Files, PinnedFile, Weighting,
 };
 use crate::error::{Error, Location, Result};
 use crate::folder::Folder;
-use crate::inputs::{Inputs, PinnedStart};
 use crate::json::to_json;
 use crate::metrics::Metrics;
 use crate::model::{Description, Graph, ModelFile};
+use crate::option_names::TRAIN_DATA;
 use crate::options::Options;
+use crate::pinned_inputs::PinnedInputs;
 use crate::settings::Settings;
-use crate::weights::{Import, MissingParameter, Start};
+use crate::weights::{LoadPlan, MissingParameter, StartingModel};
 
 pub(crate) const REPORT_NAME: &str = "result.json";
-/// A rank with an empty folder waits so long to ask the pservers whether its job has begun. If they
-/// are not up by then, it reads its data meanwhile, and so reports bad input without them.
-const FIRST_CONTACT: Duration = Duration::from_secs(3);
+/// How long a rank with an empty folder waits for the pservers, to ask whether its job has begun.
+/// If they are not up by then, the rank reads its data meanwhile, and so can report bad input
+/// without them.
+const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// What a finished job came to.
+/// The result of a finished job, as one rank reports it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
@@ -38,23 +41,23 @@ pub struct Report {
     pub samples: u64,
     /// The bad lines of the training and test data that were skipped on request.
     pub skipped_lines: u64,
-    /// The connections that this rank's last process made anew.
+    /// The number of times that this rank's last process reconnected to a shard.
     pub reconnects: u64,
-    /// The steps that it sent again.
+    /// The number of steps that the process sent again.
     pub replayed_steps: u64,
-    /// The times that it went back to a checkpoint.
+    /// The number of times that the process went back to a checkpoint.
     pub restarts: u64,
-    /// The times that it found a shard restarted.
+    /// The number of times that the process found a shard restarted.
     pub shard_restarts: u64,
-    /// The frames on its connections that failed their checks.
+    /// The number of frames on the process's connections that failed their checks.
     pub damaged_frames: u64,
-    /// The time from its lost connections until training had got as far again.
+    /// The total time from each lost connection until training was back at the same step.
     pub seconds_lost: f64,
-    /// The result on the test data. Only rank 0 has any.
+    /// The result on the test data. It is empty on every rank but 0.
     pub test: Metrics,
 }
 
-/// What [`Trainer::prepare`] found.
+/// The outcome of [`Trainer::prepare`]: a trainer to run, or the report of a finished job.
 pub enum Prepared {
     /// There is training to do, or to continue.
     Ready(Box<Trainer>),
@@ -62,24 +65,24 @@ pub enum Prepared {
     Finished(Report),
 }
 
-/// A rank whose inputs have all been read and found good.
+/// One rank of a job, ready to run: all its inputs have been read and checked.
 pub struct Trainer {
     pub(crate) options: Options,
     pub(crate) settings: Settings,
     pub(crate) folder: Folder,
     pub(crate) model: ModelFile,
-    pub(crate) inputs: Inputs,
-    /// These two are rank 0's.
+    pub(crate) inputs: PinnedInputs,
+    /// The job and its description are rank 0's, on every rank.
     pub(crate) job: Job,
     pub(crate) description: Description,
     pub(crate) graph: Graph,
     /// The starting model, if it has been opened already.
-    pub(crate) import: Option<Import>,
+    pub(crate) load_plan: Option<LoadPlan>,
     pub(crate) train_set: Dataset,
     pub(crate) test_set: Option<Dataset>,
 }
 
-/// Where a job that has begun is kept.
+/// Where [`Trainer::prepare`] looks for a job that has already begun.
 pub enum Pservers<'a> {
     /// Running pservers. The client has this rank, and has not joined.
     Running(&'a mut Client),
@@ -87,29 +90,24 @@ pub enum Pservers<'a> {
     InFolder(&'a Path),
 }
 
-/// A rank's settings and files, found to agree with what its job has pinned.
-struct Checked {
-    settings: Settings,
-    train_files: Files,
-    test_files: Files,
-    start: Option<Start>,
-    pinned_start: Option<PinnedStart>,
-}
-
 impl Trainer {
     /// Reads the model file and all the data, or finds them in an earlier run's cache.
     pub fn prepare(options: Options, mut pservers: Pservers<'_>) -> Result<Prepared> {
         let model = ModelFile::read(&options.model)?;
-        options.gpus.as_ref().map(cuda::check).transpose()?;
-        // Before any wait for the pservers.
+        if let Some(gpus) = &options.gpus {
+            cuda::check(gpus)?;
+        }
+        // Report a wrong path now, before any wait for the pservers.
         Files::check_paths(&options.train_data, Some(&options.save_dir))?;
         let folder = Folder::open(&options.save_dir, options.rank)?;
-        let pinned = Inputs::in_folder(&folder)?;
-        let checked = pinned
-            .map(|pinned| Checked::new(&options, &model, &folder, Some(pinned), None))
-            .transpose()?;
+        let checked = match PinnedInputs::in_folder(&folder)? {
+            Some(pinned) => {
+                Some(CheckedInputs::new(&options, &model, &folder, Some(pinned), None)?)
+            }
+            None => None,
+        };
         if let Some(report) = folder.read_json(REPORT_NAME)? {
-            if options.rank > 0 || Start::open(&options.model_path()).is_ok() {
+            if options.rank > 0 || StartingModel::open(&options.model_path()).is_ok() {
                 return Ok(Prepared::Finished(report));
             }
             let model = Location::file(&options.model_path());
@@ -124,15 +122,16 @@ impl Trainer {
                 (Some(client.published_job()?), true)
             }
             Pservers::Running(client) => {
-                match checked.is_some() || client.reaches_first_shard(FIRST_CONTACT)? {
-                    true => (client.stored_job()?, true),
-                    false => (None, false),
+                if checked.is_some() || client.reaches_first_shard(FIRST_CONTACT_TIMEOUT)? {
+                    (client.stored_job()?, true)
+                } else {
+                    (None, false)
                 }
             }
         };
         let must_ask = stored.is_none() && (options.rank > 0 || !has_asked);
         let mut trainer = Self::read(options, model, folder, checked, stored)?;
-        if let (true, Pservers::Running(client)) = (must_ask, pservers) {
+        if must_ask && let Pservers::Running(client) = pservers {
             let job = if trainer.options.rank > 0 {
                 Some(client.published_job()?)
             } else {
@@ -145,26 +144,30 @@ impl Trainer {
         Ok(Prepared::Ready(Box::new(trainer)))
     }
 
-    /// Without a `stored` job, this makes the job as rank 0 would.
+    /// Reads and caches the data, and builds the graph. Without a `stored` job, this also makes the
+    /// job, as rank 0 would.
     fn read(
         options: Options,
         model: ModelFile,
         folder: Folder,
-        checked: Option<Checked>,
+        checked: Option<CheckedInputs>,
         stored: Option<Job>,
     ) -> Result<Self> {
-        let Checked { settings, train_files, test_files, mut start, pinned_start } = match checked {
-            Some(checked) => checked,
-            None => Checked::new(&options, &model, &folder, None, stored.as_ref())?,
-        };
-        stored.as_ref().map(|job| settings.check_published(&job.settings)).transpose()?;
+        let CheckedInputs { settings, train_files, test_files, mut start, pinned_start } =
+            match checked {
+                Some(checked) => checked,
+                None => CheckedInputs::new(&options, &model, &folder, None, stored.as_ref())?,
+            };
+        if let Some(job) = &stored {
+            settings.check_published(&job.settings)?;
+        }
         let request = request(&options, &model);
         let cache =
             |basis| Dataset::for_training(&train_files, &request, basis, options.share(), &folder);
         let (description, train_set, mean_weight) = match &stored {
             Some(job) => {
                 let (description, mean_weight) =
-                    (description_of(job)?, Inputs::in_job(&job.settings)?.mean_weight);
+                    (description_of(job)?, PinnedInputs::in_job(&job.settings)?.mean_weight);
                 let train_set = cache(given(&description, mean_weight))?;
                 (description, train_set, mean_weight)
             }
@@ -175,7 +178,7 @@ impl Trainer {
                     start = Some(pinned.open(path)?);
                 }
                 let may_forget = options.missing_parameter != MissingParameter::Fail;
-                let saved = start.as_ref().and_then(Start::description);
+                let saved = start.as_ref().and_then(StartingModel::description);
                 let train_set =
                     cache(EncodingSource::Inferred(saved.map(|saved| ContinuedModel {
                         encoding: &saved.encoding,
@@ -194,13 +197,13 @@ impl Trainer {
         encoding.log();
         let graph = Graph::new(&model, &encoding.layout())?;
         graph.log();
-        let import = start
+        let load_plan = start
             .map(|start| start.plan(&graph, &description, options.missing_parameter))
             .transpose()?;
         let test_set = (!test_files.is_empty())
             .then(|| Dataset::for_testing(&test_files, &request, encoding, &folder))
             .transpose()?;
-        let inputs = Inputs {
+        let inputs = PinnedInputs {
             train: Some(train_files.pins()),
             test: Some(test_files.pins()),
             start: pinned_start,
@@ -216,7 +219,7 @@ impl Trainer {
             job,
             description,
             graph,
-            import,
+            load_plan,
             train_set,
             test_set,
         };
@@ -227,20 +230,22 @@ impl Trainer {
         Ok(trainer)
     }
 
-    /// Takes a job that has come to light since this rank read its data. It reads again only if that
-    /// job has other files or another encoding, or to check rank 0's test files.
+    /// Switches to a job that this rank learned of only after reading its data. Rank 0 reads
+    /// everything again, to check its test files. Another rank does so only if the job has other
+    /// files or another encoding.
     fn follow(mut self, job: Job) -> Result<Self> {
-        let is_ours = self.options.rank > 0 && self.settings.check_published(&job.settings).is_ok();
-        let description = is_ours.then(|| description_of(&job)).transpose()?;
-        let Some(description) =
-            description.filter(|theirs| theirs.encoding == self.description.encoding)
-        else {
-            return Self::read(self.options, self.model, self.folder, None, Some(job));
-        };
-        self.description = description;
-        self.adopt(job).map(|()| self)
+        if self.options.rank > 0 && self.settings.check_published(&job.settings).is_ok() {
+            let description = description_of(&job)?;
+            if description.encoding == self.description.encoding {
+                self.description = description;
+                self.adopt(job)?;
+                return Ok(self);
+            }
+        }
+        Self::read(self.options, self.model, self.folder, None, Some(job))
     }
 
+    /// Makes an existing `job` this rank's job, if its tables are those of the graph.
     fn adopt(&mut self, mut job: Job) -> Result<()> {
         let tables = self
             .graph
@@ -264,19 +269,22 @@ impl Trainer {
         std::fs::remove_file(&path).map_err(Error::storage(&path))
     }
 
-    /// The number of the last [`Progress::step`](crate::Progress::step).
+    /// The number of steps in the whole job, which is the last
+    /// [`Progress::step`](crate::Progress::step).
     pub fn steps(&self) -> u64 {
         self.largest_share()
             .div_ceil(self.settings.batch_size as u64)
             .saturating_mul(self.settings.passes)
     }
 
-    /// The files that only this rank reads. The job does not list them, so they go into its state.
+    /// The files that only this rank reads. The job does not list them, so they go into the rank's
+    /// state.
     pub(crate) fn own_files(&self) -> Option<&Vec<PinnedFile>> {
         self.inputs.train.as_ref().filter(|_| self.options.has_own_data && self.options.rank > 0)
     }
 
-    /// The data that the checkpoints say this rank has, if that is not the data that it has read.
+    /// Reads the `pinned` files, which the checkpoints record for this rank. Returns `None` if the
+    /// rank has read those very files already.
     pub(crate) fn reread_own_files(
         &self,
         pinned: &[PinnedFile],
@@ -292,7 +300,7 @@ impl Trainer {
             &options.train_data,
             Some(&options.save_dir),
             pinned,
-            "--train_data",
+            TRAIN_DATA,
             &job,
         )?;
         let basis = given(&self.description, self.inputs.mean_weight);
@@ -307,7 +315,7 @@ impl Trainer {
     }
 
     /// Opens the starting model for a job that has not finished loading it.
-    pub(crate) fn open_import(&self) -> Result<Option<Import>> {
+    pub(crate) fn open_load_plan(&self) -> Result<Option<LoadPlan>> {
         let (Some(pinned), Some(path)) = (&self.inputs.start, &self.options.init_model) else {
             return Ok(None);
         };
@@ -317,6 +325,7 @@ impl Trainer {
             .map(Some)
     }
 
+    /// Describes a new job to the shards: its tables, its checkpoint period and its settings.
     fn new_job(&self) -> Job {
         let schedule = self.model.spec.schedule.as_ref().map(|spec| spec.for_job(self.steps()));
         let scheduled = |mut table: Table| {
@@ -337,6 +346,7 @@ impl Trainer {
         job
     }
 
+    /// The number of records of the rank that has the most.
     fn largest_share(&self) -> u64 {
         self.train_set.size().records.div_ceil(self.options.share().ranks.into())
     }
@@ -355,62 +365,6 @@ impl Trainer {
             }
         });
         bytes.fold(0, u64::saturating_add)
-    }
-}
-
-impl Checked {
-    /// Goes by what the folder has pinned, or else by what the `stored` job has.
-    fn new(
-        options: &Options,
-        model: &ModelFile,
-        folder: &Folder,
-        in_folder: Option<Inputs>,
-        stored: Option<&Job>,
-    ) -> Result<Self> {
-        let (pinned, job) = match (in_folder, stored) {
-            (Some(inputs), _) => (Some(inputs), format!("the job in {}", folder.path().display())),
-            (None, Some(job)) => {
-                let mut inputs = Inputs::in_job(&job.settings)?;
-                inputs.train.take_if(|_| options.has_own_data && options.rank > 0);
-                (Some(inputs), "trainer 0's job".to_owned())
-            }
-            (None, None) => (None, String::new()),
-        };
-        let (start, pinned_start) =
-            match (&options.init_model, pinned.as_ref().and_then(|pinned| pinned.start.as_ref())) {
-                (None, _) => (None, None),
-                (Some(path), Some(pinned)) if pinned.is_at(path) => (None, Some(pinned.clone())),
-                (Some(path), _) => {
-                    let start = Start::open(path)?;
-                    let pinned = PinnedStart::of(&start, path);
-                    (Some(start), Some(pinned))
-                }
-            };
-        let mut settings = Settings::new(options, model, pinned_start.as_ref());
-        settings.check_folder(folder)?;
-        stored.map(|job| settings.check_published(&job.settings)).transpose()?;
-
-        let find = |flag: &str, paths: &[PathBuf], pinned: Option<&Vec<PinnedFile>>| match pinned {
-            Some(pinned) => Files::find_pinned(paths, Some(&options.save_dir), pinned, flag, &job),
-            None => Files::pin(paths, Some(&options.save_dir)),
-        };
-        let train_files = find(
-            "--train_data",
-            &options.train_data,
-            pinned.as_ref().and_then(|pinned| pinned.train.as_ref()),
-        )?;
-        let test_files = match options.rank {
-            0 => find(
-                "--test_data",
-                &options.test_data,
-                pinned.as_ref().and_then(|pinned| pinned.test.as_ref()),
-            )?,
-            _ => Files::pin(&[], None)?,
-        };
-        if !options.has_own_data {
-            settings.share_train_files(&train_files);
-        }
-        Ok(Self { settings, train_files, test_files, start, pinned_start })
     }
 }
 

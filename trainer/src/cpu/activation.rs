@@ -1,27 +1,27 @@
 //! Elementwise functions. Each derivative is written in terms of the output, so they work in place.
 
-use super::crew::{Crew, widest};
 use super::matrix::add;
-use super::{Backflow, Layer, Pass};
+use super::thread_pool::{ThreadPool, with_widest_simd};
+use super::{BackwardContext, Layer, LayerContext};
 use crate::model::Activation;
 
 const TASK_LEN: usize = 1 << 13;
 
 /// An activation as a layer of its own.
-pub(super) struct Activate {
+pub(super) struct ActivationLayer {
     pub input: usize,
     pub function: Activation,
 }
 
-impl Layer for Activate {
-    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
-        output.copy_from_slice(&pass.earlier[self.input]);
-        self.function.forward_with(pass.crew, output);
+impl Layer for ActivationLayer {
+    fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
+        output.copy_from_slice(&ctx.node_outputs[self.input]);
+        self.function.forward_parallel(ctx.threads, output);
     }
 
-    fn backward(&mut self, _: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
-        self.function.backward(flow.output, flow.gradient);
-        add(flow.earlier[self.input].values(), flow.gradient);
+    fn backward(&mut self, _: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {
+        self.function.backward(back.output, back.gradient);
+        add(back.node_gradients[self.input].values(), back.gradient);
     }
 }
 
@@ -36,13 +36,14 @@ impl Activation {
         }
     }
 
-    pub(super) fn forward_with(self, crew: &Crew, values: &mut [f32]) {
+    /// Like [`Self::forward`], with the work shared among the threads.
+    pub(super) fn forward_parallel(self, threads: &ThreadPool, values: &mut [f32]) {
         let cost = match self {
             Self::Linear => return,
             Self::Relu => 16,
             Self::Tanh | Self::Sigmoid => 1024,
         };
-        crew.each(values.len() * cost, values.chunks_mut(TASK_LEN), |values, _| {
+        threads.run_tasks(values.len() * cost, values.chunks_mut(TASK_LEN), |values, _| {
             self.forward(values)
         });
     }
@@ -59,14 +60,14 @@ impl Activation {
 }
 
 fn map(values: &mut [f32], function: impl Fn(f32) -> f32) {
-    widest(
+    with_widest_simd(
         #[inline(always)]
         || values.iter_mut().for_each(|value| *value = function(*value)),
     );
 }
 
 fn scale(gradient: &mut [f32], output: &[f32], slope: impl Fn(f32) -> f32) {
-    widest(
+    with_widest_simd(
         #[inline(always)]
         || gradient.iter_mut().zip(output).for_each(|(gradient, &y)| *gradient *= slope(y)),
     );

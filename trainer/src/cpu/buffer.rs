@@ -6,18 +6,18 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::matrix::Target;
-
 const LINE_LEN: usize = 16;
 
+/// One cache line of values, which gives a [`Buffer`] its alignment.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct Line([f32; LINE_LEN]);
+struct CacheLine([f32; LINE_LEN]);
 
-/// Values that start on a cache line. Its memory only grows, so a steady job allocates none.
+/// A reusable array of `f32` that starts on a cache line. Its memory only grows, so a steady job
+/// allocates none.
 #[derive(Clone, Default)]
 pub(super) struct Buffer {
-    lines: Vec<Line>,
+    lines: Vec<CacheLine>,
     len: usize,
 }
 
@@ -27,19 +27,19 @@ impl Buffer {
         self.lines.try_reserve(len.div_ceil(LINE_LEN).saturating_sub(self.lines.len()))
     }
 
-    /// Changes the length. The values are left over from earlier uses.
+    /// Sets the length, and returns the values. They are left over from earlier uses.
     pub fn take(&mut self, len: usize) -> &mut [f32] {
-        self.lines.resize(len.div_ceil(LINE_LEN).max(self.lines.len()), Line::zeroed());
+        self.lines.resize(len.div_ceil(LINE_LEN).max(self.lines.len()), CacheLine::zeroed());
         self.len = len;
         self
     }
 
-    /// What `take_parts` takes.
+    /// The total length that `take_parts` needs for parts of these lengths.
     pub fn len_of_parts<const N: usize>(lens: [usize; N]) -> usize {
         lens.iter().map(|len| len.next_multiple_of(LINE_LEN)).sum()
     }
 
-    /// As `take`, in parts that each start on a cache line.
+    /// Like `take`, but returns several parts, each of which starts on a cache line.
     pub fn take_parts<const N: usize>(&mut self, lens: [usize; N]) -> [&mut [f32]; N] {
         let mut rest = self.take(Self::len_of_parts(lens));
         lens.map(|len| {
@@ -61,48 +61,5 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [f32] {
         &mut bytemuck::cast_slice_mut(&mut self.lines)[..self.len]
-    }
-}
-
-/// A gradient that layers add to. It is cleared by its first user, in that user's thread and cache,
-/// or not at all if that one writes a product.
-#[derive(Default)]
-pub(super) struct Sum<'a> {
-    values: &'a mut [f32],
-    is_blank: bool,
-}
-
-impl<'a> Sum<'a> {
-    /// Counts as zero, whatever `values` holds.
-    pub fn blank(values: &'a mut [f32]) -> Self {
-        Self { values, is_blank: true }
-    }
-
-    pub fn begun(values: &'a mut [f32]) -> Self {
-        Self { values, is_blank: false }
-    }
-
-    /// False if no parameter would be changed by it.
-    pub(super) fn is_wanted(&self) -> bool {
-        !self.values.is_empty()
-    }
-
-    pub fn values(&mut self) -> &mut [f32] {
-        if mem::take(&mut self.is_blank) {
-            self.values.fill(0.0);
-        }
-        self.values
-    }
-
-    /// The caller must use every chunk. Past the end come chunks that are not wanted.
-    pub(super) fn chunks(&mut self, len: usize) -> impl Iterator<Item = Sum<'_>> + Send {
-        let is_blank = mem::take(&mut self.is_blank);
-        let chunks = self.values.chunks_mut(len).map(move |values| Sum { values, is_blank });
-        chunks.chain(std::iter::repeat_with(Sum::default))
-    }
-
-    /// For a product that has this many rows.
-    pub(super) fn target(&mut self, rows: usize) -> Target<'_> {
-        Target::new(self.values, rows).adding(!mem::take(&mut self.is_blank))
     }
 }

@@ -1,30 +1,34 @@
-//! Drops values at random. Which ones is a function of the seed, the rank, the step and the node.
+//! Dropout. Which values are dropped is a function of the seed, the rank, the step and the node.
 
-use super::crew::widest;
-use super::{Backflow, Layer, Pass};
-use crate::backend::Mask;
+use super::thread_pool::with_widest_simd;
+use super::{BackwardContext, Layer, LayerContext};
+use crate::backend::DropoutMask;
 use crate::model::Dropout;
 
 impl Dropout {
-    /// Shows `put` each value of `target`, with that of `source` as it is after dropout.
+    /// Calls `put` with each slot of `target`, and the matching value of `source` after dropout.
     fn apply(
         &self,
-        pass: &Pass<'_>,
+        ctx: &LayerContext<'_>,
         source: &[f32],
         target: &mut [f32],
         put: impl Fn(&mut f32, f32),
     ) {
         let pairs = target.iter_mut().zip(source);
-        let Mask { key, threshold, kept } = self.mask(pass.inputs.mode, pass.earlier.len());
+        let DropoutMask { key, threshold, keep_scale } =
+            self.mask(ctx.inputs.mode, ctx.node_outputs.len());
         if threshold == 0 {
-            return pairs.for_each(|(target, value)| put(target, value * kept));
+            for (target, value) in pairs {
+                put(target, value * keep_scale);
+            }
+            return;
         }
-        widest(
+        with_widest_simd(
             #[inline(always)]
             || {
                 for (index, (target, value)) in pairs.enumerate() {
-                    let lot = mix(mix(index as u32 ^ key as u32) ^ (key >> 32) as u32);
-                    put(target, value * if lot < threshold { 0.0 } else { kept });
+                    let random = mix(mix(index as u32 ^ key as u32) ^ (key >> 32) as u32);
+                    put(target, value * if random < threshold { 0.0 } else { keep_scale });
                 }
             },
         );
@@ -40,12 +44,12 @@ fn mix(word: u32) -> u32 {
 }
 
 impl Layer for Dropout {
-    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
-        self.apply(pass, &pass.earlier[self.input], output, |output, value| *output = value);
+    fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
+        self.apply(ctx, &ctx.node_outputs[self.input], output, |output, value| *output = value);
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
-        let sums = flow.earlier[self.input].values();
-        self.apply(pass, flow.gradient, sums, |sum, gradient| *sum += gradient);
+    fn backward(&mut self, ctx: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {
+        let sums = back.node_gradients[self.input].values();
+        self.apply(ctx, back.gradient, sums, |sum, gradient| *sum += gradient);
     }
 }

@@ -3,20 +3,24 @@
 use std::ops::Range;
 
 use super::matrix::add_scaled;
-use super::{Backflow, Layer, Pass};
+use super::{BackwardContext, Layer, LayerContext};
 use crate::model::Embedding;
 
 impl Embedding {
-    /// Shows `visit` every key of the batch in order: its part of the output, its weight, and its
-    /// part of the table.
-    fn for_each_key(&self, pass: &Pass<'_>, visit: impl FnMut(Range<usize>, f32, Range<usize>)) {
-        // With the width known, a short row takes a few instructions in place of a loop.
+    /// Calls `visit` for every key of the batch in order, with the key's range in the output, its
+    /// weight, and its range in the table.
+    fn for_each_key(
+        &self,
+        ctx: &LayerContext<'_>,
+        visit: impl FnMut(Range<usize>, f32, Range<usize>),
+    ) {
+        // With a constant width, a short row takes a few instructions instead of a loop.
         match self.width {
-            1 => self.walk(1, pass, visit),
-            4 => self.walk(4, pass, visit),
-            8 => self.walk(8, pass, visit),
-            16 => self.walk(16, pass, visit),
-            width => self.walk(width, pass, visit),
+            1 => self.walk(1, ctx, visit),
+            4 => self.walk(4, ctx, visit),
+            8 => self.walk(8, ctx, visit),
+            16 => self.walk(16, ctx, visit),
+            width => self.walk(width, ctx, visit),
         }
     }
 
@@ -24,11 +28,11 @@ impl Embedding {
     fn walk(
         &self,
         width: usize,
-        pass: &Pass<'_>,
+        ctx: &LayerContext<'_>,
         mut visit: impl FnMut(Range<usize>, f32, Range<usize>),
     ) {
         let vector = |index: usize| index * width..index * width + width;
-        let (keys, bounds) = (pass.keys(self.fields), pass.bounds(self.fields));
+        let (keys, bounds) = (ctx.keys(self.fields), ctx.bounds(self.fields));
         let (weights, slots) = (keys.weights.as_slice(), keys.slots.as_slice());
         let mut key = bounds[0];
         let Some(fields) = self.fields_per_sum else {
@@ -47,22 +51,22 @@ impl Embedding {
 }
 
 impl Layer for Embedding {
-    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
+    fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
         output.fill(0.0);
-        let rows = pass.parameter(self.fields.table);
+        let rows = ctx.parameter(self.fields.table);
         self.for_each_key(
-            pass,
+            ctx,
             #[inline(always)]
             |place, weight, row| add_scaled(&mut output[place], weight, &rows[row]),
         );
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
-        let rows = flow.parameters[self.fields.table].values();
+    fn backward(&mut self, ctx: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {
+        let rows = back.parameters[self.fields.table].values();
         self.for_each_key(
-            pass,
+            ctx,
             #[inline(always)]
-            |place, weight, row| add_scaled(&mut rows[row], weight, &flow.gradient[place]),
+            |place, weight, row| add_scaled(&mut rows[row], weight, &back.gradient[place]),
         );
     }
 }

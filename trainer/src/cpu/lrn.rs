@@ -1,13 +1,13 @@
 //! Local response normalization across channels.
 
-use super::crew::widest;
 use super::matrix::add;
-use super::{Backflow, Layer, Pass};
+use super::thread_pool::with_widest_simd;
+use super::{BackwardContext, Layer, LayerContext};
 use crate::model::Lrn;
 
-/// Of one value.
+/// The cost of one value, in the units of [`ThreadPool::run_tasks`].
 const COST: usize = 128;
-/// So many pixels are taken as one run of values, which stays in the fastest cache.
+/// Whole pixels are processed in runs of about this many values, which stay in the L1 cache.
 const RUN_VALUES: usize = 1024;
 
 impl Lrn {
@@ -20,7 +20,8 @@ impl Lrn {
     fn add_neighbours(&self, values: &[f32], sums: &mut [f32]) {
         let (channels, reach) = (self.image.channels, self.size / 2);
         sums.copy_from_slice(values);
-        // First as if the run were one pixel, which takes long loops only.
+        // First sum as if the whole run were one pixel, which takes only long loops. Then redo the
+        // channels at each pixel's edges.
         for distance in 1..=reach.min(values.len()) {
             add(&mut sums[distance..], values);
             add(sums, &values[distance..]);
@@ -75,13 +76,14 @@ impl Lrn {
 }
 
 impl Layer for Lrn {
-    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
+    fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
         let (len, run, cost) = (self.image.len(), self.run_len(), output.len() * COST);
-        let images = pass.earlier[self.input].chunks_exact(len).zip(output.chunks_exact_mut(len));
-        pass.crew.each(cost, images, |(input, output), scratch| {
+        let images =
+            ctx.node_outputs[self.input].chunks_exact(len).zip(output.chunks_exact_mut(len));
+        ctx.threads.run_tasks(cost, images, |(input, output), scratch| {
             for (input, output) in input.chunks(run).zip(output.chunks_mut(run)) {
                 let [bases, factors] = scratch.take_parts([input.len(); 2]);
-                widest(
+                with_widest_simd(
                     #[inline(always)]
                     || {
                         self.measure(input, bases, factors);
@@ -96,17 +98,17 @@ impl Layer for Lrn {
         });
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
-        let (len, run, cost) = (self.image.len(), self.run_len(), flow.output.len() * COST);
+    fn backward(&mut self, ctx: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {
+        let (len, run, cost) = (self.image.len(), self.run_len(), back.output.len() * COST);
         let images =
-            pass.earlier[self.input].chunks_exact(len).zip(flow.gradient.chunks_exact(len));
-        let images = images.zip(flow.earlier[self.input].chunks(len));
-        pass.crew.each(cost, images, |((input, gradient), mut sum), scratch| {
+            ctx.node_outputs[self.input].chunks_exact(len).zip(back.gradient.chunks_exact(len));
+        let images = images.zip(back.node_gradients[self.input].chunks(len));
+        ctx.threads.run_tasks(cost, images, |((input, gradient), mut sum), scratch| {
             for ((input, gradient), mut sum) in
                 input.chunks(run).zip(gradient.chunks(run)).zip(sum.chunks(run))
             {
                 let (sum, scratch) = (sum.values(), scratch.take_parts([input.len(); 3]));
-                widest(
+                with_widest_simd(
                     #[inline(always)]
                     || self.differentiate(input, gradient, sum, scratch),
                 );

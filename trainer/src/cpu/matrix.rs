@@ -3,12 +3,14 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::crew::{Crew, WORTH_SHARING};
+use super::thread_pool::{MIN_PARALLEL_COST, ThreadPool};
 
-/// Each piece of a product packs one factor anew, which a narrower piece would not repay.
-const LEAST_PIECE: usize = 128;
-const MOST_PIECES: usize = 16;
+/// The fewest rows or columns in a piece of a parallel product. Each piece packs one factor anew,
+/// which a narrower piece would not repay.
+const MIN_PIECE: usize = 128;
+const MAX_PIECES: usize = 16;
 
+/// One dimension of a matrix: its length, and the distance in values between neighbours along it.
 #[derive(Clone, Copy)]
 struct Axis {
     len: usize,
@@ -23,8 +25,9 @@ pub(super) struct Matrix<'a> {
     axes: [Axis; 2],
 }
 
-/// Where a product goes. It alone may touch its values, which may lie between another target's.
-pub(super) struct Target<'a> {
+/// The matrix that a product overwrites or is added to. It has exclusive access to its values,
+/// which may be interleaved with those of another such matrix.
+pub(super) struct MatrixMut<'a> {
     start: *mut f32,
     axes: [Axis; 2],
     adds: bool,
@@ -33,7 +36,7 @@ pub(super) struct Target<'a> {
 
 // SAFETY: a target is a unique borrow of its values, like the `&mut [f32]` that it came from.
 #[allow(unsafe_code)]
-unsafe impl Send for Target<'_> {}
+unsafe impl Send for MatrixMut<'_> {}
 
 fn row_after_row(len: usize, rows: usize) -> [Axis; 2] {
     let columns = len / rows;
@@ -63,18 +66,19 @@ impl<'a> Matrix<'a> {
     }
 }
 
-impl<'a> Target<'a> {
+impl<'a> MatrixMut<'a> {
     /// The product replaces `values`, which are `rows` rows, one after the other.
     pub fn new(values: &'a mut [f32], rows: usize) -> Self {
         let axes = row_after_row(values.len(), rows);
         Self { start: values.as_mut_ptr(), axes, adds: false, borrowed: PhantomData }
     }
 
+    /// Chooses whether the product is added to the values, or replaces them.
     pub fn adding(self, adds: bool) -> Self {
         Self { adds, ..self }
     }
 
-    /// Runs of `len` columns. The last may be shorter.
+    /// Splits the matrix into runs of `len` columns. The last run may be shorter.
     pub fn column_runs(self, len: usize) -> impl Iterator<Item = Self> + Send {
         self.runs(1, len).map(|(_, run)| run)
     }
@@ -92,7 +96,7 @@ impl<'a> Target<'a> {
         })
     }
 
-    /// `left × right`, on this thread.
+    /// Computes `left × right` on this thread.
     #[allow(unsafe_code)]
     pub fn multiply(self, left: Matrix<'_>, right: Matrix<'_>) {
         let ([rows, columns], [_, depth]) = (self.axes, left.axes);
@@ -127,22 +131,23 @@ impl<'a> Target<'a> {
         }
     }
 
-    /// `left × right`, in pieces that the crew shares.
-    pub fn multiply_with(self, crew: &Crew, left: Matrix<'_>, right: Matrix<'_>) {
+    /// Computes `left × right` in pieces, which the thread pool shares.
+    pub fn multiply_parallel(self, threads: &ThreadPool, left: Matrix<'_>, right: Matrix<'_>) {
         let [rows, columns] = self.axes.map(|axis| axis.len);
         let cost = (rows * columns).saturating_mul(left.axes[1].len);
-        let axis = usize::from(rows < columns.min(2 * LEAST_PIECE));
+        let axis = usize::from(rows < columns.min(2 * MIN_PIECE));
         let len = self.axes[axis].len;
-        let pieces = (len / LEAST_PIECE).min(cost / WORTH_SHARING).clamp(1, MOST_PIECES);
+        let pieces = (len / MIN_PIECE).min(cost / MIN_PARALLEL_COST).clamp(1, MAX_PIECES);
         let run = len.div_ceil(1 << pieces.ilog2()).next_multiple_of(16);
-        crew.each(cost, self.runs(axis, run), |(range, piece), _| match axis {
+        threads.run_tasks(cost, self.runs(axis, run), |(range, piece), _| match axis {
             0 => piece.multiply(left.part(0, range), right),
             _ => piece.multiply(left, right.part(1, range)),
         });
     }
 }
 
-/// Shows `put` each value of `source`, which is `rows` rows, with its place in the transposed `target`.
+/// Transposes `source`, which has `rows` rows: calls `put` with each value and its slot in
+/// `target`.
 #[inline(always)]
 pub(super) fn transpose(
     source: &[f32],
@@ -150,7 +155,7 @@ pub(super) fn transpose(
     target: &mut [f32],
     put: impl Fn(&mut f32, f32),
 ) {
-    // So many rows at once stay in the cache even if their starts collide in it.
+    // This many rows stay in the cache together, even if their starts map to the same cache set.
     const BAND: usize = 8;
     let columns = source.len() / rows;
     for (band, first) in source.chunks(BAND * columns).zip((0..).step_by(BAND)) {
@@ -184,7 +189,7 @@ pub(super) fn add_rows(sum: &mut [f32], rows: &[f32]) {
     rows.chunks_exact(sum.len()).for_each(|row| add(sum, row));
 }
 
-/// In double precision, where no product of two values overflows.
+/// Computes a dot product in double precision, where no product of two values overflows.
 pub(crate) fn dot(left: &[f32], right: &[f32]) -> f64 {
     let product = |(&left, &right): (&f32, &f32)| f64::from(left) * f64::from(right);
     let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<8>(), right.as_chunks::<8>());

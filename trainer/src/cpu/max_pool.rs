@@ -1,16 +1,18 @@
-//! The largest value of each window. Of equal ones the first gets the gradient, as in PyTorch.
+//! Max pooling. If several values of a window are the largest, the first gets the gradient, as in
+//! PyTorch.
 
 use std::ops::Range;
 
-use super::crew::widest;
-use super::{Backflow, Layer, Pass};
+use super::thread_pool::with_widest_simd;
+use super::{BackwardContext, Layer, LayerContext};
 use crate::model::MaxPool;
 
-/// Of looking at one value.
+/// The cost of comparing one value.
 const COST: usize = 16;
 
 impl MaxPool {
-    /// Shows `visit` each pixel of each window of an image, with the window's pixel in the output.
+    /// Calls `visit` for each pixel of each window of an image, with the pixel's range in the input
+    /// and the window's range in the output.
     #[inline(always)]
     fn for_each_pixel(&self, mut visit: impl FnMut(Range<usize>, Range<usize>)) {
         let Self { from, to, size, stride, .. } = *self;
@@ -29,15 +31,15 @@ impl MaxPool {
 }
 
 impl Layer for MaxPool {
-    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
+    fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
         let cost = output.len() * self.size * self.size * COST;
-        let images = pass.earlier[self.input].chunks_exact(self.from.len());
-        pass.crew.each(
+        let images = ctx.node_outputs[self.input].chunks_exact(self.from.len());
+        ctx.threads.run_tasks(
             cost,
             images.zip(output.chunks_exact_mut(self.to.len())),
             |(input, output), _| {
                 output.fill(f32::NEG_INFINITY);
-                widest(
+                with_widest_simd(
                     #[inline(always)]
                     || {
                         self.for_each_pixel(
@@ -50,37 +52,43 @@ impl Layer for MaxPool {
         );
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
+    fn backward(&mut self, ctx: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {
         let (from, to) = (self.from.len(), self.to.len());
-        let inputs =
-            pass.earlier[self.input].chunks_exact(from).zip(flow.earlier[self.input].chunks(from));
-        let outputs = flow.output.chunks_exact(to).zip(flow.gradient.chunks_exact_mut(to));
-        let cost = flow.output.len() * self.size * self.size * COST;
-        pass.crew.each(cost, inputs.zip(outputs), |((input, mut sum), (output, gradient)), _| {
-            let sum = sum.values();
-            widest(
-                #[inline(always)]
-                || {
-                    self.for_each_pixel(
-                        #[inline(always)]
-                        |pixel, pooled| {
-                            let (largest, gradient) =
-                                (&output[pooled.clone()], &mut gradient[pooled]);
-                            pass_to_first_equal(
-                                largest,
-                                gradient,
-                                &input[pixel.clone()],
-                                &mut sum[pixel],
-                            );
-                        },
-                    )
-                },
-            );
-        });
+        let inputs = ctx.node_outputs[self.input]
+            .chunks_exact(from)
+            .zip(back.node_gradients[self.input].chunks(from));
+        let outputs = back.output.chunks_exact(to).zip(back.gradient.chunks_exact_mut(to));
+        let cost = back.output.len() * self.size * self.size * COST;
+        ctx.threads.run_tasks(
+            cost,
+            inputs.zip(outputs),
+            |((input, mut sum), (output, gradient)), _| {
+                let sum = sum.values();
+                with_widest_simd(
+                    #[inline(always)]
+                    || {
+                        self.for_each_pixel(
+                            #[inline(always)]
+                            |pixel, pooled| {
+                                let (largest, gradient) =
+                                    (&output[pooled.clone()], &mut gradient[pooled]);
+                                pass_to_first_equal(
+                                    largest,
+                                    gradient,
+                                    &input[pixel.clone()],
+                                    &mut sum[pixel],
+                                );
+                            },
+                        )
+                    },
+                );
+            },
+        );
     }
 }
 
-/// A NaN counts as the largest, so that the check on the gradient sees it.
+/// Raises each of `largest` to the matching one of `values`. A NaN counts as the largest, so that
+/// the check for non-finite gradients sees it.
 #[inline(always)]
 pub(super) fn keep_larger(largest: &mut [f32], values: &[f32]) {
     in_blocks(largest.len(), |block| {
@@ -110,7 +118,8 @@ pub(super) fn pass_to_first_equal(
     });
 }
 
-/// A loop of unknown length would leave the 16 or 32 channels of a small network to scalar code.
+/// Visits `0..len` in blocks of a constant length. A loop of unknown length would leave the 16 or
+/// 32 channels of a small network to scalar code.
 #[inline(always)]
 fn in_blocks(len: usize, mut visit: impl FnMut(Range<usize>)) {
     const BLOCK: usize = 16;

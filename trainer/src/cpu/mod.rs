@@ -1,13 +1,13 @@
 //! Runs a [`Graph`] on the processor, forward and backward.
 //!
 //! Sums run in the order of the batch, never in that of a sparse table's rows, which depends on the
-//! sharding. An image lies pixel by pixel, with its channels together.
+//! sharding. Images are stored channels-last: pixel by pixel, with a pixel's channels together.
 
+mod accumulator;
 mod activation;
 mod buffer;
 mod combine;
 mod conv;
-mod crew;
 mod dense;
 mod dropout;
 mod embedding;
@@ -19,64 +19,68 @@ mod sequence;
 mod similarity;
 #[cfg(test)]
 pub(crate) mod tests;
+mod thread_pool;
 
 use std::num::NonZeroUsize;
 
 use outrigger_pserver::{Buf, BufMut};
 
-use self::buffer::{Buffer, Sum};
-use self::crew::Crew;
+use self::accumulator::Accumulator;
+use self::buffer::Buffer;
 pub(crate) use self::matrix::dot;
-use crate::backend::{Backend, Mode, Offer, Work};
+use self::thread_pool::ThreadPool;
+use crate::backend::{Backend, BackendInputs, GradientCallback, Mode};
 use crate::data::Batch;
 use crate::error::{Error, Result};
 use crate::model::{BatchKeys, Fields, Form, Graph, Node, Op};
 
-/// What a pass over one batch reads.
+/// One batch, with the weights and the keys that the CPU's [`Network`] needs to compute the batch.
 #[derive(Clone, Copy)]
 pub(crate) struct Inputs<'a> {
     pub batch: &'a Batch,
-    /// The values of each parameter. Of a sparse one, only the rows that the batch uses.
+    /// The values of each parameter. A sparse parameter has only the rows that the batch uses.
     pub parameters: &'a [&'a [f32]],
-    /// One for each of the graph's lookups.
+    /// The batch's keys, for each of the graph's lookups.
     pub keys: &'a [BatchKeys],
     pub mode: Mode,
 }
 
-/// One kind of node. It is not run for an empty output.
+/// Computes one kind of node on the CPU. A layer is not run if its output is empty.
 trait Layer {
-    /// Precedes `forward`, and sets aside any working memory that may be too large to be had.
-    fn reserve(&mut self, _: &Pass<'_>) -> Result<()> {
+    /// Runs before `forward`, and reserves any workspace whose allocation may fail.
+    fn reserve(&mut self, _: &LayerContext<'_>) -> Result<()> {
         Ok(())
     }
 
     /// Overwrites `output`.
-    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]);
+    fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]);
 
-    /// Follows `forward`, and adds to the gradients of the layer's parameters and inputs.
-    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>);
+    /// Runs after `forward`, and adds to the gradients of the layer's parameters and inputs.
+    fn backward(&mut self, ctx: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>);
 }
 
-/// What a layer reads in either direction.
-struct Pass<'a> {
+/// What a layer reads in both the forward and the backward pass: the batch, the weights and the
+/// earlier nodes' outputs.
+struct LayerContext<'a> {
     graph: &'a Graph,
     inputs: Inputs<'a>,
     /// The outputs of the nodes before this one.
-    earlier: &'a [Buffer],
-    crew: &'a Crew,
+    node_outputs: &'a [Buffer],
+    threads: &'a ThreadPool,
 }
 
-/// A layer's part in the backward pass.
-struct Backflow<'a, 'b, 'c> {
+/// The gradients that a layer reads and adds to in the backward pass.
+struct BackwardContext<'a, 'b, 'c> {
     output: &'a [f32],
-    /// The output's. Nothing reads it afterwards, so the layer may change it.
+    /// The gradient of the output. Nothing reads it afterwards, so the layer may change it.
     gradient: &'a mut [f32],
     /// The gradients of the nodes before this one.
-    earlier: &'a mut [Sum<'b>],
-    parameters: &'a mut [Sum<'c>],
+    node_gradients: &'a mut [Accumulator<'b>],
+    /// The gradients of the parameters.
+    parameters: &'a mut [Accumulator<'c>],
 }
 
-impl<'a> Pass<'a> {
+impl<'a> LayerContext<'a> {
     fn rows(&self) -> usize {
         self.inputs.batch.rows()
     }
@@ -93,6 +97,7 @@ impl<'a> Pass<'a> {
         self.keys(fields).bounds(fields, self.rows())
     }
 
+    /// The number of values that a node of this form gives for the batch.
     fn len(&self, form: Form) -> usize {
         match form {
             Form::Sequence { width, fields } => {
@@ -105,12 +110,13 @@ impl<'a> Pass<'a> {
     }
 }
 
+/// The CPU back end: a graph's layers, with buffers for each node's output and gradient.
 pub(crate) struct Network<'a> {
     graph: &'a Graph,
-    crew: Crew,
+    threads: ThreadPool,
     layers: Vec<Box<dyn Layer + 'a>>,
     /// For each node, whether it lies between a parameter and the loss.
-    learns: Vec<bool>,
+    needs_gradient: Vec<bool>,
     outputs: Vec<Buffer>,
     gradients: Vec<Buffer>,
 }
@@ -120,9 +126,9 @@ impl<'a> Network<'a> {
         let buffers = vec![Buffer::default(); graph.nodes.len()];
         Ok(Self {
             graph,
-            crew: Crew::new(threads)?,
+            threads: ThreadPool::new(threads)?,
             layers: graph.nodes.iter().map(layer).collect(),
-            learns: graph.learning_nodes(),
+            needs_gradient: graph.nodes_needing_gradient(),
             outputs: buffers.clone(),
             gradients: buffers,
         })
@@ -132,25 +138,37 @@ impl<'a> Network<'a> {
     pub fn forward(&mut self, inputs: Inputs<'_>) -> Result<&[f32]> {
         for (index, (node, layer)) in self.graph.nodes.iter().zip(&mut self.layers).enumerate() {
             let (earlier, rest) = self.outputs.split_at_mut(index);
-            let pass = Pass { graph: self.graph, inputs, earlier, crew: &self.crew };
-            let output = take(&mut rest[0], pass.len(node.form))?;
+            let ctx = LayerContext {
+                graph: self.graph,
+                inputs,
+                node_outputs: earlier,
+                threads: &self.threads,
+            };
+            let output = take(&mut rest[0], ctx.len(node.form))?;
             if !output.is_empty() {
-                layer.reserve(&pass)?;
-                layer.forward(&pass, output);
+                layer.reserve(&ctx)?;
+                layer.forward(&ctx, output);
             }
         }
         Ok(&self.outputs[self.graph.output])
     }
 
-    /// Returns the sum of the samples' losses, and adds its gradient to `parameters`, which have
-    /// the shapes of `inputs.parameters`. None is left blank.
-    fn differentiate(&mut self, inputs: Inputs<'_>, parameters: &mut [Sum<'_>]) -> Result<f64> {
+    /// Returns the sum of the samples' losses, and adds the gradient of that sum to `parameters`,
+    /// which have the shapes of `inputs.parameters`. Every gradient is initialized afterwards.
+    fn differentiate(
+        &mut self,
+        inputs: Inputs<'_>,
+        parameters: &mut [Accumulator<'_>],
+    ) -> Result<f64> {
         self.forward(inputs)?;
         let mut gradients = Vec::with_capacity(self.layers.len());
-        for ((gradient, output), &learns) in
-            self.gradients.iter_mut().zip(&self.outputs).zip(&self.learns)
+        for ((gradient, output), &needs_gradient) in
+            self.gradients.iter_mut().zip(&self.outputs).zip(&self.needs_gradient)
         {
-            gradients.push(Sum::blank(take(gradient, if learns { output.len() } else { 0 })?));
+            gradients.push(Accumulator::uninitialized(take(
+                gradient,
+                if needs_gradient { output.len() } else { 0 },
+            )?));
         }
         let output = self.graph.output;
         let loss = self.graph.loss.differentiate(
@@ -161,17 +179,21 @@ impl<'a> Network<'a> {
 
         for (index, layer) in self.layers.iter_mut().enumerate().rev() {
             let (earlier, rest) = gradients.split_at_mut(index);
-            if rest[0].is_wanted() {
-                let pass = Pass {
+            if rest[0].is_needed() {
+                let ctx = LayerContext {
                     graph: self.graph,
                     inputs,
-                    earlier: &self.outputs[..index],
-                    crew: &self.crew,
+                    node_outputs: &self.outputs[..index],
+                    threads: &self.threads,
                 };
                 let (output, gradient) = (&self.outputs[index], rest[0].values());
-                layer.backward(&pass, Backflow { output, gradient, earlier, parameters });
+                layer.backward(
+                    &ctx,
+                    BackwardContext { output, gradient, node_gradients: earlier, parameters },
+                );
             }
         }
+        // Zero the gradients that no layer has added to.
         for parameter in parameters {
             parameter.values();
         }
@@ -179,22 +201,26 @@ impl<'a> Network<'a> {
     }
 }
 
-/// It offers no gradient early, since sending it would take the same cores as the layers.
+/// The CPU reports no gradient early, since sending it would take the same cores as the layers.
 impl Backend for Network<'_> {
-    fn outputs(&mut self, Work { batch, weights, keys, mode }: Work<'_>) -> Result<&[f32]> {
+    fn outputs(
+        &mut self,
+        BackendInputs { batch, weights, keys, mode }: BackendInputs<'_>,
+    ) -> Result<&[f32]> {
         self.forward(Inputs { batch, parameters: &views(weights), keys, mode })
     }
 
     fn gradients(
         &mut self,
-        Work { batch, weights, keys, mode }: Work<'_>,
+        BackendInputs { batch, weights, keys, mode }: BackendInputs<'_>,
         gradients: &mut [BufMut],
-        _: &mut Offer<'_>,
+        _: &mut GradientCallback<'_>,
     ) -> Result<f64> {
         let sums = gradients.iter_mut().zip(&self.graph.parameters).map(|(buffer, parameter)| {
-            match parameter.is_sparse() {
-                true => Sum::begun(buffer.as_mut_slice()),
-                false => Sum::blank(buffer.as_mut_slice()),
+            if parameter.is_sparse() {
+                Accumulator::initialized(buffer.as_mut_slice())
+            } else {
+                Accumulator::uninitialized(buffer.as_mut_slice())
             }
         });
         let inputs = Inputs { batch, parameters: &views(weights), keys, mode };
@@ -214,9 +240,9 @@ fn take(buffer: &mut Buffer, len: usize) -> Result<&mut [f32]> {
 fn layer(node: &Node) -> Box<dyn Layer + '_> {
     match node.op {
         Op::Numbers(ref columns) => Box::new(inputs::Numbers(columns)),
-        Op::Image(image) => Box::new(inputs::Pictures(image)),
+        Op::Image(image) => Box::new(inputs::ImageInput(image)),
         Op::Flatten(input, image) => Box::new(inputs::Flatten { input, image }),
-        Op::Zeros => Box::new(combine::Terms(&[])),
+        Op::Zeros => Box::new(combine::WeightedSum(&[])),
         Op::Dense(dense) => Box::new(dense::DenseLayer::new(dense)),
         Op::Embedding(embedding) => Box::new(embedding),
         Op::Windows(windows) => Box::new(windows),
@@ -224,10 +250,12 @@ fn layer(node: &Node) -> Box<dyn Layer + '_> {
         Op::Conv(conv) => conv::layer(conv),
         Op::MaxPool(pool) => Box::new(pool),
         Op::Lrn(lrn) => Box::new(lrn),
-        Op::Activation(input, function) => Box::new(activation::Activate { input, function }),
+        Op::Activation(input, function) => {
+            Box::new(activation::ActivationLayer { input, function })
+        }
         Op::Dropout(dropout) => Box::new(dropout),
         Op::Concat(ref inputs) => Box::new(combine::Concat(inputs)),
-        Op::Sum(ref terms) => Box::new(combine::Terms(terms)),
+        Op::Sum(ref terms) => Box::new(combine::WeightedSum(terms)),
         Op::Normalize(input) => Box::new(similarity::Normalize(input)),
         Op::Dot(dot) => Box::new(dot),
         Op::AllPairs(dot) => Box::new(similarity::AllPairs(dot)),

@@ -4,14 +4,19 @@ use std::ops::Range;
 
 use super::matrix::{add, add_rows, add_scaled};
 use super::max_pool::{keep_larger, pass_to_first_equal};
-use super::{Backflow, Layer, Pass};
+use super::{BackwardContext, Layer, LayerContext};
 use crate::model::{Pool, Pooling, Windows, runs};
 
 impl Windows {
-    /// Shows `visit` each vector's window: where it lies in the output, and in the input.
-    fn for_each_window(&self, pass: &Pass<'_>, mut visit: impl FnMut(Range<usize>, Range<usize>)) {
+    /// Calls `visit` for each vector's window, with the window's range in the output and in the
+    /// input.
+    fn for_each_window(
+        &self,
+        ctx: &LayerContext<'_>,
+        mut visit: impl FnMut(Range<usize>, Range<usize>),
+    ) {
         let (width, before) = (self.width, (self.size - 1) / 2);
-        for sequence in runs(pass.bounds(self.fields), self.fields.count) {
+        for sequence in runs(ctx.bounds(self.fields), self.fields.count) {
             for centre in sequence.clone() {
                 let first = centre.saturating_sub(before).max(sequence.start);
                 let len = (centre + self.size - before).min(sequence.end) - first;
@@ -23,27 +28,27 @@ impl Windows {
 }
 
 impl Layer for Windows {
-    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
+    fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
         let mut filled = 0;
-        self.for_each_window(pass, |place, source| {
+        self.for_each_window(ctx, |place, source| {
             output[filled..place.start].fill(0.0);
             filled = place.end;
-            output[place].copy_from_slice(&pass.earlier[self.input][source]);
+            output[place].copy_from_slice(&ctx.node_outputs[self.input][source]);
         });
         output[filled..].fill(0.0);
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
-        let sum = flow.earlier[self.input].values();
-        self.for_each_window(pass, |place, source| add(&mut sum[source], &flow.gradient[place]));
+    fn backward(&mut self, ctx: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {
+        let sum = back.node_gradients[self.input].values();
+        self.for_each_window(ctx, |place, source| add(&mut sum[source], &back.gradient[place]));
     }
 }
 
 impl Pool {
     /// For each vector of the output, the input's values that it pools.
-    fn spans<'a>(&self, pass: &Pass<'a>) -> impl Iterator<Item = Range<usize>> + use<'a> {
+    fn spans<'a>(&self, ctx: &LayerContext<'a>) -> impl Iterator<Item = Range<usize>> + use<'a> {
         let width = self.width;
-        runs(pass.bounds(self.fields), self.fields_per_pool)
+        runs(ctx.bounds(self.fields), self.fields_per_pool)
             .map(move |run| run.start * width..run.end * width)
     }
 
@@ -56,9 +61,9 @@ impl Pool {
 }
 
 impl Layer for Pool {
-    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
-        for (pooled, span) in output.chunks_exact_mut(self.width).zip(self.spans(pass)) {
-            let (factor, vectors) = (self.factor(&span), &pass.earlier[self.input][span]);
+    fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
+        for (pooled, span) in output.chunks_exact_mut(self.width).zip(self.spans(ctx)) {
+            let (factor, vectors) = (self.factor(&span), &ctx.node_outputs[self.input][span]);
             if self.pooling == Pooling::Max && !vectors.is_empty() {
                 pooled.fill(f32::NEG_INFINITY);
                 vectors.chunks_exact(self.width).for_each(|vector| keep_larger(pooled, vector));
@@ -70,12 +75,14 @@ impl Layer for Pool {
         }
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
-        let (width, sums) = (self.width, flow.earlier[self.input].values());
-        let pools = flow.output.chunks_exact(width).zip(flow.gradient.chunks_exact_mut(width));
-        for ((pooled, gradient), span) in pools.zip(self.spans(pass)) {
-            let (factor, vectors) =
-                (self.factor(&span), pass.earlier[self.input][span.clone()].chunks_exact(width));
+    fn backward(&mut self, ctx: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {
+        let (width, sums) = (self.width, back.node_gradients[self.input].values());
+        let pools = back.output.chunks_exact(width).zip(back.gradient.chunks_exact_mut(width));
+        for ((pooled, gradient), span) in pools.zip(self.spans(ctx)) {
+            let (factor, vectors) = (
+                self.factor(&span),
+                ctx.node_outputs[self.input][span.clone()].chunks_exact(width),
+            );
             for (vector, sum) in vectors.zip(sums[span].chunks_exact_mut(width)) {
                 match self.pooling {
                     Pooling::Max => pass_to_first_equal(pooled, gradient, vector, sum),

@@ -1,13 +1,16 @@
 //! A GPU's streams and libraries, and the two kinds of memory that layers use.
 
 use std::cell::Cell;
+use std::rc::Rc;
 
 use bytemuck::Pod;
 
-use super::api::{Blas, Buffer, Context, Dnn, Kernels, Lane, Module, Span, Stream, Sum};
+use super::api::{
+    Accumulator, AsyncCopy, Blas, Buffer, Context, Dnn, Kernels, Module, Span, Stream,
+};
 use crate::error::Result;
 
-/// The libraries come before the streams, which must outlive them.
+/// One GPU, with the streams, library handles and kernels that a replica uses on it.
 pub(super) struct Device {
     pub context: Context,
     pub uses_tf32: bool,
@@ -15,15 +18,16 @@ pub(super) struct Device {
     dnn: Option<Dnn>,
     pub module: Module,
     /// Runs the layers.
-    pub compute: Stream,
-    /// Brings weights in and gradients out meanwhile.
+    pub compute: Rc<Stream>,
+    /// Uploads weights and downloads gradients, while the layers run.
     pub transfer: Stream,
 }
 
 impl Device {
     pub fn open(id: u32, uses_tf32: bool, needs_dnn: bool) -> Result<Self> {
         let context = Context::open(id)?;
-        let (compute, transfer) = (Stream::new(context)?, Stream::new(context)?);
+        let compute = Rc::new(Stream::new(context)?);
+        let transfer = Stream::new(context)?;
         Ok(Self {
             context,
             uses_tf32,
@@ -47,9 +51,10 @@ impl Device {
 /// The values of a node or a parameter, and their gradient.
 pub(super) struct Tensor {
     values: Buffer<f32>,
-    /// Empty if it is not wanted.
+    /// Empty if the gradient is not needed.
     gradient: Buffer<f32>,
-    is_begun: Cell<bool>,
+    /// Whether the gradient has been written since `reset`. Until then it counts as zero.
+    is_gradient_written: Cell<bool>,
 }
 
 impl Tensor {
@@ -57,15 +62,16 @@ impl Tensor {
         Self {
             values: Buffer::new(context),
             gradient: Buffer::new(context),
-            is_begun: false.into(),
+            is_gradient_written: false.into(),
         }
     }
 
-    /// The gradient counts as zero again. The values stay if their length does.
-    pub fn reset(&mut self, len: usize, learns: bool) -> Result<()> {
+    /// Sizes the tensor for a new step. The gradient counts as zero again. The values stay if their
+    /// length does.
+    pub fn reset(&mut self, len: usize, needs_gradient: bool) -> Result<()> {
         self.values.take(len)?;
-        self.gradient.take(if learns { len } else { 0 })?;
-        self.is_begun.set(false);
+        self.gradient.take(if needs_gradient { len } else { 0 })?;
+        self.is_gradient_written.set(false);
         Ok(())
     }
 
@@ -73,19 +79,24 @@ impl Tensor {
         self.values.span()
     }
 
-    pub fn learns(&self) -> bool {
+    pub fn needs_gradient(&self) -> bool {
         !self.gradient.span().is_empty()
     }
 
-    /// Lets `add` contribute to the gradient, if that is wanted. It must put every value.
-    pub fn learn(&self, add: impl FnOnce(Sum<'_>) -> Result<()>) -> Result<()> {
+    /// Lets `add` contribute to the gradient, if the gradient is needed. `add` must write every
+    /// value.
+    pub fn add_gradient(&self, add: impl FnOnce(Accumulator<'_>) -> Result<()>) -> Result<()> {
         let span = self.gradient.span();
-        if span.is_empty() { Ok(()) } else { add(Sum { span, adds: self.is_begun.replace(true) }) }
+        if span.is_empty() {
+            return Ok(());
+        }
+        let adds = self.is_gradient_written.replace(true);
+        add(Accumulator { span, adds })
     }
 
-    /// What has been added up on `stream`, which may be nothing.
+    /// Returns the gradient. If nothing has been added to it, it is first zeroed on `stream`.
     pub fn gradient(&self, stream: &Stream) -> Result<Span<'_, f32>> {
-        if !self.is_begun.replace(true) {
+        if !self.is_gradient_written.replace(true) {
             stream.zero(self.gradient.span())?;
         }
         Ok(self.gradient.span())
@@ -93,19 +104,20 @@ impl Tensor {
 }
 
 /// A GPU's copy of values that the host works out for each batch.
-pub(super) struct Mirror<T> {
-    lane: Lane,
+pub(super) struct UploadBuffer<T> {
+    copy: AsyncCopy,
     buffer: Buffer<T>,
 }
 
-impl<T: Pod> Mirror<T> {
+impl<T: Pod> UploadBuffer<T> {
     pub fn new(context: Context) -> Result<Self> {
-        Ok(Self { lane: Lane::new(context)?, buffer: Buffer::new(context) })
+        Ok(Self { copy: AsyncCopy::new(context)?, buffer: Buffer::new(context) })
     }
 
     pub fn set(&mut self, device: &Device, values: &[T]) -> Result<Span<'_, T>> {
         let span = self.buffer.take(values.len())?;
-        self.lane.upload(&device.compute, values, span).map(|()| span)
+        self.copy.upload(&device.compute, values, span)?;
+        Ok(span)
     }
 
     pub fn span(&self) -> Span<'_, T> {

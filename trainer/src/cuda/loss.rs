@@ -2,23 +2,24 @@
 
 use std::ops::Range;
 
-use super::api::{Buffer, Context, Label, Lane, Moment, Span};
-use super::device::{Device, Mirror};
+use super::api::{AsyncCopy, Buffer, Context, Label, SoftmaxPartial, Span};
+use super::device::{Device, UploadBuffer};
 use crate::data::Batch;
 use crate::error::Result;
 use crate::model::Loss;
 
-/// The threads that share a row of logits.
+/// The number of threads that share a row of logits.
 const LANES: usize = 64;
 
+/// Computes the loss and its gradient on a GPU, and downloads each sample's loss.
 pub(super) struct LossLayer {
     loss: Loss,
     labels: Vec<Label>,
-    mirror: Mirror<Label>,
-    moments: Buffer<Moment>,
+    uploaded: UploadBuffer<Label>,
+    partials: Buffer<SoftmaxPartial>,
     normalizers: Buffer<f64>,
     losses: Buffer<f64>,
-    lane: Lane,
+    copy: AsyncCopy,
 }
 
 impl LossLayer {
@@ -26,15 +27,15 @@ impl LossLayer {
         Ok(Self {
             loss,
             labels: Vec::new(),
-            mirror: Mirror::new(context)?,
-            moments: Buffer::new(context),
+            uploaded: UploadBuffer::new(context)?,
+            partials: Buffer::new(context),
             normalizers: Buffer::new(context),
             losses: Buffer::new(context),
-            lane: Lane::new(context)?,
+            copy: AsyncCopy::new(context)?,
         })
     }
 
-    /// Overwrites `gradient`, and starts the losses on their way to the host.
+    /// Overwrites `gradient`, and starts to download the losses.
     pub fn differentiate(
         &mut self,
         device: &Device,
@@ -49,21 +50,21 @@ impl LossLayer {
             let (value, weight) = self.loss.label_and_weight(batch, row);
             Label { value, weight }
         }));
-        let (labels, losses) = (self.mirror.set(device, &self.labels)?, self.losses.take(rows)?);
+        let (labels, losses) = (self.uploaded.set(device, &self.labels)?, self.losses.take(rows)?);
         match self.loss {
             Loss::SquaredError => kernels.squared_error(rows, gradient, losses, outputs, labels)?,
             Loss::Logistic => kernels.logistic(rows, gradient, losses, outputs, labels)?,
             Loss::Softmax | Loss::InBatch => {
                 let classes = outputs.len() / rows;
                 let lanes = classes.min(LANES);
-                let (moments, normalizers) =
-                    (self.moments.take(rows * lanes)?, self.normalizers.take(rows)?);
-                kernels.softmax_lanes(moments.len(), moments, outputs, classes, lanes)?;
+                let (partials, normalizers) =
+                    (self.partials.take(rows * lanes)?, self.normalizers.take(rows)?);
+                kernels.softmax_lanes(partials.len(), partials, outputs, classes, lanes)?;
                 kernels.softmax_rows(
                     rows,
                     normalizers,
                     losses,
-                    moments,
+                    partials,
                     outputs,
                     labels,
                     classes,
@@ -79,10 +80,10 @@ impl LossLayer {
                 )?;
             }
         }
-        self.lane.download(&device.compute, losses)
+        self.copy.download(&device.compute, losses)
     }
 
     pub fn losses(&mut self) -> Result<&[f64]> {
-        self.lane.downloaded()
+        self.copy.downloaded()
     }
 }

@@ -1,7 +1,7 @@
 //! Runs a [`Graph`] on NVIDIA GPUs, forward and backward. CUDA is loaded only when it is asked for.
 //!
-//! The bits depend on the shapes, the kind and number of GPUs and the libraries' versions, and never
-//! on timing or on the order of a sparse table's rows. An image lies channel by channel.
+//! The bits depend on the shapes, the kind and number of GPUs and the libraries' versions, and
+//! never on timing or on the order of a sparse table's rows. Images are stored channels-first.
 
 mod api;
 mod device;
@@ -17,13 +17,16 @@ pub(crate) use self::network::Network;
 use crate::error::{Error, Result};
 #[cfg(doc)]
 use crate::model::Graph;
+use crate::option_names::GPU_ID;
 use crate::options::Gpus;
 
 /// Refuses a host that lacks what any model needs, before time goes into reading data.
 pub(crate) fn check(gpus: &Gpus) -> Result<()> {
     if gpus.ids.is_empty() {
-        return Err(Error::NoCuda { problem: "no GPU is named; give --gpu_id".to_owned() });
+        return Err(Error::NoCuda { problem: format!("no GPU is named; give {GPU_ID}") });
     }
-    gpus.ids.iter().try_for_each(|&id| Context::find(id).map(drop))?;
+    for &id in &gpus.ids {
+        Context::find(id)?;
+    }
     require_nvrtc_and_cublas()
 }

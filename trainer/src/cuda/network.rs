@@ -1,30 +1,34 @@
-//! Shares a batch among the GPUs, and adds up their gradients in the order of `--gpu_id`.
+//! Shares a batch among the GPUs, and adds up their gradients in the order in which the GPUs were
+//! listed.
 //!
 //! One thread queues a whole step, node by node on every GPU, and only then waits. A table's
-//! gradient leaves on a second stream as soon as its last layer is done, while earlier ones compute.
+//! gradient is downloaded on a second stream as soon as it is complete, while the backward pass of
+//! earlier layers goes on.
 
 use std::mem;
 
 use outrigger_pserver::BufMut;
 
-use super::api::{Buffer, Lane};
+use super::api::{AsyncCopy, Buffer};
 use super::replica::Replica;
-use crate::backend::{Backend, Offer, Work};
+use crate::backend::{Backend, BackendInputs, GradientCallback};
 use crate::error::Result;
 use crate::model::{Graph, Op};
 use crate::options::Gpus;
 
+/// The CUDA back end: a replica of the model on each GPU.
 pub(crate) struct Network<'a> {
     graph: &'a Graph,
-    /// For each node, the tables that no earlier one uses.
+    /// For each node, the tables that no earlier node uses. Their gradients are complete after this
+    /// node's backward pass.
     completed_by: Vec<Vec<usize>>,
-    /// Each table's way from the first GPU to the host.
-    departures: Vec<Lane>,
-    /// Where another GPU's gradient lands on the first.
-    inbox: Buffer<f32>,
+    /// For each table, the copy of its gradient from the first GPU to the host.
+    gradient_downloads: Vec<AsyncCopy>,
+    /// A buffer on the first GPU that receives another GPU's gradient.
+    peer_gradient: Buffer<f32>,
     outputs: Vec<f32>,
     pub(super) replicas: Vec<Replica<'a>>,
-    /// How many of them have rows of this batch.
+    /// The number of replicas that have rows of the current batch.
     active: usize,
 }
 
@@ -43,18 +47,26 @@ impl<'a> Network<'a> {
         tracing::info!("the layers run on {}, with products in {precision}", names.join(", "));
 
         let mut is_used = vec![false; graph.parameters.len()];
-        let completed_by = graph.nodes.iter().map(|node| {
-            node.op.parameters().filter(|&table| !mem::replace(&mut is_used[table], true)).collect()
-        });
+        let mut completed_by = Vec::new();
+        for node in &graph.nodes {
+            let mut tables = Vec::new();
+            for table in node.op.parameters() {
+                if !is_used[table] {
+                    is_used[table] = true;
+                    tables.push(table);
+                }
+            }
+            completed_by.push(tables);
+        }
         Ok(Self {
             graph,
-            completed_by: completed_by.collect(),
-            departures: graph
+            completed_by,
+            gradient_downloads: graph
                 .parameters
                 .iter()
-                .map(|_| Lane::new(contexts[0]))
+                .map(|_| AsyncCopy::new(contexts[0]))
                 .collect::<Result<_>>()?,
-            inbox: Buffer::new(contexts[0]),
+            peer_gradient: Buffer::new(contexts[0]),
             outputs: Vec::new(),
             replicas,
             active: 0,
@@ -65,41 +77,44 @@ impl<'a> Network<'a> {
         self.replicas[..self.active].iter_mut().try_for_each(queue)
     }
 
-    pub(super) fn reset(&mut self, work: Work<'_>, learns: bool) -> Result<()> {
-        let rows = work.batch.rows();
+    /// Shares the batch's rows among the replicas, and sizes their tensors.
+    pub(super) fn reset(&mut self, inputs: BackendInputs<'_>, needs_gradient: bool) -> Result<()> {
+        let rows = inputs.batch.rows();
         self.active = self.replicas.len().min(rows);
         for (index, replica) in self.replicas[..self.active].iter_mut().enumerate() {
             let share = rows * index / self.active..rows * (index + 1) / self.active;
-            replica.reset(work, share, learns)?;
+            replica.reset(inputs, share, needs_gradient)?;
         }
         Ok(())
     }
 
-    /// The weights travel while the host stages the batch.
-    pub(super) fn load(&mut self, work: Work<'_>) -> Result<()> {
-        self.each(|replica| replica.load_weights(work))?;
-        self.each(|replica| replica.load_batch(work))
+    /// Uploads the weights and the batch. The weights go first, so that they are copied while the
+    /// host stages the batch.
+    pub(super) fn load(&mut self, inputs: BackendInputs<'_>) -> Result<()> {
+        self.each(|replica| replica.load_weights(inputs))?;
+        self.each(|replica| replica.load_batch(inputs))
     }
 
-    pub(super) fn forward(&mut self, work: Work<'_>) -> Result<()> {
+    pub(super) fn forward(&mut self, inputs: BackendInputs<'_>) -> Result<()> {
         for (index, node) in self.graph.nodes.iter().enumerate() {
             if let Op::AllPairs(dot) = node.op {
                 self.gather_items(dot.inputs[1])?;
             }
-            self.each(|replica| replica.forward(work, index))?;
+            self.each(|replica| replica.forward(inputs, index))?;
         }
         Ok(())
     }
 
-    /// Calls `completed` with each table once all that adds to its gradient is queued.
+    /// Queues the backward pass. Calls `completed` with each table once all the work on its
+    /// gradient is queued.
     pub(super) fn backward(
         &mut self,
-        work: Work<'_>,
+        inputs: BackendInputs<'_>,
         mut completed: impl FnMut(&mut Self, usize) -> Result<()>,
     ) -> Result<()> {
-        self.each(|replica| replica.differentiate_loss(work))?;
+        self.each(|replica| replica.differentiate_loss(inputs))?;
         for (index, node) in self.graph.nodes.iter().enumerate().rev() {
-            self.each(|replica| replica.backward(work, index))?;
+            self.each(|replica| replica.backward(inputs, index))?;
             if let Op::AllPairs(dot) = node.op {
                 self.scatter_items(dot.inputs[1])?;
             }
@@ -110,7 +125,7 @@ impl<'a> Network<'a> {
         Ok(())
     }
 
-    /// Added up in the order of the batch.
+    /// Returns the sum of the samples' losses, added up in the order of the batch.
     pub(super) fn loss(&mut self) -> Result<f64> {
         let add = |sum, replica: &mut Replica<'_>| {
             Ok(replica.loss.losses()?.iter().fold(sum, |sum, loss| sum + loss))
@@ -118,14 +133,17 @@ impl<'a> Network<'a> {
         self.replicas[..self.active].iter_mut().try_fold(0.0, add)
     }
 
-    /// Leaves every GPU idle whatever happens, so that the next step finds nothing of this one.
+    /// Runs `queue`, and then waits until every GPU is idle, even after a failure. The next step
+    /// then finds no work of this one.
     pub(super) fn step<T>(&mut self, queue: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let outcome = queue(self);
         let finished = self.each(Replica::finish);
-        outcome.and_then(|value| finished.map(|()| value))
+        let value = outcome?;
+        finished?;
+        Ok(value)
     }
 
-    /// Every sample meets every item, whichever GPU has it.
+    /// For an in-batch loss, gives every GPU the item vectors of the whole batch (an all-gather).
     fn gather_items(&self, node: usize) -> Result<()> {
         let (replicas, width) =
             (&self.replicas[..self.active], self.graph.nodes[node].form.width());
@@ -138,73 +156,84 @@ impl<'a> Network<'a> {
         Ok(())
     }
 
-    /// Gives each GPU what all have learnt about its own items.
+    /// For an in-batch loss, gives each GPU the gradient of its own items, summed over all GPUs (a
+    /// reduce-scatter).
     fn scatter_items(&mut self, node: usize) -> Result<()> {
         let (replicas, width) =
             (&mut self.replicas[..self.active], self.graph.nodes[node].form.width());
-        if !replicas[0].items.learns() {
+        if !replicas[0].items.needs_gradient() {
             return Ok(());
         }
-        for Replica { inbox, share, .. } in &mut *replicas {
-            inbox.take(share.len() * width)?;
+        for Replica { peer_gradient, share, .. } in &mut *replicas {
+            peer_gradient.take(share.len() * width)?;
         }
-        for Replica { nodes, share, inbox, device, .. } in &*replicas {
+        for Replica { nodes, share, peer_gradient, device, .. } in &*replicas {
             for Replica { items, device: owner, .. } in &*replicas {
                 let part =
                     items.gradient(&owner.compute)?.slice(share.start * width..share.end * width);
-                device.compute.fetch(inbox.span(), &owner.compute, part)?;
-                nodes[node]
-                    .learn(|sum| device.kernels().scale(part.len(), sum, inbox.span(), 1.0))?;
+                device.compute.fetch(peer_gradient.span(), &owner.compute, part)?;
+                nodes[node].add_gradient(|sum| {
+                    device.kernels().scale(part.len(), sum, peer_gradient.span(), 1.0)
+                })?;
             }
         }
         Ok(())
     }
 
-    fn send_off(&mut self, table: usize, buffer: BufMut) -> Result<()> {
+    /// Adds up a table's gradients on the first GPU, and starts to download the sum into `buffer`.
+    fn download_gradient(&mut self, table: usize, buffer: BufMut) -> Result<()> {
         let Replica { parameters, device, .. } = &self.replicas[0];
         let (stream, total) = (&device.transfer, parameters[table].gradient(&device.compute)?);
         stream.follow(&device.compute)?;
         for Replica { parameters, device: owner, .. } in &self.replicas[1..self.active] {
-            let inbox = self.inbox.take(total.len())?;
-            stream.fetch(inbox, &owner.compute, parameters[table].gradient(&owner.compute)?)?;
-            device.module.on(stream).scale(total.len(), total.added_to(), inbox, 1.0)?;
+            let peer_gradient = self.peer_gradient.take(total.len())?;
+            stream.fetch(
+                peer_gradient,
+                &owner.compute,
+                parameters[table].gradient(&owner.compute)?,
+            )?;
+            device.module.on(stream).scale(total.len(), total.added_to(), peer_gradient, 1.0)?;
         }
-        self.departures[table].download_pooled(stream, total, buffer)
+        self.gradient_downloads[table].download_pooled(stream, total, buffer)
     }
 }
 
 impl Backend for Network<'_> {
-    fn outputs(&mut self, work: Work<'_>) -> Result<&[f32]> {
+    fn outputs(&mut self, inputs: BackendInputs<'_>) -> Result<&[f32]> {
         let output = self.graph.output;
         self.step(|network| {
-            network.reset(work, false)?;
-            network.load(work)?;
-            network.forward(work)?;
-            network.each(|it| it.lane.download(&it.device.compute, it.nodes[output].values()))
+            network.reset(inputs, false)?;
+            network.load(inputs)?;
+            network.forward(inputs)?;
+            network.each(|replica| {
+                replica
+                    .output_download
+                    .download(&replica.device.compute, replica.nodes[output].values())
+            })
         })?;
         self.outputs.clear();
         for replica in &mut self.replicas[..self.active] {
-            self.outputs.extend_from_slice(replica.lane.downloaded()?);
+            self.outputs.extend_from_slice(replica.output_download.downloaded()?);
         }
         Ok(&self.outputs)
     }
 
     fn gradients(
         &mut self,
-        work: Work<'_>,
+        inputs: BackendInputs<'_>,
         gradients: &mut [BufMut],
-        offer: &mut Offer<'_>,
+        on_gradient: &mut GradientCallback<'_>,
     ) -> Result<f64> {
         self.step(|network| {
-            network.reset(work, true)?;
-            network.load(work)?;
-            network.forward(work)?;
-            network.backward(work, |network, table| {
-                network.send_off(table, mem::take(&mut gradients[table]))
+            network.reset(inputs, true)?;
+            network.load(inputs)?;
+            network.forward(inputs)?;
+            network.backward(inputs, |network, table| {
+                network.download_gradient(table, mem::take(&mut gradients[table]))
             })?;
             for &table in network.completed_by.iter().rev().flatten() {
-                gradients[table] = network.departures[table].landed()?;
-                offer(table, &mut gradients[table])?;
+                gradients[table] = network.gradient_downloads[table].downloaded_pooled()?;
+                on_gradient(table, &mut gradients[table])?;
             }
             network.loss()
         })

@@ -4,39 +4,41 @@ use std::ops::Range;
 
 use outrigger_pserver::Buf;
 
-use super::api::{Buffer, Lane};
-use super::device::{Device, Mirror, Tensor};
-use super::layers::{self, Layer, Pass};
+use super::api::{AsyncCopy, Buffer};
+use super::device::{Device, Tensor, UploadBuffer};
+use super::layers::{self, Layer, LayerContext};
 use super::loss::LossLayer;
-use crate::backend::{Mode, Work};
+use crate::backend::{BackendInputs, Mode};
 use crate::error::Result;
 use crate::model::{Form, Graph, Op};
 
+/// One GPU's copy of the model: its layers, and the tensors of every node and parameter.
 pub(super) struct Replica<'a> {
     graph: &'a Graph,
     layers: Vec<Box<dyn Layer + 'a>>,
     /// For each node, whether it lies between a parameter and the loss.
-    learns: Vec<bool>,
-    /// Its rows of the batch.
+    needs_gradient: Vec<bool>,
+    /// The rows of the batch that this replica computes.
     pub share: Range<usize>,
-    numbers: Mirror<f32>,
+    numbers: UploadBuffer<f32>,
     pub nodes: Vec<Tensor>,
     pub parameters: Vec<Tensor>,
-    arrivals: Vec<Arrival>,
+    weight_uploads: Vec<WeightUpload>,
     /// For an in-batch loss, the items' vectors of the whole batch.
     pub items: Tensor,
-    /// Where another GPU's gradient of our own items lands.
-    pub inbox: Buffer<f32>,
+    /// Receives another GPU's gradient of this replica's items.
+    pub peer_gradient: Buffer<f32>,
     pub loss: LossLayer,
-    /// For the graph's output.
-    pub lane: Lane,
+    /// Copies the graph's output to the host.
+    pub output_download: AsyncCopy,
     pub device: Device,
 }
 
-/// A parameter's way to the GPU.
-struct Arrival {
-    lane: Lane,
-    /// In testing, what is there already. No one can change it while it is held here.
+/// Uploads one parameter to the GPU.
+struct WeightUpload {
+    copy: AsyncCopy,
+    /// In testing, the buffer whose values are on the GPU already. Nothing can change the buffer
+    /// while it is held here.
     resident: Buf,
 }
 
@@ -46,7 +48,8 @@ impl<'a> Replica<'a> {
         let device = Device::open(id, uses_tf32, needs_dnn)?;
         let context = device.context;
         let tensors = |count| (0..count).map(|_| Tensor::new(context)).collect();
-        let arrival = |_| Ok(Arrival { lane: Lane::new(context)?, resident: Buf::default() });
+        let upload =
+            |_| Ok(WeightUpload { copy: AsyncCopy::new(context)?, resident: Buf::default() });
         Ok(Self {
             graph,
             layers: graph
@@ -54,105 +57,125 @@ impl<'a> Replica<'a> {
                 .iter()
                 .map(|node| layers::new(node, &device))
                 .collect::<Result<_>>()?,
-            learns: graph.learning_nodes(),
+            needs_gradient: graph.nodes_needing_gradient(),
             share: 0..0,
-            numbers: Mirror::new(context)?,
+            numbers: UploadBuffer::new(context)?,
             nodes: tensors(graph.nodes.len()),
             parameters: tensors(graph.parameters.len()),
-            arrivals: graph.parameters.iter().map(arrival).collect::<Result<_>>()?,
+            weight_uploads: graph.parameters.iter().map(upload).collect::<Result<_>>()?,
             items: Tensor::new(context),
-            inbox: Buffer::new(context),
+            peer_gradient: Buffer::new(context),
             loss: LossLayer::new(graph.loss, context)?,
-            lane: Lane::new(context)?,
+            output_download: AsyncCopy::new(context)?,
             device,
         })
     }
 
     /// Sizes every tensor for these rows of the batch, and forgets the gradients.
-    pub fn reset(&mut self, work: Work<'_>, share: Range<usize>, learns: bool) -> Result<()> {
-        let (graph, rows) = (self.graph, work.batch.rows());
+    pub fn reset(
+        &mut self,
+        inputs: BackendInputs<'_>,
+        share: Range<usize>,
+        needs_gradient: bool,
+    ) -> Result<()> {
+        let (graph, rows) = (self.graph, inputs.batch.rows());
         for (index, (node, tensor)) in graph.nodes.iter().zip(&mut self.nodes).enumerate() {
             let vectors = match node.form {
                 Form::Sequence { fields, .. } => {
-                    let bounds = layers::bounds(graph, work, fields, &share);
+                    let bounds = layers::bounds(graph, inputs, fields, &share);
                     bounds[bounds.len() - 1] - bounds[0]
                 }
                 Form::Pairs => share.len().saturating_mul(rows),
                 _ => share.len(),
             };
-            let learns = learns && (self.learns[index] || index == graph.output);
-            tensor.reset(vectors.saturating_mul(node.form.width()), learns)?;
+            let needs_gradient =
+                needs_gradient && (self.needs_gradient[index] || index == graph.output);
+            tensor.reset(vectors.saturating_mul(node.form.width()), needs_gradient)?;
             if let Op::AllPairs(dot) = node.op {
                 let width = graph.nodes[dot.inputs[1]].form.width();
-                self.items
-                    .reset(rows.saturating_mul(width), learns && self.learns[dot.inputs[1]])?;
+                self.items.reset(
+                    rows.saturating_mul(width),
+                    needs_gradient && self.needs_gradient[dot.inputs[1]],
+                )?;
             }
         }
-        for (tensor, values) in self.parameters.iter_mut().zip(work.weights) {
-            tensor.reset(values.len() / size_of::<f32>(), learns)?;
+        for (tensor, values) in self.parameters.iter_mut().zip(inputs.weights) {
+            tensor.reset(values.len() / size_of::<f32>(), needs_gradient)?;
         }
         self.share = share;
         Ok(())
     }
 
-    /// In the order of their layers, so that the first can run while the last ones' still travel.
-    pub fn load_weights(&mut self, work: Work<'_>) -> Result<()> {
-        let tables = self.arrivals.iter_mut().zip(&self.parameters).zip(work.weights);
-        for ((Arrival { lane, resident }, tensor), values) in tables {
+    /// Uploads the weights in the order of their layers, so that the first layer can run while
+    /// later weights are still being copied.
+    pub fn load_weights(&mut self, inputs: BackendInputs<'_>) -> Result<()> {
+        let tables = self.weight_uploads.iter_mut().zip(&self.parameters).zip(inputs.weights);
+        for ((WeightUpload { copy, resident }, tensor), values) in tables {
             if !std::ptr::eq::<[u8]>(&**resident, &**values) {
                 *resident = Buf::default();
-                lane.upload_pooled(&self.device.transfer, values, tensor.values())?;
+                copy.upload_pooled(&self.device.transfer, values, tensor.values())?;
             }
             *resident =
-                if matches!(work.mode, Mode::Testing) { values.clone() } else { Buf::default() };
+                if matches!(inputs.mode, Mode::Testing) { values.clone() } else { Buf::default() };
         }
         Ok(())
     }
 
-    pub fn load_batch(&mut self, work: Work<'_>) -> Result<()> {
-        let (numbers, Range { start, end }) = (&work.batch.numbers, self.share.clone());
-        let width = numbers.len() / work.batch.rows();
-        self.numbers.set(&self.device, &numbers[start * width..end * width]).map(drop)
+    pub fn load_batch(&mut self, inputs: BackendInputs<'_>) -> Result<()> {
+        let (numbers, Range { start, end }) = (&inputs.batch.numbers, self.share.clone());
+        let width = numbers.len() / inputs.batch.rows();
+        self.numbers.set(&self.device, &numbers[start * width..end * width])?;
+        Ok(())
     }
 
-    pub fn forward(&mut self, work: Work<'_>, node: usize) -> Result<()> {
+    pub fn forward(&mut self, inputs: BackendInputs<'_>, node: usize) -> Result<()> {
         for table in self.graph.nodes[node].op.parameters() {
-            self.arrivals[table].lane.precede(&self.device.compute)?;
+            self.weight_uploads[table].copy.precede(&self.device.compute)?;
         }
         if self.nodes[node].values().is_empty() {
             return Ok(());
         }
-        let (layer, pass) = self.pass(work, node);
-        layer.forward(&pass)
+        let (layer, ctx) = self.layer_and_context(inputs, node);
+        layer.forward(&ctx)
     }
 
-    pub fn differentiate_loss(&mut self, work: Work<'_>) -> Result<()> {
+    pub fn differentiate_loss(&mut self, inputs: BackendInputs<'_>) -> Result<()> {
         let (output, share) = (&self.nodes[self.graph.output], self.share.clone());
-        output.learn(|gradient| {
-            self.loss.differentiate(&self.device, work.batch, share, output.values(), gradient.span)
+        output.add_gradient(|gradient| {
+            self.loss.differentiate(
+                &self.device,
+                inputs.batch,
+                share,
+                output.values(),
+                gradient.span,
+            )
         })
     }
 
-    pub fn backward(&mut self, work: Work<'_>, node: usize) -> Result<()> {
-        if !self.nodes[node].learns() {
+    pub fn backward(&mut self, inputs: BackendInputs<'_>, node: usize) -> Result<()> {
+        if !self.nodes[node].needs_gradient() {
             return Ok(());
         }
-        let (layer, pass) = self.pass(work, node);
-        layer.backward(&pass, pass.nodes[node].gradient(&pass.device.compute)?)
+        let (layer, ctx) = self.layer_and_context(inputs, node);
+        layer.backward(&ctx, ctx.nodes[node].gradient(&ctx.device.compute)?)
     }
 
-    /// Waits for all of its work, and gives the weights' buffers back to their pool.
+    /// Waits for all the replica's work, and gives the weights' buffers back to their pool.
     pub fn finish(&mut self) -> Result<()> {
         self.device.compute.finish()?;
         self.device.transfer.finish()?;
-        self.arrivals.iter_mut().try_for_each(|arrival| arrival.lane.clear())
+        self.weight_uploads.iter_mut().try_for_each(|upload| upload.copy.clear())
     }
 
-    fn pass<'p>(&'p mut self, work: Work<'p>, node: usize) -> (&'p mut (dyn Layer + 'a), Pass<'p>) {
-        let pass = Pass {
+    fn layer_and_context<'p>(
+        &'p mut self,
+        inputs: BackendInputs<'p>,
+        node: usize,
+    ) -> (&'p mut (dyn Layer + 'a), LayerContext<'p>) {
+        let ctx = LayerContext {
             device: &self.device,
             graph: self.graph,
-            work,
+            inputs,
             share: self.share.clone(),
             node,
             numbers: self.numbers.span(),
@@ -160,6 +183,6 @@ impl<'a> Replica<'a> {
             parameters: &self.parameters,
             items: &self.items,
         };
-        (&mut *self.layers[node], pass)
+        (&mut *self.layers[node], ctx)
     }
 }

@@ -1,7 +1,7 @@
 //! Rank 0's record of the job: a file with a line for each event, and a page drawn from it.
 //!
-//! Both outlive a restart, and forget the steps that it will take again. Neither is worth a job, so
-//! a failure to write them is only a warning.
+//! Both outlive a restart, and forget the steps that the restart will take again. A failure to
+//! write them is only a warning, so that it cannot end the job.
 
 mod page;
 
@@ -18,21 +18,24 @@ use crate::options::Options;
 use page::{LearningCurves, PassResult};
 
 const FILE_NAME: &str = "history.jsonl";
-/// The loss is recorded at most so often, however long the job is.
-const POINTS: u64 = 400;
-const LEAST_PAUSE: Duration = Duration::from_secs(5);
+/// The training loss is recorded about this many times, however long the job is.
+const LOSS_POINTS: u64 = 400;
+/// The shortest time between two drawings of the page.
+const REDRAW_INTERVAL: Duration = Duration::from_secs(5);
 
+/// One line of `history.jsonl`.
 #[derive(Serialize, Deserialize)]
 struct Entry {
     time: String,
     step: u64,
     #[serde(flatten)]
-    kind: Kind,
+    kind: EntryKind,
 }
 
+/// What an [`Entry`] records.
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
-enum Kind {
+enum EntryKind {
     Training {
         pass: u64,
         loss: f64,
@@ -50,14 +53,17 @@ enum Kind {
 /// Records a job's events in `history.jsonl`, and draws its learning curves in `history.html`.
 pub struct History {
     folder: PathBuf,
+    /// The name of the model file, for the page's heading.
     name: String,
     steps: u64,
     entries: Vec<Entry>,
-    /// Open for appending, unless the last write failed.
+    /// `history.jsonl`, open for appending. `None` means that the file must be written anew.
     file: Option<File>,
-    /// The samples since the last entry, and the sum of their losses.
-    tally: (u64, f64),
-    drawn: Instant,
+    /// The number of samples since the last training entry.
+    pending_samples: u64,
+    /// The sum of the losses of those samples.
+    pending_loss: f64,
+    last_saved: Instant,
     has_warned: bool,
 }
 
@@ -67,22 +73,21 @@ impl History {
 
     /// Reads the entries that an earlier run left, for a job of `steps` steps. Writes nothing.
     pub fn new(options: &Options, steps: u64) -> Self {
-        let lines =
-            File::open(options.save_dir.join(FILE_NAME)).map(BufReader::new).map(BufRead::lines);
-        // A killed trainer may have left half a line.
-        let entries = lines
-            .into_iter()
-            .flatten()
-            .map_while(Result::ok)
-            .flat_map(|line| serde_json::from_str(&line));
+        let mut entries = Vec::new();
+        if let Ok(file) = File::open(options.save_dir.join(FILE_NAME)) {
+            // A killed trainer may have left half a line, which is skipped.
+            let lines = BufReader::new(file).lines().map_while(Result::ok);
+            entries.extend(lines.filter_map(|line| serde_json::from_str::<Entry>(&line).ok()));
+        }
         Self {
             folder: options.save_dir.clone(),
             name: options.model.file_name().unwrap_or_default().display().to_string(),
             steps,
-            entries: entries.collect(),
+            entries,
             file: None,
-            tally: (0, 0.0),
-            drawn: Instant::now(),
+            pending_samples: 0,
+            pending_loss: 0.0,
+            last_saved: Instant::now(),
             has_warned: false,
         }
     }
@@ -95,36 +100,48 @@ impl History {
                 self.save();
             }
             Event::Step(Progress { pass, step, samples, loss, .. }) => {
-                self.tally = (self.tally.0 + samples, self.tally.1 + loss);
-                let period = self.steps.div_ceil(POINTS);
-                // A job that diverges at once has points too.
+                self.pending_samples += samples;
+                self.pending_loss += loss;
+                let period = self.steps.div_ceil(LOSS_POINTS);
+                // Record more often at the start, so that a job that diverges at once has points
+                // too.
                 let is_early = step < period && step.is_power_of_two();
                 if is_early || step.is_multiple_of(period) || step == self.steps {
-                    let (samples, loss) = std::mem::take(&mut self.tally);
-                    self.add(step, Kind::Training { pass, loss: loss / samples as f64 });
+                    let loss = self.pending_loss / self.pending_samples as f64;
+                    self.clear_pending();
+                    self.add(step, EntryKind::Training { pass, loss });
                 }
             }
-            Event::Tested { pass, step, metrics } => self.add(step, Kind::Test { pass, metrics }),
+            Event::Tested { pass, step, metrics } => {
+                self.add(step, EntryKind::Test { pass, metrics })
+            }
             Event::Recovered { step, cause } => {
                 if matches!(cause, Recovery::TrainerRestarted | Recovery::StartedOver) {
                     self.forget_after(step);
                 }
-                self.add(step, Kind::Recovery { cause });
+                self.add(step, EntryKind::Recovery { cause });
             }
         }
     }
 
-    /// The test that follows `step` is taken again too.
+    /// Drops the entries that will be made again after going back to `step`. The test that follows
+    /// `step` is among them.
     fn forget_after(&mut self, step: u64) {
         self.entries.retain(|entry| match entry.kind {
-            Kind::Training { .. } => entry.step <= step,
-            Kind::Test { .. } => entry.step < step,
-            Kind::Recovery { .. } => true,
+            EntryKind::Training { .. } => entry.step <= step,
+            EntryKind::Test { .. } => entry.step < step,
+            EntryKind::Recovery { .. } => true,
         });
-        (self.file, self.tally) = (None, (0, 0.0));
+        self.file = None;
+        self.clear_pending();
     }
 
-    fn add(&mut self, step: u64, kind: Kind) {
+    fn clear_pending(&mut self) {
+        self.pending_samples = 0;
+        self.pending_loss = 0.0;
+    }
+
+    fn add(&mut self, step: u64, kind: EntryKind) {
         let entry = Entry { time: format!("{:.6}", jiff::Timestamp::now()), step, kind };
         let line = entry.line();
         self.entries.push(entry);
@@ -133,62 +150,70 @@ impl History {
         if !is_appended {
             self.file = None;
         }
-        // While the disk refuses, it is not asked at every entry.
-        if self.drawn.elapsed() >= LEAST_PAUSE || !(is_appended || self.has_warned) {
+        // After a warning, try the disk only now and then, and not at every entry.
+        let must_rewrite = !is_appended && !self.has_warned;
+        if must_rewrite || self.last_saved.elapsed() >= REDRAW_INTERVAL {
             self.save();
         }
     }
 
-    /// Draws the page, and writes the file anew if it lacks anything.
+    /// Calls [`Self::write_files`], and warns of its first failure.
     fn save(&mut self) {
-        self.drawn = Instant::now();
-        let saved = self.file.take().map_or_else(
-            || self.replace(FILE_NAME, &self.entries.iter().map(Entry::line).collect::<String>()),
-            Ok,
-        );
-        let drawn = saved.and_then(|file| {
-            self.file = Some(file);
-            self.replace(Self::PAGE_NAME, &self.learning().page())
-        });
-        if let Err(cause) = drawn
-            && !std::mem::replace(&mut self.has_warned, true)
+        self.last_saved = Instant::now();
+        if let Err(cause) = self.write_files()
+            && !self.has_warned
         {
+            self.has_warned = true;
             tracing::warn!("cannot write the job's history in {:?}: {cause}", self.folder);
         }
     }
 
-    /// A reader sees the old file or the new one.
+    /// Draws the page, and writes `history.jsonl` anew if it lacks any entry.
+    fn write_files(&mut self) -> io::Result<()> {
+        if self.file.is_none() {
+            let lines: String = self.entries.iter().map(Entry::line).collect();
+            self.file = Some(self.replace(FILE_NAME, &lines)?);
+        }
+        self.replace(Self::PAGE_NAME, &self.curves().page())?;
+        Ok(())
+    }
+
+    /// Replaces the file `name` atomically: a reader sees the old file or the new one.
     fn replace(&self, name: &str, text: &str) -> io::Result<File> {
         let draft = self.folder.join(format!(".{name}.draft"));
         let written = File::create(&draft).and_then(|mut file| {
             file.write_all(text.as_bytes())?;
-            fs::rename(&draft, self.folder.join(name)).map(|()| file)
+            fs::rename(&draft, self.folder.join(name))?;
+            Ok(file)
         });
-        written.inspect_err(|_| drop(fs::remove_file(&draft)))
+        if written.is_err() {
+            let _ = fs::remove_file(&draft);
+        }
+        written
     }
 
-    fn learning(&self) -> LearningCurves {
-        let mut learning = LearningCurves {
+    fn curves(&self) -> LearningCurves {
+        let mut curves = LearningCurves {
             name: self.name.clone(),
             steps: self.steps,
             ..LearningCurves::default()
         };
         for &Entry { step, ref kind, .. } in &self.entries {
             match *kind {
-                Kind::Training { loss, .. } => learning.losses.push((step, loss)),
-                Kind::Test { pass, metrics } => {
+                EntryKind::Training { loss, .. } => curves.losses.push((step, loss)),
+                EntryKind::Test { pass, metrics } => {
                     let loss = metrics.log_loss.or(metrics.mean_squared_error);
-                    learning.tests.push(PassResult {
+                    curves.tests.push(PassResult {
                         pass,
                         step,
                         loss,
                         figures: metrics.named().collect(),
                     });
                 }
-                Kind::Recovery { cause } => learning.recoveries.push((step, cause.to_string())),
+                EntryKind::Recovery { cause } => curves.recoveries.push((step, cause.to_string())),
             }
         }
-        learning
+        curves
     }
 }
 

@@ -8,9 +8,10 @@ use super::{Graph, ModelFile};
 use crate::data::{DataSpec, Encoding};
 use crate::error::{Error, Location, Result};
 
-/// Format 1 lacks the columns' types, and what training saw of each field.
+/// The current format. Format 1 lacks the columns' types, and what training saw of each field.
 const FORMAT: u32 = 2;
 
+/// A model's architecture, seed and data encoding, as checkpoints and saved models store them.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Description {
     pub format: u32,
@@ -25,8 +26,9 @@ impl Description {
         Self { format: FORMAT, seed, model: model.keys.clone(), encoding }
     }
 
-    /// `file` is where the JSON was found.
+    /// Parses and checks a stored description. `file` is where the JSON was found, for errors.
     pub fn parse(json: &[u8], file: &Path) -> Result<Self> {
+        /// The one key that the descriptions of all formats have.
         #[derive(Deserialize)]
         struct Versioned {
             format: u64,
@@ -45,16 +47,18 @@ impl Description {
         Ok(description)
     }
 
-    /// The model file's `[data]` table. [`graph`](Self::graph) refuses one that cannot be read.
+    /// Returns the model file's `[data]` table, or the default if the table cannot be read.
+    /// [`graph`](Self::graph) refuses such a table.
     pub fn data_spec(&self) -> DataSpec {
         DataSpec::deserialize(&self.model["data"]).unwrap_or_default()
     }
 
+    /// Builds the graph that this describes. `file` is where the description was found, for errors.
     pub fn graph(&self, file: &Path) -> Result<Graph> {
         let text = toml::to_string(&self.model).map_err(|cause| unusable(file, cause))?;
         let graph = ModelFile::parse(file, text)
             .and_then(|model| Graph::new(&model, &self.encoding.layout()));
-        // The lines of that text mean nothing to the user.
+        // Drop the line number: the user has never seen the text that was generated above.
         graph.map_err(|error| match error {
             Error::Input { problem, .. } => unusable(file, problem),
             other => other,

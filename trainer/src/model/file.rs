@@ -11,38 +11,42 @@ use toml::de::{DeTable, DeValue, Deserializer};
 
 use super::spec::ModelSpec;
 use crate::error::{Error, Location, Result};
+use crate::option_names::{CONFIG, ENCODING};
 
 const MAX_BYTES: u64 = 1 << 20;
 /// The keys whose tables have a `kind`.
 const KEYS_WITH_KIND: [&str; 4] = ["layer", "loss", "optimizer", "schedule"];
 
+/// A parsed model file, which keeps its text so that an error can name a line.
 pub(crate) struct ModelFile {
     pub spec: ModelSpec,
-    /// The keys as they were written, but for `training`. They are the model's identity.
+    /// The keys as they were written, without `training`. Two files with equal keys describe the
+    /// same model.
     pub keys: serde_json::Value,
-    source: Source,
+    source: SourceText,
 }
 
 impl ModelFile {
     pub fn read(path: &Path) -> Result<Self> {
-        let text =
-            outrigger_text::read(path, MAX_BYTES).map_err(|cause| {
-                match Malformed::cause_of(&cause) {
-                    Some(bytes) => Location::line(path, bytes.line).refuse(format!(
-                        "{bytes}; save the model file as UTF-8, since --encoding is for data alone"
-                    )),
-                    None if cause.kind() == ErrorKind::FileTooLarge => Location::file(path)
-                        .refuse("a model file is TOML in UTF-8, of at most 1 MiB; check --config"),
-                    None => Error::unreadable(path)(cause),
-                }
-            })?;
+        let text = outrigger_text::read(path, MAX_BYTES).map_err(|cause| {
+            if let Some(bytes) = Malformed::cause_of(&cause) {
+                Location::line(path, bytes.line).refuse(format!(
+                    "{bytes}; save the model file as UTF-8, since {ENCODING} is for data alone"
+                ))
+            } else if cause.kind() == ErrorKind::FileTooLarge {
+                Location::file(path).refuse(format!(
+                    "a model file is TOML in UTF-8, of at most 1 MiB; check {CONFIG}"
+                ))
+            } else {
+                Error::unreadable(path)(cause)
+            }
+        })?;
         Self::parse(path, text)
     }
 
     pub fn parse(path: &Path, text: String) -> Result<Self> {
-        let source = Source { path: path.to_owned(), text };
-        let refuse =
-            |error: toml::de::Error| source.place(error.span()).refuse(plainly(error.message()));
+        let source = SourceText { path: path.to_owned(), text };
+        let refuse = |error: toml::de::Error| source.location(error.span()).refuse(error.message());
         let mut document = DeTable::parse(&source.text).map_err(refuse)?;
         source.nest_children(document.get_mut())?;
         let spec = ModelSpec::deserialize(Deserializer::from(document)).map_err(refuse)?;
@@ -51,27 +55,20 @@ impl ModelFile {
         Ok(Self { spec, keys: keys.into(), source })
     }
 
-    /// An error at the line of `value`.
+    /// Makes an error at the line of `value`.
     pub(super) fn refuse<T>(&self, value: &Spanned<T>, problem: String) -> Error {
-        self.source.place(Some(value.span())).refuse(problem)
+        self.source.location(Some(value.span())).refuse(problem)
     }
 }
 
-/// Serde names Rust's types.
-fn plainly(message: &str) -> String {
-    let most = [("u16", "65535"), ("u32", "4294967295"), ("u64", "2^63 - 1")];
-    most.into_iter().fold(message.to_owned(), |message, (kind, most)| {
-        message.replace(&format!("a nonzero {kind}"), &format!("a whole number from 1 to {most}"))
-    })
-}
-
-struct Source {
+/// A model file's path and text, for turning byte offsets into line numbers.
+struct SourceText {
     path: PathBuf,
     text: String,
 }
 
-impl Source {
-    fn place(&self, span: Option<Range<usize>>) -> Location {
+impl SourceText {
+    fn location(&self, span: Option<Range<usize>>) -> Location {
         let line_of = |offset| {
             self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() as u64 + 1
         };
@@ -86,11 +83,11 @@ impl Source {
     }
 
     /// Turns `{ kind = "dense", width = 8 }` into `{ dense = { width = 8 } }`. Serde could read the
-    /// first form itself, but would forget on the way which line each key is on.
+    /// first form itself, but would then lose the line of each key.
     fn nest_under_kind(&self, value: &mut Spanned<DeValue<'_>>) -> Result<()> {
         let span = value.span();
         let no_kind = || {
-            self.place(Some(span.clone()))
+            self.location(Some(span.clone()))
                 .refuse("expected a table with a line such as kind = \"...\"")
         };
         let table = match value.get_mut() {

@@ -7,7 +7,9 @@ use std::fmt;
 
 use super::lookup::{BatchKeys, Fields, Lookup};
 use super::{Activation, Parameter, Pooling, Rescale};
+use crate::option_names::IGNORE;
 
+/// A model as the back ends run it: operations in execution order, their parameters and the loss.
 pub(crate) struct Graph {
     /// Each node's inputs come before it.
     pub nodes: Vec<Node>,
@@ -18,31 +20,34 @@ pub(crate) struct Graph {
     pub loss: Loss,
     pub parameters: Vec<Parameter>,
     pub lookups: Vec<Lookup>,
-    /// For each parameter, its lookup if it is sparse.
+    /// For each parameter, its index in `lookups` if it is sparse.
     pub lookup_of: Vec<Option<usize>>,
     /// How many numeric columns, and how many others, reach no layer.
     pub unread_columns: [usize; 2],
 }
 
+/// Maps a layer of the model file to its node and its parameter.
 pub(crate) struct NamedLayer {
     pub name: String,
-    /// The node that gives its output.
+    /// The node that gives the layer's output.
     pub node: usize,
-    /// Its bias, or its table if it is an embedding. Layers that share have the same.
+    /// The layer's bias, or its table if the layer is an embedding. Layers that share weights have
+    /// the same parameter.
     pub parameter: Option<usize>,
 }
 
+/// One operation of a [`Graph`], with the shape of its output.
 pub(crate) struct Node {
     pub op: Op,
     pub form: Form,
 }
 
-/// What a node gives for one sample.
+/// The shape of a node's output for one sample.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Form {
-    /// Of width 0 if the data has nothing to put in it.
+    /// A vector of this width. The width is 0 if the data has no columns for the node.
     Vector(usize),
-    /// Each back end lays its values out as it likes.
+    /// An image. Each back end chooses the order of its values.
     Image(Image),
     /// A vector for each key of some fields.
     Sequence { width: usize, fields: Fields },
@@ -50,6 +55,7 @@ pub(crate) enum Form {
     Pairs,
 }
 
+/// The dimensions of an image, or of a convolution's feature maps.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Image {
     pub channels: usize,
@@ -57,13 +63,14 @@ pub(crate) struct Image {
     pub width: usize,
 }
 
-/// Inputs are indices of nodes; weights, biases and tables are indices of parameters.
+/// What a node computes. Inputs are indices of nodes; weights, biases and tables are indices of
+/// parameters.
 pub(crate) enum Op {
-    /// These of the batch's numbers.
+    /// Selects these columns of the batch's numbers.
     Numbers(Vec<usize>),
-    /// The batch's numbers, which lie channel by channel.
+    /// Reads the batch's numbers, which are ordered channel by channel, as an image.
     Image(Image),
-    /// An image as a vector, channel by channel.
+    /// Turns an image into a vector, channel by channel.
     Flatten(usize, Image),
     Zeros,
     Dense(Dense),
@@ -76,16 +83,18 @@ pub(crate) enum Op {
     Activation(usize, Activation),
     Dropout(Dropout),
     Concat(Vec<usize>),
-    /// Inputs, and a factor for each.
+    /// Adds up the inputs, each multiplied by its factor.
     Sum(Vec<(usize, f32)>),
-    /// Each vector at length 1, or zero if it has no direction.
+    /// Scales each vector to length 1. A vector that is almost zero becomes zero.
     Normalize(usize),
     Dot(Dot),
-    /// Each sample's left vector with every sample's right one, as logits of its item.
+    /// Multiplies each sample's left vector with every sample's right vector, which gives the
+    /// logits of an in-batch loss.
     AllPairs(Dot),
 }
 
-/// `activation(input × weightᵀ + bias)`, for a vector or for each vector of a sequence.
+/// A fully connected layer: `activation(input × weightᵀ + bias)`, for a vector or for each vector
+/// of a sequence.
 #[derive(Clone, Copy)]
 pub(crate) struct Dense {
     pub input: usize,
@@ -95,16 +104,18 @@ pub(crate) struct Dense {
     pub activation: Activation,
 }
 
-/// The row of each key, times the key's weight.
+/// An embedding lookup: the table's row for each key, times the key's weight.
 #[derive(Clone, Copy)]
 pub(crate) struct Embedding {
     pub fields: Fields,
     pub width: usize,
-    /// Adds up the rows of every so many fields. `None` gives a sequence.
+    /// The number of consecutive fields whose rows are added up into one vector. `None` gives a
+    /// sequence.
     pub fields_per_sum: Option<usize>,
 }
 
-/// Each vector of a sequence beside its neighbours, with zeros past the sequence's ends.
+/// Concatenates each vector of a sequence with its neighbours, with zeros past the sequence's ends.
+/// A dense layer on the result is a one-dimensional convolution.
 #[derive(Clone, Copy)]
 pub(crate) struct Windows {
     pub input: usize,
@@ -113,7 +124,7 @@ pub(crate) struct Windows {
     pub size: usize,
 }
 
-/// One vector for the keys of every so many fields of a sequence.
+/// Pools a sequence: the vectors of every `fields_per_pool` fields are reduced to one.
 #[derive(Clone, Copy)]
 pub(crate) struct Pool {
     pub input: usize,
@@ -123,6 +134,8 @@ pub(crate) struct Pool {
     pub pooling: Pooling,
 }
 
+/// A two-dimensional convolution with square filters, from an image of shape `from` to one of shape
+/// `to`.
 #[derive(Clone, Copy)]
 pub(crate) struct Conv {
     pub input: usize,
@@ -136,7 +149,7 @@ pub(crate) struct Conv {
     pub activation: Activation,
 }
 
-/// The last windows may reach past the image's edge.
+/// Two-dimensional max pooling. The last windows may reach past the image's edge.
 #[derive(Clone, Copy)]
 pub(crate) struct MaxPool {
     pub input: usize,
@@ -146,7 +159,8 @@ pub(crate) struct MaxPool {
     pub stride: usize,
 }
 
-/// `x × (1 + alpha / size × Σx²)^−beta`, summed over `size` neighbouring channels, an odd number.
+/// Local response normalization: `x × (1 + alpha / size × Σx²)^−beta`. The sum is over `size`
+/// neighbouring channels, and `size` is odd.
 #[derive(Clone, Copy)]
 pub(crate) struct Lrn {
     pub input: usize,
@@ -156,6 +170,7 @@ pub(crate) struct Lrn {
     pub beta: f32,
 }
 
+/// Sets a random share `rate` of the input's values to zero in training.
 #[derive(Clone, Copy)]
 pub(crate) struct Dropout {
     pub input: usize,
@@ -163,12 +178,14 @@ pub(crate) struct Dropout {
     pub rescale: Rescale,
 }
 
+/// The dot product of two vectors, times `scale`.
 #[derive(Clone, Copy)]
 pub(crate) struct Dot {
     pub inputs: [usize; 2],
     pub scale: f32,
 }
 
+/// The loss function that a graph's output feeds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Loss {
     /// One logit, for the second of two classes.
@@ -181,17 +198,19 @@ pub(crate) enum Loss {
 
 impl Graph {
     /// For each node, whether it lies between a parameter and the loss.
-    pub fn learning_nodes(&self) -> Vec<bool> {
+    pub fn nodes_needing_gradient(&self) -> Vec<bool> {
         let mut is_read = vec![false; self.nodes.len()];
         is_read[self.output] = true;
-        self.nodes.iter().flat_map(|node| node.op.inputs()).for_each(|input| is_read[input] = true);
-        let mut learns = Vec::new();
+        for input in self.nodes.iter().flat_map(|node| node.op.inputs()) {
+            is_read[input] = true;
+        }
+        let mut needs_gradient = Vec::new();
         for (node, is_read) in self.nodes.iter().zip(is_read) {
             let follows_parameter = node.op.parameters().next().is_some()
-                || node.op.inputs().iter().any(|&input| learns[input]);
-            learns.push(is_read && follows_parameter);
+                || node.op.inputs().iter().any(|&input| needs_gradient[input]);
+            needs_gradient.push(is_read && follows_parameter);
         }
-        learns
+        needs_gradient
     }
 
     pub fn layer(&self, name: &str) -> Option<&NamedLayer> {
@@ -206,16 +225,17 @@ impl Graph {
         &self.lookups[self.lookup_of[table].expect("a sparse table has a lookup")]
     }
 
-    /// The fields of a row that one layer reads.
+    /// Returns the indices, within a row of the batch, of the fields that one layer reads.
     pub fn fields(&self, fields: Fields) -> &[usize] {
         self.lookup(fields.table).part_at(fields.first).1
     }
 
-    /// Of those of every lookup, the keys that hold these fields.
+    /// Picks the entry for `fields` from `keys`, which has an entry for each lookup.
     pub fn keys_of<'a>(&self, fields: Fields, keys: &'a [BatchKeys]) -> &'a BatchKeys {
         &keys[self.lookup_of[fields.table].expect("a sparse table has a lookup")]
     }
 
+    /// Logs the model's size, and warns of columns that no layer reads.
     pub fn log(&self) {
         let (sparse, dense): (Vec<_>, Vec<_>) =
             self.parameters.iter().partition(|parameter| parameter.is_sparse());
@@ -228,12 +248,12 @@ impl Graph {
         if numeric + other > 0 {
             tracing::warn!(
                 "{numeric} numeric and {other} other column(s) reach no layer; \
-                 put them in a group that a layer reads, or name them in --ignore"
+                 put them in a group that a layer reads, or name them in {IGNORE}"
             );
         }
     }
 
-    /// Says where this model would not mean the same as Paddle's with the same weights.
+    /// Warns if this model would score differently from Paddle's with the same weights.
     pub fn warn_of_paddle_differences(&self) {
         let differs = |node: &Node| {
             matches!(node.op, Op::Dropout(Dropout { rescale: Rescale::Training, .. }))
@@ -279,14 +299,14 @@ impl Op {
 }
 
 impl Dot {
-    /// Each input with the other.
+    /// Pairs each input with the other input, by which its gradient is multiplied.
     pub fn sides(&self) -> [(usize, usize); 2] {
         [(self.inputs[0], self.inputs[1]), (self.inputs[1], self.inputs[0])]
     }
 }
 
 impl Form {
-    /// The values of a vector or an image, or of each vector of a sequence.
+    /// The number of values in a vector or an image, or in each vector of a sequence.
     pub fn width(self) -> usize {
         match self {
             Self::Vector(width) | Self::Sequence { width, .. } => width,

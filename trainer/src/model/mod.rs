@@ -18,6 +18,6 @@ pub(crate) use self::graph::{
     Windows,
 };
 pub(crate) use self::lookup::{BatchKeys, Fields, runs};
-pub(crate) use self::parameter::{Parameter, Role};
+pub(crate) use self::parameter::{Parameter, ParameterRole};
 pub(crate) use self::spec::{Activation, Pooling, Rescale};
-pub(crate) use self::wiring::Growth;
+pub(crate) use self::wiring::InputGrowth;

@@ -2,21 +2,25 @@
 
 use outrigger_pserver::{Shape, Table};
 
+/// One trainable tensor of the model: its table on the shards, its shape and its names in Paddle's
+/// files.
 pub(crate) struct Parameter {
     pub table: Table,
     /// The shape of a dense table, or of one row of a sparse one.
     pub shape: Vec<usize>,
-    pub role: Role,
-    /// Paddle's files are written with the first, and read by the first that they have.
+    pub role: ParameterRole,
+    /// The parameter's names in Paddle's files. Writing uses the first name, and reading uses the
+    /// first that the file has.
     pub paddle_names: Vec<String>,
 }
 
+/// What a parameter is to its layer, which decides the parameter's shape in Paddle's files.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Role {
-    /// `[outputs, inputs]`. Paddle's is transposed.
+pub(crate) enum ParameterRole {
+    /// A dense layer's weight, `[outputs, inputs]`. Paddle stores the transpose.
     Matrix,
     Bias,
-    /// `[filters, channels, height, width]`
+    /// A convolution's weight, `[filters, channels, height, width]`.
     Filters,
     FilterBias,
     Embedding,
@@ -27,7 +31,7 @@ impl Parameter {
         matches!(self.table.shape, Shape::Sparse { .. })
     }
 
-    /// The values in `shape`.
+    /// The number of values in `shape`.
     pub fn len(&self) -> usize {
         self.shape.iter().product()
     }

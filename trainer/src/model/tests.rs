@@ -34,7 +34,7 @@ kind = "cross_entropy"
 input = "score"
 "#;
 
-/// Three numbers and two fields.
+/// A layout with three numbers and two fields.
 fn mixed(classes: usize) -> Layout {
     Layout { numbers: 3, fields: 2, classes, ..Layout::default() }
 }
@@ -52,7 +52,8 @@ fn build(text: &str, layout: Layout) -> Result<Graph> {
     Graph::new(&ModelFile::parse(Path::new("model.toml"), text.to_owned())?, &layout)
 }
 
-/// One layer on each line from the third, and a loss that reads the layer "out".
+/// Builds a model file with one layer on each line from the third, and a loss that reads the layer
+/// "out".
 fn build_layers(layers: &str, layout: Layout) -> Result<Graph> {
     let layers: String = layers.lines().map(|layer| format!("{{ {layer} }},\n")).collect();
     let loss = r#"loss = { kind = "cross_entropy", input = "out" }"#;
@@ -85,7 +86,7 @@ fn shapes_follow_the_data() {
 }
 
 #[test]
-fn a_layer_may_have_its_own_optimizer_and_first_values() {
+fn a_layer_may_have_its_own_optimizer_and_initial_values() {
     let graph = build(MODEL, mixed(2)).unwrap();
     let (vectors, score) = (&graph.parameters[0].table, &graph.parameters[1].table);
     assert_eq!(vectors.optimizer, Optimizer::Momentum { rate: 0.5, momentum: 0.9 });

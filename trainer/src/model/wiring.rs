@@ -11,27 +11,33 @@ use outrigger_pserver::{ColumnMap, ColumnSource};
 
 use super::{Dot, Fields, Graph, Op};
 use crate::data::Encoding;
+use crate::option_names::LOAD_MISSING_PARAMETER_STRATEGY;
 
 /// A longer chain of layers without weights counts as changed, so that the stack stays bounded.
 const MAX_DEPTH: usize = 200;
 
 /// How the new model's parameters differ from the stored ones because its inputs have grown.
 #[derive(Default)]
-pub(crate) struct Growth {
-    /// By name: the matrices that have gained columns, or of which some columns start afresh.
+pub(crate) struct InputGrowth {
+    /// The matrices that have gained columns, or in which some columns start afresh, by parameter
+    /// name.
     pub matrices: BTreeMap<String, ColumnMap>,
-    /// By name: the parameters of layers that had no input before. `true` if one must start at zero.
+    /// The parameters of layers that had no input before, by name. The value is `true` if the
+    /// parameter must start at zero.
     pub added: BTreeMap<String, bool>,
 }
 
 /// For each output of a new node, the output of the old node that it continues.
 type Alignment = Rc<[ColumnSource]>;
 
-struct Comparison<'a> {
+/// Works out which nodes of a new graph continue which nodes of the old one, and caches the
+/// results.
+struct GraphComparison<'a> {
     old: &'a Graph,
     new: &'a Graph,
-    /// For each node, whether it is made only of parameters that the other model lacks.
+    /// For each old node, whether it is made only of parameters that the new model lacks.
     is_gone: Vec<bool>,
+    /// For each new node, whether it is made only of parameters that the old model lacks.
     is_fresh: Vec<bool>,
     /// For each number of the old model, whether it was constant then, and so has no trained weights.
     untrained_numbers: Vec<bool>,
@@ -41,11 +47,12 @@ struct Comparison<'a> {
     depth: usize,
 }
 
-impl Growth {
-    /// Each model comes with the encoding that it was built for.
+impl InputGrowth {
+    /// Compares two models, each with the encoding that it was built for. The error says what has
+    /// changed incompatibly.
     pub fn between(old: (&Graph, &Encoding), new: (&Graph, &Encoding)) -> Result<Self, String> {
         let ((old, old_encoding), (new, new_encoding)) = (old, new);
-        let mut comparison = Comparison {
+        let mut comparison = GraphComparison {
             old,
             new,
             is_gone: unique_nodes(old, new),
@@ -108,7 +115,8 @@ impl Growth {
         Ok(growth)
     }
 
-    /// Returns false if another layer needs the same matrix mapped in another way.
+    /// Records how the columns of the matrix `name` are mapped. Returns false if another layer
+    /// needs the same matrix mapped in another way.
     fn add_matrix(&mut self, name: &str, map: ColumnMap) -> bool {
         if map.earlier_columns == 0 {
             self.added.insert(name.to_owned(), map.columns.contains(&ColumnSource::Zero));
@@ -116,14 +124,16 @@ impl Growth {
         }
         let known = self.matrices.entry(name.to_owned()).or_insert_with(|| map.clone());
         // A column that only one of the layers has trained is kept.
-        known.columns.iter_mut().zip(map.columns).all(|(known, own)| match (*known, own) {
-            (ColumnSource::Earlier(one), ColumnSource::Earlier(other)) => one == other,
-            (ColumnSource::Earlier(_), _) | (ColumnSource::Zero, ColumnSource::Initial) => true,
-            _ => {
-                *known = own;
-                true
+        for (known, own) in known.columns.iter_mut().zip(map.columns) {
+            match (*known, own) {
+                (ColumnSource::Earlier(one), ColumnSource::Earlier(other)) if one != other => {
+                    return false;
+                }
+                (ColumnSource::Earlier(_), _) | (ColumnSource::Zero, ColumnSource::Initial) => {}
+                _ => *known = own,
             }
-        })
+        }
+        true
     }
 }
 
@@ -154,7 +164,8 @@ fn shifted(source: ColumnSource, offset: usize) -> ColumnSource {
     }
 }
 
-/// Dropout changes no meaning, so it may be added, removed or given another rate.
+/// Skips back over dropout nodes. Dropout changes no weight's meaning, so it may be added, removed
+/// or given another rate.
 fn without_dropout(graph: &Graph, mut node: usize) -> usize {
     while let Op::Dropout(dropout) = &graph.nodes[node].op {
         node = dropout.input;
@@ -162,8 +173,9 @@ fn without_dropout(graph: &Graph, mut node: usize) -> usize {
     node
 }
 
-impl Comparison<'_> {
-    /// `None` if the new node does not continue the old one.
+impl GraphComparison<'_> {
+    /// Maps the outputs of the node `new` to those of the node `old`. Returns `None` if the new
+    /// node does not continue the old one.
     fn align(&mut self, old: usize, new: usize) -> Option<Alignment> {
         let nodes = (without_dropout(self.old, old), without_dropout(self.new, new));
         if let Some(known) = self.alignments.get(&nodes) {
@@ -177,14 +189,15 @@ impl Comparison<'_> {
         alignment
     }
 
+    /// Does the work of [`Self::align`] for a pair of nodes that is not in the cache.
     fn align_anew(&mut self, old: usize, new: usize) -> Option<Alignment> {
         let (was, is) = (&self.old.nodes[old], &self.new.nodes[new]);
         let whole = |is_same: bool| is_same.then(|| identity(is.form.width()));
         let is_replaced = self.is_gone[old] && self.is_fresh[new];
+        if was.form.width() == 0 || (matches!(was.op, Op::Zeros) && self.is_fresh[new]) {
+            return Some(self.added(new));
+        }
         match (&was.op, &is.op) {
-            _ if was.form.width() == 0 || (matches!(was.op, Op::Zeros) && self.is_fresh[new]) => {
-                Some(self.added(new))
-            }
             (Op::Concat(parts), Op::Concat(new_parts)) => {
                 self.align_parts(parts, new_parts).or_else(|| self.align_parts(&[old], new_parts))
             }
@@ -294,7 +307,8 @@ impl Comparison<'_> {
             && left.zip(right).is_some_and(|(left, right)| are_parallel(&left, &right))
     }
 
-    /// The old parts of a concatenation must all be there, in their order. Others may join them.
+    /// Aligns two concatenations. The old parts must all be there, in their order. New parts may
+    /// join them.
     fn align_parts(&mut self, parts: &[usize], new_parts: &[usize]) -> Option<Alignment> {
         let (mut parts, mut offset, mut sources) = (parts.iter().peekable(), 0, Vec::new());
         for &new in new_parts {
@@ -310,8 +324,8 @@ impl Comparison<'_> {
         parts.next().is_none().then(|| sources.into())
     }
 
-    /// The terms of a sum may come in any order. Only new layers may join them, and only layers that
-    /// are gone may leave.
+    /// Aligns two sums, whose terms may come in any order. Only new layers may join the terms, and
+    /// only layers that are gone may leave.
     fn align_terms(
         &mut self,
         terms: &[(usize, f32)],
@@ -342,7 +356,8 @@ impl Comparison<'_> {
         common.filter(|_| unmatched.iter().all(|&(new, _)| self.is_fresh[new]))
     }
 
-    /// `vector` aligns one pool. Each side gives its fields, and how many of those form a pool.
+    /// Aligns two pooled sequences. `vector` aligns one pooled vector. `old` and `new` each give
+    /// the fields, and how many of them are pooled together.
     fn align_pools(
         &self,
         vector: &[ColumnSource],
@@ -361,7 +376,7 @@ impl Comparison<'_> {
             .then(|| (0..new_pools).flat_map(pool).collect())
     }
 
-    /// For the outputs of a node that the stored weights have never read.
+    /// Returns the alignment of a node whose outputs the stored weights have never read.
     fn added(&self, new: usize) -> Alignment {
         let node = &self.new.nodes[without_dropout(self.new, new)];
         let source = match &node.op {
@@ -372,8 +387,9 @@ impl Comparison<'_> {
         vec![source; node.form.width()].into()
     }
 
-    /// Weights for a new input start at zero, so that it changes no score until it is trained. But
-    /// rows that nobody has trained read as zeros themselves, and learn faster through weights that are not.
+    /// Chooses how the weights for a new field start. They start at zero, so that the field changes
+    /// no score until it is trained. The exception is a field with new hashed rows: those rows read
+    /// as zeros themselves, and learn faster through nonzero weights.
     fn source_for_field(&self, fields: Fields, place: usize) -> ColumnSource {
         let lookup = self.new.lookup(fields.table);
         let is_new_table =
@@ -383,18 +399,17 @@ impl Comparison<'_> {
         if has_new_rows && !lookup.keeps_ids { ColumnSource::Initial } else { ColumnSource::Zero }
     }
 
-    /// Names the first layer on the way to `node` that has changed. `reader` is what that node is.
+    /// Writes the error message, which names the first changed layer on the way to `node`. `reader`
+    /// says what that node is.
     fn refusal(&mut self, node: usize, reader: &str) -> String {
         let (old, new) = (self.old, self.new);
         let mut leads_there = vec![false; new.nodes.len()];
         leads_there[node] = true;
         for index in (0..=node).rev() {
             if leads_there[index] {
-                new.nodes[index]
-                    .op
-                    .inputs()
-                    .into_iter()
-                    .for_each(|input| leads_there[input] = true);
+                for input in new.nodes[index].op.inputs() {
+                    leads_there[input] = true;
+                }
             }
         }
         let changed = new.layers.iter().filter(|layer| leads_there[layer.node]).find(|layer| {
@@ -406,7 +421,7 @@ impl Comparison<'_> {
         format!(
             "{changed} is wired otherwise in the model file than in this model, so the stored weights would \
              mean something else to {reader}; wire it as it was, or rename the layers from there on to start \
-             them afresh, with --load_missing_parameter_strategy rand"
+             them afresh, with {LOAD_MISSING_PARAMETER_STRATEGY} rand"
         )
     }
 }

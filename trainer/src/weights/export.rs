@@ -6,27 +6,30 @@ use std::sync::atomic::AtomicBool;
 use outrigger_pserver::Checkpoint;
 use serde::Serialize;
 
-use super::output::Output;
-use super::sources::{Checkpoints, Source};
+use super::output::OutputFile;
+use super::sources::{CheckpointSource, WeightSource};
 use super::{SavedModel, native, paddle};
 use crate::error::{Location, Result};
 use crate::folder;
 use crate::model::{Description, Graph};
+use crate::option_names::SCALING;
 
 /// The kinds of file that an [`Export`] writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Format {
-    /// As training saves it, byte for byte.
+    /// The file that training saves, byte for byte.
     Safetensors,
     /// The tar of PaddlePaddle's `to_tar`. It holds no hashed tables.
     Paddle,
 }
 
-/// Weights that have been found intact, ready to be written.
-pub struct Export(Origin);
+/// A model that was opened from checkpoints or from a saved file, and can be written in any
+/// [`Format`].
+pub struct Export(ExportSource);
 
-enum Origin {
+/// Where an [`Export`] takes its weights from.
+enum ExportSource {
     Job { checkpoint: Checkpoint, description: Description, graph: Graph },
     File(SavedModel),
 }
@@ -37,11 +40,11 @@ enum Origin {
 pub struct Exported {
     /// The file's format.
     pub format: Format,
-    /// Its size.
+    /// The file's size in bytes.
     pub bytes: u64,
-    /// The steps that had changed the weights. Only checkpoints know.
+    /// The number of steps that had changed the weights. Only an export from checkpoints has it.
     pub steps: Option<u64>,
-    /// Whether those were all of the job's.
+    /// Whether the job had finished. Only an export from checkpoints has it.
     pub finished: Option<bool>,
 }
 
@@ -49,9 +52,9 @@ impl Export {
     /// Takes the newest step that all shards hold intact in these directories. The job may be running.
     pub fn from_checkpoints(directories: &[PathBuf]) -> Result<Self> {
         let checkpoint = Checkpoint::newest_in(directories)?;
-        let (job, place) = (checkpoint.job(), &directories[0]);
+        let (job, location) = (checkpoint.job(), &directories[0]);
         let foreign = || {
-            Location::file(place).refuse(
+            Location::file(location).refuse(
                 "its job does not describe its tables; only those of outrigger train can be exported",
             )
         };
@@ -59,37 +62,37 @@ impl Export {
             return Err(foreign());
         }
         if checkpoint.updates() == 0 && !checkpoint.is_finished() {
-            return Err(Location::file(place).refuse(
+            return Err(Location::file(location).refuse(
                 "its newest checkpoint has no training yet, and may hold only part of a starting model; \
                  wait for a later one, or use what the job started from",
             ));
         }
-        let description = Description::parse(&job.description, place)?;
-        let graph = description.graph(place)?;
+        let description = Description::parse(&job.description, location)?;
+        let graph = description.graph(location)?;
         let described = graph.parameters.iter().map(|parameter| &parameter.table);
-        let essence =
+        let identity =
             |table: &outrigger_pserver::Table| (table.name.clone(), table.shape, table.init);
         if job.seed != description.seed
-            || !described.map(essence).eq(job.tables.iter().map(essence))
+            || !described.map(identity).eq(job.tables.iter().map(identity))
         {
             return Err(foreign());
         }
-        Ok(Self(Origin::Job { checkpoint, description, graph }))
+        Ok(Self(ExportSource::Job { checkpoint, description, graph }))
     }
 
     /// Takes a model that training saved, or its folder.
     pub fn from_model(path: &Path) -> Result<Self> {
-        SavedModel::open(path).map(|model| Self(Origin::File(model)))
+        SavedModel::open(path).map(|model| Self(ExportSource::File(model)))
     }
 
-    /// The file appears whole or not at all, and replaces any that is there. Setting `stop` makes
-    /// the call fail soon.
+    /// Writes the model to `path`. The file appears whole or not at all, and replaces any that is
+    /// there. Setting `stop` makes the call fail soon.
     pub fn write(&self, path: &Path, format: Format, stop: &AtomicBool) -> Result<Exported> {
         let (description, graph, checkpoint) = match &self.0 {
-            Origin::Job { checkpoint, description, graph } => {
+            ExportSource::Job { checkpoint, description, graph } => {
                 (description, graph, Some(checkpoint))
             }
-            Origin::File(model) => (model.description(), model.graph(), None),
+            ExportSource::File(model) => (model.description(), model.graph(), None),
         };
         if format == Format::Paddle {
             paddle::check_writable(&graph.parameters, path)?;
@@ -97,15 +100,17 @@ impl Export {
             if description.encoding.scales_numbers() {
                 tracing::warn!(
                     "the tar cannot hold how the numeric columns are scaled; feed Paddle numbers \
-                     scaled by the `moments` in model.safetensors, or train with --scaling none"
+                     scaled by the `moments` in model.safetensors, or train with {SCALING} none"
                 );
             }
         }
         let bytes = folder::replace(path, |file| {
-            let output = Output { file, path, stop };
-            let source: &mut dyn Source = match &self.0 {
-                Origin::Job { checkpoint, .. } => &mut Checkpoints { checkpoint, output },
-                Origin::File(model) => &mut model.tables(),
+            let output = OutputFile { file, path, stop };
+            let source: &mut dyn WeightSource = match &self.0 {
+                ExportSource::Job { checkpoint, .. } => {
+                    &mut CheckpointSource { checkpoint, output }
+                }
+                ExportSource::File(model) => &mut model.tables(),
             };
             let (parameters, seed) = (&graph.parameters, description.seed);
             match format {

@@ -3,24 +3,26 @@
 use outrigger_pserver::{Buf, BufMut, Pool};
 use prefetch_index::prefetch_index;
 
-use super::stream::PIECE_BYTES;
-use super::tensor::Tensor;
+use super::input::PIECE_BYTES;
+use super::tensor::FileTensor;
 use crate::error::Result;
 
 /// The row number of a key that the table lacks.
 pub(super) const NO_ROW: u64 = u64::MAX;
-/// A key in memory, and its share of the buckets.
+/// The memory for one key, including its share of the buckets.
 const BYTES_PER_KEY: u64 = 16;
-/// So many keys are compared at once, without a branch. Few buckets have more.
+/// The number of keys that are compared at once, without a branch. Few buckets have more.
 const WINDOW: usize = 4;
 /// Keys on disk are read at least this many at a time, so that neighbours share a call.
-const LEAST_STRIDE: usize = 256;
+const MIN_STRIDE: usize = 256;
 
+/// Maps the keys of a saved hashed table to row numbers, within a memory budget.
 pub(super) struct KeyIndex {
-    stored: Tensor,
+    stored: FileTensor,
     search: Search,
 }
 
+/// How a [`KeyIndex`] searches: among all the keys in memory, or in blocks that it reads from disk.
 enum Search {
     InMemory(Buckets),
     /// Memory holds every `stride`-th key, which says where to read.
@@ -30,24 +32,27 @@ enum Search {
     },
 }
 
-/// Cuts the range of the keys into equal parts. Hashes fill them evenly, with about one key each.
+/// An in-memory index that cuts the range of the keys into equal buckets. Hashed keys fill the
+/// buckets evenly, with about one key each.
 struct Buckets {
     /// All the keys, and then padding for a window.
     keys: Buf,
     /// The index of each bucket's first key, and then the number of keys, as `u32`.
     starts: Buf,
+    /// The smallest key.
     least: u64,
+    /// A key's bucket is `(key - least) >> shift`.
     shift: u32,
 }
 
 impl KeyIndex {
-    pub fn new(stored: Tensor, memory: u64) -> Result<Self> {
+    pub fn new(stored: FileTensor, memory: u64) -> Result<Self> {
         if BYTES_PER_KEY * stored.len <= memory {
             let search = Search::InMemory(Buckets::new(&stored)?);
             return Ok(Self { stored, search });
         }
         let stride = ((8 * stored.len).div_ceil(memory.max(1)) as usize)
-            .max(LEAST_STRIDE)
+            .max(MIN_STRIDE)
             .min(stored.len as usize);
         let (mut fences, at_once) = (Vec::new(), (PIECE_BYTES / 8).next_multiple_of(stride));
         for first in (0..stored.len).step_by(at_once) {
@@ -64,9 +69,12 @@ impl KeyIndex {
         }
     }
 
-    /// Whether both are known to have the same keys.
+    /// Whether both indices are known to have the same keys. Keys on disk are not compared.
     pub fn has_keys_of(&self, other: &Self) -> bool {
-        matches!((&self.search, &other.search), (Search::InMemory(ours), Search::InMemory(theirs)) if ours.keys[..] == theirs.keys[..])
+        match (&self.search, &other.search) {
+            (Search::InMemory(ours), Search::InMemory(theirs)) => ours.keys[..] == theirs.keys[..],
+            _ => false,
+        }
     }
 
     pub fn read_keys(&self, first: u64, count: usize) -> Result<Vec<u64>> {
@@ -101,7 +109,9 @@ impl KeyIndex {
                 }
             }
             if let Ok(offset) = block.binary_search(&key) {
-                uses.iter().for_each(|&(_, index)| numbers[index] = first + offset as u64);
+                for &(_, index) in uses {
+                    numbers[index] = first + offset as u64;
+                }
             }
         }
         Ok(())
@@ -109,7 +119,7 @@ impl KeyIndex {
 }
 
 impl Buckets {
-    fn new(stored: &Tensor) -> Result<Self> {
+    fn new(stored: &FileTensor) -> Result<Self> {
         let count = stored.len as usize;
         let mut padded = zeroed(size_of::<u64>() * (count + WINDOW + 1))?;
         let (keys, padding) = padded.as_mut_slice::<u64>().split_at_mut(count);
@@ -123,12 +133,17 @@ impl Buckets {
         let shift = (u64::BITS - (greatest - least).leading_zeros()).saturating_sub(bucket_bits);
         let mut buffer = zeroed(size_of::<u32>() * (((greatest - least) >> shift) as usize + 2))?;
         let starts = buffer.as_mut_slice::<u32>();
-        keys.iter().for_each(|&key| starts[((key - least) >> shift) as usize + 1] += 1);
-        (1..starts.len()).for_each(|bucket| starts[bucket] += starts[bucket - 1]);
+        for &key in &*keys {
+            starts[((key - least) >> shift) as usize + 1] += 1;
+        }
+        for bucket in 1..starts.len() {
+            starts[bucket] += starts[bucket - 1];
+        }
         Ok(Self { keys: padded.freeze(), starts: buffer.freeze(), least, shift })
     }
 
-    /// In two sweeps, so that the cache misses of many keys overlap.
+    /// Appends the row number of each key. Prefetches in separate sweeps, so that the cache misses
+    /// of many keys overlap.
     fn find(&self, keys: &[u64], numbers: &mut Vec<u64>) {
         let (stored, starts) = (self.keys.as_slice::<u64>(), self.starts.as_slice::<u32>());
         let (last_bucket, count) = (starts.len() - 2, stored.len() - WINDOW - 1);
@@ -159,7 +174,8 @@ impl Buckets {
     }
 }
 
-/// Memory for random access. The pool's large buffers lie on huge pages, which spare most TLB misses.
+/// Allocates zeroed memory for random access. The pool's large buffers lie on huge pages, which
+/// avoid most TLB misses.
 pub(super) fn zeroed(bytes: usize) -> Result<BufMut> {
     Ok(Pool::new().take_zeroed(bytes).map_err(outrigger_pserver::Error::from)?)
 }

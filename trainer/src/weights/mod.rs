@@ -4,6 +4,7 @@
 //! `paddle`. On the way in, each format's reader lists its tensors, and `start` loads them.
 
 mod export;
+mod input;
 mod key_index;
 mod native;
 mod output;
@@ -11,7 +12,6 @@ mod paddle;
 mod saved;
 mod sources;
 mod start;
-mod stream;
 mod tables;
 mod tensor;
 #[cfg(test)]
@@ -23,13 +23,14 @@ use std::io;
 use std::path::Path;
 
 use outrigger_pserver::Client;
+use tempfile::NamedTempFile;
 
 pub use self::export::{Export, Exported, Format};
-use self::output::Output;
+use self::output::OutputFile;
 pub(crate) use self::saved::SavedModel;
-use self::sources::Live;
+use self::sources::LiveSource;
 pub use self::start::MissingParameter;
-pub(crate) use self::start::{Import, Start};
+pub(crate) use self::start::{LoadPlan, StartingModel};
 pub(crate) use self::tables::FoundRows;
 use crate::error::{Error, Result};
 use crate::folder::{self, Folder};
@@ -50,23 +51,33 @@ pub(crate) fn save(
     path: &Path,
 ) -> Result<()> {
     let draft = folder.draft()?;
-    let (mut source, output) = (Live(client), Output::new(draft.as_file(), path));
+    let (mut source, output) = (LiveSource(client), OutputFile::new(draft.as_file(), path));
     native::write(&mut source, &graph.parameters, description.seed, description, &output)?;
-    let publish = || {
-        // A full disk may show only now, and must not leave an empty folder.
-        draft.as_file().sync_all()?;
-        let new_folder = create_parent(path)?;
-        folder::publish(draft, path).inspect_err(|_| drop(new_folder.map(fs::remove_dir)))
-    };
-    publish().map_err(Error::storage(path))
+    publish_in_new_folder(draft, path).map_err(Error::storage(path))
 }
 
-/// Gives the folder that `path` lies in, if it had to be made.
+/// Gives `draft` the name `path`, and makes the folder if need be. A failure leaves no new folder.
+fn publish_in_new_folder(draft: NamedTempFile, path: &Path) -> io::Result<()> {
+    // A full disk may show only now, so sync before making the folder.
+    draft.as_file().sync_all()?;
+    let new_folder = create_parent(path)?;
+    let published = folder::publish(draft, path);
+    if published.is_err()
+        && let Some(new_folder) = new_folder
+    {
+        let _ = fs::remove_dir(new_folder);
+    }
+    published
+}
+
+/// Makes the folder that `path` lies in, and returns it. Returns `None` if the folder was there
+/// already.
 fn create_parent(path: &Path) -> io::Result<Option<&Path>> {
     let parent = folder::parent_of(path);
     if parent.is_dir() {
         return Ok(None);
     }
     fs::create_dir(parent)?;
-    File::open(folder::parent_of(parent))?.sync_all().map(|()| Some(parent))
+    File::open(folder::parent_of(parent))?.sync_all()?;
+    Ok(Some(parent))
 }

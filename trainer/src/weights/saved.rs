@@ -3,44 +3,46 @@
 use std::path::{Path, PathBuf};
 
 use super::MODEL_NAME;
+use super::input::InputFile;
 use super::native::Safetensors;
 use super::paddle::is_tar;
-use super::stream::Stream;
-use super::tables::Tables;
+use super::tables::SavedTables;
 use crate::error::Result;
 use crate::model::{Description, Graph};
+use crate::option_names::{INIT_MODEL_PATH, NUM_PASSES};
 
-/// For the keys and rows of all the sparse tables together.
+/// The memory for the keys and rows of all the sparse tables together.
 const MEMORY: u64 = 128 << 20;
 
+/// A `model.safetensors` that training saved, opened for prediction or export.
 pub struct SavedModel {
     path: PathBuf,
     description: Description,
     graph: Graph,
-    tables: Tables,
+    tables: SavedTables,
 }
 
 impl SavedModel {
-    /// Takes the file or its folder, and checks every byte.
+    /// Opens the file, or the one in the folder `path`, and verifies every byte.
     pub fn open(path: &Path) -> Result<Self> {
         let path = &if path.is_dir() { path.join(MODEL_NAME) } else { path.to_owned() };
-        let stream = Stream::open(path)?;
-        if !Safetensors::recognizes(&stream) && is_tar(Stream::open(path)?) {
-            return Err(stream.refuse(
+        let input = InputFile::open(path)?;
+        if !Safetensors::recognizes(&input) && is_tar(InputFile::open(path)?) {
+            return Err(input.refuse(format!(
                 "it is a tar, and Paddle's holds weights but no model; make a model.safetensors of it \
-                 with train --init_model_path and --num_passes 0",
-            ));
+                 with train {INIT_MODEL_PATH} and {NUM_PASSES} 0",
+            )));
         }
-        let file = Safetensors::open(stream, |_| {})?;
+        let file = Safetensors::open(input, |_| {})?;
         let json = file.description().ok_or_else(|| {
-            file.stream().refuse(
+            file.input().refuse(format!(
                 "it does not describe its model, so outrigger did not save it; \
-                 load it with train --init_model_path and --num_passes 0",
-            )
+                 load it with train {INIT_MODEL_PATH} and {NUM_PASSES} 0",
+            ))
         })?;
         let description = Description::parse(json.as_bytes(), path)?;
         let graph = description.graph(path)?;
-        let tables = Tables::open(&file, &graph.parameters, MEMORY)?;
+        let tables = SavedTables::open(&file, &graph.parameters, MEMORY)?;
         Ok(Self { path: path.clone(), description, graph, tables })
     }
 
@@ -60,7 +62,7 @@ impl SavedModel {
         self.tables.whole(parameter)
     }
 
-    pub fn tables(&self) -> &Tables {
+    pub fn tables(&self) -> &SavedTables {
         &self.tables
     }
 

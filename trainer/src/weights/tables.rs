@@ -1,32 +1,33 @@
 //! Looks up rows in the tables of a saved model, within a fixed amount of memory.
 //!
-//! The keys and rows of the smallest tables are held in memory. Those of a larger one stay on disk,
-//! where a batch reads them in the file's order, and neighbours in one call.
+//! The keys and rows of the smallest tables are held in memory. A larger table stays on disk. A
+//! batch reads its rows in the file's order, and reads neighbouring rows in one call.
 
 use std::sync::Arc;
 
 use outrigger_pserver::Buf;
 use prefetch_index::prefetch_index;
 
+use super::input::PIECE_BYTES;
 use super::key_index::{KeyIndex, NO_ROW, zeroed};
 use super::native::Safetensors;
-use super::sources::{RowSink, Source, ValueSink};
-use super::stream::PIECE_BYTES;
-use super::tensor::{Stored, Tensor};
+use super::sources::{RowSink, ValueSink, WeightSource};
+use super::tensor::{FileTensor, StoredParameter};
 use crate::error::Result;
 use crate::model::Parameter;
 
 /// Reading this many bytes that are not needed costs about as much as another call.
 const GAP_BYTES: u64 = 4 << 10;
 /// A row is fetched into the processor's cache this many keys before it is copied.
-const AHEAD: usize = 64;
+const PREFETCH_DISTANCE: usize = 64;
 
-/// The parameters in a file, by their index.
-pub(crate) struct Tables(Vec<Table>);
+/// All the parameters of a saved model, by index, opened for lookups.
+pub(crate) struct SavedTables(Vec<SavedTable>);
 
-struct Table {
-    values: Tensor,
-    /// Of a row. A dense table is one row.
+/// One parameter of a saved model, in memory or on disk.
+struct SavedTable {
+    values: FileTensor,
+    /// The number of values in a row. A dense table is one row.
     width: usize,
     is_sparse: bool,
     /// `None` if a row's key is its number. Tables with the same keys share their index.
@@ -35,11 +36,12 @@ struct Table {
     resident: Buf,
 }
 
-/// What a table has for some keys.
+/// The result of looking a batch's keys up in one table of a saved model.
 #[derive(Clone, Default)]
 pub(crate) struct FoundRows {
-    /// A row for each key. That of a key which the table lacks is zeros.
+    /// A row for each key. The row is zeros if the table lacks the key.
     pub values: Vec<f32>,
+    /// The row number of each key, or [`NO_ROW`].
     numbers: Vec<u64>,
 }
 
@@ -50,18 +52,18 @@ impl FoundRows {
     }
 }
 
-impl Tables {
+impl SavedTables {
     pub(super) fn open(file: &Safetensors, parameters: &[Parameter], memory: u64) -> Result<Self> {
         let (mut tables, mut keys) = (Vec::new(), Vec::new());
         for parameter in parameters {
-            let Stored { values, keys: stored_keys, .. } =
+            let StoredParameter { values, keys: stored_keys, .. } =
                 file.find(parameter)?.ok_or_else(|| {
                     let name = Safetensors::name_of(parameter);
-                    file.stream()
+                    file.input()
                         .refuse(format!("it lacks \"{name}\", which its model has; save it again"))
                 })?;
             let is_sparse = parameter.is_sparse();
-            tables.push(Table {
+            tables.push(SavedTable {
                 values,
                 width: parameter.len(),
                 is_sparse,
@@ -80,12 +82,16 @@ impl Tables {
             let Some(keys) = keys[table].take() else { continue };
             let share = (memory / 2).saturating_sub(used) / (sparse.len() - done) as u64;
             let index = KeyIndex::new(keys, share)?;
-            let shared = indices.iter().find(|known| known.has_keys_of(&index)).cloned();
-            tables[table].index = Some(shared.unwrap_or_else(|| {
-                used += index.bytes();
-                indices.push(Arc::new(index));
-                indices[indices.len() - 1].clone()
-            }));
+            let index = match indices.iter().find(|known| known.has_keys_of(&index)) {
+                Some(shared) => shared.clone(),
+                None => {
+                    used += index.bytes();
+                    let index = Arc::new(index);
+                    indices.push(index.clone());
+                    index
+                }
+            };
+            tables[table].index = Some(index);
         }
         for table in sparse {
             let table = &mut tables[table];
@@ -114,7 +120,8 @@ impl Tables {
 
     pub(super) fn whole(&self, table: usize) -> Result<Vec<f32>> {
         let mut values = vec![0.0; self.0[table].width];
-        self.0[table].values.read(0, &mut values).map(|()| values)
+        self.0[table].values.read(0, &mut values)?;
+        Ok(values)
     }
 
     /// Looks the same keys up in some tables. `found` has an entry for each of the file's tables.
@@ -146,16 +153,18 @@ impl Tables {
     }
 }
 
-impl Table {
+impl SavedTable {
     fn row_count(&self) -> u64 {
         self.values.len / self.width as u64
     }
 
     fn gather(&self, numbers: &[u64], values: &mut Vec<f32>) -> Result<()> {
         values.resize(numbers.len() * self.width, 0.0);
-        // With the width known, copying a short row takes a few instructions in place of a call.
+        if self.resident.is_empty() {
+            return self.gather_from_disk(numbers, values);
+        }
+        // With a constant width, copying a short row takes a few instructions instead of a call.
         match self.width {
-            _ if self.resident.is_empty() => return self.gather_from_disk(numbers, values),
             1 => self.gather_from_memory(1, numbers, values),
             4 => self.gather_from_memory(4, numbers, values),
             8 => self.gather_from_memory(8, numbers, values),
@@ -170,7 +179,7 @@ impl Table {
         let (resident, zeros) = (self.resident.as_slice::<f32>(), self.row_count());
         let start = |number: u64| number.min(zeros) as usize * width;
         for (index, (row, &number)) in values.chunks_exact_mut(width).zip(numbers).enumerate() {
-            if let Some(&later) = numbers.get(index + AHEAD) {
+            if let Some(&later) = numbers.get(index + PREFETCH_DISTANCE) {
                 prefetch_index(resident, start(later));
             }
             row.copy_from_slice(&resident[start(number)..][..width]);
@@ -200,7 +209,7 @@ impl Table {
     }
 }
 
-impl Source for &Tables {
+impl WeightSource for &SavedTables {
     fn dense(&mut self, table: usize, sink: ValueSink<'_>) -> Result<()> {
         let (values, mut piece) = (&self.0[table].values, vec![0.0; PIECE_BYTES / 4]);
         for first in (0..values.len).step_by(piece.len()) {

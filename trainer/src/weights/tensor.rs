@@ -5,42 +5,42 @@ use std::sync::Arc;
 use bytemuck::{cast_slice_mut, pod_read_unaligned};
 use outrigger_pserver::Shape;
 
-use super::stream::{PIECE_BYTES, Stream};
+use super::input::{InputFile, PIECE_BYTES};
 use super::transpose::{band_rows, transpose};
 use crate::error::{Error, Result, quoted};
 use crate::model::Parameter;
 
-/// An array that is known to lie within its file.
+/// The position of an array in an input file. The array is known to lie within the file.
 #[derive(Clone)]
-pub struct Tensor {
-    /// As the file has it.
+pub struct FileTensor {
+    /// The array's name in the file.
     pub name: String,
-    pub stream: Arc<Stream>,
+    pub input: Arc<InputFile>,
     pub offset: u64,
     pub len: u64,
-    /// Each value takes 8 bytes, not 4.
+    /// Whether each value takes 8 bytes instead of 4.
     pub is_wide: bool,
 }
 
-/// A parameter in a file, in a shape that fits the model.
-pub struct Stored {
-    pub values: Tensor,
-    /// Those of a hashed table's rows. The rows of any other are numbered from 0.
-    pub keys: Option<Tensor>,
-    /// The file has `[in, out]`.
+/// The tensors of one parameter in a file, checked to have the shape that the model needs.
+pub struct StoredParameter {
+    pub values: FileTensor,
+    /// The keys of a hashed table's rows. The rows of any other table are numbered from 0.
+    pub keys: Option<FileTensor>,
+    /// Whether the file has the matrix as `[in, out]`.
     pub is_transposed: bool,
 }
 
-impl Tensor {
+impl FileTensor {
     /// Reads values from index `first` on.
     pub fn read(&self, first: u64, values: &mut [f32]) -> Result<()> {
         if !self.is_wide {
-            return self.stream.read_at(cast_slice_mut(values), self.offset + 4 * first);
+            return self.input.read_at(cast_slice_mut(values), self.offset + 4 * first);
         }
         let (mut bytes, mut offset) = (Vec::new(), self.offset + 8 * first);
         for values in values.chunks_mut(PIECE_BYTES / 8) {
             bytes.resize(8 * values.len(), 0);
-            self.stream.read_at(&mut bytes, offset)?;
+            self.input.read_at(&mut bytes, offset)?;
             offset += bytes.len() as u64;
             for (value, wide) in values.iter_mut().zip(bytes.chunks_exact(8)) {
                 *value = pod_read_unaligned::<f64>(wide) as f32;
@@ -60,12 +60,12 @@ impl Tensor {
         Ok(())
     }
 
-    /// Reads keys from index `first` on, and sees that they rise from the one before.
+    /// Reads keys from index `first` on, and checks that each is greater than the one before.
     pub fn read_keys(&self, first: u64, count: usize) -> Result<Vec<u64>> {
         let earlier = usize::from(first > 0);
         let mut keys = vec![0u64; earlier + count];
         let offset = self.offset + 8 * (first - earlier as u64);
-        self.stream.read_at(cast_slice_mut(&mut keys), offset)?;
+        self.input.read_at(cast_slice_mut(&mut keys), offset)?;
         if !keys.is_sorted_by(|key, next| key < next) {
             return Err(self.refuse("does not rise; sort its rows by key, unsigned, each key once"));
         }
@@ -73,12 +73,13 @@ impl Tensor {
         Ok(keys)
     }
 
-    /// `problem` goes on from the tensor's name.
+    /// Makes an error whose message is the tensor's name followed by `problem`.
     pub fn refuse(&self, problem: impl AsRef<str>) -> Error {
-        self.stream.refuse(format!("{} {}", quoted(&self.name), problem.as_ref()))
+        self.input.refuse(format!("{} {}", quoted(&self.name), problem.as_ref()))
     }
 
-    pub fn misfit(&self, found: &[u64], parameter: &Parameter, needed: &[u64]) -> Error {
+    /// Makes the error for a tensor whose shape is not the one that `parameter` needs.
+    pub fn shape_mismatch(&self, found: &[u64], parameter: &Parameter, needed: &[u64]) -> Error {
         self.refuse(format!(
             "has shape {found:?}, but the model's \"{}\" needs {needed:?}; \
              use the model file and the data that it was made for",
@@ -95,7 +96,7 @@ pub fn whole_shape(parameter: &Parameter) -> Option<Vec<u64>> {
     }
 }
 
-/// The bytes in an array, if a file can be so large.
+/// Returns the size of an array in bytes, or `None` if no file can be so large.
 pub fn bytes_in(shape: &[u64], value_bytes: u64) -> Option<u64> {
     let bytes = shape.iter().try_fold(value_bytes, |bytes, &len| bytes.checked_mul(len));
     bytes.filter(|&bytes| bytes < 1 << 53)

@@ -15,42 +15,42 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use tempfile::TempDir;
 
+use super::input::InputFile;
 use super::native::{self, Safetensors};
-use super::output::Output;
-use super::sources::{Checkpoints, Live, Source};
-use super::stream::Stream;
-use super::tables::{FoundRows, Tables};
-use super::{Import, MissingParameter, SavedModel, Start, paddle};
+use super::output::OutputFile;
+use super::sources::{CheckpointSource, LiveSource, WeightSource};
+use super::tables::{FoundRows, SavedTables};
+use super::{LoadPlan, MissingParameter, SavedModel, StartingModel, paddle};
 use crate::error::{Error, Result};
-use crate::model::{Parameter, Role};
+use crate::model::{Parameter, ParameterRole};
 
-fn parameter(name: &str, role: Role, table: Shape, shape: &[usize]) -> Parameter {
+fn parameter(name: &str, role: ParameterRole, table: Shape, shape: &[usize]) -> Parameter {
     let table = Table::new(name, table, Init::Uniform { bound: 1.0 }, Optimizer::Sgd { rate: 1.0 });
     Parameter { table, shape: shape.to_vec(), role, paddle_names: vec![format!("_{name}")] }
 }
 
-fn dense(name: &str, role: Role, shape: &[usize]) -> Parameter {
+fn dense(name: &str, role: ParameterRole, shape: &[usize]) -> Parameter {
     parameter(name, role, Shape::Dense { len: shape.iter().product::<usize>() as u64 }, shape)
 }
 
 fn embedding(name: &str, rows: Option<u64>, width: u32) -> Parameter {
-    parameter(name, Role::Embedding, Shape::Sparse { width, rows }, &[width as usize])
+    parameter(name, ParameterRole::Embedding, Shape::Sparse { width, rows }, &[width as usize])
 }
 
-/// Two inputs and three outputs.
+/// The parameters of a dense layer with two inputs and three outputs.
 fn layer() -> [Parameter; 2] {
-    [dense("w", Role::Matrix, &[3, 2]), dense("b", Role::Bias, &[3])]
+    [dense("w", ParameterRole::Matrix, &[3, 2]), dense("b", ParameterRole::Bias, &[3])]
 }
 
-/// One trainer on shards of its own.
-struct Rig<'a> {
+/// A job of one trainer, with a pserver of its own.
+struct TestJob<'a> {
     parameters: &'a [Parameter],
     client: Client,
     pserver: Option<(Stopper, JoinHandle<()>)>,
     folder: TempDir,
 }
 
-impl<'a> Rig<'a> {
+impl<'a> TestJob<'a> {
     fn new(parameters: &'a [Parameter], shards: usize, seed: u64) -> Self {
         let options = Options::new(TransportKind::Tcp.open().unwrap(), SERVICE);
         let (folder, any_port) = (TempDir::new().unwrap(), "127.0.0.1:0".parse().unwrap());
@@ -65,10 +65,10 @@ impl<'a> Rig<'a> {
         Self { parameters, client, pserver, folder }
     }
 
-    /// Backwards, since any step may be asked for first.
-    fn load(&mut self, import: Import) -> Result<()> {
-        (0..import.steps()).rev().try_for_each(|step| {
-            let values = import.values(step, &self.client)?;
+    /// Loads the steps in reverse, to show that any step may be asked for first.
+    fn load(&mut self, load_plan: LoadPlan) -> Result<()> {
+        (0..load_plan.steps()).rev().try_for_each(|step| {
+            let values = load_plan.values(step, &self.client)?;
             Ok(self.client.load(values, Vec::new)?)
         })
     }
@@ -97,15 +97,17 @@ impl<'a> Rig<'a> {
     }
 
     fn tar(&mut self) -> Vec<u8> {
-        written(|output| paddle::write(&mut Live(&mut self.client), self.parameters, 0, &output))
+        written(|output| {
+            paddle::write(&mut LiveSource(&mut self.client), self.parameters, 0, &output)
+        })
     }
 
     fn safetensors(&mut self) -> Vec<u8> {
-        written(|output| write_native(&mut Live(&mut self.client), self.parameters, output))
+        written(|output| write_native(&mut LiveSource(&mut self.client), self.parameters, output))
     }
 }
 
-impl Drop for Rig<'_> {
+impl Drop for TestJob<'_> {
     fn drop(&mut self) {
         let (stopper, thread) = self.pserver.take().unwrap();
         stopper.stop();
@@ -113,31 +115,36 @@ impl Drop for Rig<'_> {
     }
 }
 
-fn write_native(source: &mut dyn Source, parameters: &[Parameter], output: Output) -> Result<u64> {
+fn write_native(
+    source: &mut dyn WeightSource,
+    parameters: &[Parameter],
+    output: OutputFile,
+) -> Result<u64> {
     native::write(source, parameters, 0, &serde_json::json!({"seed": 0}), &output)
 }
 
-fn written(write: impl FnOnce(Output<'_>) -> Result<u64>) -> Vec<u8> {
+fn written(write: impl FnOnce(OutputFile<'_>) -> Result<u64>) -> Vec<u8> {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let size = write(Output::new(file.as_file(), file.path())).unwrap();
+    let size = write(OutputFile::new(file.as_file(), file.path())).unwrap();
     let bytes = fs::read(file).unwrap();
     assert_eq!(bytes.len() as u64, size);
     bytes
 }
 
-/// Whatever was opened must outlive the file.
+/// Calls `open` on a file with these bytes, and then removes the file. What was opened must still
+/// work.
 fn with_file<T>(bytes: &[u8], open: impl FnOnce(PathBuf) -> T) -> T {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("model"), bytes).unwrap();
     open(folder.path().join("model"))
 }
 
-fn plan(bytes: &[u8], parameters: &[Parameter], missing: MissingParameter) -> Result<Import> {
-    with_file(bytes, |path| Start::open(&path))?.plan_for(parameters, None, missing)
+fn plan(bytes: &[u8], parameters: &[Parameter], missing: MissingParameter) -> Result<LoadPlan> {
+    with_file(bytes, |path| StartingModel::open(&path))?.plan_for(parameters, None, missing)
 }
 
 fn open_native(bytes: &[u8]) -> Result<Safetensors> {
-    with_file(bytes, |path| Safetensors::open(Stream::open(&path)?, |_| {}))
+    with_file(bytes, |path| Safetensors::open(InputFile::open(&path)?, |_| {}))
 }
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
@@ -146,7 +153,7 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-/// As `to_tar` leaves it, with no end blocks.
+/// Builds a tar without end blocks, as Paddle's `to_tar` does.
 fn tar_of(members: &[(&str, Vec<u8>)]) -> Vec<u8> {
     let mut builder = tar::Builder::new(Vec::new());
     for (name, bytes) in members {
@@ -171,7 +178,7 @@ fn parameter_file<T: bytemuck::Pod>(values: &[T]) -> Vec<u8> {
         .concat()
 }
 
-/// Of `layer`.
+/// The tar members that hold the parameters of `layer`.
 fn members() -> [(&'static str, Vec<u8>); 4] {
     [
         ("_w", parameter_file(&[1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0])),
@@ -202,11 +209,14 @@ fn a_tar_like_paddles_loads_transposed_and_is_written_back_the_same() {
     theirs[1].1.extend(b"\x31\0\0\0\0\0\0\xe0\x3f\x60\x01");
     theirs[2].1 = parameter_file(&[7.0f64, 8.0, 9.0]);
     let parameters = layer();
-    let mut rig = Rig::new(&parameters, 2, 0);
-    rig.load_file(&tar_of(&theirs)).unwrap();
-    assert_eq!(rig.dense(0), [1.0, 4.0, 2.0, 5.0, 3.0, 6.0]);
-    assert_eq!(rig.dense(1), [7.0, 8.0, 9.0]);
-    assert_eq!(members_of(&rig.tar()), members().map(|(name, bytes)| (name.to_owned(), bytes)));
+    let mut test_job = TestJob::new(&parameters, 2, 0);
+    test_job.load_file(&tar_of(&theirs)).unwrap();
+    assert_eq!(test_job.dense(0), [1.0, 4.0, 2.0, 5.0, 3.0, 6.0]);
+    assert_eq!(test_job.dense(1), [7.0, 8.0, 9.0]);
+    assert_eq!(
+        members_of(&test_job.tar()),
+        members().map(|(name, bytes)| (name.to_owned(), bytes))
+    );
 }
 
 #[test]
@@ -218,10 +228,13 @@ fn a_tar_in_place_of_a_saved_model_is_not_called_damaged() {
 
 #[test]
 fn filters_have_no_dims_and_their_bias_is_a_column() {
-    let parameters = [dense("f", Role::Filters, &[2, 1, 2, 2]), dense("g", Role::FilterBias, &[2])];
-    let mut rig = Rig::new(&parameters, 1, 0);
-    let members = members_of(&rig.tar());
-    assert_eq!(members[0].1[16..], *cast_slice::<_, u8>(&rig.dense(0)));
+    let parameters = [
+        dense("f", ParameterRole::Filters, &[2, 1, 2, 2]),
+        dense("g", ParameterRole::FilterBias, &[2]),
+    ];
+    let mut test_job = TestJob::new(&parameters, 1, 0);
+    let members = members_of(&test_job.tar());
+    assert_eq!(members[0].1[16..], *cast_slice::<_, u8>(&test_job.dense(0)));
     assert_eq!(members[1].1, b"\x0a\x02_f\x10\x08");
     assert_eq!(members[3].1, b"\x0a\x02_g\x10\x02\x48\x02\x48\x01");
 }
@@ -230,11 +243,11 @@ fn filters_have_no_dims_and_their_bias_is_a_column() {
 fn tables_of_many_bands_and_steps_keep_their_bits_through_a_tar_gzip_and_a_folder() {
     let long_name = "n".repeat(120);
     let parameters = [
-        dense("w", Role::Matrix, &[2100, 2003]),
+        dense("w", ParameterRole::Matrix, &[2100, 2003]),
         embedding("e", Some(33_000), 256),
-        dense(&long_name, Role::Bias, &[5]),
+        dense(&long_name, ParameterRole::Bias, &[5]),
     ];
-    let mut first = Rig::new(&parameters, 3, 0);
+    let mut first = TestJob::new(&parameters, 3, 0);
     first.set_rows(1, &[0, 7, 8, 32_998], |key| key as f32);
     let (tar, matrix) = (first.tar(), first.dense(0));
     let members = members_of(&tar);
@@ -247,17 +260,17 @@ fn tables_of_many_bands_and_steps_keep_their_bits_through_a_tar_gzip_and_a_folde
     for (name, bytes) in members.iter().step_by(2).chain([&("done".into(), b"ok".into())]) {
         fs::write(folder.path().join(name), bytes).unwrap();
     }
-    let open = |bytes: &[u8]| with_file(bytes, |path| Start::open(&path)).unwrap();
-    let starts = [open(&tar), open(&gzip(&tar)), Start::open(folder.path()).unwrap()];
+    let open = |bytes: &[u8]| with_file(bytes, |path| StartingModel::open(&path)).unwrap();
+    let starts = [open(&tar), open(&gzip(&tar)), StartingModel::open(folder.path()).unwrap()];
     assert!(
         starts[0].identity() == starts[1].identity()
             && starts[0].identity() != starts[2].identity()
     );
     for start in starts {
-        let mut second = Rig::new(&parameters, 2, 1);
-        let import = start.plan_for(&parameters, None, MissingParameter::Fail).unwrap();
-        assert!((3..=4).contains(&import.steps()));
-        second.load(import).unwrap();
+        let mut second = TestJob::new(&parameters, 2, 1);
+        let load_plan = start.plan_for(&parameters, None, MissingParameter::Fail).unwrap();
+        assert!((3..=4).contains(&load_plan.steps()));
+        second.load(load_plan).unwrap();
         assert!(second.tar() == tar);
     }
 }
@@ -266,43 +279,43 @@ fn tables_of_many_bands_and_steps_keep_their_bits_through_a_tar_gzip_and_a_folde
 fn safetensors_is_the_same_from_a_job_its_checkpoints_and_itself() {
     let parameters = [
         embedding("hashed", None, 2),
-        dense("w", Role::Matrix, &[3, 3]),
+        dense("w", ParameterRole::Matrix, &[3, 3]),
         embedding("ids", Some(4), 1),
         embedding("unseen", None, 1),
     ];
-    let mut rig = Rig::new(&parameters, 3, 0);
-    rig.set_rows(0, &[u64::MAX, 1 << 63, 9, 0], |key| key.count_ones() as f32);
-    rig.set_rows(2, &[2], |_| 5.0);
-    let saved = rig.safetensors();
+    let mut test_job = TestJob::new(&parameters, 3, 0);
+    test_job.set_rows(0, &[u64::MAX, 1 << 63, 9, 0], |key| key.count_ones() as f32);
+    test_job.set_rows(2, &[2], |_| 5.0);
+    let saved = test_job.safetensors();
     let tensors = SafeTensors::deserialize(&saved).unwrap();
     let data = |name| tensors.tensor(name).unwrap().data();
     assert_eq!(data("hashed.keys"), cast_slice::<_, u8>(&[0, 9, 1 << 63, u64::MAX]));
     assert_eq!(data("hashed.weight"), cast_slice::<f32, u8>(&[0., 0., 2., 2., 1., 1., 64., 64.]));
-    let ids = [rig.row(2, 0)[0], rig.row(2, 1)[0], 5.0, rig.row(2, 3)[0]];
+    let ids = [test_job.row(2, 0)[0], test_job.row(2, 1)[0], 5.0, test_job.row(2, 3)[0]];
     assert_eq!((data("ids.weight"), tensors.len()), (cast_slice(&ids), 6));
 
-    rig.client.finish(Vec::new).unwrap();
-    let checkpoint = &Checkpoint::newest_in(&[&rig.folder]).unwrap();
-    let write = |output: Output<'_>| {
-        write_native(&mut Checkpoints { checkpoint, output }, &parameters, output)
+    test_job.client.finish(Vec::new).unwrap();
+    let checkpoint = &Checkpoint::newest_in(&[&test_job.folder]).unwrap();
+    let write = |output: OutputFile<'_>| {
+        write_native(&mut CheckpointSource { checkpoint, output }, &parameters, output)
     };
     assert_eq!(written(write), saved);
-    let tables = Tables::open(&open_native(&saved).unwrap(), &parameters, 0).unwrap();
+    let tables = SavedTables::open(&open_native(&saved).unwrap(), &parameters, 0).unwrap();
     assert_eq!(written(|output| write_native(&mut &tables, &parameters, output)), saved);
 }
 
 #[test]
 fn rows_are_found_in_memory_and_on_disk() {
     let parameters = [embedding("hashed", None, 2), embedding("ids", Some(3), 1)];
-    let mut rig = Rig::new(&parameters, 1, 0);
-    rig.set_rows(0, &Vec::from_iter((1..=1000).map(|key| 3 * key)), |key| key as f32);
-    rig.set_rows(1, &[0, 1, 2], |key| key as f32 + 0.5);
-    let file = open_native(&rig.safetensors()).unwrap();
+    let mut test_job = TestJob::new(&parameters, 1, 0);
+    test_job.set_rows(0, &Vec::from_iter((1..=1000).map(|key| 3 * key)), |key| key as f32);
+    test_job.set_rows(1, &[0, 1, 2], |key| key as f32 + 0.5);
+    let file = open_native(&test_job.safetensors()).unwrap();
     let keys: Vec<_> = (0..3010).rev().chain([6, 7, 6, u64::MAX]).collect();
     let row = |&key: &u64| [if key % 3 == 0 && key <= 3000 { key as f32 } else { 0.0 }; 2];
     for memory in [0, 700, 1 << 20] {
         let (tables, mut found) =
-            (Tables::open(&file, &parameters, memory).unwrap(), vec![FoundRows::default(); 2]);
+            (SavedTables::open(&file, &parameters, memory).unwrap(), vec![FoundRows::default(); 2]);
         tables.look_up(0..1, &keys, &mut found).unwrap();
         assert_eq!(found[0].values, Vec::from_iter(keys.iter().flat_map(row)), "{memory} bytes");
         tables.look_up(1..2, &[2, 3, 0, 2], &mut found).unwrap();
@@ -312,10 +325,10 @@ fn rows_are_found_in_memory_and_on_disk() {
 
 #[test]
 fn every_flipped_bit_and_every_cut_of_our_file_is_refused() {
-    let parameters = [dense("b", Role::Bias, &[1]), embedding("e", None, 1)];
-    let mut rig = Rig::new(&parameters, 1, 0);
-    rig.set_rows(1, &[4], |_| 1.0);
-    let saved = rig.safetensors();
+    let parameters = [dense("b", ParameterRole::Bias, &[1]), embedding("e", None, 1)];
+    let mut test_job = TestJob::new(&parameters, 1, 0);
+    test_job.set_rows(1, &[4], |_| 1.0);
+    let saved = test_job.safetensors();
     for bit in 0..8 * saved.len() {
         let mut flipped = saved.clone();
         flipped[bit / 8] ^= 1 << (bit % 8);
@@ -334,16 +347,16 @@ fn every_flipped_bit_and_every_cut_of_our_file_is_refused() {
 
 #[test]
 fn another_programs_safetensors_loads_by_our_names_or_is_refused() {
-    let parameters = [dense("w", Role::Matrix, &[1, 2]), embedding("e", None, 1)];
+    let parameters = [dense("w", ParameterRole::Matrix, &[1, 2]), embedding("e", None, 1)];
     let two = cast_slice(&[1.5f32, 2.5]);
     let good = [
         ("w", Dtype::F64, &[1, 2][..], cast_slice(&[0.5f64, 0.25])),
         ("e.keys", Dtype::I64, &[2], cast_slice(&[3i64, -1])),
         ("e.weight", Dtype::F32, &[2, 1], two),
     ];
-    let mut rig = Rig::new(&parameters, 2, 0);
-    rig.load_file(&foreign(&good)).unwrap();
-    assert_eq!([rig.dense(0), rig.row(1, u64::MAX)].concat(), [0.5, 0.25, 2.5]);
+    let mut test_job = TestJob::new(&parameters, 2, 0);
+    test_job.load_file(&foreign(&good)).unwrap();
+    assert_eq!([test_job.dense(0), test_job.row(1, u64::MAX)].concat(), [0.5, 0.25, 2.5]);
 
     for (index, tensor, words) in [
         (0, ("w", Dtype::F32, &[2, 1][..], two), r#"[2, 1], but the model's "w" needs [1, 2]"#),
@@ -361,7 +374,7 @@ fn another_programs_safetensors_loads_by_our_names_or_is_refused() {
     ] {
         let mut tensors = good;
         tensors[index] = tensor;
-        assert_refused(rig.load_file(&foreign(&tensors)), words);
+        assert_refused(test_job.load_file(&foreign(&tensors)), words);
     }
 }
 
@@ -374,12 +387,12 @@ fn a_missing_parameter_fails_or_starts_as_asked() {
         plan(&tar, &parameters, MissingParameter::Fail),
         r#"no "_b" for the model's "b""#,
     );
-    let mut rig = Rig::new(&parameters, 1, 0);
-    let first_bias = rig.dense(1);
-    rig.load(plan(&tar, &parameters, MissingParameter::Rand).unwrap()).unwrap();
-    assert_eq!((rig.dense(0)[1], rig.dense(1)), (4.0, first_bias));
-    rig.load(plan(&tar, &parameters, MissingParameter::Zero).unwrap()).unwrap();
-    assert_eq!([rig.dense(1), rig.row(2, 1)].concat(), [0.0; 4]);
+    let mut test_job = TestJob::new(&parameters, 1, 0);
+    let first_bias = test_job.dense(1);
+    test_job.load(plan(&tar, &parameters, MissingParameter::Rand).unwrap()).unwrap();
+    assert_eq!((test_job.dense(0)[1], test_job.dense(1)), (4.0, first_bias));
+    test_job.load(plan(&tar, &parameters, MissingParameter::Zero).unwrap()).unwrap();
+    assert_eq!([test_job.dense(1), test_job.row(2, 1)].concat(), [0.0; 4]);
     assert_refused(
         plan(&tar, &[embedding("e", None, 1)], MissingParameter::Zero),
         "init = \"zeros\"",
@@ -426,22 +439,24 @@ fn a_damaged_file_in_a_pass_folder_is_not_taken_for_a_missing_one() {
     let folder = TempDir::new().unwrap();
     let [(_, weight), _, (_, bias), _] = members();
     fs::write(folder.path().join("_w"), &weight[..20]).unwrap();
-    assert_refused(Start::open(folder.path()), "it holds neither");
+    assert_refused(StartingModel::open(folder.path()), "it holds neither");
     fs::write(folder.path().join("_b"), bias).unwrap();
-    let start = Start::open(folder.path()).unwrap();
+    let start = StartingModel::open(folder.path()).unwrap();
     assert_refused(start.plan_for(&layer(), None, MissingParameter::Rand), "claims 6 values");
 }
 
 #[test]
 fn what_a_tar_cannot_hold_is_refused_up_front() {
-    let named =
-        |name: &str| Parameter { paddle_names: vec![name.into()], ..dense("v", Role::Bias, &[1]) };
+    let named = |name: &str| Parameter {
+        paddle_names: vec![name.into()],
+        ..dense("v", ParameterRole::Bias, &[1])
+    };
     for (second, words) in [
         (embedding("e", None, 1), r#""e" is hashed"#),
         (named("_b"), r#""b" and "v" would both be "_b""#),
         (named("../up"), "cannot name a parameter"),
     ] {
-        let parameters = [dense("b", Role::Bias, &[1]), second];
+        let parameters = [dense("b", ParameterRole::Bias, &[1]), second];
         assert_refused(paddle::check_writable(&parameters, "out.tar".as_ref()), words);
     }
 }
@@ -449,12 +464,13 @@ fn what_a_tar_cannot_hold_is_refused_up_front() {
 #[test]
 fn a_full_disk_in_mid_table_leaves_the_client_usable() {
     let parameters = [embedding("e", None, 256)];
-    let mut rig = Rig::new(&parameters, 2, 0);
-    rig.set_rows(0, &Vec::from_iter(0..5000), |_| 1.0);
+    let mut test_job = TestJob::new(&parameters, 2, 0);
+    test_job.set_rows(0, &Vec::from_iter(0..5000), |_| 1.0);
     let (before, full) =
-        (rig.safetensors(), fs::File::options().write(true).open("/dev/full").unwrap());
-    let output = Output::new(&full, "model".as_ref());
-    let error = write_native(&mut Live(&mut rig.client), &parameters, output).unwrap_err();
+        (test_job.safetensors(), fs::File::options().write(true).open("/dev/full").unwrap());
+    let output = OutputFile::new(&full, "model".as_ref());
+    let error =
+        write_native(&mut LiveSource(&mut test_job.client), &parameters, output).unwrap_err();
     assert!(matches!(error, Error::Storage { .. }) && error.to_string().contains("No space"));
-    assert!(rig.safetensors() == before);
+    assert!(test_job.safetensors() == before);
 }

@@ -72,6 +72,7 @@ impl Drop for Shard {
     }
 }
 
+/// A job's options, with a temporary directory for its data and its output.
 pub struct Job {
     pub options: Options,
     scratch: TempDir,
@@ -114,7 +115,7 @@ impl Job {
         fs::write(&self.options.model, text.replace(from, to)).unwrap();
     }
 
-    /// With no pserver to ask.
+    /// Prepares a rank without any pserver to ask.
     pub fn prepare(&self, rank: u32) -> Result<Prepared> {
         Trainer::prepare(
             Options { rank, ..self.options.clone() },
@@ -143,7 +144,7 @@ impl Job {
         })
     }
 
-    /// Runs a rank until it has pushed `step`, and there drops it without a word to anyone.
+    /// Runs a rank until it has pushed `step`, and then drops its client without a goodbye.
     pub fn kill_rank_at(&self, step: u64, rank: u32, shards: &[Address]) {
         struct Killed;
         let observe = |progress: Progress| {
@@ -156,7 +157,8 @@ impl Job {
         assert!(outcome.is_err_and(|payload| payload.is::<Killed>()));
     }
 
-    /// Runs the ranks above 0 undisturbed, while `rank_0` does as it likes. Results are by rank.
+    /// Runs the ranks above 0 undisturbed, while the closure `rank_0` runs rank 0. Returns the
+    /// results by rank.
     pub fn run_beside(
         &self,
         shards: &[Address],

@@ -12,13 +12,14 @@ use safetensors::SafeTensors;
 
 use cluster::{Job, Shard, example};
 
-/// Lines sorted by class. `line` gets the class, and a random number from 0 to 9.
+/// Generates lines that are sorted by class. `line` gets the class, and a random number from 0 to
+/// 9.
 fn generate(rows: u32, classes: u32, line: impl Fn(u32, u32) -> String) -> String {
     let mut generator = ChaCha8Rng::seed_from_u64(7);
     (0..rows).map(|row| line(row * classes / rows, generator.next_u32() % 10) + "\n").collect()
 }
 
-/// Wide and deep on two ranks, which have 11 and 10 batches in each of two passes.
+/// A wide and deep job on two ranks, which have 11 and 10 batches in each of two passes.
 fn uneven_job() -> Job {
     let data = generate(201, 2, |class, noise| {
         format!("{},a{noise},b{},{class}", class * 4 + noise, class + noise)
@@ -175,14 +176,14 @@ fn a_restart_with_other_settings_or_data_is_refused() {
 
 #[test]
 fn a_rank_with_other_settings_is_refused_and_the_job_goes_on() {
-    let (job, mut stranger) = (uneven_job(), uneven_job());
-    stranger.options.batch_size = 11.try_into().ok();
+    let (job, mut mismatched) = (uneven_job(), uneven_job());
+    mismatched.options.batch_size = 11.try_into().ok();
     let shards = Shard::start(1);
     let addresses = Shard::addresses(&shards);
     all_succeed(job.run_beside(&addresses, || {
         job.run_rank(0, &addresses, |progress| {
             if progress.step == 3 {
-                let message = stranger.run_rank(1, &addresses, drop).unwrap_err().to_string();
+                let message = mismatched.run_rank(1, &addresses, drop).unwrap_err().to_string();
                 assert!(
                     message.starts_with("trainer 0's job has --batch_size 10, but this run has 11"),
                     "{message}"

@@ -6,21 +6,27 @@ mod winograd;
 
 use self::patches::Patches;
 use self::winograd::Winograd;
-use super::buffer::{Buffer, Sum};
-use super::crew::Crew;
-use super::{Backflow, Layer, Pass};
+use super::accumulator::Accumulator;
+use super::buffer::Buffer;
+use super::thread_pool::ThreadPool;
+use super::{BackwardContext, Layer, LayerContext};
 use crate::backend::Mode;
 use crate::error::{Error, Result};
 use crate::model::Conv;
 
-/// Of moving one weight to its place.
+/// The cost of moving one weight between the parameter's layout and the taps'.
 const MOVE_COST: usize = 64;
-/// So many channels are moved together, so that whole cache lines are read and written.
+/// The number of channels that are moved together, so that whole cache lines are read and written.
 const BAND: usize = 16;
 
 pub(super) fn layer(conv: Conv) -> Box<dyn Layer> {
-    fn by(conv: Conv, method: impl Method + 'static) -> Box<dyn Layer> {
-        Box::new(ConvLayer { conv, method, taps: Buffer::default(), tap_sums: Buffer::default() })
+    fn by(conv: Conv, algorithm: impl ConvAlgorithm + 'static) -> Box<dyn Layer> {
+        Box::new(ConvLayer {
+            conv,
+            algorithm,
+            taps: Buffer::default(),
+            tap_sums: Buffer::default(),
+        })
     }
     match (winograd::suits(&conv), conv.size) {
         (true, 3) => by(conv, Winograd::<3, 6>::new(conv)),
@@ -29,60 +35,71 @@ pub(super) fn layer(conv: Conv) -> Box<dyn Layer> {
     }
 }
 
-/// Its `taps` are the weights as `[row][column][input channel][filter]`.
-trait Method {
-    /// Sets aside all that `forward` takes for so many images, and `backward` if it `learns`.
-    fn reserve(&mut self, crew: &Crew, images: usize, learns: bool) -> Result<()>;
+/// One way to compute a convolution. `taps` are the weights, reordered as `[row][column][input
+/// channel][filter]`.
+trait ConvAlgorithm {
+    /// Reserves the memory that `forward` needs for this many images, and that of `backward` if
+    /// `needs_gradient` is set.
+    fn reserve(&mut self, threads: &ThreadPool, images: usize, needs_gradient: bool) -> Result<()>;
 
-    /// With the bias and the activation.
+    /// Computes the convolution, adds the bias and applies the activation.
     fn forward(
         &mut self,
-        crew: &Crew,
+        threads: &ThreadPool,
         input: &[f32],
         taps: &[f32],
         bias: &[f32],
         output: &mut [f32],
     );
 
-    fn backward(&mut self, crew: &Crew, input: &[f32], taps: &[f32], gradients: Gradients<'_, '_>);
+    fn backward(
+        &mut self,
+        threads: &ThreadPool,
+        input: &[f32],
+        taps: &[f32],
+        gradients: ConvGradients<'_, '_>,
+    );
 }
 
 fn reserve(buffer: &mut Buffer, len: usize) -> Result<()> {
     buffer.reserve(len).map_err(|_| Error::ConvolutionTooLarge { values: len as u64 })
 }
 
-struct Gradients<'a, 'b> {
+/// The gradients that a convolution's backward pass reads and writes.
+struct ConvGradients<'a, 'b> {
     output: &'a [f32],
-    /// From after the activation.
-    of_output: &'a mut [f32],
-    of_input: &'a mut Sum<'b>,
-    /// To be overwritten.
-    of_taps: &'a mut [f32],
-    /// To be added to.
-    of_bias: &'a mut [f32],
+    /// The gradient of the output, after the activation.
+    output_gradient: &'a mut [f32],
+    input_gradient: &'a mut Accumulator<'b>,
+    /// The backward pass overwrites this gradient.
+    tap_gradient: &'a mut [f32],
+    /// The backward pass adds to this gradient.
+    bias_gradient: &'a mut [f32],
 }
 
+/// A convolution node. It reorders the weights into taps, and leaves the arithmetic to its
+/// algorithm.
 struct ConvLayer<M> {
     conv: Conv,
-    method: M,
+    algorithm: M,
     taps: Buffer,
     tap_sums: Buffer,
 }
 
-impl<M: Method> Layer for ConvLayer<M> {
-    fn reserve(&mut self, pass: &Pass<'_>) -> Result<()> {
-        let learns = matches!(pass.inputs.mode, Mode::Training { .. });
-        let taps = pass.parameter(self.conv.weight).len();
+impl<M: ConvAlgorithm> Layer for ConvLayer<M> {
+    fn reserve(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
+        let needs_gradient = matches!(ctx.inputs.mode, Mode::Training { .. });
+        let taps = ctx.parameter(self.conv.weight).len();
         reserve(&mut self.taps, taps)?;
-        reserve(&mut self.tap_sums, if learns { taps } else { 0 })?;
-        self.method.reserve(pass.crew, pass.rows(), learns)
+        reserve(&mut self.tap_sums, if needs_gradient { taps } else { 0 })?;
+        self.algorithm.reserve(ctx.threads, ctx.rows(), needs_gradient)
     }
 
-    fn forward(&mut self, pass: &Pass<'_>, output: &mut [f32]) {
+    fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
         let Conv { input, from, to, size, weight, bias, .. } = self.conv;
-        let (weight, places) = (pass.parameter(weight), size * size);
+        let (weight, places) = (ctx.parameter(weight), size * size);
         let planes = self.taps.take(weight.len()).chunks_exact_mut(from.channels * to.channels);
-        pass.crew.each(weight.len() * MOVE_COST, planes.enumerate(), |(place, plane), _| {
+        ctx.threads.run_tasks(weight.len() * MOVE_COST, planes.enumerate(), |(place, plane), _| {
             for (band, first) in
                 weight.chunks(BAND * from.channels * places).zip((0..).step_by(BAND))
             {
@@ -95,31 +112,31 @@ impl<M: Method> Layer for ConvLayer<M> {
                 }
             }
         });
-        self.method.forward(
-            pass.crew,
-            &pass.earlier[input],
+        self.algorithm.forward(
+            ctx.threads,
+            &ctx.node_outputs[input],
             &self.taps,
-            pass.parameter(bias),
+            ctx.parameter(bias),
             output,
         );
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, flow: Backflow<'_, '_, '_>) {
+    fn backward(&mut self, ctx: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {
         let Conv { input, from, to, size, weight, bias, .. } = self.conv;
-        let gradients = Gradients {
-            output: flow.output,
-            of_output: flow.gradient,
-            of_input: &mut flow.earlier[input],
-            of_taps: self.tap_sums.take(self.taps.len()),
-            of_bias: flow.parameters[bias].values(),
+        let gradients = ConvGradients {
+            output: back.output,
+            output_gradient: back.gradient,
+            input_gradient: &mut back.node_gradients[input],
+            tap_gradient: self.tap_sums.take(self.taps.len()),
+            bias_gradient: back.parameters[bias].values(),
         };
-        self.method.backward(pass.crew, &pass.earlier[input], &self.taps, gradients);
+        self.algorithm.backward(ctx.threads, &ctx.node_outputs[input], &self.taps, gradients);
 
         let (tap_sums, places) = (&*self.tap_sums, size * size);
         let bands = (0..to.channels)
             .step_by(BAND)
-            .zip(flow.parameters[weight].chunks(BAND * from.channels * places));
-        pass.crew.each(tap_sums.len() * MOVE_COST, bands, |(first, mut band), _| {
+            .zip(back.parameters[weight].chunks(BAND * from.channels * places));
+        ctx.threads.run_tasks(tap_sums.len() * MOVE_COST, bands, |(first, mut band), _| {
             let band = band.values();
             for (place, plane) in tap_sums.chunks_exact(from.channels * to.channels).enumerate() {
                 for (channel, taps) in plane.chunks_exact(to.channels).enumerate() {

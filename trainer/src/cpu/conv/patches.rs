@@ -1,20 +1,24 @@
-//! Convolution as a matrix product with a row for each window, made a cacheful at a time.
+//! Convolution as a matrix product (im2col). Each window is copied into a row, called a patch. Only
+//! as many patches as fit the cache are made at a time.
 
 use std::ops::Range;
 
-use super::{Gradients, Method, reserve};
-use crate::cpu::buffer::{Buffer, Sum};
-use crate::cpu::crew::{Crew, widest};
-use crate::cpu::matrix::{Matrix, Target, add, add_rows};
+use super::{ConvAlgorithm, ConvGradients, reserve};
+use crate::cpu::accumulator::Accumulator;
+use crate::cpu::buffer::Buffer;
+use crate::cpu::matrix::{Matrix, MatrixMut, add, add_rows};
+use crate::cpu::thread_pool::{ThreadPool, with_widest_simd};
 use crate::error::Result;
 use crate::model::Conv;
 
-/// The patches of one product: 512 KiB, but never so few that the product is slow.
+/// One product takes 512 KiB of patches, but at least `MIN_PATCHES`, below which it would be
+/// slow.
 const PATCH_VALUES: usize = 1 << 17;
-const LEAST_PATCHES: usize = 128;
-/// The batch is cut into so many shares, each with a sum of its own for the weights' gradient.
+const MIN_PATCHES: usize = 128;
+/// The batch is cut into this many shares. Each share sums the weights' gradient separately.
 const SHARES: usize = 16;
 
+/// The im2col algorithm, which takes convolutions of any shape.
 pub(super) struct Patches {
     conv: Conv,
     share_sums: Buffer,
@@ -32,15 +36,16 @@ impl Conv {
     }
 
     fn patches_at_once(&self) -> usize {
-        (PATCH_VALUES / self.patch_len()).max(LEAST_PATCHES)
+        (PATCH_VALUES / self.patch_len()).max(MIN_PATCHES)
     }
 
-    /// Shows `visit` the runs of values that the `windows` of some images have inside them: where
-    /// each starts among the patches, and where it lies in the images.
+    /// Calls `visit` for each contiguous run of values in the `windows`, apart from padding. It
+    /// gets the run's start among the patches, and the run's range in the images.
     #[inline(always)]
     fn for_each_run(&self, windows: Range<usize>, mut visit: impl FnMut(usize, Range<usize>)) {
         let Self { from, to, size, stride, padding, .. } = *self;
-        // The window's offsets that are inside the image, and the place of the first in the image.
+        // Gives the window's offsets that are inside the image, and the position of the first in
+        // the image.
         let inside = |index: usize, side: usize| {
             let start = index * stride;
             (
@@ -76,43 +81,44 @@ impl Conv {
             windows,
             #[inline(always)]
             |place, run| match &images[run] {
-                // One channel under a small window, for which a call would take longer than the copy.
+                // A 3×3 window on one channel: calling `memcpy` would take longer than the copy.
                 &[a, b, c] => patches[place..place + 3].copy_from_slice(&[a, b, c]),
                 run => patches[place..place + run.len()].copy_from_slice(run),
             },
         );
     }
 
-    /// `sums` takes the gradient of the taps, and then that of the bias.
+    /// Runs the backward pass for one share. `sums` receives the gradient of the taps, and then
+    /// that of the bias.
     fn differentiate_share(
         &self,
-        share: Share<'_>,
+        share: ImageShare<'_>,
         taps: &[f32],
         sums: &mut [f32],
         scratch: &mut Buffer,
     ) {
-        let Share { input, output, of_output, mut of_input } = share;
+        let ImageShare { input, output, output_gradient, mut input_gradient } = share;
         let (filters, patch_len, count) =
             (self.to.channels, self.patch_len(), self.patches_at_once());
-        let (of_taps, of_bias) = sums.split_at_mut(taps.len());
-        let mut of_taps = Sum::blank(of_taps);
-        of_bias.fill(0.0);
-        let parts = output.chunks(count * filters).zip(of_output.chunks_mut(count * filters));
+        let (tap_gradient, bias_gradient) = sums.split_at_mut(taps.len());
+        let mut tap_gradient = Accumulator::uninitialized(tap_gradient);
+        bias_gradient.fill(0.0);
+        let parts = output.chunks(count * filters).zip(output_gradient.chunks_mut(count * filters));
         for ((output, gradient), first) in parts.zip((0..).step_by(count)) {
             let windows = first..first + output.len() / filters;
             self.activation.backward(output, gradient);
-            add_rows(of_bias, gradient);
+            add_rows(bias_gradient, gradient);
             let (patches, gradient) =
                 (scratch.take(windows.len() * patch_len), Matrix::new(gradient, windows.len()));
             self.copy_patches(input, windows.clone(), patches);
-            of_taps
+            tap_gradient
                 .target(patch_len)
                 .multiply(Matrix::new(patches, windows.len()).transposed(), gradient);
-            if of_input.is_wanted() {
-                Target::new(patches, windows.len())
+            if input_gradient.is_needed() {
+                MatrixMut::new(patches, windows.len())
                     .multiply(gradient, Matrix::new(taps, patch_len).transposed());
-                let sums = of_input.values();
-                widest(
+                let sums = input_gradient.values();
+                with_widest_simd(
                     #[inline(always)]
                     || {
                         self.for_each_run(windows, |place, run| {
@@ -125,27 +131,27 @@ impl Conv {
     }
 }
 
-/// Some whole images.
-struct Share<'a> {
+/// The images of one task of the backward pass, with their gradients.
+struct ImageShare<'a> {
     input: &'a [f32],
     output: &'a [f32],
-    of_output: &'a mut [f32],
-    of_input: Sum<'a>,
+    output_gradient: &'a mut [f32],
+    input_gradient: Accumulator<'a>,
 }
 
-impl Method for Patches {
-    fn reserve(&mut self, crew: &Crew, images: usize, learns: bool) -> Result<()> {
+impl ConvAlgorithm for Patches {
+    fn reserve(&mut self, threads: &ThreadPool, images: usize, needs_gradient: bool) -> Result<()> {
         let conv = &self.conv;
         let windows = conv.patches_at_once().min(images * conv.to.pixels());
         let patches = windows * conv.patch_len();
-        crew.scratch().try_for_each(|mut scratch| reserve(&mut scratch, patches))?;
-        let shares = if learns { images.div_ceil(images.div_ceil(SHARES)) } else { 0 };
+        threads.scratch().try_for_each(|mut scratch| reserve(&mut scratch, patches))?;
+        let shares = if needs_gradient { images.div_ceil(images.div_ceil(SHARES)) } else { 0 };
         reserve(&mut self.share_sums, shares * (conv.patch_len() + 1) * conv.to.channels)
     }
 
     fn forward(
         &mut self,
-        crew: &Crew,
+        threads: &ThreadPool,
         input: &[f32],
         taps: &[f32],
         bias: &[f32],
@@ -154,14 +160,14 @@ impl Method for Patches {
         let conv = &self.conv;
         let (filters, patch_len, count) = (bias.len(), conv.patch_len(), conv.patches_at_once());
         let cost = output.len().saturating_mul(patch_len);
-        crew.each(
+        threads.run_tasks(
             cost,
             output.chunks_mut(count * filters).enumerate(),
             |(part, output), scratch| {
                 let windows = output.len() / filters;
                 let patches = scratch.take(windows * patch_len);
                 conv.copy_patches(input, part * count..part * count + windows, patches);
-                Target::new(output, windows)
+                MatrixMut::new(output, windows)
                     .multiply(Matrix::new(patches, windows), Matrix::new(taps, patch_len));
                 output.chunks_exact_mut(filters).for_each(|pixel| add(pixel, bias));
                 conv.activation.forward(output);
@@ -169,31 +175,42 @@ impl Method for Patches {
         );
     }
 
-    fn backward(&mut self, crew: &Crew, input: &[f32], taps: &[f32], gradients: Gradients<'_, '_>) {
-        let Gradients { output, of_output, of_input, of_taps, of_bias } = gradients;
+    fn backward(
+        &mut self,
+        threads: &ThreadPool,
+        input: &[f32],
+        taps: &[f32],
+        gradients: ConvGradients<'_, '_>,
+    ) {
+        let ConvGradients { output, output_gradient, input_gradient, tap_gradient, bias_gradient } =
+            gradients;
         let conv = &self.conv;
         let images = input.len() / conv.from.len();
         let per_share = images.div_ceil(SHARES);
         let (from, to) = (per_share * conv.from.len(), per_share * conv.to.len());
-        let sums_len = taps.len() + of_bias.len();
+        let sums_len = taps.len() + bias_gradient.len();
         let sums = self.share_sums.take(images.div_ceil(per_share) * sums_len);
 
-        let shares = (input.chunks(from).zip(of_input.chunks(from)))
-            .zip(output.chunks(to).zip(of_output.chunks_mut(to)))
-            .map(|((input, of_input), (output, of_output))| Share {
+        let shares = (input.chunks(from).zip(input_gradient.chunks(from)))
+            .zip(output.chunks(to).zip(output_gradient.chunks_mut(to)))
+            .map(|((input, input_gradient), (output, output_gradient))| ImageShare {
                 input,
                 output,
-                of_output,
-                of_input,
+                output_gradient,
+                input_gradient,
             });
         let cost = output.len().saturating_mul(conv.patch_len());
-        crew.each(cost, shares.zip(sums.chunks_exact_mut(sums_len)), |(share, sums), scratch| {
-            conv.differentiate_share(share, taps, sums, scratch);
-        });
-        of_taps.fill(0.0);
+        threads.run_tasks(
+            cost,
+            shares.zip(sums.chunks_exact_mut(sums_len)),
+            |(share, sums), scratch| {
+                conv.differentiate_share(share, taps, sums, scratch);
+            },
+        );
+        tap_gradient.fill(0.0);
         for sums in sums.chunks_exact(sums_len) {
-            add(of_taps, sums);
-            add(of_bias, &sums[taps.len()..]);
+            add(tap_gradient, sums);
+            add(bias_gradient, &sums[taps.len()..]);
         }
     }
 }
@@ -219,7 +236,8 @@ mod tests {
             bias: 1,
             activation: Activation::Linear,
         };
-        let outcome = Patches::new(conv).reserve(&Crew::new(NonZeroUsize::MIN).unwrap(), 1, false);
+        let outcome =
+            Patches::new(conv).reserve(&ThreadPool::new(NonZeroUsize::MIN).unwrap(), 1, false);
         assert!(matches!(outcome, Err(Error::ConvolutionTooLarge { values }) if values == 1 << 47));
     }
 }

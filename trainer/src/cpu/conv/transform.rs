@@ -4,17 +4,17 @@ use std::array;
 
 use pulp::{Simd, WithSimd};
 
-/// Vectors of any host divide this many values.
+/// A number of values that the SIMD width of every host divides.
 pub(super) const LANES: usize = 16;
-/// The outputs along each side of a tile.
+/// The number of outputs along each side of a tile.
 pub(super) const TILE: usize = 4;
 
 /// Turns a square of `FROM` × `FROM` vectors `X` into one of `TO` × `TO`: `M X Mᵀ`.
 #[derive(Clone, Copy)]
 pub(super) struct Transform<const FROM: usize, const TO: usize>([[f32; FROM]; TO]);
 
-/// A convolution of a tile is `outputs(filters(g) × inputs(d))`, multiplied place by place.
-/// `SPAN` is `SIZE + TILE − 1`.
+/// The three transforms of Winograd's method. The convolution of a tile is `outputs(filters(g) ×
+/// inputs(d))`, multiplied elementwise. `SPAN` is `SIZE + TILE − 1`.
 pub(super) struct Transforms<const SIZE: usize, const SPAN: usize> {
     pub inputs: Transform<SPAN, SPAN>,
     pub filters: Transform<SIZE, SPAN>,
@@ -60,13 +60,14 @@ impl<const FROM: usize, const TO: usize> Transform<FROM, TO> {
         Self(array::from_fn(|row| array::from_fn(|column| entry(row, column) as f32)))
     }
 
-    /// Takes the gradient of this transform's result back to its source.
+    /// Returns the transform that takes the gradient of this transform's result back to its source.
     pub fn transposed(&self) -> Transform<TO, FROM> {
         Transform::of(|row, column| self.0[column][row].into())
     }
 
-    /// Each vector has `len` values, a multiple of `LANES`. `source` gives one by its row and column,
-    /// and `place` says where one of the result goes in `target`. `None` stands for zeros, or nowhere.
+    /// Applies the transform to vectors of `len` values, a multiple of `LANES`. `source` gives the
+    /// input vector at a row and column, or `None` for zeros. `place` gives the offset in `target`
+    /// of the output vector at a row and column, or `None` to discard it.
     #[inline(always)]
     pub fn apply<'a, const ADDS: bool>(
         &self,
@@ -75,7 +76,7 @@ impl<const FROM: usize, const TO: usize> Transform<FROM, TO> {
         target: &mut [f32],
         place: impl Fn(usize, usize) -> Option<usize>,
     ) {
-        pulp::Arch::new().dispatch(Application::<FROM, TO, ADDS> {
+        pulp::Arch::new().dispatch(TransformCall::<FROM, TO, ADDS> {
             matrix: &self.0,
             len,
             sources: array::from_fn(|row| {
@@ -89,8 +90,9 @@ impl<const FROM: usize, const TO: usize> Transform<FROM, TO> {
     }
 }
 
-/// An empty source is zeros, and a place at the target's end is nowhere.
-struct Application<'a, const FROM: usize, const TO: usize, const ADDS: bool> {
+/// The arguments of one [`Transform::apply`], for `pulp` to dispatch. An empty source stands for
+/// zeros, and an output whose offset is the target's end is discarded.
+struct TransformCall<'a, const FROM: usize, const TO: usize, const ADDS: bool> {
     matrix: &'a [[f32; FROM]; TO],
     len: usize,
     sources: [[&'a [f32]; FROM]; FROM],
@@ -99,7 +101,7 @@ struct Application<'a, const FROM: usize, const TO: usize, const ADDS: bool> {
 }
 
 impl<const FROM: usize, const TO: usize, const ADDS: bool> WithSimd
-    for Application<'_, FROM, TO, ADDS>
+    for TransformCall<'_, FROM, TO, ADDS>
 {
     type Output = ();
 

@@ -1,33 +1,37 @@
 //! Convolution by Winograd's method, on tiles of 4×4 outputs. A tile takes 36 multiplications in
 //! place of 144 under a 3×3 filter, and 64 in place of 400 under a 5×5 one.
 //!
-//! Tiles and filters are transformed into *spectra* of `SPAN` × `SPAN` places, and each place is one
-//! matrix product over the channels. The backward pass is the same, transposed.
+//! Tiles and filters are transformed into *spectra* of `SPAN` × `SPAN` positions, which the code
+//! calls places. Each place takes one matrix product over the channels. The backward pass is the
+//! same, transposed.
 
 use super::transform::{LANES, TILE, Transforms};
-use super::{Gradients, Method, reserve};
-use crate::cpu::buffer::{Buffer, Sum};
-use crate::cpu::crew::Crew;
-use crate::cpu::matrix::{Matrix, Target, add, add_rows};
+use super::{ConvAlgorithm, ConvGradients, reserve};
+use crate::cpu::accumulator::Accumulator;
+use crate::cpu::buffer::Buffer;
+use crate::cpu::matrix::{Matrix, MatrixMut, add, add_rows};
+use crate::cpu::thread_pool::ThreadPool;
 use crate::error::Result;
 use crate::model::{Conv, Image};
 
-/// With fewer, the transforms cost more than they save.
-const LEAST_CHANNELS: usize = 32;
+/// With fewer channels, the transforms cost more than they save.
+const MIN_CHANNELS: usize = 32;
 /// The tiles of one product: enough to make it fast, and few enough for their spectra to stay cached.
 const TILES_AT_ONCE: usize = 256;
-/// The work is always worth sharing.
+/// A cost so high that the work is always shared among the threads.
 const COST: usize = usize::MAX;
 
+/// Whether Winograd's method applies to `conv` and is faster, given filters of 3×3 or 5×5.
 pub(super) fn suits(conv: &Conv) -> bool {
     let fits =
-        |image: Image| image.channels >= LEAST_CHANNELS && image.channels.is_multiple_of(LANES);
+        |image: Image| image.channels >= MIN_CHANNELS && image.channels.is_multiple_of(LANES);
     conv.stride == 1
         && fits(conv.from)
         && fits(conv.to)
         && conv.to.height.min(conv.to.width) >= 2 * TILE - 1
 }
 
+/// Winograd's algorithm for filters of `SIZE` × `SIZE`, with the buffers that it reuses.
 pub(super) struct Winograd<const SIZE: usize, const SPAN: usize> {
     tiling: Tiling<SIZE, SPAN>,
     /// The filters' spectra, `[input channel][place][filter]`.
@@ -35,6 +39,7 @@ pub(super) struct Winograd<const SIZE: usize, const SPAN: usize> {
     scratch: Buffer,
 }
 
+/// Cuts a convolution's images into tiles, and transforms the tiles to and from spectra.
 struct Tiling<const SIZE: usize, const SPAN: usize> {
     conv: Conv,
     transforms: Transforms<SIZE, SPAN>,
@@ -53,7 +58,8 @@ type Corner = (usize, usize);
 impl<const SIZE: usize, const SPAN: usize> Tiling<SIZE, SPAN> {
     const PLACES: usize = SPAN * SPAN;
 
-    /// A spectrum is padded, or all the rows of a product would fall on the same cache lines.
+    /// The number of values in a spectrum. It is padded, or all the rows of a product would map to
+    /// the same cache sets.
     fn spectrum_len(image: Image) -> usize {
         Self::PLACES * image.channels + LANES
     }
@@ -73,7 +79,7 @@ impl<const SIZE: usize, const SPAN: usize> Tiling<SIZE, SPAN> {
         (TILES_AT_ONCE / self.tiles_per_image()).next_power_of_two().max(2)
     }
 
-    /// The values of one image's spectra, on the input's side and on the output's.
+    /// The number of values in one image's spectra, for the input and for the output.
     fn spectra_lens(&self) -> [usize; 2] {
         [self.conv.from, self.conv.to]
             .map(|image| self.tiles_per_image() * Self::spectrum_len(image))
@@ -92,7 +98,8 @@ impl<const SIZE: usize, const SPAN: usize> Tiling<SIZE, SPAN> {
         move |row, column| Some((row * SPAN + column) * image.channels)
     }
 
-    /// For each place, its columns of some spectra.
+    /// Splits `spectra` into a matrix for each place, with a row for each spectrum and a column for
+    /// each channel.
     fn places(spectra: &[f32], image: Image) -> impl Iterator<Item = Matrix<'_>> + Send {
         let whole = Matrix::new(spectra, spectra.len() / Self::spectrum_len(image));
         (0..Self::PLACES)
@@ -103,16 +110,16 @@ impl<const SIZE: usize, const SPAN: usize> Tiling<SIZE, SPAN> {
         spectra: &mut [f32],
         image: Image,
         adds: bool,
-    ) -> impl Iterator<Item = Target<'_>> + Send {
+    ) -> impl Iterator<Item = MatrixMut<'_>> + Send {
         let rows = spectra.len() / Self::spectrum_len(image);
-        Target::new(spectra, rows).adding(adds).column_runs(image.channels).take(Self::PLACES)
+        MatrixMut::new(spectra, rows).adding(adds).column_runs(image.channels).take(Self::PLACES)
     }
 
-    fn transform_inputs(&self, crew: &Crew, images: &[f32], spectra: &mut [f32]) {
+    fn transform_inputs(&self, threads: &ThreadPool, images: &[f32], spectra: &mut [f32]) {
         let from = self.conv.from;
         let images =
             images.chunks_exact(from.len()).zip(spectra.chunks_exact_mut(self.spectra_lens()[0]));
-        crew.each(COST, images, |(image, spectra), _| {
+        threads.run_tasks(COST, images, |(image, spectra), _| {
             for (corner, spectrum) in
                 self.corners().zip(spectra.chunks_exact_mut(Self::spectrum_len(from)))
             {
@@ -127,11 +134,17 @@ impl<const SIZE: usize, const SPAN: usize> Tiling<SIZE, SPAN> {
         });
     }
 
-    fn finish_outputs(&self, crew: &Crew, spectra: &[f32], bias: &[f32], images: &mut [f32]) {
+    fn finish_outputs(
+        &self,
+        threads: &ThreadPool,
+        spectra: &[f32],
+        bias: &[f32],
+        images: &mut [f32],
+    ) {
         let to = self.conv.to;
         let images =
             images.chunks_exact_mut(to.len()).zip(spectra.chunks_exact(self.spectra_lens()[1]));
-        crew.each(COST, images, |(image, spectra), _| {
+        threads.run_tasks(COST, images, |(image, spectra), _| {
             image.chunks_exact_mut(to.channels).for_each(|pixel| pixel.copy_from_slice(bias));
             for (corner, spectrum) in
                 self.corners().zip(spectra.chunks_exact(Self::spectrum_len(to)))
@@ -148,36 +161,46 @@ impl<const SIZE: usize, const SPAN: usize> Tiling<SIZE, SPAN> {
         });
     }
 
-    /// Also gives each image's part of the bias's gradient.
+    /// Transforms the output's gradient into spectra, and also computes each image's part of the
+    /// bias's gradient.
     fn transform_gradients(
         &self,
-        crew: &Crew,
+        threads: &ThreadPool,
         output: &[f32],
         gradient: &mut [f32],
-        [spectra, of_bias]: [&mut [f32]; 2],
+        [spectra, bias_gradient]: [&mut [f32]; 2],
     ) {
         let (to, transform) = (self.conv.to, self.transforms.outputs.transposed());
         let images = output.chunks_exact(to.len()).zip(gradient.chunks_exact_mut(to.len()));
         let results = spectra
             .chunks_exact_mut(self.spectra_lens()[1])
-            .zip(of_bias.chunks_exact_mut(to.channels));
-        crew.each(COST, images.zip(results), |((output, gradient), (spectra, of_bias)), _| {
-            self.conv.activation.backward(output, gradient);
-            of_bias.fill(0.0);
-            add_rows(of_bias, gradient);
-            for (corner, spectrum) in
-                self.corners().zip(spectra.chunks_exact_mut(Self::spectrum_len(to)))
-            {
-                let source = reading(gradient, self.in_output(corner));
-                transform.apply::<false>(to.channels, source, spectrum, Self::in_spectrum(to));
-            }
-        });
+            .zip(bias_gradient.chunks_exact_mut(to.channels));
+        threads.run_tasks(
+            COST,
+            images.zip(results),
+            |((output, gradient), (spectra, bias_gradient)), _| {
+                self.conv.activation.backward(output, gradient);
+                bias_gradient.fill(0.0);
+                add_rows(bias_gradient, gradient);
+                for (corner, spectrum) in
+                    self.corners().zip(spectra.chunks_exact_mut(Self::spectrum_len(to)))
+                {
+                    let source = reading(gradient, self.in_output(corner));
+                    transform.apply::<false>(to.channels, source, spectrum, Self::in_spectrum(to));
+                }
+            },
+        );
     }
 
-    fn add_input_gradients(&self, crew: &Crew, spectra: &[f32], sums: &mut Sum<'_>) {
+    fn add_input_gradients(
+        &self,
+        threads: &ThreadPool,
+        spectra: &[f32],
+        sums: &mut Accumulator<'_>,
+    ) {
         let (from, transform) = (self.conv.from, self.transforms.inputs.transposed());
         let images = spectra.chunks_exact(self.spectra_lens()[0]).zip(sums.chunks(from.len()));
-        crew.each(COST, images, |(spectra, mut sum), _| {
+        threads.run_tasks(COST, images, |(spectra, mut sum), _| {
             for (corner, spectrum) in
                 self.corners().zip(spectra.chunks_exact(Self::spectrum_len(from)))
             {
@@ -204,6 +227,7 @@ fn pixel_in(
     }
 }
 
+/// Turns a function that gives offsets into `values` into a source for a transform.
 fn reading<'a>(
     values: &'a [f32],
     place: impl Fn(usize, usize) -> Option<usize>,
@@ -211,20 +235,24 @@ fn reading<'a>(
     move |row, column| place(row, column).map(|start| &values[start..])
 }
 
-impl<const SIZE: usize, const SPAN: usize> Method for Winograd<SIZE, SPAN> {
-    fn reserve(&mut self, _: &Crew, images: usize, learns: bool) -> Result<()> {
+impl<const SIZE: usize, const SPAN: usize> ConvAlgorithm for Winograd<SIZE, SPAN> {
+    fn reserve(&mut self, _: &ThreadPool, images: usize, needs_gradient: bool) -> Result<()> {
         let Conv { from, to, .. } = self.tiling.conv;
         let images = images.min(self.tiling.images_at_once());
         let filters = from.channels * Tiling::<SIZE, SPAN>::spectrum_len(to);
         let [inputs, outputs] = self.tiling.spectra_lens().map(|len| images * len);
-        let [of_filters, of_bias] = if learns { [filters, images * to.channels] } else { [0; 2] };
+        let [filter_gradient, bias_gradient] =
+            if needs_gradient { [filters, images * to.channels] } else { [0; 2] };
         reserve(&mut self.filters, filters)?;
-        reserve(&mut self.scratch, Buffer::len_of_parts([of_filters, inputs, outputs, of_bias]))
+        reserve(
+            &mut self.scratch,
+            Buffer::len_of_parts([filter_gradient, inputs, outputs, bias_gradient]),
+        )
     }
 
     fn forward(
         &mut self,
-        crew: &Crew,
+        threads: &ThreadPool,
         input: &[f32],
         taps: &[f32],
         bias: &[f32],
@@ -234,7 +262,7 @@ impl<const SIZE: usize, const SPAN: usize> Method for Winograd<SIZE, SPAN> {
         let (Conv { from, to, .. }, count) = (tiling.conv, tiling.images_at_once());
         let spectrum_len = Tiling::<SIZE, SPAN>::spectrum_len(to);
         let filters = self.filters.take(from.channels * spectrum_len);
-        crew.each(
+        threads.run_tasks(
             COST,
             filters.chunks_exact_mut(spectrum_len).enumerate(),
             |(channel, spectrum), _| {
@@ -251,49 +279,61 @@ impl<const SIZE: usize, const SPAN: usize> Method for Winograd<SIZE, SPAN> {
             let images = input.len() / from.len();
             let [inputs, outputs] =
                 self.scratch.take_parts(tiling.spectra_lens().map(|len| images * len));
-            tiling.transform_inputs(crew, input, inputs);
+            tiling.transform_inputs(threads, input, inputs);
             let products =
                 targets(outputs, to, false).zip(places(inputs, from).zip(places(filters, to)));
-            crew.each(COST, products, |(target, (inputs, filters)), _| {
+            threads.run_tasks(COST, products, |(target, (inputs, filters)), _| {
                 target.multiply(inputs, filters)
             });
-            tiling.finish_outputs(crew, outputs, bias, output);
+            tiling.finish_outputs(threads, outputs, bias, output);
         }
     }
 
-    fn backward(&mut self, crew: &Crew, input: &[f32], _: &[f32], gradients: Gradients<'_, '_>) {
-        let Gradients { output, of_output, of_input, of_taps, of_bias } = gradients;
+    fn backward(
+        &mut self,
+        threads: &ThreadPool,
+        input: &[f32],
+        _: &[f32],
+        gradients: ConvGradients<'_, '_>,
+    ) {
+        let ConvGradients { output, output_gradient, input_gradient, tap_gradient, bias_gradient } =
+            gradients;
         let (tiling, filters) = (&self.tiling, &*self.filters);
         let (Conv { from, to, .. }, count) = (tiling.conv, tiling.images_at_once());
         let (places, targets) = (Tiling::<SIZE, SPAN>::places, Tiling::<SIZE, SPAN>::targets);
-        let inputs = input.chunks(count * from.len()).zip(of_input.chunks(count * from.len()));
-        let outputs = output.chunks(count * to.len()).zip(of_output.chunks_mut(count * to.len()));
-        for (part, ((input, mut of_input), (output, of_output))) in inputs.zip(outputs).enumerate()
+        let inputs =
+            input.chunks(count * from.len()).zip(input_gradient.chunks(count * from.len()));
+        let outputs =
+            output.chunks(count * to.len()).zip(output_gradient.chunks_mut(count * to.len()));
+        for (part, ((input, mut input_gradient), (output, output_gradient))) in
+            inputs.zip(outputs).enumerate()
         {
             let images = input.len() / from.len();
             let [input_len, output_len] = tiling.spectra_lens().map(|len| images * len);
-            let [of_filters, inputs, of_outputs, bias_parts] = self.scratch.take_parts([
-                filters.len(),
-                input_len,
-                output_len,
-                images * to.channels,
-            ]);
-            tiling.transform_inputs(crew, input, inputs);
-            tiling.transform_gradients(crew, output, of_output, [of_outputs, bias_parts]);
-            bias_parts.chunks_exact(to.channels).for_each(|part| add(of_bias, part));
+            let [filter_gradient, inputs, gradient_spectra, bias_parts] = self
+                .scratch
+                .take_parts([filters.len(), input_len, output_len, images * to.channels]);
+            tiling.transform_inputs(threads, input, inputs);
+            tiling.transform_gradients(
+                threads,
+                output,
+                output_gradient,
+                [gradient_spectra, bias_parts],
+            );
+            bias_parts.chunks_exact(to.channels).for_each(|part| add(bias_gradient, part));
 
-            let products = targets(of_filters, to, part > 0)
-                .zip(places(inputs, from).zip(places(of_outputs, to)));
-            crew.each(COST, products, |(target, (inputs, gradient)), _| {
+            let products = targets(filter_gradient, to, part > 0)
+                .zip(places(inputs, from).zip(places(gradient_spectra, to)));
+            threads.run_tasks(COST, products, |(target, (inputs, gradient)), _| {
                 target.multiply(inputs.transposed(), gradient)
             });
-            if of_input.is_wanted() {
+            if input_gradient.is_needed() {
                 let products = targets(inputs, from, false)
-                    .zip(places(of_outputs, to).zip(places(filters, to)));
-                crew.each(COST, products, |(target, (gradient, filters)), _| {
+                    .zip(places(gradient_spectra, to).zip(places(filters, to)));
+                threads.run_tasks(COST, products, |(target, (gradient, filters)), _| {
                     target.multiply(gradient, filters.transposed())
                 });
-                tiling.add_input_gradients(crew, inputs, &mut of_input);
+                tiling.add_input_gradients(threads, inputs, &mut input_gradient);
             }
         }
 
@@ -302,7 +342,7 @@ impl<const SIZE: usize, const SPAN: usize> Method for Winograd<SIZE, SPAN> {
             self.scratch[..filters.len()].chunks_exact(Tiling::<SIZE, SPAN>::spectrum_len(to));
         for (channel, spectrum) in spectra.enumerate() {
             let source = reading(spectrum, Tiling::<SIZE, SPAN>::in_spectrum(to));
-            transform.apply::<false>(to.channels, source, of_taps, tiling.in_taps(channel));
+            transform.apply::<false>(to.channels, source, tap_gradient, tiling.in_taps(channel));
         }
     }
 }

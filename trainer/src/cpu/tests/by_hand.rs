@@ -1,4 +1,4 @@
-//! What each layer gives.
+//! Checks each layer's output against values worked out by hand.
 
 use super::*;
 
@@ -87,7 +87,7 @@ fn the_cosine_of_a_zero_vector_is_zero_and_has_no_gradient() {
 
     let mut case = pair(r#"kind = "cosine""#, r#"kind = "squared_error""#, [0.0, 0.0, 1e-30, 0.0]);
     case.batch.sample_weights.clear();
-    let (loss, gradients) = case.lesson();
+    let (loss, gradients) = case.step_output();
     assert_eq!((loss, gradients.concat()), (1.0, vec![0.0; 12]));
 }
 
@@ -102,7 +102,7 @@ fn in_batch_logits_lose_the_logarithm_of_the_items_count_in_training_only() {
 
     // A sample's own item is no wrong answer when another sample has it too.
     case.batch.items = vec![9, 9];
-    assert_eq!(case.lesson().0, 0.0);
+    assert_eq!(case.step_output().0, 0.0);
 }
 
 #[test]
@@ -159,7 +159,7 @@ fn lrn_looks_at_neighbouring_channels_of_the_same_pixel() {
 
 #[test]
 fn both_ways_of_convolving_match_the_definition() {
-    // The first two take the way of patches, and the others Winograd's.
+    // The first two cases use im2col, and the others Winograd's method.
     for (channels, size, stride, padding) in
         [(3, 4, 3, 2), (1, 3, 1, 1), (32, 3, 1, 1), (32, 3, 1, 2), (48, 5, 1, 0)]
     {

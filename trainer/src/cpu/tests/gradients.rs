@@ -1,4 +1,5 @@
-//! Every layer's backward pass against its forward pass, and the bits against the threads.
+//! Checks every layer's backward pass against finite differences, and that the number of threads
+//! does not change the bits.
 
 use super::*;
 
@@ -25,7 +26,7 @@ pub(crate) const TOWERS: &str = r#"name = "a_words", kind = "embedding", input =
     name = "right", kind = "dense", input = "b_words", width = 3, activation = "tanh"
     name = "alike", kind = "SIMILARITY", inputs = ["left", "right"], scale = 2"#;
 
-/// Such layers are large enough to be shared out, and to take Winograd's way.
+/// These layers are large enough to be shared among threads, and to use Winograd's method.
 pub(crate) const LARGE: &str = r#"name = "c1", kind = "conv", input = "image", channels = 32, size = 3, padding = 1, activation = "tanh"
     name = "norm", kind = "lrn", input = "c1", alpha = 1
     name = "c2", kind = "conv", input = "norm", channels = 48, size = 5, padding = 1, activation = "tanh"
@@ -47,7 +48,7 @@ impl Case {
 
     fn check_every_value(&self, context: &str) {
         let network = &mut self.network();
-        for (table, gradient) in self.lesson().1.iter().enumerate() {
+        for (table, gradient) in self.step_output().1.iter().enumerate() {
             let name = &self.graph.parameters[table].table.name;
             assert!(
                 gradient.iter().any(|slope| slope.abs() > 2e-3),
@@ -120,7 +121,7 @@ fn image_layers_match_finite_differences() {
 fn large_layers_match_finite_differences_along_their_gradient() {
     let case = Case::new(LARGE, &pictures([3, 11, 13], 3), 35);
     let network = &mut case.network();
-    for (table, gradient) in case.lesson().1.iter().enumerate() {
+    for (table, gradient) in case.step_output().1.iter().enumerate() {
         let norm = dot(gradient, gradient).sqrt() as f32;
         // Random signs would give too small a slope to measure.
         let slope = case.slope(network, table, gradient, 0.01 / norm) / norm;
@@ -134,10 +135,10 @@ fn large_layers_match_finite_differences_along_their_gradient() {
 #[test]
 fn the_bits_do_not_depend_on_the_threads() {
     let mut case = Case::new(LARGE, &pictures([3, 11, 13], 3), 35);
-    let alone = case.lesson();
+    let alone = case.step_output();
     for threads in [2, 5] {
         case.threads = threads;
-        assert!(case.lesson() == alone, "{threads} threads");
+        assert!(case.step_output() == alone, "{threads} threads");
     }
 }
 
@@ -149,6 +150,6 @@ fn a_batch_leaves_no_trace_in_the_next() {
         let (large, small) = (Case::new(lines, &layout, 9), Case::new(lines, &layout, 2));
         let network = &mut small.network();
         large.differentiate(network, &large.weights);
-        assert!(small.differentiate(network, &small.weights) == small.lesson());
+        assert!(small.differentiate(network, &small.weights) == small.step_output());
     }
 }

@@ -13,7 +13,7 @@ use crate::data::{Group, Layout};
 use crate::model::ModelFile;
 
 pub(crate) const TRAINING: Mode = Mode::Training { seed: 1, rank: 0, step: 1 };
-/// The rows of every table. A key is its own slot.
+/// The number of rows in every table. A key is its own slot.
 pub(crate) const KEYS: u64 = 7;
 
 /// A graph with weights and a batch.
@@ -25,7 +25,7 @@ pub(crate) struct Case {
     pub threads: usize,
 }
 
-/// Each field is also a group: `a`, `b` and so on.
+/// Makes the layout of a table. Each field is also a group: `a`, `b` and so on.
 pub(crate) fn table(numbers: usize, fields: usize, classes: usize) -> Layout {
     let group = |field| {
         (char::from(b'a' + field as u8).into(), Group { numbers: vec![], fields: vec![field] })
@@ -38,8 +38,8 @@ pub(crate) fn pictures(image @ [channels, height, width]: [usize; 3], classes: u
 }
 
 impl Case {
-    /// Takes a layer's keys on each line, and the loss's on the last. Weights and batch are random:
-    /// keys repeat, and a field has from none to three.
+    /// Takes a layer's keys on each line, and the loss's on the last. The weights and the batch are
+    /// random. Keys repeat, and a field has from zero to three keys.
     pub fn new(lines: &str, layout: &Layout, rows: usize) -> Self {
         let (layers, loss) = lines.rsplit_once('\n').unwrap();
         let declared = layers.replace("\"embedding\"", &format!("\"embedding\", rows = {KEYS}"));
@@ -120,7 +120,8 @@ impl Case {
         self.values().swap_remove(node)
     }
 
-    /// The gradients start out as NaN, which shows any value that is left unwritten.
+    /// Returns the loss and the gradients. The gradients start out as NaN, which shows any value
+    /// that is left unwritten.
     fn differentiate(
         &self,
         network: &mut Network<'_>,
@@ -128,14 +129,15 @@ impl Case {
     ) -> (f64, Vec<Vec<f32>>) {
         let mut gradients: Vec<_> =
             weights.iter().map(|values| vec![f32::NAN; values.len()]).collect();
-        let mut sums: Vec<_> = gradients.iter_mut().map(|values| Sum::blank(values)).collect();
+        let mut sums: Vec<_> =
+            gradients.iter_mut().map(|values| Accumulator::uninitialized(values)).collect();
         (
             self.with_inputs(weights, |inputs| network.differentiate(inputs, &mut sums).unwrap()),
             gradients,
         )
     }
 
-    pub fn lesson(&self) -> (f64, Vec<Vec<f32>>) {
+    pub fn step_output(&self) -> (f64, Vec<Vec<f32>>) {
         self.differentiate(&mut self.network(), &self.weights)
     }
 }

@@ -1,25 +1,31 @@
-//! Products of matrices that lie row by row, through cuBLAS.
+//! Products of row-major matrices, through cuBLAS.
 
 use std::ptr;
+use std::rc::Rc;
 
 use cudarc::cublas::sys::{cublasHandle_t, cublasMath_t, cublasOperation_t};
 
-use super::{Buffer, Context, Span, Stream, Sum};
+use super::{Accumulator, Buffer, Context, Span, Stream};
 use crate::error::Result;
 
-/// What NVIDIA advises for Hopper. cuBLAS repeats its bits only with a workspace for each stream.
+/// The size that NVIDIA advises for Hopper. cuBLAS is deterministic only with a workspace for each
+/// stream.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
+/// A cuBLAS handle, which queues matrix products on one stream.
 pub struct Blas {
     context: Context,
     raw: cublasHandle_t,
     workspace: Buffer<u8>,
+    /// Keeps the stream alive for as long as the handle refers to it.
+    _stream: Rc<Stream>,
 }
 
+/// A factor of a product: a row-major matrix on a GPU, which may be read transposed.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
     values: Span<'a, f32>,
-    /// As it lies.
+    /// The number of rows in memory, before any transposition.
     rows: usize,
     is_transposed: bool,
 }
@@ -42,26 +48,30 @@ impl<'a> Matrix<'a> {
     }
 
     fn operation(self) -> cublasOperation_t {
-        match self.is_transposed {
-            true => cublasOperation_t::CUBLAS_OP_T,
-            false => cublasOperation_t::CUBLAS_OP_N,
+        if self.is_transposed {
+            cublasOperation_t::CUBLAS_OP_T
+        } else {
+            cublasOperation_t::CUBLAS_OP_N
         }
     }
 }
 
 impl Blas {
-    /// `stream` takes all of its work, and must outlive it.
-    pub fn new(stream: &Stream, uses_tf32: bool) -> Result<Self> {
+    /// Creates a handle that queues all its work on `stream`.
+    pub fn new(stream: &Rc<Stream>, uses_tf32: bool) -> Result<Self> {
         let (context, mut raw) = (stream.context, ptr::null_mut());
         // SAFETY: the only pointer is to a local.
         context.run(|| unsafe { call!(cublas::cublasCreate_v2(&mut raw)) })?;
-        let mut blas = Self { context, raw, workspace: Buffer::new(context) };
+        let mut blas =
+            Self { context, raw, workspace: Buffer::new(context), _stream: stream.clone() };
         let workspace = blas.workspace.take(WORKSPACE_BYTES)?;
-        let mode = match uses_tf32 {
-            true => cublasMath_t::CUBLAS_TF32_TENSOR_OP_MATH,
-            false => cublasMath_t::CUBLAS_DEFAULT_MATH,
+        let mode = if uses_tf32 {
+            cublasMath_t::CUBLAS_TF32_TENSOR_OP_MATH
+        } else {
+            cublasMath_t::CUBLAS_DEFAULT_MATH
         };
-        // SAFETY: the workspace outlives the handle. It is set last, since a new stream resets it.
+        // SAFETY: `blas` keeps the stream and the workspace alive for as long as the handle. The
+        // workspace is set last, since setting a stream resets it.
         context.run(|| unsafe {
             call!(cublas::cublasSetStream_v2(raw, stream.raw.cast()))?;
             call!(cublas::cublasSetMathMode(raw, mode))?;
@@ -70,17 +80,17 @@ impl Blas {
         Ok(blas)
     }
 
-    /// `factor × left × right`. None of them is empty.
+    /// Computes `factor × left × right`. Neither matrix may be empty.
     pub fn multiply(
         &self,
-        target: Sum<'_>,
+        target: Accumulator<'_>,
         factor: f32,
         left: Matrix<'_>,
         right: Matrix<'_>,
     ) -> Result<()> {
         let ([rows, depth], [right_rows, columns]) = (left.shape(), right.shape());
         assert!(depth == right_rows && target.span.len == rows * columns);
-        let kept = f32::from(target.adds);
+        let beta = f32::from(target.adds);
         // cuBLAS reads column by column, and so sees every matrix transposed: (AB)ᵀ = BᵀAᵀ.
         // SAFETY: the spans have these shapes, and the two factors are read before this returns.
         self.context.run(|| unsafe {
@@ -96,7 +106,7 @@ impl Blas {
                 right.stride() as i32,
                 left.values.pointer(),
                 left.stride() as i32,
-                &kept,
+                &beta,
                 target.span.pointer(),
                 columns as i32,
             ))
@@ -106,7 +116,7 @@ impl Blas {
 
 impl Drop for Blas {
     fn drop(&mut self) {
-        // SAFETY: it came from `cublasCreate`, and is destroyed only here.
+        // SAFETY: the handle came from `cublasCreate`, and is destroyed only here.
         self.context.release(|| unsafe { call!(cublas::cublasDestroy_v2(self.raw)) });
     }
 }

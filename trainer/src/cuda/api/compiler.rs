@@ -7,15 +7,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::nvrtc::sys::nvrtcProgram;
 
-use super::library::{self, Fault};
+use super::library::{self, CallError};
 use crate::error::{Error, Result};
 
 /// What to compile to, for an architecture such as 90.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Target {
-    /// It loads even if the driver is older than NVRTC, within one major version.
+pub enum CompileTarget {
+    /// Machine code, which loads even if the driver is older than NVRTC, within one major version.
     MachineCode(i32),
-    /// For a GPU that is newer than NVRTC. The driver does the rest.
+    /// PTX, for a GPU that is newer than NVRTC. The driver compiles it to machine code.
     Ptx(i32),
 }
 
@@ -27,8 +27,8 @@ pub(super) fn image_for(architecture: i32, source: fn() -> String) -> Result<Arc
         return Ok(image.clone());
     }
     let target = match architectures()?.into_iter().filter(|&known| known <= architecture).max() {
-        Some(known) if known == architecture => Target::MachineCode(known),
-        Some(older) => Target::Ptx(older),
+        Some(known) if known == architecture => CompileTarget::MachineCode(known),
+        Some(older) => CompileTarget::Ptx(older),
         None => {
             let (major, minor) = (architecture / 10, architecture % 10);
             let problem = format!(
@@ -41,37 +41,39 @@ pub(super) fn image_for(architecture: i32, source: fn() -> String) -> Result<Arc
     Ok(images.entry(architecture).or_insert(image).clone())
 }
 
-/// Those that NVRTC knows.
+/// Returns the architectures that NVRTC can compile for.
 pub fn architectures() -> Result<Vec<i32>> {
     library::nvrtc::require()?;
     let mut count = 0;
     // SAFETY: the only pointer is to a local.
-    unsafe { call!(nvrtc::nvrtcGetNumSupportedArchs(&mut count)) }.map_err(Fault::in_setup)?;
+    unsafe { call!(nvrtc::nvrtcGetNumSupportedArchs(&mut count)) }.map_err(CallError::in_setup)?;
     let mut known = vec![0; count.max(0) as usize];
-    // SAFETY: there is room for as many as it said.
-    unsafe { call!(nvrtc::nvrtcGetSupportedArchs(known.as_mut_ptr())) }.map_err(Fault::in_setup)?;
+    // SAFETY: `known` has room for the count that NVRTC gave.
+    unsafe { call!(nvrtc::nvrtcGetSupportedArchs(known.as_mut_ptr())) }
+        .map_err(CallError::in_setup)?;
     Ok(known)
 }
 
-/// Gives the image, and the compiler's warnings.
-pub fn compile(source: &str, target: Target) -> Result<(Vec<u8>, String)> {
-    let program = Program::new(source).map_err(Fault::in_setup)?;
+/// Compiles `source`, and returns the image and the compiler's warnings.
+pub fn compile(source: &str, target: CompileTarget) -> Result<(Vec<u8>, String)> {
+    let program = Program::new(source).map_err(CallError::in_setup)?;
     let outcome = program.compile(target);
-    let log = program.log().map_err(Fault::in_setup)?;
+    let log = program.log().map_err(CallError::in_setup)?;
     if outcome.is_err() && !log.is_empty() {
         let problem = format!("NVRTC cannot compile the kernels: {log}; check its installation");
         return Err(Error::NoCuda { problem });
     }
-    Ok((outcome.and_then(|()| program.image(target)).map_err(Fault::in_setup)?, log))
+    Ok((outcome.and_then(|()| program.image(target)).map_err(CallError::in_setup)?, log))
 }
 
+/// Owns an NVRTC program: one source text and the results of compiling it.
 struct Program(nvrtcProgram);
 
 /// Fetches one of a program's results, with the functions that give its size and its bytes.
 macro_rules! fetch {
     ($program:expr, $size:ident, $bytes:ident) => {{
         let mut size = 0;
-        // SAFETY: the program is alive, and the vector has the size that it asked for.
+        // SAFETY: the program is alive, and the vector has the size that NVRTC asked for.
         unsafe {
             call!(nvrtc::$size($program.0, &mut size))?;
             let mut bytes = vec![0u8; size];
@@ -81,10 +83,11 @@ macro_rules! fetch {
 }
 
 impl Program {
-    fn new(source: &str) -> Result<Self, Fault> {
+    fn new(source: &str) -> Result<Self, CallError> {
         let (source, name) = (CString::new(source).expect("no zero in the source"), c"kernels.cu");
         let (mut raw, none) = (ptr::null_mut(), ptr::null());
-        // SAFETY: both are C strings, which it copies, and there are no headers.
+        // SAFETY: the source and the name are C strings, which NVRTC copies, and there are no
+        // headers.
         unsafe {
             call!(nvrtc::nvrtcCreateProgram(
                 &mut raw,
@@ -98,34 +101,34 @@ impl Program {
         Ok(Self(raw))
     }
 
-    fn compile(&self, target: Target) -> Result<(), Fault> {
+    fn compile(&self, target: CompileTarget) -> Result<(), CallError> {
         let architecture = match target {
-            Target::MachineCode(number) => format!("--gpu-architecture=sm_{number}\0"),
-            Target::Ptx(number) => format!("--gpu-architecture=compute_{number}\0"),
+            CompileTarget::MachineCode(number) => format!("--gpu-architecture=sm_{number}\0"),
+            CompileTarget::Ptx(number) => format!("--gpu-architecture=compute_{number}\0"),
         };
         let options = [architecture.as_ptr().cast(), c"--std=c++17".as_ptr()];
-        // SAFETY: the options are C strings, and as many as it is told.
+        // SAFETY: the options are C strings, and the count is their number.
         unsafe { call!(nvrtc::nvrtcCompileProgram(self.0, options.len() as i32, options.as_ptr())) }
     }
 
-    fn log(&self) -> Result<String, Fault> {
+    fn log(&self) -> Result<String, CallError> {
         let log = fetch!(self, nvrtcGetProgramLogSize, nvrtcGetProgramLog)?;
         let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
         Ok(log.split_whitespace().collect::<Vec<_>>().join(" "))
     }
 
-    /// PTX comes with its final zero.
-    fn image(&self, target: Target) -> Result<Vec<u8>, Fault> {
+    /// Returns the compiled code. PTX includes its terminating zero.
+    fn image(&self, target: CompileTarget) -> Result<Vec<u8>, CallError> {
         match target {
-            Target::MachineCode(_) => fetch!(self, nvrtcGetCUBINSize, nvrtcGetCUBIN),
-            Target::Ptx(_) => fetch!(self, nvrtcGetPTXSize, nvrtcGetPTX),
+            CompileTarget::MachineCode(_) => fetch!(self, nvrtcGetCUBINSize, nvrtcGetCUBIN),
+            CompileTarget::Ptx(_) => fetch!(self, nvrtcGetPTXSize, nvrtcGetPTX),
         }
     }
 }
 
 impl Drop for Program {
     fn drop(&mut self) {
-        // SAFETY: it came from `nvrtcCreateProgram`, and is destroyed only here.
+        // SAFETY: the program came from `nvrtcCreateProgram`, and is destroyed only here.
         let _ = unsafe { call!(nvrtc::nvrtcDestroyProgram(&mut self.0)) };
     }
 }

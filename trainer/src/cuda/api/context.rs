@@ -6,16 +6,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUresult};
 
-use super::library::{self, Fault};
+use super::library::{self, CallError};
 use crate::error::{Error, Result};
+use crate::option_names::{GPU_ID, TRAINER_COUNT};
 
-/// Set once a GPU has not answered. Freeing anything would wait for it, so from then on all is leaked.
+/// Set once a GPU has not answered. Freeing anything would wait for that GPU, so from then on
+/// everything is leaked.
 static IS_STUCK: AtomicBool = AtomicBool::new(false);
 
-/// It is retained for the life of the process, since pooled memory stays pinned through it.
+/// A handle on one GPU's primary context. The context is retained for the life of the process,
+/// since pooled memory stays pinned through it.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Context {
-    /// As in `--gpu_id`.
+    /// The GPU's CUDA device number.
     pub id: u32,
     device: CUdevice,
     pub(super) raw: CUcontext,
@@ -23,7 +26,7 @@ pub struct Context {
 
 // SAFETY: a context is never released, and any number of threads may have it current.
 unsafe impl Send for Context {}
-// SAFETY: as above.
+// SAFETY: the handle is immutable, and the driver's functions may be called from any thread.
 unsafe impl Sync for Context {}
 
 impl Context {
@@ -35,16 +38,17 @@ impl Context {
         unsafe {
             call!(driver::cuInit(0)).and_then(|()| call!(driver::cuDeviceGetCount(&mut count)))
         }
-        .map_err(Fault::in_setup)?;
+        .map_err(CallError::in_setup)?;
         if i64::from(id) >= count.into() {
             let problem = format!(
                 "there is no GPU {id} among the {count} that it sees, which count from 0; \
-                 check --gpu_id, --trainer_count and CUDA_VISIBLE_DEVICES"
+                 check {GPU_ID}, {TRAINER_COUNT} and CUDA_VISIBLE_DEVICES"
             );
             return Err(Error::NoCuda { problem });
         }
-        // SAFETY: as above.
-        unsafe { call!(driver::cuDeviceGet(&mut device, id as i32)) }.map_err(Fault::in_setup)?;
+        // SAFETY: the only pointer is to a local.
+        unsafe { call!(driver::cuDeviceGet(&mut device, id as i32)) }
+            .map_err(CallError::in_setup)?;
         Ok(device)
     }
 
@@ -52,28 +56,30 @@ impl Context {
         let (device, mut raw) = (Self::find(id)?, ptr::null_mut());
         // SAFETY: the only pointer is to a local.
         unsafe { call!(driver::cuDevicePrimaryCtxRetain(&mut raw, device)) }
-            .map_err(|fault| fault.on_gpu(id))?;
+            .map_err(|call_error| call_error.on_gpu(id))?;
         Ok(Self { id, device, raw })
     }
 
-    pub(super) fn run<T>(self, calls: impl FnOnce() -> Result<T, Fault>) -> Result<T> {
+    /// Makes this context current on the calling thread, and then runs `calls`.
+    pub(super) fn run<T>(self, calls: impl FnOnce() -> Result<T, CallError>) -> Result<T> {
         // SAFETY: the context is never released.
         let entered = unsafe { call!(driver::cuCtxSetCurrent(self.raw)) };
-        entered.and_then(|()| calls()).map_err(|fault| fault.on_gpu(self.id))
+        entered.and_then(|()| calls()).map_err(|call_error| call_error.on_gpu(self.id))
     }
 
     /// For `drop`: waits for all queued work, and then frees. A failure only leaks.
-    pub(super) fn release(self, free: impl FnOnce() -> Result<(), Fault>) {
+    pub(super) fn release(self, free: impl FnOnce() -> Result<(), CallError>) {
         if IS_STUCK.load(Ordering::Relaxed) {
             return;
         }
-        // SAFETY: it takes no arguments.
+        // SAFETY: the function takes no arguments.
         let wait = || unsafe { call!(driver::cuCtxSynchronize()) };
         if let Err(error) = self.run(|| wait().and_then(|()| free())) {
             tracing::debug!("not freed: {error}");
         }
     }
 
+    /// Declares the GPU stuck, so that nothing waits for it again, and returns the error to report.
     pub(super) fn give_up(self, cause: String) -> Error {
         IS_STUCK.store(true, Ordering::Relaxed);
         Error::Gpu { gpu: self.id, cause }
@@ -98,15 +104,16 @@ impl Context {
             let mut value = 0;
             // SAFETY: the only pointer is to a local.
             self.run(|| unsafe {
-                call!(driver::cuDeviceGetAttribute(&mut value, attribute, self.device))
+                call!(driver::cuDeviceGetAttribute(&mut value, attribute, self.device))?;
+                Ok(value)
             })
-            .map(|()| value)
         };
         Ok(10 * read(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
             + read(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
     }
 
-    /// Lets copies from `peer` bypass the host, where the hardware can. They work either way.
+    /// Lets copies from `peer` bypass the host, where the hardware allows it. Copies work either
+    /// way.
     pub fn link_to(self, peer: Self) -> Result<()> {
         const HARMLESS: [u32; 2] = [
             CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as u32,
@@ -122,7 +129,7 @@ impl Context {
                 return Ok(());
             }
             match call!(driver::cuCtxEnablePeerAccess(peer.raw, 0)) {
-                Err(Fault { status: Some(status), .. }) if HARMLESS.contains(&status) => Ok(()),
+                Err(CallError { status: Some(status), .. }) if HARMLESS.contains(&status) => Ok(()),
                 outcome => outcome,
             }
         })

@@ -1,11 +1,12 @@
-//! Convolutions of images that lie channel by channel, through cuDNN.
+//! Convolutions of channels-first images, through cuDNN.
 //!
-//! Only algorithms that repeat their bits can be named here. cuDNN's own choice includes some that
-//! add with atomics, and a timed choice differs from run to run.
+//! Only deterministic algorithms can be named here. cuDNN's own choice includes some that add with
+//! atomics, and a choice by timing differs from run to run.
 
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::ptr;
+use std::rc::Rc;
 
 use cudarc::cudnn::sys::cudnnConvolutionBwdDataAlgo_t::{self, *};
 use cudarc::cudnn::sys::cudnnConvolutionBwdFilterAlgo_t::{self, *};
@@ -18,47 +19,52 @@ use cudarc::cudnn::sys::{
     cudnnConvolutionDescriptor_t, cudnnFilterDescriptor_t, cudnnHandle_t, cudnnTensorDescriptor_t,
 };
 
-use super::library::Fault;
+use super::library::CallError;
 use super::versions::require_cudnn;
-use super::{Buffer, Context, Span, Stream, Sum};
+use super::{Accumulator, Buffer, Context, Span, Stream};
 use crate::error::{Error, Result};
 use crate::model::{Conv, Image};
+use crate::option_names::{BATCH_SIZE, SAVE_DIR};
 
-/// A method that needs more gives way to the plain product. Free memory never decides.
-const MOST_WORKSPACE: usize = 1 << 30;
-const UNSUPPORTED: &str = "cuDNN refuses the shape of one of the convolutions; use smaller pictures or \
-                           a lower --batch_size, with a new --save_dir";
+/// An algorithm that needs a larger workspace gives way to the implicit matrix product. The amount of
+/// free memory never decides, since it differs from run to run.
+const MAX_WORKSPACE: usize = 1 << 30;
 
+/// The deterministic families of cuDNN's convolution algorithms.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Method {
+pub enum ConvAlgorithm {
     /// An implicit matrix product, which takes all but extreme shapes.
     Product,
     Fourier,
     Winograd,
 }
 
+/// A cuDNN handle, which queues convolutions on one stream.
 pub struct Dnn {
     context: Context,
     raw: cudnnHandle_t,
     uses_tf32: bool,
-    /// In words, so that it may be as large as any other buffer.
+    /// The workspace, in 8-byte words, since a buffer's limit is on its number of elements.
     workspace: RefCell<Buffer<u64>>,
+    /// Keeps the stream alive for as long as the handle refers to it.
+    _stream: Rc<Stream>,
 }
 
-/// One layer at one size of batch.
+/// cuDNN's descriptors for one convolution layer at one batch size.
 pub struct Convolution {
     input: cudnnTensorDescriptor_t,
     output: cudnnTensorDescriptor_t,
     filters: cudnnFilterDescriptor_t,
     geometry: cudnnConvolutionDescriptor_t,
-    /// The values in the input, the filters and the output.
+    /// The number of values in the input, the filters and the output.
     lens: [usize; 3],
-    preferred: Method,
-    /// For each direction, once it has run: its method, and the bytes of its workspace.
-    plans: [Option<(Method, usize)>; 3],
+    preferred: ConvAlgorithm,
+    /// For the forward pass, the input's gradient and the filters' gradient: the algorithm and its
+    /// workspace's bytes, once it has run.
+    plans: [Option<(ConvAlgorithm, usize)>; 3],
 }
 
-impl Method {
+impl ConvAlgorithm {
     fn forward(self) -> cudnnConvolutionFwdAlgo_t {
         match self {
             Self::Product => CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM,
@@ -85,25 +91,31 @@ impl Method {
 }
 
 impl Dnn {
-    /// `stream` takes all of its work, and must outlive it.
-    pub fn new(stream: &Stream, uses_tf32: bool) -> Result<Self> {
+    /// Creates a handle that queues all its work on `stream`.
+    pub fn new(stream: &Rc<Stream>, uses_tf32: bool) -> Result<Self> {
         require_cudnn()?;
         let (context, mut raw) = (stream.context, ptr::null_mut());
         // SAFETY: the only pointer is to a local.
         context.run(|| unsafe { call!(cudnn::cudnnCreate(&mut raw)) })?;
-        let dnn = Self { context, raw, uses_tf32, workspace: Buffer::new(context).into() };
-        // SAFETY: both are alive.
+        let workspace = Buffer::new(context).into();
+        let dnn = Self { context, raw, uses_tf32, workspace, _stream: stream.clone() };
+        // SAFETY: the handle is alive, and `dnn` keeps the stream alive for as long as the handle.
         context.run(|| unsafe { call!(cudnn::cudnnSetStream(raw, stream.raw.cast())) })?;
         Ok(dnn)
     }
 
-    pub fn describe(&self, conv: &Conv, rows: usize, preferred: Method) -> Result<Convolution> {
+    pub fn describe(
+        &self,
+        conv: &Conv,
+        rows: usize,
+        preferred: ConvAlgorithm,
+    ) -> Result<Convolution> {
         let int = |size: usize| i32::try_from(size).unwrap_or(i32::MAX);
         let (size, padding) = (int(conv.size), int(conv.padding));
         let (stride, math) =
             (int(conv.stride), if self.uses_tf32 { CUDNN_DEFAULT_MATH } else { CUDNN_FMA_MATH });
         let filters = conv.to.channels * conv.from.channels * conv.size * conv.size;
-        let mut it = Convolution {
+        let mut layer = Convolution {
             input: ptr::null_mut(),
             output: ptr::null_mut(),
             filters: ptr::null_mut(),
@@ -115,18 +127,26 @@ impl Dnn {
         let (layout, float) = (CUDNN_TENSOR_NCHW, CUDNN_DATA_FLOAT);
         // SAFETY: each descriptor is made before it is set, and all else is passed by value.
         self.context.run(|| unsafe {
-            for (tensor, image) in [(&mut it.input, conv.from), (&mut it.output, conv.to)] {
+            for (tensor, image) in [(&mut layer.input, conv.from), (&mut layer.output, conv.to)] {
                 let Image { channels, height, width } = image;
                 let [n, c, h, w] = [rows, channels, height, width].map(int);
                 call!(cudnn::cudnnCreateTensorDescriptor(tensor))?;
                 call!(cudnn::cudnnSetTensor4dDescriptor(*tensor, layout, float, n, c, h, w))?;
             }
             let [k, c] = [conv.to.channels, conv.from.channels].map(int);
-            call!(cudnn::cudnnCreateFilterDescriptor(&mut it.filters))?;
-            call!(cudnn::cudnnSetFilter4dDescriptor(it.filters, float, layout, k, c, size, size))?;
-            call!(cudnn::cudnnCreateConvolutionDescriptor(&mut it.geometry))?;
+            call!(cudnn::cudnnCreateFilterDescriptor(&mut layer.filters))?;
+            call!(cudnn::cudnnSetFilter4dDescriptor(
+                layer.filters,
+                float,
+                layout,
+                k,
+                c,
+                size,
+                size
+            ))?;
+            call!(cudnn::cudnnCreateConvolutionDescriptor(&mut layer.geometry))?;
             call!(cudnn::cudnnSetConvolution2dDescriptor(
-                it.geometry,
+                layer.geometry,
                 padding,
                 padding,
                 stride,
@@ -136,34 +156,34 @@ impl Dnn {
                 CUDNN_CROSS_CORRELATION,
                 float
             ))?;
-            call!(cudnn::cudnnSetConvolutionMathType(it.geometry, math))
+            call!(cudnn::cudnnSetConvolutionMathType(layer.geometry, math))
         })?;
-        Ok(it)
+        Ok(layer)
     }
 
     pub fn forward(
         &self,
-        it: &mut Convolution,
+        layer: &mut Convolution,
         output: Span<'_, f32>,
         input: Span<'_, f32>,
         filters: Span<'_, f32>,
     ) -> Result<()> {
-        assert_eq!(it.lens, [input.len, filters.len, output.len]);
-        let (x, w, y, geometry) = (it.input, it.filters, it.output, it.geometry);
+        assert_eq!(layer.lens, [input.len, filters.len, output.len]);
+        let (x, w, y, geometry) = (layer.input, layer.filters, layer.output, layer.geometry);
         // SAFETY: the descriptors are set, and the pointer is to a local.
-        let measure = |method: Method, bytes: &mut usize| unsafe {
+        let measure = |algorithm: ConvAlgorithm, bytes: &mut usize| unsafe {
             call!(cudnn::cudnnGetConvolutionForwardWorkspaceSize(
                 self.raw,
                 x,
                 w,
                 geometry,
                 y,
-                method.forward(),
+                algorithm.forward(),
                 bytes
             ))
         };
         // SAFETY: the spans have the descriptors' sizes, and the workspace has `bytes`.
-        self.run(it, 0, measure, |method, workspace, bytes| unsafe {
+        self.run(layer, 0, measure, |algorithm, workspace, bytes| unsafe {
             call!(cudnn::cudnnConvolutionForward(
                 self.raw,
                 factor(true),
@@ -172,7 +192,7 @@ impl Dnn {
                 w,
                 filters.pointer(),
                 geometry,
-                method.forward(),
+                algorithm.forward(),
                 workspace,
                 bytes,
                 factor(false),
@@ -184,27 +204,27 @@ impl Dnn {
 
     pub fn back_to_input(
         &self,
-        it: &mut Convolution,
-        target: Sum<'_>,
+        layer: &mut Convolution,
+        target: Accumulator<'_>,
         gradient: Span<'_, f32>,
         filters: Span<'_, f32>,
     ) -> Result<()> {
-        assert_eq!(it.lens, [target.span.len, filters.len, gradient.len]);
-        let (x, w, y, geometry) = (it.input, it.filters, it.output, it.geometry);
+        assert_eq!(layer.lens, [target.span.len, filters.len, gradient.len]);
+        let (x, w, y, geometry) = (layer.input, layer.filters, layer.output, layer.geometry);
         // SAFETY: as in `forward`.
-        let measure = |method: Method, bytes: &mut usize| unsafe {
+        let measure = |algorithm: ConvAlgorithm, bytes: &mut usize| unsafe {
             call!(cudnn::cudnnGetConvolutionBackwardDataWorkspaceSize(
                 self.raw,
                 w,
                 y,
                 geometry,
                 x,
-                method.to_input(),
+                algorithm.to_input(),
                 bytes
             ))
         };
         // SAFETY: as in `forward`.
-        self.run(it, 1, measure, |method, workspace, bytes| unsafe {
+        self.run(layer, 1, measure, |algorithm, workspace, bytes| unsafe {
             call!(cudnn::cudnnConvolutionBackwardData(
                 self.raw,
                 factor(true),
@@ -213,7 +233,7 @@ impl Dnn {
                 y,
                 gradient.pointer(),
                 geometry,
-                method.to_input(),
+                algorithm.to_input(),
                 workspace,
                 bytes,
                 factor(target.adds),
@@ -225,27 +245,27 @@ impl Dnn {
 
     pub fn back_to_filters(
         &self,
-        it: &mut Convolution,
-        target: Sum<'_>,
+        layer: &mut Convolution,
+        target: Accumulator<'_>,
         gradient: Span<'_, f32>,
         input: Span<'_, f32>,
     ) -> Result<()> {
-        assert_eq!(it.lens, [input.len, target.span.len, gradient.len]);
-        let (x, w, y, geometry) = (it.input, it.filters, it.output, it.geometry);
+        assert_eq!(layer.lens, [input.len, target.span.len, gradient.len]);
+        let (x, w, y, geometry) = (layer.input, layer.filters, layer.output, layer.geometry);
         // SAFETY: as in `forward`.
-        let measure = |method: Method, bytes: &mut usize| unsafe {
+        let measure = |algorithm: ConvAlgorithm, bytes: &mut usize| unsafe {
             call!(cudnn::cudnnGetConvolutionBackwardFilterWorkspaceSize(
                 self.raw,
                 x,
                 y,
                 geometry,
                 w,
-                method.to_filters(),
+                algorithm.to_filters(),
                 bytes
             ))
         };
         // SAFETY: as in `forward`.
-        self.run(it, 2, measure, |method, workspace, bytes| unsafe {
+        self.run(layer, 2, measure, |algorithm, workspace, bytes| unsafe {
             call!(cudnn::cudnnConvolutionBackwardFilter(
                 self.raw,
                 factor(true),
@@ -254,7 +274,7 @@ impl Dnn {
                 y,
                 gradient.pointer(),
                 geometry,
-                method.to_filters(),
+                algorithm.to_filters(),
                 workspace,
                 bytes,
                 factor(target.adds),
@@ -264,49 +284,59 @@ impl Dnn {
         })
     }
 
-    /// cuDNN is told of exactly the workspace that it asked for. What else has run before, and so
-    /// how much there is, differs after a restart and must not steer it.
+    /// Runs one of the three directions. cuDNN is given exactly the workspace that it asked for.
+    /// The buffer may be larger, but its size depends on what ran before, which differs after a
+    /// restart and must not steer cuDNN.
     fn run(
         &self,
         convolution: &mut Convolution,
         direction: usize,
-        measure: impl Fn(Method, &mut usize) -> Result<(), Fault>,
-        convolve: impl FnOnce(Method, *mut c_void, usize) -> Result<(), Fault>,
+        measure: impl Fn(ConvAlgorithm, &mut usize) -> Result<(), CallError>,
+        convolve: impl FnOnce(ConvAlgorithm, *mut c_void, usize) -> Result<(), CallError>,
     ) -> Result<()> {
-        let (method, bytes) = match &mut convolution.plans[direction] {
+        let (algorithm, bytes) = match &mut convolution.plans[direction] {
             Some(plan) => *plan,
             none => *none.insert(self.attempt(|| plan(convolution.preferred, measure))?),
         };
         let mut workspace = self.workspace.borrow_mut();
         let workspace = workspace.take(bytes.div_ceil(size_of::<u64>()))?;
-        self.attempt(|| convolve(method, workspace.pointer(), bytes))
+        self.attempt(|| convolve(algorithm, workspace.pointer(), bytes))
     }
 
-    /// A shape that cuDNN refuses is no failure of the GPU: a restart would meet it again.
-    fn attempt<T>(&self, calls: impl FnOnce() -> Result<T, Fault>) -> Result<T> {
-        self.context.run(|| Ok(calls()))?.map_err(|fault| match fault.is_unsupported_case() {
-            true => Error::NoCuda { problem: UNSUPPORTED.to_owned() },
-            false => fault.on_gpu(self.context.id),
+    /// Runs `calls`. A shape that cuDNN refuses is reported as a usage error, not as a failure of
+    /// the GPU, since a restart would meet it again.
+    fn attempt<T>(&self, calls: impl FnOnce() -> Result<T, CallError>) -> Result<T> {
+        let outcome = self.context.run(|| Ok(calls()))?;
+        outcome.map_err(|call_error| {
+            if !call_error.is_unsupported_case() {
+                return call_error.on_gpu(self.context.id);
+            }
+            let problem = format!(
+                "cuDNN refuses the shape of one of the convolutions; use smaller pictures or \
+                 a lower {BATCH_SIZE}, with a new {SAVE_DIR}"
+            );
+            Error::NoCuda { problem }
         })
     }
 }
 
+/// Chooses the algorithm, and returns it with the bytes of its workspace.
 fn plan(
-    preferred: Method,
-    measure: impl Fn(Method, &mut usize) -> Result<(), Fault>,
-) -> Result<(Method, usize), Fault> {
+    preferred: ConvAlgorithm,
+    measure: impl Fn(ConvAlgorithm, &mut usize) -> Result<(), CallError>,
+) -> Result<(ConvAlgorithm, usize), CallError> {
     let mut bytes = 0;
     match measure(preferred, &mut bytes) {
-        Ok(()) if bytes <= MOST_WORKSPACE => Ok((preferred, bytes)),
+        Ok(()) if bytes <= MAX_WORKSPACE => Ok((preferred, bytes)),
         // These are cuDNN's ways to say "not supported".
-        Ok(()) | Err(Fault { status: Some(3000..4000), .. }) => {
-            measure(Method::Product, &mut bytes).map(|()| (Method::Product, bytes))
+        Ok(()) | Err(CallError { status: Some(3000..4000), .. }) => {
+            measure(ConvAlgorithm::Product, &mut bytes).map(|()| (ConvAlgorithm::Product, bytes))
         }
-        Err(fault) => Err(fault),
+        Err(call_error) => Err(call_error),
     }
 }
 
-/// One or zero, as cuDNN takes it.
+/// Returns a pointer to one or zero, as cuDNN takes its scaling factors.
 fn factor(is_one: bool) -> *const c_void {
     static FACTORS: [f32; 2] = [0.0, 1.0];
     ptr::from_ref(&FACTORS[usize::from(is_one)]).cast()
@@ -314,16 +344,17 @@ fn factor(is_one: bool) -> *const c_void {
 
 impl Drop for Dnn {
     fn drop(&mut self) {
-        // SAFETY: it came from `cudnnCreate`, and is destroyed only here.
+        // SAFETY: the handle came from `cudnnCreate`, and is destroyed only here.
         self.context.release(|| unsafe { call!(cudnn::cudnnDestroy(self.raw)) });
     }
 }
 
 impl Drop for Convolution {
     fn drop(&mut self) {
-        // SAFETY: each that is not null was made by `describe`. Queued work does not refer to them.
+        // SAFETY: each descriptor that is not null was made by `describe`. Queued work does not
+        // refer to descriptors.
         unsafe {
-            for tensor in [self.input, self.output].into_iter().filter(|it| !it.is_null()) {
+            for tensor in [self.input, self.output].into_iter().filter(|layer| !layer.is_null()) {
                 let _ = call!(cudnn::cudnnDestroyTensorDescriptor(tensor));
             }
             if !self.filters.is_null() {

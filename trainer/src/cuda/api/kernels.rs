@@ -9,7 +9,7 @@ use std::ptr;
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys::{CUfunction, CUmodule};
 
-use super::{Context, Span, Stream, Sum, compiler};
+use super::{Accumulator, Context, Span, Stream, compiler};
 use crate::error::Result;
 use crate::model::Activation;
 
@@ -31,7 +31,7 @@ pub struct Entry {
     pub weight: f32,
 }
 
-/// What a sample's output should be, and how much that counts.
+/// A sample's label and weight, as the loss kernels read them.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Label {
@@ -39,15 +39,16 @@ pub struct Label {
     pub weight: f32,
 }
 
-/// Of some logits: the largest, and the sum of `exp(logit − largest)`.
+/// A partial softmax over some logits: the largest logit, and the sum of `exp(logit − largest)`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Moment {
+pub struct SoftmaxPartial {
     largest: f64,
     sum: f64,
 }
 
-/// What a kernel can be given: up to two words, of which the driver takes as many bytes as it has.
+/// A value that can be passed to a kernel. It is encoded in two words, of which the driver reads as
+/// many bytes as the kernel's parameter has.
 trait Argument: Copy {
     fn words(self) -> [u64; 2];
 }
@@ -60,7 +61,7 @@ impl<T: Copy> Argument for Span<'_, T> {
     }
 }
 
-impl Argument for Sum<'_> {
+impl Argument for Accumulator<'_> {
     fn words(self) -> [u64; 2] {
         [self.span.address, self.adds.into()]
     }
@@ -72,7 +73,8 @@ impl Argument for u32 {
     }
 }
 
-/// A size. One beyond any buffer's, such as a huge stride, means the same as the largest.
+/// A size is capped at `i32::MAX`. A larger one, such as a huge stride, is beyond every buffer and
+/// means the same.
 impl Argument for usize {
     fn words(self) -> [u64; 2] {
         (self.min(i32::MAX as usize) as u32).words()
@@ -106,7 +108,7 @@ macro_rules! typed {
     (rust [const Item]) => { Span<'_, u64> };
     (rust [const $element:ident]) => { Span<'_, $element> };
     (rust [$element:ident]) => { Span<'_, $element> };
-    (rust Sum) => { Sum<'_> };
+    (rust Accumulator) => { Accumulator<'_> };
     (rust $scalar:ident) => { $scalar };
     (cuda [$($element:ident)+]) => { concat!(stringify!($($element)+), "*") };
     (cuda usize) => { "unsigned" };
@@ -115,10 +117,12 @@ macro_rules! typed {
     (cuda $other:ident) => { stringify!($other) };
 }
 
+/// Declares a method of [`Kernels`] and a CUDA prototype for each kernel.
 macro_rules! kernels {
     ($($name:ident($($argument:ident: $type:tt),*);)*) => {
+        /// Identifies a kernel. The discriminant is the kernel's index in `NAMES`.
         #[allow(non_camel_case_types)]
-        enum Name { $($name),* }
+        enum KernelName { $($name),* }
 
         const NAMES: &[&str] = &[$(stringify!($name)),*];
         const PROTOTYPES: &str = concat!($(
@@ -128,45 +132,46 @@ macro_rules! kernels {
         #[allow(clippy::too_many_arguments)]
         impl Kernels<'_> {$(
             pub fn $name(self, threads: usize, $($argument: typed!(rust $type)),*) -> Result<()> {
-                self.launch(Name::$name, threads, [threads.words(), $($argument.words()),*])
+                self.launch(KernelName::$name, threads, [threads.words(), $($argument.words()),*])
             }
         )*}
     };
 }
 
 kernels! {
-    scale(target: Sum, source: [const float], factor: f32);
+    scale(target: Accumulator, source: [const float], factor: f32);
     activate(output: [float], input: [const float], bias: [const float], channels: usize, pixels: usize, function: Activation);
-    activate_back(target: Sum, gradient: [const float], output: [const float], function: Activation);
+    activate_back(target: Accumulator, gradient: [const float], output: [const float], function: Activation);
     bias_back(sums: [float], gradient: [float], output: [const float], rows: usize, chunk: usize, channels: usize, pixels: usize, function: Activation);
-    add_rows(target: Sum, source: [const float], rows: usize, chunk: usize, width: usize);
-    dropout(target: Sum, source: [const float], key_low: u32, key_high: u32, threshold: u32, kept: f32, first: u32, channels: usize, pixels: usize);
-    copy_columns(target: Sum, target_width: usize, target_column: usize, source: [const float], source_width: usize, source_column: usize, width: usize);
+    add_rows(target: Accumulator, source: [const float], rows: usize, chunk: usize, width: usize);
+    dropout(target: Accumulator, source: [const float], key_low: u32, key_high: u32, threshold: u32, keep_scale: f32, first: u32, channels: usize, pixels: usize);
+    copy_columns(target: Accumulator, target_width: usize, target_column: usize, source: [const float], source_width: usize, source_column: usize, width: usize);
     pick_columns(output: [float], source: [const float], source_width: usize, columns: [const unsigned], width: usize);
 
-    max_pool(output: [float], winners: [unsigned], input: [const float], height: usize, width: usize, pooled_height: usize, pooled_width: usize, size: usize, stride: usize);
-    max_pool_back(target: Sum, gradient: [const float], winners: [const unsigned], height: usize, width: usize, pooled_height: usize, pooled_width: usize, size: usize, stride: usize);
+    max_pool(output: [float], argmax: [unsigned], input: [const float], height: usize, width: usize, pooled_height: usize, pooled_width: usize, size: usize, stride: usize);
+    max_pool_back(target: Accumulator, gradient: [const float], argmax: [const unsigned], height: usize, width: usize, pooled_height: usize, pooled_width: usize, size: usize, stride: usize);
     lrn(output: [float], input: [const float], channels: usize, pixels: usize, reach: usize, weight: f32, beta: f32);
     lrn_split(shares: [float], gradient: [float], input: [const float], channels: usize, pixels: usize, reach: usize, weight: f32, beta: f32);
-    lrn_back(target: Sum, direct: [const float], shares: [const float], input: [const float], channels: usize, pixels: usize, reach: usize, weight: f32);
+    lrn_back(target: Accumulator, direct: [const float], shares: [const float], input: [const float], channels: usize, pixels: usize, reach: usize, weight: f32);
 
     squared_error(gradient: [float], losses: [double], outputs: [const float], labels: [const Label]);
     logistic(gradient: [float], losses: [double], logits: [const float], labels: [const Label]);
-    softmax_lanes(moments: [Moment], logits: [const float], classes: usize, lanes: usize);
-    softmax_rows(normalizers: [double], losses: [double], moments: [const Moment], logits: [const float], labels: [const Label], classes: usize, lanes: usize);
+    softmax_lanes(partials: [SoftmaxPartial], logits: [const float], classes: usize, lanes: usize);
+    softmax_rows(normalizers: [double], losses: [double], partials: [const SoftmaxPartial], logits: [const float], labels: [const Label], classes: usize, lanes: usize);
     softmax_back(gradient: [float], normalizers: [const double], logits: [const float], labels: [const Label], classes: usize);
 
-    sparse_product(target: Sum, starts: [const unsigned], entries: [const Entry], source: [const float], width: usize);
+    sparse_product(target: Accumulator, starts: [const unsigned], entries: [const Entry], source: [const float], width: usize);
     max_of_runs(output: [float], starts: [const unsigned], input: [const float], width: usize);
-    max_of_runs_back(target: Sum, gradient: [const float], output: [const float], starts: [const unsigned], input: [const float], width: usize);
+    max_of_runs_back(target: Accumulator, gradient: [const float], output: [const float], starts: [const unsigned], input: [const float], width: usize);
 
     dot_rows(output: [float], left: [const float], right: [const float], width: usize, factor: f32);
     inverse_lengths(output: [float], input: [const float], width: usize, least: f32);
-    scale_rows(target: Sum, source: [const float], factors: [const float], width: usize, factor: f32);
-    normalize_back(target: Sum, gradient: [const float], units: [const float], alongs: [const float], inverses: [const float], width: usize);
-    correct_pairs(logits: [float], items: [const Item], corrections: [const float], first_row: usize, columns: usize, ruled_out: f32);
+    scale_rows(target: Accumulator, source: [const float], factors: [const float], width: usize, factor: f32);
+    normalize_back(target: Accumulator, gradient: [const float], units: [const float], projections: [const float], inverses: [const float], width: usize);
+    correct_pairs(logits: [float], items: [const Item], corrections: [const float], first_row: usize, columns: usize, masked_logit: f32);
 }
 
+/// Returns the CUDA source of all the kernels.
 pub fn source() -> String {
     [PRELUDE, PROTOTYPES].into_iter().chain(DEFINITIONS).collect()
 }
@@ -178,7 +183,7 @@ pub struct Module {
     functions: Vec<CUfunction>,
 }
 
-/// Queues kernels on a stream. The first argument of each is its number of threads.
+/// Queues kernels on a stream. The first argument of each method is the kernel's number of threads.
 #[derive(Clone, Copy)]
 pub struct Kernels<'a> {
     module: &'a Module,
@@ -211,7 +216,7 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        // SAFETY: it came from `cuModuleLoadData`, and none of its kernels is running.
+        // SAFETY: the module came from `cuModuleLoadData`, and none of its kernels is running.
         self.context.release(|| unsafe { call!(driver::cuModuleUnload(self.raw)) });
     }
 }
@@ -219,7 +224,7 @@ impl Drop for Module {
 impl Kernels<'_> {
     fn launch<const N: usize>(
         self,
-        name: Name,
+        name: KernelName,
         threads: usize,
         mut words: [[u64; 2]; N],
     ) -> Result<()> {

@@ -1,21 +1,25 @@
-//! Finds NVIDIA's libraries, and words their failures. cudarc would panic on a missing one.
+//! Finds NVIDIA's libraries, and turns their failures into errors. cudarc would panic on a missing
+//! library.
 
 use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 
 use crate::error::{Error, Result};
+use crate::option_names::USE_GPU;
 
+/// One of NVIDIA's libraries: its name in messages, and what its status codes mean.
 pub struct Library {
     name: &'static str,
-    remedy: &'static str,
-    /// Its status for a lack of memory.
+    /// Says what the user can do if the library is missing or does not work.
+    remedy: fn() -> String,
+    /// The status code for a lack of memory.
     no_memory: u32,
-    /// Its statuses for an installation that is incomplete, or does not suit the GPU.
+    /// The status codes for an installation that is incomplete, or does not suit the GPU.
     unfit: &'static [u32],
 }
 
-/// A call that failed.
-pub struct Fault {
+/// A failed call into one of NVIDIA's libraries.
+pub struct CallError {
     library: &'static Library,
     function: &'static str,
     /// `None` if the library has no such function.
@@ -23,15 +27,15 @@ pub struct Fault {
     text: String,
 }
 
-impl Fault {
+impl CallError {
     pub fn missing(library: &'static Library, function: &'static str) -> Self {
         Self { library, function, status: None, text: "it is too old".to_owned() }
     }
 
-    /// For a call that a working installation never refuses.
+    /// Converts the failure of a call that a working installation never refuses.
     pub fn in_setup(self) -> Error {
         let Self { library: Library { name, remedy, .. }, function, text, .. } = self;
-        Error::NoCuda { problem: format!("{name} cannot do {function}: {text}; {remedy}") }
+        Error::NoCuda { problem: format!("{name} cannot do {function}: {text}; {}", remedy()) }
     }
 
     /// Whether cuDNN has no way to do what it was asked, in an installation that is sound.
@@ -39,6 +43,7 @@ impl Fault {
         matches!(self.status, Some(status @ 3000..4000) if !self.library.unfit.contains(&status))
     }
 
+    /// Converts the failure of a call that was made for the GPU `gpu`.
     pub fn on_gpu(self, gpu: u32) -> Error {
         match self.status {
             None => self.in_setup(),
@@ -51,6 +56,7 @@ impl Fault {
     }
 }
 
+/// Declares the module that loads one library, looks up its functions and describes its statuses.
 macro_rules! library {
     ($module:ident, $library:expr, $describer:ident, |$status:ident: $type:ident| $describe:expr) => {
         pub mod $module {
@@ -67,9 +73,11 @@ macro_rules! library {
             }
 
             pub fn require() -> Result<()> {
+                if is_present() {
+                    return Ok(());
+                }
                 let Library { name, remedy, .. } = LIBRARY;
-                let problem = || format!("{name} cannot be loaded; {remedy}");
-                is_present().then_some(()).ok_or_else(|| Error::NoCuda { problem: problem() })
+                Err(Error::NoCuda { problem: format!("{name} cannot be loaded; {}", remedy()) })
             }
 
             pub fn has(function: &str) -> bool {
@@ -77,14 +85,14 @@ macro_rules! library {
                 is_present() && unsafe { sys::culib().get::<*const ()>(function).is_ok() }
             }
 
-            pub fn fault(function: &'static str, $status: sys::$type) -> Fault {
+            pub fn call_error(function: &'static str, $status: sys::$type) -> CallError {
                 let text = has(stringify!($describer)).then(|| {
                     // SAFETY: the function is there, takes any status, and gives null or a static string.
                     unsafe { owned($describe) }
                 });
                 let code = $status as u32;
                 let text = format!("{} ({code})", text.flatten().as_deref().unwrap_or("error"));
-                Fault { library: &LIBRARY, function, status: Some(code), text }
+                CallError { library: &LIBRARY, function, status: Some(code), text }
             }
         }
     };
@@ -93,7 +101,7 @@ macro_rules! library {
 /// # Safety
 /// `text` is null, or a C string.
 unsafe fn owned(text: *const c_char) -> Option<String> {
-    // SAFETY: the caller's.
+    // SAFETY: the caller promises that a pointer that is not null is a C string.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
 
@@ -101,9 +109,11 @@ library!(
     driver,
     Library {
         name: "the NVIDIA driver (libcuda.so)",
-        remedy: "see that nvidia-smi works here and shows CUDA 12 or later, or give --use_gpu=0",
+        remedy: || format!(
+            "see that nvidia-smi works here and shows CUDA 12 or later, or give {USE_GPU}=0"
+        ),
         no_memory: 2,
-        // It cannot load the kernels, as machine code or as PTX.
+        // The driver cannot load the kernels, as machine code or as PTX.
         unfit: &[200, 209, 218, 221, 222, 223],
     },
     cuGetErrorString,
@@ -117,7 +127,7 @@ library!(
     nvrtc,
     Library {
         name: "NVRTC (libnvrtc.so)",
-        remedy: "install it from CUDA 12 or 13, and put its folder in LD_LIBRARY_PATH",
+        remedy: || "install it from CUDA 12 or 13, and put its folder in LD_LIBRARY_PATH".into(),
         no_memory: 1,
         unfit: &[],
     },
@@ -128,7 +138,7 @@ library!(
     cublas,
     Library {
         name: "cuBLAS (libcublas.so)",
-        remedy: "install it from CUDA 12 or 13, and put its folder in LD_LIBRARY_PATH",
+        remedy: || "install it from CUDA 12 or 13, and put its folder in LD_LIBRARY_PATH".into(),
         no_memory: 3,
         unfit: &[8],
     },
@@ -139,9 +149,10 @@ library!(
     cudnn,
     Library {
         name: "cuDNN (libcudnn.so)",
-        remedy: "convolutions need cuDNN 9, so install it and put its folder in LD_LIBRARY_PATH",
+        remedy: || "convolutions need cuDNN 9, so install it and put its folder in LD_LIBRARY_PATH"
+            .into(),
         no_memory: 4004,
-        // One of its parts, the driver or the GPU is missing or of another version.
+        // A part of cuDNN, the driver or the GPU is missing or of another version.
         unfit: &[1002, 1008, 3005, 3006, 3007, 3008, 3009],
     },
     cudnnGetErrorString,
@@ -171,8 +182,9 @@ mod tests {
             (&cudnn::LIBRARY, CUDNN_STATUS_NOT_SUPPORTED_ARCH_MISMATCH as u32, Usage),
             (&cudnn::LIBRARY, CUDNN_STATUS_EXECUTION_FAILED as u32, Transient),
         ] {
-            let fault = Fault { library, function: "", status: Some(status), text: String::new() };
-            assert_eq!(fault.on_gpu(0).severity(), severity, "{} {status}", library.name);
+            let call_error =
+                CallError { library, function: "", status: Some(status), text: String::new() };
+            assert_eq!(call_error.on_gpu(0).severity(), severity, "{} {status}", library.name);
         }
     }
 }

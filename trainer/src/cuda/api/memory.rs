@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 /// Kernels, cuBLAS and cuDNN count values in 32 bits.
 const MAX_LEN: usize = i32::MAX as usize;
 
-/// Its memory only grows, so a steady job allocates none.
+/// A reusable array in a GPU's memory. Its memory only grows, so a steady job allocates none.
 pub struct Buffer<T> {
     context: Context,
     address: u64,
@@ -18,7 +18,7 @@ pub struct Buffer<T> {
     values: PhantomData<T>,
 }
 
-/// Part of a buffer. An empty one is a null pointer to a kernel.
+/// A borrowed slice of a [`Buffer`]. A kernel receives an empty span as a null pointer.
 #[derive(Clone, Copy, Default)]
 pub struct Span<'a, T> {
     pub(super) address: u64,
@@ -26,14 +26,15 @@ pub struct Span<'a, T> {
     buffer: PhantomData<&'a Buffer<T>>,
 }
 
-/// Where a result goes: in place of what is there, or added to it.
+/// The output of a kernel or a library call, which the result either overwrites or is added to.
 #[derive(Clone, Copy)]
-pub struct Sum<'a> {
+pub struct Accumulator<'a> {
     pub span: Span<'a, f32>,
     pub adds: bool,
 }
 
-/// Exact at first, as most sizes never change. One that has grown will vary, and gets room to.
+/// Chooses a buffer's new capacity. The first is exact, as most sizes never change. A buffer that
+/// has grown once will keep varying, and gets half as much again.
 pub(super) fn grown(capacity: usize, needed: usize) -> usize {
     if capacity == 0 { needed } else { needed + needed / 2 }
 }
@@ -43,7 +44,7 @@ impl<T> Buffer<T> {
         Self { context, address: 0, capacity: 0, len: 0, values: PhantomData }
     }
 
-    /// Changes the length. The values are undefined afterwards.
+    /// Sets the length, and returns the values. They are undefined if the buffer has grown.
     pub fn take(&mut self, len: usize) -> Result<Span<'_, T>> {
         if len > MAX_LEN {
             let need = format!("{len} values in one piece, where the limit is 2^31");
@@ -84,7 +85,8 @@ fn allocate(context: Context, bytes: usize) -> Result<u64> {
 impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
         if self.capacity > 0 {
-            // SAFETY: it came from `cuMemAlloc`, no span of it is left, and the GPU is idle.
+            // SAFETY: the address came from `cuMemAlloc`, no span of the buffer is left, and the
+            // GPU is idle.
             self.context.release(|| unsafe { call!(driver::cuMemFree_v2(self.address)) });
         }
     }
@@ -109,18 +111,18 @@ impl<T> Span<'_, T> {
         self.len * size_of::<T>()
     }
 
-    /// As cuBLAS and cuDNN take it.
+    /// Returns the device address as the pointer that cuBLAS and cuDNN take.
     pub(super) fn pointer<U>(&self) -> *mut U {
         std::ptr::without_provenance_mut(self.address as usize)
     }
 }
 
 impl<'a> Span<'a, f32> {
-    pub fn overwritten(self) -> Sum<'a> {
-        Sum { span: self, adds: false }
+    pub fn overwritten(self) -> Accumulator<'a> {
+        Accumulator { span: self, adds: false }
     }
 
-    pub fn added_to(self) -> Sum<'a> {
-        Sum { span: self, adds: true }
+    pub fn added_to(self) -> Accumulator<'a> {
+        Accumulator { span: self, adds: true }
     }
 }

@@ -6,46 +6,46 @@
 
 #![allow(unsafe_code)]
 
-/// Calls a function of one of the libraries, and gives a `Result<(), Fault>`.
+/// Calls a function of one of the libraries, and gives a `Result<(), CallError>`.
 macro_rules! call {
     ($library:ident :: $function:ident ($($argument:expr),* $(,)?)) => {{
-        use $crate::cuda::api::library::{self, Fault};
+        use $crate::cuda::api::library::{self, CallError};
         static IS_THERE: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
         let function = stringify!($function);
         if *IS_THERE.get_or_init(|| library::$library::has(function)) {
             let status = cudarc::$library::sys::$function($($argument),*);
             match status as u32 {
                 0 => Ok(()),
-                _ => Err(library::$library::fault(function, status)),
+                _ => Err(library::$library::call_error(function, status)),
             }
         } else {
-            Err(Fault::missing(&library::$library::LIBRARY, function))
+            Err(CallError::missing(&library::$library::LIBRARY, function))
         }
     }};
 }
 
+mod async_copy;
 mod blas;
 mod compiler;
 mod context;
 mod dnn;
 mod kernels;
-mod lane;
 mod library;
 mod memory;
 mod pinned;
 mod stream;
 mod versions;
 
+pub(super) use self::async_copy::AsyncCopy;
 pub(super) use self::blas::{Blas, Matrix};
 #[cfg(test)]
-pub(super) use self::compiler::{Target, architectures, compile};
+pub(super) use self::compiler::{CompileTarget, architectures, compile};
 pub(super) use self::context::Context;
-pub(super) use self::dnn::{Convolution, Dnn, Method};
+pub(super) use self::dnn::{ConvAlgorithm, Convolution, Dnn};
 #[cfg(test)]
 pub(super) use self::kernels::source;
-pub(super) use self::kernels::{Entry, Kernels, Label, Module, Moment};
-pub(super) use self::lane::Lane;
-pub(super) use self::memory::{Buffer, Span, Sum};
+pub(super) use self::kernels::{Entry, Kernels, Label, Module, SoftmaxPartial};
+pub(super) use self::memory::{Accumulator, Buffer, Span};
 pub(super) use self::stream::Stream;
 pub(super) use self::versions::require_nvrtc_and_cublas;
 

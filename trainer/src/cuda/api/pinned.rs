@@ -10,22 +10,23 @@ use super::memory::grown;
 use super::{Context, allocations};
 use crate::error::{Error, Result};
 
-/// A smaller buffer is copied sooner than pinned, and its block may share pages with others.
-pub(super) const WORTH_PINNING: usize = 256 << 10;
+/// A smaller buffer is faster to copy than to pin, and its block may share pages with other blocks.
+pub(super) const MIN_PINNED_BYTES: usize = 256 << 10;
 
-/// Memory that values pass through. It only grows.
-pub(super) struct Staging {
+/// Pinned host memory that values pass through on their way to or from a GPU. It only grows.
+pub(super) struct StagingMemory {
     context: Context,
     start: *mut c_void,
     capacity: usize,
 }
 
-impl Staging {
+impl StagingMemory {
     pub fn new(context: Context) -> Self {
         Self { context, start: ptr::null_mut(), capacity: 0 }
     }
 
-    /// The start of at least so many bytes, on a page's boundary. They are kept unless it grows.
+    /// Returns the start of at least `bytes` bytes, on a page boundary. The content is kept unless
+    /// the memory grows.
     pub fn reserve(&mut self, bytes: usize) -> Result<*mut c_void> {
         if bytes > self.capacity {
             let (capacity, mut start) = (grown(self.capacity, bytes), ptr::null_mut());
@@ -48,31 +49,34 @@ impl Staging {
     }
 }
 
-impl Drop for Staging {
+impl Drop for StagingMemory {
     fn drop(&mut self) {
         if self.capacity > 0 {
-            // SAFETY: it came from `cuMemHostAlloc`, and the GPU that used it is idle.
+            // SAFETY: the memory came from `cuMemHostAlloc`, and the GPU that used it is idle.
             self.context.release(|| unsafe { call!(driver::cuMemFreeHost(self.start)) });
         }
     }
 }
 
-/// Says whether a pooled block is pinned, for every GPU. The block keeps it until it is freed.
+/// The result of pinning a pooled block for every GPU. The block keeps this attachment until the
+/// block is freed.
 #[derive(Clone)]
 pub(super) struct Pinning(Option<Arc<Registration>>);
 
+/// A pinned block's registration with the driver, which dropping undoes.
 struct Registration {
     context: Context,
     start: usize,
 }
 
 impl Pinning {
-    /// For `Buf::attachment`. A block that cannot be pinned is staged, which changes only the speed.
+    /// Pins `block`, for `Buf::attachment`. A block that cannot be pinned is copied through staging
+    /// memory, which changes only the speed.
     pub fn new(context: Context, block: NonNull<[u8]>) -> Self {
         static WARNING: Once = Once::new();
         let start = block.as_ptr().cast::<c_void>();
         allocations::count();
-        // SAFETY: the block is mapped, and drops this before it is unmapped.
+        // SAFETY: the block is mapped, and drops its attachments before it is unmapped.
         let outcome = context.run(|| unsafe {
             call!(driver::cuMemHostRegister_v2(start, block.len(), CU_MEMHOSTREGISTER_PORTABLE))
         });
@@ -85,7 +89,7 @@ impl Pinning {
         Self(outcome.ok().map(|()| Arc::new(Registration { context, start })))
     }
 
-    pub fn holds(&self) -> bool {
+    pub fn is_pinned(&self) -> bool {
         self.0.is_some()
     }
 }
@@ -93,7 +97,8 @@ impl Pinning {
 impl Drop for Registration {
     fn drop(&mut self) {
         let start = ptr::with_exposed_provenance_mut(self.start);
-        // SAFETY: it was registered. A lane holds on to the block during a copy, so none is running.
+        // SAFETY: the block was registered. An `AsyncCopy` holds the block during a copy, so no
+        // copy is running.
         self.context.release(|| unsafe { call!(driver::cuMemHostUnregister(start)) });
     }
 }

@@ -1,26 +1,29 @@
-//! Queues of work on a GPU, and the marks in them that can be waited for.
+//! CUDA streams, which are queues of work on a GPU, and the events in them that can be waited for.
 
 use std::ptr;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
 
-use super::library::Fault;
+use super::library::CallError;
 use super::{Context, Span};
 use crate::error::Result;
 
 /// No step takes this long on a GPU that works.
-const PATIENCE: Duration = Duration::from_secs(600);
-/// Up to here a wait only yields, since a sleep lasts longer than most of them.
+const TIMEOUT: Duration = Duration::from_secs(600);
+/// A wait only yields for this long, since a sleep would last longer than most waits.
 const BUSY_WAIT: Duration = Duration::from_millis(20);
-const NAP: Duration = Duration::from_micros(100);
+const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
+/// A CUDA stream: a queue of work that one GPU runs in order.
 pub struct Stream {
     pub context: Context,
     pub(super) raw: CUstream,
+    /// An event that is recorded at the stream's end whenever something must wait for the stream.
     end: Event,
 }
 
+/// A CUDA event: a point in a stream that the host or another stream can wait for.
 pub(super) struct Event {
     context: Context,
     raw: CUevent,
@@ -42,10 +45,11 @@ impl Stream {
     }
 
     pub(super) fn await_event(&self, event: &Event) -> Result<()> {
-        // SAFETY: both are alive, and may belong to different contexts.
+        // SAFETY: the stream and the event are alive. They may belong to different contexts.
         self.context.run(|| unsafe { call!(driver::cuStreamWaitEvent(self.raw, event.raw, 0)) })
     }
 
+    /// Waits until all the queued work is done.
     pub fn finish(&self) -> Result<()> {
         self.end.record(self)?;
         self.end.wait()
@@ -61,7 +65,8 @@ impl Stream {
         })
     }
 
-    /// Copies what `owner`, a stream of any GPU, will have left in `source`.
+    /// Queues a copy from `source` to `target`, after the work so far of `owner`, which may be a
+    /// stream of any GPU.
     pub fn fetch(&self, target: Span<'_, f32>, owner: &Self, source: Span<'_, f32>) -> Result<()> {
         assert_eq!(target.len, source.len);
         if target.is_empty() {
@@ -83,7 +88,7 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // SAFETY: it came from `cuStreamCreate`, and is destroyed only here.
+        // SAFETY: the stream came from `cuStreamCreate`, and is destroyed only here.
         self.context.release(|| unsafe { call!(driver::cuStreamDestroy_v2(self.raw)) });
     }
 }
@@ -96,28 +101,31 @@ impl Event {
         Ok(Self { context, raw })
     }
 
-    /// Moves the mark to the end of `stream`. Those that wait for it already keep the old one.
+    /// Moves the event to the end of `stream`. A stream that already waits for the event still
+    /// waits for the earlier point.
     pub fn record(&self, stream: &Stream) -> Result<()> {
-        // SAFETY: both are alive.
+        // SAFETY: the event and the stream are alive.
         self.context.run(|| unsafe { call!(driver::cuEventRecord(self.raw, stream.raw)) })
     }
 
-    /// Polls, since CUDA's own wait has no deadline.
+    /// Waits for the event by polling, since CUDA's own wait has no deadline.
     pub fn wait(&self) -> Result<()> {
         const NOT_READY: u32 = CUresult::CUDA_ERROR_NOT_READY as u32;
         // SAFETY: the event is alive.
         let is_done = || match unsafe { call!(driver::cuEventQuery(self.raw)) } {
-            Err(Fault { status: Some(NOT_READY), .. }) => Ok(false),
+            Err(CallError { status: Some(NOT_READY), .. }) => Ok(false),
             outcome => outcome.map(|()| true),
         };
         let start = Instant::now();
         while !self.context.run(is_done)? {
-            match start.elapsed() {
-                waited if waited > PATIENCE || Context::is_stuck() => {
-                    return Err(self.context.give_up(format!("no answer for {PATIENCE:?}")));
-                }
-                waited if waited > BUSY_WAIT => std::thread::sleep(NAP),
-                _ => std::thread::yield_now(),
+            let waited = start.elapsed();
+            if waited > TIMEOUT || Context::is_stuck() {
+                return Err(self.context.give_up(format!("no answer for {TIMEOUT:?}")));
+            }
+            if waited > BUSY_WAIT {
+                std::thread::sleep(POLL_INTERVAL);
+            } else {
+                std::thread::yield_now();
             }
         }
         Ok(())
@@ -126,7 +134,7 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: it came from `cuEventCreate`, and is destroyed only here.
+        // SAFETY: the event came from `cuEventCreate`, and is destroyed only here.
         self.context.release(|| unsafe { call!(driver::cuEventDestroy_v2(self.raw)) });
     }
 }

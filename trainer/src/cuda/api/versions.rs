@@ -5,24 +5,26 @@
 
 use cudarc::{cublas, cudnn};
 
-use super::library::{self, Fault};
+use super::library::{self, CallError};
 use crate::error::{Error, Result};
 
-/// Earlier ones number their statuses in another way, which cudarc's enum cannot hold.
+/// The major version of cuDNN. Earlier versions number their statuses in another way, which
+/// cudarc's enum cannot hold.
 const CUDNN: i32 = 9;
 
-/// For the libraries that every model needs.
+/// Checks the two libraries that every model needs.
 pub fn require_nvrtc_and_cublas() -> Result<()> {
     let (mut major, mut minor) = (0, 0);
     library::nvrtc::require()?;
     // SAFETY: the pointers are to locals.
-    unsafe { call!(nvrtc::nvrtcVersion(&mut major, &mut minor)) }.map_err(Fault::in_setup)?;
+    unsafe { call!(nvrtc::nvrtcVersion(&mut major, &mut minor)) }.map_err(CallError::in_setup)?;
     check_fit("NVRTC (libnvrtc.so)", major, driver_cuda()?)?;
 
     library::cublas::require()?;
     let property = cublas::sys::libraryPropertyType::MAJOR_VERSION;
     // SAFETY: the only pointer is to a local.
-    unsafe { call!(cublas::cublasGetProperty(property, &mut major)) }.map_err(Fault::in_setup)?;
+    unsafe { call!(cublas::cublasGetProperty(property, &mut major)) }
+        .map_err(CallError::in_setup)?;
     check_fit("cuBLAS (libcublas.so)", major, driver_cuda()?)
 }
 
@@ -30,7 +32,7 @@ pub(super) fn require_cudnn() -> Result<()> {
     library::cudnn::require()?;
     let (property, mut major) = (cudnn::sys::libraryPropertyType::MAJOR_VERSION, 0);
     // SAFETY: the only pointer is to a local.
-    unsafe { call!(cudnn::cudnnGetProperty(property, &mut major)) }.map_err(Fault::in_setup)?;
+    unsafe { call!(cudnn::cudnnGetProperty(property, &mut major)) }.map_err(CallError::in_setup)?;
     if major != CUDNN {
         let problem = format!(
             "libcudnn.so is cuDNN {major}; install cuDNN {CUDNN}, and let no other be found"
@@ -39,18 +41,18 @@ pub(super) fn require_cudnn() -> Result<()> {
     }
     let function = "cudnnGetCudartVersion";
     if !library::cudnn::has(function) {
-        return Err(Fault::missing(&library::cudnn::LIBRARY, function).in_setup());
+        return Err(CallError::missing(&library::cudnn::LIBRARY, function).in_setup());
     }
     // SAFETY: the function is there, and takes no arguments.
     let version = unsafe { cudnn::sys::cudnnGetCudartVersion() };
     check_fit("cuDNN (libcudnn.so)", (version / 1000) as i32, driver_cuda()?)
 }
 
-/// The latest major version that the driver runs.
+/// Returns the latest major version of CUDA that the driver runs.
 fn driver_cuda() -> Result<i32> {
     let mut version = 0;
     // SAFETY: the only pointer is to a local.
-    unsafe { call!(driver::cuDriverGetVersion(&mut version)) }.map_err(Fault::in_setup)?;
+    unsafe { call!(driver::cuDriverGetVersion(&mut version)) }.map_err(CallError::in_setup)?;
     Ok(version / 1000)
 }
 

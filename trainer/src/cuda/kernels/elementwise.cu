@@ -1,4 +1,4 @@
-// Activations, biases, dropout, and moving values about. A vector is an image of one pixel.
+// Activations, biases, dropout and copies. A vector counts as an image of one pixel.
 
 __device__ inline float apply(Activation function, float x) {
     switch (function) {
@@ -9,7 +9,7 @@ __device__ inline float apply(Activation function, float x) {
     }
 }
 
-// In terms of the output.
+// The activation's derivative, in terms of its output y.
 __device__ inline float slope(Activation function, float y) {
     switch (function) {
         case Activation::relu: return y > 0.0f ? 1.0f : 0.0f;
@@ -19,19 +19,19 @@ __device__ inline float slope(Activation function, float y) {
     }
 }
 
-KERNEL scale(unsigned threads, Sum target, const float* source, float factor) {
+KERNEL scale(unsigned threads, Accumulator target, const float* source, float factor) {
     THREAD(i);
     target.put(i, factor * source[i]);
 }
 
-// The input may be the output, and the bias may be null.
+// Adds the bias and applies the activation. The input may be the output, and the bias may be null.
 KERNEL activate(unsigned threads, float* output, const float* input, const float* bias,
                 unsigned channels, unsigned pixels, Activation function) {
     THREAD(i);
     output[i] = apply(function, bias ? input[i] + bias[i / pixels % channels] : input[i]);
 }
 
-KERNEL activate_back(unsigned threads, Sum target, const float* gradient, const float* output,
+KERNEL activate_back(unsigned threads, Accumulator target, const float* gradient, const float* output,
                      Activation function) {
     THREAD(i);
     target.put(i, gradient[i] * slope(function, output[i]));
@@ -55,8 +55,8 @@ KERNEL bias_back(unsigned threads, float* __restrict__ sums, float* __restrict__
     sums[(part * pixels + column % pixels) * channels + column / pixels] = sum;
 }
 
-// Makes one row of each chunk of rows.
-KERNEL add_rows(unsigned threads, Sum target, const float* source, unsigned rows, unsigned chunk,
+// Adds up each chunk of rows into one row.
+KERNEL add_rows(unsigned threads, Accumulator target, const float* source, unsigned rows, unsigned chunk,
                 unsigned width) {
     THREAD(i);
     const unsigned first = i / width * chunk, end = min(rows, first + chunk), column = i % width;
@@ -72,19 +72,19 @@ __device__ inline unsigned mix(unsigned word) {
     return word ^ (word >> 16);
 }
 
-// Drops what the CPU drops: values are numbered through the whole batch, from `first` on this GPU,
-// and those of an image pixel by pixel.
-KERNEL dropout(unsigned threads, Sum target, const float* source, unsigned key_low,
-               unsigned key_high, unsigned threshold, float kept, unsigned first,
+// Drops the same values as the CPU. For that, values are numbered through the whole batch, starting
+// at `first` on this GPU, and an image's values are numbered channels-last.
+KERNEL dropout(unsigned threads, Accumulator target, const float* source, unsigned key_low,
+               unsigned key_high, unsigned threshold, float keep_scale, unsigned first,
                unsigned channels, unsigned pixels) {
     THREAD(i);
     const unsigned plane = i / pixels;
     const unsigned number = (plane / channels * pixels + i % pixels) * channels + plane % channels;
-    const unsigned lot = mix(mix((first + number) ^ key_low) ^ key_high);
-    target.put(i, source[i] * (lot < threshold ? 0.0f : kept));
+    const unsigned random = mix(mix((first + number) ^ key_low) ^ key_high);
+    target.put(i, source[i] * (random < threshold ? 0.0f : keep_scale));
 }
 
-KERNEL copy_columns(unsigned threads, Sum target, unsigned target_width, unsigned target_column,
+KERNEL copy_columns(unsigned threads, Accumulator target, unsigned target_width, unsigned target_column,
                     const float* source, unsigned source_width, unsigned source_column,
                     unsigned width) {
     THREAD(i);

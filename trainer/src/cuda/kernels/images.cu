@@ -1,7 +1,7 @@
 // Max pooling and local response normalization. Neighbouring threads have neighbouring pixels.
 
-// `winners` gets the pixel of each window's first largest value.
-KERNEL max_pool(unsigned threads, float* output, unsigned* winners, const float* input,
+// `argmax` receives the pixel of each window's first largest value.
+KERNEL max_pool(unsigned threads, float* output, unsigned* argmax, const float* input,
                 unsigned height, unsigned width, unsigned pooled_height, unsigned pooled_width,
                 unsigned size, unsigned stride) {
     THREAD(i);
@@ -21,11 +21,11 @@ KERNEL max_pool(unsigned threads, float* output, unsigned* winners, const float*
         }
     }
     output[i] = largest;
-    winners[i] = winner;
+    argmax[i] = winner;
 }
 
 // Each pixel of the input looks at the windows that cover it.
-KERNEL max_pool_back(unsigned threads, Sum target, const float* gradient, const unsigned* winners,
+KERNEL max_pool_back(unsigned threads, Accumulator target, const float* gradient, const unsigned* argmax,
                      unsigned height, unsigned width, unsigned pooled_height,
                      unsigned pooled_width, unsigned size, unsigned stride) {
     THREAD(i);
@@ -37,13 +37,14 @@ KERNEL max_pool_back(unsigned threads, Sum target, const float* gradient, const 
     for (unsigned row = top; row < pooled_height && row * stride <= y; ++row) {
         for (unsigned column = left; column < pooled_width && column * stride <= x; ++column) {
             const unsigned window = plane + row * pooled_width + column;
-            if (winners[window] == y * width + x) sum += gradient[window];
+            if (argmax[window] == y * width + x) sum += gradient[window];
         }
     }
     target.put(i, sum);
 }
 
-// Over the channels within `reach` of value i's, in its own pixel.
+// Sums the values, or their squares, over the channels within `reach` of value i's channel, in the
+// same pixel.
 template <bool squares>
 __device__ inline float add_neighbours(const float* values, unsigned i, unsigned channels,
                                        unsigned pixels, unsigned reach) {
@@ -56,6 +57,7 @@ __device__ inline float add_neighbours(const float* values, unsigned i, unsigned
     return sum;
 }
 
+// Computes base^-beta, with a shortcut for the usual beta.
 __device__ inline float damping(float base, float beta) {
     if (beta != 0.75f) return powf(base, -beta);
     const float root = rsqrtf(base);
@@ -70,8 +72,8 @@ KERNEL lrn(unsigned threads, float* output, const float* input, unsigned channel
     output[i] = input[i] * damping(base, beta);
 }
 
-// Splits the gradient into what goes straight to the same value, which replaces it, and the share
-// that goes to each neighbour.
+// Splits the gradient in two. The part that goes straight to the same value replaces `gradient`,
+// and the part that goes to each neighbour is written to `shares`.
 KERNEL lrn_split(unsigned threads, float* shares, float* gradient, const float* input,
                  unsigned channels, unsigned pixels, unsigned reach, float weight, float beta) {
     THREAD(i);
@@ -81,7 +83,7 @@ KERNEL lrn_split(unsigned threads, float* shares, float* gradient, const float* 
     shares[i] = share;
 }
 
-KERNEL lrn_back(unsigned threads, Sum target, const float* direct, const float* shares,
+KERNEL lrn_back(unsigned threads, Accumulator target, const float* direct, const float* shares,
                 const float* input, unsigned channels, unsigned pixels, unsigned reach,
                 float weight) {
     THREAD(i);

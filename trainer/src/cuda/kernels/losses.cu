@@ -18,8 +18,9 @@ KERNEL logistic(unsigned threads, float* gradient, double* losses, const float* 
     losses[row] = weight * (normalizer - (is_second ? logit : 0.0));
 }
 
-// A row has `lanes` threads, no more than its classes. Each takes every so-manyth logit.
-KERNEL softmax_lanes(unsigned threads, Moment* moments, const float* logits, unsigned classes,
+// Each row has `lanes` threads, no more than it has classes. A thread reduces the logits whose
+// index is its lane modulo `lanes`.
+KERNEL softmax_lanes(unsigned threads, SoftmaxPartial* partials, const float* logits, unsigned classes,
                      unsigned lanes) {
     THREAD(i);
     const float* row = logits + i / lanes * classes;
@@ -27,14 +28,14 @@ KERNEL softmax_lanes(unsigned threads, Moment* moments, const float* logits, uns
     for (unsigned at = i % lanes; at < classes; at += lanes) largest = fmaxf(largest, row[at]);
     double sum = 0.0;
     for (unsigned at = i % lanes; at < classes; at += lanes) sum += exp(double(row[at]) - largest);
-    moments[i] = {largest, sum};
+    partials[i] = {largest, sum};
 }
 
-// A row's normalizer is the logarithm of its sum of exp(logit).
-KERNEL softmax_rows(unsigned threads, double* normalizers, double* losses, const Moment* moments,
+// Combines the lanes of each row. A row's normalizer is the logarithm of its sum of exp(logit).
+KERNEL softmax_rows(unsigned threads, double* normalizers, double* losses, const SoftmaxPartial* partials,
                     const float* logits, const Label* labels, unsigned classes, unsigned lanes) {
     THREAD(row);
-    const Moment* own = moments + row * lanes;
+    const SoftmaxPartial* own = partials + row * lanes;
     double largest = own[0].largest, sum = 0.0;
     for (unsigned lane = 1; lane < lanes; ++lane) largest = fmax(largest, own[lane].largest);
     for (unsigned lane = 0; lane < lanes; ++lane) {

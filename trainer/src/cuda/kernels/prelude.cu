@@ -4,17 +4,18 @@
 // There are no atomics and no barriers, so the bits depend on the shapes alone, and the same source
 // runs thread by thread on a host. A long sum is cut into chunks, which a later launch adds up.
 //
-// Matrices lie row by row, and images channel by channel. No buffer has 2^31 values.
+// Matrices are row-major, and images are channels-first. Every buffer has fewer than 2^31 values.
 
 #define KERNEL extern "C" __global__ void
 
-// Names the thread's number, and ends the threads that only fill the last block.
+// Declares `i` as the thread's index, and returns from the threads that only pad the last block.
 #define THREAD(i)                                             \
     const unsigned i = blockIdx.x * blockDim.x + threadIdx.x; \
     if (i >= threads) return
 
-// Where a result goes. A gradient's first writer overwrites it, so none has to be cleared.
-struct Sum {
+// An output that a kernel overwrites or adds to. A gradient's first writer overwrites it, so no
+// gradient has to be zeroed.
+struct Accumulator {
     float* values;
     bool adds;
 
@@ -23,26 +24,32 @@ struct Sum {
     }
 };
 
+// A value of a sparse matrix, and its column.
 struct Entry {
     unsigned column;
     float weight;
 };
 
+// A sample's label and weight.
 struct Label {
     float value;
     float weight;
 };
 
-struct Moment {
+// The largest of some logits, and their sum of exp(logit - largest).
+struct SoftmaxPartial {
     double largest;
     double sum;
 };
 
+// The numbers are those that `impl Argument for Activation` passes.
 enum class Activation : unsigned { linear, relu, tanh, sigmoid };
 
+// The id of an item, in an in-batch loss.
 using Item = unsigned long long;
 
-// A NaN counts as the largest, so that the check on the gradient sees it.
+// Whether `value` replaces `largest` in a maximum. A NaN does, so that the check for non-finite
+// gradients sees it.
 __device__ inline bool beats(float value, float largest) {
     return value > largest || value != value;
 }

@@ -1,8 +1,8 @@
 // Layers whose shape the batch's keys decide. Row r owns the entries or vectors from starts[r] up
 // to starts[r + 1].
 
-// A sparse matrix times a dense one.
-KERNEL sparse_product(unsigned threads, Sum target, const unsigned* starts, const Entry* entries,
+// Multiplies a sparse matrix in CSR form by a dense one.
+KERNEL sparse_product(unsigned threads, Accumulator target, const unsigned* starts, const Entry* entries,
                       const float* source, unsigned width) {
     THREAD(i);
     const unsigned row = i / width, column = i % width, end = starts[row + 1];
@@ -13,7 +13,7 @@ KERNEL sparse_product(unsigned threads, Sum target, const unsigned* starts, cons
     target.put(i, sum);
 }
 
-// An empty run gives zeros.
+// Takes the elementwise maximum of each run of vectors. An empty run gives zeros.
 KERNEL max_of_runs(unsigned threads, float* output, const unsigned* starts, const float* input,
                    unsigned width) {
     THREAD(i);
@@ -27,7 +27,7 @@ KERNEL max_of_runs(unsigned threads, float* output, const unsigned* starts, cons
 }
 
 // The first value that equals the largest gets the gradient. The runs cover the input.
-KERNEL max_of_runs_back(unsigned threads, Sum target, const float* gradient, const float* output,
+KERNEL max_of_runs_back(unsigned threads, Accumulator target, const float* gradient, const float* output,
                         const unsigned* starts, const float* input, unsigned width) {
     THREAD(i);
     const unsigned run = i / width, column = i % width, end = starts[run + 1];

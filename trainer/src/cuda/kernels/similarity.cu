@@ -12,7 +12,7 @@ KERNEL dot_rows(unsigned threads, float* output, const float* left, const float*
     output[row] = factor * float(dot(left + row * width, right + row * width, width));
 }
 
-// Zero for a row that is shorter than `least`.
+// Computes 1 / length for each row, or zero for a row that is shorter than `least`.
 KERNEL inverse_lengths(unsigned threads, float* output, const float* input, unsigned width,
                        float least) {
     THREAD(row);
@@ -20,27 +20,28 @@ KERNEL inverse_lengths(unsigned threads, float* output, const float* input, unsi
     output[row] = length < least ? 0.0f : float(1.0 / length);
 }
 
-KERNEL scale_rows(unsigned threads, Sum target, const float* source, const float* factors,
+KERNEL scale_rows(unsigned threads, Accumulator target, const float* source, const float* factors,
                   unsigned width, float factor) {
     THREAD(i);
     target.put(i, factor * factors[i / width] * source[i]);
 }
 
-// `alongs` has each row's dot product of the gradient and the unit vector.
-KERNEL normalize_back(unsigned threads, Sum target, const float* gradient, const float* units,
-                      const float* alongs, const float* inverses, unsigned width) {
+// `projections` has each row's dot product of the gradient and the unit vector.
+KERNEL normalize_back(unsigned threads, Accumulator target, const float* gradient, const float* units,
+                      const float* projections, const float* inverses, unsigned width) {
     THREAD(i);
     const unsigned row = i / width;
-    target.put(i, inverses[row] * (gradient[i] - alongs[row] * units[i]));
+    target.put(i, inverses[row] * (gradient[i] - projections[row] * units[i]));
 }
 
-// Rules out the other samples that have a row's own item. `corrections` may be null.
+// Subtracts the logQ corrections, which may be null. Masks the logits of the other samples that
+// have a row's own item.
 KERNEL correct_pairs(unsigned threads, float* logits, const Item* items, const float* corrections,
-                     unsigned first_row, unsigned columns, float ruled_out) {
+                     unsigned first_row, unsigned columns, float masked_logit) {
     THREAD(i);
     const unsigned row = first_row + i / columns, column = i % columns;
     if (column != row && items[column] == items[row]) {
-        logits[i] = ruled_out;
+        logits[i] = masked_logit;
     } else if (corrections) {
         logits[i] -= corrections[column];
     }

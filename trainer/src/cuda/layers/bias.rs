@@ -1,19 +1,21 @@
 //! The bias and the activation that end a dense layer or a convolution, in one pass each way.
 
-use super::{Buffer, Pass, Span};
+use super::{Buffer, LayerContext, Span};
 use crate::cuda::api::Context;
 use crate::error::Result;
 use crate::model::Activation;
 
-/// The rows that one thread adds up.
+/// The number of rows that one thread adds up.
 const CHUNK: usize = 32;
 
+/// Adds a layer's bias and applies its activation. The backward pass sums the bias's gradient in a
+/// fixed order.
 pub(super) struct Bias {
     table: usize,
-    /// That share one value of it.
+    /// The number of pixels that share one value of the bias. It is 1 for a dense layer.
     pixels: usize,
     activation: Activation,
-    /// The partial sums go back and forth between these.
+    /// The partial sums go back and forth between these two buffers.
     sums: [Buffer<f32>; 2],
 }
 
@@ -22,9 +24,9 @@ impl Bias {
         Self { table, pixels, activation, sums: [Buffer::new(context), Buffer::new(context)] }
     }
 
-    pub fn forward(&self, pass: &Pass<'_>) -> Result<()> {
-        let (output, bias) = (pass.output(), pass.parameters[self.table].values());
-        pass.kernels().activate(
+    pub fn forward(&self, ctx: &LayerContext<'_>) -> Result<()> {
+        let (output, bias) = (ctx.output(), ctx.parameters[self.table].values());
+        ctx.kernels().activate(
             output.len(),
             output,
             output,
@@ -35,10 +37,11 @@ impl Bias {
         )
     }
 
-    /// Turns `gradient` into that of the product.
-    pub fn backward(&mut self, pass: &Pass<'_>, gradient: Span<'_, f32>) -> Result<()> {
+    /// Computes the bias's gradient, and turns `gradient` into the gradient from before the
+    /// activation.
+    pub fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
         let Self { pixels, activation, .. } = *self;
-        let (kernels, bias) = (pass.kernels(), &pass.parameters[self.table]);
+        let (kernels, bias) = (ctx.kernels(), &ctx.parameters[self.table]);
         let channels = bias.values().len();
         let samples = gradient.len() / (channels * pixels);
         let mut rows = samples.div_ceil(CHUNK) * pixels;
@@ -48,7 +51,7 @@ impl Bias {
             sums.len(),
             sums,
             gradient,
-            pass.output(),
+            ctx.output(),
             samples,
             CHUNK,
             channels,
@@ -67,6 +70,6 @@ impl Bias {
             )?;
             (from, to, rows) = (to, from, rows.div_ceil(CHUNK));
         }
-        bias.learn(|sum| kernels.add_rows(channels, sum, from.span(), rows, CHUNK, channels))
+        bias.add_gradient(|sum| kernels.add_rows(channels, sum, from.span(), rows, CHUNK, channels))
     }
 }

@@ -3,58 +3,61 @@
 use std::collections::btree_map::{BTreeMap, Entry};
 
 use super::bias::Bias;
-use super::{Device, Layer, Pass, Span};
-use crate::cuda::api::{Convolution, Method};
+use super::{Device, Layer, LayerContext, Span};
+use crate::cuda::api::{ConvAlgorithm, Convolution};
 use crate::error::Result;
 use crate::model::Conv;
 
-/// With fewer, the transforms cost more than they save.
-const LEAST_CHANNELS_TO_TRANSFORM: usize = 32;
+/// With fewer channels, the transforms cost more than they save.
+const MIN_CHANNELS_TO_TRANSFORM: usize = 32;
 
+/// A convolution node, which cuDNN computes.
 pub(super) struct ConvLayer {
     conv: Conv,
-    method: Method,
-    /// A job has a few: whole batches, and the last of each set of data.
+    algorithm: ConvAlgorithm,
+    /// The descriptors for each batch size. A job has only a few: whole batches, and the last batch
+    /// of each data set.
     by_rows: BTreeMap<usize, Convolution>,
     bias: Bias,
 }
 
 impl ConvLayer {
     pub fn new(conv: Conv, device: &Device) -> Self {
-        let is_wide = conv.from.channels.min(conv.to.channels) >= LEAST_CHANNELS_TO_TRANSFORM;
+        let is_wide = conv.from.channels.min(conv.to.channels) >= MIN_CHANNELS_TO_TRANSFORM;
         // On tensor cores the plain product is as fast as a transform.
-        let method = match (!device.uses_tf32 && is_wide, conv.stride, conv.size) {
-            (true, 1, 3) => Method::Winograd,
-            (true, 1, 5..) => Method::Fourier,
-            _ => Method::Product,
+        let algorithm = match (!device.uses_tf32 && is_wide, conv.stride, conv.size) {
+            (true, 1, 3) => ConvAlgorithm::Winograd,
+            (true, 1, 5..) => ConvAlgorithm::Fourier,
+            _ => ConvAlgorithm::Product,
         };
         let bias = Bias::new(conv.bias, conv.to.pixels(), conv.activation, device.context);
-        Self { conv, method, by_rows: BTreeMap::new(), bias }
+        Self { conv, algorithm, by_rows: BTreeMap::new(), bias }
     }
 
-    fn convolution(&mut self, pass: &Pass<'_>) -> Result<&mut Convolution> {
-        Ok(match self.by_rows.entry(pass.rows()) {
+    fn convolution(&mut self, ctx: &LayerContext<'_>) -> Result<&mut Convolution> {
+        Ok(match self.by_rows.entry(ctx.rows()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                new.insert(pass.device.dnn().describe(&self.conv, pass.rows(), self.method)?)
+                new.insert(ctx.device.dnn().describe(&self.conv, ctx.rows(), self.algorithm)?)
             }
         })
     }
 }
 
 impl Layer for ConvLayer {
-    fn forward(&mut self, pass: &Pass<'_>) -> Result<()> {
+    fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
         let (input, filters) =
-            (pass.values(self.conv.input), pass.parameters[self.conv.weight].values());
-        pass.device.dnn().forward(self.convolution(pass)?, pass.output(), input, filters)?;
-        self.bias.forward(pass)
+            (ctx.values(self.conv.input), ctx.parameters[self.conv.weight].values());
+        ctx.device.dnn().forward(self.convolution(ctx)?, ctx.output(), input, filters)?;
+        self.bias.forward(ctx)
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, gradient: Span<'_, f32>) -> Result<()> {
-        self.bias.backward(pass, gradient)?;
-        let (input, filters) = (&pass.nodes[self.conv.input], &pass.parameters[self.conv.weight]);
-        let (dnn, convolution) = (pass.device.dnn(), self.convolution(pass)?);
-        filters.learn(|sum| dnn.back_to_filters(convolution, sum, gradient, input.values()))?;
-        input.learn(|sum| dnn.back_to_input(convolution, sum, gradient, filters.values()))
+    fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
+        self.bias.backward(ctx, gradient)?;
+        let (input, filters) = (&ctx.nodes[self.conv.input], &ctx.parameters[self.conv.weight]);
+        let (dnn, convolution) = (ctx.device.dnn(), self.convolution(ctx)?);
+        filters
+            .add_gradient(|sum| dnn.back_to_filters(convolution, sum, gradient, input.values()))?;
+        input.add_gradient(|sum| dnn.back_to_input(convolution, sum, gradient, filters.values()))
     }
 }

@@ -1,11 +1,12 @@
 //! `activation(input × weightᵀ + bias)`
 
 use super::bias::Bias;
-use super::{Layer, Pass, Span};
+use super::{Layer, LayerContext, Span};
 use crate::cuda::api::{Context, Matrix};
 use crate::error::Result;
 use crate::model::Dense;
 
+/// A fully connected node, which cuBLAS computes.
 pub(super) struct DenseLayer {
     dense: Dense,
     bias: Bias,
@@ -16,38 +17,42 @@ impl DenseLayer {
         Self { dense, bias: Bias::new(dense.bias, 1, dense.activation, context) }
     }
 
-    /// The vectors that go in, the input and the weight.
-    fn factors<'a>(&self, pass: &Pass<'a>, weight: usize) -> (usize, Matrix<'a>, Matrix<'a>) {
-        let width = pass.width(pass.node);
-        let rows = pass.output().len() / width;
-        let input = Matrix::new(pass.values(self.dense.input), rows);
-        (rows, input, Matrix::new(pass.parameters[weight].values(), width))
+    /// Returns the number of input vectors, the input and the weight.
+    fn factors<'a>(
+        &self,
+        ctx: &LayerContext<'a>,
+        weight: usize,
+    ) -> (usize, Matrix<'a>, Matrix<'a>) {
+        let width = ctx.width(ctx.node);
+        let rows = ctx.output().len() / width;
+        let input = Matrix::new(ctx.values(self.dense.input), rows);
+        (rows, input, Matrix::new(ctx.parameters[weight].values(), width))
     }
 }
 
 impl Layer for DenseLayer {
-    fn forward(&mut self, pass: &Pass<'_>) -> Result<()> {
-        match self.dense.weight.map(|weight| self.factors(pass, weight)) {
+    fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
+        match self.dense.weight.map(|weight| self.factors(ctx, weight)) {
             Some((_, input, weight)) => {
-                pass.device.blas.multiply(
-                    pass.output().overwritten(),
+                ctx.device.blas.multiply(
+                    ctx.output().overwritten(),
                     1.0,
                     input,
                     weight.transposed(),
                 )?;
             }
-            None => pass.device.compute.zero(pass.output())?,
+            None => ctx.device.compute.zero(ctx.output())?,
         }
-        self.bias.forward(pass)
+        self.bias.forward(ctx)
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, gradient: Span<'_, f32>) -> Result<()> {
-        self.bias.backward(pass, gradient)?;
+    fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
+        self.bias.backward(ctx, gradient)?;
         let Some(table) = self.dense.weight else { return Ok(()) };
-        let (rows, input, weight) = self.factors(pass, table);
-        let (blas, gradient) = (&pass.device.blas, Matrix::new(gradient, rows));
-        pass.parameters[table]
-            .learn(|sum| blas.multiply(sum, 1.0, gradient.transposed(), input))?;
-        pass.nodes[self.dense.input].learn(|sum| blas.multiply(sum, 1.0, gradient, weight))
+        let (rows, input, weight) = self.factors(ctx, table);
+        let (blas, gradient) = (&ctx.device.blas, Matrix::new(gradient, rows));
+        ctx.parameters[table]
+            .add_gradient(|sum| blas.multiply(sum, 1.0, gradient.transposed(), input))?;
+        ctx.nodes[self.dense.input].add_gradient(|sum| blas.multiply(sum, 1.0, gradient, weight))
     }
 }

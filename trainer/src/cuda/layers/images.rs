@@ -1,36 +1,38 @@
 //! The layers over images that have no weights.
 
-use super::{Buffer, Layer, Pass, Span};
+use super::{Buffer, Layer, LayerContext, Span};
 use crate::error::Result;
 use crate::model::{Lrn, MaxPool};
 
-/// The batch's numbers, which already lie as an image does here.
-pub(super) struct Pictures;
+/// Copies the batch's numbers, which are channels-first images already.
+pub(super) struct ImageInput;
 
-impl Layer for Pictures {
-    fn forward(&mut self, pass: &Pass<'_>) -> Result<()> {
-        pass.device.compute.fetch(pass.output(), &pass.device.compute, pass.numbers)
+impl Layer for ImageInput {
+    fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
+        ctx.device.compute.fetch(ctx.output(), &ctx.device.compute, ctx.numbers)
     }
 
-    fn backward(&mut self, _: &Pass<'_>, _: Span<'_, f32>) -> Result<()> {
+    fn backward(&mut self, _: &LayerContext<'_>, _: Span<'_, f32>) -> Result<()> {
         Ok(())
     }
 }
 
-pub(super) struct PoolLayer {
+/// A max pooling node.
+pub(super) struct MaxPoolLayer {
     pub pool: MaxPool,
-    pub winners: Buffer<u32>,
+    /// For the backward pass, the pixel of each window's largest value.
+    pub argmax: Buffer<u32>,
 }
 
-impl Layer for PoolLayer {
-    fn forward(&mut self, pass: &Pass<'_>) -> Result<()> {
+impl Layer for MaxPoolLayer {
+    fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
         let MaxPool { input, from, to, size, stride } = self.pool;
-        let (output, input) = (pass.output(), pass.values(input));
-        let winners = self.winners.take(output.len())?;
-        pass.kernels().max_pool(
+        let (output, input) = (ctx.output(), ctx.values(input));
+        let argmax = self.argmax.take(output.len())?;
+        ctx.kernels().max_pool(
             output.len(),
             output,
-            winners,
+            argmax,
             input,
             from.height,
             from.width,
@@ -41,14 +43,14 @@ impl Layer for PoolLayer {
         )
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, gradient: Span<'_, f32>) -> Result<()> {
-        let (MaxPool { input, from, to, size, stride }, winners) = (self.pool, self.winners.span());
-        pass.nodes[input].learn(|sum| {
-            pass.kernels().max_pool_back(
+    fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
+        let (MaxPool { input, from, to, size, stride }, argmax) = (self.pool, self.argmax.span());
+        ctx.nodes[input].add_gradient(|sum| {
+            ctx.kernels().max_pool_back(
                 sum.span.len(),
                 sum,
                 gradient,
-                winners,
+                argmax,
                 from.height,
                 from.width,
                 to.height,
@@ -60,13 +62,16 @@ impl Layer for PoolLayer {
     }
 }
 
+/// A local response normalization node.
 pub(super) struct LrnLayer {
     pub lrn: Lrn,
+    /// In the backward pass, the part of each value's gradient that goes to its neighbours.
     pub shares: Buffer<f32>,
 }
 
 impl LrnLayer {
-    /// The channels, the pixels, how far a channel's neighbours reach, and the weight of each.
+    /// Returns the channels, the pixels, how far a channel's neighbours reach, and the weight of
+    /// each neighbour.
     fn shape(&self) -> (usize, usize, usize, f32) {
         let Lrn { image, size, alpha, .. } = self.lrn;
         (image.channels, image.pixels(), size / 2, alpha / size as f32)
@@ -74,18 +79,18 @@ impl LrnLayer {
 }
 
 impl Layer for LrnLayer {
-    fn forward(&mut self, pass: &Pass<'_>) -> Result<()> {
+    fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
         let ((channels, pixels, reach, weight), beta) = (self.shape(), self.lrn.beta);
-        let (output, input) = (pass.output(), pass.values(self.lrn.input));
-        pass.kernels().lrn(output.len(), output, input, channels, pixels, reach, weight, beta)
+        let (output, input) = (ctx.output(), ctx.values(self.lrn.input));
+        ctx.kernels().lrn(output.len(), output, input, channels, pixels, reach, weight, beta)
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, gradient: Span<'_, f32>) -> Result<()> {
+    fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
         let ((channels, pixels, reach, weight), beta) = (self.shape(), self.lrn.beta);
-        let (kernels, len, input) = (pass.kernels(), gradient.len(), pass.values(self.lrn.input));
+        let (kernels, len, input) = (ctx.kernels(), gradient.len(), ctx.values(self.lrn.input));
         let shares = self.shares.take(len)?;
         kernels.lrn_split(len, shares, gradient, input, channels, pixels, reach, weight, beta)?;
-        pass.nodes[self.lrn.input].learn(|sum| {
+        ctx.nodes[self.lrn.input].add_gradient(|sum| {
             kernels.lrn_back(
                 len,
                 sum,

@@ -12,26 +12,28 @@ mod vectors;
 use std::ops::Range;
 
 use super::api::{Buffer, Kernels, Span};
-use super::device::{Device, Mirror, Tensor};
-use crate::backend::Work;
+use super::device::{Device, Tensor, UploadBuffer};
+use crate::backend::BackendInputs;
 use crate::error::Result;
 use crate::model::{Fields, Graph, Node, Op, Pooling};
 
-/// It is not run for an empty output.
+/// Queues the work of one kind of node on a GPU. A layer is not run if its output is empty.
 pub(super) trait Layer {
     /// Overwrites the output.
-    fn forward(&mut self, pass: &Pass<'_>) -> Result<()>;
+    fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()>;
 
-    /// Follows `forward`, and adds to the gradients of the layer's parameters and inputs. Nothing
-    /// reads `gradient`, the output's, afterwards, so the layer may change it.
-    fn backward(&mut self, pass: &Pass<'_>, gradient: Span<'_, f32>) -> Result<()>;
+    /// Runs after `forward`, and adds to the gradients of the layer's parameters and inputs.
+    /// `gradient` is the output's gradient. Nothing reads it afterwards, so the layer may change
+    /// it.
+    fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()>;
 }
 
-/// What a layer works on in either direction.
-pub(super) struct Pass<'a> {
+/// What a layer works on in both the forward and the backward pass: the GPU, the batch and all the
+/// tensors.
+pub(super) struct LayerContext<'a> {
     pub device: &'a Device,
     pub graph: &'a Graph,
-    pub work: Work<'a>,
+    pub inputs: BackendInputs<'a>,
     /// This GPU's rows of the batch.
     pub share: Range<usize>,
     pub node: usize,
@@ -42,7 +44,7 @@ pub(super) struct Pass<'a> {
     pub items: &'a Tensor,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> LayerContext<'a> {
     fn kernels(&self) -> Kernels<'a> {
         self.device.kernels()
     }
@@ -64,18 +66,18 @@ impl<'a> Pass<'a> {
     }
 
     fn bounds(&self, fields: Fields) -> &'a [usize] {
-        bounds(self.graph, self.work, fields, &self.share)
+        bounds(self.graph, self.inputs, fields, &self.share)
     }
 }
 
 /// Where the keys of each field of these rows start, and where the last ones end.
 pub(super) fn bounds<'a>(
     graph: &Graph,
-    work: Work<'a>,
+    inputs: BackendInputs<'a>,
     fields: Fields,
     share: &Range<usize>,
 ) -> &'a [usize] {
-    let all = graph.keys_of(fields, work.keys).bounds(fields, work.batch.rows());
+    let all = graph.keys_of(fields, inputs.keys).bounds(fields, inputs.batch.rows());
     &all[share.start * fields.count..=share.end * fields.count]
 }
 
@@ -83,23 +85,23 @@ pub(super) fn new<'a>(node: &'a Node, device: &Device) -> Result<Box<dyn Layer +
     let context = device.context;
     Ok(match node.op {
         Op::Numbers(ref columns) => Box::new(vectors::Numbers::new(columns, device)?),
-        Op::Image(_) => Box::new(images::Pictures),
-        Op::Flatten(input, _) => Box::new(vectors::Terms(vec![(input, 1.0)])),
-        Op::Zeros => Box::new(vectors::Terms(Vec::new())),
+        Op::Image(_) => Box::new(images::ImageInput),
+        Op::Flatten(input, _) => Box::new(vectors::WeightedSum(vec![(input, 1.0)])),
+        Op::Zeros => Box::new(vectors::WeightedSum(Vec::new())),
         Op::Dense(dense) => Box::new(dense::DenseLayer::new(dense, context)),
-        Op::Embedding(embedding) => Box::new(sparse::Product::new(embedding, context)?),
-        Op::Windows(windows) => Box::new(sparse::Product::new(windows, context)?),
+        Op::Embedding(embedding) => Box::new(sparse::SparseProduct::new(embedding, context)?),
+        Op::Windows(windows) => Box::new(sparse::SparseProduct::new(windows, context)?),
         Op::Pool(pool) if pool.pooling == Pooling::Max => {
-            Box::new(sequences::Largest::new(pool, context)?)
+            Box::new(sequences::SequenceMaxPool::new(pool, context)?)
         }
-        Op::Pool(pool) => Box::new(sparse::Product::new(pool, context)?),
+        Op::Pool(pool) => Box::new(sparse::SparseProduct::new(pool, context)?),
         Op::Conv(conv) => Box::new(conv::ConvLayer::new(conv, device)),
-        Op::MaxPool(pool) => Box::new(images::PoolLayer { pool, winners: Buffer::new(context) }),
+        Op::MaxPool(pool) => Box::new(images::MaxPoolLayer { pool, argmax: Buffer::new(context) }),
         Op::Lrn(lrn) => Box::new(images::LrnLayer { lrn, shares: Buffer::new(context) }),
-        Op::Activation(input, function) => Box::new(vectors::Activate { input, function }),
+        Op::Activation(input, function) => Box::new(vectors::ActivationLayer { input, function }),
         Op::Dropout(dropout) => Box::new(dropout),
         Op::Concat(ref inputs) => Box::new(vectors::Concat(inputs)),
-        Op::Sum(ref terms) => Box::new(vectors::Terms(terms.clone())),
+        Op::Sum(ref terms) => Box::new(vectors::WeightedSum(terms.clone())),
         Op::Normalize(input) => Box::new(similarity::Normalize::new(input, context)),
         Op::Dot(dot) => Box::new(dot),
         Op::AllPairs(dot) => Box::new(similarity::AllPairs::new(dot, context)?),

@@ -1,36 +1,36 @@
 //! Embeddings, and the layers over their sequences. All but max pooling are sparse products.
 
-use super::sparse::{Pattern, Rows};
-use super::{Layer, Mirror, Pass, Span, Tensor};
+use super::sparse::{SparseMatrix, SparsePattern};
+use super::{Layer, LayerContext, Span, Tensor, UploadBuffer};
 use crate::cuda::api::Context;
 use crate::error::Result;
 use crate::model::{Embedding, Pool, Pooling, Windows, runs};
 
-impl Pattern for Embedding {
-    fn source<'a>(&self, pass: &Pass<'a>) -> (&'a Tensor, usize) {
-        (&pass.parameters[self.fields.table], self.width)
+impl SparsePattern for Embedding {
+    fn source<'a>(&self, ctx: &LayerContext<'a>) -> (&'a Tensor, usize) {
+        (&ctx.parameters[self.fields.table], self.width)
     }
 
-    fn describe(&self, pass: &Pass<'_>, matrix: &mut Rows) {
+    fn describe(&self, ctx: &LayerContext<'_>, matrix: &mut SparseMatrix) {
         let (keys, first) =
-            (pass.graph.keys_of(self.fields, pass.work.keys), pass.bounds(self.fields)[0]);
+            (ctx.graph.keys_of(self.fields, ctx.inputs.keys), ctx.bounds(self.fields)[0]);
         let entry = |key: usize| (keys.slots[first + key] as usize, keys.weights[first + key]);
         match self.fields_per_sum {
             Some(step) => {
-                runs(pass.bounds(self.fields), step).for_each(|run| matrix.push(run.map(entry)))
+                runs(ctx.bounds(self.fields), step).for_each(|run| matrix.push(run.map(entry)))
             }
-            None => (0..pass.output().len() / self.width).for_each(|key| matrix.push([entry(key)])),
+            None => (0..ctx.output().len() / self.width).for_each(|key| matrix.push([entry(key)])),
         }
     }
 }
 
-impl Pattern for Windows {
-    fn source<'a>(&self, pass: &Pass<'a>) -> (&'a Tensor, usize) {
-        (&pass.nodes[self.input], self.width)
+impl SparsePattern for Windows {
+    fn source<'a>(&self, ctx: &LayerContext<'a>) -> (&'a Tensor, usize) {
+        (&ctx.nodes[self.input], self.width)
     }
 
-    fn describe(&self, pass: &Pass<'_>, matrix: &mut Rows) {
-        for sequence in runs(pass.bounds(self.fields), self.fields.count) {
+    fn describe(&self, ctx: &LayerContext<'_>, matrix: &mut SparseMatrix) {
+        for sequence in runs(ctx.bounds(self.fields), self.fields.count) {
             for shifted in sequence.clone().flat_map(|centre| centre..centre + self.size) {
                 let vector = shifted.checked_sub((self.size - 1) / 2);
                 matrix.push(vector.filter(|it| sequence.contains(it)).map(|vector| (vector, 1.0)));
@@ -39,47 +39,49 @@ impl Pattern for Windows {
     }
 }
 
-/// The sum or the mean.
-impl Pattern for Pool {
-    fn source<'a>(&self, pass: &Pass<'a>) -> (&'a Tensor, usize) {
-        (&pass.nodes[self.input], self.width)
+/// Pooling by the sum or the mean.
+impl SparsePattern for Pool {
+    fn source<'a>(&self, ctx: &LayerContext<'a>) -> (&'a Tensor, usize) {
+        (&ctx.nodes[self.input], self.width)
     }
 
-    fn describe(&self, pass: &Pass<'_>, matrix: &mut Rows) {
-        for run in runs(pass.bounds(self.fields), self.fields_per_pool) {
+    fn describe(&self, ctx: &LayerContext<'_>, matrix: &mut SparseMatrix) {
+        for run in runs(ctx.bounds(self.fields), self.fields_per_pool) {
             let factor = if self.pooling == Pooling::Mean { 1.0 / run.len() as f32 } else { 1.0 };
             matrix.push(run.map(|vector| (vector, factor)));
         }
     }
 }
 
-pub(super) struct Largest {
+/// Pools a sequence by the elementwise maximum of its vectors.
+pub(super) struct SequenceMaxPool {
     pool: Pool,
+    /// Where each pooled run of vectors starts, and where the last one ends.
     starts: Vec<u32>,
-    mirror: Mirror<u32>,
+    uploaded: UploadBuffer<u32>,
 }
 
-impl Largest {
+impl SequenceMaxPool {
     pub fn new(pool: Pool, context: Context) -> Result<Self> {
-        Ok(Self { pool, starts: Vec::new(), mirror: Mirror::new(context)? })
+        Ok(Self { pool, starts: Vec::new(), uploaded: UploadBuffer::new(context)? })
     }
 }
 
-impl Layer for Largest {
-    fn forward(&mut self, pass: &Pass<'_>) -> Result<()> {
+impl Layer for SequenceMaxPool {
+    fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
         let Pool { input, fields, width, fields_per_pool, .. } = self.pool;
         self.starts.clear();
         self.starts.push(0);
-        self.starts.extend(runs(pass.bounds(fields), fields_per_pool).map(|run| run.end as u32));
-        let (starts, output) = (self.mirror.set(pass.device, &self.starts)?, pass.output());
-        pass.kernels().max_of_runs(output.len(), output, starts, pass.values(input), width)
+        self.starts.extend(runs(ctx.bounds(fields), fields_per_pool).map(|run| run.end as u32));
+        let (starts, output) = (self.uploaded.set(ctx.device, &self.starts)?, ctx.output());
+        ctx.kernels().max_of_runs(output.len(), output, starts, ctx.values(input), width)
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, gradient: Span<'_, f32>) -> Result<()> {
+    fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
         let (starts, output, input) =
-            (self.mirror.span(), pass.output(), &pass.nodes[self.pool.input]);
-        input.learn(|sum| {
-            pass.kernels().max_of_runs_back(
+            (self.uploaded.span(), ctx.output(), &ctx.nodes[self.pool.input]);
+        input.add_gradient(|sum| {
+            ctx.kernels().max_of_runs_back(
                 output.len(),
                 sum,
                 gradient,

@@ -3,50 +3,58 @@
 //! The usual backward pass scatters with atomics, whose order varies. Here the host transposes the
 //! sparse matrix, and the same kernel gathers: each row's terms in the order of the batch.
 
-use super::{Device, Layer, Mirror, Pass, Span, Tensor};
-use crate::cuda::api::{Context, Entry, Sum};
+use super::{Device, Layer, LayerContext, Span, Tensor, UploadBuffer};
+use crate::cuda::api::{Accumulator, Context, Entry};
 use crate::error::Result;
 
-/// What sets such a layer apart.
-pub(super) trait Pattern {
-    /// The dense matrix, and its width.
-    fn source<'a>(&self, pass: &Pass<'a>) -> (&'a Tensor, usize);
+/// Describes a layer whose output is a sparse matrix times a dense one, such as an embedding
+/// lookup.
+pub(super) trait SparsePattern {
+    /// Returns the dense matrix, and its width.
+    fn source<'a>(&self, ctx: &LayerContext<'a>) -> (&'a Tensor, usize);
 
-    /// Adds a row for each row of the output, whose columns are rows of the source.
-    fn describe(&self, pass: &Pass<'_>, matrix: &mut Rows);
+    /// Builds the sparse matrix: one row for each row of the output. Its columns are rows of the
+    /// dense matrix.
+    fn describe(&self, ctx: &LayerContext<'_>, matrix: &mut SparseMatrix);
 }
 
-/// A sparse matrix on the host.
+/// A sparse matrix on the host, in compressed sparse row (CSR) form.
 #[derive(Default)]
-pub(super) struct Rows {
+pub(super) struct SparseMatrix {
     /// Where each row's entries start, and where the last one's end.
     starts: Vec<u32>,
     entries: Vec<Entry>,
 }
 
-impl Rows {
+impl SparseMatrix {
     fn clear(&mut self) {
         self.starts.clear();
         self.starts.push(0);
         self.entries.clear();
     }
 
-    /// Takes each entry's column and weight.
+    /// Appends a row, given as the column and the weight of each entry.
     pub fn push(&mut self, entries: impl IntoIterator<Item = (usize, f32)>) {
         let entry = |(column, weight)| Entry { column: column as u32, weight };
         self.entries.extend(entries.into_iter().map(entry));
         self.starts.push(self.entries.len() as u32);
     }
 
-    /// A counting sort, which keeps the order of each column's entries.
+    /// Writes the transpose to `other`, by a counting sort, which keeps the order of each column's
+    /// entries.
     fn transpose_into(&self, columns: usize, other: &mut Self) {
         let Self { starts, entries } = other;
         starts.clear();
         starts.resize(columns + 2, 0);
-        self.entries.iter().for_each(|entry| starts[entry.column as usize + 2] += 1);
-        (2..starts.len()).for_each(|column| starts[column] += starts[column - 1]);
+        for entry in &self.entries {
+            starts[entry.column as usize + 2] += 1;
+        }
+        for column in 2..starts.len() {
+            starts[column] += starts[column - 1];
+        }
         entries.resize(self.entries.len(), Entry::default());
-        // One place on, each start serves as its column's cursor, and so ends as the next one's start.
+        // `starts[column + 1]` now holds the column's start. It serves as the column's cursor, and
+        // so ends up as the next column's start.
         for (row, ends) in (0..).zip(self.starts.windows(2)) {
             for &Entry { column, weight } in &self.entries[ends[0] as usize..ends[1] as usize] {
                 let cursor = &mut starts[column as usize + 1];
@@ -58,26 +66,26 @@ impl Rows {
     }
 }
 
-/// The same, with its copy on a GPU.
-struct Mirrored {
-    rows: Rows,
-    starts: Mirror<u32>,
-    entries: Mirror<Entry>,
+/// A sparse matrix on the host, with its copy on a GPU.
+struct DeviceSparseMatrix {
+    rows: SparseMatrix,
+    starts: UploadBuffer<u32>,
+    entries: UploadBuffer<Entry>,
 }
 
-impl Mirrored {
+impl DeviceSparseMatrix {
     fn new(context: Context) -> Result<Self> {
         Ok(Self {
-            rows: Rows::default(),
-            starts: Mirror::new(context)?,
-            entries: Mirror::new(context)?,
+            rows: SparseMatrix::default(),
+            starts: UploadBuffer::new(context)?,
+            entries: UploadBuffer::new(context)?,
         })
     }
 
     fn multiply(
         &mut self,
         device: &Device,
-        target: Sum<'_>,
+        target: Accumulator<'_>,
         source: Span<'_, f32>,
         width: usize,
     ) -> Result<()> {
@@ -88,31 +96,36 @@ impl Mirrored {
     }
 }
 
-pub(super) struct Product<P> {
+/// Runs a [`SparsePattern`] as a layer: the sparse product forward, and its transpose backward.
+pub(super) struct SparseProduct<P> {
     pattern: P,
-    matrix: Mirrored,
-    transposed: Mirrored,
+    matrix: DeviceSparseMatrix,
+    transposed: DeviceSparseMatrix,
 }
 
-impl<P> Product<P> {
+impl<P> SparseProduct<P> {
     pub fn new(pattern: P, context: Context) -> Result<Self> {
-        Ok(Self { pattern, matrix: Mirrored::new(context)?, transposed: Mirrored::new(context)? })
+        Ok(Self {
+            pattern,
+            matrix: DeviceSparseMatrix::new(context)?,
+            transposed: DeviceSparseMatrix::new(context)?,
+        })
     }
 }
 
-impl<P: Pattern> Layer for Product<P> {
-    fn forward(&mut self, pass: &Pass<'_>) -> Result<()> {
-        let (source, width) = self.pattern.source(pass);
+impl<P: SparsePattern> Layer for SparseProduct<P> {
+    fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
+        let (source, width) = self.pattern.source(ctx);
         self.matrix.rows.clear();
-        self.pattern.describe(pass, &mut self.matrix.rows);
-        self.matrix.multiply(pass.device, pass.output().overwritten(), source.values(), width)
+        self.pattern.describe(ctx, &mut self.matrix.rows);
+        self.matrix.multiply(ctx.device, ctx.output().overwritten(), source.values(), width)
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, gradient: Span<'_, f32>) -> Result<()> {
-        let (source, width) = self.pattern.source(pass);
-        source.learn(|sum| {
+    fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
+        let (source, width) = self.pattern.source(ctx);
+        source.add_gradient(|sum| {
             self.matrix.rows.transpose_into(sum.span.len() / width, &mut self.transposed.rows);
-            self.transposed.multiply(pass.device, sum, gradient, width)
+            self.transposed.multiply(ctx.device, sum, gradient, width)
         })
     }
 }
@@ -123,7 +136,7 @@ mod tests {
 
     #[test]
     fn transposing_keeps_the_order_of_the_batch_and_the_empty_columns() {
-        let (mut matrix, mut transposed) = (Rows::default(), Rows::default());
+        let (mut matrix, mut transposed) = (SparseMatrix::default(), SparseMatrix::default());
         matrix.clear();
         matrix.push([(2, 1.0), (0, 2.0), (2, 3.0)]);
         matrix.push([]);

@@ -1,42 +1,41 @@
-//! The layers that only pick, join, add, bend or drop values.
+//! The layers that only select, concatenate, add, activate or drop values.
 
-use super::{Device, Layer, Mirror, Pass, Span};
-use crate::backend::Mask;
-use crate::cuda::api::Sum;
+use super::{Device, Layer, LayerContext, Span, UploadBuffer};
+use crate::backend::DropoutMask;
+use crate::cuda::api::Accumulator;
 use crate::error::Result;
 use crate::model::{Activation, Dropout, Form};
 
-/// These columns of the batch's numbers.
-pub(super) struct Numbers(Mirror<u32>);
+/// Selects these columns of the batch's numbers.
+pub(super) struct Numbers(UploadBuffer<u32>);
 
 impl Numbers {
     pub fn new(columns: &[usize], device: &Device) -> Result<Self> {
-        let mut mirror = Mirror::new(device.context)?;
-        mirror.set(device, &columns.iter().map(|&column| column as u32).collect::<Vec<_>>())?;
-        Ok(Self(mirror))
+        let mut uploaded = UploadBuffer::new(device.context)?;
+        uploaded.set(device, &columns.iter().map(|&column| column as u32).collect::<Vec<_>>())?;
+        Ok(Self(uploaded))
     }
 }
 
 impl Layer for Numbers {
-    fn forward(&mut self, pass: &Pass<'_>) -> Result<()> {
-        let (output, columns, all) =
-            (pass.output(), self.0.span(), pass.numbers.len() / pass.rows());
-        pass.kernels().pick_columns(output.len(), output, pass.numbers, all, columns, columns.len())
+    fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
+        let (output, columns, all) = (ctx.output(), self.0.span(), ctx.numbers.len() / ctx.rows());
+        ctx.kernels().pick_columns(output.len(), output, ctx.numbers, all, columns, columns.len())
     }
 
-    fn backward(&mut self, _: &Pass<'_>, _: Span<'_, f32>) -> Result<()> {
+    fn backward(&mut self, _: &LayerContext<'_>, _: Span<'_, f32>) -> Result<()> {
         Ok(())
     }
 }
 
-/// Sets the rows of these nodes side by side.
+/// Concatenates the rows of these nodes.
 pub(super) struct Concat<'a>(pub &'a [usize]);
 
 impl Concat<'_> {
-    /// Each input, with its first column in the output and its width.
-    fn parts(&self, pass: &Pass<'_>) -> impl Iterator<Item = (usize, usize, usize)> {
+    /// Yields each input node, with its first column in the output and its width.
+    fn parts(&self, ctx: &LayerContext<'_>) -> impl Iterator<Item = (usize, usize, usize)> {
         self.0.iter().scan(0, |end, &node| {
-            let width = pass.width(node);
+            let width = ctx.width(node);
             *end += width;
             Some((node, *end - width, width))
         })
@@ -44,102 +43,96 @@ impl Concat<'_> {
 }
 
 impl Layer for Concat<'_> {
-    fn forward(&mut self, pass: &Pass<'_>) -> Result<()> {
-        let (output, whole) = (pass.output().overwritten(), pass.width(pass.node));
-        self.parts(pass).try_for_each(|(node, column, width)| {
-            let part = pass.values(node);
-            pass.kernels().copy_columns(part.len(), output, whole, column, part, width, 0, width)
+    fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
+        let (output, whole) = (ctx.output().overwritten(), ctx.width(ctx.node));
+        self.parts(ctx).try_for_each(|(node, column, width)| {
+            let part = ctx.values(node);
+            ctx.kernels().copy_columns(part.len(), output, whole, column, part, width, 0, width)
         })
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, gradient: Span<'_, f32>) -> Result<()> {
-        let (kernels, whole) = (pass.kernels(), pass.width(pass.node));
-        self.parts(pass).try_for_each(|(node, column, width)| {
-            pass.nodes[node].learn(|sum| {
+    fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
+        let (kernels, whole) = (ctx.kernels(), ctx.width(ctx.node));
+        self.parts(ctx).try_for_each(|(node, column, width)| {
+            ctx.nodes[node].add_gradient(|sum| {
                 kernels.copy_columns(sum.span.len(), sum, width, 0, gradient, whole, column, width)
             })
         })
     }
 }
 
-/// Adds these nodes, which have as many values as it has, each times its factor.
-pub(super) struct Terms(pub Vec<(usize, f32)>);
+/// Adds up these nodes, each multiplied by its factor. Each has as many values as the output.
+pub(super) struct WeightedSum(pub Vec<(usize, f32)>);
 
-impl Layer for Terms {
-    fn forward(&mut self, pass: &Pass<'_>) -> Result<()> {
-        let span = pass.output();
+impl Layer for WeightedSum {
+    fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
+        let span = ctx.output();
         if self.0.is_empty() {
-            return pass.device.compute.zero(span);
+            return ctx.device.compute.zero(span);
         }
         self.0.iter().enumerate().try_for_each(|(index, &(node, factor))| {
-            pass.kernels().scale(
+            ctx.kernels().scale(
                 span.len(),
-                Sum { span, adds: index > 0 },
-                pass.values(node),
+                Accumulator { span, adds: index > 0 },
+                ctx.values(node),
                 factor,
             )
         })
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, gradient: Span<'_, f32>) -> Result<()> {
+    fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
         self.0.iter().try_for_each(|&(node, factor)| {
-            pass.nodes[node]
-                .learn(|sum| pass.kernels().scale(gradient.len(), sum, gradient, factor))
+            ctx.nodes[node]
+                .add_gradient(|sum| ctx.kernels().scale(gradient.len(), sum, gradient, factor))
         })
     }
 }
 
 /// An activation as a layer of its own.
-pub(super) struct Activate {
+pub(super) struct ActivationLayer {
     pub input: usize,
     pub function: Activation,
 }
 
-impl Layer for Activate {
-    fn forward(&mut self, pass: &Pass<'_>) -> Result<()> {
-        let (output, input, no_bias) = (pass.output(), pass.values(self.input), Span::default());
-        pass.kernels().activate(output.len(), output, input, no_bias, 1, 1, self.function)
+impl Layer for ActivationLayer {
+    fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
+        let (output, input, no_bias) = (ctx.output(), ctx.values(self.input), Span::default());
+        ctx.kernels().activate(output.len(), output, input, no_bias, 1, 1, self.function)
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, gradient: Span<'_, f32>) -> Result<()> {
-        pass.nodes[self.input].learn(|sum| {
-            pass.kernels().activate_back(
-                gradient.len(),
-                sum,
-                gradient,
-                pass.output(),
-                self.function,
-            )
+    fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
+        ctx.nodes[self.input].add_gradient(|sum| {
+            ctx.kernels().activate_back(gradient.len(), sum, gradient, ctx.output(), self.function)
         })
     }
 }
 
 fn drop_out(
     dropout: &Dropout,
-    pass: &Pass<'_>,
-    target: Sum<'_>,
+    ctx: &LayerContext<'_>,
+    target: Accumulator<'_>,
     source: Span<'_, f32>,
 ) -> Result<()> {
-    let Mask { key, threshold, kept } = dropout.mask(pass.work.mode, pass.node);
-    let form = pass.graph.nodes[pass.node].form;
+    let DropoutMask { key, threshold, keep_scale } = dropout.mask(ctx.inputs.mode, ctx.node);
+    let form = ctx.graph.nodes[ctx.node].form;
     let vectors_before = match form {
         Form::Sequence { fields, .. } => {
-            let bounds = super::bounds(pass.graph, pass.work, fields, &(0..pass.share.start));
+            let bounds = super::bounds(ctx.graph, ctx.inputs, fields, &(0..ctx.share.start));
             bounds[bounds.len() - 1] - bounds[0]
         }
-        _ => pass.share.start,
+        _ => ctx.share.start,
     };
     let first = (vectors_before * form.width()) as u32;
     let pixels = if let Form::Image(image) = form { image.pixels() } else { 1 };
     let (low, high, channels) = (key as u32, (key >> 32) as u32, form.width() / pixels);
-    pass.kernels().dropout(
+    ctx.kernels().dropout(
         source.len(),
         target,
         source,
         low,
         high,
         threshold,
-        kept,
+        keep_scale,
         first,
         channels,
         pixels,
@@ -147,11 +140,11 @@ fn drop_out(
 }
 
 impl Layer for Dropout {
-    fn forward(&mut self, pass: &Pass<'_>) -> Result<()> {
-        drop_out(self, pass, pass.output().overwritten(), pass.values(self.input))
+    fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
+        drop_out(self, ctx, ctx.output().overwritten(), ctx.values(self.input))
     }
 
-    fn backward(&mut self, pass: &Pass<'_>, gradient: Span<'_, f32>) -> Result<()> {
-        pass.nodes[self.input].learn(|sum| drop_out(self, pass, sum, gradient))
+    fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
+        ctx.nodes[self.input].add_gradient(|sum| drop_out(self, ctx, sum, gradient))
     }
 }

@@ -10,13 +10,13 @@ const WARM_UP: usize = 10;
 const ROUNDS: usize = 50;
 
 fn alexnet(rows: usize) -> Case {
-    // The binary is carried to hosts that have the scripts, and runs in their repository.
+    // The test binary is copied to other hosts, and runs there in the repository's root.
     let text =
         std::fs::read_to_string("examples/alexnet.toml").expect("run in the repository's root");
     Case { threads: 8, ..Case::of_file(text, &pictures([3, 227, 227], 1000), rows) }
 }
 
-/// `step` gives the loss, which must not change.
+/// Returns the median time of `step`, which gives the loss. The loss must not change.
 fn median_ms(mut step: impl FnMut() -> f64) -> f64 {
     let timed = (0..WARM_UP + ROUNDS).map(|_| {
         let start = Instant::now();
@@ -34,19 +34,20 @@ fn matches_the_cpu() {
     println!("figure: AlexNet is within {worst:.1e} of the CPU's, against {TOLERANCE:e}");
 }
 
-/// It also prints the times, which `ci/gpu` holds against PyTorch's.
+/// This test also prints the times, which `ci/gpu` compares with PyTorch's.
 #[test]
 #[ignore = "needs a real GPU"]
 fn repeats_at_batch_128() {
     let case = alexnet(128);
-    let feed = Feed::new(&case);
+    let pooled = PooledCase::new(&case);
     for (precision, uses_tf32) in [("tf32", true), ("f32", false)] {
-        let (network, work) = (&mut network(&case, &[0], uses_tf32), feed.work());
-        let first = feed.lesson(network);
-        let with_copies =
-            median_ms(|| network.gradients(work, &mut feed.buffers(), &mut |_, _| Ok(())).unwrap());
-        let layers = median_ms(|| feed.loss_without_copies(network));
-        assert!(feed.lesson(network) == first, "the bits differ in {precision}");
+        let (network, inputs) = (&mut network(&case, &[0], uses_tf32), pooled.inputs());
+        let first = pooled.step_output(network);
+        let with_copies = median_ms(|| {
+            network.gradients(inputs, &mut pooled.buffers(), &mut |_, _| Ok(())).unwrap()
+        });
+        let layers = median_ms(|| pooled.loss_without_copies(network));
+        assert!(pooled.step_output(network) == first, "the bits differ in {precision}");
         println!("timing: {precision} {layers:.2} {with_copies:.2}");
     }
 }

@@ -33,7 +33,7 @@ const WORDS: &str = r#"name = "words", kind = "embedding", input = "categories",
     name = "score", kind = "dense", input = "both", width = "logits"
     kind = "cross_entropy", input = "score""#;
 
-/// On one GPU, and on several. Prints the largest distance.
+/// Compares each case with the CPU, on one GPU and on several. Prints the largest distance.
 fn check(what: &str, uses_tf32: bool, cases: impl IntoIterator<Item = (String, Case)>) {
     let (tolerance, mut worst) = (if uses_tf32 { TF32_TOLERANCE } else { F32_TOLERANCE }, 0.0f64);
     for (context, case) in cases {
@@ -141,21 +141,22 @@ fn outputs_in_testing_match_the_cpu_and_follow_the_weights() {
     ];
     for mut case in cases {
         case.mode = Mode::Testing;
-        let (network, mut feed) = (&mut network(&case, &several(), false), Feed::new(&case));
+        let (network, mut pooled) =
+            (&mut network(&case, &several(), false), PooledCase::new(&case));
         let expected = case.values().swap_remove(case.graph.output);
         for _ in 0..2 {
             assert!(
-                distance(network.outputs(feed.work()).unwrap(), &expected, 0.1) < F32_TOLERANCE
+                distance(network.outputs(pooled.inputs()).unwrap(), &expected, 0.1) < F32_TOLERANCE
             );
         }
         // The pool would lend the same addresses again if the network did not hold them.
-        feed.weights.clear();
-        feed.weights = case
+        pooled.weights.clear();
+        pooled.weights = case
             .weights
             .iter()
-            .map(|it| feed.pool.take_zeroed(4 * it.len()).unwrap().freeze())
+            .map(|it| pooled.pool.take_zeroed(4 * it.len()).unwrap().freeze())
             .collect();
-        assert!(network.outputs(feed.work()).unwrap().iter().all(|&output| output == 0.0));
+        assert!(network.outputs(pooled.inputs()).unwrap().iter().all(|&output| output == 0.0));
     }
 }
 
@@ -165,6 +166,6 @@ fn a_nan_reaches_the_gradient_through_relu_and_pooling() {
     let mut case =
         Case::new(&images("size = 3", "alpha = 1", "size = 2"), &pictures([2, 9, 8], 3), 2);
     case.batch.numbers[20] = f32::NAN;
-    let (loss, gradients) = Feed::new(&case).lesson(&mut network(&case, &[0], true));
+    let (loss, gradients) = PooledCase::new(&case).step_output(&mut network(&case, &[0], true));
     assert!(loss.is_nan() && gradients.last().unwrap().iter().all(|slope| slope.is_nan()));
 }

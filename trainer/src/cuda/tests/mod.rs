@@ -1,6 +1,6 @@
 //! The back end against the CPU's layers, and against itself.
 //!
-//! All of these need CUDA, so `cargo test` skips them. `ci/gpu` runs them on a GPU, and
+//! All of these need CUDA, so `in_flight test` skips them. `ci/gpu` runs them on a GPU, and
 //! `ci/gpu-stand-in` all but `alexnet` on a stand-in for one.
 
 mod alexnet;
@@ -12,7 +12,7 @@ use outrigger_pserver::{Buf, BufMut, Pool};
 
 use super::Network;
 use super::api::Context;
-use crate::backend::{Backend, Offer, Work};
+use crate::backend::{Backend, BackendInputs, GradientCallback};
 use crate::cpu::tests::gradients::{LARGE, TOWERS, VECTORS};
 use crate::cpu::tests::{Case, pictures, table};
 use crate::error::Result;
@@ -22,50 +22,55 @@ use crate::options::Gpus;
 const IN_BATCH: &str = r#"kind = "in_batch", input = "alike", item = "b""#;
 
 /// A loss and its gradients.
-type Lesson = (f64, Vec<Vec<f32>>);
+type StepOutput = (f64, Vec<Vec<f32>>);
 
 /// A case's inputs, as a trainer holds them.
-struct Feed<'a> {
+struct PooledCase<'a> {
     case: &'a Case,
     pool: Pool,
     weights: Vec<Buf>,
     keys: Vec<BatchKeys>,
 }
 
-impl<'a> Feed<'a> {
+impl<'a> PooledCase<'a> {
     fn new(case: &'a Case) -> Self {
         let pool = Pool::new();
         let weights = case.weights.iter().map(|values| pool.copy(values).unwrap()).collect();
         Self { case, pool, weights, keys: case.keys() }
     }
 
-    fn work(&self) -> Work<'_> {
+    fn inputs(&self) -> BackendInputs<'_> {
         let Case { batch, mode, .. } = self.case;
-        Work { batch, weights: &self.weights, keys: &self.keys, mode: *mode }
+        BackendInputs { batch, weights: &self.weights, keys: &self.keys, mode: *mode }
     }
 
     fn buffers(&self) -> Vec<BufMut> {
         self.weights.iter().map(|values| self.pool.take(values.len()).unwrap()).collect()
     }
 
-    /// The gradients start out as NaN, which shows any value that is left unwritten.
-    fn try_lesson(&self, network: &mut Network<'_>, offer: &mut Offer<'_>) -> Result<Lesson> {
+    /// Runs one step. The gradients start out as NaN, which shows any value that is left unwritten.
+    fn try_step_output(
+        &self,
+        network: &mut Network<'_>,
+        on_gradient: &mut GradientCallback<'_>,
+    ) -> Result<StepOutput> {
         let mut gradients = self.buffers();
         gradients.iter_mut().for_each(|buffer| buffer.as_mut_slice().fill(f32::NAN));
-        let loss = network.gradients(self.work(), &mut gradients, offer)?;
+        let loss = network.gradients(self.inputs(), &mut gradients, on_gradient)?;
         Ok((loss, gradients.iter().map(|buffer| buffer.as_slice().to_vec()).collect()))
     }
 
-    fn lesson(&self, network: &mut Network<'_>) -> Lesson {
-        self.try_lesson(network, &mut |_, _| Ok(())).unwrap()
+    fn step_output(&self, network: &mut Network<'_>) -> StepOutput {
+        self.try_step_output(network, &mut |_, _| Ok(())).unwrap()
     }
 
-    /// Both passes again, on the weights and the batch that are there, as PyTorch is timed.
+    /// Runs both passes again, on the weights and the batch that are on the GPU already. PyTorch is
+    /// timed in the same way.
     fn loss_without_copies(&self, network: &mut Network<'_>) -> f64 {
         let loss = network.step(|network| {
-            network.reset(self.work(), true)?;
-            network.forward(self.work())?;
-            network.backward(self.work(), |_, _| Ok(()))?;
+            network.reset(self.inputs(), true)?;
+            network.forward(self.inputs())?;
+            network.backward(self.inputs(), |_, _| Ok(()))?;
             network.loss()
         });
         loss.unwrap()
@@ -85,8 +90,8 @@ fn towers(pooling: &str, similarity: &str, loss: &str) -> String {
     format!("{}\n{loss}", TOWERS.replace("POOLING", pooling).replace("SIMILARITY", similarity))
 }
 
-/// The norm of the difference, relative to that of `expected`. Values that have all but cancelled
-/// out count as if they had the size `least`.
+/// Returns the norm of the difference, relative to the norm of `expected`. Values that have almost
+/// cancelled out count as if they had the size `least`.
 fn distance(found: &[f32], expected: &[f32], least: f64) -> f64 {
     assert_eq!(found.len(), expected.len());
     let differences: Vec<_> = found.iter().zip(expected).map(|(it, other)| it - other).collect();
@@ -99,8 +104,9 @@ fn distance(found: &[f32], expected: &[f32], least: f64) -> f64 {
 fn values_of(network: &mut Network<'_>, rows: usize, node: usize, form: Form) -> Vec<f32> {
     let mut values = Vec::new();
     for replica in network.replicas.iter_mut().take(rows) {
-        replica.lane.download(&replica.device.compute, replica.nodes[node].values()).unwrap();
-        values.extend_from_slice(replica.lane.downloaded::<f32>().unwrap());
+        let download = &mut replica.output_download;
+        download.download(&replica.device.compute, replica.nodes[node].values()).unwrap();
+        values.extend_from_slice(download.downloaded::<f32>().unwrap());
     }
     let Form::Image(image) = form else { return values };
     let place = |at: usize| at % image.channels * image.pixels() + at / image.channels;
@@ -117,8 +123,8 @@ fn compare(context: &str, case: &Case, ids: &[u32], uses_tf32: bool, tolerance: 
         worst = worst.max(distance);
     };
     let ((loss, gradients), (expected_loss, expected)) =
-        (Feed::new(case).lesson(network), case.lesson());
-    // An item that is ruled out would drown the other logits.
+        (PooledCase::new(case).step_output(network), case.step_output());
+    // A masked logit would drown the other logits.
     let tamed = |values: Vec<f32>| values.into_iter().map(|it| it.max(-1e3)).collect::<Vec<_>>();
     for (node, expected) in case.values().into_iter().enumerate() {
         let form = case.graph.nodes[node].form;

@@ -1,12 +1,12 @@
 //! The layers that work on images.
 
-use super::Builder;
-use super::weights::Plan;
+use super::GraphBuilder;
+use super::weights::WeightLayout;
 use crate::error::{Result, quoted};
 use crate::model::spec::{ConvSpec, Name};
-use crate::model::{Conv, Form, Image, Lrn, MaxPool, Op, Role};
+use crate::model::{Conv, Form, Image, Lrn, MaxPool, Op, ParameterRole};
 
-impl<'a> Builder<'a> {
+impl<'a> GraphBuilder<'a> {
     pub(super) fn conv(&mut self, spec: &'a ConvSpec) -> Result<usize> {
         let (size, stride, padding) = (spec.size.0, spec.stride.0, spec.padding.0);
         if padding >= size {
@@ -22,9 +22,10 @@ impl<'a> Builder<'a> {
             width: shrunk(from.width),
         };
         let shape = vec![to.channels, from.channels, size, size];
-        let plan = Plan { kind: "conv", role: Role::Filters, shape, declared_rows: None };
-        let owned = self.weights(spec.weights(), plan)?;
-        let (weight, bias) = owned.weight.zip(owned.bias).expect("no image is empty");
+        let weight_layout =
+            WeightLayout { kind: "conv", role: ParameterRole::Filters, shape, declared_rows: None };
+        let weights = self.weights(spec.weights(), weight_layout)?;
+        let (weight, bias) = weights.weight.zip(weights.bias).expect("no image is empty");
         let conv = Conv {
             input,
             from,
@@ -68,13 +69,14 @@ impl<'a> Builder<'a> {
         Ok(self.push(Op::Lrn(Lrn { input, image, size, alpha, beta }), Form::Image(image)))
     }
 
-    fn image(&mut self, layer: &Name, name: &Name, least_side: usize) -> Result<(usize, Image)> {
+    /// Resolves an input that must be an image of at least `min_side` pixels each way.
+    fn image(&mut self, layer: &Name, name: &Name, min_side: usize) -> Result<(usize, Image)> {
         let input = self.input(name)?;
         match self.form(input) {
-            Form::Image(image) if image.height.min(image.width) >= least_side => Ok((input, image)),
+            Form::Image(image) if image.height.min(image.width) >= min_side => Ok((input, image)),
             form @ Form::Image(_) => {
                 let problem = format!(
-                    "needs {least_side}×{least_side} pixels, but {} is {form}; \
+                    "needs {min_side}×{min_side} pixels, but {} is {form}; \
                      make its size smaller, or `image` in [data] larger",
                     quoted(name.get_ref())
                 );

@@ -1,17 +1,19 @@
 //! Finds what a layer's input names: an earlier layer, or some of the data.
 
-use super::Builder;
+use super::GraphBuilder;
 use crate::data::Group;
 use crate::error::{Result, listed, quoted};
 use crate::model::spec::{Name, split_group};
 use crate::model::{Form, Image, Op};
+use crate::option_names::GROUP;
 
 const NUMBERS: &str = "numbers";
 const CATEGORIES: &str = "categories";
 const IMAGE: &str = "image";
 pub(super) const DATA_NAMES: [&str; 3] = [NUMBERS, CATEGORIES, IMAGE];
 
-impl Builder<'_> {
+impl GraphBuilder<'_> {
+    /// Returns the node that `name` refers to, and adds a node if the name refers to the data.
     pub(super) fn input(&mut self, name: &Name) -> Result<usize> {
         if let Some(layer) = self.layers.get_mut(name.get_ref().as_str()) {
             layer.is_used = true;
@@ -20,7 +22,9 @@ impl Builder<'_> {
         let problem = match (split_group(name), self.layout.image) {
             ((group, NUMBERS), _) => {
                 let numbers = self.group(name, group)?.numbers;
-                numbers.iter().for_each(|&number| self.is_number_read[number] = true);
+                for &number in &numbers {
+                    self.is_number_read[number] = true;
+                }
                 let form = Form::Vector(numbers.len());
                 return Ok(self.push(Op::Numbers(numbers), form));
             }
@@ -48,7 +52,7 @@ impl Builder<'_> {
         Err(self.file.refuse(name, problem))
     }
 
-    /// The input as a vector or a sequence of vectors.
+    /// Returns the input as a vector or a sequence of vectors. An image is flattened.
     pub(super) fn flat_input(&mut self, name: &Name) -> Result<usize> {
         let input = self.input(name)?;
         Ok(match self.form(input) {
@@ -65,7 +69,9 @@ impl Builder<'_> {
             return Err(self.file.refuse(name, problem));
         };
         let fields = self.group(name, group)?.fields;
-        fields.iter().for_each(|&field| self.is_field_read[field] = true);
+        for &field in &fields {
+            self.is_field_read[field] = true;
+        }
         Ok(fields)
     }
 
@@ -76,7 +82,7 @@ impl Builder<'_> {
         };
         self.layout.groups.get(group).cloned().ok_or_else(|| {
             let problem = format!(
-                "no group of columns is named {}; list its columns in [data.groups], or with --group NAME=A,B",
+                "no group of columns is named {}; list its columns in [data.groups], or with {GROUP} NAME=A,B",
                 quoted(group)
             );
             self.file.refuse(name, problem)

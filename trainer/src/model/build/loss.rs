@@ -1,12 +1,13 @@
-//! Checks that the loss can read its input, and that this suits the labels.
+//! Checks that the loss can read its input, and that the input suits the labels.
 
-use super::Builder;
+use super::GraphBuilder;
 use crate::error::{Error, Result, quoted};
 use crate::model::spec::{Activation, LossSpec, Name};
 use crate::model::{Dense, Form, Loss, Op};
+use crate::option_names::LABEL;
 
-impl Builder<'_> {
-    /// The graph's output, and its loss.
+impl GraphBuilder<'_> {
+    /// Returns the node that is the graph's output, and the loss that reads it.
     pub(super) fn loss(&mut self) -> Result<(usize, Loss)> {
         let classes = self.layout.classes;
         let (name, output, loss) = match &self.file.spec.loss {
@@ -37,7 +38,7 @@ impl Builder<'_> {
                 if ![0, 2].contains(&classes) {
                     let problem = format!(
                         "a pairwise loss needs a label that says whether the first input ranks higher, \
-                         or none, but the data has {classes} classes; check --label"
+                         or none, but the data has {classes} classes; check {LABEL}"
                     );
                     return Err(self.file.refuse(left, problem));
                 }
@@ -61,6 +62,7 @@ impl Builder<'_> {
         Ok((output, loss))
     }
 
+    /// Resolves an input that must be one value for each sample.
     fn score(&mut self, name: &Name) -> Result<usize> {
         let score = self.flat_input(name)?;
         match self.form(score) {

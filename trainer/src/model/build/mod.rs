@@ -19,36 +19,37 @@ use crate::error::{Error, Result, quoted};
 
 const MAX_NAME_BYTES: usize = 64;
 
-struct Builder<'a> {
+/// Builds a [`Graph`] from a model file, one layer at a time.
+struct GraphBuilder<'a> {
     file: &'a ModelFile,
     layout: &'a Layout,
     nodes: Vec<Node>,
-    layers: HashMap<&'a str, Layer>,
+    layers: HashMap<&'a str, BuiltLayer>,
     parameters: Vec<Parameter>,
-    /// For each parameter.
+    /// For each parameter, its lookup if it is sparse.
     lookups: Vec<Option<Lookup>>,
-    /// For each layer with weights, its kind and its parameters.
-    owners: HashMap<&'a str, weights::Owned>,
+    /// The parameters of each layer with weights, by the layer's name.
+    layer_weights: HashMap<&'a str, weights::LayerWeights>,
     is_number_read: Vec<bool>,
     is_field_read: Vec<bool>,
 }
 
 /// A layer of the file that has been built.
-struct Layer {
+struct BuiltLayer {
     node: usize,
     is_used: bool,
 }
 
 impl Graph {
     pub fn new(file: &ModelFile, layout: &Layout) -> Result<Self> {
-        let mut builder = Builder {
+        let mut builder = GraphBuilder {
             file,
             layout,
             nodes: Vec::new(),
             layers: HashMap::new(),
             parameters: Vec::new(),
             lookups: Vec::new(),
-            owners: HashMap::new(),
+            layer_weights: HashMap::new(),
             is_number_read: vec![false; layout.numbers],
             is_field_read: vec![false; layout.fields],
         };
@@ -57,7 +58,7 @@ impl Graph {
     }
 }
 
-impl<'a> Builder<'a> {
+impl<'a> GraphBuilder<'a> {
     fn add(&mut self, layer: &'a LayerSpec) -> Result<()> {
         let name = layer.name();
         self.check_name(name)?;
@@ -101,7 +102,7 @@ impl<'a> Builder<'a> {
                 format!("would be {form}, over the limit of 2^32 values; make it smaller"),
             ));
         }
-        self.layers.insert(name.get_ref(), Layer { node, is_used: false });
+        self.layers.insert(name.get_ref(), BuiltLayer { node, is_used: false });
         Ok(())
     }
 
@@ -115,11 +116,13 @@ impl<'a> Builder<'a> {
 
         let layers = self.file.spec.layers.iter().map(|layer| {
             let name = layer.name().get_ref().as_str();
-            let parameter = self.owners.get(name).and_then(|owned| owned.bias.or(owned.weight));
+            let parameter =
+                self.layer_weights.get(name).and_then(|weights| weights.bias.or(weights.weight));
             NamedLayer { name: name.to_owned(), node: self.layers[name].node, parameter }
         });
         let layers = layers.collect();
         let mut lookups = Vec::new();
+        // Equal lookups are merged, so that their keys are gathered and routed once.
         let mut number = |lookup: Lookup| {
             lookups.iter().position(|known| *known == lookup).unwrap_or_else(|| {
                 lookups.push(lookup);
@@ -179,7 +182,7 @@ impl<'a> Builder<'a> {
         self.file.refuse(layer, format!("layer \"{layer}\" {problem}"))
     }
 
-    /// For a layer that cannot read `input`, which is the node `found`.
+    /// Makes the error for a layer whose `input`, the node `found`, has the wrong shape.
     fn refuse_form(
         &self,
         layer: &Name,

@@ -1,37 +1,38 @@
 //! Embeddings, and the layers that read the sequences which they give.
 
-use super::Builder;
-use super::weights::Plan;
+use super::GraphBuilder;
+use super::weights::WeightLayout;
 use crate::error::Result;
 use crate::model::lookup::Lookup;
-use crate::model::spec::{EmbeddingSpec, Name};
-use crate::model::{Embedding, Fields, Form, Op, Pool, Pooling, Role, Windows};
+use crate::model::spec::{Count, EmbeddingSpec, Name};
+use crate::model::{Embedding, Fields, Form, Op, ParameterRole, Pool, Pooling, Windows};
+use crate::option_names::SEQUENCES;
 
-impl<'a> Builder<'a> {
+impl<'a> GraphBuilder<'a> {
     pub(super) fn embedding(&mut self, spec: &'a EmbeddingSpec) -> Result<usize> {
         let (part, width) = (self.fields(&spec.input)?, self.width(spec.width));
         let count = part.len();
         let fields_per_pool = if spec.merge { count } else { 1 };
         let pooled = Form::Vector(width.saturating_mul(if spec.merge { 1 } else { count }));
         if count == 0 && spec.pooling == Pooling::None {
-            let problem = "has no column to make a sequence of; name one in --sequences";
-            return Err(self.refuse(&spec.name, problem.to_owned()));
+            let problem = format!("has no column to make a sequence of; name one in {SEQUENCES}");
+            return Err(self.refuse(&spec.name, problem));
         }
         self.check_retention(spec)?;
-        let plan = Plan {
+        let weight_layout = WeightLayout {
             kind: "embedding",
-            role: Role::Embedding,
+            role: ParameterRole::Embedding,
             shape: vec![if count == 0 { 0 } else { width }],
-            declared_rows: spec.rows.map(Into::into),
+            declared_rows: spec.rows.map(Count::get),
         };
-        let Some(table) = self.weights(spec.weights(), plan)?.weight else {
+        let Some(table) = self.weights(spec.weights(), weight_layout)?.weight else {
             return Ok(self.push(Op::Zeros, pooled));
         };
 
         if spec.weights().share.is_none() {
             let table = &mut self.parameters[table].table;
-            table.admit_after = spec.admit_after.map_or(1, |sightings| sightings.get().into());
-            table.evict_after = spec.evict_after.map(|steps| steps.get().into());
+            table.admit_after = spec.admit_after.map_or(1, |occurrences| occurrences.get() as u32);
+            table.evict_after = spec.evict_after.map(Count::get);
         }
 
         let lookup = self.lookups[table].get_or_insert(Lookup {
@@ -58,9 +59,12 @@ impl<'a> Builder<'a> {
         })
     }
 
+    /// Refuses `admit_after` and `evict_after` on a layer for which they would have no effect.
     fn check_retention(&self, spec: &EmbeddingSpec) -> Result<()> {
+        if spec.admit_after.is_none() && spec.evict_after.is_none() {
+            return Ok(());
+        }
         let problem = match (spec.weights().share, spec.rows) {
-            _ if spec.admit_after.is_none() && spec.evict_after.is_none() => return Ok(()),
             (Some(_), _) => {
                 "shares its table; set admit_after and evict_after on the table's owner"
             }
@@ -92,6 +96,7 @@ impl<'a> Builder<'a> {
         Ok(self.push(Op::Pool(pool), Form::Vector(width)))
     }
 
+    /// Resolves an input that must be a sequence, and returns its node, its width and its fields.
     fn sequence(&mut self, layer: &Name, name: &Name) -> Result<(usize, usize, Fields)> {
         let input = self.input(name)?;
         let Form::Sequence { width, fields } = self.form(input) else {

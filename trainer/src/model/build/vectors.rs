@@ -1,12 +1,12 @@
 //! The layers that work on vectors. Most take each vector of a sequence too.
 
-use super::Builder;
-use super::weights::Plan;
+use super::GraphBuilder;
+use super::weights::WeightLayout;
 use crate::error::{Result, quoted};
-use crate::model::spec::{Name, Similarity, WeightsSpec, Width};
-use crate::model::{Activation, Dense, Dot, Dropout, Form, Op, Rescale, Role};
+use crate::model::spec::{Name, SimilaritySpec, WeightsSpec, Width};
+use crate::model::{Activation, Dense, Dot, Dropout, Form, Op, ParameterRole, Rescale};
 
-impl<'a> Builder<'a> {
+impl<'a> GraphBuilder<'a> {
     pub(super) fn dense(
         &mut self,
         weights: WeightsSpec<'a>,
@@ -17,10 +17,12 @@ impl<'a> Builder<'a> {
     ) -> Result<usize> {
         let (form, width) = (self.form(input), self.width(width));
         let shape = vec![width, form.width()];
-        let owned =
-            self.weights(weights, Plan { kind, role: Role::Matrix, shape, declared_rows: None })?;
-        let bias = owned.bias.expect("a matrix has a bias");
-        let dense = Dense { input, weight: owned.weight, bias, activation };
+        let weights = self.weights(
+            weights,
+            WeightLayout { kind, role: ParameterRole::Matrix, shape, declared_rows: None },
+        )?;
+        let bias = weights.bias.expect("a matrix has a bias");
+        let dense = Dense { input, weight: weights.weight, bias, activation };
         Ok(self.push(Op::Dense(dense), form.with_width(width)))
     }
 
@@ -56,8 +58,8 @@ impl<'a> Builder<'a> {
         Ok(self.push(Op::Sum(inputs.into_iter().map(|input| (input, 1.0)).collect()), form))
     }
 
-    pub(super) fn similarity(&mut self, spec: &Similarity, is_cosine: bool) -> Result<usize> {
-        let Similarity { name, inputs: names, scale } = spec;
+    pub(super) fn similarity(&mut self, spec: &SimilaritySpec, is_cosine: bool) -> Result<usize> {
+        let SimilaritySpec { name, inputs: names, scale } = spec;
         let mut inputs = [self.flat_input(&names[0])?, self.flat_input(&names[1])?];
         let form = self.common_form(name, "multiplies", names, &inputs, |form| form)?;
         if !matches!(form, Form::Vector(1..)) {
@@ -71,7 +73,7 @@ impl<'a> Builder<'a> {
         Ok(self.push(Op::Dot(dot), Form::Vector(1)))
     }
 
-    /// The `aspect` of their forms on which all inputs must agree.
+    /// Returns the `aspect` of the inputs' forms, or an error if the inputs do not agree on it.
     fn common_form(
         &self,
         layer: &Name,

@@ -2,81 +2,98 @@
 
 use outrigger_pserver::{Init, Shape, Table};
 
-use super::Builder;
+use super::GraphBuilder;
 use crate::error::{Result, quoted};
 use crate::model::spec::{InitSpec, Name, WeightsSpec};
-use crate::model::{Parameter, Role};
+use crate::model::{Parameter, ParameterRole};
 
-/// The pservers' limits.
+/// The pservers' limits on the number of tables, and on the values in one table.
 const MAX_PARAMETERS: usize = 1024;
 const MAX_VALUES: u64 = 1 << 40;
 const EMBEDDING_STD: f32 = 0.01;
 
-/// What a layer needs of its weights. Two layers can share them if they need the same.
+/// The kind and shape of the weights that a layer needs. Two layers can share weights only if these
+/// are equal.
 #[derive(Clone, PartialEq)]
-pub(super) struct Plan {
+pub(super) struct WeightLayout {
     /// The layer's kind, as Paddle calls it.
     pub kind: &'static str,
-    pub role: Role,
-    /// With a zero in it, the data leaves nothing to weigh.
+    pub role: ParameterRole,
+    /// The shape of the weight. It contains a zero if the data gives the layer no input.
     pub shape: Vec<usize>,
     pub declared_rows: Option<u64>,
 }
 
+/// The indices of the parameters that a layer declared, or that it shares.
 #[derive(Clone)]
-pub(super) struct Owned {
-    plan: Plan,
+pub(super) struct LayerWeights {
+    weight_layout: WeightLayout,
     pub weight: Option<usize>,
     pub bias: Option<usize>,
 }
 
-impl<'a> Builder<'a> {
-    pub(super) fn weights(&mut self, spec: WeightsSpec<'a>, plan: Plan) -> Result<Owned> {
-        let owned = match spec.share {
-            Some(owner) => self.shared(spec, owner, &plan)?,
-            None => self.declare(spec, plan)?,
+impl<'a> GraphBuilder<'a> {
+    pub(super) fn weights(
+        &mut self,
+        spec: WeightsSpec<'a>,
+        weight_layout: WeightLayout,
+    ) -> Result<LayerWeights> {
+        let weights = match spec.share {
+            Some(owner) => self.shared(spec, owner, &weight_layout)?,
+            None => self.declare(spec, weight_layout)?,
         };
-        self.owners.insert(spec.layer.get_ref(), owned.clone());
-        Ok(owned)
+        self.layer_weights.insert(spec.layer.get_ref(), weights.clone());
+        Ok(weights)
     }
 
-    fn shared(&self, spec: WeightsSpec<'_>, owner: &Name, plan: &Plan) -> Result<Owned> {
+    fn shared(
+        &self,
+        spec: WeightsSpec<'_>,
+        owner: &Name,
+        weight_layout: &WeightLayout,
+    ) -> Result<LayerWeights> {
         let has_own_keys = spec.init.is_some()
             || spec.optimizer.is_some()
             || spec.l2.is_some()
             || !spec.paddle_names.is_empty();
         let name = quoted(owner.get_ref());
-        let problem = match self.owners.get(owner.get_ref().as_str()) {
+        let problem = match self.layer_weights.get(owner.get_ref().as_str()) {
             None => format!("shares with {name}, which is no earlier layer with weights; name one"),
-            Some(owned) if owned.plan != *plan => format!(
+            Some(weights) if weights.weight_layout != *weight_layout => format!(
                 "needs {}, but {name} has {}; make them equal, or remove `share`",
-                plan.describe(),
-                owned.plan.describe()
+                weight_layout.describe(),
+                weights.weight_layout.describe()
             ),
             Some(_) if has_own_keys => {
                 format!(
                     "shares the weights of {name}; set init, optimizer, l2 and paddle_names there"
                 )
             }
-            Some(owned) => return Ok(owned.clone()),
+            Some(weights) => return Ok(weights.clone()),
         };
         Err(self.refuse(spec.layer, problem))
     }
 
-    fn declare(&mut self, spec: WeightsSpec<'_>, plan: Plan) -> Result<Owned> {
+    fn declare(
+        &mut self,
+        spec: WeightsSpec<'_>,
+        weight_layout: WeightLayout,
+    ) -> Result<LayerWeights> {
         let layer = spec.layer;
-        let values =
-            plan.shape.iter().fold(1usize, |values, &length| values.saturating_mul(length));
-        let bias_role = match plan.role {
-            Role::Matrix => Some(Role::Bias),
-            Role::Filters => Some(Role::FilterBias),
+        let values = weight_layout
+            .shape
+            .iter()
+            .fold(1usize, |values, &length| values.saturating_mul(length));
+        let bias_role = match weight_layout.role {
+            ParameterRole::Matrix => Some(ParameterRole::Bias),
+            ParameterRole::Filters => Some(ParameterRole::FilterBias),
             _ => None,
         };
         let count = 1 + usize::from(bias_role.is_some());
-        if (values as u64).saturating_mul(plan.declared_rows.unwrap_or(1)) > MAX_VALUES {
+        if (values as u64).saturating_mul(weight_layout.declared_rows.unwrap_or(1)) > MAX_VALUES {
             let problem = format!(
                 "would have {}, over the limit of 2^40 values; make it smaller",
-                plan.describe()
+                weight_layout.describe()
             );
             return Err(self.refuse(layer, problem));
         } else if self.parameters.len() + count > MAX_PARAMETERS {
@@ -90,11 +107,12 @@ impl<'a> Builder<'a> {
             );
         }
 
-        let fan_in =
-            if bias_role.is_some() { values / plan.shape[0] } else { values }.max(1) as f32;
-        // By default as in PyTorch.
-        let default = match plan.role {
-            Role::Embedding => Init::Normal { std: EMBEDDING_STD },
+        let inputs_per_output =
+            if bias_role.is_some() { values / weight_layout.shape[0] } else { values };
+        let fan_in = inputs_per_output.max(1) as f32;
+        // The default initialization follows PyTorch's.
+        let default = match weight_layout.role {
+            ParameterRole::Embedding => Init::Normal { std: EMBEDDING_STD },
             _ => Init::Uniform { bound: 1.0 / fan_in.sqrt() },
         };
         let weight_init = spec.init.map_or(default, |init| match init {
@@ -106,44 +124,55 @@ impl<'a> Builder<'a> {
         });
         let bias_init = spec.init.map_or(default, |_| Init::Constant(0.0));
 
-        let mut earlier: Vec<_> =
-            self.owners.values().filter(|owned| owned.plan.kind == plan.kind).collect();
-        earlier.sort_by_key(|owned| (owned.weight, owned.bias));
-        earlier.dedup_by_key(|owned| (owned.weight, owned.bias));
-        let unnamed = format!("__{}_{}__", plan.kind, earlier.len());
-        let mut add =
-            |role, shape, init| self.add_parameter(spec, &plan, &unnamed, role, shape, init);
-        let weight = (values > 0).then(|| add(plan.role, plan.shape.clone(), weight_init));
-        let bias = bias_role.map(|role| add(role, vec![plan.shape[0]], bias_init));
-        let owned = Owned { plan, weight, bias };
-        self.check_paddle_names(layer, &owned)?;
-        Ok(owned)
+        // Paddle numbers the unnamed layers of each kind. Layers that share weights count once.
+        let mut earlier: Vec<_> = self
+            .layer_weights
+            .values()
+            .filter(|weights| weights.weight_layout.kind == weight_layout.kind)
+            .collect();
+        earlier.sort_by_key(|weights| (weights.weight, weights.bias));
+        earlier.dedup_by_key(|weights| (weights.weight, weights.bias));
+        let unnamed = format!("__{}_{}__", weight_layout.kind, earlier.len());
+        let mut add = |role, shape, init| {
+            self.add_parameter(spec, &weight_layout, &unnamed, role, shape, init)
+        };
+        let weight =
+            (values > 0).then(|| add(weight_layout.role, weight_layout.shape.clone(), weight_init));
+        let bias = bias_role.map(|role| add(role, vec![weight_layout.shape[0]], bias_init));
+        let weights = LayerWeights { weight_layout, weight, bias };
+        self.check_paddle_names(layer, &weights)?;
+        Ok(weights)
     }
 
-    /// `unnamed` is what Paddle calls such a layer if its user does not name it.
+    /// Adds a parameter and returns its index. `unnamed` is what Paddle calls such a layer if its
+    /// user does not name it.
     fn add_parameter(
         &mut self,
         spec: WeightsSpec<'_>,
-        plan: &Plan,
+        weight_layout: &WeightLayout,
         unnamed: &str,
-        role: Role,
+        role: ParameterRole,
         shape: Vec<usize>,
         init: Init,
     ) -> usize {
         let (layer, model) = (spec.layer.get_ref().as_str(), &self.file.spec);
         let len = shape.iter().product::<usize>();
         let dense = Shape::Dense { len: len as u64 };
-        let (name, table_shape, paddle_suffix, place) = match role {
-            Role::Embedding => (
+        let (name, table_shape, paddle_suffix, index) = match role {
+            ParameterRole::Embedding => (
                 layer.to_owned(),
-                Shape::Sparse { width: len as u32, rows: plan.declared_rows },
+                Shape::Sparse { width: len as u32, rows: weight_layout.declared_rows },
                 "w0",
                 0,
             ),
-            Role::Matrix | Role::Filters => (format!("{layer}.weight"), dense, "w0", 0),
-            Role::Bias | Role::FilterBias => (format!("{layer}.bias"), dense, "wbias", 1),
+            ParameterRole::Matrix | ParameterRole::Filters => {
+                (format!("{layer}.weight"), dense, "w0", 0)
+            }
+            ParameterRole::Bias | ParameterRole::FilterBias => {
+                (format!("{layer}.bias"), dense, "wbias", 1)
+            }
         };
-        let paddle_names = match spec.paddle_names.get(place) {
+        let paddle_names = match spec.paddle_names.get(index) {
             Some(name) => vec![name.clone()],
             None => [layer, unnamed].map(|layer| format!("_{layer}.{paddle_suffix}")).into(),
         };
@@ -156,9 +185,9 @@ impl<'a> Builder<'a> {
         self.parameters.len() - 1
     }
 
-    /// Each becomes the name of a file.
-    fn check_paddle_names(&self, layer: &Name, owned: &Owned) -> Result<()> {
-        for index in owned.weight.into_iter().chain(owned.bias) {
+    /// Checks that each Paddle name is unique and can be the name of a file.
+    fn check_paddle_names(&self, layer: &Name, weights: &LayerWeights) -> Result<()> {
+        for index in weights.weight.into_iter().chain(weights.bias) {
             let name = &self.parameters[index].paddle_names[0];
             let is_plain = (1..=90).contains(&name.len())
                 && !name.starts_with('.')
@@ -178,13 +207,15 @@ impl<'a> Builder<'a> {
     }
 }
 
-impl Plan {
+impl WeightLayout {
     fn describe(&self) -> String {
         let shape: Vec<_> = self.shape.iter().map(usize::to_string).collect();
         match (self.role, self.declared_rows) {
-            (Role::Embedding, Some(rows)) => format!("a table of {rows}×{}", shape[0]),
-            (Role::Embedding, None) => format!("a table {} wide, of no declared size", shape[0]),
-            (Role::Filters, _) => format!("filters of {}", shape.join("×")),
+            (ParameterRole::Embedding, Some(rows)) => format!("a table of {rows}×{}", shape[0]),
+            (ParameterRole::Embedding, None) => {
+                format!("a table {} wide, of no declared size", shape[0])
+            }
+            (ParameterRole::Filters, _) => format!("filters of {}", shape.join("×")),
             _ if self.kind == "sequence_conv" => {
                 format!("a sequence's filters of {}", shape.join("×"))
             }

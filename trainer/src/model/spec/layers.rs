@@ -1,13 +1,12 @@
 //! The keys of each kind of layer.
 
-use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
-
 use serde::Deserialize;
 
 use super::Name;
 use super::learning::OptimizerSpec;
-use super::values::{Extent, Finite, Fraction, NotNegative, Positive, Width};
+use super::values::{Count, Extent, Finite, Fraction, NotNegative, Positive, Width};
 
+/// One `[[layer]]` table of a model file. The variant is the layer's `kind`.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "snake_case")]
 pub(crate) enum LayerSpec {
@@ -33,9 +32,9 @@ pub(crate) enum LayerSpec {
         alpha: Option<Positive>,
         beta: Option<Positive>,
     },
-    Relu(Elementwise),
-    Tanh(Elementwise),
-    Sigmoid(Elementwise),
+    Relu(ElementwiseSpec),
+    Tanh(ElementwiseSpec),
+    Sigmoid(ElementwiseSpec),
     Dropout {
         name: Name,
         input: Name,
@@ -51,8 +50,8 @@ pub(crate) enum LayerSpec {
         name: Name,
         inputs: Vec<Name>,
     },
-    Dot(Similarity),
-    Cosine(Similarity),
+    Dot(SimilaritySpec),
+    Cosine(SimilaritySpec),
 }
 
 impl LayerSpec {
@@ -85,9 +84,11 @@ pub(crate) struct WeightsSpec<'a> {
     pub paddle_names: &'a [String],
 }
 
-// Serde's `flatten` would lose both the lines and the refusal of unknown keys.
+// Declares the spec of a layer with weights. Serde's `flatten` could add the common keys, but would
+// lose both the line numbers and the refusal of unknown keys.
 macro_rules! layer_with_weights {
     ($spec:ident { $($(#[$attribute:meta])* $key:ident: $type:ty,)* }) => {
+        /// The keys of one kind of layer with weights, including those of [`WeightsSpec`].
         #[derive(Debug, Deserialize)]
         #[serde(deny_unknown_fields)]
         pub(crate) struct $spec {
@@ -125,9 +126,9 @@ layer_with_weights!(DenseSpec {
 
 layer_with_weights!(EmbeddingSpec {
     width: Width,
-    rows: Option<NonZeroU64>,
-    admit_after: Option<NonZeroU16>,
-    evict_after: Option<NonZeroU32>,
+    rows: Option<Count>,
+    admit_after: Option<Count<{ u16::MAX as u64 }>>,
+    evict_after: Option<Count<{ u32::MAX as u64 }>>,
     #[serde(default)]
     pooling: Pooling,
     #[serde(default)]
@@ -152,21 +153,24 @@ layer_with_weights!(ConvSpec {
     activation: Activation,
 });
 
+/// The keys of a layer that applies an activation function to each value.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Elementwise {
+pub(crate) struct ElementwiseSpec {
     pub name: Name,
     pub input: Name,
 }
 
+/// The keys of a `dot` or `cosine` layer.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Similarity {
+pub(crate) struct SimilaritySpec {
     pub name: Name,
     pub inputs: [Name; 2],
     pub scale: Option<Positive>,
 }
 
+/// The function that a layer applies to each of its output values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Activation {
@@ -177,7 +181,7 @@ pub(crate) enum Activation {
     Sigmoid,
 }
 
-/// How a sequence of vectors becomes one. An empty sequence gives zeros.
+/// How a sequence of vectors is reduced to one vector. An empty sequence gives zeros.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Pooling {
@@ -185,21 +189,22 @@ pub(crate) enum Pooling {
     Sum,
     Mean,
     Max,
-    /// The sequence stays one.
+    /// No pooling: the output is still a sequence.
     None,
 }
 
-/// When dropout makes up for the values that it drops.
+/// The phase in which dropout rescales the values, to make up for those that it drops.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Rescale {
-    /// As in PyTorch.
+    /// Scale up in training, as PyTorch does.
     #[default]
     Training,
-    /// As in Paddle.
+    /// Scale down in testing, as Paddle does.
     Testing,
 }
 
+/// A layer's `init` key: how the layer's initial weights are drawn.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum InitSpec {

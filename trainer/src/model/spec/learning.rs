@@ -1,15 +1,14 @@
 //! The keys that say how weights change: optimizers, schedules and regularization.
 
-use std::num::NonZeroU64;
-
 use outrigger_pserver::{Decay, Optimizer, Schedule};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-use super::values::{Fraction, NotNegative, Positive};
+use super::values::{Count, Fraction, NotNegative, Positive};
 
 const MAX_CHANGES: usize = 256;
 
+/// An `optimizer` table of a model file. The variant is the optimizer's `kind`.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "snake_case")]
 pub(crate) enum OptimizerSpec {
@@ -58,7 +57,7 @@ impl From<OptimizerSpec> for Optimizer {
                 beta2: beta2.unwrap_or(Fraction(0.999)).0,
                 epsilon: epsilon.unwrap_or(Positive(1e-8)).0,
             },
-            // Gradients are means over a batch, so the paper's 1 would hold rare keys back.
+            // Gradients are means over a batch, so the paper's beta of 1 would slow rare keys down.
             OptimizerSpec::Ftrl { rate, beta, l1, l2 } => Self::Ftrl {
                 rate: rate.0,
                 beta: beta.unwrap_or(NotNegative(0.01)).0,
@@ -69,6 +68,7 @@ impl From<OptimizerSpec> for Optimizer {
     }
 }
 
+/// The `[regularization]` table of a model file: weight decay and gradient clipping.
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Regularization {
@@ -77,33 +77,37 @@ pub(crate) struct Regularization {
     pub clip_norm: Option<Positive>,
 }
 
+/// The `[schedule]` table of a model file: how the learning rate changes with the step.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "snake_case")]
 pub(crate) enum ScheduleSpec {
     Constant { warmup: Option<u64> },
-    Steps { warmup: Option<u64>, at: Changes },
-    Exponential { warmup: Option<u64>, factor: Fraction, steps: NonZeroU64 },
-    InverseSqrt { warmup: Option<u64>, steps: NonZeroU64 },
-    Linear(Descent),
-    Cosine(Descent),
+    Steps { warmup: Option<u64>, at: RateChanges },
+    Exponential { warmup: Option<u64>, factor: Fraction, steps: Count },
+    InverseSqrt { warmup: Option<u64>, steps: Count },
+    Linear(DecaySpec),
+    Cosine(DecaySpec),
 }
 
+/// The keys of a linear or cosine schedule, which lowers the learning rate to `floor` by step
+/// `steps`.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Descent {
+pub(crate) struct DecaySpec {
     warmup: Option<u64>,
-    steps: Option<NonZeroU64>,
+    steps: Option<Count>,
     floor: Option<Fraction>,
 }
 
-/// Pairs of a step and the factor from that step on.
+/// The `at` key of a stepped schedule: pairs of a step and the learning rate's factor from that
+/// step on.
 #[derive(Debug)]
-pub(crate) struct Changes(Vec<(u64, f32)>);
+pub(crate) struct RateChanges(Vec<(u64, f32)>);
 
-impl<'de> Deserialize<'de> for Changes {
+impl<'de> Deserialize<'de> for RateChanges {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let changes = Vec::<(NonZeroU64, NotNegative)>::deserialize(deserializer)?;
-        if changes.len() > MAX_CHANGES || !changes.is_sorted_by(|a, b| a.0 < b.0) {
+        let changes = Vec::<(Count, NotNegative)>::deserialize(deserializer)?;
+        if changes.len() > MAX_CHANGES || !changes.is_sorted_by(|a, b| a.0.get() < b.0.get()) {
             return Err(D::Error::custom(format_args!(
                 "expected up to {MAX_CHANGES} pairs [STEP, FACTOR], with rising steps"
             )));
@@ -113,14 +117,12 @@ impl<'de> Deserialize<'de> for Changes {
 }
 
 impl ScheduleSpec {
+    /// Resolves the schedule for a job of `job_steps` steps. By default a decay ends with the job.
     pub fn for_job(&self, job_steps: u64) -> Schedule {
         // A job may be shorter than its warm-up.
-        let end = |Descent { warmup, steps, floor }: &Descent| {
+        let end = |DecaySpec { warmup, steps, floor }: &DecaySpec| {
             let earliest = warmup.unwrap_or(0).saturating_add(1);
-            (
-                steps.map_or(job_steps.max(earliest), NonZeroU64::get),
-                floor.map_or(0.0, |floor| floor.0),
-            )
+            (steps.map_or(job_steps.max(earliest), Count::get), floor.map_or(0.0, |floor| floor.0))
         };
         let (warmup, decay) = match self {
             Self::Constant { warmup } => (warmup, Decay::None),
@@ -131,13 +133,13 @@ impl ScheduleSpec {
             Self::InverseSqrt { warmup, steps } => {
                 (warmup, Decay::InverseSqrt { steps: steps.get() })
             }
-            Self::Linear(descent) => {
-                let (steps, floor) = end(descent);
-                (&descent.warmup, Decay::Linear { steps, floor })
+            Self::Linear(spec) => {
+                let (steps, floor) = end(spec);
+                (&spec.warmup, Decay::Linear { steps, floor })
             }
-            Self::Cosine(descent) => {
-                let (steps, floor) = end(descent);
-                (&descent.warmup, Decay::Cosine { steps, floor })
+            Self::Cosine(spec) => {
+                let (steps, floor) = end(spec);
+                (&spec.warmup, Decay::Cosine { steps, floor })
             }
         };
         Schedule { warmup: warmup.unwrap_or(0), decay }

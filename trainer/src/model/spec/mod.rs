@@ -4,22 +4,21 @@ mod layers;
 mod learning;
 mod values;
 
-use std::num::NonZeroU32;
-
 use serde::Deserialize;
 use toml::Spanned;
 
 pub(crate) use self::layers::{Activation, Pooling, Rescale};
 pub(super) use self::layers::{
-    ConvSpec, EmbeddingSpec, InitSpec, LayerSpec, Similarity, WeightsSpec,
+    ConvSpec, EmbeddingSpec, InitSpec, LayerSpec, SimilaritySpec, WeightsSpec,
 };
 use self::learning::{OptimizerSpec, Regularization, ScheduleSpec};
-pub(super) use self::values::Width;
+pub(super) use self::values::{Count, Width};
 use crate::data::{DataRequirements, DataSpec, Target};
 
 /// The name of a layer, or of some of the data.
 pub(crate) type Name = Spanned<String>;
 
+/// The whole content of a model file, as the user wrote it and before it is fitted to any data.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ModelSpec {
@@ -36,20 +35,22 @@ pub(crate) struct ModelSpec {
     pub(super) loss: LossSpec,
 }
 
-/// Flags override these, so they are no part of the model's identity.
+/// The `[training]` table of a model file. A trainer's options override these keys, so the keys are
+/// no part of the model's identity.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct TrainingSpec {
     pub num_passes: u64,
-    pub batch_size: NonZeroU32,
+    pub batch_size: Count<{ u32::MAX as u64 }>,
 }
 
 impl Default for TrainingSpec {
     fn default() -> Self {
-        Self { num_passes: 1, batch_size: const { NonZeroU32::new(128).unwrap() } }
+        Self { num_passes: 1, batch_size: Count(128) }
     }
 }
 
+/// The `[loss]` table of a model file. The variant is the loss's `kind`.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "snake_case")]
 pub(super) enum LossSpec {
@@ -60,6 +61,7 @@ pub(super) enum LossSpec {
 }
 
 impl ModelSpec {
+    /// Returns what the model requires of its data: the kind of label, and the limits on ids.
     pub fn needs(&self) -> DataRequirements {
         let (target, counted) = match &self.loss {
             LossSpec::CrossEntropy { .. } => (Target::Classes, None),
@@ -81,7 +83,8 @@ impl ModelSpec {
     }
 }
 
-/// `user.numbers` is the `numbers` of the group `user`.
+/// Splits an input's name into its group and its part: `user.numbers` is the `numbers` of the group
+/// `user`.
 pub(super) fn split_group(name: &Name) -> (Option<&str>, &str) {
     let name = name.get_ref();
     name.rsplit_once('.').map_or((None, name), |(group, part)| (Some(group), part))

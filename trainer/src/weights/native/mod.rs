@@ -9,9 +9,10 @@ pub use self::read::Safetensors;
 pub use self::write::write;
 use crate::model::Parameter;
 
-/// The only key, since safetensors writes several in random order.
+/// The only metadata key, since safetensors would write several keys in random order.
 const METADATA_KEY: &str = "outrigger";
-/// What comes before the checksum's digits in the header, where our JSON is a string in theirs.
+/// The bytes before the checksum's digits in the header. They are escaped, since our JSON is a
+/// string inside the header's JSON.
 const CHECKSUM_MARK: &[u8] = br#"{\"checksum\":\""#;
 const BLANK_CHECKSUM: &str = "00000000";
 

@@ -10,58 +10,60 @@ use serde::Deserialize;
 use super::{BLANK_CHECKSUM, METADATA_KEY, checksum_digits, digits_of, keys_name, values_name};
 use crate::error::{Error, Result};
 use crate::model::Parameter;
-use crate::weights::stream::{PIECE_BYTES, Stream};
-use crate::weights::tensor::{Stored, Tensor, whole_shape};
+use crate::weights::input::{InputFile, PIECE_BYTES};
+use crate::weights::tensor::{FileTensor, StoredParameter, whole_shape};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
+/// An open safetensors file whose header and checksum have been verified.
 pub struct Safetensors {
-    stream: Arc<Stream>,
+    input: Arc<InputFile>,
     metadata: Metadata,
     data_offset: u64,
 }
 
-/// Parses only from JSON whose checksum is there, and `null`.
+/// Detects a checksum that the user has turned off: this parses only from JSON whose `checksum` is
+/// `null`.
 #[derive(Deserialize)]
-struct Waived {
+struct NullChecksum {
     #[serde(rename = "checksum", deserialize_with = "<()>::deserialize")]
     _checksum: (),
 }
 
 impl Safetensors {
-    /// Whether the file starts like one: a length, and a JSON object.
-    pub fn recognizes(stream: &Stream) -> bool {
-        matches!(stream.first_bytes(), Some([_, _, _, _, 0, 0, 0, 0, b'{']))
+    /// Whether the file starts like safetensors: a length, and then a JSON object.
+    pub fn recognizes(input: &InputFile) -> bool {
+        matches!(input.first_bytes(), Some([_, _, _, _, 0, 0, 0, 0, b'{']))
     }
 
-    /// Reads the whole file once, and shows `observe` every byte.
-    pub fn open(stream: Stream, mut observe: impl FnMut(&[u8])) -> Result<Self> {
-        let (mut header, metadata) = read_header(&stream)?;
+    /// Verifies the file by reading it once, and passes every byte to `observe`.
+    pub fn open(input: InputFile, mut observe: impl FnMut(&[u8])) -> Result<Self> {
+        let (mut header, metadata) = read_header(&input)?;
         observe(&header);
-        let file = Self { stream: Arc::new(stream), metadata, data_offset: header.len() as u64 };
-        let expected = checksum_digits(&mut header).map(|digits| {
-            let expected = digits.to_vec();
+        let file = Self { input: Arc::new(input), metadata, data_offset: header.len() as u64 };
+        let mut expected = None;
+        if let Some(digits) = checksum_digits(&mut header) {
+            expected = Some(digits.to_vec());
             digits.copy_from_slice(BLANK_CHECKSUM.as_bytes());
-            expected
-        });
+        }
 
         let mut crc = crc32fast::Hasher::new();
         crc.update(&header);
         let mut piece = vec![0; PIECE_BYTES];
-        for offset in (file.data_offset..file.stream.len()).step_by(PIECE_BYTES) {
-            piece.truncate((file.stream.len() - offset) as usize);
-            file.stream.read_at(&mut piece, offset)?;
+        for offset in (file.data_offset..file.input.len()).step_by(PIECE_BYTES) {
+            piece.truncate((file.input.len() - offset) as usize);
+            file.input.read_at(&mut piece, offset)?;
             crc.update(&piece);
             observe(&piece);
         }
         let is_sound = match (expected, file.description()) {
             (Some(expected), _) => expected == digits_of(crc),
-            (None, Some(json)) => serde_json::from_str::<Waived>(json).is_ok(),
+            (None, Some(json)) => serde_json::from_str::<NullChecksum>(json).is_ok(),
             (None, None) => true,
         };
         if !is_sound {
-            return Err(file.stream.refuse(
+            return Err(file.input.refuse(
                 "the file does not match its checksum; copy it again, or if you changed it on \
                  purpose, set \"checksum\" to null in its \"outrigger\" metadata",
             ));
@@ -69,13 +71,13 @@ impl Safetensors {
         Ok(file)
     }
 
-    /// Our JSON, unless another program wrote the file.
+    /// Returns the model's description as JSON, or `None` if another program wrote the file.
     pub fn description(&self) -> Option<&str> {
         self.metadata.metadata().as_ref()?.get(METADATA_KEY).map(String::as_str)
     }
 
-    pub fn stream(&self) -> &Stream {
-        &self.stream
+    pub fn input(&self) -> &InputFile {
+        &self.input
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -87,8 +89,9 @@ impl Safetensors {
         values_name(parameter)
     }
 
-    /// Refuses a tensor that is there and does not fit.
-    pub fn find(&self, parameter: &Parameter) -> Result<Option<Stored>> {
+    /// Finds the tensors of `parameter`. A tensor that has the right name but does not fit is an
+    /// error.
+    pub fn find(&self, parameter: &Parameter) -> Result<Option<StoredParameter>> {
         let Some((values, shape)) =
             self.tensor(values_name(parameter), [Dtype::F32, Dtype::F64])?
         else {
@@ -110,19 +113,19 @@ impl Safetensors {
             }
         };
         if shape != needed {
-            return Err(values.misfit(&shape, parameter, &needed));
+            return Err(values.shape_mismatch(&shape, parameter, &needed));
         }
-        Ok(Some(Stored { values, keys, is_transposed: false }))
+        Ok(Some(StoredParameter { values, keys, is_transposed: false }))
     }
 
-    /// With its shape.
-    fn tensor(&self, name: String, dtypes: [Dtype; 2]) -> Result<Option<(Tensor, Vec<u64>)>> {
+    /// Finds the tensor `name`, which must have one of `dtypes`, and returns it with its shape.
+    fn tensor(&self, name: String, dtypes: [Dtype; 2]) -> Result<Option<(FileTensor, Vec<u64>)>> {
         let Some(info) = self.metadata.info(&name) else { return Ok(None) };
         let (start, end) = info.data_offsets;
         let is_wide = info.dtype.bitsize() == 64;
-        let tensor = Tensor {
+        let tensor = FileTensor {
             name,
-            stream: self.stream.clone(),
+            input: self.input.clone(),
             offset: self.data_offset + start as u64,
             len: (end - start) as u64 / if is_wide { 8 } else { 4 },
             is_wide,
@@ -134,23 +137,24 @@ impl Safetensors {
     }
 }
 
-/// Gives the bytes before the tensors too. The tensors fill the rest of the file exactly.
-fn read_header(stream: &Stream) -> Result<(Vec<u8>, Metadata)> {
+/// Returns the header's bytes and its parsed form. Checks that the tensors fill the rest of the
+/// file exactly.
+fn read_header(input: &InputFile) -> Result<(Vec<u8>, Metadata)> {
     let damaged = |how: &dyn std::fmt::Display| -> Error {
-        stream.refuse(format!("it is damaged, or not a safetensors file ({how}); copy it again"))
+        input.refuse(format!("it is damaged, or not a safetensors file ({how}); copy it again"))
     };
-    let len = stream.first_bytes().map(u64::from_le_bytes).ok_or_else(|| stream.cut_short())?;
+    let len = input.first_bytes().map(u64::from_le_bytes).ok_or_else(|| input.cut_short())?;
     if len > MAX_HEADER_BYTES {
         return Err(damaged(&"its header has an impossible length"));
     }
-    let data_bytes = stream.len().checked_sub(8 + len).ok_or_else(|| stream.cut_short())?;
+    let data_bytes = input.len().checked_sub(8 + len).ok_or_else(|| input.cut_short())?;
     let mut header = Vec::new();
-    stream.reader().take(8 + len).read_to_end(&mut header).map_err(stream.failure())?;
+    input.reader().take(8 + len).read_to_end(&mut header).map_err(input.failure())?;
     let json = header.get(8..).unwrap_or_default();
     let metadata: Metadata = serde_json::from_slice(json).map_err(|error| damaged(&error))?;
     match metadata.data_len() as u64 {
         needed if needed == data_bytes => Ok((header, metadata)),
-        needed if needed > data_bytes => Err(stream.cut_short()),
+        needed if needed > data_bytes => Err(input.cut_short()),
         _ => Err(damaged(&"it goes on past its last tensor")),
     }
 }

@@ -13,46 +13,48 @@ use super::{BLANK_CHECKSUM, METADATA_KEY, checksum_digits, digits_of, keys_name,
 use crate::error::Result;
 use crate::json::to_json;
 use crate::model::Parameter;
-use crate::weights::output::Output;
-use crate::weights::sources::{self, Source, WRONG_ROWS};
-use crate::weights::stream::PIECE_BYTES;
+use crate::weights::input::PIECE_BYTES;
+use crate::weights::output::OutputFile;
+use crate::weights::sources::{self, WRONG_ROWS, WeightSource};
 use crate::weights::tensor::{bytes_in, whole_shape};
 
+/// The JSON under our metadata key: the file's checksum, followed by the model's description.
 #[derive(Serialize)]
-struct Sealed<'a, T> {
+struct Checksummed<'a, T> {
     checksum: &'a str,
     #[serde(flatten)]
     description: &'a T,
 }
 
-struct Plan {
+/// The header of a safetensors file, and the sizes of the two regions that follow it.
+struct FileLayout {
     header: Vec<u8>,
     key_bytes: u64,
     value_bytes: u64,
 }
 
-/// A stretch of the file that is written in order.
+/// A stretch of the file that is written in order, with its running CRC.
 struct Region {
     next: u64,
     end: u64,
     crc: Hasher,
 }
 
-/// Gives the file's size.
+/// Writes the file and returns its size.
 pub fn write(
-    source: &mut dyn Source,
+    source: &mut dyn WeightSource,
     parameters: &[Parameter],
     seed: u64,
     description: &impl Serialize,
-    output: &Output<'_>,
+    output: &OutputFile<'_>,
 ) -> Result<u64> {
     let mut row_counts = Vec::new();
     for (table, parameter) in parameters.iter().enumerate() {
         let is_hashed = whole_shape(parameter).is_none();
         row_counts.push(is_hashed.then(|| source.row_count(table)).transpose()?);
     }
-    let Plan { mut header, key_bytes, value_bytes } =
-        Plan::new(parameters, &row_counts, description).ok_or_else(|| output.too_large())?;
+    let FileLayout { mut header, key_bytes, value_bytes } =
+        FileLayout::new(parameters, &row_counts, description).ok_or_else(|| output.too_large())?;
     let mut keys = Region::new(header.len() as u64, key_bytes);
     let mut values = Region::new(keys.end, value_bytes);
 
@@ -63,10 +65,14 @@ pub fn write(
         }
         let mut last = None;
         source.rows(table, parameter.len(), &mut |more_keys, rows| {
-            if !more_keys.iter().all(|&key| last.replace(key) < Some(key)) {
-                return Err(WRONG_ROWS);
+            for &key in more_keys {
+                if last.is_some_and(|last| last >= key) {
+                    return Err(WRONG_ROWS);
+                }
+                last = Some(key);
             }
-            keys.write(more_keys, output).and_then(|()| values.write(rows, output))
+            keys.write(more_keys, output)?;
+            values.write(rows, output)
         })?;
     }
 
@@ -78,9 +84,12 @@ pub fn write(
         }
         crc.combine(&region.crc);
     }
-    checksum_digits(&mut header).expect("the plan has a checksum").copy_from_slice(&digits_of(crc));
-    // Last, so that a draft never opens as a model.
-    output.write_at(&header, 0).map(|_| values.end)
+    checksum_digits(&mut header)
+        .expect("the header has a checksum")
+        .copy_from_slice(&digits_of(crc));
+    // Write the header last, so that an unfinished file never opens as a model.
+    output.write_at(&header, 0)?;
+    Ok(values.end)
 }
 
 impl Region {
@@ -88,7 +97,7 @@ impl Region {
         Self { next: start, end: start + len, crc: Hasher::new() }
     }
 
-    fn write<T: Pod>(&mut self, values: &[T], output: &Output<'_>) -> Result<()> {
+    fn write<T: Pod>(&mut self, values: &[T], output: &OutputFile<'_>) -> Result<()> {
         for piece in bytemuck::cast_slice(values).chunks(PIECE_BYTES) {
             self.crc.update(piece);
             self.next = output.write_at(piece, self.next)?;
@@ -97,8 +106,9 @@ impl Region {
     }
 }
 
-impl Plan {
-    /// Takes the rows of each hashed table. `None` if no file can be so large.
+impl FileLayout {
+    /// Lays the file out. `row_counts` has the number of rows of each hashed table. Returns `None`
+    /// if no file can be so large.
     fn new(
         parameters: &[Parameter],
         row_counts: &[Option<u64>],
@@ -126,7 +136,7 @@ impl Plan {
             value_bytes += add(values_name(parameter), Dtype::F32, shape)?;
         }
 
-        let sealed = to_json(&Sealed { checksum: BLANK_CHECKSUM, description });
+        let sealed = to_json(&Checksummed { checksum: BLANK_CHECKSUM, description });
         let metadata = HashMap::from([(METADATA_KEY.to_owned(), sealed)]);
         let mut json = to_json(&Metadata::new(Some(metadata), tensors).ok()?).into_bytes();
         json.resize(json.len().next_multiple_of(size_of::<u64>()), b' ');

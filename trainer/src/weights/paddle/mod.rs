@@ -11,10 +11,11 @@ use bytemuck::{Pod, Zeroable};
 pub use self::read::{PaddleFiles, is_tar};
 pub use self::write::{check_writable, write};
 use super::tensor::whole_shape;
-use crate::model::{Parameter, Role};
+use crate::model::{Parameter, ParameterRole};
 
 const CONFIG_SUFFIX: &str = ".protobuf";
 
+/// The 16 bytes that start each of Paddle's parameter files.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Header {
@@ -25,7 +26,7 @@ struct Header {
 
 /// The fields of Paddle's `ParameterConfig` that `from_tar` needs.
 #[derive(prost::Message)]
-struct Config {
+struct ParameterConfig {
     #[prost(string, required, tag = 1)]
     name: String,
     #[prost(uint64, required, tag = 2)]
@@ -34,21 +35,21 @@ struct Config {
     dims: Vec<u64>,
 }
 
-/// The shape in which Paddle holds a parameter. It has none for a hashed table.
+/// Returns the shape in which Paddle holds a parameter, or `None` for a hashed table.
 fn shape_of(parameter: &Parameter) -> Option<Vec<u64>> {
     let mut shape = whole_shape(parameter)?;
     match parameter.role {
-        Role::Matrix => shape.reverse(),
-        Role::Bias => shape = vec![1, parameter.len() as u64],
-        Role::FilterBias => shape = vec![parameter.len() as u64, 1],
-        Role::Filters | Role::Embedding => {}
+        ParameterRole::Matrix => shape.reverse(),
+        ParameterRole::Bias => shape = vec![1, parameter.len() as u64],
+        ParameterRole::FilterBias => shape = vec![parameter.len() as u64, 1],
+        ParameterRole::Filters | ParameterRole::Embedding => {}
     }
     Some(shape)
 }
 
 /// Whether Paddle's values come in another order than ours.
 fn is_transposed(parameter: &Parameter) -> bool {
-    matches!(parameter.role, Role::Matrix) && parameter.shape.iter().all(|&len| len > 1)
+    matches!(parameter.role, ParameterRole::Matrix) && parameter.shape.iter().all(|&len| len > 1)
 }
 
 fn needs_declared_size(parameter: &Parameter) -> String {

@@ -10,87 +10,93 @@ use std::sync::Arc;
 use blake3::Hasher;
 use prost::Message as _;
 
-use super::{CONFIG_SUFFIX, Config, Header, is_transposed, needs_declared_size, shape_of};
+use super::{CONFIG_SUFFIX, Header, ParameterConfig, is_transposed, needs_declared_size, shape_of};
 use crate::error::{Error, Location, Result, quoted};
-use crate::model::{Parameter, Role};
-use crate::weights::stream::{PIECE_BYTES, Stream};
-use crate::weights::tensor::{Stored, Tensor, bytes_in};
+use crate::model::{Parameter, ParameterRole};
+use crate::weights::input::{InputFile, PIECE_BYTES};
+use crate::weights::tensor::{FileTensor, StoredParameter, bytes_in};
 
 const MAX_MEMBERS: usize = 1 << 13;
-/// For a member's headers, and for a `.protobuf`. The tar crate holds a long name whole.
+/// The limit on a member's headers, and on a `.protobuf` member. The tar crate reads a long name
+/// into memory whole.
 const MAX_HEAD_BYTES: u64 = 4 << 10;
 const HEADER_BYTES: u64 = size_of::<Header>() as u64;
 
+/// An index of the parameters in one of Paddle's tars or pass folders.
 #[derive(Default)]
 pub struct PaddleFiles {
-    tensors: BTreeMap<String, Tensor>,
-    /// A folder has none, nor has a tar for filters.
+    tensors: BTreeMap<String, FileTensor>,
+    /// The shape of each parameter. A folder stores no shapes, and a tar stores none for filters.
     dims: BTreeMap<String, Vec<u64>>,
-    /// A folder's other files, and why each is no parameter.
+    /// A folder's other files, each with the reason why it is not a parameter.
     others: BTreeMap<String, Error>,
 }
 
-/// Hashes what passes, and lets only so much pass.
-struct Metered<'a, R> {
+/// Hashes the bytes that are read through it, and fails once more than `allowance` bytes are read.
+struct HashingReader<'a, R> {
     source: R,
     digest: &'a mut Hasher,
     allowance: &'a Cell<u64>,
 }
 
 impl PaddleFiles {
-    /// Reads it all once, into `digest`.
-    pub fn open_tar(stream: Stream, digest: &mut Hasher) -> Result<Self> {
-        let stream = Arc::new(stream.unpacked());
+    /// Lists a tar's parameters. Reads the whole tar once, and adds its bytes to `digest`.
+    pub fn open_tar(input: InputFile, digest: &mut Hasher) -> Result<Self> {
+        let input = Arc::new(input.unpacked());
         let allowance = &Cell::new(0);
-        let source = BufReader::with_capacity(PIECE_BYTES, stream.reader());
-        let mut archive = tar::Archive::new(Metered { source, digest, allowance });
+        let source = BufReader::with_capacity(PIECE_BYTES, input.reader());
+        let mut archive = tar::Archive::new(HashingReader { source, digest, allowance });
         let mut files = Self::default();
-        let mut members = archive.entries().map_err(stream.failure())?;
+        let mut members = archive.entries().map_err(input.failure())?;
         for index in 0.. {
             allowance.set(MAX_HEAD_BYTES);
             let Some(member) = members.next() else { break };
             let mut member = member.map_err(|cause| match index {
-                0 => neither_format(&stream),
-                _ => stream
+                0 => neither_format(&input),
+                _ => input
                     .refuse(format!("the tar is damaged or cut short ({cause}); copy it again")),
             })?;
             if index == MAX_MEMBERS {
                 return Err(
-                    stream.refuse(format!("it has over {MAX_MEMBERS} members; name a model"))
+                    input.refuse(format!("it has over {MAX_MEMBERS} members; name a model"))
                 );
             }
             allowance.set(u64::MAX);
-            files.add(&mut member, &stream)?;
+            files.add(&mut member, &input)?;
         }
-        // To the very end, where gzip has its checksum.
+        // Read to the very end, where gzip has its checksum.
         allowance.set(u64::MAX);
-        io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(stream.failure())?;
+        io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(input.failure())?;
 
         let unpaired = (files.tensors.keys().chain(files.dims.keys()))
             .find(|&name| files.tensors.contains_key(name) != files.dims.contains_key(name));
         match unpaired {
-            Some(name) => Err(stream.refuse(format!(
+            Some(name) => Err(input.refuse(format!(
                 "{} lacks its values or its {CONFIG_SUFFIX}, so the tar is incomplete; copy it again",
                 quoted(name)
             ))),
-            None if files.tensors.is_empty() => Err(neither_format(&stream)),
+            None if files.tensors.is_empty() => Err(neither_format(&input)),
             None => Ok(files),
         }
     }
 
-    /// Reads each parameter once, into `digest`.
+    /// Lists a folder's parameters. Reads each parameter once, and adds its bytes to `digest`.
     pub fn open_folder(folder: &Path, digest: &mut Hasher) -> Result<Self> {
         let mut files = Self::default();
         for entry in fs::read_dir(folder).map_err(Error::unreadable(folder))? {
             let entry = entry.map_err(Error::unreadable(folder))?;
             let name = entry.file_name().to_string_lossy().into_owned();
-            let tensor = Stream::open(&entry.path()).and_then(|stream| {
-                let stream = Arc::new(stream);
-                read_header(&name, &mut stream.reader(), &stream, 0, stream.len())
+            let tensor = InputFile::open(&entry.path()).and_then(|input| {
+                let input = Arc::new(input);
+                read_header(&name, &mut input.reader(), &input, 0, input.len())
             });
             match tensor {
-                Ok(tensor) => drop(files.tensors.insert(name, tensor)),
-                Err(problem) => drop(files.others.insert(name, problem)),
+                Ok(tensor) => {
+                    files.tensors.insert(name, tensor);
+                }
+                Err(problem) => {
+                    files.others.insert(name, problem);
+                }
             }
         }
         if files.tensors.is_empty() {
@@ -99,9 +105,9 @@ impl PaddleFiles {
                  name a saved model, or a folder such as pass-00000",
             ));
         }
-        for (name, Tensor { stream, .. }) in &files.tensors {
+        for (name, FileTensor { input, .. }) in &files.tensors {
             digest.update(name.as_bytes()).update(&[0]);
-            digest.update_reader(stream.reader()).map_err(stream.failure())?;
+            digest.update_reader(input.reader()).map_err(input.failure())?;
         }
         Ok(files)
     }
@@ -110,35 +116,43 @@ impl PaddleFiles {
         self.tensors.keys().cloned().collect()
     }
 
-    /// Refuses a file that is there and does not fit.
-    pub fn find(&mut self, parameter: &Parameter) -> Result<Option<Stored>> {
+    /// Finds `parameter` by its Paddle names. A file that has such a name but does not fit is an
+    /// error.
+    pub fn find(&mut self, parameter: &Parameter) -> Result<Option<StoredParameter>> {
         for name in &parameter.paddle_names {
             if let Some(problem) = self.others.remove(name) {
                 return Err(problem);
             }
             let Some(values) = self.tensors.get(name).cloned() else { continue };
             let needed = shape_of(parameter)
-                .ok_or_else(|| values.stream.refuse(needs_declared_size(parameter)))?;
+                .ok_or_else(|| values.input.refuse(needs_declared_size(parameter)))?;
             let dims = self.dims.get(name).filter(|dims| !dims.is_empty());
-            let has_two_sides = matches!(parameter.role, Role::Matrix | Role::Embedding);
-            let found = match dims {
-                Some(dims) if has_two_sides && *dims != needed => dims,
-                _ if bytes_in(&needed, 1) != Some(values.len) => &vec![values.len],
-                _ => {
-                    let is_transposed = is_transposed(parameter);
-                    return Ok(Some(Stored { values, keys: None, is_transposed }));
-                }
-            };
-            return Err(values.misfit(found, parameter, &needed));
+            let has_two_sides =
+                matches!(parameter.role, ParameterRole::Matrix | ParameterRole::Embedding);
+            if let Some(dims) = dims
+                && has_two_sides
+                && *dims != needed
+            {
+                return Err(values.shape_mismatch(dims, parameter, &needed));
+            }
+            if bytes_in(&needed, 1) != Some(values.len) {
+                return Err(values.shape_mismatch(&[values.len], parameter, &needed));
+            }
+            let is_transposed = is_transposed(parameter);
+            return Ok(Some(StoredParameter { values, keys: None, is_transposed }));
         }
         Ok(None)
     }
 
-    /// Reads a member to its end.
-    fn add(&mut self, member: &mut tar::Entry<'_, impl Read>, stream: &Arc<Stream>) -> Result<()> {
+    /// Adds a tar member to the index, and reads the member to its end.
+    fn add(
+        &mut self,
+        member: &mut tar::Entry<'_, impl Read>,
+        input: &Arc<InputFile>,
+    ) -> Result<()> {
         let path = String::from_utf8_lossy(&member.path_bytes()).into_owned();
         let (name, size) = (path.trim_start_matches("./"), member.size());
-        let refuse = |problem| stream.refuse(format!("member {} {problem}", quoted(name)));
+        let refuse = |problem| input.refuse(format!("member {} {problem}", quoted(name)));
         let kind = member.header().entry_type();
         let is_repeated = if kind.is_dir() || kind.is_pax_global_extensions() {
             return Ok(());
@@ -146,16 +160,17 @@ impl PaddleFiles {
             return Err(refuse("is not a plain file; name a tar from Paddle's to_tar"));
         } else if let Some(parameter) = name.strip_suffix(CONFIG_SUFFIX) {
             let mut bytes = vec![0; size.min(MAX_HEAD_BYTES) as usize];
-            member.read_exact(&mut bytes).map_err(stream.failure())?;
-            let config = Config::decode(bytes.as_slice()).ok().filter(|_| size <= MAX_HEAD_BYTES);
+            member.read_exact(&mut bytes).map_err(input.failure())?;
+            let config =
+                ParameterConfig::decode(bytes.as_slice()).ok().filter(|_| size <= MAX_HEAD_BYTES);
             let config = config.ok_or_else(|| refuse("is damaged; copy the tar again"))?;
             self.dims.insert(parameter.to_owned(), config.dims).is_some()
         } else {
             let offset = member.raw_file_position();
-            let tensor = read_header(name, member, stream, offset, size)?;
+            let tensor = read_header(name, member, input, offset, size)?;
             let rest = &mut BufReader::with_capacity(PIECE_BYTES, member);
-            if io::copy(rest, &mut io::sink()).map_err(stream.failure())? + HEADER_BYTES < size {
-                return Err(stream.cut_short());
+            if io::copy(rest, &mut io::sink()).map_err(input.failure())? + HEADER_BYTES < size {
+                return Err(input.cut_short());
             }
             self.tensors.insert(name.to_owned(), tensor).is_some()
         };
@@ -164,28 +179,29 @@ impl PaddleFiles {
 }
 
 /// Whether the file, plain or gzipped, begins as a tar does.
-pub fn is_tar(stream: Stream) -> bool {
+pub fn is_tar(input: InputFile) -> bool {
     let mut header = tar::Header::new_old();
-    stream.unpacked().reader().read_exact(header.as_mut_bytes()).is_ok()
+    input.unpacked().reader().read_exact(header.as_mut_bytes()).is_ok()
         && (header.as_gnu().is_some() || header.as_ustar().is_some())
 }
 
-/// `file` reads the `size` bytes that lie at `offset` in `stream`.
+/// Reads and checks a parameter file's header. `file` reads the `size` bytes that lie at `offset`
+/// in `input`.
 fn read_header(
     name: &str,
     file: &mut impl Read,
-    stream: &Arc<Stream>,
+    input: &Arc<InputFile>,
     offset: u64,
     size: u64,
-) -> Result<Tensor> {
+) -> Result<FileTensor> {
     let mut bytes = [0; HEADER_BYTES as usize];
     if size >= HEADER_BYTES {
-        file.read_exact(&mut bytes).map_err(stream.failure())?;
+        file.read_exact(&mut bytes).map_err(input.failure())?;
     }
     let Header { format, value_bytes, count } = bytemuck::cast(bytes);
-    let tensor = Tensor {
+    let tensor = FileTensor {
         name: name.to_owned(),
-        stream: stream.clone(),
+        input: input.clone(),
         offset: offset + HEADER_BYTES,
         len: count,
         is_wide: value_bytes == 8,
@@ -204,16 +220,18 @@ fn read_header(
     }
 }
 
-fn neither_format(stream: &Stream) -> Error {
-    stream.refuse("it is damaged, or neither safetensors nor Paddle's tar; name a saved model")
+fn neither_format(input: &InputFile) -> Error {
+    input.refuse("it is damaged, or neither safetensors nor Paddle's tar; name a saved model")
 }
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for HashingReader<'_, R> {
     fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
         let len = self.source.read(target)?;
         self.digest.update(&target[..len]);
-        let left = self.allowance.get().checked_sub(len as u64);
-        let left = left.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "a name is too long"));
-        left.map(|left| self.allowance.set(left)).map(|()| len)
+        let Some(left) = self.allowance.get().checked_sub(len as u64) else {
+            return Err(io::Error::new(ErrorKind::InvalidData, "a name is too long"));
+        };
+        self.allowance.set(left);
+        Ok(len)
     }
 }

@@ -6,11 +6,11 @@ use std::path::Path;
 
 use prost::Message as _;
 
-use super::{CONFIG_SUFFIX, Config, Header, is_transposed, needs_declared_size, shape_of};
+use super::{CONFIG_SUFFIX, Header, ParameterConfig, is_transposed, needs_declared_size, shape_of};
 use crate::error::{Location, Result, quoted};
-use crate::model::{Parameter, Role};
-use crate::weights::output::Output;
-use crate::weights::sources::{self, Source, ValueSink, WRONG_ROWS};
+use crate::model::{Parameter, ParameterRole};
+use crate::weights::output::OutputFile;
+use crate::weights::sources::{self, ValueSink, WRONG_ROWS, WeightSource};
 use crate::weights::tensor::bytes_in;
 use crate::weights::transpose::{band_rows, transpose};
 
@@ -36,12 +36,13 @@ pub fn check_writable(parameters: &[Parameter], path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Gives the file's size. The gaps that it leaves are the format's padding.
+/// Writes the tar and returns its size. The gaps between the writes read as zeros, which are the
+/// format's padding.
 pub fn write(
-    source: &mut dyn Source,
+    source: &mut dyn WeightSource,
     parameters: &[Parameter],
     seed: u64,
-    output: &Output<'_>,
+    output: &OutputFile<'_>,
 ) -> Result<u64> {
     let (mut end, mut headers) = (0, Vec::new());
     let mut add_member = |name: &str, size: u64| -> Result<u64> {
@@ -60,22 +61,25 @@ pub fn write(
         let start = output.write_at(&[header], start)?;
 
         let fill = |sink: ValueSink<'_>| sources::whole(source, table, parameter, seed, sink);
-        let written = match is_transposed(parameter) {
-            true => write_transposed(fill, [shape[1], shape[0]], start, output)?,
-            false => write_in_order(fill, start, output)?,
+        let written = if is_transposed(parameter) {
+            write_transposed(fill, [shape[1], shape[0]], start, output)?
+        } else {
+            write_in_order(fill, start, output)?
         };
         if written != bytes {
             return Err(WRONG_ROWS);
         }
 
-        let dims = if matches!(parameter.role, Role::Filters) { Vec::new() } else { shape };
-        let config = Config { name: name.to_owned(), size: header.count, dims }.encode_to_vec();
+        let dims =
+            if matches!(parameter.role, ParameterRole::Filters) { Vec::new() } else { shape };
+        let config =
+            ParameterConfig { name: name.to_owned(), size: header.count, dims }.encode_to_vec();
         let start = add_member(&format!("{name}{CONFIG_SUFFIX}"), config.len() as u64)?;
         output.write_at(&config, start)?;
     }
     let size = output.write_at(&[0u8; 2 * BLOCK_BYTES as usize], end)?;
-    // The first header goes last. Paddle takes a tar that is cut between parameters for whole, and
-    // must not so take a draft.
+    // Write the first header last. Paddle takes a tar that is cut between parameters for a complete
+    // one, so an unfinished file must not look like a tar at all.
     for (header, offset) in headers.iter().rev() {
         output.write_at(header, *offset)?;
     }
@@ -86,7 +90,7 @@ fn name_of(parameter: &Parameter) -> &str {
     parameter.paddle_names.first().unwrap_or(&parameter.table.name)
 }
 
-/// In GNU's format, which has room for any size and any length of name.
+/// Encodes a member's header in GNU's format, which has room for any size and any length of name.
 fn member_header(name: &str, size: u64) -> io::Result<Vec<u8>> {
     let mut header = tar::Header::new_gnu();
     header.set_entry_type(tar::EntryType::Regular);
@@ -99,26 +103,29 @@ fn member_header(name: &str, size: u64) -> io::Result<Vec<u8>> {
     Ok(builder.get_ref().clone())
 }
 
-/// Gives the bytes written.
+/// Writes the values in the order in which `fill` gives them. Returns the number of bytes written.
 fn write_in_order(
     fill: impl FnOnce(ValueSink<'_>) -> Result<()>,
     start: u64,
-    output: &Output<'_>,
+    output: &OutputFile<'_>,
 ) -> Result<u64> {
     let mut next = start;
-    fill(&mut |values| output.write_at(values, next).map(|end| next = end))?;
+    fill(&mut |values| {
+        next = output.write_at(values, next)?;
+        Ok(())
+    })?;
     Ok(next - start)
 }
 
-/// Takes a matrix row by row, and writes it column by column. Gives the bytes written.
+/// Takes a matrix row by row, and writes it column by column. Returns the number of bytes written.
 fn write_transposed(
     fill: impl FnOnce(ValueSink<'_>) -> Result<()>,
     shape: [u64; 2],
     start: u64,
-    output: &Output<'_>,
+    output: &OutputFile<'_>,
 ) -> Result<u64> {
     let [rows, columns] = shape.map(|len| len as usize);
-    let (mut band, mut turned, mut done) = (Vec::new(), Vec::new(), 0);
+    let (mut band, mut transposed, mut done) = (Vec::new(), Vec::new(), 0);
     fill(&mut |mut values| {
         while !values.is_empty() {
             let height = band_rows(columns).min(rows - done);
@@ -129,10 +136,10 @@ fn write_transposed(
             band.extend_from_slice(front);
             values = rest;
             if band.len() == height * columns {
-                turned.resize(band.len(), 0.0);
-                transpose(&band, columns, &mut turned, height);
-                let stretch = if height == rows { turned.len() } else { height };
-                for (column, values) in turned.chunks(stretch).enumerate() {
+                transposed.resize(band.len(), 0.0);
+                transpose(&band, columns, &mut transposed, height);
+                let stretch = if height == rows { transposed.len() } else { height };
+                for (column, values) in transposed.chunks(stretch).enumerate() {
                     output.write_at(values, start + 4 * (column * rows + done) as u64)?;
                 }
                 done += height;

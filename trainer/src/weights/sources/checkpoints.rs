@@ -3,19 +3,20 @@
 use outrigger_pserver::Checkpoint;
 
 use super::sort::Sorter;
-use super::{RowSink, Source, ValueSink};
+use super::{RowSink, ValueSink, WeightSource};
 use crate::error::Result;
-use crate::weights::output::Output;
+use crate::weights::output::OutputFile;
 
 const SORT_MEMORY: usize = 64 << 20;
 
-pub struct Checkpoints<'a> {
+/// Reads a model's weights from the shards' checkpoints, and sorts the rows by key.
+pub struct CheckpointSource<'a> {
     pub checkpoint: &'a Checkpoint,
-    /// Rows are sorted in temporary files beside it.
-    pub output: Output<'a>,
+    /// The file being written. Rows are sorted in temporary files beside it.
+    pub output: OutputFile<'a>,
 }
 
-impl Source for Checkpoints<'_> {
+impl WeightSource for CheckpointSource<'_> {
     fn dense(&mut self, table: usize, sink: ValueSink<'_>) -> Result<()> {
         self.checkpoint.dense(table, sink)
     }

@@ -5,17 +5,19 @@ use std::{panic, thread};
 
 use outrigger_pserver::{Client, Rows, Want};
 
-use super::{RowSink, Source, ValueSink, WRONG_ROWS};
+use super::{RowSink, ValueSink, WRONG_ROWS, WeightSource};
 use crate::error::{Error, Result};
 
-/// A small page stays in cache, but a shard searches all of a table for the start of each.
+/// A table is scanned in about this many pages. A small page stays in cache, but a shard searches
+/// the whole table for the start of each page.
 const PAGES: usize = 64;
-const LEAST_PAGE_BYTES: usize = 512 << 10;
-const MOST_PAGE_BYTES: usize = 8 << 20;
+const MIN_PAGE_BYTES: usize = 512 << 10;
+const MAX_PAGE_BYTES: usize = 8 << 20;
 
-pub struct Live<'a>(pub &'a mut Client);
+/// Pulls a model's weights from the shards of a running job.
+pub struct LiveSource<'a>(pub &'a mut Client);
 
-impl Source for Live<'_> {
+impl WeightSource for LiveSource<'_> {
     fn dense(&mut self, table: usize, sink: ValueSink<'_>) -> Result<()> {
         sink(self.0.pull(&[Want::Dense(table)])?.values[0].as_slice())
     }
@@ -24,12 +26,13 @@ impl Source for Live<'_> {
         Ok(self.0.scan(table, None, 1)?.total)
     }
 
-    /// The shards find the next page while the sink has the last.
+    /// Scans in a second thread, so that the shards find the next page while the sink writes the
+    /// previous one.
     fn rows(&mut self, table: usize, width: usize, sink: RowSink<'_>) -> Result<()> {
         let mut rows_left = self.row_count(table)? as usize;
         let row_bytes = size_of::<u64>() + width * size_of::<f32>();
         let page_rows = (rows_left / PAGES)
-            .clamp(LEAST_PAGE_BYTES.div_ceil(row_bytes), MOST_PAGE_BYTES.div_ceil(row_bytes));
+            .clamp(MIN_PAGE_BYTES.div_ceil(row_bytes), MAX_PAGE_BYTES.div_ceil(row_bytes));
         let (scanned, pages) = mpsc::sync_channel::<Rows>(0);
         let scan = move || {
             let mut last_key = None;
@@ -48,7 +51,8 @@ impl Source for Live<'_> {
                 Error::Storage { path: "a thread to save the model".into(), cause }
             })?;
             let taken = pages.into_iter().try_for_each(|page| sink(&page.keys, &page.values));
-            // The client's own failure comes first: its caller must hear of a `StartOver`.
+            // The client's error takes precedence over the sink's, since the caller must hear of a
+            // `StartOver`.
             scanner.join().unwrap_or_else(|payload| panic::resume_unwind(payload)).and(taken)
         })
     }

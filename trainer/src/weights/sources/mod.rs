@@ -7,34 +7,36 @@ mod sort;
 
 use outrigger_pserver::{Initializer, Shape};
 
-pub use self::checkpoints::Checkpoints;
-pub use self::live::Live;
-use super::stream::PIECE_BYTES;
+pub use self::checkpoints::CheckpointSource;
+pub use self::live::LiveSource;
+use super::input::PIECE_BYTES;
 use crate::error::{Error, Result};
 use crate::model::Parameter;
 
+/// The error for a source whose rows are out of order, or not as many as it announced.
 pub const WRONG_ROWS: Error = Error::Foreign { what: "rows" };
 
-/// Takes the next values.
+/// Receives the next values of a table.
 pub type ValueSink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
-/// Takes the next keys, and their rows.
+/// Receives the next keys of a table, and their rows.
 pub type RowSink<'a> = &'a mut dyn FnMut(&[u64], &[f32]) -> Result<()>;
 
-/// A table is named by its index among the parameters.
-pub trait Source {
+/// Streams a model's weights to a file writer. A table is named by its index among the parameters.
+pub trait WeightSource {
+    /// Streams the values of a dense table.
     fn dense(&mut self, table: usize, sink: ValueSink<'_>) -> Result<()>;
 
-    /// The stored rows of a sparse table.
+    /// Returns the number of stored rows of a sparse table.
     fn row_count(&mut self, table: usize) -> Result<u64>;
 
-    /// Gives them by rising key.
+    /// Streams the stored rows of a sparse table, by ascending key.
     fn rows(&mut self, table: usize, width: usize, sink: RowSink<'_>) -> Result<()>;
 }
 
-/// Gives every value of a dense table, or of a sparse one of a declared size. The rows that are not
-/// stored have their first values.
+/// Streams every value of a dense table, or of a sparse table of a declared size. The rows that are
+/// not stored get their initial values.
 pub fn whole(
-    source: &mut dyn Source,
+    source: &mut dyn WeightSource,
     table: usize,
     parameter: &Parameter,
     seed: u64,
@@ -43,8 +45,9 @@ pub fn whole(
     let Shape::Sparse { rows: Some(rows), .. } = parameter.table.shape else {
         return source.dense(table, sink);
     };
-    let (width, first_values) = (parameter.len(), Initializer::new(seed, &parameter.table));
+    let (width, initializer) = (parameter.len(), Initializer::new(seed, &parameter.table));
     let (mut piece, mut next) = (Vec::new(), 0);
+    // Adds the rows below `end`. The last of them is `stored`, unless that is empty.
     let mut add_up_to = |end: u64, stored: &[f32]| {
         for key in next..end {
             let start = piece.len();
@@ -52,7 +55,7 @@ pub fn whole(
                 piece.extend_from_slice(stored);
             } else {
                 piece.resize(start + width, 0.0);
-                first_values.fill(key, 0, &mut piece[start..]);
+                initializer.fill(key, 0, &mut piece[start..]);
             }
             if 4 * piece.len() >= PIECE_BYTES || key + 1 == rows {
                 sink(&piece)?;
@@ -65,9 +68,10 @@ pub fn whole(
     let mut last = None;
     source.rows(table, width, &mut |keys, values| {
         keys.iter().zip(values.chunks_exact(width)).try_for_each(|(&key, row)| {
-            if key >= rows || last.replace(key) >= Some(key) {
+            if key >= rows || last.is_some_and(|last| last >= key) {
                 return Err(WRONG_ROWS);
             }
+            last = Some(key);
             add_up_to(key + 1, row)
         })
     })?;

@@ -1,7 +1,7 @@
 //! Sorts any number of rows by key in bounded memory: an external merge sort.
 //!
-//! Sorted runs go to a file that has no name, so not even a kill leaves it behind. A run is a row
-//! of blocks, each of keys, their values and a CRC-32 of both.
+//! Sorted runs go to a file that has no name, so not even a kill leaves it behind. A run is a
+//! series of blocks. Each block holds keys, their values and a CRC-32 of both.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -15,53 +15,58 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::RowSink;
 use crate::error::Result;
 use crate::folder::parent_of;
-use crate::weights::output::Output;
+use crate::weights::output::OutputFile;
 
 /// Memory holds this many blocks, so it takes this many runs to need a second round of merging.
 const BLOCKS: usize = 256;
 
+/// Takes rows in any order, and gives them back by ascending key. Rows that exceed its memory go to
+/// disk.
 pub struct Sorter<'a> {
-    sizes: Sizes,
+    sizes: SortSizes,
     /// Each unsorted key, and the number of its row in `values`.
     keys: Vec<(u64, usize)>,
     values: Vec<f32>,
-    runs: Option<Runs<'a>>,
-    output: Output<'a>,
+    runs: Option<RunFile<'a>>,
+    output: OutputFile<'a>,
 }
 
+/// The number of values in a row, and the number of rows in a run and in a block.
 #[derive(Clone, Copy)]
-struct Sizes {
+struct SortSizes {
     width: usize,
     run_rows: usize,
     block_rows: usize,
 }
 
+/// Consecutive sorted rows, which are written, read and checksummed together.
 #[derive(Default)]
 struct Block {
     keys: Vec<u64>,
     values: Vec<f32>,
 }
 
-struct Runs<'a> {
+/// A temporary file of sorted runs.
+struct RunFile<'a> {
     file: File,
     end: u64,
-    runs: Vec<Run>,
-    sizes: Sizes,
-    output: Output<'a>,
+    runs: Vec<SortedRun>,
+    sizes: SortSizes,
+    output: OutputFile<'a>,
 }
 
-/// What is left to read of one.
+/// The part of one sorted run that is still to be read.
 #[derive(Clone, Copy)]
-struct Run {
+struct SortedRun {
     offset: u64,
     rows: usize,
 }
 
 impl<'a> Sorter<'a> {
-    /// It takes about `memory` bytes, and its file lies beside `output`.
-    pub fn new(width: usize, memory: usize, output: Output<'a>) -> Self {
+    /// Makes a sorter that takes about `memory` bytes. Its temporary file lies beside `output`.
+    pub fn new(width: usize, memory: usize, output: OutputFile<'a>) -> Self {
         let run_rows = (memory / (size_of::<(u64, usize)>() + 4 * width)).max(2);
-        let sizes = Sizes { width, run_rows, block_rows: run_rows.div_ceil(BLOCKS) };
+        let sizes = SortSizes { width, run_rows, block_rows: run_rows.div_ceil(BLOCKS) };
         Self { sizes, keys: Vec::new(), values: Vec::new(), runs: None, output }
     }
 
@@ -79,11 +84,11 @@ impl<'a> Sorter<'a> {
             return self.drain(sink);
         }
         let (mut runs, sizes, output) = (self.spill()?, self.sizes, self.output);
-        // The merge needs its memory.
+        // Free the sorter's memory, which the merge needs.
         drop(self);
         let at_once = sizes.run_rows / sizes.block_rows;
         while runs.runs.len() > at_once {
-            let mut longer = Runs::new(sizes, output)?;
+            let mut longer = RunFile::new(sizes, output)?;
             for group in runs.runs.chunks(at_once) {
                 longer.append(|sink| runs.merge(group, sink))?;
             }
@@ -92,10 +97,14 @@ impl<'a> Sorter<'a> {
         runs.merge(&runs.runs, sink)
     }
 
-    /// Gives the runs so far, with the rows in memory as one more.
-    fn spill(&mut self) -> Result<Runs<'a>> {
-        let mut runs = self.runs.take().map_or_else(|| Runs::new(self.sizes, self.output), Ok)?;
-        runs.append(|sink| self.drain(sink)).map(|()| runs)
+    /// Writes the rows in memory as one more run, and returns the file of all runs so far.
+    fn spill(&mut self) -> Result<RunFile<'a>> {
+        let mut runs = match self.runs.take() {
+            Some(runs) => runs,
+            None => RunFile::new(self.sizes, self.output)?,
+        };
+        runs.append(|sink| self.drain(sink))?;
+        Ok(runs)
     }
 
     fn drain(&mut self, sink: RowSink<'_>) -> Result<()> {
@@ -110,7 +119,7 @@ impl<'a> Sorter<'a> {
 }
 
 impl Block {
-    fn add(&mut self, key: u64, row: &[f32], sizes: Sizes, sink: RowSink<'_>) -> Result<()> {
+    fn add(&mut self, key: u64, row: &[f32], sizes: SortSizes, sink: RowSink<'_>) -> Result<()> {
         self.keys.push(key);
         self.values.extend_from_slice(row);
         if self.keys.len() == sizes.block_rows { self.flush(sink) } else { Ok(()) }
@@ -126,8 +135,8 @@ impl Block {
     }
 }
 
-impl<'a> Runs<'a> {
-    fn new(sizes: Sizes, output: Output<'a>) -> Result<Self> {
+impl<'a> RunFile<'a> {
+    fn new(sizes: SortSizes, output: OutputFile<'a>) -> Result<Self> {
         let file = tempfile::tempfile_in(parent_of(output.path));
         let file = file.map_err(|cause| output.failure(cause))?;
         Ok(Self { file, end: 0, runs: Vec::new(), sizes, output })
@@ -135,8 +144,8 @@ impl<'a> Runs<'a> {
 
     /// Adds a run of the blocks that `fill` gives. All but the last are full.
     fn append(&mut self, fill: impl FnOnce(RowSink<'_>) -> Result<()>) -> Result<()> {
-        let mut run = Run { offset: self.end, rows: 0 };
-        let output = Output { file: &self.file, ..self.output };
+        let mut run = SortedRun { offset: self.end, rows: 0 };
+        let output = OutputFile { file: &self.file, ..self.output };
         fill(&mut |keys, values| {
             run.rows += keys.len();
             for part in [cast_slice(keys), cast_slice(values), &checksum(keys, values)[..]] {
@@ -148,7 +157,7 @@ impl<'a> Runs<'a> {
         Ok(())
     }
 
-    fn merge(&self, runs: &[Run], sink: RowSink<'_>) -> Result<()> {
+    fn merge(&self, runs: &[SortedRun], sink: RowSink<'_>) -> Result<()> {
         let (mut heads, mut readers) = (BinaryHeap::new(), Vec::new());
         for (index, mut run) in runs.iter().copied().enumerate() {
             let mut block = Block::default();
@@ -167,14 +176,16 @@ impl<'a> Runs<'a> {
             }
             match block.keys.get(next) {
                 Some(&key) => *head = Reverse((key, index, next)),
-                None => drop(PeekMut::pop(head)),
+                None => {
+                    PeekMut::pop(head);
+                }
             }
         }
         merged.flush(sink)
     }
 
-    /// The block is empty at the run's end.
-    fn read_block(&self, run: &mut Run, block: &mut Block) -> Result<()> {
+    /// Reads the next block of `run`. The block is empty at the run's end.
+    fn read_block(&self, run: &mut SortedRun, block: &mut Block) -> Result<()> {
         let (rows, mut crc) = (run.rows.min(self.sizes.block_rows), [0; 4]);
         block.keys.resize(rows, 0);
         block.values.resize(rows * self.sizes.width, 0.0);
@@ -210,7 +221,7 @@ mod tests {
     /// Sorts the keys below 10,007, each with its own number twice, and gives what comes out.
     fn sorted(memory: usize, tamper: impl FnOnce(&Sorter<'_>)) -> Result<Block> {
         let draft = tempfile::NamedTempFile::new().unwrap();
-        let mut sorter = Sorter::new(2, memory, Output::new(draft.as_file(), draft.path()));
+        let mut sorter = Sorter::new(2, memory, OutputFile::new(draft.as_file(), draft.path()));
         for key in (0..10_007).map(|index| index * 3571 % 10_007) {
             sorter.add(key, &[key as f32; 2])?;
         }

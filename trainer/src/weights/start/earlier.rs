@@ -8,11 +8,12 @@ use crate::error::{Error, Location, Result, quoted};
 use crate::model::{Description, Parameter};
 use crate::weights::MODEL_NAME;
 
+/// The checkpoints of an earlier job, opened as a starting model.
 pub struct EarlierJob {
     pub checkpoints: WarmStart,
-    /// A job that was written against the client need have none.
+    /// `None` if the job was written directly against the client, and stored no description.
     pub description: Option<Description>,
-    /// The pservers know only a dense table's length.
+    /// The shape of each parameter, by name. The pservers know only a dense table's length.
     shapes: Vec<(String, Vec<usize>)>,
 }
 
@@ -28,28 +29,31 @@ impl EarlierJob {
             })?;
         let json = &checkpoints.job().description;
         let description =
-            json.starts_with(b"{").then(|| Description::parse(json, directory)).transpose()?;
-        let graph = description.as_ref().map(|it| it.graph(directory)).transpose()?;
-        let parameters = graph.into_iter().flat_map(|graph| graph.parameters);
-        let shapes = parameters.map(|parameter| (parameter.table.name, parameter.shape)).collect();
+            if json.starts_with(b"{") { Some(Description::parse(json, directory)?) } else { None };
+        let mut shapes = Vec::new();
+        if let Some(description) = &description {
+            for parameter in description.graph(directory)?.parameters {
+                shapes.push((parameter.table.name, parameter.shape));
+            }
+        }
         Ok(Self { checkpoints, description, shapes })
     }
 
-    /// Whether it has a table that `parameter` continues. One that differs is refused.
-    /// `columns` is for a matrix whose input has grown.
+    /// Whether the earlier job has a table that `parameter` continues. A table of that name that
+    /// differs is an error. `columns` is given for a matrix whose input has grown.
     pub fn has(
         &mut self,
         parameter: &Parameter,
         columns: Option<&ColumnMap>,
         directory: &Path,
     ) -> Result<bool> {
-        let (place, name) = (Location::file(directory), &parameter.table.name);
+        let (location, name) = (Location::file(directory), &parameter.table.name);
         if let Some(columns) = columns {
             self.checkpoints.map_columns(name, columns.clone())?;
         } else if let Some((_, shape)) = self.shapes.iter().find(|(known, _)| known == name)
             && *shape != parameter.shape
         {
-            return Err(place.refuse(format!(
+            return Err(location.refuse(format!(
                 "its {} has the shape {shape:?}, and the model's has {:?}; \
                  keep the shape, or rename the layer to start it afresh",
                 quoted(name),
@@ -57,7 +61,7 @@ impl EarlierJob {
             )));
         }
         let found = self.checkpoints.match_table(&parameter.table);
-        found.map(|found| found.is_some()).map_err(|error| place.refuse(error.to_string()))
+        found.map(|found| found.is_some()).map_err(|error| location.refuse(error.to_string()))
     }
 
     pub fn names(&self) -> Vec<String> {

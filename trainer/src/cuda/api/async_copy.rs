@@ -7,38 +7,43 @@ use std::{mem, ptr, slice};
 use bytemuck::Pod;
 use outrigger_pserver::{Buf, BufMut};
 
-use super::pinned::{Pinning, Staging, WORTH_PINNING};
+use super::pinned::{MIN_PINNED_BYTES, Pinning, StagingMemory};
 use super::stream::Event;
 use super::{Context, Span, Stream};
 use crate::error::Result;
 
-/// Carries one copy at a time, and owns its host memory until it is done.
-pub struct Lane {
+/// Runs one asynchronous copy at a time between the host and a GPU, and owns the host memory until
+/// the copy is done.
+pub struct AsyncCopy {
     context: Context,
-    staging: Staging,
+    staging: StagingMemory,
     done: Event,
     is_busy: bool,
-    cargo: Cargo,
+    in_flight: InFlightBuffer,
 }
 
+/// The host buffer that a copy reads or writes, held so that it cannot be freed or reused
+/// meanwhile.
 #[derive(Default)]
-enum Cargo {
+enum InFlightBuffer {
     #[default]
     None,
-    /// The GPU reads it.
-    Lent { _source: Buf },
-    /// The GPU writes it.
-    Landing(BufMut),
-    /// The GPU writes so many bytes of the staging memory, which may be meant for a buffer.
+    /// The GPU reads this pinned buffer.
+    Uploading { _source: Buf },
+    /// The GPU writes this pinned buffer.
+    Downloading(BufMut),
+    /// The GPU writes this many bytes of the staging memory. A pooled download then copies them to
+    /// the buffer.
     Staged(usize, BufMut),
 }
 
-impl Lane {
+impl AsyncCopy {
     pub fn new(context: Context) -> Result<Self> {
-        let (staging, done) = (Staging::new(context), Event::new(context)?);
-        Ok(Self { context, staging, done, is_busy: false, cargo: Cargo::None })
+        let (staging, done) = (StagingMemory::new(context), Event::new(context)?);
+        Ok(Self { context, staging, done, is_busy: false, in_flight: InFlightBuffer::None })
     }
 
+    /// Starts to copy `values` to the GPU, through the staging memory.
     pub fn upload<T: Pod>(&mut self, stream: &Stream, values: &[T], to: Span<'_, T>) -> Result<()> {
         assert_eq!(values.len(), to.len);
         self.clear()?;
@@ -46,15 +51,15 @@ impl Lane {
             return Ok(());
         }
         let staged = self.staging.reserve(to.bytes())?;
-        // SAFETY: the staging memory has room and is aligned, and no copy is using it. None writes
-        // to it again before `clear`.
+        // SAFETY: the staging memory has room and is aligned, and no copy is using it. Nothing
+        // writes to it again before `clear`.
         unsafe {
             ptr::copy_nonoverlapping(values.as_ptr(), staged.cast(), values.len());
             self.start_upload(stream, staged, to)
         }
     }
 
-    /// A large buffer is read where it lies.
+    /// Starts to copy a pooled buffer to the GPU. A large buffer is pinned and read in place.
     pub fn upload_pooled(
         &mut self,
         stream: &Stream,
@@ -67,17 +72,19 @@ impl Lane {
             return self.upload(stream, values.as_slice(), to);
         }
         self.clear()?;
-        self.cargo = Cargo::Lent { _source: values.clone() };
-        // SAFETY: the cargo keeps these bytes alive and unchanged.
+        self.in_flight = InFlightBuffer::Uploading { _source: values.clone() };
+        // SAFETY: `self.in_flight` keeps these bytes alive and unchanged.
         unsafe { self.start_upload(stream, values.as_ptr().cast(), to) }
     }
 
-    /// Follow it with [`downloaded`](Self::downloaded).
+    /// Starts a copy to the host. [`downloaded`](Self::downloaded) waits for it and returns the
+    /// values.
     pub fn download<T: Pod>(&mut self, stream: &Stream, from: Span<'_, T>) -> Result<()> {
         self.stage_download(stream, from, BufMut::default())
     }
 
-    /// A large buffer is written where it lies. [`landed`](Self::landed) gives it back.
+    /// Starts a copy into a pooled buffer. A large buffer is pinned and written in place.
+    /// [`downloaded_pooled`](Self::landed) gives the buffer back.
     pub fn download_pooled(
         &mut self,
         stream: &Stream,
@@ -91,24 +98,26 @@ impl Lane {
         }
         self.clear()?;
         let start = to.as_mut_ptr().cast();
-        self.cargo = Cargo::Landing(to);
-        // SAFETY: the cargo is the only view of these bytes.
+        self.in_flight = InFlightBuffer::Downloading(to);
+        // SAFETY: `self.in_flight` is the only view of these bytes.
         unsafe { self.start_download(stream, from, start) }
     }
 
+    /// Waits for the download, and returns the values in the staging memory.
     pub fn downloaded<T: Pod>(&mut self) -> Result<&[T]> {
         self.wait()?;
-        let Cargo::Staged(bytes @ 1.., _) = self.cargo else { return Ok(&[]) };
+        let InFlightBuffer::Staged(bytes @ 1.., _) = self.in_flight else { return Ok(&[]) };
         let start = self.staging.reserve(bytes)?;
-        // SAFETY: the copy has written so many bytes there, and the next one needs `&mut self`.
+        // SAFETY: the copy has written `bytes` bytes there, and the next copy needs `&mut self`.
         Ok(bytemuck::cast_slice(unsafe { slice::from_raw_parts(start.cast::<u8>(), bytes) }))
     }
 
-    pub fn landed(&mut self) -> Result<BufMut> {
+    /// Waits for a pooled download, and returns its buffer.
+    pub fn downloaded_pooled(&mut self) -> Result<BufMut> {
         self.wait()?;
-        let mut buffer = match &mut self.cargo {
-            Cargo::Landing(buffer) => return Ok(mem::take(buffer)),
-            Cargo::Staged(_, buffer) => mem::take(buffer),
+        let mut buffer = match &mut self.in_flight {
+            InFlightBuffer::Downloading(buffer) => return Ok(mem::take(buffer)),
+            InFlightBuffer::Staged(_, buffer) => mem::take(buffer),
             _ => unreachable!("no download was started"),
         };
         buffer.copy_from_slice(self.downloaded()?);
@@ -123,7 +132,7 @@ impl Lane {
     /// Waits for the copy, and lets go of its memory.
     pub fn clear(&mut self) -> Result<()> {
         self.wait()?;
-        self.cargo = Cargo::None;
+        self.in_flight = InFlightBuffer::None;
         Ok(())
     }
 
@@ -147,23 +156,23 @@ impl Lane {
             // SAFETY: the staging memory has room, and nothing reads it before `wait`.
             unsafe { self.start_download(stream, from, staged) }?;
         }
-        self.cargo = Cargo::Staged(from.bytes(), to);
+        self.in_flight = InFlightBuffer::Staged(from.bytes(), to);
         Ok(())
     }
 
     /// # Safety
-    /// `from` has as many bytes as `to`, and they stay as they are until `wait`.
+    /// `from` has as many bytes as `to`, and the bytes stay unchanged until `wait`.
     unsafe fn start_upload<T>(
         &mut self,
         stream: &Stream,
         from: *const c_void,
         to: Span<'_, T>,
     ) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller promises that `from` is valid for the whole copy.
         stream.context.run(|| unsafe {
             call!(driver::cuMemcpyHtoDAsync_v2(to.address, from, to.bytes(), stream.raw))
         })?;
-        self.mark(stream)
+        self.record_completion(stream)
     }
 
     /// # Safety
@@ -174,31 +183,35 @@ impl Lane {
         from: Span<'_, T>,
         to: *mut c_void,
     ) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller promises that `to` is valid and unshared for the whole copy.
         stream.context.run(|| unsafe {
             call!(driver::cuMemcpyDtoHAsync_v2(to, from.address, from.bytes(), stream.raw))
         })?;
-        self.mark(stream)
+        self.record_completion(stream)
     }
 
-    fn mark(&mut self, stream: &Stream) -> Result<()> {
+    /// Records the event that tells when the copy, which was just queued on `stream`, is done.
+    fn record_completion(&mut self, stream: &Stream) -> Result<()> {
         self.is_busy = true;
-        self.done.record(stream).inspect_err(|_| {
+        let recorded = self.done.record(stream);
+        if recorded.is_err() {
             // Nothing will tell when this copy ends, so its memory must never be used again.
-            mem::forget(mem::take(&mut self.cargo));
-            mem::forget(mem::replace(&mut self.staging, Staging::new(self.context)));
-        })
+            mem::forget(mem::take(&mut self.in_flight));
+            mem::forget(mem::replace(&mut self.staging, StagingMemory::new(self.context)));
+        }
+        recorded
     }
 }
 
 fn is_pinned(bytes: &[u8], pin: impl FnOnce() -> Result<Option<Pinning>, Infallible>) -> bool {
-    bytes.len() >= WORTH_PINNING && pin().is_ok_and(|pinning| pinning.is_some_and(|it| it.holds()))
+    bytes.len() >= MIN_PINNED_BYTES
+        && pin().is_ok_and(|pinning| pinning.is_some_and(|it| it.is_pinned()))
 }
 
-impl Drop for Lane {
+impl Drop for AsyncCopy {
     fn drop(&mut self) {
         if self.wait().is_err() {
-            mem::forget(mem::take(&mut self.cargo));
+            mem::forget(mem::take(&mut self.in_flight));
         }
     }
 }

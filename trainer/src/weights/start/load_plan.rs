@@ -6,51 +6,54 @@ use outrigger_pserver::{Client, ColumnMap, Gradient, Initializer, Shape, WarmSta
 
 use crate::error::Result;
 use crate::model::Parameter;
-use crate::weights::tensor::Stored;
+use crate::weights::tensor::StoredParameter;
 
-/// A step holds at most this, or one dense table.
+/// A load step holds at most this many bytes, or one dense table.
 const STEP_BYTES: u64 = 32 << 20;
 
-pub struct Import {
+/// The load steps that copy a starting model into the shards, before training begins.
+pub struct LoadPlan {
+    /// An earlier job's checkpoints, which are loaded before `loads`.
     earlier: Option<WarmStart>,
-    /// In the file's order, so that a gzipped one is unpacked once.
-    loads: Vec<Load>,
+    /// The tables to load, in the file's order, so that a gzipped file is decompressed only once.
+    loads: Vec<TableLoad>,
 }
 
-/// A parameter that rank 0 loads.
-pub(super) struct Planned<'a> {
+/// A parameter that rank 0 will load, before it is assigned to load steps.
+pub(super) struct PlannedLoad<'a> {
     pub table: usize,
     pub parameter: &'a Parameter,
-    pub stored: Option<Stored>,
+    pub stored: Option<StoredParameter>,
     pub mapping: Option<(ColumnMap, Initializer)>,
 }
 
-struct Load {
+/// One table's part of a [`LoadPlan`]: where its values come from, and which steps carry them.
+struct TableLoad {
     table: usize,
     name: String,
-    /// Zeros if there is none.
-    stored: Option<Stored>,
-    /// For a matrix whose input has grown.
+    /// The values in the file, or `None` to load zeros.
+    stored: Option<StoredParameter>,
+    /// For a matrix whose input has grown: how the stored columns map to the new ones.
     mapping: Option<(ColumnMap, Initializer)>,
-    /// Of the table if it is dense, and else of a row.
+    /// The shape of a dense table, or of one row of a sparse table.
     shape: Vec<usize>,
-    /// `None` if the table is dense.
+    /// The number of rows to load, or `None` if the table is dense.
     rows: Option<u64>,
     steps: Range<u64>,
 }
 
-impl Import {
-    pub(super) fn new(earlier: Option<WarmStart>, mut tables: Vec<Planned<'_>>) -> Self {
+impl LoadPlan {
+    pub(super) fn new(earlier: Option<WarmStart>, mut tables: Vec<PlannedLoad<'_>>) -> Self {
         tables.sort_by_key(|planned| planned.stored.as_ref().map(|stored| stored.values.offset));
         let (mut loads, mut end, mut room) = (Vec::new(), 0, 0);
-        for Planned { table, parameter, stored, mapping } in tables {
+        for PlannedLoad { table, parameter, stored, mapping } in tables {
             let keys = stored.as_ref().and_then(|stored| stored.keys.as_ref());
             let rows = match parameter.table.shape {
                 Shape::Dense { .. } => None,
                 Shape::Sparse { rows, .. } => rows.or(keys.map(|keys| keys.len)),
             };
             let (name, shape) = (parameter.table.name.clone(), parameter.shape.clone());
-            let mut load = Load { table, name, stored, mapping, shape, rows, steps: 0..0 };
+            let mut load = TableLoad { table, name, stored, mapping, shape, rows, steps: 0..0 };
             let bytes = load.row_bytes().saturating_mul(rows.unwrap_or(1));
             if bytes == 0 {
                 continue;
@@ -65,12 +68,15 @@ impl Import {
         Self { earlier, loads }
     }
 
-    /// Takes what is left of the job's first steps. All ranks send a share of an earlier job, and
-    /// rank 0 sends the rest.
+    /// Takes the load steps from `next_step` on. Every rank sends a share of an earlier job's
+    /// checkpoints, and rank 0 sends everything else.
     pub fn send(&self, client: &mut Client, next_step: u64) -> Result<()> {
-        let first = self.earlier.as_ref().map_or(Ok(0), |earlier| client.warm_start(earlier))?;
+        let first = match &self.earlier {
+            Some(earlier) => client.warm_start(earlier)?,
+            None => 0,
+        };
         for step in next_step.saturating_sub(first)..self.steps() {
-            // Waiting for the last one keeps a single step's values in memory.
+            // Wait for the previous step, so that only one step's values are in memory.
             client.pull(&[])?;
             let values = if client.rank() == 0 { self.values(step, client)? } else { Vec::new() };
             client.load(values, Vec::new)?;
@@ -82,19 +88,20 @@ impl Import {
         self.loads.last().map_or(0, |load| load.steps.end)
     }
 
-    /// What to give [`Client::load`] in one step. Steps may be asked for again, and in any order.
+    /// Returns what to give [`Client::load`] in one step. Steps may be asked for again, and in any
+    /// order.
     pub(in crate::weights) fn values(&self, step: u64, client: &Client) -> Result<Vec<Gradient>> {
         let loads = self.loads.iter().filter(|load| load.steps.contains(&step));
         loads.map(|load| load.values(step - load.steps.start, client)).collect()
     }
 }
 
-impl Load {
+impl TableLoad {
     fn row_len(&self) -> usize {
         self.shape.iter().product()
     }
 
-    /// With its key.
+    /// The bytes of one row, including its key.
     fn row_bytes(&self) -> u64 {
         8 + 4 * self.row_len() as u64
     }
@@ -129,7 +136,7 @@ impl Load {
     }
 
     fn read(&self, first: u64, values: &mut [f32]) -> Result<()> {
-        let Some(Stored { values: tensor, is_transposed, .. }) = &self.stored else {
+        let Some(StoredParameter { values: tensor, is_transposed, .. }) = &self.stored else {
             values.fill(0.0);
             return Ok(());
         };

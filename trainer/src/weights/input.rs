@@ -16,27 +16,31 @@ const GZIP_MAGIC: [u8; 3] = [0x1f, 0x8b, 8];
 /// A whole file is read this many bytes at a time.
 pub const PIECE_BYTES: usize = 1 << 20;
 
-pub struct Stream {
+/// An open model file, plain or gzipped, that can be read at any offset.
+pub struct InputFile {
     path: PathBuf,
     file: Arc<File>,
     len: u64,
-    /// Reading on is cheap, and going back starts afresh.
-    gzip: Option<Mutex<Unpacking>>,
+    /// The decoder of a gzipped file. Reading forward is cheap, but reading an earlier offset
+    /// decompresses from the start again.
+    gzip: Option<Mutex<GzipReader>>,
 }
 
-struct Unpacking {
+/// A gzip decoder, and the offset that it has reached in the decompressed bytes.
+struct GzipReader {
     decoder: MultiGzDecoder<Cursor>,
     offset: u64,
 }
 
+/// Reads a shared file in order, from a position of its own.
 struct Cursor {
     file: Arc<File>,
     offset: u64,
 }
 
-impl Stream {
+impl InputFile {
     pub fn open(path: &Path) -> Result<Self> {
-        // Asked first, since opening a pipe would wait for its writer.
+        // Check the file type first, since opening a pipe would wait for its writer.
         if !path.metadata().map_err(Error::unreadable(path))?.is_file() {
             return Err(Location::file(path).refuse("it is not a file; name a saved model"));
         }
@@ -55,13 +59,13 @@ impl Stream {
         self.len
     }
 
-    /// Those on disk, if there are so many.
+    /// Returns the first bytes on disk, without decompression, or `None` if the file is shorter.
     pub fn first_bytes<const LEN: usize>(&self) -> Option<[u8; LEN]> {
         let mut bytes = [0; LEN];
         self.file.read_exact_at(&mut bytes, 0).ok().map(|()| bytes)
     }
 
-    /// Reads from the start.
+    /// Returns a reader of the whole file, from its start.
     pub fn reader(&self) -> Box<dyn Read> {
         match self.gzip {
             Some(_) => Box::new(self.unpack().decoder),
@@ -77,7 +81,7 @@ impl Stream {
         if gzip.offset > offset {
             *gzip = self.unpack();
         }
-        // After a failure the next read starts afresh.
+        // Invalidate the offset meanwhile, so that the read after a failure starts afresh.
         let gap = offset - std::mem::replace(&mut gzip.offset, u64::MAX);
         io::copy(&mut gzip.decoder.by_ref().take(gap), &mut io::sink()).map_err(self.failure())?;
         gzip.decoder.read_exact(target).map_err(self.failure())?;
@@ -93,6 +97,7 @@ impl Stream {
         self.refuse("the file is cut short; copy it again")
     }
 
+    /// For `map_err`: turns a failed read of this file into an error.
     pub fn failure(&self) -> impl FnOnce(io::Error) -> Error {
         |cause| match cause.kind() {
             ErrorKind::UnexpectedEof => self.cut_short(),
@@ -104,13 +109,15 @@ impl Stream {
         Cursor { file: self.file.clone(), offset: 0 }
     }
 
-    fn unpack(&self) -> Unpacking {
-        Unpacking { decoder: MultiGzDecoder::new(self.cursor()), offset: 0 }
+    fn unpack(&self) -> GzipReader {
+        GzipReader { decoder: MultiGzDecoder::new(self.cursor()), offset: 0 }
     }
 }
 
 impl Read for Cursor {
     fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
-        self.file.read_at(target, self.offset).inspect(|&len| self.offset += len as u64)
+        let len = self.file.read_at(target, self.offset)?;
+        self.offset += len as u64;
+        Ok(len)
     }
 }

@@ -1,6 +1,7 @@
 //! What a job has pinned of its input: its data files, and the model that it started from.
 //!
-//! Rank 0 stores this with the job, and so in every checkpoint. Each rank keeps its own in its folder.
+//! Rank 0 stores the pinned inputs with the job, and so in every checkpoint. Each rank also keeps
+//! its own in its folder.
 
 use std::path::Path;
 
@@ -10,31 +11,38 @@ use crate::data::PinnedFile;
 use crate::error::{Error, Result};
 use crate::folder::Folder;
 use crate::json::to_json;
-use crate::settings::{Pairs, Settings};
-use crate::weights::Start;
+use crate::option_names::INIT_MODEL_PATH;
+use crate::settings::{Pairs, Settings, keys};
+use crate::weights::StartingModel;
 
 const FILE_NAME: &str = "inputs.json";
-/// Its name among the job's settings.
+/// The key under which the job's settings hold the pinned inputs.
 const SETTING: &str = "inputs";
-const START_FLAG: &str = "--init_model_path";
 
+/// The digests of a job's data files and starting model, which a restart must find unchanged.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Inputs {
-    /// `None` where the files are not known.
+pub(crate) struct PinnedInputs {
+    /// The training files, or `None` if the job has not recorded them.
     pub train: Option<Vec<PinnedFile>>,
+    /// The test files, or `None` if the job has not recorded them.
     pub test: Option<Vec<PinnedFile>>,
-    pub start: Option<PinnedStart>,
-    /// That of rank 0's training data. Every rank divides its sample weights by it.
+    /// The starting model, if the job has one.
+    pub start: Option<PinnedModel>,
+    /// The mean sample weight of rank 0's training data. Every rank divides its sample weights by
+    /// this mean.
     pub mean_weight: f64,
 }
 
+/// Identifies the model that a job started from.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct PinnedStart {
+pub(crate) struct PinnedModel {
+    /// The path that the user gave.
     pub path: String,
+    /// The result of [`StartingModel::identity`].
     pub identity: String,
 }
 
-impl Inputs {
+impl PinnedInputs {
     pub fn in_folder(folder: &Folder) -> Result<Option<Self>> {
         match folder.read_json(FILE_NAME)? {
             Some(inputs) => Ok(Some(inputs)),
@@ -50,24 +58,26 @@ impl Inputs {
         }
     }
 
-    /// Format 1 kept a setting for each file, in the trainer's folder alone.
+    /// Reads the inputs of a job of format 1, which kept a setting for each file, and only in the
+    /// trainer's folder.
     fn of_format_1(settings: &Pairs) -> Self {
-        let files = |flag: &str| {
-            let prefix = format!("{flag} file ");
+        let files = |key: &str| {
+            let prefix = format!("{key} file ");
             let digests = settings.iter().filter(|(name, _)| name.starts_with(&prefix));
             let pin = |(_, digest): &(String, String)| PinnedFile {
                 name: String::new(),
                 digest: digest.trim_start_matches("of ").to_owned(),
                 cutoff: None,
             };
-            value_of(settings, flag).map(|_| digests.map(pin).collect())
+            value_of(settings, key).map(|_| digests.map(pin).collect())
         };
-        let identity = value_of(settings, START_FLAG).filter(|identity| *identity != "unset");
+        let identity =
+            value_of(settings, keys::INIT_MODEL_PATH).filter(|identity| *identity != "unset");
         Self {
-            train: files("--train_data"),
-            test: files("--test_data"),
+            train: files(keys::TRAIN_DATA),
+            test: files(keys::TEST_DATA),
             start: identity
-                .map(|identity| PinnedStart { path: String::new(), identity: identity.to_owned() }),
+                .map(|identity| PinnedModel { path: String::new(), identity: identity.to_owned() }),
             mean_weight: 1.0,
         }
     }
@@ -81,26 +91,28 @@ impl Inputs {
     }
 }
 
-impl PinnedStart {
-    pub fn of(start: &Start, path: &Path) -> Self {
+impl PinnedModel {
+    pub fn of(start: &StartingModel, path: &Path) -> Self {
         Self { path: path.display().to_string(), identity: start.identity().to_owned() }
     }
 
-    /// Whether `path` can be taken for this model without being opened. Once the job has loaded
-    /// the model, that may be removed or replaced. Only another path that leads somewhere is checked.
+    /// Whether `path` can be taken for this model without being opened. Once the job has loaded the
+    /// model, the user may remove or replace the file. Only a different path that exists needs to
+    /// be checked.
     pub fn is_at(&self, path: &Path) -> bool {
         path.display().to_string() == self.path || !path.exists()
     }
 
-    /// For a job that must load its starting model after all.
-    pub fn open(&self, path: &Path) -> Result<Start> {
-        let start = Start::open(path)?;
+    /// Opens the model for a job that still has to load it, and checks that the model has not
+    /// changed.
+    pub fn open(&self, path: &Path) -> Result<StartingModel> {
+        let start = StartingModel::open(path)?;
         if start.identity() == self.identity {
             return Ok(start);
         }
         Err(Error::OtherJob {
             job: "the job".to_owned(),
-            setting: START_FLAG.to_owned(),
+            setting: INIT_MODEL_PATH.to_string(),
             theirs: self.identity.clone(),
             ours: format!("{}, {}", path.display(), start.identity()),
         })

@@ -1,38 +1,41 @@
 //! The threads that share a layer's work.
 //!
 //! A layer cuts its work into tasks by its shapes alone, and no two tasks write the same value. So
-//! the bits depend neither on who does which task, nor on the number of threads.
+//! the bits depend neither on which thread does which task, nor on the number of threads.
 
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use rayon_core::{ThreadPool, ThreadPoolBuilder};
+use rayon_core::ThreadPoolBuilder;
 
 use super::buffer::Buffer;
 use crate::error::{Error, Result};
 
-/// Less work than this, in multiply-adds of a matrix product, is done before a thread has woken.
-pub(super) const WORTH_SHARING: usize = 1 << 22;
-/// The last tasks end close together, and going to sleep for so short a wait would double it.
+/// Work that costs fewer multiply-adds than this is finished before another thread would wake up.
+pub(super) const MIN_PARALLEL_COST: usize = 1 << 22;
+/// How long the caller spins for the workers before it sleeps. The last tasks end close together,
+/// and sleeping would double so short a wait.
 const SPIN: Duration = Duration::from_micros(100);
 
-pub(super) struct Crew {
-    /// All but the caller's thread.
-    helpers: Option<ThreadPool>,
-    /// One for each thread.
+/// The threads that run a layer's tasks, each with its own scratch memory. The caller's thread is
+/// one of them.
+pub(super) struct ThreadPool {
+    /// The threads other than the caller's.
+    workers: Option<rayon_core::ThreadPool>,
+    /// A scratch buffer for each thread.
     scratch: Vec<Mutex<Buffer>>,
 }
 
-impl Crew {
+impl ThreadPool {
     pub fn new(threads: NonZeroUsize) -> Result<Self> {
-        let pool = |helpers| {
-            ThreadPoolBuilder::new().num_threads(helpers).thread_name(|_| "layers".into()).build()
+        let pool = |workers| {
+            ThreadPoolBuilder::new().num_threads(workers).thread_name(|_| "layers".into()).build()
         };
-        let helpers = (threads.get() > 1).then(|| pool(threads.get() - 1)).transpose();
+        let workers = (threads.get() > 1).then(|| pool(threads.get() - 1)).transpose();
         Ok(Self {
-            helpers: helpers.map_err(|cause| Error::Threads { cause: cause.to_string() })?,
+            workers: workers.map_err(|cause| Error::Threads { cause: cause.to_string() })?,
             scratch: (0..threads.get()).map(|_| Mutex::default()).collect(),
         })
     }
@@ -42,8 +45,9 @@ impl Crew {
         self.scratch.iter().map(lock)
     }
 
-    /// Does every task, each with scratch memory. `cost` is about that of all, as in `WORTH_SHARING`.
-    pub fn each<T>(
+    /// Runs `work` on every task, with the thread's scratch memory. `cost` estimates all the tasks
+    /// together, in multiply-adds of a matrix product. Cheap work stays on the caller's thread.
+    pub fn run_tasks<T>(
         &self,
         cost: usize,
         tasks: impl Iterator<Item = T> + Send,
@@ -58,12 +62,15 @@ impl Crew {
                 work(task, &mut scratch);
             }
         };
-        let Some(helpers) = self.helpers.as_ref().filter(|_| cost >= WORTH_SHARING && threads > 1)
-        else {
-            return drain(&self.scratch[0]);
+        let workers = match &self.workers {
+            Some(workers) if cost >= MIN_PARALLEL_COST && threads > 1 => workers,
+            _ => {
+                drain(&self.scratch[0]);
+                return;
+            }
         };
         let busy = AtomicUsize::new(threads - 1);
-        helpers.in_place_scope(|scope| {
+        workers.in_place_scope(|scope| {
             for scratch in &self.scratch[1..threads] {
                 scope.spawn(|_| {
                     drain(scratch);
@@ -83,8 +90,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Runs `work` with the widest vectors of this host. Only code that is inlined into it gets them.
+/// Runs `work` with the widest SIMD instructions of this host. Only code that is inlined into
+/// `work` gets them.
 #[inline(always)]
-pub(super) fn widest<T>(work: impl FnOnce() -> T) -> T {
+pub(super) fn with_widest_simd<T>(work: impl FnOnce() -> T) -> T {
     pulp::Arch::new().dispatch(work)
 }

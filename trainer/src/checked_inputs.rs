@@ -1,0 +1,85 @@
+//! Checks a rank's options and files against what its job has pinned, before any data is parsed.
+
+use std::path::PathBuf;
+
+use outrigger_pserver::{Job, Setting};
+
+use crate::data::{Files, PinnedFile};
+use crate::error::Result;
+use crate::folder::Folder;
+use crate::model::ModelFile;
+use crate::option_names::{TEST_DATA, TRAIN_DATA};
+use crate::options::Options;
+use crate::pinned_inputs::{PinnedInputs, PinnedModel};
+use crate::settings::Settings;
+use crate::weights::StartingModel;
+
+/// A rank's settings and files, found to agree with what its job has pinned.
+pub(crate) struct CheckedInputs {
+    pub settings: Settings,
+    pub train_files: Files,
+    pub test_files: Files,
+    /// The starting model, if the check had to open it.
+    pub start: Option<StartingModel>,
+    pub pinned_start: Option<PinnedModel>,
+}
+
+impl CheckedInputs {
+    /// Checks against the inputs that the rank's folder has pinned, or else against those of the
+    /// `stored` job. With neither, the files are pinned as they are now.
+    pub fn new(
+        options: &Options,
+        model: &ModelFile,
+        folder: &Folder,
+        in_folder: Option<PinnedInputs>,
+        stored: Option<&Job>,
+    ) -> Result<Self> {
+        let (pinned, job) = match (in_folder, stored) {
+            (Some(inputs), _) => (Some(inputs), format!("the job in {}", folder.path().display())),
+            (None, Some(job)) => {
+                let mut inputs = PinnedInputs::in_job(&job.settings)?;
+                if options.has_own_data && options.rank > 0 {
+                    // The job lists rank 0's files, which are not this rank's.
+                    inputs.train = None;
+                }
+                (Some(inputs), "trainer 0's job".to_owned())
+            }
+            (None, None) => (None, String::new()),
+        };
+        let (pinned_train, pinned_test, pinned_start) = match pinned {
+            Some(inputs) => (inputs.train, inputs.test, inputs.start),
+            None => (None, None, None),
+        };
+        let (start, pinned_start) = match (&options.init_model, pinned_start) {
+            (None, _) => (None, None),
+            (Some(path), Some(pinned)) if pinned.is_at(path) => (None, Some(pinned)),
+            (Some(path), _) => {
+                let start = StartingModel::open(path)?;
+                let pinned = PinnedModel::of(&start, path);
+                (Some(start), Some(pinned))
+            }
+        };
+        let start_identity = pinned_start.as_ref().map(|pinned| pinned.identity.as_str());
+        let mut settings = Settings::new(options, model, start_identity);
+        settings.check_folder(folder)?;
+        if let Some(job) = stored {
+            settings.check_published(&job.settings)?;
+        }
+
+        let save_dir = Some(options.save_dir.as_path());
+        let find = |name: Setting, paths: &[PathBuf], pinned: Option<Vec<PinnedFile>>| match pinned
+        {
+            Some(pinned) => Files::find_pinned(paths, save_dir, &pinned, name, &job),
+            None => Files::pin(paths, save_dir),
+        };
+        let train_files = find(TRAIN_DATA, &options.train_data, pinned_train)?;
+        let test_files = match options.rank {
+            0 => find(TEST_DATA, &options.test_data, pinned_test)?,
+            _ => Files::pin(&[], None)?,
+        };
+        if !options.has_own_data {
+            settings.share_train_files(&train_files);
+        }
+        Ok(Self { settings, train_files, test_files, start, pinned_start })
+    }
+}
