@@ -257,13 +257,31 @@ pub(crate) fn listed(items: impl IntoIterator<Item = String>) -> String {
 
 impl From<Error> for outrigger_cluster::Failure {
     fn from(error: Error) -> Self {
-        Self::new(error.severity(), error)
+        match error {
+            // This conversion keeps the kind and the origin, by which a supervisor decides.
+            Error::Pserver(error) => Self::from(error),
+            error => Self::new(error.severity(), error),
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use outrigger_cluster::{Failure, FailureKind, Origin};
+
     use super::*;
+
+    #[test]
+    fn a_pservers_error_keeps_its_kind_and_origin() {
+        let failure = Failure::from(Error::Pserver(outrigger_pserver::Error::Aborted {
+            cause: "rank 1 is missing".to_owned(),
+            severity: Severity::Transient,
+            kind: outrigger_pserver::FailureKind::Timeout,
+            origin: Some(outrigger_pserver::Origin::Shard(2)),
+        }));
+        assert_eq!((failure.kind(), failure.origin()), (FailureKind::Timeout, Origin::Shard(2)));
+        assert_eq!(failure.status(), 1);
+    }
 
     #[test]
     fn control_characters_in_paths_and_values_are_escaped() {
