@@ -1,25 +1,30 @@
 //! A stream of bytes in checksummed blocks. The reader gives out no byte that it has not checked.
 //!
-//! A block is its length (u64), its bytes, and the CRC-32 of all lengths and bytes so far, so blocks
-//! cannot be swapped or lost unseen. An empty block ends the stream.
+//! A block is its length (u64), its bytes, and the CRC-32 of all lengths and bytes so far, so
+//! blocks cannot be swapped or lost unnoticed. An empty block ends the stream.
 
 use std::io::{self, ErrorKind, Read, Write};
 
 use crc32fast::Hasher;
 
+/// The most bytes in a block.
 const BLOCK_LEN: usize = 256 << 10;
+/// Short writes are collected into one block, up to this many bytes.
 const PENDING_LEN: usize = 64 << 10;
 const LEN_BYTES: usize = size_of::<u64>();
 
+/// The error for a file whose bytes are not those that were written. `how` says what is wrong.
 pub fn damaged(how: impl Into<String>) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, how.into())
 }
 
+/// Writes a stream of bytes to `sink` as checksummed blocks.
 pub struct BlockWriter<W> {
     sink: W,
     /// Short writes wait here, to share a block.
     pending: Vec<u8>,
     crc: Hasher,
+    /// How many bytes have gone to the sink, lengths and checksums included.
     written: u64,
 }
 
@@ -41,7 +46,7 @@ impl<W: Write> BlockWriter<W> {
         self.write(&number.to_le_bytes())
     }
 
-    /// Gives the sink, the bytes that it got, and the last CRC.
+    /// Ends the stream. Returns the sink, the number of bytes written to it, and the last CRC.
     pub fn finish(mut self) -> io::Result<(W, u64, u32)> {
         self.write_pending()?;
         self.write_block(&[])?;
@@ -63,18 +68,21 @@ impl<W: Write> BlockWriter<W> {
     }
 }
 
+/// Reads what a [`BlockWriter`] wrote, and checks each block before it gives out any of its bytes.
 pub struct BlockReader<R> {
     source: R,
+    /// The bytes of the current block.
     block: Vec<u8>,
+    /// How many bytes of `block` have been given out.
     position: usize,
     crc: Hasher,
-    /// The start of the present block.
-    mark: Bookmark,
-    /// The bytes taken from the source.
-    taken: u64,
+    /// The start of the current block.
+    block_start: Bookmark,
+    /// The offset in the source at which the next block starts.
+    source_offset: u64,
 }
 
-/// A place in a stream, with what it takes to check the bytes from there on.
+/// A position in a stream of blocks, with the checksum state that is needed to read on from there.
 #[derive(Clone, Copy, Default)]
 pub struct Bookmark {
     block_offset: u64,
@@ -84,25 +92,38 @@ pub struct Bookmark {
 
 impl<R: Read> BlockReader<R> {
     pub fn new(source: R) -> Self {
-        let (block, crc, mark) = Default::default();
-        Self { source, block, position: 0, crc, mark, taken: 0 }
+        Self {
+            source,
+            block: Vec::new(),
+            position: 0,
+            crc: Hasher::new(),
+            block_start: Bookmark::default(),
+            source_offset: 0,
+        }
     }
 
     /// Reads on from a bookmark. `open` gives the stream from an offset.
-    pub fn resume(mark: Bookmark, open: impl FnOnce(u64) -> R) -> io::Result<Self> {
-        let (crc, taken) = (Hasher::new_with_initial(mark.crc_before), mark.block_offset);
-        let mut reader = Self { crc, taken, ..Self::new(open(taken)) };
-        reader.skip(mark.position).map(|()| reader)
+    pub fn resume(bookmark: Bookmark, open: impl FnOnce(u64) -> R) -> io::Result<Self> {
+        let mut reader = Self::new(open(bookmark.block_offset));
+        reader.crc = Hasher::new_with_initial(bookmark.crc_before);
+        reader.source_offset = bookmark.block_offset;
+        reader.skip(bookmark.position)?;
+        Ok(reader)
     }
 
+    /// The position of the next byte.
     pub fn bookmark(&self) -> Bookmark {
         if self.position < self.block.len() {
-            return Bookmark { position: self.position, ..self.mark };
+            return Bookmark { position: self.position, ..self.block_start };
         }
-        Bookmark { block_offset: self.taken, crc_before: self.crc.clone().finalize(), position: 0 }
+        Bookmark {
+            block_offset: self.source_offset,
+            crc_before: self.crc.clone().finalize(),
+            position: 0,
+        }
     }
 
-    /// Checks so many bytes, and passes over them.
+    /// Checks the next `len` bytes, and passes over them.
     pub fn skip(&mut self, mut len: usize) -> io::Result<()> {
         while len > self.block.len() - self.position {
             len -= self.block.len() - self.position;
@@ -117,7 +138,8 @@ impl<R: Read> BlockReader<R> {
 
     pub fn read_u64(&mut self) -> io::Result<u64> {
         let mut bytes = [0; 8];
-        self.read_exact(&mut bytes).map(|()| u64::from_le_bytes(bytes))
+        self.read_exact(&mut bytes)?;
+        Ok(u64::from_le_bytes(bytes))
     }
 
     /// Checks that the stream and the file both end here, and gives the last CRC.
@@ -138,8 +160,8 @@ impl<R: Read> BlockReader<R> {
         self.source.read_exact(&mut self.block)?;
         self.source.read_exact(&mut crc)?;
         let crc_before = self.crc.clone().finalize();
-        self.mark = Bookmark { block_offset: self.taken, crc_before, position: 0 };
-        self.taken += (len.len() + self.block.len() + crc.len()) as u64;
+        self.block_start = Bookmark { block_offset: self.source_offset, crc_before, position: 0 };
+        self.source_offset += (len.len() + self.block.len() + crc.len()) as u64;
         self.crc.update(&len);
         self.crc.update(&self.block);
         if self.crc.clone().finalize() != u32::from_le_bytes(crc) {

@@ -1,6 +1,7 @@
 //! Writes and reads a large file past the page cache, where the file system allows it.
 //!
-//! That takes a tenth of the processor's time, and leaves the host's memory to the tables.
+//! Direct I/O takes a tenth of the processor time of cached I/O, and leaves the host's memory to
+//! the tables.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
@@ -9,26 +10,32 @@ use std::ops::Range;
 use outrigger_transport::{BufMut, Pool};
 use rustix::fs::{OFlags, fcntl_setfl};
 
-/// What disks demand of an address, a length and an offset, at most.
+/// The strictest alignment that disks demand of an address, a length and an offset in direct I/O.
 const ALIGNMENT: usize = 4096;
 const BUFFER_BYTES: usize = (2 << 20) - ALIGNMENT;
 
+/// Writes a new file with `O_DIRECT`, through an aligned buffer. It falls back to cached writes if
+/// the file system refuses.
 pub struct DirectWriter {
     file: File,
     buffer: BufMut,
     filled: usize,
 }
 
+/// Reads a file with `O_DIRECT`, through an aligned buffer. It falls back to cached reads if the
+/// file system refuses.
 pub struct DirectReader {
     file: File,
     buffer: BufMut,
     unread: Range<usize>,
 }
 
-/// Gives a buffer that suits the disk. A file system that refuses goes on using the cache.
+/// Turns on `O_DIRECT`, and returns a buffer that is aligned for it. A file system that refuses the
+/// flag goes on using the cache.
 fn bypass_cache(file: &File, pool: &Pool) -> io::Result<BufMut> {
     let mut block = pool.take(BUFFER_BYTES + ALIGNMENT).map_err(io::Error::other)?;
-    block.split_to(block.as_ptr().addr().wrapping_neg() % ALIGNMENT);
+    let padding = block.as_ptr().addr().wrapping_neg() % ALIGNMENT;
+    block.split_to(padding);
     let _ = fcntl_setfl(file, OFlags::DIRECT);
     Ok(block.split_to(BUFFER_BYTES))
 }
@@ -39,7 +46,7 @@ impl DirectWriter {
         Ok(Self { buffer: bypass_cache(&file, pool)?, file, filled: 0 })
     }
 
-    /// Takes some of the bytes.
+    /// Buffers some of the bytes, and returns how many.
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.filled == BUFFER_BYTES {
             self.drain()?;
@@ -49,13 +56,16 @@ impl DirectWriter {
         Ok(taken)
     }
 
+    /// Writes what is buffered, and makes the file durable. Later writes go through the cache.
     pub fn sync(&mut self) -> io::Result<()> {
-        // The end of the file is not aligned.
+        // The last write's length is not aligned, so it must go through the cache.
         fcntl_setfl(&self.file, OFlags::empty())?;
         self.drain()?;
         self.file.sync_all()
     }
 
+    /// Writes the buffer out. If a direct write is refused or comes up short, the rest goes through
+    /// the cache.
     fn drain(&mut self) -> io::Result<()> {
         let bytes = &self.buffer[..std::mem::take(&mut self.filled)];
         let written = match self.file.write(bytes) {
@@ -82,14 +92,16 @@ impl DirectReader {
 impl Read for DirectReader {
     fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
         if self.unread.is_empty() {
-            self.unread = 0..match self.file.read(&mut self.buffer) {
-                // As after a short read, which leaves the offset unaligned.
+            let filled = match self.file.read(&mut self.buffer) {
+                // A direct read is refused, for example, after a short read has left the offset
+                // unaligned.
                 Err(error) if error.kind() == ErrorKind::InvalidInput => {
                     fcntl_setfl(&self.file, OFlags::empty())?;
                     self.file.read(&mut self.buffer)?
                 }
                 outcome => outcome?,
             };
+            self.unread = 0..filled;
         }
         let len = (&self.buffer[self.unread.clone()]).read(target)?;
         self.unread.start += len;

@@ -12,22 +12,25 @@ use super::direct::{DirectReader, DirectWriter};
 use super::files::{Files, NewFile};
 use crate::Error;
 
+/// The real implementation of [`Files`]: a shard's folder, which this process has locked so that no
+/// other pserver uses it.
 pub struct LockedDirectory {
     path: PathBuf,
-    /// The kernel releases the lock when this closes, however the process ends.
+    /// The kernel releases the lock when this file closes, however the process ends.
     _lock: File,
-    /// Cuts a long read or write short.
+    /// Once this is set, reads and writes fail, so that a long one does not delay stopping.
     stop: Arc<AtomicBool>,
     pool: Pool,
 }
 
+/// An open file whose reads and writes fail once the pserver is stopping.
 struct StoppableFile<F> {
     file: F,
     stop: Arc<AtomicBool>,
 }
 
 impl LockedDirectory {
-    /// Creates the folder if need be.
+    /// Locks the folder, and creates it first if need be.
     pub fn lock(path: &Path, stop: Arc<AtomicBool>) -> Result<Self, Error> {
         create_durably(path).map_err(Error::disk("create", path))?;
         let lock_path = path.join("lock");
@@ -82,7 +85,8 @@ fn sync_folder(path: &Path) -> io::Result<()> {
     File::open(if path.as_os_str().is_empty() { Path::new(".") } else { path })?.sync_all()
 }
 
-/// A checkpoint survives a power cut only if every new folder above it does.
+/// Creates a folder and its missing ancestors, and syncs the parent of each. A checkpoint survives
+/// a power cut only if every new folder above it does.
 fn create_durably(path: &Path) -> io::Result<()> {
     let missing: Vec<_> = path.ancestors().take_while(|folder| !folder.exists()).collect();
     fs::create_dir_all(path)?;

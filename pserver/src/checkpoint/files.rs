@@ -2,7 +2,8 @@
 
 use std::io::{self, Read, Write};
 
-/// One folder's files. Changes to their names outlive a power cut only after `sync`.
+/// The file operations that checkpoints need, within one folder. Creating, renaming or removing a
+/// file survives a power cut only after `sync`.
 pub trait Files: Send {
     fn names(&self) -> io::Result<Vec<String>>;
     fn open(&self, name: &str) -> io::Result<Box<dyn Read>>;
@@ -13,7 +14,7 @@ pub trait Files: Send {
     fn sync(&self) -> io::Result<()>;
 }
 
-/// Its bytes outlive a power cut only after `sync`.
+/// A file that is being written. Its bytes survive a power cut only after `sync`.
 pub trait NewFile: Write + Send {
     fn sync(&mut self) -> io::Result<()>;
 }

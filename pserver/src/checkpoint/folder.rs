@@ -13,36 +13,53 @@ use crate::Error;
 use crate::store::{Allocator, CopiedGroups, SavedRows, ShardIdentity, Snapshot, Store, bytes_in};
 use crate::wire::RowFile;
 
-/// Carried out one at a time, in order, away from the shard's thread.
+/// A piece of disk work that a shard asks for. Tasks are carried out one at a time, in order, away
+/// from the shard's thread.
 pub enum DiskTask {
     /// Load the newest checkpoint, if the folder has a job.
     Open,
     /// Make version 0, and write it.
     Create(Arc<ShardIdentity>),
-    /// Load this checkpoint, or another if it is damaged.
+    /// Load the checkpoint of this version, or another checkpoint if that one is damaged.
     Load(u64),
-    /// Delete these checkpoints, and the row files that no other needs. It begins each write.
+    /// Delete the checkpoints of these versions, and the row files that no other checkpoint needs.
+    /// This is the first task of writing each checkpoint.
     Retire(Vec<u64>),
     /// Add rows to the row file of the checkpoint that is being written.
     Append { version: u64, groups: CopiedGroups },
-    /// Finish that file, if there is one, and write the checkpoint.
+    /// Finish the row file, if there is one, and write the checkpoint's own file.
     Write(Snapshot),
 }
 
+/// The result of a [`DiskTask`] that succeeded.
 pub enum DiskDone {
+    /// `Open` found no job in the folder.
     Blank,
-    Loaded { store: Store, checkpoints: BTreeSet<u64> },
+    /// `Open`, `Create` or `Load` gave this store. `checkpoints` has the versions that the folder
+    /// holds.
+    Loaded {
+        store: Store,
+        checkpoints: BTreeSet<u64>,
+    },
     Retired,
-    Appended { bytes: usize },
+    /// `Append` wrote this many bytes of rows.
+    Appended {
+        bytes: usize,
+    },
+    /// `Write` made the checkpoint of this version durable.
     Written(u64),
 }
 
+/// Carries out a shard's [`DiskTask`]s: it writes, loads and deletes the checkpoints in the shard's
+/// folder.
 pub struct CheckpointFolder {
     files: Box<dyn Files>,
-    /// For messages.
+    /// The folder's path, which is used only in messages.
     path: PathBuf,
-    /// Those of the checkpoint that was last loaded or written, oldest first. The next builds on them.
+    /// The row files of the checkpoint that was last loaded or written, oldest first. The next
+    /// checkpoint builds on them.
     row_files: Vec<RowFile>,
+    /// The row file of the checkpoint that is being written, once it has been started.
     row_writer: Option<RowWriter>,
 }
 
@@ -60,7 +77,8 @@ impl CheckpointFolder {
         match task {
             DiskTask::Open => {
                 self.remove(names::TEMPORARY)?;
-                // A process killed between a rename and its sync left a checkpoint that we will list.
+                // A process that was killed between a rename and its sync left a checkpoint that is
+                // not durable yet. Make it durable before it is reported.
                 self.sync()?;
                 let has_job = self.names()?.iter().any(|name| names::is_checkpoint_name(name));
                 if has_job { self.load(u64::MAX, allocator) } else { Ok(DiskDone::Blank) }
@@ -71,7 +89,10 @@ impl CheckpointFolder {
                 self.write(store.snapshot()?)?;
                 Ok(DiskDone::Loaded { store, checkpoints: [0].into() })
             }
-            DiskTask::Retire(obsolete) => self.retire(obsolete).map(|()| DiskDone::Retired),
+            DiskTask::Retire(obsolete) => {
+                self.retire(obsolete)?;
+                Ok(DiskDone::Retired)
+            }
             DiskTask::Append { version, groups } => {
                 let bytes = bytes_in(&groups);
                 self.row_writer = Some(self.append(version, groups)?);
@@ -79,7 +100,8 @@ impl CheckpointFolder {
             }
             DiskTask::Write(snapshot) => {
                 let version = snapshot.progress.version;
-                self.write(snapshot).map(|()| DiskDone::Written(version))
+                self.write(snapshot)?;
+                Ok(DiskDone::Written(version))
             }
         }
     }
@@ -92,6 +114,7 @@ impl CheckpointFolder {
         self.files.sync().map_err(Error::disk("sync", &self.path))
     }
 
+    /// Removes a file, if it exists.
     fn remove(&self, name: &str) -> Result<(), Error> {
         match self.files.remove(name) {
             Err(cause) if cause.kind() != ErrorKind::NotFound => {
@@ -102,9 +125,12 @@ impl CheckpointFolder {
     }
 
     fn retire(&self, obsolete: Vec<u64>) -> Result<(), Error> {
-        obsolete.into_iter().try_for_each(|version| self.remove(&names::checkpoint(version)))?;
+        for version in obsolete {
+            self.remove(&names::checkpoint(version))?;
+        }
         let names = self.names()?;
-        let mut unused: BTreeSet<_> = names.iter().filter(|it| names::is_row_file(it)).collect();
+        let mut unused: BTreeSet<_> =
+            names.iter().filter(|name| names::is_row_file(name)).collect();
         for file in &self.row_files {
             unused.remove(&names::row_file(file));
         }
@@ -112,38 +138,45 @@ impl CheckpointFolder {
             if unused.is_empty() {
                 return Ok(());
             }
-            // What a damaged checkpoint needs is not known. It will be retired soon.
+            // A damaged checkpoint may need any row file, so keep them all until it is retired.
             let Some(needed) = self.row_files_of(version) else { return Ok(()) };
             unused.retain(|name| !needed.contains(name));
         }
         if !unused.is_empty() {
-            // Or a power cut could bring a checkpoint back without its rows.
+            // Make the checkpoints' removal durable first. Otherwise a power cut could bring a
+            // checkpoint back without its row files.
             self.sync()?;
         }
         unused.into_iter().try_for_each(|name| self.remove(name))
     }
 
+    /// The names of the row files that a checkpoint needs. `None` if its header cannot be read.
     fn row_files_of(&self, version: u64) -> Option<Vec<String>> {
         let mut blocks = BlockReader::new(self.files.open(&names::checkpoint(version)).ok()?);
-        Some(format::read_head(&mut blocks).ok()?.row_files.iter().map(names::row_file).collect())
+        let header = format::read_header(&mut blocks).ok()?;
+        Some(header.row_files.iter().map(names::row_file).collect())
     }
 
+    /// Adds rows to the row file of `version`, which is created if need be. Takes the writer out of
+    /// `self` and returns it, so that a failure drops it.
     fn append(&mut self, version: u64, groups: CopiedGroups) -> Result<RowWriter, Error> {
         let mut writer = match self.row_writer.take() {
             Some(writer) => writer,
             None => {
-                let (taken, mut file) = (self.names()?, RowFile { version, ..RowFile::default() });
+                let taken = self.names()?;
+                let mut file = RowFile { version, ..RowFile::default() };
                 while taken.contains(&names::row_file(&file)) {
                     file.number += 1;
                 }
                 let name = &names::row_file(&file);
                 let begun = self.files.create(name).and_then(|sink| RowWriter::begin(file, sink));
-                begun.map_err(self.failure(name, name))?
+                begun.map_err(self.write_error(name, name))?
             }
         };
         assert_eq!(writer.file.version, version, "an earlier row file was left unfinished");
         let name = &names::row_file(&writer.file);
-        writer.append(groups).map_err(self.failure(name, name)).map(|()| writer)
+        writer.append(groups).map_err(self.write_error(name, name))?;
+        Ok(writer)
     }
 
     fn write(&mut self, snapshot: Snapshot) -> Result<(), Error> {
@@ -156,8 +189,8 @@ impl CheckpointFolder {
             SavedRows::InFiles(count) => {
                 let writer = self.append(version, Vec::new())?;
                 let name = &names::row_file(&writer.file);
-                let file = writer.finish().map_err(self.failure(name, name))?;
-                // Its name must last if the checkpoint's does.
+                let file = writer.finish().map_err(self.write_error(name, name))?;
+                // The row file's name must be durable before the checkpoint's name is.
                 self.sync()?;
                 self.row_files.push(file);
                 self.row_files.drain(..self.row_files.len().saturating_sub(count));
@@ -171,11 +204,12 @@ impl CheckpointFolder {
             self.files.rename(names::TEMPORARY, &name)?;
             self.files.sync()
         };
-        write().map_err(self.failure(&name, names::TEMPORARY))
+        write().map_err(self.write_error(&name, names::TEMPORARY))
     }
 
-    /// Removes what was written of a file, since the disk may be full.
-    fn failure(&self, name: &str, partial: &str) -> impl FnOnce(io::Error) -> Error {
+    /// Returns a function that turns a failure to write `name` into an error. The function first
+    /// removes the partly written file `partial`, since the disk may be full.
+    fn write_error(&self, name: &str, partial: &str) -> impl FnOnce(io::Error) -> Error {
         move |cause| {
             let _ = self.files.remove(partial);
             Error::disk("write", &self.path.join(name))(cause)
@@ -184,26 +218,31 @@ impl CheckpointFolder {
 
     /// Loads the newest intact checkpoint up to `wanted`, or else the newest of all.
     ///
-    /// Damaged ones are set aside only then. With none intact, restoring one file may mend them all.
+    /// Damaged checkpoints are set aside only once an intact one has been loaded. If none is
+    /// intact, all stay in place, since restoring one row file may mend them all.
     fn load(&mut self, wanted: u64, allocator: &Allocator) -> Result<DiskDone, Error> {
         let mut checkpoints: BTreeSet<_> =
             self.names()?.iter().filter_map(|name| names::version_of(name)).collect();
+        // The versions that cannot be loaded, each with a description of the damage.
         let mut lost = Vec::<(u64, String)>::new();
         while let Some(&version) = checkpoints.range(..=wanted).next_back().or(checkpoints.last()) {
             let file_error = match load::load(&*self.files, version, allocator) {
                 Ok((store, row_files)) => {
                     self.row_files = row_files;
-                    lost.iter()
-                        .try_for_each(|(version, damage)| self.set_aside(*version, damage))?;
+                    for (version, damage) in &lost {
+                        self.set_aside(*version, damage)?;
+                    }
                     return Ok(DiskDone::Loaded { store, checkpoints });
                 }
                 Err(file_error) => file_error,
             };
-            let needs_it = |&other: &u64| {
+            let is_affected = |&other: &u64| {
                 other == version
-                    || self.row_files_of(other).is_some_and(|it| it.contains(&file_error.name))
+                    || self
+                        .row_files_of(other)
+                        .is_some_and(|needed| needed.contains(&file_error.name))
             };
-            let affected: Vec<_> = checkpoints.extract_if(.., needs_it).collect();
+            let affected: Vec<_> = checkpoints.extract_if(.., is_affected).collect();
             let damage = file_error.into_damage(&self.path)?;
             lost.extend(affected.into_iter().map(|version| (version, damage.clone())));
         }
@@ -212,6 +251,7 @@ impl CheckpointFolder {
         Err(Error::no_intact_checkpoint(&self.path, &damages))
     }
 
+    /// Renames a damaged checkpoint, so that it is kept but never loaded.
     fn set_aside(&self, version: u64, damage: &str) -> Result<(), Error> {
         let (name, aside) = (names::checkpoint(version), names::set_aside(version));
         self.files.rename(&name, &aside).map_err(Error::disk("rename", &self.path.join(&name)))?;

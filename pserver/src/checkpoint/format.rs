@@ -1,5 +1,5 @@
-//! A checkpoint's own file: its manifest, its dense tables, and its rows unless row files hold them.
-//! `docs/protocol.md` has the layout.
+//! A checkpoint's own file: its manifest, its dense tables, and its rows unless row files hold
+//! them. `docs/protocol.md` has the layout.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
@@ -15,15 +15,18 @@ use crate::{Error, Job};
 const MAGIC: [u8; 8] = *b"OTRGCKPT";
 const FORMAT: u64 = 1;
 
-/// All that comes before the tables.
+/// The checked manifest at the start of a checkpoint's own file, which describes everything that
+/// follows.
 pub struct CheckpointHeader {
     pub identity: ShardIdentity,
     pub progress: Progress,
+    /// For each table, how many steps have updated it.
     pub table_updates: Vec<u64>,
     pub states: Vec<manifest::RankState>,
-    /// By their numbers.
+    /// The shape of each set of rows, by its [number](RowSet::number).
     pub sets: Vec<SetShape>,
-    /// Oldest first.
+    /// The row files that hold the rows, oldest first. With none, the rows are in the checkpoint's
+    /// own file.
     pub row_files: Vec<RowFile>,
 }
 
@@ -34,21 +37,27 @@ pub struct FileError {
     pub error: ReadError,
 }
 
+/// Why a checkpoint's file cannot be read. Only damage lets a reader fall back to another
+/// checkpoint.
 #[derive(Debug)]
 pub enum ReadError {
     /// The bytes are not those that were written.
     Damaged(String),
+    /// A later release wrote the file, in the format of this number.
     NewerFormat(u64),
     Io(io::Error),
+    /// A failure that is not the file's, such as a lack of memory.
     Other(Error),
 }
 
 impl FileError {
+    /// Returns a function that attributes an error to the file `name`.
     pub fn of<E: Into<ReadError>>(name: &str) -> impl FnOnce(E) -> Self {
         move |error| Self { name: name.to_owned(), error: error.into() }
     }
 
-    /// A sentence that names the damaged file, or the error if it is something else.
+    /// Returns a sentence that names the damaged file. If the failure is not damage, returns it as
+    /// an error.
     pub fn into_damage(self, folder: &Path) -> Result<String, Error> {
         let path = folder.join(self.name);
         self.error.into_damage(&path).map(|how| format!("{path:?} is damaged ({how})"))
@@ -56,14 +65,15 @@ impl FileError {
 }
 
 impl CheckpointHeader {
-    /// Sees that it fits its file's name, and claims no more rows than its files have room for.
+    /// Checks that the header has the `version` of its file's name, and that it claims no more rows
+    /// than its files have room for. `own_bytes` is the length of the checkpoint's own file.
     pub fn check(&self, version: u64, own_bytes: u64) -> io::Result<()> {
         if self.progress.version != version {
             return Err(damaged(format!("it holds step {}", self.progress.version)));
         }
         let bytes = |set: &SetShape| 4 * u128::from(set.len) * set.row_len.unwrap_or(0) as u128;
-        let room = self.row_files.iter().map(|file| u128::from(file.bytes)).sum::<u128>();
-        if self.sets.iter().map(bytes).sum::<u128>() > room + u128::from(own_bytes) {
+        let row_file_bytes = self.row_files.iter().map(|file| u128::from(file.bytes)).sum::<u128>();
+        if self.sets.iter().map(bytes).sum::<u128>() > row_file_bytes + u128::from(own_bytes) {
             return Err(ErrorKind::UnexpectedEof.into());
         }
         Ok(())
@@ -97,7 +107,8 @@ impl From<Error> for ReadError {
     }
 }
 
-/// Takes the snapshot by value and lets go of each chunk once written, which spares a copy of it.
+/// Writes a checkpoint's own file. It takes the snapshot by value and drops each dense chunk once
+/// that is written, so that a later update need not copy the chunk.
 pub fn write(snapshot: Snapshot, row_files: &[RowFile], sink: impl Write) -> io::Result<()> {
     let Snapshot { identity, progress, tables, states, rows } = snapshot;
     let set_lens = tables.iter().flat_map(|table| match table.values {
@@ -134,10 +145,12 @@ pub fn write(snapshot: Snapshot, row_files: &[RowFile], sink: impl Write) -> io:
         groups::write(&mut blocks, groups)?;
         groups::write_end(&mut blocks)?;
     }
-    blocks.finish().map(drop)
+    blocks.finish()?;
+    Ok(())
 }
 
-pub fn read_head(blocks: &mut BlockReader<impl Read>) -> Result<CheckpointHeader, ReadError> {
+/// Reads and checks the header at the start of a checkpoint's own file.
+pub fn read_header(blocks: &mut BlockReader<impl Read>) -> Result<CheckpointHeader, ReadError> {
     let manifest = read_manifest(blocks)?;
     let incomplete = || damaged("its manifest is incomplete");
     let job = Job::from_wire(manifest.job.ok_or_else(incomplete)?).map_err(damaged)?;
@@ -154,7 +167,7 @@ pub fn read_head(blocks: &mut BlockReader<impl Read>) -> Result<CheckpointHeader
     let shape = |(number, len)| {
         let (table, set) = RowSet::numbered(number);
         let row_len = job.tables[table].row_len(set);
-        SetShape { row_len, len: row_len.map_or(0, |_| len) }
+        SetShape { row_len, len: if row_len.is_some() { len } else { 0 } }
     };
     let sets = set_lens.into_iter().enumerate().map(shape).collect();
     let identity = ShardIdentity { job, position, storage_id, run };

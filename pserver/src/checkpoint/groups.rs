@@ -1,6 +1,6 @@
-//! Rows as bytes: groups of them, each with the rows' numbers in front.
+//! How rows are stored: in groups, each with a header that gives its rows' numbers.
 //!
-//! A checkpoint's files are read newest first, and the first copy of each row counts.
+//! A checkpoint's files are read newest first, and only the first copy of each row is used.
 
 use std::io::{self, Read, Write};
 use std::ops::Range;
@@ -12,68 +12,77 @@ use super::blocks::{BlockReader, BlockWriter, damaged};
 use crate::store::{CopiedGroups, RowBitSet};
 use crate::wire::RowGroup;
 
-/// The most bytes in a group's head, and in its rows unless it has only one.
+/// The limit on the bytes of a group's header. It also limits the bytes of the group's rows, unless
+/// the group has only one row.
 const MAX_BYTES: usize = 1 << 20;
 
-/// One set of a checkpoint's rows.
+/// The size of one set of rows in a checkpoint.
 #[derive(Clone, Copy)]
 pub struct SetShape {
-    /// The values in a row. A dense table's sets have `None`.
+    /// The number of values in a row. `None` for the sets of a dense table, which have no rows.
     pub row_len: Option<usize>,
+    /// The number of rows.
     pub len: u32,
 }
 
-/// A group that has been read. It is kept for its memory.
+/// A buffer that holds the last group of rows that was read. It is reused from group to group.
 #[derive(Default)]
 pub struct ReadGroup {
+    /// The number of the set that the rows belong to.
     pub set: usize,
+    /// The rows' numbers, as runs of consecutive numbers.
     runs: Vec<Range<u32>>,
     row_len: usize,
     values: Vec<f32>,
 }
 
-/// Lets each row of a set through once.
+/// Accepts only the first copy that is read of each row of a set. That is the newest copy, since
+/// files are read newest first.
 pub struct FirstCopyFilter {
     seen: RowBitSet,
     len: u32,
+    /// How many of the set's `len` rows have not been seen yet.
     missing: u32,
 }
 
 pub fn write(blocks: &mut BlockWriter<impl Write>, groups: CopiedGroups) -> io::Result<()> {
     for (set, group) in groups {
-        let (mut head, mut end) = (RowGroup { set: set as u32, ..RowGroup::default() }, 0);
+        let mut header = RowGroup { set: set as u32, ..RowGroup::default() };
+        let mut end = 0;
         for run in group.runs {
-            head.gaps.push(i64::from(run.start) - i64::from(end));
-            head.lens.push(run.end - run.start);
+            header.gaps.push(i64::from(run.start) - i64::from(end));
+            header.lens.push(run.end - run.start);
             end = run.end;
         }
-        let head = head.encode_to_vec();
-        blocks.write_u64(head.len() as u64)?;
-        blocks.write(&head)?;
+        let header = header.encode_to_vec();
+        blocks.write_u64(header.len() as u64)?;
+        blocks.write(&header)?;
         blocks.write(&group.rows)?;
     }
     Ok(())
 }
 
+/// Writes the marker that follows the last group.
 pub fn write_end(blocks: &mut BlockWriter<impl Write>) -> io::Result<()> {
     blocks.write_u64(0)
 }
 
 impl ReadGroup {
-    /// Becomes the next group, and says whether there was one.
+    /// Reads the next group into `self`. Returns `false` at the end of the groups.
     pub fn read(
         &mut self,
         blocks: &mut BlockReader<impl Read>,
         sets: &[SetShape],
     ) -> io::Result<bool> {
         let impossible = || damaged("a group of rows is impossible");
-        let mut head = match blocks.read_u64()? {
+        let mut header = match blocks.read_u64()? {
             0 => return Ok(false),
             len if len <= MAX_BYTES as u64 => vec![0; len as usize],
             _ => return Err(impossible()),
         };
-        blocks.read_exact(&mut head)?;
-        let RowGroup { set, gaps, lens } = RowGroup::decode(&head[..]).map_err(|_| impossible())?;
+        blocks.read_exact(&mut header)?;
+        let RowGroup { set, gaps, lens } =
+            RowGroup::decode(&header[..]).map_err(|_| impossible())?;
         self.set = set as usize;
         self.row_len = sets.get(self.set).and_then(|set| set.row_len).ok_or_else(impossible)?;
         self.runs.clear();
@@ -87,13 +96,15 @@ impl ReadGroup {
             return Err(impossible());
         }
         self.values.resize(count * self.row_len, 0.0);
-        blocks.read_exact(cast_slice_mut(&mut self.values)).map(|()| true)
+        blocks.read_exact(cast_slice_mut(&mut self.values))?;
+        Ok(true)
     }
 
-    /// Those that have not passed `filter` before, with their numbers.
+    /// The group's rows that `filter` has not seen before, each with its number. The filter records
+    /// each row as the iterator gives it.
     pub fn new_rows(&self, filter: &mut FirstCopyFilter) -> impl Iterator<Item = (u32, &[f32])> {
         let rows = self.runs.iter().cloned().flatten().zip(self.values.chunks_exact(self.row_len));
-        rows.filter(|&(row, _)| filter.lets_through(row))
+        rows.filter(|&(row, _)| filter.accept(row))
     }
 }
 
@@ -106,9 +117,10 @@ impl FirstCopyFilter {
         if self.missing == 0 { Ok(()) } else { Err(damaged("some of its rows are in no file")) }
     }
 
-    /// An older file may have rows past the end, from when the set was longer.
+    /// Records a row, and returns whether it is new. A row past the set's end is never new: an
+    /// older file may have such rows, from when the set was longer.
     #[inline(always)]
-    fn lets_through(&mut self, row: u32) -> bool {
+    fn accept(&mut self, row: u32) -> bool {
         let is_new = row < self.len && self.seen.insert(row);
         self.missing -= u32::from(is_new);
         is_new

@@ -14,14 +14,16 @@ use crate::Error;
 use crate::store::{Allocator, KeyedRows, Store};
 use crate::wire::RowFile;
 
-/// The sets of a store that are being filled, by their numbers.
+/// Fills a store's sets of rows from the groups in a checkpoint's files.
 struct SetLoader<'a> {
     shapes: &'a [SetShape],
+    /// Each set with its filter, by the set's number. The sets of a dense table are `None`.
     sets: Vec<Option<(&'a mut KeyedRows, FirstCopyFilter)>>,
     group: ReadGroup,
 }
 
-/// Gives the row files too, which the store's next checkpoint builds on.
+/// Loads the checkpoint of `version`. Also returns its row files, which the store's next checkpoint
+/// builds on.
 pub fn load(
     files: &dyn Files,
     version: u64,
@@ -29,15 +31,15 @@ pub fn load(
 ) -> Result<(Store, Vec<RowFile>), FileError> {
     let name = &names::checkpoint(version);
     let mut blocks = BlockReader::new(files.open(name).map_err(FileError::of(name))?);
-    let head = format::read_head(&mut blocks).map_err(FileError::of(name))?;
+    let header = format::read_header(&mut blocks).map_err(FileError::of(name))?;
     let own_bytes = files.len(name).map_err(FileError::of(name))?;
-    head.check(version, own_bytes).map_err(FileError::of(name))?;
-    for file in &head.row_files {
+    header.check(version, own_bytes).map_err(FileError::of(name))?;
+    for file in &header.row_files {
         let name = &names::row_file(file);
         row_file::check_len(files.len(name), file).map_err(FileError::of(name))?;
     }
-    let (shapes, row_files) = (head.sets.clone(), head.row_files.clone());
-    let mut store = read_dense(&mut blocks, head, allocator).map_err(FileError::of(name))?;
+    let (shapes, row_files) = (header.sets.clone(), header.row_files.clone());
+    let mut store = read_dense(&mut blocks, header, allocator).map_err(FileError::of(name))?;
 
     let mut loader = SetLoader::new(&mut store, &shapes).map_err(FileError::of(name))?;
     if row_files.is_empty() {
@@ -53,20 +55,21 @@ pub fn load(
     Ok((store, row_files))
 }
 
+/// Builds a store with the checkpoint's progress and dense tables, and no rows yet.
 fn read_dense(
     blocks: &mut impl Read,
-    head: CheckpointHeader,
+    header: CheckpointHeader,
     allocator: &Allocator,
 ) -> Result<Store, ReadError> {
     let fill = |_: &_, _, _, values: &mut [f32]| {
         blocks.read_exact(cast_slice_mut(values)).map_err(ReadError::from)
     };
-    let mut store = Store::build(Arc::new(head.identity), allocator, fill)?;
-    store.progress = head.progress;
-    for (table, updates) in store.tables.iter_mut().zip(head.table_updates) {
+    let mut store = Store::build(Arc::new(header.identity), allocator, fill)?;
+    store.progress = header.progress;
+    for (table, updates) in store.tables.iter_mut().zip(header.table_updates) {
         table.updates = updates;
     }
-    for state in head.states {
+    for state in header.states {
         store.states.insert(state.rank, allocator.pool.copy(&state.bytes).map_err(Error::from)?);
     }
     Ok(store)
@@ -82,17 +85,17 @@ impl<'a> SetLoader<'a> {
         Ok(Self { shapes, sets, group: ReadGroup::default() })
     }
 
+    /// Reads one file's groups. `depth` is as in [`KeyedRows::restore`].
     fn read(&mut self, blocks: &mut BlockReader<impl Read>, depth: u32) -> io::Result<()> {
         while self.group.read(blocks, self.shapes)? {
-            if let Some((set, filter)) = &mut self.sets[self.group.set] {
-                self.group
-                    .new_rows(filter)
-                    .for_each(|(row, values)| set.restore(row, values, depth));
-            }
+            let set = self.sets[self.group.set].as_mut();
+            let (set, filter) = set.expect("`ReadGroup::read` refuses the rows of a dense table");
+            self.group.new_rows(filter).for_each(|(row, values)| set.restore(row, values, depth));
         }
         Ok(())
     }
 
+    /// Checks that every row was found, and indexes the keys.
     fn finish(self) -> Result<(), ReadError> {
         for (set, filter) in self.sets.into_iter().flatten() {
             filter.check_complete()?;

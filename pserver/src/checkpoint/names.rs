@@ -2,17 +2,20 @@
 
 use crate::wire::RowFile;
 
+/// The name of a checkpoint's own file while it is being written.
 pub const TEMPORARY: &str = "checkpoint.part";
 
 pub fn checkpoint(version: u64) -> String {
     format!("{version:012}.checkpoint")
 }
 
+/// The name that a checkpoint gets when it is found to be damaged.
 pub fn set_aside(version: u64) -> String {
     format!("{version:012}.damaged")
 }
 
-/// A version that is written again gets a new number, since a later one may need the old file.
+/// The name of a row file. When a version is written again, its row file gets a new number, since a
+/// later checkpoint may still need the old file.
 pub fn row_file(file: &RowFile) -> String {
     format!("{:012}-{}.rows", file.version, file.number)
 }
@@ -22,9 +25,11 @@ pub fn version_of(name: &str) -> Option<u64> {
     leading_number(name).filter(|&version| name == checkpoint(version))
 }
 
-/// Whether a file of this name shows that its folder belongs to a job. A damaged one does too.
+/// Whether this is the name of a checkpoint, intact or set aside. Such a file shows that its folder
+/// belongs to a job.
 pub fn is_checkpoint_name(name: &str) -> bool {
-    version_of(name).is_some() || leading_number(name).is_some_and(|it| name == set_aside(it))
+    version_of(name).is_some()
+        || leading_number(name).is_some_and(|version| name == set_aside(version))
 }
 
 pub fn is_row_file(name: &str) -> bool {

@@ -1,4 +1,5 @@
-//! A file of rows alone, which a checkpoint adds and later ones build on.
+//! A row file holds only sparse rows. Each incremental checkpoint adds one, and later checkpoints
+//! build on it.
 
 use std::io::{self, Read};
 
@@ -10,8 +11,9 @@ use crate::wire::RowFile;
 
 const MAGIC: [u8; 8] = *b"OTRGROWS";
 
+/// Writes one row file, a few groups of rows at a time.
 pub struct RowWriter {
-    /// Only its name is known yet.
+    /// The file's entry for the manifest. Its length and checksum are not set until `finish`.
     pub file: RowFile,
     blocks: BlockWriter<Box<dyn NewFile>>,
 }
@@ -19,13 +21,15 @@ pub struct RowWriter {
 impl RowWriter {
     pub fn begin(file: RowFile, sink: Box<dyn NewFile>) -> io::Result<Self> {
         let mut blocks = BlockWriter::new(sink);
-        blocks.write(&MAGIC).map(|()| Self { file, blocks })
+        blocks.write(&MAGIC)?;
+        Ok(Self { file, blocks })
     }
 
     pub fn append(&mut self, groups: CopiedGroups) -> io::Result<()> {
         groups::write(&mut self.blocks, groups)
     }
 
+    /// Ends the file, makes its bytes durable, and returns its entry for the manifest.
     pub fn finish(mut self) -> io::Result<RowFile> {
         groups::write_end(&mut self.blocks)?;
         let (mut sink, bytes, crc) = self.blocks.finish()?;
@@ -33,7 +37,8 @@ impl RowWriter {
     }
 }
 
-/// Finds most damage before anything long is read.
+/// Compares the length that was `found` for a row file with the manifest's. This finds most damage
+/// before anything long is read.
 pub fn check_len(found: io::Result<u64>, file: &RowFile) -> io::Result<()> {
     match found {
         Ok(bytes) if bytes == file.bytes => Ok(()),
@@ -43,7 +48,8 @@ pub fn check_len(found: io::Result<u64>, file: &RowFile) -> io::Result<()> {
     }
 }
 
-/// `read_groups` reads up to their end.
+/// Reads a row file, and checks that it is the one that the manifest lists. `read_groups` must read
+/// all of the groups, up to their end marker.
 pub fn read<R: Read>(
     source: R,
     file: &RowFile,

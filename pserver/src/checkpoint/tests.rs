@@ -46,12 +46,14 @@ fn step(store: &mut Store, keys: impl IntoIterator<Item = u64>) {
     while !step.work(store, &mut RowSums::default()).unwrap() {}
 }
 
-/// Every bit: the ranks' states, the dense planes, and each set's rows in their order.
+/// Every bit of a store: the ranks' states, the dense planes, and each set's rows in their order.
 fn contents(store: &Store) -> Vec<Vec<u8>> {
     let mut all: Vec<_> = store.states.values().map(|state| state.to_vec()).collect();
     for table in &store.tables {
         match &table.values {
-            Values::Dense(dense) => all.extend(dense.clone().into_chunks().map(|it| it.to_vec())),
+            Values::Dense(dense) => {
+                all.extend(dense.clone().into_chunks().map(|chunk| chunk.to_vec()))
+            }
             Values::Sparse(sparse) => all.extend(sparse.sets().map(|set| {
                 (0..set.len()).flat_map(|row| bytemuck::cast_slice(set.get(row))).copied().collect()
             })),
@@ -69,7 +71,11 @@ fn load(folder: &mut CheckpointFolder, version: u64, allocator: &Allocator) -> (
 
 fn row_file_sizes(files: &MemoryFiles) -> Vec<usize> {
     let files = files.lock();
-    files.iter().filter(|(name, _)| names::is_row_file(name)).map(|(_, it)| it.len()).collect()
+    files
+        .iter()
+        .filter(|(name, _)| names::is_row_file(name))
+        .map(|(_, bytes)| bytes.len())
+        .collect()
 }
 
 #[test]
@@ -182,10 +188,12 @@ fn a_damaged_row_file_costs_the_checkpoints_that_need_it_and_no_others() {
 fn a_later_format_is_refused_by_every_reader_and_not_taken_for_damage() {
     let mut blocks = BlockWriter::new(Vec::new());
     blocks.write(b"OTRGCKPT\x02\0\0\0\0\0\0\0").unwrap();
-    // There is an intact checkpoint before it, which none may fall back to.
+    // An intact checkpoint comes before the newer one, and no reader may fall back to it.
     let (files, folder) = (files_of(&mut initial_store()), tempfile::tempdir().unwrap());
     files.lock().insert(names::checkpoint(1), blocks.finish().unwrap().0);
-    files.lock().iter().for_each(|(name, it)| fs::write(folder.path().join(name), it).unwrap());
+    for (name, bytes) in files.lock().iter() {
+        fs::write(folder.path().join(name), bytes).unwrap();
+    }
     for refusal in [
         files.folder().perform(DiskTask::Open, &Allocator::default()).err(),
         Checkpoint::newest_in(&[folder.path()]).err(),
@@ -196,7 +204,8 @@ fn a_later_format_is_refused_by_every_reader_and_not_taken_for_damage() {
     }
 }
 
-/// `frozen/1` was written by format 1, and never changes. `FREEZE=FOLDER` writes the present format's.
+/// `frozen/1` was written in format 1, and never changes. With `FREEZE=FOLDER`, the test also
+/// writes the current format's files to that folder.
 #[test]
 fn row_files_of_format_1_load_as_what_these_steps_come_to() {
     let chunk_config = ChunkConfig { chunk_len: 60, ..ChunkConfig::TINY };
@@ -208,10 +217,9 @@ fn row_files_of_format_1_load_as_what_these_steps_come_to() {
         save(&mut store, &mut folder, |_| {});
     }
     if let Some(target) = env::var_os("FREEZE") {
-        files
-            .lock()
-            .iter()
-            .for_each(|(name, it)| fs::write(Path::new(&target).join(name), it).unwrap());
+        for (name, bytes) in files.lock().iter() {
+            fs::write(Path::new(&target).join(name), bytes).unwrap();
+        }
     }
     let frozen = MemoryFiles::default();
     for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/frozen/1")).unwrap().flatten() {

@@ -1,4 +1,4 @@
-//! Finds what is impossible in a job, and what differs between two.
+//! Validates a job, and finds the first difference between two jobs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
@@ -12,9 +12,10 @@ const MAX_DENSE_LEN: u64 = 1 << 40;
 const MAX_QUOTED: usize = 200;
 
 impl Job {
-    /// One part for each must fit a head.
+    /// The limit on tables. A message's head must be able to describe one part for each table.
     pub(crate) const MAX_TABLES: usize = 1024;
 
+    /// Checks every limit of the job and its tables. The error says which limit is broken.
     pub(crate) fn validate(&self) -> Result<(), String> {
         if !(1..=MAX_TRAINERS).contains(&self.trainers) {
             return Err(format!("a job has 1 to {MAX_TRAINERS} trainers, not {}", self.trainers));
@@ -31,8 +32,8 @@ impl Job {
         }
         let mut names = BTreeSet::new();
         for table in &self.tables {
-            let problem =
-                if names.insert(&table.name) { table.problem() } else { Some("its name is taken") };
+            let is_unique = names.insert(&table.name);
+            let problem = if is_unique { table.problem() } else { Some("its name is taken") };
             if let Some(problem) = problem {
                 return Err(format!("table {:?}: {problem}", table.name));
             }
@@ -74,46 +75,56 @@ impl Job {
 }
 
 impl Table {
-    /// The most updates for which a key can be known to have been idle.
+    /// The greatest number of updates without a key that a last-update stamp can represent.
     pub(crate) const MAX_IDLE: u64 = (1 << 47) - 1;
 
+    /// The first limit that the table breaks, as a clause about the table.
     fn problem(&self) -> Option<&'static str> {
-        let size = |value: f32| value.is_finite() && value >= 0.0;
-        let fraction = |value: f32| (0.0..1.0).contains(&value);
-        // Zero would divide 0 by 0 on a new row with no gradient.
-        let positive = |value: f32| value.is_finite() && value > 0.0;
-        let shape_is_sound = match self.shape {
+        let is_non_negative = |value: f32| value.is_finite() && value >= 0.0;
+        let is_fraction = |value: f32| (0.0..1.0).contains(&value);
+        // An epsilon of zero would divide 0 by 0 on a new row with no gradient.
+        let is_positive = |value: f32| value.is_finite() && value > 0.0;
+        let shape_is_valid = match self.shape {
             Shape::Dense { len } => (1..=MAX_DENSE_LEN).contains(&len),
             Shape::Sparse { width, rows } => (1..=MAX_WIDTH).contains(&width) && rows != Some(0),
         };
-        let init_is_sound = match self.init {
+        let init_is_valid = match self.init {
             Init::Constant(value) => value.is_finite(),
-            Init::Uniform { bound: scale } | Init::Normal { std: scale } => size(scale),
+            Init::Uniform { bound: scale } | Init::Normal { std: scale } => is_non_negative(scale),
         };
-        let optimizer_is_sound = match self.optimizer {
-            Optimizer::Sgd { rate } => size(rate),
-            Optimizer::Momentum { rate, momentum } => size(rate) && fraction(momentum),
+        let optimizer_is_valid = match self.optimizer {
+            Optimizer::Sgd { rate } => is_non_negative(rate),
+            Optimizer::Momentum { rate, momentum } => {
+                is_non_negative(rate) && is_fraction(momentum)
+            }
             Optimizer::Adagrad { rate, epsilon, initial_accumulator } => {
-                size(rate) && positive(epsilon) && size(initial_accumulator)
+                is_non_negative(rate)
+                    && is_positive(epsilon)
+                    && is_non_negative(initial_accumulator)
             }
             Optimizer::Adam { rate, beta1, beta2, epsilon } => {
-                size(rate) && fraction(beta1) && fraction(beta2) && positive(epsilon)
+                is_non_negative(rate)
+                    && is_fraction(beta1)
+                    && is_fraction(beta2)
+                    && is_positive(epsilon)
             }
-            Optimizer::Ftrl { rate, beta, l1, l2 } => [rate, beta, l1, l2].into_iter().all(size),
+            Optimizer::Ftrl { rate, beta, l1, l2 } => {
+                [rate, beta, l1, l2].into_iter().all(is_non_negative)
+            }
         };
         let is_hashed = matches!(self.shape, Shape::Sparse { rows: None, .. });
         [
-            (shape_is_sound, "it must hold 1 to 2^40 dense values, or rows of 1 to 2^20 values"),
-            (init_is_sound, "its first values must be finite, and their spread not negative"),
-            (optimizer_is_sound, "its rate must be 0 or more, as must its optimizer's other options, epsilon above 0, and momentum, beta1 and beta2 below 1"),
-            (size(self.l2), "its l2 must be 0 or more"),
-            (self.clip.is_none_or(positive), "its clip must be above 0"),
+            (shape_is_valid, "it must hold 1 to 2^40 dense values, or rows of 1 to 2^20 values"),
+            (init_is_valid, "its first values must be finite, and their spread not negative"),
+            (optimizer_is_valid, "its rate must be 0 or more, as must its optimizer's other options, epsilon above 0, and momentum, beta1 and beta2 below 1"),
+            (is_non_negative(self.l2), "its l2 must be 0 or more"),
+            (self.clip.is_none_or(is_positive), "its clip must be above 0"),
             ((1..=u16::MAX.into()).contains(&self.admit_after), "its admit_after must be 1 to 65535"),
             (self.evict_after.is_none_or(|steps| (1..=Self::MAX_IDLE).contains(&steps)), "its evict_after must be above 0 and below 2^47"),
             (is_hashed || (self.admit_after, self.evict_after) == (1, None), "only a sparse table of no declared size can have admit_after or evict_after"),
         ]
         .into_iter()
-        .find_map(|(is_sound, problem)| (!is_sound).then_some(problem))
+        .find_map(|(is_valid, problem)| (!is_valid).then_some(problem))
         .or_else(|| self.schedule.problem())
     }
 
@@ -131,6 +142,7 @@ impl Table {
     }
 }
 
+/// Describes the mismatch if the two values of a field differ.
 fn differ<T: Debug + PartialEq>(field: &str, ours: T, theirs: T) -> Option<String> {
     (ours != theirs).then(|| mismatch(field, ours, theirs))
 }

@@ -22,7 +22,7 @@ impl Job {
         }
     }
 
-    /// Gives only jobs that are valid.
+    /// Converts a job from protobuf, and validates it.
     pub(crate) fn from_wire(job: wire::Job) -> Result<Self, String> {
         let tables = job.tables.into_iter().map(Table::from_wire).collect::<Option<_>>();
         let period = if job.period_is_suggested { Period::Suggested } else { Period::Exactly };
@@ -38,7 +38,8 @@ impl Job {
                 .collect(),
             description: job.description,
         };
-        job.validate().map(|()| job)
+        job.validate()?;
+        Ok(job)
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
@@ -89,6 +90,7 @@ impl Table {
         }
     }
 
+    /// `None` if the table's shape, initializer, optimizer or schedule is missing or unknown.
     fn from_wire(table: wire::Table) -> Option<Self> {
         let shape = match table.shape? {
             table::Shape::DenseLen(len) => Shape::Dense { len },
@@ -114,7 +116,10 @@ impl Table {
                 Optimizer::Ftrl { rate, beta, l1, l2 }
             }
         };
-        let schedule = table.schedule.map_or(Some(Schedule::default()), Schedule::from_wire)?;
+        let schedule = match table.schedule {
+            Some(schedule) => Schedule::from_wire(schedule)?,
+            None => Schedule::default(),
+        };
         let wire::Table { name, l2, clip, admit_after, evict_after, .. } = table;
         let admit_after = admit_after.unwrap_or(1);
         Some(Self { name, shape, init, optimizer, l2, clip, schedule, admit_after, evict_after })

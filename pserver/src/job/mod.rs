@@ -1,4 +1,4 @@
-//! What all trainers of a job must agree on, and what shards learn from the first of them.
+//! What all trainers of a job must agree on, which shards learn from the first trainer.
 
 mod check;
 mod encoding;
@@ -27,11 +27,12 @@ pub use schedule::{Decay, Schedule};
 pub struct Job {
     /// The number of ranks.
     pub trainers: u32,
-    /// With a table's name, it decides the table's first values.
+    /// The seed that, with a table's name, decides the table's initial values.
     pub seed: u64,
-    /// At most 1,024. Calls name a table by its index here.
+    /// The tables, at most 1,024. Calls name a table by its index in this list.
     pub tables: Vec<Table>,
-    /// The steps from one checkpoint to the next. It does not affect the result.
+    /// The number of steps from one checkpoint to the next. The period does not affect the trained
+    /// model.
     pub checkpoint_period: Period,
     /// Names and values of whatever else the ranks must agree on, such as the batch size.
     pub settings: Vec<(String, String)>,
@@ -53,35 +54,39 @@ impl Job {
     }
 }
 
-/// The steps from one checkpoint to the next, which is fixed for a job's life.
+/// The number of steps from one checkpoint to the next. It is fixed for a job's life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Period {
-    /// A job that began with another period refuses this one.
+    /// Use this period. A job that began with another period refuses the trainer.
     Exactly(u64),
-    /// A job that has begun keeps its own.
+    /// Use this period for a new job. A job that has already begun keeps its own period.
     Suggested(u64),
 }
 
 impl Period {
     const LONGEST_DEFAULT: u64 = 400;
-    /// A restarted shard replays about a period's pushes, and takes this many bytes of them in
-    /// well under a second. Below `SHORTEST_FOR_SPEED` steps, writing would cost more than that saves.
-    const QUICK_REPLAY: u64 = 96 << 20;
+    /// A restarted shard replays about one period's pushes. It replays this many bytes in well
+    /// under a second.
+    const QUICK_REPLAY_BYTES: u64 = 96 << 20;
+    /// With a shorter period than this, writing checkpoints costs more than the quicker replay
+    /// saves.
     const SHORTEST_FOR_SPEED: u64 = 100;
-    /// Below this, waiting for the disk costs more than computing a few steps again after a crash.
+    /// With a shorter period than this, waiting for the disk costs more than computing a few steps
+    /// again after a crash.
     const SHORTEST_DEFAULT: u64 = 8;
 
-    /// A period of 100 to 400 steps that replays quickly, or as few as 8 if two periods' pushes would
-    /// not fit in `replay_memory` bytes.
+    /// Suggests a period for a rank that pushes `push_bytes` in each step: from 100 to 400 steps,
+    /// so that it replays quickly. The period shrinks to as few as 8 steps if two periods' pushes
+    /// would not fit in `replay_memory` bytes.
     pub fn fitting(push_bytes: u64, replay_memory: u64) -> Self {
         let steps_in = |bytes: u64| bytes / push_bytes.max(1);
-        let quick =
-            steps_in(Self::QUICK_REPLAY).clamp(Self::SHORTEST_FOR_SPEED, Self::LONGEST_DEFAULT);
+        let quick = steps_in(Self::QUICK_REPLAY_BYTES)
+            .clamp(Self::SHORTEST_FOR_SPEED, Self::LONGEST_DEFAULT);
         Self::Suggested(quick.min(steps_in(replay_memory / 2)).max(Self::SHORTEST_DEFAULT))
     }
 
-    /// The steps that it asks for.
+    /// The period's number of steps.
     pub fn steps(self) -> u64 {
         match self {
             Self::Exactly(steps) | Self::Suggested(steps) => steps,
@@ -93,24 +98,27 @@ impl Period {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Table {
-    /// Unique in the job.
+    /// The table's name, which is unique in the job.
     pub name: String,
-    /// Dense or sparse, and how large.
+    /// Whether the table is dense or sparse, and its size.
     pub shape: Shape,
-    /// How the shards make its first values.
+    /// How the shards make the table's initial values.
     pub init: Init,
-    /// How the shards update it.
+    /// How the shards update the table.
     pub optimizer: Optimizer,
-    /// `g += l2 * w`, after clipping and before the optimizer. Only pushed rows decay.
+    /// The L2 penalty: `g += l2 * w`, after clipping and before the optimizer. Only pushed rows
+    /// decay.
     pub l2: f32,
     /// Each element of the averaged gradient is limited to this magnitude.
     pub clip: Option<f32>,
-    /// A factor on the optimizer's rate.
+    /// How the optimizer's learning rate changes over the job.
     pub schedule: Schedule,
-    /// A key gets its row in the update that holds it for this many times, up to 65,535. Until then
-    /// it reads as zeros, and its gradients are dropped. With 1, it reads as its first values.
+    /// How many updates must include a key before it gets a row, up to 65,535. Until then the key
+    /// reads as zeros, and its gradients are dropped. With 1, a key without a row reads as its
+    /// initial values.
     pub admit_after: u32,
-    /// A row, or a count of sightings, is gone once this many updates in a row have not held its key.
+    /// A key's row, or its occurrence count, is dropped once this many consecutive updates have not
+    /// included the key.
     pub evict_after: Option<u64>,
 }
 
@@ -131,24 +139,24 @@ impl Table {
     }
 }
 
-/// How a table is addressed.
+/// Whether a table is dense or sparse, and how large it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
-    /// Pulled and pushed whole, and split evenly over the shards by range.
+    /// A flat array that is pulled and pushed whole, and split evenly over the shards by range.
     Dense {
         /// The number of values.
         len: u64,
     },
     /// Rows under `u64` keys, placed by hash. A row is stored from its first push.
     Sparse {
-        /// The values in a row, at most 2²⁰.
+        /// The number of weights in a row, at most 2²⁰.
         width: u32,
-        /// If given, keys must be below it.
+        /// If given, every key must be below this number.
         rows: Option<u64>,
     },
 }
 
-/// A table's first values: a function of the job's seed, the table's name and the key or index.
+/// A table's initial values: a function of the job's seed, the table's name and the key or index.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Init {
@@ -166,8 +174,9 @@ pub enum Init {
     },
 }
 
-/// An update rule. `g` is the ranks' gradients, added in rank order and divided by their weights'
-/// total. Of a sparse table, only the pushed rows change, state included.
+/// An update rule. `g` is the ranks' gradients, added in rank order and divided by the total of
+/// their sample counts. In a sparse table only the pushed rows change, and only their optimizer
+/// state.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the formulas define the fields")]
@@ -178,15 +187,15 @@ pub enum Optimizer {
     Momentum { rate: f32, momentum: f32 },
     /// `a += g²; w -= rate * g / (√a + epsilon)`, with `a` starting at `initial_accumulator`
     Adagrad { rate: f32, epsilon: f32, initial_accumulator: f32 },
-    /// `m = β₁m + (1 − β₁)g; v = β₂v + (1 − β₂)g²; w -= rate * √(1 − β₂ᵗ) / (1 − β₁ᵗ) * m / (√v + epsilon)`,
-    /// where `t` counts the table's updates
+    /// `m = β₁m + (1 − β₁)g; v = β₂v + (1 − β₂)g²; w -= rate * √(1 − β₂ᵗ) / (1 − β₁ᵗ) * m / (√v +
+    /// epsilon)`, where `t` counts the table's updates
     Adam { rate: f32, beta1: f32, beta2: f32, epsilon: f32 },
     /// FTRL-Proximal (McMahan et al. 2013): `n += g²; d = (beta + √n) / rate + l2`, then `z += g`
     /// if `w` is 0 and else `z = g − d * w − sign(w) * l1`, then `w = 0` if `|z| ≤ l1` and else
     /// `w = (sign(z) * l1 − z) / d`.
     ///
-    /// That is the paper's update with its `z` worked out from `w`, which determines it unless it
-    /// is 0. So first and loaded weights are kept, and the rate may change.
+    /// This is the paper's update, except that `z` is worked out from `w` whenever `w` is not 0. So
+    /// initial and loaded weights are kept, and the rate may change during the job.
     Ftrl { rate: f32, beta: f32, l1: f32, l2: f32 },
 }
 

@@ -1,28 +1,30 @@
-//! How a table's rate changes over a job.
+//! How a table's learning rate changes over a job.
 
 use std::f64::consts::PI;
 
-/// A factor on the rate: the warm-up's times the decay's.
+/// A learning-rate schedule. The optimizer's rate is multiplied by a warm-up factor and by a decay
+/// factor.
 ///
-/// Its step `t` is the job's count of updates, from 1, so it is the same on every shard and for
-/// every table. Loads and empty steps do not count.
+/// The step `t` of the formulas is the job's count of updates, from 1, so it is the same on every
+/// shard and for every table. Loads and empty steps do not count.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Schedule {
-    /// The factor is `t / warmup` until it reaches 1.
+    /// The length of the warm-up. The warm-up factor is `t / warmup` until that reaches 1.
     pub warmup: u64,
     /// How the rate falls.
     pub decay: Decay,
 }
 
-/// How a rate falls with the step `t`.
+/// The factor by which a learning rate falls, as a function of the step `t`.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the formulas define the fields")]
 pub enum Decay {
-    /// The rate stays.
+    /// The factor is always 1.
     #[default]
     None,
-    /// From each of these steps on, its factor. The steps rise, and before the first the factor is 1.
+    /// Pairs of a step and the factor that applies from that step on. The steps must ascend. Before
+    /// the first step, the factor is 1.
     Steps(Vec<(u64, f32)>),
     /// `factor^((t − 1) / steps)`
     Exponential { factor: f32, steps: u64 },
@@ -37,13 +39,14 @@ pub enum Decay {
 impl Schedule {
     /// The factor for the job's `step`-th update, from 1.
     pub(crate) fn factor(&self, step: u64) -> f64 {
-        let rise = if step < self.warmup { step as f64 / self.warmup as f64 } else { 1.0 };
-        let done = |steps: u64| {
+        let warmup_factor = if step < self.warmup { step as f64 / self.warmup as f64 } else { 1.0 };
+        let decay_progress = |steps: u64| {
             step.min(steps).saturating_sub(self.warmup) as f64
                 / steps.saturating_sub(self.warmup).max(1) as f64
         };
-        let above = |floor: f32, share: f64| f64::from(floor) + (1.0 - f64::from(floor)) * share;
-        rise * match self.decay {
+        let above_floor =
+            |floor: f32, share: f64| f64::from(floor) + (1.0 - f64::from(floor)) * share;
+        let decay_factor = match self.decay {
             Decay::None => 1.0,
             Decay::Steps(ref changes) => {
                 let past = changes.partition_point(|&(from, _)| from <= step);
@@ -53,15 +56,17 @@ impl Schedule {
                 libm::pow(factor.into(), step.saturating_sub(1) as f64 / steps as f64)
             }
             Decay::InverseSqrt { steps } => (steps as f64 / step.max(steps) as f64).sqrt(),
-            Decay::Linear { steps, floor } => above(floor, 1.0 - done(steps)),
+            Decay::Linear { steps, floor } => above_floor(floor, 1.0 - decay_progress(steps)),
             Decay::Cosine { steps, floor } => {
-                above(floor, (1.0 + libm::cos(PI * done(steps))) / 2.0)
+                above_floor(floor, (1.0 + libm::cos(PI * decay_progress(steps))) / 2.0)
             }
-        }
+        };
+        warmup_factor * decay_factor
     }
 
+    /// The limit that the schedule breaks, if any, as a clause about its table.
     pub(super) fn problem(&self) -> Option<&'static str> {
-        let (is_sound, problem) = match self.decay {
+        let (is_valid, problem) = match self.decay {
             Decay::None => return None,
             Decay::Steps(ref changes) => (
                 changes.is_sorted_by(|earlier, later| earlier.0 < later.0)
@@ -78,7 +83,7 @@ impl Schedule {
                 "its schedule must end after the warm-up, at a floor from 0 to 1",
             ),
         };
-        (!is_sound).then_some(problem)
+        (!is_valid).then_some(problem)
     }
 }
 

@@ -7,25 +7,29 @@ use outrigger_transport::{BufMut, Pool};
 use crate::Error;
 use crate::memory::{MemoryBudget, Reservation};
 
+/// Gives a store its buffers, and charges them to the process's memory budget, if there is one.
 #[derive(Clone, Default)]
 pub struct Allocator {
     pub pool: Pool,
     pub chunk_config: ChunkConfig,
-    /// Seeds the hash of every index. It affects neither the bits nor the stored format.
+    /// Seeds the hash of every index. The seed affects neither the model's bits nor the stored
+    /// format.
     pub hash_seed: u64,
     memory_budget: Option<Arc<MemoryBudget>>,
     /// The name of the table that the memory is for.
     table: Arc<str>,
 }
 
-/// None of these reaches the bits or the format. Tests shrink them, to meet every case in a few rows.
+/// The sizes in which sparse rows are allocated and copied for checkpoints. They affect neither the
+/// model's bits nor the stored format. Tests shrink them, to reach every case with a few rows.
 #[derive(Clone, Copy, Debug)]
 pub struct ChunkConfig {
     /// A chunk of rows has at most this many values, or one row.
     pub chunk_len: usize,
-    /// Up to this many bytes of rows go into each checkpoint's own file, which then needs no other.
+    /// If all rows together take at most this many bytes, they go into the checkpoint's own file,
+    /// and the checkpoint needs no row files.
     pub inline_bytes: usize,
-    /// Rows are copied for the disk until this many bytes wait for it.
+    /// Copying rows for a checkpoint pauses while this many bytes are waiting for the disk.
     pub queue_bytes: usize,
 }
 
@@ -49,37 +53,44 @@ impl Allocator {
         Self { hash_seed, ..self }
     }
 
+    /// An allocator that charges table memory to the table of this name.
     pub fn for_table(&self, name: &str) -> Self {
         Self { table: name.into(), ..self.clone() }
     }
 
+    /// Whether the process is close to its memory limit.
     pub fn is_tight(&self) -> bool {
         self.memory_budget.as_ref().is_some_and(|memory_budget| memory_budget.is_tight())
     }
 
-    /// Asks leave for the table to grow by so many bytes.
+    /// Charges `bytes` of the table's growth to the memory budget. Fails if they do not fit.
     pub fn charge_table(&self, bytes: usize) -> Result<(), Error> {
         self.charge(bytes, Some(&self.table))
     }
 
-    /// Asks leave for so many bytes that are no table's.
+    /// Charges `bytes` of scratch memory, which belongs to no table, to the memory budget. Fails if
+    /// they do not fit.
     pub fn charge_scratch(&self, bytes: usize) -> Result<(), Error> {
         self.charge(bytes, None)
     }
 
-    /// Memory that the table keeps.
+    /// Allocates a buffer that the table keeps.
     pub fn allocate_for_table(&self, bytes: usize) -> Result<BufMut, Error> {
         let (buffer, new_bytes) = self.take(bytes)?;
-        self.charge_table(new_bytes).map(|()| buffer)
+        self.charge_table(new_bytes)?;
+        Ok(buffer)
     }
 
-    /// Memory for a passing copy.
+    /// Allocates a buffer for a temporary copy.
     pub fn allocate_scratch(&self, bytes: usize) -> Result<BufMut, Error> {
         let (buffer, new_bytes) = self.take(bytes)?;
-        self.charge_scratch(new_bytes).map(|()| buffer)
+        self.charge_scratch(new_bytes)?;
+        Ok(buffer)
     }
 
-    /// Memory that a message will fill. Keep the promises until it has.
+    /// Allocates a buffer for the body of an incoming message, and adds its reservation to
+    /// `reservations`. Keep the reservations until the body has arrived: the system does not count
+    /// memory that has not been touched yet.
     pub fn allocate_for_message(
         &self,
         bytes: usize,
@@ -87,13 +98,16 @@ impl Allocator {
     ) -> Result<BufMut, Error> {
         let (buffer, new_bytes) = self.take(bytes)?;
         self.charge_scratch(new_bytes)?;
-        reservations.extend(
-            self.memory_budget.iter().filter(|_| new_bytes > 0).map(|it| it.reserve(new_bytes)),
-        );
+        if let Some(budget) = &self.memory_budget
+            && new_bytes > 0
+        {
+            reservations.push(budget.reserve(new_bytes));
+        }
         Ok(buffer)
     }
 
-    /// Also gives how much of it is not recycled. That costs nothing until it is touched.
+    /// Takes a buffer from the pool, and also returns how many of its bytes are newly allocated and
+    /// not recycled. New memory costs nothing until it is touched, so it may be charged afterwards.
     fn take(&self, bytes: usize) -> Result<(BufMut, usize), Error> {
         let before = self.pool.allocated_bytes();
         let buffer = self.pool.take(bytes)?;
@@ -101,9 +115,9 @@ impl Allocator {
     }
 
     fn charge(&self, bytes: usize, table: Option<&Arc<str>>) -> Result<(), Error> {
-        self.memory_budget
-            .as_ref()
-            .filter(|_| bytes > 0)
-            .map_or(Ok(()), |memory_budget| memory_budget.charge(bytes, table))
+        match &self.memory_budget {
+            Some(budget) if bytes > 0 => budget.charge(bytes, table),
+            _ => Ok(()),
+        }
     }
 }

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use prefetch_index::prefetch_index;
 
+/// A set of row numbers, at one bit each. It grows as rows are inserted.
 #[derive(Default)]
 pub struct RowBitSet(Vec<u64>);
 
 impl RowBitSet {
-    /// Says whether it is new.
+    /// Adds a row, and returns whether it was not in the set yet.
     #[inline(always)]
     pub fn insert(&mut self, row: u32) -> bool {
         let (word, bit) = locate(row);
@@ -20,13 +21,14 @@ impl RowBitSet {
         before & bit == 0
     }
 
-    /// Says whether it was there.
+    /// Removes a row, and returns whether it was in the set.
     #[inline(always)]
     pub fn remove(&mut self, row: u32) -> bool {
         let (word, bit) = locate(row);
-        let Some(word) = self.0.get_mut(word).filter(|word| **word & bit != 0) else {
+        let Some(word) = self.0.get_mut(word) else { return false };
+        if *word & bit == 0 {
             return false;
-        };
+        }
         *word ^= bit;
         true
     }
@@ -35,20 +37,22 @@ impl RowBitSet {
         let mut row = rows.start;
         while row < rows.end {
             let count = (rows.end - row).min(64 - row % 64);
+            // This makes sure that the row's word exists.
             self.insert(row);
             self.0[locate(row).0] |= ones(count) << (row % 64);
             row += count;
         }
     }
 
-    /// Removes the first run of neighbours, up to `most` of them. None may lie below `from`.
-    pub fn take_run(&mut self, from: u32, most: u32) -> Option<Range<u32>> {
+    /// Removes and returns the first run of consecutive rows, cut to at most `max_len` rows. The
+    /// set must have no row below `from`.
+    pub fn take_run(&mut self, from: u32, max_len: u32) -> Option<Range<u32>> {
         let skipped = locate(from).0;
         let word = skipped + self.0.get(skipped..)?.iter().position(|&word| word != 0)?;
         let start = 64 * word as u32 + self.0[word].trailing_zeros();
         let mut end = start;
         while let Some(word) = self.0.get_mut(locate(end).0) {
-            let count = (*word >> (end % 64)).trailing_ones().min(most - (end - start));
+            let count = (*word >> (end % 64)).trailing_ones().min(max_len - (end - start));
             if count == 0 {
                 break;
             }
@@ -64,12 +68,13 @@ impl RowBitSet {
     }
 }
 
+/// The index of a row's word, and the mask of its bit in that word.
 #[inline(always)]
 fn locate(row: u32) -> (usize, u64) {
     (row as usize / 64, 1 << (row % 64))
 }
 
-/// From 1 to 64 of them.
+/// A mask of the lowest `count` bits. `count` is from 1 to 64.
 fn ones(count: u32) -> u64 {
     u64::MAX >> (64 - count)
 }

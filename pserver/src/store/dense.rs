@@ -1,7 +1,8 @@
 //! A shard's range of a dense table.
 //!
-//! It lies in shared buffers, so a pull sends them as they are and a snapshot only clones handles.
-//! An update copies a chunk only if one of those still holds it.
+//! The values lie in shared, copy-on-write chunks. A pull sends the chunks as they are, and a
+//! snapshot only clones their handles. An update copies a chunk only if a pull or a snapshot still
+//! holds it.
 
 use std::mem;
 
@@ -11,11 +12,12 @@ use super::Allocator;
 use super::kernel::{self, OptimizerKernel, OptimizerState};
 use crate::{Error, vectors};
 
-/// The values in a chunk: 1 MiB.
+/// The number of values in a chunk, which takes 1 MiB.
 pub const CHUNK_LEN: usize = 1 << 18;
 /// Gradients are added this many at a time, so that the sums never leave the L1 cache.
 const BLOCK_LEN: usize = 1024;
 
+/// A shard's range of a dense table: its weights and their optimizer state, in chunks.
 #[derive(Clone)]
 pub struct Dense {
     /// The weights' chunks, then those of each plane of optimizer state.
@@ -35,16 +37,20 @@ impl Dense {
             fill(plane, start, chunk.as_mut_slice())?;
             Ok(chunk.freeze())
         };
-        let planes = (0..planes)
-            .map(|plane| (0..len).step_by(CHUNK_LEN).map(|start| chunk(plane, start)).collect());
-        Ok(Self { planes: planes.collect::<Result<_, E>>()? })
+        let mut built = Vec::with_capacity(planes);
+        for plane in 0..planes {
+            let chunks = (0..len).step_by(CHUNK_LEN).map(|start| chunk(plane, start));
+            built.push(chunks.collect::<Result<_, E>>()?);
+        }
+        Ok(Self { planes: built })
     }
 
+    /// The chunks of the weights, in order.
     pub fn weights(&self) -> &[Buf] {
         &self.planes[0]
     }
 
-    /// In the order of `build`.
+    /// All chunks, plane by plane, in the order in which `build` fills them.
     pub fn into_chunks(self) -> impl Iterator<Item = Buf> {
         self.planes.into_iter().flatten()
     }
@@ -89,6 +95,7 @@ impl Dense {
     }
 }
 
+/// Updates one chunk. `offset` is the position of the chunk's first value in each gradient.
 #[inline(always)]
 fn sum_and_apply(
     weights: &mut [f32],
@@ -97,15 +104,16 @@ fn sum_and_apply(
     offset: usize,
     kernel: &OptimizerKernel,
 ) {
-    let Some((lead, others)) = gradients.split_first() else { return };
+    let (first_gradient, others) = gradients.split_first().expect("an update has a gradient");
     if others.is_empty() {
-        return kernel.apply(weights, [first, second], &lead[offset..][..weights.len()]);
+        kernel.apply(weights, [first, second], &first_gradient[offset..][..weights.len()]);
+        return;
     }
     let (mut first, mut second) = (first.chunks_mut(BLOCK_LEN), second.chunks_mut(BLOCK_LEN));
     let mut sums = [0.0; BLOCK_LEN];
     for (weights, start) in weights.chunks_mut(BLOCK_LEN).zip((offset..).step_by(BLOCK_LEN)) {
         let sums = &mut sums[..weights.len()];
-        sums.copy_from_slice(&lead[start..][..weights.len()]);
+        sums.copy_from_slice(&first_gradient[start..][..weights.len()]);
         for gradient in others {
             kernel::add(sums, &gradient[start..]);
         }
@@ -114,6 +122,7 @@ fn sum_and_apply(
     }
 }
 
+/// Returns the chunk itself if nothing else holds it, and otherwise a copy.
 fn make_writable(chunk: Buf, allocator: &Allocator) -> Result<BufMut, Error> {
     chunk.try_into_mut().or_else(|shared| {
         let mut copy = allocator.allocate_scratch(shared.len())?;

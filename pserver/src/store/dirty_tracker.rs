@@ -1,8 +1,11 @@
-//! Knows which rows the next checkpoint must write, and copies those of the present one.
+//! Knows which rows the next checkpoint must write, and copies the rows of the current checkpoint.
 //!
-//! A checkpoint's row file holds the rows that changed, and some chunks whole: those that have
-//! gone longest without it. So old files drop out of use, with no compaction apart from this.
-//! Rows are copied bit by bit while steps go on. One that a step is about to change goes first.
+//! Checkpoints are incremental. A checkpoint's row file holds the rows that changed since the last
+//! checkpoint. It also holds a few chunks in full: the chunks whose last full copy is the oldest.
+//! Old row files therefore drop out of use, and no other compaction is needed.
+//!
+//! Rows are copied a slice at a time while steps go on. If a step is about to change a row that has
+//! not been copied yet, that row is copied first.
 
 use std::cmp::Reverse;
 use std::mem;
@@ -14,41 +17,53 @@ use super::bits::RowBitSet;
 use super::rows::RowChunks;
 use crate::Error;
 
-/// At least one chunk in so many is written whole each time, which bounds the number of files.
-const LEAST_SHARE: usize = 64;
-/// Fetching a run costs about as much as copying this many bytes.
+/// Each checkpoint writes at least one chunk in this many in full, which bounds the number of row
+/// files.
+const MIN_REWRITE_RATIO: usize = 64;
+/// Fetching a run of rows costs about as much time as copying this many bytes.
 const RUN_COST: usize = 256;
 
+/// Tracks which rows of one set have changed since the last snapshot, and copies a snapshot's rows
+/// before they change again.
 #[derive(Default)]
 pub struct DirtyTracker {
-    /// The rows that are not as in the last snapshot.
+    /// The rows that were changed or added since the last snapshot.
     changed: RowBitSet,
-    /// How many of those that snapshot had.
+    /// How many of the changed rows were in the last snapshot, so that a row file has a stale copy
+    /// of them.
     outdated: usize,
-    /// For each chunk, how many of the newest row files hold its rows. Chunks past the end are in none.
+    /// For each chunk, how many of the newest row files are needed to restore its rows. A chunk
+    /// past the end of this list is in no row file.
     depths: Vec<u32>,
-    /// The rows of the last snapshot that are yet to be copied. None lies below `next`.
+    /// The rows of the last snapshot that have yet to be copied. All are at or above `next`.
     pending: RowBitSet,
+    /// The row at which copying goes on. `None` once the whole snapshot has been copied.
     next: Option<u32>,
+    /// The group that copied rows are added to.
     open: Option<OpenGroup>,
+    /// The finished groups, which wait for `take_groups`.
     full: Vec<CopiedGroup>,
 }
 
 /// Copies of some rows, on their way to the disk.
 pub struct CopiedGroup {
-    /// Their numbers.
+    /// The rows' numbers, as runs of consecutive numbers.
     pub runs: Vec<Range<u32>>,
+    /// The rows' bytes, in the order of `runs`.
     pub rows: Buf,
 }
 
+/// A [`CopiedGroup`] that is still being filled.
 struct OpenGroup {
     runs: Vec<Range<u32>>,
     rows: BufMut,
+    /// How many bytes of `rows` are in use.
     filled: usize,
 }
 
 impl DirtyTracker {
-    /// Call it before a row changes.
+    /// Marks a row as changed, and copies it now if the snapshot still needs its old value. Call
+    /// this before the row changes.
     #[inline(always)]
     pub fn touch(&mut self, row: u32, rows: &RowChunks) -> Result<(), Error> {
         if self.changed.insert(row) {
@@ -69,38 +84,45 @@ impl DirtyTracker {
         self.changed.insert(row);
     }
 
-    /// The last row, which was touched, has gone.
+    /// Records that the last row has been removed. That row must have been passed to `touch` first.
     pub fn note_shrunk(&mut self, rows: &RowChunks) {
         self.changed.remove(rows.len());
         self.depths.truncate(rows.chunk_count());
     }
 
-    /// A chunk has a row from the row file so many back, from 1.
+    /// Records that a row of `chunk` was loaded from the `depth`-th newest row file, counted from
+    /// 1. Files are loaded newest first, so the last call for a chunk has its greatest depth.
     pub fn note_restored(&mut self, chunk: usize, depth: u32) {
-        self.depths.resize(self.depths.len().max(chunk + 1), 0);
+        if self.depths.len() <= chunk {
+            self.depths.resize(chunk + 1, 0);
+        }
         self.depths[chunk] = depth;
     }
 
-    /// Takes a snapshot, once the last one has been copied. Gives the number of row files that will
-    /// hold it, the new one included.
+    /// Takes a snapshot. The last snapshot must have been copied completely. Returns the number of
+    /// row files that will hold the snapshot, the new file included.
     pub fn begin(&mut self, rows: &RowChunks) -> u32 {
         assert!(self.next.is_none(), "the last snapshot's rows have not all been copied");
         mem::swap(&mut self.changed, &mut self.pending);
-        let (saved, outdated) = (self.depths.len(), mem::take(&mut self.outdated));
-        // As much as went out of date, so that the files hold at most twice the rows.
+        let saved_chunks = self.depths.len();
+        let outdated = mem::take(&mut self.outdated);
+        // Rewrite as many rows as went out of date, so that the files hold at most twice the rows.
         let outdated_chunks = outdated.div_ceil(rows.chunk_rows() as usize);
-        let quota = outdated_chunks.max(saved / LEAST_SHARE).max(1);
-        let mut whole: Vec<_> = (0..saved).collect();
-        if 2 * quota < saved {
-            whole.select_nth_unstable_by_key(quota, |&chunk| (Reverse(self.depths[chunk]), chunk));
-            whole.truncate(quota);
+        let quota = outdated_chunks.max(saved_chunks / MIN_REWRITE_RATIO).max(1);
+        let mut rewritten: Vec<_> = (0..saved_chunks).collect();
+        if 2 * quota < saved_chunks {
+            rewritten
+                .select_nth_unstable_by_key(quota, |&chunk| (Reverse(self.depths[chunk]), chunk));
+            rewritten.truncate(quota);
         }
         self.depths.resize(rows.chunk_count(), 0);
-        for chunk in whole.into_iter().chain(saved..rows.chunk_count()) {
+        for chunk in rewritten.into_iter().chain(saved_chunks..rows.chunk_count()) {
             self.depths[chunk] = 0;
             self.pending.insert_all(rows.rows_of(chunk));
         }
-        self.depths.iter_mut().for_each(|depth| *depth += 1);
+        for depth in &mut self.depths {
+            *depth += 1;
+        }
         self.next = Some(0);
         self.depths.iter().copied().max().unwrap_or(0)
     }
@@ -110,15 +132,18 @@ impl DirtyTracker {
         self.depths.clear();
     }
 
-    /// Copies rows for about `budget` bytes, and says whether the snapshot has no more.
+    /// Copies about `budget` bytes of the snapshot's rows, and takes them off the budget. Returns
+    /// whether the whole snapshot has been copied.
     pub fn copy_some(&mut self, rows: &RowChunks, budget: &mut usize) -> Result<bool, Error> {
-        while let Some(next) = self.next.filter(|_| *budget > 0) {
-            let run = self.pending.take_run(next, rows.chunk_rows());
-            self.next = run.as_ref().map(|run| run.end);
-            if let Some(run) = run {
+        while *budget > 0
+            && let Some(next) = self.next
+        {
+            if let Some(run) = self.pending.take_run(next, rows.chunk_rows()) {
+                self.next = Some(run.end);
                 *budget = budget.saturating_sub(RUN_COST + 4 * rows.row_len() * run.len());
                 self.copy(run, rows)?;
             } else {
+                self.next = None;
                 self.close_group();
             }
         }
@@ -129,20 +154,21 @@ impl DirtyTracker {
         mem::take(&mut self.full)
     }
 
+    /// Copies a run of rows into the open group, and starts new groups as needed.
     fn copy(&mut self, mut run: Range<u32>, rows: &RowChunks) -> Result<(), Error> {
         let (row_bytes, chunk_rows) = (4 * rows.row_len(), rows.chunk_rows());
         while !run.is_empty() {
             let group = match &mut self.open {
                 Some(group) => group,
-                none => {
-                    let buffer = rows
-                        .allocator
-                        .allocate_scratch(row_bytes * chunk_rows.min(rows.len()) as usize);
-                    none.insert(OpenGroup { runs: Vec::new(), rows: buffer?, filled: 0 })
+                None => {
+                    let group_bytes = row_bytes * chunk_rows.min(rows.len()) as usize;
+                    let buffer = rows.allocator.allocate_scratch(group_bytes)?;
+                    self.open.insert(OpenGroup { runs: Vec::new(), rows: buffer, filled: 0 })
                 }
             };
             let room = ((group.rows.len() - group.filled) / row_bytes) as u32;
-            let count = (run.end - run.start).min(room).min(chunk_rows - run.start % chunk_rows);
+            let left_in_chunk = chunk_rows - run.start % chunk_rows;
+            let count = (run.end - run.start).min(room).min(left_in_chunk);
             let bytes = bytemuck::cast_slice(rows.run(run.start, count));
             group.rows[group.filled..][..bytes.len()].copy_from_slice(bytes);
             group.filled += bytes.len();

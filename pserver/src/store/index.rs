@@ -1,7 +1,7 @@
 //! Finds a key's row number, at 10 to 12.5 bytes a row, or up to 15 in a small table.
 //!
-//! A look-up in a large table is a chain of cache misses. Unlike a general hash table, this one lets
-//! a batch start all its misses at once, and grows without reading any key.
+//! A look-up in a large table is a chain of cache misses. Unlike a general hash table, this one
+//! lets a batch start all its misses at once, and grows without reading any key.
 
 use std::hint::select_unpredictable;
 use std::{iter, mem};
@@ -15,37 +15,46 @@ use super::Allocator;
 use crate::Error;
 use crate::placement::mix;
 
-const FIRST_SEGMENTS: usize = 64;
+const INITIAL_SEGMENTS: usize = 64;
+/// The number of entries in a bucket.
 const SLOTS: usize = 8;
-/// The first segments together have 8 MiB then.
+/// A segment with fewer buckets than this grows in larger steps. At this size, the initial segments
+/// take 8 MiB together.
 const SMALL_BUCKETS: usize = 2048;
-/// Growth moves at most this many entries for each that is added.
-const PACE: usize = 32;
+/// On average, growth moves at most this many entries for each entry that is inserted.
+const MOVES_PER_INSERT: usize = 32;
 
-/// Open addressing over buckets of one cache line. The hash is seeded at random, and its order reaches
-/// nothing.
+/// A hash table from a key's hash to the number of its row. It stores no keys, so the caller checks
+/// the key in the row.
 ///
-/// It is many small tables, which grow and split one at a time (linear hashing). So no pause grows
-/// with the number of rows.
+/// The table uses open addressing over buckets of one cache line. The hash is seeded at random, and
+/// no result depends on the order of the entries.
+///
+/// The index consists of many small tables, the segments, which grow and split one at a time
+/// (linear hashing). So no pause grows with the number of rows.
 pub struct Index {
     segments: Vec<Segment>,
-    /// One less than the segments' number, rounded up to a power of two.
+    /// The number of segments, rounded up to a power of two, minus one.
     mask: usize,
     len: usize,
-    /// No segment grows before there have been so many more inserts, unless it must.
-    rest: usize,
+    /// For this many more inserts, a segment grows only when it is nine tenths full, and not at
+    /// eight tenths.
+    growth_cooldown: usize,
     seed: u64,
     allocator: Allocator,
 }
 
+/// One of the small hash tables of an [`Index`], with linear probing from bucket to bucket.
 #[derive(Default)]
 struct Segment {
-    /// About four fifths of their slots are taken at most. A pool's blocks lie in huge pages.
+    /// The [`Bucket`]s, of whose slots at most about four fifths are taken. They are in a pool's
+    /// buffer because those lie in huge pages.
     buckets: BufMut,
     len: usize,
 }
 
-/// It fills from the front. A full one passes its keys on to the next.
+/// One cache line of a segment's entries. A bucket fills from the front, and a full bucket
+/// overflows into the next one.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Bucket {
@@ -54,21 +63,24 @@ struct Bucket {
     rows: [u32; SLOTS],
 }
 
-/// Where a key belongs.
+/// The parts of a key's hash that the index uses.
 #[derive(Clone, Copy)]
 pub struct KeyHash {
+    /// The low bits of the number of the key's segment.
     low_bits: u8,
+    /// The part that is stored, and is never zero. It also gives the segment's high bits, and the
+    /// bucket.
     tag: u32,
 }
 
 impl Index {
     pub fn new(allocator: Allocator) -> Self {
-        let segments = iter::repeat_with(Segment::default).take(FIRST_SEGMENTS).collect();
+        let segments = iter::repeat_with(Segment::default).take(INITIAL_SEGMENTS).collect();
         Self {
             segments,
-            mask: FIRST_SEGMENTS - 1,
+            mask: INITIAL_SEGMENTS - 1,
             len: 0,
-            rest: 0,
+            growth_cooldown: 0,
             seed: allocator.hash_seed,
             allocator,
         }
@@ -80,52 +92,57 @@ impl Index {
 
     /// Makes room in an empty index, so that adding this many rows needs hardly any growth.
     pub fn reserve(&mut self, rows: usize) -> Result<(), Error> {
-        let count = rows.div_ceil(self.segment_rows()).max(FIRST_SEGMENTS);
-        let places = count.next_power_of_two();
+        let count = rows.div_ceil(self.segment_rows()).max(INITIAL_SEGMENTS);
+        let rounded_count = count.next_power_of_two();
+        assert_eq!(self.len, 0, "reserving would drop the entries of an index");
         let segments = (0..count).map(|number| {
-            let is_unsplit = (count - places / 2..places / 2).contains(&number);
-            let size = size_for(rows / places * if is_unsplit { 2 } else { 1 });
+            // A segment that has not split in this round holds twice as many rows as the others.
+            let is_unsplit = (count - rounded_count / 2..rounded_count / 2).contains(&number);
+            let size = size_for(rows / rounded_count * if is_unsplit { 2 } else { 1 });
             self.allocator.charge_table(size * size_of::<Bucket>())?;
             Segment::with_buckets(size)
         });
-        (self.segments, self.mask) = (segments.collect::<Result<_, _>>()?, places - 1);
+        self.segments = segments.collect::<Result<_, _>>()?;
+        self.mask = rounded_count - 1;
         Ok(())
     }
 
     #[inline(always)]
     pub fn hash(&self, key: u64) -> KeyHash {
         let bits = mix(key ^ self.seed);
-        KeyHash { low_bits: bits as u8 % FIRST_SEGMENTS as u8, tag: ((bits >> 32) as u32).max(1) }
+        KeyHash { low_bits: bits as u8 % INITIAL_SEGMENTS as u8, tag: ((bits >> 32) as u32).max(1) }
     }
 
     /// Starts to bring the bucket where a search begins into cache.
     #[inline(always)]
     pub fn prefetch(&self, hash: KeyHash) {
         let segment = &self.segments[self.segment_of(hash)];
-        prefetch_index(segment.buckets(), segment.home(hash.tag));
+        prefetch_index(segment.buckets(), segment.home_bucket(hash.tag));
     }
 
-    /// What the first bucket says, found with no branch to mispredict: a row that has this hash, and
-    /// whether a search that found none would have to go on. It starts to fetch the next bucket then.
+    /// Searches only the first bucket, with no branch to mispredict. Returns a row that has this
+    /// hash, if the bucket has one, and whether the search must continue in later buckets. If it
+    /// must, this starts to fetch the next bucket.
     #[inline(always)]
     pub fn probe_first_bucket(&self, hash: KeyHash) -> (Option<u32>, bool) {
         let segment = &self.segments[self.segment_of(hash)];
-        let place = segment.home(hash.tag);
-        let Some(bucket) = segment.buckets().get(place) else { return (None, false) };
+        let position = segment.home_bucket(hash.tag);
+        let Some(bucket) = segment.buckets().get(position) else { return (None, false) };
         let matches = bucket.slots_with(hash.tag);
-        let goes_on = (matches == 0) & bucket.is_full();
-        prefetch_index(segment.buckets(), place + usize::from(goes_on));
+        let must_continue = (matches == 0) & bucket.is_full();
+        prefetch_index(segment.buckets(), position + usize::from(must_continue));
         let row = bucket.rows[matches.trailing_zeros() as usize % SLOTS];
-        (select_unpredictable(matches == 0, None, Some(row)), goes_on)
+        (select_unpredictable(matches == 0, None, Some(row)), must_continue)
     }
 
-    /// The first row with this hash that `is_wanted`. Another key's is rarely offered.
+    /// The first row with this hash for which `is_wanted` holds. Rarely, `is_wanted` is asked about
+    /// the row of another key with the same hash.
     #[inline(always)]
     pub fn find(&self, hash: KeyHash, is_wanted: impl Fn(u32) -> bool) -> Option<u32> {
         let segment = &self.segments[self.segment_of(hash)];
-        let mut place = segment.home(hash.tag);
+        let mut position = segment.home_bucket(hash.tag);
         loop {
-            let bucket = segment.buckets().get(place)?;
+            let bucket = segment.buckets().get(position)?;
             let mut matches = bucket.slots_with(hash.tag);
             while matches != 0 {
                 let row = bucket.rows[matches.trailing_zeros() as usize];
@@ -137,7 +154,7 @@ impl Index {
             if !bucket.is_full() {
                 return None;
             }
-            place = segment.after(place);
+            position = segment.next_bucket(position);
         }
     }
 
@@ -146,30 +163,34 @@ impl Index {
         if self.len >= self.segments.len() * self.segment_rows() {
             self.split()?;
         }
-        // Segments fill at the same pace, so all would grow in the same few steps.
-        let (number, most_tenths) = (self.segment_of(hash), if self.rest > 0 { 9 } else { 8 });
+        let number = self.segment_of(hash);
+        // Segments fill at the same pace, so without the cooldown all would grow in the same few
+        // steps.
+        let max_load_tenths = if self.growth_cooldown > 0 { 9 } else { 8 };
         let segment = &self.segments[number];
-        if 10 * (segment.len + 1) > most_tenths * SLOTS * segment.buckets().len() {
+        if 10 * (segment.len + 1) > max_load_tenths * SLOTS * segment.buckets().len() {
             self.grow(number)?;
         }
-        (self.len, self.rest) = (self.len + 1, self.rest.saturating_sub(1));
-        self.segments[number].place(hash.tag, row);
+        self.len += 1;
+        self.growth_cooldown = self.growth_cooldown.saturating_sub(1);
+        self.segments[number].insert(hash.tag, row);
         Ok(())
     }
 
     pub fn remove(&mut self, hash: KeyHash, row: u32) {
         let number = self.segment_of(hash);
         let found = self.segments[number].locate(hash.tag, row);
-        let (place, slot) = found.expect("every stored row is in the index");
-        self.segments[number].vacate(place, slot);
+        let (position, slot) = found.expect("every stored row is in the index");
+        self.segments[number].vacate(position, slot);
         self.len -= 1;
     }
 
-    /// Does nothing if the row is not there.
+    /// Changes an entry's row number from `from` to `to`. Does nothing if there is no such entry,
+    /// as when the row that was just removed was the last row.
     pub fn renumber(&mut self, hash: KeyHash, from: u32, to: u32) {
         let number = self.segment_of(hash);
-        if let Some((place, slot)) = self.segments[number].locate(hash.tag, from) {
-            self.segments[number].bucket_mut(place).rows[slot] = to;
+        if let Some((position, slot)) = self.segments[number].locate(hash.tag, from) {
+            self.segments[number].bucket_mut(position).rows[slot] = to;
         }
     }
 
@@ -179,54 +200,58 @@ impl Index {
         select_unpredictable(number < self.segments.len(), number, number & (self.mask >> 1))
     }
 
-    /// On average: a quarter of a million, which take a millisecond or two to move.
+    /// The average number of rows in a segment at which one splits. By default it is a quarter of a
+    /// million, which take a millisecond or two to move.
     fn segment_rows(&self) -> usize {
         4 * self.allocator.chunk_config.chunk_len
     }
 
+    /// Moves the entries of one segment into a larger segment.
     #[cold]
     fn grow(&mut self, number: usize) -> Result<(), Error> {
         let size = self.segments[number].buckets().len();
         self.allocator.charge_table((next_size(size) - size) * size_of::<Bucket>())?;
         let old = mem::replace(&mut self.segments[number], Segment::with_buckets(next_size(size))?);
-        old.for_each(|tag, row| self.segments[number].place(tag, row));
-        self.rest = old.len / PACE;
+        old.for_each(|tag, row| self.segments[number].insert(tag, row));
+        self.growth_cooldown = old.len / MOVES_PER_INSERT;
         Ok(())
     }
 
+    /// Splits the next segment in turn into two, by one more bit of the hash.
     #[cold]
     fn split(&mut self) -> Result<(), Error> {
         let bit = 1 << self.segments.len().ilog2();
         let number = self.segments.len() - bit;
-        let (old, mut counts) = (&self.segments[number], [0; 2]);
+        let old = &self.segments[number];
+        let mut counts = [0; 2];
         let side = |tag| usize::from(high_bits(tag) & bit != 0);
         old.for_each(|tag, _| counts[side(tag)] += 1);
-        let [staying, export] = counts.map(|count| Segment::with_buckets(size_for(count)));
-        let mut halves = [staying?, export?];
-        old.for_each(|tag, row| halves[side(tag)].place(tag, row));
-        let [staying, export] = halves;
+        let [staying, leaving] = counts.map(|count| Segment::with_buckets(size_for(count)));
+        let mut halves = [staying?, leaving?];
+        old.for_each(|tag, row| halves[side(tag)].insert(tag, row));
+        let [staying, leaving] = halves;
         self.segments[number] = staying;
-        self.segments.push(export);
+        self.segments.push(leaving);
         self.mask = 2 * bit - 1;
         Ok(())
     }
 }
 
-/// Of a segment's number. They come from the tag, so a split reads no key.
+/// The high bits of a segment's number. They come from the tag, so a split reads no key.
 #[inline(always)]
 fn high_bits(tag: u32) -> usize {
-    tag as usize * FIRST_SEGMENTS
+    tag as usize * INITIAL_SEGMENTS
 }
 
 impl Segment {
     fn with_buckets(size: usize) -> Result<Self, Error> {
-        // From a pool of its own, so that it is freed at the next growth.
+        // The buffer comes from a pool of its own, so that the next growth frees it.
         Ok(Self { buckets: Pool::new().take_zeroed(size * size_of::<Bucket>())?, len: 0 })
     }
 
     #[inline(always)]
-    fn bucket_mut(&mut self, place: usize) -> &mut Bucket {
-        &mut self.buckets.as_mut_slice()[place]
+    fn bucket_mut(&mut self, position: usize) -> &mut Bucket {
+        &mut self.buckets.as_mut_slice()[position]
     }
 
     #[inline(always)]
@@ -234,57 +259,68 @@ impl Segment {
         self.buckets.as_slice()
     }
 
+    /// The position of the bucket at which the search for a tag begins.
     #[inline(always)]
-    fn home(&self, tag: u32) -> usize {
+    fn home_bucket(&self, tag: u32) -> usize {
         ((u64::from(tag) * (self.buckets.len() / size_of::<Bucket>()) as u64) >> 32) as usize
     }
 
     #[inline(always)]
-    fn after(&self, place: usize) -> usize {
-        if place + 1 == self.buckets().len() { 0 } else { place + 1 }
+    fn next_bucket(&self, position: usize) -> usize {
+        if position + 1 == self.buckets().len() { 0 } else { position + 1 }
     }
 
     #[inline(always)]
-    fn place(&mut self, tag: u32, row: u32) {
-        let mut place = self.home(tag);
-        while self.buckets()[place].is_full() {
-            place = self.after(place);
+    fn insert(&mut self, tag: u32, row: u32) {
+        let mut position = self.home_bucket(tag);
+        while self.buckets()[position].is_full() {
+            position = self.next_bucket(position);
         }
-        self.bucket_mut(place).push((tag, row));
+        self.bucket_mut(position).push((tag, row));
         self.len += 1;
     }
 
+    /// The position of the bucket that has this entry, and the entry's slot in it.
     fn locate(&self, tag: u32, row: u32) -> Option<(usize, usize)> {
-        let mut place = self.home(tag);
+        let mut position = self.home_bucket(tag);
         loop {
-            let bucket = self.buckets().get(place)?;
+            let bucket = self.buckets().get(position)?;
             match (0..SLOTS).find(|&slot| (bucket.tags[slot], bucket.rows[slot]) == (tag, row)) {
-                Some(slot) => return Some((place, slot)),
-                None if bucket.is_full() => place = self.after(place),
+                Some(slot) => return Some((position, slot)),
+                None if bucket.is_full() => position = self.next_bucket(position),
                 None => return None,
             }
         }
     }
 
-    /// A search ends at the first bucket with room, so an entry that had to pass this one moves up.
+    /// Removes an entry from the bucket at `gap`. A search ends at the first bucket that has room,
+    /// so a later entry that overflowed past that bucket is moved back into it, and so on.
     fn vacate(&mut self, mut gap: usize, slot: usize) {
-        let (mut place, mut is_passed) = (gap, self.buckets()[gap].is_full());
+        let mut position = gap;
+        let mut may_have_overflowed = self.buckets()[gap].is_full();
         self.bucket_mut(gap).take(slot);
         self.len -= 1;
         let size = self.buckets().len();
-        while is_passed {
-            place = self.after(place);
-            let (bucket, distance) = (self.buckets()[place], |from| (place + size - from) % size);
-            is_passed = bucket.is_full();
-            let has_passed = |&tag: &u32| tag != 0 && distance(self.home(tag)) >= distance(gap);
-            if let Some(slot) = bucket.tags.iter().position(has_passed).filter(|_| place != gap) {
-                let entry = self.bucket_mut(place).take(slot);
-                self.bucket_mut(mem::replace(&mut gap, place)).push(entry);
+        while may_have_overflowed {
+            position = self.next_bucket(position);
+            let bucket = self.buckets()[position];
+            let distance = |from| (position + size - from) % size;
+            may_have_overflowed = bucket.is_full();
+            let has_passed_gap =
+                |&tag: &u32| tag != 0 && distance(self.home_bucket(tag)) >= distance(gap);
+            if position != gap
+                && let Some(slot) = bucket.tags.iter().position(has_passed_gap)
+            {
+                let entry = self.bucket_mut(position).take(slot);
+                self.bucket_mut(gap).push(entry);
+                gap = position;
             }
         }
     }
 
-    /// Slot by slot, since neighbours in a bucket would each wait for the other's write.
+    /// Calls `visit(tag, row)` for each entry. It goes slot by slot across buckets, because the
+    /// entries of one bucket tend to be inserted into one new bucket, where each would wait for the
+    /// last one's write.
     #[inline(always)]
     fn for_each(&self, mut visit: impl FnMut(u32, u32)) {
         for buckets in self.buckets().chunks(64) {
@@ -297,19 +333,22 @@ impl Segment {
     }
 }
 
+/// The smallest number of buckets that holds `rows` entries at a load of at most four fifths.
 fn size_for(rows: usize) -> usize {
     let mut sizes = iter::successors(Some(0), |&size| Some(next_size(size)));
     sizes.find(|size| 4 * SLOTS * size >= 5 * rows).unwrap_or(rows)
 }
 
-/// Sizes that fill a pool's blocks exactly. A small segment grows faster, since its memory does not matter.
+/// The next larger number of buckets. The sizes fill a pool's blocks exactly. A small segment grows
+/// faster, since its memory does not matter.
 fn next_size(size: usize) -> usize {
     let power = size.checked_ilog2().map_or(0, |bits| 1 << bits);
-    size + (power / if size < SMALL_BUCKETS { 2 } else { 4 }).max(1)
+    let step = if size < SMALL_BUCKETS { power / 2 } else { power / 4 };
+    size + step.max(1)
 }
 
 impl Bucket {
-    /// A bit for each, with no branch to mispredict.
+    /// A mask with a bit for each slot that has this tag, found with no branch to mispredict.
     #[inline(always)]
     fn slots_with(&self, tag: u32) -> u32 {
         u32x8::from_array(self.tags).simd_eq(u32x8::splat(tag)).to_bitmask()
@@ -326,6 +365,7 @@ impl Bucket {
         (self.tags[slot], self.rows[slot]) = entry;
     }
 
+    /// Removes and returns the entry in `slot`. The bucket's last entry moves into that slot.
     fn take(&mut self, slot: usize) -> (u32, u32) {
         let last = (self.slots_with(0) | 1 << SLOTS).trailing_zeros() as usize - 1;
         self.tags.swap(slot, last);
@@ -350,8 +390,9 @@ mod tests {
     #[test]
     fn every_key_is_found_through_growth_and_splits_within_the_stated_memory() {
         let splitting = ChunkConfig { chunk_len: 200, ..ChunkConfig::default() };
-        for (capacity, chunk_config) in
-            [0, 300, 150_000].map(|it| [(it, ChunkConfig::default()), (it, splitting)]).concat()
+        for (capacity, chunk_config) in [0, 300, 150_000]
+            .map(|rows| [(rows, ChunkConfig::default()), (rows, splitting)])
+            .concat()
         {
             let mut index = Index::new(Allocator::new(chunk_config, None));
             index.reserve(capacity).unwrap();
@@ -370,16 +411,20 @@ mod tests {
     fn growth_moves_a_bounded_number_of_entries_for_each_insert() {
         let mut index = Index::new(Allocator::default());
         for batch in 0..2000 {
-            let sizes: Vec<_> = index.segments.iter().map(|it| it.buckets().len()).collect();
+            let sizes: Vec<_> =
+                index.segments.iter().map(|segment| segment.buckets().len()).collect();
             for row in 500 * batch..500 * (batch + 1) {
                 index.insert(hash_of(&index, row), row).unwrap();
             }
-            let grown =
-                index.segments.iter().zip(sizes).filter(|(it, size)| it.buckets().len() > *size);
+            let grown = index
+                .segments
+                .iter()
+                .zip(sizes)
+                .filter(|(segment, size)| segment.buckets().len() > *size);
             let moved: usize = grown.map(|(segment, _)| segment.len).sum();
             // Small segments differ too much in their loads to wait for their turns.
             assert!(
-                batch < 1000 || moved <= 500 * PACE + 2 * index.len / FIRST_SEGMENTS,
+                batch < 1000 || moved <= 500 * MOVES_PER_INSERT + 2 * index.len / INITIAL_SEGMENTS,
                 "{moved}"
             );
         }
@@ -389,16 +434,17 @@ mod tests {
     fn removing_some_keys_leaves_the_others_to_be_found() {
         let (mut index, mut is_there) =
             (Index::new(Allocator::new(ChunkConfig::TINY, None)), [false; 9000]);
-        for turn in 0..300_000 {
-            let row = (mix(turn) % 9000) as u32;
+        for round in 0..300_000 {
+            let row = (mix(round) % 9000) as u32;
             assert_eq!(has(&index, row), is_there[row as usize]);
             is_there[row as usize] ^= true;
-            match is_there[row as usize] {
-                true => index.insert(hash_of(&index, row), row).unwrap(),
-                false => index.remove(hash_of(&index, row), row),
+            if is_there[row as usize] {
+                index.insert(hash_of(&index, row), row).unwrap();
+            } else {
+                index.remove(hash_of(&index, row), row);
             }
         }
-        assert_eq!(index.len, is_there.iter().filter(|&&it| it).count());
+        assert_eq!(index.len, is_there.iter().filter(|&&there| there).count());
     }
 
     #[test]

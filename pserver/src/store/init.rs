@@ -1,4 +1,4 @@
-//! First values, as a pure function of (seed, table, key or index), the same on every host.
+//! Initial values, as a pure function of (seed, table, key or index), the same on every host.
 
 use std::array;
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_PI_2, LN_2};
@@ -9,14 +9,15 @@ use crate::{Init, Table, vectors};
 /// SplitMix64's increment.
 const GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// Values are made twice this many at a time, in vectors.
+/// The width of the vectors that make values. Each round makes twice this many values.
 const LANES: usize = 4;
 
+/// One random 32-bit word for each lane.
 type Words = [u32; LANES];
 
-/// Makes a table's first values, as the shards do.
+/// Makes a table's initial values, as the shards do.
 ///
-/// Each row is a SplitMix64 stream of its own, and each word of that makes two values.
+/// Each row is a SplitMix64 stream of its own, and each word of the stream makes two values.
 #[derive(Clone)]
 pub struct Initializer {
     init: Init,
@@ -24,8 +25,9 @@ pub struct Initializer {
 }
 
 impl Initializer {
-    /// `seed` is the job's.
+    /// The initializer of `table`. `seed` is the job's seed.
     pub fn new(seed: u64, table: &Table) -> Self {
+        // This text is part of the stored format: it decides every initial value.
         let mut hasher = blake3::Hasher::new_derive_key("outrigger 2026-12 first values");
         let mut digest = [0; 8];
         hasher
@@ -42,7 +44,7 @@ impl Initializer {
         match self.init {
             Init::Constant(value) => values.fill(value),
             Init::Uniform { bound } => {
-                let spread = |word| bound * (2.0 * unit(word) - 1.0);
+                let spread = |word| bound * (2.0 * unit_interval(word) - 1.0);
                 self.fill_groups(key, start, values, |first, second| {
                     [first.map(spread), second.map(spread)]
                 });
@@ -62,39 +64,46 @@ impl Initializer {
         }
     }
 
+    /// Fills `values` in groups of `2 * LANES`. `distribution` turns a group's random words into
+    /// its values.
     #[inline(always)]
     fn fill_groups(
         &self,
         key: u64,
         start: usize,
         mut values: &mut [f32],
-        shape: impl Fn(Words, Words) -> [[f32; LANES]; 2],
+        distribution: impl Fn(Words, Words) -> [[f32; LANES]; 2],
     ) {
         let stream = mix(self.seed.wrapping_add(mix(key)));
-        let (mut group, mut skipped) = (start / (2 * LANES), start % (2 * LANES));
+        let mut group = start / (2 * LANES);
+        let mut skipped = start % (2 * LANES);
         while !values.is_empty() {
             let word = |lane| {
                 mix(stream.wrapping_add(GAMMA.wrapping_mul((group * LANES + lane + 1) as u64)))
             };
             let words: [u64; LANES] = array::from_fn(word);
-            let made = shape(words.map(|word| word as u32), words.map(|word| (word >> 32) as u32));
+            let made =
+                distribution(words.map(|word| word as u32), words.map(|word| (word >> 32) as u32));
             let made = &made.as_flattened()[skipped..];
             let (front, rest) = values.split_at_mut(made.len().min(values.len()));
             front.copy_from_slice(&made[..front.len()]);
-            (values, group, skipped) = (rest, group + 1, 0);
+            values = rest;
+            group += 1;
+            skipped = 0;
         }
     }
 }
 
 /// Box and Muller's transform, on a quarter of the circle and with random signs.
 ///
-/// The series below stand in for `libm`, whose branches take ten times as long. Each is within 10⁻⁶.
+/// The series below stand in for `libm`, whose branches take ten times as long. Each is within
+/// 10⁻⁶.
 #[inline(always)]
 fn normals(std: f32, first: Words, second: Words) -> [[f32; LANES]; 2] {
     let mut made = [[0.0; LANES]; 2];
     for lane in 0..LANES {
-        let radius = std * (-2.0 * logarithm(unit(first[lane]))).sqrt();
-        let angle = FRAC_PI_2 * unit(second[lane]);
+        let radius = std * (-2.0 * logarithm(unit_interval(first[lane]))).sqrt();
+        let angle = FRAC_PI_2 * unit_interval(second[lane]);
         let signed =
             |value: f32, bit: u32| f32::from_bits(value.to_bits() ^ (second[lane] >> bit << 31));
         made[0][lane] = signed(radius * sine(FRAC_PI_2 - angle), 0);
@@ -103,7 +112,7 @@ fn normals(std: f32, first: Words, second: Words) -> [[f32; LANES]; 2] {
     made
 }
 
-/// From 0 to π/2.
+/// The sine of an angle from 0 to π/2.
 #[inline(always)]
 fn sine(angle: f32) -> f32 {
     let square = angle * angle;
@@ -111,7 +120,8 @@ fn sine(angle: f32) -> f32 {
     angle * terms.iter().fold(1.0, |rest, term| 1.0 - square * term * rest)
 }
 
-/// Of a positive normal number, as a power of two times a factor near 1.
+/// The natural logarithm of a positive number that is not subnormal. It splits the number into a
+/// power of two and a factor near 1.
 #[inline(always)]
 fn logarithm(value: f32) -> f32 {
     let exponent = (value.to_bits() as i32 - FRAC_1_SQRT_2.to_bits() as i32) >> 23;
@@ -123,9 +133,9 @@ fn logarithm(value: f32) -> f32 {
     exponent as f32 * LN_2 + ratio * series
 }
 
-/// Strictly between 0 and 1.
+/// Maps a random word to a number strictly between 0 and 1.
 #[inline(always)]
-fn unit(word: u32) -> f32 {
+fn unit_interval(word: u32) -> f32 {
     ((word >> 9) as i32 as f32 + 0.5) / (1 << 23) as f32
 }
 
@@ -156,9 +166,10 @@ mod tests {
         }
     }
 
-    /// A checkpoint leaves out the rows that were never pushed, so these are part of its format.
+    /// A checkpoint leaves out the rows that were never pushed, so their initial values are part of
+    /// its format.
     #[test]
-    fn first_values_keep_the_bits_of_format_1() {
+    fn initial_values_keep_the_bits_of_format_1() {
         let bits = [Init::Uniform { bound: 1.0 }, Init::Normal { std: 1.0 }]
             .map(|init| bytemuck::cast_vec::<_, u32>(values(init, 1, "w", 2, 3, 2)));
         assert_eq!(bits, [[0xBE98_20B4, 0x3EDA_02FC], [0x3FB8_F8D2, 0xBF52_C44F]]);
@@ -166,7 +177,7 @@ mod tests {
 
     #[test]
     fn the_series_agree_with_libm() {
-        for value in (0..=u32::MAX).step_by(40_009).chain([u32::MAX]).map(unit) {
+        for value in (0..=u32::MAX).step_by(40_009).chain([u32::MAX]).map(unit_interval) {
             assert!((logarithm(value) / libm::logf(value) - 1.0).abs() < 1e-6, "{value}");
             assert!(
                 (sine(FRAC_PI_2 * value) - libm::sinf(FRAC_PI_2 * value)).abs() < 1e-6,

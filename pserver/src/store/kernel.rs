@@ -6,17 +6,18 @@
 use crate::{Optimizer, Table};
 
 /// Keeps FTRL's step finite while `beta`, `l2` and all gradients so far are zero.
-const LEAST_DIVISOR: f32 = 1e-20;
+const MIN_DIVISOR: f32 = 1e-20;
 
-/// A moving average below this is zero. It would otherwise decay into the subnormal numbers and stay
-/// there, where some processors compute a hundred times slower.
-const LEAST_AVERAGE: f32 = 1e-30;
+/// A moving average below this is flushed to zero. It would otherwise decay into the subnormal
+/// numbers and stay there, and some processors compute a hundred times slower on those.
+const MIN_AVERAGE: f32 = 1e-30;
 
-/// An optimizer's state beside some weights. The planes that it does not use are empty.
+/// The two planes of optimizer state for some weights. A plane that the optimizer does not use is
+/// empty.
 pub type OptimizerState<'a> = [&'a mut [f32]; 2];
 
 impl Optimizer {
-    /// The first value of each plane of state.
+    /// The initial value of each plane of state that this optimizer uses.
     pub(crate) fn initial_state(&self) -> &[f32] {
         match self {
             Self::Sgd { .. } => &[],
@@ -26,6 +27,7 @@ impl Optimizer {
         }
     }
 
+    /// The optimizer's name, without its options.
     pub(crate) fn kind(&self) -> &'static str {
         match self {
             Self::Sgd { .. } => "sgd",
@@ -46,29 +48,36 @@ impl Optimizer {
     }
 }
 
-/// What one update does to one table.
+/// One table's optimizer, set up for one update. It turns the sums of the ranks' gradients into
+/// changes of the weights.
 #[derive(Clone, Copy)]
 pub struct OptimizerKernel {
+    /// The table's optimizer, whose rate has been scaled by the schedule and by Adam's bias
+    /// correction.
     optimizer: Optimizer,
+    /// The sample count of all ranks together, by which the sums are divided.
     total_samples: f32,
     regularization: Option<Regularization>,
 }
 
-/// What happens to a gradient before the optimizer gets it.
+/// The clipping and the L2 penalty that are applied to a gradient before the optimizer gets it.
 #[derive(Clone, Copy)]
 struct Regularization {
     clip: f32,
     l2: f32,
 }
 
-/// Which update this is, from 1.
+/// The number of an update, counted from 1 in two ways.
 #[derive(Clone, Copy)]
 pub struct UpdateCounts {
+    /// The number among the updates of this table, for Adam's bias correction.
     pub table: u64,
+    /// The number among the updates of the whole job, for the schedule.
     pub job: u64,
 }
 
 impl OptimizerKernel {
+    /// The kernel for one update of `table`.
     pub fn update(table: &Table, counts: UpdateCounts, total_samples: u64) -> Self {
         let mut optimizer = table.optimizer;
         let mut scaled = f64::from(*optimizer.rate_mut()) * table.schedule.factor(counts.job);
@@ -82,12 +91,13 @@ impl OptimizerKernel {
         Self { optimizer, total_samples: total_samples as f32, regularization }
     }
 
+    /// Updates `weights` and their `state` with `sums`, which are the ranks' gradients added up.
     #[inline(always)]
     pub fn apply(&self, weights: &mut [f32], state: OptimizerState<'_>, sums: &[f32]) {
-        // A loop of unknown length leaves a row this short to scalar code.
+        // For rows this short, the compiler vectorizes the loop only if it knows the length.
         match weights.len() {
-            8 => self.apply_to::<8>(weights, state, sums),
-            16 => self.apply_to::<16>(weights, state, sums),
+            8 => self.apply_fixed_len::<8>(weights, state, sums),
+            16 => self.apply_fixed_len::<16>(weights, state, sums),
             _ => {
                 let [first, second] = state;
                 self.apply_to_planes(weights, first, second, sums);
@@ -96,13 +106,13 @@ impl OptimizerKernel {
     }
 
     #[inline(always)]
-    fn apply_to<const LEN: usize>(
+    fn apply_fixed_len<const LEN: usize>(
         &self,
         weights: &mut [f32],
         [first, second]: OptimizerState<'_>,
         sums: &[f32],
     ) {
-        // On copies, since the compiler cannot see that one row's planes do not overlap.
+        // Work on copies, since the compiler cannot see that one row's planes do not overlap.
         let copy = |values: &[f32]| values.first_chunk().copied().unwrap_or([0.0; LEN]);
         let mut copies = [copy(weights), copy(first), copy(second)];
         let [new_weights, new_first, new_second] = &mut copies;
@@ -138,7 +148,8 @@ impl OptimizerKernel {
 }
 
 impl Optimizer {
-    /// `pairs` gives each weight with its gradient.
+    /// Applies the update rule. `pairs` gives each weight with its gradient, and `first` and
+    /// `second` are the planes of state.
     #[inline(always)]
     fn descend<'a>(
         self,
@@ -150,7 +161,7 @@ impl Optimizer {
             Self::Sgd { rate } => pairs.for_each(|(w, g)| *w -= rate * g),
             Self::Momentum { rate, momentum } => {
                 for ((w, g), v) in pairs.zip(first) {
-                    *v = unless_tiny(momentum * *v + g);
+                    *v = flush_tiny_to_zero(momentum * *v + g);
                     *w -= rate * *v;
                 }
             }
@@ -162,17 +173,18 @@ impl Optimizer {
             }
             Self::Adam { rate, beta1, beta2, epsilon } => {
                 for (((w, g), m), v) in pairs.zip(first).zip(second) {
-                    *m = unless_tiny(beta1 * *m + (1.0 - beta1) * g);
+                    *m = flush_tiny_to_zero(beta1 * *m + (1.0 - beta1) * g);
                     *v = beta2 * *v + (1.0 - beta2) * (g * g);
-                    // With a tiny epsilon, `v` alone keeps the step finite.
-                    *v = if *m == 0.0 { unless_tiny(*v) } else { *v };
+                    // Flush `v` only once `m` is zero: with a tiny epsilon, only `v` keeps the step
+                    // finite.
+                    *v = if *m == 0.0 { flush_tiny_to_zero(*v) } else { *v };
                     *w -= rate * *m / (v.sqrt() + epsilon);
                 }
             }
             Self::Ftrl { rate, beta, l1, l2 } => {
                 for (((w, g), z), n) in pairs.zip(first).zip(second) {
                     *n += g * g;
-                    let step = rate / (beta + n.sqrt() + rate * l2).max(LEAST_DIVISOR);
+                    let step = rate / (beta + n.sqrt() + rate * l2).max(MIN_DIVISOR);
                     (*w, *z) = follow_the_leader(*w, *z, g, step, l1);
                 }
             }
@@ -181,14 +193,15 @@ impl Optimizer {
 }
 
 #[inline(always)]
-fn unless_tiny(average: f32) -> f32 {
-    if average.abs() < LEAST_AVERAGE { 0.0 } else { average }
+fn flush_tiny_to_zero(average: f32) -> f32 {
+    if average.abs() < MIN_AVERAGE { 0.0 } else { average }
 }
 
-/// FTRL's next `w` and `z`, for a `step` of `1 / d`. A weight other than 0 implies its `z`, and
-/// stores none.
+/// FTRL's next `w` and `z`, where `step` is `1 / d` in the formula of [`Optimizer::Ftrl`]. A weight
+/// other than 0 determines its `z`, so a `z` is stored only for a weight of 0.
 ///
-/// It is written as a change to `w`, so that a zero gradient or rate leaves every bit of it.
+/// The formula is written as a change to `w`, so that a zero gradient or rate leaves every bit of
+/// `w` as it is.
 #[inline(always)]
 fn follow_the_leader(w: f32, z: f32, g: f32, step: f32, l1: f32) -> (f32, f32) {
     let (offset, own) = if w == 0.0 { (z, 0.0) } else { (-l1.copysign(w), w / step) };
@@ -203,6 +216,7 @@ fn follow_the_leader(w: f32, z: f32, g: f32, step: f32, l1: f32) -> (f32, f32) {
     }
 }
 
+/// Adds `values` to `sums`, element by element.
 #[inline(always)]
 pub fn add(sums: &mut [f32], values: &[f32]) {
     sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);

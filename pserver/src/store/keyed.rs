@@ -1,4 +1,5 @@
-//! Rows that are found by their keys. Every change passes through here, so the journal hears of it.
+//! Rows that are found by their keys. Every change passes through this module, so the dirty tracker
+//! learns of it.
 
 use super::Allocator;
 use super::dirty_tracker::{CopiedGroup, DirtyTracker};
@@ -7,30 +8,33 @@ use super::rows::{KEY_LEN, RowChunks, key_of, prefetch};
 use crate::Error;
 
 /// Keys are looked up this many at a time.
-pub const BATCH: usize = 256;
-/// A row is asked for this many keys before its turn, so that cache misses overlap.
-pub const AHEAD: usize = 32;
+pub const LOOKUP_BATCH: usize = 256;
+/// A row is prefetched this many keys before it is used, so that cache misses overlap.
+pub const PREFETCH_DISTANCE: usize = 32;
 
-/// A key's hash, and a row that has it. That is nearly always the key's own.
+/// A key's hash, and a row with that hash if there is one. The row is nearly always the key's own,
+/// but the caller must check.
 pub type Candidate = (KeyHash, Option<u32>);
 
+/// A map from keys to rows of one length, which also tracks its changes for checkpoints. Rows are
+/// numbered from 0 with no gaps.
 pub struct KeyedRows {
     rows: RowChunks,
     index: Index,
     dirty: DirtyTracker,
-    /// Where the sweep goes on.
-    swept: u32,
+    /// The row that the sweep for expired rows looks at next.
+    sweep_position: u32,
 }
 
 impl KeyedRows {
-    /// `row_len` counts the key.
+    /// An empty set. `row_len` is the number of values in a row, its key included.
     pub fn new(row_len: usize, allocator: Allocator) -> Self {
         let index = Index::new(allocator.clone());
         Self {
             rows: RowChunks::new(row_len, allocator),
             index,
             dirty: DirtyTracker::default(),
-            swept: 0,
+            sweep_position: 0,
         }
     }
 
@@ -46,34 +50,39 @@ impl KeyedRows {
         self.index.bytes()
     }
 
+    /// A row's values, starting with its key.
     #[inline(always)]
     pub fn get(&self, row: u32) -> &[f32] {
         self.rows.get(row)
     }
 
     #[inline(always)]
-    pub fn prefetch_for_change(&self, row: u32) {
+    pub fn prefetch_for_write(&self, row: u32) {
         prefetch(self.rows.get(row));
         self.dirty.prefetch(row);
     }
 
-    /// Takes at most `BATCH` keys. The guesses hold until a row is removed.
+    /// Replaces the contents of `candidates` with a candidate for each of at most `LOOKUP_BATCH`
+    /// keys. The candidates are valid until a row is removed.
     pub fn find_candidates(&self, keys: &[u64], candidates: &mut Vec<Candidate>) {
         candidates.clear();
         candidates.resize(keys.len(), (self.index.hash(0), None));
-        let (mut unsettled, mut count) = ([0; BATCH + 1], 0);
+        // The first `count` entries are the positions of the keys that need more than one bucket.
+        let mut unresolved = [0; LOOKUP_BATCH + 1];
+        let mut count = 0;
         for ((hash, _), &key) in candidates.iter_mut().zip(keys) {
             *hash = self.index.hash(key);
             self.index.prefetch(*hash);
         }
-        for (turn, (hash, row)) in (0u16..).zip(&mut *candidates) {
-            let goes_on;
-            (*row, goes_on) = self.index.probe_first_bucket(*hash);
-            unsettled[count] = turn;
-            count += usize::from(goes_on);
+        for (position, (hash, row)) in (0u16..).zip(&mut *candidates) {
+            let (found, must_continue) = self.index.probe_first_bucket(*hash);
+            *row = found;
+            // Always write the position, and count it only if needed, to avoid a branch.
+            unresolved[count] = position;
+            count += usize::from(must_continue);
         }
-        for &turn in &unsettled[..count] {
-            let (hash, row) = &mut candidates[usize::from(turn)];
+        for &position in &unresolved[..count] {
+            let (hash, row) = &mut candidates[usize::from(position)];
             *row = self.index.find(*hash, |_| true);
         }
     }
@@ -87,14 +96,15 @@ impl KeyedRows {
         self.index.find(self.index.hash(key), |row| key_of(self.rows.get(row)) == key)
     }
 
-    /// The caller leaves its key alone.
+    /// Marks a row as changed, and returns its values. The caller must not change the key.
     #[inline(always)]
     pub fn change(&mut self, row: u32) -> Result<&mut [f32], Error> {
         self.dirty.touch(row, &self.rows)?;
         Ok(self.rows.get_mut(row))
     }
 
-    /// Adds a row for a key that has none. All but the key is for the caller to fill.
+    /// Adds a row for a key that has none, and returns its number. The caller fills in everything
+    /// but the key.
     pub fn add(&mut self, key: u64) -> Result<u32, Error> {
         let row = self.rows.len();
         self.rows.append(1)?[..KEY_LEN].copy_from_slice(&bytemuck::cast::<_, [f32; KEY_LEN]>(key));
@@ -104,10 +114,13 @@ impl KeyedRows {
     }
 
     pub fn find_or_add(&mut self, key: u64) -> Result<u32, Error> {
-        self.find(key).map_or_else(|| self.add(key), Ok)
+        match self.find(key) {
+            Some(row) => Ok(row),
+            None => self.add(key),
+        }
     }
 
-    /// The last row gets this one's number.
+    /// Removes a row. The last row moves into its place, and takes its number.
     pub fn remove(&mut self, row: u32) -> Result<(), Error> {
         let last = self.rows.len() - 1;
         let [hash, last_hash] = [row, last].map(|row| self.index.hash(key_of(self.rows.get(row))));
@@ -121,38 +134,46 @@ impl KeyedRows {
         Ok(())
     }
 
-    /// Looks at the next `count` rows, round and round, and removes those that have expired.
+    /// Looks at the next `count` rows, wrapping around at the end, and removes the rows that have
+    /// expired.
     pub fn sweep(
         &mut self,
         count: usize,
         is_expired: impl Fn(&[f32]) -> bool,
     ) -> Result<(), Error> {
         for _ in 0..count.min(self.len() as usize) {
-            self.swept = if self.swept < self.len() { self.swept } else { 0 };
-            if is_expired(self.rows.get(self.swept)) {
-                self.remove(self.swept)?;
+            if self.sweep_position >= self.len() {
+                self.sweep_position = 0;
+            }
+            if is_expired(self.rows.get(self.sweep_position)) {
+                self.remove(self.sweep_position)?;
             } else {
-                self.swept += 1;
+                self.sweep_position += 1;
             }
         }
         Ok(())
     }
 
-    /// Gives the number of row files that will hold the snapshot.
+    /// Takes a snapshot for `copy_some` to copy, and returns the number of row files that will hold
+    /// it.
     pub fn begin_snapshot(&mut self) -> u32 {
         self.dirty.begin(&self.rows)
     }
 
     /// Copies every row at once, for a checkpoint that has no row files.
     pub fn copy_all(&mut self) -> Result<(), Error> {
+        // With no row in any file, the snapshot includes every row.
         self.dirty.forget_files();
         self.dirty.begin(&self.rows);
+        // This snapshot makes no row file that the next one could build on.
         self.dirty.forget_files();
         let mut unbounded = usize::MAX;
-        self.copy_some(&mut unbounded).map(drop)
+        let is_copied = self.copy_some(&mut unbounded)?;
+        assert!(is_copied, "an unbounded budget copies every row");
+        Ok(())
     }
 
-    /// Says whether the snapshot has no more.
+    /// See [`DirtyTracker::copy_some`].
     pub fn copy_some(&mut self, budget: &mut usize) -> Result<bool, Error> {
         self.dirty.copy_some(&self.rows, budget)
     }
@@ -161,16 +182,19 @@ impl KeyedRows {
         self.dirty.take_groups()
     }
 
-    /// Makes room for a checkpoint's rows. Nothing finds them before `build_index`.
+    /// Grows to `len` rows, for `restore` to fill from a checkpoint. No key is found until
+    /// `build_index` has run.
     pub fn reserve(&mut self, len: u32) -> Result<(), Error> {
         while self.len() < len {
-            // Touched now, so that the memory limit sees it grow.
+            // Touch the memory now, so that the memory budget sees the process grow.
             self.rows.append(len - self.len())?.fill(0.0);
         }
         Ok(())
     }
 
-    /// `depth` counts the row files from the newest, which come first. It is 0 with none.
+    /// Sets a row to its values in a checkpoint. `depth` says from which row file they came,
+    /// counted from 1 for the newest, which is loaded first. It is 0 if the checkpoint has no row
+    /// files.
     #[inline]
     pub fn restore(&mut self, row: u32, values: &[f32], depth: u32) {
         self.rows.get_mut(row).copy_from_slice(values);
@@ -179,10 +203,10 @@ impl KeyedRows {
         }
     }
 
-    /// Says whether every key is there only once.
+    /// Indexes the restored rows. Returns `false` if two rows have the same key.
     pub fn build_index(&mut self) -> Result<bool, Error> {
         self.index.reserve(self.len() as usize)?;
-        let mut ahead = (0..self.len()).skip(AHEAD);
+        let mut ahead = (0..self.len()).skip(PREFETCH_DISTANCE);
         for row in 0..self.len() {
             if let Some(later) = ahead.next() {
                 self.prefetch_key(key_of(self.rows.get(later)));

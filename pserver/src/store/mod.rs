@@ -1,4 +1,9 @@
 //! Everything that a shard holds at one version: what a checkpoint saves, and a step changes.
+//!
+//! A *version* is the number of steps that have been applied. A *plane* has one `f32` for each
+//! weight of a table: plane 0 is the weights, and planes 1 and 2 are optimizer state, such as
+//! Adam's two moments. Lengths whose names end in `_len` count `f32` values, unless they count
+//! rows.
 
 mod allocator;
 mod bits;
@@ -10,8 +15,8 @@ mod kernel;
 mod keyed;
 mod order;
 mod retention;
+mod row_layout;
 mod rows;
-mod sets;
 mod snapshot;
 mod sparse;
 mod step;
@@ -28,8 +33,8 @@ pub use init::Initializer;
 pub use keyed::KeyedRows;
 pub use order::KeyOrder;
 pub use retention::{STAMP_LEN, UpdateNumber, UpdateStamp};
+pub use row_layout::RowSet;
 pub use rows::{KEY_LEN, key_of};
-pub use sets::RowSet;
 pub use snapshot::{CopiedGroups, SavedRows, Snapshot, bytes_in};
 pub use sparse::Sparse;
 pub use step::{PendingStep, PushedTable, RankPush, RowSums};
@@ -37,32 +42,40 @@ pub use step::{PendingStep, PushedTable, RankPush, RowSums};
 use crate::wire::{Progress, ShardPosition};
 use crate::{Error, Job, Shape, Table};
 
-/// What a shard learns from its first claim, and keeps for good.
+/// Which shard of which job this is. A shard learns it when the first trainer claims a rank, and
+/// stores it in every checkpoint.
 #[derive(Debug, PartialEq)]
 pub struct ShardIdentity {
     pub job: Job,
     pub position: ShardPosition,
-    /// Tells this shard's folder from any other.
+    /// A random number that tells this shard's folder from any other.
     pub storage_id: u64,
-    /// The origin of shard 0.
+    /// Identifies the run that all of the job's shards belong to. It is the storage id of shard 0.
     pub run: u64,
 }
 
+/// One shard's part of the model at one version: its tables with their optimizer state, and the
+/// job's progress.
 pub struct Store {
     pub identity: Arc<ShardIdentity>,
     pub progress: Progress,
+    /// The tables, in the order of [`Job::tables`].
     pub tables: Vec<StoredTable<Sparse>>,
-    /// The ranks' states for this version, where they sent any.
+    /// The opaque state that each rank pushed with the last step, such as its position in the data,
+    /// by rank. A rank that pushed none has no entry.
     pub states: BTreeMap<u32, Buf>,
     pub allocator: Allocator,
 }
 
+/// A shard's part of one table. `Rows` is [`Sparse`] in a store, and only the numbers of rows in a
+/// [`Snapshot`].
 pub struct StoredTable<Rows> {
-    /// The steps that updated this table, on any shard.
+    /// How many steps have updated this table, on any shard.
     pub updates: u64,
     pub values: Values<Rows>,
 }
 
+/// The weights and optimizer state of a [`StoredTable`], by the kind of table.
 #[allow(clippy::large_enum_variant, reason = "there is one for each table")]
 pub enum Values<Rows> {
     Dense(Dense),
@@ -70,7 +83,7 @@ pub enum Values<Rows> {
 }
 
 impl Store {
-    /// Version 0.
+    /// The store at version 0: dense tables have their initial values, and sparse tables no rows.
     pub fn new(identity: Arc<ShardIdentity>, allocator: &Allocator) -> Result<Self, Error> {
         let seed = identity.job.seed;
         Self::build(identity, allocator, |table, plane, start, values| {
@@ -82,8 +95,8 @@ impl Store {
         })
     }
 
-    /// With no rows. Calls `fill(table, plane, index of the first value, values)` for each chunk
-    /// of the dense tables, in order.
+    /// Builds a store whose sparse tables have no rows. Calls `fill(table, plane, index of the
+    /// first value, values)` for each chunk of the dense tables, in order.
     pub fn build<E: From<Error>>(
         identity: Arc<ShardIdentity>,
         allocator: &Allocator,
@@ -93,8 +106,8 @@ impl Store {
         for table in &identity.job.tables {
             let values = match table.shape {
                 Shape::Dense { len } => {
-                    let (range, allocator) =
-                        (identity.position.dense_range(len), allocator.for_table(&table.name));
+                    let range = identity.position.dense_range(len);
+                    let allocator = allocator.for_table(&table.name);
                     let fill = |plane, start, values: &mut [f32]| {
                         fill(table, plane, range.start + start, values)
                     };
@@ -106,11 +119,17 @@ impl Store {
             };
             tables.push(StoredTable { updates: 0, values });
         }
-        let (progress, states) = Default::default();
-        Ok(Self { identity, progress, tables, states, allocator: allocator.clone() })
+        Ok(Self {
+            identity,
+            progress: Progress::default(),
+            tables,
+            states: BTreeMap::new(),
+            allocator: allocator.clone(),
+        })
     }
 
-    /// What the dense tables of a job take at this place, optimizer state included.
+    /// How many bytes the job's dense tables take on the shard at `position`, optimizer state
+    /// included.
     pub fn dense_bytes(job: &Job, position: ShardPosition) -> u64 {
         let values = |table: &Table| match table.shape {
             Shape::Dense { len } => position.dense_range(len).len() * table.planes(),
@@ -123,6 +142,7 @@ impl Store {
         self.progress.version
     }
 
+    /// The table with this index, if there is one and it is sparse.
     pub fn sparse(&self, table: usize) -> Option<&Sparse> {
         match &self.tables.get(table)?.values {
             Values::Sparse(sparse) => Some(sparse),
@@ -130,6 +150,7 @@ impl Store {
         }
     }
 
+    /// The time by which rows expire: the number of the job's next update.
     pub fn now(&self) -> UpdateNumber {
         UpdateNumber::after(self.progress.updates)
     }

@@ -10,21 +10,28 @@ use super::Store;
 use super::sparse::Sparse;
 use crate::Error;
 
+/// The number of consecutive rows in a run. A row's slot, its position within its run, fits a
+/// `u16`.
 const RUN_ROWS: usize = 1 << u16::BITS;
 /// A run's next rows are fetched this far ahead.
-const AHEAD: usize = 4;
+const PREFETCH_DISTANCE: usize = 4;
 
+/// The order of a sparse table's rows by key, built a run at a time and kept between scans.
 #[derive(Default)]
 pub struct KeyOrder {
     /// For each run, the slots of its live rows by rising key.
     runs: Vec<Vec<u16>>,
-    /// The rows in those runs, expired ones too.
+    /// How many of the table's rows the runs cover, expired rows included.
     sorted: usize,
+    /// The store's version when the runs were sorted. It matters only if the table evicts.
     version: u64,
 }
 
 impl KeyOrder {
-    /// Without eviction rows never move, so only a run that grew is stale.
+    /// Discards the order if it is stale, and returns whether it covers all of the table's rows.
+    ///
+    /// Eviction moves rows, so it makes the whole order stale at each version. Without eviction
+    /// rows never move, and only a run that has grown must be sorted again.
     pub fn covers(&mut self, store: &Store, table: &Sparse) -> bool {
         if table.evicts() && self.version != store.version() {
             *self = Self { version: store.version(), ..Self::default() };
@@ -32,11 +39,12 @@ impl KeyOrder {
         self.sorted == table.len()
     }
 
+    /// The number of live rows in the runs.
     pub fn len(&self) -> usize {
         self.runs.iter().map(Vec::len).sum()
     }
 
-    /// Sorts one run.
+    /// Sorts the first run that is incomplete or missing.
     pub fn sort_some(&mut self, store: &Store, table: &Sparse) -> Result<(), Error> {
         store.allocator.charge_scratch(size_of::<u16>() * RUN_ROWS)?;
         let run = self.sorted / RUN_ROWS;
@@ -50,30 +58,36 @@ impl KeyOrder {
         Ok(())
     }
 
-    /// The keys above `after`, rising, with their weights.
+    /// The keys above `after` in ascending order, each with its weights.
     pub fn rows<'a>(
         &'a self,
         table: &'a Sparse,
         after: Option<u64>,
     ) -> impl Iterator<Item = (u64, &'a [f32])> {
-        let row_at = |run: usize, place: usize| Some(row_of(run, *self.runs[run].get(place)?));
-        let entry = move |run, place| {
-            row_at(run, place + AHEAD).into_iter().for_each(|row| table.prefetch_row(row));
-            row_at(run, place).map(|row| Reverse((table.row(row).0, run, place)))
+        let row_at =
+            |run: usize, position: usize| Some(row_of(run, *self.runs[run].get(position)?));
+        let entry = move |run, position| {
+            if let Some(later) = row_at(run, position + PREFETCH_DISTANCE) {
+                table.prefetch_row(later);
+            }
+            row_at(run, position).map(|row| Reverse((table.row(row).0, run, position)))
         };
         let first_of = |run: usize| {
-            let is_past = |&slot: &u16| Some(table.row(row_of(run, slot)).0) <= after;
-            entry(run, self.runs[run].partition_point(is_past))
+            let is_skipped =
+                |&slot: &u16| after.is_some_and(|after| table.row(row_of(run, slot)).0 <= after);
+            entry(run, self.runs[run].partition_point(is_skipped))
         };
         let mut heads: BinaryHeap<_> = (0..self.runs.len()).filter_map(first_of).collect();
         std::iter::from_fn(move || {
             let mut head = heads.peek_mut()?;
-            let Reverse((key, run, place)) = *head;
-            match entry(run, place + 1) {
+            let Reverse((key, run, position)) = *head;
+            match entry(run, position + 1) {
                 Some(next) => *head = next,
-                None => drop(PeekMut::pop(head)),
+                None => {
+                    PeekMut::pop(head);
+                }
             }
-            Some((key, table.row(row_at(run, place)?).1))
+            Some((key, table.row(row_at(run, position)?).1))
         })
     }
 }

@@ -1,32 +1,36 @@
-//! How long a key keeps its row or its counter, and the mark that dates them.
+//! When a key's row or its admission counter expires, and the last-update stamp that decides it.
 //!
 //! Time is the job's count of updates, which is the same on every shard. Whether a row has expired
-//! follows from its mark alone, so it does not matter when the sweep comes by.
+//! depends only on its stamp, so no result depends on when the sweep frees the row.
 
 use super::rows::KEY_LEN;
 use crate::Table;
 
-/// A mark follows the key, in the place of this many values.
+/// The number of `f32` values that a stamp takes in a row, where it follows the key.
 pub const STAMP_LEN: usize = 2;
 const OCCURRENCE_BITS: u32 = u16::BITS;
 const CLOCK_MASK: u64 = u64::MAX >> OCCURRENCE_BITS;
 // The clock wraps, so only ages within half of its range can be told apart.
 const _: () = assert!(Table::MAX_IDLE == CLOCK_MASK / 2);
 
-/// The update that last held a key, in 48 bits that wrap, and a counter's sightings in 16.
+/// The last-update stamp of a row or an admission counter. The high 48 bits are the number of the
+/// last update that included the key, and wrap. In a counter, the low 16 bits count the key's
+/// occurrences.
 #[derive(Clone, Copy)]
 pub struct UpdateStamp(u64);
 
-/// The number of the job's present or next update, from 1.
+/// The clock by which rows expire: the number of the job's current or next update, counted from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct UpdateNumber(u64);
 
 impl UpdateNumber {
+    /// The number of the update that follows `updates` finished ones.
     pub fn after(updates: u64) -> Self {
         Self(updates.wrapping_add(1))
     }
 
-    /// Takes a row or a counter of a table with this `evict_after`.
+    /// Whether a row or a counter has expired, in a table with this `evict_after`. Without
+    /// `evict_after` the row is not read, since it may have no stamp.
     #[inline(always)]
     pub fn has_expired(self, row: &[f32], evict_after: Option<u64>) -> bool {
         evict_after.is_some() && UpdateStamp::of(row).has_expired(self, evict_after)
@@ -39,13 +43,14 @@ impl UpdateStamp {
         Self(now.0 << OCCURRENCE_BITS | u64::from(occurrences))
     }
 
+    /// Reads the stamp of a row or a counter.
     #[inline(always)]
     pub fn of(row: &[f32]) -> Self {
         Self(bytemuck::cast([row[KEY_LEN], row[KEY_LEN + 1]]))
     }
 
     #[inline(always)]
-    pub fn put(self, row: &mut [f32]) {
+    pub fn write_to(self, row: &mut [f32]) {
         [row[KEY_LEN], row[KEY_LEN + 1]] = bytemuck::cast(self.0);
     }
 
@@ -53,12 +58,14 @@ impl UpdateStamp {
         self.0 as u16
     }
 
-    /// Between jobs, whose clocks differ, a mark holds the updates that have passed without the key.
+    /// Converts the stamp for a warm start. The new job has another clock, so the exported stamp
+    /// holds the number of updates that have passed without the key.
     pub fn export(self, now: UpdateNumber) -> [f32; STAMP_LEN] {
         let idle = self.age(now).saturating_sub(1);
         bytemuck::cast(Self::new(UpdateNumber(idle), self.occurrences()).0)
     }
 
+    /// Converts an exported stamp to this job's clock.
     pub fn import(values: [f32; STAMP_LEN], now: UpdateNumber) -> Self {
         let stamp = Self(bytemuck::cast(values));
         let idle = (stamp.0 >> OCCURRENCE_BITS).min(Table::MAX_IDLE);
@@ -70,7 +77,8 @@ impl UpdateStamp {
         evict_after.is_some_and(|steps| self.age(now) > steps)
     }
 
-    /// 0 within the update that holds the key.
+    /// How many updates ago the key was last updated. It is 0 during an update that includes the
+    /// key.
     #[inline(always)]
     fn age(self, now: UpdateNumber) -> u64 {
         now.0.wrapping_sub(self.0 >> OCCURRENCE_BITS) & CLOCK_MASK

@@ -9,16 +9,21 @@ use super::Allocator;
 use crate::settings::INIT_MODEL_PATH;
 use crate::{Error, FailureKind, Severity};
 
-/// A row starts with its key, in the place of this many values.
+/// The number of `f32` values that the `u64` key takes at the start of a row.
 pub const KEY_LEN: usize = 2;
-const LINE_LEN: usize = 16;
-/// Past this many values, the processor has noticed that a row is read in order.
-const PREFETCHED_LEN: usize = 8 * LINE_LEN;
+/// The number of values in a cache line.
+const CACHE_LINE_LEN: usize = 16;
+/// At most this many values of a row are prefetched. After that many, the processor has noticed
+/// that the row is read in order.
+const PREFETCHED_LEN: usize = 8 * CACHE_LINE_LEN;
 
+/// A growable array of rows of one length, stored in chunks and addressed by row number.
 pub struct RowChunks {
-    /// The values of a row, its key included.
+    /// The number of values in a row, its key included.
     row_len: usize,
+    /// The number of rows in a full chunk.
     chunk_rows: u32,
+    /// The number of rows.
     len: u32,
     chunks: Vec<BufMut>,
     pub allocator: Allocator,
@@ -27,15 +32,17 @@ pub struct RowChunks {
 /// Starts to bring a row into cache.
 #[inline(always)]
 pub fn prefetch(row: &[f32]) {
-    // A row need not start on a line, so it may reach into one more.
-    let (end, mut index) = (row.len().min(PREFETCHED_LEN), 0);
+    let end = row.len().min(PREFETCHED_LEN);
+    let mut index = 0;
     while index < end {
         prefetch_index(row, index);
-        index += LINE_LEN;
+        index += CACHE_LINE_LEN;
     }
+    // A row need not start at a cache line, so its end may reach into one more line.
     prefetch_index(row, end.saturating_sub(1));
 }
 
+/// The key at the start of a row.
 #[inline(always)]
 pub fn key_of(row: &[f32]) -> u64 {
     bytemuck::cast([row[0], row[1]])
@@ -67,6 +74,7 @@ impl RowChunks {
         self.chunks.len()
     }
 
+    /// The numbers of the rows in a chunk.
     pub fn rows_of(&self, chunk: usize) -> Range<u32> {
         let first = chunk as u32 * self.chunk_rows;
         first..first + self.chunk_rows.min(self.len - first)
@@ -77,7 +85,7 @@ impl RowChunks {
         self.run(row, 1)
     }
 
-    /// Neighbours in one chunk.
+    /// The values of `count` consecutive rows, which must lie in one chunk.
     #[inline(always)]
     pub fn run(&self, first: u32, count: u32) -> &[f32] {
         let (chunk, offset) = self.locate(first);
@@ -103,17 +111,16 @@ impl RowChunks {
                 origin: None,
             });
         }
-        let ((chunk, start), row_bytes) = (self.locate(self.len), 4 * self.row_len);
+        let (chunk, start) = self.locate(self.len);
+        let row_bytes = 4 * self.row_len;
         let full = row_bytes * self.chunk_rows as usize;
         let end = full.min(start + row_bytes * count as usize);
         if self.chunks.get(chunk).is_none_or(|chunk| chunk.len() < end) {
-            // A small table stays small.
-            let mut larger = self.allocator.allocate_for_table(if chunk == 0 {
-                full.min(4 * end)
-            } else {
-                full
-            })?;
-            if let Some(smaller) = self.chunks.pop_if(|_| start > 0) {
+            // The first chunk grows fourfold at a time, so that a small table takes little memory.
+            let bytes = if chunk == 0 { full.min(4 * end) } else { full };
+            let mut larger = self.allocator.allocate_for_table(bytes)?;
+            if start > 0 {
+                let smaller = self.chunks.pop().expect("the earlier rows are in a chunk");
                 larger[..start].copy_from_slice(&smaller[..start]);
             }
             self.chunks.push(larger);
@@ -122,19 +129,23 @@ impl RowChunks {
         Ok(bytemuck::cast_slice_mut(&mut self.chunks[chunk][start..end]))
     }
 
-    /// The last row takes the place of this one.
+    /// Removes a row by moving the last row into its place.
     pub fn swap_remove(&mut self, row: u32) {
         self.len -= 1;
-        let ((from_chunk, from), (to_chunk, to)) = (self.locate(self.len), self.locate(row));
+        let (from_chunk, from) = self.locate(self.len);
+        let (to_chunk, to) = self.locate(row);
         let source = from..from + 4 * self.row_len;
         match self.chunks.get_disjoint_mut([from_chunk, to_chunk]) {
             Ok([last, other]) => other[to..][..source.len()].copy_from_slice(&last[source]),
+            // Both rows are in the same chunk.
             Err(_) => self.chunks[to_chunk].copy_within(source, to),
         }
-        self.chunks.pop_if(|_| from == 0);
+        if from == 0 {
+            self.chunks.pop();
+        }
     }
 
-    /// A row's chunk, and its first byte in that.
+    /// The index of a row's chunk, and the row's byte offset within that chunk.
     #[inline(always)]
     fn locate(&self, row: u32) -> (usize, usize) {
         ((row / self.chunk_rows) as usize, 4 * self.row_len * (row % self.chunk_rows) as usize)

@@ -11,41 +11,52 @@ use super::{RowSet, ShardIdentity, Store, StoredTable, Values};
 use crate::Error;
 use crate::wire::Progress;
 
-/// The work in one slice of copying, in chunks: well under a millisecond.
+/// How many chunks one call of `copy_some` copies. That takes well under a millisecond.
 const SLICE_CHUNKS: usize = 4;
 
-/// It shares the dense memory that has not changed since. Of a sparse table it has each set's length.
+/// What a checkpoint needs of a store at one version. Dense chunks are shared with the store until
+/// it changes them. Sparse rows are copied separately; see [`SavedRows`].
 pub struct Snapshot {
     pub identity: Arc<ShardIdentity>,
     pub progress: Progress,
+    /// For a sparse table, only the number of rows in each of its two sets.
     pub tables: Vec<StoredTable<[u32; 2]>>,
     pub states: BTreeMap<u32, Buf>,
     pub rows: SavedRows,
 }
 
+/// Where a checkpoint keeps its sparse rows.
 pub enum SavedRows {
-    /// All of them, for the checkpoint's own file.
+    /// These are all of the rows, which go into the checkpoint's own file.
     Inline(CopiedGroups),
-    /// In so many of the newest row files. The last is to be filled from `Store::take_groups`.
+    /// The rows are in this many of the newest row files. The newest file has yet to be filled from
+    /// [`Store::take_groups`].
     InFiles(usize),
 }
 
-/// Each with the number of its set.
+/// Groups of copied rows, each with the number of its [`RowSet`].
 pub type CopiedGroups = Vec<(usize, CopiedGroup)>;
 
+/// The total size of the groups' rows.
 pub fn bytes_in(groups: &CopiedGroups) -> usize {
     groups.iter().map(|(_, group)| group.rows.len()).sum()
 }
 
 impl Store {
-    /// Call it only once `copy_some` has finished the last one.
+    /// Takes a snapshot of the current version. `copy_some` must have finished the last snapshot.
     pub fn snapshot(&mut self) -> Result<Snapshot, Error> {
         let rows = if self.row_bytes() <= self.allocator.chunk_config.inline_bytes {
-            self.sets_mut().try_for_each(|(_, set)| set.copy_all())?;
+            for (_, set) in self.sets_mut() {
+                set.copy_all()?;
+            }
             SavedRows::Inline(self.take_groups())
         } else {
-            let depths = self.sets_mut().map(|(_, set)| set.begin_snapshot());
-            SavedRows::InFiles(depths.max().unwrap_or(1) as usize)
+            let mut row_files = 0;
+            for (_, set) in self.sets_mut() {
+                row_files = row_files.max(set.begin_snapshot());
+            }
+            assert!(row_files > 0, "rows that are not inline need a row file");
+            SavedRows::InFiles(row_files as usize)
         };
         let tables = self.tables.iter().map(|table| StoredTable {
             updates: table.updates,
@@ -63,13 +74,18 @@ impl Store {
         })
     }
 
-    /// Copies a slice of the snapshot's rows, and says whether it has no more.
+    /// Copies a slice of the snapshot's rows, and returns whether all of them have been copied.
     pub fn copy_some(&mut self) -> Result<bool, Error> {
         let mut budget = SLICE_CHUNKS * 4 * self.allocator.chunk_config.chunk_len;
-        self.sets_mut().try_fold(true, |all, (_, set)| Ok(set.copy_some(&mut budget)? && all))
+        let mut is_copied = true;
+        for (_, set) in self.sets_mut() {
+            is_copied &= set.copy_some(&mut budget)?;
+        }
+        Ok(is_copied)
     }
 
-    /// What has been copied, by `copy_some` or ahead of a change.
+    /// Takes the rows that have been copied so far, either by `copy_some` or just before a step
+    /// changed them.
     pub fn take_groups(&mut self) -> CopiedGroups {
         let numbered = |(number, set): (usize, &mut KeyedRows)| {
             set.take_groups().into_iter().map(move |group| (number, group))
@@ -77,11 +93,13 @@ impl Store {
         self.sets_mut().flat_map(numbered).collect()
     }
 
+    /// The total size of the rows and counters of all sparse tables.
     pub fn row_bytes(&self) -> usize {
         let tables = (0..self.tables.len()).filter_map(|table| self.sparse(table));
         tables.flat_map(|table| table.sets()).map(KeyedRows::row_bytes).sum()
     }
 
+    /// The sets of all sparse tables, each with its [number](RowSet::number).
     pub fn sets_mut(&mut self) -> impl Iterator<Item = (usize, &mut KeyedRows)> {
         let sets = self.tables.iter_mut().enumerate().filter_map(|(index, table)| {
             let Values::Sparse(sparse) = &mut table.values else { return None };

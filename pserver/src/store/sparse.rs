@@ -3,37 +3,44 @@
 use super::Allocator;
 use super::init::Initializer;
 use super::kernel::OptimizerKernel;
-use super::keyed::{AHEAD, BATCH, Candidate, KeyedRows};
+use super::keyed::{Candidate, KeyedRows, LOOKUP_BATCH, PREFETCH_DISTANCE};
 use super::retention::{STAMP_LEN, UpdateNumber, UpdateStamp};
-use super::rows::{KEY_LEN, key_of, prefetch};
-use super::sets::RowSet;
+use super::row_layout::RowSet;
+use super::rows::{key_of, prefetch};
 use crate::wire::Content;
 use crate::{Error, Table, vectors};
 
-/// Each new row has so many more looked at, which leaves about a tenth of a table expired.
+/// For each new row, the sweep looks at this many more rows. At that rate about a tenth of a
+/// table's rows are expired and not yet freed.
 const SWEPT_PER_NEW_ROW: usize = 4;
 
+/// A shard's share of a sparse (embedding) table. It admits keys, updates their rows and evicts
+/// them.
 pub struct Sparse {
+    /// The number of weights in a row.
     width: usize,
-    /// The values before a row's weights.
-    head_len: usize,
+    /// The number of values before a row's weights.
+    prefix_len: usize,
     rows: KeyedRows,
+    /// The admission counters of the keys that have no row yet.
     counters: KeyedRows,
     admit_after: u32,
     evict_after: Option<u64>,
     initializer: Initializer,
+    /// The initial value of each plane of optimizer state.
     initial_state: Vec<f32>,
 }
 
 impl Sparse {
-    /// `seed` is the job's.
+    /// An empty table. `seed` is the job's seed.
     pub fn new(table: &Table, width: u32, seed: u64, allocator: &Allocator) -> Self {
         let [rows, counters] = RowSet::ALL.map(|set| {
-            KeyedRows::new(table.row_len(set).unwrap_or(KEY_LEN), allocator.for_table(&table.name))
+            let row_len = table.row_len(set).expect("the table is sparse");
+            KeyedRows::new(row_len, allocator.for_table(&table.name))
         });
         Self {
             width: width as usize,
-            head_len: table.head_len(RowSet::Rows),
+            prefix_len: table.prefix_len(RowSet::Rows),
             rows,
             counters,
             admit_after: table.admit_after,
@@ -43,7 +50,7 @@ impl Sparse {
         }
     }
 
-    /// With the expired rows that are yet to be swept.
+    /// The number of rows, including expired rows that the sweep has not freed yet.
     pub fn len(&self) -> usize {
         self.rows.len() as usize
     }
@@ -56,6 +63,7 @@ impl Sparse {
         self.evict_after.is_some()
     }
 
+    /// The table's sets, in the order of [`RowSet::ALL`].
     pub fn sets(&self) -> [&KeyedRows; 2] {
         [&self.rows, &self.counters]
     }
@@ -68,7 +76,7 @@ impl Sparse {
     #[inline]
     pub fn row(&self, row: u32) -> (u64, &[f32]) {
         let values = self.rows.get(row);
-        (key_of(values), &values[self.head_len..][..self.width])
+        (key_of(values), &values[self.prefix_len..][..self.width])
     }
 
     pub fn has_expired(&self, row: u32, now: UpdateNumber) -> bool {
@@ -80,36 +88,50 @@ impl Sparse {
         prefetch(self.rows.get(row));
     }
 
-    /// Copies out each key's weights, and makes no rows. A key with none gives its first values, or
-    /// zeros if `stored_only` or if it would have to be admitted first.
+    /// Copies each key's weights into `weights`, and creates no rows. A key without a live row
+    /// reads as its initial values. It reads as zeros instead if `stored_only` is set, or if the
+    /// table admits keys only after several occurrences.
     pub fn gather(&self, keys: &[u64], stored_only: bool, now: UpdateNumber, weights: &mut [f32]) {
-        let (width, mut candidates, mut rows) = (self.width, Vec::new(), Vec::new());
-        let (span, gives_zeros) =
-            (self.head_len..self.head_len + width, stored_only || self.admit_after > 1);
-        for (keys, weights) in keys.chunks(BATCH).zip(weights.chunks_mut(BATCH * width)) {
+        let width = self.width;
+        let span = self.prefix_len..self.prefix_len + width;
+        let gives_zeros = stored_only || self.admit_after > 1;
+        let mut candidates = Vec::new();
+        // The values of each key's candidate row. They are empty if the key has no candidate.
+        let mut rows = Vec::new();
+        for (keys, weights) in
+            keys.chunks(LOOKUP_BATCH).zip(weights.chunks_mut(LOOKUP_BATCH * width))
+        {
             self.rows.find_candidates(keys, &mut candidates);
             rows.clear();
             rows.extend(
                 candidates.iter().map(|(_, row)| row.map_or(&[][..], |row| self.rows.get(row))),
             );
             let prefetch_weights = |row: &&[f32]| prefetch(row.get(..span.end).unwrap_or_default());
-            rows.iter().take(AHEAD).for_each(prefetch_weights);
-            for (turn, weights) in weights.chunks_exact_mut(width).enumerate() {
-                rows.get(turn + AHEAD).into_iter().for_each(prefetch_weights);
-                let (key, mut row) = (keys[turn], rows[turn]);
+            rows.iter().take(PREFETCH_DISTANCE).for_each(prefetch_weights);
+            for (position, weights) in weights.chunks_exact_mut(width).enumerate() {
+                if let Some(later) = rows.get(position + PREFETCH_DISTANCE) {
+                    prefetch_weights(later);
+                }
+                let (key, mut row) = (keys[position], rows[position]);
                 if !row.is_empty() && key_of(row) != key {
+                    // The candidate belongs to another key with the same hash.
                     row = self.rows.find(key).map_or(&[], |row| self.rows.get(row));
                 }
-                match row.get(span.clone()) {
-                    Some(found) if !now.has_expired(row, self.evict_after) => copy(weights, found),
-                    _ if gives_zeros => weights.fill(0.0),
-                    _ => self.initializer.fill(key, 0, weights),
+                if let Some(found) = row.get(span.clone())
+                    && !now.has_expired(row, self.evict_after)
+                {
+                    copy(weights, found);
+                } else if gives_zeros {
+                    weights.fill(0.0);
+                } else {
+                    self.initializer.fill(key, 0, weights);
                 }
             }
         }
     }
 
-    /// Takes each key at most once in an update, over all calls.
+    /// Applies each key's summed gradient to its row, and then sweeps some rows for expiry. An
+    /// update may take several calls, but a key may occur only once in all of them.
     pub fn update(
         &mut self,
         keys: &[u64],
@@ -117,22 +139,29 @@ impl Sparse {
         kernel: &OptimizerKernel,
         now: UpdateNumber,
     ) -> Result<(), Error> {
-        let (mut candidates, before) = (Vec::new(), self.sets().map(KeyedRows::len));
-        for (keys, sums) in keys.chunks(BATCH).zip(sums.chunks(BATCH * self.width)) {
+        let lens_before = self.sets().map(KeyedRows::len);
+        let mut candidates = Vec::new();
+        for (keys, sums) in keys.chunks(LOOKUP_BATCH).zip(sums.chunks(LOOKUP_BATCH * self.width)) {
             self.rows.find_candidates(keys, &mut candidates);
             if self.admit_after > 1 {
-                let strangers =
-                    keys.iter().zip(&candidates).filter(|(_, candidate)| candidate.1.is_none());
-                strangers.for_each(|(&key, _)| self.counters.prefetch_key(key));
+                for (&key, (_, row)) in keys.iter().zip(&candidates) {
+                    if row.is_none() {
+                        self.counters.prefetch_key(key);
+                    }
+                }
             }
             vectors::widest(
                 #[inline(always)]
                 || self.update_batch(keys, &candidates, sums, kernel, now),
             )?;
         }
-        let evict_after @ Some(_) = self.evict_after else { return Ok(()) };
-        for (set, before) in self.sets_mut().into_iter().zip(before) {
-            let count = keys.len() + SWEPT_PER_NEW_ROW * set.len().saturating_sub(before) as usize;
+        let evict_after = self.evict_after;
+        if evict_after.is_none() {
+            return Ok(());
+        }
+        for (set, len_before) in self.sets_mut().into_iter().zip(lens_before) {
+            let new_rows = set.len().saturating_sub(len_before) as usize;
+            let count = keys.len() + SWEPT_PER_NEW_ROW * new_rows;
             set.sweep(count, |row| now.has_expired(row, evict_after))?;
         }
         Ok(())
@@ -148,40 +177,50 @@ impl Sparse {
         now: UpdateNumber,
     ) -> Result<(), Error> {
         let (width, evict_after) = (self.width, self.evict_after);
-        let first_rows = candidates.iter().take(AHEAD).filter_map(|candidate| candidate.1);
-        first_rows.for_each(|row| self.rows.prefetch_for_change(row));
-        for (turn, sums) in sums.chunks_exact(width).enumerate() {
-            if let Some(&(_, Some(row))) = candidates.get(turn + AHEAD) {
-                self.rows.prefetch_for_change(row);
+        let first_rows =
+            candidates.iter().take(PREFETCH_DISTANCE).filter_map(|candidate| candidate.1);
+        first_rows.for_each(|row| self.rows.prefetch_for_write(row));
+        for (position, sums) in sums.chunks_exact(width).enumerate() {
+            if let Some(&(_, Some(row))) = candidates.get(position + PREFETCH_DISTANCE) {
+                self.rows.prefetch_for_write(row);
             }
-            let key = keys[turn];
-            let mut values = match candidates[turn].1 {
+            let key = keys[position];
+            let mut values = match candidates[position].1 {
                 Some(row) => self.rows.change(row)?,
                 None => &mut [],
             };
             if values.is_empty() || key_of(values) != key || now.has_expired(values, evict_after) {
-                let Some(row) = self.row_after_occurrence(key, now)? else { continue };
+                let Some(row) = self.find_or_admit(key, now)? else { continue };
                 values = self.rows.change(row)?;
             }
             if evict_after.is_some() {
-                UpdateStamp::new(now, 0).put(values);
+                UpdateStamp::new(now, 0).write_to(values);
             }
-            let (weights, state) = values[self.head_len..].split_at_mut(width);
+            let (weights, state) = values[self.prefix_len..].split_at_mut(width);
             kernel.apply(weights, state.split_at_mut(width.min(state.len())).into(), sums);
         }
         Ok(())
     }
 
-    fn row_after_occurrence(&mut self, key: u64, now: UpdateNumber) -> Result<Option<u32>, Error> {
-        match self.rows.find(key) {
-            Some(row) if !self.has_expired(row, now) => Ok(Some(row)),
-            expired if self.admits(key, now)? => self.begin_row(key, expired).map(Some),
-            _ => Ok(None),
+    /// The slow path of an update. Returns the key's live row, or a new row if this occurrence
+    /// admits the key, or else `None`.
+    fn find_or_admit(&mut self, key: u64, now: UpdateNumber) -> Result<Option<u32>, Error> {
+        let found = self.rows.find(key);
+        if let Some(row) = found
+            && !self.has_expired(row, now)
+        {
+            return Ok(Some(row));
         }
+        let is_admitted = self.count_occurrence(key, now)?;
+        if !is_admitted {
+            return Ok(None);
+        }
+        self.initialize_row(key, found).map(Some)
     }
 
-    /// Counts a sighting of a key that has no row.
-    fn admits(&mut self, key: u64, now: UpdateNumber) -> Result<bool, Error> {
+    /// Counts an occurrence of a key that has no live row, and returns whether the key is now
+    /// admitted.
+    fn count_occurrence(&mut self, key: u64, now: UpdateNumber) -> Result<bool, Error> {
         if self.admit_after <= 1 {
             return Ok(true);
         }
@@ -191,17 +230,27 @@ impl Sparse {
         let occurrences =
             live.map_or(0, |counter| UpdateStamp::of(counter).occurrences()).saturating_add(1);
         if u32::from(occurrences) >= self.admit_after {
-            return found.map_or(Ok(()), |row| self.counters.remove(row)).map(|()| true);
+            if let Some(row) = found {
+                self.counters.remove(row)?;
+            }
+            return Ok(true);
         }
-        let row = found.map_or_else(|| self.counters.add(key), Ok)?;
-        UpdateStamp::new(now, occurrences).put(self.counters.change(row)?);
+        let row = match found {
+            Some(row) => row,
+            None => self.counters.add(key)?,
+        };
+        UpdateStamp::new(now, occurrences).write_to(self.counters.change(row)?);
         Ok(false)
     }
 
-    /// Gives a key its first values and state, in its expired row if it has one. The caller marks it.
-    fn begin_row(&mut self, key: u64, expired: Option<u32>) -> Result<u32, Error> {
-        let row = expired.map_or_else(|| self.rows.add(key), Ok)?;
-        let (weights, state) = self.rows.change(row)?[self.head_len..].split_at_mut(self.width);
+    /// Gives a key its initial values and optimizer state, in its expired row if it has one, and
+    /// otherwise in a new row. The caller writes the stamp.
+    fn initialize_row(&mut self, key: u64, expired: Option<u32>) -> Result<u32, Error> {
+        let row = match expired {
+            Some(row) => row,
+            None => self.rows.add(key)?,
+        };
+        let (weights, state) = self.rows.change(row)?[self.prefix_len..].split_at_mut(self.width);
         self.initializer.fill(key, 0, weights);
         for (plane, &value) in state.chunks_exact_mut(self.width).zip(&self.initial_state) {
             plane.fill(value);
@@ -209,7 +258,7 @@ impl Sparse {
         Ok(row)
     }
 
-    /// Stores what a load step brings. A key needs no admission for that.
+    /// Stores the rows or counters that a load step pushes. A loaded key needs no admission.
     pub fn load(
         &mut self,
         keys: &[u64],
@@ -218,8 +267,10 @@ impl Sparse {
         now: UpdateNumber,
     ) -> Result<(), Error> {
         let row_len = (values.len() / keys.len().max(1)).max(1);
-        for (turn, (&key, values)) in keys.iter().zip(values.chunks_exact(row_len)).enumerate() {
-            let later = keys[keys.len().min(turn + AHEAD) - 1];
+        for (position, (&key, values)) in keys.iter().zip(values.chunks_exact(row_len)).enumerate()
+        {
+            let later = keys[keys.len().min(position + PREFETCH_DISTANCE) - 1];
+            // Every content but plain weights starts with an exported stamp.
             let (stamp, body) = match values.split_first_chunk::<STAMP_LEN>() {
                 Some((&stamp, body)) if content != Content::Weights => (stamp, body),
                 _ => ([0.0; STAMP_LEN], values),
@@ -231,25 +282,26 @@ impl Sparse {
             if content == Content::Counters {
                 self.counters.prefetch_key(later);
                 let row = self.counters.find_or_add(key)?;
-                stamp.put(self.counters.change(row)?);
+                stamp.write_to(self.counters.change(row)?);
                 continue;
             }
             self.rows.prefetch_key(later);
             let row = match self.rows.find(key) {
                 Some(row) if !self.has_expired(row, now) => row,
-                expired => self.begin_row(key, expired)?,
+                expired => self.initialize_row(key, expired)?,
             };
             let row = self.rows.change(row)?;
-            row[self.head_len..][..body.len()].copy_from_slice(body);
+            row[self.prefix_len..][..body.len()].copy_from_slice(body);
             if self.evict_after.is_some() {
-                stamp.put(row);
+                stamp.write_to(row);
             }
         }
         Ok(())
     }
 }
 
-/// For the shortest rows, a call would take longer than the copy.
+/// Copies a row's weights. The widths 1 and 8 are copied inline, because calling `memcpy` would
+/// take longer than the copy.
 #[inline(always)]
 fn copy(target: &mut [f32], source: &[f32]) {
     match (target, source) {

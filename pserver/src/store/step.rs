@@ -13,19 +13,21 @@ use super::{Allocator, Store, UpdateNumber, Values};
 use crate::Error;
 use crate::wire::{Content, StepKind};
 
-/// The work in one slice, counted in values: about a millisecond.
-const SLICE: usize = 1 << 20;
+/// The work in one slice, counted in values that are updated. It takes about a millisecond.
+const SLICE_COST: usize = 1 << 20;
 /// Finding a row takes about as long as updating this many values.
 const LOOKUP_COST: usize = 64;
-const AHEAD: usize = 16;
-/// What a row sum takes besides its values, at most.
+/// A row's sum is prefetched this many rows before it is added to.
+const PREFETCH_DISTANCE: usize = 16;
+/// The most bytes that an entry of [`RowSums`] takes besides its values.
 const SUM_BYTES: usize = 48;
 
-/// One rank's values for one table. A dense one has no keys, and a sparse one no key twice.
+/// The values that one rank pushed for one table in one step.
 pub struct PushedTable {
+    /// The `u64` keys, each at most once. A dense table has none.
     pub keys: Buf,
     pub values: Buf,
-    /// Only a load has any but weights.
+    /// What the values are. It is `Content::Weights` in every step but a load.
     pub content: Content,
     /// A load may set the table's count of updates.
     pub updates: Option<u64>,
@@ -34,48 +36,63 @@ pub struct PushedTable {
 /// What one rank pushed in one step.
 #[derive(Default)]
 pub struct RankPush {
+    /// The pushed values, by the index of their table.
     pub parts: BTreeMap<usize, PushedTable>,
+    /// The number of samples that the gradients were summed over.
     pub samples: u64,
+    /// The rank's opaque state, which is stored with the new version. It may be empty.
     pub state: Buf,
 }
 
-/// The sums of several ranks' rows. It is kept between steps for its memory.
+/// Adds up, key by key, the gradients that several ranks pushed for one sparse table. It is kept
+/// between steps to reuse its memory.
 #[derive(Default)]
 pub struct RowSums {
-    places: HashMap<u64, usize>,
+    /// Each key's index in `keys`, which is also the index of its row in `values`.
+    positions: HashMap<u64, usize>,
     keys: Vec<u64>,
     values: Vec<f32>,
-    /// The place of each key that is being added.
+    /// Scratch space for `add`: the position of each key that is being added.
     found: Vec<usize>,
-    most_values: usize,
+    /// The greatest length of `values` that has been charged to the memory budget.
+    charged_values: usize,
 }
 
+/// A step that all ranks have pushed, and that is being applied to the store a slice at a time.
 pub struct PendingStep {
     kind: StepKind,
+    /// The sample count of all ranks together.
     samples: u64,
+    /// The ranks' states, which replace the store's when the step is complete.
     states: BTreeMap<u32, Buf>,
+    /// The work that is left, in order.
     tables: VecDeque<TableStep>,
 }
 
+/// The work that a [`PendingStep`] has to do on one table, and how far that has got.
 struct TableStep {
     table: usize,
     change: TableChange,
-    /// In rank order.
+    /// What the ranks pushed for the table, in rank order.
     parts: Vec<PushedTable>,
-    /// How many of the parts are in the row sums.
+    /// How many of the parts have been added to the [`RowSums`].
     summed: usize,
-    /// The next chunk or row of the present stage.
+    /// For a dense table, how many chunks are done. For a sparse table, the next row of the part
+    /// that is being summed, or of the rows that are being applied.
     next: usize,
 }
 
+/// What a step does to a table.
 enum TableChange {
+    /// Sums the parts, and runs the optimizer on the sums.
     Update(OptimizerKernel),
-    /// Of one part.
+    /// Stores the values of a single part as they are.
     Load(Content),
 }
 
 impl PendingStep {
-    /// Takes every rank's push, in rank order. The store is between versions until `work` is done.
+    /// Starts a step from every rank's push, in rank order. The store is between two versions until
+    /// `work` returns `true`.
     pub fn begin(store: &mut Store, kind: StepKind, pushes: Vec<RankPush>) -> Self {
         let samples = pushes.iter().fold(0u64, |total, push| total.saturating_add(push.samples));
         let mut states = BTreeMap::new();
@@ -93,8 +110,9 @@ impl PendingStep {
             let task = |change, parts| TableStep { table, change, parts, summed: 0, next: 0 };
             if kind == StepKind::Load {
                 for part in parts {
-                    let updates = &mut store.tables[table].updates;
-                    *updates = part.updates.unwrap_or(*updates);
+                    if let Some(updates) = part.updates {
+                        store.tables[table].updates = updates;
+                    }
                     tables.push_back(task(TableChange::Load(part.content), vec![part]));
                 }
             } else if samples > 0 {
@@ -112,7 +130,8 @@ impl PendingStep {
 
     /// Does one slice, and says whether the store has reached the next version.
     pub fn work(&mut self, store: &mut Store, sums: &mut RowSums) -> Result<bool, Error> {
-        let (mut budget, now) = (SLICE, store.now());
+        let now = store.now();
+        let mut budget = SLICE_COST;
         while let Some(task) = self.tables.front_mut() {
             if budget == 0 {
                 return Ok(false);
@@ -132,17 +151,17 @@ impl PendingStep {
         progress.version += 1;
         progress.step_samples = self.samples;
         progress.total_samples = progress.total_samples.saturating_add(self.samples);
-        progress.updates = progress
-            .updates
-            .saturating_add((self.kind == StepKind::Update && self.samples > 0).into());
+        if self.kind == StepKind::Update && self.samples > 0 {
+            progress.updates = progress.updates.saturating_add(1);
+        }
         progress.is_last = self.kind == StepKind::Last;
         store.states = std::mem::take(&mut self.states);
         Ok(true)
     }
 }
 
-/// Each method gives the cost of what it did, and whether the table is done.
 impl TableStep {
+    /// Changes one chunk. Returns the cost of that, and whether the table is done.
     fn work_on_dense(
         &mut self,
         table: &mut Dense,
@@ -150,7 +169,8 @@ impl TableStep {
     ) -> Result<(usize, bool), Error> {
         let gradients: Vec<&[f32]> = self.parts.iter().map(|part| part.values.as_slice()).collect();
         if self.next < table.weights().len() {
-            // Backwards: the end of a push is still in cache, and a pull will begin at the start.
+            // Go backwards: the end of a push is still in cache, and the next pull begins at the
+            // start.
             let index = table.weights().len() - 1 - self.next;
             match &self.change {
                 TableChange::Update(kernel) => {
@@ -169,6 +189,10 @@ impl TableStep {
         Ok((cost, self.next == table.weights().len()))
     }
 
+    /// Sums or applies one slice of rows. Returns the cost of that, and whether the table is done.
+    ///
+    /// Several parts are first added into `sums`, which is then applied. A single part is applied
+    /// directly.
     fn work_on_sparse(
         &mut self,
         table: &mut Sparse,
@@ -177,7 +201,7 @@ impl TableStep {
         allocator: &Allocator,
     ) -> Result<(usize, bool), Error> {
         let is_summing = self.parts.len() > 1 && self.summed < self.parts.len();
-        if is_summing && (self.summed, self.next) == (0, 0) {
+        if is_summing && self.summed == 0 && self.next == 0 {
             sums.clear();
         }
         let (keys, values) = match self.parts.get(self.summed) {
@@ -185,8 +209,11 @@ impl TableStep {
             None => (sums.keys.as_slice(), sums.values.as_slice()),
         };
         let width = values.len() / keys.len().max(1);
-        let rows = self.next..keys.len().min(self.next + (SLICE / (width + LOOKUP_COST)).max(1));
-        let (cost, is_end) = (rows.len() * (width + LOOKUP_COST), rows.end == keys.len());
+        let row_cost = width + LOOKUP_COST;
+        let slice_rows = (SLICE_COST / row_cost).max(1);
+        let rows = self.next..keys.len().min(self.next + slice_rows);
+        let cost = rows.len() * row_cost;
+        let is_end = rows.end == keys.len();
         let span = rows.start * width..rows.end * width;
         self.next = if is_end { 0 } else { rows.end };
         if !is_summing {
@@ -200,40 +227,44 @@ impl TableStep {
             }
             return Ok((cost, is_end));
         }
-        let (part, reach) = (&self.parts[self.summed], sums.values.len() + span.len());
-        if reach > sums.most_values {
+        let part = &self.parts[self.summed];
+        let needed_values = sums.values.len() + span.len();
+        if needed_values > sums.charged_values {
             allocator.charge_scratch(4 * span.len() + SUM_BYTES * rows.len())?;
-            sums.most_values = reach;
+            sums.charged_values = needed_values;
         }
         sums.add(&part.keys.as_slice()[rows], &part.values.as_slice()[span], table.width());
-        self.summed += usize::from(is_end);
+        if is_end {
+            self.summed += 1;
+        }
         Ok((cost, false))
     }
 }
 
 impl RowSums {
     fn clear(&mut self) {
-        self.places.clear();
+        self.positions.clear();
         self.keys.clear();
         self.values.clear();
     }
 
     fn add(&mut self, keys: &[u64], values: &[f32], width: usize) {
-        // Apart from the sums, the look-ups do not wait for each other's cache misses.
+        // Look up all keys before adding any row, so that the lookups' cache misses overlap.
         self.found.clear();
         for &key in keys {
-            let place = *self.places.entry(key).or_insert(self.keys.len());
-            if place == self.keys.len() {
+            let position = *self.positions.entry(key).or_insert(self.keys.len());
+            if position == self.keys.len() {
                 self.keys.push(key);
             }
-            self.found.push(place);
+            self.found.push(position);
         }
-        for (turn, row) in values.chunks_exact(width).enumerate() {
+        for (index, row) in values.chunks_exact(width).enumerate() {
             prefetch_index(
                 &self.values,
-                self.found.get(turn + AHEAD).map_or(0, |place| place * width),
+                self.found.get(index + PREFETCH_DISTANCE).map_or(0, |position| position * width),
             );
-            match self.values.get_mut(self.found[turn] * width..) {
+            match self.values.get_mut(self.found[index] * width..) {
+                // This is the key's first row, and its position is the end of `values`.
                 Some([]) | None => self.values.extend_from_slice(row),
                 Some(sums) => kernel::add(sums, row),
             }

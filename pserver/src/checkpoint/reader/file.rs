@@ -17,27 +17,32 @@ use crate::{Error, Shape};
 /// Dense weights are given out this many at a time.
 const PIECE_LEN: usize = 1 << 18;
 
+/// A checkpoint's file that is held open, so that it can still be read after a running job has
+/// deleted it.
 pub struct OpenFile {
     pub path: PathBuf,
     file: File,
 }
 
-/// Reads on from an offset of its own.
+/// Reads an [`OpenFile`] from an offset of its own, so that several readers can share the file.
 pub struct FileCursor<'a> {
     file: &'a File,
     offset: u64,
 }
 
+/// One shard's checkpoint of one version: its header, and its own file held open.
 pub struct ShardCheckpoint {
-    pub head: CheckpointHeader,
+    pub header: CheckpointHeader,
     pub file: OpenFile,
     pub folder: PathBuf,
 }
 
-/// Where things start in a checkpoint's own file.
+/// Where each dense table starts in a checkpoint's own file, so that a table can be read without
+/// the tables before it.
 pub struct DenseTables {
-    /// For each table, each plane if it is dense.
+    /// For each table, the start of each of its planes. The planes of a sparse table are empty.
     planes: Vec<Vec<Bookmark>>,
+    /// The end of the dense tables, where inline rows start.
     pub end: Bookmark,
 }
 
@@ -50,8 +55,8 @@ impl OpenFile {
         Ok(self.file.metadata()?.len())
     }
 
-    pub fn head(&self) -> Result<CheckpointHeader, ReadError> {
-        format::read_head(&mut BlockReader::new(self.at(0)))
+    pub fn header(&self) -> Result<CheckpointHeader, ReadError> {
+        format::read_header(&mut BlockReader::new(self.at(0)))
     }
 
     pub fn at(&self, offset: u64) -> FileCursor<'_> {
@@ -71,51 +76,59 @@ impl ShardCheckpoint {
         version: u64,
     ) -> Result<Self, FileError> {
         let read = || {
-            let head = file.head()?;
-            if head.identity != *identity {
+            let header = file.header()?;
+            if header.identity != *identity {
                 return Err(damaged("it is of another shard or run").into());
             }
-            head.check(version, file.len()?)?;
-            Ok::<_, ReadError>(head)
+            header.check(version, file.len()?)?;
+            Ok::<_, ReadError>(header)
         };
-        let head = read().map_err(FileError::of(&names::checkpoint(version)))?;
-        Ok(Self { head, file, folder: folder.to_owned() })
+        let header = read().map_err(FileError::of(&names::checkpoint(version)))?;
+        Ok(Self { header, file, folder: folder.to_owned() })
     }
 
+    /// The name of the checkpoint's own file.
     pub fn name(&self) -> String {
-        names::checkpoint(self.head.progress.version)
+        names::checkpoint(self.header.progress.version)
     }
 
-    /// Reads all of its own file.
+    /// Reads and checks all of the checkpoint's own file, and notes where its dense tables start.
     pub fn check(&self) -> Result<DenseTables, FileError> {
         let read = || {
-            let (mut blocks, mut planes) = (BlockReader::new(self.file.at(0)), Vec::new());
-            format::read_head(&mut blocks)?;
-            for (index, table) in self.head.identity.job.tables.iter().enumerate() {
-                let starts = (0..table.planes()).map(|_| {
-                    let start = blocks.bookmark();
-                    blocks.skip(4 * self.dense_len(index)).map(|()| start)
-                });
-                planes.push(starts.collect::<Result<_, _>>()?);
+            let mut blocks = BlockReader::new(self.file.at(0));
+            let mut planes = Vec::new();
+            format::read_header(&mut blocks)?;
+            for (index, table) in self.header.identity.job.tables.iter().enumerate() {
+                let mut starts = Vec::new();
+                for _ in 0..table.planes() {
+                    starts.push(blocks.bookmark());
+                    blocks.skip(4 * self.dense_len(index))?;
+                }
+                planes.push(starts);
             }
-            let (end, mut group) = (blocks.bookmark(), ReadGroup::default());
-            while self.head.row_files.is_empty() && group.read(&mut blocks, &self.head.sets)? {}
+            let end = blocks.bookmark();
+            if self.header.row_files.is_empty() {
+                // Read the inline rows only to check them.
+                let mut group = ReadGroup::default();
+                while group.read(&mut blocks, &self.header.sets)? {}
+            }
             blocks.finish()?;
             Ok::<_, ReadError>(DenseTables { planes, end })
         };
         read().map_err(FileError::of(&self.name()))
     }
 
-    /// This shard's share. A sparse table has none.
+    /// The number of weights in this shard's range of a dense table. It is 0 for a sparse table.
     fn dense_len(&self, table: usize) -> usize {
-        match self.head.identity.job.tables[table].shape {
-            Shape::Dense { len } => self.head.identity.position.dense_range(len).len(),
+        match self.header.identity.job.tables[table].shape {
+            Shape::Dense { len } => self.header.identity.position.dense_range(len).len(),
             Shape::Sparse { .. } => 0,
         }
     }
 }
 
 impl DenseTables {
+    /// Gives `visit` one plane of this shard's range of a dense table, a piece at a time.
     pub fn read<E: From<Error>>(
         &self,
         shard: &ShardCheckpoint,
@@ -138,6 +151,8 @@ impl DenseTables {
 
 impl Read for FileCursor<'_> {
     fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
-        self.file.read_at(target, self.offset).inspect(|&len| self.offset += len as u64)
+        let len = self.file.read_at(target, self.offset)?;
+        self.offset += len as u64;
+        Ok(len)
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the shards' folders, opens their files, and sees that together they are one run.
+//! Finds the shards' folders, opens their files, and checks that together they are one run.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -13,17 +13,20 @@ use crate::store::ShardIdentity;
 use crate::wire::ShardPosition;
 use crate::{Error, Job};
 
-/// A trainer's own pserver has its shards in `SAVE_DIR/local-pserver/shard-*`.
-const DEPTH: usize = 2;
-/// A live job may move on while its folders are opened one by one.
-const ATTEMPTS: usize = 5;
+/// How many levels below a directory to look for shards' folders. A trainer's own pserver has its
+/// shards in `SAVE_DIR/local-pserver/shard-*`.
+const SEARCH_DEPTH: usize = 2;
+/// How often to open all folders in search of a common version. A running job may move on to new
+/// checkpoints while its folders are opened one by one.
+const OPEN_ATTEMPTS: usize = 5;
 
 type CheckpointsByVersion = BTreeMap<u64, OpenFile>;
 
+/// One shard's folder, opened for reading, with all of its checkpoints' own files held open.
 pub struct ShardFolder {
     path: PathBuf,
     identity: ShardIdentity,
-    /// By version: those not yet found damaged.
+    /// The checkpoints that have not been taken, or found to be damaged.
     files: CheckpointsByVersion,
     /// A sentence for each damaged file that was met.
     pub damages: Vec<String>,
@@ -33,7 +36,7 @@ pub struct ShardFolder {
 pub fn open(directories: &[impl AsRef<Path>]) -> Result<(Job, Vec<ShardFolder>), Error> {
     let mut paths = Vec::new();
     for directory in directories.iter().map(AsRef::as_ref) {
-        let found = find(directory, DEPTH).map_err(|cause| {
+        let found = find(directory, SEARCH_DEPTH).map_err(|cause| {
             Error::Invalid(format!("cannot list {directory:?}: {cause}; check the path"))
         })?;
         if found.is_empty() {
@@ -45,22 +48,27 @@ pub fn open(directories: &[impl AsRef<Path>]) -> Result<(Job, Vec<ShardFolder>),
     }
     let open_all = || paths.iter().map(|path| open_files(path)).collect::<Result<Vec<_>, _>>();
     let mut files = open_all()?;
-    for _ in 1..ATTEMPTS {
-        if newest_in_all(files.iter()).is_none() {
-            files.clear();
-            files = open_all()?;
+    for _ in 1..OPEN_ATTEMPTS {
+        if newest_in_all(files.iter()).is_some() {
+            break;
         }
+        // Close the old files first, to stay within the limit on open files.
+        files.clear();
+        files = open_all()?;
     }
     let shards = paths.into_iter().zip(files).map(|(path, files)| ShardFolder::new(path, files));
     let mut shards = shards.collect::<Result<Vec<_>, _>>()?;
     shards.sort_by_key(|shard| shard.identity.position.index);
-    Ok((check_whole(&shards)?.clone(), shards))
+    Ok((check_one_complete_run(&shards)?.clone(), shards))
 }
 
+/// The newest version of which every shard has a checkpoint.
 pub fn newest_common(shards: &[ShardFolder]) -> Option<u64> {
     newest_in_all(shards.iter().map(|shard| &shard.files))
 }
 
+/// The error for shards that have no version in common. It names a shard with damaged files, or
+/// else the shard that is furthest behind.
 pub fn nothing_in_common(shards: &[ShardFolder]) -> Error {
     let behind = shards
         .iter()
@@ -73,11 +81,12 @@ pub fn nothing_in_common(shards: &[ShardFolder]) -> Error {
 }
 
 impl ShardFolder {
+    /// Learns the shard's identity from its newest checkpoint that has an intact header.
     fn new(path: PathBuf, mut files: CheckpointsByVersion) -> Result<Self, Error> {
         let mut damages = Vec::new();
         while let Some(newest) = files.last_entry() {
-            match newest.get().head().map_err(FileError::of(&names::checkpoint(*newest.key()))) {
-                Ok(head) => return Ok(Self { path, identity: head.identity, files, damages }),
+            match newest.get().header().map_err(FileError::of(&names::checkpoint(*newest.key()))) {
+                Ok(header) => return Ok(Self { path, identity: header.identity, files, damages }),
                 Err(file_error) => damages.push(file_error.into_damage(&path)?),
             }
             newest.remove();
@@ -89,36 +98,50 @@ impl ShardFolder {
         &self.path
     }
 
-    /// Reads the head of a version that it has. `None` if that is damaged.
+    /// Takes the checkpoint of `version` out of the folder, and reads its header. `None` if the
+    /// checkpoint is damaged or missing.
     pub fn take(&mut self, version: u64) -> Result<Option<ShardCheckpoint>, Error> {
         let Some(file) = self.files.remove(&version) else { return Ok(None) };
-        self.unless_damaged(ShardCheckpoint::open(&self.path, file, &self.identity, version))
+        self.record_damage(ShardCheckpoint::open(&self.path, file, &self.identity, version))
     }
 
-    pub fn unless_damaged<T>(&mut self, outcome: Result<T, FileError>) -> Result<Option<T>, Error> {
+    /// If `outcome` is a damaged file, adds that to `damages` and returns `None`. Other errors are
+    /// passed on.
+    pub fn record_damage<T>(&mut self, outcome: Result<T, FileError>) -> Result<Option<T>, Error> {
         match outcome {
-            Ok(intact) => return Ok(Some(intact)),
-            Err(file_error) => self.damages.push(file_error.into_damage(&self.path)?),
+            Ok(intact) => Ok(Some(intact)),
+            Err(file_error) => {
+                self.damages.push(file_error.into_damage(&self.path)?);
+                Ok(None)
+            }
         }
-        Ok(None)
     }
 }
 
 /// Whether a directory is a shard's folder, or holds one.
 pub fn has_checkpoints(directory: &Path) -> bool {
-    find(directory, DEPTH).is_ok_and(|folders| !folders.is_empty())
+    find(directory, SEARCH_DEPTH).is_ok_and(|folders| !folders.is_empty())
 }
 
+/// The shards' folders at `directory`, or up to `depth` levels below it.
 fn find(directory: &Path, depth: usize) -> std::io::Result<Vec<PathBuf>> {
     let mut entries: Vec<_> = fs::read_dir(directory)?.flatten().collect();
     if entries.iter().any(|entry| is_checkpoint_name(&entry.file_name().to_string_lossy())) {
         return Ok(vec![directory.to_owned()]);
     }
+    if depth == 0 {
+        return Ok(Vec::new());
+    }
     entries.sort_by_key(fs::DirEntry::file_name);
-    // What cannot be listed is no shard, or will be named as a missing one.
-    let below =
-        entries.iter().filter(|_| depth > 0).flat_map(|entry| find(&entry.path(), depth - 1));
-    Ok(below.flatten().collect())
+    let mut folders = Vec::new();
+    for entry in entries {
+        // An entry that cannot be listed is either no shard, or will be reported as a missing
+        // shard.
+        if let Ok(below) = find(&entry.path(), depth - 1) {
+            folders.extend(below);
+        }
+    }
+    Ok(folders)
 }
 
 fn open_files(folder: &Path) -> Result<CheckpointsByVersion, Error> {
@@ -127,7 +150,10 @@ fn open_files(folder: &Path) -> Result<CheckpointsByVersion, Error> {
         let Some(version) = version_of(&entry.file_name().to_string_lossy()) else { continue };
         let path = entry.path();
         match OpenFile::open(&path) {
-            Ok(file) => drop(files.insert(version, file)),
+            Ok(file) => {
+                files.insert(version, file);
+            }
+            // A running job has just deleted the checkpoint.
             Err(cause) if cause.kind() == ErrorKind::NotFound => {}
             Err(cause) => return Err(Error::disk("open", &path)(cause)),
         }
@@ -142,13 +168,15 @@ fn newest_in_all<'a>(
     versions.copied().find(|version| shards.clone().all(|files| files.contains_key(version)))
 }
 
-/// Takes the folders in the order of their places.
-fn check_whole(shards: &[ShardFolder]) -> Result<&Job, Error> {
+/// Checks that the folders, which are sorted by shard index, hold each shard of one run exactly
+/// once. Returns the run's job.
+fn check_one_complete_run(shards: &[ShardFolder]) -> Result<&Job, Error> {
     let refuse = |problem| Err(Error::Invalid(problem));
     let Some(first) = shards.first() else { return refuse("name a directory to read".into()) };
     let ShardIdentity { job, position, run, .. } = &first.identity;
     for (earlier, shard) in shards.iter().zip(&shards[1..]) {
-        let (theirs, paths) = (&shard.identity, format!("{:?} and {:?}", earlier.path, shard.path));
+        let theirs = &shard.identity;
+        let paths = format!("{:?} and {:?}", earlier.path, shard.path);
         if theirs.run != *run
             || theirs.position != (ShardPosition { index: theirs.position.index, ..*position })
             || theirs.job.tables != job.tables
@@ -159,11 +187,12 @@ fn check_whole(shards: &[ShardFolder]) -> Result<&Job, Error> {
             return refuse(format!("{paths} are both {}; name it once", theirs.position));
         }
     }
-    let leading = (0..).zip(shards).take_while(|(index, at)| at.identity.position.index == *index);
-    let next = ShardPosition { index: leading.count() as u32, ..*position };
-    if next.is_valid() {
+    let leading =
+        (0..).zip(shards).take_while(|(index, shard)| shard.identity.position.index == *index);
+    let first_missing = ShardPosition { index: leading.count() as u32, ..*position };
+    if first_missing.is_valid() {
         return refuse(format!(
-            "{next} is missing from the run in {:?}; name every pserver's {SAVE_DIR}",
+            "{first_missing} is missing from the run in {:?}; name every pserver's {SAVE_DIR}",
             first.path
         ));
     }

@@ -10,62 +10,77 @@ use crate::checkpoint::groups::{FirstCopyFilter, ReadGroup};
 use crate::checkpoint::{names, row_file};
 use crate::store::{RowSet, UpdateNumber};
 
-/// Newest first.
+/// The open row files of one shard's checkpoint, newest first, before they have been checked.
 pub struct RowFiles(Vec<OpenFile>);
 
+/// The checked rows of one shard's checkpoint, with an index of where each set's rows are.
 pub struct ShardRows {
     files: RowFiles,
-    /// By their numbers.
+    /// The index of each set, by the set's number.
     sets: Vec<SetIndex>,
 }
 
+/// Where the rows of one set are in a checkpoint's files.
 #[derive(Default)]
 struct SetIndex {
-    /// Those that have a row that counts: which file, and where in it.
+    /// The groups that hold the newest copy of some row, each as the index of its row file and its
+    /// position in that file.
     groups: Vec<(usize, Bookmark)>,
+    /// The number of rows that have not expired.
     live_count: u64,
 }
 
-/// Gives each row of a set that has not expired.
+/// Iterates over the rows of one set that have not expired, reading one group at a time.
 pub struct RowCursor {
     set: usize,
+    /// The index in [`SetIndex::groups`] of the next group to read.
     next_group: usize,
     filter: FirstCopyFilter,
     group: ReadGroup,
-    /// The present group's.
+    /// The values of the current group's live rows.
     rows: Vec<f32>,
-    given: usize,
+    /// How many values of `rows` have been given out.
+    position: usize,
 }
 
 impl RowFiles {
     pub fn open(shard: &ShardCheckpoint) -> Result<Self, FileError> {
-        let open = |listed| {
+        let mut files = Vec::new();
+        for listed in shard.header.row_files.iter().rev() {
             let name = names::row_file(listed);
-            let mut file = None;
-            let len =
-                OpenFile::open(&shard.folder.join(&name)).and_then(|it| file.insert(it).len());
-            row_file::check_len(len, listed).map_err(FileError::of(&name)).map(|()| file)
-        };
-        let files = shard.head.row_files.iter().rev().map(open);
-        files.filter_map(Result::transpose).collect::<Result<_, _>>().map(Self)
+            let len = match OpenFile::open(&shard.folder.join(&name)) {
+                Ok(file) => {
+                    let len = file.len();
+                    files.push(file);
+                    len
+                }
+                Err(error) => Err(error),
+            };
+            row_file::check_len(len, listed).map_err(FileError::of(&name))?;
+        }
+        Ok(Self(files))
     }
 
-    /// Reads them all, and notes where each set's rows are.
+    /// Reads and checks all rows, and notes where each set's rows are.
     pub fn check(
         self,
         shard: &ShardCheckpoint,
         dense: &DenseTables,
     ) -> Result<ShardRows, FileError> {
-        let head = &shard.head;
-        let mut sets: Vec<_> =
-            head.sets.iter().map(|set| (FirstCopyFilter::new(set), SetIndex::default())).collect();
+        let header = &shard.header;
+        let mut sets: Vec<_> = header
+            .sets
+            .iter()
+            .map(|set| (FirstCopyFilter::new(set), SetIndex::default()))
+            .collect();
         if self.0.is_empty() {
-            let read = |mut blocks| index_groups(&mut blocks, 0, head, &mut sets);
+            let read = |mut blocks| index_groups(&mut blocks, 0, header, &mut sets);
             shard.file.resume(dense.end).and_then(read).map_err(FileError::of(&shard.name()))?;
         }
-        for (number, (file, listed)) in self.0.iter().zip(head.row_files.iter().rev()).enumerate() {
+        for (number, (file, listed)) in self.0.iter().zip(header.row_files.iter().rev()).enumerate()
+        {
             row_file::read(file.at(0), listed, |blocks| {
-                index_groups(blocks, number, head, &mut sets)
+                index_groups(blocks, number, header, &mut sets)
             })
             .map_err(FileError::of(&names::row_file(listed)))?;
         }
@@ -75,29 +90,36 @@ impl RowFiles {
     }
 }
 
+/// Reads the groups of one file, and adds them to the indexes of their sets.
 fn index_groups(
     blocks: &mut BlockReader<impl Read>,
     file: usize,
-    head: &CheckpointHeader,
+    header: &CheckpointHeader,
     sets: &mut [(FirstCopyFilter, SetIndex)],
 ) -> io::Result<()> {
-    let (mut group, mut start) = (ReadGroup::default(), blocks.bookmark());
-    while group.read(blocks, &head.sets)? {
-        let ((filter, index), is_live) = (&mut sets[group.set], liveness(head, group.set));
-        let mut counts = false;
+    let mut group = ReadGroup::default();
+    let mut start = blocks.bookmark();
+    while group.read(blocks, &header.sets)? {
+        let (filter, index) = &mut sets[group.set];
+        let is_live = liveness(header, group.set);
+        let mut has_new_row = false;
         for (_, row) in group.new_rows(filter) {
             index.live_count += u64::from(is_live(row));
-            counts = true;
+            has_new_row = true;
         }
-        index.groups.extend(counts.then_some((file, start)));
+        if has_new_row {
+            index.groups.push((file, start));
+        }
         start = blocks.bookmark();
     }
     Ok(())
 }
 
-fn liveness(head: &CheckpointHeader, set: usize) -> impl Fn(&[f32]) -> bool + use<> {
-    let evict_after = head.identity.job.tables[RowSet::numbered(set).0].evict_after;
-    let now = UpdateNumber::after(head.progress.updates);
+/// Returns a function that says whether a row of this set had not expired at the checkpoint's
+/// version.
+fn liveness(header: &CheckpointHeader, set: usize) -> impl Fn(&[f32]) -> bool + use<> {
+    let evict_after = header.identity.job.tables[RowSet::numbered(set).0].evict_after;
+    let now = UpdateNumber::after(header.progress.updates);
     move |row| !now.has_expired(row, evict_after)
 }
 
@@ -109,8 +131,8 @@ impl ShardRows {
 
 impl RowCursor {
     pub fn new(shard: &ShardCheckpoint, set: usize) -> Self {
-        let (filter, group) = (FirstCopyFilter::new(&shard.head.sets[set]), ReadGroup::default());
-        Self { set, next_group: 0, filter, group, rows: Vec::new(), given: 0 }
+        let (filter, group) = (FirstCopyFilter::new(&shard.header.sets[set]), ReadGroup::default());
+        Self { set, next_group: 0, filter, group, rows: Vec::new(), position: 0 }
     }
 
     pub fn next(
@@ -118,22 +140,24 @@ impl RowCursor {
         shard: &ShardCheckpoint,
         rows: &ShardRows,
     ) -> Result<Option<&[f32]>, Error> {
-        while self.given == self.rows.len() {
+        while self.position == self.rows.len() {
             let Some(&(file, start)) = rows.sets[self.set].groups.get(self.next_group) else {
                 return Ok(None);
             };
-            let file = rows.files.0.get(file).unwrap_or(&shard.file);
-            let read = |mut blocks| self.group.read(&mut blocks, &shard.head.sets);
+            // A checkpoint without row files has its rows in its own file.
+            let file = if rows.files.0.is_empty() { &shard.file } else { &rows.files.0[file] };
+            let read = |mut blocks| self.group.read(&mut blocks, &shard.header.sets);
             file.resume(start).and_then(read).map_err(Error::disk("read", &file.path))?;
-            (self.next_group, self.given) = (self.next_group + 1, 0);
+            self.next_group += 1;
+            self.position = 0;
             self.rows.clear();
-            let is_live = liveness(&shard.head, self.set);
+            let is_live = liveness(&shard.header, self.set);
             for (_, row) in self.group.new_rows(&mut self.filter).filter(|(_, row)| is_live(row)) {
                 self.rows.extend_from_slice(row);
             }
         }
-        let start = self.given;
-        self.given += shard.head.sets[self.set].row_len.unwrap_or(0);
-        Ok(self.rows.get(start..self.given))
+        let start = self.position;
+        self.position += shard.header.sets[self.set].row_len.expect("a set with rows is sparse");
+        Ok(self.rows.get(start..self.position))
     }
 }

@@ -14,16 +14,18 @@ use super::file::{DenseTables, ShardCheckpoint};
 use super::folders;
 use crate::{Error, Job, Shape, Table};
 
-/// All that a job has learnt: weights, optimizer state, counts of sightings, and how long each key
-/// has been idle. [`Client::warm_start`](crate::Client::warm_start) carries it into a new job,
+/// An earlier job's checkpoint, opened to start a new job from. It has all that the job has learnt:
+/// weights, optimizer state, occurrence counts, and how long each key
+/// has been idle. [`Client::warm_start`](crate::Client::warm_start) carries these into a new job,
 /// which may have any number of shards and trainers.
 ///
 /// Tables are matched by name. Every rank needs every folder, but reads only its share of the rows.
 pub struct WarmStart {
     job: Job,
-    /// One for each shard, in order.
+    /// Each earlier shard's checkpoint with the positions of its dense tables, in the order of the
+    /// shards.
     shards: Vec<(ShardCheckpoint, DenseTables)>,
-    /// By the index of the earlier table, each with the new table's shape.
+    /// The column maps by the index of the earlier table, each with the new table's shape.
     column_maps: BTreeMap<usize, (ColumnMap, Shape)>,
 }
 
@@ -34,8 +36,9 @@ impl WarmStart {
     }
 
     /// Takes the newest version that every shard has, from directories as for
-    /// [`Checkpoint::newest_in`](crate::Checkpoint::newest_in). Damage to it is an error, and so is
-    /// an unfinished job that has made no update: it may have been loading its own start.
+    /// [`Checkpoint::newest_in`](crate::Checkpoint::newest_in). Damage to that version is an error.
+    /// So is an unfinished job that has made no update, since it may have stopped in the middle of
+    /// its own warm start.
     pub fn open(directories: &[impl AsRef<Path>]) -> Result<Self, Error> {
         let (job, mut folders) = folders::open(directories)?;
         let version = folders::newest_common(&folders);
@@ -44,18 +47,20 @@ impl WarmStart {
         for folder in &mut folders {
             if let Some(shard) = folder.take(version)? {
                 let checked = super::RowFiles::open(&shard).and_then(|_| shard.check());
-                shards.extend(folder.unless_damaged(checked)?.map(|dense| (shard, dense)));
+                if let Some(dense) = folder.record_damage(checked)? {
+                    shards.push((shard, dense));
+                }
             }
             if let Some(damage) = folder.damages.first() {
                 return Err(damaged(damage));
             }
         }
-        let (earlier, folder) =
-            (Self { job, shards, column_maps: BTreeMap::new() }, folders[0].path());
+        let earlier = Self { job, shards, column_maps: BTreeMap::new() };
+        let folder = folders[0].path();
         let id = earlier.id();
         if earlier.is_finished() {
             tracing::info!("continuing from {id}, whose first shard is in {folder:?}");
-        } else if earlier.shards[0].0.head.progress.updates > 0 {
+        } else if earlier.shards[0].0.header.progress.updates > 0 {
             tracing::warn!(
                 "continuing from {id}, which has not finished; its first shard is in {folder:?}"
             );
@@ -75,12 +80,12 @@ impl WarmStart {
 
     /// Names this run and version. Put it in the new job's settings, so that all ranks agree on it.
     pub fn id(&self) -> String {
-        let head = &self.shards[0].0.head;
-        format!("step {} of run {:016x}", head.progress.version, head.identity.run)
+        let header = &self.shards[0].0.header;
+        format!("step {} of run {:016x}", header.progress.version, header.identity.run)
     }
 
     fn is_finished(&self) -> bool {
-        self.shards[0].0.head.progress.is_last
+        self.shards[0].0.header.progress.is_last
     }
 
     /// Makes the new job continue a dense table, taken as a row-major matrix, with other columns.
@@ -108,8 +113,8 @@ impl WarmStart {
 
     /// The index of the earlier table that a new one continues, if any has its name.
     ///
-    /// They must have one kind of optimizer, and one shape once any [`ColumnMap`] is applied. All
-    /// else may change.
+    /// The two tables must have the same kind of optimizer, and the same shape once any
+    /// [`ColumnMap`] is applied. All other options may change.
     pub fn match_table(&self, table: &Table) -> Result<Option<usize>, Error> {
         let Some((index, earlier)) = self.find(&table.name) else { return Ok(None) };
         let (shape, note) = match self.column_maps.get(&index) {

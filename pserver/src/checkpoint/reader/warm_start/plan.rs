@@ -1,7 +1,7 @@
 //! Cuts a warm start into load steps, and shares them among the ranks.
 //!
-//! The cut depends only on the checkpoints' manifests and the new job, so every rank and every
-//! restart comes to the same one.
+//! The plan depends only on the checkpoints' manifests and the new job, so every rank and every
+//! restart arrives at the same plan.
 
 use std::ops::Range;
 
@@ -10,32 +10,40 @@ use crate::store::{KEY_LEN, RowSet};
 use crate::wire::Content;
 use crate::{Error, Job, Shape};
 
-/// A rank sends at most this in a step, or one plane of a dense table.
+/// A rank sends at most this many bytes in a step, unless one plane of a dense table is larger.
 const STEP_BYTES: u64 = 16 << 20;
 
-/// One table's share of a step.
+/// What one load step carries for one table: a plane of a dense table, or a range of rows or
+/// counters.
 pub struct PlannedPart {
+    /// The table's index in the new job.
     pub table: usize,
+    /// The table's index in the earlier job.
     pub earlier_table: usize,
     pub content: Content,
-    /// For rows and counters: an earlier shard, and which of its live ones. It may have fewer.
+    /// For rows and counters: the index of an earlier shard, and a range of that shard's live rows.
+    /// The range may reach past the last live row, since the manifest counts expired rows too.
     pub rows: Option<(usize, Range<u64>)>,
 }
 
+/// Packs one rank's parts into load steps of about `STEP_BYTES`.
 #[derive(Default)]
 struct StepPacker {
     steps: Vec<Vec<PlannedPart>>,
-    /// What the last step can still take.
+    /// How many more bytes the last step can take.
     room: u64,
 }
 
-/// This rank's pieces for each step.
+/// The parts that `rank` sends in each step. Every rank gets the same number of steps.
 pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<PlannedPart>>, Error> {
-    let mut pairs = Vec::new();
+    // Each table that continues an earlier one: its index, the table, and the earlier index.
+    let mut continued = Vec::new();
     for (index, table) in job.tables.iter().enumerate() {
-        pairs.extend(earlier.match_table(table)?.map(|earlier| (index, table, earlier)));
+        if let Some(earlier_table) = earlier.match_table(table)? {
+            continued.push((index, table, earlier_table));
+        }
     }
-    for &(_, table, earlier_table) in &pairs {
+    for &(_, table, earlier_table) in &continued {
         let was = (earlier.job.seed, earlier.job.tables[earlier_table].init);
         if matches!(table.shape, Shape::Sparse { rows: Some(_), .. })
             && was != (job.seed, table.init)
@@ -48,10 +56,10 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Planned
     }
     let mut ranks: Vec<_> = (0..job.trainers).map(|_| StepPacker::default()).collect();
     for content in Content::PLANES {
-        for &(index, table, earlier_table) in &pairs {
+        for &(index, table, earlier_table) in &continued {
             if let (Shape::Dense { len }, Some(_)) = (table.shape, content.width(table)) {
-                let piece = PlannedPart { table: index, earlier_table, content, rows: None };
-                ranks[index % job.trainers as usize].add(piece, 4 * len);
+                let part = PlannedPart { table: index, earlier_table, content, rows: None };
+                ranks[index % job.trainers as usize].add(part, 4 * len);
             }
         }
     }
@@ -60,14 +68,17 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Planned
         for (set, content) in
             [(RowSet::Rows, Content::WholeRows), (RowSet::Counters, Content::Counters)]
         {
-            for &(index, table, earlier_table) in &pairs {
+            for &(index, table, earlier_table) in &continued {
                 let Some(width) = content.width(table) else { continue };
                 let row_bytes = 4 * (KEY_LEN + width) as u64;
-                let len = u64::from(shard.head.sets[set.number(earlier_table)].len);
-                // Even a table with no rows has its count of updates to carry.
-                let (len, most) = (len.max((number == 0).into()), (STEP_BYTES / row_bytes).max(1));
-                for first in (0..len).step_by(most as usize) {
-                    let count = most.min(len - first);
+                let mut len = u64::from(shard.header.sets[set.number(earlier_table)].len);
+                if number == 0 {
+                    // Even a table with no rows needs one part, to carry its count of updates.
+                    len = len.max(1);
+                }
+                let rows_per_step = (STEP_BYTES / row_bytes).max(1);
+                for first in (0..len).step_by(rows_per_step as usize) {
+                    let count = rows_per_step.min(len - first);
                     let rows = Some((number, first..first + count));
                     steps.add(
                         PlannedPart { table: index, earlier_table, content, rows },
@@ -84,13 +95,14 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Planned
 }
 
 impl StepPacker {
-    /// Small pieces share a step, which takes each table once.
-    fn add(&mut self, piece: PlannedPart, bytes: u64) {
-        let is_new = |step: &[PlannedPart]| step.iter().all(|other| other.table != piece.table);
+    /// Adds a part to the last step if it fits, and otherwise starts a new step. A step can have
+    /// only one part for each table.
+    fn add(&mut self, part: PlannedPart, bytes: u64) {
+        let is_new = |step: &[PlannedPart]| step.iter().all(|other| other.table != part.table);
         match self.steps.last_mut() {
-            Some(step) if bytes <= self.room && is_new(step) => step.push(piece),
+            Some(step) if bytes <= self.room && is_new(step) => step.push(part),
             _ => {
-                self.steps.push(vec![piece]);
+                self.steps.push(vec![part]);
                 self.room = STEP_BYTES;
             }
         }

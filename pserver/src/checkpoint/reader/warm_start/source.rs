@@ -9,28 +9,42 @@ use crate::store::{KEY_LEN, RowSet, STAMP_LEN, UpdateNumber, UpdateStamp, key_of
 use crate::wire::Content;
 use crate::{Error, Job};
 
+/// One rank's plan for a warm start, with the means to read the data of each load step.
 pub struct WarmStartSource<'a> {
     steps: Vec<Vec<PlannedPart>>,
     reader: PartReader<'a>,
 }
 
-/// What a piece comes to. A dense one has no keys.
+/// The data that one load step carries for one table of the new job.
 pub struct WarmStartPart {
     pub table: usize,
     pub content: Content,
+    /// The earlier table's count of updates.
     pub updates: u64,
+    /// The keys of the rows in `values`. `None` for a dense table.
     pub keys: Option<Vec<u64>>,
     pub values: Vec<f32>,
 }
 
+/// Reads planned parts from the earlier job's checkpoints, and keeps its position from one part to
+/// the next.
 struct PartReader<'a> {
     earlier: &'a WarmStart,
     /// The new job.
     job: &'a Job,
-    /// The shard that is being read. Its rows are checked only now, and only by this rank.
+    /// The index and the rows of the earlier shard that is being read. A shard's rows are checked
+    /// only when they are first needed, and only by the rank that sends them.
     shard: Option<(usize, ShardRows)>,
-    /// With its shard, its set and the rows that it has given.
-    cursor: Option<((usize, usize, u64), RowCursor)>,
+    /// The cursor of the last part, which the next part continues if it starts at that position.
+    cursor: Option<(RowPosition, RowCursor)>,
+}
+
+/// A position among the live rows of one set of one earlier shard.
+#[derive(PartialEq)]
+struct RowPosition {
+    shard: usize,
+    set: usize,
+    row: u64,
 }
 
 impl WarmStart {
@@ -45,40 +59,42 @@ impl WarmStart {
 }
 
 impl WarmStartSource<'_> {
-    /// The same for every rank.
+    /// The number of load steps, which is the same for every rank.
     pub fn steps(&self) -> u64 {
         self.steps.len() as u64
     }
 
     pub fn read(&mut self, step: u64) -> Result<Vec<WarmStartPart>, Error> {
-        self.steps[step as usize].iter().map(|piece| self.reader.read(piece)).collect()
+        self.steps[step as usize].iter().map(|planned| self.reader.read(planned)).collect()
     }
 }
 
 impl PartReader<'_> {
-    fn read(&mut self, piece: &PlannedPart) -> Result<WarmStartPart, Error> {
-        let &PlannedPart { table, earlier_table, content, ref rows } = piece;
-        let updates = self.earlier.shards[0].0.head.table_updates[earlier_table];
-        let (mut keys, mut values) = (None, Vec::new());
+    fn read(&mut self, planned: &PlannedPart) -> Result<WarmStartPart, Error> {
+        let &PlannedPart { table, earlier_table, content, ref rows } = planned;
+        let updates = self.earlier.shards[0].0.header.table_updates[earlier_table];
+        let mut keys = None;
+        let mut values = Vec::new();
         if let Some((shard, rows)) = rows {
             let set = if content == Content::Counters { RowSet::Counters } else { RowSet::Rows };
             keys = Some(self.read_rows(*shard, (earlier_table, set), rows, &mut values)?);
         }
-        for (plane, (shard, dense)) in content.plane().into_iter().cycle().zip(&self.earlier.shards)
-        {
-            dense.read(shard, earlier_table, plane, &mut |piece: &[f32]| {
-                values.extend_from_slice(piece);
-                Ok::<_, Error>(())
-            })?;
-        }
-        if let Some((map, _)) = self.earlier.column_maps.get(&earlier_table)
-            && let Some(plane) = content.plane()
-        {
-            values = map.plane(plane, &values, &self.job.tables[table], self.job.seed);
+        if let Some(plane) = content.plane() {
+            for (shard, dense) in &self.earlier.shards {
+                dense.read(shard, earlier_table, plane, &mut |piece: &[f32]| {
+                    values.extend_from_slice(piece);
+                    Ok::<_, Error>(())
+                })?;
+            }
+            if let Some((map, _)) = self.earlier.column_maps.get(&earlier_table) {
+                values = map.plane(plane, &values, &self.job.tables[table], self.job.seed);
+            }
         }
         Ok(WarmStartPart { table, content, updates, keys, values })
     }
 
+    /// Appends the `wanted` live rows of the earlier shard `number` to `values`, each with its
+    /// exported stamp in front. Returns the rows' keys.
     fn read_rows(
         &mut self,
         number: usize,
@@ -95,26 +111,29 @@ impl PartReader<'_> {
             },
         };
         let (_, rows) = self.shard.insert((number, rows));
-        let (head_len, set) = (self.earlier.job.tables[table].head_len(set), set.number(table));
+        let prefix_len = self.earlier.job.tables[table].prefix_len(set);
+        let set = set.number(table);
+        let position_of = |row| RowPosition { shard: number, set, row };
         let (first, mut cursor) = match self.cursor.take() {
-            Some((at, cursor)) if at == (number, set, wanted.start) => (wanted.start, cursor),
+            Some((at, cursor)) if at == position_of(wanted.start) => (wanted.start, cursor),
             _ => (0, RowCursor::new(shard, set)),
         };
-        let (now, mut keys) = (UpdateNumber::after(shard.head.progress.updates), Vec::new());
+        let now = UpdateNumber::after(shard.header.progress.updates);
+        let mut keys = Vec::new();
         for index in first..wanted.end {
             let Some(row) = cursor.next(shard, rows)? else { break };
             if wanted.contains(&index) {
                 keys.push(key_of(row));
-                let has_stamp = head_len > KEY_LEN;
+                let has_stamp = prefix_len > KEY_LEN;
                 values.extend(if has_stamp {
                     UpdateStamp::of(row).export(now)
                 } else {
                     [0.0; STAMP_LEN]
                 });
-                values.extend_from_slice(&row[head_len..]);
+                values.extend_from_slice(&row[prefix_len..]);
             }
         }
-        self.cursor = Some(((number, set, wanted.end), cursor));
+        self.cursor = Some((position_of(wanted.end), cursor));
         Ok(keys)
     }
 }
