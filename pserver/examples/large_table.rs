@@ -21,12 +21,12 @@ use outrigger_transport::{Options, TransportKind};
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const WIDTH: usize = 8;
-/// A key, the weights and Adagrad's accumulators.
+/// A row holds a key, the weights and Adagrad's accumulators.
 const ROW_BYTES: u64 = 8 + 2 * 4 * WIDTH as u64;
 const BATCH: u64 = 2500;
-/// So a million rows change between two checkpoints.
+/// With this period, a million rows change between two checkpoints.
 const PERIOD: u64 = 400;
-/// Enough for every row to have been compacted.
+/// Enough periods for every row to have been compacted.
 const STEADY_PERIODS: u64 = 70;
 
 fn main() -> Result<()> {
@@ -66,7 +66,7 @@ fn measure(rows: u64, folder: &Path, step_ms: f64) -> Result<()> {
     trainer.client.join(&job)?;
 
     trainer.train("growing", rows / BATCH, |index| index)?;
-    // It ends just short of a checkpoint, which makes the replay as long as it can be.
+    // The steady phase ends just short of a checkpoint, which makes the replay as long as it can be.
     let steps = STEADY_PERIODS * PERIOD - rows / BATCH % PERIOD - 1;
     trainer.train("steady", steps, |index| scramble(!index) % rows)?;
 
@@ -97,6 +97,7 @@ fn measure(rows: u64, folder: &Path, step_ms: f64) -> Result<()> {
     Ok(fs::remove_dir_all(folder)?)
 }
 
+/// The one trainer of the measured job. It takes a step at most once in `pace`.
 struct Trainer {
     client: Client,
     pace: Duration,
@@ -160,7 +161,7 @@ impl Drop for Server {
     }
 }
 
-/// Oldest first.
+/// The bytes in each of the shard's row files, oldest first.
 fn row_file_sizes(folder: &Path) -> Result<Vec<u64>> {
     let shard = fs::read_dir(folder)?.next().ok_or("no shard's folder")??.path();
     let mut paths: Vec<PathBuf> = fs::read_dir(shard)?.flatten().map(|file| file.path()).collect();

@@ -6,7 +6,7 @@ use crate::Error;
 use crate::wire::{Reply, Request};
 
 /// Sends `body`, of at most 64 MiB, to a shard and gives what comes back. `shard` must have
-/// connected to the [`SERVICE`](crate::SERVICE). The shard needs no job, and answers whatever it is doing.
+/// connected to the [`SERVICE`](crate::SERVICE). The shard needs no job, and it answers whatever it is doing.
 pub fn echo(shard: &mut blocking::Client, body: Buf) -> Result<Buf, Error> {
     shard.send(Request::Echo(Default::default()).with_body(vec![body]))?;
     let (head, mut body) = shard.receive()?.into_parts();

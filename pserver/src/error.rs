@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use outrigger_transport::Severity;
 
+use crate::settings::{INIT_MODEL_PATH, SAVE_DIR};
+
 /// What sort of failure ended a process, for a program that decides whether to restart it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -30,7 +32,8 @@ pub enum Origin {
     Shard(u32),
 }
 
-/// A failure of a client or a pserver. Each but the first two is one line with cause and remedy.
+/// A failure of a client or a pserver. Apart from `StartOver` and `Interrupted`, each variant
+/// displays as one line that gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -46,14 +49,16 @@ pub enum Error {
     /// The caller's job, options or arguments are wrong.
     #[error("{0}")]
     Invalid(String),
-    /// A shard has turned this trainer away. The job goes on without it.
+    /// A shard has turned this trainer away. The job goes on without this trainer.
     #[error("{shard} refused this trainer: {reason}")]
     #[non_exhaustive]
     Refused {
-        /// Its number and address.
+        /// The shard's index and address.
         shard: String,
-        /// What it said.
+        /// The reason that the shard gave.
         reason: String,
+        /// What sort of failure the reason is.
+        kind: FailureKind,
         /// Whether trying again can help.
         severity: Severity,
     },
@@ -84,7 +89,7 @@ pub enum Error {
         cause: io::Error,
     },
     /// Another pserver holds a shard's folder.
-    #[error("{folder:?} is in use by another pserver; stop that one, or choose another --save_dir")]
+    #[error("{folder:?} is in use by another pserver; stop that one, or choose another {SAVE_DIR}")]
     #[non_exhaustive]
     Locked {
         /// The shard's folder.
@@ -92,7 +97,7 @@ pub enum Error {
     },
     /// Every checkpoint of a shard is damaged.
     #[error(
-        "{folder:?} has no intact checkpoint left: {cause}; restore it, or start afresh in a new --save_dir"
+        "{folder:?} has no intact checkpoint left: {cause}; restore it, or start afresh in a new {SAVE_DIR}"
     )]
     #[non_exhaustive]
     NoIntactCheckpoint {
@@ -104,7 +109,7 @@ pub enum Error {
     /// A pserver would outgrow its limit, its cgroup or its host.
     #[error(
         "table {table:?} has outgrown its pserver, which uses {usage}. The checkpoints are intact: \
-         {remedy} and start the job again, or continue on more pservers with --init_model_path"
+         {remedy} and start the job again, or continue on more pservers with {INIT_MODEL_PATH}"
     )]
     #[non_exhaustive]
     OutOfMemory {
@@ -113,7 +118,7 @@ pub enum Error {
         /// The memory in use, and what bounds it.
         usage: String,
         /// How to raise that bound.
-        remedy: &'static str,
+        remedy: String,
     },
     /// A later release wrote a checkpoint, which is left as it is.
     #[error(
@@ -123,7 +128,7 @@ pub enum Error {
     NewerFormat {
         /// The checkpoint's file.
         path: PathBuf,
-        /// The number of its format.
+        /// The number of the file's format.
         found: u64,
     },
 }
@@ -154,7 +159,7 @@ impl Error {
     pub fn kind(&self) -> FailureKind {
         use outrigger_transport::Error as Transport;
         match self {
-            Self::Aborted { kind, .. } => *kind,
+            Self::Aborted { kind, .. } | Self::Refused { kind, .. } => *kind,
             Self::Transport(Transport::Unreachable { .. } | Transport::TimedOut { .. }) => {
                 FailureKind::Timeout
             }
@@ -180,6 +185,7 @@ impl Error {
         Self::Aborted { cause, severity: Severity::Transient, kind, origin: None }
     }
 
+    /// For `map_err`: the system would not `action` the file or folder at `path`.
     pub(crate) fn disk(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Disk { action, path: path.to_owned(), cause }
     }
@@ -190,6 +196,7 @@ impl Error {
         Self::NoIntactCheckpoint { folder: folder.to_owned(), cause }
     }
 
+    /// For `map_err`: the system would not do `action`.
     pub(crate) fn system(action: &'static str) -> impl FnOnce(io::Error) -> Self {
         move |cause| outrigger_transport::Error::System { action, cause }.into()
     }

@@ -49,6 +49,7 @@ pub mod fuzzing;
 mod job;
 mod memory;
 mod placement;
+mod random;
 mod server;
 mod settings;
 mod shard;

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use crate::wire::ShardPosition;
 
-/// The shards of a job: `dense` that hold dense tables, then `sparse` that hold only sparse ones.
-/// With none of the latter, all hold both.
+/// The numbers of a job's shards. The first `dense` shards hold the dense tables, and the `sparse`
+/// shards after them hold the sparse tables. If `sparse` is 0, every shard holds both kinds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub dense: u32,
@@ -40,7 +40,7 @@ impl ShardPosition {
             && u64::from(self.index) < u64::from(self.dense_shards) + u64::from(self.sparse_shards)
     }
 
-    /// This shard's indices of a dense table.
+    /// The indices that this shard holds of a dense table of `len` values.
     pub fn dense_range(&self, len: u64) -> Range<usize> {
         let shards = u128::from(self.dense_shards);
         let bound = |index: u128| (u128::from(len) * index.min(shards) / shards) as usize;
@@ -58,7 +58,7 @@ impl fmt::Display for ShardPosition {
     }
 }
 
-/// SplitMix64's output function. Keys are often consecutive or multiples of a power of two.
+/// SplitMix64's output function. It spreads keys evenly, although they are often consecutive or multiples of a power of two.
 pub fn mix(key: u64) -> u64 {
     let key = (key ^ (key >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let key = (key ^ (key >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

@@ -1,10 +1,11 @@
-//! The generated messages, and their way into and out of a transport's heads.
+//! The generated messages, and their encoding as the heads of the transport's messages.
 
 use std::fmt;
 
 use outrigger_transport::{Buf, Message};
 use prost::Message as _;
 
+// These two hide the generated messages of the same names, which only wrap them.
 pub use generated::reply::Kind as Reply;
 pub use generated::request::Kind as Request;
 pub use generated::*;
@@ -17,12 +18,12 @@ mod generated {
 pub const MAX_BLOB: u64 = 64 << 20;
 /// The most rows of one table in one message.
 pub const MAX_ROWS: u64 = u32::MAX as u64;
-/// Every version is below this, so that counting on from one cannot overflow.
+/// Every version is below this, so that adding to a version cannot overflow.
 pub const VERSION_LIMIT: u64 = u64::MAX / 2;
 /// Text is cut to this many characters, so that it fits a head.
 const MAX_TEXT: usize = 2000;
 
-/// The most rows in one answer to a scan: 8 MiB of them, or one.
+/// The most rows in one reply to a scan: as many as fit 8 MiB, and at least one.
 pub fn page_rows(width: usize) -> usize {
     ((8 << 20) / (8 + 4 * width)).max(1)
 }
@@ -48,8 +49,10 @@ impl Reply {
 }
 
 impl Content {
+    /// The planes of a dense table: its weights, and then each array of optimizer state.
     pub const PLANES: [Self; 3] = [Self::Weights, Self::FirstState, Self::SecondState];
 
+    /// The index of this content in `PLANES`.
     pub fn plane(self) -> Option<usize> {
         Self::PLANES.iter().position(|&plane| plane == self)
     }
@@ -63,6 +66,11 @@ impl Failure {
             crate::Severity::Fatal => Severity::Fatal,
         };
         Self { severity: severity.into(), cause: one_line(cause.as_ref()), ..Self::default() }
+    }
+
+    /// The failure that tells a peer of `error`.
+    pub fn of(error: &crate::Error) -> Self {
+        Self::new(error.severity(), error.to_string()).with_kind(error.kind())
     }
 
     pub fn with_kind(mut self, kind: crate::FailureKind) -> Self {
@@ -85,36 +93,44 @@ impl Failure {
         self
     }
 
-    pub fn into_parts(self) -> (crate::Severity, String) {
-        let severity = match self.severity() {
+    /// The error of a process whose job this failure has ended.
+    pub fn into_error(self) -> crate::Error {
+        let origin = self.origin.map(|origin| match origin {
+            failure::Origin::Rank(rank) => crate::Origin::Rank(rank),
+            failure::Origin::Shard(shard) => crate::Origin::Shard(shard),
+        });
+        let (severity, kind) = (self.public_severity(), self.public_kind());
+        crate::Error::Aborted { cause: one_line(&self.cause), severity, kind, origin }
+    }
+
+    /// The error of a trainer that `shard` has refused with this failure.
+    pub fn into_refusal(self, shard: String) -> crate::Error {
+        let (severity, kind) = (self.public_severity(), self.public_kind());
+        crate::Error::Refused { shard, reason: one_line(&self.cause), kind, severity }
+    }
+
+    fn public_severity(&self) -> crate::Severity {
+        match self.severity() {
             Severity::Transient => crate::Severity::Transient,
             Severity::Usage => crate::Severity::Usage,
             Severity::Fatal => crate::Severity::Fatal,
-        };
-        (severity, one_line(&self.cause))
+        }
     }
 
-    pub fn into_error(self) -> crate::Error {
-        let kind = match self.kind() {
+    fn public_kind(&self) -> crate::FailureKind {
+        match self.kind() {
             FailureKind::Timeout => crate::FailureKind::Timeout,
             FailureKind::NonFinite => crate::FailureKind::NonFinite,
             FailureKind::Memory => crate::FailureKind::Memory,
             FailureKind::Disk => crate::FailureKind::Disk,
             FailureKind::Other => crate::FailureKind::Other,
-        };
-        let origin = self.origin.map(|origin| match origin {
-            failure::Origin::Rank(rank) => crate::Origin::Rank(rank),
-            failure::Origin::Shard(shard) => crate::Origin::Shard(shard),
-        });
-        let (severity, cause) = self.into_parts();
-        crate::Error::Aborted { cause, severity, kind, origin }
+        }
     }
 }
 
 impl From<outrigger_transport::Error> for Failure {
     fn from(error: outrigger_transport::Error) -> Self {
-        let error = crate::Error::from(error);
-        Self::new(error.severity(), error.to_string()).with_kind(error.kind())
+        Self::of(&error.into())
     }
 }
 
@@ -125,7 +141,7 @@ impl fmt::Display for Waiting {
     }
 }
 
-/// Text that is safe to send and to log.
+/// Makes text safe to send and to log: cuts it short, and turns control characters into spaces.
 pub fn one_line(text: &str) -> String {
     text.chars()
         .take(MAX_TEXT)
@@ -133,7 +149,14 @@ pub fn one_line(text: &str) -> String {
         .collect()
 }
 
-/// An id that nothing else has.
-pub fn random_id() -> u64 {
-    getrandom::u64().expect("the kernel supplies random bytes")
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_of_an_unknown_kind_and_origin_reads_as_other_and_none() {
+        // Kind 99, and a field 6 that a later release might add to the origin.
+        let error = Failure::decode(&[0x18, 99, 0x30, 1][..]).unwrap().into_error();
+        assert_eq!((error.kind(), error.origin()), (crate::FailureKind::Other, None));
+    }
 }

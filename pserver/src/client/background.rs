@@ -1,50 +1,53 @@
 //! A thread that drives the links while the caller is away, computing or in a barrier.
 //!
-//! A caller that comes back often drives them itself, and this thread stays out of its way.
+//! A caller that comes back often drives the links itself, and this thread stays out of its way.
 
-#![allow(unsafe_code)]
-
-use std::os::fd::{AsRawFd, RawFd};
+use std::net::Shutdown;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
 use super::driver::ClientDriver;
 use crate::Error;
 
-/// How long the caller is away before this thread takes over.
-const ABSENCE: Duration = Duration::from_millis(5);
-/// The caller may set an earlier timer while this thread sleeps.
+/// How long the caller is away before the background thread takes over.
+const TAKEOVER_DELAY: Duration = Duration::from_millis(5);
+/// The longest sleep of the background thread. The caller may set an earlier timer meanwhile.
 const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
+/// A client's driver behind a lock, with the background thread that shares it with the caller.
 pub struct SharedDriver {
     driver: Arc<Mutex<ClientDriver>>,
-    /// Closing it ends the thread.
-    lifeline: Option<UnixStream>,
+    /// Shutting this socket down ends the thread.
+    stop_socket: UnixStream,
+    /// `None` only during the drop.
     thread: Option<JoinHandle<()>>,
 }
 
 impl SharedDriver {
     pub fn start(driver: ClientDriver) -> Result<Self, Error> {
         let driver = Arc::new(Mutex::new(driver));
-        let (lifeline, far_end) =
+        let (stop_socket, far_end) =
             UnixStream::pair().map_err(Error::system("create a socket pair"))?;
         let (shared, span) = (driver.clone(), tracing::Span::current());
-        let stand_in = move || span.in_scope(|| stand_in(&shared, &far_end));
+        let work = move || span.in_scope(|| drive_in_background(&shared, &far_end));
         let thread = thread::Builder::new()
             .name("client".into())
-            .spawn(stand_in)
+            .spawn(work)
             .map_err(Error::system("start a thread"))?;
-        Ok(Self { driver, lifeline: Some(lifeline), thread: Some(thread) })
+        Ok(Self { driver, stop_socket, thread: Some(thread) })
     }
 
-    /// Takes the driver only to look, which does not count as driving it.
+    /// Locks the driver without counting as a call, so the background thread keeps driving it.
     pub fn peek(&self) -> MutexGuard<'_, ClientDriver> {
         lock(&self.driver)
     }
 
-    /// Takes the driver for one call.
+    /// Locks the driver for one call.
     pub fn enter(&self) -> MutexGuard<'_, ClientDriver> {
         let mut driver = lock(&self.driver);
         driver.calls += 1;
@@ -54,9 +57,11 @@ impl SharedDriver {
 
 impl Drop for SharedDriver {
     fn drop(&mut self) {
-        // Unlike closing, this works while a forked child still has the descriptor.
-        let _ = self.lifeline.take().map(|lifeline| lifeline.shutdown(std::net::Shutdown::Both));
-        let _ = self.thread.take().map(JoinHandle::join);
+        // Unlike closing, a shutdown works while a forked child still has the descriptor.
+        let _ = self.stop_socket.shutdown(Shutdown::Both);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }
 
@@ -64,33 +69,34 @@ fn lock(driver: &Mutex<ClientDriver>) -> MutexGuard<'_, ClientDriver> {
     driver.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn stand_in(shared: &Mutex<ClientDriver>, lifeline: &UnixStream) {
-    let mut calls = 0;
+fn drive_in_background(shared: &Mutex<ClientDriver>, stop_socket: &UnixStream) {
+    // SAFETY: the driver keeps its poller open for its whole life, and `shared` outlives this call.
+    #[allow(unsafe_code)]
+    let poller = unsafe { BorrowedFd::borrow_raw(lock(shared).as_raw_fd()) };
+    let mut calls_seen = 0;
     loop {
         let mut driver = lock(shared);
-        let (events, timeout) = if std::mem::replace(&mut calls, driver.calls) == driver.calls {
+        let is_caller_away = driver.calls == calls_seen;
+        calls_seen = driver.calls;
+        let mut timeout = TAKEOVER_DELAY;
+        if is_caller_away {
             driver.catch_up();
             let due = driver.wake_at().map(|due| due.saturating_duration_since(Instant::now()));
-            (Some(driver.as_raw_fd()), due.map_or(LONGEST_SLEEP, |due| due.min(LONGEST_SLEEP)))
-        } else {
-            (None, ABSENCE)
-        };
+            timeout = due.map_or(LONGEST_SLEEP, |due| due.min(LONGEST_SLEEP));
+        }
         drop(driver);
-        if sleep(lifeline, events, timeout) {
+        if sleep(stop_socket, is_caller_away.then_some(poller), timeout) {
             return;
         }
     }
 }
 
-/// Sleeps without the lock and without taking events. Says whether the lifeline has closed.
-fn sleep(lifeline: &UnixStream, events: Option<RawFd>, timeout: Duration) -> bool {
-    let mut watched = [lifeline.as_raw_fd(), events.unwrap_or(-1)].map(|fd| libc::pollfd {
-        fd,
-        events: libc::POLLIN,
-        revents: 0,
-    });
-    let millis = timeout.as_micros().div_ceil(1000) as libc::c_int;
-    // SAFETY: the array is valid for its length. A failure leaves `revents` zero, like a timeout.
-    unsafe { libc::poll(watched.as_mut_ptr(), watched.len() as libc::nfds_t, millis) };
-    watched[0].revents != 0
+/// Sleeps until the timeout, or until `poller` has events, without taking them. Says whether the
+/// thread must stop.
+fn sleep(stop_socket: &UnixStream, poller: Option<BorrowedFd<'_>>, timeout: Duration) -> bool {
+    let mut watched = vec![PollFd::new(stop_socket, PollFlags::IN)];
+    watched.extend(poller.map(|poller| PollFd::from_borrowed_fd(poller, PollFlags::IN)));
+    let timeout = Timespec::try_from(timeout).expect("the sleep is short");
+    // A failure, such as a signal, counts as a timeout.
+    poll(&mut watched, Some(&timeout)).is_ok() && !watched[0].revents().is_empty()
 }

@@ -7,40 +7,51 @@ use mio::Token;
 use outrigger_transport::{Event, Link, Options, Poller, Pool};
 
 use super::options::ClientOptions;
-use super::session::{Session, SessionAction};
+use super::session::{Session, SessionAction, SessionConfig};
 use crate::Error;
 use crate::status::{ClientStatus, Publisher};
 
-/// How long shards are missing before the first line says so, and between two lines.
+/// How long a shard is missing before the first log line says so.
 const FIRST_REPORT: Duration = Duration::from_secs(2);
+/// The time between two such lines.
 const REPORT_PERIOD: Duration = Duration::from_secs(10);
+/// The most shards that such a line names.
 const NAMED_SHARDS: usize = 4;
-/// How often waiting asks whether to give up.
+/// How often a waiting call asks its caller whether to give up.
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
-type Interrupt = Box<dyn FnMut() -> bool + Send>;
+/// The caller's test of whether to give up a wait.
+pub struct Interrupt {
+    pub is_wanted: Box<dyn FnMut() -> bool + Send>,
+    /// When to ask next. This runs on across waits, since one call may consist of many short waits.
+    pub next_check: Instant,
+}
 
+/// Feeds the events of a trainer's links to its session, and sends the session's messages. A real
+/// client and the simulator both run a session through this.
 pub struct ClientDriver {
     pub session: Session,
     links: Vec<Link>,
     poller: Poller,
-    /// Given to the caller once, and from then on as its text.
+    /// The failure that ended this client, which every later call returns.
     failure: Option<Error>,
+    /// When to look for missing shards to log.
     next_report: Instant,
-    /// Counts the caller's calls, so that the background thread can tell when it is away.
+    /// Counts the caller's calls, so that the background thread can tell when the caller is away.
     pub calls: u64,
-    /// With when to ask next. That runs across waits, since one call may be many short ones.
-    pub interrupt: Option<(Interrupt, Instant)>,
+    pub interrupt: Option<Interrupt>,
     pub publisher: Publisher<ClientStatus>,
-    /// Those of its fields that are counted here.
-    counts: ClientStatus,
+    /// Holds the status's byte counts and waiting times. `status` fills in the other fields.
+    counters: ClientStatus,
 }
 
 impl ClientDriver {
+    /// `session_id` must be random.
     pub fn new(
         client: &ClientOptions,
         options: &Options,
         pool: Pool,
+        session_id: u64,
         now: Instant,
     ) -> Result<Self, Error> {
         let poller = Poller::with_spin(options.spin)?;
@@ -56,14 +67,14 @@ impl ClientDriver {
         };
         let links: Vec<_> = client.addresses()?.into_iter().enumerate().map(link).collect();
         let names = links.iter().map(|link| link.peer().to_owned()).collect();
-        let session = Session::new(
-            client.rank,
-            client.layout(),
-            names,
-            client.replay_memory,
-            options.reconnect_timeout,
-            pool,
-        );
+        let config = SessionConfig {
+            rank: client.rank,
+            layout: client.layout(),
+            replay_memory: client.replay_memory,
+            timeout: options.reconnect_timeout,
+            session_id,
+        };
+        let session = Session::new(config, names, pool);
         Ok(Self {
             session,
             links,
@@ -73,7 +84,7 @@ impl ClientDriver {
             calls: 0,
             interrupt: None,
             publisher: Publisher::new(),
-            counts: ClientStatus::default(),
+            counters: ClientStatus::default(),
         })
     }
 
@@ -84,7 +95,7 @@ impl ClientDriver {
         poll: impl FnMut(&mut Session, Instant) -> Result<Option<T>, Error>,
     ) -> Result<Option<T>, Error> {
         let result = self.drive(deadline, poll);
-        self.counts.time_waiting += std::mem::take(&mut self.counts.waited);
+        self.counters.time_waiting += std::mem::take(&mut self.counters.waited);
         result
     }
 
@@ -103,23 +114,26 @@ impl ClientDriver {
             if deadline.is_some_and(|deadline| now >= deadline) {
                 return Ok(None);
             }
-            if let Some((is_wanted, due)) = self.interrupt.as_mut().filter(|(_, due)| now >= *due) {
-                *due = now + INTERRUPT_PERIOD;
-                if is_wanted() {
-                    self.session.abandon_questions();
+            if let Some(interrupt) = &mut self.interrupt
+                && now >= interrupt.next_check
+            {
+                interrupt.next_check = now + INTERRUPT_PERIOD;
+                if (interrupt.is_wanted)() {
+                    self.session.cancel_operation();
                     return Err(Error::Interrupted);
                 }
             }
             if !self.turn(now) {
-                let ask_at = self.interrupt.as_ref().map(|(_, due)| *due);
+                let ask_at = self.interrupt.as_ref().map(|interrupt| interrupt.next_check);
                 let timers = [self.wake_at(), self.session.wake_at(), deadline, ask_at];
                 self.sleep(timers.into_iter().flatten().min());
                 now = Instant::now();
-                self.counts.waited = now - start;
+                self.counters.waited = now - start;
             }
         }
     }
 
+    /// Drives the links until `poll` gives a result.
     pub fn wait<T>(
         &mut self,
         poll: impl FnMut(&mut Session, Instant) -> Result<Option<T>, Error>,
@@ -136,27 +150,35 @@ impl ClientDriver {
 
     /// Sends what can be sent, and says whether anything arrived. A failure is kept for the caller.
     pub fn turn(&mut self, now: Instant) -> bool {
-        let mut has_news = false;
-        // News from one shard can make work for another, so go round until there is none.
+        let mut has_events = false;
+        // An event from one shard can make work for another, so go round until no event comes.
         while self.failure.is_none() {
-            match (0..self.links.len())
-                .try_fold(false, |any, shard| Ok(self.serve(shard, now)? | any))
-            {
+            match self.drive_all_links(now) {
                 Ok(false) => break,
                 Ok(true) => {}
                 Err(error) => self.fail(error),
             }
-            has_news = true;
+            has_events = true;
         }
         self.report_outages(now);
         if self.publisher.is_due(now) {
             self.publisher.publish(self.status(now), now);
         }
-        has_news
+        has_events
     }
 
-    fn serve(&mut self, shard: usize, now: Instant) -> Result<bool, Error> {
-        let mut has_news = false;
+    /// Says whether any link had an event.
+    fn drive_all_links(&mut self, now: Instant) -> Result<bool, Error> {
+        let mut has_events = false;
+        for shard in 0..self.links.len() {
+            has_events |= self.drive_link(shard, now)?;
+        }
+        Ok(has_events)
+    }
+
+    /// Sends and receives on one link until it would block, and says whether it had an event.
+    fn drive_link(&mut self, shard: usize, now: Instant) -> Result<bool, Error> {
+        let mut has_events = false;
         loop {
             while let Some(action) = self.session.poll_action() {
                 match action {
@@ -170,28 +192,28 @@ impl ClientDriver {
             while link.has_room()
                 && let Some(message) = self.session.poll_message(shard)
             {
-                self.counts.sent_bytes += message.body_len();
+                self.counters.sent_bytes += message.body_len();
                 link.send(message).expect("there is room");
             }
             let was_full = !link.has_room();
             if link.wake_at().is_none_or(|due| now < due) {
-                return Ok(has_news);
+                return Ok(has_events);
             }
             match link.poll(now) {
                 Ok(Some(event)) => {
                     if let Event::Body(buffers) = &event {
-                        self.counts.received_bytes +=
+                        self.counters.received_bytes +=
                             buffers.iter().map(|buffer| buffer.len() as u64).sum::<u64>();
                     }
                     self.session.handle_event(shard, event, now)?
                 }
                 Ok(None) if was_full && link.has_room() => continue,
-                Ok(None) => return Ok(has_news),
+                Ok(None) => return Ok(has_events),
                 // A shard that cannot be reached needs no goodbye.
-                Err(_) if self.session.is_leaving() => return Ok(has_news),
+                Err(_) if self.session.is_leaving() => return Ok(has_events),
                 Err(error) => return Err(error.into()),
             }
-            has_news = true;
+            has_events = true;
         }
     }
 
@@ -217,15 +239,16 @@ impl ClientDriver {
         self.failure.get_or_insert(error);
     }
 
+    /// Returns the failure that ended this client, if any. Later calls return a copy of it.
     pub fn take_failure(&mut self) -> Result<(), Error> {
         let Some(failure) = &mut self.failure else { return Ok(()) };
-        let echo = Error::Aborted {
+        let repeat = Error::Aborted {
             cause: failure.to_string(),
             severity: failure.severity(),
             kind: failure.kind(),
             origin: failure.origin(),
         };
-        Err(std::mem::replace(failure, echo))
+        Err(std::mem::replace(failure, repeat))
     }
 
     fn status(&self, now: Instant) -> ClientStatus {
@@ -233,10 +256,10 @@ impl ClientDriver {
         ClientStatus {
             stats: self.session.stats(),
             checkpoint: self.session.checkpoint(),
-            time_waiting: self.counts.time_waiting + self.counts.waited,
+            time_waiting: self.counters.time_waiting + self.counters.waited,
             replay_bytes: self.session.replay_bytes(),
             outages: self.links.iter().enumerate().filter_map(outage).collect(),
-            ..self.counts
+            ..self.counters
         }
     }
 
@@ -248,7 +271,8 @@ impl ClientDriver {
         let missing: Vec<_> =
             outages.filter(|(_, outage)| now - outage.since() >= FIRST_REPORT).collect();
         let Some((_, outage)) = missing.first() else {
-            return self.next_report = now + FIRST_REPORT / 4;
+            self.next_report = now + FIRST_REPORT / 4;
+            return;
         };
         self.next_report = now + REPORT_PERIOD;
         let mut names =

@@ -8,7 +8,7 @@ use outrigger_transport::{Buf, Pool};
 
 use crate::Error;
 use crate::placement::{Layout, mix};
-use crate::wire::{MAX_ROWS, random_id};
+use crate::wire::MAX_ROWS;
 
 /// Distinct keys, in the order in which their rows are pulled and pushed. Cloning is cheap.
 ///
@@ -58,24 +58,23 @@ impl Keys {
     }
 }
 
-/// Kept between batches for its memory.
+/// Makes [`Keys`] from a batch's keys. A client keeps one router, so that its memory is reused.
 pub struct Router {
-    /// Open addressing. Each place holds a key's number among the distinct ones, or zero.
+    /// A hash table with open addressing. Each bucket holds an index into `seen`, or zero if it is empty.
     numbers: Vec<u32>,
     /// The distinct keys in order of appearance, from index 1.
     seen: Vec<u64>,
-    /// For each of those, first its shard and then its row.
+    /// For each distinct key, at first its shard, and later its row.
     rows: Vec<u32>,
+    /// Seeds the hash. It does not affect the result.
     seed: u64,
 }
 
-impl Default for Router {
-    fn default() -> Self {
-        Self { numbers: Vec::new(), seen: Vec::new(), rows: Vec::new(), seed: random_id() }
-    }
-}
-
 impl Router {
+    pub fn new(seed: u64) -> Self {
+        Self { numbers: Vec::new(), seen: Vec::new(), rows: Vec::new(), seed }
+    }
+
     pub fn route(&mut self, keys: &[u64], layout: Layout, pool: &Pool) -> Result<Keys, Error> {
         if keys.len() as u64 > MAX_ROWS {
             return Err(Error::Invalid(format!(
@@ -98,16 +97,18 @@ impl Router {
         self.rows.clear();
         self.rows.extend(seen.iter().map(|&key| layout.shard_of_key(key) as u32));
         let mut starts = vec![0; layout.shards() + 1];
-        self.rows.iter().for_each(|&shard| starts[shard as usize + 1] += 1);
+        for &shard in &self.rows {
+            starts[shard as usize + 1] += 1;
+        }
         for shard in 0..layout.shards() {
             starts[shard + 1] += starts[shard];
         }
         let mut distinct = pool.take(8 * count)?;
         let (ordered, mut next_rows) = (distinct.as_mut_slice::<u64>(), starts.clone());
-        for (&key, place) in seen.iter().zip(&mut self.rows) {
-            let row = &mut next_rows[*place as usize];
+        for (&key, shard_then_row) in seen.iter().zip(&mut self.rows) {
+            let row = &mut next_rows[*shard_then_row as usize];
             ordered[*row] = key;
-            *place = *row as u32;
+            *shard_then_row = *row as u32;
             *row += 1;
         }
         for slot in slots.as_mut_slice::<u32>() {
@@ -130,17 +131,17 @@ impl Router {
         self.seen.resize(keys.len() + 1, 0);
         let (mask, mut count) = (self.numbers.len() - 1, 0);
         for (slot, &key) in slots.iter_mut().zip(keys) {
-            // So an empty place matches too.
+            // An empty bucket points at `seen[0]`, so this makes the search stop there too.
             self.seen[0] = key;
-            let mut place = mix(key ^ self.seed) as usize & mask;
-            while self.seen[self.numbers[place] as usize] != key {
-                place = (place + 1) & mask;
+            let mut bucket = mix(key ^ self.seed) as usize & mask;
+            while self.seen[self.numbers[bucket] as usize] != key {
+                bucket = (bucket + 1) & mask;
             }
             self.seen[count as usize + 1] = key;
-            let is_new = self.numbers[place] == 0;
+            let is_new = self.numbers[bucket] == 0;
             count += u32::from(is_new);
-            self.numbers[place] = select_unpredictable(is_new, count, self.numbers[place]);
-            *slot = self.numbers[place] - 1;
+            self.numbers[bucket] = select_unpredictable(is_new, count, self.numbers[bucket]);
+            *slot = self.numbers[bucket] - 1;
         }
         count as usize
     }
@@ -154,7 +155,7 @@ mod tests {
     fn repeats_share_a_row_and_each_shard_has_only_its_own() {
         let (layout, given) =
             (Layout { dense: 3, sparse: 0 }, [7, u64::MAX, 0, 7, 1 << 32, 0, 5, 6]);
-        let keys = Router::default().route(&given, layout, &Pool::new()).unwrap();
+        let keys = Router::new(0).route(&given, layout, &Pool::new()).unwrap();
         assert_eq!(keys.len(), 6);
         let through_slots: Vec<_> =
             keys.slots().iter().map(|&slot| keys.distinct()[slot as usize]).collect();

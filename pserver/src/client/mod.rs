@@ -1,4 +1,4 @@
-//! A trainer's door to the shards. Its calls wait; reconnecting and replaying happen behind them.
+//! A trainer's client of the shards. Its calls block, and they reconnect and replay as needed.
 
 mod background;
 pub(crate) mod driver;
@@ -20,16 +20,18 @@ pub(crate) use tensors::PushPart;
 pub use tensors::{Gradient, Pulled, Rows, Want};
 
 use crate::placement::Layout;
+use crate::random::random_u64;
+use crate::settings::{RECONNECT_TIMEOUT, SAVE_DIR};
 use crate::status::{ClientStatus, Monitor};
 use crate::wire::{Describe, Failure, StepKind};
 use crate::{Error, FailureKind, Job, Severity, Stats};
 use background::SharedDriver;
-use driver::ClientDriver;
+use driver::{ClientDriver, Interrupt};
 use keys::Router;
 use session::StepClosing;
 
 /// How long a trainer that leaves waits for the shards to hear of it.
-pub(crate) const PARTING: Duration = Duration::from_secs(3);
+pub(crate) const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// One rank's connection to all shards of a job.
 ///
@@ -91,13 +93,14 @@ impl Client {
     pub fn connect(client: &ClientOptions, options: &Options) -> Result<Self, Error> {
         let pool = Pool::new();
         let driver =
-            SharedDriver::start(ClientDriver::new(client, options, pool.clone(), Instant::now())?)?;
+            ClientDriver::new(client, options, pool.clone(), random_u64(), Instant::now())?;
+        let driver = SharedDriver::start(driver)?;
         Ok(Self {
             driver,
             rank: client.rank,
             layout: client.layout(),
             pool,
-            router: Mutex::default(),
+            router: Mutex::new(Router::new(random_u64())),
             timeout: options.reconnect_timeout,
         })
     }
@@ -118,18 +121,19 @@ impl Client {
     }
 
     /// Makes calls that wait ask `is_wanted` every 50 ms, on the caller's thread, and fail with
-    /// [`Error::Interrupted`] once it is. The call may then be repeated, or left undone; after
+    /// [`Error::Interrupted`] once it returns true. The call may then be repeated, or left undone; after
     /// [`join`](Self::join), call [`resume`](Self::resume). `is_wanted` must not use this client.
     pub fn interrupt_when(&mut self, is_wanted: impl FnMut() -> bool + Send + 'static) {
-        self.driver.peek().interrupt = Some((Box::new(is_wanted), Instant::now()));
+        let interrupt = Interrupt { is_wanted: Box::new(is_wanted), next_check: Instant::now() };
+        self.driver.peek().interrupt = Some(interrupt);
     }
 
-    /// Gradients written into its buffers are sent and replayed without a copy.
+    /// The client's buffer pool. Gradients in its buffers are sent and replayed without a copy.
     pub fn pool(&self) -> &Pool {
         &self.pool
     }
 
-    /// What this client has been through.
+    /// Counts of the reconnections, replays and restarts that this client has gone through.
     pub fn stats(&self) -> Stats {
         self.driver.peek().session.stats()
     }
@@ -144,10 +148,10 @@ impl Client {
         let mut driver = self.driver.enter();
         driver.session.describe(Describe { allow_vacant: false })?;
         // A missing shard has a deadline and a message of its own, which must come first.
-        let deadline = Instant::now().checked_add(self.timeout.saturating_add(PARTING));
+        let deadline = Instant::now().checked_add(self.timeout.saturating_add(LEAVE_TIMEOUT));
         let job = driver.wait_until(deadline, |session, _| session.poll_described())?.flatten();
         job.ok_or_else(|| Error::gave_up(FailureKind::Timeout, format!(
-                "rank 0 has not brought the job to the shards within {:?}; start it, or raise --reconnect_timeout",
+                "rank 0 has not brought the job to the shards within {:?}; start it, or raise {RECONNECT_TIMEOUT}",
                 self.timeout
 )))
     }
@@ -168,11 +172,8 @@ impl Client {
     pub fn reaches_first_shard(&mut self, timeout: Duration) -> Result<bool, Error> {
         let is_connected =
             |session: &mut session::Session, _| Ok(session.is_connected(0).then_some(()));
-        Ok(self
-            .driver
-            .enter()
-            .wait_until(Instant::now().checked_add(timeout), is_connected)?
-            .is_some())
+        let deadline = Instant::now().checked_add(timeout);
+        Ok(self.driver.enter().wait_until(deadline, is_connected)?.is_some())
     }
 
     /// Makes [`join`](Self::join) refuse shards that hold another run or none, so that lost folders
@@ -181,7 +182,7 @@ impl Client {
         self.driver.enter().session.expected_run = Some(run);
     }
 
-    /// Takes this rank on every shard, from whoever had it, and says where to take up the job.
+    /// Takes this rank on every shard, from any trainer that had it, and says where to take up the job.
     pub fn join(&mut self, job: &Job) -> Result<Resume, Error> {
         self.driver.enter().session.join(job)?;
         self.resume()
@@ -194,11 +195,8 @@ impl Client {
 
     /// Merges repeated keys and groups them by shard. The result serves any sparse table.
     pub fn route(&self, keys: &[u64]) -> Result<Keys, Error> {
-        self.router.lock().unwrap_or_else(PoisonError::into_inner).route(
-            keys,
-            self.layout,
-            &self.pool,
-        )
+        let mut router = self.router.lock().unwrap_or_else(PoisonError::into_inner);
+        router.route(keys, self.layout, &self.pool)
     }
 
     /// Waits until every shard has applied all earlier steps, and gives the weights. It changes
@@ -209,7 +207,7 @@ impl Client {
         driver.wait(|session, _| session.poll_pulled())
     }
 
-    /// Up to `limit` rows of a sparse table at the present step, in key order, from above `after`.
+    /// Gives up to `limit` rows of a sparse table at the present step, in key order, with keys above `after`.
     /// A page may be short; only an empty one is the end.
     pub fn scan(&mut self, table: usize, after: Option<u64>, limit: usize) -> Result<Rows, Error> {
         let mut driver = self.driver.enter();
@@ -222,7 +220,7 @@ impl Client {
         self.send(&PushPart::of_each(gradients), None)
     }
 
-    /// Ends this step. `samples` is the batch's samples, or 0 from a rank that has no batch left.
+    /// Ends this step. `samples` is the number of samples in the batch, or 0 from a rank that has no batch left.
     ///
     /// `state` is called only if this step makes a checkpoint, and gives what [`Resume::state`] will
     /// be at the next step. A gradient that is not finite aborts the job.
@@ -258,18 +256,19 @@ impl Client {
     /// Tells the shards that answer within three seconds that this rank has recorded its result.
     /// They exit once all ranks have. It needs no [`join`](Self::join).
     ///
-    /// With no join, it gives `false` if a shard's job is not over after all, as when that has lost
+    /// With no join, it gives `false` if a shard's job is not over after all, as when that shard has lost
     /// its last checkpoint. This rank must then join again, through a new client.
     pub fn goodbye(&mut self) -> bool {
         let mut driver = self.driver.enter();
         // Asked first, since the other shards would exit on hearing the goodbye.
         driver.session.ask_to_leave();
         if driver.session.is_leaving() {
-            wait_for_parting(&mut driver);
+            wait_until_left(&mut driver);
         }
         let is_over = !driver.session.is_still_needed();
         if is_over {
-            leave(&mut driver, None);
+            driver.session.say_goodbye();
+            hang_up(&mut driver);
         }
         is_over
     }
@@ -280,6 +279,7 @@ impl Client {
         self.abort_with(&mut self.driver.enter(), severity, FailureKind::Other, cause);
     }
 
+    /// Ends the job, and gives the error that this trainer itself ends with.
     fn abort_with(
         &self,
         driver: &mut ClientDriver,
@@ -290,29 +290,31 @@ impl Client {
         let cause =
             format!("rank {} ended the job at step {}: {cause}", self.rank, driver.session.step());
         let failure = Failure::new(severity, cause).with_kind(kind);
-        leave(driver, Some(failure.clone()));
+        driver.session.abort(failure.clone());
+        hang_up(driver);
         failure.into_error()
     }
 
     fn close_step(
         &self,
         kind: StepKind,
-        push_parts: &[PushPart],
+        parts: &[PushPart],
         samples: u64,
         state: impl FnOnce() -> Vec<u8>,
     ) -> Result<(), Error> {
-        // Outside the lock, since the caller may take long over it.
+        // `state` is called without the lock, since it may take long.
         let makes_checkpoint = self.driver.enter().session.makes_checkpoint(kind);
         let state = if makes_checkpoint { state() } else { Vec::new() };
-        self.send(push_parts, Some(StepClosing { kind, samples, state: &state }))
+        self.send(parts, Some(StepClosing { kind, samples, state: &state }))
     }
 
-    fn send(&self, push_parts: &[PushPart], closing: Option<StepClosing<'_>>) -> Result<(), Error> {
+    fn send(&self, parts: &[PushPart], closing: Option<StepClosing<'_>>) -> Result<(), Error> {
         let mut driver = self.driver.enter();
-        driver.wait(|session, now| session.poll_may_push(closing.map(|it| it.kind), now))?;
-        if let Some(table) = driver.session.find_non_finite(push_parts)? {
+        driver
+            .wait(|session, now| session.poll_may_push(closing.map(|closing| closing.kind), now))?;
+        if let Some(table) = driver.session.find_non_finite(parts)? {
             let cause = format!(
-                "the gradient of table {table:?} is not finite; lower the learning rate, or check the data, and use a new --save_dir"
+                "the gradient of table {table:?} is not finite; lower the learning rate, or check the data, and use a new {SAVE_DIR}"
             );
             return Err(self.abort_with(
                 &mut driver,
@@ -321,19 +323,20 @@ impl Client {
                 &cause,
             ));
         }
-        driver.session.push(push_parts, closing)?;
+        driver.session.push(parts, closing)?;
         driver.turn(Instant::now());
         Ok(())
     }
 }
 
-fn leave(driver: &mut ClientDriver, failure: Option<Failure>) {
-    driver.session.leave(failure);
-    wait_for_parting(driver);
+/// Waits for the shards to hear that this trainer leaves, and then closes its links for good.
+fn hang_up(driver: &mut ClientDriver) {
+    wait_until_left(driver);
     driver.fail(Error::Invalid("this client has left its job".into()));
 }
 
-fn wait_for_parting(driver: &mut ClientDriver) {
-    let deadline = Some(Instant::now() + PARTING);
+fn wait_until_left(driver: &mut ClientDriver) {
+    let deadline = Some(Instant::now() + LEAVE_TIMEOUT);
+    // A trainer that is leaving has no use for an error.
     let _ = driver.wait_until(deadline, |session, _| Ok(session.has_left().then_some(())));
 }

@@ -7,6 +7,7 @@ use outrigger_transport::Address;
 use crate::Error;
 use crate::memory::MemoryBudget;
 use crate::placement::Layout;
+use crate::settings::PSERVERS;
 
 /// Where the shards are, and which trainer this is. Start from [`ClientOptions::new`].
 #[derive(Clone, Debug)]
@@ -14,18 +15,18 @@ use crate::placement::Layout;
 pub struct ClientOptions {
     /// The shards, in the same order on every trainer.
     pub shards: Vec<Address>,
-    /// Shards that hold the sparse tables. With none, the others hold them too.
+    /// Shards that hold the sparse tables. If there are none, `shards` hold the sparse tables too.
     pub sparse_shards: Vec<Address>,
     /// This trainer's number, from 0.
     pub rank: u32,
-    /// The bytes of past pushes to hold for a replay. The last two are held whatever their size.
+    /// The bytes of past pushes to hold for a replay. The last two pushes are held whatever their size.
     pub replay_memory: u64,
 }
 
 /// The default for [`ClientOptions::replay_memory`]: one GiB, or a quarter of the memory of this
 /// process's cgroup or host if that is less.
 pub fn default_replay_memory() -> u64 {
-    replay_memory_within(MemoryBudget::new(None).most())
+    replay_memory_within(MemoryBudget::new(None).capacity())
 }
 
 fn replay_memory_within(process_memory: u64) -> u64 {
@@ -36,7 +37,7 @@ impl ClientOptions {
     /// The most that [`default_replay_memory`] gives: one GiB.
     pub const DEFAULT_REPLAY_MEMORY: u64 = 1 << 30;
 
-    /// No sparse-only shards, and the default replay memory.
+    /// Options with no sparse-only shards, and with the [default replay memory](default_replay_memory).
     pub fn new(shards: Vec<Address>, rank: u32) -> Self {
         Self { shards, sparse_shards: Vec::new(), rank, replay_memory: default_replay_memory() }
     }
@@ -45,19 +46,30 @@ impl ClientOptions {
         Layout { dense: self.shards.len() as u32, sparse: self.sparse_shards.len() as u32 }
     }
 
-    /// Every shard, in the order of their numbers.
+    /// Every shard, in the order of their indices.
     pub(super) fn addresses(&self) -> Result<Vec<Address>, Error> {
         if self.shards.is_empty() {
-            return Err(Error::Invalid(
-                "a job needs at least one shard for dense tables; check --pservers".into(),
-            ));
+            return Err(Error::Invalid(format!(
+                "a job needs at least one shard for dense tables; check {PSERVERS}"
+            )));
         }
         let (all, mut seen) = ([&self.shards[..], &self.sparse_shards].concat(), HashSet::new());
         match all.iter().find(|address| !seen.insert(*address)) {
             Some(twice) => {
-                Err(Error::Invalid(format!("{twice} is listed as two shards; check --pservers")))
+                Err(Error::Invalid(format!("{twice} is listed as two shards; check {PSERVERS}")))
             }
             None => Ok(all),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_replay_memory_is_a_quarter_of_a_small_cgroup() {
+        assert_eq!(replay_memory_within(512 << 20), 128 << 20);
+        assert_eq!(replay_memory_within(64 << 30), 1 << 30);
     }
 }

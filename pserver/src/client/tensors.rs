@@ -13,29 +13,29 @@ use crate::{Error, Job, Shape, vectors};
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Want<'a> {
-    /// A whole dense table.
+    /// All of a dense table.
     Dense(usize),
-    /// Rows of a sparse table. A key with no row gives its first values, or zeros if the table
+    /// Rows of a sparse table. A key with no row gives its initial values, or zeros if the table
     /// has an [`admit_after`](crate::Table::admit_after) above 1.
     Rows(usize, &'a Keys),
-    /// As `Rows`, but a key with no row always gives zeros. It is for testing a model.
+    /// As `Rows`, but a key with no row always gives zeros. Use this to evaluate a model.
     StoredRows(usize, &'a Keys),
 }
 
-/// `f32` values to push: sums over the batch, which the shards divide by the total weight.
+/// `f32` values to push: sums over the batch, which the shards divide by all ranks' samples.
 #[derive(Clone, Debug)]
 pub enum Gradient {
-    /// For a whole dense table.
+    /// The values for all of a dense table.
     Dense(usize, Buf),
-    /// For rows of a sparse table, in the order of [`Keys::distinct`].
+    /// The values for rows of a sparse table, in the order of [`Keys::distinct`].
     Rows(usize, Keys, Buf),
 }
 
-/// One table's share of a push.
+/// One table's values in a push, before they are cut up among the shards.
 pub struct PushPart {
     pub gradient: Gradient,
     pub content: Content,
-    /// Present in what a warm start carries over: the table's count of updates.
+    /// The table's count of updates, which only a warm start sets.
     pub updates: Option<u64>,
 }
 
@@ -45,9 +45,9 @@ pub struct PushPart {
 pub struct Pulled {
     /// The `f32` values of each [`Want`], in order.
     pub values: Vec<Buf>,
-    /// All ranks' weights in the step before. Zero shows that every rank has run out of batches.
+    /// All ranks' samples in the step before. Zero shows that every rank has run out of batches.
     pub step_weight: u64,
-    /// All ranks' weights in all steps so far.
+    /// All ranks' samples in all steps so far.
     pub total_weight: u64,
     /// The steps so far that ran an optimizer.
     pub updates: u64,
@@ -57,7 +57,7 @@ pub struct Pulled {
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Rows {
-    /// Rising. Empty at the table's end.
+    /// The keys in rising order. There are none at the table's end.
     pub keys: Vec<u64>,
     /// Each key's weights.
     pub values: Vec<f32>,
@@ -65,16 +65,18 @@ pub struct Rows {
     pub total: u64,
 }
 
-/// A checked table and, if it is sparse, its keys.
+/// The values of one table that a pull or a push is about, checked against the job. A selection
+/// knows which of those values belong to each shard.
 pub struct Selection<'a> {
     pub table: usize,
-    extent: Extent<'a>,
+    selected: SelectedValues<'a>,
     layout: Layout,
     content: Content,
     updates: Option<u64>,
 }
 
-enum Extent<'a> {
+/// Which of a table's values are selected: a whole dense table, or some rows of a sparse one.
+enum SelectedValues<'a> {
     Dense { len: u64 },
     Rows { keys: &'a Keys, width: usize, stored_only: bool },
 }
@@ -105,11 +107,11 @@ impl Gradient {
         // Only an exponent of all ones carries into the top bit. With no branch, this vectorizes.
         let carries = |all, bits: &u32| all | ((bits & EXPONENT) + (1 << 23));
         let bits = self.values().as_slice::<u32>();
-        vectors::widest(
+        let all_carries = vectors::widest(
             #[inline(always)]
             || bits.iter().fold(0, carries),
-        ) >> 31
-            == 0
+        );
+        all_carries >> 31 == 0
     }
 }
 
@@ -122,8 +124,8 @@ impl<'a> Selection<'a> {
             .ok_or_else(|| Error::Invalid(format!("the job has no table {table}")))?;
         let invalid =
             |problem: String| Err(Error::Invalid(format!("table {:?} {problem}", found.name)));
-        let extent = match (want, found.shape) {
-            (Want::Dense(_), Shape::Dense { len }) => Extent::Dense { len },
+        let selected = match (want, found.shape) {
+            (Want::Dense(_), Shape::Dense { len }) => SelectedValues::Dense { len },
             (Want::Dense(_), Shape::Sparse { .. }) => {
                 return invalid("is sparse, and needs keys".into());
             }
@@ -140,17 +142,17 @@ impl<'a> Selection<'a> {
                     return invalid(format!("has {rows} rows, so id {key} is out of range"));
                 }
                 let stored_only = matches!(want, Want::StoredRows(..));
-                Extent::Rows { keys, width: width as usize, stored_only }
+                SelectedValues::Rows { keys, width: width as usize, stored_only }
             }
         };
-        Ok(Self { table, extent, layout, content: Content::Weights, updates: None })
+        Ok(Self { table, selected, layout, content: Content::Weights, updates: None })
     }
 
-    /// Checks that it has the right number of values.
-    pub fn of_push_part(push_part: &'a PushPart, job: &Job, layout: Layout) -> Result<Self, Error> {
-        let &PushPart { ref gradient, content, updates } = push_part;
+    /// Also checks that the part has the right number of values.
+    pub fn of_push_part(part: &'a PushPart, job: &Job, layout: Layout) -> Result<Self, Error> {
+        let &PushPart { ref gradient, content, updates } = part;
         let mut selection = Self { content, updates, ..Self::new(gradient.want(), job, layout)? };
-        if let Extent::Rows { width, .. } = &mut selection.extent {
+        if let SelectedValues::Rows { width, .. } = &mut selection.selected {
             *width = content.width(&job.tables[selection.table]).unwrap_or(0);
         }
         let (given, needed) = (gradient.values().len(), selection.bytes());
@@ -168,18 +170,20 @@ impl<'a> Selection<'a> {
         self.bytes_of(self.layout.shards() - 1).end
     }
 
+    /// Where a shard's share lies in the buffer of all selected values.
     fn bytes_of(&self, shard: usize) -> Range<usize> {
-        let (range, bytes_each) = match self.extent {
-            Extent::Dense { len } => (self.layout.position(shard).dense_range(len), 4),
-            Extent::Rows { keys, width, .. } => (keys.rows_of(shard), 4 * width),
+        let (range, bytes_each) = match self.selected {
+            SelectedValues::Dense { len } => (self.layout.position(shard).dense_range(len), 4),
+            SelectedValues::Rows { keys, width, .. } => (keys.rows_of(shard), 4 * width),
         };
         range.start * bytes_each..range.end * bytes_each
     }
 
+    /// The header and the keys of a shard's share.
     fn part_for(&self, shard: usize) -> (PartHeader, Buf) {
-        let (keys, stored_only) = match self.extent {
-            Extent::Dense { .. } => (Buf::default(), false),
-            Extent::Rows { keys, stored_only, .. } => (keys.keys_of(shard), stored_only),
+        let (keys, stored_only) = match self.selected {
+            SelectedValues::Dense { .. } => (Buf::default(), false),
+            SelectedValues::Rows { keys, stored_only, .. } => (keys.keys_of(shard), stored_only),
         };
         let (table, rows) = (self.table as u32, keys.len() as u64 / 8);
         (
@@ -195,7 +199,8 @@ impl<'a> Selection<'a> {
     }
 }
 
-/// A shard hears of a table even if it gets none of its values, since Adam counts every update.
+/// One shard's message of a push. It names a table even if the shard gets none of that table's
+/// values, since Adam counts every update.
 pub fn push_message(
     shard: usize,
     step: u64,
@@ -214,7 +219,7 @@ pub fn push_message(
     Request::Push(push).with_body(body)
 }
 
-/// For each shard, its request and its pieces of the result.
+/// Gives each shard's Pull, with the pieces of the result buffers that its reply will fill.
 pub fn pull_messages(
     version: u64,
     selections: &[Selection<'_>],
@@ -257,7 +262,7 @@ impl Pulled {
     }
 }
 
-/// One shard's answer to a scan.
+/// One shard's reply to a scan.
 pub struct ScanPage {
     pub keys: Buf,
     pub values: Buf,
@@ -265,7 +270,8 @@ pub struct ScanPage {
 }
 
 impl Rows {
-    /// Merges pages of at most `asked` rows. Past the end of a full one, its shard may have more.
+    /// Merges the shards' pages, each of at most `asked` rows. A shard whose page is full may have
+    /// more keys after it, so the result ends where the first full page ends.
     pub(super) fn merge(pages: &[ScanPage], asked: usize, limit: usize, width: usize) -> Self {
         let total = pages.iter().fold(0u64, |total, page| total.saturating_add(page.rows_in_shard));
         if let [ScanPage { keys, values, .. }] = pages {

@@ -10,7 +10,7 @@ impl Client {
     /// gives their number. They count as no updates, so schedules begin anew.
     ///
     /// Every rank calls it after each [`join`](Self::join) and [`resume`](Self::resume). If a file
-    /// turns out damaged, it ends the job; once that is restored, the job can be started again.
+    /// turns out damaged, this ends the job; once the file is restored, the job can be started again.
     pub fn warm_start(&mut self, earlier: &WarmStart) -> Result<u64, Error> {
         let (job, next_step) = {
             let driver = self.driver.enter();
@@ -18,17 +18,23 @@ impl Client {
         };
         let mut source = earlier.source(&job, self.rank)?;
         for step in next_step..source.steps() {
-            let carried =
-                source.read(step).inspect_err(|it| self.abort(it.severity(), &it.to_string()))?;
-            let push_parts = carried.into_iter().map(|carried| self.pack(carried));
-            let push_parts = push_parts.collect::<Result<Vec<_>, _>>()?;
-            self.close_step(StepKind::Load, &push_parts, 0, Vec::new)?;
+            let parts = match source.read(step) {
+                Ok(parts) => parts,
+                Err(error) => {
+                    let (severity, cause) = (error.severity(), error.to_string());
+                    self.abort_with(&mut self.driver.enter(), severity, error.kind(), &cause);
+                    return Err(error);
+                }
+            };
+            let parts = parts.into_iter().map(|part| self.arrange_by_shard(part));
+            self.close_step(StepKind::Load, &parts.collect::<Result<Vec<_>, _>>()?, 0, Vec::new)?;
         }
         Ok(source.steps())
     }
 
-    fn pack(&self, carried: WarmStartPart) -> Result<PushPart, Error> {
-        let WarmStartPart { table, content, updates, keys, values } = carried;
+    /// Puts a part's values into a buffer of the pool, with its rows in the order of their shards.
+    fn arrange_by_shard(&self, part: WarmStartPart) -> Result<PushPart, Error> {
+        let WarmStartPart { table, content, updates, keys, values } = part;
         let gradient = match keys {
             None => Gradient::Dense(table, self.pool.copy(&values)?),
             Some(keys) => {

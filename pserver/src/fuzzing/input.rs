@@ -1,10 +1,11 @@
-//! Reads a fuzzer's bytes as choices. A zero, and the end of the input, give the ordinary one.
+//! Reads a fuzzer's bytes as choices. A zero, and the end of the input, give the ordinary choice.
 
 use outrigger_transport::BufMut;
 
-pub struct Input<'a>(&'a [u8]);
+/// The fuzzer's bytes that have not been used up yet.
+pub struct FuzzInput<'a>(&'a [u8]);
 
-impl<'a> Input<'a> {
+impl<'a> FuzzInput<'a> {
     pub fn new(data: &'a [u8]) -> Self {
         Self(data)
     }
@@ -39,7 +40,9 @@ impl<'a> Input<'a> {
     pub fn fill(&mut self, buffers: &mut [BufMut]) {
         for buffer in buffers {
             buffer.fill(0);
-            buffer.iter_mut().step_by(8).take(4).for_each(|byte| *byte = self.byte());
+            for byte in buffer.iter_mut().step_by(8).take(4) {
+                *byte = self.byte();
+            }
         }
     }
 }

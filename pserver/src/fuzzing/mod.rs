@@ -2,25 +2,26 @@
 //!
 //! `ci/fuzz` runs them under libFuzzer, and the tests here on seeded input.
 
-mod answers;
 mod input;
+mod replies;
 mod requests;
 
 use crate::checkpoint::blocks::BlockWriter;
 use crate::fixtures::{MemoryFiles, files_of, initial_store};
 use crate::store::{Allocator, ChunkConfig};
-use input::Input;
+use input::FuzzInput;
 
 /// Plays any trainers to a shard, or any shards to a trainer. Says whether a step got through.
 pub fn protocol(data: &[u8]) -> bool {
-    let mut input = Input::new(data);
-    if input.flag() { requests::play(input) } else { answers::play(input) }
+    let mut input = FuzzInput::new(data);
+    if input.flag() { requests::play(input) } else { replies::play(input) }
 }
 
 /// Reads any bytes as a checkpoint, and says whether they were one.
 ///
-/// The first byte may ask that the rest get right checksums, alone or laid over a real checkpoint
-/// by exclusive or, since no fuzzer gets past a checksum by chance.
+/// No fuzzer gets past a checksum by chance, so the first byte chooses what the rest are: 0 a whole
+/// file, 1 the content of a file that gets right checksums, and any other value changes to a real
+/// checkpoint's content, applied by exclusive or.
 pub fn checkpoint(data: &[u8]) -> bool {
     const NAME: &str = "000000000000.checkpoint";
     let file = match data {
@@ -34,7 +35,7 @@ pub fn checkpoint(data: &[u8]) -> bool {
                 }
             }
             let file = files_of(&mut store).lock()[NAME].clone();
-            // One block: its length in front, and its checksum and the empty last block behind.
+            // The file is one block. Cut off its length, its checksum and the empty last block.
             let mut content = file[8..file.len() - 16].to_vec();
             let reach = changes.iter().rposition(|&change| change != 0).map_or(0, |last| last + 1);
             content.resize(content.len().max(reach), 0);
@@ -65,13 +66,13 @@ mod tests {
     /// Zeros, which are the ordinary choices, with one byte in `rarity` at random.
     fn input(seed: u64, len: usize, rarity: u32) -> Vec<u8> {
         let mut words = ChaCha8Rng::seed_from_u64(seed);
-        (0..len)
-            .map(
-                |_| {
-                    if words.next_u32().is_multiple_of(rarity) { words.next_u32() as u8 } else { 0 }
-                },
-            )
-            .collect()
+        let mut bytes = vec![0; len];
+        for byte in &mut bytes {
+            if words.next_u32().is_multiple_of(rarity) {
+                *byte = words.next_u32() as u8;
+            }
+        }
+        bytes
     }
 
     #[test]

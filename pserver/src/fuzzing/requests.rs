@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{ConnectionId, Disconnect, Event};
 
-use super::input::Input;
+use super::input::FuzzInput;
 use crate::checkpoint::{CheckpointFolder, DiskTask};
 use crate::fixtures::{LAYOUT, MemoryFiles, files_of, initial_store, job};
-use crate::shard::{Limits, Shard, ShardAction};
+use crate::shard::{Shard, ShardAction, ShardConfig};
 use crate::status::ShardStatus;
 use crate::store::{Allocator, ChunkConfig};
 use crate::wire::{
@@ -16,13 +16,15 @@ use crate::wire::{
     ShardPosition,
 };
 
-struct Trainers<'a> {
-    input: Input<'a>,
+/// Plays both trainers to one real shard, as the fuzzer's input directs.
+struct FuzzedTrainers<'a> {
+    input: FuzzInput<'a>,
     shard: Shard,
     allocator: Allocator,
     now: Instant,
     /// Each rank's connection, if it has one.
     connections: [Option<ConnectionId>; 2],
+    /// The number of connections opened so far.
     opened: usize,
     /// The connections whose last head has no buffers yet.
     stalled: Vec<ConnectionId>,
@@ -30,24 +32,35 @@ struct Trainers<'a> {
     folder: CheckpointFolder,
 }
 
-pub fn play(mut input: Input<'_>) -> bool {
+/// Says whether the shard applied a step.
+pub fn play(mut input: FuzzInput<'_>) -> bool {
     let (allocator, now) = (Allocator::new(ChunkConfig::TINY, None), Instant::now());
-    let shard = Shard::new(
-        "folder".into(),
-        Limits { timeout: Duration::from_secs(600), memory: 1 << 20 },
-        allocator.clone(),
-        now,
-    );
+    let config = ShardConfig {
+        folder: "folder".into(),
+        timeout: Duration::from_secs(600),
+        memory_limit: 1 << 20,
+        new_storage_id: 0,
+    };
+    let shard = Shard::new(config, allocator.clone(), now);
     let is_vacant = input.byte() >= 224;
     let files = if is_vacant { MemoryFiles::default() } else { files_of(&mut initial_store()) };
     let folder = files.folder();
     let (connections, stalled, tasks) = Default::default();
-    let mut trainers =
-        Trainers { input, shard, allocator, now, connections, opened: 0, stalled, tasks, folder };
+    let mut trainers = FuzzedTrainers {
+        input,
+        shard,
+        allocator,
+        now,
+        connections,
+        opened: 0,
+        stalled,
+        tasks,
+        folder,
+    };
     let mut has_stepped = false;
     for turn in 0.. {
         trainers.act(turn % 2);
-        has_stepped |= trainers.shard.version() > Some(0);
+        has_stepped |= trainers.shard.version().is_some_and(|version| version > 0);
         if trainers.input.is_empty() {
             break;
         }
@@ -55,7 +68,7 @@ pub fn play(mut input: Input<'_>) -> bool {
     has_stepped
 }
 
-impl Trainers<'_> {
+impl FuzzedTrainers<'_> {
     fn act(&mut self, usual_rank: u64) {
         self.now += Duration::from_secs(self.input.number(0).min(1000));
         self.shard.handle_timeout(self.now);
@@ -82,16 +95,15 @@ impl Trainers<'_> {
     }
 
     fn send(&mut self, id: ConnectionId, rank: usize, is_first: bool) {
-        let (ask, body_len) = self.request(rank as u64, is_first);
+        let (request, body_len) = self.request(rank as u64, is_first);
         let head = if self.input.byte() == u8::MAX {
             self.input.bytes()
         } else {
-            ask.with_body(Vec::new()).into_parts().0
+            request.with_body(Vec::new()).into_parts().0
         };
-        // A longer body would only be slow.
-        let body_len = Some(self.input.number(body_len))
-            .filter(|len| !(1 << 16..1 << 50).contains(len))
-            .unwrap_or(0);
+        // A long body that the shard might accept would only make the fuzzer slow.
+        let body_len = self.input.number(body_len);
+        let body_len = if (1 << 16..1 << 50).contains(&body_len) { 0 } else { body_len };
         self.stalled.push(id);
         self.shard.handle_event(id, Event::Head { head, body_len }, self.now);
     }
@@ -101,7 +113,7 @@ impl Trainers<'_> {
         let input = &mut self.input;
         let (version, rank) =
             (input.number(self.shard.version().unwrap_or(0)), input.number(rank) as u32);
-        let parts = |input: &mut Input<'_>| {
+        let parts = |input: &mut FuzzInput<'_>| {
             let part = |table| PartHeader {
                 table: input.number(table) as u32,
                 rows: input.number(2 * table),
@@ -116,9 +128,9 @@ impl Trainers<'_> {
         };
         match input.byte() % 16 {
             choice if choice == 1 || (is_first && choice == 0) => {
-                let (id, storage_id, first) =
+                let (session_id, storage_id, first) =
                     (input.number(0), input.number(0), input.number(version.saturating_sub(2)));
-                (Request::Hello(Hello { rank, id, storage_id, first, step: version }), 0)
+                (Request::Hello(Hello { rank, session_id, storage_id, first, step: version }), 0)
             }
             choice @ 2..4 => {
                 let position = ShardPosition {
@@ -128,7 +140,7 @@ impl Trainers<'_> {
                 };
                 let claim = Claim {
                     rank,
-                    id: input.number(0),
+                    session_id: input.number(0),
                     position: Some(position),
                     run: input.flag().then(|| input.number(0)),
                 };
@@ -179,7 +191,7 @@ impl Trainers<'_> {
         }
     }
 
-    /// Carries out the shard's actions. Its work and its disk may lag behind.
+    /// Carries out the shard's actions. The input may hold back the shard's work and its disk.
     fn settle(&mut self) {
         let lags = self.input.byte() >= 200;
         loop {
@@ -216,7 +228,7 @@ impl Trainers<'_> {
             ShardAction::Disk(task) => self.tasks.push_back(task),
             ShardAction::Send(_, message) => {
                 if let Some(Reply::Status(_)) = Reply::from_head(message.head()) {
-                    // As an observer would get it, and then damaged.
+                    // Decodes the status as an observer would, first intact and then damaged.
                     let mut bytes = message.body()[0].to_vec();
                     assert_eq!(ShardStatus::decode(&bytes).unwrap().folder, "folder");
                     bytes.iter_mut().zip(self.input.bytes()).for_each(|(byte, by)| *byte ^= by);

@@ -1,137 +1,178 @@
 //! Stops a pserver's growth before the kernel would kill it.
 //!
-//! It goes by what the kernel reports, so buffers, other shards and other processes all count.
+//! The budget goes by what the kernel reports, so buffers, other shards and other processes all count.
 
-mod kernel;
+mod gauge;
+mod linux;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use kernel::Kernel;
+#[cfg(test)]
+pub use gauge::CgroupMemory;
+pub use gauge::MemoryGauge;
+use linux::LinuxGauge;
 
 use crate::Error;
+use crate::settings::MEMORY_LIMIT;
 
-/// The kernel is asked each time that this many bytes have been taken.
-const STRIDE: usize = 4 << 20;
-/// For what is taken between two looks, and for stopping.
-const RESERVE: u64 = 24 << 20;
-/// A host with less than this available is already thrashing.
-const HOST_RESERVE: u64 = 128 << 20;
+/// A real process is measured each time that this many more bytes have been charged.
+const MEASURE_INTERVAL: usize = 4 << 20;
+/// The bytes kept free below a limit, for what is charged between two measurements and for stopping.
+const HEADROOM: u64 = 24 << 20;
+/// A host with fewer bytes available than this is already thrashing.
+const HOST_HEADROOM: u64 = 128 << 20;
 
-/// One for each process.
+/// Decides whether a pserver process may take more memory. All shards of the process share one budget.
 pub struct MemoryBudget {
+    /// The user's limit on the resident bytes.
     limit: Option<u64>,
-    kernel: Kernel,
-    state: Mutex<State>,
+    gauge: Box<dyn MemoryGauge>,
+    /// The gauge is read each time that this many more bytes have been charged.
+    measure_interval: usize,
+    usage: Mutex<BudgetUsage>,
 }
 
+/// What has been charged to a budget, and what its latest measurement found.
 #[derive(Default)]
-struct State {
-    unseen_bytes: usize,
+struct BudgetUsage {
+    /// The bytes charged since the latest measurement.
+    unmeasured_bytes: usize,
+    /// The bytes charged for each table, so that a message can name the largest.
     bytes_by_table: BTreeMap<Arc<str>, u64>,
-    /// Taken for messages that are still arriving, and so unknown to the kernel.
+    /// The bytes allocated for messages that are still arriving. The kernel does not count them yet.
     reserved_bytes: u64,
+    is_tight: bool,
+    /// Whether the present shortage has been logged.
     has_warned: bool,
 }
 
-/// Counts some untouched memory as used, until it is dropped.
-pub struct Reservation(Arc<MemoryBudget>, u64);
+/// Makes a budget count memory that is allocated but not yet touched, until this is dropped.
+pub struct Reservation {
+    budget: Arc<MemoryBudget>,
+    bytes: u64,
+}
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.0.state().reserved_bytes -= self.1;
+        self.budget.usage().reserved_bytes -= self.bytes;
     }
 }
 
-/// One thing that bounds the memory.
+/// One bound on the memory of this process: the user's limit, a cgroup or the host.
 struct Ceiling {
-    /// What this process may still take.
+    /// The bytes that this process may still take.
     room: u64,
-    name: String,
-    remedy: &'static str,
+    description: String,
+    remedy: String,
 }
 
 impl MemoryBudget {
+    /// The budget of this process, as Linux measures it.
     pub fn new(limit: Option<u64>) -> Self {
-        Self::under("/".into(), limit)
+        Self::with_gauge(LinuxGauge::new("/".into()), limit, MEASURE_INTERVAL)
     }
 
-    fn under(root: PathBuf, limit: Option<u64>) -> Self {
-        Self { limit, kernel: Kernel::new(root), state: Mutex::default() }
+    pub fn with_gauge(
+        gauge: impl MemoryGauge + 'static,
+        limit: Option<u64>,
+        measure_interval: usize,
+    ) -> Self {
+        Self { limit, gauge: Box::new(gauge), measure_interval, usage: Mutex::default() }
     }
 
-    /// The most that this process could ever have.
-    pub fn most(&self) -> u64 {
-        let others = self.kernel.cgroups().map(|cgroup| cgroup.limit);
-        others.chain(self.limit).chain(self.kernel.total()).min().unwrap_or(u64::MAX)
+    /// The most bytes that this process could ever have.
+    pub fn capacity(&self) -> u64 {
+        let cgroup_limits = self.gauge.cgroups().into_iter().map(|cgroup| cgroup.limit);
+        cgroup_limits.chain(self.limit).chain(self.gauge.total()).min().unwrap_or(u64::MAX)
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    fn usage(&self) -> MutexGuard<'_, BudgetUsage> {
+        self.usage.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Whether memory has come near a ceiling.
+    /// Whether the room below the lowest ceiling is less than a quarter of the memory in use.
     pub fn is_tight(&self) -> bool {
-        self.state().has_warned
+        let mut usage = self.usage();
+        // A process that has stopped growing charges nothing, and would never see a shortage end.
+        if usage.is_tight {
+            self.measure(&mut usage);
+        }
+        usage.is_tight
     }
 
     pub fn reserve(self: &Arc<Self>, bytes: usize) -> Reservation {
-        self.state().reserved_bytes += bytes as u64;
-        Reservation(self.clone(), bytes as u64)
+        self.usage().reserved_bytes += bytes as u64;
+        Reservation { budget: self.clone(), bytes: bytes as u64 }
     }
 
-    /// Call it before touching new memory, with the table if that keeps it.
+    /// Fails if the process has no room for `bytes` more. Call it before touching new memory, and
+    /// name the table if a table keeps that memory.
     pub fn charge(&self, bytes: usize, table: Option<&Arc<str>>) -> Result<(), Error> {
-        let mut state = self.state();
+        let mut usage = self.usage();
         if let Some(table) = table {
-            *state.bytes_by_table.entry(table.clone()).or_default() += bytes as u64;
+            *usage.bytes_by_table.entry(table.clone()).or_default() += bytes as u64;
         }
-        state.unseen_bytes += bytes;
-        if state.unseen_bytes < STRIDE {
+        usage.unmeasured_bytes += bytes;
+        if usage.unmeasured_bytes < self.measure_interval {
             return Ok(());
         }
-        state.unseen_bytes = 0;
-        let used = self.kernel.resident();
-        let Some(Ceiling { room, name, remedy }) = self.lowest_ceiling(used) else { return Ok(()) };
-        let (room, used) = (room.saturating_sub(state.reserved_bytes), used + state.reserved_bytes);
-        let (is_full, is_near) = (room < bytes as u64, room < used / 4);
-        if !is_full && (!is_near || std::mem::replace(&mut state.has_warned, true)) {
+        usage.unmeasured_bytes = 0;
+        let Some((used, ceiling)) = self.measure(&mut usage) else { return Ok(()) };
+        let is_full = ceiling.room < bytes as u64;
+        let should_warn = usage.is_tight && !usage.has_warned;
+        if !is_full && !should_warn {
             return Ok(());
         }
-        let largest = state.bytes_by_table.iter().max_by_key(|(_, bytes)| **bytes);
+        let largest = usage.bytes_by_table.iter().max_by_key(|(_, bytes)| **bytes);
         let table = largest.map_or("", |(table, _)| table).to_owned();
-        let usage = format!("{} MiB, and {name}", used >> 20);
+        let summary = format!("{} MiB, and {}", used >> 20, ceiling.description);
         if is_full {
-            return Err(Error::OutOfMemory { table, usage, remedy });
+            return Err(Error::OutOfMemory { table, usage: summary, remedy: ceiling.remedy });
         }
+        usage.has_warned = true;
         tracing::warn!(
-            "memory is running out, mostly for table {table:?}: the pserver uses {usage}; \
+            "memory is running out, mostly for table {table:?}: the pserver uses {summary}; \
              it will stop the job after {} MiB more",
-            room >> 20
+            ceiling.room >> 20
         );
         Ok(())
     }
 
-    fn lowest_ceiling(&self, used: u64) -> Option<Ceiling> {
+    /// Reads the gauge and updates `usage`. Gives the bytes in use and the lowest ceiling, both
+    /// with the reserved bytes counted, or `None` if nothing bounds the memory.
+    fn measure(&self, usage: &mut BudgetUsage) -> Option<(u64, Ceiling)> {
+        let resident = self.gauge.resident();
+        let mut ceiling = self.lowest_ceiling(resident)?;
+        ceiling.room = ceiling.room.saturating_sub(usage.reserved_bytes);
+        let used = resident + usage.reserved_bytes;
+        usage.is_tight = ceiling.room < used / 4;
+        // Well above the threshold, so that a process that hovers around it warns only once.
+        if ceiling.room >= used / 2 {
+            usage.has_warned = false;
+        }
+        Some((used, ceiling))
+    }
+
+    fn lowest_ceiling(&self, resident: u64) -> Option<Ceiling> {
         let own = self.limit.map(|limit| Ceiling {
-            room: limit.saturating_sub(used + RESERVE),
-            name: format!("--memory_limit is {} MiB", limit >> 20),
-            remedy: "raise --memory_limit",
+            room: limit.saturating_sub(resident + HEADROOM),
+            description: format!("{MEMORY_LIMIT} is {} MiB", limit >> 20),
+            remedy: format!("raise {MEMORY_LIMIT}"),
         });
-        let host = self.kernel.available().map(|available| Ceiling {
-            room: available.saturating_sub(HOST_RESERVE),
-            name: format!("its host has {} MiB left", available >> 20),
-            remedy: "give the host more memory",
+        let host = self.gauge.available().map(|available| Ceiling {
+            room: available.saturating_sub(HOST_HEADROOM),
+            description: format!("its host has {} MiB left", available >> 20),
+            remedy: "give the host more memory".into(),
         });
-        let cgroups = self.kernel.cgroups().map(|cgroup| Ceiling {
-            room: cgroup.limit.saturating_sub(cgroup.used + RESERVE),
-            name: format!(
+        let cgroups = self.gauge.cgroups().into_iter().map(|cgroup| Ceiling {
+            room: cgroup.limit.saturating_sub(cgroup.used + HEADROOM),
+            description: format!(
                 "its cgroup has used {} of {} MiB",
                 cgroup.used >> 20,
                 cgroup.limit >> 20
             ),
-            remedy: "ask the scheduler or the container for more memory",
+            remedy: "ask the scheduler or the container for more memory".into(),
         });
         cgroups.chain(own).chain(host).min_by_key(|ceiling| ceiling.room)
     }
@@ -141,22 +182,39 @@ impl MemoryBudget {
 mod tests {
     use std::fs;
 
+    use tempfile::TempDir;
+
     use super::*;
 
     const MIB: u64 = 1 << 20;
 
-    /// What stops a process of 100 MiB from taking 4 more, given these files of the kernel's.
-    fn refusal(limit: Option<u64>, files: &[(&str, String)]) -> Option<String> {
-        let root = tempfile::tempdir().unwrap();
-        let status = ("proc/self/status", "VmPeak:\t 1 kB\nVmRSS:\t  102400 kB\n".to_owned());
-        for (name, text) in files.iter().chain([&status]) {
-            let path = root.path().join(name);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, text).unwrap();
+    fn write_file(root: &TempDir, name: &str, text: &str) {
+        let path = root.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+
+    /// The budget of a process of 100 MiB, whose kernel has these other files.
+    fn budget(limit: Option<u64>, files: &[(&str, String)]) -> (MemoryBudget, TempDir) {
+        let root = TempDir::new().unwrap();
+        write_file(&root, "proc/self/status", "VmPeak:\t 1 kB\nVmRSS:\t  102400 kB\n");
+        for (name, text) in files {
+            write_file(&root, name, text);
         }
-        let memory_budget = MemoryBudget::under(root.path().into(), limit);
-        memory_budget.charge(STRIDE - 1, Some(&"large".into())).unwrap();
-        memory_budget.charge(STRIDE / 2, Some(&"small".into())).err().map(|error| error.to_string())
+        let gauge = LinuxGauge::new(root.path().into());
+        (MemoryBudget::with_gauge(gauge, limit, MEASURE_INTERVAL), root)
+    }
+
+    /// The error that stops such a process from taking a few MiB more.
+    fn refusal(limit: Option<u64>, files: &[(&str, String)]) -> Option<String> {
+        let (budget, _root) = budget(limit, files);
+        budget.charge(MEASURE_INTERVAL - 1, Some(&"large".into())).unwrap();
+        let charged = budget.charge(MEASURE_INTERVAL / 2, Some(&"small".into()));
+        charged.err().map(|error| error.to_string())
+    }
+
+    fn host_with(available_mib: u64) -> [(&'static str, String); 1] {
+        [("proc/meminfo", format!("MemAvailable:   {} kB\n", available_mib << 10))]
     }
 
     #[test]
@@ -164,26 +222,37 @@ mod tests {
         assert_eq!(refusal(None, &[]), None);
         assert_eq!(refusal(Some(130 * MIB), &[]), None);
         let own = refusal(Some(125 * MIB), &[]).unwrap();
-        assert!(own.contains("\"large\"") && own.contains("--memory_limit is 125 MiB"), "{own}");
+        assert!(own.contains("\"large\"") && own.contains("memory_limit is 125 MiB"), "{own}");
 
-        let host = |mib: u64| [("proc/meminfo", format!("MemAvailable:   {} kB\n", mib << 10))];
-        assert_eq!(refusal(None, &host(140)), None);
-        assert!(refusal(Some(999 * MIB), &host(129)).unwrap().contains("host has 129 MiB left"));
+        assert_eq!(refusal(None, &host_with(140)), None);
+        let host = refusal(Some(999 * MIB), &host_with(129)).unwrap();
+        assert!(host.contains("host has 129 MiB left"), "{host}");
+    }
+
+    #[test]
+    fn memory_is_no_longer_tight_once_a_shortage_has_passed() {
+        let (budget, root) = budget(None, &host_with(140));
+        assert!(!budget.is_tight());
+        budget.charge(MEASURE_INTERVAL, None).unwrap();
+        assert!(budget.is_tight());
+        let [(name, text)] = host_with(1000);
+        write_file(&root, name, &text);
+        assert!(!budget.is_tight());
     }
 
     #[test]
     fn memory_that_a_message_will_fill_counts_until_it_has_come() {
-        let root = tempfile::tempdir().unwrap();
-        let memory_budget = Arc::new(MemoryBudget::under(root.path().into(), Some(100 * MIB)));
-        let reserve = memory_budget.reserve(70 << 20);
-        assert!(memory_budget.charge(10 << 20, None).is_err());
-        drop(reserve);
-        assert!(memory_budget.charge(10 << 20, None).is_ok());
+        let (budget, _root) = budget(Some(200 * MIB), &[]);
+        let budget = Arc::new(budget);
+        let reservation = budget.reserve(70 << 20);
+        assert!(budget.charge(10 << 20, None).is_err());
+        drop(reservation);
+        assert!(budget.charge(10 << 20, None).is_ok());
     }
 
     #[test]
     fn a_limit_on_any_cgroup_above_counts_and_the_page_cache_does_not() {
-        let second = |cached: u64| {
+        let version_2 = |cached: u64| {
             [
                 ("proc/self/cgroup", "0::/job/step\n".to_owned()),
                 ("sys/fs/cgroup/job/step/memory.max", "max\n".to_owned()),
@@ -192,16 +261,17 @@ mod tests {
                 ("sys/fs/cgroup/job/memory.stat", format!("anon 1\ninactive_file {cached}\n")),
             ]
         };
-        assert_eq!(refusal(None, &second(100 * MIB)), None);
-        assert!(refusal(None, &second(MIB)).unwrap().contains("used 498 of 500 MiB"));
+        assert_eq!(budget(None, &version_2(0)).0.capacity(), 500 * MIB);
+        assert_eq!(refusal(None, &version_2(100 * MIB)), None);
+        assert!(refusal(None, &version_2(MIB)).unwrap().contains("used 498 of 500 MiB"));
 
         // In a container, the mount's root is the container's own cgroup.
-        let first = [
+        let version_1 = [
             ("proc/self/cgroup", "5:cpu,cpuacct:/x\n4:memory:/docker/1\n".to_owned()),
             ("sys/fs/cgroup/memory/memory.limit_in_bytes", format!("{}\n", 200 * MIB)),
             ("sys/fs/cgroup/memory/memory.usage_in_bytes", format!("{}\n", 200 * MIB)),
             ("sys/fs/cgroup/memory/memory.stat", format!("total_active_file {}\n", 10 * MIB)),
         ];
-        assert!(refusal(None, &first).unwrap().contains("used 190 of 200 MiB"));
+        assert!(refusal(None, &version_1).unwrap().contains("used 190 of 200 MiB"));
     }
 }

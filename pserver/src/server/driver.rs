@@ -5,20 +5,23 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Disconnect, Event, Server};
 
-use crate::Error;
-use crate::checkpoint::DiskTask;
+use crate::checkpoint::{DiskDone, DiskTask};
 use crate::shard::{Shard, ShardAction};
+use crate::{Error, Severity};
 
-/// How long an ended shard stays to tell its trainers, at most.
-const LAST_WORDS: Duration = Duration::from_secs(3);
-/// How long an aborted shard stays at least, for trainers that are between two connections.
-const REDIAL: Duration = Duration::from_secs(1);
+/// The longest time that an ended shard stays, so that its trainers can read its last reply.
+const LONGEST_LINGER: Duration = Duration::from_secs(3);
+/// The shortest time that an aborted shard stays, for trainers that are between two connections.
+const SHORTEST_LINGER_AFTER_ABORT: Duration = Duration::from_secs(1);
 
+/// Feeds a server's events to a shard, and carries out the shard's actions. A real pserver and the
+/// simulator both run a shard through this.
 pub struct ShardDriver {
     pub shard: Shard,
     pub server: Server,
-    /// For the caller to carry out in order, and to report to the shard.
+    /// Tasks that the caller must carry out in order, passing each result to `handle_disk`.
     pub disk_tasks: VecDeque<DiskTask>,
+    /// The shard's result once it has ended, with the time at which it ended.
     exit: Option<(Result<(), Error>, Instant)>,
 }
 
@@ -27,30 +30,59 @@ impl ShardDriver {
         Self { shard, server, disk_tasks: VecDeque::new(), exit: None }
     }
 
-    /// Does what is due. Once the shard has ended and said so to its trainers, gives the result.
+    /// Takes the result of a disk task. An error means that the process must exit at once, as in a
+    /// crash, and that the trainers will wait for its restart.
+    pub fn handle_disk(
+        &mut self,
+        result: Result<DiskDone, Error>,
+        now: Instant,
+    ) -> Result<(), Error> {
+        match result {
+            Ok(done) => self.shard.handle_disk(done, now),
+            Err(error) => {
+                self.disk_tasks.clear();
+                if self.shard.has_ended() {
+                    // The cause for which the shard ended came first, so that one is reported.
+                    return Ok(());
+                }
+                if error.severity() != Severity::Fatal {
+                    return Err(error);
+                }
+                // A restart cannot help, so the trainers must not wait for one.
+                self.shard.fail(&error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Does what is due. Once the shard has ended and said so to its trainers, gives its result.
     pub fn turn(&mut self, now: Instant) -> Option<Result<(), Error>> {
         self.shard.metrics.refused_connections = self.server.refusals();
         self.exchange(now);
         self.shard.handle_timeout(now);
         self.shard.work(now);
         self.exchange(now);
-        let is_over = |(result, ended): &mut (Result<(), Error>, Instant)| match now - *ended {
-            stayed if stayed < REDIAL && result.is_err() => false,
-            stayed => self.server.is_empty() || stayed >= LAST_WORDS,
-        };
-        self.exit.take_if(is_over).map(|(result, _)| result)
+        let (result, ended) = self.exit.as_ref()?;
+        let lingered = now - *ended;
+        if result.is_err() && lingered < SHORTEST_LINGER_AFTER_ABORT {
+            return None;
+        }
+        if !self.server.is_empty() && lingered < LONGEST_LINGER {
+            return None;
+        }
+        self.take_result()
     }
 
-    /// The result of a shard that has ended, without waiting for its trainers.
-    pub fn into_result(self) -> Option<Result<(), Error>> {
-        self.exit.map(|(result, _)| result)
+    /// Takes the result of a shard that has ended, without waiting for its trainers.
+    pub fn take_result(&mut self) -> Option<Result<(), Error>> {
+        self.exit.take().map(|(result, _)| result)
     }
 
     pub fn wake_at(&self, now: Instant) -> Instant {
         if self.shard.has_work() { now } else { self.server.wake_at(now).min(self.shard.wake_at()) }
     }
 
-    /// Moves actions out and events in, until the server has no more.
+    /// Moves actions out and events in, until the server has no more events.
     fn exchange(&mut self, now: Instant) {
         loop {
             while let Some(action) = self.shard.poll_action() {

@@ -9,9 +9,12 @@ use std::path::{Path, PathBuf};
 
 use crate::Error;
 use crate::checkpoint::is_checkpoint_name;
+use crate::settings::{HOST, PORT, SAVE_DIR};
 
 const PREFIX: &str = "shard-";
 
+/// Gives the folder for each address. If none of those exists, and `save_dir` holds the right number
+/// of folders from earlier addresses, the shards take those over in the order of their names.
 pub fn choose(save_dir: &Path, addresses: &[SocketAddr]) -> Result<Vec<PathBuf>, Error> {
     let name = |address: &SocketAddr| {
         save_dir.join(format!("{PREFIX}{}-{}", host_of(address.ip()), address.port()))
@@ -31,7 +34,7 @@ pub fn choose(save_dir: &Path, addresses: &[SocketAddr]) -> Result<Vec<PathBuf>,
         count if count == own.len() => Ok(earlier),
         count => Err(Error::Invalid(format!(
             "{save_dir:?} holds {count} shard folder(s) of a job, such as {:?}, but not {:?}; \
-             use the earlier --host and --port, rename that shard's folder, or choose a new --save_dir",
+             use the earlier {HOST} and {PORT}, rename that shard's folder, or choose a new {SAVE_DIR}",
             earlier[0], own[0]
         ))),
     }
@@ -45,11 +48,9 @@ fn host_of(address: IpAddr) -> String {
     rustix::system::uname().nodename().to_string_lossy().replace('/', "_")
 }
 
-/// Nothing if it cannot be read. Making the shard's own folder will say why.
+/// The names in a folder, or none if it cannot be read. Creating the shard's own folder then fails,
+/// and says why.
 fn names_in(folder: &Path) -> impl Iterator<Item = String> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().into_string().ok())
+    let entries = fs::read_dir(folder).into_iter().flatten();
+    entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok())
 }

@@ -1,5 +1,6 @@
 //! A pserver process's shards: a port, a folder and a thread for each.
 
+mod disk;
 pub(crate) mod driver;
 mod folders;
 #[cfg(test)]
@@ -9,7 +10,7 @@ mod threads;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 use std::{panic, thread};
 
@@ -20,6 +21,7 @@ use crate::Error;
 use crate::checkpoint::{CheckpointFolder, LockedDirectory};
 use crate::memory::MemoryBudget;
 use crate::status::{Monitor, Publisher, ShardStatus};
+use disk::CallClock;
 use threads::BoundShard;
 pub use threads::Outcome;
 
@@ -59,6 +61,7 @@ impl Stopper {
     pub fn stop(&self) {
         self.stop.store(true, Ordering::Relaxed);
         for waker in &self.wakers {
+            // A shard that misses the wake-up sees the flag at its next timer.
             let _ = waker.wake();
         }
     }
@@ -84,19 +87,19 @@ impl Pserver {
         let wakers = ports.iter().map(|(_, poller)| poller.waker()).collect();
         let stopper = Stopper { stop: Arc::default(), wakers };
         let mut shards = Vec::new();
-        for ((server, poller), path) in
-            ports.into_iter().zip(folders::choose(save_dir, &addresses)?)
-        {
-            let folder =
-                CheckpointFolder::new(LockedDirectory::lock(&path, stopper.stop.clone())?, path);
+        let paths = folders::choose(save_dir, &addresses)?;
+        for ((server, poller), path) in ports.into_iter().zip(paths) {
+            let disk_clock = CallClock::default();
+            let directory = LockedDirectory::lock(&path, stopper.stop.clone())?;
+            let folder = CheckpointFolder::new(disk_clock.wrap(directory), path);
             let (timeout, publisher) = (options.reconnect_timeout, Publisher::new());
-            shards.push(BoundShard { server, poller, folder, timeout, publisher });
+            shards.push(BoundShard { server, poller, folder, disk_clock, timeout, publisher });
         }
         Ok(Self { shards, memory_limit: None, stopper })
     }
 
-    /// Ends the job, with its checkpoints intact, before this process has so many bytes resident.
-    /// The same happens, with or without this, before the host or a cgroup runs out.
+    /// Ends the job, with its checkpoints intact, before this process has `bytes` resident.
+    /// The same happens, with or without this limit, before the host or a cgroup runs out.
     pub fn limit_memory(&mut self, bytes: u64) {
         self.memory_limit = Some(bytes);
     }
@@ -116,50 +119,57 @@ impl Pserver {
         self.stopper.clone()
     }
 
-    /// Serves until every shard has finished. When one fails, the others stop too.
+    /// Serves until every shard has finished. When one shard fails, the others stop too.
     pub fn run(self) -> Result<Outcome, Error> {
         let Self { shards, memory_limit, stopper } = self;
-        let memory_budget = Arc::new(MemoryBudget::new(memory_limit));
-        let is_alone = shards.len() == 1;
-        let failures = Mutex::new(Vec::new());
-        let run_one = |shard: BoundShard| {
-            let port = shard.server.address().port();
-            let _span = (!is_alone).then(|| tracing::warn_span!("shard", port).entered());
-            match shard.run(memory_budget.clone(), &stopper.stop) {
-                Ok(outcome) => outcome,
-                Err(error) => {
-                    failures.lock().unwrap_or_else(PoisonError::into_inner).push(error);
-                    stopper.stop();
-                    Outcome::Stopped
-                }
+        let budget = Arc::new(MemoryBudget::new(memory_limit));
+        let has_several_shards = shards.len() > 1;
+        // Each shard's result, in the order in which the shards ended.
+        let (result_sender, results) = mpsc::channel();
+        let report = |result: Result<Outcome, Error>| {
+            let has_failed = result.is_err();
+            result_sender.send(result).expect("the receiver outlives the threads");
+            if has_failed {
+                stopper.stop();
             }
         };
-        let outcome = thread::scope(|scope| {
-            let start = |shard| {
-                let thread = thread::Builder::new()
-                    .name("shard".into())
-                    .spawn_scoped(scope, || run_one(shard));
-                thread.map_err(Error::system("start a thread")).inspect_err(|_| stopper.stop())
-            };
-            let mut outcome = Outcome::Finished;
-            for thread in shards.into_iter().map(start).collect::<Result<Vec<_>, _>>()? {
-                if thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
-                    == Outcome::Stopped
-                {
-                    outcome = Outcome::Stopped;
+        let run_shard = |shard: BoundShard| {
+            let port = shard.server.address().port();
+            let _span = has_several_shards.then(|| tracing::warn_span!("shard", port).entered());
+            report(shard.run(budget.clone(), &stopper.stop));
+        };
+        thread::scope(|scope| {
+            let mut threads = Vec::new();
+            for shard in shards {
+                let builder = thread::Builder::new().name("shard".into());
+                match builder.spawn_scoped(scope, || run_shard(shard)) {
+                    Ok(thread) => threads.push(thread),
+                    Err(cause) => report(Err(Error::system("start a thread")(cause))),
                 }
             }
-            Ok(outcome)
+            for thread in threads {
+                if let Err(payload) = thread.join() {
+                    panic::resume_unwind(payload);
+                }
+            }
         });
-        match first_cause(failures.into_inner().unwrap_or_else(PoisonError::into_inner)) {
-            Some(error) => Err(error),
-            None => outcome,
-        }
+        combine_results(results.try_iter())
     }
 }
 
-/// Chooses among the shards' failures, given in the order in which they happened. A failure that
-/// began in this pserver goes before one that a shard only heard of.
-fn first_cause(failures: Vec<Error>) -> Option<Error> {
-    failures.into_iter().min_by_key(|error| error.origin().is_some())
+/// The result of a pserver, from its shards' results in the order in which they ended. The first
+/// failure that began in this pserver goes before any failure that a shard only heard of.
+fn combine_results(
+    results: impl Iterator<Item = Result<Outcome, Error>>,
+) -> Result<Outcome, Error> {
+    let (mut outcome, mut first_heard) = (Outcome::Finished, None);
+    for result in results {
+        match result {
+            Ok(Outcome::Finished) => {}
+            Ok(Outcome::Stopped) => outcome = Outcome::Stopped,
+            Err(error) if error.origin().is_none() => return Err(error),
+            Err(error) => first_heard = first_heard.or(Some(error)),
+        }
+    }
+    first_heard.map_or(Ok(outcome), Err)
 }

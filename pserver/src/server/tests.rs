@@ -1,26 +1,46 @@
 //! A real shard and client, with a disk that the test holds up.
 
 use std::io::{self, Read};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use outrigger_transport::TransportKind;
 
+use super::disk::DiskThread;
 use super::*;
 use crate::checkpoint::{DiskDone, DiskTask, Files, NewFile};
-use crate::fixtures::MemoryFiles;
+use crate::fixtures::{MemoryFiles, initial_store, job};
 use crate::status::Stage;
-use crate::store::{Allocator, KEY_LEN, key_of};
-use crate::{Client, ClientOptions, Gradient, Init, Job, Optimizer, Period, SERVICE, Shape, Table};
+use crate::store::{Allocator, KEY_LEN, SavedRows, key_of};
+use crate::{
+    Client, ClientOptions, FailureKind, Gradient, Init, Job, Optimizer, Origin, Period, SERVICE,
+    Severity, Shape, Table,
+};
 
-/// Begins no row file while the gate is locked.
-struct Gated {
+/// A folder in memory that calls a hook before it creates a file. The hook may block or fail.
+struct HookedFiles<Hook> {
     files: MemoryFiles,
-    gate: Arc<Mutex<()>>,
+    before_create: Hook,
 }
 
-impl Files for Gated {
+fn options() -> Options {
+    Options::new(TransportKind::Tcp.open().unwrap(), SERVICE)
+}
+
+/// A pserver with one shard whose folder is `files`, and a client for its rank 0.
+fn pserver_on(files: impl Files + 'static, options: &Options) -> (Pserver, Client) {
+    let unused = tempfile::tempdir().unwrap();
+    let mut pserver =
+        Pserver::bind(&"127.0.0.1:0".parse().unwrap(), 1, unused.path(), options).unwrap();
+    let shard = &mut pserver.shards[0];
+    shard.folder = CheckpointFolder::new(shard.disk_clock.wrap(files), "hooked".into());
+    let client_options = ClientOptions::new(vec![pserver.addresses()[0].into()], 0);
+    (pserver, Client::connect(&client_options, options).unwrap())
+}
+
+impl<Hook: Fn(&str) -> io::Result<()> + Send> Files for HookedFiles<Hook> {
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
-        let _open = name.ends_with(".rows").then(|| self.gate.lock());
+        (self.before_create)(name)?;
         self.files.create(name)
     }
     fn names(&self) -> io::Result<Vec<String>> {
@@ -50,15 +70,17 @@ fn keys_that_pour_in_during_a_slow_checkpoint_reach_neither_it_nor_past_the_memo
     const BATCH: u64 = 250;
     const ROW_BYTES: u64 = 4 * (KEY_LEN + 2 * WIDTH) as u64;
 
-    let options = Options::new(TransportKind::Tcp.open().unwrap(), SERVICE);
-    let (folder, files, gate) =
-        (tempfile::tempdir().unwrap(), MemoryFiles::default(), Arc::default());
-    let mut pserver =
-        Pserver::bind(&"127.0.0.1:0".parse().unwrap(), 1, folder.path(), &options).unwrap();
-    let gated = Gated { files: files.clone(), gate: Arc::clone(&gate) };
-    pserver.shards[0].folder = CheckpointFolder::new(gated, "gated".into());
-    let (shards, monitor) = (vec![pserver.addresses()[0].into()], pserver.monitors().remove(0));
-    let mut client = Client::connect(&ClientOptions::new(shards, 0), &options).unwrap();
+    let (files, gate) = (MemoryFiles::default(), Arc::new(Mutex::new(())));
+    let disk_gate = gate.clone();
+    let before_create = move |name: &str| {
+        if name.ends_with(".rows") {
+            let _passed = disk_gate.lock();
+        }
+        Ok(())
+    };
+    let (mut pserver, mut client) =
+        pserver_on(HookedFiles { files: files.clone(), before_create }, &options());
+    let monitor = pserver.monitors().remove(0);
     let optimizer = Optimizer::Adagrad { rate: 2.0, epsilon: 1e-20, initial_accumulator: 3.0 };
     let shape = Shape::Sparse { width: WIDTH as u32, rows: None };
     let table = Table::new("e", shape, Init::Constant(0.0), optimizer);
@@ -69,7 +91,7 @@ fn keys_that_pour_in_during_a_slow_checkpoint_reach_neither_it_nor_past_the_memo
     let training = thread::spawn(move || {
         client.join(&job).unwrap();
         for step in 0..2 * PERIOD - 1 {
-            // From the last row down, so that each old one changes before it would have been copied.
+            // Old rows are pushed from the last one down, so each changes before its turn to be copied.
             let old = (step >= PERIOD).then(|| 2 * PERIOD - 1 - step);
             let batches = old.into_iter().chain([step]);
             let keys: Vec<_> = batches.flat_map(|at| at * BATCH..(at + 1) * BATCH).collect();
@@ -87,8 +109,8 @@ fn keys_that_pour_in_during_a_slow_checkpoint_reach_neither_it_nor_past_the_memo
         thread::sleep(Duration::from_millis(5));
     }
     let status = monitor.latest();
-    assert!(status.step > Some(PERIOD + 10), "steps did not go on: {status:?}");
-    // 32 MiB of copies, and the buffers of a step. A second copy of the table would be 98.
+    assert!(status.step.is_some_and(|step| step > PERIOD + 10), "steps did not go on: {status:?}");
+    // This allows 32 MiB of copies and the buffers of a step. A copy of the table would take 98 MiB.
     assert!(status.memory < status.rows[0].1 * ROW_BYTES + (48 << 20), "{status:?}");
     drop(closed);
     training.join().unwrap();
@@ -102,4 +124,56 @@ fn keys_that_pour_in_during_a_slow_checkpoint_reach_neither_it_nor_past_the_memo
     keys.sort_unstable();
     assert!(keys.into_iter().eq(0..PERIOD * BATCH));
     assert!((0..rows.len()).all(|row| rows.get(row)[KEY_LEN..] == after_one_update));
+}
+
+#[test]
+fn a_hung_disk_ends_the_pserver_and_its_trainer_although_its_thread_never_returns() {
+    let mut options = options();
+    options.reconnect_timeout = Duration::from_secs(2);
+    let (release, released) = mpsc::channel::<()>();
+    let before_create = move |_: &str| released.recv().map_err(io::Error::other);
+    let files = HookedFiles { files: MemoryFiles::default(), before_create };
+    let (pserver, mut client) = pserver_on(files, &options);
+    let serving = thread::spawn(|| pserver.run());
+
+    let heard = client.join(&job()).unwrap_err();
+    let own = serving.join().unwrap().unwrap_err();
+    assert_eq!((heard.kind(), heard.origin()), (FailureKind::Timeout, Some(Origin::Shard(0))));
+    assert_eq!((own.kind(), own.origin()), (FailureKind::Timeout, None));
+    assert!(own.to_string().contains("\"hooked\": its disk has not answered for 2s"), "{own}");
+    assert_eq!(heard.to_string(), own.to_string());
+    drop(release);
+}
+
+#[test]
+fn after_a_failed_append_the_disk_writes_no_checkpoint_that_would_lack_rows() {
+    let has_failed = AtomicBool::new(false);
+    let fail_once = move |_: &str| match has_failed.swap(true, Ordering::Relaxed) {
+        false => Err(io::ErrorKind::StorageFull.into()),
+        true => Ok(()),
+    };
+    let files = MemoryFiles::default();
+    let hooked = HookedFiles { files: files.clone(), before_create: fail_once };
+    let folder = CheckpointFolder::new(hooked, "hooked".into());
+    let waker = Poller::new().unwrap().waker();
+    let disk =
+        DiskThread::start(folder, CallClock::default(), Allocator::default(), waker).unwrap();
+
+    let mut snapshot = initial_store().snapshot().unwrap();
+    snapshot.rows = SavedRows::InFiles(1);
+    disk.submit(DiskTask::Append { version: 0, groups: Vec::new() });
+    disk.submit(DiskTask::Write(snapshot));
+    disk.finish(|| Duration::MAX);
+    assert!(files.lock().is_empty());
+}
+
+#[test]
+fn a_pserver_reports_its_own_first_failure_rather_than_one_that_it_heard_of() {
+    let failure = |cause: &str, origin| {
+        let (severity, kind) = (Severity::Fatal, FailureKind::Other);
+        Err(Error::Aborted { cause: cause.into(), severity, kind, origin })
+    };
+    let heard = failure("heard", Some(Origin::Rank(0)));
+    let results = [heard, Ok(Outcome::Stopped), failure("first", None), failure("second", None)];
+    assert_eq!(combine_results(results.into_iter()).unwrap_err().to_string(), "first");
 }

@@ -1,20 +1,24 @@
-//! Runs one shard on the real clock: its own thread, and one for its disk.
+//! Runs one shard on the real clock, on its own thread and with a second thread for its disk.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
-use std::thread;
+use std::sync::mpsc::TryRecvError;
 use std::time::{Duration, Instant};
 
 use outrigger_transport::{Poller, Server};
 
+use super::disk::{CallClock, DiskThread};
 use super::driver::ShardDriver;
-use crate::checkpoint::{CheckpointFolder, DiskDone, DiskTask};
+use crate::Error;
+use crate::checkpoint::CheckpointFolder;
 use crate::memory::MemoryBudget;
-use crate::shard::{Limits, Shard};
+use crate::random::random_u64;
+use crate::shard::{Shard, ShardConfig};
 use crate::status::{Publisher, ShardStatus};
 use crate::store::{Allocator, ChunkConfig};
-use crate::{Error, Severity};
+
+/// The longest file-system call that a pserver waits for after it has been told to stop.
+const DISK_TIMEOUT_WHEN_STOPPING: Duration = Duration::from_secs(10);
 
 /// How a pserver ended without an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +26,7 @@ use crate::{Error, Severity};
 pub enum Outcome {
     /// The job's last step is on disk, and its trainers have gone.
     Finished,
-    /// A [`Stopper`](crate::Stopper) stopped it. Started again, it carries on.
+    /// A [`Stopper`](crate::Stopper) stopped the pserver. If it is started again, the job goes on.
     Stopped,
 }
 
@@ -31,83 +35,78 @@ pub struct BoundShard {
     pub server: Server,
     pub poller: Poller,
     pub folder: CheckpointFolder,
+    /// Times the calls that `folder` makes to the file system.
+    pub disk_clock: CallClock,
     pub timeout: Duration,
     pub publisher: Publisher<ShardStatus>,
 }
 
 impl BoundShard {
-    pub fn run(
-        self,
-        memory_budget: Arc<MemoryBudget>,
-        stop: &AtomicBool,
-    ) -> Result<Outcome, Error> {
-        let Self { server, poller, mut folder, timeout, publisher } = self;
-        let (memory, allocator) = (
-            memory_budget.most(),
-            Allocator::new(ChunkConfig::default(), Some(memory_budget))
-                .with_hash_seed(crate::wire::random_id()),
-        );
-        let shard = Shard::new(
-            folder.path().display().to_string(),
-            Limits { timeout, memory },
-            allocator.clone(),
-            Instant::now(),
-        );
-        let ((tasks, queued), (finished, results)) = (mpsc::channel(), mpsc::channel());
-        let (waker, span) = (poller.waker(), tracing::Span::current());
-        let work_on_disk = move || {
-            let _span = span.enter();
-            for task in queued {
-                let _ = finished.send(folder.perform(task, &allocator));
-                let _ = waker.wake();
-            }
+    pub fn run(self, budget: Arc<MemoryBudget>, stop: &AtomicBool) -> Result<Outcome, Error> {
+        let Self { server, poller, folder, disk_clock, timeout, publisher } = self;
+        let config = ShardConfig {
+            folder: folder.path().display().to_string(),
+            timeout,
+            memory_limit: budget.capacity(),
+            new_storage_id: random_u64(),
         };
-        thread::scope(|scope| {
-            let disk = thread::Builder::new().name("disk".into()).spawn_scoped(scope, work_on_disk);
-            disk.map_err(Error::system("start a thread"))?;
-            serve(ShardDriver::new(shard, server), poller, publisher, tasks, results, stop)
-        })
+        let allocator =
+            Allocator::new(ChunkConfig::default(), Some(budget)).with_hash_seed(random_u64());
+        let shard = Shard::new(config, allocator.clone(), Instant::now());
+        let disk = DiskThread::start(folder, disk_clock, allocator, poller.waker())?;
+        let result = serve(ShardDriver::new(shard, server), poller, publisher, &disk, stop);
+        disk.finish(|| {
+            if stop.load(Ordering::Relaxed) {
+                timeout.min(DISK_TIMEOUT_WHEN_STOPPING)
+            } else {
+                timeout
+            }
+        });
+        result
     }
 }
 
+/// The shard's event loop.
 fn serve(
     mut driver: ShardDriver,
     mut poller: Poller,
     mut publisher: Publisher<ShardStatus>,
-    tasks: Sender<DiskTask>,
-    results: Receiver<Result<DiskDone, Error>>,
+    disk: &DiskThread,
     stop: &AtomicBool,
 ) -> Result<Outcome, Error> {
-    let result = loop {
+    loop {
         let now = Instant::now();
-        let done = match results.try_recv() {
-            // The disk's thread has panicked, and the scope passes that on.
-            Err(TryRecvError::Disconnected) => break None,
-            done => done.ok(),
+        let disk_result = match disk.try_result() {
+            Ok(result) => Some(result),
+            Err(TryRecvError::Empty) => None,
+            // The disk's thread has panicked, and the caller passes that on.
+            Err(TryRecvError::Disconnected) => return Ok(Outcome::Stopped),
         };
-        // After the receive, since stopping makes the disk's task fail.
+        // Checked after the receive: stopping makes the disk's task fail, which is not an error.
         if stop.load(Ordering::Relaxed) {
-            break driver.into_result();
+            return match driver.take_result() {
+                Some(result) => result.map(|()| Outcome::Finished),
+                None => Ok(Outcome::Stopped),
+            };
         }
-        let may_have_more = done.is_some();
-        match done {
-            // The trainers would wait in vain for a restart.
-            Some(Err(error)) if error.severity() == Severity::Fatal => driver.shard.fail(&error),
-            Some(done) => driver.shard.handle_disk(done?, now),
-            None => {}
+        let disk_may_have_more = disk_result.is_some();
+        if let Some(result) = disk_result {
+            driver.handle_disk(result, now)?;
+        }
+        if now >= driver.shard.wake_at() {
+            driver.shard.note_disk_call(disk.call_start());
         }
         if let Some(result) = driver.turn(now) {
-            break Some(result);
+            return result.map(|()| Outcome::Finished);
         }
         for task in driver.disk_tasks.drain(..) {
-            let _ = tasks.send(task);
+            disk.submit(task);
         }
-        // The shard's own timer wakes it often enough.
+        // The publisher needs no timer, since the shard's own timer wakes this loop often enough.
         if publisher.is_due(now) {
             publisher.publish(ShardStatus::from_wire(driver.shard.status(now)), now);
         }
-        let until = if may_have_more { now } else { driver.wake_at(now) };
+        let until = if disk_may_have_more { now } else { driver.wake_at(now) };
         poller.wait(Some(until), &mut driver.server)?;
-    };
-    result.map_or(Ok(Outcome::Stopped), |result| result.map(|()| Outcome::Finished))
+    }
 }

@@ -1,24 +1,35 @@
-//! A shard's deadlines: it says whom a step waits for, and gives up on peers that stay away.
+//! A shard's deadlines: it says whom a step waits for, and gives up on ranks that stay away and on
+//! a disk that hangs.
 
 use std::time::{Duration, Instant};
 
+use outrigger_transport::ConnectionId;
+
+use super::Shard;
 use super::inbox::Inbox;
-use super::ranks::Presence;
-use super::{Activity, Shard, ShardAction};
+use super::ranks::RankConnection;
+use super::state::{Activity, ShardState};
+use crate::settings::RECONNECT_TIMEOUT;
 use crate::wire::{self, Failure, Reply, Waiting};
 use crate::{FailureKind, Severity};
 
+/// How often the deadlines are checked.
 const TICK: Duration = Duration::from_millis(250);
-/// How long a step stalls before the first notice, and between two.
+/// How long a step stalls before the first notice, and the time between two notices.
 const NOTICE_PERIOD: Duration = Duration::from_secs(5);
+/// The most ranks that a message lists by number.
 const NAMED_RANKS: usize = 8;
 
+/// The times from which a shard's timeouts and stall notices are counted.
 pub struct Deadlines {
     next_tick: Instant,
+    /// When the shard last finished a step, a load or a checkpoint.
     pub last_progress: Instant,
     next_notice: Instant,
-    /// When a trainer's connection last ended, or the shard started.
-    pub last_company: Instant,
+    /// When a trainer's connection last ended, or else when the shard started.
+    pub last_trainer_seen: Instant,
+    /// When the disk's thread entered the file-system call that it is in now.
+    disk_call_start: Option<Instant>,
 }
 
 impl Deadlines {
@@ -27,7 +38,8 @@ impl Deadlines {
             next_tick: now + TICK,
             last_progress: now,
             next_notice: now + NOTICE_PERIOD,
-            last_company: now,
+            last_trainer_seen: now,
+            disk_call_start: None,
         }
     }
 
@@ -43,97 +55,142 @@ impl Shard {
         self.deadlines.next_tick
     }
 
+    /// Records when the disk's present file-system call began, or `None` if it is in no call.
+    ///
+    /// The timeout applies to one call, not to a whole task, so a large checkpoint may take any time.
+    pub fn note_disk_call(&mut self, start: Option<Instant>) {
+        self.deadlines.disk_call_start = start;
+    }
+
     pub fn handle_timeout(&mut self, now: Instant) {
         if now < self.deadlines.next_tick {
             return;
         }
         self.now = now;
         self.deadlines.next_tick = now + TICK;
-        if self.writing.is_some() || matches!(self.activity, Activity::Loading { .. }) {
-            return self.watch_disk();
-        }
-        if !matches!(self.activity, Activity::Serving) {
-            return;
-        }
-        if self.identity.is_some() && !self.is_finished() {
-            return self.watch_ranks();
-        }
-        let is_alone = self.inboxes.values().all(Inbox::is_onlooker);
-        if is_alone && now - self.deadlines.last_company >= self.limits.timeout {
-            let cause = format!(
-                "no trainer came for {:?}; start the job, or raise --reconnect_timeout",
-                self.limits.timeout
-            );
-            self.end((!self.is_finished()).then(|| timed_out(cause)));
+        let is_disk_hung =
+            self.deadlines.disk_call_start.is_some_and(|start| self.is_overdue(start));
+        match &self.state {
+            ShardState::Ended { .. } => {}
+            _ if is_disk_hung => self.give_up_on_disk(),
+            ShardState::Opening => self.report_disk_stall(0),
+            ShardState::RollingBack { rollback, .. } => self.report_disk_stall(rollback.version),
+            ShardState::Vacant => self.end_if_abandoned(),
+            ShardState::Loaded(tables) => {
+                if matches!(tables.activity, Activity::Serving) {
+                    self.check_serving_deadlines(tables.store.version());
+                }
+            }
         }
     }
 
-    /// A large checkpoint may take any time, so the disk gets no deadline. It is named instead.
-    fn watch_disk(&mut self) {
+    fn is_overdue(&self, since: Instant) -> bool {
+        self.now.saturating_duration_since(since) >= self.config.timeout
+    }
+
+    fn check_serving_deadlines(&mut self, step: u64) {
+        if self.is_finished() && self.write.is_none() {
+            return self.end_if_abandoned();
+        }
+        let lost = self.lost_ranks();
+        // The ranks of a finished job are free to go.
+        if !lost.is_empty() && !self.is_finished() {
+            self.abort(timed_out(format!(
+                "{} stayed away for {:?} at step {step}; start the whole job again to resume, or raise {RECONNECT_TIMEOUT}",
+                name_ranks(&lost),
+                self.config.timeout
+            )));
+        } else if self.is_write_awaited() {
+            self.report_disk_stall(step);
+        } else if !self.is_finished() {
+            self.report_rank_stall(step);
+        }
+    }
+
+    /// The ranks that have been away for the whole timeout. A rank whose Hello waits for a
+    /// checkpoint to be copied is not away.
+    fn lost_ranks(&self) -> Vec<u32> {
+        let mut lost = Vec::new();
+        for (rank, slot) in self.ranks.iter() {
+            if let RankConnection::AwaySince(since) = slot.connection
+                && self.is_overdue(since)
+                && !self.inboxes.values().any(|inbox| inbox.deferred_hello() == Some(rank))
+            {
+                lost.push(rank);
+            }
+        }
+        lost
+    }
+
+    /// Ends a shard that has no job, or a finished one, once it has had no trainer for the timeout.
+    fn end_if_abandoned(&mut self) {
+        let has_trainer = !self.inboxes.values().all(Inbox::is_observer);
+        if has_trainer || !self.is_overdue(self.deadlines.last_trainer_seen) {
+            return;
+        }
+        if self.is_finished() {
+            self.end(None);
+        } else {
+            self.abort(timed_out(format!(
+                "no trainer came for {:?}; start the job, or raise {RECONNECT_TIMEOUT}",
+                self.config.timeout
+            )));
+        }
+    }
+
+    fn give_up_on_disk(&mut self) {
+        let cause = format!(
+            "its disk has not answered for {:?}; check that disk or its mount and start the job again, or raise {RECONNECT_TIMEOUT}",
+            self.config.timeout
+        );
+        self.abort(self.own_failure(Severity::Transient, &cause).with_kind(FailureKind::Timeout));
+    }
+
+    /// If a notice is due, logs that `step` waits for the disk, and tells every connection that has
+    /// a request waiting.
+    fn report_disk_stall(&mut self, step: u64) {
         if self.now < self.deadlines.next_notice {
             return;
         }
-        self.deadlines.next_notice = self.now + NOTICE_PERIOD;
-        let step = match (&self.store, &self.activity) {
-            (Some(store), _) => store.version(),
-            (None, Activity::Loading { rollback: Some(rollback) }) => rollback.version,
-            _ => 0,
-        };
-        let for_whom = wire::one_line(&format!("the disk under {:?}", self.folder));
-        let notice = Waiting {
-            step,
-            for_whom,
-            seconds: (self.now - self.deadlines.last_progress).as_secs(),
-        };
+        let for_whom = wire::one_line(&format!("the disk under {:?}", self.config.folder));
+        let waiting = self.connections_where(|inbox| inbox.complete.is_some());
+        let notice = self.send_notice(step, for_whom, waiting);
         tracing::warn!("{notice}");
-        let message = Reply::Waiting(notice).with_body(Vec::new());
-        let waiting = self.inboxes.iter().filter(|(_, inbox)| inbox.whole.is_some());
-        self.actions.extend(waiting.map(|(&id, _)| ShardAction::Send(id, message.clone())));
     }
 
-    fn watch_ranks(&mut self) {
-        let Some(step) = self.store.as_ref().map(|store| store.version()) else { return };
-        let is_lost = |presence| matches!(presence, Presence::AwaySince(since) if self.now - since >= self.limits.timeout);
-        let lost: Vec<_> = self
-            .ranks
-            .iter()
-            .filter(|(_, seat)| is_lost(seat.presence))
-            .map(|(rank, _)| rank)
-            .collect();
-        if !lost.is_empty() {
-            let cause = format!(
-                "{} stayed away for {:?} at step {step}; start the whole job again to resume, or raise --reconnect_timeout",
-                name_ranks(&lost),
-                self.limits.timeout
-            );
-            return self.abort(timed_out(cause));
+    /// If a notice is due, tells the ranks that have pushed `step` which ranks have not.
+    fn report_rank_stall(&mut self, step: u64) {
+        if self.now < self.deadlines.next_notice {
+            return;
         }
-        if self.now >= self.deadlines.next_notice {
-            self.deadlines.next_notice = self.now + NOTICE_PERIOD;
-            self.give_notice(step);
-        }
-    }
-
-    fn give_notice(&mut self, step: u64) {
         let (mut waiting, mut busy, mut absent) = (Vec::new(), Vec::new(), Vec::new());
-        for (rank, seat) in self.ranks.iter() {
-            match (seat.presence, seat.closed_as) {
-                (Presence::Connected(id), Some(_)) => waiting.push(id),
-                (Presence::Connected(_), None) => busy.push(rank),
-                (Presence::AwaySince(_), _) => absent.push(rank),
+        for (rank, slot) in self.ranks.iter() {
+            match (slot.connection, slot.closed_as) {
+                (RankConnection::Connected(id), Some(_)) => waiting.push(id),
+                (RankConnection::Connected(_), None) => busy.push(rank),
+                (RankConnection::AwaySince(_), _) => absent.push(rank),
             }
         }
-        let groups = [(&absent, "not connected"), (&busy, "connected")];
-        let groups = groups.iter().filter(|(ranks, _)| !ranks.is_empty());
-        let for_whom: Vec<_> =
-            groups.map(|(ranks, how)| format!("{} ({how})", name_ranks(ranks))).collect();
-        let seconds = (self.now - self.deadlines.last_progress).as_secs();
-        let notice = Waiting { step, for_whom: for_whom.join(" and "), seconds };
+        let mut groups = Vec::new();
+        for (ranks, how) in [(&absent, "not connected"), (&busy, "connected")] {
+            if !ranks.is_empty() {
+                groups.push(format!("{} ({how})", name_ranks(ranks)));
+            }
+        }
+        let notice = self.send_notice(step, groups.join(" and "), waiting);
         if !absent.is_empty() {
             tracing::warn!("{notice}");
         }
-        let message = Reply::Waiting(notice).with_body(Vec::new());
-        self.actions.extend(waiting.into_iter().map(|id| ShardAction::Send(id, message.clone())));
+    }
+
+    fn send_notice(&mut self, step: u64, for_whom: String, to: Vec<ConnectionId>) -> Waiting {
+        self.deadlines.next_notice = self.now + NOTICE_PERIOD;
+        let seconds = (self.now - self.deadlines.last_progress).as_secs();
+        let notice = Waiting { step, for_whom, seconds };
+        for id in to {
+            self.send(id, Reply::Waiting(notice.clone()), Vec::new());
+        }
+        notice
     }
 }
 
@@ -147,48 +204,5 @@ fn name_ranks(ranks: &[u32]) -> String {
         1 => format!("rank {}", named[0]),
         ..=NAMED_RANKS => format!("ranks {}", named.join(", ")),
         all => format!("ranks {} and {} more", named.join(", "), all - NAMED_RANKS),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use outrigger_transport::{ConnectionId, Event};
-
-    use super::super::Limits;
-    use super::*;
-    use crate::wire::Request;
-
-    #[test]
-    fn a_request_that_waits_for_the_disk_is_told_so() {
-        let (start, id) = (Instant::now(), ConnectionId(1));
-        let mut shard = Shard::new(
-            "slow".into(),
-            Limits { timeout: Duration::MAX, memory: 0 },
-            Default::default(),
-            start,
-        );
-        let head = Request::Describe(Default::default()).with_body(Vec::new()).into_parts().0;
-        for event in [
-            Event::Connected { incarnation: 0 },
-            Event::Head { head, body_len: 0 },
-            Event::Body(Vec::new()),
-        ] {
-            shard.handle_event(id, event, start);
-        }
-        (1..=12).for_each(|second| shard.handle_timeout(start + Duration::from_secs(second)));
-        let notice = |action| match action {
-            ShardAction::Send(_, message) => match Reply::from_head(message.head()) {
-                Some(Reply::Waiting(notice)) => Some(notice.to_string()),
-                _ => None,
-            },
-            _ => None,
-        };
-        let notices: Vec<_> =
-            std::iter::from_fn(|| shard.poll_action()).filter_map(notice).collect();
-        assert_eq!(
-            notices,
-            [5, 10]
-                .map(|seconds| format!("step 0 has waited {seconds}s for the disk under \"slow\""))
-        );
     }
 }

@@ -1,143 +1,193 @@
-//! A connection's requests on their way in, and the checks before memory is given to one.
+//! A connection's requests on their way in, and the checks before memory is given to a body.
 
 use std::net::IpAddr;
 
 use outrigger_transport::{Buf, BufMut, ConnectionId};
 
-use super::{Activity, Shard, ShardAction, violation};
+use super::{Shard, ShardAction, violation};
 use crate::memory::Reservation;
 use crate::store::ShardIdentity;
 use crate::wire::{Content, Failure, MAX_BLOB, MAX_ROWS, PartHeader, Request};
-use crate::{Job, Severity, Shape};
+use crate::{FailureKind, Job, Severity, Shape};
 
+/// What a shard knows of one connection, and that connection's requests that are not served yet.
+///
+/// A request moves from `announced` through `arriving` to `complete`.
 #[derive(Default)]
 pub struct Inbox {
-    /// Set by a claim or a hello.
+    /// The rank that a Claim or a Hello has given to this connection.
     pub rank: Option<u32>,
     pub host: Option<IpAddr>,
-    /// Its last request was for the status.
-    pub is_watching: bool,
-    /// Its last request was for an echo.
-    is_probing: bool,
-    /// Its body waits in the connection.
+    role: PeerRole,
+    /// A request whose head has come, with the length of the body that still waits in the connection.
     announced: Option<(Request, u64)>,
+    /// A request whose body is being received, with the memory that is reserved for the body.
     arriving: Option<(Request, Vec<Reservation>)>,
-    /// Complete, and waiting for its turn.
-    pub whole: Option<(Request, Vec<Buf>)>,
+    /// A request that has arrived with its body, and waits until it can be served.
+    pub complete: Option<(Request, Vec<Buf>)>,
+}
+
+/// What the peer of a connection is, judged by its latest request.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum PeerRole {
+    #[default]
+    Trainer,
+    /// The peer has no rank, and asked for the status.
+    StatusObserver,
+    /// The peer has no rank, and asked for an echo.
+    EchoObserver,
 }
 
 impl Inbox {
-    pub fn announce(&mut self, head: &[u8], body_len: u64) -> Result<(), Failure> {
-        let ask = Request::from_head(head).ok_or_else(|| violation("an unknown request"))?;
-        self.is_watching = self.rank.is_none() && matches!(ask, Request::Status(_));
-        self.is_probing = self.rank.is_none() && matches!(ask, Request::Echo(_));
-        self.announced = Some((ask, body_len));
+    pub fn receive_head(&mut self, head: &[u8], body_len: u64) -> Result<(), Failure> {
+        let request = Request::from_head(head).ok_or_else(|| violation("an unknown request"))?;
+        self.role = match (self.rank, &request) {
+            (None, Request::Status(_)) => PeerRole::StatusObserver,
+            (None, Request::Echo(_)) => PeerRole::EchoObserver,
+            _ => PeerRole::Trainer,
+        };
+        self.announced = Some((request, body_len));
         Ok(())
     }
 
-    /// Whether it is no trainer, and so no reason for the shard to stay.
-    pub fn is_onlooker(&self) -> bool {
-        self.is_watching || self.is_probing
+    pub fn receive_body(&mut self, buffers: Vec<BufMut>) -> Result<(), Failure> {
+        let (request, _reservations) =
+            self.arriving.take().ok_or_else(|| violation("a body without a head"))?;
+        self.complete = Some((request, buffers.into_iter().map(BufMut::freeze).collect()));
+        Ok(())
     }
 
-    pub fn complete(&mut self, buffers: Vec<BufMut>) -> Result<(), Failure> {
-        let (ask, _) = self.arriving.take().ok_or_else(|| violation("a body without a head"))?;
-        self.whole = Some((ask, buffers.into_iter().map(BufMut::freeze).collect()));
-        Ok(())
+    /// Whether the peer is not a trainer, and so is no reason for the shard to keep running.
+    pub fn is_observer(&self) -> bool {
+        self.role != PeerRole::Trainer
+    }
+
+    pub fn is_watching_status(&self) -> bool {
+        self.role == PeerRole::StatusObserver
+    }
+
+    /// The rank in a Hello that waits to be served.
+    pub fn deferred_hello(&self) -> Option<u32> {
+        match &self.complete {
+            Some((Request::Hello(hello), _)) => Some(hello.rank),
+            _ => None,
+        }
+    }
+
+    /// Whether the waiting request is of a kind that only a checkpoint's write holds up.
+    pub fn awaits_write(&self) -> bool {
+        matches!(self.complete, Some((Request::List(_) | Request::Hello(_), _)))
     }
 }
 
 impl Shard {
+    /// Gives buffers to the body of the connection's announced request, if its turn has come.
     pub(super) fn land_if_due(&mut self, id: ConnectionId) -> Result<(), Failure> {
-        let version = self
-            .store
-            .as_ref()
-            .filter(|_| matches!(self.activity, Activity::Serving))
-            .map(|store| store.version());
-        let Some(inbox) = self.inboxes.get_mut(&id).filter(|inbox| inbox.whole.is_none()) else {
+        let Some(inbox) = self.inboxes.get_mut(&id) else { return Ok(()) };
+        if inbox.complete.is_some() {
             return Ok(());
-        };
+        }
         // A rank that is ahead costs no memory: its push stays in the connection.
-        let is_due = |(ask, _): &mut (Request, u64)| !matches!(ask, Request::Push(push) if Some(push.step) > version);
-        let Some((ask, body_len)) = inbox.announced.take_if(is_due) else { return Ok(()) };
+        let store = self.state.serving_store();
+        let is_due = |(request, _): &mut (Request, u64)| match request {
+            Request::Push(push) => store.is_some_and(|store| push.step <= store.version()),
+            _ => true,
+        };
+        let Some((request, body_len)) = inbox.announced.take_if(is_due) else { return Ok(()) };
 
-        let identity = self.identity.as_deref().filter(|_| inbox.rank.is_some());
-        let lengths = buffer_lengths(&ask, body_len, identity, self.limits.memory)?;
+        let has_rank = inbox.rank.is_some();
+        let identity = self.state.identity().filter(|_| has_rank).map(|identity| &**identity);
+        let lengths = buffer_lengths(&request, body_len, identity, self.config.memory_limit)?;
         if lengths.iter().try_fold(0u64, |sum, &len| sum.checked_add(len)) != Some(body_len) {
             return Err(violation("a body of the wrong length"));
         }
-        let mut reservations = Vec::new();
-        let buffers = lengths
-            .iter()
-            .map(|&len| self.allocator.allocate_for_message(len as usize, &mut reservations));
-        let buffers = match buffers.collect() {
-            Ok(buffers) => buffers,
-            // An onlooker's echo must not end the job.
-            Err(error) if inbox.rank.is_none() => {
-                return Err(Failure::new(error.severity(), error.to_string()));
+        let (mut buffers, mut reservations) = (Vec::with_capacity(lengths.len()), Vec::new());
+        for len in lengths {
+            match self.allocator.allocate_for_message(len as usize, &mut reservations) {
+                Ok(buffer) => buffers.push(buffer),
+                Err(error) if has_rank => {
+                    self.fail(&error);
+                    return Ok(());
+                }
+                // A peer with no rank must not end the job, for example with a large echo.
+                Err(error) => return Err(Failure::of(&error)),
             }
-            Err(error) => {
-                self.fail(&error);
-                return Ok(());
-            }
-        };
-        inbox.arriving = Some((ask, reservations));
-        self.metrics.received_bytes += if inbox.rank.is_some() { body_len } else { 0 };
+        }
+        inbox.arriving = Some((request, reservations));
+        if has_rank {
+            self.metrics.received_bytes += body_len;
+        }
         self.actions.push_back(ShardAction::Land(id, buffers));
         Ok(())
     }
 }
 
-/// A push lands as keys and values for each part, then the state; a pull as keys for each part.
+/// The length of each buffer that a request's body is received into. A push has keys and values
+/// for each part, and then the state. A pull has keys for each part.
+///
+/// `identity` is `None` if the connection has no rank.
 fn buffer_lengths(
-    ask: &Request,
+    request: &Request,
     body_len: u64,
     identity: Option<&ShardIdentity>,
-    memory: u64,
+    memory_limit: u64,
 ) -> Result<Vec<u64>, Failure> {
-    let blob = |len| {
-        if len <= MAX_BLOB {
-            Ok(len)
-        } else {
-            Err(violation("a job, state or echo of over 64 MiB"))
+    match request {
+        Request::Check(_) | Request::Claim(_) | Request::Echo(_) => {
+            Ok(vec![blob_length(body_len)?])
         }
-    };
-    let sizes = |parts: &[PartHeader]| {
-        let identity = identity.ok_or_else(|| violation("it has no rank"))?;
-        let sizes = parts.iter().take(Job::MAX_TABLES).map(|part| part_lengths(part, identity));
-        let sizes = sizes.collect::<Result<Vec<_>, _>>()?;
-        match sizes.as_flattened().iter().fold(0u64, |sum, &len| sum.saturating_add(len)) {
-            _ if sizes.len() < parts.len() => Err(violation("too many parts")),
-            bytes if bytes > memory => {
-                let cause = format!(
-                    "a step's {bytes} bytes exceed the memory that it may use; use a smaller batch, or more pservers"
-                );
-                Err(Failure::new(Severity::Usage, cause))
+        Request::Pull(pull) => {
+            if pull.parts.iter().any(|part| part.content != i32::from(Content::Weights)) {
+                return Err(violation("a pull of more than weights"));
             }
-            _ => Ok(sizes),
+            let lengths = all_part_lengths(&pull.parts, identity, memory_limit)?;
+            Ok(lengths.into_iter().map(|[keys, _]| keys).collect())
         }
-    };
-    match ask {
-        Request::Check(_) | Request::Claim(_) | Request::Echo(_) => Ok(vec![blob(body_len)?]),
-        Request::Pull(pull) if pull.parts.iter().any(|part| part.content != 0) => {
-            Err(violation("a pull of more than weights"))
-        }
-        Request::Pull(pull) => Ok(sizes(&pull.parts)?.into_iter().map(|[keys, _]| keys).collect()),
         Request::Push(push) => {
-            let mut lengths = sizes(&push.parts)?.into_flattened();
-            lengths.push(blob(push.close.map_or(0, |close| close.state_len))?);
+            let mut lengths =
+                all_part_lengths(&push.parts, identity, memory_limit)?.into_flattened();
+            lengths.push(blob_length(push.close.map_or(0, |close| close.state_len))?);
             Ok(lengths)
         }
         _ => Ok(Vec::new()),
     }
 }
 
-/// The bytes of a part's keys and of its values.
+fn blob_length(len: u64) -> Result<u64, Failure> {
+    if len > MAX_BLOB {
+        return Err(violation("a job, state or echo of over 64 MiB"));
+    }
+    Ok(len)
+}
+
+/// The bytes of each part's keys and values. Together they must fit in `memory_limit`.
+fn all_part_lengths(
+    parts: &[PartHeader],
+    identity: Option<&ShardIdentity>,
+    memory_limit: u64,
+) -> Result<Vec<[u64; 2]>, Failure> {
+    let identity = identity.ok_or_else(|| violation("it has no rank"))?;
+    if parts.len() > Job::MAX_TABLES {
+        return Err(violation("too many parts"));
+    }
+    let lengths = parts.iter().map(|part| part_lengths(part, identity));
+    let lengths = lengths.collect::<Result<Vec<_>, _>>()?;
+    let bytes = lengths.as_flattened().iter().fold(0u64, |sum, &len| sum.saturating_add(len));
+    if bytes > memory_limit {
+        let cause = format!(
+            "a step's {bytes} bytes exceed the memory that it may use; use a smaller batch, or more pservers"
+        );
+        return Err(Failure::new(Severity::Usage, cause).with_kind(FailureKind::Memory));
+    }
+    Ok(lengths)
+}
+
+/// The bytes of one part's keys, and the bytes of its values.
 fn part_lengths(part: &PartHeader, identity: &ShardIdentity) -> Result<[u64; 2], Failure> {
     let misfit = || violation("a part that fits no table");
     let table = identity.job.tables.get(part.table as usize).ok_or_else(misfit)?;
-    let content = Content::try_from(part.content).ok();
-    let width = content.and_then(|content| content.width(table)).ok_or_else(misfit)? as u64;
+    let content = Content::try_from(part.content).map_err(|_| misfit())?;
+    let width = content.width(table).ok_or_else(misfit)? as u64;
     match (table.shape, part.rows) {
         (Shape::Dense { len }, 0) => Ok([0, 4 * identity.position.dense_range(len).len() as u64]),
         (Shape::Sparse { .. }, rows @ ..=MAX_ROWS) => Ok([8 * rows, 4 * width * rows]),

@@ -1,290 +1,256 @@
 //! Joining and leaving: which job this is, who has which rank, and where a returning trainer resumes.
 
-use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Arc;
 
 use outrigger_transport::{Buf, ConnectionId};
 
-use super::ranks::{Presence, RankTable};
-use super::{Activity, Rollback, Served, Shard, ShardAction, Turn, violation};
+use super::ranks::RankConnection;
+use super::state::{Rollback, ShardState};
+use super::{Dispatch, DispatchResult, Shard, ShardAction, violation};
 use crate::checkpoint::DiskTask;
+use crate::settings::{INIT_MODEL_PATH, MEMORY_LIMIT, PSERVERS, SAVE_DIR, TRAINER_ID};
 use crate::store::{ShardIdentity, Store};
 use crate::wire::{
     self, Checked, Claim, Describe, Described, Failure, Farewell, Greeted, Hello, Listed, Reply,
     Request, RunInfo, ShardPosition,
 };
-use crate::{Job, Severity};
+use crate::{FailureKind, Job, Severity};
 
 /// The most checkpoints in a list. A shard has a handful, unless someone copied more in.
 const MAX_LISTED: usize = 1024;
 
 impl Shard {
-    /// This request is not served during a load, so a shard with no identity has an empty folder.
-    pub(super) fn describe(&mut self, id: ConnectionId, describe: &Describe) -> Served {
-        let body = match &self.identity {
+    /// Describe is not served during a load, so a shard with no identity has an empty folder.
+    pub(super) fn describe(&mut self, id: ConnectionId, describe: &Describe) -> DispatchResult {
+        let body = match self.state.identity() {
             Some(identity) => vec![self.allocator.pool.copy(&identity.job.encode())?],
             None if describe.allow_vacant => Vec::new(),
-            None => return Ok(Turn::Wait),
+            None => return Ok(Dispatch::Deferred),
         };
-        self.answer(id, Reply::Described(Described { is_vacant: body.is_empty() }), body)
+        self.reply(id, Reply::Described(Described { is_vacant: body.is_empty() }), body)
     }
 
-    /// Refuses what a claim would refuse, and changes nothing.
-    pub(super) fn check(&mut self, id: ConnectionId, claim: &Claim, body: &[Buf]) -> Served {
-        self.examine(claim, body)?;
+    /// Refuses what a Claim would refuse, and changes nothing.
+    pub(super) fn check(
+        &mut self,
+        id: ConnectionId,
+        claim: &Claim,
+        body: &[Buf],
+    ) -> DispatchResult {
+        self.validate_claim(claim, body)?;
         let checked = Checked {
-            run: self.identity.as_deref().map(run_of),
-            folder: wire::one_line(&self.folder),
-            version: self.store.as_ref().map_or(0, Store::version),
+            run: self.state.identity().map(|identity| run_of(identity)),
+            folder: wire::one_line(&self.config.folder),
+            version: self.state.store().map_or(0, Store::version),
         };
-        self.answer(id, Reply::Checked(checked), Vec::new())
+        self.reply(id, Reply::Checked(checked), Vec::new())
     }
 
-    pub(super) fn claim(&mut self, id: ConnectionId, claim: &Claim, body: &[Buf]) -> Served {
-        let (job, position) = self.examine(claim, body)?;
-        if self.identity.is_none() {
-            let storage_id = wire::random_id();
-            let identity = Arc::new(ShardIdentity {
-                job,
-                position,
-                storage_id,
-                run: claim.run.unwrap_or(storage_id),
-            });
+    /// Gives the trainer its rank. A vacant shard first writes version 0 of the trainer's job.
+    pub(super) fn claim(
+        &mut self,
+        id: ConnectionId,
+        claim: &Claim,
+        body: &[Buf],
+    ) -> DispatchResult {
+        let (job, position) = self.validate_claim(claim, body)?;
+        if matches!(self.state, ShardState::Vacant) {
+            let storage_id = self.config.new_storage_id;
+            let run = claim.run.unwrap_or(storage_id);
+            let identity = Arc::new(ShardIdentity { job, position, storage_id, run });
             self.actions.push_back(ShardAction::Disk(DiskTask::Create(identity)));
             self.deadlines.note_progress(self.now);
-            self.activity = Activity::Loading { rollback: None };
-            return Ok(Turn::Wait);
+            self.state = ShardState::Opening;
+            return Ok(Dispatch::Deferred);
         }
-        self.seat(id, claim.rank, claim.id)?;
-        Ok(Turn::Done)
+        self.assign_rank(id, claim.rank, claim.session_id)?;
+        Ok(Dispatch::Done)
     }
 
-    fn examine(&self, claim: &Claim, body: &[Buf]) -> Result<(Job, ShardPosition), Failure> {
-        let usage = |cause: String| Failure::new(Severity::Usage, cause);
+    /// Decodes the job and the position in a Claim, and refuses them unless they suit this shard.
+    fn validate_claim(&self, claim: &Claim, body: &[Buf]) -> Result<(Job, ShardPosition), Failure> {
         let job = Job::decode(body.first().map_or(&[], |job| job)).map_err(usage)?;
-        let position = claim
-            .position
-            .filter(ShardPosition::is_valid)
-            .ok_or_else(|| violation("an impossible place"))?;
+        let position = claim.position.filter(ShardPosition::is_valid);
+        let position = position.ok_or_else(|| violation("an impossible place"))?;
         if claim.rank >= job.trainers {
             return Err(violation("a rank outside the job"));
         }
-        let Some(identity) = &self.identity else {
-            let needed = Store::dense_bytes(&job, position);
-            if needed > self.limits.memory {
-                return Err(usage(format!(
-                    "its share of the dense tables takes {needed} bytes, and --memory_limit or its host allows {}; use a smaller model, or more memory or pservers",
-                    self.limits.memory
-                )));
-            }
-            return Ok((job, position));
-        };
-        if let Some(difference) = identity.job.difference(&job) {
-            return Err(usage(format!(
-                "{difference}; use the same settings to continue, or a new --save_dir in place of {:?} to start afresh",
-                self.folder
-            )));
-        }
-        if identity.position != (ShardPosition { index: identity.position.index, ..position }) {
-            return Err(usage(format!(
-                "it is {}, but this trainer takes it for {position}; keep the job's pservers and ports, \
-                 or continue it in a new --save_dir with --init_model_path",
-                identity.position
-            )));
-        }
-        if identity.position != position {
-            return Err(usage(format!(
-                "it is {}, but this trainer takes it for {position}; give every trainer the same --pservers in the same order",
-                identity.position
-            )));
-        }
-        if claim.run.is_some_and(|run| run != identity.run) {
-            return Err(self.foreign_folder("holds another run than shard 0"));
+        match self.state.identity() {
+            Some(identity) => self.check_same_job(identity, &job, position, claim.run)?,
+            None => self.check_job_fits(&job, position)?,
         }
         Ok((job, position))
     }
 
-    pub(super) fn hello(&mut self, id: ConnectionId, hello: &Hello) -> Served {
-        let Some(store) =
-            self.store.as_ref().filter(|store| store.identity.storage_id == hello.storage_id)
-        else {
-            return Err(self.foreign_folder("no longer holds this job's checkpoints"));
+    fn check_job_fits(&self, job: &Job, position: ShardPosition) -> Result<(), Failure> {
+        let (needed, limit) = (Store::dense_bytes(job, position), self.config.memory_limit);
+        if needed > limit {
+            let cause = format!(
+                "its share of the dense tables takes {needed} bytes, and {MEMORY_LIMIT} or its host allows {limit}; use a smaller model, or more memory or pservers"
+            );
+            return Err(usage(cause).with_kind(FailureKind::Memory));
+        }
+        Ok(())
+    }
+
+    fn check_same_job(
+        &self,
+        identity: &ShardIdentity,
+        job: &Job,
+        position: ShardPosition,
+        run: Option<u64>,
+    ) -> Result<(), Failure> {
+        if let Some(difference) = identity.job.difference(job) {
+            return Err(usage(format!(
+                "{difference}; use the same settings to continue, or a new {SAVE_DIR} in place of {:?} to start afresh",
+                self.config.folder
+            )));
+        }
+        let own = identity.position;
+        if own.dense_shards != position.dense_shards || own.sparse_shards != position.sparse_shards
+        {
+            return Err(usage(format!(
+                "it is {own}, but this trainer takes it for {position}; keep the job's pservers and ports, \
+                 or continue it in a new {SAVE_DIR} with {INIT_MODEL_PATH}"
+            )));
+        }
+        if own.index != position.index {
+            return Err(usage(format!(
+                "it is {own}, but this trainer takes it for {position}; give every trainer the same {PSERVERS} in the same order"
+            )));
+        }
+        if run.is_some_and(|run| run != identity.run) {
+            return Err(self.foreign_folder("holds another run than shard 0"));
+        }
+        Ok(())
+    }
+
+    /// Gives a returning trainer its rank, and rolls back if its replay cannot start at this version.
+    pub(super) fn hello(&mut self, id: ConnectionId, hello: &Hello) -> DispatchResult {
+        let version = match self.state.store() {
+            Some(store) if store.identity.storage_id == hello.storage_id => store.version(),
+            _ => return Err(self.foreign_folder("no longer holds this job's checkpoints")),
         };
-        let (version, held) = (store.version(), hello.first..=hello.step);
-        if held.is_empty() {
+        let (rank, replayable) = (hello.rank, hello.first..=hello.step);
+        if replayable.is_empty() {
             return Err(violation("a range that ends before it starts"));
         }
-        if self
-            .ranks
-            .get_mut(hello.rank)
-            .and_then(|seat| seat.session_id)
-            .is_some_and(|session_id| session_id != hello.id)
-        {
+        let session_id = self.ranks.get(rank).and_then(|slot| slot.session_id);
+        if session_id.is_some_and(|session_id| session_id != hello.session_id) {
             return Err(Failure::new(
                 Severity::Fatal,
                 format!(
-                    "another process has taken rank {}; give each trainer its own --trainer_id",
-                    hello.rank
+                    "another process has taken rank {rank}; give each trainer its own {TRAINER_ID}"
                 ),
             ));
         }
-        let has_replay_gap = !held.contains(&version);
-        // A load would drop the rows that the checkpoint still needs.
+        let has_replay_gap = !replayable.contains(&version);
+        // A rollback would drop the rows that the checkpoint still needs.
         if has_replay_gap && self.is_copying() {
-            return Ok(Turn::Wait);
+            return Ok(Dispatch::Deferred);
         }
-        self.seat(id, hello.rank, hello.id)?;
-        match self.checkpoints.range(held).next_back() {
-            Some(&checkpoint) if has_replay_gap => {
-                tracing::info!(
-                    "rank {} cannot go on from step {version}; loading step {checkpoint}",
-                    hello.rank
-                );
-                self.roll_back(Rollback { asker: id, version: checkpoint });
-                Ok(Turn::Done)
-            }
-            _ => self.greet(id, version, has_replay_gap),
+        self.assign_rank(id, rank, hello.session_id)?;
+        if has_replay_gap && let Some(&checkpoint) = self.checkpoints.range(replayable).next_back()
+        {
+            tracing::info!(
+                "rank {rank} cannot go on from step {version}; loading step {checkpoint}"
+            );
+            self.roll_back(Rollback { requester: id, version: checkpoint });
+        } else {
+            self.greet(id, rank, has_replay_gap);
         }
+        Ok(Dispatch::Done)
     }
 
-    /// Whether `ask` would take a rank that a later connection has had. Its sender may have died
-    /// while it was on its way; one that lives dials again.
-    pub(super) fn is_overtaken(&mut self, id: ConnectionId, ask: &Request) -> bool {
-        let seat = match ask {
-            Request::Claim(claim) => self.ranks.get_mut(claim.rank),
-            Request::Hello(hello) => self.ranks.get_mut(hello.rank),
-            _ => None,
+    /// Whether `request` would take a rank that a later connection has had. The sender may have
+    /// died while the request was on its way. A sender that lives dials again.
+    pub(super) fn is_superseded(&self, id: ConnectionId, request: &Request) -> bool {
+        let rank = match request {
+            Request::Claim(claim) => claim.rank,
+            Request::Hello(hello) => hello.rank,
+            _ => return false,
         };
-        seat.is_some_and(|seat| seat.newest_connection > Some(id))
+        let newest = self.ranks.get(rank).and_then(|slot| slot.newest_connection);
+        newest.is_some_and(|newest| newest > id)
     }
 
-    fn foreign_folder(&self, problem: &str) -> Failure {
-        let remedy = "check --pservers and each pserver's --save_dir, or restore the folder";
-        Failure::new(Severity::Fatal, format!("its folder {:?} {problem}; {remedy}", self.folder))
+    pub(super) fn foreign_folder(&self, problem: &str) -> Failure {
+        let cause = format!(
+            "its folder {:?} {problem}; check {PSERVERS} and each pserver's {SAVE_DIR}, or restore the folder",
+            self.config.folder
+        );
+        Failure::new(Severity::Fatal, cause)
     }
 
-    /// Gives a rank to a trainer on this connection. What the rank sent before no longer counts.
-    fn seat(&mut self, id: ConnectionId, rank: u32, session_id: u64) -> Result<(), Failure> {
+    /// Gives a rank to the trainer on this connection. What the rank sent before no longer counts.
+    fn assign_rank(&mut self, id: ConnectionId, rank: u32, session_id: u64) -> Result<(), Failure> {
         if self.rank_of(id).is_ok_and(|earlier| earlier != rank) {
             return Err(violation("two ranks on one connection"));
         }
-        let outside = || violation("a rank outside the job");
-        if let Presence::Connected(old) = self.ranks.get_mut(rank).ok_or_else(outside)?.presence
+        let slot = self.ranks.get(rank).ok_or_else(|| violation("a rank outside the job"))?;
+        // A Hello that follows a Claim on the same connection is not a reconnection.
+        let is_reconnection = slot.newest_connection.is_some_and(|old| old != id);
+        if let RankConnection::Connected(old) = slot.connection
             && old != id
         {
             self.close(old);
         }
-        let seat = self.ranks.get_mut(rank).ok_or_else(outside)?;
-        seat.session_id = Some(session_id);
-        // A Claim and a Hello on one connection are one coming.
-        let was_here_before = seat.newest_connection.replace(id).is_some_and(|old| old != id);
-        seat.presence = Presence::Connected(id);
-        seat.said_goodbye = false;
-        seat.drop_push();
-        let inbox = self.inboxes.entry(id).or_default();
+        let slot = &mut self.ranks[rank];
+        slot.session_id = Some(session_id);
+        slot.newest_connection = Some(id);
+        slot.connection = RankConnection::Connected(id);
+        slot.said_goodbye = false;
+        slot.take_push();
+        let inbox = self.inboxes.get_mut(&id).expect("the request came on an open connection");
         inbox.rank = Some(rank);
-        self.metrics.rank_came(rank, inbox.host, was_here_before);
+        self.metrics.note_join(rank, inbox.host, is_reconnection);
         Ok(())
     }
 
-    fn roll_back(&mut self, rollback: Rollback) {
-        self.close_ranks(Some(rollback.asker));
-        // Dropped first, so that memory never holds two copies.
-        self.store = None;
-        self.deadlines.note_progress(self.now);
-        self.metrics.rollbacks += 1;
-        self.key_orders.clear();
-        self.actions.push_back(ShardAction::Disk(DiskTask::Load(rollback.version)));
-        self.activity = Activity::Loading { rollback: Some(rollback) };
-    }
-
-    /// A connection with no rank has learnt nothing that a load outdates, so it may stay.
-    fn close_ranks(&mut self, spared: Option<ConnectionId>) {
-        let ranked =
-            self.inboxes.iter().filter(|(id, inbox)| inbox.rank.is_some() && Some(**id) != spared);
-        for id in ranked.map(|(id, _)| *id).collect::<Vec<_>>() {
-            self.close(id);
-        }
-        self.ranks.take_pushes();
-    }
-
-    pub(super) fn take_up(&mut self, store: Store, checkpoints: BTreeSet<u64>) {
-        let (version, identity) = (store.version(), store.identity.clone());
-        if self.identity.as_ref().is_some_and(|known| *known != identity) {
-            return self.abort(self.foreign_folder("holds a checkpoint of another shard or run"));
-        }
-        if self.identity.is_none() {
-            tracing::info!("this is {}, at step {version} in {:?}", identity.position, self.folder);
-            if store.progress.is_last {
-                let timeout = self.limits.timeout;
-                tracing::info!(
-                    "its job has finished; exiting once every trainer has said goodbye, or after {timeout:?} with none"
-                );
-            }
-            self.ranks = RankTable::new(identity.job.trainers, self.now);
-            self.metrics.ranks = vec![Default::default(); identity.job.trainers as usize];
-        }
-        self.last_version = self.last_version.or(store.progress.is_last.then_some(version));
-        self.identity = Some(identity);
-        self.store = Some(store);
-        self.checkpoints = checkpoints;
-        self.deadlines.note_progress(self.now);
-        match mem::replace(&mut self.activity, Activity::Serving) {
-            Activity::Loading { rollback: Some(rollback) } if rollback.version == version => {
-                let _ = self.greet(rollback.asker, version, true);
-            }
-            // The checkpoint was damaged. As after a restart, every trainer says hello again.
-            _ => self.close_ranks(None),
-        }
-    }
-
-    fn greet(&mut self, id: ConnectionId, version: u64, has_replay_gap: bool) -> Served {
-        let seat = self.ranks.get_mut(self.rank_of(id)?);
-        let damaged_frames = seat.map_or(0, |seat| mem::take(&mut seat.damaged_frames));
+    /// Answers a Hello.
+    pub(super) fn greet(&mut self, id: ConnectionId, rank: u32, has_replay_gap: bool) {
         let greeted = Greeted {
-            version,
+            version: self.state.expect_loaded().store.version(),
             checkpoints: self.listed_versions(),
             has_replay_gap,
-            damaged_frames,
+            damaged_frames: mem::take(&mut self.ranks[rank].unreported_damaged_frames),
         };
-        self.answer(id, Reply::Greeted(greeted), Vec::new())
+        self.send(id, Reply::Greeted(greeted), Vec::new());
     }
 
-    pub(super) fn list(&mut self, id: ConnectionId) -> Served {
+    /// Names the shard's checkpoints, once none is being written.
+    pub(super) fn list(&mut self, id: ConnectionId) -> DispatchResult {
         self.rank_of(id)?;
-        let Some(identity) = self.identity.as_deref().filter(|_| self.writing.is_none()) else {
-            return Ok(Turn::Wait);
-        };
-        let listed = Listed {
-            checkpoints: self.listed_versions(),
-            storage_id: identity.storage_id,
-            run: Some(run_of(identity)),
-        };
-        self.answer(id, Reply::Listed(listed), Vec::new())
+        if self.write.is_some() {
+            return Ok(Dispatch::Deferred);
+        }
+        let checkpoints = self.listed_versions();
+        let identity = &self.state.expect_loaded().store.identity;
+        let listed =
+            Listed { checkpoints, storage_id: identity.storage_id, run: Some(run_of(identity)) };
+        self.reply(id, Reply::Listed(listed), Vec::new())
     }
 
     fn listed_versions(&self) -> Vec<u64> {
         self.checkpoints.iter().rev().take(MAX_LISTED).copied().collect()
     }
 
-    pub(super) fn goodbye(&mut self, id: ConnectionId, rank: u32) -> Served {
-        self.dismiss(id, Some(self.farewell()));
-        if self.is_finished() {
-            if let Some(seat) = self.ranks.get_mut(rank) {
-                seat.said_goodbye = true;
-            }
-            if self.ranks.iter().all(|(_, seat)| seat.said_goodbye) {
+    /// A finished shard ends once every rank has said goodbye.
+    pub(super) fn goodbye(&mut self, id: ConnectionId, rank: u32) -> DispatchResult {
+        self.close_gently(id, Some(self.farewell()));
+        if self.is_finished() && self.ranks.get(rank).is_some() {
+            self.ranks[rank].said_goodbye = true;
+            if self.ranks.iter().all(|(_, slot)| slot.said_goodbye) {
                 self.end(None);
             }
         }
-        Ok(Turn::Done)
+        Ok(Dispatch::Done)
     }
 
     pub(super) fn farewell(&self) -> Reply {
-        Reply::Farewell(Farewell {
-            is_still_needed: self.identity.is_some() && self.last_version.is_none(),
-        })
+        let is_still_needed = self.state.identity().is_some() && self.last_version.is_none();
+        Reply::Farewell(Farewell { is_still_needed })
     }
 
     /// Whether the job's last version is on disk.
@@ -293,103 +259,10 @@ impl Shard {
     }
 }
 
-fn run_of(identity: &ShardIdentity) -> RunInfo {
-    RunInfo { id: identity.run, period: identity.job.checkpoint_period.steps() }
+fn usage(cause: String) -> Failure {
+    Failure::new(Severity::Usage, cause)
 }
 
-#[cfg(test)]
-mod tests {
-    use std::time::{Duration, Instant};
-
-    use outrigger_transport::{Event, Pool};
-
-    use super::*;
-    use crate::checkpoint::DiskDone;
-    use crate::fixtures::{LAYOUT, initial_store, job};
-    use crate::shard::Limits;
-
-    /// A shard that has yet to read its folder, with one connection that sends `request`, if any.
-    fn loading_shard(request: Option<Request>, now: Instant) -> Shard {
-        let limits = Limits { timeout: Duration::from_secs(60), memory: u64::MAX };
-        let mut shard = Shard::new(String::new(), limits, Default::default(), now);
-        shard.handle_event(ConnectionId(1), Event::Connected { incarnation: 0 }, now);
-        if let Some(request) = request {
-            let head = request.with_body(Vec::new()).into_parts().0;
-            shard.handle_event(ConnectionId(1), Event::Head { head, body_len: 0 }, now);
-            shard.handle_event(ConnectionId(1), Event::Body(Vec::new()), now);
-        }
-        shard
-    }
-
-    fn take_answers(shard: &mut Shard) -> Vec<Reply> {
-        let answer = |action| match action {
-            ShardAction::Send(_, message) => Reply::from_head(message.head()),
-            _ => None,
-        };
-        shard.actions.drain(..).filter_map(answer).collect()
-    }
-
-    const ASK_FOR_STORED_JOB: Request = Request::Describe(Describe { allow_vacant: true });
-
-    fn folder_contents(has_job: bool) -> DiskDone {
-        if has_job {
-            DiskDone::Loaded { store: initial_store(), checkpoints: [0].into() }
-        } else {
-            DiskDone::Blank
-        }
-    }
-
-    #[test]
-    fn a_shard_says_whether_it_has_a_job_only_after_reading_its_folder() {
-        for has_job in [false, true] {
-            let now = Instant::now();
-            let mut shard = loading_shard(Some(ASK_FOR_STORED_JOB), now);
-            assert_eq!(take_answers(&mut shard), []);
-            shard.handle_disk(folder_contents(has_job), now);
-            let described = Reply::Described(Described { is_vacant: !has_job });
-            assert_eq!(take_answers(&mut shard), [described]);
-        }
-    }
-
-    #[test]
-    fn asking_for_the_stored_job_does_not_change_how_long_a_shard_waits_for_an_idle_trainer() {
-        // A shard with no job stays while a trainer is connected. One with a job needs its ranks.
-        for (has_job, expected) in [(false, None), (true, Some(60))] {
-            for request in [None, Some(ASK_FOR_STORED_JOB)] {
-                let start = Instant::now();
-                let mut shard = loading_shard(request, start);
-                shard.handle_disk(folder_contents(has_job), start);
-                shard.actions.clear();
-                let first_action = (1..=600).find(|&second| {
-                    shard.handle_timeout(start + Duration::from_secs(second));
-                    !shard.actions.is_empty()
-                });
-                assert_eq!(first_action, expected);
-            }
-        }
-    }
-
-    #[test]
-    fn a_late_claim_on_an_older_connection_leaves_the_rank_to_the_newer() {
-        let (pool, now) = (Pool::new(), Instant::now());
-        let limits = Limits { timeout: Duration::MAX, memory: u64::MAX };
-        let mut shard = Shard::new(String::new(), limits, Default::default(), now);
-        shard
-            .handle_disk(DiskDone::Loaded { store: initial_store(), checkpoints: [0].into() }, now);
-        let [killed, replacement] = [1, 2].map(ConnectionId);
-        for id in [killed, replacement] {
-            shard.handle_event(id, Event::Connected { incarnation: 0 }, now);
-        }
-        for (id, session_id) in [(replacement, 20), (killed, 10)] {
-            let claim =
-                Claim { rank: 0, id: session_id, position: Some(LAYOUT.position(0)), run: None };
-            shard.actions.clear();
-            let body = [pool.copy(&job().encode()).unwrap()];
-            assert!(shard.dispatch(id, &mut Request::Claim(claim), &body).is_ok());
-        }
-        assert!(
-            matches!(shard.actions.make_contiguous(), [ShardAction::Close(id)] if *id == killed)
-        );
-        assert_eq!(shard.ranks.get_mut(0).unwrap().session_id, Some(20));
-    }
+fn run_of(identity: &ShardIdentity) -> RunInfo {
+    RunInfo { id: identity.run, period: identity.job.checkpoint_period.steps() }
 }

@@ -1,4 +1,4 @@
-//! A shard's side of the protocol. No I/O, no clock, no threads.
+//! A shard's side of the protocol. No I/O, no clock, no threads and no randomness.
 //!
 //! Events go in through `handle_*` and `work`; what to do comes out of `poll_action`. Each
 //! connection's requests are served in order, and one that cannot be served yet holds up the rest.
@@ -6,121 +6,112 @@
 
 mod deadlines;
 mod inbox;
+mod loading;
 mod membership;
 mod metrics;
 mod ranks;
 mod reads;
 mod report;
 mod saving;
+mod state;
 mod steps;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::mem;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outrigger_transport::{Buf, BufMut, ConnectionId, Disconnect, Event, Message};
 
 use crate::checkpoint::{DiskDone, DiskTask};
-use crate::store::{Allocator, KeyOrder, PendingStep, RowSums, ShardIdentity, Store};
+use crate::store::{Allocator, RowSums};
 use crate::wire::{Failure, Reply, Request};
 use crate::{Error, Origin, Severity};
+use deadlines::Deadlines;
 use inbox::Inbox;
 use metrics::ShardMetrics;
 use ranks::RankTable;
 use saving::CheckpointWrite;
+use state::{Activity, ShardState};
 
+/// Something that a shard asks its driver to do.
 pub enum ShardAction {
+    /// Receive the body that the connection has announced into these buffers.
     Land(ConnectionId, Vec<BufMut>),
     Send(ConnectionId, Message),
     Close(ConnectionId),
-    /// Close once what was sent has been read.
+    /// Close the connection once the peer has read what was sent.
     CloseGently(ConnectionId),
+    /// Carry out this task after all earlier ones, and pass the result to `handle_disk`.
     Disk(DiskTask),
-    /// The last action. Let the closing connections drain, then stop.
+    /// The shard has ended. Let the closing connections drain, then stop.
     Exit(Result<(), Error>),
 }
 
-#[derive(Clone, Copy)]
-pub struct Limits {
-    /// How long a peer may stay away.
+/// What a shard is told by its process when it starts.
+pub struct ShardConfig {
+    /// The path of the shard's folder, for messages.
+    pub folder: String,
+    /// How long a rank may stay away, and how long one call to the disk may take.
     pub timeout: Duration,
     /// The most bytes that the process can have. A job or a message that needs more is refused.
-    pub memory: u64,
+    pub memory_limit: u64,
+    /// A random number, which becomes the storage id if this shard starts a new job.
+    pub new_storage_id: u64,
 }
 
+/// The state machine of one shard: it collects the ranks' pushes, applies each step to its part of
+/// the tables, answers pulls, and decides when to write and load checkpoints.
 pub struct Shard {
-    /// The folder's path, for messages.
-    folder: String,
-    limits: Limits,
+    config: ShardConfig,
     allocator: Allocator,
+    /// The time given to the latest call.
     now: Instant,
-    activity: Activity,
-    /// `None` until the first claim or load.
-    identity: Option<Arc<ShardIdentity>>,
-    /// `None` then too, and during a load.
-    store: Option<Store>,
+    state: ShardState,
     /// The versions that are safely on disk.
     checkpoints: BTreeSet<u64>,
-    writing: Option<CheckpointWrite>,
+    /// The checkpoint that is being written. A rollback does not cancel it.
+    write: Option<CheckpointWrite>,
     /// The job's last version, once this process has seen it.
     last_version: Option<u64>,
     inboxes: BTreeMap<ConnectionId, Inbox>,
+    /// Has no ranks until the shard has a job.
     ranks: RankTable,
-    deadlines: deadlines::Deadlines,
+    deadlines: Deadlines,
     pub metrics: ShardMetrics,
     row_sums: RowSums,
-    key_orders: BTreeMap<usize, KeyOrder>,
     actions: VecDeque<ShardAction>,
 }
 
-enum Activity {
-    Serving,
-    Applying(PendingStep),
-    /// Sorting this table for a scan.
-    Sorting(usize),
-    Loading {
-        rollback: Option<Rollback>,
-    },
-    Ended(Option<Failure>),
-}
-
-/// A load that a Hello asked for, and waits for.
-struct Rollback {
-    asker: ConnectionId,
-    version: u64,
-}
-
-/// What became of a request. An error refuses the trainer, and ends its connection.
-type Served = Result<Turn, Failure>;
-
-enum Turn {
+/// What became of an attempt to serve a request.
+enum Dispatch {
     Done,
-    /// Ask again when the shard has changed.
-    Wait,
-    /// The shard has no memory for it, which ends the job.
-    Fail(Error),
+    /// The request cannot be served yet. It is tried again whenever the shard has changed.
+    Deferred,
+    /// The shard has no memory for the request, which ends the job.
+    Failed(Error),
 }
+
+/// An error refuses the trainer, and ends its connection.
+type DispatchResult = Result<Dispatch, Failure>;
 
 impl Shard {
-    pub fn new(folder: String, limits: Limits, allocator: Allocator, now: Instant) -> Self {
+    pub fn new(config: ShardConfig, allocator: Allocator, now: Instant) -> Self {
         Self {
-            folder,
-            limits,
+            config,
             allocator,
             now,
-            activity: Activity::Loading { rollback: None },
-            identity: None,
-            store: None,
+            state: ShardState::Opening,
             checkpoints: BTreeSet::new(),
-            writing: None,
+            write: None,
             last_version: None,
             inboxes: BTreeMap::new(),
             ranks: RankTable::default(),
-            deadlines: deadlines::Deadlines::new(now),
+            deadlines: Deadlines::new(now),
             metrics: ShardMetrics::default(),
             row_sums: RowSums::default(),
-            key_orders: BTreeMap::new(),
             actions: [ShardAction::Disk(DiskTask::Open)].into(),
         }
     }
@@ -132,141 +123,174 @@ impl Shard {
 
     pub fn handle_event(&mut self, id: ConnectionId, event: Event, now: Instant) {
         self.now = now;
-        let noted = match (event, self.inboxes.get_mut(&id)) {
-            (Event::Connected { .. }, _) => return self.admit(id),
-            (Event::Head { head, body_len }, Some(inbox)) => inbox.announce(&head, body_len),
-            (Event::Body(buffers), Some(inbox)) => inbox.complete(buffers),
-            (Event::Lost { cause, .. }, Some(_)) => return self.lose(id, &cause),
+        let received = match (event, self.inboxes.get_mut(&id)) {
+            (Event::Connected { .. }, _) => return self.handle_connected(id),
+            (Event::Head { head, body_len }, Some(inbox)) => inbox.receive_head(&head, body_len),
+            (Event::Body(buffers), Some(inbox)) => inbox.receive_body(buffers),
+            (Event::Lost { cause, .. }, Some(_)) => return self.handle_lost(id, &cause),
+            // The shard has already closed this connection.
             _ => return,
         };
-        match noted {
+        match received {
             Ok(()) => self.serve(id),
             Err(failure) => self.refuse(id, failure),
         }
     }
 
-    /// Says where a new connection comes from, so that a status can name a rank's host.
+    /// Records where a new connection comes from, so that a status can name a rank's host.
     pub fn note_host(&mut self, id: ConnectionId, host: IpAddr) {
-        self.inboxes.entry(id).and_modify(|inbox| inbox.host = Some(host));
+        if let Some(inbox) = self.inboxes.get_mut(&id) {
+            inbox.host = Some(host);
+        }
     }
 
+    /// Takes the result of the oldest disk task that had none yet.
     pub fn handle_disk(&mut self, done: DiskDone, now: Instant) {
         self.now = now;
+        if self.has_ended() {
+            return;
+        }
         match done {
-            _ if matches!(self.activity, Activity::Ended(_)) => return,
             DiskDone::Retired => return,
-            DiskDone::Appended { bytes } => return self.note_appended(bytes),
-            DiskDone::Blank => self.activity = Activity::Serving,
-            DiskDone::Loaded { store, checkpoints } => self.take_up(store, checkpoints),
-            DiskDone::Written(version) => {
-                self.deadlines.note_progress(now);
-                self.metrics.end_write(now);
-                self.writing = None;
-                self.checkpoints.insert(version);
-                self.begin_step_if_ready();
+            DiskDone::Appended { bytes } => return self.handle_appended(bytes),
+            DiskDone::Blank => {
+                assert!(matches!(self.state, ShardState::Opening), "only Open finds no job");
+                self.state = ShardState::Vacant;
             }
+            DiskDone::Loaded { store, checkpoints } => self.handle_loaded(store, checkpoints),
+            DiskDone::Written(version) => self.handle_written(version),
         }
         self.serve_all();
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.state.has_ended()
+    }
+
     #[cfg(any(test, fuzzing))]
     pub fn version(&self) -> Option<u64> {
-        self.store.as_ref().map(Store::version)
+        self.state.store().map(|store| store.version())
     }
 
     /// The version whose checkpoint is being written.
     #[cfg(test)]
     pub fn writing(&self) -> Option<u64> {
-        self.writing.as_ref().map(|writing| writing.version)
+        self.write.as_ref().map(|write| write.version)
     }
 
     /// Whether `work` has something to do.
     pub fn has_work(&self) -> bool {
-        matches!(self.activity, Activity::Applying(_) | Activity::Sorting(_))
-            || self.has_rows_to_copy()
+        let ShardState::Loaded(tables) = &self.state else { return false };
+        !matches!(tables.activity, Activity::Serving)
+            || self.write.as_ref().is_some_and(|write| write.can_copy_more(&tables.store))
     }
 
-    /// Does about a millisecond of what takes long.
+    /// Does about a millisecond of the long jobs: applying a step, sorting keys for a scan, and
+    /// copying rows for a checkpoint.
     pub fn work(&mut self, now: Instant) {
         self.now = now;
-        let was_serving = matches!(self.activity, Activity::Serving);
-        match self.activity {
-            Activity::Applying(_) => self.apply_slice(),
-            Activity::Sorting(table) => self.sort_slice(table),
-            Activity::Serving => {}
-            Activity::Loading { .. } | Activity::Ended(_) => return,
+        let ShardState::Loaded(tables) = &self.state else { return };
+        let was_serving = matches!(tables.activity, Activity::Serving);
+        let was_copying = self.is_copying();
+        if let Err(error) = self.work_one_slice() {
+            return self.fail(&error);
         }
-        let has_copied_all = self.copy_slice();
-        if (has_copied_all || !was_serving) && matches!(self.activity, Activity::Serving) {
+        let has_finished_copying = was_copying && !self.is_copying();
+        if (has_finished_copying || !was_serving) && self.state.serves_requests() {
             self.serve_all();
         }
     }
 
-    fn admit(&mut self, id: ConnectionId) {
+    fn work_one_slice(&mut self) -> Result<(), Error> {
+        match self.state.expect_loaded().activity {
+            Activity::Applying(_) => self.apply_slice()?,
+            Activity::Sorting(table) => self.sort_slice(table)?,
+            Activity::Serving => {}
+        }
+        if self.is_copying() {
+            self.copy_slice()?;
+        }
+        Ok(())
+    }
+
+    fn handle_connected(&mut self, id: ConnectionId) {
         self.inboxes.insert(id, Inbox::default());
-        if let Activity::Ended(failure) = &self.activity {
-            self.dismiss(id, failure.clone().map(Reply::Aborted));
+        if let ShardState::Ended { failure, .. } = &self.state {
+            self.close_gently(id, failure.clone().map(Reply::Aborted));
         }
     }
 
-    fn lose(&mut self, id: ConnectionId, cause: &Disconnect) {
-        let Some(rank) = self.forget(id) else { return };
-        // The rank's next connection would meet the same lack.
-        if let Disconnect::Unavailable(lack) = cause {
-            return self.abort(Failure::new(
-                Severity::Usage,
-                format!("the pserver of {:?}: {lack}", self.folder),
-            ));
+    fn handle_lost(&mut self, id: ConnectionId, cause: &Disconnect) {
+        let Some(rank) = self.remove_connection(id) else { return };
+        // This host lacks something that the transport needs, so a new connection would fail too.
+        if let Disconnect::Unavailable(problem) = cause {
+            return self.abort(self.own_failure(Severity::Usage, problem));
         }
         if self.last_version.is_none() {
             tracing::warn!("lost rank {rank}: {cause}");
         }
-        if let (Disconnect::Damaged(_), Some(seat)) = (cause, self.ranks.get_mut(rank)) {
-            seat.damaged_frames = seat.damaged_frames.saturating_add(1);
+        if let Disconnect::Damaged(_) = cause {
+            let slot = &mut self.ranks[rank];
+            slot.unreported_damaged_frames = slot.unreported_damaged_frames.saturating_add(1);
             self.metrics.damaged_frames += 1;
         }
     }
 
+    fn connections_where(&self, is_wanted: impl Fn(&Inbox) -> bool) -> Vec<ConnectionId> {
+        let wanted = self.inboxes.iter().filter(|(_, inbox)| is_wanted(inbox));
+        wanted.map(|(&id, _)| id).collect()
+    }
+
     fn serve_all(&mut self) {
-        for id in self.inboxes.keys().copied().collect::<Vec<_>>() {
+        for id in self.connections_where(|_| true) {
             self.serve(id);
         }
     }
 
     fn serve(&mut self, id: ConnectionId) {
-        if let Err(failure) = self.try_to_serve(id) {
+        let served = self.dispatch_if_due(id).and_then(|()| self.land_if_due(id));
+        if let Err(failure) = served {
             self.refuse(id, failure);
         }
     }
 
-    fn try_to_serve(&mut self, id: ConnectionId) -> Result<(), Failure> {
-        let is_serving = matches!(self.activity, Activity::Serving);
-        let is_due = |(ask, _): &mut (Request, _)| {
-            is_serving || matches!(ask, Request::Status(_) | Request::Echo(_))
+    /// Tries to serve the connection's complete request, if the shard's state allows that.
+    fn dispatch_if_due(&mut self, id: ConnectionId) -> Result<(), Failure> {
+        // Serving another connection may have closed this one.
+        let Some(inbox) = self.inboxes.get_mut(&id) else { return Ok(()) };
+        let serves_requests = self.state.serves_requests();
+        let is_due = |(request, _): &mut (Request, _)| {
+            serves_requests || matches!(request, Request::Status(_) | Request::Echo(_))
         };
-        let due = self.inboxes.get_mut(&id).and_then(|inbox| inbox.whole.take_if(is_due));
-        if let Some((mut ask, body)) = due {
-            match (self.dispatch(id, &mut ask, &body)?, self.inboxes.get_mut(&id)) {
-                (Turn::Wait, Some(inbox)) => inbox.whole = Some((ask, body)),
-                (Turn::Fail(error), _) => self.fail(&error),
-                _ => {}
+        let Some((mut request, body)) = inbox.complete.take_if(is_due) else { return Ok(()) };
+        match self.dispatch(id, &mut request, &body)? {
+            Dispatch::Done => {}
+            Dispatch::Deferred => {
+                let inbox = self.inboxes.get_mut(&id).expect("deferring closes no connection");
+                inbox.complete = Some((request, body));
             }
+            Dispatch::Failed(error) => self.fail(&error),
         }
-        self.land_if_due(id)
+        Ok(())
     }
 
-    /// May replace `ask` with what is left of it to do.
-    fn dispatch(&mut self, id: ConnectionId, ask: &mut Request, body: &[Buf]) -> Served {
-        if self.is_overtaken(id, ask) {
+    /// Serves one request. A Claim that has taken its rank turns into a List, which answers it.
+    fn dispatch(
+        &mut self,
+        id: ConnectionId,
+        request: &mut Request,
+        body: &[Buf],
+    ) -> DispatchResult {
+        if self.is_superseded(id, request) {
             self.close(id);
-            return Ok(Turn::Done);
+            return Ok(Dispatch::Done);
         }
-        match ask {
+        match request {
             Request::Describe(describe) => self.describe(id, describe),
             Request::Check(claim) => self.check(id, claim, body),
             Request::Claim(claim) => match self.claim(id, claim, body)? {
-                Turn::Done => {
-                    *ask = Request::List(Default::default());
+                Dispatch::Done => {
+                    *request = Request::List(Default::default());
                     self.list(id)
                 }
                 other => Ok(other),
@@ -274,8 +298,8 @@ impl Shard {
             Request::Hello(hello) => self.hello(id, hello),
             Request::List(_) => self.list(id),
             Request::GoodbyeFromRank(rank) => self.goodbye(id, *rank),
-            Request::MayLeave(_) => self.answer(id, self.farewell(), Vec::new()),
-            Request::Echo(empty) => self.answer(id, Reply::Echoed(*empty), body.to_vec()),
+            Request::MayLeave(_) => self.reply(id, self.farewell(), Vec::new()),
+            Request::Echo(empty) => self.reply(id, Reply::Echoed(*empty), body.to_vec()),
             Request::Status(_) => self.report(id),
             Request::Push(push) => self.push(id, push, body),
             Request::Pull(pull) => self.pull(id, pull, body),
@@ -283,53 +307,65 @@ impl Shard {
             Request::Abort(failure) => {
                 let rank = self.rank_of(id)?;
                 self.abort(failure.clone().heard_from(Origin::Rank(rank)));
-                Ok(Turn::Done)
+                Ok(Dispatch::Done)
             }
         }
     }
 
+    /// The rank that a connection holds. Only a shard that has a job gives out ranks.
     fn rank_of(&self, id: ConnectionId) -> Result<u32, Failure> {
-        self.inboxes
-            .get(&id)
-            .and_then(|inbox| inbox.rank)
-            .ok_or_else(|| violation("it has no rank"))
+        let rank = self.inboxes.get(&id).and_then(|inbox| inbox.rank);
+        rank.ok_or_else(|| violation("it has no rank"))
     }
 
-    fn answer(&mut self, id: ConnectionId, answer: Reply, body: Vec<Buf>) -> Served {
-        self.actions.push_back(ShardAction::Send(id, answer.with_body(body)));
-        Ok(Turn::Done)
+    fn send(&mut self, id: ConnectionId, reply: Reply, body: Vec<Buf>) {
+        self.actions.push_back(ShardAction::Send(id, reply.with_body(body)));
+    }
+
+    /// Sends the reply that completes a request.
+    fn reply(&mut self, id: ConnectionId, reply: Reply, body: Vec<Buf>) -> DispatchResult {
+        self.send(id, reply, body);
+        Ok(Dispatch::Done)
     }
 
     fn refuse(&mut self, id: ConnectionId, failure: Failure) {
         tracing::warn!("refused a trainer: {}", failure.cause);
-        self.dismiss(id, Some(Reply::Refused(failure)));
+        self.close_gently(id, Some(Reply::Refused(failure)));
     }
 
-    fn dismiss(&mut self, id: ConnectionId, last_words: Option<Reply>) {
-        self.forget(id);
-        self.actions
-            .extend(last_words.map(|answer| ShardAction::Send(id, answer.with_body(Vec::new()))));
+    fn close_gently(&mut self, id: ConnectionId, last_reply: Option<Reply>) {
+        self.remove_connection(id);
+        if let Some(reply) = last_reply {
+            self.send(id, reply, Vec::new());
+        }
         self.actions.push_back(ShardAction::CloseGently(id));
     }
 
     fn close(&mut self, id: ConnectionId) {
-        self.forget(id);
+        self.remove_connection(id);
         self.actions.push_back(ShardAction::Close(id));
     }
 
-    /// Gives the connection's rank. Its closed push stays, until the rank speaks again.
-    fn forget(&mut self, id: ConnectionId) -> Option<u32> {
+    /// Forgets a connection, and gives the rank that it held. A complete push of that rank still
+    /// counts, until the rank connects again.
+    fn remove_connection(&mut self, id: ConnectionId) -> Option<u32> {
         let inbox = self.inboxes.remove(&id)?;
-        if !inbox.is_onlooker() {
-            self.deadlines.last_company = self.now;
+        if !inbox.is_observer() {
+            self.deadlines.last_trainer_seen = self.now;
         }
-        inbox.rank.inspect(|&rank| self.ranks.leave(rank, self.now))
+        let rank = inbox.rank?;
+        self.ranks[rank].disconnect(id, self.now);
+        Some(rank)
     }
 
     /// Ends the job, for a fault of this shard's own that a restart would meet again.
     pub fn fail(&mut self, error: &Error) {
-        let cause = format!("the pserver of {:?}: {error}", self.folder);
-        self.abort(Failure::new(error.severity(), cause).with_kind(error.kind()));
+        self.abort(self.own_failure(error.severity(), &error.to_string()).with_kind(error.kind()));
+    }
+
+    /// A failure whose sentence names this shard by its folder.
+    fn own_failure(&self, severity: Severity, cause: &str) -> Failure {
+        Failure::new(severity, format!("the pserver of {:?}: {cause}", self.config.folder))
     }
 
     fn abort(&mut self, failure: Failure) {
@@ -337,22 +373,24 @@ impl Shard {
     }
 
     fn end(&mut self, failure: Option<Failure>) {
-        self.activity = Activity::Ended(failure.clone());
-        // First, so that they see the ranks as they were.
-        let watchers = self.inboxes.iter().filter(|(_, inbox)| inbox.is_watching);
-        for id in watchers.map(|(id, _)| *id).collect::<Vec<_>>() {
+        assert!(!self.has_ended(), "a shard ends only once");
+        let previous = Box::new(mem::replace(&mut self.state, ShardState::Opening));
+        self.state = ShardState::Ended { failure: failure.clone(), previous };
+        // Observers get their last status first, so that it still shows the ranks as connected.
+        for id in self.connections_where(Inbox::is_watching_status) {
+            // If there is no memory for the status, the observer only sees its connection end.
             let _ = self.report(id);
-            self.dismiss(id, None);
+            self.close_gently(id, None);
         }
-        for id in self.inboxes.keys().copied().collect::<Vec<_>>() {
-            self.dismiss(id, failure.clone().map(Reply::Aborted));
+        for id in self.connections_where(|_| true) {
+            self.close_gently(id, failure.clone().map(Reply::Aborted));
         }
         let result = failure.map_or(Ok(()), |failure| Err(failure.into_error()));
         self.actions.push_back(ShardAction::Exit(result));
     }
 }
 
-/// A request that no trainer of ours would make.
+/// The refusal of a request that no trainer of this release would make.
 fn violation(what: &str) -> Failure {
     Failure::new(
         Severity::Fatal,

@@ -1,6 +1,7 @@
-//! Who has each rank, and what each has pushed for the present version.
+//! Who has each rank, and what each rank has pushed for the present version.
 
 use std::mem;
+use std::ops::{Index, IndexMut};
 use std::time::Instant;
 
 use outrigger_transport::ConnectionId;
@@ -8,33 +9,43 @@ use outrigger_transport::ConnectionId;
 use crate::store::RankPush;
 use crate::wire::StepKind;
 
+/// What a shard knows of one rank of its job.
 pub struct RankSlot {
-    /// The trainer that has the rank. A restart forgets it.
+    /// The session id of the trainer that has the rank. A restarted shard has forgotten it.
     pub session_id: Option<u64>,
-    /// The last connection that had the rank. Ids rise in the order of accepting.
+    /// The last connection that had the rank. Connection ids rise in the order of accepting.
     pub newest_connection: Option<ConnectionId>,
-    pub presence: Presence,
+    pub connection: RankConnection,
+    /// What has arrived of the rank's push for the present version.
     pub push: RankPush,
-    /// Set by the push's closing message. Only then does it count.
+    /// The kind of step, from the push's closing message. The push counts only once this is set.
     pub closed_as: Option<StepKind>,
     pub said_goodbye: bool,
-    /// Those that the rank has not been told of.
-    pub damaged_frames: u32,
+    /// The rank's connections that a damaged frame ended, since its trainer was last told of them.
+    pub unreported_damaged_frames: u32,
 }
 
-#[derive(Clone, Copy)]
-pub enum Presence {
+/// Whether some connection holds a rank.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RankConnection {
     Connected(ConnectionId),
     AwaySince(Instant),
 }
 
+/// One slot for each rank of the job. Indexing panics for a rank outside the job, so a number that
+/// a peer has sent goes through `get`.
 #[derive(Default)]
 pub struct RankTable(Vec<RankSlot>);
 
 impl RankSlot {
-    pub fn drop_push(&mut self) -> RankPush {
+    pub fn take_push(&mut self) -> RankPush {
         self.closed_as = None;
         mem::take(&mut self.push)
+    }
+
+    pub fn disconnect(&mut self, id: ConnectionId, now: Instant) {
+        assert_eq!(self.connection, RankConnection::Connected(id), "one connection holds a rank");
+        self.connection = RankConnection::AwaySince(now);
     }
 }
 
@@ -43,31 +54,43 @@ impl RankTable {
         let empty = |_| RankSlot {
             session_id: None,
             newest_connection: None,
-            presence: Presence::AwaySince(now),
+            connection: RankConnection::AwaySince(now),
             push: RankPush::default(),
             closed_as: None,
             said_goodbye: false,
-            damaged_frames: 0,
+            unreported_damaged_frames: 0,
         };
         Self((0..trainers).map(empty).collect())
     }
 
-    pub fn get_mut(&mut self, rank: u32) -> Option<&mut RankSlot> {
-        self.0.get_mut(rank as usize)
+    pub fn get(&self, rank: u32) -> Option<&RankSlot> {
+        self.0.get(rank as usize)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (u32, &RankSlot)> {
         (0..).zip(&self.0)
     }
 
-    pub fn leave(&mut self, rank: u32, now: Instant) {
-        if let Some(seat) = self.get_mut(rank) {
-            seat.presence = Presence::AwaySince(now);
-        }
+    pub fn have_all_pushed(&self) -> bool {
+        self.0.iter().all(|slot| slot.closed_as.is_some())
     }
 
-    /// Every rank's push, in rank order.
+    /// Takes every rank's push, in rank order.
     pub fn take_pushes(&mut self) -> Vec<RankPush> {
-        self.0.iter_mut().map(RankSlot::drop_push).collect()
+        self.0.iter_mut().map(RankSlot::take_push).collect()
+    }
+}
+
+impl Index<u32> for RankTable {
+    type Output = RankSlot;
+
+    fn index(&self, rank: u32) -> &RankSlot {
+        &self.0[rank as usize]
+    }
+}
+
+impl IndexMut<u32> for RankTable {
+    fn index_mut(&mut self, rank: u32) -> &mut RankSlot {
+        &mut self.0[rank as usize]
     }
 }

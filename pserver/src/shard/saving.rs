@@ -1,90 +1,102 @@
-//! From a version to its checkpoint. The rows go to the disk bit by bit, between steps and in them.
+//! Writes a version's checkpoint. The rows go to the disk in slices, while steps go on.
 
-use super::{Activity, Shard, ShardAction};
+use super::inbox::Inbox;
+use super::{Shard, ShardAction};
+use crate::Error;
 use crate::checkpoint::DiskTask;
 use crate::store::{SavedRows, Snapshot, Store, bytes_in};
 
-/// The earlier checkpoints that stay when a new one is written: the job's base, and one in case
-/// that is damaged.
+/// The earlier checkpoints that stay when a new one is written: the last common checkpoint of the
+/// job, and one more in case that one is damaged.
 const KEPT_CHECKPOINTS: usize = 2;
 
+/// A checkpoint that a shard has begun, and that is not safely on disk yet.
 pub struct CheckpointWrite {
     pub version: u64,
-    /// It follows its rows to the disk.
+    /// The snapshot, while its rows are being copied. It goes to the disk after the last of them.
     snapshot: Option<Snapshot>,
-    /// Of the copied rows that wait for the disk.
+    /// The bytes of copied rows that wait for the disk.
     queued_bytes: usize,
 }
 
 impl CheckpointWrite {
-    /// Steps copy the rows that they change. If the disk cannot keep up with that, they wait.
+    /// Whether the next step must wait. A step copies each row that it changes and that the
+    /// checkpoint still needs, so copies pile up if the disk cannot keep pace.
     pub fn is_far_behind(&self, store: &Store) -> bool {
         let queue_bytes = store.allocator.chunk_config.queue_bytes;
         self.queued_bytes > queue_bytes
             && (store.allocator.is_tight()
                 || self.queued_bytes > (4 * queue_bytes).max(store.row_bytes() / 8))
     }
+
+    /// Whether rows are left to copy, and the disk's queue has room for them.
+    pub fn can_copy_more(&self, store: &Store) -> bool {
+        self.snapshot.is_some() && self.queued_bytes < store.allocator.chunk_config.queue_bytes
+    }
 }
 
 impl Shard {
-    pub(super) fn begin_checkpoint(&mut self) {
-        let Some(store) = &mut self.store else { return };
-        let (version, snapshot) = match store.snapshot() {
-            Ok(snapshot) => (store.version(), snapshot),
-            Err(error) => return self.fail(&error),
-        };
+    pub(super) fn begin_checkpoint(&mut self) -> Result<(), Error> {
+        assert!(self.write.is_none(), "a shard writes one checkpoint at a time");
+        let store = &mut self.state.expect_loaded().store;
+        let (version, snapshot) = (store.version(), store.snapshot()?);
         let obsolete: Vec<_> =
             self.checkpoints.range(..version).rev().skip(KEPT_CHECKPOINTS).copied().collect();
         self.checkpoints.retain(|kept| !obsolete.contains(kept));
         self.metrics.begin_write(self.now);
         self.actions.push_back(ShardAction::Disk(DiskTask::Retire(obsolete)));
-        let mut snapshot = Some(snapshot);
-        let whole = snapshot.take_if(|snapshot| matches!(snapshot.rows, SavedRows::Inline(_)));
-        self.actions.extend(whole.map(|snapshot| ShardAction::Disk(DiskTask::Write(snapshot))));
-        self.writing = Some(CheckpointWrite { version, snapshot, queued_bytes: 0 });
-    }
-
-    pub(super) fn is_copying(&self) -> bool {
-        self.writing.as_ref().is_some_and(|writing| writing.snapshot.is_some())
-            && !matches!(self.activity, Activity::Ended(_))
-    }
-
-    pub(super) fn has_rows_to_copy(&self) -> bool {
-        let has_room = |(writing, store): (&CheckpointWrite, &Store)| {
-            writing.queued_bytes < store.allocator.chunk_config.queue_bytes
-        };
-        self.is_copying() && self.writing.as_ref().zip(self.store.as_ref()).is_some_and(has_room)
-    }
-
-    /// Says whether these were the last rows.
-    pub(super) fn copy_slice(&mut self) -> bool {
-        let (is_copying, has_room) = (self.is_copying(), self.has_rows_to_copy());
-        let (true, Some(writing), Some(store)) = (is_copying, &mut self.writing, &mut self.store)
-        else {
-            return false;
-        };
-        let is_done = match if has_room { store.copy_some() } else { Ok(false) } {
-            Ok(is_done) => is_done,
-            Err(error) => {
-                self.fail(&error);
-                return false;
+        let mut write = CheckpointWrite { version, snapshot: None, queued_bytes: 0 };
+        match snapshot.rows {
+            SavedRows::Inline(_) => {
+                self.actions.push_back(ShardAction::Disk(DiskTask::Write(snapshot)));
             }
-        };
+            SavedRows::InFiles(_) => write.snapshot = Some(snapshot),
+        }
+        self.write = Some(write);
+        Ok(())
+    }
+
+    /// Whether a checkpoint still needs rows from the store.
+    pub(super) fn is_copying(&self) -> bool {
+        self.write.as_ref().is_some_and(|write| write.snapshot.is_some()) && !self.has_ended()
+    }
+
+    /// Whether a checkpoint is being written, and a step or a request cannot go on until it is done.
+    pub(super) fn is_write_awaited(&self) -> bool {
+        self.write.is_some()
+            && (self.ranks.have_all_pushed() || self.inboxes.values().any(Inbox::awaits_write))
+    }
+
+    /// Copies a slice of rows if the disk's queue has room, and queues all copies made so far.
+    pub(super) fn copy_slice(&mut self) -> Result<(), Error> {
+        let store = &mut self.state.expect_loaded().store;
+        let write = self.write.as_mut().expect("rows are copied only for a checkpoint");
+        let has_copied_all = write.can_copy_more(store) && store.copy_some()?;
         let groups = store.take_groups();
         if !groups.is_empty() {
-            writing.queued_bytes += bytes_in(&groups);
-            let version = writing.version;
+            write.queued_bytes += bytes_in(&groups);
+            let version = write.version;
             self.actions.push_back(ShardAction::Disk(DiskTask::Append { version, groups }));
         }
-        let snapshot = writing.snapshot.take_if(|_| is_done);
-        self.actions.extend(snapshot.map(|snapshot| ShardAction::Disk(DiskTask::Write(snapshot))));
-        is_done
+        if has_copied_all {
+            let snapshot = write.snapshot.take().expect("the snapshot is kept until now");
+            self.actions.push_back(ShardAction::Disk(DiskTask::Write(snapshot)));
+        }
+        Ok(())
     }
 
-    pub(super) fn note_appended(&mut self, bytes: usize) {
-        if let Some(writing) = &mut self.writing {
-            writing.queued_bytes -= bytes;
-        }
+    pub(super) fn handle_appended(&mut self, bytes: usize) {
+        let write = self.write.as_mut().expect("rows are appended only for a checkpoint");
+        write.queued_bytes -= bytes;
+        self.begin_step_if_ready();
+    }
+
+    pub(super) fn handle_written(&mut self, version: u64) {
+        let write = self.write.take().expect("the disk writes only what the shard began");
+        assert_eq!((write.version, write.queued_bytes), (version, 0), "the disk works in order");
+        self.deadlines.note_progress(self.now);
+        self.metrics.end_write(self.now);
+        self.checkpoints.insert(version);
         self.begin_step_if_ready();
     }
 }

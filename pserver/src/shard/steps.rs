@@ -1,34 +1,33 @@
-//! From pushes to the next version.
+//! Collects the ranks' pushes, and applies them to reach the next version.
 
 use outrigger_transport::{Buf, ConnectionId};
 
-use super::{Activity, Served, Shard, Turn, violation};
-use crate::Severity;
+use super::state::Activity;
+use super::{Dispatch, DispatchResult, Shard, violation};
 use crate::store::{PendingStep, PushedTable, Store};
 use crate::wire::{Content, Failure, Push, StepKind};
+use crate::{Error, Severity};
 
 impl Shard {
-    pub(super) fn push(&mut self, id: ConnectionId, push: &Push, body: &[Buf]) -> Served {
+    pub(super) fn push(&mut self, id: ConnectionId, push: &Push, body: &[Buf]) -> DispatchResult {
         let rank = self.rank_of(id)?;
-        let (Some(store), Some(seat)) = (&self.store, self.ranks.get_mut(rank)) else {
-            return Ok(Turn::Wait);
-        };
-        if push.step < store.version() || seat.closed_as.is_some() {
-            // It has counted already.
-            return Ok(Turn::Done);
+        let (store, slot) = (&self.state.expect_loaded().store, &mut self.ranks[rank]);
+        if push.step < store.version() || slot.closed_as.is_some() {
+            // This is a replay of a push that has already counted.
+            return Ok(Dispatch::Done);
         }
         if store.progress.is_last {
             return Err(violation("a push after the last step"));
         }
         let (pairs, state) = body.as_chunks::<2>();
         for (part, [keys, values]) in push.parts.iter().zip(pairs) {
-            let values = PushedTable {
+            let table = PushedTable {
                 keys: keys.clone(),
                 values: values.clone(),
                 content: part.content(),
                 updates: part.updates,
             };
-            if seat.push.parts.insert(part.table as usize, values).is_some() {
+            if slot.push.parts.insert(part.table as usize, table).is_some() {
                 return Err(violation("a table twice in one push"));
             }
         }
@@ -36,26 +35,25 @@ impl Shard {
             let kind =
                 StepKind::try_from(close.kind).map_err(|_| violation("an unknown kind of step"))?;
             let is_gradient =
-                |part: &PushedTable| (part.content, part.updates) == (Content::Weights, None);
-            if kind != StepKind::Load && !seat.push.parts.values().all(is_gradient) {
+                |table: &PushedTable| table.content == Content::Weights && table.updates.is_none();
+            if kind != StepKind::Load && !slot.push.parts.values().all(is_gradient) {
                 return Err(violation("optimizer state outside a load"));
             }
-            seat.closed_as = Some(kind);
-            seat.push.samples = close.samples;
-            seat.push.state = state.first().cloned().unwrap_or_default();
-            self.metrics.pushed(rank, self.now);
+            slot.closed_as = Some(kind);
+            slot.push.samples = close.samples;
+            slot.push.state = state.first().cloned().unwrap_or_default();
+            self.metrics.note_push(rank, self.now);
             self.begin_step_if_ready();
         }
-        Ok(Turn::Done)
+        Ok(Dispatch::Done)
     }
 
+    /// Begins to apply the next step, if the shard is free, every rank has pushed, and the disk is
+    /// not too far behind.
     pub(super) fn begin_step_if_ready(&mut self) {
-        let (Activity::Serving, Some(store)) = (&self.activity, &mut self.store) else { return };
-        let Some(kinds) =
-            self.ranks.iter().map(|(_, seat)| seat.closed_as).collect::<Option<Vec<_>>>()
-        else {
-            return;
-        };
+        let Some(store) = self.state.serving_store() else { return };
+        let kinds: Option<Vec<_>> = self.ranks.iter().map(|(_, slot)| slot.closed_as).collect();
+        let Some(kinds) = kinds else { return };
         let (kind, step) = (kinds[0], store.version());
         if let Some(rank) = kinds.iter().position(|other| *other != kind) {
             let cause = format!(
@@ -65,34 +63,38 @@ impl Shard {
             );
             return self.abort(Failure::new(Severity::Fatal, cause));
         }
-        // One write at a time. Only a replay can get this far ahead of the disk.
-        if let Some(writing) = &self.writing
+        // A shard writes one checkpoint at a time. Only a replay can reach the next one this early.
+        if let Some(write) = &self.write
             && (is_checkpoint(store, step + 1, kind == StepKind::Last)
-                || writing.is_far_behind(store))
+                || write.is_far_behind(store))
         {
             return;
         }
         self.metrics.begin_step(self.now);
-        self.activity =
-            Activity::Applying(PendingStep::begin(store, kind, self.ranks.take_pushes()));
+        let tables = self.state.expect_loaded();
+        let step = PendingStep::begin(&mut tables.store, kind, self.ranks.take_pushes());
+        tables.activity = Activity::Applying(step);
     }
 
-    pub(super) fn apply_slice(&mut self) {
-        let (Activity::Applying(step), Some(store)) = (&mut self.activity, &mut self.store) else {
-            return;
+    /// Applies a slice of the step. After the last slice, begins a checkpoint if one is due.
+    pub(super) fn apply_slice(&mut self) -> Result<(), Error> {
+        let tables = self.state.expect_loaded();
+        let Activity::Applying(step) = &mut tables.activity else {
+            panic!("no step is being applied");
         };
-        match step.work(store, &mut self.row_sums) {
-            Ok(true) => {}
-            Ok(false) => return,
-            Err(error) => return self.fail(&error),
+        if !step.work(&mut tables.store, &mut self.row_sums)? {
+            return Ok(());
         }
-        self.activity = Activity::Serving;
+        tables.activity = Activity::Serving;
         self.deadlines.note_progress(self.now);
-        let (version, is_last) = (store.version(), store.progress.is_last);
-        self.last_version = self.last_version.or(is_last.then_some(version));
-        if is_checkpoint(store, version, is_last) && !self.checkpoints.contains(&version) {
-            self.begin_checkpoint();
+        let (version, is_last) = (tables.store.version(), tables.store.progress.is_last);
+        if is_last {
+            self.last_version.get_or_insert(version);
         }
+        if is_checkpoint(&tables.store, version, is_last) && !self.checkpoints.contains(&version) {
+            self.begin_checkpoint()?;
+        }
+        Ok(())
     }
 }
 

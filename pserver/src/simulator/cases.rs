@@ -1,32 +1,39 @@
 //! Recognizes the hard cases of the protocol as they arise, so that a run can show that it met them.
 
 use super::network::Pid;
-use super::shard::Pserver;
-use super::trainer::Trainer;
+use super::pserver::SimulatedPserver;
+use super::trainer::SimulatedTrainer;
 use super::workload::Workload;
 use super::world::{Program, Role, World};
+use crate::{Error, FailureKind, Origin};
 
-const DIES_WRITING: &str = "1a: a shard dies in a write that trainers are past";
-const PULL_IN_REPLAY: &str = "1b: a pull waits on a replay";
-const JOIN_IN_REPLAY: &str = "1c: a new trainer arrives in a replay";
-const DIES_PUSHING: &str = "2a: a trainer dies with a checkpoint's push unapplied somewhere";
-const CLAIM_IN_WRITE: &str = "2b: a new trainer claims during a write";
-const PUSH_FORGOTTEN: &str = "3: a push leaves memory before a restarted shard has applied it";
-const DIES_AFTER_EXIT: &str = "4a: a process dies after a trainer has exited 0";
-const DIES_AT_LAST: &str = "4b: a process dies with the last checkpoint on some shards only";
-const TWINS_AT_RESTART: &str = "5a: a shard dies while two processes have one rank";
-const TWIN_TAKES_BACK: &str = "5b: a finished shard goes back after a trainer has exited 0";
-const SET_ASIDE: &str = "6a: a damaged checkpoint is set aside";
-const EMPTY_RANK: &str = "6b: a rank with no data dies";
-const DIES_AT_PASS_END: &str = "6c: a process dies at a pass's end";
+const DIES_WRITING: &str = "a shard dies in a write that trainers are past";
+const PULL_IN_REPLAY: &str = "a pull waits on a replay";
+const JOIN_IN_REPLAY: &str = "a new trainer arrives in a replay";
+const DIES_PUSHING: &str = "a trainer dies with a checkpoint's push unapplied somewhere";
+const CLAIM_IN_WRITE: &str = "a new trainer claims during a write";
+const PUSH_FORGOTTEN: &str = "a push leaves memory before a restarted shard has applied it";
+const DIES_AFTER_EXIT: &str = "a process dies after a trainer has exited 0";
+const DIES_AT_LAST: &str = "a process dies with the last checkpoint on some shards only";
+const DOUBLED_AT_RESTART: &str = "a shard dies while two processes have one rank";
+const FINISHED_ROLLS_BACK: &str = "a finished shard rolls back after a trainer has exited 0";
+const SET_ASIDE: &str = "a damaged checkpoint is set aside";
+const EMPTY_RANK: &str = "a rank with no data dies";
+const DIES_AT_PASS_END: &str = "a process dies at a pass's end";
 const DIES_COPYING: &str = "a shard dies with a row file half written";
 const BUILDS_ON_COMPACTED: &str = "a row file is deleted while checkpoints build on older ones";
 const STARTS_OVER: &str = "a trainer starts over";
 const PARTIAL_WRITE: &str = "a write is partial";
 const FINDS_NO_JOB: &str = "a trainer hears that shard 0 has no job";
 const ASKS_IN_LOAD: &str = "a trainer asks for the stored job while shard 0 loads it";
+const SHARD_OUT_OF_MEMORY: &str = "a shard ends the job at its memory limit";
+const LOAD_OUT_OF_MEMORY: &str = "a shard meets its memory limit in a load";
+const HEARS_OUT_OF_MEMORY: &str = "a trainer hears that a shard has met its memory limit";
+const GIVES_UP_ON_DISK: &str = "a shard gives up on its hung disk";
+const HEARS_OF_TIMEOUT: &str = "a trainer hears that a shard has waited out its timeout";
 
-pub const CASES: [&str; 19] = [
+/// A run of the default number of seeds fails unless each of these cases arises.
+pub const CASES: [&str; 24] = [
     DIES_WRITING,
     PULL_IN_REPLAY,
     JOIN_IN_REPLAY,
@@ -35,8 +42,8 @@ pub const CASES: [&str; 19] = [
     PUSH_FORGOTTEN,
     DIES_AFTER_EXIT,
     DIES_AT_LAST,
-    TWINS_AT_RESTART,
-    TWIN_TAKES_BACK,
+    DOUBLED_AT_RESTART,
+    FINISHED_ROLLS_BACK,
     SET_ASIDE,
     EMPTY_RANK,
     DIES_AT_PASS_END,
@@ -46,17 +53,22 @@ pub const CASES: [&str; 19] = [
     PARTIAL_WRITE,
     FINDS_NO_JOB,
     ASKS_IN_LOAD,
+    SHARD_OUT_OF_MEMORY,
+    LOAD_OUT_OF_MEMORY,
+    HEARS_OUT_OF_MEMORY,
+    GIVES_UP_ON_DISK,
+    HEARS_OF_TIMEOUT,
 ];
 
 impl World {
-    fn pservers(&self) -> impl Iterator<Item = &Pserver> {
+    fn pservers(&self) -> impl Iterator<Item = &SimulatedPserver> {
         self.processes.values().filter_map(|process| match &process.program {
             Program::Pserver(pserver) => Some(&**pserver),
             Program::Trainer(_) => None,
         })
     }
 
-    fn trainers(&self) -> impl Iterator<Item = &Trainer> {
+    fn trainers(&self) -> impl Iterator<Item = &SimulatedTrainer> {
         self.processes.values().filter_map(|process| match &process.program {
             Program::Trainer(trainer) => Some(&**trainer),
             Program::Pserver(_) => None,
@@ -70,7 +82,7 @@ impl World {
                 .driver
                 .shard
                 .version()
-                .filter(|&version| version < self.machines[pserver.index].furthest)
+                .filter(|&version| version < self.machines[pserver.index].furthest_version)
         })
     }
 
@@ -78,10 +90,13 @@ impl World {
         self.done.iter().any(|role| matches!(role, Role::Rank(_)))
     }
 
+    /// Records each case that is paired with `true`.
     fn note<const N: usize>(&self, cases: [(&'static str, bool); N]) {
-        self.cases
-            .borrow_mut()
-            .extend(cases.into_iter().filter(|(_, arose)| *arose).map(|(name, _)| name));
+        for (name, has_arisen) in cases {
+            if has_arisen {
+                self.cases.borrow_mut().insert(name);
+            }
+        }
     }
 
     pub fn note_turn(&self, pid: Pid) {
@@ -89,7 +104,7 @@ impl World {
             Program::Trainer(trainer) => {
                 let (step, is_replaying) = (trainer.step(), self.replaying().next().is_some());
                 let is_successor = trainer.is_resuming() && step == 0;
-                let is_loading = |pserver: &Pserver| {
+                let is_loading = |pserver: &SimulatedPserver| {
                     pserver.index == 0 && pserver.driver.shard.version().is_none()
                 };
                 self.note([
@@ -101,7 +116,7 @@ impl World {
                     ),
                     (
                         PUSH_FORGOTTEN,
-                        self.setup.replay_memory == 0
+                        self.scenario.replay_memory == 0
                             && self
                                 .replaying()
                                 .any(|version| version + 2 == step.saturating_sub(1)),
@@ -112,16 +127,16 @@ impl World {
                 ]);
             }
             Program::Pserver(_) => self.note([(
-                TWIN_TAKES_BACK,
-                self.has_a_trainer_exited() && self.is_a_finished_shard_back(),
+                FINISHED_ROLLS_BACK,
+                self.has_a_trainer_exited() && self.has_finished_shard_rolled_back(),
             )]),
         }
     }
 
-    pub fn is_a_finished_shard_back(&self) -> bool {
-        let last = self.setup.workload.steps + 1;
+    pub fn has_finished_shard_rolled_back(&self) -> bool {
+        let last = self.scenario.workload.steps + 1;
         self.pservers().any(|pserver| {
-            self.machines[pserver.index].promised.contains(&last)
+            self.machines[pserver.index].durable_checkpoints.contains(&last)
                 && pserver.driver.shard.version().is_some_and(|version| version < last)
         })
     }
@@ -130,7 +145,9 @@ impl World {
         let finished = self
             .machines
             .iter()
-            .filter(|machine| machine.promised.contains(&(self.setup.workload.steps + 1)))
+            .filter(|machine| {
+                machine.durable_checkpoints.contains(&(self.scenario.workload.steps + 1))
+            })
             .count();
         self.note([
             (DIES_AFTER_EXIT, self.has_a_trainer_exited()),
@@ -140,21 +157,44 @@ impl World {
         match &self.processes[&pid].program {
             Program::Pserver(pserver) => {
                 let is_past = |version| self.trainers().any(|trainer| trainer.step() > version);
-                let has_twin = |one: &Trainer| {
+                let is_doubled = |one: &SimulatedTrainer| {
                     self.trainers().filter(|other| other.rank == one.rank).count() > 1
                 };
                 self.note([
                     (DIES_WRITING, pserver.writing().is_some_and(is_past)),
                     (DIES_COPYING, pserver.is_appending()),
-                    (TWINS_AT_RESTART, self.trainers().any(has_twin)),
+                    (DOUBLED_AT_RESTART, self.trainers().any(is_doubled)),
                 ]);
             }
             Program::Trainer(trainer) => {
                 let step = trainer.step();
-                let is_unapplied = self.machines.iter().any(|machine| machine.furthest < step);
+                let is_unapplied =
+                    self.machines.iter().any(|machine| machine.furthest_version < step);
                 self.note([
-                    (DIES_PUSHING, step.is_multiple_of(self.setup.period) && is_unapplied),
+                    (DIES_PUSHING, step.is_multiple_of(self.scenario.period) && is_unapplied),
                     (EMPTY_RANK, trainer.rank == 3),
+                ]);
+            }
+        }
+    }
+
+    pub fn note_failure(&self, pid: Pid, error: &Error) {
+        let is_memory = error.kind() == FailureKind::Memory;
+        let is_timeout = error.kind() == FailureKind::Timeout;
+        match &self.processes[&pid].program {
+            Program::Pserver(pserver) => {
+                assert_eq!(error.origin(), None, "no simulated trainer aborts its job");
+                self.note([
+                    (SHARD_OUT_OF_MEMORY, is_memory),
+                    (LOAD_OUT_OF_MEMORY, is_memory && pserver.driver.shard.version().is_none()),
+                    (GIVES_UP_ON_DISK, is_timeout && pserver.is_disk_hung()),
+                ]);
+            }
+            Program::Trainer(_) => {
+                let is_from_shard = matches!(error.origin(), Some(Origin::Shard(_)));
+                self.note([
+                    (HEARS_OUT_OF_MEMORY, is_memory && is_from_shard),
+                    (HEARS_OF_TIMEOUT, is_timeout && is_from_shard),
                 ]);
             }
         }
@@ -172,13 +212,15 @@ impl World {
             (BUILDS_ON_COMPACTED, self.machines.iter().any(|machine| machine.has_compacted)),
             (PARTIAL_WRITE, partial_writes > 0),
         ]);
-        (0..self.machines.len()).for_each(|machine| self.check_listed(machine));
+        for machine in 0..self.machines.len() {
+            self.check_durable_checkpoints(machine);
+        }
     }
 
     /// Every checkpoint that a shard has listed must load.
-    pub fn check_listed(&self, machine: usize) {
+    pub fn check_durable_checkpoints(&self, machine: usize) {
         if !self.plan.has_damaged() {
-            for &version in &self.machines[machine].promised {
+            for &version in &self.machines[machine].durable_checkpoints {
                 let found = self.machines[machine].store(version).version();
                 assert_eq!(found, version, "a listed checkpoint does not load");
             }

@@ -1,71 +1,86 @@
 //! A folder in memory that fills up, stops in mid-write, and forgets what was not synced.
 
 use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
 use std::io::{self, ErrorKind, Read, Write};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::rng::SeededRng;
 use crate::checkpoint::{Files, NewFile};
 
+/// A handle to one machine's simulated disk. Clones share the contents.
 #[derive(Clone, Default)]
-pub struct Disk(Arc<Mutex<Platter>>);
+pub struct Disk(Arc<Mutex<DiskContents>>);
 
+/// The files on a simulated disk, what of them has been synced, and the faults that lie ahead.
 #[derive(Default)]
-pub struct Platter {
-    files: Vec<File>,
+pub struct DiskContents {
+    /// Every file that was ever created. The two maps of names hold indices into this.
+    files: Vec<StoredFile>,
     names: BTreeMap<String, usize>,
+    /// The names as of the folder's last sync.
     synced_names: BTreeMap<String, usize>,
-    /// The changes that the process will make before it dies.
-    pub changes_left: Option<usize>,
-    /// The changes before one fails for lack of space.
-    pub room_left: Option<usize>,
+    /// The number of changes that the process will make before it dies.
+    pub changes_until_death: Option<usize>,
+    /// The number of changes before one fails for lack of space.
+    pub changes_until_full: Option<usize>,
 }
 
+/// A file's bytes, and how many of them are sure to survive a power cut.
 #[derive(Clone, Default)]
-struct File {
+struct StoredFile {
     bytes: Vec<u8>,
     synced_len: usize,
 }
 
-struct OpenFile(Disk, usize);
+/// A file that is being written, by its index on its disk.
+struct DiskFile(Disk, usize);
 
 impl Disk {
-    pub fn lock(&self) -> MutexGuard<'_, Platter> {
+    pub fn lock(&self) -> MutexGuard<'_, DiskContents> {
         self.0.lock().unwrap()
     }
 
-    fn change(&self) -> io::Result<MutexGuard<'_, Platter>> {
-        let mut platter = self.lock();
-        if let Some(left) = &mut platter.changes_left {
+    /// Locks the disk for one change, or fails if a fault has come due.
+    fn change(&self) -> io::Result<MutexGuard<'_, DiskContents>> {
+        let mut contents = self.lock();
+        if let Some(left) = &mut contents.changes_until_death {
             *left = left.checked_sub(1).ok_or_else(|| io::Error::other("the process is dead"))?;
         }
-        if let Some(left) = platter.room_left {
-            platter.room_left = Some(
-                left.checked_sub(1)
-                    .ok_or(ErrorKind::StorageFull)
-                    .inspect_err(|_| platter.room_left = None)?,
-            );
+        if let Some(left) = contents.changes_until_full {
+            contents.changes_until_full = left.checked_sub(1);
+            if left == 0 {
+                return Err(ErrorKind::StorageFull.into());
+            }
         }
-        Ok(platter)
+        Ok(contents)
     }
 }
 
-impl Platter {
+impl DiskContents {
+    /// The versions in the names that end in `extension`, in rising order.
     pub fn versions(&self, extension: &str) -> Vec<u64> {
         self.names.keys().filter_map(|name| name.strip_suffix(extension)?.parse().ok()).collect()
     }
 
-    /// Oldest first.
+    pub fn hash_files(&self, hasher: &mut impl Hasher) {
+        for (name, &file) in &self.names {
+            (name, &self.files[file].bytes).hash(hasher);
+        }
+    }
+
+    /// The names of the row files, oldest first.
     pub fn row_files(&self) -> Vec<String> {
         self.names.keys().filter(|name| name.ends_with(".rows")).cloned().collect()
     }
 
-    /// A disk with the same files, for a reading that changes nothing.
+    /// A disk with the same files, so that a check can load them without changing this disk.
     pub fn copy(&self) -> Disk {
         let (files, names) = (self.files.clone(), self.names.clone());
         Disk(Arc::new(Mutex::new(Self { files, names, ..Self::default() })))
     }
 
+    /// Flips a bit of a file, or cuts the file short.
     pub fn damage(&mut self, name: &str, rng: &mut SeededRng) {
         let file = &mut self.files[self.names[name]];
         let at = rng.below(file.bytes.len());
@@ -99,28 +114,28 @@ impl Files for Disk {
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn Read>> {
-        let platter = self.lock();
-        let file = *platter.names.get(name).ok_or(ErrorKind::NotFound)?;
-        Ok(Box::new(io::Cursor::new(platter.files[file].bytes.clone())))
+        let contents = self.lock();
+        let file = *contents.names.get(name).ok_or(ErrorKind::NotFound)?;
+        Ok(Box::new(io::Cursor::new(contents.files[file].bytes.clone())))
     }
 
     fn len(&self, name: &str) -> io::Result<u64> {
-        let platter = self.lock();
-        Ok(platter.files[*platter.names.get(name).ok_or(ErrorKind::NotFound)?].bytes.len() as u64)
+        let contents = self.lock();
+        Ok(contents.files[*contents.names.get(name).ok_or(ErrorKind::NotFound)?].bytes.len() as u64)
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
-        let mut platter = self.change()?;
-        let file = platter.files.len();
-        platter.files.push(File::default());
-        platter.names.insert(name.to_owned(), file);
-        Ok(Box::new(OpenFile(self.clone(), file)))
+        let mut contents = self.change()?;
+        let file = contents.files.len();
+        contents.files.push(StoredFile::default());
+        contents.names.insert(name.to_owned(), file);
+        Ok(Box::new(DiskFile(self.clone(), file)))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        let mut platter = self.change()?;
-        let file = platter.names.remove(from).ok_or(ErrorKind::NotFound)?;
-        platter.names.insert(to.to_owned(), file);
+        let mut contents = self.change()?;
+        let file = contents.names.remove(from).ok_or(ErrorKind::NotFound)?;
+        contents.names.insert(to.to_owned(), file);
         Ok(())
     }
 
@@ -129,13 +144,13 @@ impl Files for Disk {
     }
 
     fn sync(&self) -> io::Result<()> {
-        let mut platter = self.change()?;
-        platter.synced_names = platter.names.clone();
+        let mut contents = self.change()?;
+        contents.synced_names = contents.names.clone();
         Ok(())
     }
 }
 
-impl Write for OpenFile {
+impl Write for DiskFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.change()?.files[self.1].bytes.write(bytes)
     }
@@ -145,7 +160,7 @@ impl Write for OpenFile {
     }
 }
 
-impl NewFile for OpenFile {
+impl NewFile for DiskFile {
     fn sync(&mut self) -> io::Result<()> {
         let file = &mut self.0.change()?.files[self.1];
         file.synced_len = file.bytes.len();

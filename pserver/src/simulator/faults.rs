@@ -1,105 +1,28 @@
-//! What goes wrong in a simulation.
+//! Injects the planned faults into a running simulation.
 
-use std::time::Duration;
+use std::mem;
 
+use super::memory::MemoryPressure;
 use super::network::Pid;
-use super::rng::SeededRng;
-use super::world::{LONGEST_RUN, Program, Role, SILENCE, Setup, World};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
-    KilledShard,
-    KilledTrainer,
-    /// Any set of processes at once, up to the whole job.
-    KilledSeveral,
-    PowerLoss,
-    Cut,
-    Delay,
-    FlippedBit,
-    Freeze,
-    FullDisk,
-    DamagedCheckpoint,
-    DamagedRowFile,
-    SecondProcess,
-}
-
-#[derive(Default)]
-pub struct Plan {
-    /// A random few. With all kinds at once, the mild would drown the rare.
-    kinds: Vec<Fault>,
-    left: usize,
-    /// No fault fires before a shard has reached this version.
-    from_version: u64,
-    mean_events_between: usize,
-    pub fired: Vec<Fault>,
-    pub doubled_ranks: Vec<u32>,
-    /// Replaced processes that stay frozen until some trainer has exited.
-    pub sleepers: Vec<Pid>,
-    /// Woken sleepers that die as soon as they have taken a shard back.
-    doomed: Vec<Pid>,
-}
-
-impl Fault {
-    pub const ALL: [Self; 12] = [
-        Self::KilledShard,
-        Self::KilledTrainer,
-        Self::KilledSeveral,
-        Self::PowerLoss,
-        Self::Cut,
-        Self::Delay,
-        Self::FlippedBit,
-        Self::Freeze,
-        Self::FullDisk,
-        Self::DamagedCheckpoint,
-        Self::DamagedRowFile,
-        Self::SecondProcess,
-    ];
-}
-
-impl Plan {
-    pub fn new(rng: &mut SeededRng, setup: Setup) -> Self {
-        let mut kinds: Vec<_> =
-            (0..rng.within(1..=4)).filter_map(|_| rng.pick(&Fault::ALL)).collect();
-        if rng.one_in(2) {
-            kinds.push(Fault::KilledShard);
-        }
-        let steps = setup.workload.steps as usize;
-        let starts = [0, rng.below(steps), rng.below(steps), rng.within(steps - 2..=steps + 1)];
-        Self {
-            kinds,
-            left: rng.within(1..=10),
-            from_version: rng.pick(&starts).unwrap() as u64,
-            mean_events_between: rng.pick(&[5, 20, 60, 150]).unwrap(),
-            ..Self::default()
-        }
-    }
-
-    pub fn has_fired(&self, fault: Fault) -> bool {
-        self.fired.contains(&fault)
-    }
-
-    pub fn has_damaged(&self) -> bool {
-        self.has_fired(Fault::DamagedCheckpoint) || self.has_fired(Fault::DamagedRowFile)
-    }
-}
+use super::plan::Fault;
+use super::world::{LONGEST_RUN, Program, Role, SILENCE, World};
 
 impl World {
-    pub fn maybe_strike(&mut self) {
-        if !self.plan.doomed.is_empty() && self.is_a_finished_shard_back() {
-            let doomed = std::mem::take(&mut self.plan.doomed);
-            for pid in doomed {
+    pub fn maybe_inject_fault(&mut self) {
+        if !self.plan.kill_after_rollback.is_empty() && self.has_finished_shard_rolled_back() {
+            for pid in mem::take(&mut self.plan.kill_after_rollback) {
                 if self.processes.contains_key(&pid) {
                     self.kill(pid);
                 }
             }
         }
         let has_begun =
-            self.machines.iter().any(|machine| machine.furthest >= self.plan.from_version);
+            self.machines.iter().any(|machine| machine.furthest_version >= self.plan.from_version);
         if self.plan.left == 0 || !has_begun || !self.rng.one_in(self.plan.mean_events_between) {
             return;
         }
         let fault = self.rng.pick(&self.plan.kinds).unwrap();
-        if self.strike(fault).is_some() {
+        if self.inject(fault) {
             self.log(format_args!("that was {fault:?}"));
             self.plan.left -= 1;
             self.last_fault = self.now;
@@ -107,113 +30,158 @@ impl World {
         }
     }
 
-    /// `None` if there is nothing for it to hit.
-    fn strike(&mut self, fault: Fault) -> Option<()> {
+    /// Says whether the fault found something to hit.
+    fn inject(&mut self, fault: Fault) -> bool {
         let machine = self.rng.below(self.machines.len());
         match fault {
-            Fault::KilledShard => {
-                self.pick(|role| role == Role::Shard(machine)).map(|pid| self.kill(pid))
-            }
-            Fault::KilledTrainer => {
-                self.pick(|role| matches!(role, Role::Rank(_))).map(|pid| self.kill(pid))
-            }
-            Fault::KilledSeveral => {
-                let spares_some = !self.rng.one_in(3);
-                let mut victims: Vec<_> = self.processes.keys().copied().collect();
-                victims.retain(|_| !(spares_some && self.rng.one_in(2)));
-                victims.into_iter().map(|pid| self.kill(pid)).last()
-            }
+            Fault::KilledShard => self.kill_one(|role| role == Role::Shard(machine)),
+            Fault::KilledTrainer => self.kill_one(|role| matches!(role, Role::Rank(_))),
+            Fault::KilledSeveral => self.kill_several(),
             Fault::PowerLoss => {
-                self.pick(|role| role == Role::Shard(machine))
-                    .into_iter()
-                    .for_each(|pid| self.kill(pid));
-                self.lose_power(machine);
-                Some(())
+                self.kill_one(|role| role == Role::Shard(machine));
+                self.machines[machine].disk.lock().lose_power(&mut self.rng);
+                self.check_durable_checkpoints(machine);
+                true
             }
-            Fault::Cut => self.network.lock().cut(2 * SILENCE).then_some(()),
-            Fault::Delay => self.network.lock().delay(self.rng.delay(2 * SILENCE)).then_some(()),
-            Fault::FlippedBit => self.network.lock().flip_a_bit().then_some(()),
-            Fault::Freeze => self.pick(|_| true).map(|pid| self.freeze(pid)),
+            Fault::Cut => self.network.lock().cut(2 * SILENCE),
+            Fault::Delay => self.network.lock().delay(self.rng.delay(2 * SILENCE)),
+            Fault::FlippedBit => self.network.lock().flip_a_bit(),
+            Fault::Freeze => {
+                let Some(pid) = self.pick_process(|_| true) else { return false };
+                self.freeze(pid);
+                true
+            }
             Fault::FullDisk => {
-                self.machines[machine].disk.lock().room_left = Some(self.rng.below(20));
-                Some(())
+                self.machines[machine].disk.lock().changes_until_full = Some(self.rng.below(20));
+                true
             }
-            // One a run, and neither the first nor the last: nothing could replace those.
-            Fault::DamagedCheckpoint | Fault::DamagedRowFile if self.plan.has_damaged() => None,
-            // Only the newest, and found at once: every later checkpoint would build on it.
-            Fault::DamagedRowFile => {
-                self.newest_row_file(machine)?;
-                self.pick(|role| role == Role::Shard(machine)).map(|pid| self.kill(pid))?;
-                // The dying process may have finished another.
-                if let Some(name) = self.newest_row_file(machine) {
-                    self.machines[machine].disk.lock().damage(&name, &mut self.rng);
-                }
-                Some(())
+            // Only one in a run, since waiting out the timeout takes many events.
+            Fault::HungDisk => !self.plan.has_fired(fault) && self.hang_disk(machine),
+            Fault::MemoryShortage => {
+                let pressure =
+                    self.rng.pick(&[MemoryPressure::Tight, MemoryPressure::Full]).unwrap();
+                let until = self.now + self.rng.duration_below(SILENCE);
+                self.machines[machine].memory_shortage = Some((pressure, until));
+                true
             }
-            Fault::DamagedCheckpoint => {
-                let mut disk = self.machines[machine].disk.lock();
-                let mut versions = disk.versions(".checkpoint");
-                versions.retain(|version| (1..=self.setup.workload.steps).contains(version));
-                // The newer ones are those that get loaded.
-                let version = self.rng.pick(&versions[versions.len().saturating_sub(2)..])?;
-                disk.damage(&format!("{version:012}.checkpoint"), &mut self.rng);
-                self.plan.kinds.extend([Fault::KilledShard, Fault::KilledTrainer]);
-                Some(())
-            }
-            Fault::SecondProcess => {
-                let pid = self.pick(|role| matches!(role, Role::Rank(_)))?;
-                let role @ Role::Rank(rank) = self.processes[&pid].role() else { unreachable!() };
-                self.plan.doubled_ranks.push(rank);
-                match self.rng.below(3) {
-                    0 => self.freeze(pid),
-                    1 => {
-                        self.processes.get_mut(&pid).unwrap().frozen_until = self.now + LONGEST_RUN;
-                        self.plan.sleepers.push(pid);
-                    }
-                    _ => {}
-                }
-                self.spawn(role);
-                Some(())
-            }
+            // Only one file is damaged in a run, since a job may not survive more.
+            Fault::DamagedCheckpoint => !self.plan.has_damaged() && self.damage_checkpoint(machine),
+            Fault::DamagedRowFile => !self.plan.has_damaged() && self.damage_row_file(machine),
+            Fault::SecondProcess => self.start_second_trainer(),
         }
     }
 
-    /// The worst moment for a replaced process to return: the job is over for one rank and not for
-    /// the others, and a restarted shard has forgotten who replaced it.
+    fn kill_one(&mut self, is_wanted: impl Fn(Role) -> bool) -> bool {
+        let Some(pid) = self.pick_process(is_wanted) else { return false };
+        self.kill(pid);
+        true
+    }
+
+    fn kill_several(&mut self) -> bool {
+        let kills_all = self.rng.one_in(3);
+        let mut victims: Vec<_> = self.processes.keys().copied().collect();
+        victims.retain(|_| kills_all || self.rng.one_in(2));
+        for &pid in &victims {
+            self.kill(pid);
+        }
+        !victims.is_empty()
+    }
+
+    fn hang_disk(&mut self, machine: usize) -> bool {
+        let Some(pid) = self.pick_process(|role| role == Role::Shard(machine)) else {
+            return false;
+        };
+        let Program::Pserver(pserver) = &mut self.processes.get_mut(&pid).unwrap().program else {
+            unreachable!()
+        };
+        pserver.hang_disk(self.now)
+    }
+
+    /// Spares the job's first and last checkpoints, since nothing could replace those.
+    fn damage_checkpoint(&mut self, machine: usize) -> bool {
+        let mut disk = self.machines[machine].disk.lock();
+        let mut versions = disk.versions(".checkpoint");
+        versions.retain(|version| (1..=self.scenario.workload.steps).contains(version));
+        // Only the two newest checkpoints are likely to be loaded.
+        let newest = &versions[versions.len().saturating_sub(2)..];
+        let Some(version) = self.rng.pick(newest) else { return false };
+        disk.damage(&format!("{version:012}.checkpoint"), &mut self.rng);
+        self.plan.kinds.extend([Fault::KilledShard, Fault::KilledTrainer]);
+        true
+    }
+
+    /// Damages the newest row file, and restarts its shard so that the damage is found at once.
+    /// Otherwise every later checkpoint would build on that file.
+    fn damage_row_file(&mut self, machine: usize) -> bool {
+        if self.newest_row_file(machine).is_none()
+            || !self.kill_one(|role| role == Role::Shard(machine))
+        {
+            return false;
+        }
+        // The dying process may have finished another row file.
+        if let Some(name) = self.newest_row_file(machine) {
+            self.machines[machine].disk.lock().damage(&name, &mut self.rng);
+        }
+        true
+    }
+
+    /// The row file of the newest checkpoint, unless that checkpoint is the job's last.
+    fn newest_row_file(&self, machine: usize) -> Option<String> {
+        let disk = self.machines[machine].disk.lock();
+        let newest = disk.versions(".checkpoint").pop();
+        let newest = newest.filter(|&version| version <= self.scenario.workload.steps)?;
+        let prefix = format!("{newest:012}-");
+        disk.row_files().into_iter().rfind(|name| name.starts_with(&prefix))
+    }
+
+    /// The first trainer of the rank goes on running, freezes for a while, or becomes a sleeper.
+    fn start_second_trainer(&mut self) -> bool {
+        let Some(pid) = self.pick_process(|role| matches!(role, Role::Rank(_))) else {
+            return false;
+        };
+        let role @ Role::Rank(rank) = self.processes[&pid].role() else { unreachable!() };
+        self.plan.doubled_ranks.push(rank);
+        match self.rng.below(3) {
+            0 => self.freeze(pid),
+            1 => {
+                self.processes.get_mut(&pid).unwrap().frozen_until = self.now + LONGEST_RUN;
+                self.plan.sleepers.push(pid);
+            }
+            _ => {}
+        }
+        self.spawn(role);
+        true
+    }
+
+    /// Wakes the replaced trainers at the worst moment: the job is over for one rank and not for
+    /// the others, and a restarted shard has forgotten who replaced them.
     pub fn wake_sleepers(&mut self) {
         if self.plan.sleepers.is_empty() {
             return;
         }
-        self.strike(Fault::KilledShard);
+        self.inject(Fault::KilledShard);
         if self.rng.one_in(2) {
-            self.strike(Fault::Freeze);
+            self.inject(Fault::Freeze);
         }
-        for pid in std::mem::take(&mut self.plan.sleepers) {
+        for pid in mem::take(&mut self.plan.sleepers) {
             if let Some(process) = self.processes.get_mut(&pid) {
                 process.frozen_until = self.now;
-                self.plan.doomed.extend(self.rng.one_in(2).then_some(pid));
+                if self.rng.one_in(2) {
+                    self.plan.kill_after_rollback.push(pid);
+                }
             }
         }
     }
 
-    fn pick(&mut self, is_wanted: impl Fn(Role) -> bool) -> Option<Pid> {
+    fn pick_process(&mut self, is_wanted: impl Fn(Role) -> bool) -> Option<Pid> {
         let wanted = self.processes.iter().filter(|(_, process)| is_wanted(process.role()));
         self.rng.pick(&wanted.map(|(&pid, _)| pid).collect::<Vec<_>>())
     }
 
     fn freeze(&mut self, pid: Pid) {
-        let duration =
-            Duration::from_millis(self.rng.below(3 * SILENCE.as_millis() as usize) as u64);
+        let duration = self.rng.duration_below(3 * SILENCE);
         self.log(format_args!("process {pid} is frozen for {duration:?}"));
         self.processes.get_mut(&pid).unwrap().frozen_until = self.now + duration;
-    }
-
-    /// That of the newest checkpoint, unless that is the job's last.
-    fn newest_row_file(&self, machine: usize) -> Option<String> {
-        let disk = self.machines[machine].disk.lock();
-        let newest = disk.versions(".checkpoint").pop();
-        let prefix = format!("{:012}-", newest.filter(|&it| it <= self.setup.workload.steps)?);
-        disk.row_files().into_iter().rfind(|name| name.starts_with(&prefix))
     }
 
     fn kill(&mut self, pid: Pid) {
@@ -226,10 +194,5 @@ impl World {
             pserver.kill(machine, &mut self.rng);
         }
         self.restart_later(role);
-    }
-
-    fn lose_power(&mut self, machine: usize) {
-        self.machines[machine].disk.lock().lose_power(&mut self.rng);
-        self.check_listed(machine);
     }
 }

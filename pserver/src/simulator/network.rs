@@ -22,37 +22,46 @@ const READABLE: Readiness = Readiness { readable: true, writable: false, closed:
 const WRITABLE: Readiness = Readiness { readable: false, writable: true, closed: false };
 const CLOSED: Readiness = Readiness { readable: true, writable: true, closed: true };
 
+/// A handle to the simulated network, which all processes share.
 #[derive(Clone)]
-pub struct Network(Arc<Mutex<Wires>>);
+pub struct Network(Arc<Mutex<NetworkState>>);
 
-pub struct Wires {
+/// Every connection and listening port of the simulated network.
+pub struct NetworkState {
     pub now: Instant,
     rng: SeededRng,
     /// The most bytes on their way to one end, or unread there.
     window: usize,
     longest_delay: Duration,
-    /// Ends `2n` and `2n + 1` are one connection's.
-    ends: BTreeMap<usize, End>,
+    /// Endpoints `2n` and `2n + 1` are the two ends of one connection.
+    ends: BTreeMap<usize, Endpoint>,
     next_end: usize,
-    ports: BTreeMap<u16, Port>,
+    ports: BTreeMap<u16, ListeningPort>,
+    /// Readiness events that have yet to be handed to their processes.
     pub events: Vec<(Pid, Token, Readiness)>,
     pub partial_writes: u64,
 }
 
+/// One end of a connection, with the bytes that travel towards it.
 #[derive(Default)]
-struct End {
+struct Endpoint {
+    /// The process that is told of readiness, and the token that it registered.
     watcher: Option<(Pid, Token)>,
     in_flight: VecDeque<u8>,
     unread: VecDeque<u8>,
     /// When the next bytes, or the news of the connection's end, arrive here.
     due: Option<Instant>,
+    /// Whether the process at this end has closed its socket.
     is_dropped: bool,
+    /// Whether a fault has broken the connection.
     is_cut: bool,
+    /// Whether the news of the connection's end has arrived here.
     knows_of_end: bool,
 }
 
+/// A port that a process listens on, with the endpoints that it has yet to accept.
 #[derive(Default)]
-struct Port {
+struct ListeningPort {
     watcher: Option<(Pid, Token)>,
     backlog: VecDeque<usize>,
 }
@@ -60,7 +69,7 @@ struct Port {
 impl Network {
     pub fn new(now: Instant, rng: SeededRng, window: usize, longest_delay: Duration) -> Self {
         let (ends, ports, events) = Default::default();
-        Self(Arc::new(Mutex::new(Wires {
+        Self(Arc::new(Mutex::new(NetworkState {
             now,
             rng,
             window,
@@ -73,16 +82,16 @@ impl Network {
         })))
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, Wires> {
+    pub fn lock(&self) -> MutexGuard<'_, NetworkState> {
         self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 
     pub fn transport_of(&self, pid: Pid) -> Arc<dyn Transport> {
-        Arc::new(Host { network: self.clone(), pid })
+        Arc::new(ProcessTransport { network: self.clone(), pid })
     }
 }
 
-impl Wires {
+impl NetworkState {
     pub fn arrivals(&self) -> impl Iterator<Item = (usize, Instant)> {
         self.ends.iter().filter_map(|(&id, end)| Some((id, end.due?)))
     }
@@ -155,73 +164,79 @@ impl Wires {
     }
 
     fn signal(&mut self, id: usize, readiness: Readiness) {
-        self.events.extend(self.ends[&id].watcher.map(|(pid, token)| (pid, token, readiness)));
+        if let Some((pid, token)) = self.ends[&id].watcher {
+            self.events.push((pid, token, readiness));
+        }
     }
 
-    /// What this end has written may still arrive.
+    /// Closes an endpoint. The bytes that it has written may still arrive at the other end.
     fn drop_end(&mut self, id: usize) {
         if self.is_peer_gone(id) {
             self.ends.retain(|other, _| other / 2 != id / 2);
         } else {
-            self.ends.insert(id, End { is_dropped: true, ..End::default() });
+            self.ends.insert(id, Endpoint { is_dropped: true, ..Endpoint::default() });
             self.schedule(id ^ 1);
         }
     }
 }
 
-struct Host {
+/// The transport through which one process dials and listens on the simulated network.
+struct ProcessTransport {
     network: Network,
     pid: Pid,
 }
 
-/// A connection's end, or else a listening port.
+/// A process's socket on the simulated network. Dropping it closes the connection or the port.
 struct Socket {
     network: Network,
     pid: Pid,
-    role: Role,
+    role: SocketRole,
 }
 
+/// What a socket stands for: an endpoint by its id, or a listening port by its number.
 #[derive(Clone, Copy)]
-enum Role {
-    End(usize),
-    Port(u16),
+enum SocketRole {
+    Stream(usize),
+    Listener(u16),
 }
 
-impl fmt::Debug for Host {
+impl fmt::Debug for ProcessTransport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "process {}", self.pid)
     }
 }
 
-impl Transport for Host {
+impl Transport for ProcessTransport {
     fn name(&self) -> &'static str {
         "simulated"
     }
 
     fn connect(&self, peer: SocketAddr) -> Result<Box<dyn Channel>, Disconnect> {
-        let wires = &mut *self.network.lock();
-        let port = wires
+        let state = &mut *self.network.lock();
+        let port = state
             .ports
             .get_mut(&peer.port())
             .ok_or(io::Error::from(ErrorKind::ConnectionRefused))?;
-        let id = wires.next_end;
-        wires.next_end += 2;
-        wires.ends.extend([(id, End::default()), (id + 1, End::default())]);
+        let id = state.next_end;
+        state.next_end += 2;
+        state.ends.extend([(id, Endpoint::default()), (id + 1, Endpoint::default())]);
         port.backlog.push_back(id + 1);
-        wires.events.extend(port.watcher.map(|(pid, token)| (pid, token, READABLE)));
+        state.events.extend(port.watcher.map(|(pid, token)| (pid, token, READABLE)));
         Ok(Box::new(StreamChannel::new(Socket {
             network: self.network.clone(),
             pid: self.pid,
-            role: Role::End(id),
+            role: SocketRole::Stream(id),
         })))
     }
 
     fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>> {
-        assert!(self.network.lock().ports.insert(address.port(), Port::default()).is_none());
+        assert!(
+            self.network.lock().ports.insert(address.port(), ListeningPort::default()).is_none()
+        );
         Ok(Box::new(Socket {
             network: self.network.clone(),
             pid: self.pid,
-            role: Role::Port(address.port()),
+            role: SocketRole::Listener(address.port()),
         }))
     }
 
@@ -237,13 +252,13 @@ impl Listener for Socket {
         let socket = id.map(|id| Socket {
             network: self.network.clone(),
             pid: self.pid,
-            role: Role::End(id),
+            role: SocketRole::Stream(id),
         });
         Ok(socket.map(|socket| (Box::new(StreamChannel::new(socket)) as _, self.address())))
     }
 
     fn address(&self) -> SocketAddr {
-        let Role::Port(port) = self.role else { unreachable!() };
+        let SocketRole::Listener(port) = self.role else { unreachable!() };
         (Ipv4Addr::LOCALHOST, port).into()
     }
 }
@@ -260,9 +275,11 @@ impl Read for Socket {
     }
 
     fn read_vectored(&mut self, targets: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        let (Role::End(id), mut wires) = (self.role, self.network.lock()) else { unreachable!() };
-        let window = wires.window;
-        let end = wires.ends.get_mut(&id).unwrap();
+        let (SocketRole::Stream(id), mut state) = (self.role, self.network.lock()) else {
+            unreachable!()
+        };
+        let window = state.window;
+        let end = state.ends.get_mut(&id).unwrap();
         match (end.unread.is_empty(), end.knows_of_end, end.is_cut) {
             (true, false, _) => return Err(ErrorKind::WouldBlock.into()),
             (true, true, true) => return Err(ErrorKind::ConnectionReset.into()),
@@ -272,7 +289,7 @@ impl Read for Socket {
         let len = (&*end.unread.make_contiguous()).read_vectored(targets)?;
         end.unread.drain(..len);
         if was_full {
-            wires.signal(id ^ 1, WRITABLE);
+            state.signal(id ^ 1, WRITABLE);
         }
         Ok(len)
     }
@@ -284,12 +301,14 @@ impl Write for Socket {
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        let (Role::End(id), mut wires) = (self.role, self.network.lock()) else { unreachable!() };
-        let (window, offered) = (wires.window, slices.iter().map(|slice| slice.len()).sum());
-        if wires.ends[&id].knows_of_end {
+        let (SocketRole::Stream(id), mut state) = (self.role, self.network.lock()) else {
+            unreachable!()
+        };
+        let (window, offered) = (state.window, slices.iter().map(|slice| slice.len()).sum());
+        if state.ends[&id].knows_of_end {
             return Err(ErrorKind::BrokenPipe.into());
         }
-        let far = wires.ends.get_mut(&(id ^ 1)).unwrap();
+        let far = state.ends.get_mut(&(id ^ 1)).unwrap();
         if far.is_dropped || far.is_cut {
             return Ok(offered);
         }
@@ -298,8 +317,8 @@ impl Write for Socket {
             return Err(ErrorKind::WouldBlock.into());
         }
         far.in_flight.extend(slices.iter().flat_map(|slice| slice.iter()).take(len));
-        wires.partial_writes += u64::from(len < offered);
-        wires.schedule(id ^ 1);
+        state.partial_writes += u64::from(len < offered);
+        state.schedule(id ^ 1);
         Ok(len)
     }
 
@@ -310,13 +329,13 @@ impl Write for Socket {
 
 impl Source for Socket {
     fn register(&mut self, _: &Registry, token: Token, _: Interest) -> io::Result<()> {
-        let (watcher, mut wires) = (Some((self.pid, token)), self.network.lock());
+        let (watcher, mut state) = (Some((self.pid, token)), self.network.lock());
         match self.role {
-            Role::Port(port) => wires.ports.get_mut(&port).unwrap().watcher = watcher,
-            Role::End(id) => {
-                wires.ends.get_mut(&id).unwrap().watcher = watcher;
-                if wires.ends[&id].knows_of_end {
-                    wires.signal(id, CLOSED);
+            SocketRole::Listener(port) => state.ports.get_mut(&port).unwrap().watcher = watcher,
+            SocketRole::Stream(id) => {
+                state.ends.get_mut(&id).unwrap().watcher = watcher;
+                if state.ends[&id].knows_of_end {
+                    state.signal(id, CLOSED);
                 }
             }
         }
@@ -339,16 +358,14 @@ impl Source for Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        let mut wires = self.network.lock();
+        let mut state = self.network.lock();
         match self.role {
-            Role::End(id) => wires.drop_end(id),
-            Role::Port(port) => wires
-                .ports
-                .remove(&port)
-                .unwrap()
-                .backlog
-                .into_iter()
-                .for_each(|id| wires.drop_end(id)),
+            SocketRole::Stream(id) => state.drop_end(id),
+            SocketRole::Listener(port) => {
+                for id in state.ports.remove(&port).unwrap().backlog {
+                    state.drop_end(id);
+                }
+            }
         }
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 
+/// The random numbers of a simulation. The same seed gives the same numbers on every host.
 pub struct SeededRng(ChaCha8Rng);
 
 impl SeededRng {
@@ -13,12 +14,12 @@ impl SeededRng {
         Self(ChaCha8Rng::seed_from_u64(seed))
     }
 
-    pub fn word(&mut self) -> u64 {
+    pub fn next_u64(&mut self) -> u64 {
         self.0.next_u64()
     }
 
     pub fn below(&mut self, bound: usize) -> usize {
-        (self.word() % bound as u64) as usize
+        (self.next_u64() % bound as u64) as usize
     }
 
     pub fn within(&mut self, range: RangeInclusive<usize>) -> usize {
@@ -33,7 +34,12 @@ impl SeededRng {
         (!choices.is_empty()).then(|| choices[self.below(choices.len())])
     }
 
-    /// Each doubling from a microsecond to `longest` is as likely as any other.
+    /// A time of whole milliseconds, each as likely as any other.
+    pub fn duration_below(&mut self, bound: Duration) -> Duration {
+        Duration::from_millis(self.below(bound.as_millis() as usize) as u64)
+    }
+
+    /// A time from a microsecond up to `longest`, spread evenly on a logarithmic scale.
     pub fn delay(&mut self, longest: Duration) -> Duration {
         let scale =
             longest.as_micros() as usize >> self.below(longest.as_micros().ilog2() as usize + 1);

@@ -2,33 +2,35 @@
 
 use std::time::{Duration, Instant};
 
-use outrigger_transport::{Address, Options, Pool};
+use outrigger_transport::{Options, Pool};
 
 use super::rng::SeededRng;
+use super::scenario::Scenario;
 use super::workload::Workload;
-use super::world::Setup;
 use crate::client::driver::ClientDriver;
 use crate::client::keys::Router;
 use crate::client::session::StepClosing;
-use crate::client::{PARTING, PushPart};
+use crate::client::{LEAVE_TIMEOUT, PushPart};
 use crate::wire::{Describe, StepKind};
 use crate::{ClientOptions, Error, Gradient, Keys};
 
 const LONGEST_BATCH: Duration = Duration::from_millis(5);
 const LONGEST_READING: Duration = Duration::from_secs(1);
 
-pub struct Trainer {
+/// One trainer process, which runs the workload through the shipped session and links.
+pub struct SimulatedTrainer {
     pub rank: u32,
     pub driver: ClientDriver,
-    setup: Setup,
+    scenario: Scenario,
     pool: Pool,
-    /// The state: a digest of every weight that this rank has pulled.
+    /// The trainer's saved state, which is a digest of every weight that this rank has pulled.
     digest: u64,
     /// Whether shard 0 has told this process that it has no job.
     pub has_found_no_job: bool,
     stage: TrainerStage,
 }
 
+/// Where a simulated trainer is in its training loop.
 enum TrainerStage {
     /// Reading data, before joining or asking for the stored job.
     Reading {
@@ -40,7 +42,7 @@ enum TrainerStage {
     },
     Resuming,
     Pulling([Keys; 3]),
-    /// The links are still driven meanwhile, as by the client's background thread.
+    /// Computing the gradients. The links are still driven meanwhile, as by the client's background thread.
     Computing {
         until: Instant,
         gradients: Vec<Gradient>,
@@ -54,28 +56,29 @@ enum TrainerStage {
     },
 }
 
-impl Trainer {
+impl SimulatedTrainer {
     pub fn start(
         rank: u32,
-        setup: Setup,
+        scenario: Scenario,
         options: &Options,
         has_record: bool,
         now: Instant,
+        rng: &mut SeededRng,
     ) -> Self {
-        let addresses: Vec<_> =
-            (0..setup.layout.shards()).map(Setup::address).collect::<Vec<Address>>();
-        let (dense, sparse) = addresses.split_at(setup.layout.dense as usize);
+        let addresses: Vec<_> = (0..scenario.layout.shards()).map(Scenario::address).collect();
+        let (dense, sparse) = addresses.split_at(scenario.layout.dense as usize);
         let client = ClientOptions {
             shards: dense.into(),
             sparse_shards: sparse.into(),
             rank,
-            replay_memory: setup.replay_memory,
+            replay_memory: scenario.replay_memory,
         };
         let pool = Pool::new();
-        let driver = ClientDriver::new(&client, options, pool.clone(), now).unwrap();
+        let driver =
+            ClientDriver::new(&client, options, pool.clone(), rng.next_u64(), now).unwrap();
         let stage = TrainerStage::Reading { until: now };
         let mut trainer =
-            Self { rank, driver, setup, pool, digest: 0, has_found_no_job: false, stage };
+            Self { rank, driver, scenario, pool, digest: 0, has_found_no_job: false, stage };
         if has_record {
             trainer.leave(now);
         }
@@ -119,25 +122,29 @@ impl Trainer {
         rng: &mut SeededRng,
     ) -> Option<Result<(), Error>> {
         loop {
-            let has_news = self.driver.turn(now);
+            let has_events = self.driver.turn(now);
             if let TrainerStage::Leaving { until } = self.stage {
                 return (self.driver.session.has_left() || now >= until).then_some(Ok(()));
             }
-            match self
-                .driver
-                .take_failure()
-                .and_then(|()| self.advance(now, is_job_stored, record, rng))
-            {
+            if let Err(error) = self.driver.take_failure() {
+                return Some(Err(error));
+            }
+            match self.advance(now, is_job_stored, record, rng) {
                 Ok(Some(())) => {}
-                // A poll may have asked a question, which the next turn sends.
-                Ok(None) if has_news | self.driver.turn(now) => {}
-                Ok(None) => return None,
+                Ok(None) => {
+                    // A poll may have made a request, which this turn sends.
+                    let has_more_events = self.driver.turn(now);
+                    if !has_events && !has_more_events {
+                        return None;
+                    }
+                }
                 Err(Error::StartOver) => self.stage = TrainerStage::Resuming,
                 Err(error) => return Some(Err(error)),
             }
         }
     }
 
+    /// Moves on to the next stage, or gives `None` if the trainer must wait.
     fn advance(
         &mut self,
         now: Instant,
@@ -145,7 +152,7 @@ impl Trainer {
         record: &mut Option<u64>,
         rng: &mut SeededRng,
     ) -> Result<Option<()>, Error> {
-        let (workload, step) = (self.setup.workload, self.step());
+        let (workload, step) = (self.scenario.workload, self.step());
         let session = &mut self.driver.session;
         match &mut self.stage {
             TrainerStage::Reading { until } if now < *until => return Ok(None),
@@ -154,14 +161,14 @@ impl Trainer {
                 self.stage = TrainerStage::AskingForJob { was_stored: is_job_stored };
             }
             TrainerStage::Reading { .. } => {
-                session.join(&workload.job(self.setup.period))?;
+                session.join(&workload.job(self.scenario.period))?;
                 self.stage = TrainerStage::Resuming;
             }
             TrainerStage::AskingForJob { was_stored } => {
                 let Some(stored) = session.poll_described()? else { return Ok(None) };
                 if let Some(job) = &stored {
                     assert!(is_job_stored, "a shard gave a job that is not safely on its disk");
-                    assert_eq!(*job, workload.job(self.setup.period));
+                    assert_eq!(*job, workload.job(self.scenario.period));
                 } else {
                     assert!(!*was_stored, "a shard whose folder holds a job said that it has none");
                     self.has_found_no_job = true;
@@ -176,9 +183,9 @@ impl Trainer {
             }
             TrainerStage::Pulling(keys) => {
                 let Some(pulled) = session.poll_pulled()? else { return Ok(None) };
-                self.digest = workload.absorb(step, keys, &pulled, self.digest);
+                self.digest = workload.check_pull(step, keys, &pulled, self.digest);
                 let route = |keys: &[u64]| {
-                    Router::default().route(keys, self.setup.layout, &self.pool).unwrap()
+                    Router::new(0).route(keys, self.scenario.layout, &self.pool).unwrap()
                 };
                 let mut gradients =
                     workload.gradients(self.rank, step, self.digest, &keys[1], route, &self.pool);
@@ -212,7 +219,7 @@ impl Trainer {
             }
             TrainerStage::Exporting(keys) => {
                 let Some(pulled) = session.poll_pulled()? else { return Ok(None) };
-                let result = workload.absorb(step, keys, &pulled, self.digest);
+                let result = workload.check_pull(step, keys, &pulled, self.digest);
                 assert_eq!(
                     *record.get_or_insert(result),
                     result,
@@ -226,7 +233,7 @@ impl Trainer {
     }
 
     fn begin_step(&mut self) -> Result<(), Error> {
-        let (workload, step) = (self.setup.workload, self.step());
+        let (workload, step) = (self.scenario.workload, self.step());
         self.stage = if self.driver.session.is_finished() {
             TrainerStage::Finishing
         } else if step == workload.steps {
@@ -239,14 +246,14 @@ impl Trainer {
 
     fn pull(&mut self) -> Result<[Keys; 3], Error> {
         let route =
-            |keys: Vec<u64>| Router::default().route(&keys, self.setup.layout, &self.pool).unwrap();
-        let keys = self.setup.workload.keys(self.rank, self.step()).map(route);
+            |keys: Vec<u64>| Router::new(0).route(&keys, self.scenario.layout, &self.pool).unwrap();
+        let keys = self.scenario.workload.keys(self.rank, self.step()).map(route);
         self.driver.session.pull(&Workload::wants(&keys))?;
         Ok(keys)
     }
 
     fn leave(&mut self, now: Instant) {
-        self.driver.session.leave(None);
-        self.stage = TrainerStage::Leaving { until: now + PARTING };
+        self.driver.session.say_goodbye();
+        self.stage = TrainerStage::Leaving { until: now + LEAVE_TIMEOUT };
     }
 }

@@ -1,15 +1,14 @@
 //! The simulated job, and the two checks of its weights.
 //!
 //! Two tables are ledgers: rank `r` adds exactly 1 to entry `(r, s)` at step `s`, and a small
-//! number to a cell that all share. Their right values are counted here. The other two get real
+//! number to a cell that all share. Their right values are counted here. Two more tables get
 //! gradients that depend on every weight pulled so far, and must match an undisturbed run's bits.
-//! A fifth admits and evicts, and counts the gradients that each row has had.
+//! A fifth table, the visitors, admits and evicts its rows, and counts the gradients that each row has had.
 
 use std::collections::BTreeMap;
 
 use outrigger_transport::Pool;
 
-use super::world::World;
 use crate::store::{KEY_LEN, Store, Values, key_of};
 use crate::{
     Decay, Gradient, Init, Job, Keys, Optimizer, Period, Pulled, Schedule, Shape, Table, Want,
@@ -20,33 +19,25 @@ const WIDTH: usize = 2;
 const KEYS: [u64; 6] = [0, 1, 1 << 32, (1 << 53) + 1, 1 << 63, u64::MAX];
 /// Every rank has run out of batches at each step that is one short of a multiple of this.
 const PASS_STEPS: u64 = 5;
+/// The number of keys in the visitors table.
 const VISITORS: u64 = 24;
 const ADMIT_AFTER: u32 = 2;
 const EVICT_AFTER: u64 = 2;
 
+/// The size of a simulated job. Its tables, keys and gradients all follow from this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Workload {
     pub trainers: u32,
-    /// Not counting the last, empty one.
+    /// The number of steps, not counting the last, empty one.
     pub steps: u64,
 }
 
-/// A finished job: each rank's digest of all that it pulled, and every stored value.
+/// What a finished job comes to: each rank's digest of all that it pulled, and every stored value.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Outcome {
+pub struct JobResult {
     pub digests: Vec<u64>,
-    /// By table and key: the bits of the weights, and all of a live row or counter.
+    /// By table and key: the bits of a dense table's weights, or all bits of a live row or counter.
     pub bits: BTreeMap<(usize, u64), Vec<u32>>,
-}
-
-/// The outcomes of undisturbed runs on one shard.
-#[derive(Default)]
-pub struct References(BTreeMap<Workload, Outcome>);
-
-impl References {
-    pub fn of(&mut self, workload: Workload) -> &Outcome {
-        self.0.entry(workload).or_insert_with(|| World::undisturbed(workload).run_to_end())
-    }
 }
 
 impl Workload {
@@ -79,7 +70,7 @@ impl Workload {
         Job { checkpoint_period: Period::Exactly(period), ..Job::new(self.trainers, tables) }
     }
 
-    /// The last is the shared one.
+    /// The number of cells in a ledger. The last cell is the one that all pushes share.
     fn cells(self) -> usize {
         self.trainers as usize * self.steps as usize + 1
     }
@@ -92,7 +83,7 @@ impl Workload {
         (step + 1).is_multiple_of(PASS_STEPS)
     }
 
-    /// Rank 1 runs out early in each pass, and rank 3 has no data at all.
+    /// The samples in a rank's batch. Rank 1 runs out early in each pass, and rank 3 has no data at all.
     pub fn samples(rank: u32, step: u64) -> u64 {
         let is_empty =
             Self::ends_pass(step) || rank == 3 || (rank == 1 && Self::ends_pass(step + 1));
@@ -111,21 +102,20 @@ impl Workload {
         ]
     }
 
-    /// A version holds exactly the steps before it.
+    /// Checks that a ledger at `version` holds exactly the steps before that version.
     pub fn check_ledger(self, found: &[f32], version: u64) {
         let mut expected = vec![0.0; self.cells()];
-        for (step, rank) in (0..version.min(self.steps))
-            .flat_map(|step| (0..self.trainers).map(move |rank| (step, rank)))
-        {
-            if Self::samples(rank, step) > 0 {
-                self.entries(rank, step)
-                    .into_iter()
-                    .for_each(|(cell, amount)| expected[cell] += amount);
+        for step in 0..version.min(self.steps) {
+            for rank in (0..self.trainers).filter(|&rank| Self::samples(rank, step) > 0) {
+                for (cell, amount) in self.entries(rank, step) {
+                    expected[cell] += amount;
+                }
             }
         }
         assert_eq!(found, expected, "the ledger at version {version}, by step and then rank");
     }
 
+    /// The keys of the visitors table that a rank pushes in a step.
     fn visitors(rank: u32, step: u64) -> impl Iterator<Item = u64> {
         let comes = move |key: &u64| mix(mix(step, *key), rank.into()) >> 61 <= key % 3;
         (0..VISITORS).filter(comes)
@@ -135,15 +125,16 @@ impl Workload {
     fn expected_visitors(self, version: u64) -> Vec<f32> {
         let updates = (0..version.min(self.steps)).filter(|&step| self.total_samples(step) > 0);
         let value = |key| {
-            let (mut sightings, mut idle, mut value) = (0, 0, 0.0);
+            let (mut occurrences, mut idle, mut value) = (0, 0, 0.0);
             for step in updates.clone() {
                 let holds_key = |&rank: &u32| {
                     Self::samples(rank, step) > 0 && Self::visitors(rank, step).any(|it| it == key)
                 };
                 let pushes = (0..self.trainers).filter(holds_key).count();
                 idle = if pushes > 0 { 0 } else { idle + 1 };
-                sightings = if idle >= EVICT_AFTER { 0 } else { sightings + u32::from(pushes > 0) };
-                value = match sightings {
+                occurrences =
+                    if idle >= EVICT_AFTER { 0 } else { occurrences + u32::from(pushes > 0) };
+                value = match occurrences {
                     ..ADMIT_AFTER => 0.0,
                     _ if value == 0.0 => 100.0 + pushes as f32,
                     _ => value + pushes as f32,
@@ -172,7 +163,7 @@ impl Workload {
     }
 
     /// Checks a pull, and folds it into the rank's digest.
-    pub fn absorb(self, step: u64, keys: &[Keys; 3], pulled: &Pulled, digest: u64) -> u64 {
+    pub fn check_pull(self, step: u64, keys: &[Keys; 3], pulled: &Pulled, digest: u64) -> u64 {
         let in_order = |table: usize, keys: &Keys, width: usize| -> Vec<f32> {
             let rows = pulled.values[table].as_slice::<f32>();
             keys.slots()
@@ -233,8 +224,8 @@ impl Workload {
         ]
     }
 
-    /// Takes the shards' last checkpoints, in order.
-    pub fn outcome(self, digests: Vec<u64>, stores: &[Store]) -> Outcome {
+    /// Collects the result from each rank's digest and from the shards' last checkpoints, in order.
+    pub fn result(self, digests: Vec<u64>, stores: &[Store]) -> JobResult {
         let mut bits = BTreeMap::<_, Vec<u32>>::new();
         for (table, stored) in stores.iter().flat_map(|store| store.tables.iter().enumerate()) {
             match &stored.values {
@@ -258,7 +249,7 @@ impl Workload {
         let sparse_cell =
             |cell| bits.get(&(1, cell as u64)).map_or(0.0, |row| f32::from_bits(row[0]));
         self.check_ledger(&(0..self.cells()).map(sparse_cell).collect::<Vec<_>>(), self.steps);
-        Outcome { digests, bits }
+        JobResult { digests, bits }
     }
 }
 

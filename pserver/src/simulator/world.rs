@@ -2,94 +2,107 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
 
 use mio::Token;
-use outrigger_transport::{Address, Options, Readiness};
+use outrigger_transport::{Options, Readiness};
 
-use super::Coverage;
-use super::faults::{Fault, Plan};
 use super::network::{Network, Pid};
+use super::plan::{Fault, FaultPlan};
+use super::pserver::{Machine, SimulatedPserver};
 use super::rng::SeededRng;
-use super::shard::{Machine, Pserver};
-use super::trainer::Trainer;
-use super::workload::{Outcome, References, Workload};
-use crate::placement::Layout;
-use crate::store::ChunkConfig;
-use crate::{Error, SERVICE, Severity};
+use super::scenario::Scenario;
+use super::trainer::SimulatedTrainer;
+use super::workload::{JobResult, Workload};
+use crate::{Error, FailureKind, SERVICE, Severity};
 
+/// How long a link hears nothing before it drops its connection.
 pub const SILENCE: Duration = Duration::from_secs(3);
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(120);
 const LONGEST_RESTART: Duration = Duration::from_secs(2);
-/// A job that is not over this long after its last fault, or after this many events, never will be.
+/// A job that is not over this long after its last fault counts as hung.
 pub const LONGEST_RUN: Duration = Duration::from_secs(600);
+/// A job that is not over after this many events counts as hung.
 const MOST_EVENTS: u64 = 2_000_000;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Setup {
-    pub workload: Workload,
-    pub layout: Layout,
-    pub period: u64,
-    pub replay_memory: u64,
-    pub longest_disk_task: Duration,
-    pub chunk_config: ChunkConfig,
-    window: usize,
-    longest_delay: Duration,
-}
-
+/// The part that a process plays in the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Shard(usize),
     Rank(u32),
 }
 
+/// The code that a simulated process runs, with all of its memory.
 pub enum Program {
-    Pserver(Box<Pserver>),
-    Trainer(Box<Trainer>),
+    Pserver(Box<SimulatedPserver>),
+    Trainer(Box<SimulatedTrainer>),
 }
 
+/// A simulated process: a program, and what the simulated kernel keeps for it.
 pub struct Process {
     pub program: Program,
+    /// The readiness events of its sockets since its last turn.
     events: Vec<(Token, Readiness)>,
     pub frozen_until: Instant,
 }
 
+/// Everything in one simulated run: the clock, the network, the machines and the processes.
 pub struct World {
-    pub setup: Setup,
+    pub scenario: Scenario,
     pub rng: SeededRng,
     pub now: Instant,
     start: Instant,
     pub last_fault: Instant,
     pub network: Network,
+    /// One machine for each shard.
     pub machines: Vec<Machine>,
     /// Each rank's result, once it has recorded one.
     pub records: Vec<Option<u64>>,
     pub processes: BTreeMap<Pid, Process>,
     next_pid: Pid,
+    /// The processes that the supervisor will start, and when.
     starts: Vec<(Instant, Role)>,
-    /// Those that have exited with status 0.
+    /// The roles whose process has exited with status 0.
     pub done: Vec<Role>,
-    pub plan: Plan,
+    pub plan: FaultPlan,
+    /// The hard cases that have arisen so far.
     pub cases: RefCell<BTreeSet<&'static str>>,
-    events: u64,
+    event_count: u64,
+    /// A digest of every event so far, with its time.
+    trace: DefaultHasher,
 }
 
-pub struct Report {
-    pub events: u64,
-    pub duration: Duration,
-    pub coverage: Coverage,
+/// What happened in a run that ended well. One seed always gives the same report.
+#[derive(Debug, PartialEq)]
+pub struct RunReport {
+    /// A digest of every event with its time, and of every file that is left on the disks.
+    trace: u64,
+    /// The name of each fault that fired, and of each hard case that arose.
+    pub faults_and_cases: Vec<String>,
 }
 
-#[derive(Clone, Copy)]
-enum Event {
+/// The results that runs must reach: for each workload, that of an undisturbed run on one shard.
+#[derive(Default)]
+pub struct References(BTreeMap<Workload, JobResult>);
+
+/// One thing that can happen next in a simulation.
+#[derive(Clone, Copy, Hash)]
+enum WorldEvent {
+    /// Bytes, or the news that the connection has ended, arrive at this endpoint.
     Arrival(usize),
+    /// This process runs until it would sleep.
     Turn(Pid),
+    /// The process with this index in `starts` starts.
     Start(usize),
 }
 
-impl Setup {
-    pub fn address(shard: usize) -> Address {
-        Address::new("127.0.0.1", 7000 + shard as u16)
+impl References {
+    fn of(&mut self, workload: Workload) -> &JobResult {
+        self.0.entry(workload).or_insert_with(|| {
+            World::with(Scenario::reference(workload), FaultPlan::default(), SeededRng::new(0))
+                .run_to_end()
+        })
     }
 }
 
@@ -102,128 +115,75 @@ impl Process {
     }
 
     fn wake_at(&self, now: Instant) -> Option<Instant> {
+        if !self.events.is_empty() {
+            return Some(now.max(self.frozen_until));
+        }
         let due = match &self.program {
-            _ if !self.events.is_empty() => Some(now),
-            Program::Pserver(pserver) => Some(pserver.wake_at(now)),
-            Program::Trainer(trainer) => trainer.wake_at(),
+            Program::Pserver(pserver) => pserver.wake_at(now),
+            Program::Trainer(trainer) => trainer.wake_at()?,
         };
-        due.map(|due| due.max(self.frozen_until))
+        Some(due.max(self.frozen_until))
     }
 }
 
 impl World {
     pub fn new(seed: u64) -> Self {
         let mut rng = SeededRng::new(seed);
-        let millis = Duration::from_millis;
-        let setup = Setup {
-            workload: Workload {
-                trainers: rng.pick(&[1, 2, 2, 2, 3, 3, 3, 4]).unwrap(),
-                steps: rng.within(7..=12) as u64,
-            },
-            layout: Layout {
-                dense: rng.pick(&[1, 2, 2, 2, 3]).unwrap(),
-                sparse: rng.one_in(6).into(),
-            },
-            period: rng.pick(&[1, 2, 2, 3, 3, 5]).unwrap(),
-            replay_memory: if rng.one_in(3) { 0 } else { u64::MAX },
-            longest_disk_task: millis(rng.pick(&[1, 20, 200]).unwrap()),
-            chunk_config: ChunkConfig {
-                inline_bytes: rng.pick(&[0, 0, 200, usize::MAX]).unwrap(),
-                ..ChunkConfig::TINY
-            },
-            window: rng.pick(&[150, 1000, 1 << 16, 1 << 16]).unwrap(),
-            longest_delay: millis(rng.pick(&[1, 1, 10]).unwrap()),
-        };
-        let plan = Plan::new(&mut rng, setup);
-        Self::with(setup, plan, rng)
+        let scenario = Scenario::random(&mut rng);
+        let plan = FaultPlan::random(&mut rng, scenario);
+        Self::with(scenario, plan, rng)
     }
 
-    pub fn undisturbed(workload: Workload) -> Self {
-        let (layout, short) = (Layout { dense: 1, sparse: 0 }, Duration::from_micros(10));
-        let setup = Setup {
-            workload,
-            layout,
-            period: 100,
-            replay_memory: 0,
-            longest_disk_task: short,
-            chunk_config: ChunkConfig::default(),
-            window: 1 << 16,
-            longest_delay: short,
-        };
-        Self::with(setup, Plan::default(), SeededRng::new(0))
-    }
-
-    fn with(setup: Setup, plan: Plan, mut rng: SeededRng) -> Self {
+    fn with(scenario: Scenario, plan: FaultPlan, mut rng: SeededRng) -> Self {
         let now = Instant::now();
-        let roles = (0..setup.layout.shards())
-            .map(Role::Shard)
-            .chain((0..setup.workload.trainers).map(Role::Rank));
+        let (shards, trainers) = (scenario.layout.shards(), scenario.workload.trainers);
+        let roles = (0..shards).map(Role::Shard).chain((0..trainers).map(Role::Rank));
+        let network_rng = SeededRng::new(rng.next_u64());
         Self {
-            setup,
+            scenario,
             now,
             start: now,
             last_fault: now,
-            network: Network::new(
-                now,
-                SeededRng::new(rng.word()),
-                setup.window,
-                setup.longest_delay,
-            ),
-            machines: (0..setup.layout.shards()).map(|_| Machine::default()).collect(),
-            records: vec![None; setup.workload.trainers as usize],
+            network: Network::new(now, network_rng, scenario.window, scenario.longest_delay),
+            machines: (0..shards).map(|_| Machine::default()).collect(),
+            records: vec![None; trainers as usize],
             processes: BTreeMap::new(),
             next_pid: 0,
             starts: roles.map(|role| (now + rng.delay(LONGEST_RESTART), role)).collect(),
             done: Vec::new(),
             plan,
             cases: RefCell::default(),
-            events: 0,
+            event_count: 0,
+            trace: DefaultHasher::new(),
             rng,
         }
     }
 
     /// Panics unless the job ends with the bits of an undisturbed run.
-    pub fn run(mut self, references: &mut References) -> Report {
-        let expected = references.of(self.setup.workload);
-        tracing::info!("{:?}", self.setup);
+    pub fn run(mut self, references: &mut References) -> RunReport {
+        let expected = references.of(self.scenario.workload);
+        tracing::info!("{:?}", self.scenario);
         assert_eq!(self.run_to_end(), *expected);
-        let mut coverage = Coverage::new();
-        for name in self
-            .plan
-            .fired
-            .iter()
-            .map(|fault| format!("{fault:?}"))
-            .chain(self.cases.take().into_iter().map(String::from))
-        {
-            *coverage.entry(name).or_default() += 1;
+        for machine in &self.machines {
+            machine.disk.lock().hash_files(&mut self.trace);
         }
-        Report { events: self.events, duration: self.now - self.start, coverage }
+        let faults = self.plan.fired.iter().map(|fault| format!("{fault:?}"));
+        let cases = self.cases.take().into_iter().map(String::from);
+        RunReport { trace: self.trace.finish(), faults_and_cases: faults.chain(cases).collect() }
     }
 
-    pub fn run_to_end(&mut self) -> Outcome {
+    fn run_to_end(&mut self) -> JobResult {
         let mut due = Vec::new();
         while !self.processes.is_empty() || !self.starts.is_empty() {
             assert!(
-                self.now - self.last_fault < LONGEST_RUN && self.events < MOST_EVENTS,
+                self.now - self.last_fault < LONGEST_RUN && self.event_count < MOST_EVENTS,
                 "the job hangs"
             );
-            self.events += 1;
             self.find_due_events(&mut due);
-            match self.rng.pick(&due).unwrap().0 {
-                Event::Arrival(end) => self.network.lock().deliver(end),
-                Event::Turn(pid) => self.run_process(pid),
-                Event::Start(index) => {
-                    let (_, role) = self.starts.swap_remove(index);
-                    self.spawn(role);
-                }
-            }
-            self.maybe_strike();
-            for (pid, token, readiness) in self.network.lock().events.drain(..) {
-                self.processes
-                    .get_mut(&pid)
-                    .into_iter()
-                    .for_each(|process| process.events.push((token, readiness)));
-            }
+            let (event, _) = self.rng.pick(&due).unwrap();
+            self.run_event(event);
+            self.maybe_inject_fault();
+            self.deliver_readiness();
         }
         self.note_end();
         let stores: Vec<_> = self.machines.iter().map(|machine| machine.store(u64::MAX)).collect();
@@ -231,29 +191,49 @@ impl World {
             stores.iter().all(|store| store.progress.is_last),
             "the last step is not on every disk"
         );
-        self.setup
-            .workload
-            .outcome(self.records.iter().map(|record| record.unwrap()).collect(), &stores)
+        let digests = self.records.iter().map(|record| record.unwrap()).collect();
+        self.scenario.workload.result(digests, &stores)
     }
 
-    /// Moves the clock to the next event, and lists all that are due by then.
-    fn find_due_events(&mut self, due: &mut Vec<(Event, Instant)>) {
-        let mut wires = self.network.lock();
+    /// Moves the clock to the next event, and lists all events that are due by then.
+    fn find_due_events(&mut self, due: &mut Vec<(WorldEvent, Instant)>) {
+        let mut network = self.network.lock();
         due.clear();
-        due.extend(wires.arrivals().map(|(end, at)| (Event::Arrival(end), at)));
-        due.extend(
-            self.processes
-                .iter()
-                .filter_map(|(&pid, process)| Some((Event::Turn(pid), process.wake_at(self.now)?))),
-        );
-        due.extend(
-            self.starts.iter().enumerate().map(|(index, (at, _))| (Event::Start(index), *at)),
-        );
-        self.now = self.now.max(
-            due.iter().map(|(_, at)| *at).min().expect("every process waits, with no deadline"),
-        );
-        wires.now = self.now;
+        due.extend(network.arrivals().map(|(end, at)| (WorldEvent::Arrival(end), at)));
+        for (&pid, process) in &self.processes {
+            if let Some(at) = process.wake_at(self.now) {
+                due.push((WorldEvent::Turn(pid), at));
+            }
+        }
+        for (index, (at, _)) in self.starts.iter().enumerate() {
+            due.push((WorldEvent::Start(index), *at));
+        }
+        let next = due.iter().map(|(_, at)| *at).min();
+        self.now = self.now.max(next.expect("every process waits, with no deadline"));
+        network.now = self.now;
         due.retain(|(_, at)| *at <= self.now);
+    }
+
+    fn run_event(&mut self, event: WorldEvent) {
+        self.event_count += 1;
+        (self.now - self.start, event).hash(&mut self.trace);
+        match event {
+            WorldEvent::Arrival(end) => self.network.lock().deliver(end),
+            WorldEvent::Turn(pid) => self.run_process(pid),
+            WorldEvent::Start(index) => {
+                let (_, role) = self.starts.swap_remove(index);
+                self.spawn(role);
+            }
+        }
+    }
+
+    /// Hands the network's readiness events to their processes, if those still live.
+    fn deliver_readiness(&mut self) {
+        for (pid, token, readiness) in self.network.lock().events.drain(..) {
+            if let Some(process) = self.processes.get_mut(&pid) {
+                process.events.push((token, readiness));
+            }
+        }
     }
 
     pub fn spawn(&mut self, role: Role) {
@@ -261,52 +241,30 @@ impl World {
         self.next_pid += 1;
         self.log(format_args!("{role:?} starts as process {pid}"));
         let mut options = Options::new(self.network.transport_of(pid), SERVICE);
-        (options.reconnect_timeout, options.silence_timeout) = (RECONNECT_TIMEOUT, SILENCE);
-        options.incarnation = self.rng.word();
+        options.reconnect_timeout = RECONNECT_TIMEOUT;
+        options.silence_timeout = SILENCE;
+        options.incarnation = self.rng.next_u64();
+        let (scenario, now, rng) = (self.scenario, self.now, &mut self.rng);
         let program = match role {
-            Role::Shard(index) => Program::Pserver(
-                Pserver::start(index, self.setup, &options, &self.machines[index], self.now).into(),
-            ),
+            Role::Shard(index) => {
+                let machine = &self.machines[index];
+                let pserver = SimulatedPserver::start(index, scenario, &options, machine, now, rng);
+                Program::Pserver(pserver.into())
+            }
             Role::Rank(rank) => {
                 let has_record = self.records[rank as usize].is_some();
-                Program::Trainer(
-                    Trainer::start(rank, self.setup, &options, has_record, self.now).into(),
-                )
+                let trainer =
+                    SimulatedTrainer::start(rank, scenario, &options, has_record, now, rng);
+                Program::Trainer(trainer.into())
             }
         };
-        self.processes.insert(pid, Process { program, events: Vec::new(), frozen_until: self.now });
+        self.processes.insert(pid, Process { program, events: Vec::new(), frozen_until: now });
     }
 
     fn run_process(&mut self, pid: Pid) {
-        let process = self.processes.get_mut(&pid).unwrap();
-        let role = process.role();
+        let role = self.processes[&pid].role();
         let _span = tracing::info_span!("", at = ?(self.now - self.start), pid, ?role).entered();
-        let events = process.events.drain(..);
-        let result = match &mut process.program {
-            Program::Pserver(pserver) => {
-                events
-                    .for_each(|(token, readiness)| pserver.driver.server.notify(token, readiness));
-                pserver.run(self.now, &mut self.machines[pserver.index], &mut self.rng)
-            }
-            Program::Trainer(trainer) => {
-                events.for_each(|(token, readiness)| trainer.driver.notify(token, readiness));
-                let result = trainer.run(
-                    self.now,
-                    !self.machines[0].promised.is_empty(),
-                    &mut self.records[trainer.rank as usize],
-                    &mut self.rng,
-                );
-                let may_start_over = self.setup.replay_memory == 0
-                    || self.plan.has_damaged()
-                    || self.plan.has_fired(Fault::SecondProcess);
-                assert!(
-                    may_start_over || trainer.driver.session.stats().restarts == 0,
-                    "a trainer that held 2K pushes started over"
-                );
-                result
-            }
-        };
-        match result {
+        match self.run_program(pid) {
             None => self.note_turn(pid),
             Some(Ok(())) => {
                 self.log(format_args!("{role:?} exits 0"));
@@ -316,14 +274,54 @@ impl World {
             }
             Some(Err(error)) => {
                 self.log(format_args!("{role:?} exits: {error}"));
+                assert!(self.is_expected(role, &error), "{role:?} failed: {error}");
+                self.note_failure(pid, &error);
                 self.processes.remove(&pid);
-                assert!(self.is_excused(role, &error), "{role:?} failed: {error}");
                 self.restart_later(role);
             }
         }
     }
 
-    fn is_excused(&self, role: Role, error: &Error) -> bool {
+    /// Gives a process one turn, and gives its result if it ends.
+    fn run_program(&mut self, pid: Pid) -> Option<Result<(), Error>> {
+        let Process { program, events, .. } = self.processes.get_mut(&pid).unwrap();
+        match program {
+            Program::Pserver(pserver) => {
+                for (token, readiness) in events.drain(..) {
+                    pserver.driver.server.notify(token, readiness);
+                }
+                pserver.run(self.now, &mut self.machines[pserver.index], &mut self.rng)
+            }
+            Program::Trainer(trainer) => {
+                for (token, readiness) in events.drain(..) {
+                    trainer.driver.notify(token, readiness);
+                }
+                let is_job_stored = !self.machines[0].durable_checkpoints.is_empty();
+                let record = &mut self.records[trainer.rank as usize];
+                let result = trainer.run(self.now, is_job_stored, record, &mut self.rng);
+                let may_start_over = self.scenario.replay_memory == 0
+                    || self.plan.has_damaged()
+                    || self.plan.has_fired(Fault::SecondProcess);
+                assert!(
+                    may_start_over || trainer.driver.session.stats().restarts == 0,
+                    "a trainer that held two periods of pushes started over"
+                );
+                result
+            }
+        }
+    }
+
+    /// Whether a fault that has fired explains this failure of a process.
+    fn is_expected(&self, role: Role, error: &Error) -> bool {
+        let is_explained_by_kind = match error.kind() {
+            FailureKind::Memory => self.plan.has_fired(Fault::MemoryShortage),
+            // While one shard's disk hangs, another shard may give up on the ranks that wait for it.
+            FailureKind::Timeout => self.plan.has_fired(Fault::HungDisk),
+            _ => false,
+        };
+        if is_explained_by_kind {
+            return true;
+        }
         match (role, error) {
             (Role::Shard(_), Error::Disk { .. }) => self.plan.has_fired(Fault::FullDisk),
             (Role::Rank(rank), _) if self.plan.doubled_ranks.contains(&rank) => match error {
@@ -339,12 +337,13 @@ impl World {
         }
     }
 
+    /// Plans a new process for `role`, unless the role is done or another process fills it.
     pub fn restart_later(&mut self, role: Role) {
-        let stands_in = |(pid, process): (&Pid, &Process)| {
+        let fills_role = |(pid, process): (&Pid, &Process)| {
             process.role() == role && !self.plan.sleepers.contains(pid)
         };
         let is_starting = self.starts.iter().any(|(_, starting)| *starting == role);
-        if !self.done.contains(&role) && !is_starting && !self.processes.iter().any(stands_in) {
+        if !self.done.contains(&role) && !is_starting && !self.processes.iter().any(fills_role) {
             self.starts.push((self.now + self.rng.delay(LONGEST_RESTART), role));
         }
     }

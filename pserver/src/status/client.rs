@@ -1,30 +1,30 @@
-//! What a client says of itself.
+//! The status of a client.
 
 use std::time::Duration;
 
-/// Where a [`Client`](crate::Client) stands.
+/// A snapshot of the progress and the counters of a [`Client`](crate::Client).
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ClientStatus {
-    /// What it has been through.
+    /// The client's counts of reconnections, replays and restarts.
     pub stats: Stats,
-    /// The newest checkpoint that it knows to be on every shard.
+    /// The newest checkpoint that the client knows to be on every shard.
     pub checkpoint: Option<u64>,
-    /// How long its caller's present call has waited for the shards.
+    /// How long the caller's present call has waited for the shards.
     pub waited: Duration,
-    /// The same for all calls together.
+    /// How long all calls together have waited for the shards.
     pub time_waiting: Duration,
-    /// The bytes of all bodies that it has sent.
+    /// The bytes of all message bodies that the client has sent.
     pub sent_bytes: u64,
-    /// Those that it has received.
+    /// The bytes of all message bodies that the client has received.
     pub received_bytes: u64,
-    /// The bytes of past pushes that it holds for a replay.
+    /// The bytes of past pushes that the client holds for a replay.
     pub replay_bytes: u64,
-    /// The number of each shard to which it has no connection, and for how long.
+    /// The index of each shard to which the client has no connection, and for how long it has had none.
     pub outages: Vec<(usize, Duration)>,
 }
 
-/// What a client has been through. All are zero in an undisturbed run.
+/// Counts the faults that a client has recovered from. All counts are zero in an undisturbed run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -36,8 +36,8 @@ pub struct Stats {
     pub restarts: u64,
     /// The times that a shard came back as a new process.
     pub shard_restarts: u64,
-    /// Frames that failed their checks, here or, as far as a shard could tell, on their way there.
+    /// Frames that failed their checks, either in this client or in a shard that reported them.
     pub damaged_frames: u64,
-    /// The time from each lost connection until a pull got as far again.
+    /// The time from each lost connection until a pull had reached the same step again.
     pub time_lost: Duration,
 }

@@ -1,6 +1,6 @@
-//! Watching a job from outside its threads: what a shard or a client says of itself, and two ways to it.
+//! Watching a job from outside its threads: the status of a shard or a client, and two ways to read it.
 //!
-//! An [`Observer`] asks shards over the network. A [`Monitor`] reads within their process.
+//! An [`Observer`] asks shards over the network. A [`Monitor`] reads a status within the same process.
 
 pub(crate) mod client;
 mod monitor;

@@ -1,8 +1,9 @@
-//! Hands a status from the thread that owns it to any other, which can then never hold that one up.
+//! Hands a status from the thread that owns it to other threads, without ever blocking the owner.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+/// The time between two updates of a status.
 const PERIOD: Duration = Duration::from_millis(250);
 
 /// The status of a shard or a client in this process, as of at most half a second ago.
@@ -10,26 +11,30 @@ const PERIOD: Duration = Duration::from_millis(250);
 pub struct Monitor<T>(Arc<Mutex<Arc<T>>>);
 
 impl<T> Monitor<T> {
-    /// Returns at once, also while the job stalls.
+    /// Gives the latest status at once, even while the job stalls.
     pub fn latest(&self) -> Arc<T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 }
 
-/// The owner's end. It costs nothing until somebody takes a monitor.
-pub(crate) struct Publisher<T>(Option<(Monitor<T>, Instant)>);
+/// Updates the status that a [`Monitor`] reads. It costs nothing until somebody takes a monitor.
+pub(crate) struct Publisher<T> {
+    /// The monitor, once one was taken, and the time of its next update.
+    watched: Option<(Monitor<T>, Instant)>,
+}
 
 impl<T: Clone + Default> Publisher<T> {
     pub fn new() -> Self {
-        Self(None)
+        Self { watched: None }
     }
 
     pub fn monitor(&mut self, now: Instant) -> Monitor<T> {
-        self.0.get_or_insert_with(|| (Monitor(Arc::default()), now)).0.clone()
+        let (monitor, _) = self.watched.get_or_insert_with(|| (Monitor(Arc::default()), now));
+        monitor.clone()
     }
 
     pub fn wake_at(&self) -> Option<Instant> {
-        self.0.as_ref().map(|(_, due)| *due)
+        self.watched.as_ref().map(|(_, due)| *due)
     }
 
     pub fn is_due(&self, now: Instant) -> bool {
@@ -37,7 +42,7 @@ impl<T: Clone + Default> Publisher<T> {
     }
 
     pub fn publish(&mut self, status: T, now: Instant) {
-        let Some((monitor, due)) = &mut self.0 else { return };
+        let Some((monitor, due)) = &mut self.watched else { return };
         *due = now + PERIOD;
         // A reader that loses its core while it holds the lock must not stop a step.
         if let Ok(mut latest) = monitor.0.try_lock() {

@@ -1,4 +1,4 @@
-//! Asks many shards for their status at once, from one thread. It takes no rank.
+//! Asks many shards for their status at once, from one thread, without taking a rank.
 
 use std::time::{Duration, Instant};
 
@@ -9,15 +9,16 @@ use super::{ShardStatus, Stage};
 use crate::Error;
 use crate::wire::{Reply, Request, one_line};
 
-/// Above what the most ranks and tables take.
+/// The most bytes in a status, which is more than the largest job needs.
 const MAX_STATUS: u64 = 16 << 20;
-/// Answers that came this long before the last one are asked for again.
+/// If a round of requests takes this long, its early replies are stale, and all shards are asked again.
 const STALE: Duration = Duration::from_millis(250);
-const GARBLED: &str = "its answer is no status; run one release everywhere";
+const NOT_A_STATUS: &str = "its answer is no status; run one release everywhere";
 
-/// Connections to a job's shards, through which it only looks. It keeps no shard from exiting.
+/// Reads the status of a job's shards over the network. An observer changes nothing, and keeps no
+/// shard from exiting.
 pub struct Observer {
-    shards: Vec<Watched>,
+    shards: Vec<ObservedShard>,
     poller: Poller,
     pool: Pool,
     timeout: Duration,
@@ -29,23 +30,25 @@ pub struct Observer {
 pub struct Silence {
     /// What is known of the cause.
     pub reason: String,
-    /// It has turned us away, for a wrong token, job or release, and is not asked again.
+    /// The shard has refused the observer, for a wrong token, job or release, and is not asked again.
     pub is_refusal: bool,
 }
 
 impl Silence {
-    /// A shard that may yet answer. For the tests of `outrigger status`, and no part of the API.
+    /// The silence of a shard that may yet answer. This is public only for tests in other crates.
     #[doc(hidden)]
     pub fn new(reason: impl Into<String>) -> Self {
         Self { reason: reason.into(), is_refusal: false }
     }
 }
 
-struct Watched {
-    /// `None` once the shard has ended or refused us.
+/// An observer's link to one shard, and the latest that it has heard from that shard.
+struct ObservedShard {
+    /// `None` once the shard has ended, or has refused the observer.
     link: Option<Link>,
-    /// Since when an answer is due, over any number of connections.
+    /// Since when a status has been awaited, over any number of connections.
     wanted_since: Option<Instant>,
+    /// Whether a request is pending on the present connection.
     is_asked: bool,
     latest: Result<ShardStatus, Silence>,
 }
@@ -54,7 +57,7 @@ impl Observer {
     /// Starts to dial. A shard that takes longer than `timeout` to answer counts as silent.
     pub fn new(shards: &[Address], options: &Options, timeout: Duration) -> Result<Self, Error> {
         let (poller, now) = (Poller::new()?, Instant::now());
-        let watch = |(index, address): (usize, &Address)| Watched {
+        let watch = |(index, address): (usize, &Address)| ObservedShard {
             link: Some(Link::new(
                 address.to_string(),
                 address.clone(),
@@ -71,8 +74,8 @@ impl Observer {
         Ok(Self { shards, poller, pool: Pool::new(), timeout })
     }
 
-    /// Each shard's status, or why it gave none. It waits only for those that have not been silent
-    /// for too long already. A shard that has finished or aborted is not asked again.
+    /// Each shard's status, or why it gave none. The call does not wait for a shard that has already
+    /// been silent for the timeout. A shard that has finished or aborted is not asked again.
     pub fn look(&mut self) -> Result<Vec<Result<ShardStatus, Silence>>, Error> {
         let start = Instant::now();
         self.ask_all(start)?;
@@ -98,7 +101,11 @@ impl Observer {
         })
     }
 
-    fn drive(&mut self, deadline: impl Fn(&[Watched]) -> Option<Instant>) -> Result<(), Error> {
+    /// Drives the links until `deadline` gives `None`, or a time that has passed.
+    fn drive(
+        &mut self,
+        deadline: impl Fn(&[ObservedShard]) -> Option<Instant>,
+    ) -> Result<(), Error> {
         loop {
             let now = Instant::now();
             self.shards.iter_mut().try_for_each(|shard| shard.serve(&self.pool, now))?;
@@ -116,12 +123,12 @@ impl Observer {
     }
 }
 
-impl Watched {
+impl ObservedShard {
     fn serve(&mut self, pool: &Pool, now: Instant) -> Result<(), Error> {
         while let Some(link) = &mut self.link {
             if self.wanted_since.is_some() && !self.is_asked {
-                let ask = Request::Status(Default::default()).with_body(Vec::new());
-                self.is_asked = link.send(ask).is_ok();
+                let request = Request::Status(Default::default()).with_body(Vec::new());
+                self.is_asked = link.send(request).is_ok();
             }
             match link.poll(now) {
                 Ok(Some(event)) => self.handle(event, pool, now)?,
@@ -146,12 +153,12 @@ impl Watched {
                     link.land(vec![pool.take(body_len as usize)?]);
                 }
                 Some(Reply::Aborted(failure)) => {
-                    let stage = Stage::Aborted(failure.into_parts().1);
+                    let stage = Stage::Aborted(one_line(&failure.cause));
                     self.latest = Ok(ShardStatus { stage, ..ShardStatus::default() });
                     self.hang_up();
                 }
                 Some(Reply::Refused(failure)) => self.refuse(&failure.cause),
-                _ => self.refuse(GARBLED),
+                _ => self.refuse(NOT_A_STATUS),
             },
             Event::Body(body) => {
                 match ShardStatus::decode(body.first().map_or(&[], |bytes| bytes)) {
@@ -162,7 +169,7 @@ impl Watched {
                         }
                         self.latest = Ok(status);
                     }
-                    None => self.refuse(GARBLED),
+                    None => self.refuse(NOT_A_STATUS),
                 }
             }
             _ => {}

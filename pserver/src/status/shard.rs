@@ -1,4 +1,4 @@
-//! What a shard says of itself.
+//! The status of a shard.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -7,41 +7,41 @@ use prost::Message as _;
 
 use crate::wire::{self, one_line, status};
 
-/// Where a shard stands. Its text holds no control characters.
+/// A snapshot of a shard's progress, ranks and counters. Its strings hold no control characters.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ShardStatus {
-    /// What it is doing.
+    /// What the shard is doing.
     pub stage: Stage,
-    /// Where its checkpoints are.
+    /// The folder of the shard's checkpoints.
     pub folder: String,
-    /// Its number, once it has a job.
+    /// The shard's index in its job, once it has a job.
     pub index: Option<u32>,
-    /// How many shards that job has.
+    /// How many shards the job has.
     pub shards: u64,
-    /// Names the run of that job.
+    /// The id of the run that the shard is part of.
     pub run: Option<u64>,
-    /// The step that it takes next. `None` with no job, and during a load.
+    /// The step that the shard takes next. It is `None` with no job, and during a load.
     pub step: Option<u64>,
     /// The earlier steps that ran an optimizer.
     pub updates: u64,
-    /// Their weight, which for a trainer is its samples.
+    /// The samples that all ranks have pushed in the earlier steps.
     pub samples: u64,
-    /// The step of its newest checkpoint.
+    /// The step of the shard's newest checkpoint.
     pub checkpoint: Option<u64>,
-    /// How long the last one took to write.
+    /// How long the latest checkpoint took to write.
     pub checkpoint_time: Duration,
-    /// The time since its last step, load or checkpoint.
+    /// The time since the shard's last step, load or checkpoint.
     pub waited: Duration,
     /// The time from one step to the next, over recent steps.
     pub step_time: Duration,
-    /// The bytes of its tables, their indexes and its buffers.
+    /// The bytes of the shard's tables, indexes and buffers.
     pub memory: u64,
-    /// The name of each sparse table, and its rows here.
+    /// The name of each sparse table, and its number of rows on this shard.
     pub rows: Vec<(String, u64)>,
-    /// In the order of their numbers.
+    /// The status of each rank, in rank order.
     pub ranks: Vec<RankStatus>,
-    /// What it has done since its process started.
+    /// What the shard has done since its process started.
     pub counts: ShardCounts,
 }
 
@@ -49,18 +49,18 @@ pub struct ShardStatus {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Stage {
-    /// It reads a checkpoint, or makes the first weights.
+    /// The shard reads a checkpoint, or makes the initial weights.
     #[default]
     Loading,
-    /// No trainer has brought it a job.
+    /// No trainer has brought the shard a job.
     Vacant,
-    /// It answers pulls, and waits for pushes.
+    /// The shard answers pulls, and waits for pushes.
     Serving,
-    /// It applies a step, or sorts a table that is being saved.
+    /// The shard applies a step, or sorts a table that is being saved.
     Applying,
-    /// Ranks wait for the checkpoint that it is writing.
+    /// Ranks wait for the checkpoint that the shard is writing.
     Saving,
-    /// The job's last step is on its disk.
+    /// The job's last step is on the shard's disk.
     Finished,
     /// The job has failed, for this cause.
     Aborted(String),
@@ -70,15 +70,15 @@ pub enum Stage {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct RankStatus {
-    /// Whether it is connected.
+    /// Whether the rank is connected.
     pub presence: Presence,
-    /// Where its last connection came from.
+    /// Where the rank's last connection came from.
     pub host: Option<IpAddr>,
-    /// Whether it has pushed the present step.
+    /// Whether the rank has pushed the present step.
     pub has_pushed: bool,
     /// The time from a step's first push to this rank's, over recent steps.
     pub lateness: Duration,
-    /// The share of those steps in which its push came last.
+    /// The share of recent steps in which this rank's push came last.
     pub last_share: f64,
 }
 
@@ -86,12 +86,12 @@ pub struct RankStatus {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Presence {
-    /// It has not joined since the shard's process started.
+    /// The rank has not joined since the shard's process started.
     #[default]
     NeverCame,
-    /// It is.
+    /// The rank is connected now.
     Connected,
-    /// It was.
+    /// The rank was connected earlier, and is not now.
     Gone,
 }
 
@@ -105,13 +105,13 @@ pub struct ShardCounts {
     pub time_waiting: Duration,
     /// The bytes of the keys, gradients and states that ranks sent.
     pub received_bytes: u64,
-    /// The bytes of the weights and states sent to them.
+    /// The bytes of the weights and states sent to the ranks.
     pub sent_bytes: u64,
     /// Checkpoints written.
     pub checkpoints: u64,
-    /// The times that it went back to a checkpoint for a trainer.
+    /// The times that the shard rolled back to a checkpoint for a trainer.
     pub rollbacks: u64,
-    /// The times that a rank came again.
+    /// The times that a rank connected again.
     pub reconnects: u64,
     /// Frames from ranks that failed their checks.
     pub damaged_frames: u64,
@@ -126,8 +126,9 @@ impl ShardStatus {
 
     pub(crate) fn from_wire(status: wire::Status) -> Self {
         let (time, progress) = (Duration::from_micros, status.progress.unwrap_or_default());
-        let shards =
-            |it: wire::ShardPosition| u64::from(it.dense_shards) + u64::from(it.sparse_shards);
+        let shards = |position: wire::ShardPosition| {
+            u64::from(position.dense_shards) + u64::from(position.sparse_shards)
+        };
         Self {
             stage: match status.stage() {
                 status::Stage::Loading => Stage::Loading,

@@ -9,14 +9,16 @@ use outrigger_pserver::*;
 use outrigger_transport::{Address, Options, TransportKind};
 use tempfile::TempDir;
 
+/// The shards of a test job. Each is a pserver on a thread, with its own save directory.
 pub struct Cluster {
     pub options: Options,
     pub addresses: Vec<Address>,
-    running: Vec<Option<Running>>,
+    running: Vec<Option<RunningPserver>>,
     root: TempDir,
 }
 
-struct Running {
+/// A pserver that has been started, and has not been waited for.
+struct RunningPserver {
     stopper: Stopper,
     thread: JoinHandle<Result<Outcome, Error>>,
 }
@@ -63,8 +65,10 @@ impl Cluster {
         let pserver =
             Pserver::bind(&self.addresses[shard], 1, &self.save_dir(shard), &self.options).unwrap();
         self.addresses[shard] = pserver.addresses()[0].into();
-        self.running[shard] =
-            Some(Running { stopper: pserver.stopper(), thread: thread::spawn(|| pserver.run()) });
+        self.running[shard] = Some(RunningPserver {
+            stopper: pserver.stopper(),
+            thread: thread::spawn(|| pserver.run()),
+        });
     }
 
     pub fn stop(&mut self, shard: usize) {
@@ -98,14 +102,15 @@ impl Drop for Cluster {
     }
 }
 
+/// With this optimizer a weight is its initial value minus the sum of its gradients.
 pub const COUNTING: Optimizer = Optimizer::Sgd { rate: 1.0 };
 
-pub fn dense(len: u64, first: f32, optimizer: Optimizer) -> Table {
-    Table::new("dense", Shape::Dense { len }, Init::Constant(first), optimizer)
+pub fn dense(len: u64, initial: f32, optimizer: Optimizer) -> Table {
+    Table::new("dense", Shape::Dense { len }, Init::Constant(initial), optimizer)
 }
 
-pub fn sparse(width: u32, first: f32, optimizer: Optimizer) -> Table {
-    Table::new("sparse", Shape::Sparse { width, rows: None }, Init::Constant(first), optimizer)
+pub fn sparse(width: u32, initial: f32, optimizer: Optimizer) -> Table {
+    Table::new("sparse", Shape::Sparse { width, rows: None }, Init::Constant(initial), optimizer)
 }
 
 pub fn with<T>(mut value: T, change: impl FnOnce(&mut T)) -> T {
@@ -117,7 +122,7 @@ pub fn dense_gradient(client: &Client, table: usize, values: &[f32]) -> Gradient
     Gradient::Dense(table, client.pool().copy(values).unwrap())
 }
 
-/// Takes a row for each of `keys`, and adds those of one key.
+/// Takes a row of `values` for each of `keys`, and adds up the rows of a repeated key.
 pub fn rows_gradient(client: &Client, table: usize, keys: &[u64], values: &[f32]) -> Gradient {
     let (routed, width) = (client.route(keys).unwrap(), values.len() / keys.len());
     let mut sums = client.pool().take_zeroed(4 * width * routed.len()).unwrap();

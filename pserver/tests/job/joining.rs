@@ -9,7 +9,7 @@ use outrigger_transport::Address;
 use crate::cluster::*;
 
 fn job() -> Job {
-    let settings = vec![("--batch_size".into(), "32".into())];
+    let settings = vec![("batch_size".into(), "32".into())];
     let tables = vec![dense(2, 0.0, COUNTING), sparse(4, 0.0, COUNTING)];
     with(Job::new(1, tables), |it| {
         it.seed = 7;
@@ -42,7 +42,7 @@ fn a_trainer_that_disagrees_is_refused_with_the_field_and_both_values() {
         (changed(|job| job.checkpoint_period = Period::Exactly(5)), ["period is 2", "and 5"]),
         (
             changed(|job| job.settings[0].1 = "6\n4".into()),
-            [r#"--batch_size is "32""#, r#"and "6\n4""#],
+            [r#"batch_size is "32""#, r#"and "6\n4""#],
         ),
         (
             changed(|job| job.tables[1].name = "rows".into()),
@@ -82,7 +82,7 @@ fn a_wrong_list_of_shards_or_a_wrong_rank_is_refused_and_harms_no_one() {
     assert_fails(
         join(&[second, first], 0),
         Severity::Usage,
-        &["shard 0 of 2", "shard 1 of 2", "--pservers"],
+        &["shard 0 of 2", "shard 1 of 2", "the same pservers"],
     );
     assert_fails(join(&[first], 0), Severity::Usage, &["it is shard 0 of 2", "for shard 0 of 1"]);
     assert_fails(join(&[first, first], 0), Severity::Usage, &["listed as two shards"]);
@@ -315,7 +315,7 @@ fn a_folder_is_never_shared_and_never_mistaken_for_a_fresh_one() {
         Pserver::bind(&elsewhere, shards, &cluster.save_dir(0), &cluster.options).map(|_| ())
     };
     assert_fails(bind(1), Severity::Usage, &["is in use by another pserver"]);
-    assert_fails(bind(2), Severity::Usage, &["holds 1 shard", "use the earlier --host and --port"]);
+    assert_fails(bind(2), Severity::Usage, &["holds 1 shard", "use the earlier host and port"]);
     assert_unharmed(&mut client);
     client.finish(Vec::new).unwrap();
 

@@ -169,8 +169,12 @@ fn a_failed_write_stops_the_shard_by_path_and_costs_nothing() {
 fn a_shard_stopped_just_after_the_last_push_still_gets_the_last_step_to_disk() {
     let mut cluster = Cluster::start(2);
     let mut clients = cluster.join(&with(job(ADAM), |it| it.trainers = 2));
-    clients.iter_mut().for_each(|client| client.push(Vec::new(), 1, Vec::new).unwrap());
-    clients.iter_mut().for_each(|client| drop(client.pull(&[]).unwrap()));
+    for client in &mut clients {
+        client.push(Vec::new(), 1, Vec::new).unwrap();
+    }
+    for client in &mut clients {
+        client.pull(&[]).unwrap();
+    }
     cluster.stop(1);
     let finish = |mut client: Client| {
         std::thread::spawn(move || client.finish(Vec::new).map(|()| client.goodbye()))

@@ -17,7 +17,7 @@ fn job() -> Job {
     with(Job::new(2, vec![table]), |it| it.checkpoint_period = Period::Exactly(4))
 }
 
-/// Each rank pushes each key, which is still one sighting.
+/// Each rank pushes each key, which still counts as one occurrence.
 fn step(clients: &mut [Client], keys: &[u64]) {
     for client in clients {
         let gradient =
@@ -27,7 +27,7 @@ fn step(clients: &mut [Client], keys: &[u64]) {
 }
 
 #[test]
-fn a_key_is_admitted_at_its_third_sighting_and_returns_afresh_after_five_idle_steps() {
+fn a_key_is_admitted_at_its_third_occurrence_and_returns_afresh_after_five_idle_steps() {
     let mut cluster = Cluster::start(1);
     let mut clients = cluster.join(&job());
     for expected in [0.0, 0.0, ONCE] {
@@ -35,7 +35,7 @@ fn a_key_is_admitted_at_its_third_sighting_and_returns_afresh_after_five_idle_st
         cluster.restart(0);
         assert_eq!(pull_rows(&mut clients[0], 0, &[7, 8]), [expected, 0.0]);
     }
-    // Pulled three times, key 8 has still not been sighted.
+    // Pulled three times, key 8 has still not occurred in any push.
     assert_eq!(scan(&mut clients[0], 0), [(7, vec![ONCE])].into());
 
     for expected in [ONCE, ONCE, ONCE, ONCE, 0.0] {
@@ -50,7 +50,7 @@ fn a_key_is_admitted_at_its_third_sighting_and_returns_afresh_after_five_idle_st
 }
 
 #[test]
-fn sightings_expire_like_rows() {
+fn occurrence_counts_expire_like_rows() {
     for (idle, expected) in [(4, ONCE), (5, 0.0)] {
         let cluster = Cluster::start(1);
         let mut clients = cluster.join(&job());

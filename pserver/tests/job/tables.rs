@@ -62,7 +62,7 @@ fn each_optimizer_follows_its_formula_on_both_kinds_of_table() {
             job.tables.iter_mut().for_each(|table| (table.l2, table.clip) = (L2, Some(CLIP)));
         }
         let mut clients = cluster.join(&job);
-        // Over a total weight of 4, these make the gradients 1, -2, 0.5, 3 and -1.
+        // Divided by 4 samples, these sums make the gradients 1, -2, 0.5, 3 and -1.
         for (step, (a, b)) in [(1.0, 3.0), (-6.0, -2.0), (4.0, -2.0), (2.0, 10.0), (-1.0, -3.0)]
             .into_iter()
             .enumerate()
@@ -126,7 +126,7 @@ fn a_rate_changes_at_its_step_on_every_shard_whatever_restarts() {
     client.load(Vec::new(), Vec::new).unwrap();
     for step in 1..=14 {
         let mut gradients = vec![dense_gradient(&client, 0, &[-1.0; 3])];
-        // The schedule counts the job's updates, also for a table that sat some out.
+        // The schedule counts the job's updates, even for a table that was not pushed in some of them.
         gradients.extend((step >= 9).then(|| rows_gradient(&client, 1, &keys, &[-1.0; 20])));
         client.push(gradients, 1, Vec::new).unwrap();
         if step == 10 {
@@ -180,7 +180,7 @@ fn ranks_are_added_in_their_order_whatever_the_order_of_arrival() {
                 vec![dense_gradient(client, 0, &value), rows_gradient(client, 1, &[5], &value)];
             client.push(gradients, (rank == 0).into(), Vec::new).unwrap();
         }
-        // Added to either large one first, the 1 would be lost.
+        // If the 1 were added to either large value first, it would be lost.
         assert_eq!(
             [pull_dense(&mut clients[0], 0), pull_rows(&mut clients[0], 1, &[5])],
             [[-1.0], [-1.0]]

@@ -19,10 +19,10 @@ fn job(trainers: u32) -> Job {
     with(Job::new(trainers, tables), |it| it.checkpoint_period = Period::Exactly(4))
 }
 
-/// Rank 0 pushes it all, so that the number of trainers does not matter.
+/// Rank 0 pushes every gradient, so that the number of trainers does not matter.
 fn train(clients: &mut [Client], steps: Range<u64>) {
     for step in steps {
-        // The keys move on with time. The last step brings back the first day's.
+        // The keys move on with time. The last step brings back the keys of the first day.
         let window = if step == 19 { 0..300 } else { step * 20..step * 20 + 120 };
         let keys: Vec<_> = window.filter(|key| (key + step) % 3 > 0).collect();
         let values = |len: usize| {
@@ -40,7 +40,11 @@ fn train(clients: &mut [Client], steps: Range<u64>) {
 }
 
 fn on_each(clients: &mut [Client], work: impl Fn(&mut Client) + Sync) {
-    thread::scope(|scope| clients.iter_mut().for_each(|client| drop(scope.spawn(|| work(client)))));
+    thread::scope(|scope| {
+        for client in clients.iter_mut() {
+            scope.spawn(|| work(client));
+        }
+    });
 }
 
 fn weights(client: &mut Client) -> (Vec<f32>, [BTreeMap<u64, Vec<f32>>; 2]) {

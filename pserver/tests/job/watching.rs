@@ -21,8 +21,8 @@ fn look_until(observer: &mut Observer, is_it: impl Fn(&ShardStatus) -> bool) -> 
 #[test]
 fn an_observer_counts_the_rows_and_sees_which_rank_comes_last() {
     let cluster = Cluster::start(2);
-    let patience = Duration::from_secs(60);
-    let mut observer = Observer::new(&cluster.addresses, &cluster.options, patience).unwrap();
+    let timeout = Duration::from_secs(60);
+    let mut observer = Observer::new(&cluster.addresses, &cluster.options, timeout).unwrap();
     look_until(&mut observer, |shard| shard.stage == Stage::Vacant);
 
     let table = with(sparse(1, 0.0, COUNTING), |table| table.name = "two\nlines".into());
@@ -53,6 +53,11 @@ fn an_observer_counts_the_rows_and_sees_which_rank_comes_last() {
 
     let mut replacement = cluster.client(1);
     replacement.join(&job).unwrap();
-    let shards = look_until(&mut observer, |shard| shard.ranks[1].presence == Presence::Connected);
-    assert!(shards.iter().all(|shard| shard.counts.reconnects == 1), "{shards:?}");
+    // The shards roll back for the replacement, which makes rank 0 connect again too.
+    let shards = look_until(&mut observer, |shard| {
+        shard.ranks.iter().all(|rank| rank.presence == Presence::Connected)
+    });
+    for shard in shards {
+        assert_eq!((shard.counts.rollbacks, shard.counts.reconnects), (1, 2));
+    }
 }

@@ -1,12 +1,15 @@
-//! Taking a rank, finding the base, picking up after a reconnection, and starting over.
+//! Takes a rank on every shard, and finds the checkpoint from which the trainer takes up the job.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use super::log::{PushLog, ReplayCursor};
-use super::peer::{ConnectionState, ExpectedReply, ShardPeer};
-use super::{Phase, Session};
-use crate::wire::{self, Claim, Describe, Greeted, MAX_BLOB, Reply, Request, VERSION_LIMIT};
-use crate::{Error, Job, Period};
+use super::Session;
+use super::log::PushLog;
+use super::peer::{ExpectedReply, ShardPeer};
+use super::phase::{JoinStage, Joining, Membership, Phase, StepState};
+use crate::settings::{NUM_GRADIENT_SERVERS, PSERVERS, SAVE_DIR, TRAINER_ID};
+use crate::wire::{Claim, Describe, MAX_BLOB, Pull, Reply, Request, RunInfo, VERSION_LIMIT};
+use crate::{Error, FailureKind, Job, Period};
 
 /// Where a trainer takes up the job.
 #[derive(Debug, PartialEq, Eq)]
@@ -16,7 +19,7 @@ pub struct Resume {
     pub run: u64,
     /// The step to pull and push next.
     pub step: u64,
-    /// What this rank gave for that step. Empty at step 0.
+    /// The state that this rank saved for that step. It is empty at step 0.
     pub state: Vec<u8>,
     /// The last step is done. Pulls and scans still work, and [`finish`](crate::Client::finish) returns at once.
     pub finished: bool,
@@ -24,29 +27,28 @@ pub struct Resume {
 
 impl Session {
     fn check_outside(&self) -> Result<(), Error> {
-        if self.phase != Phase::Outside {
+        if !matches!(self.phase, Phase::Outside) {
             return Err(Error::Invalid("this client has already joined a job".into()));
         }
         Ok(())
     }
 
     /// Asks shard 0 for its job.
-    pub fn is_connected(&self, shard: usize) -> bool {
-        !matches!(self.peers[shard].stage, ConnectionState::Down)
-    }
-
     pub fn describe(&mut self, describe: Describe) -> Result<(), Error> {
         self.check_outside()?;
         let expects = ExpectedReply::Job { allow_vacant: describe.allow_vacant };
-        self.ask(0, Request::Describe(describe).with_body(Vec::new()), expects);
+        self.request(0, Request::Describe(describe).with_body(Vec::new()), expects);
         Ok(())
     }
 
     /// Gives `None` until the shard has answered, and `Some(None)` if the shard has no job.
     pub fn poll_described(&mut self) -> Result<Option<Option<Job>>, Error> {
-        let Some((_, body)) = self.peers[0].reply.take() else { return Ok(None) };
-        let job = body.first().map(|job| Job::decode(job)).transpose();
-        job.map(Some).map_err(|problem| super::failure(&self.peers[0], &problem))
+        let peer = &mut self.peers[0];
+        let Some((_, body)) = peer.reply.take() else { return Ok(None) };
+        match body.first().map(|job| Job::decode(job)).transpose() {
+            Ok(job) => Ok(Some(job)),
+            Err(problem) => Err(peer.give_up(FailureKind::Other, &problem)),
+        }
     }
 
     /// Starts to join. Every shard checks the job before any is claimed, so a trainer with wrong
@@ -54,10 +56,10 @@ impl Session {
     pub fn join(&mut self, job: &Job) -> Result<(), Error> {
         self.check_outside()?;
         job.validate().map_err(Error::Invalid)?;
-        if self.rank >= job.trainers {
+        if self.config.rank >= job.trainers {
             return Err(Error::Invalid(format!(
-                "there is no rank {} among {} trainers; check --trainer_id and --num_gradient_servers",
-                self.rank, job.trainers
+                "there is no rank {} among {} trainers; check {TRAINER_ID} and {NUM_GRADIENT_SERVERS}",
+                self.config.rank, job.trainers
             )));
         }
         if job.encode().len() as u64 > MAX_BLOB {
@@ -65,218 +67,196 @@ impl Session {
                 "the job's settings and description take more than 64 MiB".into(),
             ));
         }
-        self.job = Some(job.clone());
-        self.id = wire::random_id();
-        self.must_resume = true;
-        self.enter(Phase::Checking)
+        let job = Arc::new(job.clone());
+        self.begin_join_stage(Joining { job, run: None, stage: JoinStage::Checking })
     }
 
-    /// Follows `join`, or an `Error::StartOver`: waits for the rank, and fetches its state.
+    /// Follows `join`, or an `Error::StartOver`: waits for the rank, and fetches its saved state.
     pub fn poll_resumed(&mut self) -> Result<Option<Resume>, Error> {
-        match self.job() {
-            Err(Error::StartOver) => {}
-            other => return other.and(Err(Error::Invalid("there is nothing to resume".into()))),
+        if !self.phase.must_resume() {
+            self.job()?;
+            return Err(Error::Invalid("there is nothing to resume".into()));
         }
-        if self.phase != Phase::Member || !self.is_answered() {
+        if !self.phase.is_member() || !self.is_answered() {
             return Ok(None);
         }
-        let (step, keeper) = (self.step(), self.layout.shard_of_rank(self.rank));
-        if let Some((Reply::Pulled(progress), body)) = self.peers[keeper].reply.take() {
-            (self.must_resume, self.has_pulled, self.is_finished) = (false, true, progress.is_last);
-            self.take_replies().for_each(drop);
-            let run = self.run.map_or(0, |run| run.id);
-            return Ok(Some(Resume {
-                run,
-                step,
-                state: body[0].to_vec(),
-                finished: progress.is_last,
-            }));
+        let (step, state_shard) = (self.step(), self.config.layout.shard_of_rank(self.config.rank));
+        let Some((Reply::Pulled(progress), body)) = self.peers[state_shard].reply.take() else {
+            for shard in 0..self.peers.len() {
+                let pull =
+                    Pull { version: step, parts: Vec::new(), wants_state: shard == state_shard };
+                self.request(
+                    shard,
+                    Request::Pull(pull).with_body(Vec::new()),
+                    ExpectedReply::State,
+                );
+            }
+            return Ok(None);
+        };
+        for peer in &mut self.peers {
+            peer.reply = None;
         }
-        for shard in 0..self.peers.len() {
-            let pull =
-                wire::Pull { version: step, parts: Vec::new(), wants_state: shard == keeper };
-            self.ask(shard, Request::Pull(pull).with_body(Vec::new()), ExpectedReply::State);
-        }
-        Ok(None)
+        let (member, finished) = (self.phase.expect_member(), progress.is_last);
+        member.step_state = if finished {
+            StepState::Finished
+        } else {
+            StepState::Pulled { pushed_tables: Vec::new() }
+        };
+        Ok(Some(Resume { run: member.run.id, step, state: body[0].to_vec(), finished }))
     }
 
-    /// Begins a phase of joining, by asking its question.
-    fn enter(&mut self, phase: Phase) -> Result<(), Error> {
-        self.phase = phase;
-        let mut job = self.job.clone().expect("set by join");
-        if let Some(run) = self.run {
-            job.checkpoint_period = match job.checkpoint_period {
-                Period::Suggested(_) => Period::Suggested(run.period),
-                exact => exact,
-            };
+    /// Enters a stage of joining, and sends that stage's request.
+    pub(super) fn begin_join_stage(&mut self, joining: Joining) -> Result<(), Error> {
+        let (mut job, run, stage) = (Job::clone(&joining.job), joining.run, joining.stage);
+        self.phase = Phase::Joining(joining);
+        if let (Some(run), Period::Suggested(steps)) = (run, &mut job.checkpoint_period) {
+            *steps = run.period;
         }
         let job = self.pool.copy(&job.encode())?;
-        for shard in 0..if phase == Phase::Founding { 1 } else { self.peers.len() } {
-            let position = Some(self.layout.position(shard));
-            let claim =
-                Claim { rank: self.rank, id: self.id, position, run: self.run.map(|run| run.id) };
-            let (ask, expects) = match phase {
-                Phase::Checking | Phase::Rechecking => {
+        let shards = if stage == JoinStage::CreatingRun { 1 } else { self.peers.len() };
+        for shard in 0..shards {
+            let claim = Claim {
+                rank: self.config.rank,
+                session_id: self.config.session_id,
+                position: Some(self.config.layout.position(shard)),
+                run: run.map(|run| run.id),
+            };
+            let (request, expects) = match stage {
+                JoinStage::Checking | JoinStage::Rechecking => {
                     (Request::Check(claim), ExpectedReply::Checked)
                 }
-                _ => (Request::Claim(claim), ExpectedReply::Listed),
+                JoinStage::CreatingRun | JoinStage::Claiming => {
+                    (Request::Claim(claim), ExpectedReply::Listed)
+                }
             };
-            self.ask(shard, ask.with_body(vec![job.clone()]), expects);
+            self.request(shard, request.with_body(vec![job.clone()]), expects);
         }
         Ok(())
     }
 
-    /// Learns what a shard's reply tells, and moves on once all have replied.
-    pub(super) fn handle_reply(&mut self, shard: usize) -> Result<(), Error> {
+    /// Records what a Checked or a Listed tells of a shard. A join moves on to its next stage once
+    /// every shard has replied.
+    pub(super) fn learn_from_reply(&mut self, shard: usize) -> Result<(), Error> {
         let peer = &mut self.peers[shard];
-        match &peer.reply {
-            Some((Reply::Checked(checked), _)) => peer.folder.clone_from(&checked.folder),
-            Some((Reply::Listed(listed), _)) => {
+        match (&peer.reply, &mut self.phase) {
+            (Some((Reply::Checked(checked), _)), _) => peer.folder.clone_from(&checked.folder),
+            (Some((Reply::Listed(listed), _)), Phase::Member(_)) => {
                 peer.checkpoints.clone_from(&listed.checkpoints);
-                if self.phase == Phase::Member {
-                    return self.judge_base(false);
-                }
+                return self.start_over_if_needed(false);
+            }
+            (Some((Reply::Listed(listed), _)), Phase::Joining(joining)) => {
+                peer.checkpoints.clone_from(&listed.checkpoints);
                 peer.storage_id = listed.storage_id;
-                self.run = self.run.or(listed.run);
+                joining.run = joining.run.or(listed.run);
             }
             _ => return Ok(()),
         }
-        match self.phase {
-            _ if !self.is_answered() => Ok(()),
-            Phase::Checking | Phase::Rechecking => self.compare_runs(),
-            Phase::Founding => self.enter(Phase::Claiming),
-            Phase::Claiming => self.become_member(),
+        match &self.phase {
+            Phase::Joining(joining) if self.is_answered() => {
+                self.finish_join_stage(joining.clone())
+            }
             _ => Ok(()),
         }
     }
 
-    fn compare_runs(&mut self) -> Result<(), Error> {
-        let checked = |peer: &ShardPeer| match &peer.reply {
-            Some((Reply::Checked(checked), _)) => (checked.run, checked.version),
-            _ => (None, 0),
-        };
-        let run_of = |peer: &ShardPeer| checked(peer).0;
-        if let Some(blank) = self.peers.iter().find(|peer| run_of(peer).is_none())
-            && let Some(ahead) = self.peers.iter().find(|peer| checked(peer).1 > 0)
-        {
-            if self.phase == Phase::Checking {
-                return self.enter(Phase::Rechecking);
+    fn finish_join_stage(&mut self, mut joining: Joining) -> Result<(), Error> {
+        joining.stage = match joining.stage {
+            JoinStage::Checking if self.check_no_folder_is_lost().is_err() => JoinStage::Rechecking,
+            JoinStage::Checking | JoinStage::Rechecking => {
+                self.check_no_folder_is_lost()?;
+                joining.run = self.common_run()?;
+                if joining.run.is_some() { JoinStage::Claiming } else { JoinStage::CreatingRun }
             }
+            JoinStage::CreatingRun => JoinStage::Claiming,
+            JoinStage::Claiming => return self.become_member(joining),
+        };
+        self.begin_join_stage(joining)
+    }
+
+    /// Fails if, by the replies to Check, one shard has no job while another has taken steps.
+    fn check_no_folder_is_lost(&self) -> Result<(), Error> {
+        if let Some(blank) = self.peers.iter().find(|peer| peer.checked_run().is_none())
+            && let Some(ahead) = self.peers.iter().find(|peer| peer.checked_version() > 0)
+        {
             return Err(Error::Inconsistent(format!(
-                "{} has nothing in {:?}, but {} is at step {}; check --pservers, restore that folder, or start all afresh in a new --save_dir",
+                "{} has nothing in {:?}, but {} is at step {}; check {PSERVERS}, restore that folder, or start all afresh in a new {SAVE_DIR}",
                 blank.name,
                 blank.folder,
                 ahead.name,
-                checked(ahead).1
+                ahead.checked_version()
             )));
         }
-        let mut begun = self.peers.iter().filter_map(|peer| Some((peer, run_of(peer)?)));
-        if let Some((first, run)) = begun.next()
-            && let Some((other, _)) = begun.find(|(_, other)| *other != run)
+        Ok(())
+    }
+
+    /// Shard 0's run by its reply to Check. Fails if another shard holds a different run, or if
+    /// this trainer expects a different one.
+    fn common_run(&self) -> Result<Option<RunInfo>, Error> {
+        let mut begun = self.peers.iter().filter(|peer| peer.checked_run().is_some());
+        if let Some(first) = begun.next()
+            && let Some(other) = begun.find(|other| other.checked_run() != first.checked_run())
         {
             return Err(Error::Inconsistent(format!(
-                "{} in {:?} and {} in {:?} hold different runs; check --pservers and each pserver's --save_dir",
+                "{} in {:?} and {} in {:?} hold different runs; check {PSERVERS} and each pserver's {SAVE_DIR}",
                 first.name, first.folder, other.name, other.folder
             )));
         }
-        self.run = run_of(&self.peers[0]);
-        if self.expected_run.is_some_and(|expected| self.run.map(|run| run.id) != Some(expected)) {
+        let run = self.peers[0].checked_run();
+        if self.expected_run.is_some() && self.expected_run != run.map(|run| run.id) {
             let ShardPeer { name, folder, .. } = &self.peers[0];
             return Err(Error::Inconsistent(format!(
-                "{name} in {folder:?} does not hold the run that this trainer was part of; give the pservers their earlier --save_dir, or this trainer a new one to start afresh"
+                "{name} in {folder:?} does not hold the run that this trainer was part of; give the pservers their earlier {SAVE_DIR}, or this trainer a new one to start afresh"
             )));
         }
-        self.enter(if self.run.is_some() { Phase::Claiming } else { Phase::Founding })
+        Ok(run)
     }
 
-    fn become_member(&mut self) -> Result<(), Error> {
-        let base = self.base()?;
-        self.log = PushLog::new(base, self.period().saturating_mul(2), self.replay_memory);
-        self.peers.iter_mut().for_each(|peer| peer.unsent = base);
-        self.phase = Phase::Member;
-        self.has_pulled = false;
-        self.pushed_tables.clear();
+    fn become_member(&mut self, joining: Joining) -> Result<(), Error> {
+        let step = self.last_common_checkpoint()?;
+        self.log = PushLog::new(step, self.most_held_steps(), self.config.replay_memory);
+        for peer in &mut self.peers {
+            peer.first_unsent_step = step;
+        }
+        self.phase = Phase::Member(Membership {
+            job: joining.job,
+            // Every Listed names the run, unless its shard breaks the protocol.
+            run: joining.run.unwrap_or_default(),
+            step_state: StepState::MustResume,
+        });
         Ok(())
     }
 
+    /// The steps from one checkpoint to the next.
     pub(super) fn period(&self) -> u64 {
-        self.run.map_or(1, |run| run.period.max(1))
+        self.phase.run().map_or(1, |run| run.period.max(1))
     }
 
-    /// The newest checkpoint in every shard's latest list.
-    pub(super) fn base(&self) -> Result<u64, Error> {
-        let is_everywhere =
-            |version: &u64| self.peers.iter().all(|peer| peer.checkpoints.contains(version));
-        let common = self.peers[0].checkpoints.iter().copied().filter(is_everywhere);
-        common.filter(|&version| version < VERSION_LIMIT).max().ok_or_else(|| {
-            let newest = |peer: &&ShardPeer| peer.checkpoints.iter().max().copied();
-            let describe = |peer: Option<&ShardPeer>| {
-                let peer = peer.expect("a job has a shard");
-                format!("{} has steps {:?} in {:?}", peer.name, BTreeSet::from_iter(&peer.checkpoints), peer.folder)
-            };
-            Error::Inconsistent(format!(
-                "no checkpoint is on every shard: {}, but {}; restore the first one's folder, or start afresh in a new --save_dir",
-                describe(self.peers.iter().min_by_key(newest)),
-                describe(self.peers.iter().max_by_key(newest)),
-            ))
-        })
+    /// The last common checkpoint is at most two periods back, so older pushes are never needed.
+    pub(super) fn most_held_steps(&self) -> u64 {
+        self.period().saturating_mul(2)
     }
 
-    pub(super) fn handle_greeting(&mut self, shard: usize, greeted: Greeted) -> Result<(), Error> {
-        let Greeted { version, checkpoints, has_replay_gap, damaged_frames } = greeted;
-        self.stats.damaged_frames += u64::from(damaged_frames);
-        self.peers[shard].replays_towards =
-            checkpoints.iter().copied().max().filter(|&newest| newest > version);
-        self.peers[shard].checkpoints = checkpoints;
-        if version > std::mem::replace(&mut self.peers[shard].greeted_at, version) {
-            self.peers[shard].flaps = None;
-        }
-        if self.phase == Phase::Member {
-            self.judge_base(has_replay_gap)?;
-        }
-        let peer = &mut self.peers[shard];
-        if !matches!(peer.stage, ConnectionState::Greeting) {
-            return Ok(());
-        }
-        if !(self.log.first()..=self.log.step()).contains(&version) {
-            self.reconnect(shard, "a push that it needs has left memory");
-            return Ok(());
-        }
-        peer.stage = ConnectionState::Ready(ReplayCursor::at(version));
-        let replayed = peer.unsent.saturating_sub(version);
-        self.stats.replayed_steps += replayed;
-        if replayed > 0 || !self.must_resume {
-            tracing::info!("{} is back at step {version}; replaying {replayed} steps", peer.name);
-        }
-        Ok(())
+    /// The newest checkpoint that is in every shard's latest list.
+    pub(super) fn last_common_checkpoint(&self) -> Result<u64, Error> {
+        let is_common = |version: &u64| {
+            *version < VERSION_LIMIT
+                && self.peers.iter().all(|peer| peer.checkpoints.contains(version))
+        };
+        let common = self.peers[0].checkpoints.iter().copied().filter(is_common);
+        common.max().ok_or_else(|| self.no_common_checkpoint())
     }
 
-    /// Starts over if the job's base is out of this trainer's reach.
-    fn judge_base(&mut self, has_replay_gap: bool) -> Result<(), Error> {
-        let (base, step) = (self.base()?, self.log.step());
-        if base > step {
-            tracing::warn!(
-                "the job has reached step {base}, past this trainer's {step}; starting over from there"
-            );
-        } else if has_replay_gap && base < self.log.first() {
-            let cure = if step - base <= self.period().saturating_mul(2) {
-                " (a larger --replay_memory avoids this)"
-            } else {
-                ""
-            };
-            tracing::warn!(
-                "a shard needs pushes that this trainer no longer holds; going back from step {step} to {base}{cure}"
-            );
-        } else {
-            return Ok(());
-        }
-        self.stats.restarts += 1;
-        self.pacing = Default::default();
-        self.must_resume = true;
-        self.id = wire::random_id();
-        for shard in 0..self.peers.len() {
-            self.reconnect(shard, "starting over");
-        }
-        self.enter(Phase::Claiming)
+    /// Names the shard that is furthest behind, and the one that is furthest ahead.
+    fn no_common_checkpoint(&self) -> Error {
+        let newest = |peer: &&ShardPeer| peer.checkpoints.iter().max().copied();
+        let describe = |peer: Option<&ShardPeer>| {
+            let ShardPeer { name, checkpoints, folder, .. } = peer.expect("a job has a shard");
+            format!("{name} has steps {:?} in {folder:?}", BTreeSet::from_iter(checkpoints))
+        };
+        Error::Inconsistent(format!(
+            "no checkpoint is on every shard: {}, but {}; restore the first one's folder, or start afresh in a new {SAVE_DIR}",
+            describe(self.peers.iter().min_by_key(newest)),
+            describe(self.peers.iter().max_by_key(newest)),
+        ))
     }
 }

@@ -1,47 +1,60 @@
 //! Saying goodbye, and aborting the job.
 
-use super::peer::{ExpectedReply, ShardPeer};
-use super::{Phase, Session};
+use super::Session;
+use super::peer::ExpectedReply;
+use super::phase::Phase;
 use crate::wire::{Failure, Reply, Request};
 
 impl Session {
-    /// Starts to ask whether the job is over, unless this trainer has been part of it and knows.
+    /// Starts to ask the shards whether the job is over. A trainer that has joined already knows,
+    /// and asks nothing.
     pub fn ask_to_leave(&mut self) {
-        if self.phase == Phase::Outside {
-            self.phase = Phase::Leaving { greets: false };
+        if matches!(self.phase, Phase::Outside) {
+            self.phase = Phase::SayingGoodbye;
             for shard in 0..self.peers.len() {
-                self.ask(
-                    shard,
-                    Request::MayLeave(Default::default()).with_body(Vec::new()),
-                    ExpectedReply::Parting,
-                );
+                let message = Request::MayLeave(Default::default()).with_body(Vec::new());
+                self.request(shard, message, ExpectedReply::Farewell);
             }
         }
     }
 
-    /// Starts to tell every shard to end the job, or, with no failure, that this rank is done.
-    pub fn leave(&mut self, failure: Option<Failure>) {
-        let (greets, has_asked) = (failure.is_some(), self.is_leaving());
-        // Only the holder of a rank may end a job.
-        let is_heard = !greets || self.phase == Phase::Member;
-        self.phase = Phase::Leaving { greets };
-        let message = failure
-            .map_or(Request::GoodbyeFromRank(self.rank), Request::Abort)
-            .with_body(Vec::new());
+    /// Starts to tell every shard that this rank is done.
+    pub fn say_goodbye(&mut self) {
+        self.leave(Phase::SayingGoodbye, Request::GoodbyeFromRank(self.config.rank));
+    }
+
+    /// Starts to tell every shard to end the job. Only a trainer that holds its rank may do that,
+    /// so any other trainer sends nothing.
+    pub fn abort(&mut self, failure: Failure) {
+        if self.phase.is_member() {
+            return self.leave(Phase::Aborting, Request::Abort(failure));
+        }
+        self.phase = Phase::Aborting;
+        for peer in &mut self.peers {
+            peer.pending = None;
+        }
+    }
+
+    fn leave(&mut self, phase: Phase, request: Request) {
+        let has_asked_before = self.is_leaving();
+        self.phase = phase;
+        let message = request.with_body(Vec::new());
         for shard in 0..self.peers.len() {
-            let is_absent = has_asked && self.peers[shard].pending.is_some();
-            if is_heard && !is_absent {
-                self.ask(shard, message.clone(), ExpectedReply::Parting);
-            } else {
+            if has_asked_before && self.peers[shard].pending.is_some() {
+                // This shard did not answer in time, and is not waited for a second time.
                 self.peers[shard].pending = None;
+            } else {
+                self.request(shard, message.clone(), ExpectedReply::Farewell);
             }
         }
     }
 
     /// Whether a shard has answered that its job is not over.
     pub fn is_still_needed(&self) -> bool {
-        let is_needed = |peer: &ShardPeer| matches!(&peer.reply, Some((Reply::Farewell(farewell), _)) if farewell.is_still_needed);
-        self.peers.iter().any(is_needed)
+        self.peers.iter().any(|peer| match &peer.reply {
+            Some((Reply::Farewell(farewell), _)) => farewell.is_still_needed,
+            _ => false,
+        })
     }
 
     pub fn has_left(&self) -> bool {

@@ -4,20 +4,25 @@ use std::collections::VecDeque;
 
 use outrigger_transport::Message;
 
-/// However little memory is allowed: one that a shard may not have applied, and the next.
-const FEWEST_STEPS: usize = 2;
+/// The pushes that are held however little memory is allowed: one that a shard may not have
+/// applied, and the one after it.
+const MIN_STEPS: usize = 2;
 
+/// A trainer's recent pushes. Every push is sent from here, both the first time and in a replay.
 pub struct PushLog {
+    /// The oldest step that is held.
     first: u64,
     /// The closed pushes, from step `first` on.
     closed: VecDeque<LoggedPush>,
-    /// The parts so far of the push after those.
+    /// The parts that were sent ahead in the step that is not closed yet.
     open: LoggedPush,
+    /// The memory that the closed pushes take.
     bytes: u64,
-    most_steps: u64,
-    most_bytes: u64,
+    max_steps: u64,
+    max_bytes: u64,
 }
 
+/// The messages of one step's push.
 #[derive(Default)]
 struct LoggedPush {
     /// For each part, one message to each shard.
@@ -25,7 +30,7 @@ struct LoggedPush {
     bytes: u64,
 }
 
-/// The next message for one shard.
+/// Points at the next message in the push log that one shard is to get.
 #[derive(Clone, Copy)]
 pub struct ReplayCursor {
     pub step: u64,
@@ -39,18 +44,18 @@ impl ReplayCursor {
 }
 
 impl PushLog {
-    pub fn new(step: u64, most_steps: u64, most_bytes: u64) -> Self {
+    pub fn new(step: u64, max_steps: u64, max_bytes: u64) -> Self {
         Self {
             first: step,
             closed: VecDeque::new(),
             open: LoggedPush::default(),
             bytes: 0,
-            most_steps,
-            most_bytes,
+            max_steps,
+            max_bytes,
         }
     }
 
-    /// The oldest step that is held.
+    /// The oldest step that can be replayed.
     pub fn first(&self) -> u64 {
         self.first
     }
@@ -60,7 +65,7 @@ impl PushLog {
         self.first + self.closed.len() as u64
     }
 
-    /// Of the closed pushes.
+    /// The memory that the closed pushes take.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -71,12 +76,12 @@ impl PushLog {
     }
 
     /// Ends the step with a last part, and forgets what no longer fits.
-    pub fn close(&mut self, messages: Vec<Message>) {
+    pub fn close_step(&mut self, messages: Vec<Message>) {
         self.add_part(messages);
         self.bytes += self.open.bytes;
         self.closed.push_back(std::mem::take(&mut self.open));
-        while self.closed.len() > FEWEST_STEPS
-            && (self.closed.len() as u64 > self.most_steps || self.bytes > self.most_bytes)
+        while self.closed.len() > MIN_STEPS
+            && (self.closed.len() as u64 > self.max_steps || self.bytes > self.max_bytes)
             && let Some(oldest) = self.closed.pop_front()
         {
             self.bytes -= oldest.bytes;
@@ -84,8 +89,9 @@ impl PushLog {
         }
     }
 
-    /// The message at the cursor, which moves on. The cursor's step must be held.
+    /// Gives the shard's message at the cursor, if there is one yet, and moves the cursor past it.
     pub fn next(&self, cursor: &mut ReplayCursor, shard: usize) -> Option<Message> {
+        assert!((self.first..=self.step()).contains(&cursor.step), "the cursor has left the log");
         let closed = self.closed.get((cursor.step - self.first) as usize);
         let message = closed.unwrap_or(&self.open).parts.get(cursor.part)?[shard].clone();
         cursor.part += 1;

@@ -1,6 +1,6 @@
-//! A trainer's side of the protocol. No I/O, no clock, no threads.
+//! A trainer's side of the protocol. No I/O, no clock, no threads and no randomness.
 //!
-//! Links' events go in through `handle_event`. Each link takes its messages from `poll_message`
+//! The links' events go in through `handle_event`. Each link takes its messages from `poll_message`
 //! as it has room, so a replay is paced by its connection. A caller starts an operation, and polls
 //! for its result.
 
@@ -8,8 +8,10 @@ mod joining;
 mod leaving;
 mod log;
 mod peer;
+mod phase;
 mod pushing;
 mod reading;
+mod recovery;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -17,105 +19,72 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{BufMut, Disconnect, Event, Message, Pool};
 
 use crate::placement::Layout;
-use crate::wire::{Hello, Reply, Request, RunInfo, Waiting};
+use crate::wire::{Hello, Reply, Request, Waiting};
 use crate::{Error, FailureKind, Job, Origin, Stats};
 pub use joining::Resume;
 use log::PushLog;
-use peer::{ConnectionState, ExpectedReply, FlapCounter, PendingRequest, ShardPeer};
+use peer::{ConnectionState, ExpectedReply, PendingRequest, ShardPeer};
+use phase::{Phase, StepState};
 use pushing::ListBackoff;
 pub use pushing::StepClosing;
+use recovery::RecoveryTimer;
 
-/// The least time between two lines about one stall, which every shard reports.
+/// The least time between two log lines about one stall, which every shard reports.
 const NOTICE_PERIOD: Duration = Duration::from_secs(4);
 
-/// Fewer broken connections than this may be chance, in a long wait for another rank.
-const MOST_FUTILE: u64 = 8;
-
+/// Something that a session asks its driver to do with the link to one shard.
 pub enum SessionAction {
+    /// Receive the body that this shard has announced into these buffers.
     Land(usize, Vec<BufMut>),
+    /// End the connection to this shard for this reason, and dial again.
     Reconnect(usize, Disconnect),
 }
 
+/// What a session is told by its client when it starts.
+pub struct SessionConfig {
+    pub rank: u32,
+    pub layout: Layout,
+    /// The bytes of past pushes to hold for a replay.
+    pub replay_memory: u64,
+    /// How long a shard's connections may keep breaking before the trainer gives up.
+    pub timeout: Duration,
+    /// A random number, by which the shards tell this trainer from another of the same rank.
+    pub session_id: u64,
+}
+
+/// The state machine of one trainer: it takes a rank, sends pulls and pushes to the shards, and
+/// replays the pushes that a shard has lost.
 pub struct Session {
-    rank: u32,
-    layout: Layout,
-    replay_memory: u64,
-    /// How long a shard may be of no use.
-    timeout: Duration,
+    /// Its `session_id` changes each time this trainer starts over.
+    config: SessionConfig,
     pool: Pool,
+    /// One peer for each shard, in the order of their indices.
     peers: Vec<ShardPeer>,
     phase: Phase,
-    job: Option<Job>,
-    run: Option<RunInfo>,
     /// The run that an earlier process of this trainer was part of.
     pub expected_run: Option<u64>,
-    /// Drawn afresh each time this trainer starts over.
-    id: u64,
     log: PushLog,
-    /// Set by starting over, until the caller has fetched its state.
-    must_resume: bool,
-    /// Whether every shard has answered a pull at the present step.
-    has_pulled: bool,
-    is_finished: bool,
-    /// The tables in the open push.
-    pushed_tables: Vec<usize>,
-    pacing: ListBackoff,
+    list_backoff: ListBackoff,
+    /// When a shard's stall notice was last logged.
     last_notice: Option<Instant>,
     stats: Stats,
+    /// Runs from a lost connection until training has caught up again.
     recovery: Option<RecoveryTimer>,
     actions: VecDeque<SessionAction>,
 }
 
-/// A lost connection that training has not yet got past.
-struct RecoveryTimer {
-    since: Instant,
-    step: u64,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    /// Not part of the job, so connections open with no hello.
-    Outside,
-    Checking,
-    /// One shard had no job while another had taken steps. The first answer may just be old.
-    Rechecking,
-    /// Claiming shard 0 alone, which decides the id and the period of a new run.
-    Founding,
-    Claiming,
-    Member,
-    /// Aborting, which takes a hello, or saying goodbye, which does not.
-    Leaving {
-        greets: bool,
-    },
-}
-
 impl Session {
-    pub fn new(
-        rank: u32,
-        layout: Layout,
-        names: Vec<String>,
-        replay_memory: u64,
-        timeout: Duration,
-        pool: Pool,
-    ) -> Self {
+    /// `shard_names` has a name for each shard, for messages.
+    pub fn new(config: SessionConfig, shard_names: Vec<String>, pool: Pool) -> Self {
+        assert_eq!(shard_names.len(), config.layout.shards());
         Self {
-            rank,
-            layout,
-            replay_memory,
-            timeout,
+            config,
             pool,
-            peers: names.into_iter().map(ShardPeer::new).collect(),
+            peers: shard_names.into_iter().map(ShardPeer::new).collect(),
             phase: Phase::Outside,
-            job: None,
-            run: None,
             expected_run: None,
-            id: 0,
             log: PushLog::new(0, 0, 0),
-            must_resume: false,
-            has_pulled: false,
-            is_finished: false,
-            pushed_tables: Vec::new(),
-            pacing: ListBackoff::default(),
+            list_backoff: ListBackoff::default(),
             last_notice: None,
             stats: Stats::default(),
             recovery: None,
@@ -127,37 +96,36 @@ impl Session {
         self.stats
     }
 
+    /// The step to pull and push next.
     pub fn step(&self) -> u64 {
         self.log.step()
     }
 
+    /// Whether the job's last step has been pushed.
     pub fn is_finished(&self) -> bool {
-        self.is_finished
+        matches!(self.phase.step_state(), Some(StepState::Finished))
     }
 
     /// The job, if this trainer may take its next step.
     pub fn job(&self) -> Result<&Job, Error> {
-        match (&self.job, self.phase) {
-            (_, Phase::Leaving { .. }) => {
+        match &self.phase {
+            Phase::Member(member) if !self.phase.must_resume() => Ok(&member.job),
+            Phase::Member(_) | Phase::Joining(_) => Err(Error::StartOver),
+            Phase::Outside => Err(Error::Invalid("this client has not joined a job".into())),
+            Phase::Aborting | Phase::SayingGoodbye => {
                 Err(Error::Invalid("this client has left its job".into()))
             }
-            (None, _) => Err(Error::Invalid("this client has not joined a job".into())),
-            _ if self.must_resume => Err(Error::StartOver),
-            (Some(job), _) => Ok(job),
         }
     }
 
-    fn take_replies(&mut self) -> impl Iterator<Item = (Reply, Vec<BufMut>)> {
-        self.peers.iter_mut().filter_map(|peer| peer.reply.take())
-    }
-
-    /// `None` until this trainer has joined.
+    /// The present step, or `None` while this trainer does not hold its rank.
     pub fn member_step(&self) -> Option<u64> {
-        (self.phase == Phase::Member).then(|| self.log.step())
+        self.phase.is_member().then(|| self.log.step())
     }
 
+    /// The last common checkpoint, or `None` while this trainer does not hold its rank.
     pub fn checkpoint(&self) -> Option<u64> {
-        self.member_step().and_then(|_| self.base().ok())
+        if self.phase.is_member() { self.last_common_checkpoint().ok() } else { None }
     }
 
     pub fn replay_bytes(&self) -> u64 {
@@ -165,7 +133,11 @@ impl Session {
     }
 
     pub fn is_leaving(&self) -> bool {
-        matches!(self.phase, Phase::Leaving { .. })
+        self.phase.is_leaving()
+    }
+
+    pub fn is_connected(&self, shard: usize) -> bool {
+        !self.peers[shard].is_down()
     }
 
     /// Call until `None` before polling any link.
@@ -173,29 +145,26 @@ impl Session {
         self.actions.pop_front()
     }
 
-    /// The next message for a shard: a hello, then the pushes it lacks, then the open question.
+    /// The next message for a shard: a Hello, then the pushes that it lacks, then the pending request.
     pub fn poll_message(&mut self, shard: usize) -> Option<Message> {
         let peer = &mut self.peers[shard];
-        match &mut peer.stage {
+        match &mut peer.connection {
             ConnectionState::Down | ConnectionState::Greeting => return None,
-            ConnectionState::Fresh
-                if matches!(self.phase, Phase::Member | Phase::Leaving { greets: true }) =>
-            {
-                peer.stage = ConnectionState::Greeting;
-                let (first, step) = (self.log.first(), self.log.step());
+            ConnectionState::Fresh if self.phase.says_hello() => {
+                peer.connection = ConnectionState::Greeting;
                 let hello = Hello {
-                    rank: self.rank,
-                    id: self.id,
+                    rank: self.config.rank,
+                    session_id: self.config.session_id,
                     storage_id: peer.storage_id,
-                    first,
-                    step,
+                    first: self.log.first(),
+                    step: self.log.step(),
                 };
                 return Some(Request::Hello(hello).with_body(Vec::new()));
             }
             ConnectionState::Fresh => {}
             ConnectionState::Ready(cursor) => {
                 if let Some(push) = self.log.next(cursor, shard) {
-                    peer.unsent = peer.unsent.max(cursor.step);
+                    peer.first_unsent_step = peer.first_unsent_step.max(cursor.step);
                     return Some(push);
                 }
             }
@@ -207,123 +176,68 @@ impl Session {
 
     /// An error ends this trainer's part in the job.
     pub fn handle_event(&mut self, shard: usize, event: Event, now: Instant) -> Result<(), Error> {
-        let peer = &mut self.peers[shard];
         match event {
             Event::Connected { incarnation } => {
-                peer.stage = ConnectionState::Fresh;
-                if let Some(earlier) = peer.incarnation.replace(incarnation) {
-                    self.stats.reconnects += 1;
-                    self.stats.shard_restarts += u64::from(earlier != incarnation);
-                }
+                self.handle_connected(shard, incarnation);
+                Ok(())
             }
-            Event::Head { head, body_len } => {
-                let answer =
-                    Reply::from_head(&head).ok_or(Disconnect::Protocol("an unknown answer".into()));
-                match answer
-                    .and_then(|answer| Ok((peer.land(&answer, body_len, &self.pool)?, answer)))
-                {
-                    Ok((buffers, answer)) => {
-                        peer.arriving = Some(answer);
-                        self.actions.push_back(SessionAction::Land(shard, buffers));
-                    }
-                    // It passed its checksum, so asking again would bring the same.
-                    Err(cause) => return Err(failure(peer, &cause.to_string())),
-                }
+            Event::Head { head, body_len } => self.handle_head(shard, &head, body_len),
+            Event::Body(body) => {
+                let reply = self.peers[shard].arriving.take().expect("a body follows its head");
+                self.handle_reply(shard, reply, body, now)
             }
-            Event::Body(buffers) => {
-                if let Some(answer) = peer.arriving.take() {
-                    return self.handle_answer(shard, answer, buffers, now);
-                }
-            }
-            Event::Lost { cause, unfilled } => {
-                if !matches!(self.phase, Phase::Leaving { .. })
-                    && !matches!(peer.stage, ConnectionState::Down)
-                {
-                    tracing::warn!("lost {}: {cause}; reconnecting", peer.name);
-                }
-                self.stats.damaged_frames += u64::from(matches!(cause, Disconnect::Damaged(_)));
-                self.recovery.get_or_insert(RecoveryTimer { since: now, step: self.log.step() });
-                if !peer.go_down(unfilled) {
-                    return Err(failure(
-                        peer,
-                        "its connection ended, and the device kept its buffers",
-                    ));
-                }
-                return self.note_loss(shard, &cause, now);
-            }
-            _ => {}
+            Event::Lost { cause, unfilled } => self.handle_lost(shard, &cause, unfilled, now),
+            _ => Ok(()),
         }
-        Ok(())
     }
 
-    /// A link gives up on a peer that it cannot reach. This gives up on one whose connections
-    /// open and then break, as on a path that drops only large packets.
-    fn note_loss(&mut self, shard: usize, cause: &Disconnect, now: Instant) -> Result<(), Error> {
+    fn handle_head(&mut self, shard: usize, head: &[u8], body_len: u64) -> Result<(), Error> {
         let peer = &mut self.peers[shard];
-        let flaps = peer.flaps.get_or_insert_with(|| FlapCounter {
-            since: now,
-            first_cause: cause.to_string(),
-            count: 0,
-        });
-        flaps.count += 1;
-        let (count, waited) = (flaps.count, now - flaps.since);
-        if count < MOST_FUTILE || waited < self.timeout {
-            return Ok(());
+        match peer.receive_head(head, body_len, &self.pool) {
+            Ok(buffers) => {
+                self.actions.push_back(SessionAction::Land(shard, buffers));
+                Ok(())
+            }
+            // The head passed its checksum, so asking again would bring the same reply.
+            Err(cause) => Err(peer.give_up(FailureKind::Other, &cause.to_string())),
         }
-        let cause = format!(
-            "{count} connections in {waited:.1?} broke before it answered, the first with \"{}\"; test the path with `outrigger soak`",
-            flaps.first_cause
-        );
-        Err(give_up(peer, FailureKind::Timeout, &cause))
     }
 
-    fn handle_answer(
+    fn handle_reply(
         &mut self,
         shard: usize,
-        answer: Reply,
+        reply: Reply,
         body: Vec<BufMut>,
         now: Instant,
     ) -> Result<(), Error> {
         let is_leaving = self.is_leaving();
         let peer = &mut self.peers[shard];
-        match answer {
-            Reply::Greeted(greeted) => return self.handle_greeting(shard, greeted),
-            Reply::Waiting(notice) => self.report_stall(&notice, now),
-            Reply::Refused(failure) if !is_leaving => {
-                let (severity, reason) = failure.into_parts();
-                return Err(Error::Refused { shard: peer.name.clone(), reason, severity });
+        match reply {
+            Reply::Greeted(greeted) => self.handle_greeting(shard, greeted),
+            Reply::Waiting(notice) => {
+                self.report_stall(&notice, now);
+                Ok(())
             }
+            Reply::Refused(failure) if !is_leaving => Err(failure.into_refusal(peer.name.clone())),
             Reply::Aborted(failure) if !is_leaving => {
-                return Err(failure.heard_from(Origin::Shard(shard as u32)).into_error());
+                Err(failure.heard_from(Origin::Shard(shard as u32)).into_error())
             }
-            answer => {
-                (peer.pending, peer.flaps) = (None, None);
-                let is_pull = matches!(answer, Reply::Pulled(_));
-                peer.reply = Some((answer, body));
+            reply => {
+                peer.pending = None;
+                peer.flaps = None;
+                let is_pull = matches!(reply, Reply::Pulled(_));
+                peer.reply = Some((reply, body));
                 if is_pull {
-                    self.end_setback(now);
+                    self.stop_recovery_timer_if_caught_up(now);
                 }
-                return self.handle_reply(shard);
+                self.learn_from_reply(shard)
             }
-        }
-        Ok(())
-    }
-
-    fn end_setback(&mut self, now: Instant) {
-        let is_ready = |peer: &ShardPeer| {
-            peer.pending.is_none() && matches!(peer.stage, ConnectionState::Ready(_))
-        };
-        let is_over = |recovery: &mut RecoveryTimer| {
-            self.log.step() >= recovery.step && self.peers.iter().all(is_ready)
-        };
-        if let Some(recovery) = self.recovery.take_if(is_over) {
-            self.stats.time_lost += now - recovery.since;
         }
     }
 
     fn report_stall(&mut self, notice: &Waiting, now: Instant) {
-        // While a shard is missing, the ranks that the others wait for are its victims.
-        if self.peers.iter().any(|peer| matches!(peer.stage, ConnectionState::Down)) {
+        // While a shard is down, the ranks that a notice names are only waiting for that shard.
+        if self.peers.iter().any(ShardPeer::is_down) {
             return;
         }
         if self.last_notice.is_none_or(|last| now - last >= NOTICE_PERIOD) {
@@ -332,75 +246,43 @@ impl Session {
         }
     }
 
-    fn ask(&mut self, shard: usize, message: Message, expects: ExpectedReply) {
-        self.abandon_question(shard);
+    /// Makes `message` the one pending request to a shard, in place of any earlier request.
+    fn request(&mut self, shard: usize, message: Message, expects: ExpectedReply) {
+        self.cancel_request(shard);
         self.peers[shard].pending = Some(PendingRequest { message, expects, is_sent: false });
     }
 
     /// Gives up the caller's operation. Joining and leaving go on without the caller.
-    pub fn abandon_questions(&mut self) {
-        if self.phase == Phase::Member {
-            (0..self.peers.len()).for_each(|shard| self.abandon_question(shard));
+    pub fn cancel_operation(&mut self) {
+        if self.phase.is_member() {
+            for shard in 0..self.peers.len() {
+                self.cancel_request(shard);
+            }
         }
     }
 
-    fn abandon_question(&mut self, shard: usize) {
-        // Its answer must not be taken for the next one's.
+    fn cancel_request(&mut self, shard: usize) {
+        // Replies carry no id, so only a new connection keeps this one's from answering the next request.
         if self.peers[shard].pending.take().is_some_and(|old| old.is_sent) {
             self.reconnect(shard, "an unanswered request was given up");
         }
         self.peers[shard].reply = None;
     }
 
+    /// Whether every shard has answered its pending request.
     fn is_answered(&self) -> bool {
         self.peers.iter().all(|peer| peer.pending.is_none())
     }
 
+    fn take_replies(&mut self) -> impl Iterator<Item = (Reply, Vec<BufMut>)> {
+        self.peers.iter_mut().filter_map(|peer| peer.reply.take())
+    }
+
     fn reconnect(&mut self, shard: usize, why: &'static str) {
         let peer = &mut self.peers[shard];
-        if !matches!(peer.stage, ConnectionState::Down) {
-            peer.stage = ConnectionState::Down;
+        if !peer.is_down() {
+            peer.connection = ConnectionState::Down;
             self.actions.push_back(SessionAction::Reconnect(shard, Disconnect::Dropped(why)));
         }
-    }
-}
-
-fn failure(peer: &ShardPeer, cause: &str) -> Error {
-    give_up(peer, FailureKind::Other, cause)
-}
-
-fn give_up(peer: &ShardPeer, kind: FailureKind, cause: &str) -> Error {
-    Error::gave_up(kind, format!("cannot go on with {}: {cause}", peer.name))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_shard_whose_connections_always_break_is_given_up_at_the_deadline() {
-        let (layout, start) = (Layout { dense: 1, sparse: 0 }, Instant::now());
-        let mut session = Session::new(
-            0,
-            layout,
-            vec!["shard 0".into()],
-            0,
-            Duration::from_secs(60),
-            Pool::new(),
-        );
-        let mut flap = |second| {
-            let now = start + Duration::from_secs(second);
-            let cause = if second == 0 { Disconnect::Closed } else { Disconnect::Dropped("again") };
-            session.handle_event(0, Event::Connected { incarnation: 1 }, now)?;
-            session.handle_event(0, Event::Lost { cause, unfilled: Vec::new() }, now)
-        };
-        (0..60).try_for_each(&mut flap).unwrap();
-        let error = flap(60).unwrap_err();
-        assert_eq!((error.kind(), error.origin()), (FailureKind::Timeout, None));
-        let error = error.to_string();
-        assert!(
-            error.contains("61 connections in 60.0s") && error.contains("closed by the peer"),
-            "{error}"
-        );
     }
 }

@@ -1,48 +1,60 @@
-//! What a trainer knows of one shard, and the one question that it may have open there.
+//! What a trainer knows of one shard, and the one request that it may have pending there.
 
 use std::time::Instant;
+use std::{io, mem};
 
 use outrigger_transport::{BufMut, Disconnect, Message, Pool};
 
 use super::log::ReplayCursor;
-use crate::wire::{Described, MAX_BLOB, Reply};
+use crate::wire::{Described, MAX_BLOB, Reply, RunInfo};
+use crate::{Error, FailureKind};
 
+/// A session's view of one shard: the connection, the shard's checkpoints, and the pending request.
+#[derive(Default)]
 pub struct ShardPeer {
-    /// Such as `shard 2 (node7:7164)`.
+    /// The name for messages, such as `shard 2 (node7:7164)`.
     pub name: String,
-    pub stage: ConnectionState,
+    pub connection: ConnectionState,
+    /// Identifies the shard's process as of the latest connection.
     pub incarnation: Option<u64>,
-    /// The shard's folder, once it has answered a check.
+    /// The shard's folder, once it has answered a Check.
     pub folder: String,
+    /// Identifies the shard's folder, once it has answered a Claim.
     pub storage_id: u64,
-    /// Its latest list.
+    /// The shard's checkpoints, as it last listed them.
     pub checkpoints: Vec<u64>,
-    /// Its newest checkpoint at the last hello, if it was behind that.
+    /// The shard's newest checkpoint at its last greeting, if its version was behind that checkpoint.
     pub replays_towards: Option<u64>,
-    /// The first step that was never sent to it.
-    pub unsent: u64,
-    /// The version in its last greeting.
-    pub greeted_at: u64,
-    /// Its connections that have broken since it last answered or moved on.
+    /// The first step that was never sent to the shard. Sending an earlier one is a replay.
+    pub first_unsent_step: u64,
+    /// The shard's version at its last greeting.
+    pub greeted_version: u64,
     pub flaps: Option<FlapCounter>,
     pub pending: Option<PendingRequest>,
+    /// The reply to the last request and its body, until the caller collects them.
     pub reply: Option<(Reply, Vec<BufMut>)>,
-    /// The answer whose body is on its way.
+    /// The reply whose body is on its way.
     pub arriving: Option<Reply>,
 }
 
+/// Counts the connections to a shard that have broken since it last answered or made progress.
 pub struct FlapCounter {
+    /// When the first of the connections broke.
     pub since: Instant,
     pub first_cause: String,
     pub count: u64,
 }
 
-#[derive(Clone, Copy)]
+/// How far a trainer's connection to one shard has come.
+#[derive(Clone, Copy, Default)]
 pub enum ConnectionState {
+    #[default]
     Down,
-    /// Connected. A member must say hello before anything else.
+    /// The connection is open. A trainer that holds its rank must say Hello before anything else.
     Fresh,
+    /// Hello has been sent, and its reply has not come.
     Greeting,
+    /// The shard has answered Hello, and gets the pushes from this cursor on.
     Ready(ReplayCursor),
 }
 
@@ -50,9 +62,11 @@ pub enum ConnectionState {
 pub struct PendingRequest {
     pub message: Message,
     pub expects: ExpectedReply,
+    /// Whether the request has been sent on the present connection.
     pub is_sent: bool,
 }
 
+/// The kind of reply that answers a pending request, with what is needed to receive its body.
 pub enum ExpectedReply {
     /// The job or, if the request allowed that, word that the shard has none.
     Job {
@@ -60,85 +74,102 @@ pub enum ExpectedReply {
     },
     Checked,
     Listed,
-    /// Weights, for these buffers. The channel has them while the body arrives.
+    /// Weights, to be received into `count` buffers. The link has the buffers while the body arrives.
     Weights {
         pieces: Vec<BufMut>,
         count: usize,
     },
+    /// The rank's saved state.
     State,
+    /// A page of a scan, with up to `limit` rows of `width` values.
     Rows {
         limit: u64,
         width: u64,
     },
-    /// A farewell, or the end of the connection.
-    Parting,
+    /// A Farewell. A Refused or an Aborted will do as well, since the trainer is leaving.
+    Farewell,
 }
 
 impl ShardPeer {
     pub fn new(name: String) -> Self {
-        Self {
-            name,
-            stage: ConnectionState::Down,
-            incarnation: None,
-            folder: String::new(),
-            storage_id: 0,
-            checkpoints: Vec::new(),
-            replays_towards: None,
-            unsent: 0,
-            greeted_at: 0,
-            flaps: None,
-            pending: None,
-            reply: None,
-            arriving: None,
-        }
+        Self { name, ..Self::default() }
     }
 
-    /// Whether a pull is open, or answered and not yet collected.
+    pub fn is_down(&self) -> bool {
+        matches!(self.connection, ConnectionState::Down)
+    }
+
+    /// Whether a pull is pending, or answered and not yet collected.
     pub fn is_pulling(&self) -> bool {
         matches!(self.pending, Some(PendingRequest { expects: ExpectedReply::Weights { .. }, .. }))
             || matches!(self.reply, Some((Reply::Pulled(_), _)))
     }
 
-    /// Checks an answer against the open question, and gives the buffers for its body.
-    pub fn land(
+    /// The run that the shard named in its reply to Check, if it has a job.
+    pub fn checked_run(&self) -> Option<RunInfo> {
+        match &self.reply {
+            Some((Reply::Checked(checked), _)) => checked.run,
+            _ => None,
+        }
+    }
+
+    /// The version that the shard named in its reply to Check.
+    pub fn checked_version(&self) -> u64 {
+        match &self.reply {
+            Some((Reply::Checked(checked), _)) => checked.version,
+            _ => 0,
+        }
+    }
+
+    /// Decodes the head of a reply, and gives the buffers for its body.
+    pub fn receive_head(
         &mut self,
-        answer: &Reply,
+        head: &[u8],
         body_len: u64,
         pool: &Pool,
     ) -> Result<Vec<BufMut>, Disconnect> {
-        let expects = self
-            .pending
-            .as_mut()
-            .filter(|pending| pending.is_sent)
-            .map(|pending| &mut pending.expects);
-        let take = |len: u64| pool.take(len as usize).map_err(std::io::Error::other);
-        match (answer, expects, body_len) {
-            (Reply::Greeted(_), _, 0) if matches!(self.stage, ConnectionState::Greeting) => {
+        let reply = Reply::from_head(head)
+            .ok_or_else(|| Disconnect::Protocol("an unknown answer".into()))?;
+        let buffers = self.buffers_for(&reply, body_len, pool)?;
+        self.arriving = Some(reply);
+        Ok(buffers)
+    }
+
+    /// Fails unless the reply and the length of its body fit the pending request.
+    fn buffers_for(
+        &mut self,
+        reply: &Reply,
+        body_len: u64,
+        pool: &Pool,
+    ) -> Result<Vec<BufMut>, Disconnect> {
+        use ExpectedReply as Expected;
+        let sent = self.pending.as_mut().filter(|pending| pending.is_sent);
+        let take = |len: u64| pool.take(len as usize).map_err(io::Error::other);
+        match (reply, sent.map(|pending| &mut pending.expects), body_len) {
+            (Reply::Greeted(_), _, 0) if matches!(self.connection, ConnectionState::Greeting) => {
                 Ok(Vec::new())
             }
             (Reply::Waiting(_) | Reply::Refused(_) | Reply::Aborted(_), _, 0)
             | (
                 Reply::Described(Described { is_vacant: true }),
-                Some(ExpectedReply::Job { allow_vacant: true }),
+                Some(Expected::Job { allow_vacant: true }),
                 0,
             )
-            | (Reply::Checked(_), Some(ExpectedReply::Checked), 0)
-            | (Reply::Listed(_), Some(ExpectedReply::Listed), 0)
-            | (Reply::Farewell(_), Some(ExpectedReply::Parting), 0) => Ok(Vec::new()),
+            | (Reply::Checked(_), Some(Expected::Checked), 0)
+            | (Reply::Listed(_), Some(Expected::Listed), 0)
+            | (Reply::Farewell(_), Some(Expected::Farewell), 0) => Ok(Vec::new()),
             (
                 Reply::Described(Described { is_vacant: false }),
-                Some(ExpectedReply::Job { .. }),
+                Some(Expected::Job { .. }),
                 ..=MAX_BLOB,
             )
-            | (Reply::Pulled(_), Some(ExpectedReply::State), ..=MAX_BLOB) => {
-                Ok(vec![take(body_len)?])
-            }
-            (Reply::Pulled(_), Some(ExpectedReply::Weights { pieces, .. }), _)
+            | (Reply::Pulled(_), Some(Expected::State), ..=MAX_BLOB) => Ok(vec![take(body_len)?]),
+            (Reply::Pulled(_), Some(Expected::Weights { pieces, .. }), _)
                 if pieces.iter().map(|piece| piece.len() as u64).sum::<u64>() == body_len =>
             {
-                Ok(std::mem::take(pieces))
+                Ok(mem::take(pieces))
             }
-            (Reply::Scanned(page), Some(ExpectedReply::Rows { limit, width }), _)
+            (Reply::Scanned(page), Some(Expected::Rows { limit, width }), _)
                 if page.rows <= *limit && page.rows * (8 + 4 * *width) == body_len =>
             {
                 Ok(vec![take(8 * page.rows)?, take(4 * *width * page.rows)?])
@@ -147,20 +178,26 @@ impl ShardPeer {
         }
     }
 
-    /// Notes the end of the connection. Says whether the open question can be asked again.
-    pub fn go_down(&mut self, unfilled: Vec<BufMut>) -> bool {
-        self.stage = ConnectionState::Down;
-        let was_arriving = self.arriving.take();
-        let Some(pending) = &mut self.pending else { return true };
+    /// Records the end of the connection, and makes the pending request ready to be sent again.
+    /// `unfilled` has the buffers of a body that was arriving. Fails if a pull has lost any of them.
+    pub fn go_down(&mut self, unfilled: Vec<BufMut>) -> Result<(), Error> {
+        self.connection = ConnectionState::Down;
+        let was_pull_arriving = matches!(self.arriving.take(), Some(Reply::Pulled(_)));
+        let Some(pending) = &mut self.pending else { return Ok(()) };
         pending.is_sent = false;
-        match &mut pending.expects {
-            ExpectedReply::Weights { pieces, count }
-                if matches!(was_arriving, Some(Reply::Pulled(_))) =>
-            {
-                *pieces = unfilled;
-                pieces.len() == *count
+        if was_pull_arriving && let ExpectedReply::Weights { pieces, count } = &mut pending.expects
+        {
+            *pieces = unfilled;
+            if pieces.len() != *count {
+                let cause = "its connection ended, and the device kept its buffers";
+                return Err(self.give_up(FailureKind::Other, cause));
             }
-            _ => true,
         }
+        Ok(())
+    }
+
+    /// The error with which a trainer gives up on this shard.
+    pub fn give_up(&self, kind: FailureKind, cause: &str) -> Error {
+        Error::gave_up(kind, format!("cannot go on with {}: {cause}", self.name))
     }
 }

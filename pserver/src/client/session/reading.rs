@@ -1,10 +1,12 @@
-//! Pulls and scans. Each has a start, and a poll that gives its result.
+//! Pulls and scans. One method starts each of them, and another polls for its result.
 
 use outrigger_transport::BufMut;
 
 use super::Session;
 use super::peer::ExpectedReply;
+use super::phase::StepState;
 use crate::client::tensors::{self, Pulled, Rows, ScanPage, Selection, Want};
+use crate::placement::Layout;
 use crate::wire::{self, Progress, Reply, Request, page_rows};
 use crate::{Error, Job, Shape};
 
@@ -20,11 +22,12 @@ impl Session {
         }
         let selections = wants
             .iter()
-            .map(|&want| Selection::new(want, job, self.layout))
+            .map(|&want| Selection::new(want, job, self.config.layout))
             .collect::<Result<Vec<_>, _>>()?;
-        let requests = tensors::pull_messages(self.step(), &selections, self.layout, &self.pool)?;
+        let requests =
+            tensors::pull_messages(self.step(), &selections, self.config.layout, &self.pool)?;
         for (shard, (message, pieces)) in requests.into_iter().enumerate() {
-            self.ask(shard, message, ExpectedReply::Weights { count: pieces.len(), pieces });
+            self.request(shard, message, ExpectedReply::Weights { count: pieces.len(), pieces });
         }
         Ok(())
     }
@@ -34,7 +37,10 @@ impl Session {
         if !self.is_answered() {
             return Ok(None);
         }
-        self.has_pulled = true;
+        let member = self.phase.expect_member();
+        if matches!(member.step_state, StepState::MustPull) {
+            member.step_state = StepState::Pulled { pushed_tables: Vec::new() };
+        }
         let progress = match self.peers[0].reply {
             Some((Reply::Pulled(progress), _)) => progress,
             _ => Progress::default(),
@@ -47,7 +53,7 @@ impl Session {
         let scan =
             wire::Scan { version: self.step(), table: table as u32, after, limit: limit as u64 };
         for shard in 0..self.peers.len() {
-            self.ask(
+            self.request(
                 shard,
                 Request::Scan(scan).with_body(Vec::new()),
                 ExpectedReply::Rows { limit: scan.limit, width: width as u64 },
@@ -62,26 +68,26 @@ impl Session {
         if !self.is_answered() {
             return Ok(None);
         }
-        let page =
-            |(answer, body): (Reply, Vec<BufMut>)| match (answer, <[BufMut; 2]>::try_from(body)) {
-                (Reply::Scanned(scanned), Ok([keys, values])) => Some(ScanPage {
-                    keys: keys.freeze(),
-                    values: values.freeze(),
-                    rows_in_shard: scanned.rows_in_shard,
-                }),
-                _ => None,
-            };
-        let pages: Vec<_> = self.take_replies().filter_map(page).collect();
+        let mut pages = Vec::new();
+        for (reply, body) in self.take_replies() {
+            if let (Reply::Scanned(scanned), Ok([keys, values])) =
+                (reply, <[BufMut; 2]>::try_from(body))
+            {
+                let (keys, values) = (keys.freeze(), values.freeze());
+                pages.push(ScanPage { keys, values, rows_in_shard: scanned.rows_in_shard });
+            }
+        }
         Ok(Some(Rows::merge(&pages, asked, limit, width)))
     }
 
-    /// A table's width, and how many rows to ask of each shard.
+    /// A sparse table's width, and how many rows to ask of each shard for a page of `limit` rows.
     fn page_shape(&self, table: usize, limit: usize) -> Result<(usize, usize), Error> {
-        let holders = if self.layout.sparse > 0 { self.layout.sparse } else { self.layout.dense };
+        let Layout { dense, sparse } = self.config.layout;
+        let shards = if sparse > 0 { sparse } else { dense };
         match self.job()?.tables.get(table).map(|table| table.shape) {
             Some(Shape::Sparse { width, .. }) if limit > 0 => {
                 let width = width as usize;
-                Ok((width, limit.div_ceil(holders as usize).min(page_rows(width))))
+                Ok((width, limit.div_ceil(shards as usize).min(page_rows(width))))
             }
             _ => Err(Error::Invalid(format!(
                 "a scan needs a sparse table and a limit above 0, not table {table} and {limit}"

@@ -1,13 +1,13 @@
-//! Gives a trainer answers that are right, nearly right and wrong, while its caller goes on.
+//! Gives a trainer replies that are right, nearly right and wrong, while its caller goes on.
 
 use std::time::{Duration, Instant};
 
 use outrigger_transport::{BufMut, Disconnect, Event, Pool};
 
-use super::input::Input;
+use super::input::FuzzInput;
 use crate::Error;
 use crate::client::keys::Router;
-use crate::client::session::{Session, SessionAction, StepClosing};
+use crate::client::session::{Session, SessionAction, SessionConfig, StepClosing};
 use crate::client::{Keys, Want};
 use crate::fixtures::{LAYOUT, job};
 use crate::wire::{
@@ -15,8 +15,9 @@ use crate::wire::{
     Scanned, StepKind, Waiting,
 };
 
+/// The operation that the session's caller is waiting for.
 #[derive(Clone, Copy)]
-enum Call {
+enum ClientCall {
     Describe(Describe),
     Resume,
     Pull,
@@ -25,76 +26,97 @@ enum Call {
     Finish,
 }
 
-struct Shards<'a> {
-    input: Input<'a>,
+/// Plays both shards to one real session, as the fuzzer's input directs.
+struct FuzzedShards<'a> {
+    input: FuzzInput<'a>,
     session: Session,
     now: Instant,
     keys: Keys,
     is_connected: [bool; 2],
 }
 
-pub fn play(input: Input<'_>) -> bool {
+/// Says whether the session pushed a step.
+pub fn play(input: FuzzInput<'_>) -> bool {
     let pool = Pool::new();
-    let keys = Router::default().route(&[1, 2, 3], LAYOUT, &pool).unwrap();
-    let session =
-        Session::new(0, LAYOUT, vec!["a".into(), "b".into()], 0, Duration::from_secs(20), pool);
-    let mut shards = Shards { input, session, now: Instant::now(), keys, is_connected: [false; 2] };
+    let keys = Router::new(0).route(&[1, 2, 3], LAYOUT, &pool).unwrap();
+    let config = SessionConfig {
+        rank: 0,
+        layout: LAYOUT,
+        replay_memory: 0,
+        timeout: Duration::from_secs(20),
+        session_id: 0,
+    };
+    let session = Session::new(config, vec!["a".into(), "b".into()], pool);
+    let mut shards =
+        FuzzedShards { input, session, now: Instant::now(), keys, is_connected: [false; 2] };
     let (mut call, mut has_stepped) = (shards.describe_or_join().unwrap(), false);
     while !shards.input.is_empty() && (0..2).try_for_each(|shard| shards.serve(shard)).is_ok() {
         shards.now += Duration::from_secs(1);
-        match shards.poll(call).and_then(|done| done.map(|()| shards.begin(call)).transpose()) {
+        match shards.advance(call) {
             Ok(Some(next)) => {
-                has_stepped |= matches!(call, Call::Push(_));
+                has_stepped |= matches!(call, ClientCall::Push(_));
                 call = next;
             }
             Ok(None) => {}
-            Err(Error::StartOver) => call = Call::Resume,
+            Err(Error::StartOver) => call = ClientCall::Resume,
             Err(_) => break,
         }
     }
     has_stepped
 }
 
-impl Shards<'_> {
-    fn poll(&mut self, call: Call) -> Result<Option<()>, Error> {
-        let session = &mut self.session;
-        Ok(match call {
-            Call::Describe(describe) => {
-                session.poll_described()?.map(|job| assert!(job.is_some() || describe.allow_vacant))
-            }
-            Call::Resume => session.poll_resumed()?.map(drop),
-            Call::Pull => {
-                session.poll_pulled()?.map(|pulled| assert_eq!(pulled.values[1].len(), 24))
-            }
-            Call::Scan => session
-                .poll_scanned(1, 3)?
-                .map(|rows| assert_eq!(rows.values.len(), 2 * rows.keys.len())),
-            Call::Push(kind) => session
-                .poll_may_push(Some(kind), self.now)?
-                .map(|()| session.push(&[], Some(StepClosing { kind, samples: 1, state: &[] })))
-                .transpose()?,
-            Call::Finish => session.poll_finished(self.now)?,
-        })
+impl FuzzedShards<'_> {
+    /// Polls `call`. If it is done, begins the next call and gives that.
+    fn advance(&mut self, call: ClientCall) -> Result<Option<ClientCall>, Error> {
+        if self.is_done(call)? { self.begin(call).map(Some) } else { Ok(None) }
     }
 
-    fn describe_or_join(&mut self) -> Result<Call, Error> {
+    fn is_done(&mut self, call: ClientCall) -> Result<bool, Error> {
+        let session = &mut self.session;
+        match call {
+            ClientCall::Describe(describe) => {
+                let Some(job) = session.poll_described()? else { return Ok(false) };
+                assert!(job.is_some() || describe.allow_vacant);
+            }
+            ClientCall::Resume => return Ok(session.poll_resumed()?.is_some()),
+            ClientCall::Pull => {
+                let Some(pulled) = session.poll_pulled()? else { return Ok(false) };
+                assert_eq!(pulled.values[1].len(), 24);
+            }
+            ClientCall::Scan => {
+                let Some(rows) = session.poll_scanned(1, 3)? else { return Ok(false) };
+                assert_eq!(rows.values.len(), 2 * rows.keys.len());
+            }
+            ClientCall::Push(kind) => {
+                let Some(()) = session.poll_may_push(Some(kind), self.now)? else {
+                    return Ok(false);
+                };
+                session.push(&[], Some(StepClosing { kind, samples: 1, state: &[] }))?;
+            }
+            ClientCall::Finish => return Ok(session.poll_finished(self.now)?.is_some()),
+        }
+        Ok(true)
+    }
+
+    fn describe_or_join(&mut self) -> Result<ClientCall, Error> {
         if self.input.byte() < 192 {
-            return self.session.join(&job()).map(|()| Call::Resume);
+            return self.session.join(&job()).map(|()| ClientCall::Resume);
         }
         let describe = Describe { allow_vacant: self.input.flag() };
-        self.session.describe(describe).map(|()| Call::Describe(describe))
+        self.session.describe(describe).map(|()| ClientCall::Describe(describe))
     }
 
-    fn begin(&mut self, before: Call) -> Result<Call, Error> {
+    fn begin(&mut self, before: ClientCall) -> Result<ClientCall, Error> {
         match (before, self.input.byte() % 8) {
-            (Call::Describe(_), _) => self.describe_or_join(),
-            (Call::Push(StepKind::Last), _) => Ok(Call::Finish),
-            (_, 1..4) => {
-                self.session.pull(&[Want::Dense(0), Want::Rows(1, &self.keys)]).map(|()| Call::Pull)
-            }
-            (_, 4) => self.session.scan(1, None, 3).map(|()| Call::Scan),
-            (_, 5) => Ok(Call::Push(StepKind::Last)),
-            _ => Ok(Call::Push(StepKind::Update)),
+            (ClientCall::Describe(_), _) => self.describe_or_join(),
+            (ClientCall::Push(StepKind::Last), _) => Ok(ClientCall::Finish),
+            (_, 1..4) => self
+                .session
+                .pull(&[Want::Dense(0), Want::Rows(1, &self.keys)])
+                .map(|()| ClientCall::Pull),
+            (_, 4) => self.session.scan(1, None, 3).map(|()| ClientCall::Scan),
+            (_, 5) => Ok(ClientCall::Push(StepKind::Last)),
+            _ => Ok(ClientCall::Push(StepKind::Update)),
         }
     }
 
@@ -107,13 +129,13 @@ impl Shards<'_> {
                 self.now,
             )?;
         }
-        let ask =
+        let request =
             self.session.poll_message(shard).and_then(|message| Request::from_head(message.head()));
-        let Some((answer, body_len)) = self.answer(shard, ask) else { return Ok(()) };
+        let Some((reply, body_len)) = self.reply(shard, request) else { return Ok(()) };
         let head = if self.input.byte() == u8::MAX {
             self.input.bytes()
         } else {
-            answer.with_body(Vec::new()).into_parts().0
+            reply.with_body(Vec::new()).into_parts().0
         };
         self.session.handle_event(
             shard,
@@ -153,14 +175,15 @@ impl Shards<'_> {
         )
     }
 
-    /// An answer, and the length that its body should have.
-    fn answer(&mut self, shard: usize, ask: Option<Request>) -> Option<(Reply, u64)> {
+    /// A reply, and the length that its body should have.
+    fn reply(&mut self, shard: usize, request: Option<Request>) -> Option<(Reply, u64)> {
         let (input, step) = (&mut self.input, self.session.step());
-        let run = |input: &mut Input<'_>| {
+        let run = |input: &mut FuzzInput<'_>| {
             (input.byte() < 240).then(|| RunInfo { id: input.number(0), period: input.number(2) })
         };
-        let list = |input: &mut Input<'_>| vec![input.number(step - step % 2), input.number(step)];
-        Some(match (input.byte(), ask) {
+        let list =
+            |input: &mut FuzzInput<'_>| vec![input.number(step - step % 2), input.number(step)];
+        Some(match (input.byte(), request) {
             (251, _) => (Reply::Status(Default::default()), input.number(0)),
             (252, _) => (
                 Reply::Waiting(Waiting { step, for_whom: "\n".into(), seconds: input.number(0) }),

@@ -1,0 +1,81 @@
+//! Loads a checkpoint: when the shard starts, and when a trainer needs it to roll back.
+
+use std::collections::BTreeSet;
+
+use outrigger_transport::ConnectionId;
+
+use super::ranks::RankTable;
+use super::state::{Rollback, ShardState};
+use super::{Shard, ShardAction};
+use crate::checkpoint::DiskTask;
+use crate::store::Store;
+
+impl Shard {
+    pub(super) fn roll_back(&mut self, rollback: Rollback) {
+        assert!(!self.is_copying(), "a rollback would drop rows that a checkpoint still needs");
+        self.disconnect_ranks(Some(rollback.requester));
+        let identity = self.state.expect_loaded().store.identity.clone();
+        // This drops the tables before the load begins, so that memory never holds two copies.
+        self.state = ShardState::RollingBack { identity, rollback };
+        self.deadlines.note_progress(self.now);
+        self.metrics.rollbacks += 1;
+        self.actions.push_back(ShardAction::Disk(DiskTask::Load(rollback.version)));
+    }
+
+    pub(super) fn handle_loaded(&mut self, store: Store, checkpoints: BTreeSet<u64>) {
+        assert!(self.write.is_none(), "the disk finishes a write before a later load");
+        let rollback = match &self.state {
+            ShardState::Opening => {
+                self.adopt_job(&store);
+                None
+            }
+            ShardState::RollingBack { identity, rollback } => {
+                if *identity != store.identity {
+                    let problem = "holds a checkpoint of another shard or run";
+                    return self.abort(self.foreign_folder(problem));
+                }
+                Some(*rollback)
+            }
+            _ => panic!("the shard did not ask for a load"),
+        };
+        let version = store.version();
+        if store.progress.is_last {
+            self.last_version.get_or_insert(version);
+        }
+        self.state = ShardState::loaded(store);
+        self.checkpoints = checkpoints;
+        self.deadlines.note_progress(self.now);
+        let Some(rollback) = rollback else { return };
+        if rollback.version != version {
+            // The checkpoint was damaged. As after a restart, every trainer must say Hello again.
+            self.disconnect_ranks(None);
+        } else if let Ok(rank) = self.rank_of(rollback.requester) {
+            self.greet(rollback.requester, rank, true);
+        }
+    }
+
+    /// Sets the shard up for the job in the first store that it has loaded or created.
+    fn adopt_job(&mut self, store: &Store) {
+        let (identity, version) = (&store.identity, store.version());
+        let (folder, timeout) = (&self.config.folder, self.config.timeout);
+        tracing::info!("this is {}, at step {version} in {folder:?}", identity.position);
+        if store.progress.is_last {
+            tracing::info!(
+                "its job has finished; exiting once every trainer has said goodbye, or after {timeout:?} with none"
+            );
+        }
+        self.ranks = RankTable::new(identity.job.trainers, self.now);
+        self.metrics.ranks = vec![Default::default(); identity.job.trainers as usize];
+    }
+
+    /// Closes every connection that holds a rank, except `spared`, and drops all unapplied pushes.
+    /// A connection with no rank has learnt nothing that a load makes untrue, so it stays open.
+    fn disconnect_ranks(&mut self, spared: Option<ConnectionId>) {
+        for id in self.connections_where(|inbox| inbox.rank.is_some()) {
+            if Some(id) != spared {
+                self.close(id);
+            }
+        }
+        self.ranks.take_pushes();
+    }
+}

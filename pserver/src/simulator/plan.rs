@@ -1,0 +1,97 @@
+//! The kinds of fault, and the choice of faults for one run.
+
+use super::network::Pid;
+use super::rng::SeededRng;
+use super::scenario::Scenario;
+
+/// Something that the simulator makes go wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    KilledShard,
+    KilledTrainer,
+    /// Any set of processes is killed at once, up to the whole job.
+    KilledSeveral,
+    /// A shard is killed, and its disk loses some of what was not synced.
+    PowerLoss,
+    /// A connection breaks.
+    Cut,
+    /// Bytes on a connection arrive late.
+    Delay,
+    FlippedBit,
+    /// A process stops for some seconds.
+    Freeze,
+    FullDisk,
+    /// A disk task never finishes, until its process is restarted.
+    HungDisk,
+    /// A pserver is near its memory limit, or at the limit, for some seconds.
+    MemoryShortage,
+    DamagedCheckpoint,
+    DamagedRowFile,
+    /// A second trainer starts with the rank of one that is still alive.
+    SecondProcess,
+}
+
+/// Which faults a run may have and how often, and a record of those that have fired.
+#[derive(Default)]
+pub struct FaultPlan {
+    /// A few kinds, chosen at random. With all kinds in each run, mild faults would crowd out rare ones.
+    pub kinds: Vec<Fault>,
+    /// The number of faults that may still fire.
+    pub left: usize,
+    /// No fault fires before a shard has reached this version.
+    pub from_version: u64,
+    pub mean_events_between: usize,
+    pub fired: Vec<Fault>,
+    /// The ranks that have had two processes at once.
+    pub doubled_ranks: Vec<u32>,
+    /// Replaced trainers that stay frozen until some process has finished.
+    pub sleepers: Vec<Pid>,
+    /// Woken sleepers that are killed as soon as a finished shard has rolled back.
+    pub kill_after_rollback: Vec<Pid>,
+}
+
+impl Fault {
+    pub const ALL: [Self; 14] = [
+        Self::KilledShard,
+        Self::KilledTrainer,
+        Self::KilledSeveral,
+        Self::PowerLoss,
+        Self::Cut,
+        Self::Delay,
+        Self::FlippedBit,
+        Self::Freeze,
+        Self::FullDisk,
+        Self::HungDisk,
+        Self::MemoryShortage,
+        Self::DamagedCheckpoint,
+        Self::DamagedRowFile,
+        Self::SecondProcess,
+    ];
+}
+
+impl FaultPlan {
+    pub fn random(rng: &mut SeededRng, scenario: Scenario) -> Self {
+        let mut kinds: Vec<_> =
+            (0..rng.within(1..=4)).filter_map(|_| rng.pick(&Fault::ALL)).collect();
+        if rng.one_in(2) {
+            kinds.push(Fault::KilledShard);
+        }
+        let steps = scenario.workload.steps as usize;
+        let starts = [0, rng.below(steps), rng.below(steps), rng.within(steps - 2..=steps + 1)];
+        Self {
+            kinds,
+            left: rng.within(1..=10),
+            from_version: rng.pick(&starts).unwrap() as u64,
+            mean_events_between: rng.pick(&[5, 20, 60, 150]).unwrap(),
+            ..Self::default()
+        }
+    }
+
+    pub fn has_fired(&self, fault: Fault) -> bool {
+        self.fired.contains(&fault)
+    }
+
+    pub fn has_damaged(&self) -> bool {
+        self.has_fired(Fault::DamagedCheckpoint) || self.has_fired(Fault::DamagedRowFile)
+    }
+}

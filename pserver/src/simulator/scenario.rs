@@ -1,0 +1,70 @@
+//! The job and the surroundings that a seed chooses, before any fault.
+
+use std::time::Duration;
+
+use outrigger_transport::Address;
+
+use super::rng::SeededRng;
+use super::workload::Workload;
+use crate::placement::Layout;
+use crate::store::ChunkConfig;
+
+/// The fixed parameters of one simulated run: the job, its shards, and the speed of disk and network.
+#[derive(Clone, Copy, Debug)]
+pub struct Scenario {
+    pub workload: Workload,
+    pub layout: Layout,
+    /// The steps from one checkpoint to the next.
+    pub period: u64,
+    pub replay_memory: u64,
+    pub longest_disk_task: Duration,
+    pub chunk_config: ChunkConfig,
+    /// The most bytes that a connection holds in one direction.
+    pub window: usize,
+    /// The longest time that bytes take to arrive, unless a fault delays them.
+    pub longest_delay: Duration,
+}
+
+impl Scenario {
+    pub fn random(rng: &mut SeededRng) -> Self {
+        let millis = Duration::from_millis;
+        Self {
+            workload: Workload {
+                trainers: rng.pick(&[1, 2, 2, 2, 3, 3, 3, 4]).unwrap(),
+                steps: rng.within(7..=12) as u64,
+            },
+            layout: Layout {
+                dense: rng.pick(&[1, 2, 2, 2, 3]).unwrap(),
+                sparse: rng.one_in(6).into(),
+            },
+            period: rng.pick(&[1, 2, 2, 3, 3, 5]).unwrap(),
+            replay_memory: if rng.one_in(3) { 0 } else { u64::MAX },
+            longest_disk_task: millis(rng.pick(&[1, 20, 200]).unwrap()),
+            chunk_config: ChunkConfig {
+                inline_bytes: rng.pick(&[0, 0, 200, usize::MAX]).unwrap(),
+                ..ChunkConfig::TINY
+            },
+            window: rng.pick(&[150, 1000, 1 << 16, 1 << 16]).unwrap(),
+            longest_delay: millis(rng.pick(&[1, 1, 10]).unwrap()),
+        }
+    }
+
+    /// One shard, with a fast disk and network, for the run that gives the expected result.
+    pub fn reference(workload: Workload) -> Self {
+        let short = Duration::from_micros(10);
+        Self {
+            workload,
+            layout: Layout { dense: 1, sparse: 0 },
+            period: 100,
+            replay_memory: 0,
+            longest_disk_task: short,
+            chunk_config: ChunkConfig::default(),
+            window: 1 << 16,
+            longest_delay: short,
+        }
+    }
+
+    pub fn address(shard: usize) -> Address {
+        Address::new("127.0.0.1", 7000 + shard as u16)
+    }
+}
