@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Plants one bug at a time in a copy of the pserver, and expects the simulator to catch each."""
 
+import argparse
 import os
 import re
 import shutil
@@ -15,6 +16,8 @@ COPY = ROOT / "target" / "planted-bugs"
 
 @dataclass(frozen=True)
 class Edit:
+    """Replaces the text `right`, which must occur once in `file`, with `wrong`."""
+
     file: str
     right: str
     wrong: str
@@ -27,32 +30,32 @@ BUGS = {
             "client/session/mod.rs",
             "if let Some(push) = self.log.next(cursor, shard) {",
             "let overtakes = cursor.step + 1 < self.log.step()"
-            " && peer.question.as_ref().is_some_and(|question| !question.is_sent);"
+            " && peer.pending.as_ref().is_some_and(|pending| !pending.is_sent);"
             " if !overtakes && let Some(push) = self.log.next(cursor, shard) {",
         ),
         Edit(
             "shard/reads.rs",
-            "store.version() == pull.version",
-            "store.version() + 1 != pull.version",
+            "store.version() != pull.version",
+            "store.version() + 1 == pull.version",
         ),
     ],
     # The replay starts one step early, and the shard takes the old push for the present one.
     "a push applied twice": [
         Edit(
-            "client/session/joining.rs",
-            "Cursor::at(version)",
-            "Cursor::at(version.saturating_sub(1).max(self.log.first()))",
+            "client/session/recovery.rs",
+            "ReplayCursor::at(version)",
+            "ReplayCursor::at(version.saturating_sub(1).max(self.log.first()))",
         ),
         Edit("shard/steps.rs", "push.step < store.version() || ", ""),
     ],
     "sums in arrival order": [
         Edit("store/step.rs", "pub state: Buf,", "pub state: Buf, pub at: Option<Instant>,"),
         Edit("store/step.rs", "use hashbrown", "use std::time::Instant; use hashbrown"),
-        Edit("checkpoint/tests.rs", "weight: 1,", "weight: 1, at: None,"),
+        Edit("checkpoint/tests.rs", "samples: 1,", "samples: 1, at: None,"),
         Edit(
             "shard/steps.rs",
-            "seat.push.weight = close.weight;",
-            "seat.push.weight = close.weight; seat.push.at = Some(self.now);",
+            "slot.push.samples = close.samples;",
+            "slot.push.samples = close.samples; slot.push.at = Some(self.now);",
         ),
         Edit(
             "store/step.rs",
@@ -67,27 +70,36 @@ BUGS = {
         Edit("checkpoint/row_file.rs", "sink.sync().map(", "io::Write::flush(&mut sink).map(")
     ],
     "a row that changes before its checkpoint has copied it": [
-        Edit("store/journal.rs", "|next| row >= next)", "|next| row < next)")
+        Edit("store/dirty_tracker.rs", "|next| row >= next)", "|next| row < next)")
     ],
     "an expired row that lives until it is swept": [
         Edit("store/sparse.rs", " || now.has_expired(values, evict_after) {", " {")
     ],
-    "a claim that keeps the old push": [Edit("shard/membership.rs", "seat.drop_push();", "")],
+    "a claim that keeps the old push": [Edit("shard/membership.rs", "slot.take_push();", "")],
 }
 
 
-def hunt(edits: list[Edit]) -> str | None:
-    """How the simulator caught the bug, or None if it did not."""
-    # With new times on the files, so that cargo sees the last bug go.
+def find_stale_edits() -> list[str]:
+    """Describes each edit whose text does not occur exactly once in the present source."""
+    problems = []
+    for name, edits in BUGS.items():
+        for edit in edits:
+            path = ROOT / "pserver/src" / edit.file
+            count = path.read_text().count(edit.right) if path.exists() else 0
+            if count != 1:
+                problems.append(f"{name}: {edit.file} has {edit.right!r} {count} times, not once")
+    return problems
+
+
+def run_simulator_with(edits: list[Edit]) -> str | None:
+    """Says how the simulator caught the bug, or returns None if it did not."""
+    # The copies get new modification times, so that cargo rebuilds without the previous bug.
     shutil.copytree(
         ROOT / "pserver/src", COPY / "pserver/src", dirs_exist_ok=True, copy_function=shutil.copy
     )
     for edit in edits:
         path = COPY / "pserver/src" / edit.file
-        source = path.read_text()
-        if source.count(edit.right) != 1:
-            sys.exit(f"error: {edit.file} no longer has {edit.right!r} once; update this script")
-        path.write_text(source.replace(edit.right, edit.wrong))
+        path.write_text(path.read_text().replace(edit.right, edit.wrong))
     command = ["cargo", "test", "-p", "outrigger-pserver", "--lib", "no_fault", "--", "--nocapture"]
     environment = os.environ | {"SEEDS": "0..20000", "RUST_BACKTRACE": "0"}
     run = subprocess.run(
@@ -102,10 +114,21 @@ def hunt(edits: list[Edit]) -> str | None:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--check", action="store_true", help="only verify that each edit still applies exactly once"
+    )
+    arguments = parser.parse_args()
+    if problems := find_stale_edits():
+        sys.exit("\n".join(f"error: {problem}; update this script" for problem in problems))
+    if arguments.check:
+        print(f"the edits of all {len(BUGS)} bugs apply")
+        return 0
+
     shutil.copytree(ROOT, COPY, dirs_exist_ok=True, ignore=shutil.ignore_patterns("target", ".git"))
     missed = 0
     for name, edits in BUGS.items():
-        verdict = hunt(edits)
+        verdict = run_simulator_with(edits)
         missed += verdict is None
         print(f"{name}: {verdict or 'NOT CAUGHT'}", flush=True)
     return 1 if missed else 0

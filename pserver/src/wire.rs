@@ -5,7 +5,7 @@ use std::fmt;
 use outrigger_transport::{Buf, Message};
 use prost::Message as _;
 
-// These two hide the generated messages of the same names, which only wrap them.
+// `Reply` and `Request` hide the generated messages of the same names, which only wrap them.
 pub use generated::reply::Kind as Reply;
 pub use generated::request::Kind as Request;
 pub use generated::*;

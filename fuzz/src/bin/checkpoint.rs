@@ -1,3 +1,5 @@
+//! Fuzzes the checkpoint reader with any bytes.
+
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {

@@ -1,3 +1,5 @@
+//! Fuzzes the transport's frame decoder with any bytes.
+
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {

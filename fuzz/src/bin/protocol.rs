@@ -1,3 +1,5 @@
+//! Fuzzes a shard with any requests, and a trainer with any replies.
+
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {

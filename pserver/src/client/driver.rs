@@ -217,6 +217,7 @@ impl ClientDriver {
         }
     }
 
+    /// Waits for an event on any link, or until `until`.
     fn sleep(&mut self, until: Option<Instant>) {
         if let Err(error) = self.poller.wait(until, self.links.as_mut_slice()) {
             self.fail(error.into());
@@ -263,6 +264,7 @@ impl ClientDriver {
         }
     }
 
+    /// Logs the shards that have been missing for a while.
     fn report_outages(&mut self, now: Instant) {
         if now < self.next_report || self.session.is_leaving() {
             return;

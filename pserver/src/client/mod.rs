@@ -143,7 +143,7 @@ impl Client {
         self.driver.peek().publisher.monitor(Instant::now())
     }
 
-    /// Waits until some trainer has joined, and gives its job. Call it before [`join`](Self::join).
+    /// Waits until some trainer has joined, and gives its job. Call this before [`join`](Self::join).
     pub fn published_job(&mut self) -> Result<Job, Error> {
         let mut driver = self.driver.enter();
         driver.session.describe(Describe { allow_vacant: false })?;
@@ -159,8 +159,8 @@ impl Client {
     /// Gives the job that shard 0 holds, or `None` if no trainer has brought one yet. Call it before
     /// [`join`](Self::join), as often as needed.
     ///
-    /// It waits for a shard that is unreachable or is still loading its folder, as `join` does. It
-    /// takes no rank, so a shard that has a job still expects this trainer to join in time.
+    /// The call waits for a shard that is unreachable or is still loading its folder, as `join` does.
+    /// It takes no rank, so a shard that has a job still expects this trainer to join in time.
     pub fn stored_job(&mut self) -> Result<Option<Job>, Error> {
         let mut driver = self.driver.enter();
         driver.session.describe(Describe { allow_vacant: true })?;
@@ -233,10 +233,10 @@ impl Client {
         self.close_step(StepKind::Update, &PushPart::of_each(gradients), samples, state)
     }
 
-    /// Ends this step by replacing weights with `values`, to import a model. It counts as no update.
-    /// Every rank calls it for the same step, most with nothing.
+    /// Ends this step by replacing weights with `values`, to import a model. A load counts as no
+    /// update. Every rank calls this for the same step, most with nothing.
     ///
-    /// It cannot follow a [`push_part`](Self::push_part). A value that is not finite aborts the job.
+    /// A load cannot follow a [`push_part`](Self::push_part). A value that is not finite aborts the job.
     pub fn load(
         &mut self,
         values: Vec<Gradient>,
@@ -254,10 +254,10 @@ impl Client {
     }
 
     /// Tells the shards that answer within three seconds that this rank has recorded its result.
-    /// They exit once all ranks have. It needs no [`join`](Self::join).
+    /// The shards exit once all ranks have said goodbye. A goodbye needs no [`join`](Self::join).
     ///
-    /// With no join, it gives `false` if a shard's job is not over after all, as when that shard has lost
-    /// its last checkpoint. This rank must then join again, through a new client.
+    /// A client that has not joined gets `false` if a shard's job is not over after all, as when that
+    /// shard has lost its last checkpoint. This rank must then join again, through a new client.
     pub fn goodbye(&mut self) -> bool {
         let mut driver = self.driver.enter();
         // Asked first, since the other shards would exit on hearing the goodbye.
@@ -274,7 +274,7 @@ impl Client {
     }
 
     /// Ends the job in every process, for a fault that a restart would meet again. The checkpoints
-    /// stay. Before [`join`](Self::join) it only hangs up.
+    /// stay. Before [`join`](Self::join), this only closes the connections.
     pub fn abort(&mut self, severity: Severity, cause: &str) {
         self.abort_with(&mut self.driver.enter(), severity, FailureKind::Other, cause);
     }

@@ -166,7 +166,7 @@ fn a_rank_that_dies_during_a_long_write_is_named_and_given_up_on_time() {
 
 #[test]
 fn a_rank_whose_hello_waits_for_a_slow_write_is_not_taken_for_absent() {
-    // With rows in row files, the checkpoint needs the store until they have been copied.
+    // These rows go into a row file, so the checkpoint needs the store until all are copied.
     let allocator = Allocator::new(ChunkConfig::TINY, None);
     let mut store = Store::new(initial_store().identity, &allocator).unwrap();
     for (_, set) in store.sets_mut() {

@@ -1,7 +1,7 @@
 //! Recognizes the hard cases of the protocol as they arise, so that a run can show that it met them.
 
 use super::network::Pid;
-use super::pserver::SimulatedPserver;
+use super::pserver::{Machine, SimulatedPserver};
 use super::trainer::SimulatedTrainer;
 use super::workload::Workload;
 use super::world::{Program, Role, World};
@@ -78,11 +78,8 @@ impl World {
     /// The version of each shard that is behind where it once was.
     fn replaying(&self) -> impl Iterator<Item = u64> {
         self.pservers().filter_map(|pserver| {
-            pserver
-                .driver
-                .shard
-                .version()
-                .filter(|&version| version < self.machines[pserver.index].furthest_version)
+            let furthest = self.machines[pserver.index].furthest_version;
+            pserver.driver.shard.version().filter(|&version| version < furthest)
         })
     }
 
@@ -103,24 +100,22 @@ impl World {
         match &self.processes[&pid].program {
             Program::Trainer(trainer) => {
                 let (step, is_replaying) = (trainer.step(), self.replaying().next().is_some());
-                let is_successor = trainer.is_resuming() && step == 0;
+                let is_new_trainer = trainer.is_resuming() && step == 0;
+                // With no replay memory, a trainer holds only its last two pushes.
+                let has_forgotten_a_push = self.scenario.replay_memory == 0
+                    && self.replaying().any(|version| version + 3 == step);
                 let is_loading = |pserver: &SimulatedPserver| {
                     pserver.index == 0 && pserver.driver.shard.version().is_none()
                 };
                 self.note([
                     (PULL_IN_REPLAY, trainer.is_pulling() && is_replaying),
-                    (JOIN_IN_REPLAY, is_successor && is_replaying),
+                    (JOIN_IN_REPLAY, is_new_trainer && is_replaying),
                     (
                         CLAIM_IN_WRITE,
-                        is_successor && self.pservers().any(|pserver| pserver.writing().is_some()),
+                        is_new_trainer
+                            && self.pservers().any(|pserver| pserver.writing().is_some()),
                     ),
-                    (
-                        PUSH_FORGOTTEN,
-                        self.scenario.replay_memory == 0
-                            && self
-                                .replaying()
-                                .any(|version| version + 2 == step.saturating_sub(1)),
-                    ),
+                    (PUSH_FORGOTTEN, has_forgotten_a_push),
                     (STARTS_OVER, trainer.driver.session.stats().restarts > 0),
                     (FINDS_NO_JOB, trainer.has_found_no_job),
                     (ASKS_IN_LOAD, trainer.awaits_stored_job() && self.pservers().any(is_loading)),
@@ -142,13 +137,9 @@ impl World {
     }
 
     pub fn note_kill(&self, pid: Pid) {
-        let finished = self
-            .machines
-            .iter()
-            .filter(|machine| {
-                machine.durable_checkpoints.contains(&(self.scenario.workload.steps + 1))
-            })
-            .count();
+        let last = self.scenario.workload.steps + 1;
+        let has_last = |machine: &&Machine| machine.durable_checkpoints.contains(&last);
+        let finished = self.machines.iter().filter(has_last).count();
         self.note([
             (DIES_AFTER_EXIT, self.has_a_trainer_exited()),
             (DIES_AT_LAST, (1..self.machines.len()).contains(&finished)),

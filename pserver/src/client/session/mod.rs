@@ -55,7 +55,7 @@ pub struct SessionConfig {
 /// The state machine of one trainer: it takes a rank, sends pulls and pushes to the shards, and
 /// replays the pushes that a shard has lost.
 pub struct Session {
-    /// Its `session_id` changes each time this trainer starts over.
+    /// The `session_id` in here changes each time this trainer starts over.
     config: SessionConfig,
     pool: Pool,
     /// One peer for each shard, in the order of their indices.
@@ -262,7 +262,7 @@ impl Session {
     }
 
     fn cancel_request(&mut self, shard: usize) {
-        // Replies carry no id, so only a new connection keeps this one's from answering the next request.
+        // Replies carry no id, so a late reply on this connection would be taken for the next request's.
         if self.peers[shard].pending.take().is_some_and(|old| old.is_sent) {
             self.reconnect(shard, "an unanswered request was given up");
         }
