@@ -27,6 +27,7 @@ fn run_script(folder: &Path) -> String {
         .args(["bash", "-e", "-u", "-o", "pipefail", "tutorial.sh"])
         .current_dir(folder)
         .env("PATH", env::join_paths(search_path).unwrap())
+        .env("OUTRIGGER_TOKEN_DIR", env!("CARGO_TARGET_TMPDIR"))
         .env_remove("OUTRIGGER_TOKEN")
         .env_remove("OUTRIGGER_LOG")
         .stdin(Stdio::null())
