@@ -16,8 +16,8 @@ const FONT: [&str; GLYPH_HEIGHT] = [
     " ###   ###  ##### ####     #   ###   ###   #     ###   ##   ",
 ];
 /// A pixel's value is this much if it has ink, plus noise from 0 to below `NOISE`.
-const INK: u8 = 8;
-const NOISE: u8 = 10;
+const INK: u8 = 10;
+const NOISE: u8 = 8;
 
 /// A CSV file of `rows` pictures, each with its digit in the column `label`. Another `seed` gives
 /// other pictures.
