@@ -2,22 +2,33 @@
 
 use outrigger_pserver::Setting;
 
+pub(crate) const ALLOW_UNSEEN: Setting = Setting("allow_unseen");
 pub(crate) const BATCH_SIZE: Setting = Setting("batch_size");
+pub(crate) const CATEGORICAL: Setting = Setting("categorical");
+pub(crate) const CLASSES: Setting = Setting("classes");
 pub(crate) const CONFIG: Setting = Setting("config");
+pub(crate) const DECIMAL: Setting = Setting("decimal");
+pub(crate) const DELIMITER: Setting = Setting("delimiter");
 pub(crate) const ENCODING: Setting = Setting("encoding");
 pub(crate) const GPU_ID: Setting = Setting("gpu_id");
 pub(crate) const GROUP: Setting = Setting("group");
+pub(crate) const HEADER: Setting = Setting("header");
 pub(crate) const IGNORE: Setting = Setting("ignore");
 pub(crate) const INIT_MODEL_PATH: Setting = Setting("init_model_path");
+pub(crate) const KEEP: Setting = Setting("keep");
 pub(crate) const LABEL: Setting = Setting("label");
 pub(crate) const LOAD_MISSING_PARAMETER_STRATEGY: Setting =
     Setting("load_missing_parameter_strategy");
 pub(crate) const NUM_PASSES: Setting = Setting("num_passes");
+pub(crate) const NUMERIC: Setting = Setting("numeric");
 pub(crate) const OUTPUT: Setting = Setting("output");
 pub(crate) const SAVE_DIR: Setting = Setting("save_dir");
 pub(crate) const SCALING: Setting = Setting("scaling");
+pub(crate) const SEPARATOR: Setting = Setting("separator");
 pub(crate) const SEQUENCES: Setting = Setting("sequences");
+pub(crate) const SKIP_BAD_LINES: Setting = Setting("skip_bad_lines");
 pub(crate) const TEST_DATA: Setting = Setting("test_data");
-pub(crate) const TRAINER_COUNT: Setting = Setting("trainer_count");
 pub(crate) const TRAIN_DATA: Setting = Setting("train_data");
+pub(crate) const TRAINER_COUNT: Setting = Setting("trainer_count");
 pub(crate) const USE_GPU: Setting = Setting("use_gpu");
+pub(crate) const WEIGHT: Setting = Setting("weight");

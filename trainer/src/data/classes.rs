@@ -3,12 +3,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::option_names::{CLASSES, LABEL};
 use super::record::{RecordReader, label_id};
 use super::settings::MAX_CLASSES;
 use super::value::number::{Parsed, is_whole};
 use super::value::truth::{TRUTH_WORDS, truth};
 use crate::error::{Location, Result, listed, quoted};
+use crate::option_names::{CLASSES, LABEL};
 
 /// The most different labels that are counted. The limit leaves room for outliers beside the
 /// classes.

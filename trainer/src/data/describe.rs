@@ -1,10 +1,10 @@
 //! The schema as the log shows it.
 
 use super::encoding::Encoding;
-use super::option_names::CATEGORICAL;
 use super::schema::{Column, Format, Label, Role, ValueType};
 use super::settings::{ImageShape, Scaling};
 use crate::error::{listed, quoted};
+use crate::option_names::CATEGORICAL;
 
 impl Encoding {
     /// Logs the schema.

@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::listing::{ListedSource, SourceKind, list};
-use super::option_names::TRAIN_DATA;
 use super::pictures;
 use super::walk::ChangeTime;
 use crate::error::{Error, Location, OneLine, Result, listed};
+use crate::option_names::TRAIN_DATA;
 
 /// One source of records: a data file, a folder of pictures, or generated data.
 pub(super) struct Source {

@@ -3,13 +3,13 @@
 use std::fmt::Write;
 
 use super::normalise::normalised;
-use super::option_names::{IGNORE, LABEL};
 use super::record::{Record, RowError};
 use super::schema::Label;
 use super::value::number::{EXACT_IN_DOUBLE, ExactInteger, Parsed};
 use super::value::truth::{TRUTH_WORDS, truth};
 use super::value::{Locale, Value};
 use crate::error::quoted;
+use crate::option_names::{IGNORE, LABEL};
 
 /// Sets the record's label or target from a value. A class's label gets one spelling, so that `1`,
 /// `+1` and `1.0` are the same class.

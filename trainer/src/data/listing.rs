@@ -7,10 +7,10 @@ use std::path::{Component, Path, PathBuf};
 
 use super::bytes;
 use super::generated::Recipe;
-use super::option_names::SAVE_DIR;
 use super::pictures::{self, idx};
 use super::walk::{is_hidden, name, walk};
 use crate::error::{Error, Location, Result};
+use crate::option_names::SAVE_DIR;
 
 /// This many of a folder's files decide whether it is one of pictures.
 const FILES_EXAMINED: usize = 1_000;

@@ -38,7 +38,6 @@ mod libsvm;
 mod listing;
 mod names;
 mod normalise;
-pub(crate) mod option_names;
 mod pictures;
 mod prefetch;
 mod profile;

@@ -9,10 +9,10 @@
 
 use twox_hash::XxHash3_64;
 
-use super::option_names::DECIMAL;
 use super::schema::{Format, Label, Role, Schema};
 use super::value::{OutputType, OwnedValue, Value};
 use crate::error::{Location, Result, quoted};
+use crate::option_names::DECIMAL;
 
 /// A source of records: one file in one format.
 pub(super) trait RecordReader {

@@ -7,13 +7,13 @@ use super::files::{Files, Source};
 use super::generated::GeneratedReader;
 use super::libsvm::LibSvmReader;
 use super::listing::SourceKind;
-use super::option_names::{KEEP, SKIP_BAD_LINES, WEIGHT};
 use super::pictures::folder::FolderReader;
 use super::pictures::idx::IdxReader;
 use super::record::{ReadOutcome, Record, RecordReader};
 use super::schema::{Format, Role};
 use super::table::TableFile;
 use crate::error::{Location, OneLine, Result};
+use crate::option_names::{KEEP, SKIP_BAD_LINES, WEIGHT};
 
 /// After this many, bad lines are logged only when their count reaches a power of two.
 const BAD_LINES_LOGGED: u64 = 10;

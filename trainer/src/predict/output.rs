@@ -7,10 +7,10 @@ use std::path::Path;
 
 use super::writer::{DelimitedWriter, TableWriter};
 use super::{Prediction, Predictions};
-use crate::data::option_names::OUTPUT;
 use crate::data::{OwnedValue, Value};
 use crate::error::{Error, Location, Result};
 use crate::folder;
+use crate::option_names::OUTPUT;
 
 /// Chooses the columns of a table of scores.
 #[derive(Clone, Copy, Debug)]

@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 
-use crate::data::option_names::ALLOW_UNSEEN;
 use crate::data::{FieldSummary, MISSING_KEY, matches_name, shell_word};
 use crate::error::{listed, quoted};
 use crate::model::{BatchKeys, Graph};
+use crate::option_names::ALLOW_UNSEEN;
 use crate::weights::{FoundRows, SavedModel};
 
 /// With fewer rows than this, all values may be new by chance.

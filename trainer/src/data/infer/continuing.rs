@@ -8,13 +8,11 @@ use std::collections::BTreeMap;
 
 use crate::data::encoding::Encoding;
 use crate::data::names;
-use crate::data::option_names::{
-    INIT_MODEL_PATH, LOAD_MISSING_PARAMETER_STRATEGY, SCALING, SEPARATOR,
-};
 use crate::data::profile::{ColumnStats, Profile};
 use crate::data::request::DataSpec;
 use crate::data::schema::{Column, Role, Schema, ValueType, fields_by_name};
 use crate::error::quoted;
+use crate::option_names::{INIT_MODEL_PATH, LOAD_MISSING_PARAMETER_STRATEGY, SCALING, SEPARATOR};
 
 /// The saved model that a job continues, whose schema the new data must fit.
 #[derive(Clone, Copy)]

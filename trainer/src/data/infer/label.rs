@@ -2,12 +2,12 @@
 
 use super::selection::ColumnSelection;
 use crate::data::names;
-use crate::data::option_names::{IGNORE, LABEL};
 use crate::data::profile::{ColumnStats, Profile};
 use crate::data::request::Target;
 use crate::data::settings::MAX_CLASSES;
 use crate::data::value::Structure;
 use crate::error::listed;
+use crate::option_names::{IGNORE, LABEL};
 
 /// A last column with more values than this is not taken for classes unless their number is
 /// declared.

@@ -17,7 +17,6 @@ use super::classes::ClassHints;
 use super::files::{Files, Source};
 use super::generated::Recipe;
 use super::listing::SourceKind;
-use super::option_names::{CATEGORICAL, GROUP, IGNORE, LABEL, NUMERIC, SEQUENCES, WEIGHT};
 use super::pictures;
 use super::profile::Profile;
 use super::request::{DataRequest, DataSpec, Target};
@@ -25,6 +24,7 @@ use super::schema::{Format, Role, Schema};
 use super::settings::{ImageShape, Selector};
 use super::table::TableFile;
 use crate::error::{Location, Result};
+use crate::option_names::{CATEGORICAL, GROUP, IGNORE, LABEL, NUMERIC, SEQUENCES, WEIGHT};
 
 /// Infers the schema of the training data from the files, the settings and any saved model.
 pub(super) struct SchemaInference<'a> {

@@ -7,11 +7,11 @@ use outrigger_pserver::Setting;
 
 use crate::data::names::{pattern, shell_word};
 use crate::data::normalise::normalised;
-use crate::data::option_names::{CATEGORICAL, GROUP, IGNORE, LABEL, NUMERIC, SEQUENCES, WEIGHT};
 use crate::data::request::DataSpec;
 use crate::data::schema::{Column, Role};
 use crate::data::settings::Selector;
 use crate::error::{listed, quoted};
+use crate::option_names::{CATEGORICAL, GROUP, IGNORE, LABEL, NUMERIC, SEQUENCES, WEIGHT};
 
 /// The most columns that the advice in one message names.
 const MAX_ADVISED_COLUMNS: usize = 100;

@@ -12,13 +12,13 @@ use super::label::LabelSearch;
 use super::role::{self, Ambiguity};
 use super::selection::ColumnSelection;
 use crate::data::names;
-use crate::data::option_names::{CATEGORICAL, IGNORE, NUMERIC, SEQUENCES};
 use crate::data::profile::Profile;
 use crate::data::request::{DataRequest, DataSpec, Target};
 use crate::data::schema::{Column, Format, Label, MAX_COLUMNS, Role, Schema, ValueType};
 use crate::data::settings::{Scaling, Selector};
 use crate::data::value::Structure;
 use crate::error::{listed, quoted};
+use crate::option_names::{CATEGORICAL, IGNORE, NUMERIC, SEQUENCES};
 
 /// Builds a table's schema from its profile, by giving each column a role and a type.
 pub(super) struct TableInference<'a> {

@@ -6,13 +6,13 @@ use super::plan::ReadPlan;
 use crate::data::context::Purpose;
 use crate::data::label::read_label;
 use crate::data::names::shell_word;
-use crate::data::option_names::{CATEGORICAL, DECIMAL, IGNORE, SEQUENCES};
 use crate::data::record::{Record, RowError};
 use crate::data::schema::{Column, Role, Schema, ValueType};
 use crate::data::value::key::{self, KeyError};
 use crate::data::value::number::{Parsed, is_formatted_number};
 use crate::data::value::{OwnedValue, RowValues, Value, split_list};
 use crate::error::quoted;
+use crate::option_names::{CATEGORICAL, DECIMAL, IGNORE, SEQUENCES};
 
 /// Converts the rows of one file into records: each column's value becomes numbers, keys, a label
 /// or a weight.

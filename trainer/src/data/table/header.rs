@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use super::preview::FilePreview;
 use super::rows::FileColumns;
 use crate::data::names;
-use crate::data::option_names::{DELIMITER, HEADER};
 use crate::data::request::{DataRequest, DataSpec};
 use crate::data::schema::{Column, MAX_COLUMNS, Schema, fields_by_name};
 use crate::data::settings::Selector;
@@ -14,6 +13,7 @@ use crate::data::text::row::Row;
 use crate::data::value::Structure;
 use crate::data::value::number::is_word;
 use crate::error::Result;
+use crate::option_names::{DELIMITER, HEADER};
 
 const TWO_HEADERS: &str = "this row and the one above both look like headers, as with a title, units or a \
                            header of two rows; leave one row of names above the data";

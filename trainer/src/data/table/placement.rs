@@ -5,9 +5,9 @@ use std::ops::Range;
 use super::header::{HeaderVerdict, judge, known_header, names_in};
 use super::preview::FilePreview;
 use crate::data::context::{Purpose, ReadContext};
-use crate::data::option_names::HEADER;
 use crate::data::schema::{Column, Label, Role, Schema, fields_by_name};
 use crate::error::Result;
+use crate::option_names::HEADER;
 
 /// For each column, the field of the file that holds it, if any does.
 pub(super) type FieldMap = Vec<Option<usize>>;

@@ -3,11 +3,11 @@
 use super::placement::{FieldMap, by_name};
 use crate::data::context::{Purpose, ReadContext};
 use crate::data::normalise::normalised;
-use crate::data::option_names::KEEP;
 use crate::data::schema::Role;
 use crate::data::value::number::Parsed;
 use crate::data::value::{Locale, OutputType, RowValues};
 use crate::error::{Location, Result, listed, quoted};
+use crate::option_names::KEEP;
 
 /// Which fields of one file are read, and how.
 pub(super) struct ReadPlan {

@@ -6,7 +6,8 @@ use super::*;
 
 fn find(scratch: &Scratch, names: &[&str], pinned: &[PinnedFile]) -> Result<Vec<PathBuf>> {
     let paths: Vec<_> = names.iter().map(|name| scratch.path(name)).collect();
-    let files = Files::find_pinned(&paths, None, pinned, option_names::TRAIN_DATA, "the job")?;
+    let files =
+        Files::find_pinned(&paths, None, pinned, crate::option_names::TRAIN_DATA, "the job")?;
     Ok(files.paths().map(PathBuf::from).collect())
 }
 

@@ -8,8 +8,8 @@ use outrigger_text::{Charset, Decoder, Malformed};
 
 use super::row::MAX_ROW_BYTES;
 use crate::data::bytes::{self, Bytes};
-use crate::data::option_names::ENCODING;
 use crate::error::{Error, Location, Result};
+use crate::option_names::ENCODING;
 
 const CHUNK_BYTES: usize = 64 << 10;
 

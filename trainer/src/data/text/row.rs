@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use super::fields::Fields;
-use crate::data::option_names::ENCODING;
 use crate::data::prefetch::Prefetcher;
 use crate::error::{Location, Result};
+use crate::option_names::ENCODING;
 
 pub(super) const MAX_ROW_BYTES: usize = 4 << 20;
 /// Rows cross between the threads about this many bytes at a time.

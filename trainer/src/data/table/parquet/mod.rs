@@ -22,11 +22,11 @@ use super::plan::ReadPlan;
 use super::rows::{NextRow, TableRows};
 use crate::data::catch_panic::catch_panic;
 use crate::data::context::ReadContext;
-use crate::data::option_names::IGNORE;
 use crate::data::prefetch::{Prefetcher, Producer};
 use crate::data::schema::{MAX_COLUMNS, ValueType};
 use crate::data::value::{RowValues, Structure, Value};
 use crate::error::{Error, Location, Result, quoted};
+use crate::option_names::IGNORE;
 
 /// A batch holds about this many values, in all of its columns together.
 const BATCH_VALUES: i64 = 16 << 10;
