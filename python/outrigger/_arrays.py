@@ -11,27 +11,27 @@ from numpy.typing import ArrayLike, NDArray
 
 from outrigger._errors import UsageError
 
-_KEYS = 1 << 64
-_PLAIN: Final = ("C_CONTIGUOUS", "ALIGNED")
+_KEY_COUNT = 1 << 64
+_LAYOUT: Final = ("C_CONTIGUOUS", "ALIGNED")
 
 
 def as_key(key: object) -> int:
-    """A negative key is the unsigned one with the same 64 bits."""
+    """Returns the key as an unsigned number. A negative key keeps its 64 bits."""
     try:
         number = operator.index(key)  # type: ignore[arg-type]
     except TypeError:
         raise UsageError(f"a key must be an integer, not {key!r}") from None
-    if not -_KEYS // 2 <= number < _KEYS:
+    if not -_KEY_COUNT // 2 <= number < _KEY_COUNT:
         raise UsageError(f"the key {number} does not fit in 64 bits")
-    return number % _KEYS
+    return number % _KEY_COUNT
 
 
 def as_keys(keys: ArrayLike) -> NDArray[np.uint64]:
     array = _as_array(keys, "keys")
     if array.dtype.kind == "i":
-        return np.require(array, np.int64, _PLAIN).view(np.uint64)
+        return np.require(array, np.int64, _LAYOUT).view(np.uint64)
     if array.dtype.kind == "u" or array.size == 0:
-        return np.require(array, np.uint64, _PLAIN)
+        return np.require(array, np.uint64, _LAYOUT)
     if hasattr(keys, "dtype") and array.dtype.kind != "O":
         raise UsageError(f"keys must be integers, not {array.dtype}")
     # NumPy rounds a list to floats if it holds both a key from 2**63 up and a smaller one.
@@ -40,13 +40,13 @@ def as_keys(keys: ArrayLike) -> NDArray[np.uint64]:
 
 
 def as_values(values: ArrayLike, shape: tuple[int, ...], table: str) -> NDArray[np.float32]:
-    """Flat, in row-major order."""
+    """Checks the shape, and returns the values as flat float32 in row-major order."""
     array = _as_array(values, f'the values for table "{table}"')
     if array.dtype.kind not in "fiu":
         raise UsageError(f'table "{table}" needs real numbers, and got {array.dtype}')
     if array.shape != shape:
         raise UsageError(f'table "{table}" needs the shape {shape}, and got {array.shape}')
-    return np.require(array, np.float32, _PLAIN).reshape(-1)
+    return np.require(array, np.float32, _LAYOUT).reshape(-1)
 
 
 def _as_array(given: ArrayLike, what: str) -> NDArray[np.generic]:

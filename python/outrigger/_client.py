@@ -9,14 +9,14 @@ from numpy.typing import ArrayLike, NDArray
 from outrigger import _native
 from outrigger._arrays import as_keys
 from outrigger._errors import UsageError
-from outrigger._member import Member
 from outrigger._options import Options, resolve
+from outrigger._rank import RankBase
 from outrigger._session import Session, Values
 from outrigger._tables import Dense, Sparse, Table
 
 
-class Client(Member):
-    """One rank's connection to a job's tables. Making it waits until the job is joined.
+class Client(RankBase):
+    """One rank's connection to a job's tables. The constructor waits until the job is joined.
 
     >>> tables = {"items": outrigger.Sparse(2, outrigger.SGD(lr=0.5), init=1.0)}
     >>> with outrigger.Client(tables) as client:
@@ -27,14 +27,15 @@ class Client(Member):
     ...     client.pull("items", [7, 8]).tolist()
     [[0.25, 0.25], [1.0, 1.0]]
 
-    Ranks step together: a pull gives the weights after every rank's earlier pushes. A pserver that
-    restarts is replayed to, unseen. Any call that waits can be interrupted, and may raise `Restart`.
+    Ranks step together: a pull gives the weights after every rank's earlier pushes. If a pserver
+    restarts, the client replays its pushes in the background. Any call that waits can be
+    interrupted, and may raise `Restart`.
     Use a client from one thread at a time, and not in a forked child.
 
     Args:
-        tables: By name, the same on every rank.
-        first_values: Replace those of `init`, in the form that `push` takes. Rank 0's count, but
-            give them on every rank or on none.
+        tables: The tables by name, the same on every rank.
+        first_values: Initial values in place of those of `init`, in the form that `push` takes.
+            Only rank 0's are used, but give them on every rank or on none.
         options: See `Options`.
     """
 
@@ -46,13 +47,13 @@ class Client(Member):
         **options: Unpack[Options],
     ) -> None:
         self._numbers = {name: number for number, name in enumerate(tables)}
-        first = {self._number(name): values for name, values in (first_values or {}).items()}
-        self._session = Session(tables, resolve(options), has_first=first_values is not None)
-        self._session.join(first)
+        initial = {self._number(name): values for name, values in (first_values or {}).items()}
+        self._session = Session(tables, resolve(options), has_initial=first_values is not None)
+        self._session.join(initial)
 
     @property
     def state(self) -> bytes:
-        """What this rank saved with the checkpoint that it resumed from. Empty at the start."""
+        """The state that this rank saved with the checkpoint it resumed from, or else empty."""
         return self._session.state
 
     def pull(self, table: str, keys: ArrayLike | None = None) -> NDArray[np.float32]:
@@ -64,7 +65,7 @@ class Client(Member):
         return self.pull_many({table: keys})[table]
 
     def pull_many(self, wanted: Mapping[str, ArrayLike | None]) -> dict[str, NDArray[np.float32]]:
-        """Pulls several tables in one round trip. It takes each one's keys, or None if dense."""
+        """Pulls several tables in one round trip. Give each one's keys, or None if dense."""
         shapes: list[tuple[int, ...]] = []
         requests: list[tuple[int, _native.Keys | None]] = []
         for name, given in wanted.items():

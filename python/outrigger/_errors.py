@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """Whatever Outrigger raises."""
+    """The base of every exception that Outrigger raises."""
 
     __module__ = "outrigger"
 
@@ -28,7 +28,7 @@ class FatalError(Error):
 class Restart(Error):
     """The job went back to a checkpoint, and this rank had to go with it.
 
-    The client or optimizer has already taken up the step and state of that checkpoint. Enter the
+    The client or optimizer has already restored the step and state of that checkpoint. Enter the
     training loop again, or let the process end and have it restarted.
     """
 

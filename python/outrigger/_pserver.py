@@ -1,20 +1,20 @@
-"""The command `outrigger-pserver`."""
+"""The command `outrigger-pserver`, which runs the same code as `outrigger pserver`."""
 
 import argparse
 import dataclasses
 import signal
 import sys
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, NoReturn
 
-from outrigger import _native
+from outrigger import _native, _values
 from outrigger._errors import Error, FatalError, UsageError
 from outrigger._options import READERS, Settings
 
 _DESCRIPTION = """Serves shards until their job has finished. It exits 0 then, 1 if a restart may
 help, 2 for wrong flags, 3 if a restart cannot help, and 128 + N on signal N."""
-_FLAGS = {
+# The flags that are also options of a client, with their help.
+_SHARED_FLAGS = {
     "save_dir": "where checkpoints go; started again with the same folder, the pserver carries on",
     "port": "the first port; 0 picks free ones",
     "ports_num": "how many shards to run, each with the next port and a thread of its own",
@@ -24,40 +24,33 @@ _FLAGS = {
     "reconnect_timeout": "the seconds that a peer may stay away before it is given up",
     "spin_us": "how long to look for a quick answer before sleeping; 0 never spins",
     "job_name": "refuse peers that give another name",
-    "token_file": "a file with the token that all peers must hold (default: $OUTRIGGER_TOKEN)",
+    "token_file": "a file with the token that all peers must hold "
+    "(default: $OUTRIGGER_TOKEN, or else this user's own)",
 }
 
 
 def main() -> int:
     flags = _parser().parse_args()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # As `nohup` leaves it.
+        # Under `nohup`, SIGHUP stays ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)
     try:
-        _serve(flags)
+        _native.start_logging()
+        settings = Settings(**{name: getattr(flags, name) for name in _SHARED_FLAGS})
+        _native.run_pserver(settings, flags)
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 3 if isinstance(error, FatalError) else 1
+        return _exit_status(error)
     return 0
 
 
-def _serve(flags: argparse.Namespace) -> None:
-    _native.start_logging()
-    settings = Settings(**{name: getattr(flags, name) for name in _FLAGS})
-    network = settings.network(insecure=flags.insecure)
-    host = network.local_host() if flags.host is None else flags.host
-    first, shards = (host, settings.port), settings.shards_per_pserver
-    pserver = _native.Pserver(
-        network, first, shards, flags.save_dir, settings.memory_limit, patience=timedelta()
-    )
-    try:
-        for address in pserver.addresses:
-            _native.info(f"listening on {address}")
-        pserver.wait()
-    finally:
-        pserver.stop()
-    _native.info("the job has finished")
+def _exit_status(error: Error) -> int:
+    if isinstance(error, UsageError):
+        return 2
+    if isinstance(error, FatalError):
+        return 3
+    return 1
 
 
 def _stop(number: int, _: object) -> NoReturn:
@@ -70,16 +63,30 @@ def _parser() -> argparse.ArgumentParser:
         "outrigger-pserver", description=_DESCRIPTION, allow_abbrev=False
     )
     defaults = dataclasses.asdict(Settings())
-    for name, meaning in _FLAGS.items():
+    for name, meaning in _SHARED_FLAGS.items():
         parser.add_argument(
-            *dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]),
-            type=_flag(READERS[name]),
+            *_spellings(name),
+            type=_for_argparse(READERS[name]),
             default=defaults[name],
             required=name == "save_dir",
             help=meaning + (" (default: %(default)s)" if defaults[name] else ""),
         )
     parser.add_argument(
+        *_spellings("num_trainers"),
+        type=_for_argparse(READERS["world_size"]),
+        help="refuse trainers of a job with another number of them",
+    )
+    parser.add_argument(
+        *_spellings("metrics_port"),
+        type=_for_argparse(_values.whole(0, 65535)),
+        help="serve metrics for Prometheus on this port, over HTTP; 0 picks a free one",
+    )
+    address = parser.add_mutually_exclusive_group()
+    address.add_argument(
         "--host", help="the address to listen on (default: loopback; with RDMA, the first device's)"
+    )
+    address.add_argument(
+        "--nics", help="listen on the address of each of these interfaces; empty for all addresses"
     )
     parser.add_argument(
         "--insecure",
@@ -90,7 +97,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _flag(read: Callable[[str], Any]) -> Callable[[str], Any]:
+def _spellings(name: str) -> list[str]:
+    """The flag with underscores, and also with dashes if that differs."""
+    if "_" not in name:
+        return [f"--{name}"]
+    return [f"--{name}", f"--{name.replace('_', '-')}"]
+
+
+def _for_argparse(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Wraps an option's reader, so that argparse shows the reader's own message."""
+
     def parse(text: str) -> Any:
         try:
             return read(text)

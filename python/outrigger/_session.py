@@ -13,9 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from outrigger import _native, _state
 from outrigger._arrays import as_keys, as_values
-from outrigger._cluster import Cluster
 from outrigger._errors import Restart, UsageError
-from outrigger._folder import KEPT_CHECKPOINTS, Folder
 from outrigger._options import Settings
 from outrigger._tables import Dense, Sparse, Table
 
@@ -24,28 +22,32 @@ T = TypeVar("T")
 Values: TypeAlias = ArrayLike | tuple[ArrayLike, ArrayLike]
 """An array for a dense table, or `(keys, rows)` for a sparse one."""
 
+# A checkpoint period that no job reaches.
 _NEVER = 1 << 62
 _PAGE_BYTES = 16 << 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
-    """What this process has been through. All are zero in an undisturbed run."""
+    """Counts of the faults that this process has recovered from. All are zero in a quiet run."""
 
     reconnects: int
     shard_restarts: int
     damaged_frames: int
     replayed_steps: int
     restarts: int
-    """The times that it went back to a checkpoint."""
+    """The times that this rank went back to a checkpoint."""
     seconds_lost: float
-    """From each lost connection until a pull got as far again."""
+    """The time from each lost connection until a pull got as far again."""
 
 
 class Session:
-    """Make it, and then `join`. Tables go by their number, and gradients are made beforehand."""
+    """One rank's connection to a job, with its step count and state. Call `join` before the rest.
 
-    def __init__(self, tables: Mapping[str, Table], settings: Settings, has_first: bool) -> None:
+    Tables are named by their number. A push takes gradients that `gradient` has prepared.
+    """
+
+    def __init__(self, tables: Mapping[str, Table], settings: Settings, has_initial: bool) -> None:
         _native.start_logging()
         for name, table in tables.items():
             _check_table(name, table)
@@ -53,54 +55,48 @@ class Session:
         self.rank, self.world_size = settings.rank, settings.world_size
         self.state = b""
         self.is_finished = False
-        # The steps and the stats at the end.
+        # The step count and the stats at the time of `close`.
         self._closed_with: tuple[int, Stats] | None = None
         self._owner = os.getpid()
-        self._folder = Folder(settings.save_dir, settings.rank) if settings.save_dir else None
+        self._folder: _native.RankFolder | None = None
+        if settings.save_dir:
+            self._folder = _native.RankFolder(settings.save_dir, settings.rank)
+        # With nowhere to resume from, checkpoints and states would be wasted work.
         self._is_throwaway = not (settings.pservers or settings.save_dir or self.world_size > 1)
         if self._is_throwaway:
             settings = dataclasses.replace(settings, saving_period_by_batches=_NEVER)
-        self._has_first = has_first
-        # The job's first steps carry an earlier job and first values. The caller does not count them.
+        self._has_initial = has_initial
+        # The job's first steps load an earlier job and initial values. `steps` leaves them out.
         self._load_steps = 0
+        # The step count at which this rank called `finish`.
         self._ran_out_at: int | None = None
-        self._first_values: dict[int, _native.Gradient] = {}
-        self._first_state = b""
+        self._initial_values: dict[int, _native.Gradient] = {}
+        self._initial_state = b""
+        # The checkpoints since this rank last joined or resumed.
         self._checkpoints = 0
         self._on_resume: Callable[[], None] = lambda: None
 
-        self._cluster = cluster = Cluster(settings)
-        agreed = [("whether first values are given", "yes" if has_first else "no")]
-        try:
-            self.native = _native.Client(
-                cluster.network,
-                cluster.shards,
-                cluster.pserver,
-                settings,
-                list(tables.items()),
-                agreed,
-            )
-        except BaseException:
-            cluster.close()
-            raise
+        # Checkpoints store this key, so it never changes.
+        agreed = [("whether first values are given", "yes" if has_initial else "no")]
+        self.native = _native.Client(settings, list(tables.items()), agreed)
         atexit.register(self._close_at_exit)
 
     def join(
         self,
-        first_values: Mapping[int, Values],
-        first_state: bytes = b"",
+        initial_values: Mapping[int, Values],
+        initial_state: bytes = b"",
         on_resume: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_resume` is called now and before each `Restart`, once `state` is in place."""
+        """Joins the job. Calls `on_resume` once `state` is set: now, and before each `Restart`."""
         with self._closing_on_failure():
             if not self._is_throwaway:
-                _state.check_room(first_state, self._folder)
-            self._first_state, self._on_resume = first_state, on_resume
-            for table, values in first_values.items():
+                _state.check_size(initial_state, self._folder)
+            self._initial_state, self._on_resume = initial_state, on_resume
+            for table, values in initial_values.items():
                 if self.rank == 0 and not self.native.continues(table):
-                    self._first_values[table] = self.gradient(table, values, is_first=True)
-            earlier_run = self._folder.earlier_run() if self._folder else None
-            self._take_up(lambda: self.native.join(earlier_run))
+                    self._initial_values[table] = self.gradient(table, values, is_initial=True)
+            earlier_run = self._folder.read_run() if self._folder else None
+            self._resume_from(lambda: self.native.join(earlier_run))
         if self.is_finished:
             _native.info(f"this job has already finished, after {self.steps} steps")
         elif self.steps:
@@ -112,14 +108,14 @@ class Session:
 
     @property
     def steps(self) -> int:
-        """The caller's pushes so far."""
+        """The number of steps that the caller has pushed."""
         if self._closed_with:
             return self._closed_with[0]
         if self._ran_out_at is not None:
             return self._ran_out_at
         return self.native.step() - self._load_steps
 
-    def gradient(self, table: int, given: Values, *, is_first: bool = False) -> _native.Gradient:
+    def gradient(self, table: int, given: Values, *, is_initial: bool = False) -> _native.Gradient:
         name, declared = self.names[table], self.tables[table]
         if isinstance(declared, Dense):
             values = as_values(given, declared.shape, name)  # type: ignore[arg-type]
@@ -130,14 +126,14 @@ class Session:
             routed = self.native.route(keys.reshape(-1))
         else:
             raise UsageError(f'table "{name}" is sparse, and needs a tuple of keys and rows')
-        if is_first and routed and routed.has_repeats():
+        if is_initial and routed and routed.has_repeats():
             raise UsageError(f'the first values of table "{name}" hold a key twice')
-        if is_first and not np.isfinite(values).all():
+        if is_initial and not np.isfinite(values).all():
             raise UsageError(f'the first values of table "{name}" are not all finite')
         return self.native.gradient(routed, values)
 
     def pull(self, wanted: Sequence[tuple[int, _native.Keys | None]]) -> list[NDArray[np.float32]]:
-        return self._following(self.native.pull, wanted)
+        return self._call(self.native.pull, wanted)
 
     def rows(self, table: int) -> Iterator[tuple[NDArray[np.uint64], NDArray[np.float32]]]:
         declared, after = self.tables[table], None
@@ -147,7 +143,7 @@ class Session:
         while True:
             if self.steps != step:
                 raise UsageError("the job took a step while its rows were read; read them again")
-            keys, values = self._following(self.native.scan, table, after, limit)
+            keys, values = self._call(self.native.scan, table, after, limit)
             if not len(keys):
                 return
             after = int(keys[-1])
@@ -162,13 +158,14 @@ class Session:
         self._push(gradients, state, ran_out_at=None)
 
     def finish(self, state: Callable[[], bytes]) -> None:
-        # Empty pushes let ranks with more batches go on. A step of only those shows that all are done.
-        while not self.is_finished and (
-            self._ran_out_at is None or self._following(self.native.last_weight)
-        ):
+        # Empty pushes let ranks with more batches go on. A step with no samples shows that all
+        # ranks are done.
+        while not self.is_finished:
+            if self._ran_out_at is not None and self._call(self.native.last_sample_count) == 0:
+                break
             self._push({}, state, ran_out_at=self.steps)
         packed = b"" if self.is_finished else self._pack(state, self._ran_out_at)
-        self._following(self.native.finish, packed)
+        self._call(self.native.finish, packed)
         self.is_finished = True
 
     def stats(self) -> Stats:
@@ -178,7 +175,7 @@ class Session:
         return Stats(**counts, seconds_lost=seconds_lost)
 
     def close(self, *, is_done: bool) -> None:
-        """Unless this rank is done with a finished job, its pservers stay for a restart."""
+        """Hangs up. The pservers wait for a restart, unless `is_done` and the job has finished."""
         if self.is_closed or self._owner != os.getpid():
             return
         is_over = is_done and self.is_finished
@@ -191,14 +188,14 @@ class Session:
             atexit.unregister(self._close_at_exit)
             try:
                 # The other ranks may still be testing the model.
-                if is_over and self._cluster.pserver and self.world_size > 1:
-                    self._cluster.pserver.wait()
+                if is_over and self.world_size > 1:
+                    self.native.wait_for_pserver()
             finally:
-                self._cluster.close()
+                self.native.stop_pserver()
 
     @contextlib.contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
-        """A rank that has only half taken up a checkpoint must not go on."""
+        """Closes the session on any exception, since a half-restored rank must not go on."""
         try:
             yield
         except BaseException:
@@ -216,46 +213,50 @@ class Session:
         ran_out_at: int | None,
     ) -> None:
         packed = self._pack(state, ran_out_at) if self.native.needs_state() else b""
-        self._following(self.native.push, gradients, int(ran_out_at is None), packed)
+        sample_count = 1 if ran_out_at is None else 0
+        self._call(self.native.push, gradients, sample_count, packed)
         self._ran_out_at = ran_out_at
-        self._checkpoints += bool(packed)
-        if self._checkpoints > KEPT_CHECKPOINTS:
+        if packed:
+            self._checkpoints += 1
+        if self._checkpoints > _native.KEPT_STATES:
             # No shard can go back to the start any more.
-            self._first_values, self._first_state = {}, b""
+            self._initial_values, self._initial_state = {}, b""
 
     def _pack(self, state: Callable[[], bytes], ran_out_at: int | None) -> bytes:
         if self._is_throwaway:
             return b""
         return _state.pack(state(), ran_out_at, self.native.step() + 1, self._folder)
 
-    def _following(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Makes a call that waits. If the job has gone back, so does this rank, before it says so."""
+    def _call(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Makes a call that waits. If the job has rolled back, resumes and raises `Restart`."""
         try:
             return call(*args, **kwargs)
         except Restart:
             with self._closing_on_failure():
-                self._take_up(self.native.resume)
+                self._resume_from(self.native.resume)
         raise Restart(
             f"the job went back to its checkpoint at step {self.steps}; "
             "enter the training loop again, or restart this rank"
         )
 
-    def _take_up(self, resume: Callable[[], tuple[int, bytes, bool]]) -> None:
+    def _resume_from(self, resume: Callable[[], tuple[int, bytes, bool]]) -> None:
+        """Restores this rank from the checkpoint that `resume` returns, despite any rollbacks."""
         while True:
             with contextlib.suppress(Restart):
                 run, packed, self.is_finished = resume()
                 if self._folder:
-                    self._folder.note_run(run)
-                self._load_steps = self.native.warm_start() + self._has_first
+                    self._folder.write_run(run)
+                self._load_steps = self.native.warm_start() + int(self._has_initial)
                 if self.native.step() < self._load_steps:
-                    self.native.load(self._first_values)
+                    self.native.load(self._initial_values)
                 break
             resume = self.native.resume
         self._checkpoints = 0
-        self.state, self._ran_out_at = (
-            _state.unpack(packed, self._folder) if packed else (self._first_state, None)
-        )
-        # If it meets a restart, that has called it again.
+        if packed:
+            self.state, self._ran_out_at = _state.unpack(packed, self._folder)
+        else:
+            self.state, self._ran_out_at = self._initial_state, None
+        # A `Restart` from the callback means that a newer resume has already called it again.
         with contextlib.suppress(Restart):
             self._on_resume()
 

@@ -1,4 +1,4 @@
-"""Tables, their first values and their optimizers. `src/table.rs` reads these fields."""
+"""Tables, their initial values and their optimizers. `src/table.rs` reads these fields."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,9 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class _Rule:
+class _OptimizerBase:
+    """The fields of every optimizer that the pservers run."""
+
     lr: float
     _: KW_ONLY
     schedule: Schedule = Schedule()
@@ -44,14 +46,14 @@ class _Rule:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SGD(_Rule):
+class SGD(_OptimizerBase):
     """As `torch.optim.SGD`. With momentum, only the rows in a step move."""
 
     momentum: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Adagrad(_Rule):
+class Adagrad(_OptimizerBase):
     """As `torch.optim.Adagrad`."""
 
     eps: float = 1e-10
@@ -59,7 +61,7 @@ class Adagrad(_Rule):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Adam(_Rule):
+class Adam(_OptimizerBase):
     """As `torch.optim.SparseAdam`, which differs from `Adam` by adding `eps` before correcting."""
 
     betas: tuple[float, float] = (0.9, 0.999)
@@ -67,7 +69,7 @@ class Adam(_Rule):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FTRL(_Rule):
+class FTRL(_OptimizerBase):
     """FTRL-Proximal (McMahan et al. 2013). `l1` holds a weight at 0 until gradients outweigh it."""
 
     beta: float = 0.01
@@ -77,19 +79,19 @@ class FTRL(_Rule):
 
 @dataclass(frozen=True)
 class Normal:
-    """First values that are normal around zero."""
+    """Initial values from a normal distribution around zero."""
 
     std: float
 
 
 @dataclass(frozen=True)
 class Uniform:
-    """First values from `-bound` to `bound`."""
+    """Initial values from a uniform distribution from `-bound` to `bound`."""
 
     bound: float
 
 
-Rule: TypeAlias = SGD | Adagrad | Adam | FTRL
+OptimizerSpec: TypeAlias = SGD | Adagrad | Adam | FTRL
 Init: TypeAlias = float | Normal | Uniform
 
 
@@ -97,17 +99,17 @@ Init: TypeAlias = float | Normal | Uniform
 class Sparse:
     """Rows of `width` float32 values under 64-bit keys. A row takes memory from its first push.
 
-    Until then it reads as `init` says: a function of the seed, the table's name and the key.
+    Until then a row has the values of `init`, which depend on the seed, the table's name and the key.
     """
 
     width: int
-    optimizer: Rule
+    optimizer: OptimizerSpec
     _: KW_ONLY
     init: Init = 0.0
     admit_after: int = 1
-    """A key gets its row in the Nth step that pushes it. Above 1, it reads as zeros until then."""
+    """A key gets its row in the Nth step that pushes it. If N > 1, it reads as zeros until then."""
     evict_after: int | None = None
-    """A row is dropped once so many steps in a row have not pushed it."""
+    """A row is dropped once this many consecutive steps have not pushed it."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ class Dense:
     """A float32 array that is pulled and pushed whole, and split evenly over the shards."""
 
     shape: tuple[int, ...]
-    optimizer: Rule
+    optimizer: OptimizerSpec
     _: KW_ONLY
     init: Init = 0.0
 

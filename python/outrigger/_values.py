@@ -1,21 +1,20 @@
-"""Reads an option's value, given as itself or as text. A wrong one raises what it should be."""
+"""Readers for option values, which may be given as Python values or as text.
 
-import math
+A reader that refuses a value raises a `ValueError` or `TypeError` that says what to give instead.
+"""
+
 import operator
 import os
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-_UNITS = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
-}
+from outrigger import _native
 
 
 def whole(least: int, most: int) -> Callable[[Any], int]:
+    """Makes a reader of whole numbers from `least` to `most`."""
+
     def read(value: Any) -> int:
         try:
             number = int(value) if isinstance(value, str) else operator.index(value)
@@ -29,20 +28,11 @@ def whole(least: int, most: int) -> Callable[[Any], int]:
 
 
 def byte_count(value: Any) -> int:
-    match = re.fullmatch(r"([0-9]{1,20}) *([a-z]*)", str(value).lower())
-    if not match or match[2] not in _UNITS or int(match[1]) * _UNITS[match[2]] >= 1 << 64:
-        raise ValueError("give a whole number of bytes, such as 64, 4K, 1MiB or 2GB")
-    return int(match[1]) * _UNITS[match[2]]
+    return _native.parse_bytes(str(value))
 
 
 def seconds(value: Any) -> float:
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not 0.001 <= number <= 10 * 365 * 86_400:
-        raise ValueError("give a number of seconds, from 0.001 up to ten years")
-    return number
+    return _native.parse_seconds(str(value))
 
 
 def text(value: Any) -> str:

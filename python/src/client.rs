@@ -1,99 +1,90 @@
-//! The client's calls, for flat arrays. A wait releases the GIL, and runs signal handlers.
+//! The client's calls, for flat arrays. A call that waits releases the GIL, and lets Python's
+//! signal handlers run.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 
 use numpy::{PyArray1, PyReadonlyArray1};
-use outrigger_pserver::{self as core, Buf, ClientOptions, Error, Job, Pool, Want, WarmStart};
-use outrigger_transport::Address;
+use outrigger_pserver::{self as core, Buf, Error, Job, Pool, Want, WarmStart};
 use pyo3::prelude::*;
 
+use crate::config::Settings;
 use crate::error::{OrRaise, usage};
-use crate::fork::Unforked;
-use crate::network::Network;
-use crate::pserver::Pserver;
+use crate::fork::ForkGuard;
+use crate::pserver::RunningPserver;
 use crate::tensors::{Gradient, Keys, for_tables};
 use crate::{arrays, job, rows};
 
 type Array<'py, T> = Bound<'py, PyArray1<T>>;
 
+/// One rank's connection to its job, with the pserver that the rank embeds, if any.
 #[pyclass(frozen, module = "outrigger._native")]
 pub struct Client {
-    shared: Unforked<Shared>,
+    resources: ForkGuard<Resources>,
     job: Job,
+    /// The earlier job that `init_model_path` names.
     earlier: Option<WarmStart>,
-    replay_room: job::ReplayRoom,
+    replay_warning: job::ReplayWarning,
 }
 
-struct Shared {
+/// The parts of a [`Client`] that a forked child must neither use nor drop.
+struct Resources {
     /// `None` once closed.
     client: Mutex<Option<core::Client>>,
     pool: Pool,
+    pserver: Option<Arc<RunningPserver>>,
     /// What ended a wait: a signal handler's exception, or the failure of this process's pserver.
     interruption: Arc<Mutex<Option<PyErr>>>,
 }
 
 #[pymethods]
 impl Client {
-    /// Starts to dial, and returns at once. `agreed` is whatever else all ranks must give alike.
+    /// Starts to dial, and returns at once. `agreed` holds further settings, by name, that all ranks
+    /// must give alike.
     #[new]
     fn new(
         py: Python<'_>,
-        network: &Network,
-        shards: (Vec<String>, Vec<String>),
-        own_pserver: Option<Py<Pserver>>,
-        settings: job::Settings,
+        settings: Settings,
         tables: Vec<(String, Bound<'_, PyAny>)>,
         agreed: Vec<(String, String)>,
     ) -> PyResult<Self> {
+        let config = settings.rank_config()?;
+        let network = py.detach(|| config.network()).or_raise()?;
         let mut job = job::new(&settings, tables, agreed)?;
-        let open = |path| py.detach(|| job::continue_from(path, &mut job)).or_raise();
-        let earlier = settings.init_model_path.as_deref().map(open).transpose()?;
-
-        let parse = |all: Vec<String>| -> Result<Vec<Address>, _> {
-            all.iter().map(|address| address.parse()).collect()
+        let earlier = match &settings.init_model_path {
+            Some(path) => Some(py.detach(|| job::continue_from(path, &mut job)).or_raise()?),
+            None => None,
         };
-        let mut options = ClientOptions::new(parse(shards.0).or_raise()?, settings.rank);
-        options.sparse_shards = parse(shards.1).or_raise()?;
-        // Nothing is ever replayed to a pserver that ends with its only trainer.
-        let is_alone = own_pserver.is_some() && settings.world_size == 1;
-        options.replay_memory = if is_alone { 0 } else { settings.replay_memory };
-        let replay_room = job::ReplayRoom::new(&job, options.replay_memory);
-        let mut client = core::Client::connect(&options, &network.options).or_raise()?;
-
-        let interruption = Arc::<Mutex<_>>::default();
-        let cause = interruption.clone();
-        client.interrupt_when(move || {
-            let check = |py: Python<'_>| {
-                py.check_signals()?;
-                own_pserver.as_ref().map_or(Ok(()), |pserver| pserver.get().check())
-            };
-            let Some(Err(error)) = Python::try_attach(check) else { return false };
-            *lock(&cause) = Some(error);
-            true
-        });
-        let (pool, client) = (client.pool().clone(), Mutex::new(Some(client)));
-        Ok(Self {
-            shared: Unforked::new(Shared { client, pool, interruption }),
-            job,
-            earlier,
-            replay_room,
-        })
+        let (pserver, mut client) = if config.embeds_pserver() {
+            let (pserver, client) =
+                RunningPserver::embed(py, &config, settings.save_dir, &network)?;
+            (Some(Arc::new(pserver)), client)
+        } else {
+            (None, config.connect(&network).or_raise()?)
+        };
+        let interruption = interrupt_waits(&mut client, pserver.clone());
+        let pool = client.pool().clone();
+        let resources = Resources { client: Mutex::new(Some(client)), pool, pserver, interruption };
+        let replay_warning = job::ReplayWarning::new(&job, config.replay_bytes());
+        Ok(Self { resources: ForkGuard::new(resources), job, earlier, replay_warning })
     }
 
-    /// Gives the run, this rank's state, and whether the job has finished.
+    /// Joins the job. Returns the id of the run, this rank's state, and whether the job has finished.
     fn join(&self, py: Python<'_>, expected_run: Option<u64>) -> PyResult<(u64, Vec<u8>, bool)> {
         let join = |client: &mut core::Client| {
-            expected_run.into_iter().for_each(|run| client.expect_run(run));
+            if let Some(run) = expected_run {
+                client.expect_run(run);
+            }
             client.join(&self.job)
         };
         let resume = self.call(py, join)?;
         if resume.step > 0 {
-            self.replay_room.stop_watching();
+            self.replay_warning.disable();
         }
         Ok((resume.run, resume.state, resume.finished))
     }
 
+    /// Goes back to the job's checkpoint after a `Restart`. Returns what `join` does.
     fn resume(&self, py: Python<'_>) -> PyResult<(u64, Vec<u8>, bool)> {
         let resume = self.call(py, core::Client::resume)?;
         Ok((resume.run, resume.state, resume.finished))
@@ -101,11 +92,13 @@ impl Client {
 
     /// Whether a table begins where the earlier job left it.
     fn continues(&self, table: usize) -> bool {
-        let both = self.earlier.as_ref().zip(self.job.tables.get(table));
-        both.is_some_and(|(earlier, table)| matches!(earlier.match_table(table), Ok(Some(_))))
+        match (&self.earlier, self.job.tables.get(table)) {
+            (Some(earlier), Some(table)) => matches!(earlier.match_table(table), Ok(Some(_))),
+            _ => false,
+        }
     }
 
-    /// Takes what is left of the steps that carry the earlier job over, and gives their number.
+    /// Takes the remaining steps that load the earlier job's tables. Returns how many there are in all.
     fn warm_start(&self, py: Python<'_>) -> PyResult<u64> {
         self.call(py, |client| self.earlier.as_ref().map_or(Ok(0), |it| client.warm_start(it)))
     }
@@ -120,23 +113,23 @@ impl Client {
 
     fn route(&self, py: Python<'_>, keys: PyReadonlyArray1<'_, u64>) -> PyResult<Keys> {
         let keys = keys.as_slice()?;
-        self.call(py, |client| client.route(keys)).map(|keys| Keys(Unforked::new(keys)))
+        self.call(py, |client| client.route(keys)).map(|keys| Keys(ForkGuard::new(keys)))
     }
 
-    /// As `rows::number`.
-    fn number<'py>(
+    /// See [`rows::deduplicate`].
+    fn deduplicate<'py>(
         &self,
         py: Python<'py>,
         keys: PyReadonlyArray1<'_, u64>,
         padding: Option<u64>,
     ) -> PyResult<(Array<'py, u64>, Array<'py, i64>)> {
         let keys = keys.as_slice()?;
-        let (distinct, places) =
-            self.call(py, |client| Ok(rows::number(&client.route(keys)?, padding)))?;
-        Ok((PyArray1::from_vec(py, distinct), PyArray1::from_vec(py, places)))
+        let (distinct, indices) =
+            self.call(py, |client| Ok(rows::deduplicate(&client.route(keys)?, padding)))?;
+        Ok((PyArray1::from_vec(py, distinct), PyArray1::from_vec(py, indices)))
     }
 
-    /// Gives a dense table whole, and of a sparse one a row for each key as it was routed.
+    /// Returns all of each dense table, and for a sparse one a row for each key given to `route`.
     fn pull<'py>(
         &self,
         py: Python<'py>,
@@ -162,8 +155,8 @@ impl Client {
         self.call(py, pull)?.into_iter().map(|values| arrays::lend(py, values)).collect()
     }
 
-    /// Waits for the step before, and gives all ranks' weights in it.
-    fn last_weight(&self, py: Python<'_>) -> PyResult<u64> {
+    /// Waits for the previous step, and returns the sum of all ranks' sample counts in it.
+    fn last_sample_count(&self, py: Python<'_>) -> PyResult<u64> {
         self.call(py, |client| Ok(client.pull(&[])?.step_weight))
     }
 
@@ -178,18 +171,20 @@ impl Client {
         Ok((PyArray1::from_vec(py, page.keys), PyArray1::from_vec(py, page.values)))
     }
 
-    /// Unlike the other calls, it may run beside one: autograd has a thread for each device.
+    /// Copies a gradient into pooled memory. This call alone may run at the same time as another,
+    /// since autograd has a thread for each device.
     fn gradient(
         &self,
         py: Python<'_>,
         keys: Option<&Keys>,
         values: PyReadonlyArray1<'_, f32>,
     ) -> PyResult<Gradient> {
-        let (pool, values) = (&self.shared.get()?.pool, values.as_slice()?);
+        let (pool, values) = (&self.resources.get()?.pool, values.as_slice()?);
         let keys = keys.map(|keys| keys.0.get()).transpose()?;
         py.detach(|| Gradient::new(keys, values, pool)).or_raise()
     }
 
+    /// Sums several gradients of one sparse table.
     fn add(&self, py: Python<'_>, parts: Vec<Py<Gradient>>) -> PyResult<Gradient> {
         let parts = parts.iter().map(|part| part.get().0.get()).collect::<PyResult<Vec<_>>>()?;
         self.call(py, |client| Gradient::add(&parts, client))
@@ -199,12 +194,12 @@ impl Client {
         &self,
         py: Python<'_>,
         gradients: BTreeMap<usize, Py<Gradient>>,
-        weight: u64,
+        sample_count: u64,
         state: &[u8],
     ) -> PyResult<()> {
         let gradients = for_tables(&gradients)?;
-        self.replay_room.check(&gradients);
-        self.call(py, |client| client.push(gradients, weight, || state.to_vec()))
+        self.replay_warning.check(&gradients);
+        self.call(py, |client| client.push(gradients, sample_count, || state.to_vec()))
     }
 
     fn load(&self, py: Python<'_>, values: BTreeMap<usize, Py<Gradient>>) -> PyResult<()> {
@@ -217,7 +212,8 @@ impl Client {
     }
 
     fn goodbye(&self, py: Python<'_>) -> PyResult<()> {
-        self.call(py, |client| Ok(client.goodbye())).map(drop)
+        self.call(py, |client| Ok(client.goodbye()))?;
+        Ok(())
     }
 
     /// The counts under their names in `train --json`, and the seconds lost.
@@ -235,28 +231,43 @@ impl Client {
 
     /// Hangs up.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let client = self.shared.get()?.enter()?.take();
+        let client = self.resources.get()?.enter()?.take();
         py.detach(|| drop(client));
         Ok(())
+    }
+
+    /// Waits until the embedded pserver, if there is one, has ended by itself.
+    fn wait_for_pserver(&self, py: Python<'_>) -> PyResult<()> {
+        self.resources.get()?.pserver.as_ref().map_or(Ok(()), |pserver| pserver.wait(py))
+    }
+
+    /// Stops the embedded pserver, if there is one.
+    fn stop_pserver(&self, py: Python<'_>) -> PyResult<()> {
+        self.resources.get()?.pserver.as_ref().map_or(Ok(()), |pserver| pserver.stop(py))
     }
 }
 
 impl Client {
+    /// Runs `call` without the GIL. If a wait was interrupted, that exception is raised.
     fn call<T: Send>(
         &self,
         py: Python<'_>,
         call: impl FnOnce(&mut core::Client) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
-        let shared = self.shared.get()?;
-        let mut client = shared.enter()?;
+        let resources = self.resources.get()?;
+        let mut client = resources.enter()?;
         let client = client.as_mut().ok_or_else(|| usage("this client is closed"))?;
         let result = py.detach(|| call(client));
-        lock(&shared.interruption).take().map_or_else(|| result.or_raise(), Err)
+        match lock(&resources.interruption).take() {
+            Some(exception) => Err(exception),
+            None => result.or_raise(),
+        }
     }
 }
 
-impl Shared {
-    /// It never waits, since the holder may be this very thread, under a signal handler.
+impl Resources {
+    /// Locks the client without waiting, since this very thread may hold the lock, below a signal
+    /// handler.
     fn enter(&self) -> PyResult<MutexGuard<'_, Option<core::Client>>> {
         self.client.try_lock().or_else(|error| match error {
             TryLockError::Poisoned(poisoned) => Ok(poisoned.into_inner()),
@@ -266,6 +277,26 @@ impl Shared {
             )),
         })
     }
+}
+
+/// Has the client's waits end on a signal handler's exception, or on the failure of `pserver`.
+/// Returns the slot in which that exception is left.
+fn interrupt_waits(
+    client: &mut core::Client,
+    pserver: Option<Arc<RunningPserver>>,
+) -> Arc<Mutex<Option<PyErr>>> {
+    let interruption = Arc::<Mutex<_>>::default();
+    let slot = interruption.clone();
+    client.interrupt_when(move || {
+        let check = |py: Python<'_>| {
+            py.check_signals()?;
+            pserver.as_ref().map_or(Ok(()), |pserver| pserver.check())
+        };
+        let Some(Err(exception)) = Python::try_attach(check) else { return false };
+        *lock(&slot) = Some(exception);
+        true
+    });
+    interruption
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use outrigger_pserver::{Error, Severity};
+use outrigger_cluster::Failure;
 use pyo3::{PyErr, PyResult, import_exception};
 
 import_exception!(outrigger._errors, FatalError);
@@ -11,26 +11,37 @@ import_exception!(outrigger._errors, TransientError);
 import_exception!(outrigger._errors, UsageError);
 
 pub fn usage(line: impl Display) -> PyErr {
-    of_severity(Severity::Usage, line)
+    UsageError::new_err(line.to_string())
 }
 
-pub fn of_severity(severity: Severity, line: impl Display) -> PyErr {
-    match severity {
-        Severity::Transient => TransientError::new_err(line.to_string()),
-        Severity::Usage => UsageError::new_err(line.to_string()),
-        Severity::Fatal => FatalError::new_err(line.to_string()),
-    }
-}
-
+/// Converts the error of a result into the Python exception for its severity.
 pub trait OrRaise<T> {
     fn or_raise(self) -> PyResult<T>;
 }
 
-impl<T, E: Into<Error>> OrRaise<T> for Result<T, E> {
+impl<T> OrRaise<T> for Result<T, Failure> {
     fn or_raise(self) -> PyResult<T> {
-        self.map_err(|error| match error.into() {
-            error @ Error::StartOver => Restart::new_err(error.to_string()),
-            error => of_severity(error.severity(), error),
+        self.map_err(|failure| match failure.status() {
+            2 => UsageError::new_err(failure.to_string()),
+            3 => FatalError::new_err(failure.to_string()),
+            _ => TransientError::new_err(failure.to_string()),
         })
+    }
+}
+
+impl<T> OrRaise<T> for Result<T, outrigger_pserver::Error> {
+    fn or_raise(self) -> PyResult<T> {
+        match self {
+            Err(error @ outrigger_pserver::Error::StartOver) => {
+                Err(Restart::new_err(error.to_string()))
+            }
+            other => other.map_err(Failure::from).or_raise(),
+        }
+    }
+}
+
+impl<T> OrRaise<T> for Result<T, outrigger_transport::Error> {
+    fn or_raise(self) -> PyResult<T> {
+        self.map_err(Failure::from).or_raise()
     }
 }

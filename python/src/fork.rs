@@ -8,14 +8,14 @@ use crate::error::usage;
 
 /// A value that only the process which made it may use or drop.
 ///
-/// A child shares its parent's sockets and pollers, and has the locks of threads that it lacks. To
-/// drop them would hang up on the parent's peers, or never end.
-pub struct Unforked<T> {
+/// A forked child shares its parent's sockets and pollers, and inherits locks that are held by
+/// threads it does not have. Dropping those would hang up on the parent's peers, or block forever.
+pub struct ForkGuard<T> {
     value: Option<T>,
     owner: u32,
 }
 
-impl<T> Unforked<T> {
+impl<T> ForkGuard<T> {
     pub fn new(value: T) -> Self {
         Self { value: Some(value), owner: process::id() }
     }
@@ -31,7 +31,7 @@ impl<T> Unforked<T> {
     }
 }
 
-impl<T> Drop for Unforked<T> {
+impl<T> Drop for ForkGuard<T> {
     fn drop(&mut self) {
         if self.owner != process::id() {
             mem::forget(self.value.take());

@@ -1,15 +1,17 @@
 //! `outrigger._native`: the client and the pserver, as the Python package needs them.
 //!
-//! Nothing here is public API; `outrigger/_native.pyi` gives its types. Arrays cross flat, and the
-//! package has converted them. Whatever waits, or touches a whole array, releases the GIL.
+//! Nothing here is public API; `outrigger/_native.pyi` gives its types. The package converts
+//! and flattens every array before it passes it. A call that waits, or touches a whole array,
+//! releases the GIL.
 
 mod arrays;
 mod client;
+mod config;
 mod error;
+mod folder;
 mod fork;
 mod job;
 mod logging;
-mod network;
 mod pserver;
 mod rows;
 mod table;
@@ -17,17 +19,40 @@ mod tensors;
 
 #[pyo3::pymodule]
 mod _native {
+    use outrigger_cluster::config::{self, Connection};
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use crate::client::Client;
     #[pymodule_export]
-    use crate::logging::{info, start_logging, warn};
+    use crate::config::{
+        default_replay_memory, launched_rank, option_variable, parse_bytes, parse_seconds,
+    };
     #[pymodule_export]
-    use crate::network::Network;
+    use crate::folder::RankFolder;
     #[pymodule_export]
-    use crate::pserver::Pserver;
+    use crate::logging::{info, start_logging};
+    #[pymodule_export]
+    use crate::pserver::run_pserver;
     #[pymodule_export]
     use crate::tensors::{Gradient, Keys};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const MAX_RANKS: usize = config::MAX_COUNT;
+    #[pymodule_export]
+    const KEPT_STATES: usize = config::RankFolder::KEPT_STATES;
+    #[pymodule_export]
+    const DEFAULT_PORT: u16 = config::PSERVER_PORT;
+    #[pymodule_export]
+    const DEFAULT_RECONNECT_SECONDS: u64 = Connection::DEFAULT_RECONNECT_SECONDS;
+    #[pymodule_export]
+    const DEFAULT_SPIN_US: u16 = Connection::DEFAULT_SPIN_US;
+
+    #[pymodule_init]
+    fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::config::spell_as_keywords();
+        Ok(())
+    }
 }

@@ -10,7 +10,7 @@ use crate::error::usage;
 
 const FILTER_VARIABLE: &str = "OUTRIGGER_LOG";
 
-/// The first call that succeeds decides the filter.
+/// Starts to log at the level of `OUTRIGGER_LOG`. Only the first call that succeeds has an effect.
 #[pyfunction]
 pub fn start_logging() -> PyResult<()> {
     let filter = env::var(FILTER_VARIABLE).ok().filter(|filter| !filter.is_empty());
@@ -29,9 +29,4 @@ pub fn start_logging() -> PyResult<()> {
 #[pyfunction]
 pub fn info(line: &str) {
     tracing::info!("{line}");
-}
-
-#[pyfunction]
-pub fn warn(line: &str) {
-    tracing::warn!("{line}");
 }

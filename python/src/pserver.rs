@@ -1,146 +1,138 @@
-//! A pserver on threads of its own.
+//! Runs a pserver on other threads, while the calling thread keeps answering Python's signals.
 
-use std::io::ErrorKind;
-use std::panic::{self, AssertUnwindSafe};
+use std::num::NonZeroU32;
 use std::path::PathBuf;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use outrigger_pserver::{Error, FailureKind, Severity, Stopper};
-use outrigger_transport::Address;
+use outrigger_cluster::Failure;
+use outrigger_cluster::config::{
+    BackgroundPserver, BoundPserver, EmbeddedPserver, Listener, PserverConfig, RankConfig,
+};
+use outrigger_pserver::Client;
+use outrigger_transport::Options;
 use pyo3::prelude::*;
+use tempfile::TempDir;
 
-use crate::error::{OrRaise, of_severity, usage};
-use crate::fork::Unforked;
-use crate::network::Network;
+use crate::config::{self, Settings};
+use crate::error::{OrRaise, usage};
 
+/// How often a wait lets Python's signal handlers run.
 const SIGNAL_PERIOD: Duration = Duration::from_millis(50);
+/// How long ports and folders may stay in use. A killed trainer's data loaders hold them until they
+/// notice that it is gone, which takes 5 s.
+const IN_USE_TIMEOUT: Duration = Duration::from_secs(8);
 
-#[pyclass(frozen, module = "outrigger._native")]
-pub struct Pserver {
-    #[pyo3(get)]
-    addresses: Vec<String>,
-    running: Unforked<Running>,
+/// The flags of `outrigger-pserver` that are no options of a client.
+#[derive(FromPyObject)]
+pub struct PserverFlags {
+    host: Option<String>,
+    nics: Option<String>,
+    insecure: bool,
+    num_trainers: Option<NonZeroU32>,
+    metrics_port: Option<u16>,
 }
 
-struct Running {
-    stopper: Stopper,
-    end: Arc<End>,
+/// The body of `outrigger-pserver`: serves until the job has finished, or a signal handler raises.
+#[pyfunction]
+pub fn run_pserver(py: Python<'_>, settings: Settings, flags: PserverFlags) -> PyResult<()> {
+    config::spell_as_flags();
+    let PserverFlags { host, nics, insecure, num_trainers, metrics_port } = flags;
+    let config = PserverConfig {
+        save_dir: settings.save_dir.clone().ok_or_else(|| usage("a pserver needs a save_dir"))?,
+        port: settings.port,
+        ports: settings.ports(),
+        trainers: num_trainers,
+        memory_limit: settings.memory_limit,
+        metrics_port,
+        listener: Listener { host, nics, insecure, connection: settings.connection()? },
+    };
+    let BoundPserver { pserver, addresses } = py.detach(|| config.bind()).or_raise()?;
+    let pserver = RunningPserver::start(pserver, None)?;
+    for address in addresses {
+        tracing::info!("listening on {address}");
+    }
+    let outcome = pserver.wait(py);
+    pserver.stop(py)?;
+    outcome?;
+    tracing::info!("the job has finished");
+    Ok(())
 }
 
-/// How the pserver ended, once its ports and folders are free again.
-#[derive(Default)]
-struct End {
-    result: Mutex<Option<Result<(), Error>>>,
-    has_come: Condvar,
+/// A pserver that runs inside the Python process.
+pub struct RunningPserver {
+    background: BackgroundPserver,
+    /// The temporary folder of a pserver that was given no `save_dir`.
+    scratch: Option<TempDir>,
 }
 
-#[pymethods]
-impl Pserver {
-    /// Binds, and starts to serve. A port or folder that is in use gets `patience` to come free.
-    #[new]
-    fn new(
+impl RunningPserver {
+    /// Starts the pserver that a rank embeds, and returns it with the rank's client.
+    pub fn embed(
         py: Python<'_>,
-        network: &Network,
-        address: (String, u16),
-        shards: usize,
-        save_dir: PathBuf,
-        memory_limit: Option<u64>,
-        patience: Duration,
-    ) -> PyResult<Self> {
-        let (host, port) = address;
-        let first = Address::parse_with_default_port(&host, port).ok();
-        let first = first.filter(|address| address.port() == port).ok_or_else(|| {
-            usage(format_args!(
-                "--host {host:?} is neither a name nor an IP address; a port goes in --port"
-            ))
-        })?;
-        let bind = || outrigger_pserver::Pserver::bind(&first, shards, &save_dir, &network.options);
-        let start = Instant::now();
-        let mut pserver = loop {
-            match py.detach(bind) {
-                Err(error) if is_in_use(&error) && start.elapsed() < patience => {
-                    py.detach(|| thread::sleep(SIGNAL_PERIOD));
-                    py.check_signals()?;
-                }
-                result => break result.or_raise()?,
+        config: &RankConfig,
+        save_dir: Option<PathBuf>,
+        network: &Options,
+    ) -> PyResult<(Self, Client)> {
+        let (save_dir, scratch) = match save_dir {
+            Some(save_dir) => (save_dir, None),
+            None => {
+                tracing::info!(
+                    "with neither pservers nor a save_dir, the tables end with this process"
+                );
+                let scratch = TempDir::with_prefix("outrigger-");
+                let scratch =
+                    scratch.map_err(Failure::cannot("make a temporary folder")).or_raise()?;
+                (scratch.path().to_owned(), Some(scratch))
             }
         };
-        memory_limit.into_iter().for_each(|bytes| pserver.limit_memory(bytes));
-        let addresses = pserver.addresses().iter().map(ToString::to_string).collect();
-        let running = Running { stopper: pserver.stopper(), end: Arc::default() };
-        let end = running.end.clone();
-        let serve = move || {
-            let result = panic::catch_unwind(AssertUnwindSafe(|| pserver.run().map(drop)));
-            let result = result.unwrap_or_else(|_| {
-                let cause = "the pserver met a bug of its own; start it again".into();
-                Err(Error::Aborted {
-                    cause,
-                    severity: Severity::Transient,
-                    kind: FailureKind::Other,
-                    origin: None,
-                })
-            });
-            *end.result.lock().unwrap_or_else(PoisonError::into_inner) = Some(result);
-            end.has_come.notify_all();
+        let deadline = Instant::now() + IN_USE_TIMEOUT.min(network.reconnect_timeout);
+        let mut signals = Ok(());
+        let should_retry = || {
+            thread::sleep(SIGNAL_PERIOD);
+            signals = Python::attach(|py| py.check_signals());
+            signals.is_ok() && Instant::now() < deadline
         };
-        thread::Builder::new().name("pserver".into()).spawn(serve).map_err(|cause| {
-            of_severity(Severity::Transient, format_args!("cannot start a thread: {cause}"))
-        })?;
-        Ok(Self { addresses, running: Unforked::new(running) })
+        let embedded = py.detach(|| config.embed(&save_dir, network, should_retry));
+        signals?;
+        let EmbeddedPserver { pserver, client } = embedded.or_raise()?;
+        Ok((Self::start(pserver, scratch)?, client))
     }
 
-    /// Waits until it has ended, and raises its failure.
-    fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        let end = &self.running.get()?.end;
-        while !py.detach(|| end.wait(SIGNAL_PERIOD))? {
-            py.check_signals()?;
-        }
-        Ok(())
+    fn start(pserver: outrigger_pserver::Pserver, scratch: Option<TempDir>) -> PyResult<Self> {
+        // A failure is picked up by `check` or `wait`.
+        let background = BackgroundPserver::start(pserver, |_| {}).or_raise()?;
+        Ok(Self { background, scratch })
     }
 
-    /// To the job this is the same as a crash. It returns once ports and folders are free.
-    fn stop(&self, py: Python<'_>) -> PyResult<()> {
-        let Running { stopper, end } = self.running.get()?;
-        stopper.stop();
-        while matches!(py.detach(|| end.wait(SIGNAL_PERIOD)), Ok(false)) {
-            py.check_signals()?;
-        }
-        Ok(())
-    }
-}
-
-impl Pserver {
-    /// Raises its failure, if it has failed.
+    /// Raises the pserver's failure, if it has failed.
     pub fn check(&self) -> PyResult<()> {
-        self.running.get()?.end.wait(Duration::ZERO).map(drop)
+        self.background.wait(Duration::ZERO).unwrap_or(Ok(())).or_raise()
     }
-}
 
-fn is_in_use(error: &Error) -> bool {
-    match error {
-        Error::Transport(outrigger_transport::Error::Listen { cause, .. }) => {
-            cause.kind() == ErrorKind::AddrInUse
+    /// Waits until the pserver has ended, and raises its failure.
+    pub fn wait(&self, py: Python<'_>) -> PyResult<()> {
+        self.wait_for_exit(py)?.or_raise()
+    }
+
+    /// To the job this is the same as a crash. It returns once the ports and folders are free.
+    pub fn stop(&self, py: Python<'_>) -> PyResult<()> {
+        self.background.stop();
+        // The caller has no more use for the pserver, and so none for its failure.
+        let _ = self.wait_for_exit(py)?;
+        if let Some(scratch) = &self.scratch {
+            let _ = std::fs::remove_dir_all(scratch);
         }
-        other => matches!(other, Error::Locked { .. }),
+        Ok(())
     }
-}
 
-impl End {
-    /// Says whether it has come.
-    fn wait(&self, limit: Duration) -> PyResult<bool> {
-        let result = self.result.lock().unwrap_or_else(PoisonError::into_inner);
-        let waited = self.has_come.wait_timeout_while(result, limit, |result| result.is_none());
-        match &*waited.unwrap_or_else(PoisonError::into_inner).0 {
-            Some(Err(error)) => Err(of_severity(error.severity(), error)),
-            result => Ok(result.is_some()),
+    /// The outer error is a signal handler's exception.
+    fn wait_for_exit(&self, py: Python<'_>) -> PyResult<Result<(), Failure>> {
+        loop {
+            if let Some(result) = py.detach(|| self.background.wait(SIGNAL_PERIOD)) {
+                return Ok(result);
+            }
+            py.check_signals()?;
         }
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.stopper.stop();
     }
 }

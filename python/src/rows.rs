@@ -1,10 +1,11 @@
 //! Moves rows between a caller's order, in which keys may repeat, and the order of [`Keys`].
 //!
-//! The latter depends on the number of shards, so no sum here follows it, and Python never sees it.
+//! The order of `Keys` depends on the number of shards. So no sum here follows that order, and
+//! Python never sees it.
 
 use outrigger_pserver::{Buf, BufMut, Error, Keys, Pool};
 
-/// A row for each of the caller's keys, from one for each distinct key.
+/// Turns a row for each distinct key into a row for each of the caller's keys.
 pub fn spread(rows: Buf, keys: &Keys, pool: &Pool) -> Result<BufMut, Error> {
     if is_in_callers_order(keys) {
         return writable(rows, pool);
@@ -18,6 +19,7 @@ pub fn spread(rows: Buf, keys: &Keys, pool: &Pool) -> Result<BufMut, Error> {
     Ok(spread)
 }
 
+/// Makes a buffer writable, by copying it if it is shared.
 pub fn writable(values: Buf, pool: &Pool) -> Result<BufMut, Error> {
     values.try_into_mut().or_else(|shared| {
         let mut copy = pool.take(shared.len())?;
@@ -26,7 +28,8 @@ pub fn writable(values: Buf, pool: &Pool) -> Result<BufMut, Error> {
     })
 }
 
-/// Each distinct key's sum, from a row for each of the caller's keys, added in the caller's order.
+/// Turns a row for each of the caller's keys into a sum for each distinct key. Rows are added in the
+/// caller's order.
 pub fn sum<'a>(
     rows: impl Iterator<Item = &'a [f32]>,
     width: usize,
@@ -34,39 +37,44 @@ pub fn sum<'a>(
     pool: &Pool,
 ) -> Result<Buf, Error> {
     let mut buffer = pool.take(size_of::<f32>() * width * keys.len())?;
-    let (sums, mut is_begun) = (buffer.as_mut_slice::<f32>(), vec![false; keys.len()]);
+    let sums = buffer.as_mut_slice::<f32>();
+    let mut is_begun = vec![false; keys.len()];
     for (row, &slot) in rows.zip(keys.slots()) {
         let sum = &mut sums[slot as usize * width..][..width];
-        if std::mem::replace(&mut is_begun[slot as usize], true) {
-            sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
+        if is_begun[slot as usize] {
+            for (sum, value) in sum.iter_mut().zip(row) {
+                *sum += value;
+            }
         } else {
             sum.copy_from_slice(row);
+            is_begun[slot as usize] = true;
         }
     }
     Ok(buffer.freeze())
 }
 
+/// Whether no key repeats, and routing has not reordered the keys.
 pub fn is_in_callers_order(keys: &Keys) -> bool {
     keys.slots().iter().copied().eq(0..keys.len() as u32)
 }
 
-/// The distinct keys in order of appearance, and for each of the caller's keys its place there.
-/// `padding` is left out, and has the place after the last.
-pub fn number(keys: &Keys, padding: Option<u64>) -> (Vec<u64>, Vec<i64>) {
+/// The distinct keys in order of appearance, and for each of the caller's keys its index among
+/// them. `padding` is left out of the distinct keys, and gets the index after the last.
+pub fn deduplicate(keys: &Keys, padding: Option<u64>) -> (Vec<u64>, Vec<i64>) {
     const UNSEEN: i64 = -1;
-    let mut places = vec![UNSEEN; keys.len()];
+    let mut index_of_slot = vec![UNSEEN; keys.len()];
     if let Some(slot) = padding.and_then(|it| keys.distinct().iter().position(|&key| key == it)) {
-        places[slot] = keys.len() as i64 - 1;
+        index_of_slot[slot] = keys.len() as i64 - 1;
     }
     let mut distinct = Vec::with_capacity(keys.len());
-    let place_of = |&slot: &u32| {
-        let place = &mut places[slot as usize];
-        if *place == UNSEEN {
-            *place = distinct.len() as i64;
+    let mut indices = Vec::with_capacity(keys.slots().len());
+    for &slot in keys.slots() {
+        let index = &mut index_of_slot[slot as usize];
+        if *index == UNSEEN {
+            *index = distinct.len() as i64;
             distinct.push(keys.distinct()[slot as usize]);
         }
-        *place
-    };
-    let places = keys.slots().iter().map(place_of).collect();
-    (distinct, places)
+        indices.push(*index);
+    }
+    (distinct, indices)
 }

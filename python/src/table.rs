@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 use crate::error::usage;
 
-/// One of the package's dataclasses, and the table that it is part of.
+/// Reads the fields of one of the package's dataclasses. Errors name the table that it belongs to.
 struct Fields<'a, 'py> {
     table: &'a str,
     object: Bound<'py, PyAny>,
@@ -18,11 +18,11 @@ pub fn read(name: &str, object: Bound<'_, PyAny>) -> PyResult<Table> {
     } else {
         Shape::Dense { len: fields.get("_size")? }
     };
-    let rule = fields.part("optimizer")?;
-    let mut table = Table::new(name, shape, fields.part("init")?.init()?, rule.optimizer()?);
-    table.l2 = rule.get("weight_decay")?;
-    table.clip = rule.get("clip_value")?;
-    table.schedule = rule.part("schedule")?.schedule()?;
+    let optimizer = fields.nested("optimizer")?;
+    let mut table = Table::new(name, shape, fields.nested("init")?.init()?, optimizer.kind()?);
+    table.l2 = optimizer.get("weight_decay")?;
+    table.clip = optimizer.get("clip_value")?;
+    table.schedule = optimizer.nested("schedule")?.schedule()?;
     if fields.is("Sparse")? {
         table.admit_after = fields.get("admit_after")?;
         table.evict_after = fields.get("evict_after")?;
@@ -42,7 +42,7 @@ impl<'py> Fields<'_, 'py> {
         })
     }
 
-    fn optimizer(&self) -> PyResult<Optimizer> {
+    fn kind(&self) -> PyResult<Optimizer> {
         Ok(if self.is("SGD")? {
             match self.get("momentum")? {
                 0.0 => Optimizer::Sgd { rate: self.get("lr")? },
@@ -70,7 +70,7 @@ impl<'py> Fields<'_, 'py> {
             return Err(self.refuse("schedule", "an outrigger.Schedule"));
         }
         let (steps, floor) = (self.get("steps")?, self.get("floor")?);
-        let kind = self.part("kind")?;
+        let kind = self.nested("kind")?;
         let decay = match kind.object.extract::<String>().unwrap_or_default().as_str() {
             "constant" => Decay::None,
             "steps" => Decay::Steps(self.get("at")?),
@@ -90,7 +90,7 @@ impl<'py> Fields<'_, 'py> {
         self.object.is_instance(&self.object.py().import("outrigger._tables")?.getattr(class)?)
     }
 
-    fn part(&self, name: &str) -> PyResult<Self> {
+    fn nested(&self, name: &str) -> PyResult<Self> {
         Ok(Self { table: self.table, object: self.object.getattr(name)? })
     }
 

@@ -5,16 +5,17 @@ use std::collections::BTreeMap;
 use outrigger_pserver::{self as core, Buf, Error, Pool};
 use pyo3::prelude::*;
 
-use crate::fork::Unforked;
+use crate::fork::ForkGuard;
 use crate::rows;
 
-/// A batch's keys, merged and grouped by shard.
+/// A batch's keys, deduplicated and grouped by shard.
 #[pyclass(frozen, module = "outrigger._native")]
-pub struct Keys(pub Unforked<core::Keys>);
+pub struct Keys(pub ForkGuard<core::Keys>);
 
-/// A table's part of a push, in memory that Python cannot reach, since a replay may send it again.
+/// One table's gradient for a push: its keys, if the table is sparse, and its values. Python cannot
+/// reach this memory, since a replay may send it again.
 #[pyclass(frozen, module = "outrigger._native")]
-pub struct Gradient(pub Unforked<(Option<core::Keys>, Buf)>);
+pub struct Gradient(pub ForkGuard<(Option<core::Keys>, Buf)>);
 
 #[pymethods]
 impl Keys {
@@ -23,6 +24,7 @@ impl Keys {
     }
 }
 
+/// Converts gradients by table number into what the client pushes.
 pub fn for_tables(gradients: &BTreeMap<usize, Py<Gradient>>) -> PyResult<Vec<core::Gradient>> {
     let for_table = |(&table, gradient): (&usize, &Py<Gradient>)| {
         Ok(match gradient.get().0.get()?.clone() {
@@ -34,7 +36,7 @@ pub fn for_tables(gradients: &BTreeMap<usize, Py<Gradient>>) -> PyResult<Vec<cor
 }
 
 impl Gradient {
-    /// Copies a dense table's values, or sums a row for each key as it was routed.
+    /// Copies a dense table's values, or sums a sparse one's rows for each distinct key.
     pub fn new(keys: Option<&core::Keys>, values: &[f32], pool: &Pool) -> Result<Self, Error> {
         let merged = match keys {
             Some(keys) if !rows::is_in_callers_order(keys) => {
@@ -43,10 +45,10 @@ impl Gradient {
             }
             _ => pool.copy(values)?,
         };
-        Ok(Self(Unforked::new((keys.cloned(), merged))))
+        Ok(Self(ForkGuard::new((keys.cloned(), merged))))
     }
 
-    /// The sum of several for one sparse table, added in this order.
+    /// Sums several gradients of one sparse table, in the order given.
     pub fn add(parts: &[&(Option<core::Keys>, Buf)], client: &core::Client) -> Result<Self, Error> {
         let keys = parts.iter().flat_map(|(keys, _)| keys).flat_map(core::Keys::distinct);
         let keys = client.route(&keys.copied().collect::<Vec<_>>())?;
@@ -54,11 +56,11 @@ impl Gradient {
         let width = width_of(values().map(<[f32]>::len).sum(), keys.slots().len())?;
         let rows = values().flat_map(|values| values.chunks_exact(width));
         let sums = rows::sum(rows, width, &keys, client.pool())?;
-        Ok(Self(Unforked::new((Some(keys), sums))))
+        Ok(Self(ForkGuard::new((Some(keys), sums))))
     }
 }
 
-/// Any width does for no rows.
+/// The values in a row. With no rows any width would do, and it is 1.
 fn width_of(values: usize, rows: usize) -> Result<usize, Error> {
     let width = values.checked_div(rows).unwrap_or(1).max(1);
     if width * rows != values {

@@ -1,4 +1,4 @@
-"""The stand-ins for PyTorch's embedding layers."""
+"""Replacements for PyTorch's embedding layers."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, Self, TypeVar, cast
@@ -20,7 +20,9 @@ def _uncompiled(function: F) -> F:
     return cast(F, torch.compiler.disable(function))
 
 
-class _Table(torch.nn.Module):
+class _EmbeddingBase(torch.nn.Module):
+    """A module whose `weight` is a sparse table on the pservers."""
+
     def __init__(
         self,
         embedding_dim: int,
@@ -49,7 +51,7 @@ class _Table(torch.nn.Module):
     ) -> Self:
         """A table that begins with these rows, under `keys` or else under 0, 1, 2 and so on.
 
-        Rank 0's rows count. A frozen table must be given to the optimizer too, which connects it.
+        Rank 0's rows are used. A frozen table must be given to the optimizer too, which connects it.
         """
         if embeddings.dim() != 2:
             raise UsageError(f"embeddings need two dimensions, not {embeddings.dim()}")
@@ -63,7 +65,7 @@ class _Table(torch.nn.Module):
     def rows(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """The stored int64 keys and float32 rows, up to 16 MiB at a time. `state_dict` has none.
 
-        Keys rise, with the negative ones last.
+        Keys come in rising order, with the negative ones last.
         """
         link = self.weight.link
         for keys, rows in link.session.rows(link.number):
@@ -79,23 +81,23 @@ class _Table(torch.nn.Module):
 
     @_uncompiled
     def _distinct_rows(self, keys: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int | None]:
-        """A small table for this batch alone: places in it, its rows, and the padding's place."""
+        """Pulls each distinct key once. Returns the keys' indices, the rows and the padding's index."""
         padding = None if self.padding_idx is None else as_key(self.padding_idx)
-        distinct, places = self.weight.link.session.native.number(
+        distinct, positions = self.weight.link.session.native.deduplicate(
             keys_of(keys).reshape(-1), padding
         )
         rows = self.weight.look_up(distinct)
-        indices = torch.from_numpy(places).view(keys.shape).to(rows.device)
+        indices = torch.from_numpy(positions).view(keys.shape).to(rows.device)
         if padding is None:
             return indices, rows, None
         return indices, functional.pad(rows, (0, 0, 0, 1)), len(distinct)
 
 
-class Embedding(_Table):
+class Embedding(_EmbeddingBase):
     """As `torch.nn.Embedding(..., sparse=True)`, with a row for any int64 and no `num_embeddings`.
 
     It works once its `weight` has been given to an `Optimizer`. Before that, `torch.nn.init`'s
-    `normal_`, `uniform_`, `constant_` and `zeros_` on `weight` choose the rows' first values.
+    `normal_`, `uniform_`, `constant_` and `zeros_` on `weight` choose the rows' initial values.
 
     Args:
         embedding_dim: The values in a row.
@@ -103,7 +105,7 @@ class Embedding(_Table):
         admit_after: As for `outrigger.Sparse`.
         evict_after: As for `outrigger.Sparse`.
         device: Where the rows that are looked up go.
-        dtype: What they are converted to. The pservers hold float32.
+        dtype: The type that those rows are converted to. The pservers hold float32.
     """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -112,7 +114,7 @@ class Embedding(_Table):
         return functional.embedding(*self._distinct_rows(input))
 
 
-class EmbeddingBag(_Table):
+class EmbeddingBag(_EmbeddingBase):
     """As `torch.nn.EmbeddingBag(..., sparse=True)`, in the way that `Embedding` describes."""
 
     def __init__(

@@ -10,29 +10,30 @@ from torch.optim.optimizer import ParamsT
 
 from outrigger import _native
 from outrigger._errors import UsageError
-from outrigger._member import Member
+from outrigger._rank import RankBase
 from outrigger._options import Options, resolve
 from outrigger._session import Session, Values
-from outrigger._tables import Dense, Rule, Sparse, Table
-from outrigger.torch._progress import Kept, Progress
+from outrigger._tables import Dense, OptimizerSpec, Sparse, Table
+from outrigger.torch._script_state import Kept, ScriptState
 from outrigger.torch._tensors import keys_of, values_of
-from outrigger.torch._weight import Link, Weight
+from outrigger.torch._weight import TableBinding, Weight
 
 T = TypeVar("T")
 
 
-class Optimizer(torch.optim.Optimizer, Member):
-    """Puts parameters on the pservers, and trains them there. Making it joins the job.
+class Optimizer(torch.optim.Optimizer, RankBase):
+    """Puts parameters on the pservers, and trains them there. The constructor joins the job.
 
-    Dense parameters begin as rank 0's, and hold the job's weights after each `step`. Those that
-    are not given stay in this process, for DDP and another optimizer.
+    Dense parameters begin as rank 0's, and hold the job's weights after each `step`. Parameters
+    that are not given stay in this process, for DDP and another optimizer.
 
     If the job has a checkpoint, the weights, `steps`, what is in `keep` and PyTorch's random
     generators come back from it.
 
     Args:
-        params: Parameters, named ones, or groups of either. A name is its table's. A group may
-            have an `"optimizer"` of its own, or change a field such as `"lr"`.
+        params: Parameters, named ones, or groups of either. A parameter's name becomes its
+            table's name. A group may have an `"optimizer"` of its own, or change a field
+            such as `"lr"`.
         optimizer: What the pservers run, such as `outrigger.Adagrad(lr=0.05)`.
         keep: Dicts, and objects with a `state_dict`, to save with each checkpoint and restore in
             place: whatever changes in this process, such as a model with buffers or under DDP,
@@ -40,28 +41,29 @@ class Optimizer(torch.optim.Optimizer, Member):
         options: See `outrigger.Options`.
     """
 
-    # So a GradScaler shows itself to `step`, where it would leave the rows' gradients scaled.
+    # This makes a GradScaler set `found_inf` before `step`, so that `step` can refuse it. A scaler
+    # would leave the rows' gradients scaled.
     _step_supports_amp_scaling = True
 
     def __init__(
         self,
         params: ParamsT,
-        optimizer: Rule,
+        optimizer: OptimizerSpec,
         *,
         keep: Kept | None = None,
         **options: Unpack[Options],
     ) -> None:
         settings = resolve(options)
         super().__init__(params, {"optimizer": optimizer})
-        self._fields = [_settle(group) for group in self.param_groups]
-        tables, first_values = self._declare()
-        self._progress = Progress(keep or {}, self._take_weights)
-        first_state = self._progress.save()
-        self._session = session = Session(tables, settings, has_first=bool(first_values))
-        session.join(first_values, first_state, lambda: self._progress.resume(session.state))
+        self._fields = [_merge_group_fields(group) for group in self.param_groups]
+        tables, initial_values = self._declare()
+        self._script_state = ScriptState(keep or {}, self._restore_weights)
+        initial_state = self._script_state.save()
+        self._session = session = Session(tables, settings, has_initial=bool(initial_values))
+        session.join(initial_values, initial_state, lambda: self._script_state.resume(session.state))
         for number, weight in self._sparse.items():
-            weight.declaration.link = Link(session, number)
-        self._watch_order(keep or {})
+            weight.declaration.link = TableBinding(session, number)
+        self._warn_if_not_last(keep or {})
 
     def remaining(self, batches: Iterable[T]) -> Iterator[T]:
         """`batches`, without those that this rank had taken before its checkpoint.
@@ -69,7 +71,7 @@ class Optimizer(torch.optim.Optimizer, Member):
         Wrap the whole run or each epoch, and take every step inside. A resumed script must make the
         same calls. The batches that it skips are still loaded.
         """
-        return self._progress.remaining(batches)
+        return self._script_state.remaining(batches)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Pushes this rank's gradients, whose mean over the ranks the pservers apply.
@@ -80,7 +82,7 @@ class Optimizer(torch.optim.Optimizer, Member):
         with torch.enable_grad():
             loss = closure() if closure else None
         self._check_unchanged()
-        self._progress.note_step()
+        self._script_state.check_step()
         gradients: dict[int, _native.Gradient] = {}
         for number, weight in self._sparse.items():
             if gradient := weight.take_gradient():
@@ -88,12 +90,12 @@ class Optimizer(torch.optim.Optimizer, Member):
         for number, parameter in self._dense.items():
             if parameter.grad is not None:
                 gradients[number] = self._session.gradient(number, values_of(parameter.grad))
-        self._session.push(gradients, self._progress.save)
+        self._session.push(gradients, self._script_state.save)
         self._pull([n for n, it in self._dense.items() if it.requires_grad or n in gradients])
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As PyTorch's."""
+        """As PyTorch's `zero_grad`. Also drops the gradients of the embeddings' rows."""
         super().zero_grad(set_to_none)
         for weight in self._sparse.values():
             weight.link.gradients.clear()
@@ -103,24 +105,25 @@ class Optimizer(torch.optim.Optimizer, Member):
 
         Ranks may have taken different numbers of steps. The model can still be tested afterwards.
         """
-        self._session.finish(self._progress.save)
+        self._session.finish(self._script_state.save)
         self._pull(list(self._dense))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Is refused, since a job's tables are fixed."""
+        """Always raises after the constructor, since a job's tables are fixed."""
         if hasattr(self, "_session"):
             raise UsageError("a job's tables are fixed; give all parameters at the start")
         super().add_param_group(param_group)
 
     def _declare(self) -> tuple[dict[str, Table], dict[int, Values]]:
+        """Returns a table for each parameter, and the tables' initial values by number."""
         tables: dict[str, Table] = {}
-        first_values: dict[int, Values] = {}
+        initial_values: dict[int, Values] = {}
         self._sparse: dict[int, Weight] = {}
         self._dense: dict[int, torch.Tensor] = {}
         for group in self.param_groups:
             names = group.get("param_names") or [None] * len(group["params"])
             for name, parameter in zip(names, group["params"], strict=True):
-                number, rule = len(tables), group["optimizer"]
+                number, spec = len(tables), group["optimizer"]
                 name = name or f"parameter {number}"
                 if name in tables:
                     raise UsageError(f"two parameters are named {name!r}; give each its own name")
@@ -130,7 +133,7 @@ class Optimizer(torch.optim.Optimizer, Member):
                         raise UsageError(f"{name} has an optimizer already; close that one first")
                     tables[name] = Sparse(
                         parameter.shape[1],
-                        rule,
+                        spec,
                         init=declared.init,
                         admit_after=declared.admit_after,
                         evict_after=declared.evict_after,
@@ -138,15 +141,15 @@ class Optimizer(torch.optim.Optimizer, Member):
                     self._sparse[number] = parameter
                     if declared.first_rows:
                         keys, rows = declared.first_rows
-                        first_values[number] = (keys_of(keys), values_of(rows))
+                        initial_values[number] = (keys_of(keys), values_of(rows))
                 elif parameter.numel():
-                    tables[name] = Dense(tuple(parameter.shape), rule)
+                    tables[name] = Dense(tuple(parameter.shape), spec)
                     self._dense[number] = parameter
-                    first_values[number] = values_of(parameter)
-        return tables, first_values
+                    initial_values[number] = values_of(parameter)
+        return tables, initial_values
 
-    def _take_weights(self) -> None:
-        """A model in `keep` was saved before its last pull, so the pservers' weights come after."""
+    def _restore_weights(self) -> None:
+        """Pulls the dense weights after `keep` is restored, since a kept model is a step behind."""
         for parameter in (*self._sparse.values(), *self._dense.values()):
             parameter.grad = None
         self._pull(list(self._dense))
@@ -171,7 +174,9 @@ class Optimizer(torch.optim.Optimizer, Member):
                         "is fixed for a job's life; to change the rate, give it an outrigger.Schedule"
                     )
 
-    def _watch_order(self, keep: Kept) -> None:
+    def _warn_if_not_last(self, keep: Kept) -> None:
+        """Has each optimizer in `keep` warn if it steps after this one."""
+
         def check(*_: object) -> None:
             is_trained = any(it.grad is not None for it in self._sparse.values())
             if is_trained and not any(it.link.gradients for it in self._sparse.values()):
@@ -186,16 +191,16 @@ class Optimizer(torch.optim.Optimizer, Member):
                 value.register_step_pre_hook(check)
 
 
-def _settle(group: dict[str, Any]) -> dict[str, Any]:
-    """Makes a group's optimizer and its keys agree, and gives those keys."""
-    rule = group["optimizer"]
-    if not isinstance(rule, Rule):
+def _merge_group_fields(group: dict[str, Any]) -> dict[str, Any]:
+    """Applies a group's keys, such as `"lr"`, to its optimizer, and returns the merged fields."""
+    spec = group["optimizer"]
+    if not isinstance(spec, OptimizerSpec):
         raise UsageError(
-            f"the optimizer must be outrigger's SGD, Adagrad, Adam or FTRL, not {rule!r}"
+            f"the optimizer must be outrigger's SGD, Adagrad, Adam or FTRL, not {spec!r}"
         )
     fields = {
-        it.name: group.get(it.name, getattr(rule, it.name)) for it in dataclasses.fields(rule)
+        it.name: group.get(it.name, getattr(spec, it.name)) for it in dataclasses.fields(spec)
     }
-    fields["optimizer"] = dataclasses.replace(rule, **fields)
+    fields["optimizer"] = dataclasses.replace(spec, **fields)
     group.update(fields)
     return fields

@@ -16,8 +16,8 @@ from outrigger.torch._tensors import values_of
 
 
 @dataclasses.dataclass
-class Link:
-    """A table's place in a job, and the gradients that it has gathered for this step."""
+class TableBinding:
+    """Connects a weight to its table in a job, and collects the table's gradients of one step."""
 
     session: Session
     number: int
@@ -26,20 +26,20 @@ class Link:
 
 @dataclasses.dataclass
 class Declaration:
-    """What an embedding says of its table, for the optimizer to find."""
+    """An embedding's description of its table, from which the optimizer makes the table."""
 
     init: Init
     admit_after: int
     evict_after: int | None
     first_rows: tuple[torch.Tensor, torch.Tensor] | None = None
-    link: Link | None = None
+    link: TableBinding | None = None
 
 
 class Weight(torch.nn.Parameter):
-    """A parameter of no rows, in place of a table's.
+    """An empty parameter that stands for a sparse table on the pservers.
 
     Being a parameter, it is found by `parameters()`, and follows `to`, `requires_grad_` and
-    `zero_grad`. Initializers would do nothing to it, so it notes what they mean for the table.
+    `zero_grad`. An initializer has no values to fill here, so it sets the table's `init`.
     """
 
     declaration: Declaration
@@ -51,7 +51,7 @@ class Weight(torch.nn.Parameter):
         return weight
 
     @property
-    def link(self) -> Link:
+    def link(self) -> TableBinding:
         if self.declaration.link is None:
             raise UsageError(
                 "this embedding's rows live on pservers, and it is not connected; "
@@ -60,12 +60,12 @@ class Weight(torch.nn.Parameter):
         return self.declaration.link
 
     def look_up(self, keys: NDArray[np.uint64]) -> torch.Tensor:
-        """A row for each key. Its gradient goes to the link."""
+        """Pulls a row for each key. The backward pass adds the rows' gradient to `link`."""
         rows: torch.Tensor = _Lookup.apply(self, keys)  # type: ignore[no-untyped-call, unused-ignore]
         return rows
 
     def take_gradient(self) -> _native.Gradient | None:
-        """The sum since the last step or `zero_grad`."""
+        """Returns and clears the sum of the gradients since the last step or `zero_grad`."""
         link = self.link
         parts, link.gradients = link.gradients, []
         if self.grad is None or not parts:
@@ -73,23 +73,23 @@ class Weight(torch.nn.Parameter):
         return parts[0] if len(parts) == 1 else link.session.native.add(parts)
 
     def normal_(self, mean: float = 0, std: float = 1, *, generator: object = None) -> Self:
-        return self._begin_with(Normal(std) if mean == 0 else None)
+        return self._set_init(Normal(std) if mean == 0 else None)
 
     def uniform_(self, a: float = 0, b: float = 1, /, *, generator: object = None) -> Self:
-        return self._begin_with(Uniform(b) if a == -b else None)
+        return self._set_init(Uniform(b) if a == -b else None)
 
     def fill_(self, value: Any) -> Self:
-        return self._begin_with(float(value))
+        return self._set_init(float(value))
 
     def zero_(self) -> Self:
-        return self._begin_with(0.0)
+        return self._set_init(0.0)
 
     def mul_(self, other: Any) -> Self:
-        return self._begin_with(None)
+        return self._set_init(None)
 
     @property
     def data(self) -> torch.Tensor:
-        # Many scripts initialize through it.
+        # Many scripts initialize a weight through `weight.data`.
         return Weight.declare(self.detach(), False, self.declaration)
 
     @data.setter
@@ -107,7 +107,7 @@ class Weight(torch.nn.Parameter):
         declaration = dataclasses.replace(self.declaration, link=None)
         return Weight.declare, (self.detach().clone(), self.requires_grad, declaration)
 
-    def _begin_with(self, init: Init | None) -> Self:
+    def _set_init(self, init: Init | None) -> Self:
         if init is None:
             raise UsageError(
                 "an embedding's first values are a constant, or normal or uniform around zero; "
@@ -120,6 +120,8 @@ class Weight(torch.nn.Parameter):
 
 
 class _Lookup(torch.autograd.Function):
+    """Pulls rows in the forward pass, and keeps their gradient for the next push."""
+
     @staticmethod
     def forward(context: Any, weight: Weight, keys: NDArray[np.uint64]) -> torch.Tensor:
         link = weight.link
@@ -134,7 +136,7 @@ class _Lookup(torch.autograd.Function):
         weight: Weight = context.weight
         link = weight.link
         if weight.grad is None:
-            # A module's zero_grad() has dropped it, and knows nothing of the link.
+            # A module's zero_grad() has cleared `grad`, but not the gradients in `link`.
             link.gradients.clear()
             weight.grad = torch.zeros_like(weight)
         values = values_of(gradient).reshape(-1)
@@ -143,7 +145,7 @@ class _Lookup(torch.autograd.Function):
 
 
 def sparse_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Parameter]]:
-    """Of `module.named_parameters()`, the weights of Outrigger's embeddings.
+    """The weights of Outrigger's embeddings among `module.named_parameters()`.
 
     Give the optimizer only these, and the other parameters stay in this process.
     """

@@ -1,4 +1,4 @@
-"""What the NumPy client and the PyTorch optimizer both are: one rank of a job."""
+"""The base class of the NumPy client and the PyTorch optimizer."""
 
 from types import TracebackType
 from typing import Self
@@ -6,7 +6,9 @@ from typing import Self
 from outrigger._session import Session, Stats
 
 
-class Member:
+class RankBase:
+    """One rank of a job: its number, its step count, and how it leaves the job."""
+
     _session: Session
 
     @property
@@ -21,11 +23,11 @@ class Member:
 
     @property
     def steps(self) -> int:
-        """The steps of this rank that count so far. After a restart, go on from here."""
+        """The number of steps that this rank has taken. After a restart, go on from this step."""
         return self._session.steps
 
     def stats(self) -> Stats:
-        """What this process has been through."""
+        """Counts of the faults that this process has recovered from."""
         return self._session.stats()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""What a training script needs to go on from a checkpoint: its objects, its generators, its place."""
+"""The state that a training script needs, besides its weights, to resume from a checkpoint."""
 
 import io
 import itertools
@@ -20,6 +20,8 @@ _STEP_OUTSIDE = (
 
 @runtime_checkable
 class Stateful(Protocol):
+    """An object that saves and restores itself as PyTorch's modules and optimizers do."""
+
     def state_dict(self) -> Mapping[str, Any]: ...
 
     def load_state_dict(self, state: Any, /) -> object: ...
@@ -29,18 +31,22 @@ Kept: TypeAlias = Mapping[str, Stateful | dict[Any, Any]]
 
 
 class _Saved(TypedDict):
+    """A `ScriptState` as checkpoints store it. The keys never change."""
+
     kept: dict[str, Any]
     generators: list[torch.Tensor]
     draws: list[int]
+    """The batch count of each epoch."""
     mark: tuple[int, list[torch.Tensor]]
+    """The number of complete epochs, and the generators at the end of the last one."""
 
 
-class Progress:
-    """A lap is one call of `remaining`, which is usually an epoch.
+class ScriptState:
+    """Saves and restores a script's kept objects, its random generators and its place in the data.
 
-    A script that resumes runs its earlier laps again with no batches in them. Those draw fewer
-    random numbers, so the generators are put back twice: where the last whole lap ended, for the
-    next shuffle, and at the checkpoint's own batch.
+    An epoch here is one call of `remaining`. A script that resumes runs its earlier epochs again
+    with no batches in them. Those draw fewer random numbers, so the generators are restored twice:
+    where the last complete epoch ended, for the next shuffle, and at the checkpoint's own batch.
     """
 
     def __init__(self, kept: Kept, after_restoring: Callable[[], None]) -> None:
@@ -48,67 +54,70 @@ class Progress:
             if not isinstance(value, dict | Stateful):
                 raise UsageError(f"keep[{name!r}] must be a dict, or have a state_dict")
         self._kept, self._after_restoring = dict(kept), after_restoring
-        # For each lap, how often it has asked its iterable for a batch.
-        self._draws: list[int] = []
-        # The number of laps that were over at some moment, and the generators then.
-        self._mark = (0, _generators())
-        # A checkpoint whose batch `remaining` has yet to reach.
-        self._awaited: bytes | None = None
-        self._has_stepped_without_laps = False
+        # For each epoch, how often it has asked its iterable for a batch.
+        self._batch_counts: list[int] = []
+        # The number of complete epochs, and the generators at the end of the last one.
+        self._epoch_end = (0, _generators())
+        # The state of a checkpoint whose batch `remaining` has yet to reach.
+        self._pending: bytes | None = None
+        self._has_stepped_without_epochs = False
 
-    def note_step(self) -> None:
+    def check_step(self) -> None:
         """Refuses, from the first run on, a step that a resumed script would take a second time."""
-        if self._awaited or 0 < len(self._draws) == self._mark[0]:
+        epochs_begun, epochs_ended = len(self._batch_counts), self._epoch_end[0]
+        is_after_an_epoch = epochs_begun > 0 and epochs_begun == epochs_ended
+        if self._pending or is_after_an_epoch:
             raise UsageError(_STEP_OUTSIDE)
-        self._has_stepped_without_laps = not self._draws
+        self._has_stepped_without_epochs = not self._batch_counts
 
     def save(self) -> bytes:
-        if self._awaited:
-            # The script has not got as far again, as when a finished job is only tested.
-            return self._awaited
+        if self._pending:
+            # The script has not reached the checkpoint again, as when it only tests a finished job.
+            return self._pending
         kept = {
             name: value if isinstance(value, dict) else value.state_dict()
             for name, value in self._kept.items()
         }
-        saved = _Saved(kept=kept, generators=_generators(), draws=self._draws, mark=self._mark)
+        saved = _Saved(kept=kept, generators=_generators(), draws=self._batch_counts, mark=self._epoch_end)
         buffer = io.BytesIO()
         torch.save(saved, buffer)
         return buffer.getvalue()
 
     def resume(self, state: bytes) -> None:
         saved = _load(state)
-        self._draws, self._awaited = [], state if saved["draws"] else None
-        self._has_stepped_without_laps = False
+        self._batch_counts = []
+        self._pending = state if saved["draws"] else None
+        self._has_stepped_without_epochs = False
         self._restore(saved)
-        self._pass_mark(saved)
+        self._restore_epoch_end(saved)
 
     def remaining(self, batches: Iterable[T]) -> Iterator[T]:
-        if self._has_stepped_without_laps:
+        if self._has_stepped_without_epochs:
             raise UsageError(_STEP_OUTSIDE)
-        draws, lap, source = self._draws, len(self._draws), iter(batches)
-        draws.append(0)
-        if self._awaited:
-            saved = _load(self._awaited)
-            draws[lap] = saved["draws"][lap]
-            for _ in itertools.islice(source, draws[lap]):
+        counts, epoch, source = self._batch_counts, len(self._batch_counts), iter(batches)
+        counts.append(0)
+        if self._pending:
+            saved = _load(self._pending)
+            counts[epoch] = saved["draws"][epoch]
+            for _ in itertools.islice(source, counts[epoch]):
                 pass
-            if len(draws) < len(saved["draws"]):
-                self._pass_mark(saved)
+            if len(counts) < len(saved["draws"]):
+                self._restore_epoch_end(saved)
                 return
             self._restore(saved)
-            self._awaited = None
+            self._pending = None
         while True:
-            draws[lap] += 1
+            counts[epoch] += 1
             try:
                 batch = next(source)
             except StopIteration:
-                self._mark = (len(draws), _generators())
+                self._epoch_end = (len(counts), _generators())
                 return
             yield batch
 
-    def _pass_mark(self, saved: _Saved) -> None:
-        laps, generators = saved["mark"]
-        if self._awaited and laps == len(self._draws):
+    def _restore_epoch_end(self, saved: _Saved) -> None:
+        epochs, generators = saved["mark"]
+        if self._pending and epochs == len(self._batch_counts):
             _set_generators(generators)
 
     def _restore(self, saved: _Saved) -> None:
@@ -124,13 +133,13 @@ class Progress:
             else:
                 value.load_state_dict(saved["kept"][name])
         _set_generators(saved["generators"])
-        self._mark = saved["mark"]
+        self._epoch_end = saved["mark"]
         self._after_restoring()
 
 
 def _load(state: bytes) -> _Saved:
     try:
-        # It comes from the network, so it may not run code.
+        # The state comes from the network, so loading it must not run code.
         saved: _Saved = torch.load(io.BytesIO(state), weights_only=True)
     except pickle.UnpicklingError as cause:
         raise UsageError(
