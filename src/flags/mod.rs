@@ -24,8 +24,8 @@ pub use pservers::{MemoryFlags, Pservers};
 pub use spelling::{flag, path_flag};
 pub use values::{Sizes, bandwidth, count, percent, rate, threads};
 
-/// Parses the process's arguments, and gives what is to be logged about them. Asked for help or the
-/// version, it prints that and exits.
+/// Parses the process's arguments, and also returns the lines to log about them. If help or the
+/// version is asked for, it prints that and exits.
 pub fn parse<P: Parser>() -> Result<(P, Vec<String>), Failure> {
     let program = program::<P>();
     let translation = Translation::new(&program, env::args_os().collect(), env::vars_os())?;
@@ -43,6 +43,7 @@ pub fn program<P: Parser>() -> Command {
     program
 }
 
+/// Turns clap's error into one line, which names the flag file or variable that the flag came from.
 fn refusal(error: &clap::Error, translation: &Translation) -> Failure {
     use ErrorKind::{DisplayHelp, DisplayHelpOnMissingArgumentOrSubcommand, DisplayVersion};
     if let DisplayHelp | DisplayHelpOnMissingArgumentOrSubcommand | DisplayVersion = error.kind() {

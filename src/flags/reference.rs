@@ -1,4 +1,4 @@
-//! Holds `docs/flags.md` to the command line as clap has it.
+//! Generates `docs/flags.md` from the command line, and tests that the file is current.
 
 use std::collections::HashMap;
 use std::fmt::Write;
@@ -12,13 +12,14 @@ const HEAD: &str = "# Flags
 This is every command's `--help`. Dashes in a name work as underscores do, and a flag's last use wins, unless it is a list. `train`, `pserver`
 and `launch` also take [PaddlePaddle's flags and variables](from-paddle.md).
 ";
-/// These describe the flags that others share, so they come first.
+/// These commands describe the flags that others share, so they come first.
 const LEADING: [&str; 2] = ["train", "pserver"];
 
+/// The reference page while it is being written.
 #[derive(Default)]
 struct Page {
     text: String,
-    /// The command under which each row stands.
+    /// For each table row, the first command that has it.
     rows: HashMap<String, String>,
 }
 
@@ -35,10 +36,12 @@ impl Page {
         for flag in command.get_arguments().filter(is_listed) {
             let owner = self.rows.entry(row(flag)).or_insert_with(|| name.to_owned()).clone();
             let spelling = format!("`--{}`", flag.get_long().unwrap_or_default());
-            match shared.iter_mut().find(|(known, _)| *known == owner) {
-                _ if owner == name => table += &row(flag),
-                Some((_, flags)) => flags.push(spelling),
-                None => shared.push((owner, vec![spelling])),
+            if owner == name {
+                table += &row(flag);
+            } else if let Some((_, flags)) = shared.iter_mut().find(|(known, _)| *known == owner) {
+                flags.push(spelling);
+            } else {
+                shared.push((owner, vec![spelling]));
             }
         }
         if !table.is_empty() {

@@ -1,22 +1,23 @@
-//! Puts the flags of each `--flagfile` in its place.
+//! Replaces each `--flagfile` with the flags in that file.
 
 use std::io::ErrorKind;
 
+use outrigger_cluster::Failure;
 use outrigger_text::Malformed;
 
-use super::spelling::{Flag, Vocabulary};
-use outrigger_cluster::Failure;
+use super::gflags::{FlagParser, FlagUse};
 
-/// Of all files together, which also ends a file that names itself.
+/// The most files and flags for one command line. They also stop a file that names itself.
 const MAX_FILES: usize = 64;
 const MAX_FLAGS: usize = 10_000;
+/// The longest file.
 const MAX_BYTES: u64 = 1 << 20;
 
 pub fn expand(
-    flags: Vec<Flag>,
-    vocabulary: &Vocabulary<'_>,
+    flags: Vec<FlagUse>,
+    parser: &FlagParser<'_>,
     notices: &mut Vec<String>,
-) -> Result<Vec<Flag>, Failure> {
+) -> Result<Vec<FlagUse>, Failure> {
     let mut pending: Vec<_> = flags.into_iter().rev().collect();
     let (mut expanded, mut files, mut read_flags) = (Vec::new(), 0, 0);
     while let Some(flag) = pending.pop() {
@@ -28,8 +29,9 @@ pub fn expand(
         }
         for path in flag.text().split(',').rev().filter(|path| !path.is_empty()) {
             let text = read(path).map_err(|cause| flag.refuse(format_args!("{path:?} {cause}")))?;
-            let found = parse(path, &text, vocabulary, notices)?;
-            (files, read_flags) = (files + 1, read_flags + found.len());
+            let found = parse(path, &text, parser, notices)?;
+            files += 1;
+            read_flags += found.len();
             if files > MAX_FILES || read_flags > MAX_FLAGS {
                 return Err(flag.refuse(format_args!(
                     "passes the limit of {MAX_FILES} files or {MAX_FLAGS} flags; look for a file that names itself"
@@ -58,9 +60,9 @@ fn read(path: &str) -> Result<String, String> {
 fn parse(
     path: &str,
     text: &str,
-    vocabulary: &Vocabulary<'_>,
+    parser: &FlagParser<'_>,
     notices: &mut Vec<String>,
-) -> Result<Vec<Flag>, Failure> {
+) -> Result<Vec<FlagUse>, Failure> {
     let (mut flags, mut unknown) = (Vec::new(), Vec::new());
     for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).map(str::trim).zip(1..) {
         let place = format!("{path}:{number}");
@@ -75,20 +77,21 @@ fn parse(
         let value = rest.trim_start().strip_prefix('=').unwrap_or(rest).trim_start();
         let word =
             if rest.is_empty() { name.to_owned() } else { format!("{name}={}", unquoted(value)) };
-        match vocabulary.flag(word.as_ref(), Some(place))? {
+        match parser.flag(word.as_ref(), Some(place))? {
             Some(flag) => flags.push(flag),
             None => unknown.push(format!("{name:.40} in line {number}")),
         }
     }
-    // As in gflags they are no error, so that pservers and trainers can share a file.
+    // As in gflags, unknown flags are no error, so that pservers and trainers can share a file.
     if !unknown.is_empty() {
-        let (command, unknown) = (vocabulary.command(), crate::flags::list(&unknown));
+        let (command, unknown) =
+            (parser.command(), outrigger_cluster::config::values::list(&unknown));
         notices.push(format!("{path}: skipping flags that `{command}` does not have: {unknown}"));
     }
     Ok(flags)
 }
 
-/// For a line that was copied from a shell script.
+/// Removes the quotes that a value copied from a shell script may have.
 fn unquoted(value: &str) -> &str {
     let between = |quote| value.strip_prefix(quote)?.strip_suffix(quote);
     between('"').or_else(|| between('\'')).unwrap_or(value)

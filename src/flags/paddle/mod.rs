@@ -1,11 +1,18 @@
-//! Lets `train`, `pserver` and `launch` take a PaddlePaddle job's flags and variables.
+//! A pass before clap that lets `train`, `pserver` and `launch` take a PaddlePaddle job's flags and
+//! variables.
 //!
-//! It rewrites the arguments into what clap knows, so no command has to know of Paddle.
+//! [`Translation::new`] is the only way in. It rewrites the arguments as `--name=value` words that
+//! clap knows, so no command has to know of Paddle. The steps are:
+//!
+//! 1. [`gflags`] reads the words in every spelling that gflags allows.
+//! 2. [`flagfile`] replaces each `--flagfile` with the flags in that file.
+//! 3. [`variables`] adds flags from `PADDLE_*` variables.
+//! 4. [`foreign`] translates, ignores or refuses the flags that only Paddle has.
 
 mod flagfile;
-mod meaning;
+mod foreign;
+mod gflags;
 mod names;
-mod spelling;
 #[cfg(test)]
 mod tests;
 mod variables;
@@ -14,21 +21,21 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 
 use clap::Command;
-
-pub use names::RENAMED;
 use outrigger_cluster::Failure;
-use spelling::{Flag, Vocabulary, Word};
+
+use gflags::{FlagParser, FlagUse, Word};
+pub use names::RENAMED;
 
 const COMMANDS: [&str; 3] = ["train", "pserver", "launch"];
-const GUIDE: &str = "docs/from-paddle.md";
 
-/// A command line as clap takes it.
+/// A command line that has been rewritten from Paddle's spelling into the one that clap takes.
 #[derive(Debug, Default)]
 pub struct Translation {
     pub arguments: Vec<OsString>,
-    /// To be logged.
+    /// Lines for the log, about flags that were ignored or came from variables.
     pub notices: Vec<String>,
-    flags: Vec<Flag>,
+    /// The flags in `arguments`, each with the place where the user wrote it.
+    flags: Vec<FlagUse>,
 }
 
 impl Translation {
@@ -44,37 +51,38 @@ impl Translation {
         else {
             return Ok(Self { arguments, ..Self::default() });
         };
-        let (vocabulary, mut notices) = (Vocabulary(command), Vec::new());
+        let (parser, mut notices) = (FlagParser(command), Vec::new());
         let (mut flags, mut unknown) = (Vec::new(), Vec::new());
-        for word in vocabulary.read(arguments.split_off(at + 1))? {
+        for word in parser.read(arguments.split_off(at + 1))? {
             match word {
                 Word::Flag(flag) => flags.push(flag),
                 Word::Unknown(word) => unknown.push(word),
             }
         }
-        let mut flags = flagfile::expand(flags, &vocabulary, &mut notices)?;
+        let mut flags = flagfile::expand(flags, &parser, &mut notices)?;
         rename(&mut flags)?;
         drop_overridden(&mut flags);
-        variables::add(&mut flags, environment, &vocabulary, &mut notices)?;
-        meaning::apply(&mut flags, &vocabulary, &mut notices)?;
+        variables::add(&mut flags, environment, &parser, &mut notices)?;
+        foreign::apply(&mut flags, &parser, &mut notices)?;
 
-        // First, so that no flag takes one for its value.
+        // Unknown words go first, so that no flag takes one of them for its value.
         arguments.extend(unknown);
-        arguments.extend(vocabulary.for_clap(&flags));
+        arguments.extend(parser.for_clap(&flags));
         Ok(Self { arguments, notices, flags })
     }
 
     /// Where a flag that clap has refused was written, if not on the command line.
     pub fn origin(&self, name: &str, value: &str) -> Option<&str> {
         let uses = || self.flags.iter().filter(|flag| flag.name == name);
-        // Of a list, clap shows only the bad item.
+        // For a list, clap shows only the bad item, which may match no use's whole value.
         let culprit = uses().find(|flag| flag.text() == value).or(uses().next_back())?;
         culprit.origin.as_deref()
     }
 }
 
-/// Whoever types both names with two values takes them for two flags, so neither wins.
-fn rename(flags: &mut [Flag]) -> Result<(), Failure> {
+/// Gives renamed flags our name. A user who types both names with different values takes them for
+/// two flags, so that is refused.
+fn rename(flags: &mut [FlagUse]) -> Result<(), Failure> {
     for (paddles, ours) in RENAMED {
         let typed = |name| flags.iter().rfind(|flag| flag.name == name && flag.origin.is_none());
         if let (Some(one), Some(other)) = (typed(ours), typed(paddles))
@@ -87,12 +95,15 @@ fn rename(flags: &mut [Flag]) -> Result<(), Failure> {
             )));
         }
     }
-    flags.iter_mut().for_each(|flag| flag.name = names::ours(&flag.name).to_owned());
+    for flag in flags {
+        flag.name = names::native_name(&flag.name).to_owned();
+    }
     Ok(())
 }
 
-/// A list's uses add up within the command line, but there they replace an earlier flag file's.
-fn drop_overridden(flags: &mut Vec<Flag>) {
+/// Drops a flag file's uses of each flag that is typed later on the command line. Otherwise the uses
+/// of a list flag would add up.
+fn drop_overridden(flags: &mut Vec<FlagUse>) {
     let mut typed = HashSet::new();
     flags.reverse();
     flags.retain(|flag| match flag.origin {

@@ -1,12 +1,15 @@
 //! Paddle's flags, and the kind of value that each takes.
 
-/// What follows a flag's name.
+/// The page that messages point to.
+pub const GUIDE: &str = "docs/from-paddle.md";
+
+/// The kind of value that follows a flag's name.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    /// A yes or a no, and only after `=`.
+pub enum ValueKind {
+    /// A boolean, whose value can only follow `=`.
     Switch,
-    /// The same, but it may also be the next word.
-    Choice,
+    /// A boolean, whose value may also be the next word.
+    Boolean,
     Integer,
     Text,
     /// Every word up to the next flag.
@@ -64,7 +67,7 @@ const TEXTS: &[&str] = &[
     "load_missing_parameter_strategy",
     "nics",
     "pservers",
-    // Those of Paddle's launchers.
+    // The flags of Paddle's launchers.
     "fs_name",
     "fs_ugi",
     "job_dispatch_package",
@@ -80,11 +83,13 @@ const TEXTS: &[&str] = &[
     "where",
 ];
 
-pub fn kind_in_paddle(name: &str) -> Option<Kind> {
-    let kinds = [(SWITCHES, Kind::Switch), (INTEGERS, Kind::Integer), (TEXTS, Kind::Text)];
+pub fn kind_in_paddle(name: &str) -> Option<ValueKind> {
+    let kinds =
+        [(SWITCHES, ValueKind::Switch), (INTEGERS, ValueKind::Integer), (TEXTS, ValueKind::Text)];
     kinds.into_iter().find(|(names, _)| names.contains(&name)).map(|(_, kind)| kind)
 }
 
-pub fn ours(name: &str) -> &str {
+/// Our name for a flag that may have been given under Paddle's.
+pub fn native_name(name: &str) -> &str {
     RENAMED.iter().find(|(paddles, _)| *paddles == name).map_or(name, |(_, ours)| ours)
 }

@@ -3,52 +3,42 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use super::names;
-use super::spelling::{Flag, Vocabulary, last};
 use outrigger_cluster::Failure;
+use outrigger_cluster::config::environment::{
+    PADDLE_INIT_PREFIX, PADDLE_WRAPPER_NAMES, PADDLE_WRAPPER_PREFIX,
+};
 
-/// Any flag may follow this.
-const INIT_PREFIX: &str = "PADDLE_INIT_";
-const WRAPPER_PREFIX: &str = "PADDLE_";
-/// What Paddle's MPI wrapper exported. Other variables with its prefix are not meant for us.
-const WRAPPER_FLAGS: [&str; 7] = [
-    "TRAINER_COUNT",
-    "PORT",
-    "PORTS_NUM",
-    "PORTS_NUM_FOR_SPARSE",
-    "NUM_GRADIENT_SERVERS",
-    "TRAINER_ID",
-    "PSERVERS",
-];
+use super::gflags::{FlagParser, FlagUse, last};
+use super::names;
 
+/// Adds a flag for each of Paddle's variables that is set, unless `flags` has that flag already.
 pub fn add(
-    flags: &mut Vec<Flag>,
+    flags: &mut Vec<FlagUse>,
     environment: impl Iterator<Item = (OsString, OsString)>,
-    vocabulary: &Vocabulary<'_>,
+    parser: &FlagParser<'_>,
     notices: &mut Vec<String>,
 ) -> Result<(), Failure> {
     let set = environment.filter(|(_, value)| !value.is_empty());
     let set: BTreeMap<_, _> =
         set.filter_map(|(name, value)| Some((name.into_string().ok()?, value))).collect();
-    let init =
-        set.keys().filter_map(|variable| Some((variable, variable.strip_prefix(INIT_PREFIX)?)));
-    let wrapper = set.keys().filter_map(|variable| {
-        Some((
-            variable,
-            variable.strip_prefix(WRAPPER_PREFIX).filter(|name| WRAPPER_FLAGS.contains(name))?,
-        ))
-    });
+    let init = set
+        .keys()
+        .filter_map(|variable| Some((variable, variable.strip_prefix(PADDLE_INIT_PREFIX)?)));
+    let wrapper = set
+        .keys()
+        .filter_map(|variable| Some((variable, variable.strip_prefix(PADDLE_WRAPPER_PREFIX)?)))
+        .filter(|(_, name)| PADDLE_WRAPPER_NAMES.contains(name));
     let mut used = Vec::new();
     for (variable, name) in init.chain(wrapper) {
-        let name = names::ours(&name.to_ascii_lowercase()).to_owned();
+        let name = names::native_name(&name.to_ascii_lowercase()).to_owned();
         // A node's pserver inherits its trainer's variables.
-        let is_for_another = vocabulary.command() == "pserver" && vocabulary.own(&name).is_none();
+        let is_for_another = parser.command() == "pserver" && parser.own_flag(&name).is_none();
         if is_for_another || last(flags, &name).is_some() {
             continue;
         }
         let mut word = OsString::from(format!("--{name}="));
         word.push(&set[variable]);
-        match vocabulary.flag(&word, Some(variable.clone()))? {
+        match parser.flag(&word, Some(variable.clone()))? {
             Some(flag) if flag.name != "flagfile" => flags.push(flag),
             _ => {
                 let line =

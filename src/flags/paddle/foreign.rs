@@ -1,12 +1,13 @@
-//! What each of Paddle's flags comes to here, where no command has a flag of that name and sense.
+//! Translates, ignores or refuses the flags of Paddle's that no command here has.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use super::GUIDE;
-use super::spelling::{Flag, Vocabulary, is_on, last};
 use outrigger_cluster::Failure;
+
+use super::gflags::{FlagParser, FlagUse, is_on, last};
+use super::names::GUIDE;
 
 /// Paddle's ways to say that a flag is not set.
 const UNSET: [(&str, &str); 5] = [
@@ -17,12 +18,13 @@ const UNSET: [(&str, &str); 5] = [
     ("start_pserver", "false"),
 ];
 
-const CLUSTER: [&str; 4] = ["pservers", "trainer_id", "num_pservers", "num_trainers"];
+/// The flags that `--local=1` overrides.
+const CLUSTER_FLAGS: [&str; 4] = ["pservers", "trainer_id", "num_pservers", "num_trainers"];
 
-/// Leaves only the command's own flags.
+/// Afterwards `flags` holds only the command's own flags.
 pub fn apply(
-    flags: &mut Vec<Flag>,
-    vocabulary: &Vocabulary<'_>,
+    flags: &mut Vec<FlagUse>,
+    parser: &FlagParser<'_>,
     notices: &mut Vec<String>,
 ) -> Result<(), Failure> {
     for (name, unset) in UNSET {
@@ -30,12 +32,12 @@ pub fn apply(
             flags.retain(|flag| flag.name != name);
         }
     }
-    if vocabulary.command() != "pserver" {
-        refuse_other_jobs(flags, vocabulary)?;
-        place_the_job(flags, vocabulary, notices);
+    if parser.command() != "pserver" {
+        refuse_other_jobs(flags, parser)?;
+        translate_local(flags, parser, notices);
     }
-    let ignored = flags.extract_if(.., |flag| vocabulary.own(&flag.name).is_none());
-    // Without the values, since one is a password.
+    let ignored = flags.extract_if(.., |flag| parser.own_flag(&flag.name).is_none());
+    // The values are left out, since that of `--fs_ugi` holds a password.
     let mut ignored: Vec<_> = ignored.map(|flag| format!("--{}", flag.name)).collect();
     ignored.sort();
     ignored.dedup();
@@ -48,8 +50,8 @@ pub fn apply(
     Ok(())
 }
 
-/// To ignore one of these would be to do something other than what the user asked for.
-fn refuse_other_jobs(flags: &[Flag], vocabulary: &Vocabulary<'_>) -> Result<(), Failure> {
+/// Refuses the flags that ask for another kind of job, which it would be wrong to ignore.
+fn refuse_other_jobs(flags: &[FlagUse], parser: &FlagParser<'_>) -> Result<(), Failure> {
     if let Some(config) = last(flags, "config")
         && config.value.as_ref().is_some_and(|path| is_python(Path::new(path)))
     {
@@ -70,7 +72,7 @@ fn refuse_other_jobs(flags: &[Flag], vocabulary: &Vocabulary<'_>) -> Result<(), 
              from a saved pass, name its folder in --init_model_path",
         ));
     }
-    match last(flags, "start_pserver").filter(|_| vocabulary.command() == "train") {
+    match last(flags, "start_pserver").filter(|_| parser.command() == "train") {
         Some(start) => {
             Err(start.refuse("is done by `outrigger launch`; run that in place of `train`"))
         }
@@ -90,18 +92,22 @@ fn is_python(path: &Path) -> bool {
 }
 
 /// Turns `--local` into the flags that say the same.
-fn place_the_job(flags: &mut Vec<Flag>, vocabulary: &Vocabulary<'_>, notices: &mut Vec<String>) {
+fn translate_local(flags: &mut Vec<FlagUse>, parser: &FlagParser<'_>, notices: &mut Vec<String>) {
     if is_on(flags, "local") {
-        let unused = flags.extract_if(.., |flag| CLUSTER.contains(&flag.name.as_str()));
+        let unused = flags.extract_if(.., |flag| CLUSTER_FLAGS.contains(&flag.name.as_str()));
         let unused: Vec<_> = unused.map(|flag| format!("--{}", flag.name)).collect();
         if !unused.is_empty() {
             notices.push(format!("--local=1 trains alone, and so without {}", unused.join(", ")));
         }
     } else if last(flags, "local").is_some()
         && last(flags, "pservers").is_none()
-        && vocabulary.command() == "train"
+        && parser.command() == "train"
     {
-        flags.push(Flag { name: "pservers".into(), value: Some("127.0.0.1".into()), origin: None });
+        flags.push(FlagUse {
+            name: "pservers".into(),
+            value: Some("127.0.0.1".into()),
+            origin: None,
+        });
     }
     flags.retain(|flag| flag.name != "local");
 }

@@ -6,31 +6,32 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use clap::{Arg, Command};
-
-use super::names::{self, Kind};
 use outrigger_cluster::Failure;
+
+use super::names::{self, ValueKind};
 
 /// One use of a flag that the command or Paddle has.
 #[derive(Debug)]
-pub struct Flag {
-    /// With underscores.
+pub struct FlagUse {
+    /// The flag's name, with underscores.
     pub name: String,
     /// `true` or `false` for a switch. `None` if the user forgot it.
     pub value: Option<OsString>,
-    /// The variable or the file's line. `None` for the command line.
+    /// The variable or the flag file's line that the flag came from. `None` for the command line.
     pub origin: Option<String>,
 }
 
+/// A parsed part of the command line.
 pub enum Word {
-    Flag(Flag),
-    /// For clap to refuse, or to answer with help.
+    Flag(FlagUse),
+    /// A word that is passed on, for clap to refuse or to answer with help.
     Unknown(OsString),
 }
 
-/// The flags of one command, and Paddle's.
-pub struct Vocabulary<'a>(pub &'a Command);
+/// Parses the flags of one command, together with all of Paddle's.
+pub struct FlagParser<'a>(pub &'a Command);
 
-impl Flag {
+impl FlagUse {
     pub fn text(&self) -> Cow<'_, str> {
         self.value.as_deref().unwrap_or_default().to_string_lossy()
     }
@@ -41,24 +42,24 @@ impl Flag {
     }
 }
 
-impl Vocabulary<'_> {
+impl FlagParser<'_> {
     pub fn command(&self) -> &str {
         self.0.get_name()
     }
 
     /// The command's own flag of that name.
-    pub fn own(&self, name: &str) -> Option<&Arg> {
+    pub fn own_flag(&self, name: &str) -> Option<&Arg> {
         self.0.get_arguments().find(|flag| flag.get_long() == Some(name))
     }
 
-    fn kind(&self, name: &str) -> Option<Kind> {
-        let own = self.own(name).map(|flag| {
+    fn kind(&self, name: &str) -> Option<ValueKind> {
+        let own = self.own_flag(name).map(|flag| {
             let most = flag.get_num_args().map_or(1, |range| range.max_values());
             match (most, flag.get_value_parser().type_id() == TypeId::of::<bool>()) {
-                (0, _) => Kind::Switch,
-                (_, true) => Kind::Choice,
-                (1, _) => Kind::Text,
-                _ => Kind::List,
+                (0, _) => ValueKind::Switch,
+                (_, true) => ValueKind::Boolean,
+                (1, _) => ValueKind::Text,
+                _ => ValueKind::List,
             }
         });
         names::kind_in_paddle(name).or(own)
@@ -72,18 +73,18 @@ impl Vocabulary<'_> {
                 continue;
             };
             let (kind, has_value) = (self.kind(&flag.name), word.as_bytes().contains(&b'='));
-            let is_value = |next: &OsString| match kind {
-                _ if has_value => false,
-                Some(Kind::Text | Kind::Integer) => !next.as_bytes().starts_with(b"--"),
-                _ => !next.as_bytes().starts_with(b"-"),
-            };
+            // A text or a number may begin with one dash.
+            let is_scalar = matches!(kind, Some(ValueKind::Text | ValueKind::Integer));
+            let flag_prefix: &[u8] = if is_scalar { b"--" } else { b"-" };
+            let is_value =
+                |next: &OsString| !has_value && !next.as_bytes().starts_with(flag_prefix);
             let mut values = Vec::new();
-            while (values.is_empty() || kind == Some(Kind::List))
+            while (values.is_empty() || kind == Some(ValueKind::List))
                 && let Some(value) = words.next_if(is_value)
             {
                 values.push(value);
             }
-            if let (Some(Kind::Switch), [value]) = (kind, &values[..]) {
+            if let (Some(ValueKind::Switch), [value]) = (kind, &values[..]) {
                 let name = &flag.name;
                 return Err(flag.refuse(format_args!(
                     "does not take the next word, {value:?}; write --{name}=1 or --{name}=0"
@@ -95,7 +96,7 @@ impl Vocabulary<'_> {
             };
             let earlier = values.into_iter().map(|value| (flag.name.clone(), Some(value)));
             read.extend(
-                earlier.map(|(name, value)| Word::Flag(Flag { name, value, origin: None })),
+                earlier.map(|(name, value)| Word::Flag(FlagUse { name, value, origin: None })),
             );
             flag.value = Some(last);
             read.push(Word::Flag(self.normalised(flag)?));
@@ -104,7 +105,7 @@ impl Vocabulary<'_> {
     }
 
     /// Reads `--name` or `--name=value`. `None` if it is no flag that is known.
-    pub fn flag(&self, word: &OsStr, origin: Option<String>) -> Result<Option<Flag>, Failure> {
+    pub fn flag(&self, word: &OsStr, origin: Option<String>) -> Result<Option<FlagUse>, Failure> {
         let word = word.as_bytes();
         let Some(word) = word.strip_prefix(b"--").or(word.strip_prefix(b"-")) else {
             return Ok(None);
@@ -113,27 +114,35 @@ impl Vocabulary<'_> {
         let name = String::from_utf8_lossy(parts.next().unwrap_or_default()).replace('-', "_");
         let value = parts.next().map(|value| OsStr::from_bytes(value).to_owned());
         let is_yes_or_no =
-            |name: &str| matches!(self.kind(name), Some(Kind::Switch | Kind::Choice));
-        let (name, value) = match name.strip_prefix("no") {
-            _ if is_yes_or_no(&name) => (name, value.or(Some("true".into()))),
-            _ if self.kind(&name).is_some() => (name, value),
-            Some(name) if is_yes_or_no(name) && value.is_none() => {
-                (name.to_owned(), Some("false".into()))
-            }
-            _ => return Ok(None),
+            |name: &str| matches!(self.kind(name), Some(ValueKind::Switch | ValueKind::Boolean));
+        let (name, value) = if is_yes_or_no(&name) {
+            (name, value.or(Some("true".into())))
+        } else if self.kind(&name).is_some() {
+            (name, value)
+        } else if let Some(negated) = name.strip_prefix("no")
+            && is_yes_or_no(negated)
+            && value.is_none()
+        {
+            (negated.to_owned(), Some("false".into()))
+        } else {
+            return Ok(None);
         };
-        self.normalised(Flag { name, value, origin }).map(Some)
+        self.normalised(FlagUse { name, value, origin }).map(Some)
     }
 
-    fn normalised(&self, flag: Flag) -> Result<Flag, Failure> {
+    fn normalised(&self, flag: FlagUse) -> Result<FlagUse, Failure> {
         let text = flag.text().to_ascii_lowercase();
         let value = match (self.kind(&flag.name), text.as_str()) {
-            (Some(Kind::Switch | Kind::Choice), "1" | "t" | "true" | "y" | "yes") => "true".into(),
-            (Some(Kind::Switch | Kind::Choice), "0" | "f" | "false" | "n" | "no") => "false".into(),
-            (Some(Kind::Switch | Kind::Choice), _) => {
+            (Some(ValueKind::Switch | ValueKind::Boolean), "1" | "t" | "true" | "y" | "yes") => {
+                "true".into()
+            }
+            (Some(ValueKind::Switch | ValueKind::Boolean), "0" | "f" | "false" | "n" | "no") => {
+                "false".into()
+            }
+            (Some(ValueKind::Switch | ValueKind::Boolean), _) => {
                 return Err(flag.refuse(format_args!("cannot be {:?}; give 1 or 0", flag.text())));
             }
-            (Some(Kind::Integer), text) => {
+            (Some(ValueKind::Integer), text) => {
                 match text.strip_prefix("0x").map(|digits| u64::from_str_radix(digits, 16)) {
                     Some(Ok(number)) => number.to_string(),
                     _ => return Ok(flag),
@@ -141,14 +150,14 @@ impl Vocabulary<'_> {
             }
             _ => return Ok(flag),
         };
-        Ok(Flag { value: Some(value.into()), ..flag })
+        Ok(FlagUse { value: Some(value.into()), ..flag })
     }
 
-    /// `flags` must all be the command's own.
-    pub fn for_clap<'a>(&'a self, flags: &'a [Flag]) -> impl Iterator<Item = OsString> + 'a {
+    /// Spells `flags` for clap. They must all be the command's own.
+    pub fn for_clap<'a>(&'a self, flags: &'a [FlagUse]) -> impl Iterator<Item = OsString> + 'a {
         flags.iter().filter_map(|flag| {
             let mut word = OsString::from(format!("--{}", flag.name));
-            if !self.own(&flag.name)?.get_action().takes_values() {
+            if !self.own_flag(&flag.name)?.get_action().takes_values() {
                 return is_on(flags, &flag.name).then_some(word);
             }
             word.extend(flag.value.iter().flat_map(|value| [OsStr::new("="), value]));
@@ -157,11 +166,11 @@ impl Vocabulary<'_> {
     }
 }
 
-/// The use that wins.
-pub fn last<'a>(flags: &'a [Flag], name: &str) -> Option<&'a Flag> {
+/// The last use of the flag `name`, which is the one that counts.
+pub fn last<'a>(flags: &'a [FlagUse], name: &str) -> Option<&'a FlagUse> {
     flags.iter().rfind(|flag| flag.name == name)
 }
 
-pub fn is_on(flags: &[Flag], name: &str) -> bool {
+pub fn is_on(flags: &[FlagUse], name: &str) -> bool {
     last(flags, name).is_some_and(|flag| flag.text() == "true")
 }
