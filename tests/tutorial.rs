@@ -29,6 +29,7 @@ fn run_script(folder: &Path) -> String {
         .env("PATH", env::join_paths(search_path).unwrap())
         .env("OUTRIGGER_TOKEN_DIR", env!("CARGO_TARGET_TMPDIR"))
         .env_remove("OUTRIGGER_TOKEN")
+        .env("OUTRIGGER_TOKEN_DIR", env!("CARGO_TARGET_TMPDIR"))
         .env_remove("OUTRIGGER_LOG")
         .stdin(Stdio::null())
         .output()

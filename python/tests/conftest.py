@@ -9,10 +9,12 @@ FOREIGN = ("OUTRIGGER_", "PADDLE_", "SLURM_", "OMPI_", "PMI_", "RANK", "WORLD_SI
 
 
 @pytest.fixture(autouse=True)
-def plain_environment(monkeypatch):
+def plain_environment(monkeypatch, tmp_path_factory):
+    """Hides the developer's own variables and default token from every test."""
     for name in list(os.environ):
         if name.startswith(FOREIGN):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("OUTRIGGER_TOKEN_DIR", str(tmp_path_factory.getbasetemp() / "token"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 

@@ -31,7 +31,7 @@ def wait_until(has_happened, explain):
 
 
 class Process:
-    """Its stdout and stderr go to one file."""
+    """A child process whose stdout and stderr go to one file."""
 
     def __init__(self, command, log, environment):
         self._log = log
@@ -70,7 +70,7 @@ class Process:
 
     def clean_up(self):
         if self.popen.poll() is None:
-            # Gently first, since torchrun's ranks have sessions of their own.
+            # Send SIGTERM first, since torchrun's ranks have sessions of their own.
             self.popen.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.popen.wait(40)
@@ -80,6 +80,8 @@ class Process:
 
 
 class Pserver:
+    """An `outrigger-pserver` that a test can kill and start again at the same address."""
+
     def __init__(self, start, save_dir, flags):
         self._start, self._flags, self.save_dir = start, flags, save_dir
         # On a loopback address of its own, nothing else can take its port while it is down.

@@ -1,9 +1,9 @@
-"""Where a rank's place and options come from."""
+"""Where a process's rank and options come from."""
 
 import pytest
 
 import outrigger
-from outrigger import SGD, Client, Dense, _launcher
+from outrigger import SGD, Client, Dense
 from outrigger._options import READERS, Options, resolve
 
 TABLES = {"w": Dense((), SGD(1), init=5)}
@@ -37,18 +37,10 @@ def test_the_innermost_launcher_gives_the_rank(export, pserver, variables, place
         assert (client.rank, client.world_size) == place
 
 
-@pytest.mark.parametrize(("has_terminal", "world_size"), [(True, 1), (False, 4)])
-def test_a_shell_on_a_node_is_alone_but_the_tasks_that_it_starts_are_not(
-    export, monkeypatch, has_terminal, world_size
-):
-    export(f"{SRUN} SLURM_PTY_PORT=9")
-    monkeypatch.setattr(_launcher, "_has_terminal", lambda: has_terminal)
-    assert _launcher.find_place().world_size == world_size
-
-
 def test_ranks_share_a_host_also_where_srun_sets_the_variables_of_pmi(export):
     export(f"{SRUN} PMI_RANK=3 PMI_SIZE=4 SLURM_STEP_TASKS_PER_NODE=4 SLURM_SRUN_COMM_PORT=9")
-    assert _launcher.find_place() == _launcher.Place(3, 4, "SLURM_SRUN_COMM_PORT=9")
+    found = resolve({})
+    assert (found.rank, found.world_size, found.single_host_job) == (3, 4, "SLURM_SRUN_COMM_PORT=9")
 
 
 def test_an_argument_comes_before_our_variable_and_that_before_paddles(export):
@@ -65,21 +57,25 @@ def test_an_argument_comes_before_our_variable_and_that_before_paddles(export):
     ("variables", "options", "words"),
     [
         ("RANK=1", {}, "WORLD_SIZE is not set beside it"),
-        ("RANK=2 WORLD_SIZE=2", {}, 'RANK="2": it is not a whole number from 0 to 1'),
+        ("RANK=2 WORLD_SIZE=2", {}, 'RANK="2": it is not below WORLD_SIZE, 2'),
         ("OUTRIGGER_PORT=http", {}, "OUTRIGGER_PORT='http': give a whole number"),
         ("OUTRIGGER_TOKEN=", {}, "the token in OUTRIGGER_TOKEN is empty"),
         (OPEN_MPI, {}, "3 ranks that may be on several hosts need pservers"),
         ("", {"rank": 0}, "give both, or neither"),
-        ("", {"rank": 2, "world_size": 2}, "there is no rank 2"),
+        ("", {"rank": 2, "world_size": 2}, "rank 2 is not below world_size 2"),
         ("", {"seed": -1}, "seed=-1"),
         ("", {"replay_memory": "much"}, "whole number of bytes"),
         ("", {"reconnect_timeout": float("inf")}, "a number of seconds"),
         ("", {"pservers": 7164}, "give HOST or HOST:PORT"),
         ("", {"pservers": "localhost:70000"}, "the port is not a number up to 65535"),
-        ("", {"pservers": "localhost:0"}, "nothing listens at"),
+        (
+            "",
+            {"pservers": "localhost:0"},
+            "nothing listens at localhost:0; check pservers and port",
+        ),
         ("", {"pservers": "localhost,localhost"}, "is listed as two shards"),
         ("", {"rdma_tcp": "udp"}, "choose tcp or rdma"),
-        ("", {"token_file": "absent"}, "check --token_file"),
+        ("", {"token_file": "absent"}, "check token_file"),
     ],
 )
 def test_a_wrong_option_is_named(export, variables, options, words):

@@ -1,5 +1,6 @@
 """The command `outrigger-pserver`."""
 
+import http.client
 import signal
 import sys
 
@@ -35,6 +36,16 @@ def test_it_outlasts_a_script_that_fails_after_finishing_and_exits_with_one_that
     again = start(sys.executable, "-c", script, OUTRIGGER_PSERVERS=server.address)
     assert "already finished" in again.finish()
     assert "the job has finished" in server.process.finish()
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], 401), (["--insecure"], 200)])
+def test_its_metrics_need_a_token_unless_it_is_insecure(pserver, flags, status):
+    address = pserver("--metrics_port", 0, *flags).process.wait_for("http://(.*)/metrics")[1]
+    connection = http.client.HTTPConnection(address)
+    connection.request("GET", "/metrics")
+    response = connection.getresponse()
+    assert response.status == status
+    assert (b"outrigger_shard_steps" in response.read()) == (status == 200)
 
 
 def test_a_signal_stops_it_with_that_signals_status(pserver):

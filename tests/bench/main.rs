@@ -91,7 +91,7 @@ fn a_server_that_dies_is_named_and_the_rows_before_are_kept() {
 
 #[test]
 fn a_server_enforces_its_size_limit_and_serves_on() {
-    let (server, address) = serve(&mut outrigger("bench serve --max_size 1K"));
+    let (server, address) = serve(&mut outrigger("bench serve --max_size 1K --insecure"));
     let measure = |size| {
         run(&mut outrigger(&format!(
             "bench latency --peer {address} --seconds 0.01 --json --size {size}"

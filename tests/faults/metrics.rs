@@ -1,12 +1,13 @@
 //! What Prometheus gets from pservers and trainers.
 
+use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use outrigger_pserver::{Client, ClientOptions, Init, Optimizer, SERVICE, Shape, Table};
-use outrigger_transport::{Options, TransportKind};
+use outrigger_transport::{Options, Secret, TransportKind};
 
 use crate::assert_same_bits;
 use crate::job::{Job, MODEL, Role, Role::*, eventually};
@@ -19,7 +20,7 @@ pub fn metrics_address(job: &Job, role: Role) -> String {
     })
 }
 
-/// The status and the body.
+/// Requests the metrics, and returns the HTTP status and the body.
 pub fn get(address: &str, headers: &str) -> (u16, String) {
     let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
     stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
@@ -36,7 +37,12 @@ fn value(metrics: &str, series: &str) -> Option<f64> {
 #[track_caller]
 fn scrape_until(job: &Job, role: Role, series: &str, least: f64) -> String {
     let address = metrics_address(job, role);
-    eventually(|| Some(get(&address, "").1).filter(|it| value(it, series) >= Some(least)))
+    let token = job.outrigger("token --metrics").output().unwrap().stdout;
+    let header = format!("Authorization: Bearer {}\r\n", str::from_utf8(&token).unwrap().trim());
+    eventually(|| {
+        let metrics = get(&address, &header).1;
+        (value(&metrics, series)? >= least).then_some(metrics)
+    })
 }
 
 /// A job that has lost shard 1, and the metrics of shard 0 and rank 1 meanwhile.
@@ -64,7 +70,7 @@ fn metrics_are_served_during_a_stall_and_count_the_recovery() {
     assert!((119.0..300.0).contains(&step), "{shard}");
     assert_eq!([of_shard("steps_total"), of_shard("samples")], [Some(step), Some(8.0 * step)]);
     assert_eq!([of_shard("reconnects_total"), of_shard("damaged_frames_total")], [Some(0.0); 2]);
-    assert!(of_shard("received_bytes_total") > Some(0.0), "{shard}");
+    assert!(of_shard("received_bytes_total").unwrap() > 0.0, "{shard}");
     let steps = value(&trainer, &of_trainer("steps_total")).unwrap();
     assert!((steps - step).abs() <= 1.0, "{step}: {trainer}");
     assert_eq!(value(&trainer, &of_trainer("samples_total")), Some(4.0 * steps));
@@ -79,15 +85,20 @@ fn metrics_are_served_during_a_stall_and_count_the_recovery() {
     assert_same_bits(&job);
 }
 
-/// It would end a label and begin a series. Model files allow no such name, but the library does.
+/// A table name that, unescaped, would end its label and begin a new series. Model files allow no
+/// such name, but the library does.
 const AWKWARD_NAME: &str = r#"a\"} 1 # é"#;
 
-/// A shard with an empty table of that name, and its metrics.
+/// A shard with an empty table called `AWKWARD_NAME`, and its metrics.
 fn job_with_an_awkward_name() -> (Job, String) {
     let mut job = Job::new(1, 1);
     job.start_with(Shard(0), "--metrics_port 0");
     let shards = ClientOptions::new(vec![job.address(0).parse().unwrap()], 0);
-    let network = Options::new(TransportKind::Tcp.open().unwrap(), SERVICE);
+    // The pserver has made its default token by the time it serves metrics.
+    metrics_address(&job, Shard(0));
+    let token = fs::read(concat!(env!("CARGO_TARGET_TMPDIR"), "/token")).unwrap();
+    let mut network = Options::new(TransportKind::Tcp.open().unwrap(), SERVICE);
+    network.secret = Some(Secret::new(token.trim_ascii()));
     let shape = Shape::Sparse { width: 1, rows: None };
     let table = Table::new(AWKWARD_NAME, shape, Init::Constant(0.0), Optimizer::Sgd { rate: 1.0 });
     let mut client = Client::connect(&shards, &network).unwrap();
@@ -110,7 +121,7 @@ fn a_tables_name_stays_text() {
 #[ignore = "needs promtool, which ci/test fetches"]
 fn promtool_accepts_the_metrics() {
     let (mut job, [shard, trainer]) = stalled_job();
-    // One with its pserver inside, which has tested a model.
+    // A trainer with an embedded pserver serves both kinds of metric, and test results too.
     let alone = job.outrigger(&format!(
         "train --config {MODEL} --train_data data.csv --test_data data.csv --save_dir alone \
          --num_passes 100000 --metrics_port 0"

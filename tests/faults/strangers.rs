@@ -13,8 +13,9 @@ use crate::job::{Job, MODEL, Role::*, eventually};
 use crate::metrics::{get, metrics_address};
 use crate::status::status;
 
-const GUARDED: &str = "--token_file token --metrics_port 0";
+const TOKEN_FLAGS: &str = "--token_file token --metrics_port 0";
 
+/// What a command prints on stdout.
 fn printed(job: &Job, arguments: &str) -> String {
     let output = job.outrigger(arguments).output().unwrap();
     assert!(output.status.success(), "{output:?}");
@@ -29,10 +30,10 @@ fn make_token(job: &Job, file: &str, flags: &str) -> String {
 }
 
 /// A job in mid-run, and its token.
-fn guarded_job(shards: usize) -> (Job, String) {
+fn job_with_token(shards: usize) -> (Job, String) {
     let mut job = Job::new(shards, 2);
     let token = make_token(&job, "token", "");
-    job.roles().into_iter().for_each(|role| job.start_with(role, GUARDED));
+    job.roles().into_iter().for_each(|role| job.start_with(role, TOKEN_FLAGS));
     job.wait_for_step(60);
     (job, token)
 }
@@ -46,7 +47,7 @@ fn assert_undisturbed(mut job: Job) {
 
 #[test]
 fn a_wrong_or_missing_token_reads_and_changes_nothing() {
-    let (mut job, token) = guarded_job(2);
+    let (mut job, token) = job_with_token(2);
     let wrong = make_token(&job, "wrong", "");
     let reader = make_token(&job, "reader", "--metrics --token_file token");
     for (flags, words) in [
@@ -59,7 +60,7 @@ fn a_wrong_or_missing_token_reads_and_changes_nothing() {
         for shard in report["shards"].as_array().unwrap() {
             assert!(shard["reason"].as_str().unwrap().contains(words), "{shard}");
         }
-        // With the token, it would take rank 0 from the job's own.
+        // With the right token, this trainer would take over rank 0.
         job.start_with(Stranger, flags);
         job.assert_exit(Stranger, 2, words);
     }
@@ -103,7 +104,7 @@ fn every_port_of_a_launch_asks_for_its_token() {
             assert!(refusal.contains(words), "{service}: {refusal}");
         }
     }
-    // Those of pserver 0 and trainer 0. The other node's pserver has the port between.
+    // The metrics ports of pserver 0 and trainer 0. The other node's pserver has the port between.
     for address in [9164, 9166].map(|port| format!("{host}:{port}")) {
         eventually(|| job.log(Stranger).contains(&format!("http://{address}/")).then_some(()));
         assert_eq!(get(&address, "").0, 401);
@@ -130,12 +131,12 @@ fn record(listener: TcpListener, server: String) -> Arc<Mutex<Vec<u8>>> {
     recording
 }
 
-/// What the server sends until it hangs up.
+/// Sends `bytes`, and returns what the server sends until it hangs up.
 fn exchange(address: &str, bytes: &[u8]) -> String {
     let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), Vec::new());
     stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     stream.write_all(bytes).and_then(|()| stream.shutdown(Shutdown::Write)).unwrap();
-    // It may reset a connection that it has not read to the end.
+    // The server may reset a connection that it has not read to the end.
     let _ = stream.read_to_end(&mut answer);
     String::from_utf8_lossy(&answer).into_owned()
 }
@@ -145,10 +146,10 @@ fn a_trainers_recorded_connection_cannot_be_replayed() {
     let mut job = Job::new(1, 2);
     let token = make_token(&job, "token", "");
     let relay = TcpListener::bind((job.host(), 0)).unwrap();
-    let through_relay = format!("{GUARDED} --pservers {}", relay.local_addr().unwrap());
+    let through_relay = format!("{TOKEN_FLAGS} --pservers {}", relay.local_addr().unwrap());
     let recording = record(relay, job.address(0));
-    job.start_with(Shard(0), GUARDED);
-    job.start_with(Rank(0), GUARDED);
+    job.start_with(Shard(0), TOKEN_FLAGS);
+    job.start_with(Rank(0), TOKEN_FLAGS);
     eventually(|| job.log(Shard(0)).contains("listening on").then_some(()));
     job.start_with(Rank(1), &through_relay);
     job.wait_for_step(60);
@@ -161,8 +162,8 @@ fn a_trainers_recorded_connection_cannot_be_replayed() {
 }
 
 #[test]
-fn a_crowd_takes_few_descriptors_no_thread_and_few_lines_of_the_log() {
-    let (job, _) = guarded_job(1);
+fn a_flood_takes_few_descriptors_no_thread_and_few_lines_of_the_log() {
+    let (job, _) = job_with_token(1);
     let (start, shard, metrics) = (Instant::now(), job.address(0), metrics_address(&job, Shard(0)));
     let count = |what| fs::read_dir(format!("/proc/{}/{what}", job.id(Shard(0)))).unwrap().count();
     let (files, threads) = (count("fd"), count("task"));
@@ -170,7 +171,7 @@ fn a_crowd_takes_few_descriptors_no_thread_and_few_lines_of_the_log() {
     let silent = [(&shard, 400), (&metrics, 100)].map(|(address, number)| {
         (0..number).map(|_| TcpStream::connect(address).unwrap()).collect::<Vec<_>>()
     });
-    // Each gets in behind a whole crowd, which has thus been accepted.
+    // These two connections queue behind the flood, so once they are answered it has been accepted.
     eventually(|| (status(&job, "--token_file token").0 == 0).then_some(()));
     assert_eq!(get(&metrics, "").0, 401);
     // A checkpoint may have two files open.
@@ -187,7 +188,7 @@ fn a_crowd_takes_few_descriptors_no_thread_and_few_lines_of_the_log() {
     assert!((2..=2 + seconds + seconds / 10).contains(&log.matches("refused").count()), "{log}");
     eventually(|| {
         let report = status(&job, "--token_file token").1;
-        (report["shards"][0]["refused_connections"].as_u64() >= Some(430)).then_some(())
+        (report["shards"][0]["refused_connections"].as_u64()? >= 430).then_some(())
     });
     assert_undisturbed(job);
 }

@@ -70,6 +70,8 @@ fn each_process_serves_its_own_metrics_on_a_port_of_its_own() {
         |node| job.start(&format!("--hostfile hosts --node_rank {node} --metrics_port 9164"));
     let nodes = [0, 1].map(start);
     nodes.iter().for_each(|node| drop(node.await_line(|line| line.contains("training step=9 "))));
+    let token = run(&mut outrigger("token --metrics")).stdout;
+    let token = token.trim();
     for (host, port, series) in [
         (0, 9164, r#"outrigger_shard_step{shard="0""#),
         (1, 9165, r#"outrigger_shard_step{shard="1""#),
@@ -78,7 +80,8 @@ fn each_process_serves_its_own_metrics_on_a_port_of_its_own() {
     ] {
         eventually(series, || {
             let mut stream = TcpStream::connect((job.hosts[host].as_str(), port)).unwrap();
-            stream.write_all(b"GET /metrics HTTP/1.1\r\nConnection: close\r\n\r\n").unwrap();
+            write!(stream, "GET /metrics HTTP/1.1\r\nAuthorization: Bearer {token}\r\n\r\n")
+                .unwrap();
             io::read_to_string(stream).unwrap().contains(series).then_some(())
         });
     }

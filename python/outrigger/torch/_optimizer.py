@@ -10,8 +10,8 @@ from torch.optim.optimizer import ParamsT
 
 from outrigger import _native
 from outrigger._errors import UsageError
-from outrigger._rank import RankBase
 from outrigger._options import Options, resolve
+from outrigger._rank import RankBase
 from outrigger._session import Session, Values
 from outrigger._tables import Dense, OptimizerSpec, Sparse, Table
 from outrigger.torch._script_state import Kept, ScriptState
@@ -60,7 +60,9 @@ class Optimizer(torch.optim.Optimizer, RankBase):
         self._script_state = ScriptState(keep or {}, self._restore_weights)
         initial_state = self._script_state.save()
         self._session = session = Session(tables, settings, has_initial=bool(initial_values))
-        session.join(initial_values, initial_state, lambda: self._script_state.resume(session.state))
+        session.join(
+            initial_values, initial_state, lambda: self._script_state.resume(session.state)
+        )
         for number, weight in self._sparse.items():
             weight.declaration.link = TableBinding(session, number)
         self._warn_if_not_last(keep or {})

@@ -78,7 +78,9 @@ class ScriptState:
             name: value if isinstance(value, dict) else value.state_dict()
             for name, value in self._kept.items()
         }
-        saved = _Saved(kept=kept, generators=_generators(), draws=self._batch_counts, mark=self._epoch_end)
+        saved = _Saved(
+            kept=kept, generators=_generators(), draws=self._batch_counts, mark=self._epoch_end
+        )
         buffer = io.BytesIO()
         torch.save(saved, buffer)
         return buffer.getvalue()

@@ -1,0 +1,67 @@
+"""The default token, between real Unix users that have no account."""
+
+import os
+import pwd
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+AS_ROOT = [] if os.geteuid() == 0 else ["sudo", "-n", "--preserve-env=PYTHONPATH"]
+# The package is imported first, since the other user may be unable to read the interpreter's files.
+PRELUDE = """
+import locale, os, shutil, sys, outrigger, outrigger._pserver
+os.environ.pop("OUTRIGGER_TOKEN_DIR", None)
+os.chdir("{folder}")
+os.setgroups([]); os.setgid({user}); os.setuid({user})
+"""
+CLIENT = """
+try:
+    with outrigger.Client({{}}, pservers="{address}") as client:
+        client.finish()
+except outrigger.UsageError as error:
+    print(error)
+    sys.exit(2)
+"""
+
+
+def unused_user_id():
+    accounts = {entry.pw_uid for entry in pwd.getpwall()}
+    while True:
+        user = random.randrange(30_000, 60_000)
+        if user not in accounts and not Path(f"/tmp/outrigger-token-{user}-0").exists():
+            return user
+
+
+@pytest.fixture
+def users():
+    """Two functions, each of which gives the command that runs a script as one made-up user."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder).chmod(0o777)
+
+        def command_for(user):
+            prelude = PRELUDE.format(folder=folder, user=user)
+            return lambda script: [*AS_ROOT, sys.executable, "-c", prelude + script]
+
+        commands = {user: command_for(user) for user in (unused_user_id(), unused_user_id())}
+        try:
+            subprocess.run(next(iter(commands.values()))(""), check=True, capture_output=True)
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("a second Unix user needs root or `sudo -n`")
+        yield list(commands.values())
+        for user, command in commands.items():
+            paths = ["shards", f"/tmp/outrigger-token-{user}-0"]
+            subprocess.run(command(f"for it in {paths}: shutil.rmtree(it, True)"), check=True)
+
+
+def test_only_the_same_user_joins_a_job_without_a_token(users, start):
+    owner, other = users
+    flags = ["--save_dir", "shards", "--port", 0, "--reconnect_timeout", 120]
+    pserver = start(*owner("sys.exit(outrigger._pserver.main())"), *flags)
+    client = CLIENT.format(address=pserver.wait_for(r"listening on (\S+)\n")[1])
+    assert "the token is wrong" in start(*other(client)).finish(2)
+    start(*owner(client)).finish()
+    pserver.finish()
