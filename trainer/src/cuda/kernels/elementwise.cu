@@ -31,8 +31,8 @@ KERNEL activate(unsigned threads, float* output, const float* input, const float
     output[i] = apply(function, bias ? input[i] + bias[i / pixels % channels] : input[i]);
 }
 
-KERNEL activate_back(unsigned threads, Accumulator target, const float* gradient, const float* output,
-                     Activation function) {
+KERNEL activate_back(unsigned threads, Accumulator target, const float* gradient,
+                     const float* output, Activation function) {
     THREAD(i);
     target.put(i, gradient[i] * slope(function, output[i]));
 }
@@ -56,8 +56,8 @@ KERNEL bias_back(unsigned threads, float* __restrict__ sums, float* __restrict__
 }
 
 // Adds up each chunk of rows into one row.
-KERNEL add_rows(unsigned threads, Accumulator target, const float* source, unsigned rows, unsigned chunk,
-                unsigned width) {
+KERNEL add_rows(unsigned threads, Accumulator target, const float* source, unsigned rows,
+                unsigned chunk, unsigned width) {
     THREAD(i);
     const unsigned first = i / width * chunk, end = min(rows, first + chunk), column = i % width;
     float sum = 0.0f;
@@ -84,9 +84,9 @@ KERNEL dropout(unsigned threads, Accumulator target, const float* source, unsign
     target.put(i, source[i] * (random < threshold ? 0.0f : keep_scale));
 }
 
-KERNEL copy_columns(unsigned threads, Accumulator target, unsigned target_width, unsigned target_column,
-                    const float* source, unsigned source_width, unsigned source_column,
-                    unsigned width) {
+KERNEL copy_columns(unsigned threads, Accumulator target, unsigned target_width,
+                    unsigned target_column, const float* source, unsigned source_width,
+                    unsigned source_column, unsigned width) {
     THREAD(i);
     const unsigned row = i / width, column = i % width;
     target.put(row * target_width + target_column + column,

@@ -25,9 +25,10 @@ KERNEL max_pool(unsigned threads, float* output, unsigned* argmax, const float* 
 }
 
 // Each pixel of the input looks at the windows that cover it.
-KERNEL max_pool_back(unsigned threads, Accumulator target, const float* gradient, const unsigned* argmax,
-                     unsigned height, unsigned width, unsigned pooled_height,
-                     unsigned pooled_width, unsigned size, unsigned stride) {
+KERNEL max_pool_back(unsigned threads, Accumulator target, const float* gradient,
+                     const unsigned* argmax, unsigned height, unsigned width,
+                     unsigned pooled_height, unsigned pooled_width, unsigned size,
+                     unsigned stride) {
     THREAD(i);
     const unsigned line = i / width, x = i % width, y = line % height;
     const unsigned plane = line / height * pooled_height * pooled_width;

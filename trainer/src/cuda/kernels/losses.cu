@@ -20,8 +20,8 @@ KERNEL logistic(unsigned threads, float* gradient, double* losses, const float* 
 
 // Each row has `lanes` threads, no more than it has classes. A thread reduces the logits whose
 // index is its lane modulo `lanes`.
-KERNEL softmax_lanes(unsigned threads, SoftmaxPartial* partials, const float* logits, unsigned classes,
-                     unsigned lanes) {
+KERNEL softmax_lanes(unsigned threads, SoftmaxPartial* partials, const float* logits,
+                     unsigned classes, unsigned lanes) {
     THREAD(i);
     const float* row = logits + i / lanes * classes;
     float largest = -3.402823466e38f;
@@ -32,8 +32,9 @@ KERNEL softmax_lanes(unsigned threads, SoftmaxPartial* partials, const float* lo
 }
 
 // Combines the lanes of each row. A row's normalizer is the logarithm of its sum of exp(logit).
-KERNEL softmax_rows(unsigned threads, double* normalizers, double* losses, const SoftmaxPartial* partials,
-                    const float* logits, const Label* labels, unsigned classes, unsigned lanes) {
+KERNEL softmax_rows(unsigned threads, double* normalizers, double* losses,
+                    const SoftmaxPartial* partials, const float* logits, const Label* labels,
+                    unsigned classes, unsigned lanes) {
     THREAD(row);
     const SoftmaxPartial* own = partials + row * lanes;
     double largest = own[0].largest, sum = 0.0;

@@ -27,8 +27,9 @@ KERNEL scale_rows(unsigned threads, Accumulator target, const float* source, con
 }
 
 // `projections` has each row's dot product of the gradient and the unit vector.
-KERNEL normalize_back(unsigned threads, Accumulator target, const float* gradient, const float* units,
-                      const float* projections, const float* inverses, unsigned width) {
+KERNEL normalize_back(unsigned threads, Accumulator target, const float* gradient,
+                      const float* units, const float* projections, const float* inverses,
+                      unsigned width) {
     THREAD(i);
     const unsigned row = i / width;
     target.put(i, inverses[row] * (gradient[i] - projections[row] * units[i]));
