@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import outrigger
 from outrigger import SGD, Client, Dense, Sparse
 
-# Each push takes its gradient off a weight that began at zero.
+# With a rate of 1 and an initial value of 0, a weight is minus the sum of its gradients.
 COUNTING = SGD(lr=1.0)
 TABLES = {"rows": Sparse(2, COUNTING), "matrix": Dense((2, 3), COUNTING)}
 
@@ -106,7 +106,7 @@ def test_n8_a_wrong_gradient_is_refused_and_nothing_of_its_push_counts(gradients
 def test_a_pulled_array_is_the_received_buffer_and_the_callers_to_keep():
     with Client(TABLES) as client:
         first = client.pull("matrix")
-        assert type(first.base.base).__name__ == "Loan"
+        assert type(first.base.base).__name__ == "PooledBase"
         first += 7
         for _ in range(3):
             client.push({"matrix": np.ones((2, 3))})

@@ -18,7 +18,7 @@ STEPS, PERIOD, STOPPED_AT = 20, 4, 15
 
 
 class Counting:
-    """Its weights stay whole numbers, so they are the same on any processor."""
+    """A job whose weights stay whole numbers, so that they are the same on any processor."""
 
     def __init__(self, save_dir):
         self.table, self.total, self.log = Embedding(1), nn.Parameter(torch.ones(1)), {"seen": []}

@@ -1,4 +1,4 @@
-"""Admission, eviction, the memory limit, and a second day."""
+"""Admission, eviction, the memory limit, and continuing an earlier job."""
 
 import numpy as np
 import pytest
@@ -57,7 +57,7 @@ def test_a_second_day_on_other_shards_equals_one_long_job(pserver, tmp_path):
     for cluster in (
         {"pservers": pserver("--ports_num", 3).address, "ports_num": 3},
         {"save_dir": tmp_path / "tuesday"},
-        # Again, now that it has finished.
+        # Run the job again, now that it has finished.
         {"save_dir": tmp_path / "tuesday"},
     ):
         assert train(days[1:], **options, **cluster) == (2, train(days)[1])

@@ -38,7 +38,7 @@ def zeros(width=2, **options):
 
 
 def compare_twenty_steps(ours, theirs, optimizers, draw, pservers=None):
-    """Both begin with the same rows. Every output, and at the end every row, must agree."""
+    """Trains our layer and PyTorch's from the same rows. All outputs and final rows must agree."""
     reference, first = optimizers[0](theirs.parameters(), lr=0.1), theirs.weight.detach().clone()
     with Optimizer(ours.parameters(), optimizers[1](lr=0.1), pservers=pservers) as optimizer:
         for _ in range(20):

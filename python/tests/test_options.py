@@ -62,7 +62,11 @@ def test_an_argument_comes_before_our_variable_and_that_before_paddles(export):
         ("OUTRIGGER_TOKEN=", {}, "the token in OUTRIGGER_TOKEN is empty"),
         (OPEN_MPI, {}, "3 ranks that may be on several hosts need pservers"),
         ("", {"rank": 0}, "give both, or neither"),
-        ("", {"rank": 2, "world_size": 2}, "rank 2 is not below world_size 2"),
+        (
+            "",
+            {"rank": 2, "world_size": 2, "pservers": "localhost"},
+            "rank 2 is not below world_size 2",
+        ),
         ("", {"seed": -1}, "seed=-1"),
         ("", {"replay_memory": "much"}, "whole number of bytes"),
         ("", {"reconnect_timeout": float("inf")}, "a number of seconds"),

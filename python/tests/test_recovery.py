@@ -1,4 +1,4 @@
-"""A NumPy script that is restarted, or taken back."""
+"""A NumPy script that is restarted, or rolled back to a checkpoint."""
 
 import shutil
 import sys

@@ -39,18 +39,18 @@ def unused_user_id():
 @pytest.fixture
 def users():
     """Two functions, each of which gives the command that runs a script as one made-up user."""
+    try:
+        subprocess.run([*AS_ROOT, sys.executable, "-c", "import os; os.setuid(30000)"], check=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("a second Unix user needs root or `sudo -n`")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         Path(folder).chmod(0o777)
 
         def command_for(user):
             prelude = PRELUDE.format(folder=folder, user=user)
-            return lambda script: [*AS_ROOT, sys.executable, "-c", prelude + script]
+            return lambda script: [*AS_ROOT, sys.executable, "-P", "-c", prelude + script]
 
         commands = {user: command_for(user) for user in (unused_user_id(), unused_user_id())}
-        try:
-            subprocess.run(next(iter(commands.values()))(""), check=True, capture_output=True)
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("a second Unix user needs root or `sudo -n`")
         yield list(commands.values())
         for user, command in commands.items():
             paths = ["shards", f"/tmp/outrigger-token-{user}-0"]

@@ -54,7 +54,7 @@ class ScriptState:
             if not isinstance(value, dict | Stateful):
                 raise UsageError(f"keep[{name!r}] must be a dict, or have a state_dict")
         self._kept, self._after_restoring = dict(kept), after_restoring
-        # For each epoch, how often it has asked its iterable for a batch.
+        # For each epoch, how often `remaining` has asked its iterable for a batch.
         self._batch_counts: list[int] = []
         # The number of complete epochs, and the generators at the end of the last one.
         self._epoch_end = (0, _generators())

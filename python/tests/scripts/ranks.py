@@ -1,4 +1,4 @@
-"""A job for torchrun. Each rank writes a digest of the model, and what it went through."""
+"""A job for torchrun. Each rank writes a digest of the model, and its recovery counts."""
 
 import argparse
 import dataclasses
