@@ -9,10 +9,10 @@ use outrigger_bench::doctor::{self, Diagnosis, Finding, Level};
 use outrigger_pserver::SERVICE;
 use outrigger_transport::{Address, Severity};
 
-use crate::colour::Colour;
 use crate::flags;
 use crate::output::Output;
 use outrigger_cluster::Failure;
+use outrigger_text::colour::Colour;
 
 #[derive(Args)]
 #[command(mut_arg("reconnect_timeout", |flag| flag.default_value("5").help("How long each stage of a path may take")))]
@@ -31,7 +31,7 @@ pub struct Flags {
     #[arg(long, default_value_t = flags::PSERVER_PORT)]
     port: u16,
     #[command(flatten)]
-    connection: flags::Connection,
+    connection: flags::ConnectionFlags,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {

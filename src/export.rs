@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::{ArgGroup, Args, ValueEnum};
 use indicatif::HumanBytes;
-use outrigger_trainer::{Export, Format};
+use outrigger_trainer::{Export, ExportFormat};
 
-use crate::colour::Colour;
 use crate::output::Output;
-use crate::signals::Interrupt;
 use outrigger_cluster::Failure;
+use outrigger_cluster::signals::Interrupt;
+use outrigger_text::colour::Colour;
 
 // The flags of `outrigger export`. A doc comment here would become help text.
 #[derive(Args)]
@@ -41,12 +41,12 @@ enum FormatFlag {
 }
 
 impl Flags {
-    fn format(&self) -> Result<Format, Failure> {
+    fn format(&self) -> Result<ExportFormat, Failure> {
         match (self.format, self.output.extension().and_then(|extension| extension.to_str())) {
             (Some(FormatFlag::Safetensors), _) | (None, Some("safetensors")) => {
-                Ok(Format::Safetensors)
+                Ok(ExportFormat::Safetensors)
             }
-            (Some(FormatFlag::Paddle), _) | (None, Some("tar")) => Ok(Format::Paddle),
+            (Some(FormatFlag::Paddle), _) | (None, Some("tar")) => Ok(ExportFormat::Paddle),
             (None, _) => Err(Failure::usage(format_args!(
                 "--output {:?} ends in neither .safetensors nor .tar; rename it, or pass --format",
                 self.output

@@ -28,7 +28,6 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use output::Output;
 use outrigger_cluster::{Failure, events, signals};
-use outrigger_text::colour;
 
 /// Parameter-server training over TCP or RDMA, in which a crash does not change the result
 #[derive(Parser)]

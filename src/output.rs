@@ -6,9 +6,9 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use serde::Serialize;
 
-use crate::colour::{Colour, Palette};
 use crate::logging;
 use outrigger_cluster::{Failure, events};
+use outrigger_text::colour::{Colour, Palette};
 
 /// Stdout. A command gives it both forms of its result, and it prints the one that was asked for.
 pub struct Output {

@@ -10,7 +10,7 @@ use outrigger_pserver::Outcome;
 
 use crate::flags;
 use crate::output::Output;
-use crate::signals::Interrupt;
+use outrigger_cluster::signals::Interrupt;
 
 /// The flags of `outrigger pserver`.
 #[derive(Args)]
@@ -33,7 +33,7 @@ pub struct Flags {
     #[command(flatten)]
     memory: flags::MemoryFlags,
     #[command(flatten)]
-    listener: flags::Listener,
+    listener: flags::ListenerFlags,
     #[command(flatten)]
     metrics: flags::MetricsFlags,
 }

@@ -10,10 +10,10 @@ use outrigger_bench::soak::{Health, LinkResult, SoakResult};
 use outrigger_transport::Severity;
 use serde_json::Value;
 
-use crate::colour::Colour;
 use crate::output::Output;
 use crate::{flags, logging};
 use outrigger_cluster::Failure;
+use outrigger_text::colour::Colour;
 
 /// With more links than this, only the worst are listed.
 const PRINTED_LINKS: usize = 20;
@@ -78,7 +78,7 @@ pub fn context(
     measures: &str,
     peer: String,
     settings: Value,
-    connection: &flags::Connection,
+    connection: &flags::ConnectionFlags,
     far_ends: Vec<Machine>,
 ) -> RunContext {
     let mut context = RunContext::default();

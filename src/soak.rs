@@ -11,11 +11,11 @@ use outrigger_transport::Address;
 use serde_json::json;
 
 use crate::bench::serve::{self, Servers};
-use crate::colour::Colour;
 use crate::flags;
 use crate::output::Output;
 use crate::results::{self, OutputFlags};
 use outrigger_cluster::Failure;
+use outrigger_text::colour::Colour;
 
 const LINES_PER_HEADING: usize = 40;
 const PRINTED_EVENTS: usize = 8;
@@ -56,7 +56,7 @@ pub struct Flags {
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
     #[command(flatten)]
-    connection: flags::Connection,
+    connection: flags::ConnectionFlags,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {

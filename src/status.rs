@@ -8,11 +8,11 @@ use outrigger_pserver::SERVICE;
 use outrigger_pserver::status::Observer;
 use outrigger_transport::Severity;
 
-use crate::flags::{self, Connection, Pservers};
+use crate::flags::{self, ConnectionFlags, PserverListFlags};
 use crate::logging;
 use crate::output::{self, Output};
 use outrigger_cluster::Failure;
-use outrigger_cluster::diagnosis::{Diagnosis, JobState, ShardView, to_json, to_lines};
+use outrigger_cluster::diagnosis::{JobDiagnosis, JobState, ShardView, to_json, to_lines};
 
 /// Moves the cursor home, and clears the screen from there.
 const CLEAR: &str = "\x1b[H\x1b[J";
@@ -24,7 +24,7 @@ const CLEAR: &str = "\x1b[H\x1b[J";
 #[command(mut_arg("reconnect_timeout", |flag| flag.help("How long --watch goes on while no shard answers")))]
 pub struct Flags {
     #[command(flatten)]
-    pservers: Pservers,
+    pservers: PserverListFlags,
     /// Look again and again, until the job ends. With --json, each look is a line
     #[arg(long)]
     watch: bool,
@@ -41,7 +41,7 @@ pub struct Flags {
     #[arg(long)]
     all: bool,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionFlags,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
@@ -53,7 +53,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     loop {
         let next_poll = Instant::now() + flags.interval;
         let shards = ShardView::all(&addresses, observer.look()?);
-        let diagnosis = Diagnosis::of(&shards, flags.stall);
+        let diagnosis = JobDiagnosis::of(&shards, flags.stall);
         match show(&shards, &diagnosis, &flags, output) {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => return to_result(&diagnosis),
             shown => output::written(shown)?,
@@ -72,7 +72,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
 
 fn show(
     shards: &[ShardView],
-    diagnosis: &Diagnosis,
+    diagnosis: &JobDiagnosis,
     flags: &Flags,
     output: &Output,
 ) -> io::Result<()> {
@@ -92,7 +92,7 @@ fn show(
 }
 
 /// Turns the diagnosis into the exit status.
-fn to_result(diagnosis: &Diagnosis) -> Result<(), Failure> {
+fn to_result(diagnosis: &JobDiagnosis) -> Result<(), Failure> {
     match diagnosis.state {
         JobState::Training | JobState::Waiting | JobState::Finished => Ok(()),
         JobState::Refused => Err(Failure::usage(&diagnosis.summary)),

@@ -8,7 +8,7 @@ pub(crate) const MAX_LINE_BYTES: usize = 64 << 10;
 
 /// How serious a log line is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Level {
+pub enum LogLevel {
     Error,
     Warn,
     Info,
@@ -18,10 +18,10 @@ pub enum Level {
 
 /// One log line, ready to be written as text or as JSON.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Record {
+pub struct LogRecord {
     /// When the line was logged, in RFC 3339 form. `None` stands for the time at which it is written.
     pub time: Option<String>,
-    pub level: Level,
+    pub level: LogLevel,
     /// The text form: `span name=value…: message name=value…`.
     pub text: String,
     /// The JSON form: the message and the other fields, in order.
@@ -30,14 +30,14 @@ pub struct Record {
 
 /// Says whose line a record is, where several processes share a log.
 #[derive(Clone, Debug)]
-pub struct Label {
+pub struct LogLabel {
     pub process: String,
     pub host: String,
 }
 
-impl Record {
+impl LogRecord {
     /// A record with a message and no other field.
-    pub fn message(level: Level, text: &str) -> Self {
+    pub fn message(level: LogLevel, text: &str) -> Self {
         let fields = vec![("message".to_owned(), text.into())];
         Self { time: None, level, text: text.to_owned(), fields }
     }
@@ -62,7 +62,7 @@ pub(crate) fn truncate(text: &mut String, bytes: usize) {
     }
 }
 
-impl From<tracing::Level> for Level {
+impl From<tracing::Level> for LogLevel {
     fn from(level: tracing::Level) -> Self {
         match level {
             tracing::Level::ERROR => Self::Error,

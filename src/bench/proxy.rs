@@ -12,7 +12,7 @@ use outrigger_transport::{Address, Error};
 use super::serve;
 use crate::flags;
 use crate::output::Output;
-use crate::signals::Interrupt;
+use outrigger_cluster::signals::Interrupt;
 use outrigger_cluster::{Failure, events};
 
 #[derive(Args)]

@@ -8,11 +8,11 @@ use outrigger_bench::report::{self, FigureChange, Report, Results, TableRow, Thr
 use outrigger_bench::soak::Health;
 use outrigger_transport::Severity;
 
-use crate::colour::Colour;
 use crate::flags;
 use crate::output::Output;
 use crate::results;
 use outrigger_cluster::Failure;
+use outrigger_text::colour::Colour;
 
 #[derive(Args)]
 pub struct CompareFlags {

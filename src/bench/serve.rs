@@ -8,7 +8,7 @@ use outrigger_transport::{Address, Options, Secret};
 
 use crate::flags;
 use crate::flags::{flag, path_flag};
-use crate::signals::Interrupt;
+use outrigger_cluster::signals::Interrupt;
 use outrigger_cluster::supervisor::{Supervisor, SupervisorOptions};
 use outrigger_cluster::{Failure, Process, events};
 
@@ -27,7 +27,7 @@ pub struct Flags {
     #[arg(long, value_name = "BYTES", default_value = "1GiB", value_parser = flags::bytes)]
     max_size: u64,
     #[command(flatten)]
-    listener: flags::Listener,
+    listener: flags::ListenerFlags,
 }
 
 pub fn run(flags: Flags) -> Result<(), Failure> {
@@ -55,7 +55,7 @@ fn stopper() -> Result<(Stopper, Interrupt), Failure> {
 pub struct Servers<'a> {
     pub options: Options,
     pub stopper: Stopper,
-    connection: &'a flags::Connection,
+    connection: &'a flags::ConnectionFlags,
     supervisor: Supervisor,
     started: usize,
     /// Whether the servers that this command starts have the user's token, and not a random one.
@@ -67,7 +67,7 @@ impl Servers<'_> {
     /// Runs `work`. If a signal has come, that is reported in place of the work's failure. Unless
     /// the command `meets_others`, it uses a random token, so that nobody else can reach its servers.
     pub fn with<T>(
-        connection: &flags::Connection,
+        connection: &flags::ConnectionFlags,
         meets_others: bool,
         max_size: u64,
         work: impl FnOnce(&mut Servers<'_>) -> Result<T, Failure>,

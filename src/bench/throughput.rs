@@ -34,7 +34,7 @@ pub struct Flags {
     #[command(flatten)]
     keep: OutputFlags,
     #[command(flatten)]
-    connection: flags::Connection,
+    connection: flags::ConnectionFlags,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {

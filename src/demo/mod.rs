@@ -15,7 +15,7 @@ use outrigger_cluster::local_job::LocalJob;
 use outrigger_cluster::supervisor::{Notice, Supervisor, SupervisorOptions};
 use outrigger_cluster::{Failure, Process};
 use outrigger_text::colour::Colour;
-use outrigger_trainer::Report;
+use outrigger_trainer::TrainingReport;
 use outrigger_transport::{Secret, Severity, TransportKind};
 
 use crate::flags::{flag, path_flag};
@@ -49,7 +49,7 @@ pub struct Flags {
 
 /// The outcome of one of the two runs.
 struct RunResult {
-    report: Report,
+    report: TrainingReport,
     digest: blake3::Hash,
     kills: u32,
 }
@@ -100,12 +100,12 @@ fn demonstrate(
         flags.rdma_tcp.to_string().to_uppercase(),
     ))?;
 
-    let timeline = Timeline::begin("Run 1: undisturbed", trainer_lines, output)?;
+    let printer = EventPrinter::begin("Run 1: undisturbed", trainer_lines, output)?;
     let job = LocalJob::start(supervisor, &commands, PSERVERS, folder.join("1"))?;
-    let undisturbed = train_once(job, &command, None, &timeline)?;
-    let timeline = Timeline::begin("Run 2: with a crash", trainer_lines, output)?;
+    let undisturbed = train_once(job, &command, None, &printer)?;
+    let printer = EventPrinter::begin("Run 2: with a crash", trainer_lines, output)?;
     let job = LocalJob::start(supervisor, &commands, PSERVERS, folder.join("2"))?;
-    let crashed = train_once(job, &command, Some(KILL_STEP), &timeline)?;
+    let crashed = train_once(job, &command, Some(KILL_STEP), &printer)?;
     compare(flags.rdma_tcp, &undisturbed, &crashed, output)
 }
 
@@ -113,7 +113,7 @@ fn train_once(
     mut job: LocalJob<'_>,
     command: &[OsString],
     kill_step: Option<u64>,
-    timeline: &Timeline<'_>,
+    printer: &EventPrinter<'_>,
 ) -> Result<RunResult, Failure> {
     job.start_trainers(command, TRAINERS, &job.pservers());
     let mut kills = 0;
@@ -127,20 +127,20 @@ fn train_once(
                 }
                 kills += 1;
                 let killed = format_args!("killed {VICTIM} with SIGKILL after step {step}");
-                timeline.show(timeline.output.palette.paint(Colour::Red, killed))?;
+                printer.show(printer.output.palette.paint(Colour::Red, killed))?;
             }
             Some(Notice::Restarted(process)) => {
-                timeline.show(format_args!("started {process} again"))?;
+                printer.show(format_args!("started {process} again"))?;
             }
             _ => {}
         }
-        for line in timeline.trainer_lines.try_iter() {
+        for line in printer.trainer_lines.try_iter() {
             if kills > 0 {
-                timeline.show(logging::escape(&line))?;
+                printer.show(logging::escape(&line))?;
             }
         }
     }
-    let report: Report = job.result(0)?;
+    let report: TrainingReport = job.result(0)?;
     if kill_step.is_some() && (kills == 0 || report.reconnects == 0 || report.replayed_steps == 0) {
         return Err(kill_missed());
     }
@@ -148,7 +148,7 @@ fn train_once(
     let accuracy = report.test.accuracy.ok_or_else(|| {
         Failure::new(Severity::Fatal, "trainer 0 reported no accuracy on the test images")
     })?;
-    timeline.show(format_args!(
+    printer.show(format_args!(
         "finished {} steps, with a test accuracy of {:.1}%",
         report.steps,
         accuracy * 100.0
@@ -193,13 +193,13 @@ fn compare(
 }
 
 /// Prints a run's heading, and its events with their times.
-struct Timeline<'a> {
+struct EventPrinter<'a> {
     trainer_lines: &'a Receiver<String>,
     output: &'a Output,
     start: Instant,
 }
 
-impl<'a> Timeline<'a> {
+impl<'a> EventPrinter<'a> {
     fn begin(
         title: &str,
         trainer_lines: &'a Receiver<String>,

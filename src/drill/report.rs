@@ -10,9 +10,9 @@ use outrigger_bench::drill::{
 use outrigger_transport::Severity;
 
 use super::Flags;
-use crate::colour::Colour;
 use crate::output::Output;
 use outrigger_cluster::Failure;
+use outrigger_text::colour::Colour;
 
 /// Prints a drill's progress and its result.
 pub struct DrillReport<'a> {

@@ -8,7 +8,7 @@ use outrigger_bench::drill::{Sabotage, StepLimit, Workload};
 use outrigger_pserver::{Client, ClientOptions, SERVICE, Stats};
 use outrigger_transport::Address;
 
-use crate::flags::Connection;
+use crate::flags::ConnectionFlags;
 use crate::output::Output;
 use outrigger_cluster::{Failure, events};
 
@@ -37,7 +37,7 @@ pub struct Flags {
     #[arg(long)]
     save_dir: Option<PathBuf>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionFlags,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {

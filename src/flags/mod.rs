@@ -14,13 +14,14 @@ use std::env;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Command, Parser};
 use outrigger_cluster::Failure;
-pub use outrigger_cluster::config::values::{bytes, list, seconds};
+pub use outrigger_cluster::config::values::{bytes, seconds};
 pub use outrigger_cluster::config::{PSERVER_PORT, Shards, every_address, pserver_address};
+pub use outrigger_text::units::list;
 
 pub use data::{DataFlags, DialectFlags};
-pub use network::{Connection, Listener, MetricsFlags};
+pub use network::{ConnectionFlags, ListenerFlags, MetricsFlags};
 use paddle::Translation;
-pub use pservers::{MemoryFlags, Pservers};
+pub use pservers::{MemoryFlags, PserverListFlags};
 pub use spelling::{flag, path_flag};
 pub use values::{Sizes, bandwidth, count, percent, rate, threads};
 

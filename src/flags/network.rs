@@ -14,7 +14,7 @@ use super::spelling::flag;
 /// The flags of [`config::Connection`].
 #[derive(Args)]
 #[command(next_help_heading = "Network")]
-pub struct Connection {
+pub struct ConnectionFlags {
     /// The transport. There is no fall-back from one to the other
     #[arg(long, value_name = "tcp|rdma", default_value = "tcp")]
     pub rdma_tcp: TransportKind,
@@ -33,7 +33,7 @@ pub struct Connection {
     pub token_file: Option<PathBuf>,
 }
 
-impl Connection {
+impl ConnectionFlags {
     pub fn config(&self) -> config::Connection {
         config::Connection {
             rdma_tcp: self.rdma_tcp,
@@ -63,7 +63,7 @@ impl Connection {
 /// The flags of [`config::Listener`].
 #[derive(Args)]
 #[command(next_help_heading = "Network")]
-pub struct Listener {
+pub struct ListenerFlags {
     /// The address to listen on [default: loopback; with RDMA, the first device's]
     #[arg(long)]
     pub host: Option<String>,
@@ -75,10 +75,10 @@ pub struct Listener {
     #[arg(long)]
     pub insecure: bool,
     #[command(flatten)]
-    pub connection: Connection,
+    pub connection: ConnectionFlags,
 }
 
-impl Listener {
+impl ListenerFlags {
     pub fn config(&self) -> config::Listener {
         config::Listener {
             host: self.host.clone(),

@@ -8,7 +8,7 @@ use outrigger_cluster::config::{self, PSERVER_PORT, Ports, Shards, pserver_addre
 
 /// The flags of [`config::Pservers`].
 #[derive(Args)]
-pub struct Pservers {
+pub struct PserverListFlags {
     /// The pservers, in the same order on every trainer [default: one inside this process]
     #[arg(long, value_name = "HOST[:PORT],...", value_delimiter = ',', value_parser = entry)]
     #[arg(action = ArgAction::Set)]
@@ -24,7 +24,7 @@ pub struct Pservers {
     pub ports_num_for_sparse: u16,
 }
 
-impl Pservers {
+impl PserverListFlags {
     pub fn config(&self) -> config::Pservers {
         let ports = Ports { dense: self.ports_num, sparse: self.ports_num_for_sparse };
         config::Pservers { entries: self.pservers.clone(), port: self.port, ports }

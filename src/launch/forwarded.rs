@@ -8,14 +8,14 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use outrigger_transport::Address;
 
-use crate::flags::{Listener, Pservers, Shards};
+use crate::flags::{ListenerFlags, PserverListFlags, Shards};
 use crate::train;
 use outrigger_cluster::Failure;
 
 /// The flags that `launch` shares with `train`, and passes on to its children.
 pub struct ForwardedArgs {
-    pub pservers: Pservers,
-    pub listener: Listener,
+    pub pservers: PserverListFlags,
+    pub listener: ListenerFlags,
     matches: ArgMatches,
 }
 
@@ -73,8 +73,8 @@ impl ForwardedArgs {
 impl FromArgMatches for ForwardedArgs {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         Ok(Self {
-            pservers: Pservers::from_arg_matches(matches)?,
-            listener: Listener::from_arg_matches(matches)?,
+            pservers: PserverListFlags::from_arg_matches(matches)?,
+            listener: ListenerFlags::from_arg_matches(matches)?,
             matches: matches.clone(),
         })
     }

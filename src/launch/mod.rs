@@ -10,7 +10,7 @@ use std::sync::Arc;
 use clap::Args;
 use outrigger_cluster::config::MAX_COUNT;
 use outrigger_cluster::launch::{self, LaunchConfig, LaunchResult, Node, Plan, parse_count};
-use outrigger_cluster::log::Label;
+use outrigger_cluster::log::LogLabel;
 use outrigger_cluster::{Failure, Process};
 use serde_json::{Value, json};
 
@@ -80,7 +80,10 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     }
     let host = node.host_name();
     let log = Arc::new(move |process: Process, record| {
-        logging::write(&record, Some(&Label { process: process.to_string(), host: host.clone() }));
+        logging::write(
+            &record,
+            Some(&LogLabel { process: process.to_string(), host: host.clone() }),
+        );
     });
     let plan = Plan::new(&config, node)?;
     let (forwarded, is_json) = (&flags.forwarded, output.is_json());

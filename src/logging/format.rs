@@ -5,32 +5,37 @@
 
 use std::fmt::Write;
 
-use outrigger_cluster::log::{Label, Level, Record};
+use outrigger_cluster::log::{LogLabel, LogLevel, LogRecord};
 use outrigger_text::colour::{Colour, Palette};
 use serde_json::Value;
 
 /// `TIME LEVEL [process on host] span name=value…: message name=value…`
-pub fn to_text(record: &Record, time: &str, label: Option<&Label>, palette: Palette) -> String {
+pub fn to_text(
+    record: &LogRecord,
+    time: &str,
+    label: Option<&LogLabel>,
+    palette: Palette,
+) -> String {
     let colour = match record.level {
-        Level::Error => Colour::Red,
-        Level::Warn => Colour::Yellow,
-        Level::Info => Colour::Green,
-        Level::Debug | Level::Trace => Colour::Dim,
+        LogLevel::Error => Colour::Red,
+        LogLevel::Warn => Colour::Yellow,
+        LogLevel::Info => Colour::Green,
+        LogLevel::Debug | LogLevel::Trace => Colour::Dim,
     };
     let time = palette.paint(Colour::Dim, time);
     let level = palette.paint(colour, format_args!("{:>5}", name(record.level).to_uppercase()));
     let text = match label {
-        Some(Label { process, host }) => format!("[{process} on {host}] {}", record.text),
+        Some(LogLabel { process, host }) => format!("[{process} on {host}] {}", record.text),
         None => record.text.clone(),
     };
     format!("{time} {level} {}", escape(&text))
 }
 
 /// One flat object. A field whose name is taken gets an underscore before it.
-pub fn to_json(record: &Record, time: &str, label: Option<&Label>) -> String {
+pub fn to_json(record: &LogRecord, time: &str, label: Option<&LogLabel>) -> String {
     let mut pairs: Vec<(String, Value)> =
         vec![("time".into(), time.into()), ("level".into(), name(record.level).into())];
-    if let Some(Label { process, host }) = label {
+    if let Some(LogLabel { process, host }) = label {
         pairs.push(("process".into(), process.as_str().into()));
         pairs.push(("host".into(), host.as_str().into()));
     }
@@ -73,13 +78,13 @@ fn is_misleading(character: char) -> bool {
     character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-fn name(level: Level) -> &'static str {
+fn name(level: LogLevel) -> &'static str {
     match level {
-        Level::Error => "error",
-        Level::Warn => "warn",
-        Level::Info => "info",
-        Level::Debug => "debug",
-        Level::Trace => "trace",
+        LogLevel::Error => "error",
+        LogLevel::Warn => "warn",
+        LogLevel::Info => "info",
+        LogLevel::Debug => "debug",
+        LogLevel::Trace => "trace",
     }
 }
 
@@ -89,8 +94,8 @@ mod tests {
 
     #[test]
     fn an_object_keeps_types_and_order_and_holds_no_control_character() {
-        let label = Label { process: "trainer 1".into(), host: "node7".into() };
-        let mut record = Record::message(Level::Warn, "a\n\"b\"\u{9b}\u{2028}é");
+        let label = LogLabel { process: "trainer 1".into(), host: "node7".into() };
+        let mut record = LogRecord::message(LogLevel::Warn, "a\n\"b\"\u{9b}\u{2028}é");
         record.fields.push(("step".into(), 7.into()));
         record.fields.push(("loss".into(), f64::NAN.into()));
         record.fields.push(("time".into(), "007".into()));

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use outrigger_cluster::log::Record;
+use outrigger_cluster::log::LogRecord;
 use serde_json::Value;
 use tracing::field::{Field, Visit};
 use tracing::span::{Attributes, Id};
@@ -11,7 +11,7 @@ use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::registry::{LookupSpan, Scope};
 
 /// Makes a record of each event, with the fields of the spans around it, and passes it to a function.
-pub struct RecordLayer(pub fn(Record));
+pub struct RecordLayer(pub fn(LogRecord));
 
 /// The fields of one event or span, in both forms that a record has.
 #[derive(Default)]
@@ -42,7 +42,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for RecordLayer {
         }
         text += &own.text;
         let text = text.strip_prefix(' ').unwrap_or_default().to_owned();
-        self.0(Record { time: None, level: (*event.metadata().level()).into(), text, fields });
+        self.0(LogRecord { time: None, level: (*event.metadata().level()).into(), text, fields });
     }
 }
 

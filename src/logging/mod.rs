@@ -12,7 +12,7 @@ use std::sync::{LazyLock, OnceLock};
 
 use clap::ValueEnum;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget};
-use outrigger_cluster::log::{Label, Level, Record};
+use outrigger_cluster::log::{LogLabel, LogLevel, LogRecord};
 use outrigger_cluster::{Failure, events};
 use outrigger_text::colour::{Colour, Palette};
 use tracing_subscriber::filter::Targets;
@@ -30,7 +30,7 @@ pub const FILTER_VARIABLE: &str = "OUTRIGGER_LOG";
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 static PALETTE: LazyLock<Palette> = LazyLock::new(|| Palette::new(io::stderr().is_terminal()));
 static FORMAT: OnceLock<LogFormat> = OnceLock::new();
-static LABEL: OnceLock<Label> = OnceLock::new();
+static LABEL: OnceLock<LogLabel> = OnceLock::new();
 
 // The value of `--log_format`. A doc comment here would appear in the help.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -60,7 +60,7 @@ fn format() -> LogFormat {
 }
 
 /// Labels this process's own lines from now on.
-pub fn set_label(label: Label) {
+pub fn set_label(label: LogLabel) {
     LABEL.get_or_init(|| label);
 }
 
@@ -92,7 +92,7 @@ pub fn last_line(failure: &Failure) {
             write_line(format!("{} {}", PALETTE.paint(Colour::Red, "error:"), escape(&text)));
         }
         LogFormat::Json => {
-            let mut record = Record::message(Level::Error, &text);
+            let mut record = LogRecord::message(LogLevel::Error, &text);
             record.fields.push(("exit_status".into(), failure.status().into()));
             write(&record, LABEL.get());
         }
@@ -100,7 +100,7 @@ pub fn last_line(failure: &Failure) {
 }
 
 /// Writes one record of this process or of a child.
-pub fn write(record: &Record, label: Option<&Label>) {
+pub fn write(record: &LogRecord, label: Option<&LogLabel>) {
     let time = record.time.clone().unwrap_or_else(timestamp);
     write_line(match format() {
         LogFormat::Text => format::to_text(record, &time, label, *PALETTE),
@@ -108,9 +108,9 @@ pub fn write(record: &Record, label: Option<&Label>) {
     });
 }
 
-fn log_own(record: Record) {
+fn log_own(record: LogRecord) {
     match events::reporter() {
-        Some(supervisor) => supervisor.log(Record { time: Some(timestamp()), ..record }),
+        Some(supervisor) => supervisor.log(LogRecord { time: Some(timestamp()), ..record }),
         None => write(&record, LABEL.get()),
     }
 }

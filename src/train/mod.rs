@@ -13,14 +13,15 @@ use outrigger_cluster::metrics::{Metrics, TrainerMetrics};
 use outrigger_cluster::{Failure, disk_watchdog, events};
 use outrigger_pserver::{Client, default_replay_memory};
 use outrigger_trainer::{
-    Event, History, MissingParameter, Options, Prepared, Progress, Recovery, Report, Trainer,
+    History, MissingParameter, Options, Prepared, Progress, Recovery, Trainer, TrainingEvent,
+    TrainingReport,
 };
 
-use crate::flags::{self, DataFlags, Listener, Pservers};
+use crate::flags::{self, DataFlags, ListenerFlags, PserverListFlags};
 use crate::logging;
 use crate::output::Output;
-use crate::signals::Interrupt;
-use progress::{Meter, figures};
+use outrigger_cluster::signals::Interrupt;
+use progress::{ProgressMeter, figures};
 
 /// The flags of `outrigger train`.
 #[derive(Args)]
@@ -75,7 +76,7 @@ pub struct Flags {
     #[command(flatten)]
     cluster: ClusterFlags,
     #[command(flatten)]
-    listener: Listener,
+    listener: ListenerFlags,
     #[command(flatten)]
     metrics: flags::MetricsFlags,
 }
@@ -93,7 +94,7 @@ enum Strategy {
 #[command(next_help_heading = "Cluster")]
 struct ClusterFlags {
     #[command(flatten)]
-    pservers: Pservers,
+    pservers: PserverListFlags,
     /// How many trainers the job has
     #[arg(long, value_name = "N", default_value = "1")]
     num_trainers: NonZeroU32,
@@ -127,13 +128,13 @@ fn prepare_and_train(
     options: &Options,
     log_period: NonZeroU64,
     metrics: Metrics,
-) -> Result<Report, Failure> {
+) -> Result<TrainingReport, Failure> {
     // Dial before the data is read, which may take longer than pservers wait for a first trainer.
     let mut client = if config.embeds_pserver() { None } else { Some(config.connect(network)?) };
     let embedded_folder = RankConfig::embedded_folder(&options.save_dir);
     let pservers = match &mut client {
-        Some(client) => outrigger_trainer::Pservers::Running(client),
-        None => outrigger_trainer::Pservers::InFolder(&embedded_folder),
+        Some(client) => outrigger_trainer::JobLocation::Running(client),
+        None => outrigger_trainer::JobLocation::InFolder(&embedded_folder),
     };
     match (Trainer::prepare(options.clone(), pservers)?, client) {
         (Prepared::Finished(report), client) => {
@@ -179,8 +180,8 @@ fn train(
     options: &Options,
     log_period: NonZeroU64,
     metrics: &Metrics,
-) -> Result<Report, Failure> {
-    let mut meter = Meter::new(trainer.steps(), log_period);
+) -> Result<TrainingReport, Failure> {
+    let mut meter = ProgressMeter::new(trainer.steps(), log_period);
     let mut history = (options.rank == 0).then(|| History::new(options, trainer.steps()));
     let mut trainer_metrics = metrics.add_trainer(&client, trainer.steps());
     let observe = |event| {
@@ -188,13 +189,13 @@ fn train(
             record_metrics(trainer_metrics, event);
         }
         match event {
-            Event::Step(progress) => {
+            TrainingEvent::Step(progress) => {
                 if let Some(supervisor) = events::reporter() {
-                    supervisor.step(progress.step, 0);
+                    supervisor.step(progress.step, progress.damaged_frames);
                 }
                 meter.record(progress);
             }
-            Event::Tested { pass, metrics, .. } => {
+            TrainingEvent::Tested { pass, metrics, .. } => {
                 tracing::info!("tested after pass {pass}: {}", figures(&metrics))
             }
             _ => {}
@@ -206,13 +207,15 @@ fn train(
     Ok(trainer.run(&mut client, observe)?)
 }
 
-fn record_metrics(recorder: &mut TrainerMetrics, event: Event) {
+fn record_metrics(recorder: &mut TrainerMetrics, event: TrainingEvent) {
     match event {
-        Event::Step(Progress { pass, step, samples, loss, .. }) => {
+        TrainingEvent::Step(Progress { pass, step, samples, loss, .. }) => {
             recorder.record_step(pass, step, samples, loss);
         }
-        Event::Recovered { cause: Recovery::TrainerRestarted, .. } => recorder.record_resume(),
-        Event::Tested { metrics, .. } => recorder.record_test(&[
+        TrainingEvent::Recovered { cause: Recovery::TrainerRestarted, .. } => {
+            recorder.record_resume()
+        }
+        TrainingEvent::Tested { metrics, .. } => recorder.record_test(&[
             ("auc", metrics.auc),
             ("log_loss", metrics.log_loss),
             ("accuracy", metrics.accuracy),
@@ -264,8 +267,8 @@ impl Flags {
     }
 }
 
-fn summary(report: &Report, options: &Options) -> String {
-    let Report { steps, samples, test, .. } = report;
+fn summary(report: &TrainingReport, options: &Options) -> String {
+    let TrainingReport { steps, samples, test, .. } = report;
     let mut lines = vec![format!("Trained on {samples} samples in {steps} steps.")];
     if report.skipped_lines > 0 {
         lines.push(format!("Skipped {} bad line(s).", report.skipped_lines));

@@ -13,7 +13,7 @@ const TEMPLATE: &str = "{wide_bar:.green/dim} step {pos}/{len}  {msg}  {eta} lef
 const HIGH_LOSS: f64 = 100.0;
 
 /// Reports this trainer's step, loss and speed, every `period` steps.
-pub struct Meter {
+pub struct ProgressMeter {
     bar: ProgressBar,
     steps: u64,
     period: NonZeroU64,
@@ -28,7 +28,7 @@ struct ReportInterval {
     loss: f64,
 }
 
-impl Meter {
+impl ProgressMeter {
     pub fn new(steps: u64, period: NonZeroU64) -> Self {
         let style = ProgressStyle::with_template(TEMPLATE)
             .expect("the template is valid")

@@ -10,7 +10,7 @@ use crate::metrics::Metrics;
 /// caller. Steps count from 1 and across passes. Passes count from 1.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub enum Event {
+pub enum TrainingEvent {
     /// This rank takes part in the job for the first time.
     Began,
     /// This rank has pushed a step.
@@ -46,6 +46,8 @@ pub struct Progress {
     pub samples: u64,
     /// The sum of the losses of those samples.
     pub loss: f64,
+    /// The frames that have failed their checksums since this process started.
+    pub damaged_frames: u64,
 }
 
 /// What a rank has recovered from.

@@ -37,11 +37,11 @@ mod weights;
 pub use self::{
     data::{ClassCount, DataOptions, Decimal, Delimiter, Scaling},
     error::{Error, Location, Result},
-    event::{Event, Progress, Recovery},
+    event::{Progress, Recovery, TrainingEvent},
     history::History,
     metrics::Metrics,
     options::{Gpus, Options},
     predict::{Prediction, Predictions, Predictor, ScoringOptions, TableOptions, Unseen},
-    trainer::{Prepared, Pservers, Report, Trainer},
-    weights::{Export, Exported, Format, MissingParameter},
+    trainer::{JobLocation, Prepared, Trainer, TrainingReport},
+    weights::{Export, ExportFormat, Exported, MissingParameter},
 };

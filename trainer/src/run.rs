@@ -10,11 +10,11 @@ use crate::data::Order;
 use crate::engine::Engine;
 use crate::error::{Error, Location, Result};
 use crate::evaluate::evaluate;
-use crate::event::{Event, Recovery};
+use crate::event::{Recovery, TrainingEvent};
 use crate::metrics::Metrics;
 use crate::options::Options;
 use crate::steps::{RankState, TrainingLoop};
-use crate::trainer::{REPORT_NAME, Report, Trainer};
+use crate::trainer::{REPORT_NAME, Trainer, TrainingReport};
 use crate::weights::{self, LoadPlan};
 
 const RUN_NAME: &str = "run.json";
@@ -24,7 +24,11 @@ impl Trainer {
     /// what happens.
     ///
     /// The client must have this trainer's rank.
-    pub fn run(mut self, client: &mut Client, mut observe: impl FnMut(Event)) -> Result<Report> {
+    pub fn run(
+        mut self,
+        client: &mut Client,
+        mut observe: impl FnMut(TrainingEvent),
+    ) -> Result<TrainingReport> {
         assert_eq!(client.rank(), self.options.rank);
         let engine = Engine::new(&self.graph, &self.options)?;
         let earlier_run = self.folder.read_json(RUN_NAME)?;
@@ -85,12 +89,16 @@ struct JobRunner<'a> {
     load_plan: Option<LoadPlan>,
     client: &'a mut Client,
     engine: Engine<'a>,
-    observe: &'a mut dyn FnMut(Event),
+    observe: &'a mut dyn FnMut(TrainingEvent),
 }
 
 impl JobRunner<'_> {
     /// Completes the job, starting over from a checkpoint as often as the client must.
-    fn complete(mut self, mut resume: Resume, mut recovery: Option<Recovery>) -> Result<Report> {
+    fn complete(
+        mut self,
+        mut resume: Resume,
+        mut recovery: Option<Recovery>,
+    ) -> Result<TrainingReport> {
         loop {
             match self.train(&resume, recovery).and_then(|()| self.conclude()) {
                 Err(Error::Pserver(outrigger_pserver::Error::StartOver)) => {
@@ -119,7 +127,9 @@ impl JobRunner<'_> {
             }
         }
         let step = self.client.pull(&[])?.updates;
-        (self.observe)(recovery.map_or(Event::Began, |cause| Event::Recovered { step, cause }));
+        (self.observe)(
+            recovery.map_or(TrainingEvent::Began, |cause| TrainingEvent::Recovered { step, cause }),
+        );
 
         let order = Order::Shuffled { seed: options.seed, rank: options.rank };
         let mut steps = TrainingLoop {
@@ -182,13 +192,13 @@ impl JobRunner<'_> {
         let metrics =
             evaluate(self.client, &mut self.engine, sampler, self.trainer.settings.batch_size)?;
         let step = self.client.pull(&[])?.updates;
-        (self.observe)(Event::Tested { pass, step, metrics });
+        (self.observe)(TrainingEvent::Tested { pass, step, metrics });
         Ok(metrics)
     }
 
     /// Saves and tests the final weights. They are checkpointed by now, so a failure here loses no
     /// training.
-    fn conclude(&mut self) -> Result<Report> {
+    fn conclude(&mut self) -> Result<TrainingReport> {
         let Trainer { options, settings, train_set, test_set, .. } = self.trainer;
         let totals = self.client.pull(&[])?;
         if options.rank == 0 {
@@ -196,7 +206,7 @@ impl JobRunner<'_> {
         }
         let test = self.test(settings.passes)?;
         let stats = self.client.stats();
-        Ok(Report {
+        Ok(TrainingReport {
             steps: totals.updates,
             samples: totals.total_weight,
             skipped_lines: test_set.iter().chain([train_set]).map(|set| set.size().skipped).sum(),

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::data::{PinnedFile, Position, Sampler};
 use crate::engine::{Engine, StepOutput};
 use crate::error::{Error, Result};
-use crate::event::{Event, Progress, Recovery};
+use crate::event::{Progress, Recovery, TrainingEvent};
 use crate::json::to_json;
 
 /// A rank's position in its data before a step. The shards store it in every checkpoint.
@@ -60,7 +60,7 @@ impl TrainingLoop<'_> {
         client: &mut Client,
         engine: &mut Engine<'_>,
         state: &mut RankState,
-        observe: &mut dyn FnMut(Event),
+        observe: &mut dyn FnMut(TrainingEvent),
     ) -> Result<()> {
         let pass = state.passes_done() + 1;
         while state.passes_done() < pass {
@@ -85,19 +85,25 @@ impl TrainingLoop<'_> {
                 push_us = (push_time + computed.elapsed()).as_micros() as u64,
                 "step times"
             );
-            observe(Event::Step(Progress { pass, step, samples, loss }));
+            let damaged_frames = client.stats().damaged_frames;
+            observe(TrainingEvent::Step(Progress { pass, step, samples, loss, damaged_frames }));
             self.report_recovery(client, step, observe);
         }
         Ok(())
     }
 
     /// Reports a recovery if the client has reconnected since the last call.
-    pub fn report_recovery(&mut self, client: &Client, step: u64, observe: &mut dyn FnMut(Event)) {
+    pub fn report_recovery(
+        &mut self,
+        client: &Client,
+        step: u64,
+        observe: &mut dyn FnMut(TrainingEvent),
+    ) {
         let before = std::mem::replace(&mut self.reported, client.stats());
         if self.reported.shard_restarts > before.shard_restarts {
-            observe(Event::Recovered { step, cause: Recovery::PserverRestarted });
+            observe(TrainingEvent::Recovered { step, cause: Recovery::PserverRestarted });
         } else if self.reported.reconnects > before.reconnects {
-            observe(Event::Recovered { step, cause: Recovery::Reconnected });
+            observe(TrainingEvent::Recovered { step, cause: Recovery::Reconnected });
         }
     }
 }

@@ -34,7 +34,7 @@ const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(3);
 /// The result of a finished job, as one rank reports it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Report {
+pub struct TrainingReport {
     /// The steps that changed the weights.
     pub steps: u64,
     /// The samples of all ranks in all passes.
@@ -62,7 +62,7 @@ pub enum Prepared {
     /// There is training to do, or to continue.
     Ready(Box<Trainer>),
     /// An earlier run finished this very job. Only [`Client::goodbye`] may be left to do.
-    Finished(Report),
+    Finished(TrainingReport),
 }
 
 /// One rank of a job, ready to run: all its inputs have been read and checked.
@@ -83,7 +83,7 @@ pub struct Trainer {
 }
 
 /// Where [`Trainer::prepare`] looks for a job that has already begun.
-pub enum Pservers<'a> {
+pub enum JobLocation<'a> {
     /// Running pservers. The client has this rank, and has not joined.
     Running(&'a mut Client),
     /// The save directory of a pserver that the caller starts afterwards, for a job of one rank.
@@ -92,7 +92,7 @@ pub enum Pservers<'a> {
 
 impl Trainer {
     /// Reads the model file and all the data, or finds them in an earlier run's cache.
-    pub fn prepare(options: Options, mut pservers: Pservers<'_>) -> Result<Prepared> {
+    pub fn prepare(options: Options, mut pservers: JobLocation<'_>) -> Result<Prepared> {
         let model = ModelFile::read(&options.model)?;
         if let Some(gpus) = &options.gpus {
             cuda::check(gpus)?;
@@ -116,12 +116,12 @@ impl Trainer {
             );
         }
         let (stored, has_asked) = match &mut pservers {
-            Pservers::InFolder(directory) => (Job::stored_in(directory), true),
+            JobLocation::InFolder(directory) => (Job::stored_in(directory), true),
             // Rank 0's data decides how this rank reads its own.
-            Pservers::Running(client) if options.has_own_data && options.rank > 0 => {
+            JobLocation::Running(client) if options.has_own_data && options.rank > 0 => {
                 (Some(client.published_job()?), true)
             }
-            Pservers::Running(client) => {
+            JobLocation::Running(client) => {
                 if checked.is_some() || client.reaches_first_shard(FIRST_CONTACT_TIMEOUT)? {
                     (client.stored_job()?, true)
                 } else {
@@ -131,7 +131,7 @@ impl Trainer {
         };
         let must_ask = stored.is_none() && (options.rank > 0 || !has_asked);
         let mut trainer = Self::read(options, model, folder, checked, stored)?;
-        if must_ask && let Pservers::Running(client) = pservers {
+        if must_ask && let JobLocation::Running(client) = pservers {
             let job = if trainer.options.rank > 0 {
                 Some(client.published_job()?)
             } else {

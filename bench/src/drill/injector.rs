@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use outrigger_cluster::Process;
 use outrigger_cluster::local_job::LocalJob;
 
-use super::schedule::{DrillPlan, Fault, FaultKind, Schedule, ScheduledFault};
+use super::schedule::{DrillPlan, Fault, FaultKind, FaultSchedule, ScheduledFault};
 use super::timeline::{FaultRecord, Timeline};
 use crate::proxy::{Direction, Injection, NetworkFault, Proxy};
 
 /// Carries out one [`DrillPlan`]. Call [`turn`](Self::turn) every few milliseconds, from the job's
 /// first step on.
 pub struct FaultInjector {
-    schedule: Schedule,
+    schedule: FaultSchedule,
     next: ScheduledFault,
     /// When the pause before the next fault began, if it has.
     paused_since: Option<Instant>,
@@ -43,7 +43,7 @@ impl FaultInjector {
     pub fn new(plan: DrillPlan, proxies: Vec<Proxy>) -> Self {
         let fired = plan.kinds.iter().map(|&kind| (kind, 0)).collect();
         let timeline = Timeline::new(plan.trainers);
-        let mut schedule = Schedule::new(plan);
+        let mut schedule = FaultSchedule::new(plan);
         Self {
             next: schedule.next_fault(),
             schedule,

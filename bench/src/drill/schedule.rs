@@ -126,7 +126,7 @@ pub struct ScheduledFault {
 }
 
 /// Generates a plan's faults, one after another.
-pub struct Schedule {
+pub struct FaultSchedule {
     plan: DrillPlan,
     /// How many random numbers have been drawn.
     draws: u64,
@@ -135,7 +135,7 @@ pub struct Schedule {
     left_in_burst: u64,
 }
 
-impl Schedule {
+impl FaultSchedule {
     pub fn new(plan: DrillPlan) -> Self {
         Self { plan, draws: 0, remaining_kinds: Vec::new(), left_in_burst: 0 }
     }
@@ -228,7 +228,7 @@ mod tests {
 
     fn faults(seed: u64, count: usize) -> Vec<ScheduledFault> {
         let second = Duration::from_secs(1);
-        let mut schedule = Schedule::new(DrillPlan {
+        let mut schedule = FaultSchedule::new(DrillPlan {
             seed,
             kinds: FaultKind::ALL.into(),
             pservers: 2,

@@ -41,7 +41,7 @@ pub enum Problem {
 }
 
 /// A place where the token may be.
-enum Location {
+enum TokenLocation {
     /// A folder that other users cannot write to, and that may not exist yet.
     Private(PathBuf),
     /// A folder that all users can write to, in which this user needs a folder of their own.
@@ -54,28 +54,28 @@ pub fn find_or_create() -> Result<(String, PathBuf), Problem> {
     find_or_create_in(&locations(user), user)
 }
 
-fn locations(user: u32) -> Vec<Location> {
+fn locations(user: u32) -> Vec<TokenLocation> {
     if let Some(folder) = env::var_os(FOLDER_VARIABLE).filter(|folder| !folder.is_empty()) {
-        return vec![Location::Private(folder.into())];
+        return vec![TokenLocation::Private(folder.into())];
     }
     let mut locations = Vec::new();
     if let Some(home) = home_folder(user)
         && fs::metadata(&home).is_ok_and(|home| home.uid() == user && home.mode() & 0o002 == 0)
     {
-        locations.push(Location::Private(home.join(HOME_SUBFOLDER)));
+        locations.push(TokenLocation::Private(home.join(HOME_SUBFOLDER)));
     }
-    locations.extend(SHARED_FOLDERS.map(|folder| Location::Shared(folder.into())));
+    locations.extend(SHARED_FOLDERS.map(|folder| TokenLocation::Shared(folder.into())));
     locations
 }
 
-fn find_or_create_in(locations: &[Location], user: u32) -> Result<(String, PathBuf), Problem> {
+fn find_or_create_in(locations: &[TokenLocation], user: u32) -> Result<(String, PathBuf), Problem> {
     if let Some(found) = find(locations, user)? {
         return Ok(found);
     }
     let mut obstacles = Vec::new();
     for location in locations {
         if let Err(cause) = location.create_folder(user).and_then(|it| offer_token(&it, user)) {
-            let (Location::Private(path) | Location::Shared(path)) = location;
+            let (TokenLocation::Private(path) | TokenLocation::Shared(path)) = location;
             obstacles.push(format!("in {path:?}: {cause}"));
         }
         // Another process's token may have won, here or in an earlier place.
@@ -86,7 +86,7 @@ fn find_or_create_in(locations: &[Location], user: u32) -> Result<(String, PathB
     Err(Problem::NoPlace(obstacles.join("; ")))
 }
 
-fn find(locations: &[Location], user: u32) -> Result<Option<(String, PathBuf)>, Problem> {
+fn find(locations: &[TokenLocation], user: u32) -> Result<Option<(String, PathBuf)>, Problem> {
     for folder in locations.iter().flat_map(|location| location.folders(user)) {
         let path = folder.join(FILE_NAME);
         if let Some(token) = read(&path, user)? {
@@ -96,7 +96,7 @@ fn find(locations: &[Location], user: u32) -> Result<Option<(String, PathBuf)>, 
     Ok(None)
 }
 
-impl Location {
+impl TokenLocation {
     /// The folders that may hold the user's token, in an order on which all processes agree.
     fn folders(&self, user: u32) -> Vec<PathBuf> {
         let shared = match self {
@@ -249,7 +249,7 @@ mod tests {
 
     #[test]
     fn racing_first_uses_agree_on_a_private_file() {
-        for make in [Location::Private, Location::Shared] {
+        for make in [TokenLocation::Private, TokenLocation::Shared] {
             let folder = tempfile::tempdir().unwrap();
             let (locations, barrier) = ([make(folder.path().into())], Barrier::new(8));
             let race = || {
@@ -271,8 +271,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let home = folder.path().join("home");
         fs::write(&home, "no folder").unwrap();
-        let locations =
-            [Location::Private(home.join(HOME_SUBFOLDER)), Location::Shared(folder.path().into())];
+        let locations = [
+            TokenLocation::Private(home.join(HOME_SUBFOLDER)),
+            TokenLocation::Shared(folder.path().into()),
+        ];
         let first = find_or_create_in(&locations, me()).unwrap();
         fs::remove_file(&home).unwrap();
         assert_eq!(find_or_create_in(&locations, me()).unwrap(), first);
@@ -285,7 +287,7 @@ mod tests {
         symlink(shared.path(), name(0)).unwrap();
         fs::create_dir(name(1)).unwrap();
         fs::set_permissions(name(1), Permissions::from_mode(0o777)).unwrap();
-        let locations = [Location::Shared(shared.path().into())];
+        let locations = [TokenLocation::Shared(shared.path().into())];
         let first = find_or_create_in(&locations, me()).unwrap();
         assert_eq!(first.1, name(2).join(FILE_NAME));
         fs::remove_file(name(0)).unwrap();
@@ -295,7 +297,7 @@ mod tests {
     #[test]
     fn a_file_that_others_may_know_is_refused() {
         let folder = tempfile::tempdir().unwrap();
-        let locations = [Location::Private(folder.path().into())];
+        let locations = [TokenLocation::Private(folder.path().into())];
         let (_, path) = find_or_create_in(&locations, me()).unwrap();
         let refusal = |user| find_or_create_in(&locations, user).unwrap_err().to_string();
         assert!(refusal(me() + 1).contains("belongs to another user; remove it"));

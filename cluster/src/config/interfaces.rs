@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use outrigger_transport::Setting;
 
-use super::values::list;
 use crate::Failure;
+use outrigger_text::units::list;
 
 const NICS: Setting = Setting("nics");
 

@@ -1,7 +1,6 @@
 //! Parses the kinds of value that flags and Python's options share. Whatever a parser accepts is
 //! safe to compute with.
 
-use std::fmt::Display;
 use std::time::Duration;
 
 /// Ten years: as good as forever, and far from overflowing an `Instant`.
@@ -24,15 +23,6 @@ pub fn bytes(text: &str) -> Result<u64, &'static str> {
     let (number, suffix) = text.split_at(digits);
     let unit = unit(suffix.trim_start()).filter(|_| digits > 0).ok_or(FORM)?;
     number.parse::<u64>().ok().and_then(|number| number.checked_mul(unit)).ok_or(TOO_MANY)
-}
-
-/// Names the first few items and counts the rest, for a message or a title.
-pub fn list(items: &[impl Display]) -> String {
-    let named: Vec<_> = items.iter().take(4).map(ToString::to_string).collect();
-    match items.len() - named.len() {
-        0 => named.join(", "),
-        more => format!("{} and {more} more", named.join(", ")),
-    }
 }
 
 fn unit(suffix: &str) -> Option<u64> {

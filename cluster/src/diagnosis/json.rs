@@ -5,11 +5,11 @@ use outrigger_pserver::status::Presence;
 use serde_json::{Map, Value, json};
 
 use super::shard::{ShardView, answered, connected, rows_of, stage_name};
-use super::verdict::{self, Diagnosis};
+use super::verdict::{self, JobDiagnosis};
 use super::{lateness, names};
 
 /// `time` is the timestamp of the poll.
-pub fn to_json(shards: &[ShardView], diagnosis: &Diagnosis, time: &str) -> Value {
+pub fn to_json(shards: &[ShardView], diagnosis: &JobDiagnosis, time: &str) -> Value {
     let mut ranking = lateness::ranking(shards);
     let slowest = ranking.first().filter(|it| it.seconds_behind_others > 0.0).map(|it| it.rank);
     ranking.sort_by_key(|late| late.rank);

@@ -14,4 +14,4 @@ mod verdict;
 pub use json::to_json;
 pub use shard::ShardView;
 pub use table::to_lines;
-pub use verdict::{Diagnosis, JobState};
+pub use verdict::{JobDiagnosis, JobState};

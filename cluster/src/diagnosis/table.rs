@@ -8,7 +8,7 @@ use outrigger_text::units;
 use outrigger_transport::Setting;
 
 use super::shard::{ShardView, answered, connected, rows_of, stage_name};
-use super::verdict::{self, Diagnosis, JobState};
+use super::verdict::{self, JobDiagnosis, JobState};
 use super::{lateness, names};
 use outrigger_text::colour::Colour;
 
@@ -24,7 +24,7 @@ type Line = (Colour, String);
 type Row = (Colour, [String; HEADINGS.len()]);
 
 /// The table's lines, each with its colour. `shows_all` gives a row to every shard of a large job.
-pub fn to_lines(shards: &[ShardView], diagnosis: &Diagnosis, shows_all: bool) -> Vec<Line> {
+pub fn to_lines(shards: &[ShardView], diagnosis: &JobDiagnosis, shows_all: bool) -> Vec<Line> {
     let shown = if shows_all { shards.iter().collect() } else { notable(shards, diagnosis) };
     let mut rows = vec![(Colour::Bold, HEADINGS.map(String::from))];
     rows.extend(shown.iter().map(|shard| row(shard)));
@@ -56,7 +56,7 @@ pub fn to_lines(shards: &[ShardView], diagnosis: &Diagnosis, shows_all: bool) ->
 }
 
 /// The shards that get a row: those with trouble, and then the largest.
-fn notable<'a>(shards: &'a [ShardView], diagnosis: &Diagnosis) -> Vec<&'a ShardView> {
+fn notable<'a>(shards: &'a [ShardView], diagnosis: &JobDiagnosis) -> Vec<&'a ShardView> {
     let mut shown: Vec<_> = shards.iter().collect();
     if shown.len() > MAX_ROWS {
         // In a job that moves, the shards that a step waits for differ at each poll.

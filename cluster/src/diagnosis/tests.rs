@@ -33,13 +33,13 @@ fn each(job: &mut [ShardView], change: impl Fn(&mut ShardStatus)) {
     job.iter_mut().filter_map(|shard| shard.status.as_mut().ok()).for_each(change);
 }
 
-fn diagnosis(job: &[ShardView]) -> Diagnosis {
-    Diagnosis::of(job, Duration::from_secs(60))
+fn diagnosis(job: &[ShardView]) -> JobDiagnosis {
+    JobDiagnosis::of(job, Duration::from_secs(60))
 }
 
 #[track_caller]
 fn assert_waits(job: &[ShardView], state: JobState, text: &str) {
-    let Diagnosis { state: found, summary, .. } = diagnosis(job);
+    let JobDiagnosis { state: found, summary, .. } = diagnosis(job);
     assert_eq!((found, summary), (state, format!("step 120 has waited 12.0 s for {text}")));
 }
 
@@ -72,7 +72,7 @@ fn an_absent_rank_comes_before_a_late_one_and_a_broken_path_is_named() {
     let mut job = job(3, 3);
     each(&mut job, |it| it.ranks[0].has_pushed = false);
     assert_waits(&job, JobState::Training, "rank 0 (10.0.0.0): connected, but no push yet");
-    assert_eq!(Diagnosis::of(&job, Duration::from_secs(12)).state, JobState::Stalled);
+    assert_eq!(JobDiagnosis::of(&job, Duration::from_secs(12)).state, JobState::Stalled);
 
     // Rank 2's push has not reached shard 1, so nobody can push to the others.
     each(&mut job[1..2], |it| {
@@ -95,7 +95,7 @@ fn a_job_that_moves_is_not_said_to_wait_for_a_shard_that_only_we_cannot_reach() 
     let mut job = job(2, 2);
     each(&mut job, |it| it.waited = Duration::from_millis(3));
     job[0].status = Err(Silence::new("no route"));
-    let Diagnosis { state, summary, .. } = diagnosis(&job);
+    let JobDiagnosis { state, summary, .. } = diagnosis(&job);
     assert_eq!(state, JobState::Unreachable);
     assert!(summary.starts_with("no answer from shard 0 (node0:7164): no route; "), "{summary}");
 }

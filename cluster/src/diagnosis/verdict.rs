@@ -36,7 +36,7 @@ pub enum JobState {
 }
 
 /// Where a job stands, and what its current step waits for.
-pub struct Diagnosis {
+pub struct JobDiagnosis {
     pub state: JobState,
     /// The diagnosis as one line for people.
     pub summary: String,
@@ -58,7 +58,7 @@ struct Holdup {
     ranks: Vec<usize>,
 }
 
-impl Diagnosis {
+impl JobDiagnosis {
     /// A wait of `stall` or more is a stall, whatever its cause.
     pub fn of(shards: &[ShardView], stall: Duration) -> Self {
         let step = answered(shards).filter_map(|(_, status)| status.step).max();

@@ -1,6 +1,6 @@
 //! The event pipe: everything that a child process tells the supervisor that started it.
 //!
-//! The pipe is a Unix socket, which the child finds as its stdin. Each [`Event`] is one line of JSON.
+//! The pipe is a Unix socket, which the child finds as its stdin. Each [`ChildEvent`] is one line of JSON.
 //! Both ends are the same executable, so the format may change freely. Log lines travel as events
 //! too, and are for people alone: no decision depends on their text.
 
@@ -13,10 +13,10 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
-use crate::log::Record;
+use crate::log::LogRecord;
 pub use reporter::{Reporter, connect, reporter};
 
-/// Set in a child's environment. The value is the shortest time between two [`Event::Step`]s, in
+/// Set in a child's environment. The value is the shortest time between two [`ChildEvent::Step`]s, in
 /// milliseconds.
 pub(crate) const PIPE_VARIABLE: &str = "OUTRIGGER_EVENT_PIPE";
 
@@ -30,7 +30,7 @@ pub fn announce(address: SocketAddr) {
 
 /// One message from a child to its supervisor.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Event {
+pub(crate) enum ChildEvent {
     /// The child is alive. A thread of its own sends this, however busy the other threads are.
     Heartbeat,
     /// The child accepts connections at this address.
@@ -40,7 +40,7 @@ pub(crate) enum Event {
     /// The child has learned of this many more frames that failed their checksums.
     Damaged { frames: u64 },
     /// A line for the supervisor's log.
-    Log(Record),
+    Log(LogRecord),
     /// A line of the child's result, which it would otherwise print on stdout.
     Output(String),
     /// The child is about to exit, for this reason.

@@ -11,9 +11,9 @@ use std::{env, thread};
 
 use outrigger_pserver::status::{Monitor, ShardStatus};
 
-use super::{Event, MonotonicTime, PIPE_VARIABLE};
+use super::{ChildEvent, MonotonicTime, PIPE_VARIABLE};
 use crate::failure::Failure;
-use crate::log::Record;
+use crate::log::LogRecord;
 use crate::threads;
 
 const HEARTBEAT_PERIOD: Duration = Duration::from_millis(250);
@@ -34,7 +34,7 @@ struct Pipe {
     socket: UnixStream,
     step_sent_at: Option<Instant>,
     /// The latest step, if it came too soon after the previous one to be sent.
-    unsent_step: Option<Event>,
+    unsent_step: Option<ChildEvent>,
     damaged_frames_sent: u64,
     /// The shards of this process, whose steps are reported with each heartbeat.
     shards: Vec<Monitor<ShardStatus>>,
@@ -78,7 +78,7 @@ fn take_stdin() -> io::Result<UnixStream> {
 
 impl Reporter {
     pub(super) fn listening(&self, address: SocketAddr) {
-        self.lock().send(&Event::Listening(address));
+        self.lock().send(&ChildEvent::Listening(address));
     }
 
     /// Reports the steps of a pserver's shards from now on.
@@ -91,27 +91,27 @@ impl Reporter {
         let mut pipe = self.lock();
         if damaged_frames > pipe.damaged_frames_sent {
             let frames = damaged_frames - pipe.damaged_frames_sent;
-            pipe.send(&Event::Damaged { frames });
+            pipe.send(&ChildEvent::Damaged { frames });
             pipe.damaged_frames_sent = damaged_frames;
         }
-        pipe.unsent_step = Some(Event::Step { step, at: MonotonicTime::now() });
+        pipe.unsent_step = Some(ChildEvent::Step { step, at: MonotonicTime::now() });
         if pipe.step_sent_at.is_none_or(|sent| sent.elapsed() >= self.step_period) {
             pipe.send_step();
         }
     }
 
-    pub fn log(&self, record: Record) {
-        self.lock().send(&Event::Log(record.truncated()));
+    pub fn log(&self, record: LogRecord) {
+        self.lock().send(&ChildEvent::Log(record.truncated()));
     }
 
     pub fn output(&self, line: String) {
-        self.lock().send(&Event::Output(line));
+        self.lock().send(&ChildEvent::Output(line));
     }
 
     pub fn failed(&self, failure: &Failure) {
         let mut pipe = self.lock();
         pipe.send_step();
-        pipe.send(&Event::Failed(failure.clone()));
+        pipe.send(&ChildEvent::Failed(failure.clone()));
     }
 
     fn lock(&self) -> MutexGuard<'_, Pipe> {
@@ -125,8 +125,8 @@ impl Pipe {
         // A pserver has completed a step when its slowest shard has.
         let steps = self.shards.iter().map(|shard| shard.latest().step.unwrap_or(0));
         match steps.min() {
-            Some(step) => self.send(&Event::Step { step, at: MonotonicTime::now() }),
-            None => self.send(&Event::Heartbeat),
+            Some(step) => self.send(&ChildEvent::Step { step, at: MonotonicTime::now() }),
+            None => self.send(&ChildEvent::Heartbeat),
         }
     }
 
@@ -137,7 +137,7 @@ impl Pipe {
         }
     }
 
-    fn send(&mut self, event: &Event) {
+    fn send(&mut self, event: &ChildEvent) {
         let mut line = serde_json::to_vec(event).expect("an event has only names for keys");
         line.push(b'\n');
         // The write fails only if the supervisor has died, and the kernel then kills this process.

@@ -13,7 +13,7 @@ use super::interfaces::Interfaces;
 use super::settings::{HOSTFILE, NICS, NODE_RANK, PSERVERS, TRAINER_ID};
 use crate::config::scheduler::{self, Share, Task};
 use crate::failure::Failure;
-use crate::log::Label;
+use crate::log::LogLabel;
 
 /// This node's position among the nodes and hosts of its job.
 pub struct Node {
@@ -70,10 +70,10 @@ impl Node {
     }
 
     /// The label of the lines that `launch` itself logs.
-    pub fn label(&self) -> Label {
+    pub fn label(&self) -> LogLabel {
         let process =
             if self.count == 1 { "launch".into() } else { format!("launch {}", self.rank) };
-        Label { process, host: self.host_name() }
+        LogLabel { process, host: self.host_name() }
     }
 
     pub fn host_name(&self) -> String {

@@ -21,7 +21,7 @@ use crate::{Failure, threads};
 use http::Endpoint;
 pub use http::scrape_token;
 use process::ProcessCollector;
-use server::Server;
+use server::MetricsServer;
 pub(crate) use server::cannot_listen;
 use shards::ShardCollector;
 pub use trainer::TrainerMetrics;
@@ -39,7 +39,7 @@ impl Metrics {
         let mut registry = Registry::default();
         registry.register_collector(Box::new(ProcessCollector::new()));
         let registry = Arc::new(Mutex::new(registry));
-        let server = Server::bind(addresses, Endpoint::new(registry.clone(), secret))?;
+        let server = MetricsServer::bind(addresses, Endpoint::new(registry.clone(), secret))?;
         let addresses = server.addresses();
         threads::spawn("metrics", || server.run())?;
         for address in addresses {

@@ -33,7 +33,7 @@ const WARNING_PERIOD: Duration = Duration::from_secs(10);
 const MAX_RECEIVED: usize = 8 * MAX_REQUEST;
 
 /// The HTTP server of the metrics port, with limits that keep a flood from harming the job.
-pub struct Server {
+pub struct MetricsServer {
     poll: Poll,
     listeners: Vec<TcpListener>,
     endpoint: Endpoint,
@@ -57,7 +57,7 @@ struct Scrape {
     sent: usize,
 }
 
-impl Server {
+impl MetricsServer {
     /// Binds every address, all on the port that the first address gets.
     pub fn bind(addresses: &[SocketAddr], endpoint: Endpoint) -> Result<Self, Failure> {
         let poll = Poll::new().map_err(Failure::cannot("create a poller"))?;

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use super::os;
 use super::pipes::{self, Liveness, PipeMessage};
-use crate::log::Record;
+use crate::log::LogRecord;
 
 /// The kernel is asked about a child only after this much silence, which is several heartbeats.
 const SUSPICIOUS_SILENCE: Duration = Duration::from_secs(1);
@@ -30,7 +30,7 @@ impl RunningChild {
     /// Starts `command` with an event pipe. The child dies with the calling thread.
     pub fn start(
         mut command: Command,
-        log: impl Fn(Record) + Clone + Send + 'static,
+        log: impl Fn(LogRecord) + Clone + Send + 'static,
         send: impl Fn(PipeMessage) + Send + 'static,
     ) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;

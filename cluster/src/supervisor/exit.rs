@@ -9,20 +9,20 @@ use crate::failure::{Failure, FailureKind, Origin};
 
 /// What the supervisor does about a child's failure.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Response {
+pub enum RestartDecision {
     /// The child crashed, and a restart may help.
     Restart,
     /// The job fails.
     GiveUp,
 }
 
-pub fn response_to(failure: &Failure) -> Response {
+pub fn decide_restart(failure: &Failure) -> RestartDecision {
     let is_crash = failure.severity() == Severity::Transient
         // After a whole timeout, a restart would only multiply the wait.
         && failure.kind() != FailureKind::Timeout
         // Another process has ended the job, so there is nothing left to join.
         && failure.origin() == Origin::ThisProcess;
-    if is_crash { Response::Restart } else { Response::GiveUp }
+    if is_crash { RestartDecision::Restart } else { RestartDecision::GiveUp }
 }
 
 /// A failure that a child has reported, as the supervisor repeats it.
@@ -70,13 +70,13 @@ mod tests {
         use Severity::{Fatal, Transient, Usage};
         use pserver::FailureKind::{Disk, NonFinite, Other, Timeout};
         for (failure, expected) in [
-            (aborted(Transient, Disk, None), Response::Restart),
-            (aborted(Transient, Timeout, None), Response::GiveUp),
-            (aborted(Transient, Disk, Some(pserver::Origin::Shard(1))), Response::GiveUp),
-            (aborted(Fatal, NonFinite, None), Response::GiveUp),
-            (aborted(Usage, Other, None), Response::GiveUp),
+            (aborted(Transient, Disk, None), RestartDecision::Restart),
+            (aborted(Transient, Timeout, None), RestartDecision::GiveUp),
+            (aborted(Transient, Disk, Some(pserver::Origin::Shard(1))), RestartDecision::GiveUp),
+            (aborted(Fatal, NonFinite, None), RestartDecision::GiveUp),
+            (aborted(Usage, Other, None), RestartDecision::GiveUp),
         ] {
-            assert_eq!(response_to(&failure), expected, "{failure:?}");
+            assert_eq!(decide_restart(&failure), expected, "{failure:?}");
         }
     }
 
@@ -84,14 +84,14 @@ mod tests {
     fn a_child_that_a_signal_stopped_has_crashed() {
         let failure = from_report(Failure::signal(libc::SIGTERM).with_remedy("run it again"));
         assert_eq!((failure.to_string().as_str(), failure.status()), ("stopped by SIGTERM", 1));
-        assert_eq!(response_to(&failure), Response::Restart);
+        assert_eq!(decide_restart(&failure), RestartDecision::Restart);
     }
 
     #[test]
     fn a_panic_is_a_crash_and_gives_its_message() {
         let stderr = ["thread 'main' panicked at a.rs:1:".into(), "oops".into()];
         let failure = from_status(ExitStatus::from_raw(101 << 8), &stderr);
-        assert_eq!(response_to(&failure), Response::Restart);
+        assert_eq!(decide_restart(&failure), RestartDecision::Restart);
         assert_eq!(
             failure.to_string(),
             "exited with status 101: thread 'main' panicked at a.rs:1: oops"

@@ -26,14 +26,14 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::Severity;
 
-use crate::events::{Event, PIPE_VARIABLE};
+use crate::events::{ChildEvent, PIPE_VARIABLE};
 use crate::failure::Failure;
 use crate::process::Process;
 use crate::signals;
 use child::RunningChild;
 pub use options::{LogSink, SupervisorOptions};
 use pipes::PipeMessage;
-use supervised::{Outcome, SupervisedProcess};
+use supervised::{FinalOutcome, SupervisedProcess};
 
 /// Deadlines are checked this often.
 const TICK: Duration = Duration::from_millis(50);
@@ -63,7 +63,7 @@ pub enum Notice {
 }
 
 /// What other threads send to the supervisor.
-enum Message {
+enum SupervisorInput {
     /// From the pipes of the run with this id.
     Pipe(u64, PipeMessage),
     Interrupt(c_int),
@@ -73,8 +73,8 @@ enum Message {
 pub struct Supervisor {
     options: SupervisorOptions,
     processes: Vec<SupervisedProcess>,
-    sender: Sender<Message>,
-    messages: Receiver<Message>,
+    sender: Sender<SupervisorInput>,
+    messages: Receiver<SupervisorInput>,
     notices: VecDeque<Notice>,
     /// The number of runs started so far, which gives each run its id.
     runs: u64,
@@ -111,7 +111,7 @@ impl Supervisor {
     pub fn interrupter(&self) -> impl FnOnce(c_int) + Send + use<> {
         let sender = self.sender.clone();
         move |signal| {
-            let _ = sender.send(Message::Interrupt(signal));
+            let _ = sender.send(SupervisorInput::Interrupt(signal));
         }
     }
 
@@ -305,17 +305,17 @@ impl Supervisor {
         let (sink, sender) = (self.options.log.clone(), self.sender.clone());
         let log = move |record| sink(process, record);
         let send = move |message| {
-            let _ = sender.send(Message::Pipe(run, message));
+            let _ = sender.send(SupervisorInput::Pipe(run, message));
         };
         let child = RunningChild::start(command, log, send);
         let outcome = supervised.handle_start(run, child, self.furthest_step);
         self.report(index, outcome);
     }
 
-    fn handle(&mut self, message: Message) {
+    fn handle(&mut self, message: SupervisorInput) {
         let (run, message) = match message {
-            Message::Pipe(run, message) => (run, message),
-            Message::Interrupt(signal) => {
+            SupervisorInput::Pipe(run, message) => (run, message),
+            SupervisorInput::Interrupt(signal) => {
                 self.notices.push_back(Notice::Interrupted(signal));
                 return;
             }
@@ -326,25 +326,25 @@ impl Supervisor {
         };
         let supervised = &mut self.processes[index];
         match message {
-            PipeMessage::Event(Event::Listening(address)) => {
+            PipeMessage::Event(ChildEvent::Listening(address)) => {
                 supervised.address.get_or_insert(address);
             }
-            PipeMessage::Event(Event::Step { step, at }) => {
+            PipeMessage::Event(ChildEvent::Step { step, at }) => {
                 self.furthest_step = self.furthest_step.max(step);
                 let (process, at) = (supervised.process, at.to_instant());
                 self.notices.push_back(Notice::Step { process, step, at });
             }
-            PipeMessage::Event(Event::Damaged { frames }) => {
+            PipeMessage::Event(ChildEvent::Damaged { frames }) => {
                 self.notices.push_back(Notice::Damaged { frames });
             }
-            PipeMessage::Event(Event::Output(line)) => supervised.output.push(line),
-            PipeMessage::Event(Event::Failed(failure)) => {
+            PipeMessage::Event(ChildEvent::Output(line)) => supervised.output.push(line),
+            PipeMessage::Event(ChildEvent::Failed(failure)) => {
                 let process = supervised.process;
                 let log = |record| (self.options.log)(process, record);
                 let outcome = supervised.handle_failure(failure, log);
                 self.report(index, outcome);
             }
-            PipeMessage::Event(Event::Heartbeat | Event::Log(_)) => {
+            PipeMessage::Event(ChildEvent::Heartbeat | ChildEvent::Log(_)) => {
                 unreachable!("the thread that reads the pipe handles these")
             }
             PipeMessage::Closed { stderr } => {
@@ -354,11 +354,11 @@ impl Supervisor {
         }
     }
 
-    fn report(&mut self, index: usize, outcome: Option<Outcome>) {
+    fn report(&mut self, index: usize, outcome: Option<FinalOutcome>) {
         let process = self.processes[index].process;
         match outcome {
-            Some(Outcome::Finished) => self.notices.push_back(Notice::Finished(process)),
-            Some(Outcome::Failed(failure)) => {
+            Some(FinalOutcome::Finished) => self.notices.push_back(Notice::Finished(process)),
+            Some(FinalOutcome::Failed(failure)) => {
                 self.notices.push_back(Notice::Failed(failure));
             }
             None => {}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::config::TOKEN_VARIABLE;
-use crate::log::Record;
+use crate::log::LogRecord;
 use crate::process::Process;
 
 const LONGEST_FREEZE: Duration = Duration::from_secs(60);
@@ -13,7 +13,7 @@ const LONGEST_FREEZE: Duration = Duration::from_secs(60);
 const SHORTEST_FREEZE: Duration = Duration::from_secs(2);
 
 /// Receives the children's log lines, on the threads that read them. It may block.
-pub type LogSink = Arc<dyn Fn(Process, Record) + Send + Sync>;
+pub type LogSink = Arc<dyn Fn(Process, LogRecord) + Send + Sync>;
 
 /// The restart policy of a [`Supervisor`](super::Supervisor), and what it gives its children.
 pub struct SupervisorOptions {

@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::events::Event;
-use crate::log::{Level, MAX_LINE_BYTES, Record};
+use crate::events::ChildEvent;
+use crate::log::{LogLevel, LogRecord, MAX_LINE_BYTES};
 
 /// A panic takes two lines to say where and why it happened.
 const QUOTED_LINES: usize = 2;
@@ -21,7 +21,7 @@ const MESSAGE_GAP: Duration = Duration::from_secs(5);
 /// What the reading threads tell the supervisor. `Closed` comes last.
 pub enum PipeMessage {
     /// Any event but a heartbeat or a log line.
-    Event(Event),
+    Event(ChildEvent),
     /// The child has closed both pipes, which it does only by exiting. The lines are the start of
     /// what it wrote to stderr just before, such as a panic's message.
     Closed { stderr: Vec<String> },
@@ -47,7 +47,7 @@ impl Liveness {
 pub fn start_reading(
     events: UnixStream,
     stderr: ChildStderr,
-    log: impl Fn(Record) + Clone + Send + 'static,
+    log: impl Fn(LogRecord) + Clone + Send + 'static,
     send: impl Fn(PipeMessage) + Send + 'static,
 ) -> io::Result<Arc<Liveness>> {
     let log_stderr = log.clone();
@@ -66,26 +66,26 @@ pub fn start_reading(
 fn read_events(
     pipe: UnixStream,
     liveness: &Liveness,
-    log: impl Fn(Record),
+    log: impl Fn(LogRecord),
     send: &impl Fn(PipeMessage),
 ) {
     for line in BufReader::new(pipe).split(b'\n').map_while(Result::ok) {
         liveness.was_heard.store(true, Ordering::Relaxed);
         match serde_json::from_slice(&line) {
-            Ok(Event::Log(record)) => {
+            Ok(ChildEvent::Log(record)) => {
                 liveness.is_logging.store(true, Ordering::Relaxed);
                 log(record);
                 liveness.is_logging.store(false, Ordering::Relaxed);
             }
             // A line fails to parse only if a kill has cut it short.
-            Ok(Event::Heartbeat) | Err(_) => {}
+            Ok(ChildEvent::Heartbeat) | Err(_) => {}
             Ok(event) => send(PipeMessage::Event(event)),
         }
     }
 }
 
 /// Logs what panics and C libraries write, and returns the start of the last message if it is recent.
-fn read_stderr(pipe: impl Read, log: impl Fn(Record)) -> Vec<String> {
+fn read_stderr(pipe: impl Read, log: impl Fn(LogRecord)) -> Vec<String> {
     let mut pipe = BufReader::new(pipe);
     let mut message = Vec::new();
     let mut last_line_at = Instant::now();
@@ -95,7 +95,7 @@ fn read_stderr(pipe: impl Read, log: impl Fn(Record)) -> Vec<String> {
             message.clear();
         }
         let Some(line) = line else { return message };
-        log(Record::message(Level::Warn, &line));
+        log(LogRecord::message(LogLevel::Warn, &line));
         last_line_at = Instant::now();
         if message.len() < QUOTED_LINES {
             message.push(line);

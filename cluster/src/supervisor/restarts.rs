@@ -14,11 +14,11 @@ const LONGEST_DELAY: Duration = Duration::from_secs(5);
 /// Counts one process's crashes since the job last made progress.
 pub struct RestartBudget {
     limit: u32,
-    streak: Option<Streak>,
+    streak: Option<CrashStreak>,
 }
 
 /// Crashes with no progress between them.
-struct Streak {
+struct CrashStreak {
     /// The cause of the first crash, which is the likeliest to explain the others.
     first_cause: String,
     restarts: u32,
@@ -46,7 +46,7 @@ impl RestartBudget {
     /// Records a crash. If the budget is used up, the error says why the job fails.
     pub fn record_crash(&mut self, cause: &str, furthest_step: u64) -> Result<Restart, String> {
         self.streak.take_if(|streak| furthest_step > streak.furthest_step);
-        let streak = self.streak.get_or_insert_with(|| Streak {
+        let streak = self.streak.get_or_insert_with(|| CrashStreak {
             first_cause: cause.to_owned(),
             restarts: 0,
             furthest_step,

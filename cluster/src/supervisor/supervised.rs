@@ -9,10 +9,10 @@ use std::{io, mem, thread};
 use outrigger_transport::Severity;
 
 use super::child::RunningChild;
-use super::exit::{self, Response};
+use super::exit::{self, RestartDecision};
 use super::restarts::{Restart, RestartBudget};
 use crate::failure::{Failure, FailureKind};
-use crate::log::{self, Level, Record};
+use crate::log::{self, LogLevel, LogRecord};
 use crate::process::Process;
 
 /// How long a child may take to die of SIGKILL. Freeing a large table takes a while, but a child
@@ -40,7 +40,7 @@ pub struct SupervisedProcess {
 enum ProcessState {
     /// Waiting to be started at this time.
     Scheduled(Instant),
-    Running(Run),
+    Running(CurrentRun),
     /// Exited with status 0.
     Finished,
     /// Ended in another way, and will not be restarted.
@@ -48,17 +48,17 @@ enum ProcessState {
 }
 
 /// The current run of a process.
-struct Run {
+struct CurrentRun {
     id: u64,
     child: RunningChild,
     /// Why the run ends, once that is known.
-    ending: Option<Ending>,
+    ending: Option<ExitReason>,
     /// Whether the supervisor's owner has paused the child on purpose.
     is_paused: bool,
 }
 
 /// Why a run ends.
-enum Ending {
+enum ExitReason {
     /// The child has reported this failure, and is exiting.
     Reported(Failure),
     /// The supervisor has killed the child, which had been frozen for this long.
@@ -68,7 +68,7 @@ enum Ending {
 }
 
 /// How a process ends for good.
-pub enum Outcome {
+pub enum FinalOutcome {
     Finished,
     Failed(Failure),
 }
@@ -153,7 +153,7 @@ impl SupervisedProcess {
                 None => thread::sleep(Duration::from_micros(200)),
             }
         }
-        run.ending = Some(Ending::Injected);
+        run.ending = Some(ExitReason::Injected);
         true
     }
 
@@ -175,7 +175,7 @@ impl SupervisedProcess {
         id: u64,
         child: io::Result<RunningChild>,
         furthest_step: u64,
-    ) -> Option<Outcome> {
+    ) -> Option<FinalOutcome> {
         self.output.clear();
         match child {
             Ok(child) => {
@@ -183,7 +183,7 @@ impl SupervisedProcess {
                 if self.budget.is_some() {
                     tracing::info!(pid = child.id(), "started {}", self.process);
                 }
-                let run = Run { id, child, ending: None, is_paused: false };
+                let run = CurrentRun { id, child, ending: None, is_paused: false };
                 self.state = ProcessState::Running(run);
                 None
             }
@@ -198,26 +198,26 @@ impl SupervisedProcess {
     pub fn handle_failure(
         &mut self,
         failure: Failure,
-        log: impl FnOnce(Record),
-    ) -> Option<Outcome> {
+        log: impl FnOnce(LogRecord),
+    ) -> Option<FinalOutcome> {
         let obeys_us = self.is_retired && matches!(failure.kind(), FailureKind::Signal(_));
         if !obeys_us {
-            log(Record::message(Level::Error, &failure.to_string()));
+            log(LogRecord::message(LogLevel::Error, &failure.to_string()));
         }
         let failure = exit::from_report(failure);
-        match exit::response_to(&failure) {
+        match exit::decide_restart(&failure) {
             // There is no wait for the exit, which a hung disk could put off for ever.
-            Response::GiveUp => self.give_up(failure),
-            Response::Restart => {
+            RestartDecision::GiveUp => self.give_up(failure),
+            RestartDecision::Restart => {
                 let run = self.run_mut().expect("only a running child reports");
-                run.ending.get_or_insert(Ending::Reported(failure));
+                run.ending.get_or_insert(ExitReason::Reported(failure));
                 None
             }
         }
     }
 
     /// The child has closed its pipes.
-    pub fn handle_exit(&mut self, stderr: &[String], furthest_step: u64) -> Option<Outcome> {
+    pub fn handle_exit(&mut self, stderr: &[String], furthest_step: u64) -> Option<FinalOutcome> {
         let ProcessState::Running(run) = mem::replace(&mut self.state, ProcessState::Stopped)
         else {
             panic!("only a running child exits");
@@ -225,18 +225,18 @@ impl SupervisedProcess {
         let status = run.child.reap();
         if status.success() {
             self.state = ProcessState::Finished;
-            return Some(Outcome::Finished);
+            return Some(FinalOutcome::Finished);
         }
         if self.is_retired {
             return None;
         }
         let failure = match run.ending {
-            Some(Ending::Injected) => {
+            Some(ExitReason::Injected) => {
                 self.schedule_restart(Duration::ZERO);
                 return None;
             }
-            Some(Ending::Reported(failure)) => failure,
-            Some(Ending::Frozen(time)) => {
+            Some(ExitReason::Reported(failure)) => failure,
+            Some(ExitReason::Frozen(time)) => {
                 Failure::new(Severity::Transient, format!("frozen for {time:.0?}, and so killed"))
             }
             None => exit::from_status(status, stderr),
@@ -245,7 +245,7 @@ impl SupervisedProcess {
     }
 
     /// Kills a child that is frozen, and gives up one that then does not die.
-    pub fn check_liveness(&mut self, elapsed: Duration, timeout: Duration) -> Option<Outcome> {
+    pub fn check_liveness(&mut self, elapsed: Duration, timeout: Duration) -> Option<FinalOutcome> {
         let run = self.run_mut()?;
         let frozen_for = run.child.frozen_for(elapsed);
         // After an exit, the thread that reads the pipes has yet to reach their ends.
@@ -254,9 +254,9 @@ impl SupervisedProcess {
         }
         run.child.signal(libc::SIGKILL);
         run.ending.get_or_insert(if run.is_paused {
-            Ending::Injected
+            ExitReason::Injected
         } else {
-            Ending::Frozen(timeout)
+            ExitReason::Frozen(timeout)
         });
         if frozen_for < timeout + KILL_TIMEOUT {
             return None;
@@ -266,7 +266,7 @@ impl SupervisedProcess {
         )))
     }
 
-    fn handle_crash(&mut self, failure: Failure, furthest_step: u64) -> Option<Outcome> {
+    fn handle_crash(&mut self, failure: Failure, furthest_step: u64) -> Option<FinalOutcome> {
         let Some(budget) = &mut self.budget else { return self.give_up(failure) };
         match budget.record_crash(&failure.to_string(), furthest_step) {
             Ok(Restart { number, delay }) => {
@@ -287,17 +287,17 @@ impl SupervisedProcess {
     }
 
     /// Retires the process. Only its first failure is reported.
-    fn give_up(&mut self, failure: Failure) -> Option<Outcome> {
+    fn give_up(&mut self, failure: Failure) -> Option<FinalOutcome> {
         if self.is_retired {
             return None;
         }
         self.retire();
         let mut line = format!("{}: {failure}", self.name);
         log::truncate(&mut line, MAX_FAILURE_BYTES);
-        Some(Outcome::Failed(failure.with_line(line)))
+        Some(FinalOutcome::Failed(failure.with_line(line)))
     }
 
-    fn run_mut(&mut self) -> Option<&mut Run> {
+    fn run_mut(&mut self) -> Option<&mut CurrentRun> {
         match &mut self.state {
             ProcessState::Running(run) => Some(run),
             _ => None,

@@ -115,7 +115,7 @@ impl Table {
         let is_hashed = matches!(self.shape, Shape::Sparse { rows: None, .. });
         [
             (shape_is_valid, "it must hold 1 to 2^40 dense values, or rows of 1 to 2^20 values"),
-            (init_is_valid, "its first values must be finite, and their spread not negative"),
+            (init_is_valid, "its initial values must be finite, and their spread not negative"),
             (optimizer_is_valid, "its rate must be 0 or more, as must its optimizer's other options, epsilon above 0, and momentum, beta1 and beta2 below 1"),
             (is_non_negative(self.l2), "its l2 must be 0 or more"),
             (self.clip.is_none_or(is_positive), "its clip must be above 0"),

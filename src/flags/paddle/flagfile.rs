@@ -84,8 +84,7 @@ fn parse(
     }
     // As in gflags, unknown flags are no error, so that pservers and trainers can share a file.
     if !unknown.is_empty() {
-        let (command, unknown) =
-            (parser.command(), outrigger_cluster::config::values::list(&unknown));
+        let (command, unknown) = (parser.command(), outrigger_text::units::list(&unknown));
         notices.push(format!("{path}: skipping flags that `{command}` does not have: {unknown}"));
     }
     Ok(flags)

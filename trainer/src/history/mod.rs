@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::{Event, Progress, Recovery};
+use crate::event::{Progress, Recovery, TrainingEvent};
 use crate::metrics::Metrics;
 use crate::options::Options;
 use page::{LearningCurves, PassResult};
@@ -25,14 +25,14 @@ const REDRAW_INTERVAL: Duration = Duration::from_secs(5);
 
 /// One line of `history.jsonl`.
 #[derive(Serialize, Deserialize)]
-struct Entry {
+struct HistoryEntry {
     time: String,
     step: u64,
     #[serde(flatten)]
     kind: EntryKind,
 }
 
-/// What an [`Entry`] records.
+/// What an [`HistoryEntry`] records.
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 enum EntryKind {
@@ -56,7 +56,7 @@ pub struct History {
     /// The name of the model file, for the page's heading.
     name: String,
     steps: u64,
-    entries: Vec<Entry>,
+    entries: Vec<HistoryEntry>,
     /// `history.jsonl`, open for appending. `None` means that the file must be written anew.
     file: Option<File>,
     /// The number of samples since the last training entry.
@@ -77,7 +77,8 @@ impl History {
         if let Ok(file) = File::open(options.save_dir.join(FILE_NAME)) {
             // A killed trainer may have left half a line, which is skipped.
             let lines = BufReader::new(file).lines().map_while(Result::ok);
-            entries.extend(lines.filter_map(|line| serde_json::from_str::<Entry>(&line).ok()));
+            entries
+                .extend(lines.filter_map(|line| serde_json::from_str::<HistoryEntry>(&line).ok()));
         }
         Self {
             folder: options.save_dir.clone(),
@@ -93,13 +94,13 @@ impl History {
     }
 
     /// Adds what `event` reports, and now and then draws the page again.
-    pub fn record(&mut self, event: Event) {
+    pub fn record(&mut self, event: TrainingEvent) {
         match event {
-            Event::Began => {
+            TrainingEvent::Began => {
                 self.entries.clear();
                 self.save();
             }
-            Event::Step(Progress { pass, step, samples, loss, .. }) => {
+            TrainingEvent::Step(Progress { pass, step, samples, loss, .. }) => {
                 self.pending_samples += samples;
                 self.pending_loss += loss;
                 let period = self.steps.div_ceil(LOSS_POINTS);
@@ -112,10 +113,10 @@ impl History {
                     self.add(step, EntryKind::Training { pass, loss });
                 }
             }
-            Event::Tested { pass, step, metrics } => {
+            TrainingEvent::Tested { pass, step, metrics } => {
                 self.add(step, EntryKind::Test { pass, metrics })
             }
-            Event::Recovered { step, cause } => {
+            TrainingEvent::Recovered { step, cause } => {
                 if matches!(cause, Recovery::TrainerRestarted | Recovery::StartedOver) {
                     self.forget_after(step);
                 }
@@ -142,7 +143,7 @@ impl History {
     }
 
     fn add(&mut self, step: u64, kind: EntryKind) {
-        let entry = Entry { time: format!("{:.6}", jiff::Timestamp::now()), step, kind };
+        let entry = HistoryEntry { time: format!("{:.6}", jiff::Timestamp::now()), step, kind };
         let line = entry.line();
         self.entries.push(entry);
         let is_appended =
@@ -171,7 +172,7 @@ impl History {
     /// Draws the page, and writes `history.jsonl` anew if it lacks any entry.
     fn write_files(&mut self) -> io::Result<()> {
         if self.file.is_none() {
-            let lines: String = self.entries.iter().map(Entry::line).collect();
+            let lines: String = self.entries.iter().map(HistoryEntry::line).collect();
             self.file = Some(self.replace(FILE_NAME, &lines)?);
         }
         self.replace(Self::PAGE_NAME, &self.curves().page())?;
@@ -198,7 +199,7 @@ impl History {
             steps: self.steps,
             ..LearningCurves::default()
         };
-        for &Entry { step, ref kind, .. } in &self.entries {
+        for &HistoryEntry { step, ref kind, .. } in &self.entries {
             match *kind {
                 EntryKind::Training { loss, .. } => curves.losses.push((step, loss)),
                 EntryKind::Test { pass, metrics } => {
@@ -226,7 +227,7 @@ impl Drop for History {
     }
 }
 
-impl Entry {
+impl HistoryEntry {
     fn line(&self) -> String {
         serde_json::to_string(self).expect("entries have only names for keys") + "\n"
     }

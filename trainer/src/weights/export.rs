@@ -17,7 +17,7 @@ use crate::option_names::SCALING;
 /// The kinds of file that an [`Export`] writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Format {
+pub enum ExportFormat {
     /// The file that training saves, byte for byte.
     Safetensors,
     /// The tar of PaddlePaddle's `to_tar`. It holds no hashed tables.
@@ -25,7 +25,7 @@ pub enum Format {
 }
 
 /// A model that was opened from checkpoints or from a saved file, and can be written in any
-/// [`Format`].
+/// [`ExportFormat`].
 pub struct Export(ExportSource);
 
 /// Where an [`Export`] takes its weights from.
@@ -39,7 +39,7 @@ enum ExportSource {
 #[non_exhaustive]
 pub struct Exported {
     /// The file's format.
-    pub format: Format,
+    pub format: ExportFormat,
     /// The file's size in bytes.
     pub bytes: u64,
     /// The number of steps that had changed the weights. Only an export from checkpoints has it.
@@ -87,14 +87,14 @@ impl Export {
 
     /// Writes the model to `path`. The file appears whole or not at all, and replaces any that is
     /// there. Setting `stop` makes the call fail soon.
-    pub fn write(&self, path: &Path, format: Format, stop: &AtomicBool) -> Result<Exported> {
+    pub fn write(&self, path: &Path, format: ExportFormat, stop: &AtomicBool) -> Result<Exported> {
         let (description, graph, checkpoint) = match &self.0 {
             ExportSource::Job { checkpoint, description, graph } => {
                 (description, graph, Some(checkpoint))
             }
             ExportSource::File(model) => (model.description(), model.graph(), None),
         };
-        if format == Format::Paddle {
+        if format == ExportFormat::Paddle {
             paddle::check_writable(&graph.parameters, path)?;
             graph.warn_of_paddle_differences();
             if description.encoding.scales_numbers() {
@@ -114,10 +114,10 @@ impl Export {
             };
             let (parameters, seed) = (&graph.parameters, description.seed);
             match format {
-                Format::Safetensors => {
+                ExportFormat::Safetensors => {
                     native::write(source, parameters, seed, description, &output)
                 }
-                Format::Paddle => paddle::write(source, parameters, seed, &output),
+                ExportFormat::Paddle => paddle::write(source, parameters, seed, &output),
             }
         })?;
         let steps = checkpoint.map(Checkpoint::updates);

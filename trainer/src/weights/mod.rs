@@ -25,7 +25,7 @@ use std::path::Path;
 use outrigger_pserver::Client;
 use tempfile::NamedTempFile;
 
-pub use self::export::{Export, Exported, Format};
+pub use self::export::{Export, ExportFormat, Exported};
 use self::output::OutputFile;
 pub(crate) use self::saved::SavedModel;
 use self::sources::LiveSource;

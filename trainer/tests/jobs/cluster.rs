@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use outrigger_pserver::{Client, ClientOptions, Outcome, Pserver, SERVICE, Stopper};
 use outrigger_trainer::{
-    DataOptions, Event, MissingParameter, Options, Prepared, Progress, Pservers, Report, Result,
-    Trainer,
+    DataOptions, JobLocation, MissingParameter, Options, Prepared, Progress, Result, Trainer,
+    TrainingEvent, TrainingReport,
 };
 use outrigger_transport::{Address, TransportKind};
 use tempfile::TempDir;
@@ -119,7 +119,7 @@ impl Job {
     pub fn prepare(&self, rank: u32) -> Result<Prepared> {
         Trainer::prepare(
             Options { rank, ..self.options.clone() },
-            Pservers::InFolder(self.scratch.path()),
+            JobLocation::InFolder(self.scratch.path()),
         )
     }
 
@@ -128,17 +128,18 @@ impl Job {
         rank: u32,
         shards: &[Address],
         mut observe: impl FnMut(Progress),
-    ) -> Result<Report> {
+    ) -> Result<TrainingReport> {
         let mut client = ClientOptions::new(shards.to_vec(), rank);
         client.replay_memory = self.options.replay_memory;
         let mut client = Client::connect(&client, &network())?;
         let options = Options { rank, ..self.options.clone() };
-        let Prepared::Ready(trainer) = Trainer::prepare(options, Pservers::Running(&mut client))?
+        let Prepared::Ready(trainer) =
+            Trainer::prepare(options, JobLocation::Running(&mut client))?
         else {
             panic!("the job has finished")
         };
         trainer.run(&mut client, |event| {
-            if let Event::Step(progress) = event {
+            if let TrainingEvent::Step(progress) = event {
                 observe(progress);
             }
         })
@@ -162,8 +163,8 @@ impl Job {
     pub fn run_beside(
         &self,
         shards: &[Address],
-        rank_0: impl FnOnce() -> Result<Report>,
-    ) -> Vec<Result<Report>> {
+        rank_0: impl FnOnce() -> Result<TrainingReport>,
+    ) -> Vec<Result<TrainingReport>> {
         thread::scope(|scope| {
             let others: Vec<_> = (1..self.options.trainers.get())
                 .map(|rank| scope.spawn(move || self.run_rank(rank, shards, drop)))
@@ -176,7 +177,7 @@ impl Job {
     }
 
     /// Runs the job undisturbed, and returns rank 0's report.
-    pub fn run(&self, shards: usize) -> Report {
+    pub fn run(&self, shards: usize) -> TrainingReport {
         let shards = Shard::start(shards);
         let addresses = Shard::addresses(&shards);
         let reports = self.run_beside(&addresses, || self.run_rank(0, &addresses, drop));

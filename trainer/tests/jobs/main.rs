@@ -5,7 +5,7 @@ mod cluster;
 use std::fs;
 
 use outrigger_pserver::Severity;
-use outrigger_trainer::{Prepared, Report, Result};
+use outrigger_trainer::{Prepared, Result, TrainingReport};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use safetensors::SafeTensors;
@@ -33,7 +33,7 @@ fn undisturbed_model() -> Vec<u8> {
     job.model()
 }
 
-fn all_succeed(reports: Vec<Result<Report>>) -> Vec<Report> {
+fn all_succeed(reports: Vec<Result<TrainingReport>>) -> Vec<TrainingReport> {
     reports.into_iter().map(Result::unwrap).collect()
 }
 

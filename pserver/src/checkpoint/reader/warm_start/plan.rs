@@ -49,7 +49,7 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Planned
             && was != (job.seed, table.init)
         {
             tracing::warn!(
-                "the rows of table {:?} that were never trained get new first values, since the seed or init has changed",
+                "the rows of table {:?} that were never trained get new initial values, since the seed or init has changed",
                 table.name
             );
         }
