@@ -34,7 +34,8 @@ impl User {
         let user = Self { id: unused_user_id(), folder };
         if !user.command("true").status().is_ok_and(|status| status.success()) {
             // This bypasses the test harness, which hides what a passing test prints.
-            writeln!(io::stderr(), "skipped: a second Unix user needs root or `sudo -n`").unwrap();
+            let notice = b"skipped: a second Unix user needs root or `sudo -n`\n";
+            io::stderr().write_all(notice).unwrap();
             return None;
         }
         let (binary, copy) =
