@@ -5,6 +5,7 @@ mod completions;
 mod demo;
 mod doctor;
 mod drill;
+mod exit;
 mod export;
 mod flags;
 mod job;

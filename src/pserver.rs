@@ -8,8 +8,8 @@ use outrigger_cluster::config::{BoundPserver, Ports, PserverConfig};
 use outrigger_cluster::{Failure, events};
 use outrigger_pserver::Outcome;
 
-use crate::flags;
 use crate::output::Output;
+use crate::{exit, flags};
 use outrigger_cluster::signals::Interrupt;
 
 /// The flags of `outrigger pserver`.
@@ -48,6 +48,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         metrics_port: flags.metrics.metrics_port,
         listener: flags.listener.config(),
     };
+    exit::on_hung_disk(config.listener.connection.reconnect_timeout, output)?;
     let BoundPserver { mut pserver, addresses } = config.bind()?;
     let stopper = pserver.stopper();
     let interrupt = Interrupt::catch(move || stopper.stop())?;

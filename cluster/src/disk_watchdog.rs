@@ -1,6 +1,6 @@
-//! Gives a trainer's file operations a deadline.
+//! Gives a process's file operations a deadline.
 //!
-//! A read or a write on a hung disk cannot be interrupted, and the trainer's heartbeats go on, so
+//! A read or a write on a hung disk cannot be interrupted, and the process's heartbeats go on, so
 //! its peers would wait for ever. The watchdog asks the kernel about each thread of the process. A
 //! thread is stuck if it waits in a file operation, and has not run at all since the last look. So a
 //! slow disk that still delivers anything is left alone.
@@ -16,8 +16,8 @@ use outrigger_transport::Setting;
 use crate::failure::Failure;
 use crate::threads;
 
-/// The watchdog waits this much longer than `reconnect_timeout`, so that a pserver in the same
-/// process, which can say more about its own disk, gives up first.
+/// The watchdog waits this much longer than `reconnect_timeout`, so that a shard in this
+/// process gives up on its disk first. The shard also tells its trainers why.
 const MARGIN: Duration = Duration::from_secs(10);
 /// The deadline has passed when a thread has been stuck through this many looks. Looks are counted
 /// and not timed, so that the time for which the whole process was suspended does not count.
@@ -60,7 +60,7 @@ pub fn start(
             None => "one of its files".to_owned(),
         };
         give_up(Failure::timeout(format_args!(
-            "this trainer has waited {timeout:.0?} for the disk under {file}; check that disk or \
+            "this process has waited {timeout:.0?} for the disk under {file}; check that disk or \
              file server, or raise {}",
             Setting("reconnect_timeout")
         )));

@@ -135,5 +135,5 @@ pub fn parse_seconds(text: &str) -> PyResult<f64> {
 
 #[pyfunction]
 pub fn default_replay_memory() -> u64 {
-    outrigger_pserver::default_replay_memory()
+    outrigger_pserver::default_replay_memory(1)
 }

@@ -8,7 +8,7 @@ use std::{fs, panic};
 use clap::{ArgAction, Args, value_parser};
 use outrigger_bench::report::Results;
 use outrigger_bench::{Machine, StepPlan, StepResult, StepTable, Timing};
-use outrigger_pserver::{ClientOptions, SERVICE};
+use outrigger_pserver::{ClientOptions, SERVICE, default_replay_memory};
 use outrigger_transport::{Address, Options, Secret};
 use serde_json::json;
 
@@ -56,9 +56,9 @@ pub struct Flags {
     /// Steps between checkpoints [default: as for train]
     #[arg(long, value_name = "N")]
     saving_period_by_batches: Option<NonZeroU64>,
-    /// Each trainer's memory for past pushes, from which a restarted pserver catches up
-    #[arg(long, value_name = "BYTES", default_value = "1GiB", value_parser = flags::bytes)]
-    replay_memory: u64,
+    /// Each trainer's memory for past pushes, from which a restarted pserver catches up [default: as for launch]
+    #[arg(long, value_name = "BYTES", value_parser = flags::bytes)]
+    replay_memory: Option<u64>,
     #[command(flatten)]
     keep: OutputFlags,
     #[command(flatten)]
@@ -76,7 +76,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         "seconds": flags.seconds.as_secs_f64(),
         "trainers": flags.num_trainers,
         "shards": shards,
-        "replay_memory": flags.replay_memory,
+        "replay_memory": flags.replay_memory(),
     });
     let measures = "a whole step of push, SGD and pull, with a checkpoint every K";
     let context = results::context(measures, peer, settings, &flags.connection, Vec::new());
@@ -92,6 +92,10 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
 }
 
 impl Flags {
+    fn replay_memory(&self) -> u64 {
+        self.replay_memory.unwrap_or_else(|| default_replay_memory(self.num_trainers as usize))
+    }
+
     fn tensors(&self) -> Result<Vec<StepTable>, Failure> {
         let Self { width, table_rows, .. } = *self;
         let (dense, rows) = match (&self.dense[..], &self.rows[..]) {
@@ -142,7 +146,7 @@ impl Flags {
         let mut shards = self.pservers.clone();
         shards.extend(job.pservers().into_iter().map(Address::from));
         let mut cluster = ClientOptions::new(shards, 0);
-        cluster.replay_memory = self.replay_memory;
+        cluster.replay_memory = self.replay_memory();
         let mut plan = StepPlan::new(tensor);
         (plan.trainers, plan.period) =
             (self.num_trainers, self.saving_period_by_batches.map(u64::from));

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args, value_parser};
 use outrigger_bench::drill::{DrillJob, DrillPlan, FaultKind, Sabotage, StepLimit, Workload};
+use outrigger_pserver::default_replay_memory;
 use outrigger_transport::TransportKind;
 
 use crate::flags::{self, flag, path_flag};
@@ -30,9 +31,9 @@ pub struct Flags {
     /// Steps between checkpoints [default: 25; with --config, as for train]
     #[arg(long, value_name = "N")]
     saving_period_by_batches: Option<NonZeroU64>,
-    /// Each trainer's memory for past pushes, from which a restarted pserver catches up
-    #[arg(long, value_name = "BYTES", default_value = "1GiB", value_parser = flags::bytes)]
-    replay_memory: u64,
+    /// Each trainer's memory for past pushes, from which a restarted pserver catches up [default: as for launch]
+    #[arg(long, value_name = "BYTES", value_parser = flags::bytes)]
+    replay_memory: Option<u64>,
     /// The transport. There is no fall-back from one to the other
     #[arg(long, value_name = "tcp|rdma", default_value = "tcp")]
     pub rdma_tcp: TransportKind,
@@ -136,7 +137,9 @@ impl Flags {
                 vec!["drill-trainer".into(), path_flag("step_limit", &StepLimit::file_in(folder))]
             }
         };
-        command.extend([flag("seed", self.seed), flag("replay_memory", self.replay_memory)]);
+        let trainers = self.num_trainers as usize;
+        let replay_memory = self.replay_memory.unwrap_or_else(|| default_replay_memory(trainers));
+        command.extend([flag("seed", self.seed), flag("replay_memory", replay_memory)]);
         let period = self.saving_period_by_batches;
         command.extend(period.map(|steps| flag("saving_period_by_batches", steps)));
         let sabotage = self.faults.sabotage.filter(|_| is_disturbed);

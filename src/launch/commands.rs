@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use outrigger_cluster::Process;
 use outrigger_cluster::launch::{LaunchConfig, Plan};
+use outrigger_pserver::default_replay_memory;
 
 use super::forwarded::ForwardedArgs;
 use crate::flags::{flag, path_flag};
@@ -58,6 +59,11 @@ impl ChildCommands<'_> {
         ];
         if self.is_json {
             arguments.push("--json".into());
+        }
+        if self.forwarded.given::<u64>("replay_memory").is_none() {
+            // The node's trainers share its cgroup.
+            let bytes = default_replay_memory(self.plan.own_trainers.len());
+            arguments.push(flag("replay_memory", bytes));
         }
         let except = [&REPLACED[..], &["memory_limit"]].concat();
         arguments.extend(self.forwarded.for_command::<train::Flags>(&except));

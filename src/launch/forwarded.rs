@@ -100,6 +100,9 @@ impl Args for ForwardedArgs {
                 "metrics_port" => {
                     "Serve Prometheus metrics, on a port for each process from this one on"
                 }
+                "replay_memory" => {
+                    "Each trainer's memory for past pushes [default: 1GiB, or its part of a quarter of the node's memory]"
+                }
                 "token_file" => {
                     "A file with the job's token [default: $OUTRIGGER_TOKEN, or beyond loopback a new one in --save_dir]"
                 }

@@ -14,8 +14,8 @@ use outrigger_cluster::log::LogLabel;
 use outrigger_cluster::{Failure, Process};
 use serde_json::{Value, json};
 
-use crate::logging;
 use crate::output::Output;
+use crate::{exit, logging};
 use commands::ChildCommands;
 use forwarded::ForwardedArgs;
 
@@ -71,6 +71,7 @@ impl Flags {
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let config = flags.config()?;
+    exit::on_hung_disk(config.listener.connection.reconnect_timeout, output)?;
     let node = Node::find(&config)?;
     logging::set_label(node.label());
     // A scheduler joins the stdout of all nodes, so only the first prints a result.

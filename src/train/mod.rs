@@ -5,20 +5,19 @@ mod progress;
 
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use outrigger_cluster::config::RankConfig;
 use outrigger_cluster::metrics::{Metrics, TrainerMetrics};
-use outrigger_cluster::{Failure, disk_watchdog, events};
+use outrigger_cluster::{Failure, events};
 use outrigger_pserver::{Client, default_replay_memory};
 use outrigger_trainer::{
     History, MissingParameter, Options, Prepared, Progress, Recovery, Trainer, TrainingEvent,
     TrainingReport,
 };
 
+use crate::exit;
 use crate::flags::{self, DataFlags, ListenerFlags, PserverListFlags};
-use crate::logging;
 use crate::output::Output;
 use outrigger_cluster::signals::Interrupt;
 use progress::{ProgressMeter, figures};
@@ -113,7 +112,8 @@ struct ClusterFlags {
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let config = flags.rank_config();
-    exit_on_signal_or_hung_disk(config.listener.connection.reconnect_timeout, output.is_json())?;
+    exit_on_signals(output.is_json())?;
+    exit::on_hung_disk(config.listener.connection.reconnect_timeout, output)?;
     let network = config.network()?;
     let metrics = config.listener.serve_metrics(flags.metrics.metrics_port, &network)?;
     let options = flags.trainer_options(&config)?;
@@ -160,18 +160,12 @@ fn prepare_and_train(
     }
 }
 
-/// Both cases end the process from another thread. A trainer needs no cleanup, since it can resume
-/// after dying at any point.
-fn exit_on_signal_or_hung_disk(reconnect_timeout: Duration, is_json: bool) -> Result<(), Failure> {
-    let exit = move |failure: Failure| {
-        Output::new(is_json).failed(&failure);
-        logging::last_line(&failure);
-        signal_hook::low_level::exit(failure.status().into())
-    };
+/// A trainer needs no cleanup, since it can resume after dying at any point.
+fn exit_on_signals(is_json: bool) -> Result<(), Failure> {
     Interrupt::catch_with(move |signal| {
-        exit(Failure::signal(signal).with_remedy("run the same command to carry on"))
+        exit::now(&Failure::signal(signal).with_remedy("run the same command to carry on"), is_json)
     })?;
-    disk_watchdog::start(reconnect_timeout, exit)
+    Ok(())
 }
 
 fn train(
@@ -232,7 +226,7 @@ impl Flags {
             trainers: self.cluster.num_trainers,
             pservers: self.cluster.pservers.config(),
             single_host_job: None,
-            replay_memory: self.cluster.replay_memory.unwrap_or_else(default_replay_memory),
+            replay_memory: self.cluster.replay_memory.unwrap_or_else(|| default_replay_memory(1)),
             memory_limit: self.cluster.memory.memory_limit,
             listener: self.listener.config(),
         }

@@ -31,7 +31,7 @@ pub struct Plan {
     pub(super) address_source: AddressSource,
     pub(super) own_pservers: Vec<OwnPserver>,
     /// The ranks of this node's trainers.
-    pub(super) own_trainers: Vec<usize>,
+    pub own_trainers: Vec<usize>,
     /// Whether no other host can connect to this job.
     pub(super) stays_on_loopback: bool,
     first_metrics_port: Option<u16>,

@@ -23,14 +23,14 @@ pub struct ClientOptions {
     pub replay_memory: u64,
 }
 
-/// The default for [`ClientOptions::replay_memory`]: one GiB, or a quarter of the memory of this
-/// process's cgroup or host if that is less.
-pub fn default_replay_memory() -> u64 {
-    replay_memory_within(MemoryBudget::new(None).capacity())
+/// The default for [`ClientOptions::replay_memory`], where this many `trainers` share one cgroup or
+/// host. Each gets one GiB, or its part of a quarter of that memory if that is less.
+pub fn default_replay_memory(trainers: usize) -> u64 {
+    replay_memory_within(MemoryBudget::new(None).capacity(), trainers)
 }
 
-fn replay_memory_within(process_memory: u64) -> u64 {
-    ClientOptions::DEFAULT_REPLAY_MEMORY.min(process_memory / 4)
+fn replay_memory_within(memory: u64, trainers: usize) -> u64 {
+    ClientOptions::DEFAULT_REPLAY_MEMORY.min(memory / 4 / trainers.max(1) as u64)
 }
 
 impl ClientOptions {
@@ -39,7 +39,7 @@ impl ClientOptions {
 
     /// Options with no sparse-only shards, and with the [default replay memory](default_replay_memory).
     pub fn new(shards: Vec<Address>, rank: u32) -> Self {
-        Self { shards, sparse_shards: Vec::new(), rank, replay_memory: default_replay_memory() }
+        Self { shards, sparse_shards: Vec::new(), rank, replay_memory: default_replay_memory(1) }
     }
 
     pub(super) fn layout(&self) -> Layout {
@@ -69,7 +69,8 @@ mod tests {
 
     #[test]
     fn the_default_replay_memory_is_a_quarter_of_a_small_cgroup() {
-        assert_eq!(replay_memory_within(512 << 20), 128 << 20);
-        assert_eq!(replay_memory_within(64 << 30), 1 << 30);
+        assert_eq!(replay_memory_within(512 << 20, 1), 128 << 20);
+        assert_eq!(replay_memory_within(512 << 20, 4), 32 << 20);
+        assert_eq!(replay_memory_within(64 << 30, 4), 1 << 30);
     }
 }
