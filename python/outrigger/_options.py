@@ -92,7 +92,7 @@ class Settings:
     init_model_path: Path | None = None
     seed: int = 0
     saving_period_by_batches: int | None = None
-    replay_memory: int = field(default_factory=_native.default_replay_memory)
+    replay_memory: int = field(default_factory=lambda: _native.default_replay_memory(1))
     memory_limit: int | None = None
     reconnect_timeout: float = _native.DEFAULT_RECONNECT_SECONDS
     rdma_tcp: str = "tcp"
@@ -123,4 +123,7 @@ def resolve(options: Options) -> Settings:
         raise UsageError("rank and world_size go together; give both, or neither")
     if "rank" not in found:
         found["rank"], found["world_size"], found["single_host_job"] = _native.launched_rank()
+        if found["single_host_job"] is not None:
+            # The ranks share this host's memory.
+            found.setdefault("replay_memory", _native.default_replay_memory(found["world_size"]))
     return Settings(**found)

@@ -134,6 +134,6 @@ pub fn parse_seconds(text: &str) -> PyResult<f64> {
 }
 
 #[pyfunction]
-pub fn default_replay_memory() -> u64 {
-    outrigger_pserver::default_replay_memory(1)
+pub fn default_replay_memory(trainers: usize) -> u64 {
+    outrigger_pserver::default_replay_memory(trainers)
 }

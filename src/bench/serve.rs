@@ -72,11 +72,11 @@ impl Servers<'_> {
         max_size: u64,
         work: impl FnOnce(&mut Servers<'_>) -> Result<T, Failure>,
     ) -> Result<(T, Interrupt), Failure> {
-        let mut options = connection.options(SERVICE)?;
         let token = (!meets_others).then(Secret::random_token);
-        if let Some(token) = &token {
-            options.secret = Some(Secret::new(token));
-        }
+        let options = match &token {
+            Some(token) => connection.config().private_options(SERVICE, token)?,
+            None => connection.options(SERVICE)?,
+        };
         let timeout = connection.reconnect_timeout;
         let supervisor =
             Supervisor::new(SupervisorOptions::for_helpers(timeout, token.as_deref()))?;

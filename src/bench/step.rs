@@ -67,7 +67,7 @@ pub struct Flags {
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     flags.keep.check(None)?;
-    let (tensors, mut options) = (flags.tensors()?, flags.connection.options(SERVICE)?);
+    let tensors = flags.tensors()?;
     let (peer, shards) = match flags.pservers.len() {
         0 => ("pservers on this host".into(), flags.num_pservers.into()),
         shards => (flags::list(&flags.pservers), shards),
@@ -81,9 +81,11 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let measures = "a whole step of push, SGD and pull, with a checkpoint every K";
     let context = results::context(measures, peer, settings, &flags.connection, Vec::new());
     let token = Secret::random_token();
-    if flags.pservers.is_empty() {
-        options.secret = Some(Secret::new(&token));
-    }
+    let options = if flags.pservers.is_empty() {
+        flags.connection.config().private_options(SERVICE, &token)?
+    } else {
+        flags.connection.options(SERVICE)?
+    };
     let helpers = SupervisorOptions::for_helpers(flags.connection.reconnect_timeout, Some(&token));
     scratch::with_supervisor("step", helpers, |supervisor, folder| {
         let measure = |tensor| flags.measure(tensor, &options, supervisor, folder);

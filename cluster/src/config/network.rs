@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{io, iter};
 
-use outrigger_transport::{Address, Options, Setting, TransportKind};
+use outrigger_transport::{Address, Options, Secret, Setting, TransportKind};
 
 use super::interfaces::interface_addresses;
 use super::token::Token;
@@ -50,6 +50,13 @@ impl Connection {
     pub fn options(&self, service: &str) -> Result<Options, Failure> {
         let mut options = self.options_without_default_token(service)?;
         add_default_token(&mut options)?;
+        Ok(options)
+    }
+
+    /// Opens the transport for a command that talks only to its own children, under their `token`.
+    pub fn private_options(&self, service: &str, token: &str) -> Result<Options, Failure> {
+        let mut options = self.options_without_default_token(service)?;
+        options.secret = Some(Secret::new(token));
         Ok(options)
     }
 
