@@ -1,7 +1,7 @@
 //! Picks vector instructions at run time.
 
-/// Runs `work` with the widest vectors of this host. Only code that is inlined into it gets them.
+/// Runs `work` with this host's widest SIMD instructions. Only code inlined into `work` uses them.
 #[inline(always)]
-pub fn widest<T>(work: impl FnOnce() -> T) -> T {
+pub fn with_widest_simd<T>(work: impl FnOnce() -> T) -> T {
     pulp::Arch::new().dispatch(work)
 }

@@ -114,7 +114,7 @@ pub fn spell_as_flags() {
 #[pyfunction]
 pub fn launched_rank() -> PyResult<(usize, usize, Option<String>)> {
     let found = scheduler::launched_rank().or_raise()?;
-    Ok((found.of_job.index, found.of_job.count, found.single_host_job))
+    Ok((found.rank_in_job.index, found.rank_in_job.count, found.single_host_job))
 }
 
 /// The name and the value of the environment variable that sets `option`, if one does.

@@ -11,7 +11,7 @@ use crate::table;
 
 /// A job's checkpoint period is fixed before any batch is seen, so it assumes this many rows of
 /// each sparse table in a push.
-const USUAL_ROWS: u64 = 10_000;
+const ASSUMED_ROWS_PER_PUSH: u64 = 10_000;
 
 /// The key of the earlier job's id among the job's settings. Checkpoints store it, so it never changes.
 const EARLIER_JOB_KEY: &str = "--init_model_path";
@@ -19,12 +19,12 @@ const EARLIER_JOB_KEY: &str = "--init_model_path";
 pub fn new(
     settings: &Settings,
     tables: Vec<(String, Bound<'_, PyAny>)>,
-    agreed: Vec<(String, String)>,
+    shared_settings: Vec<(String, String)>,
 ) -> PyResult<Job> {
     let tables = tables.into_iter().map(|(name, table)| table::read(&name, table));
     let mut job = Job::new(settings.world_size.get(), tables.collect::<PyResult<_>>()?);
     job.seed = settings.seed;
-    job.settings = agreed;
+    job.settings = shared_settings;
     job.checkpoint_period = match settings.saving_period_by_batches {
         Some(steps) => Period::Exactly(steps),
         None => Period::fitting(usual_push_bytes(&job), settings.replay_memory),
@@ -94,7 +94,7 @@ impl ReplayWarning {
 fn usual_push_bytes(job: &Job) -> u64 {
     let bytes = job.tables.iter().map(|table| match table.shape {
         Shape::Dense { len } => len.saturating_mul(4),
-        Shape::Sparse { width, .. } => USUAL_ROWS * (8 + 4 * u64::from(width)),
+        Shape::Sparse { width, .. } => ASSUMED_ROWS_PER_PUSH * (8 + 4 * u64::from(width)),
     });
     bytes.fold(0, u64::saturating_add)
 }

@@ -49,7 +49,7 @@ pub struct Flags {
 #[derive(Args)]
 #[command(next_help_heading = "Faults")]
 struct FaultFlags {
-    /// Of kill, kill_pserver, stop and, over TCP, flip, cut, delay and swallow [default: all]
+    /// The faults to inject: kill, kill_pserver, stop and, over TCP, flip, cut, delay and swallow [default: all]
     #[arg(long, value_name = "KIND,...", value_delimiter = ',', action = ArgAction::Set)]
     faults: Vec<FaultKind>,
     /// Go on past --seconds until each kind has fired this often, and fail if it has not

@@ -56,7 +56,7 @@ pub struct Flags {
     /// Also save the model after every N passes, as DIR/pass-00000/model.safetensors and so on
     #[arg(long, value_name = "N")]
     saving_period: Option<NonZeroU64>,
-    /// Of those, keep only the newest
+    /// Keep only the newest model that --saving_period saved
     #[arg(long)]
     save_only_one: bool,
     /// Continue an earlier job's folder, or start from weights: safetensors, Paddle's tar or pass folder

@@ -1,7 +1,7 @@
 //! Jobs of two nodes. `ci/mpi` and `ci/slurm` run the real schedulers.
 
 use crate::job::{Job, Node, count, end_all};
-use crate::watched::eventually;
+use crate::watched::{Watched, eventually, outrigger};
 
 fn from_hostfile(job: &Job, node: usize, flags: &str) -> Node {
     job.start(&format!("--hostfile hosts --node_rank {node} {flags}"))
@@ -158,6 +158,16 @@ fn a_node_that_is_running_already_or_has_other_flags_harms_nobody() {
         assert_eq!(ending.json()["process_restarts"], 0);
     }
     job.assert_same_bits();
+}
+
+#[test]
+fn a_node_does_not_trust_an_open_listener_where_it_expects_a_pserver_of_its_job() {
+    let job = Job::new();
+    let flags = format!("pserver --insecure --host {} --save_dir open", job.hosts[0]);
+    let mut open = outrigger(&flags);
+    open.current_dir(job.path("")).env("OUTRIGGER_TOKEN_DIR", job.path("another-user"));
+    let _open = Watched::start(&mut open);
+    from_hostfile(&job, 1, "--num_pservers 1").end().assert_failed(2, "the token is wrong");
 }
 
 #[test]

@@ -177,12 +177,13 @@ impl Trainer {
                 {
                     start = Some(pinned.open(path)?);
                 }
-                let may_forget = options.missing_parameter != MissingParameter::Fail;
+                let allows_lost_inputs_or_new_label =
+                    options.missing_parameter != MissingParameter::Fail;
                 let saved = start.as_ref().and_then(StartingModel::description);
                 let train_set =
                     cache(EncodingSource::Inferred(saved.map(|saved| ContinuedModel {
                         encoding: &saved.encoding,
-                        may_forget,
+                        allows_lost_inputs_or_new_label,
                         will_train: settings.passes > 0,
                     })))?;
                 let mean_weight = train_set.mean_weight();

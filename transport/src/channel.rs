@@ -22,7 +22,7 @@ pub const QUEUE_BYTES: u64 = 4 << 20;
 ///    then nothing more is received, and the sender's queue fills up.
 ///
 /// After `receive` fails the channel is dead. After `flush` fails it can send no more, but
-/// `receive` may still give what the peer sent before it went.
+/// `receive` may still give what the peer sent before it disconnected.
 ///
 /// Over a stream of bytes, [`StreamChannel`](crate::StreamChannel) does all of this. The crate's
 /// `examples/back_end.rs` does it by hand.
@@ -30,10 +30,12 @@ pub trait Channel: Source + Send {
     /// Passes on a poll event. A spurious one is harmless.
     fn notify(&mut self, readiness: Readiness);
 
-    /// Whether `send` would take a message. It takes one of any size while below [`QUEUE_BYTES`].
+    /// Whether `send` would take a message. A message of any size is taken while the queue holds
+    /// less than [`QUEUE_BYTES`].
     fn has_room(&self) -> bool;
 
-    /// Queues a message, or hands it back. Its buffers may be held until it has left.
+    /// Queues a message, or hands it back. The channel may hold the message's buffers until they
+    /// are sent.
     fn send(&mut self, message: Message) -> Result<(), Full>;
 
     /// Queues a heartbeat, unless other data that shows this side to be alive is already on its
@@ -59,7 +61,8 @@ pub trait Channel: Source + Send {
     /// If no head is waiting, or the buffers' lengths do not add up to its `body_len`.
     fn land(&mut self, buffers: Vec<BufMut>);
 
-    /// Called once the peer has passed the handshake. Until then a back end must not let it reach
+    /// Called once the peer has passed the handshake. Until then a back end must not let the peer
+    /// reach
     /// this process's memory, and need carry no bodies.
     fn trust_peer(&mut self) -> Result<(), Disconnect> {
         Ok(())

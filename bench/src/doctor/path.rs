@@ -154,10 +154,11 @@ fn shake_hands(address: SocketAddr, options: &Options) -> StageResult<blocking::
     let remedy =
         "the port is open, but no pserver answers: it is frozen, or another program has the port";
     match blocking::Client::connect(&address.into(), options) {
-        Ok(shard) if options.secret.is_some() => {
+        // With only its default token, the doctor also gets in where no token is asked for.
+        Ok(shard) if options.secret.as_ref().is_some_and(|secret| !secret.is_default()) => {
             Ok((shard, "the same release, job and token".into()))
         }
-        Ok(shard) => Ok((shard, "the same release and job, with no token".into())),
+        Ok(shard) => Ok((shard, "the same release and job".into())),
         Err(transport::Error::Refused { reason, .. }) => Err(StageFailure::new(
             reason,
             "the doctor needs the pserver's release, job name and token",

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-/// A run's counts and bits. The [`Workload`](super::Workload) counts updates: one rank's push of one
+/// What a run sent and applied, and a digest of its result. The [`Workload`](super::Workload)
+/// counts updates: one rank's push of one
 /// step to one shard. A model counts samples.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -17,14 +18,14 @@ pub struct Audit {
     pub lost: u64,
     /// Applied more than once.
     pub doubled: u64,
-    /// All that is wrong with the counts, in words.
+    /// One message for each discrepancy in the counts.
     pub findings: Vec<String>,
     /// BLAKE3 of the result. `None` if a finding cut the run short.
     pub digest: Option<String>,
 }
 
 impl Audit {
-    /// A trained model, with the shards' counts. Only a comparison can find fault with it.
+    /// The audit of a model's run. It has no findings until it is compared with an undisturbed run.
     pub fn of_model(steps: u64, samples: u64, digest: blake3::Hash) -> Self {
         let digest = Some(digest.to_string());
         Self { steps, sent: samples, applied: samples, digest, ..Self::default() }

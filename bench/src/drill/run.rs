@@ -50,8 +50,8 @@ struct TrainerReport {
 /// One run of a drill's job, in a folder of its own.
 pub struct DrillRun<'a> {
     plan: &'a DrillPlan,
-    job: LocalJob<'a>,
-    drilled: DrillJob,
+    processes: LocalJob<'a>,
+    job: DrillJob,
     step_limit: StepLimit,
     /// A rank's audit with a finding, which ends the run.
     failed_audit: Option<Audit>,
@@ -63,19 +63,19 @@ impl<'a> DrillRun<'a> {
         supervisor: &'a mut Supervisor,
         commands: &'a dyn JobCommands,
         plan: &'a DrillPlan,
-        drilled: DrillJob,
+        job: DrillJob,
         folder: &Path,
     ) -> Result<Self, Failure> {
         fs::create_dir(folder).map_err(Failure::cannot(format_args!("make {folder:?}")))?;
-        let job = LocalJob::start(supervisor, commands, plan.pservers, folder.to_owned())?;
+        let processes = LocalJob::start(supervisor, commands, plan.pservers, folder.to_owned())?;
         let step_limit = StepLimit::new(StepLimit::file_in(folder));
-        Ok(Self { plan, job, drilled, step_limit, failed_audit: None })
+        Ok(Self { plan, processes, job, step_limit, failed_audit: None })
     }
 
     /// Runs the job with no fault. A counting job takes `steps` steps.
     pub fn undisturbed(mut self, steps: u64) -> Result<Audit, Failure> {
         self.step_limit.end_at(steps).map_err(cannot_write_limit)?;
-        self.start_trainers(&self.job.pservers());
+        self.start_trainers(&self.processes.pservers());
         while self.is_running() {
             self.poll()?;
         }
@@ -87,7 +87,7 @@ impl<'a> DrillRun<'a> {
         mut self,
         mut show: impl FnMut(&FaultRecord) -> Result<(), Failure>,
     ) -> Result<DisturbedRun, Failure> {
-        let (mut addresses, mut proxies) = (self.job.pservers(), Vec::new());
+        let (mut addresses, mut proxies) = (self.processes.pservers(), Vec::new());
         if self.plan.kinds.iter().any(|kind| kind.needs_proxy()) {
             proxies = addresses.into_iter().map(start_proxy).collect::<Result<_, _>>()?;
             addresses = proxies.iter().map(Proxy::address).collect();
@@ -108,7 +108,7 @@ impl<'a> DrillRun<'a> {
                 _ => {}
             }
             if has_begun && self.is_running() {
-                injector.turn(&mut self.job);
+                injector.turn(&mut self.processes);
             }
             if injector.is_done() {
                 self.step_limit.end_at(0).map_err(cannot_write_limit)?;
@@ -123,20 +123,20 @@ impl<'a> DrillRun<'a> {
     }
 
     fn start_trainers(&mut self, pservers: &[SocketAddr]) {
-        let (DrillJob::Counting(command) | DrillJob::Model(command)) = &self.drilled;
-        self.job.start_trainers(command, self.plan.trainers, pservers);
+        let (DrillJob::Counting(command) | DrillJob::Model(command)) = &self.job;
+        self.processes.start_trainers(command, self.plan.trainers, pservers);
     }
 
     fn is_running(&self) -> bool {
-        self.failed_audit.is_none() && self.job.is_training()
+        self.failed_audit.is_none() && self.processes.is_training()
     }
 
     fn poll(&mut self) -> Result<Option<Notice>, Failure> {
-        let notice = self.job.poll(TICK)?;
+        let notice = self.processes.poll(TICK)?;
         if let (Some(Notice::Finished(Process::Trainer(rank))), DrillJob::Counting(_)) =
-            (&notice, &self.drilled)
+            (&notice, &self.job)
         {
-            let audit: Audit = self.job.result(*rank)?;
+            let audit: Audit = self.processes.result(*rank)?;
             if !audit.findings.is_empty() {
                 self.failed_audit = Some(audit);
             }
@@ -150,13 +150,13 @@ impl<'a> DrillRun<'a> {
         if let Some(failed) = self.failed_audit {
             return Ok(failed);
         }
-        match self.drilled {
+        match self.job {
             DrillJob::Model(_) => {
-                let TrainerReport { steps, samples } = self.job.result(0)?;
-                Ok(Audit::of_model(steps, samples, self.job.model_digest()?))
+                let TrainerReport { steps, samples } = self.processes.result(0)?;
+                Ok(Audit::of_model(steps, samples, self.processes.model_digest()?))
             }
             DrillJob::Counting(_) => {
-                let ranks = (0..self.plan.trainers).map(|rank| self.job.result(rank));
+                let ranks = (0..self.plan.trainers).map(|rank| self.processes.result(rank));
                 Ok(Audit::of_ranks(&ranks.collect::<Result<Vec<_>, _>>()?))
             }
         }
@@ -164,7 +164,7 @@ impl<'a> DrillRun<'a> {
 
     fn are_checkpoints_large_enough(&self) -> bool {
         let Some(least) = self.plan.min_checkpoint_bytes else { return true };
-        let mut sizes = (0..self.plan.pservers).map(|index| self.job.checkpoint_bytes(index));
+        let mut sizes = (0..self.plan.pservers).map(|index| self.processes.checkpoint_bytes(index));
         sizes.all(|size| size.is_some_and(|size| size >= least))
     }
 }

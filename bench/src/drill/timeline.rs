@@ -156,7 +156,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn late_news_and_repeated_steps_are_no_recovery() {
+    fn late_reports_and_repeated_steps_are_no_recovery() {
         let (start, mut timeline) = (Instant::now(), Timeline::new(2));
         let at = |seconds| start + Duration::from_secs(seconds);
         timeline.note_step(0, 10, at(0));

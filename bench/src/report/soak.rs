@@ -13,9 +13,9 @@ use outrigger_chart::{Axis, Mark, Series, chart, ys};
 use outrigger_text::units;
 
 /// With more hosts than this, the heat map's cells are too small to hold figures.
-const LABELLED_HOSTS: usize = 10;
+const MAX_LABELLED_HOSTS: usize = 10;
 /// With more events than this, their list starts collapsed.
-const LISTED_EVENTS: usize = 12;
+const MAX_EXPANDED_EVENTS: usize = 12;
 
 pub fn section(result: &SoakResult) -> Markup {
     let Headline { verdict, totals } = headline(result);
@@ -35,7 +35,7 @@ pub fn section(result: &SoakResult) -> Markup {
         }
         div.charts { (timeline(result)) }
         @if !result.events.is_empty() {
-            details open[result.events.len() <= LISTED_EVENTS] {
+            details open[result.events.len() <= MAX_EXPANDED_EVENTS] {
                 summary { (units::plural(result.events.len() as u64, "event")) }
                 table.events {
                     @for event in &result.events {
@@ -86,8 +86,8 @@ fn timeline(result: &SoakResult) -> Markup {
     let resent = [series(0, "both ways", |it| {
         Some(it.counts.retransmissions()? as f64 / (it.end - it.start).max(1e-3))
     })];
-    let troubles = result.events.iter().filter(|event| event.kind != LinkEventKind::Recovery);
-    let marks: Vec<_> = troubles
+    let faults = result.events.iter().filter(|event| event.kind != LinkEventKind::Recovery);
+    let marks: Vec<_> = faults
         .map(|event| Mark {
             x: event.seconds,
             class: class(event.kind),
@@ -115,7 +115,7 @@ fn heat_map(links: &[LinkResult]) -> Markup {
     let hosts: Vec<_> = hosts.take(MAX_HOSTS).collect();
     let cells: BTreeMap<_, _> = links.iter().map(|link| ((&link.from, &link.to), link)).collect();
     let fastest = links.iter().map(|link| link.bytes_per_second).fold(1.0, f64::max);
-    let is_labelled = hosts.len() <= LABELLED_HOSTS;
+    let is_labelled = hosts.len() <= MAX_LABELLED_HOSTS;
     let cell = |link: &LinkResult| {
         let shade = (4.0 * link.bytes_per_second / fastest).clamp(0.0, 3.0) as u8;
         let (rate, health) = (units::rate(link.bytes_per_second), link.health.name());

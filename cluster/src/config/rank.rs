@@ -14,6 +14,7 @@ use outrigger_transport::{Address, InProcess, Options, Secret, Setting, Transpor
 use super::background::BackgroundPserver;
 use super::network::{Listener, add_default_token};
 use super::shards::{Pservers, Shards, require_trainers};
+use super::token::Token;
 use crate::{Failure, threads};
 
 const TRAINER_ID: Setting = Setting("trainer_id");
@@ -74,6 +75,9 @@ impl RankConfig {
         let mut network = self.listener.connection.options_without_default_token(SERVICE)?;
         network.insecure = self.listener.insecure;
         if !self.is_alone() {
+            if self.pservers.entries.is_empty() && network.secret.is_none() {
+                network.secret = Some(Token::user_default_as_explicit()?.secret());
+            }
             add_default_token(&mut network)?;
             // Without a name, a rank could join another job that happens to have the port.
             if self.pservers.entries.is_empty() && network.job.is_empty() {

@@ -36,9 +36,9 @@ pub struct Task {
     /// The scheduler's name, for messages.
     pub scheduler: &'static str,
     /// This task's rank among all tasks.
-    pub of_job: Share,
+    pub rank_in_job: Share,
     /// This task's rank among the tasks on its host, if known.
-    pub of_host: Option<Share>,
+    pub rank_on_host: Option<Share>,
     /// The job's hosts. Empty if unknown, since Open MPI exports no list.
     pub hosts: Vec<String>,
     /// The index of this task's host in `hosts`, if known.
@@ -48,7 +48,7 @@ pub struct Task {
 /// A trainer's rank, as whatever started the process gives it.
 #[derive(Debug, PartialEq)]
 pub struct LaunchedRank {
-    pub of_job: Share,
+    pub rank_in_job: Share,
     /// If all ranks are known to share this host, a name that tells their job from others there.
     pub single_host_job: Option<String>,
 }
@@ -66,16 +66,16 @@ struct RankVariables {
 /// The innermost launcher decides: torchrun may run under srun, and mpirun in an allocation.
 pub fn launched_rank() -> Result<LaunchedRank, Failure> {
     for RankVariables { rank, size, local } in launchers() {
-        let Some(of_job) = share(rank, size)? else { continue };
+        let Some(rank_in_job) = share(rank, size)? else { continue };
         let mut single_host_job = None;
         if let Some((local_size, job)) = local
-            && variable(local_size) == Some(of_job.count.to_string())
+            && variable(local_size) == Some(rank_in_job.count.to_string())
         {
             single_host_job = variable(job).map(|value| format!("{job}={value}"));
         }
-        return Ok(LaunchedRank { of_job, single_host_job });
+        return Ok(LaunchedRank { rank_in_job, single_host_job });
     }
-    Ok(LaunchedRank { of_job: Share::WHOLE, single_host_job: None })
+    Ok(LaunchedRank { rank_in_job: Share::WHOLE, single_host_job: None })
 }
 
 /// The launchers that may have started this process, the innermost first.
@@ -117,14 +117,20 @@ pub fn allocation() -> Result<Vec<String>, Failure> {
 }
 
 fn open_mpi() -> Result<Option<Task>, Failure> {
-    let Some(of_job) = share(OPEN_MPI_RANK, OPEN_MPI_SIZE)? else {
+    let Some(rank_in_job) = share(OPEN_MPI_RANK, OPEN_MPI_SIZE)? else {
         return Ok(None);
     };
-    let of_host = match variable(OPEN_MPI_LOCAL_SIZE) {
+    let rank_on_host = match variable(OPEN_MPI_LOCAL_SIZE) {
         Some(_) => share("OMPI_COMM_WORLD_LOCAL_RANK", OPEN_MPI_LOCAL_SIZE)?,
         None => None,
     };
-    Ok(Some(Task { scheduler: "Open MPI", of_job, of_host, hosts: allocation()?, own_host: None }))
+    Ok(Some(Task {
+        scheduler: "Open MPI",
+        rank_in_job,
+        rank_on_host,
+        hosts: allocation()?,
+        own_host: None,
+    }))
 }
 
 /// A batch script and an interactive shell have a `SLURM_PROCID` too, but are alone.
@@ -148,22 +154,24 @@ fn slurm_size_variable() -> &'static str {
 }
 
 fn slurm() -> Result<Option<Task>, Failure> {
-    let Some(of_job) = share("SLURM_PROCID", slurm_size_variable())? else { return Ok(None) };
+    let Some(rank_in_job) = share("SLURM_PROCID", slurm_size_variable())? else { return Ok(None) };
     let hosts = hosts(&["SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"])?;
-    let (own_host, of_host) = match (number("SLURM_NODEID")?, hosts.len()) {
+    let (own_host, rank_on_host) = match (number("SLURM_NODEID")?, hosts.len()) {
         (_, 0) => (None, None),
-        (_, 1) => (Some(0), Some(of_job)),
+        (_, 1) => (Some(0), Some(rank_in_job)),
         (Some(node), count) if node >= count => {
             return Err(bad_variable(
                 "SLURM_NODEID",
                 &format!("the node list has only {count} hosts"),
             ));
         }
-        (node, count) if count == of_job.count => (node.or(Some(of_job.index)), Some(Share::WHOLE)),
+        (node, count) if count == rank_in_job.count => {
+            (node.or(Some(rank_in_job.index)), Some(Share::WHOLE))
+        }
         (Some(node), _) => (Some(node), share_of_node(node)?),
         (None, _) => (None, None),
     };
-    Ok(Some(Task { scheduler: "Slurm", of_job, of_host, hosts, own_host }))
+    Ok(Some(Task { scheduler: "Slurm", rank_in_job, rank_on_host, hosts, own_host }))
 }
 
 fn share_of_node(node: usize) -> Result<Option<Share>, Failure> {

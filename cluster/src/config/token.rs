@@ -27,7 +27,7 @@ pub struct Token {
 pub enum TokenSource {
     /// The user gave it, in a file or in [`TOKEN_VARIABLE`], and can give it to other hosts too.
     Explicit,
-    /// It is this Unix user's default token, from this file. Other hosts may not hold it. A child
+    /// This Unix user's default token, from this file. Other hosts may not hold it. A child
     /// process finds it by itself: in [`TOKEN_VARIABLE`] it would count as explicit.
     Default(PathBuf),
 }
@@ -57,6 +57,12 @@ impl Token {
             Failure::usage(format_args!("{problem}, or give {TOKEN_VARIABLE} or {TOKEN_FILE}"))
         })?;
         Ok(Self { bytes: token.into_bytes(), source: TokenSource::Default(path) })
+    }
+
+    /// The user's default token, for processes whose listeners are all their own. It counts as
+    /// explicit, so they refuse a listener that does not prove it, such as another user's open one.
+    pub fn user_default_as_explicit() -> Result<Self, Failure> {
+        Ok(Self { source: TokenSource::Explicit, ..Self::user_default()? })
     }
 
     pub fn is_explicit(&self) -> bool {

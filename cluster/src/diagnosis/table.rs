@@ -14,11 +14,11 @@ use outrigger_text::colour::Colour;
 
 const HEADINGS: [&str; 8] =
     ["shard", "address", "step", "checkpoint", "memory", "rows", "ranks", "state"];
-/// A job with more shards has rows only for the `NOTABLE` ones.
+/// A job with more shards than this shows only `SHOWN_SHARDS` of them.
 const MAX_ROWS: usize = 16;
-const NOTABLE: usize = 10;
+const SHOWN_SHARDS: usize = 10;
 /// How many of the slowest ranks are named.
-const SLOWEST: usize = 3;
+const SHOWN_SLOW_RANKS: usize = 3;
 
 type Line = (Colour, String);
 type Row = (Colour, [String; HEADINGS.len()]);
@@ -41,7 +41,7 @@ pub fn to_lines(shards: &[ShardView], diagnosis: &JobDiagnosis, shows_all: bool)
         lines.push((Colour::Dim, text));
     }
     lines.push((Colour::Plain, String::new()));
-    lines.extend(pace(shards).map(|text| (Colour::Plain, text)));
+    lines.extend(timing_lines(shards).map(|text| (Colour::Plain, text)));
     lines.extend(
         verdict::list_mismatch(shards)
             .map(|list_mismatch| (Colour::Yellow, format!("Note: {list_mismatch}"))),
@@ -59,15 +59,17 @@ pub fn to_lines(shards: &[ShardView], diagnosis: &JobDiagnosis, shows_all: bool)
 fn notable<'a>(shards: &'a [ShardView], diagnosis: &JobDiagnosis) -> Vec<&'a ShardView> {
     let mut shown: Vec<_> = shards.iter().collect();
     if shown.len() > MAX_ROWS {
-        // In a job that moves, the shards that a step waits for differ at each poll.
+        // While a job is training, the shards that a step waits for differ at each poll.
         let is_blamed = |shard: &ShardView| {
             diagnosis.state != JobState::Training && diagnosis.shards.contains(&shard.number)
         };
+        // The blamed shards come first, then the unreachable ones, then those with the fewest
+        // connected ranks and the most memory.
         shown.sort_by_key(|shard| {
             let status = shard.status.as_ref().ok();
             (!is_blamed(shard), status.map(|it| (connected(it), Reverse(it.memory))))
         });
-        shown.truncate(NOTABLE);
+        shown.truncate(SHOWN_SHARDS);
     }
     shown.sort_by_key(|shard| shard.number);
     shown
@@ -131,11 +133,11 @@ fn align(rows: &[Row]) -> Vec<Line> {
 }
 
 /// The step time, and the ranks that are later than the others.
-fn pace(shards: &[ShardView]) -> impl Iterator<Item = String> {
+fn timing_lines(shards: &[ShardView]) -> impl Iterator<Item = String> {
     let time = |seconds: f64| units::time(seconds * 1e6);
     let step = lateness::step_time(shards).as_ref().map(Duration::as_secs_f64);
     let late = lateness::ranking(shards).into_iter().filter(|it| it.seconds_behind_others > 0.0);
-    let slowest = late.take(SLOWEST).enumerate().map(move |(place, late)| {
+    let slowest = late.take(SHOWN_SLOW_RANKS).enumerate().map(move |(place, late)| {
         format!(
             "{:8} {} pushes {} after the others, and last in {:.0}% of steps",
             if place == 0 { "Slowest:" } else { "" },
@@ -147,7 +149,7 @@ fn pace(shards: &[ShardView]) -> impl Iterator<Item = String> {
     step.map(|step| format!("Recent steps took {} each", time(step))).into_iter().chain(slowest)
 }
 
-/// As `1,234,567`.
+/// Formats a number with thousands separators, such as `1,234,567`.
 fn grouped(number: u64) -> String {
     match number / 1000 {
         0 => number.to_string(),

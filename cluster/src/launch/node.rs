@@ -30,7 +30,7 @@ pub struct Node {
     /// This host's name among the job's hosts, if known.
     pub(super) own_host: Option<String>,
     /// This node's position among the nodes on its host, if known.
-    pub(super) of_host: Option<Share>,
+    pub(super) rank_on_host: Option<Share>,
     /// The node of each trainer slot, in turn. `None` if every node has one slot.
     pub(super) slots: Option<Vec<usize>>,
     /// Whether mpirun or srun has started this node. They join the stdout of all nodes.
@@ -85,7 +85,7 @@ impl Node {
 
     /// Whether all of the job's nodes are known to be on this host.
     pub(super) fn is_on_one_host(&self) -> bool {
-        self.of_host.is_some_and(|share| share.count == self.count)
+        self.rank_on_host.is_some_and(|share| share.count == self.count)
     }
 
     fn new(rank: usize, count: usize, rank_source: Option<String>) -> Self {
@@ -96,14 +96,21 @@ impl Node {
             hosts: Vec::new(),
             hosts_source: String::new(),
             own_host: None,
-            of_host: (count == 1).then_some(Share::WHOLE),
+            rank_on_host: (count == 1).then_some(Share::WHOLE),
             slots: None,
             is_scheduled: false,
         }
     }
 
     fn from_task(task: Task, given: Option<GivenRank>) -> Result<Self, Failure> {
-        let Task { scheduler, of_job: Share { index, count }, of_host, hosts, own_host, .. } = task;
+        let Task {
+            scheduler,
+            rank_in_job: Share { index, count },
+            rank_on_host,
+            hosts,
+            own_host,
+            ..
+        } = task;
         if let Some(GivenRank { setting, rank }) = given
             && rank != index
         {
@@ -115,7 +122,7 @@ impl Node {
         let node = Self::new(index, count, Some(scheduler.to_string()));
         Ok(Self {
             own_host: own_host.map(|index| hosts[index].clone()),
-            of_host: of_host.or(node.of_host),
+            rank_on_host: rank_on_host.or(node.rank_on_host),
             hosts,
             hosts_source: "Slurm's node list".into(),
             is_scheduled: true,
@@ -192,7 +199,7 @@ impl Node {
     fn on_host(rank: usize, hosts: &[&str], rank_source: String) -> Self {
         Self {
             own_host: hosts.get(rank).map(|&host| host.to_owned()),
-            of_host: Some(Share::WHOLE),
+            rank_on_host: Some(Share::WHOLE),
             ..Self::new(rank, hosts.len(), Some(rank_source))
         }
     }

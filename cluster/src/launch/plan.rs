@@ -108,7 +108,8 @@ impl Plan {
         if first == 0 {
             return Some(0);
         }
-        let has_host_to_itself = self.node.of_host == Some(Share::WHOLE) && !self.stays_on_loopback;
+        let has_host_to_itself =
+            self.node.rank_on_host == Some(Share::WHOLE) && !self.stays_on_loopback;
         let offset = match process {
             Process::Pserver(index) if !has_host_to_itself => index,
             Process::Trainer(rank) if !has_host_to_itself => self.pservers.len() + rank,
@@ -130,8 +131,8 @@ impl Plan {
     fn own_pserver_indices(&self, interfaces: &Interfaces) -> Vec<usize> {
         let node = &self.node;
         let by_rank = || Share { index: node.rank, count: node.count }.of(0..self.pservers.len());
-        let of_host = match node.of_host {
-            Some(of_host) if !node.is_on_one_host() => of_host,
+        let rank_on_host = match node.rank_on_host {
+            Some(rank_on_host) if !node.is_on_one_host() => rank_on_host,
             _ => return by_rank(),
         };
         let hosts: HashSet<_> = self.pservers.iter().map(Address::host).collect();
@@ -143,7 +144,7 @@ impl Plan {
             _ => hosts.into_iter().filter(|host| interfaces.is_own(host)).collect(),
         };
         let is_on_this_host = |&index: &usize| own_names.contains(self.pservers[index].host());
-        of_host.of((0..self.pservers.len()).filter(is_on_this_host))
+        rank_on_host.of((0..self.pservers.len()).filter(is_on_this_host))
     }
 
     /// Chooses where a pserver of this node listens, and checks that trainers can reach it there.

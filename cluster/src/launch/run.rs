@@ -95,7 +95,8 @@ impl<'a> NodeRun<'a> {
     fn into_result(self) -> Result<LaunchResult, Failure> {
         // A scheduler answers one node's failure with a signal to all, so a failure comes first.
         if let Some(failure) = self.rendezvous.failure().or(self.failure.as_ref()) {
-            return Err(failure.clone());
+            // Going by the severity, another node can give this one no status but 1, 2 or 3.
+            return Err(Failure::new(failure.severity(), failure));
         }
         if let Some(signal) = self.signal
             && !self.has_succeeded()

@@ -45,7 +45,7 @@ impl JobToken {
             return Ok(Self { token: Token::user_default().ok(), file: None });
         }
         if plan.stays_on_loopback {
-            return Ok(Self { token: Some(Token::user_default()?), file: None });
+            return Ok(Self { token: Some(Token::user_default_as_explicit()?), file: None });
         }
         let path = config.save_dir.join(FILE_NAME);
         let token = find_or_create(&path).map_err(|cause| {
@@ -66,7 +66,7 @@ impl JobToken {
         self.token.as_ref().map(Token::secret)
     }
 
-    /// The value of the children's token variable. They find a default token by themselves.
+    /// The value of the children's token variable. In an insecure job they have none.
     pub fn for_children(&self) -> Option<OsString> {
         let token = self.token.as_ref().filter(|token| token.is_explicit())?;
         Some(OsString::from_vec(token.bytes.clone()))

@@ -60,6 +60,12 @@ impl RunningChild {
         self.signal(libc::SIGSTOP) && os::wait_until_stopped(&self.child).unwrap_or(false)
     }
 
+    /// Sends SIGCONT. The child gets the whole timeout for its next sign of life.
+    pub fn resume(&mut self) {
+        self.signal(libc::SIGCONT);
+        self.silence = Duration::ZERO;
+    }
+
     /// `None` while the child runs.
     pub fn exit_status(&mut self) -> Option<ExitStatus> {
         self.child.try_wait().ok().flatten()

@@ -37,6 +37,7 @@ pub struct SupervisedProcess {
     state: ProcessState,
 }
 
+/// Where a supervised process is in its life.
 enum ProcessState {
     /// Waiting to be started at this time.
     Scheduled(Instant),
@@ -44,7 +45,7 @@ enum ProcessState {
     /// Exited with status 0.
     Finished,
     /// Ended in another way, and will not be restarted.
-    Stopped,
+    Terminated,
 }
 
 /// The current run of a process.
@@ -125,7 +126,7 @@ impl SupervisedProcess {
     pub fn retire(&mut self) {
         self.is_retired = true;
         if let ProcessState::Scheduled(_) = self.state {
-            self.state = ProcessState::Stopped;
+            self.state = ProcessState::Terminated;
         }
     }
 
@@ -165,7 +166,7 @@ impl SupervisedProcess {
 
     pub fn resume(&mut self) {
         if let Some(run) = self.run_mut() {
-            run.child.signal(libc::SIGCONT);
+            run.child.resume();
             run.is_paused = false;
         }
     }
@@ -188,7 +189,7 @@ impl SupervisedProcess {
                 None
             }
             Err(cause) => {
-                self.state = ProcessState::Stopped;
+                self.state = ProcessState::Terminated;
                 self.handle_crash(Failure::cannot("be started")(cause), furthest_step)
             }
         }
@@ -218,7 +219,7 @@ impl SupervisedProcess {
 
     /// The child has closed its pipes.
     pub fn handle_exit(&mut self, stderr: &[String], furthest_step: u64) -> Option<FinalOutcome> {
-        let ProcessState::Running(run) = mem::replace(&mut self.state, ProcessState::Stopped)
+        let ProcessState::Running(run) = mem::replace(&mut self.state, ProcessState::Terminated)
         else {
             panic!("only a running child exits");
         };

@@ -28,7 +28,7 @@ pub struct SetShape {
 /// A buffer that holds the last group of rows that was read. It is reused from group to group.
 #[derive(Default)]
 pub struct ReadGroup {
-    /// The number of the set that the rows belong to.
+    /// Which table, and whether its rows or its admission counters. See `RowSet::number`.
     pub set: usize,
     /// The rows' numbers, as runs of consecutive numbers.
     runs: Vec<Range<u32>>,

@@ -107,7 +107,7 @@ impl Gradient {
         // Only an exponent of all ones carries into the top bit. With no branch, this vectorizes.
         let carries = |all, bits: &u32| all | ((bits & EXPONENT) + (1 << 23));
         let bits = self.values().as_slice::<u32>();
-        let all_carries = vectors::widest(
+        let all_carries = vectors::with_widest_simd(
             #[inline(always)]
             || bits.iter().fold(0, carries),
         );

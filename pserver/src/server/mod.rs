@@ -8,6 +8,7 @@ mod tests;
 mod threads;
 
 use std::net::SocketAddr;
+use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
@@ -136,7 +137,15 @@ impl Pserver {
         let run_shard = |shard: BoundShard| {
             let port = shard.server.address().port();
             let _span = has_several_shards.then(|| tracing::warn_span!("shard", port).entered());
-            report(shard.run(budget.clone(), &stopper.stop));
+            let run = AssertUnwindSafe(|| shard.run(budget.clone(), &stopper.stop));
+            match panic::catch_unwind(run) {
+                Ok(result) => report(result),
+                // The other shards must end too, so that the process exits and can be restarted.
+                Err(payload) => {
+                    stopper.stop();
+                    panic::resume_unwind(payload);
+                }
+            }
         };
         thread::scope(|scope| {
             let mut threads = Vec::new();

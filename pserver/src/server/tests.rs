@@ -146,6 +146,26 @@ fn a_hung_disk_ends_the_pserver_and_its_trainer_although_its_thread_never_return
 }
 
 #[test]
+fn a_panic_in_one_shard_ends_the_whole_pserver() {
+    let (folder, options) = (tempfile::tempdir().unwrap(), options());
+    let mut pserver =
+        Pserver::bind(&"127.0.0.1:0".parse().unwrap(), 2, folder.path(), &options).unwrap();
+    let before_create = |_: &str| -> io::Result<()> { panic!("a planted bug") };
+    let files = HookedFiles { files: MemoryFiles::default(), before_create };
+    let shard = &mut pserver.shards[1];
+    shard.folder = CheckpointFolder::new(shard.disk_clock.wrap(files), "hooked".into());
+    let shards = pserver.addresses().into_iter().map(Into::into).collect();
+    let mut client = Client::connect(&ClientOptions::new(shards, 0), &options).unwrap();
+    // The client keeps shard 0 alive, and waits for shard 1 for longer than this test does.
+    thread::spawn(move || client.join(&job()));
+    let (sender, has_panicked) = mpsc::channel();
+    thread::spawn(move || {
+        sender.send(panic::catch_unwind(AssertUnwindSafe(|| pserver.run())).is_err())
+    });
+    assert_eq!(has_panicked.recv_timeout(Duration::from_secs(45)), Ok(true));
+}
+
+#[test]
 fn after_a_failed_append_the_disk_writes_no_checkpoint_that_would_lack_rows() {
     let has_failed = AtomicBool::new(false);
     let fail_once = move |_: &str| match has_failed.swap(true, Ordering::Relaxed) {

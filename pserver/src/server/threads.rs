@@ -17,6 +17,9 @@ use crate::shard::{Shard, ShardConfig};
 use crate::status::{Publisher, ShardStatus};
 use crate::store::{Allocator, ChunkConfig};
 
+/// A healthy disk can take seconds for one sync. So a shorter call never counts as hung, however
+/// short the `reconnect_timeout` is.
+const SHORTEST_HANG: Duration = Duration::from_secs(10);
 /// The longest file-system call that a pserver waits for after it has been told to stop.
 const DISK_TIMEOUT_WHEN_STOPPING: Duration = Duration::from_secs(10);
 
@@ -94,7 +97,8 @@ fn serve(
             driver.handle_disk(result, now)?;
         }
         if now >= driver.shard.wake_at() {
-            driver.shard.note_disk_call(disk.call_start());
+            let long_call = disk.call_start().filter(|start| start.elapsed() >= SHORTEST_HANG);
+            driver.shard.note_disk_call(long_call);
         }
         if let Some(result) = driver.turn(now) {
             return result.map(|()| Outcome::Finished);

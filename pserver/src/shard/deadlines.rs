@@ -17,6 +17,8 @@ use crate::{FailureKind, Severity};
 const TICK: Duration = Duration::from_millis(250);
 /// How long a step stalls before the first notice, and the time between two notices.
 const NOTICE_PERIOD: Duration = Duration::from_secs(5);
+/// A check that comes this late shows that the whole process was suspended.
+const SUSPENSION: Duration = Duration::from_secs(5);
 /// The most ranks that a message lists by number.
 const NAMED_RANKS: usize = 8;
 
@@ -30,6 +32,8 @@ pub struct Deadlines {
     pub last_trainer_seen: Instant,
     /// When the disk's thread entered the file-system call that it is in now.
     disk_call_start: Option<Instant>,
+    /// When the process last resumed after a suspension, or else when the shard started.
+    running_since: Instant,
 }
 
 impl Deadlines {
@@ -40,6 +44,7 @@ impl Deadlines {
             next_notice: now + NOTICE_PERIOD,
             last_trainer_seen: now,
             disk_call_start: None,
+            running_since: now,
         }
     }
 
@@ -67,9 +72,14 @@ impl Shard {
             return;
         }
         self.now = now;
+        if now - self.deadlines.next_tick >= SUSPENSION {
+            self.deadlines.running_since = now;
+        }
         self.deadlines.next_tick = now + TICK;
+        // The disk's thread was suspended too, so the time before the process resumed does not count.
+        let Deadlines { disk_call_start, running_since, .. } = self.deadlines;
         let is_disk_hung =
-            self.deadlines.disk_call_start.is_some_and(|start| self.is_overdue(start));
+            disk_call_start.is_some_and(|start| self.is_overdue(start.max(running_since)));
         match &self.state {
             ShardState::Ended { .. } => {}
             _ if is_disk_hung => self.give_up_on_disk(),

@@ -238,7 +238,7 @@ impl Shard {
 
     /// A finished shard ends once every rank has said goodbye.
     pub(super) fn goodbye(&mut self, id: ConnectionId, rank: u32) -> DispatchResult {
-        self.close_gently(id, Some(self.farewell()));
+        self.close_gently(id, Some(self.may_leave_reply()));
         if self.is_finished() && self.ranks.get(rank).is_some() {
             self.ranks[rank].said_goodbye = true;
             if self.ranks.iter().all(|(_, slot)| slot.said_goodbye) {
@@ -248,7 +248,7 @@ impl Shard {
         Ok(Dispatch::Done)
     }
 
-    pub(super) fn farewell(&self) -> Reply {
+    pub(super) fn may_leave_reply(&self) -> Reply {
         let is_still_needed = self.state.identity().is_some() && self.last_version.is_none();
         Reply::Farewell(Farewell { is_still_needed })
     }

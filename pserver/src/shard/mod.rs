@@ -2,7 +2,8 @@
 //!
 //! Events go in through `handle_*` and `work`; what to do comes out of `poll_action`. Each
 //! connection's requests are served in order, and one that cannot be served yet holds up the rest.
-//! Nothing but a status or an echo is served between two versions, or during a load.
+//! While a step is applied, keys are sorted or a checkpoint is loaded, only Status and Echo are
+//! served.
 
 mod deadlines;
 mod inbox;
@@ -185,7 +186,8 @@ impl Shard {
             || self.write.as_ref().is_some_and(|write| write.can_copy_more(&tables.store))
     }
 
-    /// Does about a millisecond of the long jobs: applying a step, sorting keys for a scan, and
+    /// Does about a millisecond of the long-running tasks: applying a step, sorting keys for a
+    /// scan, and
     /// copying rows for a checkpoint.
     pub fn work(&mut self, now: Instant) {
         self.now = now;
@@ -274,7 +276,8 @@ impl Shard {
         Ok(())
     }
 
-    /// Serves one request. A Claim that has taken its rank turns into a List, which answers it.
+    /// Serves one request. A successful Claim is answered with the list of checkpoints. The request
+    /// is rewritten as a List, so that a deferred reply does not claim the rank twice.
     fn dispatch(
         &mut self,
         id: ConnectionId,
@@ -298,7 +301,7 @@ impl Shard {
             Request::Hello(hello) => self.hello(id, hello),
             Request::List(_) => self.list(id),
             Request::GoodbyeFromRank(rank) => self.goodbye(id, *rank),
-            Request::MayLeave(_) => self.reply(id, self.farewell(), Vec::new()),
+            Request::MayLeave(_) => self.reply(id, self.may_leave_reply(), Vec::new()),
             Request::Echo(empty) => self.reply(id, Reply::Echoed(*empty), body.to_vec()),
             Request::Status(_) => self.report(id),
             Request::Push(push) => self.push(id, push, body),
@@ -363,7 +366,7 @@ impl Shard {
         self.abort(self.own_failure(error.severity(), &error.to_string()).with_kind(error.kind()));
     }
 
-    /// A failure whose sentence names this shard by its folder.
+    /// A failure whose message names this shard by its folder.
     fn own_failure(&self, severity: Severity, cause: &str) -> Failure {
         Failure::new(severity, format!("the pserver of {:?}: {cause}", self.config.folder))
     }

@@ -36,7 +36,7 @@ pub struct LoadedTables {
 
 /// What a shard is doing with its loaded tables.
 pub enum Activity {
-    /// The tables are at a whole version, so requests can be served.
+    /// No step is partly applied, so requests can be served.
     Serving,
     /// A step is partly applied.
     Applying(PendingStep),
@@ -77,7 +77,7 @@ impl ShardState {
         }
     }
 
-    /// The store, if it is at a whole version and the shard is free to serve it.
+    /// The store, if no step is partly applied and the shard is free to serve it.
     pub fn serving_store(&self) -> Option<&Store> {
         match self {
             Self::Loaded(tables) if matches!(tables.activity, Activity::Serving) => {

@@ -209,6 +209,17 @@ fn a_slow_disk_is_left_alone_and_a_hung_one_ends_the_job() {
 }
 
 #[test]
+fn the_time_for_which_the_process_was_suspended_does_not_count_against_its_disk() {
+    let mut harness = Harness::opening();
+    harness.shard.note_disk_call(Some(harness.now));
+    harness.now += Duration::from_secs(10 * TIMEOUT_SECONDS);
+    harness.advance_to(11 * TIMEOUT_SECONDS);
+    assert!(harness.take_exit().is_none());
+    harness.advance_to(11 * TIMEOUT_SECONDS + 1);
+    assert_eq!(harness.take_exit().unwrap().unwrap_err().kind(), FailureKind::Timeout);
+}
+
+#[test]
 fn a_shard_says_whether_it_has_a_job_only_after_reading_its_folder() {
     for has_job in [false, true] {
         let mut harness = Harness::opening();

@@ -1,9 +1,9 @@
 //! The simulated job, and the two checks of its weights.
 //!
 //! Two tables are ledgers: rank `r` adds exactly 1 to entry `(r, s)` at step `s`, and a small
-//! number to a cell that all share. Their right values are counted here. Two more tables get
+//! number to a cell that all share. This module computes their expected values. Two more tables get
 //! gradients that depend on every weight pulled so far, and must match an undisturbed run's bits.
-//! A fifth table, the visitors, admits and evicts its rows, and counts the gradients that each row has had.
+//! A fifth table tests admission and eviction, and counts the gradients that each row has had.
 
 use std::collections::BTreeMap;
 
@@ -17,10 +17,10 @@ use crate::{
 const DENSE_LEN: usize = 7;
 const WIDTH: usize = 2;
 const KEYS: [u64; 6] = [0, 1, 1 << 32, (1 << 53) + 1, 1 << 63, u64::MAX];
-/// Every rank has run out of batches at each step that is one short of a multiple of this.
+/// The steps in a pass. In the last of them, no rank has a batch.
 const PASS_STEPS: u64 = 5;
 /// The number of keys in the visitors table.
-const VISITORS: u64 = 24;
+const EVICTING_TABLE_KEYS: u64 = 24;
 const ADMIT_AFTER: u32 = 2;
 const EVICT_AFTER: u64 = 2;
 
@@ -32,7 +32,7 @@ pub struct Workload {
     pub steps: u64,
 }
 
-/// What a finished job comes to: each rank's digest of all that it pulled, and every stored value.
+/// The result of a finished job: each rank's digest of all that it pulled, and every stored value.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobResult {
     pub digests: Vec<u64>,
@@ -116,19 +116,20 @@ impl Workload {
     }
 
     /// The keys of the visitors table that a rank pushes in a step.
-    fn visitors(rank: u32, step: u64) -> impl Iterator<Item = u64> {
-        let comes = move |key: &u64| mix(mix(step, *key), rank.into()) >> 61 <= key % 3;
-        (0..VISITORS).filter(comes)
+    fn evicting_table_keys(rank: u32, step: u64) -> impl Iterator<Item = u64> {
+        let is_pushed = move |key: &u64| mix(mix(step, *key), rank.into()) >> 61 <= key % 3;
+        (0..EVICTING_TABLE_KEYS).filter(is_pushed)
     }
 
     /// What a pull must give for each visitor, worked out from the rules alone.
-    fn expected_visitors(self, version: u64) -> Vec<f32> {
+    fn expected_evicting_table(self, version: u64) -> Vec<f32> {
         let updates = (0..version.min(self.steps)).filter(|&step| self.total_samples(step) > 0);
         let value = |key| {
             let (mut occurrences, mut idle, mut value) = (0, 0, 0.0);
             for step in updates.clone() {
                 let holds_key = |&rank: &u32| {
-                    Self::samples(rank, step) > 0 && Self::visitors(rank, step).any(|it| it == key)
+                    Self::samples(rank, step) > 0
+                        && Self::evicting_table_keys(rank, step).any(|it| it == key)
                 };
                 let pushes = (0..self.trainers).filter(holds_key).count();
                 idle = if pushes > 0 { 0 } else { idle + 1 };
@@ -142,23 +143,23 @@ impl Workload {
             }
             value
         };
-        (0..VISITORS).map(value).collect()
+        (0..EVICTING_TABLE_KEYS).map(value).collect()
     }
 
     /// The keys of the sparse ledger, those of this batch, and all visitors. Some are repeated.
     pub fn keys(self, rank: u32, step: u64) -> [Vec<u64>; 3] {
         let batch = (0..4)
             .map(|index| KEYS[(step as usize + index * index + rank as usize / 2) % KEYS.len()]);
-        [(0..self.cells() as u64).collect(), batch.collect(), (0..VISITORS).collect()]
+        [(0..self.cells() as u64).collect(), batch.collect(), (0..EVICTING_TABLE_KEYS).collect()]
     }
 
-    pub fn wants([ledger, batch, visitors]: &[Keys; 3]) -> [Want<'_>; 5] {
+    pub fn wants([ledger, batch, evicting_table_keys]: &[Keys; 3]) -> [Want<'_>; 5] {
         [
             Want::Dense(0),
             Want::Rows(1, ledger),
             Want::Dense(2),
             Want::Rows(3, batch),
-            Want::Rows(4, visitors),
+            Want::Rows(4, evicting_table_keys),
         ]
     }
 
@@ -174,7 +175,11 @@ impl Workload {
         };
         self.check_ledger(pulled.values[0].as_slice(), step);
         self.check_ledger(&in_order(1, &keys[0], 1), step);
-        assert_eq!(in_order(4, &keys[2], 1), self.expected_visitors(step), "visitors at {step}");
+        assert_eq!(
+            in_order(4, &keys[2], 1),
+            self.expected_evicting_table(step),
+            "visitors at {step}"
+        );
         let before = step.checked_sub(1).filter(|&before| before < self.steps);
         assert_eq!(pulled.step_weight, before.map_or(0, |before| self.total_samples(before)));
         let weights = [pulled.values[2].as_slice(), &in_order(3, &keys[1], WIDTH)].concat();
@@ -212,15 +217,15 @@ impl Workload {
             .iter()
             .flat_map(|&key| (0..WIDTH).map(move |index| noise(key, index)))
             .collect();
-        let visitors = route(&Vec::from_iter(Self::visitors(rank, step)));
-        let visits = vec![-(self.total_samples(step) as f32); visitors.len()];
+        let evicting_table_keys = route(&Vec::from_iter(Self::evicting_table_keys(rank, step)));
+        let visits = vec![-(self.total_samples(step) as f32); evicting_table_keys.len()];
         let buffer = |values: &[f32]| pool.copy(values).unwrap();
         vec![
             Gradient::Dense(0, buffer(&ledger)),
             Gradient::Rows(1, cells, buffer(&ledger_rows)),
             Gradient::Dense(2, buffer(&dense)),
             Gradient::Rows(3, batch.clone(), buffer(&rows)),
-            Gradient::Rows(4, visitors, buffer(&visits)),
+            Gradient::Rows(4, evicting_table_keys, buffer(&visits)),
         ]
     }
 

@@ -84,7 +84,7 @@ impl Dense {
             *chunk = make_writable(mem::take(&mut plane[index]), allocator)?;
         }
         let [weights, first, second] = chunks.each_mut().map(BufMut::as_mut_slice::<f32>);
-        vectors::widest(
+        vectors::with_widest_simd(
             #[inline(always)]
             || sum_and_apply(weights, [first, second], gradients, index * CHUNK_LEN, kernel),
         );

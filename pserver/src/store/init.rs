@@ -49,7 +49,7 @@ impl Initializer {
                     [first.map(spread), second.map(spread)]
                 });
             }
-            Init::Normal { std } => vectors::widest(
+            Init::Normal { std } => vectors::with_widest_simd(
                 #[inline(always)]
                 || {
                     self.fill_groups(

@@ -19,8 +19,9 @@ const SLICE_CHUNKS: usize = 4;
 pub struct Snapshot {
     pub identity: Arc<ShardIdentity>,
     pub progress: Progress,
-    /// For a sparse table, only the number of rows in each of its two sets.
+    /// For a sparse table, only the numbers of its rows and of its admission counters.
     pub tables: Vec<StoredTable<[u32; 2]>>,
+    /// The opaque state that each rank last pushed, by rank.
     pub states: BTreeMap<u32, Buf>,
     pub rows: SavedRows,
 }

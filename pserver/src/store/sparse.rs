@@ -150,7 +150,7 @@ impl Sparse {
                     }
                 }
             }
-            vectors::widest(
+            vectors::with_widest_simd(
                 #[inline(always)]
                 || self.update_batch(keys, &candidates, sums, kernel, now),
             )?;

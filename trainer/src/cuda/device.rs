@@ -6,7 +6,7 @@ use std::rc::Rc;
 use bytemuck::Pod;
 
 use super::api::{
-    Accumulator, AsyncCopy, Blas, Buffer, Context, Dnn, Kernels, Module, Span, Stream,
+    AsyncCopy, Blas, Buffer, Context, Dnn, Kernels, Module, OutputSpan, Span, Stream,
 };
 use crate::error::Result;
 
@@ -85,13 +85,13 @@ impl Tensor {
 
     /// Lets `add` contribute to the gradient, if the gradient is needed. `add` must write every
     /// value.
-    pub fn add_gradient(&self, add: impl FnOnce(Accumulator<'_>) -> Result<()>) -> Result<()> {
+    pub fn add_gradient(&self, add: impl FnOnce(OutputSpan<'_>) -> Result<()>) -> Result<()> {
         let span = self.gradient.span();
         if span.is_empty() {
             return Ok(());
         }
         let adds = self.is_gradient_written.replace(true);
-        add(Accumulator { span, adds })
+        add(OutputSpan { span, adds })
     }
 
     /// Returns the gradient. If nothing has been added to it, it is first zeroed on `stream`.

@@ -40,7 +40,7 @@ impl<'a> Network<'a> {
         let contexts: Vec<_> = replicas.iter().map(|replica| replica.device.context).collect();
         let mut names = Vec::new();
         for context in &contexts {
-            contexts.iter().try_for_each(|&peer| context.link_to(peer))?;
+            contexts.iter().try_for_each(|&peer| context.enable_peer_access(peer))?;
             names.push(format!("GPU {} ({})", context.id, context.name()?));
         }
         let precision = if gpus.uses_tf32 { "TF32" } else { "f32" };

@@ -146,9 +146,9 @@ impl<'a> CacheBuilder<'a> {
         ));
         let inferred_from = match basis {
             EncodingSource::Given { .. } => None,
-            EncodingSource::Inferred(continued) => Some(digest(
-                &continued.map(|model| (model.encoding, model.may_forget, model.will_train)),
-            )),
+            EncodingSource::Inferred(continued) => Some(digest(&continued.map(|model| {
+                (model.encoding, model.allows_lost_inputs_or_new_label, model.will_train)
+            }))),
         };
         let is_reusable = |cache: &Cache| match basis {
             EncodingSource::Given { encoding, .. } => {
@@ -180,7 +180,10 @@ impl<'a> CacheBuilder<'a> {
     fn infer(&self, inference: SchemaInference<'_>) -> Result<(Scan, Encoding)> {
         let saved = inference.continued.map(|continued| continued.encoding);
         let scan_with = |schema: &Schema, profile: Option<&SharedProfile>| {
-            let classes = match inference.continued.filter(|continued| !continued.may_forget) {
+            let classes = match inference
+                .continued
+                .filter(|continued| !continued.allows_lost_inputs_or_new_label)
+            {
                 Some(continued) => ClassSet::Given(&continued.encoding.classes),
                 None => ClassSet::Unknown(inference.class_hints(schema)),
             };

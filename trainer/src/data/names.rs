@@ -139,7 +139,7 @@ pub(super) fn is_label(name: &str) -> bool {
     LABELS.contains(&split_type(name).0)
 }
 
-pub(super) fn is_weak_label(name: &str) -> bool {
+pub(super) fn is_ambiguous_label_name(name: &str) -> bool {
     WEAK_LABELS.contains(&split_type(name).0)
 }
 

@@ -104,7 +104,7 @@ impl Checkpoint {
         &self.job
     }
 
-    /// How many steps of every kind the job had taken.
+    /// The number of steps taken, including load steps and empty steps.
     pub fn step(&self) -> u64 {
         self.progress.version
     }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use cudarc::cublas::sys::{cublasHandle_t, cublasMath_t, cublasOperation_t};
 
-use super::{Accumulator, Buffer, Context, Span, Stream};
+use super::{Buffer, Context, OutputSpan, Span, Stream};
 use crate::error::Result;
 
 /// The size that NVIDIA advises for Hopper. cuBLAS is deterministic only with a workspace for each
@@ -83,7 +83,7 @@ impl Blas {
     /// Computes `factor × left × right`. Neither matrix may be empty.
     pub fn multiply(
         &self,
-        target: Accumulator<'_>,
+        target: OutputSpan<'_>,
         factor: f32,
         left: Matrix<'_>,
         right: Matrix<'_>,

@@ -114,7 +114,7 @@ impl Context {
 
     /// Lets copies from `peer` bypass the host, where the hardware allows it. Copies work either
     /// way.
-    pub fn link_to(self, peer: Self) -> Result<()> {
+    pub fn enable_peer_access(self, peer: Self) -> Result<()> {
         const HARMLESS: [u32; 2] = [
             CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as u32,
             CUresult::CUDA_ERROR_TOO_MANY_PEERS as u32,

@@ -21,7 +21,7 @@ use cudarc::cudnn::sys::{
 
 use super::library::CallError;
 use super::versions::require_cudnn;
-use super::{Accumulator, Buffer, Context, Span, Stream};
+use super::{Buffer, Context, OutputSpan, Span, Stream};
 use crate::error::{Error, Result};
 use crate::model::{Conv, Image};
 use crate::option_names::{BATCH_SIZE, SAVE_DIR};
@@ -205,7 +205,7 @@ impl Dnn {
     pub fn back_to_input(
         &self,
         layer: &mut Convolution,
-        target: Accumulator<'_>,
+        target: OutputSpan<'_>,
         gradient: Span<'_, f32>,
         filters: Span<'_, f32>,
     ) -> Result<()> {
@@ -246,7 +246,7 @@ impl Dnn {
     pub fn back_to_filters(
         &self,
         layer: &mut Convolution,
-        target: Accumulator<'_>,
+        target: OutputSpan<'_>,
         gradient: Span<'_, f32>,
         input: Span<'_, f32>,
     ) -> Result<()> {

@@ -9,7 +9,7 @@ use std::ptr;
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys::{CUfunction, CUmodule};
 
-use super::{Accumulator, Context, Span, Stream, compiler};
+use super::{Context, OutputSpan, Span, Stream, compiler};
 use crate::error::Result;
 use crate::model::Activation;
 
@@ -61,7 +61,7 @@ impl<T: Copy> Argument for Span<'_, T> {
     }
 }
 
-impl Argument for Accumulator<'_> {
+impl Argument for OutputSpan<'_> {
     fn words(self) -> [u64; 2] {
         [self.span.address, self.adds.into()]
     }
@@ -108,7 +108,7 @@ macro_rules! typed {
     (rust [const Item]) => { Span<'_, u64> };
     (rust [const $element:ident]) => { Span<'_, $element> };
     (rust [$element:ident]) => { Span<'_, $element> };
-    (rust Accumulator) => { Accumulator<'_> };
+    (rust OutputSpan) => { OutputSpan<'_> };
     (rust $scalar:ident) => { $scalar };
     (cuda [$($element:ident)+]) => { concat!(stringify!($($element)+), "*") };
     (cuda usize) => { "unsigned" };
@@ -139,20 +139,20 @@ macro_rules! kernels {
 }
 
 kernels! {
-    scale(target: Accumulator, source: [const float], factor: f32);
+    scale(target: OutputSpan, source: [const float], factor: f32);
     activate(output: [float], input: [const float], bias: [const float], channels: usize, pixels: usize, function: Activation);
-    activate_back(target: Accumulator, gradient: [const float], output: [const float], function: Activation);
+    activate_back(target: OutputSpan, gradient: [const float], output: [const float], function: Activation);
     bias_back(sums: [float], gradient: [float], output: [const float], rows: usize, chunk: usize, channels: usize, pixels: usize, function: Activation);
-    add_rows(target: Accumulator, source: [const float], rows: usize, chunk: usize, width: usize);
-    dropout(target: Accumulator, source: [const float], key_low: u32, key_high: u32, threshold: u32, keep_scale: f32, first: u32, channels: usize, pixels: usize);
-    copy_columns(target: Accumulator, target_width: usize, target_column: usize, source: [const float], source_width: usize, source_column: usize, width: usize);
+    add_rows(target: OutputSpan, source: [const float], rows: usize, chunk: usize, width: usize);
+    dropout(target: OutputSpan, source: [const float], key_low: u32, key_high: u32, threshold: u32, keep_scale: f32, first: u32, channels: usize, pixels: usize);
+    copy_columns(target: OutputSpan, target_width: usize, target_column: usize, source: [const float], source_width: usize, source_column: usize, width: usize);
     pick_columns(output: [float], source: [const float], source_width: usize, columns: [const unsigned], width: usize);
 
     max_pool(output: [float], argmax: [unsigned], input: [const float], height: usize, width: usize, pooled_height: usize, pooled_width: usize, size: usize, stride: usize);
-    max_pool_back(target: Accumulator, gradient: [const float], argmax: [const unsigned], height: usize, width: usize, pooled_height: usize, pooled_width: usize, size: usize, stride: usize);
+    max_pool_back(target: OutputSpan, gradient: [const float], argmax: [const unsigned], height: usize, width: usize, pooled_height: usize, pooled_width: usize, size: usize, stride: usize);
     lrn(output: [float], input: [const float], channels: usize, pixels: usize, reach: usize, weight: f32, beta: f32);
     lrn_split(shares: [float], gradient: [float], input: [const float], channels: usize, pixels: usize, reach: usize, weight: f32, beta: f32);
-    lrn_back(target: Accumulator, direct: [const float], shares: [const float], input: [const float], channels: usize, pixels: usize, reach: usize, weight: f32);
+    lrn_back(target: OutputSpan, direct: [const float], shares: [const float], input: [const float], channels: usize, pixels: usize, reach: usize, weight: f32);
 
     squared_error(gradient: [float], losses: [double], outputs: [const float], labels: [const Label]);
     logistic(gradient: [float], losses: [double], logits: [const float], labels: [const Label]);
@@ -160,14 +160,14 @@ kernels! {
     softmax_rows(normalizers: [double], losses: [double], partials: [const SoftmaxPartial], logits: [const float], labels: [const Label], classes: usize, lanes: usize);
     softmax_back(gradient: [float], normalizers: [const double], logits: [const float], labels: [const Label], classes: usize);
 
-    sparse_product(target: Accumulator, starts: [const unsigned], entries: [const Entry], source: [const float], width: usize);
+    sparse_product(target: OutputSpan, starts: [const unsigned], entries: [const Entry], source: [const float], width: usize);
     max_of_runs(output: [float], starts: [const unsigned], input: [const float], width: usize);
-    max_of_runs_back(target: Accumulator, gradient: [const float], output: [const float], starts: [const unsigned], input: [const float], width: usize);
+    max_of_runs_back(target: OutputSpan, gradient: [const float], output: [const float], starts: [const unsigned], input: [const float], width: usize);
 
     dot_rows(output: [float], left: [const float], right: [const float], width: usize, factor: f32);
     inverse_lengths(output: [float], input: [const float], width: usize, least: f32);
-    scale_rows(target: Accumulator, source: [const float], factors: [const float], width: usize, factor: f32);
-    normalize_back(target: Accumulator, gradient: [const float], units: [const float], projections: [const float], inverses: [const float], width: usize);
+    scale_rows(target: OutputSpan, source: [const float], factors: [const float], width: usize, factor: f32);
+    normalize_back(target: OutputSpan, gradient: [const float], units: [const float], projections: [const float], inverses: [const float], width: usize);
     correct_pairs(logits: [float], items: [const Item], corrections: [const float], first_row: usize, columns: usize, masked_logit: f32);
 }
 

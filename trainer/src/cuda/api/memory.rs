@@ -1,4 +1,5 @@
-//! Memory on a GPU. The host never looks into it, so it is written through shared references.
+//! Memory on a GPU. Host code never dereferences this memory, so kernels may write to it through a
+//! shared reference.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -28,14 +29,14 @@ pub struct Span<'a, T> {
 
 /// The output of a kernel or a library call, which the result either overwrites or is added to.
 #[derive(Clone, Copy)]
-pub struct Accumulator<'a> {
+pub struct OutputSpan<'a> {
     pub span: Span<'a, f32>,
     pub adds: bool,
 }
 
 /// Chooses a buffer's new capacity. The first is exact, as most sizes never change. A buffer that
 /// has grown once will keep varying, and gets half as much again.
-pub(super) fn grown(capacity: usize, needed: usize) -> usize {
+pub(super) fn next_capacity(capacity: usize, needed: usize) -> usize {
     if capacity == 0 { needed } else { needed + needed / 2 }
 }
 
@@ -51,7 +52,7 @@ impl<T> Buffer<T> {
             return Err(Error::GpuMemory { gpu: self.context.id, need });
         }
         if len > self.capacity {
-            let capacity = grown(self.capacity, len);
+            let capacity = next_capacity(self.capacity, len);
             *self = Self::new(self.context);
             self.address = allocate(self.context, capacity * size_of::<T>())?;
             self.capacity = capacity;
@@ -118,11 +119,11 @@ impl<T> Span<'_, T> {
 }
 
 impl<'a> Span<'a, f32> {
-    pub fn overwritten(self) -> Accumulator<'a> {
-        Accumulator { span: self, adds: false }
+    pub fn overwritten(self) -> OutputSpan<'a> {
+        OutputSpan { span: self, adds: false }
     }
 
-    pub fn added_to(self) -> Accumulator<'a> {
-        Accumulator { span: self, adds: true }
+    pub fn added_to(self) -> OutputSpan<'a> {
+        OutputSpan { span: self, adds: true }
     }
 }

@@ -45,7 +45,7 @@ pub(super) use self::dnn::{ConvAlgorithm, Convolution, Dnn};
 #[cfg(test)]
 pub(super) use self::kernels::source;
 pub(super) use self::kernels::{Entry, Kernels, Label, Module, SoftmaxPartial};
-pub(super) use self::memory::{Accumulator, Buffer, Span};
+pub(super) use self::memory::{Buffer, OutputSpan, Span};
 pub(super) use self::stream::Stream;
 pub(super) use self::versions::require_nvrtc_and_cublas;
 

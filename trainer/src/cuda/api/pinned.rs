@@ -6,7 +6,7 @@ use std::sync::{Arc, Once};
 
 use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE};
 
-use super::memory::grown;
+use super::memory::next_capacity;
 use super::{Context, allocations};
 use crate::error::{Error, Result};
 
@@ -29,7 +29,7 @@ impl StagingMemory {
     /// the memory grows.
     pub fn reserve(&mut self, bytes: usize) -> Result<*mut c_void> {
         if bytes > self.capacity {
-            let (capacity, mut start) = (grown(self.capacity, bytes), ptr::null_mut());
+            let (capacity, mut start) = (next_capacity(self.capacity, bytes), ptr::null_mut());
             *self = Self::new(self.context);
             allocations::count();
             // SAFETY: the only pointer is to a local.

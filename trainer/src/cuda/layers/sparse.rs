@@ -4,7 +4,7 @@
 //! sparse matrix, and the same kernel gathers: each row's terms in the order of the batch.
 
 use super::{Device, Layer, LayerContext, Span, Tensor, UploadBuffer};
-use crate::cuda::api::{Accumulator, Context, Entry};
+use crate::cuda::api::{Context, Entry, OutputSpan};
 use crate::error::Result;
 
 /// Describes a layer whose output is a sparse matrix times a dense one, such as an embedding
@@ -85,7 +85,7 @@ impl DeviceSparseMatrix {
     fn multiply(
         &mut self,
         device: &Device,
-        target: Accumulator<'_>,
+        target: OutputSpan<'_>,
         source: Span<'_, f32>,
         width: usize,
     ) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use super::{Device, Layer, LayerContext, Span, UploadBuffer};
 use crate::backend::DropoutMask;
-use crate::cuda::api::Accumulator;
+use crate::cuda::api::OutputSpan;
 use crate::error::Result;
 use crate::model::{Activation, Dropout, Form};
 
@@ -73,7 +73,7 @@ impl Layer for WeightedSum {
         self.0.iter().enumerate().try_for_each(|(index, &(node, factor))| {
             ctx.kernels().scale(
                 span.len(),
-                Accumulator { span, adds: index > 0 },
+                OutputSpan { span, adds: index > 0 },
                 ctx.values(node),
                 factor,
             )
@@ -110,7 +110,7 @@ impl Layer for ActivationLayer {
 fn drop_out(
     dropout: &Dropout,
     ctx: &LayerContext<'_>,
-    target: Accumulator<'_>,
+    target: OutputSpan<'_>,
     source: Span<'_, f32>,
 ) -> Result<()> {
     let DropoutMask { key, threshold, keep_scale } = dropout.mask(ctx.inputs.mode, ctx.node);

@@ -1,8 +1,8 @@
 //! Fits a new table to the schema of a saved model that is trained further.
 //!
-//! The saved inputs keep their order and new ones follow them. An input that has gone stays in the
-//! schema as dropped. So no number and no field changes its index, on which weights and keys
-//! depend.
+//! The saved inputs keep their order and new ones follow them. An input that the new data lacks
+//! stays in the schema, marked as dropped. Every numeric and categorical input therefore keeps its
+//! index, on which weights and keys depend.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ use crate::option_names::{INIT_MODEL_PATH, LOAD_MISSING_PARAMETER_STRATEGY, SCAL
 pub(crate) struct ContinuedModel<'a> {
     pub encoding: &'a Encoding,
     /// Whether the job may give up what the model has learnt of a column, or change its label.
-    pub may_forget: bool,
+    pub allows_lost_inputs_or_new_label: bool,
     /// False for a job of no passes, which only copies or tests the model.
     pub will_train: bool,
 }
@@ -55,17 +55,17 @@ impl<'a> ContinuedModel<'a> {
             // A column that had one value, or none, gave no evidence for its role, so the new
             // values decide. The exception is a role that the user set: only a setting makes a
             // column with an id's name numeric, or a column of numbers categorical.
-            let was_set = match column.role {
+            let user_set_role = match column.role {
                 Role::Number => column.known_name().is_some_and(names::is_id),
                 _ => column.value_type != ValueType::String || column.role == Role::Sequence,
             };
-            let is_undecided = never_varied[saved?] && !was_set && stats.distinct() > 1;
+            let is_undecided = never_varied[saved?] && !user_set_role && stats.distinct() > 1;
             let may_be_keys = stats.words * 2 >= stats.values()
                 || stats.long > 0
                 || column.known_name().is_some_and(names::is_id);
-            let is_still_keys =
+            let is_still_categorical =
                 column.role == Role::Category && stats.fractions == 0 && may_be_keys;
-            (column.value_type != ValueType::Null && (!is_undecided || is_still_keys))
+            (column.value_type != ValueType::Null && (!is_undecided || is_still_categorical))
                 .then_some(column)
         };
         matches.into_iter().zip(&profile.stats).map(inherit).collect()
@@ -75,7 +75,7 @@ impl<'a> ContinuedModel<'a> {
     pub(super) fn required_label(self) -> Option<String> {
         let columns = &self.schema().columns;
         let index = columns.iter().position(|column| column.role == Role::Label)?;
-        (!self.may_forget).then(|| columns[index].title(index))
+        (!self.allows_lost_inputs_or_new_label).then(|| columns[index].title(index))
     }
 
     pub(super) fn is_in_group(self, column: &Column, group: &str) -> bool {
@@ -96,48 +96,53 @@ impl<'a> ContinuedModel<'a> {
         let never_varied = self.encoding.constant_columns();
 
         // The index in the extended schema of each saved column, and of each column of `today`.
-        let mut of_saved = vec![None; saved.columns.len()];
-        let mut of_today = vec![None; today.columns.len()];
+        let mut saved_to_extended = vec![None; saved.columns.len()];
+        let mut new_to_extended = vec![None; today.columns.len()];
         let mut columns = Vec::new();
         for (index, old) in saved.columns.iter().enumerate() {
             let is_used = old.role != Role::Ignored && !old.is_dropped && !never_varied[index];
             let column = match successors[index] {
                 Some(position) => {
-                    of_today[position] = Some(columns.len());
+                    new_to_extended[position] = Some(columns.len());
                     let new = today.columns[position].clone();
                     let is_time = |column: &Column| column.value_type == ValueType::Time;
+                    // A feature keeps its saved type, unless it is an unused number that changes to
+                    // or from a time.
                     let keeps_type = old.role.is_feature()
                         && (is_used || old.role.is_field() || is_time(old) == is_time(&new));
                     let value_type = if keeps_type { old.value_type } else { new.value_type };
                     Column { name: old.name.clone(), value_type, ..new }
                 }
-                None if is_used && !self.may_forget => return Err(lost_column(old, index, &today)),
+                None if is_used && !self.allows_lost_inputs_or_new_label => {
+                    return Err(lost_column(old, index, &today));
+                }
                 None if old.role.is_feature() => {
                     Column { is_dropped: true, is_late: false, position: None, ..old.clone() }
                 }
                 None => continue,
             };
-            of_saved[index] = Some(columns.len());
+            saved_to_extended[index] = Some(columns.len());
             columns.push(column);
         }
-        for (new, index) in today.columns.iter().zip(&mut of_today) {
+        for (new, index) in today.columns.iter().zip(&mut new_to_extended) {
             if index.is_none() {
                 *index = Some(columns.len());
                 columns.push(new.clone());
             }
         }
-        let of_today: Vec<usize> = of_today.into_iter().flatten().collect();
-        for (position, &index) in of_today.iter().enumerate() {
+        let new_to_extended: Vec<usize> = new_to_extended.into_iter().flatten().collect();
+        for (position, &index) in new_to_extended.iter().enumerate() {
             columns[index].position = Some(position).filter(|&position| position != index);
         }
 
-        let groups = self.extend_groups(&today, &columns, &of_saved, &of_today)?;
+        let groups = self.extend_groups(&today, &columns, &saved_to_extended, &new_to_extended)?;
 
         let saved_names = saved.table_order().into_iter().map(|index| &saved.columns[index].name);
-        let has_same_layout = saved_names.eq(of_today.iter().map(|&index| &columns[index].name));
+        let has_same_layout =
+            saved_names.eq(new_to_extended.iter().map(|&index| &columns[index].name));
         Ok(Schema {
             needs_header: saved.needs_header || !has_same_layout,
-            counted: today.counted.map(|position| of_today[position]),
+            counted: today.counted.map(|position| new_to_extended[position]),
             target: today.target,
             image: today.image.or(saved.image),
             separator: today.separator.or(saved.separator),
@@ -153,15 +158,16 @@ impl<'a> ContinuedModel<'a> {
         self,
         today: &Schema,
         columns: &[Column],
-        of_saved: &[Option<usize>],
-        of_today: &[usize],
+        saved_to_extended: &[Option<usize>],
+        new_to_extended: &[usize],
     ) -> Result<BTreeMap<String, Vec<usize>>, String> {
         let mut groups = self.schema().groups.clone();
         for index in groups.values_mut().flatten() {
-            *index = of_saved[*index].expect("every saved input stays in the schema");
+            *index = saved_to_extended[*index].expect("every saved input stays in the schema");
         }
         for (name, members) in &today.groups {
-            let members: Vec<usize> = members.iter().map(|&position| of_today[position]).collect();
+            let members: Vec<usize> =
+                members.iter().map(|&position| new_to_extended[position]).collect();
             let group = groups.entry(name.clone()).or_default();
             if let Some(&index) =
                 group.iter().find(|index| !members.contains(index) && !columns[**index].is_dropped)
@@ -238,7 +244,7 @@ impl<'a> ContinuedModel<'a> {
             ("the size of the pictures", spec.image.is_some() && spec.image != saved.image),
         ];
         match allowed_on_request.iter().find(|(_, differs)| *differs) {
-            Some((what, _)) if !self.may_forget => {
+            Some((what, _)) if !self.allows_lost_inputs_or_new_label => {
                 Err(format!("{}, or pass {LOAD_MISSING_PARAMETER_STRATEGY} rand", refusal(what)))
             }
             _ => Ok(()),
@@ -248,8 +254,9 @@ impl<'a> ContinuedModel<'a> {
 
 /// The refusal for a saved column that no column of `today` continues.
 fn lost_column(old: &Column, index: usize, today: &Schema) -> String {
-    let is_there = old.name.is_none() || today.columns.iter().any(|new| new.name == old.name);
-    let (problem, remedy) = if is_there {
+    let is_in_new_table =
+        old.name.is_none() || today.columns.iter().any(|new| new.name == old.name);
+    let (problem, remedy) = if is_in_new_table {
         (
             format!("this job and the model in {INIT_MODEL_PATH} differ in"),
             "give the flags and the [data] that it was trained with",

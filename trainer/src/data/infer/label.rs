@@ -9,9 +9,9 @@ use crate::data::value::Structure;
 use crate::error::listed;
 use crate::option_names::{IGNORE, LABEL};
 
-/// A last column with more values than this is not taken for classes unless their number is
-/// declared.
-const MAX_UNNAMED_CLASSES: u64 = 30;
+/// The most distinct values that a column may have to count as a class label, unless its name marks
+/// it as one or the number of classes is declared.
+const MAX_GUESSED_CLASSES: u64 = 30;
 
 /// Chooses the label's column by the columns' names and values, or explains why the user must
 /// choose.
@@ -40,7 +40,7 @@ impl LabelSearch<'_> {
         self.check_usable(chosen, &candidates)?;
 
         candidates.push(chosen);
-        candidates.extend(self.rivals(chosen));
+        candidates.extend(self.other_likely_labels(chosen));
         if candidates.iter().any(|&index| index != chosen) {
             return Err(self.refusal("several columns could be the label", &candidates));
         }
@@ -66,17 +66,19 @@ impl LabelSearch<'_> {
         let mut candidates = self.free.clone();
         candidates.retain(|&index| {
             let name = self.name(index);
-            (names::is_label(name) || names::is_outcome(name)) && self.objection(index).is_none()
+            (names::is_label(name) || names::is_outcome(name))
+                && self.why_not_label(index).is_none()
         });
         // Beside a column called `label`, a `class` with hundreds of values is a feature, such as a
         // genre.
-        let is_weak = |index: usize| names::is_weak_label(self.name(index));
+        let has_ambiguous_name = |index: usize| names::is_ambiguous_label_name(self.name(index));
         let expects_few_classes = self.target != Target::Number && self.declared_classes.is_none();
-        let has_clear_label =
-            self.named_labels().any(|index| !is_weak(index) && self.stats(index).is_binary());
+        let has_clear_label = self
+            .named_labels()
+            .any(|index| !has_ambiguous_name(index) && self.stats(index).is_binary());
         if expects_few_classes && has_clear_label {
             candidates.retain(|&index| {
-                !is_weak(index) || self.stats(index).distinct() <= MAX_UNNAMED_CLASSES
+                !has_ambiguous_name(index) || self.stats(index).distinct() <= MAX_GUESSED_CLASSES
             });
         }
         candidates
@@ -100,15 +102,15 @@ impl LabelSearch<'_> {
 
     /// Refuses a `chosen` column whose values do not suit the loss.
     fn check_usable(&self, chosen: usize, candidates: &[usize]) -> Result<(), String> {
-        let Some(objection) = self.objection(chosen) else { return Ok(()) };
+        let Some(why_not_label) = self.why_not_label(chosen) else { return Ok(()) };
         // A column that is plainly the label is refused later, when it is read, so that the message
         // can name the bad line.
         let name = self.name(chosen);
-        if names::is_label(name) && !names::is_weak_label(name) && candidates.is_empty() {
+        if names::is_label(name) && !names::is_ambiguous_label_name(name) && candidates.is_empty() {
             return Ok(());
         }
         let problem = format!(
-            "column {} {objection}, so the loss cannot take it as the label",
+            "column {} {why_not_label}, so the loss cannot take it as the label",
             self.title(chosen)
         );
         let mut alternatives = candidates.to_vec();
@@ -117,9 +119,9 @@ impl LabelSearch<'_> {
     }
 
     /// The columns whose position or values make them as likely to be the label as `chosen`.
-    fn rivals(&self, chosen: usize) -> Vec<usize> {
+    fn other_likely_labels(&self, chosen: usize) -> Vec<usize> {
         let name = self.name(chosen);
-        if names::is_weak_label(name) {
+        if names::is_ambiguous_label_name(name) {
             Vec::from_iter(self.rival_of_weak_name(chosen))
         } else if names::is_label(name) || names::is_outcome(name) {
             Vec::new()
@@ -134,7 +136,7 @@ impl LabelSearch<'_> {
         let last = self.default_column()?;
         let is_rival = if self.target == Target::Number {
             let is_first = self.filled().next() == Some(chosen);
-            self.name(chosen) == "y" && !is_first && self.objection(last).is_none()
+            self.name(chosen) == "y" && !is_first && self.why_not_label(last).is_none()
         } else {
             self.stats(last).is_binary() && !self.stats(chosen).is_binary()
         };
@@ -149,30 +151,30 @@ impl LabelSearch<'_> {
         }
         let is_binary = |index: usize| self.stats(index).is_binary();
         let has_fewer_classes = |index: usize| {
-            self.objection(index).is_none()
+            self.why_not_label(index).is_none()
                 && (2..self.stats(chosen).distinct()).contains(&self.stats(index).distinct())
                 && self.profile.table.columns[index].name.is_none()
         };
         let first = self.filled().next();
-        let mut rivals =
+        let mut other_likely_labels =
             Vec::from_iter(first.filter(|&first| is_binary(first) || has_fewer_classes(first)));
         if !is_binary(chosen) {
-            rivals.extend(self.free.iter().filter(|&&index| is_binary(index)));
+            other_likely_labels.extend(self.free.iter().filter(|&&index| is_binary(index)));
         }
-        rivals
+        other_likely_labels
     }
 
     /// Says why the loss cannot take a column as its label, or returns `None` if it can.
-    fn objection(&self, index: usize) -> Option<String> {
+    fn why_not_label(&self, index: usize) -> Option<String> {
         let (stats, name) = (self.stats(index), self.name(index));
         let (values, distinct) = (stats.values(), stats.distinct());
         let is_named = names::is_label(name) || names::is_outcome(name);
-        let most = self
+        let max_classes = self
             .declared_classes
-            .map_or(if is_named { MAX_CLASSES as u64 } else { MAX_UNNAMED_CLASSES }, |count| {
+            .map_or(if is_named { MAX_CLASSES as u64 } else { MAX_GUESSED_CLASSES }, |count| {
                 count as u64
             });
-        let objection = if !stats.lengths.is_empty() {
+        let why_not_label = if !stats.lengths.is_empty() {
             "holds lists"
         } else if values == 0 {
             "has no values"
@@ -187,12 +189,12 @@ impl LabelSearch<'_> {
             "holds fractions, which name no classes"
         } else {
             // The estimate may be a little high, and a few values may be mistakes.
-            let has_too_many =
-                distinct > most + most / 8 + 2 || (values >= 50 && distinct * 2 > values);
+            let has_too_many = distinct > max_classes + max_classes / 8 + 2
+                || (values >= 50 && distinct * 2 > values);
             return has_too_many
                 .then(|| format!("has about {distinct} different values in {values} records"));
         };
-        Some(objection.to_owned())
+        Some(why_not_label.to_owned())
     }
 
     /// A message that states `problem`, and shows how to name each candidate as the label.

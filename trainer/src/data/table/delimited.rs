@@ -23,10 +23,10 @@ pub(super) struct DelimitedRows {
     rows: RowCursor,
     shape: RowShape,
     /// The fields past the last column, which must be empty.
-    blanks: Range<usize>,
+    trailing_fields: Range<usize>,
     /// Set while the current row is held back: how many empty rows must still be reported before
     /// it.
-    empty_rows_first: Option<u64>,
+    pending_empty_rows: Option<u64>,
 }
 
 /// Tells the rows of data from rows of another width and from repeated headers.
@@ -63,7 +63,7 @@ impl RowSource for ProfiledRows {
 impl DelimitedRows {
     pub fn open(mut preview: FilePreview, context: &ReadContext) -> Result<(Self, ReadPlan)> {
         let schema = context.schema;
-        let Placement { start, width, fields, blanks } =
+        let Placement { start, width, fields, trailing_fields } =
             Placement::find(&preview, schema, context)?;
         let names: Vec<(usize, String)> = (fields.iter().zip(&schema.columns))
             .filter_map(|(field, column)| Some(((*field)?, column.known_name()?.to_owned())))
@@ -118,7 +118,7 @@ impl DelimitedRows {
             }
             None => RowCursor::new(&path, preview.starting_at(start)),
         };
-        Ok((Self { rows: rows?, shape, blanks, empty_rows_first: None }, plan))
+        Ok((Self { rows: rows?, shape, trailing_fields, pending_empty_rows: None }, plan))
     }
 }
 
@@ -165,7 +165,7 @@ impl TableRows for DelimitedRows {
 
     #[inline]
     fn advance(&mut self) -> Result<NextRow> {
-        let empty_rows = match self.empty_rows_first.take() {
+        let empty_rows = match self.pending_empty_rows.take() {
             Some(left) => left,
             None if self.rows.advance()? => {
                 // In a table of one column, a blank line is how a missing value is written.
@@ -177,7 +177,7 @@ impl TableRows for DelimitedRows {
         };
         let row = self.rows.row();
         Ok(if empty_rows > 0 {
-            self.empty_rows_first = Some(empty_rows - 1);
+            self.pending_empty_rows = Some(empty_rows - 1);
             NextRow::Empty
         } else if self.shape.fits(row) {
             NextRow::Row
@@ -195,7 +195,7 @@ impl TableRows for DelimitedRows {
     #[inline]
     fn check(&self) -> Result<(), RowError> {
         let row = self.rows.row();
-        match self.blanks.clone().find(|&field| !row.field(field).is_empty()) {
+        match self.trailing_fields.clone().find(|&field| !row.field(field).is_empty()) {
             None => Ok(()),
             Some(field) => Err(RowError::BadLine(format!(
                 "field {} is past the last column, but it holds {}; remove the value, or give \

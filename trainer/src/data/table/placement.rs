@@ -21,7 +21,7 @@ pub(super) struct Placement {
     pub fields: FieldMap,
     /// Fields at the end of a row that belong to no column, as left by a delimiter after the last
     /// value.
-    pub blanks: Range<usize>,
+    pub trailing_fields: Range<usize>,
 }
 
 impl Placement {
@@ -44,7 +44,7 @@ impl Placement {
         };
         let width =
             preview.width(index + 1).filter(|&width| is_padded(width)).unwrap_or(header.len());
-        Ok(Self { start: index + 1, width, fields, blanks: used..width })
+        Ok(Self { start: index + 1, width, fields, trailing_fields: used..width })
     }
 
     /// Places the columns by position. Where the label and the weight are optional, the number of
@@ -59,11 +59,11 @@ impl Placement {
         let without = |absent: &[Role]| {
             let fields = by_position(schema, purpose, absent);
             let used = fields.iter().flatten().count();
-            Self { start, width: used, fields, blanks: used..used }
+            Self { start, width: used, fields, trailing_fields: used..used }
         };
         let all = without(&[]);
         let width = preview.width(start).unwrap_or(all.width);
-        let padded = |bare: Self| Self { width, blanks: bare.width..width, ..bare };
+        let padded = |bare: Self| Self { width, trailing_fields: bare.width..width, ..bare };
         if width > all.width {
             let (short, others): (Vec<_>, Vec<_>) =
                 preview.body(start, width).partition(|row| row.used_len() <= all.width);

@@ -189,7 +189,11 @@ fn a_column_that_joins_without_training_is_not_expected_to_match_trained_values(
     let text = rows("age,city,shop,label", 20, |row| format!("20,Oslo,s{},{}", row % 3, row % 2));
     let files = Files::pin(&[scratch.write("more", text)], None).unwrap();
     let continued = |saved: &Dataset, will_train: bool| {
-        let model = ContinuedModel { encoding: saved.encoding(), may_forget: false, will_train };
+        let model = ContinuedModel {
+            encoding: saved.encoding(),
+            allows_lost_inputs_or_new_label: false,
+            will_train,
+        };
         let source = EncodingSource::Inferred(Some(model));
         Dataset::for_training(&files, &scratch.request, source, WHOLE, &scratch.folder()).unwrap()
     };

@@ -88,11 +88,16 @@ impl Scratch {
     }
 
     /// Reads the next day's data for the model that was trained on `saved`.
-    fn continued(&self, saved: &Dataset, content: &str, may_forget: bool) -> Result<Dataset> {
+    fn continued(
+        &self,
+        saved: &Dataset,
+        content: &str,
+        allows_lost_inputs_or_new_label: bool,
+    ) -> Result<Dataset> {
         let files = Files::pin(&[self.write("more", content)], None)?;
         let basis = EncodingSource::Inferred(Some(ContinuedModel {
             encoding: saved.encoding(),
-            may_forget,
+            allows_lost_inputs_or_new_label,
             will_train: true,
         }));
         Dataset::for_training(&files, &self.request, basis, WHOLE, &self.folder())

@@ -170,8 +170,8 @@ pub(super) fn split_list<E>(
     mut visit: impl FnMut(&[u8]) -> Result<(), E>,
 ) -> Result<(), E> {
     let text = String::from_utf8_lossy(text);
-    let printed = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
-    let separator = match printed {
+    let inside_brackets = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+    let separator = match inside_brackets {
         Some(items) if separator.is_none() && items.contains(',') => Some(','),
         _ => separator,
     };
@@ -179,8 +179,8 @@ pub(super) fn split_list<E>(
         Some(separator) => character == separator,
         None => character.is_ascii_whitespace(),
     };
-    for item in printed.unwrap_or(&text).split(is_separator).map(str::trim_ascii) {
-        let item = if printed.is_some() { item.trim_matches(['\'', '"']) } else { item };
+    for item in inside_brackets.unwrap_or(&text).split(is_separator).map(str::trim_ascii) {
+        let item = if inside_brackets.is_some() { item.trim_matches(['\'', '"']) } else { item };
         if !item.is_empty() {
             visit(item.as_bytes())?;
         }

@@ -21,6 +21,7 @@ pub(super) struct WeightLayout {
     pub role: ParameterRole,
     /// The shape of the weight. It contains a zero if the data gives the layer no input.
     pub shape: Vec<usize>,
+    /// The embedding's `rows` in the model file, if given.
     pub declared_rows: Option<u64>,
 }
 

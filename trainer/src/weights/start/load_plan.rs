@@ -1,4 +1,5 @@
-//! Cuts a starting model into the load steps of a job. The cut depends only on the file and the model.
+//! Splits a starting model into load steps, which set weights instead of applying gradients. The
+//! split depends only on the file and the model.
 
 use std::ops::Range;
 
@@ -45,7 +46,7 @@ struct TableLoad {
 impl LoadPlan {
     pub(super) fn new(earlier: Option<WarmStart>, mut tables: Vec<PlannedLoad<'_>>) -> Self {
         tables.sort_by_key(|planned| planned.stored.as_ref().map(|stored| stored.values.offset));
-        let (mut loads, mut end, mut room) = (Vec::new(), 0, 0);
+        let (mut loads, mut end, mut bytes_left_in_step) = (Vec::new(), 0, 0);
         for PlannedLoad { table, parameter, stored, mapping } in tables {
             let keys = stored.as_ref().and_then(|stored| stored.keys.as_ref());
             let rows = match parameter.table.shape {
@@ -59,8 +60,12 @@ impl LoadPlan {
                 continue;
             }
             // Small tables share a step.
-            let start = if bytes <= room { end - 1 } else { end };
-            room = if bytes <= room { room - bytes } else { STEP_BYTES.saturating_sub(bytes) };
+            let start = if bytes <= bytes_left_in_step { end - 1 } else { end };
+            bytes_left_in_step = if bytes <= bytes_left_in_step {
+                bytes_left_in_step - bytes
+            } else {
+                STEP_BYTES.saturating_sub(bytes)
+            };
             end = start + rows.map_or(1, |rows| rows.div_ceil(load.step_rows()));
             load.steps = start..end;
             loads.push(load);
@@ -149,7 +154,7 @@ impl TableLoad {
             None if *is_transposed => tensor.read_transposed(self.shape[1], values)?,
             None => tensor.read(first, values)?,
         }
-        // With no early exit, this vectorizes.
+        // `fold` vectorizes. `all` would not, because it exits early.
         if !values.iter().fold(true, |all, value| all & value.is_finite()) {
             return Err(tensor.refuse(format!(
                 "has a value that is not a finite f32, for the model's \"{}\"; \

@@ -88,11 +88,13 @@ impl WarmStart {
         self.shards[0].0.header.progress.is_last
     }
 
-    /// Makes the new job continue a dense table, taken as a row-major matrix, with other columns.
+    /// Carries a dense table into a new job whose matrix has different columns. The table is read
+    /// as a row-major matrix.
     /// A second call for the same table replaces the first map.
     ///
     /// Every rank must give the same map, also after a restart; [`id`](Self::id) does not cover it.
-    /// The table keeps its one count of updates, which Adam's correction uses for new columns too.
+    /// The update count is per table, so Adam's bias correction treats new columns as already
+    /// trained.
     pub fn map_columns(&mut self, table: &str, map: ColumnMap) -> Result<(), Error> {
         let refusal = |problem: &str| {
             Error::Invalid(format!(
