@@ -4,6 +4,7 @@ use maud::{Markup, html};
 
 use crate::axis::Axis;
 
+// The size of the figure, and the edges of its plot area, in SVG units.
 const WIDTH: f64 = 520.0;
 const HEIGHT: f64 = 250.0;
 const LEFT: f64 = 72.0;
@@ -12,7 +13,8 @@ const TOP: f64 = 14.0;
 const BOTTOM: f64 = HEIGHT - 26.0;
 /// A series with more points than this is drawn as a line without dots.
 const MAX_DOTS: usize = 32;
-const COLOURS: usize = 9;
+/// The number of colour classes, from `c0` on, that the style sheet defines.
+const PALETTE_SIZE: usize = 9;
 
 /// One line of a chart.
 pub struct Series {
@@ -48,45 +50,49 @@ pub fn ys(series: &[Series]) -> impl Iterator<Item = f64> {
 
 /// Draws `series` and `marks` as a figure with a caption and a legend.
 pub fn chart(title: &str, x: &Axis, y: &Axis, series: &[Series], marks: &[Mark]) -> Markup {
-    let (across, up) =
+    let (svg_x, svg_y) =
         (|value| x.position(value, LEFT, RIGHT), |value| y.position(value, BOTTOM, TOP));
     let class = |series: &Series| {
-        format!("c{}{}", series.colour % COLOURS, if series.is_dashed { " dashed" } else { "" })
+        format!(
+            "c{}{}",
+            series.colour % PALETTE_SIZE,
+            if series.is_dashed { " dashed" } else { "" }
+        )
     };
-    let path = |series: &Series| -> String {
-        series.points.iter().map(|&(x, y)| format!("{},{} ", across(x), up(y))).collect()
+    let polyline_points = |series: &Series| -> String {
+        series.points.iter().map(|&(x, y)| format!("{},{} ", svg_x(x), svg_y(y))).collect()
     };
     html! {
         figure {
             figcaption { (title) }
             svg viewBox={ "0 0 " (WIDTH) " " (HEIGHT) } role="img" aria-label=(title) {
                 @for (tick, label) in y.labelled_ticks() {
-                    line.grid x1=(LEFT) x2=(RIGHT) y1=(up(tick)) y2=(up(tick)) {}
-                    text x=(LEFT - 8.0) y=(up(tick) + 4.0) text-anchor="end" { (label) }
+                    line.grid x1=(LEFT) x2=(RIGHT) y1=(svg_y(tick)) y2=(svg_y(tick)) {}
+                    text x=(LEFT - 8.0) y=(svg_y(tick) + 4.0) text-anchor="end" { (label) }
                 }
                 @for (tick, label) in x.labelled_ticks() {
-                    line.grid x1=(across(tick)) x2=(across(tick)) y1=(TOP) y2=(BOTTOM + 4.0) {}
-                    text x=(across(tick)) y=(BOTTOM + 18.0) text-anchor="middle" { (label) }
+                    line.grid x1=(svg_x(tick)) x2=(svg_x(tick)) y1=(TOP) y2=(BOTTOM + 4.0) {}
+                    text x=(svg_x(tick)) y=(BOTTOM + 18.0) text-anchor="middle" { (label) }
                 }
                 @for mark in marks {
                     g class={ "mark " (mark.class) } {
                         title { (mark.text) }
-                        line x1=(across(mark.x)) x2=(across(mark.x)) y1=(TOP) y2=(BOTTOM) {}
-                        path d={ "M" (across(mark.x)) "," (TOP) " l-5,-9 h10 z" } {}
+                        line x1=(svg_x(mark.x)) x2=(svg_x(mark.x)) y1=(TOP) y2=(BOTTOM) {}
+                        path d={ "M" (svg_x(mark.x)) "," (TOP) " l-5,-9 h10 z" } {}
                     }
                 }
-                @for one in series {
-                    g class=(class(one)) {
-                        polyline points=(path(one)) { title { (one.name) } }
-                        @for &(at, value) in one.points.iter().filter(|_| one.points.len() <= MAX_DOTS) {
-                            circle cx=(across(at)) cy=(up(value)) r="2.5" {
-                                title { (one.name) " at " ((x.format)(at)) ": " ((y.format)(value)) }
+                @for curve in series {
+                    g class=(class(curve)) {
+                        polyline points=(polyline_points(curve)) { title { (curve.name) } }
+                        @for &(x_value, value) in curve.points.iter().filter(|_| curve.points.len() <= MAX_DOTS) {
+                            circle cx=(svg_x(x_value)) cy=(svg_y(value)) r="2.5" {
+                                title { (curve.name) " at " ((x.format)(x_value)) ": " ((y.format)(value)) }
                             }
                         }
                     }
                 }
             }
-            ul.legend { @for one in series { li class=(class(one)) { (one.name) } } }
+            ul.legend { @for curve in series { li class=(class(curve)) { (curve.name) } } }
         }
     }
 }

@@ -24,9 +24,9 @@ pub struct Palette {
 impl Palette {
     /// `is_terminal` says whether the stream that gets the text is a terminal.
     pub fn new(is_terminal: bool) -> Self {
-        let declined = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+        let user_opted_out = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
             || env::var_os("TERM").is_some_and(|name| name == "dumb");
-        Self { enabled: is_terminal && !declined }
+        Self { enabled: is_terminal && !user_opted_out }
     }
 
     /// Wraps `text` in the colour's escape codes, if colours are on.

@@ -98,6 +98,7 @@ pub struct Decoder<R> {
     /// either.
     line_ends: [u64; 2],
     has_ended: bool,
+    /// A decoding error that is held back until the text before it has been consumed.
     error: Option<Malformed>,
 }
 
@@ -115,6 +116,7 @@ impl<R: Read> Decoder<R> {
         }
     }
 
+    /// Refills `buffer` with the next piece of decoded text.
     fn decode_more(&mut self) -> io::Result<()> {
         let bytes = self.source.fill_buf()?;
         let is_last = bytes.is_empty();

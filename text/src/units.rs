@@ -3,9 +3,9 @@
 
 /// Formats a size in the largest unit that keeps it exact, as in `4 KiB` or `4097 B`.
 pub fn size(bytes: u64) -> String {
-    let fits = |&(_, unit): &(&str, u64)| bytes >= unit && bytes.is_multiple_of(unit);
+    let is_exact_in = |&(_, unit): &(&str, u64)| bytes >= unit && bytes.is_multiple_of(unit);
     let units = [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
-    let (name, unit) = units.into_iter().find(fits).unwrap_or(("B", 1));
+    let (name, unit) = units.into_iter().find(is_exact_in).unwrap_or(("B", 1));
     format!("{} {name}", bytes / unit)
 }
 
@@ -49,13 +49,15 @@ pub fn plural(count: u64, noun: &str) -> String {
 
 /// The first few items and a count of the rest, as `a, b, c, d and 3 more`.
 pub fn list(items: &[impl std::fmt::Display]) -> String {
-    let named: Vec<_> = items.iter().take(4).map(ToString::to_string).collect();
-    match items.len() - named.len() {
-        0 => named.join(", "),
-        more => format!("{} and {more} more", named.join(", ")),
+    let shown: Vec<_> = items.iter().take(4).map(ToString::to_string).collect();
+    match items.len() - shown.len() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
     }
 }
 
+/// Formats `value` in the largest of `units` that suits it. Each unit is `step` times the one
+/// before.
 fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value >= step - 0.5 && unit + 1 < units.len() {

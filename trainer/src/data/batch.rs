@@ -23,7 +23,8 @@ pub(crate) struct Batch {
     /// For every field of every row, the index in `keys` at which the field ends. A field may be
     /// empty.
     pub field_ends: Vec<usize>,
-    /// For a loss that counts a column: a hash of each row's whole value in that column.
+    /// For a loss that needs the frequencies of one column's values: a hash of each row's whole
+    /// value in that column.
     pub items: Vec<u64>,
     /// In a training set, how often each of `items` occurs in the data of all ranks. With sample
     /// weights, the count is the item's total weight divided by the row's own weight. A row then
@@ -53,7 +54,9 @@ pub(super) struct Encoder<'a> {
     pub record_layout: RecordLayout,
     moments: &'a [Moments],
     classes: ClassIndex,
+    /// The field whose values become the batch's `items`, if the loss needs any.
     counted_field: Option<usize>,
+    /// The total weight of each item. Only a training set has counts.
     counts: Option<&'a CountMinSketch>,
     weighting: Weighting,
 }
@@ -63,7 +66,8 @@ pub(super) struct Encoder<'a> {
 pub(crate) enum Weighting {
     /// Only the ratios between weights matter, so each weight is divided by `mean`.
     Relative { mean: f64 },
-    /// Weights are used unchanged. A job of format 1 began this way, and must go on this way.
+    /// Weights are used unchanged. A job that began under format 1 must keep this behaviour when it
+    /// resumes.
     AsWritten,
 }
 
@@ -92,19 +96,19 @@ impl<'a> Encoder<'a> {
             Label::Number => f32::from_bits(record.label as u32),
             Label::Positive | Label::None => 1.0,
         });
-        let weight = doubles(record.weight).next();
-        let (mean_weight, own_weight) = match self.weighting {
+        let weight = decode_f64s(record.weight).next();
+        let (mean_weight, row_weight) = match self.weighting {
             Weighting::Relative { mean } => (mean, weight.unwrap_or(1.0)),
             Weighting::AsWritten => (1.0, 1.0),
         };
         batch.sample_weights.extend(weight.map(|weight| (weight / mean_weight) as f32));
-        let numbers = doubles(record.numbers).zip(self.moments);
+        let numbers = decode_f64s(record.numbers).zip(self.moments);
         batch.numbers.extend(numbers.map(|(number, moments)| moments.standardise(number)));
         batch.numbers.extend(record.pixels.iter().map(|&pixel| f32::from(pixel) / 255.0));
 
         let (first_key, first_field) = (batch.keys.len(), batch.field_ends.len());
         batch.keys.extend(record.keys.iter().copied().map(u64::from_le_bytes));
-        batch.weights.extend(floats(record.values));
+        batch.weights.extend(decode_f32s(record.values));
         batch.weights.resize(batch.keys.len(), 1.0);
         if self.record_layout.is_libsvm {
             batch.field_ends.push(batch.keys.len());
@@ -123,17 +127,17 @@ impl<'a> Encoder<'a> {
             let start = field.checked_sub(1).map_or(first_key, |before| ends[before]);
             let item = sketch::item(&batch.keys[start..ends[field]]);
             batch.items.push(item);
-            let count = self.counts.map(|counts| counts.count(item) / own_weight);
+            let count = self.counts.map(|counts| counts.count(item) / row_weight);
             batch.item_counts.extend(count.map(|count| (count as f32).min(f32::MAX)));
         }
         Some(())
     }
 }
 
-fn floats(bytes: &[[u8; 4]]) -> impl Iterator<Item = f32> {
+fn decode_f32s(bytes: &[[u8; 4]]) -> impl Iterator<Item = f32> {
     bytes.iter().copied().map(f32::from_le_bytes)
 }
 
-fn doubles(bytes: &[[u8; 8]]) -> impl Iterator<Item = f64> {
+fn decode_f64s(bytes: &[[u8; 8]]) -> impl Iterator<Item = f64> {
     bytes.iter().copied().map(f64::from_le_bytes)
 }

@@ -32,7 +32,7 @@ use crate::json;
 /// is stored in 64. Their sizes decide the order of the samples, and a stored job holds a position
 /// in that order, so they must not change.
 const BLOCK_BYTES: usize = 16 << 10;
-const WORD: u64 = size_of::<u64>() as u64;
+const WORD_BYTES: u64 = size_of::<u64>() as u64;
 
 /// The numbers of records and keys in a data set, for all ranks together.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -59,9 +59,12 @@ pub(super) struct CacheInfo {
 /// The JSON at the end of a cache file.
 #[derive(Serialize, Deserialize)]
 struct CacheFooter {
-    origin: CacheInfo,
+    #[serde(rename = "origin")]
+    info: CacheInfo,
     blocks: u64,
+    /// The total size of the blocks, which is also where the table of offsets starts.
     block_bytes: u64,
+    /// The total size of the blocks if each number took 32 bits. See [`BLOCK_BYTES`].
     nominal_bytes: u64,
     counts_crc32: Option<u32>,
 }
@@ -70,15 +73,17 @@ struct CacheFooter {
 pub(super) struct CacheWriter {
     path: PathBuf,
     file: BufWriter<NamedTempFile>,
+    /// The offset at which each finished block ends, kept in a second temporary file.
     block_ends: BufWriter<NamedTempFile>,
     pub counts: Option<CountMinSketch>,
+    /// The records of the block that is being filled.
     block: Vec<u8>,
     blocks: u64,
     block_bytes: u64,
     /// The bytes of the current block that do not count as nominal bytes.
-    extra_in_block: usize,
+    non_nominal_bytes_in_block: usize,
     /// The same total for all earlier blocks.
-    extra_before: u64,
+    non_nominal_bytes_before: u64,
 }
 
 impl CacheWriter {
@@ -91,42 +96,45 @@ impl CacheWriter {
             block: Vec::new(),
             blocks: 0,
             block_bytes: 0,
-            extra_in_block: 0,
-            extra_before: 0,
+            non_nominal_bytes_in_block: 0,
+            non_nominal_bytes_before: 0,
         })
     }
 
     pub fn append(&mut self, record: &Record, record_layout: &RecordLayout) -> Result<()> {
         let length_at = self.block.len();
-        let start = length_at + WORD as usize;
+        let start = length_at + WORD_BYTES as usize;
         self.block.resize(start, 0);
         record_layout.pack(record, &mut self.block);
         let length = (self.block.len() - start) as u64;
         self.block[length_at..start].copy_from_slice(&length.to_le_bytes());
-        self.extra_in_block += record_layout.bytes_for_precision();
-        if self.block.len() - self.extra_in_block >= BLOCK_BYTES {
+        self.non_nominal_bytes_in_block += record_layout.bytes_beyond_nominal();
+        if self.block.len() - self.non_nominal_bytes_in_block >= BLOCK_BYTES {
             self.end_block().map_err(Error::storage(&self.path))?;
         }
         Ok(())
     }
 
-    pub fn finish(self, origin: CacheInfo) -> Result<Cache> {
+    pub fn finish(self, info: CacheInfo) -> Result<Cache> {
         let path = self.path.clone();
-        self.publish(origin).map_err(Error::storage(&path))
+        self.publish(info).map_err(Error::storage(&path))
     }
 
+    /// Writes the current block with its checksum, and starts an empty block.
     fn end_block(&mut self) -> io::Result<()> {
         let checksum = checksum(self.blocks, &self.block);
         self.block.extend_from_slice(&checksum);
         self.file.write_all(&self.block)?;
         self.blocks += 1;
         self.block_bytes += self.block.len() as u64;
-        self.extra_before += std::mem::take(&mut self.extra_in_block) as u64;
+        self.non_nominal_bytes_before +=
+            std::mem::take(&mut self.non_nominal_bytes_in_block) as u64;
         self.block.clear();
         self.block_ends.write_all(&self.block_bytes.to_le_bytes())
     }
 
-    fn publish(mut self, origin: CacheInfo) -> io::Result<Cache> {
+    /// Appends the offsets, the counts and the footer, and gives the file its final name.
+    fn publish(mut self, info: CacheInfo) -> io::Result<Cache> {
         if !self.block.is_empty() {
             self.end_block()?;
         }
@@ -140,10 +148,10 @@ impl CacheWriter {
 
         let counts_crc32 = counts.map(crc32fast::hash);
         let footer = CacheFooter {
-            origin,
+            info,
             blocks: self.blocks,
             block_bytes: self.block_bytes,
-            nominal_bytes: self.block_bytes - self.extra_before,
+            nominal_bytes: self.block_bytes - self.non_nominal_bytes_before,
             counts_crc32,
         };
         let sealed = json::seal(&footer);
@@ -192,13 +200,13 @@ impl Cache {
     /// Opens the cache at `path`. Returns `None` unless it is complete and has this fingerprint.
     pub fn open(path: &Path, fingerprint: &str) -> Option<Self> {
         let file = File::open(path).ok()?;
-        let footer_end = file.metadata().ok()?.len().checked_sub(WORD)?;
+        let footer_end = file.metadata().ok()?.len().checked_sub(WORD_BYTES)?;
         let [length] = read_words(&file, footer_end).ok()?;
         let footer_start = footer_end.checked_sub(length)?;
         let mut sealed = vec![0; usize::try_from(length).ok()?];
         file.read_exact_at(&mut sealed, footer_start).ok()?;
         let footer: CacheFooter = json::unseal(&sealed)?;
-        if footer.origin.fingerprint != fingerprint {
+        if footer.info.fingerprint != fingerprint {
             return None;
         }
         let counts = match footer.counts_crc32 {
@@ -212,8 +220,8 @@ impl Cache {
         self.counts.as_ref()
     }
 
-    pub fn origin(&self) -> &CacheInfo {
-        &self.footer.origin
+    pub fn info(&self) -> &CacheInfo {
+        &self.footer.info
     }
 
     pub fn blocks(&self) -> u64 {
@@ -224,24 +232,25 @@ impl Cache {
         self.footer.nominal_bytes
     }
 
-    fn bytes(&self) -> u64 {
+    fn block_bytes(&self) -> u64 {
         self.footer.block_bytes
     }
 
     /// Appends a block to `into`, and verifies the block's checksum.
     pub fn read(&self, block: u64, into: &mut Blocks) -> Result<()> {
-        let failed = |cause: io::Error| match cause.kind() {
+        let read_error = |cause: io::Error| match cause.kind() {
             io::ErrorKind::UnexpectedEof => self.discard(),
             _ => Error::storage(&self.path)(cause),
         };
-        let [start, end] = read_words(&self.file, self.bytes() + block * WORD).map_err(failed)?;
-        if start > end || end > self.bytes() {
+        let [start, end] =
+            read_words(&self.file, self.block_bytes() + block * WORD_BYTES).map_err(read_error)?;
+        if start > end || end > self.block_bytes() {
             return Err(self.discard());
         }
-        let at = into.bytes.len();
-        into.bytes.resize(at + (end - start) as usize, 0);
-        self.file.read_exact_at(&mut into.bytes[at..], start).map_err(failed)?;
-        find_records(block, at, into).ok_or_else(|| self.discard())
+        let offset = into.bytes.len();
+        into.bytes.resize(offset + (end - start) as usize, 0);
+        self.file.read_exact_at(&mut into.bytes[offset..], start).map_err(read_error)?;
+        find_records(block, offset, into).ok_or_else(|| self.discard())
     }
 
     /// Removes a damaged cache, so that the next start rebuilds it.
@@ -255,18 +264,18 @@ impl Cache {
     }
 }
 
-/// Verifies the block that starts at byte `at`, and lists its records. Returns `None` if the block
-/// is damaged.
-fn find_records(block: u64, mut at: usize, blocks: &mut Blocks) -> Option<()> {
-    let (mut records, stored) = blocks.bytes[at..].split_last_chunk()?;
+/// Verifies the block that starts at byte `offset`, and lists its records. Returns `None` if the
+/// block is damaged.
+fn find_records(block: u64, mut offset: usize, blocks: &mut Blocks) -> Option<()> {
+    let (mut records, stored) = blocks.bytes[offset..].split_last_chunk()?;
     if checksum(block, records) != *stored {
         return None;
     }
     while let Some((length, rest)) = records.split_first_chunk() {
         let length = usize::try_from(u64::from_le_bytes(*length)).ok()?;
         records = rest.get(length..)?;
-        at += WORD as usize + length;
-        blocks.records.push(at - length..at);
+        offset += WORD_BYTES as usize + length;
+        blocks.records.push(offset - length..offset);
     }
     Some(())
 }

@@ -30,8 +30,8 @@ use crate::json::to_json;
 /// Raise this when the same files would give another cache.
 const CACHE_FORMAT: u32 = 3;
 /// The most rows, and the most values, from which the provisional schema is inferred.
-const FIRST_ROWS: u64 = 10_000;
-const FIRST_VALUES: u64 = 400_000;
+const MAX_PROVISIONAL_ROWS: u64 = 10_000;
+const MAX_PROVISIONAL_VALUES: u64 = 400_000;
 
 /// Where the encoding of a data set comes from.
 #[derive(Clone, Copy)]
@@ -46,11 +46,14 @@ pub(crate) enum EncodingSource<'a> {
 pub(super) struct CacheBuilder<'a> {
     files: &'a Files,
     request: &'a DataRequest,
+    /// The model file's settings, merged with the user's options.
     spec: DataSpec,
     purpose: Purpose,
     share: Share,
     folder: &'a Folder,
     path: PathBuf,
+    /// Whether the job uses [`Weighting::AsWritten`], which keeps rows of weight 0 and counts every
+    /// record once.
     has_weights_as_written: bool,
 }
 
@@ -91,11 +94,12 @@ impl<'a> LabelChecker<'a> {
         }
     }
 
-    /// The inner error says why the record is a bad line. The outer error ends the scan.
+    /// Checks one label. The inner error says why the record is a bad line. The outer error ends
+    /// the scan.
     fn check(&mut self, label: &str, reader: &dyn RecordReader) -> Result<Result<(), String>> {
         let is_known = || self.index.of(label_id(label)).is_some();
         match self.classes {
-            ClassSet::Given(known) if !is_known() => Ok(Err(unknown_label(label, known))),
+            ClassSet::Given(known) if !is_known() => Ok(Err(unknown_label_message(label, known))),
             ClassSet::WithoutOutliers(_, hints) if !is_known() => {
                 Ok(Err(outlier_problem(label, hints)))
             }
@@ -130,9 +134,11 @@ impl<'a> CacheBuilder<'a> {
     }
 
     /// Opens the cache that an earlier run built from the same input, or else builds the cache.
-    pub fn run(mut self, basis: EncodingSource<'_>) -> Result<Cache> {
-        self.has_weights_as_written =
-            matches!(basis, EncodingSource::Given { weighting: Weighting::AsWritten, .. });
+    pub fn run(mut self, encoding_source: EncodingSource<'_>) -> Result<Cache> {
+        self.has_weights_as_written = matches!(
+            encoding_source,
+            EncodingSource::Given { weighting: Weighting::AsWritten, .. }
+        );
         let DataRequest { options, needs, .. } = self.request;
         let digests: Vec<&str> = self.files.digests().collect();
         let fingerprint = digest(&(
@@ -144,22 +150,22 @@ impl<'a> CacheBuilder<'a> {
             self.share,
             self.has_weights_as_written,
         ));
-        let inferred_from = match basis {
+        let inferred_from = match encoding_source {
             EncodingSource::Given { .. } => None,
             EncodingSource::Inferred(continued) => Some(digest(&continued.map(|model| {
                 (model.encoding, model.allows_lost_inputs_or_new_label, model.will_train)
             }))),
         };
-        let is_reusable = |cache: &Cache| match basis {
+        let is_reusable = |cache: &Cache| match encoding_source {
             EncodingSource::Given { encoding, .. } => {
-                cache.origin().encoding.is_interchangeable_with(encoding)
+                cache.info().encoding.is_interchangeable_with(encoding)
             }
-            EncodingSource::Inferred(_) => cache.origin().inferred_from == inferred_from,
+            EncodingSource::Inferred(_) => cache.info().inferred_from == inferred_from,
         };
         if let Some(cache) = Cache::open(&self.path, &fingerprint).filter(is_reusable) {
             return Ok(cache);
         }
-        let outcome = match basis {
+        let outcome = match encoding_source {
             EncodingSource::Given { encoding, .. } => self
                 .scan(&encoding.schema, ClassSet::Given(&encoding.classes), false, None)
                 .map(|scan| (scan, encoding.clone())),
@@ -221,12 +227,13 @@ impl<'a> CacheBuilder<'a> {
     fn infer_table(
         &self,
         inference: &SchemaInference<'_>,
-        blank: Profile,
+        empty_profile: Profile,
         draft: &Schema,
         scan_with: impl Fn(&Schema, Option<&SharedProfile>) -> Result<Scan>,
     ) -> Result<(Schema, Option<Result<Scan>>)> {
-        let profile_of_first = |limit: u64| {
-            let profile = SharedProfile::new(&blank);
+        // Returns the profile of the first `limit` records, and whether the data has no more.
+        let profile_first_rows = |limit: u64| {
+            let profile = SharedProfile::new(&empty_profile);
             let context = ReadContext {
                 profile: Some(&profile),
                 ..ReadContext::new(draft, self.purpose, &self.spec)
@@ -240,21 +247,23 @@ impl<'a> CacheBuilder<'a> {
             let profile = profile.lock().clone();
             Ok::<_, crate::Error>((profile, report.size.records < limit))
         };
-        let limit = (FIRST_VALUES / draft.columns.len().max(1) as u64).clamp(1, FIRST_ROWS);
-        let (first_rows, is_everything) = profile_of_first(limit)?;
+        let limit = (MAX_PROVISIONAL_VALUES / draft.columns.len().max(1) as u64)
+            .clamp(1, MAX_PROVISIONAL_ROWS);
+        let (first_rows, has_read_all_rows) = profile_first_rows(limit)?;
         let provisional = inference.table_schema(first_rows);
-        if is_everything {
+        if has_read_all_rows {
             return Ok((provisional?, None));
         }
-        let profile = SharedProfile::new(&blank);
-        let attempt = provisional.ok().map(|schema| (scan_with(&schema, Some(&profile)), schema));
-        let schema = inference.table_schema(match attempt {
+        let profile = SharedProfile::new(&empty_profile);
+        let provisional_scan =
+            provisional.ok().map(|schema| (scan_with(&schema, Some(&profile)), schema));
+        let schema = inference.table_schema(match provisional_scan {
             Some((Ok(_), _)) => profile.lock().clone(),
             // A line that is bad under the provisional schema may be good under the true one.
-            _ => profile_of_first(u64::MAX)?.0,
+            _ => profile_first_rows(u64::MAX)?.0,
         })?;
-        let scan = attempt
-            .filter(|(_, provisional)| provisional.reads_like(&schema))
+        let scan = provisional_scan
+            .filter(|(_, provisional)| provisional.gives_same_records_as(&schema))
             .map(|(scan, _)| scan);
         Ok((schema, scan))
     }
@@ -301,7 +310,7 @@ impl<'a> CacheBuilder<'a> {
         };
         context.drops_zero_weights &= !self.has_weights_as_written;
         let record_layout = RecordLayout::new(schema);
-        let counted = schema.counted_field().filter(|_| self.purpose == Purpose::Training);
+        let counted_field = schema.counted_field().filter(|_| self.purpose == Purpose::Training);
         let mut writer = CacheWriter::create(self.folder, &self.path)?;
         let mut feature_stats = FeatureStats::new(schema);
         let mut total_weight = 0.0;
@@ -320,7 +329,7 @@ impl<'a> CacheBuilder<'a> {
                 }
                 let weight = record.weight.filter(|_| !self.has_weights_as_written).unwrap_or(1.0);
                 total_weight += weight;
-                if let Some(field) = counted {
+                if let Some(field) = counted_field {
                     writer
                         .counts
                         .get_or_insert_with(CountMinSketch::new)
@@ -336,7 +345,7 @@ impl<'a> CacheBuilder<'a> {
     }
 }
 
-fn unknown_label(label: &str, classes: &[String]) -> String {
+fn unknown_label_message(label: &str, classes: &[String]) -> String {
     format!(
         "the label {} is none of the training data's: {}; correct or remove the line",
         quoted(label),

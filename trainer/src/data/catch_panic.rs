@@ -1,4 +1,4 @@
-//! Turns a decoder's panic into an error. The Parquet crate asserts on what a damaged file says.
+//! Turns a decoder's panic into an error. The Parquet crate panics on some damaged files.
 
 use std::cell::Cell;
 use std::fmt::Display;
@@ -14,12 +14,12 @@ thread_local! {
 pub(super) fn catch_panic<T, E: Display>(
     decode: impl FnOnce() -> Result<T, E>,
 ) -> Result<T, String> {
-    static SILENCE: Once = Once::new();
-    SILENCE.call_once(|| {
-        let report = panic::take_hook();
+    static INSTALL_HOOK: Once = Once::new();
+    INSTALL_HOOK.call_once(|| {
+        let previous_hook = panic::take_hook();
         panic::set_hook(Box::new(move |panic| {
             if !IS_CATCHING.get() {
-                report(panic);
+                previous_hook(panic);
             }
         }));
     });

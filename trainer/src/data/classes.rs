@@ -14,8 +14,8 @@ use crate::option_names::{CLASSES, LABEL};
 /// classes.
 const MAX_LABELS: usize = 2 * MAX_CLASSES;
 const MAX_LABEL_BYTES: usize = 1_000;
-/// With fewer records than this, a label's rarity says nothing.
-const RECORDS_TO_JUDGE_RARITY: u64 = 50;
+/// With fewer records than this, a rare label is no sign of a mistake.
+const MIN_RECORDS_TO_JUDGE_RARITY: u64 = 50;
 
 /// Maps the hash of a label to the index of its class.
 pub(super) struct ClassIndex(HashMap<u64, u32>);
@@ -43,7 +43,7 @@ pub(super) struct ClassHints {
     /// The number of classes, if the user gave it.
     pub declared: Option<usize>,
     /// The labels are the names of folders, so none is a typing mistake.
-    pub are_deliberate: bool,
+    pub are_folder_names: bool,
     /// The label's column has a name such as `click`, which implies two classes.
     pub is_click: bool,
     /// The label says whether the first of a pair ranks higher, so every label may be yes.
@@ -60,8 +60,8 @@ pub(super) struct LabelCounts {
 struct Occurrences {
     count: u64,
     /// How many different labels were seen before this one.
-    rank: usize,
-    first: Location,
+    first_seen_order: usize,
+    first_location: Location,
 }
 
 impl LabelCounts {
@@ -71,12 +71,15 @@ impl LabelCounts {
         if let Some(occurrences) = self.seen.get_mut(label) {
             occurrences.count += 1;
         } else if self.seen.len() == MAX_LABELS {
-            return Err(reader.location().refuse(too_many()));
+            return Err(reader.location().refuse(too_many_labels_message()));
         } else if label.len() > MAX_LABEL_BYTES {
-            return Ok(Err(not_classes(&format!("is over {MAX_LABEL_BYTES} bytes long"))));
+            return Ok(Err(not_classes_message(&format!("is over {MAX_LABEL_BYTES} bytes long"))));
         } else {
-            let occurrences =
-                Occurrences { count: 1, rank: self.seen.len(), first: reader.location() };
+            let occurrences = Occurrences {
+                count: 1,
+                first_seen_order: self.seen.len(),
+                first_location: reader.location(),
+            };
             self.seen.insert(label.to_owned(), occurrences);
         }
         Ok(Ok(()))
@@ -85,7 +88,8 @@ impl LabelCounts {
     /// Finds the labels that are probably mistakes, and would otherwise become classes of their
     /// own. Returns all of them, the first of them, and where the first occurs.
     pub fn outliers(&self, hints: ClassHints) -> Option<(BTreeSet<String>, &str, Location)> {
-        let (numbers, words) = (self.records(is_number), self.records(|label| !is_number(label)));
+        let (numbers, words) =
+            (self.count_records(is_number), self.count_records(|label| !is_number(label)));
         let is_rare = self.rarity_rule();
         let is_outlier = |label: &str| {
             if let Some(count) = hints.declared {
@@ -99,7 +103,7 @@ impl LabelCounts {
                     return false;
                 }
             }
-            if hints.are_deliberate || self.are_truths(|_| true) {
+            if hints.are_folder_names || self.are_all_truth_values(|_| true) {
                 return false;
             }
             match Parsed::plain(label.as_bytes()) {
@@ -113,19 +117,20 @@ impl LabelCounts {
             }
         };
         let outliers = || self.seen.iter().filter(|(label, _)| is_outlier(label));
-        let (label, occurrences) = outliers().min_by_key(|(_, occurrences)| occurrences.rank)?;
+        let (label, occurrences) =
+            outliers().min_by_key(|(_, occurrences)| occurrences.first_seen_order)?;
         Some((
             outliers().map(|(label, _)| label.clone()).collect(),
             label,
-            occurrences.first.clone(),
+            occurrences.first_location.clone(),
         ))
     }
 
     /// Returns a test for labels that are suspiciously rare: beside two common classes, or outside
     /// a run of consecutive whole numbers.
     fn rarity_rule(&self) -> impl Fn(&str) -> bool {
-        let records = self.records(|_| true);
-        let can_judge = records >= RECORDS_TO_JUDGE_RARITY.max(10 * self.seen.len() as u64);
+        let records = self.count_records(|_| true);
+        let can_judge = records >= MIN_RECORDS_TO_JUDGE_RARITY.max(10 * self.seen.len() as u64);
         let is_common =
             move |occurrences: &Occurrences| occurrences.count > (records / 10_000).clamp(1, 10);
         let common = self.seen.iter().filter(|(_, occurrences)| is_common(occurrences));
@@ -136,9 +141,10 @@ impl LabelCounts {
         let mut counts: Vec<u64> =
             self.seen.values().map(|occurrences| occurrences.count).collect();
         counts.sort_unstable_by(|a, b| b.cmp(a));
-        let second = counts.get(1).copied().unwrap_or(0);
-        let has_two_main = counts.iter().skip(2).sum::<u64>() * 100 < records;
+        let second_highest_count = counts.get(1).copied().unwrap_or(0);
+        let has_two_main_labels = counts.iter().skip(2).sum::<u64>() * 100 < records;
 
+        // The range of the common labels, if they are three or more consecutive whole numbers.
         let run = common.iter().copied().collect::<Option<BTreeSet<i64>>>().and_then(|common| {
             let (mut low, mut high) = (*common.first()?, *common.last()?);
             let is_run = common.len() > 2 && high.abs_diff(low) < common.len() as u64;
@@ -153,28 +159,34 @@ impl LabelCounts {
             is_run.then_some(low..=high)
         });
         move |label| {
-            let is_apart = run
+            let is_outside_run = run
                 .as_ref()
                 .is_some_and(|run| !label.parse().is_ok_and(|label| run.contains(&label)));
-            let is_third = has_two_main && self.seen[label].count < second;
-            can_judge && (is_third || (!is_common(&self.seen[label]) && (is_binary || is_apart)))
+            let is_beyond_main_two =
+                has_two_main_labels && self.seen[label].count < second_highest_count;
+            can_judge
+                && (is_beyond_main_two
+                    || (!is_common(&self.seen[label]) && (is_binary || is_outside_run)))
         }
     }
 
-    /// Whether the labels that pass `wanted` all mean yes or no.
-    fn are_truths(&self, wanted: impl Fn(&Occurrences) -> bool) -> bool {
-        let labels = self.seen.iter().filter(|(_, occurrences)| wanted(occurrences));
-        meanings(labels.map(|(label, _)| label)).is_some()
+    /// Whether the labels that pass `is_included` all mean yes or no.
+    fn are_all_truth_values(&self, is_included: impl Fn(&Occurrences) -> bool) -> bool {
+        let labels = self.seen.iter().filter(|(_, occurrences)| is_included(occurrences));
+        truth_values(labels.map(|(label, _)| label)).is_some()
     }
 
+    /// Whether `label` is another spelling of yes or no, in data whose repeated labels all mean yes
+    /// or no.
     fn is_spelling_of_binary(&self, label: &str) -> bool {
-        truth(label).is_some() && self.are_truths(|occurrences| occurrences.count > 1)
+        truth(label).is_some() && self.are_all_truth_values(|occurrences| occurrences.count > 1)
     }
 
-    fn records(&self, wanted: impl Fn(&str) -> bool) -> u64 {
+    /// Counts the records whose label passes `is_included`.
+    fn count_records(&self, is_included: impl Fn(&str) -> bool) -> u64 {
         self.seen
             .iter()
-            .filter(|(label, _)| wanted(label))
+            .filter(|(label, _)| is_included(label))
             .map(|(_, occurrences)| occurrences.count)
             .sum()
     }
@@ -187,19 +199,27 @@ impl LabelCounts {
         self.seen.keys().all(|label| classes.of(label_id(label)).is_some())
     }
 
-    /// Refuses labels that are no classes at all, such as ids or fractions. Call this before
+    /// Refuses labels that cannot be classes, such as ids or fractions. Call this before
     /// `outliers`.
     pub fn check_variety(&self, hints: ClassHints) -> Result<(), String> {
-        let (records, count) = (self.records(|_| true), self.seen.len());
-        let is_free = hints.declared.is_none() && !hints.are_deliberate;
-        if is_free && records >= RECORDS_TO_JUDGE_RARITY && count as u64 * 2 > records {
-            return Err(not_classes(&format!("has {count} different values in {records} records")));
+        let (records, count) = (self.count_records(|_| true), self.seen.len());
+        let may_be_wrong_column = hints.declared.is_none() && !hints.are_folder_names;
+        if may_be_wrong_column
+            && records >= MIN_RECORDS_TO_JUDGE_RARITY
+            && count as u64 * 2 > records
+        {
+            return Err(not_classes_message(&format!(
+                "has {count} different values in {records} records"
+            )));
         }
-        let fractions = self.records(|label| {
+        let fractions = self.count_records(|label| {
             label.parse().is_ok_and(|number: f64| !is_whole(number) && is_number(label))
         });
-        if !hints.are_deliberate && fractions > 0 && !are_outliers(fractions, records - fractions) {
-            return Err(not_classes("has fractions, such as a probability or a rating has"));
+        if !hints.are_folder_names && fractions > 0 && !are_outliers(fractions, records - fractions)
+        {
+            return Err(not_classes_message(
+                "has fractions, such as a probability or a rating has",
+            ));
         }
         Ok(())
     }
@@ -207,11 +227,11 @@ impl LabelCounts {
     /// Returns the label of each class. Any outliers must have been removed.
     pub fn classes(&self, hints: ClassHints) -> Result<Vec<String>, String> {
         let indices = |count: usize| (0..count).map(|index| index.to_string()).collect();
-        let meanings = meanings(self.seen.keys());
-        let is_binary = meanings.as_ref().is_some_and(|meanings| {
-            meanings.len() == 2
+        let truth_values = truth_values(self.seen.keys());
+        let is_binary = truth_values.as_ref().is_some_and(|truth_values| {
+            truth_values.len() == 2
                 || hints.declared == Some(2)
-                || (hints.is_pairwise && meanings.contains(&true))
+                || (hints.is_pairwise && truth_values.contains(&true))
         });
         let mut labels: Vec<String> = self.seen.keys().cloned().collect();
         // The sort is stable, so words stay in the order of their bytes, after the numbers.
@@ -246,17 +266,18 @@ impl LabelCounts {
                 labels.extend((labels.len()..count).map(|index| format!("(unused {index})")));
                 Ok(labels)
             }
-            None if labels.len() < 2 || meanings.is_some() => Err(format!(
+            None if labels.len() < 2 || truth_values.is_some() => Err(format!(
                 "every label is {}, so there is nothing to learn; choose another column with {LABEL}, \
                  or add records of another class",
                 quoted(labels.concat())
             )),
-            None if labels.len() > MAX_CLASSES => Err(too_many()),
+            None if labels.len() > MAX_CLASSES => Err(too_many_labels_message()),
             None => Ok(labels),
         }
     }
 }
 
+/// The message for a record whose label is an outlier.
 pub(super) fn outlier_problem(label: &str, hints: ClassHints) -> String {
     let label = quoted(label);
     match hints.declared {
@@ -280,17 +301,18 @@ fn is_number(label: &str) -> bool {
     matches!(Parsed::plain(label.as_bytes()), Parsed::Value(_))
 }
 
+/// Whether `label` is a whole number from 0 to `count - 1`.
 fn is_index(label: &str, count: usize) -> bool {
     label.parse().is_ok_and(|index: usize| index < count)
 }
 
 /// The truth values of the labels, or `None` unless each label is a yes or a no. Two different
 /// letters for the same answer, such as `F` and `N`, show that the letters name classes.
-fn meanings<'a>(labels: impl Iterator<Item = &'a String>) -> Option<BTreeSet<bool>> {
-    let (mut meanings, mut letters) = (BTreeSet::new(), [None; 2]);
+fn truth_values<'a>(labels: impl Iterator<Item = &'a String>) -> Option<BTreeSet<bool>> {
+    let (mut truth_values, mut letters) = (BTreeSet::new(), [None; 2]);
     for label in labels {
         let meaning = truth(label)?;
-        meanings.insert(meaning);
+        truth_values.insert(meaning);
         if let &[letter @ b'A'..=b'z'] = label.as_bytes() {
             let letter = letter.to_ascii_lowercase();
             if *letters[usize::from(meaning)].get_or_insert(letter) != letter {
@@ -298,14 +320,14 @@ fn meanings<'a>(labels: impl Iterator<Item = &'a String>) -> Option<BTreeSet<boo
             }
         }
     }
-    Some(meanings)
+    Some(truth_values)
 }
 
-fn too_many() -> String {
-    not_classes(&format!("has over {MAX_CLASSES} different values"))
+fn too_many_labels_message() -> String {
+    not_classes_message(&format!("has over {MAX_CLASSES} different values"))
 }
 
-fn not_classes(why: &str) -> String {
+fn not_classes_message(why: &str) -> String {
     format!(
         "the label {why}, so it does not name classes; choose another column with {LABEL}, or a \
          loss that predicts a number"

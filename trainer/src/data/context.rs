@@ -25,7 +25,7 @@ pub(super) struct ReadContext<'a> {
     pub classes: Option<usize>,
     /// Whether a row of weight 0 is left out, as if the file did not have it.
     pub drops_zero_weights: bool,
-    /// Collects statistics of a table's values as they go by.
+    /// Collects statistics of a table's values while they are read.
     pub profile: Option<&'a SharedProfile>,
     /// The columns whose values are copied into each record.
     pub kept: &'a [String],
@@ -44,7 +44,7 @@ impl<'a> ReadContext<'a> {
 }
 
 /// The refusal for a file whose format differs from that of the training data.
-pub(super) fn other_format(training: Format) -> String {
+pub(super) fn format_mismatch_message(training: Format) -> String {
     let format = match training {
         Format::Table => "a table",
         Format::LibSvm => "LibSVM",

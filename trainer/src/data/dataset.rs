@@ -23,13 +23,13 @@ impl Dataset {
     pub fn for_training(
         files: &Files,
         request: &DataRequest,
-        basis: EncodingSource<'_>,
+        encoding_source: EncodingSource<'_>,
         share: Share,
         folder: &Folder,
     ) -> Result<Self> {
-        let cache =
-            CacheBuilder::new(files, request, Purpose::Training, share, folder).run(basis)?;
-        Ok(match basis {
+        let cache = CacheBuilder::new(files, request, Purpose::Training, share, folder)
+            .run(encoding_source)?;
+        Ok(match encoding_source {
             EncodingSource::Given { weighting, .. } => Self { cache, weighting },
             EncodingSource::Inferred(_) => Self::new(cache),
         })
@@ -55,21 +55,21 @@ impl Dataset {
     }
 
     pub(super) fn new(cache: Cache) -> Self {
-        Self { weighting: Weighting::Relative { mean: cache.origin().mean_weight }, cache }
+        Self { weighting: Weighting::Relative { mean: cache.info().mean_weight }, cache }
     }
 
     pub fn size(&self) -> DataSize {
-        self.cache.origin().size
+        self.cache.info().size
     }
 
     /// The mean of the sample weights in the files, or 1 if they have none.
     pub fn mean_weight(&self) -> f64 {
-        self.cache.origin().mean_weight
+        self.cache.info().mean_weight
     }
 
     /// The encoding under which the files were read.
     pub fn encoding(&self) -> &Encoding {
-        &self.cache.origin().encoding
+        &self.cache.info().encoding
     }
 
     /// `encoding` must be interchangeable with this data's own.

@@ -67,8 +67,9 @@ impl Encoding {
         };
         let numeric =
             format!("numeric columns, {scaling} (name any that hold ids in {CATEGORICAL})");
-        let titles = |wanted: &dyn Fn(&Column) -> bool| {
-            let indices = (0..schema.columns.len()).filter(|&index| wanted(&schema.columns[index]));
+        let titles = |is_listed: &dyn Fn(&Column) -> bool| {
+            let indices =
+                (0..schema.columns.len()).filter(|&index| is_listed(&schema.columns[index]));
             schema.titles(&indices.collect::<Vec<_>>())
         };
         let roles = [

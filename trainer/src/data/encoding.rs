@@ -73,17 +73,18 @@ impl Encoding {
         // For each column, its indices among a row's numbers or among a row's fields.
         let mut ranges = Vec::new();
         for column in &schema.columns {
-            let (next, count) = if column.role.is_field() {
+            let (next_index, count) = if column.role.is_field() {
                 (&mut fields, 1)
             } else {
                 (&mut numbers, column.numbers())
             };
-            ranges.push(*next..*next + count);
-            *next += count;
+            ranges.push(*next_index..*next_index + count);
+            *next_index += count;
         }
         let group = |columns: &[usize]| {
-            let indices = |wanted: fn(Role) -> bool| {
-                let columns = columns.iter().filter(|&&index| wanted(schema.columns[index].role));
+            let indices = |accepts_role: fn(Role) -> bool| {
+                let columns =
+                    columns.iter().filter(|&&index| accepts_role(schema.columns[index].role));
                 columns.flat_map(|&index| ranges[index].clone()).collect()
             };
             Group { numbers: indices(|role| role == Role::Number), fields: indices(Role::is_field) }
@@ -119,7 +120,7 @@ impl Encoding {
     /// of such a number have never been trained.
     pub fn numbers_new_since(&self, saved: &Self) -> Vec<bool> {
         let pairs = saved.moments.iter().zip(&self.moments);
-        pairs.map(|(saved, now)| saved.std == 0.0 && now.std > 0.0).collect()
+        pairs.map(|(saved, current)| saved.std == 0.0 && current.std > 0.0).collect()
     }
 
     /// Returns a summary for each field, or `None` for a dropped column.
@@ -135,7 +136,7 @@ impl Encoding {
         names.chain(libsvm).enumerate().map(summary).collect()
     }
 
-    /// Whether the model sees other numbers than the columns hold.
+    /// Whether numeric columns are scaled before the model reads them.
     pub fn scales_numbers(&self) -> bool {
         self.schema.scaling != Scaling::None && !self.moments.is_empty()
     }
@@ -152,8 +153,8 @@ impl Encoding {
     pub fn check(&self) -> Result<(), String> {
         let schema = &self.schema;
         let is_table = schema.format == Format::Table;
-        let has_role = |index: usize, wanted: fn(Role) -> bool| {
-            schema.columns.get(index).is_some_and(|column| wanted(column.role))
+        let has_role = |index: usize, accepts_role: fn(Role) -> bool| {
+            schema.columns.get(index).is_some_and(|column| accepts_role(column.role))
         };
         let columns_fit = schema.columns.len() <= MAX_COLUMNS
             && schema.columns.is_empty() != is_table

@@ -12,11 +12,11 @@ use super::value::key::MISSING_KEY;
 pub(super) struct FeatureStats {
     scaling: Scaling,
     record_layout: RecordLayout,
-    /// Weights are taken as multiples of the first weight, so that scaling all of them changes no
-    /// bit.
+    /// Weights are taken as multiples of the first weight, so that multiplying all weights by one
+    /// factor leaves the moments bit for bit the same.
     first_weight: Option<f64>,
     total_weight: f64,
-    spreads: Vec<RunningMoments>,
+    running_moments: Vec<RunningMoments>,
     /// For each number that is a time, its index and its least and greatest value.
     time_ranges: Vec<(usize, [f64; 2])>,
     fields: Vec<KeyCounts>,
@@ -37,7 +37,7 @@ impl FeatureStats {
             time_ranges: times
                 .map(|(index, _)| (index, [f64::INFINITY, f64::NEG_INFINITY]))
                 .collect(),
-            spreads: vec![RunningMoments::default(); schema.numbers()],
+            running_moments: vec![RunningMoments::default(); schema.numbers()],
             fields: vec![
                 KeyCounts::default();
                 record_layout.is_sequence.len() + usize::from(record_layout.is_libsvm)
@@ -46,18 +46,18 @@ impl FeatureStats {
         }
     }
 
-    /// The record's weight must be above 0.
+    /// Adds a record to the statistics. The record's weight must be above 0.
     #[inline]
     pub fn add(&mut self, record: &Record) {
         let weight =
             record.weight.map_or(1.0, |weight| weight / *self.first_weight.get_or_insert(weight));
-        for (spread, &number) in self.spreads.iter_mut().zip(&record.numbers) {
-            spread.add(number, weight);
+        for (running, &number) in self.running_moments.iter_mut().zip(&record.numbers) {
+            running.add(number, weight);
         }
         self.total_weight += weight;
-        for (index, [first, last]) in &mut self.time_ranges {
+        for (index, [earliest, latest]) in &mut self.time_ranges {
             let time = record.numbers[*index];
-            (*first, *last) = (first.min(time), last.max(time));
+            (*earliest, *latest) = (earliest.min(time), latest.max(time));
         }
         if self.record_layout.is_libsvm {
             self.fields[0].add_list(&record.keys);
@@ -92,7 +92,7 @@ impl FeatureStats {
                 _ => fresh,
             }
         };
-        (0..self.spreads.len()).map(moments).collect()
+        (0..self.running_moments.len()).map(moments).collect()
     }
 
     /// The scaling that the scanned data alone gives a number.
@@ -100,12 +100,13 @@ impl FeatureStats {
         if self.scaling == Scaling::None {
             return Moments::IDENTITY;
         }
-        let spread = &self.spreads[index];
-        let moments = spread.moments();
-        let has_missing = spread.weight < self.total_weight;
+        let running = &self.running_moments[index];
+        let moments = running.moments();
+        let has_missing = running.weight < self.total_weight;
         match self.time_ranges.binary_search_by_key(&index, |&(index, _)| index) {
             Ok(found) => {
-                let range = Some(self.time_ranges[found].1).filter(|[first, last]| first < last);
+                let range =
+                    Some(self.time_ranges[found].1).filter(|[earliest, latest]| earliest < latest);
                 Moments { range, ..moments }
             }
             // A column that is 1 or empty means yes or no. Centred on its mean, both cases would
@@ -123,22 +124,23 @@ impl FeatureStats {
         let saved_fields = saved.map_or(0, |saved| saved.layout().fields);
         let stats = |(index, counts): (usize, &KeyCounts)| {
             let distinct = counts.distinct.estimate();
-            let today = FieldStats {
+            let fresh = FieldStats {
                 repeats: counts.keys > 0 && distinct * 5 <= counts.keys * 4,
                 has_missing: counts.has_missing,
-                is_constant: counts.least >= counts.greatest
+                is_constant: counts.min_key >= counts.max_key
                     && !(counts.has_missing && counts.keys > 0),
             };
             match saved.and_then(|saved| saved.fields.get(index)) {
                 Some(saved) => FieldStats {
-                    repeats: saved.repeats || (will_train && today.repeats),
-                    has_missing: saved.has_missing || today.has_missing,
-                    is_constant: saved.is_constant && today.is_constant,
+                    repeats: saved.repeats || (will_train && fresh.repeats),
+                    has_missing: saved.has_missing || fresh.has_missing,
+                    is_constant: saved.is_constant && fresh.is_constant,
                 },
-                // A model of format 1 does not say what it has seen.
-                None if index < saved_fields => FieldStats { is_constant: false, ..today },
-                // A column that joins without training has no rows that new data could match.
-                None => FieldStats { repeats: will_train && today.repeats, ..today },
+                // A model of format 1 stored no statistics of its fields.
+                None if index < saved_fields => FieldStats { is_constant: false, ..fresh },
+                // A column that is added without any training has no embedding rows, so new data
+                // cannot be expected to match it.
+                None => FieldStats { repeats: will_train && fresh.repeats, ..fresh },
             }
         };
         self.fields.iter().enumerate().map(stats).collect()
@@ -151,7 +153,7 @@ impl FeatureStats {
 struct RunningMoments {
     weight: f64,
     mean: f64,
-    squares: f64,
+    squared_deviations: f64,
 }
 
 impl RunningMoments {
@@ -162,12 +164,12 @@ impl RunningMoments {
             self.weight += weight;
             // In this form the first value becomes the mean exactly, so a constant has no spread.
             self.mean += deviation / if weight == 1.0 { self.weight } else { self.weight / weight };
-            self.squares += weight * deviation * (number - self.mean);
+            self.squared_deviations += weight * deviation * (number - self.mean);
         }
     }
 
     fn moments(&self) -> Moments {
-        let variance = if self.weight > 0.0 { self.squares / self.weight } else { 0.0 };
+        let variance = if self.weight > 0.0 { self.squared_deviations / self.weight } else { 0.0 };
         Moments { mean: self.mean, std: variance.sqrt(), range: None }
     }
 }
@@ -177,8 +179,8 @@ impl RunningMoments {
 struct KeyCounts {
     keys: u64,
     distinct: DistinctCounter,
-    least: u64,
-    greatest: u64,
+    min_key: u64,
+    max_key: u64,
     has_missing: bool,
 }
 
@@ -187,8 +189,8 @@ impl Default for KeyCounts {
         Self {
             keys: 0,
             distinct: DistinctCounter::default(),
-            least: u64::MAX,
-            greatest: 0,
+            min_key: u64::MAX,
+            max_key: 0,
             has_missing: false,
         }
     }
@@ -203,7 +205,7 @@ impl KeyCounts {
         }
         self.keys += 1;
         self.distinct.add_number(key);
-        (self.least, self.greatest) = (self.least.min(key), self.greatest.max(key));
+        (self.min_key, self.max_key) = (self.min_key.min(key), self.max_key.max(key));
     }
 
     fn add_list(&mut self, keys: &[u64]) {

@@ -58,8 +58,8 @@ impl Files {
                 None => idx_labels.push(path),
             }
         }
-        let used: HashSet<&PathBuf> = sources.iter().filter_map(Source::labels).collect();
-        if let Some(labels) = idx_labels.iter().find(|labels| !used.contains(labels)) {
+        let paired_labels: HashSet<&PathBuf> = sources.iter().filter_map(Source::labels).collect();
+        if let Some(labels) = idx_labels.iter().find(|labels| !paired_labels.contains(labels)) {
             return Err(Location::file(labels).refuse(
                 "this IDX file holds only labels; name the images beside it, whose name has \
                  \"images\" and \"idx3\" where this has \"labels\" and \"idx1\"",
@@ -93,9 +93,9 @@ impl Files {
     ) -> Result<Self> {
         let mut sources = Vec::new();
         // The files that are not part of the job, each with its digest.
-        let mut others = Vec::<(PathBuf, Result<String>)>::new();
-        let mut others_before_match = 0;
-        let differs = |number: usize, ours: String| Error::OtherJob {
+        let mut unpinned = Vec::<(PathBuf, Result<String>)>::new();
+        let mut unpinned_before_last_match = 0;
+        let mismatch_error = |number: usize, ours: String| Error::OtherJob {
             job: job.to_owned(),
             setting: format!("{option} file {}", number + 1),
             theirs: pinned
@@ -105,37 +105,37 @@ impl Files {
         };
         for ListedSource { path, is_named, kind } in list(paths, save_dir)? {
             let Some(kind) = kind.transpose() else { continue };
-            let wanted = pinned.get(sources.len());
-            if wanted.is_none() && !is_named {
-                others.push((path, Ok(String::new())));
+            let expected = pinned.get(sources.len());
+            if expected.is_none() && !is_named {
+                unpinned.push((path, Ok(String::new())));
                 continue;
             }
-            match kind.and_then(|kind| Source::matching(path.clone(), kind, wanted)) {
-                Ok(source) if wanted.is_some_and(|wanted| wanted.digest == source.digest) => {
+            match kind.and_then(|kind| Source::matching(path.clone(), kind, expected)) {
+                Ok(source) if expected.is_some_and(|expected| expected.digest == source.digest) => {
                     sources.push(source);
-                    others_before_match = others.len();
+                    unpinned_before_last_match = unpinned.len();
                 }
                 found if is_named => {
-                    return Err(differs(
+                    return Err(mismatch_error(
                         sources.len(),
                         format!("{}, of {}", path.display(), found?.digest),
                     ));
                 }
-                found => others.push((path, found.map(|source| source.digest))),
+                found => unpinned.push((path, found.map(|source| source.digest))),
             }
         }
         if sources.len() < pinned.len() {
             // The file of the same name, if there is one, is the one that has changed.
             let name = Path::new(&pinned[sources.len()].name).file_name();
-            let candidates = others.drain(others_before_match..);
+            let candidates = unpinned.drain(unpinned_before_last_match..);
             let ours = match candidates.min_by_key(|(path, _)| path.file_name() != name) {
                 Some((path, digest)) => format!("{}, of {}", path.display(), digest?),
                 None => "no such file".to_owned(),
             };
-            return Err(differs(sources.len(), ours));
+            return Err(mismatch_error(sources.len(), ours));
         }
-        if !others.is_empty() {
-            let names = listed(others.iter().map(|(path, _)| path.display().to_string()));
+        if !unpinned.is_empty() {
+            let names = listed(unpinned.iter().map(|(path, _)| path.display().to_string()));
             tracing::warn!(
                 "{option} leaves out what has arrived since the job began: {}",
                 OneLine(names)
@@ -144,6 +144,7 @@ impl Files {
         Ok(Self { sources })
     }
 
+    /// What a job stores of each source, to find the same files again when it resumes.
     pub fn pins(&self) -> Vec<PinnedFile> {
         let pin = |source: &Source| PinnedFile {
             name: source.path.display().to_string(),
@@ -206,21 +207,22 @@ impl Source {
         Ok(source)
     }
 
-    /// Opens a source and computes its digest. If a folder of pictures does not match `wanted` as a
-    /// whole, the pictures that arrived after `wanted`'s cutoff are left out.
-    fn matching(path: PathBuf, kind: SourceKind, wanted: Option<&PinnedFile>) -> Result<Self> {
+    /// Opens a source and computes its digest. If a folder of pictures does not match `expected` as
+    /// a whole, the pictures that arrived after `expected`'s cutoff are left out.
+    fn matching(path: PathBuf, kind: SourceKind, expected: Option<&PinnedFile>) -> Result<Self> {
         let mut source = Self::new(path, kind, None)?;
         source.digest = source.hash()?;
-        if let Some(wanted) = wanted.filter(|wanted| wanted.digest != source.digest)
-            && wanted.cutoff.is_some()
+        if let Some(expected) = expected.filter(|expected| expected.digest != source.digest)
+            && expected.cutoff.is_some()
             && source.cutoff.is_some()
         {
-            source = Self::new(source.path, source.kind, wanted.cutoff)?;
+            source = Self::new(source.path, source.kind, expected.cutoff)?;
             source.digest = source.hash()?;
         }
         Ok(source)
     }
 
+    /// The file of labels that belongs to a source of IDX images.
     fn labels(&self) -> Option<&PathBuf> {
         match &self.kind {
             SourceKind::IdxImages { labels } => labels.as_ref(),
@@ -253,6 +255,7 @@ impl Source {
         }
     }
 
+    /// Computes the digest by which a job recognises the source.
     fn hash(&self) -> Result<String> {
         if let SourceKind::Generated(recipe) = &self.kind {
             // Jobs store this text, so the `Debug` output of `Recipe` must not change.
@@ -268,11 +271,15 @@ impl Source {
     fn read_snapshot(&self) -> Result<MetadataSnapshot> {
         let (mut hasher, mut last_change) = (blake3::Hasher::new(), ChangeTime::default());
         self.for_each_file(|path, _| {
-            let found = fs::metadata(path)?;
-            let facts =
-                [found.ino(), found.size(), found.mtime() as u64, found.mtime_nsec() as u64];
-            hasher.update(bytemuck::bytes_of(&facts));
-            last_change = last_change.max(ChangeTime::of(&found));
+            let metadata = fs::metadata(path)?;
+            let identity_fields = [
+                metadata.ino(),
+                metadata.size(),
+                metadata.mtime() as u64,
+                metadata.mtime_nsec() as u64,
+            ];
+            hasher.update(bytemuck::bytes_of(&identity_fields));
+            last_change = last_change.max(ChangeTime::of(&metadata));
             Ok(())
         })?;
         Ok(MetadataSnapshot { identity: hasher.finalize().into(), last_change })

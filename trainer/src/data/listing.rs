@@ -12,7 +12,7 @@ use super::walk::{is_hidden, name, walk};
 use crate::error::{Error, Location, Result};
 use crate::option_names::SAVE_DIR;
 
-/// This many of a folder's files decide whether it is one of pictures.
+/// This many of a folder's files are examined to decide whether it is a folder of pictures.
 const FILES_EXAMINED: usize = 1_000;
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 
@@ -49,7 +49,7 @@ pub(super) fn list(paths: &[PathBuf], save_dir: Option<&Path>) -> Result<Vec<Lis
             let recipe = recipe.parse().map_err(|problem| Location::file(path).refuse(problem))?;
             listing.push(path, true, Ok(Some(SourceKind::Generated(recipe))));
         } else if text.contains(WILDCARDS) {
-            matches(text, save_dir)?.iter().try_for_each(|path| listing.add(path, false))?;
+            expand_glob(text, save_dir)?.iter().try_for_each(|path| listing.add(path, false))?;
         } else {
             listing.add(path, true)?;
         }
@@ -68,6 +68,8 @@ impl Listing<'_> {
         self.entries.push(ListedSource { path: path.to_owned(), is_named, kind });
     }
 
+    /// Adds a file or a folder. An error is returned at once only if the user named the path.
+    /// Otherwise the error is kept in the list.
     fn add(&mut self, path: &Path, is_named: bool) -> Result<()> {
         let added = if path.is_dir() {
             self.add_folder(path, is_named)
@@ -87,17 +89,19 @@ impl Listing<'_> {
         Ok(())
     }
 
+    /// Adds a folder of pictures as one source, or else each of the folder's files.
     fn add_folder(&mut self, folder: &Path, is_named: bool) -> Result<()> {
         let save_dir = self.save_dir;
         let files =
             || walk(folder, move |path: &Path| is_marker(path) || is_save_dir(path, save_dir));
-        let first: Vec<_> = files().take(FILES_EXAMINED).collect();
-        if first.is_empty() {
+        let first_files: Vec<_> = files().take(FILES_EXAMINED).collect();
+        if first_files.is_empty() {
             let problem = "the folder holds no data files; check that it is the right one";
             return Err(Location::file(folder).refuse(problem));
         }
-        let pictures = first.iter().flatten().filter(|path| pictures::folder::is_picture(path));
-        if pictures.count() * 2 >= first.len() {
+        let pictures =
+            first_files.iter().flatten().filter(|path| pictures::folder::is_picture(path));
+        if pictures.count() * 2 >= first_files.len() {
             self.push(folder, is_named, Ok(Some(SourceKind::Pictures)));
             return Ok(());
         }
@@ -141,21 +145,21 @@ fn kind_of(path: &Path) -> Result<Option<SourceKind>> {
 }
 
 /// The paths that match a glob, in sorted order.
-fn matches(pattern: &str, save_dir: Option<&Path>) -> Result<Vec<PathBuf>> {
+fn expand_glob(pattern: &str, save_dir: Option<&Path>) -> Result<Vec<PathBuf>> {
     let location = || Location::file(Path::new(pattern));
     let found = glob::glob(pattern)
         .map_err(|error| location().refuse(format!("{}; correct the pattern", error.msg)))?;
-    let literal =
+    let literal_prefix =
         Path::new(pattern).ancestors().find(|part| !part.to_string_lossy().contains(WILDCARDS));
-    let literal_depth = literal.map_or(0, depth);
-    let is_output = |path: &Path| {
+    let literal_depth = literal_prefix.map_or(0, depth);
+    let is_under_save_dir = |path: &Path| {
         let mut matched = path.ancestors().take_while(|part| depth(part) > literal_depth);
         matched.any(|part| is_save_dir(part, save_dir))
     };
     let mut paths = Vec::new();
     for path in found {
         let path = path.map_err(|error| Error::unreadable(Path::new(pattern))(error.into()))?;
-        if !is_marker(&path) && !is_output(&path) {
+        if !is_marker(&path) && !is_under_save_dir(&path) {
             paths.push(path);
         }
     }
@@ -170,9 +174,11 @@ fn depth(path: &Path) -> usize {
     path.components().filter(|part| matches!(part, Component::Normal(_))).count()
 }
 
-/// Looks `save_dir` up on every call, since a pserver may create the folder at any moment.
+/// Whether `path` is `save_dir`. The folder is looked up on every call, since a pserver may create
+/// the folder at any moment.
 fn is_save_dir(path: &Path, save_dir: Option<&Path>) -> bool {
-    let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+    let identity =
+        |path: &Path| fs::metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()));
     save_dir.and_then(identity).is_some_and(|save_dir| identity(path) == Some(save_dir))
 }
 

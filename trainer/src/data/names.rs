@@ -7,8 +7,8 @@ use glob::Pattern;
 use super::normalise::normalised;
 
 const LABELS: [&str; 6] = ["label", "target", "class", "click", "clicked", "y"];
-/// These name an input as often as a label: a coordinate, or a passenger's class.
-const WEAK_LABELS: [&str; 3] = ["target", "class", "y"];
+/// Names that belong to an input as often as a label: a coordinate, or a passenger's class.
+const AMBIGUOUS_LABELS: [&str; 3] = ["target", "class", "y"];
 /// A column with such a name competes with the label, but is not chosen by its name alone.
 const OUTCOMES: [&str; 14] = [
     "labels",
@@ -140,12 +140,13 @@ pub(super) fn is_label(name: &str) -> bool {
 }
 
 pub(super) fn is_ambiguous_label_name(name: &str) -> bool {
-    WEAK_LABELS.contains(&split_type(name).0)
+    AMBIGUOUS_LABELS.contains(&split_type(name).0)
 }
 
+/// Whether the name suggests something to predict, as `conversion` and `churn_label` do.
 pub(super) fn is_outcome(name: &str) -> bool {
-    let is_labelled = words(name).count() > 1 && words(name).any(|word| word == "label");
-    OUTCOMES.contains(&split_type(name).0) || is_labelled
+    let has_word_label = words(name).count() > 1 && words(name).any(|word| word == "label");
+    OUTCOMES.contains(&split_type(name).0) || has_word_label
 }
 
 pub(super) fn is_id(name: &str) -> bool {
@@ -154,6 +155,7 @@ pub(super) fn is_id(name: &str) -> bool {
     words(name).next_back().is_some_and(is_id_word) || words(name).next() == Some("id")
 }
 
+/// Whether the name is one word for a thing that usually has an id, such as `user`.
 pub(super) fn is_entity(name: &str) -> bool {
     words(name).count() == 1 && words(name).all(|word| ENTITIES.contains(&word))
 }
@@ -165,7 +167,7 @@ pub(super) fn is_quantity(name: &str) -> bool {
 }
 
 /// Whether a field reads like the name of a column, and not like a value.
-pub(super) fn is_usual(name: &str) -> bool {
+pub(super) fn is_typical_column_name(name: &str) -> bool {
     let is_noun = is_entity(name) && name.chars().all(char::is_alphabetic);
     (is_label(name) && name != "y")
         || is_noun
@@ -178,13 +180,13 @@ pub(super) fn is_usual(name: &str) -> bool {
 /// only in case keep their case.
 pub(super) fn case_folded(names: &[String]) -> Vec<String> {
     let names: Vec<String> = names.iter().map(|name| normalised(name).trim().to_owned()).collect();
-    let mut uses = BTreeMap::<String, usize>::new();
+    let mut occurrences = BTreeMap::<String, usize>::new();
     for name in &names {
-        *uses.entry(name.to_lowercase()).or_default() += 1;
+        *occurrences.entry(name.to_lowercase()).or_default() += 1;
     }
     let fold = |name: String| {
         let lower = name.to_lowercase();
-        if uses[&lower] == 1 { lower } else { name }
+        if occurrences[&lower] == 1 { lower } else { name }
     };
     names.into_iter().map(fold).collect()
 }

@@ -23,7 +23,7 @@ pub(super) trait RecordReader {
     fn location(&self) -> Location;
 
     /// The location of the header, if rows above it are left out as a title.
-    fn title_ends_at(&self) -> Option<Location> {
+    fn header_below_title(&self) -> Option<Location> {
         None
     }
 
@@ -112,11 +112,11 @@ impl Record {
     pub fn field(&self, field: usize, record_layout: &RecordLayout) -> &[u64] {
         let sequences =
             record_layout.is_sequence[..field].iter().filter(|&&is_sequence| is_sequence).count();
-        let in_sequences: usize =
+        let sequence_keys: usize =
             self.lengths[..sequences].iter().map(|&length| length as usize).sum();
         let length =
             if record_layout.is_sequence[field] { self.lengths[sequences] as usize } else { 1 };
-        &self.keys[field - sequences + in_sequences..][..length]
+        &self.keys[field - sequences + sequence_keys..][..length]
     }
 }
 
@@ -133,6 +133,7 @@ pub(super) struct RecordLayout {
     has_weight: bool,
     numbers: usize,
     pixels: usize,
+    /// How many fields have a list of keys.
     sequences: usize,
     /// For each field of a table, whether the field has a list of keys rather than exactly one.
     pub is_sequence: Vec<bool>,
@@ -177,7 +178,7 @@ impl RecordLayout {
     }
 
     /// How many more bytes a record takes than it would with numbers of 32 bits.
-    pub fn bytes_for_precision(&self) -> usize {
+    pub fn bytes_beyond_nominal(&self) -> usize {
         size_of::<f32>() * (self.numbers + usize::from(self.has_weight))
     }
 
@@ -191,25 +192,28 @@ impl RecordLayout {
         if self.has_weight {
             out.extend_from_slice(&record.weight.unwrap_or(1.0).to_le_bytes());
         }
-        put(out, &record.numbers, f64::to_le_bytes);
+        append_values(out, &record.numbers, f64::to_le_bytes);
         out.extend_from_slice(&record.pixels);
-        put(out, &record.lengths, u32::to_le_bytes);
-        put(out, &record.keys, u64::to_le_bytes);
-        put(out, &record.values, f32::to_le_bytes);
+        append_values(out, &record.lengths, u32::to_le_bytes);
+        append_values(out, &record.keys, u64::to_le_bytes);
+        append_values(out, &record.values, f32::to_le_bytes);
     }
 
     /// Returns `None` if the bytes were not packed with this layout.
     pub fn unpack<'a>(&self, bytes: &'a [u8]) -> Option<PackedRecord<'a>> {
         let (label, mut rest) = bytes.split_first_chunk()?;
-        let weight = take(&mut rest, self.has_weight.into())?;
-        let numbers = take(&mut rest, self.numbers)?;
+        let weight = split_off_values(&mut rest, self.has_weight.into())?;
+        let numbers = split_off_values(&mut rest, self.numbers)?;
         let pixels = rest.split_off(..self.pixels)?;
-        let lengths = take(&mut rest, self.sequences)?;
-        let in_sequences: usize =
+        let lengths = split_off_values(&mut rest, self.sequences)?;
+        let sequence_keys: usize =
             lengths.iter().map(|&length| u32::from_le_bytes(length) as usize).sum();
         let pairs = if self.is_libsvm { rest.len() / size_of::<[u32; 3]>() } else { 0 };
-        let keys = take(&mut rest, self.is_sequence.len() - self.sequences + in_sequences + pairs)?;
-        let values = take(&mut rest, pairs)?;
+        let keys = split_off_values(
+            &mut rest,
+            self.is_sequence.len() - self.sequences + sequence_keys + pairs,
+        )?;
+        let values = split_off_values(&mut rest, pairs)?;
         let label = u64::from_le_bytes(*label);
         rest.is_empty().then_some(PackedRecord {
             label,
@@ -223,7 +227,11 @@ impl RecordLayout {
     }
 }
 
-fn put<T: Copy, const N: usize>(out: &mut Vec<u8>, values: &[T], bytes: impl Fn(T) -> [u8; N]) {
+fn append_values<T: Copy, const N: usize>(
+    out: &mut Vec<u8>,
+    values: &[T],
+    bytes: impl Fn(T) -> [u8; N],
+) {
     let start = out.len();
     out.resize(start + values.len() * N, 0);
     for (slot, &value) in out[start..].as_chunks_mut().0.iter_mut().zip(values) {
@@ -231,6 +239,10 @@ fn put<T: Copy, const N: usize>(out: &mut Vec<u8>, values: &[T], bytes: impl Fn(
     }
 }
 
-fn take<'a, const N: usize>(bytes: &mut &'a [u8], count: usize) -> Option<&'a [[u8; N]]> {
+/// Removes `count` values of `N` bytes each from the front of `bytes`.
+fn split_off_values<'a, const N: usize>(
+    bytes: &mut &'a [u8],
+    count: usize,
+) -> Option<&'a [[u8; N]]> {
     Some(bytes.split_off(..count.checked_mul(N)?)?.as_chunks().0)
 }

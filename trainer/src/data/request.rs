@@ -92,7 +92,7 @@ mod stored_key {
 impl DataOptions {
     /// The stored name and the value of each option, in a fixed order.
     pub(crate) fn settings(&self) -> Vec<(String, String)> {
-        fn shown(value: &Option<impl Serialize>) -> String {
+        fn json_or_unset(value: &Option<impl Serialize>) -> String {
             value.as_ref().map_or("unset".to_owned(), to_json)
         }
         let sorted = |columns: &[String]| {
@@ -101,23 +101,23 @@ impl DataOptions {
             to_json(&columns)
         };
         let pairs = [
-            (stored_key::LABEL, shown(&self.label)),
-            (stored_key::WEIGHT, shown(&self.weight)),
+            (stored_key::LABEL, json_or_unset(&self.label)),
+            (stored_key::WEIGHT, json_or_unset(&self.weight)),
             (stored_key::CATEGORICAL, sorted(&self.categorical)),
             (
                 stored_key::NUMERIC,
                 if self.numeric.is_empty() { "unset".to_owned() } else { sorted(&self.numeric) },
             ),
-            (stored_key::CLASSES, shown(&self.classes)),
-            (stored_key::ENCODING, shown(&self.encoding)),
+            (stored_key::CLASSES, json_or_unset(&self.classes)),
+            (stored_key::ENCODING, json_or_unset(&self.encoding)),
             (stored_key::SEQUENCES, sorted(&self.sequences)),
             (stored_key::IGNORE, sorted(&self.ignore)),
             (stored_key::GROUP, to_json(&self.groups)),
-            (stored_key::SEPARATOR, shown(&self.separator)),
-            (stored_key::SCALING, shown(&self.scaling)),
-            (stored_key::HEADER, shown(&self.header)),
-            (stored_key::DELIMITER, shown(&self.delimiter)),
-            (stored_key::DECIMAL, shown(&self.decimal)),
+            (stored_key::SEPARATOR, json_or_unset(&self.separator)),
+            (stored_key::SCALING, json_or_unset(&self.scaling)),
+            (stored_key::HEADER, json_or_unset(&self.header)),
+            (stored_key::DELIMITER, json_or_unset(&self.delimiter)),
+            (stored_key::DECIMAL, json_or_unset(&self.decimal)),
             (stored_key::SKIP_BAD_LINES, self.skip_bad_lines.to_string()),
         ];
         pairs.map(|(key, value)| (key.to_owned(), value)).into()
@@ -172,17 +172,18 @@ impl DataRequest {
     /// The model file's settings, overridden by the options.
     pub(super) fn merged(&self) -> DataSpec {
         let (spec, options) = (self.spec.clone(), &self.options);
-        let all = |columns: &[String]| -> Vec<_> {
+        let selectors = |columns: &[String]| -> Vec<_> {
             columns.iter().cloned().map(Selector::Text).collect()
         };
         // An option replaces its own list, and takes the columns that it names off the other lists.
         let overridden =
-            all(&[&options.numeric[..], &options.categorical, &options.sequences].concat());
-        let list = |option: &[String], mut spec: Vec<Selector>| {
+            selectors(&[&options.numeric[..], &options.categorical, &options.sequences].concat());
+        let merge_list = |option: &[String], mut spec: Vec<Selector>| {
             spec.retain(|selector| !overridden.contains(selector));
-            if option.is_empty() { spec } else { all(option) }
+            if option.is_empty() { spec } else { selectors(option) }
         };
-        let groups = options.groups.iter().map(|(name, columns)| (name.clone(), all(columns)));
+        let groups =
+            options.groups.iter().map(|(name, columns)| (name.clone(), selectors(columns)));
         DataSpec {
             header: options.header.or(spec.header),
             delimiter: options.delimiter.or(spec.delimiter),
@@ -191,10 +192,14 @@ impl DataRequest {
             weight: options.weight.clone().map(Selector::Text).or(spec.weight),
             encoding: options.encoding.or(spec.encoding),
             classes: options.classes.or(spec.classes),
-            numeric: list(&options.numeric, spec.numeric),
-            categorical: list(&options.categorical, spec.categorical),
-            sequences: list(&options.sequences, spec.sequences),
-            ignore: if options.ignore.is_empty() { spec.ignore } else { all(&options.ignore) },
+            numeric: merge_list(&options.numeric, spec.numeric),
+            categorical: merge_list(&options.categorical, spec.categorical),
+            sequences: merge_list(&options.sequences, spec.sequences),
+            ignore: if options.ignore.is_empty() {
+                spec.ignore
+            } else {
+                selectors(&options.ignore)
+            },
             separator: options.separator.or(spec.separator),
             groups: spec.groups.into_iter().chain(groups).collect(),
             scaling: options.scaling.or(spec.scaling),

@@ -45,6 +45,7 @@ pub(crate) struct Sampler<'a> {
     cache: &'a Cache,
     encoder: Encoder<'a>,
     order: Order,
+    /// The number of windows in one pass.
     windows: u64,
     window: Blocks,
     /// The pass and number of the window in memory.
@@ -71,10 +72,10 @@ impl<'a> Sampler<'a> {
         batch.clear();
         while batch.rows() < rows && position.window < self.windows {
             self.load(position.pass, position.window)?;
-            let left = self.window.records.get(position.record..).unwrap_or_default();
-            for (index, record) in left.iter().take(rows - batch.rows()).enumerate() {
-                if let Some(later) = left.get(index + PREFETCH_DISTANCE) {
-                    for byte in later.clone().step_by(64).take(8) {
+            let remaining = self.window.records.get(position.record..).unwrap_or_default();
+            for (index, record) in remaining.iter().take(rows - batch.rows()).enumerate() {
+                if let Some(upcoming) = remaining.get(index + PREFETCH_DISTANCE) {
+                    for byte in upcoming.clone().step_by(64).take(8) {
                         prefetch_index(&self.window.bytes, byte);
                     }
                 }
@@ -89,6 +90,7 @@ impl<'a> Sampler<'a> {
         Ok(())
     }
 
+    /// Reads a window of a pass into memory, unless that window is there already.
     fn load(&mut self, pass: u64, window: u64) -> Result<()> {
         if self.loaded == Some((pass, window)) {
             return Ok(());

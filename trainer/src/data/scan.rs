@@ -2,7 +2,7 @@
 //! lines.
 
 use super::cache::DataSize;
-use super::context::{ReadContext, other_format};
+use super::context::{ReadContext, format_mismatch_message};
 use super::files::{Files, Source};
 use super::generated::GeneratedReader;
 use super::libsvm::LibSvmReader;
@@ -17,6 +17,7 @@ use crate::option_names::{KEEP, SKIP_BAD_LINES, WEIGHT};
 
 /// After this many, bad lines are logged only when their count reaches a power of two.
 const BAD_LINES_LOGGED: u64 = 10;
+/// Only this many files get a log line of their own.
 const FILES_LOGGED: usize = 20;
 
 /// The counts and log lines of one scan. The lines are logged only if the scan turns out to be the
@@ -38,6 +39,7 @@ impl ScanReport {
         }
     }
 
+    /// Counts a skipped bad line, and notes a warning for some of them.
     fn skip(&mut self, location: Location, problem: &str) {
         self.size.skipped += 1;
         let number = self.size.skipped;
@@ -51,7 +53,7 @@ impl ScanReport {
 
     /// Notes how many records a file had, and whether rows of titles were left out.
     fn note_file(&mut self, source: &Source, reader: &dyn RecordReader, records: u64) {
-        if let Some(location) = reader.title_ends_at() {
+        if let Some(location) = reader.header_below_title() {
             self.notes.push(format!(
                 "{location}: this is the header; the rows above it are left out as a title"
             ));
@@ -84,7 +86,7 @@ impl<'a> ReadContext<'a> {
             (SourceKind::Generated(recipe), Format::Table | Format::Pictures) => {
                 Box::new(GeneratedReader::open(path, recipe, self)?)
             }
-            (_, format) => return Err(Location::file(path).refuse(other_format(format))),
+            (_, format) => return Err(Location::file(path).refuse(format_mismatch_message(format))),
         })
     }
 
@@ -99,7 +101,7 @@ impl<'a> ReadContext<'a> {
     ) -> Result<ScanReport> {
         let (mut record, mut report) = (Record::default(), ScanReport::default());
         for (index, source) in files.sources.iter().enumerate() {
-            let (mut reader, before) = (self.open(source)?, report.size.records);
+            let (mut reader, records_before) = (self.open(source)?, report.size.records);
             loop {
                 if report.size.records == limit {
                     return Ok(report);
@@ -122,7 +124,7 @@ impl<'a> ReadContext<'a> {
                 }
             }
             if index < FILES_LOGGED {
-                report.note_file(source, &*reader, report.size.records - before);
+                report.note_file(source, &*reader, report.size.records - records_before);
             }
         }
         let DataSize { records, skipped, .. } = report.size;

@@ -30,7 +30,8 @@ pub(super) struct Schema {
     /// If set, LibSVM's ids must be below this limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id_limit: Option<u64>,
-    /// The model has been trained on tables of several layouts, so a field's position says nothing.
+    /// The model has been trained on tables of several layouts, so columns can be found only by
+    /// name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub needs_header: bool,
 }
@@ -202,26 +203,28 @@ impl Schema {
 
     /// Whether both schemas give the same records. Types that affect no key and no number may
     /// differ.
-    pub fn reads_like(&self, other: &Self) -> bool {
-        let reduced = |schema: &Self| {
+    pub fn gives_same_records_as(&self, other: &Self) -> bool {
+        let without_irrelevant_types = |schema: &Self| {
             let mut schema = schema.clone();
             for column in &mut schema.columns {
-                let decides = matches!(column.value_type, ValueType::Untyped | ValueType::Time);
-                if !(column.role.is_field() || (column.role == Role::Number && decides)) {
+                let type_affects_number =
+                    matches!(column.value_type, ValueType::Untyped | ValueType::Time);
+                if !(column.role.is_field() || (column.role == Role::Number && type_affects_number))
+                {
                     column.value_type = ValueType::Null;
                 }
             }
             schema
         };
-        reduced(self) == reduced(other)
+        without_irrelevant_types(self) == without_irrelevant_types(other)
     }
 
     /// Lists columns for the log. In a long list, a run of neighbours is shortened to its first and
     /// last.
     pub fn titles(&self, indices: &[usize]) -> String {
-        const MANY: usize = 40;
+        const MAX_LISTED_IN_FULL: usize = 40;
         let title = |index: usize| self.columns[index].title(index);
-        let runs = indices.chunk_by(|&a, &b| indices.len() > MANY && a + 1 == b);
+        let runs = indices.chunk_by(|&a, &b| indices.len() > MAX_LISTED_IN_FULL && a + 1 == b);
         let runs = runs.map(|run| match *run {
             [first, .., last] => format!("{} to {}", title(first), title(last)),
             _ => title(run[0]),

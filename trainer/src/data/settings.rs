@@ -86,11 +86,11 @@ impl Scaling {
     #[inline]
     pub(super) fn apply(self, number: f64) -> f64 {
         // The logarithm is slow, and most numbers that need it are small counts.
-        static OF_COUNTS: LazyLock<Vec<f64>> =
+        static LOG1P_TABLE: LazyLock<Vec<f64>> =
             LazyLock::new(|| (0..1 << 14).map(|count| libm::log1p(count.into())).collect());
         match self {
             Self::Log if number < 0.0 => 0.0,
-            Self::Log => match OF_COUNTS.get(number as usize) {
+            Self::Log => match LOG1P_TABLE.get(number as usize) {
                 Some(&logarithm) if number as u32 as f64 == number => logarithm,
                 _ => libm::log1p(number),
             },

@@ -51,8 +51,10 @@ impl ScoringInput {
         let mut common: Option<Vec<OutputType>> = None;
         for source in &self.files.sources {
             let types = self.context().open(source)?.kept_types();
-            for (common, own) in common.get_or_insert_with(|| types.clone()).iter_mut().zip(types) {
-                if *common != own {
+            for (common, file_type) in
+                common.get_or_insert_with(|| types.clone()).iter_mut().zip(types)
+            {
+                if *common != file_type {
                     *common = OutputType::String;
                 }
             }
@@ -60,6 +62,7 @@ impl ScoringInput {
         Ok(common.unwrap_or_default())
     }
 
+    /// Reads all the files, and sends batches of `rows` rows. Runs on the background thread.
     fn produce(&self, rows: usize, producer: &Producer<ScoringBatch>) -> Result<()> {
         let record_layout = RecordLayout::unlabelled(&self.encoding.schema);
         let encoder = Encoder::new(&self.encoding, record_layout, None, Weighting::AsWritten);
@@ -67,7 +70,7 @@ impl ScoringInput {
             (Record::default(), Vec::new(), ScoringBatch::default());
         for source in &self.files.sources {
             let mut reader = self.context().open(source)?;
-            let ending = loop {
+            let outcome = loop {
                 record.clear();
                 match reader.read(&mut record) {
                     Ok(ReadOutcome::Record) => {}
@@ -91,7 +94,7 @@ impl ScoringInput {
             };
             // Report a changed file first, since the change may be what made a line bad.
             source.check_unchanged()?;
-            ending?;
+            outcome?;
         }
         if chunk.batch.rows() > 0 {
             producer.send(chunk);

@@ -10,7 +10,8 @@ use walkdir::WalkDir;
 
 use crate::error::{Error, Result};
 
-/// When a file was last written, renamed or linked, by its file system's clock.
+/// When a file was last written, renamed or linked, by its file system's clock. The fields are the
+/// seconds and the nanoseconds of the ctime, and jobs store them as a pair.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct ChangeTime(i64, i64);
 
@@ -32,8 +33,10 @@ pub(super) fn walk<F: Fn(&Path) -> bool>(
             Ok(entry) => entry.file_type().is_file().then(|| Ok(entry.into_path())),
             Err(error) => {
                 let path = error.path().unwrap_or(&root).to_owned();
-                let is_loop = || io::Error::other("links form a loop");
-                Some(Err(Error::unreadable(&path)(error.into_io_error().unwrap_or_else(is_loop))))
+                let loop_error = || io::Error::other("links form a loop");
+                Some(Err(Error::unreadable(&path)(
+                    error.into_io_error().unwrap_or_else(loop_error),
+                )))
             }
         },
     )

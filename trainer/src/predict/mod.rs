@@ -1,4 +1,4 @@
-//! Scores records with a saved model, a batch at a time and with no job.
+//! Scores records with a saved model, a batch at a time and without parameter servers.
 //!
 //! Two threads read ahead: one splits the files into rows, and one turns rows into batches. The
 //! caller's thread looks up the rows of the tables and runs the layers.
@@ -73,9 +73,11 @@ pub struct Predictions<'a> {
     input: Arc<ScoringInput>,
     keep: Vec<String>,
     stream: BatchStream,
-    rows: BatchRows<'a>,
+    sparse_rows: BatchRows<'a>,
     network: Network<'a>,
+    /// The network's outputs for the current batch, row after row.
     outputs: Vec<f32>,
+    /// The score or the class probabilities of the current record.
     probabilities: Vec<f32>,
     /// The index in the current batch of the next record.
     next_row: usize,
@@ -122,18 +124,18 @@ impl Predictor {
         let files = Files::open(&options.data, None)?;
         let input =
             Arc::new(ScoringInput::new(files, &description.encoding, &request, &options.keep));
-        let values: usize = graph.nodes.iter().map(|node| node.form.width()).sum();
+        let values_per_record: usize = graph.nodes.iter().map(|node| node.form.width()).sum();
         // An in_batch model scores every pair of a batch, so its batches must stay small.
-        let is_large = self.model.has_table_on_disk() && graph.loss != Loss::InBatch;
-        let batch_size = (BATCH_VALUES / values)
-            .clamp(1, if is_large { MAX_RECORDS_FROM_DISK } else { MAX_RECORDS });
+        let uses_large_batches = self.model.has_table_on_disk() && graph.loss != Loss::InBatch;
+        let batch_size = (BATCH_VALUES / values_per_record)
+            .clamp(1, if uses_large_batches { MAX_RECORDS_FROM_DISK } else { MAX_RECORDS });
         self.check_keys_match(&input, batch_size, &options.allow_unseen)?;
         Ok(Predictions {
             predictor: self,
             stream: BatchStream::open(&input, batch_size)?,
             input,
             keep: options.keep.clone(),
-            rows: BatchRows::new(&self.model),
+            sparse_rows: BatchRows::new(&self.model),
             network: Network::new(graph, options.threads)?,
             outputs: Vec::new(),
             probabilities: Vec::new(),
@@ -151,11 +153,11 @@ impl Predictor {
         allowed: &[String],
     ) -> Result<()> {
         let mut rows = BatchRows::new(&self.model);
-        if !rows.unseen.awaits_a_match(allowed) {
+        if !rows.unseen.has_unmatched_column(allowed) {
             return Ok(());
         }
         let mut stream = BatchStream::open(input, batch_size)?;
-        while rows.unseen.awaits_a_match(allowed) {
+        while rows.unseen.has_unmatched_column(allowed) {
             if !stream.advance()? {
                 return rows
                     .unseen
@@ -207,9 +209,10 @@ impl Predictions<'_> {
 
     /// For each column that a hashed table reads, how many of its values so far training never saw.
     pub fn unseen(&self) -> Vec<Unseen> {
-        self.rows.unseen.report()
+        self.sparse_rows.unseen.report()
     }
 
+    /// Like `next_record`, but also returns the record's values in the kept columns.
     fn next_with_kept(&mut self) -> Result<Option<(Prediction<'_>, &[OwnedValue])>> {
         if self.has_ended {
             return Ok(None);
@@ -256,15 +259,19 @@ impl Predictions<'_> {
             return Ok(false);
         }
         let batch = &self.stream.chunk().batch;
-        self.rows.look_up(batch)?;
+        self.sparse_rows.look_up(batch)?;
         let graph = self.predictor.model.graph();
         let parameter = |table: usize| match graph.lookup_of[table] {
-            Some(_) => self.rows.found[table].values.as_slice(),
+            Some(_) => self.sparse_rows.found[table].values.as_slice(),
             None => self.predictor.dense[table].as_slice(),
         };
         let parameters: Vec<&[f32]> = (0..graph.parameters.len()).map(parameter).collect();
-        let inputs =
-            Inputs { batch, parameters: &parameters, keys: &self.rows.keys, mode: Mode::Testing };
+        let inputs = Inputs {
+            batch,
+            parameters: &parameters,
+            keys: &self.sparse_rows.keys,
+            mode: Mode::Testing,
+        };
         self.network.forward(inputs)?.clone_into(&mut self.outputs);
         (self.next_row, self.has_ended) = (0, false);
         Ok(true)

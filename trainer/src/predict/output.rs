@@ -25,7 +25,7 @@ impl Predictions<'_> {
     /// all.
     pub fn write_file(&mut self, path: &Path, options: TableOptions) -> Result<()> {
         let identity =
-            |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+            |path: &Path| fs::metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()));
         let inputs = || self.input.files.paths().chain([&*self.predictor.path]);
         if identity(path)
             .is_some_and(|output| inputs().any(|input| identity(input) == Some(output)))
@@ -33,16 +33,16 @@ impl Predictions<'_> {
             return Err(Location::file(path)
                 .refuse(format!("this is the model or the data; choose another {OUTPUT}")));
         }
-        let failure = |cause| Error::Unwritable { path: path.to_owned(), cause };
+        let write_error = |cause| Error::Unwritable { path: path.to_owned(), cause };
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         match &*extension {
             "csv" | "tsv" | "txt" | "" => folder::replace(path, |file| {
                 let delimiter = if extension == "tsv" { b'\t' } else { b',' };
-                self.write_delimited(file, delimiter, options)?.map_err(failure)
+                self.write_delimited(file, delimiter, options)?.map_err(write_error)
             }),
-            "parquet" | "pq" => {
-                folder::replace(path, |file| self.write_parquet(file, options)?.map_err(failure))
-            }
+            "parquet" | "pq" => folder::replace(path, |file| {
+                self.write_parquet(file, options)?.map_err(write_error)
+            }),
             _ => Err(Location::file(path).refuse(format!(
                 "{OUTPUT} writes CSV, TSV or Parquet; end its name in .csv, .tsv or .parquet",
             ))),

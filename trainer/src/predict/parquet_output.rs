@@ -17,13 +17,14 @@ use super::writer::TableWriter;
 use crate::data::{OutputType, OwnedValue, SECONDS_PER_DAY, Value};
 
 /// A row group is written once its values take about this much memory.
-const GROUP_BYTES: usize = 32 << 20;
+const ROW_GROUP_BYTES: usize = 32 << 20;
 
 /// Writes a table of scores as Parquet, and buffers one row group in memory.
 pub(super) struct ParquetWriter<'a> {
     file: SerializedFileWriter<&'a File>,
+    /// The type of each column, and its values in the current row group.
     columns: Vec<(OutputType, Vec<OwnedValue>)>,
-    bytes: usize,
+    buffered_bytes: usize,
 }
 
 impl<'a> ParquetWriter<'a> {
@@ -34,10 +35,14 @@ impl<'a> ParquetWriter<'a> {
             .build()?;
         let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
         let file = SerializedFileWriter::new(file, schema.into(), properties.into())?;
-        Ok(Self { file, columns: types.iter().map(|&kind| (kind, Vec::new())).collect(), bytes: 0 })
+        Ok(Self {
+            file,
+            columns: types.iter().map(|&kind| (kind, Vec::new())).collect(),
+            buffered_bytes: 0,
+        })
     }
 
-    fn write_group(&mut self) -> Result<()> {
+    fn write_row_group(&mut self) -> Result<()> {
         let mut group = self.file.next_row_group()?;
         for (kind, values) in &mut self.columns {
             let mut column = group.next_column()?.expect("the schema has a column for each");
@@ -45,7 +50,7 @@ impl<'a> ParquetWriter<'a> {
             column.close()?;
             values.clear();
         }
-        self.bytes = 0;
+        self.buffered_bytes = 0;
         group.close().map(drop)
     }
 }
@@ -53,21 +58,21 @@ impl<'a> ParquetWriter<'a> {
 impl TableWriter for ParquetWriter<'_> {
     fn write_row(&mut self, values: &mut dyn Iterator<Item = Value<'_>>) -> io::Result<()> {
         for ((_, column), value) in self.columns.iter_mut().zip(values) {
-            self.bytes += size_of::<OwnedValue>();
+            self.buffered_bytes += size_of::<OwnedValue>();
             if let Value::String(bytes) = value {
-                self.bytes += bytes.len();
+                self.buffered_bytes += bytes.len();
             }
             column.push(OwnedValue::new(value));
         }
-        if self.bytes >= GROUP_BYTES {
-            self.write_group()?;
+        if self.buffered_bytes >= ROW_GROUP_BYTES {
+            self.write_row_group()?;
         }
         Ok(())
     }
 
     fn finish(mut self) -> io::Result<()> {
-        if self.bytes > 0 {
-            self.write_group()?;
+        if self.buffered_bytes > 0 {
+            self.write_row_group()?;
         }
         Ok(self.file.close().map(drop)?)
     }

@@ -10,7 +10,7 @@ use crate::weights::{FoundRows, SavedModel};
 
 /// With fewer rows than this, all values may be new by chance.
 const MIN_ROWS: u64 = 1_000;
-/// The same holds with fewer values than this, in a column that is often empty.
+/// In a column that is often empty, all values may be new by chance if there are fewer than this.
 const MIN_VALUES: u64 = 100;
 
 /// How many of one column's values training never saw.
@@ -95,7 +95,7 @@ impl UnseenCounter {
         })
     }
 
-    pub fn awaits_a_match(&self, allowed: &[String]) -> bool {
+    pub fn has_unmatched_column(&self, allowed: &[String]) -> bool {
         self.unmatched(allowed).next().is_some()
     }
 

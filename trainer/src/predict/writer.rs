@@ -15,6 +15,7 @@ pub(super) trait TableWriter {
 /// Writes a table of scores as CSV or TSV.
 pub(super) struct DelimitedWriter<W: Write> {
     csv: csv::Writer<W>,
+    /// A buffer for the text of one value.
     text: String,
 }
 
@@ -46,7 +47,7 @@ impl<W: Write> TableWriter for DelimitedWriter<W> {
     }
 }
 
-/// Keeps the kind of error, so that a closed pipe is still known as one.
+/// Extracts the I/O error, so that the caller can still recognise a closed pipe.
 fn io_error(error: csv::Error) -> io::Error {
     match error.into_kind() {
         csv::ErrorKind::Io(cause) => cause,

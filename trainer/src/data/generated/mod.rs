@@ -2,8 +2,8 @@
 //!
 //! A table's label follows a sum of effects, one for each number and each key. Where a model has
 //! two groups or more, each group's keys share a topic, and half of the signal is whether the
-//! topics are the same. None of this depends on the seed, so what is learned from one holds for
-//! another.
+//! topics are the same. None of this depends on the seed, so a model that is trained on the data of
+//! one seed also fits the data of another.
 
 mod recipe;
 
@@ -21,12 +21,12 @@ use super::schema::{Format, Label, Role, Schema};
 use super::value::key;
 use crate::error::{Location, Result};
 
-const DEFAULT_KEYS: u64 = 10_000;
-const MAX_SEQUENCE: u64 = 8;
+const DEFAULT_VOCABULARY_SIZE: u64 = 10_000;
+const MAX_SEQUENCE_LENGTH: u64 = 8;
 /// A key's topic is its id modulo this number.
 const TOPICS: u64 = 4;
 /// The noise's standard deviation, where the signal's is about 1.
-const NOISE: f32 = 0.3;
+const NOISE_STD: f32 = 0.3;
 
 /// Generates records that fit a schema. The schema may have come from other data.
 pub(super) struct GeneratedReader<'a> {
@@ -38,7 +38,7 @@ pub(super) struct GeneratedReader<'a> {
     topics: Vec<u64>,
     random: ChaCha8Rng,
     rows: u64,
-    made: u64,
+    rows_generated: u64,
     classes: usize,
     is_prediction: bool,
 }
@@ -54,12 +54,12 @@ struct Vocabulary {
 impl<'a> GeneratedReader<'a> {
     pub fn open(path: &Path, recipe: &Recipe, context: &ReadContext<'a>) -> Result<Self> {
         let schema = context.schema;
-        let named = |letter: char| {
+        let count_numbered_columns = |letter: char| {
             let names = schema.columns.iter().flat_map(|column| &column.name);
             names.filter_map(|name| name.strip_prefix(letter)?.parse::<usize>().ok()).count()
         };
-        if recipe.numbers.is_some_and(|count| count != named('n'))
-            || recipe.categories.is_some_and(|count| count != named('c'))
+        if recipe.numbers.is_some_and(|count| count != count_numbered_columns('n'))
+            || recipe.categories.is_some_and(|count| count != count_numbered_columns('c'))
         {
             return Err(Location::file(path).refuse(
                 "the training data or the model file has fixed other columns; leave out numbers= and categories=",
@@ -67,7 +67,12 @@ impl<'a> GeneratedReader<'a> {
         }
         let groups = if schema.groups.len() > 1 { schema.groups.len() } else { 0 };
         let vocabularies = schema.columns.iter().enumerate().map(|(index, column)| Vocabulary {
-            keys: recipe.keys.into_iter().chain(column.id_limit).min().unwrap_or(DEFAULT_KEYS),
+            keys: recipe
+                .keys
+                .into_iter()
+                .chain(column.id_limit)
+                .min()
+                .unwrap_or(DEFAULT_VOCABULARY_SIZE),
             group: schema.groups.values().take(groups).position(|group| group.contains(&index)),
         });
         // Test data uses another random stream, so that the same recipe gives other rows.
@@ -79,7 +84,7 @@ impl<'a> GeneratedReader<'a> {
             topics: vec![0; groups],
             random: generator([recipe.seed, u64::MAX, stream, 0]),
             rows: recipe.rows,
-            made: 0,
+            rows_generated: 0,
             is_prediction: context.purpose == Purpose::Prediction,
             classes: recipe.classes.or(context.classes).unwrap_or(2),
         })
@@ -95,7 +100,7 @@ impl<'a> GeneratedReader<'a> {
             // added.
             0.7 * (agreement + self.fill_columns(record))
         };
-        signal + NOISE * centred(self.random.next_u32())
+        signal + NOISE_STD * centred_uniform(self.random.next_u32())
     }
 
     /// Draws a topic for each group, and returns whether all are the same. Without a label, every
@@ -125,7 +130,7 @@ impl<'a> GeneratedReader<'a> {
             let length = match column.role {
                 Role::Number => {
                     for item in 0..column.numbers() {
-                        let number = centred(self.random.next_u32());
+                        let number = centred_uniform(self.random.next_u32());
                         record.numbers.push(schema.scaling.apply(number.into()));
                         sum += number * effect(index, item as u64);
                     }
@@ -138,7 +143,7 @@ impl<'a> GeneratedReader<'a> {
                 }
                 Role::Category => 1,
                 Role::Sequence => {
-                    let length = 1 + below(MAX_SEQUENCE, &mut self.random) as u32;
+                    let length = 1 + below(MAX_SEQUENCE_LENGTH, &mut self.random) as u32;
                     record.lengths.push(length);
                     length
                 }
@@ -168,14 +173,14 @@ impl<'a> GeneratedReader<'a> {
 
 impl RecordReader for GeneratedReader<'_> {
     fn read(&mut self, record: &mut Record) -> Result<ReadOutcome> {
-        if self.made == self.rows {
+        if self.rows_generated == self.rows {
             return Ok(ReadOutcome::End);
         }
-        self.made += 1;
+        self.rows_generated += 1;
         let class = if self.schema.format == Format::Pictures {
             record.pixels.resize(self.schema.pixels(), 0);
             self.random.fill_bytes(&mut record.pixels);
-            record.target = centred(self.random.next_u32());
+            record.target = centred_uniform(self.random.next_u32());
             below(self.classes as u64, &mut self.random) as usize
         } else {
             record.target = self.make_row(record);
@@ -190,16 +195,16 @@ impl RecordReader for GeneratedReader<'_> {
     }
 
     fn location(&self) -> Location {
-        Location::line(&self.path, self.made)
+        Location::line(&self.path, self.rows_generated)
     }
 }
 
 /// The fixed contribution of one id in one column to the signal.
 fn effect(column: usize, id: u64) -> f32 {
-    centred(XxHash3_64::oneshot_with_seed(column as u64, &id.to_le_bytes()) as u32)
+    centred_uniform(XxHash3_64::oneshot_with_seed(column as u64, &id.to_le_bytes()) as u32)
 }
 
 /// Maps random bits to a uniform number with a mean of 0 and a variance of 1.
-fn centred(word: u32) -> f32 {
+fn centred_uniform(word: u32) -> f32 {
     word as i32 as f32 / i32::MAX as f32 * 3f32.sqrt()
 }

@@ -30,17 +30,22 @@ impl<'a> ContinuedModel<'a> {
     }
 
     /// For each of a table's columns, the index of the saved column of that name or position.
-    fn matches(self, columns: &[Column], by_position: Option<&[usize]>) -> Vec<Option<usize>> {
-        if let Some(order) = by_position {
+    fn match_saved_columns(
+        self,
+        columns: &[Column],
+        saved_index_by_position: Option<&[usize]>,
+    ) -> Vec<Option<usize>> {
+        if let Some(order) = saved_index_by_position {
             return order.iter().copied().map(Some).collect();
         }
         let names: Vec<String> =
             columns.iter().map(|column| column.name.clone().unwrap_or_default()).collect();
         let mut matches = vec![None; columns.len()];
-        for (saved, today) in fields_by_name(&names, &self.schema().columns).into_iter().enumerate()
+        for (saved, new_position) in
+            fields_by_name(&names, &self.schema().columns).into_iter().enumerate()
         {
-            if let Some(today) = today {
-                matches[today] = Some(saved);
+            if let Some(new_position) = new_position {
+                matches[new_position] = Some(saved);
             }
         }
         matches
@@ -48,7 +53,8 @@ impl<'a> ContinuedModel<'a> {
 
     /// For each of a table's columns, the saved column whose role it takes.
     pub(super) fn inherited(self, profile: &Profile) -> Vec<Option<&'a Column>> {
-        let matches = self.matches(&profile.table.columns, profile.saved_columns.as_deref());
+        let matches =
+            self.match_saved_columns(&profile.table.columns, profile.saved_columns.as_deref());
         let never_varied = self.encoding.constant_columns();
         let inherit = |(saved, stats): (Option<usize>, &ColumnStats)| {
             let column = &self.schema().columns[saved?];
@@ -78,33 +84,36 @@ impl<'a> ContinuedModel<'a> {
         (!self.allows_lost_inputs_or_new_label).then(|| columns[index].title(index))
     }
 
+    /// Whether `column`, which must be borrowed from the saved schema, is in the saved group of
+    /// that name.
     pub(super) fn is_in_group(self, column: &Column, group: &str) -> bool {
         let members = self.schema().groups.get(group).into_iter().flatten();
         members.into_iter().any(|&index| std::ptr::eq(&self.schema().columns[index], column))
     }
 
-    /// Returns the saved schema, extended with the columns of the new table's schema `today`.
+    /// Returns the saved schema, extended with the columns of the new table's schema `new_schema`.
     pub(super) fn extend(
         self,
-        today: Schema,
+        new_schema: Schema,
         spec: &DataSpec,
-        by_position: Option<&[usize]>,
+        saved_index_by_position: Option<&[usize]>,
     ) -> Result<Schema, String> {
         let saved = self.schema();
-        self.check_settings(&today, spec)?;
-        let successors = self.successors(&today.columns, by_position);
+        self.check_settings(&new_schema, spec)?;
+        let successors = self.successors(&new_schema.columns, saved_index_by_position);
         let never_varied = self.encoding.constant_columns();
 
-        // The index in the extended schema of each saved column, and of each column of `today`.
+        // The index in the extended schema of each saved column, and of each column of
+        // `new_schema`.
         let mut saved_to_extended = vec![None; saved.columns.len()];
-        let mut new_to_extended = vec![None; today.columns.len()];
+        let mut new_to_extended = vec![None; new_schema.columns.len()];
         let mut columns = Vec::new();
         for (index, old) in saved.columns.iter().enumerate() {
             let is_used = old.role != Role::Ignored && !old.is_dropped && !never_varied[index];
             let column = match successors[index] {
                 Some(position) => {
                     new_to_extended[position] = Some(columns.len());
-                    let new = today.columns[position].clone();
+                    let new = new_schema.columns[position].clone();
                     let is_time = |column: &Column| column.value_type == ValueType::Time;
                     // A feature keeps its saved type, unless it is an unused number that changes to
                     // or from a time.
@@ -114,7 +123,7 @@ impl<'a> ContinuedModel<'a> {
                     Column { name: old.name.clone(), value_type, ..new }
                 }
                 None if is_used && !self.allows_lost_inputs_or_new_label => {
-                    return Err(lost_column(old, index, &today));
+                    return Err(lost_column_message(old, index, &new_schema));
                 }
                 None if old.role.is_feature() => {
                     Column { is_dropped: true, is_late: false, position: None, ..old.clone() }
@@ -124,7 +133,7 @@ impl<'a> ContinuedModel<'a> {
             saved_to_extended[index] = Some(columns.len());
             columns.push(column);
         }
-        for (new, index) in today.columns.iter().zip(&mut new_to_extended) {
+        for (new, index) in new_schema.columns.iter().zip(&mut new_to_extended) {
             if index.is_none() {
                 *index = Some(columns.len());
                 columns.push(new.clone());
@@ -135,28 +144,29 @@ impl<'a> ContinuedModel<'a> {
             columns[index].position = Some(position).filter(|&position| position != index);
         }
 
-        let groups = self.extend_groups(&today, &columns, &saved_to_extended, &new_to_extended)?;
+        let groups =
+            self.extend_groups(&new_schema, &columns, &saved_to_extended, &new_to_extended)?;
 
         let saved_names = saved.table_order().into_iter().map(|index| &saved.columns[index].name);
         let has_same_layout =
             saved_names.eq(new_to_extended.iter().map(|&index| &columns[index].name));
         Ok(Schema {
             needs_header: saved.needs_header || !has_same_layout,
-            counted: today.counted.map(|position| new_to_extended[position]),
-            target: today.target,
-            image: today.image.or(saved.image),
-            separator: today.separator.or(saved.separator),
+            counted: new_schema.counted.map(|position| new_to_extended[position]),
+            target: new_schema.target,
+            image: new_schema.image.or(saved.image),
+            separator: new_schema.separator.or(saved.separator),
             columns,
             groups,
             ..saved.clone()
         })
     }
 
-    /// Merges the saved groups with those of `today`, as indices into the extended schema's
+    /// Merges the saved groups with those of `new_schema`, as indices into the extended schema's
     /// `columns`. A saved member must stay in its group.
     fn extend_groups(
         self,
-        today: &Schema,
+        new_schema: &Schema,
         columns: &[Column],
         saved_to_extended: &[Option<usize>],
         new_to_extended: &[usize],
@@ -165,7 +175,7 @@ impl<'a> ContinuedModel<'a> {
         for index in groups.values_mut().flatten() {
             *index = saved_to_extended[*index].expect("every saved input stays in the schema");
         }
-        for (name, members) in &today.groups {
+        for (name, members) in &new_schema.groups {
             let members: Vec<usize> =
                 members.iter().map(|&position| new_to_extended[position]).collect();
             let group = groups.entry(name.clone()).or_default();
@@ -179,15 +189,19 @@ impl<'a> ContinuedModel<'a> {
                     columns[index].title(index)
                 ));
             }
-            let joining: Vec<usize> =
+            let new_members: Vec<usize> =
                 members.into_iter().filter(|index| !group.contains(index)).collect();
-            group.extend(joining);
+            group.extend(new_members);
         }
         Ok(groups)
     }
 
-    /// For each saved column, the index of the column in `today` that continues it.
-    fn successors(self, today: &[Column], by_position: Option<&[usize]>) -> Vec<Option<usize>> {
+    /// For each saved column, the index of the column in `new_columns` that continues it.
+    fn successors(
+        self,
+        new_columns: &[Column],
+        saved_index_by_position: Option<&[usize]>,
+    ) -> Vec<Option<usize>> {
         let saved = &self.schema().columns;
         let continues = |old: &Column, new: &Column| {
             (old.role, old.length, old.id_limit.is_some())
@@ -196,15 +210,17 @@ impl<'a> ContinuedModel<'a> {
         let dropped: Vec<usize> =
             (0..saved.len()).filter(|&index| saved[index].is_dropped).collect();
         let mut successors = vec![None; saved.len()];
-        for (position, (new, matched)) in
-            today.iter().zip(self.matches(today, by_position)).enumerate()
+        for (position, (new, matched)) in new_columns
+            .iter()
+            .zip(self.match_saved_columns(new_columns, saved_index_by_position))
+            .enumerate()
         {
             // A column that was dropped gets its weights back when it returns.
-            let returning = dropped
+            let dropped_with_same_name = dropped
                 .iter()
                 .copied()
                 .filter(|&index| new.known_name().is_some() && saved[index].name == new.name);
-            let mut candidates = matched.into_iter().chain(returning);
+            let mut candidates = matched.into_iter().chain(dropped_with_same_name);
             if let Some(index) = candidates
                 .find(|&index| successors[index].is_none() && continues(&saved[index], new))
             {
@@ -215,7 +231,7 @@ impl<'a> ContinuedModel<'a> {
     }
 
     /// Refuses a setting under which the saved weights would see other values.
-    pub(super) fn check_settings(self, today: &Schema, spec: &DataSpec) -> Result<(), String> {
+    pub(super) fn check_settings(self, new_schema: &Schema, spec: &DataSpec) -> Result<(), String> {
         let saved = self.schema();
         let has_other_classes =
             spec.classes.is_some_and(|count| count.0 != self.encoding.classes.len());
@@ -231,7 +247,7 @@ impl<'a> ContinuedModel<'a> {
             )
         };
         let never_allowed = [
-            ("the format of the data", saved.format != today.format),
+            ("the format of the data", saved.format != new_schema.format),
             (&SCALING.to_string(), has_other_scaling),
             (&SEPARATOR.to_string(), has_other_separator),
         ];
@@ -239,7 +255,7 @@ impl<'a> ContinuedModel<'a> {
             return Err(refusal(what));
         }
         let allowed_on_request = [
-            ("the kind of label", saved.target != today.target),
+            ("the kind of label", saved.target != new_schema.target),
             ("the number of classes", has_other_classes),
             ("the size of the pictures", spec.image.is_some() && spec.image != saved.image),
         ];
@@ -252,10 +268,10 @@ impl<'a> ContinuedModel<'a> {
     }
 }
 
-/// The refusal for a saved column that no column of `today` continues.
-fn lost_column(old: &Column, index: usize, today: &Schema) -> String {
+/// The refusal for a saved column that no column of `new_schema` continues.
+fn lost_column_message(old: &Column, index: usize, new_schema: &Schema) -> String {
     let is_in_new_table =
-        old.name.is_none() || today.columns.iter().any(|new| new.name == old.name);
+        old.name.is_none() || new_schema.columns.iter().any(|new| new.name == old.name);
     let (problem, remedy) = if is_in_new_table {
         (
             format!("this job and the model in {INIT_MODEL_PATH} differ in"),

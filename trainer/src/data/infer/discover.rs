@@ -39,7 +39,7 @@ pub(super) fn columns(
             (Some(names), _) if saved.is_none_or(has_names) => {
                 Profile::new(names.iter().cloned().map(Some).collect(), file.location.clone())
             }
-            (_, Some(saved)) => Profile::of_saved(saved, file.location.clone()),
+            (_, Some(saved)) => Profile::from_saved_schema(saved, file.location.clone()),
             _ => Profile::new(file.names.clone(), file.location.clone()),
         });
         merge(profile, &names.unwrap_or_default(), &file, spec.columns.is_empty());
@@ -55,13 +55,13 @@ pub(super) fn columns(
     Ok(profile)
 }
 
-/// Notes the structure that a file declares for each of the profile's columns. With `may_grow`,
-/// also adds the file's new columns.
-fn merge(profile: &mut Profile, names: &[String], file: &FileColumns, may_grow: bool) {
+/// Notes the structure that a file declares for each of the profile's columns. With
+/// `may_add_columns`, also adds the file's new columns.
+fn merge(profile: &mut Profile, names: &[String], file: &FileColumns, may_add_columns: bool) {
     let mut fields = fields_by_name(names, &profile.table.columns);
     if !has_names(&profile.table) {
         fields = (0..fields.len()).map(|field| (field < names.len()).then_some(field)).collect();
-    } else if may_grow && profile.saved_columns.is_none() {
+    } else if may_add_columns && profile.saved_columns.is_none() {
         let mut is_known = vec![false; names.len()];
         for &field in fields.iter().flatten() {
             is_known[field] = true;

@@ -18,7 +18,7 @@ const MAX_GUESSED_CLASSES: u64 = 30;
 pub(super) struct LabelSearch<'a> {
     pub profile: &'a Profile,
     /// The columns that no setting gives another use.
-    pub free: Vec<usize>,
+    pub unassigned_columns: Vec<usize>,
     pub target: Target,
     pub declared_classes: Option<usize>,
 }
@@ -47,23 +47,25 @@ impl LabelSearch<'_> {
         Ok(Some(chosen))
     }
 
+    /// Whether the loss can train without a label.
     fn is_optional(&self) -> bool {
         matches!(self.target, Target::OptionalClasses | Target::None)
     }
 
-    /// The free columns with a name such as `label` or `y`.
+    /// The unassigned columns with a name such as `label` or `y`.
     fn named_labels(&self) -> impl Iterator<Item = usize> {
-        self.free.iter().copied().filter(|&index| names::is_label(self.name(index)))
+        self.unassigned_columns.iter().copied().filter(|&index| names::is_label(self.name(index)))
     }
 
-    /// The free columns that have any value.
-    fn filled(&self) -> impl DoubleEndedIterator<Item = usize> {
-        self.free.iter().copied().filter(|&index| self.stats(index).values() > 0)
+    /// The unassigned columns that have any value.
+    fn columns_with_values(&self) -> impl DoubleEndedIterator<Item = usize> {
+        self.unassigned_columns.iter().copied().filter(|&index| self.stats(index).values() > 0)
     }
 
-    /// The free columns that are named like a label or an outcome, and whose values suit the loss.
+    /// The unassigned columns that are named like a label or an outcome, and whose values suit the
+    /// loss.
     fn named_candidates(&self) -> Vec<usize> {
-        let mut candidates = self.free.clone();
+        let mut candidates = self.unassigned_columns.clone();
         candidates.retain(|&index| {
             let name = self.name(index);
             (names::is_label(name) || names::is_outcome(name))
@@ -97,12 +99,12 @@ impl LabelSearch<'_> {
         if self.is_optional() || self.profile.structures.contains(&Structure::Slot) {
             return None;
         }
-        self.filled().next_back()
+        self.columns_with_values().next_back()
     }
 
     /// Refuses a `chosen` column whose values do not suit the loss.
     fn check_usable(&self, chosen: usize, candidates: &[usize]) -> Result<(), String> {
-        let Some(why_not_label) = self.why_not_label(chosen) else { return Ok(()) };
+        let Some(reason) = self.why_not_label(chosen) else { return Ok(()) };
         // A column that is plainly the label is refused later, when it is read, so that the message
         // can name the bad line.
         let name = self.name(chosen);
@@ -110,11 +112,12 @@ impl LabelSearch<'_> {
             return Ok(());
         }
         let problem = format!(
-            "column {} {why_not_label}, so the loss cannot take it as the label",
+            "column {} {reason}, so the loss cannot take it as the label",
             self.title(chosen)
         );
         let mut alternatives = candidates.to_vec();
-        alternatives.extend(self.free.iter().filter(|&&index| self.stats(index).is_binary()));
+        alternatives
+            .extend(self.unassigned_columns.iter().filter(|&&index| self.stats(index).is_binary()));
         Err(self.refusal(&problem, &alternatives))
     }
 
@@ -122,30 +125,30 @@ impl LabelSearch<'_> {
     fn other_likely_labels(&self, chosen: usize) -> Vec<usize> {
         let name = self.name(chosen);
         if names::is_ambiguous_label_name(name) {
-            Vec::from_iter(self.rival_of_weak_name(chosen))
+            Vec::from_iter(self.alternative_to_ambiguous_name(chosen))
         } else if names::is_label(name) || names::is_outcome(name) {
             Vec::new()
         } else {
-            self.rivals_of_last_column(chosen)
+            self.alternatives_to_last_column(chosen)
         }
     }
 
     /// A column called `y`, `class` or `target` may be an input, and then the last column is the
     /// label.
-    fn rival_of_weak_name(&self, chosen: usize) -> Option<usize> {
+    fn alternative_to_ambiguous_name(&self, chosen: usize) -> Option<usize> {
         let last = self.default_column()?;
-        let is_rival = if self.target == Target::Number {
-            let is_first = self.filled().next() == Some(chosen);
+        let is_alternative = if self.target == Target::Number {
+            let is_first = self.columns_with_values().next() == Some(chosen);
             self.name(chosen) == "y" && !is_first && self.why_not_label(last).is_none()
         } else {
             self.stats(last).is_binary() && !self.stats(chosen).is_binary()
         };
-        is_rival.then_some(last)
+        is_alternative.then_some(last)
     }
 
     /// A column that was chosen only for being last competes with a first column that looks like
     /// classes. If it is not binary itself, it also competes with every binary column.
-    fn rivals_of_last_column(&self, chosen: usize) -> Vec<usize> {
+    fn alternatives_to_last_column(&self, chosen: usize) -> Vec<usize> {
         if self.target == Target::Number {
             return Vec::new();
         }
@@ -155,11 +158,12 @@ impl LabelSearch<'_> {
                 && (2..self.stats(chosen).distinct()).contains(&self.stats(index).distinct())
                 && self.profile.table.columns[index].name.is_none()
         };
-        let first = self.filled().next();
+        let first = self.columns_with_values().next();
         let mut other_likely_labels =
             Vec::from_iter(first.filter(|&first| is_binary(first) || has_fewer_classes(first)));
         if !is_binary(chosen) {
-            other_likely_labels.extend(self.free.iter().filter(|&&index| is_binary(index)));
+            other_likely_labels
+                .extend(self.unassigned_columns.iter().filter(|&&index| is_binary(index)));
         }
         other_likely_labels
     }
@@ -174,7 +178,7 @@ impl LabelSearch<'_> {
             .map_or(if is_named { MAX_CLASSES as u64 } else { MAX_GUESSED_CLASSES }, |count| {
                 count as u64
             });
-        let why_not_label = if !stats.lengths.is_empty() {
+        let reason = if !stats.lengths.is_empty() {
             "holds lists"
         } else if values == 0 {
             "has no values"
@@ -194,7 +198,7 @@ impl LabelSearch<'_> {
             return has_too_many
                 .then(|| format!("has about {distinct} different values in {values} records"));
         };
-        Some(why_not_label.to_owned())
+        Some(reason.to_owned())
     }
 
     /// A message that states `problem`, and shows how to name each candidate as the label.
@@ -206,7 +210,7 @@ impl LabelSearch<'_> {
         let options =
             listed(candidates.iter().map(|&index| selection.advice(LABEL, &[], &[index])));
         let is_libsvm = self.profile.structures.contains(&Structure::Slot)
-            && self.free.iter().all(|&index| self.name(index).parse::<u64>().is_ok());
+            && self.unassigned_columns.iter().all(|&index| self.name(index).parse::<u64>().is_ok());
         if is_libsvm {
             return "every line is id:value pairs and nothing else, as in LibSVM without labels; \
                     put the label first, or in a slot called label"

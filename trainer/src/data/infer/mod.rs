@@ -58,22 +58,21 @@ impl SchemaInference<'_> {
                 let limits =
                     self.request.needs.id_limits.iter().filter(|(group, _)| group.is_none());
                 let id_limit = limits.map(|&(_, rows)| rows).min();
-                self.without_columns(Format::LibSvm, &spec)
+                self.schema_without_columns(Format::LibSvm, &spec)
                     .map(|schema| Schema { id_limit, ..schema })
             }
             (SourceKind::Text | SourceKind::Parquet, _) => {
                 return self.initial_table_schema(&spec, saved);
             }
             (SourceKind::Generated(recipe), None) => {
-                self.generated(recipe, &spec, saved, &first.path)
+                self.generated_schema(recipe, &spec, saved, &first.path)
             }
-            (_, Some(shape)) => self.of_pictures(shape, &spec),
+            (_, Some(shape)) => self.picture_schema(shape, &spec),
             (SourceKind::IdxImages { .. }, None) => {
-                self.of_pictures(pictures::idx::shape(&first.path)?, &spec)
+                self.picture_schema(pictures::idx::shape(&first.path)?, &spec)
             }
-            (SourceKind::Pictures, None) => {
-                self.of_pictures(pictures::folder::first_shape(&first.path, first.cutoff)?, &spec)
-            }
+            (SourceKind::Pictures, None) => self
+                .picture_schema(pictures::folder::first_shape(&first.path, first.cutoff)?, &spec),
         };
         schema
             .map(InitialSchema::Schema)
@@ -101,7 +100,7 @@ impl SchemaInference<'_> {
                 SourceKind::Generated(recipe) => declared.or(recipe.classes).or(saved).or(Some(2)),
                 _ => declared,
             },
-            are_deliberate: matches!(first, SourceKind::Pictures),
+            are_folder_names: matches!(first, SourceKind::Pictures),
             is_click: label
                 .and_then(|column| column.known_name())
                 .is_some_and(|name| ["click", "clicked", "is_click"].contains(&name)),
@@ -121,6 +120,8 @@ impl SchemaInference<'_> {
         Ok(None)
     }
 
+    /// Finds a table's columns, and prepares the empty profile and the draft schema for the first
+    /// scan.
     fn initial_table_schema(
         &self,
         spec: &DataSpec,
@@ -152,7 +153,8 @@ impl SchemaInference<'_> {
         Ok(InitialSchema::Table { profile: Box::new(profile), draft })
     }
 
-    fn generated(
+    /// The schema of a generated table, which has the saved model's columns or else the recipe's.
+    fn generated_schema(
         &self,
         recipe: &Recipe,
         spec: &DataSpec,
@@ -161,7 +163,7 @@ impl SchemaInference<'_> {
     ) -> Result<Schema, String> {
         let (profile, roles) = match saved.filter(|saved| saved.format == Format::Table) {
             Some(saved) => (
-                Profile::of_saved(saved, Location::file(path)),
+                Profile::from_saved_schema(saved, Location::file(path)),
                 vec![Some(Role::Ignored); saved.table_order().len()],
             ),
             None => {
@@ -173,14 +175,17 @@ impl SchemaInference<'_> {
                 (Profile::new(names, Location::file(path)), roles)
             }
         };
-        TableInference::new(profile, self.request, self.continued).generated(roles).schema()
+        TableInference::new(profile, self.request, self.continued)
+            .with_generated_roles(roles)
+            .schema()
     }
 
-    fn of_pictures(&self, shape: ImageShape, spec: &DataSpec) -> Result<Schema, String> {
+    fn picture_schema(&self, shape: ImageShape, spec: &DataSpec) -> Result<Schema, String> {
         match shape {
-            ImageShape([1 | 3, _, _]) => {
-                Ok(Schema { image: Some(shape), ..self.without_columns(Format::Pictures, spec)? })
-            }
+            ImageShape([1 | 3, _, _]) => Ok(Schema {
+                image: Some(shape),
+                ..self.schema_without_columns(Format::Pictures, spec)?
+            }),
             ImageShape([channels, _, _]) => Err(format!(
                 "pictures cannot have {channels} channels; begin the model file's `image` with 1 for grey or 3 for colour"
             )),
@@ -188,11 +193,11 @@ impl SchemaInference<'_> {
     }
 
     /// The schema of LibSVM or pictures. Refuses any setting that names a column.
-    fn without_columns(&self, format: Format, spec: &DataSpec) -> Result<Schema, String> {
+    fn schema_without_columns(&self, format: Format, spec: &DataSpec) -> Result<Schema, String> {
         let needs = &self.request.needs;
-        let is_first = |label: &Selector| label.text() == "1";
+        let is_first_column = |label: &Selector| label.text() == "1";
         let options = [
-            (LABEL, !spec.label.as_ref().is_none_or(is_first)),
+            (LABEL, !spec.label.as_ref().is_none_or(is_first_column)),
             (WEIGHT, spec.weight.is_some()),
             (NUMERIC, !spec.numeric.is_empty()),
             (CATEGORICAL, !spec.categorical.is_empty()),
@@ -213,6 +218,7 @@ impl SchemaInference<'_> {
         self.check_continued(&schema, spec).map(|()| schema)
     }
 
+    /// If the job continues a saved model, refuses settings that conflict with that model.
     fn check_continued(&self, schema: &Schema, spec: &DataSpec) -> Result<(), String> {
         self.continued.map_or(Ok(()), |continued| continued.check_settings(schema, spec))
     }

@@ -6,8 +6,9 @@ use crate::data::profile::ColumnStats;
 use crate::data::schema::Role;
 use crate::data::value::Structure;
 
-/// Pixels, ages and days of the year have fewer values than this.
-const MANY_VALUES: u64 = 400;
+/// Pixels, ages and days of the year have fewer distinct values than this. A column with more,
+/// which fill their range, may hold serial numbers.
+const MAX_SMALL_QUANTITY_VALUES: u64 = 400;
 
 /// Why a column's role cannot be inferred from its values, so that the user must set it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,8 +32,10 @@ pub(super) fn infer(
     stats: &ColumnStats,
     expects_bad_lines: bool,
 ) -> Result<Role, Ambiguity> {
-    let are_few = |others: u64, most: u64| {
-        others == 0 || are_outliers(others, most) || (expects_bad_lines && others * 10 <= most)
+    let are_few = |minority: u64, majority: u64| {
+        minority == 0
+            || are_outliers(minority, majority)
+            || (expects_bad_lines && minority * 10 <= majority)
     };
     let (values, numbers) = (stats.values(), stats.numbers());
     if structure == Structure::Nested {
@@ -42,8 +45,8 @@ pub(super) fn infer(
         return Ok(Role::Ignored);
     }
     match structure {
-        Structure::List if stats.has_floats || stats.fractions > 0 => return vector(stats),
-        Structure::Slot if is_dense_slot(name, stats) => return vector(stats),
+        Structure::List if stats.has_floats || stats.fractions > 0 => return vector_role(stats),
+        Structure::Slot if is_dense_slot(name, stats) => return vector_role(stats),
         Structure::List | Structure::Slot => return Ok(Role::Sequence),
         Structure::Scalar | Structure::Nested => {}
     }
@@ -77,7 +80,7 @@ fn is_dense_slot(name: &str, stats: &ColumnStats) -> bool {
     name.contains("dense") || is_numbered_d || (has_fractions && stats.numbers() > stats.words)
 }
 
-fn vector(stats: &ColumnStats) -> Result<Role, Ambiguity> {
+fn vector_role(stats: &ColumnStats) -> Result<Role, Ambiguity> {
     vector_length(stats).map(|_| Role::Number)
 }
 
@@ -110,16 +113,16 @@ fn may_be_ids(name: &str, stats: &ColumnStats) -> bool {
         return false;
     }
     let are_large = (short.large + stats.rounded) * 2 > stats.whole();
-    let repeat = distinct * 2 <= short.count;
+    let values_repeat = distinct * 2 <= short.count;
     // Prices repeat and leave gaps too, but most of them are round.
-    let are_scattered = repeat
+    let are_scattered = values_repeat
         && distinct >= 5
         && short.range() > 1_000.max(10 * distinct)
         && short.multiples_of_five * 2 < short.count;
-    let are_numbered = distinct > MANY_VALUES
+    let are_consecutive = distinct > MAX_SMALL_QUANTITY_VALUES
         && short.range() < 10 * distinct
-        && (repeat || short.range() * 4 < distinct * 5);
+        && (values_repeat || short.range() * 4 < distinct * 5);
     stats.has_padding
         || (are_large && distinct > 1)
-        || ((are_scattered || are_numbered) && short.are_spread_evenly())
+        || ((are_scattered || are_consecutive) && short.are_spread_evenly())
 }

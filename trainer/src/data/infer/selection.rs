@@ -35,7 +35,7 @@ impl ColumnSelection<'_> {
             (&spec.ignore, IGNORE, Role::Ignored),
         ] {
             for selector in selectors {
-                for index in self.all(selector, option)? {
+                for index in self.at_least_one(selector, option)? {
                     roles[index] = Some(role);
                 }
             }
@@ -55,10 +55,10 @@ impl ColumnSelection<'_> {
             ));
         }
         if let Some(weight) = &spec.weight {
-            roles[self.one(weight, WEIGHT)?] = Some(Role::Weight);
+            roles[self.exactly_one(weight, WEIGHT)?] = Some(Role::Weight);
         }
         if let Some(label) = &spec.label {
-            let index = self.one(label, LABEL)?;
+            let index = self.exactly_one(label, LABEL)?;
             if roles[index] == Some(Role::Weight) {
                 return Err(format!(
                     "{LABEL} and {WEIGHT} name the same column; change one of them"
@@ -78,7 +78,7 @@ impl ColumnSelection<'_> {
         let mut groups = BTreeMap::new();
         for (name, selectors) in &spec.groups {
             let mut members = Vec::new();
-            let mut is_free: Vec<bool> = (0..self.0.len()).map(&is_input).collect();
+            let mut can_be_added: Vec<bool> = (0..self.0.len()).map(&is_input).collect();
             for selector in selectors {
                 let found = self.matching(selector);
                 if !found.iter().any(|&index| is_input(index)) {
@@ -90,8 +90,8 @@ impl ColumnSelection<'_> {
                     ));
                 }
                 for index in found {
-                    if is_free[index] {
-                        is_free[index] = false;
+                    if can_be_added[index] {
+                        can_be_added[index] = false;
                         members.push(index);
                     }
                 }
@@ -102,8 +102,8 @@ impl ColumnSelection<'_> {
     }
 
     /// The option and value that the user can type to name the columns at `indices`. The value
-    /// repeats the columns that are named `already`, since it replaces that list.
-    pub fn advice(&self, option: Setting, already: &[Selector], indices: &[usize]) -> String {
+    /// repeats the columns in `already_named`, since it replaces that list.
+    pub fn advice(&self, option: Setting, already_named: &[Selector], indices: &[usize]) -> String {
         let selector = |&index: &usize| {
             let name = Selector::Text(self.0[index].selector(index));
             let is_usable = !name.text().contains([',', '*'])
@@ -111,7 +111,7 @@ impl ColumnSelection<'_> {
                 && self.matching(&name) == [index];
             if is_usable { name.text() } else { (index + 1).to_string() }
         };
-        let columns: Vec<String> = already
+        let columns: Vec<String> = already_named
             .iter()
             .map(Selector::text)
             .chain(indices.iter().take(MAX_ADVISED_COLUMNS).map(selector))
@@ -146,16 +146,20 @@ impl ColumnSelection<'_> {
     }
 
     /// Like `matching`, but refuses a selector that names no column. `option` is for the message.
-    fn all(&self, selector: &Selector, option: impl Display) -> Result<Vec<usize>, String> {
+    fn at_least_one(
+        &self,
+        selector: &Selector,
+        option: impl Display,
+    ) -> Result<Vec<usize>, String> {
         let found = Some(self.matching(selector)).filter(|found| !found.is_empty());
         found.ok_or_else(|| {
             format!("{option} {} is not a column; give {}", quoted(selector.text()), self.choices())
         })
     }
 
-    /// Like `all`, but also refuses a selector that names several columns.
-    pub fn one(&self, selector: &Selector, option: impl Display) -> Result<usize, String> {
-        match *self.all(selector, &option)? {
+    /// Like `at_least_one`, but also refuses a selector that names several columns.
+    pub fn exactly_one(&self, selector: &Selector, option: impl Display) -> Result<usize, String> {
+        match *self.at_least_one(selector, &option)? {
             [index] => Ok(index),
             ref several => Err(format!(
                 "{option} {} fits columns {}; give the number instead",
@@ -165,6 +169,7 @@ impl ColumnSelection<'_> {
         }
     }
 
+    /// Describes, for a message, the numbers and names by which the user can select a column.
     fn choices(&self) -> String {
         let names = listed(self.0.iter().filter_map(|column| column.name.as_ref().map(quoted)));
         let by_name = if names.is_empty() { ", since there is no header" } else { ", or one of " };

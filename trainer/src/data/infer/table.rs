@@ -68,7 +68,8 @@ impl<'a> TableInference<'a> {
         }
     }
 
-    pub fn generated(self, presets: Vec<Option<Role>>) -> Self {
+    /// Marks the table as generated data, whose columns have the roles in `presets`.
+    pub fn with_generated_roles(self, presets: Vec<Option<Role>>) -> Self {
         Self { presets, is_generated: true, ..self }
     }
 
@@ -90,11 +91,12 @@ impl<'a> TableInference<'a> {
         Ok(roles)
     }
 
+    /// Decides every column's role and type, or returns the message with which the data is refused.
     pub fn schema(mut self) -> Result<Schema, String> {
         self.roles = self.preassigned_roles()?;
-        let counted = self.counted()?;
+        let counted = self.assign_counted_column()?;
         let target = self.choose_label(counted)?;
-        self.take_ids_for_declared_rows()?;
+        self.assign_id_columns()?;
         self.infer_other_roles()?;
 
         let columns = (0..self.roles.len()).map(|index| self.column(index));
@@ -112,7 +114,7 @@ impl<'a> TableInference<'a> {
             ..Schema::new(Format::Table, target)
         };
         schema.scaling = self.spec.scaling.unwrap_or(schema.scaling);
-        self.limit_ids(&mut schema);
+        self.set_id_limits(&mut schema);
         if self.profile.saved_columns.is_none() {
             drop_artifact_columns(&mut schema);
         }
@@ -136,9 +138,10 @@ impl<'a> TableInference<'a> {
     }
 
     /// Finds the column whose values the loss counts, and makes that column categorical.
-    fn counted(&mut self) -> Result<Option<usize>, String> {
+    fn assign_counted_column(&mut self) -> Result<Option<usize>, String> {
         let Some(name) = &self.request.needs.counted else { return Ok(None) };
-        let index = self.selection().one(&Selector::Text(name.clone()), "the loss's item")?;
+        let index =
+            self.selection().exactly_one(&Selector::Text(name.clone()), "the loss's item")?;
         let is_scalar = self.profile.structures[index] == Structure::Scalar;
         let role = self.roles[index].get_or_insert(if is_scalar {
             Role::Category
@@ -154,9 +157,11 @@ impl<'a> TableInference<'a> {
         Ok(Some(index))
     }
 
+    /// Gives one column the label's role if the table has a label, and returns how labels are read.
+    /// `counted` is the index of the column that the loss counts.
     fn choose_label(&mut self, counted: Option<usize>) -> Result<Label, String> {
         let target = self.request.needs.target;
-        let is_free = |&index: &usize| match self.roles[index] {
+        let is_unassigned = |&index: &usize| match self.roles[index] {
             None => self.presets[index] != Some(Role::Ignored),
             // A pattern such as `categorical = ['*']` names the label too.
             Some(Role::Number | Role::Category) => {
@@ -164,9 +169,10 @@ impl<'a> TableInference<'a> {
             }
             Some(_) => false,
         };
-        let free: Vec<usize> = (0..self.roles.len()).filter(is_free).collect();
+        let unassigned_columns: Vec<usize> = (0..self.roles.len()).filter(is_unassigned).collect();
         let is_optional = matches!(target, Target::OptionalClasses | Target::None);
-        let named = || free.iter().copied().find(|&index| names::is_label(self.name(index)));
+        let named =
+            || unassigned_columns.iter().copied().find(|&index| names::is_label(self.name(index)));
         let saved_label = self.continued.and_then(|continued| continued.required_label());
         let index = match self.roles.iter().position(|&role| role == Some(Role::Label)) {
             Some(index) => Some(index),
@@ -175,10 +181,13 @@ impl<'a> TableInference<'a> {
                     "the header lacks column {title}, the saved model's label; add or rename it"
                 ));
             }
-            None if self.is_generated => named().or(free.last().copied().filter(|_| !is_optional)),
+            None if self.is_generated => {
+                named().or(unassigned_columns.last().copied().filter(|_| !is_optional))
+            }
             None => {
                 let declared_classes = self.spec.classes.map(|count| count.0);
-                LabelSearch { profile: &self.profile, free, target, declared_classes }.find()?
+                LabelSearch { profile: &self.profile, unassigned_columns, target, declared_classes }
+                    .find()?
             }
         };
         let Some(index) = index else { return Ok(Label::None) };
@@ -204,6 +213,7 @@ impl<'a> TableInference<'a> {
         self.request.needs.id_limits.iter().map(|(group, rows)| (members(group), *rows)).collect()
     }
 
+    /// The columns that continue members of the saved model's group of this name.
     fn inherited_group(&self, group: &str) -> Vec<usize> {
         let is_member = |column: &Column| {
             self.continued.is_some_and(|continued| continued.is_in_group(column, group))
@@ -213,8 +223,8 @@ impl<'a> TableInference<'a> {
             .collect()
     }
 
-    /// Takes columns of whole numbers for ids if an embedding with declared rows reads them.
-    fn take_ids_for_declared_rows(&mut self) -> Result<(), String> {
+    /// Makes columns of whole numbers categorical if an embedding with declared rows reads them.
+    fn assign_id_columns(&mut self) -> Result<(), String> {
         for (members, _) in self.declared_rows(&self.groups()?) {
             // If the user has named some id columns, assume that the list is complete.
             if members.iter().any(|&index| self.roles[index] == Some(Role::Category)) {
@@ -233,7 +243,9 @@ impl<'a> TableInference<'a> {
         Ok(())
     }
 
-    fn limit_ids(&self, schema: &mut Schema) {
+    /// Limits the ids of each column to the rows of the smallest embedding with declared rows that
+    /// reads the column.
+    fn set_id_limits(&self, schema: &mut Schema) {
         for (members, rows) in self.declared_rows(&schema.groups) {
             for index in members {
                 let column = &mut schema.columns[index];
@@ -293,7 +305,8 @@ impl<'a> TableInference<'a> {
         } else {
             format!("columns {titles} hold")
         };
-        let advice = |option, already| self.selection().advice(option, already, indices);
+        let advice =
+            |option, already_named| self.selection().advice(option, already_named, indices);
         let categorical = advice(CATEGORICAL, &self.spec.categorical);
         let (numeric, ignore) =
             (advice(NUMERIC, &self.spec.numeric), advice(IGNORE, &self.spec.ignore));
@@ -332,10 +345,11 @@ impl<'a> TableInference<'a> {
         }
     }
 
+    /// Builds the schema's entry for a column whose role has been decided.
     fn column(&self, index: usize) -> Result<Column, String> {
-        let (stats, found) = (&self.profile.stats[index], &self.profile.table.columns[index]);
+        let (stats, profiled) = (&self.profile.stats[index], &self.profile.table.columns[index]);
         let role = self.roles[index].expect("every column has been given a role");
-        let is_empty = stats.values() == 0 && !Profile::is_left_out(found) && !self.is_generated;
+        let is_empty = stats.values() == 0 && !Profile::is_left_out(profiled) && !self.is_generated;
         let value_type = match role {
             Role::Number | Role::Weight if self.is_generated => ValueType::Float,
             Role::Number => stats.number_type(),
@@ -349,8 +363,10 @@ impl<'a> TableInference<'a> {
             // A label's type follows from its classes, once those are known.
             Role::Label | Role::Ignored => ValueType::Untyped,
         };
-        let mut column =
-            Column { is_late: found.is_late, ..Column::new(found.name.clone(), value_type, role) };
+        let mut column = Column {
+            is_late: profiled.is_late,
+            ..Column::new(profiled.name.clone(), value_type, role)
+        };
         if role == Role::Number {
             column.length = match self.inherited[index]
                 .filter(|saved| saved.role == role && stats.lengths.is_empty())
@@ -364,6 +380,8 @@ impl<'a> TableInference<'a> {
     }
 }
 
+/// Refuses a schema that has too many numbers or columns, or whose numbers do not fill the declared
+/// image.
 fn check_numbers(schema: &Schema) -> Result<(), String> {
     match (schema.numbers(), schema.image) {
         (numbers, Some(shape)) if shape.values() != numbers => Err(format!(

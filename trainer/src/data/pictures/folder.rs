@@ -9,7 +9,7 @@ use std::thread;
 
 use image::{DynamicImage, ImageDecoder, ImageReader};
 
-use super::{check_size, fit, own_shape};
+use super::{check_size, fit, native_shape};
 use crate::data::catch_panic::catch_panic;
 use crate::data::context::ReadContext;
 use crate::data::label::read_label;
@@ -27,8 +27,8 @@ const EXTENSIONS: [&str; 11] =
 const MAX_FILE_BYTES: u64 = 256 << 20;
 const MAX_THREADS: usize = 8;
 /// About this many bytes of pictures are decoded at a time.
-const GROUP_BYTES: usize = 16 << 20;
-const MAX_GROUP_PICTURES: usize = 256;
+const DECODE_BATCH_BYTES: usize = 16 << 20;
+const MAX_DECODE_BATCH_PICTURES: usize = 256;
 
 /// A picture's file, and the name of its class.
 pub(in crate::data) struct Picture {
@@ -53,31 +53,34 @@ pub(in crate::data) fn list(
     let is_class = |entry: fs::DirEntry| !is_hidden(&entry.path()) && entry.path().is_dir();
     let has_classes =
         !is_file && fs::read_dir(root).map_err(Error::unreadable(root))?.flatten().any(is_class);
-    let own_name = match folder.file_name() {
+    let folder_name = match folder.file_name() {
         Some(name) => Some(name.to_owned()),
         None => {
             folder.canonicalize().map_err(Error::unreadable(root))?.file_name().map(OsString::from)
         }
     };
-    let own_class = own_name.filter(|_| !has_classes);
+    let default_class = folder_name.filter(|_| !has_classes);
 
-    let is_later = move |path: &Path| {
+    let is_after_cutoff = move |path: &Path| {
         cutoff.is_some_and(|cutoff| {
             fs::metadata(path).is_ok_and(|found| ChangeTime::of(&found) > cutoff)
         })
     };
     let paths = walk(root, is_hidden).filter(move |path| {
-        path.as_ref().map_or(true, |path| (is_file || is_picture(path)) && !is_later(path))
+        path.as_ref().map_or(true, |path| (is_file || is_picture(path)) && !is_after_cutoff(path))
     });
     let root = root.to_owned();
     Ok(paths.map(move |path| {
         let path = path?;
-        let inner = path
+        let top_folder = path
             .strip_prefix(&root)
             .ok()
             .and_then(Path::parent)
-            .and_then(|inner| inner.iter().next());
-        Ok(Picture { class: inner.map(OsString::from).or_else(|| own_class.clone()), path })
+            .and_then(|top_folder| top_folder.iter().next());
+        Ok(Picture {
+            class: top_folder.map(OsString::from).or_else(|| default_class.clone()),
+            path,
+        })
     }))
 }
 
@@ -89,7 +92,7 @@ pub(in crate::data) fn first_shape(root: &Path, cutoff: Option<ChangeTime>) -> R
         match decode(&read(&path)?) {
             Ok(picture) => {
                 let channels = if picture.color().has_color() { 3 } else { 1 };
-                return own_shape(channels, picture.width(), picture.height())
+                return native_shape(channels, picture.width(), picture.height())
                     .map_err(|problem| Location::file(&path).refuse(problem));
             }
             Err(problem) => {
@@ -107,7 +110,9 @@ type Pixels = Result<Vec<u8>, String>;
 
 /// Reads a folder of pictures as records, and decodes several pictures at a time.
 pub(in crate::data) struct FolderReader {
+    /// The pictures that have not been decoded yet.
     pictures: Box<dyn Iterator<Item = Result<Picture>>>,
+    /// The pictures that have been decoded and not yet read.
     decoded: VecDeque<(Picture, Result<Pixels>)>,
     shape: ImageShape,
     label: Label,
@@ -126,9 +131,9 @@ impl FolderReader {
     }
 
     /// Decodes the next few pictures on several threads, and keeps their order.
-    fn decode_group(&mut self) -> Result<()> {
+    fn decode_batch(&mut self) -> Result<()> {
         let shape = self.shape;
-        let count = (GROUP_BYTES / shape.values()).clamp(1, MAX_GROUP_PICTURES);
+        let count = (DECODE_BATCH_BYTES / shape.values()).clamp(1, MAX_DECODE_BATCH_PICTURES);
         let pictures = self.pictures.by_ref().take(count).collect::<Result<Vec<_>>>()?;
         let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
         let decoded = thread::scope(|scope| {
@@ -178,7 +183,7 @@ impl FolderReader {
 impl RecordReader for FolderReader {
     fn read(&mut self, record: &mut Record) -> Result<ReadOutcome> {
         if self.decoded.is_empty() {
-            self.decode_group()?;
+            self.decode_batch()?;
         }
         let Some((Picture { path, class }, pixels)) = self.decoded.pop_front() else {
             return Ok(ReadOutcome::End);
@@ -219,25 +224,25 @@ fn decode(bytes: &[u8]) -> Result<DynamicImage, String> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err("the file is larger than the limit of 256 MiB; resize or remove it".to_owned());
     }
-    if is_cut_jpeg(bytes) {
+    if is_truncated_jpeg(bytes) {
         return Err(unreadable("it is cut short"));
     }
     let open = || ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder();
     let mut decoder = catch_panic(open).map_err(|cause| unreadable(&cause))?;
     let (width, height) = decoder.dimensions();
     check_size(width, height)?;
-    let upright = || {
+    let decode_upright = || {
         let orientation = decoder.orientation()?;
         let mut picture = DynamicImage::from_decoder(decoder)?;
         picture.apply_orientation(orientation);
         Ok::<_, image::ImageError>(picture)
     };
-    catch_panic(upright).map_err(|cause| unreadable(&cause))
+    catch_panic(decode_upright).map_err(|cause| unreadable(&cause))
 }
 
 /// Whether a JPEG file lacks its end marker. The decoder would silently fill the missing part with
 /// grey.
-fn is_cut_jpeg(bytes: &[u8]) -> bool {
+fn is_truncated_jpeg(bytes: &[u8]) -> bool {
     const START_OF_SCAN: u8 = 0xda;
     let Some(mut rest) = bytes.strip_prefix(b"\xff\xd8") else { return false };
     // Skip the segments before the scan, since a thumbnail in one of them has its own end marker.

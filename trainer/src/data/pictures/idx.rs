@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use image::GrayImage;
 
-use super::{check_size, fit, own_shape};
+use super::{check_size, fit, native_shape};
 use crate::data::bytes::{self, Bytes};
 use crate::data::context::ReadContext;
 use crate::data::label::read_label;
@@ -29,7 +29,7 @@ pub(in crate::data) fn labels_beside(images: &Path) -> Option<PathBuf> {
 
 pub(in crate::data) fn shape(path: &Path) -> Result<ImageShape> {
     let (_, [_, height, width]) = IdxFile::open(path)?;
-    own_shape(1, width, height).map_err(|problem| Location::file(path).refuse(problem))
+    native_shape(1, width, height).map_err(|problem| Location::file(path).refuse(problem))
 }
 
 /// Reads an IDX file of pictures, together with its file of labels.
@@ -38,23 +38,23 @@ pub(in crate::data) struct IdxReader {
     labels: Option<IdxFile>,
     label: Label,
     /// The count, height and width of the file's pictures.
-    sides: [u32; 3],
+    dimensions: [u32; 3],
     shape: ImageShape,
     /// How many pictures have been read.
-    read: u32,
+    pictures_read: u32,
 }
 
 impl IdxReader {
     pub fn open(path: &Path, labels: Option<&Path>, context: &ReadContext) -> Result<Self> {
-        let (images, sides @ [count, height, width]) = IdxFile::open(path)?;
+        let (images, dimensions @ [count, height, width]) = IdxFile::open(path)?;
         check_size(width, height).map_err(|problem| Location::file(path).refuse(problem))?;
         let labels = match (context.label(), labels) {
             (Label::None, _) => None,
             (_, Some(labels)) => match IdxFile::open(labels)? {
-                (labels, [labelled]) if labelled == count => Some(labels),
-                (_, [labelled]) => {
+                (labels, [label_count]) if label_count == count => Some(labels),
+                (_, [label_count]) => {
                     return Err(Location::file(labels).refuse(format!(
-                        "there are {labelled} labels for {count} pictures; use the two files of one set"
+                        "there are {label_count} labels for {count} pictures; use the two files of one set"
                     )));
                 }
             },
@@ -66,25 +66,25 @@ impl IdxReader {
             }
         };
         let shape = context.schema.image.expect("a schema of pictures has a shape");
-        Ok(Self { images, labels, label: context.label(), sides, shape, read: 0 })
+        Ok(Self { images, labels, label: context.label(), dimensions, shape, pictures_read: 0 })
     }
 }
 
 impl RecordReader for IdxReader {
     fn read(&mut self, record: &mut Record) -> Result<ReadOutcome> {
-        let [count, height, width] = self.sides;
-        if self.read == count {
+        let [count, height, width] = self.dimensions;
+        if self.pictures_read == count {
             self.labels.iter_mut().chain([&mut self.images]).try_for_each(IdxFile::finish)?;
             return Ok(ReadOutcome::End);
         }
-        self.read += 1;
+        self.pictures_read += 1;
         let mut picture = GrayImage::new(width, height);
-        self.images.read(&mut picture, self.read)?;
+        self.images.read(&mut picture, self.pictures_read)?;
         fit(&picture.into(), self.shape, &mut record.pixels);
 
         let mut label = [0];
         if let Some(labels) = &mut self.labels {
-            labels.read(&mut label, self.read)?;
+            labels.read(&mut label, self.pictures_read)?;
         }
         ReadOutcome::of(
             read_label(Value::Integer(label[0].into()), self.label, Locale::PLAIN, record),
@@ -93,7 +93,10 @@ impl RecordReader for IdxReader {
     }
 
     fn location(&self) -> Location {
-        Location::line(&self.labels.as_ref().unwrap_or(&self.images).path, self.read.into())
+        Location::line(
+            &self.labels.as_ref().unwrap_or(&self.images).path,
+            self.pictures_read.into(),
+        )
     }
 }
 
@@ -107,7 +110,7 @@ impl IdxFile {
     /// Opens a file of `N` dimensions, and also returns the length of each dimension.
     fn open<const N: usize>(path: &Path) -> Result<(Self, [u32; N])> {
         let mut array = Self { path: path.to_owned(), bytes: BufReader::new(bytes::open(path)?) };
-        let (mut magic, mut sides) = ([0; 4], [[0; 4]; N]);
+        let (mut magic, mut dimensions) = ([0; 4], [[0; 4]; N]);
         array.read(&mut magic, 1)?;
         if magic != [0, 0, 8, N as u8] {
             let problem = format!(
@@ -115,10 +118,11 @@ impl IdxFile {
             );
             return Err(Location::file(path).refuse(problem));
         }
-        array.read(sides.as_flattened_mut(), 1)?;
-        Ok((array, sides.map(u32::from_be_bytes)))
+        array.read(dimensions.as_flattened_mut(), 1)?;
+        Ok((array, dimensions.map(u32::from_be_bytes)))
     }
 
+    /// Fills `out` from the file. `picture` is the number of the current picture, for messages.
     fn read(&mut self, out: &mut [u8], picture: u32) -> Result<()> {
         self.bytes.read_exact(out).map_err(|cause| match cause.kind() {
             io::ErrorKind::UnexpectedEof => Location::line(&self.path, picture.into())

@@ -20,7 +20,7 @@ fn check_size(width: u32, height: u32) -> Result<(), String> {
 }
 
 /// The input shape of a model that takes pictures of this size unchanged.
-fn own_shape(channels: usize, width: u32, height: u32) -> Result<ImageShape, String> {
+fn native_shape(channels: usize, width: u32, height: u32) -> Result<ImageShape, String> {
     ImageShape::try_from([channels, height as usize, width as usize]).map_err(|_| {
         format!("a picture of {width} by {height} cannot be a model's input; set `image` in the model file's [data]")
     })

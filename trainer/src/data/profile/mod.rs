@@ -58,7 +58,7 @@ impl Profile {
     }
 
     /// A table of the columns that a saved model was last trained on.
-    pub fn of_saved(saved: &Schema, location: Location) -> Self {
+    pub fn from_saved_schema(saved: &Schema, location: Location) -> Self {
         let order = saved.table_order();
         let names = order.iter().map(|&index| saved.columns[index].name.clone()).collect();
         Self { saved_columns: Some(order), ..Self::new(names, location) }

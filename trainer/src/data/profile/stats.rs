@@ -14,7 +14,7 @@ use crate::data::value::truth::TRUTH_WORDS;
 use crate::data::value::{Locale, Value};
 
 /// A whole number of 16 digits is an id, since no measurement has as many.
-const MIN_LONG: f64 = 1e15;
+const MIN_LONG_ID: f64 = 1e15;
 /// Whole numbers of 9 digits are seldom counts.
 const MIN_LARGE: u64 = 100_000_000;
 
@@ -24,7 +24,7 @@ const EXPONENT: u8 = 2;
 const HEX_LETTER: u8 = 4;
 const LETTER: u8 = 8;
 const OTHER: u8 = 16;
-static CLASSES: [u8; 256] = {
+static BYTE_CLASSES: [u8; 256] = {
     let (mut classes, mut byte) = ([OTHER; 256], 0);
     while byte < 128 {
         classes[byte] = match (byte as u8).to_ascii_lowercase() {
@@ -150,7 +150,7 @@ impl ColumnStats {
             }
             Value::Boolean(truth) => self.add_word(if truth { b"true" } else { b"false" }),
             Value::Integer(integer) => match i64::try_from(integer) {
-                Ok(short) if short.unsigned_abs() < MIN_LONG as u64 => self.add_short(short),
+                Ok(short) if short.unsigned_abs() < MIN_LONG_ID as u64 => self.add_short(short),
                 _ => self.add_long(integer),
             },
             Value::Float(number) => self.add_float(number.into(), EXACT_IN_FLOAT),
@@ -176,7 +176,7 @@ impl ColumnStats {
 
     #[inline(always)]
     fn add_text(&mut self, text: &[u8], locale: Locale) {
-        // What the column has held so far says which test is likely to succeed.
+        // Try first the fast path for the kind of value that the column has mostly held so far.
         if self.words <= self.short.count + self.fractions {
             if let Some(number) = locale.notation.read_short(text) {
                 self.add_short_text(number, text);
@@ -187,7 +187,8 @@ impl ColumnStats {
             self.add_word(text);
             return;
         }
-        let classes = text.iter().fold(0, |classes, &byte| classes | CLASSES[usize::from(byte)]);
+        let classes =
+            text.iter().fold(0, |classes, &byte| classes | BYTE_CLASSES[usize::from(byte)]);
         self.hex += u64::from((text.len() == 8) & (classes & (LETTER | OTHER) == 0));
         // A short word may be a missing value or a number, such as NA, null or inf.
         let may_be_special = || text.len() <= 4 && matches!(text[0], b'n' | b'N' | b'i' | b'I');
@@ -209,13 +210,14 @@ impl ColumnStats {
         self.add_short(number.digits);
     }
 
+    /// The slow path of `add_text`, which runs the full parsers of numbers and times.
     #[inline(never)]
     fn parse_and_add(&mut self, text: &[u8], locale: Locale) {
         self.has_padding |=
             text.len() > 1 && text[0] == b'0' && text.iter().all(u8::is_ascii_digit);
         match locale.notation.read(text) {
             Parsed::Missing => {}
-            Parsed::Value(number) if is_whole(number) && number.abs() >= MIN_LONG => {
+            Parsed::Value(number) if is_whole(number) && number.abs() >= MIN_LONG_ID => {
                 match ExactInteger::parse(text) {
                     Some(id) if !id.is_rounded => self.add_long(id.value),
                     // The number has more digits than even 128 bits hold.
@@ -249,13 +251,13 @@ impl ColumnStats {
         }
     }
 
-    /// `exact_below` is where the number's type begins to skip whole numbers.
+    /// Counts a number. `exact_below` is where the number's type begins to skip whole numbers.
     #[inline(always)]
     fn add_number(&mut self, number: f64, exact_below: f64) {
-        let (is_whole, size) = (is_whole(number), number.abs());
-        if is_whole && size < exact_below.min(MIN_LONG) {
+        let (is_whole, magnitude) = (is_whole(number), number.abs());
+        if is_whole && magnitude < exact_below.min(MIN_LONG_ID) {
             self.add_short(number as i64);
-        } else if is_whole && size < exact_below {
+        } else if is_whole && magnitude < exact_below {
             self.add_long(number as i128);
         } else {
             if is_whole {
@@ -307,6 +309,7 @@ impl ColumnStats {
         }
     }
 
+    /// How many values are whole numbers, of any length.
     pub fn whole(&self) -> u64 {
         self.short.count + self.long + self.rounded
     }
@@ -373,7 +376,7 @@ impl ColumnStats {
 #[inline(always)]
 fn is_hex(text: &[u8]) -> bool {
     let classes = |bytes: &[u8; 8]| {
-        bytes.iter().fold(0, |classes, &byte| classes | CLASSES[usize::from(byte)])
+        bytes.iter().fold(0, |classes, &byte| classes | BYTE_CLASSES[usize::from(byte)])
     };
     text.try_into().is_ok_and(|bytes| classes(bytes) & (LETTER | OTHER) == 0)
 }

@@ -98,6 +98,7 @@ impl<'a> RowConverter<'a> {
         Ok(())
     }
 
+    /// The general path, which converts any value of the schema's column at `index`.
     #[inline(never)]
     fn convert_column(
         &mut self,
@@ -107,7 +108,7 @@ impl<'a> RowConverter<'a> {
     ) -> Result<(), RowError> {
         let column = &self.schema.columns[index];
         let Some(field) = self.plan.fields[index] else {
-            return self.absent(column, index, record);
+            return self.add_missing_value(column, index, record);
         };
         let (placed, value) = (PlacedColumn { column, index, field }, row.value(field));
         match column.role {
@@ -128,7 +129,7 @@ impl<'a> RowConverter<'a> {
     }
 
     /// Adds a missing value for a column that this file lacks, or that is not read.
-    fn absent(
+    fn add_missing_value(
         &mut self,
         column: &Column,
         index: usize,
@@ -168,6 +169,7 @@ impl<'a> RowConverter<'a> {
         }
     }
 
+    /// Reads a time as a number of seconds. Returns NaN if the value is missing.
     fn seconds(&self, value: Value<'_>, placed: PlacedColumn<'_>) -> Result<f64, RowError> {
         let remedy = || {
             format!(
@@ -221,7 +223,7 @@ impl<'a> RowConverter<'a> {
     }
 
     #[inline]
-    fn spell<'v>(
+    fn canonical_spelling<'v>(
         &'v mut self,
         value: Value<'v>,
         placed: PlacedColumn<'_>,
@@ -233,13 +235,13 @@ impl<'a> RowConverter<'a> {
     /// The key of a value, which is the value itself where an embedding declares its rows.
     fn key(&mut self, value: Value<'_>, placed: PlacedColumn<'_>) -> Result<u64, RowError> {
         let spelling = match (value, placed.column.value_type) {
-            // Format 1 took the words of a sequence as they were written.
+            // Format 1 hashed the words of a sequence as they were written.
             (Value::Text(word) | Value::String(word), ValueType::Untyped)
                 if placed.column.role == Role::Sequence && word.is_ascii() =>
             {
                 word.trim_ascii()
             }
-            _ => self.spell(value, placed)?,
+            _ => self.canonical_spelling(value, placed)?,
         };
         let Some(limit) = placed.column.id_limit else { return Ok(key::hash(spelling)) };
         let id = str::from_utf8(spelling).ok().and_then(|digits| digits.parse().ok());
@@ -268,13 +270,14 @@ impl<'a> RowConverter<'a> {
         Ok(())
     }
 
+    /// Adds the keys of a multi-valued column to `record`, and their count.
     fn sequence(
         &mut self,
         row: &impl RowValues,
         placed: PlacedColumn<'_>,
         record: &mut Record,
     ) -> Result<(), RowError> {
-        let before = record.keys.len();
+        let keys_before = record.keys.len();
         let is_format_1 = placed.column.value_type == ValueType::Untyped;
         let separator = self.schema.separator;
         let mut add = |item: Value<'_>| {
@@ -287,15 +290,15 @@ impl<'a> RowConverter<'a> {
             // Format 1 did not recognise brackets around a list.
             Value::Text(text) | Value::String(text) if is_format_1 => {
                 let text = String::from_utf8_lossy(text);
-                let splits = |character: char| {
+                let is_separator = |character: char| {
                     separator.map_or(character.is_ascii_whitespace(), |mark| character == mark)
                 };
-                text.split(splits)
+                text.split(is_separator)
                     .try_for_each(|word| add(Value::String(word.trim_ascii().as_bytes())))?;
             }
             _ => for_each_item(row, placed.field, separator, add)?,
         }
-        record.lengths.push((record.keys.len() - before) as u32);
+        record.lengths.push((record.keys.len() - keys_before) as u32);
         Ok(())
     }
 }
@@ -305,6 +308,7 @@ impl PlacedColumn<'_> {
         shell_word(&self.column.selector(self.index))
     }
 
+    /// The bad line for a `value` that does not suit a column which holds `kind`.
     #[cold]
     fn mismatch(self, kind: &str, value: Value<'_>, remedy: impl Display) -> RowError {
         let (title, value) = (self.column.title(self.index), quoted(value.to_string()));

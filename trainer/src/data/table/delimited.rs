@@ -12,7 +12,7 @@ use crate::data::normalise::unquoted;
 use crate::data::profile::SharedProfile;
 use crate::data::record::RowError;
 use crate::data::schema::{Role, ValueType};
-use crate::data::text::UNCLOSED;
+use crate::data::text::UNCLOSED_QUOTE_MESSAGE;
 use crate::data::text::row::{Row, RowCursor, RowSource};
 use crate::data::value::number::is_word;
 use crate::data::value::{Locale, RowValues, Value};
@@ -90,7 +90,7 @@ impl DelimitedRows {
         let mut plan = ReadPlan::new(fields, kept);
         plan.locale = preview.locale(start, width, &numeric)?;
         if start > 1 {
-            plan.title_ends_at = Some(preview.location(start - 1));
+            plan.header_below_title = Some(preview.location(start - 1));
         }
 
         let has_word = names.iter().any(|(_, name)| is_word(name.as_bytes()));
@@ -123,6 +123,7 @@ impl DelimitedRows {
 }
 
 impl RowShape {
+    /// Whether the row is a usable row of data.
     #[inline]
     fn fits(&self, row: &Row) -> bool {
         row.error.is_none() && row.len() == self.width && !self.is_header(row)
@@ -166,7 +167,7 @@ impl TableRows for DelimitedRows {
     #[inline]
     fn advance(&mut self) -> Result<NextRow> {
         let empty_rows = match self.pending_empty_rows.take() {
-            Some(left) => left,
+            Some(remaining) => remaining,
             None if self.rows.advance()? => {
                 // In a table of one column, a blank line is how a missing value is written.
                 let skipped_before = self.rows.row().skipped_before;
@@ -211,11 +212,12 @@ impl TableRows for DelimitedRows {
     }
 }
 
+/// The error for a row that does not have the `expected` number of fields.
 fn wrong_width(row: &Row, expected: usize) -> RowError {
     // A field with a line break suggests an open quote, which may have swallowed any number of good
     // lines.
     if row.fields().any(|field| field.contains(&b'\n')) {
-        return RowError::Fatal(UNCLOSED.to_owned());
+        return RowError::Fatal(UNCLOSED_QUOTE_MESSAGE.to_owned());
     }
     let remedy = if row.len() > expected {
         "put quotes, with no space before them, around a value that holds the delimiter, or if that \

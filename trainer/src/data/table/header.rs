@@ -15,12 +15,13 @@ use crate::data::value::number::is_word;
 use crate::error::Result;
 use crate::option_names::{DELIMITER, HEADER};
 
-const TWO_HEADERS: &str = "this row and the one above both look like headers, as with a title, units or a \
+const TWO_HEADERS_MESSAGE: &str = "this row and the one above both look like headers, as with a title, units or a \
                            header of two rows; leave one row of names above the data";
 /// A row of words is a header if a row of data is at most this likely to have a new value in every
 /// field.
-const HEADER_ODDS: f64 = 0.01;
-/// With fewer rows than this below it, any value that repeats among them is evidence enough.
+const MAX_CHANCE_OF_DATA_ROW: f64 = 0.01;
+/// With fewer rows than this below a row of words, any value that repeats among those rows is
+/// enough to make the row of words a header.
 const FEW_ROWS: usize = 20;
 
 /// Whether a row looks like a header or like data.
@@ -46,18 +47,19 @@ pub(super) fn columns(
             return Err(preview.location(0).refuse(problem));
         }
         _ => {
-            let problem =
-                first.error.map_or_else(|| one_field(preview), |problem| problem.to_string());
+            let problem = first
+                .error
+                .map_or_else(|| one_field_message(preview), |problem| problem.to_string());
             return Err(preview.location(0).refuse(problem));
         }
     };
     let index = match known {
         Some(known) => known_header(preview, &known.columns),
         // A file of only a header cannot be judged, but another file may name the columns.
-        None if preview.rows.len() == 1 && find(preview, width, request).is_err() => {
+        None if preview.rows.len() == 1 && find_header(preview, width, request).is_err() => {
             return Ok(None);
         }
-        None => find(preview, width, request)?,
+        None => find_header(preview, width, request)?,
     };
     let names: Vec<Option<String>> = match index.map(|index| &preview.rows[index]) {
         Some(header) if header.len() <= MAX_COLUMNS => {
@@ -71,7 +73,7 @@ pub(super) fn columns(
 
 /// The refusal for a file with one field a line. It advises spaces as the delimiter only if they
 /// would make the file a table.
-fn one_field(preview: &FilePreview) -> String {
+fn one_field_message(preview: &FilePreview) -> String {
     let words = |row: &Row| {
         row.field(0).split(|&byte| byte == b' ').filter(|word| !word.is_empty()).count()
     };
@@ -89,7 +91,11 @@ fn one_field(preview: &FilePreview) -> String {
 }
 
 /// The index of the header among the rows, if there is one.
-fn find(preview: &FilePreview, width: usize, request: &DataRequest) -> Result<Option<usize>> {
+fn find_header(
+    preview: &FilePreview,
+    width: usize,
+    request: &DataRequest,
+) -> Result<Option<usize>> {
     let spec = request.merged();
     let verdict = |index: usize| {
         if is_named_by_user(&preview.rows[index], &spec) {
@@ -121,7 +127,7 @@ fn find(preview: &FilePreview, width: usize, request: &DataRequest) -> Result<Op
         let numeric = numeric_fields(preview, index + 2, width);
         let words = numeric.iter().filter(|&&field| is_word(next.field(field))).count();
         if words > 1 && words * 2 >= numeric.len() {
-            return Err(preview.location(index + 1).refuse(TWO_HEADERS));
+            return Err(preview.location(index + 1).refuse(TWO_HEADERS_MESSAGE));
         }
     }
     Ok(Some(index))
@@ -136,6 +142,7 @@ pub(super) fn known_header(preview: &FilePreview, columns: &[Column]) -> Option<
     let named =
         || columns.iter().filter(|column| column.known_name().is_some() && !column.is_dropped);
     let inputs = named().filter(|column| column.role.is_feature()).count();
+    // For a row that could be the header, returns how many columns the row names, and its index.
     let matches = |index: usize| {
         let row = &preview.rows[index];
         let fields = fields_by_name(&names_in(row), columns);
@@ -159,6 +166,7 @@ pub(super) fn known_header(preview: &FilePreview, columns: &[Column]) -> Option<
     preview.header_candidates().filter_map(matches).max().map(|(_, index)| index)
 }
 
+/// Whether the row holds a name that one of the user's settings gives to a column.
 fn is_named_by_user(row: &Row, spec: &DataSpec) -> bool {
     let lists = [&spec.numeric, &spec.categorical, &spec.sequences, &spec.ignore];
     let selectors = lists.into_iter().chain(spec.groups.values()).flatten();
@@ -175,18 +183,23 @@ fn numeric_fields(preview: &FilePreview, start: usize, width: usize) -> Vec<usiz
 /// Decides whether the row at `index` is a header, by comparing it with the rows below it.
 pub(super) fn judge(preview: &FilePreview, index: usize, width: usize) -> HeaderVerdict {
     let row = &preview.rows[index];
-    // A copy of the row says nothing, since files may have been joined with their headers.
+    // Copies of the row are ignored, since files may have been joined with their headers.
     let below: Vec<&Row> =
         preview.body(index + 1, width).filter(|other| other.raw != row.raw).collect();
-    let used = (0..width).filter(|&field| below.iter().any(|other| !other.field(field).is_empty()));
-    if row.filled() * 2 <= used.count() {
+    let used_fields =
+        (0..width).filter(|&field| below.iter().any(|other| !other.field(field).is_empty()));
+    if row.non_empty_count() * 2 <= used_fields.count() {
         return HeaderVerdict::Data;
     }
-    let filled: Vec<usize> = (0..row.len()).filter(|&field| !row.field(field).is_empty()).collect();
+    let non_empty: Vec<usize> =
+        (0..row.len()).filter(|&field| !row.field(field).is_empty()).collect();
     let recurs = |field: usize| below.iter().any(|other| other.field(field) == row.field(field));
-    let recurring = filled.iter().filter(|&&field| recurs(field)).count();
-    let has_usual_name = filled.iter().any(|&field| {
-        !recurs(field) && names::is_usual(&String::from_utf8_lossy(row.field(field)).to_lowercase())
+    let recurring = non_empty.iter().filter(|&&field| recurs(field)).count();
+    let has_typical_name = non_empty.iter().any(|&field| {
+        !recurs(field)
+            && names::is_typical_column_name(
+                &String::from_utf8_lossy(row.field(field)).to_lowercase(),
+            )
     });
 
     // pandas numbers the columns that have no names.
@@ -202,13 +215,13 @@ pub(super) fn judge(preview: &FilePreview, index: usize, width: usize) -> Header
     let numeric = numeric_fields(preview, index + 1, width);
     let words = numeric.iter().filter(|&&field| is_word(row.field(field))).count();
     if numeric.is_empty() {
-        return judge_words(row, &below, &filled, recurring, has_usual_name);
+        return judge_words(row, &below, &non_empty, recurring, has_typical_name);
     }
     // A bad value does not make a header of a row that is otherwise like the rows below it.
     let is_like_data = recurring >= 2 || (words == 1 && numeric.len() == 2 && recurring == 1);
     if words == 0 {
-        if has_usual_name { HeaderVerdict::Unsure } else { HeaderVerdict::Data }
-    } else if has_usual_name {
+        if has_typical_name { HeaderVerdict::Unsure } else { HeaderVerdict::Data }
+    } else if has_typical_name {
         HeaderVerdict::Header
     } else if is_like_data {
         HeaderVerdict::Data
@@ -219,17 +232,17 @@ pub(super) fn judge(preview: &FilePreview, index: usize, width: usize) -> Header
     }
 }
 
-/// Judges a row of a table that has no numeric column. `recurring` of its `filled` fields have a
+/// Judges a row of a table that has no numeric column. `recurring` of its `non_empty` fields have a
 /// value that occurs again below.
 fn judge_words(
     row: &Row,
     below: &[&Row],
-    filled: &[usize],
+    non_empty: &[usize],
     recurring: usize,
-    has_usual_name: bool,
+    has_typical_name: bool,
 ) -> HeaderVerdict {
     let has_digit = |text: &[u8]| text.iter().any(u8::is_ascii_digit);
-    let is_most = |field: usize, fits: &dyn Fn(&[u8]) -> bool| {
+    let holds_for_most_rows = |field: usize, fits: &dyn Fn(&[u8]) -> bool| {
         below.iter().filter(|other| fits(other.field(field))).count() * 2 >= below.len()
     };
     // A value resembles its column as u17 resembles u3, or as one hash resembles another.
@@ -241,27 +254,31 @@ fn judge_words(
         let is_alike = |other: &[u8]| {
             letters(other) == letters(text) || (text.len() >= 6 && other.len() == text.len())
         };
-        has_digit(text) && is_most(field, &is_alike)
+        has_digit(text) && holds_for_most_rows(field, &is_alike)
     };
-    let alike = filled.iter().filter(|&&field| is_like_its_column(field)).count();
+    let alike = non_empty.iter().filter(|&&field| is_like_its_column(field)).count();
     let is_word_above_codes = |&field: &usize| {
-        !below.is_empty() && !has_digit(row.field(field)) && is_most(field, &has_digit)
+        !below.is_empty() && !has_digit(row.field(field)) && holds_for_most_rows(field, &has_digit)
     };
     // The share of a column's values that occur once estimates the chance that the next one is new.
-    let novelty = |&field: &usize| {
+    let chance_of_new_value = |&field: &usize| {
         let mut counts = HashMap::<&[u8], usize>::new();
         for other in below {
             *counts.entry(other.field(field)).or_default() += 1;
         }
         counts.values().filter(|&&count| count == 1).count() as f64 / below.len() as f64
     };
-    let odds: f64 = filled.iter().map(novelty).product();
+    let chance_all_new: f64 = non_empty.iter().map(chance_of_new_value).product();
     match recurring {
-        0 if has_usual_name || filled.iter().all(is_word_above_codes) => HeaderVerdict::Header,
-        1 if has_usual_name => HeaderVerdict::Unsure,
+        0 if has_typical_name || non_empty.iter().all(is_word_above_codes) => HeaderVerdict::Header,
+        1 if has_typical_name => HeaderVerdict::Unsure,
         1.. => HeaderVerdict::Data,
-        0 if alike * 2 >= filled.len() => HeaderVerdict::Data,
-        0 if odds <= HEADER_ODDS || (below.len() < FEW_ROWS && odds < 1.0) => HeaderVerdict::Header,
+        0 if alike * 2 >= non_empty.len() => HeaderVerdict::Data,
+        0 if chance_all_new <= MAX_CHANCE_OF_DATA_ROW
+            || (below.len() < FEW_ROWS && chance_all_new < 1.0) =>
+        {
+            HeaderVerdict::Header
+        }
         0 => HeaderVerdict::Unsure,
     }
 }

@@ -23,7 +23,7 @@ use self::preview::FilePreview;
 use self::reader::TableReader;
 pub(super) use self::rows::FileColumns;
 use self::slots::SlotRows;
-use super::context::{ReadContext, other_format};
+use super::context::{ReadContext, format_mismatch_message};
 use super::files::Source;
 use super::listing::SourceKind;
 use super::record::RecordReader;
@@ -101,7 +101,9 @@ impl TableFile {
             }
             #[cfg(feature = "parquet")]
             Self::Parquet(file) => named(file.names(), file.structures()),
-            Self::LibSvm => Err(Location::file(path).refuse(other_format(Format::Table))),
+            Self::LibSvm => {
+                Err(Location::file(path).refuse(format_mismatch_message(Format::Table)))
+            }
         }
     }
 
@@ -127,7 +129,7 @@ impl TableFile {
                 let rows = file.rows(&mut plan, context)?;
                 Box::new(TableReader::new(rows, plan, context))
             }
-            Self::LibSvm => return Err(refuse(other_format(Format::Table))),
+            Self::LibSvm => return Err(refuse(format_mismatch_message(Format::Table))),
         })
     }
 }

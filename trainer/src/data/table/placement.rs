@@ -35,16 +35,19 @@ impl Placement {
         let header = &preview.rows[index];
         let fields = by_name(&names_in(header), schema, context)
             .map_err(|problem| preview.location(index).refuse(problem))?;
-        let used =
-            fields.iter().flatten().fold(header.used_len(), |used, field| used.max(field + 1));
+        let used_fields = fields
+            .iter()
+            .flatten()
+            .fold(header.used_len(), |used_fields, field| used_fields.max(field + 1));
         // The header and the rows need not agree on a delimiter at the end.
         let is_padded = |width: usize| {
             let mut rows = preview.body(index + 1, width);
-            width == used || (width > used && rows.all(|row| row.used_len() <= used))
+            width == used_fields
+                || (width > used_fields && rows.all(|row| row.used_len() <= used_fields))
         };
         let width =
             preview.width(index + 1).filter(|&width| is_padded(width)).unwrap_or(header.len());
-        Ok(Self { start: index + 1, width, fields, trailing_fields: used..width })
+        Ok(Self { start: index + 1, width, fields, trailing_fields: used_fields..width })
     }
 
     /// Places the columns by position. Where the label and the weight are optional, the number of
@@ -56,39 +59,45 @@ impl Placement {
         purpose: Purpose,
     ) -> Result<Self> {
         let columns = &schema.columns;
-        let without = |absent: &[Role]| {
+        let without_roles = |absent: &[Role]| {
             let fields = by_position(schema, purpose, absent);
-            let used = fields.iter().flatten().count();
-            Self { start, width: used, fields, trailing_fields: used..used }
+            let used_fields = fields.iter().flatten().count();
+            Self { start, width: used_fields, fields, trailing_fields: used_fields..used_fields }
         };
-        let all = without(&[]);
-        let width = preview.width(start).unwrap_or(all.width);
-        let padded = |bare: Self| Self { width, trailing_fields: bare.width..width, ..bare };
-        if width > all.width {
-            let (short, others): (Vec<_>, Vec<_>) =
-                preview.body(start, width).partition(|row| row.used_len() <= all.width);
-            return Ok(if short.len() > others.len() { padded(all) } else { all });
+        let with_all_columns = without_roles(&[]);
+        let width = preview.width(start).unwrap_or(with_all_columns.width);
+        let padded =
+            |unpadded: Self| Self { width, trailing_fields: unpadded.width..width, ..unpadded };
+        if width > with_all_columns.width {
+            let (fitting_rows, wider_rows): (Vec<_>, Vec<_>) = preview
+                .body(start, width)
+                .partition(|row| row.used_len() <= with_all_columns.width);
+            return Ok(if fitting_rows.len() > wider_rows.len() {
+                padded(with_all_columns)
+            } else {
+                with_all_columns
+            });
         }
-        let may_lack: &[&[Role]] = match purpose {
-            Purpose::Training => return Ok(all),
+        let absent_role_sets: &[&[Role]] = match purpose {
+            Purpose::Training => return Ok(with_all_columns),
             Purpose::Testing => &[&[], &[Role::Weight]],
             Purpose::Prediction => {
                 &[&[], &[Role::Label], &[Role::Weight], &[Role::Label, Role::Weight]]
             }
         };
         let ends_in_delimiter = preview.body(start, width).all(|row| row.used_len() < width);
-        let mut fitting = may_lack
-            .iter()
-            .map(|absent| without(absent))
-            .filter(|bare| bare.width == width || (ends_in_delimiter && bare.width + 1 == width));
-        let Some(first) = fitting.next() else { return Ok(all) };
+        let mut candidates =
+            absent_role_sets.iter().map(|absent| without_roles(absent)).filter(|unpadded| {
+                unpadded.width == width || (ends_in_delimiter && unpadded.width + 1 == width)
+            });
+        let Some(first) = candidates.next() else { return Ok(with_all_columns) };
         let moves_an_input = |other: Self| {
             let pairs = first.fields.iter().zip(other.fields).zip(columns);
             pairs.into_iter().any(|((one, other), column)| {
                 *one != other && (column.role.is_feature() || purpose != Purpose::Prediction)
             })
         };
-        if preview.rows.len() > start && fitting.any(moves_an_input) {
+        if preview.rows.len() > start && candidates.any(moves_an_input) {
             return Err(preview.location(start).refuse(format!(
                 "with no header, {width} fields do not tell whether the label or the weight is among \
                  them; give the file a header, or leave out the columns that are not needed and any \
@@ -159,23 +168,26 @@ pub(super) fn by_name(
             Role::Number | Role::Category | Role::Sequence => true,
         }
     };
-    let Some(lacking) =
+    let Some(missing_column) =
         (0..columns.len()).find(|&index| fields[index].is_none() && is_needed(&columns[index]))
     else {
         return Ok(fields);
     };
     // The header's names are disregarded if the model knows no names, or has its own in the model
     // file.
-    let has_own_names = !context.spec.columns.is_empty() && context.spec.header == Some(true);
+    let has_declared_names = !context.spec.columns.is_empty() && context.spec.header == Some(true);
     let in_order = by_position(schema, purpose, &[]);
-    let used = names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
-    if (has_own_names || columns.iter().all(|column| column.name.is_none()))
-        && in_order.iter().flatten().count() == used
+    let used_fields = names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+    if (has_declared_names || columns.iter().all(|column| column.name.is_none()))
+        && in_order.iter().flatten().count() == used_fields
         && fields.iter().zip(&in_order).all(|(named, placed)| named.is_none() || named == placed)
     {
         return Ok(in_order);
     }
-    Err(format!("the header lacks column {}; add or rename it", columns[lacking].title(lacking)))
+    Err(format!(
+        "the header lacks column {}; add or rename it",
+        columns[missing_column].title(missing_column)
+    ))
 }
 
 /// The fields of a file that has the training table's columns in order, except those of the

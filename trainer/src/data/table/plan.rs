@@ -21,7 +21,7 @@ pub(super) struct ReadPlan {
     pub kept: Vec<usize>,
     pub kept_types: Vec<OutputType>,
     /// The location of the header, if there are titles above it.
-    pub title_ends_at: Option<Location>,
+    pub header_below_title: Option<Location>,
 }
 
 impl ReadPlan {
@@ -32,7 +32,7 @@ impl ReadPlan {
             profiled: Vec::new(),
             kept_types: vec![OutputType::String; kept.len()],
             kept,
-            title_ends_at: None,
+            header_below_title: None,
         }
     }
 

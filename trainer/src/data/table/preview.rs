@@ -13,10 +13,11 @@ use crate::error::{Location, Result};
 
 /// This many rows are enough to find the header and the width, and cheap to read from each of many
 /// files.
-const FIRST_ROWS: usize = 500;
+const INITIAL_ROWS: usize = 500;
 /// At most this many rows are searched for a number or a date that shows how the file writes them.
-const MAX_ROWS: usize = 10_000;
-const MAX_BYTES: usize = 4 << 20;
+const MAX_LOCALE_ROWS: usize = 10_000;
+const MAX_PREVIEW_BYTES: usize = 4 << 20;
+/// The most rows of titles and notes that may stand above the header.
 const MAX_TITLE_ROWS: usize = 30;
 
 /// An open delimited file whose first rows are held in memory, so that its header, width and locale
@@ -31,7 +32,8 @@ pub(in crate::data) struct FilePreview {
     /// If the whole file has been read: a row without fields that counts the empty rows at the
     /// file's end.
     end_marker: Option<Row>,
-    rest: TextRows,
+    unread_rows: TextRows,
+    /// The total size of the rows that have been read into `rows`.
     bytes: usize,
 }
 
@@ -50,17 +52,17 @@ impl FilePreview {
             notation,
             rows: VecDeque::new(),
             end_marker: None,
-            rest: rows,
+            unread_rows: rows,
             bytes: 0,
         };
-        preview.extend(FIRST_ROWS).map(|()| preview)
+        preview.extend(INITIAL_ROWS).map(|()| preview)
     }
 
     /// Reads on until there are `rows` rows, if the file and the memory allow.
     fn extend(&mut self, rows: usize) -> Result<()> {
-        while self.rows.len() < rows && self.bytes < MAX_BYTES {
+        while self.rows.len() < rows && self.bytes < MAX_PREVIEW_BYTES {
             let mut row = Row::default();
-            if !self.rest.read(&mut row)? {
+            if !self.unread_rows.read(&mut row)? {
                 break;
             }
             if row.len() == 0 {
@@ -86,7 +88,7 @@ impl FilePreview {
         let is_ambiguous_date = |text| time::parse(text, None) == Parsed::Ambiguous;
         let has_ambiguous_date = self.cells(start, width, fields).any(is_ambiguous_date);
         if has_ambiguous_date || self.notation == DecimalNotation::Unknown {
-            self.extend(start + MAX_ROWS)?;
+            self.extend(start + MAX_LOCALE_ROWS)?;
         }
         let columns =
             fields.iter().map(|&field| self.body(start, width).map(move |row| row.field(field)));
@@ -137,8 +139,10 @@ impl FilePreview {
     /// The rows that have nothing but titles and notes above them.
     pub(super) fn header_candidates(&self) -> impl DoubleEndedIterator<Item = usize> {
         let is_note = |row: &Row, header: &Row| {
-            let (filled, names) = (row.filled(), header.filled());
-            row.error.is_none() && filled < names && (filled <= 2 || filled * 2 <= names)
+            let (note_fields, names) = (row.non_empty_count(), header.non_empty_count());
+            row.error.is_none()
+                && note_fields < names
+                && (note_fields <= 2 || note_fields * 2 <= names)
         };
         (0..self.rows.len().min(MAX_TITLE_ROWS + 1)).filter(move |&index| {
             self.rows.iter().take(index).all(|row| is_note(row, &self.rows[index]))
@@ -153,7 +157,7 @@ impl RowSource for FilePreview {
                 *row = first;
                 Ok(true)
             }
-            None => self.rest.read(row),
+            None => self.unread_rows.read(row),
         }
     }
 }

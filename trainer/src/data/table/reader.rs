@@ -64,8 +64,8 @@ impl<R: TableRows> RecordReader for TableReader<'_, R> {
         self.rows.location()
     }
 
-    fn title_ends_at(&self) -> Option<Location> {
-        self.converter.plan.title_ends_at.clone()
+    fn header_below_title(&self) -> Option<Location> {
+        self.converter.plan.header_below_title.clone()
     }
 
     fn kept_types(&self) -> Vec<OutputType> {

@@ -72,6 +72,7 @@ pub(super) struct SlotRows {
     lower_case: Vec<u8>,
     /// Whether any line so far had a wanted slot.
     has_wanted_slot: bool,
+    /// Whether any line so far had a slot, wanted or not.
     has_lines: bool,
     file: Location,
 }

@@ -29,7 +29,7 @@ fn whole_numbers_that_may_be_ids_are_refused() {
     for (name, value) in columns {
         let name_in_advice = name.to_lowercase();
         let message = role_of(name, |row| value(row).to_string()).unwrap_err();
-        assert_has(
+        assert_contains(
             &message,
             &format!("categorical {name_in_advice} for ids, or numeric {name_in_advice}"),
         );
@@ -62,7 +62,7 @@ fn long_whole_numbers_of_either_sign_are_ids() {
         assert_eq!(role_of("x", id), Ok(Role::Category), "{negatives}% negative");
     }
     let rounded = role_of("x", |row| format!("{:e}", (scrambled(row % 100) >> 1) as f64));
-    assert_has(&rounded.unwrap_err(), "categorical x");
+    assert_contains(&rounded.unwrap_err(), "categorical x");
 }
 
 #[test]
@@ -70,7 +70,7 @@ fn numbers_with_many_words_among_them_are_refused() {
     for one_in in [10, 2] {
         let price =
             |row: u64| if row % one_in == 1 { "unknown".to_owned() } else { format!("{row}.5") };
-        assert_has(
+        assert_contains(
             &role_of("price", price).unwrap_err(),
             r#"words such as "unknown"; pass categorical price"#,
         );
@@ -81,7 +81,7 @@ fn numbers_with_many_words_among_them_are_refused() {
 #[test]
 fn the_advised_option_repeats_what_the_model_file_names() {
     let text = "a_id,dept,label\n1,1,0\n2,2,1\n";
-    assert_has(
+    assert_contains(
         &Scratch::with("categorical = ['dept']").refusal(text),
         "categorical dept,a_id for ids",
     );
@@ -113,7 +113,7 @@ fn a_label_that_is_in_doubt_is_refused() {
         ("a,sold,item_id", |row| format!("0.5,{},{}", row % 2, row % 4), "as with label sold"),
     ];
     for (header, row, advice) in cases {
-        assert_has(&Scratch::new().refusal(rows(header, 100, row)), advice);
+        assert_contains(&Scratch::new().refusal(rows(header, 100, row)), advice);
     }
     let coordinates = rows("x,y,label", 100, |row| format!("{row}.5,{row}.25,{}", row % 2));
     assert_eq!(
@@ -130,7 +130,10 @@ fn a_first_row_that_may_be_a_header_is_refused() {
     let words = rows("alpha,beta", 50, |row| format!("{},{}", word(row), word(row + 100)));
     let years = rows("2023,2024,shop", 50, |row| format!("{row}.5,{row}.25,s{}", row % 2));
     for text in [&words, &years] {
-        assert_has(&Scratch::with("label = 2").refusal(text), "train:1: this row may be a header");
+        assert_contains(
+            &Scratch::with("label = 2").refusal(text),
+            "train:1: this row may be a header",
+        );
     }
     assert_eq!(Scratch::with("header = true").train(&years).size().records, 50);
 }
@@ -139,7 +142,7 @@ fn a_first_row_that_may_be_a_header_is_refused() {
 fn a_class_of_many_values_is_a_feature_beside_a_label() {
     assert_eq!(role_of("class", |row| format!("genre{}", row % 200)), Ok(Role::Category));
     let message = role_of("class", |row| format!("genre{}", row % 3)).unwrap_err();
-    assert_has(&message, "several columns could be the label");
+    assert_contains(&message, "several columns could be the label");
 }
 
 #[test]
@@ -151,14 +154,14 @@ fn a_column_of_lists_does_not_make_the_comma_the_decimal_mark() {
             format!("{price}\t29,{}\t{}", row % 7, row % 2)
         });
         let line = first_price + 2;
-        assert_has(
+        assert_contains(
             &Scratch::new().refusal(&text),
             &format!(r#"train:{line}: "1.125" may have a fraction or thousands"#),
         );
         let scratch = Scratch::with("sequences = ['tags']\nseparator = ','\nscaling = 'none'");
         let dataset = scratch.train(&text);
         assert_eq!(types(&dataset)[0], ValueType::Float);
-        assert_eq!(everything(&dataset).numbers[699], 1.125);
+        assert_eq!(read_all(&dataset).numbers[699], 1.125);
     }
 }
 
@@ -170,6 +173,6 @@ fn decimal_commas_between_tabs_are_read_where_nothing_is_ambiguous() {
         ("29,6\t2,5\t0\n1.125\t2\t1\n", [29.6, 2.5, 1125.0, 2.0]),
     ] {
         let dataset = Scratch::with("scaling = 'none'").train(format!("x\tz\tlabel\n{values}"));
-        assert_eq!(everything(&dataset).numbers, numbers, "{values}");
+        assert_eq!(read_all(&dataset).numbers, numbers, "{values}");
     }
 }

@@ -32,17 +32,18 @@ fn a_bad_line_is_refused_with_its_number_or_skipped_without_a_trace() {
         let message = Scratch::new().refusal(&text);
         assert!(message.starts_with("train:65: ") && message.contains(problem), "{message}");
 
-        let skipped = Scratch::new().skipping().train(&text);
+        let skipped = Scratch::new().skipping_bad_lines().train(&text);
         let clean = Scratch::new().train(format!("{start}{rest}\n"));
         assert_eq!(skipped.size().skipped, 1, "{problem}");
-        assert_eq!(everything(&skipped), everything(&clean), "{problem}");
+        assert_eq!(read_all(&skipped), read_all(&clean), "{problem}");
     }
 }
 
 #[test]
 fn an_open_quote_is_never_skipped_since_it_swallows_good_lines() {
     for rest in ["1,a,0\n".to_owned(), "1,a,0\n".repeat(1 << 20), "1,a,0\n2,b,\"1\n".to_owned()] {
-        let message = Scratch::new().skipping().refusal(format!("1,a,0\n2,b,1\n2,\"b,1\n{rest}"));
+        let message =
+            Scratch::new().skipping_bad_lines().refusal(format!("1,a,0\n2,b,1\n2,\"b,1\n{rest}"));
         assert!(message.starts_with("train:3: ") && message.contains("never closed"), "{message}");
     }
 }

@@ -53,13 +53,13 @@ fn the_cache_is_reused_until_the_data_or_the_request_changes() {
     let inode = || fs::metadata(&path).unwrap().ino();
     let _held_open = scratch.train(PEOPLE);
     let first = inode();
-    assert_eq!(everything(&scratch.train(PEOPLE)).labels, [0.0, 1.0, 1.0, 0.0]);
+    assert_eq!(read_all(&scratch.train(PEOPLE)).labels, [0.0, 1.0, 1.0, 0.0]);
     assert_eq!(inode(), first);
 
     let changed = PEOPLE.replacen("Oslo,0", "Oslo,1", 1);
-    assert_eq!(everything(&scratch.train(&changed)).labels, [1.0, 1.0, 1.0, 0.0]);
+    assert_eq!(read_all(&scratch.train(&changed)).labels, [1.0, 1.0, 1.0, 0.0]);
     scratch.request.options.scaling = Some(Scaling::None);
-    assert_eq!(everything(&scratch.train(&changed)).numbers, [20.0, 40.0, 20.0, 40.0]);
+    assert_eq!(read_all(&scratch.train(&changed)).numbers, [20.0, 40.0, 20.0, 40.0]);
 }
 
 #[test]
@@ -67,14 +67,14 @@ fn no_damaged_byte_of_the_cache_is_used() {
     let scratch = Scratch::new();
     let path = scratch.path("trainer-0/train.cache");
     let dataset = scratch.train(PEOPLE);
-    let (clean, intact) = (everything(&dataset), fs::read(&path).unwrap());
+    let (clean, intact) = (read_all(&dataset), fs::read(&path).unwrap());
     let mut noticed_late = 0;
     for offset in 0..intact.len() {
         let mut damaged = intact.clone();
         damaged[offset] ^= 1;
         fs::write(&path, damaged).unwrap();
         // Damage to the summary means that the cache is not opened, and so is rebuilt at once.
-        let Some(cache) = Cache::open(&path, &dataset.cache.origin().fingerprint) else { continue };
+        let Some(cache) = Cache::open(&path, &dataset.cache.info().fingerprint) else { continue };
         let (dataset, mut batch) = (Dataset::new(cache), Batch::default());
         let mut sampler = dataset.sampler(dataset.encoding(), Order::AsInFiles);
         match sampler.fill(&mut batch, 4, &mut Position::default()) {

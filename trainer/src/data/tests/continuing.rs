@@ -22,9 +22,9 @@ fn settings_may_be_repeated_or_left_out_but_not_changed() {
         (Scratch::with("groups = { who = ['city'] }"), r#"the group "who""#),
         (Scratch::with("scaling = 'none'"), "scaling"),
         (Scratch::with("classes = 3"), "the number of classes"),
-        (Scratch::new().needing(regression), "the kind of label"),
+        (Scratch::new().with_requirements(regression), "the kind of label"),
     ] {
-        assert_has(
+        assert_contains(
             &other.message(other.continued(&first, PEOPLE, false)),
             &format!("differ in {difference};"),
         );
@@ -36,7 +36,7 @@ fn saved_columns_keep_their_roles_and_their_scale() {
     let scratch = Scratch::new();
     // Alone, these would be a numeric city and a single class.
     let more = scratch.continued(&scratch.train(PEOPLE), "label,city,age\n1,7,50\n1,8,70\n", false);
-    let batch = everything(&more.unwrap());
+    let batch = read_all(&more.unwrap());
     assert_eq!((batch.labels, batch.numbers, batch.keys.len()), (vec![1.0; 2], vec![2.0, 4.0], 2));
 }
 
@@ -45,7 +45,7 @@ fn new_columns_come_after_the_saved_ones_wherever_the_file_has_them() {
     let scratch = Scratch::with("groups = { all = ['*'] }");
     let text = "home,height,city,age,label\nRome,1,Oslo,50,0\nOslo,3,Oslo,10,1\n";
     let more = scratch.continued(&scratch.train(PEOPLE), text, false).unwrap();
-    let batch = everything(&more);
+    let batch = read_all(&more);
     assert_eq!(
         (batch.numbers, batch.keys),
         (vec![2.0, -1.0, -2.0, 1.0], vec![OSLO, ROME, OSLO, OSLO])
@@ -55,51 +55,52 @@ fn new_columns_come_after_the_saved_ones_wherever_the_file_has_them() {
         Group { numbers: vec![0, 1], fields: vec![0, 1] }
     );
     assert_eq!(more.encoding().check(), Ok(()));
-    assert_has(
+    assert_contains(
         &scratch.message(scratch.scored("Rome,1,Oslo,50\n", &more)),
         "give the file a header",
     );
 }
 
 #[test]
-fn a_column_that_goes_keeps_its_place_and_finds_it_again() {
+fn a_dropped_column_keeps_its_index_and_regains_it_when_it_returns() {
     const BOTH: &str = "home,city,label\nOslo,Rome,0\nRome,Oslo,1\n";
     const ONE: &str = "city,label\nRome,0\nOslo,1\n";
     let scratch = Scratch::new();
-    let monday = scratch.train(BOTH);
-    assert_has(
-        &scratch.message(scratch.continued(&monday, ONE, false)),
+    let first_job = scratch.train(BOTH);
+    assert_contains(
+        &scratch.message(scratch.continued(&first_job, ONE, false)),
         r#"lacks the saved model's column "home""#,
     );
 
-    let tuesday = scratch.continued(&monday, ONE, true).unwrap();
-    let batch = everything(&tuesday);
+    let second_job = scratch.continued(&first_job, ONE, true).unwrap();
+    let batch = read_all(&second_job);
     assert_eq!((batch.keys, batch.field_ends), (vec![ROME, OSLO], vec![0, 1, 1, 2]));
-    let wednesday = scratch.continued(&tuesday, BOTH, false).unwrap();
-    assert_eq!(everything(&wednesday), everything(&monday));
+    let third_job = scratch.continued(&second_job, BOTH, false).unwrap();
+    assert_eq!(read_all(&third_job), read_all(&first_job));
 }
 
 #[test]
-fn a_column_that_showed_nothing_yesterday_is_read_by_todays_values() {
+fn a_column_that_never_varied_takes_its_role_from_the_new_data() {
     let scratch = Scratch::new();
-    let monday = scratch.train("zero,empty,other,x,label\n0,,unknown,1,0\n0,,unknown,3,1\n");
+    let first_job = scratch.train("zero,empty,other,x,label\n0,,unknown,1,0\n0,,unknown,3,1\n");
     let text = "zero,empty,other,x,label\n10,Oslo,0.5,1,0\n20,Rome,1.5,5,1\n";
-    let tuesday = scratch.continued(&monday, text, false).unwrap();
-    let batch = everything(&tuesday);
+    let second_job = scratch.continued(&first_job, text, false).unwrap();
+    let batch = read_all(&second_job);
     assert_eq!(
         (batch.numbers, batch.keys),
         (vec![-1.0, -1.0, -1.0, 1.0, 3.0, 1.0], vec![OSLO, ROME])
     );
-    assert_eq!(tuesday.encoding().numbers_new_since(monday.encoding()), [true, false]);
+    assert_eq!(second_job.encoding().numbers_new_since(first_job.encoding()), [true, false]);
 }
 
 #[test]
 fn a_table_without_names_keeps_its_positions_when_a_column_joins() {
     let scratch = Scratch::new();
-    let monday = scratch.train("1.5,,Oslo,0\n2.5,,Rome,1\n");
-    let tuesday = scratch.continued(&monday, "1.5,Rome,Oslo,0\n2.5,Oslo,Rome,1\n", false).unwrap();
-    assert_eq!(everything(&tuesday).keys, [OSLO, ROME, ROME, OSLO]);
-    assert_eq!(scratch.scored("2,Rome,Oslo\n", &tuesday).unwrap().keys, [OSLO, ROME]);
+    let first_job = scratch.train("1.5,,Oslo,0\n2.5,,Rome,1\n");
+    let second_job =
+        scratch.continued(&first_job, "1.5,Rome,Oslo,0\n2.5,Oslo,Rome,1\n", false).unwrap();
+    assert_eq!(read_all(&second_job).keys, [OSLO, ROME, ROME, OSLO]);
+    assert_eq!(scratch.scored("2,Rome,Oslo\n", &second_job).unwrap().keys, [OSLO, ROME]);
 }
 
 #[test]
@@ -110,7 +111,7 @@ fn a_header_is_never_scored() {
         |header: &str| rows(header, 40, |row| format!("u{},i{},{}", row % 7, row % 5, row % 2));
     let named = scratch.train(labelled("user_id,item_id,label"));
     for (header, lacking) in [("user_id,product", "item_id"), ("buyer,thing", "user_id")] {
-        assert_has(
+        assert_contains(
             &scratch.message(scratch.scored(pairs(header), &named)),
             &format!("lacks column \"{lacking}\""),
         );
@@ -118,7 +119,7 @@ fn a_header_is_never_scored() {
     assert_eq!(scratch.scored(pairs("u9,i9"), &named).unwrap().rows(), 41);
 
     let nameless = scratch.train(labelled(""));
-    assert_has(
+    assert_contains(
         &scratch.message(scratch.scored(pairs("buyer,thing"), &nameless)),
         "may be a header",
     );
@@ -136,9 +137,9 @@ fn without_a_header_columns_are_never_shifted() {
         assert_eq!(stream(whole_or_bare).unwrap(), (vec![30.0], vec![ROME]));
     }
     for doubtful in ["0,30,Rome\n", "30,Rome,1\n", "30,Rome,\n"] {
-        assert_has(&scratch.message(stream(doubtful)), "new:1: with no header, 3 fields");
+        assert_contains(&scratch.message(stream(doubtful)), "new:1: with no header, 3 fields");
     }
-    let unweighted = everything(&scratch.test("1,30,Rome\n", &train).unwrap());
+    let unweighted = read_all(&scratch.test("1,30,Rome\n", &train).unwrap());
     assert_eq!((unweighted.labels, unweighted.keys), (vec![1.0], vec![ROME]));
 }
 
@@ -155,8 +156,10 @@ fn every_row_is_scored_also_one_of_bare_delimiters() {
     let batch = scratch.scored("age\n20\n\n\"\"\n40\n", &one_column).unwrap();
     assert_eq!(batch.numbers, [-1.0, 0.0, 0.0, 1.0]);
 
-    let declared = Scratch::new()
-        .needing(DataRequirements { id_limits: vec![(None, 9)], ..DataRequirements::default() });
+    let declared = Scratch::new().with_requirements(DataRequirements {
+        id_limits: vec![(None, 9)],
+        ..DataRequirements::default()
+    });
     let train = declared.train("a,b,label\n1,2,0\n3,4,1\n");
     let batch = declared.scored("a,b\n,\n5,\n", &train).unwrap();
     assert_eq!((batch.keys, batch.field_ends), (vec![5], vec![0, 0, 1, 1]));
@@ -176,16 +179,17 @@ fn a_placeholder_does_not_make_later_quantities_categories() {
 #[test]
 fn a_constant_column_becomes_yes_or_no_once_it_has_gaps() {
     let scratch = Scratch::new();
-    let monday = scratch.train("sale,fixed,label\n1,7,0\n1,7,1\n");
-    let tuesday = scratch.continued(&monday, "sale,fixed,label\n1,9,0\n,9,1\n", false).unwrap();
-    assert_eq!(everything(&tuesday).numbers, [1.0, 0.0, 0.0, 0.0]);
-    assert_eq!(tuesday.encoding().numbers_new_since(monday.encoding()), [true, false]);
+    let first_job = scratch.train("sale,fixed,label\n1,7,0\n1,7,1\n");
+    let second_job =
+        scratch.continued(&first_job, "sale,fixed,label\n1,9,0\n,9,1\n", false).unwrap();
+    assert_eq!(read_all(&second_job).numbers, [1.0, 0.0, 0.0, 0.0]);
+    assert_eq!(second_job.encoding().numbers_new_since(first_job.encoding()), [true, false]);
 }
 
 #[test]
 fn a_column_that_joins_without_training_is_not_expected_to_match_trained_values() {
     let scratch = Scratch::new();
-    let monday = scratch.train(PEOPLE);
+    let first_job = scratch.train(PEOPLE);
     let text = rows("age,city,shop,label", 20, |row| format!("20,Oslo,s{},{}", row % 3, row % 2));
     let files = Files::pin(&[scratch.write("more", text)], None).unwrap();
     let continued = |saved: &Dataset, will_train: bool| {
@@ -195,13 +199,14 @@ fn a_column_that_joins_without_training_is_not_expected_to_match_trained_values(
             will_train,
         };
         let source = EncodingSource::Inferred(Some(model));
-        Dataset::for_training(&files, &scratch.request, source, WHOLE, &scratch.folder()).unwrap()
+        Dataset::for_training(&files, &scratch.request, source, SINGLE_RANK, &scratch.folder())
+            .unwrap()
     };
     // `predict` refuses data without any trained value only in a column that `repeats`.
     let repeats = |dataset: &Dataset| -> Vec<bool> {
         dataset.encoding().fields.iter().map(|stats| stats.repeats).collect()
     };
-    let joined = continued(&monday, false);
+    let joined = continued(&first_job, false);
     assert_eq!(repeats(&joined), [true, false]);
     assert_eq!(repeats(&continued(&joined, false)), [true, false]);
     assert_eq!(repeats(&continued(&joined, true)), [true, true]);

@@ -4,25 +4,25 @@ use super::*;
 
 #[test]
 fn text_is_utf_8_unless_its_encoding_is_named() {
-    let clean = everything(&Scratch::new().train("city,label\nOslo,0\n北京,1\n"));
+    let clean = read_all(&Scratch::new().train("city,label\nOslo,0\n北京,1\n"));
     for (encoding, city) in [("gbk", &b"\xb1\xb1\xbe\xa9"[..]), ("shift_jis", b"\x96\x6b\x8b\x9e")]
     {
         let text = [b"city,label\nOslo,0\n", city, b",1\n"].concat();
-        for scratch in [Scratch::new(), Scratch::new().skipping()] {
-            assert_has(
+        for scratch in [Scratch::new(), Scratch::new().skipping_bad_lines()] {
+            assert_contains(
                 &scratch.refusal(&text),
                 "train:3: the line is not UTF-8 text; name the file's encoding with encoding",
             );
         }
         assert_eq!(
-            everything(&Scratch::with(&format!("encoding = '{encoding}'")).train(text)),
+            read_all(&Scratch::with(&format!("encoding = '{encoding}'")).train(text)),
             clean
         );
     }
     let late =
         [rows("city,label", 30_000, |row| format!("Oslo,{}", row % 2)).as_bytes(), b"K\xf6ln,1\n"]
             .concat();
-    assert_has(&Scratch::new().refusal(late), "train:30002: the line is not UTF-8");
+    assert_contains(&Scratch::new().refusal(late), "train:30002: the line is not UTF-8");
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn slots_are_columns_in_any_order_and_number() {
     let text = "click:1 dense_feature:0.5 dense_feature:2 10:7 2:8 2:7\n2:8 dense_feature:3 click:0 dense_feature:4\n";
     let train = scratch.train(text);
     assert_eq!(roles(&train), [Role::Sequence, Role::Sequence, Role::Label, Role::Number]);
-    let batch = everything(&train);
+    let batch = read_all(&train);
     assert_eq!(
         (&batch.labels[..], &batch.numbers[..]),
         (&[1.0, 0.0][..], &[0.5, 2.0, 3.0, 4.0][..])
@@ -52,9 +52,9 @@ fn slots_are_columns_in_any_order_and_number() {
         ("10:8 dense_feature:1\n", r#"new:1: column "dense_feature" holds vectors of 2 numbers"#),
         ("other:1\n", "none of the training data's slots"),
     ] {
-        assert_has(&scratch.message(scratch.scored(text, &train)), problem);
+        assert_contains(&scratch.message(scratch.scored(text, &train)), problem);
     }
-    assert_has(&scratch.refusal("1:0.5 3:1\n2:1 3:1\n"), "LibSVM without labels");
+    assert_contains(&scratch.refusal("1:0.5 3:1\n2:1 3:1\n"), "LibSVM without labels");
 }
 
 #[test]
@@ -87,8 +87,8 @@ fn well_known_layouts_need_no_option() {
 #[test]
 fn spaces_are_advised_as_the_delimiter_only_where_they_make_a_table() {
     const ALIGNED: &str = " 1.5  10 0\n12.5   2 1\n";
-    assert_has(&Scratch::new().refusal(ALIGNED), "delimiter space");
-    let batch = everything(&Scratch::with("delimiter = 'space'\nscaling = 'none'").train(ALIGNED));
+    assert_contains(&Scratch::new().refusal(ALIGNED), "delimiter space");
+    let batch = read_all(&Scratch::with("delimiter = 'space'\nscaling = 'none'").train(ALIGNED));
     assert_eq!(batch.numbers, [1.5, 10.0, 12.5, 2.0]);
     for text in ["1 a b\n0 c\n", "1 a:b:c\n0 d:e:f\n"] {
         assert!(!Scratch::new().refusal(text).contains("delimiter space"), "{text}");
@@ -103,7 +103,7 @@ fn a_binary_format_is_refused_by_its_name_and_a_header_that_begins_like_one_is_n
         (b"\x93NUMPY\x01\x00", "NumPy"),
         (b"\x20\0\0\0\0\0\0\0abcd\x0a\x1e", "TFRecord"),
     ] {
-        assert_has(&Scratch::new().refusal(start), name);
+        assert_contains(&Scratch::new().refusal(start), name);
     }
     for name in ["ORCID", "PAR1", "PARENT"] {
         assert_eq!(Scratch::new().train(format!("{name}\tlabel\na\t0\nb\t1\n")).size().records, 2);

@@ -6,7 +6,7 @@ use super::*;
 
 #[test]
 fn the_default_table_is_like_criteos_and_depends_only_on_the_seed() {
-    let rows = |recipe| everything(&Scratch::new().open(recipe).unwrap());
+    let rows = |recipe| read_all(&Scratch::new().open(recipe).unwrap());
     let batch = rows("generated:100");
     assert_eq!((batch.rows(), batch.numbers.len(), batch.keys.len()), (100, 1_300, 2_600));
     assert_eq!(rows("generated:100,seed=1"), batch);
@@ -22,7 +22,7 @@ fn a_test_on_the_same_recipe_has_other_rows() {
     let scratch = Scratch::new();
     let train = scratch.open("generated:10").unwrap();
     let test = scratch.open_test("generated:10", &train).unwrap();
-    assert_ne!(everything(&test).keys, everything(&train).keys);
+    assert_ne!(read_all(&test).keys, read_all(&train).keys);
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn pictures_have_the_model_files_shape_and_classes() {
         Scratch::with("image = [3, 227, 227]\nclasses = 1000").open("generated:4").unwrap();
     let layout = dataset.encoding().layout();
     assert_eq!((layout.image, layout.classes), (Some([3, 227, 227]), 1000));
-    let batch = everything(&dataset);
+    let batch = read_all(&dataset);
     assert_eq!(batch.numbers.len(), 4 * 154_587);
     assert!(batch.labels.iter().any(|&label| label > 1.0));
 }
@@ -40,8 +40,9 @@ fn pictures_have_the_model_files_shape_and_classes() {
 fn the_label_of_two_groups_mostly_says_whether_their_topics_match() {
     let needs =
         DataRequirements { id_limits: vec![(None, 5_000_000)], ..DataRequirements::default() };
-    let scratch = Scratch::with("groups = { user = ['user*'], item = ['item*'] }").needing(needs);
-    let batch = everything(&scratch.open("generated:1000").unwrap());
+    let scratch =
+        Scratch::with("groups = { user = ['user*'], item = ['item*'] }").with_requirements(needs);
+    let batch = read_all(&scratch.open("generated:1000").unwrap());
     assert_eq!((batch.numbers.len(), batch.keys.len()), (0, 2_000));
     assert!((1_000_000..5_000_000).contains(batch.keys.iter().max().unwrap()));
     let rows = batch.keys.chunks(2).zip(&batch.labels);
@@ -58,6 +59,6 @@ fn a_wrong_recipe_is_refused() {
         ("columns = ['a', 'label']", "generated:9,numbers=3", "leave out numbers="),
     ] {
         let scratch = Scratch::with(spec);
-        assert_has(&scratch.message(scratch.open(recipe)), problem);
+        assert_contains(&scratch.message(scratch.open(recipe)), problem);
     }
 }

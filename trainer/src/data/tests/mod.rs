@@ -27,7 +27,7 @@ use super::*;
 use crate::error::Result;
 use crate::folder::Folder;
 
-const WHOLE: Share = Share { rank: 0, ranks: 1 };
+const SINGLE_RANK: Share = Share { rank: 0, ranks: 1 };
 const PEOPLE: &str = "age,city,label\n20,Oslo,0\n40,Rome,1\n20,Rome,1\n40,Oslo,0\n";
 // From Python's xxhash.xxh3_64_intdigest(value, seed=0).
 const OSLO: u64 = 17642621972333071091;
@@ -50,12 +50,12 @@ impl Scratch {
         Self { dir: tempfile::tempdir().unwrap(), request }
     }
 
-    fn needing(mut self, needs: DataRequirements) -> Self {
+    fn with_requirements(mut self, needs: DataRequirements) -> Self {
         self.request.needs = needs;
         self
     }
 
-    fn skipping(mut self) -> Self {
+    fn skipping_bad_lines(mut self) -> Self {
         self.request.options.skip_bad_lines = true;
         self
     }
@@ -75,13 +75,14 @@ impl Scratch {
         Folder::open(self.dir.path(), 0).unwrap()
     }
 
+    /// Reads one rank's share of the named files as training data.
     fn share(&self, names: &[&str], share: Share) -> Result<Dataset> {
         let paths: Vec<_> = names.iter().map(|name| self.path(name)).collect();
-        let basis = EncodingSource::Inferred(None);
+        let encoding_source = EncodingSource::Inferred(None);
         Dataset::for_training(
             &Files::pin(&paths, None)?,
             &self.request,
-            basis,
+            encoding_source,
             share,
             &self.folder(),
         )
@@ -95,30 +96,33 @@ impl Scratch {
         allows_lost_inputs_or_new_label: bool,
     ) -> Result<Dataset> {
         let files = Files::pin(&[self.write("more", content)], None)?;
-        let basis = EncodingSource::Inferred(Some(ContinuedModel {
+        let encoding_source = EncodingSource::Inferred(Some(ContinuedModel {
             encoding: saved.encoding(),
             allows_lost_inputs_or_new_label,
             will_train: true,
         }));
-        Dataset::for_training(&files, &self.request, basis, WHOLE, &self.folder())
+        Dataset::for_training(&files, &self.request, encoding_source, SINGLE_RANK, &self.folder())
     }
 
     fn open(&self, name: &str) -> Result<Dataset> {
-        self.share(&[name], WHOLE)
+        self.share(&[name], SINGLE_RANK)
     }
 
+    /// Reads `content` as training data, which must be accepted.
     #[track_caller]
     fn train(&self, content: impl AsRef<[u8]>) -> Dataset {
         self.write("train", content);
         self.open("train").unwrap()
     }
 
+    /// Reads `content` as training data, and returns the message with which it is refused.
     #[track_caller]
     fn refusal(&self, content: impl AsRef<[u8]>) -> String {
         self.write("train", content);
         self.message(self.open("train"))
     }
 
+    /// Reads `content` as test data for a model that was trained on `train`.
     fn test(&self, content: impl AsRef<[u8]>, train: &Dataset) -> Result<Dataset> {
         self.write("test", content);
         self.open_test("test", train)
@@ -152,12 +156,12 @@ impl Scratch {
 }
 
 #[track_caller]
-fn assert_has(message: &str, words: &str) {
+fn assert_contains(message: &str, words: &str) {
     assert!(message.contains(words), "{message}");
 }
 
 /// All the records of a data set in one batch, in the order of the files.
-fn everything(dataset: &Dataset) -> Batch {
+fn read_all(dataset: &Dataset) -> Batch {
     let mut batch = Batch::default();
     let mut sampler = dataset.sampler(dataset.encoding(), Order::AsInFiles);
     sampler.fill(&mut batch, usize::MAX, &mut Position::default()).unwrap();

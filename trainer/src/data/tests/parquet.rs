@@ -75,15 +75,15 @@ fn parquet_reads_as_the_same_table_in_text_does() {
     for properties in [WriterProperties::default(), delta_strings()].into_iter().chain(compressed) {
         let dataset = Scratch::new().train(people(SCHEMA, properties, "Rome"));
         assert_eq!(dataset.encoding(), text.encoding());
-        assert_eq!(everything(&dataset), everything(&text));
-        assert_eq!(everything(&dataset).keys, [OSLO, ROME, ROME].repeat(2));
+        assert_eq!(read_all(&dataset), read_all(&text));
+        assert_eq!(read_all(&dataset).keys, [OSLO, ROME, ROME].repeat(2));
     }
 }
 
 #[test]
 fn a_nested_column_is_refused_unless_it_is_left_out() {
     let file = people(&SCHEMA.replace(" (LIST)", ""), WriterProperties::default(), "Rome");
-    assert_has(&Scratch::new().refusal(&file), r#"column "route" holds nested values"#);
+    assert_contains(&Scratch::new().refusal(&file), r#"column "route" holds nested values"#);
     assert_eq!(Scratch::with("ignore = ['route']").train(&file).size().records, 6);
 }
 
@@ -103,7 +103,7 @@ fn labelled_with<T: DataType>(
     let (mut bytes, schema) = (Vec::new(), Arc::new(parse_message_type(&schema).unwrap()));
     let mut file = SerializedFileWriter::new(&mut bytes, schema, properties.into()).unwrap();
     let mut group = file.next_row_group().unwrap();
-    write::<T>(&mut group, values, levels.map(|it| it[0]), levels.map(|it| it[1]));
+    write::<T>(&mut group, values, levels.map(|levels| levels[0]), levels.map(|levels| levels[1]));
     write::<BoolType>(&mut group, &[false, true], None, None);
     group.close().unwrap();
     file.close().unwrap();
@@ -114,8 +114,8 @@ fn labelled_with<T: DataType>(
 fn a_decimal_without_a_fraction_is_the_same_category_as_in_text() {
     let file = labelled::<Int64Type>("required int64 shop (DECIMAL(18, 0))", &[0, 120], None);
     let scratch = Scratch::with("categorical = ['shop']");
-    let text = everything(&scratch.train("shop,label\n0,0\n120,1\n"));
-    assert_eq!(everything(&scratch.train(file)), text);
+    let text = read_all(&scratch.train("shop,label\n0,0\n120,1\n"));
+    assert_eq!(read_all(&scratch.train(file)), text);
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn a_string_is_a_category_even_if_it_holds_digits() {
     );
     let dataset = Scratch::new().train(file);
     assert_eq!((roles(&dataset)[0], types(&dataset)[0]), (Role::Category, ValueType::String));
-    let keys = everything(&dataset).keys;
+    let keys = read_all(&dataset).keys;
     assert_ne!(keys[0], keys[1]);
 }
 
@@ -137,15 +137,18 @@ fn a_list_of_floats_is_a_vector_of_numbers() {
     let halves = [[0, 0x3c], [0, 0x38], [0, 0x40], [0, 0xbc]].map(|half| half.to_vec().into());
     let column = "repeated fixed_len_byte_array(2) vector (FLOAT16)";
     let file = labelled::<FixedLenByteArrayType>(column, &halves, Some([&[1; 4], &[0, 1, 0, 1]]));
-    assert_eq!(everything(&scratch.train(file)).numbers, [1.0, 0.5, 2.0, -1.0]);
+    assert_eq!(read_all(&scratch.train(file)).numbers, [1.0, 0.5, 2.0, -1.0]);
 
     let column =
         "optional group vector (LIST) { repeated group list { optional double element; } }";
     let with_nulls =
         labelled::<DoubleType>(column, &[3.0, 5.0], Some([&[3, 2, 3, 0], &[0, 1, 1, 0]]));
-    assert_eq!(everything(&scratch.train(with_nulls)).numbers, [3.0, 0.0, 5.0, 0.0, 0.0, 0.0]);
+    assert_eq!(read_all(&scratch.train(with_nulls)).numbers, [3.0, 0.0, 5.0, 0.0, 0.0, 0.0]);
     let ragged = labelled::<DoubleType>(column, &[0.5; 3], Some([&[3; 3], &[0, 1, 0]]));
-    assert_has(&scratch.refusal(ragged), r#"column "vector" holds vectors of several lengths"#);
+    assert_contains(
+        &scratch.refusal(ragged),
+        r#"column "vector" holds vectors of several lengths"#,
+    );
 }
 
 #[test]
@@ -162,7 +165,7 @@ fn a_time_means_the_same_in_every_unit() {
     ] {
         let dataset = scratch.train(file);
         assert_eq!(types(&dataset)[0], ValueType::Time);
-        assert_eq!(everything(&dataset).numbers, [86_400.0, 259_200.0]);
+        assert_eq!(read_all(&dataset).numbers, [86_400.0, 259_200.0]);
     }
 }
 
@@ -180,21 +183,21 @@ fn a_duration_has_the_unit_that_arrow_gives_it() {
         None,
         properties,
     );
-    assert_eq!(everything(&Scratch::with("scaling = 'none'").train(file)).numbers, [1.5, 4.0]);
+    assert_eq!(read_all(&Scratch::with("scaling = 'none'").train(file)).numbers, [1.5, 4.0]);
 }
 
 #[test]
 fn an_id_has_one_key_in_every_type_unless_a_double_has_rounded_it() {
     let scratch = Scratch::with("categorical = ['shop']");
     let train = scratch.train("shop,label\n7,0\n1234567890123456789,1\n");
-    let keys = everything(&train).keys;
+    let keys = read_all(&train).keys;
     let integers =
         labelled::<Int64Type>("required int64 shop", &[7, 1_234_567_890_123_456_789], None);
     assert_eq!(scratch.scored(integers, &train).unwrap().keys, keys);
     let doubles =
         |second: f64| labelled::<DoubleType>("required double shop", &[7.0, second], None);
     assert_eq!(scratch.scored(doubles(f64::NAN), &train).unwrap().keys, [keys[0], MISSING_KEY]);
-    assert_has(
+    assert_contains(
         &scratch.message(scratch.scored(doubles(1.2e18), &train)),
         r#"new:2: column "shop" holds whole numbers as ids"#,
     );
@@ -205,7 +208,10 @@ fn no_damaged_byte_causes_a_panic_or_loses_a_row() {
     let scratch = Scratch::new();
     for properties in [WriterProperties::default(), delta_strings()] {
         let intact = people(SCHEMA, properties, "Rome");
-        assert_has(&scratch.refusal(&intact[..intact.len() - 1]), "the Parquet file is damaged");
+        assert_contains(
+            &scratch.refusal(&intact[..intact.len() - 1]),
+            "the Parquet file is damaged",
+        );
         let train = scratch.train(&intact);
         // The first five bytes tell the format.
         for (offset, flip) in (5..intact.len()).flat_map(|offset| [(offset, 2), (offset, 0xff)]) {

@@ -32,32 +32,35 @@ fn idx_pictures_take_their_labels_from_the_file_beside() {
     for name in [IMAGES, "set-*"] {
         let dataset = scratch.open(name).unwrap();
         assert_eq!(dataset.encoding().layout().image, Some([1, 1, 2]));
-        let batch = everything(&dataset);
+        let batch = read_all(&dataset);
         assert_eq!((batch.labels, batch.numbers), (vec![1.0, 0.0], vec![0.0, 1.0, 0.2, 0.4]));
     }
 
     let train = scratch.open(IMAGES).unwrap();
     fs::remove_file(scratch.path(&format!("{LABELS}.gz"))).unwrap();
-    assert_has(&scratch.message(scratch.open(IMAGES)), "there are no labels beside these pictures");
+    assert_contains(
+        &scratch.message(scratch.open(IMAGES)),
+        "there are no labels beside these pictures",
+    );
     assert_eq!(scratch.stream(IMAGES, &train).unwrap().rows(), 2);
 }
 
 #[test]
 fn an_idx_header_is_not_believed() {
-    const MOST: u32 = u32::MAX;
+    const MAX: u32 = u32::MAX;
     for (spec, sides, labelled, problem) in [
         ("", [3, 1, 2], 3, "ubyte:3: the file ends at this picture"),
-        ("", [MOST, 1, 2], MOST, "ubyte:3: the file ends at this picture"),
+        ("", [MAX, 1, 2], MAX, "ubyte:3: the file ends at this picture"),
         ("", [2, 1, 1], 2, "longer than its header says"),
         ("", [2, 1, 2], 3, "there are 3 labels for 2 pictures"),
         ("", [2, 0, 2], 2, "cannot be a model's input"),
-        ("", [2, MOST, MOST], 2, "cannot be a model's input"),
-        ("image = [1, 2, 2]", [2, MOST, MOST], 2, "the limit is 1 to 67108864 pixels"),
+        ("", [2, MAX, MAX], 2, "cannot be a model's input"),
+        ("image = [1, 2, 2]", [2, MAX, MAX], 2, "the limit is 1 to 67108864 pixels"),
     ] {
         let scratch = Scratch::with(spec);
         scratch.write(IMAGES, idx(&sides, &[1, 2, 3, 4]));
         scratch.write(LABELS, idx(&[labelled], &[0, 1]));
-        assert_has(&scratch.message(scratch.open(IMAGES)), problem);
+        assert_contains(&scratch.message(scratch.open(IMAGES)), problem);
     }
 }
 
@@ -72,12 +75,12 @@ fn a_pictures_class_is_its_folder_and_its_centre_is_kept() {
     let dataset = scratch.open("pets").unwrap();
     assert_eq!(dataset.encoding().classes, ["cat", "dog"]);
     assert_eq!(dataset.encoding().layout().image, Some([3, 1, 2]));
-    let batch = everything(&dataset);
+    let batch = read_all(&dataset);
     assert_eq!(batch.labels, [0.0, 1.0, 1.0]);
     let planes = [[1.0, 0.0, 0.0, 0.0, 0.0, 1.0], [0.0, 0.0, 0.0, 0.0, 1.0, 1.0], [1.0; 6]];
     assert_eq!(batch.numbers, planes.concat());
 
-    let named = scratch.share(&["pets/cat", "pets/dog/old"], WHOLE).unwrap();
+    let named = scratch.share(&["pets/cat", "pets/dog/old"], SINGLE_RANK).unwrap();
     assert_eq!(named.encoding().classes, ["cat", "old"]);
     assert_eq!(scratch.stream("pets/cat/a.png", &dataset).unwrap().numbers, planes[0]);
 }
@@ -102,7 +105,7 @@ fn a_bad_picture_is_refused_by_name_or_skipped() {
         scratch.write(name, content);
         let message = scratch.message(scratch.open("pets"));
         assert!(message.starts_with(name) && message.contains(problem), "{message}");
-        let size = scratch.skipping().open("pets").unwrap().size();
+        let size = scratch.skipping_bad_lines().open("pets").unwrap().size();
         assert_eq!((size.records, size.skipped), (2, 1));
     }
 }

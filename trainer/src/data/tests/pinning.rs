@@ -23,7 +23,7 @@ fn a_file_that_arrives_later_is_not_part_of_the_job() {
         assert_eq!(find(&scratch, &[name], &pinned).unwrap(), own);
     }
     let named = find(&scratch, &["logs/2", "logs/4", "logs/5"], &pinned);
-    assert_has(
+    assert_contains(
         &scratch.message(named),
         "the job has train_data file 3 unset, but this run has logs/5",
     );
@@ -31,7 +31,7 @@ fn a_file_that_arrives_later_is_not_part_of_the_job() {
     fs::rename(scratch.path("logs"), scratch.path("moved")).unwrap();
     assert_eq!(find(&scratch, &["moved"], &pinned).unwrap().len(), 2);
     scratch.write("moved/4", "x,label\n1,1\n");
-    assert_has(
+    assert_contains(
         &scratch.message(find(&scratch, &["moved"], &pinned)),
         "train_data file 2 logs/4, of 12 bytes",
     );
@@ -49,7 +49,7 @@ fn a_file_that_changes_between_its_digest_and_its_last_row_is_refused() {
             &files,
             &scratch.request,
             EncodingSource::Inferred(None),
-            WHOLE,
+            SINGLE_RANK,
             &scratch.folder(),
         )
     };
@@ -57,7 +57,7 @@ fn a_file_that_changes_between_its_digest_and_its_last_row_is_refused() {
         [&PEOPLE[..35], &PEOPLE[..30], &PEOPLE.replace("20", "30"), &format!("{PEOPLE}9,Oslo,1\n")]
     {
         let outcome = read_after(&|path| fs::write(path, text).unwrap());
-        assert_has(&scratch.message(outcome), "train: the file changed while it was read");
+        assert_contains(&scratch.message(outcome), "train: the file changed while it was read");
         assert!(!scratch.path("trainer-0/train.cache").exists());
     }
     assert!(read_after(&|path| fs::hard_link(path, scratch.path("link")).unwrap()).is_ok());

@@ -185,7 +185,7 @@ proptest! {
                 let scratch = Scratch::new();
                 scratch.write("train", file);
                 match scratch.open("train") {
-                    Ok(dataset) => Ok((dataset.encoding().clone(), everything(&dataset))),
+                    Ok(dataset) => Ok((dataset.encoding().clone(), read_all(&dataset))),
                     Err(crate::Error::Input { problem, .. }) => Err(problem),
                     Err(error) => panic!("{error}"),
                 }

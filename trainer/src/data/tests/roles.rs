@@ -24,7 +24,7 @@ fn the_model_file_names_the_columns_of_a_file_without_a_header() {
     let scratch =
         Scratch::with("columns = ['sold', 'note', 'city']\nlabel = 'sold'\nignore = ['note']");
     for text in ["1,x,Oslo\n0,y,Rome\n", "city,sold,note\nOslo,1,x\nRome,0,y\n"] {
-        let batch = everything(&scratch.train(text));
+        let batch = read_all(&scratch.train(text));
         assert_eq!((batch.labels, batch.keys), (vec![1.0, 0.0], vec![OSLO, ROME]));
     }
 }
@@ -34,7 +34,7 @@ fn a_sequence_has_any_number_of_keys() {
     for (spec, value) in [("", "Oslo  Rome Oslo"), ("separator = '|'", "Oslo|Rome | Oslo|")] {
         let scratch = Scratch::with(&format!("sequences = ['route']\n{spec}"));
         let batch =
-            everything(&scratch.train(format!("route,home,label\n{value},Rome,0\n,Oslo,1\n")));
+            read_all(&scratch.train(format!("route,home,label\n{value},Rome,0\n,Oslo,1\n")));
         assert_eq!(batch.keys, [OSLO, ROME, OSLO, ROME, OSLO]);
         assert_eq!(batch.field_ends, [3, 4, 4, 5]);
     }
@@ -44,12 +44,12 @@ fn a_sequence_has_any_number_of_keys() {
 fn sample_weights_are_read_and_checked() {
     let scratch = Scratch::with("weight = 'w'");
     let train = scratch.train("x,w,label\n1,4,0\n6,1,1\n");
-    let batch = everything(&train);
+    let batch = read_all(&train);
     assert_eq!((batch.sample_weights, batch.numbers), (vec![1.6, 0.4], vec![-0.5, 2.0]));
-    assert_eq!(everything(&scratch.test("x,label\n1,0\n", &train).unwrap()).sample_weights, [1.0]);
+    assert_eq!(read_all(&scratch.test("x,label\n1,0\n", &train).unwrap()).sample_weights, [1.0]);
     for weight in ["-1", "", "inf"] {
         let message = scratch.refusal(format!("x,w,label\n1,1,0\n3,{weight},1\n"));
-        assert_has(&message, r#"train:3: column "w" holds sample weights"#);
+        assert_contains(&message, r#"train:3: column "w" holds sample weights"#);
     }
 }
 
@@ -61,7 +61,7 @@ fn groups_give_indices_among_the_numbers_and_fields() {
     assert_eq!((layout.numbers, layout.fields, layout.classes), (2, 2, 2));
     assert_eq!(layout.groups["user"], Group { numbers: vec![1], fields: vec![0] });
     assert_eq!(layout.groups["item"], Group { numbers: vec![0], fields: vec![1] });
-    assert_has(
+    assert_contains(
         &scratch.refusal(PEOPLE),
         r#""item_id" of the group "item" is none of the input columns"#,
     );
@@ -71,18 +71,19 @@ fn groups_give_indices_among_the_numbers_and_fields() {
 fn ids_are_their_own_keys_below_a_declared_limit() {
     let limited = |group: Option<&str>, spec| {
         let id_limits = vec![(group.map(str::to_owned), 10)];
-        Scratch::with(spec).needing(DataRequirements { id_limits, ..DataRequirements::default() })
+        Scratch::with(spec)
+            .with_requirements(DataRequirements { id_limits, ..DataRequirements::default() })
     };
     let scratch = limited(Some("ids"), "groups = { ids = ['id'] }");
-    let keys = everything(&scratch.train("id,city,label\n9,Oslo,0\n0,Rome,1\n")).keys;
+    let keys = read_all(&scratch.train("id,city,label\n9,Oslo,0\n0,Rome,1\n")).keys;
     assert_eq!(keys, [9, OSLO, 0, ROME]);
     let message = scratch.refusal("id,city,label\n9,Oslo,0\n10,Rome,1\n");
-    assert_has(&message, r#"train:3: column "id" holds whole numbers below 10"#);
+    assert_contains(&message, r#"train:3: column "id" holds whole numbers below 10"#);
     let beside_numbers =
         limited(Some("ids"), "categorical = ['id']\ngroups = { ids = ['id', 'age'] }");
     let train = beside_numbers.train("id,age,label\n9,20,0\n0,40,1\n");
     assert_eq!(roles(&train), [Role::Category, Role::Number, Role::Label]);
-    assert_has(
+    assert_contains(
         &limited(None, "").refusal("0 9:1\n1 10:1\n"),
         "train:2: \"10:1\" has an id that is not below",
     );
@@ -92,12 +93,12 @@ fn ids_are_their_own_keys_below_a_declared_limit() {
 fn items_are_counted_over_the_data_of_all_ranks() {
     let needs =
         DataRequirements { counted: Some("item".to_owned()), ..DataRequirements::default() };
-    let scratch = Scratch::with("sequences = ['tags', 'item']").needing(needs);
+    let scratch = Scratch::with("sequences = ['tags', 'item']").with_requirements(needs);
     scratch.write("train", "tags,item,label\na b,x y,0\n,x y,1\nc,y x,0\nc,x y,1\n,x y,0\n");
     // The second round reads the counts from the cache.
     for _ in 0..2 {
         let dataset = scratch.share(&["train"], Share { rank: 0, ranks: 2 }).unwrap();
-        let batch = everything(&dataset);
+        let batch = read_all(&dataset);
         assert_eq!(batch.item_counts, [4.0, 1.0, 4.0]);
         assert!(batch.items[0] == batch.items[2] && batch.items[0] != batch.items[1]);
     }
@@ -108,7 +109,7 @@ fn a_tables_numbers_may_be_a_picture() {
     const TEXT: &str = "1,2,3,4,0\n4,3,2,1,1\n";
     let layout = Scratch::with("image = [1, 2, 2]").train(TEXT).encoding().layout();
     assert_eq!((layout.numbers, layout.image), (4, Some([1, 2, 2])));
-    assert_has(
+    assert_contains(
         &Scratch::with("image = [1, 2, 3]").refusal(TEXT),
         "has 6 values, but the table has 4",
     );

@@ -6,7 +6,7 @@ use super::*;
 fn libsvm_ids_are_kept_exactly() {
     let text =
         "# note\n+1 2147483648:0.5 4294967297:2 # why\n-1\n-1 qid:3 7:0\t18446744073709551615:1 \n";
-    let batch = everything(&Scratch::new().train(text));
+    let batch = read_all(&Scratch::new().train(text));
     assert_eq!(batch.labels, [1.0, 0.0, 0.0]);
     assert_eq!(batch.keys, [1 << 31, (1 << 32) + 1, u64::MAX]);
     assert_eq!(batch.weights, [0.5, 2.0, 1.0]);
@@ -25,7 +25,7 @@ fn ranks_share_out_every_line_once() {
         for rank in 0..ranks {
             let dataset = scratch.share(&["data"], Share { rank, ranks }).unwrap();
             let expected: Vec<u64> = (u64::from(rank)..20).step_by(ranks as usize).collect();
-            assert_eq!(everything(&dataset).keys, expected);
+            assert_eq!(read_all(&dataset).keys, expected);
         }
     }
 }
@@ -44,11 +44,14 @@ fn folders_and_globs_give_their_files_in_the_order_of_their_names() {
         (&["data/*/part-?.txt"], &[1, 2]),
         (&["data/b", "data/a/*"], &[3, 1, 2]),
     ] {
-        assert_eq!(everything(&scratch.share(names, WHOLE).unwrap()).keys, keys, "{names:?}");
+        assert_eq!(read_all(&scratch.share(names, SINGLE_RANK).unwrap()).keys, keys, "{names:?}");
     }
     fs::create_dir(scratch.path("empty")).unwrap();
-    assert_has(&scratch.message(scratch.open("empty")), "empty: the folder holds no data files");
-    assert_has(&scratch.message(scratch.open("data/*.csv")), "no file matches this pattern");
+    assert_contains(
+        &scratch.message(scratch.open("empty")),
+        "empty: the folder holds no data files",
+    );
+    assert_contains(&scratch.message(scratch.open("data/*.csv")), "no file matches this pattern");
 }
 
 #[test]
@@ -69,7 +72,7 @@ fn the_save_dir_is_data_only_where_it_is_named() {
         let found: Vec<_> = digest(name).unwrap().paths().map(PathBuf::from).collect();
         assert_eq!(found, [scratch.path(only)], "{name}");
     }
-    assert_has(&scratch.message(digest("data/out")), "this is the save_dir");
+    assert_contains(&scratch.message(digest("data/out")), "this is the save_dir");
 }
 
 #[test]
@@ -79,5 +82,5 @@ fn each_file_of_a_table_may_be_saved_in_its_own_way() {
     scratch.write("data/1", "label;age;city\nyes;40,0;Rome\n");
     scratch.write("data/2", "age,city,label\n");
     scratch.write("data/3", "20\tRome\t1\n40\tOslo\t0\n");
-    assert_eq!(everything(&scratch.open("data").unwrap()), everything(&scratch.train(PEOPLE)));
+    assert_eq!(read_all(&scratch.open("data").unwrap()), read_all(&scratch.train(PEOPLE)));
 }

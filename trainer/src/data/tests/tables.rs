@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn numbers_are_standardised_and_categories_hashed() {
-    let batch = everything(&Scratch::new().train(PEOPLE));
+    let batch = read_all(&Scratch::new().train(PEOPLE));
     assert_eq!(batch.labels, [0.0, 1.0, 1.0, 0.0]);
     assert_eq!(batch.numbers, [-1.0, 1.0, -1.0, 1.0]);
     assert_eq!(batch.keys, [OSLO, ROME, ROME, OSLO]);
@@ -13,7 +13,7 @@ fn numbers_are_standardised_and_categories_hashed() {
 
 #[test]
 fn a_table_reads_the_same_however_it_was_saved() {
-    let clean = everything(&Scratch::new().train(PEOPLE));
+    let clean = read_all(&Scratch::new().train(PEOPLE));
     for saved in [
         "20,Oslo,0\n40,Rome,1\n20,Rome,1\n40,Oslo,0",
         "\u{feff}age,city,label\r\n20,Oslo,0\r\n\r\n40,Rome,1\r\n,,\r\n20,Rome,1\r\n40,Oslo,0\r\n",
@@ -23,13 +23,13 @@ fn a_table_reads_the_same_however_it_was_saved() {
         "Target;age;city;\nNo;2e1;Oslo;\nYES;40.0;Rome;\nyes;20;Rome;\nno;40;Oslo;\n",
         ",age,city,bought\n0,20,Oslo,False\n1,40,Rome,True\n2,20,Rome,True\n3,40,Oslo,False\n",
     ] {
-        assert_eq!(everything(&Scratch::new().train(saved)), clean, "{saved}");
+        assert_eq!(read_all(&Scratch::new().train(saved)), clean, "{saved}");
     }
 }
 
 #[test]
 fn missing_and_constant_numbers_count_as_the_mean() {
-    let batch = everything(&Scratch::new().train("1,7,0\n?,7,1\n,7,1\n3,7,0\n"));
+    let batch = read_all(&Scratch::new().train("1,7,0\n?,7,1\n,7,1\n3,7,0\n"));
     assert_eq!(batch.numbers, [-1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0, 0.0]);
 }
 
@@ -68,13 +68,13 @@ fn a_spreadsheets_file_gives_the_same_encoding_and_records() {
     for (index, saved) in saved.iter().enumerate() {
         let saved = Scratch::new().train(saved);
         assert_eq!(saved.encoding(), clean.encoding(), "variant {index}");
-        assert_eq!(everything(&saved), everything(&clean), "variant {index}");
+        assert_eq!(read_all(&saved), read_all(&clean), "variant {index}");
     }
 }
 
 #[test]
 fn quotes_mean_the_same_between_tabs_but_need_not_be_closed() {
-    let keys = |text| everything(&Scratch::new().train(text)).keys;
+    let keys = |text| read_all(&Scratch::new().train(text)).keys;
     assert_eq!(
         keys("size\tlabel\n\"5\"\" disk\"\t0\n\"open\t1\n"),
         keys("size,label\n\"5\"\" disk\",0\n\"\"\"open\",1\n")
@@ -92,12 +92,15 @@ fn a_bad_first_row_is_not_taken_for_a_header() {
 #[test]
 fn an_ambiguous_number_is_refused_until_the_mark_is_given() {
     const TEXT: &str = "x;label\n1.234;0\n2;1\n";
-    for scratch in [Scratch::new(), Scratch::new().skipping()] {
-        assert_has(&scratch.refusal(TEXT), r#"train:2: "1.234" may have a fraction or thousands"#);
+    for scratch in [Scratch::new(), Scratch::new().skipping_bad_lines()] {
+        assert_contains(
+            &scratch.refusal(TEXT),
+            r#"train:2: "1.234" may have a fraction or thousands"#,
+        );
     }
     for (mark, first) in [('.', 1.234), (',', 1234.0)] {
         let scratch = Scratch::with(&format!("decimal = '{mark}'\nscaling = 'none'"));
-        assert_eq!(everything(&scratch.train(TEXT)).numbers, [first, 2.0]);
+        assert_eq!(read_all(&scratch.train(TEXT)).numbers, [first, 2.0]);
     }
 }
 
@@ -116,7 +119,7 @@ fn criteos_layout_is_known_although_its_categories_look_like_numbers() {
     assert_eq!(Scratch::new().train(resaved).encoding(), dataset.encoding());
     // The mean of ln(1 + 0) and ln(1 + 3).
     assert!((dataset.encoding().moments[0].mean - std::f64::consts::LN_2).abs() < 1e-6);
-    assert_eq!(everything(&dataset).numbers, [[-1.0; 13], [1.0; 13], [0.0; 13]].concat());
+    assert_eq!(read_all(&dataset).numbers, [[-1.0; 13], [1.0; 13], [0.0; 13]].concat());
 }
 
 #[test]
@@ -126,7 +129,7 @@ fn test_data_is_read_as_the_training_data_was() {
     for test in
         ["label,note,city,age\n1,x,Oslo,60\n", "60,Oslo,1\n", "City;Age;Label\nOslo;60,0;yes"]
     {
-        let batch = everything(&scratch.test(test, &train).unwrap());
+        let batch = read_all(&scratch.test(test, &train).unwrap());
         assert_eq!((batch.labels, batch.numbers, batch.keys), (vec![1.0], vec![3.0], vec![OSLO]));
     }
     for (test, problem) in [
@@ -137,7 +140,7 @@ fn test_data_is_read_as_the_training_data_was() {
         ),
         ("1 3:1\n", "test: the training data is a table, but this is not"),
     ] {
-        assert_has(&scratch.message(scratch.test(test, &train)), problem);
+        assert_contains(&scratch.message(scratch.test(test, &train)), problem);
     }
 }
 
@@ -155,13 +158,16 @@ fn an_encoding_that_contradicts_itself_fails_its_check() {
     ] {
         let mut altered = saved.clone();
         altered[key] = serde_json::from_str(value).unwrap();
-        assert_has(&serde_json::from_value::<Encoding>(altered).unwrap().check().unwrap_err(), key);
+        assert_contains(
+            &serde_json::from_value::<Encoding>(altered).unwrap().check().unwrap_err(),
+            key,
+        );
     }
 }
 
 #[test]
 fn prediction_reads_every_row_in_order_with_or_without_labels() {
-    let scratch = Scratch::new().skipping();
+    let scratch = Scratch::new().skipping_bad_lines();
     let train = scratch.train(PEOPLE);
     for text in ["city,age\nRome,50\n\nOslo,10\n", "50,Rome\n10,Oslo", "50,Rome,\n10,Oslo,maybe\n"]
     {
@@ -170,7 +176,7 @@ fn prediction_reads_every_row_in_order_with_or_without_labels() {
         assert_eq!((batch.numbers, batch.keys), (vec![2.0, -2.0], vec![ROME, OSLO]), "{text}");
     }
     scratch.write("new", "50,Rome\nold,Oslo\n");
-    assert_has(
+    assert_contains(
         &scratch.message(scratch.stream("new", &train)),
         r#"new:2: column "age" holds numbers"#,
     );

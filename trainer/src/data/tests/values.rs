@@ -28,15 +28,18 @@ fn a_column_that_only_later_files_have_is_missing_in_the_first() {
     let scratch = Scratch::with("scaling = 'none'");
     scratch.write("data/1", "a,label\n1,0\n");
     scratch.write("data/2", "b,a,label\n5,2,1\n");
-    assert_eq!(everything(&scratch.open("data").unwrap()).numbers, [1.0, 0.0, 2.0, 5.0]);
+    assert_eq!(read_all(&scratch.open("data").unwrap()).numbers, [1.0, 0.0, 2.0, 5.0]);
     scratch.write("data/3", "b,label\n5,1\n");
-    assert_has(&scratch.message(scratch.open("data")), r#"data/3:1: the header lacks column "a""#);
+    assert_contains(
+        &scratch.message(scratch.open("data")),
+        r#"data/3:1: the header lacks column "a""#,
+    );
 }
 
 #[test]
 fn nan_is_a_missing_value() {
     let batch = |gap: &str| {
-        everything(
+        read_all(
             &Scratch::new().train(format!("x,city,label\n1,Oslo,0\n{gap},{gap},1\n3,Rome,1\n")),
         )
     };
@@ -47,7 +50,7 @@ fn nan_is_a_missing_value() {
 #[test]
 fn a_number_loses_no_precision_before_it_is_scaled() {
     // As 32-bit floats these would be equal.
-    let batch = everything(&Scratch::new().train("time,label\n1700000001,0\n1700000003,1\n"));
+    let batch = read_all(&Scratch::new().train("time,label\n1700000001,0\n1700000003,1\n"));
     assert_eq!(batch.numbers, [-1.0, 1.0]);
 }
 
@@ -55,7 +58,7 @@ fn a_number_loses_no_precision_before_it_is_scaled() {
 fn an_id_has_one_key_however_it_is_spelt() {
     let scratch = Scratch::with("categorical = ['id']\nsequences = ['ids']");
     let text = "id,ids,label\n100000,100000.0,0\n1e+05,\"[1e+05, 100000]\",1\n100000.00,1.0E5,0\n\"100,000\",+100000,1\n";
-    let mut keys = everything(&scratch.train(text)).keys;
+    let mut keys = read_all(&scratch.train(text)).keys;
     assert_eq!(keys.len(), 9);
     keys.dedup();
     assert_eq!(keys.len(), 1);
@@ -65,12 +68,12 @@ fn an_id_has_one_key_however_it_is_spelt() {
 fn dates_are_read_in_the_order_that_their_file_shows() {
     let numbers = |dates: [&str; 3]| {
         let text = rows("day,label", 3, |row| format!("{},{}", dates[row as usize], row % 2));
-        everything(&Scratch::new().train(text)).numbers
+        read_all(&Scratch::new().train(text)).numbers
     };
     let iso = numbers(["2024-01-02", "2024-01-31", "2024-03-01"]);
     assert_eq!(numbers(["02/01/2024", "31/01/2024", "01/03/2024"]), iso);
     assert_eq!(numbers(["1/2/2024", "1/31/2024", "3/1/2024"]), iso);
-    assert_has(
+    assert_contains(
         &Scratch::new().refusal("day,label\n01/02/2024,0\n01/03/2024,1\n"),
         r#"train:2: the date "01/02/2024""#,
     );
@@ -84,9 +87,9 @@ fn a_row_counts_in_proportion_to_its_weight() {
         let weighted = Scratch::with("weight = 'w'").train(text);
         let [ours, theirs] = [&weighted, &repeated].map(|dataset| dataset.encoding().moments[0]);
         assert!((ours.mean - theirs.mean).abs() < 1e-12 && (ours.std - theirs.std).abs() < 1e-12);
-        assert_eq!(everything(&weighted).sample_weights, [1.5, 0.5]);
+        assert_eq!(read_all(&weighted).sample_weights, [1.5, 0.5]);
     }
-    assert_has(
+    assert_contains(
         &Scratch::with("weight = 'w'").refusal("x,label,w\n1,0,0\n"),
         "no record has a weight above 0",
     );
@@ -99,9 +102,10 @@ fn items_are_counted_by_their_weights() {
         target: Target::None,
         ..DataRequirements::default()
     };
-    let dataset =
-        Scratch::with("weight = 'w'").needing(needs).train("user,item,w\na,x,6\nb,x,2\nc,y,1\n");
-    assert_eq!(everything(&dataset).item_counts, [8.0 / 6.0, 4.0, 1.0]);
+    let dataset = Scratch::with("weight = 'w'")
+        .with_requirements(needs)
+        .train("user,item,w\na,x,6\nb,x,2\nc,y,1\n");
+    assert_eq!(read_all(&dataset).item_counts, [8.0 / 6.0, 4.0, 1.0]);
 }
 
 #[test]
@@ -114,7 +118,7 @@ fn a_time_beyond_those_of_training_counts_as_the_nearest_of_them() {
 
 #[test]
 fn a_flag_that_is_one_or_empty_has_two_values() {
-    let batch = everything(&Scratch::new().train("flag,constant,label\n1,1,0\n,1,1\n"));
+    let batch = read_all(&Scratch::new().train("flag,constant,label\n1,1,0\n,1,1\n"));
     assert_eq!(batch.numbers, [1.0, 0.0, 0.0, 0.0]);
 }
 
@@ -123,8 +127,8 @@ fn a_date_as_a_category_has_one_key_in_every_spelling() {
     let scratch = Scratch::with("categorical = ['day']");
     let train = scratch.train("day,label\n03/02/2024,0\n20/02/2024,1\n");
     let scored = scratch.scored("day\n2024-02-03\n2024-02-20\n", &train);
-    assert_eq!(scored.unwrap().keys, everything(&train).keys);
-    assert_has(
+    assert_eq!(scored.unwrap().keys, read_all(&train).keys);
+    assert_contains(
         &scratch.message(scratch.scored("day\n03/02/2024\n", &train)),
         "which of its numbers is the day",
     );

@@ -71,27 +71,29 @@ impl Fields {
         self.bytes.truncate(length);
         self.bytes.resize(length.next_multiple_of(BLOCK_BYTES), b'x');
         self.starts.push(0);
-        let (delimiters, least_plain) = (i8x16::splat(delimiter as i8), i8x16::splat(b'#' as i8));
-        let mut special = 0;
+        let (delimiters, lowest_plain_byte) =
+            (i8x16::splat(delimiter as i8), i8x16::splat(b'#' as i8));
+        let mut special_mask = 0;
         for (block, bytes) in (0..).zip(self.bytes.as_chunks::<BLOCK_BYTES>().0) {
-            let (mut found, mut low) = (0u64, 0u64);
+            let (mut delimiter_mask, mut below_plain_mask) = (0u64, 0u64);
             for (part, &lanes) in bytes.as_chunks::<16>().0.iter().enumerate() {
                 // As signed numbers, the bytes that are not ASCII are below every other.
                 let lanes: i8x16 = bytemuck::cast(lanes);
-                found |= u64::from(lanes.simd_eq(delimiters).to_bitmask()) << (16 * part);
-                low |= u64::from(lanes.simd_lt(least_plain).to_bitmask()) << (16 * part);
+                delimiter_mask |= u64::from(lanes.simd_eq(delimiters).to_bitmask()) << (16 * part);
+                below_plain_mask |=
+                    u64::from(lanes.simd_lt(lowest_plain_byte).to_bitmask()) << (16 * part);
             }
-            special |= low & !found;
-            self.starts.extend((0..found.count_ones()).map(|_| {
-                let offset = found.trailing_zeros();
-                found &= found - 1;
+            special_mask |= below_plain_mask & !delimiter_mask;
+            self.starts.extend((0..delimiter_mask.count_ones()).map(|_| {
+                let offset = delimiter_mask.trailing_zeros();
+                delimiter_mask &= delimiter_mask - 1;
                 block * BLOCK_BYTES as u32 + offset + 1
             }));
         }
         self.bytes.truncate(length);
         self.bytes.push(b'\n');
         self.starts.push(length as u32 + 1);
-        special == 0
+        special_mask == 0
     }
 }
 

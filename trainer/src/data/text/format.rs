@@ -42,13 +42,13 @@ impl TextFormat {
         if let Some(advice) = unsupported_format(start, &lines, delimiter) {
             return Err(advice);
         }
-        let regular = most_regular_delimiter(&lines);
+        let regular_delimiter = most_regular_delimiter(&lines);
         Ok(match delimiter {
             Some(b' ') if is_aligned(&lines) => Self::Aligned,
             Some(delimiter) => Self::Delimited(delimiter),
-            None if parses_as(&lines, regular, is_libsvm) => Self::LibSvm,
-            None if parses_as(&lines, regular, is_slots) => Self::Slots,
-            None => Self::Delimited(regular.unwrap_or(b',')),
+            None if parses_as(&lines, regular_delimiter, is_libsvm) => Self::LibSvm,
+            None if parses_as(&lines, regular_delimiter, is_slots) => Self::Slots,
+            None => Self::Delimited(regular_delimiter.unwrap_or(b',')),
         })
     }
 }

@@ -17,6 +17,7 @@ const CHUNK_BYTES: usize = 64 << 10;
 pub(super) struct Lines {
     source: Decoder<Bytes>,
     chunk: Vec<u8>,
+    /// How many bytes of `chunk` have been handed out.
     consumed: usize,
     /// The last byte that `source` gave, before line ends were changed.
     last_byte: u8,
@@ -108,6 +109,7 @@ pub(super) fn read_error(path: &Path, cause: io::Error) -> Error {
     }
 }
 
+/// Turns each CRLF and each lone CR into a line feed. `previous` is the byte before the chunk.
 fn unify_line_ends(chunk: &mut Vec<u8>, mut previous: u8) {
     chunk.retain_mut(|byte| {
         let completes_crlf = (previous, *byte) == (b'\r', b'\n');

@@ -25,7 +25,8 @@ use super::normalise::{normalised, unquoted};
 use super::request::DataSpec;
 use crate::error::{Location, Result};
 
-pub(super) const UNCLOSED: &str = "a quote in this row is never closed; close it, or remove it";
+pub(super) const UNCLOSED_QUOTE_MESSAGE: &str =
+    "a quote in this row is never closed; close it, or remove it";
 
 /// Splits a text file into rows of fields, in any of the text formats.
 pub(super) struct TextRows {
@@ -38,6 +39,7 @@ pub(super) struct TextRows {
     delimiter: u8,
     /// The parser for rows that have quotes. `None` where a quote is an ordinary character.
     quoted: Option<QuotedRows>,
+    /// Set until a first line such as `sep=;`, which only names the delimiter, has been skipped.
     starts_with_sep_line: bool,
     has_ended: bool,
     /// A second buffer of fields, which is swapped with a row's while the row is rebuilt.
@@ -168,7 +170,7 @@ impl TextRows {
             let problem = if written + fields > MAX_ROW_BYTES {
                 "the row is longer than the limit of 4 MiB; look for a quote that is never closed"
             } else if !self.next_line(line.line_buffer())? {
-                UNCLOSED
+                UNCLOSED_QUOTE_MESSAGE
             } else {
                 continue;
             };

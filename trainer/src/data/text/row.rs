@@ -13,7 +13,7 @@ const CHUNK_BYTES: usize = 128 << 10;
 const MAX_CHUNK_ROWS: usize = 2048;
 /// The memory of a longer row is not reused. Otherwise every row of a chunk would in time hold that
 /// much.
-const REUSED_ROW_BYTES: usize = 4 << 10;
+const MAX_REUSED_ROW_BYTES: usize = 4 << 10;
 
 /// A text file that is read row by row.
 pub(in crate::data) trait RowSource: Send {
@@ -25,6 +25,7 @@ pub(in crate::data) trait RowSource: Send {
 /// around them.
 #[derive(Clone, Default)]
 pub(in crate::data) struct Row {
+    /// The fields as text, before any is parsed as a number or a time.
     pub raw: Fields,
     /// The fields as the file has them, if normalising changed any.
     pub original: Option<Fields>,
@@ -71,7 +72,7 @@ impl Row {
     }
 
     /// The number of fields that are not empty.
-    pub fn filled(&self) -> usize {
+    pub fn non_empty_count(&self) -> usize {
         self.fields().filter(|field| !field.is_empty()).count()
     }
 
@@ -89,7 +90,7 @@ impl Row {
 pub(in crate::data) struct RowCursor {
     chunks: Prefetcher<RowChunk>,
     /// How many of the current chunk's rows have been visited, including the current row.
-    taken: usize,
+    rows_visited: usize,
     path: PathBuf,
 }
 
@@ -112,25 +113,25 @@ impl RowCursor {
                 }
             }
         })?;
-        Ok(Self { chunks, taken: 0, path: path.to_owned() })
+        Ok(Self { chunks, rows_visited: 0, path: path.to_owned() })
     }
 
     /// Moves to the next row, or returns false at the end. Do not call it again after the end or an
     /// error.
     pub fn advance(&mut self) -> Result<bool> {
-        while self.taken == self.chunks.chunk.len {
+        while self.rows_visited == self.chunks.chunk.len {
             if !self.chunks.advance()? {
                 return Ok(false);
             }
-            self.taken = 0;
+            self.rows_visited = 0;
         }
-        self.taken += 1;
+        self.rows_visited += 1;
         Ok(true)
     }
 
     #[inline]
     pub fn row(&self) -> &Row {
-        &self.chunks.chunk.rows[self.taken - 1]
+        &self.chunks.chunk.rows[self.rows_visited - 1]
     }
 
     pub fn location(&self) -> Location {
@@ -143,7 +144,7 @@ impl RowChunk {
     /// ended.
     fn fill(&mut self, rows: &mut impl RowSource) -> Result<bool> {
         self.len = 0;
-        self.rows.retain(|row| row.bytes() <= REUSED_ROW_BYTES);
+        self.rows.retain(|row| row.bytes() <= MAX_REUSED_ROW_BYTES);
         let mut bytes = 0;
         while bytes < CHUNK_BYTES && self.len < MAX_CHUNK_ROWS {
             if self.len == self.rows.len() {

@@ -9,7 +9,7 @@ use crate::data::value::number::is_integer;
 /// Tests whether one line is in a certain format.
 type IsFormat = fn(&[u8]) -> bool;
 
-/// The formats that one line gives away, each with advice on converting it.
+/// The formats that can be recognised from a single line, each with advice on converting it.
 const LINE_FORMATS: [(IsFormat, &str); 7] = [
     (
         is_libffm,
@@ -47,7 +47,8 @@ pub(super) fn unsupported_format(
         line.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word.as_bytes()))
     };
     let any_begins = |word: &str| lines.iter().any(|line| begins(line, word));
-    let is_rule = |line: &&[u8]| line.len() > 4 && line.iter().all(|byte| b"-|+: ".contains(byte));
+    let is_horizontal_rule =
+        |line: &&[u8]| line.len() > 4 && line.iter().all(|byte| b"-|+: ".contains(byte));
     if is_json(start) {
         Some("this is JSON; save it as Parquet or CSV")
     } else if any_begins("@relation") && any_begins("@attribute") {
@@ -62,7 +63,7 @@ pub(super) fn unsupported_format(
         && lines
             .iter()
             .take(2)
-            .any(|line| is_rule(line) && line.windows(3).any(|run| run == b"---"))
+            .any(|line| is_horizontal_rule(line) && line.windows(3).any(|run| run == b"---"))
     {
         Some("this is a table drawn in Markdown or by a database's shell; export it as CSV")
     } else if delimiter.is_some_and(|delimiter| !b" ,".contains(&delimiter)) {
@@ -90,7 +91,7 @@ fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
 }
 
 /// Whether a token is a time of day, such as `9:15` or `12:30:45`.
-fn is_clock(token: &[u8]) -> bool {
+fn is_time_of_day(token: &[u8]) -> bool {
     let mut parts = token.split(|&byte| byte == b':');
     parts.next().is_some_and(|hours| hours.len() <= 2) && parts.all(|part| part.len() == 2)
 }
@@ -101,7 +102,7 @@ fn has_features(line: &[u8], is_feature: fn(&[u8]) -> bool) -> bool {
     let tokens = words(line).flat_map(|word| word.split(|&byte| byte == b','));
     let mut tokens = tokens.filter(|token| !token.is_empty()).peekable();
     tokens.next_if(|first| is_number(first));
-    tokens.clone().all(is_feature) && !tokens.all(is_clock)
+    tokens.clone().all(is_feature) && !tokens.all(is_time_of_day)
 }
 
 fn is_libffm(line: &[u8]) -> bool {
@@ -120,7 +121,7 @@ fn is_multi_label(line: &[u8]) -> bool {
     labels.contains(&b',')
         && labels.split(|&byte| byte == b',').all(is_integer)
         && words.clone().all(is_libsvm_pair)
-        && !words.all(is_clock)
+        && !words.all(is_time_of_day)
 }
 
 fn is_fasttext(line: &[u8]) -> bool {
@@ -139,7 +140,7 @@ fn is_vowpal_wabbit(line: &[u8]) -> bool {
     let mut sections = line.split(|&byte| byte == b'|');
     let (head, namespaces) = (sections.next().unwrap_or_default(), sections.collect::<Vec<_>>());
     let has_value = |word: &[u8]| {
-        split_pair(word).is_some_and(|(_, value)| is_number(value)) && !is_clock(word)
+        split_pair(word).is_some_and(|(_, value)| is_number(value)) && !is_time_of_day(word)
     };
     let is_labelled = words(head).next().is_none_or(is_number) && words(head).count() <= 4;
     let is_spaced = head.is_empty() || head.iter().any(u8::is_ascii_whitespace);

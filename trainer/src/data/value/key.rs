@@ -30,17 +30,22 @@ pub(in crate::data) fn hash(spelling: &[u8]) -> u64 {
     XxHash3_64::oneshot(spelling)
 }
 
-/// Whether text in a column of strings is already in its canonical spelling. Text is, unless it is
-/// a truth value or NaN, or has a sign, a point, a space, a quote or an accent.
+/// Whether text in a column of strings is already in its canonical spelling. That holds unless the
+/// text is a truth value or NaN, or has a sign, a point, a space, a quote or an accent.
 #[inline(always)]
 pub(in crate::data) fn is_plain_word(text: &[u8]) -> bool {
-    const EACH: u64 = u64::MAX / 255;
+    const ONE_IN_EACH_BYTE: u64 = u64::MAX / 255;
     // The sum sets a byte's top bit if the byte is above '.'. A byte that is not ASCII has that bit
     // set already.
     let are_plain = |word: u64| {
-        word.wrapping_add(EACH * u64::from(0x7f - b'.')) & !word & (EACH * 0x80) == EACH * 0x80
+        word.wrapping_add(ONE_IN_EACH_BYTE * u64::from(0x7f - b'.'))
+            & !word
+            & (ONE_IN_EACH_BYTE * 0x80)
+            == ONE_IN_EACH_BYTE * 0x80
     };
     let half = |bytes: &[u8; 4]| u64::from(u32::from_ne_bytes(*bytes));
+    // Test eight bytes at a time, with overlap at the end. Text of up to five bytes is tested byte
+    // by byte, and may be a truth value or NaN.
     match (text.last_chunk(), text.first_chunk().zip(text.last_chunk())) {
         (Some(last), _) => text
             .as_chunks()

@@ -2,7 +2,8 @@
 
 use crate::data::settings::Decimal;
 
-const MISSING: [&[u8]; 9] = [b"", b"?", b"NA", b"N/A", b"#N/A", b"<NA>", b"None", b"null", b"\\N"];
+const MISSING_MARKERS: [&[u8]; 9] =
+    [b"", b"?", b"NA", b"N/A", b"#N/A", b"<NA>", b"None", b"null", b"\\N"];
 /// Every whole number below this has a double of its own.
 pub(in crate::data) const EXACT_IN_DOUBLE: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
 
@@ -99,18 +100,20 @@ impl DecimalNotation {
     /// The fast path of `read`, for the numbers that most files are made of.
     #[inline(always)]
     pub fn read_short(self, text: &[u8]) -> Option<ShortNumber> {
-        ShortNumber::parse(text).filter(|number| number.decimals.is_none() || self.trusts_points())
+        ShortNumber::parse(text)
+            .filter(|number| number.decimals.is_none() || self.point_is_decimal_mark())
     }
 
     /// Whether `1.234` has a fraction.
     #[inline]
-    fn trusts_points(self) -> bool {
+    fn point_is_decimal_mark(self) -> bool {
         matches!(self, Self::POINT | Self::LikelyPoint)
     }
 
+    /// The slow path of `read`, which also handles exponents, missing values and formatted numbers.
     fn read_any(self, text: &[u8]) -> Parsed<f64> {
         match Parsed::plain(text) {
-            Parsed::Value(_) if !self.trusts_points() && text.contains(&b'.') => {
+            Parsed::Value(_) if !self.point_is_decimal_mark() && text.contains(&b'.') => {
                 self.read_formatted(text)
             }
             Parsed::Other if !text.iter().all(u8::is_ascii_alphanumeric) => {
@@ -120,6 +123,7 @@ impl DecimalNotation {
         }
     }
 
+    /// Reads a number that may have a decimal comma or thousands separators.
     fn read_formatted(self, text: &[u8]) -> Parsed<f64> {
         let number = match self {
             Self::Known(decimal) => parse(text, decimal),
@@ -148,7 +152,7 @@ fn may_be_list(text: &[u8]) -> bool {
 }
 
 impl Parsed<f64> {
-    /// Wraps a number, and takes NaN for a missing value.
+    /// Wraps a number. NaN counts as a missing value.
     #[inline]
     pub fn of(number: f64) -> Self {
         if number.is_nan() { Self::Missing } else { Self::Value(number) }
@@ -159,7 +163,7 @@ impl Parsed<f64> {
     pub fn plain(text: &[u8]) -> Self {
         match fast_float2::parse(text) {
             Ok(number) => Self::of(number),
-            Err(_) if MISSING.iter().any(|marker| text.eq_ignore_ascii_case(marker)) => {
+            Err(_) if MISSING_MARKERS.iter().any(|marker| text.eq_ignore_ascii_case(marker)) => {
                 Self::Missing
             }
             Err(_) => Self::Other,
@@ -195,7 +199,8 @@ impl ShortNumber {
         Some(Self { digits: sign * digits, decimals })
     }
 
-    /// The digits and the power of ten are both exact, so their quotient is the nearest double.
+    /// The number as a double. The digits and the power of ten are both exact, so their quotient is
+    /// the nearest double.
     #[inline(always)]
     pub fn value(self) -> f64 {
         const POWERS: [f64; 14] =
@@ -288,7 +293,7 @@ fn parse(text: &[u8], decimal: Decimal) -> Option<f64> {
     fast_float2::parse([sign].into_iter().chain(groups()).chain([&*rest]).collect::<String>()).ok()
 }
 
-/// Whether a word is meant as a number, even if we cannot read it: `1,5`, `$3.50`, `12%` or `(40)`.
+/// Whether text is meant as a number, even if it cannot be parsed: `1,5`, `$3.50`, `12%` or `(40)`.
 pub(in crate::data) fn is_formatted_number(text: &[u8]) -> bool {
     // Most words are ids.
     if text.iter().all(u8::is_ascii_alphanumeric) {

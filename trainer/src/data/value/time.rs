@@ -77,7 +77,7 @@ pub(in crate::data) fn parse(text: &[u8], order: Option<DateOrder>) -> Parsed<Ti
             kind: TimeKind::Span,
         }),
         (date, clock) => match parse_date(date, order) {
-            Parsed::Value(date) => Parsed::Value(at(date, clock.flatten(), 0)),
+            Parsed::Value(date) => Parsed::Value(time_from_parts(date, clock.flatten(), 0)),
             Parsed::Ambiguous => Parsed::Ambiguous,
             Parsed::Missing | Parsed::Other => Parsed::Other,
         },
@@ -115,10 +115,15 @@ fn parse_iso(text: &str) -> Option<Time> {
     let joined = text.rsplit_once(' ').filter(|(_, offset)| offset.starts_with(['+', '-']));
     let joined = joined.map(|(moment, offset)| [moment, offset].concat());
     let pieces = Pieces::parse(joined.as_deref().unwrap_or(text)).ok()?;
-    Some(at(pieces.date(), pieces.time(), pieces.to_numeric_offset().map_or(0, Offset::seconds)))
+    Some(time_from_parts(
+        pieces.date(),
+        pieces.time(),
+        pieces.to_numeric_offset().map_or(0, Offset::seconds),
+    ))
 }
 
-fn at(date: Date, clock: Option<civil::Time>, offset_seconds: i32) -> Time {
+/// The time of a local date and time of day, in a zone that is `offset_seconds` ahead of UTC.
+fn time_from_parts(date: Date, clock: Option<civil::Time>, offset_seconds: i32) -> Time {
     let moment = date.to_datetime(clock.unwrap_or(civil::Time::midnight()));
     let local = moment.duration_since(civil::datetime(1970, 1, 1, 0, 0, 0, 0));
     Time {

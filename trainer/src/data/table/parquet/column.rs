@@ -13,7 +13,7 @@ use parquet::record::Field as Printable;
 use parquet::schema::types::ColumnDescPtr;
 
 use super::malformed;
-use super::pages::Pages;
+use super::pages::TolerantPageReader;
 use super::types::{Conversion, Field};
 use crate::data::value::time::{SECONDS_PER_DAY, Time, TimeKind};
 use crate::data::value::{Structure, Value};
@@ -96,7 +96,7 @@ struct ValueConverter {
 
 impl ColumnReader {
     pub fn open(file: &Arc<File>, chunk: &ColumnChunkMetaData, field: &Field) -> Result<Self> {
-        let pages = Pages::open(file, chunk)?;
+        let pages = TolerantPageReader::open(file, chunk)?;
         let column = chunk.column_descr_ptr();
         if column.converted_type() == ConvertedType::DECIMAL
             && column.type_precision() > MAX_DECIMAL_DIGITS
@@ -116,20 +116,20 @@ impl ColumnReader {
     /// Replaces `batch` with up to `rows` rows, and gives their number.
     pub fn read(&mut self, rows: usize, batch: &mut ColumnBatch) -> Result<usize> {
         use reader::ColumnReader as Typed;
-        let (levels, to) = (&mut self.levels, &self.converter);
+        let (levels, converter) = (&mut self.levels, &self.converter);
         let scalar = |value| Ok(Decoded::Scalar(value));
         match &mut self.reader {
             Typed::BoolColumnReader(reader) => {
                 levels.read(reader, rows, batch, |value| scalar(Value::Boolean(value)))
             }
             Typed::Int32ColumnReader(reader) => {
-                levels.read(reader, rows, batch, |value| to.int32(value))
+                levels.read(reader, rows, batch, |value| converter.int32(value))
             }
             Typed::Int64ColumnReader(reader) => {
-                levels.read(reader, rows, batch, |value| to.int64(value))
+                levels.read(reader, rows, batch, |value| converter.int64(value))
             }
             Typed::Int96ColumnReader(reader) => {
-                levels.read(reader, rows, batch, |value| Ok(to.int96(value)))
+                levels.read(reader, rows, batch, |value| Ok(converter.int96(value)))
             }
             Typed::FloatColumnReader(reader) => {
                 levels.read(reader, rows, batch, |value| scalar(Value::Float(value)))
@@ -138,16 +138,18 @@ impl ColumnReader {
                 levels.read(reader, rows, batch, |value| scalar(Value::Double(value)))
             }
             Typed::ByteArrayColumnReader(reader) => {
-                levels.read(reader, rows, batch, |value| to.bytes(value))
+                levels.read(reader, rows, batch, |value| converter.bytes(value))
             }
             Typed::FixedLenByteArrayColumnReader(reader) => {
-                levels.read(reader, rows, batch, |value| to.bytes(value.into()))
+                levels.read(reader, rows, batch, |value| converter.bytes(value.into()))
             }
         }
     }
 }
 
 impl Levels {
+    /// Replaces `batch` with up to `rows` rows, places their nulls and lists by the levels, and
+    /// returns the number of rows.
     fn read<T: DataType>(
         &mut self,
         reader: &mut ColumnReaderImpl<T>,
@@ -214,6 +216,7 @@ impl ValueConverter {
         })
     }
 
+    /// Converts a signed integer, which may stand for a decimal, a date or a time.
     #[inline]
     fn signed(&self, value: i64) -> Decoded {
         let time = |elapsed, kind| Decoded::Scalar(Value::Time(Time { elapsed, kind }));
@@ -293,6 +296,7 @@ fn decimal(unscaled: i128, scale: i32) -> Decoded {
     }
 }
 
+/// Converts a value to the text that the Parquet crate prints for it.
 fn printed(value: &Printable) -> Decoded {
     let mut text = value.to_string();
     // The crate ends a whole decimal with a point.

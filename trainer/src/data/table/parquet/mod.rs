@@ -96,9 +96,9 @@ impl ParquetFile {
                 quoted(&field.name)
             )));
         }
-        let (path, read) = (self.path.clone(), wanted.clone());
+        let (path, decoded_fields) = (self.path.clone(), wanted.clone());
         let batches = Prefetcher::spawn(move |producer| self.decode(&wanted, producer))?;
-        Ok(ParquetRows { path, batches, read, row: 0, rows_read: 0 })
+        Ok(ParquetRows { path, batches, decoded_fields, row: 0, rows_read: 0 })
     }
 
     /// Decodes the `wanted` fields of every row group. Runs on the background thread.
@@ -116,11 +116,11 @@ impl ParquetFile {
                 unreadable(Location::line(&self.path, rows_read + 1), &cause)
             };
             let mut readers = Vec::new();
-            let mut values = 0i64;
+            let mut values_in_group = 0i64;
             for &field in wanted {
                 let open = || {
                     let chunk = group.column(self.fields[field].leaf);
-                    values = values.saturating_add(chunk.num_values());
+                    values_in_group = values_in_group.saturating_add(chunk.num_values());
                     ColumnReader::open(&self.file, chunk, &self.fields[field])
                 };
                 readers.push((
@@ -129,7 +129,7 @@ impl ParquetFile {
                 ));
             }
             let batch_rows =
-                (BATCH_VALUES / (values / group.num_rows().max(1)).max(1)).max(1) as u64;
+                (BATCH_VALUES / (values_in_group / group.num_rows().max(1)).max(1)).max(1) as u64;
             let mut rows_left = group.num_rows() as u64;
             loop {
                 let mut batch = producer.spare();
@@ -164,7 +164,7 @@ pub(super) struct ParquetRows {
     path: PathBuf,
     batches: Prefetcher<RowBatch>,
     /// The fields that are decoded.
-    read: Vec<usize>,
+    decoded_fields: Vec<usize>,
     /// The current row's index in its batch.
     row: usize,
     rows_read: u64,
@@ -197,7 +197,7 @@ impl TableRows for ParquetRows {
             self.row = 0;
         }
         self.rows_read += 1;
-        let is_empty = self.read.iter().all(|&field| self.value(field) == Value::Null);
+        let is_empty = self.decoded_fields.iter().all(|&field| self.value(field) == Value::Null);
         Ok(if is_empty { NextRow::Empty } else { NextRow::Row })
     }
 
@@ -232,7 +232,8 @@ fn read_footer(file: &File) -> ParquetResult<ParquetMetaData> {
 /// bytes after the footer, which itself ends in a zero. Eight more bytes end every Parquet file.
 fn has_signed_footer(file: &File) -> bool {
     let mut end = [0; 1 + 28 + 8];
-    let start = file.metadata().ok().and_then(|found| found.len().checked_sub(end.len() as u64));
+    let start =
+        file.metadata().ok().and_then(|metadata| metadata.len().checked_sub(end.len() as u64));
     start.is_some_and(|start| file.read_exact_at(&mut end, start).is_ok())
         && end[0] == 0
         && end[28] != 0

@@ -12,13 +12,14 @@ use parquet::file::serialized_reader::SerializedPageReader;
 const MAX_DICTIONARY_HEADER_BYTES: i64 = 100;
 
 /// Wraps the crate's page reader, to tolerate wrong column sizes and empty pages.
-pub(super) struct Pages {
+pub(super) struct TolerantPageReader {
     pages: SerializedPageReader<File>,
-    /// The column ends with its last value, whatever its size says.
+    /// The number of values not yet read. This count, and not the size in the footer, decides where
+    /// the column ends.
     values_left: i64,
 }
 
-impl Pages {
+impl TolerantPageReader {
     pub fn open(file: &Arc<File>, chunk: &ColumnChunkMetaData) -> Result<Self> {
         let size = chunk.compressed_size().saturating_add(MAX_DICTIONARY_HEADER_BYTES);
         let padded = chunk.clone().into_builder().set_total_compressed_size(size).build()?;
@@ -27,7 +28,7 @@ impl Pages {
     }
 }
 
-impl PageReader for Pages {
+impl PageReader for TolerantPageReader {
     fn get_next_page(&mut self) -> Result<Option<Page>> {
         while self.values_left > 0 {
             match self.pages.get_next_page()? {
@@ -56,7 +57,7 @@ impl PageReader for Pages {
     }
 }
 
-impl Iterator for Pages {
+impl Iterator for TolerantPageReader {
     type Item = Result<Page>;
 
     fn next(&mut self) -> Option<Self::Item> {

@@ -21,6 +21,7 @@ pub(super) struct Field {
     pub leaf: usize,
     /// For a list, the definition level from which a row has an item.
     pub item_level: i16,
+    /// Whether the column holds timestamps that are adjusted to UTC.
     is_utc: bool,
     physical: Physical,
 }
@@ -108,6 +109,7 @@ impl Field {
     }
 }
 
+/// Describes each top-level column of the file, except pandas's row numbers.
 pub(super) fn fields(metadata: &FileMetaData) -> Vec<Field> {
     let (schema, durations) = (metadata.schema_descr(), durations::units(metadata));
     let leaves: Vec<usize> = (0..schema.num_columns()).collect();
@@ -129,7 +131,7 @@ pub(super) fn fields(metadata: &FileMetaData) -> Vec<Field> {
             kind,
             leaf,
             item_level: 1 + i16::from(repetition(root) == Some(Repetition::OPTIONAL)),
-            is_utc: matches!(column.logical_type_ref(), Some(LogicalType::Timestamp(it)) if it.is_adjusted_to_u_t_c),
+            is_utc: matches!(column.logical_type_ref(), Some(LogicalType::Timestamp(timestamp)) if timestamp.is_adjusted_to_u_t_c),
             physical: column.physical_type(),
         }
     };
