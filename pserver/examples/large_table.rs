@@ -57,7 +57,8 @@ fn measure(rows: u64, folder: &Path, step_ms: f64) -> Result<()> {
     let server = Server::start("127.0.0.1:0", folder)?;
     let client =
         Client::connect(&ClientOptions::new(vec![server.address.parse()?], 0), &network()?)?;
-    let mut trainer = Trainer { client, pace: Duration::try_from_secs_f64(step_ms / 1e3)? };
+    let mut trainer =
+        Trainer { client, min_step_time: Duration::try_from_secs_f64(step_ms / 1e3)? };
     let optimizer = Optimizer::Adagrad { rate: 0.1, epsilon: 1e-6, initial_accumulator: 0.1 };
     let shape = Shape::Sparse { width: WIDTH as u32, rows: None };
     let mut job =
@@ -97,10 +98,10 @@ fn measure(rows: u64, folder: &Path, step_ms: f64) -> Result<()> {
     Ok(fs::remove_dir_all(folder)?)
 }
 
-/// The one trainer of the measured job. It takes a step at most once in `pace`.
+/// The one trainer of the measured job. It takes a step at most once in `min_step_time`.
 struct Trainer {
     client: Client,
-    pace: Duration,
+    min_step_time: Duration,
 }
 
 impl Trainer {
@@ -116,7 +117,7 @@ impl Trainer {
             gradient.as_mut_slice::<f32>().fill(0.5);
             self.client.push(vec![Gradient::Rows(0, keys, gradient.freeze())], 1, Vec::new)?;
             times.push(start.elapsed().as_secs_f64());
-            thread::sleep(self.pace.saturating_sub(start.elapsed()));
+            thread::sleep(self.min_step_time.saturating_sub(start.elapsed()));
         }
         let rate = (steps * BATCH) as f64 / times.iter().sum::<f64>() / 1e6;
         times.sort_by(f64::total_cmp);

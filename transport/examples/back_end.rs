@@ -88,7 +88,7 @@ struct ChannelState {
     outgoing: VecDeque<u8>,
     incoming: Incoming,
     /// How much of the buffer that is being read has arrived.
-    filled: usize,
+    bytes_read: usize,
 }
 
 /// The part of a message that a channel is reading.
@@ -112,7 +112,7 @@ impl ChannelState {
 
     /// Moves on from a buffer that is full.
     fn advance(&mut self) -> Result<Received, Disconnect> {
-        self.filled = 0;
+        self.bytes_read = 0;
         match mem::take(&mut self.incoming) {
             Incoming::Lengths(lengths) => match lengths.map(u64::from_le_bytes) {
                 [HEARTBEAT, _] => {}
@@ -176,25 +176,27 @@ impl Channel for Polled<UnixStream, ChannelState> {
             Incoming::Lengths(lengths) => lengths.as_flattened_mut(),
             Incoming::Head { head, .. } => head,
             Incoming::AwaitingBuffers { .. } => return Ok(None),
-            Incoming::Body { buffers, next } => buffers.get_mut(*next).map_or(&mut [][..], |it| it),
+            Incoming::Body { buffers, next } => {
+                buffers.get_mut(*next).map_or(&mut [][..], |buffer| buffer)
+            }
         };
-        if self.state.filled == target.len() {
+        if self.state.bytes_read == target.len() {
             return self.state.advance().map(Some);
         }
-        match unless_blocked(self.socket.read(&mut target[self.state.filled..]))? {
+        match unless_blocked(self.socket.read(&mut target[self.state.bytes_read..]))? {
             None => Ok(None),
             Some(0) => Err(Disconnect::Closed),
             Some(len) => {
-                self.state.filled += len;
+                self.state.bytes_read += len;
                 Ok(Some(Received::Activity))
             }
         }
     }
 
     fn land(&mut self, buffers: Vec<BufMut>) {
-        let room = buffers.iter().map(|buffer| buffer.len() as u64).sum();
+        let buffers_len = buffers.iter().map(|buffer| buffer.len() as u64).sum();
         assert!(
-            matches!(self.state.incoming, Incoming::AwaitingBuffers { body_len } if body_len == room)
+            matches!(self.state.incoming, Incoming::AwaitingBuffers { body_len } if body_len == buffers_len)
         );
         self.state.incoming = Incoming::Body { buffers, next: 0 };
     }

@@ -62,8 +62,7 @@ pub trait Channel: Source + Send {
     fn land(&mut self, buffers: Vec<BufMut>);
 
     /// Called once the peer has passed the handshake. Until then a back end must not let the peer
-    /// reach
-    /// this process's memory, and need carry no bodies.
+    /// reach this process's memory, and need carry no bodies.
     fn trust_peer(&mut self) -> Result<(), Disconnect> {
         Ok(())
     }

@@ -16,6 +16,7 @@ mod wire {
 }
 
 const VERSION: u32 = 2;
+/// The roles that go into a proof, so that one side's proof cannot serve as the other side's.
 const DIALLER: u8 = 1;
 const LISTENER: u8 = 2;
 /// The longest name in a greeting.
@@ -195,8 +196,8 @@ fn has_default_token(options: &Options) -> bool {
 fn token_problem(proof: &Proof, options: &Options) -> Option<&'static str> {
     let is_open = options.secret.is_none() || (has_default_token(options) && options.insecure);
     if is_open {
-        let dialler_insists = !proof.mac.is_empty() && !proof.is_default;
-        dialler_insists.then_some("the dialler has a token and the listener none")
+        let dialler_requires_token = !proof.mac.is_empty() && !proof.is_default;
+        dialler_requires_token.then_some("the dialler has a token and the listener none")
     } else if proof.mac.is_empty() {
         Some("the listener asks for a token and the dialler has none")
     } else if proof.is_default && !has_default_token(options) {

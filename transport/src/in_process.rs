@@ -55,10 +55,11 @@ impl Transport for InProcess {
     fn connect(&self, peer: SocketAddr) -> Result<Box<dyn Channel>, Disconnect> {
         let port = lock(&self.ports).get(&peer.port()).and_then(Weak::upgrade);
         let port = port.ok_or(io::Error::from(ErrorKind::ConnectionRefused))?;
-        let (near, far) = (Mailbox::new()?, Mailbox::new()?);
-        lock(&port.content).push(InProcessChannel::new(far.clone(), near.clone()));
+        let (dialler_inbox, listener_inbox) = (Mailbox::new()?, Mailbox::new()?);
+        lock(&port.content)
+            .push(InProcessChannel::new(listener_inbox.clone(), dialler_inbox.clone()));
         port.wake();
-        Ok(Box::new(InProcessChannel::new(near, far)))
+        Ok(Box::new(InProcessChannel::new(dialler_inbox, listener_inbox)))
     }
 
     fn listen(&self, mut address: SocketAddr) -> io::Result<Box<dyn Listener>> {
@@ -70,9 +71,9 @@ impl Transport for InProcess {
         };
         let free_port = candidates.find(|port| !ports.contains_key(port));
         address.set_port(free_port.ok_or(ErrorKind::AddrInUse)?);
-        let own = Mailbox::new()?;
-        ports.insert(address.port(), Arc::downgrade(&own));
-        Ok(Box::new(InProcessListener { own, address }))
+        let inbox = Mailbox::new()?;
+        ports.insert(address.port(), Arc::downgrade(&inbox));
+        Ok(Box::new(InProcessListener { inbox, address }))
     }
 }
 
@@ -98,14 +99,14 @@ impl<T: Default> Mailbox<T> {
 
 /// The in-process back end's [`Listener`].
 struct InProcessListener {
-    own: Arc<Mailbox<Vec<InProcessChannel>>>,
+    inbox: Arc<Mailbox<Vec<InProcessChannel>>>,
     address: SocketAddr,
 }
 
 impl Listener for InProcessListener {
     fn accept(&mut self) -> io::Result<Option<(Box<dyn Channel>, SocketAddr)>> {
-        let end = lock(&self.own.content).pop();
-        Ok(end.map(|end| (Box::new(end) as _, SocketAddr::new(self.address.ip(), 0))))
+        let channel = lock(&self.inbox.content).pop();
+        Ok(channel.map(|channel| (Box::new(channel) as _, SocketAddr::new(self.address.ip(), 0))))
     }
 
     fn address(&self) -> SocketAddr {
@@ -124,10 +125,10 @@ struct MessageQueue {
     is_closed: bool,
 }
 
-/// One end of an in-process connection. It receives from `own`, and sends to `peer`.
+/// One end of an in-process connection. It receives from `inbox`, and sends to `peer_inbox`.
 struct InProcessChannel {
-    own: Arc<Mailbox<MessageQueue>>,
-    peer: Arc<Mailbox<MessageQueue>>,
+    inbox: Arc<Mailbox<MessageQueue>>,
+    peer_inbox: Arc<Mailbox<MessageQueue>>,
     /// Whether something was queued since the last `flush`.
     must_wake_peer: bool,
     incoming: Option<IncomingBody>,
@@ -142,12 +143,13 @@ struct IncomingBody {
 }
 
 impl InProcessChannel {
-    fn new(own: Arc<Mailbox<MessageQueue>>, peer: Arc<Mailbox<MessageQueue>>) -> Self {
-        Self { own, peer, must_wake_peer: false, incoming: None }
+    fn new(inbox: Arc<Mailbox<MessageQueue>>, peer_inbox: Arc<Mailbox<MessageQueue>>) -> Self {
+        Self { inbox, peer_inbox, must_wake_peer: false, incoming: None }
     }
 
+    /// Takes the next message off the queue, and keeps its body for `receive` to copy.
     fn take_head(&mut self) -> Result<Option<Received>, Disconnect> {
-        let mut queue = lock(&self.own.content);
+        let mut queue = lock(&self.inbox.content);
         let has_heartbeat = mem::take(&mut queue.has_heartbeat);
         let Some(message) = queue.messages.pop_front() else {
             if queue.is_closed {
@@ -159,7 +161,7 @@ impl InProcessChannel {
         queue.footprint -= message.footprint();
         drop(queue);
         if was_full {
-            self.peer.wake();
+            self.peer_inbox.wake();
         }
         let body_len = message.body_len();
         let (head, mut pieces) = message.into_parts();
@@ -173,11 +175,11 @@ impl Channel for InProcessChannel {
     fn notify(&mut self, _: Readiness) {}
 
     fn has_room(&self) -> bool {
-        lock(&self.peer.content).footprint < QUEUE_BYTES
+        lock(&self.peer_inbox.content).footprint < QUEUE_BYTES
     }
 
     fn send(&mut self, message: Message) -> Result<(), Full> {
-        let mut queue = lock(&self.peer.content);
+        let mut queue = lock(&self.peer_inbox.content);
         if queue.footprint >= QUEUE_BYTES {
             return Err(Full(message));
         }
@@ -188,15 +190,15 @@ impl Channel for InProcessChannel {
     }
 
     fn heartbeat(&mut self) {
-        lock(&self.peer.content).has_heartbeat = true;
+        lock(&self.peer_inbox.content).has_heartbeat = true;
         self.must_wake_peer = true;
     }
 
     fn flush(&mut self) -> Result<bool, Disconnect> {
         if mem::take(&mut self.must_wake_peer) {
-            self.peer.wake();
+            self.peer_inbox.wake();
         }
-        let is_stuck = !self.has_room() && lock(&self.own.content).is_closed;
+        let is_stuck = !self.has_room() && lock(&self.inbox.content).is_closed;
         if is_stuck { Err(Disconnect::Closed) } else { Ok(true) }
     }
 
@@ -205,15 +207,15 @@ impl Channel for InProcessChannel {
             return self.take_head();
         };
         let Some(destination) = destination else { return Ok(None) };
-        let mut room = MAX_COPY_BYTES;
+        let mut bytes_left_to_copy = MAX_COPY_BYTES;
         while let Some(piece) = pieces.pop() {
-            let len = piece.len().min(room);
+            let len = piece.len().min(bytes_left_to_copy);
             destination.copy_in(&piece[..len]);
             if len < piece.len() {
                 pieces.push(piece.slice(len..piece.len()));
                 return Ok(Some(Received::Activity));
             }
-            room -= len;
+            bytes_left_to_copy -= len;
         }
         let body = mem::take(destination).into_buffers();
         self.incoming = None;
@@ -223,9 +225,9 @@ impl Channel for InProcessChannel {
     fn land(&mut self, buffers: Vec<BufMut>) {
         let incoming = self.incoming.as_mut().filter(|incoming| incoming.destination.is_none());
         let IncomingBody { pieces, destination } = incoming.expect("no head is waiting");
-        let room: usize = buffers.iter().map(|buffer| buffer.len()).sum();
+        let buffers_len: usize = buffers.iter().map(|buffer| buffer.len()).sum();
         assert_eq!(
-            room,
+            buffers_len,
             pieces.iter().map(|piece| piece.len()).sum::<usize>(),
             "the body's length"
         );
@@ -243,17 +245,17 @@ impl Channel for InProcessChannel {
 
 impl Drop for InProcessChannel {
     fn drop(&mut self) {
-        lock(&self.peer.content).is_closed = true;
-        self.peer.wake();
+        lock(&self.peer_inbox.content).is_closed = true;
+        self.peer_inbox.wake();
     }
 }
 
 // An eventfd is always writable, so only reading is of interest.
 forward_source!(InProcessListener, |port, _| (
-    SourceFd(&port.own.eventfd.as_raw_fd()),
+    SourceFd(&port.inbox.eventfd.as_raw_fd()),
     Interest::READABLE
 ));
-forward_source!(InProcessChannel, |end, _| (
-    SourceFd(&end.own.eventfd.as_raw_fd()),
+forward_source!(InProcessChannel, |channel, _| (
+    SourceFd(&channel.inbox.eventfd.as_raw_fd()),
     Interest::READABLE
 ));

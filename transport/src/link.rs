@@ -24,6 +24,7 @@ const MAX_BACKOFF: Duration = Duration::from_millis(250);
 /// Only a connection that lasted this long resets the backoff. Otherwise a connection that keeps
 /// breaking would be dialled in a tight loop.
 const STABLE_AFTER: Duration = Duration::from_secs(1);
+/// How often a running name lookup is checked, since it raises no event.
 const LOOKUP_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// The dialling side of a connection, which dials again whenever it breaks.
@@ -66,20 +67,21 @@ pub struct Link {
     state: LinkState,
     /// The addresses of the last lookup that have not been dialled yet. They are tried before
     /// backing off.
-    untried: vec::IntoIter<SocketAddr>,
+    untried_addresses: vec::IntoIter<SocketAddr>,
     backoff: ExponentialBackoff,
     /// `None` exactly while a connection is open.
     outage: Option<Outage>,
     /// An [`Event::Lost`] that `poll` has yet to report.
-    lost: Option<Event>,
+    unreported_loss: Option<Event>,
     /// What this host lacks, if that ended the connection. `poll` reports it as an error after
-    /// `lost`, since a new connection would only fail again.
+    /// `unreported_loss`, since a new connection would only fail again.
     unavailable: Option<String>,
     /// Whether the peer proved the token on the last connection. `None` before the first one.
     was_authenticated: Option<bool>,
-    flushed: bool,
+    /// Whether the send queue was empty at the last flush, and nothing has been queued since.
+    is_flushed: bool,
     /// How many more times the connection may be polled before `poll` returns `None`.
-    budget: u32,
+    poll_budget: u32,
     wake_at: Option<Instant>,
 }
 
@@ -117,14 +119,14 @@ impl Link {
             registry: poller.registry.clone(),
             token,
             state: LinkState::Waiting { until: now },
-            untried: Vec::new().into_iter(),
+            untried_addresses: Vec::new().into_iter(),
             backoff: backoff(options, token),
             outage: Some(Outage::starting(now)),
-            lost: None,
+            unreported_loss: None,
             unavailable: None,
             was_authenticated: None,
-            flushed: true,
-            budget: POLL_BUDGET,
+            is_flushed: true,
+            poll_budget: POLL_BUDGET,
             wake_at: Some(now),
         }
     }
@@ -160,7 +162,7 @@ impl Link {
 
     /// Whether nothing is left in the queue.
     pub fn is_flushed(&self) -> bool {
-        self.flushed
+        self.is_flushed
     }
 
     /// What this end has sent on the present connection, if the back end can tell.
@@ -173,7 +175,7 @@ impl Link {
     pub fn send(&mut self, message: Message) -> Result<(), Full> {
         let Some(connection) = self.schedule_open_connection() else { return Err(Full(message)) };
         connection.send(message)?;
-        self.flushed = false;
+        self.is_flushed = false;
         Ok(())
     }
 
@@ -207,8 +209,8 @@ impl Link {
     /// wait.
     pub fn poll(&mut self, now: Instant) -> Result<Option<Event>, Error> {
         loop {
-            if let Some(lost) = self.lost.take() {
-                return Ok(Some(lost));
+            if let Some(unreported_loss) = self.unreported_loss.take() {
+                return Ok(Some(unreported_loss));
             }
             if let Some(reason) = self.unavailable.take() {
                 return Err(Error::Unavailable(reason));
@@ -237,7 +239,7 @@ impl Link {
 
     /// Dials the next untried address, or starts a lookup if there is none.
     fn dial(&mut self, now: Instant) -> Result<PollOutcome, Disconnect> {
-        let Some(address) = self.untried.next() else {
+        let Some(address) = self.untried_addresses.next() else {
             self.state = LinkState::Resolving(self.options.transport.resolve(&self.address));
             return Ok(PollOutcome::Busy);
         };
@@ -248,6 +250,7 @@ impl Link {
         Ok(PollOutcome::Busy)
     }
 
+    /// Dials once the lookup has its `answer`, and fails if the lookup takes too long.
     fn handle_lookup(
         &mut self,
         answer: Option<io::Result<Vec<SocketAddr>>>,
@@ -259,7 +262,7 @@ impl Link {
                 Err(Disconnect::Dropped("the name has no address"))
             }
             Some(addresses) => {
-                self.untried = addresses.into_iter();
+                self.untried_addresses = addresses.into_iter();
                 self.dial(now)
             }
             None if self.waited(now) > timeout => Err(Disconnect::Dropped("the name lookup hangs")),
@@ -270,17 +273,18 @@ impl Link {
         }
     }
 
+    /// Polls the connection once, and enforces the timeouts on silence and on the handshake.
     fn poll_connection(&mut self, now: Instant) -> Result<PollOutcome, Disconnect> {
         let LinkState::Dialled { connection, since } = &mut self.state else {
             return Ok(PollOutcome::Busy);
         };
         self.wake_at = Some(*since);
-        if self.budget == 0 {
-            self.budget = POLL_BUDGET;
-            self.flushed = connection.flush();
+        if self.poll_budget == 0 {
+            self.poll_budget = POLL_BUDGET;
+            self.is_flushed = connection.flush();
             return Ok(PollOutcome::Idle);
         }
-        self.budget -= 1;
+        self.poll_budget -= 1;
 
         let (start, limit) = if connection.is_open() {
             (connection.last_heard, self.options.silence_timeout)
@@ -289,8 +293,8 @@ impl Link {
         };
         // Nothing is read while a head waits for its buffers, so silence then proves nothing.
         let deadline = if connection.awaiting_buffers { None } else { start.checked_add(limit) };
-        let overdue = deadline.is_some_and(|deadline| now >= deadline);
-        if overdue {
+        let is_overdue = deadline.is_some_and(|deadline| now >= deadline);
+        if is_overdue {
             // This process may have been paused. Read once more before blaming the peer.
             connection.notify(Readiness { readable: true, ..Readiness::default() });
         }
@@ -300,19 +304,19 @@ impl Link {
                     let is_authenticated = connection.is_authenticated;
                     self.check_authentication(is_authenticated)?;
                     self.outage = None;
-                    self.untried = Vec::new().into_iter();
+                    self.untried_addresses = Vec::new().into_iter();
                 }
                 Ok(PollOutcome::Event(event))
             }
-            _ if overdue && !connection.is_open() => Err(Disconnect::NoHandshake(limit)),
+            _ if is_overdue && !connection.is_open() => Err(Disconnect::NoHandshake(limit)),
             PollOutcome::Busy => Ok(PollOutcome::Busy),
-            PollOutcome::Idle if overdue => Err(Disconnect::Silent(limit)),
+            PollOutcome::Idle if is_overdue => Err(Disconnect::Silent(limit)),
             PollOutcome::Idle => {
-                self.flushed = connection.flush();
+                self.is_flushed = connection.flush();
                 if connection.send_failed() {
                     return Ok(PollOutcome::Busy);
                 }
-                self.budget = POLL_BUDGET;
+                self.poll_budget = POLL_BUDGET;
                 self.wake_at = deadline;
                 Ok(PollOutcome::Idle)
             }
@@ -350,7 +354,7 @@ impl Link {
             self.unavailable = Some(reason.clone());
         }
         let unfilled = self.back_off(now);
-        self.lost = Some(Event::Lost { cause, unfilled });
+        self.unreported_loss = Some(Event::Lost { cause, unfilled });
     }
 
     /// Handles a lookup, dial or handshake that failed. Returns an error if the link gives up.
@@ -363,7 +367,7 @@ impl Link {
         match cause {
             Disconnect::Refused(reason) => Err(Error::Refused { peer: peer(), reason }),
             Disconnect::Unavailable(reason) => Err(Error::Unavailable(reason)),
-            _ if waited >= self.options.reconnect_timeout && self.untried.len() == 0 => {
+            _ if waited >= self.options.reconnect_timeout && self.untried_addresses.len() == 0 => {
                 let cause = mem::replace(outage, Outage::starting(now)).to_string();
                 Err(Error::Unreachable { peer: peer(), waited, cause })
             }
@@ -374,9 +378,9 @@ impl Link {
     /// Closes the connection, if any, and sets the time of the next attempt. Returns the buffers of
     /// a body that never finished.
     fn back_off(&mut self, now: Instant) -> Vec<BufMut> {
-        let delay = if self.untried.len() > 0 { None } else { self.backoff.next() };
+        let delay = if self.untried_addresses.len() > 0 { None } else { self.backoff.next() };
         self.wake_at = Some(now);
-        self.flushed = true;
+        self.is_flushed = true;
         let waiting = LinkState::Waiting { until: now + delay.unwrap_or_default() };
         match mem::replace(&mut self.state, waiting) {
             LinkState::Dialled { connection, .. } => connection.close(&self.registry),

@@ -7,8 +7,8 @@ use mio::{Interest, Registry, Token};
 
 use crate::{Channel, Error, Listener, Options};
 
-/// How often to ask for any free port (port 0). A port that is free at the first address may be
-/// taken at another.
+/// How many times to ask for any free port (port 0). A port that is free at the first address may
+/// be taken at another.
 const FREE_PORT_ATTEMPTS: u32 = 16;
 
 /// A server's listeners: one for each of its addresses, all on the same port.

@@ -20,7 +20,7 @@ use crate::{
 };
 
 const LISTENER: Token = Token(0);
-/// How often a connection is served before it must have passed the handshake. A handshake takes a
+/// How many turns a connection gets before it must have passed the handshake. A handshake takes a
 /// few turns, or a few hundred if it arrives byte by byte. The limit ends an unauthenticated peer
 /// that sends heartbeats for ever.
 const MAX_HANDSHAKE_TURNS: u32 = 1024;
@@ -80,7 +80,7 @@ pub struct Server {
     next_tick: Instant,
     warnings: WarningLimiter,
     /// How many more turns `poll` may serve before it returns `None`.
-    budget: u32,
+    poll_budget: u32,
 }
 
 /// What a server keeps about one accepted connection.
@@ -91,11 +91,12 @@ struct AcceptedPeer {
     is_ready: bool,
     /// When the connection is dropped, if it is in its handshake or closing.
     deadline: Option<Instant>,
-    /// How often the connection has been served. `None` once it has passed the handshake.
+    /// How many turns the connection has had. `None` once it has passed the handshake.
     handshake_turns: Option<u32>,
 }
 
 impl AcceptedPeer {
+    /// Adds the connection to the `ready` queue, unless it is there already.
     fn mark_ready(&mut self, id: ConnectionId, ready: &mut VecDeque<ConnectionId>) {
         if !self.is_ready {
             self.is_ready = true;
@@ -152,7 +153,7 @@ impl Server {
             last_id: LISTENER.0,
             next_tick: now,
             warnings: WarningLimiter::default(),
-            budget: POLL_BUDGET,
+            poll_budget: POLL_BUDGET,
         })
     }
 
@@ -244,8 +245,8 @@ impl Server {
         if now >= self.next_tick {
             self.tick(now);
         }
-        while self.budget > 0 {
-            self.budget -= 1;
+        while self.poll_budget > 0 {
+            self.poll_budget -= 1;
             let is_accepting = self.may_accept && self.limiter.next_accept_at(now) <= now;
             if is_accepting {
                 self.accept(now);
@@ -267,7 +268,7 @@ impl Server {
                 peer.connection.flush();
             }
         }
-        self.budget = POLL_BUDGET;
+        self.poll_budget = POLL_BUDGET;
         None
     }
 
@@ -330,6 +331,7 @@ impl Server {
         event
     }
 
+    /// Accepts one waiting connection, and evicts the oldest pending one if there are too many.
     fn accept(&mut self, now: Instant) {
         let id = ConnectionId(self.last_id + 1);
         match self.accept_peer(id, now) {

@@ -148,10 +148,10 @@ impl<S: Stream> Channel for StreamChannel<S> {
         }
         loop {
             match self.decoder.fill(|slices| read(&mut self.stream, slices)) {
-                Ok(filled) if filled.bytes == 0 => return Err(Disconnect::Closed),
-                Ok(filled) => {
+                Ok(outcome) if outcome.bytes == 0 => return Err(Disconnect::Closed),
+                Ok(outcome) => {
                     // A hang-up that came with the last bytes gets no event of its own.
-                    self.readiness.readable = filled.is_full
+                    self.readiness.readable = outcome.is_full
                         || self.readiness.closed
                         || !self.stream.short_means_would_block();
                     return Ok(Some(self.decoder.poll()?.unwrap_or(Received::Activity)));
@@ -230,14 +230,15 @@ mod tests {
 
     #[test]
     fn a_stream_that_comes_up_short_is_used_until_it_would_block() {
-        let (near, far) = UnixStream::pair().unwrap();
-        let [mut near, mut far] = [near, far].map(|end| StreamChannel::new(Trickle(end)));
+        let (sender, receiver) = UnixStream::pair().unwrap();
+        let [mut sender, mut receiver] =
+            [sender, receiver].map(|end| StreamChannel::new(Trickle(end)));
         let pool = Pool::new();
-        near.send(Message::new(Vec::new(), vec![pool.copy(&[7u8; 1000]).unwrap()])).unwrap();
-        assert!(near.flush().unwrap());
+        sender.send(Message::new(Vec::new(), vec![pool.copy(&[7u8; 1000]).unwrap()])).unwrap();
+        assert!(sender.flush().unwrap());
         let body = loop {
-            match far.receive().unwrap().expect("all of it has been written") {
-                Received::Head { .. } => far.land(vec![pool.take(1000).unwrap()]),
+            match receiver.receive().unwrap().expect("all of it has been written") {
+                Received::Head { .. } => receiver.land(vec![pool.take(1000).unwrap()]),
                 Received::Body(buffers) => break buffers,
                 Received::Activity => {}
             }

@@ -23,6 +23,7 @@ pub struct BlockWriter<W> {
     sink: W,
     /// Short writes wait here, to share a block.
     pending: Vec<u8>,
+    /// The running checksum of all lengths and bytes so far.
     crc: Hasher,
     /// How many bytes have gone to the sink, lengths and checksums included.
     written: u64,
@@ -150,6 +151,7 @@ impl<R: Read> BlockReader<R> {
         Ok(self.crc.finalize())
     }
 
+    /// Reads the next block into `block`, and checks its length and its CRC.
     fn next_block(&mut self) -> io::Result<()> {
         let (mut len, mut crc) = ([0; LEN_BYTES], [0; 4]);
         self.source.read_exact(&mut len)?;

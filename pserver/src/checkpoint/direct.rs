@@ -19,7 +19,8 @@ const BUFFER_BYTES: usize = (2 << 20) - ALIGNMENT;
 pub struct DirectWriter {
     file: File,
     buffer: BufMut,
-    filled: usize,
+    /// How many bytes at the start of `buffer` have yet to be written.
+    buffered_len: usize,
 }
 
 /// Reads a file with `O_DIRECT`, through an aligned buffer. It falls back to cached reads if the
@@ -27,6 +28,7 @@ pub struct DirectWriter {
 pub struct DirectReader {
     file: File,
     buffer: BufMut,
+    /// The part of `buffer` that has been read from the file, and not yet returned to the caller.
     unread: Range<usize>,
 }
 
@@ -43,31 +45,31 @@ fn bypass_cache(file: &File, pool: &Pool) -> io::Result<BufMut> {
 impl DirectWriter {
     /// `file` must be empty.
     pub fn new(file: File, pool: &Pool) -> io::Result<Self> {
-        Ok(Self { buffer: bypass_cache(&file, pool)?, file, filled: 0 })
+        Ok(Self { buffer: bypass_cache(&file, pool)?, file, buffered_len: 0 })
     }
 
     /// Buffers some of the bytes, and returns how many.
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.filled == BUFFER_BYTES {
-            self.drain()?;
+        if self.buffered_len == BUFFER_BYTES {
+            self.write_buffer()?;
         }
-        let taken = (&mut self.buffer[self.filled..]).write(bytes)?;
-        self.filled += taken;
-        Ok(taken)
+        let copied = (&mut self.buffer[self.buffered_len..]).write(bytes)?;
+        self.buffered_len += copied;
+        Ok(copied)
     }
 
     /// Writes what is buffered, and makes the file durable. Later writes go through the cache.
     pub fn sync(&mut self) -> io::Result<()> {
         // The last write's length is not aligned, so it must go through the cache.
         fcntl_setfl(&self.file, OFlags::empty())?;
-        self.drain()?;
+        self.write_buffer()?;
         self.file.sync_all()
     }
 
     /// Writes the buffer out. If a direct write is refused or comes up short, the rest goes through
     /// the cache.
-    fn drain(&mut self) -> io::Result<()> {
-        let bytes = &self.buffer[..std::mem::take(&mut self.filled)];
+    fn write_buffer(&mut self) -> io::Result<()> {
+        let bytes = &self.buffer[..std::mem::take(&mut self.buffered_len)];
         let written = match self.file.write(bytes) {
             Ok(written) if written == bytes.len() => return Ok(()),
             Ok(written) => written,
@@ -92,7 +94,7 @@ impl DirectReader {
 impl Read for DirectReader {
     fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
         if self.unread.is_empty() {
-            let filled = match self.file.read(&mut self.buffer) {
+            let bytes_read = match self.file.read(&mut self.buffer) {
                 // A direct read is refused, for example, after a short read has left the offset
                 // unaligned.
                 Err(error) if error.kind() == ErrorKind::InvalidInput => {
@@ -101,7 +103,7 @@ impl Read for DirectReader {
                 }
                 outcome => outcome?,
             };
-            self.unread = 0..filled;
+            self.unread = 0..bytes_read;
         }
         let len = (&self.buffer[self.unread.clone()]).read(target)?;
         self.unread.start += len;

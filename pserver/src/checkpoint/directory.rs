@@ -94,6 +94,7 @@ fn create_durably(path: &Path) -> io::Result<()> {
 }
 
 impl<F> StoppableFile<F> {
+    /// The file, or an error if the pserver is stopping.
     fn file(&mut self) -> io::Result<&mut F> {
         if self.stop.load(Ordering::Relaxed) {
             Err(io::Error::other("the pserver is stopping"))

@@ -37,15 +37,11 @@ pub enum DiskDone {
     Blank,
     /// `Open`, `Create` or `Load` gave this store. `checkpoints` has the versions that the folder
     /// holds.
-    Loaded {
-        store: Store,
-        checkpoints: BTreeSet<u64>,
-    },
+    Loaded { store: Store, checkpoints: BTreeSet<u64> },
+    /// `Retire` deleted the obsolete files.
     Retired,
     /// `Append` wrote this many bytes of rows.
-    Appended {
-        bytes: usize,
-    },
+    Appended { bytes: usize },
     /// `Write` made the checkpoint of this version durable.
     Written(u64),
 }
@@ -124,6 +120,7 @@ impl CheckpointFolder {
         }
     }
 
+    /// Deletes the `obsolete` checkpoints, and then the row files that no checkpoint needs.
     fn retire(&self, obsolete: Vec<u64>) -> Result<(), Error> {
         for version in obsolete {
             self.remove(&names::checkpoint(version))?;
@@ -163,14 +160,15 @@ impl CheckpointFolder {
         let mut writer = match self.row_writer.take() {
             Some(writer) => writer,
             None => {
-                let taken = self.names()?;
+                let existing_names = self.names()?;
                 let mut file = RowFile { version, ..RowFile::default() };
-                while taken.contains(&names::row_file(&file)) {
+                while existing_names.contains(&names::row_file(&file)) {
                     file.number += 1;
                 }
                 let name = &names::row_file(&file);
-                let begun = self.files.create(name).and_then(|sink| RowWriter::begin(file, sink));
-                begun.map_err(self.write_error(name, name))?
+                let new_writer =
+                    self.files.create(name).and_then(|sink| RowWriter::begin(file, sink));
+                new_writer.map_err(self.write_error(name, name))?
             }
         };
         assert_eq!(writer.file.version, version, "an earlier row file was left unfinished");
@@ -179,6 +177,8 @@ impl CheckpointFolder {
         Ok(writer)
     }
 
+    /// Finishes the row file, if any, and then writes the checkpoint's own file under a temporary
+    /// name, syncs it and renames it.
     fn write(&mut self, snapshot: Snapshot) -> Result<(), Error> {
         let version = snapshot.progress.version;
         match snapshot.rows {
@@ -224,18 +224,19 @@ impl CheckpointFolder {
         let mut checkpoints: BTreeSet<_> =
             self.names()?.iter().filter_map(|name| names::version_of(name)).collect();
         // The versions that cannot be loaded, each with a description of the damage.
-        let mut lost = Vec::<(u64, String)>::new();
+        let mut unloadable = Vec::<(u64, String)>::new();
         while let Some(&version) = checkpoints.range(..=wanted).next_back().or(checkpoints.last()) {
             let file_error = match load::load(&*self.files, version, allocator) {
                 Ok((store, row_files)) => {
                     self.row_files = row_files;
-                    for (version, damage) in &lost {
+                    for (version, damage) in &unloadable {
                         self.set_aside(*version, damage)?;
                     }
                     return Ok(DiskDone::Loaded { store, checkpoints });
                 }
                 Err(file_error) => file_error,
             };
+            // The damaged file also ruins every other checkpoint that needs it.
             let is_affected = |&other: &u64| {
                 other == version
                     || self
@@ -244,18 +245,20 @@ impl CheckpointFolder {
             };
             let affected: Vec<_> = checkpoints.extract_if(.., is_affected).collect();
             let damage = file_error.into_damage(&self.path)?;
-            lost.extend(affected.into_iter().map(|version| (version, damage.clone())));
+            unloadable.extend(affected.into_iter().map(|version| (version, damage.clone())));
         }
-        let mut damages: Vec<_> = lost.into_iter().map(|(_, damage)| damage).collect();
+        let mut damages: Vec<_> = unloadable.into_iter().map(|(_, damage)| damage).collect();
         damages.dedup();
         Err(Error::no_intact_checkpoint(&self.path, &damages))
     }
 
     /// Renames a damaged checkpoint, so that it is kept but never loaded.
     fn set_aside(&self, version: u64, damage: &str) -> Result<(), Error> {
-        let (name, aside) = (names::checkpoint(version), names::set_aside(version));
-        self.files.rename(&name, &aside).map_err(Error::disk("rename", &self.path.join(&name)))?;
-        tracing::warn!("{damage}; set the checkpoint of step {version} aside as {aside}");
+        let (name, new_name) = (names::checkpoint(version), names::set_aside(version));
+        self.files
+            .rename(&name, &new_name)
+            .map_err(Error::disk("rename", &self.path.join(&name)))?;
+        tracing::warn!("{damage}; set the checkpoint of step {version} aside as {new_name}");
         Ok(())
     }
 }

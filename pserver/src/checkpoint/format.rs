@@ -22,6 +22,7 @@ pub struct CheckpointHeader {
     pub progress: Progress,
     /// For each table, how many steps have updated it.
     pub table_updates: Vec<u64>,
+    /// The opaque state that each rank pushed with the last step.
     pub states: Vec<manifest::RankState>,
     /// The shape of each set of rows, by its [number](RowSet::number).
     pub sets: Vec<SetShape>,
@@ -46,7 +47,7 @@ pub enum ReadError {
     /// A later release wrote the file, in the format of this number.
     NewerFormat(u64),
     Io(io::Error),
-    /// A failure that is not the file's, such as a lack of memory.
+    /// A failure that the file did not cause, such as a lack of memory.
     Other(Error),
 }
 
@@ -66,7 +67,7 @@ impl FileError {
 
 impl CheckpointHeader {
     /// Checks that the header has the `version` of its file's name, and that it claims no more rows
-    /// than its files have room for. `own_bytes` is the length of the checkpoint's own file.
+    /// than its files can hold. `own_bytes` is the length of the checkpoint's own file.
     pub fn check(&self, version: u64, own_bytes: u64) -> io::Result<()> {
         if self.progress.version != version {
             return Err(damaged(format!("it holds step {}", self.progress.version)));

@@ -45,6 +45,7 @@ pub struct FirstCopyFilter {
     missing: u32,
 }
 
+/// Writes each group's header, followed by its rows.
 pub fn write(blocks: &mut BlockWriter<impl Write>, groups: CopiedGroups) -> io::Result<()> {
     for (set, group) in groups {
         let mut header = RowGroup { set: set as u32, ..RowGroup::default() };
@@ -87,8 +88,9 @@ impl ReadGroup {
         self.row_len = sets.get(self.set).and_then(|set| set.row_len).ok_or_else(impossible)?;
         self.runs.clear();
         for (&gap, &len) in gaps.iter().zip(&lens) {
-            let before = i64::from(self.runs.last().map_or(0, |run| run.end));
-            let start = u32::try_from(before.saturating_add(gap)).map_err(|_| impossible())?;
+            let previous_end = i64::from(self.runs.last().map_or(0, |run| run.end));
+            let start =
+                u32::try_from(previous_end.saturating_add(gap)).map_err(|_| impossible())?;
             self.runs.push(start..start.checked_add(len).ok_or_else(impossible)?);
         }
         let count: usize = self.runs.iter().map(Range::len).sum();
@@ -113,6 +115,7 @@ impl FirstCopyFilter {
         Self { seen: RowBitSet::default(), len: set.len, missing: set.len }
     }
 
+    /// Fails unless every row of the set has been seen.
     pub fn check_complete(&self) -> io::Result<()> {
         if self.missing == 0 { Ok(()) } else { Err(damaged("some of its rows are in no file")) }
     }

@@ -31,6 +31,7 @@ fn store(chunk_config: ChunkConfig, admit_after: u32, evict_after: Option<u64>) 
     Store::new(Arc::new(identity), &Allocator::new(chunk_config, None)).unwrap()
 }
 
+/// Applies an update with a gradient of 1 to the dense table and to the rows of `keys`.
 fn step(store: &mut Store, keys: impl IntoIterator<Item = u64>) {
     let (pool, keys) = (store.allocator.pool.clone(), Vec::from_iter(BTreeSet::from_iter(keys)));
     let part = |keys: &[u64], len| PushedTable {
@@ -82,25 +83,31 @@ fn row_file_sizes(files: &MemoryFiles) -> Vec<usize> {
 fn every_kept_version_loads_as_it_was_through_churn_compaction_and_restarts() {
     for seed in 0..40u64 {
         let mut words = (seed << 32..).map(mix);
-        let mut below = move |bound: u64| words.next().unwrap() % bound;
+        let mut random_below = move |bound: u64| words.next().unwrap() % bound;
         // The rows outgrow their checkpoint's own file, and shrink back into it.
-        let inline_bytes = [0, 8000][below(2) as usize];
-        let chunk_config =
-            ChunkConfig { chunk_len: 20 + below(200) as usize, inline_bytes, ..ChunkConfig::TINY };
-        let mut store =
-            store(chunk_config, 1 + below(2) as u32, [None, Some(9), Some(60)][below(3) as usize]);
+        let inline_bytes = [0, 8000][random_below(2) as usize];
+        let chunk_config = ChunkConfig {
+            chunk_len: 20 + random_below(200) as usize,
+            inline_bytes,
+            ..ChunkConfig::TINY
+        };
+        let mut store = store(
+            chunk_config,
+            1 + random_below(2) as u32,
+            [None, Some(9), Some(60)][random_below(3) as usize],
+        );
         let (files, mut kept) = (MemoryFiles::default(), BTreeMap::new());
         let (mut folder, allocator) = (files.folder(), store.allocator.clone());
         for _ in 0..40 {
-            let (keys, batch) = (1 + below(900), [1, 3, 100][below(3) as usize]);
-            step(&mut store, (0..batch).map(|_| below(keys)));
+            let (keys, batch) = (1 + random_below(900), [1, 3, 100][random_below(3) as usize]);
+            step(&mut store, (0..batch).map(|_| random_below(keys)));
             kept.insert(store.version(), contents(&store));
             let obsolete: Vec<_> = kept.keys().rev().skip(3).copied().collect();
             kept.retain(|version, _| !obsolete.contains(version));
             folder.perform(DiskTask::Retire(obsolete), &allocator).unwrap();
             save(&mut store, &mut folder, |store| {
-                if below(4) == 0 {
-                    step(store, (0..batch).map(|_| below(keys)));
+                if random_below(4) == 0 {
+                    step(store, (0..batch).map(|_| random_below(keys)));
                 }
             });
             for (&version, expected) in &kept {
@@ -110,7 +117,7 @@ fn every_kept_version_loads_as_it_was_through_churn_compaction_and_restarts() {
                     "seed {seed}"
                 );
             }
-            if below(5) == 0 {
+            if random_below(5) == 0 {
                 folder = files.folder();
                 store = load(&mut folder, u64::MAX, &allocator).0;
             }
@@ -154,18 +161,21 @@ fn every_flipped_bit_and_every_cut_of_every_file_is_damage() {
         let intact = files.lock().clone();
         assert_eq!(intact.len(), if chunk_config.inline_bytes > 0 { 1 } else { 3 });
         for (name, bytes) in &intact {
-            let is_named = |bytes: &[u8]| {
+            let is_reported_damaged = |bytes: &[u8]| {
                 files.lock().insert(name.clone(), bytes.to_vec());
                 let loaded = files.folder().perform(DiskTask::Open, &store.allocator);
                 matches!(loaded, Err(Error::NoIntactCheckpoint { cause, .. }) if cause.contains(name))
             };
-            assert!(is_named(&[&bytes[..], &[0]].concat()));
+            assert!(is_reported_damaged(&[&bytes[..], &[0]].concat()));
             for bit in 0..8 * bytes.len() {
                 let mut flipped = bytes.clone();
                 flipped[bit / 8] ^= 1 << (bit % 8);
-                assert!(is_named(&flipped) && is_named(&bytes[..bit / 8]), "bit {bit} of {name}");
+                assert!(
+                    is_reported_damaged(&flipped) && is_reported_damaged(&bytes[..bit / 8]),
+                    "bit {bit} of {name}"
+                );
             }
-            assert!(!is_named(bytes), "restoring {name} did not mend it");
+            assert!(!is_reported_damaged(bytes), "restoring {name} did not mend it");
         }
     }
 }
@@ -207,7 +217,7 @@ fn a_later_format_is_refused_by_every_reader_and_not_taken_for_damage() {
 /// `frozen/1` was written in format 1, and never changes. With `FREEZE=FOLDER`, the test also
 /// writes the current format's files to that folder.
 #[test]
-fn row_files_of_format_1_load_as_what_these_steps_come_to() {
+fn row_files_of_format_1_load_as_the_result_of_these_steps() {
     let chunk_config = ChunkConfig { chunk_len: 60, ..ChunkConfig::TINY };
     let (mut store, files) = (store(chunk_config, 2, Some(3)), MemoryFiles::default());
     let mut folder = files.folder();

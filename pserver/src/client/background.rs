@@ -17,7 +17,7 @@ use crate::Error;
 /// How long the caller is away before the background thread takes over.
 const TAKEOVER_DELAY: Duration = Duration::from_millis(5);
 /// The longest sleep of the background thread. The caller may set an earlier timer meanwhile.
-const LONGEST_SLEEP: Duration = Duration::from_millis(250);
+const MAX_SLEEP: Duration = Duration::from_millis(250);
 
 /// A client's driver behind a lock, with the background thread that shares it with the caller.
 pub struct SharedDriver {
@@ -31,10 +31,10 @@ pub struct SharedDriver {
 impl SharedDriver {
     pub fn start(driver: ClientDriver) -> Result<Self, Error> {
         let driver = Arc::new(Mutex::new(driver));
-        let (stop_socket, far_end) =
+        let (stop_socket, thread_socket) =
             UnixStream::pair().map_err(Error::system("create a socket pair"))?;
         let (shared, span) = (driver.clone(), tracing::Span::current());
-        let work = move || span.in_scope(|| drive_in_background(&shared, &far_end));
+        let work = move || span.in_scope(|| drive_in_background(&shared, &thread_socket));
         let thread = thread::Builder::new()
             .name("client".into())
             .spawn(work)
@@ -69,6 +69,8 @@ fn lock(driver: &Mutex<ClientDriver>) -> MutexGuard<'_, ClientDriver> {
     driver.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The body of the background thread. It drives the links only if the caller has made no call since
+/// the thread last woke.
 fn drive_in_background(shared: &Mutex<ClientDriver>, stop_socket: &UnixStream) {
     // SAFETY: the driver keeps its poller open for its whole life, and `shared` outlives this call.
     #[allow(unsafe_code)]
@@ -82,7 +84,7 @@ fn drive_in_background(shared: &Mutex<ClientDriver>, stop_socket: &UnixStream) {
         if is_caller_away {
             driver.catch_up();
             let due = driver.wake_at().map(|due| due.saturating_duration_since(Instant::now()));
-            timeout = due.map_or(LONGEST_SLEEP, |due| due.min(LONGEST_SLEEP));
+            timeout = due.map_or(MAX_SLEEP, |due| due.min(MAX_SLEEP));
         }
         drop(driver);
         if sleep(stop_socket, is_caller_away.then_some(poller), timeout) {

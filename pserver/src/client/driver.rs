@@ -12,17 +12,17 @@ use crate::Error;
 use crate::status::{ClientStatus, Publisher};
 
 /// How long a shard is missing before the first log line says so.
-const FIRST_REPORT: Duration = Duration::from_secs(2);
-/// The time between two such lines.
-const REPORT_PERIOD: Duration = Duration::from_secs(10);
-/// The most shards that such a line names.
-const NAMED_SHARDS: usize = 4;
+const FIRST_OUTAGE_REPORT: Duration = Duration::from_secs(2);
+/// The time between two log lines about missing shards.
+const OUTAGE_REPORT_PERIOD: Duration = Duration::from_secs(10);
+/// The most shards that a log line about missing shards names.
+const MAX_NAMED_SHARDS: usize = 4;
 /// How often a waiting call asks its caller whether to give up.
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
 /// The caller's test of whether to give up a wait.
 pub struct Interrupt {
-    pub is_wanted: Box<dyn FnMut() -> bool + Send>,
+    pub should_interrupt: Box<dyn FnMut() -> bool + Send>,
     /// When to ask next. This runs on across waits, since one call may consist of many short waits.
     pub next_check: Instant,
 }
@@ -36,7 +36,7 @@ pub struct ClientDriver {
     /// The failure that ended this client, which every later call returns.
     failure: Option<Error>,
     /// When to look for missing shards to log.
-    next_report: Instant,
+    next_outage_report: Instant,
     /// Counts the caller's calls, so that the background thread can tell when the caller is away.
     pub calls: u64,
     pub interrupt: Option<Interrupt>,
@@ -80,7 +80,7 @@ impl ClientDriver {
             links,
             poller,
             failure: None,
-            next_report: now + FIRST_REPORT,
+            next_outage_report: now + FIRST_OUTAGE_REPORT,
             calls: 0,
             interrupt: None,
             publisher: Publisher::new(),
@@ -99,6 +99,8 @@ impl ClientDriver {
         result
     }
 
+    /// The loop of `wait_until`. It keeps `counters.waited` up to date, so that a monitor sees a
+    /// wait that is still going on.
     fn drive<T>(
         &mut self,
         deadline: Option<Instant>,
@@ -118,14 +120,15 @@ impl ClientDriver {
                 && now >= interrupt.next_check
             {
                 interrupt.next_check = now + INTERRUPT_PERIOD;
-                if (interrupt.is_wanted)() {
+                if (interrupt.should_interrupt)() {
                     self.session.cancel_operation();
                     return Err(Error::Interrupted);
                 }
             }
             if !self.turn(now) {
-                let ask_at = self.interrupt.as_ref().map(|interrupt| interrupt.next_check);
-                let timers = [self.wake_at(), self.session.wake_at(), deadline, ask_at];
+                let interrupt_check_at =
+                    self.interrupt.as_ref().map(|interrupt| interrupt.next_check);
+                let timers = [self.wake_at(), self.session.wake_at(), deadline, interrupt_check_at];
                 self.sleep(timers.into_iter().flatten().min());
                 now = Instant::now();
                 self.counters.waited = now - start;
@@ -266,21 +269,25 @@ impl ClientDriver {
 
     /// Logs the shards that have been missing for a while.
     fn report_outages(&mut self, now: Instant) {
-        if now < self.next_report || self.session.is_leaving() {
+        if now < self.next_outage_report || self.session.is_leaving() {
             return;
         }
         let outages = self.links.iter().filter_map(|link| Some((link.peer(), link.outage()?)));
         let missing: Vec<_> =
-            outages.filter(|(_, outage)| now - outage.since() >= FIRST_REPORT).collect();
+            outages.filter(|(_, outage)| now - outage.since() >= FIRST_OUTAGE_REPORT).collect();
         let Some((_, outage)) = missing.first() else {
-            self.next_report = now + FIRST_REPORT / 4;
+            self.next_outage_report = now + FIRST_OUTAGE_REPORT / 4;
             return;
         };
-        self.next_report = now + REPORT_PERIOD;
-        let mut names =
-            missing.iter().take(NAMED_SHARDS).map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
-        if missing.len() > NAMED_SHARDS {
-            names += &format!(" and {} more", missing.len() - NAMED_SHARDS);
+        self.next_outage_report = now + OUTAGE_REPORT_PERIOD;
+        let mut names = missing
+            .iter()
+            .take(MAX_NAMED_SHARDS)
+            .map(|(name, _)| *name)
+            .collect::<Vec<_>>()
+            .join(", ");
+        if missing.len() > MAX_NAMED_SHARDS {
+            names += &format!(" and {} more", missing.len() - MAX_NAMED_SHARDS);
         }
         let step = self.session.member_step().map(|step| format!("step {step} has "));
         let (step, seconds) = (step.unwrap_or_default(), (now - outage.since()).as_secs());

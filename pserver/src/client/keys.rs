@@ -16,7 +16,9 @@ use crate::wire::MAX_ROWS;
 /// the number of shards: a sum across rows in this order would make the result depend on it too.
 #[derive(Clone, Debug)]
 pub struct Keys {
+    /// Each row's key, as `u64` values.
     distinct: Buf,
+    /// For each key of the batch, the number of its row, as `u32` values.
     slots: Buf,
     /// Shard `n` has the rows from `starts[n]` to `starts[n + 1]`.
     starts: Arc<[usize]>,
@@ -48,10 +50,12 @@ impl Keys {
         self.layout
     }
 
+    /// The numbers of the rows that a shard holds.
     pub(super) fn rows_of(&self, shard: usize) -> Range<usize> {
         self.starts[shard]..self.starts[shard + 1]
     }
 
+    /// The keys of the rows that a shard holds.
     pub(super) fn keys_of(&self, shard: usize) -> Buf {
         let rows = self.rows_of(shard);
         self.distinct.slice(8 * rows.start..8 * rows.end)
@@ -61,7 +65,7 @@ impl Keys {
 /// Makes [`Keys`] from a batch's keys. A client keeps one router, so that its memory is reused.
 pub struct Router {
     /// A hash table with open addressing. Each bucket holds an index into `seen`, or zero if it is empty.
-    numbers: Vec<u32>,
+    buckets: Vec<u32>,
     /// The distinct keys in order of appearance, from index 1.
     seen: Vec<u64>,
     /// For each distinct key, at first its shard, and later its row.
@@ -72,7 +76,7 @@ pub struct Router {
 
 impl Router {
     pub fn new(seed: u64) -> Self {
-        Self { numbers: Vec::new(), seen: Vec::new(), rows: Vec::new(), seed }
+        Self { buckets: Vec::new(), seen: Vec::new(), rows: Vec::new(), seed }
     }
 
     pub fn route(&mut self, keys: &[u64], layout: Layout, pool: &Pool) -> Result<Keys, Error> {
@@ -83,7 +87,7 @@ impl Router {
             )));
         }
         let mut slots = pool.take(4 * keys.len())?;
-        let count = self.number(keys, slots.as_mut_slice());
+        let count = self.number_keys(keys, slots.as_mut_slice());
         let seen = &self.seen[1..=count];
         if layout.shards() == 1 {
             return Ok(Keys {
@@ -96,6 +100,7 @@ impl Router {
 
         self.rows.clear();
         self.rows.extend(seen.iter().map(|&key| layout.shard_of_key(key) as u32));
+        // A counting sort groups the keys by shard.
         let mut starts = vec![0; layout.shards() + 1];
         for &shard in &self.rows {
             starts[shard as usize + 1] += 1;
@@ -125,23 +130,23 @@ impl Router {
     /// Numbers the distinct keys from 0 in order of appearance, and says how many there are.
     ///
     /// Whether a key is new cannot be predicted, so no branch depends on that.
-    fn number(&mut self, keys: &[u64], slots: &mut [u32]) -> usize {
-        self.numbers.clear();
-        self.numbers.resize((4 * keys.len()).next_power_of_two(), 0);
+    fn number_keys(&mut self, keys: &[u64], slots: &mut [u32]) -> usize {
+        self.buckets.clear();
+        self.buckets.resize((4 * keys.len()).next_power_of_two(), 0);
         self.seen.resize(keys.len() + 1, 0);
-        let (mask, mut count) = (self.numbers.len() - 1, 0);
+        let (mask, mut count) = (self.buckets.len() - 1, 0);
         for (slot, &key) in slots.iter_mut().zip(keys) {
             // An empty bucket points at `seen[0]`, so this makes the search stop there too.
             self.seen[0] = key;
             let mut bucket = mix(key ^ self.seed) as usize & mask;
-            while self.seen[self.numbers[bucket] as usize] != key {
+            while self.seen[self.buckets[bucket] as usize] != key {
                 bucket = (bucket + 1) & mask;
             }
             self.seen[count as usize + 1] = key;
-            let is_new = self.numbers[bucket] == 0;
+            let is_new = self.buckets[bucket] == 0;
             count += u32::from(is_new);
-            self.numbers[bucket] = select_unpredictable(is_new, count, self.numbers[bucket]);
-            *slot = self.numbers[bucket] - 1;
+            self.buckets[bucket] = select_unpredictable(is_new, count, self.buckets[bucket]);
+            *slot = self.buckets[bucket] - 1;
         }
         count as usize
     }

@@ -85,6 +85,7 @@ pub struct Client {
     layout: Layout,
     pool: Pool,
     router: Mutex<Router>,
+    /// The `reconnect_timeout` of the transport options.
     timeout: Duration,
 }
 
@@ -124,7 +125,8 @@ impl Client {
     /// [`Error::Interrupted`] once it returns true. The call may then be repeated, or left undone; after
     /// [`join`](Self::join), call [`resume`](Self::resume). `is_wanted` must not use this client.
     pub fn interrupt_when(&mut self, is_wanted: impl FnMut() -> bool + Send + 'static) {
-        let interrupt = Interrupt { is_wanted: Box::new(is_wanted), next_check: Instant::now() };
+        let interrupt =
+            Interrupt { should_interrupt: Box::new(is_wanted), next_check: Instant::now() };
         self.driver.peek().interrupt = Some(interrupt);
     }
 
@@ -260,7 +262,7 @@ impl Client {
     /// shard has lost its last checkpoint. This rank must then join again, through a new client.
     pub fn goodbye(&mut self) -> bool {
         let mut driver = self.driver.enter();
-        // Asked first, since the other shards would exit on hearing the goodbye.
+        // Ask before saying goodbye, since the other shards would exit on hearing the goodbye.
         driver.session.ask_to_leave();
         if driver.session.is_leaving() {
             wait_until_left(&mut driver);
@@ -295,6 +297,8 @@ impl Client {
         failure.into_error()
     }
 
+    /// Pushes `parts` as the end of the present step, with the trainer's state if the step makes a
+    /// checkpoint.
     fn close_step(
         &self,
         kind: StepKind,
@@ -308,6 +312,7 @@ impl Client {
         self.send(parts, Some(StepClosing { kind, samples, state: &state }))
     }
 
+    /// Waits until a push is allowed, checks that its values are finite, and sends it.
     fn send(&self, parts: &[PushPart], closing: Option<StepClosing<'_>>) -> Result<(), Error> {
         let mut driver = self.driver.enter();
         driver

@@ -55,9 +55,9 @@ impl ClientOptions {
         }
         let (all, mut seen) = ([&self.shards[..], &self.sparse_shards].concat(), HashSet::new());
         match all.iter().find(|address| !seen.insert(*address)) {
-            Some(twice) => {
-                Err(Error::Invalid(format!("{twice} is listed as two shards; check {PSERVERS}")))
-            }
+            Some(duplicate) => Err(Error::Invalid(format!(
+                "{duplicate} is listed as two shards; check {PSERVERS}"
+            ))),
             None => Ok(all),
         }
     }

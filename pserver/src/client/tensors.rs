@@ -82,6 +82,7 @@ enum SelectedValues<'a> {
 }
 
 impl PushPart {
+    /// Wraps each gradient as a part that holds plain weights or gradients.
     pub fn of_each(gradients: Vec<Gradient>) -> Vec<Self> {
         let plain = |gradient| Self { gradient, content: Content::Weights, updates: None };
         gradients.into_iter().map(plain).collect()
@@ -118,13 +119,13 @@ impl Gradient {
 impl<'a> Selection<'a> {
     pub fn new(want: Want<'a>, job: &Job, layout: Layout) -> Result<Self, Error> {
         let (Want::Dense(table) | Want::Rows(table, _) | Want::StoredRows(table, _)) = want;
-        let found = job
+        let definition = job
             .tables
             .get(table)
             .ok_or_else(|| Error::Invalid(format!("the job has no table {table}")))?;
         let invalid =
-            |problem: String| Err(Error::Invalid(format!("table {:?} {problem}", found.name)));
-        let selected = match (want, found.shape) {
+            |problem: String| Err(Error::Invalid(format!("table {:?} {problem}", definition.name)));
+        let selected = match (want, definition.shape) {
             (Want::Dense(_), Shape::Dense { len }) => SelectedValues::Dense { len },
             (Want::Dense(_), Shape::Sparse { .. }) => {
                 return invalid("is sparse, and needs keys".into());
@@ -155,17 +156,19 @@ impl<'a> Selection<'a> {
         if let SelectedValues::Rows { width, .. } = &mut selection.selected {
             *width = content.width(&job.tables[selection.table]).unwrap_or(0);
         }
-        let (given, needed) = (gradient.values().len(), selection.bytes());
-        if given != needed || (given > 0 && !gradient.values().as_ptr().cast::<f32>().is_aligned())
+        let (given_bytes, needed_bytes) = (gradient.values().len(), selection.bytes());
+        if given_bytes != needed_bytes
+            || (given_bytes > 0 && !gradient.values().as_ptr().cast::<f32>().is_aligned())
         {
             let name = &job.tables[selection.table].name;
             return Err(Error::Invalid(format!(
-                "table {name:?} needs {needed} bytes of aligned f32 values, and got {given}"
+                "table {name:?} needs {needed_bytes} bytes of aligned f32 values, and got {given_bytes}"
             )));
         }
         Ok(selection)
     }
 
+    /// The size of all selected values.
     fn bytes(&self) -> usize {
         self.bytes_of(self.layout.shards() - 1).end
     }
@@ -270,15 +273,21 @@ pub struct ScanPage {
 }
 
 impl Rows {
-    /// Merges the shards' pages, each of at most `asked` rows. A shard whose page is full may have
-    /// more keys after it, so the result ends where the first full page ends.
-    pub(super) fn merge(pages: &[ScanPage], asked: usize, limit: usize, width: usize) -> Self {
+    /// Merges the shards' pages, each of at most `rows_per_shard` rows. A shard whose page is full
+    /// may have more keys after it, so the result ends where the first full page ends.
+    pub(super) fn merge(
+        pages: &[ScanPage],
+        rows_per_shard: usize,
+        limit: usize,
+        width: usize,
+    ) -> Self {
         let total = pages.iter().fold(0u64, |total, page| total.saturating_add(page.rows_in_shard));
         if let [ScanPage { keys, values, .. }] = pages {
             return Self { keys: keys.as_slice().into(), values: values.as_slice().into(), total };
         }
-        let full = pages.iter().filter_map(|page| page.keys.as_slice::<u64>().get(asked - 1));
-        let complete_to = full.copied().min().unwrap_or(u64::MAX);
+        let last_keys_of_full_pages =
+            pages.iter().filter_map(|page| page.keys.as_slice::<u64>().get(rows_per_shard - 1));
+        let last_complete_key = last_keys_of_full_pages.copied().min().unwrap_or(u64::MAX);
         let rows = pages.iter().flat_map(|page| {
             page.keys
                 .as_slice::<u64>()
@@ -286,8 +295,8 @@ impl Rows {
                 .copied()
                 .zip(page.values.as_slice::<f32>().chunks_exact(width))
         });
-        let mut rows: Vec<_> = rows.filter(|(key, _)| *key <= complete_to).collect();
-        // Stable sorting merges the runs that are already there.
+        let mut rows: Vec<_> = rows.filter(|(key, _)| *key <= last_complete_key).collect();
+        // Each page is sorted already, so the stable sort only has to merge them.
         rows.sort_by_key(|(key, _)| *key);
         rows.truncate(limit);
         Self {

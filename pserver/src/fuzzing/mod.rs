@@ -37,8 +37,9 @@ pub fn checkpoint(data: &[u8]) -> bool {
             let file = files_of(&mut store).lock()[NAME].clone();
             // The file is one block. Cut off its length, its checksum and the empty last block.
             let mut content = file[8..file.len() - 16].to_vec();
-            let reach = changes.iter().rposition(|&change| change != 0).map_or(0, |last| last + 1);
-            content.resize(content.len().max(reach), 0);
+            let changed_len =
+                changes.iter().rposition(|&change| change != 0).map_or(0, |last| last + 1);
+            content.resize(content.len().max(changed_len), 0);
             content.iter_mut().zip(changes).for_each(|(byte, change)| *byte ^= change);
             in_blocks(&content)
         }

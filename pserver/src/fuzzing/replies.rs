@@ -106,8 +106,8 @@ impl FuzzedShards<'_> {
         self.session.describe(describe).map(|()| ClientCall::Describe(describe))
     }
 
-    fn begin(&mut self, before: ClientCall) -> Result<ClientCall, Error> {
-        match (before, self.input.byte() % 8) {
+    fn begin(&mut self, previous_call: ClientCall) -> Result<ClientCall, Error> {
+        match (previous_call, self.input.byte() % 8) {
             (ClientCall::Describe(_), _) => self.describe_or_join(),
             (ClientCall::Push(StepKind::Last), _) => Ok(ClientCall::Finish),
             (_, 1..4) => self
@@ -120,6 +120,7 @@ impl FuzzedShards<'_> {
         }
     }
 
+    /// Connects one shard if need be, and answers the session's next message to it.
     fn serve(&mut self, shard: usize) -> Result<(), Error> {
         self.take_actions()?;
         if !std::mem::replace(&mut self.is_connected[shard], true) {

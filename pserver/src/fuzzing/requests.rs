@@ -69,6 +69,7 @@ pub fn play(mut input: FuzzInput<'_>) -> bool {
 }
 
 impl FuzzedTrainers<'_> {
+    /// Takes one turn for a trainer: connects, disconnects or sends a request.
     fn act(&mut self, usual_rank: u64) {
         self.now += Duration::from_secs(self.input.number(0).min(1000));
         self.shard.handle_timeout(self.now);
@@ -123,8 +124,8 @@ impl FuzzedTrainers<'_> {
             };
             (0..2).map(part).collect::<Vec<_>>()
         };
-        let bytes = |parts: &[PartHeader], of: fn(&PartHeader) -> u64| {
-            parts.iter().map(of).fold(0, u64::wrapping_add)
+        let bytes = |parts: &[PartHeader], bytes_of_part: fn(&PartHeader) -> u64| {
+            parts.iter().map(bytes_of_part).fold(0, u64::wrapping_add)
         };
         match input.byte() % 16 {
             choice if choice == 1 || (is_first && choice == 0) => {
@@ -193,13 +194,13 @@ impl FuzzedTrainers<'_> {
 
     /// Carries out the shard's actions. The input may hold back the shard's work and its disk.
     fn settle(&mut self) {
-        let lags = self.input.byte() >= 200;
+        let is_held_back = self.input.byte() >= 200;
         loop {
             if let Some(action) = self.shard.poll_action() {
                 self.perform(action);
-            } else if !lags && self.shard.has_work() {
+            } else if !is_held_back && self.shard.has_work() {
                 self.shard.work(self.now);
-            } else if !lags && let Some(task) = self.tasks.pop_front() {
+            } else if !is_held_back && let Some(task) = self.tasks.pop_front() {
                 let done = self.folder.perform(task, &self.allocator).unwrap();
                 self.shard.handle_disk(done, self.now);
             } else {
@@ -231,7 +232,7 @@ impl FuzzedTrainers<'_> {
                     // Decodes the status as an observer would, first intact and then damaged.
                     let mut bytes = message.body()[0].to_vec();
                     assert_eq!(ShardStatus::decode(&bytes).unwrap().folder, "folder");
-                    bytes.iter_mut().zip(self.input.bytes()).for_each(|(byte, by)| *byte ^= by);
+                    bytes.iter_mut().zip(self.input.bytes()).for_each(|(byte, mask)| *byte ^= mask);
                     ShardStatus::decode(&bytes);
                 }
             }

@@ -9,7 +9,7 @@ const MAX_TRAINERS: u32 = 1 << 16;
 const MAX_WIDTH: u32 = 1 << 20;
 const MAX_DENSE_LEN: u64 = 1 << 40;
 /// A message quotes at most this many characters of a setting, which may be megabytes long.
-const MAX_QUOTED: usize = 200;
+const MAX_QUOTED_CHARS: usize = 200;
 
 impl Job {
     /// The limit on tables. A message's head must be able to describe one part for each table.
@@ -48,15 +48,20 @@ impl Job {
             Period::Suggested(_) => self.checkpoint_period.steps(),
         };
         let digest = |job: &Self| blake3::hash(&job.description).to_hex()[..16].to_owned();
-        differ("the number of trainers", self.trainers, theirs.trainers)
-            .or_else(|| differ("the seed", self.seed, theirs.seed))
-            .or_else(|| differ("the checkpoint period", self.checkpoint_period.steps(), period))
+        field_difference("the number of trainers", self.trainers, theirs.trainers)
+            .or_else(|| field_difference("the seed", self.seed, theirs.seed))
+            .or_else(|| {
+                field_difference("the checkpoint period", self.checkpoint_period.steps(), period)
+            })
             .or_else(|| self.settings_difference(theirs))
-            .or_else(|| differ("the number of tables", self.tables.len(), theirs.tables.len()))
+            .or_else(|| {
+                field_difference("the number of tables", self.tables.len(), theirs.tables.len())
+            })
             .or_else(|| self.tables.iter().zip(&theirs.tables).find_map(|(a, b)| a.difference(b)))
-            .or_else(|| differ("the description's digest", digest(self), digest(theirs)))
+            .or_else(|| field_difference("the description's digest", digest(self), digest(theirs)))
     }
 
+    /// The first setting whose value differs between the two jobs, with both values.
     fn settings_difference(&self, theirs: &Self) -> Option<String> {
         fn by_name(job: &Job) -> BTreeMap<&String, &String> {
             job.settings.iter().map(|(name, value)| (name, value)).collect()
@@ -68,8 +73,13 @@ impl Job {
             if ours == theirs {
                 return None;
             }
-            let common = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
-            Some(mismatch(name, excerpt(ours, common), excerpt(theirs, common)))
+            let common_prefix_len =
+                ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
+            Some(mismatch(
+                name,
+                excerpt(ours, common_prefix_len),
+                excerpt(theirs, common_prefix_len),
+            ))
         })
     }
 }
@@ -130,20 +140,24 @@ impl Table {
 
     fn difference(&self, theirs: &Self) -> Option<String> {
         let field = |name| format!("the {name} of table {:?}", self.name);
-        differ(&field("name"), &self.name, &theirs.name)
-            .or_else(|| differ(&field("shape"), self.shape, theirs.shape))
-            .or_else(|| differ(&field("initializer"), self.init, theirs.init))
-            .or_else(|| differ(&field("optimizer"), self.optimizer, theirs.optimizer))
-            .or_else(|| differ(&field("l2"), self.l2, theirs.l2))
-            .or_else(|| differ(&field("clip"), self.clip, theirs.clip))
-            .or_else(|| differ(&field("schedule"), &self.schedule, &theirs.schedule))
-            .or_else(|| differ(&field("admit_after"), self.admit_after, theirs.admit_after))
-            .or_else(|| differ(&field("evict_after"), self.evict_after, theirs.evict_after))
+        field_difference(&field("name"), &self.name, &theirs.name)
+            .or_else(|| field_difference(&field("shape"), self.shape, theirs.shape))
+            .or_else(|| field_difference(&field("initializer"), self.init, theirs.init))
+            .or_else(|| field_difference(&field("optimizer"), self.optimizer, theirs.optimizer))
+            .or_else(|| field_difference(&field("l2"), self.l2, theirs.l2))
+            .or_else(|| field_difference(&field("clip"), self.clip, theirs.clip))
+            .or_else(|| field_difference(&field("schedule"), &self.schedule, &theirs.schedule))
+            .or_else(|| {
+                field_difference(&field("admit_after"), self.admit_after, theirs.admit_after)
+            })
+            .or_else(|| {
+                field_difference(&field("evict_after"), self.evict_after, theirs.evict_after)
+            })
     }
 }
 
 /// Describes the mismatch if the two values of a field differ.
-fn differ<T: Debug + PartialEq>(field: &str, ours: T, theirs: T) -> Option<String> {
+fn field_difference<T: Debug + PartialEq>(field: &str, ours: T, theirs: T) -> Option<String> {
     (ours != theirs).then(|| mismatch(field, ours, theirs))
 }
 
@@ -154,8 +168,9 @@ fn mismatch<T: Debug>(field: &str, ours: T, theirs: T) -> String {
 /// All of a short value, or the part of a long value around the character with this index.
 fn excerpt(value: &str, index: usize) -> String {
     let len = value.chars().count();
-    let start = index.saturating_sub(MAX_QUOTED / 2).min(len.saturating_sub(MAX_QUOTED));
-    let shown: String = value.chars().skip(start).take(MAX_QUOTED).collect();
+    let start =
+        index.saturating_sub(MAX_QUOTED_CHARS / 2).min(len.saturating_sub(MAX_QUOTED_CHARS));
+    let shown: String = value.chars().skip(start).take(MAX_QUOTED_CHARS).collect();
     let ellipsis = |is_cut| if is_cut { "..." } else { "" };
-    format!("{}{shown}{}", ellipsis(start > 0), ellipsis(start + MAX_QUOTED < len))
+    format!("{}{shown}{}", ellipsis(start > 0), ellipsis(start + MAX_QUOTED_CHARS < len))
 }

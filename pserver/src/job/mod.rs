@@ -47,7 +47,7 @@ impl Job {
             trainers,
             seed: 0,
             tables,
-            checkpoint_period: Period::Suggested(Period::LONGEST_DEFAULT),
+            checkpoint_period: Period::Suggested(Period::MAX_DEFAULT),
             settings: Vec::new(),
             description: Vec::new(),
         }
@@ -65,25 +65,25 @@ pub enum Period {
 }
 
 impl Period {
-    const LONGEST_DEFAULT: u64 = 400;
+    const MAX_DEFAULT: u64 = 400;
     /// A restarted shard replays about one period's pushes. It replays this many bytes in well
     /// under a second.
     const QUICK_REPLAY_BYTES: u64 = 96 << 20;
     /// With a shorter period than this, writing checkpoints costs more than the quicker replay
     /// saves.
-    const SHORTEST_FOR_SPEED: u64 = 100;
+    const MIN_FOR_QUICK_REPLAY: u64 = 100;
     /// With a shorter period than this, waiting for the disk costs more than computing a few steps
     /// again after a crash.
-    const SHORTEST_DEFAULT: u64 = 8;
+    const MIN_DEFAULT: u64 = 8;
 
     /// Suggests a period for a rank that pushes `push_bytes` in each step: from 100 to 400 steps,
     /// so that it replays quickly. The period shrinks to as few as 8 steps if two periods' pushes
     /// would not fit in `replay_memory` bytes.
     pub fn fitting(push_bytes: u64, replay_memory: u64) -> Self {
         let steps_in = |bytes: u64| bytes / push_bytes.max(1);
-        let quick = steps_in(Self::QUICK_REPLAY_BYTES)
-            .clamp(Self::SHORTEST_FOR_SPEED, Self::LONGEST_DEFAULT);
-        Self::Suggested(quick.min(steps_in(replay_memory / 2)).max(Self::SHORTEST_DEFAULT))
+        let quick_replay_steps =
+            steps_in(Self::QUICK_REPLAY_BYTES).clamp(Self::MIN_FOR_QUICK_REPLAY, Self::MAX_DEFAULT);
+        Self::Suggested(quick_replay_steps.min(steps_in(replay_memory / 2)).max(Self::MIN_DEFAULT))
     }
 
     /// The period's number of steps.

@@ -49,8 +49,8 @@ impl Schedule {
         let decay_factor = match self.decay {
             Decay::None => 1.0,
             Decay::Steps(ref changes) => {
-                let past = changes.partition_point(|&(from, _)| from <= step);
-                changes[..past].last().map_or(1.0, |&(_, factor)| factor.into())
+                let past_changes = changes.partition_point(|&(from, _)| from <= step);
+                changes[..past_changes].last().map_or(1.0, |&(_, factor)| factor.into())
             }
             Decay::Exponential { factor, steps } => {
                 libm::pow(factor.into(), step.saturating_sub(1) as f64 / steps as f64)

@@ -47,9 +47,10 @@ impl LinuxGauge {
             let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
                 continue;
             };
-            let is_used =
-                |it: &&CgroupFiles| controllers.split(',').any(|name| name == it.controller);
-            let Some(version) = CGROUP_VERSIONS.iter().find(is_used) else { continue };
+            let is_listed = |version: &&CgroupFiles| {
+                controllers.split(',').any(|name| name == version.controller)
+            };
+            let Some(version) = CGROUP_VERSIONS.iter().find(is_listed) else { continue };
             let mount = root.join("sys/fs/cgroup").join(version.controller);
             let folders = Path::new(path.trim_start_matches('/')).ancestors();
             cgroups.extend(folders.map(|folder| (mount.join(folder), version)));

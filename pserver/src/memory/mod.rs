@@ -1,6 +1,7 @@
 //! Stops a pserver's growth before the kernel would kill it.
 //!
-//! The budget goes by what the kernel reports, so buffers, other shards and other processes all count.
+//! The budget uses the kernel's measurements, so buffers, other shards and other processes all
+//! count.
 
 mod gauge;
 mod linux;
@@ -42,6 +43,7 @@ struct BudgetUsage {
     bytes_by_table: BTreeMap<Arc<str>, u64>,
     /// The bytes allocated for messages that are still arriving. The kernel does not count them yet.
     reserved_bytes: u64,
+    /// Whether the latest measurement found the process close to its lowest ceiling.
     is_tight: bool,
     /// Whether the present shortage has been logged.
     has_warned: bool,
@@ -62,8 +64,10 @@ impl Drop for Reservation {
 /// One bound on the memory of this process: the user's limit, a cgroup or the host.
 struct Ceiling {
     /// The bytes that this process may still take.
-    room: u64,
+    bytes_left: u64,
+    /// The bound and its size, as a clause for messages.
     description: String,
+    /// How the user can raise the bound.
     remedy: String,
 }
 
@@ -91,7 +95,8 @@ impl MemoryBudget {
         self.usage.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Whether the room below the lowest ceiling is less than a quarter of the memory in use.
+    /// Whether the memory left below the lowest ceiling is less than a quarter of the memory in
+    /// use.
     pub fn is_tight(&self) -> bool {
         let mut usage = self.usage();
         // A process that has stopped growing charges nothing, and would never see a shortage end.
@@ -101,13 +106,14 @@ impl MemoryBudget {
         usage.is_tight
     }
 
+    /// Counts `bytes` as in use until the reservation is dropped.
     pub fn reserve(self: &Arc<Self>, bytes: usize) -> Reservation {
         self.usage().reserved_bytes += bytes as u64;
         Reservation { budget: self.clone(), bytes: bytes as u64 }
     }
 
-    /// Fails if the process has no room for `bytes` more. Call it before touching new memory, and
-    /// name the table if a table keeps that memory.
+    /// Fails if the process cannot take `bytes` more. Call it before touching new memory, and name
+    /// the table if a table keeps that memory.
     pub fn charge(&self, bytes: usize, table: Option<&Arc<str>>) -> Result<(), Error> {
         let mut usage = self.usage();
         if let Some(table) = table {
@@ -119,7 +125,7 @@ impl MemoryBudget {
         }
         usage.unmeasured_bytes = 0;
         let Some((used, ceiling)) = self.measure(&mut usage) else { return Ok(()) };
-        let is_full = ceiling.room < bytes as u64;
+        let is_full = ceiling.bytes_left < bytes as u64;
         let should_warn = usage.is_tight && !usage.has_warned;
         if !is_full && !should_warn {
             return Ok(());
@@ -134,7 +140,7 @@ impl MemoryBudget {
         tracing::warn!(
             "memory is running out, mostly for table {table:?}: the pserver uses {summary}; \
              it will stop the job after {} MiB more",
-            ceiling.room >> 20
+            ceiling.bytes_left >> 20
         );
         Ok(())
     }
@@ -144,29 +150,31 @@ impl MemoryBudget {
     fn measure(&self, usage: &mut BudgetUsage) -> Option<(u64, Ceiling)> {
         let resident = self.gauge.resident();
         let mut ceiling = self.lowest_ceiling(resident)?;
-        ceiling.room = ceiling.room.saturating_sub(usage.reserved_bytes);
+        ceiling.bytes_left = ceiling.bytes_left.saturating_sub(usage.reserved_bytes);
         let used = resident + usage.reserved_bytes;
-        usage.is_tight = ceiling.room < used / 4;
-        // Well above the threshold, so that a process that hovers around it warns only once.
-        if ceiling.room >= used / 2 {
+        usage.is_tight = ceiling.bytes_left < used / 4;
+        // Allow a new warning only well above the threshold, so that a process that hovers around
+        // the threshold warns only once.
+        if ceiling.bytes_left >= used / 2 {
             usage.has_warned = false;
         }
         Some((used, ceiling))
     }
 
+    /// The bound that leaves this process the fewest bytes, if there is any bound.
     fn lowest_ceiling(&self, resident: u64) -> Option<Ceiling> {
-        let own = self.limit.map(|limit| Ceiling {
-            room: limit.saturating_sub(resident + HEADROOM),
+        let user_limit = self.limit.map(|limit| Ceiling {
+            bytes_left: limit.saturating_sub(resident + HEADROOM),
             description: format!("{MEMORY_LIMIT} is {} MiB", limit >> 20),
             remedy: format!("raise {MEMORY_LIMIT}"),
         });
         let host = self.gauge.available().map(|available| Ceiling {
-            room: available.saturating_sub(HOST_HEADROOM),
+            bytes_left: available.saturating_sub(HOST_HEADROOM),
             description: format!("its host has {} MiB left", available >> 20),
             remedy: "give the host more memory".into(),
         });
         let cgroups = self.gauge.cgroups().into_iter().map(|cgroup| Ceiling {
-            room: cgroup.limit.saturating_sub(cgroup.used + HEADROOM),
+            bytes_left: cgroup.limit.saturating_sub(cgroup.used + HEADROOM),
             description: format!(
                 "its cgroup has used {} of {} MiB",
                 cgroup.used >> 20,
@@ -174,7 +182,7 @@ impl MemoryBudget {
             ),
             remedy: "ask the scheduler or the container for more memory".into(),
         });
-        cgroups.chain(own).chain(host).min_by_key(|ceiling| ceiling.room)
+        cgroups.chain(user_limit).chain(host).min_by_key(|ceiling| ceiling.bytes_left)
     }
 }
 
@@ -221,8 +229,11 @@ mod tests {
     fn each_ceiling_stops_growth_and_is_named_with_the_largest_table() {
         assert_eq!(refusal(None, &[]), None);
         assert_eq!(refusal(Some(130 * MIB), &[]), None);
-        let own = refusal(Some(125 * MIB), &[]).unwrap();
-        assert!(own.contains("\"large\"") && own.contains("memory_limit is 125 MiB"), "{own}");
+        let user_limit = refusal(Some(125 * MIB), &[]).unwrap();
+        assert!(
+            user_limit.contains("\"large\"") && user_limit.contains("memory_limit is 125 MiB"),
+            "{user_limit}"
+        );
 
         assert_eq!(refusal(None, &host_with(140)), None);
         let host = refusal(Some(999 * MIB), &host_with(129)).unwrap();

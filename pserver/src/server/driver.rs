@@ -10,9 +10,9 @@ use crate::shard::{Shard, ShardAction};
 use crate::{Error, Severity};
 
 /// The longest time that an ended shard stays, so that its trainers can read its last reply.
-const LONGEST_LINGER: Duration = Duration::from_secs(3);
+const MAX_LINGER: Duration = Duration::from_secs(3);
 /// The shortest time that an aborted shard stays, for trainers that are between two connections.
-const SHORTEST_LINGER_AFTER_ABORT: Duration = Duration::from_secs(1);
+const MIN_LINGER_AFTER_ABORT: Duration = Duration::from_secs(1);
 
 /// Feeds a server's events to a shard, and carries out the shard's actions. A real pserver and the
 /// simulator both run a shard through this.
@@ -62,12 +62,12 @@ impl ShardDriver {
         self.shard.handle_timeout(now);
         self.shard.work(now);
         self.exchange(now);
-        let (result, ended) = self.exit.as_ref()?;
-        let lingered = now - *ended;
-        if result.is_err() && lingered < SHORTEST_LINGER_AFTER_ABORT {
+        let (result, ended_at) = self.exit.as_ref()?;
+        let lingered = now - *ended_at;
+        if result.is_err() && lingered < MIN_LINGER_AFTER_ABORT {
             return None;
         }
-        if !self.server.is_empty() && lingered < LONGEST_LINGER {
+        if !self.server.is_empty() && lingered < MAX_LINGER {
             return None;
         }
         self.take_result()

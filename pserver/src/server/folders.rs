@@ -1,7 +1,8 @@
 //! Chooses each shard's folder under a save directory.
 //!
 //! A folder is named for its shard's address, so several pservers can share one directory. A
-//! pserver that comes back at another address must never take that for a fresh start.
+//! pserver that comes back at another address must find its old folders, and never start afresh by
+//! mistake.
 
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
@@ -19,23 +20,23 @@ pub fn choose(save_dir: &Path, addresses: &[SocketAddr]) -> Result<Vec<PathBuf>,
     let name = |address: &SocketAddr| {
         save_dir.join(format!("{PREFIX}{}-{}", host_of(address.ip()), address.port()))
     };
-    let own: Vec<_> = addresses.iter().map(name).collect();
-    if own.iter().any(|folder| folder.exists()) {
-        return Ok(own);
+    let own_folders: Vec<_> = addresses.iter().map(name).collect();
+    if own_folders.iter().any(|folder| folder.exists()) {
+        return Ok(own_folders);
     }
     let shards =
         names_in(save_dir).filter(|name| name.starts_with(PREFIX)).map(|name| save_dir.join(name));
-    let mut earlier: Vec<_> =
+    let mut earlier_folders: Vec<_> =
         shards.filter(|folder| names_in(folder).any(|name| is_checkpoint_name(&name))).collect();
-    // Shorter first, so that port 9999 comes before 10000.
-    earlier.sort_by_key(|path| (path.as_os_str().len(), path.clone()));
-    match earlier.len() {
-        0 => Ok(own),
-        count if count == own.len() => Ok(earlier),
+    // Sort shorter names first, so that port 9999 comes before 10000.
+    earlier_folders.sort_by_key(|path| (path.as_os_str().len(), path.clone()));
+    match earlier_folders.len() {
+        0 => Ok(own_folders),
+        count if count == own_folders.len() => Ok(earlier_folders),
         count => Err(Error::Invalid(format!(
             "{save_dir:?} holds {count} shard folder(s) of a job, such as {:?}, but not {:?}; \
              use the earlier {HOST} and {PORT}, rename that shard's folder, or choose a new {SAVE_DIR}",
-            earlier[0], own[0]
+            earlier_folders[0], own_folders[0]
         ))),
     }
 }

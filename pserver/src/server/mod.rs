@@ -167,18 +167,18 @@ impl Pserver {
 }
 
 /// The result of a pserver, from its shards' results in the order in which they ended. The first
-/// failure that began in this pserver goes before any failure that a shard only heard of.
+/// failure that began in this pserver takes precedence over any failure that a shard only heard of.
 fn combine_results(
     results: impl Iterator<Item = Result<Outcome, Error>>,
 ) -> Result<Outcome, Error> {
-    let (mut outcome, mut first_heard) = (Outcome::Finished, None);
+    let (mut outcome, mut first_remote_failure) = (Outcome::Finished, None);
     for result in results {
         match result {
             Ok(Outcome::Finished) => {}
             Ok(Outcome::Stopped) => outcome = Outcome::Stopped,
             Err(error) if error.origin().is_none() => return Err(error),
-            Err(error) => first_heard = first_heard.or(Some(error)),
+            Err(error) => first_remote_failure = first_remote_failure.or(Some(error)),
         }
     }
-    first_heard.map_or(Ok(outcome), Err)
+    first_remote_failure.map_or(Ok(outcome), Err)
 }

@@ -19,7 +19,7 @@ use crate::store::{Allocator, ChunkConfig};
 
 /// A healthy disk can take seconds for one sync. So a shorter call never counts as hung, however
 /// short the `reconnect_timeout` is.
-const SHORTEST_HANG: Duration = Duration::from_secs(10);
+const MIN_HANG_TIME: Duration = Duration::from_secs(10);
 /// The longest file-system call that a pserver waits for after it has been told to stop.
 const DISK_TIMEOUT_WHEN_STOPPING: Duration = Duration::from_secs(10);
 
@@ -85,7 +85,8 @@ fn serve(
             // The disk's thread has panicked, and the caller passes that on.
             Err(TryRecvError::Disconnected) => return Ok(Outcome::Stopped),
         };
-        // Checked after the receive: stopping makes the disk's task fail, which is not an error.
+        // Check the flag after receiving from the disk: stopping makes the disk's task fail, which
+        // is not an error.
         if stop.load(Ordering::Relaxed) {
             return match driver.take_result() {
                 Some(result) => result.map(|()| Outcome::Finished),
@@ -97,7 +98,7 @@ fn serve(
             driver.handle_disk(result, now)?;
         }
         if now >= driver.shard.wake_at() {
-            let long_call = disk.call_start().filter(|start| start.elapsed() >= SHORTEST_HANG);
+            let long_call = disk.call_start().filter(|start| start.elapsed() >= MIN_HANG_TIME);
             driver.shard.note_disk_call(long_call);
         }
         if let Some(result) = driver.turn(now) {

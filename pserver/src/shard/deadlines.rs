@@ -20,13 +20,14 @@ const NOTICE_PERIOD: Duration = Duration::from_secs(5);
 /// A check that comes this late shows that the whole process was suspended.
 const SUSPENSION: Duration = Duration::from_secs(5);
 /// The most ranks that a message lists by number.
-const NAMED_RANKS: usize = 8;
+const MAX_NAMED_RANKS: usize = 8;
 
 /// The times from which a shard's timeouts and stall notices are counted.
 pub struct Deadlines {
     next_tick: Instant,
     /// When the shard last finished a step, a load or a checkpoint.
     pub last_progress: Instant,
+    /// When the next stall notice is due, unless the shard makes progress first.
     next_notice: Instant,
     /// When a trainer's connection last ended, or else when the shard started.
     pub last_trainer_seen: Instant,
@@ -94,10 +95,12 @@ impl Shard {
         }
     }
 
+    /// Whether the shard's timeout has passed since `since`.
     fn is_overdue(&self, since: Instant) -> bool {
         self.now.saturating_duration_since(since) >= self.config.timeout
     }
 
+    /// Ends a serving shard whose trainers stay away, or reports what its step is waiting for.
     fn check_serving_deadlines(&mut self, step: u64) {
         if self.is_finished() && self.write.is_none() {
             return self.end_if_abandoned();
@@ -193,6 +196,7 @@ impl Shard {
         }
     }
 
+    /// Tells the connections in `to` that `step` is waiting for `for_whom`, and returns the notice.
     fn send_notice(&mut self, step: u64, for_whom: String, to: Vec<ConnectionId>) -> Waiting {
         self.deadlines.next_notice = self.now + NOTICE_PERIOD;
         let seconds = (self.now - self.deadlines.last_progress).as_secs();
@@ -208,11 +212,12 @@ fn timed_out(cause: String) -> Failure {
     Failure::new(Severity::Transient, cause).with_kind(FailureKind::Timeout)
 }
 
+/// Lists ranks for a message, such as `ranks 1, 4`.
 fn name_ranks(ranks: &[u32]) -> String {
-    let named: Vec<_> = ranks.iter().take(NAMED_RANKS).map(u32::to_string).collect();
+    let named: Vec<_> = ranks.iter().take(MAX_NAMED_RANKS).map(u32::to_string).collect();
     match ranks.len() {
         1 => format!("rank {}", named[0]),
-        ..=NAMED_RANKS => format!("ranks {}", named.join(", ")),
-        all => format!("ranks {} and {} more", named.join(", "), all - NAMED_RANKS),
+        ..=MAX_NAMED_RANKS => format!("ranks {}", named.join(", ")),
+        all => format!("ranks {} and {} more", named.join(", "), all - MAX_NAMED_RANKS),
     }
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use outrigger_transport::{Buf, BufMut, ConnectionId};
 
-use super::{Shard, ShardAction, violation};
+use super::{Shard, ShardAction, protocol_violation};
 use crate::memory::Reservation;
 use crate::store::ShardIdentity;
 use crate::wire::{Content, Failure, MAX_BLOB, MAX_ROWS, PartHeader, Request};
@@ -40,7 +40,8 @@ enum PeerRole {
 
 impl Inbox {
     pub fn receive_head(&mut self, head: &[u8], body_len: u64) -> Result<(), Failure> {
-        let request = Request::from_head(head).ok_or_else(|| violation("an unknown request"))?;
+        let request =
+            Request::from_head(head).ok_or_else(|| protocol_violation("an unknown request"))?;
         self.role = match (self.rank, &request) {
             (None, Request::Status(_)) => PeerRole::StatusObserver,
             (None, Request::Echo(_)) => PeerRole::EchoObserver,
@@ -52,7 +53,7 @@ impl Inbox {
 
     pub fn receive_body(&mut self, buffers: Vec<BufMut>) -> Result<(), Failure> {
         let (request, _reservations) =
-            self.arriving.take().ok_or_else(|| violation("a body without a head"))?;
+            self.arriving.take().ok_or_else(|| protocol_violation("a body without a head"))?;
         self.complete = Some((request, buffers.into_iter().map(BufMut::freeze).collect()));
         Ok(())
     }
@@ -99,7 +100,7 @@ impl Shard {
         let identity = self.state.identity().filter(|_| has_rank).map(|identity| &**identity);
         let lengths = buffer_lengths(&request, body_len, identity, self.config.memory_limit)?;
         if lengths.iter().try_fold(0u64, |sum, &len| sum.checked_add(len)) != Some(body_len) {
-            return Err(violation("a body of the wrong length"));
+            return Err(protocol_violation("a body of the wrong length"));
         }
         let (mut buffers, mut reservations) = (Vec::with_capacity(lengths.len()), Vec::new());
         for len in lengths {
@@ -138,7 +139,7 @@ fn buffer_lengths(
         }
         Request::Pull(pull) => {
             if pull.parts.iter().any(|part| part.content != i32::from(Content::Weights)) {
-                return Err(violation("a pull of more than weights"));
+                return Err(protocol_violation("a pull of more than weights"));
             }
             let lengths = all_part_lengths(&pull.parts, identity, memory_limit)?;
             Ok(lengths.into_iter().map(|[keys, _]| keys).collect())
@@ -155,7 +156,7 @@ fn buffer_lengths(
 
 fn blob_length(len: u64) -> Result<u64, Failure> {
     if len > MAX_BLOB {
-        return Err(violation("a job, state or echo of over 64 MiB"));
+        return Err(protocol_violation("a job, state or echo of over 64 MiB"));
     }
     Ok(len)
 }
@@ -166,9 +167,9 @@ fn all_part_lengths(
     identity: Option<&ShardIdentity>,
     memory_limit: u64,
 ) -> Result<Vec<[u64; 2]>, Failure> {
-    let identity = identity.ok_or_else(|| violation("it has no rank"))?;
+    let identity = identity.ok_or_else(|| protocol_violation("it has no rank"))?;
     if parts.len() > Job::MAX_TABLES {
-        return Err(violation("too many parts"));
+        return Err(protocol_violation("too many parts"));
     }
     let lengths = parts.iter().map(|part| part_lengths(part, identity));
     let lengths = lengths.collect::<Result<Vec<_>, _>>()?;
@@ -184,13 +185,13 @@ fn all_part_lengths(
 
 /// The bytes of one part's keys, and the bytes of its values.
 fn part_lengths(part: &PartHeader, identity: &ShardIdentity) -> Result<[u64; 2], Failure> {
-    let misfit = || violation("a part that fits no table");
-    let table = identity.job.tables.get(part.table as usize).ok_or_else(misfit)?;
-    let content = Content::try_from(part.content).map_err(|_| misfit())?;
-    let width = content.width(table).ok_or_else(misfit)? as u64;
+    let no_matching_table = || protocol_violation("a part that fits no table");
+    let table = identity.job.tables.get(part.table as usize).ok_or_else(no_matching_table)?;
+    let content = Content::try_from(part.content).map_err(|_| no_matching_table())?;
+    let width = content.width(table).ok_or_else(no_matching_table)? as u64;
     match (table.shape, part.rows) {
         (Shape::Dense { len }, 0) => Ok([0, 4 * identity.position.dense_range(len).len() as u64]),
         (Shape::Sparse { .. }, rows @ ..=MAX_ROWS) => Ok([8 * rows, 4 * width * rows]),
-        _ => Err(misfit()),
+        _ => Err(no_matching_table()),
     }
 }

@@ -11,6 +11,7 @@ use crate::checkpoint::DiskTask;
 use crate::store::Store;
 
 impl Shard {
+    /// Disconnects the other ranks, and starts to load an earlier checkpoint.
     pub(super) fn roll_back(&mut self, rollback: Rollback) {
         assert!(!self.is_copying(), "a rollback would drop rows that a checkpoint still needs");
         self.disconnect_ranks(Some(rollback.requester));
@@ -22,6 +23,7 @@ impl Shard {
         self.actions.push_back(ShardAction::Disk(DiskTask::Load(rollback.version)));
     }
 
+    /// Takes a store from the disk, and answers the trainer that asked for a rollback, if any.
     pub(super) fn handle_loaded(&mut self, store: Store, checkpoints: BTreeSet<u64>) {
         assert!(self.write.is_none(), "the disk finishes a write before a later load");
         let rollback = match &self.state {
@@ -32,7 +34,7 @@ impl Shard {
             ShardState::RollingBack { identity, rollback } => {
                 if *identity != store.identity {
                     let problem = "holds a checkpoint of another shard or run";
-                    return self.abort(self.foreign_folder(problem));
+                    return self.abort(self.wrong_folder_failure(problem));
                 }
                 Some(*rollback)
             }
@@ -68,11 +70,12 @@ impl Shard {
         self.metrics.ranks = vec![Default::default(); identity.job.trainers as usize];
     }
 
-    /// Closes every connection that holds a rank, except `spared`, and drops all unapplied pushes.
-    /// A connection with no rank has learnt nothing that a load makes untrue, so it stays open.
-    fn disconnect_ranks(&mut self, spared: Option<ConnectionId>) {
+    /// Closes every connection that holds a rank, except `kept_connection`, and drops all unapplied
+    /// pushes. A connection with no rank has learnt nothing that a load makes untrue, so it stays
+    /// open.
+    fn disconnect_ranks(&mut self, kept_connection: Option<ConnectionId>) {
         for id in self.connections_where(|inbox| inbox.rank.is_some()) {
-            if Some(id) != spared {
+            if Some(id) != kept_connection {
                 self.close(id);
             }
         }

@@ -7,7 +7,7 @@ use outrigger_transport::{Buf, ConnectionId};
 
 use super::ranks::RankConnection;
 use super::state::{Rollback, ShardState};
-use super::{Dispatch, DispatchResult, Shard, ShardAction, violation};
+use super::{Dispatch, DispatchResult, Shard, ShardAction, protocol_violation};
 use crate::checkpoint::DiskTask;
 use crate::settings::{INIT_MODEL_PATH, MEMORY_LIMIT, PSERVERS, SAVE_DIR, TRAINER_ID};
 use crate::store::{ShardIdentity, Store};
@@ -18,10 +18,11 @@ use crate::wire::{
 use crate::{FailureKind, Job, Severity};
 
 /// The most checkpoints in a list. A shard has a handful, unless someone copied more in.
-const MAX_LISTED: usize = 1024;
+const MAX_LISTED_CHECKPOINTS: usize = 1024;
 
 impl Shard {
-    /// Describe is not served during a load, so a shard with no identity has an empty folder.
+    /// Replies with the shard's job. Describe is not served during a load, so a shard with no
+    /// identity has an empty folder.
     pub(super) fn describe(&mut self, id: ConnectionId, describe: &Describe) -> DispatchResult {
         let body = match self.state.identity() {
             Some(identity) => vec![self.allocator.pool.copy(&identity.job.encode())?],
@@ -70,11 +71,11 @@ impl Shard {
 
     /// Decodes the job and the position in a Claim, and refuses them unless they suit this shard.
     fn validate_claim(&self, claim: &Claim, body: &[Buf]) -> Result<(Job, ShardPosition), Failure> {
-        let job = Job::decode(body.first().map_or(&[], |job| job)).map_err(usage)?;
+        let job = Job::decode(body.first().map_or(&[], |job| job)).map_err(usage_failure)?;
         let position = claim.position.filter(ShardPosition::is_valid);
-        let position = position.ok_or_else(|| violation("an impossible place"))?;
+        let position = position.ok_or_else(|| protocol_violation("an impossible place"))?;
         if claim.rank >= job.trainers {
-            return Err(violation("a rank outside the job"));
+            return Err(protocol_violation("a rank outside the job"));
         }
         match self.state.identity() {
             Some(identity) => self.check_same_job(identity, &job, position, claim.run)?,
@@ -83,17 +84,19 @@ impl Shard {
         Ok((job, position))
     }
 
+    /// Refuses a job whose dense tables would not fit in this shard's memory.
     fn check_job_fits(&self, job: &Job, position: ShardPosition) -> Result<(), Failure> {
         let (needed, limit) = (Store::dense_bytes(job, position), self.config.memory_limit);
         if needed > limit {
             let cause = format!(
                 "its share of the dense tables takes {needed} bytes, and {MEMORY_LIMIT} or its host allows {limit}; use a smaller model, or more memory or pservers"
             );
-            return Err(usage(cause).with_kind(FailureKind::Memory));
+            return Err(usage_failure(cause).with_kind(FailureKind::Memory));
         }
         Ok(())
     }
 
+    /// Refuses a trainer whose job, shard position or run differs from the stored one.
     fn check_same_job(
         &self,
         identity: &ShardIdentity,
@@ -102,7 +105,7 @@ impl Shard {
         run: Option<u64>,
     ) -> Result<(), Failure> {
         if let Some(difference) = identity.job.difference(job) {
-            return Err(usage(format!(
+            return Err(usage_failure(format!(
                 "{difference}; use the same settings to continue, or a new {SAVE_DIR} in place of {:?} to start afresh",
                 self.config.folder
             )));
@@ -110,18 +113,18 @@ impl Shard {
         let own = identity.position;
         if own.dense_shards != position.dense_shards || own.sparse_shards != position.sparse_shards
         {
-            return Err(usage(format!(
+            return Err(usage_failure(format!(
                 "it is {own}, but this trainer takes it for {position}; keep the job's pservers and ports, \
                  or continue it in a new {SAVE_DIR} with {INIT_MODEL_PATH}"
             )));
         }
         if own.index != position.index {
-            return Err(usage(format!(
+            return Err(usage_failure(format!(
                 "it is {own}, but this trainer takes it for {position}; give every trainer the same {PSERVERS} in the same order"
             )));
         }
         if run.is_some_and(|run| run != identity.run) {
-            return Err(self.foreign_folder("holds another run than shard 0"));
+            return Err(self.wrong_folder_failure("holds another run than shard 0"));
         }
         Ok(())
     }
@@ -130,11 +133,11 @@ impl Shard {
     pub(super) fn hello(&mut self, id: ConnectionId, hello: &Hello) -> DispatchResult {
         let version = match self.state.store() {
             Some(store) if store.identity.storage_id == hello.storage_id => store.version(),
-            _ => return Err(self.foreign_folder("no longer holds this job's checkpoints")),
+            _ => return Err(self.wrong_folder_failure("no longer holds this job's checkpoints")),
         };
         let (rank, replayable) = (hello.rank, hello.first..=hello.step);
         if replayable.is_empty() {
-            return Err(violation("a range that ends before it starts"));
+            return Err(protocol_violation("a range that ends before it starts"));
         }
         let session_id = self.ranks.get(rank).and_then(|slot| slot.session_id);
         if session_id.is_some_and(|session_id| session_id != hello.session_id) {
@@ -164,7 +167,7 @@ impl Shard {
     }
 
     /// Whether `request` would take a rank that a later connection has had. The sender may have
-    /// died while the request was on its way. A sender that lives dials again.
+    /// died while the request was on its way. If the sender is still alive, it dials again.
     pub(super) fn is_superseded(&self, id: ConnectionId, request: &Request) -> bool {
         let rank = match request {
             Request::Claim(claim) => claim.rank,
@@ -175,7 +178,9 @@ impl Shard {
         newest.is_some_and(|newest| newest > id)
     }
 
-    pub(super) fn foreign_folder(&self, problem: &str) -> Failure {
+    /// The failure for a folder that holds the wrong checkpoints. `problem` is a clause about the
+    /// folder.
+    pub(super) fn wrong_folder_failure(&self, problem: &str) -> Failure {
         let cause = format!(
             "its folder {:?} {problem}; check {PSERVERS} and each pserver's {SAVE_DIR}, or restore the folder",
             self.config.folder
@@ -186,9 +191,10 @@ impl Shard {
     /// Gives a rank to the trainer on this connection. What the rank sent before no longer counts.
     fn assign_rank(&mut self, id: ConnectionId, rank: u32, session_id: u64) -> Result<(), Failure> {
         if self.rank_of(id).is_ok_and(|earlier| earlier != rank) {
-            return Err(violation("two ranks on one connection"));
+            return Err(protocol_violation("two ranks on one connection"));
         }
-        let slot = self.ranks.get(rank).ok_or_else(|| violation("a rank outside the job"))?;
+        let slot =
+            self.ranks.get(rank).ok_or_else(|| protocol_violation("a rank outside the job"))?;
         // A Hello that follows a Claim on the same connection is not a reconnection.
         let is_reconnection = slot.newest_connection.is_some_and(|old| old != id);
         if let RankConnection::Connected(old) = slot.connection
@@ -233,10 +239,10 @@ impl Shard {
     }
 
     fn listed_versions(&self) -> Vec<u64> {
-        self.checkpoints.iter().rev().take(MAX_LISTED).copied().collect()
+        self.checkpoints.iter().rev().take(MAX_LISTED_CHECKPOINTS).copied().collect()
     }
 
-    /// A finished shard ends once every rank has said goodbye.
+    /// Records a rank's goodbye. A finished shard ends once every rank has said goodbye.
     pub(super) fn goodbye(&mut self, id: ConnectionId, rank: u32) -> DispatchResult {
         self.close_gently(id, Some(self.may_leave_reply()));
         if self.is_finished() && self.ranks.get(rank).is_some() {
@@ -248,6 +254,7 @@ impl Shard {
         Ok(Dispatch::Done)
     }
 
+    /// The reply that tells a leaving trainer whether this shard's job still needs it.
     pub(super) fn may_leave_reply(&self) -> Reply {
         let is_still_needed = self.state.identity().is_some() && self.last_version.is_none();
         Reply::Farewell(Farewell { is_still_needed })
@@ -259,7 +266,7 @@ impl Shard {
     }
 }
 
-fn usage(cause: String) -> Failure {
+fn usage_failure(cause: String) -> Failure {
     Failure::new(Severity::Usage, cause)
 }
 

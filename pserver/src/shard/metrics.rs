@@ -28,9 +28,10 @@ pub struct ShardMetrics {
     /// The number of steps in the averages, up to `RECENT_STEPS`.
     averaged_steps: u32,
     /// When the last step began to be applied. It is `None` after a rank has joined, since a step
-    /// that waited for that rank says nothing of the usual pace.
+    /// that waited for that rank would distort the averages.
     last_step: Option<Instant>,
-    writing_since: Option<Instant>,
+    /// When the checkpoint that is being written was begun.
+    write_start: Option<Instant>,
 }
 
 /// Where one rank connects from, and how late its pushes arrive.
@@ -41,6 +42,7 @@ pub struct RankMetrics {
     pub seconds_late: f64,
     /// The share of recent steps in which this rank pushed last.
     pub last_share: f64,
+    /// When the rank's latest push was complete.
     pushed_at: Option<Instant>,
 }
 
@@ -61,7 +63,7 @@ impl ShardMetrics {
         let (first, last) = (times().min().unwrap_or(now), times().max().unwrap_or(now));
         self.steps += 1;
         self.time_waiting += now - first;
-        let Some(before) = self.last_step.replace(now) else { return };
+        let Some(previous_step) = self.last_step.replace(now) else { return };
         self.averaged_steps = RECENT_STEPS.min(self.averaged_steps + 1);
         let share = 1.0 / f64::from(self.averaged_steps);
         let blend = |average: &mut f64, value: f64| {
@@ -71,7 +73,7 @@ impl ShardMetrics {
                 *average = 0.0;
             }
         };
-        blend(&mut self.step_seconds, (now - before).as_secs_f64());
+        blend(&mut self.step_seconds, (now - previous_step).as_secs_f64());
         for rank in &mut self.ranks {
             let pushed_at = rank.pushed_at.unwrap_or(first);
             blend(&mut rank.seconds_late, (pushed_at - first).as_secs_f64());
@@ -80,12 +82,12 @@ impl ShardMetrics {
     }
 
     pub fn begin_write(&mut self, now: Instant) {
-        self.writing_since = Some(now);
+        self.write_start = Some(now);
     }
 
     pub fn end_write(&mut self, now: Instant) {
         self.checkpoints_written += 1;
-        self.checkpoint_time = now - self.writing_since.take().expect("a write has begun");
+        self.checkpoint_time = now - self.write_start.take().expect("a write has begun");
     }
 }
 

@@ -51,7 +51,7 @@ pub enum ShardAction {
     Exit(Result<(), Error>),
 }
 
-/// What a shard is told by its process when it starts.
+/// The settings of a shard.
 pub struct ShardConfig {
     /// The path of the shard's folder, for messages.
     pub folder: String,
@@ -82,11 +82,12 @@ pub struct Shard {
     ranks: RankTable,
     deadlines: Deadlines,
     pub metrics: ShardMetrics,
+    /// Scratch space for adding up the ranks' sparse gradients.
     row_sums: RowSums,
     actions: VecDeque<ShardAction>,
 }
 
-/// What became of an attempt to serve a request.
+/// The outcome of an attempt to serve a request.
 enum Dispatch {
     Done,
     /// The request cannot be served yet. It is tried again whenever the shard has changed.
@@ -187,8 +188,7 @@ impl Shard {
     }
 
     /// Does about a millisecond of the long-running tasks: applying a step, sorting keys for a
-    /// scan, and
-    /// copying rows for a checkpoint.
+    /// scan, and copying rows for a checkpoint.
     pub fn work(&mut self, now: Instant) {
         self.now = now;
         let ShardState::Loaded(tables) = &self.state else { return };
@@ -249,6 +249,8 @@ impl Shard {
         }
     }
 
+    /// Serves the connection's complete request and starts to receive its next one, as far as the
+    /// shard's state allows.
     fn serve(&mut self, id: ConnectionId) {
         let served = self.dispatch_if_due(id).and_then(|()| self.land_if_due(id));
         if let Err(failure) = served {
@@ -318,7 +320,7 @@ impl Shard {
     /// The rank that a connection holds. Only a shard that has a job gives out ranks.
     fn rank_of(&self, id: ConnectionId) -> Result<u32, Failure> {
         let rank = self.inboxes.get(&id).and_then(|inbox| inbox.rank);
-        rank.ok_or_else(|| violation("it has no rank"))
+        rank.ok_or_else(|| protocol_violation("it has no rank"))
     }
 
     fn send(&mut self, id: ConnectionId, reply: Reply, body: Vec<Buf>) {
@@ -375,6 +377,8 @@ impl Shard {
         self.end(Some(failure));
     }
 
+    /// Closes every connection and asks the driver to exit. A `failure` is sent to the trainers
+    /// first.
     fn end(&mut self, failure: Option<Failure>) {
         assert!(!self.has_ended(), "a shard ends only once");
         let previous = Box::new(mem::replace(&mut self.state, ShardState::Opening));
@@ -394,7 +398,7 @@ impl Shard {
 }
 
 /// The refusal of a request that no trainer of this release would make.
-fn violation(what: &str) -> Failure {
+fn protocol_violation(what: &str) -> Failure {
     Failure::new(
         Severity::Fatal,
         format!("its request breaks the protocol ({what}); run one release everywhere"),

@@ -3,7 +3,7 @@
 use outrigger_transport::{Buf, ConnectionId};
 
 use super::state::{Activity, LoadedTables};
-use super::{Dispatch, DispatchResult, Shard, violation};
+use super::{Dispatch, DispatchResult, Shard, protocol_violation};
 use crate::Error;
 use crate::store::Values;
 use crate::wire::{Pull, Reply, Scan, Scanned, page_rows};
@@ -48,7 +48,8 @@ impl Shard {
             return Ok(Dispatch::Deferred);
         }
         let index = scan.table as usize;
-        let table = store.sparse(index).ok_or_else(|| violation("a scan of no sparse table"))?;
+        let table =
+            store.sparse(index).ok_or_else(|| protocol_violation("a scan of no sparse table"))?;
         // Trainers scan one table after the other, so only the latest table's order is kept.
         key_orders.retain(|&table, _| table == index);
         let order = key_orders.entry(index).or_default();

@@ -14,6 +14,7 @@ use crate::wire::status::{Presence, Rank, SparseTable, Stage};
 use crate::wire::{self, Reply, Status};
 
 impl Shard {
+    /// Replies with the shard's status.
     pub(super) fn report(&mut self, id: ConnectionId) -> DispatchResult {
         let status = self.allocator.pool.copy(&self.status(self.now).encode_to_vec())?;
         self.reply(id, Reply::Status(Default::default()), vec![status])

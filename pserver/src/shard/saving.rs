@@ -36,6 +36,7 @@ impl CheckpointWrite {
 }
 
 impl Shard {
+    /// Takes a snapshot of the store, retires old checkpoints, and starts to write the new one.
     pub(super) fn begin_checkpoint(&mut self) -> Result<(), Error> {
         assert!(self.write.is_none(), "a shard writes one checkpoint at a time");
         let store = &mut self.state.expect_loaded().store;
@@ -85,6 +86,8 @@ impl Shard {
         Ok(())
     }
 
+    /// Records that the disk has written `bytes` of queued rows, which may let a waiting step
+    /// begin.
     pub(super) fn handle_appended(&mut self, bytes: usize) {
         let write = self.write.as_mut().expect("rows are appended only for a checkpoint");
         write.queued_bytes -= bytes;

@@ -3,12 +3,13 @@
 use outrigger_transport::{Buf, ConnectionId};
 
 use super::state::Activity;
-use super::{Dispatch, DispatchResult, Shard, violation};
+use super::{Dispatch, DispatchResult, Shard, protocol_violation};
 use crate::store::{PendingStep, PushedTable, Store};
 use crate::wire::{Content, Failure, Push, StepKind};
 use crate::{Error, Severity};
 
 impl Shard {
+    /// Adds one message to its rank's push. The last message of the last rank begins the step.
     pub(super) fn push(&mut self, id: ConnectionId, push: &Push, body: &[Buf]) -> DispatchResult {
         let rank = self.rank_of(id)?;
         let (store, slot) = (&self.state.expect_loaded().store, &mut self.ranks[rank]);
@@ -17,7 +18,7 @@ impl Shard {
             return Ok(Dispatch::Done);
         }
         if store.progress.is_last {
-            return Err(violation("a push after the last step"));
+            return Err(protocol_violation("a push after the last step"));
         }
         let (pairs, state) = body.as_chunks::<2>();
         for (part, [keys, values]) in push.parts.iter().zip(pairs) {
@@ -28,16 +29,16 @@ impl Shard {
                 updates: part.updates,
             };
             if slot.push.parts.insert(part.table as usize, table).is_some() {
-                return Err(violation("a table twice in one push"));
+                return Err(protocol_violation("a table twice in one push"));
             }
         }
         if let Some(close) = push.close {
-            let kind =
-                StepKind::try_from(close.kind).map_err(|_| violation("an unknown kind of step"))?;
+            let kind = StepKind::try_from(close.kind)
+                .map_err(|_| protocol_violation("an unknown kind of step"))?;
             let is_gradient =
                 |table: &PushedTable| table.content == Content::Weights && table.updates.is_none();
             if kind != StepKind::Load && !slot.push.parts.values().all(is_gradient) {
-                return Err(violation("optimizer state outside a load"));
+                return Err(protocol_violation("optimizer state outside a load"));
             }
             slot.closed_as = Some(kind);
             slot.push.samples = close.samples;
@@ -98,6 +99,7 @@ impl Shard {
     }
 }
 
+/// Whether `version` gets a checkpoint.
 fn is_checkpoint(store: &Store, version: u64, is_last: bool) -> bool {
     is_last || version.is_multiple_of(store.identity.job.checkpoint_period.steps())
 }

@@ -34,7 +34,10 @@ struct StoredFile {
 }
 
 /// A file that is being written, by its index on its disk.
-struct DiskFile(Disk, usize);
+struct DiskFile {
+    disk: Disk,
+    index: usize,
+}
 
 impl Disk {
     pub fn lock(&self) -> MutexGuard<'_, DiskContents> {
@@ -129,7 +132,7 @@ impl Files for Disk {
         let file = contents.files.len();
         contents.files.push(StoredFile::default());
         contents.names.insert(name.to_owned(), file);
-        Ok(Box::new(DiskFile(self.clone(), file)))
+        Ok(Box::new(DiskFile { disk: self.clone(), index: file }))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
@@ -152,7 +155,7 @@ impl Files for Disk {
 
 impl Write for DiskFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.change()?.files[self.1].bytes.write(bytes)
+        self.disk.change()?.files[self.index].bytes.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -162,7 +165,7 @@ impl Write for DiskFile {
 
 impl NewFile for DiskFile {
     fn sync(&mut self) -> io::Result<()> {
-        let file = &mut self.0.change()?.files[self.1];
+        let file = &mut self.disk.change()?.files[self.index];
         file.synced_len = file.bytes.len();
         Ok(())
     }

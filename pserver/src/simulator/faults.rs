@@ -5,7 +5,7 @@ use std::mem;
 use super::memory::MemoryPressure;
 use super::network::Pid;
 use super::plan::Fault;
-use super::world::{LONGEST_RUN, Program, Role, SILENCE, World};
+use super::world::{LONGEST_RUN, Program, Role, SILENCE_TIMEOUT, World};
 
 impl World {
     pub fn maybe_inject_fault(&mut self) {
@@ -18,19 +18,22 @@ impl World {
         }
         let has_begun =
             self.machines.iter().any(|machine| machine.furthest_version >= self.plan.from_version);
-        if self.plan.left == 0 || !has_begun || !self.rng.one_in(self.plan.mean_events_between) {
+        if self.plan.faults_left == 0
+            || !has_begun
+            || !self.rng.one_in(self.plan.mean_events_between)
+        {
             return;
         }
         let fault = self.rng.pick(&self.plan.kinds).unwrap();
         if self.inject(fault) {
             self.log(format_args!("that was {fault:?}"));
-            self.plan.left -= 1;
+            self.plan.faults_left -= 1;
             self.last_fault = self.now;
             self.plan.fired.push(fault);
         }
     }
 
-    /// Says whether the fault found something to hit.
+    /// Injects a fault, and says whether it found a target.
     fn inject(&mut self, fault: Fault) -> bool {
         let machine = self.rng.below(self.machines.len());
         match fault {
@@ -43,8 +46,8 @@ impl World {
                 self.check_durable_checkpoints(machine);
                 true
             }
-            Fault::Cut => self.network.lock().cut(2 * SILENCE),
-            Fault::Delay => self.network.lock().delay(self.rng.delay(2 * SILENCE)),
+            Fault::Cut => self.network.lock().cut(2 * SILENCE_TIMEOUT),
+            Fault::Delay => self.network.lock().delay(self.rng.delay(2 * SILENCE_TIMEOUT)),
             Fault::FlippedBit => self.network.lock().flip_a_bit(),
             Fault::Freeze => {
                 let Some(pid) = self.pick_process(|_| true) else { return false };
@@ -55,12 +58,12 @@ impl World {
                 self.machines[machine].disk.lock().changes_until_full = Some(self.rng.below(20));
                 true
             }
-            // Only one in a run, since waiting out the timeout takes many events.
+            // Only one disk hangs in a run, since waiting out the timeout takes many events.
             Fault::HungDisk => !self.plan.has_fired(fault) && self.hang_disk(machine),
             Fault::MemoryShortage => {
                 let pressure =
                     self.rng.pick(&[MemoryPressure::Tight, MemoryPressure::Full]).unwrap();
-                let until = self.now + self.rng.duration_below(SILENCE);
+                let until = self.now + self.rng.duration_below(SILENCE_TIMEOUT);
                 self.machines[machine].memory_shortage = Some((pressure, until));
                 true
             }
@@ -134,7 +137,8 @@ impl World {
         disk.row_files().into_iter().rfind(|name| name.starts_with(&prefix))
     }
 
-    /// The first trainer of the rank goes on running, freezes for a while, or becomes a sleeper.
+    /// Starts a second process for a rank. The first trainer of the rank goes on running, freezes
+    /// for a while, or stays frozen until some process has finished.
     fn start_second_trainer(&mut self) -> bool {
         let Some(pid) = self.pick_process(|role| matches!(role, Role::Rank(_))) else {
             return false;
@@ -145,7 +149,7 @@ impl World {
             0 => self.freeze(pid),
             1 => {
                 self.processes.get_mut(&pid).unwrap().frozen_until = self.now + LONGEST_RUN;
-                self.plan.sleepers.push(pid);
+                self.plan.suspended_trainers.push(pid);
             }
             _ => {}
         }
@@ -155,15 +159,15 @@ impl World {
 
     /// Wakes the replaced trainers at the worst moment: the job is over for one rank and not for
     /// the others, and a restarted shard has forgotten who replaced them.
-    pub fn wake_sleepers(&mut self) {
-        if self.plan.sleepers.is_empty() {
+    pub fn wake_suspended_trainers(&mut self) {
+        if self.plan.suspended_trainers.is_empty() {
             return;
         }
         self.inject(Fault::KilledShard);
         if self.rng.one_in(2) {
             self.inject(Fault::Freeze);
         }
-        for pid in mem::take(&mut self.plan.sleepers) {
+        for pid in mem::take(&mut self.plan.suspended_trainers) {
             if let Some(process) = self.processes.get_mut(&pid) {
                 process.frozen_until = self.now;
                 if self.rng.one_in(2) {
@@ -179,7 +183,7 @@ impl World {
     }
 
     fn freeze(&mut self, pid: Pid) {
-        let duration = self.rng.duration_below(3 * SILENCE);
+        let duration = self.rng.duration_below(3 * SILENCE_TIMEOUT);
         self.log(format_args!("process {pid} is frozen for {duration:?}"));
         self.processes.get_mut(&pid).unwrap().frozen_until = self.now + duration;
     }

@@ -49,14 +49,14 @@ struct Endpoint {
     watcher: Option<(Pid, Token)>,
     in_flight: VecDeque<u8>,
     unread: VecDeque<u8>,
-    /// When the next bytes, or the news of the connection's end, arrive here.
+    /// When the next bytes, or the close of the connection, arrive here.
     due: Option<Instant>,
     /// Whether the process at this end has closed its socket.
     is_dropped: bool,
     /// Whether a fault has broken the connection.
     is_cut: bool,
-    /// Whether the news of the connection's end has arrived here.
-    knows_of_end: bool,
+    /// Whether the close of the connection has arrived here.
+    has_seen_close: bool,
 }
 
 /// A port that a process listens on, with the endpoints that it has yet to accept.
@@ -103,9 +103,9 @@ impl NetworkState {
         let len = if len > 0 && self.rng.one_in(6) { self.rng.within(1..=len) } else { len };
         end.unread.extend(end.in_flight.drain(..len));
         end.due = None;
-        end.knows_of_end = end.in_flight.is_empty() && (end.is_cut || is_peer_gone);
+        end.has_seen_close = end.in_flight.is_empty() && (end.is_cut || is_peer_gone);
         let (has_more, readiness) =
-            (!end.in_flight.is_empty(), if end.knows_of_end { CLOSED } else { READABLE });
+            (!end.in_flight.is_empty(), if end.has_seen_close { CLOSED } else { READABLE });
         self.signal(id, readiness);
         if has_more {
             self.schedule(id);
@@ -280,7 +280,7 @@ impl Read for Socket {
         };
         let window = state.window;
         let end = state.ends.get_mut(&id).unwrap();
-        match (end.unread.is_empty(), end.knows_of_end, end.is_cut) {
+        match (end.unread.is_empty(), end.has_seen_close, end.is_cut) {
             (true, false, _) => return Err(ErrorKind::WouldBlock.into()),
             (true, true, true) => return Err(ErrorKind::ConnectionReset.into()),
             _ => {}
@@ -305,18 +305,18 @@ impl Write for Socket {
             unreachable!()
         };
         let (window, offered) = (state.window, slices.iter().map(|slice| slice.len()).sum());
-        if state.ends[&id].knows_of_end {
+        if state.ends[&id].has_seen_close {
             return Err(ErrorKind::BrokenPipe.into());
         }
-        let far = state.ends.get_mut(&(id ^ 1)).unwrap();
-        if far.is_dropped || far.is_cut {
+        let peer_end = state.ends.get_mut(&(id ^ 1)).unwrap();
+        if peer_end.is_dropped || peer_end.is_cut {
             return Ok(offered);
         }
-        let len = offered.min(window - far.unread.len() - far.in_flight.len());
+        let len = offered.min(window - peer_end.unread.len() - peer_end.in_flight.len());
         if len == 0 {
             return Err(ErrorKind::WouldBlock.into());
         }
-        far.in_flight.extend(slices.iter().flat_map(|slice| slice.iter()).take(len));
+        peer_end.in_flight.extend(slices.iter().flat_map(|slice| slice.iter()).take(len));
         state.partial_writes += u64::from(len < offered);
         state.schedule(id ^ 1);
         Ok(len)
@@ -334,7 +334,7 @@ impl Source for Socket {
             SocketRole::Listener(port) => state.ports.get_mut(&port).unwrap().watcher = watcher,
             SocketRole::Stream(id) => {
                 state.ends.get_mut(&id).unwrap().watcher = watcher;
-                if state.ends[&id].knows_of_end {
+                if state.ends[&id].has_seen_close {
                     state.signal(id, CLOSED);
                 }
             }

@@ -37,7 +37,7 @@ pub struct FaultPlan {
     /// A few kinds, chosen at random. With all kinds in each run, mild faults would crowd out rare ones.
     pub kinds: Vec<Fault>,
     /// The number of faults that may still fire.
-    pub left: usize,
+    pub faults_left: usize,
     /// No fault fires before a shard has reached this version.
     pub from_version: u64,
     pub mean_events_between: usize,
@@ -45,8 +45,9 @@ pub struct FaultPlan {
     /// The ranks that have had two processes at once.
     pub doubled_ranks: Vec<u32>,
     /// Replaced trainers that stay frozen until some process has finished.
-    pub sleepers: Vec<Pid>,
-    /// Woken sleepers that are killed as soon as a finished shard has rolled back.
+    pub suspended_trainers: Vec<Pid>,
+    /// Trainers that were woken from `suspended_trainers`, and are killed as soon as a finished
+    /// shard has rolled back.
     pub kill_after_rollback: Vec<Pid>,
 }
 
@@ -80,7 +81,7 @@ impl FaultPlan {
         let starts = [0, rng.below(steps), rng.below(steps), rng.within(steps - 2..=steps + 1)];
         Self {
             kinds,
-            left: rng.within(1..=10),
+            faults_left: rng.within(1..=10),
             from_version: rng.pick(&starts).unwrap() as u64,
             mean_events_between: rng.pick(&[5, 20, 60, 150]).unwrap(),
             ..Self::default()

@@ -2,8 +2,9 @@
 //!
 //! Two tables are ledgers: rank `r` adds exactly 1 to entry `(r, s)` at step `s`, and a small
 //! number to a cell that all share. This module computes their expected values. Two more tables get
-//! gradients that depend on every weight pulled so far, and must match an undisturbed run's bits.
-//! A fifth table tests admission and eviction, and counts the gradients that each row has had.
+//! gradients that depend on every weight pulled so far, and must match an undisturbed run's bits. A
+//! fifth table, the evicting table, tests admission and eviction, and counts the gradients that
+//! each row has had.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +20,7 @@ const WIDTH: usize = 2;
 const KEYS: [u64; 6] = [0, 1, 1 << 32, (1 << 53) + 1, 1 << 63, u64::MAX];
 /// The steps in a pass. In the last of them, no rank has a batch.
 const PASS_STEPS: u64 = 5;
-/// The number of keys in the visitors table.
+/// The number of keys in the evicting table.
 const EVICTING_TABLE_KEYS: u64 = 24;
 const ADMIT_AFTER: u32 = 2;
 const EVICT_AFTER: u64 = 2;
@@ -57,7 +58,7 @@ impl Workload {
             ),
             table("sparse", Shape::Sparse { width: WIDTH as u32, rows: None }, random, adam),
             table(
-                "visitors",
+                "evicting",
                 Shape::Sparse { width: 1, rows: None },
                 Init::Constant(100.0),
                 counting,
@@ -115,13 +116,13 @@ impl Workload {
         assert_eq!(found, expected, "the ledger at version {version}, by step and then rank");
     }
 
-    /// The keys of the visitors table that a rank pushes in a step.
+    /// The keys of the evicting table that a rank pushes in a step.
     fn evicting_table_keys(rank: u32, step: u64) -> impl Iterator<Item = u64> {
         let is_pushed = move |key: &u64| mix(mix(step, *key), rank.into()) >> 61 <= key % 3;
         (0..EVICTING_TABLE_KEYS).filter(is_pushed)
     }
 
-    /// What a pull must give for each visitor, worked out from the rules alone.
+    /// What a pull must give for each key of the evicting table, worked out from the rules alone.
     fn expected_evicting_table(self, version: u64) -> Vec<f32> {
         let updates = (0..version.min(self.steps)).filter(|&step| self.total_samples(step) > 0);
         let value = |key| {
@@ -129,7 +130,7 @@ impl Workload {
             for step in updates.clone() {
                 let holds_key = |&rank: &u32| {
                     Self::samples(rank, step) > 0
-                        && Self::evicting_table_keys(rank, step).any(|it| it == key)
+                        && Self::evicting_table_keys(rank, step).any(|pushed_key| pushed_key == key)
                 };
                 let pushes = (0..self.trainers).filter(holds_key).count();
                 idle = if pushes > 0 { 0 } else { idle + 1 };
@@ -146,7 +147,8 @@ impl Workload {
         (0..EVICTING_TABLE_KEYS).map(value).collect()
     }
 
-    /// The keys of the sparse ledger, those of this batch, and all visitors. Some are repeated.
+    /// The keys of the sparse ledger, those of this batch, and all of the evicting table. Some are
+    /// repeated.
     pub fn keys(self, rank: u32, step: u64) -> [Vec<u64>; 3] {
         let batch = (0..4)
             .map(|index| KEYS[(step as usize + index * index + rank as usize / 2) % KEYS.len()]);
@@ -178,7 +180,7 @@ impl Workload {
         assert_eq!(
             in_order(4, &keys[2], 1),
             self.expected_evicting_table(step),
-            "visitors at {step}"
+            "the evicting table at {step}"
         );
         let before = step.checked_sub(1).filter(|&before| before < self.steps);
         assert_eq!(pulled.step_weight, before.map_or(0, |before| self.total_samples(before)));
@@ -218,14 +220,15 @@ impl Workload {
             .flat_map(|&key| (0..WIDTH).map(move |index| noise(key, index)))
             .collect();
         let evicting_table_keys = route(&Vec::from_iter(Self::evicting_table_keys(rank, step)));
-        let visits = vec![-(self.total_samples(step) as f32); evicting_table_keys.len()];
+        let occurrence_gradients =
+            vec![-(self.total_samples(step) as f32); evicting_table_keys.len()];
         let buffer = |values: &[f32]| pool.copy(values).unwrap();
         vec![
             Gradient::Dense(0, buffer(&ledger)),
             Gradient::Rows(1, cells, buffer(&ledger_rows)),
             Gradient::Dense(2, buffer(&dense)),
             Gradient::Rows(3, batch.clone(), buffer(&rows)),
-            Gradient::Rows(4, evicting_table_keys, buffer(&visits)),
+            Gradient::Rows(4, evicting_table_keys, buffer(&occurrence_gradients)),
         ]
     }
 

@@ -18,13 +18,13 @@ use super::workload::{JobResult, Workload};
 use crate::{Error, FailureKind, SERVICE, Severity};
 
 /// How long a link hears nothing before it drops its connection.
-pub const SILENCE: Duration = Duration::from_secs(3);
+pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(3);
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(120);
 const LONGEST_RESTART: Duration = Duration::from_secs(2);
 /// A job that is not over this long after its last fault counts as hung.
 pub const LONGEST_RUN: Duration = Duration::from_secs(600);
 /// A job that is not over after this many events counts as hung.
-const MOST_EVENTS: u64 = 2_000_000;
+const MAX_EVENTS: u64 = 2_000_000;
 
 /// The part that a process plays in the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,7 +89,7 @@ pub struct References(BTreeMap<Workload, JobResult>);
 /// One thing that can happen next in a simulation.
 #[derive(Clone, Copy, Hash)]
 enum WorldEvent {
-    /// Bytes, or the news that the connection has ended, arrive at this endpoint.
+    /// Bytes, or the close of the connection, arrive at this endpoint.
     Arrival(usize),
     /// This process runs until it would sleep.
     Turn(Pid),
@@ -176,7 +176,7 @@ impl World {
         let mut due = Vec::new();
         while !self.processes.is_empty() || !self.starts.is_empty() {
             assert!(
-                self.now - self.last_fault < LONGEST_RUN && self.event_count < MOST_EVENTS,
+                self.now - self.last_fault < LONGEST_RUN && self.event_count < MAX_EVENTS,
                 "the job hangs"
             );
             self.find_due_events(&mut due);
@@ -242,7 +242,7 @@ impl World {
         self.log(format_args!("{role:?} starts as process {pid}"));
         let mut options = Options::new(self.network.transport_of(pid), SERVICE);
         options.reconnect_timeout = RECONNECT_TIMEOUT;
-        options.silence_timeout = SILENCE;
+        options.silence_timeout = SILENCE_TIMEOUT;
         options.incarnation = self.rng.next_u64();
         let (scenario, now, rng) = (self.scenario, self.now, &mut self.rng);
         let program = match role {
@@ -270,7 +270,7 @@ impl World {
                 self.log(format_args!("{role:?} exits 0"));
                 self.done.push(role);
                 self.processes.remove(&pid);
-                self.wake_sleepers();
+                self.wake_suspended_trainers();
             }
             Some(Err(error)) => {
                 self.log(format_args!("{role:?} exits: {error}"));
@@ -340,7 +340,7 @@ impl World {
     /// Plans a new process for `role`, unless the role is done or another process fills it.
     pub fn restart_later(&mut self, role: Role) {
         let fills_role = |(pid, process): (&Pid, &Process)| {
-            process.role() == role && !self.plan.sleepers.contains(pid)
+            process.role() == role && !self.plan.suspended_trainers.contains(pid)
         };
         let is_starting = self.starts.iter().any(|(_, starting)| *starting == role);
         if !self.done.contains(&role) && !is_starting && !self.processes.iter().any(fills_role) {

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 /// The time between two updates of a status.
-const PERIOD: Duration = Duration::from_millis(250);
+const UPDATE_PERIOD: Duration = Duration::from_millis(250);
 
 /// The status of a shard or a client in this process, as of at most half a second ago.
 #[derive(Clone, Debug)]
@@ -20,21 +20,21 @@ impl<T> Monitor<T> {
 /// Updates the status that a [`Monitor`] reads. It costs nothing until somebody takes a monitor.
 pub(crate) struct Publisher<T> {
     /// The monitor, once one was taken, and the time of its next update.
-    watched: Option<(Monitor<T>, Instant)>,
+    subscription: Option<(Monitor<T>, Instant)>,
 }
 
 impl<T: Clone + Default> Publisher<T> {
     pub fn new() -> Self {
-        Self { watched: None }
+        Self { subscription: None }
     }
 
     pub fn monitor(&mut self, now: Instant) -> Monitor<T> {
-        let (monitor, _) = self.watched.get_or_insert_with(|| (Monitor(Arc::default()), now));
+        let (monitor, _) = self.subscription.get_or_insert_with(|| (Monitor(Arc::default()), now));
         monitor.clone()
     }
 
     pub fn wake_at(&self) -> Option<Instant> {
-        self.watched.as_ref().map(|(_, due)| *due)
+        self.subscription.as_ref().map(|(_, due)| *due)
     }
 
     pub fn is_due(&self, now: Instant) -> bool {
@@ -42,8 +42,8 @@ impl<T: Clone + Default> Publisher<T> {
     }
 
     pub fn publish(&mut self, status: T, now: Instant) {
-        let Some((monitor, due)) = &mut self.watched else { return };
-        *due = now + PERIOD;
+        let Some((monitor, due)) = &mut self.subscription else { return };
+        *due = now + UPDATE_PERIOD;
         // A reader that loses its core while it holds the lock must not stop a step.
         if let Ok(mut latest) = monitor.0.try_lock() {
             *latest = Arc::new(status);

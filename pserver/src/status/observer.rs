@@ -10,9 +10,9 @@ use crate::Error;
 use crate::wire::{Reply, Request, one_line};
 
 /// The most bytes in a status, which is more than the largest job needs.
-const MAX_STATUS: u64 = 16 << 20;
+const MAX_STATUS_BYTES: u64 = 16 << 20;
 /// If a round of requests takes this long, its early replies are stale, and all shards are asked again.
-const STALE: Duration = Duration::from_millis(250);
+const STALE_AFTER: Duration = Duration::from_millis(250);
 const NOT_A_STATUS: &str = "its answer is no status; run one release everywhere";
 
 /// Reads the status of a job's shards over the network. An observer changes nothing, and keeps no
@@ -47,9 +47,9 @@ struct ObservedShard {
     /// `None` once the shard has ended, or has refused the observer.
     link: Option<Link>,
     /// Since when a status has been awaited, over any number of connections.
-    wanted_since: Option<Instant>,
+    awaited_since: Option<Instant>,
     /// Whether a request is pending on the present connection.
-    is_asked: bool,
+    is_request_pending: bool,
     latest: Result<ShardStatus, Silence>,
 }
 
@@ -66,8 +66,8 @@ impl Observer {
                 Token(index),
                 now,
             )),
-            wanted_since: None,
-            is_asked: false,
+            awaited_since: None,
+            is_request_pending: false,
             latest: Err(Silence::new("not asked yet")),
         };
         let shards = shards.iter().enumerate().map(watch).collect();
@@ -79,7 +79,7 @@ impl Observer {
     pub fn look(&mut self) -> Result<Vec<Result<ShardStatus, Silence>>, Error> {
         let start = Instant::now();
         self.ask_all(start)?;
-        if start.elapsed() >= STALE {
+        if start.elapsed() >= STALE_AFTER {
             self.ask_all(Instant::now())?;
         }
         let now = Instant::now();
@@ -91,13 +91,14 @@ impl Observer {
         self.drive(|_| Some(until))
     }
 
+    /// Asks every shard that is still linked, and waits until each has answered or timed out.
     fn ask_all(&mut self, now: Instant) -> Result<(), Error> {
         for shard in self.shards.iter_mut().filter(|shard| shard.link.is_some()) {
-            shard.wanted_since.get_or_insert(now);
+            shard.awaited_since.get_or_insert(now);
         }
         let timeout = self.timeout;
         self.drive(|shards| {
-            shards.iter().filter_map(|shard| shard.wanted_since?.checked_add(timeout)).max()
+            shards.iter().filter_map(|shard| shard.awaited_since?.checked_add(timeout)).max()
         })
     }
 
@@ -115,7 +116,9 @@ impl Observer {
             let timers = self.shards.iter().filter_map(|shard| shard.link.as_ref()?.wake_at());
             let until = timers.fold(until, Instant::min);
             self.poller.wait(Some(until), &mut |token: Token, readiness| {
-                if let Some(link) = self.shards.get_mut(token.0).and_then(|it| it.link.as_mut()) {
+                if let Some(link) =
+                    self.shards.get_mut(token.0).and_then(|shard| shard.link.as_mut())
+                {
                     link.notify(readiness);
                 }
             })?;
@@ -124,11 +127,12 @@ impl Observer {
 }
 
 impl ObservedShard {
+    /// Sends a request if a status is awaited, and handles the link's events.
     fn serve(&mut self, pool: &Pool, now: Instant) -> Result<(), Error> {
         while let Some(link) = &mut self.link {
-            if self.wanted_since.is_some() && !self.is_asked {
+            if self.awaited_since.is_some() && !self.is_request_pending {
                 let request = Request::Status(Default::default()).with_body(Vec::new());
-                self.is_asked = link.send(request).is_ok();
+                self.is_request_pending = link.send(request).is_ok();
             }
             match link.poll(now) {
                 Ok(Some(event)) => self.handle(event, pool, now)?,
@@ -145,11 +149,11 @@ impl ObservedShard {
         let Some(link) = &mut self.link else { return Ok(()) };
         match event {
             Event::Lost { .. } => {
-                self.is_asked = false;
-                self.wanted_since.get_or_insert(now);
+                self.is_request_pending = false;
+                self.awaited_since.get_or_insert(now);
             }
             Event::Head { head, body_len } => match Reply::from_head(&head) {
-                Some(Reply::Status(_)) if body_len <= MAX_STATUS => {
+                Some(Reply::Status(_)) if body_len <= MAX_STATUS_BYTES => {
                     link.land(vec![pool.take(body_len as usize)?]);
                 }
                 Some(Reply::Aborted(failure)) => {
@@ -163,7 +167,7 @@ impl ObservedShard {
             Event::Body(body) => {
                 match ShardStatus::decode(body.first().map_or(&[], |bytes| bytes)) {
                     Some(status) => {
-                        (self.wanted_since, self.is_asked) = (None, false);
+                        (self.awaited_since, self.is_request_pending) = (None, false);
                         if matches!(status.stage, Stage::Finished | Stage::Aborted(_)) {
                             self.hang_up();
                         }
@@ -177,17 +181,19 @@ impl ObservedShard {
         Ok(())
     }
 
+    /// Records that the shard has refused the observer, and drops the link.
     fn refuse(&mut self, reason: &str) {
         self.latest = Err(Silence { reason: one_line(reason), is_refusal: true });
         self.hang_up();
     }
 
     fn hang_up(&mut self) {
-        (self.link, self.wanted_since) = (None, None);
+        (self.link, self.awaited_since) = (None, None);
     }
 
+    /// The shard's latest status, or why the awaited one has not come.
     fn outcome(&self, now: Instant) -> Result<ShardStatus, Silence> {
-        let (Some(link), Some(since)) = (&self.link, self.wanted_since) else {
+        let (Some(link), Some(since)) = (&self.link, self.awaited_since) else {
             return self.latest.clone();
         };
         Err(Silence::new(match link.outage().and_then(|outage| outage.last_cause()) {

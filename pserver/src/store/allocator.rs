@@ -109,9 +109,9 @@ impl Allocator {
     /// Takes a buffer from the pool, and also returns how many of its bytes are newly allocated and
     /// not recycled. New memory costs nothing until it is touched, so it may be charged afterwards.
     fn take(&self, bytes: usize) -> Result<(BufMut, usize), Error> {
-        let before = self.pool.allocated_bytes();
+        let allocated_before = self.pool.allocated_bytes();
         let buffer = self.pool.take(bytes)?;
-        Ok((buffer, self.pool.allocated_bytes().saturating_sub(before).min(bytes)))
+        Ok((buffer, self.pool.allocated_bytes().saturating_sub(allocated_before).min(bytes)))
     }
 
     fn charge(&self, bytes: usize, table: Option<&Arc<str>>) -> Result<(), Error> {

@@ -37,12 +37,12 @@ impl Dense {
             fill(plane, start, chunk.as_mut_slice())?;
             Ok(chunk.freeze())
         };
-        let mut built = Vec::with_capacity(planes);
+        let mut built_planes = Vec::with_capacity(planes);
         for plane in 0..planes {
             let chunks = (0..len).step_by(CHUNK_LEN).map(|start| chunk(plane, start));
-            built.push(chunks.collect::<Result<_, E>>()?);
+            built_planes.push(chunks.collect::<Result<_, E>>()?);
         }
-        Ok(Self { planes: built })
+        Ok(Self { planes: built_planes })
     }
 
     /// The chunks of the weights, in order.
@@ -83,10 +83,19 @@ impl Dense {
         for (chunk, plane) in chunks.iter_mut().zip(&mut self.planes) {
             *chunk = make_writable(mem::take(&mut plane[index]), allocator)?;
         }
-        let [weights, first, second] = chunks.each_mut().map(BufMut::as_mut_slice::<f32>);
+        let [weights, first_state, second_state] =
+            chunks.each_mut().map(BufMut::as_mut_slice::<f32>);
         vectors::with_widest_simd(
             #[inline(always)]
-            || sum_and_apply(weights, [first, second], gradients, index * CHUNK_LEN, kernel),
+            || {
+                sum_and_apply(
+                    weights,
+                    [first_state, second_state],
+                    gradients,
+                    index * CHUNK_LEN,
+                    kernel,
+                )
+            },
         );
         for (chunk, plane) in chunks.into_iter().zip(&mut self.planes) {
             plane[index] = chunk.freeze();
@@ -99,25 +108,32 @@ impl Dense {
 #[inline(always)]
 fn sum_and_apply(
     weights: &mut [f32],
-    [first, second]: OptimizerState<'_>,
+    [first_state, second_state]: OptimizerState<'_>,
     gradients: &[&[f32]],
     offset: usize,
     kernel: &OptimizerKernel,
 ) {
-    let (first_gradient, others) = gradients.split_first().expect("an update has a gradient");
-    if others.is_empty() {
-        kernel.apply(weights, [first, second], &first_gradient[offset..][..weights.len()]);
+    let (first_gradient, other_gradients) =
+        gradients.split_first().expect("an update has a gradient");
+    if other_gradients.is_empty() {
+        kernel.apply(
+            weights,
+            [first_state, second_state],
+            &first_gradient[offset..][..weights.len()],
+        );
         return;
     }
-    let (mut first, mut second) = (first.chunks_mut(BLOCK_LEN), second.chunks_mut(BLOCK_LEN));
+    let (mut first_state, mut second_state) =
+        (first_state.chunks_mut(BLOCK_LEN), second_state.chunks_mut(BLOCK_LEN));
     let mut sums = [0.0; BLOCK_LEN];
     for (weights, start) in weights.chunks_mut(BLOCK_LEN).zip((offset..).step_by(BLOCK_LEN)) {
         let sums = &mut sums[..weights.len()];
         sums.copy_from_slice(&first_gradient[start..][..weights.len()]);
-        for gradient in others {
+        for gradient in other_gradients {
             kernel::add(sums, &gradient[start..]);
         }
-        let state = [first.next().unwrap_or_default(), second.next().unwrap_or_default()];
+        let state =
+            [first_state.next().unwrap_or_default(), second_state.next().unwrap_or_default()];
         kernel.apply(weights, state, sums);
     }
 }

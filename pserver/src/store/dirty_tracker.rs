@@ -31,18 +31,19 @@ pub struct DirtyTracker {
     changed: RowBitSet,
     /// How many of the changed rows were in the last snapshot, so that a row file has a stale copy
     /// of them.
-    outdated: usize,
+    outdated_rows: usize,
     /// For each chunk, how many of the newest row files are needed to restore its rows. A chunk
     /// past the end of this list is in no row file.
     depths: Vec<u32>,
-    /// The rows of the last snapshot that have yet to be copied. All are at or above `next`.
+    /// The rows of the last snapshot that have yet to be copied. All are at or above
+    /// `next_row_to_copy`.
     pending: RowBitSet,
     /// The row at which copying goes on. `None` once the whole snapshot has been copied.
-    next: Option<u32>,
+    next_row_to_copy: Option<u32>,
     /// The group that copied rows are added to.
-    open: Option<OpenGroup>,
+    open_group: Option<OpenGroup>,
     /// The finished groups, which wait for `take_groups`.
-    full: Vec<CopiedGroup>,
+    finished_groups: Vec<CopiedGroup>,
 }
 
 /// Copies of some rows, on their way to the disk.
@@ -58,7 +59,7 @@ struct OpenGroup {
     runs: Vec<Range<u32>>,
     rows: BufMut,
     /// How many bytes of `rows` are in use.
-    filled: usize,
+    used_bytes: usize,
 }
 
 impl DirtyTracker {
@@ -67,8 +68,8 @@ impl DirtyTracker {
     #[inline(always)]
     pub fn touch(&mut self, row: u32, rows: &RowChunks) -> Result<(), Error> {
         if self.changed.insert(row) {
-            self.outdated += 1;
-            if self.next.is_some_and(|next| row >= next) && self.pending.remove(row) {
+            self.outdated_rows += 1;
+            if self.next_row_to_copy.is_some_and(|next| row >= next) && self.pending.remove(row) {
                 return self.copy(row..row + 1, rows);
             }
         }
@@ -102,18 +103,22 @@ impl DirtyTracker {
     /// Takes a snapshot. The last snapshot must have been copied completely. Returns the number of
     /// row files that will hold the snapshot, the new file included.
     pub fn begin(&mut self, rows: &RowChunks) -> u32 {
-        assert!(self.next.is_none(), "the last snapshot's rows have not all been copied");
+        assert!(
+            self.next_row_to_copy.is_none(),
+            "the last snapshot's rows have not all been copied"
+        );
         mem::swap(&mut self.changed, &mut self.pending);
         let saved_chunks = self.depths.len();
-        let outdated = mem::take(&mut self.outdated);
+        let outdated_rows = mem::take(&mut self.outdated_rows);
         // Rewrite as many rows as went out of date, so that the files hold at most twice the rows.
-        let outdated_chunks = outdated.div_ceil(rows.chunk_rows() as usize);
-        let quota = outdated_chunks.max(saved_chunks / MIN_REWRITE_RATIO).max(1);
+        let outdated_chunks = outdated_rows.div_ceil(rows.chunk_rows() as usize);
+        let chunks_to_rewrite = outdated_chunks.max(saved_chunks / MIN_REWRITE_RATIO).max(1);
         let mut rewritten: Vec<_> = (0..saved_chunks).collect();
-        if 2 * quota < saved_chunks {
-            rewritten
-                .select_nth_unstable_by_key(quota, |&chunk| (Reverse(self.depths[chunk]), chunk));
-            rewritten.truncate(quota);
+        if 2 * chunks_to_rewrite < saved_chunks {
+            rewritten.select_nth_unstable_by_key(chunks_to_rewrite, |&chunk| {
+                (Reverse(self.depths[chunk]), chunk)
+            });
+            rewritten.truncate(chunks_to_rewrite);
         }
         self.depths.resize(rows.chunk_count(), 0);
         for chunk in rewritten.into_iter().chain(saved_chunks..rows.chunk_count()) {
@@ -123,7 +128,7 @@ impl DirtyTracker {
         for depth in &mut self.depths {
             *depth += 1;
         }
-        self.next = Some(0);
+        self.next_row_to_copy = Some(0);
         self.depths.iter().copied().max().unwrap_or(0)
     }
 
@@ -136,57 +141,63 @@ impl DirtyTracker {
     /// whether the whole snapshot has been copied.
     pub fn copy_some(&mut self, rows: &RowChunks, budget: &mut usize) -> Result<bool, Error> {
         while *budget > 0
-            && let Some(next) = self.next
+            && let Some(from) = self.next_row_to_copy
         {
-            if let Some(run) = self.pending.take_run(next, rows.chunk_rows()) {
-                self.next = Some(run.end);
+            if let Some(run) = self.pending.take_run(from, rows.chunk_rows()) {
+                self.next_row_to_copy = Some(run.end);
                 *budget = budget.saturating_sub(RUN_COST + 4 * rows.row_len() * run.len());
                 self.copy(run, rows)?;
             } else {
-                self.next = None;
+                self.next_row_to_copy = None;
                 self.close_group();
             }
         }
-        Ok(self.next.is_none())
+        Ok(self.next_row_to_copy.is_none())
     }
 
     pub fn take_groups(&mut self) -> Vec<CopiedGroup> {
-        mem::take(&mut self.full)
+        mem::take(&mut self.finished_groups)
     }
 
     /// Copies a run of rows into the open group, and starts new groups as needed.
     fn copy(&mut self, mut run: Range<u32>, rows: &RowChunks) -> Result<(), Error> {
         let (row_bytes, chunk_rows) = (4 * rows.row_len(), rows.chunk_rows());
         while !run.is_empty() {
-            let group = match &mut self.open {
+            let group = match &mut self.open_group {
                 Some(group) => group,
                 None => {
                     let group_bytes = row_bytes * chunk_rows.min(rows.len()) as usize;
                     let buffer = rows.allocator.allocate_scratch(group_bytes)?;
-                    self.open.insert(OpenGroup { runs: Vec::new(), rows: buffer, filled: 0 })
+                    self.open_group.insert(OpenGroup {
+                        runs: Vec::new(),
+                        rows: buffer,
+                        used_bytes: 0,
+                    })
                 }
             };
-            let room = ((group.rows.len() - group.filled) / row_bytes) as u32;
+            let rows_left_in_group = ((group.rows.len() - group.used_bytes) / row_bytes) as u32;
             let left_in_chunk = chunk_rows - run.start % chunk_rows;
-            let count = (run.end - run.start).min(room).min(left_in_chunk);
+            let count = (run.end - run.start).min(rows_left_in_group).min(left_in_chunk);
             let bytes = bytemuck::cast_slice(rows.run(run.start, count));
-            group.rows[group.filled..][..bytes.len()].copy_from_slice(bytes);
-            group.filled += bytes.len();
+            group.rows[group.used_bytes..][..bytes.len()].copy_from_slice(bytes);
+            group.used_bytes += bytes.len();
             match group.runs.last_mut() {
                 Some(last) if last.end == run.start => last.end += count,
                 _ => group.runs.push(run.start..run.start + count),
             }
             run.start += count;
-            if count == room {
+            if count == rows_left_in_group {
                 self.close_group();
             }
         }
         Ok(())
     }
 
+    /// Moves the open group, if any, to the finished groups.
     fn close_group(&mut self) {
-        if let Some(OpenGroup { runs, rows, filled }) = self.open.take() {
-            self.full.push(CopiedGroup { runs, rows: rows.freeze().slice(0..filled) });
+        if let Some(OpenGroup { runs, rows, used_bytes }) = self.open_group.take() {
+            self.finished_groups
+                .push(CopiedGroup { runs, rows: rows.freeze().slice(0..used_bytes) });
         }
     }
 }

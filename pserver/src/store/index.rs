@@ -293,8 +293,8 @@ impl Segment {
         }
     }
 
-    /// Removes an entry from the bucket at `gap`. A search ends at the first bucket that has room,
-    /// so a later entry that overflowed past that bucket is moved back into it, and so on.
+    /// Removes an entry from the bucket at `gap`. A search ends at the first bucket that is not
+    /// full, so a later entry that overflowed past that bucket is moved back into it, and so on.
     fn vacate(&mut self, mut gap: usize, slot: usize) {
         let mut position = gap;
         let mut may_have_overflowed = self.buckets()[gap].is_full();
@@ -416,12 +416,12 @@ mod tests {
             for row in 500 * batch..500 * (batch + 1) {
                 index.insert(hash_of(&index, row), row).unwrap();
             }
-            let grown = index
+            let grown_segments = index
                 .segments
                 .iter()
                 .zip(sizes)
                 .filter(|(segment, size)| segment.buckets().len() > *size);
-            let moved: usize = grown.map(|(segment, _)| segment.len).sum();
+            let moved: usize = grown_segments.map(|(segment, _)| segment.len).sum();
             // Small segments differ too much in their loads to wait for their turns.
             assert!(
                 batch < 1000 || moved <= 500 * MOVES_PER_INSERT + 2 * index.len / INITIAL_SEGMENTS,
@@ -432,19 +432,19 @@ mod tests {
 
     #[test]
     fn removing_some_keys_leaves_the_others_to_be_found() {
-        let (mut index, mut is_there) =
+        let (mut index, mut is_present) =
             (Index::new(Allocator::new(ChunkConfig::TINY, None)), [false; 9000]);
         for round in 0..300_000 {
             let row = (mix(round) % 9000) as u32;
-            assert_eq!(has(&index, row), is_there[row as usize]);
-            is_there[row as usize] ^= true;
-            if is_there[row as usize] {
+            assert_eq!(has(&index, row), is_present[row as usize]);
+            is_present[row as usize] ^= true;
+            if is_present[row as usize] {
                 index.insert(hash_of(&index, row), row).unwrap();
             } else {
                 index.remove(hash_of(&index, row), row);
             }
         }
-        assert_eq!(index.len, is_there.iter().filter(|&&there| there).count());
+        assert_eq!(index.len, is_present.iter().filter(|&&present| present).count());
     }
 
     #[test]

@@ -9,7 +9,7 @@ use crate::{Init, Table, vectors};
 /// SplitMix64's increment.
 const GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// The width of the vectors that make values. Each round makes twice this many values.
+/// The width of the vectors that make values. Each round generates twice this many values.
 const LANES: usize = 4;
 
 /// One random 32-bit word for each lane.
@@ -82,11 +82,11 @@ impl Initializer {
                 mix(stream.wrapping_add(GAMMA.wrapping_mul((group * LANES + lane + 1) as u64)))
             };
             let words: [u64; LANES] = array::from_fn(word);
-            let made =
+            let generated =
                 distribution(words.map(|word| word as u32), words.map(|word| (word >> 32) as u32));
-            let made = &made.as_flattened()[skipped..];
-            let (front, rest) = values.split_at_mut(made.len().min(values.len()));
-            front.copy_from_slice(&made[..front.len()]);
+            let generated = &generated.as_flattened()[skipped..];
+            let (front, rest) = values.split_at_mut(generated.len().min(values.len()));
+            front.copy_from_slice(&generated[..front.len()]);
             values = rest;
             group += 1;
             skipped = 0;
@@ -100,16 +100,16 @@ impl Initializer {
 /// 10⁻⁶.
 #[inline(always)]
 fn normals(std: f32, first: Words, second: Words) -> [[f32; LANES]; 2] {
-    let mut made = [[0.0; LANES]; 2];
+    let mut generated = [[0.0; LANES]; 2];
     for lane in 0..LANES {
         let radius = std * (-2.0 * logarithm(unit_interval(first[lane]))).sqrt();
         let angle = FRAC_PI_2 * unit_interval(second[lane]);
         let signed =
             |value: f32, bit: u32| f32::from_bits(value.to_bits() ^ (second[lane] >> bit << 31));
-        made[0][lane] = signed(radius * sine(FRAC_PI_2 - angle), 0);
-        made[1][lane] = signed(radius * sine(angle), 1);
+        generated[0][lane] = signed(radius * sine(FRAC_PI_2 - angle), 0);
+        generated[1][lane] = signed(radius * sine(angle), 1);
     }
-    made
+    generated
 }
 
 /// The sine of an angle from 0 to π/2.

@@ -80,12 +80,12 @@ impl OptimizerKernel {
     /// The kernel for one update of `table`.
     pub fn update(table: &Table, counts: UpdateCounts, total_samples: u64) -> Self {
         let mut optimizer = table.optimizer;
-        let mut scaled = f64::from(*optimizer.rate_mut()) * table.schedule.factor(counts.job);
+        let mut scaled_rate = f64::from(*optimizer.rate_mut()) * table.schedule.factor(counts.job);
         if let Optimizer::Adam { beta1, beta2, .. } = optimizer {
             let correction = |beta: f32| 1.0 - libm::pow(beta.into(), counts.table as f64);
-            scaled = scaled * correction(beta2).sqrt() / correction(beta1);
+            scaled_rate = scaled_rate * correction(beta2).sqrt() / correction(beta1);
         }
-        *optimizer.rate_mut() = scaled as f32;
+        *optimizer.rate_mut() = scaled_rate as f32;
         let regularization = (table.clip.is_some() || table.l2 > 0.0)
             .then(|| Regularization { clip: table.clip.unwrap_or(f32::INFINITY), l2: table.l2 });
         Self { optimizer, total_samples: total_samples as f32, regularization }
@@ -135,13 +135,13 @@ impl OptimizerKernel {
         let Self { optimizer, total_samples, regularization } = *self;
         let pairs = weights.iter_mut().zip(sums.iter().map(|sum| sum / total_samples));
         match regularization {
-            None => optimizer.descend(pairs, first, second),
+            None => optimizer.apply_rule(pairs, first, second),
             Some(Regularization { clip, l2 }) => {
                 let regularized = pairs.map(|(w, g)| {
                     let g = g.max(-clip).min(clip) + l2 * *w;
                     (w, g)
                 });
-                optimizer.descend(regularized, first, second);
+                optimizer.apply_rule(regularized, first, second);
             }
         }
     }
@@ -151,7 +151,7 @@ impl Optimizer {
     /// Applies the update rule. `pairs` gives each weight with its gradient, and `first` and
     /// `second` are the planes of state.
     #[inline(always)]
-    fn descend<'a>(
+    fn apply_rule<'a>(
         self,
         pairs: impl Iterator<Item = (&'a mut f32, f32)>,
         first: &mut [f32],
@@ -185,7 +185,7 @@ impl Optimizer {
                 for (((w, g), z), n) in pairs.zip(first).zip(second) {
                     *n += g * g;
                     let step = rate / (beta + n.sqrt() + rate * l2).max(MIN_DIVISOR);
-                    (*w, *z) = follow_the_leader(*w, *z, g, step, l1);
+                    (*w, *z) = ftrl_update(*w, *z, g, step, l1);
                 }
             }
         }
@@ -203,8 +203,8 @@ fn flush_tiny_to_zero(average: f32) -> f32 {
 /// The formula is written as a change to `w`, so that a zero gradient or rate leaves every bit of
 /// `w` as it is.
 #[inline(always)]
-fn follow_the_leader(w: f32, z: f32, g: f32, step: f32, l1: f32) -> (f32, f32) {
-    let (offset, own) = if w == 0.0 { (z, 0.0) } else { (-l1.copysign(w), w / step) };
+fn ftrl_update(w: f32, z: f32, g: f32, step: f32, l1: f32) -> (f32, f32) {
+    let (offset, weight_term) = if w == 0.0 { (z, 0.0) } else { (-l1.copysign(w), w / step) };
     let if_positive = w - step * (g + (offset + l1));
     let if_negative = w - step * (g + (offset - l1));
     if if_positive > 0.0 {
@@ -212,7 +212,7 @@ fn follow_the_leader(w: f32, z: f32, g: f32, step: f32, l1: f32) -> (f32, f32) {
     } else if if_negative < 0.0 {
         (if_negative, 0.0)
     } else {
-        (0.0, offset + g - own)
+        (0.0, offset + g - weight_term)
     }
 }
 

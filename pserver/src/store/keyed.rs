@@ -206,9 +206,9 @@ impl KeyedRows {
     /// Indexes the restored rows. Returns `false` if two rows have the same key.
     pub fn build_index(&mut self) -> Result<bool, Error> {
         self.index.reserve(self.len() as usize)?;
-        let mut ahead = (0..self.len()).skip(PREFETCH_DISTANCE);
+        let mut rows_to_prefetch = (0..self.len()).skip(PREFETCH_DISTANCE);
         for row in 0..self.len() {
-            if let Some(later) = ahead.next() {
+            if let Some(later) = rows_to_prefetch.next() {
                 self.prefetch_key(key_of(self.rows.get(later)));
             }
             let key = key_of(self.rows.get(row));

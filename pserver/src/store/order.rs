@@ -22,7 +22,7 @@ pub struct KeyOrder {
     /// For each run, the slots of its live rows by rising key.
     runs: Vec<Vec<u16>>,
     /// How many of the table's rows the runs cover, expired rows included.
-    sorted: usize,
+    sorted_rows: usize,
     /// The store's version when the runs were sorted. It matters only if the table evicts.
     version: u64,
 }
@@ -36,7 +36,7 @@ impl KeyOrder {
         if table.evicts() && self.version != store.version() {
             *self = Self { version: store.version(), ..Self::default() };
         }
-        self.sorted == table.len()
+        self.sorted_rows == table.len()
     }
 
     /// The number of live rows in the runs.
@@ -47,10 +47,10 @@ impl KeyOrder {
     /// Sorts the first run that is incomplete or missing.
     pub fn sort_some(&mut self, store: &Store, table: &Sparse) -> Result<(), Error> {
         store.allocator.charge_scratch(size_of::<u16>() * RUN_ROWS)?;
-        let run = self.sorted / RUN_ROWS;
+        let run = self.sorted_rows / RUN_ROWS;
         self.runs.truncate(run);
-        self.sorted = table.len().min((run + 1) * RUN_ROWS);
-        let slots = (0..=u16::MAX).take(self.sorted - run * RUN_ROWS);
+        self.sorted_rows = table.len().min((run + 1) * RUN_ROWS);
+        let slots = (0..=u16::MAX).take(self.sorted_rows - run * RUN_ROWS);
         let live = slots.filter(|&slot| !table.has_expired(row_of(run, slot), store.now()));
         let mut keys: Vec<_> = live.map(|slot| (table.row(row_of(run, slot)).0, slot)).collect();
         keys.sort_unstable_by_key(|&(key, _)| key);
@@ -66,18 +66,21 @@ impl KeyOrder {
     ) -> impl Iterator<Item = (u64, &'a [f32])> {
         let row_at =
             |run: usize, position: usize| Some(row_of(run, *self.runs[run].get(position)?));
+        // The heap entry for a position in a run: the key first, so that the smallest key is on
+        // top.
         let entry = move |run, position| {
             if let Some(later) = row_at(run, position + PREFETCH_DISTANCE) {
                 table.prefetch_row(later);
             }
             row_at(run, position).map(|row| Reverse((table.row(row).0, run, position)))
         };
-        let first_of = |run: usize| {
+        let first_entry_of_run = |run: usize| {
             let is_skipped =
                 |&slot: &u16| after.is_some_and(|after| table.row(row_of(run, slot)).0 <= after);
             entry(run, self.runs[run].partition_point(is_skipped))
         };
-        let mut heads: BinaryHeap<_> = (0..self.runs.len()).filter_map(first_of).collect();
+        let mut heads: BinaryHeap<_> =
+            (0..self.runs.len()).filter_map(first_entry_of_run).collect();
         std::iter::from_fn(move || {
             let mut head = heads.peek_mut()?;
             let Reverse((key, run, position)) = *head;

@@ -113,11 +113,11 @@ impl RowChunks {
         }
         let (chunk, start) = self.locate(self.len);
         let row_bytes = 4 * self.row_len;
-        let full = row_bytes * self.chunk_rows as usize;
-        let end = full.min(start + row_bytes * count as usize);
+        let full_chunk_bytes = row_bytes * self.chunk_rows as usize;
+        let end = full_chunk_bytes.min(start + row_bytes * count as usize);
         if self.chunks.get(chunk).is_none_or(|chunk| chunk.len() < end) {
             // The first chunk grows fourfold at a time, so that a small table takes little memory.
-            let bytes = if chunk == 0 { full.min(4 * end) } else { full };
+            let bytes = if chunk == 0 { full_chunk_bytes.min(4 * end) } else { full_chunk_bytes };
             let mut larger = self.allocator.allocate_for_table(bytes)?;
             if start > 0 {
                 let smaller = self.chunks.pop().expect("the earlier rows are in a chunk");

@@ -94,7 +94,7 @@ impl Sparse {
     pub fn gather(&self, keys: &[u64], stored_only: bool, now: UpdateNumber, weights: &mut [f32]) {
         let width = self.width;
         let span = self.prefix_len..self.prefix_len + width;
-        let gives_zeros = stored_only || self.admit_after > 1;
+        let missing_reads_as_zeros = stored_only || self.admit_after > 1;
         let mut candidates = Vec::new();
         // The values of each key's candidate row. They are empty if the key has no candidate.
         let mut rows = Vec::new();
@@ -109,8 +109,8 @@ impl Sparse {
             let prefetch_weights = |row: &&[f32]| prefetch(row.get(..span.end).unwrap_or_default());
             rows.iter().take(PREFETCH_DISTANCE).for_each(prefetch_weights);
             for (position, weights) in weights.chunks_exact_mut(width).enumerate() {
-                if let Some(later) = rows.get(position + PREFETCH_DISTANCE) {
-                    prefetch_weights(later);
+                if let Some(later_row) = rows.get(position + PREFETCH_DISTANCE) {
+                    prefetch_weights(later_row);
                 }
                 let (key, mut row) = (keys[position], rows[position]);
                 if !row.is_empty() && key_of(row) != key {
@@ -121,7 +121,7 @@ impl Sparse {
                     && !now.has_expired(row, self.evict_after)
                 {
                     copy(weights, found);
-                } else if gives_zeros {
+                } else if missing_reads_as_zeros {
                     weights.fill(0.0);
                 } else {
                     self.initializer.fill(key, 0, weights);
@@ -167,6 +167,7 @@ impl Sparse {
         Ok(())
     }
 
+    /// Updates the rows of one batch of keys, whose candidate rows have been looked up.
     #[inline(always)]
     fn update_batch(
         &mut self,
@@ -269,7 +270,7 @@ impl Sparse {
         let row_len = (values.len() / keys.len().max(1)).max(1);
         for (position, (&key, values)) in keys.iter().zip(values.chunks_exact(row_len)).enumerate()
         {
-            let later = keys[keys.len().min(position + PREFETCH_DISTANCE) - 1];
+            let key_to_prefetch = keys[keys.len().min(position + PREFETCH_DISTANCE) - 1];
             // Every content but plain weights starts with an exported stamp.
             let (stamp, body) = match values.split_first_chunk::<STAMP_LEN>() {
                 Some((&stamp, body)) if content != Content::Weights => (stamp, body),
@@ -280,12 +281,12 @@ impl Sparse {
                 continue;
             }
             if content == Content::Counters {
-                self.counters.prefetch_key(later);
+                self.counters.prefetch_key(key_to_prefetch);
                 let row = self.counters.find_or_add(key)?;
                 stamp.write_to(self.counters.change(row)?);
                 continue;
             }
-            self.rows.prefetch_key(later);
+            self.rows.prefetch_key(key_to_prefetch);
             let row = match self.rows.find(key) {
                 Some(row) if !self.has_expired(row, now) => row,
                 expired => self.initialize_row(key, expired)?,

@@ -53,7 +53,7 @@ pub struct RowSums {
     keys: Vec<u64>,
     values: Vec<f32>,
     /// Scratch space for `add`: the position of each key that is being added.
-    found: Vec<usize>,
+    key_positions: Vec<usize>,
     /// The greatest length of `values` that has been charged to the memory budget.
     charged_values: usize,
 }
@@ -76,7 +76,7 @@ struct TableStep {
     /// What the ranks pushed for the table, in rank order.
     parts: Vec<PushedTable>,
     /// How many of the parts have been added to the [`RowSums`].
-    summed: usize,
+    summed_parts: usize,
     /// For a dense table, how many chunks are done. For a sparse table, the next row of the part
     /// that is being summed, or of the rows that are being applied.
     next: usize,
@@ -107,7 +107,7 @@ impl PendingStep {
         }
         let mut tables = VecDeque::new();
         for (table, parts) in by_table {
-            let task = |change, parts| TableStep { table, change, parts, summed: 0, next: 0 };
+            let task = |change, parts| TableStep { table, change, parts, summed_parts: 0, next: 0 };
             if kind == StepKind::Load {
                 for part in parts {
                     if let Some(updates) = part.updates {
@@ -200,11 +200,11 @@ impl TableStep {
         now: UpdateNumber,
         allocator: &Allocator,
     ) -> Result<(usize, bool), Error> {
-        let is_summing = self.parts.len() > 1 && self.summed < self.parts.len();
-        if is_summing && self.summed == 0 && self.next == 0 {
+        let is_summing = self.parts.len() > 1 && self.summed_parts < self.parts.len();
+        if is_summing && self.summed_parts == 0 && self.next == 0 {
             sums.clear();
         }
-        let (keys, values) = match self.parts.get(self.summed) {
+        let (keys, values) = match self.parts.get(self.summed_parts) {
             Some(part) => (part.keys.as_slice(), part.values.as_slice()),
             None => (sums.keys.as_slice(), sums.values.as_slice()),
         };
@@ -227,7 +227,7 @@ impl TableStep {
             }
             return Ok((cost, is_end));
         }
-        let part = &self.parts[self.summed];
+        let part = &self.parts[self.summed_parts];
         let needed_values = sums.values.len() + span.len();
         if needed_values > sums.charged_values {
             allocator.charge_scratch(4 * span.len() + SUM_BYTES * rows.len())?;
@@ -235,7 +235,7 @@ impl TableStep {
         }
         sums.add(&part.keys.as_slice()[rows], &part.values.as_slice()[span], table.width());
         if is_end {
-            self.summed += 1;
+            self.summed_parts += 1;
         }
         Ok((cost, false))
     }
@@ -248,22 +248,25 @@ impl RowSums {
         self.values.clear();
     }
 
+    /// Adds each key's row of `values` to that key's sum.
     fn add(&mut self, keys: &[u64], values: &[f32], width: usize) {
         // Look up all keys before adding any row, so that the lookups' cache misses overlap.
-        self.found.clear();
+        self.key_positions.clear();
         for &key in keys {
             let position = *self.positions.entry(key).or_insert(self.keys.len());
             if position == self.keys.len() {
                 self.keys.push(key);
             }
-            self.found.push(position);
+            self.key_positions.push(position);
         }
         for (index, row) in values.chunks_exact(width).enumerate() {
             prefetch_index(
                 &self.values,
-                self.found.get(index + PREFETCH_DISTANCE).map_or(0, |position| position * width),
+                self.key_positions
+                    .get(index + PREFETCH_DISTANCE)
+                    .map_or(0, |position| position * width),
             );
-            match self.values.get_mut(self.found[index] * width..) {
+            match self.values.get_mut(self.key_positions[index] * width..) {
                 // This is the key's first row, and its position is the end of `values`.
                 Some([]) | None => self.values.extend_from_slice(row),
                 Some(sums) => kernel::add(sums, row),

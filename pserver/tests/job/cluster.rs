@@ -113,6 +113,7 @@ pub fn sparse(width: u32, initial: f32, optimizer: Optimizer) -> Table {
     Table::new("sparse", Shape::Sparse { width, rows: None }, Init::Constant(initial), optimizer)
 }
 
+/// Returns `value` after `change` has modified it.
 pub fn with<T>(mut value: T, change: impl FnOnce(&mut T)) -> T {
     change(&mut value);
     value

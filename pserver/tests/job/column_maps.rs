@@ -20,7 +20,7 @@ fn bias() -> Table {
 }
 
 /// A finished job on two shards, in which a 2 × 3 matrix of tens has had one gradient.
-fn first_day(optimizer: Optimizer, gradient: [f32; 6]) -> WarmStart {
+fn earlier_job(optimizer: Optimizer, gradient: [f32; 6]) -> WarmStart {
     let cluster = Cluster::start(2);
     let tables = vec![dense(6, 10.0, optimizer), bias(), sparse(2, 0.0, COUNTING)];
     let mut client = cluster.join(&Job::new(1, tables)).remove(0);
@@ -32,9 +32,9 @@ fn first_day(optimizer: Optimizer, gradient: [f32; 6]) -> WarmStart {
 }
 
 /// Continues with a matrix whose initial weights are 20, on each size of cluster. Expects its
-/// weights before and after one more gradient, which brings the optimizer state to light.
+/// weights before and after one more gradient, which reveals the optimizer state.
 #[track_caller]
-fn assert_second_day(
+fn assert_continued_job(
     mut earlier: WarmStart,
     optimizer: Optimizer,
     gradient: [f32; 8],
@@ -64,11 +64,11 @@ fn assert_second_day(
 #[test]
 fn momentum_moves_with_its_column_and_new_columns_have_none() {
     let momentum = Optimizer::Momentum { rate: 1.0, momentum: 0.5 };
-    let earlier = first_day(momentum, [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+    let earlier = earlier_job(momentum, [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
     // With no gradient, each weight moves by half of its first step.
     let before = [7.0, 0.0, 9.0, 20.0, 4.0, 0.0, 6.0, 20.0];
     let after = [5.5, 0.0, 8.5, 20.0, 1.0, 0.0, 4.0, 20.0];
-    assert_second_day(earlier, momentum, [0.0; 8], [before, after]);
+    assert_continued_job(earlier, momentum, [0.0; 8], [before, after]);
 }
 
 #[test]
@@ -76,12 +76,12 @@ fn new_columns_start_from_the_new_table_s_adagrad_accumulator() {
     let adagrad =
         |initial_accumulator| Optimizer::Adagrad { rate: 5.0, epsilon: 1e-20, initial_accumulator };
     // The accumulators become the squares of this gradient, and each weight moves by 5.
-    let earlier = first_day(adagrad(0.0), [4.0, 1.0, -8.0, -12.0, 1.0, 16.0]);
+    let earlier = earlier_job(adagrad(0.0), [4.0, 1.0, -8.0, -12.0, 1.0, 16.0]);
     // The old columns' steps are 5 × 6 / √(64 + 36) and the like, and the new ones' 5 × 4 / √(9 + 16).
     let gradient = [6.0, 4.0, 3.0, 4.0, 12.0, -4.0, 9.0, -4.0];
     let before = [15.0, 0.0, 5.0, 20.0, 5.0, 0.0, 15.0, 20.0];
     let after = [12.0, -4.0, 2.0, 16.0, 2.0, 4.0, 12.0, 24.0];
-    assert_second_day(earlier, adagrad(9.0), gradient, [before, after]);
+    assert_continued_job(earlier, adagrad(9.0), gradient, [before, after]);
 }
 
 #[test]
@@ -89,18 +89,18 @@ fn both_planes_of_ftrl_move_with_their_column() {
     let ftrl = Optimizer::Ftrl { rate: 20.0, beta: 0.0, l1: 8.0, l2: 0.0 };
     // Each n becomes g². A negative gradient takes its weight to 30. A positive one takes its
     // weight to 0, and leaves z = g − 10g / 20 − 8, which is −5 for 6 and −2 for 12.
-    let earlier = first_day(ftrl, [6.0, 1.0, -3.0, -24.0, 1.0, 12.0]);
+    let earlier = earlier_job(ftrl, [6.0, 1.0, -3.0, -24.0, 1.0, 12.0]);
     let gradient = [4.0, 16.0, -8.0, 2.0, 16.0, -32.0, 32.0, -2.0];
     let before = [30.0, 0.0, 0.0, 20.0, 0.0, 0.0, 30.0, 20.0];
     // A weight of 30 moves by 20 × 4 / √(9 + 16) or the like. The zero weights that have a z become
     // (−8 + 13) × 20 / √(36 + 64) and (8 − 14) × 20 / √(144 + 256). New columns have no z or n.
     let after = [14.0, -10.0, 10.0, 0.0, -6.0, 15.0, 14.0, 40.0];
-    assert_second_day(earlier, ftrl, gradient, [before, after]);
+    assert_continued_job(earlier, ftrl, gradient, [before, after]);
 }
 
 #[test]
 fn initial_columns_equal_those_of_the_new_job_without_a_warm_start() {
-    let mut earlier = first_day(COUNTING, [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+    let mut earlier = earlier_job(COUNTING, [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
     earlier.map_columns("dense", map()).unwrap();
     let table = with(dense(8, 0.0, COUNTING), |table| table.init = Init::Normal { std: 1.0 });
     let job = with(Job::new(1, vec![table]), |job| job.seed = 99);
@@ -118,7 +118,7 @@ fn initial_columns_equal_those_of_the_new_job_without_a_warm_start() {
 #[test]
 fn a_trainer_that_restarts_between_two_planes_loads_the_rest() {
     let momentum = Optimizer::Momentum { rate: 1.0, momentum: 0.5 };
-    let mut earlier = first_day(momentum, [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+    let mut earlier = earlier_job(momentum, [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
     earlier.map_columns("dense", map()).unwrap();
     let job = with(Job::new(1, vec![dense(8, 20.0, momentum)]), |job| {
         job.checkpoint_period = Period::Exactly(1)
@@ -139,7 +139,7 @@ fn a_trainer_that_restarts_between_two_planes_loads_the_rest() {
 
 #[test]
 fn a_map_that_does_not_fit_is_refused_and_one_that_does_sets_the_length() {
-    let mut earlier = first_day(COUNTING, [0.0; 6]);
+    let mut earlier = earlier_job(COUNTING, [0.0; 6]);
     for (table, earlier_columns, columns, problem) in [
         ("other", 3, vec![Zero], "no such table"),
         ("sparse", 2, vec![Zero], "not dense"),

@@ -7,8 +7,8 @@ use crate::cluster::*;
 #[test]
 fn an_interrupted_call_changes_nothing_and_may_be_repeated_or_left_undone() {
     let mut cluster = Cluster::start(2);
-    let job = with(Job::new(2, vec![dense(2, 0.0, COUNTING)]), |it| {
-        it.checkpoint_period = Period::Exactly(2)
+    let job = with(Job::new(2, vec![dense(2, 0.0, COUNTING)]), |job| {
+        job.checkpoint_period = Period::Exactly(2)
     });
     let [mut eager, mut late] = cluster.join(&job).try_into().ok().unwrap();
     let push = |client: &mut Client| {

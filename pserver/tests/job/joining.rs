@@ -11,17 +11,17 @@ use crate::cluster::*;
 fn job() -> Job {
     let settings = vec![("batch_size".into(), "32".into())];
     let tables = vec![dense(2, 0.0, COUNTING), sparse(4, 0.0, COUNTING)];
-    with(Job::new(1, tables), |it| {
-        it.seed = 7;
-        it.settings = settings;
-        it.description = b"columns".into();
-        it.checkpoint_period = Period::Exactly(2);
+    with(Job::new(1, tables), |job| {
+        job.seed = 7;
+        job.settings = settings;
+        job.description = b"columns".into();
+        job.checkpoint_period = Period::Exactly(2);
     })
 }
 
 /// Takes a step, and checks that nothing has disturbed this trainer.
 #[track_caller]
-fn assert_unharmed(client: &mut Client) {
+fn assert_undisturbed(client: &mut Client) {
     let before = pull_dense(client, 0)[0];
     client.push(vec![dense_gradient(client, 0, &[-1.0, -1.0])], 1, Vec::new).unwrap();
     assert_eq!((pull_dense(client, 0), client.stats()), (vec![before + 1.0; 2], Stats::default()));
@@ -66,14 +66,14 @@ fn a_trainer_that_disagrees_is_refused_with_the_field_and_both_values() {
     ] {
         assert_fails(cluster.client(0).join(&other), Severity::Usage, &words);
     }
-    assert_unharmed(&mut running);
+    assert_undisturbed(&mut running);
 }
 
 #[test]
-fn a_wrong_list_of_shards_or_a_wrong_rank_is_refused_and_harms_no_one() {
+fn a_wrong_list_of_shards_or_a_wrong_rank_is_refused_and_disturbs_no_one() {
     let (cluster, twin, blank) = (Cluster::start(2), Cluster::start(2), Cluster::start(1));
     let (mut running, mut other) = (cluster.join(&job()).remove(0), twin.join(&job()).remove(0));
-    assert_unharmed(&mut running);
+    assert_undisturbed(&mut running);
     let join = |shards: &[&Address], rank| {
         let options = ClientOptions::new(shards.iter().copied().cloned().collect(), rank);
         Client::connect(&options, &cluster.options)?.join(&job())
@@ -93,8 +93,8 @@ fn a_wrong_list_of_shards_or_a_wrong_rank_is_refused_and_harms_no_one() {
         &["has nothing in", "is at step 1"],
     );
     assert_fails(join(&[first, second], 1), Severity::Usage, &["no rank 1 among 1"]);
-    assert_unharmed(&mut running);
-    assert_unharmed(&mut other);
+    assert_undisturbed(&mut running);
+    assert_undisturbed(&mut other);
 }
 
 #[test]
@@ -136,9 +136,9 @@ fn the_most_tables_fit_one_push() {
 #[test]
 fn a_later_rank_learns_the_job_and_its_period_from_the_first() {
     let cluster = Cluster::start(2);
-    let first = with(job(), |it| {
-        it.trainers = 2;
-        it.checkpoint_period = Period::Suggested(1);
+    let first = with(job(), |job| {
+        job.trainers = 2;
+        job.checkpoint_period = Period::Suggested(1);
     });
     let mut second = cluster.client(1);
     let waiting = thread::spawn(move || (second.published_job().unwrap(), second));
@@ -146,7 +146,7 @@ fn a_later_rank_learns_the_job_and_its_period_from_the_first() {
     let (published, mut second) = waiting.join().unwrap();
     assert_eq!(published, first);
 
-    second.join(&with(first, |it| it.checkpoint_period = Period::Suggested(9))).unwrap();
+    second.join(&with(first, |job| job.checkpoint_period = Period::Suggested(9))).unwrap();
     let mut made_a_checkpoint = false;
     let state = || {
         made_a_checkpoint = true;
@@ -167,7 +167,7 @@ fn the_stored_job_is_none_until_a_trainer_joins_and_outlives_a_restart() {
     assert_eq!(other.stored_job().unwrap(), Some(job()));
     assert_eq!(other.published_job().unwrap(), job());
     assert_eq!(other.stored_job().unwrap(), Some(job()));
-    assert_unharmed(&mut first);
+    assert_undisturbed(&mut first);
     assert_fails(first.stored_job(), Severity::Usage, &["already joined"]);
 
     cluster.stop(0);
@@ -204,7 +204,7 @@ fn asking_a_shard_that_never_comes_for_its_job_is_given_up_by_address() {
 fn a_setting_of_megabytes_is_stored_whole_and_quoted_only_around_a_difference() {
     let padding = "é".repeat(1 << 20);
     let job_with = |file: &str| {
-        with(job(), |it| it.settings.push(("files".into(), format!("{padding}{file}{padding}"))))
+        with(job(), |job| job.settings.push(("files".into(), format!("{padding}{file}{padding}"))))
     };
     let mut cluster = Cluster::start(1);
     cluster.join(&job_with("monday"));
@@ -227,13 +227,13 @@ fn a_replaced_trainer_is_fenced() {
     let mut old = cluster.join(&job()).remove(0);
     let mut new = cluster.join(&job()).remove(0);
     assert_fails(old.pull(&[]), Severity::Fatal, &["another process has taken rank 0"]);
-    assert_unharmed(&mut new);
+    assert_undisturbed(&mut new);
 }
 
 #[test]
 fn ranks_that_take_different_steps_end_the_job() {
     let cluster = Cluster::start(1);
-    let mut clients = cluster.join(&with(job(), |it| it.trainers = 2));
+    let mut clients = cluster.join(&with(job(), |job| job.trainers = 2));
     clients[0].push(Vec::new(), 1, Vec::new).unwrap();
     assert_fails(
         clients[1].finish(Vec::new),
@@ -245,7 +245,7 @@ fn ranks_that_take_different_steps_end_the_job() {
 #[test]
 fn a_trainer_that_connects_just_after_an_abort_hears_its_cause() {
     let cluster = Cluster::start(1);
-    let job = with(job(), |it| it.trainers = 2);
+    let job = with(job(), |job| job.trainers = 2);
     let mut first = cluster.client(0);
     first.join(&job).unwrap();
     first.abort(Severity::Usage, "a bad line");
@@ -260,7 +260,7 @@ fn a_trainer_that_connects_just_after_an_abort_hears_its_cause() {
 fn a_rank_that_stays_away_ends_the_job_by_name() {
     let mut cluster = Cluster::with_timeout(1, Duration::from_secs(2));
     let mut client = cluster.client(0);
-    client.join(&with(job(), |it| it.trainers = 2)).unwrap();
+    client.join(&with(job(), |job| job.trainers = 2)).unwrap();
     client.push(Vec::new(), 1, Vec::new).unwrap();
     let words = ["rank 1 stayed away for 2s at step 0"];
     let (heard, own) = (client.pull(&[]), cluster.wait(0));
@@ -290,7 +290,7 @@ fn a_shard_that_never_comes_is_given_up_by_address() {
 fn a_finished_job_ends_at_its_goodbyes_and_takes_no_further_step() {
     let mut cluster = Cluster::start(2);
     let mut client = cluster.join(&job()).remove(0);
-    assert_unharmed(&mut client);
+    assert_undisturbed(&mut client);
     client.finish(|| b"result".into()).unwrap();
     drop(client);
 
@@ -316,7 +316,7 @@ fn a_folder_is_never_shared_and_never_mistaken_for_a_fresh_one() {
     };
     assert_fails(bind(1), Severity::Usage, &["is in use by another pserver"]);
     assert_fails(bind(2), Severity::Usage, &["holds 1 shard", "use the earlier host and port"]);
-    assert_unharmed(&mut client);
+    assert_undisturbed(&mut client);
     client.finish(Vec::new).unwrap();
 
     cluster.addresses[0] = elsewhere;

@@ -16,7 +16,7 @@ fn finished(shards: usize) -> (Cluster, Vec<PathBuf>) {
     let stateful = Optimizer::Momentum { rate: 1.0, momentum: 0.0 };
     let tables = vec![sparse(2, 0.0, stateful), dense(LEN as u64, 0.0, stateful)];
     let cluster = Cluster::start(shards);
-    let job = with(Job::new(1, tables), |it| it.checkpoint_period = Period::Exactly(2));
+    let job = with(Job::new(1, tables), |job| job.checkpoint_period = Period::Exactly(2));
     let mut client = cluster.join(&job).remove(0);
     let values: Vec<_> = (0..LEN).map(|index| -(index as f32)).collect();
     for _ in 0..5 {

@@ -11,8 +11,8 @@ use crate::cluster::*;
 const ADAM: Optimizer = Optimizer::Adam { rate: 0.1, beta1: 0.9, beta2: 0.99, epsilon: 1e-8 };
 
 fn job(optimizer: Optimizer) -> Job {
-    with(Job::new(1, vec![dense(5, 1.0, optimizer), sparse(2, 1.0, optimizer)]), |it| {
-        it.checkpoint_period = Period::Exactly(5)
+    with(Job::new(1, vec![dense(5, 1.0, optimizer), sparse(2, 1.0, optimizer)]), |job| {
+        job.checkpoint_period = Period::Exactly(5)
     })
 }
 
@@ -168,7 +168,7 @@ fn a_failed_write_stops_the_shard_by_path_and_costs_nothing() {
 #[test]
 fn a_shard_stopped_just_after_the_last_push_still_gets_the_last_step_to_disk() {
     let mut cluster = Cluster::start(2);
-    let mut clients = cluster.join(&with(job(ADAM), |it| it.trainers = 2));
+    let mut clients = cluster.join(&with(job(ADAM), |job| job.trainers = 2));
     for client in &mut clients {
         client.push(Vec::new(), 1, Vec::new).unwrap();
     }

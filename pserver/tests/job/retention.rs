@@ -9,12 +9,13 @@ use crate::cluster::*;
 /// A gradient of 3 gives steps of 3/5 and then 3/√34, which tells fresh state from old.
 const ADAGRAD: Optimizer =
     Optimizer::Adagrad { rate: 1.0, epsilon: 1e-20, initial_accumulator: 16.0 };
-const ONCE: f32 = 10.0 - 0.6;
+const AFTER_ONE_UPDATE: f32 = 10.0 - 0.6;
 
 fn job() -> Job {
-    let table =
-        with(sparse(1, 10.0, ADAGRAD), |it| (it.admit_after, it.evict_after) = (3, Some(5)));
-    with(Job::new(2, vec![table]), |it| it.checkpoint_period = Period::Exactly(4))
+    let table = with(sparse(1, 10.0, ADAGRAD), |table| {
+        (table.admit_after, table.evict_after) = (3, Some(5))
+    });
+    with(Job::new(2, vec![table]), |job| job.checkpoint_period = Period::Exactly(4))
 }
 
 /// Each rank pushes each key, which still counts as one occurrence.
@@ -30,20 +31,20 @@ fn step(clients: &mut [Client], keys: &[u64]) {
 fn a_key_is_admitted_at_its_third_occurrence_and_returns_afresh_after_five_idle_steps() {
     let mut cluster = Cluster::start(1);
     let mut clients = cluster.join(&job());
-    for expected in [0.0, 0.0, ONCE] {
+    for expected in [0.0, 0.0, AFTER_ONE_UPDATE] {
         step(&mut clients, &[7]);
         cluster.restart(0);
         assert_eq!(pull_rows(&mut clients[0], 0, &[7, 8]), [expected, 0.0]);
     }
     // Pulled three times, key 8 has still not occurred in any push.
-    assert_eq!(scan(&mut clients[0], 0), [(7, vec![ONCE])].into());
+    assert_eq!(scan(&mut clients[0], 0), [(7, vec![AFTER_ONE_UPDATE])].into());
 
-    for expected in [ONCE, ONCE, ONCE, ONCE, 0.0] {
+    for expected in [AFTER_ONE_UPDATE, AFTER_ONE_UPDATE, AFTER_ONE_UPDATE, AFTER_ONE_UPDATE, 0.0] {
         step(&mut clients, &[]);
         assert_eq!(pull_rows(&mut clients[0], 0, &[7]), [expected]);
     }
     assert!(scan(&mut clients[0], 0).is_empty());
-    for expected in [0.0, 0.0, ONCE, ONCE - 3.0 / 34f32.sqrt()] {
+    for expected in [0.0, 0.0, AFTER_ONE_UPDATE, AFTER_ONE_UPDATE - 3.0 / 34f32.sqrt()] {
         step(&mut clients, &[7]);
         assert_eq!(pull_rows(&mut clients[0], 0, &[7]), [expected]);
     }
@@ -51,7 +52,7 @@ fn a_key_is_admitted_at_its_third_occurrence_and_returns_afresh_after_five_idle_
 
 #[test]
 fn occurrence_counts_expire_like_rows() {
-    for (idle, expected) in [(4, ONCE), (5, 0.0)] {
+    for (idle, expected) in [(4, AFTER_ONE_UPDATE), (5, 0.0)] {
         let cluster = Cluster::start(1);
         let mut clients = cluster.join(&job());
         (0..2).for_each(|_| step(&mut clients, &[7]));

@@ -15,14 +15,14 @@ const L2: f32 = 0.25;
 const CLIP: f32 = 1.5;
 
 /// The documented formula in f64, from a weight of 1. `None` is an update that leaves the value out.
-fn by_formula(optimizer: Optimizer, is_restrained: bool, gradients: &[Option<f64>]) -> f64 {
+fn by_formula(optimizer: Optimizer, is_regularized: bool, gradients: &[Option<f64>]) -> f64 {
     let (mut w, mut first, mut second, mut beta1_t, mut beta2_t) = (1.0, 0.0, 0.0, 1.0, 1.0);
     // FTRL as the paper has it, from the `z` that stands for a weight of 1.
     let mut z = -(0.25 / 0.5 + 0.125) - 0.75;
     for g in gradients {
         (beta1_t, beta2_t) = (beta1_t * 0.75, beta2_t * 0.875);
         let Some(mut g) = *g else { continue };
-        if is_restrained {
+        if is_regularized {
             g = g.clamp((-CLIP).into(), CLIP.into()) + f64::from(L2) * w;
         }
         if let Optimizer::Ftrl { .. } = optimizer {
@@ -55,10 +55,10 @@ fn by_formula(optimizer: Optimizer, is_restrained: bool, gradients: &[Option<f64
 fn each_optimizer_follows_its_formula_on_both_kinds_of_table() {
     let cases =
         OPTIMIZERS.into_iter().flat_map(|optimizer| [(optimizer, false), (optimizer, true)]);
-    for (optimizer, is_restrained) in cases {
+    for (optimizer, is_regularized) in cases {
         let cluster = Cluster::start(3);
         let mut job = Job::new(2, vec![dense(2, 1.0, optimizer), sparse(1, 1.0, optimizer)]);
-        if is_restrained {
+        if is_regularized {
             job.tables.iter_mut().for_each(|table| (table.l2, table.clip) = (L2, Some(CLIP)));
         }
         let mut clients = cluster.join(&job);
@@ -93,7 +93,7 @@ fn each_optimizer_follows_its_formula_on_both_kinds_of_table() {
             [pull_dense(&mut clients[0], 0), pull_rows(&mut clients[1], 1, &[7, 9, 11])].concat();
         for (found, gradients) in found.into_iter().zip(expected) {
             assert!(
-                (f64::from(found) - by_formula(optimizer, is_restrained, &gradients)).abs() < 1e-6,
+                (f64::from(found) - by_formula(optimizer, is_regularized, &gradients)).abs() < 1e-6,
                 "{optimizer:?} on {gradients:?}: {found}"
             );
         }
@@ -120,7 +120,7 @@ fn a_rate_changes_at_its_step_on_every_shard_whatever_restarts() {
     let schedule = Schedule { warmup: 0, decay: Decay::Steps(vec![(10, 0.25)]) };
     let tables = [dense(3, 0.0, COUNTING), sparse(1, 0.0, COUNTING)]
         .map(|table| with(table, |table| table.schedule = schedule.clone()));
-    let job = with(Job::new(1, tables.into()), |it| it.checkpoint_period = Period::Exactly(8));
+    let job = with(Job::new(1, tables.into()), |job| job.checkpoint_period = Period::Exactly(8));
     let (mut cluster, keys) = (Cluster::start(3), Vec::from_iter(0..20));
     let mut client = cluster.join(&job).remove(0);
     client.load(Vec::new(), Vec::new).unwrap();
@@ -314,8 +314,8 @@ fn a_new_row_with_a_zero_gradient_stays_finite() {
 fn a_gradient_that_is_not_finite_ends_every_process_and_reaches_no_checkpoint() {
     for poison in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
         let mut cluster = Cluster::start(2);
-        let job = with(Job::new(2, vec![dense(2, 1.0, COUNTING)]), |it| {
-            it.checkpoint_period = Period::Exactly(1)
+        let job = with(Job::new(2, vec![dense(2, 1.0, COUNTING)]), |job| {
+            job.checkpoint_period = Period::Exactly(1)
         });
         let mut clients = cluster.join(&job);
         let (large, bad) = (

@@ -12,17 +12,17 @@ const ADAM: Optimizer = Optimizer::Adam { rate: 0.1, beta1: 0.9, beta2: 0.99, ep
 const DENSE_LEN: usize = 11;
 
 fn job(trainers: u32) -> Job {
-    let picky = with(sparse(2, 1.0, ADAM), |table| {
-        (table.name, table.admit_after, table.evict_after) = ("picky".into(), 3, Some(5));
+    let evicting = with(sparse(2, 1.0, ADAM), |table| {
+        (table.name, table.admit_after, table.evict_after) = ("evicting".into(), 3, Some(5));
     });
-    let tables = vec![dense(DENSE_LEN as u64, 1.0, ADAM), sparse(2, 1.0, ADAM), picky];
-    with(Job::new(trainers, tables), |it| it.checkpoint_period = Period::Exactly(4))
+    let tables = vec![dense(DENSE_LEN as u64, 1.0, ADAM), sparse(2, 1.0, ADAM), evicting];
+    with(Job::new(trainers, tables), |job| job.checkpoint_period = Period::Exactly(4))
 }
 
 /// Rank 0 pushes every gradient, so that the number of trainers does not matter.
 fn train(clients: &mut [Client], steps: Range<u64>) {
     for step in steps {
-        // The keys move on with time. The last step brings back the keys of the first day.
+        // The keys move on with time. The last step brings back the keys of the earlier job.
         let window = if step == 19 { 0..300 } else { step * 20..step * 20 + 120 };
         let keys: Vec<_> = window.filter(|key| (key + step) % 3 > 0).collect();
         let values = |len: usize| {
@@ -51,7 +51,7 @@ fn weights(client: &mut Client) -> (Vec<f32>, [BTreeMap<u64, Vec<f32>>; 2]) {
     (pull_dense(client, 0), [scan(client, 1), scan(client, 2)])
 }
 
-fn first_day() -> Cluster {
+fn earlier_job() -> Cluster {
     let cluster = Cluster::start(2);
     let mut clients = cluster.join(&job(2));
     train(&mut clients, 0..10);
@@ -64,14 +64,14 @@ fn open(cluster: &Cluster) -> Result<WarmStart, Error> {
 }
 
 #[test]
-fn two_days_on_any_shards_and_trainers_equal_one_long_job() {
+fn a_continued_job_on_any_shards_and_trainers_equals_one_long_job() {
     let whole = Cluster::start(1);
     let mut clients = whole.join(&job(1));
     train(&mut clients, 0..20);
     let expected = weights(&mut clients[0]);
     assert!(expected.1[1].len() > 50 && expected.1[1].len() < expected.1[0].len() / 2);
 
-    let earlier = open(&first_day()).unwrap();
+    let earlier = open(&earlier_job()).unwrap();
     for (shards, trainers) in [(2, 2), (3, 1), (5, 3)] {
         let mut cluster = Cluster::start(shards);
         let mut clients = cluster.join(&job(trainers));
@@ -84,7 +84,7 @@ fn two_days_on_any_shards_and_trainers_equal_one_long_job() {
 
 #[test]
 fn a_table_that_cannot_be_continued_is_refused_before_anything_is_loaded() {
-    let earlier = open(&first_day()).unwrap();
+    let earlier = open(&earlier_job()).unwrap();
     for (table, words) in [(sparse(3, 1.0, ADAM), "shape"), (sparse(2, 1.0, COUNTING), "optimizer")]
     {
         let cluster = Cluster::start(1);
@@ -97,7 +97,7 @@ fn a_table_that_cannot_be_continued_is_refused_before_anything_is_loaded() {
 
 #[test]
 fn a_missing_shard_or_a_damaged_last_step_is_refused() {
-    let cluster = first_day();
+    let cluster = earlier_job();
     let half = WarmStart::open(&[cluster.save_dir(0)]).map(drop);
     assert_fails(half, Severity::Usage, &["shard 1", "is missing"]);
 
@@ -112,8 +112,8 @@ fn a_missing_shard_or_a_damaged_last_step_is_refused() {
 
 #[test]
 fn a_job_that_stopped_while_it_loaded_its_own_start_is_refused() {
-    let (earlier, cluster) = (open(&first_day()).unwrap(), Cluster::start(2));
-    let job = with(job(1), |it| it.checkpoint_period = Period::Exactly(1));
+    let (earlier, cluster) = (open(&earlier_job()).unwrap(), Cluster::start(2));
+    let job = with(job(1), |job| job.checkpoint_period = Period::Exactly(1));
     cluster.join(&job)[0].warm_start(&earlier).unwrap();
     assert_fails(open(&cluster).map(drop), Severity::Fatal, &["only part of what it started from"]);
 }

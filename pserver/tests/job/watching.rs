@@ -7,11 +7,14 @@ use outrigger_pserver::*;
 
 use crate::cluster::*;
 
-fn look_until(observer: &mut Observer, is_it: impl Fn(&ShardStatus) -> bool) -> Vec<ShardStatus> {
+fn look_until(
+    observer: &mut Observer,
+    condition: impl Fn(&ShardStatus) -> bool,
+) -> Vec<ShardStatus> {
     let deadline = Instant::now() + Duration::from_secs(60);
     loop {
         let shards: Vec<_> = observer.look().unwrap().into_iter().map(Result::unwrap).collect();
-        if shards.iter().all(&is_it) {
+        if shards.iter().all(&condition) {
             return shards;
         }
         assert!(Instant::now() < deadline, "{shards:?}");

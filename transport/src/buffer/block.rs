@@ -82,19 +82,21 @@ fn small_layout(capacity: usize) -> Layout {
     Layout::from_size_align(capacity, CACHE_LINE).expect("a small size and a power of two")
 }
 
+/// Takes `len` bytes from the arena, and maps a new arena if too few are left.
 fn cut_from_arena(len: usize) -> io::Result<*mut u8> {
     // Never wait for the lock: in a forked child, the thread that holds it does not exist.
-    let Ok(mut free) = ARENA.try_lock() else { return map(len) };
-    if free.len() < len {
+    let Ok(mut unused_range) = ARENA.try_lock() else { return map(len) };
+    if unused_range.len() < len {
         let start = map(ARENA_LEN)?.expose_provenance();
-        let unused = mem::replace(&mut *free, start..start + ARENA_LEN);
+        let leftover = mem::replace(&mut *unused_range, start..start + ARENA_LEN);
         // SAFETY: no block was cut from this range. If the range is empty, the call just fails.
-        unsafe { libc::munmap(ptr::with_exposed_provenance_mut(unused.start), unused.len()) };
+        unsafe { libc::munmap(ptr::with_exposed_provenance_mut(leftover.start), leftover.len()) };
     }
-    free.start += len;
-    Ok(ptr::with_exposed_provenance_mut(free.start - len))
+    unused_range.start += len;
+    Ok(ptr::with_exposed_provenance_mut(unused_range.start - len))
 }
 
+/// Maps zeroed memory, and asks the kernel to back it with huge pages.
 fn map(capacity: usize) -> io::Result<*mut u8> {
     let access = libc::PROT_READ | libc::PROT_WRITE;
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;

@@ -82,8 +82,8 @@ impl Buf {
 
     /// Makes the bytes writable again, or hands them back if anything else shares their block.
     pub fn try_into_mut(mut self) -> Result<BufMut, Self> {
-        let alone = self.lease.as_mut().is_none_or(|lease| Arc::get_mut(lease).is_some());
-        if alone { Ok(BufMut(self)) } else { Err(self) }
+        let is_unshared = self.lease.as_mut().is_none_or(|lease| Arc::get_mut(lease).is_some());
+        if is_unshared { Ok(BufMut(self)) } else { Err(self) }
     }
 
     /// For back ends: a device's handle on this buffer's whole block, such as a registration.
@@ -117,9 +117,9 @@ impl Buf {
         if let Some(found) = of_this_type.find(|candidate| matches(candidate)) {
             return Ok(Some(found.clone()));
         }
-        let made = make(NonNull::slice_from_raw_parts(block.start(), block.capacity()))?;
-        attached.push(Box::new(made.clone()));
-        Ok(Some(made))
+        let new_attachment = make(NonNull::slice_from_raw_parts(block.start(), block.capacity()))?;
+        attached.push(Box::new(new_attachment.clone()));
+        Ok(Some(new_attachment))
     }
 
     /// The flag that keeps this buffer's block from being freed. An empty buffer may have no block.

@@ -53,7 +53,7 @@ struct PartialFrame {
 /// The outcome of one read.
 pub struct ReadOutcome {
     pub bytes: usize,
-    /// Whether the read filled all the room that it was offered, so that more may be waiting.
+    /// Whether the read filled all the buffers that it was offered, so that more may be waiting.
     pub is_full: bool,
 }
 
@@ -121,11 +121,15 @@ impl Decoder {
         Ok(None)
     }
 
+    /// Passes over the staged header and `payload_len` more bytes, and expects the next sequence
+    /// number.
     fn consume_frame(&mut self, payload_len: usize) {
         self.staged.start += HEADER_LEN + payload_len;
         self.sequence = self.sequence.wrapping_add(1);
     }
 
+    /// Checks a body frame's header against the announced body, and prepares to receive its
+    /// payload.
     fn start_body_frame(&mut self, header: &Header) -> Result<(), Damage> {
         if self.remaining.checked_sub(header.payload_len as u64) != Some(header.remaining) {
             return Err(Damage::Misfit);
@@ -170,8 +174,9 @@ impl Decoder {
         }
         // In the middle of a large body, stage only the next header, so that the payload after it
         // can be read straight into its destination.
-        let limit = if self.remaining > STAGING_LEN as u64 { HEADER_LEN } else { STAGING_LEN };
-        let spare = &mut self.staging[self.staged.end..limit];
+        let staging_limit =
+            if self.remaining > STAGING_LEN as u64 { HEADER_LEN } else { STAGING_LEN };
+        let spare = &mut self.staging[self.staged.end..staging_limit];
 
         let Some(frame) = &mut self.frame else {
             let offered = spare.len();
@@ -180,17 +185,17 @@ impl Decoder {
             return Ok(ReadOutcome { bytes, is_full: bytes == offered });
         };
         let mut slices: Vec<_> = self.body.upcoming(frame.missing).take(MAX_SLICES - 1).collect();
-        let direct: usize = slices.iter().map(|slice| slice.len()).sum();
-        let mut offered = direct;
-        if direct == frame.missing {
+        let direct_len: usize = slices.iter().map(|slice| slice.len()).sum();
+        let mut offered = direct_len;
+        if direct_len == frame.missing {
             offered += spare.len();
             slices.push(IoSliceMut::new(spare));
         }
         let bytes = read(&mut slices)?;
-        let landed = bytes.min(direct);
-        self.body.advance(landed, |payload| frame.crc.update(payload));
-        frame.missing -= landed;
-        self.staged.end += bytes - landed;
+        let direct_bytes_read = bytes.min(direct_len);
+        self.body.advance(direct_bytes_read, |payload| frame.crc.update(payload));
+        frame.missing -= direct_bytes_read;
+        self.staged.end += bytes - direct_bytes_read;
         Ok(ReadOutcome { bytes, is_full: bytes == offered })
     }
 }

@@ -23,7 +23,7 @@ const MAX_COPIED_LEN: usize = 512;
 /// Small messages are written without waiting for a flush once they add up to this many bytes.
 const WORTHWHILE_WRITE_LEN: usize = 128 << 10;
 /// How many bytes of `scratch` an idle encoder may keep allocated.
-const IDLE_SCRATCH: usize = 8 << 10;
+const IDLE_SCRATCH_BYTES: usize = 8 << 10;
 /// How many entries of each queue an idle encoder may keep allocated.
 const IDLE_ENTRIES: usize = 64;
 
@@ -82,8 +82,8 @@ impl Encoder {
 
     pub fn heartbeat(&mut self) {
         if self.is_empty() {
-            let at = self.reserve_header();
-            self.write_header(at, FrameKind::Heartbeat, 0, 0);
+            let header_offset = self.reserve_header();
+            self.write_header(header_offset, FrameKind::Heartbeat, 0, 0);
         }
     }
 
@@ -101,13 +101,13 @@ impl Encoder {
             Piece::Shared(buffer) => IoSlice::new(buffer),
         });
         // Small messages make a single piece, which is written without allocating a list.
-        let (one, many): (_, Vec<_>);
+        let (single_slice, slice_list): (_, Vec<_>);
         let slices: &[_] = if pieces.len() == 1 {
-            one = pieces.next();
-            one.as_slice()
+            single_slice = pieces.next();
+            single_slice.as_slice()
         } else {
-            many = pieces.collect();
-            &many
+            slice_list = pieces.collect();
+            &slice_list
         };
         let offered: usize = slices.iter().map(|slice| slice.len()).sum();
         let written = write(slices)?;
@@ -138,7 +138,7 @@ impl Encoder {
     /// Frees the memory that a burst of messages took, if the encoder is empty.
     pub fn trim(&mut self) {
         if self.is_empty() {
-            self.scratch.shrink_to(IDLE_SCRATCH);
+            self.scratch.shrink_to(IDLE_SCRATCH_BYTES);
             self.batch.shrink_to(IDLE_ENTRIES);
             self.queue.shrink_to(IDLE_ENTRIES);
         }
@@ -163,21 +163,21 @@ impl Encoder {
     fn copy_message(&mut self, message: &Message, body_len: u64) {
         self.copy_head_frame(message.head(), body_len);
         if body_len > 0 {
-            let (at, mut crc) = (self.reserve_header(), Hasher::new());
+            let (header_offset, mut crc) = (self.reserve_header(), Hasher::new());
             for buffer in message.body() {
                 crc.update(buffer);
                 self.copy(buffer);
             }
             self.body_remaining = 0;
-            self.write_header(at, FrameKind::Body, body_len as usize, crc.finalize());
+            self.write_header(header_offset, FrameKind::Body, body_len as usize, crc.finalize());
         }
     }
 
     fn copy_head_frame(&mut self, head: &[u8], body_len: u64) {
         self.body_remaining = body_len;
-        let at = self.reserve_header();
+        let header_offset = self.reserve_header();
         self.copy(head);
-        self.write_header(at, FrameKind::Head, head.len(), crc32fast::hash(head));
+        self.write_header(header_offset, FrameKind::Head, head.len(), crc32fast::hash(head));
     }
 
     /// Starts a message, and returns the length of its head.
@@ -192,16 +192,16 @@ impl Encoder {
 
     /// Adds the next frame of the current body, and returns the length of its payload.
     fn encode_body_frame(&mut self) -> usize {
-        let at = self.reserve_header();
+        let header_offset = self.reserve_header();
         let mut crc = Hasher::new();
         let mut len = 0;
         while len < FRAME_LEN
             && let Some(mut buffer) = self.body.pop_front()
         {
-            let room = FRAME_LEN - len;
-            if buffer.len() > room {
-                self.body.push_front(buffer.slice(room..buffer.len()));
-                buffer = buffer.slice(0..room);
+            let bytes_left_in_frame = FRAME_LEN - len;
+            if buffer.len() > bytes_left_in_frame {
+                self.body.push_front(buffer.slice(bytes_left_in_frame..buffer.len()));
+                buffer = buffer.slice(0..bytes_left_in_frame);
             }
             crc.update(&buffer);
             len += buffer.len();
@@ -215,10 +215,11 @@ impl Encoder {
         if self.body_remaining == 0 {
             self.body = VecDeque::new();
         }
-        self.write_header(at, FrameKind::Body, len, crc.finalize());
+        self.write_header(header_offset, FrameKind::Body, len, crc.finalize());
         len
     }
 
+    /// Appends bytes to `scratch`, and adds them to the batch.
     #[inline]
     fn copy(&mut self, bytes: &[u8]) {
         let start = self.scratch.len();
@@ -235,10 +236,17 @@ impl Encoder {
         self.scratch.len() - HEADER_LEN
     }
 
-    fn write_header(&mut self, at: usize, kind: FrameKind, payload_len: usize, payload_crc: u32) {
+    /// Fills in a header that `reserve_header` left blank.
+    fn write_header(
+        &mut self,
+        header_offset: usize,
+        kind: FrameKind,
+        payload_len: usize,
+        payload_crc: u32,
+    ) {
         let (sequence, remaining) = (self.sequence, self.body_remaining);
         let header = Header { kind, sequence, payload_len, remaining, payload_crc };
-        self.scratch[at..][..HEADER_LEN].copy_from_slice(&header.encode());
+        self.scratch[header_offset..][..HEADER_LEN].copy_from_slice(&header.encode());
         self.sequence = sequence.wrapping_add(1);
     }
 }

@@ -12,13 +12,16 @@ const MAX_BODY: u64 = 1 << 20;
 /// Decodes any bytes. The first two choose the sizes of reads and of buffers, and the third whether
 /// checksums are repaired first, since no fuzzer gets past them by chance.
 pub fn frames(data: &[u8]) {
-    let Some((&[stride, piece, should_repair], wire)) = data.split_first_chunk() else { return };
+    let Some((&[max_transfer_len, buffer_len, should_repair], wire)) = data.split_first_chunk()
+    else {
+        return;
+    };
     let mut wire = wire.to_vec();
     if should_repair > 0 {
         repair_headers(&mut wire);
     }
     // However the stream is cut, it must give the same messages.
-    let cut = decode(&wire, usize::from(stride) + 1, usize::from(piece) + 1);
+    let cut = decode(&wire, usize::from(max_transfer_len) + 1, usize::from(buffer_len) + 1);
     assert_eq!(cut, decode(&wire, usize::MAX, usize::MAX));
     assert!(cut.iter().map(|part| part.len() + HEADER_LEN / 2).sum::<usize>() <= wire.len());
 }
@@ -39,28 +42,29 @@ fn repair_headers(mut wire: &mut [u8]) {
     }
 }
 
-/// Returns each head and each body, up to the first damaged frame. Reads take at most `stride`
-/// bytes, and bodies go into buffers of about `piece` bytes.
-fn decode(mut wire: &[u8], stride: usize, piece: usize) -> Vec<Vec<u8>> {
+/// Returns each head and each body, up to the first damaged frame. Reads take at most
+/// `max_transfer_len` bytes, and bodies go into buffers of about `buffer_len` bytes.
+fn decode(mut wire: &[u8], max_transfer_len: usize, buffer_len: usize) -> Vec<Vec<u8>> {
     let (pool, mut decoder, mut parts) = (Pool::new(), Decoder::new(), Vec::new());
     loop {
         match decoder.poll() {
             Ok(Some(Received::Head { head, body_len: len @ ..=MAX_BODY })) => {
                 parts.push(head);
                 let mut whole = pool.take(len as usize).expect("a small buffer");
-                let piece = piece.max(whole.len() / 2000);
-                let next = || (!whole.is_empty()).then(|| whole.split_to(piece.min(whole.len())));
+                let buffer_len = buffer_len.max(whole.len() / 2000);
+                let next =
+                    || (!whole.is_empty()).then(|| whole.split_to(buffer_len.min(whole.len())));
                 decoder.land(std::iter::from_fn(next).collect());
             }
             Ok(Some(Received::Body(buffers))) => {
                 parts.push(buffers.iter().flat_map(|buffer| buffer.to_vec()).collect())
             }
             Ok(None) if !wire.is_empty() => {
-                let mut window = &wire[..stride.min(wire.len())];
-                let filled =
+                let mut window = &wire[..max_transfer_len.min(wire.len())];
+                let outcome =
                     decoder.fill(|slices| window.read_vectored(slices)).expect("memory reads");
-                assert!(filled.bytes > 0);
-                wire = &wire[filled.bytes..];
+                assert!(outcome.bytes > 0);
+                wire = &wire[outcome.bytes..];
             }
             _ => return parts,
         }

@@ -14,9 +14,9 @@ fn message(head: &[u8], body: &[&[u8]]) -> Message {
     Message::new(head.to_vec(), body.iter().map(|bytes| pool.copy(bytes).unwrap()).collect())
 }
 
-/// Writes at most `stride` bytes at a time.
-fn drain(encoder: &mut Encoder, stride: usize) -> Vec<u8> {
-    let (mut wire, mut window) = (Vec::new(), vec![0; stride]);
+/// Writes at most `max_transfer_len` bytes at a time.
+fn drain(encoder: &mut Encoder, max_transfer_len: usize) -> Vec<u8> {
+    let (mut wire, mut window) = (Vec::new(), vec![0; max_transfer_len]);
     while !encoder.is_empty() {
         let write = |slices: &[std::io::IoSlice<'_>]| {
             assert!(slices.len() <= MAX_SLICES && slices.iter().all(|slice| !slice.is_empty()));
@@ -29,16 +29,20 @@ fn drain(encoder: &mut Encoder, stride: usize) -> Vec<u8> {
     wire
 }
 
-fn encode(messages: impl IntoIterator<Item = Message>, stride: usize) -> Vec<u8> {
+fn encode(messages: impl IntoIterator<Item = Message>, max_transfer_len: usize) -> Vec<u8> {
     let mut encoder = Encoder::default();
     for message in messages {
         encoder.send(message).unwrap();
     }
-    drain(&mut encoder, stride)
+    drain(&mut encoder, max_transfer_len)
 }
 
-/// Reads at most `stride` bytes at a time, into buffers of `piece` bytes.
-fn decode(mut wire: &[u8], stride: usize, piece: usize) -> (Vec<HeadAndBody>, Option<Damage>) {
+/// Reads at most `max_transfer_len` bytes at a time, into buffers of `buffer_len` bytes.
+fn decode(
+    mut wire: &[u8],
+    max_transfer_len: usize,
+    buffer_len: usize,
+) -> (Vec<HeadAndBody>, Option<Damage>) {
     let (pool, mut decoder) = (Pool::new(), Decoder::new());
     let (mut messages, mut last_head) = (Vec::new(), Vec::new());
     loop {
@@ -49,7 +53,7 @@ fn decode(mut wire: &[u8], stride: usize, piece: usize) -> (Vec<HeadAndBody>, Op
                 let mut whole = pool.take(body_len as usize).unwrap();
                 let mut buffers = vec![whole.split_to(0)];
                 while !whole.is_empty() {
-                    buffers.push(whole.split_to(piece.min(whole.len())));
+                    buffers.push(whole.split_to(buffer_len.min(whole.len())));
                 }
                 decoder.land(buffers);
             }
@@ -59,10 +63,10 @@ fn decode(mut wire: &[u8], stride: usize, piece: usize) -> (Vec<HeadAndBody>, Op
             }
             Ok(_) if wire.is_empty() => return (messages, None),
             Ok(_) => {
-                let mut window = &wire[..stride.min(wire.len())];
-                let filled = decoder.fill(|slices| window.read_vectored(slices)).unwrap();
-                assert!(filled.bytes > 0);
-                wire = &wire[filled.bytes..];
+                let mut window = &wire[..max_transfer_len.min(wire.len())];
+                let outcome = decoder.fill(|slices| window.read_vectored(slices)).unwrap();
+                assert!(outcome.bytes > 0);
+                wire = &wire[outcome.bytes..];
             }
         }
     }
@@ -90,8 +94,8 @@ fn every_single_flipped_bit_is_caught() {
     for bit in 0..wire.len() * 8 {
         wire[bit / 8] ^= 1 << (bit % 8);
         // One long read stages the payload. Short reads put it straight into its buffers.
-        for stride in [4096, 50] {
-            let (messages, damage) = decode(&wire, stride, 300);
+        for max_transfer_len in [4096, 50] {
+            let (messages, damage) = decode(&wire, max_transfer_len, 300);
             assert!(messages.is_empty() && damage.is_some(), "bit {bit} passed");
         }
         wire[bit / 8] ^= 1 << (bit % 8);
@@ -200,7 +204,7 @@ proptest! {
         ),
         write_stride in prop_oneof![20..100usize, 1000..600_000usize],
         read_stride in prop_oneof![20..100usize, 1000..600_000usize],
-        piece in prop_oneof![16..64usize, 1000..400_000usize],
+        buffer_len in prop_oneof![16..64usize, 1000..400_000usize],
     ) {
         let mut counter = (0..251u8).cycle();
         let mut bytes = |len| counter.by_ref().take(len).collect::<Vec<_>>();
@@ -210,7 +214,7 @@ proptest! {
             messages.push(message(&head, &body.iter().map(Vec::as_slice).collect::<Vec<_>>()));
             expected.push((head, body.concat()));
         }
-        let decoded = decode(&encode(messages, write_stride), read_stride, piece);
+        let decoded = decode(&encode(messages, write_stride), read_stride, buffer_len);
         prop_assert!(decoded == (expected, None));
     }
 }

@@ -40,7 +40,7 @@ pub struct RdmaChannel {
     /// The first failure. It is reported after the messages that arrived before it.
     failure: Option<RdmaError>,
     /// Whether the peer broke the protocol, so that nothing more of what it sent is used.
-    poisoned: bool,
+    has_protocol_error: bool,
 }
 
 impl RdmaChannel {
@@ -57,7 +57,7 @@ impl RdmaChannel {
             connected: false,
             trusted: false,
             failure: None,
-            poisoned: false,
+            has_protocol_error: false,
         }
     }
 
@@ -67,9 +67,9 @@ impl RdmaChannel {
 
     /// Accepts the connection request that the identifier came with. Returns whether the dialler
     /// was still there.
-    pub fn accept(&mut self, asked: ReadDepth) -> Result<bool, RdmaError> {
+    pub fn accept(&mut self, peer_depth: ReadDepth) -> Result<bool, RdmaError> {
         self.id.detach()?;
-        let depth = self.id.device()?.read_depth.min(asked);
+        let depth = self.id.device()?.read_depth.min(peer_depth);
         let accepted = self.open_queue_pair().and_then(|mut queue_pair| {
             queue_pair.join(&self.id, depth)?;
             self.id.accept(queue_pair.number(), depth)?;
@@ -88,6 +88,7 @@ impl RdmaChannel {
         Ok(self.connected)
     }
 
+    /// Creates a queue pair with its ring, and posts the receives.
     fn open_queue_pair(&mut self) -> Result<QueuePair, RdmaError> {
         let ring = Ring::new()?;
         let mut queue_pair = QueuePair::new(&self.id, &ring)?;
@@ -98,6 +99,7 @@ impl RdmaChannel {
         }
     }
 
+    /// Creates the dialler's queue pair once the route is known, and sends the connection request.
     fn connect(&mut self) -> Result<(), RdmaError> {
         let device = self.id.device()?;
         let queue_pair = self.open_queue_pair()?;
@@ -135,6 +137,7 @@ impl RdmaChannel {
         self.greet()
     }
 
+    /// Lets the peer READ, once the connection is both established and trusted.
     fn allow_remote_reads(&mut self) -> Result<(), RdmaError> {
         match &mut self.queue_pair {
             Some(queue_pair) if self.connected && self.trusted => queue_pair.allow_remote_reads(),
@@ -142,6 +145,7 @@ impl RdmaChannel {
         }
     }
 
+    /// Sends the dialler's first packet, and sets the timer for repeating it.
     fn greet(&mut self) -> Result<(), RdmaError> {
         if let Some(queue_pair) = &mut self.queue_pair {
             self.session.greet(queue_pair);
@@ -179,11 +183,11 @@ impl RdmaChannel {
         queue_pair.poll(&mut self.completions);
         for completion in self.completions.drain(..) {
             // A READ's target must find its way back to the caller, whatever the peer has done.
-            if (!self.poisoned || matches!(completion, Completion::Read(_)))
+            if (!self.has_protocol_error || matches!(completion, Completion::Read(_)))
                 && let Err(failure) = self.session.complete(completion, queue_pair)
             {
                 self.failure = Some(failure);
-                self.poisoned = true;
+                self.has_protocol_error = true;
             }
         }
         if self.session.is_open() {
@@ -191,9 +195,10 @@ impl RdmaChannel {
         }
     }
 
+    /// The first failure of the channel, or else that of its queue pair.
     fn failure(&self) -> Option<Disconnect> {
-        let of_device = self.queue_pair.as_ref().and_then(QueuePair::failure);
-        self.failure.as_ref().or(of_device).cloned().map(Disconnect::from)
+        let device_failure = self.queue_pair.as_ref().and_then(QueuePair::failure);
+        self.failure.as_ref().or(device_failure).cloned().map(Disconnect::from)
     }
 
     /// The descriptors that exist only once there is a queue pair.
@@ -257,7 +262,7 @@ impl Channel for RdmaChannel {
 
     fn receive(&mut self) -> Result<Option<Received>, Disconnect> {
         self.process_events();
-        if !self.poisoned
+        if !self.has_protocol_error
             && let Some(queue_pair) = &mut self.queue_pair
         {
             match self.session.receive(queue_pair) {
@@ -265,7 +270,7 @@ impl Channel for RdmaChannel {
                 Ok(received) => return Ok(received),
                 Err(failure) => {
                     self.failure = Some(failure);
-                    self.poisoned = true;
+                    self.has_protocol_error = true;
                 }
             }
         }

@@ -100,20 +100,20 @@ fn a_known_key_is_useless_to_a_peer_that_is_not_trusted() {
     let mut trusted = loopback();
     trusted.connect(&rdma).unwrap();
     trusted.channels[1].trust_peer().unwrap();
-    let place = trusted.queue_pair(1).expose(&weights).unwrap();
-    assert_eq!(trusted.read(0, place).unwrap(), b"secret");
+    let remote_address = trusted.queue_pair(1).expose(&weights).unwrap();
+    assert_eq!(trusted.read(0, remote_address).unwrap(), b"secret");
 
     for side in [0, 1] {
         let mut untrusted = loopback();
         untrusted.connect(&rdma).unwrap();
-        assert_eq!(untrusted.read(side, place), None);
+        assert_eq!(untrusted.read(side, remote_address), None);
         let failure = untrusted.queue_pair(side).failure().unwrap().to_string();
         // siw just hangs up. rxe gives a status, which must come with its port and GID.
-        let in_words =
+        let is_explained =
             failure.contains(" port 1 (GID ") && failure.contains("READ ended with \"remote");
-        assert!(in_words || failure == "closed by the peer", "{failure}");
+        assert!(is_explained || failure == "closed by the peer", "{failure}");
     }
-    assert_eq!(trusted.read(0, place).unwrap(), b"secret");
+    assert_eq!(trusted.read(0, remote_address).unwrap(), b"secret");
 }
 
 #[test]

@@ -8,13 +8,13 @@ use outrigger_transport::{Disconnect, Error, Message, Options, Secret, blocking}
 
 use crate::case::{Case, Process, report};
 use crate::pair::{
-    Behaviour, KIB, MIB, Net, TIMEOUT, addresses_and_lens, assert_is, buffers, message,
+    Behaviour, KIB, MIB, Net, TIMEOUT, addresses_and_lens, assert_pattern, buffers, message,
 };
 
 /// A body length that is more than any path buffers, so that the transfer cannot finish without
 /// both sides.
-const HUGE: usize = 48 * MIB;
-const HUGE_CUTS: [usize; 6] = [100, MIB, 0, 3000, 5000, HUGE - MIB - 8100];
+const HUGE_BODY_LEN: usize = 48 * MIB;
+const HUGE_BUFFER_LENS: [usize; 6] = [100, MIB, 0, 3000, 5000, HUGE_BODY_LEN - MIB - 8100];
 
 pub fn what_was_sent_before_a_close_is_delivered(case: &Case) {
     let mut net = Net::pair(case);
@@ -29,13 +29,13 @@ pub fn what_was_sent_before_a_close_is_delivered(case: &Case) {
     net.sides[0].resume();
     net.run_until(|sides| sides[0].end.is_some());
     assert_eq!(net.sides[0].received.len(), 3);
-    (0..3).for_each(|seed| assert_is(&net.sides[0].received[seed], seed, 4000));
+    (0..3).for_each(|seed| assert_pattern(&net.sides[0].received[seed], seed, 4000));
     assert!(matches!(net.sides[0].end, Some(Disconnect::Closed)), "{:?}", net.sides[0].end);
 }
 
 fn huge_message(net: &Net) -> Message {
     let block = message(&net.sides[0].pool, 1, &[MIB]).body()[0].clone();
-    Message::new(Vec::new(), vec![block; HUGE / MIB])
+    Message::new(Vec::new(), vec![block; HUGE_BODY_LEN / MIB])
 }
 
 pub fn a_closed_channel_hands_back_buffers_that_no_longer_change(case: &Case) {
@@ -44,7 +44,7 @@ pub fn a_closed_channel_hands_back_buffers_that_no_longer_change(case: &Case) {
     let message = huge_message(&net);
     net.sides[0].send(message);
     net.run_until(|sides| sides[1].announced.is_some());
-    let landing = buffers(&net.sides[1].pool, &HUGE_CUTS);
+    let landing = buffers(&net.sides[1].pool, &HUGE_BUFFER_LENS);
     let given = addresses_and_lens(&landing);
     net.sides[1].land(landing);
     net.sides[1].receive_once();
@@ -85,7 +85,7 @@ pub fn a_killed_peer_ends_the_connection(case: &Case) {
     assert!(net.sides[0].end.is_none());
     victim.kill();
     net.run_until(|sides| sides[0].end.is_some());
-    assert_is(&net.sides[0].received[0], 1, 100 * KIB);
+    assert_pattern(&net.sides[0].received[0], 1, 100 * KIB);
 }
 
 pub fn a_peer_killed_in_mid_transfer_leaves_the_landing_buffers(case: &Case) {
@@ -98,7 +98,7 @@ pub fn a_peer_killed_in_mid_transfer_leaves_the_landing_buffers(case: &Case) {
     };
     net.sides[0].behaviour = Behaviour::Waiting;
     net.run_until(|sides| sides[0].announced.is_some());
-    let landing = buffers(&net.sides[0].pool, &HUGE_CUTS);
+    let landing = buffers(&net.sides[0].pool, &HUGE_BUFFER_LENS);
     let given = addresses_and_lens(&landing);
     net.sides[0].land(landing);
     net.sides[0].behaviour = Behaviour::Away;
@@ -120,7 +120,7 @@ pub fn a_receiver_killed_in_mid_transfer_frees_the_sent_buffers(case: &Case) {
         net.sides[0].behaviour = Behaviour::Waiting;
         net.sides[0].heartbeat();
         net.run_until(|sides| sides[0].announced.is_some());
-        let landing = buffers(&net.sides[0].pool, &HUGE_CUTS);
+        let landing = buffers(&net.sides[0].pool, &HUGE_BUFFER_LENS);
         net.sides[0].land(landing);
         net.sides[0].receive_once();
     }) else {
@@ -164,7 +164,7 @@ pub fn a_busy_server_answers_each_of_100_new_connections(case: &Case) {
         for seed in 0..25 {
             let mut client = blocking::Client::connect(&address.into(), &options).unwrap();
             client.send(message(client.pool(), seed, &[10])).unwrap();
-            assert_is(&client.receive().unwrap(), seed, 10);
+            assert_pattern(&client.receive().unwrap(), seed, 10);
         }
     };
     thread::scope(|scope| {
@@ -179,7 +179,7 @@ pub fn a_link_finds_a_killed_server_again_on_its_old_port(case: &Case) {
     let mut client = blocking::Client::connect(&address.into(), &options).unwrap();
     for seed in 0..3 {
         client.send(message(client.pool(), seed, &[10, MIB])).unwrap();
-        assert_is(&client.receive().unwrap(), seed, 10 + MIB);
+        assert_pattern(&client.receive().unwrap(), seed, 10 + MIB);
         server.kill();
         assert!(matches!(client.receive(), Err(Error::Lost { .. })));
         server = case.spawn(address);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use outrigger_transport::{Message, QUEUE_BYTES};
 
 use crate::case::Case;
-use crate::pair::{Behaviour, KIB, MIB, Net, Side, TIMEOUT, assert_is, buffers, message};
+use crate::pair::{Behaviour, KIB, MIB, Net, Side, TIMEOUT, assert_pattern, buffers, message};
 
 /// The body length of the message with this seed. Small and large lengths alternate.
 fn len_of(seed: usize) -> usize {
@@ -34,7 +34,7 @@ fn overfill(side: &mut Side) -> usize {
 fn assert_all_arrived(side: &Side, count: usize) {
     assert_eq!(side.received.len(), count);
     for (seed, message) in side.received.iter().enumerate() {
-        assert_is(message, seed, len_of(seed));
+        assert_pattern(message, seed, len_of(seed));
     }
 }
 
@@ -86,7 +86,7 @@ pub fn an_unanswered_head_stops_one_direction_only(case: &Case) {
         let len = if round % 10 == 0 { 50 * KIB } else { 50 };
         net.sides[1].send_pattern(round, &[len]);
         net.run_until(|sides| !sides[0].received.is_empty() && sides[1].flushed);
-        assert_is(&net.sides[0].received.remove(0), round, len);
+        assert_pattern(&net.sides[0].received.remove(0), round, len);
     }
     assert!(net.sides[1].received.is_empty());
 
@@ -108,7 +108,7 @@ pub fn heartbeats_to_an_absent_reader_leave_room_for_a_message(case: &Case) {
 
     net.sides[0].resume();
     net.run_until(|sides| sides[0].end.is_some());
-    assert_is(&net.sides[0].received[0], 1, 1000);
+    assert_pattern(&net.sides[0].received[0], 1, 1000);
 }
 
 pub fn flush_alone_makes_room(case: &Case) {
@@ -121,7 +121,7 @@ pub fn flush_alone_makes_room(case: &Case) {
 
     net.sides[1].resume();
     net.run_until(|sides| !sides[1].received.is_empty());
-    assert_is(&net.sides[1].received[0], 7, 100);
+    assert_pattern(&net.sides[1].received[0], 7, 100);
 }
 
 pub fn what_arrives_before_a_flush_still_raises_an_event(case: &Case) {
@@ -136,7 +136,7 @@ pub fn what_arrives_before_a_flush_still_raises_an_event(case: &Case) {
             receiver.channel.flush().unwrap();
         }
         net.run_until(|sides| sides[1].received.len() > seed);
-        assert_is(&net.sides[1].received[seed], seed, 10);
+        assert_pattern(&net.sides[1].received[seed], seed, 10);
     }
 }
 
@@ -148,7 +148,7 @@ pub fn neither_side_is_needed_once_it_has_done_its_part(case: &Case) {
         net.run_until(|sides| sides[0].flushed);
         net.sides[0].behaviour = Behaviour::Away;
         net.run_until(|sides| !sides[1].received.is_empty());
-        assert_is(&net.sides[1].received[0], 1, len);
+        assert_pattern(&net.sides[1].received[0], 1, len);
 
         net.sides[1].send_pattern(2, &[len]);
         net.run_until(|sides| {
@@ -161,7 +161,7 @@ pub fn neither_side_is_needed_once_it_has_done_its_part(case: &Case) {
             !receiver.received.is_empty()
         });
         net.run_until(|sides| sides[1].flushed);
-        assert_is(&net.sides[0].received[0], 2, len);
+        assert_pattern(&net.sides[0].received[0], 2, len);
     }
 }
 
@@ -171,8 +171,8 @@ pub fn a_long_transfer_shows_life_on_the_way(case: &Case) {
     net.sides[0].send(Message::new(Vec::new(), vec![block; 8]));
     let before = net.sides[1].activity;
     net.run_until(|sides| !sides[1].received.is_empty());
-    let signs = net.sides[1].activity - before;
-    assert!(signs >= 4, "{signs} signs of life in 16 MiB");
+    let activity_count = net.sides[1].activity - before;
+    assert!(activity_count >= 4, "{activity_count} signs of life in 16 MiB");
 }
 
 pub fn an_idle_connection_lets_its_thread_sleep(case: &Case) {

@@ -4,7 +4,7 @@ use outrigger_transport::Message;
 
 use crate::case::Case;
 use crate::pair::{
-    Behaviour, KIB, MIB, Net, addresses_and_lens, assert_is, buffers, bytes, message, pattern,
+    Behaviour, KIB, MIB, Net, addresses_and_lens, assert_pattern, buffers, bytes, message, pattern,
 };
 
 pub fn empty_one_byte_and_many_frame_messages_arrive_in_order(case: &Case) {
@@ -19,7 +19,7 @@ pub fn empty_one_byte_and_many_frame_messages_arrive_in_order(case: &Case) {
         let (empty, rest) = net.sides[to].received.split_first().unwrap();
         assert_eq!((empty.head().len(), empty.body_len()), (0, 0));
         for (seed, len) in lens.into_iter().enumerate() {
-            assert_is(&rest[seed], seed, len);
+            assert_pattern(&rest[seed], seed, len);
         }
     }
 }
@@ -47,19 +47,19 @@ pub fn one_message_carries_12730_small_buffers(case: &Case) {
 
 pub fn the_receiver_cuts_a_body_as_it_likes(case: &Case) {
     const LEN: usize = 1200 * KIB;
-    let ending_the_body = |mut cuts: Vec<usize>| {
-        cuts.push(LEN - cuts.iter().sum::<usize>());
-        cuts
+    let with_remainder = |mut buffer_lens: Vec<usize>| {
+        buffer_lens.push(LEN - buffer_lens.iter().sum::<usize>());
+        buffer_lens
     };
-    let ways = [
+    let splits = [
         vec![LEN],
         vec![300; 4096],
-        ending_the_body(vec![0, 1, 300_001, 0, 0, 7, 9, 20_000, 5000, 16 * KIB, 70_000, 3]),
-        ending_the_body([40_001, 13].repeat(30)),
+        with_remainder(vec![0, 1, 300_001, 0, 0, 7, 9, 20_000, 5000, 16 * KIB, 70_000, 3]),
+        with_remainder([40_001, 13].repeat(30)),
     ];
     let mut net = Net::pair(case);
-    for sent in &ways {
-        for landed in &ways {
+    for sent in &splits {
+        for landed in &splits {
             transfer(&mut net, sent, landed);
         }
     }
@@ -78,7 +78,7 @@ pub fn transfer(net: &mut Net, sent: &[usize], landed: &[usize]) {
     net.sides[1].land(buffers);
     net.run_until(|sides| sides[0].flushed && !sides[1].received.is_empty());
     let received = net.sides[1].received.remove(0);
-    assert_is(&received, seed, len);
+    assert_pattern(&received, seed, len);
     let returned = received.body().iter().map(|buffer| (buffer.as_ptr().addr(), buffer.len()));
     assert!(returned.eq(given), "the body came in other buffers");
 }
@@ -92,6 +92,6 @@ pub fn messages_may_be_queued_while_connecting(case: &Case) {
     let greeting = message(&net.sides[1].pool, 2, &[100 * KIB]);
     net.sides[1].send(greeting);
     net.run_until(|sides| sides.iter().all(|side| side.received.len() == 1));
-    assert_is(&net.sides[1].received[0], 1, 100 * KIB);
-    assert_is(&net.sides[0].received[0], 2, 100 * KIB);
+    assert_pattern(&net.sides[1].received[0], 1, 100 * KIB);
+    assert_pattern(&net.sides[0].received[0], 2, 100 * KIB);
 }

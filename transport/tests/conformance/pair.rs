@@ -23,16 +23,17 @@ pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
     bytemuck::cast_slice(&words)[..len].to_vec()
 }
 
-/// A message whose head is `seed`, and whose body is its pattern, in one block for each cut.
-pub fn message(pool: &Pool, seed: usize, cuts: &[usize]) -> Message {
-    let whole = pattern(seed, cuts.iter().sum());
+/// A message whose head is `seed`, and whose body is its pattern, in one block for each of
+/// `buffer_lens`.
+pub fn message(pool: &Pool, seed: usize, buffer_lens: &[usize]) -> Message {
+    let whole = pattern(seed, buffer_lens.iter().sum());
     let mut rest = whole.as_slice();
-    let body = cuts.iter().map(|&len| pool.copy(rest.split_off(..len).unwrap()).unwrap());
+    let body = buffer_lens.iter().map(|&len| pool.copy(rest.split_off(..len).unwrap()).unwrap());
     Message::new(seed.to_string().into(), body.collect())
 }
 
-pub fn buffers(pool: &Pool, cuts: &[usize]) -> Vec<BufMut> {
-    cuts.iter().map(|&len| pool.take(len).unwrap()).collect()
+pub fn buffers(pool: &Pool, buffer_lens: &[usize]) -> Vec<BufMut> {
+    buffer_lens.iter().map(|&len| pool.take(len).unwrap()).collect()
 }
 
 /// Where each buffer lies, and how long it is.
@@ -41,7 +42,7 @@ pub fn addresses_and_lens(buffers: &[BufMut]) -> Vec<(usize, usize)> {
 }
 
 #[track_caller]
-pub fn assert_is(received: &Message, seed: usize, len: usize) {
+pub fn assert_pattern(received: &Message, seed: usize, len: usize) {
     assert_eq!(String::from_utf8_lossy(received.head()), seed.to_string());
     assert!(bytes(received.body()) == pattern(seed, len), "the body of message {seed} differs");
 }
@@ -81,33 +82,33 @@ pub struct Side {
     pub end: Option<Disconnect>,
     head: Vec<u8>,
     /// Whether the contract entitles this side to a turn.
-    due: bool,
+    is_due_a_turn: bool,
 }
 
 impl Side {
     pub fn send(&mut self, message: Message) {
         self.backlog.push_back(message);
-        (self.due, self.flushed) = (true, false);
+        (self.is_due_a_turn, self.flushed) = (true, false);
     }
 
-    pub fn send_pattern(&mut self, seed: usize, cuts: &[usize]) {
-        self.send(message(&self.pool, seed, cuts));
+    pub fn send_pattern(&mut self, seed: usize, buffer_lens: &[usize]) {
+        self.send(message(&self.pool, seed, buffer_lens));
     }
 
     pub fn heartbeat(&mut self) {
         self.channel.heartbeat();
-        (self.due, self.flushed) = (true, false);
+        (self.is_due_a_turn, self.flushed) = (true, false);
     }
 
     pub fn land(&mut self, buffers: Vec<BufMut>) {
         self.announced.take().expect("a head is waiting");
         self.channel.land(buffers);
-        self.due = true;
+        self.is_due_a_turn = true;
     }
 
     /// Makes the side eager again, so that it does what its earlier behaviour left undone.
     pub fn resume(&mut self) {
-        (self.behaviour, self.due) = (Behaviour::Eager, true);
+        (self.behaviour, self.is_due_a_turn) = (Behaviour::Eager, true);
     }
 
     /// Calls `receive` once, and says whether it gave anything.
@@ -128,7 +129,10 @@ impl Side {
     }
 
     fn turn(&mut self) {
-        while self.behaviour != Behaviour::Away && self.end.is_none() && mem::take(&mut self.due) {
+        while self.behaviour != Behaviour::Away
+            && self.end.is_none()
+            && mem::take(&mut self.is_due_a_turn)
+        {
             while self.channel.has_room()
                 && let Some(message) = self.backlog.pop_front()
             {
@@ -148,7 +152,7 @@ impl Side {
                     Err(cause) => self.send_failure = Some(cause),
                 }
             }
-            self.due = !self.backlog.is_empty() && self.channel.has_room();
+            self.is_due_a_turn = !self.backlog.is_empty() && self.channel.has_room();
         }
     }
 }
@@ -220,7 +224,7 @@ impl Net {
             send_failure: None,
             end: None,
             head: Vec::new(),
-            due: false,
+            is_due_a_turn: false,
         });
     }
 
@@ -239,8 +243,9 @@ impl Net {
             if done(&mut self.sides) {
                 return;
             }
-            let is_due =
-                |side: &Side| side.due && side.behaviour != Behaviour::Away && side.end.is_none();
+            let is_due = |side: &Side| {
+                side.is_due_a_turn && side.behaviour != Behaviour::Away && side.end.is_none()
+            };
             let left = deadline.saturating_duration_since(Instant::now());
             let timeout = if self.sides.iter().any(is_due) { Duration::ZERO } else { left };
             self.wait(timeout);
@@ -257,7 +262,7 @@ impl Net {
         for event in &events {
             if let Some(side) = self.sides.get_mut(event.token().0) {
                 side.channel.notify(event.into());
-                side.due = true;
+                side.is_due_a_turn = true;
             }
         }
         events.iter().count()

@@ -8,7 +8,7 @@ use outrigger_transport::{Disconnect, Pool};
 
 use crate::case::Case;
 use crate::messages::transfer;
-use crate::pair::{KIB, MIB, Net, assert_is};
+use crate::pair::{KIB, MIB, Net, assert_pattern};
 use crate::resources::kernel_objects;
 
 /// A command prefix that limits locked memory. It also drops the capability with which root may
@@ -97,6 +97,6 @@ pub fn a_body_over_the_locked_memory_limit_ends_only_its_connection(case: &Case)
         let mut net = Net::pair(case);
         net.sides[0].send_pattern(2, &[100 * KIB]);
         net.run_until(|sides| !sides[1].received.is_empty());
-        assert_is(&net.sides[1].received[0], 2, 100 * KIB);
+        assert_pattern(&net.sides[1].received[0], 2, 100 * KIB);
     });
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use outrigger_transport::{Message, Pool};
 
 use crate::case::Case;
-use crate::pair::{KIB, Net, assert_is, message};
+use crate::pair::{KIB, Net, assert_pattern, message};
 
 fn descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
@@ -46,7 +46,7 @@ pub fn nothing_leaks_in_200_reconnections(case: &Case) {
             net.sides[1].pool = pool.clone();
             net.sides[0].send(message(&pool, round, &[20 * KIB]));
             net.run_until(|sides| sides[0].flushed && !sides[1].received.is_empty());
-            assert_is(&net.sides[1].received[0], round, 20 * KIB);
+            assert_pattern(&net.sides[1].received[0], round, 20 * KIB);
             let while_open = (round == 1).then(count_resources);
             // Half of the connections end with a message on its way.
             if round % 2 == 1 {
@@ -81,6 +81,6 @@ pub fn a_hundred_connections_fit_in_1024_files(case: &Case) {
         let shared: Message = message(&Pool::new(), 1, &[20 * KIB]);
         net.sides.iter_mut().for_each(|side| side.send(shared.clone()));
         net.run_until(|sides| sides.iter().all(|side| !side.received.is_empty()));
-        net.sides.iter().for_each(|side| assert_is(&side.received[0], 1, 20 * KIB));
+        net.sides.iter().for_each(|side| assert_pattern(&side.received[0], 1, 20 * KIB));
     });
 }

@@ -59,16 +59,19 @@ impl OpenFile {
         format::read_header(&mut BlockReader::new(self.at(0)))
     }
 
+    /// A reader that starts at `offset`.
     pub fn at(&self, offset: u64) -> FileCursor<'_> {
         FileCursor { file: &self.file, offset }
     }
 
+    /// A block reader that starts at `bookmark`.
     pub fn resume(&self, bookmark: Bookmark) -> io::Result<BlockReader<FileCursor<'_>>> {
         BlockReader::resume(bookmark, |offset| self.at(offset))
     }
 }
 
 impl ShardCheckpoint {
+    /// Reads the header of `file`, and checks that it is this shard's checkpoint of `version`.
     pub fn open(
         folder: &Path,
         file: OpenFile,
@@ -136,13 +139,13 @@ impl DenseTables {
         plane: usize,
         visit: &mut impl FnMut(&[f32]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let unreadable = || Error::disk("read", &shard.file.path);
-        let mut blocks = shard.file.resume(self.planes[table][plane]).map_err(unreadable())?;
+        let read_error = || Error::disk("read", &shard.file.path);
+        let mut blocks = shard.file.resume(self.planes[table][plane]).map_err(read_error())?;
         let len = shard.dense_len(table);
         let mut piece = vec![0.0; len.min(PIECE_LEN)];
         for start in (0..len).step_by(PIECE_LEN) {
             piece.truncate(len - start);
-            blocks.read_exact(cast_slice_mut(&mut piece)).map_err(unreadable())?;
+            blocks.read_exact(cast_slice_mut(&mut piece)).map_err(read_error())?;
             visit(&piece)?;
         }
         Ok(())

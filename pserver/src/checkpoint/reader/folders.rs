@@ -16,8 +16,8 @@ use crate::{Error, Job};
 /// How many levels below a directory to look for shards' folders. A trainer's own pserver has its
 /// shards in `SAVE_DIR/local-pserver/shard-*`.
 const SEARCH_DEPTH: usize = 2;
-/// How often to open all folders in search of a common version. A running job may move on to new
-/// checkpoints while its folders are opened one by one.
+/// How many times to open all folders in search of a common version. A running job may move on to
+/// new checkpoints while its folders are opened one by one.
 const OPEN_ATTEMPTS: usize = 5;
 
 type CheckpointsByVersion = BTreeMap<u64, OpenFile>;
@@ -70,13 +70,13 @@ pub fn newest_common(shards: &[ShardFolder]) -> Option<u64> {
 /// The error for shards that have no version in common. It names a shard with damaged files, or
 /// else the shard that is furthest behind.
 pub fn nothing_in_common(shards: &[ShardFolder]) -> Error {
-    let behind = shards
+    let furthest_behind = shards
         .iter()
         .min_by_key(|shard| (shard.damages.is_empty(), shard.files.keys().next_back()));
     Error::Inconsistent(format!(
         "the shards have no intact checkpoint of one step, and {:?} lacks some; \
          restore its files, or copy all folders at one time",
-        behind.map_or(Path::new(""), |shard| &shard.path)
+        furthest_behind.map_or(Path::new(""), |shard| &shard.path)
     ))
 }
 
@@ -144,6 +144,7 @@ fn find(directory: &Path, depth: usize) -> std::io::Result<Vec<PathBuf>> {
     Ok(folders)
 }
 
+/// Opens the own file of every checkpoint in a shard's folder.
 fn open_files(folder: &Path) -> Result<CheckpointsByVersion, Error> {
     let mut files = CheckpointsByVersion::new();
     for entry in fs::read_dir(folder).map_err(Error::disk("list", folder))?.flatten() {
@@ -161,6 +162,7 @@ fn open_files(folder: &Path) -> Result<CheckpointsByVersion, Error> {
     Ok(files)
 }
 
+/// The newest version that is in every one of the maps.
 fn newest_in_all<'a>(
     mut shards: impl Iterator<Item = &'a CheckpointsByVersion> + Clone,
 ) -> Option<u64> {
@@ -175,21 +177,21 @@ fn check_one_complete_run(shards: &[ShardFolder]) -> Result<&Job, Error> {
     let Some(first) = shards.first() else { return refuse("name a directory to read".into()) };
     let ShardIdentity { job, position, run, .. } = &first.identity;
     for (earlier, shard) in shards.iter().zip(&shards[1..]) {
-        let theirs = &shard.identity;
+        let identity = &shard.identity;
         let paths = format!("{:?} and {:?}", earlier.path, shard.path);
-        if theirs.run != *run
-            || theirs.position != (ShardPosition { index: theirs.position.index, ..*position })
-            || theirs.job.tables != job.tables
+        if identity.run != *run
+            || identity.position != (ShardPosition { index: identity.position.index, ..*position })
+            || identity.job.tables != job.tables
         {
             return refuse(format!("{paths} are of different runs; name the folders of one"));
         }
-        if theirs.position == earlier.identity.position {
-            return refuse(format!("{paths} are both {}; name it once", theirs.position));
+        if identity.position == earlier.identity.position {
+            return refuse(format!("{paths} are both {}; name it once", identity.position));
         }
     }
-    let leading =
+    let shards_before_gap =
         (0..).zip(shards).take_while(|(index, shard)| shard.identity.position.index == *index);
-    let first_missing = ShardPosition { index: leading.count() as u32, ..*position };
+    let first_missing = ShardPosition { index: shards_before_gap.count() as u32, ..*position };
     if first_missing.is_valid() {
         return refuse(format!(
             "{first_missing} is missing from the run in {:?}; name every pserver's {SAVE_DIR}",

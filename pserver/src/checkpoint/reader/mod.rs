@@ -41,14 +41,21 @@ use crate::{Error, Job, Shape};
 pub struct Checkpoint {
     job: Job,
     progress: Progress,
-    /// Each shard's checkpoint with the positions of its tables, in the order of the shards.
-    shards: Vec<(ShardCheckpoint, DenseTables, ShardRows)>,
+    /// Each shard's checkpoint, in the order of the shards.
+    shards: Vec<CheckedShard>,
+}
+
+/// One shard's checkpoint after all its bytes have been checked, with the positions of its tables.
+struct CheckedShard {
+    checkpoint: ShardCheckpoint,
+    dense: DenseTables,
+    rows: ShardRows,
 }
 
 impl Job {
     /// The job whose shards have their checkpoints in a pserver's save directory, without loading
-    /// any table. `None` if there is no whole job there; a pserver that opens the directory says
-    /// why.
+    /// any table. `None` if the directory does not hold every shard of one job; a pserver that
+    /// opens the directory says why.
     pub fn stored_in(directory: &Path) -> Option<Self> {
         folders::open(&[directory]).ok().map(|(job, _)| job)
     }
@@ -94,9 +101,9 @@ impl Checkpoint {
         for (folder, (shard, files)) in folders.iter_mut().zip(opened) {
             let checked = shard.check().and_then(|dense| Ok((files.check(&shard, &dense)?, dense)));
             let Some((rows, dense)) = folder.record_damage(checked)? else { return Ok(None) };
-            shards.push((shard, dense, rows));
+            shards.push(CheckedShard { checkpoint: shard, dense, rows });
         }
-        Ok(Some(Self { job: job.clone(), progress: shards[0].0.header.progress, shards }))
+        Ok(Some(Self { job: job.clone(), progress: shards[0].checkpoint.header.progress, shards }))
     }
 
     /// The job's tables and settings.
@@ -127,7 +134,7 @@ impl Checkpoint {
     /// The number of rows of a sparse table that have not expired. It is 0 for a dense table, or
     /// for an index that is out of range.
     pub fn row_count(&self, table: usize) -> u64 {
-        self.shards.iter().map(|(.., rows)| rows.live_count(RowSet::Rows.number(table))).sum()
+        self.shards.iter().map(|shard| shard.rows.live_count(RowSet::Rows.number(table))).sum()
     }
 
     /// Gives `visit` a dense table's weights in order, some at a time.
@@ -139,7 +146,9 @@ impl Checkpoint {
         let Some(Shape::Dense { .. }) = self.job.tables.get(table).map(|table| table.shape) else {
             return Err(Error::Invalid(format!("the job has no dense table {table}")).into());
         };
-        self.shards.iter().try_for_each(|(shard, dense, _)| dense.read(shard, table, 0, &mut visit))
+        self.shards
+            .iter()
+            .try_for_each(|shard| shard.dense.read(&shard.checkpoint, table, 0, &mut visit))
     }
 
     /// Gives `visit` the key and weights of each row of a sparse table that has not expired, in no
@@ -149,14 +158,14 @@ impl Checkpoint {
         table: usize,
         mut visit: impl FnMut(u64, &[f32]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let found =
-            self.job.tables.get(table).map(|found| (found.shape, found.prefix_len(RowSet::Rows)));
-        let Some((Shape::Sparse { width, .. }, prefix_len)) = found else {
+        let layout =
+            self.job.tables.get(table).map(|table| (table.shape, table.prefix_len(RowSet::Rows)));
+        let Some((Shape::Sparse { width, .. }, prefix_len)) = layout else {
             return Err(Error::Invalid(format!("the job has no sparse table {table}")).into());
         };
-        for (shard, _, rows) in &self.shards {
-            let mut cursor = RowCursor::new(shard, RowSet::Rows.number(table));
-            while let Some(row) = cursor.next(shard, rows)? {
+        for CheckedShard { checkpoint, rows, .. } in &self.shards {
+            let mut cursor = RowCursor::new(checkpoint, RowSet::Rows.number(table));
+            while let Some(row) = cursor.next(checkpoint, rows)? {
                 visit(key_of(row), &row[prefix_len..][..width as usize])?;
             }
         }

@@ -44,6 +44,7 @@ pub struct RowCursor {
 }
 
 impl RowFiles {
+    /// Opens the row files that the shard's manifest lists, and checks their lengths.
     pub fn open(shard: &ShardCheckpoint) -> Result<Self, FileError> {
         let mut files = Vec::new();
         for listed in shard.header.row_files.iter().rev() {
@@ -101,7 +102,7 @@ fn index_groups(
     let mut start = blocks.bookmark();
     while group.read(blocks, &header.sets)? {
         let (filter, index) = &mut sets[group.set];
-        let is_live = liveness(header, group.set);
+        let is_live = live_row_filter(header, group.set);
         let mut has_new_row = false;
         for (_, row) in group.new_rows(filter) {
             index.live_count += u64::from(is_live(row));
@@ -117,7 +118,7 @@ fn index_groups(
 
 /// Returns a function that says whether a row of this set had not expired at the checkpoint's
 /// version.
-fn liveness(header: &CheckpointHeader, set: usize) -> impl Fn(&[f32]) -> bool + use<> {
+fn live_row_filter(header: &CheckpointHeader, set: usize) -> impl Fn(&[f32]) -> bool + use<> {
     let evict_after = header.identity.job.tables[RowSet::numbered(set).0].evict_after;
     let now = UpdateNumber::after(header.progress.updates);
     move |row| !now.has_expired(row, evict_after)
@@ -135,6 +136,7 @@ impl RowCursor {
         Self { set, next_group: 0, filter, group, rows: Vec::new(), position: 0 }
     }
 
+    /// The next live row with its key in front, or `None` at the end of the set.
     pub fn next(
         &mut self,
         shard: &ShardCheckpoint,
@@ -151,7 +153,7 @@ impl RowCursor {
             self.next_group += 1;
             self.position = 0;
             self.rows.clear();
-            let is_live = liveness(&shard.header, self.set);
+            let is_live = live_row_filter(&shard.header, self.set);
             for (_, row) in self.group.new_rows(&mut self.filter).filter(|(_, row)| is_live(row)) {
                 self.rows.extend_from_slice(row);
             }

@@ -26,7 +26,7 @@ pub struct Resume {
 }
 
 impl Session {
-    fn check_outside(&self) -> Result<(), Error> {
+    fn check_not_joined(&self) -> Result<(), Error> {
         if !matches!(self.phase, Phase::Outside) {
             return Err(Error::Invalid("this client has already joined a job".into()));
         }
@@ -35,7 +35,7 @@ impl Session {
 
     /// Asks shard 0 for its job.
     pub fn describe(&mut self, describe: Describe) -> Result<(), Error> {
-        self.check_outside()?;
+        self.check_not_joined()?;
         let expects = ExpectedReply::Job { allow_vacant: describe.allow_vacant };
         self.request(0, Request::Describe(describe).with_body(Vec::new()), expects);
         Ok(())
@@ -54,7 +54,7 @@ impl Session {
     /// Starts to join. Every shard checks the job before any is claimed, so a trainer with wrong
     /// settings or a wrong list of shards disturbs no one.
     pub fn join(&mut self, job: &Job) -> Result<(), Error> {
-        self.check_outside()?;
+        self.check_not_joined()?;
         job.validate().map_err(Error::Invalid)?;
         if self.config.rank >= job.trainers {
             return Err(Error::Invalid(format!(
@@ -134,8 +134,8 @@ impl Session {
         Ok(())
     }
 
-    /// Records what a Checked or a Listed tells of a shard. A join moves on to its next stage once
-    /// every shard has replied.
+    /// Records what a Checked or Listed reply says about a shard. A join moves on to its next stage
+    /// once every shard has replied.
     pub(super) fn learn_from_reply(&mut self, shard: usize) -> Result<(), Error> {
         let peer = &mut self.peers[shard];
         match (&peer.reply, &mut self.phase) {
@@ -159,6 +159,7 @@ impl Session {
         }
     }
 
+    /// Chooses and begins the next stage of a join, once every shard has answered in this one.
     fn finish_join_stage(&mut self, mut joining: Joining) -> Result<(), Error> {
         joining.stage = match joining.stage {
             JoinStage::Checking if self.check_no_folder_is_lost().is_err() => JoinStage::Rechecking,
@@ -173,7 +174,7 @@ impl Session {
         self.begin_join_stage(joining)
     }
 
-    /// Fails if, by the replies to Check, one shard has no job while another has taken steps.
+    /// Fails if the replies to Check show that one shard has no job while another has taken steps.
     fn check_no_folder_is_lost(&self) -> Result<(), Error> {
         if let Some(blank) = self.peers.iter().find(|peer| peer.checked_run().is_none())
             && let Some(ahead) = self.peers.iter().find(|peer| peer.checked_version() > 0)
@@ -189,12 +190,13 @@ impl Session {
         Ok(())
     }
 
-    /// Shard 0's run by its reply to Check. Fails if another shard holds a different run, or if
-    /// this trainer expects a different one.
+    /// The run that shard 0 named in its reply to Check. Fails if another shard holds a different
+    /// run, or if this trainer expects a different one.
     fn common_run(&self) -> Result<Option<RunInfo>, Error> {
-        let mut begun = self.peers.iter().filter(|peer| peer.checked_run().is_some());
-        if let Some(first) = begun.next()
-            && let Some(other) = begun.find(|other| other.checked_run() != first.checked_run())
+        let mut peers_with_run = self.peers.iter().filter(|peer| peer.checked_run().is_some());
+        if let Some(first) = peers_with_run.next()
+            && let Some(other) =
+                peers_with_run.find(|other| other.checked_run() != first.checked_run())
         {
             return Err(Error::Inconsistent(format!(
                 "{} in {:?} and {} in {:?} hold different runs; check {PSERVERS} and each pserver's {SAVE_DIR}",
@@ -211,9 +213,10 @@ impl Session {
         Ok(run)
     }
 
+    /// Completes a join: the trainer continues from the last common checkpoint.
     fn become_member(&mut self, joining: Joining) -> Result<(), Error> {
         let step = self.last_common_checkpoint()?;
-        self.log = PushLog::new(step, self.most_held_steps(), self.config.replay_memory);
+        self.log = PushLog::new(step, self.max_held_steps(), self.config.replay_memory);
         for peer in &mut self.peers {
             peer.first_unsent_step = step;
         }
@@ -231,8 +234,9 @@ impl Session {
         self.phase.run().map_or(1, |run| run.period.max(1))
     }
 
-    /// The last common checkpoint is at most two periods back, so older pushes are never needed.
-    pub(super) fn most_held_steps(&self) -> u64 {
+    /// How many steps' pushes the log may hold. The last common checkpoint is at most two periods
+    /// back, so older pushes are never needed.
+    pub(super) fn max_held_steps(&self) -> u64 {
         self.period().saturating_mul(2)
     }
 

@@ -35,6 +35,7 @@ impl Session {
         }
     }
 
+    /// Enters a leaving `phase`, and sends `request` to the shards.
     fn leave(&mut self, phase: Phase, request: Request) {
         let has_asked_before = self.is_leaving();
         self.phase = phase;
@@ -57,6 +58,7 @@ impl Session {
         })
     }
 
+    /// Whether every shard has answered the request that this trainer sent on leaving.
     pub fn has_left(&self) -> bool {
         self.is_answered()
     }

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use outrigger_transport::Message;
 
-/// The pushes that are held however little memory is allowed: one that a shard may not have
-/// applied, and the one after it.
+/// The number of pushes that are held however little memory is allowed: one that a shard may not
+/// have applied, and the one after it.
 const MIN_STEPS: usize = 2;
 
 /// A trainer's recent pushes. Every push is sent from here, both the first time and in a replay.
@@ -18,7 +18,9 @@ pub struct PushLog {
     open: LoggedPush,
     /// The memory that the closed pushes take.
     bytes: u64,
+    /// The limit on the number of closed pushes.
     max_steps: u64,
+    /// The limit on `bytes`.
     max_bytes: u64,
 }
 
@@ -34,6 +36,7 @@ struct LoggedPush {
 #[derive(Clone, Copy)]
 pub struct ReplayCursor {
     pub step: u64,
+    /// The index of the next part within the step's push.
     part: usize,
 }
 

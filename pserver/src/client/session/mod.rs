@@ -40,7 +40,7 @@ pub enum SessionAction {
     Reconnect(usize, Disconnect),
 }
 
-/// What a session is told by its client when it starts.
+/// The settings of a session.
 pub struct SessionConfig {
     pub rank: u32,
     pub layout: Layout,
@@ -235,6 +235,7 @@ impl Session {
         }
     }
 
+    /// Logs a shard's notice that a step is stalled, at most once in each `NOTICE_PERIOD`.
     fn report_stall(&mut self, notice: &Waiting, now: Instant) {
         // While a shard is down, the ranks that a notice names are only waiting for that shard.
         if self.peers.iter().any(ShardPeer::is_down) {
@@ -262,7 +263,8 @@ impl Session {
     }
 
     fn cancel_request(&mut self, shard: usize) {
-        // Replies carry no id, so a late reply on this connection would be taken for the next request's.
+        // Replies carry no id, so a late reply on this connection would be mistaken for the reply
+        // to the next request.
         if self.peers[shard].pending.take().is_some_and(|old| old.is_sent) {
             self.reconnect(shard, "an unanswered request was given up");
         }
@@ -278,6 +280,8 @@ impl Session {
         self.peers.iter_mut().filter_map(|peer| peer.reply.take())
     }
 
+    /// Asks the driver to drop the connection to a shard and to dial again, unless it is down
+    /// already.
     fn reconnect(&mut self, shard: usize, why: &'static str) {
         let peer = &mut self.peers[shard];
         if !peer.is_down() {

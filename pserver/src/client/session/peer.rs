@@ -24,11 +24,12 @@ pub struct ShardPeer {
     /// The shard's checkpoints, as it last listed them.
     pub checkpoints: Vec<u64>,
     /// The shard's newest checkpoint at its last greeting, if its version was behind that checkpoint.
-    pub replays_towards: Option<u64>,
+    pub replay_target: Option<u64>,
     /// The first step that was never sent to the shard. Sending an earlier one is a replay.
     pub first_unsent_step: u64,
     /// The shard's version at its last greeting.
     pub greeted_version: u64,
+    /// The connections that broke since the shard last answered or made progress, if any.
     pub flaps: Option<FlapCounter>,
     pub pending: Option<PendingRequest>,
     /// The reply to the last request and its body, until the caller collects them.
@@ -68,16 +69,17 @@ pub struct PendingRequest {
 
 /// The kind of reply that answers a pending request, with what is needed to receive its body.
 pub enum ExpectedReply {
-    /// The job or, if the request allowed that, word that the shard has none.
+    /// The job or, if the request allowed that, a reply that the shard has none.
     Job {
         allow_vacant: bool,
     },
     Checked,
     Listed,
-    /// Weights, to be received into `count` buffers. The link has the buffers while the body arrives.
+    /// Weights, to be received into `buffer_count` buffers. The link has the buffers while the body
+    /// arrives.
     Weights {
-        pieces: Vec<BufMut>,
-        count: usize,
+        buffers: Vec<BufMut>,
+        buffer_count: usize,
     },
     /// The rank's saved state.
     State,
@@ -144,7 +146,7 @@ impl ShardPeer {
     ) -> Result<Vec<BufMut>, Disconnect> {
         use ExpectedReply as Expected;
         let sent = self.pending.as_mut().filter(|pending| pending.is_sent);
-        let take = |len: u64| pool.take(len as usize).map_err(io::Error::other);
+        let allocate = |len: u64| pool.take(len as usize).map_err(io::Error::other);
         match (reply, sent.map(|pending| &mut pending.expects), body_len) {
             (Reply::Greeted(_), _, 0) if matches!(self.connection, ConnectionState::Greeting) => {
                 Ok(Vec::new())
@@ -163,16 +165,18 @@ impl ShardPeer {
                 Some(Expected::Job { .. }),
                 ..=MAX_BLOB,
             )
-            | (Reply::Pulled(_), Some(Expected::State), ..=MAX_BLOB) => Ok(vec![take(body_len)?]),
-            (Reply::Pulled(_), Some(Expected::Weights { pieces, .. }), _)
-                if pieces.iter().map(|piece| piece.len() as u64).sum::<u64>() == body_len =>
+            | (Reply::Pulled(_), Some(Expected::State), ..=MAX_BLOB) => {
+                Ok(vec![allocate(body_len)?])
+            }
+            (Reply::Pulled(_), Some(Expected::Weights { buffers, .. }), _)
+                if buffers.iter().map(|buffer| buffer.len() as u64).sum::<u64>() == body_len =>
             {
-                Ok(mem::take(pieces))
+                Ok(mem::take(buffers))
             }
             (Reply::Scanned(page), Some(Expected::Rows { limit, width }), _)
                 if page.rows <= *limit && page.rows * (8 + 4 * *width) == body_len =>
             {
-                Ok(vec![take(8 * page.rows)?, take(4 * *width * page.rows)?])
+                Ok(vec![allocate(8 * page.rows)?, allocate(4 * *width * page.rows)?])
             }
             _ => Err(Disconnect::Protocol("an answer that fits no question".into())),
         }
@@ -185,10 +189,11 @@ impl ShardPeer {
         let was_pull_arriving = matches!(self.arriving.take(), Some(Reply::Pulled(_)));
         let Some(pending) = &mut self.pending else { return Ok(()) };
         pending.is_sent = false;
-        if was_pull_arriving && let ExpectedReply::Weights { pieces, count } = &mut pending.expects
+        if was_pull_arriving
+            && let ExpectedReply::Weights { buffers, buffer_count } = &mut pending.expects
         {
-            *pieces = unfilled;
-            if pieces.len() != *count {
+            *buffers = unfilled;
+            if buffers.len() != *buffer_count {
                 let cause = "its connection ended, and the device kept its buffers";
                 return Err(self.give_up(FailureKind::Other, cause));
             }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::Job;
 use crate::wire::RunInfo;
 
-/// How a trainer stands towards its job.
+/// Where a trainer is between joining and leaving its job.
 pub enum Phase {
     /// The trainer has not begun to join, so its connections open without a Hello.
     Outside,
@@ -28,7 +28,7 @@ pub struct Joining {
     pub stage: JoinStage,
 }
 
-/// The request of a join that the shards are being asked now.
+/// The stages of a join. Each stage sends one kind of request to the shards.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum JoinStage {
     /// Every shard checks the job.

@@ -13,7 +13,7 @@ use crate::client::tensors::{self, PushPart, Selection};
 use crate::wire::{Close, MAX_BLOB, Request, StepKind};
 
 const FIRST_LIST_DELAY: Duration = Duration::from_millis(1);
-const LONGEST_LIST_DELAY: Duration = Duration::from_millis(100);
+const MAX_LIST_DELAY: Duration = Duration::from_millis(100);
 
 /// What the last message of a push says about the whole step.
 #[derive(Clone, Copy)]
@@ -71,11 +71,11 @@ impl Session {
         if self.poll_common_checkpoint(last, now)?.is_none() {
             return Ok(None);
         }
-        // Other ranks may exit now, so a replay might never complete. With no pushes on offer, a
-        // shard that has rolled back must load the last checkpoint instead.
+        // Other ranks may exit now, so a replay might never complete. Empty the log, so that a
+        // shard that has rolled back loads the last checkpoint instead.
         self.log = PushLog::new(last, 0, 0);
         for shard in 0..self.peers.len() {
-            if self.peers[shard].replays_towards == Some(last) {
+            if self.peers[shard].replay_target == Some(last) {
                 self.reconnect(shard, "it went back after the job had finished");
             }
         }
@@ -100,7 +100,7 @@ impl Session {
         if now < next_list {
             return Ok(None);
         }
-        backoff.delay = (backoff.delay * 2).clamp(FIRST_LIST_DELAY, LONGEST_LIST_DELAY);
+        backoff.delay = (backoff.delay * 2).clamp(FIRST_LIST_DELAY, MAX_LIST_DELAY);
         backoff.next_list = None;
         for shard in 0..self.peers.len() {
             if !self.peers[shard].checkpoints.contains(&version) {
@@ -142,7 +142,7 @@ impl Session {
             }
             _ => panic!("`poll_may_push` has not allowed this push"),
         };
-        // A shard would take the gradients that were sent ahead for weights too.
+        // A shard would also load the gradients that were sent ahead, as if they were weights.
         if closing.is_some_and(|closing| closing.kind == StepKind::Load)
             && !pushed_tables.is_empty()
         {

@@ -27,7 +27,11 @@ impl Session {
         let requests =
             tensors::pull_messages(self.step(), &selections, self.config.layout, &self.pool)?;
         for (shard, (message, pieces)) in requests.into_iter().enumerate() {
-            self.request(shard, message, ExpectedReply::Weights { count: pieces.len(), pieces });
+            self.request(
+                shard,
+                message,
+                ExpectedReply::Weights { buffer_count: pieces.len(), buffers: pieces },
+            );
         }
         Ok(())
     }
@@ -64,7 +68,7 @@ impl Session {
 
     /// Takes the same table and limit as `scan`.
     pub fn poll_scanned(&mut self, table: usize, limit: usize) -> Result<Option<Rows>, Error> {
-        let (width, asked) = self.page_shape(table, limit)?;
+        let (width, rows_per_shard) = self.page_shape(table, limit)?;
         if !self.is_answered() {
             return Ok(None);
         }
@@ -77,7 +81,7 @@ impl Session {
                 pages.push(ScanPage { keys, values, rows_in_shard: scanned.rows_in_shard });
             }
         }
-        Ok(Some(Rows::merge(&pages, asked, limit, width)))
+        Ok(Some(Rows::merge(&pages, rows_per_shard, limit, width)))
     }
 
     /// A sparse table's width, and how many rows to ask of each shard for a page of `limit` rows.

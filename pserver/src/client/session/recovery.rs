@@ -70,7 +70,8 @@ impl Session {
         Err(peer.give_up(FailureKind::Timeout, &cause))
     }
 
-    /// Call it when a pull has been answered.
+    /// Adds the recovery's duration to the statistics, once every shard is ready and the trainer is
+    /// back at the step where it lost a connection. Call it when a pull has been answered.
     pub(super) fn stop_recovery_timer_if_caught_up(&mut self, now: Instant) {
         let is_ready = |peer: &ShardPeer| {
             peer.pending.is_none() && matches!(peer.connection, ConnectionState::Ready(_))
@@ -89,7 +90,7 @@ impl Session {
         let Greeted { version, checkpoints, has_replay_gap, damaged_frames } = greeted;
         self.stats.damaged_frames += u64::from(damaged_frames);
         let peer = &mut self.peers[shard];
-        peer.replays_towards = checkpoints.iter().copied().max().filter(|&newest| newest > version);
+        peer.replay_target = checkpoints.iter().copied().max().filter(|&newest| newest > version);
         peer.checkpoints = checkpoints;
         // The shard has moved on since its last greeting, so the broken connections were of some use.
         if version > peer.greeted_version {
@@ -126,7 +127,7 @@ impl Session {
                 "the job has reached step {common}, past this trainer's {step}; starting over from there"
             );
         } else if has_replay_gap && common < self.log.first() {
-            let remedy = if step - common <= self.most_held_steps() {
+            let remedy = if step - common <= self.max_held_steps() {
                 format!(" (a larger {REPLAY_MEMORY} avoids this)")
             } else {
                 String::new()

@@ -70,6 +70,7 @@ impl BodyBuffers {
         self.buffers
     }
 
+    /// Moves on to the next buffer that is not empty, if `rest` is used up.
     fn advance(&mut self) {
         while self.rest.is_empty() {
             self.rest = mem::take(&mut self.buffers[self.next]);

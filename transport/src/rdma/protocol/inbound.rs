@@ -33,14 +33,14 @@ pub struct Inbound {
     /// The READs that have been posted and not yet checked, oldest first.
     reads: VecDeque<PostedRead>,
     /// The targets of the first `reads`, filled but not yet checked.
-    filled: VecDeque<BufMut>,
+    completed_reads: VecDeque<BufMut>,
     /// The running checksum of the offered frame that is being checked.
     crc: Hasher,
     /// Counts consumed packets, and wraps.
     pub consumed: u32,
     /// Whether a packet with offers was consumed since the last packet was sent. The peer is
     /// waiting to hear of that, to release its buffers.
-    pub sender_waits: bool,
+    pub peer_awaits_receipt: bool,
     /// Whether the peer has passed the handshake, so that its offers may be read.
     pub may_read: bool,
 }
@@ -96,8 +96,8 @@ impl Inbound {
         Ok(())
     }
 
-    pub fn push_filled(&mut self, target: BufMut) {
-        self.filled.push_back(target);
+    pub fn push_completed_read(&mut self, target: BufMut) {
+        self.completed_reads.push_back(target);
     }
 
     pub fn land(&mut self, buffers: Vec<BufMut>) {
@@ -110,7 +110,7 @@ impl Inbound {
 
     /// The buffers given to `land`, once the wire has given up the targets of unfinished READs.
     pub fn into_unfilled(mut self, unfinished: impl IntoIterator<Item = BufMut>) -> Vec<BufMut> {
-        let targets = self.filled.into_iter().chain(unfinished);
+        let targets = self.completed_reads.into_iter().chain(unfinished);
         for (read, target) in self.reads.into_iter().zip(targets) {
             let pieces = match read.target {
                 ReadTarget::Direct(index) => vec![(index, target)],
@@ -139,7 +139,7 @@ impl Inbound {
             } else if self.unread.is_none() && next_is_offer && (self.remaining > 0 || !is_reading)
             {
                 self.open_offer()?;
-            } else if let Some(target) = self.filled.pop_front() {
+            } else if let Some(target) = self.completed_reads.pop_front() {
                 self.check_read(target, wire)?;
             } else if next_is_frame && !is_reading {
                 let head = self.take_frame()?;
@@ -191,6 +191,7 @@ impl Inbound {
         Ok(Some(Received::Head { head, body_len: self.remaining }))
     }
 
+    /// Decodes a frame's header, and checks its sequence number.
     fn check_header(&mut self, bytes: &[u8; HEADER_LEN]) -> Result<Header, Damage> {
         let header = Header::decode(bytes)?;
         if header.sequence != self.sequence {
@@ -209,6 +210,8 @@ impl Inbound {
         Ok(())
     }
 
+    /// Checks a body frame whose payload is in the first packet, and copies the payload into the
+    /// body.
     fn copy_body_frame(&mut self, header: &Header) -> Result<(), Damage> {
         self.start_body_frame(header)?;
         let payload = self.packets[0].take_up_to(header.payload_len);
@@ -269,13 +272,13 @@ impl Inbound {
 
     /// Puts the bytes of the oldest READ in their place, and checks the frame if it is now
     /// complete.
-    fn check_read(&mut self, filled: BufMut, wire: &mut impl Wire) -> Result<(), Damage> {
+    fn check_read(&mut self, fetched: BufMut, wire: &mut impl Wire) -> Result<(), Damage> {
         let read = self.reads.pop_front().expect("only posted READs complete");
-        self.crc.update(&filled);
+        self.crc.update(&fetched);
         match read.target {
-            ReadTarget::Direct(index) => self.body.restore(index, filled),
+            ReadTarget::Direct(index) => self.body.restore(index, fetched),
             ReadTarget::Bounced(pieces) => {
-                let mut bytes = &filled[..];
+                let mut bytes = &fetched[..];
                 for (index, mut piece) in pieces {
                     let (front, rest) = bytes.split_at(piece.len());
                     piece.copy_from_slice(front);
@@ -292,7 +295,7 @@ impl Inbound {
         }
         if let Some(packet) = read.packet {
             self.consume(packet, wire);
-            self.sender_waits = true;
+            self.peer_awaits_receipt = true;
         }
         Ok(())
     }

@@ -72,12 +72,12 @@ impl Outbound {
 
     /// Takes the peer's count of consumed packets, and lets go of what they offered.
     pub fn acknowledge(&mut self, consumed: u32) -> Result<(), RdmaError> {
-        let newly = consumed.wrapping_sub(self.consumed) as usize;
-        if newly > self.unconsumed.len() {
+        let newly_consumed = consumed.wrapping_sub(self.consumed) as usize;
+        if newly_consumed > self.unconsumed.len() {
             return Err(RdmaError::Protocol("a receipt for packets that were never sent"));
         }
         self.consumed = consumed;
-        for buffer in self.unconsumed.drain(..newly).flatten() {
+        for buffer in self.unconsumed.drain(..newly_consumed).flatten() {
             self.offered_bytes -= buffer.len() as u64;
         }
         Ok(())
@@ -98,9 +98,10 @@ impl Outbound {
     ) -> Result<(), RdmaError> {
         let (mut offered, offered_before) = (Vec::new(), self.offered_bytes);
         loop {
-            let room = builder.frame_room();
-            if self.head_sent < self.head.len() && room > 0 {
-                let part = &self.head[self.head_sent..self.head.len().min(self.head_sent + room)];
+            let frame_bytes_left = builder.frame_room();
+            if self.head_sent < self.head.len() && frame_bytes_left > 0 {
+                let part = &self.head
+                    [self.head_sent..self.head.len().min(self.head_sent + frame_bytes_left)];
                 builder.extend(part.len()).copy_from_slice(part);
                 self.head_sent += part.len();
             } else if self.body.front().is_some_and(|buffer| self.is_offered(buffer)) {
@@ -109,7 +110,7 @@ impl Outbound {
                     break;
                 }
                 offered.push(self.offer_body_frame(builder, wire)?);
-            } else if room <= HEADER_LEN {
+            } else if frame_bytes_left <= HEADER_LEN {
                 break;
             } else if self.body_remaining > 0 {
                 self.copy_body_frame(builder);
@@ -127,6 +128,7 @@ impl Outbound {
         Ok(())
     }
 
+    /// Whether the peer will READ this buffer, so that it is not copied into packets.
     fn is_offered(&self, buffer: &Buf) -> bool {
         self.may_offer && buffer.len() >= MIN_REGISTERED_LEN
     }
@@ -143,12 +145,14 @@ impl Outbound {
         self.body = body.into();
     }
 
+    /// Copies the body's next bytes into one frame, up to the packet's end or the next offered
+    /// buffer.
     fn copy_body_frame(&mut self, builder: &mut PacketBuilder) {
-        let room = builder.frame_room() - HEADER_LEN;
+        let frame_bytes_left = builder.frame_room() - HEADER_LEN;
         let mut len = 0;
         for buffer in self.body.iter().take_while(|buffer| !self.is_offered(buffer)) {
-            len = room.min(len + buffer.len());
-            if len == room {
+            len = frame_bytes_left.min(len + buffer.len());
+            if len == frame_bytes_left {
                 break;
             }
         }
@@ -162,6 +166,8 @@ impl Outbound {
         header.copy_from_slice(&self.header(FrameKind::Body, payload).encode());
     }
 
+    /// Offers the next frame of the body's first buffer. Returns the payload, which must be kept
+    /// until the peer has read it.
     fn offer_body_frame(
         &mut self,
         builder: &mut PacketBuilder,
@@ -188,6 +194,7 @@ impl Outbound {
         part
     }
 
+    /// The header of the next frame. Each call uses up a sequence number.
     fn header(&mut self, kind: FrameKind, payload: &[u8]) -> Header {
         let (sequence, remaining) = (self.sequence, self.body_remaining);
         self.sequence = sequence.wrapping_add(1);

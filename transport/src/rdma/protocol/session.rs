@@ -30,7 +30,7 @@ pub struct RdmaSession {
     /// How many data packets have been posted and have not completed.
     packets_in_flight: usize,
     /// The count of consumed packets that the peer was last told.
-    reported: u32,
+    reported_consumed: u32,
     state: SessionState,
     /// Whether a heartbeat should be sent. It stays set while credit is short, because the peer may
     /// have read everything, with its receipt still on the way.
@@ -121,7 +121,7 @@ impl RdmaSession {
                 self.packets_in_flight -= 1;
                 self.free_packets.push(slot);
             }
-            Completion::Read(target) => self.inbound.push_filled(target),
+            Completion::Read(target) => self.inbound.push_completed_read(target),
             Completion::Received { slot, len } => {
                 let packet = Packet::parse(slot, len)?;
                 self.outbound.acknowledge(packet.consumed)?;
@@ -179,6 +179,7 @@ impl RdmaSession {
         Ok(())
     }
 
+    /// Whether fewer than `window` data packets are waiting for the peer to consume them.
     fn has_credit(&self, window: usize) -> bool {
         self.outbound.unconsumed_packets() < window
     }
@@ -204,18 +205,21 @@ impl RdmaSession {
         self.post(builder, wire);
     }
 
+    /// Returns credits in a packet of their own, if the peer is waiting for them or enough are
+    /// owed.
     fn send_receipt(&mut self, wire: &mut impl Wire) {
-        let owed = self.inbound.consumed.wrapping_sub(self.reported);
-        let is_due = self.inbound.sender_waits || owed >= RECEIPT_AFTER;
+        let owed = self.inbound.consumed.wrapping_sub(self.reported_consumed);
+        let is_due = self.inbound.peer_awaits_receipt || owed >= RECEIPT_AFTER;
         if is_due && let Some(slot) = self.free_receipts.pop() {
             self.post(PacketBuilder::new(slot), wire);
         }
     }
 
+    /// Sends a packet, with the current count of consumed packets in its prefix.
     fn post(&mut self, builder: PacketBuilder, wire: &mut impl Wire) {
-        self.reported = self.inbound.consumed;
-        self.inbound.sender_waits = false;
-        let (slot, len) = builder.seal(self.reported);
+        self.reported_consumed = self.inbound.consumed;
+        self.inbound.peer_awaits_receipt = false;
+        let (slot, len) = builder.seal(self.reported_consumed);
         wire.send(slot, len);
     }
 }

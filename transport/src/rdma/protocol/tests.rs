@@ -19,7 +19,7 @@ struct FakeWire {
     completions: VecDeque<Completion>,
     /// The buffers that the peer may read. A remote key is an index into this list.
     exposed: Vec<Buf>,
-    bounced: usize,
+    bounce_buffers_taken: usize,
 }
 
 impl Wire for FakeWire {
@@ -43,7 +43,7 @@ impl Wire for FakeWire {
     }
 
     fn bounce_buffer(&mut self, len: usize) -> Result<BufMut, RdmaError> {
-        self.bounced += 1;
+        self.bounce_buffers_taken += 1;
         Ok(Pool::new().take(len)?)
     }
 }
@@ -79,9 +79,9 @@ impl Endpoint {
             Some(Received::Head { head, body_len }) => {
                 self.head = head;
                 let (pool, mut left, mut buffers) = (Pool::new(), body_len as usize, Vec::new());
-                for &cut in self.buffer_lens.iter().cycle() {
-                    buffers.push(pool.take(cut.min(left)).unwrap());
-                    left -= cut.min(left);
+                for &buffer_len in self.buffer_lens.iter().cycle() {
+                    buffers.push(pool.take(buffer_len.min(left)).unwrap());
+                    left -= buffer_len.min(left);
                     if left == 0 {
                         break;
                     }
@@ -187,9 +187,9 @@ fn every_single_flipped_bit_of_a_packet_is_caught() {
 #[test]
 fn damage_in_a_one_sided_transfer_is_caught_and_the_buffers_come_back() {
     const LEN: usize = 600_000;
-    for (cut, buffers) in [(LEN, 1), (100_000, 6), (1000, 600)] {
+    for (buffer_len, buffers) in [(LEN, 1), (100_000, 6), (1000, 600)] {
         for damaged in [0, 262_143, 262_144, LEN - 1] {
-            let mut ends = trusted_pair(&[cut]);
+            let mut ends = trusted_pair(&[buffer_len]);
             ends[0].send(b"", &[counting(LEN)]);
             ends[0].flush().unwrap();
             let mut changed = counting(LEN);
@@ -205,7 +205,7 @@ fn damage_in_a_one_sided_transfer_is_caught_and_the_buffers_come_back() {
             let unfilled = session.into_unfilled(wire.reads.into_iter().map(|(target, _)| target));
             assert_eq!(
                 unfilled.iter().map(|buffer| buffer.len()).collect::<Vec<_>>(),
-                vec![cut; buffers]
+                vec![buffer_len; buffers]
             );
         }
     }
@@ -219,7 +219,7 @@ fn a_large_buffer_is_read_into_place_and_never_copied() {
     assert_eq!(a.wire.sends.iter().map(|(_, len)| len).sum::<usize>(), 12 + 28 + 4 * 40);
     a.carry_send(&mut b);
     while b.receive().unwrap() {}
-    assert_eq!((b.wire.reads.len(), b.wire.bounced), (4, 0));
+    assert_eq!((b.wire.reads.len(), b.wire.bounce_buffers_taken), (4, 0));
 
     a.flush().unwrap();
     assert!(!a.session.is_flushed(), "the buffer is not read yet");

@@ -203,6 +203,7 @@ impl CmId {
         }
     }
 
+    /// Converts a library event. `cause` is used only if the event is a failure.
     fn translate(&self, event: &rdma_cm_event, cause: io::Error) -> CmEvent {
         let failed = |kind, text: &str| CmEvent::Ended(RdmaError::Io(kind, text.into()));
         match event.event {
@@ -211,8 +212,9 @@ impl CmId {
             RDMA_CM_EVENT_CONNECT_REQUEST => {
                 let id = NonNull::new(event.id).expect("a request has an identifier");
                 // SAFETY: this port space has connections, so the union holds their parameters.
-                let asked = unsafe { event.param.conn };
-                let (outgoing, incoming) = (asked.initiator_depth, asked.responder_resources);
+                let requested = unsafe { event.param.conn };
+                let (outgoing, incoming) =
+                    (requested.initiator_depth, requested.responder_resources);
                 let channel = self.channel.clone();
                 CmEvent::Request(Self { id, channel }, ReadDepth { outgoing, incoming })
             }

@@ -66,10 +66,15 @@ impl CompletionQueue {
     pub fn poll(&mut self, completions: &mut Vec<ibv_wc>) -> Result<(), RdmaError> {
         completions.clear();
         completions.reserve(self.capacity);
-        let room = &mut completions.spare_capacity_mut()[..self.capacity];
+        let spare_entries = &mut completions.spare_capacity_mut()[..self.capacity];
         // SAFETY: the queue is alive, and there is room for as many as are asked for.
-        let count =
-            unsafe { ibv_poll_cq(self.as_ptr(), room.len() as i32, room.as_mut_ptr().cast()) };
+        let count = unsafe {
+            ibv_poll_cq(
+                self.as_ptr(),
+                spare_entries.len() as i32,
+                spare_entries.as_mut_ptr().cast(),
+            )
+        };
         let count = usize::try_from(count).map_err(|_| {
             RdmaError::call("ibv_poll_cq", &io::Error::other("the queue is broken"))
         })?;

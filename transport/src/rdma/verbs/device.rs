@@ -22,7 +22,7 @@ const SIW_VENDOR: u32 = 0x62_6d74;
 /// The size of a completion queue that works around a bug of siw's library. The library takes a
 /// queue that is mapped at offset 0x90000 for an invalid one, which fails about the thirtieth
 /// connection. An unused queue with this many entries occupies that offset.
-const SIW_SPACER: usize = 1 << 15;
+const SIW_SPACER_ENTRIES: usize = 1 << 15;
 
 /// Devices stay open for the life of the process, and so do the registrations made on them.
 static DEVICES: Mutex<Vec<&Device>> = Mutex::new(Vec::new());
@@ -105,7 +105,9 @@ impl Device {
 
         let is_siw = limits.vendor_id == SIW_VENDOR;
         if is_siw {
-            mem::forget(CompletionQueue::new(context, SIW_SPACER).map_err(|f| f.on(&name))?);
+            mem::forget(
+                CompletionQueue::new(context, SIW_SPACER_ENTRIES).map_err(|f| f.on(&name))?,
+            );
         }
         let is_iwarp = transport == ibv_transport_type::IBV_TRANSPORT_IWARP;
         let mut block_access =

@@ -78,7 +78,7 @@ impl QueuePair {
         let completions =
             CompletionQueue::new(device.context, MAX_SENDS + MAX_READS + MAX_RECEIVES)
                 .map_err(|failure| failure.on(&path))?;
-        let mut wanted = ibv_qp_init_attr {
+        let mut init_attributes = ibv_qp_init_attr {
             qp_context: ptr::null_mut(),
             send_cq: completions.as_ptr(),
             recv_cq: completions.as_ptr(),
@@ -94,9 +94,9 @@ impl QueuePair {
             sq_sig_all: 0,
         };
         let mut create = |inline_len| {
-            wanted.cap.max_inline_data = inline_len;
+            init_attributes.cap.max_inline_data = inline_len;
             // SAFETY: the domain and the completion queue are dropped after the queue pair.
-            let qp = unsafe { call!(ibv_create_qp(domain.as_ptr(), &mut wanted)) }?;
+            let qp = unsafe { call!(ibv_create_qp(domain.as_ptr(), &mut init_attributes)) }?;
             Ok::<_, RdmaError>((qp, inline_len as usize))
         };
         // Broadcom's library, which takes 96 bytes, refuses more without setting `errno`.
@@ -228,7 +228,7 @@ impl QueuePair {
         self.polled = polled;
     }
 
-    /// Stops the device, and gives the targets of unfinished READs. If the device will not stop,
+    /// Destroys the queue pair, and returns the targets of unfinished READs. If the device refuses,
     /// every posted buffer is leaked instead.
     pub fn close(mut self) -> Option<VecDeque<BufMut>> {
         self.destroy()

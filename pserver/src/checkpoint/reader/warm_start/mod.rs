@@ -12,12 +12,13 @@ pub use source::WarmStartPart;
 
 use super::file::{DenseTables, ShardCheckpoint};
 use super::folders;
+use crate::checkpoint::format::CheckpointHeader;
 use crate::{Error, Job, Shape, Table};
 
 /// An earlier job's checkpoint, opened to start a new job from. It has all that the job has learnt:
-/// weights, optimizer state, occurrence counts, and how long each key
-/// has been idle. [`Client::warm_start`](crate::Client::warm_start) carries these into a new job,
-/// which may have any number of shards and trainers.
+/// weights, optimizer state, occurrence counts, and how long each key has been idle.
+/// [`Client::warm_start`](crate::Client::warm_start) carries these into a new job, which may have
+/// any number of shards and trainers.
 ///
 /// Tables are matched by name. Every rank needs every folder, but reads only its share of the rows.
 pub struct WarmStart {
@@ -60,7 +61,7 @@ impl WarmStart {
         let id = earlier.id();
         if earlier.is_finished() {
             tracing::info!("continuing from {id}, whose first shard is in {folder:?}");
-        } else if earlier.shards[0].0.header.progress.updates > 0 {
+        } else if earlier.first_header().progress.updates > 0 {
             tracing::warn!(
                 "continuing from {id}, which has not finished; its first shard is in {folder:?}"
             );
@@ -80,17 +81,22 @@ impl WarmStart {
 
     /// Names this run and version. Put it in the new job's settings, so that all ranks agree on it.
     pub fn id(&self) -> String {
-        let header = &self.shards[0].0.header;
+        let header = self.first_header();
         format!("step {} of run {:016x}", header.progress.version, header.identity.run)
     }
 
+    /// The header of shard 0. All shards agree on the run, the progress and the update counts.
+    fn first_header(&self) -> &CheckpointHeader {
+        let (checkpoint, _) = &self.shards[0];
+        &checkpoint.header
+    }
+
     fn is_finished(&self) -> bool {
-        self.shards[0].0.header.progress.is_last
+        self.first_header().progress.is_last
     }
 
     /// Carries a dense table into a new job whose matrix has different columns. The table is read
-    /// as a row-major matrix.
-    /// A second call for the same table replaces the first map.
+    /// as a row-major matrix. A second call for the same table replaces the first map.
     ///
     /// Every rank must give the same map, also after a restart; [`id`](Self::id) does not cover it.
     /// The update count is per table, so Adam's bias correction treats new columns as already
@@ -109,6 +115,7 @@ impl WarmStart {
         Ok(())
     }
 
+    /// The earlier table with this name, and its index.
     fn find(&self, name: &str) -> Option<(usize, &Table)> {
         self.job.tables.iter().enumerate().find(|(_, table)| table.name == name)
     }
@@ -123,7 +130,7 @@ impl WarmStart {
             Some((_, shape)) => (*shape, " with its columns mapped"),
             None => (earlier.shape, ""),
         };
-        let (what, was, is) = if shape != table.shape {
+        let (property, earlier_value, new_value) = if shape != table.shape {
             ("shape", format!("{shape:?}{note}"), format!("{:?}", table.shape))
         } else if earlier.optimizer.kind() != table.optimizer.kind() {
             ("optimizer", earlier.optimizer.kind().into(), table.optimizer.kind().into())
@@ -131,7 +138,7 @@ impl WarmStart {
             return Ok(Some(index));
         };
         Err(Error::Invalid(format!(
-            "the {what} of table {:?} is {was} in the earlier job and {is} in this one; keep it, \
+            "the {property} of table {:?} is {earlier_value} in the earlier job and {new_value} in this one; keep it, \
              rename the table to start it afresh, or start from a saved model's weights alone",
             table.name
         )))

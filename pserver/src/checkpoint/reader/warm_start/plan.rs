@@ -1,4 +1,4 @@
-//! Cuts a warm start into load steps, and shares them among the ranks.
+//! Splits a warm start into load steps, and shares them among the ranks.
 //!
 //! The plan depends only on the checkpoints' manifests and the new job, so every rank and every
 //! restart arrives at the same plan.
@@ -31,7 +31,7 @@ pub struct PlannedPart {
 struct StepPacker {
     steps: Vec<Vec<PlannedPart>>,
     /// How many more bytes the last step can take.
-    room: u64,
+    bytes_left_in_step: u64,
 }
 
 /// The parts that `rank` sends in each step. Every rank gets the same number of steps.
@@ -44,9 +44,9 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Planned
         }
     }
     for &(_, table, earlier_table) in &continued {
-        let was = (earlier.job.seed, earlier.job.tables[earlier_table].init);
+        let earlier_seed_and_init = (earlier.job.seed, earlier.job.tables[earlier_table].init);
         if matches!(table.shape, Shape::Sparse { rows: Some(_), .. })
-            && was != (job.seed, table.init)
+            && earlier_seed_and_init != (job.seed, table.init)
         {
             tracing::warn!(
                 "the rows of table {:?} that were never trained get new initial values, since the seed or init has changed",
@@ -54,17 +54,19 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Planned
             );
         }
     }
-    let mut ranks: Vec<_> = (0..job.trainers).map(|_| StepPacker::default()).collect();
+    let mut packers: Vec<_> = (0..job.trainers).map(|_| StepPacker::default()).collect();
+    // The dense tables are dealt out to the ranks by table.
     for content in Content::PLANES {
         for &(index, table, earlier_table) in &continued {
             if let (Shape::Dense { len }, Some(_)) = (table.shape, content.width(table)) {
                 let part = PlannedPart { table: index, earlier_table, content, rows: None };
-                ranks[index % job.trainers as usize].add(part, 4 * len);
+                packers[index % job.trainers as usize].add(part, 4 * len);
             }
         }
     }
-    for (number, (shard, _)) in earlier.shards.iter().enumerate() {
-        let steps = &mut ranks[number % job.trainers as usize];
+    // The sparse rows are dealt out to the ranks by earlier shard.
+    for (shard_index, (shard, _)) in earlier.shards.iter().enumerate() {
+        let packer = &mut packers[shard_index % job.trainers as usize];
         for (set, content) in
             [(RowSet::Rows, Content::WholeRows), (RowSet::Counters, Content::Counters)]
         {
@@ -72,15 +74,15 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Planned
                 let Some(width) = content.width(table) else { continue };
                 let row_bytes = 4 * (KEY_LEN + width) as u64;
                 let mut len = u64::from(shard.header.sets[set.number(earlier_table)].len);
-                if number == 0 {
+                if shard_index == 0 {
                     // Even a table with no rows needs one part, to carry its count of updates.
                     len = len.max(1);
                 }
                 let rows_per_step = (STEP_BYTES / row_bytes).max(1);
                 for first in (0..len).step_by(rows_per_step as usize) {
                     let count = rows_per_step.min(len - first);
-                    let rows = Some((number, first..first + count));
-                    steps.add(
+                    let rows = Some((shard_index, first..first + count));
+                    packer.add(
                         PlannedPart { table: index, earlier_table, content, rows },
                         count * row_bytes,
                     );
@@ -88,24 +90,24 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Planned
             }
         }
     }
-    let count = ranks.iter().map(|rank| rank.steps.len()).max().unwrap_or(0);
-    let mut own = ranks.swap_remove(rank as usize).steps;
-    own.resize_with(count, Vec::new);
-    Ok(own)
+    let count = packers.iter().map(|rank| rank.steps.len()).max().unwrap_or(0);
+    let mut own_steps = packers.swap_remove(rank as usize).steps;
+    own_steps.resize_with(count, Vec::new);
+    Ok(own_steps)
 }
 
 impl StepPacker {
     /// Adds a part to the last step if it fits, and otherwise starts a new step. A step can have
     /// only one part for each table.
     fn add(&mut self, part: PlannedPart, bytes: u64) {
-        let is_new = |step: &[PlannedPart]| step.iter().all(|other| other.table != part.table);
+        let lacks_table = |step: &[PlannedPart]| step.iter().all(|other| other.table != part.table);
         match self.steps.last_mut() {
-            Some(step) if bytes <= self.room && is_new(step) => step.push(part),
+            Some(step) if bytes <= self.bytes_left_in_step && lacks_table(step) => step.push(part),
             _ => {
                 self.steps.push(vec![part]);
-                self.room = STEP_BYTES;
+                self.bytes_left_in_step = STEP_BYTES;
             }
         }
-        self.room = self.room.saturating_sub(bytes);
+        self.bytes_left_in_step = self.bytes_left_in_step.saturating_sub(bytes);
     }
 }

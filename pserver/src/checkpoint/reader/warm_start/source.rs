@@ -72,7 +72,7 @@ impl WarmStartSource<'_> {
 impl PartReader<'_> {
     fn read(&mut self, planned: &PlannedPart) -> Result<WarmStartPart, Error> {
         let &PlannedPart { table, earlier_table, content, ref rows } = planned;
-        let updates = self.earlier.shards[0].0.header.table_updates[earlier_table];
+        let updates = self.earlier.first_header().table_updates[earlier_table];
         let mut keys = None;
         let mut values = Vec::new();
         if let Some((shard, rows)) = rows {
@@ -93,29 +93,31 @@ impl PartReader<'_> {
         Ok(WarmStartPart { table, content, updates, keys, values })
     }
 
-    /// Appends the `wanted` live rows of the earlier shard `number` to `values`, each with its
+    /// Appends the `wanted` live rows of the earlier shard `shard_index` to `values`, each with its
     /// exported stamp in front. Returns the rows' keys.
     fn read_rows(
         &mut self,
-        number: usize,
+        shard_index: usize,
         (table, set): (usize, RowSet),
         wanted: &Range<u64>,
         values: &mut Vec<f32>,
     ) -> Result<Vec<u64>, Error> {
-        let (shard, dense) = &self.earlier.shards[number];
-        let rows = match self.shard.take().filter(|(open, _)| *open == number) {
+        let (shard, dense) = &self.earlier.shards[shard_index];
+        let rows = match self.shard.take().filter(|(open_index, _)| *open_index == shard_index) {
             Some((_, rows)) => rows,
             None => match RowFiles::open(shard).and_then(|files| files.check(shard, dense)) {
                 Ok(rows) => rows,
                 Err(file_error) => return Err(damaged(&file_error.into_damage(&shard.folder)?)),
             },
         };
-        let (_, rows) = self.shard.insert((number, rows));
+        let (_, rows) = self.shard.insert((shard_index, rows));
         let prefix_len = self.earlier.job.tables[table].prefix_len(set);
         let set = set.number(table);
-        let position_of = |row| RowPosition { shard: number, set, row };
+        let position_of = |row| RowPosition { shard: shard_index, set, row };
         let (first, mut cursor) = match self.cursor.take() {
-            Some((at, cursor)) if at == position_of(wanted.start) => (wanted.start, cursor),
+            Some((cursor_position, cursor)) if cursor_position == position_of(wanted.start) => {
+                (wanted.start, cursor)
+            }
             _ => (0, RowCursor::new(shard, set)),
         };
         let now = UpdateNumber::after(shard.header.progress.updates);
