@@ -6,6 +6,7 @@ use clap_complete::Shell;
 use crate::output::Output;
 use outrigger_cluster::Failure;
 
+// The flags of `outrigger completions`.
 #[derive(Args)]
 pub struct Flags {
     /// The shell. For bash, add `source <(outrigger completions bash)` to ~/.bashrc

@@ -14,6 +14,7 @@ use crate::output::Output;
 use outrigger_cluster::Failure;
 use outrigger_text::colour::Colour;
 
+// The flags of `outrigger doctor`.
 #[derive(Args)]
 #[command(mut_arg("reconnect_timeout", |flag| flag.default_value("5").help("How long each stage of a path may take")))]
 pub struct Flags {

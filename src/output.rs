@@ -65,7 +65,7 @@ impl Output {
     }
 }
 
-/// A process that a supervisor has started hands its result to that supervisor.
+/// Writes a line to stdout, or hands it to this process's supervisor if there is one.
 fn print(line: impl Display) -> Result<(), Failure> {
     if let Some(supervisor) = events::reporter() {
         supervisor.output(line.to_string());

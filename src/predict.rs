@@ -11,8 +11,10 @@ use crate::output::{self, Output};
 use crate::{flags, logging};
 use outrigger_cluster::Failure;
 
+/// The most columns that one log line about unseen values lists.
 const COLUMNS_PER_LINE: usize = 30;
 
+// The flags of `outrigger predict`.
 #[derive(Args)]
 pub struct Flags {
     /// A model.safetensors, or its folder

@@ -12,7 +12,7 @@ use crate::output::Output;
 use crate::{exit, flags};
 use outrigger_cluster::signals::Interrupt;
 
-/// The flags of `outrigger pserver`.
+// The flags of `outrigger pserver`.
 #[derive(Args)]
 pub struct Flags {
     /// Where checkpoints go. Started again with the same folder, the pserver carries on

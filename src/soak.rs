@@ -17,9 +17,12 @@ use crate::results::{self, OutputFlags};
 use outrigger_cluster::Failure;
 use outrigger_text::colour::Colour;
 
+/// The table's headings are repeated after this many lines.
 const LINES_PER_HEADING: usize = 40;
+/// The most events that are logged for one interval.
 const PRINTED_EVENTS: usize = 8;
 
+// The flags of `outrigger soak`.
 #[derive(Args)]
 pub struct Flags {
     /// Where `bench serve` listens [default: a server process that this command starts]
@@ -51,7 +54,7 @@ pub struct Flags {
     #[arg(long)]
     strict: bool,
     #[command(flatten)]
-    keep: OutputFlags,
+    output_files: OutputFlags,
     /// Write each interval to this new file at once. `bench report` judges it, also after a kill
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
@@ -60,12 +63,12 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
-    flags.keep.check(flags.log.as_deref())?;
-    let meets_others = flags.peer.is_some() || !flags.hosts.is_empty();
-    // A terminal that has gone must not cost the result.
+    flags.output_files.check(flags.log.as_deref())?;
+    let has_external_peers = flags.peer.is_some() || !flags.hosts.is_empty();
+    // A failure to print is reported only at the end, so that the result is still saved.
     let mut printed = Ok(());
     let ((context, result), interrupt) =
-        Servers::with(&flags.connection, meets_others, flags.size(), |servers| {
+        Servers::with(&flags.connection, has_external_peers, flags.size(), |servers| {
             let log = flags.log.as_deref().map(SoakLog::create).transpose()?;
             let (mut soak, context) = flags.start(servers)?;
             log.map_or(Ok(()), |log| soak.log_to(log, &context))?;
@@ -85,13 +88,15 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let printed = printed
         .and_then(|()| output.text(""))
         .and_then(|()| results::print_verdict(&result, output));
-    let kept =
-        flags.keep.write(Report { context, results: Results::Soak(Box::new(result)) }, output);
-    kept.and(judged).and(interrupt.check()).and(printed)
+    let saved = flags
+        .output_files
+        .write(Report { context, results: Results::Soak(Box::new(result)) }, output);
+    saved.and(judged).and(interrupt.check()).and(printed)
 }
 
 impl Flags {
-    /// A message that takes seconds at the allowed rate would leave the link idle meanwhile.
+    /// The size of the largest message. By default it takes at most a tenth of a second at
+    /// `--bandwidth`, since the link is idle in the pause that follows a message.
     fn size(&self) -> u64 {
         let fitting = self.bandwidth.map_or(u64::MAX, |bandwidth| bandwidth.get() / 10);
         self.size.unwrap_or(fitting.min(SoakPlan::new(self.seconds).traffic.size))

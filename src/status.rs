@@ -21,6 +21,7 @@ const CLEAR: &str = "\x1b[H\x1b[J";
 #[command(mut_arg("pservers", |flag| {
     flag.default_value("localhost").help("The pservers, as `train` takes them")
 }))]
+// The flags of `outrigger status`.
 #[command(mut_arg("reconnect_timeout", |flag| flag.help("How long --watch goes on while no shard answers")))]
 pub struct Flags {
     #[command(flatten)]

@@ -9,7 +9,7 @@ use outrigger_transport::Secret;
 
 use crate::output::Output;
 
-/// The flags of `outrigger token`.
+// The flags of `outrigger token`.
 #[derive(Args)]
 pub struct Flags {
     /// Print the token that only reads this job's metrics, for Prometheus's `credentials_file`

@@ -11,9 +11,10 @@ use watched::{Ending, outrigger, run};
 const CTR: &str = include_str!("../examples/ctr.toml");
 const DSSM: &str = include_str!("../examples/dssm.toml");
 const RAND: &str = "--load_missing_parameter_strategy rand";
-/// A job's checkpoints, and its weights alone.
-const STARTS: [&str; 2] = ["monday", "monday/model.safetensors"];
+/// The two things that a job can start from: an earlier job's checkpoints, or its weights alone.
+const INIT_MODEL_PATHS: [&str; 2] = ["monday", "monday/model.safetensors"];
 
+/// A folder in which a model is trained on Monday, and trained further on Tuesday.
 struct Days(TempDir);
 
 impl Days {
@@ -28,7 +29,7 @@ impl Days {
         run(outrigger(arguments).current_dir(&self.0))
     }
 
-    /// Tests on the training data.
+    /// Trains `model` on `data` in the folder `day`, and tests it on the same data.
     fn train(&self, day: &str, model: &str, data: &str, flags: &str) -> Ending {
         let _ = fs::remove_dir_all(self.0.path().join(day));
         fs::write(self.0.path().join("model.toml"), model).unwrap();
@@ -44,7 +45,7 @@ impl Days {
         serde_json::from_value(scores).unwrap()
     }
 
-    /// Whether Tuesday's model gives Monday's scores.
+    /// Asserts that Tuesday's model gives the same scores as Monday's.
     #[track_caller]
     fn assert_undisturbed(&self, data: &str) {
         let (before, after) = (self.scores("monday", data), self.scores("tuesday", data));
@@ -86,7 +87,7 @@ fn new_and_moved_columns_change_no_score_until_they_are_trained() {
             row % 2
         )
     });
-    for start in STARTS {
+    for start in INIT_MODEL_PATHS {
         days.train("tuesday", CTR, &tuesday, &format!("--init_model_path {start} --num_passes 0"))
             .json();
         days.assert_undisturbed("tuesday");
@@ -103,7 +104,7 @@ fn the_first_column_of_its_kind_joins_and_is_learnt() {
     for (monday, tuesday) in [(numbers, both(|row| row % 2)), (categories, both(|row| row / 2 % 2))]
     {
         let days = Days::new(CTR, &monday);
-        for start in STARTS {
+        for start in INIT_MODEL_PATHS {
             days.train(
                 "tuesday",
                 CTR,
@@ -173,7 +174,7 @@ fn wiring_that_gives_stored_weights_another_meaning_is_refused() {
         ),
         (r#""wide_categories", "deep"]"#, r#""wide_categories", "deep", "deep"]"#, "score"),
     ] {
-        for start in STARTS {
+        for start in INIT_MODEL_PATHS {
             let ending = days.train(
                 "tuesday",
                 &edited(CTR, from, to),

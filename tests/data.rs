@@ -12,6 +12,7 @@ use watched::{Ending, Watched, outrigger, run};
 
 const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/logistic.toml");
 
+/// A temporary folder with data files, in which a logistic model is trained.
 struct Job(TempDir);
 
 impl Job {

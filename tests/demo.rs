@@ -24,9 +24,9 @@ fn a_killed_pserver_leaves_the_model_unchanged_and_the_story_says_so() {
     assert!(report["test"]["accuracy"].as_f64().unwrap() > 0.95, "{report}");
 
     // Other ports, another folder and another moment of death give the same file again.
-    let story = run(&mut scratch.outrigger("demo"));
-    assert_eq!((story.status, story.log), (Some(0), vec![]));
-    let (mut rest, digest) = (story.stdout.as_str(), report["digest"].as_str().unwrap());
+    let text_run = run(&mut scratch.outrigger("demo"));
+    assert_eq!((text_run.status, text_run.log), (Some(0), vec![]));
+    let (mut rest, digest) = (text_run.stdout.as_str(), report["digest"].as_str().unwrap());
     for words in [
         "1440 generated images to train on and 360 to test",
         "test accuracy",
@@ -38,7 +38,7 @@ fn a_killed_pserver_leaves_the_model_unchanged_and_the_story_says_so() {
         digest,
         "identical",
     ] {
-        rest = rest.split_once(words).unwrap_or_else(|| panic!("{words}: {}", story.stdout)).1;
+        rest = rest.split_once(words).unwrap_or_else(|| panic!("{words}: {}", text_run.stdout)).1;
     }
 }
 

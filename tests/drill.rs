@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use watched::{Ending, Scratch, Watched, eventually, run, signal};
 
 const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/ctr.toml");
-const BRISK: &str = "drill --seconds 0.001 --pause 0.01 --outage 0.1";
+const QUICK_DRILL: &str = "drill --seconds 0.001 --pause 0.01 --outage 0.1";
 
 fn drill(flags: &str) -> Ending {
     drill_with(flags, |_| {})
@@ -18,7 +18,7 @@ fn drill(flags: &str) -> Ending {
 
 fn drill_with(flags: &str, adjust: impl FnOnce(&mut Command)) -> Ending {
     let scratch = Scratch::new();
-    let mut command = scratch.outrigger(&format!("{BRISK} {flags}"));
+    let mut command = scratch.outrigger(&format!("{QUICK_DRILL} {flags}"));
     adjust(&mut command);
     let ending = run(&mut command);
     scratch.assert_clean();
@@ -71,9 +71,9 @@ fn the_receivers_report_each_flip_that_comes_alone() {
 
 #[test]
 fn the_text_tells_the_faults_and_the_audit_also_with_no_replay_memory() {
-    let story = drill("--faults kill_pserver --min_faults 2 --replay_memory 0");
-    assert_eq!((story.status, story.log), (Some(0), vec![]));
-    let mut rest = story.stdout.as_str();
+    let text_run = drill("--faults kill_pserver --min_faults 2 --replay_memory 0");
+    assert_eq!((text_run.status, text_run.log), (Some(0), vec![]));
+    let mut rest = text_run.stdout.as_str();
     for words in [
         "time lost",
         "killed pserver",
@@ -83,7 +83,7 @@ fn the_text_tells_the_faults_and_the_audit_also_with_no_replay_memory() {
         "0 lost, 0 doubled",
         "identical",
     ] {
-        rest = rest.split_once(words).unwrap_or_else(|| panic!("{words}: {}", story.stdout)).1;
+        rest = rest.split_once(words).unwrap_or_else(|| panic!("{words}: {}", text_run.stdout)).1;
     }
 }
 
@@ -149,7 +149,8 @@ fn frozen_drill(scratch: &Scratch) -> Watched {
     let flags = "drill --faults stop --outage 100000 --pause 0.001";
     let drill = Watched::start(&mut scratch.outrigger(flags));
     let is_stopped = |id: &u32| {
-        fs::read_to_string(format!("/proc/{id}/status")).is_ok_and(|it| it.contains("(stopped)"))
+        fs::read_to_string(format!("/proc/{id}/status"))
+            .is_ok_and(|status| status.contains("(stopped)"))
     };
     eventually("a stopped process", || scratch.processes("").into_iter().find(is_stopped));
     drill

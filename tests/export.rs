@@ -20,17 +20,18 @@ layer = [
 ]
 "#;
 
-/// Holds `declared.toml`, `hashed.toml`, and 100 records whose id gives the label away.
-struct Site(TempDir);
+/// A temporary folder with `declared.toml`, `hashed.toml`, and 100 records whose id determines the
+/// label.
+struct Workspace(TempDir);
 
-impl Site {
+impl Workspace {
     fn new() -> Self {
-        let site = Self(TempDir::new().unwrap());
+        let workspace = Self(TempDir::new().unwrap());
         let records: String = (0..100).map(|n| format!("{},{}\n", n % 20 * 7, n % 2)).collect();
-        site.write("data.csv", format!("id,label\n{records}"));
-        site.write("declared.toml", MODEL);
-        site.write("hashed.toml", MODEL.replace(", rows = 50000", ""));
-        site
+        workspace.write("data.csv", format!("id,label\n{records}"));
+        workspace.write("declared.toml", MODEL);
+        workspace.write("hashed.toml", MODEL.replace(", rows = 50000", ""));
+        workspace
     }
 
     fn write(&self, name: &str, content: impl AsRef<[u8]>) {
@@ -53,8 +54,8 @@ impl Site {
         run(outrigger(arguments).arg("--json").current_dir(&self.0))
     }
 
-    /// With no room for a file of over 256 KiB.
-    fn run_starved(&self, arguments: &str) -> Ending {
+    /// Runs a command that cannot write a file of over 256 KiB.
+    fn run_with_file_size_limit(&self, arguments: &str) -> Ending {
         let mut command = Command::new("bash");
         command.args([
             "-c",
@@ -66,7 +67,7 @@ impl Site {
         run(command.stdout(Stdio::piped()).stderr(Stdio::piped()))
     }
 
-    /// Gives its address too.
+    /// Starts a pserver, and returns it with its address.
     fn pserver(&self, save_dir: &str) -> (Watched, String) {
         let mut command = outrigger("pserver --port 0 --save_dir");
         let pserver = Watched::start(command.arg(save_dir).current_dir(&self.0));
@@ -76,7 +77,7 @@ impl Site {
     }
 }
 
-/// Thirty steps.
+/// The arguments of a training run of thirty steps.
 fn train(model: &str, flags: &str) -> String {
     format!(
         "train --config {model}.toml --train_data data.csv --test_data data.csv --batch_size 10 \
@@ -87,21 +88,23 @@ fn train(model: &str, flags: &str) -> String {
 #[test]
 fn three_shards_export_what_the_trainer_saved_and_two_of_them_nothing() {
     for model in ["hashed", "declared"] {
-        let site = Site::new();
+        let workspace = Workspace::new();
         let (pservers, addresses): (Vec<_>, Vec<_>) =
-            ["a", "b", "c"].map(|save_dir| site.pserver(save_dir)).into_iter().unzip();
+            ["a", "b", "c"].map(|save_dir| workspace.pserver(save_dir)).into_iter().unzip();
         let flags = format!("--save_dir job --pservers {}", addresses.join(","));
-        site.run(&train(model, &flags)).json();
+        workspace.run(&train(model, &flags)).json();
         pservers.into_iter().for_each(|pserver| assert_eq!(pserver.end().status, Some(0)));
 
-        let before = site.names(".");
-        site.run("export --save_dir c a --output out.safetensors")
+        let before = workspace.names(".");
+        workspace
+            .run("export --save_dir c a --output out.safetensors")
             .assert_failed(2, "shard 1 of 3 is missing");
-        assert_eq!(site.names("."), before);
+        assert_eq!(workspace.names("."), before);
 
-        let report = site.run("export --save_dir c a --save_dir b --output out.safetensors").json();
-        let saved = site.read("job/model.safetensors");
-        assert!(site.read("out.safetensors") == saved, "{model}");
+        let report =
+            workspace.run("export --save_dir c a --save_dir b --output out.safetensors").json();
+        let saved = workspace.read("job/model.safetensors");
+        assert!(workspace.read("out.safetensors") == saved, "{model}");
         let expected = serde_json::json!(
             {"format": "safetensors", "bytes": saved.len(), "steps": 30, "finished": true}
         );
@@ -111,13 +114,14 @@ fn three_shards_export_what_the_trainer_saved_and_two_of_them_nothing() {
 
 #[test]
 fn a_damaged_checkpoint_is_named_and_the_one_before_is_exported() {
-    let site = Site::new();
-    site.run(&train("hashed", "--save_dir job")).json();
-    let shard = format!("job/local-pserver/{}", site.names("job/local-pserver")[0]);
-    let newest = site.names(&shard).into_iter().rfind(|name| name.ends_with("checkpoint")).unwrap();
-    site.write(&format!("{shard}/{newest}"), "");
+    let workspace = Workspace::new();
+    workspace.run(&train("hashed", "--save_dir job")).json();
+    let shard = format!("job/local-pserver/{}", workspace.names("job/local-pserver")[0]);
+    let newest =
+        workspace.names(&shard).into_iter().rfind(|name| name.ends_with("checkpoint")).unwrap();
+    workspace.write(&format!("{shard}/{newest}"), "");
 
-    let ending = site.run("export --save_dir job --output out.safetensors");
+    let ending = workspace.run("export --save_dir job --output out.safetensors");
     assert_eq!(ending.json()["finished"], false);
     assert!(ending.log[0].contains(&format!("{newest}\" is damaged")), "{:?}", ending.log);
     assert!(ending.log[1].contains("using step 32"), "{:?}", ending.log);
@@ -125,13 +129,15 @@ fn a_damaged_checkpoint_is_named_and_the_one_before_is_exported() {
 
 #[test]
 fn a_failed_export_says_why_and_keeps_the_earlier_file() {
-    let site = Site::new();
-    site.run(&train("declared", "--save_dir job")).json();
-    site.run(&train("hashed", "--save_dir hashed")).json();
-    site.write("out.tar", "earlier");
-    let before = site.names(".");
+    let workspace = Workspace::new();
+    workspace.run(&train("declared", "--save_dir job")).json();
+    workspace.run(&train("hashed", "--save_dir hashed")).json();
+    workspace.write("out.tar", "earlier");
+    let before = workspace.names(".");
 
-    site.run_starved("export --save_dir job --output out.tar").assert_failed(1, "File too large");
+    workspace
+        .run_with_file_size_limit("export --save_dir job --output out.tar")
+        .assert_failed(1, "File too large");
     for (flags, words) in [
         ("--save_dir hashed --output out.tar", r#"a declared size, and "ids" is hashed"#),
         ("--model job --output absent/out.tar", "cannot write absent/out.tar"),
@@ -141,32 +147,37 @@ fn a_failed_export_says_why_and_keeps_the_earlier_file() {
         ("--model job --save_dir job --output out.tar", "cannot be used with"),
         ("--output out.tar", "--save_dir"),
     ] {
-        site.run(&format!("export {flags}")).assert_failed(2, words);
+        workspace.run(&format!("export {flags}")).assert_failed(2, words);
     }
-    assert_eq!((site.names("."), site.read("out.tar")), (before.clone(), b"earlier".to_vec()));
+    assert_eq!(
+        (workspace.names("."), workspace.read("out.tar")),
+        (before.clone(), b"earlier".to_vec())
+    );
 
-    site.write(".outrigger-draft-killed", "");
-    site.run("export --save_dir job --output out.tar").json();
-    site.run("export --model job --output data.csv --format paddle").json();
-    assert!(site.read("out.tar") == site.read("data.csv"));
-    assert_eq!(site.names("."), before);
+    workspace.write(".outrigger-draft-killed", "");
+    workspace.run("export --save_dir job --output out.tar").json();
+    workspace.run("export --model job --output data.csv --format paddle").json();
+    assert!(workspace.read("out.tar") == workspace.read("data.csv"));
+    assert_eq!(workspace.names("."), before);
 }
 
 #[test]
 fn failed_saves_leave_no_model_and_cost_no_training() {
-    let site = Site::new();
-    site.run(&train("declared", "--save_dir undisturbed")).json();
-    let (_pserver, address) = site.pserver("shard");
+    let workspace = Workspace::new();
+    workspace.run(&train("declared", "--save_dir undisturbed")).json();
+    let (_pserver, address) = workspace.pserver("shard");
     let command =
         train("declared", &format!("--save_dir job --saving_period 1 --pservers {address}"));
 
-    let starved = site.run_starved(&command);
-    starved.assert_failed(1, "File too large");
-    assert_eq!(starved.log.iter().filter(|line| line.contains("training goes on")).count(), 3);
+    let limited = workspace.run_with_file_size_limit(&command);
+    limited.assert_failed(1, "File too large");
+    assert_eq!(limited.log.iter().filter(|line| line.contains("training goes on")).count(), 3);
     let is_model = |name: &String| name.starts_with("pass-") || name.starts_with("model");
-    assert!(!site.names("job").iter().any(is_model));
+    assert!(!workspace.names("job").iter().any(is_model));
 
-    let again = site.run(&command);
+    let again = workspace.run(&command);
     assert!(again.json()["steps"] == 30 && !again.log.iter().any(|line| line.contains("step=1 ")));
-    assert!(site.read("job/model.safetensors") == site.read("undisturbed/model.safetensors"));
+    assert!(
+        workspace.read("job/model.safetensors") == workspace.read("undisturbed/model.safetensors")
+    );
 }

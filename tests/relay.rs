@@ -18,11 +18,12 @@ use tempfile::TempDir;
 use watched::eventually;
 
 const HEADER_BYTES: u64 = 28;
-const SILENCE: Duration = Duration::from_millis(500);
-/// Room for a busy machine, and still well under the default of ten seconds.
+const SILENCE_TIMEOUT: Duration = Duration::from_millis(500);
+/// How soon a silent peer must be noticed. This allows for a busy machine, and is still well under
+/// the default of ten seconds.
 const NOTICED_WITHIN: Duration = Duration::from_secs(6);
-/// 16 MiB, which no pair of socket buffers holds.
-const LARGE: usize = 4 << 20;
+/// The cells of a table of 16 MiB, which no pair of socket buffers holds.
+const LARGE_CELLS: usize = 4 << 20;
 
 /// A pserver that stops when this is dropped.
 struct Shard {
@@ -82,6 +83,7 @@ impl Trainer {
         Ok(())
     }
 
+    /// Trains up to `steps` steps, and returns the bits of the weights.
     fn bits_after(&mut self, steps: u32) -> Vec<u32> {
         while self.steps < steps {
             self.step().unwrap();
@@ -91,23 +93,23 @@ impl Trainer {
 }
 
 /// A job that has taken its first step.
-struct Rig {
+struct ProxiedJob {
     trainer: Trainer,
     proxy: Proxy,
     shard: Shard,
     folder: TempDir,
 }
 
-impl Rig {
-    /// Heartbeats are rare, so nearly every byte is part of a step.
+impl ProxiedJob {
+    /// Starts a job whose heartbeats are rare, so that nearly every byte is part of a step.
     fn new() -> Self {
         Self::start(1, Duration::from_secs(2), options())
     }
 
-    fn impatient(cells: usize, reconnect_timeout: Duration) -> Self {
+    fn with_short_timeouts(cells: usize, reconnect_timeout: Duration) -> Self {
         let mut options = options();
-        (options.silence_timeout, options.reconnect_timeout) = (SILENCE, reconnect_timeout);
-        Self::start(cells, SILENCE / 10, options)
+        (options.silence_timeout, options.reconnect_timeout) = (SILENCE_TIMEOUT, reconnect_timeout);
+        Self::start(cells, SILENCE_TIMEOUT / 10, options)
     }
 
     fn start(cells: usize, heartbeat: Duration, options: Options) -> Self {
@@ -133,6 +135,7 @@ impl Rig {
         Self { trainer, proxy, shard, folder }
     }
 
+    /// The bytes that pass the proxy in `direction` during `work`.
     fn bytes_of(
         &mut self,
         direction: Direction,
@@ -156,18 +159,19 @@ fn options() -> Options {
 }
 
 fn undisturbed(steps: u32) -> Vec<u32> {
-    Rig::new().trainer.bits_after(steps)
+    ProxiedJob::new().trainer.bits_after(steps)
 }
 
-/// Each flip gets a job of its own, since a link that keeps breaking backs off.
+/// Flips a bit in each byte of a step in turn. Each flip gets a job of its own, since a link that
+/// keeps breaking backs off.
 fn flip_each_byte_of_a_step(direction: Direction) {
-    let (bytes, expected) = (Rig::new().bytes_of(direction, Trainer::step), undisturbed(3));
+    let (bytes, expected) = (ProxiedJob::new().bytes_of(direction, Trainer::step), undisturbed(3));
     assert!(bytes > 2 * HEADER_BYTES + 12, "a head frame and a body frame, at the least");
     for after in 0..bytes {
-        let mut rig = Rig::new();
-        let _flip = rig.proxy.inject(NetworkFault::Flip { direction, after, bit: after as u8 });
-        assert_eq!(rig.trainer.bits_after(3), expected, "byte {after}");
-        let Stats { damaged_frames, reconnects, .. } = rig.trainer.client.stats();
+        let mut job = ProxiedJob::new();
+        let _flip = job.proxy.inject(NetworkFault::Flip { direction, after, bit: after as u8 });
+        assert_eq!(job.trainer.bits_after(3), expected, "byte {after}");
+        let Stats { damaged_frames, reconnects, .. } = job.trainer.client.stats();
         assert_eq!((damaged_frames, reconnects), (1, 1), "byte {after}");
     }
 }
@@ -184,29 +188,30 @@ fn a_flip_in_any_byte_from_a_shard_is_counted_and_never_used() {
 
 #[test]
 fn a_push_that_is_cut_off_or_cut_after_counts_once() {
-    let mut rig = Rig::new();
-    let push = rig.bytes_of(ToServer, Trainer::step) - rig.bytes_of(ToServer, Trainer::pull);
+    let mut job = ProxiedJob::new();
+    let push = job.bytes_of(ToServer, Trainer::step) - job.bytes_of(ToServer, Trainer::pull);
     let expected = undisturbed(3);
     for after in [0, 1, HEADER_BYTES, push / 2, push - 1, push] {
-        let mut rig = Rig::new();
-        let _cut = rig.proxy.inject(NetworkFault::Cut { direction: ToServer, after });
-        assert_eq!(rig.trainer.bits_after(3), expected, "after {after} bytes");
-        let Stats { reconnects, replayed_steps, damaged_frames, .. } = rig.trainer.client.stats();
+        let mut job = ProxiedJob::new();
+        let _cut = job.proxy.inject(NetworkFault::Cut { direction: ToServer, after });
+        assert_eq!(job.trainer.bits_after(3), expected, "after {after} bytes");
+        let Stats { reconnects, replayed_steps, damaged_frames, .. } = job.trainer.client.stats();
         assert_eq!((reconnects, damaged_frames), (1, 0), "after {after} bytes");
         assert!(replayed_steps == 1 || after == push, "after {after} bytes");
     }
 }
 
-/// Keeps up `harm` until the trainer has dialled again.
-fn outlast(harm: NetworkFault, cells: usize) {
-    let Rig { trainer, proxy, .. } = &mut Rig::impatient(cells, Duration::from_secs(30));
-    let (injection, start) = (proxy.inject(harm), Instant::now());
+/// Injects `fault` until the trainer has dialled again, and checks that the weights are unaffected.
+fn assert_recovers_from(fault: NetworkFault, cells: usize) {
+    let ProxiedJob { trainer, proxy, .. } =
+        &mut ProxiedJob::with_short_timeouts(cells, Duration::from_secs(30));
+    let (injection, start) = (proxy.inject(fault), Instant::now());
     let connections = proxy.connections();
     let bits = thread::scope(|scope| {
         let training = scope.spawn(|| trainer.bits_after(3));
         eventually("a new connection", || (proxy.connections() > connections).then_some(()));
         assert!(start.elapsed() < NOTICED_WITHIN, "{:?}", start.elapsed());
-        eventually("the harm to be done", || injection.fired_at());
+        eventually("the fault to fire", || injection.fired_at());
         assert!(!training.is_finished());
         drop(injection);
         training.join().unwrap()
@@ -216,23 +221,23 @@ fn outlast(harm: NetworkFault, cells: usize) {
 
 #[test]
 fn swallowed_bytes_are_noticed_and_sent_again() {
-    outlast(NetworkFault::Swallow, 1);
+    assert_recovers_from(NetworkFault::Swallow, 1);
 }
 
 #[test]
 fn silence_is_noticed_during_a_blocked_write() {
-    outlast(NetworkFault::Stall, LARGE);
+    assert_recovers_from(NetworkFault::Stall, LARGE_CELLS);
 }
 
 #[test]
 fn a_shard_that_stays_silent_is_named_in_an_error() {
-    for (harm, cells) in [(NetworkFault::Swallow, 1), (NetworkFault::Stall, LARGE)] {
-        let patience = Duration::from_secs(2);
-        let mut rig = Rig::impatient(cells, patience);
-        let (_harm, start) = (rig.proxy.inject(harm), Instant::now());
-        let error = rig.trainer.step().unwrap_err();
-        assert!(start.elapsed() < patience + NOTICED_WITHIN, "{:?}", start.elapsed());
-        let (line, shard) = (error.to_string(), format!("shard 0 ({})", rig.proxy.address()));
+    for (fault, cells) in [(NetworkFault::Swallow, 1), (NetworkFault::Stall, LARGE_CELLS)] {
+        let reconnect_timeout = Duration::from_secs(2);
+        let mut job = ProxiedJob::with_short_timeouts(cells, reconnect_timeout);
+        let (_injection, start) = (job.proxy.inject(fault), Instant::now());
+        let error = job.trainer.step().unwrap_err();
+        assert!(start.elapsed() < reconnect_timeout + NOTICED_WITHIN, "{:?}", start.elapsed());
+        let (line, shard) = (error.to_string(), format!("shard 0 ({})", job.proxy.address()));
         assert!(line.starts_with(&shard) && line.contains("silent for"), "{line}");
         assert_eq!(error.severity(), Severity::Transient);
     }
@@ -240,38 +245,38 @@ fn a_shard_that_stays_silent_is_named_in_an_error() {
 
 #[test]
 fn a_delay_slows_both_directions_and_breaks_nothing() {
-    let (mut rig, delay) = (Rig::new(), Duration::from_millis(50));
-    let (_delay, start) = (rig.proxy.inject(NetworkFault::Delay(delay)), Instant::now());
-    rig.trainer.pull().unwrap();
+    let (mut job, delay) = (ProxiedJob::new(), Duration::from_millis(50));
+    let (_delay, start) = (job.proxy.inject(NetworkFault::Delay(delay)), Instant::now());
+    job.trainer.pull().unwrap();
     assert!(start.elapsed() >= 2 * delay);
-    assert_eq!(rig.trainer.client.stats(), Stats::default());
+    assert_eq!(job.trainer.client.stats(), Stats::default());
 }
 
 #[test]
 fn a_fault_that_meets_no_byte_has_not_fired() {
-    let mut rig = Rig::new();
-    let flip = rig.proxy.inject(NetworkFault::Flip { direction: ToServer, after: 1 << 20, bit: 0 });
-    rig.trainer.step().unwrap();
+    let mut job = ProxiedJob::new();
+    let flip = job.proxy.inject(NetworkFault::Flip { direction: ToServer, after: 1 << 20, bit: 0 });
+    job.trainer.step().unwrap();
     assert_eq!(flip.fired_at(), None);
 }
 
 #[test]
 fn the_counters_show_two_restarts_and_a_damaged_frame_and_otherwise_nothing() {
-    let mut clean = Rig::new();
+    let mut clean = ProxiedJob::new();
     let expected = clean.trainer.bits_after(7);
     assert_eq!(clean.trainer.client.stats(), Stats::default());
 
-    let (mut rig, start) = (Rig::new(), Instant::now());
+    let (mut job, start) = (ProxiedJob::new(), Instant::now());
     for steps in [3, 5] {
-        rig.trainer.bits_after(steps);
-        rig.restart_shard();
-        rig.trainer.pull().unwrap();
+        job.trainer.bits_after(steps);
+        job.restart_shard();
+        job.trainer.pull().unwrap();
     }
-    let _flip = rig.proxy.inject(NetworkFault::Flip { direction: ToClient, after: 0, bit: 0 });
-    rig.trainer.pull().unwrap();
-    assert_eq!(rig.trainer.bits_after(7), expected);
+    let _flip = job.proxy.inject(NetworkFault::Flip { direction: ToClient, after: 0, bit: 0 });
+    job.trainer.pull().unwrap();
+    assert_eq!(job.trainer.bits_after(7), expected);
 
-    let stats = rig.trainer.client.stats();
+    let stats = job.trainer.client.stats();
     assert_eq!((stats.shard_restarts, stats.damaged_frames, stats.reconnects), (2, 1, 3));
     // The only checkpoint is that of step 0.
     assert_eq!((stats.replayed_steps, stats.restarts), (3 + 5, 0));

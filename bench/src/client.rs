@@ -14,7 +14,7 @@ use crate::{Error, Machine, Stopper};
 
 /// How long the server may be unreachable before a log line says so. Later lines come at doubling
 /// intervals.
-const FIRST_NOTICE: Duration = Duration::from_secs(1);
+const FIRST_OUTAGE_LOG: Duration = Duration::from_secs(1);
 
 /// A blocking connection to a bench [`Server`](crate::Server), over which latency and throughput
 /// are measured. After an error, make a new client.
@@ -25,12 +25,13 @@ pub struct Client {
     /// How long a connected server may keep a call waiting.
     timeout: Duration,
     /// The length of outage at which the next log line is due.
-    next_notice: Duration,
+    next_outage_log: Duration,
+    /// The server's first message, with its limits and its host.
     welcome: Welcome,
     /// The payload of every timed message.
     body: Buf,
     /// A reply that the caller has not taken yet. The link is not read while there is one.
-    arrived: Option<Received>,
+    unread_reply: Option<Received>,
 }
 
 /// A reply that a [`Client`] has received.
@@ -49,10 +50,10 @@ impl Client {
             poller,
             stopper: stopper.clone(),
             timeout: options.reconnect_timeout.max(options.silence_timeout),
-            next_notice: FIRST_NOTICE,
+            next_outage_log: FIRST_OUTAGE_LOG,
             welcome: Welcome::default(),
             body: Buf::default(),
-            arrived: None,
+            unread_reply: None,
         };
         match client.receive_control(Instant::now())? {
             ControlReply::Welcome(welcome) => Ok(Self { welcome, ..client }),
@@ -85,6 +86,7 @@ impl Client {
         Ok(())
     }
 
+    /// Whether the send queue can take another message.
     pub(crate) fn has_room(&self) -> bool {
         self.server.link.has_room()
     }
@@ -110,6 +112,7 @@ impl Client {
         self.wait("take a message", Instant::now(), None, |client| client.server.link.is_flushed())
     }
 
+    /// Asks the server for its counters, and waits for the reply.
     pub(crate) fn status(&mut self) -> Result<ServerStatus, Error> {
         self.send_control(&ControlRequest::Status)?;
         match self.receive_control(Instant::now())? {
@@ -134,13 +137,14 @@ impl Client {
         until: Option<Instant>,
     ) -> Result<Option<Received>, Error> {
         self.wait("answer", due, until, |_| false)?;
-        Ok(self.arrived.take())
+        Ok(self.unread_reply.take())
     }
 
     pub(crate) fn protocol_error(&self, problem: impl Into<String>) -> Error {
         Error::Protocol { peer: self.server.link.peer().to_owned(), problem: problem.into() }
     }
 
+    /// Queues one message, after waiting for room if the send queue is full.
     fn queue(&mut self, request: Request, body: Buf) -> Result<(), Error> {
         if !self.has_room() {
             self.wait("take a message", Instant::now(), None, Self::has_room)?;
@@ -162,7 +166,7 @@ impl Client {
         while !self.stopper.is_stopped() {
             let now = Instant::now();
             self.poll(now)?;
-            if self.arrived.is_some() || done(self) || is_past_until {
+            if self.unread_reply.is_some() || done(self) || is_past_until {
                 return Ok(());
             }
             is_past_until = until.is_some_and(|until| now >= until);
@@ -184,14 +188,14 @@ impl Client {
         let (peer, waited) = (self.server.link.peer(), now - due);
         // While there is no connection, the link enforces the timeout itself, and knows the cause.
         if let Some(outage) = self.server.link.outage() {
-            if waited >= self.next_notice {
+            if waited >= self.next_outage_log {
                 let timeout = self.timeout;
                 tracing::info!(
                     "waiting for {peer}, {waited:.0?} of {timeout:.0?} ({RECONNECT_TIMEOUT}): {outage}; is `outrigger bench serve` running there?"
                 );
-                self.next_notice = waited * 2;
+                self.next_outage_log = waited * 2;
             }
-            return Ok(due.checked_add(self.next_notice));
+            return Ok(due.checked_add(self.next_outage_log));
         }
         if waited >= self.timeout {
             return Err(transport::Error::TimedOut { peer: peer.to_owned(), action, waited }.into());
@@ -199,12 +203,13 @@ impl Client {
         Ok(due.checked_add(self.timeout))
     }
 
+    /// Handles the link's events until a reply has arrived or no event is left. Never blocks.
     fn poll(&mut self, now: Instant) -> Result<(), Error> {
-        while self.arrived.is_none()
+        while self.unread_reply.is_none()
             && let Some(event) = self.server.poll(now)?
         {
             let peer = || self.server.link.peer().to_owned();
-            self.arrived = match event {
+            self.unread_reply = match event {
                 ServerEvent::Connected { .. } => None,
                 ServerEvent::Lost(cause) => return Err(Error::Lost { peer: peer(), cause }),
                 ServerEvent::Data(_, body) if body.len() != self.body.len() => {

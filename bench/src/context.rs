@@ -49,9 +49,9 @@ impl RunContext {
         for alike in self.far_ends.chunk_by(is_alike) {
             let mut hosts: Vec<_> = alike.iter().map(|machine| machine.host.as_str()).collect();
             hosts.dedup();
-            let all = Machine { host: hosts.join(", "), ..alike[0].clone() };
+            let merged = Machine { host: hosts.join(", "), ..alike[0].clone() };
             let description =
-                if all == self.machine { "the same machine".into() } else { all.to_string() };
+                if merged == self.machine { "the same machine".into() } else { merged.to_string() };
             details.push(("far end", description));
         }
         details

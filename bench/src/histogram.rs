@@ -109,14 +109,14 @@ mod tests {
 
     #[test]
     fn percentiles_are_exact_to_a_thousandth_also_after_crossing_the_network() {
-        let (mut near, mut far) = (DurationHistogram::fine(), DurationHistogram::fine());
+        let (mut sender, mut receiver) = (DurationHistogram::fine(), DurationHistogram::fine());
         for micros in 1..=20_000 {
-            near.record(Duration::from_micros(micros));
+            sender.record(Duration::from_micros(micros));
         }
-        far.add(&near.take());
-        assert_eq!(near.percentiles().samples, 0);
+        receiver.add(&sender.take());
+        assert_eq!(sender.percentiles().samples, 0);
 
-        let got = far.percentiles_with_curve();
+        let got = receiver.percentiles_with_curve();
         let (first, last) = (got.curve[0], got.curve[got.curve.len() - 1]);
         assert_eq!((got.samples, first.0), (20_000, 0.0));
         for (found, expected) in [

@@ -76,6 +76,7 @@ pub fn latency(
     Ok(LatencyResult { size, times: times.percentiles_with_curve(), unsent })
 }
 
+/// Sends each message when the previous one is back, for `duration`.
 fn one_at_a_time(
     client: &mut Client,
     duration: Duration,
@@ -104,16 +105,16 @@ fn on_schedule(
 ) -> Result<u64, Error> {
     let start = Instant::now();
     let planned = |number: u64| start + Duration::from_secs_f64(number as f64 / rate);
-    let cut_off = start + duration + duration.max(MIN_OVERRUN);
-    let wanted = ((duration.as_secs_f64() * rate).round() as u64).max(1);
-    let (mut total, mut sent, mut echoed, mut last_echo) = (wanted, 0, 0, start);
+    let send_deadline = start + duration + duration.max(MIN_OVERRUN);
+    let planned_messages = ((duration.as_secs_f64() * rate).round() as u64).max(1);
+    let (mut total, mut sent, mut echoed, mut last_echo) = (planned_messages, 0, 0, start);
     while echoed < total {
         let now = Instant::now();
         while sent < total && planned(sent) <= now && client.has_room() {
             client.send(Request::Echo)?;
             sent += 1;
         }
-        if now >= cut_off {
+        if now >= send_deadline {
             total = sent;
         }
         let until = (sent < total && client.has_room())
@@ -124,7 +125,7 @@ fn on_schedule(
             echoed += 1;
         }
     }
-    Ok(wanted - total)
+    Ok(planned_messages - total)
 }
 
 /// Waits for the next echo, as [`Client::receive`] does. Returns `false` if `until` came first.

@@ -6,13 +6,14 @@
 
 use crate::hash::hash;
 
+/// The step between two words of a payload: 2⁶⁴ divided by the golden ratio.
 const STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The size of message `number`, from 0 to `largest`. Each power of two is about equally likely.
 pub fn size(number: u64, largest: u64) -> usize {
-    let doublings = u64::from(u64::BITS - largest.leading_zeros()) + 1;
-    let low = (1u64 << (hash([number, 0]) % doublings).min(63)) >> 1;
-    (low + hash([number, 1]) % low.max(1)).min(largest) as usize
+    let size_classes = u64::from(u64::BITS - largest.leading_zeros()) + 1;
+    let range_start = (1u64 << (hash([number, 0]) % size_classes).min(63)) >> 1;
+    (range_start + hash([number, 1]) % range_start.max(1)).min(largest) as usize
 }
 
 /// Writes the payload of message `number` on `link` into `body`.

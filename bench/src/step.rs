@@ -185,7 +185,7 @@ impl SharedRun {
         }
         self.fill_table(client)?;
         // The shards divide by the total sample count, so each push subtracts one from its values.
-        let gradient = filled(client, self.tensor.step_bytes(), self.job.trainers as f32)?;
+        let gradient = constant_buffer(client, self.tensor.step_bytes(), self.job.trainers as f32)?;
         let (mut keys, mut pulled) = self.pull(client, 0)?;
         let (mut times, mut step) = (DurationHistogram::fine(), 0);
         let (mut last, mut timed_since) = (Instant::now(), None);
@@ -229,7 +229,7 @@ impl SharedRun {
             if client.rank() == 0 {
                 let keys: Vec<_> =
                     (first..table_rows).take(rows_at_once as usize).map(mix).collect();
-                let zeros = filled(client, keys.len() as u64 * row_bytes, 0.0)?;
+                let zeros = constant_buffer(client, keys.len() as u64 * row_bytes, 0.0)?;
                 values.push(Gradient::Rows(0, client.route(&keys)?, zeros));
             }
             client.pull(&[])?;
@@ -254,8 +254,12 @@ impl SharedRun {
         let pushes_of = |sets: &Vec<Vec<u64>>| match keys.and_then(|keys| keys.distinct().last()) {
             None => steps,
             Some(key) => {
-                let turns = (0..).zip(sets).filter(|(_, set)| set.contains(key));
-                turns.map(|(turn, _)| steps.saturating_sub(turn).div_ceil(sets.len() as u64)).sum()
+                let sets_with_key = (0..).zip(sets).filter(|(_, set)| set.contains(key));
+                sets_with_key
+                    .map(|(set_index, _)| {
+                        steps.saturating_sub(set_index).div_ceil(sets.len() as u64)
+                    })
+                    .sum()
             }
         };
         let pushes: u64 = self.key_sets.iter().map(pushes_of).sum();
@@ -269,12 +273,14 @@ impl SharedRun {
     }
 }
 
-fn filled(client: &Client, bytes: u64, value: f32) -> Result<Buf, Error> {
+/// A pooled buffer of `bytes` bytes in which every `f32` is `value`.
+fn constant_buffer(client: &Client, bytes: u64, value: f32) -> Result<Buf, Error> {
     let mut values = client.pool().take(bytes as usize)?;
     values.as_mut_slice::<f32>().fill(value);
     Ok(values.freeze())
 }
 
+/// Draws the sets of distinct keys that `rank` cycles through. A dense table has none.
 fn key_sets(tensor: StepTable, rank: u32) -> Vec<Vec<u64>> {
     let StepTable::Sparse { rows, table_rows, .. } = tensor else { return Vec::new() };
     // Floyd's algorithm for sampling without replacement.

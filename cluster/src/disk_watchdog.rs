@@ -2,7 +2,7 @@
 //!
 //! A read or a write on a hung disk cannot be interrupted, and the process's heartbeats go on, so
 //! its peers would wait for ever. The watchdog asks the kernel about each thread of the process. A
-//! thread is stuck if it waits in a file operation, and has not run at all since the last look. So a
+//! thread is stuck if it waits in a file operation, and has not run at all since the last check. So a
 //! slow disk that still delivers anything is left alone.
 
 use std::collections::HashMap;
@@ -19,9 +19,9 @@ use crate::threads;
 /// The watchdog waits this much longer than `reconnect_timeout`, so that a shard in this
 /// process gives up on its disk first. The shard also tells its trainers why.
 const MARGIN: Duration = Duration::from_secs(10);
-/// The deadline has passed when a thread has been stuck through this many looks. Looks are counted
+/// The deadline has passed when a thread has been stuck for this many checks. Checks are counted
 /// and not timed, so that the time for which the whole process was suspended does not count.
-const LOOKS: u32 = 20;
+const STUCK_CHECKS: u32 = 20;
 
 /// System calls whose first argument is a file descriptor.
 const DESCRIPTOR_CALLS: [c_long; 10] = [
@@ -39,7 +39,7 @@ const DESCRIPTOR_CALLS: [c_long; 10] = [
 /// System calls that look up a path.
 const PATH_CALLS: [c_long; 2] = [libc::SYS_openat, libc::SYS_statx];
 
-/// A thread's wait for the disk, as one look finds it.
+/// A thread's wait for the disk, as one check finds it.
 #[derive(PartialEq)]
 struct DiskWait {
     /// How often the thread has gone to sleep since it started. It changes whenever the thread runs.
@@ -55,7 +55,7 @@ pub fn start(
 ) -> Result<(), Failure> {
     let timeout = reconnect_timeout.saturating_add(MARGIN);
     threads::spawn("disk watchdog", move || {
-        let file = match wait_for_stuck_thread(timeout / LOOKS) {
+        let file = match wait_for_stuck_thread(timeout / STUCK_CHECKS) {
             Some(file) => format!("{file:?}"),
             None => "one of its files".to_owned(),
         };
@@ -77,14 +77,14 @@ fn wait_for_stuck_thread(period: Duration) -> Option<PathBuf> {
         for task in fs::read_dir("/proc/self/task").into_iter().flatten().flatten() {
             let task = task.path();
             let Some(wait) = disk_wait(&task) else { continue };
-            let looks = match earlier.get(&task) {
-                Some((same, looks)) if *same == wait => looks + 1,
+            let checks = match earlier.get(&task) {
+                Some((same, checks)) if *same == wait => checks + 1,
                 _ => 0,
             };
-            if looks == LOOKS {
+            if checks == STUCK_CHECKS {
                 return wait.file;
             }
-            waits.insert(task, (wait, looks));
+            waits.insert(task, (wait, checks));
         }
     }
 }

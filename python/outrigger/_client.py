@@ -97,8 +97,8 @@ class Client(RankBase):
                 function is called only if the step makes a checkpoint.
         """
         numbered = ((self._number(name), values) for name, values in gradients.items())
-        made = {number: self._session.gradient(number, values) for number, values in numbered}
-        self._session.push(made, _as_function(state))
+        prepared = {number: self._session.gradient(number, values) for number, values in numbered}
+        self._session.push(prepared, _as_function(state))
 
     def rows(self, table: str) -> Iterator[tuple[NDArray[np.uint64], NDArray[np.float32]]]:
         """A sparse table's stored keys and rows, in rising order of keys, up to 16 MiB at a time."""

@@ -23,7 +23,8 @@ Values: TypeAlias = ArrayLike | tuple[ArrayLike, ArrayLike]
 """An array for a dense table, or `(keys, rows)` for a sparse one."""
 
 # A checkpoint period that no job reaches.
-_NEVER = 1 << 62
+_ENDLESS_PERIOD = 1 << 62
+# The most bytes of keys and rows that `rows` yields at a time.
 _PAGE_BYTES = 16 << 20
 
 
@@ -56,20 +57,23 @@ class Session:
         self.state = b""
         self.is_finished = False
         # The step count and the stats at the time of `close`.
-        self._closed_with: tuple[int, Stats] | None = None
-        self._owner = os.getpid()
+        self._final_counts: tuple[int, Stats] | None = None
+        # A forked child must not close its parent's session.
+        self._owner_pid = os.getpid()
         self._folder: _native.RankFolder | None = None
         if settings.save_dir:
             self._folder = _native.RankFolder(settings.save_dir, settings.rank)
         # With nowhere to resume from, checkpoints and states would be wasted work.
-        self._is_throwaway = not (settings.pservers or settings.save_dir or self.world_size > 1)
-        if self._is_throwaway:
-            settings = dataclasses.replace(settings, saving_period_by_batches=_NEVER)
+        self._skips_checkpoints = not (
+            settings.pservers or settings.save_dir or self.world_size > 1
+        )
+        if self._skips_checkpoints:
+            settings = dataclasses.replace(settings, saving_period_by_batches=_ENDLESS_PERIOD)
         self._has_initial = has_initial
         # The job's first steps load an earlier job and initial values. `steps` leaves them out.
         self._load_steps = 0
         # The step count at which this rank called `finish`.
-        self._ran_out_at: int | None = None
+        self._finished_at: int | None = None
         self._initial_values: dict[int, _native.Gradient] = {}
         self._initial_state = b""
         # The checkpoints since this rank last joined or resumed.
@@ -89,7 +93,7 @@ class Session:
     ) -> None:
         """Joins the job. Calls `on_resume` once `state` is set: now, and before each `Restart`."""
         with self._closing_on_failure():
-            if not self._is_throwaway:
+            if not self._skips_checkpoints:
                 _state.check_size(initial_state, self._folder)
             self._initial_state, self._on_resume = initial_state, on_resume
             for table, values in initial_values.items():
@@ -104,15 +108,15 @@ class Session:
 
     @property
     def is_closed(self) -> bool:
-        return self._closed_with is not None
+        return self._final_counts is not None
 
     @property
     def steps(self) -> int:
         """The number of steps that the caller has pushed."""
-        if self._closed_with:
-            return self._closed_with[0]
-        if self._ran_out_at is not None:
-            return self._ran_out_at
+        if self._final_counts:
+            return self._final_counts[0]
+        if self._finished_at is not None:
+            return self._finished_at
         return self.native.step() - self._load_steps
 
     def gradient(self, table: int, given: Values, *, is_initial: bool = False) -> _native.Gradient:
@@ -150,40 +154,40 @@ class Session:
             yield keys, values.reshape(-1, declared.width)
 
     def push(self, gradients: dict[int, _native.Gradient], state: Callable[[], bytes]) -> None:
-        if self._ran_out_at is not None:
+        if self._finished_at is not None:
             raise UsageError(
-                f"this rank has finished, after {self._ran_out_at} steps, and takes no more "
+                f"this rank has finished, after {self._finished_at} steps, and takes no more "
                 "pushes; to train again, use a new save_dir, also for the pservers"
             )
-        self._push(gradients, state, ran_out_at=None)
+        self._push(gradients, state, finished_at=None)
 
     def finish(self, state: Callable[[], bytes]) -> None:
         # Empty pushes let ranks with more batches go on. A step with no samples shows that all
         # ranks are done.
         while not self.is_finished:
-            if self._ran_out_at is not None and self._call(self.native.last_sample_count) == 0:
+            if self._finished_at is not None and self._call(self.native.last_sample_count) == 0:
                 break
-            self._push({}, state, ran_out_at=self.steps)
-        packed = b"" if self.is_finished else self._pack(state, self._ran_out_at)
+            self._push({}, state, finished_at=self.steps)
+        packed = b"" if self.is_finished else self._pack(state, self._finished_at)
         self._call(self.native.finish, packed)
         self.is_finished = True
 
     def stats(self) -> Stats:
-        if self._closed_with:
-            return self._closed_with[1]
+        if self._final_counts:
+            return self._final_counts[1]
         counts, seconds_lost = self.native.stats()
         return Stats(**counts, seconds_lost=seconds_lost)
 
     def close(self, *, is_done: bool) -> None:
         """Hangs up. The pservers wait for a restart, unless `is_done` and the job has finished."""
-        if self.is_closed or self._owner != os.getpid():
+        if self.is_closed or self._owner_pid != os.getpid():
             return
         is_over = is_done and self.is_finished
         try:
             if is_over:
                 self.native.goodbye()
         finally:
-            self._closed_with = (self.steps, self.stats())
+            self._final_counts = (self.steps, self.stats())
             self.native.close()
             atexit.unregister(self._close_at_exit)
             try:
@@ -210,22 +214,22 @@ class Session:
         self,
         gradients: dict[int, _native.Gradient],
         state: Callable[[], bytes],
-        ran_out_at: int | None,
+        finished_at: int | None,
     ) -> None:
-        packed = self._pack(state, ran_out_at) if self.native.needs_state() else b""
-        sample_count = 1 if ran_out_at is None else 0
+        packed = self._pack(state, finished_at) if self.native.needs_state() else b""
+        sample_count = 1 if finished_at is None else 0
         self._call(self.native.push, gradients, sample_count, packed)
-        self._ran_out_at = ran_out_at
+        self._finished_at = finished_at
         if packed:
             self._checkpoints += 1
         if self._checkpoints > _native.KEPT_STATES:
             # No shard can go back to the start any more.
             self._initial_values, self._initial_state = {}, b""
 
-    def _pack(self, state: Callable[[], bytes], ran_out_at: int | None) -> bytes:
-        if self._is_throwaway:
+    def _pack(self, state: Callable[[], bytes], finished_at: int | None) -> bytes:
+        if self._skips_checkpoints:
             return b""
-        return _state.pack(state(), ran_out_at, self.native.step() + 1, self._folder)
+        return _state.pack(state(), finished_at, self.native.step() + 1, self._folder)
 
     def _call(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Makes a call that waits. If the job has rolled back, resumes and raises `Restart`."""
@@ -253,9 +257,9 @@ class Session:
             resume = self.native.resume
         self._checkpoints = 0
         if packed:
-            self.state, self._ran_out_at = _state.unpack(packed, self._folder)
+            self.state, self._finished_at = _state.unpack(packed, self._folder)
         else:
-            self.state, self._ran_out_at = self._initial_state, None
+            self.state, self._finished_at = self._initial_state, None
         # A `Restart` from the callback means that a newer resume has already called it again.
         with contextlib.suppress(Restart):
             self._on_resume()

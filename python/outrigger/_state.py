@@ -26,28 +26,28 @@ def check_size(state: bytes, folder: RankFolder | None) -> None:
         )
 
 
-def pack(state: bytes, ran_out_at: int | None, step: int, folder: RankFolder | None) -> bytes:
+def pack(state: bytes, finished_at: int | None, step: int, folder: RankFolder | None) -> bytes:
     check_size(state, folder)
     is_in_file = len(state) > _MAX_INLINE_BYTES
     body = state
     if folder and is_in_file:
         body = folder.write_state(step, _checksum(state), state).encode()
-    return _HEAD.pack(_TAG, is_in_file, -1 if ran_out_at is None else ran_out_at) + body
+    return _HEAD.pack(_TAG, is_in_file, -1 if finished_at is None else finished_at) + body
 
 
 def unpack(packed: bytes, folder: RankFolder | None) -> tuple[bytes, int | None]:
-    """Returns the `state` and the `ran_out_at` that were given to `pack`."""
+    """Returns the `state` and the `finished_at` that were given to `pack`."""
     if len(packed) < _HEAD.size or not packed.startswith(_TAG):
         raise FatalError(
             "this rank's state was saved by another program or a later release; run that one"
         )
-    _, is_in_file, ran_out_at = _HEAD.unpack_from(packed)
+    _, is_in_file, finished_at = _HEAD.unpack_from(packed)
     state = packed[_HEAD.size :]
     if is_in_file:
         if not folder:
             raise UsageError("this rank's state lies in its save_dir; give the earlier one")
         state = _read_file(folder, state.decode(errors="replace"))
-    return state, None if ran_out_at < 0 else ran_out_at
+    return state, None if finished_at < 0 else finished_at
 
 
 def _read_file(folder: RankFolder, name: str) -> bytes:

@@ -12,16 +12,16 @@ from typing import Any
 from outrigger import _native
 
 
-def whole(least: int, most: int) -> Callable[[Any], int]:
-    """Makes a reader of whole numbers from `least` to `most`."""
+def whole(minimum: int, maximum: int) -> Callable[[Any], int]:
+    """Makes a reader of whole numbers from `minimum` to `maximum`."""
 
     def read(value: Any) -> int:
         try:
             number = int(value) if isinstance(value, str) else operator.index(value)
         except (TypeError, ValueError):
-            number = least - 1
-        if not least <= number <= most:
-            raise ValueError(f"give a whole number from {least} to {most}")
+            number = minimum - 1
+        if not minimum <= number <= maximum:
+            raise ValueError(f"give a whole number from {minimum} to {maximum}")
         return number
 
     return read

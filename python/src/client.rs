@@ -100,7 +100,9 @@ impl Client {
 
     /// Takes the remaining steps that load the earlier job's tables. Returns how many there are in all.
     fn warm_start(&self, py: Python<'_>) -> PyResult<u64> {
-        self.call(py, |client| self.earlier.as_ref().map_or(Ok(0), |it| client.warm_start(it)))
+        self.call(py, |client| {
+            self.earlier.as_ref().map_or(Ok(0), |earlier| client.warm_start(earlier))
+        })
     }
 
     fn step(&self, py: Python<'_>) -> PyResult<u64> {
@@ -231,7 +233,7 @@ impl Client {
 
     /// Hangs up.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let client = self.resources.get()?.enter()?.take();
+        let client = self.resources.get()?.lock_client()?.take();
         py.detach(|| drop(client));
         Ok(())
     }
@@ -255,7 +257,7 @@ impl Client {
         call: impl FnOnce(&mut core::Client) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
         let resources = self.resources.get()?;
-        let mut client = resources.enter()?;
+        let mut client = resources.lock_client()?;
         let client = client.as_mut().ok_or_else(|| usage("this client is closed"))?;
         let result = py.detach(|| call(client));
         match lock(&resources.interruption).take() {
@@ -268,7 +270,7 @@ impl Client {
 impl Resources {
     /// Locks the client without waiting, since this very thread may hold the lock, below a signal
     /// handler.
-    fn enter(&self) -> PyResult<MutexGuard<'_, Option<core::Client>>> {
+    fn lock_client(&self) -> PyResult<MutexGuard<'_, Option<core::Client>>> {
         self.client.try_lock().or_else(|error| match error {
             TryLockError::Poisoned(poisoned) => Ok(poisoned.into_inner()),
             TryLockError::WouldBlock => Err(usage(

@@ -27,7 +27,7 @@ pub fn new(
     job.settings = shared_settings;
     job.checkpoint_period = match settings.saving_period_by_batches {
         Some(steps) => Period::Exactly(steps),
-        None => Period::fitting(usual_push_bytes(&job), settings.replay_memory),
+        None => Period::fitting(estimated_push_bytes(&job), settings.replay_memory),
     };
     Ok(job)
 }
@@ -35,20 +35,20 @@ pub fn new(
 /// Opens an earlier job's checkpoints, and warns about tables that do not carry over.
 pub fn continue_from(path: &Path, job: &mut Job) -> Result<WarmStart, Error> {
     let earlier = WarmStart::open(&[path])?;
-    let mut fresh = Vec::new();
+    let mut new_tables = Vec::new();
     for table in &job.tables {
         if earlier.match_table(table)?.is_none() {
-            fresh.push(&table.name);
+            new_tables.push(&table.name);
         }
     }
-    if fresh.len() == job.tables.len() {
+    if new_tables.len() == job.tables.len() {
         let names: Vec<_> = earlier.job().tables.iter().map(|table| &table.name).collect();
         return Err(Error::Invalid(format!(
             "the job in {path:?} has none of these tables, but {names:?}; use the same names"
         )));
     }
-    if !fresh.is_empty() {
-        tracing::warn!("the earlier job lacks the tables {fresh:?}, which start afresh");
+    if !new_tables.is_empty() {
+        tracing::warn!("the earlier job lacks the tables {new_tables:?}, which start afresh");
     }
     job.settings.push((EARLIER_JOB_KEY.into(), earlier.id()));
     Ok(earlier)
@@ -74,6 +74,7 @@ impl ReplayWarning {
         self.is_enabled.store(false, Ordering::Relaxed);
     }
 
+    /// Logs the warning if a replay of pushes as large as `push` would not fit.
     pub fn check(&self, push: &[Gradient]) {
         let bytes_of = |gradient: &Gradient| match gradient {
             Gradient::Dense(_, values) => values.len() as u64,
@@ -91,7 +92,7 @@ impl ReplayWarning {
     }
 }
 
-fn usual_push_bytes(job: &Job) -> u64 {
+fn estimated_push_bytes(job: &Job) -> u64 {
     let bytes = job.tables.iter().map(|table| match table.shape {
         Shape::Dense { len } => len.saturating_mul(4),
         Shape::Sparse { width, .. } => ASSUMED_ROWS_PER_PUSH * (8 + 4 * u64::from(width)),

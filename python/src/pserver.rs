@@ -115,7 +115,8 @@ impl RunningPserver {
         self.wait_for_exit(py)?.or_raise()
     }
 
-    /// To the job this is the same as a crash. It returns once the ports and folders are free.
+    /// Stops the pserver, and returns once its ports and folders are free. To the job this is the
+    /// same as a crash.
     pub fn stop(&self, py: Python<'_>) -> PyResult<()> {
         self.background.stop();
         // The caller has no more use for the pserver, and so none for its failure.
@@ -126,7 +127,7 @@ impl RunningPserver {
         Ok(())
     }
 
-    /// The outer error is a signal handler's exception.
+    /// Waits for the pserver's result. The outer error is a signal handler's exception.
     fn wait_for_exit(&self, py: Python<'_>) -> PyResult<Result<(), Failure>> {
         loop {
             if let Some(result) = py.detach(|| self.background.wait(SIGNAL_PERIOD)) {

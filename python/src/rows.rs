@@ -38,16 +38,16 @@ pub fn sum<'a>(
 ) -> Result<Buf, Error> {
     let mut buffer = pool.take(size_of::<f32>() * width * keys.len())?;
     let sums = buffer.as_mut_slice::<f32>();
-    let mut is_begun = vec![false; keys.len()];
+    let mut has_first_row = vec![false; keys.len()];
     for (row, &slot) in rows.zip(keys.slots()) {
         let sum = &mut sums[slot as usize * width..][..width];
-        if is_begun[slot as usize] {
+        if has_first_row[slot as usize] {
             for (sum, value) in sum.iter_mut().zip(row) {
                 *sum += value;
             }
         } else {
             sum.copy_from_slice(row);
-            is_begun[slot as usize] = true;
+            has_first_row[slot as usize] = true;
         }
     }
     Ok(buffer.freeze())
@@ -63,7 +63,9 @@ pub fn is_in_callers_order(keys: &Keys) -> bool {
 pub fn deduplicate(keys: &Keys, padding: Option<u64>) -> (Vec<u64>, Vec<i64>) {
     const UNSEEN: i64 = -1;
     let mut index_of_slot = vec![UNSEEN; keys.len()];
-    if let Some(slot) = padding.and_then(|it| keys.distinct().iter().position(|&key| key == it)) {
+    if let Some(slot) =
+        padding.and_then(|padding| keys.distinct().iter().position(|&key| key == padding))
+    {
         index_of_slot[slot] = keys.len() as i64 - 1;
     }
     let mut distinct = Vec::with_capacity(keys.len());

@@ -13,17 +13,17 @@ struct Fields<'a, 'py> {
 
 pub fn read(name: &str, object: Bound<'_, PyAny>) -> PyResult<Table> {
     let fields = Fields { table: name, object };
-    let shape = if fields.is("Sparse")? {
+    let shape = if fields.is_instance_of("Sparse")? {
         Shape::Sparse { width: fields.get("width")?, rows: None }
     } else {
         Shape::Dense { len: fields.get("_size")? }
     };
     let optimizer = fields.nested("optimizer")?;
-    let mut table = Table::new(name, shape, fields.nested("init")?.init()?, optimizer.kind()?);
+    let mut table = Table::new(name, shape, fields.nested("init")?.init()?, optimizer.optimizer()?);
     table.l2 = optimizer.get("weight_decay")?;
     table.clip = optimizer.get("clip_value")?;
     table.schedule = optimizer.nested("schedule")?.schedule()?;
-    if fields.is("Sparse")? {
+    if fields.is_instance_of("Sparse")? {
         table.admit_after = fields.get("admit_after")?;
         table.evict_after = fields.get("evict_after")?;
     }
@@ -32,9 +32,9 @@ pub fn read(name: &str, object: Bound<'_, PyAny>) -> PyResult<Table> {
 
 impl<'py> Fields<'_, 'py> {
     fn init(&self) -> PyResult<Init> {
-        Ok(if self.is("Normal")? {
+        Ok(if self.is_instance_of("Normal")? {
             Init::Normal { std: self.get("std")? }
-        } else if self.is("Uniform")? {
+        } else if self.is_instance_of("Uniform")? {
             Init::Uniform { bound: self.get("bound")? }
         } else {
             let value = self.object.extract();
@@ -42,22 +42,22 @@ impl<'py> Fields<'_, 'py> {
         })
     }
 
-    fn kind(&self) -> PyResult<Optimizer> {
-        Ok(if self.is("SGD")? {
+    fn optimizer(&self) -> PyResult<Optimizer> {
+        Ok(if self.is_instance_of("SGD")? {
             match self.get("momentum")? {
                 0.0 => Optimizer::Sgd { rate: self.get("lr")? },
                 momentum => Optimizer::Momentum { rate: self.get("lr")?, momentum },
             }
-        } else if self.is("Adagrad")? {
+        } else if self.is_instance_of("Adagrad")? {
             Optimizer::Adagrad {
                 rate: self.get("lr")?,
                 epsilon: self.get("eps")?,
                 initial_accumulator: self.get("initial_accumulator_value")?,
             }
-        } else if self.is("Adam")? {
+        } else if self.is_instance_of("Adam")? {
             let [beta1, beta2] = self.get("betas")?;
             Optimizer::Adam { rate: self.get("lr")?, beta1, beta2, epsilon: self.get("eps")? }
-        } else if self.is("FTRL")? {
+        } else if self.is_instance_of("FTRL")? {
             let (rate, beta) = (self.get("lr")?, self.get("beta")?);
             Optimizer::Ftrl { rate, beta, l1: self.get("l1")?, l2: self.get("l2")? }
         } else {
@@ -66,7 +66,7 @@ impl<'py> Fields<'_, 'py> {
     }
 
     fn schedule(&self) -> PyResult<Schedule> {
-        if !self.is("Schedule")? {
+        if !self.is_instance_of("Schedule")? {
             return Err(self.refuse("schedule", "an outrigger.Schedule"));
         }
         let (steps, floor) = (self.get("steps")?, self.get("floor")?);
@@ -86,7 +86,8 @@ impl<'py> Fields<'_, 'py> {
         Ok(Schedule { warmup: self.get("warmup")?, decay })
     }
 
-    fn is(&self, class: &str) -> PyResult<bool> {
+    /// Whether the object is an instance of this class of `outrigger._tables`.
+    fn is_instance_of(&self, class: &str) -> PyResult<bool> {
         self.object.is_instance(&self.object.py().import("outrigger._tables")?.getattr(class)?)
     }
 
@@ -102,6 +103,7 @@ impl<'py> Fields<'_, 'py> {
         })
     }
 
+    /// The error for an object that is none of `choices`.
     fn refuse(&self, what: &str, choices: &str) -> PyErr {
         let Self { table, object } = self;
         usage(format_args!("table {table:?}: its {what} must be {choices}, not {object:?}"))

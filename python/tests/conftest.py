@@ -5,14 +5,22 @@ import pytest
 
 from processes import Process, Pserver
 
-FOREIGN = ("OUTRIGGER_", "PADDLE_", "SLURM_", "OMPI_", "PMI_", "RANK", "WORLD_SIZE")
+HIDDEN_VARIABLE_PREFIXES = (
+    "OUTRIGGER_",
+    "PADDLE_",
+    "SLURM_",
+    "OMPI_",
+    "PMI_",
+    "RANK",
+    "WORLD_SIZE",
+)
 
 
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch, tmp_path_factory):
     """Hides the developer's own variables and default token from every test."""
     for name in list(os.environ):
-        if name.startswith(FOREIGN):
+        if name.startswith(HIDDEN_VARIABLE_PREFIXES):
             monkeypatch.delenv(name)
     monkeypatch.setenv("OUTRIGGER_TOKEN_DIR", str(tmp_path_factory.getbasetemp() / "token"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -59,7 +59,7 @@ def test_n3_keys_keep_all_64_bits_through_pull_checkpoint_and_export(pserver):
 
 
 @pytest.mark.parametrize(
-    "disguise",
+    "change_layout",
     [
         np.asfortranarray,
         lambda values: np.repeat(values, 2, axis=1)[:, ::2],
@@ -71,8 +71,8 @@ def test_n3_keys_keep_all_64_bits_through_pull_checkpoint_and_export(pserver):
     ],
     ids=["transposed", "sliced", "reversed", "float64", "big-endian", "unaligned", "list"],
 )
-def test_n8_an_array_counts_by_its_values_and_not_by_its_memory(disguise):
-    gradient = disguise(np.array([[1, 2, 3], [4, 5, 6]], dtype=np.float32))
+def test_n8_an_array_counts_by_its_values_and_not_by_its_memory(change_layout):
+    gradient = change_layout(np.array([[1, 2, 3], [4, 5, 6]], dtype=np.float32))
     with Client({"matrix": Dense((2, 3), COUNTING), "rows": Sparse(3, COUNTING)}) as client:
         client.push({"matrix": gradient, "rows": (np.arange(4)[::2], gradient)})
         pulled = client.pull_many({"matrix": None, "rows": [0, 2]})

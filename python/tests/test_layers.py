@@ -149,7 +149,7 @@ def test_n3_any_int64_is_a_key_of_its_own(pserver):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "disguise"),
+    ("dtype", "change_layout"),
     [
         (torch.float32, lambda values: values.T.contiguous().T),
         (torch.float32, lambda values: values.repeat_interleave(2, dim=1)[:, ::2]),
@@ -160,8 +160,8 @@ def test_n3_any_int64_is_a_key_of_its_own(pserver):
     ],
     ids=["transposed", "sliced", "offset", "lazily negated", "float64", "bfloat16"],
 )
-def test_n8_a_gradient_counts_by_its_values_and_not_by_its_memory(dtype, disguise):
-    gradient = disguise(torch.tensor([[1.0, 2, 3], [4, 5, 6]]))
+def test_n8_a_gradient_counts_by_its_values_and_not_by_its_memory(dtype, change_layout):
+    gradient = change_layout(torch.tensor([[1.0, 2, 3], [4, 5, 6]]))
     table, dense = zeros(3).to(dtype), nn.Parameter(torch.zeros(3, 2, dtype=dtype).T)
     with Optimizer([table.weight, dense], COUNTING) as optimizer:
         table(torch.tensor([7, 8])).backward(gradient)

@@ -19,7 +19,7 @@ class Job:
         )
 
     def finish(self):
-        """Gives each key of the ranks' results, with its values."""
+        """Waits for the job's end. Returns each key of the results, with every rank's value."""
         for process in (self.torchrun, *(it.process for it in self.pservers)):
             process.finish()
         ranks = [json.loads((self.folder / f"rank-{rank}.json").read_text()) for rank in (0, 1)]

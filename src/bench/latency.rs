@@ -14,7 +14,7 @@ use crate::output::Output;
 use crate::results::{self, OutputFlags};
 use outrigger_cluster::Failure;
 
-/// What `latency` and `throughput` share.
+// The flags that `bench latency` and `bench throughput` share: the peer, and the sizes to measure.
 #[derive(Args)]
 pub struct Sweep {
     /// Where `bench serve` listens [default: a server process that this command starts]
@@ -28,6 +28,7 @@ pub struct Sweep {
     pub seconds: Duration,
 }
 
+// The flags of `outrigger bench latency`.
 #[derive(Args)]
 pub struct Flags {
     #[command(flatten)]
@@ -37,14 +38,14 @@ pub struct Flags {
     #[arg(long, value_name = "N", value_parser = flags::rate)]
     rate: Option<f64>,
     #[command(flatten)]
-    keep: OutputFlags,
+    output_files: OutputFlags,
     #[command(flatten)]
     connection: flags::ConnectionFlags,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
-    let Flags { sweep: Sweep { peer, size, seconds }, rate, keep, connection } = flags;
-    keep.check(None)?;
+    let Flags { sweep: Sweep { peer, size, seconds }, rate, output_files, connection } = flags;
+    output_files.check(None)?;
     Servers::with(&connection, peer.is_some(), size.largest(), |servers| {
         let peer = servers.peer_or_start(peer.as_ref(), 1)?;
         let mut client = Client::connect(&peer, &servers.options, &servers.stopper)?;
@@ -72,7 +73,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
             }
             Ok(result)
         };
-        keep.sweep(context, size, measure, |results| Results::Latency { results }, output)
+        output_files.sweep(context, size, measure, |results| Results::Latency { results }, output)
     })
     .map(drop)
 }

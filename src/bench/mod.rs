@@ -12,6 +12,7 @@ use clap::Subcommand;
 use crate::output::Output;
 use outrigger_cluster::Failure;
 
+// The subcommands of `outrigger bench`, each with its flags.
 #[derive(Subcommand)]
 pub enum Flags {
     /// Be the far end of `latency`, `throughput` and `soak`, until stopped

@@ -15,6 +15,7 @@ use crate::output::Output;
 use outrigger_cluster::signals::Interrupt;
 use outrigger_cluster::{Failure, events};
 
+// The flags of `outrigger bench proxy`.
 #[derive(Args)]
 pub struct Flags {
     /// The server to stand before

@@ -14,6 +14,7 @@ use crate::results;
 use outrigger_cluster::Failure;
 use outrigger_text::colour::Colour;
 
+// The flags of `outrigger bench compare`.
 #[derive(Args)]
 pub struct CompareFlags {
     /// The result to compare with, from --json, --save or --log
@@ -31,6 +32,7 @@ pub struct CompareFlags {
     report: Option<PathBuf>,
 }
 
+// The flags of `outrigger bench report`.
 #[derive(Args)]
 pub struct ReportFlags {
     /// Results from --json or --save, and logs from `soak --log`

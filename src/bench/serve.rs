@@ -15,6 +15,7 @@ use outrigger_cluster::{Failure, Process, events};
 /// Just below the pservers' ports, which count up from 7164.
 const DEFAULT_PORT: u16 = 7163;
 
+// The flags of `outrigger bench serve`.
 #[derive(Args)]
 pub struct Flags {
     /// The first port; 0 picks free ones
@@ -57,6 +58,7 @@ pub struct Servers<'a> {
     pub stopper: Stopper,
     connection: &'a flags::ConnectionFlags,
     supervisor: Supervisor,
+    /// The number of servers that this command has started.
     started: usize,
     /// Whether the servers that this command starts have the user's token, and not a random one.
     has_users_token: bool,
@@ -65,14 +67,15 @@ pub struct Servers<'a> {
 
 impl Servers<'_> {
     /// Runs `work`. If a signal has come, that is reported in place of the work's failure. Unless
-    /// the command `meets_others`, it uses a random token, so that nobody else can reach its servers.
+    /// the command `has_external_peers`, it uses a random token, so that nobody else can reach its
+    /// servers.
     pub fn with<T>(
         connection: &flags::ConnectionFlags,
-        meets_others: bool,
+        has_external_peers: bool,
         max_size: u64,
         work: impl FnOnce(&mut Servers<'_>) -> Result<T, Failure>,
     ) -> Result<(T, Interrupt), Failure> {
-        let token = (!meets_others).then(Secret::random_token);
+        let token = (!has_external_peers).then(Secret::random_token);
         let options = match &token {
             Some(token) => connection.config().private_options(SERVICE, token)?,
             None => connection.options(SERVICE)?,
@@ -87,7 +90,7 @@ impl Servers<'_> {
             connection,
             supervisor,
             started: 0,
-            has_users_token: meets_others,
+            has_users_token: has_external_peers,
             max_size,
         };
         match work(&mut servers) {

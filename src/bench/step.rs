@@ -24,6 +24,7 @@ use outrigger_cluster::threads;
 /// How often the waiting thread checks whether the trainers are done.
 const TICK: Duration = Duration::from_millis(50);
 
+// The flags of `outrigger bench step`.
 #[derive(Args)]
 pub struct Flags {
     /// Push and pull a dense table of this many values, such as 1024 or 16M. A list times each in turn
@@ -60,13 +61,13 @@ pub struct Flags {
     #[arg(long, value_name = "BYTES", value_parser = flags::bytes)]
     replay_memory: Option<u64>,
     #[command(flatten)]
-    keep: OutputFlags,
+    output_files: OutputFlags,
     #[command(flatten)]
     connection: flags::ConnectionFlags,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
-    flags.keep.check(None)?;
+    flags.output_files.check(None)?;
     let tensors = flags.tensors()?;
     let (peer, shards) = match flags.pservers.len() {
         0 => ("pservers on this host".into(), flags.num_pservers.into()),
@@ -89,7 +90,13 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let helpers = SupervisorOptions::for_helpers(flags.connection.reconnect_timeout, Some(&token));
     scratch::with_supervisor("step", helpers, |supervisor, folder| {
         let measure = |tensor| flags.measure(tensor, &options, supervisor, folder);
-        flags.keep.sweep(context, tensors, measure, |results| Results::Step { results }, output)
+        flags.output_files.sweep(
+            context,
+            tensors,
+            measure,
+            |results| Results::Step { results },
+            output,
+        )
     })
 }
 
@@ -98,6 +105,7 @@ impl Flags {
         self.replay_memory.unwrap_or_else(|| default_replay_memory(self.num_trainers as usize))
     }
 
+    /// The tables to measure, in order. Fails if one would not fit this host's memory.
     fn tensors(&self) -> Result<Vec<StepTable>, Failure> {
         let Self { width, table_rows, .. } = *self;
         let (dense, rows) = match (&self.dense[..], &self.rows[..]) {
@@ -133,6 +141,7 @@ impl Flags {
         Ok(tensors)
     }
 
+    /// Times the steps on one table, on new local pservers unless `--pservers` names others.
     fn measure(
         &self,
         tensor: StepTable,

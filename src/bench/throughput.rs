@@ -13,6 +13,7 @@ use crate::output::Output;
 use crate::results::{self, OutputFlags};
 use outrigger_cluster::Failure;
 
+// The flags of `outrigger bench throughput`.
 #[derive(Args)]
 pub struct Flags {
     #[command(flatten)]
@@ -32,7 +33,7 @@ pub struct Flags {
     #[arg(action = ArgAction::Set, requires = "peer", conflicts_with = "clients")]
     hosts: Vec<Address>,
     #[command(flatten)]
-    keep: OutputFlags,
+    output_files: OutputFlags,
     #[command(flatten)]
     connection: flags::ConnectionFlags,
 }
@@ -44,10 +45,10 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         streams,
         clients,
         mut hosts,
-        keep,
+        output_files,
         connection,
     } = flags;
-    keep.check(None)?;
+    output_files.check(None)?;
     Servers::with(&connection, peer.is_some(), size.largest(), |servers| {
         let (streams, clients) = (usize::from(streams), usize::from(clients).max(hosts.len()));
         let connections = streams * clients * if direction == StreamDirection::Both { 2 } else { 1 };
@@ -56,16 +57,16 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         while clients > 1 && hosts.len() < clients {
             hosts.push(servers.peer_or_start(None, 1)?);
         }
-        let mut load =
+        let mut test =
             ThroughputTest::connect(&peer, &hosts, streams, direction, &servers.options, &servers.stopper)?;
-        load.check_size(size.largest())?;
+        test.check_size(size.largest())?;
 
         let measures = "payload that the receivers confirmed";
         let settings = json!({"seconds": seconds.as_secs_f64(), "direction": direction, "streams": streams, "clients": clients});
         let context =
-            results::context(measures, peer.to_string(), settings, &connection, load.far_ends());
-        let measure = |size| Ok(load.measure(size, Timing::new(seconds))?);
-        keep.sweep(context, size, measure, |results| Results::Throughput { results }, output)
+            results::context(measures, peer.to_string(), settings, &connection, test.far_ends());
+        let measure = |size| Ok(test.measure(size, Timing::new(seconds))?);
+        output_files.sweep(context, size, measure, |results| Results::Throughput { results }, output)
     })
     .map(drop)
 }

@@ -29,14 +29,16 @@ const TRAINERS: usize = 2;
 const CHECKPOINT_PERIOD: u64 = 50;
 const TRAIN_ROWS: usize = 1440;
 const TEST_ROWS: usize = 360;
-/// Few, so that the demo also suits an emulated machine.
+/// The passes over the data. They are few, so that the demo also suits an emulated machine.
 const PASSES: u64 = 5;
 const BATCH_SIZE: u64 = 16;
 const VICTIM: Process = Process::Pserver(1);
-/// Between two checkpoints, so that there is something to replay, and long before the end.
+/// The step after which the pserver is killed. It lies between two checkpoints, so that there is
+/// something to replay, and long before the end.
 const KILL_STEP: u64 = CHECKPOINT_PERIOD + 20;
 const TICK: Duration = Duration::from_millis(5);
 
+// The flags of `outrigger demo`.
 #[derive(Args)]
 pub struct Flags {
     /// The transport. There is no fall-back from one to the other
@@ -109,6 +111,7 @@ fn demonstrate(
     compare(flags.rdma_tcp, &undisturbed, &crashed, output)
 }
 
+/// Runs the job to its end, and kills one pserver after `kill_step` if that is given.
 fn train_once(
     mut job: LocalJob<'_>,
     command: &[OsString],
@@ -161,6 +164,7 @@ fn kill_missed() -> Failure {
     Failure::new(Severity::Transient, line)
 }
 
+/// Prints both runs' digests, and fails if they differ.
 fn compare(
     transport: TransportKind,
     undisturbed: &RunResult,

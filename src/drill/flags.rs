@@ -13,6 +13,7 @@ use outrigger_transport::TransportKind;
 use crate::flags::{self, flag, path_flag};
 use outrigger_cluster::Failure;
 
+// The flags of `outrigger drill`.
 #[derive(Args)]
 pub struct Flags {
     /// How long the faults go on
@@ -46,6 +47,7 @@ pub struct Flags {
     model: ModelFlags,
 }
 
+// The flags that choose the drill's faults and their timing.
 #[derive(Args)]
 #[command(next_help_heading = "Faults")]
 struct FaultFlags {
@@ -72,6 +74,7 @@ struct FaultFlags {
     sabotage: Option<Sabotage>,
 }
 
+// The flags of `train` with which the drill runs the user's own model.
 #[derive(Args)]
 #[command(next_help_heading = "Your own model, as for train")]
 struct ModelFlags {

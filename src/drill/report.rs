@@ -46,6 +46,8 @@ impl DrillReport<'_> {
         self.heading(format_args!("Run 2: the same {steps} steps, undisturbed"))
     }
 
+    /// Prints the audit, and fails unless the drill passed. `undisturbed` is the digest of the run
+    /// without faults, if there was one.
     pub fn conclude(&self, run: &DisturbedRun, undisturbed: Option<&str>) -> Result<(), Failure> {
         let DisturbedRun { audit, timeline, damage_reports } = run;
         let Audit { steps, sent, applied, lost, doubled, findings, digest, .. } = audit;
@@ -78,7 +80,7 @@ impl DrillReport<'_> {
             "timeline": timeline,
         }))?;
 
-        self.tabulate(&summaries)?;
+        self.print_time_lost(&summaries)?;
         self.heading("Audit")?;
         let mut lines = vec![
             format!(
@@ -95,6 +97,7 @@ impl DrillReport<'_> {
         self.output.text(format_args!("\n{}", self.output.palette.paint(Colour::Green, passed)))
     }
 
+    /// Fails if the audit has a finding, the bits differ, or too few faults fired.
     fn judge(
         &self,
         audit: &Audit,
@@ -120,14 +123,17 @@ impl DrillReport<'_> {
         }
     }
 
-    fn tabulate(&self, summaries: &BTreeMap<FaultKind, FaultSummary>) -> Result<(), Failure> {
+    fn print_time_lost(
+        &self,
+        summaries: &BTreeMap<FaultKind, FaultSummary>,
+    ) -> Result<(), Failure> {
         self.heading("Time lost")?;
         self.columns("   fault          fired     median       most")?;
         summaries.iter().try_for_each(|(kind, summary)| {
-            let (median, most) =
+            let (median, max) =
                 (time(summary.median_seconds_lost), time(summary.most_seconds_lost));
             let (name, fired) = (kind.name(), summary.fired);
-            self.output.text(format_args!("   {name:13}{fired:7}{median:>11}{most:>11}"))
+            self.output.text(format_args!("   {name:13}{fired:7}{median:>11}{max:>11}"))
         })
     }
 

@@ -12,7 +12,7 @@ use crate::flags::ConnectionFlags;
 use crate::output::Output;
 use outrigger_cluster::{Failure, events};
 
-// A flag that `train` also has means the same here.
+// The flags of `outrigger drill-trainer`. A flag that `train` also has means the same here.
 #[derive(Args)]
 pub struct Flags {
     /// The file that says how far to go

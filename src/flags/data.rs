@@ -4,7 +4,7 @@ use clap::Args;
 use outrigger_text::Charset;
 use outrigger_trainer::{ClassCount, DataOptions, Decimal, Delimiter, Scaling};
 
-/// The flags that give each column its role.
+// The flags that give each column its role.
 #[derive(Args)]
 #[command(
     next_help_heading = "Data (a COLUMN is a name, or a number from 1; in lists, * is a wildcard)"
@@ -47,7 +47,7 @@ pub struct DataFlags {
     dialect: DialectFlags,
 }
 
-/// The flags for a text file's dialect, which is otherwise inferred from each file's content.
+// The flags for a text file's dialect, which is otherwise inferred from each file's content.
 #[derive(Args)]
 pub struct DialectFlags {
     /// The encoding of text without a byte-order mark, such as gbk or windows-1252 [default: utf-8]

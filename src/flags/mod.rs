@@ -33,7 +33,7 @@ pub fn parse<P: Parser>() -> Result<(P, Vec<String>), Failure> {
     let matches = program.try_get_matches_from(&translation.arguments);
     match matches.and_then(|matches| P::from_arg_matches(&matches)) {
         Ok(parsed) => Ok((parsed, translation.notices)),
-        Err(error) => Err(refusal(&error, &translation)),
+        Err(error) => Err(usage_failure(&error, &translation)),
     }
 }
 
@@ -45,7 +45,7 @@ pub fn program<P: Parser>() -> Command {
 }
 
 /// Turns clap's error into one line, which names the flag file or variable that the flag came from.
-fn refusal(error: &clap::Error, translation: &Translation) -> Failure {
+fn usage_failure(error: &clap::Error, translation: &Translation) -> Failure {
     use ErrorKind::{DisplayHelp, DisplayHelpOnMissingArgumentOrSubcommand, DisplayVersion};
     if let DisplayHelp | DisplayHelpOnMissingArgumentOrSubcommand | DisplayVersion = error.kind() {
         error.exit();

@@ -11,7 +11,7 @@ use outrigger_transport::{Address, Options, TransportKind};
 
 use super::spelling::flag;
 
-/// The flags of [`config::Connection`].
+// The flags of `config::Connection`.
 #[derive(Args)]
 #[command(next_help_heading = "Network")]
 pub struct ConnectionFlags {
@@ -60,7 +60,7 @@ impl ConnectionFlags {
     }
 }
 
-/// The flags of [`config::Listener`].
+// The flags of `config::Listener`.
 #[derive(Args)]
 #[command(next_help_heading = "Network")]
 pub struct ListenerFlags {
@@ -94,7 +94,7 @@ impl ListenerFlags {
     }
 }
 
-/// The flag of every command that can serve metrics.
+// The flag of every command that can serve metrics.
 #[derive(Args)]
 #[command(next_help_heading = "Network")]
 pub struct MetricsFlags {

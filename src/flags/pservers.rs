@@ -6,7 +6,7 @@ use clap::{ArgAction, Args};
 use outrigger_cluster::Failure;
 use outrigger_cluster::config::{self, PSERVER_PORT, Ports, Shards, pserver_address, values};
 
-/// The flags of [`config::Pservers`].
+// The flags of `config::Pservers`.
 #[derive(Args)]
 pub struct PserverListFlags {
     /// The pservers, in the same order on every trainer [default: one inside this process]
@@ -35,7 +35,7 @@ impl PserverListFlags {
     }
 }
 
-/// The flag of every command that may run a pserver.
+// The flag of every command that may run a pserver.
 #[derive(Args)]
 pub struct MemoryFlags {
     /// Stop the job cleanly before a pserver's process uses more [default: what its host or cgroup has]

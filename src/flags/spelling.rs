@@ -31,8 +31,8 @@ fn respell(flag: Arg) -> Arg {
     // This makes clap refuse `-1` as a bad value of its flag, and not as an unknown flag.
     let takes_values = flag.get_action().takes_values();
     let mut flag = flag.allow_negative_numbers(takes_values);
-    if let Some(&(paddles, _)) = RENAMED.iter().find(|(_, ours)| *ours == underscores) {
-        flag = flag.visible_alias(paddles).alias(paddles.replace('_', "-"));
+    if let Some(&(paddle_name, _)) = RENAMED.iter().find(|(_, our_name)| *our_name == underscores) {
+        flag = flag.visible_alias(paddle_name).alias(paddle_name.replace('_', "-"));
     }
     if underscores == dashes { flag } else { flag.long(underscores).alias(dashes) }
 }

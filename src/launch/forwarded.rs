@@ -29,9 +29,9 @@ impl ForwardedArgs {
     /// The first shard of each of `--pservers`.
     pub fn listed_pservers(&self) -> Result<Vec<Address>, Failure> {
         let (Shards { dense, sparse }, mut seen) = (self.pservers.shards()?, HashSet::new());
-        if let Some(twice) = dense.iter().chain(&sparse).find(|&shard| !seen.insert(shard)) {
+        if let Some(duplicate) = dense.iter().chain(&sparse).find(|&shard| !seen.insert(shard)) {
             return Err(Failure::usage(format_args!(
-                "--pservers puts two shards at {twice}; give the pservers of one host ports of their own"
+                "--pservers puts two shards at {duplicate}; give the pservers of one host ports of their own"
             )));
         }
         Ok(dense.into_iter().step_by(self.pservers.ports_num.get().into()).collect())

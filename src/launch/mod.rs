@@ -19,6 +19,7 @@ use crate::{exit, logging};
 use commands::ChildCommands;
 use forwarded::ForwardedArgs;
 
+// The flags of `outrigger launch`.
 #[derive(Args)]
 #[group(skip)]
 #[command(next_help_heading = "Launch")]
@@ -45,7 +46,8 @@ pub struct Flags {
 impl Flags {
     fn config(&self) -> Result<LaunchConfig, Failure> {
         let forwarded = &self.forwarded;
-        let trainers = forwarded.given::<NonZeroU32>("num_trainers").map(|it| it.get() as usize);
+        let trainers =
+            forwarded.given::<NonZeroU32>("num_trainers").map(|count| count.get() as usize);
         if trainers.is_some_and(|count| count > MAX_COUNT) {
             return Err(Failure::usage(format_args!(
                 "a job has at most {MAX_COUNT} trainers; check --num_trainers"

@@ -49,7 +49,8 @@ pub fn init(format: LogFormat) -> Result<(), Failure> {
     Ok(())
 }
 
-/// When the flags are refused, [`init`] has not run, so this looks at the bare arguments.
+/// The log's format. If the flags were refused, [`init`] has not run, so this looks at the bare
+/// arguments.
 fn format() -> LogFormat {
     FORMAT.get().copied().unwrap_or_else(|| {
         let words: Vec<_> =

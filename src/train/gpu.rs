@@ -7,6 +7,7 @@ use outrigger_trainer::Gpus;
 
 use outrigger_cluster::Failure;
 
+// The flags of `outrigger train` that choose the GPUs and their precision.
 #[derive(Args)]
 #[command(next_help_heading = "GPU")]
 pub struct GpuFlags {

@@ -22,7 +22,7 @@ use crate::output::Output;
 use outrigger_cluster::signals::Interrupt;
 use progress::{ProgressMeter, figures};
 
-/// The flags of `outrigger train`.
+// The flags of `outrigger train`.
 #[derive(Args)]
 #[command(mut_arg("host", |flag| flag.help("The address on which metrics are served [default: loopback]")))]
 pub struct Flags {
@@ -88,7 +88,7 @@ enum Strategy {
     Zero,
 }
 
-/// The flags that place a trainer in a job of several processes.
+// The flags that place a trainer in a job of several processes.
 #[derive(Args)]
 #[command(next_help_heading = "Cluster")]
 struct ClusterFlags {
@@ -122,6 +122,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     output.text(summary(&report, &options))
 }
 
+/// Reads the data and trains, or returns the stored report if the job has already finished.
 fn prepare_and_train(
     config: &RankConfig,
     network: &outrigger_transport::Options,
@@ -160,7 +161,8 @@ fn prepare_and_train(
     }
 }
 
-/// A trainer needs no cleanup, since it can resume after dying at any point.
+/// Makes a signal end the process at once. A trainer needs no cleanup, since it can resume after
+/// dying at any point.
 fn exit_on_signals(is_json: bool) -> Result<(), Failure> {
     Interrupt::catch_with(move |signal| {
         exit::now(&Failure::signal(signal).with_remedy("run the same command to carry on"), is_json)

@@ -9,14 +9,16 @@ use serde_json::Value;
 use crate::watched::{outrigger, run};
 use crate::{proxy_before, result_with_status, serve};
 
-/// The checks that passed on the way to `pserver`, and the one that failed, with its text and remedy.
+/// The number of checks that passed on the path to `pserver`, and the failed check with its text
+/// and remedy.
 fn path(report: &Value, pserver: SocketAddr) -> (usize, String) {
     let findings = report["findings"].as_array().unwrap().iter();
     let (passed, failed): (Vec<_>, Vec<_>) = findings
-        .filter(|it| it["pserver"] == pserver.to_string())
-        .partition(|it| it["level"] == "ok");
-    let words =
-        |it: &&Value| ["check", "text", "remedy"].map(|key| it[key].as_str().unwrap()).join(": ");
+        .filter(|finding| finding["pserver"] == pserver.to_string())
+        .partition(|finding| finding["level"] == "ok");
+    let words = |finding: &&Value| {
+        ["check", "text", "remedy"].map(|key| finding[key].as_str().unwrap()).join(": ")
+    };
     (passed.len(), failed.iter().map(words).collect())
 }
 
@@ -26,18 +28,19 @@ fn each_broken_path_fails_at_its_own_stage() {
     let pserver = |flags: &str| serve(outrigger(&format!("pserver {flags}")).current_dir(&folder));
     let (_healthy, healthy) = pserver("--save_dir one");
     let (_foreign, foreign) = pserver("--save_dir two --job_name other");
-    let mute = TcpListener::bind("127.0.0.1:0").unwrap();
-    let narrow = proxy_before(healthy);
-    let _cut = narrow.inject(NetworkFault::Cut { direction: Direction::ToServer, after: 100_000 });
+    let silent_listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let cutting_proxy = proxy_before(healthy);
+    let _cut =
+        cutting_proxy.inject(NetworkFault::Cut { direction: Direction::ToServer, after: 100_000 });
     // The port of a connection's own end is ours, and nothing listens on it.
-    let connection = std::net::TcpStream::connect(mute.local_addr().unwrap()).unwrap();
+    let connection = std::net::TcpStream::connect(silent_listener.local_addr().unwrap()).unwrap();
 
     let cases = [
         (healthy, 5, "", ""),
         (connection.local_addr().unwrap(), 1, "connection: ", "nothing listens there"),
-        (mute.local_addr().unwrap(), 2, "handshake: ", "no pserver answers"),
+        (silent_listener.local_addr().unwrap(), 2, "handshake: ", "no pserver answers"),
         (foreign, 2, "handshake: ", r#"job "other""#),
-        (narrow.address(), 4, "large message: ", "MTU"),
+        (cutting_proxy.address(), 4, "large message: ", "MTU"),
     ];
     let pservers = cases.map(|(address, ..)| address.to_string()).join(",");
     let ending =
@@ -60,7 +63,13 @@ fn a_low_file_limit_and_a_folder_that_cannot_be_written_are_failures_with_remedi
     command.arg(env!("CARGO_BIN_EXE_outrigger")).stdout(Stdio::piped()).stderr(Stdio::piped());
     let report = result_with_status(&run(&mut command), 1);
     let findings = report["findings"].as_array().unwrap();
-    let failed = findings.iter().filter(|it| it["level"] == "failure").map(|it| &it["check"]);
+    let failed = findings
+        .iter()
+        .filter(|finding| finding["level"] == "failure")
+        .map(|finding| &finding["check"]);
     assert_eq!(failed.collect::<Vec<_>>(), ["open files", "directory"]);
-    assert!(findings.iter().all(|it| (it["level"] == "ok") == it["remedy"].is_null()), "{report}");
+    assert!(
+        findings.iter().all(|finding| (finding["level"] == "ok") == finding["remedy"].is_null()),
+        "{report}"
+    );
 }

@@ -7,7 +7,7 @@ mod measures;
 mod rdma;
 mod saved;
 mod soak;
-mod strangers;
+mod unauthenticated_peers;
 #[path = "../watched/mod.rs"]
 mod watched;
 
@@ -21,6 +21,7 @@ use outrigger_transport::{Message, Options, Secret, TransportKind, blocking};
 use serde_json::Value;
 use watched::{Ending, Watched, eventually, outrigger, processes_with, run, signal};
 
+/// Starts a server on a free port, and returns it with its address.
 fn serve(command: &mut Command) -> (Watched, SocketAddr) {
     let server = Watched::start(command.args(["--port", "0"]));
     let address = wait_for_line(&server, "listening on ").parse().unwrap();
@@ -102,9 +103,9 @@ fn a_server_enforces_its_size_limit_and_serves_on() {
     assert!(refused.stdout.starts_with(r#"{"error":"the bench server"#), "{}", refused.stdout);
 
     let options = Options::new(TransportKind::Tcp.open().unwrap(), outrigger_bench::SERVICE);
-    let mut heedless = blocking::Client::connect(&address.into(), &options).unwrap();
-    let body = heedless.pool().copy(&[0u8; 1025]).unwrap();
-    heedless.send(Message::new(vec![1], vec![body])).unwrap();
+    let mut raw_client = blocking::Client::connect(&address.into(), &options).unwrap();
+    let body = raw_client.pool().copy(&[0u8; 1025]).unwrap();
+    raw_client.send(Message::new(vec![1], vec![body])).unwrap();
     wait_for_line(&server, "1025 bytes is over --max_size 1024");
 
     assert_eq!(measure(1024).json()["results"][0]["size"], 1024);
@@ -160,8 +161,8 @@ fn a_closed_stdout_is_no_failure() {
 
 #[test]
 fn bad_input_gets_one_line_and_status_2() {
-    let holder = TcpListener::bind("127.0.0.1:0").unwrap();
-    let taken = holder.local_addr().unwrap().port();
+    let occupying_listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let taken = occupying_listener.local_addr().unwrap().port();
     for (command, words) in [
         ("bench latency --seconds -1", "'-1' for '--seconds"),
         ("bench latency --seconds NaN", "a number of seconds"),

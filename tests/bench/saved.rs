@@ -8,6 +8,7 @@ use tempfile::TempDir;
 use crate::watched::{Ending, outrigger, run};
 use crate::{result_with_status, serve};
 
+/// A temporary folder in which commands run and results are saved.
 struct Folder(TempDir);
 
 impl Folder {

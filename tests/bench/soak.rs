@@ -83,9 +83,9 @@ fn each_flipped_bit_and_cut_is_counted_and_none_is_accepted() {
     let soak = Soak::start(&format!("--peer {}", proxy.address()));
     let flips = [ToServer, ToClient, ToServer, ToServer, ToClient];
     let flips = flips.map(|direction| NetworkFault::Flip { direction, after: 30_000, bit: 3 });
-    for harm in flips.into_iter().chain([NetworkFault::Cut { direction: ToClient, after: 0 }]) {
+    for fault in flips.into_iter().chain([NetworkFault::Cut { direction: ToClient, after: 0 }]) {
         wait_for_traffic(&proxy);
-        let (connections, _injection) = (proxy.connections(), proxy.inject(harm));
+        let (connections, _injection) = (proxy.connections(), proxy.inject(fault));
         eventually("a new connection", || (proxy.connections() > connections).then_some(()));
     }
     wait_for_traffic(&proxy);
@@ -96,8 +96,8 @@ fn each_flipped_bit_and_cut_is_counted_and_none_is_accepted() {
 
 /// Relays frames, and changes one long body in a way that its CRC cannot see.
 fn forge_once(server: SocketAddr, on_the_way_back: bool) -> SocketAddr {
-    /// CRC-32's own polynomial.
-    const INVISIBLE: [u8; 5] = [0x41, 0x06, 0x71, 0xdb, 0x01];
+    /// XORing CRC-32's own polynomial into a message leaves its CRC unchanged.
+    const CRC_POLYNOMIAL: [u8; 5] = [0x41, 0x06, 0x71, 0xdb, 0x01];
     let pump = |mut from: &TcpStream, mut to: &TcpStream, is_armed: &AtomicBool| {
         let mut pass = || -> io::Result<()> {
             let mut frame = vec![0; 28];
@@ -105,7 +105,7 @@ fn forge_once(server: SocketAddr, on_the_way_back: bool) -> SocketAddr {
             frame.resize(28 + u32::from_le_bytes(frame[8..12].try_into().unwrap()) as usize, 0);
             from.read_exact(&mut frame[28..])?;
             if frame.len() > 10_000 && is_armed.swap(false, Ordering::Relaxed) {
-                frame[100..].iter_mut().zip(INVISIBLE).for_each(|(byte, mask)| *byte ^= mask);
+                frame[100..].iter_mut().zip(CRC_POLYNOMIAL).for_each(|(byte, mask)| *byte ^= mask);
             }
             to.write_all(&frame)
         };
@@ -118,11 +118,12 @@ fn forge_once(server: SocketAddr, on_the_way_back: bool) -> SocketAddr {
         let [out, back] = &[!on_the_way_back, on_the_way_back].map(AtomicBool::new);
         // The soak looks at the server, and then connects for its messages.
         thread::scope(|scope| {
-            for near in listener.incoming().take(2).flatten() {
-                let far = TcpStream::connect(server).unwrap();
-                let (near_too, far_too) = (near.try_clone().unwrap(), far.try_clone().unwrap());
-                scope.spawn(move || pump(&near, &far, out));
-                scope.spawn(move || pump(&far_too, &near_too, back));
+            for client in listener.incoming().take(2).flatten() {
+                let upstream = TcpStream::connect(server).unwrap();
+                let (client_clone, upstream_clone) =
+                    (client.try_clone().unwrap(), upstream.try_clone().unwrap());
+                scope.spawn(move || pump(&client, &upstream, out));
+                scope.spawn(move || pump(&upstream_clone, &client_clone, back));
             }
         });
     });
@@ -217,9 +218,12 @@ fn every_pair_is_tested_and_a_host_that_dies_is_named_alone() {
     drop(servers.remove(2));
     let (ending, result) = soak.interrupt();
     ending.assert_failed(1, &format!("look at host {}", names[2]));
-    let failed =
-        result["suspects"].as_array().unwrap().iter().filter(|it| it["health"] == "failed");
-    assert_eq!(failed.map(|it| &it["hosts"]).collect::<Vec<_>>(), [&json!([names[2]])]);
+    let failed = result["suspects"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|suspect| suspect["health"] == "failed");
+    assert_eq!(failed.map(|suspect| &suspect["hosts"]).collect::<Vec<_>>(), [&json!([names[2]])]);
 }
 
 #[test]

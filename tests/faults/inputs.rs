@@ -6,7 +6,7 @@ use super::job::{Job, Role::*};
 
 const CTR: &str = include_str!("../../examples/ctr.toml");
 
-/// Its data is the folder `logs`.
+/// Starts a job whose training data is the folder `logs`.
 fn on_a_folder(flags: &str) -> Job {
     let mut job = Job::with_model(2, CTR, &format!("--train_data logs{flags}"));
     fs::create_dir(job.data().with_file_name("logs")).unwrap();
@@ -15,6 +15,7 @@ fn on_a_folder(flags: &str) -> Job {
     job
 }
 
+/// Kills a trainer and removes its folder, as if its host had been replaced.
 fn lose_folder(job: &mut Job, rank: usize) {
     job.kill(Rank(rank));
     fs::remove_dir_all(job.output(&format!("trainer-{rank}"))).unwrap();

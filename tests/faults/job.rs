@@ -18,9 +18,11 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
-const PATIENCE: Duration = Duration::from_secs(90);
+/// How long any one wait may take before the test fails.
+const TIMEOUT: Duration = Duration::from_secs(90);
 pub const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/ctr.toml");
 
+/// Names one process of a test's job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     Shard(usize),
@@ -28,22 +30,27 @@ pub enum Role {
     /// A trainer whose rank another has taken.
     Replaced,
     /// A second process with shard 0's command.
-    Intruder,
-    /// A rank 0 with a folder of its own.
-    Stranger,
+    DuplicateShard,
+    /// A process that is not part of the job. By default it is a second rank 0, with a folder of
+    /// its own.
+    Outsider,
 }
 
+/// The folder and the processes of one job. Dropping it kills the processes.
 pub struct Job {
     folder: TempDir,
     /// A loopback address that no other test uses, so that its ports are free.
     host: String,
     shards: usize,
     trainers: usize,
-    /// For every trainer. They name the data, and override the usual ones.
+    /// The flags of every trainer. They name the data, and override the usual ones.
     flags: String,
+    /// Each running process, and the path of its log file.
     processes: BTreeMap<Role, (Child, PathBuf)>,
+    /// The number of processes started so far, which numbers their log files.
     started: usize,
-    first_log: Option<Receiver<String>>,
+    /// Rank 0's log lines, which come through the small pipe.
+    rank_0_log: Option<Receiver<String>>,
     last_line: String,
 }
 
@@ -61,7 +68,7 @@ impl Job {
             flags: "--train_data data.csv".into(),
             processes,
             started: 0,
-            first_log: None,
+            rank_0_log: None,
             last_line: String::new(),
         };
         let row = |row: u32| {
@@ -81,7 +88,7 @@ impl Job {
         job
     }
 
-    /// Two trainers, with this text as their model file.
+    /// A job of two trainers, with `model` as the text of their model file.
     pub fn with_model(shards: usize, model: &str, flags: &str) -> Self {
         let mut job = Self::new(shards, 2);
         fs::write(job.folder.path().join("model.toml"), model).unwrap();
@@ -89,7 +96,7 @@ impl Job {
         job
     }
 
-    /// On two shards.
+    /// Starts a job of two trainers and two shards, with `model` as the text of its model file.
     pub fn started_with_model(model: &str, flags: &str) -> Self {
         let mut job = Self::with_model(2, model, flags);
         job.start_all();
@@ -164,8 +171,8 @@ impl Job {
                 format!("pserver --host {} --port {} --save_dir output", self.host, 7164 + shard)
             }
             Role::Rank(rank) => train(rank, "output"),
-            Role::Stranger => train(0, "elsewhere"),
-            Role::Intruder | Role::Replaced => self.arguments(Role::Shard(0)),
+            Role::Outsider => train(0, "elsewhere"),
+            Role::DuplicateShard | Role::Replaced => self.arguments(Role::Shard(0)),
         }
     }
 
@@ -173,7 +180,7 @@ impl Job {
         self.start_with(role, "");
     }
 
-    /// Later flags override the usual ones.
+    /// Starts the process of `role` with more `flags`, which override the usual ones.
     pub fn start_with(&mut self, role: Role, flags: &str) {
         self.start_command(role, self.outrigger(&format!("{} {flags}", self.arguments(role))));
     }
@@ -193,7 +200,7 @@ impl Job {
                     .lines()
                     .try_for_each(|line| sender.send(line.unwrap()))
             });
-            self.first_log = Some(lines);
+            self.rank_0_log = Some(lines);
             command.stderr(writer);
         }
         assert!(self.processes.insert(role, (command.spawn().unwrap(), log)).is_none());
@@ -220,11 +227,11 @@ impl Job {
         self.start(role);
     }
 
-    /// Reads rank 0's log until `find` likes a line.
+    /// Reads rank 0's log until `find` returns a value for a line.
     #[track_caller]
     fn read_until<T>(&mut self, find: impl Fn(&str) -> Option<T>) -> T {
         loop {
-            match self.first_log.as_ref().unwrap().recv_timeout(PATIENCE) {
+            match self.rank_0_log.as_ref().unwrap().recv_timeout(TIMEOUT) {
                 Ok(line) => self.last_line = line,
                 Err(error) => panic!("rank 0's log: {error}, after {:?}", self.last_line),
             }
@@ -239,9 +246,9 @@ impl Job {
         self.read_until(|line| line.contains(words).then_some(()));
     }
 
-    /// Gives the first step that rank 0 logs from `least` on.
+    /// Waits until rank 0 logs `min_step` or a later step, and returns that step.
     #[track_caller]
-    pub fn wait_for_step(&mut self, least: u64) -> u64 {
+    pub fn wait_for_step(&mut self, min_step: u64) -> u64 {
         self.read_until(|line| {
             line.split_once("step=")?
                 .1
@@ -249,17 +256,18 @@ impl Job {
                 .next()?
                 .parse()
                 .ok()
-                .filter(|step| *step >= least)
+                .filter(|step| *step >= min_step)
         })
     }
 
-    /// Gives the process's standard output.
+    /// Waits for the process to exit, checks its status and its last log line, and returns its
+    /// stdout.
     #[track_caller]
-    pub fn assert_exit(&mut self, role: Role, status: i32, last_words: &str) -> String {
+    pub fn assert_exit(&mut self, role: Role, status: i32, last_line_words: &str) -> String {
         let log = self.processes[&role].1.clone();
         if role == Role::Rank(0) {
-            let lines = self.first_log.take().unwrap();
-            let rest: Vec<_> = std::iter::from_fn(|| lines.recv_timeout(PATIENCE).ok()).collect();
+            let lines = self.rank_0_log.take().unwrap();
+            let rest: Vec<_> = std::iter::from_fn(|| lines.recv_timeout(TIMEOUT).ok()).collect();
             fs::write(&log, rest.join("\n")).unwrap();
         }
         let found = eventually(|| self.processes.get_mut(&role).unwrap().0.try_wait().unwrap());
@@ -267,7 +275,7 @@ impl Job {
         let lines = fs::read_to_string(&log).unwrap();
         let last = lines.lines().last().unwrap_or_default();
         assert!(
-            found.code() == Some(status) && last.contains(last_words),
+            found.code() == Some(status) && last.contains(last_line_words),
             "{role:?}: {found}: {last}"
         );
         fs::read_to_string(log.with_extension("json")).unwrap()
@@ -292,11 +300,12 @@ impl Drop for Job {
     }
 }
 
+/// Calls `check` until it returns a value. Panics after [`TIMEOUT`].
 #[track_caller]
-pub fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+pub fn eventually<T>(mut check: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + TIMEOUT;
     while Instant::now() < deadline {
-        if let Some(found) = look() {
+        if let Some(found) = check() {
             return found;
         }
         thread::sleep(Duration::from_millis(2));

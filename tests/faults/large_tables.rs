@@ -12,7 +12,8 @@ fn with_embedding_keys(keys: &str) -> String {
     model
 }
 
-/// Of mostly new users, whose ages would be scaled otherwise than the first day's.
+/// A job that continues `first` on data of mostly new users, whose ages would be scaled differently
+/// from the first day's.
 fn second_day(shards: usize, model: &str, first: &Job) -> Job {
     let flags = format!("--train_data data.csv --init_model_path {}", first.output("").display());
     let job = Job::with_model(shards, model, &flags);

@@ -6,7 +6,7 @@ mod large_tables;
 mod metrics;
 mod models;
 mod status;
-mod strangers;
+mod unauthenticated_peers;
 
 use std::fs;
 use std::io::Write;
@@ -162,26 +162,26 @@ fn a_finished_job_run_again_takes_no_step_and_exits_0() {
 }
 
 #[test]
-fn strangers_at_the_start_and_in_mid_run_change_nothing() {
+fn unauthenticated_peers_at_the_start_and_in_mid_run_change_nothing() {
     let mut job = Job::new(1, 2);
     job.start(Shard(0));
-    let mut lingering = Vec::new();
-    let mut intrude = |job: &Job| {
+    let mut open_streams = Vec::new();
+    let mut send_garbage = |job: &Job| {
         for bytes in [&b""[..], b"abc", b"GET / HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n"]
         {
-            let [_, stays] = [(); 2].map(|()| {
+            let [_, kept_open] = [(); 2].map(|()| {
                 let mut stream = job::eventually(|| TcpStream::connect(job.address(0)).ok());
                 stream.write_all(bytes).unwrap();
                 stream
             });
-            lingering.push(stays);
+            open_streams.push(kept_open);
         }
     };
-    intrude(&job);
+    send_garbage(&job);
     job.start(Rank(0));
     job.start(Rank(1));
     job.wait_for_step(100);
-    intrude(&job);
+    send_garbage(&job);
     assert_eq!(job.finish()["reconnects"], 0);
     assert_same_bits(&job);
 }
@@ -209,8 +209,8 @@ fn a_pserver_refuses_a_bad_port_a_taken_port_and_a_folder_in_use() {
         ("", "already in use"),
         ("--port 0", "in use by another pserver"),
     ] {
-        job.start_with(Intruder, flags);
-        job.assert_exit(Intruder, 2, words);
+        job.start_with(DuplicateShard, flags);
+        job.assert_exit(DuplicateShard, 2, words);
     }
     job.finish();
     assert_same_bits(&job);
@@ -225,8 +225,8 @@ fn a_peer_of_another_job_is_refused_and_the_running_job_unharmed() {
         ("--seed 2", "seed"),
         ("--batch_size 5", "--batch_size"),
     ] {
-        job.start_with(Stranger, flags);
-        job.assert_exit(Stranger, 2, words);
+        job.start_with(Outsider, flags);
+        job.assert_exit(Outsider, 2, words);
     }
     assert_eq!(job.finish()["reconnects"], 0);
     assert_same_bits(&job);

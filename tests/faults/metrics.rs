@@ -13,7 +13,7 @@ use crate::assert_same_bits;
 use crate::job::{Job, MODEL, Role, Role::*, eventually};
 use crate::status::status;
 
-/// Where a process with `--metrics_port` serves them.
+/// The address at which a process that was given `--metrics_port` serves its metrics.
 pub fn metrics_address(job: &Job, role: Role) -> String {
     eventually(|| {
         Some(job.log(role).split_once("at http://")?.1.split_once("/metrics")?.0.to_owned())
@@ -33,15 +33,15 @@ fn value(metrics: &str, series: &str) -> Option<f64> {
     metrics.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
 }
 
-/// The first scrape in which `series` is at least `least`.
+/// The first scrape in which `series` is at least `min_value`.
 #[track_caller]
-fn scrape_until(job: &Job, role: Role, series: &str, least: f64) -> String {
+fn scrape_until(job: &Job, role: Role, series: &str, min_value: f64) -> String {
     let address = metrics_address(job, role);
     let token = job.outrigger("token --metrics").output().unwrap().stdout;
     let header = format!("Authorization: Bearer {}\r\n", str::from_utf8(&token).unwrap().trim());
     eventually(|| {
         let metrics = get(&address, &header).1;
-        (value(&metrics, series)? >= least).then_some(metrics)
+        (value(&metrics, series)? >= min_value).then_some(metrics)
     })
 }
 
@@ -63,24 +63,30 @@ fn stalled_job() -> (Job, [String; 2]) {
 #[test]
 fn metrics_are_served_during_a_stall_and_count_the_recovery() {
     let (mut job, [shard, trainer]) = stalled_job();
-    let of_shard =
+    let shard_value =
         |name| value(&shard, &format!(r#"outrigger_shard_{name}{{shard="0",port="7164"}}"#));
-    let of_trainer = |name| format!(r#"outrigger_trainer_{name}{{rank="1"}}"#);
-    let step = of_shard("step").unwrap();
+    let trainer_series = |name| format!(r#"outrigger_trainer_{name}{{rank="1"}}"#);
+    let step = shard_value("step").unwrap();
     assert!((119.0..300.0).contains(&step), "{shard}");
-    assert_eq!([of_shard("steps_total"), of_shard("samples")], [Some(step), Some(8.0 * step)]);
-    assert_eq!([of_shard("reconnects_total"), of_shard("damaged_frames_total")], [Some(0.0); 2]);
-    assert!(of_shard("received_bytes_total").unwrap() > 0.0, "{shard}");
-    let steps = value(&trainer, &of_trainer("steps_total")).unwrap();
+    assert_eq!(
+        [shard_value("steps_total"), shard_value("samples")],
+        [Some(step), Some(8.0 * step)]
+    );
+    assert_eq!(
+        [shard_value("reconnects_total"), shard_value("damaged_frames_total")],
+        [Some(0.0); 2]
+    );
+    assert!(shard_value("received_bytes_total").unwrap() > 0.0, "{shard}");
+    let steps = value(&trainer, &trainer_series("steps_total")).unwrap();
     assert!((steps - step).abs() <= 1.0, "{step}: {trainer}");
-    assert_eq!(value(&trainer, &of_trainer("samples_total")), Some(4.0 * steps));
-    assert_eq!(value(&trainer, &of_trainer("missing_shards")), Some(1.0));
+    assert_eq!(value(&trainer, &trainer_series("samples_total")), Some(4.0 * steps));
+    assert_eq!(value(&trainer, &trainer_series("missing_shards")), Some(1.0));
 
     job.start(Shard(1));
     job.wait_for_step(350);
-    let trainer = scrape_until(&job, Rank(1), &of_trainer("lost_seconds_total"), 2.0);
-    assert_eq!(value(&trainer, &of_trainer("shard_restarts_total")), Some(1.0));
-    assert_eq!(value(&trainer, &of_trainer("missing_shards")), Some(0.0));
+    let trainer = scrape_until(&job, Rank(1), &trainer_series("lost_seconds_total"), 2.0);
+    assert_eq!(value(&trainer, &trainer_series("shard_restarts_total")), Some(1.0));
+    assert_eq!(value(&trainer, &trainer_series("missing_shards")), Some(0.0));
     job.finish();
     assert_same_bits(&job);
 }
@@ -126,9 +132,9 @@ fn promtool_accepts_the_metrics() {
         "train --config {MODEL} --train_data data.csv --test_data data.csv --save_dir alone \
          --num_passes 100000 --metrics_port 0"
     ));
-    job.start_command(Stranger, alone);
+    job.start_command(Outsider, alone);
     let both =
-        scrape_until(&job, Stranger, r#"outrigger_trainer_test{rank="0",figure="auc"}"#, 0.0);
+        scrape_until(&job, Outsider, r#"outrigger_trainer_test{rank="0",figure="auc"}"#, 0.0);
     for metrics in [shard, trainer, both, job_with_an_awkward_name().1] {
         let mut promtool = Command::new("promtool");
         let mut promtool =

@@ -8,13 +8,14 @@ use super::job::{Job, Role::*};
 
 const TWO_TOWER: &str = include_str!("../../examples/two_tower.toml");
 
-/// Of 600 steps in two passes. Gives the undisturbed job too.
+/// Runs a job of 600 steps in two passes twice, once undisturbed and once with kills, and checks
+/// that the models are equal. Returns both jobs, the undisturbed one first.
 fn kill_a_pserver_and_each_trainer(model: &str, flags: &str) -> [Job; 2] {
     let mut undisturbed = Job::started_with_model(model, flags);
     let expected = undisturbed.finish();
     assert_eq!(expected["steps"], 600);
 
-    // Other threads as well, which must make no difference.
+    // This job also has another number of threads, which must make no difference.
     let mut job = Job::started_with_model(model, &format!("{flags} --trainer_count 2"));
     job.wait_for_step(70);
     job.restart(Shard(1));

@@ -9,14 +9,15 @@ use serde_json::{Value, json};
 use crate::assert_same_bits;
 use crate::job::{Job, Role, Role::*, eventually};
 
-/// Its exit status and its object.
+/// Runs `outrigger status --json`, and returns its exit status and its report.
 pub fn status(job: &Job, flags: &str) -> (i32, Value) {
     let arguments = format!("status --json --pservers {} {flags}", job.pservers());
     let output = job.outrigger(&arguments).output().unwrap();
     (output.status.code().unwrap(), serde_json::from_slice(&output.stdout).unwrap())
 }
 
-/// The first look at which every shard that lives has answered, and the step waits for these.
+/// Polls `outrigger status` until the job is stalled on the shards and ranks in `waits_for`, and
+/// returns that report.
 fn stall(job: &Job, flags: &str, waits_for: Value) -> Value {
     eventually(|| {
         let (code, report) = status(job, flags);
@@ -27,7 +28,8 @@ fn stall(job: &Job, flags: &str, waits_for: Value) -> Value {
     })
 }
 
-/// Waits for two lines that end the words `step N has waited Ts` so. Gives the first one's N and T.
+/// Waits for two log lines of the form `step N has waited Ts for WHOM`, where WHOM begins with
+/// `for_whom`. Returns the first line's N and T.
 #[track_caller]
 fn logged_stall(job: &Job, role: Role, for_whom: &str, since: Instant) -> [u64; 2] {
     let parse = |line: &str| {
@@ -107,14 +109,17 @@ fn a_watch_follows_a_job_from_before_its_trainers_to_its_end() {
     let arguments = format!("status --watch --json --interval 0.2 --pservers {}", job.pservers());
     let mut watch = job.outrigger(&arguments).stdout(Stdio::piped()).spawn().unwrap();
     let lines = BufReader::new(watch.stdout.take().unwrap()).lines();
-    let mut looks = lines.map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
-    let is_empty = |look: &Value| [0, 1].iter().all(|it| look["shards"][it]["state"] == "no_job");
-    assert_eq!(looks.find(is_empty).unwrap()["state"], "waiting");
+    let mut reports = lines.map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
+    let is_empty =
+        |report: &Value| [0, 1].iter().all(|it| report["shards"][it]["state"] == "no_job");
+    assert_eq!(reports.find(is_empty).unwrap()["state"], "waiting");
 
     (0..2).for_each(|rank| job.start(Rank(rank)));
     job.wait_for_step(120);
-    assert!(looks.any(|look| look["state"] == "training" && look["step"].as_u64() >= Some(119)));
-    let last = std::thread::spawn(|| looks.last().unwrap());
+    assert!(
+        reports.any(|report| report["state"] == "training" && report["step"].as_u64() >= Some(119))
+    );
+    let last = std::thread::spawn(|| reports.last().unwrap());
     job.finish();
     let last = last.join().unwrap();
     assert_eq!((&last["state"], &last["shards"][1]["samples"]), (&json!("finished"), &json!(4800)));

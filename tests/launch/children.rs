@@ -8,7 +8,8 @@ use std::os::unix::fs::PermissionsExt;
 use crate::job::{Job, count, end_all};
 use crate::watched::{eventually, outrigger, run};
 
-fn of_each_child(job: &Job, file: &str) -> Vec<String> {
+/// Reads `/proc/PID/file` of each child process of the job.
+fn read_proc_files(job: &Job, file: &str) -> Vec<String> {
     let read = |id| fs::read_to_string(format!("/proc/{id}/{file}")).unwrap();
     job.processes("--num_trainers=").into_iter().map(read).collect()
 }
@@ -21,12 +22,13 @@ fn the_token_guards_the_job_and_is_on_no_command_line_and_in_no_log() {
     let node = job.start_held(&format!(
         "OUTRIGGER_LOG=debug --num_trainers 2 --pservers {pserver} --token_file token"
     ));
-    let lines = of_each_child(&job, "cmdline");
+    let lines = read_proc_files(&job, "cmdline");
     assert!(lines.len() == 3 && !lines.concat().contains(token), "{lines:?}");
 
-    let mut stranger = outrigger("train --train_data data.csv --save_dir other --config");
-    stranger.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/logistic.toml"));
-    run(stranger.args(["--pservers", pserver]).current_dir(job.path(""))).assert_failed(2, "token");
+    let mut without_token = outrigger("train --train_data data.csv --save_dir other --config");
+    without_token.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/logistic.toml"));
+    run(without_token.args(["--pservers", pserver]).current_dir(job.path("")))
+        .assert_failed(2, "token");
 
     let ending = node.end();
     assert_eq!((ending.json()["process_restarts"].as_u64(), count(&ending, token)), (Some(0), 0));
@@ -41,7 +43,7 @@ fn beyond_loopback_a_private_token_is_made_for_as_long_as_the_job_lasts() {
     assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     let token = fs::read_to_string(&file).unwrap().trim().to_owned();
     let variable = format!("OUTRIGGER_TOKEN={token}\0");
-    assert_eq!(of_each_child(&job, "environ").concat().matches(&variable).count(), 3);
+    assert_eq!(read_proc_files(&job, "environ").concat().matches(&variable).count(), 3);
     let ending = node.end();
     assert_eq!((ending.status, count(&ending, &token), file.exists()), (Some(0), 0, false));
 
@@ -56,7 +58,7 @@ fn paddles_variables_reach_the_children_only_as_flags() {
     let node = job.start_held(
         "PADDLE_NUM_GRADIENT_SERVERS=2 PADDLE_PORTS_NUM=2 PADDLE_INIT_SEED=1 KEPT=1 --num_pservers 2",
     );
-    let variables = of_each_child(&job, "environ").concat();
+    let variables = read_proc_files(&job, "environ").concat();
     assert_eq!((variables.matches("KEPT=1").count(), variables.contains("PADDLE_")), (4, false));
     assert_eq!(job.processes("--ports_num=2").len(), 4);
     node.end().json();

@@ -14,7 +14,8 @@ use tempfile::TempDir;
 use crate::watched::{self, Ending, eventually};
 
 pub const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/logistic.toml");
-/// Past the second checkpoint.
+/// The step at which a [`Node`] stops reading its log, as a text and a JSON line show it. The step
+/// is past the second checkpoint.
 const HELD_AT: [&str; 2] = ["step=120 ", "\"step\":120,"];
 
 /// The model of two trainers that nothing has disturbed.
@@ -24,6 +25,7 @@ pub static UNDISTURBED: LazyLock<Vec<u8>> = LazyLock::new(|| {
     job.model()
 });
 
+/// The folder and the loopback hosts of one job.
 pub struct Job {
     folder: TempDir,
     /// Loopback addresses that no other test uses, so that their ports are free.
@@ -37,6 +39,7 @@ pub struct Job {
 pub struct Node {
     pub process: Child,
     log: Arc<Mutex<Vec<String>>>,
+    /// Dropping this sender lets the reader go on past [`HELD_AT`].
     hold: Option<Sender<()>>,
     reader: Option<JoinHandle<()>>,
 }
@@ -73,7 +76,8 @@ impl Job {
         assert!(self.model() == *UNDISTURBED, "the model differs from an undisturbed run's");
     }
 
-    /// With two trainers it takes 2,000 steps. `line` holds flags, and variables as `NAME=value`.
+    /// A `launch` command, which with two trainers takes 2,000 steps. `line` holds flags, and
+    /// variables as `NAME=value`.
     pub fn command(&self, line: &str) -> Command {
         let mut command = watched::outrigger(
             "launch --train_data data.csv --num_passes 1 --batch_size 1 \
@@ -97,7 +101,7 @@ impl Job {
         let shared = log.clone();
         let reader = thread::spawn(move || {
             for line in lines {
-                let is_held = holds(&line);
+                let is_held = is_hold_line(&line);
                 shared.lock().unwrap().push(line);
                 if is_held {
                     let _ = released.recv();
@@ -107,7 +111,7 @@ impl Job {
         Node { process, log, hold: Some(hold), reader: Some(reader) }
     }
 
-    /// Returns in mid-run.
+    /// Starts a node, and returns once it has logged step 120.
     pub fn start_held(&self, line: &str) -> Node {
         let node = self.start(line);
         node.await_hold();
@@ -118,7 +122,7 @@ impl Job {
         self.start(line).end()
     }
 
-    /// Its live processes whose command lines hold `word`.
+    /// The job's live processes whose command lines hold `word`.
     pub fn processes(&self, word: &str) -> Vec<u32> {
         watched::processes_with(&[self.path("out").to_str().unwrap(), word])
     }
@@ -136,14 +140,14 @@ impl Job {
     }
 }
 
-fn holds(line: &str) -> bool {
+fn is_hold_line(line: &str) -> bool {
     HELD_AT.iter().any(|step| line.contains(step))
 }
 
 impl Node {
     #[track_caller]
     pub fn await_hold(&self) {
-        self.await_line(holds);
+        self.await_line(is_hold_line);
     }
 
     #[track_caller]
@@ -165,7 +169,8 @@ impl Node {
         assert!(watched::signal(name, self.process.id()));
     }
 
-    /// The log is the whole one.
+    /// Waits for the node to exit. The result holds the whole log, including the lines already
+    /// read.
     pub fn end(mut self) -> Ending {
         self.release();
         let status = eventually("launch to exit", || self.process.try_wait().unwrap()).code();
@@ -186,6 +191,7 @@ pub fn end_all<const N: usize>(mut nodes: [Node; N]) -> [Ending; N] {
     nodes.map(Node::end)
 }
 
+/// The number of log lines that hold `words`.
 pub fn count(ending: &Ending, words: &str) -> usize {
     ending.log.iter().filter(|line| line.contains(words)).count()
 }

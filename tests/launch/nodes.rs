@@ -7,7 +7,8 @@ fn from_hostfile(job: &Job, node: usize, flags: &str) -> Node {
     job.start(&format!("--hostfile hosts --node_rank {node} {flags}"))
 }
 
-/// Gives what each node printed.
+/// Runs two nodes with the flags from `line`, checks that each took its rank from `source`, and
+/// returns what each printed.
 #[track_caller]
 fn assert_placed(job: &Job, source: &str, line: impl Fn(usize) -> String) -> [String; 2] {
     let endings = end_all([0, 1].map(|node| job.start(&line(node))));

@@ -8,8 +8,10 @@ use std::{fs, io, thread};
 
 use tempfile::TempDir;
 
-const PATIENCE: Duration = Duration::from_secs(45);
+/// How long any one wait may take before the test fails.
+const TIMEOUT: Duration = Duration::from_secs(45);
 
+/// A command that runs the built binary, without the developer's own token and log filter.
 pub fn outrigger(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_outrigger"));
     command.args(arguments.split(' ')).env_remove("OUTRIGGER_TOKEN").env_remove("OUTRIGGER_LOG");
@@ -49,6 +51,7 @@ pub struct Watched {
     pub log: Receiver<String>,
 }
 
+/// The exit status and the output of a process that has ended.
 pub struct Ending {
     pub status: Option<i32>,
     pub stdout: String,
@@ -79,12 +82,14 @@ impl Drop for Watched {
 }
 
 impl Ending {
+    /// Asserts that the process succeeded, and parses its stdout.
     #[track_caller]
     pub fn json(&self) -> serde_json::Value {
         assert_eq!(self.status, Some(0), "{:?}", self.log);
         serde_json::from_str(&self.stdout).unwrap()
     }
 
+    /// Asserts the exit status, and that the last log line is an error that holds `words`.
     #[track_caller]
     pub fn assert_failed(&self, status: i32, words: &str) {
         let last = self.log.last().map_or("", String::as_str);
@@ -97,11 +102,13 @@ pub fn run(command: &mut Command) -> Ending {
     Watched::start(command).end()
 }
 
+/// Calls `check` until it returns a value. Panics after [`TIMEOUT`], and names `what` it waited
+/// for.
 #[track_caller]
-pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + TIMEOUT;
     while Instant::now() < deadline {
-        if let Some(found) = look() {
+        if let Some(found) = check() {
             return found;
         }
         thread::sleep(Duration::from_millis(2));
@@ -117,7 +124,7 @@ pub fn processes_with(words: &[&str]) -> Vec<u32> {
     ids.filter(|id| fs::read_to_string(format!("/proc/{id}/cmdline")).is_ok_and(matches)).collect()
 }
 
-/// Says whether the process was still there.
+/// Sends the signal `name` to process `id`, and returns whether the process was still there.
 pub fn signal(name: &str, id: u32) -> bool {
     Command::new("sh").arg("-c").arg(format!("kill -{name} {id}")).status().unwrap().success()
 }

@@ -26,6 +26,7 @@ pub fn rdma(classes: &Path, is_needed: bool) -> Vec<Finding> {
     findings
 }
 
+/// Checks every port of every RDMA device.
 fn rdma_ports(classes: &Path) -> Vec<Finding> {
     let mut findings = Vec::new();
     for device in names_in(classes.join("infiniband")) {
@@ -37,6 +38,7 @@ fn rdma_ports(classes: &Path) -> Vec<Finding> {
     findings
 }
 
+/// Checks the state and the error counters of the port whose sysfs folder is `port`.
 fn rdma_port(name: &str, port: &Path) -> Finding {
     let read = |name: &str| read_value(port.join(name)).unwrap_or_default();
     let (state, layer, rate) = (read("state"), read("link_layer"), read("rate"));
@@ -98,6 +100,7 @@ pub fn interfaces(classes: &Path) -> Vec<Finding> {
         .collect()
 }
 
+/// Checks the state and the error counters of the interface whose sysfs folder is `folder`.
 fn interface(name: &str, addresses: &str, folder: &Path) -> Finding {
     let read = |name: &str| read_value(folder.join(name)).unwrap_or_default();
     let count = |name: &str| read(&format!("statistics/{name}")).parse::<u64>().unwrap_or(0);
@@ -161,6 +164,7 @@ mod tests {
 
     use super::*;
 
+    /// Makes a temporary folder that holds these files, to stand in for `/sys` or `/proc`.
     fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         for (path, text) in files {

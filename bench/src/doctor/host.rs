@@ -21,9 +21,12 @@ const RECOMMENDED_FILES: u64 = 4096;
 const MIN_FILES: u64 = 256;
 /// Less locked memory than this does not hold the rings of a few RDMA connections.
 const MIN_LOCKED_BYTES: u64 = 8 << 20;
+/// A lower `net.core.somaxconn` gets a warning.
 const RECOMMENDED_BACKLOG: u64 = 1024;
+/// Less free disk space than this gets a warning.
 const RECOMMENDED_FREE_BYTES: u64 = 1 << 30;
-const TRIAL_BYTES: usize = 1 << 20;
+/// The size of the file that is written and synced to check the disk.
+const TEST_FILE_BYTES: usize = 1 << 20;
 /// The file system type that `statfs` reports for tmpfs.
 const TMPFS: u64 = 0x0102_1994;
 
@@ -44,11 +47,11 @@ pub fn host(transport: TransportKind, port: u16, save_dir: &Path) -> Vec<Finding
 
 fn open_files() -> Finding {
     // The hard limit is what counts, because every command raises its soft limit to it.
-    let most = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+    let hard_limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
     let remedy = "raise nofile in /etc/security/limits.conf, or LimitNOFILE in the service";
-    Finding::ok("open files", format!("at most {most}; a shard needs one for each trainer"))
-        .raise_if(most < RECOMMENDED_FILES, Level::Warning, remedy)
-        .raise_if(most < MIN_FILES, Level::Failure, remedy)
+    Finding::ok("open files", format!("at most {hard_limit}; a shard needs one for each trainer"))
+        .raise_if(hard_limit < RECOMMENDED_FILES, Level::Warning, remedy)
+        .raise_if(hard_limit < MIN_FILES, Level::Failure, remedy)
 }
 
 fn locked_memory(needs_rdma: bool) -> Finding {
@@ -89,6 +92,7 @@ fn congestion_control() -> Finding {
     )
 }
 
+/// Checks the accept backlog, and that `port` is outside the range of ephemeral ports.
 fn listening(port: u16) -> Finding {
     let backlog =
         read_value("/proc/sys/net/core/somaxconn").and_then(|text| text.parse::<u64>().ok());
@@ -102,14 +106,14 @@ fn listening(port: u16) -> Finding {
             "mount /proc",
         );
     };
-    let taken = format!(
+    let port_remedy = format!(
         "while a pserver restarts, a dial may take port {port}; keep its ports outside net.ipv4.ip_local_port_range"
     );
     Finding::ok(
         "listening",
         format!("a backlog of {backlog}; outgoing connections take ports {first} to {last}"),
     )
-    .raise_if((first..=last).contains(&port), Level::Warning, taken)
+    .raise_if((first..=last).contains(&port), Level::Warning, port_remedy)
     .raise_if(
         backlog < RECOMMENDED_BACKLOG,
         Level::Warning,
@@ -122,13 +126,13 @@ fn listening(port: u16) -> Finding {
 fn directory(save_dir: &Path) -> Finding {
     const CHECK: &str = "directory";
     let folder = save_dir.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
-    let trial = || -> io::Result<_> {
+    let write_test_file = || -> io::Result<_> {
         let (mut file, start) = (tempfile::tempfile_in(folder)?, Instant::now());
-        file.write_all(&vec![1; TRIAL_BYTES])?;
+        file.write_all(&vec![1; TEST_FILE_BYTES])?;
         file.sync_all()?;
         Ok((start.elapsed(), rustix::fs::fstatfs(&file)?))
     };
-    let (took, disk) = match trial() {
+    let (took, disk) = match write_test_file() {
         Ok(found) => found,
         Err(cause) => {
             let text = format!("cannot write in {folder:?}: {}", cause.kind());

@@ -55,7 +55,7 @@ pub fn paths(pservers: &[Address], options: &Options) -> Result<Vec<Vec<Finding>
 fn check_stages(pserver: &Address, options: &Options, findings: &mut Vec<Finding>) -> Option<()> {
     let addresses = record(findings, "name", look_up(pserver, options.reconnect_timeout))?;
     let address = record(findings, "connection", connect_any(&addresses, options))?;
-    let mut shard = record(findings, "handshake", shake_hands(address, options))?;
+    let mut shard = record(findings, "handshake", handshake(address, options))?;
     let remedy = "a pserver that is loading a checkpoint answers later; otherwise see its log";
     record(findings, "small message", echo(&mut shard, 64, remedy))?;
     let remedy = "small messages pass, so suspect the MTU: it must be the same on both hosts and on every switch \
@@ -75,6 +75,7 @@ fn record<T>(findings: &mut Vec<Finding>, check: &'static str, stage: StageResul
     value
 }
 
+/// Resolves the pserver's host name.
 fn look_up(pserver: &Address, timeout: Duration) -> StageResult<Vec<SocketAddr>> {
     // A lookup cannot be cancelled, so it gets a thread that may be left behind.
     let ((sender, answer), name) = (mpsc::channel(), pserver.clone());
@@ -105,7 +106,11 @@ fn connect_any(addresses: &[SocketAddr], options: &Options) -> StageResult<Socke
             Ok(()) => {
                 return Ok((
                     address,
-                    format!("{} to {address} in {}", options.transport.name(), since(start)),
+                    format!(
+                        "{} to {address} in {}",
+                        options.transport.name(),
+                        format_elapsed(start)
+                    ),
                 ));
             }
             Err(cause) => cause,
@@ -135,10 +140,10 @@ fn connect(address: SocketAddr, options: &Options) -> Result<(), Disconnect> {
     poll.registry().register(&mut *channel, Token(0), Interest::READABLE | Interest::WRITABLE)?;
     channel.heartbeat();
     while !channel.flush()? {
-        let Some(left) = options.reconnect_timeout.checked_sub(start.elapsed()) else {
+        let Some(time_left) = options.reconnect_timeout.checked_sub(start.elapsed()) else {
             return Err(Disconnect::Silent(options.reconnect_timeout));
         };
-        if let Err(error) = poll.poll(&mut events, Some(left))
+        if let Err(error) = poll.poll(&mut events, Some(time_left))
             && error.kind() != ErrorKind::Interrupted
         {
             return Err(error.into());
@@ -150,7 +155,8 @@ fn connect(address: SocketAddr, options: &Options) -> Result<(), Disconnect> {
     Ok(())
 }
 
-fn shake_hands(address: SocketAddr, options: &Options) -> StageResult<blocking::Client> {
+/// Connects as a client would, which checks the release, the job name and the token.
+fn handshake(address: SocketAddr, options: &Options) -> StageResult<blocking::Client> {
     let remedy =
         "the port is open, but no pserver answers: it is frozen, or another program has the port";
     match blocking::Client::connect(&address.into(), options) {
@@ -168,13 +174,14 @@ fn shake_hands(address: SocketAddr, options: &Options) -> StageResult<blocking::
     }
 }
 
+/// Has the shard send `size` bytes back, and checks that they are unchanged.
 fn echo(shard: &mut blocking::Client, size: usize, remedy: &str) -> StageResult<()> {
     let mut round_trip = || -> Result<_, Error> {
         let mut body = shard.pool().take(size)?;
         payload::fill(&mut body, 0, 0);
         let start = Instant::now();
         let echoed = outrigger_pserver::echo(shard, body.freeze())?;
-        Ok((since(start), echoed.len() == size && payload::is_right(&echoed, 0, 0)))
+        Ok((format_elapsed(start), echoed.len() == size && payload::is_right(&echoed, 0, 0)))
     };
     let problem = match round_trip() {
         Ok((took, true)) => {
@@ -187,7 +194,7 @@ fn echo(shard: &mut blocking::Client, size: usize, remedy: &str) -> StageResult<
     Err(StageFailure::new(problem, remedy))
 }
 
-fn since(start: Instant) -> String {
+fn format_elapsed(start: Instant) -> String {
     units::time(start.elapsed().as_secs_f64() * 1e6)
 }
 

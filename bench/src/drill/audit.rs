@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 /// What a run sent and applied, and a digest of its result. The [`Workload`](super::Workload)
-/// counts updates: one rank's push of one
-/// step to one shard. A model counts samples.
+/// counts updates, where an update is one rank's push of one step to one shard. A model counts
+/// samples.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Audit {
@@ -14,9 +14,9 @@ pub struct Audit {
     pub sent: u64,
     /// The updates or samples that the shards applied.
     pub applied: u64,
-    /// Sent and not applied.
+    /// The updates or samples that were sent and not applied.
     pub lost: u64,
-    /// Applied more than once.
+    /// The updates or samples that were applied more than once.
     pub doubled: u64,
     /// One message for each discrepancy in the counts.
     pub findings: Vec<String>,
@@ -31,7 +31,8 @@ impl Audit {
         Self { steps, sent: samples, applied: samples, digest, ..Self::default() }
     }
 
-    /// The first of the ranks' audits with a finding, or else one whose digest covers them all.
+    /// Combines the ranks' audits. Returns the first one with a finding, or else rank 0's with a
+    /// digest that covers all ranks.
     pub fn of_ranks(ranks: &[Self]) -> Self {
         if let Some(failed) = ranks.iter().find(|audit| !audit.findings.is_empty()) {
             return failed.clone();

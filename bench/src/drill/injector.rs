@@ -15,7 +15,7 @@ use crate::proxy::{Direction, Injection, NetworkFault, Proxy};
 /// first step on.
 pub struct FaultInjector {
     schedule: FaultSchedule,
-    next: ScheduledFault,
+    next_fault: ScheduledFault,
     /// When the pause before the next fault began, if it has.
     paused_since: Option<Instant>,
     /// The time of the first turn.
@@ -32,7 +32,7 @@ pub struct FaultInjector {
 /// A fault that a proxy has been told to apply. Dropping it ends the fault.
 struct ActiveNetworkFault {
     injection: Injection,
-    /// Moves to the timeline when the fault fires.
+    /// The fault's record, until the fault fires and the record moves to the timeline.
     record: Option<FaultRecord>,
     /// When the fault ends. `None` for one that strikes once.
     until: Option<Instant>,
@@ -45,7 +45,7 @@ impl FaultInjector {
         let timeline = Timeline::new(plan.trainers);
         let mut schedule = FaultSchedule::new(plan);
         Self {
-            next: schedule.next_fault(),
+            next_fault: schedule.next_fault(),
             schedule,
             paused_since: None,
             start: None,
@@ -57,7 +57,7 @@ impl FaultInjector {
         }
     }
 
-    /// A rank took `step`, counted from 1, at the time `at`.
+    /// Records that `rank` took `step`, counted from 1, at the time `at`.
     pub fn note_step(&mut self, rank: usize, step: u64, at: Instant) {
         self.record_network_faults();
         self.timeline.note_step(rank, step, at);
@@ -78,12 +78,12 @@ impl FaultInjector {
         if self.has_fired_enough() {
             return;
         }
-        if !self.next.opens_burst || self.has_recovered() {
+        if !self.next_fault.opens_burst || self.has_recovered() {
             self.paused_since.get_or_insert(now);
         }
-        if self.paused_since.is_some_and(|since| now - since >= self.next.pause) {
+        if self.paused_since.is_some_and(|since| now - since >= self.next_fault.pause) {
             self.paused_since = None;
-            let due = mem::replace(&mut self.next, self.schedule.next_fault());
+            let due = mem::replace(&mut self.next_fault, self.schedule.next_fault());
             self.apply(due, job);
         }
     }
@@ -98,12 +98,13 @@ impl FaultInjector {
         self.timeline.recovered()
     }
 
-    /// Gives [`recovered`](Self::recovered), and then the other faults that fired.
+    /// Returns all faults that fired: first those in [`recovered`](Self::recovered), then the rest.
     pub fn finish(mut self) -> Vec<FaultRecord> {
         self.record_network_faults();
         self.timeline.finish()
     }
 
+    /// Whether the planned time has passed, and each kind of fault has fired often enough.
     fn has_fired_enough(&self) -> bool {
         let plan = self.schedule.plan();
         self.start.is_some_and(|start| start.elapsed() >= plan.duration)
@@ -137,7 +138,8 @@ impl FaultInjector {
         }
     }
 
-    /// All victims are dead before the supervisor is next polled, and so before any is restarted.
+    /// Kills the victims. All are dead before the supervisor is next polled, and so before any is
+    /// restarted.
     fn kill(&mut self, kind: FaultKind, victims: &[Process], job: &mut LocalJob<'_>) {
         let (start, mut dead, mut checkpoint_bytes) = (Instant::now(), Vec::new(), None);
         for &victim in victims {
@@ -170,6 +172,8 @@ impl FaultInjector {
         }
     }
 
+    /// Counts a fault, and adds it to the timeline. The fault began at `fired`, and had surely
+    /// taken effect at `in_effect`.
     fn record(&mut self, mut record: FaultRecord, fired: Instant, in_effect: Instant) {
         record.seconds = (fired - self.start.unwrap_or(fired)).as_secs_f64();
         *self.fired.entry(record.kind).or_default() += 1;
@@ -179,12 +183,14 @@ impl FaultInjector {
 
 fn describe(fault: NetworkFault, shard: usize) -> String {
     let pserver = Process::Pserver(shard);
-    let way = |direction| if direction == Direction::ToServer { "to" } else { "from" };
+    let preposition = |direction| if direction == Direction::ToServer { "to" } else { "from" };
     match fault {
         NetworkFault::Flip { direction, .. } => {
-            format!("flipped a bit {} {pserver}", way(direction))
+            format!("flipped a bit {} {pserver}", preposition(direction))
         }
-        NetworkFault::Cut { direction, .. } => format!("cut a stream {} {pserver}", way(direction)),
+        NetworkFault::Cut { direction, .. } => {
+            format!("cut a stream {} {pserver}", preposition(direction))
+        }
         NetworkFault::Delay(delay) => format!("delayed {pserver}'s bytes by {delay:?}"),
         NetworkFault::Stall => format!("stalled {pserver}'s bytes"),
         NetworkFault::Swallow => format!("swallowed {pserver}'s bytes"),

@@ -7,16 +7,18 @@
 use super::audit::Audit;
 use crate::hash::{hash, mix};
 
-const RING: u64 = 8;
-const SHARED: usize = 4;
+/// The number of cells in each rank's ring.
+const RING_CELLS: u64 = 8;
+/// The number of cells on each shard that all ranks add to.
+const SHARED_CELLS: usize = 4;
 /// A ring's cell goes back to 0 here, long before an `f32` would round it.
-const WRAP: u64 = 1 << 16;
+const WRAP_AT: u64 = 1 << 16;
 
 /// The layout of a counting table, which gives the right value of each cell at each version.
 pub struct Ledger {
     ranks: u64,
     shards: usize,
-    /// Each shard's cells.
+    /// The cells of one shard. Every shard has the same layout.
     page: Vec<Cell>,
 }
 
@@ -29,34 +31,39 @@ enum Cell {
 
 impl Cell {
     /// What `pusher` has added in the steps before `version`.
-    fn share(self, pusher: u64, version: u64) -> i64 {
+    fn added_by(self, pusher: u64, version: u64) -> i64 {
         match self {
             Self::Own { rank, .. } if rank != pusher => 0,
-            Self::Own { slot, .. } => (version.saturating_sub(slot).div_ceil(RING) % WRAP) as i64,
+            Self::Own { slot, .. } => {
+                (version.saturating_sub(slot).div_ceil(RING_CELLS) % WRAP_AT) as i64
+            }
             Self::Shared(_) if version == 0 => 0,
             Self::Shared(index) => (hash([index, pusher, version]) % 1024) as i64,
         }
     }
 
+    /// What `pusher` adds to the cell in `step`.
     fn increment(self, pusher: u64, step: u64) -> f32 {
-        (self.share(pusher, step + 1) - self.share(pusher, step)) as f32
+        (self.added_by(pusher, step + 1) - self.added_by(pusher, step)) as f32
     }
 }
 
 impl Ledger {
     pub fn new(ranks: u32, shards: usize) -> Self {
-        let rings =
-            (0..ranks.into()).flat_map(|rank| (0..RING).map(move |slot| Cell::Own { rank, slot }));
-        let page = rings.chain((0..SHARED as u64).map(Cell::Shared)).collect();
+        let rings = (0..ranks.into())
+            .flat_map(|rank| (0..RING_CELLS).map(move |slot| Cell::Own { rank, slot }));
+        let page = rings.chain((0..SHARED_CELLS as u64).map(Cell::Shared)).collect();
         Self { ranks: ranks.into(), shards, page }
     }
 
-    /// A dense table of this length is split into exactly the pages.
+    /// The number of cells on all shards. A dense table of this length splits into one page a
+    /// shard.
     pub fn len(&self) -> usize {
         self.shards * self.page.len()
     }
 
-    /// For a sparse table, a key for each cell that the protocol's placement puts on its shard.
+    /// The keys of the sparse ledger: one for each cell, chosen so that it hashes to the cell's
+    /// shard.
     pub fn keys(&self) -> Vec<u64> {
         let shard_of = |key| ((u128::from(mix(key)) * self.shards as u128) >> 64) as usize;
         let page = |shard| (0..).filter(move |&key| shard_of(key) == shard).take(self.page.len());
@@ -73,21 +80,22 @@ impl Ledger {
     pub fn audit(&self, version: u64, dense: &[f32], sparse: &[f32]) -> Audit {
         let mut audit = Audit { steps: version, ..Audit::default() };
         for (position, &cell) in self.page.iter().enumerate() {
-            let right = (0..self.ranks).map(|rank| cell.share(rank, version)).sum::<i64>() as f32;
+            let expected =
+                (0..self.ranks).map(|rank| cell.added_by(rank, version)).sum::<i64>() as f32;
             for shard in 0..self.shards {
                 let index = shard * self.page.len() + position;
                 let (mut lost, mut doubled) = (0, 0);
                 for (table, found) in [("dense", dense[index]), ("sparse", sparse[index])] {
-                    if found == right {
+                    if found == expected {
                         continue;
                     }
-                    let finding = match explain_excess(cell, version, found - right) {
+                    let finding = match explain_excess(cell, version, found - expected) {
                         Some((rank, step, times)) => {
                             lost = lost.max(u64::from(times == 0));
                             doubled = doubled.max(times.saturating_sub(1));
                             format!("applied rank {rank}'s push of step {step} {times} times")
                         }
-                        None => format!("has {found} for {right} in cell {position}"),
+                        None => format!("has {found} for {expected} in cell {position}"),
                     };
                     let place = format!("the {table} ledger of shard {shard} at version {version}");
                     audit.findings.push(format!("{place} {finding}"));
@@ -102,12 +110,13 @@ impl Ledger {
     }
 }
 
-/// The rank and step of the last push to a cell, if applying it so many times explains the excess.
+/// Explains a cell that is `excess` above its expected value. Returns the rank and the step of the
+/// last push to the cell, and how many times that push must have been applied.
 fn explain_excess(cell: Cell, version: u64, excess: f32) -> Option<(u64, u64, u64)> {
     let Cell::Own { rank, slot } = cell else { return None };
-    let step = slot + version.checked_sub(slot + 1)? / RING * RING;
+    let step = slot + version.checked_sub(slot + 1)? / RING_CELLS * RING_CELLS;
     let times = 1.0 + excess / cell.increment(rank, step);
-    ((0.0..WRAP as f32).contains(&times) && times.fract() == 0.0).then_some((
+    ((0.0..WRAP_AT as f32).contains(&times) && times.fract() == 0.0).then_some((
         rank,
         step,
         times as u64,
@@ -129,10 +138,10 @@ mod tests {
 
     #[test]
     fn a_wrong_cell_names_its_rank_step_and_shard() {
-        let (ledger, right) = counted_by_hand();
-        assert_eq!(ledger.audit(11, &right, &right).findings, [""; 0]);
+        let (ledger, expected) = counted_by_hand();
+        assert_eq!(ledger.audit(11, &expected, &expected).findings, [""; 0]);
 
-        let (mut dense, mut sparse) = (right.clone(), right);
+        let (mut dense, mut sparse) = (expected.clone(), expected);
         dense[2] = 1.0;
         sparse[8 + 7] = 2.0;
         let audit = ledger.audit(11, &dense, &sparse);
@@ -148,21 +157,21 @@ mod tests {
 
     #[test]
     fn another_version_a_wrong_shared_cell_and_a_nan_are_findings() {
-        let (ledger, right) = counted_by_hand();
+        let (ledger, expected) = counted_by_hand();
         for version in [0, 10, 12, 19] {
-            assert!(!ledger.audit(version, &right, &right).findings.is_empty());
+            assert!(!ledger.audit(version, &expected, &expected).findings.is_empty());
         }
         for (cell, change) in [(17, 1.0), (3, f32::NAN)] {
-            let mut wrong = right.clone();
+            let mut wrong = expected.clone();
             wrong[cell] += change;
-            assert_eq!(ledger.audit(11, &right, &wrong).findings.len(), 1);
+            assert_eq!(ledger.audit(11, &expected, &wrong).findings.len(), 1);
         }
     }
 
     #[test]
     fn cells_stay_exact_however_long_the_run() {
         let cell = Cell::Own { rank: 0, slot: 0 };
-        assert_eq!(cell.share(0, 8 * 65_535), 65_535);
+        assert_eq!(cell.added_by(0, 8 * 65_535), 65_535);
         assert_eq!(cell.increment(0, 8 * 65_535), -65_535.0);
         assert_eq!(explain_excess(cell, 8 * 65_535 + 1, 65_535.0), Some((0, 8 * 65_535, 0)));
     }

@@ -32,7 +32,7 @@ pub enum DrillJob {
 
 /// The result of a run under faults.
 pub struct DisturbedRun {
-    /// The run's counts and bits.
+    /// The run's counts, and the digest of its result.
     pub audit: Audit,
     /// The faults that fired.
     pub timeline: Vec<FaultRecord>,
@@ -96,18 +96,18 @@ impl<'a> DrillRun<'a> {
         self.step_limit.keep_ahead_of(0).map_err(cannot_write_limit)?;
         self.start_trainers(&addresses);
 
-        let (mut has_begun, mut shown, mut damage_reports) = (false, 0, 0);
+        let (mut may_inject, mut shown, mut damage_reports) = (false, 0, 0);
         while self.is_running() {
             match self.poll()? {
                 Some(Notice::Step { process: Process::Trainer(rank), step, at }) => {
                     injector.note_step(rank, step, at);
                     self.step_limit.keep_ahead_of(step).map_err(cannot_write_limit)?;
-                    has_begun = has_begun || self.are_checkpoints_large_enough();
+                    may_inject = may_inject || self.are_checkpoints_large_enough();
                 }
                 Some(Notice::Damaged { frames }) => damage_reports += frames,
                 _ => {}
             }
-            if has_begun && self.is_running() {
+            if may_inject && self.is_running() {
                 injector.turn(&mut self.processes);
             }
             if injector.is_done() {
@@ -131,6 +131,7 @@ impl<'a> DrillRun<'a> {
         self.failed_audit.is_none() && self.processes.is_training()
     }
 
+    /// Waits one tick for a notice, and keeps the audit of a rank that has ended with a finding.
     fn poll(&mut self) -> Result<Option<Notice>, Failure> {
         let notice = self.processes.poll(TICK)?;
         if let (Some(Notice::Finished(Process::Trainer(rank))), DrillJob::Counting(_)) =
@@ -162,10 +163,11 @@ impl<'a> DrillRun<'a> {
         }
     }
 
+    /// Whether every pserver's checkpoint has reached the size at which the faults begin.
     fn are_checkpoints_large_enough(&self) -> bool {
-        let Some(least) = self.plan.min_checkpoint_bytes else { return true };
+        let Some(min_bytes) = self.plan.min_checkpoint_bytes else { return true };
         let mut sizes = (0..self.plan.pservers).map(|index| self.processes.checkpoint_bytes(index));
-        sizes.all(|size| size.is_some_and(|size| size >= least))
+        sizes.all(|size| size.is_some_and(|size| size >= min_bytes))
     }
 }
 

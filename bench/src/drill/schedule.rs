@@ -12,7 +12,7 @@ use crate::proxy::{Direction, NetworkFault};
 /// How long after a fault the next of its burst may come: about as long as a recovery takes.
 const BURST_GAP_MICROS: u64 = 200_000;
 /// A flip or a cut hits one of the next this many bytes.
-const FARTHEST_BYTE: u64 = 128 << 10;
+const MAX_FAULT_OFFSET: u64 = 128 << 10;
 const LONGEST_DELAY_MILLIS: u64 = 20;
 
 /// A kind of fault.
@@ -132,6 +132,7 @@ pub struct FaultSchedule {
     draws: u64,
     /// The kinds that are yet to come in this round. Each round has every kind once.
     remaining_kinds: Vec<FaultKind>,
+    /// The number of faults that the current burst has yet to generate.
     left_in_burst: u64,
 }
 
@@ -147,24 +148,26 @@ impl FaultSchedule {
     pub fn next_fault(&mut self) -> ScheduledFault {
         let opens_burst = self.left_in_burst == 0;
         let pause = if opens_burst {
-            self.left_in_burst = 1 + self.below(self.plan.burst);
-            self.plan.pause / 2 + self.part_of(self.plan.pause)
+            self.left_in_burst = 1 + self.random_below(self.plan.burst);
+            self.plan.pause / 2 + self.random_fraction_of(self.plan.pause)
         } else {
-            Duration::from_micros(self.any_scale(BURST_GAP_MICROS))
+            Duration::from_micros(self.log_uniform_below(BURST_GAP_MICROS))
         };
         self.left_in_burst -= 1;
         if self.remaining_kinds.is_empty() {
             self.remaining_kinds.clone_from(&self.plan.kinds);
         }
-        let index = self.below(self.remaining_kinds.len() as u64);
+        let index = self.random_below(self.remaining_kinds.len() as u64);
         let kind = self.remaining_kinds.swap_remove(index as usize);
         ScheduledFault { kind, fault: self.fault(kind), opens_burst, pause }
     }
 
+    /// Draws the victims and the parameters of a fault of this kind.
     fn fault(&mut self, kind: FaultKind) -> Fault {
-        let shard = self.below(self.plan.pservers as u64) as usize;
-        let direction = [Direction::ToServer, Direction::ToClient][self.below(2) as usize];
-        let (after, lasts) = (self.any_scale(FARTHEST_BYTE), self.part_of(self.plan.outage));
+        let shard = self.random_below(self.plan.pservers as u64) as usize;
+        let direction = [Direction::ToServer, Direction::ToClient][self.random_below(2) as usize];
+        let (after, lasts) =
+            (self.log_uniform_below(MAX_FAULT_OFFSET), self.random_fraction_of(self.plan.outage));
         let once = |fault| Fault::Network { shard, fault, lasts: None };
         let lasting = |fault| Fault::Network { shard, fault, lasts: Some(lasts) };
         match kind {
@@ -172,53 +175,54 @@ impl FaultSchedule {
             FaultKind::KillPserver => Fault::Kill(vec![Process::Pserver(shard)]),
             FaultKind::Stop => Fault::Stop { process: self.victim(), lasts },
             FaultKind::Flip => {
-                once(NetworkFault::Flip { direction, after, bit: self.below(8) as u8 })
+                once(NetworkFault::Flip { direction, after, bit: self.random_below(8) as u8 })
             }
             FaultKind::Cut => once(NetworkFault::Cut { direction, after }),
             FaultKind::Delay => lasting(NetworkFault::Delay(Duration::from_millis(
-                1 + self.below(LONGEST_DELAY_MILLIS),
+                1 + self.random_below(LONGEST_DELAY_MILLIS),
             ))),
             FaultKind::Swallow => lasting(NetworkFault::Swallow),
         }
     }
 
-    fn everyone(&self) -> Vec<Process> {
+    fn all_processes(&self) -> Vec<Process> {
         let pservers = (0..self.plan.pservers).map(Process::Pserver);
         pservers.chain((0..self.plan.trainers).map(Process::Trainer)).collect()
     }
 
     fn victim(&mut self) -> Process {
-        let everyone = self.everyone();
-        everyone[self.below(everyone.len() as u64) as usize]
+        let all_processes = self.all_processes();
+        all_processes[self.random_below(all_processes.len() as u64) as usize]
     }
 
-    /// Half the time one process, now and then the whole job, and otherwise any set.
+    /// Draws the victims of a kill: one process half of the time, the whole job one time in eight,
+    /// and otherwise a random set.
     fn victims(&mut self) -> Vec<Process> {
-        let (first, mut victims) = (self.victim(), self.everyone());
-        match self.below(8) {
+        let (first, mut victims) = (self.victim(), self.all_processes());
+        match self.random_below(8) {
             0 => {}
-            1..4 => victims.retain(|&process| process == first || self.below(2) == 0),
+            1..4 => victims.retain(|&process| process == first || self.random_below(2) == 0),
             _ => victims = vec![first],
         }
         victims
     }
 
     /// A random number below `bound`.
-    fn below(&mut self, bound: u64) -> u64 {
+    fn random_below(&mut self, bound: u64) -> u64 {
         self.draws += 1;
         hash([self.plan.seed, self.draws]) % bound
     }
 
     /// A random duration, from a thousandth of `whole` to all of it.
-    fn part_of(&mut self, whole: Duration) -> Duration {
-        whole / 1000 * (1 + self.below(1000) as u32)
+    fn random_fraction_of(&mut self, whole: Duration) -> Duration {
+        whole / 1000 * (1 + self.random_below(1000) as u32)
     }
 
     /// A random number below `bound`. Each order of magnitude is equally likely,
     /// so that a header is hit as well as a long body.
-    fn any_scale(&mut self, bound: u64) -> u64 {
-        let halvings = self.below(bound.ilog2().into());
-        self.below(bound >> halvings)
+    fn log_uniform_below(&mut self, bound: u64) -> u64 {
+        let halvings = self.random_below(bound.ilog2().into());
+        self.random_below(bound >> halvings)
     }
 }
 

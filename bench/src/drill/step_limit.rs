@@ -9,14 +9,16 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 /// The limit is one to two times this many steps ahead.
-const LEAD: u64 = 32;
+const LEAD_STEPS: u64 = 32;
 const POLL_PERIOD: Duration = Duration::from_millis(1);
-const END: &str = " end";
+/// Follows the number in the file once the limit is final.
+const END_SUFFIX: &str = " end";
 
 /// The limit in the file, as its one writer or one of its readers last knew it.
 pub struct StepLimit {
     path: PathBuf,
     steps: u64,
+    /// Whether the limit is final, so that the job ends there.
     is_end: bool,
 }
 
@@ -26,17 +28,17 @@ impl StepLimit {
         folder.join("step-limit")
     }
 
-    /// Reads and writes no file yet.
+    /// A limit of zero steps. The file at `path` is not touched yet.
     pub fn new(path: PathBuf) -> Self {
         Self { path, steps: 0, is_end: false }
     }
 
     /// For the writer: keeps the limit ahead of a rank that has taken `steps`, unless it is final.
     pub fn keep_ahead_of(&mut self, steps: u64) -> io::Result<()> {
-        if self.is_end || steps.saturating_add(LEAD) <= self.steps {
+        if self.is_end || steps.saturating_add(LEAD_STEPS) <= self.steps {
             return Ok(());
         }
-        self.steps = steps.saturating_add(2 * LEAD);
+        self.steps = steps.saturating_add(2 * LEAD_STEPS);
         self.write()
     }
 
@@ -67,14 +69,14 @@ impl StepLimit {
 
     fn write(&self) -> io::Result<()> {
         let draft = self.path.with_extension("part");
-        fs::write(&draft, format!("{}{}", self.steps, if self.is_end { END } else { "" }))?;
+        fs::write(&draft, format!("{}{}", self.steps, if self.is_end { END_SUFFIX } else { "" }))?;
         fs::rename(draft, &self.path)
     }
 
     fn read(&mut self) -> io::Result<()> {
         let text = fs::read_to_string(&self.path)?;
-        self.steps = text.trim_end_matches(END).parse().map_err(io::Error::other)?;
-        self.is_end = text.ends_with(END);
+        self.steps = text.trim_end_matches(END_SUFFIX).parse().map_err(io::Error::other)?;
+        self.is_end = text.ends_with(END_SUFFIX);
         Ok(())
     }
 }

@@ -74,7 +74,8 @@ impl FaultSummary {
 /// The faults that have fired, and the steps by which their recoveries are timed.
 pub struct Timeline {
     /// Each rank's furthest step. Zero for a rank that has reported none.
-    furthest: Vec<u64>,
+    furthest_steps: Vec<u64>,
+    /// The faults that the job has not yet recovered from.
     open: Vec<OpenFault>,
     recovered: Vec<FaultRecord>,
 }
@@ -86,34 +87,44 @@ struct OpenFault {
     /// When the fault had surely taken effect. Reports of earlier steps may still arrive.
     in_effect: Instant,
     /// Each rank's furthest step before the fault took effect.
-    furthest: Vec<u64>,
+    furthest_steps: Vec<u64>,
     /// The time of the latest step that counts towards the recovery.
-    passed: Instant,
+    recovered_at: Instant,
 }
 
 impl Timeline {
     pub fn new(ranks: usize) -> Self {
-        Self { furthest: vec![0; ranks], open: Vec::new(), recovered: Vec::new() }
+        Self { furthest_steps: vec![0; ranks], open: Vec::new(), recovered: Vec::new() }
     }
 
     pub fn add(&mut self, record: FaultRecord, fired: Instant, in_effect: Instant) {
-        let furthest = self.furthest.clone();
-        self.open.push(OpenFault { record, fired, in_effect, furthest, passed: in_effect });
+        let furthest_steps = self.furthest_steps.clone();
+        self.open.push(OpenFault {
+            record,
+            fired,
+            in_effect,
+            furthest_steps,
+            recovered_at: in_effect,
+        });
     }
 
-    /// `at` is when the rank took the step, which may be well before now.
+    /// Records a rank's step, and closes the faults that all ranks have now recovered from. `at` is
+    /// when the rank took the step, which may be well before now.
     pub fn note_step(&mut self, rank: usize, step: u64, at: Instant) {
-        let before = self.furthest[rank];
-        self.furthest[rank] = before.max(step);
+        let before = self.furthest_steps[rank];
+        self.furthest_steps[rank] = before.max(step);
         for open in &mut self.open {
             if at <= open.in_effect {
-                open.furthest[rank] = self.furthest[rank];
-            } else if before < open.goal(rank) {
-                open.passed = open.passed.max(at);
+                open.furthest_steps[rank] = self.furthest_steps[rank];
+            } else if before < open.recovery_step(rank) {
+                open.recovered_at = open.recovered_at.max(at);
             }
         }
         let is_over = |open: &mut OpenFault| {
-            self.furthest.iter().enumerate().all(|(rank, &step)| step >= open.goal(rank))
+            self.furthest_steps
+                .iter()
+                .enumerate()
+                .all(|(rank, &step)| step >= open.recovery_step(rank))
         };
         self.recovered.extend(self.open.extract_if(.., is_over).map(|open| open.close(true)));
     }
@@ -127,6 +138,7 @@ impl Timeline {
         &self.recovered
     }
 
+    /// Returns all faults: first the recovered ones, then those that are still open.
     pub fn finish(mut self) -> Vec<FaultRecord> {
         self.recovered.extend(self.open.into_iter().map(|open| open.close(false)));
         self.recovered
@@ -136,14 +148,18 @@ impl Timeline {
 impl OpenFault {
     /// The step that proves a rank's recovery. A rank with no data reports no step, and is not
     /// waited for.
-    fn goal(&self, rank: usize) -> u64 {
-        if self.furthest[rank] == 0 { 0 } else { self.furthest[rank].saturating_add(PROOF_STEPS) }
+    fn recovery_step(&self, rank: usize) -> u64 {
+        if self.furthest_steps[rank] == 0 {
+            0
+        } else {
+            self.furthest_steps[rank].saturating_add(PROOF_STEPS)
+        }
     }
 
     fn close(self, has_recovered: bool) -> FaultRecord {
         FaultRecord {
-            step: self.furthest.into_iter().max().unwrap_or(0),
-            seconds_lost: has_recovered.then(|| (self.passed - self.fired).as_secs_f64()),
+            step: self.furthest_steps.into_iter().max().unwrap_or(0),
+            seconds_lost: has_recovered.then(|| (self.recovered_at - self.fired).as_secs_f64()),
             ..self.record
         }
     }

@@ -14,6 +14,7 @@ use super::audit::Audit;
 use super::ledger::Ledger;
 use crate::hash::{hash, mix};
 
+// The numbers of the job's four tables.
 const DENSE_LEDGER: usize = 0;
 const SPARSE_LEDGER: usize = 1;
 const DENSE: usize = 2;
@@ -21,8 +22,11 @@ const SPARSE: usize = 3;
 
 /// Large enough that a shard's part of the dense table takes several reads from a socket.
 const DENSE_LEN: u64 = 32 << 10;
+/// The number of distinct keys in the sparse table.
 const ROWS: u64 = 4096;
+/// The values in a row of the sparse table.
 const WIDTH: usize = 8;
+/// The keys that a rank draws in each step.
 const BATCH_KEYS: u64 = 32;
 const SABOTAGED_STEP: u64 = 20;
 
@@ -52,8 +56,9 @@ impl FromStr for Sabotage {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let found =
-            [Self::Drop, Self::Double, Self::Nudge].into_iter().find(|it| it.name() == text);
+        let found = [Self::Drop, Self::Double, Self::Nudge]
+            .into_iter()
+            .find(|sabotage| sabotage.name() == text);
         found.ok_or("choose drop, double or nudge")
     }
 }
@@ -115,7 +120,7 @@ impl Workload {
         mut includes: impl FnMut(u64) -> Result<bool, E>,
         mut observe: impl FnMut(u64, Stats),
     ) -> Result<Audit, E> {
-        let (mut step, mut history) = position(&client.join(&self.job)?)?;
+        let (mut step, mut history) = resume_position(&client.join(&self.job)?)?;
         loop {
             let outcome = match includes(step)? {
                 true => self.take_step(client, step, &mut history),
@@ -127,7 +132,7 @@ impl Workload {
                     step += 1;
                     observe(step, client.stats());
                 }
-                Err(Error::StartOver) => (step, history) = position(&client.resume()?)?,
+                Err(Error::StartOver) => (step, history) = resume_position(&client.resume()?)?,
                 Err(error) => return Err(error.into()),
             }
         }
@@ -204,6 +209,7 @@ impl Workload {
         Ok(PulledStep { audit, history, batch, pulled })
     }
 
+    /// The gradients that add this rank's increments of `step` to both ledgers.
     fn ledger_gradients(
         &self,
         client: &Client,
@@ -232,14 +238,15 @@ impl Workload {
     }
 }
 
-/// Each weight is drawn towards noise, whose magnitudes differ so that a sum's order shows in it.
+/// The gradients of the two real tables. Each moves its weight towards a pseudo-random target. The
+/// targets differ in magnitude, so that a change in the order of additions changes the bits.
 fn real_gradients(
     client: &Client,
     PulledStep { history, batch, pulled, .. }: PulledStep,
     sabotage: Option<Sabotage>,
 ) -> Result<[Gradient; 2], Error> {
-    let gradient = |(weight, name): (&f32, u64)| {
-        let word = mix(history ^ name);
+    let gradient = |(weight, id): (&f32, u64)| {
+        let word = mix(history ^ id);
         weight - word as i32 as f32 / (1u64 << (24 + (word >> 60))) as f32
     };
     let weights = |table: usize| pulled.values[table].as_slice::<f32>().iter();
@@ -247,20 +254,22 @@ fn real_gradients(
     if sabotage == Some(Sabotage::Nudge) {
         dense[0] += 1.0;
     }
-    let names = batch.distinct().iter().flat_map(|key| (0..WIDTH as u64).map(move |at| key ^ at));
-    let rows: Vec<_> = weights(SPARSE).zip(names).map(gradient).collect();
+    let weight_ids =
+        batch.distinct().iter().flat_map(|key| (0..WIDTH as u64).map(move |at| key ^ at));
+    let rows: Vec<_> = weights(SPARSE).zip(weight_ids).map(gradient).collect();
     Ok([
         Gradient::Dense(DENSE, client.pool().copy(&dense)?),
         Gradient::Rows(SPARSE, batch, client.pool().copy(&rows)?),
     ])
 }
 
+/// Reorders pulled rows from the routed order of `keys` to the order in which the keys were given.
 fn in_given_order(rows: &[f32], keys: &Keys, width: usize) -> Vec<f32> {
     keys.slots().iter().flat_map(|&slot| &rows[slot as usize * width..][..width]).copied().collect()
 }
 
 /// The step, and the hash of earlier pulls, with which a rank resumes.
-fn position(resume: &Resume) -> Result<(u64, u64), Error> {
+fn resume_position(resume: &Resume) -> Result<(u64, u64), Error> {
     match (resume.step, <[u8; 8]>::try_from(&resume.state[..])) {
         (0, _) => Ok((0, 0)),
         (step, Ok(state)) => Ok((step - u64::from(resume.finished), u64::from_le_bytes(state))),

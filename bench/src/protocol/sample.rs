@@ -133,10 +133,10 @@ impl PacketCounts {
         *seen = now;
     }
 
-    fn add(&mut self, more: Self) {
-        self.sent = self.sent.saturating_add(more.sent);
-        self.resent = self.resent.saturating_add(more.resent);
-        self.spurious = self.spurious.saturating_add(more.spurious);
+    fn add(&mut self, other: Self) {
+        self.sent = self.sent.saturating_add(other.sent);
+        self.resent = self.resent.saturating_add(other.resent);
+        self.spurious = self.spurious.saturating_add(other.spurious);
     }
 }
 
@@ -152,21 +152,21 @@ impl SoakCounts {
         self.retransmissions().map(|_| self.packets_out.loss().max(self.packets_back.loss()))
     }
 
-    pub(crate) fn add(&mut self, more: &Self) {
-        for (sum, more) in [
-            (&mut self.sent, more.sent),
-            (&mut self.verified, more.verified),
-            (&mut self.wrong, more.wrong),
-            (&mut self.unconfirmed, more.unconfirmed),
-            (&mut self.bytes, more.bytes),
-            (&mut self.crc_errors, more.crc_errors),
-            (&mut self.lost_connections, more.lost_connections),
-            (&mut self.reconnects, more.reconnects),
-            (&mut self.stalls, more.stalls),
+    pub(crate) fn add(&mut self, other: &Self) {
+        for (sum, other) in [
+            (&mut self.sent, other.sent),
+            (&mut self.verified, other.verified),
+            (&mut self.wrong, other.wrong),
+            (&mut self.unconfirmed, other.unconfirmed),
+            (&mut self.bytes, other.bytes),
+            (&mut self.crc_errors, other.crc_errors),
+            (&mut self.lost_connections, other.lost_connections),
+            (&mut self.reconnects, other.reconnects),
+            (&mut self.stalls, other.stalls),
         ] {
-            *sum = sum.saturating_add(more);
+            *sum = sum.saturating_add(other);
         }
-        self.packets_out.add(more.packets_out);
-        self.packets_back.add(more.packets_back);
+        self.packets_out.add(other.packets_out);
+        self.packets_back.add(other.packets_back);
     }
 }

@@ -59,14 +59,14 @@ impl FaultScript {
             sleep(stall.saturating_sub(fired_at.elapsed()), stop)?;
         }
         for number in 0..self.flips {
-            let (direction, after) = position(number);
+            let (direction, after) = fault_position(number);
             let _fired =
                 self.fire(NetworkFault::Flip { direction, after, bit: number as u8 }, proxy, stop)?;
             fired.flips += 1;
             tracing::info!("dealt flip {}", fired.flips);
         }
         for number in 0..self.cuts {
-            let (direction, after) = position(number);
+            let (direction, after) = fault_position(number);
             let _fired = self.fire(NetworkFault::Cut { direction, after }, proxy, stop)?;
             fired.cuts += 1;
             tracing::info!("dealt cut {}", fired.cuts);
@@ -93,13 +93,14 @@ impl FaultScript {
 }
 
 /// The direction of flip or cut `number`, and the bytes to let pass before it.
-fn position(number: u32) -> (Direction, u64) {
+fn fault_position(number: u32) -> (Direction, u64) {
     let direction =
         if number.is_multiple_of(2) { Direction::ToServer } else { Direction::ToClient };
     // The factor is a prime, so that faults land at ever different offsets in the frames.
     (direction, u64::from(number + 1) * 7919 % 65_536)
 }
 
+/// Sleeps for `duration`. Fails with [`Error::Stopped`] as soon as `stop` has a message.
 fn sleep(duration: Duration, stop: &Receiver<()>) -> Result<(), Error> {
     match stop.recv_timeout(duration) {
         Err(RecvTimeoutError::Timeout) => Ok(()),

@@ -177,7 +177,7 @@ impl TableState {
 
     /// Counts `chunk` against each pending flip and cut, and applies the first that is due. At most
     /// one applies to a chunk, so that two flips never undo each other.
-    fn flip_or_cut(&mut self, way: Direction, chunk: &mut [u8]) -> ChunkAction {
+    fn flip_or_cut(&mut self, chunk_direction: Direction, chunk: &mut [u8]) -> ChunkAction {
         let mut action = ChunkAction::Forward;
         if chunk.is_empty() {
             return action;
@@ -185,10 +185,12 @@ impl TableState {
         let len = chunk.len() as u64;
         for (&id, active) in self.faults.iter_mut().filter(|(_, active)| !active.is_applied) {
             let (after, bit) = match &mut active.fault {
-                NetworkFault::Flip { direction, after, bit } if *direction == way => {
+                NetworkFault::Flip { direction, after, bit } if *direction == chunk_direction => {
                     (after, Some(*bit))
                 }
-                NetworkFault::Cut { direction, after } if *direction == way => (after, None),
+                NetworkFault::Cut { direction, after } if *direction == chunk_direction => {
+                    (after, None)
+                }
                 _ => continue,
             };
             let is_cut = bit.is_none();

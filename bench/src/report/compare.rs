@@ -50,15 +50,16 @@ pub struct FigureChange {
     pub is_regression: bool,
 }
 
-const RATE: &str = "bytes_per_second";
-const TAIL: &str = "p99_us";
+// The JSON keys of the two figures that are judged differently from a median.
+const RATE_KEY: &str = "bytes_per_second";
+const TAIL_KEY: &str = "p99_us";
 
 /// Compares two results. Fails if they come from different commands, or the old one has no figures.
 pub fn compare(old: &Report, new: &Report, thresholds: Thresholds) -> Result<Comparison, Error> {
-    let (was, is) = (old.results.command(), new.results.command());
-    if was != is {
+    let (old_text, new_text) = (old.results.command(), new.results.command());
+    if old_text != new_text {
         return Err(Error::Invalid(format!(
-            "the old result is of {was} and the new of {is}; compare two of one command"
+            "the old result is of {old_text} and the new of {new_text}; compare two of one command"
         )));
     }
     let new_figures: BTreeMap<_, _> = figures(&new.results).into_iter().collect();
@@ -86,7 +87,7 @@ fn outright_failure(old: &Results, new: &Results) -> Option<String> {
             Some(format!("the verdict was {}, and is {}", old.verdict.name(), new.verdict.name()))
         }
         (_, Results::Latency { results }) => {
-            let late = results.iter().find(|it| it.unsent > 0)?;
+            let late = results.iter().find(|row| row.unsent > 0)?;
             Some(format!("{} messages of {} were never sent", late.unsent, units::size(late.size)))
         }
         _ => None,
@@ -99,25 +100,27 @@ type FigureKey = (String, &'static str);
 /// The figures of a result that are compared.
 fn figures(results: &Results) -> Vec<(FigureKey, f64)> {
     let times = |case: String, times: &Percentiles| {
-        [((case.clone(), "p50_us"), times.p50_us), ((case, TAIL), times.p99_us)]
+        [((case.clone(), "p50_us"), times.p50_us), ((case, TAIL_KEY), times.p99_us)]
     };
     match results {
         Results::Latency { results } => {
-            results.iter().flat_map(|it| times(units::size(it.size), &it.times)).collect()
+            results.iter().flat_map(|row| times(units::size(row.size), &row.times)).collect()
         }
         Results::Step { results } => {
-            results.iter().flat_map(|it| times(it.tensor.to_string(), &it.times)).collect()
+            results.iter().flat_map(|row| times(row.tensor.to_string(), &row.times)).collect()
         }
-        Results::Throughput { results } => {
-            results.iter().map(|it| ((units::size(it.size), RATE), it.bytes_per_second)).collect()
-        }
+        Results::Throughput { results } => results
+            .iter()
+            .map(|row| ((units::size(row.size), RATE_KEY), row.bytes_per_second))
+            .collect(),
         Results::Soak(soak) => {
-            let rate = (("all links".into(), RATE), soak.bytes_per_second);
+            let rate = (("all links".into(), RATE_KEY), soak.bytes_per_second);
             [rate].into_iter().chain(times("all links".into(), &soak.round_trip)).collect()
         }
     }
 }
 
+/// Describes each setting in which the two runs differ, the transport and the machine included.
 fn differences(old: &Report, new: &Report) -> Vec<String> {
     let [old, new] = [old, new].map(|Report { context, .. }| {
         let settings =
@@ -130,8 +133,9 @@ fn differences(old: &Report, new: &Report) -> Vec<String> {
     });
     let names: BTreeSet<_> = old.keys().chain(new.keys()).collect();
     let differ = |name: &&str| {
-        let [was, is] = [&old, &new].map(|all| all.get(name).map_or("null", String::as_str));
-        (was != is).then(|| format!("{name} was {was}, and is {is}"))
+        let [old_text, new_text] =
+            [&old, &new].map(|all| all.get(name).map_or("null", String::as_str));
+        (old_text != new_text).then(|| format!("{name} was {old_text}, and is {new_text}"))
     };
     names.into_iter().filter_map(differ).collect()
 }
@@ -141,7 +145,7 @@ impl FigureChange {
         let ratio = |new| {
             if new == old {
                 1.0
-            } else if figure == RATE {
+            } else if figure == RATE_KEY {
                 old / new
             } else {
                 new / old
@@ -149,9 +153,9 @@ impl FigureChange {
         };
         // JSON cannot hold infinity.
         let percent_worse = new.map(|new| (100.0 * (ratio(new) - 1.0)).min(f64::MAX));
-        let threshold = if figure == TAIL { thresholds.tail } else { Some(thresholds.typical) };
+        let threshold = if figure == TAIL_KEY { thresholds.tail } else { Some(thresholds.typical) };
         let is_regression =
-            threshold.is_some_and(|most| percent_worse.is_none_or(|worse| worse > most));
+            threshold.is_some_and(|limit| percent_worse.is_none_or(|worse| worse > limit));
         Self { case, figure, old, new, percent_worse, is_regression }
     }
 

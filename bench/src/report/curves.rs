@@ -13,36 +13,37 @@ type Figure<T> = (&'static str, fn(&T) -> f64);
 
 pub fn latency(runs: &Runs<'_, LatencyResult>) -> Markup {
     let figures: [Figure<LatencyResult>; 3] = [
-        ("median", |it| it.times.p50_us),
-        ("p99", |it| it.times.p99_us),
-        ("maximum", |it| it.times.max_us),
+        ("median", |row| row.times.p50_us),
+        ("p99", |row| row.times.p99_us),
+        ("maximum", |row| row.times.max_us),
     ];
-    let series = against_size(runs, |it| it.size, &figures);
+    let series = against_size(runs, |row| row.size, &figures);
     let times = Axis::logarithmic(ys(&series), units::time);
     html! {
-        (chart("Round trip against size", &sizes(&series), &times, &series, &[]))
-        (percentiles("Round trip by percentile", named_times(runs, |it| (units::size(it.size), &it.times))))
+        (chart("Round trip against size", &size_axis(&series), &times, &series, &[]))
+        (percentiles("Round trip by percentile", named_times(runs, |row| (units::size(row.size), &row.times))))
     }
 }
 
 pub fn throughput(runs: &Runs<'_, ThroughputResult>) -> Markup {
-    let rates = against_size(runs, |it| it.size, &[("payload, one way", |it| it.bytes_per_second)]);
+    let rates =
+        against_size(runs, |row| row.size, &[("payload, one way", |row| row.bytes_per_second)]);
     let costs: [Figure<ThroughputResult>; 2] = [
-        ("client", |it| it.client_cpu_seconds_per_gigabyte),
-        ("server", |it| it.server_cpu_seconds_per_gigabyte),
+        ("client", |row| row.client_cpu_seconds_per_gigabyte),
+        ("server", |row| row.server_cpu_seconds_per_gigabyte),
     ];
-    let costs = against_size(runs, |it| it.size, &costs);
+    let costs = against_size(runs, |row| row.size, &costs);
     let seconds: Format = |seconds| units::time(seconds * 1e6);
     html! {
-        (chart("Throughput against size", &sizes(&rates), &Axis::linear(ys(&rates), 1.0, units::rate), &rates, &[]))
-        (chart("CPU time for a gigabyte", &sizes(&costs), &Axis::logarithmic(ys(&costs), seconds), &costs, &[]))
+        (chart("Throughput against size", &size_axis(&rates), &Axis::linear(ys(&rates), 1.0, units::rate), &rates, &[]))
+        (chart("CPU time for a gigabyte", &size_axis(&costs), &Axis::logarithmic(ys(&costs), seconds), &costs, &[]))
     }
 }
 
 pub fn step(runs: &Runs<'_, StepResult>) -> Markup {
     percentiles(
         "Step time by percentile",
-        named_times(runs, |it| (it.tensor.to_string(), &it.times)),
+        named_times(runs, |row| (row.tensor.to_string(), &row.times)),
     )
 }
 
@@ -101,6 +102,6 @@ fn against_size<T>(runs: &Runs<'_, T>, size: fn(&T) -> u64, figures: &[Figure<T>
     series
 }
 
-fn sizes(series: &[Series]) -> Axis {
+fn size_axis(series: &[Series]) -> Axis {
     Axis::powers(4.0, xs(series), |bytes| units::size(bytes as u64))
 }

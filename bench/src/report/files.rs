@@ -73,9 +73,10 @@ pub fn read_and_draw(
 
 /// The file's name, or its whole path if another of `files` has the same name.
 fn short_name(path: &Path, files: &[&Path]) -> String {
-    let namesakes = files.iter().filter(|other| other.file_name() == path.file_name()).count();
+    let same_name_count =
+        files.iter().filter(|other| other.file_name() == path.file_name()).count();
     match path.file_name() {
-        Some(name) if namesakes == 1 => name.display().to_string(),
+        Some(name) if same_name_count == 1 => name.display().to_string(),
         _ => path.display().to_string(),
     }
 }
@@ -90,14 +91,14 @@ fn check_writable(path: &Path, start: &str, in_use: &[&Path]) -> Result<(), Fail
         )));
     }
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-    let trial = match fs::metadata(path) {
+    let opened = match fs::metadata(path) {
         // Do not open a pipe: opening waits for its reader, and closing would end the reader's input.
         Ok(found) if !found.is_file() && !found.is_dir() => return Ok(()),
         Ok(_) => OpenOptions::new().read(true).append(true).open(path),
         Err(_) => tempfile::tempfile_in(folder.unwrap_or(Path::new("."))),
     };
     let mut found = Vec::new();
-    let read = trial.and_then(|file| file.take(start.len() as u64).read_to_end(&mut found));
+    let read = opened.and_then(|file| file.take(start.len() as u64).read_to_end(&mut found));
     let problem = match read {
         Ok(_) if found.is_empty() || found == start.as_bytes() => return Ok(()),
         Ok(_) => "it holds something else".into(),

@@ -54,7 +54,7 @@ impl TableRow for LatencyResult {
             },
             units::time(self.times.min_us),
         ];
-        start.into_iter().chain(tail(&self.times)).collect()
+        start.into_iter().chain(percentile_cells(&self.times)).collect()
     }
 }
 
@@ -80,7 +80,7 @@ impl TableRow for StepResult {
         ];
         start
             .into_iter()
-            .chain(tail(&self.times))
+            .chain(percentile_cells(&self.times))
             .chain([self.checkpoint_period.to_string()])
             .collect()
     }
@@ -88,10 +88,14 @@ impl TableRow for StepResult {
 
 /// The cells from the median to the maximum. A percentile is left out if there are too few samples
 /// for it to differ from the maximum.
-fn tail(times: &Percentiles) -> [String; 6] {
+fn percentile_cells(times: &Percentiles) -> [String; 6] {
     let &Percentiles { samples, p50_us, p90_us, p99_us, p999_us, p9999_us, max_us, .. } = times;
     [(p50_us, 1), (p90_us, 10), (p99_us, 100), (p999_us, 1000), (p9999_us, 10_000), (max_us, 1)]
-        .map(|(time, needed)| if samples >= needed { units::time(time) } else { "-".into() })
+        .map(
+            |(time, min_samples)| {
+                if samples >= min_samples { units::time(time) } else { "-".into() }
+            },
+        )
 }
 
 impl TableRow for ThroughputResult {
@@ -107,12 +111,12 @@ impl TableRow for ThroughputResult {
     ];
 
     fn cells(&self) -> Vec<String> {
-        let ways = [&self.send_bytes_per_second, &self.receive_bytes_per_second];
-        let [send, receive] = ways.map(|streams| match streams.len() {
+        let directions = [&self.send_bytes_per_second, &self.receive_bytes_per_second];
+        let [send, receive] = directions.map(|streams| match streams.len() {
             0 => "-".into(),
             _ => units::rate(streams.iter().sum()),
         });
-        let slowest = ways.into_iter().flatten().copied().reduce(f64::min);
+        let slowest = directions.into_iter().flatten().copied().reduce(f64::min);
         vec![
             units::size(self.size),
             units::count(self.messages_per_second),

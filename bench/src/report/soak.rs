@@ -73,18 +73,19 @@ fn timeline(result: &SoakResult) -> Markup {
             points: result.timeline.iter().filter_map(ends).flatten().collect(),
         }
     };
-    let rates = [series(0, "verified payload, one way", |it| Some(it.bytes_per_second()))];
+    let rates =
+        [series(0, "verified payload, one way", |interval| Some(interval.bytes_per_second()))];
     let times = [
-        series(0, "median", |it| (it.max_us > 0.0).then_some(it.p50_us)),
-        series(1, "p99", |it| (it.max_us > 0.0).then_some(it.p99_us)),
-        series(2, "maximum", |it| (it.max_us > 0.0).then_some(it.max_us)),
+        series(0, "median", |interval| (interval.max_us > 0.0).then_some(interval.p50_us)),
+        series(1, "p99", |interval| (interval.max_us > 0.0).then_some(interval.p99_us)),
+        series(2, "maximum", |interval| (interval.max_us > 0.0).then_some(interval.max_us)),
     ];
     let memory = [
-        series(0, "this process", |it| Some(it.near.memory_bytes as f64)),
-        series(1, "the largest server", |it| Some(it.far.memory_bytes as f64)),
+        series(0, "this process", |interval| Some(interval.near.memory_bytes as f64)),
+        series(1, "the largest server", |interval| Some(interval.far.memory_bytes as f64)),
     ];
-    let resent = [series(0, "both ways", |it| {
-        Some(it.counts.retransmissions()? as f64 / (it.end - it.start).max(1e-3))
+    let resent = [series(0, "both ways", |interval| {
+        Some(interval.counts.retransmissions()? as f64 / (interval.end - interval.start).max(1e-3))
     })];
     let faults = result.events.iter().filter(|event| event.kind != LinkEventKind::Recovery);
     let marks: Vec<_> = faults

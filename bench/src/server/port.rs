@@ -265,6 +265,8 @@ impl PortServer {
         }
     }
 
+    /// Adds one to a client's count of damaged frames, and forgets the oldest client if the list is
+    /// full.
     fn count_damaged_frame(&mut self, incarnation: u64) {
         let known = self.damaged_frames.iter().position(|(client, _)| *client == incarnation);
         let earlier = known.and_then(|index| self.damaged_frames.remove(index));

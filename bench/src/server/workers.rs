@@ -51,6 +51,7 @@ struct BurstThread {
 struct HostedSoak {
     /// `None` once all probes are done.
     probes: Option<ProbeThread>,
+    /// When the client last asked for samples, which renews the lease.
     asked_at: Instant,
     /// The last round and its samples, kept to be sent again if the reply is lost.
     last_reply: Option<(u64, Vec<LinkSample>)>,

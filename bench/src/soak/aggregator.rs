@@ -29,8 +29,9 @@ struct LinkStats {
     to: String,
     counts: SoakCounts,
     round_trips: DurationHistogram,
+    /// Why the link has no connection now, if it has none.
     outage: Option<String>,
-    far_usage: ResourceUsage,
+    server_usage: ResourceUsage,
 }
 
 /// The sums of all links over the current interval.
@@ -59,7 +60,7 @@ impl Aggregator {
             counts: SoakCounts::default(),
             round_trips: DurationHistogram::coarse(),
             outage: None,
-            far_usage: ResourceUsage::default(),
+            server_usage: ResourceUsage::default(),
         };
         let links = hosts.map(|(from, peers)| peers.map(|to| link(from, to)).collect()).collect();
         Self {
@@ -80,9 +81,9 @@ impl Aggregator {
                 times.add(&sample.round_trips);
             }
             link.outage = sample.outage;
-            link.far_usage = sample.usage;
-            let room = MAX_EVENTS - self.current.events.len();
-            for (seconds, kind, text) in sample.events.into_iter().take(room) {
+            link.server_usage = sample.usage;
+            let events_left = MAX_EVENTS - self.current.events.len();
+            for (seconds, kind, text) in sample.events.into_iter().take(events_left) {
                 let (from, to) = (link.from.clone(), link.to.clone());
                 self.current.events.push(LinkEvent { seconds, kind, from, to, text });
             }
@@ -107,7 +108,7 @@ impl Aggregator {
                 .links
                 .iter()
                 .flatten()
-                .fold(ResourceUsage::default(), |most, link| most.max(link.far_usage)),
+                .fold(ResourceUsage::default(), |highest, link| highest.max(link.server_usage)),
             events,
         }
     }

@@ -78,42 +78,42 @@ impl HealthCriteria {
         outage: Option<&str>,
         untested: Option<&str>,
     ) -> (Health, Vec<String>) {
-        let mut found = Vec::new();
+        let mut symptoms = Vec::new();
         for (count, noun) in [
             (counts.wrong, "wrong message"),
             (counts.crc_errors, "CRC error"),
             (counts.lost_connections, "lost connection"),
         ] {
             if count > 0 {
-                found.push((Health::Failed, plural(count, noun)));
+                symptoms.push((Health::Failed, plural(count, noun)));
             }
         }
         if let Some(cause) = untested {
-            found.push((Health::Untested, format!("no report from {from}: {cause}")));
+            symptoms.push((Health::Untested, format!("no report from {from}: {cause}")));
         } else if let Some(cause) = outage {
-            found.push((Health::Failed, format!("not connected: {cause}")));
+            symptoms.push((Health::Failed, format!("not connected: {cause}")));
         } else if counts.unconfirmed > 0 && counts.lost_connections == 0 {
             let messages = plural(counts.unconfirmed, "message");
-            found.push((Health::Failed, format!("no echo of {messages}")));
+            symptoms.push((Health::Failed, format!("no echo of {messages}")));
         }
         for (packets, target) in [(counts.packets_out, to), (counts.packets_back, from)] {
             if packets.lost() >= MIN_LOST_PACKETS && packets.loss() > self.max_loss {
                 let loss = units::percent(packets.loss());
-                found.push((Health::Degraded, format!("{loss} of packets to {target} lost")));
+                symptoms.push((Health::Degraded, format!("{loss} of packets to {target} lost")));
             }
         }
         if counts.stalls > 0 {
-            found.push((Health::Degraded, plural(counts.stalls, "stall")));
+            symptoms.push((Health::Degraded, plural(counts.stalls, "stall")));
         }
-        if found.is_empty()
+        if symptoms.is_empty()
             && self.seconds >= MIN_SECONDS_FOR_SLOW
             && counts.bytes < self.median_bytes / SLOW_FACTOR
         {
             let share = units::percent(counts.bytes as f64 / self.median_bytes as f64);
-            found.push((Health::Degraded, format!("only {share} of the median link's rate")));
+            symptoms.push((Health::Degraded, format!("only {share} of the median link's rate")));
         }
-        let worst = found.iter().map(|(health, _)| *health).max().unwrap_or_default();
-        (worst, found.into_iter().map(|(_, text)| text).collect())
+        let worst = symptoms.iter().map(|(health, _)| *health).max().unwrap_or_default();
+        (worst, symptoms.into_iter().map(|(_, text)| text).collect())
     }
 }
 

@@ -9,6 +9,7 @@ use crate::{Percentiles, ResourceUsage};
 
 /// When the timeline reaches this length, neighbouring entries merge in pairs. Must be even.
 const MAX_INTERVALS: usize = 360;
+/// A soak's result keeps this many events, the earliest ones.
 const MAX_EVENTS: usize = 1000;
 
 /// Something that happened on one link during a soak, such as a stall or a lost connection.
@@ -137,8 +138,8 @@ impl SoakResult {
 
 impl History {
     pub fn add(&mut self, mut interval: Interval) {
-        let room = MAX_EVENTS - self.events.len();
-        self.events.extend(std::mem::take(&mut interval.events).into_iter().take(room));
+        let events_left = MAX_EVENTS - self.events.len();
+        self.events.extend(std::mem::take(&mut interval.events).into_iter().take(events_left));
         if self.added >> self.halvings == MAX_INTERVALS as u64 {
             let merge = |[first, second]: &[Interval; 2]| {
                 let mut merged = first.clone();
@@ -155,6 +156,7 @@ impl History {
         self.added += 1;
     }
 
+    /// Builds the soak's result from this history and the final totals.
     pub fn conclude(
         self,
         Totals { seconds, round_trip, links }: Totals,

@@ -105,6 +105,7 @@ impl SoakPlan {
 pub struct Soak {
     plan: SoakPlan,
     hosts: Vec<SoakHost>,
+    /// The hosts of the servers that answered at the start.
     far_ends: Vec<Machine>,
     poller: Poller,
     stopper: Stopper,
@@ -141,8 +142,8 @@ impl Soak {
         stopper: &Stopper,
     ) -> Result<Self, Error> {
         let mut seen = HashSet::new();
-        if let Some(twice) = addresses.iter().find(|address| !seen.insert(*address)) {
-            return Err(Error::Invalid(format!("{twice} is listed twice; check {HOSTS}")));
+        if let Some(duplicate) = addresses.iter().find(|address| !seen.insert(*address)) {
+            return Err(Error::Invalid(format!("{duplicate} is listed twice; check {HOSTS}")));
         }
         if !(2..=MAX_HOSTS).contains(&addresses.len()) {
             let given = addresses.len();
@@ -271,8 +272,8 @@ impl Soak {
 
     /// Waits a short time for all hosts to answer. If none has, waits up to `timeout` for the first.
     fn await_hosts(&mut self, timeout: Duration) -> Result<(), Error> {
-        for (wait, enough) in [(START_TIMEOUT.min(timeout), self.hosts.len()), (timeout, 1)] {
-            let refusal = self.await_welcomes(enough, wait)?;
+        for (wait, min_hosts) in [(START_TIMEOUT.min(timeout), self.hosts.len()), (timeout, 1)] {
+            let refusal = self.await_welcomes(min_hosts, wait)?;
             for host in &self.hosts {
                 if let Some(problem) = host.problem() {
                     tracing::warn!("no answer from {}: {problem}", host.name);
@@ -290,15 +291,15 @@ impl Soak {
         Err(transport::Error::Unreachable { peer, waited: timeout, cause }.into())
     }
 
-    /// Waits until `enough` hosts have answered, or `wait` has passed since the start. Returns early
+    /// Waits until `min_hosts` hosts have answered, or `wait` has passed since the start. Returns early
     /// with the error of a host that refuses the soak.
-    fn await_welcomes(&mut self, enough: usize, wait: Duration) -> Result<Option<Error>, Error> {
+    fn await_welcomes(&mut self, min_hosts: usize, wait: Duration) -> Result<Option<Error>, Error> {
         let mut refusal = None;
         let (mut until, deadline) = (self.start, self.start + wait);
-        while self.hosts_answered() < enough && refusal.is_none() && until < deadline {
+        while self.hosts_answered() < min_hosts && refusal.is_none() && until < deadline {
             until = (until + SAMPLE_PERIOD).min(deadline);
             let is_over =
-                |soak: &Self| soak.hosts_answered() >= enough || soak.stopper.is_stopped();
+                |soak: &Self| soak.hosts_answered() >= min_hosts || soak.stopper.is_stopped();
             self.drive(until, is_over, |_, error| refusal = Some(error))?;
             if self.stopper.is_stopped() {
                 return Err(Error::Stopped);
@@ -311,6 +312,7 @@ impl Soak {
         self.hosts.iter().filter_map(SoakHost::machine).count()
     }
 
+    /// Collects samples until every host has sent its last one or has timed out.
     fn await_last_samples(&mut self) -> Result<(), Error> {
         let since = Instant::now();
         let is_awaited = |host: &SoakHost| {
@@ -355,13 +357,13 @@ impl Soak {
         )
     }
 
-    /// Drives the connections to the hosts until `until`, or until `is_over` holds. `refused` is
+    /// Drives the connections to the hosts until `until`, or until `is_over` holds. `on_refusal` is
     /// called for a host that cannot be used.
     fn drive(
         &mut self,
         until: Instant,
         is_over: impl Fn(&Self) -> bool,
-        mut refused: impl FnMut(&mut SoakHost, Error),
+        mut on_refusal: impl FnMut(&mut SoakHost, Error),
     ) -> Result<(), Error> {
         loop {
             let now = Instant::now();
@@ -371,7 +373,7 @@ impl Soak {
                         Ok(Some(samples)) => self.aggregator.add(index, samples),
                         Ok(None) => break,
                         Err(error) => {
-                            refused(host, error);
+                            on_refusal(host, error);
                             break;
                         }
                     }

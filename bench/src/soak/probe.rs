@@ -18,7 +18,7 @@ use crate::server_link::{ServerEvent, ServerLink};
 use crate::settings::{MAX_SIZE, SIZE};
 
 /// The most messages in flight. Sending also stops while [`QUEUE_BYTES`] are in flight.
-const WINDOW: usize = 8;
+const MAX_IN_FLIGHT: usize = 8;
 /// How often the probe asks the server for its counters.
 const STATUS_PERIOD: Duration = Duration::from_millis(200);
 /// How far a rate-limited sender that has fallen behind may catch up by sending faster.
@@ -39,6 +39,7 @@ pub struct Probe {
     /// payloads with it.
     incarnation: u64,
     silence_timeout: Duration,
+    /// The number of the next message to send.
     next_number: u64,
     /// The earliest time of the next send that the bandwidth limit allows.
     next_send: Instant,
@@ -66,15 +67,16 @@ struct Connection {
     /// When the wait for the next echo began: at the last echo, or at a send with nothing in
     /// flight.
     waiting_since: Instant,
+    /// Whether the current wait for an echo has been recorded as a stall.
     is_stalled: bool,
     has_welcome: bool,
     status: StatusPoll,
     /// Whether the server has sent its status since the last echo, so that the counts are complete.
     is_settled: bool,
     /// This end's TCP counters at the last status.
-    near_segments: [u32; 3],
+    local_segments: [u32; 3],
     /// The server's TCP counters at the last status.
-    far_segments: [u32; 3],
+    server_segments: [u32; 3],
 }
 
 /// Where a probe is in its periodic request for the server's status.
@@ -138,6 +140,7 @@ impl Probe {
         times.into_iter().flatten().min()
     }
 
+    /// Sends what is due, and handles everything that the server has sent.
     fn exchange(&mut self, now: Instant) -> Result<(), Error> {
         self.send_messages(now)?;
         self.request_status(now)?;
@@ -171,7 +174,7 @@ impl Probe {
         // Always send a first message, so that even the shortest soak tests each link.
         let wants_more = (self.ending_since.is_none() && !self.is_paused) || self.next_number == 0;
         self.connection.as_ref().is_some_and(|Connection { in_flight, has_welcome, .. }| {
-            let has_room = in_flight.len() < WINDOW && self.bytes_in_flight() < QUEUE_BYTES;
+            let has_room = in_flight.len() < MAX_IN_FLIGHT && self.bytes_in_flight() < QUEUE_BYTES;
             wants_more && *has_welcome && has_room && self.server.link.has_room()
         })
     }
@@ -267,6 +270,7 @@ impl Probe {
         }
     }
 
+    /// Adds the server's counters of packets and damaged frames to the sample.
     fn handle_status(&mut self, status: &ServerStatus, now: Instant) {
         let (Some(connection), Some(known)) = (&mut self.connection, &mut self.known_server) else {
             return;
@@ -278,9 +282,9 @@ impl Probe {
         let mut recorder = lock(&self.recorder);
         recorder.sample.usage = status.usage;
         let counts = &mut recorder.sample.counts;
-        if let Some((near, far)) = self.server.link.segments().zip(status.segments) {
-            counts.packets_out.advance(&mut connection.near_segments, segment_counts(near));
-            counts.packets_back.advance(&mut connection.far_segments, far);
+        if let Some((local, remote)) = self.server.link.segments().zip(status.segments) {
+            counts.packets_out.advance(&mut connection.local_segments, segment_counts(local));
+            counts.packets_back.advance(&mut connection.server_segments, remote);
         }
         let damaged = status.damaged_frames.saturating_sub(known.damaged_frames);
         known.damaged_frames = status.damaged_frames;
@@ -300,14 +304,14 @@ impl Probe {
             self.known_server = Some(KnownServer { incarnation, damaged_frames: 0 });
         }
         self.connection = Some(Connection {
-            in_flight: VecDeque::with_capacity(WINDOW),
+            in_flight: VecDeque::with_capacity(MAX_IN_FLIGHT),
             waiting_since: now,
             is_stalled: false,
             has_welcome: false,
             status: StatusPoll::Due(now),
             is_settled: false,
-            near_segments: [0; 3],
-            far_segments: [0; 3],
+            local_segments: [0; 3],
+            server_segments: [0; 3],
         });
         if let Some(lost_at) = self.lost_at {
             let to = if has_restarted { ", to a new process" } else { "" };
@@ -362,6 +366,8 @@ impl Probe {
         }
     }
 
+    /// Whether a probe that was told to finish has all its counts, or has waited long enough for
+    /// them.
     fn has_ended(&self, now: Instant) -> bool {
         let Some(since) = self.ending_since else { return false };
         match &self.connection {

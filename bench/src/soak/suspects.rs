@@ -97,12 +97,13 @@ fn explain_level(level: Health, pairs: &mut Pairs<'_>) -> Vec<Suspect> {
     suspects
 }
 
+/// Removes and returns the pairs that `host` is part of.
 fn take_pairs_of<'a>(host: &str, pairs: &mut Pairs<'a>) -> Pairs<'a> {
     pairs.extract_if(.., |ends, _| ends.contains(&host)).collect()
 }
 
-/// Returns the host with the most bad pairs, and the number of hosts that have as many. Only a host
-/// counts that has at least two bad pairs, which are over half of its pairs.
+/// Returns the host with the most bad pairs, and the number of hosts that have as many. A host
+/// counts only if at least two of its pairs, and over half of them, are bad.
 fn worst_host<'a>(
     pairs: &Pairs<'a>,
     is_bad: impl Fn(&[&LinkResult]) -> bool,
@@ -116,8 +117,9 @@ fn worst_host<'a>(
         }
     }
     counts.retain(|_, (bad, all)| *bad >= 2 && 2 * *bad > *all);
-    let (&host, &(most, _)) = counts.iter().max_by_key(|(_, (bad, all))| (*bad, Reverse(*all)))?;
-    Some((host, counts.values().filter(|(bad, _)| *bad == most).count()))
+    let (&host, &(max_bad, _)) =
+        counts.iter().max_by_key(|(_, (bad, all))| (*bad, Reverse(*all)))?;
+    Some((host, counts.values().filter(|(bad, _)| *bad == max_bad).count()))
 }
 
 /// Makes a suspect of `hosts`, with the links in `pairs` as the evidence.
@@ -171,7 +173,7 @@ mod tests {
         let links: Vec<_> = pairs.filter(|(from, to)| from != to).map(link).collect();
         suspects(&links)
             .iter()
-            .map(|it| format!("{} {}", it.hosts.concat(), it.health.name()))
+            .map(|suspect| format!("{} {}", suspect.hosts.concat(), suspect.health.name()))
             .collect()
     }
 

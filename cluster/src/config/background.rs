@@ -18,11 +18,11 @@ pub struct BackgroundPserver {
 #[derive(Default)]
 struct ExitSlot {
     result: Mutex<Option<Result<(), Failure>>>,
-    filled: Condvar,
+    result_ready: Condvar,
 }
 
 impl BackgroundPserver {
-    /// If the pserver fails, its thread calls `on_failure`.
+    /// Runs `pserver` on a new thread. If the pserver fails, that thread calls `on_failure`.
     pub fn start(
         pserver: Pserver,
         on_failure: impl FnOnce(Failure) + Send + 'static,
@@ -35,7 +35,7 @@ impl BackgroundPserver {
                 on_failure(failure.clone());
             }
             *exit.result.lock().unwrap_or_else(PoisonError::into_inner) = Some(result);
-            exit.filled.notify_all();
+            exit.result_ready.notify_all();
         })?;
         Ok(handle)
     }
@@ -48,7 +48,8 @@ impl BackgroundPserver {
     /// How the pserver ended, or `None` if it is still running after `timeout`.
     pub fn wait(&self, timeout: Duration) -> Option<Result<(), Failure>> {
         let result = self.exit.result.lock().unwrap_or_else(PoisonError::into_inner);
-        let waited = self.exit.filled.wait_timeout_while(result, timeout, |it| it.is_none());
+        let waited =
+            self.exit.result_ready.wait_timeout_while(result, timeout, |result| result.is_none());
         waited.unwrap_or_else(PoisonError::into_inner).0.clone()
     }
 }

@@ -48,12 +48,13 @@ enum TokenLocation {
     Shared(PathBuf),
 }
 
-/// The token, and the file that holds it.
+/// Returns the token and the file that holds it. The first call creates both.
 pub fn find_or_create() -> Result<(String, PathBuf), Problem> {
     let user = rustix::process::geteuid().as_raw();
     find_or_create_in(&locations(user), user)
 }
 
+/// The places where the token of `user` may be, in order of preference.
 fn locations(user: u32) -> Vec<TokenLocation> {
     if let Some(folder) = env::var_os(FOLDER_VARIABLE).filter(|folder| !folder.is_empty()) {
         return vec![TokenLocation::Private(folder.into())];
@@ -72,20 +73,23 @@ fn find_or_create_in(locations: &[TokenLocation], user: u32) -> Result<(String, 
     if let Some(found) = find(locations, user)? {
         return Ok(found);
     }
-    let mut obstacles = Vec::new();
+    let mut failures = Vec::new();
     for location in locations {
-        if let Err(cause) = location.create_folder(user).and_then(|it| offer_token(&it, user)) {
+        if let Err(cause) =
+            location.create_folder(user).and_then(|folder| write_token_if_absent(&folder, user))
+        {
             let (TokenLocation::Private(path) | TokenLocation::Shared(path)) = location;
-            obstacles.push(format!("in {path:?}: {cause}"));
+            failures.push(format!("in {path:?}: {cause}"));
         }
         // Another process's token may have won, here or in an earlier place.
         if let Some(found) = find(locations, user)? {
             return Ok(found);
         }
     }
-    Err(Problem::NoPlace(obstacles.join("; ")))
+    Err(Problem::NoPlace(failures.join("; ")))
 }
 
+/// The first token that exists in any of `locations`, and its file.
 fn find(locations: &[TokenLocation], user: u32) -> Result<Option<(String, PathBuf)>, Problem> {
     for folder in locations.iter().flat_map(|location| location.folders(user)) {
         let path = folder.join(FILE_NAME);
@@ -121,6 +125,7 @@ impl TokenLocation {
         own
     }
 
+    /// Returns the user's folder at this location, after creating it if necessary.
     fn create_folder(&self, user: u32) -> io::Result<PathBuf> {
         let shared = match self {
             Self::Private(folder) => {
@@ -157,7 +162,7 @@ fn is_own_folder(path: &Path, user: u32) -> bool {
 
 /// Puts a new token in `folder`, unless one is there. The first process to link its complete file
 /// wins, which is atomic on NFS too.
-fn offer_token(folder: &Path, user: u32) -> io::Result<()> {
+fn write_token_if_absent(folder: &Path, user: u32) -> io::Result<()> {
     let mut draft = tempfile::Builder::new().prefix(".token-").tempfile_in(folder)?;
     if flaw(&draft.as_file().metadata()?, user).is_some() {
         return Err(io::Error::other("its file system does not keep files private"));
@@ -170,7 +175,8 @@ fn offer_token(folder: &Path, user: u32) -> io::Result<()> {
     }
 }
 
-/// `None` if there is no such file, or if a folder on the way is closed to this user.
+/// Reads and checks a token file. Returns `None` if there is no such file, or if a folder on the
+/// way is closed to this user.
 fn read(path: &Path, user: u32) -> Result<Option<String>, Problem> {
     use ErrorKind::{NotADirectory, NotFound, PermissionDenied};
     let unreadable = |cause| Problem::Unreadable { path: path.to_owned(), cause };
@@ -243,7 +249,7 @@ mod tests {
 
     use super::*;
 
-    fn me() -> u32 {
+    fn current_user() -> u32 {
         rustix::process::geteuid().as_raw()
     }
 
@@ -254,7 +260,7 @@ mod tests {
             let (locations, barrier) = ([make(folder.path().into())], Barrier::new(8));
             let race = || {
                 barrier.wait();
-                find_or_create_in(&locations, me()).unwrap()
+                find_or_create_in(&locations, current_user()).unwrap()
             };
             let found = thread::scope(|scope| {
                 [(); 8].map(|()| scope.spawn(race)).map(|thread| thread.join().unwrap())
@@ -275,38 +281,39 @@ mod tests {
             TokenLocation::Private(home.join(HOME_SUBFOLDER)),
             TokenLocation::Shared(folder.path().into()),
         ];
-        let first = find_or_create_in(&locations, me()).unwrap();
+        let first = find_or_create_in(&locations, current_user()).unwrap();
         fs::remove_file(&home).unwrap();
-        assert_eq!(find_or_create_in(&locations, me()).unwrap(), first);
+        assert_eq!(find_or_create_in(&locations, current_user()).unwrap(), first);
     }
 
     #[test]
     fn names_that_are_taken_in_a_shared_folder_are_passed_over_for_good() {
         let shared = tempfile::tempdir().unwrap();
-        let name = |number| shared.path().join(format!("{}{number}", shared_prefix(me())));
+        let name =
+            |number| shared.path().join(format!("{}{number}", shared_prefix(current_user())));
         symlink(shared.path(), name(0)).unwrap();
         fs::create_dir(name(1)).unwrap();
         fs::set_permissions(name(1), Permissions::from_mode(0o777)).unwrap();
         let locations = [TokenLocation::Shared(shared.path().into())];
-        let first = find_or_create_in(&locations, me()).unwrap();
+        let first = find_or_create_in(&locations, current_user()).unwrap();
         assert_eq!(first.1, name(2).join(FILE_NAME));
         fs::remove_file(name(0)).unwrap();
-        assert_eq!(find_or_create_in(&locations, me()).unwrap(), first);
+        assert_eq!(find_or_create_in(&locations, current_user()).unwrap(), first);
     }
 
     #[test]
     fn a_file_that_others_may_know_is_refused() {
         let folder = tempfile::tempdir().unwrap();
         let locations = [TokenLocation::Private(folder.path().into())];
-        let (_, path) = find_or_create_in(&locations, me()).unwrap();
+        let (_, path) = find_or_create_in(&locations, current_user()).unwrap();
         let refusal = |user| find_or_create_in(&locations, user).unwrap_err().to_string();
-        assert!(refusal(me() + 1).contains("belongs to another user; remove it"));
+        assert!(refusal(current_user() + 1).contains("belongs to another user; remove it"));
         fs::write(&path, "short").unwrap();
-        assert!(refusal(me()).contains("does not hold 64"));
+        assert!(refusal(current_user()).contains("does not hold 64"));
         fs::set_permissions(&path, Permissions::from_mode(0o640)).unwrap();
-        assert!(refusal(me()).contains("is open to other users"));
+        assert!(refusal(current_user()).contains("is open to other users"));
         fs::remove_file(&path).unwrap();
         symlink("elsewhere", &path).unwrap();
-        assert!(refusal(me()).contains("is a symbolic link"));
+        assert!(refusal(current_user()).contains("is a symbolic link"));
     }
 }

@@ -38,6 +38,7 @@ fn interfaces() -> Result<Interfaces, Failure> {
     Ok(interfaces)
 }
 
+/// Picks the primary address of each interface in `names`, without duplicates.
 fn choose(names: &str, interfaces: &Interfaces) -> Result<Vec<IpAddr>, String> {
     if names.trim().is_empty() {
         return Ok(vec![Ipv4Addr::UNSPECIFIED.into()]);
@@ -61,11 +62,17 @@ fn choose(names: &str, interfaces: &Interfaces) -> Result<Vec<IpAddr>, String> {
 /// Lists the interfaces for a message. A host of containers has hundreds without an address, so only
 /// a few of those are named.
 fn describe(interfaces: &Interfaces) -> String {
-    let (usable, bare): (Vec<_>, Vec<_>) = interfaces.iter().partition(|(_, it)| !it.is_empty());
-    let usable: Vec<_> = usable.iter().map(|(name, it)| format!("{name} ({})", it[0])).collect();
-    let bare: Vec<_> = bare.into_iter().map(|(name, _)| name).collect();
+    let (usable, without_address): (Vec<_>, Vec<_>) =
+        interfaces.iter().partition(|(_, addresses)| !addresses.is_empty());
+    let usable: Vec<_> =
+        usable.iter().map(|(name, addresses)| format!("{name} ({})", addresses[0])).collect();
+    let without_address: Vec<_> = without_address.into_iter().map(|(name, _)| name).collect();
     let usable = if usable.is_empty() { "none".to_owned() } else { usable.join(", ") };
-    if bare.is_empty() { usable } else { format!("{usable}; no address: {}", list(&bare)) }
+    if without_address.is_empty() {
+        usable
+    } else {
+        format!("{usable}; no address: {}", list(&without_address))
+    }
 }
 
 #[cfg(test)]
@@ -74,7 +81,8 @@ mod tests {
 
     fn chosen(names: &str) -> Result<String, String> {
         let interfaces = [("eth0", "10.0.0.1 10.0.0.9 fd00::1"), ("ib0", "fd00::2"), ("wl0", "")];
-        let parse = |text: &str| text.split_whitespace().map(|it| it.parse().unwrap()).collect();
+        let parse =
+            |text: &str| text.split_whitespace().map(|address| address.parse().unwrap()).collect();
         let interfaces = interfaces.map(|(name, text)| (name.to_owned(), parse(text))).into();
         choose(names, &interfaces).map(|addresses| list(&addresses))
     }

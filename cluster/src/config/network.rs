@@ -65,7 +65,8 @@ impl Connection {
         Token::explicit(self.token_file.as_deref())
     }
 
-    /// For a process that may have no use for a default token, and so should not need a place for one.
+    /// Like [`options`](Self::options), but does not look for the default token. A process that has
+    /// no use for one then needs no folder for it.
     pub(crate) fn options_without_default_token(&self, service: &str) -> Result<Options, Failure> {
         let mut options = Options::new(self.rdma_tcp.open()?, service);
         options.job.clone_from(&self.job_name);

@@ -32,11 +32,11 @@ pub fn tasks(list: &str) -> Option<Vec<usize>> {
     Some(counts)
 }
 
-/// Expands one item of a node list into at most `room` names.
-fn expand(item: &str, room: usize) -> Result<Vec<String>, &'static str> {
+/// Expands one item of a node list into at most `max_names` names.
+fn expand(item: &str, max_names: usize) -> Result<Vec<String>, &'static str> {
     let (mut names, mut rest) = (vec![String::new()], item);
     while !rest.is_empty() {
-        let endings = match rest.strip_prefix('[') {
+        let suffixes = match rest.strip_prefix('[') {
             Some(inside) => {
                 let (ranges, after) = inside.split_once(']').ok_or("a bracket is not closed")?;
                 rest = after;
@@ -48,14 +48,14 @@ fn expand(item: &str, room: usize) -> Result<Vec<String>, &'static str> {
                 vec![text.to_owned()]
             }
         };
-        if names.len() * endings.len() > room {
+        if names.len() * suffixes.len() > max_names {
             return Err(TOO_MANY);
         }
         let longest = |texts: &[String]| texts.iter().map(String::len).max().unwrap_or(0);
-        if longest(&names) + longest(&endings) > MAX_NAME {
+        if longest(&names) + longest(&suffixes) > MAX_NAME {
             return Err("a name is longer than 253 characters");
         }
-        let extend = |name| endings.iter().map(move |ending| format!("{name}{ending}"));
+        let extend = |name| suffixes.iter().map(move |suffix| format!("{name}{suffix}"));
         names = names.iter().flat_map(extend).collect();
     }
     let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || ".-_".contains(letter);

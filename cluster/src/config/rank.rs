@@ -155,7 +155,7 @@ impl RankConfig {
         Ok(EmbeddedPserver { pserver, client: self.client(shards, &network)? })
     }
 
-    /// Where the shards of a pserver listen that rank 0 embeds for several ranks.
+    /// The shards' addresses when rank 0 embeds a pserver for several ranks on this host.
     fn addresses_on_this_host(&self, network: &Options) -> Result<Vec<Address>, Failure> {
         self.pservers.addresses_of(&network.transport.local_host()?.to_string())
     }
@@ -195,6 +195,7 @@ impl EmbeddedPserver {
     }
 }
 
+/// Whether a bind failed because another process holds the port or the folder.
 fn is_in_use(error: &Error) -> bool {
     match error {
         Error::Transport(outrigger_transport::Error::Listen { cause, .. }) => {

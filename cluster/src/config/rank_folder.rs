@@ -61,7 +61,8 @@ impl RankFolder {
         Ok(name)
     }
 
-    /// `None` if the file is missing, or if `name` is not that of a state.
+    /// Reads a stored state. Returns `None` if the file is missing, or if `name` is not that of a
+    /// state.
     pub fn read_state(&self, name: &str) -> Result<Option<Vec<u8>>, Failure> {
         if step_of_state(name).is_some() { self.read(name) } else { Ok(None) }
     }
@@ -123,9 +124,10 @@ fn run_line(run: u64) -> String {
     format!("{run:016x}\n")
 }
 
+/// The step in a state file's name, or `None` if `name` is not such a name.
 fn step_of_state(name: &str) -> Option<u64> {
     let (step, checksum) = name.strip_prefix(STATE_PREFIX)?.split_once('-')?;
-    let is_checksum = checksum.len() == 32 && checksum.bytes().all(|it| it.is_ascii_hexdigit());
+    let is_checksum = checksum.len() == 32 && checksum.bytes().all(|byte| byte.is_ascii_hexdigit());
     if is_checksum { step.parse().ok() } else { None }
 }
 

@@ -133,7 +133,8 @@ fn open_mpi() -> Result<Option<Task>, Failure> {
     }))
 }
 
-/// A batch script and an interactive shell have a `SLURM_PROCID` too, but are alone.
+/// Whether srun started this process as a task. A batch script and an interactive shell have a
+/// `SLURM_PROCID` too, but are not tasks.
 fn is_under_srun(variable: impl Fn(&str) -> Option<String>, has_terminal: bool) -> bool {
     // Tasks that are started from an interactive shell inherit `SLURM_PTY_PORT`, but not the terminal.
     let is_in_shell = variable("SLURM_PTY_PORT").is_some()
@@ -174,6 +175,7 @@ fn slurm() -> Result<Option<Task>, Failure> {
     Ok(Some(Task { scheduler: "Slurm", rank_in_job, rank_on_host, hosts, own_host }))
 }
 
+/// This task's rank among the Slurm tasks on node number `node`, if Slurm gives it.
 fn share_of_node(node: usize) -> Result<Option<Share>, Failure> {
     let list = first_set(&["SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"]);
     let Some((list, index)) = list.zip(number("SLURM_LOCALID")?) else { return Ok(None) };
@@ -184,12 +186,14 @@ fn share_of_node(node: usize) -> Result<Option<Share>, Failure> {
     }
 }
 
+/// Expands the node list in the first of these variables that is set.
 fn hosts(names: &[&'static str]) -> Result<Vec<String>, Failure> {
     let Some(name) = first_set(names) else { return Ok(Vec::new()) };
     nodelist::hosts(&variable(name).unwrap_or_default())
         .map_err(|reason| bad_variable(name, reason))
 }
 
+/// Reads a rank and a count from two variables. Returns `None` if the rank's variable is unset.
 fn share(index_name: &str, count_name: &str) -> Result<Option<Share>, Failure> {
     let Some(index) = number(index_name)? else { return Ok(None) };
     match number(count_name)? {
@@ -201,12 +205,14 @@ fn share(index_name: &str, count_name: &str) -> Result<Option<Share>, Failure> {
     }
 }
 
+/// Reads a variable that holds a whole number, if it is set.
 fn number(name: &str) -> Result<Option<usize>, Failure> {
     let parse = |text: String| text.parse().ok().filter(|&number| number <= MAX_COUNT);
     let refusal = || bad_variable(name, "it is not a whole number up to 65536");
     variable(name).map(|text| parse(text).ok_or_else(refusal)).transpose()
 }
 
+/// The first of these variables that is set.
 fn first_set(names: &[&'static str]) -> Option<&'static str> {
     names.iter().copied().find(|name| variable(name).is_some())
 }

@@ -11,7 +11,8 @@ use super::{lateness, names};
 /// `time` is the timestamp of the poll.
 pub fn to_json(shards: &[ShardView], diagnosis: &JobDiagnosis, time: &str) -> Value {
     let mut ranking = lateness::ranking(shards);
-    let slowest = ranking.first().filter(|it| it.seconds_behind_others > 0.0).map(|it| it.rank);
+    let slowest =
+        ranking.first().filter(|late| late.seconds_behind_others > 0.0).map(|late| late.rank);
     ranking.sort_by_key(|late| late.rank);
     let rank = |rank: usize| {
         let views = answered(shards).filter_map(|(_, status)| status.ranks.get(rank));
@@ -19,7 +20,7 @@ pub fn to_json(shards: &[ShardView], diagnosis: &JobDiagnosis, time: &str) -> Va
         json!({
             "rank": rank,
             "host": names::host_of(rank, shards),
-            "connected_shards": views.filter(|it| it.presence == Presence::Connected).count(),
+            "connected_shards": views.filter(|view| view.presence == Presence::Connected).count(),
             "seconds_after_first": late.map(|late| late.seconds),
             "seconds_after_others": late.map(|late| late.seconds_behind_others),
             "last_share": late.map(|late| late.last_share),
@@ -51,7 +52,8 @@ fn shard(ShardView { number, address, status }: &ShardView) -> Value {
             return json!({"shard": number, "address": address, "state": state, "reason": reason});
         }
     };
-    let tables: Map<_, _> = status.rows.iter().map(|it| (it.0.clone(), it.1.into())).collect();
+    let tables: Map<_, _> =
+        status.rows.iter().map(|(table, rows)| (table.clone(), (*rows).into())).collect();
     json!({
         "shard": number,
         "address": address,

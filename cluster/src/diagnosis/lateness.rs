@@ -17,8 +17,9 @@ pub struct Lateness {
 
 /// All ranks, the slowest first. Empty until there are two ranks and a step to judge by.
 pub fn ranking(shards: &[ShardView]) -> Vec<Lateness> {
-    let timed =
-        answered(shards).map(|(_, status)| status).filter(|it| it.step_time > Duration::ZERO);
+    let timed = answered(shards)
+        .map(|(_, status)| status)
+        .filter(|status| status.step_time > Duration::ZERO);
     let ranks = timed.clone().map(|status| status.ranks.len()).max().unwrap_or(0);
     if ranks < 2 {
         return Vec::new();

@@ -55,6 +55,7 @@ pub fn connected(status: &ShardStatus) -> usize {
     status.ranks.iter().filter(|rank| rank.presence == Presence::Connected).count()
 }
 
+/// The number of rows in all of the shard's sparse tables.
 pub fn rows_of(status: &ShardStatus) -> u64 {
     status.rows.iter().map(|(_, rows)| *rows).fold(0, u64::saturating_add)
 }

@@ -25,7 +25,7 @@ type Row = (Colour, [String; HEADINGS.len()]);
 
 /// The table's lines, each with its colour. `shows_all` gives a row to every shard of a large job.
 pub fn to_lines(shards: &[ShardView], diagnosis: &JobDiagnosis, shows_all: bool) -> Vec<Line> {
-    let shown = if shows_all { shards.iter().collect() } else { notable(shards, diagnosis) };
+    let shown = if shows_all { shards.iter().collect() } else { shards_to_show(shards, diagnosis) };
     let mut rows = vec![(Colour::Bold, HEADINGS.map(String::from))];
     rows.extend(shown.iter().map(|shard| row(shard)));
     if answered(shards).count() > 1 {
@@ -56,7 +56,7 @@ pub fn to_lines(shards: &[ShardView], diagnosis: &JobDiagnosis, shows_all: bool)
 }
 
 /// The shards that get a row: those with trouble, and then the largest.
-fn notable<'a>(shards: &'a [ShardView], diagnosis: &JobDiagnosis) -> Vec<&'a ShardView> {
+fn shards_to_show<'a>(shards: &'a [ShardView], diagnosis: &JobDiagnosis) -> Vec<&'a ShardView> {
     let mut shown: Vec<_> = shards.iter().collect();
     if shown.len() > MAX_ROWS {
         // While a job is training, the shards that a step waits for differ at each poll.
@@ -67,7 +67,7 @@ fn notable<'a>(shards: &'a [ShardView], diagnosis: &JobDiagnosis) -> Vec<&'a Sha
         // connected ranks and the most memory.
         shown.sort_by_key(|shard| {
             let status = shard.status.as_ref().ok();
-            (!is_blamed(shard), status.map(|it| (connected(it), Reverse(it.memory))))
+            (!is_blamed(shard), status.map(|status| (connected(status), Reverse(status.memory))))
         });
         shown.truncate(SHOWN_SHARDS);
     }
@@ -84,10 +84,11 @@ fn row(shard: &ShardView) -> Row {
             return (Colour::Red, [number, address, a, b, c, d, e, silence.reason.clone()]);
         }
     };
-    let known = |number: Option<u64>| number.map_or("-".to_owned(), |it| it.to_string());
+    let number_or_dash =
+        |number: Option<u64>| number.map_or("-".to_owned(), |number| number.to_string());
     let ranks = format!("{}/{}", connected(status), status.ranks.len());
-    let (step, checkpoint) = (known(status.step), known(status.checkpoint));
-    let (memory, rows) = (units::memory(status.memory), grouped(rows_of(status)));
+    let (step, checkpoint) = (number_or_dash(status.step), number_or_dash(status.checkpoint));
+    let (memory, rows) = (units::memory(status.memory), with_thousands_separators(rows_of(status)));
     let state = stage_name(&status.stage).to_owned();
     (Colour::Plain, [number, address, step, checkpoint, memory, rows, ranks, state])
 }
@@ -95,22 +96,23 @@ fn row(shard: &ShardView) -> Row {
 /// The row that sums up all shards.
 fn total(shards: &[ShardView]) -> Row {
     let statuses = answered(shards).map(|(_, status)| status);
-    let span = |of: fn(&ShardStatus) -> Option<u64>| {
-        let values = statuses.clone().filter_map(of);
+    let span = |field: fn(&ShardStatus) -> Option<u64>| {
+        let values = statuses.clone().filter_map(field);
         match values.clone().min().zip(values.max()) {
-            Some((least, most)) if least < most => format!("{least}-{most}"),
+            Some((min, max)) if min < max => format!("{min}-{max}"),
             Some((same, _)) => same.to_string(),
             None => "-".to_owned(),
         }
     };
-    let sum = |of: fn(&ShardStatus) -> u64| statuses.clone().map(of).fold(0, u64::saturating_add);
+    let sum =
+        |field: fn(&ShardStatus) -> u64| statuses.clone().map(field).fold(0, u64::saturating_add);
     let cells = [
         "all".to_owned(),
         format!("{} of {} answer", statuses.clone().count(), shards.len()),
         span(|status| status.step),
         span(|status| status.checkpoint),
         units::memory(sum(|status| status.memory)),
-        grouped(sum(rows_of)),
+        with_thousands_separators(sum(rows_of)),
         String::new(),
         String::new(),
     ];
@@ -136,7 +138,8 @@ fn align(rows: &[Row]) -> Vec<Line> {
 fn timing_lines(shards: &[ShardView]) -> impl Iterator<Item = String> {
     let time = |seconds: f64| units::time(seconds * 1e6);
     let step = lateness::step_time(shards).as_ref().map(Duration::as_secs_f64);
-    let late = lateness::ranking(shards).into_iter().filter(|it| it.seconds_behind_others > 0.0);
+    let late =
+        lateness::ranking(shards).into_iter().filter(|late| late.seconds_behind_others > 0.0);
     let slowest = late.take(SHOWN_SLOW_RANKS).enumerate().map(move |(place, late)| {
         format!(
             "{:8} {} pushes {} after the others, and last in {:.0}% of steps",
@@ -150,9 +153,9 @@ fn timing_lines(shards: &[ShardView]) -> impl Iterator<Item = String> {
 }
 
 /// Formats a number with thousands separators, such as `1,234,567`.
-fn grouped(number: u64) -> String {
+fn with_thousands_separators(number: u64) -> String {
     match number / 1000 {
         0 => number.to_string(),
-        thousands => format!("{},{:03}", grouped(thousands), number % 1000),
+        thousands => format!("{},{:03}", with_thousands_separators(thousands), number % 1000),
     }
 }

@@ -5,7 +5,7 @@ use outrigger_transport::Address;
 
 use super::*;
 
-/// Every shard has waited 12 s at step 120, and every rank has pushed.
+/// A job in which every shard has waited 12 s at step 120, and every rank has pushed.
 fn job(shards: usize, ranks: usize) -> Vec<ShardView> {
     let rank = |number: usize| {
         let mut rank = RankStatus::default();
@@ -29,7 +29,7 @@ fn job(shards: usize, ranks: usize) -> Vec<ShardView> {
     (0..shards).map(shard).collect()
 }
 
-fn each(job: &mut [ShardView], change: impl Fn(&mut ShardStatus)) {
+fn change_each(job: &mut [ShardView], change: impl Fn(&mut ShardStatus)) {
     job.iter_mut().filter_map(|shard| shard.status.as_mut().ok()).for_each(change);
 }
 
@@ -46,23 +46,27 @@ fn assert_waits(job: &[ShardView], state: JobState, text: &str) {
 #[test]
 fn a_shard_comes_before_the_ranks_that_wait_for_it() {
     let mut job = job(3, 2);
-    each(&mut job, |it| it.ranks.iter_mut().for_each(|rank| rank.has_pushed = false));
-    each(&mut job[1..2], |it| it.step = Some(104));
+    change_each(&mut job, |status| {
+        status.ranks.iter_mut().for_each(|rank| rank.has_pushed = false)
+    });
+    change_each(&mut job[1..2], |status| status.step = Some(104));
     assert_waits(&job, JobState::Waiting, "shard 1 (node1:7164): catching up");
-    each(&mut job[1..2], |it| (it.step, it.stage) = (Some(120), Stage::Saving));
+    change_each(&mut job[1..2], |status| (status.step, status.stage) = (Some(120), Stage::Saving));
     assert_waits(&job, JobState::Training, "shard 1 (node1:7164): writing a checkpoint");
-    each(&mut job[1..2], |it| (it.step, it.stage) = (Some(119), Stage::Applying));
+    change_each(&mut job[1..2], |status| {
+        (status.step, status.stage) = (Some(119), Stage::Applying)
+    });
     assert_waits(&job, JobState::Training, "shard 1 (node1:7164): applying it");
-    each(&mut job[1..2], |it| (it.step, it.stage) = (None, Stage::Loading));
+    change_each(&mut job[1..2], |status| (status.step, status.stage) = (None, Stage::Loading));
     assert_waits(&job, JobState::Waiting, "shard 1 (node1:7164): loading");
-    each(&mut job[1..2], |it| it.stage = Stage::Vacant);
+    change_each(&mut job[1..2], |status| status.stage = Stage::Vacant);
     assert_waits(&job, JobState::Stalled, "shard 1 (node1:7164): holding no job");
 
     job[1].status = Err(Silence::new("refused"));
-    // This one cannot join without that shard.
-    each(&mut job, |it| it.ranks[0].presence = Presence::NeverCame);
+    // Rank 0 has never connected, but cannot join without shard 1, and so is not blamed.
+    change_each(&mut job, |status| status.ranks[0].presence = Presence::NeverCame);
     assert_waits(&job, JobState::Stalled, "shard 1 (node1:7164): refused");
-    each(&mut job, |it| it.ranks[1].presence = Presence::Gone);
+    change_each(&mut job, |status| status.ranks[1].presence = Presence::Gone);
     let both = "shard 1 (node1:7164): refused; and for rank 1 (10.0.0.1): not connected";
     assert_waits(&job, JobState::Stalled, both);
 }
@@ -70,30 +74,31 @@ fn a_shard_comes_before_the_ranks_that_wait_for_it() {
 #[test]
 fn an_absent_rank_comes_before_a_late_one_and_a_broken_path_is_named() {
     let mut job = job(3, 3);
-    each(&mut job, |it| it.ranks[0].has_pushed = false);
+    change_each(&mut job, |status| status.ranks[0].has_pushed = false);
     assert_waits(&job, JobState::Training, "rank 0 (10.0.0.0): connected, but no push yet");
     assert_eq!(JobDiagnosis::of(&job, Duration::from_secs(12)).state, JobState::Stalled);
 
     // Rank 2's push has not reached shard 1, so nobody can push to the others.
-    each(&mut job[1..2], |it| {
-        (it.step, it.ranks[0].has_pushed, it.ranks[2].has_pushed) = (Some(119), true, false);
+    change_each(&mut job[1..2], |status| {
+        (status.step, status.ranks[0].has_pushed, status.ranks[2].has_pushed) =
+            (Some(119), true, false);
     });
     let path = "rank 2 (10.0.0.2): connected, but no push yet at shard 1 (node1:7164)";
     assert_waits(&job, JobState::Training, path);
-    each(&mut job[1..2], |it| it.ranks[2].presence = Presence::Gone);
+    change_each(&mut job[1..2], |status| status.ranks[2].presence = Presence::Gone);
     assert_waits(
         &job,
         JobState::Stalled,
         "rank 2 (10.0.0.2): not connected to shard 1 (node1:7164)",
     );
-    each(&mut job, |it| it.ranks[2].presence = Presence::Gone);
+    change_each(&mut job, |status| status.ranks[2].presence = Presence::Gone);
     assert_waits(&job, JobState::Stalled, "rank 2 (10.0.0.2): not connected");
 }
 
 #[test]
 fn a_job_that_moves_is_not_said_to_wait_for_a_shard_that_only_we_cannot_reach() {
     let mut job = job(2, 2);
-    each(&mut job, |it| it.waited = Duration::from_millis(3));
+    change_each(&mut job, |status| status.waited = Duration::from_millis(3));
     job[0].status = Err(Silence::new("no route"));
     let JobDiagnosis { state, summary, .. } = diagnosis(&job);
     assert_eq!(state, JobState::Unreachable);
@@ -105,7 +110,7 @@ fn a_short_or_mixed_list_of_shards_is_noted() {
     let mut job = job(3, 1);
     assert_eq!(verdict::list_mismatch(&job), None);
     assert!(verdict::list_mismatch(&job[..1]).unwrap().starts_with("the job has 3 shards, not 1;"));
-    each(&mut job[2..], |it| it.run = Some(8));
+    change_each(&mut job[2..], |status| status.run = Some(8));
     assert!(
         verdict::list_mismatch(&job).unwrap().contains("2 (node2:7164) belong to different jobs")
     );
@@ -114,9 +119,9 @@ fn a_short_or_mixed_list_of_shards_is_noted() {
 #[test]
 fn a_hundred_shards_by_a_hundred_ranks_fit_a_screen() {
     let mut job = job(100, 100);
-    each(&mut job, |it| {
-        it.ranks.iter_mut().for_each(|rank| rank.lateness = Duration::from_millis(2));
-        (it.ranks[63].lateness, it.ranks[63].last_share) = (Duration::from_millis(32), 0.9);
+    change_each(&mut job, |status| {
+        status.ranks.iter_mut().for_each(|rank| rank.lateness = Duration::from_millis(2));
+        (status.ranks[63].lateness, status.ranks[63].last_share) = (Duration::from_millis(32), 0.9);
     });
     for shard in [3, 4, 5, 6, 40] {
         job[shard].status = Err(Silence::new("refused"));

@@ -15,7 +15,7 @@ use super::names;
 use super::shard::{ShardView, answered, has_ended};
 
 /// If the job took a step this recently, a shard that we cannot reach is not holding it up.
-const JUST_NOW: Duration = Duration::from_secs(1);
+const RECENT_STEP: Duration = Duration::from_secs(1);
 const PSERVERS: Setting = Setting("pservers");
 
 /// How a job is doing, in one word.
@@ -59,12 +59,13 @@ struct Holdup {
 }
 
 impl JobDiagnosis {
-    /// A wait of `stall` or more is a stall, whatever its cause.
+    /// Diagnoses the job that `shards` belong to. A wait of `stall` or more is a stall, whatever
+    /// its cause.
     pub fn of(shards: &[ShardView], stall: Duration) -> Self {
         let step = answered(shards).filter_map(|(_, status)| status.step).max();
         let furthest = answered(shards).filter(|(_, status)| status.step == step);
         let waited = furthest.map(|(_, status)| status.waited).min();
-        if let Some((state, summary)) = without_a_wait(shards, step, waited) {
+        if let Some((state, summary)) = ended_or_unobservable(shards, step, waited) {
             return Self { state, summary, step, waited, shards: Vec::new(), ranks: Vec::new() };
         }
         let Holdup { state, text, shards, ranks } = holdup(shards, step);
@@ -78,7 +79,7 @@ impl JobDiagnosis {
 }
 
 /// The state and summary of a job that has ended or cannot be observed, and so waits for nobody.
-fn without_a_wait(
+fn ended_or_unobservable(
     shards: &[ShardView],
     step: Option<u64>,
     waited: Option<Duration>,
@@ -95,7 +96,7 @@ fn without_a_wait(
             return Some((JobState::Aborted, format!("the job was aborted: {cause}")));
         }
     }
-    let silent = silent(shards);
+    let silent = silent_shards(shards);
     let is_finished = answered(shards).all(|(_, status)| status.stage == Stage::Finished);
     let (state, summary) = match (silent, waited) {
         (None, _) if is_finished => {
@@ -112,7 +113,7 @@ fn without_a_wait(
             JobState::Unreachable,
             format!("no answer from {}; the others have finished the job", silent.text),
         ),
-        (Some(silent), Some(waited)) if waited < JUST_NOW && is_stepping(shards) => (
+        (Some(silent), Some(waited)) if waited < RECENT_STEP && is_stepping(shards) => (
             JobState::Unreachable,
             format!("no answer from {}; the others have just taken a step", silent.text),
         ),
@@ -121,17 +122,19 @@ fn without_a_wait(
     Some((state, summary))
 }
 
+/// Whether every shard that answered has applied a step since it started.
 fn is_stepping(shards: &[ShardView]) -> bool {
     answered(shards).all(|(_, status)| status.counts.steps > 0)
 }
 
-/// Tries each possible cause, the most basic first.
+/// Finds what `step` waits for, by trying each possible cause, the most basic first.
 fn holdup(shards: &[ShardView], step: Option<u64>) -> Holdup {
-    let blame = |state, text: &str, test: &dyn Fn(&ShardStatus) -> bool| {
+    let blame_shards = |state, text: &str, test: &dyn Fn(&ShardStatus) -> bool| {
         let found = answered(shards).filter(|(_, status)| test(status)).map(|(shard, _)| shard);
-        of_shards(state, &found.collect::<Vec<_>>(), text)
+        holdup_by_shards(state, &found.collect::<Vec<_>>(), text)
     };
-    if answered(shards).all(|(_, status)| status.stage == Stage::Vacant) && silent(shards).is_none()
+    if answered(shards).all(|(_, status)| status.stage == Stage::Vacant)
+        && silent_shards(shards).is_none()
     {
         let text = "its trainers, none of which has joined".to_owned();
         return Holdup { state: JobState::Waiting, text, shards: Vec::new(), ranks: Vec::new() };
@@ -141,22 +144,31 @@ fn holdup(shards: &[ShardView], step: Option<u64>) -> Holdup {
         status.step.zip(step).is_some_and(|(own, furthest)| furthest - own > 1)
     };
     let has_begun = step.is_some_and(|step| step > 0);
-    let empty = if has_begun { JobState::Stalled } else { JobState::Waiting };
-    silent(shards)
+    let state_if_vacant = if has_begun { JobState::Stalled } else { JobState::Waiting };
+    silent_shards(shards)
         .map(|silent| with_gone_ranks(silent, shards))
-        .or_else(|| blame(JobState::Waiting, "loading", &|it| it.stage == Stage::Loading))
-        .or_else(|| blame(empty, "holding no job", &|it| it.stage == Stage::Vacant))
+        .or_else(|| {
+            blame_shards(JobState::Waiting, "loading", &|status| status.stage == Stage::Loading)
+        })
+        .or_else(|| {
+            blame_shards(state_if_vacant, "holding no job", &|status| status.stage == Stage::Vacant)
+        })
         .or_else(|| absent_ranks(shards))
         .or_else(|| {
-            blame(JobState::Training, "writing a checkpoint", &|it| it.stage == Stage::Saving)
+            blame_shards(JobState::Training, "writing a checkpoint", &|status| {
+                status.stage == Stage::Saving
+            })
         })
-        .or_else(|| blame(JobState::Waiting, "catching up", &is_behind))
+        .or_else(|| blame_shards(JobState::Waiting, "catching up", &is_behind))
         .or_else(|| late_ranks(shards, lowest))
-        .or_else(|| blame(JobState::Training, "applying it", &|it| it.step == lowest))
+        .or_else(|| {
+            blame_shards(JobState::Training, "applying it", &|status| status.step == lowest)
+        })
         .expect("some shard has answered, and is at the lowest step")
 }
 
-fn of_shards(state: JobState, found: &[&ShardView], text: &str) -> Option<Holdup> {
+/// Blames the shards in `found` for the reason `text`. Returns `None` if there are none.
+fn holdup_by_shards(state: JobState, found: &[&ShardView], text: &str) -> Option<Holdup> {
     (!found.is_empty()).then(|| Holdup {
         state,
         text: format!("{}: {text}", names::shards(found)),
@@ -165,9 +177,10 @@ fn of_shards(state: JobState, found: &[&ShardView], text: &str) -> Option<Holdup
     })
 }
 
-fn silent(shards: &[ShardView]) -> Option<Holdup> {
+/// Blames the shards that did not answer, with the first one's reason.
+fn silent_shards(shards: &[ShardView]) -> Option<Holdup> {
     let found: Vec<_> = shards.iter().filter(|shard| shard.status.is_err()).collect();
-    of_shards(JobState::Stalled, &found, &found.first()?.status.as_ref().err()?.reason)
+    holdup_by_shards(JobState::Stalled, &found, &found.first()?.status.as_ref().err()?.reason)
 }
 
 /// Adds the ranks that have disconnected, as when a whole host has died. A rank that has never
@@ -182,6 +195,7 @@ fn with_gone_ranks(mut cause: Holdup, shards: &[ShardView]) -> Holdup {
     cause
 }
 
+/// Blames the ranks that are connected to no shard, or else those that lack a connection to some.
 fn absent_ranks(shards: &[ShardView]) -> Option<Holdup> {
     // A shard that has finished needs nobody.
     let unfinished = answered(shards).filter(|(_, status)| !has_ended(status));
@@ -196,18 +210,20 @@ fn absent_ranks(shards: &[ShardView]) -> Option<Holdup> {
     let mut text = "not connected".to_owned();
     if ranks.is_empty() {
         ranks.extend(absent);
-        let cut_off = unfinished.filter(|(_, status)| status.ranks.iter().any(is_absent));
-        let cut_off: Vec<_> = cut_off.map(|(shard, _)| shard).collect();
-        text += &format!(" to {}", names::shards(&cut_off));
+        let unreached_shards = unfinished.filter(|(_, status)| status.ranks.iter().any(is_absent));
+        let unreached_shards: Vec<_> = unreached_shards.map(|(shard, _)| shard).collect();
+        text += &format!(" to {}", names::shards(&unreached_shards));
     }
-    of_ranks(state, ranks, &text, shards)
+    holdup_by_ranks(state, ranks, &text, shards)
 }
 
 /// The ranks that have not pushed. Only the shards at the lowest step count, because no rank can
 /// push to the other shards until these have caught up.
 fn late_ranks(shards: &[ShardView], lowest: Option<u64>) -> Option<Holdup> {
-    let last = answered(shards).filter(|(_, it)| it.step == lowest && it.stage == Stage::Serving);
-    let busy = answered(shards).any(|(_, it)| it.step == lowest && it.stage == Stage::Applying);
+    let last = answered(shards)
+        .filter(|(_, status)| status.step == lowest && status.stage == Stage::Serving);
+    let is_applying = answered(shards)
+        .any(|(_, status)| status.step == lowest && status.stage == Stage::Applying);
     let late = ranks_where(last.clone(), |rank| !rank.has_pushed);
     let waiting: Vec<_> = last.map(|(shard, _)| shard).collect();
     let mut text = "connected, but no push yet".to_owned();
@@ -215,10 +231,12 @@ fn late_ranks(shards: &[ShardView], lowest: Option<u64>) -> Option<Holdup> {
         text += &format!(" at {}", names::shards(&waiting));
     }
     // The shards are not asked at the same instant, so one that has applied the step may seem late.
-    of_ranks(JobState::Training, late.into_iter().collect(), &text, shards).filter(|_| !busy)
+    holdup_by_ranks(JobState::Training, late.into_iter().collect(), &text, shards)
+        .filter(|_| !is_applying)
 }
 
-fn of_ranks(
+/// Blames `ranks` for the reason `text`. Returns `None` if there are none.
+fn holdup_by_ranks(
     state: JobState,
     ranks: Vec<usize>,
     text: &str,

@@ -62,7 +62,7 @@ pub fn connect() -> Result<(), Failure> {
     Ok(())
 }
 
-/// `None` if this process has no supervisor.
+/// This process's reporter, or `None` if it has no supervisor.
 pub fn reporter() -> Option<&'static Reporter> {
     REPORTER.get()
 }
@@ -86,7 +86,8 @@ impl Reporter {
         self.lock().shards = shards;
     }
 
-    /// A trainer has pushed `step`, and its client has counted `damaged_frames` since it started.
+    /// Reports that this trainer has pushed `step`, and has counted `damaged_frames` since it
+    /// started.
     pub fn step(&self, step: u64, damaged_frames: u64) {
         let mut pipe = self.lock();
         if damaged_frames > pipe.damaged_frames_sent {

@@ -14,12 +14,12 @@ use crate::failure::Failure;
 
 const MAX_BYTES: u64 = 16 << 20;
 /// Open MPI's names for the number of a host's slots.
-const SLOTS: [&str; 3] = ["slots", "count", "cpu"];
-/// Open MPI's names for the limit on a host's slots, which counts if the line has none of `SLOTS`.
-const MOST_SLOTS: [&str; 6] =
+const SLOTS_KEYS: [&str; 3] = ["slots", "count", "cpu"];
+/// Open MPI's names for the limit on a host's slots, which counts if the line has none of `SLOTS_KEYS`.
+const MAX_SLOTS_KEYS: [&str; 6] =
     ["max_slots", "slots_max", "max_count", "count_max", "max_cpu", "cpu_max"];
 /// Open MPI's other settings, which concern mpirun alone.
-const IGNORED: [&str; 5] = ["port", "username", "user_name", "sockets", "cores"];
+const IGNORED_KEYS: [&str; 5] = ["port", "username", "user_name", "sockets", "cores"];
 
 /// A host, and how many trainers it takes.
 #[derive(Debug, PartialEq)]
@@ -50,7 +50,7 @@ pub fn parse_count(text: &str) -> Result<NonZeroUsize, &'static str> {
     count.ok_or("give a whole number from 1 to 65536")
 }
 
-/// An error is a line's number and what is wrong with it.
+/// Parses a host file. An error holds a line's number and what is wrong with that line.
 fn parse(text: &str) -> Result<Vec<Host>, (usize, String)> {
     let (mut hosts, mut indices, mut slots) = (Vec::new(), HashMap::new(), 0);
     let text = without_comments(&text.replace("\r\n", "\n").replace('\r', "\n"));
@@ -100,14 +100,14 @@ fn parse_line(line: &str) -> Result<Option<Host>, String> {
     let count = |key: &str, value: &str| {
         parse_count(value).map_err(|remedy| format!("for {key}, {remedy}"))
     };
-    let (mut slots, mut most_slots) = (None, None);
+    let (mut slots, mut max_slots) = (None, None);
     for setting in settings.chunks(3) {
         match (&*setting[0].replace('-', "_"), &setting[1..]) {
-            (key, ["=", value]) if SLOTS.contains(&key) => slots = Some(count(key, value)?),
-            (key, ["=", value]) if MOST_SLOTS.contains(&key) => {
-                most_slots = Some(count(key, value)?)
+            (key, ["=", value]) if SLOTS_KEYS.contains(&key) => slots = Some(count(key, value)?),
+            (key, ["=", value]) if MAX_SLOTS_KEYS.contains(&key) => {
+                max_slots = Some(count(key, value)?)
             }
-            (key, ["=", _]) if IGNORED.contains(&key) => {}
+            (key, ["=", _]) if IGNORED_KEYS.contains(&key) => {}
             _ => {
                 let word = shorten(setting[0]);
                 return Err(format!(
@@ -116,7 +116,7 @@ fn parse_line(line: &str) -> Result<Option<Host>, String> {
             }
         }
     }
-    let slots = slots.or(most_slots).map_or(1, NonZeroUsize::get);
+    let slots = slots.or(max_slots).map_or(1, NonZeroUsize::get);
     Ok(Some(Host { name: address.host().to_owned(), slots }))
 }
 
@@ -132,7 +132,7 @@ mod tests {
     fn both_forms_are_read_and_a_repeated_host_gains_slots() {
         let text = "# two\rb slots = 2 max-slots=8\r\n\r\nme@a # here\nb\n::1\n";
         let hosts: Vec<_> =
-            parse(text).unwrap().into_iter().map(|it| (it.name, it.slots)).collect();
+            parse(text).unwrap().into_iter().map(|host| (host.name, host.slots)).collect();
         assert_eq!(hosts, [("b".into(), 3), ("a".into(), 1), ("::1".into(), 1)]);
     }
 
@@ -140,7 +140,7 @@ mod tests {
     fn open_mpis_other_comments_and_its_limit_on_slots_are_read() {
         let text = "a max_slots=4 // b /*\n/* c #\nd */ e cpu-max=8 count=2 # /*\nf\n";
         let hosts: Vec<_> =
-            parse(text).unwrap().into_iter().map(|it| (it.name, it.slots)).collect();
+            parse(text).unwrap().into_iter().map(|host| (host.name, host.slots)).collect();
         assert_eq!(hosts, [("a".into(), 4), ("e".into(), 2), ("f".into(), 1)]);
         assert_eq!(parse("/*\n*/\na b").unwrap_err().0, 3);
     }

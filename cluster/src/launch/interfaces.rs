@@ -13,7 +13,7 @@ use crate::failure::Failure;
 /// Pservers get ports from this range. It lies below the ports of outgoing connections, which could
 /// otherwise take a dead pserver's port before its restart.
 const FREE_PORTS: Range<u16> = 10_000..32_000;
-const ATTEMPTS: usize = 100;
+const FREE_PORT_ATTEMPTS: usize = 100;
 
 /// The IP addresses of this host.
 pub struct Interfaces {
@@ -43,7 +43,9 @@ impl Interfaces {
 
     /// The address of `host` that belongs to this host, if any. A chosen address is preferred.
     pub fn address_for(&self, host: &str) -> Option<IpAddr> {
-        let own = resolve(host).into_iter().filter(|it| it.is_loopback() || self.all.contains(it));
+        let own = resolve(host)
+            .into_iter()
+            .filter(|address| address.is_loopback() || self.all.contains(address));
         own.min_by_key(|address| !self.chosen.contains(address))
     }
 
@@ -68,7 +70,7 @@ impl Interfaces {
         // Debian maps a host's own name to 127.0.1.1, which hides the address that others use.
         let is_hidden = |address: IpAddr| address.is_loopback() && !is_loopback(host);
         self.address_for(host)
-            .map(|it| if is_hidden(it) { Ipv4Addr::UNSPECIFIED.into() } else { it })
+            .map(|address| if is_hidden(address) { Ipv4Addr::UNSPECIFIED.into() } else { address })
     }
 }
 
@@ -79,13 +81,15 @@ pub fn is_loopback(host: &str) -> bool {
 
 /// The first of `count` consecutive ports that are free now.
 pub fn free_ports(host: IpAddr, count: usize) -> Result<u16, Failure> {
-    let (random, room) = (RandomState::new(), FREE_PORTS.len().saturating_sub(count).max(1));
-    let candidate = |attempt| FREE_PORTS.start + (random.hash_one(attempt) % room as u64) as u16;
+    let (random, first_port_choices) =
+        (RandomState::new(), FREE_PORTS.len().saturating_sub(count).max(1));
+    let candidate =
+        |attempt| FREE_PORTS.start + (random.hash_one(attempt) % first_port_choices as u64) as u16;
     let are_free = |first: &u16| {
         count < FREE_PORTS.len()
             && (*first..).take(count).all(|port| TcpListener::bind((host, port)).is_ok())
     };
-    (0..ATTEMPTS).map(candidate).find(are_free).ok_or_else(|| {
+    (0..FREE_PORT_ATTEMPTS).map(candidate).find(are_free).ok_or_else(|| {
         Failure::usage(format_args!(
             "found no {count} free port(s) in a row on {host}; give {PORT}"
         ))
@@ -94,6 +98,7 @@ pub fn free_ports(host: IpAddr, count: usize) -> Result<u16, Failure> {
 
 /// The addresses of a name. Empty if the name is unknown.
 fn resolve(host: &str) -> Vec<IpAddr> {
-    let found = Address::parse_with_default_port(host, 0).ok().and_then(|it| it.resolve().ok());
+    let found =
+        Address::parse_with_default_port(host, 0).ok().and_then(|address| address.resolve().ok());
     found.into_iter().flatten().map(|address| address.ip()).collect()
 }

@@ -102,6 +102,7 @@ impl Node {
         }
     }
 
+    /// The node that a task of mpirun or srun stands for.
     fn from_task(task: Task, given: Option<GivenRank>) -> Result<Self, Failure> {
         let Task {
             scheduler,
@@ -130,6 +131,7 @@ impl Node {
         })
     }
 
+    /// This node in a job with one node on each host of a host file.
     fn from_hostfile(
         hosts: &[Host],
         given: Option<GivenRank>,
@@ -171,6 +173,8 @@ impl Node {
         Self::by_address(&hosts, PSERVERS, config)
     }
 
+    /// The only node of a job. Fails inside a Slurm job of several nodes, which would leave the
+    /// others idle.
     fn alone() -> Result<Self, Failure> {
         match scheduler::allocation()?.len() {
             0 | 1 => Ok(Self::new(0, 1, None)),

@@ -128,6 +128,8 @@ impl Plan {
         self.own_pservers.first().is_some_and(|own| own.index == 0)
     }
 
+    /// The numbers of the pservers that this node runs. The nodes on a host share out that host's
+    /// pservers. If the hosts cannot be told apart, pservers go round-robin by node rank.
     fn own_pserver_indices(&self, interfaces: &Interfaces) -> Vec<usize> {
         let node = &self.node;
         let by_rank = || Share { index: node.rank, count: node.count }.of(0..self.pservers.len());
@@ -217,7 +219,10 @@ fn place_pservers(
             None | Some(0) if node.count == 1 => interfaces::free_ports(host, count * shards)?,
             port => port.unwrap_or(PSERVER_PORT),
         };
-        return Ok((spread(count, &[host.to_string()], port, shards)?, AddressSource::ThisHost));
+        return Ok((
+            assign_round_robin(count, &[host.to_string()], port, shards)?,
+            AddressSource::ThisHost,
+        ));
     }
     if node.hosts.is_empty() {
         return Err(Failure::usage(format_args!(
@@ -229,11 +234,14 @@ fn place_pservers(
     }
     let has_nics = config.listener.nics.as_ref().is_some_and(|nics| !nics.trim().is_empty());
     let source = if has_nics { AddressSource::Interfaces } else { AddressSource::Hosts };
-    Ok((spread(count, &node.hosts, config.port.unwrap_or(PSERVER_PORT), shards)?, source))
+    Ok((
+        assign_round_robin(count, &node.hosts, config.port.unwrap_or(PSERVER_PORT), shards)?,
+        source,
+    ))
 }
 
 /// Assigns `count` pservers to the hosts in turn. Each takes `shards` consecutive ports.
-fn spread(
+fn assign_round_robin(
     count: usize,
     hosts: &[String],
     first_port: u16,

@@ -23,7 +23,7 @@ const LINGER: Duration = Duration::from_secs(2);
 /// Gives the command line of a process. The second argument is the pservers that trainers dial.
 pub type CommandLines<'a> = &'a dyn Fn(Process, &[String]) -> Vec<OsString>;
 
-/// What a node has to show for a finished job.
+/// One node's result of a finished job.
 pub struct LaunchResult {
     /// What the node's first trainer printed. Empty on a node without a trainer.
     pub output: Vec<String>,
@@ -37,7 +37,7 @@ pub struct NodeRun<'a> {
     command_lines: CommandLines<'a>,
     supervisor: Supervisor,
     rendezvous: Rendezvous,
-    since: Instant,
+    started_at: Instant,
     has_started_trainers: bool,
     /// When the trainers of all nodes were first known to have finished.
     trained_at: Option<Instant>,
@@ -61,7 +61,7 @@ impl<'a> NodeRun<'a> {
             command_lines,
             supervisor,
             rendezvous,
-            since: Instant::now(),
+            started_at: Instant::now(),
             has_started_trainers: false,
             trained_at: None,
             signal: None,
@@ -114,12 +114,14 @@ impl<'a> NodeRun<'a> {
         if self.signal.is_some() || self.failure.is_some() || self.rendezvous.failure().is_some() {
             return true;
         }
-        let pservers_have_ended = self.pservers().all(|it| !self.supervisor.is_active(it));
+        let pservers_have_ended =
+            self.pservers().all(|pserver| !self.supervisor.is_active(pserver));
         let has_lingered = self.trained_at.is_some_and(|at| at.elapsed() >= LINGER);
         self.has_succeeded() && (pservers_have_ended || has_lingered)
     }
 
-    /// A node's pservers are needed until they finish, or until the trainers of all nodes have.
+    /// Whether this node's trainers have finished, and its pservers are no longer needed. They are
+    /// needed until they finish, or until the trainers of all nodes have.
     fn has_succeeded(&self) -> bool {
         let has_finished = |process| self.supervisor.has_finished(process);
         self.trainers().all(has_finished)
@@ -132,7 +134,7 @@ impl<'a> NodeRun<'a> {
         if self.has_started_trainers || self.secondary_failure.is_some() {
             return;
         }
-        let pservers_are_up = self.since.elapsed() >= LISTEN_TIMEOUT
+        let pservers_are_up = self.started_at.elapsed() >= LISTEN_TIMEOUT
             || self.pservers().all(|pserver| self.supervisor.address(pserver).is_some());
         if !pservers_are_up {
             return;
@@ -148,6 +150,7 @@ impl<'a> NodeRun<'a> {
         self.has_started_trainers = true;
     }
 
+    /// Waits one tick for a notice from the supervisor, and records a failure or a signal.
     fn wait(&mut self) {
         match self.supervisor.poll(TICK) {
             Some(Notice::Failed(failure)) if failure.origin() == Origin::ThisProcess => {

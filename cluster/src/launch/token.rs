@@ -80,7 +80,8 @@ impl JobToken {
     }
 }
 
-/// Every node offers a token, and the first to link its file wins. That is atomic on NFS too.
+/// Reads the token at `path`, after creating it if necessary. Every node writes a new token, and
+/// the first to link its file wins. That is atomic on NFS too.
 fn find_or_create(path: &Path) -> io::Result<String> {
     let parent = path.parent().unwrap_or(Path::new("."));
     folder::create(parent)?;

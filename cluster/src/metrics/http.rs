@@ -45,7 +45,7 @@ impl Endpoint {
         Self { registry, secret }
     }
 
-    /// `None` if more of the request is to come.
+    /// The response to the bytes `received` so far, or `None` if the request is incomplete.
     pub fn respond(&self, received: &[u8]) -> Option<Response> {
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut request = Request::new(&mut headers);
@@ -62,7 +62,7 @@ impl Endpoint {
     }
 
     fn answer(&self, request: &Request<'_, '_>) -> Response {
-        if !self.admits(header(request, "authorization")) {
+        if !self.is_authorized(header(request, "authorization")) {
             let text = "send the bearer token that `outrigger token --metrics` prints, never the job's own";
             let response = error_response("401 Unauthorized", "WWW-Authenticate: Bearer\r\n", text);
             return Response { kind: ResponseKind::Unauthorized, ..response };
@@ -99,7 +99,7 @@ impl Endpoint {
         Response { bytes, kind: ResponseKind::Served }
     }
 
-    fn admits(&self, authorization: &[u8]) -> bool {
+    fn is_authorized(&self, authorization: &[u8]) -> bool {
         let Some(secret) = &self.secret else { return true };
         let Some((scheme, token)) = authorization.split_at_checked("Bearer ".len()) else {
             return false;
@@ -121,6 +121,7 @@ fn error_response(status: &str, headers: &str, text: &str) -> Response {
     Response { bytes, kind: ResponseKind::BadRequest }
 }
 
+/// A response's status line and headers. Each line of `headers` must end in CRLF.
 fn head(status: &str, headers: &str, content_type: &str, len: usize) -> Vec<u8> {
     format!(
         "HTTP/1.1 {status}\r\n{headers}Content-Type: {content_type}\r\nContent-Length: {len}\r\nConnection: close\r\n\r\n"
@@ -138,7 +139,9 @@ mod tests {
         let mut registry = Registry::default();
         registry.register("steps", "Steps", ConstCounter::new(3u64));
         let endpoint = Endpoint::new(Arc::new(Mutex::new(registry)), token.map(Secret::new));
-        endpoint.respond(request.as_bytes()).map(|it| String::from_utf8(it.bytes).unwrap())
+        endpoint
+            .respond(request.as_bytes())
+            .map(|response| String::from_utf8(response.bytes).unwrap())
     }
 
     #[test]
@@ -178,11 +181,13 @@ mod tests {
         let (start, token) =
             ("GET /metrics HTTP/1.1\r\nAuthorization: Bearer ", secret.derive_token(TOKEN_PURPOSE));
         let request = format!("{start}{token}\r\n\r\n").into_bytes();
-        for (place, byte) in (0..request.len()).flat_map(|at| (0..=255).map(move |it| (at, it))) {
+        for (place, byte) in (0..request.len()).flat_map(|at| (0..=255).map(move |byte| (at, byte)))
+        {
             let mut changed = request.clone();
             changed[place] = byte;
-            let is_served =
-                endpoint.respond(&changed).is_some_and(|it| it.kind == ResponseKind::Served);
+            let is_served = endpoint
+                .respond(&changed)
+                .is_some_and(|response| response.kind == ResponseKind::Served);
             if (start.len()..start.len() + token.len()).contains(&place) {
                 assert_eq!(
                     is_served,

@@ -14,7 +14,7 @@ use super::family::{self, MetricDef};
 #[rustfmt::skip]
 const METRICS: &[MetricDef<ProcessCollector>] = &[
     MetricDef(Gauge, "process_start_time_seconds", "When the process started, since the epoch. Each change is a restart.",
-        |it| Some(it.start.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs_f64())),
+        |process| Some(process.start.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs_f64())),
     MetricDef(Counter, "process_cpu_seconds", "Processor time, spinning included.", |_| cpu_seconds()),
     MetricDef(Gauge, "process_resident_memory_bytes", "Resident memory.", |_| resident_bytes()),
     MetricDef(Gauge, "process_open_fds", "Open files and sockets.",

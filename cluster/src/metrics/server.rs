@@ -137,6 +137,7 @@ impl MetricsServer {
         false
     }
 
+    /// Registers a new connection, after evicting another if the server is full.
     fn admit(&mut self, mut stream: TcpStream, address: SocketAddr, now: Instant) {
         if self.scrapes.len() >= MAX_SCRAPES {
             let waiting = self.scrapes.iter().find(|(_, scrape)| !scrape.is_being_served());
@@ -152,6 +153,7 @@ impl MetricsServer {
         }
     }
 
+    /// Drives the connection with this poll token, and closes it once it is done or has failed.
     fn serve(&mut self, token: usize, now: Instant) {
         let Some(scrape) = self.scrapes.get_mut(&token) else { return };
         let had_response = scrape.response.is_some();

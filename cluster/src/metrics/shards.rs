@@ -13,49 +13,49 @@ use super::family::{self, Labels, MetricDef};
 #[rustfmt::skip]
 const SHARD_METRICS: &[MetricDef<ShardStatus>] = &[
     MetricDef(Gauge, "outrigger_shard_step", "The step that the shard takes next.",
-        |it| Some(it.step? as f64)),
+        |status| Some(status.step? as f64)),
     MetricDef(Gauge, "outrigger_shard_samples", "The samples of all ranks in the steps that the shard has taken.",
-        |it| it.step.map(|_| it.samples as f64)),
+        |status| status.step.map(|_| status.samples as f64)),
     MetricDef(Gauge, "outrigger_shard_loading", "1 while the shard loads a checkpoint.",
-        |it| Some((it.stage == Stage::Loading).into())),
+        |status| Some((status.stage == Stage::Loading).into())),
     MetricDef(Gauge, "outrigger_shard_finished", "1 once the job's last step is on the shard's disk.",
-        |it| Some((it.stage == Stage::Finished).into())),
+        |status| Some((status.stage == Stage::Finished).into())),
     MetricDef(Gauge, "outrigger_shard_stall_seconds", "The time since the shard's last step, load or checkpoint.",
-        |it| Some(it.waited.as_secs_f64())),
+        |status| Some(status.waited.as_secs_f64())),
     MetricDef(Gauge, "outrigger_shard_step_seconds", "The time from one step to the next, over recent steps.",
-        |it| Some(it.step_time.as_secs_f64())),
+        |status| Some(status.step_time.as_secs_f64())),
     MetricDef(Gauge, "outrigger_shard_checkpoint_step", "The step of the shard's newest checkpoint.",
-        |it| Some(it.checkpoint? as f64)),
+        |status| Some(status.checkpoint? as f64)),
     MetricDef(Gauge, "outrigger_shard_checkpoint_seconds", "How long the last checkpoint took to write.",
-        |it| Some(it.checkpoint_time.as_secs_f64())),
+        |status| Some(status.checkpoint_time.as_secs_f64())),
     MetricDef(Gauge, "outrigger_shard_memory_bytes", "The memory of the shard's tables, indexes and buffers.",
-        |it| Some(it.memory as f64)),
+        |status| Some(status.memory as f64)),
     MetricDef(Counter, "outrigger_shard_steps", "Steps applied, replayed ones included.",
-        |it| Some(it.counts.steps as f64)),
+        |status| Some(status.counts.steps as f64)),
     MetricDef(Counter, "outrigger_shard_wait_seconds", "The time from each step's first push until the step could be applied.",
-        |it| Some(it.counts.time_waiting.as_secs_f64())),
+        |status| Some(status.counts.time_waiting.as_secs_f64())),
     MetricDef(Counter, "outrigger_shard_received_bytes", "Keys, gradients and states from ranks.",
-        |it| Some(it.counts.received_bytes as f64)),
+        |status| Some(status.counts.received_bytes as f64)),
     MetricDef(Counter, "outrigger_shard_sent_bytes", "Weights and states to ranks.",
-        |it| Some(it.counts.sent_bytes as f64)),
+        |status| Some(status.counts.sent_bytes as f64)),
     MetricDef(Counter, "outrigger_shard_checkpoints", "Checkpoints written.",
-        |it| Some(it.counts.checkpoints as f64)),
+        |status| Some(status.counts.checkpoints as f64)),
     MetricDef(Counter, "outrigger_shard_rollbacks", "The times that the shard went back to a checkpoint for a trainer.",
-        |it| Some(it.counts.rollbacks as f64)),
+        |status| Some(status.counts.rollbacks as f64)),
     MetricDef(Counter, "outrigger_shard_reconnects", "The times that a rank connected again.",
-        |it| Some(it.counts.reconnects as f64)),
+        |status| Some(status.counts.reconnects as f64)),
     MetricDef(Counter, "outrigger_shard_damaged_frames", "Frames from ranks that failed their checks.",
-        |it| Some(it.counts.damaged_frames as f64)),
+        |status| Some(status.counts.damaged_frames as f64)),
     MetricDef(Counter, "outrigger_shard_refused_connections", "Connections that never passed the handshake.",
-        |it| Some(it.counts.refused_connections as f64)),
+        |status| Some(status.counts.refused_connections as f64)),
 ];
 
 #[rustfmt::skip]
 const RANK_METRICS: &[MetricDef<RankStatus>] = &[
     MetricDef(Gauge, "outrigger_shard_rank_connected", "1 while the rank is connected.",
-        |it| Some((it.presence == Presence::Connected).into())),
+        |status| Some((status.presence == Presence::Connected).into())),
     MetricDef(Gauge, "outrigger_shard_rank_lateness_seconds", "The time from a step's first push to the rank's, over recent steps.",
-        |it| Some(it.lateness.as_secs_f64())),
+        |status| Some(status.lateness.as_secs_f64())),
 ];
 
 /// Reads the latest status of each of a pserver's shards at each scrape.
@@ -74,8 +74,10 @@ impl ShardCollector {
 
 impl Collector for ShardCollector {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let latest: Vec<_> = self.shards.iter().map(|(port, it)| (*port, it.latest())).collect();
-        let shards: Vec<_> = latest.iter().map(|(port, it)| (labels(*port, it), &**it)).collect();
+        let latest: Vec<_> =
+            self.shards.iter().map(|(port, monitor)| (*port, monitor.latest())).collect();
+        let shards: Vec<_> =
+            latest.iter().map(|(port, status)| (labels(*port, status), &**status)).collect();
         family::encode_all(&mut encoder, SHARD_METRICS, &shards)?;
 
         let rows = shards.iter().flat_map(|(labels, status)| {
@@ -93,7 +95,11 @@ impl Collector for ShardCollector {
         )?;
 
         let ranks = shards.iter().flat_map(|(labels, status)| {
-            status.ranks.iter().enumerate().map(|(rank, it)| (with_label(labels, "rank", rank), it))
+            status
+                .ranks
+                .iter()
+                .enumerate()
+                .map(|(rank, status)| (with_label(labels, "rank", rank), status))
         });
         family::encode_all(&mut encoder, RANK_METRICS, &ranks.collect::<Vec<_>>())
     }

@@ -20,31 +20,31 @@ use super::family::{self, MetricDef};
 #[rustfmt::skip]
 const CLIENT_METRICS: &[MetricDef<ClientStatus>] = &[
     MetricDef(Kind::Gauge, "stall_seconds", "How long the present pull or push has waited.",
-        |it| Some(it.waited.as_secs_f64())),
+        |status| Some(status.waited.as_secs_f64())),
     MetricDef(Kind::Gauge, "missing_shards", "Shards to which the trainer has no connection.",
-        |it| Some(it.outages.len() as f64)),
+        |status| Some(status.outages.len() as f64)),
     MetricDef(Kind::Gauge, "checkpoint_step", "The newest checkpoint that the trainer knows to be on every shard.",
-        |it| Some(it.checkpoint? as f64)),
+        |status| Some(status.checkpoint? as f64)),
     MetricDef(Kind::Gauge, "replay_bytes", "Past pushes that the trainer holds for a replay.",
-        |it| Some(it.replay_bytes as f64)),
+        |status| Some(status.replay_bytes as f64)),
     MetricDef(Kind::Counter, "wait_seconds", "Time spent waiting for shards, and so for other ranks.",
-        |it| Some(it.time_waiting.as_secs_f64())),
+        |status| Some(status.time_waiting.as_secs_f64())),
     MetricDef(Kind::Counter, "sent_bytes", "Keys, gradients and states to shards.",
-        |it| Some(it.sent_bytes as f64)),
+        |status| Some(status.sent_bytes as f64)),
     MetricDef(Kind::Counter, "received_bytes", "Weights and states from shards.",
-        |it| Some(it.received_bytes as f64)),
+        |status| Some(status.received_bytes as f64)),
     MetricDef(Kind::Counter, "reconnects", "Connections after the first, over all shards.",
-        |it| Some(it.stats.reconnects as f64)),
+        |status| Some(status.stats.reconnects as f64)),
     MetricDef(Kind::Counter, "damaged_frames", "Frames that failed their checks, in either direction.",
-        |it| Some(it.stats.damaged_frames as f64)),
+        |status| Some(status.stats.damaged_frames as f64)),
     MetricDef(Kind::Counter, "replayed_steps", "Steps sent again, over all shards.",
-        |it| Some(it.stats.replayed_steps as f64)),
+        |status| Some(status.stats.replayed_steps as f64)),
     MetricDef(Kind::Counter, "lost_seconds", "The time from each lost connection until training got as far again.",
-        |it| Some(it.stats.time_lost.as_secs_f64())),
+        |status| Some(status.stats.time_lost.as_secs_f64())),
     MetricDef(Kind::Counter, "restarts", "The times that the trainer started over from a checkpoint.",
-        |it| Some(it.stats.restarts as f64)),
+        |status| Some(status.stats.restarts as f64)),
     MetricDef(Kind::Counter, "shard_restarts", "The times that a shard came back as a new process.",
-        |it| Some(it.stats.shard_restarts as f64)),
+        |status| Some(status.stats.shard_restarts as f64)),
 ];
 
 type FloatGauge = Gauge<f64, AtomicU64>;
@@ -148,6 +148,7 @@ impl TrainerMetrics {
     }
 }
 
+/// Registers `metric`, and returns a handle with which to update it.
 fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
     registry.register(name, help, metric.clone());
     metric

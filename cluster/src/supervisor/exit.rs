@@ -35,7 +35,7 @@ pub fn from_report(failure: Failure) -> Failure {
     }
 }
 
-/// The failure of a child that ended without reporting one. `stderr` holds its last words, if any.
+/// The failure of a child that ended without reporting one. `stderr` holds the last message that it wrote there.
 pub fn from_status(status: ExitStatus, stderr: &[String]) -> Failure {
     let mut line = match status.signal() {
         Some(libc::SIGKILL) => "killed by SIGKILL, from outside or for lack of memory".to_owned(),

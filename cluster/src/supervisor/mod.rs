@@ -269,6 +269,7 @@ impl Supervisor {
         found.expect("the process has been spawned")
     }
 
+    /// Restarts the processes that are due, and once in each tick checks the others for a freeze.
     fn check_deadlines(&mut self) {
         let now = Instant::now();
         let elapsed = (now - self.checked_at).min(LONGEST_TICK);
@@ -321,7 +322,7 @@ impl Supervisor {
             }
         };
         // A message may still come from a child that has been cleared away.
-        let Some(index) = self.processes.iter().position(|it| it.run() == Some(run)) else {
+        let Some(index) = self.processes.iter().position(|child| child.run() == Some(run)) else {
             return;
         };
         let supervised = &mut self.processes[index];
@@ -354,6 +355,7 @@ impl Supervisor {
         }
     }
 
+    /// Queues a notice if the process at `index` has ended for good.
     fn report(&mut self, index: usize, outcome: Option<FinalOutcome>) {
         let process = self.processes[index].process;
         match outcome {

@@ -25,7 +25,9 @@ const MAX_FAILURE_BYTES: usize = 4000;
 pub struct SupervisedProcess {
     pub process: Process,
     pub arguments: Vec<OsString>,
+    /// The first address on which the process has listened.
     pub address: Option<SocketAddr>,
+    /// The lines that the latest run has printed as its result.
     pub output: Vec<String>,
     pub restarts: u64,
     /// The process and its host, as failures name them: `trainer 1 on node7`.
@@ -171,6 +173,7 @@ impl SupervisedProcess {
         }
     }
 
+    /// Records the start of run `id`. A failure to start counts as a crash.
     pub fn handle_start(
         &mut self,
         id: u64,
@@ -195,14 +198,14 @@ impl SupervisedProcess {
         }
     }
 
-    /// The child says why it is about to exit. `log` gets the line for the shared log.
+    /// Handles a child's report of why it is about to exit. `log` gets the line for the shared log.
     pub fn handle_failure(
         &mut self,
         failure: Failure,
         log: impl FnOnce(LogRecord),
     ) -> Option<FinalOutcome> {
-        let obeys_us = self.is_retired && matches!(failure.kind(), FailureKind::Signal(_));
-        if !obeys_us {
+        let was_asked_to_stop = self.is_retired && matches!(failure.kind(), FailureKind::Signal(_));
+        if !was_asked_to_stop {
             log(LogRecord::message(LogLevel::Error, &failure.to_string()));
         }
         let failure = exit::from_report(failure);
@@ -217,7 +220,7 @@ impl SupervisedProcess {
         }
     }
 
-    /// The child has closed its pipes.
+    /// Reaps a child that has closed its pipes, and schedules its restart if it gets one.
     pub fn handle_exit(&mut self, stderr: &[String], furthest_step: u64) -> Option<FinalOutcome> {
         let ProcessState::Running(run) = mem::replace(&mut self.state, ProcessState::Terminated)
         else {
@@ -267,6 +270,7 @@ impl SupervisedProcess {
         )))
     }
 
+    /// Schedules a restart if the budget allows one, and otherwise gives the process up.
     fn handle_crash(&mut self, failure: Failure, furthest_step: u64) -> Option<FinalOutcome> {
         let Some(budget) = &mut self.budget else { return self.give_up(failure) };
         match budget.record_crash(&failure.to_string(), furthest_step) {

@@ -93,7 +93,13 @@ class Optimizer(torch.optim.Optimizer, RankBase):
             if parameter.grad is not None:
                 gradients[number] = self._session.gradient(number, values_of(parameter.grad))
         self._session.push(gradients, self._script_state.save)
-        self._pull([n for n, it in self._dense.items() if it.requires_grad or n in gradients])
+        self._pull(
+            [
+                number
+                for number, parameter in self._dense.items()
+                if parameter.requires_grad or number in gradients
+            ]
+        )
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -157,6 +163,7 @@ class Optimizer(torch.optim.Optimizer, RankBase):
         self._pull(list(self._dense))
 
     def _pull(self, numbers: list[int]) -> None:
+        """Copies these dense tables from the pservers into their parameters."""
         if not numbers:
             return
         pulled = self._session.pull([(number, None) for number in numbers])
@@ -166,6 +173,7 @@ class Optimizer(torch.optim.Optimizer, RankBase):
                 parameter.copy_(torch.from_numpy(values).view(parameter.shape))
 
     def _check_unchanged(self) -> None:
+        """Refuses a GradScaler, and any change to a group's fields, such as by a scheduler."""
         if hasattr(self, "found_inf"):
             raise UsageError("a GradScaler cannot unscale the rows' gradients; train in bfloat16")
         for group, fields in zip(self.param_groups, self._fields, strict=True):
@@ -180,8 +188,8 @@ class Optimizer(torch.optim.Optimizer, RankBase):
         """Has each optimizer in `keep` warn if it steps after this one."""
 
         def check(*_: object) -> None:
-            is_trained = any(it.grad is not None for it in self._sparse.values())
-            if is_trained and not any(it.link.gradients for it in self._sparse.values()):
+            is_trained = any(weight.grad is not None for weight in self._sparse.values())
+            if is_trained and not any(weight.link.gradients for weight in self._sparse.values()):
                 warnings.warn(
                     "an optimizer in keep= steps after outrigger's, so a checkpoint would miss "
                     "that update; call outrigger's step() last",
@@ -201,7 +209,8 @@ def _merge_group_fields(group: dict[str, Any]) -> dict[str, Any]:
             f"the optimizer must be outrigger's SGD, Adagrad, Adam or FTRL, not {spec!r}"
         )
     fields = {
-        it.name: group.get(it.name, getattr(spec, it.name)) for it in dataclasses.fields(spec)
+        field.name: group.get(field.name, getattr(spec, field.name))
+        for field in dataclasses.fields(spec)
     }
     fields["optimizer"] = dataclasses.replace(spec, **fields)
     group.update(fields)

@@ -118,6 +118,7 @@ class ScriptState:
             yield batch
 
     def _restore_epoch_end(self, saved: _Saved) -> None:
+        """Restores the generators if a resumed script has just skipped its last complete epoch."""
         epochs, generators = saved["mark"]
         if self._pending and epochs == len(self._batch_counts):
             _set_generators(generators)

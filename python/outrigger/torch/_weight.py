@@ -149,4 +149,8 @@ def sparse_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.P
 
     Give the optimizer only these, and the other parameters stay in this process.
     """
-    return ((name, it) for name, it in module.named_parameters() if isinstance(it, Weight))
+    return (
+        (name, parameter)
+        for name, parameter in module.named_parameters()
+        if isinstance(parameter, Weight)
+    )

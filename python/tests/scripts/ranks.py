@@ -31,14 +31,16 @@ if flags.ddp or flags.barrier:
 torch.manual_seed(0)
 layers = [nn.Linear(8, 16), nn.ReLU(), nn.Dropout(0.3), nn.Linear(16, 1)]
 model = nn.Sequential(outrigger.torch.EmbeddingBag(8), *layers)
-rule, local = outrigger.Adagrad(lr=0.1), None
+server_optimizer, local = outrigger.Adagrad(lr=0.1), None
 if flags.ddp:
     trained = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     local = torch.optim.Adam(model.parameters(), lr=0.01)
     parameters, keep = outrigger.torch.sparse_parameters(model), {"model": model, "adam": local}
 else:
     trained, parameters, keep = model, model.parameters(), None
-optimizer = outrigger.torch.Optimizer(parameters, rule, keep=keep, saving_period_by_batches=10)
+optimizer = outrigger.torch.Optimizer(
+    parameters, server_optimizer, keep=keep, saving_period_by_batches=10
+)
 resumed_at = optimizer.steps
 
 

@@ -21,14 +21,17 @@ const UNSET: [(&str, &str); 5] = [
 /// The flags that `--local=1` overrides.
 const CLUSTER_FLAGS: [&str; 4] = ["pservers", "trainer_id", "num_pservers", "num_trainers"];
 
-/// Afterwards `flags` holds only the command's own flags.
+/// Translates, drops or refuses each of Paddle's flags. Afterwards `flags` holds only the command's
+/// own.
 pub fn apply(
     flags: &mut Vec<FlagUse>,
     parser: &FlagParser<'_>,
     notices: &mut Vec<String>,
 ) -> Result<(), Failure> {
     for (name, unset) in UNSET {
-        if last(flags, name).is_some_and(|flag| flag.value.as_ref().is_some_and(|it| it == unset)) {
+        if last(flags, name)
+            .is_some_and(|flag| flag.value.as_ref().is_some_and(|value| value == unset))
+        {
             flags.retain(|flag| flag.name != name);
         }
     }
@@ -80,6 +83,7 @@ fn refuse_other_jobs(flags: &[FlagUse], parser: &FlagParser<'_>) -> Result<(), F
     }
 }
 
+/// Whether a model file is one of Paddle's Python scripts, by its extension or its imports.
 fn is_python(path: &Path) -> bool {
     let mut start = Vec::new();
     // A pipe can be read only once.
@@ -88,7 +92,8 @@ fn is_python(path: &Path) -> bool {
     }
     let imports =
         |line: &[u8]| line.starts_with(b"from paddle") || line.starts_with(b"import paddle");
-    path.extension().is_some_and(|it| it == "py") || start.split(|&byte| byte == b'\n').any(imports)
+    path.extension().is_some_and(|value| value == "py")
+        || start.split(|&byte| byte == b'\n').any(imports)
 }
 
 /// Turns `--local` into the flags that say the same.

@@ -52,10 +52,12 @@ impl FlagParser<'_> {
         self.0.get_arguments().find(|flag| flag.get_long() == Some(name))
     }
 
+    /// The kind of value that the flag `name` takes, or `None` if neither Paddle nor the command
+    /// has it.
     fn kind(&self, name: &str) -> Option<ValueKind> {
         let own = self.own_flag(name).map(|flag| {
-            let most = flag.get_num_args().map_or(1, |range| range.max_values());
-            match (most, flag.get_value_parser().type_id() == TypeId::of::<bool>()) {
+            let max_values = flag.get_num_args().map_or(1, |range| range.max_values());
+            match (max_values, flag.get_value_parser().type_id() == TypeId::of::<bool>()) {
                 (0, _) => ValueKind::Switch,
                 (_, true) => ValueKind::Boolean,
                 (1, _) => ValueKind::Text,
@@ -65,6 +67,7 @@ impl FlagParser<'_> {
         names::kind_in_paddle(name).or(own)
     }
 
+    /// Groups the command line's words into flags with their values.
     pub fn read(&self, words: Vec<OsString>) -> Result<Vec<Word>, Failure> {
         let (mut words, mut read) = (words.into_iter().peekable(), Vec::new());
         while let Some(word) = words.next() {
@@ -130,6 +133,7 @@ impl FlagParser<'_> {
         self.normalised(FlagUse { name, value, origin }).map(Some)
     }
 
+    /// Rewrites a boolean value as `true` or `false`, and a hexadecimal integer in decimal.
     fn normalised(&self, flag: FlagUse) -> Result<FlagUse, Failure> {
         let text = flag.text().to_ascii_lowercase();
         let value = match (self.kind(&flag.name), text.as_str()) {
@@ -171,6 +175,7 @@ pub fn last<'a>(flags: &'a [FlagUse], name: &str) -> Option<&'a FlagUse> {
     flags.iter().rfind(|flag| flag.name == name)
 }
 
+/// Whether the last use of the switch `name` turns it on.
 pub fn is_on(flags: &[FlagUse], name: &str) -> bool {
     last(flags, name).is_some_and(|flag| flag.text() == "true")
 }

@@ -75,21 +75,21 @@ impl Translation {
     pub fn origin(&self, name: &str, value: &str) -> Option<&str> {
         let uses = || self.flags.iter().filter(|flag| flag.name == name);
         // For a list, clap shows only the bad item, which may match no use's whole value.
-        let culprit = uses().find(|flag| flag.text() == value).or(uses().next_back())?;
-        culprit.origin.as_deref()
+        let refused_use = uses().find(|flag| flag.text() == value).or(uses().next_back())?;
+        refused_use.origin.as_deref()
     }
 }
 
 /// Gives renamed flags our name. A user who types both names with different values takes them for
 /// two flags, so that is refused.
 fn rename(flags: &mut [FlagUse]) -> Result<(), Failure> {
-    for (paddles, ours) in RENAMED {
+    for (paddle_name, our_name) in RENAMED {
         let typed = |name| flags.iter().rfind(|flag| flag.name == name && flag.origin.is_none());
-        if let (Some(one), Some(other)) = (typed(ours), typed(paddles))
+        if let (Some(one), Some(other)) = (typed(our_name), typed(paddle_name))
             && one.value != other.value
         {
             return Err(one.refuse(format_args!(
-                "is {} and --{paddles} {}, but they are one flag; give only one",
+                "is {} and --{paddle_name} {}, but they are one flag; give only one",
                 one.text(),
                 other.text()
             )));

@@ -91,5 +91,8 @@ pub fn kind_in_paddle(name: &str) -> Option<ValueKind> {
 
 /// Our name for a flag that may have been given under Paddle's.
 pub fn native_name(name: &str) -> &str {
-    RENAMED.iter().find(|(paddles, _)| *paddles == name).map_or(name, |(_, ours)| ours)
+    RENAMED
+        .iter()
+        .find(|(paddle_name, _)| *paddle_name == name)
+        .map_or(name, |(_, our_name)| our_name)
 }

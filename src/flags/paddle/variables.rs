@@ -32,8 +32,8 @@ pub fn add(
     for (variable, name) in init.chain(wrapper) {
         let name = names::native_name(&name.to_ascii_lowercase()).to_owned();
         // A node's pserver inherits its trainer's variables.
-        let is_for_another = parser.command() == "pserver" && parser.own_flag(&name).is_none();
-        if is_for_another || last(flags, &name).is_some() {
+        let is_for_trainer = parser.command() == "pserver" && parser.own_flag(&name).is_none();
+        if is_for_trainer || last(flags, &name).is_some() {
             continue;
         }
         let mut word = OsString::from(format!("--{name}="));

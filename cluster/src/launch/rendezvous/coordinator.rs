@@ -29,19 +29,22 @@ struct Member {
     report: NodeReport,
     connection: ConnectionId,
     heard_at: Instant,
+    /// Whether the node has been sent the job's failure.
     knows_failure: bool,
+    /// Whether the node has been told that it may exit.
     has_left: bool,
 }
 
 /// What the coordinator needs from outside: the time, and which connections are still open.
-pub struct Surroundings<'a> {
+pub struct NetworkView<'a> {
     pub now: Instant,
     pub is_open: &'a dyn Fn(ConnectionId) -> bool,
 }
 
 impl Member {
-    fn is_present(&self, around: &Surroundings<'_>) -> bool {
-        (around.is_open)(self.connection) && around.now - self.heard_at < SILENCE_TIMEOUT
+    /// Whether the node is connected, and has reported recently.
+    fn is_present(&self, network: &NetworkView<'_>) -> bool {
+        (network.is_open)(self.connection) && network.now - self.heard_at < SILENCE_TIMEOUT
     }
 
     fn name(&self) -> String {
@@ -59,35 +62,35 @@ impl Coordinator {
         &mut self,
         connection: ConnectionId,
         report: NodeReport,
-        around: &Surroundings<'_>,
+        network: &NetworkView<'_>,
     ) -> JobStatus {
-        if let Some(problem) = self.refusal(&report, around) {
+        if let Some(problem) = self.refusal(&report, network) {
             let line = format!("node {} on {}: {problem}", report.node, report.host);
             let failure = Some(Failure::usage(line));
             return JobStatus { failure, may_leave: true, ..JobStatus::default() };
         }
         let NodeReport { node, wants_pservers, .. } = report;
         let status = report.status.clone();
-        let clash = self.record_pservers(&report);
-        let heard_at = around.now;
+        let conflict = self.record_pservers(&report);
+        let heard_at = network.now;
         let member = Member { report, connection, heard_at, knows_failure: false, has_left: false };
         self.members.insert(node, member);
         if self.failure.is_none() {
-            let reported = status.failure.map(|failure| self.explain(failure, around));
-            self.failure = clash.or(reported).or_else(|| self.pserver_without_node());
+            let reported = status.failure.map(|failure| self.explain(failure, network));
+            self.failure = conflict.or(reported).or_else(|| self.pserver_without_node());
         }
 
         let has_failed = self.failure.is_some();
         self.member(node).knows_failure = has_failed;
-        let all_are_informed = !has_failed || self.all(around, |member| member.knows_failure);
+        let all_are_informed = !has_failed || self.all(network, |member| member.knows_failure);
         let may_leave = status.is_leaving && all_are_informed;
         self.member(node).has_left = may_leave;
         self.job_status(wants_pservers, may_leave)
     }
 
     /// Whether no node needs the coordinator any more.
-    pub fn is_done(&self, around: &Surroundings<'_>) -> bool {
-        self.all(around, |member| member.has_left)
+    pub fn is_done(&self, network: &NetworkView<'_>) -> bool {
+        self.all(network, |member| member.has_left)
     }
 
     fn member(&mut self, node: usize) -> &mut Member {
@@ -115,14 +118,14 @@ impl Coordinator {
     }
 
     /// Whether every node passes `test`. A lost node is skipped, but one that has yet to report fails.
-    fn all(&self, around: &Surroundings<'_>, test: impl Fn(&Member) -> bool) -> bool {
+    fn all(&self, network: &NetworkView<'_>, test: impl Fn(&Member) -> bool) -> bool {
         self.members.len() == self.shape.nodes
-            && self.members.values().all(|member| test(member) || !member.is_present(around))
+            && self.members.values().all(|member| test(member) || !member.is_present(network))
     }
 
     /// Why the sender has no place in this job, if it has none. A launch that somebody started by
     /// mistake must not end a running job.
-    fn refusal(&self, report: &NodeReport, around: &Surroundings<'_>) -> Option<String> {
+    fn refusal(&self, report: &NodeReport, network: &NetworkView<'_>) -> Option<String> {
         let describe = |JobShape { nodes, trainers, pservers, digest }: &JobShape| {
             format!(
                 "{nodes} node(s), {trainers} trainer(s) and {pservers} pserver(s) (list {digest})"
@@ -138,7 +141,7 @@ impl Coordinator {
             ));
         }
         let known = self.members.get(&report.node)?;
-        let is_taken = known.report.incarnation != report.incarnation && known.is_present(around);
+        let is_taken = known.report.incarnation != report.incarnation && known.is_present(network);
         is_taken.then(|| {
             format!(
                 "{} is running already; stop that one, or give this one its own rank",
@@ -178,8 +181,9 @@ impl Coordinator {
     }
 
     /// A process that timed out was probably waiting for a lost node, so that node is named first.
-    fn explain(&self, failure: Failure, around: &Surroundings<'_>) -> Failure {
-        let lost = self.members.values().filter(|it| !it.has_left && !it.is_present(around));
+    fn explain(&self, failure: Failure, network: &NetworkView<'_>) -> Failure {
+        let lost =
+            self.members.values().filter(|member| !member.has_left && !member.is_present(network));
         match lost.min_by_key(|member| member.heard_at) {
             Some(lost) if failure.kind() == FailureKind::Timeout => {
                 let line =
@@ -216,8 +220,8 @@ mod tests {
     }
 
     fn send(coordinator: &mut Coordinator, report: NodeReport) -> JobStatus {
-        let around = Surroundings { now: Instant::now(), is_open: &|_| true };
-        coordinator.handle(ConnectionId(report.node), report, &around)
+        let network = NetworkView { now: Instant::now(), is_open: &|_| true };
+        coordinator.handle(ConnectionId(report.node), report, &network)
     }
 
     #[test]

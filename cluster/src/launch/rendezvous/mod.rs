@@ -43,7 +43,7 @@ pub struct Rendezvous {
     pservers: Option<Vec<String>>,
     /// `None` on a job's only node.
     link: Option<CoordinatorLink>,
-    since: Instant,
+    joined_at: Instant,
     reconnect_timeout: Duration,
     next_warning: Instant,
 }
@@ -53,12 +53,15 @@ struct CoordinatorLink {
     address: Address,
     statuses: Sender<NodeStatus>,
     updates: Receiver<Update>,
+    /// The status that was last handed to the agent.
     sent: NodeStatus,
+    /// The coordinator's latest reply.
     received: Option<JobStatus>,
     /// Why the coordinator has refused this node's handshake, if it has.
     refusal: Option<String>,
     /// Whether this node runs the coordinator, and other nodes still need it.
     is_needed: bool,
+    /// When this node first said that it is leaving.
     leaving_since: Option<Instant>,
 }
 
@@ -76,7 +79,7 @@ impl Rendezvous {
             name: format!("node {} on {}", plan.node.rank, plan.node.host_name()),
             pservers,
             link: if is_alone { None } else { Some(CoordinatorLink::open(config, plan, token)?) },
-            since: Instant::now(),
+            joined_at: Instant::now(),
             reconnect_timeout: config.listener.connection.reconnect_timeout,
             next_warning: Instant::now() + WARNING_PERIOD,
         })
@@ -97,8 +100,8 @@ impl Rendezvous {
     /// What trainers dial, once they may start.
     pub fn pservers(&self) -> Option<&[String]> {
         let has_reply = |link: &CoordinatorLink| link.received.is_some() || link.refusal.is_some();
-        let may_start =
-            self.link.as_ref().is_none_or(has_reply) || self.since.elapsed() >= ADMISSION_TIMEOUT;
+        let may_start = self.link.as_ref().is_none_or(has_reply)
+            || self.joined_at.elapsed() >= ADMISSION_TIMEOUT;
         if may_start { self.pservers.as_deref() } else { None }
     }
 
@@ -112,7 +115,7 @@ impl Rendezvous {
             Some(job) => format!("node(s) {}", units::list(&job.missing_nodes)),
             None => format!("the launch at {}", link.address),
         };
-        let (now, waited) = (Instant::now(), self.since.elapsed());
+        let (now, waited) = (Instant::now(), self.joined_at.elapsed());
         let wait = format!("waited {waited:.0?} for {awaited} to give the pservers' addresses");
         if waited >= self.reconnect_timeout {
             return Err(Failure::timeout(format_args!(
@@ -219,7 +222,7 @@ impl CoordinatorLink {
     }
 }
 
-/// Says whether the coordinator has started. The job can run without one.
+/// Starts the coordinator's thread, and returns whether that worked. The job can run without one.
 fn start_coordinator(
     address: &Address,
     options: &Options,

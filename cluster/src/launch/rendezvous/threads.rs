@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use outrigger_transport::blocking::{Client, Server};
 use outrigger_transport::{Address, Error, Options, Severity};
 
-use super::coordinator::{Coordinator, Surroundings};
+use super::coordinator::{Coordinator, NetworkView};
 use super::messages::{self, JobStatus, MAX_BYTES, NodeReport, NodeStatus};
 
 const REPORT_PERIOD: Duration = Duration::from_secs(1);
@@ -39,8 +39,8 @@ pub fn serve(
         // Replies leave during this call, so the last ones are out before this node may exit.
         let received = server.receive_within(SHORT_PERIOD)?;
         let is_open = |id| server.peer_address(id).is_some();
-        let around = Surroundings { now: Instant::now(), is_open: &is_open };
-        let is_done = coordinator.is_done(&around);
+        let network = NetworkView { now: Instant::now(), is_open: &is_open };
+        let is_done = coordinator.is_done(&network);
         if is_done != was_done {
             let _ = updates.send(Update::CoordinatorNeeded(!is_done));
             was_done = is_done;
@@ -48,7 +48,7 @@ pub fn serve(
         if let Some((id, message)) = received
             && let Some(report) = messages::decode(&message)
         {
-            let reply = messages::encode(&coordinator.handle(id, report, &around), server.pool())?;
+            let reply = messages::encode(&coordinator.handle(id, report, &network), server.pool())?;
             // The send fails only for a node that does not read its replies.
             let _ = server.send(id, reply);
         }

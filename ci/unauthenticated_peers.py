@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Measures a job's speed beside peers that it refuses, against its speed alone, in one run.
 
-usage: ci/strangers.py OUTRIGGER [ROUNDS]
+usage: ci/unauthenticated_peers.py OUTRIGGER [ROUNDS]
 
-The job has all cores but one, which stands for the strangers' host. Seconds with and without
-strangers alternate, and each one with them is compared with the mean of its two neighbours.
+The job has all cores but one, which stands for the host of the unauthenticated peers. Seconds with
+and without those peers alternate, and each second with them is compared with the mean of its two
+neighbours.
 """
 
 import contextlib
@@ -25,8 +26,8 @@ from pathlib import Path
 MODEL = Path(__file__).resolve().parents[1] / "examples" / "ctr.toml"
 HOST = "127.0.0.1"
 WINDOW_SECONDS = 1.0
-# Acts until a deadline, and gives the number of its connections.
-Strangers = Callable[[float], int]
+# Makes unauthenticated connections until a deadline, and returns their number.
+Peers = Callable[[float], int]
 
 
 def frame(number: int, head: bytes) -> bytes:
@@ -47,8 +48,8 @@ def sleep_until(deadline: float) -> int:
     return 0
 
 
-def knocking(port: int, request: bytes, refusal: bytes, period: float = 0.0) -> Strangers:
-    def knock(deadline: float) -> int:
+def refused_peers(port: int, request: bytes, refusal: bytes, period: float = 0.0) -> Peers:
+    def connect_repeatedly(deadline: float) -> int:
         count, start = 0, time.monotonic()
         while time.monotonic() < deadline:
             with socket.create_connection((HOST, port), timeout=30) as connection:
@@ -63,18 +64,18 @@ def knocking(port: int, request: bytes, refusal: bytes, period: float = 0.0) -> 
             sleep_until(start + count * period)
         return count
 
-    return knock
+    return connect_repeatedly
 
 
-def silent(port: int, count: int) -> Strangers:
-    def stand(deadline: float) -> int:
-        with contextlib.ExitStack() as crowd:
+def silent_peers(port: int, count: int) -> Peers:
+    def hold_open(deadline: float) -> int:
+        with contextlib.ExitStack() as connections:
             for _ in range(count):
-                crowd.enter_context(socket.create_connection((HOST, port), timeout=30))
+                connections.enter_context(socket.create_connection((HOST, port), timeout=30))
             sleep_until(deadline)
         return count
 
-    return stand
+    return hold_open
 
 
 class Job:
@@ -82,8 +83,8 @@ class Job:
 
     def __init__(self, binary: Path, folder: Path, stack: contextlib.ExitStack) -> None:
         self.binary, self.folder, self.stack = binary, folder, stack
-        (folder / "token").write_text(self.printed("token"))
-        self.reader = self.printed("token", "--metrics", "--token_file=token")
+        (folder / "token").write_text(self.output_of("token"))
+        self.metrics_token = self.output_of("token", "--metrics", "--token_file=token")
         log = self.start("pserver", "pserver", "--port=0")
         self.shard_port = port_in(log, "listening on ")
         self.metrics_port = port_in(log, "http://")
@@ -93,7 +94,7 @@ class Job:
         self.trainer_port = port_in(logs[0], "http://")
         wait_for(logs[0], "step=200 ")
 
-    def printed(self, *arguments: str) -> str:
+    def output_of(self, *arguments: str) -> str:
         return subprocess.check_output(
             [self.binary, *arguments], cwd=self.folder, text=True
         ).strip()
@@ -111,15 +112,15 @@ class Job:
     def steps(self) -> int:
         with contextlib.closing(http.client.HTTPConnection(HOST, self.trainer_port)) as connection:
             connection.request(
-                "GET", "/metrics", headers={"Authorization": f"Bearer {self.reader}"}
+                "GET", "/metrics", headers={"Authorization": f"Bearer {self.metrics_token}"}
             )
             metrics = connection.getresponse().read().decode()
         return int(re.findall(r"^outrigger_trainer_steps_total\S* (\d+)", metrics, re.MULTILINE)[0])
 
-    def rates_beside(self, strangers: Strangers) -> tuple[float, float]:
-        """Steps and the strangers' connections, per second."""
+    def rates_beside(self, peers: Peers) -> tuple[float, float]:
+        """The job's steps and the peers' connections, per second."""
         before, start = self.steps(), time.monotonic()
-        connections = strangers(start + WINDOW_SECONDS)
+        connections = peers(start + WINDOW_SECONDS)
         steps, seconds = self.steps() - before, time.monotonic() - start
         return steps / seconds, connections / seconds
 
@@ -141,16 +142,18 @@ def compare(job: Job, rounds: int) -> None:
     shard, scrape = job.shard_port, b"GET /metrics HTTP/1.1\r\n\r\n"
     kinds = {
         "nobody": sleep_until,
-        "a wrong token, 100 times a second": knocking(shard, WRONG_PROOF, b"tokens differ", 0.01),
-        "a wrong token, without a pause": knocking(shard, WRONG_PROOF, b"tokens differ"),
-        "scrapes with no token, without a pause": knocking(job.metrics_port, scrape, b" 401 "),
-        "500 silent connections": silent(shard, 500),
+        "a wrong token, 100 times a second": refused_peers(
+            shard, WRONG_PROOF, b"tokens differ", 0.01
+        ),
+        "a wrong token, without a pause": refused_peers(shard, WRONG_PROOF, b"tokens differ"),
+        "scrapes with no token, without a pause": refused_peers(job.metrics_port, scrape, b" 401 "),
+        "500 silent connections": silent_peers(shard, 500),
     }
     windows: dict[str, list[tuple[float, float]]] = {name: [] for name in kinds}
     alone = [job.rates_beside(sleep_until)[0]]
     for _ in range(rounds):
-        for name, strangers in kinds.items():
-            speed, connections = job.rates_beside(strangers)
+        for name, peers in kinds.items():
+            speed, connections = job.rates_beside(peers)
             alone.append(job.rates_beside(sleep_until)[0])
             windows[name].append((speed / statistics.mean(alone[-2:]), connections))
     print(f"Alone: {statistics.median(alone):.0f} steps a second")

@@ -41,7 +41,7 @@ fn every_listener_of_a_benchmark_refuses_a_wrong_or_missing_token() {
     ] {
         let scratch = Scratch::new();
         let mut command = scratch.outrigger(arguments);
-        // The others make a token of their own.
+        // The other commands make a token of their own.
         command.envs(arguments.contains("serve").then_some(("OUTRIGGER_TOKEN", "right")));
         let command = Watched::start(&mut command);
         let found = eventually(arguments, || {

@@ -49,7 +49,7 @@ fn assert_undisturbed(mut job: Job) {
 fn a_wrong_or_missing_token_reads_and_changes_nothing() {
     let (mut job, token) = job_with_token(2);
     let wrong = make_token(&job, "wrong", "");
-    let reader = make_token(&job, "reader", "--metrics --token_file token");
+    let metrics_token = make_token(&job, "reader", "--metrics --token_file token");
     for (flags, words) in [
         ("", "asks for a token"),
         ("--token_file wrong", "the tokens differ"),
@@ -61,8 +61,8 @@ fn a_wrong_or_missing_token_reads_and_changes_nothing() {
             assert!(shard["reason"].as_str().unwrap().contains(words), "{shard}");
         }
         // With the right token, this trainer would take over rank 0.
-        job.start_with(Stranger, flags);
-        job.assert_exit(Stranger, 2, words);
+        job.start_with(Outsider, flags);
+        job.assert_exit(Outsider, 2, words);
     }
     assert_eq!(status(&job, "--token_file token").1["ranks"][0]["connected_shards"], 2);
 
@@ -73,10 +73,13 @@ fn a_wrong_or_missing_token_reads_and_changes_nothing() {
             let (code, body) = get(&address, &headers);
             assert!(code == 401 && !body.contains("outrigger_"), "{code}: {body}");
         }
-        let (code, body) = get(&address, &bearer(&reader));
+        let (code, body) = get(&address, &bearer(&metrics_token));
         assert!(code == 200 && body.contains("outrigger_"), "{code}: {body}");
         let log = job.log(role);
-        assert!([&token, &wrong, &reader].iter().all(|it| !log.contains(*it)), "{log}");
+        assert!(
+            [&token, &wrong, &metrics_token].iter().all(|secret| !log.contains(*secret)),
+            "{log}"
+        );
     }
     assert_undisturbed(job);
 }
@@ -85,14 +88,14 @@ fn a_wrong_or_missing_token_reads_and_changes_nothing() {
 fn every_port_of_a_launch_asks_for_its_token() {
     let (mut job, other_node) = (Job::new(1, 2), Job::new(1, 2));
     make_token(&job, "token", "");
-    let reader = make_token(&job, "reader", "--metrics --token_file token");
+    let metrics_token = make_token(&job, "reader", "--metrics --token_file token");
     let host = job.host().to_owned();
     let launch = job.outrigger(&format!(
         "launch --config {MODEL} --train_data data.csv --save_dir output --token_file token \
          --pservers {host},{} --node_rank 0 --metrics_port 9164",
         other_node.host()
     ));
-    job.start_command(Stranger, launch);
+    job.start_command(Outsider, launch);
 
     for (service, port) in [("pserver", 7164), ("launch", 7165)] {
         for (token, words) in [(None, "asks for a token"), (Some("wrong"), "tokens differ")] {
@@ -106,9 +109,9 @@ fn every_port_of_a_launch_asks_for_its_token() {
     }
     // The metrics ports of pserver 0 and trainer 0. The other node's pserver has the port between.
     for address in [9164, 9166].map(|port| format!("{host}:{port}")) {
-        eventually(|| job.log(Stranger).contains(&format!("http://{address}/")).then_some(()));
+        eventually(|| job.log(Outsider).contains(&format!("http://{address}/")).then_some(()));
         assert_eq!(get(&address, "").0, 401);
-        assert_eq!(get(&address, &format!("Authorization: Bearer {reader}\r\n")).0, 200);
+        assert_eq!(get(&address, &format!("Authorization: Bearer {metrics_token}\r\n")).0, 200);
     }
 }
 
@@ -117,16 +120,18 @@ fn record(listener: TcpListener, server: String) -> Arc<Mutex<Vec<u8>>> {
     let recording = Arc::<Mutex<Vec<u8>>>::default();
     let kept = recording.clone();
     thread::spawn(move || -> io::Result<()> {
-        let (mut near, mut far) = (listener.accept()?.0, TcpStream::connect(server)?);
-        near.set_nodelay(true).and(far.set_nodelay(true))?;
-        let (mut answers, mut back) = (far.try_clone()?, near.try_clone()?);
-        thread::spawn(move || io::copy(&mut answers, &mut back).and(back.shutdown(Shutdown::Both)));
+        let (mut client, mut upstream) = (listener.accept()?.0, TcpStream::connect(server)?);
+        client.set_nodelay(true).and(upstream.set_nodelay(true))?;
+        let (mut from_server, mut to_client) = (upstream.try_clone()?, client.try_clone()?);
+        thread::spawn(move || {
+            io::copy(&mut from_server, &mut to_client).and(to_client.shutdown(Shutdown::Both))
+        });
         let mut buffer = [0; 4096];
-        while let len @ 1.. = near.read(&mut buffer)? {
+        while let len @ 1.. = client.read(&mut buffer)? {
             kept.lock().unwrap().extend(&buffer[..len]);
-            far.write_all(&buffer[..len])?;
+            upstream.write_all(&buffer[..len])?;
         }
-        far.shutdown(Shutdown::Both)
+        upstream.shutdown(Shutdown::Both)
     });
     recording
 }
