@@ -18,23 +18,26 @@ use crate::weights::StartingModel;
 pub(crate) struct CheckedInputs {
     pub settings: Settings,
     pub train_files: Files,
+    /// Empty on every rank but 0, which alone tests the model.
     pub test_files: Files,
     /// The starting model, if the check had to open it.
     pub start: Option<StartingModel>,
+    /// The path and identity of the starting model, if the job has one.
     pub pinned_start: Option<PinnedModel>,
 }
 
 impl CheckedInputs {
-    /// Checks against the inputs that the rank's folder has pinned, or else against those of the
-    /// `stored` job. With neither, the files are pinned as they are now.
+    /// Checks against the inputs that the rank's folder has pinned, or else against those of
+    /// `stored_job`. With neither, the files are pinned as they are now.
     pub fn new(
         options: &Options,
         model: &ModelFile,
         folder: &Folder,
-        in_folder: Option<PinnedInputs>,
-        stored: Option<&Job>,
+        pinned_in_folder: Option<PinnedInputs>,
+        stored_job: Option<&Job>,
     ) -> Result<Self> {
-        let (pinned, job) = match (in_folder, stored) {
+        // `job_name` says in messages where the inputs were pinned.
+        let (pinned, job_name) = match (pinned_in_folder, stored_job) {
             (Some(inputs), _) => (Some(inputs), format!("the job in {}", folder.path().display())),
             (None, Some(job)) => {
                 let mut inputs = PinnedInputs::in_job(&job.settings)?;
@@ -62,19 +65,19 @@ impl CheckedInputs {
         let start_identity = pinned_start.as_ref().map(|pinned| pinned.identity.as_str());
         let mut settings = Settings::new(options, model, start_identity);
         settings.check_folder(folder)?;
-        if let Some(job) = stored {
+        if let Some(job) = stored_job {
             settings.check_published(&job.settings)?;
         }
 
         let save_dir = Some(options.save_dir.as_path());
-        let find = |name: Setting, paths: &[PathBuf], pinned: Option<Vec<PinnedFile>>| match pinned
-        {
-            Some(pinned) => Files::find_pinned(paths, save_dir, &pinned, name, &job),
-            None => Files::pin(paths, save_dir),
-        };
-        let train_files = find(TRAIN_DATA, &options.train_data, pinned_train)?;
+        let find_files =
+            |name: Setting, paths: &[PathBuf], pinned: Option<Vec<PinnedFile>>| match pinned {
+                Some(pinned) => Files::find_pinned(paths, save_dir, &pinned, name, &job_name),
+                None => Files::pin(paths, save_dir),
+            };
+        let train_files = find_files(TRAIN_DATA, &options.train_data, pinned_train)?;
         let test_files = match options.rank {
-            0 => find(TEST_DATA, &options.test_data, pinned_test)?,
+            0 => find_files(TEST_DATA, &options.test_data, pinned_test)?,
             _ => Files::pin(&[], None)?,
         };
         if !options.has_own_data {

@@ -86,16 +86,16 @@ impl<'a> Engine<'a> {
             keys: &self.keys,
             mode: Mode::Training { seed, rank: client.rank(), step },
         };
-        let gradient = |table, buffer: BufMut| match keys_of(table) {
+        let to_gradient = |table, buffer: BufMut| match keys_of(table) {
             Some(keys) => Gradient::Rows(table, keys.clone(), buffer.freeze()),
             None => Gradient::Dense(table, buffer.freeze()),
         };
-        let (mut sent, mut push_time) = (Vec::new(), Duration::ZERO);
+        let (mut pushed_early, mut push_time) = (Vec::new(), Duration::ZERO);
         let loss = self.backend.gradients(inputs, &mut buffers, &mut |table, buffer| {
             if clip_norm.is_none() && buffer.len() >= MIN_EARLY_PUSH_BYTES {
                 let start = Instant::now();
-                client.push_part(vec![gradient(table, mem::take(buffer))])?;
-                sent.push(table);
+                client.push_part(vec![to_gradient(table, mem::take(buffer))])?;
+                pushed_early.push(table);
                 push_time += start.elapsed();
             }
             Ok(())
@@ -104,8 +104,8 @@ impl<'a> Engine<'a> {
             clip(&mut buffers, keys_of, f64::from(limit) * self.batch.rows() as f64);
         }
 
-        let left = tables.zip(buffers).filter(|(table, _)| !sent.contains(table));
-        let gradients = left.map(|(table, buffer)| gradient(table, buffer)).collect();
+        let remaining = tables.zip(buffers).filter(|(table, _)| !pushed_early.contains(table));
+        let gradients = remaining.map(|(table, buffer)| to_gradient(table, buffer)).collect();
         Ok(StepOutput { step, loss, gradients, pull_time, push_time })
     }
 

@@ -76,6 +76,7 @@ pub enum Error {
     #[error(
         "cannot understand the {what} that the pservers hold; run one version of outrigger on every host"
     )]
+    /// The pservers hold data that this version of the trainer cannot interpret.
     Foreign {
         /// What was being read.
         what: &'static str,
@@ -236,9 +237,9 @@ impl<T: fmt::Display> fmt::Display for OneLine<T> {
 
 /// Formats a value from a user's file for a message: in quotes, escaped, and cut if it is long.
 pub(crate) fn quoted(text: impl AsRef<[u8]>) -> String {
-    const SHOWN: usize = 40;
+    const MAX_SHOWN: usize = 40;
     let text = String::from_utf8_lossy(text.as_ref());
-    match text.char_indices().nth(SHOWN) {
+    match text.char_indices().nth(MAX_SHOWN) {
         Some((cut, _)) => format!("{:?}...", &text[..cut]),
         None => format!("{text:?}"),
     }
@@ -246,9 +247,9 @@ pub(crate) fn quoted(text: impl AsRef<[u8]>) -> String {
 
 /// Joins the first few of `items` with commas, and counts the rest.
 pub(crate) fn listed(items: impl IntoIterator<Item = String>) -> String {
-    const SHOWN: usize = 30;
+    const MAX_SHOWN: usize = 30;
     let mut items = items.into_iter();
-    let shown = items.by_ref().take(SHOWN).collect::<Vec<_>>().join(", ");
+    let shown = items.by_ref().take(MAX_SHOWN).collect::<Vec<_>>().join(", ");
     match items.count() {
         0 => shown,
         rest => format!("{shown} and {rest} more"),
@@ -258,7 +259,7 @@ pub(crate) fn listed(items: impl IntoIterator<Item = String>) -> String {
 impl From<Error> for outrigger_cluster::Failure {
     fn from(error: Error) -> Self {
         match error {
-            // This conversion keeps the kind and the origin, by which a supervisor decides.
+            // Keep the error's kind and origin, from which a supervisor decides what to do.
             Error::Pserver(error) => Self::from(error),
             error => Self::new(error.severity(), error),
         }

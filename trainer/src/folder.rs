@@ -14,6 +14,7 @@ use tempfile::NamedTempFile;
 use crate::error::{Error, Location, Result};
 use crate::json::{seal, unseal};
 
+/// The prefix of a draft, which is a temporary file that is renamed once it is complete.
 const DRAFT_PREFIX: &str = "draft-";
 /// The prefix of a draft that lies in one of the user's folders.
 const OUTPUT_DRAFT_PREFIX: &str = ".outrigger-draft-";
@@ -65,22 +66,22 @@ impl Folder {
     }
 }
 
-/// Replaces the user's output file atomically: `fill` writes a draft beside `path`, and the draft
-/// is then renamed to `path`.
-pub(crate) fn replace<T>(path: &Path, fill: impl FnOnce(&File) -> Result<T>) -> Result<T> {
+/// Replaces the user's output file atomically: `write_content` writes a draft beside `path`, and
+/// the draft is then renamed to `path`.
+pub(crate) fn replace<T>(path: &Path, write_content: impl FnOnce(&File) -> Result<T>) -> Result<T> {
     // Follow links first: a rename would replace the link itself, or a device.
     let target = &path.canonicalize().unwrap_or_else(|_| path.to_owned());
     let write = || {
-        if target.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        if target.symlink_metadata().is_ok_and(|metadata| !metadata.is_file()) {
             let cause = io::Error::new(io::ErrorKind::AlreadyExists, "it is not a plain file");
             return Err(Error::storage(target)(cause));
         }
         let directory = parent_of(target);
         clear_drafts(directory, OUTPUT_DRAFT_PREFIX)?;
         let draft = draft_in(directory, OUTPUT_DRAFT_PREFIX)?;
-        let filled = fill(draft.as_file())?;
+        let result = write_content(draft.as_file())?;
         publish(draft, target).map_err(Error::storage(target))?;
-        Ok(filled)
+        Ok(result)
     };
     write().map_err(|error| match error {
         Error::Storage { cause, .. } => Error::Unwritable { path: path.to_owned(), cause },
@@ -88,6 +89,7 @@ pub(crate) fn replace<T>(path: &Path, fill: impl FnOnce(&File) -> Result<T>) -> 
     })
 }
 
+/// Creates a draft, and locks it so that [`clear_drafts`] in another process leaves it alone.
 fn draft_in(directory: &Path, prefix: &str) -> Result<NamedTempFile> {
     let draft = tempfile::Builder::new()
         .prefix(prefix)
@@ -110,6 +112,7 @@ fn clear_drafts(directory: &Path, prefix: &str) -> Result<()> {
     Ok(())
 }
 
+/// Returns the folder that `path` lies in, which is `.` for a bare file name.
 pub(crate) fn parent_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

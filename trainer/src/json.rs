@@ -35,7 +35,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_changed_digit_breaks_the_seal() {
+    fn a_changed_digit_fails_the_checksum() {
         let sealed = String::from_utf8(seal(&[0.25, 0.125])).unwrap();
         assert_eq!(unseal(sealed.as_bytes()), Some([0.25, 0.125]));
         assert_eq!(unseal::<[f64; 2]>(sealed.replace("0.25", "0.26").as_bytes()), None);

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::loss::Sample;
 use crate::model::Loss;
 
-/// AUC is exact up to this many different scores. Beyond it, the closest ones count as ties.
+/// AUC is exact up to this many different scores. With more, the closest scores count as ties.
 const MAX_SCORES: usize = 1 << 20;
 
 /// How well the model does on the test data. Samples count by their weights, and a metric is `None`
@@ -47,9 +47,10 @@ impl Metrics {
 pub(crate) struct MetricsAccumulator {
     loss: Loss,
     samples: u64,
-    /// The total weight of the samples that were classified wrongly, and of those classified
-    /// rightly.
-    weights: [f64; 2],
+    /// The total weight of the samples that were classified wrongly.
+    wrong_weight: f64,
+    /// The total weight of the samples that were classified correctly.
+    correct_weight: f64,
     loss_sum: f64,
     histogram: ScoreHistogram,
 }
@@ -59,7 +60,8 @@ impl MetricsAccumulator {
         Self {
             loss,
             samples: 0,
-            weights: [0.0; 2],
+            wrong_weight: 0.0,
+            correct_weight: 0.0,
             loss_sum: 0.0,
             histogram: ScoreHistogram::new(MAX_SCORES),
         }
@@ -73,7 +75,11 @@ impl MetricsAccumulator {
     pub fn add(&mut self, sample: Sample<'_>) {
         let Sample { outputs, label, weight } = sample;
         self.samples += 1;
-        self.weights[usize::from(self.loss.best_class(outputs) == label as usize)] += weight;
+        if self.loss.best_class(outputs) == label as usize {
+            self.correct_weight += weight;
+        } else {
+            self.wrong_weight += weight;
+        }
         self.loss_sum += weight * self.loss.of(sample);
         match (self.loss, outputs) {
             (Loss::Logistic, &[logit]) => self.histogram.add(logit, label == 1.0, weight),
@@ -85,17 +91,17 @@ impl MetricsAccumulator {
     }
 
     pub fn metrics(&self) -> Metrics {
-        let [wrong, right] = self.weights;
-        let mean = |sum: f64| (wrong + right > 0.0).then(|| sum / (wrong + right));
-        let none = Metrics { samples: self.samples, ..Metrics::default() };
+        let total_weight = self.wrong_weight + self.correct_weight;
+        let mean = |sum: f64| (total_weight > 0.0).then(|| sum / total_weight);
+        let undefined = Metrics { samples: self.samples, ..Metrics::default() };
         match self.loss {
-            Loss::SquaredError => Metrics { mean_squared_error: mean(self.loss_sum), ..none },
+            Loss::SquaredError => Metrics { mean_squared_error: mean(self.loss_sum), ..undefined },
             _ => Metrics {
                 auc: self.histogram.auc(),
                 log_loss: mean(self.loss_sum),
-                accuracy: mean(right),
-                classification_error: mean(wrong),
-                ..none
+                accuracy: mean(self.correct_weight),
+                classification_error: mean(self.wrong_weight),
+                ..undefined
             },
         }
     }
@@ -104,7 +110,8 @@ impl MetricsAccumulator {
 /// The weight of the negative and of the positive samples at each score, from which AUC is
 /// computed.
 struct ScoreHistogram {
-    /// The key is a score's bits, mapped so that keys ascend with the scores.
+    /// The negative and the positive weight at each score. The key is the score's bits, mapped so
+    /// that keys ascend with the scores.
     counts: BTreeMap<u32, [f64; 2]>,
     max_scores: usize,
     /// The number of low bits that were dropped from every key, to stay within `max_scores`.
@@ -133,13 +140,13 @@ impl ScoreHistogram {
 
     /// The chance that a positive sample outscores a negative one, a tie counting half.
     fn auc(&self) -> Option<f64> {
-        let (mut all_negatives, mut all_positives, mut wins) = (0.0, 0.0, 0.0);
+        let (mut negatives_so_far, mut positives_so_far, mut wins) = (0.0, 0.0, 0.0);
         for [negatives, positives] in self.counts.values() {
-            wins += positives * (all_negatives + negatives / 2.0);
-            all_negatives += negatives;
-            all_positives += positives;
+            wins += positives * (negatives_so_far + negatives / 2.0);
+            negatives_so_far += negatives;
+            positives_so_far += positives;
         }
-        let pairs = all_negatives * all_positives;
+        let pairs = negatives_so_far * positives_so_far;
         (pairs > 0.0).then(|| wins / pairs)
     }
 }
@@ -194,7 +201,7 @@ mod tests {
     }
 
     #[test]
-    fn undefined_figures_are_none() {
+    fn undefined_metrics_are_none() {
         assert_eq!(score(Loss::Logistic, &[]), Metrics::default());
         assert_eq!(score(Loss::Logistic, &[(&[1.0], 1)]).auc, None);
 

@@ -13,9 +13,9 @@ pub struct Options {
     pub model: PathBuf,
     /// The training data of all ranks, in order.
     pub train_data: Vec<PathBuf>,
-    /// Whether `train_data` is this rank's alone instead.
+    /// Whether `train_data` is read by this rank alone, instead of being shared among all ranks.
     pub has_own_data: bool,
-    /// What rank 0 tests the model on after each pass. May be empty.
+    /// The data on which rank 0 tests the model after each pass. May be empty.
     pub test_data: Vec<PathBuf>,
     /// Corrections to what is inferred about a table's columns.
     pub data: DataOptions,

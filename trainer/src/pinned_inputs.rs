@@ -17,7 +17,7 @@ use crate::weights::StartingModel;
 
 const FILE_NAME: &str = "inputs.json";
 /// The key under which the job's settings hold the pinned inputs.
-const SETTING: &str = "inputs";
+const SETTINGS_KEY: &str = "inputs";
 
 /// The digests of a job's data files and starting model, which a restart must find unchanged.
 #[derive(Clone, Serialize, Deserialize)]
@@ -43,24 +43,27 @@ pub(crate) struct PinnedModel {
 }
 
 impl PinnedInputs {
+    /// Reads the inputs that the rank's folder has pinned. Returns `None` for a folder of no job
+    /// yet.
     pub fn in_folder(folder: &Folder) -> Result<Option<Self>> {
         match folder.read_json(FILE_NAME)? {
             Some(inputs) => Ok(Some(inputs)),
-            None => Ok(Settings::stored_in(folder)?.map(|settings| Self::of_format_1(&settings))),
+            None => Ok(Settings::stored_in(folder)?.map(|settings| Self::from_format_1(&settings))),
         }
     }
 
+    /// Reads the inputs that rank 0 stored in the job's settings.
     pub fn in_job(settings: &Pairs) -> Result<Self> {
-        match value_of(settings, SETTING) {
+        match value_of(settings, SETTINGS_KEY) {
             Some(json) => serde_json::from_str(json)
                 .map_err(|_| Error::Foreign { what: "list of input files" }),
-            None => Ok(Self { train: None, test: None, ..Self::of_format_1(settings) }),
+            None => Ok(Self { train: None, test: None, ..Self::from_format_1(settings) }),
         }
     }
 
     /// Reads the inputs of a job of format 1, which kept a setting for each file, and only in the
     /// trainer's folder.
-    fn of_format_1(settings: &Pairs) -> Self {
+    fn from_format_1(settings: &Pairs) -> Self {
         let files = |key: &str| {
             let prefix = format!("{key} file ");
             let digests = settings.iter().filter(|(name, _)| name.starts_with(&prefix));
@@ -82,8 +85,9 @@ impl PinnedInputs {
         }
     }
 
+    /// Returns the key and the value that [`Self::in_job`] reads.
     pub fn as_setting(&self) -> (String, String) {
-        (SETTING.to_owned(), to_json(self))
+        (SETTINGS_KEY.to_owned(), to_json(self))
     }
 
     pub fn store(&self, folder: &Folder) -> Result<()> {

@@ -14,10 +14,11 @@ use crate::event::{Recovery, TrainingEvent};
 use crate::metrics::Metrics;
 use crate::options::Options;
 use crate::steps::{RankState, TrainingLoop};
-use crate::trainer::{REPORT_NAME, Trainer, TrainingReport};
+use crate::trainer::{REPORT_FILE_NAME, Trainer, TrainingReport};
 use crate::weights::{self, LoadPlan};
 
-const RUN_NAME: &str = "run.json";
+/// The file in a rank's folder that records which run of the job the rank has joined.
+const RUN_FILE_NAME: &str = "run.json";
 
 impl Trainer {
     /// Runs the job to its end, from the step that the shards have reached, and tells `observe`
@@ -31,7 +32,7 @@ impl Trainer {
     ) -> Result<TrainingReport> {
         assert_eq!(client.rank(), self.options.rank);
         let engine = Engine::new(&self.graph, &self.options)?;
-        let earlier_run = self.folder.read_json(RUN_NAME)?;
+        let earlier_run = self.folder.read_json(RUN_FILE_NAME)?;
         if let Some(run) = earlier_run {
             client.expect_run(run);
         }
@@ -43,13 +44,13 @@ impl Trainer {
         }
         self.inputs.store(&self.folder)?;
         self.settings.store(&self.folder)?;
-        self.folder.write_json(RUN_NAME, &resume.run)?;
+        self.folder.write_json(RUN_FILE_NAME, &resume.run)?;
 
         let recovery =
             (earlier_run.is_some() || resume.step > 0).then_some(Recovery::TrainerRestarted);
         let load_plan = self.load_plan.take();
-        let run = JobRunner { trainer: &self, load_plan, client, engine, observe: &mut observe };
-        let report = match run.complete(resume, recovery) {
+        let runner = JobRunner { trainer: &self, load_plan, client, engine, observe: &mut observe };
+        let report = match runner.complete(resume, recovery) {
             Ok(report) => report,
             Err(error) => {
                 // The other ranks can wait for a restart, but not for one that would fail again.
@@ -59,7 +60,7 @@ impl Trainer {
                 return Err(error);
             }
         };
-        self.folder.write_json(REPORT_NAME, &report)?;
+        self.folder.write_json(REPORT_FILE_NAME, &report)?;
         client.goodbye();
         if let Some(test_set) = &self.test_set {
             test_set.remove();
@@ -100,7 +101,7 @@ impl JobRunner<'_> {
         mut recovery: Option<Recovery>,
     ) -> Result<TrainingReport> {
         loop {
-            match self.train(&resume, recovery).and_then(|()| self.conclude()) {
+            match self.train(&resume, recovery).and_then(|()| self.save_and_test()) {
                 Err(Error::Pserver(outrigger_pserver::Error::StartOver)) => {
                     resume = self.client.resume()?;
                     recovery = Some(Recovery::StartedOver);
@@ -132,7 +133,7 @@ impl JobRunner<'_> {
         );
 
         let order = Order::Shuffled { seed: options.seed, rank: options.rank };
-        let mut steps = TrainingLoop {
+        let mut training = TrainingLoop {
             sampler: train_set.sampler(&self.trainer.description.encoding, order),
             batch_size: settings.batch_size,
             seed: options.seed,
@@ -140,7 +141,7 @@ impl JobRunner<'_> {
             reported: self.client.stats(),
         };
         while !resume.finished && state.passes_done() < settings.passes {
-            steps.finish_pass(self.client, &mut self.engine, &mut state, self.observe)?;
+            training.finish_pass(self.client, &mut self.engine, &mut state, self.observe)?;
             // Until this rank pushes again, a restart comes back to this point.
             self.save_pass(state.passes_done())?;
             if state.passes_done() < settings.passes {
@@ -152,7 +153,7 @@ impl JobRunner<'_> {
             }
         }
         self.client.finish(|| state.encode())?;
-        steps.report_recovery(self.client, self.trainer.steps(), self.observe);
+        training.report_recovery(self.client, self.trainer.steps(), self.observe);
         Ok(())
     }
 
@@ -186,6 +187,8 @@ impl JobRunner<'_> {
         weights::save(self.client, graph, description, folder, path)
     }
 
+    /// Tests the current weights and reports the result. A rank without test data returns empty
+    /// metrics.
     fn test(&mut self, pass: u64) -> Result<Metrics> {
         let Some(test_set) = &self.trainer.test_set else { return Ok(Metrics::default()) };
         let sampler = test_set.sampler(&self.trainer.description.encoding, Order::AsInFiles);
@@ -198,7 +201,7 @@ impl JobRunner<'_> {
 
     /// Saves and tests the final weights. They are checkpointed by now, so a failure here loses no
     /// training.
-    fn conclude(&mut self) -> Result<TrainingReport> {
+    fn save_and_test(&mut self) -> Result<TrainingReport> {
         let Trainer { options, settings, train_set, test_set, .. } = self.trainer;
         let totals = self.client.pull(&[])?;
         if options.rank == 0 {

@@ -53,7 +53,7 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    /// `start_identity` identifies the starting model, if the job has one.
+    /// Collects the settings. `start_identity` identifies the starting model, if the job has one.
     pub fn new(options: &Options, model: &ModelFile, start_identity: Option<&str>) -> Self {
         let passes = options.passes.unwrap_or(model.spec.training.num_passes);
         let batch_size = match options.batch_size {
@@ -79,9 +79,9 @@ impl Settings {
         stored.push((keys::USE_GPU.to_owned(), describe_gpus(options.gpus.as_ref())));
 
         let mut settings = Self { passes, batch_size, shared, stored, paths: Vec::new() };
-        settings.note_path(keys::CONFIG, &options.model);
+        settings.record_path(keys::CONFIG, &options.model);
         if let Some(path) = &options.init_model {
-            settings.note_path(keys::INIT_MODEL_PATH, path);
+            settings.record_path(keys::INIT_MODEL_PATH, path);
         }
         settings
     }
@@ -93,11 +93,12 @@ impl Settings {
             .push((keys::TRAIN_DATA.to_owned(), digest(&files.digests().collect::<Vec<_>>())));
     }
 
+    /// Reads the settings that an earlier run stored in the rank's folder, if any.
     pub fn stored_in(folder: &Folder) -> Result<Option<Pairs>> {
         folder.read_json(FILE_NAME)
     }
 
-    fn note_path(&mut self, key: &str, path: &Path) {
+    fn record_path(&mut self, key: &str, path: &Path) {
         self.paths.push((key.to_owned(), path.display().to_string()));
     }
 
@@ -107,7 +108,7 @@ impl Settings {
         self.compare(&self.stored, &theirs, format!("the job in {}", folder.path().display()))
     }
 
-    /// Refuses the settings that rank 0 published, unless they are ours.
+    /// Checks that the settings that rank 0 published equal this rank's.
     pub fn check_published(&self, theirs: &[(String, String)]) -> Result<()> {
         self.compare(&self.shared, theirs, "trainer 0's job".to_owned())
     }

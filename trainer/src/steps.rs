@@ -64,25 +64,26 @@ impl TrainingLoop<'_> {
     ) -> Result<()> {
         let pass = state.passes_done() + 1;
         while state.passes_done() < pass {
-            let began = Instant::now();
+            let started_at = Instant::now();
             self.sampler.fill(&mut engine.batch, self.batch_size, &mut state.position)?;
             let samples = engine.batch.rows() as u64;
             if samples == 0 {
                 wait_for_others(client, state)?;
                 continue;
             }
-            let filled = Instant::now();
+            let batch_ready_at = Instant::now();
             let StepOutput { step, loss, gradients, pull_time, push_time } =
                 engine.differentiate(client, self.seed, self.clip_norm)?;
-            let computed = Instant::now();
+            let computed_at = Instant::now();
             client.push(gradients, samples, || state.encode())?;
             tracing::trace!(
                 step,
-                batch_us = (filled - began).as_micros() as u64,
+                batch_us = (batch_ready_at - started_at).as_micros() as u64,
                 pull_us = pull_time.as_micros() as u64,
-                layers_us =
-                    (computed - filled).saturating_sub(pull_time + push_time).as_micros() as u64,
-                push_us = (push_time + computed.elapsed()).as_micros() as u64,
+                layers_us = (computed_at - batch_ready_at)
+                    .saturating_sub(pull_time + push_time)
+                    .as_micros() as u64,
+                push_us = (push_time + computed_at.elapsed()).as_micros() as u64,
                 "step times"
             );
             let damaged_frames = client.stats().damaged_frames;

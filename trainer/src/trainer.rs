@@ -25,7 +25,8 @@ use crate::pinned_inputs::PinnedInputs;
 use crate::settings::Settings;
 use crate::weights::{LoadPlan, MissingParameter, StartingModel};
 
-pub(crate) const REPORT_NAME: &str = "result.json";
+/// The file in a rank's folder that holds the [`TrainingReport`] of a finished job.
+pub(crate) const REPORT_FILE_NAME: &str = "result.json";
 /// How long a rank with an empty folder waits for the pservers, to ask whether its job has begun.
 /// If they are not up by then, the rank reads its data meanwhile, and so can report bad input
 /// without them.
@@ -72,7 +73,7 @@ pub struct Trainer {
     pub(crate) folder: Folder,
     pub(crate) model: ModelFile,
     pub(crate) inputs: PinnedInputs,
-    /// The job and its description are rank 0's, on every rank.
+    /// The job as rank 0 defined it. Every rank holds the same job and `description`.
     pub(crate) job: Job,
     pub(crate) description: Description,
     pub(crate) graph: Graph,
@@ -106,7 +107,7 @@ impl Trainer {
             }
             None => None,
         };
-        if let Some(report) = folder.read_json(REPORT_NAME)? {
+        if let Some(report) = folder.read_json(REPORT_FILE_NAME)? {
             if options.rank > 0 || StartingModel::open(&options.model_path()).is_ok() {
                 return Ok(Prepared::Finished(report));
             }
@@ -115,7 +116,7 @@ impl Trainer {
                 "the job has finished, but {model} is gone or damaged; asking the pservers for the weights"
             );
         }
-        let (stored, has_asked) = match &mut pservers {
+        let (stored_job, has_looked_up_job) = match &mut pservers {
             JobLocation::InFolder(directory) => (Job::stored_in(directory), true),
             // Rank 0's data decides how this rank reads its own.
             JobLocation::Running(client) if options.has_own_data && options.rank > 0 => {
@@ -129,46 +130,49 @@ impl Trainer {
                 }
             }
         };
-        let must_ask = stored.is_none() && (options.rank > 0 || !has_asked);
-        let mut trainer = Self::read(options, model, folder, checked, stored)?;
-        if must_ask && let JobLocation::Running(client) = pservers {
+        // Rank 0 may not have published its job yet, or the pservers may not have been up. In
+        // either case, ask again once the data has been read.
+        let must_look_up_job = stored_job.is_none() && (options.rank > 0 || !has_looked_up_job);
+        let mut trainer = Self::load(options, model, folder, checked, stored_job)?;
+        if must_look_up_job && let JobLocation::Running(client) = pservers {
             let job = if trainer.options.rank > 0 {
                 Some(client.published_job()?)
             } else {
                 client.stored_job()?
             };
             if let Some(job) = job {
-                trainer = trainer.follow(job)?;
+                trainer = trainer.switch_to_job(job)?;
             }
         }
         Ok(Prepared::Ready(Box::new(trainer)))
     }
 
-    /// Reads and caches the data, and builds the graph. Without a `stored` job, this also makes the
+    /// Reads and caches the data, and builds the graph. Without a `stored_job`, this also makes the
     /// job, as rank 0 would.
-    fn read(
+    fn load(
         options: Options,
         model: ModelFile,
         folder: Folder,
         checked: Option<CheckedInputs>,
-        stored: Option<Job>,
+        stored_job: Option<Job>,
     ) -> Result<Self> {
         let CheckedInputs { settings, train_files, test_files, mut start, pinned_start } =
             match checked {
                 Some(checked) => checked,
-                None => CheckedInputs::new(&options, &model, &folder, None, stored.as_ref())?,
+                None => CheckedInputs::new(&options, &model, &folder, None, stored_job.as_ref())?,
             };
-        if let Some(job) = &stored {
+        if let Some(job) = &stored_job {
             settings.check_published(&job.settings)?;
         }
-        let request = request(&options, &model);
-        let cache =
-            |basis| Dataset::for_training(&train_files, &request, basis, options.share(), &folder);
-        let (description, train_set, mean_weight) = match &stored {
+        let request = data_request(&options, &model);
+        let read_train_set = |encoding_source| {
+            Dataset::for_training(&train_files, &request, encoding_source, options.share(), &folder)
+        };
+        let (description, train_set, mean_weight) = match &stored_job {
             Some(job) => {
                 let (description, mean_weight) =
                     (description_of(job)?, PinnedInputs::in_job(&job.settings)?.mean_weight);
-                let train_set = cache(given(&description, mean_weight))?;
+                let train_set = read_train_set(stored_encoding(&description, mean_weight))?;
                 (description, train_set, mean_weight)
             }
             None => {
@@ -181,7 +185,7 @@ impl Trainer {
                     options.missing_parameter != MissingParameter::Fail;
                 let saved = start.as_ref().and_then(StartingModel::description);
                 let train_set =
-                    cache(EncodingSource::Inferred(saved.map(|saved| ContinuedModel {
+                    read_train_set(EncodingSource::Inferred(saved.map(|saved| ContinuedModel {
                         encoding: &saved.encoding,
                         allows_lost_inputs_or_new_label,
                         will_train: settings.passes > 0,
@@ -224,7 +228,7 @@ impl Trainer {
             train_set,
             test_set,
         };
-        match stored {
+        match stored_job {
             Some(job) => trainer.adopt(job)?,
             None => trainer.job = trainer.new_job(),
         }
@@ -234,7 +238,7 @@ impl Trainer {
     /// Switches to a job that this rank learned of only after reading its data. Rank 0 reads
     /// everything again, to check its test files. Another rank does so only if the job has other
     /// files or another encoding.
-    fn follow(mut self, job: Job) -> Result<Self> {
+    fn switch_to_job(mut self, job: Job) -> Result<Self> {
         if self.options.rank > 0 && self.settings.check_published(&job.settings).is_ok() {
             let description = description_of(&job)?;
             if description.encoding == self.description.encoding {
@@ -243,7 +247,7 @@ impl Trainer {
                 return Ok(self);
             }
         }
-        Self::read(self.options, self.model, self.folder, None, Some(job))
+        Self::load(self.options, self.model, self.folder, None, Some(job))
     }
 
     /// Makes an existing `job` this rank's job, if its tables are those of the graph.
@@ -266,14 +270,14 @@ impl Trainer {
 
     /// Deletes this rank's result, so that it takes part again in a job that turned out unfinished.
     pub fn forget_result(options: &Options) -> Result<()> {
-        let path = Folder::open(&options.save_dir, options.rank)?.path().join(REPORT_NAME);
+        let path = Folder::open(&options.save_dir, options.rank)?.path().join(REPORT_FILE_NAME);
         std::fs::remove_file(&path).map_err(Error::storage(&path))
     }
 
     /// The number of steps in the whole job, which is the last
     /// [`Progress::step`](crate::Progress::step).
     pub fn steps(&self) -> u64 {
-        self.largest_share()
+        self.records_in_largest_share()
             .div_ceil(self.settings.batch_size as u64)
             .saturating_mul(self.settings.passes)
     }
@@ -304,11 +308,11 @@ impl Trainer {
             TRAIN_DATA,
             &job,
         )?;
-        let basis = given(&self.description, self.inputs.mean_weight);
+        let encoding_source = stored_encoding(&self.description, self.inputs.mean_weight);
         let train_set = Dataset::for_training(
             &files,
-            &request(options, model),
-            basis,
+            &data_request(options, model),
+            encoding_source,
             options.share(),
             folder,
         )?;
@@ -347,8 +351,8 @@ impl Trainer {
         job
     }
 
-    /// The number of records of the rank that has the most.
-    fn largest_share(&self) -> u64 {
+    /// The number of records that the rank with the largest share of the data reads.
+    fn records_in_largest_share(&self) -> u64 {
         self.train_set.size().records.div_ceil(self.options.share().ranks.into())
     }
 
@@ -356,7 +360,7 @@ impl Trainer {
     fn push_bytes(&self) -> u64 {
         let size = self.train_set.size();
         let keys = size.keys.div_ceil(size.records)
-            * self.largest_share().min(self.settings.batch_size as u64);
+            * self.records_in_largest_share().min(self.settings.batch_size as u64);
         let bytes = self.graph.parameters.iter().map(|parameter| {
             let values = (parameter.len() as u64).saturating_mul(size_of::<f32>() as u64);
             if parameter.is_sparse() {
@@ -369,7 +373,7 @@ impl Trainer {
     }
 }
 
-fn request(options: &Options, model: &ModelFile) -> DataRequest {
+fn data_request(options: &Options, model: &ModelFile) -> DataRequest {
     DataRequest {
         spec: model.spec.data.clone(),
         options: options.data.clone(),
@@ -382,7 +386,8 @@ fn description_of(job: &Job) -> Result<Description> {
         .map_err(|_| Error::Foreign { what: "encoding" })
 }
 
-fn given(description: &Description, mean_weight: f64) -> EncodingSource<'_> {
+/// Tells a data set to use the encoding and the sample weighting of an existing job.
+fn stored_encoding(description: &Description, mean_weight: f64) -> EncodingSource<'_> {
     let weighting = if description.format == 1 {
         Weighting::AsWritten
     } else {

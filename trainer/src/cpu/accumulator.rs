@@ -47,7 +47,7 @@ impl<'a> Accumulator<'a> {
     }
 
     /// Returns the gradient as a matrix of `rows` rows, to which a product is added.
-    pub(super) fn target(&mut self, rows: usize) -> MatrixMut<'_> {
+    pub(super) fn as_matrix(&mut self, rows: usize) -> MatrixMut<'_> {
         MatrixMut::new(self.values, rows).adding(!mem::take(&mut self.is_uninitialized))
     }
 }

@@ -5,6 +5,7 @@ use super::thread_pool::{ThreadPool, with_widest_simd};
 use super::{BackwardContext, Layer, LayerContext};
 use crate::model::Activation;
 
+/// The number of values in one task of the thread pool.
 const TASK_LEN: usize = 1 << 13;
 
 /// An activation as a layer of its own.
@@ -30,43 +31,45 @@ impl Activation {
         match self {
             Self::Linear => {}
             // Not `max`, which would hide a NaN from the check on the gradient.
-            Self::Relu => map(values, |x| if x < 0.0 { 0.0 } else { x }),
-            Self::Tanh => map(values, libm::tanhf),
-            Self::Sigmoid => map(values, |x| 1.0 / (1.0 + libm::expf(-x))),
+            Self::Relu => map_in_place(values, |x| if x < 0.0 { 0.0 } else { x }),
+            Self::Tanh => map_in_place(values, libm::tanhf),
+            Self::Sigmoid => map_in_place(values, |x| 1.0 / (1.0 + libm::expf(-x))),
         }
     }
 
     /// Like [`Self::forward`], with the work shared among the threads.
     pub(super) fn forward_parallel(self, threads: &ThreadPool, values: &mut [f32]) {
-        let cost = match self {
+        let cost_per_value = match self {
             Self::Linear => return,
             Self::Relu => 16,
             Self::Tanh | Self::Sigmoid => 1024,
         };
-        threads.run_tasks(values.len() * cost, values.chunks_mut(TASK_LEN), |values, _| {
-            self.forward(values)
-        });
+        threads.run_tasks(
+            values.len() * cost_per_value,
+            values.chunks_mut(TASK_LEN),
+            |values, _| self.forward(values),
+        );
     }
 
-    /// Turns the gradient of the output into that of the input.
+    /// Turns the gradient of the output into the gradient of the input, in place.
     pub(super) fn backward(self, output: &[f32], gradient: &mut [f32]) {
         match self {
             Self::Linear => {}
-            Self::Relu => scale(gradient, output, |y| f32::from(y > 0.0)),
-            Self::Tanh => scale(gradient, output, |y| 1.0 - y * y),
-            Self::Sigmoid => scale(gradient, output, |y| y * (1.0 - y)),
+            Self::Relu => multiply_by_slope(gradient, output, |y| f32::from(y > 0.0)),
+            Self::Tanh => multiply_by_slope(gradient, output, |y| 1.0 - y * y),
+            Self::Sigmoid => multiply_by_slope(gradient, output, |y| y * (1.0 - y)),
         }
     }
 }
 
-fn map(values: &mut [f32], function: impl Fn(f32) -> f32) {
+fn map_in_place(values: &mut [f32], function: impl Fn(f32) -> f32) {
     with_widest_simd(
         #[inline(always)]
         || values.iter_mut().for_each(|value| *value = function(*value)),
     );
 }
 
-fn scale(gradient: &mut [f32], output: &[f32], slope: impl Fn(f32) -> f32) {
+fn multiply_by_slope(gradient: &mut [f32], output: &[f32], slope: impl Fn(f32) -> f32) {
     with_widest_simd(
         #[inline(always)]
         || gradient.iter_mut().zip(output).for_each(|(gradient, &y)| *gradient *= slope(y)),

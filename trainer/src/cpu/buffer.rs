@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::{Pod, Zeroable};
 
+/// The number of `f32` values in a cache line.
 const LINE_LEN: usize = 16;
 
 /// One cache line of values, which gives a [`Buffer`] its alignment.
@@ -22,26 +23,26 @@ pub(super) struct Buffer {
 }
 
 impl Buffer {
-    /// Makes sure that `take` will not run out of memory.
+    /// Allocates ahead, so that resizing to `len` cannot run out of memory.
     pub fn reserve(&mut self, len: usize) -> Result<(), TryReserveError> {
         self.lines.try_reserve(len.div_ceil(LINE_LEN).saturating_sub(self.lines.len()))
     }
 
-    /// Sets the length, and returns the values. They are left over from earlier uses.
-    pub fn take(&mut self, len: usize) -> &mut [f32] {
+    /// Sets the length, and returns the values, which are left over from earlier uses.
+    pub fn resize(&mut self, len: usize) -> &mut [f32] {
         self.lines.resize(len.div_ceil(LINE_LEN).max(self.lines.len()), CacheLine::zeroed());
         self.len = len;
         self
     }
 
-    /// The total length that `take_parts` needs for parts of these lengths.
+    /// The total length that `resize_into_parts` needs for parts of these lengths.
     pub fn len_of_parts<const N: usize>(lens: [usize; N]) -> usize {
         lens.iter().map(|len| len.next_multiple_of(LINE_LEN)).sum()
     }
 
-    /// Like `take`, but returns several parts, each of which starts on a cache line.
-    pub fn take_parts<const N: usize>(&mut self, lens: [usize; N]) -> [&mut [f32]; N] {
-        let mut rest = self.take(Self::len_of_parts(lens));
+    /// Like `resize`, but returns several parts, each of which starts on a cache line.
+    pub fn resize_into_parts<const N: usize>(&mut self, lens: [usize; N]) -> [&mut [f32]; N] {
+        let mut rest = self.resize(Self::len_of_parts(lens));
         lens.map(|len| {
             let part;
             (part, rest) = mem::take(&mut rest).split_at_mut(len.next_multiple_of(LINE_LEN));

@@ -1,4 +1,4 @@
-//! Layers that make one matrix of several.
+//! Layers that combine the outputs of several nodes: concatenation and weighted sum.
 
 use super::matrix::{add, add_scaled};
 use super::{BackwardContext, Layer, LayerContext};
@@ -15,9 +15,9 @@ impl Concat<'_> {
         mut visit: impl FnMut(usize, usize, usize, usize),
     ) {
         let width = |&node: &usize| ctx.graph.nodes[node].form.width();
-        let (mut column, whole_width) = (0, self.0.iter().map(width).sum());
+        let (mut column, output_width) = (0, self.0.iter().map(width).sum());
         for node in self.0 {
-            visit(*node, column, width(node), whole_width);
+            visit(*node, column, width(node), output_width);
             column += width(node);
         }
     }
@@ -25,19 +25,19 @@ impl Concat<'_> {
 
 impl Layer for Concat<'_> {
     fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
-        self.for_each_part(ctx, |node, column, width, whole_width| {
+        self.for_each_part(ctx, |node, column, width, output_width| {
             let parts = ctx.node_outputs[node].chunks_exact(width);
-            for (whole, part) in output.chunks_exact_mut(whole_width).zip(parts) {
-                whole[column..column + width].copy_from_slice(part);
+            for (output_row, part) in output.chunks_exact_mut(output_width).zip(parts) {
+                output_row[column..column + width].copy_from_slice(part);
             }
         });
     }
 
     fn backward(&mut self, ctx: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {
-        self.for_each_part(ctx, |node, column, width, whole_width| {
+        self.for_each_part(ctx, |node, column, width, output_width| {
             let parts = back.node_gradients[node].values().chunks_exact_mut(width);
-            for (whole, part) in back.gradient.chunks_exact(whole_width).zip(parts) {
-                add(part, &whole[column..column + width]);
+            for (output_row, part) in back.gradient.chunks_exact(output_width).zip(parts) {
+                add(part, &output_row[column..column + width]);
             }
         });
     }
@@ -49,9 +49,9 @@ pub(super) struct WeightedSum<'a>(pub &'a [(usize, f32)]);
 impl Layer for WeightedSum<'_> {
     fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
         output.fill(0.0);
-        self.0
-            .iter()
-            .for_each(|&(node, factor)| add_scaled(output, factor, &ctx.node_outputs[node]));
+        for &(node, factor) in self.0 {
+            add_scaled(output, factor, &ctx.node_outputs[node]);
+        }
     }
 
     fn backward(&mut self, _: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {

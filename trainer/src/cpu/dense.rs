@@ -33,8 +33,9 @@ impl Layer for DenseLayer {
                     weight.transposed(),
                 );
             } else {
-                // One factor has to be transposed, and here the weight is by far the larger.
-                let [columns, product] = self.scratch.take_parts([input.len(), output.len()]);
+                // Transpose the small batch instead of the far larger weight.
+                let [columns, product] =
+                    self.scratch.resize_into_parts([input.len(), output.len()]);
                 transpose(input, rows, columns, set);
                 let columns = Matrix::new(columns, input.len() / rows);
                 MatrixMut::new(product, width).multiply_parallel(ctx.threads, weight, columns);
@@ -53,7 +54,7 @@ impl Layer for DenseLayer {
 
         let Some(weight) = weight else { return };
         let gradient = Matrix::new(back.gradient, rows);
-        let target = back.parameters[weight].target(width);
+        let target = back.parameters[weight].as_matrix(width);
         target.multiply_parallel(
             ctx.threads,
             gradient.transposed(),
@@ -61,7 +62,7 @@ impl Layer for DenseLayer {
         );
         if back.node_gradients[input].is_needed() {
             let weight = Matrix::new(ctx.parameter(weight), width);
-            back.node_gradients[input].target(rows).multiply_parallel(
+            back.node_gradients[input].as_matrix(rows).multiply_parallel(
                 ctx.threads,
                 gradient,
                 weight,

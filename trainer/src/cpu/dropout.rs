@@ -6,20 +6,20 @@ use crate::backend::DropoutMask;
 use crate::model::Dropout;
 
 impl Dropout {
-    /// Calls `put` with each slot of `target`, and the matching value of `source` after dropout.
+    /// Calls `store` with each slot of `target`, and the matching value of `source` after dropout.
     fn apply(
         &self,
         ctx: &LayerContext<'_>,
         source: &[f32],
         target: &mut [f32],
-        put: impl Fn(&mut f32, f32),
+        store: impl Fn(&mut f32, f32),
     ) {
         let pairs = target.iter_mut().zip(source);
         let DropoutMask { key, threshold, keep_scale } =
             self.mask(ctx.inputs.mode, ctx.node_outputs.len());
         if threshold == 0 {
             for (target, value) in pairs {
-                put(target, value * keep_scale);
+                store(target, value * keep_scale);
             }
             return;
         }
@@ -28,7 +28,7 @@ impl Dropout {
             || {
                 for (index, (target, value)) in pairs.enumerate() {
                     let random = mix(mix(index as u32 ^ key as u32) ^ (key >> 32) as u32);
-                    put(target, value * if random < threshold { 0.0 } else { keep_scale });
+                    store(target, value * if random < threshold { 0.0 } else { keep_scale });
                 }
             },
         );

@@ -1,4 +1,4 @@
-//! Gives each key's row times its weight: one by one as a sequence, or added up.
+//! Embedding lookups: each key's row times the key's weight, either as a sequence or added up.
 
 use std::ops::Range;
 
@@ -16,34 +16,34 @@ impl Embedding {
     ) {
         // With a constant width, a short row takes a few instructions instead of a loop.
         match self.width {
-            1 => self.walk(1, ctx, visit),
-            4 => self.walk(4, ctx, visit),
-            8 => self.walk(8, ctx, visit),
-            16 => self.walk(16, ctx, visit),
-            width => self.walk(width, ctx, visit),
+            1 => self.for_each_key_of_width(1, ctx, visit),
+            4 => self.for_each_key_of_width(4, ctx, visit),
+            8 => self.for_each_key_of_width(8, ctx, visit),
+            16 => self.for_each_key_of_width(16, ctx, visit),
+            width => self.for_each_key_of_width(width, ctx, visit),
         }
     }
 
     #[inline(always)]
-    fn walk(
+    fn for_each_key_of_width(
         &self,
         width: usize,
         ctx: &LayerContext<'_>,
         mut visit: impl FnMut(Range<usize>, f32, Range<usize>),
     ) {
-        let vector = |index: usize| index * width..index * width + width;
+        let range_of = |index: usize| index * width..index * width + width;
         let (keys, bounds) = (ctx.keys(self.fields), ctx.bounds(self.fields));
         let (weights, slots) = (keys.weights.as_slice(), keys.slots.as_slice());
         let mut key = bounds[0];
         let Some(fields) = self.fields_per_sum else {
-            for (place, key) in (key..bounds[bounds.len() - 1]).enumerate() {
-                visit(vector(place), weights[key], vector(slots[key] as usize));
+            for (index, key) in (key..bounds[bounds.len() - 1]).enumerate() {
+                visit(range_of(index), weights[key], range_of(slots[key] as usize));
             }
             return;
         };
-        for (place, ends) in bounds[1..].chunks_exact(fields).enumerate() {
+        for (index, ends) in bounds[1..].chunks_exact(fields).enumerate() {
             while key < ends[fields - 1] {
-                visit(vector(place), weights[key], vector(slots[key] as usize));
+                visit(range_of(index), weights[key], range_of(slots[key] as usize));
                 key += 1;
             }
         }
@@ -57,7 +57,7 @@ impl Layer for Embedding {
         self.for_each_key(
             ctx,
             #[inline(always)]
-            |place, weight, row| add_scaled(&mut output[place], weight, &rows[row]),
+            |output_range, weight, row| add_scaled(&mut output[output_range], weight, &rows[row]),
         );
     }
 
@@ -66,7 +66,9 @@ impl Layer for Embedding {
         self.for_each_key(
             ctx,
             #[inline(always)]
-            |place, weight, row| add_scaled(&mut rows[row], weight, &back.gradient[place]),
+            |output_range, weight, row| {
+                add_scaled(&mut rows[row], weight, &back.gradient[output_range])
+            },
         );
     }
 }

@@ -6,7 +6,7 @@ use super::{BackwardContext, Layer, LayerContext};
 use crate::model::Image;
 
 /// The cost of moving one value to its transposed position.
-const COST: usize = 64;
+const MOVE_COST: usize = 64;
 
 /// Selects these columns of the batch's numbers.
 pub(super) struct Numbers<'a>(pub &'a [usize]);
@@ -53,9 +53,13 @@ impl Layer for Flatten {
         let len = self.image.len();
         let samples =
             back.gradient.chunks_exact(len).zip(back.node_gradients[self.input].chunks(len));
-        ctx.threads.run_tasks(back.gradient.len() * COST, samples, |(gradient, mut sum), _| {
-            transpose(gradient, self.image.channels, sum.values(), |sum, value| *sum += value);
-        });
+        ctx.threads.run_tasks(
+            back.gradient.len() * MOVE_COST,
+            samples,
+            |(gradient, mut sum), _| {
+                transpose(gradient, self.image.channels, sum.values(), |sum, value| *sum += value);
+            },
+        );
     }
 }
 
@@ -63,7 +67,7 @@ impl Layer for Flatten {
 fn transpose_each(ctx: &LayerContext<'_>, source: &[f32], rows: usize, target: &mut [f32]) {
     let len = source.len() / ctx.rows();
     let samples = source.chunks_exact(len).zip(target.chunks_exact_mut(len));
-    ctx.threads.run_tasks(source.len() * COST, samples, |(source, target), _| {
+    ctx.threads.run_tasks(source.len() * MOVE_COST, samples, |(source, target), _| {
         transpose(source, rows, target, set)
     });
 }

@@ -8,7 +8,7 @@ use super::{BackwardContext, Layer, LayerContext};
 use crate::model::MaxPool;
 
 /// The cost of comparing one value.
-const COST: usize = 16;
+const COMPARE_COST: usize = 16;
 
 impl MaxPool {
     /// Calls `visit` for each pixel of each window of an image, with the pixel's range in the input
@@ -32,7 +32,7 @@ impl MaxPool {
 
 impl Layer for MaxPool {
     fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
-        let cost = output.len() * self.size * self.size * COST;
+        let cost = output.len() * self.size * self.size * COMPARE_COST;
         let images = ctx.node_outputs[self.input].chunks_exact(self.from.len());
         ctx.threads.run_tasks(
             cost,
@@ -58,7 +58,7 @@ impl Layer for MaxPool {
             .chunks_exact(from)
             .zip(back.node_gradients[self.input].chunks(from));
         let outputs = back.output.chunks_exact(to).zip(back.gradient.chunks_exact_mut(to));
-        let cost = back.output.len() * self.size * self.size * COST;
+        let cost = back.output.len() * self.size * self.size * COMPARE_COST;
         ctx.threads.run_tasks(
             cost,
             inputs.zip(outputs),
@@ -98,7 +98,8 @@ pub(super) fn keep_larger(largest: &mut [f32], values: &[f32]) {
     });
 }
 
-/// Moves `gradient` to `sum` wherever `values` are the `largest`.
+/// Wherever `values` equals `largest`, adds `gradient` to `sum` and zeroes `gradient`, so that a
+/// later equal value gets nothing.
 #[inline(always)]
 pub(super) fn pass_to_first_equal(
     largest: &[f32],

@@ -93,6 +93,8 @@ impl<'a> LayerContext<'a> {
         self.graph.keys_of(fields, self.inputs.keys)
     }
 
+    /// Returns where the keys of each of `fields` start, row after row, and where the last ones
+    /// end.
     fn bounds(&self, fields: Fields) -> &'a [usize] {
         self.keys(fields).bounds(fields, self.rows())
     }
@@ -127,7 +129,7 @@ impl<'a> Network<'a> {
         Ok(Self {
             graph,
             threads: ThreadPool::new(threads)?,
-            layers: graph.nodes.iter().map(layer).collect(),
+            layers: graph.nodes.iter().map(new_layer).collect(),
             needs_gradient: graph.nodes_needing_gradient(),
             outputs: buffers.clone(),
             gradients: buffers,
@@ -137,14 +139,14 @@ impl<'a> Network<'a> {
     /// Returns the graph's output, a row for each sample.
     pub fn forward(&mut self, inputs: Inputs<'_>) -> Result<&[f32]> {
         for (index, (node, layer)) in self.graph.nodes.iter().zip(&mut self.layers).enumerate() {
-            let (earlier, rest) = self.outputs.split_at_mut(index);
+            let (earlier, current_and_later) = self.outputs.split_at_mut(index);
             let ctx = LayerContext {
                 graph: self.graph,
                 inputs,
                 node_outputs: earlier,
                 threads: &self.threads,
             };
-            let output = take(&mut rest[0], ctx.len(node.form))?;
+            let output = try_resize(&mut current_and_later[0], ctx.len(node.form))?;
             if !output.is_empty() {
                 layer.reserve(&ctx)?;
                 layer.forward(&ctx, output);
@@ -165,7 +167,7 @@ impl<'a> Network<'a> {
         for ((gradient, output), &needs_gradient) in
             self.gradients.iter_mut().zip(&self.outputs).zip(&self.needs_gradient)
         {
-            gradients.push(Accumulator::uninitialized(take(
+            gradients.push(Accumulator::uninitialized(try_resize(
                 gradient,
                 if needs_gradient { output.len() } else { 0 },
             )?));
@@ -178,15 +180,15 @@ impl<'a> Network<'a> {
         );
 
         for (index, layer) in self.layers.iter_mut().enumerate().rev() {
-            let (earlier, rest) = gradients.split_at_mut(index);
-            if rest[0].is_needed() {
+            let (earlier, current_and_later) = gradients.split_at_mut(index);
+            if current_and_later[0].is_needed() {
                 let ctx = LayerContext {
                     graph: self.graph,
                     inputs,
                     node_outputs: &self.outputs[..index],
                     threads: &self.threads,
                 };
-                let (output, gradient) = (&self.outputs[index], rest[0].values());
+                let (output, gradient) = (&self.outputs[index], current_and_later[0].values());
                 layer.backward(
                     &ctx,
                     BackwardContext { output, gradient, node_gradients: earlier, parameters },
@@ -207,7 +209,7 @@ impl Backend for Network<'_> {
         &mut self,
         BackendInputs { batch, weights, keys, mode }: BackendInputs<'_>,
     ) -> Result<&[f32]> {
-        self.forward(Inputs { batch, parameters: &views(weights), keys, mode })
+        self.forward(Inputs { batch, parameters: &as_slices(weights), keys, mode })
     }
 
     fn gradients(
@@ -223,21 +225,22 @@ impl Backend for Network<'_> {
                 Accumulator::uninitialized(buffer.as_mut_slice())
             }
         });
-        let inputs = Inputs { batch, parameters: &views(weights), keys, mode };
+        let inputs = Inputs { batch, parameters: &as_slices(weights), keys, mode };
         self.differentiate(inputs, &mut sums.collect::<Vec<_>>())
     }
 }
 
-fn views(buffers: &[Buf]) -> Vec<&[f32]> {
+fn as_slices(buffers: &[Buf]) -> Vec<&[f32]> {
     buffers.iter().map(Buf::as_slice).collect()
 }
 
-fn take(buffer: &mut Buffer, len: usize) -> Result<&mut [f32]> {
+/// Resizes `buffer`, and reports a lack of memory as an error.
+fn try_resize(buffer: &mut Buffer, len: usize) -> Result<&mut [f32]> {
     buffer.reserve(len).map_err(|_| Error::BatchTooLarge { values: len as u64 })?;
-    Ok(buffer.take(len))
+    Ok(buffer.resize(len))
 }
 
-fn layer(node: &Node) -> Box<dyn Layer + '_> {
+fn new_layer(node: &Node) -> Box<dyn Layer + '_> {
     match node.op {
         Op::Numbers(ref columns) => Box::new(inputs::Numbers(columns)),
         Op::Image(image) => Box::new(inputs::ImageInput(image)),

@@ -15,13 +15,13 @@ impl Windows {
         ctx: &LayerContext<'_>,
         mut visit: impl FnMut(Range<usize>, Range<usize>),
     ) {
-        let (width, before) = (self.width, (self.size - 1) / 2);
+        let (width, reach_before) = (self.width, (self.size - 1) / 2);
         for sequence in runs(ctx.bounds(self.fields), self.fields.count) {
             for centre in sequence.clone() {
-                let first = centre.saturating_sub(before).max(sequence.start);
-                let len = (centre + self.size - before).min(sequence.end) - first;
-                let place = centre * self.size + first + before - centre;
-                visit(place * width..(place + len) * width, first * width..(first + len) * width);
+                let first = centre.saturating_sub(reach_before).max(sequence.start);
+                let len = (centre + self.size - reach_before).min(sequence.end) - first;
+                let slot = centre * self.size + first + reach_before - centre;
+                visit(slot * width..(slot + len) * width, first * width..(first + len) * width);
             }
         }
     }
@@ -29,29 +29,31 @@ impl Windows {
 
 impl Layer for Windows {
     fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
-        let mut filled = 0;
-        self.for_each_window(ctx, |place, source| {
-            output[filled..place.start].fill(0.0);
-            filled = place.end;
-            output[place].copy_from_slice(&ctx.node_outputs[self.input][source]);
+        let mut written_up_to = 0;
+        self.for_each_window(ctx, |target, source| {
+            output[written_up_to..target.start].fill(0.0);
+            written_up_to = target.end;
+            output[target].copy_from_slice(&ctx.node_outputs[self.input][source]);
         });
-        output[filled..].fill(0.0);
+        output[written_up_to..].fill(0.0);
     }
 
     fn backward(&mut self, ctx: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {
         let sum = back.node_gradients[self.input].values();
-        self.for_each_window(ctx, |place, source| add(&mut sum[source], &back.gradient[place]));
+        self.for_each_window(ctx, |target, source| add(&mut sum[source], &back.gradient[target]));
     }
 }
 
 impl Pool {
-    /// For each vector of the output, the input's values that it pools.
+    /// Yields, for each vector of the output, the range of the input's values that the vector
+    /// pools.
     fn spans<'a>(&self, ctx: &LayerContext<'a>) -> impl Iterator<Item = Range<usize>> + use<'a> {
         let width = self.width;
         runs(ctx.bounds(self.fields), self.fields_per_pool)
             .map(move |run| run.start * width..run.end * width)
     }
 
+    /// Returns the factor that turns the sum over `span` into the pooled value.
     fn factor(&self, span: &Range<usize>) -> f32 {
         match self.pooling {
             Pooling::Mean => 1.0 / (span.len() / self.width).max(1) as f32,

@@ -96,7 +96,7 @@ impl Layer for AllPairs {
         {
             if back.node_gradients[input].is_needed() {
                 let other = Matrix::new(&ctx.node_outputs[other], rows);
-                back.node_gradients[input].target(rows).multiply_parallel(
+                back.node_gradients[input].as_matrix(rows).multiply_parallel(
                     ctx.threads,
                     gradient,
                     other,

@@ -13,11 +13,12 @@ use rayon_core::ThreadPoolBuilder;
 use super::buffer::Buffer;
 use crate::error::{Error, Result};
 
-/// Work that costs fewer multiply-adds than this is finished before another thread would wake up.
+/// Work of fewer multiply-adds than this is not shared, since it is done before another thread
+/// would wake up.
 pub(super) const MIN_PARALLEL_COST: usize = 1 << 22;
 /// How long the caller spins for the workers before it sleeps. The last tasks end close together,
 /// and sleeping would double so short a wait.
-const SPIN: Duration = Duration::from_micros(100);
+const SPIN_TIME: Duration = Duration::from_micros(100);
 
 /// The threads that run a layer's tasks, each with its own scratch memory. The caller's thread is
 /// one of them.
@@ -55,10 +56,10 @@ impl ThreadPool {
     ) {
         let threads = self.scratch.len().min(tasks.size_hint().1.unwrap_or(usize::MAX));
         let tasks = Mutex::new(tasks);
-        let next = || lock(&tasks).next();
+        let next_task = || lock(&tasks).next();
         let drain = |scratch: &Mutex<Buffer>| {
             let mut scratch = lock(scratch);
-            while let Some(task) = next() {
+            while let Some(task) = next_task() {
                 work(task, &mut scratch);
             }
         };
@@ -69,17 +70,17 @@ impl ThreadPool {
                 return;
             }
         };
-        let busy = AtomicUsize::new(threads - 1);
+        let busy_workers = AtomicUsize::new(threads - 1);
         workers.in_place_scope(|scope| {
             for scratch in &self.scratch[1..threads] {
                 scope.spawn(|_| {
                     drain(scratch);
-                    busy.fetch_sub(1, Ordering::Release);
+                    busy_workers.fetch_sub(1, Ordering::Release);
                 });
             }
             drain(&self.scratch[0]);
             let start = Instant::now();
-            while busy.load(Ordering::Acquire) > 0 && start.elapsed() < SPIN {
+            while busy_workers.load(Ordering::Acquire) > 0 && start.elapsed() < SPIN_TIME {
                 std::thread::yield_now();
             }
         });

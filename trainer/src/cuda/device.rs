@@ -69,8 +69,8 @@ impl Tensor {
     /// Sizes the tensor for a new step. The gradient counts as zero again. The values stay if their
     /// length does.
     pub fn reset(&mut self, len: usize, needs_gradient: bool) -> Result<()> {
-        self.values.take(len)?;
-        self.gradient.take(if needs_gradient { len } else { 0 })?;
+        self.values.resize(len)?;
+        self.gradient.resize(if needs_gradient { len } else { 0 })?;
         self.is_gradient_written.set(false);
         Ok(())
     }
@@ -115,7 +115,7 @@ impl<T: Pod> UploadBuffer<T> {
     }
 
     pub fn set(&mut self, device: &Device, values: &[T]) -> Result<Span<'_, T>> {
-        let span = self.buffer.take(values.len())?;
+        let span = self.buffer.resize(values.len())?;
         self.copy.upload(&device.compute, values, span)?;
         Ok(span)
     }

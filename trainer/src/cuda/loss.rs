@@ -15,11 +15,13 @@ const LANES: usize = 64;
 pub(super) struct LossLayer {
     loss: Loss,
     labels: Vec<Label>,
-    uploaded: UploadBuffer<Label>,
+    device_labels: UploadBuffer<Label>,
+    /// For a softmax, each lane's partial result.
     partials: Buffer<SoftmaxPartial>,
+    /// For a softmax, the logarithm of each row's sum of `exp(logit)`.
     normalizers: Buffer<f64>,
     losses: Buffer<f64>,
-    copy: AsyncCopy,
+    loss_download: AsyncCopy,
 }
 
 impl LossLayer {
@@ -27,11 +29,11 @@ impl LossLayer {
         Ok(Self {
             loss,
             labels: Vec::new(),
-            uploaded: UploadBuffer::new(context)?,
+            device_labels: UploadBuffer::new(context)?,
             partials: Buffer::new(context),
             normalizers: Buffer::new(context),
             losses: Buffer::new(context),
-            copy: AsyncCopy::new(context)?,
+            loss_download: AsyncCopy::new(context)?,
         })
     }
 
@@ -50,7 +52,8 @@ impl LossLayer {
             let (value, weight) = self.loss.label_and_weight(batch, row);
             Label { value, weight }
         }));
-        let (labels, losses) = (self.uploaded.set(device, &self.labels)?, self.losses.take(rows)?);
+        let (labels, losses) =
+            (self.device_labels.set(device, &self.labels)?, self.losses.resize(rows)?);
         match self.loss {
             Loss::SquaredError => kernels.squared_error(rows, gradient, losses, outputs, labels)?,
             Loss::Logistic => kernels.logistic(rows, gradient, losses, outputs, labels)?,
@@ -58,7 +61,7 @@ impl LossLayer {
                 let classes = outputs.len() / rows;
                 let lanes = classes.min(LANES);
                 let (partials, normalizers) =
-                    (self.partials.take(rows * lanes)?, self.normalizers.take(rows)?);
+                    (self.partials.resize(rows * lanes)?, self.normalizers.resize(rows)?);
                 kernels.softmax_lanes(partials.len(), partials, outputs, classes, lanes)?;
                 kernels.softmax_rows(
                     rows,
@@ -80,10 +83,11 @@ impl LossLayer {
                 )?;
             }
         }
-        self.copy.download(&device.compute, losses)
+        self.loss_download.download(&device.compute, losses)
     }
 
+    /// Waits for the download that `differentiate` started, and returns each sample's loss.
     pub fn losses(&mut self) -> Result<&[f64]> {
-        self.copy.downloaded()
+        self.loss_download.downloaded()
     }
 }

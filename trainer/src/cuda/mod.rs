@@ -20,7 +20,8 @@ use crate::model::Graph;
 use crate::option_names::GPU_ID;
 use crate::options::Gpus;
 
-/// Refuses a host that lacks what any model needs, before time goes into reading data.
+/// Checks for the GPUs and the libraries that every model needs, before time is spent on reading
+/// data.
 pub(crate) fn check(gpus: &Gpus) -> Result<()> {
     if gpus.ids.is_empty() {
         return Err(Error::NoCuda { problem: format!("no GPU is named; give {GPU_ID}") });

@@ -21,7 +21,7 @@ pub(crate) struct Network<'a> {
     graph: &'a Graph,
     /// For each node, the tables that no earlier node uses. Their gradients are complete after this
     /// node's backward pass.
-    completed_by: Vec<Vec<usize>>,
+    tables_completed_by: Vec<Vec<usize>>,
     /// For each table, the copy of its gradient from the first GPU to the host.
     gradient_downloads: Vec<AsyncCopy>,
     /// A buffer on the first GPU that receives another GPU's gradient.
@@ -29,7 +29,7 @@ pub(crate) struct Network<'a> {
     outputs: Vec<f32>,
     pub(super) replicas: Vec<Replica<'a>>,
     /// The number of replicas that have rows of the current batch.
-    active: usize,
+    active_replicas: usize,
 }
 
 impl<'a> Network<'a> {
@@ -47,7 +47,7 @@ impl<'a> Network<'a> {
         tracing::info!("the layers run on {}, with products in {precision}", names.join(", "));
 
         let mut is_used = vec![false; graph.parameters.len()];
-        let mut completed_by = Vec::new();
+        let mut tables_completed_by = Vec::new();
         for node in &graph.nodes {
             let mut tables = Vec::new();
             for table in node.op.parameters() {
@@ -56,11 +56,11 @@ impl<'a> Network<'a> {
                     tables.push(table);
                 }
             }
-            completed_by.push(tables);
+            tables_completed_by.push(tables);
         }
         Ok(Self {
             graph,
-            completed_by,
+            tables_completed_by,
             gradient_downloads: graph
                 .parameters
                 .iter()
@@ -69,20 +69,21 @@ impl<'a> Network<'a> {
             peer_gradient: Buffer::new(contexts[0]),
             outputs: Vec::new(),
             replicas,
-            active: 0,
+            active_replicas: 0,
         })
     }
 
-    fn each(&mut self, queue: impl FnMut(&mut Replica<'a>) -> Result<()>) -> Result<()> {
-        self.replicas[..self.active].iter_mut().try_for_each(queue)
+    fn for_each_active(&mut self, queue: impl FnMut(&mut Replica<'a>) -> Result<()>) -> Result<()> {
+        self.replicas[..self.active_replicas].iter_mut().try_for_each(queue)
     }
 
     /// Shares the batch's rows among the replicas, and sizes their tensors.
     pub(super) fn reset(&mut self, inputs: BackendInputs<'_>, needs_gradient: bool) -> Result<()> {
         let rows = inputs.batch.rows();
-        self.active = self.replicas.len().min(rows);
-        for (index, replica) in self.replicas[..self.active].iter_mut().enumerate() {
-            let share = rows * index / self.active..rows * (index + 1) / self.active;
+        self.active_replicas = self.replicas.len().min(rows);
+        for (index, replica) in self.replicas[..self.active_replicas].iter_mut().enumerate() {
+            let share =
+                rows * index / self.active_replicas..rows * (index + 1) / self.active_replicas;
             replica.reset(inputs, share, needs_gradient)?;
         }
         Ok(())
@@ -91,8 +92,8 @@ impl<'a> Network<'a> {
     /// Uploads the weights and the batch. The weights go first, so that they are copied while the
     /// host stages the batch.
     pub(super) fn load(&mut self, inputs: BackendInputs<'_>) -> Result<()> {
-        self.each(|replica| replica.load_weights(inputs))?;
-        self.each(|replica| replica.load_batch(inputs))
+        self.for_each_active(|replica| replica.load_weights(inputs))?;
+        self.for_each_active(|replica| replica.load_batch(inputs))
     }
 
     pub(super) fn forward(&mut self, inputs: BackendInputs<'_>) -> Result<()> {
@@ -100,26 +101,26 @@ impl<'a> Network<'a> {
             if let Op::AllPairs(dot) = node.op {
                 self.gather_items(dot.inputs[1])?;
             }
-            self.each(|replica| replica.forward(inputs, index))?;
+            self.for_each_active(|replica| replica.forward(inputs, index))?;
         }
         Ok(())
     }
 
-    /// Queues the backward pass. Calls `completed` with each table once all the work on its
+    /// Queues the backward pass. Calls `on_complete` with each table once all the work on its
     /// gradient is queued.
     pub(super) fn backward(
         &mut self,
         inputs: BackendInputs<'_>,
-        mut completed: impl FnMut(&mut Self, usize) -> Result<()>,
+        mut on_complete: impl FnMut(&mut Self, usize) -> Result<()>,
     ) -> Result<()> {
-        self.each(|replica| replica.differentiate_loss(inputs))?;
+        self.for_each_active(|replica| replica.differentiate_loss(inputs))?;
         for (index, node) in self.graph.nodes.iter().enumerate().rev() {
-            self.each(|replica| replica.backward(inputs, index))?;
+            self.for_each_active(|replica| replica.backward(inputs, index))?;
             if let Op::AllPairs(dot) = node.op {
                 self.scatter_items(dot.inputs[1])?;
             }
-            for place in 0..self.completed_by[index].len() {
-                completed(self, self.completed_by[index][place])?;
+            for position in 0..self.tables_completed_by[index].len() {
+                on_complete(self, self.tables_completed_by[index][position])?;
             }
         }
         Ok(())
@@ -130,14 +131,14 @@ impl<'a> Network<'a> {
         let add = |sum, replica: &mut Replica<'_>| {
             Ok(replica.loss.losses()?.iter().fold(sum, |sum, loss| sum + loss))
         };
-        self.replicas[..self.active].iter_mut().try_fold(0.0, add)
+        self.replicas[..self.active_replicas].iter_mut().try_fold(0.0, add)
     }
 
-    /// Runs `queue`, and then waits until every GPU is idle, even after a failure. The next step
-    /// then finds no work of this one.
+    /// Runs `queue`, and then waits until every GPU is idle, even after a failure. No work of this
+    /// step is then left over for the next.
     pub(super) fn step<T>(&mut self, queue: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let outcome = queue(self);
-        let finished = self.each(Replica::finish);
+        let finished = self.for_each_active(Replica::finish);
         let value = outcome?;
         finished?;
         Ok(value)
@@ -146,11 +147,11 @@ impl<'a> Network<'a> {
     /// For an in-batch loss, gives every GPU the item vectors of the whole batch (an all-gather).
     fn gather_items(&self, node: usize) -> Result<()> {
         let (replicas, width) =
-            (&self.replicas[..self.active], self.graph.nodes[node].form.width());
+            (&self.replicas[..self.active_replicas], self.graph.nodes[node].form.width());
         for Replica { items, device, .. } in replicas {
             for Replica { nodes, share, device: owner, .. } in replicas {
-                let place = items.values().slice(share.start * width..share.end * width);
-                device.compute.fetch(place, &owner.compute, nodes[node].values())?;
+                let target = items.values().slice(share.start * width..share.end * width);
+                device.compute.copy_from(target, &owner.compute, nodes[node].values())?;
             }
         }
         Ok(())
@@ -160,18 +161,18 @@ impl<'a> Network<'a> {
     /// reduce-scatter).
     fn scatter_items(&mut self, node: usize) -> Result<()> {
         let (replicas, width) =
-            (&mut self.replicas[..self.active], self.graph.nodes[node].form.width());
+            (&mut self.replicas[..self.active_replicas], self.graph.nodes[node].form.width());
         if !replicas[0].items.needs_gradient() {
             return Ok(());
         }
         for Replica { peer_gradient, share, .. } in &mut *replicas {
-            peer_gradient.take(share.len() * width)?;
+            peer_gradient.resize(share.len() * width)?;
         }
         for Replica { nodes, share, peer_gradient, device, .. } in &*replicas {
             for Replica { items, device: owner, .. } in &*replicas {
                 let part =
                     items.gradient(&owner.compute)?.slice(share.start * width..share.end * width);
-                device.compute.fetch(peer_gradient.span(), &owner.compute, part)?;
+                device.compute.copy_from(peer_gradient.span(), &owner.compute, part)?;
                 nodes[node].add_gradient(|sum| {
                     device.kernels().scale(part.len(), sum, peer_gradient.span(), 1.0)
                 })?;
@@ -184,10 +185,10 @@ impl<'a> Network<'a> {
     fn download_gradient(&mut self, table: usize, buffer: BufMut) -> Result<()> {
         let Replica { parameters, device, .. } = &self.replicas[0];
         let (stream, total) = (&device.transfer, parameters[table].gradient(&device.compute)?);
-        stream.follow(&device.compute)?;
-        for Replica { parameters, device: owner, .. } in &self.replicas[1..self.active] {
-            let peer_gradient = self.peer_gradient.take(total.len())?;
-            stream.fetch(
+        stream.wait_for_stream(&device.compute)?;
+        for Replica { parameters, device: owner, .. } in &self.replicas[1..self.active_replicas] {
+            let peer_gradient = self.peer_gradient.resize(total.len())?;
+            stream.copy_from(
                 peer_gradient,
                 &owner.compute,
                 parameters[table].gradient(&owner.compute)?,
@@ -205,14 +206,14 @@ impl Backend for Network<'_> {
             network.reset(inputs, false)?;
             network.load(inputs)?;
             network.forward(inputs)?;
-            network.each(|replica| {
+            network.for_each_active(|replica| {
                 replica
                     .output_download
                     .download(&replica.device.compute, replica.nodes[output].values())
             })
         })?;
         self.outputs.clear();
-        for replica in &mut self.replicas[..self.active] {
+        for replica in &mut self.replicas[..self.active_replicas] {
             self.outputs.extend_from_slice(replica.output_download.downloaded()?);
         }
         Ok(&self.outputs)
@@ -231,7 +232,7 @@ impl Backend for Network<'_> {
             network.backward(inputs, |network, table| {
                 network.download_gradient(table, mem::take(&mut gradients[table]))
             })?;
-            for &table in network.completed_by.iter().rev().flatten() {
+            for &table in network.tables_completed_by.iter().rev().flatten() {
                 gradients[table] = network.gradient_downloads[table].downloaded_pooled()?;
                 on_gradient(table, &mut gradients[table])?;
             }

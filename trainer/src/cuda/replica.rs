@@ -111,6 +111,7 @@ impl<'a> Replica<'a> {
     pub fn load_weights(&mut self, inputs: BackendInputs<'_>) -> Result<()> {
         let tables = self.weight_uploads.iter_mut().zip(&self.parameters).zip(inputs.weights);
         for ((WeightUpload { copy, resident }, tensor), values) in tables {
+            // Skip the upload if the GPU holds this very buffer already.
             if !std::ptr::eq::<[u8]>(&**resident, &**values) {
                 *resident = Buf::default();
                 copy.upload_pooled(&self.device.transfer, values, tensor.values())?;
@@ -130,7 +131,7 @@ impl<'a> Replica<'a> {
 
     pub fn forward(&mut self, inputs: BackendInputs<'_>, node: usize) -> Result<()> {
         for table in self.graph.nodes[node].op.parameters() {
-            self.weight_uploads[table].copy.precede(&self.device.compute)?;
+            self.weight_uploads[table].copy.make_stream_wait(&self.device.compute)?;
         }
         if self.nodes[node].values().is_empty() {
             return Ok(());
@@ -139,6 +140,7 @@ impl<'a> Replica<'a> {
         layer.forward(&ctx)
     }
 
+    /// Computes the loss, and writes the gradient of the graph's output.
     pub fn differentiate_loss(&mut self, inputs: BackendInputs<'_>) -> Result<()> {
         let (output, share) = (&self.nodes[self.graph.output], self.share.clone());
         output.add_gradient(|gradient| {

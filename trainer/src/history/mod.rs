@@ -32,7 +32,7 @@ struct HistoryEntry {
     kind: EntryKind,
 }
 
-/// What an [`HistoryEntry`] records.
+/// What a [`HistoryEntry`] records.
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 enum EntryKind {
@@ -55,6 +55,7 @@ pub struct History {
     folder: PathBuf,
     /// The name of the model file, for the page's heading.
     name: String,
+    /// The number of steps in the whole job.
     steps: u64,
     entries: Vec<HistoryEntry>,
     /// `history.jsonl`, open for appending. `None` means that the file must be written anew.
@@ -64,6 +65,7 @@ pub struct History {
     /// The sum of the losses of those samples.
     pending_loss: f64,
     last_saved: Instant,
+    /// Whether a failure to write has been logged. Only the first failure is.
     has_warned: bool,
 }
 
@@ -142,6 +144,7 @@ impl History {
         self.pending_loss = 0.0;
     }
 
+    /// Appends an entry to the history and to its file.
     fn add(&mut self, step: u64, kind: EntryKind) {
         let entry = HistoryEntry { time: format!("{:.6}", jiff::Timestamp::now()), step, kind };
         let line = entry.line();
@@ -208,7 +211,7 @@ impl History {
                         pass,
                         step,
                         loss,
-                        figures: metrics.named().collect(),
+                        metrics: metrics.named().collect(),
                     });
                 }
                 EntryKind::Recovery { cause } => curves.recoveries.push((step, cause.to_string())),

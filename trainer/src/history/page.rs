@@ -1,4 +1,4 @@
-//! A training job's page: its loss, its test figures, and what it recovered from on the way.
+//! Draws a training job's HTML page: its loss, its test metrics and its recoveries.
 
 use maud::{Markup, html};
 use outrigger_chart::{Axis, Mark, Series, chart, document, ys};
@@ -34,37 +34,37 @@ pub struct PassResult {
     /// The test metric that is comparable with the training loss.
     pub loss: Option<f64>,
     /// Every metric that is defined, with its name.
-    pub figures: Vec<(&'static str, f64)>,
+    pub metrics: Vec<(&'static str, f64)>,
 }
 
 impl LearningCurves {
     /// Returns the page as a whole HTML file.
     pub fn page(&self) -> String {
-        let done = self.losses.last().map_or(0, |&(step, _)| step);
-        let latest = self.tests.last().map_or(&[][..], |test| &test.figures);
+        let steps_done = self.losses.last().map_or(0, |&(step, _)| step);
+        let last_metrics = self.tests.last().map_or(&[][..], |test| &test.metrics);
         let recoveries = if self.recoveries.len() == 1 { "recovery" } else { "recoveries" };
         let sections = html! {
             section {
                 h2 { (self.name) }
                 div.tiles {
-                    div { strong { (done) } p { "of " (self.steps) " steps" } }
-                    @for (name, figure) in latest { div { strong { (figure_text(*figure)) } p { (name) } } }
+                    div { strong { (steps_done) } p { "of " (self.steps) " steps" } }
+                    @for (name, metric) in last_metrics { div { strong { (metric_text(*metric)) } p { (name) } } }
                     div { strong { (self.recoveries.len()) } p { (recoveries) } }
                 }
-                div.charts { (self.loss_chart()) @for (name, _) in latest { (self.test_chart(name)) } }
-                @if !latest.is_empty() {
+                div.charts { (self.loss_chart()) @for (name, _) in last_metrics { (self.test_chart(name)) } }
+                @if !last_metrics.is_empty() {
                     div.scroll { table.figures {
-                        tr { th { "pass" } th { "step" } @for (name, _) in latest { th { (name) } } }
-                        @for test in last(&self.tests) {
-                            tr { td { (test.pass) } td { (test.step) } @for (_, figure) in &test.figures { td { (figure_text(*figure)) } } }
+                        tr { th { "pass" } th { "step" } @for (name, _) in last_metrics { th { (name) } } }
+                        @for test in latest_rows(&self.tests) {
+                            tr { td { (test.pass) } td { (test.step) } @for (_, metric) in &test.metrics { td { (metric_text(*metric)) } } }
                         }
                     } }
                 }
                 @if !self.recoveries.is_empty() {
                     h3 { "Recoveries" }
                     table.events {
-                        @for (step, what) in last(&self.recoveries) {
-                            tr.degraded { td { span.dot {} "step " (step) } td { (what) } }
+                        @for (step, cause) in latest_rows(&self.recoveries) {
+                            tr.degraded { td { span.dot {} "step " (step) } td { (cause) } }
                         }
                     }
                 }
@@ -92,7 +92,7 @@ impl LearningCurves {
     /// already, and the classification error mirrors the accuracy.
     fn test_chart(&self, name: &str) -> Markup {
         let series =
-            self.test_series(|test| Some(test.figures.iter().find(|figure| figure.0 == name)?.1));
+            self.test_series(|test| Some(test.metrics.iter().find(|metric| metric.0 == name)?.1));
         html! {
             @if ["AUC", "accuracy"].contains(&name) && series.points.len() > 1 {
                 (self.chart(&format!("Test {name}, by step"), &[series]))
@@ -100,34 +100,35 @@ impl LearningCurves {
         }
     }
 
-    fn test_series(&self, figure: impl Fn(&PassResult) -> Option<f64>) -> Series {
+    fn test_series(&self, metric: impl Fn(&PassResult) -> Option<f64>) -> Series {
         let tests = self.tests.iter().step_by(self.tests.len().div_ceil(MAX_POINTS).max(1));
-        let points = tests.filter_map(|test| Some((test.step as f64, figure(test)?))).collect();
+        let points = tests.filter_map(|test| Some((test.step as f64, metric(test)?))).collect();
         Series { name: "test".into(), colour: 3, is_dashed: false, points }
     }
 
     fn chart(&self, title: &str, series: &[Series]) -> Markup {
-        let mark = |(step, what): &(u64, String)| Mark {
+        let mark = |(step, cause): &(u64, String)| Mark {
             x: *step as f64,
             class: "degraded",
-            text: format!("step {step}: {what}"),
+            text: format!("step {step}: {cause}"),
         };
-        let marks: Vec<_> = last(&self.recoveries).iter().map(mark).collect();
+        let marks: Vec<_> = latest_rows(&self.recoveries).iter().map(mark).collect();
         let steps = Axis::linear([self.steps as f64].into_iter(), 1.0, step_text);
         chart(title, &steps, &Axis::spanning(ys(series), tick_text), series, &marks)
     }
 }
 
-fn last<T>(rows: &[T]) -> &[T] {
+fn latest_rows<T>(rows: &[T]) -> &[T] {
     &rows[rows.len().saturating_sub(MAX_ROWS)..]
 }
 
-fn figure_text(figure: f64) -> String {
-    if figure.abs() < 1e5 { format!("{figure:.4}") } else { format!("{figure:.3e}") }
+fn metric_text(metric: f64) -> String {
+    if metric.abs() < 1e5 { format!("{metric:.4}") } else { format!("{metric:.3e}") }
 }
 
-fn tick_text(figure: f64) -> String {
-    match figure_text(figure) {
+/// Formats a value for an axis, without trailing zeros.
+fn tick_text(metric: f64) -> String {
+    match metric_text(metric) {
         text if text.contains('e') => text,
         text => text.trim_end_matches('0').trim_end_matches('.').to_owned(),
     }

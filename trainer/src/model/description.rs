@@ -1,4 +1,5 @@
-//! What it takes, besides the weights, to score a record. Checkpoints and saved models hold it.
+//! Everything besides the weights that is needed to score a record. Checkpoints and saved models
+//! store this description.
 
 use std::path::Path;
 
@@ -8,7 +9,7 @@ use super::{Graph, ModelFile};
 use crate::data::{DataSpec, Encoding};
 use crate::error::{Error, Location, Result};
 
-/// The current format. Format 1 lacks the columns' types, and what training saw of each field.
+/// The current format. Format 1 lacks the columns' types, and the fields' statistics from training.
 const FORMAT: u32 = 2;
 
 /// A model's architecture, seed and data encoding, as checkpoints and saved models store them.

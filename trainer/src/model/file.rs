@@ -75,6 +75,7 @@ impl SourceText {
         Location { path: self.path.clone(), line: span.map(|span| line_of(span.start)) }
     }
 
+    /// Applies [`Self::nest_under_kind`] to each value of `table` that must have a `kind`.
     fn nest_children(&self, table: &mut DeTable<'_>) -> Result<()> {
         table
             .iter_mut()

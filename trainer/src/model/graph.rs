@@ -22,8 +22,10 @@ pub(crate) struct Graph {
     pub lookups: Vec<Lookup>,
     /// For each parameter, its index in `lookups` if it is sparse.
     pub lookup_of: Vec<Option<usize>>,
-    /// How many numeric columns, and how many others, reach no layer.
-    pub unread_columns: [usize; 2],
+    /// The number of numeric columns that no layer reads.
+    pub unread_numbers: usize,
+    /// The number of categorical fields that no layer reads.
+    pub unread_fields: usize,
 }
 
 /// Maps a layer of the model file to its node and its parameter.
@@ -72,6 +74,7 @@ pub(crate) enum Op {
     Image(Image),
     /// Turns an image into a vector, channel by channel.
     Flatten(usize, Image),
+    /// Gives zeros. This op stands in for an embedding when the data has no fields for it.
     Zeros,
     Dense(Dense),
     Embedding(Embedding),
@@ -192,7 +195,7 @@ pub(crate) enum Loss {
     Logistic,
     Softmax,
     SquaredError,
-    /// A softmax over the batch's items, of which the sample's own is the right one.
+    /// A softmax over the batch's items, in which a sample's own item is the correct class.
     InBatch,
 }
 
@@ -244,7 +247,7 @@ impl Graph {
             "the model has {values} dense values and {} embedding table(s)",
             sparse.len()
         );
-        let [numeric, other] = self.unread_columns;
+        let (numeric, other) = (self.unread_numbers, self.unread_fields);
         if numeric + other > 0 {
             tracing::warn!(
                 "{numeric} numeric and {other} other column(s) reach no layer; \
@@ -268,6 +271,7 @@ impl Graph {
 }
 
 impl Op {
+    /// Returns the nodes that this op reads.
     pub fn inputs(&self) -> Vec<usize> {
         match self {
             Self::Numbers(_) | Self::Image(_) | Self::Zeros | Self::Embedding(_) => Vec::new(),
@@ -287,6 +291,7 @@ impl Op {
         }
     }
 
+    /// Yields the parameters that this op uses: the weight or table, and then the bias.
     pub fn parameters(&self) -> impl Iterator<Item = usize> + use<> {
         let tables = match *self {
             Self::Dense(Dense { weight, bias, .. }) => [weight, Some(bias)],

@@ -1,4 +1,4 @@
-//! Picks out of a batch the keys that a sparse table is asked for.
+//! Gathers from a batch the keys to look up in a sparse table.
 
 use std::ops::Range;
 
@@ -92,6 +92,7 @@ impl Lookup {
         bounds.clear();
         bounds.push(0);
         let salted = |key: u64, index: u64| self.salted(key, index);
+        // The usual batch has exactly one key in every field, and takes a faster path.
         let has_single_keys = batch.field_ends.iter().copied().eq(1..batch.keys.len() + 1);
         for fields in &self.parts {
             for first in (0..batch.field_ends.len()).step_by(self.fields_per_row) {
@@ -118,16 +119,17 @@ impl Lookup {
 }
 
 impl BatchKeys {
-    /// Where the keys of each of one layer's fields start, row after row, and where the last end.
+    /// Returns where the keys of each of one layer's fields start, row after row, and where the
+    /// last field's keys end.
     pub fn bounds(&self, fields: Fields, rows: usize) -> &[usize] {
         &self.bounds[rows * fields.first..=rows * (fields.first + fields.count)]
     }
 }
 
-/// Yields the range of keys of each group of `step` fields in `bounds`. The ranges count from the
-/// first key of `bounds`.
+/// Yields the range of keys of each group of `fields_per_run` fields in `bounds`. The ranges count
+/// from the first key of `bounds`.
 #[inline]
-pub(crate) fn runs(bounds: &[usize], step: usize) -> impl Iterator<Item = Range<usize>> {
-    let firsts = (0..bounds.len() - 1).step_by(step);
-    firsts.map(move |field| bounds[field] - bounds[0]..bounds[field + step] - bounds[0])
+pub(crate) fn runs(bounds: &[usize], fields_per_run: usize) -> impl Iterator<Item = Range<usize>> {
+    let firsts = (0..bounds.len() - 1).step_by(fields_per_run);
+    firsts.map(move |field| bounds[field] - bounds[0]..bounds[field + fields_per_run] - bounds[0])
 }

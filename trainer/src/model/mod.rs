@@ -1,4 +1,5 @@
-//! A model apart from any device: the file that describes it, and the graph that it makes for some data.
+//! The device-independent model: the file that describes it, and the graph that is built from that
+//! file for a data set.
 
 mod build;
 mod description;

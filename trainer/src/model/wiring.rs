@@ -1,8 +1,8 @@
 //! Compares a model with the one that it continues, layer by layer.
 //!
 //! Stored weights keep their meaning only if they read the same values as before, and if the loss
-//! reads them as before. A layer's input may grow, and a new layer may stand in for one that has
-//! gone. Any other change is refused.
+//! reads them as before. A layer's input may grow, and a new layer may replace a removed one.
+//! Any other change is refused.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
@@ -36,14 +36,18 @@ struct GraphComparison<'a> {
     old: &'a Graph,
     new: &'a Graph,
     /// For each old node, whether it is made only of parameters that the new model lacks.
-    is_gone: Vec<bool>,
+    is_removed: Vec<bool>,
     /// For each new node, whether it is made only of parameters that the old model lacks.
-    is_fresh: Vec<bool>,
-    /// For each number of the old model, whether it was constant then, and so has no trained weights.
+    is_added: Vec<bool>,
+    /// For each numeric column of the old model, whether the column was constant in the old
+    /// training data, and so has no trained weights.
     untrained_numbers: Vec<bool>,
-    old_fields: usize,
-    has_same_pictures: bool,
+    /// The number of categorical fields in the old model's data.
+    old_field_count: usize,
+    has_same_image_shape: bool,
+    /// The cached result of [`Self::align`] for each pair of an old node and a new node.
     alignments: HashMap<(usize, usize), Option<Alignment>>,
+    /// The current depth of recursion in [`Self::align`].
     depth: usize,
 }
 
@@ -55,17 +59,18 @@ impl InputGrowth {
         let mut comparison = GraphComparison {
             old,
             new,
-            is_gone: unique_nodes(old, new),
-            is_fresh: unique_nodes(new, old),
+            is_removed: unique_nodes(old, new),
+            is_added: unique_nodes(new, old),
             untrained_numbers: new_encoding.numbers_new_since(old_encoding),
-            old_fields: old_encoding.layout().fields,
-            has_same_pictures: old_encoding.layout().image == new_encoding.layout().image,
+            old_field_count: old_encoding.layout().fields,
+            has_same_image_shape: old_encoding.layout().image == new_encoding.layout().image,
             alignments: HashMap::new(),
             depth: 0,
         };
         let mut growth = Self::default();
         for layer in &new.layers {
-            let (Some(parameter), Some(before)) = (layer.parameter, old.layer(&layer.name)) else {
+            let (Some(parameter), Some(old_layer)) = (layer.parameter, old.layer(&layer.name))
+            else {
                 continue;
             };
             let name = &new.parameters[parameter].table.name;
@@ -74,23 +79,26 @@ impl InputGrowth {
                 Some(stored) if stored.shape != new.parameters[parameter].shape => {
                     return Ok(Self::default());
                 }
-                Some(_) if comparison.align(before.node, layer.node).is_some() => {}
+                Some(_) if comparison.align(old_layer.node, layer.node).is_some() => {}
                 Some(_) => {
-                    return Err(
-                        comparison.refusal(layer.node, &format!("layer \"{}\"", layer.name))
-                    );
+                    return Err(comparison.incompatibility_message(
+                        layer.node,
+                        &format!("layer \"{}\"", layer.name),
+                    ));
                 }
-                None if matches!(old.nodes[before.node].op, Op::Zeros) => {
+                None if matches!(old.nodes[old_layer.node].op, Op::Zeros) => {
                     growth.added.insert(name.clone(), false);
                 }
                 None => continue,
             }
-            if let (Op::Dense(was), Op::Dense(is)) =
-                (&old.nodes[before.node].op, &new.nodes[layer.node].op)
+            if let (Op::Dense(old_dense), Op::Dense(new_dense)) =
+                (&old.nodes[old_layer.node].op, &new.nodes[layer.node].op)
             {
-                let columns = comparison.align(was.input, is.input).expect("the layer is aligned");
-                let Some(weight) = is.weight else { continue };
-                let earlier_columns = old.nodes[was.input].form.width();
+                let columns = comparison
+                    .align(old_dense.input, new_dense.input)
+                    .expect("the layer is aligned");
+                let Some(weight) = new_dense.weight else { continue };
+                let earlier_columns = old.nodes[old_dense.input].form.width();
                 if !growth.add_matrix(
                     &new.parameters[weight].table.name,
                     ColumnMap { earlier_columns, columns: columns.to_vec() },
@@ -103,11 +111,11 @@ impl InputGrowth {
                 }
             }
         }
-        if !comparison.is_fresh[new.output] {
+        if !comparison.is_added[new.output] {
             if old_encoding.classes != new_encoding.classes {
                 return Err("its last layers were trained for other classes; rename them to start them afresh".to_owned());
             } else if old.loss != new.loss || comparison.align(old.output, new.output).is_none() {
-                return Err(comparison.refusal(new.output, "the loss"));
+                return Err(comparison.incompatibility_message(new.output, "the loss"));
             }
         }
         let is_unchanged = |map: &ColumnMap| map.columns[..] == identity(map.earlier_columns)[..];
@@ -124,13 +132,13 @@ impl InputGrowth {
         }
         let known = self.matrices.entry(name.to_owned()).or_insert_with(|| map.clone());
         // A column that only one of the layers has trained is kept.
-        for (known, own) in known.columns.iter_mut().zip(map.columns) {
-            match (*known, own) {
+        for (known, requested) in known.columns.iter_mut().zip(map.columns) {
+            match (*known, requested) {
                 (ColumnSource::Earlier(one), ColumnSource::Earlier(other)) if one != other => {
                     return false;
                 }
                 (ColumnSource::Earlier(_), _) | (ColumnSource::Zero, ColumnSource::Initial) => {}
-                _ => *known = own,
+                _ => *known = requested,
             }
         }
         true
@@ -153,10 +161,12 @@ fn unique_nodes(graph: &Graph, other: &Graph) -> Vec<bool> {
     is_unique
 }
 
+/// Returns the alignment in which each output continues the old output of the same index.
 fn identity(width: usize) -> Alignment {
     (0..width).map(ColumnSource::Earlier).collect()
 }
 
+/// Adds `offset` to the index of a source that is an old output.
 fn shifted(source: ColumnSource, offset: usize) -> ColumnSource {
     match source {
         ColumnSource::Earlier(index) => ColumnSource::Earlier(offset + index),
@@ -183,21 +193,21 @@ impl GraphComparison<'_> {
         }
         self.depth += 1;
         let alignment =
-            (self.depth < MAX_DEPTH).then(|| self.align_anew(nodes.0, nodes.1)).flatten();
+            (self.depth < MAX_DEPTH).then(|| self.align_uncached(nodes.0, nodes.1)).flatten();
         self.depth -= 1;
         self.alignments.insert(nodes, alignment.clone());
         alignment
     }
 
     /// Does the work of [`Self::align`] for a pair of nodes that is not in the cache.
-    fn align_anew(&mut self, old: usize, new: usize) -> Option<Alignment> {
-        let (was, is) = (&self.old.nodes[old], &self.new.nodes[new]);
-        let whole = |is_same: bool| is_same.then(|| identity(is.form.width()));
-        let is_replaced = self.is_gone[old] && self.is_fresh[new];
-        if was.form.width() == 0 || (matches!(was.op, Op::Zeros) && self.is_fresh[new]) {
-            return Some(self.added(new));
+    fn align_uncached(&mut self, old: usize, new: usize) -> Option<Alignment> {
+        let (old_node, new_node) = (&self.old.nodes[old], &self.new.nodes[new]);
+        let identity_if = |is_same: bool| is_same.then(|| identity(new_node.form.width()));
+        let is_replaced = self.is_removed[old] && self.is_added[new];
+        if old_node.form.width() == 0 || (matches!(old_node.op, Op::Zeros) && self.is_added[new]) {
+            return Some(self.untrained_alignment(new));
         }
-        match (&was.op, &is.op) {
+        match (&old_node.op, &new_node.op) {
             (Op::Concat(parts), Op::Concat(new_parts)) => {
                 self.align_parts(parts, new_parts).or_else(|| self.align_parts(&[old], new_parts))
             }
@@ -212,21 +222,23 @@ impl GraphComparison<'_> {
                     }
                     _ => ColumnSource::Zero,
                 };
-                (new_numbers.starts_with(numbers) && self.has_same_pictures)
+                (new_numbers.starts_with(numbers) && self.has_same_image_shape)
                     .then(|| (0..new_numbers.len()).map(source).collect())
             }
-            (Op::Image(image), Op::Image(new_image)) => whole(image.channels == new_image.channels),
-            (Op::Flatten(input, image), Op::Flatten(new_input, new_image)) => {
-                whole(image == new_image && self.align(*input, *new_input).is_some())
+            (Op::Image(image), Op::Image(new_image)) => {
+                identity_if(image.channels == new_image.channels)
             }
-            (Op::Dense(dense), Op::Dense(new_dense)) => whole(
+            (Op::Flatten(input, image), Op::Flatten(new_input, new_image)) => {
+                identity_if(image == new_image && self.align(*input, *new_input).is_some())
+            }
+            (Op::Dense(dense), Op::Dense(new_dense)) => identity_if(
                 dense.activation == new_dense.activation
-                    && was.form.width() == is.form.width()
+                    && old_node.form.width() == new_node.form.width()
                     && (is_replaced
-                        || (self.is_same(dense.bias, new_dense.bias)
+                        || (self.is_same_parameter(dense.bias, new_dense.bias)
                             && self.align(dense.input, new_dense.input).is_some())),
             ),
-            (Op::Conv(conv), Op::Conv(new_conv)) => whole(
+            (Op::Conv(conv), Op::Conv(new_conv)) => identity_if(
                 (conv.size, conv.stride, conv.padding, conv.activation, conv.to.channels)
                     == (
                         new_conv.size,
@@ -236,20 +248,21 @@ impl GraphComparison<'_> {
                         new_conv.to.channels,
                     )
                     && (is_replaced
-                        || (self.is_same(conv.bias, new_conv.bias)
+                        || (self.is_same_parameter(conv.bias, new_conv.bias)
                             && self.align(conv.input, new_conv.input).is_some())),
             ),
-            (Op::MaxPool(pool), Op::MaxPool(new_pool)) => whole(
+            (Op::MaxPool(pool), Op::MaxPool(new_pool)) => identity_if(
                 (pool.size, pool.stride) == (new_pool.size, new_pool.stride)
                     && self.align(pool.input, new_pool.input).is_some(),
             ),
-            (Op::Lrn(lrn), Op::Lrn(new_lrn)) => whole(
+            (Op::Lrn(lrn), Op::Lrn(new_lrn)) => identity_if(
                 (lrn.size, lrn.alpha, lrn.beta) == (new_lrn.size, new_lrn.alpha, new_lrn.beta)
                     && self.align(lrn.input, new_lrn.input).is_some(),
             ),
             (Op::Embedding(rows), Op::Embedding(new_rows)) => {
                 let has_same_rows = rows.width == new_rows.width
-                    && (is_replaced || self.is_same(rows.fields.table, new_rows.fields.table))
+                    && (is_replaced
+                        || self.is_same_parameter(rows.fields.table, new_rows.fields.table))
                     && self.new.fields(new_rows.fields).starts_with(self.old.fields(rows.fields));
                 let vector = has_same_rows.then(|| identity(rows.width))?;
                 match (rows.fields_per_sum, new_rows.fields_per_sum) {
@@ -276,10 +289,10 @@ impl GraphComparison<'_> {
                 if windows.size == new_windows.size =>
             {
                 let vector = self.align(windows.input, new_windows.input)?;
-                let at = |place: usize| {
-                    vector.iter().map(move |&source| shifted(source, place * windows.width))
+                let window_slot = |position: usize| {
+                    vector.iter().map(move |&source| shifted(source, position * windows.width))
                 };
-                Some((0..windows.size).flat_map(at).collect())
+                Some((0..windows.size).flat_map(window_slot).collect())
             }
             (Op::Activation(input, function), Op::Activation(new_input, new_function))
                 if function == new_function =>
@@ -289,22 +302,24 @@ impl GraphComparison<'_> {
             (Op::Normalize(input), Op::Normalize(new_input)) => self.align(*input, *new_input),
             (Op::Dot(dot), Op::Dot(new_dot)) => {
                 let swapped = Dot { inputs: [new_dot.inputs[1], new_dot.inputs[0]], ..*new_dot };
-                whole(self.is_same_product(dot, new_dot) || self.is_same_product(dot, &swapped))
+                identity_if(self.is_same_dot(dot, new_dot) || self.is_same_dot(dot, &swapped))
             }
-            (Op::AllPairs(dot), Op::AllPairs(new_dot)) => whole(self.is_same_product(dot, new_dot)),
+            (Op::AllPairs(dot), Op::AllPairs(new_dot)) => {
+                identity_if(self.is_same_dot(dot, new_dot))
+            }
             _ => None,
         }
     }
 
-    fn is_same(&self, old_parameter: usize, new_parameter: usize) -> bool {
+    fn is_same_parameter(&self, old_parameter: usize, new_parameter: usize) -> bool {
         self.old.parameters[old_parameter].table.name
             == self.new.parameters[new_parameter].table.name
     }
 
-    fn is_same_product(&mut self, dot: &Dot, new_dot: &Dot) -> bool {
+    fn is_same_dot(&mut self, dot: &Dot, new_dot: &Dot) -> bool {
         let [left, right] = [0, 1].map(|side| self.align(dot.inputs[side], new_dot.inputs[side]));
         dot.scale == new_dot.scale
-            && left.zip(right).is_some_and(|(left, right)| are_parallel(&left, &right))
+            && left.zip(right).is_some_and(|(left, right)| pair_same_columns(&left, &right))
     }
 
     /// Aligns two concatenations. The old parts must all be there, in their order. New parts may
@@ -318,14 +333,14 @@ impl GraphComparison<'_> {
                     offset += self.old.nodes[old].form.width();
                     parts.next();
                 }
-                None => sources.extend(self.added(new).iter()),
+                None => sources.extend(self.untrained_alignment(new).iter()),
             }
         }
         parts.next().is_none().then(|| sources.into())
     }
 
-    /// Aligns two sums, whose terms may come in any order. Only new layers may join the terms, and
-    /// only layers that are gone may leave.
+    /// Aligns two sums, whose terms may come in any order. A term may be added only if it is a new
+    /// layer, and may be missing only if its layer was removed.
     fn align_terms(
         &mut self,
         terms: &[(usize, f32)],
@@ -343,41 +358,41 @@ impl GraphComparison<'_> {
                         continue;
                     } else if common
                         .as_ref()
-                        .is_some_and(|common| !are_parallel(common, &alignment))
+                        .is_some_and(|common| !pair_same_columns(common, &alignment))
                     {
                         return None;
                     }
                     common = Some(alignment);
                 }
-                None if self.is_gone[old] => {}
+                None if self.is_removed[old] => {}
                 None => return None,
             }
         }
-        common.filter(|_| unmatched.iter().all(|&(new, _)| self.is_fresh[new]))
+        common.filter(|_| unmatched.iter().all(|&(new, _)| self.is_added[new]))
     }
 
-    /// Aligns two pooled sequences. `vector` aligns one pooled vector. `old` and `new` each give
-    /// the fields, and how many of them are pooled together.
+    /// Aligns two pooled sequences. `vector` aligns one pooled vector. The last two arguments give
+    /// each model's fields, and how many fields are pooled together.
     fn align_pools(
         &self,
         vector: &[ColumnSource],
         old_width: usize,
-        old: (Fields, usize),
-        new: (Fields, usize),
+        (old_fields, old_per_pool): (Fields, usize),
+        (new_fields, new_per_pool): (Fields, usize),
     ) -> Option<Alignment> {
-        let (pools, new_pools) = (old.0.count / old.1, new.0.count / new.1);
-        let pool = |pool: usize| {
-            let added = self.source_for_field(new.0, pool);
+        let (pools, new_pools) = (old_fields.count / old_per_pool, new_fields.count / new_per_pool);
+        let align_pool = |pool: usize| {
+            let added = self.source_for_field(new_fields, pool);
             vector.iter().map(
                 move |&source| if pool < pools { shifted(source, pool * old_width) } else { added },
             )
         };
-        (old.1 == new.1 || (pools, new_pools) == (1, 1))
-            .then(|| (0..new_pools).flat_map(pool).collect())
+        (old_per_pool == new_per_pool || (pools, new_pools) == (1, 1))
+            .then(|| (0..new_pools).flat_map(align_pool).collect())
     }
 
     /// Returns the alignment of a node whose outputs the stored weights have never read.
-    fn added(&self, new: usize) -> Alignment {
+    fn untrained_alignment(&self, new: usize) -> Alignment {
         let node = &self.new.nodes[without_dropout(self.new, new)];
         let source = match &node.op {
             Op::Embedding(rows) => self.source_for_field(rows.fields, 0),
@@ -390,31 +405,32 @@ impl GraphComparison<'_> {
     /// Chooses how the weights for a new field start. They start at zero, so that the field changes
     /// no score until it is trained. The exception is a field with new hashed rows: those rows read
     /// as zeros themselves, and learn faster through nonzero weights.
-    fn source_for_field(&self, fields: Fields, place: usize) -> ColumnSource {
+    fn source_for_field(&self, fields: Fields, position: usize) -> ColumnSource {
         let lookup = self.new.lookup(fields.table);
         let is_new_table =
             self.old.parameter(&self.new.parameters[fields.table].table.name).is_none();
         let has_new_rows = is_new_table
-            || (lookup.parts.len() == 1 && self.new.fields(fields)[place] >= self.old_fields);
+            || (lookup.parts.len() == 1
+                && self.new.fields(fields)[position] >= self.old_field_count);
         if has_new_rows && !lookup.keeps_ids { ColumnSource::Initial } else { ColumnSource::Zero }
     }
 
     /// Writes the error message, which names the first changed layer on the way to `node`. `reader`
     /// says what that node is.
-    fn refusal(&mut self, node: usize, reader: &str) -> String {
+    fn incompatibility_message(&mut self, node: usize, reader: &str) -> String {
         let (old, new) = (self.old, self.new);
-        let mut leads_there = vec![false; new.nodes.len()];
-        leads_there[node] = true;
+        let mut feeds_node = vec![false; new.nodes.len()];
+        feeds_node[node] = true;
         for index in (0..=node).rev() {
-            if leads_there[index] {
+            if feeds_node[index] {
                 for input in new.nodes[index].op.inputs() {
-                    leads_there[input] = true;
+                    feeds_node[input] = true;
                 }
             }
         }
-        let changed = new.layers.iter().filter(|layer| leads_there[layer.node]).find(|layer| {
+        let changed = new.layers.iter().filter(|layer| feeds_node[layer.node]).find(|layer| {
             old.layer(&layer.name)
-                .is_some_and(|before| self.align(before.node, layer.node).is_none())
+                .is_some_and(|old_layer| self.align(old_layer.node, layer.node).is_none())
         });
         let changed =
             changed.map_or(reader.to_owned(), |layer| format!("layer \"{}\"", layer.name));
@@ -427,7 +443,7 @@ impl GraphComparison<'_> {
 }
 
 /// Whether two inputs that are combined value by value still pair the same old values.
-fn are_parallel(left: &[ColumnSource], right: &[ColumnSource]) -> bool {
+fn pair_same_columns(left: &[ColumnSource], right: &[ColumnSource]) -> bool {
     left.iter().zip(right).all(|pair| match pair {
         (ColumnSource::Earlier(left), ColumnSource::Earlier(right)) => left == right,
         _ => true,

@@ -53,13 +53,13 @@ impl Export {
     pub fn from_checkpoints(directories: &[PathBuf]) -> Result<Self> {
         let checkpoint = Checkpoint::newest_in(directories)?;
         let (job, location) = (checkpoint.job(), &directories[0]);
-        let foreign = || {
+        let not_our_job = || {
             Location::file(location).refuse(
                 "its job does not describe its tables; only those of outrigger train can be exported",
             )
         };
         if job.description.is_empty() {
-            return Err(foreign());
+            return Err(not_our_job());
         }
         if checkpoint.updates() == 0 && !checkpoint.is_finished() {
             return Err(Location::file(location).refuse(
@@ -75,7 +75,7 @@ impl Export {
         if job.seed != description.seed
             || !described.map(identity).eq(job.tables.iter().map(identity))
         {
-            return Err(foreign());
+            return Err(not_our_job());
         }
         Ok(Self(ExportSource::Job { checkpoint, description, graph }))
     }

@@ -14,12 +14,13 @@ use crate::error::{Error, Location, Result};
 
 const GZIP_MAGIC: [u8; 3] = [0x1f, 0x8b, 8];
 /// A whole file is read this many bytes at a time.
-pub const PIECE_BYTES: usize = 1 << 20;
+pub const CHUNK_BYTES: usize = 1 << 20;
 
 /// An open model file, plain or gzipped, that can be read at any offset.
 pub struct InputFile {
     path: PathBuf,
     file: Arc<File>,
+    /// The size on disk, before any decompression.
     len: u64,
     /// The decoder of a gzipped file. Reading forward is cheap, but reading an earlier offset
     /// decompresses from the start again.
@@ -50,9 +51,9 @@ impl InputFile {
     }
 
     /// The same file, with offsets counted after decompression if it is gzipped.
-    pub fn unpacked(self) -> Self {
+    pub fn decompressed(self) -> Self {
         let is_gzip = self.first_bytes() == Some(GZIP_MAGIC);
-        Self { gzip: is_gzip.then(|| Mutex::new(self.unpack())), ..self }
+        Self { gzip: is_gzip.then(|| Mutex::new(self.new_gzip_reader())), ..self }
     }
 
     pub fn len(&self) -> u64 {
@@ -68,7 +69,7 @@ impl InputFile {
     /// Returns a reader of the whole file, from its start.
     pub fn reader(&self) -> Box<dyn Read> {
         match self.gzip {
-            Some(_) => Box::new(self.unpack().decoder),
+            Some(_) => Box::new(self.new_gzip_reader().decoder),
             None => Box::new(self.cursor()),
         }
     }
@@ -79,7 +80,7 @@ impl InputFile {
         };
         let mut gzip = gzip.lock().unwrap_or_else(PoisonError::into_inner);
         if gzip.offset > offset {
-            *gzip = self.unpack();
+            *gzip = self.new_gzip_reader();
         }
         // Invalidate the offset meanwhile, so that the read after a failure starts afresh.
         let gap = offset - std::mem::replace(&mut gzip.offset, u64::MAX);
@@ -93,6 +94,7 @@ impl InputFile {
         Location::file(&self.path).refuse(problem)
     }
 
+    /// Makes the error for a file that ends too early.
     pub fn cut_short(&self) -> Error {
         self.refuse("the file is cut short; copy it again")
     }
@@ -109,7 +111,7 @@ impl InputFile {
         Cursor { file: self.file.clone(), offset: 0 }
     }
 
-    fn unpack(&self) -> GzipReader {
+    fn new_gzip_reader(&self) -> GzipReader {
         GzipReader { decoder: MultiGzDecoder::new(self.cursor()), offset: 0 }
     }
 }

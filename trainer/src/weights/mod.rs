@@ -36,7 +36,7 @@ use crate::error::{Error, Result};
 use crate::folder::{self, Folder};
 use crate::model::{Description, Graph};
 
-/// What a saved model is called in its folder.
+/// The file name of a saved model in its folder.
 pub(crate) const MODEL_NAME: &str = "model.safetensors";
 
 /// Writes the job's present weights as safetensors. The file, and its folder if that is new,

@@ -10,7 +10,7 @@ use bytemuck::Pod;
 
 use crate::error::{Error, Result};
 
-static NEVER: AtomicBool = AtomicBool::new(false);
+static NEVER_STOP: AtomicBool = AtomicBool::new(false);
 
 /// A model file that is being written, with a flag that cancels the writing.
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ pub struct OutputFile<'a> {
 
 impl<'a> OutputFile<'a> {
     pub fn new(file: &'a File, path: &'a Path) -> Self {
-        Self { file, path, stop: &NEVER }
+        Self { file, path, stop: &NEVER_STOP }
     }
 
     /// Writes `values` at `offset`, and returns the offset after them.

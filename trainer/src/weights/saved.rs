@@ -12,7 +12,7 @@ use crate::model::{Description, Graph};
 use crate::option_names::{INIT_MODEL_PATH, NUM_PASSES};
 
 /// The memory for the keys and rows of all the sparse tables together.
-const MEMORY: u64 = 128 << 20;
+const MEMORY_BUDGET: u64 = 128 << 20;
 
 /// A `model.safetensors` that training saved, opened for prediction or export.
 pub struct SavedModel {
@@ -42,7 +42,7 @@ impl SavedModel {
         })?;
         let description = Description::parse(json.as_bytes(), path)?;
         let graph = description.graph(path)?;
-        let tables = SavedTables::open(&file, &graph.parameters, MEMORY)?;
+        let tables = SavedTables::open(&file, &graph.parameters, MEMORY_BUDGET)?;
         Ok(Self { path: path.clone(), description, graph, tables })
     }
 
@@ -58,8 +58,9 @@ impl SavedModel {
         &self.path
     }
 
+    /// Reads all the values of a dense parameter.
     pub fn dense(&self, parameter: usize) -> Result<Vec<f32>> {
-        self.tables.whole(parameter)
+        self.tables.read_dense(parameter)
     }
 
     pub fn tables(&self) -> &SavedTables {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use outrigger_pserver::Buf;
 use prefetch_index::prefetch_index;
 
-use super::input::PIECE_BYTES;
+use super::input::CHUNK_BYTES;
 use super::key_index::{KeyIndex, NO_ROW, zeroed};
 use super::native::Safetensors;
 use super::sources::{RowSink, ValueSink, WeightSource};
@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::model::Parameter;
 
 /// Reading this many bytes that are not needed costs about as much as another call.
-const GAP_BYTES: u64 = 4 << 10;
+const MAX_GAP_BYTES: u64 = 4 << 10;
 /// A row is fetched into the processor's cache this many keys before it is copied.
 const PREFETCH_DISTANCE: usize = 64;
 
@@ -32,7 +32,7 @@ struct SavedTable {
     is_sparse: bool,
     /// `None` if a row's key is its number. Tables with the same keys share their index.
     index: Option<Arc<KeyIndex>>,
-    /// All the rows, and then one of zeros. Empty if they stay on disk.
+    /// All the rows, followed by one row of zeros. Empty if the table stays on disk.
     resident: Buf,
 }
 
@@ -42,13 +42,13 @@ pub(crate) struct FoundRows {
     /// A row for each key. The row is zeros if the table lacks the key.
     pub values: Vec<f32>,
     /// The row number of each key, or [`NO_ROW`].
-    numbers: Vec<u64>,
+    row_numbers: Vec<u64>,
 }
 
 impl FoundRows {
     #[inline]
     pub fn is_stored(&self, key_index: usize) -> bool {
-        self.numbers[key_index] != NO_ROW
+        self.row_numbers[key_index] != NO_ROW
     }
 }
 
@@ -77,15 +77,16 @@ impl SavedTables {
         sparse.sort_by_key(|&table| tables[table].values.len);
 
         // Keys come first, since each lookup needs them. They get up to half of the memory.
-        let (mut used, mut indices) = (0, Vec::<Arc<KeyIndex>>::new());
-        for (done, &table) in sparse.iter().enumerate() {
+        let (mut used_bytes, mut indices) = (0, Vec::<Arc<KeyIndex>>::new());
+        for (tables_done, &table) in sparse.iter().enumerate() {
             let Some(keys) = keys[table].take() else { continue };
-            let share = (memory / 2).saturating_sub(used) / (sparse.len() - done) as u64;
+            let share =
+                (memory / 2).saturating_sub(used_bytes) / (sparse.len() - tables_done) as u64;
             let index = KeyIndex::new(keys, share)?;
             let index = match indices.iter().find(|known| known.has_keys_of(&index)) {
                 Some(shared) => shared.clone(),
                 None => {
-                    used += index.bytes();
+                    used_bytes += index.bytes();
                     let index = Arc::new(index);
                     indices.push(index.clone());
                     index
@@ -95,8 +96,8 @@ impl SavedTables {
         }
         for table in sparse {
             let table = &mut tables[table];
-            used = used.saturating_add(4 * table.values.len);
-            if used <= memory {
+            used_bytes = used_bytes.saturating_add(4 * table.values.len);
+            if used_bytes <= memory {
                 let len = table.values.len as usize;
                 let mut rows = zeroed(size_of::<f32>() * (len + table.width))?;
                 table.values.read(0, &mut rows.as_mut_slice()[..len])?;
@@ -118,7 +119,7 @@ impl SavedTables {
         self.0.iter().any(|table| table.is_sparse && table.resident.is_empty())
     }
 
-    pub(super) fn whole(&self, table: usize) -> Result<Vec<f32>> {
+    pub(super) fn read_dense(&self, table: usize) -> Result<Vec<f32>> {
         let mut values = vec![0.0; self.0[table].width];
         self.0[table].values.read(0, &mut values)?;
         Ok(values)
@@ -131,23 +132,25 @@ impl SavedTables {
         keys: &[u64],
         found: &mut [FoundRows],
     ) -> Result<()> {
+        // The previous table and its key index. A table that shares that index reuses the row
+        // numbers.
         let mut previous: Option<(usize, &Arc<KeyIndex>)> = None;
-        for number in tables {
-            let table = &self.0[number];
-            let mut numbers = std::mem::take(&mut found[number].numbers);
-            numbers.clear();
+        for table_index in tables {
+            let table = &self.0[table_index];
+            let mut row_numbers = std::mem::take(&mut found[table_index].row_numbers);
+            row_numbers.clear();
             match (&table.index, previous) {
                 (Some(index), Some((other, known))) if Arc::ptr_eq(index, known) => {
-                    numbers.extend(&found[other].numbers)
+                    row_numbers.extend(&found[other].row_numbers)
                 }
-                (Some(index), _) => index.find(keys, &mut numbers)?,
-                (None, _) => numbers.extend(
+                (Some(index), _) => index.find(keys, &mut row_numbers)?,
+                (None, _) => row_numbers.extend(
                     keys.iter().map(|&key| if key < table.row_count() { key } else { NO_ROW }),
                 ),
             }
-            table.gather(&numbers, &mut found[number].values)?;
-            found[number].numbers = numbers;
-            previous = table.index.as_ref().map(|index| (number, index));
+            table.gather(&row_numbers, &mut found[table_index].values)?;
+            found[table_index].row_numbers = row_numbers;
+            previous = table.index.as_ref().map(|index| (table_index, index));
         }
         Ok(())
     }
@@ -158,45 +161,47 @@ impl SavedTable {
         self.values.len / self.width as u64
     }
 
-    fn gather(&self, numbers: &[u64], values: &mut Vec<f32>) -> Result<()> {
-        values.resize(numbers.len() * self.width, 0.0);
+    /// Copies the rows with these numbers into `values`. [`NO_ROW`] gives zeros.
+    fn gather(&self, row_numbers: &[u64], values: &mut Vec<f32>) -> Result<()> {
+        values.resize(row_numbers.len() * self.width, 0.0);
         if self.resident.is_empty() {
-            return self.gather_from_disk(numbers, values);
+            return self.gather_from_disk(row_numbers, values);
         }
         // With a constant width, copying a short row takes a few instructions instead of a call.
         match self.width {
-            1 => self.gather_from_memory(1, numbers, values),
-            4 => self.gather_from_memory(4, numbers, values),
-            8 => self.gather_from_memory(8, numbers, values),
-            16 => self.gather_from_memory(16, numbers, values),
-            width => self.gather_from_memory(width, numbers, values),
+            1 => self.gather_from_memory(1, row_numbers, values),
+            4 => self.gather_from_memory(4, row_numbers, values),
+            8 => self.gather_from_memory(8, row_numbers, values),
+            16 => self.gather_from_memory(16, row_numbers, values),
+            width => self.gather_from_memory(width, row_numbers, values),
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn gather_from_memory(&self, width: usize, numbers: &[u64], values: &mut [f32]) {
-        let (resident, zeros) = (self.resident.as_slice::<f32>(), self.row_count());
-        let start = |number: u64| number.min(zeros) as usize * width;
-        for (index, (row, &number)) in values.chunks_exact_mut(width).zip(numbers).enumerate() {
-            if let Some(&later) = numbers.get(index + PREFETCH_DISTANCE) {
-                prefetch_index(resident, start(later));
+    fn gather_from_memory(&self, width: usize, row_numbers: &[u64], values: &mut [f32]) {
+        let (resident, zero_row) = (self.resident.as_slice::<f32>(), self.row_count());
+        let start = |number: u64| number.min(zero_row) as usize * width;
+        for (index, (row, &number)) in values.chunks_exact_mut(width).zip(row_numbers).enumerate() {
+            if let Some(&upcoming) = row_numbers.get(index + PREFETCH_DISTANCE) {
+                prefetch_index(resident, start(upcoming));
             }
             row.copy_from_slice(&resident[start(number)..][..width]);
         }
     }
 
-    fn gather_from_disk(&self, numbers: &[u64], values: &mut [f32]) -> Result<()> {
+    fn gather_from_disk(&self, row_numbers: &[u64], values: &mut [f32]) -> Result<()> {
         let (width, row_bytes) = (self.width, 4 * self.width as u64);
         values.fill(0.0);
         let mut wanted: Vec<(u64, usize)> =
-            numbers.iter().copied().zip(0..).filter(|&(number, _)| number != NO_ROW).collect();
+            row_numbers.iter().copied().zip(0..).filter(|&(number, _)| number != NO_ROW).collect();
         wanted.sort_unstable_by_key(|&(number, _)| number);
-        let piece = |number: u64| number * row_bytes / PIECE_BYTES as u64;
+        let chunk_of = |number: u64| number * row_bytes / CHUNK_BYTES as u64;
         let mut rows = Vec::new();
-        for run in
-            wanted.chunk_by(|a, b| (b.0 - a.0) * row_bytes <= GAP_BYTES && piece(a.0) == piece(b.0))
-        {
+        // Read rows that are close together in one call, of at most about `CHUNK_BYTES`.
+        for run in wanted.chunk_by(|a, b| {
+            (b.0 - a.0) * row_bytes <= MAX_GAP_BYTES && chunk_of(a.0) == chunk_of(b.0)
+        }) {
             let (first, last) = (run[0].0, run[run.len() - 1].0);
             rows.resize((last - first + 1) as usize * width, 0.0);
             self.values.read(first * width as u64, &mut rows)?;
@@ -211,11 +216,11 @@ impl SavedTable {
 
 impl WeightSource for &SavedTables {
     fn dense(&mut self, table: usize, sink: ValueSink<'_>) -> Result<()> {
-        let (values, mut piece) = (&self.0[table].values, vec![0.0; PIECE_BYTES / 4]);
-        for first in (0..values.len).step_by(piece.len()) {
-            piece.truncate((values.len - first) as usize);
-            values.read(first, &mut piece)?;
-            sink(&piece)?;
+        let (values, mut chunk) = (&self.0[table].values, vec![0.0; CHUNK_BYTES / 4]);
+        for first in (0..values.len).step_by(chunk.len()) {
+            chunk.truncate((values.len - first) as usize);
+            values.read(first, &mut chunk)?;
+            sink(&chunk)?;
         }
         Ok(())
     }
@@ -225,10 +230,10 @@ impl WeightSource for &SavedTables {
     }
 
     fn rows(&mut self, table: usize, width: usize, sink: RowSink<'_>) -> Result<()> {
-        let (table, at_once) = (&self.0[table], PIECE_BYTES.div_ceil(8 + 4 * width));
+        let (table, chunk_len) = (&self.0[table], CHUNK_BYTES.div_ceil(8 + 4 * width));
         let mut values = Vec::new();
-        for first in (0..table.row_count()).step_by(at_once) {
-            let count = at_once.min((table.row_count() - first) as usize);
+        for first in (0..table.row_count()).step_by(chunk_len) {
+            let count = chunk_len.min((table.row_count() - first) as usize);
             let keys = match &table.index {
                 Some(index) => index.read_keys(first, count)?,
                 None => (first..).take(count).collect(),

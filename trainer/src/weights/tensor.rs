@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::{cast_slice_mut, pod_read_unaligned};
 use outrigger_pserver::Shape;
 
-use super::input::{InputFile, PIECE_BYTES};
+use super::input::{CHUNK_BYTES, InputFile};
 use super::transpose::{band_rows, transpose};
 use crate::error::{Error, Result, quoted};
 use crate::model::Parameter;
@@ -19,7 +19,7 @@ pub struct FileTensor {
     pub offset: u64,
     pub len: u64,
     /// Whether each value takes 8 bytes instead of 4.
-    pub is_wide: bool,
+    pub is_64_bit: bool,
 }
 
 /// The tensors of one parameter in a file, checked to have the shape that the model needs.
@@ -34,11 +34,11 @@ pub struct StoredParameter {
 impl FileTensor {
     /// Reads values from index `first` on.
     pub fn read(&self, first: u64, values: &mut [f32]) -> Result<()> {
-        if !self.is_wide {
+        if !self.is_64_bit {
             return self.input.read_at(cast_slice_mut(values), self.offset + 4 * first);
         }
         let (mut bytes, mut offset) = (Vec::new(), self.offset + 8 * first);
-        for values in values.chunks_mut(PIECE_BYTES / 8) {
+        for values in values.chunks_mut(CHUNK_BYTES / 8) {
             bytes.resize(8 * values.len(), 0);
             self.input.read_at(&mut bytes, offset)?;
             offset += bytes.len() as u64;
@@ -49,7 +49,7 @@ impl FileTensor {
         Ok(())
     }
 
-    /// Reads all of a matrix of `rows` into its transpose.
+    /// Reads the whole tensor, a matrix of `rows` rows, and writes its transpose to `values`.
     pub fn read_transposed(&self, rows: usize, values: &mut [f32]) -> Result<()> {
         let (columns, mut band) = (values.len() / rows, Vec::new());
         for first in (0..rows).step_by(band_rows(columns)) {
@@ -62,14 +62,15 @@ impl FileTensor {
 
     /// Reads keys from index `first` on, and checks that each is greater than the one before.
     pub fn read_keys(&self, first: u64, count: usize) -> Result<Vec<u64>> {
-        let earlier = usize::from(first > 0);
-        let mut keys = vec![0u64; earlier + count];
-        let offset = self.offset + 8 * (first - earlier as u64);
+        // Read the key before `first` too, so that the order is checked across calls.
+        let overlap = usize::from(first > 0);
+        let mut keys = vec![0u64; overlap + count];
+        let offset = self.offset + 8 * (first - overlap as u64);
         self.input.read_at(cast_slice_mut(&mut keys), offset)?;
         if !keys.is_sorted_by(|key, next| key < next) {
             return Err(self.refuse("does not rise; sort its rows by key, unsigned, each key once"));
         }
-        keys.drain(..earlier);
+        keys.drain(..overlap);
         Ok(keys)
     }
 
@@ -88,8 +89,9 @@ impl FileTensor {
     }
 }
 
-/// A parameter's whole shape, unless it is a hashed table, which has no set size.
-pub fn whole_shape(parameter: &Parameter) -> Option<Vec<u64>> {
+/// Returns a parameter's full shape, or `None` for a hashed table, whose number of rows is not
+/// fixed.
+pub fn fixed_shape(parameter: &Parameter) -> Option<Vec<u64>> {
     match parameter.table.shape {
         Shape::Dense { .. } => Some(parameter.shape.iter().map(|&len| len as u64).collect()),
         Shape::Sparse { width, rows } => Some(vec![rows?, width.into()]),
@@ -97,7 +99,7 @@ pub fn whole_shape(parameter: &Parameter) -> Option<Vec<u64>> {
 }
 
 /// Returns the size of an array in bytes, or `None` if no file can be so large.
-pub fn bytes_in(shape: &[u64], value_bytes: u64) -> Option<u64> {
+pub fn checked_byte_size(shape: &[u64], value_bytes: u64) -> Option<u64> {
     let bytes = shape.iter().try_fold(value_bytes, |bytes, &len| bytes.checked_mul(len));
     bytes.filter(|&bytes| bytes < 1 << 53)
 }

@@ -97,13 +97,15 @@ impl<'a> TestJob<'a> {
     }
 
     fn tar(&mut self) -> Vec<u8> {
-        written(|output| {
+        written_bytes(|output| {
             paddle::write(&mut LiveSource(&mut self.client), self.parameters, 0, &output)
         })
     }
 
     fn safetensors(&mut self) -> Vec<u8> {
-        written(|output| write_native(&mut LiveSource(&mut self.client), self.parameters, output))
+        written_bytes(|output| {
+            write_native(&mut LiveSource(&mut self.client), self.parameters, output)
+        })
     }
 }
 
@@ -123,7 +125,8 @@ fn write_native(
     native::write(source, parameters, 0, &serde_json::json!({"seed": 0}), &output)
 }
 
-fn written(write: impl FnOnce(OutputFile<'_>) -> Result<u64>) -> Vec<u8> {
+/// Runs `write` on a temporary file, and returns the file's bytes.
+fn written_bytes(write: impl FnOnce(OutputFile<'_>) -> Result<u64>) -> Vec<u8> {
     let file = tempfile::NamedTempFile::new().unwrap();
     let size = write(OutputFile::new(file.as_file(), file.path())).unwrap();
     let bytes = fs::read(file).unwrap();
@@ -188,7 +191,8 @@ fn members() -> [(&'static str, Vec<u8>); 4] {
     ]
 }
 
-fn foreign(tensors: &[(&str, Dtype, &[usize], &[u8])]) -> Vec<u8> {
+/// Builds a safetensors file without our metadata, as another program would.
+fn foreign_safetensors(tensors: &[(&str, Dtype, &[usize], &[u8])]) -> Vec<u8> {
     let view = |&(name, dtype, shape, data): &(_, _, &[usize], _)| {
         (name, TensorView::new(dtype, shape.to_vec(), data).unwrap())
     };
@@ -299,9 +303,9 @@ fn safetensors_is_the_same_from_a_job_its_checkpoints_and_itself() {
     let write = |output: OutputFile<'_>| {
         write_native(&mut CheckpointSource { checkpoint, output }, &parameters, output)
     };
-    assert_eq!(written(write), saved);
+    assert_eq!(written_bytes(write), saved);
     let tables = SavedTables::open(&open_native(&saved).unwrap(), &parameters, 0).unwrap();
-    assert_eq!(written(|output| write_native(&mut &tables, &parameters, output)), saved);
+    assert_eq!(written_bytes(|output| write_native(&mut &tables, &parameters, output)), saved);
 }
 
 #[test]
@@ -355,7 +359,7 @@ fn another_programs_safetensors_loads_by_our_names_or_is_refused() {
         ("e.weight", Dtype::F32, &[2, 1], two),
     ];
     let mut test_job = TestJob::new(&parameters, 2, 0);
-    test_job.load_file(&foreign(&good)).unwrap();
+    test_job.load_file(&foreign_safetensors(&good)).unwrap();
     assert_eq!([test_job.dense(0), test_job.row(1, u64::MAX)].concat(), [0.5, 0.25, 2.5]);
 
     for (index, tensor, words) in [
@@ -374,7 +378,7 @@ fn another_programs_safetensors_loads_by_our_names_or_is_refused() {
     ] {
         let mut tensors = good;
         tensors[index] = tensor;
-        assert_refused(test_job.load_file(&foreign(&tensors)), words);
+        assert_refused(test_job.load_file(&foreign_safetensors(&tensors)), words);
     }
 }
 

@@ -160,7 +160,7 @@ impl Job {
 
     /// Runs the ranks above 0 undisturbed, while the closure `rank_0` runs rank 0. Returns the
     /// results by rank.
-    pub fn run_beside(
+    pub fn run_with_other_ranks(
         &self,
         shards: &[Address],
         rank_0: impl FnOnce() -> Result<TrainingReport>,
@@ -180,7 +180,7 @@ impl Job {
     pub fn run(&self, shards: usize) -> TrainingReport {
         let shards = Shard::start(shards);
         let addresses = Shard::addresses(&shards);
-        let reports = self.run_beside(&addresses, || self.run_rank(0, &addresses, drop));
+        let reports = self.run_with_other_ranks(&addresses, || self.run_rank(0, &addresses, drop));
         reports.into_iter().collect::<Result<Vec<_>>>().unwrap().remove(0)
     }
 

@@ -112,7 +112,7 @@ fn a_trainer_killed_at_any_step_ends_with_the_same_bits() {
         job.options.checkpoint_period = period.try_into().ok();
         let shards = Shard::start(2);
         let addresses = Shard::addresses(&shards);
-        let reports = all_succeed(job.run_beside(&addresses, || {
+        let reports = all_succeed(job.run_with_other_ranks(&addresses, || {
             (1..=22).for_each(|step| job.kill_rank_at(step, 0, &addresses));
             job.run_rank(0, &addresses, drop)
         }));
@@ -129,7 +129,7 @@ fn trainers_that_cannot_replay_start_over_and_end_with_the_same_bits() {
     let mut shards = Shard::start(2);
     let addresses = Shard::addresses(&shards);
     let mut crashes = vec![17, 7];
-    let reports = all_succeed(job.run_beside(&addresses, || {
+    let reports = all_succeed(job.run_with_other_ranks(&addresses, || {
         job.run_rank(0, &addresses, |progress| {
             if crashes.pop_if(|step| *step == progress.step).is_some() {
                 shards[1].restart();
@@ -180,7 +180,7 @@ fn a_rank_with_other_settings_is_refused_and_the_job_goes_on() {
     mismatched.options.batch_size = 11.try_into().ok();
     let shards = Shard::start(1);
     let addresses = Shard::addresses(&shards);
-    all_succeed(job.run_beside(&addresses, || {
+    all_succeed(job.run_with_other_ranks(&addresses, || {
         job.run_rank(0, &addresses, |progress| {
             if progress.step == 3 {
                 let message = mismatched.run_rank(1, &addresses, drop).unwrap_err().to_string();
@@ -199,7 +199,7 @@ fn a_gradient_that_is_not_finite_ends_every_rank() {
     job.edit_model("rate = 0.05", "rate = 1e30");
     let shards = Shard::start(2);
     let addresses = Shard::addresses(&shards);
-    for outcome in job.run_beside(&addresses, || job.run_rank(0, &addresses, drop)) {
+    for outcome in job.run_with_other_ranks(&addresses, || job.run_rank(0, &addresses, drop)) {
         let error = outcome.unwrap_err();
         assert_eq!(error.severity(), Severity::Fatal);
         assert!(error.to_string().contains("at step 1: the gradient of table"), "{error}");

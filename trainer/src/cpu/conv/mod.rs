@@ -14,24 +14,27 @@ use crate::backend::Mode;
 use crate::error::{Error, Result};
 use crate::model::Conv;
 
-/// The cost of moving one weight between the parameter's layout and the taps'.
+/// The cost of moving one weight between the parameter's layout and the taps' layout, in the units
+/// of [`ThreadPool::run_tasks`].
 const MOVE_COST: usize = 64;
-/// The number of channels that are moved together, so that whole cache lines are read and written.
-const BAND: usize = 16;
+/// The number of filters that are reordered together, so that whole cache lines are read and
+/// written.
+const BAND_FILTERS: usize = 16;
 
+/// Makes the layer for `conv`: Winograd's method where it is faster, and im2col otherwise.
 pub(super) fn layer(conv: Conv) -> Box<dyn Layer> {
-    fn by(conv: Conv, algorithm: impl ConvAlgorithm + 'static) -> Box<dyn Layer> {
+    fn with_algorithm(conv: Conv, algorithm: impl ConvAlgorithm + 'static) -> Box<dyn Layer> {
         Box::new(ConvLayer {
             conv,
             algorithm,
             taps: Buffer::default(),
-            tap_sums: Buffer::default(),
+            tap_gradient: Buffer::default(),
         })
     }
-    match (winograd::suits(&conv), conv.size) {
-        (true, 3) => by(conv, Winograd::<3, 6>::new(conv)),
-        (true, 5) => by(conv, Winograd::<5, 8>::new(conv)),
-        _ => by(conv, Patches::new(conv)),
+    match (winograd::is_suitable(&conv), conv.size) {
+        (true, 3) => with_algorithm(conv, Winograd::<3, 6>::new(conv)),
+        (true, 5) => with_algorithm(conv, Winograd::<5, 8>::new(conv)),
+        _ => with_algorithm(conv, Patches::new(conv)),
     }
 }
 
@@ -52,6 +55,7 @@ trait ConvAlgorithm {
         output: &mut [f32],
     );
 
+    /// Computes the gradients of the input, the taps and the bias.
     fn backward(
         &mut self,
         threads: &ThreadPool,
@@ -82,8 +86,10 @@ struct ConvGradients<'a, 'b> {
 struct ConvLayer<M> {
     conv: Conv,
     algorithm: M,
+    /// The weights in the order that [`ConvAlgorithm`] takes. Each forward pass fills them anew.
     taps: Buffer,
-    tap_sums: Buffer,
+    /// The gradient of `taps`, in the same order.
+    tap_gradient: Buffer,
 }
 
 impl<M: ConvAlgorithm> Layer for ConvLayer<M> {
@@ -91,27 +97,35 @@ impl<M: ConvAlgorithm> Layer for ConvLayer<M> {
         let needs_gradient = matches!(ctx.inputs.mode, Mode::Training { .. });
         let taps = ctx.parameter(self.conv.weight).len();
         reserve(&mut self.taps, taps)?;
-        reserve(&mut self.tap_sums, if needs_gradient { taps } else { 0 })?;
+        reserve(&mut self.tap_gradient, if needs_gradient { taps } else { 0 })?;
         self.algorithm.reserve(ctx.threads, ctx.rows(), needs_gradient)
     }
 
     fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
         let Conv { input, from, to, size, weight, bias, .. } = self.conv;
-        let (weight, places) = (ctx.parameter(weight), size * size);
-        let planes = self.taps.take(weight.len()).chunks_exact_mut(from.channels * to.channels);
-        ctx.threads.run_tasks(weight.len() * MOVE_COST, planes.enumerate(), |(place, plane), _| {
-            for (band, first) in
-                weight.chunks(BAND * from.channels * places).zip((0..).step_by(BAND))
-            {
-                for (channel, taps) in plane.chunks_exact_mut(to.channels).enumerate() {
-                    for (tap, filter) in
-                        taps[first..].iter_mut().zip(band.chunks_exact(from.channels * places))
-                    {
-                        *tap = filter[channel * places + place];
+        let (weight, positions) = (ctx.parameter(weight), size * size);
+        // Reorder `[filter][channel][position]` into `[position][channel][filter]`, where a
+        // position is a row and a column of the filter.
+        let planes = self.taps.resize(weight.len()).chunks_exact_mut(from.channels * to.channels);
+        ctx.threads.run_tasks(
+            weight.len() * MOVE_COST,
+            planes.enumerate(),
+            |(position, plane), _| {
+                for (band, first_filter) in weight
+                    .chunks(BAND_FILTERS * from.channels * positions)
+                    .zip((0..).step_by(BAND_FILTERS))
+                {
+                    for (channel, taps) in plane.chunks_exact_mut(to.channels).enumerate() {
+                        for (tap, filter) in taps[first_filter..]
+                            .iter_mut()
+                            .zip(band.chunks_exact(from.channels * positions))
+                        {
+                            *tap = filter[channel * positions + position];
+                        }
                     }
                 }
-            }
-        });
+            },
+        );
         self.algorithm.forward(
             ctx.threads,
             &ctx.node_outputs[input],
@@ -127,26 +141,34 @@ impl<M: ConvAlgorithm> Layer for ConvLayer<M> {
             output: back.output,
             output_gradient: back.gradient,
             input_gradient: &mut back.node_gradients[input],
-            tap_gradient: self.tap_sums.take(self.taps.len()),
+            tap_gradient: self.tap_gradient.resize(self.taps.len()),
             bias_gradient: back.parameters[bias].values(),
         };
         self.algorithm.backward(ctx.threads, &ctx.node_outputs[input], &self.taps, gradients);
 
-        let (tap_sums, places) = (&*self.tap_sums, size * size);
+        let (tap_gradient, positions) = (&*self.tap_gradient, size * size);
+        // Reorder the taps' gradient back into the parameter's layout.
         let bands = (0..to.channels)
-            .step_by(BAND)
-            .zip(back.parameters[weight].chunks(BAND * from.channels * places));
-        ctx.threads.run_tasks(tap_sums.len() * MOVE_COST, bands, |(first, mut band), _| {
-            let band = band.values();
-            for (place, plane) in tap_sums.chunks_exact(from.channels * to.channels).enumerate() {
-                for (channel, taps) in plane.chunks_exact(to.channels).enumerate() {
-                    for (tap, filter) in
-                        taps[first..].iter().zip(band.chunks_exact_mut(from.channels * places))
-                    {
-                        filter[channel * places + place] += tap;
+            .step_by(BAND_FILTERS)
+            .zip(back.parameters[weight].chunks(BAND_FILTERS * from.channels * positions));
+        ctx.threads.run_tasks(
+            tap_gradient.len() * MOVE_COST,
+            bands,
+            |(first_filter, mut band), _| {
+                let band = band.values();
+                for (position, plane) in
+                    tap_gradient.chunks_exact(from.channels * to.channels).enumerate()
+                {
+                    for (channel, taps) in plane.chunks_exact(to.channels).enumerate() {
+                        for (tap, filter) in taps[first_filter..]
+                            .iter()
+                            .zip(band.chunks_exact_mut(from.channels * positions))
+                        {
+                            filter[channel * positions + position] += tap;
+                        }
                     }
                 }
-            }
-        });
+            },
+        );
     }
 }

@@ -11,22 +11,23 @@ use crate::cpu::thread_pool::{ThreadPool, with_widest_simd};
 use crate::error::Result;
 use crate::model::Conv;
 
-/// One product takes 512 KiB of patches, but at least `MIN_PATCHES`, below which it would be
-/// slow.
-const PATCH_VALUES: usize = 1 << 17;
-const MIN_PATCHES: usize = 128;
+/// One matrix product takes this many values of patches, which is 512 KiB.
+const VALUES_PER_PRODUCT: usize = 1 << 17;
+/// A product of fewer patches would be slow, so large patches may exceed [`VALUES_PER_PRODUCT`].
+const MIN_PATCHES_PER_PRODUCT: usize = 128;
 /// The batch is cut into this many shares. Each share sums the weights' gradient separately.
 const SHARES: usize = 16;
 
 /// The im2col algorithm, which takes convolutions of any shape.
 pub(super) struct Patches {
     conv: Conv,
-    share_sums: Buffer,
+    /// For each share of the batch, the gradient of the taps followed by the gradient of the bias.
+    share_gradients: Buffer,
 }
 
 impl Patches {
     pub fn new(conv: Conv) -> Self {
-        Self { conv, share_sums: Buffer::default() }
+        Self { conv, share_gradients: Buffer::default() }
     }
 }
 
@@ -35,18 +36,18 @@ impl Conv {
         self.size * self.size * self.from.channels
     }
 
-    fn patches_at_once(&self) -> usize {
-        (PATCH_VALUES / self.patch_len()).max(MIN_PATCHES)
+    fn patches_per_product(&self) -> usize {
+        (VALUES_PER_PRODUCT / self.patch_len()).max(MIN_PATCHES_PER_PRODUCT)
     }
 
-    /// Calls `visit` for each contiguous run of values in the `windows`, apart from padding. It
-    /// gets the run's start among the patches, and the run's range in the images.
+    /// Calls `visit` for each contiguous run of values in the `windows`, apart from padding.
+    /// `visit` gets the run's offset in the patches, and the run's range in the images.
     #[inline(always)]
     fn for_each_run(&self, windows: Range<usize>, mut visit: impl FnMut(usize, Range<usize>)) {
         let Self { from, to, size, stride, padding, .. } = *self;
-        // Gives the window's offsets that are inside the image, and the position of the first in
-        // the image.
-        let inside = |index: usize, side: usize| {
+        // Along one axis, gives the window's offsets that lie inside the image, and the image
+        // coordinate of the first such offset.
+        let clip_window = |index: usize, side: usize| {
             let start = index * stride;
             (
                 padding.saturating_sub(start)..size.min(side + padding - start),
@@ -57,11 +58,11 @@ impl Conv {
         let (mut row, mut column) = (pixel / to.width, pixel % to.width);
         for patch in 0..windows.len() {
             let ((rows, top), (columns, left)) =
-                (inside(row, from.height), inside(column, from.width));
+                (clip_window(row, from.height), clip_window(column, from.width));
             for (y, offset) in (top..).zip(rows) {
                 let start = ((image * from.height + y) * from.width + left) * from.channels;
-                let place = ((patch * size + offset) * size + columns.start) * from.channels;
-                visit(place, start..start + columns.len() * from.channels);
+                let patch_offset = ((patch * size + offset) * size + columns.start) * from.channels;
+                visit(patch_offset, start..start + columns.len() * from.channels);
             }
             column += 1;
             if column == to.width {
@@ -73,6 +74,8 @@ impl Conv {
         }
     }
 
+    /// Copies each of the `windows` into a row of `patches`. Windows are numbered across all
+    /// `images`.
     fn copy_patches(&self, images: &[f32], windows: Range<usize>, patches: &mut [f32]) {
         if self.padding > 0 {
             patches.fill(0.0);
@@ -80,10 +83,10 @@ impl Conv {
         self.for_each_run(
             windows,
             #[inline(always)]
-            |place, run| match &images[run] {
+            |patch_offset, run| match &images[run] {
                 // A 3×3 window on one channel: calling `memcpy` would take longer than the copy.
-                &[a, b, c] => patches[place..place + 3].copy_from_slice(&[a, b, c]),
-                run => patches[place..place + run.len()].copy_from_slice(run),
+                &[a, b, c] => patches[patch_offset..patch_offset + 3].copy_from_slice(&[a, b, c]),
+                run => patches[patch_offset..patch_offset + run.len()].copy_from_slice(run),
             },
         );
     }
@@ -98,21 +101,22 @@ impl Conv {
         scratch: &mut Buffer,
     ) {
         let ImageShare { input, output, output_gradient, mut input_gradient } = share;
-        let (filters, patch_len, count) =
-            (self.to.channels, self.patch_len(), self.patches_at_once());
+        let (filters, patch_len, chunk_len) =
+            (self.to.channels, self.patch_len(), self.patches_per_product());
         let (tap_gradient, bias_gradient) = sums.split_at_mut(taps.len());
         let mut tap_gradient = Accumulator::uninitialized(tap_gradient);
         bias_gradient.fill(0.0);
-        let parts = output.chunks(count * filters).zip(output_gradient.chunks_mut(count * filters));
-        for ((output, gradient), first) in parts.zip((0..).step_by(count)) {
+        let parts =
+            output.chunks(chunk_len * filters).zip(output_gradient.chunks_mut(chunk_len * filters));
+        for ((output, gradient), first) in parts.zip((0..).step_by(chunk_len)) {
             let windows = first..first + output.len() / filters;
             self.activation.backward(output, gradient);
             add_rows(bias_gradient, gradient);
             let (patches, gradient) =
-                (scratch.take(windows.len() * patch_len), Matrix::new(gradient, windows.len()));
+                (scratch.resize(windows.len() * patch_len), Matrix::new(gradient, windows.len()));
             self.copy_patches(input, windows.clone(), patches);
             tap_gradient
-                .target(patch_len)
+                .as_matrix(patch_len)
                 .multiply(Matrix::new(patches, windows.len()).transposed(), gradient);
             if input_gradient.is_needed() {
                 MatrixMut::new(patches, windows.len())
@@ -121,8 +125,8 @@ impl Conv {
                 with_widest_simd(
                     #[inline(always)]
                     || {
-                        self.for_each_run(windows, |place, run| {
-                            add(&mut sums[run], &patches[place..])
+                        self.for_each_run(windows, |patch_offset, run| {
+                            add(&mut sums[run], &patches[patch_offset..])
                         })
                     },
                 );
@@ -142,11 +146,11 @@ struct ImageShare<'a> {
 impl ConvAlgorithm for Patches {
     fn reserve(&mut self, threads: &ThreadPool, images: usize, needs_gradient: bool) -> Result<()> {
         let conv = &self.conv;
-        let windows = conv.patches_at_once().min(images * conv.to.pixels());
+        let windows = conv.patches_per_product().min(images * conv.to.pixels());
         let patches = windows * conv.patch_len();
         threads.scratch().try_for_each(|mut scratch| reserve(&mut scratch, patches))?;
         let shares = if needs_gradient { images.div_ceil(images.div_ceil(SHARES)) } else { 0 };
-        reserve(&mut self.share_sums, shares * (conv.patch_len() + 1) * conv.to.channels)
+        reserve(&mut self.share_gradients, shares * (conv.patch_len() + 1) * conv.to.channels)
     }
 
     fn forward(
@@ -158,15 +162,16 @@ impl ConvAlgorithm for Patches {
         output: &mut [f32],
     ) {
         let conv = &self.conv;
-        let (filters, patch_len, count) = (bias.len(), conv.patch_len(), conv.patches_at_once());
+        let (filters, patch_len, chunk_len) =
+            (bias.len(), conv.patch_len(), conv.patches_per_product());
         let cost = output.len().saturating_mul(patch_len);
         threads.run_tasks(
             cost,
-            output.chunks_mut(count * filters).enumerate(),
+            output.chunks_mut(chunk_len * filters).enumerate(),
             |(part, output), scratch| {
                 let windows = output.len() / filters;
-                let patches = scratch.take(windows * patch_len);
-                conv.copy_patches(input, part * count..part * count + windows, patches);
+                let patches = scratch.resize(windows * patch_len);
+                conv.copy_patches(input, part * chunk_len..part * chunk_len + windows, patches);
                 MatrixMut::new(output, windows)
                     .multiply(Matrix::new(patches, windows), Matrix::new(taps, patch_len));
                 output.chunks_exact_mut(filters).for_each(|pixel| add(pixel, bias));
@@ -186,13 +191,14 @@ impl ConvAlgorithm for Patches {
             gradients;
         let conv = &self.conv;
         let images = input.len() / conv.from.len();
-        let per_share = images.div_ceil(SHARES);
-        let (from, to) = (per_share * conv.from.len(), per_share * conv.to.len());
+        let images_per_share = images.div_ceil(SHARES);
+        let (input_len, output_len) =
+            (images_per_share * conv.from.len(), images_per_share * conv.to.len());
         let sums_len = taps.len() + bias_gradient.len();
-        let sums = self.share_sums.take(images.div_ceil(per_share) * sums_len);
+        let sums = self.share_gradients.resize(images.div_ceil(images_per_share) * sums_len);
 
-        let shares = (input.chunks(from).zip(input_gradient.chunks(from)))
-            .zip(output.chunks(to).zip(output_gradient.chunks_mut(to)))
+        let shares = (input.chunks(input_len).zip(input_gradient.chunks(input_len)))
+            .zip(output.chunks(output_len).zip(output_gradient.chunks_mut(output_len)))
             .map(|((input, input_gradient), (output, output_gradient))| ImageShare {
                 input,
                 output,
@@ -224,7 +230,7 @@ mod tests {
     use crate::model::{Activation, Image};
 
     #[test]
-    fn patches_that_no_memory_holds_are_an_error() {
+    fn patches_too_large_for_memory_are_an_error() {
         let conv = Conv {
             input: 0,
             from: Image { channels: 1 << 20, height: 1, width: 1 },

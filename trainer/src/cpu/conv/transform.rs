@@ -26,55 +26,61 @@ impl<const SIZE: usize, const SPAN: usize> Transforms<SIZE, SPAN> {
     /// multiplied there, and interpolated. Points near 1 and −1 lose the fewest digits.
     pub fn new() -> Self {
         let points = &[0.0f64, 1.0, -1.0, 2.0, -0.5, -2.0, 0.5][..SPAN - 1];
-        let others = |place: usize| {
-            (0..SPAN - 1).filter(move |&other| other != place).map(|other| points[other])
+        let other_points = |position: usize| {
+            (0..SPAN - 1).filter(move |&other| other != position).map(|other| points[other])
         };
-        let power = |place: usize, exponent: usize, len: usize| match points.get(place) {
+        // The position after the last point stands for infinity, where a polynomial of `len`
+        // coefficients evaluates to its leading coefficient.
+        let power = |position: usize, exponent: usize, len: usize| match points.get(position) {
             Some(point) => std::iter::repeat_n(point, exponent).product(),
             None => f64::from(exponent + 1 == len),
         };
-        let scale = |place: usize| {
+        // The denominator of the position's Lagrange polynomial.
+        let scale = |position: usize| {
             points
-                .get(place)
-                .map_or(1.0, |point| others(place).map(|other| point - other).product())
+                .get(position)
+                .map_or(1.0, |point| other_points(position).map(|other| point - other).product())
         };
         // The coefficients of the polynomial whose roots are the other points.
-        let vanishing = |place: usize| {
+        let vanishing_polynomial = |position: usize| {
             let one: [f64; SPAN] = array::from_fn(|degree| f64::from(degree == 0));
-            others(place).fold(one, |factor, root| {
+            other_points(position).fold(one, |factor, root| {
                 array::from_fn(|degree| {
                     degree.checked_sub(1).map_or(0.0, |lower| factor[lower]) - root * factor[degree]
                 })
             })
         };
         Self {
-            inputs: Transform::of(|place, degree| vanishing(place)[degree]),
-            filters: Transform::of(|place, tap| power(place, tap, SIZE) / scale(place)),
-            outputs: Transform::of(|output, place| power(place, output, TILE)),
+            inputs: Transform::from_fn(|position, degree| vanishing_polynomial(position)[degree]),
+            filters: Transform::from_fn(|position, tap| {
+                power(position, tap, SIZE) / scale(position)
+            }),
+            outputs: Transform::from_fn(|output, position| power(position, output, TILE)),
         }
     }
 }
 
 impl<const FROM: usize, const TO: usize> Transform<FROM, TO> {
-    fn of(entry: impl Fn(usize, usize) -> f64) -> Self {
+    fn from_fn(entry: impl Fn(usize, usize) -> f64) -> Self {
         Self(array::from_fn(|row| array::from_fn(|column| entry(row, column) as f32)))
     }
 
     /// Returns the transform that takes the gradient of this transform's result back to its source.
     pub fn transposed(&self) -> Transform<TO, FROM> {
-        Transform::of(|row, column| self.0[column][row].into())
+        Transform::from_fn(|row, column| self.0[column][row].into())
     }
 
     /// Applies the transform to vectors of `len` values, a multiple of `LANES`. `source` gives the
-    /// input vector at a row and column, or `None` for zeros. `place` gives the offset in `target`
-    /// of the output vector at a row and column, or `None` to discard it.
+    /// input vector at a row and column, or `None` for zeros. `offset` gives the offset in `target`
+    /// of the output vector at a row and column, or `None` to discard that vector. With `ADDS`, the
+    /// output is added to `target` instead of overwriting it.
     #[inline(always)]
     pub fn apply<'a, const ADDS: bool>(
         &self,
         len: usize,
         source: impl Fn(usize, usize) -> Option<&'a [f32]>,
         target: &mut [f32],
-        place: impl Fn(usize, usize) -> Option<usize>,
+        offset: impl Fn(usize, usize) -> Option<usize>,
     ) {
         pulp::Arch::new().dispatch(TransformCall::<FROM, TO, ADDS> {
             matrix: &self.0,
@@ -82,8 +88,8 @@ impl<const FROM: usize, const TO: usize> Transform<FROM, TO> {
             sources: array::from_fn(|row| {
                 array::from_fn(|column| source(row, column).unwrap_or_default())
             }),
-            places: array::from_fn(|row| {
-                array::from_fn(|column| place(row, column).unwrap_or(target.len()))
+            offsets: array::from_fn(|row| {
+                array::from_fn(|column| offset(row, column).unwrap_or(target.len()))
             }),
             target,
         });
@@ -96,7 +102,7 @@ struct TransformCall<'a, const FROM: usize, const TO: usize, const ADDS: bool> {
     matrix: &'a [[f32; FROM]; TO],
     len: usize,
     sources: [[&'a [f32]; FROM]; FROM],
-    places: [[usize; TO]; TO],
+    offsets: [[usize; TO]; TO],
     target: &'a mut [f32],
 }
 
@@ -109,7 +115,8 @@ impl<const FROM: usize, const TO: usize, const ADDS: bool> WithSimd
     fn with_simd<S: Simd>(self, simd: S) {
         let (zero, lanes) = (simd.splat_f32s(0.0), size_of::<S::f32s>() / size_of::<f32>());
         for start in (0..self.len).step_by(lanes) {
-            let mut half = [[zero; FROM]; TO];
+            // First compute `M X`, and then multiply that by `Mᵀ`.
+            let mut left_product = [[zero; FROM]; TO];
             for column in 0..FROM {
                 let mut vectors = [zero; FROM];
                 for (vector, sources) in vectors.iter_mut().zip(&self.sources) {
@@ -117,16 +124,19 @@ impl<const FROM: usize, const TO: usize, const ADDS: bool> WithSimd
                         *vector = bytemuck::pod_read_unaligned(bytemuck::cast_slice(values));
                     }
                 }
-                for (half, factors) in half.iter_mut().zip(self.matrix) {
-                    half[column] = combine(simd, factors, &vectors);
+                for (left_product, factors) in left_product.iter_mut().zip(self.matrix) {
+                    left_product[column] = linear_combination(simd, factors, &vectors);
                 }
             }
-            for (half, places) in half.iter().zip(&self.places) {
-                for (factors, place) in self.matrix.iter().zip(places) {
-                    if let Some(values) = self.target.get_mut(place + start..place + start + lanes)
+            for (left_product, offsets) in left_product.iter().zip(&self.offsets) {
+                for (factors, offset) in self.matrix.iter().zip(offsets) {
+                    if let Some(values) =
+                        self.target.get_mut(offset + start..offset + start + lanes)
                     {
-                        let (bytes, mut vector) =
-                            (bytemuck::cast_slice_mut(values), combine(simd, factors, half));
+                        let (bytes, mut vector) = (
+                            bytemuck::cast_slice_mut(values),
+                            linear_combination(simd, factors, left_product),
+                        );
                         if ADDS {
                             vector = simd.add_f32s(vector, bytemuck::pod_read_unaligned(bytes));
                         }
@@ -139,7 +149,7 @@ impl<const FROM: usize, const TO: usize, const ADDS: bool> WithSimd
 }
 
 #[inline(always)]
-fn combine<S: Simd, const N: usize>(
+fn linear_combination<S: Simd, const N: usize>(
     simd: S,
     factors: &[f32; N],
     vectors: &[S::f32s; N],

@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// Ends a model whose last layer is `x`.
+/// The output layer and the loss, for a model whose last layer is named `x`.
 const HEAD: &str = r#"name = "score", kind = "dense", input = "x", width = 1
     kind = "squared_error", input = "score""#;
 
@@ -10,7 +10,7 @@ fn case(layers: &str, layout: &Layout, rows: usize) -> Case {
     Case::new(&format!("{layers}\n{HEAD}"), layout, rows)
 }
 
-/// The sequences are (1, 2, −4), nothing, and (−1).
+/// Makes a case of three samples, whose embedded sequences are (1, 2, −4), empty, and (−1).
 fn sequences(layers: &str) -> Case {
     let mut case = case(layers, &table(0, 1, 0), 3);
     case.weights[0] = vec![1.0, 2.0, -4.0, -1.0, 0.0, 0.0, 0.0];
@@ -87,7 +87,7 @@ fn the_cosine_of_a_zero_vector_is_zero_and_has_no_gradient() {
 
     let mut case = pair(r#"kind = "cosine""#, r#"kind = "squared_error""#, [0.0, 0.0, 1e-30, 0.0]);
     case.batch.sample_weights.clear();
-    let (loss, gradients) = case.step_output();
+    let (loss, gradients) = case.loss_and_gradients();
     assert_eq!((loss, gradients.concat()), (1.0, vec![0.0; 12]));
 }
 
@@ -100,9 +100,9 @@ fn in_batch_logits_lose_the_logarithm_of_the_items_count_in_training_only() {
     case.mode = Mode::Testing;
     assert_eq!(case.output(), [3.0, 3.0, 4.0, 4.0]);
 
-    // A sample's own item is no wrong answer when another sample has it too.
+    // Another sample with the same item does not count as a negative example.
     case.batch.items = vec![9, 9];
-    assert_eq!(case.step_output().0, 0.0);
+    assert_eq!(case.loss_and_gradients().0, 0.0);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 
 use super::*;
 
+/// A model with every vector layer. Tests replace `FUNCTION` with an activation.
 pub(crate) const VECTORS: &str = r#"name = "apart", kind = "embedding", input = "categories", width = 2
     name = "merged", kind = "embedding", input = "categories", width = 3, merge = true
     name = "scaled", kind = "dense", input = "numbers", width = 3, activation = "FUNCTION"
@@ -16,6 +17,7 @@ pub(crate) const VECTORS: &str = r#"name = "apart", kind = "embedding", input = 
     name = "score", kind = "dense", input = "bent", width = "logits"
     kind = "cross_entropy", input = "score""#;
 
+/// A two-tower model without its loss. Tests replace `POOLING` and `SIMILARITY`.
 pub(crate) const TOWERS: &str = r#"name = "a_words", kind = "embedding", input = "a.categories", width = 3, pooling = "none"
     name = "b_words", kind = "embedding", input = "b.categories", width = 3, pooling = "POOLING", share = "a_words"
     name = "three", kind = "sequence_conv", input = "a_words", size = 3, width = 2, activation = "tanh"
@@ -36,19 +38,26 @@ pub(crate) const LARGE: &str = r#"name = "c1", kind = "conv", input = "image", c
     kind = "cross_entropy", input = "score""#;
 
 impl Case {
-    /// How the loss changes along `direction` in one parameter.
-    fn slope(&self, network: &mut Network<'_>, table: usize, direction: &[f32], nudge: f32) -> f32 {
-        let mut loss_at = |nudge: f32| {
+    /// Estimates the loss's derivative along `direction` in one parameter, by central differences.
+    fn slope(
+        &self,
+        network: &mut Network<'_>,
+        table: usize,
+        direction: &[f32],
+        epsilon: f32,
+    ) -> f32 {
+        let mut loss_at = |epsilon: f32| {
             let mut weights = self.weights.clone();
-            matrix::add_scaled(&mut weights[table], nudge, direction);
+            matrix::add_scaled(&mut weights[table], epsilon, direction);
             self.differentiate(network, &weights).0
         };
-        (loss_at(nudge) - loss_at(-nudge)) as f32 / (2.0 * nudge)
+        (loss_at(epsilon) - loss_at(-epsilon)) as f32 / (2.0 * epsilon)
     }
 
+    /// Compares the gradient of every weight with its finite-difference estimate.
     fn check_every_value(&self, context: &str) {
         let network = &mut self.network();
-        for (table, gradient) in self.step_output().1.iter().enumerate() {
+        for (table, gradient) in self.loss_and_gradients().1.iter().enumerate() {
             let name = &self.graph.parameters[table].table.name;
             assert!(
                 gradient.iter().any(|slope| slope.abs() > 2e-3),
@@ -57,9 +66,9 @@ impl Case {
             for (index, &slope) in gradient.iter().enumerate() {
                 let direction: Vec<_> =
                     (0..gradient.len()).map(|other| f32::from(other == index)).collect();
-                // The larger nudge may cross a kink, and the smaller one has more noise.
+                // The larger epsilon may cross a kink, and the smaller one has more noise.
                 let estimates =
-                    [2e-3, 3e-4].map(|nudge| self.slope(network, table, &direction, nudge));
+                    [2e-3, 3e-4].map(|epsilon| self.slope(network, table, &direction, epsilon));
                 let is_close =
                     |estimate: &f32| (estimate - slope).abs() < 5e-4 + 5e-3 * slope.abs();
                 assert!(
@@ -121,7 +130,7 @@ fn image_layers_match_finite_differences() {
 fn large_layers_match_finite_differences_along_their_gradient() {
     let case = Case::new(LARGE, &pictures([3, 11, 13], 3), 35);
     let network = &mut case.network();
-    for (table, gradient) in case.step_output().1.iter().enumerate() {
+    for (table, gradient) in case.loss_and_gradients().1.iter().enumerate() {
         let norm = dot(gradient, gradient).sqrt() as f32;
         // Random signs would give too small a slope to measure.
         let slope = case.slope(network, table, gradient, 0.01 / norm) / norm;
@@ -135,10 +144,10 @@ fn large_layers_match_finite_differences_along_their_gradient() {
 #[test]
 fn the_bits_do_not_depend_on_the_threads() {
     let mut case = Case::new(LARGE, &pictures([3, 11, 13], 3), 35);
-    let alone = case.step_output();
+    let alone = case.loss_and_gradients();
     for threads in [2, 5] {
         case.threads = threads;
-        assert!(case.step_output() == alone, "{threads} threads");
+        assert!(case.loss_and_gradients() == alone, "{threads} threads");
     }
 }
 
@@ -150,6 +159,6 @@ fn a_batch_leaves_no_trace_in_the_next() {
         let (large, small) = (Case::new(lines, &layout, 9), Case::new(lines, &layout, 2));
         let network = &mut small.network();
         large.differentiate(network, &large.weights);
-        assert!(small.differentiate(network, &small.weights) == small.step_output());
+        assert!(small.differentiate(network, &small.weights) == small.loss_and_gradients());
     }
 }

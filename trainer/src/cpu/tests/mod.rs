@@ -47,10 +47,10 @@ impl Case {
         let text = format!(
             "optimizer = {{ kind = 'sgd', rate = 1 }}\nlayer = [{layers}]\nloss = {{ {loss} }}"
         );
-        Self::of_file(text, layout, rows)
+        Self::from_model_file(text, layout, rows)
     }
 
-    pub fn of_file(text: String, layout: &Layout, rows: usize) -> Self {
+    pub fn from_model_file(text: String, layout: &Layout, rows: usize) -> Self {
         let graph =
             Graph::new(&ModelFile::parse(Path::new("model.toml"), text).unwrap(), layout).unwrap();
         let mut generator = ChaCha8Rng::seed_from_u64(1);
@@ -137,7 +137,7 @@ impl Case {
         )
     }
 
-    pub fn step_output(&self) -> (f64, Vec<Vec<f32>>) {
+    pub fn loss_and_gradients(&self) -> (f64, Vec<Vec<f32>>) {
         self.differentiate(&mut self.network(), &self.weights)
     }
 }

@@ -17,7 +17,9 @@ use crate::error::Result;
 pub struct AsyncCopy {
     context: Context,
     staging: StagingMemory,
+    /// Recorded after each copy.
     done: Event,
+    /// Whether a copy has been queued and not yet waited for.
     is_busy: bool,
     in_flight: InFlightBuffer,
 }
@@ -68,7 +70,7 @@ impl AsyncCopy {
     ) -> Result<()> {
         assert_eq!(values.len(), to.bytes());
         let pin = || values.attachment(|_| true, |block| Ok(Pinning::new(self.context, block)));
-        if !is_pinned(values, pin) {
+        if !try_pin(values, pin) {
             return self.upload(stream, values.as_slice(), to);
         }
         self.clear()?;
@@ -84,7 +86,7 @@ impl AsyncCopy {
     }
 
     /// Starts a copy into a pooled buffer. A large buffer is pinned and written in place.
-    /// [`downloaded_pooled`](Self::landed) gives the buffer back.
+    /// [`Self::downloaded_pooled`] gives the buffer back.
     pub fn download_pooled(
         &mut self,
         stream: &Stream,
@@ -93,7 +95,7 @@ impl AsyncCopy {
     ) -> Result<()> {
         assert_eq!(to.len(), from.bytes());
         let pin = || to.attachment(|_| true, |block| Ok(Pinning::new(self.context, block)));
-        if !is_pinned(&to, pin) {
+        if !try_pin(&to, pin) {
             return self.stage_download(stream, from, to);
         }
         self.clear()?;
@@ -124,12 +126,12 @@ impl AsyncCopy {
         Ok(buffer)
     }
 
-    /// Holds the later work of `stream` back until the copy is done.
-    pub fn precede(&self, stream: &Stream) -> Result<()> {
-        if self.is_busy { stream.await_event(&self.done) } else { Ok(()) }
+    /// Makes the work that is queued on `stream` from now on wait until the copy is done.
+    pub fn make_stream_wait(&self, stream: &Stream) -> Result<()> {
+        if self.is_busy { stream.wait_for_event(&self.done) } else { Ok(()) }
     }
 
-    /// Waits for the copy, and lets go of its memory.
+    /// Waits for the copy, and releases its host buffer.
     pub fn clear(&mut self) -> Result<()> {
         self.wait()?;
         self.in_flight = InFlightBuffer::None;
@@ -144,6 +146,7 @@ impl AsyncCopy {
         Ok(())
     }
 
+    /// Starts a copy into the staging memory. `to` is kept for [`Self::downloaded_pooled`] to fill.
     fn stage_download<T: Pod>(
         &mut self,
         stream: &Stream,
@@ -203,9 +206,10 @@ impl AsyncCopy {
     }
 }
 
-fn is_pinned(bytes: &[u8], pin: impl FnOnce() -> Result<Option<Pinning>, Infallible>) -> bool {
+/// Pins the buffer if it is large enough to be worth pinning. Returns whether the buffer is pinned.
+fn try_pin(bytes: &[u8], pin: impl FnOnce() -> Result<Option<Pinning>, Infallible>) -> bool {
     bytes.len() >= MIN_PINNED_BYTES
-        && pin().is_ok_and(|pinning| pinning.is_some_and(|it| it.is_pinned()))
+        && pin().is_ok_and(|pinning| pinning.as_ref().is_some_and(Pinning::is_pinned))
 }
 
 impl Drop for AsyncCopy {

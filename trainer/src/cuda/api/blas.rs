@@ -8,8 +8,8 @@ use cudarc::cublas::sys::{cublasHandle_t, cublasMath_t, cublasOperation_t};
 use super::{Buffer, Context, OutputSpan, Span, Stream};
 use crate::error::Result;
 
-/// The size that NVIDIA advises for Hopper. cuBLAS is deterministic only with a workspace for each
-/// stream.
+/// The workspace size that NVIDIA advises for Hopper. cuBLAS is deterministic only with a workspace
+/// for each stream.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
 /// A cuBLAS handle, which queues matrix products on one stream.
@@ -64,7 +64,7 @@ impl Blas {
         context.run(|| unsafe { call!(cublas::cublasCreate_v2(&mut raw)) })?;
         let mut blas =
             Self { context, raw, workspace: Buffer::new(context), _stream: stream.clone() };
-        let workspace = blas.workspace.take(WORKSPACE_BYTES)?;
+        let workspace = blas.workspace.resize(WORKSPACE_BYTES)?;
         let mode = if uses_tf32 {
             cublasMath_t::CUBLAS_TF32_TENSOR_OP_MATH
         } else {

@@ -19,7 +19,8 @@ pub enum CompileTarget {
     Ptx(i32),
 }
 
-/// The kernels, as a GPU of this architecture loads them. They are compiled once in a process.
+/// Returns the compiled kernels for a GPU of this architecture. Each architecture is compiled once
+/// per process.
 pub(super) fn image_for(architecture: i32, source: fn() -> String) -> Result<Arc<[u8]>> {
     static IMAGES: Mutex<BTreeMap<i32, Arc<[u8]>>> = Mutex::new(BTreeMap::new());
     let mut images = IMAGES.lock().unwrap_or_else(PoisonError::into_inner);
@@ -46,24 +47,25 @@ pub fn architectures() -> Result<Vec<i32>> {
     library::nvrtc::require()?;
     let mut count = 0;
     // SAFETY: the only pointer is to a local.
-    unsafe { call!(nvrtc::nvrtcGetNumSupportedArchs(&mut count)) }.map_err(CallError::in_setup)?;
-    let mut known = vec![0; count.max(0) as usize];
-    // SAFETY: `known` has room for the count that NVRTC gave.
-    unsafe { call!(nvrtc::nvrtcGetSupportedArchs(known.as_mut_ptr())) }
-        .map_err(CallError::in_setup)?;
-    Ok(known)
+    unsafe { call!(nvrtc::nvrtcGetNumSupportedArchs(&mut count)) }
+        .map_err(CallError::into_setup_error)?;
+    let mut supported = vec![0; count.max(0) as usize];
+    // SAFETY: `supported` has room for the count that NVRTC gave.
+    unsafe { call!(nvrtc::nvrtcGetSupportedArchs(supported.as_mut_ptr())) }
+        .map_err(CallError::into_setup_error)?;
+    Ok(supported)
 }
 
 /// Compiles `source`, and returns the image and the compiler's warnings.
 pub fn compile(source: &str, target: CompileTarget) -> Result<(Vec<u8>, String)> {
-    let program = Program::new(source).map_err(CallError::in_setup)?;
+    let program = Program::new(source).map_err(CallError::into_setup_error)?;
     let outcome = program.compile(target);
-    let log = program.log().map_err(CallError::in_setup)?;
+    let log = program.log().map_err(CallError::into_setup_error)?;
     if outcome.is_err() && !log.is_empty() {
         let problem = format!("NVRTC cannot compile the kernels: {log}; check its installation");
         return Err(Error::NoCuda { problem });
     }
-    Ok((outcome.and_then(|()| program.image(target)).map_err(CallError::in_setup)?, log))
+    Ok((outcome.and_then(|()| program.image(target)).map_err(CallError::into_setup_error)?, log))
 }
 
 /// Owns an NVRTC program: one source text and the results of compiling it.
@@ -85,7 +87,7 @@ macro_rules! fetch {
 impl Program {
     fn new(source: &str) -> Result<Self, CallError> {
         let (source, name) = (CString::new(source).expect("no zero in the source"), c"kernels.cu");
-        let (mut raw, none) = (ptr::null_mut(), ptr::null());
+        let (mut raw, null) = (ptr::null_mut(), ptr::null());
         // SAFETY: the source and the name are C strings, which NVRTC copies, and there are no
         // headers.
         unsafe {
@@ -94,8 +96,8 @@ impl Program {
                 source.as_ptr(),
                 name.as_ptr(),
                 0,
-                none,
-                none
+                null,
+                null
             ))
         }?;
         Ok(Self(raw))

@@ -30,7 +30,7 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// Checks that there is such a GPU, without taking memory on it.
+    /// Checks that the GPU `id` exists, without allocating memory on it.
     pub fn find(id: u32) -> Result<CUdevice> {
         library::driver::require()?;
         let (mut count, mut device) = (0, 0);
@@ -38,7 +38,7 @@ impl Context {
         unsafe {
             call!(driver::cuInit(0)).and_then(|()| call!(driver::cuDeviceGetCount(&mut count)))
         }
-        .map_err(CallError::in_setup)?;
+        .map_err(CallError::into_setup_error)?;
         if i64::from(id) >= count.into() {
             let problem = format!(
                 "there is no GPU {id} among the {count} that it sees, which count from 0; \
@@ -48,7 +48,7 @@ impl Context {
         }
         // SAFETY: the only pointer is to a local.
         unsafe { call!(driver::cuDeviceGet(&mut device, id as i32)) }
-            .map_err(CallError::in_setup)?;
+            .map_err(CallError::into_setup_error)?;
         Ok(device)
     }
 
@@ -56,7 +56,7 @@ impl Context {
         let (device, mut raw) = (Self::find(id)?, ptr::null_mut());
         // SAFETY: the only pointer is to a local.
         unsafe { call!(driver::cuDevicePrimaryCtxRetain(&mut raw, device)) }
-            .map_err(|call_error| call_error.on_gpu(id))?;
+            .map_err(|call_error| call_error.into_gpu_error(id))?;
         Ok(Self { id, device, raw })
     }
 
@@ -64,10 +64,11 @@ impl Context {
     pub(super) fn run<T>(self, calls: impl FnOnce() -> Result<T, CallError>) -> Result<T> {
         // SAFETY: the context is never released.
         let entered = unsafe { call!(driver::cuCtxSetCurrent(self.raw)) };
-        entered.and_then(|()| calls()).map_err(|call_error| call_error.on_gpu(self.id))
+        entered.and_then(|()| calls()).map_err(|call_error| call_error.into_gpu_error(self.id))
     }
 
-    /// For `drop`: waits for all queued work, and then frees. A failure only leaks.
+    /// For `drop`: waits for all queued work, and then calls `free`. A failure only leaks the
+    /// resource.
     pub(super) fn release(self, free: impl FnOnce() -> Result<(), CallError>) {
         if IS_STUCK.load(Ordering::Relaxed) {
             return;
@@ -80,7 +81,7 @@ impl Context {
     }
 
     /// Declares the GPU stuck, so that nothing waits for it again, and returns the error to report.
-    pub(super) fn give_up(self, cause: String) -> Error {
+    pub(super) fn declare_stuck(self, cause: String) -> Error {
         IS_STUCK.store(true, Ordering::Relaxed);
         Error::Gpu { gpu: self.id, cause }
     }
@@ -115,21 +116,25 @@ impl Context {
     /// Lets copies from `peer` bypass the host, where the hardware allows it. Copies work either
     /// way.
     pub fn enable_peer_access(self, peer: Self) -> Result<()> {
-        const HARMLESS: [u32; 2] = [
+        const IGNORED_STATUSES: [u32; 2] = [
             CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as u32,
             CUresult::CUDA_ERROR_TOO_MANY_PEERS as u32,
         ];
-        let mut is_possible = 0;
+        let mut can_access = 0;
         // SAFETY: the pointer is to a local, and the peer's context is never released.
         self.run(|| unsafe {
             if self != peer {
-                call!(driver::cuDeviceCanAccessPeer(&mut is_possible, self.device, peer.device))?;
+                call!(driver::cuDeviceCanAccessPeer(&mut can_access, self.device, peer.device))?;
             }
-            if is_possible == 0 {
+            if can_access == 0 {
                 return Ok(());
             }
             match call!(driver::cuCtxEnablePeerAccess(peer.raw, 0)) {
-                Err(CallError { status: Some(status), .. }) if HARMLESS.contains(&status) => Ok(()),
+                Err(CallError { status: Some(status), .. })
+                    if IGNORED_STATUSES.contains(&status) =>
+                {
+                    Ok(())
+                }
                 outcome => outcome,
             }
         })

@@ -26,17 +26,25 @@ use crate::error::{Error, Result};
 use crate::model::{Conv, Image};
 use crate::option_names::{BATCH_SIZE, SAVE_DIR};
 
-/// An algorithm that needs a larger workspace gives way to the implicit matrix product. The amount of
-/// free memory never decides, since it differs from run to run.
+/// If an algorithm needs a larger workspace, the implicit matrix product is used instead. The
+/// amount of free memory never decides, since it differs from run to run.
 const MAX_WORKSPACE: usize = 1 << 30;
 
 /// The deterministic families of cuDNN's convolution algorithms.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ConvAlgorithm {
     /// An implicit matrix product, which takes all but extreme shapes.
-    Product,
-    Fourier,
+    ImplicitGemm,
+    Fft,
     Winograd,
+}
+
+/// The three computations of a convolution layer.
+#[derive(Clone, Copy)]
+enum Direction {
+    Forward,
+    InputGradient,
+    FilterGradient,
 }
 
 /// A cuDNN handle, which queues convolutions on one stream.
@@ -58,33 +66,33 @@ pub struct Convolution {
     geometry: cudnnConvolutionDescriptor_t,
     /// The number of values in the input, the filters and the output.
     lens: [usize; 3],
+    /// The algorithm to use, if cuDNN supports it within [`MAX_WORKSPACE`].
     preferred: ConvAlgorithm,
-    /// For the forward pass, the input's gradient and the filters' gradient: the algorithm and its
-    /// workspace's bytes, once it has run.
+    /// For each [`Direction`] that has run, the chosen algorithm and the bytes of its workspace.
     plans: [Option<(ConvAlgorithm, usize)>; 3],
 }
 
 impl ConvAlgorithm {
     fn forward(self) -> cudnnConvolutionFwdAlgo_t {
         match self {
-            Self::Product => CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM,
-            Self::Fourier => CUDNN_CONVOLUTION_FWD_ALGO_FFT,
+            Self::ImplicitGemm => CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM,
+            Self::Fft => CUDNN_CONVOLUTION_FWD_ALGO_FFT,
             Self::Winograd => CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED,
         }
     }
 
-    fn to_input(self) -> cudnnConvolutionBwdDataAlgo_t {
+    fn backward_data(self) -> cudnnConvolutionBwdDataAlgo_t {
         match self {
-            Self::Product => CUDNN_CONVOLUTION_BWD_DATA_ALGO_1,
-            Self::Fourier => CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT,
+            Self::ImplicitGemm => CUDNN_CONVOLUTION_BWD_DATA_ALGO_1,
+            Self::Fft => CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT,
             Self::Winograd => CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD_NONFUSED,
         }
     }
 
-    fn to_filters(self) -> cudnnConvolutionBwdFilterAlgo_t {
+    fn backward_filter(self) -> cudnnConvolutionBwdFilterAlgo_t {
         match self {
-            Self::Product => CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1,
-            Self::Fourier => CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT,
+            Self::ImplicitGemm => CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1,
+            Self::Fft => CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT,
             Self::Winograd => CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD_NONFUSED,
         }
     }
@@ -104,16 +112,17 @@ impl Dnn {
         Ok(dnn)
     }
 
+    /// Makes the descriptors for `conv` on a batch of `rows` images.
     pub fn describe(
         &self,
         conv: &Conv,
         rows: usize,
         preferred: ConvAlgorithm,
     ) -> Result<Convolution> {
-        let int = |size: usize| i32::try_from(size).unwrap_or(i32::MAX);
-        let (size, padding) = (int(conv.size), int(conv.padding));
+        let to_i32 = |size: usize| i32::try_from(size).unwrap_or(i32::MAX);
+        let (size, padding) = (to_i32(conv.size), to_i32(conv.padding));
         let (stride, math) =
-            (int(conv.stride), if self.uses_tf32 { CUDNN_DEFAULT_MATH } else { CUDNN_FMA_MATH });
+            (to_i32(conv.stride), if self.uses_tf32 { CUDNN_DEFAULT_MATH } else { CUDNN_FMA_MATH });
         let filters = conv.to.channels * conv.from.channels * conv.size * conv.size;
         let mut layer = Convolution {
             input: ptr::null_mut(),
@@ -129,11 +138,11 @@ impl Dnn {
         self.context.run(|| unsafe {
             for (tensor, image) in [(&mut layer.input, conv.from), (&mut layer.output, conv.to)] {
                 let Image { channels, height, width } = image;
-                let [n, c, h, w] = [rows, channels, height, width].map(int);
+                let [n, c, h, w] = [rows, channels, height, width].map(to_i32);
                 call!(cudnn::cudnnCreateTensorDescriptor(tensor))?;
                 call!(cudnn::cudnnSetTensor4dDescriptor(*tensor, layout, float, n, c, h, w))?;
             }
-            let [k, c] = [conv.to.channels, conv.from.channels].map(int);
+            let [k, c] = [conv.to.channels, conv.from.channels].map(to_i32);
             call!(cudnn::cudnnCreateFilterDescriptor(&mut layer.filters))?;
             call!(cudnn::cudnnSetFilter4dDescriptor(
                 layer.filters,
@@ -171,7 +180,7 @@ impl Dnn {
         assert_eq!(layer.lens, [input.len, filters.len, output.len]);
         let (x, w, y, geometry) = (layer.input, layer.filters, layer.output, layer.geometry);
         // SAFETY: the descriptors are set, and the pointer is to a local.
-        let measure = |algorithm: ConvAlgorithm, bytes: &mut usize| unsafe {
+        let workspace_size = |algorithm: ConvAlgorithm, bytes: &mut usize| unsafe {
             call!(cudnn::cudnnGetConvolutionForwardWorkspaceSize(
                 self.raw,
                 x,
@@ -183,10 +192,10 @@ impl Dnn {
             ))
         };
         // SAFETY: the spans have the descriptors' sizes, and the workspace has `bytes`.
-        self.run(layer, 0, measure, |algorithm, workspace, bytes| unsafe {
+        self.run(layer, Direction::Forward, workspace_size, |algorithm, workspace, bytes| unsafe {
             call!(cudnn::cudnnConvolutionForward(
                 self.raw,
-                factor(true),
+                one_or_zero(true),
                 x,
                 input.pointer(),
                 w,
@@ -195,14 +204,14 @@ impl Dnn {
                 algorithm.forward(),
                 workspace,
                 bytes,
-                factor(false),
+                one_or_zero(false),
                 y,
                 output.pointer()
             ))
         })
     }
 
-    pub fn back_to_input(
+    pub fn input_gradient(
         &self,
         layer: &mut Convolution,
         target: OutputSpan<'_>,
@@ -212,38 +221,43 @@ impl Dnn {
         assert_eq!(layer.lens, [target.span.len, filters.len, gradient.len]);
         let (x, w, y, geometry) = (layer.input, layer.filters, layer.output, layer.geometry);
         // SAFETY: as in `forward`.
-        let measure = |algorithm: ConvAlgorithm, bytes: &mut usize| unsafe {
+        let workspace_size = |algorithm: ConvAlgorithm, bytes: &mut usize| unsafe {
             call!(cudnn::cudnnGetConvolutionBackwardDataWorkspaceSize(
                 self.raw,
                 w,
                 y,
                 geometry,
                 x,
-                algorithm.to_input(),
+                algorithm.backward_data(),
                 bytes
             ))
         };
         // SAFETY: as in `forward`.
-        self.run(layer, 1, measure, |algorithm, workspace, bytes| unsafe {
-            call!(cudnn::cudnnConvolutionBackwardData(
-                self.raw,
-                factor(true),
-                w,
-                filters.pointer(),
-                y,
-                gradient.pointer(),
-                geometry,
-                algorithm.to_input(),
-                workspace,
-                bytes,
-                factor(target.adds),
-                x,
-                target.span.pointer()
-            ))
-        })
+        self.run(
+            layer,
+            Direction::InputGradient,
+            workspace_size,
+            |algorithm, workspace, bytes| unsafe {
+                call!(cudnn::cudnnConvolutionBackwardData(
+                    self.raw,
+                    one_or_zero(true),
+                    w,
+                    filters.pointer(),
+                    y,
+                    gradient.pointer(),
+                    geometry,
+                    algorithm.backward_data(),
+                    workspace,
+                    bytes,
+                    one_or_zero(target.adds),
+                    x,
+                    target.span.pointer()
+                ))
+            },
+        )
     }
 
-    pub fn back_to_filters(
+    pub fn filter_gradient(
         &self,
         layer: &mut Convolution,
         target: OutputSpan<'_>,
@@ -253,35 +267,40 @@ impl Dnn {
         assert_eq!(layer.lens, [input.len, target.span.len, gradient.len]);
         let (x, w, y, geometry) = (layer.input, layer.filters, layer.output, layer.geometry);
         // SAFETY: as in `forward`.
-        let measure = |algorithm: ConvAlgorithm, bytes: &mut usize| unsafe {
+        let workspace_size = |algorithm: ConvAlgorithm, bytes: &mut usize| unsafe {
             call!(cudnn::cudnnGetConvolutionBackwardFilterWorkspaceSize(
                 self.raw,
                 x,
                 y,
                 geometry,
                 w,
-                algorithm.to_filters(),
+                algorithm.backward_filter(),
                 bytes
             ))
         };
         // SAFETY: as in `forward`.
-        self.run(layer, 2, measure, |algorithm, workspace, bytes| unsafe {
-            call!(cudnn::cudnnConvolutionBackwardFilter(
-                self.raw,
-                factor(true),
-                x,
-                input.pointer(),
-                y,
-                gradient.pointer(),
-                geometry,
-                algorithm.to_filters(),
-                workspace,
-                bytes,
-                factor(target.adds),
-                w,
-                target.span.pointer()
-            ))
-        })
+        self.run(
+            layer,
+            Direction::FilterGradient,
+            workspace_size,
+            |algorithm, workspace, bytes| unsafe {
+                call!(cudnn::cudnnConvolutionBackwardFilter(
+                    self.raw,
+                    one_or_zero(true),
+                    x,
+                    input.pointer(),
+                    y,
+                    gradient.pointer(),
+                    geometry,
+                    algorithm.backward_filter(),
+                    workspace,
+                    bytes,
+                    one_or_zero(target.adds),
+                    w,
+                    target.span.pointer()
+                ))
+            },
+        )
     }
 
     /// Runs one of the three directions. cuDNN is given exactly the workspace that it asked for.
@@ -290,26 +309,30 @@ impl Dnn {
     fn run(
         &self,
         convolution: &mut Convolution,
-        direction: usize,
-        measure: impl Fn(ConvAlgorithm, &mut usize) -> Result<(), CallError>,
+        direction: Direction,
+        workspace_size: impl Fn(ConvAlgorithm, &mut usize) -> Result<(), CallError>,
         convolve: impl FnOnce(ConvAlgorithm, *mut c_void, usize) -> Result<(), CallError>,
     ) -> Result<()> {
-        let (algorithm, bytes) = match &mut convolution.plans[direction] {
-            Some(plan) => *plan,
-            none => *none.insert(self.attempt(|| plan(convolution.preferred, measure))?),
+        let (algorithm, bytes) = match convolution.plans[direction as usize] {
+            Some(plan) => plan,
+            None => {
+                let plan = self.run_calls(|| plan(convolution.preferred, workspace_size))?;
+                convolution.plans[direction as usize] = Some(plan);
+                plan
+            }
         };
         let mut workspace = self.workspace.borrow_mut();
-        let workspace = workspace.take(bytes.div_ceil(size_of::<u64>()))?;
-        self.attempt(|| convolve(algorithm, workspace.pointer(), bytes))
+        let workspace = workspace.resize(bytes.div_ceil(size_of::<u64>()))?;
+        self.run_calls(|| convolve(algorithm, workspace.pointer(), bytes))
     }
 
     /// Runs `calls`. A shape that cuDNN refuses is reported as a usage error, not as a failure of
     /// the GPU, since a restart would meet it again.
-    fn attempt<T>(&self, calls: impl FnOnce() -> Result<T, CallError>) -> Result<T> {
+    fn run_calls<T>(&self, calls: impl FnOnce() -> Result<T, CallError>) -> Result<T> {
         let outcome = self.context.run(|| Ok(calls()))?;
         outcome.map_err(|call_error| {
             if !call_error.is_unsupported_case() {
-                return call_error.on_gpu(self.context.id);
+                return call_error.into_gpu_error(self.context.id);
             }
             let problem = format!(
                 "cuDNN refuses the shape of one of the convolutions; use smaller pictures or \
@@ -323,21 +346,22 @@ impl Dnn {
 /// Chooses the algorithm, and returns it with the bytes of its workspace.
 fn plan(
     preferred: ConvAlgorithm,
-    measure: impl Fn(ConvAlgorithm, &mut usize) -> Result<(), CallError>,
+    workspace_size: impl Fn(ConvAlgorithm, &mut usize) -> Result<(), CallError>,
 ) -> Result<(ConvAlgorithm, usize), CallError> {
     let mut bytes = 0;
-    match measure(preferred, &mut bytes) {
+    match workspace_size(preferred, &mut bytes) {
         Ok(()) if bytes <= MAX_WORKSPACE => Ok((preferred, bytes)),
         // These are cuDNN's ways to say "not supported".
         Ok(()) | Err(CallError { status: Some(3000..4000), .. }) => {
-            measure(ConvAlgorithm::Product, &mut bytes).map(|()| (ConvAlgorithm::Product, bytes))
+            workspace_size(ConvAlgorithm::ImplicitGemm, &mut bytes)
+                .map(|()| (ConvAlgorithm::ImplicitGemm, bytes))
         }
         Err(call_error) => Err(call_error),
     }
 }
 
 /// Returns a pointer to one or zero, as cuDNN takes its scaling factors.
-fn factor(is_one: bool) -> *const c_void {
+fn one_or_zero(is_one: bool) -> *const c_void {
     static FACTORS: [f32; 2] = [0.0, 1.0];
     ptr::from_ref(&FACTORS[usize::from(is_one)]).cast()
 }
@@ -354,7 +378,7 @@ impl Drop for Convolution {
         // SAFETY: each descriptor that is not null was made by `describe`. Queued work does not
         // refer to descriptors.
         unsafe {
-            for tensor in [self.input, self.output].into_iter().filter(|layer| !layer.is_null()) {
+            for tensor in [self.input, self.output].into_iter().filter(|tensor| !tensor.is_null()) {
                 let _ = call!(cudnn::cudnnDestroyTensorDescriptor(tensor));
             }
             if !self.filters.is_null() {

@@ -13,7 +13,7 @@ use super::{Context, OutputSpan, Span, Stream, compiler};
 use crate::error::Result;
 use crate::model::Activation;
 
-const BLOCK: u32 = 256;
+const THREADS_PER_BLOCK: u32 = 256;
 const PRELUDE: &str = include_str!("../kernels/prelude.cu");
 const DEFINITIONS: [&str; 5] = [
     include_str!("../kernels/elementwise.cu"),
@@ -73,8 +73,8 @@ impl Argument for u32 {
     }
 }
 
-/// A size is capped at `i32::MAX`. A larger one, such as a huge stride, is beyond every buffer and
-/// means the same.
+/// A size is capped at `i32::MAX`. No buffer is longer, so capping a larger size, such as a huge
+/// stride, changes no result.
 impl Argument for usize {
     fn words(self) -> [u64; 2] {
         (self.min(i32::MAX as usize) as u32).words()
@@ -165,7 +165,7 @@ kernels! {
     max_of_runs_back(target: OutputSpan, gradient: [const float], output: [const float], starts: [const unsigned], input: [const float], width: usize);
 
     dot_rows(output: [float], left: [const float], right: [const float], width: usize, factor: f32);
-    inverse_lengths(output: [float], input: [const float], width: usize, least: f32);
+    inverse_lengths(output: [float], input: [const float], width: usize, min_length: f32);
     scale_rows(target: OutputSpan, source: [const float], factors: [const float], width: usize, factor: f32);
     normalize_back(target: OutputSpan, gradient: [const float], units: [const float], projections: [const float], inverses: [const float], width: usize);
     correct_pairs(logits: [float], items: [const Item], corrections: [const float], first_row: usize, columns: usize, masked_logit: f32);
@@ -231,16 +231,28 @@ impl Kernels<'_> {
         if threads == 0 {
             return Ok(());
         }
-        let blocks =
-            i32::try_from(threads).expect("no buffer is longer").cast_unsigned().div_ceil(BLOCK);
+        let blocks = i32::try_from(threads)
+            .expect("no buffer is longer")
+            .cast_unsigned()
+            .div_ceil(THREADS_PER_BLOCK);
         let (function, stream) = (self.module.functions[name as usize], self.stream.raw);
         let mut arguments = words.each_mut().map(|words| words.as_mut_ptr().cast::<c_void>());
-        let (arguments, none) = (arguments.as_mut_ptr(), ptr::null_mut());
+        let (arguments, no_extra) = (arguments.as_mut_ptr(), ptr::null_mut());
         // SAFETY: the arguments are those of the prototype that the kernel was compiled against, and
         // are copied before this returns. A kernel is given no pointer to the host's memory.
         self.stream.context.run(|| unsafe {
             call!(driver::cuLaunchKernel(
-                function, blocks, 1, 1, BLOCK, 1, 1, 0, stream, arguments, none
+                function,
+                blocks,
+                1,
+                1,
+                THREADS_PER_BLOCK,
+                1,
+                1,
+                0,
+                stream,
+                arguments,
+                no_extra
             ))
         })
     }

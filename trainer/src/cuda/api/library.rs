@@ -13,9 +13,9 @@ pub struct Library {
     /// Says what the user can do if the library is missing or does not work.
     remedy: fn() -> String,
     /// The status code for a lack of memory.
-    no_memory: u32,
+    out_of_memory: u32,
     /// The status codes for an installation that is incomplete, or does not suit the GPU.
-    unfit: &'static [u32],
+    bad_installation: &'static [u32],
 }
 
 /// A failed call into one of NVIDIA's libraries.
@@ -32,23 +32,26 @@ impl CallError {
         Self { library, function, status: None, text: "it is too old".to_owned() }
     }
 
-    /// Converts the failure of a call that a working installation never refuses.
-    pub fn in_setup(self) -> Error {
+    /// Converts the failure of a call that never fails in a working installation.
+    pub fn into_setup_error(self) -> Error {
         let Self { library: Library { name, remedy, .. }, function, text, .. } = self;
         Error::NoCuda { problem: format!("{name} cannot do {function}: {text}; {}", remedy()) }
     }
 
-    /// Whether cuDNN has no way to do what it was asked, in an installation that is sound.
+    /// Whether cuDNN is installed correctly but does not support the requested shape.
     pub fn is_unsupported_case(&self) -> bool {
-        matches!(self.status, Some(status @ 3000..4000) if !self.library.unfit.contains(&status))
+        let Some(status @ 3000..4000) = self.status else { return false };
+        !self.library.bad_installation.contains(&status)
     }
 
     /// Converts the failure of a call that was made for the GPU `gpu`.
-    pub fn on_gpu(self, gpu: u32) -> Error {
+    pub fn into_gpu_error(self, gpu: u32) -> Error {
         match self.status {
-            None => self.in_setup(),
-            Some(status) if self.library.unfit.contains(&status) => self.in_setup(),
-            Some(status) if status == self.library.no_memory => {
+            None => self.into_setup_error(),
+            Some(status) if self.library.bad_installation.contains(&status) => {
+                self.into_setup_error()
+            }
+            Some(status) if status == self.library.out_of_memory => {
                 Error::GpuMemory { gpu, need: self.function.to_owned() }
             }
             Some(_) => Error::Gpu { gpu, cause: format!("{}: {}", self.function, self.text) },
@@ -80,15 +83,15 @@ macro_rules! library {
                 Err(Error::NoCuda { problem: format!("{name} cannot be loaded; {}", remedy()) })
             }
 
-            pub fn has(function: &str) -> bool {
+            pub fn has_function(function: &str) -> bool {
                 // SAFETY: the library loads, and the symbol is only looked up.
                 is_present() && unsafe { sys::culib().get::<*const ()>(function).is_ok() }
             }
 
             pub fn call_error(function: &'static str, $status: sys::$type) -> CallError {
-                let text = has(stringify!($describer)).then(|| {
+                let text = has_function(stringify!($describer)).then(|| {
                     // SAFETY: the function is there, takes any status, and gives null or a static string.
-                    unsafe { owned($describe) }
+                    unsafe { to_owned_string($describe) }
                 });
                 let code = $status as u32;
                 let text = format!("{} ({code})", text.flatten().as_deref().unwrap_or("error"));
@@ -100,7 +103,7 @@ macro_rules! library {
 
 /// # Safety
 /// `text` is null, or a C string.
-unsafe fn owned(text: *const c_char) -> Option<String> {
+unsafe fn to_owned_string(text: *const c_char) -> Option<String> {
     // SAFETY: the caller promises that a pointer that is not null is a C string.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
@@ -112,9 +115,9 @@ library!(
         remedy: || format!(
             "see that nvidia-smi works here and shows CUDA 12 or later, or give {USE_GPU}=0"
         ),
-        no_memory: 2,
+        out_of_memory: 2,
         // The driver cannot load the kernels, as machine code or as PTX.
-        unfit: &[200, 209, 218, 221, 222, 223],
+        bad_installation: &[200, 209, 218, 221, 222, 223],
     },
     cuGetErrorString,
     |status: CUresult| {
@@ -128,8 +131,8 @@ library!(
     Library {
         name: "NVRTC (libnvrtc.so)",
         remedy: || "install it from CUDA 12 or 13, and put its folder in LD_LIBRARY_PATH".into(),
-        no_memory: 1,
-        unfit: &[],
+        out_of_memory: 1,
+        bad_installation: &[],
     },
     nvrtcGetErrorString,
     |status: nvrtcResult| sys::nvrtcGetErrorString(status)
@@ -139,8 +142,8 @@ library!(
     Library {
         name: "cuBLAS (libcublas.so)",
         remedy: || "install it from CUDA 12 or 13, and put its folder in LD_LIBRARY_PATH".into(),
-        no_memory: 3,
-        unfit: &[8],
+        out_of_memory: 3,
+        bad_installation: &[8],
     },
     cublasGetStatusString,
     |status: cublasStatus_t| sys::cublasGetStatusString(status)
@@ -151,9 +154,9 @@ library!(
         name: "cuDNN (libcudnn.so)",
         remedy: || "convolutions need cuDNN 9, so install it and put its folder in LD_LIBRARY_PATH"
             .into(),
-        no_memory: 4004,
+        out_of_memory: 4004,
         // A part of cuDNN, the driver or the GPU is missing or of another version.
-        unfit: &[1002, 1008, 3005, 3006, 3007, 3008, 3009],
+        bad_installation: &[1002, 1008, 3005, 3006, 3007, 3008, 3009],
     },
     cudnnGetErrorString,
     |status: cudnnStatus_t| sys::cudnnGetErrorString(status)
@@ -166,7 +169,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_failure_that_may_pass_asks_for_a_restart() {
+    fn only_a_transient_failure_asks_for_a_restart() {
         use cudarc::cublas::sys::cublasStatus_t::*;
         use cudarc::cudnn::sys::cudnnStatus_t::*;
         use cudarc::driver::sys::cudaError_enum::*;
@@ -184,7 +187,12 @@ mod tests {
         ] {
             let call_error =
                 CallError { library, function: "", status: Some(status), text: String::new() };
-            assert_eq!(call_error.on_gpu(0).severity(), severity, "{} {status}", library.name);
+            assert_eq!(
+                call_error.into_gpu_error(0).severity(),
+                severity,
+                "{} {status}",
+                library.name
+            );
         }
     }
 }

@@ -31,11 +31,12 @@ pub struct Span<'a, T> {
 #[derive(Clone, Copy)]
 pub struct OutputSpan<'a> {
     pub span: Span<'a, f32>,
+    /// Whether the result is added to `span` instead of overwriting it.
     pub adds: bool,
 }
 
-/// Chooses a buffer's new capacity. The first is exact, as most sizes never change. A buffer that
-/// has grown once will keep varying, and gets half as much again.
+/// Chooses a buffer's new capacity. The first allocation is exact, as most sizes never change. A
+/// buffer that has to grow will keep varying, and so gets 50% of headroom.
 pub(super) fn next_capacity(capacity: usize, needed: usize) -> usize {
     if capacity == 0 { needed } else { needed + needed / 2 }
 }
@@ -46,7 +47,7 @@ impl<T> Buffer<T> {
     }
 
     /// Sets the length, and returns the values. They are undefined if the buffer has grown.
-    pub fn take(&mut self, len: usize) -> Result<Span<'_, T>> {
+    pub fn resize(&mut self, len: usize) -> Result<Span<'_, T>> {
         if len > MAX_LEN {
             let need = format!("{len} values in one piece, where the limit is 2^31");
             return Err(Error::GpuMemory { gpu: self.context.id, need });

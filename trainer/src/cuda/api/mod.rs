@@ -10,9 +10,9 @@
 macro_rules! call {
     ($library:ident :: $function:ident ($($argument:expr),* $(,)?)) => {{
         use $crate::cuda::api::library::{self, CallError};
-        static IS_THERE: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+        static IS_AVAILABLE: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
         let function = stringify!($function);
-        if *IS_THERE.get_or_init(|| library::$library::has(function)) {
+        if *IS_AVAILABLE.get_or_init(|| library::$library::has_function(function)) {
             let status = cudarc::$library::sys::$function($($argument),*);
             match status as u32 {
                 0 => Ok(()),

@@ -11,7 +11,7 @@ use crate::error::Result;
 
 /// No step takes this long on a GPU that works.
 const TIMEOUT: Duration = Duration::from_secs(600);
-/// A wait only yields for this long, since a sleep would last longer than most waits.
+/// For this long, a wait yields instead of sleeping, since a sleep would outlast most waits.
 const BUSY_WAIT: Duration = Duration::from_millis(20);
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
@@ -38,13 +38,13 @@ impl Stream {
         Ok(Self { context, raw, end })
     }
 
-    /// Holds later work back until all that `other` has been given so far is done.
-    pub fn follow(&self, other: &Self) -> Result<()> {
+    /// Makes this stream's later work wait for all the work that is queued on `other` so far.
+    pub fn wait_for_stream(&self, other: &Self) -> Result<()> {
         other.end.record(other)?;
-        self.await_event(&other.end)
+        self.wait_for_event(&other.end)
     }
 
-    pub(super) fn await_event(&self, event: &Event) -> Result<()> {
+    pub(super) fn wait_for_event(&self, event: &Event) -> Result<()> {
         // SAFETY: the stream and the event are alive. They may belong to different contexts.
         self.context.run(|| unsafe { call!(driver::cuStreamWaitEvent(self.raw, event.raw, 0)) })
     }
@@ -65,22 +65,34 @@ impl Stream {
         })
     }
 
-    /// Queues a copy from `source` to `target`, after the work so far of `owner`, which may be a
-    /// stream of any GPU.
-    pub fn fetch(&self, target: Span<'_, f32>, owner: &Self, source: Span<'_, f32>) -> Result<()> {
+    /// Queues a copy from `source` to `target`. The copy waits for the work that is queued so far
+    /// on `owner`, the stream that writes `source`, which may be on any GPU.
+    pub fn copy_from(
+        &self,
+        target: Span<'_, f32>,
+        owner: &Self,
+        source: Span<'_, f32>,
+    ) -> Result<()> {
         assert_eq!(target.len, source.len);
         if target.is_empty() {
             return Ok(());
         }
-        self.follow(owner)?;
+        self.wait_for_stream(owner)?;
         let (to, from, bytes) = (target.address, source.address, source.bytes());
         // SAFETY: both spans are device memory of that length. No host memory is touched.
         self.context.run(|| unsafe {
             if self.context == owner.context {
                 call!(driver::cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw))
             } else {
-                let (ours, theirs) = (self.context.raw, owner.context.raw);
-                call!(driver::cuMemcpyPeerAsync(to, ours, from, theirs, bytes, self.raw))
+                let (target_context, source_context) = (self.context.raw, owner.context.raw);
+                call!(driver::cuMemcpyPeerAsync(
+                    to,
+                    target_context,
+                    from,
+                    source_context,
+                    bytes,
+                    self.raw
+                ))
             }
         })
     }
@@ -120,7 +132,7 @@ impl Event {
         while !self.context.run(is_done)? {
             let waited = start.elapsed();
             if waited > TIMEOUT || Context::is_stuck() {
-                return Err(self.context.give_up(format!("no answer for {TIMEOUT:?}")));
+                return Err(self.context.declare_stuck(format!("no answer for {TIMEOUT:?}")));
             }
             if waited > BUSY_WAIT {
                 std::thread::sleep(POLL_INTERVAL);

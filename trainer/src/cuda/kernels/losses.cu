@@ -13,9 +13,9 @@ KERNEL logistic(unsigned threads, float* gradient, double* losses, const float* 
     THREAD(row);
     const double logit = logits[row], weight = labels[row].weight;
     const double normalizer = fmax(logit, 0.0) + log1p(exp(-fabs(logit)));
-    const bool is_second = labels[row].value != 0.0f;
-    gradient[row] = float(weight * (exp(logit - normalizer) - is_second));
-    losses[row] = weight * (normalizer - (is_second ? logit : 0.0));
+    const bool is_positive = labels[row].value != 0.0f;
+    gradient[row] = float(weight * (exp(logit - normalizer) - is_positive));
+    losses[row] = weight * (normalizer - (is_positive ? logit : 0.0));
 }
 
 // Each row has `lanes` threads, no more than it has classes. A thread reduces the logits whose
@@ -36,11 +36,13 @@ KERNEL softmax_rows(unsigned threads, double* normalizers, double* losses,
                     const SoftmaxPartial* partials, const float* logits, const Label* labels,
                     unsigned classes, unsigned lanes) {
     THREAD(row);
-    const SoftmaxPartial* own = partials + row * lanes;
-    double largest = own[0].largest, sum = 0.0;
-    for (unsigned lane = 1; lane < lanes; ++lane) largest = fmax(largest, own[lane].largest);
+    const SoftmaxPartial* row_partials = partials + row * lanes;
+    double largest = row_partials[0].largest, sum = 0.0;
+    for (unsigned lane = 1; lane < lanes; ++lane) {
+        largest = fmax(largest, row_partials[lane].largest);
+    }
     for (unsigned lane = 0; lane < lanes; ++lane) {
-        sum += own[lane].sum * exp(own[lane].largest - largest);
+        sum += row_partials[lane].sum * exp(row_partials[lane].largest - largest);
     }
     const double normalizer = largest + log(sum);
     const Label label = labels[row];
@@ -52,7 +54,7 @@ KERNEL softmax_back(unsigned threads, float* gradient, const double* normalizers
                     const float* logits, const Label* labels, unsigned classes) {
     THREAD(i);
     const unsigned row = i / classes;
-    const bool is_right = i % classes == unsigned(labels[row].value);
-    gradient[i] = float(labels[row].weight * (exp(logits[i] - normalizers[row]) - is_right));
+    const bool is_label = i % classes == unsigned(labels[row].value);
+    gradient[i] = float(labels[row].weight * (exp(logits[i] - normalizers[row]) - is_label));
 }
 

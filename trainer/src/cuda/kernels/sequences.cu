@@ -33,12 +33,12 @@ KERNEL max_of_runs_back(unsigned threads, Accumulator target, const float* gradi
     THREAD(i);
     const unsigned run = i / width, column = i % width, end = starts[run + 1];
     const float largest = output[i];
-    float left = gradient[i];
+    float remaining = gradient[i];
     for (unsigned vector = starts[run]; vector < end; ++vector) {
         const unsigned at = vector * width + column;
         const bool is_largest = input[at] == largest;
-        target.put(at, is_largest ? left : 0.0f);
-        if (is_largest) left = 0.0f;
+        target.put(at, is_largest ? remaining : 0.0f);
+        if (is_largest) remaining = 0.0f;
     }
 }
 

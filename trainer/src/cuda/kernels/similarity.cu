@@ -12,12 +12,12 @@ KERNEL dot_rows(unsigned threads, float* output, const float* left, const float*
     output[row] = factor * float(dot(left + row * width, right + row * width, width));
 }
 
-// Computes 1 / length for each row, or zero for a row that is shorter than `least`.
+// Computes 1 / length for each row, or zero for a row that is shorter than `min_length`.
 KERNEL inverse_lengths(unsigned threads, float* output, const float* input, unsigned width,
-                       float least) {
+                       float min_length) {
     THREAD(row);
     const double length = sqrt(dot(input + row * width, input + row * width, width));
-    output[row] = length < least ? 0.0f : float(1.0 / length);
+    output[row] = length < min_length ? 0.0f : float(1.0 / length);
 }
 
 KERNEL scale_rows(unsigned threads, Accumulator target, const float* source, const float* factors,

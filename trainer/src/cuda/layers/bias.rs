@@ -6,11 +6,12 @@ use crate::error::Result;
 use crate::model::Activation;
 
 /// The number of rows that one thread adds up.
-const CHUNK: usize = 32;
+const ROWS_PER_THREAD: usize = 32;
 
 /// Adds a layer's bias and applies its activation. The backward pass sums the bias's gradient in a
 /// fixed order.
 pub(super) struct Bias {
+    /// The index of the bias among the parameters.
     table: usize,
     /// The number of pixels that share one value of the bias. It is 1 for a dense layer.
     pixels: usize,
@@ -44,32 +45,35 @@ impl Bias {
         let (kernels, bias) = (ctx.kernels(), &ctx.parameters[self.table]);
         let channels = bias.values().len();
         let samples = gradient.len() / (channels * pixels);
-        let mut rows = samples.div_ceil(CHUNK) * pixels;
+        let mut rows = samples.div_ceil(ROWS_PER_THREAD) * pixels;
         let [mut from, mut to] = self.sums.each_mut();
-        let sums = from.take(rows * channels)?;
+        let sums = from.resize(rows * channels)?;
         kernels.bias_back(
             sums.len(),
             sums,
             gradient,
             ctx.output(),
             samples,
-            CHUNK,
+            ROWS_PER_THREAD,
             channels,
             pixels,
             activation,
         )?;
-        while rows > CHUNK {
-            let fewer = to.take(rows.div_ceil(CHUNK) * channels)?;
+        // Reduce the partial sums in rounds, until one thread per channel can add up the rest.
+        while rows > ROWS_PER_THREAD {
+            let reduced = to.resize(rows.div_ceil(ROWS_PER_THREAD) * channels)?;
             kernels.add_rows(
-                fewer.len(),
-                fewer.overwritten(),
+                reduced.len(),
+                reduced.overwritten(),
                 from.span(),
                 rows,
-                CHUNK,
+                ROWS_PER_THREAD,
                 channels,
             )?;
-            (from, to, rows) = (to, from, rows.div_ceil(CHUNK));
+            (from, to, rows) = (to, from, rows.div_ceil(ROWS_PER_THREAD));
         }
-        bias.add_gradient(|sum| kernels.add_rows(channels, sum, from.span(), rows, CHUNK, channels))
+        bias.add_gradient(|sum| {
+            kernels.add_rows(channels, sum, from.span(), rows, ROWS_PER_THREAD, channels)
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! Two-dimensional convolution, by a method that its shapes alone decide.
+//! Two-dimensional convolution. The algorithm is chosen from the shapes, and never by timing.
 
 use std::collections::btree_map::{BTreeMap, Entry};
 
@@ -17,28 +17,29 @@ pub(super) struct ConvLayer {
     algorithm: ConvAlgorithm,
     /// The descriptors for each batch size. A job has only a few: whole batches, and the last batch
     /// of each data set.
-    by_rows: BTreeMap<usize, Convolution>,
+    descriptors: BTreeMap<usize, Convolution>,
     bias: Bias,
 }
 
 impl ConvLayer {
     pub fn new(conv: Conv, device: &Device) -> Self {
-        let is_wide = conv.from.channels.min(conv.to.channels) >= MIN_CHANNELS_TO_TRANSFORM;
+        let has_many_channels =
+            conv.from.channels.min(conv.to.channels) >= MIN_CHANNELS_TO_TRANSFORM;
         // On tensor cores the plain product is as fast as a transform.
-        let algorithm = match (!device.uses_tf32 && is_wide, conv.stride, conv.size) {
+        let algorithm = match (!device.uses_tf32 && has_many_channels, conv.stride, conv.size) {
             (true, 1, 3) => ConvAlgorithm::Winograd,
-            (true, 1, 5..) => ConvAlgorithm::Fourier,
-            _ => ConvAlgorithm::Product,
+            (true, 1, 5..) => ConvAlgorithm::Fft,
+            _ => ConvAlgorithm::ImplicitGemm,
         };
         let bias = Bias::new(conv.bias, conv.to.pixels(), conv.activation, device.context);
-        Self { conv, algorithm, by_rows: BTreeMap::new(), bias }
+        Self { conv, algorithm, descriptors: BTreeMap::new(), bias }
     }
 
     fn convolution(&mut self, ctx: &LayerContext<'_>) -> Result<&mut Convolution> {
-        Ok(match self.by_rows.entry(ctx.rows()) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                new.insert(ctx.device.dnn().describe(&self.conv, ctx.rows(), self.algorithm)?)
+        Ok(match self.descriptors.entry(ctx.rows()) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                entry.insert(ctx.device.dnn().describe(&self.conv, ctx.rows(), self.algorithm)?)
             }
         })
     }
@@ -57,7 +58,7 @@ impl Layer for ConvLayer {
         let (input, filters) = (&ctx.nodes[self.conv.input], &ctx.parameters[self.conv.weight]);
         let (dnn, convolution) = (ctx.device.dnn(), self.convolution(ctx)?);
         filters
-            .add_gradient(|sum| dnn.back_to_filters(convolution, sum, gradient, input.values()))?;
-        input.add_gradient(|sum| dnn.back_to_input(convolution, sum, gradient, filters.values()))
+            .add_gradient(|sum| dnn.filter_gradient(convolution, sum, gradient, input.values()))?;
+        input.add_gradient(|sum| dnn.input_gradient(convolution, sum, gradient, filters.values()))
     }
 }

@@ -1,4 +1,4 @@
-//! `activation(input × weightᵀ + bias)`
+//! Fully connected layers: `activation(input × weightᵀ + bias)`.
 
 use super::bias::Bias;
 use super::{Layer, LayerContext, Span};

@@ -9,7 +9,7 @@ pub(super) struct ImageInput;
 
 impl Layer for ImageInput {
     fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
-        ctx.device.compute.fetch(ctx.output(), &ctx.device.compute, ctx.numbers)
+        ctx.device.compute.copy_from(ctx.output(), &ctx.device.compute, ctx.numbers)
     }
 
     fn backward(&mut self, _: &LayerContext<'_>, _: Span<'_, f32>) -> Result<()> {
@@ -28,7 +28,7 @@ impl Layer for MaxPoolLayer {
     fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
         let MaxPool { input, from, to, size, stride } = self.pool;
         let (output, input) = (ctx.output(), ctx.values(input));
-        let argmax = self.argmax.take(output.len())?;
+        let argmax = self.argmax.resize(output.len())?;
         ctx.kernels().max_pool(
             output.len(),
             output,
@@ -88,7 +88,7 @@ impl Layer for LrnLayer {
     fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
         let ((channels, pixels, reach, weight), beta) = (self.shape(), self.lrn.beta);
         let (kernels, len, input) = (ctx.kernels(), gradient.len(), ctx.values(self.lrn.input));
-        let shares = self.shares.take(len)?;
+        let shares = self.shares.resize(len)?;
         kernels.lrn_split(len, shares, gradient, input, channels, pixels, reach, weight, beta)?;
         ctx.nodes[self.lrn.input].add_gradient(|sum| {
             kernels.lrn_back(

@@ -36,7 +36,9 @@ pub(super) struct LayerContext<'a> {
     pub inputs: BackendInputs<'a>,
     /// This GPU's rows of the batch.
     pub share: Range<usize>,
+    /// The index of the layer's own node.
     pub node: usize,
+    /// The numeric columns of this GPU's rows.
     pub numbers: Span<'a, f32>,
     pub nodes: &'a [Tensor],
     pub parameters: &'a [Tensor],
@@ -70,7 +72,7 @@ impl<'a> LayerContext<'a> {
     }
 }
 
-/// Where the keys of each field of these rows start, and where the last ones end.
+/// Returns where the keys of each field start in the rows `share`, and where the last ones end.
 pub(super) fn bounds<'a>(
     graph: &Graph,
     inputs: BackendInputs<'a>,
@@ -81,6 +83,7 @@ pub(super) fn bounds<'a>(
     &all[share.start * fields.count..=share.end * fields.count]
 }
 
+/// Makes the layer that computes `node` on `device`.
 pub(super) fn new<'a>(node: &'a Node, device: &Device) -> Result<Box<dyn Layer + 'a>> {
     let context = device.context;
     Ok(match node.op {

@@ -16,9 +16,8 @@ impl SparsePattern for Embedding {
             (ctx.graph.keys_of(self.fields, ctx.inputs.keys), ctx.bounds(self.fields)[0]);
         let entry = |key: usize| (keys.slots[first + key] as usize, keys.weights[first + key]);
         match self.fields_per_sum {
-            Some(step) => {
-                runs(ctx.bounds(self.fields), step).for_each(|run| matrix.push(run.map(entry)))
-            }
+            Some(fields_per_sum) => runs(ctx.bounds(self.fields), fields_per_sum)
+                .for_each(|run| matrix.push(run.map(entry))),
             None => (0..ctx.output().len() / self.width).for_each(|key| matrix.push([entry(key)])),
         }
     }
@@ -33,7 +32,9 @@ impl SparsePattern for Windows {
         for sequence in runs(ctx.bounds(self.fields), self.fields.count) {
             for shifted in sequence.clone().flat_map(|centre| centre..centre + self.size) {
                 let vector = shifted.checked_sub((self.size - 1) / 2);
-                matrix.push(vector.filter(|it| sequence.contains(it)).map(|vector| (vector, 1.0)));
+                matrix.push(
+                    vector.filter(|vector| sequence.contains(vector)).map(|vector| (vector, 1.0)),
+                );
             }
         }
     }
@@ -58,12 +59,12 @@ pub(super) struct SequenceMaxPool {
     pool: Pool,
     /// Where each pooled run of vectors starts, and where the last one ends.
     starts: Vec<u32>,
-    uploaded: UploadBuffer<u32>,
+    device_starts: UploadBuffer<u32>,
 }
 
 impl SequenceMaxPool {
     pub fn new(pool: Pool, context: Context) -> Result<Self> {
-        Ok(Self { pool, starts: Vec::new(), uploaded: UploadBuffer::new(context)? })
+        Ok(Self { pool, starts: Vec::new(), device_starts: UploadBuffer::new(context)? })
     }
 }
 
@@ -73,13 +74,13 @@ impl Layer for SequenceMaxPool {
         self.starts.clear();
         self.starts.push(0);
         self.starts.extend(runs(ctx.bounds(fields), fields_per_pool).map(|run| run.end as u32));
-        let (starts, output) = (self.uploaded.set(ctx.device, &self.starts)?, ctx.output());
+        let (starts, output) = (self.device_starts.set(ctx.device, &self.starts)?, ctx.output());
         ctx.kernels().max_of_runs(output.len(), output, starts, ctx.values(input), width)
     }
 
     fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
         let (starts, output, input) =
-            (self.uploaded.span(), ctx.output(), &ctx.nodes[self.pool.input]);
+            (self.device_starts.span(), ctx.output(), &ctx.nodes[self.pool.input]);
         input.add_gradient(|sum| {
             ctx.kernels().max_of_runs_back(
                 output.len(),

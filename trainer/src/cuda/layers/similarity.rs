@@ -24,7 +24,7 @@ impl Layer for Normalize {
     fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
         let (kernels, input, width) =
             (ctx.kernels(), ctx.values(self.input), ctx.width(self.input));
-        let inverses = self.inverse_lengths.take(ctx.rows())?;
+        let inverses = self.inverse_lengths.resize(ctx.rows())?;
         kernels.inverse_lengths(ctx.rows(), inverses, input, width, MIN_NORM as f32)?;
         kernels.scale_rows(input.len(), ctx.output().overwritten(), input, inverses, width, 1.0)
     }
@@ -32,7 +32,7 @@ impl Layer for Normalize {
     fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
         let (kernels, units, width) = (ctx.kernels(), ctx.output(), ctx.width(self.input));
         let (projections, inverses) =
-            (self.projections.take(ctx.rows())?, self.inverse_lengths.span());
+            (self.projections.resize(ctx.rows())?, self.inverse_lengths.span());
         kernels.dot_rows(ctx.rows(), projections, gradient, units, width, 1.0)?;
         ctx.nodes[self.input].add_gradient(|sum| {
             kernels.normalize_back(units.len(), sum, gradient, units, projections, inverses, width)
@@ -61,8 +61,11 @@ impl Layer for Dot {
 /// network gathers the items and scatters their gradients.
 pub(super) struct AllPairs {
     dot: Dot,
+    /// The id of each sample's item.
     items: UploadBuffer<u64>,
+    /// The logarithm of each item's count (the logQ correction). Empty in testing.
     log_counts: Vec<f32>,
+    /// The GPU's copy of `log_counts`.
     corrections: UploadBuffer<f32>,
 }
 
@@ -72,6 +75,7 @@ impl AllPairs {
         Ok(Self { dot, items, log_counts: Vec::new(), corrections })
     }
 
+    /// Returns this GPU's samples' vectors and the whole batch's item vectors.
     fn factors<'a>(&self, ctx: &LayerContext<'a>) -> (Matrix<'a>, Matrix<'a>) {
         let samples = Matrix::new(ctx.values(self.dot.inputs[0]), ctx.rows());
         (samples, Matrix::new(ctx.items.values(), ctx.inputs.batch.rows()))

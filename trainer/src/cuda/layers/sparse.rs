@@ -68,7 +68,7 @@ impl SparseMatrix {
 
 /// A sparse matrix on the host, with its copy on a GPU.
 struct DeviceSparseMatrix {
-    rows: SparseMatrix,
+    host: SparseMatrix,
     starts: UploadBuffer<u32>,
     entries: UploadBuffer<Entry>,
 }
@@ -76,7 +76,7 @@ struct DeviceSparseMatrix {
 impl DeviceSparseMatrix {
     fn new(context: Context) -> Result<Self> {
         Ok(Self {
-            rows: SparseMatrix::default(),
+            host: SparseMatrix::default(),
             starts: UploadBuffer::new(context)?,
             entries: UploadBuffer::new(context)?,
         })
@@ -89,9 +89,9 @@ impl DeviceSparseMatrix {
         source: Span<'_, f32>,
         width: usize,
     ) -> Result<()> {
-        assert_eq!(target.span.len(), (self.rows.starts.len() - 1) * width);
-        let starts = self.starts.set(device, &self.rows.starts)?;
-        let entries = self.entries.set(device, &self.rows.entries)?;
+        assert_eq!(target.span.len(), (self.host.starts.len() - 1) * width);
+        let starts = self.starts.set(device, &self.host.starts)?;
+        let entries = self.entries.set(device, &self.host.entries)?;
         device.kernels().sparse_product(target.span.len(), target, starts, entries, source, width)
     }
 }
@@ -116,15 +116,15 @@ impl<P> SparseProduct<P> {
 impl<P: SparsePattern> Layer for SparseProduct<P> {
     fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
         let (source, width) = self.pattern.source(ctx);
-        self.matrix.rows.clear();
-        self.pattern.describe(ctx, &mut self.matrix.rows);
+        self.matrix.host.clear();
+        self.pattern.describe(ctx, &mut self.matrix.host);
         self.matrix.multiply(ctx.device, ctx.output().overwritten(), source.values(), width)
     }
 
     fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
         let (source, width) = self.pattern.source(ctx);
         source.add_gradient(|sum| {
-            self.matrix.rows.transpose_into(sum.span.len() / width, &mut self.transposed.rows);
+            self.matrix.host.transpose_into(sum.span.len() / width, &mut self.transposed.host);
             self.transposed.multiply(ctx.device, sum, gradient, width)
         })
     }
@@ -143,7 +143,8 @@ mod tests {
         matrix.push([(2, 4.0)]);
         matrix.transpose_into(4, &mut transposed);
         assert_eq!(transposed.starts, [0, 1, 1, 4, 4]);
-        let entries: Vec<_> = transposed.entries.iter().map(|it| (it.column, it.weight)).collect();
+        let entries: Vec<_> =
+            transposed.entries.iter().map(|entry| (entry.column, entry.weight)).collect();
         assert_eq!(entries, [(0, 2.0), (0, 1.0), (0, 3.0), (2, 4.0)]);
     }
 }

@@ -19,8 +19,16 @@ impl Numbers {
 
 impl Layer for Numbers {
     fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
-        let (output, columns, all) = (ctx.output(), self.0.span(), ctx.numbers.len() / ctx.rows());
-        ctx.kernels().pick_columns(output.len(), output, ctx.numbers, all, columns, columns.len())
+        let (output, columns, batch_width) =
+            (ctx.output(), self.0.span(), ctx.numbers.len() / ctx.rows());
+        ctx.kernels().pick_columns(
+            output.len(),
+            output,
+            ctx.numbers,
+            batch_width,
+            columns,
+            columns.len(),
+        )
     }
 
     fn backward(&mut self, _: &LayerContext<'_>, _: Span<'_, f32>) -> Result<()> {
@@ -44,18 +52,36 @@ impl Concat<'_> {
 
 impl Layer for Concat<'_> {
     fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
-        let (output, whole) = (ctx.output().overwritten(), ctx.width(ctx.node));
+        let (output, output_width) = (ctx.output().overwritten(), ctx.width(ctx.node));
         self.parts(ctx).try_for_each(|(node, column, width)| {
             let part = ctx.values(node);
-            ctx.kernels().copy_columns(part.len(), output, whole, column, part, width, 0, width)
+            ctx.kernels().copy_columns(
+                part.len(),
+                output,
+                output_width,
+                column,
+                part,
+                width,
+                0,
+                width,
+            )
         })
     }
 
     fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
-        let (kernels, whole) = (ctx.kernels(), ctx.width(ctx.node));
+        let (kernels, output_width) = (ctx.kernels(), ctx.width(ctx.node));
         self.parts(ctx).try_for_each(|(node, column, width)| {
             ctx.nodes[node].add_gradient(|sum| {
-                kernels.copy_columns(sum.span.len(), sum, width, 0, gradient, whole, column, width)
+                kernels.copy_columns(
+                    sum.span.len(),
+                    sum,
+                    width,
+                    0,
+                    gradient,
+                    output_width,
+                    column,
+                    width,
+                )
             })
         })
     }
@@ -107,7 +133,7 @@ impl Layer for ActivationLayer {
     }
 }
 
-fn drop_out(
+fn apply_dropout(
     dropout: &Dropout,
     ctx: &LayerContext<'_>,
     target: OutputSpan<'_>,
@@ -115,6 +141,7 @@ fn drop_out(
 ) -> Result<()> {
     let DropoutMask { key, threshold, keep_scale } = dropout.mask(ctx.inputs.mode, ctx.node);
     let form = ctx.graph.nodes[ctx.node].form;
+    // The mask numbers values through the whole batch, so count those of the earlier GPUs.
     let vectors_before = match form {
         Form::Sequence { fields, .. } => {
             let bounds = super::bounds(ctx.graph, ctx.inputs, fields, &(0..ctx.share.start));
@@ -124,13 +151,13 @@ fn drop_out(
     };
     let first = (vectors_before * form.width()) as u32;
     let pixels = if let Form::Image(image) = form { image.pixels() } else { 1 };
-    let (low, high, channels) = (key as u32, (key >> 32) as u32, form.width() / pixels);
+    let (key_low, key_high, channels) = (key as u32, (key >> 32) as u32, form.width() / pixels);
     ctx.kernels().dropout(
         source.len(),
         target,
         source,
-        low,
-        high,
+        key_low,
+        key_high,
         threshold,
         keep_scale,
         first,
@@ -141,10 +168,10 @@ fn drop_out(
 
 impl Layer for Dropout {
     fn forward(&mut self, ctx: &LayerContext<'_>) -> Result<()> {
-        drop_out(self, ctx, ctx.output().overwritten(), ctx.values(self.input))
+        apply_dropout(self, ctx, ctx.output().overwritten(), ctx.values(self.input))
     }
 
     fn backward(&mut self, ctx: &LayerContext<'_>, gradient: Span<'_, f32>) -> Result<()> {
-        ctx.nodes[self.input].add_gradient(|sum| drop_out(self, ctx, sum, gradient))
+        ctx.nodes[self.input].add_gradient(|sum| apply_dropout(self, ctx, sum, gradient))
     }
 }

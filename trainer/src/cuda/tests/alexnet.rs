@@ -13,7 +13,7 @@ fn alexnet(rows: usize) -> Case {
     // The test binary is copied to other hosts, and runs there in the repository's root.
     let text =
         std::fs::read_to_string("examples/alexnet.toml").expect("run in the repository's root");
-    Case { threads: 8, ..Case::of_file(text, &pictures([3, 227, 227], 1000), rows) }
+    Case { threads: 8, ..Case::from_model_file(text, &pictures([3, 227, 227], 1000), rows) }
 }
 
 /// Returns the median time of `step`, which gives the loss. The loss must not change.
@@ -42,12 +42,12 @@ fn repeats_at_batch_128() {
     let pooled = PooledCase::new(&case);
     for (precision, uses_tf32) in [("tf32", true), ("f32", false)] {
         let (network, inputs) = (&mut network(&case, &[0], uses_tf32), pooled.inputs());
-        let first = pooled.step_output(network);
+        let first = pooled.loss_and_gradients(network);
         let with_copies = median_ms(|| {
             network.gradients(inputs, &mut pooled.buffers(), &mut |_, _| Ok(())).unwrap()
         });
         let layers = median_ms(|| pooled.loss_without_copies(network));
-        assert!(pooled.step_output(network) == first, "the bits differ in {precision}");
+        assert!(pooled.loss_and_gradients(network) == first, "the bits differ in {precision}");
         println!("timing: {precision} {layers:.2} {with_copies:.2}");
     }
 }

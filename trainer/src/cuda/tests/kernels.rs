@@ -22,7 +22,7 @@ fn no_kernel_has_an_atomic_a_barrier_or_shared_memory() {
     let is_banned = |word: &&str| {
         ["atom.", "red.", "bar.", "barrier.", "shfl.", ".shared"]
             .iter()
-            .any(|it| word.starts_with(it))
+            .any(|prefix| word.starts_with(prefix))
     };
     assert_eq!(ptx.split_whitespace().find(is_banned), None);
 }

@@ -37,7 +37,7 @@ const WORDS: &str = r#"name = "words", kind = "embedding", input = "categories",
 fn check(what: &str, uses_tf32: bool, cases: impl IntoIterator<Item = (String, Case)>) {
     let (tolerance, mut worst) = (if uses_tf32 { TF32_TOLERANCE } else { F32_TOLERANCE }, 0.0f64);
     for (context, case) in cases {
-        for ids in [&[0][..], &several()] {
+        for ids in [&[0][..], &three_gpus()] {
             worst = worst.max(compare(&context, &case, ids, uses_tf32, tolerance));
         }
     }
@@ -119,7 +119,8 @@ fn image_layers_match_the_cpu() {
     check("image layers", false, cases.into_iter().chain(others));
 }
 
-/// Only smooth models, since a rounding that flips a ReLU or a maximum moves a small one at will.
+/// This test uses only smooth models, since a rounding that flips a ReLU or a maximum can change a
+/// small model's gradients arbitrarily.
 #[test]
 #[ignore = "needs a GPU"]
 fn products_in_tf32_match_the_cpu_to_its_precision() {
@@ -142,7 +143,7 @@ fn outputs_in_testing_match_the_cpu_and_follow_the_weights() {
     for mut case in cases {
         case.mode = Mode::Testing;
         let (network, mut pooled) =
-            (&mut network(&case, &several(), false), PooledCase::new(&case));
+            (&mut network(&case, &three_gpus(), false), PooledCase::new(&case));
         let expected = case.values().swap_remove(case.graph.output);
         for _ in 0..2 {
             assert!(
@@ -154,7 +155,7 @@ fn outputs_in_testing_match_the_cpu_and_follow_the_weights() {
         pooled.weights = case
             .weights
             .iter()
-            .map(|it| pooled.pool.take_zeroed(4 * it.len()).unwrap().freeze())
+            .map(|values| pooled.pool.take_zeroed(4 * values.len()).unwrap().freeze())
             .collect();
         assert!(network.outputs(pooled.inputs()).unwrap().iter().all(|&output| output == 0.0));
     }
@@ -166,6 +167,7 @@ fn a_nan_reaches_the_gradient_through_relu_and_pooling() {
     let mut case =
         Case::new(&images("size = 3", "alpha = 1", "size = 2"), &pictures([2, 9, 8], 3), 2);
     case.batch.numbers[20] = f32::NAN;
-    let (loss, gradients) = PooledCase::new(&case).step_output(&mut network(&case, &[0], true));
+    let (loss, gradients) =
+        PooledCase::new(&case).loss_and_gradients(&mut network(&case, &[0], true));
     assert!(loss.is_nan() && gradients.last().unwrap().iter().all(|slope| slope.is_nan()));
 }

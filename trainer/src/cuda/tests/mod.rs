@@ -1,6 +1,6 @@
 //! The back end against the CPU's layers, and against itself.
 //!
-//! All of these need CUDA, so `in_flight test` skips them. `ci/gpu` runs them on a GPU, and
+//! All of these need CUDA, so `cargo test` skips them. `ci/gpu` runs them on a GPU, and
 //! `ci/gpu-stand-in` all but `alexnet` on a stand-in for one.
 
 mod alexnet;
@@ -22,7 +22,7 @@ use crate::options::Gpus;
 const IN_BATCH: &str = r#"kind = "in_batch", input = "alike", item = "b""#;
 
 /// A loss and its gradients.
-type StepOutput = (f64, Vec<Vec<f32>>);
+type LossAndGradients = (f64, Vec<Vec<f32>>);
 
 /// A case's inputs, as a trainer holds them.
 struct PooledCase<'a> {
@@ -49,19 +49,19 @@ impl<'a> PooledCase<'a> {
     }
 
     /// Runs one step. The gradients start out as NaN, which shows any value that is left unwritten.
-    fn try_step_output(
+    fn try_loss_and_gradients(
         &self,
         network: &mut Network<'_>,
         on_gradient: &mut GradientCallback<'_>,
-    ) -> Result<StepOutput> {
+    ) -> Result<LossAndGradients> {
         let mut gradients = self.buffers();
         gradients.iter_mut().for_each(|buffer| buffer.as_mut_slice().fill(f32::NAN));
         let loss = network.gradients(self.inputs(), &mut gradients, on_gradient)?;
         Ok((loss, gradients.iter().map(|buffer| buffer.as_slice().to_vec()).collect()))
     }
 
-    fn step_output(&self, network: &mut Network<'_>) -> StepOutput {
-        self.try_step_output(network, &mut |_, _| Ok(())).unwrap()
+    fn loss_and_gradients(&self, network: &mut Network<'_>) -> LossAndGradients {
+        self.try_loss_and_gradients(network, &mut |_, _| Ok(())).unwrap()
     }
 
     /// Runs both passes again, on the weights and the batch that are on the GPU already. PyTorch is
@@ -82,7 +82,7 @@ fn network<'a>(case: &'a Case, ids: &[u32], uses_tf32: bool) -> Network<'a> {
 }
 
 /// Three GPUs, of which two differ if the host has them.
-fn several() -> [u32; 3] {
+fn three_gpus() -> [u32; 3] {
     [0, u32::from(Context::find(1).is_ok()), 0]
 }
 
@@ -91,12 +91,13 @@ fn towers(pooling: &str, similarity: &str, loss: &str) -> String {
 }
 
 /// Returns the norm of the difference, relative to the norm of `expected`. Values that have almost
-/// cancelled out count as if they had the size `least`.
-fn distance(found: &[f32], expected: &[f32], least: f64) -> f64 {
+/// cancelled out count as if they had the size `min_size`.
+fn distance(found: &[f32], expected: &[f32], min_size: f64) -> f64 {
     assert_eq!(found.len(), expected.len());
-    let differences: Vec<_> = found.iter().zip(expected).map(|(it, other)| it - other).collect();
+    let differences: Vec<_> =
+        found.iter().zip(expected).map(|(found, expected)| found - expected).collect();
     let squares = |values: &[f32]| crate::cpu::dot(values, values);
-    let scale = squares(expected).max(least * least * expected.len().max(1) as f64);
+    let scale = squares(expected).max(min_size * min_size * expected.len().max(1) as f64);
     (squares(&differences) / scale).sqrt()
 }
 
@@ -109,28 +110,29 @@ fn values_of(network: &mut Network<'_>, rows: usize, node: usize, form: Form) ->
         values.extend_from_slice(download.downloaded::<f32>().unwrap());
     }
     let Form::Image(image) = form else { return values };
-    let place = |at: usize| at % image.channels * image.pixels() + at / image.channels;
+    let channels_first = |at: usize| at % image.channels * image.pixels() + at / image.channels;
     let images = values.chunks_exact(image.len());
-    images.flat_map(|values| (0..image.len()).map(|at| values[place(at)])).collect()
+    images.flat_map(|values| (0..image.len()).map(|at| values[channels_first(at)])).collect()
 }
 
 /// Compares every node's output, the loss and every gradient. Gives the largest distance.
 fn compare(context: &str, case: &Case, ids: &[u32], uses_tf32: bool, tolerance: f64) -> f64 {
     let (network, mut worst) = (&mut network(case, ids, uses_tf32), 0.0f64);
-    let mut check = |what: String, found: &[f32], expected: &[f32], least| {
-        let distance = distance(found, expected, least);
+    let mut check = |what: String, found: &[f32], expected: &[f32], min_size| {
+        let distance = distance(found, expected, min_size);
         assert!(distance <= tolerance, "{context}, on {ids:?}: {what} is off by {distance:e}");
         worst = worst.max(distance);
     };
     let ((loss, gradients), (expected_loss, expected)) =
-        (PooledCase::new(case).step_output(network), case.step_output());
+        (PooledCase::new(case).loss_and_gradients(network), case.loss_and_gradients());
     // A masked logit would drown the other logits.
-    let tamed = |values: Vec<f32>| values.into_iter().map(|it| it.max(-1e3)).collect::<Vec<_>>();
+    let clamped =
+        |values: Vec<f32>| values.into_iter().map(|value| value.max(-1e3)).collect::<Vec<_>>();
     for (node, expected) in case.values().into_iter().enumerate() {
         let form = case.graph.nodes[node].form;
         let found = values_of(network, case.batch.rows(), node, form);
         assert!(!found.iter().any(|value| value.is_nan()), "{context}: node {node} has a NaN");
-        check(format!("node {node}, {form},"), &tamed(found), &tamed(expected), 0.1);
+        check(format!("node {node}, {form},"), &clamped(found), &clamped(expected), 0.1);
     }
     check("the loss".to_owned(), &[loss as f32], &[expected_loss as f32], 0.1);
     let all = expected.concat();

@@ -15,11 +15,11 @@ impl<'a> GraphBuilder<'a> {
         }
         let (input, from) =
             self.image(&spec.name, &spec.input, size.saturating_sub(2 * padding))?;
-        let shrunk = |side: usize| (side + 2 * padding - size) / stride + 1;
+        let output_side = |side: usize| (side + 2 * padding - size) / stride + 1;
         let to = Image {
             channels: self.width(spec.channels),
-            height: shrunk(from.height),
-            width: shrunk(from.width),
+            height: output_side(from.height),
+            width: output_side(from.width),
         };
         let shape = vec![to.channels, from.channels, size, size];
         let weight_layout =
@@ -49,8 +49,9 @@ impl<'a> GraphBuilder<'a> {
     ) -> Result<usize> {
         let (input, from) = self.image(layer, input, size)?;
         // Rounded up, as in Paddle, but every window starts inside the image.
-        let shrunk = |side: usize| ((side - size).div_ceil(stride) + 1).min(side.div_ceil(stride));
-        let to = Image { height: shrunk(from.height), width: shrunk(from.width), ..from };
+        let output_side =
+            |side: usize| ((side - size).div_ceil(stride) + 1).min(side.div_ceil(stride));
+        let to = Image { height: output_side(from.height), width: output_side(from.width), ..from };
         Ok(self.push(Op::MaxPool(MaxPool { input, from, to, size, stride }), Form::Image(to)))
     }
 

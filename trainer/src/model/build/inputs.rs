@@ -10,6 +10,7 @@ use crate::option_names::GROUP;
 const NUMBERS: &str = "numbers";
 const CATEGORIES: &str = "categories";
 const IMAGE: &str = "image";
+/// The inputs that name a part of the data. No layer may have one of these names.
 pub(super) const DATA_NAMES: [&str; 3] = [NUMBERS, CATEGORIES, IMAGE];
 
 impl GraphBuilder<'_> {
@@ -61,7 +62,7 @@ impl GraphBuilder<'_> {
         })
     }
 
-    /// The fields that an embedding's input names.
+    /// Returns the fields that an embedding's input names, and marks them as read.
     pub(super) fn fields(&mut self, name: &Name) -> Result<Vec<usize>> {
         let (group, CATEGORIES) = split_group(name) else {
             let problem =
@@ -75,6 +76,7 @@ impl GraphBuilder<'_> {
         Ok(fields)
     }
 
+    /// Returns the columns of `group`, or all columns if it is `None`. `name` locates an error.
     fn group(&self, name: &Name, group: Option<&str>) -> Result<Group> {
         let Some(group) = group else {
             let (numbers, fields) = (0..self.layout.numbers, 0..self.layout.fields);

@@ -27,9 +27,9 @@ impl GraphBuilder<'_> {
                     Form::Vector(1) if classes == 2 => (input, logits, Loss::Logistic),
                     Form::Vector(width @ 2..) if width == classes => (input, logits, Loss::Softmax),
                     _ => {
-                        let why =
+                        let requirement =
                             format!("the data has {classes} classes; give it width = \"logits\"");
-                        return Err(self.refuse_input(input, logits, &why));
+                        return Err(self.refuse_input(input, logits, &requirement));
                     }
                 }
             }
@@ -73,13 +73,15 @@ impl GraphBuilder<'_> {
         }
     }
 
-    fn refuse_input(&self, name: &Name, node: usize, why: &str) -> Error {
+    /// Makes the error for a loss whose input has the wrong shape.
+    fn refuse_input(&self, name: &Name, node: usize, requirement: &str) -> Error {
         let form = self.form(node);
-        let why = if matches!(form, Form::Sequence { .. }) {
+        let requirement = if matches!(form, Form::Sequence { .. }) {
             "a loss needs a vector; pool it first"
         } else {
-            why
+            requirement
         };
-        self.file.refuse(name, format!("layer {} is {form}, but {why}", quoted(name.get_ref())))
+        self.file
+            .refuse(name, format!("layer {} is {form}, but {requirement}", quoted(name.get_ref())))
     }
 }

@@ -30,13 +30,16 @@ struct GraphBuilder<'a> {
     lookups: Vec<Option<Lookup>>,
     /// The parameters of each layer with weights, by the layer's name.
     layer_weights: HashMap<&'a str, weights::LayerWeights>,
+    /// For each numeric column, whether some layer reads it.
     is_number_read: Vec<bool>,
+    /// For each categorical field, whether some embedding reads it.
     is_field_read: Vec<bool>,
 }
 
 /// A layer of the file that has been built.
 struct BuiltLayer {
     node: usize,
+    /// Whether a later layer or the loss reads this layer.
     is_used: bool,
 }
 
@@ -53,13 +56,14 @@ impl Graph {
             is_number_read: vec![false; layout.numbers],
             is_field_read: vec![false; layout.fields],
         };
-        file.spec.layers.iter().try_for_each(|layer| builder.add(layer))?;
+        file.spec.layers.iter().try_for_each(|layer| builder.add_layer(layer))?;
         builder.finish()
     }
 }
 
 impl<'a> GraphBuilder<'a> {
-    fn add(&mut self, layer: &'a LayerSpec) -> Result<()> {
+    /// Adds the nodes and the parameters of one layer of the file.
+    fn add_layer(&mut self, layer: &'a LayerSpec) -> Result<()> {
         let name = layer.name();
         self.check_name(name)?;
         let node = match layer {
@@ -106,6 +110,7 @@ impl<'a> GraphBuilder<'a> {
         Ok(())
     }
 
+    /// Adds the loss, checks that every layer is used, and returns the graph.
     fn finish(mut self) -> Result<Graph> {
         let (output, loss) = self.loss()?;
         let mut names = self.file.spec.layers.iter().map(LayerSpec::name);
@@ -123,14 +128,15 @@ impl<'a> GraphBuilder<'a> {
         let layers = layers.collect();
         let mut lookups = Vec::new();
         // Equal lookups are merged, so that their keys are gathered and routed once.
-        let mut number = |lookup: Lookup| {
+        let mut index_of_lookup = |lookup: Lookup| {
             lookups.iter().position(|known| *known == lookup).unwrap_or_else(|| {
                 lookups.push(lookup);
                 lookups.len() - 1
             })
         };
-        let lookup_of = self.lookups.into_iter().map(|lookup| lookup.map(&mut number)).collect();
-        let unread_columns = [self.is_number_read, self.is_field_read]
+        let lookup_of =
+            self.lookups.into_iter().map(|lookup| lookup.map(&mut index_of_lookup)).collect();
+        let [unread_numbers, unread_fields] = [self.is_number_read, self.is_field_read]
             .map(|is_read| is_read.iter().filter(|read| !**read).count());
         Ok(Graph {
             nodes: self.nodes,
@@ -140,7 +146,8 @@ impl<'a> GraphBuilder<'a> {
             parameters: self.parameters,
             lookups,
             lookup_of,
-            unread_columns,
+            unread_numbers,
+            unread_fields,
         })
     }
 
@@ -161,6 +168,7 @@ impl<'a> GraphBuilder<'a> {
         Err(self.file.refuse(name, problem))
     }
 
+    /// Appends a node, and returns its index.
     fn push(&mut self, op: Op, form: Form) -> usize {
         self.nodes.push(Node { op, form });
         self.nodes.len() - 1
@@ -178,6 +186,8 @@ impl<'a> GraphBuilder<'a> {
         }
     }
 
+    /// Makes an error at the layer's line. `problem` continues a sentence whose subject is the
+    /// layer.
     fn refuse(&self, layer: &Name, problem: String) -> Error {
         self.file.refuse(layer, format!("layer \"{layer}\" {problem}"))
     }

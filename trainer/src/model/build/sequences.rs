@@ -10,10 +10,10 @@ use crate::option_names::SEQUENCES;
 
 impl<'a> GraphBuilder<'a> {
     pub(super) fn embedding(&mut self, spec: &'a EmbeddingSpec) -> Result<usize> {
-        let (part, width) = (self.fields(&spec.input)?, self.width(spec.width));
-        let count = part.len();
+        let (layer_fields, width) = (self.fields(&spec.input)?, self.width(spec.width));
+        let count = layer_fields.len();
         let fields_per_pool = if spec.merge { count } else { 1 };
-        let pooled = Form::Vector(width.saturating_mul(if spec.merge { 1 } else { count }));
+        let pooled_form = Form::Vector(width.saturating_mul(if spec.merge { 1 } else { count }));
         if count == 0 && spec.pooling == Pooling::None {
             let problem = format!("has no column to make a sequence of; name one in {SEQUENCES}");
             return Err(self.refuse(&spec.name, problem));
@@ -26,7 +26,7 @@ impl<'a> GraphBuilder<'a> {
             declared_rows: spec.rows.map(Count::get),
         };
         let Some(table) = self.weights(spec.weights(), weight_layout)?.weight else {
-            return Ok(self.push(Op::Zeros, pooled));
+            return Ok(self.push(Op::Zeros, pooled_form));
         };
 
         if spec.weights().share.is_none() {
@@ -40,22 +40,25 @@ impl<'a> GraphBuilder<'a> {
             keeps_ids: spec.rows.is_some(),
             fields_per_row: self.layout.fields,
         });
-        let first = lookup.parts.iter().take_while(|known| **known != part).map(Vec::len).sum();
-        if !lookup.parts.contains(&part) {
-            lookup.parts.push(part);
+        // Layers that share a table and read the same fields also share one part of the lookup.
+        let first =
+            lookup.parts.iter().take_while(|known| **known != layer_fields).map(Vec::len).sum();
+        if !lookup.parts.contains(&layer_fields) {
+            lookup.parts.push(layer_fields);
         }
         let fields = Fields { table, first, count };
         if spec.pooling == Pooling::Sum {
             let embedding = Embedding { fields, width, fields_per_sum: Some(fields_per_pool) };
-            return Ok(self.push(Op::Embedding(embedding), pooled));
+            return Ok(self.push(Op::Embedding(embedding), pooled_form));
         }
         let embedding = Embedding { fields, width, fields_per_sum: None };
         let input = self.push(Op::Embedding(embedding), Form::Sequence { width, fields });
         Ok(match spec.pooling {
             Pooling::None => input,
-            pooling => {
-                self.push(Op::Pool(Pool { input, fields, width, fields_per_pool, pooling }), pooled)
-            }
+            pooling => self.push(
+                Op::Pool(Pool { input, fields, width, fields_per_pool, pooling }),
+                pooled_form,
+            ),
         })
     }
 
@@ -76,6 +79,8 @@ impl<'a> GraphBuilder<'a> {
         Err(self.refuse(&spec.name, problem.to_owned()))
     }
 
+    /// Adds the node that joins each vector of a sequence with its neighbours, `size` vectors in
+    /// all.
     pub(super) fn windows(&mut self, layer: &Name, input: &Name, size: usize) -> Result<usize> {
         let (input, width, fields) = self.sequence(layer, input)?;
         let form = Form::Sequence { width: width * size, fields };

@@ -73,25 +73,28 @@ impl<'a> GraphBuilder<'a> {
         Ok(self.push(Op::Dot(dot), Form::Vector(1)))
     }
 
-    /// Returns the `aspect` of the inputs' forms, or an error if the inputs do not agree on it.
+    /// Returns the `comparable_part` of the inputs' forms, or an error if the inputs differ in that
+    /// part. `verb` says in the error what the layer does with its inputs.
     fn common_form(
         &self,
         layer: &Name,
         verb: &str,
         names: &[Name],
         inputs: &[usize],
-        aspect: fn(Form) -> Form,
+        comparable_part: fn(Form) -> Form,
     ) -> Result<Form> {
         let Some(first) = inputs.first().map(|&input| self.form(input)) else {
             return Err(self.refuse(layer, "has no inputs; name at least one".to_owned()));
         };
         let mut forms = names.iter().zip(inputs).map(|(name, &input)| (name, self.form(input)));
-        let Some((name, other)) = forms.find(|&(_, form)| aspect(form) != aspect(first)) else {
-            return Ok(aspect(first));
+        let Some((name, other)) =
+            forms.find(|&(_, form)| comparable_part(form) != comparable_part(first))
+        else {
+            return Ok(comparable_part(first));
         };
         let remedy = match (first, other) {
-            (Form::Sequence { fields, .. }, Form::Sequence { fields: others, .. })
-                if fields == others =>
+            (Form::Sequence { fields, .. }, Form::Sequence { fields: other_fields, .. })
+                if fields == other_fields =>
             {
                 "make them equal"
             }

@@ -7,9 +7,11 @@ use crate::error::{Result, quoted};
 use crate::model::spec::{InitSpec, Name, WeightsSpec};
 use crate::model::{Parameter, ParameterRole};
 
-/// The pservers' limits on the number of tables, and on the values in one table.
+/// The pservers' limit on the number of tables.
 const MAX_PARAMETERS: usize = 1024;
+/// The pservers' limit on the number of values in one table.
 const MAX_VALUES: u64 = 1 << 40;
+/// The standard deviation of an embedding's initial values, by default.
 const EMBEDDING_STD: f32 = 0.01;
 
 /// The kind and shape of the weights that a layer needs. Two layers can share weights only if these
@@ -34,6 +36,7 @@ pub(super) struct LayerWeights {
 }
 
 impl<'a> GraphBuilder<'a> {
+    /// Returns a layer's parameters: new ones, or those of the layer that its `share` key names.
     pub(super) fn weights(
         &mut self,
         spec: WeightsSpec<'a>,
@@ -47,6 +50,7 @@ impl<'a> GraphBuilder<'a> {
         Ok(weights)
     }
 
+    /// Returns the parameters of the layer `owner`, if the layer of `spec` can share them.
     fn shared(
         &self,
         spec: WeightsSpec<'_>,
@@ -75,6 +79,7 @@ impl<'a> GraphBuilder<'a> {
         Err(self.refuse(spec.layer, problem))
     }
 
+    /// Adds a layer's own weight and bias to the model.
     fn declare(
         &mut self,
         spec: WeightsSpec<'_>,
@@ -90,52 +95,53 @@ impl<'a> GraphBuilder<'a> {
             ParameterRole::Filters => Some(ParameterRole::FilterBias),
             _ => None,
         };
-        let count = 1 + usize::from(bias_role.is_some());
+        let parameter_count = 1 + usize::from(bias_role.is_some());
         if (values as u64).saturating_mul(weight_layout.declared_rows.unwrap_or(1)) > MAX_VALUES {
             let problem = format!(
                 "would have {}, over the limit of 2^40 values; make it smaller",
                 weight_layout.describe()
             );
             return Err(self.refuse(layer, problem));
-        } else if self.parameters.len() + count > MAX_PARAMETERS {
+        } else if self.parameters.len() + parameter_count > MAX_PARAMETERS {
             let problem = format!(
                 "takes the model past {MAX_PARAMETERS} weights and biases; use fewer layers"
             );
             return Err(self.refuse(layer, problem));
-        } else if ![0, count].contains(&spec.paddle_names.len()) {
-            return Err(
-                self.refuse(layer, format!("has {count} parameter(s); give as many paddle_names"))
-            );
+        } else if ![0, parameter_count].contains(&spec.paddle_names.len()) {
+            return Err(self.refuse(
+                layer,
+                format!("has {parameter_count} parameter(s); give as many paddle_names"),
+            ));
         }
 
         let inputs_per_output =
             if bias_role.is_some() { values / weight_layout.shape[0] } else { values };
         let fan_in = inputs_per_output.max(1) as f32;
         // The default initialization follows PyTorch's.
-        let default = match weight_layout.role {
+        let default_init = match weight_layout.role {
             ParameterRole::Embedding => Init::Normal { std: EMBEDDING_STD },
             _ => Init::Uniform { bound: 1.0 / fan_in.sqrt() },
         };
-        let weight_init = spec.init.map_or(default, |init| match init {
+        let weight_init = spec.init.map_or(default_init, |init| match init {
             InitSpec::Zeros => Init::Constant(0.0),
             InitSpec::Constant(value) => Init::Constant(value.0),
             InitSpec::He => Init::Normal { std: (2.0 / fan_in).sqrt() },
             InitSpec::Uniform(bound) => Init::Uniform { bound: bound.0 },
             InitSpec::Normal(std) => Init::Normal { std: std.0 },
         });
-        let bias_init = spec.init.map_or(default, |_| Init::Constant(0.0));
+        let bias_init = spec.init.map_or(default_init, |_| Init::Constant(0.0));
 
         // Paddle numbers the unnamed layers of each kind. Layers that share weights count once.
-        let mut earlier: Vec<_> = self
+        let mut same_kind: Vec<_> = self
             .layer_weights
             .values()
             .filter(|weights| weights.weight_layout.kind == weight_layout.kind)
             .collect();
-        earlier.sort_by_key(|weights| (weights.weight, weights.bias));
-        earlier.dedup_by_key(|weights| (weights.weight, weights.bias));
-        let unnamed = format!("__{}_{}__", weight_layout.kind, earlier.len());
+        same_kind.sort_by_key(|weights| (weights.weight, weights.bias));
+        same_kind.dedup_by_key(|weights| (weights.weight, weights.bias));
+        let paddle_default_name = format!("__{}_{}__", weight_layout.kind, same_kind.len());
         let mut add = |role, shape, init| {
-            self.add_parameter(spec, &weight_layout, &unnamed, role, shape, init)
+            self.add_parameter(spec, &weight_layout, &paddle_default_name, role, shape, init)
         };
         let weight =
             (values > 0).then(|| add(weight_layout.role, weight_layout.shape.clone(), weight_init));
@@ -145,13 +151,13 @@ impl<'a> GraphBuilder<'a> {
         Ok(weights)
     }
 
-    /// Adds a parameter and returns its index. `unnamed` is what Paddle calls such a layer if its
-    /// user does not name it.
+    /// Adds a parameter and returns its index. `paddle_default_name` is what Paddle calls such a
+    /// layer if its user does not name it.
     fn add_parameter(
         &mut self,
         spec: WeightsSpec<'_>,
         weight_layout: &WeightLayout,
-        unnamed: &str,
+        paddle_default_name: &str,
         role: ParameterRole,
         shape: Vec<usize>,
         init: Init,
@@ -175,7 +181,9 @@ impl<'a> GraphBuilder<'a> {
         };
         let paddle_names = match spec.paddle_names.get(index) {
             Some(name) => vec![name.clone()],
-            None => [layer, unnamed].map(|layer| format!("_{layer}.{paddle_suffix}")).into(),
+            None => {
+                [layer, paddle_default_name].map(|layer| format!("_{layer}.{paddle_suffix}")).into()
+            }
         };
         let mut table =
             Table::new(name, table_shape, init, spec.optimizer.unwrap_or(model.optimizer).into());

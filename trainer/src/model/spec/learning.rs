@@ -6,6 +6,7 @@ use serde::{Deserialize, Deserializer};
 
 use super::values::{Count, Fraction, NotNegative, Positive};
 
+/// The limit on the number of pairs in a stepped schedule.
 const MAX_CHANGES: usize = 256;
 
 /// An `optimizer` table of a model file. The variant is the optimizer's `kind`.
@@ -120,7 +121,7 @@ impl ScheduleSpec {
     /// Resolves the schedule for a job of `job_steps` steps. By default a decay ends with the job.
     pub fn for_job(&self, job_steps: u64) -> Schedule {
         // A job may be shorter than its warm-up.
-        let end = |DecaySpec { warmup, steps, floor }: &DecaySpec| {
+        let end_and_floor = |DecaySpec { warmup, steps, floor }: &DecaySpec| {
             let earliest = warmup.unwrap_or(0).saturating_add(1);
             (steps.map_or(job_steps.max(earliest), Count::get), floor.map_or(0.0, |floor| floor.0))
         };
@@ -134,11 +135,11 @@ impl ScheduleSpec {
                 (warmup, Decay::InverseSqrt { steps: steps.get() })
             }
             Self::Linear(spec) => {
-                let (steps, floor) = end(spec);
+                let (steps, floor) = end_and_floor(spec);
                 (&spec.warmup, Decay::Linear { steps, floor })
             }
             Self::Cosine(spec) => {
-                let (steps, floor) = end(spec);
+                let (steps, floor) = end_and_floor(spec);
                 (&spec.warmup, Decay::Cosine { steps, floor })
             }
         };

@@ -1,4 +1,4 @@
-//! Numbers that are refused while they are read, so that the error carries their line.
+//! Number types whose range is checked during deserialization, so that the error names their line.
 
 use std::fmt;
 
@@ -58,7 +58,7 @@ impl<const MAX: u64> Count<MAX> {
 
 impl<'de, const MAX: u64> Deserialize<'de> for Count<MAX> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        /// Reads a count, and words the allowed range for a user.
+        /// Reads a count, and describes the allowed range in an error.
         struct Visitor<const MAX: u64>;
 
         impl<const MAX: u64> de::Visitor<'_> for Visitor<MAX> {
@@ -112,16 +112,16 @@ impl<'de, const MIN: usize> Deserialize<'de> for Extent<MIN> {
     }
 }
 
-/// Declares an `f32` that must be finite and satisfy `$allowed`.
+/// Declares an `f32` that must be finite and satisfy `$is_allowed`.
 macro_rules! bounded {
-    ($name:ident, $expected:literal, $allowed:expr) => {
+    ($name:ident, $expected:literal, $is_allowed:expr) => {
         #[doc = $expected]
         #[derive(Clone, Copy, Debug)]
         pub(crate) struct $name(pub f32);
 
         impl<'de> Deserialize<'de> for $name {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                number_where(deserializer, $allowed, $expected).map(Self)
+                deserialize_bounded(deserializer, $is_allowed, $expected).map(Self)
             }
         }
     };
@@ -132,13 +132,13 @@ bounded!(Positive, "a finite number above 0", |number| number > 0.0);
 bounded!(NotNegative, "a finite number, 0 or above", |number| number >= 0.0);
 bounded!(Fraction, "at least 0 and less than 1", |number| (0.0..1.0).contains(&number));
 
-fn number_where<'de, D: Deserializer<'de>>(
+fn deserialize_bounded<'de, D: Deserializer<'de>>(
     deserializer: D,
-    allowed: fn(f32) -> bool,
+    is_allowed: fn(f32) -> bool,
     expected: &'static str,
 ) -> Result<f32, D::Error> {
     match f64::deserialize(deserializer)? {
-        number if (number as f32).is_finite() && allowed(number as f32) => Ok(number as f32),
+        number if (number as f32).is_finite() && is_allowed(number as f32) => Ok(number as f32),
         number => Err(de::Error::invalid_value(Unexpected::Float(number), &expected)),
     }
 }

@@ -7,11 +7,13 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
-use super::{BLANK_CHECKSUM, METADATA_KEY, checksum_digits, digits_of, keys_name, values_name};
+use super::{
+    BLANK_CHECKSUM, METADATA_KEY, checksum_digits, format_checksum, keys_name, values_name,
+};
 use crate::error::{Error, Result};
 use crate::model::Parameter;
-use crate::weights::input::{InputFile, PIECE_BYTES};
-use crate::weights::tensor::{FileTensor, StoredParameter, whole_shape};
+use crate::weights::input::{CHUNK_BYTES, InputFile};
+use crate::weights::tensor::{FileTensor, StoredParameter, fixed_shape};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -50,19 +52,19 @@ impl Safetensors {
 
         let mut crc = crc32fast::Hasher::new();
         crc.update(&header);
-        let mut piece = vec![0; PIECE_BYTES];
-        for offset in (file.data_offset..file.input.len()).step_by(PIECE_BYTES) {
-            piece.truncate((file.input.len() - offset) as usize);
-            file.input.read_at(&mut piece, offset)?;
-            crc.update(&piece);
-            observe(&piece);
+        let mut chunk = vec![0; CHUNK_BYTES];
+        for offset in (file.data_offset..file.input.len()).step_by(CHUNK_BYTES) {
+            chunk.truncate((file.input.len() - offset) as usize);
+            file.input.read_at(&mut chunk, offset)?;
+            crc.update(&chunk);
+            observe(&chunk);
         }
-        let is_sound = match (expected, file.description()) {
-            (Some(expected), _) => expected == digits_of(crc),
+        let is_intact = match (expected, file.description()) {
+            (Some(expected), _) => expected == format_checksum(crc),
             (None, Some(json)) => serde_json::from_str::<NullChecksum>(json).is_ok(),
             (None, None) => true,
         };
-        if !is_sound {
+        if !is_intact {
             return Err(file.input.refuse(
                 "the file does not match its checksum; copy it again, or if you changed it on \
                  purpose, set \"checksum\" to null in its \"outrigger\" metadata",
@@ -98,8 +100,8 @@ impl Safetensors {
             return Ok(None);
         };
         let keys = self.tensor(keys_name(parameter), [Dtype::U64, Dtype::I64])?;
-        let (needed, keys) = match (whole_shape(parameter), keys) {
-            (Some(whole), None) => (whole, None),
+        let (needed, keys) = match (fixed_shape(parameter), keys) {
+            (Some(shape), None) => (shape, None),
             (None, Some((keys, _))) => (vec![keys.len, parameter.len() as u64], Some(keys)),
             (Some(_), Some(_)) => {
                 return Err(values.refuse(
@@ -122,13 +124,13 @@ impl Safetensors {
     fn tensor(&self, name: String, dtypes: [Dtype; 2]) -> Result<Option<(FileTensor, Vec<u64>)>> {
         let Some(info) = self.metadata.info(&name) else { return Ok(None) };
         let (start, end) = info.data_offsets;
-        let is_wide = info.dtype.bitsize() == 64;
+        let is_64_bit = info.dtype.bitsize() == 64;
         let tensor = FileTensor {
             name,
             input: self.input.clone(),
             offset: self.data_offset + start as u64,
-            len: (end - start) as u64 / if is_wide { 8 } else { 4 },
-            is_wide,
+            len: (end - start) as u64 / if is_64_bit { 8 } else { 4 },
+            is_64_bit,
         };
         if !dtypes.contains(&info.dtype) {
             return Err(tensor.refuse(format!("is {}; convert it to {}", info.dtype, dtypes[0])));

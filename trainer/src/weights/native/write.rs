@@ -9,14 +9,16 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Serialize;
 
-use super::{BLANK_CHECKSUM, METADATA_KEY, checksum_digits, digits_of, keys_name, values_name};
+use super::{
+    BLANK_CHECKSUM, METADATA_KEY, checksum_digits, format_checksum, keys_name, values_name,
+};
 use crate::error::Result;
 use crate::json::to_json;
 use crate::model::Parameter;
-use crate::weights::input::PIECE_BYTES;
+use crate::weights::input::CHUNK_BYTES;
 use crate::weights::output::OutputFile;
 use crate::weights::sources::{self, WRONG_ROWS, WeightSource};
-use crate::weights::tensor::{bytes_in, whole_shape};
+use crate::weights::tensor::{checked_byte_size, fixed_shape};
 
 /// The JSON under our metadata key: the file's checksum, followed by the model's description.
 #[derive(Serialize)]
@@ -35,7 +37,7 @@ struct FileLayout {
 
 /// A stretch of the file that is written in order, with its running CRC.
 struct Region {
-    next: u64,
+    offset: u64,
     end: u64,
     crc: Hasher,
 }
@@ -50,7 +52,7 @@ pub fn write(
 ) -> Result<u64> {
     let mut row_counts = Vec::new();
     for (table, parameter) in parameters.iter().enumerate() {
-        let is_hashed = whole_shape(parameter).is_none();
+        let is_hashed = fixed_shape(parameter).is_none();
         row_counts.push(is_hashed.then(|| source.row_count(table)).transpose()?);
     }
     let FileLayout { mut header, key_bytes, value_bytes } =
@@ -60,18 +62,20 @@ pub fn write(
 
     for (table, parameter) in parameters.iter().enumerate() {
         if row_counts[table].is_none() {
-            sources::whole(source, table, parameter, seed, &mut |more| values.write(more, output))?;
+            sources::stream_all_values(source, table, parameter, seed, &mut |chunk| {
+                values.write(chunk, output)
+            })?;
             continue;
         }
-        let mut last = None;
-        source.rows(table, parameter.len(), &mut |more_keys, rows| {
-            for &key in more_keys {
-                if last.is_some_and(|last| last >= key) {
+        let mut last_key = None;
+        source.rows(table, parameter.len(), &mut |chunk_keys, rows| {
+            for &key in chunk_keys {
+                if last_key.is_some_and(|last_key| last_key >= key) {
                     return Err(WRONG_ROWS);
                 }
-                last = Some(key);
+                last_key = Some(key);
             }
-            keys.write(more_keys, output)?;
+            keys.write(chunk_keys, output)?;
             values.write(rows, output)
         })?;
     }
@@ -79,14 +83,14 @@ pub fn write(
     let mut crc = Hasher::new();
     crc.update(&header);
     for region in [&keys, &values] {
-        if region.next != region.end {
+        if region.offset != region.end {
             return Err(WRONG_ROWS);
         }
         crc.combine(&region.crc);
     }
     checksum_digits(&mut header)
         .expect("the header has a checksum")
-        .copy_from_slice(&digits_of(crc));
+        .copy_from_slice(&format_checksum(crc));
     // Write the header last, so that an unfinished file never opens as a model.
     output.write_at(&header, 0)?;
     Ok(values.end)
@@ -94,13 +98,13 @@ pub fn write(
 
 impl Region {
     fn new(start: u64, len: u64) -> Self {
-        Self { next: start, end: start + len, crc: Hasher::new() }
+        Self { offset: start, end: start + len, crc: Hasher::new() }
     }
 
     fn write<T: Pod>(&mut self, values: &[T], output: &OutputFile<'_>) -> Result<()> {
-        for piece in bytemuck::cast_slice(values).chunks(PIECE_BYTES) {
-            self.crc.update(piece);
-            self.next = output.write_at(piece, self.next)?;
+        for chunk in bytemuck::cast_slice(values).chunks(CHUNK_BYTES) {
+            self.crc.update(chunk);
+            self.offset = output.write_at(chunk, self.offset)?;
         }
         Ok(())
     }
@@ -116,7 +120,7 @@ impl FileLayout {
     ) -> Option<Self> {
         let (mut tensors, mut end) = (Vec::new(), 0);
         let mut add = |name: String, dtype: Dtype, shape: Vec<u64>| {
-            let bytes = bytes_in(&shape, dtype.bitsize() as u64 / 8)?;
+            let bytes = checked_byte_size(&shape, dtype.bitsize() as u64 / 8)?;
             let data_offsets = (end, end + bytes as usize);
             end = data_offsets.1;
             let shape = shape.into_iter().map(|len| len as usize).collect();
@@ -132,12 +136,12 @@ impl FileLayout {
         }
         for (parameter, rows) in parameters.iter().zip(row_counts) {
             let hashed = rows.map(|rows| vec![rows, parameter.len() as u64]);
-            let shape = hashed.or_else(|| whole_shape(parameter))?;
+            let shape = hashed.or_else(|| fixed_shape(parameter))?;
             value_bytes += add(values_name(parameter), Dtype::F32, shape)?;
         }
 
-        let sealed = to_json(&Checksummed { checksum: BLANK_CHECKSUM, description });
-        let metadata = HashMap::from([(METADATA_KEY.to_owned(), sealed)]);
+        let our_json = to_json(&Checksummed { checksum: BLANK_CHECKSUM, description });
+        let metadata = HashMap::from([(METADATA_KEY.to_owned(), our_json)]);
         let mut json = to_json(&Metadata::new(Some(metadata), tensors).ok()?).into_bytes();
         json.resize(json.len().next_multiple_of(size_of::<u64>()), b' ');
         let header = [&(json.len() as u64).to_le_bytes(), json.as_slice()].concat();

@@ -10,7 +10,7 @@ use bytemuck::{Pod, Zeroable};
 
 pub use self::read::{PaddleFiles, is_tar};
 pub use self::write::{check_writable, write};
-use super::tensor::whole_shape;
+use super::tensor::fixed_shape;
 use crate::model::{Parameter, ParameterRole};
 
 const CONFIG_SUFFIX: &str = ".protobuf";
@@ -37,7 +37,7 @@ struct ParameterConfig {
 
 /// Returns the shape in which Paddle holds a parameter, or `None` for a hashed table.
 fn shape_of(parameter: &Parameter) -> Option<Vec<u64>> {
-    let mut shape = whole_shape(parameter)?;
+    let mut shape = fixed_shape(parameter)?;
     match parameter.role {
         ParameterRole::Matrix => shape.reverse(),
         ParameterRole::Bias => shape = vec![1, parameter.len() as u64],
@@ -52,7 +52,7 @@ fn is_transposed(parameter: &Parameter) -> bool {
     matches!(parameter.role, ParameterRole::Matrix) && parameter.shape.iter().all(|&len| len > 1)
 }
 
-fn needs_declared_size(parameter: &Parameter) -> String {
+fn hashed_table_message(parameter: &Parameter) -> String {
     format!(
         "Paddle's formats hold only tables of a declared size, and \"{}\" is hashed; \
          give its layer `rows = N` and ids below N, or use safetensors",

@@ -10,16 +10,19 @@ use std::sync::Arc;
 use blake3::Hasher;
 use prost::Message as _;
 
-use super::{CONFIG_SUFFIX, Header, ParameterConfig, is_transposed, needs_declared_size, shape_of};
+use super::{
+    CONFIG_SUFFIX, Header, ParameterConfig, hashed_table_message, is_transposed, shape_of,
+};
 use crate::error::{Error, Location, Result, quoted};
 use crate::model::{Parameter, ParameterRole};
-use crate::weights::input::{InputFile, PIECE_BYTES};
-use crate::weights::tensor::{FileTensor, StoredParameter, bytes_in};
+use crate::weights::input::{CHUNK_BYTES, InputFile};
+use crate::weights::tensor::{FileTensor, StoredParameter, checked_byte_size};
 
+/// The limit on the number of members in a tar.
 const MAX_MEMBERS: usize = 1 << 13;
 /// The limit on a member's headers, and on a `.protobuf` member. The tar crate reads a long name
 /// into memory whole.
-const MAX_HEAD_BYTES: u64 = 4 << 10;
+const MAX_METADATA_BYTES: u64 = 4 << 10;
 const HEADER_BYTES: u64 = size_of::<Header>() as u64;
 
 /// An index of the parameters in one of Paddle's tars or pass folders.
@@ -29,30 +32,30 @@ pub struct PaddleFiles {
     /// The shape of each parameter. A folder stores no shapes, and a tar stores none for filters.
     dims: BTreeMap<String, Vec<u64>>,
     /// A folder's other files, each with the reason why it is not a parameter.
-    others: BTreeMap<String, Error>,
+    invalid_files: BTreeMap<String, Error>,
 }
 
-/// Hashes the bytes that are read through it, and fails once more than `allowance` bytes are read.
+/// Hashes the bytes that are read through it, and fails once more than `read_limit` bytes are read.
 struct HashingReader<'a, R> {
     source: R,
     digest: &'a mut Hasher,
-    allowance: &'a Cell<u64>,
+    read_limit: &'a Cell<u64>,
 }
 
 impl PaddleFiles {
     /// Lists a tar's parameters. Reads the whole tar once, and adds its bytes to `digest`.
     pub fn open_tar(input: InputFile, digest: &mut Hasher) -> Result<Self> {
-        let input = Arc::new(input.unpacked());
-        let allowance = &Cell::new(0);
-        let source = BufReader::with_capacity(PIECE_BYTES, input.reader());
-        let mut archive = tar::Archive::new(HashingReader { source, digest, allowance });
+        let input = Arc::new(input.decompressed());
+        let read_limit = &Cell::new(0);
+        let source = BufReader::with_capacity(CHUNK_BYTES, input.reader());
+        let mut archive = tar::Archive::new(HashingReader { source, digest, read_limit });
         let mut files = Self::default();
         let mut members = archive.entries().map_err(input.failure())?;
         for index in 0.. {
-            allowance.set(MAX_HEAD_BYTES);
+            read_limit.set(MAX_METADATA_BYTES);
             let Some(member) = members.next() else { break };
             let mut member = member.map_err(|cause| match index {
-                0 => neither_format(&input),
+                0 => unknown_format(&input),
                 _ => input
                     .refuse(format!("the tar is damaged or cut short ({cause}); copy it again")),
             })?;
@@ -61,11 +64,11 @@ impl PaddleFiles {
                     input.refuse(format!("it has over {MAX_MEMBERS} members; name a model"))
                 );
             }
-            allowance.set(u64::MAX);
+            read_limit.set(u64::MAX);
             files.add(&mut member, &input)?;
         }
         // Read to the very end, where gzip has its checksum.
-        allowance.set(u64::MAX);
+        read_limit.set(u64::MAX);
         io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(input.failure())?;
 
         let unpaired = (files.tensors.keys().chain(files.dims.keys()))
@@ -75,7 +78,7 @@ impl PaddleFiles {
                 "{} lacks its values or its {CONFIG_SUFFIX}, so the tar is incomplete; copy it again",
                 quoted(name)
             ))),
-            None if files.tensors.is_empty() => Err(neither_format(&input)),
+            None if files.tensors.is_empty() => Err(unknown_format(&input)),
             None => Ok(files),
         }
     }
@@ -95,7 +98,7 @@ impl PaddleFiles {
                     files.tensors.insert(name, tensor);
                 }
                 Err(problem) => {
-                    files.others.insert(name, problem);
+                    files.invalid_files.insert(name, problem);
                 }
             }
         }
@@ -120,22 +123,22 @@ impl PaddleFiles {
     /// error.
     pub fn find(&mut self, parameter: &Parameter) -> Result<Option<StoredParameter>> {
         for name in &parameter.paddle_names {
-            if let Some(problem) = self.others.remove(name) {
+            if let Some(problem) = self.invalid_files.remove(name) {
                 return Err(problem);
             }
             let Some(values) = self.tensors.get(name).cloned() else { continue };
             let needed = shape_of(parameter)
-                .ok_or_else(|| values.input.refuse(needs_declared_size(parameter)))?;
+                .ok_or_else(|| values.input.refuse(hashed_table_message(parameter)))?;
             let dims = self.dims.get(name).filter(|dims| !dims.is_empty());
-            let has_two_sides =
+            let is_matrix =
                 matches!(parameter.role, ParameterRole::Matrix | ParameterRole::Embedding);
             if let Some(dims) = dims
-                && has_two_sides
+                && is_matrix
                 && *dims != needed
             {
                 return Err(values.shape_mismatch(dims, parameter, &needed));
             }
-            if bytes_in(&needed, 1) != Some(values.len) {
+            if checked_byte_size(&needed, 1) != Some(values.len) {
                 return Err(values.shape_mismatch(&[values.len], parameter, &needed));
             }
             let is_transposed = is_transposed(parameter);
@@ -159,16 +162,17 @@ impl PaddleFiles {
         } else if !kind.is_file() {
             return Err(refuse("is not a plain file; name a tar from Paddle's to_tar"));
         } else if let Some(parameter) = name.strip_suffix(CONFIG_SUFFIX) {
-            let mut bytes = vec![0; size.min(MAX_HEAD_BYTES) as usize];
+            let mut bytes = vec![0; size.min(MAX_METADATA_BYTES) as usize];
             member.read_exact(&mut bytes).map_err(input.failure())?;
-            let config =
-                ParameterConfig::decode(bytes.as_slice()).ok().filter(|_| size <= MAX_HEAD_BYTES);
+            let config = ParameterConfig::decode(bytes.as_slice())
+                .ok()
+                .filter(|_| size <= MAX_METADATA_BYTES);
             let config = config.ok_or_else(|| refuse("is damaged; copy the tar again"))?;
             self.dims.insert(parameter.to_owned(), config.dims).is_some()
         } else {
             let offset = member.raw_file_position();
             let tensor = read_header(name, member, input, offset, size)?;
-            let rest = &mut BufReader::with_capacity(PIECE_BYTES, member);
+            let rest = &mut BufReader::with_capacity(CHUNK_BYTES, member);
             if io::copy(rest, &mut io::sink()).map_err(input.failure())? + HEADER_BYTES < size {
                 return Err(input.cut_short());
             }
@@ -181,7 +185,7 @@ impl PaddleFiles {
 /// Whether the file, plain or gzipped, begins as a tar does.
 pub fn is_tar(input: InputFile) -> bool {
     let mut header = tar::Header::new_old();
-    input.unpacked().reader().read_exact(header.as_mut_bytes()).is_ok()
+    input.decompressed().reader().read_exact(header.as_mut_bytes()).is_ok()
         && (header.as_gnu().is_some() || header.as_ustar().is_some())
 }
 
@@ -204,10 +208,12 @@ fn read_header(
         input: input.clone(),
         offset: offset + HEADER_BYTES,
         len: count,
-        is_wide: value_bytes == 8,
+        is_64_bit: value_bytes == 8,
     };
     match (format, value_bytes) {
-        (0, 4 | 8) if bytes_in(&[count], value_bytes.into()) == Some(size - HEADER_BYTES) => {
+        (0, 4 | 8)
+            if checked_byte_size(&[count], value_bytes.into()) == Some(size - HEADER_BYTES) =>
+        {
             Ok(tensor)
         }
         (0, 4 | 8) => Err(tensor.refuse(format!(
@@ -220,7 +226,7 @@ fn read_header(
     }
 }
 
-fn neither_format(input: &InputFile) -> Error {
+fn unknown_format(input: &InputFile) -> Error {
     input.refuse("it is damaged, or neither safetensors nor Paddle's tar; name a saved model")
 }
 
@@ -228,10 +234,10 @@ impl<R: Read> Read for HashingReader<'_, R> {
     fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
         let len = self.source.read(target)?;
         self.digest.update(&target[..len]);
-        let Some(left) = self.allowance.get().checked_sub(len as u64) else {
+        let Some(remaining) = self.read_limit.get().checked_sub(len as u64) else {
             return Err(io::Error::new(ErrorKind::InvalidData, "a name is too long"));
         };
-        self.allowance.set(left);
+        self.read_limit.set(remaining);
         Ok(len)
     }
 }

@@ -6,28 +6,36 @@ use std::path::Path;
 
 use prost::Message as _;
 
-use super::{CONFIG_SUFFIX, Header, ParameterConfig, is_transposed, needs_declared_size, shape_of};
+use super::{
+    CONFIG_SUFFIX, Header, ParameterConfig, hashed_table_message, is_transposed, shape_of,
+};
 use crate::error::{Location, Result, quoted};
 use crate::model::{Parameter, ParameterRole};
 use crate::weights::output::OutputFile;
 use crate::weights::sources::{self, ValueSink, WRONG_ROWS, WeightSource};
-use crate::weights::tensor::bytes_in;
+use crate::weights::tensor::checked_byte_size;
 use crate::weights::transpose::{band_rows, transpose};
 
+/// A tar is made of blocks of this size.
 const BLOCK_BYTES: u64 = 512;
 
 /// Refuses a model that the format cannot hold.
 pub fn check_writable(parameters: &[Parameter], path: &Path) -> Result<()> {
     let mut owners = BTreeMap::new();
     for parameter in parameters {
-        let (ours, theirs) = (&parameter.table.name, name_of(parameter));
+        let (our_name, paddle_name) = (&parameter.table.name, name_of(parameter));
         let problem = if shape_of(parameter).is_none() {
-            needs_declared_size(parameter)
-        } else if let Some(other) = owners.insert(theirs, ours) {
-            let name = quoted(theirs);
-            format!("\"{other}\" and \"{ours}\" would both be {name}; change their `paddle_names`")
-        } else if theirs.ends_with(CONFIG_SUFFIX) || member_header(theirs, 0).is_err() {
-            format!("{} cannot name a parameter in a tar; change `paddle_names`", quoted(theirs))
+            hashed_table_message(parameter)
+        } else if let Some(other) = owners.insert(paddle_name, our_name) {
+            let name = quoted(paddle_name);
+            format!(
+                "\"{other}\" and \"{our_name}\" would both be {name}; change their `paddle_names`"
+            )
+        } else if paddle_name.ends_with(CONFIG_SUFFIX) || member_header(paddle_name, 0).is_err() {
+            format!(
+                "{} cannot name a parameter in a tar; change `paddle_names`",
+                quoted(paddle_name)
+            )
         } else {
             continue;
         };
@@ -53,18 +61,19 @@ pub fn write(
         Ok(start)
     };
     for (table, parameter) in parameters.iter().enumerate() {
-        let refuse = || Location::file(output.path).refuse(needs_declared_size(parameter));
+        let refuse = || Location::file(output.path).refuse(hashed_table_message(parameter));
         let (name, shape) = (name_of(parameter), shape_of(parameter).ok_or_else(refuse)?);
-        let bytes = bytes_in(&shape, 4).ok_or_else(|| output.too_large())?;
+        let bytes = checked_byte_size(&shape, 4).ok_or_else(|| output.too_large())?;
         let header = Header { format: 0, value_bytes: 4, count: bytes / 4 };
         let start = add_member(name, size_of::<Header>() as u64 + bytes)?;
         let start = output.write_at(&[header], start)?;
 
-        let fill = |sink: ValueSink<'_>| sources::whole(source, table, parameter, seed, sink);
+        let stream_values =
+            |sink: ValueSink<'_>| sources::stream_all_values(source, table, parameter, seed, sink);
         let written = if is_transposed(parameter) {
-            write_transposed(fill, [shape[1], shape[0]], start, output)?
+            write_transposed(stream_values, [shape[1], shape[0]], start, output)?
         } else {
-            write_in_order(fill, start, output)?
+            write_in_order(stream_values, start, output)?
         };
         if written != bytes {
             return Err(WRONG_ROWS);
@@ -103,14 +112,15 @@ fn member_header(name: &str, size: u64) -> io::Result<Vec<u8>> {
     Ok(builder.get_ref().clone())
 }
 
-/// Writes the values in the order in which `fill` gives them. Returns the number of bytes written.
+/// Writes the values in the order in which `stream_values` gives them. Returns the number of bytes
+/// written.
 fn write_in_order(
-    fill: impl FnOnce(ValueSink<'_>) -> Result<()>,
+    stream_values: impl FnOnce(ValueSink<'_>) -> Result<()>,
     start: u64,
     output: &OutputFile<'_>,
 ) -> Result<u64> {
     let mut next = start;
-    fill(&mut |values| {
+    stream_values(&mut |values| {
         next = output.write_at(values, next)?;
         Ok(())
     })?;
@@ -119,16 +129,16 @@ fn write_in_order(
 
 /// Takes a matrix row by row, and writes it column by column. Returns the number of bytes written.
 fn write_transposed(
-    fill: impl FnOnce(ValueSink<'_>) -> Result<()>,
+    stream_values: impl FnOnce(ValueSink<'_>) -> Result<()>,
     shape: [u64; 2],
     start: u64,
     output: &OutputFile<'_>,
 ) -> Result<u64> {
     let [rows, columns] = shape.map(|len| len as usize);
-    let (mut band, mut transposed, mut done) = (Vec::new(), Vec::new(), 0);
-    fill(&mut |mut values| {
+    let (mut band, mut transposed, mut rows_written) = (Vec::new(), Vec::new(), 0);
+    stream_values(&mut |mut values| {
         while !values.is_empty() {
-            let height = band_rows(columns).min(rows - done);
+            let height = band_rows(columns).min(rows - rows_written);
             if height == 0 {
                 return Err(WRONG_ROWS);
             }
@@ -138,15 +148,16 @@ fn write_transposed(
             if band.len() == height * columns {
                 transposed.resize(band.len(), 0.0);
                 transpose(&band, columns, &mut transposed, height);
-                let stretch = if height == rows { transposed.len() } else { height };
-                for (column, values) in transposed.chunks(stretch).enumerate() {
-                    output.write_at(values, start + 4 * (column * rows + done) as u64)?;
+                // A band of all the rows is contiguous in the file. Any other is written by column.
+                let values_per_write = if height == rows { transposed.len() } else { height };
+                for (column, values) in transposed.chunks(values_per_write).enumerate() {
+                    output.write_at(values, start + 4 * (column * rows + rows_written) as u64)?;
                 }
-                done += height;
+                rows_written += height;
                 band.clear();
             }
         }
         Ok(())
     })?;
-    Ok(4 * (done * columns) as u64)
+    Ok(4 * (rows_written * columns) as u64)
 }

@@ -7,6 +7,7 @@ use super::{RowSink, ValueSink, WeightSource};
 use crate::error::Result;
 use crate::weights::output::OutputFile;
 
+/// The memory for sorting one table's rows. Larger tables are sorted on disk.
 const SORT_MEMORY: usize = 64 << 20;
 
 /// Reads a model's weights from the shards' checkpoints, and sorts the rows by key.

@@ -33,14 +33,14 @@ impl WeightSource for LiveSource<'_> {
         let row_bytes = size_of::<u64>() + width * size_of::<f32>();
         let page_rows = (rows_left / PAGES)
             .clamp(MIN_PAGE_BYTES.div_ceil(row_bytes), MAX_PAGE_BYTES.div_ceil(row_bytes));
-        let (scanned, pages) = mpsc::sync_channel::<Rows>(0);
+        let (page_sender, pages) = mpsc::sync_channel::<Rows>(0);
         let scan = move || {
             let mut last_key = None;
             while rows_left > 0 {
                 let page = self.0.scan(table, last_key, page_rows)?;
                 last_key = Some(*page.keys.last().ok_or(WRONG_ROWS)?);
                 rows_left = rows_left.checked_sub(page.keys.len()).ok_or(WRONG_ROWS)?;
-                if scanned.send(page).is_err() {
+                if page_sender.send(page).is_err() {
                     break;
                 }
             }
@@ -50,10 +50,10 @@ impl WeightSource for LiveSource<'_> {
             let scanner = thread::Builder::new().spawn_scoped(scope, scan).map_err(|cause| {
                 Error::Storage { path: "a thread to save the model".into(), cause }
             })?;
-            let taken = pages.into_iter().try_for_each(|page| sink(&page.keys, &page.values));
-            // The client's error takes precedence over the sink's, since the caller must hear of a
+            let sink_result = pages.into_iter().try_for_each(|page| sink(&page.keys, &page.values));
+            // The client's error takes precedence over the sink's, since the caller must handle a
             // `StartOver`.
-            scanner.join().unwrap_or_else(|payload| panic::resume_unwind(payload)).and(taken)
+            scanner.join().unwrap_or_else(|payload| panic::resume_unwind(payload)).and(sink_result)
         })
     }
 }

@@ -9,7 +9,7 @@ use outrigger_pserver::{Initializer, Shape};
 
 pub use self::checkpoints::CheckpointSource;
 pub use self::live::LiveSource;
-use super::input::PIECE_BYTES;
+use super::input::CHUNK_BYTES;
 use crate::error::{Error, Result};
 use crate::model::Parameter;
 
@@ -35,7 +35,7 @@ pub trait WeightSource {
 
 /// Streams every value of a dense table, or of a sparse table of a declared size. The rows that are
 /// not stored get their initial values.
-pub fn whole(
+pub fn stream_all_values(
     source: &mut dyn WeightSource,
     table: usize,
     parameter: &Parameter,
@@ -46,32 +46,33 @@ pub fn whole(
         return source.dense(table, sink);
     };
     let (width, initializer) = (parameter.len(), Initializer::new(seed, &parameter.table));
-    let (mut piece, mut next) = (Vec::new(), 0);
-    // Adds the rows below `end`. The last of them is `stored`, unless that is empty.
+    let (mut chunk, mut next_key) = (Vec::new(), 0);
+    // Streams the rows from `next_key` up to `end`. The row `end - 1` is `stored`, unless that
+    // slice is empty. Every other row gets its initial values.
     let mut add_up_to = |end: u64, stored: &[f32]| {
-        for key in next..end {
-            let start = piece.len();
+        for key in next_key..end {
+            let start = chunk.len();
             if key + 1 == end && !stored.is_empty() {
-                piece.extend_from_slice(stored);
+                chunk.extend_from_slice(stored);
             } else {
-                piece.resize(start + width, 0.0);
-                initializer.fill(key, 0, &mut piece[start..]);
+                chunk.resize(start + width, 0.0);
+                initializer.fill(key, 0, &mut chunk[start..]);
             }
-            if 4 * piece.len() >= PIECE_BYTES || key + 1 == rows {
-                sink(&piece)?;
-                piece.clear();
+            if 4 * chunk.len() >= CHUNK_BYTES || key + 1 == rows {
+                sink(&chunk)?;
+                chunk.clear();
             }
         }
-        next = end;
+        next_key = end;
         Ok(())
     };
-    let mut last = None;
+    let mut last_key = None;
     source.rows(table, width, &mut |keys, values| {
         keys.iter().zip(values.chunks_exact(width)).try_for_each(|(&key, row)| {
-            if key >= rows || last.is_some_and(|last| last >= key) {
+            if key >= rows || last_key.is_some_and(|last_key| last_key >= key) {
                 return Err(WRONG_ROWS);
             }
-            last = Some(key);
+            last_key = Some(key);
             add_up_to(key + 1, row)
         })
     })?;

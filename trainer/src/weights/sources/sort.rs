@@ -17,8 +17,8 @@ use crate::error::Result;
 use crate::folder::parent_of;
 use crate::weights::output::OutputFile;
 
-/// Memory holds this many blocks, so it takes this many runs to need a second round of merging.
-const BLOCKS: usize = 256;
+/// The number of blocks that fit in memory, and so the number of runs that one round can merge.
+const BLOCKS_IN_MEMORY: usize = 256;
 
 /// Takes rows in any order, and gives them back by ascending key. Rows that exceed its memory go to
 /// disk.
@@ -27,7 +27,8 @@ pub struct Sorter<'a> {
     /// Each unsorted key, and the number of its row in `values`.
     keys: Vec<(u64, usize)>,
     values: Vec<f32>,
-    runs: Option<RunFile<'a>>,
+    /// The runs that have been written to disk, or `None` while all rows fit in memory.
+    run_file: Option<RunFile<'a>>,
     output: OutputFile<'a>,
 }
 
@@ -66,47 +67,49 @@ impl<'a> Sorter<'a> {
     /// Makes a sorter that takes about `memory` bytes. Its temporary file lies beside `output`.
     pub fn new(width: usize, memory: usize, output: OutputFile<'a>) -> Self {
         let run_rows = (memory / (size_of::<(u64, usize)>() + 4 * width)).max(2);
-        let sizes = SortSizes { width, run_rows, block_rows: run_rows.div_ceil(BLOCKS) };
-        Self { sizes, keys: Vec::new(), values: Vec::new(), runs: None, output }
+        let sizes = SortSizes { width, run_rows, block_rows: run_rows.div_ceil(BLOCKS_IN_MEMORY) };
+        Self { sizes, keys: Vec::new(), values: Vec::new(), run_file: None, output }
     }
 
     pub fn add(&mut self, key: u64, row: &[f32]) -> Result<()> {
         if self.keys.len() == self.sizes.run_rows {
-            self.runs = Some(self.spill()?);
+            self.run_file = Some(self.spill()?);
         }
         self.keys.push((key, self.keys.len()));
         self.values.extend_from_slice(row);
         Ok(())
     }
 
+    /// Gives all the rows to `sink`, by ascending key.
     pub fn finish(mut self, sink: RowSink<'_>) -> Result<()> {
-        if self.runs.is_none() {
+        if self.run_file.is_none() {
             return self.drain(sink);
         }
-        let (mut runs, sizes, output) = (self.spill()?, self.sizes, self.output);
+        let (mut run_file, sizes, output) = (self.spill()?, self.sizes, self.output);
         // Free the sorter's memory, which the merge needs.
         drop(self);
-        let at_once = sizes.run_rows / sizes.block_rows;
-        while runs.runs.len() > at_once {
-            let mut longer = RunFile::new(sizes, output)?;
-            for group in runs.runs.chunks(at_once) {
-                longer.append(|sink| runs.merge(group, sink))?;
+        let fan_in = sizes.run_rows / sizes.block_rows;
+        while run_file.runs.len() > fan_in {
+            let mut merged_runs = RunFile::new(sizes, output)?;
+            for group in run_file.runs.chunks(fan_in) {
+                merged_runs.append(|sink| run_file.merge(group, sink))?;
             }
-            runs = longer;
+            run_file = merged_runs;
         }
-        runs.merge(&runs.runs, sink)
+        run_file.merge(&run_file.runs, sink)
     }
 
     /// Writes the rows in memory as one more run, and returns the file of all runs so far.
     fn spill(&mut self) -> Result<RunFile<'a>> {
-        let mut runs = match self.runs.take() {
-            Some(runs) => runs,
+        let mut run_file = match self.run_file.take() {
+            Some(run_file) => run_file,
             None => RunFile::new(self.sizes, self.output)?,
         };
-        runs.append(|sink| self.drain(sink))?;
-        Ok(runs)
+        run_file.append(|sink| self.drain(sink))?;
+        Ok(run_file)
     }
 
+    /// Sorts the rows in memory, and moves them to `sink` block by block.
     fn drain(&mut self, sink: RowSink<'_>) -> Result<()> {
         let (width, mut block) = (self.sizes.width, Block::default());
         self.keys.sort_unstable_by_key(|&(key, _)| key);
@@ -157,7 +160,9 @@ impl<'a> RunFile<'a> {
         Ok(())
     }
 
+    /// Merges `runs` into `sink`, with one block of each run in memory.
     fn merge(&self, runs: &[SortedRun], sink: RowSink<'_>) -> Result<()> {
+        // `heads` holds each run's next key, with the run's index and the key's row in its block.
         let (mut heads, mut readers) = (BinaryHeap::new(), Vec::new());
         for (index, mut run) in runs.iter().copied().enumerate() {
             let mut block = Block::default();
@@ -247,7 +252,7 @@ mod tests {
     #[test]
     fn a_changed_byte_in_a_run_is_never_used() {
         let tamper = |sorter: &Sorter<'_>| {
-            sorter.runs.as_ref().unwrap().file.write_all_at(&[0xff], 40).unwrap();
+            sorter.run_file.as_ref().unwrap().file.write_all_at(&[0xff], 40).unwrap();
         };
         let error = sorted(24 * 1000, tamper).map(drop).unwrap_err();
         assert!(error.to_string().contains("other rows"), "{error}");

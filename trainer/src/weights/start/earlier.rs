@@ -41,7 +41,7 @@ impl EarlierJob {
 
     /// Whether the earlier job has a table that `parameter` continues. A table of that name that
     /// differs is an error. `columns` is given for a matrix whose input has grown.
-    pub fn has(
+    pub fn has_table(
         &mut self,
         parameter: &Parameter,
         columns: Option<&ColumnMap>,

@@ -24,7 +24,10 @@ pub struct LoadPlan {
 pub(super) struct PlannedLoad<'a> {
     pub table: usize,
     pub parameter: &'a Parameter,
+    /// The values in the file, or `None` to load zeros.
     pub stored: Option<StoredParameter>,
+    /// For a matrix whose input has grown: how the stored columns map to the new ones, and how the
+    /// other columns are initialized.
     pub mapping: Option<(ColumnMap, Initializer)>,
 }
 
@@ -66,7 +69,7 @@ impl LoadPlan {
             } else {
                 STEP_BYTES.saturating_sub(bytes)
             };
-            end = start + rows.map_or(1, |rows| rows.div_ceil(load.step_rows()));
+            end = start + rows.map_or(1, |rows| rows.div_ceil(load.rows_per_step()));
             load.steps = start..end;
             loads.push(load);
         }
@@ -111,10 +114,12 @@ impl TableLoad {
         8 + 4 * self.row_len() as u64
     }
 
-    fn step_rows(&self) -> u64 {
+    fn rows_per_step(&self) -> u64 {
         (STEP_BYTES / self.row_bytes()).max(1)
     }
 
+    /// Returns the values of the table's load step `part`, which counts from the table's first
+    /// step.
     fn values(&self, part: u64, client: &Client) -> Result<Gradient> {
         let (width, pool) = (self.row_len(), client.pool());
         let take = |rows| pool.take(4 * width * rows).map_err(outrigger_pserver::Error::from);
@@ -123,8 +128,8 @@ impl TableLoad {
             self.read(0, values.as_mut_slice())?;
             return Ok(Gradient::Dense(self.table, values.freeze()));
         };
-        let first = part * self.step_rows();
-        let count = self.step_rows().min(rows - first) as usize;
+        let first = part * self.rows_per_step();
+        let count = self.rows_per_step().min(rows - first) as usize;
         let keys = match self.stored.as_ref().and_then(|stored| stored.keys.as_ref()) {
             Some(keys) => keys.read_keys(first, count)?,
             None => (first..).take(count).collect(),
@@ -140,6 +145,7 @@ impl TableLoad {
         Ok(Gradient::Rows(self.table, keys, by_shard.freeze()))
     }
 
+    /// Fills `values` from the file, from index `first` on, and checks that all are finite.
     fn read(&self, first: u64, values: &mut [f32]) -> Result<()> {
         let Some(StoredParameter { values: tensor, is_transposed, .. }) = &self.stored else {
             values.fill(0.0);

@@ -15,7 +15,7 @@ use super::MODEL_NAME;
 use super::input::InputFile;
 use super::native::Safetensors;
 use super::paddle::PaddleFiles;
-use super::tensor::{StoredParameter, whole_shape};
+use super::tensor::{StoredParameter, fixed_shape};
 use crate::error::{Location, OneLine, Result, listed, quoted};
 use crate::model::{Description, Graph, InputGrowth, Parameter};
 use crate::option_names::{LOAD_MISSING_PARAMETER_STRATEGY, SCALING};
@@ -72,13 +72,13 @@ impl StartingModel {
                 description,
             });
         }
-        let (inside, mut digest) = (path.join(MODEL_NAME), blake3::Hasher::new());
-        let path = if inside.exists() {
+        let (model_in_folder, mut digest) = (path.join(MODEL_NAME), blake3::Hasher::new());
+        let path = if model_in_folder.exists() {
             let location = Location::file(path);
             tracing::info!(
                 "{location} holds no checkpoints, so only its model's weights carry over"
             );
-            &inside
+            &model_in_folder
         } else {
             path
         };
@@ -123,7 +123,7 @@ impl StartingModel {
         description: &Description,
         missing: MissingParameter,
     ) -> Result<LoadPlan> {
-        let (is_paddles, encoding) =
+        let (is_from_paddle, encoding) =
             (matches!(self.content, StartingFiles::Paddle(_)), &description.encoding);
         // A job of format 1 has not put its columns in the order of the model that it continues.
         let earlier = match self.description.as_ref().filter(|_| description.format > 1) {
@@ -138,10 +138,10 @@ impl StartingModel {
             None => None,
         };
         let load_plan = self.plan_for(&graph.parameters, earlier.as_ref(), missing)?;
-        if is_paddles {
+        if is_from_paddle {
             graph.warn_of_paddle_differences();
         }
-        if is_paddles && encoding.scales_numbers() {
+        if is_from_paddle && encoding.scales_numbers() {
             tracing::warn!(
                 "the numbers are scaled, and Paddle's weights expect them as its reader gave them; \
                  give them that way, with {SCALING} none"
@@ -150,6 +150,7 @@ impl StartingModel {
         Ok(load_plan)
     }
 
+    /// Matches each of `parameters` with the starting model's tensors, and plans the loads.
     pub(super) fn plan_for(
         mut self,
         parameters: &[Parameter],
@@ -165,15 +166,16 @@ impl StartingModel {
                 }
                 continue;
             }
-            let grown =
+            let grown_matrix =
                 earlier.and_then(|earlier| Some((earlier, earlier.growth.matrices.get(name)?)));
-            let as_stored =
-                grown.and_then(|(earlier, _)| earlier.graph.parameter(name)).unwrap_or(parameter);
+            let stored_parameter = grown_matrix
+                .and_then(|(earlier, _)| earlier.graph.parameter(name))
+                .unwrap_or(parameter);
             let stored = match &mut self.content {
-                StartingFiles::Safetensors(file) => file.find(as_stored)?,
+                StartingFiles::Safetensors(file) => file.find(stored_parameter)?,
                 StartingFiles::Paddle(files) => files.find(parameter)?,
                 StartingFiles::Job(job) => {
-                    if job.has(parameter, grown.map(|(_, map)| map), &self.path)? {
+                    if job.has_table(parameter, grown_matrix.map(|(_, map)| map), &self.path)? {
                         used.insert(name.clone());
                         continue;
                     }
@@ -184,7 +186,7 @@ impl StartingModel {
                 used.extend(keys.iter().chain([values]).map(|tensor| tensor.name.clone()));
             }
             if stored.is_some() || self.needs_zeros(parameter, missing)? {
-                let mapping = grown.map(|(earlier, map)| {
+                let mapping = grown_matrix.map(|(earlier, map)| {
                     (map.clone(), Initializer::new(earlier.seed, &parameter.table))
                 });
                 loads.push(PlannedLoad { table, parameter, stored, mapping });
@@ -210,7 +212,7 @@ impl StartingModel {
         let is_zero_anyway = parameter.table.init == Init::Constant(0.0);
         match missing {
             MissingParameter::Fail => {
-                let (sought, remedy) = match self.content {
+                let (expected_names, remedy) = match self.content {
                     StartingFiles::Safetensors(_) => {
                         (&vec![Safetensors::name_of(parameter)], "name")
                     }
@@ -220,7 +222,7 @@ impl StartingModel {
                 Err(location.refuse(format!(
                     "it has no {} for the model's \"{name}\", only {}; set that layer's {remedy}, \
                      or pass {LOAD_MISSING_PARAMETER_STRATEGY} rand or zero",
-                    sought.iter().map(quoted).collect::<Vec<_>>().join(" or "),
+                    expected_names.iter().map(quoted).collect::<Vec<_>>().join(" or "),
                     listed(self.content.names().iter().map(quoted))
                 )))
             }
@@ -228,7 +230,7 @@ impl StartingModel {
                 tracing::warn!("{location} lacks \"{name}\", which starts as the model file says");
                 Ok(false)
             }
-            MissingParameter::Zero if is_zero_anyway || whole_shape(parameter).is_some() => {
+            MissingParameter::Zero if is_zero_anyway || fixed_shape(parameter).is_some() => {
                 tracing::warn!("{location} lacks \"{name}\", which starts at zero");
                 Ok(!is_zero_anyway)
             }
