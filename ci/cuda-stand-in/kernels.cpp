@@ -35,7 +35,7 @@ void check(CUcontext context, Value* pointer) {
     REQUIRE(reinterpret_cast<uintptr_t>(pointer) % alignof(Value) == 0);
 }
 
-void check(CUcontext context, Accumulator sum) { check(context, sum.values); }
+void check(CUcontext context, OutputSpan sum) { check(context, sum.values); }
 
 template <class... Arguments, size_t... places>
 std::function<void()> grid(void (*kernel)(Arguments...), void** pointers, unsigned blocks,

@@ -114,8 +114,6 @@ macro_rules! typed {
     (cuda usize) => { "unsigned" };
     (cuda u32) => { "unsigned" };
     (cuda f32) => { "float" };
-    // `prelude.cu` has its own name for this type.
-    (cuda OutputSpan) => { "Accumulator" };
     (cuda $other:ident) => { stringify!($other) };
 }
 

@@ -19,7 +19,7 @@ __device__ inline float slope(Activation function, float y) {
     }
 }
 
-KERNEL scale(unsigned threads, Accumulator target, const float* source, float factor) {
+KERNEL scale(unsigned threads, OutputSpan target, const float* source, float factor) {
     THREAD(i);
     target.put(i, factor * source[i]);
 }
@@ -31,7 +31,7 @@ KERNEL activate(unsigned threads, float* output, const float* input, const float
     output[i] = apply(function, bias ? input[i] + bias[i / pixels % channels] : input[i]);
 }
 
-KERNEL activate_back(unsigned threads, Accumulator target, const float* gradient,
+KERNEL activate_back(unsigned threads, OutputSpan target, const float* gradient,
                      const float* output, Activation function) {
     THREAD(i);
     target.put(i, gradient[i] * slope(function, output[i]));
@@ -56,7 +56,7 @@ KERNEL bias_back(unsigned threads, float* __restrict__ sums, float* __restrict__
 }
 
 // Adds up each chunk of rows into one row.
-KERNEL add_rows(unsigned threads, Accumulator target, const float* source, unsigned rows,
+KERNEL add_rows(unsigned threads, OutputSpan target, const float* source, unsigned rows,
                 unsigned chunk, unsigned width) {
     THREAD(i);
     const unsigned first = i / width * chunk, end = min(rows, first + chunk), column = i % width;
@@ -74,7 +74,7 @@ __device__ inline unsigned mix(unsigned word) {
 
 // Drops the same values as the CPU. For that, values are numbered through the whole batch, starting
 // at `first` on this GPU, and an image's values are numbered channels-last.
-KERNEL dropout(unsigned threads, Accumulator target, const float* source, unsigned key_low,
+KERNEL dropout(unsigned threads, OutputSpan target, const float* source, unsigned key_low,
                unsigned key_high, unsigned threshold, float keep_scale, unsigned first,
                unsigned channels, unsigned pixels) {
     THREAD(i);
@@ -84,7 +84,7 @@ KERNEL dropout(unsigned threads, Accumulator target, const float* source, unsign
     target.put(i, source[i] * (random < threshold ? 0.0f : keep_scale));
 }
 
-KERNEL copy_columns(unsigned threads, Accumulator target, unsigned target_width,
+KERNEL copy_columns(unsigned threads, OutputSpan target, unsigned target_width,
                     unsigned target_column, const float* source, unsigned source_width,
                     unsigned source_column, unsigned width) {
     THREAD(i);

@@ -25,7 +25,7 @@ KERNEL max_pool(unsigned threads, float* output, unsigned* argmax, const float* 
 }
 
 // Each pixel of the input looks at the windows that cover it.
-KERNEL max_pool_back(unsigned threads, Accumulator target, const float* gradient,
+KERNEL max_pool_back(unsigned threads, OutputSpan target, const float* gradient,
                      const unsigned* argmax, unsigned height, unsigned width,
                      unsigned pooled_height, unsigned pooled_width, unsigned size,
                      unsigned stride) {
@@ -84,7 +84,7 @@ KERNEL lrn_split(unsigned threads, float* shares, float* gradient, const float* 
     shares[i] = share;
 }
 
-KERNEL lrn_back(unsigned threads, Accumulator target, const float* direct, const float* shares,
+KERNEL lrn_back(unsigned threads, OutputSpan target, const float* direct, const float* shares,
                 const float* input, unsigned channels, unsigned pixels, unsigned reach,
                 float weight) {
     THREAD(i);

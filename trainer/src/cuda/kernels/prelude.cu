@@ -15,7 +15,7 @@
 
 // An output that a kernel overwrites or adds to. A gradient's first writer overwrites it, so no
 // gradient has to be zeroed.
-struct Accumulator {
+struct OutputSpan {
     float* values;
     bool adds;
 

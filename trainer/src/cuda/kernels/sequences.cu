@@ -2,7 +2,7 @@
 // to starts[r + 1].
 
 // Multiplies a sparse matrix in CSR form by a dense one.
-KERNEL sparse_product(unsigned threads, Accumulator target, const unsigned* starts,
+KERNEL sparse_product(unsigned threads, OutputSpan target, const unsigned* starts,
                       const Entry* entries, const float* source, unsigned width) {
     THREAD(i);
     const unsigned row = i / width, column = i % width, end = starts[row + 1];
@@ -27,7 +27,7 @@ KERNEL max_of_runs(unsigned threads, float* output, const unsigned* starts, cons
 }
 
 // The first value that equals the largest gets the gradient. The runs cover the input.
-KERNEL max_of_runs_back(unsigned threads, Accumulator target, const float* gradient,
+KERNEL max_of_runs_back(unsigned threads, OutputSpan target, const float* gradient,
                         const float* output, const unsigned* starts, const float* input,
                         unsigned width) {
     THREAD(i);

@@ -20,14 +20,14 @@ KERNEL inverse_lengths(unsigned threads, float* output, const float* input, unsi
     output[row] = length < min_length ? 0.0f : float(1.0 / length);
 }
 
-KERNEL scale_rows(unsigned threads, Accumulator target, const float* source, const float* factors,
+KERNEL scale_rows(unsigned threads, OutputSpan target, const float* source, const float* factors,
                   unsigned width, float factor) {
     THREAD(i);
     target.put(i, factor * factors[i / width] * source[i]);
 }
 
 // `projections` has each row's dot product of the gradient and the unit vector.
-KERNEL normalize_back(unsigned threads, Accumulator target, const float* gradient,
+KERNEL normalize_back(unsigned threads, OutputSpan target, const float* gradient,
                       const float* units, const float* projections, const float* inverses,
                       unsigned width) {
     THREAD(i);
