@@ -64,6 +64,7 @@ impl Workspace {
             env!("CARGO_BIN_EXE_outrigger"),
         ]);
         command.args(arguments.split(' ')).arg("--json").current_dir(&self.0);
+        command.env("OUTRIGGER_TOKEN_DIR", env!("CARGO_TARGET_TMPDIR"));
         run(command.stdout(Stdio::piped()).stderr(Stdio::piped()))
     }
 

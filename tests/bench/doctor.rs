@@ -61,6 +61,7 @@ fn a_low_file_limit_and_a_folder_that_cannot_be_written_are_failures_with_remedi
     let mut command = Command::new("sh");
     command.args(["-c", r#"ulimit -n 64 && exec "$0" doctor --save_dir /proc/job --json"#]);
     command.arg(env!("CARGO_BIN_EXE_outrigger")).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.env("OUTRIGGER_TOKEN_DIR", env!("CARGO_TARGET_TMPDIR"));
     let report = result_with_status(&run(&mut command), 1);
     let findings = report["findings"].as_array().unwrap();
     let failed = findings

@@ -85,6 +85,7 @@ impl Job {
         );
         command.args(["--config", MODEL, "--save_dir"]).arg(self.path("out"));
         command.current_dir(&self.folder).env_clear();
+        command.env("OUTRIGGER_TOKEN_DIR", env!("CARGO_TARGET_TMPDIR"));
         for word in line.split_whitespace() {
             match word.split_once('=').filter(|_| !word.starts_with('-')) {
                 Some((name, value)) => command.env(name, value),
