@@ -11,7 +11,7 @@ pub use generated::request::Kind as Request;
 pub use generated::*;
 
 mod generated {
-    include!(concat!(env!("OUT_DIR"), "/pserver.rs"));
+    include!("../proto/generated.rs");
 }
 
 /// The most bytes in an encoded job, and in a trainer's state.

@@ -12,7 +12,7 @@ use wire::step::Kind;
 use wire::{Challenge, Greeting, Proof, Step, Term, Welcome};
 
 mod wire {
-    include!(concat!(env!("OUT_DIR"), "/handshake.rs"));
+    include!("../proto/generated.rs");
 }
 
 const VERSION: u32 = 2;

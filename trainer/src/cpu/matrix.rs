@@ -99,15 +99,24 @@ impl<'a> MatrixMut<'a> {
     /// Computes `left × right` on this thread.
     #[allow(unsafe_code)]
     pub fn multiply(self, left: Matrix<'_>, right: Matrix<'_>) {
-        let ([rows, columns], [_, depth]) = (self.axes, left.axes);
         assert_eq!(
-            [rows.len, depth.len, columns.len],
+            [self.axes[0].len, left.axes[1].len, self.axes[1].len],
             [left.axes[0].len, right.axes[0].len, right.axes[1].len]
         );
+        // The kernels are fastest on a column-major target, so a row-major one is computed as its
+        // transpose, `rightᵀ × leftᵀ`.
+        let [rows, columns] = self.axes;
+        let (rows, columns, left, right) = if columns.stride < rows.stride {
+            (columns, rows, right.transposed(), left.transposed())
+        } else {
+            (rows, columns, left, right)
+        };
+        let depth = left.axes[1];
+        let gemm = gemm_f32::gemm::f32::get_gemm_fn();
         // SAFETY: the shapes agree, and the shape and strides of each operand stay inside the memory
         // that it borrows. The target's values are borrowed uniquely, so neither factor holds them.
         unsafe {
-            gemm::gemm(
+            gemm(
                 rows.len,
                 columns.len,
                 depth.len,
@@ -126,7 +135,7 @@ impl<'a> MatrixMut<'a> {
                 false,
                 false,
                 false,
-                gemm::Parallelism::None,
+                gemm_common::Parallelism::None,
             );
         }
     }
