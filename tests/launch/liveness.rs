@@ -2,12 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
 use crate::job::{Job, MODEL, count};
-use crate::watched::eventually;
+use crate::watched::{eventually, run};
 
 /// Each role's name in the log, and a word of its command line. Trainer 0 also writes the model.
 const ROLES: [(&str, &str); 3] =
@@ -109,6 +109,26 @@ fn a_crash_loop_of_any_role_slows_down_and_ends_with_its_first_cause() {
         assert_eq!(count(&ending, "restart 2 of at most 2 in 200ms"), 1);
         assert_eq!(job.processes(""), [0; 0]);
     }
+}
+
+#[test]
+fn a_pserver_that_cannot_save_runs_out_of_restarts_although_the_job_gains_steps() {
+    let job = Job::new();
+    // Every step adds a row, so the checkpoints soon outgrow the limit, which the data's cache fits.
+    let rows: String = (0..4000).map(|row| format!("{},i{row},{}\n", row % 17, row % 2)).collect();
+    job.write("data.csv", &format!("age,item,label\n{rows}"));
+    let wide = include_str!("../../examples/ctr.toml").replace("width = 8", "width = 128");
+    job.write("wide.toml", &wide);
+    let launch = job.command("--config wide.toml --max_restarts 3 --log_period 1000");
+    let mut limited = Command::new("prlimit");
+    limited.arg("--fsize=400000").arg(launch.get_program()).args(launch.get_args());
+    limited.envs(launch.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let ending =
+        run(limited.current_dir(job.path("")).stdout(Stdio::piped()).stderr(Stdio::piped()));
+    ending.assert_failed(1, "error: pserver 0 on ");
+    ending.assert_failed(1, "File too large");
+    // The report of the last checkpoint may come one crash late, and then starts the count anew.
+    assert!((4..=5).contains(&count(&ending, "started pserver 0")), "{:?}", ending.log);
 }
 
 #[test]

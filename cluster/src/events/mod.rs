@@ -37,6 +37,8 @@ pub(crate) enum ChildEvent {
     Listening(SocketAddr),
     /// The child has completed this step of the job.
     Step { step: u64, at: MonotonicTime },
+    /// All shards of the child have a checkpoint of this step, or of a later one.
+    Checkpoint { step: u64 },
     /// The child has learned of this many more frames that failed their checksums.
     Damaged { frames: u64 },
     /// A line for the supervisor's log.

@@ -111,7 +111,8 @@ impl Reporter {
 
     pub fn failed(&self, failure: &Failure) {
         let mut pipe = self.lock();
-        pipe.send_step();
+        // The heartbeat brings the latest progress, by which the supervisor judges the failure.
+        pipe.send_heartbeat();
         pipe.send(&ChildEvent::Failed(failure.clone()));
     }
 
@@ -123,12 +124,18 @@ impl Reporter {
 impl Pipe {
     fn send_heartbeat(&mut self) {
         self.send_step();
-        // A pserver has completed a step when its slowest shard has.
-        let steps = self.shards.iter().map(|shard| shard.latest().step.unwrap_or(0));
-        match steps.min() {
-            Some(step) => self.send(&ChildEvent::Step { step, at: MonotonicTime::now() }),
-            None => self.send(&ChildEvent::Heartbeat),
+        if self.shards.is_empty() {
+            self.send(&ChildEvent::Heartbeat);
+            return;
         }
+        // A pserver has come as far as its slowest shard.
+        let (mut step, mut checkpoint) = (u64::MAX, u64::MAX);
+        for status in self.shards.iter().map(Monitor::latest) {
+            step = step.min(status.step.unwrap_or(0));
+            checkpoint = checkpoint.min(status.checkpoint.unwrap_or(0));
+        }
+        self.send(&ChildEvent::Step { step, at: MonotonicTime::now() });
+        self.send(&ChildEvent::Checkpoint { step: checkpoint });
     }
 
     fn send_step(&mut self) {

@@ -335,6 +335,9 @@ impl Supervisor {
                 let (process, at) = (supervised.process, at.to_instant());
                 self.notices.push_back(Notice::Step { process, step, at });
             }
+            PipeMessage::Event(ChildEvent::Checkpoint { step }) => {
+                supervised.checkpoint = supervised.checkpoint.max(step);
+            }
             PipeMessage::Event(ChildEvent::Damaged { frames }) => {
                 self.notices.push_back(Notice::Damaged { frames });
             }

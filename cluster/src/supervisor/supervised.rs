@@ -10,7 +10,7 @@ use outrigger_transport::Severity;
 
 use super::child::RunningChild;
 use super::exit::{self, RestartDecision};
-use super::restarts::{Restart, RestartBudget};
+use super::restarts::{Measure, Progress, Restart, RestartBudget};
 use crate::failure::{Failure, FailureKind};
 use crate::log::{self, LogLevel, LogRecord};
 use crate::process::Process;
@@ -30,6 +30,8 @@ pub struct SupervisedProcess {
     /// The lines that the latest run has printed as its result.
     pub output: Vec<String>,
     pub restarts: u64,
+    /// The step of the newest checkpoint that a pserver has reported.
+    pub checkpoint: u64,
     /// The process and its host, as failures name them: `trainer 1 on node7`.
     name: String,
     /// `None` if a crash is never restarted.
@@ -89,6 +91,7 @@ impl SupervisedProcess {
             address: None,
             output: Vec::new(),
             restarts: 0,
+            checkpoint: 0,
             name: host.map_or_else(|| process.to_string(), |host| format!("{process} on {host}")),
             budget: max_restarts.map(RestartBudget::new),
             is_retired: false,
@@ -193,7 +196,11 @@ impl SupervisedProcess {
             }
             Err(cause) => {
                 self.state = ProcessState::Terminated;
-                self.handle_crash(Failure::cannot("be started")(cause), furthest_step)
+                self.handle_crash(
+                    Failure::cannot("be started")(cause),
+                    furthest_step,
+                    Measure::Step,
+                )
             }
         }
     }
@@ -241,11 +248,15 @@ impl SupervisedProcess {
             }
             Some(ExitReason::Reported(failure)) => failure,
             Some(ExitReason::Frozen(time)) => {
-                Failure::new(Severity::Transient, format!("frozen for {time:.0?}, and so killed"))
+                Failure::new(Severity::Transient, format!("frozen for {time:?}, and so killed"))
             }
             None => exit::from_status(status, stderr),
         };
-        self.handle_crash(failure, furthest_step)
+        // A child that a signal has stopped exits with 128 plus the signal's number.
+        let is_own_error = status.code().is_some_and(|code| code < 128);
+        let is_failing_pserver = is_own_error && self.process.is_pserver();
+        let measure = if is_failing_pserver { Measure::Checkpoint } else { Measure::Step };
+        self.handle_crash(failure, furthest_step, measure)
     }
 
     /// Kills a child that is frozen, and gives up one that then does not die.
@@ -271,9 +282,15 @@ impl SupervisedProcess {
     }
 
     /// Schedules a restart if the budget allows one, and otherwise gives the process up.
-    fn handle_crash(&mut self, failure: Failure, furthest_step: u64) -> Option<FinalOutcome> {
+    fn handle_crash(
+        &mut self,
+        failure: Failure,
+        furthest_step: u64,
+        measure: Measure,
+    ) -> Option<FinalOutcome> {
         let Some(budget) = &mut self.budget else { return self.give_up(failure) };
-        match budget.record_crash(&failure.to_string(), furthest_step) {
+        let progress = Progress { step: furthest_step, checkpoint: self.checkpoint };
+        match budget.record_crash(&failure.to_string(), progress, measure) {
             Ok(Restart { number, delay }) => {
                 let (name, limit) = (&self.name, budget.limit());
                 tracing::warn!(

@@ -7,8 +7,7 @@ use std::io::{Cursor, Read};
 use std::path::{Path, PathBuf};
 use std::thread;
 
-use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageReader, imageops};
+use image::{DynamicImage, ImageDecoder, ImageReader};
 
 use super::{check_size, fit, native_shape};
 use crate::data::catch_panic::catch_panic;
@@ -234,26 +233,11 @@ fn decode(bytes: &[u8]) -> Result<DynamicImage, String> {
     check_size(width, height)?;
     let decode_upright = || {
         let orientation = decoder.orientation()?;
-        let picture = DynamicImage::from_decoder(decoder)?;
-        Ok::<_, image::ImageError>(apply_orientation(picture, orientation))
+        let mut picture = DynamicImage::from_decoder(decoder)?;
+        picture.apply_orientation(orientation);
+        Ok::<_, image::ImageError>(picture)
     };
     catch_panic(decode_upright).map_err(|cause| unreadable(&cause))
-}
-
-/// Turns a picture upright.
-///
-/// The `image` crate is built unoptimized (see the workspace's Cargo.toml), so the orientations that
-/// cameras write go through its generic functions, which are compiled and optimized in this crate.
-fn apply_orientation(mut picture: DynamicImage, orientation: Orientation) -> DynamicImage {
-    match (picture.as_rgb8(), orientation) {
-        (Some(pixels), Orientation::Rotate90) => imageops::rotate90(pixels).into(),
-        (Some(pixels), Orientation::Rotate180) => imageops::rotate180(pixels).into(),
-        (Some(pixels), Orientation::Rotate270) => imageops::rotate270(pixels).into(),
-        _ => {
-            picture.apply_orientation(orientation);
-            picture
-        }
-    }
 }
 
 /// Whether a JPEG file lacks its end marker. The decoder would silently fill the missing part with
