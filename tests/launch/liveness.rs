@@ -127,8 +127,7 @@ fn a_pserver_that_cannot_save_runs_out_of_restarts_although_the_job_gains_steps(
         run(limited.current_dir(job.path("")).stdout(Stdio::piped()).stderr(Stdio::piped()));
     ending.assert_failed(1, "error: pserver 0 on ");
     ending.assert_failed(1, "File too large");
-    // The report of the last checkpoint may come one crash late, and then starts the count anew.
-    assert!((4..=5).contains(&count(&ending, "started pserver 0")), "{:?}", ending.log);
+    assert_eq!(count(&ending, "started pserver 0"), 4);
 }
 
 #[test]

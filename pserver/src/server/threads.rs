@@ -46,7 +46,7 @@ pub struct BoundShard {
 
 impl BoundShard {
     pub fn run(self, budget: Arc<MemoryBudget>, stop: &AtomicBool) -> Result<Outcome, Error> {
-        let Self { server, poller, folder, disk_clock, timeout, publisher } = self;
+        let Self { server, poller, folder, disk_clock, timeout, mut publisher } = self;
         let config = ShardConfig {
             folder: folder.path().display().to_string(),
             timeout,
@@ -57,7 +57,13 @@ impl BoundShard {
             Allocator::new(ChunkConfig::default(), Some(budget)).with_hash_seed(random_u64());
         let shard = Shard::new(config, allocator.clone(), Instant::now());
         let disk = DiskThread::start(folder, disk_clock, allocator, poller.waker())?;
-        let result = serve(ShardDriver::new(shard, server), poller, publisher, &disk, stop);
+        let mut driver = ShardDriver::new(shard, server);
+        let result = serve(&mut driver, poller, &mut publisher, &disk, stop);
+        // Monitors keep the last status, by which a supervisor judges how far the shard had come.
+        let now = Instant::now();
+        publisher.publish(ShardStatus::from_wire(driver.shard.status(now)), now);
+        // The ports close before the wait for the disk.
+        drop(driver);
         disk.finish(|| {
             if stop.load(Ordering::Relaxed) {
                 timeout.min(DISK_TIMEOUT_WHEN_STOPPING)
@@ -71,9 +77,9 @@ impl BoundShard {
 
 /// The shard's event loop.
 fn serve(
-    mut driver: ShardDriver,
+    driver: &mut ShardDriver,
     mut poller: Poller,
-    mut publisher: Publisher<ShardStatus>,
+    publisher: &mut Publisher<ShardStatus>,
     disk: &DiskThread,
     stop: &AtomicBool,
 ) -> Result<Outcome, Error> {
