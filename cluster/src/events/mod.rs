@@ -1,6 +1,6 @@
 //! The event pipe: everything that a child process tells the supervisor that started it.
 //!
-//! The pipe is a Unix socket, which the child finds as its stdin. Each [`ChildEvent`] is one line of JSON.
+//! The pipe is a Unix socket, which the child finds as its stdin. Each `ChildEvent` is one line of JSON.
 //! Both ends are the same executable, so the format may change freely. Log lines travel as events
 //! too, and are for people alone: no decision depends on their text.
 

@@ -1,7 +1,7 @@
 //! Looks after one node of a job. A scheduler, or the user, places the nodes.
 //!
-//! [`node`] finds out which node this is, and [`plan`] which processes it runs. [`run`] runs them
-//! under a supervisor, and tells the other nodes how they fare through the [`rendezvous`].
+//! `node` finds out which node this is, and `plan` which processes it runs. `run` runs them
+//! under a supervisor, and tells the other nodes how they fare through the `rendezvous`.
 
 mod config;
 mod folder;
