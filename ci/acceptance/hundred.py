@@ -11,8 +11,8 @@ import time
 from harness import Cluster, Flags, Process, check, example, finish, hosts, sockets
 
 FEW_FILES = ["prlimit", "--nofile=1024"]
-# The main thread, and one each for signals, for a shard or the client, for a disk or a file.
-MAX_THREADS = 4
+# The main thread, and one each for signals, the disk watchdog, a shard or the client, and a disk.
+MAX_THREADS = 5
 
 
 class Job:
