@@ -30,32 +30,38 @@ impl Message {
     ///
     /// # Panics
     /// If the head is longer than [`Self::MAX_HEAD`].
+    #[inline]
     pub fn new(head: Vec<u8>, body: Vec<Buf>) -> Self {
         assert!(head.len() <= Self::MAX_HEAD, "a head of {} bytes; use the body", head.len());
         Self { head, body }
     }
 
     /// The head.
+    #[inline]
     pub fn head(&self) -> &[u8] {
         &self.head
     }
 
     /// The body's buffers.
+    #[inline]
     pub fn body(&self) -> &[Buf] {
         &self.body
     }
 
     /// The body's length in bytes.
+    #[inline]
     pub fn body_len(&self) -> u64 {
         self.body.iter().map(|buffer| buffer.len() as u64).sum()
     }
 
     /// The head and the body.
+    #[inline]
     pub fn into_parts(self) -> (Vec<u8>, Vec<Buf>) {
         (self.head, self.body)
     }
 
     /// How many bytes the message counts for in a bounded queue. An empty message takes memory too.
+    #[inline]
     pub fn footprint(&self) -> u64 {
         (size_of::<Self>() + self.head.len() + size_of_val(self.body.as_slice())) as u64
             + self.body_len()

@@ -67,6 +67,7 @@ impl Buf {
     ///
     /// # Panics
     /// If the range is out of bounds.
+    #[inline]
     pub fn slice(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len, "{range:?} of {}", self.len);
         Self { lease: self.lease.clone(), start: self.address_of(range.start), len: range.len() }
@@ -81,6 +82,7 @@ impl Buf {
     }
 
     /// Makes the bytes writable again, or hands them back if anything else shares their block.
+    #[inline]
     pub fn try_into_mut(mut self) -> Result<BufMut, Self> {
         let is_unshared = self.lease.as_mut().is_none_or(|lease| Arc::get_mut(lease).is_some());
         if is_unshared { Ok(BufMut(self)) } else { Err(self) }
@@ -142,6 +144,7 @@ impl BufMut {
     }
 
     /// Gives up writing, so that the bytes can be shared.
+    #[inline]
     pub fn freeze(self) -> Buf {
         self.0
     }
@@ -150,6 +153,7 @@ impl BufMut {
     ///
     /// # Panics
     /// If the buffer is shorter than `len`.
+    #[inline]
     pub fn split_to(&mut self, len: usize) -> Self {
         let front = self.0.slice(0..len);
         self.0.start = self.0.address_of(len);
