@@ -19,6 +19,7 @@ pub mod diagnosis;
 pub mod disk_watchdog;
 pub mod events;
 mod failure;
+mod files;
 pub mod launch;
 pub mod local_job;
 pub mod log;

@@ -12,14 +12,14 @@
 
 use std::ffi::{CStr, OsStr};
 use std::fs::{self, DirBuilder, File, Metadata};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, ptr};
 
-use outrigger_transport::Secret;
+use crate::files;
 
 /// Names the one folder to use in place of all others. Tests keep their token apart with it.
 const FOLDER_VARIABLE: &str = "OUTRIGGER_TOKEN_DIR";
@@ -160,19 +160,13 @@ fn is_own_folder(path: &Path, user: u32) -> bool {
         .is_ok_and(|found| found.is_dir() && found.uid() == user && found.mode() & 0o022 == 0)
 }
 
-/// Puts a new token in `folder`, unless one is there. The first process to link its complete file
-/// wins, which is atomic on NFS too.
+/// Puts a new token in `folder`, unless one is there.
 fn write_token_if_absent(folder: &Path, user: u32) -> io::Result<()> {
-    let mut draft = tempfile::Builder::new().prefix(".token-").tempfile_in(folder)?;
+    let draft = tempfile::Builder::new().prefix(".token-").tempfile_in(folder)?;
     if flaw(&draft.as_file().metadata()?, user).is_some() {
         return Err(io::Error::other("its file system does not keep files private"));
     }
-    writeln!(draft, "{}", Secret::random_token())?;
-    draft.as_file().sync_all()?;
-    match draft.persist_noclobber(folder.join(FILE_NAME)) {
-        Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
-        _ => Ok(()),
-    }
+    files::publish_new_token(draft, &folder.join(FILE_NAME))
 }
 
 /// Reads and checks a token file. Returns `None` if there is no such file, or if a folder on the

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use outrigger_transport::Severity;
 
-use crate::Failure;
+use crate::{Failure, files};
 
 /// Holds the id of the run, as 16 hexadecimal digits and a newline.
 const RUN_FILE: &str = "run";
@@ -105,18 +105,13 @@ impl RankFolder {
 
     /// Writes and syncs a draft, renames it, and syncs every folder that has gained an entry.
     fn write_durably(&self, path: &Path, content: &[u8]) -> io::Result<()> {
-        let folder = std::path::absolute(&self.path)?;
-        let new_folders = folder.ancestors().take_while(|folder| !folder.exists()).count();
-        fs::create_dir_all(&folder)?;
-        let draft_path = folder.join(DRAFT_FILE);
+        files::create_folder(&self.path)?;
+        let draft_path = self.path.join(DRAFT_FILE);
         let mut draft = File::create(&draft_path)?;
         draft.write_all(content)?;
         draft.sync_all()?;
         fs::rename(draft_path, path)?;
-        for changed in folder.ancestors().take(1 + new_folders) {
-            File::open(changed)?.sync_all()?;
-        }
-        Ok(())
+        File::open(&self.path)?.sync_all()
     }
 }
 

@@ -1,27 +1,18 @@
-//! The folders that `launch` needs before its children have made them.
+//! Keeps a second `launch` out of a job's folder.
 
-use std::fs::{self, File, TryLockError};
-use std::io;
-use std::path::{self, Path};
+use std::fs::{File, TryLockError};
+use std::path::Path;
 
 use super::settings::SAVE_DIR;
 use crate::failure::Failure;
+use crate::files;
 
 const LOCK_NAME: &str = "launch.lock";
 
-/// Creates a folder durably. Checkpoints will lie below it, and a pserver syncs only the folders
-/// that it makes itself.
-pub fn create(folder: &Path) -> io::Result<()> {
-    let folder = path::absolute(folder)?;
-    let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
-    fs::create_dir_all(&folder)?;
-    let mut parents = missing.into_iter().filter_map(Path::parent);
-    parents.try_for_each(|parent| File::open(parent)?.sync_all())
-}
-
 /// Keeps other launches out of a pserver's folder, for as long as the file is open.
 pub fn lock(folder: &Path) -> Result<Option<File>, Failure> {
-    let created = create(folder).and_then(|()| File::create(folder.join(LOCK_NAME)));
+    // Checkpoints will lie below the folder, and a pserver syncs only the folders that it makes itself.
+    let created = files::create_folder(folder).and_then(|()| File::create(folder.join(LOCK_NAME)));
     // The pserver will say what is wrong with a folder that cannot be written or locked.
     let Ok(file) = created else { return Ok(None) };
     match file.try_lock() {

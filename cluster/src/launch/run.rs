@@ -95,7 +95,7 @@ impl<'a> NodeRun<'a> {
     fn into_result(self) -> Result<LaunchResult, Failure> {
         // A scheduler answers one node's failure with a signal to all, so a failure comes first.
         if let Some(failure) = self.rendezvous.failure().or(self.failure.as_ref()) {
-            // Going by the severity, another node can give this one no status but 1, 2 or 3.
+            // The failure may come from another node, so its exit status is limited to 1, 2 or 3.
             return Err(Failure::new(failure.severity(), failure));
         }
         if let Some(signal) = self.signal

@@ -7,7 +7,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -15,11 +15,11 @@ use std::path::{Path, PathBuf};
 use outrigger_transport::Secret;
 
 use super::config::LaunchConfig;
-use super::folder;
 use super::plan::Plan;
 use super::settings::TOKEN_FILE;
 use crate::config::{TOKEN_VARIABLE, Token, TokenSource};
 use crate::failure::Failure;
+use crate::files;
 
 const FILE_NAME: &str = "token";
 
@@ -80,20 +80,14 @@ impl JobToken {
     }
 }
 
-/// Reads the token at `path`, after creating it if necessary. Every node writes a new token, and
-/// the first to link its file wins. That is atomic on NFS too.
+/// Reads the token at `path`, after creating it if necessary. All nodes get the same token.
 fn find_or_create(path: &Path) -> io::Result<String> {
     let parent = path.parent().unwrap_or(Path::new("."));
-    folder::create(parent)?;
-    let mut draft = tempfile::Builder::new().prefix(".token-").tempfile_in(parent)?;
-    writeln!(draft, "{}", Secret::random_token())?;
-    draft.as_file().sync_all()?;
+    files::create_folder(parent)?;
+    let draft = tempfile::Builder::new().prefix(".token-").tempfile_in(parent)?;
+    // A file server may record another owner than this process's user id.
     let owner = draft.as_file().metadata()?.uid();
-    if let Err(failure) = draft.persist_noclobber(path)
-        && failure.error.kind() != ErrorKind::AlreadyExists
-    {
-        return Err(failure.error);
-    }
+    files::publish_new_token(draft, path)?;
     let found = fs::symlink_metadata(path)?;
     if !found.is_file() || found.uid() != owner || found.mode() & 0o077 != 0 {
         return Err(io::Error::other("it is not a file that only this user can read"));

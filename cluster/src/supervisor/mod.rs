@@ -130,22 +130,13 @@ impl Supervisor {
 
     /// Does what is due, and waits up to `timeout` for a notice. It may return `None` sooner.
     pub fn poll(&mut self, timeout: Duration) -> Option<Notice> {
-        let start = Instant::now();
-        loop {
-            self.check_deadlines();
-            if let Some(notice) = self.notices.pop_front() {
-                return Some(notice);
-            }
-            let wait = timeout.saturating_sub(start.elapsed()).min(TICK);
-            match self.messages.recv_timeout(wait) {
-                Ok(message) => {
-                    self.handle(message);
-                    return self.notices.pop_front();
-                }
-                Err(_) if start.elapsed() >= timeout => return None,
-                Err(_) => {}
-            }
+        self.check_deadlines();
+        if self.notices.is_empty()
+            && let Ok(message) = self.messages.recv_timeout(timeout.min(TICK))
+        {
+            self.handle(message);
         }
+        self.notices.pop_front()
     }
 
     /// Like [`poll`](Self::poll), for a caller that ends at any child's failure and at a signal.
