@@ -59,6 +59,7 @@ enum Command {
     /// Train a model, as one trainer of a job
     Train(train::Flags),
     /// Hold a job's weights and apply its gradients, until the job has finished
+    #[command(version)]
     Pserver(pserver::Flags),
     /// Show where a live job stands, which rank is slowest, and whom its step waits for
     Status(status::Flags),
@@ -66,7 +67,7 @@ enum Command {
     Token(token::Flags),
     /// Score data with a saved model, a line for each record
     Predict(predict::Flags),
-    /// Write a model file from checkpoints, or convert one for PaddlePaddle
+    /// Write a model file, or a Python job's tables, from checkpoints, or convert a model for PaddlePaddle
     Export(export::Flags),
     /// Measure the network as training uses it
     #[command(subcommand)]

@@ -17,6 +17,8 @@ HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "outrigger-peers"
 TIMEOUT_SECONDS = 3600
 CLICK_ROWS = 200_000
+# The release that the TorchRec of ci/python-test is built for.
+PYTORCH = "2.13.*"
 
 
 def provide(needs: Iterable[str], given: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
@@ -98,16 +100,18 @@ def python_with_pytorch() -> Path:
     if shutil.which("micromamba"):
         create = ["micromamba", "create", "--yes", "--quiet", "--prefix", home]
         channel = ["--override-channels", "--channel", "conda-forge"]
-        run_tool([*create, *channel, "python=3.12", "pytorch-cpu", "pandas"], TIMEOUT_SECONDS)
+        packages = ["python=3.12", f"pytorch-cpu={PYTORCH}", "pandas"]
+        run_tool([*create, *channel, *packages], TIMEOUT_SECONDS)
     else:
         run_tool([sys.executable, "-m", "venv", home], TIMEOUT_SECONDS)
-        run_tool([python, "-m", "pip", "install", "--quiet", "torch", "pandas"], TIMEOUT_SECONDS)
+        packages = [f"torch=={PYTORCH}", "pandas"]
+        run_tool([python, "-m", "pip", "install", "--quiet", *packages], TIMEOUT_SECONDS)
     complete.touch()
     return python
 
 
 def package() -> Path:
-    """A folder with a release build of python/, for PYTHONPATH."""
+    """A folder with a release build of python/, for PYTHONPATH. The commands are in its bin/."""
     say("building the Python package")
     builder, folder = CACHE / "pip", CACHE / "package"
     run_tool([sys.executable, "-m", "venv", builder], TIMEOUT_SECONDS)

@@ -2,7 +2,6 @@
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use outrigger_cluster::config::{
@@ -13,9 +12,6 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::error::{OrRaise, usage};
-
-/// Whether this process is the command `outrigger-pserver`, whose options are flags.
-static IS_COMMAND: AtomicBool = AtomicBool::new(false);
 
 /// The fields of `outrigger._options.Settings`, which has checked each one.
 #[derive(FromPyObject)]
@@ -29,12 +25,12 @@ pub struct Settings {
     pub seed: u64,
     pub saving_period_by_batches: Option<u64>,
     pub replay_memory: u64,
-    pub memory_limit: Option<u64>,
+    memory_limit: Option<u64>,
     reconnect_timeout: f64,
     rdma_tcp: String,
     token_file: Option<PathBuf>,
     job_name: String,
-    pub port: u16,
+    port: u16,
     ports_num: NonZeroU16,
     ports_num_for_sparse: u16,
     spin_us: u16,
@@ -65,11 +61,11 @@ impl Settings {
         })
     }
 
-    pub fn ports(&self) -> Ports {
+    fn ports(&self) -> Ports {
         Ports { dense: self.ports_num, sparse: self.ports_num_for_sparse }
     }
 
-    pub fn connection(&self) -> PyResult<Connection> {
+    fn connection(&self) -> PyResult<Connection> {
         let rdma_tcp = self.rdma_tcp.parse::<TransportKind>().or_raise()?;
         if rdma_tcp == TransportKind::Rdma && !cfg!(feature = "rdma") {
             return Err(usage(
@@ -90,23 +86,15 @@ impl Settings {
     }
 }
 
-/// Has messages name options as the package's keyword arguments, until [`spell_as_flags`].
+/// Has messages name options as the package's keyword arguments.
 pub fn spell_as_keywords() {
     Setting::spell_with(|name, formatter| {
-        if IS_COMMAND.load(Ordering::Relaxed) {
-            return write!(formatter, "--{name}");
-        }
         formatter.write_str(match name {
             "trainer_id" => "rank",
             "num_trainers" | "num_gradient_servers" => "world_size",
             other => other,
         })
     });
-}
-
-/// Has messages name options as flags from now on.
-pub fn spell_as_flags() {
-    IS_COMMAND.store(true, Ordering::Relaxed);
 }
 
 /// The rank and the world size that a launcher has given this process, and the job's name if all

@@ -33,8 +33,6 @@ mod _native {
     #[pymodule_export]
     use crate::logging::{info, start_logging};
     #[pymodule_export]
-    use crate::pserver::run_pserver;
-    #[pymodule_export]
     use crate::tensors::{Gradient, Keys};
 
     #[pymodule_export]

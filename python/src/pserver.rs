@@ -1,63 +1,23 @@
 //! Runs a pserver on other threads, while the calling thread keeps answering Python's signals.
 
-use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use outrigger_cluster::Failure;
-use outrigger_cluster::config::{
-    BackgroundPserver, BoundPserver, EmbeddedPserver, Listener, PserverConfig, RankConfig,
-};
+use outrigger_cluster::config::{BackgroundPserver, EmbeddedPserver, RankConfig};
 use outrigger_pserver::Client;
 use outrigger_transport::Options;
 use pyo3::prelude::*;
 use tempfile::TempDir;
 
-use crate::config::{self, Settings};
-use crate::error::{OrRaise, usage};
+use crate::error::OrRaise;
 
 /// How often a wait lets Python's signal handlers run.
 const SIGNAL_PERIOD: Duration = Duration::from_millis(50);
 /// How long ports and folders may stay in use. A killed trainer's data loaders hold them until they
 /// notice that it is gone, which takes 5 s.
 const IN_USE_TIMEOUT: Duration = Duration::from_secs(8);
-
-/// The flags of `outrigger-pserver` that are no options of a client.
-#[derive(FromPyObject)]
-pub struct PserverFlags {
-    host: Option<String>,
-    nics: Option<String>,
-    insecure: bool,
-    num_trainers: Option<NonZeroU32>,
-    metrics_port: Option<u16>,
-}
-
-/// The body of `outrigger-pserver`: serves until the job has finished, or a signal handler raises.
-#[pyfunction]
-pub fn run_pserver(py: Python<'_>, settings: Settings, flags: PserverFlags) -> PyResult<()> {
-    config::spell_as_flags();
-    let PserverFlags { host, nics, insecure, num_trainers, metrics_port } = flags;
-    let config = PserverConfig {
-        save_dir: settings.save_dir.clone().ok_or_else(|| usage("a pserver needs a save_dir"))?,
-        port: settings.port,
-        ports: settings.ports(),
-        trainers: num_trainers,
-        memory_limit: settings.memory_limit,
-        metrics_port,
-        listener: Listener { host, nics, insecure, connection: settings.connection()? },
-    };
-    let BoundPserver { pserver, addresses } = py.detach(|| config.bind()).or_raise()?;
-    let pserver = RunningPserver::start(pserver, None)?;
-    for address in addresses {
-        tracing::info!("listening on {address}");
-    }
-    let outcome = pserver.wait(py);
-    pserver.stop(py)?;
-    outcome?;
-    tracing::info!("the job has finished");
-    Ok(())
-}
 
 /// A pserver that runs inside the Python process.
 pub struct RunningPserver {
@@ -96,13 +56,9 @@ impl RunningPserver {
         let embedded = py.detach(|| config.embed(&save_dir, network, should_retry));
         signals?;
         let EmbeddedPserver { pserver, client } = embedded.or_raise()?;
-        Ok((Self::start(pserver, scratch)?, client))
-    }
-
-    fn start(pserver: outrigger_pserver::Pserver, scratch: Option<TempDir>) -> PyResult<Self> {
         // A failure is picked up by `check` or `wait`.
         let background = BackgroundPserver::start(pserver, |_| {}).or_raise()?;
-        Ok(Self { background, scratch })
+        Ok((Self { background, scratch }, client))
     }
 
     /// Raises the pserver's failure, if it has failed.

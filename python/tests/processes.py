@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 DEADLINE_SECONDS = 120
+OUTRIGGER = Path(sys.executable).with_name("outrigger")
 PSERVER = Path(sys.executable).with_name("outrigger-pserver")
 SCRIPTS = Path(__file__).with_name("scripts")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]

@@ -1,14 +1,17 @@
-"""The command `outrigger-pserver`."""
+"""The commands `outrigger` and `outrigger-pserver`, as the wheel installs them."""
 
 import http.client
+import shutil
 import signal
 import sys
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
 import outrigger
 from outrigger import SGD, Client, Dense, Sparse
-from processes import PSERVER
+from processes import OUTRIGGER, PSERVER
 
 TABLES = {"w": Dense((), SGD(1), init=5), "rows": Sparse(1, SGD(1), init=6)}
 
@@ -48,16 +51,35 @@ def test_its_metrics_need_a_token_unless_it_is_insecure(pserver, flags, status):
     assert (b"outrigger_shard_steps" in response.read()) == (status == 200)
 
 
-def test_a_signal_stops_it_with_that_signals_status(pserver):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_it_with_that_signals_status(pserver, number):
     process = pserver().process
-    process.popen.terminate()
-    assert process.finish(128 + signal.SIGTERM).endswith("error: stopped by SIGTERM\n")
+    process.popen.send_signal(number)
+    assert process.finish(128 + number).endswith(f"error: stopped by {number.name}\n")
+
+
+@pytest.mark.parametrize("command", [OUTRIGGER, PSERVER])
+def test_the_commands_have_the_packages_version(start, command):
+    assert start(command, "--version").finish().split()[-1] == metadata.version("outrigger-ps")
+
+
+def test_through_a_link_it_becomes_its_own_installations_command(start, tmp_path):
+    (tmp_path / "outrigger-pserver").symlink_to(PSERVER)
+    (tmp_path / "outrigger").symlink_to(shutil.which("false"))
+    process = start("outrigger-pserver", "--save-dir=out", "--port=0", PATH=tmp_path)
+    process.wait_for("listening on ")
+    assert Path(f"/proc/{process.popen.pid}/exe").samefile(OUTRIGGER)
+
+
+def test_without_its_installations_command_it_takes_none_from_the_path(start, tmp_path):
+    process = start(shutil.copy(PSERVER, tmp_path), "--version", PATH=OUTRIGGER.parent)
+    assert f"cannot run {tmp_path / 'outrigger'}: No such file" in process.finish(3)
 
 
 @pytest.mark.parametrize(
     ("flags", "status", "words"),
     [
-        (["--port", 70000], 2, "from 0 to 65535"),
+        (["--port", 70000], 2, "70000 is not in 0..=65535"),
         (["--host", "localhost:1"], 2, "a port goes in --port"),
         (["--port", 0, "--reconnect_timeout", 0.1], 1, "no trainer came"),
     ],

@@ -10,14 +10,18 @@ from pathlib import Path
 
 import pytest
 
+from processes import OUTRIGGER
+
 AS_ROOT = [] if os.geteuid() == 0 else ["sudo", "-n", "--preserve-env=PYTHONPATH"]
-# The package is imported first, since the other user may be unable to read the interpreter's files.
+# The package and the command are opened first, since the other user may be unable to reach them.
 PRELUDE = """
-import locale, os, shutil, sys, outrigger, outrigger._pserver
+import locale, os, shutil, sys, outrigger
 os.environ.pop("OUTRIGGER_TOKEN_DIR", None)
 os.chdir("{folder}")
+command = os.open("{command}", os.O_RDONLY)
 os.setgroups([]); os.setgid({user}); os.setuid({user})
 """
+PSERVER = 'os.execve(command, ["outrigger", "pserver", *sys.argv[1:]], os.environ)'
 CLIENT = """
 try:
     with outrigger.Client({{}}, pservers="{address}") as client:
@@ -47,7 +51,7 @@ def users():
         Path(folder).chmod(0o777)
 
         def command_for(user):
-            prelude = PRELUDE.format(folder=folder, user=user)
+            prelude = PRELUDE.format(folder=folder, user=user, command=OUTRIGGER)
             return lambda script: [*AS_ROOT, sys.executable, "-P", "-c", prelude + script]
 
         commands = {user: command_for(user) for user in (unused_user_id(), unused_user_id())}
@@ -60,7 +64,7 @@ def users():
 def test_only_the_same_user_joins_a_job_without_a_token(users, start):
     owner, other = users
     flags = ["--save_dir", "shards", "--port", 0, "--reconnect_timeout", 120]
-    pserver = start(*owner("sys.exit(outrigger._pserver.main())"), *flags)
+    pserver = start(*owner(PSERVER), *flags)
     client = CLIENT.format(address=pserver.wait_for(r"listening on (\S+)\n")[1])
     assert "the token is wrong" in start(*other(client)).finish(2)
     start(*owner(client)).finish()

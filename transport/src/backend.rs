@@ -36,7 +36,7 @@ impl TransportKind {
             #[cfg(not(feature = "rdma"))]
             Self::Rdma => Err(Error::Unavailable(
                 "this build lacks the feature `rdma`; install pkg-config, libclang-dev, \
-                 libibverbs-dev and librdmacm-dev, and run `cargo build --release --features rdma`"
+                 libibverbs-dev and librdmacm-dev, and build again with `--features rdma`"
                     .into(),
             )),
         }
