@@ -27,6 +27,16 @@ pub(crate) enum ParameterRole {
 }
 
 impl Parameter {
+    /// A table of a job that describes no model. The pservers know only a dense table's length, so
+    /// it counts as a vector.
+    pub fn from_table(table: Table) -> Self {
+        let (len, role) = match table.shape {
+            Shape::Dense { len } => (len as usize, ParameterRole::Bias),
+            Shape::Sparse { width, .. } => (width as usize, ParameterRole::Embedding),
+        };
+        Self { table, shape: vec![len], role, paddle_names: Vec::new() }
+    }
+
     pub fn is_sparse(&self) -> bool {
         matches!(self.table.shape, Shape::Sparse { .. })
     }

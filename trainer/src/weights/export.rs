@@ -1,4 +1,5 @@
 //! Writes a model file from a job's checkpoints or from a saved model, with no running job.
+//! A Python job stores no model, so only its tables are written.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
@@ -6,12 +7,13 @@ use std::sync::atomic::AtomicBool;
 use outrigger_pserver::Checkpoint;
 use serde::Serialize;
 
+use super::native::{Contents, TablesDescription};
 use super::output::OutputFile;
 use super::sources::{CheckpointSource, WeightSource};
 use super::{SavedModel, native, paddle};
 use crate::error::{Location, Result};
 use crate::folder;
-use crate::model::{Description, Graph};
+use crate::model::{Description, Graph, Parameter};
 use crate::option_names::SCALING;
 
 /// The kinds of file that an [`Export`] writes.
@@ -30,8 +32,14 @@ pub struct Export(ExportSource);
 
 /// Where an [`Export`] takes its weights from.
 enum ExportSource {
-    Job { checkpoint: Checkpoint, description: Description, graph: Graph },
+    Job {
+        checkpoint: Checkpoint,
+        description: Description,
+        graph: Graph,
+    },
     File(SavedModel),
+    /// The checkpoints of a job that describes no model.
+    Tables(Checkpoint),
 }
 
 /// What an [`Export`] wrote.
@@ -53,19 +61,14 @@ impl Export {
     pub fn from_checkpoints(directories: &[PathBuf]) -> Result<Self> {
         let checkpoint = Checkpoint::newest_in(directories)?;
         let (job, location) = (checkpoint.job(), &directories[0]);
-        let not_our_job = || {
-            Location::file(location).refuse(
-                "its job does not describe its tables; only those of outrigger train can be exported",
-            )
-        };
-        if job.description.is_empty() {
-            return Err(not_our_job());
-        }
         if checkpoint.updates() == 0 && !checkpoint.is_finished() {
             return Err(Location::file(location).refuse(
                 "its newest checkpoint has no training yet, and may hold only part of a starting model; \
                  wait for a later one, or use what the job started from",
             ));
+        }
+        if job.description.is_empty() {
+            return Ok(Self(ExportSource::Tables(checkpoint)));
         }
         let description = Description::parse(&job.description, location)?;
         let graph = description.graph(location)?;
@@ -75,7 +78,9 @@ impl Export {
         if job.seed != description.seed
             || !described.map(identity).eq(job.tables.iter().map(identity))
         {
-            return Err(not_our_job());
+            return Err(Location::file(location).refuse(
+                "its tables are not those of the model that it describes, so outrigger train did not write it",
+            ));
         }
         Ok(Self(ExportSource::Job { checkpoint, description, graph }))
     }
@@ -88,14 +93,46 @@ impl Export {
     /// Writes the model to `path`. The file appears whole or not at all, and replaces any that is
     /// there. Setting `stop` makes the call fail soon.
     pub fn write(&self, path: &Path, format: ExportFormat, stop: &AtomicBool) -> Result<Exported> {
-        let (description, graph, checkpoint) = match &self.0 {
-            ExportSource::Job { checkpoint, description, graph } => {
-                (description, graph, Some(checkpoint))
+        let bytes = folder::replace(path, |file| {
+            let output = OutputFile { file, path, stop };
+            match &self.0 {
+                ExportSource::Job { checkpoint, description, graph } => {
+                    let order = Contents::Model.key_order();
+                    let mut source = CheckpointSource { checkpoint, order, output };
+                    write_model(&mut source, description, graph, format, &output)
+                }
+                ExportSource::File(model) => {
+                    let (description, graph) = (model.description(), model.graph());
+                    write_model(&mut model.tables(), description, graph, format, &output)
+                }
+                ExportSource::Tables(checkpoint) => write_tables(checkpoint, format, output),
             }
-            ExportSource::File(model) => (model.description(), model.graph(), None),
+        })?;
+        let checkpoint = match &self.0 {
+            ExportSource::Job { checkpoint, .. } | ExportSource::Tables(checkpoint) => {
+                Some(checkpoint)
+            }
+            ExportSource::File(_) => None,
         };
-        if format == ExportFormat::Paddle {
-            paddle::check_writable(&graph.parameters, path)?;
+        let steps = checkpoint.map(Checkpoint::updates);
+        Ok(Exported { format, bytes, steps, finished: checkpoint.map(Checkpoint::is_finished) })
+    }
+}
+
+fn write_model(
+    source: &mut dyn WeightSource,
+    description: &Description,
+    graph: &Graph,
+    format: ExportFormat,
+    output: &OutputFile<'_>,
+) -> Result<u64> {
+    let (parameters, seed) = (&graph.parameters, description.seed);
+    match format {
+        ExportFormat::Safetensors => {
+            native::write(source, parameters, seed, Contents::Model, description, output)
+        }
+        ExportFormat::Paddle => {
+            paddle::check_writable(parameters, output.path)?;
             graph.warn_of_paddle_differences();
             if description.encoding.scales_numbers() {
                 tracing::warn!(
@@ -103,24 +140,25 @@ impl Export {
                      scaled by the `moments` in model.safetensors, or train with {SCALING} none"
                 );
             }
+            paddle::write(source, parameters, seed, output)
         }
-        let bytes = folder::replace(path, |file| {
-            let output = OutputFile { file, path, stop };
-            let source: &mut dyn WeightSource = match &self.0 {
-                ExportSource::Job { checkpoint, .. } => {
-                    &mut CheckpointSource { checkpoint, output }
-                }
-                ExportSource::File(model) => &mut model.tables(),
-            };
-            let (parameters, seed) = (&graph.parameters, description.seed);
-            match format {
-                ExportFormat::Safetensors => {
-                    native::write(source, parameters, seed, description, &output)
-                }
-                ExportFormat::Paddle => paddle::write(source, parameters, seed, &output),
-            }
-        })?;
-        let steps = checkpoint.map(Checkpoint::updates);
-        Ok(Exported { format, bytes, steps, finished: checkpoint.map(Checkpoint::is_finished) })
     }
+}
+
+fn write_tables(
+    checkpoint: &Checkpoint,
+    format: ExportFormat,
+    output: OutputFile<'_>,
+) -> Result<u64> {
+    if format == ExportFormat::Paddle {
+        return Err(Location::file(output.path).refuse(
+            "Paddle's tar needs the layers' shapes, which a Python job does not store; \
+             export its tables as safetensors",
+        ));
+    }
+    let (job, contents) = (checkpoint.job(), Contents::Tables);
+    let parameters: Vec<_> = job.tables.iter().cloned().map(Parameter::from_table).collect();
+    let mut source = CheckpointSource { checkpoint, order: contents.key_order(), output };
+    let description = TablesDescription { contents, seed: job.seed };
+    native::write(&mut source, &parameters, job.seed, contents, &description, &output)
 }

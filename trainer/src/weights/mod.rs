@@ -26,6 +26,7 @@ use outrigger_pserver::Client;
 use tempfile::NamedTempFile;
 
 pub use self::export::{Export, ExportFormat, Exported};
+use self::native::Contents;
 use self::output::OutputFile;
 pub(crate) use self::saved::SavedModel;
 use self::sources::LiveSource;
@@ -52,7 +53,8 @@ pub(crate) fn save(
 ) -> Result<()> {
     let draft = folder.draft()?;
     let (mut source, output) = (LiveSource(client), OutputFile::new(draft.as_file(), path));
-    native::write(&mut source, &graph.parameters, description.seed, description, &output)?;
+    let (parameters, seed) = (&graph.parameters, description.seed);
+    native::write(&mut source, parameters, seed, Contents::Model, description, &output)?;
     publish_in_new_folder(draft, path).map_err(Error::storage(path))
 }
 

@@ -2,12 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use outrigger_pserver::{Job, WarmStart};
+
 use super::MODEL_NAME;
 use super::input::InputFile;
 use super::native::Safetensors;
 use super::paddle::is_tar;
 use super::tables::SavedTables;
-use crate::error::Result;
+use crate::error::{Location, Result};
 use crate::model::{Description, Graph};
 use crate::option_names::{INIT_MODEL_PATH, NUM_PASSES};
 
@@ -25,6 +27,9 @@ pub struct SavedModel {
 impl SavedModel {
     /// Opens the file, or the one in the folder `path`, and verifies every byte.
     pub fn open(path: &Path) -> Result<Self> {
+        if !path.join(MODEL_NAME).exists() && WarmStart::is_in(path) {
+            return Err(Location::file(path).refuse(why_checkpoints_are_no_model(path)));
+        }
         let path = &if path.is_dir() { path.join(MODEL_NAME) } else { path.to_owned() };
         let input = InputFile::open(path)?;
         if !Safetensors::recognizes(&input) && is_tar(InputFile::open(path)?) {
@@ -70,4 +75,16 @@ impl SavedModel {
     pub fn has_table_on_disk(&self) -> bool {
         self.tables.has_table_on_disk()
     }
+}
+
+fn why_checkpoints_are_no_model(folder: &Path) -> String {
+    if Job::stored_in(folder).is_some_and(|job| job.description.is_empty()) {
+        return "it holds the checkpoints of a Python job, whose model is in its script; score \
+                there, or write its tables to a file with outrigger export --save_dir"
+            .into();
+    }
+    format!(
+        "it holds checkpoints, but no {MODEL_NAME}; make one with outrigger export --save_dir, \
+         or if this is a Python job, score in its script"
+    )
 }

@@ -18,7 +18,7 @@ use tempfile::TempDir;
 use super::input::InputFile;
 use super::native::{self, Safetensors};
 use super::output::OutputFile;
-use super::sources::{CheckpointSource, LiveSource, WeightSource};
+use super::sources::{CheckpointSource, KeyOrder, LiveSource, WeightSource};
 use super::tables::{FoundRows, SavedTables};
 use super::{LoadPlan, MissingParameter, SavedModel, StartingModel, paddle};
 use crate::error::{Error, Result};
@@ -122,7 +122,14 @@ fn write_native(
     parameters: &[Parameter],
     output: OutputFile,
 ) -> Result<u64> {
-    native::write(source, parameters, 0, &serde_json::json!({"seed": 0}), &output)
+    native::write(
+        source,
+        parameters,
+        0,
+        native::Contents::Model,
+        &serde_json::json!({"seed": 0}),
+        &output,
+    )
 }
 
 /// Runs `write` on a temporary file, and returns the file's bytes.
@@ -301,7 +308,11 @@ fn safetensors_is_the_same_from_a_job_its_checkpoints_and_itself() {
     test_job.client.finish(Vec::new).unwrap();
     let checkpoint = &Checkpoint::newest_in(&[&test_job.folder]).unwrap();
     let write = |output: OutputFile<'_>| {
-        write_native(&mut CheckpointSource { checkpoint, output }, &parameters, output)
+        write_native(
+            &mut CheckpointSource { checkpoint, order: KeyOrder::Unsigned, output },
+            &parameters,
+            output,
+        )
     };
     assert_eq!(written_bytes(write), saved);
     let tables = SavedTables::open(&open_native(&saved).unwrap(), &parameters, 0).unwrap();

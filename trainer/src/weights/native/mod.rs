@@ -5,8 +5,11 @@
 mod read;
 mod write;
 
+use serde::{Deserialize, Serialize};
+
 pub use self::read::Safetensors;
 pub use self::write::write;
+use super::sources::KeyOrder;
 use crate::model::Parameter;
 
 /// The only metadata key, since safetensors would write several keys in random order.
@@ -16,14 +19,41 @@ const METADATA_KEY: &str = "outrigger";
 const CHECKSUM_MARK: &[u8] = br#"{\"checksum\":\""#;
 const BLANK_CHECKSUM: &str = "00000000";
 
+/// What a file holds, which decides its tensors' names and the type of its keys.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Contents {
+    /// A model of `outrigger train`.
+    Model,
+    /// The tables of a job whose model is in a script. Each keeps its name, which is its
+    /// parameter's in PyTorch, and the keys are signed, like PyTorch's ids.
+    Tables,
+}
+
+/// What a file of [`Contents::Tables`] has in place of a model's description.
+#[derive(Serialize, Deserialize)]
+pub struct TablesDescription {
+    pub contents: Contents,
+    pub seed: u64,
+}
+
+impl Contents {
+    pub fn key_order(self) -> KeyOrder {
+        match self {
+            Self::Model => KeyOrder::Unsigned,
+            Self::Tables => KeyOrder::Signed,
+        }
+    }
+}
+
 /// The name of the tensor that holds a hashed table's keys.
 fn keys_name(parameter: &Parameter) -> String {
     format!("{}.keys", parameter.table.name)
 }
 
 /// The name of the tensor that holds a parameter's values.
-fn values_name(parameter: &Parameter) -> String {
-    let suffix = if parameter.is_sparse() { ".weight" } else { "" };
+fn values_name(parameter: &Parameter, contents: Contents) -> String {
+    let suffix = if parameter.is_sparse() && contents == Contents::Model { ".weight" } else { "" };
     format!("{}{suffix}", parameter.table.name)
 }
 

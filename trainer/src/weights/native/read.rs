@@ -8,7 +8,8 @@ use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
 use super::{
-    BLANK_CHECKSUM, METADATA_KEY, checksum_digits, format_checksum, keys_name, values_name,
+    BLANK_CHECKSUM, Contents, METADATA_KEY, TablesDescription, checksum_digits, format_checksum,
+    keys_name, values_name,
 };
 use crate::error::{Error, Result};
 use crate::model::Parameter;
@@ -39,11 +40,20 @@ impl Safetensors {
         matches!(input.first_bytes(), Some([_, _, _, _, 0, 0, 0, 0, b'{']))
     }
 
-    /// Verifies the file by reading it once, and passes every byte to `observe`.
+    /// Verifies the file by reading it once, and passes every byte to `observe`. Refuses a file of
+    /// [`Contents::Tables`].
     pub fn open(input: InputFile, mut observe: impl FnMut(&[u8])) -> Result<Self> {
         let (mut header, metadata) = read_header(&input)?;
         observe(&header);
         let file = Self { input: Arc::new(input), metadata, data_offset: header.len() as u64 };
+        if let Some(Ok(TablesDescription { contents: Contents::Tables, .. })) =
+            file.description().map(serde_json::from_str)
+        {
+            return Err(file.input.refuse(
+                "it holds the tables of a Python job, whose model is in its script; \
+                 load the file there, with the safetensors package",
+            ));
+        }
         let mut expected = None;
         if let Some(digits) = checksum_digits(&mut header) {
             expected = Some(digits.to_vec());
@@ -88,14 +98,14 @@ impl Safetensors {
 
     /// The name that `find` looks for.
     pub fn name_of(parameter: &Parameter) -> String {
-        values_name(parameter)
+        values_name(parameter, Contents::Model)
     }
 
     /// Finds the tensors of `parameter`. A tensor that has the right name but does not fit is an
     /// error.
     pub fn find(&self, parameter: &Parameter) -> Result<Option<StoredParameter>> {
         let Some((values, shape)) =
-            self.tensor(values_name(parameter), [Dtype::F32, Dtype::F64])?
+            self.tensor(Self::name_of(parameter), [Dtype::F32, Dtype::F64])?
         else {
             return Ok(None);
         };

@@ -1,7 +1,7 @@
 //! Streams weights into a safetensors file: the header, all keys, then all values, which keeps
 //! both aligned. Equal weights give equal bytes, whatever their source.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use bytemuck::Pod;
 use crc32fast::Hasher;
@@ -10,14 +10,15 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Serialize;
 
 use super::{
-    BLANK_CHECKSUM, METADATA_KEY, checksum_digits, format_checksum, keys_name, values_name,
+    BLANK_CHECKSUM, Contents, METADATA_KEY, checksum_digits, format_checksum, keys_name,
+    values_name,
 };
-use crate::error::Result;
+use crate::error::{Location, Result, quoted};
 use crate::json::to_json;
 use crate::model::Parameter;
 use crate::weights::input::CHUNK_BYTES;
 use crate::weights::output::OutputFile;
-use crate::weights::sources::{self, WRONG_ROWS, WeightSource};
+use crate::weights::sources::{self, KeyOrder, WRONG_ROWS, WeightSource};
 use crate::weights::tensor::{checked_byte_size, fixed_shape};
 
 /// The JSON under our metadata key: the file's checksum, followed by the model's description.
@@ -42,21 +43,24 @@ struct Region {
     crc: Hasher,
 }
 
-/// Writes the file and returns its size.
+/// Writes the file and returns its size. `source` gives rows in the key order of `contents`.
 pub fn write(
     source: &mut dyn WeightSource,
     parameters: &[Parameter],
     seed: u64,
+    contents: Contents,
     description: &impl Serialize,
     output: &OutputFile<'_>,
 ) -> Result<u64> {
+    check_names(parameters, contents, output)?;
     let mut row_counts = Vec::new();
     for (table, parameter) in parameters.iter().enumerate() {
         let is_hashed = fixed_shape(parameter).is_none();
         row_counts.push(is_hashed.then(|| source.row_count(table)).transpose()?);
     }
     let FileLayout { mut header, key_bytes, value_bytes } =
-        FileLayout::new(parameters, &row_counts, description).ok_or_else(|| output.too_large())?;
+        FileLayout::new(parameters, &row_counts, contents, description)
+            .ok_or_else(|| output.too_large())?;
     let mut keys = Region::new(header.len() as u64, key_bytes);
     let mut values = Region::new(keys.end, value_bytes);
 
@@ -69,7 +73,7 @@ pub fn write(
         }
         let mut last_key = None;
         source.rows(table, parameter.len(), &mut |chunk_keys, rows| {
-            for &key in chunk_keys {
+            for key in chunk_keys.iter().map(|&key| contents.key_order().sort_key(key)) {
                 if last_key.is_some_and(|last_key| last_key >= key) {
                     return Err(WRONG_ROWS);
                 }
@@ -96,6 +100,28 @@ pub fn write(
     Ok(values.end)
 }
 
+/// Refuses tables whose names would give two entries of the header one name.
+fn check_names(
+    parameters: &[Parameter],
+    contents: Contents,
+    output: &OutputFile<'_>,
+) -> Result<()> {
+    let mut names = HashSet::from(["__metadata__".to_owned()]);
+    for parameter in parameters {
+        let keys = fixed_shape(parameter).is_none().then(|| keys_name(parameter));
+        for name in keys.into_iter().chain([values_name(parameter, contents)]) {
+            if let Some(name) = names.replace(name) {
+                return Err(Location::file(output.path).refuse(format!(
+                    "the name {} would occur twice in the file; give the table {} another name",
+                    quoted(&name),
+                    quoted(&parameter.table.name)
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
 impl Region {
     fn new(start: u64, len: u64) -> Self {
         Self { offset: start, end: start + len, crc: Hasher::new() }
@@ -116,6 +142,7 @@ impl FileLayout {
     fn new(
         parameters: &[Parameter],
         row_counts: &[Option<u64>],
+        contents: Contents,
         description: &impl Serialize,
     ) -> Option<Self> {
         let (mut tensors, mut end) = (Vec::new(), 0);
@@ -128,16 +155,20 @@ impl FileLayout {
             Some(bytes)
         };
 
+        let key_type = match contents.key_order() {
+            KeyOrder::Unsigned => Dtype::U64,
+            KeyOrder::Signed => Dtype::I64,
+        };
         let (mut key_bytes, mut value_bytes) = (0, 0);
         for (parameter, rows) in parameters.iter().zip(row_counts) {
             if let Some(rows) = *rows {
-                key_bytes += add(keys_name(parameter), Dtype::U64, vec![rows])?;
+                key_bytes += add(keys_name(parameter), key_type, vec![rows])?;
             }
         }
         for (parameter, rows) in parameters.iter().zip(row_counts) {
             let hashed = rows.map(|rows| vec![rows, parameter.len() as u64]);
             let shape = hashed.or_else(|| fixed_shape(parameter))?;
-            value_bytes += add(values_name(parameter), Dtype::F32, shape)?;
+            value_bytes += add(values_name(parameter, contents), Dtype::F32, shape)?;
         }
 
         let our_json = to_json(&Checksummed { checksum: BLANK_CHECKSUM, description });

@@ -3,7 +3,7 @@
 use outrigger_pserver::Checkpoint;
 
 use super::sort::Sorter;
-use super::{RowSink, ValueSink, WeightSource};
+use super::{KeyOrder, RowSink, ValueSink, WeightSource};
 use crate::error::Result;
 use crate::weights::output::OutputFile;
 
@@ -13,6 +13,7 @@ const SORT_MEMORY: usize = 64 << 20;
 /// Reads a model's weights from the shards' checkpoints, and sorts the rows by key.
 pub struct CheckpointSource<'a> {
     pub checkpoint: &'a Checkpoint,
+    pub order: KeyOrder,
     /// The file being written. Rows are sorted in temporary files beside it.
     pub output: OutputFile<'a>,
 }
@@ -28,7 +29,13 @@ impl WeightSource for CheckpointSource<'_> {
 
     fn rows(&mut self, table: usize, width: usize, sink: RowSink<'_>) -> Result<()> {
         let mut sorter = Sorter::new(width, SORT_MEMORY, self.output);
-        self.checkpoint.rows(table, |key, row| sorter.add(key, row))?;
-        sorter.finish(sink)
+        let order = self.order;
+        self.checkpoint.rows(table, |key, row| sorter.add(order.sort_key(key), row))?;
+        let mut keys = Vec::new();
+        sorter.finish(&mut |sort_keys, rows| {
+            keys.clear();
+            keys.extend(sort_keys.iter().map(|&key| order.sort_key(key)));
+            sink(&keys, rows)
+        })
     }
 }

@@ -21,6 +21,23 @@ pub type ValueSink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
 /// Receives the next keys of a table, and their rows.
 pub type RowSink<'a> = &'a mut dyn FnMut(&[u64], &[f32]) -> Result<()>;
 
+/// How a file reads a key's 64 bits, which decides the order of its rows.
+#[derive(Clone, Copy)]
+pub enum KeyOrder {
+    Unsigned,
+    Signed,
+}
+
+impl KeyOrder {
+    /// Maps keys to numbers that ascend in this order. Applied twice, it gives the key back.
+    pub fn sort_key(self, key: u64) -> u64 {
+        match self {
+            Self::Unsigned => key,
+            Self::Signed => key ^ (1 << 63),
+        }
+    }
+}
+
 /// Streams a model's weights to a file writer. A table is named by its index among the parameters.
 pub trait WeightSource {
     /// Streams the values of a dense table.
