@@ -44,7 +44,7 @@ pub struct Table {
     pub shape: ::core::option::Option<table::Shape>,
     #[prost(oneof = "table::Init", tags = "4, 5, 6")]
     pub init: ::core::option::Option<table::Init>,
-    #[prost(oneof = "table::Optimizer", tags = "7, 8, 9, 10, 11")]
+    #[prost(oneof = "table::Optimizer", tags = "7, 8, 9, 10, 11, 17")]
     pub optimizer: ::core::option::Option<table::Optimizer>,
 }
 /// Nested message and enum types in `Table`.
@@ -122,6 +122,29 @@ pub mod table {
         Adam(Adam),
         #[prost(message, tag = "11")]
         Ftrl(Ftrl),
+        #[prost(message, tag = "17")]
+        RowWiseAdagrad(Adagrad),
+    }
+}
+/// Makes the initial values of a table's rows.
+#[derive(Clone, Copy, PartialEq, ::prost::Message)]
+pub struct Initializer {
+    /// The seed of the table's own stream, which is not the job's seed.
+    #[prost(fixed64, tag = "4")]
+    pub seed: u64,
+    #[prost(oneof = "initializer::Init", tags = "1, 2, 3")]
+    pub init: ::core::option::Option<initializer::Init>,
+}
+/// Nested message and enum types in `Initializer`.
+pub mod initializer {
+    #[derive(Clone, Copy, PartialEq, ::prost::Oneof)]
+    pub enum Init {
+        #[prost(float, tag = "1")]
+        Constant(f32),
+        #[prost(float, tag = "2")]
+        UniformBound(f32),
+        #[prost(float, tag = "3")]
+        NormalStd(f32),
     }
 }
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -189,6 +212,9 @@ pub struct Progress {
     pub updates: u64,
     #[prost(bool, tag = "5")]
     pub is_last: bool,
+    /// Some rank set `has_more` in the step before this version.
+    #[prost(bool, tag = "6")]
+    pub has_more: bool,
 }
 /// Describes one checkpoint of one shard.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -215,6 +241,9 @@ pub struct Manifest {
     /// Oldest first. With none, the rows are in the checkpoint's own file.
     #[prost(message, repeated, tag = "9")]
     pub row_files: ::prost::alloc::vec::Vec<RowFile>,
+    /// The sparse tables whose initializer a reset has replaced. Every other table has the job's.
+    #[prost(message, repeated, tag = "10")]
+    pub initializers: ::prost::alloc::vec::Vec<manifest::TableInitializer>,
 }
 /// Nested message and enum types in `Manifest`.
 pub mod manifest {
@@ -224,6 +253,13 @@ pub mod manifest {
         pub rank: u32,
         #[prost(bytes = "vec", tag = "2")]
         pub bytes: ::prost::alloc::vec::Vec<u8>,
+    }
+    #[derive(Clone, Copy, PartialEq, ::prost::Message)]
+    pub struct TableInitializer {
+        #[prost(uint32, tag = "1")]
+        pub table: u32,
+        #[prost(message, optional, tag = "2")]
+        pub initializer: ::core::option::Option<super::Initializer>,
     }
 }
 /// A file of sparse rows that a checkpoint needs.
@@ -255,7 +291,10 @@ pub struct RowGroup {
 /// A head that a trainer, or an observer, sends to a shard.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Request {
-    #[prost(oneof = "request::Kind", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13")]
+    #[prost(
+        oneof = "request::Kind",
+        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14"
+    )]
     pub kind: ::core::option::Option<request::Kind>,
 }
 /// Nested message and enum types in `Request`.
@@ -291,17 +330,19 @@ pub mod request {
         /// The shard answers at once, whatever it is doing, and needs no job.
         #[prost(message, tag = "13")]
         Status(super::Empty),
+        #[prost(message, tag = "14")]
+        Inspect(super::Inspect),
     }
 }
 /// A head that a shard sends.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Reply {
-    #[prost(oneof = "reply::Kind", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12")]
+    #[prost(oneof = "reply::Kind", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13")]
     pub kind: ::core::option::Option<reply::Kind>,
 }
 /// Nested message and enum types in `Reply`.
 pub mod reply {
-    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
+    #[derive(Clone, PartialEq, ::prost::Oneof)]
     pub enum Kind {
         #[prost(message, tag = "1")]
         Described(super::Described),
@@ -331,6 +372,8 @@ pub mod reply {
         /// Body: the Status. A shard that ends sends its status, unasked, to its observers.
         #[prost(message, tag = "12")]
         Status(super::Empty),
+        #[prost(message, tag = "13")]
+        Inspected(super::Inspected),
     }
 }
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -430,23 +473,72 @@ pub struct PartHeader {
     /// In a pull, a key with no row reads as zeros, not as its initial values.
     #[prost(bool, tag = "3")]
     pub stored_only: bool,
-    /// Only a load may set `content` and `updates`.
+    /// A gradient, and a pull of a sparse table, have only WEIGHTS.
     #[prost(enumeration = "Content", tag = "4")]
     pub content: i32,
-    /// Replaces the table's count of updates.
-    #[prost(uint64, optional, tag = "5")]
-    pub updates: ::core::option::Option<u64>,
 }
-/// Body: for each part its keys and then its values; last, the state.
+/// One message of a rank's push.
+/// Body: the keys and values of each part, then those of each write of values, and last the state.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Push {
     #[prost(uint64, tag = "1")]
     pub step: u64,
+    /// The gradients.
     #[prost(message, repeated, tag = "2")]
     pub parts: ::prost::alloc::vec::Vec<PartHeader>,
     /// Present in the push's last message.
     #[prost(message, optional, tag = "3")]
     pub close: ::core::option::Option<Close>,
+    #[prost(message, repeated, tag = "4")]
+    pub writes: ::prost::alloc::vec::Vec<Write>,
+    #[prost(message, repeated, tag = "5")]
+    pub hyperparameters: ::prost::alloc::vec::Vec<Hyperparameters>,
+}
+/// A change to a table that is applied before the step's gradients.
+#[derive(Clone, Copy, PartialEq, ::prost::Message)]
+pub struct Write {
+    #[prost(oneof = "write::Kind", tags = "1, 2")]
+    pub kind: ::core::option::Option<write::Kind>,
+}
+/// Nested message and enum types in `Write`.
+pub mod write {
+    /// Replaces values with those in the body.
+    #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+    pub struct Values {
+        #[prost(message, optional, tag = "1")]
+        pub part: ::core::option::Option<super::PartHeader>,
+        /// Replaces the table's count of updates.
+        #[prost(uint64, optional, tag = "2")]
+        pub updates: ::core::option::Option<u64>,
+    }
+    /// Resets a sparse table.
+    #[derive(Clone, Copy, PartialEq, ::prost::Message)]
+    pub struct Reset {
+        #[prost(uint32, tag = "1")]
+        pub table: u32,
+        /// Drops all rows and counters.
+        #[prost(bool, tag = "2")]
+        pub clear: bool,
+        /// If present, replaces the table's initializer.
+        #[prost(message, optional, tag = "3")]
+        pub initializer: ::core::option::Option<super::Initializer>,
+    }
+    #[derive(Clone, Copy, PartialEq, ::prost::Oneof)]
+    pub enum Kind {
+        #[prost(message, tag = "1")]
+        Values(Values),
+        #[prost(message, tag = "2")]
+        Reset(Reset),
+    }
+}
+/// Replaces a table's optimizer, l2 and clip for one step.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct Hyperparameters {
+    #[prost(uint32, tag = "1")]
+    pub table: u32,
+    /// Only those three fields are set.
+    #[prost(message, optional, tag = "2")]
+    pub values: ::core::option::Option<Table>,
 }
 /// Ends a rank's push. `samples` is the number of samples in its batch.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -457,6 +549,9 @@ pub struct Close {
     pub samples: u64,
     #[prost(uint64, tag = "3")]
     pub state_len: u64,
+    /// The rank has work left after this step.
+    #[prost(bool, tag = "4")]
+    pub has_more: bool,
 }
 /// Body: the keys of each part.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -479,6 +574,9 @@ pub struct Scan {
     pub after: ::core::option::Option<u64>,
     #[prost(uint64, tag = "4")]
     pub limit: u64,
+    /// WEIGHTS, WHOLE_ROWS or COUNTERS.
+    #[prost(enumeration = "Content", tag = "5")]
+    pub content: i32,
 }
 /// Body: the keys in rising order, then their values.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -487,6 +585,21 @@ pub struct Scanned {
     pub rows: u64,
     #[prost(uint64, tag = "2")]
     pub rows_in_shard: u64,
+}
+/// Asks what a table has besides its values.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Inspect {
+    #[prost(uint64, tag = "1")]
+    pub version: u64,
+    #[prost(uint32, tag = "2")]
+    pub table: u32,
+}
+#[derive(Clone, Copy, PartialEq, ::prost::Message)]
+pub struct Inspected {
+    #[prost(uint64, tag = "1")]
+    pub updates: u64,
+    #[prost(message, optional, tag = "2")]
+    pub initializer: ::core::option::Option<Initializer>,
 }
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Farewell {
@@ -737,15 +850,17 @@ impl Content {
         }
     }
 }
+/// Only an update has gradients and samples.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
 #[repr(i32)]
 pub enum StepKind {
-    /// The values are gradients.
     Update = 0,
-    /// The values replace the weights.
+    /// The step has only writes.
     Load = 1,
     /// The job's last step, which is empty.
     Last = 2,
+    /// The step makes a checkpoint whatever the period.
+    Save = 3,
 }
 impl StepKind {
     /// String value of the enum field names used in the ProtoBuf definition.
@@ -757,6 +872,7 @@ impl StepKind {
             Self::Update => "UPDATE",
             Self::Load => "LOAD",
             Self::Last => "LAST",
+            Self::Save => "SAVE",
         }
     }
     /// Creates an enum from field names used in the ProtoBuf definition.
@@ -765,6 +881,7 @@ impl StepKind {
             "UPDATE" => Some(Self::Update),
             "LOAD" => Some(Self::Load),
             "LAST" => Some(Self::Last),
+            "SAVE" => Some(Self::Save),
             _ => None,
         }
     }

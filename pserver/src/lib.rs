@@ -56,20 +56,23 @@ mod shard;
 #[cfg(test)]
 mod simulator;
 pub mod status;
+mod step;
 mod store;
 mod vectors;
 mod wire;
 
 pub use checkpoint::{Checkpoint, ColumnMap, ColumnSource, WarmStart};
 pub use client::{
-    Client, ClientOptions, Gradient, Keys, Pulled, Resume, Rows, Want, default_replay_memory,
+    Client, ClientOptions, Gradient, Keys, Pulled, Resume, Rows, Step, TableState, Want, Write,
+    default_replay_memory,
 };
 pub use echo::echo;
 pub use error::{Error, FailureKind, Origin};
-pub use job::{Decay, Init, Job, Optimizer, Period, Schedule, Shape, Table};
+pub use job::{Decay, Hyperparameters, Init, Job, Optimizer, Period, Schedule, Shape, Table};
 pub use outrigger_transport::{Buf, BufMut, Pool, Setting, Severity};
 pub use server::{Outcome, Pserver, Stopper};
 pub use status::client::Stats;
+pub use step::{Content, StepKind};
 pub use store::Initializer;
 
 /// The [`Options::service`](outrigger_transport::Options::service) of pservers and their clients.

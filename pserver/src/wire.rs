@@ -18,6 +18,8 @@ mod generated {
 pub const MAX_BLOB: u64 = 64 << 20;
 /// The most rows of one table in one message.
 pub const MAX_ROWS: u64 = u32::MAX as u64;
+/// The most writes in one rank's push.
+pub const MAX_WRITES: usize = 1 << 16;
 /// Every version is below this, so that adding to a version cannot overflow.
 pub const VERSION_LIMIT: u64 = u64::MAX / 2;
 /// Text is cut to this many characters, so that it fits a head.
@@ -45,16 +47,6 @@ impl Reply {
 
     pub fn from_head(head: &[u8]) -> Option<Self> {
         generated::Reply::decode(head).ok()?.kind
-    }
-}
-
-impl Content {
-    /// The planes of a dense table: its weights, and then each array of optimizer state.
-    pub const PLANES: [Self; 3] = [Self::Weights, Self::FirstState, Self::SecondState];
-
-    /// The index of this content in `PLANES`.
-    pub fn plane(self) -> Option<usize> {
-        Self::PLANES.iter().position(|&plane| plane == self)
     }
 }
 

@@ -9,7 +9,18 @@ from outrigger._client import Client
 from outrigger._errors import Error, FatalError, Restart, TransientError, UsageError
 from outrigger._options import Options
 from outrigger._session import Stats
-from outrigger._tables import FTRL, SGD, Adagrad, Adam, Dense, Normal, Schedule, Sparse, Uniform
+from outrigger._tables import (
+    FTRL,
+    SGD,
+    Adagrad,
+    Adam,
+    Dense,
+    Normal,
+    RowWiseAdagrad,
+    Schedule,
+    Sparse,
+    Uniform,
+)
 
 __all__ = [
     "FTRL",
@@ -23,6 +34,7 @@ __all__ = [
     "Normal",
     "Options",
     "Restart",
+    "RowWiseAdagrad",
     "Schedule",
     "Sparse",
     "Stats",

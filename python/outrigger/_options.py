@@ -92,6 +92,8 @@ class Settings:
     init_model_path: Path | None = None
     seed: int = 0
     saving_period_by_batches: int | None = None
+    has_filler_steps: bool = False
+    """Whether an empty step ends each checkpoint period, which is then one step longer."""
     replay_memory: int = field(default_factory=lambda: _native.default_replay_memory(1))
     memory_limit: int | None = None
     reconnect_timeout: float = _native.DEFAULT_RECONNECT_SECONDS

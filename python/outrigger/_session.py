@@ -74,15 +74,13 @@ class Session:
         self._load_steps = 0
         # The step count at which this rank called `finish`.
         self._finished_at: int | None = None
-        self._initial_values: dict[int, _native.Gradient] = {}
+        self._initial_values: list[_native.Write] = []
         self._initial_state = b""
         # The checkpoints since this rank last joined or resumed.
         self._checkpoints = 0
         self._on_resume: Callable[[], None] = lambda: None
 
-        # Checkpoints store this key, so it never changes.
-        agreed = [("whether first values are given", "yes" if has_initial else "no")]
-        self.native = _native.Client(settings, list(tables.items()), agreed)
+        self.native = _native.Client(settings, list(tables.items()))
         atexit.register(self._close_at_exit)
 
     def join(
@@ -98,9 +96,11 @@ class Session:
             self._initial_state, self._on_resume = initial_state, on_resume
             for table, values in initial_values.items():
                 if self.rank == 0 and not self.native.continues(table):
-                    self._initial_values[table] = self.gradient(table, values, is_initial=True)
+                    self._initial_values.append(self._initial_write(table, values))
             earlier_run = self._folder.read_run() if self._folder else None
-            self._resume_from(lambda: self.native.join(earlier_run))
+            # Checkpoints store this key, so it never changes.
+            agreed = [("whether first values are given", "yes" if self._has_initial else "no")]
+            self._resume_from(lambda: self.native.join(earlier_run, agreed))
         if self.is_finished:
             _native.info(f"this job has already finished, after {self.steps} steps")
         elif self.steps:
@@ -119,22 +119,28 @@ class Session:
             return self._finished_at
         return self.native.step() - self._load_steps
 
-    def gradient(self, table: int, given: Values, *, is_initial: bool = False) -> _native.Gradient:
+    def gradient(self, table: int, given: Values) -> _native.Gradient:
+        keys, values = self._flatten(table, given)
+        return self.native.gradient(None if keys is None else self.native.route(keys), values)
+
+    def _initial_write(self, table: int, given: Values) -> _native.Write:
+        name, (keys, values) = self.names[table], self._flatten(table, given)
+        if keys is not None and self.native.route(keys).has_repeats():
+            raise UsageError(f'the first values of table "{name}" hold a key twice')
+        if not np.isfinite(values).all():
+            raise UsageError(f'the first values of table "{name}" are not all finite')
+        return self.native.write(table, keys, values)
+
+    def _flatten(
+        self, table: int, given: Values
+    ) -> tuple[NDArray[np.uint64] | None, NDArray[np.float32]]:
         name, declared = self.names[table], self.tables[table]
         if isinstance(declared, Dense):
-            values = as_values(given, declared.shape, name)  # type: ignore[arg-type]
-            routed = None
-        elif isinstance(given, tuple) and len(given) == 2:
+            return None, as_values(given, declared.shape, name)  # type: ignore[arg-type]
+        if isinstance(given, tuple) and len(given) == 2:
             keys = as_keys(given[0])
-            values = as_values(given[1], (*keys.shape, declared.width), name)
-            routed = self.native.route(keys.reshape(-1))
-        else:
-            raise UsageError(f'table "{name}" is sparse, and needs a tuple of keys and rows')
-        if is_initial and routed and routed.has_repeats():
-            raise UsageError(f'the first values of table "{name}" hold a key twice')
-        if is_initial and not np.isfinite(values).all():
-            raise UsageError(f'the first values of table "{name}" are not all finite')
-        return self.native.gradient(routed, values)
+            return keys.reshape(-1), as_values(given[1], (*keys.shape, declared.width), name)
+        raise UsageError(f'table "{name}" is sparse, and needs a tuple of keys and rows')
 
     def pull(self, wanted: Sequence[tuple[int, _native.Keys | None]]) -> list[NDArray[np.float32]]:
         return self._call(self.native.pull, wanted)
@@ -147,7 +153,7 @@ class Session:
         while True:
             if self.steps != step:
                 raise UsageError("the job took a step while its rows were read; read them again")
-            keys, values = self._call(self.native.scan, table, after, limit)
+            keys, values, _ = self._call(self.native.scan, table, after, limit)
             if not len(keys):
                 return
             after = int(keys[-1])
@@ -165,7 +171,7 @@ class Session:
         # Empty pushes let ranks with more batches go on. A step with no samples shows that all
         # ranks are done.
         while not self.is_finished:
-            if self._finished_at is not None and self._call(self.native.last_sample_count) == 0:
+            if self._finished_at is not None and self._call(self.native.last_step)[0] == 0:
                 break
             self._push({}, state, finished_at=self.steps)
         packed = b"" if self.is_finished else self._pack(state, self._finished_at)
@@ -224,7 +230,7 @@ class Session:
             self._checkpoints += 1
         if self._checkpoints > _native.KEPT_STATES:
             # No shard can go back to the start any more.
-            self._initial_values, self._initial_state = {}, b""
+            self._initial_values, self._initial_state = [], b""
 
     def _pack(self, state: Callable[[], bytes], finished_at: int | None) -> bytes:
         if self._skips_checkpoints:
@@ -252,7 +258,7 @@ class Session:
                     self._folder.write_run(run)
                 self._load_steps = self.native.warm_start() + int(self._has_initial)
                 if self.native.step() < self._load_steps:
-                    self.native.load(self._initial_values)
+                    self.native.push({}, 0, b"", kind="load", writes=self._initial_values)
                 break
             resume = self.native.resume
         self._checkpoints = 0

@@ -61,6 +61,17 @@ class Adagrad(_OptimizerBase):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RowWiseAdagrad(_OptimizerBase):
+    """As `torchrec.optim.RowWiseAdagrad`: one accumulator for each row, of its mean squared gradient.
+
+    A dense table has no rows, so there it is `Adagrad`.
+    """
+
+    eps: float = 1e-10
+    initial_accumulator_value: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Adam(_OptimizerBase):
     """As `torch.optim.SparseAdam`, which differs from `Adam` by adding `eps` before correcting."""
 
@@ -91,7 +102,7 @@ class Uniform:
     bound: float
 
 
-OptimizerSpec: TypeAlias = SGD | Adagrad | Adam | FTRL
+OptimizerSpec: TypeAlias = SGD | Adagrad | RowWiseAdagrad | Adam | FTRL
 Init: TypeAlias = float | Normal | Uniform
 
 

@@ -2,18 +2,22 @@
 //! signal handlers run.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::Duration;
 
 use numpy::{PyArray1, PyReadonlyArray1};
-use outrigger_pserver::{self as core, Buf, Error, Job, Pool, Want, WarmStart};
+use outrigger_pserver::{
+    self as core, Buf, Content, Error, Initializer, Job, Step, Table, Want, WarmStart,
+};
 use pyo3::prelude::*;
 
 use crate::config::Settings;
 use crate::error::{OrRaise, usage};
 use crate::fork::ForkGuard;
 use crate::pserver::RunningPserver;
+use crate::resources::Resources;
+use crate::step::{self, Write};
 use crate::tensors::{Gradient, Keys, for_tables};
-use crate::{arrays, job, rows};
+use crate::{arrays, job, rows, table};
 
 type Array<'py, T> = Bound<'py, PyArray1<T>>;
 
@@ -21,66 +25,71 @@ type Array<'py, T> = Bound<'py, PyArray1<T>>;
 #[pyclass(frozen, module = "outrigger._native")]
 pub struct Client {
     resources: ForkGuard<Resources>,
+    /// The job, without the settings that `join` is given.
     job: Job,
     /// The earlier job that `init_model_path` names.
     earlier: Option<WarmStart>,
     replay_warning: job::ReplayWarning,
-}
-
-/// The parts of a [`Client`] that a forked child must neither use nor drop.
-struct Resources {
-    /// `None` once closed.
-    client: Mutex<Option<core::Client>>,
-    pool: Pool,
-    pserver: Option<Arc<RunningPserver>>,
-    /// What ended a wait: a signal handler's exception, or the failure of this process's pserver.
-    interruption: Arc<Mutex<Option<PyErr>>>,
+    reconnect_timeout: Duration,
 }
 
 #[pymethods]
 impl Client {
-    /// Starts to dial, and returns at once. `agreed` holds further settings, by name, that all ranks
-    /// must give alike.
+    /// Starts to dial, and returns at once.
     #[new]
     fn new(
         py: Python<'_>,
         settings: Settings,
         tables: Vec<(String, Bound<'_, PyAny>)>,
-        agreed: Vec<(String, String)>,
     ) -> PyResult<Self> {
         let config = settings.rank_config()?;
         let network = py.detach(|| config.network()).or_raise()?;
-        let mut job = job::new(&settings, tables, agreed)?;
+        let mut job = job::new(&settings, tables)?;
         let earlier = match &settings.init_model_path {
             Some(path) => Some(py.detach(|| job::continue_from(path, &mut job)).or_raise()?),
             None => None,
         };
-        let (pserver, mut client) = if config.embeds_pserver() {
+        let (pserver, client) = if config.embeds_pserver() {
             let (pserver, client) =
                 RunningPserver::embed(py, &config, settings.save_dir, &network)?;
-            (Some(Arc::new(pserver)), client)
+            (Some(pserver), client)
         } else {
             (None, config.connect(&network).or_raise()?)
         };
-        let interruption = interrupt_waits(&mut client, pserver.clone());
-        let pool = client.pool().clone();
-        let resources = Resources { client: Mutex::new(Some(client)), pool, pserver, interruption };
-        let replay_warning = job::ReplayWarning::new(&job, config.replay_bytes());
-        Ok(Self { resources: ForkGuard::new(resources), job, earlier, replay_warning })
+        let resources = Resources::new(client, pserver);
+        let replay_warning = job::ReplayWarning::new(config.replay_bytes());
+        Ok(Self {
+            resources: ForkGuard::new(resources),
+            job,
+            earlier,
+            replay_warning,
+            reconnect_timeout: network.reconnect_timeout,
+        })
     }
 
-    /// Joins the job. Returns the id of the run, this rank's state, and whether the job has finished.
-    fn join(&self, py: Python<'_>, expected_run: Option<u64>) -> PyResult<(u64, Vec<u8>, bool)> {
+    /// The settings of the job that the pservers hold, or `None` if they hold none. Call this
+    /// before `join`.
+    fn stored_settings(&self, py: Python<'_>) -> PyResult<Option<Vec<(String, String)>>> {
+        Ok(self.call(py, core::Client::stored_job)?.map(|job| job.settings))
+    }
+
+    /// Joins the job. `agreed` holds further settings, by name, that all ranks must give alike.
+    /// Returns the id of the run, this rank's state, and whether the job has finished.
+    fn join(
+        &self,
+        py: Python<'_>,
+        expected_run: Option<u64>,
+        agreed: Vec<(String, String)>,
+    ) -> PyResult<(u64, Vec<u8>, bool)> {
+        let mut job = self.job.clone();
+        job.settings.splice(..0, agreed);
         let join = |client: &mut core::Client| {
             if let Some(run) = expected_run {
                 client.expect_run(run);
             }
-            client.join(&self.job)
+            client.join(&job)
         };
         let resume = self.call(py, join)?;
-        if resume.step > 0 {
-            self.replay_warning.disable();
-        }
         Ok((resume.run, resume.state, resume.finished))
     }
 
@@ -111,6 +120,11 @@ impl Client {
 
     fn needs_state(&self, py: Python<'_>) -> PyResult<bool> {
         self.call(py, |client| Ok(client.needs_state()))
+    }
+
+    /// The joined job's number of steps from one checkpoint to the next.
+    fn period(&self, py: Python<'_>) -> PyResult<u64> {
+        self.call(py, |client| client.checkpoint_period())
     }
 
     fn route(&self, py: Python<'_>, keys: PyReadonlyArray1<'_, u64>) -> PyResult<Keys> {
@@ -157,20 +171,62 @@ impl Client {
         self.call(py, pull)?.into_iter().map(|values| arrays::lend(py, values)).collect()
     }
 
-    /// Waits for the previous step, and returns the sum of all ranks' sample counts in it.
-    fn last_sample_count(&self, py: Python<'_>) -> PyResult<u64> {
-        self.call(py, |client| Ok(client.pull(&[])?.step_weight))
+    /// Waits for the previous step. Returns the sum of all ranks' sample counts in it, and whether
+    /// any rank set `has_more`.
+    fn last_step(&self, py: Python<'_>) -> PyResult<(u64, bool)> {
+        self.call(py, |client| client.pull(&[])).map(|pulled| (pulled.step_weight, pulled.has_more))
     }
 
+    /// Returns a page of keys, their values, and the number of keys in the whole table.
+    #[pyo3(signature = (table, after, limit, content = "weights"))]
     fn scan<'py>(
         &self,
         py: Python<'py>,
         table: usize,
         after: Option<u64>,
         limit: usize,
-    ) -> PyResult<(Array<'py, u64>, Array<'py, f32>)> {
-        let page = self.call(py, |client| client.scan(table, after, limit))?;
-        Ok((PyArray1::from_vec(py, page.keys), PyArray1::from_vec(py, page.values)))
+        content: &str,
+    ) -> PyResult<(Array<'py, u64>, Array<'py, f32>, u64)> {
+        let content = step::content_named(content)?;
+        let page = self.call(py, |client| client.scan_content(table, content, after, limit))?;
+        Ok((PyArray1::from_vec(py, page.keys), PyArray1::from_vec(py, page.values), page.total))
+    }
+
+    /// Returns each array of a dense table's optimizer state.
+    fn dense_state<'py>(&self, py: Python<'py>, table: usize) -> PyResult<Vec<Array<'py, f32>>> {
+        let definition = self.table(table)?;
+        if !matches!(definition.shape, core::Shape::Dense { .. }) {
+            return Err(usage(format_args!(
+                "table {:?} is sparse; scan its rows",
+                definition.name
+            )));
+        }
+        let wants: Vec<_> = [Content::FirstState, Content::SecondState]
+            .into_iter()
+            .filter(|content| content.width(definition).is_some())
+            .map(|content| Want::DenseState(table, content))
+            .collect();
+        let pull = |client: &mut core::Client| {
+            let planes = client.pull(&wants)?.values.into_iter();
+            planes.map(|plane| rows::writable(plane, client.pool())).collect::<Result<Vec<_>, _>>()
+        };
+        self.call(py, pull)?.into_iter().map(|plane| arrays::lend(py, plane)).collect()
+    }
+
+    /// The table's count of updates.
+    fn updates(&self, py: Python<'_>, table: usize) -> PyResult<u64> {
+        Ok(self.call(py, |client| client.table_state(table))?.updates)
+    }
+
+    /// The table's present initial values, and their seed.
+    fn initializer<'py>(
+        &self,
+        py: Python<'py>,
+        table: usize,
+    ) -> PyResult<(Bound<'py, PyAny>, u64)> {
+        let Initializer { init, seed } =
+            self.call(py, |client| client.table_state(table))?.initializer;
+        Ok((table::init_to_python(py, init)?, seed))
     }
 
     /// Copies a gradient into pooled memory. This call alone may run at the same time as another,
@@ -192,21 +248,74 @@ impl Client {
         self.call(py, |client| Gradient::add(&parts, client))
     }
 
+    /// Copies values for a push to write, bit for bit. The keys must be distinct.
+    #[pyo3(signature = (table, keys, values, content = "weights", updates = None))]
+    fn write(
+        &self,
+        py: Python<'_>,
+        table: usize,
+        keys: Option<PyReadonlyArray1<'_, u64>>,
+        values: PyReadonlyArray1<'_, f32>,
+        content: &str,
+        updates: Option<u64>,
+    ) -> PyResult<Write> {
+        let (content, values) = (step::content_named(content)?, values.as_slice()?);
+        let keys = keys.as_ref().map(|keys| keys.as_slice()).transpose()?;
+        step::check_write(self.table(table)?, content, keys, values.len())?;
+        let values = self.call(py, |client| client.arrange(table, keys, values))?;
+        Ok(Write(ForkGuard::new(core::Write::Values { values, content, updates })))
+    }
+
+    /// A write that empties a sparse table, or replaces its initial values, or both.
+    fn reset(
+        &self,
+        table: usize,
+        clear: bool,
+        initializer: Option<(Bound<'_, PyAny>, u64)>,
+    ) -> PyResult<Write> {
+        let name = &self.table(table)?.name;
+        let initializer = match initializer {
+            Some((init, seed)) => Some(Initializer { init: table::read_init(name, init)?, seed }),
+            None => None,
+        };
+        Ok(Write(ForkGuard::new(core::Write::Reset { table, clear, initializer })))
+    }
+
+    /// Ends the present step. `optimizers` replace the tables' own for this step alone.
+    #[pyo3(signature = (
+        gradients, sample_count, state, *,
+        kind = "update", writes = Vec::new(), optimizers = BTreeMap::new(), has_more = false,
+    ))]
+    #[allow(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
     fn push(
         &self,
         py: Python<'_>,
         gradients: BTreeMap<usize, Py<Gradient>>,
         sample_count: u64,
         state: &[u8],
+        kind: &str,
+        writes: Vec<Py<Write>>,
+        optimizers: BTreeMap<usize, Bound<'_, PyAny>>,
+        has_more: bool,
     ) -> PyResult<()> {
-        let gradients = for_tables(&gradients)?;
-        self.replay_warning.check(&gradients);
-        self.call(py, |client| client.push(gradients, sample_count, || state.to_vec()))
+        let mut step = Step::update(for_tables(&gradients)?, sample_count);
+        (step.kind, step.has_more) = (step::kind_named(kind)?, has_more);
+        for write in &writes {
+            step.writes.push(write.get().0.get()?.clone());
+        }
+        for (table, optimizer) in optimizers {
+            let values = table::read_hyperparameters(self.table(table)?, optimizer)?;
+            step.hyperparameters.push((table, values));
+        }
+        self.call(py, |client| {
+            self.replay_warning.check(&step.gradients, client.checkpoint_period()?);
+            client.push_step(&step, || state.to_vec())
+        })
     }
 
-    fn load(&self, py: Python<'_>, values: BTreeMap<usize, Py<Gradient>>) -> PyResult<()> {
-        let values = for_tables(&values)?;
-        self.call(py, |client| client.load(values, Vec::new))
+    /// Waits until the latest checkpoint, such as that of a save, is on every pserver's disk.
+    fn wait_until_saved(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, core::Client::wait_until_saved)
     }
 
     fn finish(&self, py: Python<'_>, state: &[u8]) -> PyResult<()> {
@@ -233,9 +342,17 @@ impl Client {
 
     /// Hangs up.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let client = self.resources.get()?.lock_client()?.take();
-        py.detach(|| drop(client));
-        Ok(())
+        self.resources.get()?.close(py)
+    }
+
+    /// After `close`, waits until no rank is connected to the embedded pserver, if there is one.
+    fn wait_for_other_ranks(&self, py: Python<'_>) -> PyResult<()> {
+        match &self.resources.get()?.pserver {
+            Some(pserver) if self.job.trainers > 1 => {
+                pserver.wait_for_ranks_to_leave(py, self.reconnect_timeout)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Waits until the embedded pserver, if there is one, has ended by itself.
@@ -250,57 +367,19 @@ impl Client {
 }
 
 impl Client {
-    /// Runs `call` without the GIL. If a wait was interrupted, that exception is raised.
+    /// See [`Resources::call`].
     fn call<T: Send>(
         &self,
         py: Python<'_>,
         call: impl FnOnce(&mut core::Client) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
-        let resources = self.resources.get()?;
-        let mut client = resources.lock_client()?;
-        let client = client.as_mut().ok_or_else(|| usage("this client is closed"))?;
-        let result = py.detach(|| call(client));
-        match lock(&resources.interruption).take() {
-            Some(exception) => Err(exception),
-            None => result.or_raise(),
-        }
+        self.resources.get()?.call(py, call)
     }
-}
 
-impl Resources {
-    /// Locks the client without waiting, since this very thread may hold the lock, below a signal
-    /// handler.
-    fn lock_client(&self) -> PyResult<MutexGuard<'_, Option<core::Client>>> {
-        self.client.try_lock().or_else(|error| match error {
-            TryLockError::Poisoned(poisoned) => Ok(poisoned.into_inner()),
-            TryLockError::WouldBlock => Err(usage(
-                "this client is in the middle of another call; use it from one thread at a time, \
-                 and not in a signal handler",
-            )),
-        })
+    fn table(&self, index: usize) -> PyResult<&Table> {
+        self.job
+            .tables
+            .get(index)
+            .ok_or_else(|| usage(format_args!("the job has no table {index}")))
     }
-}
-
-/// Has the client's waits end on a signal handler's exception, or on the failure of `pserver`.
-/// Returns the slot in which that exception is left.
-fn interrupt_waits(
-    client: &mut core::Client,
-    pserver: Option<Arc<RunningPserver>>,
-) -> Arc<Mutex<Option<PyErr>>> {
-    let interruption = Arc::<Mutex<_>>::default();
-    let slot = interruption.clone();
-    client.interrupt_when(move || {
-        let check = |py: Python<'_>| {
-            py.check_signals()?;
-            pserver.as_ref().map_or(Ok(()), |pserver| pserver.check())
-        };
-        let Some(Err(exception)) = Python::try_attach(check) else { return false };
-        *lock(&slot) = Some(exception);
-        true
-    });
-    interruption
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

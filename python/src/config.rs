@@ -24,6 +24,7 @@ pub struct Settings {
     pub init_model_path: Option<PathBuf>,
     pub seed: u64,
     pub saving_period_by_batches: Option<u64>,
+    pub has_filler_steps: bool,
     pub replay_memory: u64,
     memory_limit: Option<u64>,
     reconnect_timeout: f64,

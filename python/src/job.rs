@@ -16,19 +16,19 @@ const ASSUMED_ROWS_PER_PUSH: u64 = 10_000;
 /// The key of the earlier job's id among the job's settings. Checkpoints store it, so it never changes.
 const EARLIER_JOB_KEY: &str = "--init_model_path";
 
-pub fn new(
-    settings: &Settings,
-    tables: Vec<(String, Bound<'_, PyAny>)>,
-    shared_settings: Vec<(String, String)>,
-) -> PyResult<Job> {
+pub fn new(settings: &Settings, tables: Vec<(String, Bound<'_, PyAny>)>) -> PyResult<Job> {
     let tables = tables.into_iter().map(|(name, table)| table::read(&name, table));
     let mut job = Job::new(settings.world_size.get(), tables.collect::<PyResult<_>>()?);
     job.seed = settings.seed;
-    job.settings = shared_settings;
     job.checkpoint_period = match settings.saving_period_by_batches {
         Some(steps) => Period::Exactly(steps),
         None => Period::fitting(estimated_push_bytes(&job), settings.replay_memory),
     };
+    if settings.has_filler_steps {
+        // The filler step that ends a period does not count among its batches. A job that began
+        // without filler steps keeps its period.
+        job.checkpoint_period = Period::Suggested(job.checkpoint_period.steps().saturating_add(1));
+    }
     Ok(job)
 }
 
@@ -56,32 +56,24 @@ pub fn continue_from(path: &Path, job: &mut Job) -> Result<WarmStart, Error> {
 
 /// Warns once if pushes are so large that the replay memory could not cover a pserver's restart.
 pub struct ReplayWarning {
-    /// How many pushes a replay may need: two checkpoint periods.
-    steps: u64,
     /// The replay memory.
     bytes: u64,
     is_enabled: AtomicBool,
 }
 
 impl ReplayWarning {
-    pub fn new(job: &Job, bytes: u64) -> Self {
-        let period = job.checkpoint_period.steps();
-        Self { steps: period.saturating_mul(2), bytes, is_enabled: AtomicBool::new(bytes > 0) }
+    pub fn new(bytes: u64) -> Self {
+        Self { bytes, is_enabled: AtomicBool::new(bytes > 0) }
     }
 
-    /// Call this for a resumed job, which keeps its own checkpoint period, unknown here.
-    pub fn disable(&self) {
-        self.is_enabled.store(false, Ordering::Relaxed);
-    }
-
-    /// Logs the warning if a replay of pushes as large as `push` would not fit.
-    pub fn check(&self, push: &[Gradient]) {
+    /// Logs the warning if two checkpoint periods of gradients as large as `push` would not fit.
+    pub fn check(&self, push: &[Gradient], period: u64) {
         let bytes_of = |gradient: &Gradient| match gradient {
             Gradient::Dense(_, values) => values.len() as u64,
             Gradient::Rows(_, keys, values) => (8 * keys.len() + values.len()) as u64,
         };
-        let Self { steps, bytes, is_enabled } = self;
-        let needed = push.iter().map(bytes_of).sum::<u64>().saturating_mul(*steps);
+        let (Self { bytes, is_enabled }, steps) = (self, period.saturating_mul(2));
+        let needed = push.iter().map(bytes_of).sum::<u64>().saturating_mul(steps);
         if needed > *bytes && is_enabled.swap(false, Ordering::Relaxed) {
             tracing::warn!(
                 "a lost pserver may need the last {steps} pushes, which take {} MiB, and would \

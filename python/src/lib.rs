@@ -10,10 +10,13 @@ mod config;
 mod error;
 mod folder;
 mod fork;
+mod initial;
 mod job;
 mod logging;
 mod pserver;
+mod resources;
 mod rows;
+mod step;
 mod table;
 mod tensors;
 
@@ -31,7 +34,11 @@ mod _native {
     #[pymodule_export]
     use crate::folder::RankFolder;
     #[pymodule_export]
+    use crate::initial::{initial_seed, initial_values};
+    #[pymodule_export]
     use crate::logging::{info, start_logging};
+    #[pymodule_export]
+    use crate::step::Write;
     #[pymodule_export]
     use crate::tensors::{Gradient, Keys};
 

@@ -1,12 +1,14 @@
 //! Runs a pserver on other threads, while the calling thread keeps answering Python's signals.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use outrigger_cluster::Failure;
 use outrigger_cluster::config::{BackgroundPserver, EmbeddedPserver, RankConfig};
 use outrigger_pserver::Client;
+use outrigger_pserver::status::{Monitor, Presence, ShardStatus};
 use outrigger_transport::Options;
 use pyo3::prelude::*;
 use tempfile::TempDir;
@@ -24,6 +26,8 @@ pub struct RunningPserver {
     background: BackgroundPserver,
     /// The temporary folder of a pserver that was given no `save_dir`.
     scratch: Option<TempDir>,
+    /// The status of each shard.
+    monitors: Vec<Monitor<ShardStatus>>,
 }
 
 impl RunningPserver {
@@ -55,10 +59,11 @@ impl RunningPserver {
         };
         let embedded = py.detach(|| config.embed(&save_dir, network, should_retry));
         signals?;
-        let EmbeddedPserver { pserver, client } = embedded.or_raise()?;
+        let EmbeddedPserver { mut pserver, client } = embedded.or_raise()?;
+        let monitors = pserver.monitors();
         // A failure is picked up by `check` or `wait`.
         let background = BackgroundPserver::start(pserver, |_| {}).or_raise()?;
-        Ok((Self { background, scratch }, client))
+        Ok((Self { background, scratch, monitors }, client))
     }
 
     /// Raises the pserver's failure, if it has failed.
@@ -69,6 +74,25 @@ impl RunningPserver {
     /// Waits until the pserver has ended, and raises its failure.
     pub fn wait(&self, py: Python<'_>) -> PyResult<()> {
         self.wait_for_exit(py)?.or_raise()
+    }
+
+    /// Waits until no rank is connected or the pserver has ended, for at most `timeout`.
+    pub fn wait_for_ranks_to_leave(&self, py: Python<'_>, timeout: Duration) -> PyResult<()> {
+        let start = Instant::now();
+        // These statuses may be from before a rank connected, so only later ones count.
+        let earlier: Vec<_> = self.monitors.iter().map(Monitor::latest).collect();
+        let is_deserted = |(monitor, earlier): (&Monitor<ShardStatus>, &Arc<ShardStatus>)| {
+            let status = monitor.latest();
+            !Arc::ptr_eq(&status, earlier)
+                && status.ranks.iter().all(|rank| rank.presence != Presence::Connected)
+        };
+        while !self.monitors.iter().zip(&earlier).all(is_deserted)
+            && start.elapsed() < timeout
+            && py.detach(|| self.background.wait(SIGNAL_PERIOD)).is_none()
+        {
+            py.check_signals()?;
+        }
+        Ok(())
     }
 
     /// Stops the pserver, and returns once its ports and folders are free. To the job this is the

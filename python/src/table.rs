@@ -1,7 +1,8 @@
-//! Reads the package's tables, which `outrigger/_tables.py` defines.
+//! Converts the package's tables, optimizers and initial values, which `outrigger/_tables.py` defines.
 
-use outrigger_pserver::{Decay, Init, Optimizer, Schedule, Shape, Table};
+use outrigger_pserver::{Decay, Hyperparameters, Init, Optimizer, Schedule, Shape, Table};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use crate::error::usage;
 
@@ -30,6 +31,44 @@ pub fn read(name: &str, object: Bound<'_, PyAny>) -> PyResult<Table> {
     Ok(table)
 }
 
+/// Reads the optimizer that one step gives for `table`. Its schedule is ignored.
+pub fn read_hyperparameters(table: &Table, object: Bound<'_, PyAny>) -> PyResult<Hyperparameters> {
+    let fields = Fields { table: &table.name, object };
+    let mut values = table.hyperparameters();
+    values.optimizer = match (table.optimizer, fields.optimizer()?) {
+        (Optimizer::Momentum { .. }, Optimizer::Sgd { rate }) => {
+            Optimizer::Momentum { rate, momentum: 0.0 }
+        }
+        (_, given) => given,
+    };
+    values.l2 = fields.get("weight_decay")?;
+    values.clip = fields.get("clip_value")?;
+    Ok(values)
+}
+
+/// Reads initial values. `table` names their table in an error.
+pub fn read_init(table: &str, object: Bound<'_, PyAny>) -> PyResult<Init> {
+    Fields { table, object }.init()
+}
+
+/// The inverse of [`read_init`].
+pub fn init_to_python(py: Python<'_>, init: Init) -> PyResult<Bound<'_, PyAny>> {
+    match init {
+        Init::Constant(value) => Ok(value.into_pyobject(py)?.into_any()),
+        Init::Uniform { bound } => class(py, "Uniform")?.call1((bound,)),
+        Init::Normal { std } => class(py, "Normal")?.call1((std,)),
+        other => Err(usage(format_args!("Python has no initial values like {other:?}"))),
+    }
+}
+
+/// The class of this name in `outrigger._tables`.
+fn class<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let module =
+        MODULE.get_or_try_init(py, || py.import("outrigger._tables").map(Bound::unbind))?;
+    module.bind(py).getattr(name)
+}
+
 impl<'py> Fields<'_, 'py> {
     fn init(&self) -> PyResult<Init> {
         Ok(if self.is_instance_of("Normal")? {
@@ -54,6 +93,12 @@ impl<'py> Fields<'_, 'py> {
                 epsilon: self.get("eps")?,
                 initial_accumulator: self.get("initial_accumulator_value")?,
             }
+        } else if self.is_instance_of("RowWiseAdagrad")? {
+            Optimizer::RowWiseAdagrad {
+                rate: self.get("lr")?,
+                epsilon: self.get("eps")?,
+                initial_accumulator: self.get("initial_accumulator_value")?,
+            }
         } else if self.is_instance_of("Adam")? {
             let [beta1, beta2] = self.get("betas")?;
             Optimizer::Adam { rate: self.get("lr")?, beta1, beta2, epsilon: self.get("eps")? }
@@ -61,7 +106,9 @@ impl<'py> Fields<'_, 'py> {
             let (rate, beta) = (self.get("lr")?, self.get("beta")?);
             Optimizer::Ftrl { rate, beta, l1: self.get("l1")?, l2: self.get("l2")? }
         } else {
-            return Err(self.refuse("optimizer", "outrigger's SGD, Adagrad, Adam or FTRL"));
+            return Err(
+                self.refuse("optimizer", "outrigger's SGD, Adagrad, RowWiseAdagrad, Adam or FTRL")
+            );
         })
     }
 
@@ -87,8 +134,8 @@ impl<'py> Fields<'_, 'py> {
     }
 
     /// Whether the object is an instance of this class of `outrigger._tables`.
-    fn is_instance_of(&self, class: &str) -> PyResult<bool> {
-        self.object.is_instance(&self.object.py().import("outrigger._tables")?.getattr(class)?)
+    fn is_instance_of(&self, name: &str) -> PyResult<bool> {
+        self.object.is_instance(&class(self.object.py(), name)?)
     }
 
     fn nested(&self, name: &str) -> PyResult<Self> {

@@ -1,6 +1,7 @@
 //! A checkpoint's own file: its manifest, its dense tables, and its rows unless row files hold
 //! them. `docs/protocol.md` has the layout.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 
@@ -10,10 +11,11 @@ use super::blocks::{BlockReader, BlockWriter, damaged};
 use super::groups::{self, SetShape};
 use crate::store::{RowSet, SavedRows, ShardIdentity, Snapshot, Values};
 use crate::wire::{Manifest, Progress, RowFile, VERSION_LIMIT, manifest};
-use crate::{Error, Job};
+use crate::{Error, Initializer, Job, Shape};
 
 const MAGIC: [u8; 8] = *b"OTRGCKPT";
-const FORMAT: u64 = 1;
+/// The format that is written. Format 1 differs only in lacking some fields of the manifest.
+const FORMAT: u64 = 2;
 
 /// The checked manifest at the start of a checkpoint's own file, which describes everything that
 /// follows.
@@ -22,6 +24,8 @@ pub struct CheckpointHeader {
     pub progress: Progress,
     /// For each table, how many steps have updated it.
     pub table_updates: Vec<u64>,
+    /// The initializers that differ from the job's, by the index of their sparse table.
+    pub initializers: BTreeMap<usize, Initializer>,
     /// The opaque state that each rank pushed with the last step.
     pub states: Vec<manifest::RankState>,
     /// The shape of each set of rows, by its [number](RowSet::number).
@@ -111,7 +115,7 @@ impl From<Error> for ReadError {
 /// Writes a checkpoint's own file. It takes the snapshot by value and drops each dense chunk once
 /// that is written, so that a later update need not copy the chunk.
 pub fn write(snapshot: Snapshot, row_files: &[RowFile], sink: impl Write) -> io::Result<()> {
-    let Snapshot { identity, progress, tables, states, rows } = snapshot;
+    let Snapshot { identity, progress, tables, initializers, states, rows } = snapshot;
     let set_lens = tables.iter().flat_map(|table| match table.values {
         Values::Dense(_) => [0, 0],
         Values::Sparse(lens) => lens,
@@ -129,6 +133,13 @@ pub fn write(snapshot: Snapshot, row_files: &[RowFile], sink: impl Write) -> io:
             .collect(),
         set_lens: set_lens.collect(),
         row_files: row_files.to_vec(),
+        initializers: initializers
+            .iter()
+            .map(|(&table, initializer)| manifest::TableInitializer {
+                table: table as u32,
+                initializer: Some(initializer.to_wire()),
+            })
+            .collect(),
     }
     .encode_to_vec();
 
@@ -165,6 +176,13 @@ pub fn read_header(blocks: &mut BlockReader<impl Read>) -> Result<CheckpointHead
     if table_updates.len() != job.tables.len() || set_lens.len() != 2 * job.tables.len() {
         return Err(incomplete().into());
     }
+    let read_initializer = |stored: &manifest::TableInitializer| {
+        let table = stored.table as usize;
+        let Shape::Sparse { .. } = job.tables.get(table)?.shape else { return None };
+        Some((table, Initializer::from_wire(stored.initializer?)?))
+    };
+    let initializers = manifest.initializers.iter().map(read_initializer).collect::<Option<_>>();
+    let initializers = initializers.ok_or_else(|| damaged("it has an impossible initializer"))?;
     let shape = |(number, len)| {
         let (table, set) = RowSet::numbered(number);
         let row_len = job.tables[table].row_len(set);
@@ -172,7 +190,15 @@ pub fn read_header(blocks: &mut BlockReader<impl Read>) -> Result<CheckpointHead
     };
     let sets = set_lens.into_iter().enumerate().map(shape).collect();
     let identity = ShardIdentity { job, position, storage_id, run };
-    Ok(CheckpointHeader { identity, progress, table_updates, states, sets, row_files })
+    Ok(CheckpointHeader {
+        identity,
+        progress,
+        table_updates,
+        initializers,
+        states,
+        sets,
+        row_files,
+    })
 }
 
 fn read_manifest(blocks: &mut BlockReader<impl Read>) -> Result<Manifest, ReadError> {
@@ -180,7 +206,7 @@ fn read_manifest(blocks: &mut BlockReader<impl Read>) -> Result<Manifest, ReadEr
         return Err(damaged("it is not a checkpoint").into());
     }
     match blocks.read_u64()? {
-        FORMAT => {}
+        1..=FORMAT => {}
         other => return Err(ReadError::NewerFormat(other)),
     }
     let len = blocks.read_u64()?;

@@ -11,7 +11,7 @@ use super::format::{self, CheckpointHeader, FileError, ReadError};
 use super::groups::{FirstCopyFilter, ReadGroup, SetShape};
 use super::{names, row_file};
 use crate::Error;
-use crate::store::{Allocator, KeyedRows, Store};
+use crate::store::{Allocator, KeyedRows, Store, Values};
 use crate::wire::RowFile;
 
 /// Fills a store's sets of rows from the groups in a checkpoint's files.
@@ -68,6 +68,11 @@ fn read_dense(
     store.progress = header.progress;
     for (table, updates) in store.tables.iter_mut().zip(header.table_updates) {
         table.updates = updates;
+    }
+    for (table, initializer) in header.initializers {
+        if let Values::Sparse(sparse) = &mut store.tables[table].values {
+            sparse.initializer = initializer;
+        }
     }
     for state in header.states {
         store.states.insert(state.rank, allocator.pool.copy(&state.bytes).map_err(Error::from)?);

@@ -11,8 +11,7 @@ use crate::store::{
     Allocator, ChunkConfig, PendingStep, PushedTable, RankPush, RowSums, ShardIdentity, Store,
     Values,
 };
-use crate::wire::{Content, StepKind};
-use crate::{Checkpoint, Error, Init, Job, Optimizer, Shape, Table, WarmStart};
+use crate::{Checkpoint, Error, Init, Job, Optimizer, Shape, StepKind, Table, WarmStart};
 
 const DENSE_LEN: usize = 3;
 const WIDTH: usize = 8;
@@ -37,12 +36,10 @@ fn step(store: &mut Store, keys: impl IntoIterator<Item = u64>) {
     let part = |keys: &[u64], len| PushedTable {
         keys: pool.copy(keys).unwrap(),
         values: pool.copy(&vec![1.0f32; len]).unwrap(),
-        content: Content::Weights,
-        updates: None,
     };
     let parts = [(0, part(&[], DENSE_LEN)), (1, part(&keys, WIDTH * keys.len()))].into();
     let state = pool.copy(&[store.version()]).unwrap();
-    let pushes = vec![RankPush { parts, samples: 1, state }];
+    let pushes = vec![RankPush { parts, samples: 1, state, ..RankPush::default() }];
     let mut step = PendingStep::begin(store, StepKind::Update, pushes);
     while !step.work(store, &mut RowSums::default()).unwrap() {}
 }
@@ -197,7 +194,7 @@ fn a_damaged_row_file_costs_the_checkpoints_that_need_it_and_no_others() {
 #[test]
 fn a_later_format_is_refused_by_every_reader_and_not_taken_for_damage() {
     let mut blocks = BlockWriter::new(Vec::new());
-    blocks.write(b"OTRGCKPT\x02\0\0\0\0\0\0\0").unwrap();
+    blocks.write(b"OTRGCKPT\x03\0\0\0\0\0\0\0").unwrap();
     // An intact checkpoint comes before the newer one, and no reader may fall back to it.
     let (files, folder) = (files_of(&mut initial_store()), tempfile::tempdir().unwrap());
     files.lock().insert(names::checkpoint(1), blocks.finish().unwrap().0);
@@ -210,7 +207,7 @@ fn a_later_format_is_refused_by_every_reader_and_not_taken_for_damage() {
         WarmStart::open(&[folder.path()]).err(),
     ] {
         let refusal = refusal.unwrap().to_string();
-        assert!(refusal.contains("1.checkpoint\" has checkpoint format 2"), "{refusal}");
+        assert!(refusal.contains("1.checkpoint\" has checkpoint format 3"), "{refusal}");
     }
 }
 

@@ -5,6 +5,7 @@ pub(crate) mod driver;
 pub(crate) mod keys;
 mod options;
 pub(crate) mod session;
+mod step;
 mod tensors;
 mod warm_start;
 
@@ -16,19 +17,18 @@ use outrigger_transport::{Options, Pool};
 pub use keys::Keys;
 pub use options::{ClientOptions, default_replay_memory};
 pub use session::Resume;
-pub(crate) use tensors::PushPart;
-pub use tensors::{Gradient, Pulled, Rows, Want};
+pub use step::{Step, Write};
+pub use tensors::{Gradient, Pulled, Rows, TableState, Want};
 
 use crate::placement::Layout;
 use crate::random::random_u64;
 use crate::settings::{RECONNECT_TIMEOUT, SAVE_DIR};
 use crate::status::{ClientStatus, Monitor};
-use crate::wire::{Describe, Failure, StepKind};
-use crate::{Error, FailureKind, Job, Severity, Stats};
+use crate::wire::{Describe, Failure};
+use crate::{Content, Error, FailureKind, Job, Severity, Stats, StepKind};
 use background::SharedDriver;
 use driver::{ClientDriver, Interrupt};
 use keys::Router;
-use session::StepClosing;
 
 /// How long a trainer that leaves waits for the shards to hear of it.
 pub(crate) const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -121,6 +121,13 @@ impl Client {
         self.driver.peek().session.makes_checkpoint(StepKind::Update)
     }
 
+    /// The joined job's number of steps from one checkpoint to the next. It differs from a
+    /// [suggested](crate::Period::Suggested) period if the job began with another.
+    pub fn checkpoint_period(&self) -> Result<u64, Error> {
+        let driver = self.driver.peek();
+        driver.session.job().map(|_| driver.session.period())
+    }
+
     /// Makes calls that wait ask `is_wanted` every 50 ms, on the caller's thread, and fail with
     /// [`Error::Interrupted`] once it returns true. The call may then be repeated, or left undone; after
     /// [`join`](Self::join), call [`resume`](Self::resume). `is_wanted` must not use this client.
@@ -201,6 +208,33 @@ impl Client {
         router.route(keys, self.layout, &self.pool)
     }
 
+    /// Copies a table's values into a buffer of the pool, in the order in which they are pushed.
+    /// For a sparse table, `values` has a row for each of `keys`, which must be distinct.
+    pub fn arrange(
+        &self,
+        table: usize,
+        keys: Option<&[u64]>,
+        values: &[f32],
+    ) -> Result<Gradient, Error> {
+        let Some(keys) = keys else { return Ok(Gradient::Dense(table, self.pool.copy(values)?)) };
+        let (routed, width) = (self.route(keys)?, (values.len() / keys.len().max(1)).max(1));
+        if routed.len() < keys.len() {
+            return Err(Error::Invalid("the rows to write hold a key twice".into()));
+        }
+        if values.len() != width * keys.len() {
+            let (values, keys) = (values.len(), keys.len());
+            return Err(Error::Invalid(format!(
+                "{values} values do not make a row for each of {keys} keys"
+            )));
+        }
+        let mut by_shard = self.pool.take(size_of_val(values))?;
+        let targets = by_shard.as_mut_slice::<f32>();
+        for (&slot, row) in routed.slots().iter().zip(values.chunks_exact(width)) {
+            targets[slot as usize * width..][..width].copy_from_slice(row);
+        }
+        Ok(Gradient::Rows(table, routed, by_shard.freeze()))
+    }
+
     /// Waits until every shard has applied all earlier steps, and gives the weights. It changes
     /// nothing, and may be repeated within a step.
     pub fn pull(&mut self, wants: &[Want<'_>]) -> Result<Pulled, Error> {
@@ -212,14 +246,33 @@ impl Client {
     /// Gives up to `limit` rows of a sparse table at the present step, in key order, with keys above `after`.
     /// A page may be short; only an empty one is the end.
     pub fn scan(&mut self, table: usize, after: Option<u64>, limit: usize) -> Result<Rows, Error> {
+        self.scan_content(table, Content::Weights, after, limit)
+    }
+
+    /// As [`scan`](Self::scan), for weights, whole rows or counters. The values have the form that
+    /// a [`Write`] of that content takes.
+    pub fn scan_content(
+        &mut self,
+        table: usize,
+        content: Content,
+        after: Option<u64>,
+        limit: usize,
+    ) -> Result<Rows, Error> {
         let mut driver = self.driver.enter();
-        driver.session.scan(table, after, limit)?;
-        driver.wait(|session, _| session.poll_scanned(table, limit))
+        driver.session.scan(table, content, after, limit)?;
+        driver.wait(|session, _| session.poll_scanned(table, content, limit))
+    }
+
+    /// Gives a table's count of updates and its initializer, at the present step.
+    pub fn table_state(&mut self, table: usize) -> Result<TableState, Error> {
+        let mut driver = self.driver.enter();
+        driver.session.inspect(table)?;
+        driver.wait(|session, _| session.poll_inspected())
     }
 
     /// Sends some of this step's gradients ahead. They count only once [`push`](Self::push) follows.
     pub fn push_part(&mut self, gradients: Vec<Gradient>) -> Result<(), Error> {
-        self.send(&PushPart::of_each(gradients), None)
+        self.send(&Step::update(gradients, 0), None)
     }
 
     /// Ends this step. `samples` is the number of samples in the batch, or 0 from a rank that has no batch left.
@@ -232,7 +285,24 @@ impl Client {
         samples: u64,
         state: impl FnOnce() -> Vec<u8>,
     ) -> Result<(), Error> {
-        self.close_step(StepKind::Update, &PushPart::of_each(gradients), samples, state)
+        self.push_step(&Step::update(gradients, samples), state)
+    }
+
+    /// Ends this step with anything that a step can hold: gradients, writes and hyperparameters.
+    /// `state` is as for [`push`](Self::push). A save always makes a checkpoint.
+    ///
+    /// After a restart, a rank must take the same steps again, saves included.
+    pub fn push_step(&mut self, step: &Step, state: impl FnOnce() -> Vec<u8>) -> Result<(), Error> {
+        // `state` is called without the lock, since it may take long.
+        let makes_checkpoint = self.driver.enter().session.makes_checkpoint(step.kind);
+        let state = if makes_checkpoint { state() } else { Vec::new() };
+        self.send(step, Some(&state))
+    }
+
+    /// Waits until the latest checkpoint that this rank's steps have made, such as that of a
+    /// [save](StepKind::Save), is on every shard's disk. A restart then begins there or later.
+    pub fn wait_until_saved(&mut self) -> Result<(), Error> {
+        self.driver.enter().wait(|session, now| session.poll_saved(now))
     }
 
     /// Ends this step by replacing weights with `values`, to import a model. A load counts as no
@@ -244,13 +314,16 @@ impl Client {
         values: Vec<Gradient>,
         state: impl FnOnce() -> Vec<u8>,
     ) -> Result<(), Error> {
-        self.close_step(StepKind::Load, &PushPart::of_each(values), 0, state)
+        self.abort_unless_finite(&mut self.driver.enter(), &values)?;
+        let write = |values| Write::Values { values, content: Content::Weights, updates: None };
+        let writes = values.into_iter().map(write).collect();
+        self.push_step(&Step { writes, ..Step::new(StepKind::Load) }, state)
     }
 
     /// Takes the job's last, empty step, and waits until it is on every shard's disk.
     pub fn finish(&mut self, state: impl FnOnce() -> Vec<u8>) -> Result<(), Error> {
         if !self.driver.enter().session.is_finished() {
-            self.close_step(StepKind::Last, &[], 0, state)?;
+            self.push_step(&Step::new(StepKind::Last), state)?;
         }
         self.driver.enter().wait(|session, now| session.poll_finished(now))
     }
@@ -297,38 +370,26 @@ impl Client {
         failure.into_error()
     }
 
-    /// Pushes `parts` as the end of the present step, with the trainer's state if the step makes a
-    /// checkpoint.
-    fn close_step(
+    /// Ends the job if any of the values is not finite.
+    fn abort_unless_finite(
         &self,
-        kind: StepKind,
-        parts: &[PushPart],
-        samples: u64,
-        state: impl FnOnce() -> Vec<u8>,
+        driver: &mut ClientDriver,
+        values: &[Gradient],
     ) -> Result<(), Error> {
-        // `state` is called without the lock, since it may take long.
-        let makes_checkpoint = self.driver.enter().session.makes_checkpoint(kind);
-        let state = if makes_checkpoint { state() } else { Vec::new() };
-        self.send(parts, Some(StepClosing { kind, samples, state: &state }))
+        let Some(table) = driver.session.find_non_finite(values)? else { return Ok(()) };
+        let cause = format!(
+            "the gradient of table {table:?} is not finite; lower the learning rate, or check the data, and use a new {SAVE_DIR}"
+        );
+        Err(self.abort_with(driver, Severity::Fatal, FailureKind::NonFinite, &cause))
     }
 
-    /// Waits until a push is allowed, checks that its values are finite, and sends it.
-    fn send(&self, parts: &[PushPart], closing: Option<StepClosing<'_>>) -> Result<(), Error> {
+    /// Waits until a push is allowed, checks that its gradients are finite, and sends it. With a
+    /// `state` this ends the step, and otherwise the gradients are sent ahead.
+    fn send(&self, step: &Step, state: Option<&[u8]>) -> Result<(), Error> {
         let mut driver = self.driver.enter();
-        driver
-            .wait(|session, now| session.poll_may_push(closing.map(|closing| closing.kind), now))?;
-        if let Some(table) = driver.session.find_non_finite(parts)? {
-            let cause = format!(
-                "the gradient of table {table:?} is not finite; lower the learning rate, or check the data, and use a new {SAVE_DIR}"
-            );
-            return Err(self.abort_with(
-                &mut driver,
-                Severity::Fatal,
-                FailureKind::NonFinite,
-                &cause,
-            ));
-        }
-        driver.session.push(parts, closing)?;
+        driver.wait(|session, now| session.poll_may_push(state.map(|_| step.kind), now))?;
+        self.abort_unless_finite(&mut driver, &step.gradients)?;
+        driver.session.push(step, state)?;
         driver.turn(Instant::now());
         Ok(())
     }

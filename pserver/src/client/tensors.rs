@@ -6,10 +6,10 @@ use outrigger_transport::{Buf, BufMut, Message, Pool};
 
 use super::keys::Keys;
 use crate::placement::Layout;
-use crate::wire::{self, Close, Content, PartHeader, Progress, Request};
-use crate::{Error, Job, Shape, vectors};
+use crate::wire::{self, PartHeader, Progress, Request};
+use crate::{Content, Error, Initializer, Job, Shape, Table, vectors};
 
-/// Weights to pull. A table is named by its index in [`Job::tables`].
+/// Values to pull. A table is named by its index in [`Job::tables`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Want<'a> {
@@ -20,6 +20,8 @@ pub enum Want<'a> {
     Rows(usize, &'a Keys),
     /// As `Rows`, but a key with no row always gives zeros. Use this to evaluate a model.
     StoredRows(usize, &'a Keys),
+    /// A dense table's [`FirstState`](Content::FirstState) or [`SecondState`](Content::SecondState).
+    DenseState(usize, Content),
 }
 
 /// `f32` values to push: sums over the batch, which the shards divide by all ranks' samples.
@@ -31,26 +33,30 @@ pub enum Gradient {
     Rows(usize, Keys, Buf),
 }
 
-/// One table's values in a push, before they are cut up among the shards.
-pub struct PushPart {
-    pub gradient: Gradient,
-    pub content: Content,
-    /// The table's count of updates, which only a warm start sets.
-    pub updates: Option<u64>,
-}
-
 /// The weights at the present step.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Pulled {
     /// The `f32` values of each [`Want`], in order.
     pub values: Vec<Buf>,
-    /// All ranks' samples in the step before. Zero shows that every rank has run out of batches.
+    /// All ranks' samples in the step before.
     pub step_weight: u64,
     /// All ranks' samples in all steps so far.
     pub total_weight: u64,
     /// The steps so far that ran an optimizer.
     pub updates: u64,
+    /// Whether any rank set [`Step::has_more`](crate::Step::has_more) in the step before.
+    pub has_more: bool,
+}
+
+/// What a table has at the present step besides its values.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TableState {
+    /// The table's count of updates, which Adam's bias correction uses.
+    pub updates: u64,
+    /// What gives the values of a key that has no row.
+    pub initializer: Initializer,
 }
 
 /// A page of a sparse table.
@@ -59,9 +65,9 @@ pub struct Pulled {
 pub struct Rows {
     /// The keys in rising order. There are none at the table's end.
     pub keys: Vec<u64>,
-    /// Each key's weights.
+    /// Each key's weights, or whatever other content was asked for.
     pub values: Vec<f32>,
-    /// The rows in the whole table.
+    /// The rows in the whole table, or its counters if those were asked for.
     pub total: u64,
 }
 
@@ -72,7 +78,6 @@ pub struct Selection<'a> {
     selected: SelectedValues<'a>,
     layout: Layout,
     content: Content,
-    updates: Option<u64>,
 }
 
 /// Which of a table's values are selected: a whole dense table, or some rows of a sparse one.
@@ -81,12 +86,23 @@ enum SelectedValues<'a> {
     Rows { keys: &'a Keys, width: usize, stored_only: bool },
 }
 
-impl PushPart {
-    /// Wraps each gradient as a part that holds plain weights or gradients.
-    pub fn of_each(gradients: Vec<Gradient>) -> Vec<Self> {
-        let plain = |gradient| Self { gradient, content: Content::Weights, updates: None };
-        gradients.into_iter().map(plain).collect()
-    }
+/// The job's table with this index.
+pub fn table_of(job: &Job, index: usize) -> Result<&Table, Error> {
+    job.tables.get(index).ok_or_else(|| Error::Invalid(format!("the job has no table {index}")))
+}
+
+/// The number of values that `content` has for each key or dense weight of `table`.
+pub fn width_of(content: Content, table: &Table) -> Result<usize, Error> {
+    content.width(table).ok_or_else(|| {
+        let what = match content {
+            Content::Weights => "weights",
+            Content::FirstState => "first dense array of optimizer state",
+            Content::SecondState => "second dense array of optimizer state",
+            Content::WholeRows => "rows",
+            Content::Counters => "occurrence counts, since it admits every key at once",
+        };
+        Error::Invalid(format!("table {:?} has no {what}", table.name))
+    })
 }
 
 impl Gradient {
@@ -118,16 +134,30 @@ impl Gradient {
 
 impl<'a> Selection<'a> {
     pub fn new(want: Want<'a>, job: &Job, layout: Layout) -> Result<Self, Error> {
-        let (Want::Dense(table) | Want::Rows(table, _) | Want::StoredRows(table, _)) = want;
-        let definition = job
-            .tables
-            .get(table)
-            .ok_or_else(|| Error::Invalid(format!("the job has no table {table}")))?;
+        let content =
+            if let Want::DenseState(_, content) = want { content } else { Content::Weights };
+        Self::with_content(want, content, job, layout)
+    }
+
+    fn with_content(
+        want: Want<'a>,
+        content: Content,
+        job: &Job,
+        layout: Layout,
+    ) -> Result<Self, Error> {
+        let (Want::Dense(table)
+        | Want::DenseState(table, _)
+        | Want::Rows(table, _)
+        | Want::StoredRows(table, _)) = want;
+        let definition = table_of(job, table)?;
+        let width = width_of(content, definition)?;
         let invalid =
             |problem: String| Err(Error::Invalid(format!("table {:?} {problem}", definition.name)));
         let selected = match (want, definition.shape) {
-            (Want::Dense(_), Shape::Dense { len }) => SelectedValues::Dense { len },
-            (Want::Dense(_), Shape::Sparse { .. }) => {
+            (Want::Dense(_) | Want::DenseState(..), Shape::Dense { len }) => {
+                SelectedValues::Dense { len }
+            }
+            (Want::Dense(_) | Want::DenseState(..), Shape::Sparse { .. }) => {
                 return invalid("is sparse, and needs keys".into());
             }
             (Want::Rows(..) | Want::StoredRows(..), Shape::Dense { .. }) => {
@@ -136,26 +166,27 @@ impl<'a> Selection<'a> {
             (Want::Rows(_, keys) | Want::StoredRows(_, keys), _) if keys.layout() != layout => {
                 return invalid("got another client's keys".into());
             }
-            (Want::Rows(_, keys) | Want::StoredRows(_, keys), Shape::Sparse { width, rows }) => {
+            (Want::Rows(_, keys) | Want::StoredRows(_, keys), Shape::Sparse { rows, .. }) => {
                 if let Some(rows) = rows
                     && let Some(key) = keys.distinct().iter().filter(|&&key| key >= rows).max()
                 {
                     return invalid(format!("has {rows} rows, so id {key} is out of range"));
                 }
                 let stored_only = matches!(want, Want::StoredRows(..));
-                SelectedValues::Rows { keys, width: width as usize, stored_only }
+                SelectedValues::Rows { keys, width, stored_only }
             }
         };
-        Ok(Self { table, selected, layout, content: Content::Weights, updates: None })
+        Ok(Self { table, selected, layout, content })
     }
 
-    /// Also checks that the part has the right number of values.
-    pub fn of_push_part(part: &'a PushPart, job: &Job, layout: Layout) -> Result<Self, Error> {
-        let &PushPart { ref gradient, content, updates } = part;
-        let mut selection = Self { content, updates, ..Self::new(gradient.want(), job, layout)? };
-        if let SelectedValues::Rows { width, .. } = &mut selection.selected {
-            *width = content.width(&job.tables[selection.table]).unwrap_or(0);
-        }
+    /// Also checks that `gradient` has the right number of values for `content`.
+    pub fn of_values(
+        gradient: &'a Gradient,
+        content: Content,
+        job: &Job,
+        layout: Layout,
+    ) -> Result<Self, Error> {
+        let selection = Self::with_content(gradient.want(), content, job, layout)?;
         let (given_bytes, needed_bytes) = (gradient.values().len(), selection.bytes());
         if given_bytes != needed_bytes
             || (given_bytes > 0 && !gradient.values().as_ptr().cast::<f32>().is_aligned())
@@ -174,7 +205,7 @@ impl<'a> Selection<'a> {
     }
 
     /// Where a shard's share lies in the buffer of all selected values.
-    fn bytes_of(&self, shard: usize) -> Range<usize> {
+    pub fn bytes_of(&self, shard: usize) -> Range<usize> {
         let (range, bytes_each) = match self.selected {
             SelectedValues::Dense { len } => (self.layout.position(shard).dense_range(len), 4),
             SelectedValues::Rows { keys, width, .. } => (keys.rows_of(shard), 4 * width),
@@ -183,43 +214,14 @@ impl<'a> Selection<'a> {
     }
 
     /// The header and the keys of a shard's share.
-    fn part_for(&self, shard: usize) -> (PartHeader, Buf) {
+    pub fn part_for(&self, shard: usize) -> (PartHeader, Buf) {
         let (keys, stored_only) = match self.selected {
             SelectedValues::Dense { .. } => (Buf::default(), false),
             SelectedValues::Rows { keys, stored_only, .. } => (keys.keys_of(shard), stored_only),
         };
         let (table, rows) = (self.table as u32, keys.len() as u64 / 8);
-        (
-            PartHeader {
-                table,
-                rows,
-                stored_only,
-                content: self.content.into(),
-                updates: self.updates,
-            },
-            keys,
-        )
+        (PartHeader { table, rows, stored_only, content: self.content.to_wire() }, keys)
     }
-}
-
-/// One shard's message of a push. It names a table even if the shard gets none of that table's
-/// values, since Adam counts every update.
-pub fn push_message(
-    shard: usize,
-    step: u64,
-    parts: &[(Selection<'_>, &Buf)],
-    close: Option<Close>,
-    state: Buf,
-) -> Message {
-    let mut push = wire::Push { step, parts: Vec::with_capacity(parts.len()), close };
-    let mut body = Vec::with_capacity(2 * parts.len() + 1);
-    for (selection, values) in parts {
-        let (part, keys) = selection.part_for(shard);
-        push.parts.push(part);
-        body.extend([keys, values.slice(selection.bytes_of(shard))]);
-    }
-    body.push(state);
-    Request::Push(push).with_body(body)
 }
 
 /// Gives each shard's Pull, with the pieces of the result buffers that its reply will fill.
@@ -260,8 +262,8 @@ impl Pulled {
             wholes
         });
         let values = joined.into_iter().flatten().map(BufMut::freeze).collect();
-        let Progress { step_samples, total_samples, updates, .. } = progress;
-        Self { values, step_weight: step_samples, total_weight: total_samples, updates }
+        let Progress { step_samples, total_samples, updates, has_more, .. } = progress;
+        Self { values, step_weight: step_samples, total_weight: total_samples, updates, has_more }
     }
 }
 

@@ -1,9 +1,8 @@
 //! Sends an earlier job's tables in a new job's first steps.
 
-use super::{Client, Gradient, PushPart};
+use super::{Client, Step, Write};
 use crate::checkpoint::WarmStartPart;
-use crate::wire::StepKind;
-use crate::{Error, WarmStart};
+use crate::{Error, StepKind, WarmStart};
 
 impl Client {
     /// Takes what is left of the job's first steps, which carry an earlier job's tables over, and
@@ -26,27 +25,16 @@ impl Client {
                     return Err(error);
                 }
             };
-            let parts = parts.into_iter().map(|part| self.arrange_by_shard(part));
-            self.close_step(StepKind::Load, &parts.collect::<Result<Vec<_>, _>>()?, 0, Vec::new)?;
+            let mut step = Step::new(StepKind::Load);
+            for WarmStartPart { table, content, updates, initializer, keys, values } in parts {
+                if initializer.is_some() {
+                    step.writes.push(Write::Reset { table, clear: false, initializer });
+                }
+                let values = self.arrange(table, keys.as_deref(), &values)?;
+                step.writes.push(Write::Values { values, content, updates: Some(updates) });
+            }
+            self.push_step(&step, Vec::new)?;
         }
         Ok(source.steps())
-    }
-
-    /// Puts a part's values into a buffer of the pool, with its rows in the order of their shards.
-    fn arrange_by_shard(&self, part: WarmStartPart) -> Result<PushPart, Error> {
-        let WarmStartPart { table, content, updates, keys, values } = part;
-        let gradient = match keys {
-            None => Gradient::Dense(table, self.pool.copy(&values)?),
-            Some(keys) => {
-                let (width, keys) = ((values.len() / keys.len().max(1)).max(1), self.route(&keys)?);
-                let mut by_shard = self.pool.take(4 * width * keys.len())?;
-                let targets = by_shard.as_mut_slice::<f32>();
-                for (&slot, row) in keys.slots().iter().zip(values.chunks_exact(width)) {
-                    targets[slot as usize * width..][..width].copy_from_slice(row);
-                }
-                Gradient::Rows(table, keys, by_shard.freeze())
-            }
-        };
-        Ok(PushPart { gradient, content, updates: Some(updates) })
     }
 }

@@ -36,6 +36,15 @@ impl<'a> FuzzInput<'a> {
         }
     }
 
+    /// The usual value, or one at the edge of what an option may be.
+    pub fn float(&mut self, usual: f32) -> f32 {
+        const EDGES: [f32; 7] = [0.0, -1.0, 1.0, 1e-45, f32::MAX, f32::INFINITY, f32::NAN];
+        match self.byte() {
+            0..200 => usual,
+            choice => EDGES[usize::from(choice) % EDGES.len()],
+        }
+    }
+
     /// Fills a body. Most of it stays zero, so that a long one does not use up the input.
     pub fn fill(&mut self, buffers: &mut [BufMut]) {
         for buffer in buffers {

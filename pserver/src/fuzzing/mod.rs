@@ -3,12 +3,13 @@
 //! `ci/fuzz` runs them under libFuzzer, and the tests here on seeded input.
 
 mod input;
+mod pushes;
 mod replies;
 mod requests;
 
 use crate::checkpoint::blocks::BlockWriter;
 use crate::fixtures::{MemoryFiles, files_of, initial_store};
-use crate::store::{Allocator, ChunkConfig};
+use crate::store::{Allocator, ChunkConfig, Values};
 use input::FuzzInput;
 
 /// Plays any trainers to a shard, or any shards to a trainer. Says whether a step got through.
@@ -26,13 +27,17 @@ pub fn checkpoint(data: &[u8]) -> bool {
     const NAME: &str = "000000000000.checkpoint";
     let file = match data {
         [0, file @ ..] => file.to_vec(),
-        [1, content @ ..] => in_blocks(&[b"OTRGCKPT\x01\0\0\0\0\0\0\0", content].concat()),
+        [1, content @ ..] => in_blocks(&[b"OTRGCKPT\x02\0\0\0\0\0\0\0", content].concat()),
         [_, changes @ ..] => {
             let mut store = initial_store();
             for (_, set) in store.sets_mut() {
                 for key in 0..3 {
                     set.add(key).and_then(|row| set.change(row)).unwrap()[2..].fill(0.0);
                 }
+            }
+            if let Values::Sparse(sparse) = &mut store.tables[1].values {
+                // A replaced initializer is stored in the manifest.
+                sparse.initializer.seed = 1;
             }
             let file = files_of(&mut store).lock()[NAME].clone();
             // The file is one block. Cut off its length, its checksum and the empty last block.

@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{BufMut, Disconnect, Event, Pool};
 
 use super::input::FuzzInput;
-use crate::Error;
 use crate::client::keys::Router;
-use crate::client::session::{Session, SessionAction, SessionConfig, StepClosing};
+use crate::client::session::{Session, SessionAction, SessionConfig};
 use crate::client::{Keys, Want};
 use crate::fixtures::{LAYOUT, job};
 use crate::wire::{
-    Checked, Describe, Described, Failure, Greeted, Listed, Progress, Reply, Request, RunInfo,
-    Scanned, StepKind, Waiting,
+    Checked, Describe, Described, Failure, Greeted, Inspected, Listed, Progress, Reply, Request,
+    RunInfo, Scanned, Waiting,
 };
+use crate::{Content, Error, Init, Initializer, Step, StepKind};
 
 /// The operation that the session's caller is waiting for.
 #[derive(Clone, Copy)]
@@ -21,8 +21,10 @@ enum ClientCall {
     Describe(Describe),
     Resume,
     Pull,
-    Scan,
+    Scan(Content),
+    Inspect,
     Push(StepKind),
+    WaitUntilSaved,
     Finish,
 }
 
@@ -83,15 +85,20 @@ impl FuzzedShards<'_> {
                 let Some(pulled) = session.poll_pulled()? else { return Ok(false) };
                 assert_eq!(pulled.values[1].len(), 24);
             }
-            ClientCall::Scan => {
-                let Some(rows) = session.poll_scanned(1, 3)? else { return Ok(false) };
-                assert_eq!(rows.values.len(), 2 * rows.keys.len());
+            ClientCall::Scan(content) => {
+                let Some(rows) = session.poll_scanned(1, content, 3)? else { return Ok(false) };
+                assert_eq!(
+                    rows.values.len(),
+                    content.width(&job().tables[1]).unwrap() * rows.keys.len()
+                );
             }
+            ClientCall::Inspect => return Ok(session.poll_inspected()?.is_some()),
+            ClientCall::WaitUntilSaved => return Ok(session.poll_saved(self.now)?.is_some()),
             ClientCall::Push(kind) => {
                 let Some(()) = session.poll_may_push(Some(kind), self.now)? else {
                     return Ok(false);
                 };
-                session.push(&[], Some(StepClosing { kind, samples: 1, state: &[] }))?;
+                session.push(&Step::new(kind), Some(&[]))?;
             }
             ClientCall::Finish => return Ok(session.poll_finished(self.now)?.is_some()),
         }
@@ -110,12 +117,19 @@ impl FuzzedShards<'_> {
         match (previous_call, self.input.byte() % 8) {
             (ClientCall::Describe(_), _) => self.describe_or_join(),
             (ClientCall::Push(StepKind::Last), _) => Ok(ClientCall::Finish),
+            (ClientCall::Push(StepKind::Save), 0..4) => Ok(ClientCall::WaitUntilSaved),
             (_, 1..4) => self
                 .session
                 .pull(&[Want::Dense(0), Want::Rows(1, &self.keys)])
                 .map(|()| ClientCall::Pull),
-            (_, 4) => self.session.scan(1, None, 3).map(|()| ClientCall::Scan),
+            (_, 4) => {
+                let contents = [Content::Weights, Content::WholeRows, Content::Counters];
+                let content = contents[usize::from(self.input.byte() % 3)];
+                self.session.scan(1, content, None, 3).map(|()| ClientCall::Scan(content))
+            }
             (_, 5) => Ok(ClientCall::Push(StepKind::Last)),
+            (_, 6) => Ok(ClientCall::Push(StepKind::Save)),
+            (_, 7) => self.session.inspect(1).map(|()| ClientCall::Inspect),
             _ => Ok(ClientCall::Push(StepKind::Update)),
         }
     }
@@ -241,11 +255,18 @@ impl FuzzedShards<'_> {
                     body_len,
                 )
             }
-            (_, Some(Request::Scan(_))) => {
+            (_, Some(Request::Inspect(_))) => {
+                let initializer =
+                    Initializer { init: Init::Normal { std: input.float(1.0) }, seed: 0 };
+                let initializer = (input.byte() < 240).then(|| initializer.to_wire());
+                (Reply::Inspected(Inspected { updates: input.number(0), initializer }), 0)
+            }
+            (_, Some(Request::Scan(scan))) => {
+                let row_bytes = if scan.content == Content::WholeRows.to_wire() { 40 } else { 16 };
                 let rows = input.number(2);
                 (
                     Reply::Scanned(Scanned { rows, rows_in_shard: input.number(9) }),
-                    rows.wrapping_mul(16),
+                    rows.wrapping_mul(row_bytes),
                 )
             }
             _ => return None,

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{ConnectionId, Disconnect, Event};
 
 use super::input::FuzzInput;
+use super::pushes;
 use crate::checkpoint::{CheckpointFolder, DiskTask};
 use crate::fixtures::{LAYOUT, MemoryFiles, files_of, initial_store, job};
 use crate::shard::{Shard, ShardAction, ShardConfig};
 use crate::status::ShardStatus;
 use crate::store::{Allocator, ChunkConfig};
 use crate::wire::{
-    Claim, Close, Describe, Failure, Hello, PartHeader, Pull, Push, Reply, Request, Scan,
-    ShardPosition,
+    Claim, Describe, Failure, Hello, Inspect, Pull, Reply, Request, Scan, ShardPosition,
 };
 
 /// Plays both trainers to one real shard, as the fuzzer's input directs.
@@ -114,19 +114,6 @@ impl FuzzedTrainers<'_> {
         let input = &mut self.input;
         let (version, rank) =
             (input.number(self.shard.version().unwrap_or(0)), input.number(rank) as u32);
-        let parts = |input: &mut FuzzInput<'_>| {
-            let part = |table| PartHeader {
-                table: input.number(table) as u32,
-                rows: input.number(2 * table),
-                stored_only: input.flag(),
-                content: if input.byte() > 230 { input.number(3 * table) as i32 } else { 0 },
-                updates: (input.byte() > 250).then(|| input.number(1)),
-            };
-            (0..2).map(part).collect::<Vec<_>>()
-        };
-        let bytes = |parts: &[PartHeader], bytes_of_part: fn(&PartHeader) -> u64| {
-            parts.iter().map(bytes_of_part).fold(0, u64::wrapping_add)
-        };
         match input.byte() % 16 {
             choice if choice == 1 || (is_first && choice == 0) => {
                 let (session_id, storage_id, first) =
@@ -151,14 +138,19 @@ impl FuzzedTrainers<'_> {
                 )
             }
             4..7 => {
-                let parts = parts(input);
-                let body_len = bytes(&parts, |part| part.rows.wrapping_mul(8));
+                let parts: Vec<_> = (0..2).map(|table| pushes::part(input, table, 230)).collect();
+                let body_len =
+                    parts.iter().fold(0, |sum, part| part.rows.wrapping_mul(8).wrapping_add(sum));
                 (Request::Pull(Pull { version, parts, wants_state: input.flag() }), body_len)
             }
             7 => {
                 let (table, after) =
                     (input.number(1) as u32, input.flag().then(|| input.number(0)));
-                (Request::Scan(Scan { version, table, after, limit: input.number(2) }), 0)
+                let (limit, content) = (input.number(2), i32::from(input.byte() % 6));
+                (Request::Scan(Scan { version, table, after, limit, content }), 0)
+            }
+            8 if input.flag() => {
+                (Request::Inspect(Inspect { version, table: input.number(1) as u32 }), 0)
             }
             8 => (Request::List(Default::default()), 0),
             9 if input.flag() => (Request::GoodbyeFromRank(rank), 0),
@@ -176,18 +168,8 @@ impl FuzzedTrainers<'_> {
                 0,
             ),
             _ => {
-                let (parts, kind) = (parts(input), input.number(0) as i32);
-                let close = Close { kind, samples: input.number(1), state_len: input.number(1) };
-                let close = (input.byte() < 240).then_some(close);
-                let values = bytes(&parts, |part| match (part.table, part.content) {
-                    (0, _) => 4,
-                    (_, 3) => part.rows.wrapping_mul(40),
-                    _ => part.rows.wrapping_mul(16),
-                });
-                (
-                    Request::Push(Push { step: version, parts, close }),
-                    values.wrapping_add(close.map_or(0, |close| close.state_len)),
-                )
+                let (push, body_len) = pushes::push(input, version);
+                (Request::Push(push), body_len)
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
-use super::{Init, Job, Optimizer, Period, Shape, Table};
+use super::{Hyperparameters, Init, Job, Optimizer, Period, Shape, Table};
 
 const MAX_TRAINERS: u32 = 1 << 16;
 const MAX_WIDTH: u32 = 1 << 20;
@@ -90,51 +90,30 @@ impl Table {
 
     /// The first limit that the table breaks, as a clause about the table.
     fn problem(&self) -> Option<&'static str> {
-        let is_non_negative = |value: f32| value.is_finite() && value >= 0.0;
-        let is_fraction = |value: f32| (0.0..1.0).contains(&value);
-        // An epsilon of zero would divide 0 by 0 on a new row with no gradient.
-        let is_positive = |value: f32| value.is_finite() && value > 0.0;
         let shape_is_valid = match self.shape {
             Shape::Dense { len } => (1..=MAX_DENSE_LEN).contains(&len),
             Shape::Sparse { width, rows } => (1..=MAX_WIDTH).contains(&width) && rows != Some(0),
         };
-        let init_is_valid = match self.init {
-            Init::Constant(value) => value.is_finite(),
-            Init::Uniform { bound: scale } | Init::Normal { std: scale } => is_non_negative(scale),
-        };
-        let optimizer_is_valid = match self.optimizer {
-            Optimizer::Sgd { rate } => is_non_negative(rate),
-            Optimizer::Momentum { rate, momentum } => {
-                is_non_negative(rate) && is_fraction(momentum)
-            }
-            Optimizer::Adagrad { rate, epsilon, initial_accumulator } => {
-                is_non_negative(rate)
-                    && is_positive(epsilon)
-                    && is_non_negative(initial_accumulator)
-            }
-            Optimizer::Adam { rate, beta1, beta2, epsilon } => {
-                is_non_negative(rate)
-                    && is_fraction(beta1)
-                    && is_fraction(beta2)
-                    && is_positive(epsilon)
-            }
-            Optimizer::Ftrl { rate, beta, l1, l2 } => {
-                [rate, beta, l1, l2].into_iter().all(is_non_negative)
-            }
-        };
         let is_hashed = matches!(self.shape, Shape::Sparse { rows: None, .. });
         [
             (shape_is_valid, "it must hold 1 to 2^40 dense values, or rows of 1 to 2^20 values"),
-            (init_is_valid, "its initial values must be finite, and their spread not negative"),
-            (optimizer_is_valid, "its rate must be 0 or more, as must its optimizer's other options, epsilon above 0, and momentum, beta1 and beta2 below 1"),
-            (is_non_negative(self.l2), "its l2 must be 0 or more"),
-            (self.clip.is_none_or(is_positive), "its clip must be above 0"),
-            ((1..=u16::MAX.into()).contains(&self.admit_after), "its admit_after must be 1 to 65535"),
-            (self.evict_after.is_none_or(|steps| (1..=Self::MAX_IDLE).contains(&steps)), "its evict_after must be above 0 and below 2^47"),
-            (is_hashed || (self.admit_after, self.evict_after) == (1, None), "only a sparse table of no declared size can have admit_after or evict_after"),
+            (
+                (1..=u16::MAX.into()).contains(&self.admit_after),
+                "its admit_after must be 1 to 65535",
+            ),
+            (
+                self.evict_after.is_none_or(|steps| (1..=Self::MAX_IDLE).contains(&steps)),
+                "its evict_after must be above 0 and below 2^47",
+            ),
+            (
+                is_hashed || (self.admit_after, self.evict_after) == (1, None),
+                "only a sparse table of no declared size can have admit_after or evict_after",
+            ),
         ]
         .into_iter()
         .find_map(|(is_valid, problem)| (!is_valid).then_some(problem))
+        .or_else(|| self.init.problem())
+        .or_else(|| self.hyperparameters().problem())
         .or_else(|| self.schedule.problem())
     }
 
@@ -154,6 +133,58 @@ impl Table {
                 field_difference(&field("evict_after"), self.evict_after, theirs.evict_after)
             })
     }
+}
+
+impl Init {
+    /// The limit that these initial values break, as a clause about their table.
+    pub(crate) fn problem(self) -> Option<&'static str> {
+        let is_valid = match self {
+            Self::Constant(value) => value.is_finite(),
+            Self::Uniform { bound: scale } | Self::Normal { std: scale } => is_non_negative(scale),
+        };
+        (!is_valid).then_some("its initial values must be finite, and their spread not negative")
+    }
+}
+
+impl Hyperparameters {
+    /// The first limit that these values break, as a clause about their table.
+    pub(super) fn problem(&self) -> Option<&'static str> {
+        let is_fraction = |value: f32| (0.0..1.0).contains(&value);
+        // An epsilon of zero would divide 0 by 0 on a new row with no gradient.
+        let is_positive = |value: f32| value.is_finite() && value > 0.0;
+        let optimizer_is_valid = match self.optimizer {
+            Optimizer::Sgd { rate } => is_non_negative(rate),
+            Optimizer::Momentum { rate, momentum } => {
+                is_non_negative(rate) && is_fraction(momentum)
+            }
+            Optimizer::Adagrad { rate, epsilon, initial_accumulator }
+            | Optimizer::RowWiseAdagrad { rate, epsilon, initial_accumulator } => {
+                is_non_negative(rate)
+                    && is_positive(epsilon)
+                    && is_non_negative(initial_accumulator)
+            }
+            Optimizer::Adam { rate, beta1, beta2, epsilon } => {
+                is_non_negative(rate)
+                    && is_fraction(beta1)
+                    && is_fraction(beta2)
+                    && is_positive(epsilon)
+            }
+            Optimizer::Ftrl { rate, beta, l1, l2 } => {
+                [rate, beta, l1, l2].into_iter().all(is_non_negative)
+            }
+        };
+        [
+            (optimizer_is_valid, "its rate must be 0 or more, as must its optimizer's other options, epsilon above 0, and momentum, beta1 and beta2 below 1"),
+            (is_non_negative(self.l2), "its l2 must be 0 or more"),
+            (self.clip.is_none_or(is_positive), "its clip must be above 0"),
+        ]
+        .into_iter()
+        .find_map(|(is_valid, problem)| (!is_valid).then_some(problem))
+    }
+}
+
+fn is_non_negative(value: f32) -> bool {
+    value.is_finite() && value >= 0.0
 }
 
 /// Describes the mismatch if the two values of a field differ.

@@ -1,9 +1,10 @@
-//! A job as protobuf, for claims and checkpoints.
+//! A job and its parts as protobuf, for claims, pushes and checkpoints.
 
 use prost::Message as _;
 
-use super::{Decay, Init, Job, Optimizer, Period, Schedule, Shape, Table};
-use crate::wire::{self, schedule, table};
+use super::{Decay, Hyperparameters, Init, Job, Optimizer, Period, Schedule, Shape, Table};
+use crate::Initializer;
+use crate::wire::{self, initializer, schedule, table};
 
 impl Job {
     pub(crate) fn to_wire(&self) -> wire::Job {
@@ -62,31 +63,14 @@ impl Table {
             Init::Uniform { bound } => table::Init::UniformBound(bound),
             Init::Normal { std } => table::Init::NormalStd(std),
         };
-        let optimizer = match self.optimizer {
-            Optimizer::Sgd { rate } => table::Optimizer::SgdRate(rate),
-            Optimizer::Momentum { rate, momentum } => {
-                table::Optimizer::Momentum(table::Momentum { rate, momentum })
-            }
-            Optimizer::Adagrad { rate, epsilon, initial_accumulator } => {
-                table::Optimizer::Adagrad(table::Adagrad { rate, epsilon, initial_accumulator })
-            }
-            Optimizer::Adam { rate, beta1, beta2, epsilon } => {
-                table::Optimizer::Adam(table::Adam { rate, beta1, beta2, epsilon })
-            }
-            Optimizer::Ftrl { rate, beta, l1, l2 } => {
-                table::Optimizer::Ftrl(table::Ftrl { rate, beta, l1, l2 })
-            }
-        };
         wire::Table {
             name: self.name.clone(),
             shape: Some(shape),
             init: Some(init),
-            optimizer: Some(optimizer),
-            l2: self.l2,
-            clip: self.clip,
             schedule: (self.schedule != Schedule::default()).then(|| self.schedule.to_wire()),
             admit_after: (self.admit_after != 1).then_some(self.admit_after),
             evict_after: self.evict_after,
+            ..self.hyperparameters().to_wire()
         }
     }
 
@@ -101,6 +85,52 @@ impl Table {
             table::Init::UniformBound(bound) => Init::Uniform { bound },
             table::Init::NormalStd(std) => Init::Normal { std },
         };
+        let Hyperparameters { optimizer, l2, clip } = Hyperparameters::from_wire(&table)?;
+        let schedule = match table.schedule {
+            Some(schedule) => Schedule::from_wire(schedule)?,
+            None => Schedule::default(),
+        };
+        let wire::Table { name, admit_after, evict_after, .. } = table;
+        let admit_after = admit_after.unwrap_or(1);
+        Some(Self { name, shape, init, optimizer, l2, clip, schedule, admit_after, evict_after })
+    }
+}
+
+impl Hyperparameters {
+    /// A table that has only these fields.
+    pub(crate) fn to_wire(self) -> wire::Table {
+        let optimizer = match self.optimizer {
+            Optimizer::Sgd { rate } => table::Optimizer::SgdRate(rate),
+            Optimizer::Momentum { rate, momentum } => {
+                table::Optimizer::Momentum(table::Momentum { rate, momentum })
+            }
+            Optimizer::Adagrad { rate, epsilon, initial_accumulator } => {
+                table::Optimizer::Adagrad(table::Adagrad { rate, epsilon, initial_accumulator })
+            }
+            Optimizer::RowWiseAdagrad { rate, epsilon, initial_accumulator } => {
+                table::Optimizer::RowWiseAdagrad(table::Adagrad {
+                    rate,
+                    epsilon,
+                    initial_accumulator,
+                })
+            }
+            Optimizer::Adam { rate, beta1, beta2, epsilon } => {
+                table::Optimizer::Adam(table::Adam { rate, beta1, beta2, epsilon })
+            }
+            Optimizer::Ftrl { rate, beta, l1, l2 } => {
+                table::Optimizer::Ftrl(table::Ftrl { rate, beta, l1, l2 })
+            }
+        };
+        wire::Table {
+            optimizer: Some(optimizer),
+            l2: self.l2,
+            clip: self.clip,
+            ..Default::default()
+        }
+    }
+
+    /// `None` if the optimizer is missing or unknown. The caller validates the values.
+    pub(crate) fn from_wire(table: &wire::Table) -> Option<Self> {
         let optimizer = match table.optimizer? {
             table::Optimizer::SgdRate(rate) => Optimizer::Sgd { rate },
             table::Optimizer::Momentum(table::Momentum { rate, momentum }) => {
@@ -109,6 +139,11 @@ impl Table {
             table::Optimizer::Adagrad(table::Adagrad { rate, epsilon, initial_accumulator }) => {
                 Optimizer::Adagrad { rate, epsilon, initial_accumulator }
             }
+            table::Optimizer::RowWiseAdagrad(table::Adagrad {
+                rate,
+                epsilon,
+                initial_accumulator,
+            }) => Optimizer::RowWiseAdagrad { rate, epsilon, initial_accumulator },
             table::Optimizer::Adam(table::Adam { rate, beta1, beta2, epsilon }) => {
                 Optimizer::Adam { rate, beta1, beta2, epsilon }
             }
@@ -116,13 +151,28 @@ impl Table {
                 Optimizer::Ftrl { rate, beta, l1, l2 }
             }
         };
-        let schedule = match table.schedule {
-            Some(schedule) => Schedule::from_wire(schedule)?,
-            None => Schedule::default(),
+        Some(Self { optimizer, l2: table.l2, clip: table.clip })
+    }
+}
+
+impl Initializer {
+    pub(crate) fn to_wire(&self) -> wire::Initializer {
+        let init = match self.init {
+            Init::Constant(value) => initializer::Init::Constant(value),
+            Init::Uniform { bound } => initializer::Init::UniformBound(bound),
+            Init::Normal { std } => initializer::Init::NormalStd(std),
         };
-        let wire::Table { name, l2, clip, admit_after, evict_after, .. } = table;
-        let admit_after = admit_after.unwrap_or(1);
-        Some(Self { name, shape, init, optimizer, l2, clip, schedule, admit_after, evict_after })
+        wire::Initializer { init: Some(init), seed: self.seed }
+    }
+
+    /// `None` if the distribution is missing, unknown or invalid.
+    pub(crate) fn from_wire(initializer: wire::Initializer) -> Option<Self> {
+        let init = match initializer.init? {
+            initializer::Init::Constant(value) => Init::Constant(value),
+            initializer::Init::UniformBound(bound) => Init::Uniform { bound },
+            initializer::Init::NormalStd(std) => Init::Normal { std },
+        };
+        init.problem().is_none().then_some(Self { init, seed: initializer.seed })
     }
 }
 

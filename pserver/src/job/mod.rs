@@ -2,8 +2,10 @@
 
 mod check;
 mod encoding;
+mod hyperparameters;
 mod schedule;
 
+pub use hyperparameters::Hyperparameters;
 pub use schedule::{Decay, Schedule};
 
 /// A job's tables and settings. A shard stores them, and refuses a trainer that differs.
@@ -187,6 +189,9 @@ pub enum Optimizer {
     Momentum { rate: f32, momentum: f32 },
     /// `a += g²; w -= rate * g / (√a + epsilon)`, with `a` starting at `initial_accumulator`
     Adagrad { rate: f32, epsilon: f32, initial_accumulator: f32 },
+    /// `a += mean(g²); w -= rate / (√a + epsilon) * g`, with one `a` for each row of a sparse table,
+    /// starting at `initial_accumulator`. A dense table has no rows, so there it is `Adagrad`.
+    RowWiseAdagrad { rate: f32, epsilon: f32, initial_accumulator: f32 },
     /// `m = β₁m + (1 − β₁)g; v = β₂v + (1 − β₂)g²; w -= rate * √(1 − β₂ᵗ) / (1 − β₁ᵗ) * m / (√v +
     /// epsilon)`, where `t` counts the table's updates
     Adam { rate: f32, beta1: f32, beta2: f32, epsilon: f32 },

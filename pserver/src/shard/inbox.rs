@@ -4,11 +4,11 @@ use std::net::IpAddr;
 
 use outrigger_transport::{Buf, BufMut, ConnectionId};
 
-use super::{Shard, ShardAction, protocol_violation};
+use super::{Shard, ShardAction, protocol_violation, pushes};
 use crate::memory::Reservation;
 use crate::store::ShardIdentity;
-use crate::wire::{Content, Failure, MAX_BLOB, MAX_ROWS, PartHeader, Request};
-use crate::{FailureKind, Job, Severity, Shape};
+use crate::wire::{Failure, MAX_BLOB, MAX_ROWS, PartHeader, Request};
+use crate::{Content, FailureKind, Job, Severity, Shape};
 
 /// What a shard knows of one connection, and that connection's requests that are not served yet.
 ///
@@ -138,15 +138,13 @@ fn buffer_lengths(
             Ok(vec![blob_length(body_len)?])
         }
         Request::Pull(pull) => {
-            if pull.parts.iter().any(|part| part.content != i32::from(Content::Weights)) {
-                return Err(protocol_violation("a pull of more than weights"));
-            }
-            let lengths = all_part_lengths(&pull.parts, identity, memory_limit)?;
+            let lengths = all_part_lengths(pull.parts.iter().copied(), identity, memory_limit)?;
             Ok(lengths.into_iter().map(|[keys, _]| keys).collect())
         }
         Request::Push(push) => {
             let mut lengths =
-                all_part_lengths(&push.parts, identity, memory_limit)?.into_flattened();
+                all_part_lengths(pushes::parts_in_body(push), identity, memory_limit)?
+                    .into_flattened();
             lengths.push(blob_length(push.close.map_or(0, |close| close.state_len))?);
             Ok(lengths)
         }
@@ -163,16 +161,17 @@ fn blob_length(len: u64) -> Result<u64, Failure> {
 
 /// The bytes of each part's keys and values. Together they must fit in `memory_limit`.
 fn all_part_lengths(
-    parts: &[PartHeader],
+    parts: impl Iterator<Item = PartHeader>,
     identity: Option<&ShardIdentity>,
     memory_limit: u64,
 ) -> Result<Vec<[u64; 2]>, Failure> {
     let identity = identity.ok_or_else(|| protocol_violation("it has no rank"))?;
-    if parts.len() > Job::MAX_TABLES {
+    let lengths = parts.map(|part| part_lengths(&part, identity));
+    let lengths = lengths.collect::<Result<Vec<_>, _>>()?;
+    // A message has at most a gradient for each table, and fewer writes than that.
+    if lengths.len() > 2 * Job::MAX_TABLES {
         return Err(protocol_violation("too many parts"));
     }
-    let lengths = parts.iter().map(|part| part_lengths(part, identity));
-    let lengths = lengths.collect::<Result<Vec<_>, _>>()?;
     let bytes = lengths.as_flattened().iter().fold(0u64, |sum, &len| sum.saturating_add(len));
     if bytes > memory_limit {
         let cause = format!(
@@ -187,7 +186,7 @@ fn all_part_lengths(
 fn part_lengths(part: &PartHeader, identity: &ShardIdentity) -> Result<[u64; 2], Failure> {
     let no_matching_table = || protocol_violation("a part that fits no table");
     let table = identity.job.tables.get(part.table as usize).ok_or_else(no_matching_table)?;
-    let content = Content::try_from(part.content).map_err(|_| no_matching_table())?;
+    let content = Content::from_wire(part.content).ok_or_else(no_matching_table)?;
     let width = content.width(table).ok_or_else(no_matching_table)? as u64;
     match (table.shape, part.rows) {
         (Shape::Dense { len }, 0) => Ok([0, 4 * identity.position.dense_range(len).len() as u64]),

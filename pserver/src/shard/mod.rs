@@ -10,6 +10,7 @@ mod inbox;
 mod loading;
 mod membership;
 mod metrics;
+mod pushes;
 mod ranks;
 mod reads;
 mod report;
@@ -206,7 +207,7 @@ impl Shard {
     fn work_one_slice(&mut self) -> Result<(), Error> {
         match self.state.expect_loaded().activity {
             Activity::Applying(_) => self.apply_slice()?,
-            Activity::Sorting(table) => self.sort_slice(table)?,
+            Activity::Sorting(set) => self.sort_slice(set)?,
             Activity::Serving => {}
         }
         if self.is_copying() {
@@ -309,6 +310,7 @@ impl Shard {
             Request::Push(push) => self.push(id, push, body),
             Request::Pull(pull) => self.pull(id, pull, body),
             Request::Scan(scan) => self.scan(id, scan),
+            Request::Inspect(inspect) => self.inspect(id, inspect),
             Request::Abort(failure) => {
                 let rank = self.rank_of(id)?;
                 self.abort(failure.clone().heard_from(Origin::Rank(rank)));

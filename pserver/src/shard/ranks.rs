@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use outrigger_transport::ConnectionId;
 
+use crate::StepKind;
 use crate::store::RankPush;
-use crate::wire::StepKind;
 
 /// What a shard knows of one rank of its job.
 pub struct RankSlot {

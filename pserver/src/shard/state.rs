@@ -30,7 +30,7 @@ pub enum ShardState {
 pub struct LoadedTables {
     pub store: Store,
     pub activity: Activity,
-    /// The key order of the sparse table that was last scanned, by the table's index.
+    /// The key order of the set of rows that was last scanned, by the set's number.
     pub key_orders: BTreeMap<usize, KeyOrder>,
 }
 
@@ -40,7 +40,7 @@ pub enum Activity {
     Serving,
     /// A step is partly applied.
     Applying(PendingStep),
-    /// The keys of the sparse table with this index are being sorted for a scan.
+    /// The keys of the set of rows with this number are being sorted for a scan.
     Sorting(usize),
 }
 

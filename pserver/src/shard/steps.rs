@@ -3,10 +3,10 @@
 use outrigger_transport::{Buf, ConnectionId};
 
 use super::state::Activity;
-use super::{Dispatch, DispatchResult, Shard, protocol_violation};
-use crate::store::{PendingStep, PushedTable, Store};
-use crate::wire::{Content, Failure, Push, StepKind};
-use crate::{Error, Severity};
+use super::{Dispatch, DispatchResult, Shard, protocol_violation, pushes};
+use crate::store::{PendingStep, RankPush, Store};
+use crate::wire::{Failure, Push};
+use crate::{Error, Severity, StepKind};
 
 impl Shard {
     /// Adds one message to its rank's push. The last message of the last rank begins the step.
@@ -21,26 +21,10 @@ impl Shard {
             return Err(protocol_violation("a push after the last step"));
         }
         let (pairs, state) = body.as_chunks::<2>();
-        for (part, [keys, values]) in push.parts.iter().zip(pairs) {
-            let table = PushedTable {
-                keys: keys.clone(),
-                values: values.clone(),
-                content: part.content(),
-                updates: part.updates,
-            };
-            if slot.push.parts.insert(part.table as usize, table).is_some() {
-                return Err(protocol_violation("a table twice in one push"));
-            }
-        }
+        pushes::collect(&mut slot.push, push, pairs, &store.identity.job)?;
         if let Some(close) = push.close {
-            let kind = StepKind::try_from(close.kind)
-                .map_err(|_| protocol_violation("an unknown kind of step"))?;
-            let is_gradient =
-                |table: &PushedTable| table.content == Content::Weights && table.updates.is_none();
-            if kind != StepKind::Load && !slot.push.parts.values().all(is_gradient) {
-                return Err(protocol_violation("optimizer state outside a load"));
-            }
-            slot.closed_as = Some(kind);
+            slot.closed_as = Some(pushes::kind_of(close, &slot.push)?);
+            slot.push.has_more = close.has_more;
             slot.push.samples = close.samples;
             slot.push.state = state.first().cloned().unwrap_or_default();
             self.metrics.note_push(rank, self.now);
@@ -59,15 +43,17 @@ impl Shard {
         if let Some(rank) = kinds.iter().position(|other| *other != kind) {
             let cause = format!(
                 "step {step} is {} for rank 0 but {} for rank {rank}; all ranks must take the same steps",
-                name_of(kind),
-                name_of(kinds[rank])
+                kind.name(),
+                kinds[rank].name()
             );
             return self.abort(Failure::new(Severity::Fatal, cause));
         }
+        if let Some(cause) = self.hyperparameter_conflict(store) {
+            return self.abort(Failure::new(Severity::Usage, cause));
+        }
         // A shard writes one checkpoint at a time. Only a replay can reach the next one this early.
         if let Some(write) = &self.write
-            && (is_checkpoint(store, step + 1, kind == StepKind::Last)
-                || write.is_far_behind(store))
+            && (makes_checkpoint(store, kind, step) || write.is_far_behind(store))
         {
             return;
         }
@@ -75,6 +61,25 @@ impl Shard {
         let tables = self.state.expect_loaded();
         let step = PendingStep::begin(&mut tables.store, kind, self.ranks.take_pushes());
         tables.activity = Activity::Applying(step);
+    }
+
+    /// Describes the first difference between the hyperparameters of the ranks that have samples.
+    fn hyperparameter_conflict(&self, store: &Store) -> Option<String> {
+        let pushes = self.ranks.iter().map(|(rank, slot)| (rank, &slot.push));
+        let mut with_samples = pushes.filter(|(_, push)| push.samples > 0);
+        let (first_rank, first) = with_samples.next()?;
+        with_samples.filter(|(_, push)| push.hyperparameters != first.hyperparameters).find_map(|(rank, push)| {
+            store.identity.job.tables.iter().enumerate().find_map(|(index, table)| {
+                let effective = |push: &RankPush| {
+                    push.hyperparameters.get(&index).copied().unwrap_or(table.hyperparameters())
+                };
+                let (field, [first_value, value]) = effective(first).difference(&effective(push))?;
+                let (step, name) = (store.version(), &table.name);
+                Some(format!(
+                    "in step {step}, the {field} of table {name:?} is {first_value} for rank {first_rank} but {value} for rank {rank}; give all ranks the same values in each step"
+                ))
+            })
+        })
     }
 
     /// Applies a slice of the step. After the last slice, begins a checkpoint if one is due.
@@ -86,28 +91,22 @@ impl Shard {
         if !step.work(&mut tables.store, &mut self.row_sums)? {
             return Ok(());
         }
+        let kind = step.kind;
         tables.activity = Activity::Serving;
         self.deadlines.note_progress(self.now);
         let (version, is_last) = (tables.store.version(), tables.store.progress.is_last);
         if is_last {
             self.last_version.get_or_insert(version);
         }
-        if is_checkpoint(&tables.store, version, is_last) && !self.checkpoints.contains(&version) {
+        if makes_checkpoint(&tables.store, kind, version - 1)
+            && !self.checkpoints.contains(&version)
+        {
             self.begin_checkpoint()?;
         }
         Ok(())
     }
 }
 
-/// Whether `version` gets a checkpoint.
-fn is_checkpoint(store: &Store, version: u64, is_last: bool) -> bool {
-    is_last || version.is_multiple_of(store.identity.job.checkpoint_period.steps())
-}
-
-fn name_of(kind: StepKind) -> &'static str {
-    match kind {
-        StepKind::Update => "an update",
-        StepKind::Load => "a load",
-        StepKind::Last => "the last",
-    }
+fn makes_checkpoint(store: &Store, kind: StepKind, step: u64) -> bool {
+    kind.makes_checkpoint(step, store.identity.job.checkpoint_period.steps())
 }

@@ -83,7 +83,7 @@ impl Harness {
 
     fn push(&mut self, id: usize, step: u64) {
         let close = Some(Close::default());
-        self.send(id, Request::Push(Push { step, parts: Vec::new(), close }));
+        self.send(id, Request::Push(Push { step, close, ..Push::default() }));
     }
 
     /// Moves the clock second by second, up to `seconds` after the start.

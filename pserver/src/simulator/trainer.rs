@@ -7,12 +7,11 @@ use outrigger_transport::{Options, Pool};
 use super::rng::SeededRng;
 use super::scenario::Scenario;
 use super::workload::Workload;
+use crate::client::LEAVE_TIMEOUT;
 use crate::client::driver::ClientDriver;
 use crate::client::keys::Router;
-use crate::client::session::StepClosing;
-use crate::client::{LEAVE_TIMEOUT, PushPart};
-use crate::wire::{Describe, StepKind};
-use crate::{ClientOptions, Error, Gradient, Keys};
+use crate::wire::Describe;
+use crate::{ClientOptions, Error, Gradient, Keys, Step, StepKind};
 
 const LONGEST_BATCH: Duration = Duration::from_millis(5);
 const LONGEST_READING: Duration = Duration::from_secs(1);
@@ -194,7 +193,7 @@ impl SimulatedTrainer {
                         .poll_may_push(None, now)?
                         .expect("a part that follows a pull never waits");
                     session
-                        .push(&PushPart::of_each(gradients.split_off(gradients.len() / 2)), None)?;
+                        .push(&Step::update(gradients.split_off(gradients.len() / 2), 0), None)?;
                 }
                 self.stage =
                     TrainerStage::Computing { until: now + rng.delay(LONGEST_BATCH), gradients };
@@ -209,8 +208,10 @@ impl SimulatedTrainer {
                 let state = if session.makes_checkpoint(*kind) { &state[..] } else { &[] };
                 let samples =
                     if *kind == StepKind::Last { 0 } else { Workload::samples(self.rank, step) };
-                let closing = StepClosing { kind: *kind, samples, state };
-                session.push(&PushPart::of_each(gradients.clone()), Some(closing))?;
+                session.push(
+                    &Step { kind: *kind, ..Step::update(gradients.clone(), samples) },
+                    Some(state),
+                )?;
                 self.begin_step()?;
             }
             TrainerStage::Finishing => {

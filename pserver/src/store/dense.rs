@@ -50,13 +50,18 @@ impl Dense {
         &self.planes[0]
     }
 
+    /// The chunks of one plane, in order.
+    pub fn plane(&self, plane: usize) -> &[Buf] {
+        &self.planes[plane]
+    }
+
     /// All chunks, plane by plane, in the order in which `build` fills them.
     pub fn into_chunks(self) -> impl Iterator<Item = Buf> {
         self.planes.into_iter().flatten()
     }
 
     /// Replaces one chunk of a plane. `values` covers the whole range.
-    pub fn load_chunk(
+    pub fn write_chunk(
         &mut self,
         plane: usize,
         index: usize,

@@ -85,9 +85,12 @@ impl DirtyTracker {
         self.changed.insert(row);
     }
 
-    /// Records that the last row has been removed. That row must have been passed to `touch` first.
-    pub fn note_shrunk(&mut self, rows: &RowChunks) {
-        self.changed.remove(rows.len());
+    /// Records that the set has shrunk from `old_len` rows. Each removed row must have been passed
+    /// to `touch` first.
+    pub fn note_shrunk(&mut self, old_len: u32, rows: &RowChunks) {
+        for row in rows.len()..old_len {
+            self.changed.remove(row);
+        }
         self.depths.truncate(rows.chunk_count());
     }
 

@@ -185,6 +185,18 @@ impl Index {
         self.len -= 1;
     }
 
+    /// Frees one segment on the way to an empty index, and returns its bytes. Returns `None` once
+    /// the index is empty. Until then the index must not be searched or changed.
+    pub fn clear_some(&mut self) -> Option<usize> {
+        if self.len == 0 {
+            *self = Self::new(self.allocator.clone());
+            return None;
+        }
+        let segment = self.segments.pop().expect("every entry is in a segment");
+        self.len -= segment.len;
+        Some(segment.buckets.len())
+    }
+
     /// Changes an entry's row number from `from` to `to`. Does nothing if there is no such entry,
     /// as when the row that was just removed was the last row.
     pub fn renumber(&mut self, hash: KeyHash, from: u32, to: u32) {

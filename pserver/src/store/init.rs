@@ -18,24 +18,31 @@ type Words = [u32; LANES];
 /// Makes a table's initial values, as the shards do.
 ///
 /// Each row is a SplitMix64 stream of its own, and each word of the stream makes two values.
-#[derive(Clone)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Initializer {
-    init: Init,
-    seed: u64,
+    /// The distribution of the values.
+    pub init: Init,
+    /// The seed of the table's streams. A job derives it with [`table_seed`](Self::table_seed).
+    pub seed: u64,
 }
 
 impl Initializer {
-    /// The initializer of `table`. `seed` is the job's seed.
+    /// The initializer that `table` begins with. `seed` is the job's seed.
     pub fn new(seed: u64, table: &Table) -> Self {
+        Self { init: table.init, seed: Self::table_seed(seed, &table.name) }
+    }
+
+    /// The seed that a job derives for the table of this name.
+    pub fn table_seed(job_seed: u64, table_name: &str) -> u64 {
         // This text is part of the stored format: it decides every initial value.
         let mut hasher = blake3::Hasher::new_derive_key("outrigger 2026-12 first values");
         let mut digest = [0; 8];
         hasher
-            .update(&seed.to_le_bytes())
-            .update(table.name.as_bytes())
+            .update(&job_seed.to_le_bytes())
+            .update(table_name.as_bytes())
             .finalize_xof()
             .fill(&mut digest);
-        Self { init: table.init, seed: u64::from_le_bytes(digest) }
+        u64::from_le_bytes(digest)
     }
 
     /// Fills `values` from index `start` of a row. A dense table is the one row with key 0.

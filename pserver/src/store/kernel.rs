@@ -1,9 +1,12 @@
 //! The optimizers' arithmetic.
 //!
-//! Every operation is elementwise, rounded as IEEE 754 says and never fused, so the bits depend
-//! neither on how a table is split nor on the width of the host's vectors.
+//! Every operation is rounded as IEEE 754 says and never fused. All are elementwise, except for
+//! row-wise Adagrad's sum over a row, whose order is fixed. So the bits depend neither on how a
+//! table is split nor on the width of the host's vectors.
 
-use crate::{Optimizer, Table};
+use std::array;
+
+use crate::{Hyperparameters, Optimizer, Schedule};
 
 /// Keeps FTRL's step finite while `beta`, `l2` and all gradients so far are zero.
 const MIN_DIVISOR: f32 = 1e-20;
@@ -11,6 +14,10 @@ const MIN_DIVISOR: f32 = 1e-20;
 /// A moving average below this is flushed to zero. It would otherwise decay into the subnormal
 /// numbers and stay there, and some processors compute a hundred times slower on those.
 const MIN_AVERAGE: f32 = 1e-30;
+
+/// Row-wise Adagrad adds a row's squares in this many interleaved sums. The number decides the
+/// result's bits, so it never changes.
+const SQUARE_SUMS: usize = 8;
 
 /// The two planes of optimizer state for some weights. A plane that the optimizer does not use is
 /// empty.
@@ -22,9 +29,17 @@ impl Optimizer {
         match self {
             Self::Sgd { .. } => &[],
             Self::Momentum { .. } => &[0.0],
-            Self::Adagrad { initial_accumulator, .. } => std::slice::from_ref(initial_accumulator),
+            Self::Adagrad { initial_accumulator, .. }
+            | Self::RowWiseAdagrad { initial_accumulator, .. } => {
+                std::slice::from_ref(initial_accumulator)
+            }
             Self::Adam { .. } | Self::Ftrl { .. } => &[0.0, 0.0],
         }
+    }
+
+    /// As `initial_state`, with zeros for the planes that the optimizer does not use.
+    pub(super) fn padded_initial_state(&self) -> [f32; 2] {
+        array::from_fn(|plane| self.initial_state().get(plane).copied().unwrap_or(0.0))
     }
 
     /// The optimizer's name, without its options.
@@ -33,6 +48,7 @@ impl Optimizer {
             Self::Sgd { .. } => "sgd",
             Self::Momentum { .. } => "momentum",
             Self::Adagrad { .. } => "adagrad",
+            Self::RowWiseAdagrad { .. } => "rowwise_adagrad",
             Self::Adam { .. } => "adam",
             Self::Ftrl { .. } => "ftrl",
         }
@@ -42,6 +58,7 @@ impl Optimizer {
         let (Self::Sgd { rate }
         | Self::Momentum { rate, .. }
         | Self::Adagrad { rate, .. }
+        | Self::RowWiseAdagrad { rate, .. }
         | Self::Adam { rate, .. }
         | Self::Ftrl { rate, .. }) = self;
         rate
@@ -77,21 +94,51 @@ pub struct UpdateCounts {
 }
 
 impl OptimizerKernel {
-    /// The kernel for one update of `table`.
-    pub fn update(table: &Table, counts: UpdateCounts, total_samples: u64) -> Self {
-        let mut optimizer = table.optimizer;
-        let mut scaled_rate = f64::from(*optimizer.rate_mut()) * table.schedule.factor(counts.job);
+    /// The kernel for one update of a table.
+    pub fn update(
+        hyperparameters: Hyperparameters,
+        schedule: &Schedule,
+        counts: UpdateCounts,
+        total_samples: u64,
+    ) -> Self {
+        let Hyperparameters { mut optimizer, l2, clip } = hyperparameters;
+        let mut scaled_rate = f64::from(*optimizer.rate_mut()) * schedule.factor(counts.job);
         if let Optimizer::Adam { beta1, beta2, .. } = optimizer {
             let correction = |beta: f32| 1.0 - libm::pow(beta.into(), counts.table as f64);
             scaled_rate = scaled_rate * correction(beta2).sqrt() / correction(beta1);
         }
         *optimizer.rate_mut() = scaled_rate as f32;
-        let regularization = (table.clip.is_some() || table.l2 > 0.0)
-            .then(|| Regularization { clip: table.clip.unwrap_or(f32::INFINITY), l2: table.l2 });
+        let regularization = (clip.is_some() || l2 > 0.0)
+            .then(|| Regularization { clip: clip.unwrap_or(f32::INFINITY), l2 });
         Self { optimizer, total_samples: total_samples as f32, regularization }
     }
 
-    /// Updates `weights` and their `state` with `sums`, which are the ranks' gradients added up.
+    /// The value of each plane of optimizer state in a row that this update creates.
+    pub fn initial_state(&self) -> [f32; 2] {
+        self.optimizer.padded_initial_state()
+    }
+
+    /// Updates one row of a sparse table. `state` is all of the row's optimizer state.
+    #[inline(always)]
+    pub fn apply_to_row(&self, weights: &mut [f32], state: &mut [f32], sums: &[f32]) {
+        let Optimizer::RowWiseAdagrad { rate, epsilon, .. } = self.optimizer else {
+            let planes = state.split_at_mut(weights.len().min(state.len()));
+            return self.apply(weights, planes.into(), sums);
+        };
+        let (accumulator, samples) = (&mut state[0], self.total_samples);
+        match self.regularization {
+            None => {
+                row_wise_adagrad(weights, accumulator, sums, rate, epsilon, |_, sum| sum / samples)
+            }
+            Some(regularization) => {
+                let gradient = |w, sum| regularization.apply(w, sum / samples);
+                row_wise_adagrad(weights, accumulator, sums, rate, epsilon, gradient);
+            }
+        }
+    }
+
+    /// Updates `weights` and their `state`, element by element, with `sums`, which are the ranks'
+    /// gradients added up.
     #[inline(always)]
     pub fn apply(&self, weights: &mut [f32], state: OptimizerState<'_>, sums: &[f32]) {
         // For rows this short, the compiler vectorizes the loop only if it knows the length.
@@ -136,14 +183,21 @@ impl OptimizerKernel {
         let pairs = weights.iter_mut().zip(sums.iter().map(|sum| sum / total_samples));
         match regularization {
             None => optimizer.apply_rule(pairs, first, second),
-            Some(Regularization { clip, l2 }) => {
+            Some(regularization) => {
                 let regularized = pairs.map(|(w, g)| {
-                    let g = g.max(-clip).min(clip) + l2 * *w;
+                    let g = regularization.apply(*w, g);
                     (w, g)
                 });
                 optimizer.apply_rule(regularized, first, second);
             }
         }
+    }
+}
+
+impl Regularization {
+    #[inline(always)]
+    fn apply(self, w: f32, g: f32) -> f32 {
+        g.max(-self.clip).min(self.clip) + self.l2 * w
     }
 }
 
@@ -165,7 +219,7 @@ impl Optimizer {
                     *w -= rate * *v;
                 }
             }
-            Self::Adagrad { rate, epsilon, .. } => {
+            Self::Adagrad { rate, epsilon, .. } | Self::RowWiseAdagrad { rate, epsilon, .. } => {
                 for ((w, g), a) in pairs.zip(first) {
                     *a += g * g;
                     *w -= rate * g / (a.sqrt() + epsilon);
@@ -189,6 +243,43 @@ impl Optimizer {
                 }
             }
         }
+    }
+}
+
+/// Updates one row with row-wise Adagrad. `gradient` makes `g` from a weight and its sum.
+#[inline(always)]
+fn row_wise_adagrad(
+    weights: &mut [f32],
+    accumulator: &mut f32,
+    sums: &[f32],
+    rate: f32,
+    epsilon: f32,
+    gradient: impl Fn(f32, f32) -> f32,
+) {
+    let width = weights.len();
+    let (weight_blocks, last_weights) = weights.as_chunks_mut::<SQUARE_SUMS>();
+    let (sum_blocks, last_sums) = sums[..width].as_chunks::<SQUARE_SUMS>();
+    let mut squares = [0.0; SQUARE_SUMS];
+    for (weights, sums) in weight_blocks.iter().zip(sum_blocks) {
+        for lane in 0..SQUARE_SUMS {
+            let g = gradient(weights[lane], sums[lane]);
+            squares[lane] += g * g;
+        }
+    }
+    let mut total = squares.iter().fold(0.0, |total, square| total + square);
+    for (&w, &sum) in last_weights.iter().zip(last_sums) {
+        let g = gradient(w, sum);
+        total += g * g;
+    }
+    *accumulator += total / width as f32;
+    // With a tiny epsilon the quotient may overflow, and a zero gradient would then give NaN.
+    let step = (rate / (accumulator.sqrt() + epsilon)).min(f32::MAX);
+    for (weights, &sums) in weight_blocks.iter_mut().zip(sum_blocks) {
+        let old = *weights;
+        *weights = array::from_fn(|lane| old[lane] - step * gradient(old[lane], sums[lane]));
+    }
+    for (w, &sum) in last_weights.iter_mut().zip(last_sums) {
+        *w -= step * gradient(*w, sum);
     }
 }
 
@@ -228,17 +319,15 @@ mod tests {
 
     use super::*;
     use crate::placement::mix;
-    use crate::{Init, Shape};
 
     fn bits_after(arch: Arch, kernel: OptimizerKernel, len: usize) -> Vec<u32> {
         let value = |index| (mix(index) >> 40) as f32 / 3e6 + 1e-3;
         let mut values: Vec<_> = (0..4 * len as u64).map(value).collect();
         let (weights, rest) = values.split_at_mut(len);
-        let (first, rest) = rest.split_at_mut(len);
-        let (second, sums) = rest.split_at_mut(len);
+        let (state, sums) = rest.split_at_mut(2 * len);
         arch.dispatch(
             #[inline(always)]
-            || kernel.apply(weights, [first, second], sums),
+            || kernel.apply_to_row(weights, state, sums),
         );
         bytemuck::cast_vec(values)
     }
@@ -270,15 +359,16 @@ mod tests {
             Optimizer::Sgd { rate },
             Optimizer::Momentum { rate, momentum: 0.9 },
             Optimizer::Adagrad { rate, epsilon, initial_accumulator: 0.1 },
+            Optimizer::RowWiseAdagrad { rate, epsilon, initial_accumulator: 0.1 },
             Optimizer::Adam { rate, beta1: 0.9, beta2: 0.99, epsilon },
             Optimizer::Ftrl { rate: 9.0, beta: 0.1, l1: 0.2, l2: 0.01 },
         ]
         .into_iter()
         .flat_map(|optimizer| [(optimizer, 0.0, None), (optimizer, 0.01, Some(0.4))])
         {
-            let plain = Table::new("w", Shape::Dense { len: 1 }, Init::Constant(0.0), optimizer);
             let kernel = OptimizerKernel::update(
-                &Table { l2, clip, ..plain },
+                Hyperparameters { optimizer, l2, clip },
+                &Schedule::default(),
                 UpdateCounts { table: 3, job: 4 },
                 7,
             );

@@ -24,6 +24,8 @@ pub struct KeyedRows {
     dirty: DirtyTracker,
     /// The row that the sweep for expired rows looks at next.
     sweep_position: u32,
+    /// How often rows were removed. While this stays the same, every row keeps its number.
+    removals: u64,
 }
 
 impl KeyedRows {
@@ -35,11 +37,16 @@ impl KeyedRows {
             index,
             dirty: DirtyTracker::default(),
             sweep_position: 0,
+            removals: 0,
         }
     }
 
     pub fn len(&self) -> u32 {
         self.rows.len()
+    }
+
+    pub fn removals(&self) -> u64 {
+        self.removals
     }
 
     pub fn row_bytes(&self) -> usize {
@@ -130,8 +137,23 @@ impl KeyedRows {
         self.index.remove(hash, row);
         self.index.renumber(last_hash, last, row);
         self.rows.swap_remove(row);
-        self.dirty.note_shrunk(&self.rows);
+        self.dirty.note_shrunk(last + 1, &self.rows);
+        self.removals += 1;
         Ok(())
+    }
+
+    /// Frees one chunk of rows or one segment of the index, and returns its bytes. Returns `None`
+    /// once the set is empty. Until then no key may be looked up.
+    pub fn clear_some(&mut self) -> Result<Option<usize>, Error> {
+        let Some(last_chunk) = self.rows.chunk_count().checked_sub(1) else {
+            return Ok(self.index.clear_some());
+        };
+        let removed = self.rows.rows_of(last_chunk);
+        removed.clone().try_for_each(|row| self.dirty.touch(row, &self.rows))?;
+        self.rows.pop_chunk();
+        self.dirty.note_shrunk(removed.end, &self.rows);
+        self.removals += 1;
+        Ok(Some(4 * self.rows.row_len() * removed.len()))
     }
 
     /// Looks at the next `count` rows, wrapping around at the end, and removes the rows that have

@@ -32,12 +32,12 @@ pub use dense::Dense;
 pub use init::Initializer;
 pub use keyed::KeyedRows;
 pub use order::KeyOrder;
-pub use retention::{STAMP_LEN, UpdateNumber, UpdateStamp};
+pub use retention::{STAMP_LEN, UpdateNumber};
 pub use row_layout::RowSet;
 pub use rows::{KEY_LEN, key_of};
 pub use snapshot::{CopiedGroups, SavedRows, Snapshot, bytes_in};
 pub use sparse::Sparse;
-pub use step::{PendingStep, PushedTable, RankPush, RowSums};
+pub use step::{PendingStep, PushedTable, PushedWrite, RankPush, RowSums};
 
 use crate::wire::{Progress, ShardPosition};
 use crate::{Error, Job, Shape, Table};
@@ -147,6 +147,15 @@ impl Store {
         match &self.tables.get(table)?.values {
             Values::Sparse(sparse) => Some(sparse),
             Values::Dense(_) => None,
+        }
+    }
+
+    /// The present initializer of the table with this index, which must be in the job.
+    pub fn initializer(&self, table: usize) -> Initializer {
+        let job = &self.identity.job;
+        match self.sparse(table) {
+            Some(sparse) => sparse.initializer.clone(),
+            None => Initializer::new(job.seed, &job.tables[table]),
         }
     }
 

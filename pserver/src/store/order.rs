@@ -1,4 +1,4 @@
-//! Reads a sparse table in key order, without ever sorting all of it at once.
+//! Reads a sparse table's rows or counters in key order, without ever sorting all of it at once.
 //!
 //! Each run of rows is sorted on its own, at two bytes a row, and a scan merges the runs.
 
@@ -7,7 +7,8 @@ use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
 
 use super::Store;
-use super::sparse::Sparse;
+use super::keyed::KeyedRows;
+use super::rows::{key_of, prefetch};
 use crate::Error;
 
 /// The number of consecutive rows in a run. A row's slot, its position within its run, fits a
@@ -16,27 +17,30 @@ const RUN_ROWS: usize = 1 << u16::BITS;
 /// A run's next rows are fetched this far ahead.
 const PREFETCH_DISTANCE: usize = 4;
 
-/// The order of a sparse table's rows by key, built a run at a time and kept between scans.
+/// The order of one set of rows by key, built a run at a time and kept between scans.
 #[derive(Default)]
 pub struct KeyOrder {
     /// For each run, the slots of its live rows by rising key.
     runs: Vec<Vec<u16>>,
-    /// How many of the table's rows the runs cover, expired rows included.
+    /// How many of the set's rows the runs cover, expired rows included.
     sorted_rows: usize,
     /// The store's version when the runs were sorted. It matters only if the table evicts.
     version: u64,
+    /// The set's count of removals when the runs were sorted.
+    removals: u64,
 }
 
 impl KeyOrder {
-    /// Discards the order if it is stale, and returns whether it covers all of the table's rows.
+    /// Discards the order if it is stale, and returns whether it covers all of the set's rows.
     ///
-    /// Eviction moves rows, so it makes the whole order stale at each version. Without eviction
-    /// rows never move, and only a run that has grown must be sorted again.
-    pub fn covers(&mut self, store: &Store, table: &Sparse) -> bool {
-        if table.evicts() && self.version != store.version() {
-            *self = Self { version: store.version(), ..Self::default() };
+    /// A removal moves rows, and in a table that evicts, rows expire at each version. Either makes
+    /// the whole order stale. Otherwise only a run that has grown must be sorted again.
+    pub fn covers(&mut self, store: &Store, set: &KeyedRows, evict_after: Option<u64>) -> bool {
+        let (version, removals) = (store.version(), set.removals());
+        if self.removals != removals || (evict_after.is_some() && self.version != version) {
+            *self = Self { version, removals, ..Self::default() };
         }
-        self.sorted_rows == table.len()
+        self.sorted_rows == set.len() as usize
     }
 
     /// The number of live rows in the runs.
@@ -45,23 +49,29 @@ impl KeyOrder {
     }
 
     /// Sorts the first run that is incomplete or missing.
-    pub fn sort_some(&mut self, store: &Store, table: &Sparse) -> Result<(), Error> {
+    pub fn sort_some(
+        &mut self,
+        store: &Store,
+        set: &KeyedRows,
+        evict_after: Option<u64>,
+    ) -> Result<(), Error> {
         store.allocator.charge_scratch(size_of::<u16>() * RUN_ROWS)?;
         let run = self.sorted_rows / RUN_ROWS;
         self.runs.truncate(run);
-        self.sorted_rows = table.len().min((run + 1) * RUN_ROWS);
+        self.sorted_rows = (set.len() as usize).min((run + 1) * RUN_ROWS);
         let slots = (0..=u16::MAX).take(self.sorted_rows - run * RUN_ROWS);
-        let live = slots.filter(|&slot| !table.has_expired(row_of(run, slot), store.now()));
-        let mut keys: Vec<_> = live.map(|slot| (table.row(row_of(run, slot)).0, slot)).collect();
+        let row = |slot| set.get(row_of(run, slot));
+        let live = slots.filter(|&slot| !store.now().has_expired(row(slot), evict_after));
+        let mut keys: Vec<_> = live.map(|slot| (key_of(row(slot)), slot)).collect();
         keys.sort_unstable_by_key(|&(key, _)| key);
         self.runs.push(keys.iter().map(|&(_, slot)| slot).collect());
         Ok(())
     }
 
-    /// The keys above `after` in ascending order, each with its weights.
+    /// The keys above `after` in ascending order, each with its whole stored row.
     pub fn rows<'a>(
         &'a self,
-        table: &'a Sparse,
+        set: &'a KeyedRows,
         after: Option<u64>,
     ) -> impl Iterator<Item = (u64, &'a [f32])> {
         let row_at =
@@ -70,13 +80,14 @@ impl KeyOrder {
         // top.
         let entry = move |run, position| {
             if let Some(later) = row_at(run, position + PREFETCH_DISTANCE) {
-                table.prefetch_row(later);
+                prefetch(set.get(later));
             }
-            row_at(run, position).map(|row| Reverse((table.row(row).0, run, position)))
+            row_at(run, position).map(|row| Reverse((key_of(set.get(row)), run, position)))
         };
         let first_entry_of_run = |run: usize| {
-            let is_skipped =
-                |&slot: &u16| after.is_some_and(|after| table.row(row_of(run, slot)).0 <= after);
+            let is_skipped = |&slot: &u16| {
+                after.is_some_and(|after| key_of(set.get(row_of(run, slot))) <= after)
+            };
             entry(run, self.runs[run].partition_point(is_skipped))
         };
         let mut heads: BinaryHeap<_> =
@@ -90,7 +101,7 @@ impl KeyOrder {
                     PeekMut::pop(head);
                 }
             }
-            Some((key, table.row(row_at(run, position)?).1))
+            Some((key, set.get(row_at(run, position)?)))
         })
     }
 }

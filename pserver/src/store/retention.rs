@@ -58,8 +58,8 @@ impl UpdateStamp {
         self.0 as u16
     }
 
-    /// Converts the stamp for a warm start. The new job has another clock, so the exported stamp
-    /// holds the number of updates that have passed without the key.
+    /// Converts the stamp for a later write, which happens at another time or in another job. The
+    /// exported stamp holds the number of updates that have passed without the key.
     pub fn export(self, now: UpdateNumber) -> [f32; STAMP_LEN] {
         let idle = self.age(now).saturating_sub(1);
         bytemuck::cast(Self::new(UpdateNumber(idle), self.occurrences()).0)

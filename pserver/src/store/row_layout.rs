@@ -1,15 +1,14 @@
 //! The two sets of rows that a sparse table keeps, and the layout of a row in each.
 
-use super::retention::STAMP_LEN;
+use super::retention::{STAMP_LEN, UpdateNumber, UpdateStamp};
 use super::rows::KEY_LEN;
-use crate::wire::Content;
-use crate::{Shape, Table};
+use crate::{Content, Optimizer, Shape, Table};
 
 /// One of the two sets of rows that a sparse table keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RowSet {
-    /// The admitted keys. A row is a key, a stamp if the table evicts, the weights, and each plane
-    /// of optimizer state.
+    /// The admitted keys. A row is a key, a stamp if the table evicts, the weights, and their
+    /// optimizer state.
     Rows,
     /// The admission counters of keys that have not occurred `admit_after` times yet. A counter is
     /// a key and a stamp.
@@ -18,6 +17,11 @@ pub enum RowSet {
 
 impl RowSet {
     pub const ALL: [Self; 2] = [Self::Rows, Self::Counters];
+
+    /// The set that holds this content of a sparse table.
+    pub fn of(content: Content) -> Self {
+        if content == Content::Counters { Self::Counters } else { Self::Rows }
+    }
 
     /// The number of this set of the table with index `table`. A job's sets are numbered table by
     /// table.
@@ -47,18 +51,36 @@ impl Table {
     /// dense.
     pub(crate) fn weights_and_state_len(&self, set: RowSet) -> Option<usize> {
         let Shape::Sparse { width, .. } = self.shape else { return None };
-        Some(if set == RowSet::Rows { width as usize * self.planes() } else { 0 })
+        Some(match (set, self.optimizer) {
+            (RowSet::Counters, _) => 0,
+            (RowSet::Rows, Optimizer::RowWiseAdagrad { .. }) => width as usize + 1,
+            (RowSet::Rows, _) => width as usize * self.planes(),
+        })
     }
 
     /// The number of values in a whole row. `None` if the table is dense.
     pub(crate) fn row_len(&self, set: RowSet) -> Option<usize> {
         Some(self.prefix_len(set) + self.weights_and_state_len(set)?)
     }
+
+    /// Converts a stored row of `set` into what a write of whole rows or counters takes: the
+    /// exported stamp, and the values that follow it.
+    pub(crate) fn export_row<'a>(
+        &self,
+        set: RowSet,
+        row: &'a [f32],
+        now: UpdateNumber,
+    ) -> ([f32; STAMP_LEN], &'a [f32]) {
+        let prefix_len = self.prefix_len(set);
+        let has_stamp = prefix_len > KEY_LEN;
+        let stamp = if has_stamp { UpdateStamp::of(row).export(now) } else { [0.0; STAMP_LEN] };
+        (stamp, &row[prefix_len..])
+    }
 }
 
 impl Content {
-    /// How many values a push of this content has for each key, or for each weight of a dense
-    /// table. `None` if the table has no such content.
+    /// How many values this content has for each key of a sparse table, or for each weight of a
+    /// dense table. `None` if the table has no such content.
     pub fn width(self, table: &Table) -> Option<usize> {
         match (table.shape, self) {
             (Shape::Dense { .. }, _) => (self.plane()? < table.planes()).then_some(1),

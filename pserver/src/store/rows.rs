@@ -145,6 +145,12 @@ impl RowChunks {
         }
     }
 
+    /// Removes all rows of the last chunk, which must exist.
+    pub fn pop_chunk(&mut self) {
+        self.len = self.rows_of(self.chunks.len() - 1).start;
+        self.chunks.pop();
+    }
+
     /// The index of a row's chunk, and the row's byte offset within that chunk.
     #[inline(always)]
     fn locate(&self, row: u32) -> (usize, usize) {

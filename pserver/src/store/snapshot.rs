@@ -7,7 +7,7 @@ use outrigger_transport::Buf;
 
 use super::dirty_tracker::CopiedGroup;
 use super::keyed::KeyedRows;
-use super::{RowSet, ShardIdentity, Store, StoredTable, Values};
+use super::{Initializer, RowSet, ShardIdentity, Store, StoredTable, Values};
 use crate::Error;
 use crate::wire::Progress;
 
@@ -21,6 +21,8 @@ pub struct Snapshot {
     pub progress: Progress,
     /// For a sparse table, only the numbers of its rows and of its admission counters.
     pub tables: Vec<StoredTable<[u32; 2]>>,
+    /// The initializers that differ from the job's, by the index of their table.
+    pub initializers: BTreeMap<usize, Initializer>,
     /// The opaque state that each rank last pushed, by rank.
     pub states: BTreeMap<u32, Buf>,
     pub rows: SavedRows,
@@ -70,9 +72,19 @@ impl Store {
             identity: self.identity.clone(),
             progress: self.progress,
             tables: tables.collect(),
+            initializers: self.replaced_initializers(),
             states: self.states.clone(),
             rows,
         })
+    }
+
+    fn replaced_initializers(&self) -> BTreeMap<usize, Initializer> {
+        let job = &self.identity.job;
+        let replaced = |(index, table)| {
+            let present = &self.sparse(index)?.initializer;
+            (*present != Initializer::new(job.seed, table)).then(|| (index, present.clone()))
+        };
+        job.tables.iter().enumerate().filter_map(replaced).collect()
     }
 
     /// Copies a slice of the snapshot's rows, and returns whether all of them have been copied.

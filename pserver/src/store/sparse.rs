@@ -7,8 +7,7 @@ use super::keyed::{Candidate, KeyedRows, LOOKUP_BATCH, PREFETCH_DISTANCE};
 use super::retention::{STAMP_LEN, UpdateNumber, UpdateStamp};
 use super::row_layout::RowSet;
 use super::rows::{key_of, prefetch};
-use crate::wire::Content;
-use crate::{Error, Table, vectors};
+use crate::{Content, Error, Table, vectors};
 
 /// For each new row, the sweep looks at this many more rows. At that rate about a tenth of a
 /// table's rows are expired and not yet freed.
@@ -26,9 +25,10 @@ pub struct Sparse {
     counters: KeyedRows,
     admit_after: u32,
     evict_after: Option<u64>,
-    initializer: Initializer,
-    /// The initial value of each plane of optimizer state.
-    initial_state: Vec<f32>,
+    /// The job's initializer, until a reset replaces it.
+    pub initializer: Initializer,
+    /// The initial value of each plane of optimizer state, in a row that a write creates.
+    initial_state: [f32; 2],
 }
 
 impl Sparse {
@@ -46,7 +46,7 @@ impl Sparse {
             admit_after: table.admit_after,
             evict_after: table.evict_after,
             initializer: Initializer::new(seed, table),
-            initial_state: table.optimizer.initial_state().to_vec(),
+            initial_state: table.optimizer.padded_initial_state(),
         }
     }
 
@@ -59,8 +59,8 @@ impl Sparse {
         self.width
     }
 
-    pub fn evicts(&self) -> bool {
-        self.evict_after.is_some()
+    pub fn evict_after(&self) -> Option<u64> {
+        self.evict_after
     }
 
     /// The table's sets, in the order of [`RowSet::ALL`].
@@ -72,20 +72,8 @@ impl Sparse {
         [&mut self.rows, &mut self.counters]
     }
 
-    /// A row's key and its weights.
-    #[inline]
-    pub fn row(&self, row: u32) -> (u64, &[f32]) {
-        let values = self.rows.get(row);
-        (key_of(values), &values[self.prefix_len..][..self.width])
-    }
-
-    pub fn has_expired(&self, row: u32, now: UpdateNumber) -> bool {
+    fn has_expired(&self, row: u32, now: UpdateNumber) -> bool {
         now.has_expired(self.rows.get(row), self.evict_after)
-    }
-
-    #[inline(always)]
-    pub fn prefetch_row(&self, row: u32) {
-        prefetch(self.rows.get(row));
     }
 
     /// Copies each key's weights into `weights`, and creates no rows. A key without a live row
@@ -191,21 +179,26 @@ impl Sparse {
                 None => &mut [],
             };
             if values.is_empty() || key_of(values) != key || now.has_expired(values, evict_after) {
-                let Some(row) = self.find_or_admit(key, now)? else { continue };
+                let Some(row) = self.find_or_admit(key, kernel, now)? else { continue };
                 values = self.rows.change(row)?;
             }
             if evict_after.is_some() {
                 UpdateStamp::new(now, 0).write_to(values);
             }
             let (weights, state) = values[self.prefix_len..].split_at_mut(width);
-            kernel.apply(weights, state.split_at_mut(width.min(state.len())).into(), sums);
+            kernel.apply_to_row(weights, state, sums);
         }
         Ok(())
     }
 
     /// The slow path of an update. Returns the key's live row, or a new row if this occurrence
     /// admits the key, or else `None`.
-    fn find_or_admit(&mut self, key: u64, now: UpdateNumber) -> Result<Option<u32>, Error> {
+    fn find_or_admit(
+        &mut self,
+        key: u64,
+        kernel: &OptimizerKernel,
+        now: UpdateNumber,
+    ) -> Result<Option<u32>, Error> {
         let found = self.rows.find(key);
         if let Some(row) = found
             && !self.has_expired(row, now)
@@ -216,7 +209,7 @@ impl Sparse {
         if !is_admitted {
             return Ok(None);
         }
-        self.initialize_row(key, found).map(Some)
+        self.initialize_row(key, found, kernel.initial_state()).map(Some)
     }
 
     /// Counts an occurrence of a key that has no live row, and returns whether the key is now
@@ -246,21 +239,36 @@ impl Sparse {
 
     /// Gives a key its initial values and optimizer state, in its expired row if it has one, and
     /// otherwise in a new row. The caller writes the stamp.
-    fn initialize_row(&mut self, key: u64, expired: Option<u32>) -> Result<u32, Error> {
+    fn initialize_row(
+        &mut self,
+        key: u64,
+        expired: Option<u32>,
+        initial_state: [f32; 2],
+    ) -> Result<u32, Error> {
         let row = match expired {
             Some(row) => row,
             None => self.rows.add(key)?,
         };
         let (weights, state) = self.rows.change(row)?[self.prefix_len..].split_at_mut(self.width);
         self.initializer.fill(key, 0, weights);
-        for (plane, &value) in state.chunks_exact_mut(self.width).zip(&self.initial_state) {
+        // A row-wise optimizer's only plane is shorter than the row.
+        for (plane, value) in state.chunks_mut(self.width).zip(initial_state) {
             plane.fill(value);
         }
         Ok(row)
     }
 
-    /// Stores the rows or counters that a load step pushes. A loaded key needs no admission.
-    pub fn load(
+    /// Frees some rows or counters, and returns their bytes. Returns `None` once the table is empty.
+    /// Until then no key may be looked up.
+    pub fn clear_some(&mut self) -> Result<Option<usize>, Error> {
+        match self.rows.clear_some()? {
+            None => self.counters.clear_some(),
+            freed => Ok(freed),
+        }
+    }
+
+    /// Stores the rows or counters of a write. A written key needs no admission.
+    pub fn write(
         &mut self,
         keys: &[u64],
         values: &[f32],
@@ -289,7 +297,7 @@ impl Sparse {
             self.rows.prefetch_key(key_to_prefetch);
             let row = match self.rows.find(key) {
                 Some(row) if !self.has_expired(row, now) => row,
-                expired => self.initialize_row(key, expired)?,
+                expired => self.initialize_row(key, expired, self.initial_state)?,
             };
             let row = self.rows.change(row)?;
             row[self.prefix_len..][..body.len()].copy_from_slice(body);

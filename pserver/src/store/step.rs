@@ -9,9 +9,8 @@ use prefetch_index::prefetch_index;
 use super::dense::{CHUNK_LEN, Dense};
 use super::kernel::{self, OptimizerKernel, UpdateCounts};
 use super::sparse::Sparse;
-use super::{Allocator, Store, UpdateNumber, Values};
-use crate::Error;
-use crate::wire::{Content, StepKind};
+use super::{Allocator, Initializer, Store, UpdateNumber, Values};
+use crate::{Content, Error, Hyperparameters, StepKind};
 
 /// The work in one slice, counted in values that are updated. It takes about a millisecond.
 const SLICE_COST: usize = 1 << 20;
@@ -27,17 +26,27 @@ pub struct PushedTable {
     /// The `u64` keys, each at most once. A dense table has none.
     pub keys: Buf,
     pub values: Buf,
-    /// What the values are. It is `Content::Weights` in every step but a load.
-    pub content: Content,
-    /// A load may set the table's count of updates.
-    pub updates: Option<u64>,
+}
+
+/// A change to one table, which is applied before the step's gradients.
+pub enum PushedWrite {
+    /// Stores values as they are, and may set the table's count of updates.
+    Values { part: PushedTable, content: Content, updates: Option<u64> },
+    /// Empties a sparse table, or replaces its initializer, or both.
+    Reset { clear: bool, initializer: Option<Initializer> },
 }
 
 /// What one rank pushed in one step.
 #[derive(Default)]
 pub struct RankPush {
-    /// The pushed values, by the index of their table.
+    /// The gradients, by the index of their table.
     pub parts: BTreeMap<usize, PushedTable>,
+    /// The writes in their order, each with the index of its table.
+    pub writes: Vec<(usize, PushedWrite)>,
+    /// The values that replace the job's in this step, by the index of their table.
+    pub hyperparameters: BTreeMap<usize, Hyperparameters>,
+    /// Whether the rank has work left after this step.
+    pub has_more: bool,
     /// The number of samples that the gradients were summed over.
     pub samples: u64,
     /// The rank's opaque state, which is stored with the new version. It may be empty.
@@ -60,9 +69,11 @@ pub struct RowSums {
 
 /// A step that all ranks have pushed, and that is being applied to the store a slice at a time.
 pub struct PendingStep {
-    kind: StepKind,
+    pub kind: StepKind,
     /// The sample count of all ranks together.
     samples: u64,
+    /// Whether any rank has work left.
+    has_more: bool,
     /// The ranks' states, which replace the store's when the step is complete.
     states: BTreeMap<u32, Buf>,
     /// The work that is left, in order.
@@ -87,45 +98,50 @@ enum TableChange {
     /// Sums the parts, and runs the optimizer on the sums.
     Update(OptimizerKernel),
     /// Stores the values of a single part as they are.
-    Load(Content),
+    Write(Content),
+    /// Resets a sparse table. There are no parts.
+    Reset { clear: bool, initializer: Option<Initializer> },
 }
 
 impl PendingStep {
     /// Starts a step from every rank's push, in rank order. The store is between two versions until
-    /// `work` returns `true`.
+    /// `work` returns `true`. The ranks with samples must agree on the hyperparameters.
     pub fn begin(store: &mut Store, kind: StepKind, pushes: Vec<RankPush>) -> Self {
         let samples = pushes.iter().fold(0u64, |total, push| total.saturating_add(push.samples));
+        let has_more = pushes.iter().any(|push| push.has_more);
         let mut states = BTreeMap::new();
-        let mut by_table = BTreeMap::<usize, Vec<PushedTable>>::new();
+        let mut tables = VecDeque::new();
+        let mut gradients = BTreeMap::<usize, Vec<PushedTable>>::new();
+        let mut hyperparameters = None;
         for (rank, push) in (0..).zip(pushes) {
             if !push.state.is_empty() {
                 states.insert(rank, push.state);
             }
+            for (table, write) in push.writes {
+                tables.push_back(TableStep::write(store, table, write));
+            }
             for (table, part) in push.parts {
-                by_table.entry(table).or_default().push(part);
+                gradients.entry(table).or_default().push(part);
+            }
+            if push.samples > 0 {
+                hyperparameters.get_or_insert(push.hyperparameters);
             }
         }
-        let mut tables = VecDeque::new();
-        for (table, parts) in by_table {
-            let task = |change, parts| TableStep { table, change, parts, summed_parts: 0, next: 0 };
-            if kind == StepKind::Load {
-                for part in parts {
-                    if let Some(updates) = part.updates {
-                        store.tables[table].updates = updates;
-                    }
-                    tables.push_back(task(TableChange::Load(part.content), vec![part]));
-                }
-            } else if samples > 0 {
-                let updates = &mut store.tables[table].updates;
+        // With no samples on any rank, no optimizer runs.
+        if let Some(hyperparameters) = hyperparameters {
+            for (index, parts) in gradients {
+                let updates = &mut store.tables[index].updates;
                 *updates = updates.saturating_add(1);
                 let counts =
                     UpdateCounts { table: *updates, job: store.progress.updates.saturating_add(1) };
-                let kernel =
-                    OptimizerKernel::update(&store.identity.job.tables[table], counts, samples);
-                tables.push_back(task(TableChange::Update(kernel), parts));
+                let table = &store.identity.job.tables[index];
+                let values =
+                    hyperparameters.get(&index).copied().unwrap_or(table.hyperparameters());
+                let kernel = OptimizerKernel::update(values, &table.schedule, counts, samples);
+                tables.push_back(TableStep::new(index, TableChange::Update(kernel), parts));
             }
         }
-        Self { kind, samples, states, tables }
+        Self { kind, samples, has_more, states, tables }
     }
 
     /// Does one slice, and says whether the store has reached the next version.
@@ -142,7 +158,7 @@ impl PendingStep {
                     task.work_on_sparse(sparse, sums, now, &store.allocator)?
                 }
             };
-            budget = budget.saturating_sub(cost);
+            budget = budget.saturating_sub(cost.max(LOOKUP_COST));
             if is_done {
                 self.tables.pop_front();
             }
@@ -151,9 +167,10 @@ impl PendingStep {
         progress.version += 1;
         progress.step_samples = self.samples;
         progress.total_samples = progress.total_samples.saturating_add(self.samples);
-        if self.kind == StepKind::Update && self.samples > 0 {
+        if self.samples > 0 {
             progress.updates = progress.updates.saturating_add(1);
         }
+        progress.has_more = self.has_more;
         progress.is_last = self.kind == StepKind::Last;
         store.states = std::mem::take(&mut self.states);
         Ok(true)
@@ -161,6 +178,25 @@ impl PendingStep {
 }
 
 impl TableStep {
+    fn new(table: usize, change: TableChange, parts: Vec<PushedTable>) -> Self {
+        Self { table, change, parts, summed_parts: 0, next: 0 }
+    }
+
+    /// The task of a write. A count of updates is set at once, since the step's optimizer needs it.
+    fn write(store: &mut Store, table: usize, write: PushedWrite) -> Self {
+        match write {
+            PushedWrite::Values { part, content, updates } => {
+                if let Some(updates) = updates {
+                    store.tables[table].updates = updates;
+                }
+                Self::new(table, TableChange::Write(content), vec![part])
+            }
+            PushedWrite::Reset { clear, initializer } => {
+                Self::new(table, TableChange::Reset { clear, initializer }, Vec::new())
+            }
+        }
+    }
+
     /// Changes one chunk. Returns the cost of that, and whether the table is done.
     fn work_on_dense(
         &mut self,
@@ -176,12 +212,13 @@ impl TableStep {
                 TableChange::Update(kernel) => {
                     table.update_chunk(index, &gradients, kernel, allocator)?
                 }
-                TableChange::Load(content) => table.load_chunk(
+                TableChange::Write(content) => table.write_chunk(
                     content.plane().unwrap_or(0),
                     index,
                     gradients[0],
                     allocator,
                 )?,
+                TableChange::Reset { .. } => unreachable!("a shard refuses a dense table's reset"),
             }
             self.next += 1;
         }
@@ -200,6 +237,13 @@ impl TableStep {
         now: UpdateNumber,
         allocator: &Allocator,
     ) -> Result<(usize, bool), Error> {
+        if let TableChange::Reset { clear, initializer } = &mut self.change {
+            if let Some(initializer) = initializer.take() {
+                table.initializer = initializer;
+            }
+            let freed_bytes = if *clear { table.clear_some()? } else { None };
+            return Ok((freed_bytes.unwrap_or(0) / 4, freed_bytes.is_none()));
+        }
         let is_summing = self.parts.len() > 1 && self.summed_parts < self.parts.len();
         if is_summing && self.summed_parts == 0 && self.next == 0 {
             sums.clear();
@@ -221,9 +265,10 @@ impl TableStep {
                 TableChange::Update(kernel) => {
                     table.update(&keys[rows], &values[span], kernel, now)?
                 }
-                TableChange::Load(content) => {
-                    table.load(&keys[rows], &values[span], *content, now)?
+                TableChange::Write(content) => {
+                    table.write(&keys[rows], &values[span], *content, now)?
                 }
+                TableChange::Reset { .. } => unreachable!("a reset has no rows"),
             }
             return Ok((cost, is_end));
         }

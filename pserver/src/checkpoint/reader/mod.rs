@@ -17,7 +17,7 @@ pub use warm_start::{ColumnMap, ColumnSource, WarmStart, WarmStartPart};
 
 use crate::store::{RowSet, key_of};
 use crate::wire::Progress;
-use crate::{Error, Job, Shape};
+use crate::{Error, Initializer, Job, Shape};
 
 /// Reads one version of a job's weights, which every shard holds intact on disk.
 ///
@@ -135,6 +135,13 @@ impl Checkpoint {
     /// for an index that is out of range.
     pub fn row_count(&self, table: usize) -> u64 {
         self.shards.iter().map(|shard| shard.rows.live_count(RowSet::Rows.number(table))).sum()
+    }
+
+    /// What gives a sparse table's values for a key that has no row. `None` for an index that is
+    /// out of range.
+    pub fn initializer(&self, table: usize) -> Option<Initializer> {
+        let replaced = self.shards[0].checkpoint.header.initializers.get(&table).cloned();
+        replaced.or_else(|| Some(Initializer::new(self.job.seed, self.job.tables.get(table)?)))
     }
 
     /// Gives `visit` a dense table's weights in order, some at a time.

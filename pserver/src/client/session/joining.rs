@@ -225,12 +225,13 @@ impl Session {
             // Every Listed names the run, unless its shard breaks the protocol.
             run: joining.run.unwrap_or_default(),
             step_state: StepState::MustResume,
+            latest_checkpoint: step,
         });
         Ok(())
     }
 
     /// The steps from one checkpoint to the next.
-    pub(super) fn period(&self) -> u64 {
+    pub fn period(&self) -> u64 {
         self.phase.run().map_or(1, |run| run.period.max(1))
     }
 

@@ -26,7 +26,6 @@ use log::PushLog;
 use peer::{ConnectionState, ExpectedReply, PendingRequest, ShardPeer};
 use phase::{Phase, StepState};
 use pushing::ListBackoff;
-pub use pushing::StepClosing;
 use recovery::RecoveryTimer;
 
 /// The least time between two log lines about one stall, which every shard reports.

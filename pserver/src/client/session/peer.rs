@@ -75,6 +75,7 @@ pub enum ExpectedReply {
     },
     Checked,
     Listed,
+    Inspected,
     /// Weights, to be received into `buffer_count` buffers. The link has the buffers while the body
     /// arrives.
     Weights {
@@ -159,6 +160,7 @@ impl ShardPeer {
             )
             | (Reply::Checked(_), Some(Expected::Checked), 0)
             | (Reply::Listed(_), Some(Expected::Listed), 0)
+            | (Reply::Inspected(_), Some(Expected::Inspected), 0)
             | (Reply::Farewell(_), Some(Expected::Farewell), 0) => Ok(Vec::new()),
             (
                 Reply::Described(Described { is_vacant: false }),

@@ -8,22 +8,13 @@ use super::Session;
 use super::log::PushLog;
 use super::peer::{ConnectionState, ExpectedReply, ShardPeer};
 use super::phase::StepState;
-use crate::Error;
-use crate::client::tensors::{self, PushPart, Selection};
-use crate::wire::{Close, MAX_BLOB, Request, StepKind};
+use crate::client::step::{CheckedPush, Step};
+use crate::client::tensors::{Gradient, Selection};
+use crate::wire::{Close, MAX_BLOB, Request};
+use crate::{Content, Error, StepKind};
 
 const FIRST_LIST_DELAY: Duration = Duration::from_millis(1);
 const MAX_LIST_DELAY: Duration = Duration::from_millis(100);
-
-/// What the last message of a push says about the whole step.
-#[derive(Clone, Copy)]
-pub struct StepClosing<'a> {
-    pub kind: StepKind,
-    /// The number of samples in this rank's batch.
-    pub samples: u64,
-    /// The trainer's state for the next step. It is empty unless the step makes a checkpoint.
-    pub state: &'a [u8],
-}
 
 /// Spaces out the List requests while a trainer waits for a checkpoint to be on every shard.
 #[derive(Default)]
@@ -40,7 +31,7 @@ impl Session {
 
     /// Whether closing the present step as `kind` makes a checkpoint.
     pub fn makes_checkpoint(&self, kind: StepKind) -> bool {
-        kind == StepKind::Last || (self.step() + 1).is_multiple_of(self.period())
+        kind.makes_checkpoint(self.step(), self.period())
     }
 
     /// Waits for what must come before a push. `kind` is `None` for parts that are sent ahead.
@@ -59,10 +50,16 @@ impl Session {
             }
         }
         if kind.is_some_and(|kind| self.makes_checkpoint(kind)) {
-            let previous_checkpoint = self.step() - self.step() % self.period();
-            return self.poll_common_checkpoint(previous_checkpoint, now);
+            return self.poll_saved(now);
         }
         Ok(Some(()))
+    }
+
+    /// Waits until the latest checkpoint that the steps so far have made is on every shard's disk.
+    pub fn poll_saved(&mut self, now: Instant) -> Result<Option<()>, Error> {
+        self.job()?;
+        let version = self.phase.expect_member().latest_checkpoint;
+        self.poll_common_checkpoint(version, now)
     }
 
     /// Waits until the last step, which has been pushed, is on every shard's disk.
@@ -112,26 +109,23 @@ impl Session {
     }
 
     /// The name of the first table whose gradient is not finite. Checks the gradients' shapes too.
-    pub fn find_non_finite(&self, parts: &[PushPart]) -> Result<Option<String>, Error> {
+    pub fn find_non_finite(&self, gradients: &[Gradient]) -> Result<Option<String>, Error> {
         let job = self.job()?;
-        for part in parts {
-            let selection = Selection::of_push_part(part, job, self.config.layout)?;
-            // A warm start's values include update stamps, which are not floats.
-            let is_warm_start = part.updates.is_some();
-            if !is_warm_start && !part.gradient.is_finite() {
+        for gradient in gradients {
+            let selection =
+                Selection::of_values(gradient, Content::Weights, job, self.config.layout)?;
+            if !gradient.is_finite() {
                 return Ok(Some(job.tables[selection.table].name.clone()));
             }
         }
         Ok(None)
     }
 
-    /// Adds parts to the present step's push, and with `closing` ends the step.
-    /// Call it once `poll_may_push` allows.
-    pub fn push(
-        &mut self,
-        parts: &[PushPart],
-        closing: Option<StepClosing<'_>>,
-    ) -> Result<(), Error> {
+    /// Adds to the present step's push. Call it once `poll_may_push` allows.
+    ///
+    /// With a `state` this ends the step. The state is the trainer's for the next step, and is empty
+    /// unless this step makes a checkpoint. With none, the step's gradients are sent ahead.
+    pub fn push(&mut self, step: &Step, state: Option<&[u8]>) -> Result<(), Error> {
         let job = self.job()?;
         let mut pushed_tables = match self.phase.step_state() {
             Some(StepState::Pulled { pushed_tables }) => pushed_tables.clone(),
@@ -142,66 +136,74 @@ impl Session {
             }
             _ => panic!("`poll_may_push` has not allowed this push"),
         };
-        // A shard would also load the gradients that were sent ahead, as if they were weights.
-        if closing.is_some_and(|closing| closing.kind == StepKind::Load)
-            && !pushed_tables.is_empty()
-        {
-            return Err(Error::Invalid(
-                "this step has gradients already, and cannot be a load; end it with a push".into(),
-            ));
+        if matches!(step.kind, StepKind::Load | StepKind::Save) && !pushed_tables.is_empty() {
+            return Err(Error::Invalid(format!(
+                "this step has gradients already, and cannot be {}; end it with a push",
+                step.kind.name()
+            )));
         }
-        let mut selections = Vec::with_capacity(parts.len());
-        for part in parts {
-            let selection = Selection::of_push_part(part, job, self.config.layout)?;
-            if pushed_tables.contains(&selection.table) {
-                let name = &job.tables[selection.table].name;
+        let push = CheckedPush::new(step, job, self.config.layout)?;
+        for table in push.tables() {
+            if pushed_tables.contains(&table) {
+                let name = &job.tables[table].name;
                 return Err(Error::Invalid(format!(
                     "table {name:?} is pushed twice in one step; add its gradients first"
                 )));
             }
-            pushed_tables.push(selection.table);
-            selections.push((selection, part.gradient.values()));
+            pushed_tables.push(table);
         }
-        let messages = self.push_messages(&selections, closing)?;
-        self.phase.expect_member().step_state = match closing {
-            None => StepState::Pulled { pushed_tables },
-            Some(StepClosing { kind: StepKind::Last, .. }) => StepState::Finished,
-            Some(_) => StepState::MustPull,
-        };
-        if closing.is_some() {
-            self.log.close_step(messages);
-            self.redial_shards_left_behind();
-        } else {
+        let state = state.map(|state| self.copy_state(state)).transpose()?;
+        let last_index = push.message_count() - 1;
+        for index in 0..last_index {
+            self.log.add_part(self.push_messages(&push, index, None));
+        }
+        let messages =
+            self.push_messages(&push, last_index, state.as_ref().map(|state| (step, state)));
+        if state.is_none() {
+            self.phase.expect_member().step_state = StepState::Pulled { pushed_tables };
             self.log.add_part(messages);
+            return Ok(());
         }
+        let makes_checkpoint = self.makes_checkpoint(step.kind);
+        self.log.close_step(messages);
+        let member = self.phase.expect_member();
+        member.step_state =
+            if step.kind == StepKind::Last { StepState::Finished } else { StepState::MustPull };
+        if makes_checkpoint {
+            member.latest_checkpoint = self.log.step();
+        }
+        self.redial_shards_left_behind();
         Ok(())
     }
 
-    /// One message for each shard. Only the shard that keeps this rank's state gets the state.
-    fn push_messages(
-        &self,
-        selections: &[(Selection<'_>, &Buf)],
-        closing: Option<StepClosing<'_>>,
-    ) -> Result<Vec<Message>, Error> {
-        let state = closing.map_or(&[][..], |closing| closing.state);
+    fn copy_state(&self, state: &[u8]) -> Result<Buf, Error> {
         if state.len() as u64 > MAX_BLOB {
             return Err(Error::Invalid(format!(
                 "a trainer's state takes at most 64 MiB, not {} bytes",
                 state.len()
             )));
         }
-        let state = self.pool.copy(state)?;
+        Ok(self.pool.copy(state)?)
+    }
+
+    /// Each shard's message with this index in `push`. With `closing`, the messages end that step.
+    /// Only the shard that keeps this rank's state gets the state.
+    fn push_messages(
+        &self,
+        push: &CheckedPush<'_>,
+        index: usize,
+        closing: Option<(&Step, &Buf)>,
+    ) -> Vec<Message> {
         let state_shard = self.config.layout.shard_of_rank(self.config.rank);
         let message = |shard| {
-            let state = if shard == state_shard { state.clone() } else { Buf::default() };
-            let close = closing.map(|StepClosing { kind, samples, .. }| Close {
-                kind: kind.into(),
-                samples,
-                state_len: state.len() as u64,
+            let closing = closing.map(|(&Step { kind, samples, has_more, .. }, state)| {
+                let state = if shard == state_shard { state.clone() } else { Buf::default() };
+                let state_len = state.len() as u64;
+                (Close { kind: kind.to_wire(), samples, state_len, has_more }, state)
             });
-            tensors::push_message(shard, self.step(), selections, close, state)
+            push.message(index, shard, self.step(), closing)
         };
-        Ok((0..self.peers.len()).map(message).collect())
+        (0..self.peers.len()).map(message).collect()
     }
 
     /// Reconnects to each shard whose next push is no longer in the log. A new Hello then decides

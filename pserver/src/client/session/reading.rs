@@ -1,14 +1,14 @@
-//! Pulls and scans. One method starts each of them, and another polls for its result.
+//! Pulls, scans and inspections. One method starts each of them, and another polls for its result.
 
 use outrigger_transport::BufMut;
 
 use super::Session;
 use super::peer::ExpectedReply;
 use super::phase::StepState;
-use crate::client::tensors::{self, Pulled, Rows, ScanPage, Selection, Want};
+use crate::client::tensors::{self, Pulled, Rows, ScanPage, Selection, TableState, Want};
 use crate::placement::Layout;
-use crate::wire::{self, Progress, Reply, Request, page_rows};
-use crate::{Error, Job, Shape};
+use crate::wire::{self, Inspect, Progress, Reply, Request, page_rows};
+use crate::{Content, Error, FailureKind, Initializer, Job, Shape};
 
 impl Session {
     pub fn pull(&mut self, wants: &[Want<'_>]) -> Result<(), Error> {
@@ -52,10 +52,21 @@ impl Session {
         Ok(Some(Pulled::assemble(progress, self.take_replies().map(|(_, pieces)| pieces))))
     }
 
-    pub fn scan(&mut self, table: usize, after: Option<u64>, limit: usize) -> Result<(), Error> {
-        let (width, limit) = self.page_shape(table, limit)?;
-        let scan =
-            wire::Scan { version: self.step(), table: table as u32, after, limit: limit as u64 };
+    pub fn scan(
+        &mut self,
+        table: usize,
+        content: Content,
+        after: Option<u64>,
+        limit: usize,
+    ) -> Result<(), Error> {
+        let (width, limit) = self.page_shape(table, content, limit)?;
+        let scan = wire::Scan {
+            version: self.step(),
+            table: table as u32,
+            after,
+            limit: limit as u64,
+            content: content.to_wire(),
+        };
         for shard in 0..self.peers.len() {
             self.request(
                 shard,
@@ -66,9 +77,14 @@ impl Session {
         Ok(())
     }
 
-    /// Takes the same table and limit as `scan`.
-    pub fn poll_scanned(&mut self, table: usize, limit: usize) -> Result<Option<Rows>, Error> {
-        let (width, rows_per_shard) = self.page_shape(table, limit)?;
+    /// Takes the same table, content and limit as `scan`.
+    pub fn poll_scanned(
+        &mut self,
+        table: usize,
+        content: Content,
+        limit: usize,
+    ) -> Result<Option<Rows>, Error> {
+        let (width, rows_per_shard) = self.page_shape(table, content, limit)?;
         if !self.is_answered() {
             return Ok(None);
         }
@@ -84,13 +100,37 @@ impl Session {
         Ok(Some(Rows::merge(&pages, rows_per_shard, limit, width)))
     }
 
-    /// A sparse table's width, and how many rows to ask of each shard for a page of `limit` rows.
-    fn page_shape(&self, table: usize, limit: usize) -> Result<(usize, usize), Error> {
+    /// Asks shard 0 about a table. Every shard would give the same answer.
+    pub fn inspect(&mut self, table: usize) -> Result<(), Error> {
+        tensors::table_of(self.job()?, table)?;
+        let request = Request::Inspect(Inspect { version: self.step(), table: table as u32 });
+        self.request(0, request.with_body(Vec::new()), ExpectedReply::Inspected);
+        Ok(())
+    }
+
+    pub fn poll_inspected(&mut self) -> Result<Option<TableState>, Error> {
+        self.job()?;
+        let peer = &mut self.peers[0];
+        let Some((Reply::Inspected(inspected), _)) = peer.reply.take() else { return Ok(None) };
+        match inspected.initializer.and_then(Initializer::from_wire) {
+            Some(initializer) => Ok(Some(TableState { updates: inspected.updates, initializer })),
+            None => Err(peer.give_up(FailureKind::Other, "it names an impossible initializer")),
+        }
+    }
+
+    /// The number of values for each key, and how many rows to ask of each shard for a page of
+    /// `limit` rows.
+    fn page_shape(
+        &self,
+        table: usize,
+        content: Content,
+        limit: usize,
+    ) -> Result<(usize, usize), Error> {
         let Layout { dense, sparse } = self.config.layout;
         let shards = if sparse > 0 { sparse } else { dense };
-        match self.job()?.tables.get(table).map(|table| table.shape) {
-            Some(Shape::Sparse { width, .. }) if limit > 0 => {
-                let width = width as usize;
+        match self.job()?.tables.get(table) {
+            Some(table) if matches!(table.shape, Shape::Sparse { .. }) && limit > 0 => {
+                let width = tensors::width_of(content, table)?;
                 Ok((width, limit.div_ceil(shards as usize).min(page_rows(width))))
             }
             _ => Err(Error::Invalid(format!(

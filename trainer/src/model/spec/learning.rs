@@ -25,6 +25,11 @@ pub(crate) enum OptimizerSpec {
         epsilon: Option<Positive>,
         initial_accumulator: Option<NotNegative>,
     },
+    RowwiseAdagrad {
+        rate: Positive,
+        epsilon: Option<Positive>,
+        initial_accumulator: Option<NotNegative>,
+    },
     Adam {
         rate: Positive,
         beta1: Option<Fraction>,
@@ -52,6 +57,13 @@ impl From<OptimizerSpec> for Optimizer {
                 epsilon: epsilon.unwrap_or(Positive(1e-10)).0,
                 initial_accumulator: or_zero(initial_accumulator),
             },
+            OptimizerSpec::RowwiseAdagrad { rate, epsilon, initial_accumulator } => {
+                Self::RowWiseAdagrad {
+                    rate: rate.0,
+                    epsilon: epsilon.unwrap_or(Positive(1e-10)).0,
+                    initial_accumulator: or_zero(initial_accumulator),
+                }
+            }
             OptimizerSpec::Adam { rate, beta1, beta2, epsilon } => Self::Adam {
                 rate: rate.0,
                 beta1: beta1.unwrap_or(Fraction(0.9)).0,

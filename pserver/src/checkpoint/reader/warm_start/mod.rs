@@ -16,7 +16,8 @@ use crate::checkpoint::format::CheckpointHeader;
 use crate::{Error, Job, Shape, Table};
 
 /// An earlier job's checkpoint, opened to start a new job from. It has all that the job has learnt:
-/// weights, optimizer state, occurrence counts, and how long each key has been idle.
+/// weights, optimizer state, occurrence counts, how long each key has been idle, and any initializer
+/// that a [reset](crate::Write::Reset) has replaced.
 /// [`Client::warm_start`](crate::Client::warm_start) carries these into a new job, which may have
 /// any number of shards and trainers.
 ///

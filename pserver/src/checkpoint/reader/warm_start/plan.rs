@@ -7,8 +7,7 @@ use std::ops::Range;
 
 use super::WarmStart;
 use crate::store::{KEY_LEN, RowSet};
-use crate::wire::Content;
-use crate::{Error, Job, Shape};
+use crate::{Content, Error, Job, Shape};
 
 /// A rank sends at most this many bytes in a step, unless one plane of a dense table is larger.
 const STEP_BYTES: u64 = 16 << 20;
@@ -47,6 +46,7 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Planned
         let earlier_seed_and_init = (earlier.job.seed, earlier.job.tables[earlier_table].init);
         if matches!(table.shape, Shape::Sparse { rows: Some(_), .. })
             && earlier_seed_and_init != (job.seed, table.init)
+            && !earlier.first_header().initializers.contains_key(&earlier_table)
         {
             tracing::warn!(
                 "the rows of table {:?} that were never trained get new initial values, since the seed or init has changed",
@@ -75,7 +75,8 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Planned
                 let row_bytes = 4 * (KEY_LEN + width) as u64;
                 let mut len = u64::from(shard.header.sets[set.number(earlier_table)].len);
                 if shard_index == 0 {
-                    // Even a table with no rows needs one part, to carry its count of updates.
+                    // Even a table with no rows needs one part, to carry its count of updates
+                    // and its initializer.
                     len = len.max(1);
                 }
                 let rows_per_step = (STEP_BYTES / row_bytes).max(1);
@@ -97,8 +98,8 @@ pub fn plan(earlier: &WarmStart, job: &Job, rank: u32) -> Result<Vec<Vec<Planned
 }
 
 impl StepPacker {
-    /// Adds a part to the last step if it fits, and otherwise starts a new step. A step can have
-    /// only one part for each table.
+    /// Adds a part to the last step if it fits, and otherwise starts a new step. A step gets
+    /// only one part for each table: stored jobs count these steps, so the packing never changes.
     fn add(&mut self, part: PlannedPart, bytes: u64) {
         let lacks_table = |step: &[PlannedPart]| step.iter().all(|other| other.table != part.table);
         match self.steps.last_mut() {

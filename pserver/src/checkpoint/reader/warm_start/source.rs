@@ -5,9 +5,8 @@ use std::ops::Range;
 use super::plan::{self, PlannedPart};
 use super::{WarmStart, damaged};
 use crate::checkpoint::reader::rows::{RowCursor, RowFiles, ShardRows};
-use crate::store::{KEY_LEN, RowSet, STAMP_LEN, UpdateNumber, UpdateStamp, key_of};
-use crate::wire::Content;
-use crate::{Error, Job};
+use crate::store::{RowSet, UpdateNumber, key_of};
+use crate::{Content, Error, Initializer, Job};
 
 /// One rank's plan for a warm start, with the means to read the data of each load step.
 pub struct WarmStartSource<'a> {
@@ -21,6 +20,8 @@ pub struct WarmStartPart {
     pub content: Content,
     /// The earlier table's count of updates.
     pub updates: u64,
+    /// The earlier table's initializer, if a reset had replaced it. Only the table's first part has it.
+    pub initializer: Option<Initializer>,
     /// The keys of the rows in `values`. `None` for a dense table.
     pub keys: Option<Vec<u64>>,
     pub values: Vec<f32>,
@@ -73,10 +74,14 @@ impl PartReader<'_> {
     fn read(&mut self, planned: &PlannedPart) -> Result<WarmStartPart, Error> {
         let &PlannedPart { table, earlier_table, content, ref rows } = planned;
         let updates = self.earlier.first_header().table_updates[earlier_table];
+        let is_first =
+            content == Content::WholeRows && matches!(rows, Some((0, Range { start: 0, .. })));
+        let replaced = self.earlier.first_header().initializers.get(&earlier_table);
+        let initializer = replaced.filter(|_| is_first).cloned();
         let mut keys = None;
         let mut values = Vec::new();
         if let Some((shard, rows)) = rows {
-            let set = if content == Content::Counters { RowSet::Counters } else { RowSet::Rows };
+            let set = RowSet::of(content);
             keys = Some(self.read_rows(*shard, (earlier_table, set), rows, &mut values)?);
         }
         if let Some(plane) = content.plane() {
@@ -90,7 +95,7 @@ impl PartReader<'_> {
                 values = map.plane(plane, &values, &self.job.tables[table], self.job.seed);
             }
         }
-        Ok(WarmStartPart { table, content, updates, keys, values })
+        Ok(WarmStartPart { table, content, updates, initializer, keys, values })
     }
 
     /// Appends the `wanted` live rows of the earlier shard `shard_index` to `values`, each with its
@@ -111,7 +116,11 @@ impl PartReader<'_> {
             },
         };
         let (_, rows) = self.shard.insert((shard_index, rows));
-        let prefix_len = self.earlier.job.tables[table].prefix_len(set);
+        let export = |row: &[f32], now, values: &mut Vec<f32>| {
+            let (stamp, rest) = self.earlier.job.tables[table].export_row(set, row, now);
+            values.extend(stamp);
+            values.extend_from_slice(rest);
+        };
         let set = set.number(table);
         let position_of = |row| RowPosition { shard: shard_index, set, row };
         let (first, mut cursor) = match self.cursor.take() {
@@ -126,13 +135,7 @@ impl PartReader<'_> {
             let Some(row) = cursor.next(shard, rows)? else { break };
             if wanted.contains(&index) {
                 keys.push(key_of(row));
-                let has_stamp = prefix_len > KEY_LEN;
-                values.extend(if has_stamp {
-                    UpdateStamp::of(row).export(now)
-                } else {
-                    [0.0; STAMP_LEN]
-                });
-                values.extend_from_slice(&row[prefix_len..]);
+                export(row, now, values);
             }
         }
         self.cursor = Some((position_of(wanted.end), cursor));
