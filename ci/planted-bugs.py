@@ -51,7 +51,6 @@ BUGS = {
     "sums in arrival order": [
         Edit("store/step.rs", "pub state: Buf,", "pub state: Buf, pub at: Option<Instant>,"),
         Edit("store/step.rs", "use hashbrown", "use std::time::Instant; use hashbrown"),
-        Edit("checkpoint/tests.rs", "samples: 1,", "samples: 1, at: None,"),
         Edit(
             "shard/steps.rs",
             "slot.push.samples = close.samples;",
@@ -76,6 +75,41 @@ BUGS = {
         Edit("store/sparse.rs", " || now.has_expired(values, evict_after) {", " {")
     ],
     "a claim that keeps the old push": [Edit("shard/membership.rs", "slot.take_push();", "")],
+    "writes applied after the gradients": [
+        Edit(
+            "store/step.rs",
+            "tables.push_back(TableStep::new(index, TableChange::Update",
+            "tables.push_front(TableStep::new(index, TableChange::Update",
+        )
+    ],
+    "hyperparameters from a rank with no samples": [
+        Edit("store/step.rs", "hyperparameters.get_or_insert(push.hyperparameters);", ""),
+        Edit(
+            "store/step.rs",
+            "if push.samples > 0 {",
+            "if samples > 0 { hyperparameters = Some(push.hyperparameters);",
+        ),
+    ],
+    "a clear that frees rows before their checkpoint has copied them": [
+        Edit(
+            "store/keyed.rs",
+            "removed.clone().try_for_each(|row| self.dirty.touch(row, &self.rows))?;",
+            "",
+        )
+    ],
+    "a scan in the order from before a clear": [
+        Edit("store/order.rs", "self.removals != removals || ", "")
+    ],
+    "a replaced initializer that a load forgets": [
+        Edit("checkpoint/load.rs", "sparse.initializer = initializer;", "")
+    ],
+    "a save that nobody waits for": [
+        Edit(
+            "client/session/pushing.rs",
+            "if makes_checkpoint {",
+            "if makes_checkpoint && step.kind != StepKind::Save {",
+        )
+    ],
 }
 
 
@@ -118,6 +152,7 @@ def main() -> int:
     parser.add_argument(
         "--check", action="store_true", help="only verify that each edit still applies exactly once"
     )
+    parser.add_argument("words", nargs="*", help="plant only the bugs whose name has one of these")
     arguments = parser.parse_args()
     if problems := find_stale_edits():
         sys.exit("\n".join(f"error: {problem}; update this script" for problem in problems))
@@ -125,10 +160,13 @@ def main() -> int:
         print(f"the edits of all {len(BUGS)} bugs apply")
         return 0
 
+    names = [name for name in BUGS if any(word in name for word in arguments.words or [""])]
+    if not names:
+        sys.exit(f"error: no bug's name has any of {arguments.words}")
     shutil.copytree(ROOT, COPY, dirs_exist_ok=True, ignore=shutil.ignore_patterns("target", ".git"))
     missed = 0
-    for name, edits in BUGS.items():
-        verdict = run_simulator_with(edits)
+    for name in names:
+        verdict = run_simulator_with(BUGS[name])
         missed += verdict is None
         print(f"{name}: {verdict or 'NOT CAUGHT'}", flush=True)
     return 1 if missed else 0

@@ -181,6 +181,12 @@ impl Shard {
         self.write.as_ref().map(|write| write.version)
     }
 
+    /// The version whose rows are being copied for its checkpoint.
+    #[cfg(test)]
+    pub fn copying(&self) -> Option<u64> {
+        self.writing().filter(|_| self.is_copying())
+    }
+
     /// Whether `work` has something to do.
     pub fn has_work(&self) -> bool {
         let ShardState::Loaded(tables) = &self.state else { return false };

@@ -2,10 +2,11 @@
 
 use super::network::Pid;
 use super::pserver::{Machine, SimulatedPserver};
+use super::rewritten::{self, PlannedWrite};
 use super::trainer::SimulatedTrainer;
 use super::workload::Workload;
 use super::world::{Program, Role, World};
-use crate::{Error, FailureKind, Origin};
+use crate::{Error, FailureKind, Origin, StepKind};
 
 const DIES_WRITING: &str = "a shard dies in a write that trainers are past";
 const PULL_IN_REPLAY: &str = "a pull waits on a replay";
@@ -31,9 +32,24 @@ const LOAD_OUT_OF_MEMORY: &str = "a shard meets its memory limit in a load";
 const HEARS_OUT_OF_MEMORY: &str = "a trainer hears that a shard has met its memory limit";
 const GIVES_UP_ON_DISK: &str = "a shard gives up on its hung disk";
 const HEARS_OF_TIMEOUT: &str = "a trainer hears that a shard has waited out its timeout";
+const READ_IN_REPLAY: &str = "a scan or an inspection waits on a replay";
+const REPLAYS_HYPERPARAMETERS: &str = "a shard replays a step's own hyperparameters";
+const REPLAYS_ROW_WISE: &str = "a shard replays row-wise Adagrad";
+const REPLAYS_WRITE: &str = "a shard replays a write and gradients in one step";
+const REPLAYS_CLEAR: &str = "a shard replays a clear";
+const REPLAYS_INITIALIZER: &str = "a shard replays a new initializer";
+const REPLAYS_HAS_MORE: &str = "a shard replays a step in which a rank has more";
+const REPLAYS_LOAD: &str = "a shard replays a load";
+const REPLAYS_SAVE: &str = "a shard replays a save";
+const CLEARS_COPYING: &str = "a table is cleared while a checkpoint copies rows";
+const DIES_SAVING: &str = "a shard dies while a trainer waits until a save is on disk";
+const SAVE_AFTER_PERIOD: &str =
+    "a process dies in a save that directly follows a periodic checkpoint";
+const SAVE_BEFORE_PERIOD: &str =
+    "a process dies in a save that directly precedes a periodic checkpoint";
 
 /// A run of the default number of seeds fails unless each of these cases arises.
-pub const CASES: [&str; 24] = [
+pub const CASES: [&str; 37] = [
     DIES_WRITING,
     PULL_IN_REPLAY,
     JOIN_IN_REPLAY,
@@ -58,6 +74,19 @@ pub const CASES: [&str; 24] = [
     HEARS_OUT_OF_MEMORY,
     GIVES_UP_ON_DISK,
     HEARS_OF_TIMEOUT,
+    READ_IN_REPLAY,
+    REPLAYS_HYPERPARAMETERS,
+    REPLAYS_ROW_WISE,
+    REPLAYS_WRITE,
+    REPLAYS_CLEAR,
+    REPLAYS_INITIALIZER,
+    REPLAYS_HAS_MORE,
+    REPLAYS_LOAD,
+    REPLAYS_SAVE,
+    CLEARS_COPYING,
+    DIES_SAVING,
+    SAVE_AFTER_PERIOD,
+    SAVE_BEFORE_PERIOD,
 ];
 
 impl World {
@@ -109,6 +138,7 @@ impl World {
                 };
                 self.note([
                     (PULL_IN_REPLAY, trainer.is_pulling() && is_replaying),
+                    (READ_IN_REPLAY, trainer.is_reading_tables() && is_replaying),
                     (JOIN_IN_REPLAY, is_new_trainer && is_replaying),
                     (
                         CLAIM_IN_WRITE,
@@ -121,11 +151,44 @@ impl World {
                     (ASKS_IN_LOAD, trainer.awaits_stored_job() && self.pservers().any(is_loading)),
                 ]);
             }
-            Program::Pserver(_) => self.note([(
-                FINISHED_ROLLS_BACK,
-                self.has_a_trainer_exited() && self.has_finished_shard_rolled_back(),
-            )]),
+            Program::Pserver(pserver) => {
+                self.note([(
+                    FINISHED_ROLLS_BACK,
+                    self.has_a_trainer_exited() && self.has_finished_shard_rolled_back(),
+                )]);
+                self.note_steps(pserver);
+            }
         }
+    }
+
+    /// Records what is in the steps that a shard replays, or applies while it copies rows.
+    fn note_steps(&self, pserver: &SimulatedPserver) {
+        let (workload, shard) = (self.scenario.workload, &pserver.driver.shard);
+        let Some(step) = shard.version() else { return };
+        let clears = |step| workload.planned_writes(step).any(|write| write == PlannedWrite::Clear);
+        self.note([(CLEARS_COPYING, shard.copying().is_some_and(|from| (from..step).any(clears)))]);
+        if step >= self.machines[pserver.index].furthest_version.min(workload.steps) {
+            return;
+        }
+        let has_gradients = workload.total_samples(step) > 0;
+        let has_write =
+            |is_wanted: fn(PlannedWrite) -> bool| workload.planned_writes(step).any(is_wanted);
+        self.note([
+            (REPLAYS_HYPERPARAMETERS, has_gradients && rewritten::rate(step) != rewritten::rate(0)),
+            (REPLAYS_ROW_WISE, has_gradients),
+            (
+                REPLAYS_WRITE,
+                has_gradients && has_write(|write| matches!(write, PlannedWrite::Rows { .. })),
+            ),
+            (REPLAYS_CLEAR, clears(step)),
+            (
+                REPLAYS_INITIALIZER,
+                has_write(|write| matches!(write, PlannedWrite::InitialValue(_))),
+            ),
+            (REPLAYS_HAS_MORE, workload.has_more(step)),
+            (REPLAYS_LOAD, workload.kind(step) == StepKind::Load),
+            (REPLAYS_SAVE, workload.kind(step) == StepKind::Save),
+        ]);
     }
 
     pub fn has_finished_shard_rolled_back(&self) -> bool {
@@ -140,7 +203,18 @@ impl World {
         let last = self.scenario.workload.steps + 1;
         let has_last = |machine: &&Machine| machine.durable_checkpoints.contains(&last);
         let finished = self.machines.iter().filter(has_last).count();
+        let (workload, period) = (self.scenario.workload, self.scenario.period);
+        // Whether a shard writes a save that is off the period, and this far from a periodic checkpoint.
+        let is_saving_beside = |offset: i64| {
+            self.pservers().filter_map(SimulatedPserver::writing).any(|version| {
+                !version.is_multiple_of(period)
+                    && workload.kind(version - 1) == StepKind::Save
+                    && version.wrapping_add_signed(offset).is_multiple_of(period)
+            })
+        };
         self.note([
+            (SAVE_AFTER_PERIOD, is_saving_beside(-1)),
+            (SAVE_BEFORE_PERIOD, is_saving_beside(1)),
             (DIES_AFTER_EXIT, self.has_a_trainer_exited()),
             (DIES_AT_LAST, (1..self.machines.len()).contains(&finished)),
             (DIES_AT_PASS_END, self.trainers().any(|trainer| Workload::ends_pass(trainer.step()))),
@@ -153,6 +227,7 @@ impl World {
                 };
                 self.note([
                     (DIES_WRITING, pserver.writing().is_some_and(is_past)),
+                    (DIES_SAVING, self.trainers().any(SimulatedTrainer::is_waiting_until_saved)),
                     (DIES_COPYING, pserver.is_appending()),
                     (DOUBLED_AT_RESTART, self.trainers().any(is_doubled)),
                 ]);

@@ -10,6 +10,7 @@ mod memory;
 mod network;
 mod plan;
 mod pserver;
+mod rewritten;
 mod rng;
 mod scenario;
 mod trainer;

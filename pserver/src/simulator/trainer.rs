@@ -4,17 +4,20 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Options, Pool};
 
+use super::rewritten;
 use super::rng::SeededRng;
 use super::scenario::Scenario;
-use super::workload::Workload;
+use super::workload::{ExtraRead, PulledKeys, Workload};
 use crate::client::LEAVE_TIMEOUT;
 use crate::client::driver::ClientDriver;
 use crate::client::keys::Router;
 use crate::wire::Describe;
-use crate::{ClientOptions, Error, Gradient, Keys, Step, StepKind};
+use crate::{ClientOptions, Error, Step, StepKind};
 
 const LONGEST_BATCH: Duration = Duration::from_millis(5);
 const LONGEST_READING: Duration = Duration::from_secs(1);
+/// A scan with this limit gets a whole table in one page.
+const SCAN_LIMIT: usize = 1000;
 
 /// One trainer process, which runs the workload through the shipped session and links.
 pub struct SimulatedTrainer {
@@ -26,6 +29,8 @@ pub struct SimulatedTrainer {
     digest: u64,
     /// Whether shard 0 has told this process that it has no job.
     pub has_found_no_job: bool,
+    /// The version of the last save that this process has waited for, or 0.
+    pub saved_version: u64,
     stage: TrainerStage,
 }
 
@@ -40,16 +45,19 @@ enum TrainerStage {
         was_stored: bool,
     },
     Resuming,
-    Pulling([Keys; 3]),
+    /// Reading more of the present version, before the step's pull.
+    ReadingTables(ExtraRead),
+    Pulling(PulledKeys),
     /// Computing the gradients. The links are still driven meanwhile, as by the client's background thread.
     Computing {
         until: Instant,
-        gradients: Vec<Gradient>,
+        step: Step,
     },
-    Pushing(StepKind, Vec<Gradient>),
+    Pushing(Step),
+    WaitingUntilSaved,
     Finishing,
     /// Reading the last version, as for an export.
-    Exporting([Keys; 3]),
+    Exporting(PulledKeys),
     Leaving {
         until: Instant,
     },
@@ -76,8 +84,16 @@ impl SimulatedTrainer {
         let driver =
             ClientDriver::new(&client, options, pool.clone(), rng.next_u64(), now).unwrap();
         let stage = TrainerStage::Reading { until: now };
-        let mut trainer =
-            Self { rank, driver, scenario, pool, digest: 0, has_found_no_job: false, stage };
+        let mut trainer = Self {
+            rank,
+            driver,
+            scenario,
+            pool,
+            digest: 0,
+            has_found_no_job: false,
+            saved_version: 0,
+            stage,
+        };
         if has_record {
             trainer.leave(now);
         }
@@ -94,6 +110,15 @@ impl SimulatedTrainer {
 
     pub fn is_resuming(&self) -> bool {
         matches!(self.stage, TrainerStage::Resuming)
+    }
+
+    /// Whether the trainer waits for a scan, or for a table's state.
+    pub fn is_reading_tables(&self) -> bool {
+        matches!(self.stage, TrainerStage::ReadingTables(_))
+    }
+
+    pub fn is_waiting_until_saved(&self) -> bool {
+        matches!(self.stage, TrainerStage::WaitingUntilSaved)
     }
 
     pub fn is_pulling(&self) -> bool {
@@ -178,7 +203,19 @@ impl SimulatedTrainer {
                 let Some(resume) = session.poll_resumed()? else { return Ok(None) };
                 assert_eq!(resume.state.is_empty(), resume.step == 0);
                 self.digest = resume.state.try_into().map_or(0, u64::from_le_bytes);
-                self.begin_step()?;
+                self.begin_step(rng)?;
+            }
+            TrainerStage::ReadingTables(read) => {
+                if let Some((table, content)) = read.scanned() {
+                    let Some(page) = session.poll_scanned(table, content, SCAN_LIMIT)? else {
+                        return Ok(None);
+                    };
+                    workload.check_scan(step, content, &page);
+                } else {
+                    let Some(state) = session.poll_inspected()? else { return Ok(None) };
+                    workload.check_table_state(step, &state);
+                }
+                self.stage = TrainerStage::Pulling(self.pull()?);
             }
             TrainerStage::Pulling(keys) => {
                 let Some(pulled) = session.poll_pulled()? else { return Ok(None) };
@@ -186,33 +223,39 @@ impl SimulatedTrainer {
                 let route = |keys: &[u64]| {
                     Router::new(0).route(keys, self.scenario.layout, &self.pool).unwrap()
                 };
-                let mut gradients =
-                    workload.gradients(self.rank, step, self.digest, &keys[1], route, &self.pool);
+                let mut step =
+                    workload.step(self.rank, step, self.digest, &keys[1], route, &self.pool);
                 if rng.one_in(3) {
                     session
                         .poll_may_push(None, now)?
                         .expect("a part that follows a pull never waits");
-                    session
-                        .push(&Step::update(gradients.split_off(gradients.len() / 2), 0), None)?;
+                    let ahead = step.gradients.split_off(step.gradients.len() / 2);
+                    session.push(&Step::update(ahead, 0), None)?;
                 }
                 self.stage =
-                    TrainerStage::Computing { until: now + rng.delay(LONGEST_BATCH), gradients };
+                    TrainerStage::Computing { until: now + rng.delay(LONGEST_BATCH), step };
             }
             TrainerStage::Computing { until, .. } if now < *until => return Ok(None),
-            TrainerStage::Computing { gradients, .. } => {
-                self.stage = TrainerStage::Pushing(StepKind::Update, std::mem::take(gradients))
+            TrainerStage::Computing { step, .. } => {
+                self.stage = TrainerStage::Pushing(std::mem::take(step))
             }
-            TrainerStage::Pushing(kind, gradients) => {
-                let Some(()) = session.poll_may_push(Some(*kind), now)? else { return Ok(None) };
+            TrainerStage::Pushing(step) => {
+                let Some(()) = session.poll_may_push(Some(step.kind), now)? else {
+                    return Ok(None);
+                };
                 let state = self.digest.to_le_bytes();
-                let state = if session.makes_checkpoint(*kind) { &state[..] } else { &[] };
-                let samples =
-                    if *kind == StepKind::Last { 0 } else { Workload::samples(self.rank, step) };
-                session.push(
-                    &Step { kind: *kind, ..Step::update(gradients.clone(), samples) },
-                    Some(state),
-                )?;
-                self.begin_step()?;
+                let state = if session.makes_checkpoint(step.kind) { &state[..] } else { &[] };
+                session.push(step, Some(state))?;
+                if step.kind == StepKind::Save && rng.one_in(2) {
+                    self.stage = TrainerStage::WaitingUntilSaved;
+                } else {
+                    self.begin_step(rng)?;
+                }
+            }
+            TrainerStage::WaitingUntilSaved => {
+                let Some(()) = session.poll_saved(now)? else { return Ok(None) };
+                self.saved_version = step;
+                self.begin_step(rng)?;
             }
             TrainerStage::Finishing => {
                 let Some(()) = session.poll_finished(now)? else { return Ok(None) };
@@ -233,19 +276,26 @@ impl SimulatedTrainer {
         Ok(Some(()))
     }
 
-    fn begin_step(&mut self) -> Result<(), Error> {
+    fn begin_step(&mut self, rng: &mut SeededRng) -> Result<(), Error> {
         let (workload, step) = (self.scenario.workload, self.step());
         self.stage = if self.driver.session.is_finished() {
             TrainerStage::Finishing
         } else if step == workload.steps {
-            TrainerStage::Pushing(StepKind::Last, Vec::new())
+            TrainerStage::Pushing(Step::new(StepKind::Last))
+        } else if rng.one_in(3) {
+            let (read, session) = (rng.pick(&ExtraRead::ALL).unwrap(), &mut self.driver.session);
+            match read.scanned() {
+                Some((table, content)) => session.scan(table, content, None, SCAN_LIMIT)?,
+                None => session.inspect(rewritten::TABLE)?,
+            }
+            TrainerStage::ReadingTables(read)
         } else {
             TrainerStage::Pulling(self.pull()?)
         };
         Ok(())
     }
 
-    fn pull(&mut self) -> Result<[Keys; 3], Error> {
+    fn pull(&mut self) -> Result<PulledKeys, Error> {
         let route =
             |keys: Vec<u64>| Router::new(0).route(&keys, self.scenario.layout, &self.pool).unwrap();
         let keys = self.scenario.workload.keys(self.rank, self.step()).map(route);

@@ -306,6 +306,13 @@ impl World {
                     may_start_over || trainer.driver.session.stats().restarts == 0,
                     "a trainer that held two periods of pushes started over"
                 );
+                let has_save = |machine: &Machine| {
+                    machine.durable_checkpoints.last().unwrap_or(&0) >= &trainer.saved_version
+                };
+                assert!(
+                    self.plan.has_damaged() || self.machines.iter().all(has_save),
+                    "a save that a trainer has waited for is not on every disk"
+                );
                 result
             }
         }
