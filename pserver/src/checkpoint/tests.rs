@@ -8,16 +8,27 @@ use super::{CheckpointFolder, DiskDone, DiskTask, names};
 use crate::fixtures::{MemoryFiles, files_of, initial_store, save};
 use crate::placement::{Layout, mix};
 use crate::store::{
-    Allocator, ChunkConfig, PendingStep, PushedTable, RankPush, RowSums, ShardIdentity, Store,
-    Values,
+    Allocator, ChunkConfig, PendingStep, PushedTable, PushedWrite, RankPush, RowSums,
+    ShardIdentity, Store, Values,
 };
-use crate::{Checkpoint, Error, Init, Job, Optimizer, Shape, StepKind, Table, WarmStart};
+use crate::{
+    Checkpoint, Error, Init, Initializer, Job, Optimizer, Shape, StepKind, Table, WarmStart,
+};
 
 const DENSE_LEN: usize = 3;
 const WIDTH: usize = 8;
 
 fn store(chunk_config: ChunkConfig, admit_after: u32, evict_after: Option<u64>) -> Store {
     let optimizer = Optimizer::Adagrad { rate: 0.5, epsilon: 1e-6, initial_accumulator: 0.1 };
+    store_with(optimizer, chunk_config, admit_after, evict_after)
+}
+
+fn store_with(
+    optimizer: Optimizer,
+    chunk_config: ChunkConfig,
+    admit_after: u32,
+    evict_after: Option<u64>,
+) -> Store {
     let table =
         |name: &str, shape| Table::new(name, shape, Init::Uniform { bound: 1.0 }, optimizer);
     let sparse = table("e", Shape::Sparse { width: WIDTH as u32, rows: None });
@@ -39,14 +50,26 @@ fn step(store: &mut Store, keys: impl IntoIterator<Item = u64>) {
     };
     let parts = [(0, part(&[], DENSE_LEN)), (1, part(&keys, WIDTH * keys.len()))].into();
     let state = pool.copy(&[store.version()]).unwrap();
-    let pushes = vec![RankPush { parts, samples: 1, state, ..RankPush::default() }];
-    let mut step = PendingStep::begin(store, StepKind::Update, pushes);
+    apply(store, RankPush { parts, samples: 1, state, ..RankPush::default() });
+}
+
+/// Empties the sparse table, and gives it an initializer of this seed.
+fn reset(store: &mut Store, seed: u64) {
+    let initializer = Some(Initializer { init: Init::Normal { std: 2.0 }, seed });
+    let writes = vec![(1, PushedWrite::Reset { clear: true, initializer })];
+    apply(store, RankPush { writes, ..RankPush::default() });
+}
+
+fn apply(store: &mut Store, push: RankPush) {
+    let mut step = PendingStep::begin(store, StepKind::Update, vec![push]);
     while !step.work(store, &mut RowSums::default()).unwrap() {}
 }
 
-/// Every bit of a store: the ranks' states, the dense planes, and each set's rows in their order.
+/// Every bit of a store: the ranks' states, the sparse table's initializer, the dense planes, and
+/// each set's rows in their order.
 fn contents(store: &Store) -> Vec<Vec<u8>> {
     let mut all: Vec<_> = store.states.values().map(|state| state.to_vec()).collect();
+    all.push(format!("{:?}", store.initializer(1)).into());
     for table in &store.tables {
         match &table.values {
             Values::Dense(dense) => {
@@ -103,6 +126,9 @@ fn every_kept_version_loads_as_it_was_through_churn_compaction_and_restarts() {
             kept.retain(|version, _| !obsolete.contains(version));
             folder.perform(DiskTask::Retire(obsolete), &allocator).unwrap();
             save(&mut store, &mut folder, |store| {
+                if random_below(60) == 0 {
+                    reset(store, random_below(9));
+                }
                 if random_below(4) == 0 {
                     step(store, (0..batch).map(|_| random_below(keys)));
                 }
@@ -211,28 +237,43 @@ fn a_later_format_is_refused_by_every_reader_and_not_taken_for_damage() {
     }
 }
 
-/// `frozen/1` was written in format 1, and never changes. With `FREEZE=FOLDER`, the test also
-/// writes the current format's files to that folder.
-#[test]
-fn row_files_of_format_1_load_as_the_result_of_these_steps() {
-    let chunk_config = ChunkConfig { chunk_len: 60, ..ChunkConfig::TINY };
-    let (mut store, files) = (store(chunk_config, 2, Some(3)), MemoryFiles::default());
+/// Checks that a folder of `frozen/`, which never changes, loads as what some steps make of `store`.
+/// If the folder does not exist and `FREEZE` is set, first writes it in the current format.
+fn assert_frozen_files_load(format: u32, mut store: Store) {
+    let files = MemoryFiles::default();
     let mut folder = files.folder();
     for keys in [0..30, 0..24, 2..26, 4..6, 20..40] {
         step(&mut store, keys);
         folder.perform(DiskTask::Retire(vec![store.version() - 1]), &store.allocator).unwrap();
         save(&mut store, &mut folder, |_| {});
     }
-    if let Some(target) = env::var_os("FREEZE") {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("frozen/{format}"));
+    if env::var_os("FREEZE").is_some() && fs::create_dir(&path).is_ok() {
         for (name, bytes) in files.lock().iter() {
-            fs::write(Path::new(&target).join(name), bytes).unwrap();
+            fs::write(path.join(name), bytes).unwrap();
         }
     }
     let frozen = MemoryFiles::default();
-    for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/frozen/1")).unwrap().flatten() {
+    for file in fs::read_dir(path).unwrap().flatten() {
         let name = file.file_name().into_string().unwrap();
         frozen.lock().insert(name, fs::read(file.path()).unwrap());
     }
     assert!(row_file_sizes(&frozen).len() > 1);
     assert!(contents(&frozen.load(&store.allocator).unwrap()) == contents(&store));
+}
+
+#[test]
+fn row_files_of_format_1_load_as_the_result_of_these_steps() {
+    let chunk_config = ChunkConfig { chunk_len: 60, ..ChunkConfig::TINY };
+    assert_frozen_files_load(1, store(chunk_config, 2, Some(3)));
+}
+
+#[test]
+fn format_2_loads_with_row_wise_accumulators_and_a_replaced_initializer() {
+    let chunk_config = ChunkConfig { chunk_len: 40, ..ChunkConfig::TINY };
+    let optimizer =
+        Optimizer::RowWiseAdagrad { rate: 0.5, epsilon: 1e-6, initial_accumulator: 0.1 };
+    let mut store = store_with(optimizer, chunk_config, 2, Some(3));
+    reset(&mut store, 7);
+    assert_frozen_files_load(2, store);
 }

@@ -3,11 +3,11 @@
 use prost::Message as _;
 
 use super::*;
-use crate::FailureKind;
 use crate::fixtures::{LAYOUT, initial_store, job};
 use crate::store::{ChunkConfig, Store};
 use crate::wire::status::Stage;
-use crate::wire::{Claim, Close, Describe, Described, Hello, Push, Status};
+use crate::wire::{self, Claim, Close, Describe, Described, Hello, Push, Status, write};
+use crate::{FailureKind, Hyperparameters, StepKind};
 
 const TIMEOUT_SECONDS: u64 = 60;
 const ASK_FOR_STORED_JOB: Request = Request::Describe(Describe { allow_vacant: true });
@@ -291,6 +291,42 @@ fn observers_are_answered_during_a_load_and_keep_no_finished_shard_alive() {
             ShardAction::Exit(Ok(()))
         ]
     ));
+}
+
+#[test]
+fn a_push_that_no_client_would_send_is_refused() {
+    let reset = |table| {
+        let reset = write::Reset { table, clear: true, initializer: None };
+        vec![wire::Write { kind: Some(write::Kind::Reset(reset)) }]
+    };
+    let given = |table, values: Hyperparameters| {
+        vec![wire::Hyperparameters { table, values: Some(values.to_wire()) }]
+    };
+    let close =
+        |kind: StepKind, samples| Some(Close { kind: kind.to_wire(), samples, ..Close::default() });
+    let (of_table_0, empty) = (job().tables[0].hyperparameters(), Push::default);
+    for (push, words) in [
+        (Push { writes: reset(0), ..empty() }, "an impossible write"),
+        (Push { writes: reset(2), ..empty() }, "an impossible write"),
+        (Push { hyperparameters: given(1, of_table_0), ..empty() }, "impossible hyperparameters"),
+        (
+            Push {
+                hyperparameters: given(0, Hyperparameters { l2: -1.0, ..of_table_0 }),
+                ..empty()
+            },
+            "impossible hyperparameters",
+        ),
+        (Push { writes: reset(1), close: close(StepKind::Last, 0), ..empty() }, "does not suit"),
+        (Push { close: close(StepKind::Save, 1), ..empty() }, "does not suit"),
+    ] {
+        let mut harness = Harness::opening();
+        harness.load(initial_store());
+        harness.connect(0);
+        harness.send(0, hello(0, 0));
+        harness.send(0, Request::Push(push));
+        let Some(Reply::Refused(failure)) = harness.take_replies().pop() else { panic!("{words}") };
+        assert!(failure.cause.contains(words), "{}", failure.cause);
+    }
 }
 
 #[test]

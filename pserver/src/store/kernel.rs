@@ -349,6 +349,16 @@ mod tests {
     }
 
     #[test]
+    fn a_zero_gradient_leaves_a_new_row_alone_under_the_smallest_epsilon() {
+        let optimizer =
+            Optimizer::RowWiseAdagrad { rate: 1.0, epsilon: 1e-45, initial_accumulator: 0.0 };
+        let kernel = OptimizerKernel { optimizer, total_samples: 1.0, regularization: None };
+        let mut weights = [2.0; 9];
+        kernel.apply_to_row(&mut weights, &mut [0.0], &[0.0; 9]);
+        assert_eq!(weights, [2.0; 9]);
+    }
+
+    #[test]
     fn the_bits_do_not_depend_on_the_width_of_the_vectors() {
         #[allow(unused_mut, reason = "other processors have one width")]
         let mut widths = vec![Arch::new()];

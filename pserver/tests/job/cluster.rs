@@ -136,6 +136,22 @@ pub fn rows_gradient(client: &Client, table: usize, keys: &[u64], values: &[f32]
     Gradient::Rows(table, routed, sums.freeze())
 }
 
+/// A write of `values` for each of `keys`, or for a whole dense table.
+pub fn write(
+    client: &Client,
+    table: usize,
+    keys: Option<&[u64]>,
+    values: &[f32],
+    content: Content,
+) -> Write {
+    Write::Values { values: client.arrange(table, keys, values).unwrap(), content, updates: None }
+}
+
+/// Pushes a step of this kind that has only writes.
+pub fn push_writes(client: &mut Client, kind: StepKind, writes: Vec<Write>) -> Result<(), Error> {
+    client.push_step(&with(Step::new(kind), |step| step.writes = writes), Vec::new)
+}
+
 pub fn pull_dense(client: &mut Client, table: usize) -> Vec<f32> {
     client.pull(&[Want::Dense(table)]).unwrap().values[0].as_slice().to_vec()
 }

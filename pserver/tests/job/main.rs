@@ -2,11 +2,15 @@
 
 mod cluster;
 mod column_maps;
+mod hyperparameters;
 mod interrupting;
 mod joining;
 mod reading;
 mod recovery;
 mod retention;
+mod row_wise;
+mod saving;
 mod tables;
 mod warm_start;
 mod watching;
+mod writes;
