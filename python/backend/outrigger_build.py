@@ -9,6 +9,7 @@ The setting `command=FILE` takes a binary that is already built, in place of bui
 import base64
 import contextlib
 import hashlib
+import os
 import stat
 import sys
 import tempfile
@@ -23,6 +24,9 @@ Settings = Mapping[str, Any] | None
 
 COMMAND = "outrigger"
 CHECKOUT = Path(__file__).resolve().parents[2]
+
+# maturin would warn that it is not the backend itself.
+os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
 
 get_requires_for_build_wheel = maturin.get_requires_for_build_wheel
 get_requires_for_build_editable = maturin.get_requires_for_build_editable
