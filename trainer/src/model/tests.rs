@@ -86,6 +86,14 @@ fn shapes_follow_the_data() {
 }
 
 #[test]
+fn row_wise_adagrad_has_the_defaults_of_adagrad() {
+    let graph = build(&MODEL.replace("\"momentum\"", "\"rowwise_adagrad\""), mixed(2)).unwrap();
+    let expected =
+        Optimizer::RowWiseAdagrad { rate: 0.5, epsilon: 1e-10, initial_accumulator: 0.0 };
+    assert_eq!(graph.parameters[0].table.optimizer, expected);
+}
+
+#[test]
 fn a_layer_may_have_its_own_optimizer_and_initial_values() {
     let graph = build(MODEL, mixed(2)).unwrap();
     let (vectors, score) = (&graph.parameters[0].table, &graph.parameters[1].table);
