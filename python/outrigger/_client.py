@@ -48,8 +48,14 @@ class Client(RankBase):
     ) -> None:
         self._numbers = {name: number for number, name in enumerate(tables)}
         initial = {self._number(name): values for name, values in (first_values or {}).items()}
-        self._session = Session(tables, resolve(options), has_initial=first_values is not None)
-        self._session.join(initial)
+        self._session = session = Session(tables, resolve(options))
+        with session.closing_on_failure():
+            writes = [
+                session.first_values(number, values)
+                for number, values in initial.items()
+                if session.rank == 0 and not session.native.continues(number)
+            ]
+            session.join(None if first_values is None else lambda: [writes])
 
     @property
     def state(self) -> bytes:

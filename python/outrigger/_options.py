@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from outrigger import _native, _values
 from outrigger._errors import UsageError
@@ -19,7 +19,7 @@ class Options(TypedDict, total=False):
     """
 
     rank: int | None
-    """This process's number, from 0. By default it comes from torchrun, Paddle, MPI or Slurm."""
+    """This process's number, from 0. By default it comes from PyTorch or from the launcher."""
     world_size: int | None
     """The number of ranks. Give both `rank` and `world_size`, or neither."""
     pservers: str | Sequence[str] | None
@@ -56,6 +56,9 @@ class Options(TypedDict, total=False):
     spin_us: int | None
     """The microseconds to poll for a quick answer before sleeping. 500 by default."""
 
+
+RankFinder: TypeAlias = Callable[[], tuple[int, int, str | None]]
+"""Gives this process's rank, the number of ranks, and `Settings.single_host_job`."""
 
 # The function that checks and converts each option.
 READERS: dict[str, Callable[[Any], Any]] = {
@@ -106,7 +109,7 @@ class Settings:
     spin_us: int = _native.DEFAULT_SPIN_US
 
 
-def resolve(options: Options) -> Settings:
+def resolve(options: Options, find_rank: RankFinder = _native.launched_rank) -> Settings:
     """Checks `options`, and fills in the missing ones from the environment and the defaults."""
     if unknown := sorted(options.keys() - READERS.keys()):
         raise TypeError(f"there is no option {unknown[0]!r}; there are {', '.join(READERS)}")
@@ -124,8 +127,18 @@ def resolve(options: Options) -> Settings:
     if ("rank" in found) != ("world_size" in found):
         raise UsageError("rank and world_size go together; give both, or neither")
     if "rank" not in found:
-        found["rank"], found["world_size"], found["single_host_job"] = _native.launched_rank()
+        found["rank"], found["world_size"], found["single_host_job"] = find_rank()
         if found["single_host_job"] is not None:
             # The ranks share this host's memory.
             found.setdefault("replay_memory", _native.default_replay_memory(found["world_size"]))
     return Settings(**found)
+
+
+def copy_limit() -> int:
+    """The most bytes of one table that the package copies into this process without being asked to
+    stream them. The variable `OUTRIGGER_COPY_LIMIT` sets it."""
+    text = os.environ.get("OUTRIGGER_COPY_LIMIT")
+    try:
+        return _values.byte_count(text) if text else 1 << 30
+    except ValueError as problem:
+        raise UsageError(f"cannot use OUTRIGGER_COPY_LIMIT={text!r}: {problem}") from None

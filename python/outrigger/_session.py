@@ -3,10 +3,11 @@
 import atexit
 import contextlib
 import dataclasses
+import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import ParamSpec, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Literal, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,17 +16,21 @@ from outrigger import _native, _state
 from outrigger._arrays import as_keys, as_values
 from outrigger._errors import Restart, UsageError
 from outrigger._options import Settings
-from outrigger._tables import Dense, Sparse, Table
+from outrigger._tables import Dense, Init, OptimizerSpec, Sparse, Table
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Values: TypeAlias = ArrayLike | tuple[ArrayLike, ArrayLike]
 """An array for a dense table, or `(keys, rows)` for a sparse one."""
+State: TypeAlias = Callable[[], bytes]
+"""Gives the rank's state. It is called only for a step that makes a checkpoint."""
+Writes: TypeAlias = Sequence[_native.Write]
 
 # A checkpoint period that no job reaches.
 _ENDLESS_PERIOD = 1 << 62
-# The most bytes of keys and rows that `rows` yields at a time.
 _PAGE_BYTES = 16 << 20
+# The job's setting for whether it begins with a load. Checkpoints store it, so it never changes.
+_HAS_LOAD = "whether first values are given"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,65 +47,73 @@ class Stats:
     """The time from each lost connection until a pull got as far again."""
 
 
+def rows_in_page(width: int) -> int:
+    """How many rows are read or written at a time."""
+    return max(_PAGE_BYTES // (8 + 4 * width), 1)
+
+
 class Session:
     """One rank's connection to a job, with its step count and state. Call `join` before the rest.
 
     Tables are named by their number. A push takes gradients that `gradient` has prepared.
     """
 
-    def __init__(self, tables: Mapping[str, Table], settings: Settings, has_initial: bool) -> None:
+    def __init__(self, tables: Mapping[str, Table], settings: Settings) -> None:
         _native.start_logging()
         for name, table in tables.items():
             _check_table(name, table)
         self.names, self.tables = list(tables), list(tables.values())
         self.rank, self.world_size = settings.rank, settings.world_size
         self.state = b""
-        self.is_finished = False
-        # The step count and the stats at the time of `close`.
-        self._final_counts: tuple[int, Stats] | None = None
+        # The pushes that the caller has made. The job's version also counts loads and filler steps.
+        self.steps = 0
+        # Whether this rank has run out of batches, and whether the whole job has ended.
+        self.is_done = self.is_finished = False
+        # Whether the tables hold nothing but the initial values that this process gave.
+        self.is_new = False
+        # With nowhere to resume from, checkpoints and states would be wasted work.
+        self.is_resumable = bool(settings.pservers or settings.save_dir or self.world_size > 1)
+        # Called at the end of the script if the session is still open, with whether it ended well.
+        self.on_exit: Callable[[bool], None] = lambda is_done: self.close(is_done=is_done)
+        self._final_stats: Stats | None = None
         # A forked child must not close its parent's session.
         self._owner_pid = os.getpid()
         self._folder: _native.RankFolder | None = None
         if settings.save_dir:
             self._folder = _native.RankFolder(settings.save_dir, settings.rank)
-        # With nowhere to resume from, checkpoints and states would be wasted work.
-        self._skips_checkpoints = not (
-            settings.pservers or settings.save_dir or self.world_size > 1
-        )
-        if self._skips_checkpoints:
+        if not self.is_resumable:
             settings = dataclasses.replace(settings, saving_period_by_batches=_ENDLESS_PERIOD)
-        self._has_initial = has_initial
-        # The job's first steps load an earlier job and initial values. `steps` leaves them out.
-        self._load_steps = 0
-        # The step count at which this rank called `finish`.
-        self._finished_at: int | None = None
-        self._initial_values: list[_native.Write] = []
+        self._has_load = False
+        self._initial_pages: Callable[[], Iterable[Writes]] | None = None
         self._initial_state = b""
         # The checkpoints since this rank last joined or resumed.
         self._checkpoints = 0
         self._on_resume: Callable[[], None] = lambda: None
-
         self.native = _native.Client(settings, list(tables.items()))
-        atexit.register(self._close_at_exit)
+        atexit.register(self._exit)
 
     def join(
         self,
-        initial_values: Mapping[int, Values],
+        initial_pages: Callable[[], Iterable[Writes]] | None,
         initial_state: bytes = b"",
         on_resume: Callable[[], None] = lambda: None,
+        *,
+        joins_any: bool = False,
     ) -> None:
-        """Joins the job. Calls `on_resume` once `state` is set: now, and before each `Restart`."""
-        with self._closing_on_failure():
-            if not self._skips_checkpoints:
-                _state.check_size(initial_state, self._folder)
-            self._initial_state, self._on_resume = initial_state, on_resume
-            for table, values in initial_values.items():
-                if self.rank == 0 and not self.native.continues(table):
-                    self._initial_values.append(self._initial_write(table, values))
-            earlier_run = self._folder.read_run() if self._folder else None
-            # Checkpoints store this key, so it never changes.
-            agreed = [("whether first values are given", "yes" if self._has_initial else "no")]
-            self._resume_from(lambda: self.native.join(earlier_run, agreed))
+        """Joins the job. Calls `on_resume` once `state` is set: now, and before each `Restart`.
+
+        A new job begins by loading `initial_pages`. An earlier one must agree on whether it did so,
+        unless `joins_any`.
+        """
+        if self.is_resumable:
+            _state.check_size(initial_state, self._folder)
+        self._initial_pages, self._initial_state = initial_pages, initial_state
+        self._on_resume, self._has_load = on_resume, initial_pages is not None
+        if joins_any and (_HAS_LOAD, "no") in (self.native.stored_settings() or []):
+            self._has_load = False
+        earlier_run = self._folder.read_run() if self._folder else None
+        agreed = [(_HAS_LOAD, "yes" if self._has_load else "no")]
+        self._resume_from(lambda: self.native.join(earlier_run, agreed))
         if self.is_finished:
             _native.info(f"this job has already finished, after {self.steps} steps")
         elif self.steps:
@@ -108,103 +121,147 @@ class Session:
 
     @property
     def is_closed(self) -> bool:
-        return self._final_counts is not None
+        return self._final_stats is not None
 
     @property
-    def steps(self) -> int:
-        """The number of steps that the caller has pushed."""
-        if self._final_counts:
-            return self._final_counts[0]
-        if self._finished_at is not None:
-            return self._finished_at
-        return self.native.step() - self._load_steps
+    def is_usable(self) -> bool:
+        return not self.is_closed and self._owner_pid == os.getpid()
+
+    @property
+    def may_load_again(self) -> bool:
+        """Whether a rollback could still make this rank load the initial values again."""
+        return self.rank == 0 and self._initial_pages is not None
 
     def gradient(self, table: int, given: Values) -> _native.Gradient:
-        keys, values = self._flatten(table, given)
+        keys, values = self._checked(table, given)
         return self.native.gradient(None if keys is None else self.native.route(keys), values)
 
-    def _initial_write(self, table: int, given: Values) -> _native.Write:
-        name, (keys, values) = self.names[table], self._flatten(table, given)
-        if keys is not None and self.native.route(keys).has_repeats():
-            raise UsageError(f'the first values of table "{name}" hold a key twice')
+    def first_values(self, table: int, given: Values) -> _native.Write:
+        keys, values = self._checked(table, given)
+        if keys is not None and len(np.unique(keys)) < len(keys):
+            raise UsageError(f'the first values of table "{self.names[table]}" hold a key twice')
         if not np.isfinite(values).all():
-            raise UsageError(f'the first values of table "{name}" are not all finite')
+            raise UsageError(f'the first values of table "{self.names[table]}" are not all finite')
         return self.native.write(table, keys, values)
 
-    def _flatten(
-        self, table: int, given: Values
-    ) -> tuple[NDArray[np.uint64] | None, NDArray[np.float32]]:
-        name, declared = self.names[table], self.tables[table]
-        if isinstance(declared, Dense):
-            return None, as_values(given, declared.shape, name)  # type: ignore[arg-type]
-        if isinstance(given, tuple) and len(given) == 2:
-            keys = as_keys(given[0])
-            return keys.reshape(-1), as_values(given[1], (*keys.shape, declared.width), name)
-        raise UsageError(f'table "{name}" is sparse, and needs a tuple of keys and rows')
-
     def pull(self, wanted: Sequence[tuple[int, _native.Keys | None]]) -> list[NDArray[np.float32]]:
-        return self._call(self.native.pull, wanted)
+        return self.call(self.native.pull, wanted)
 
-    def rows(self, table: int) -> Iterator[tuple[NDArray[np.uint64], NDArray[np.float32]]]:
+    def rows(
+        self, table: int, content: "_native.Content" = "weights"
+    ) -> Iterator[tuple[NDArray[np.uint64], NDArray[np.float32]]]:
         declared, after = self.tables[table], None
         if not isinstance(declared, Sparse):
             raise UsageError(f'table "{self.names[table]}" is dense, and has no rows; pull it')
-        limit, step = max(_PAGE_BYTES // (8 + 4 * declared.width), 1), self.steps
+        limit, version = rows_in_page(declared.width), self.native.step()
         while True:
-            if self.steps != step:
+            if self.native.step() != version:
                 raise UsageError("the job took a step while its rows were read; read them again")
-            keys, values, _ = self._call(self.native.scan, table, after, limit)
+            keys, values, _ = self.call(self.native.scan, table, after, limit, content)
             if not len(keys):
                 return
             after = int(keys[-1])
-            yield keys, values.reshape(-1, declared.width)
+            yield keys, values.reshape(len(keys), -1)
 
-    def push(self, gradients: dict[int, _native.Gradient], state: Callable[[], bytes]) -> None:
-        if self._finished_at is not None:
-            raise UsageError(
-                f"this rank has finished, after {self._finished_at} steps, and takes no more "
-                "pushes; to train again, use a new save_dir, also for the pservers"
-            )
-        self._push(gradients, state, finished_at=None)
+    def count_rows(self, table: int) -> int:
+        return self.call(self.native.scan, table, None, 1)[2]
 
-    def finish(self, state: Callable[[], bytes]) -> None:
-        # Empty pushes let ranks with more batches go on. A step with no samples shows that all
-        # ranks are done.
+    def initializer(self, table: int) -> tuple[Init, int]:
+        return self.call(self.native.initializer, table)
+
+    def push(
+        self,
+        gradients: dict[int, _native.Gradient] | None,
+        state: State,
+        writes: Writes = (),
+        optimizers: dict[int, OptimizerSpec] | None = None,
+    ) -> None:
+        """Takes a step. With `gradients` of None, this rank does not count in the step's mean."""
+        self.check_not_done()
+        packed = self._pack_if_needed(state, self.steps + 1, is_done=False)
+        self.call(
+            self.native.push,
+            gradients or {},
+            int(gradients is not None),
+            packed,
+            writes=writes,
+            optimizers=optimizers or {},
+            has_more=gradients is None,
+        )
+        self.steps += 1
+        self._count_checkpoint(packed)
+
+    def fill(
+        self, state: State, writes: Writes = (), kind: Literal["update", "load"] = "update"
+    ) -> None:
+        """Takes a filler step, which has no gradients and does not count in `steps`."""
+        packed = self._pack_if_needed(state, self.steps, is_done=False)
+        self.call(self.native.push, {}, 0, packed, kind=kind, writes=writes, has_more=True)
+        self._count_checkpoint(packed)
+
+    def save(self, state: State, writes: Writes = ()) -> None:
+        """Makes a checkpoint now, together with all other ranks, and waits until it is on disk."""
+        packed = self._pack(state, self.steps, is_done=False)
+        self.call(self.native.push, {}, 0, packed, kind="save", writes=writes)
+        self.call(self.native.wait_until_saved)
+        self._count_checkpoint(packed)
+
+    def wait_for_all(self, state: State, writes: Writes = ()) -> None:
+        """Takes empty steps until every rank has run out of batches."""
         while not self.is_finished:
-            if self._finished_at is not None and self._call(self.native.last_step)[0] == 0:
+            if self.is_done and self.call(self.native.last_step) == (0, False):
                 break
-            self._push({}, state, finished_at=self.steps)
-        packed = b"" if self.is_finished else self._pack(state, self._finished_at)
-        self._call(self.native.finish, packed)
+            packed = self._pack_if_needed(state, self.steps, is_done=True)
+            self.call(self.native.push, {}, 0, packed, writes=writes)
+            self.is_done, writes = True, ()
+            self._count_checkpoint(packed)
+
+    def finish(self, state: State, writes: Writes = ()) -> None:
+        self.wait_for_all(state, writes)
+        packed = b"" if self.is_finished else self._pack(state, self.steps, is_done=True)
+        self.call(self.native.finish, packed)
         self.is_finished = True
 
+    def check_not_done(self) -> None:
+        if self.is_done:
+            raise UsageError(
+                f"this rank has finished, after {self.steps} steps, and takes no more "
+                "pushes; to train again, use a new save_dir, also for the pservers"
+            )
+
     def stats(self) -> Stats:
-        if self._final_counts:
-            return self._final_counts[1]
+        if self._final_stats:
+            return self._final_stats
         counts, seconds_lost = self.native.stats()
         return Stats(**counts, seconds_lost=seconds_lost)
 
-    def close(self, *, is_done: bool) -> None:
-        """Hangs up. The pservers wait for a restart, unless `is_done` and the job has finished."""
-        if self.is_closed or self._owner_pid != os.getpid():
+    def close(self, *, is_done: bool, is_with_all: bool = False) -> None:
+        """Hangs up. The pservers wait for a restart, unless `is_done` and the job has finished.
+
+        `is_with_all` says that the other ranks are about to hang up too.
+        """
+        if not self.is_usable:
             return
         is_over = is_done and self.is_finished
         try:
             if is_over:
                 self.native.goodbye()
         finally:
-            self._final_counts = (self.steps, self.stats())
+            self._final_stats = self.stats()
+            self._initial_pages = None
             self.native.close()
-            atexit.unregister(self._close_at_exit)
+            atexit.unregister(self._exit)
             try:
                 # The other ranks may still be testing the model.
                 if is_over and self.world_size > 1:
                     self.native.wait_for_pserver()
+                elif is_with_all and self.world_size > 1:
+                    self.native.wait_for_other_ranks()
             finally:
                 self.native.stop_pserver()
 
     @contextlib.contextmanager
-    def _closing_on_failure(self) -> Iterator[None]:
+    def closing_on_failure(self) -> Iterator[None]:
         """Closes the session on any exception, since a half-restored rank must not go on."""
         try:
             yield
@@ -212,42 +269,49 @@ class Session:
             self.close(is_done=False)
             raise
 
-    def _close_at_exit(self) -> None:
-        # The interpreter sets this when an exception ends the script.
-        self.close(is_done=not hasattr(sys, "last_value"))
-
-    def _push(
-        self,
-        gradients: dict[int, _native.Gradient],
-        state: Callable[[], bytes],
-        finished_at: int | None,
-    ) -> None:
-        packed = self._pack(state, finished_at) if self.native.needs_state() else b""
-        sample_count = 1 if finished_at is None else 0
-        self._call(self.native.push, gradients, sample_count, packed)
-        self._finished_at = finished_at
-        if packed:
-            self._checkpoints += 1
-        if self._checkpoints > _native.KEPT_STATES:
-            # No shard can go back to the start any more.
-            self._initial_values, self._initial_state = [], b""
-
-    def _pack(self, state: Callable[[], bytes], finished_at: int | None) -> bytes:
-        if self._skips_checkpoints:
-            return b""
-        return _state.pack(state(), finished_at, self.native.step() + 1, self._folder)
-
-    def _call(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def call(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Makes a call that waits. If the job has rolled back, resumes and raises `Restart`."""
         try:
             return call(*args, **kwargs)
         except Restart:
-            with self._closing_on_failure():
+            with self.closing_on_failure():
                 self._resume_from(self.native.resume)
         raise Restart(
             f"the job went back to its checkpoint at step {self.steps}; "
             "enter the training loop again, or restart this rank"
         )
+
+    def _checked(
+        self, table: int, given: Values
+    ) -> tuple[NDArray[np.uint64] | None, NDArray[np.float32]]:
+        """The flat keys and values of a push."""
+        name, declared = self.names[table], self.tables[table]
+        if isinstance(declared, Dense):
+            return None, as_values(given, declared.shape, name)  # type: ignore[arg-type]
+        if not isinstance(given, tuple) or len(given) != 2:
+            raise UsageError(f'table "{name}" is sparse, and needs a tuple of keys and rows')
+        keys = as_keys(given[0])
+        return keys.reshape(-1), as_values(given[1], (*keys.shape, declared.width), name)
+
+    def _exit(self) -> None:
+        # The interpreter sets this when an exception ends the script.
+        self.on_exit(not hasattr(sys, "last_value"))
+
+    def _count_checkpoint(self, packed: bytes) -> None:
+        if packed:
+            self._checkpoints += 1
+        if self._checkpoints > _native.KEPT_STATES or not self.is_resumable:
+            # No shard can go back to the start any more.
+            self._initial_pages, self._initial_state = None, b""
+
+    def _pack_if_needed(self, state: State, steps: int, *, is_done: bool) -> bytes:
+        return self._pack(state, steps, is_done=is_done) if self.native.needs_state() else b""
+
+    def _pack(self, state: State, steps: int, *, is_done: bool) -> bytes:
+        if not self.is_resumable:
+            return b""
+        rank = _state.RankState(state(), steps, is_done)
+        return _state.pack(rank, self.native.step() + 1, self._folder)
 
     def _resume_from(self, resume: Callable[[], tuple[int, bytes, bool]]) -> None:
         """Restores this rank from the checkpoint that `resume` returns, despite any rollbacks."""
@@ -256,19 +320,37 @@ class Session:
                 run, packed, self.is_finished = resume()
                 if self._folder:
                     self._folder.write_run(run)
-                self._load_steps = self.native.warm_start() + int(self._has_initial)
-                if self.native.step() < self._load_steps:
-                    self.native.push({}, 0, b"", kind="load", writes=self._initial_values)
+                first_step = self.native.warm_start()
+                self.is_new = not packed and self.native.step() == first_step
+                if self._initial_pages and not packed:
+                    self._load(self._initial_pages(), self.native.step() - first_step)
                 break
             resume = self.native.resume
         self._checkpoints = 0
+        rank = _state.RankState(self._initial_state, steps=0, is_done=False)
         if packed:
-            self.state, self._finished_at = _state.unpack(packed, self._folder)
-        else:
-            self.state, self._finished_at = self._initial_state, None
+            updates = self.native.step() - first_step - int(self._has_load)
+            rank = _state.unpack(packed, self._folder, updates)
+        self.state, self.steps, self.is_done = rank.state, rank.steps, rank.is_done
         # A `Restart` from the callback means that a newer resume has already called it again.
         with contextlib.suppress(Restart):
             self._on_resume()
+
+    def _load(self, pages: Iterable[Writes], loaded: int) -> None:
+        """Loads rank 0's pages, a step for each. The job has the first `loaded` already."""
+        has_more = not loaded or self.native.last_step()[1]
+        if self.rank != 0:
+            while has_more:
+                self.native.push({}, 0, b"", kind="load")
+                has_more = self.native.last_step()[1]
+        elif has_more:
+            left = itertools.islice(pages, loaded, None)
+            page: Writes | None = next(left, ())
+            while page is not None:
+                following = next(left, None)
+                has_more = following is not None
+                self.native.push({}, 0, b"", kind="load", writes=page, has_more=has_more)
+                page = following
 
 
 def _check_table(name: object, table: object) -> None:

@@ -3,18 +3,32 @@
 A state that is too large for the shards goes into the rank's folder, and they keep its file's name.
 """
 
+import dataclasses
 import hashlib
 import struct
 
 from outrigger._errors import FatalError, UsageError
 from outrigger._native import RankFolder
 
-# A tag, whether a file's name follows in place of the state, and the number of steps after which
-# this rank ran out of batches, or -1.
-_HEAD = struct.Struct("<4s?q")
-_TAG = b"OPy1"
+# A tag, whether a file's name follows in place of the state, the rank's steps, and whether it has
+# run out of batches.
+_HEAD = struct.Struct("<4s?q?")
+_TAG = b"OPy2"
+# Format 1 has no last flag. Its steps are -1 unless the rank has run out of batches.
+_HEAD_1 = struct.Struct("<4s?q")
+_TAG_1 = b"OPy1"
 # The shards keep 64 MiB for each rank.
 _MAX_INLINE_BYTES = (64 << 20) - _HEAD.size
+
+
+@dataclasses.dataclass(frozen=True)
+class RankState:
+    """What a checkpoint holds for one rank."""
+
+    state: bytes
+    steps: int
+    is_done: bool
+    """Whether the rank has run out of batches, and only waits for the others."""
 
 
 def check_size(state: bytes, folder: RankFolder | None) -> None:
@@ -26,28 +40,32 @@ def check_size(state: bytes, folder: RankFolder | None) -> None:
         )
 
 
-def pack(state: bytes, finished_at: int | None, step: int, folder: RankFolder | None) -> bytes:
-    check_size(state, folder)
-    is_in_file = len(state) > _MAX_INLINE_BYTES
-    body = state
+def pack(rank: RankState, version: int, folder: RankFolder | None) -> bytes:
+    check_size(rank.state, folder)
+    is_in_file = len(rank.state) > _MAX_INLINE_BYTES
+    body = rank.state
     if folder and is_in_file:
-        body = folder.write_state(step, _checksum(state), state).encode()
-    return _HEAD.pack(_TAG, is_in_file, -1 if finished_at is None else finished_at) + body
+        body = folder.write_state(version, _checksum(body), body).encode()
+    return _HEAD.pack(_TAG, is_in_file, rank.steps, rank.is_done) + body
 
 
-def unpack(packed: bytes, folder: RankFolder | None) -> tuple[bytes, int | None]:
-    """Returns the `state` and the `finished_at` that were given to `pack`."""
-    if len(packed) < _HEAD.size or not packed.startswith(_TAG):
+def unpack(packed: bytes, folder: RankFolder | None, updates: int) -> RankState:
+    """Reverses `pack`. `updates` counts the job's steps after its loads, for format 1."""
+    if packed.startswith(_TAG) and len(packed) >= _HEAD.size:
+        _, is_in_file, steps, is_done = _HEAD.unpack_from(packed)
+        state = packed[_HEAD.size :]
+    elif packed.startswith(_TAG_1) and len(packed) >= _HEAD_1.size:
+        _, is_in_file, steps = _HEAD_1.unpack_from(packed)
+        state, is_done, steps = packed[_HEAD_1.size :], steps >= 0, updates if steps < 0 else steps
+    else:
         raise FatalError(
             "this rank's state was saved by another program or a later release; run that one"
         )
-    _, is_in_file, finished_at = _HEAD.unpack_from(packed)
-    state = packed[_HEAD.size :]
     if is_in_file:
         if not folder:
             raise UsageError("this rank's state lies in its save_dir; give the earlier one")
         state = _read_file(folder, state.decode(errors="replace"))
-    return state, None if finished_at < 0 else finished_at
+    return RankState(state, steps, is_done)
 
 
 def _read_file(folder: RankFolder, name: str) -> bytes:

@@ -122,27 +122,9 @@ impl Client {
         self.call(py, |client| Ok(client.needs_state()))
     }
 
-    /// The joined job's number of steps from one checkpoint to the next.
-    fn period(&self, py: Python<'_>) -> PyResult<u64> {
-        self.call(py, |client| client.checkpoint_period())
-    }
-
     fn route(&self, py: Python<'_>, keys: PyReadonlyArray1<'_, u64>) -> PyResult<Keys> {
         let keys = keys.as_slice()?;
         self.call(py, |client| client.route(keys)).map(|keys| Keys(ForkGuard::new(keys)))
-    }
-
-    /// See [`rows::deduplicate`].
-    fn deduplicate<'py>(
-        &self,
-        py: Python<'py>,
-        keys: PyReadonlyArray1<'_, u64>,
-        padding: Option<u64>,
-    ) -> PyResult<(Array<'py, u64>, Array<'py, i64>)> {
-        let keys = keys.as_slice()?;
-        let (distinct, indices) =
-            self.call(py, |client| Ok(rows::deduplicate(&client.route(keys)?, padding)))?;
-        Ok((PyArray1::from_vec(py, distinct), PyArray1::from_vec(py, indices)))
     }
 
     /// Returns all of each dense table, and for a sparse one a row for each key given to `route`.
@@ -240,12 +222,6 @@ impl Client {
         let (pool, values) = (&self.resources.get()?.pool, values.as_slice()?);
         let keys = keys.map(|keys| keys.0.get()).transpose()?;
         py.detach(|| Gradient::new(keys, values, pool)).or_raise()
-    }
-
-    /// Sums several gradients of one sparse table.
-    fn add(&self, py: Python<'_>, parts: Vec<Py<Gradient>>) -> PyResult<Gradient> {
-        let parts = parts.iter().map(|part| part.get().0.get()).collect::<PyResult<Vec<_>>>()?;
-        self.call(py, |client| Gradient::add(&parts, client))
     }
 
     /// Copies values for a push to write, bit for bit. The keys must be distinct.

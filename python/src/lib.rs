@@ -13,6 +13,7 @@ mod fork;
 mod initial;
 mod job;
 mod logging;
+mod lookup;
 mod pserver;
 mod resources;
 mod rows;
@@ -37,6 +38,8 @@ mod _native {
     use crate::initial::{initial_seed, initial_values};
     #[pymodule_export]
     use crate::logging::{info, start_logging};
+    #[pymodule_export]
+    use crate::lookup::Pooling;
     #[pymodule_export]
     use crate::step::Write;
     #[pymodule_export]

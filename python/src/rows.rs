@@ -57,26 +57,3 @@ pub fn sum<'a>(
 pub fn is_in_callers_order(keys: &Keys) -> bool {
     keys.slots().iter().copied().eq(0..keys.len() as u32)
 }
-
-/// The distinct keys in order of appearance, and for each of the caller's keys its index among
-/// them. `padding` is left out of the distinct keys, and gets the index after the last.
-pub fn deduplicate(keys: &Keys, padding: Option<u64>) -> (Vec<u64>, Vec<i64>) {
-    const UNSEEN: i64 = -1;
-    let mut index_of_slot = vec![UNSEEN; keys.len()];
-    if let Some(slot) =
-        padding.and_then(|padding| keys.distinct().iter().position(|&key| key == padding))
-    {
-        index_of_slot[slot] = keys.len() as i64 - 1;
-    }
-    let mut distinct = Vec::with_capacity(keys.len());
-    let mut indices = Vec::with_capacity(keys.slots().len());
-    for &slot in keys.slots() {
-        let index = &mut index_of_slot[slot as usize];
-        if *index == UNSEEN {
-            *index = distinct.len() as i64;
-            distinct.push(keys.distinct()[slot as usize]);
-        }
-        indices.push(*index);
-    }
-    (distinct, indices)
-}

@@ -17,13 +17,6 @@ pub struct Keys(pub ForkGuard<core::Keys>);
 #[pyclass(frozen, module = "outrigger._native")]
 pub struct Gradient(pub ForkGuard<(Option<core::Keys>, Buf)>);
 
-#[pymethods]
-impl Keys {
-    fn has_repeats(&self) -> PyResult<bool> {
-        self.0.get().map(|keys| keys.len() < keys.slots().len())
-    }
-}
-
 /// Converts gradients by table number into what the client pushes.
 pub fn for_tables(gradients: &BTreeMap<usize, Py<Gradient>>) -> PyResult<Vec<core::Gradient>> {
     let for_table = |(&table, gradient): (&usize, &Py<Gradient>)| {
@@ -46,17 +39,6 @@ impl Gradient {
             _ => pool.copy(values)?,
         };
         Ok(Self(ForkGuard::new((keys.cloned(), merged))))
-    }
-
-    /// Sums several gradients of one sparse table, in the order given.
-    pub fn add(parts: &[&(Option<core::Keys>, Buf)], client: &core::Client) -> Result<Self, Error> {
-        let keys = parts.iter().flat_map(|(keys, _)| keys).flat_map(core::Keys::distinct);
-        let keys = client.route(&keys.copied().collect::<Vec<_>>())?;
-        let values = || parts.iter().map(|(_, values)| values.as_slice::<f32>());
-        let width = width_of(values().map(<[f32]>::len).sum(), keys.slots().len())?;
-        let rows = values().flat_map(|values| values.chunks_exact(width));
-        let sums = rows::sum(rows, width, &keys, client.pool())?;
-        Ok(Self(ForkGuard::new((Some(keys), sums))))
     }
 }
 

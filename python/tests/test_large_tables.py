@@ -16,6 +16,7 @@ def test_a_key_is_admitted_and_evicted_by_steps_and_not_by_lookups(layer):
         for keys in ([1, 1, 2], [1], [3], [3]):
             with torch.no_grad():
                 assert table(torch.tensor([[2]])).item() == 0
+            optimizer.zero_grad()
             table(torch.tensor([keys])).sum().backward()
             optimizer.step()
             held.append([key for keys, _ in table.rows() for key in keys.tolist()])

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import outrigger
-from outrigger.torch import Embedding, EmbeddingBag, Optimizer, sparse_parameters
+from outrigger.torch import Embedding, EmbeddingBag, Optimizer
 
 ROWS, WIDTH = 40, 5
 COUNTING = outrigger.SGD(lr=1.0)
@@ -29,6 +29,10 @@ def seed():
 def stored(table):
     pages = list(table.rows())
     return {int(key): row.tolist() for page in pages for key, row in zip(*page, strict=True)}
+
+
+def refused(words):
+    return pytest.raises(outrigger.UsageError, match=words)
 
 
 def zeros(width=2, **options):
@@ -63,8 +67,6 @@ def draw_bags():
 
 def pair(ours, theirs, **options):
     first = torch.randn(ROWS, WIDTH)
-    if "padding_idx" in options:
-        first[options["padding_idx"]] = 0
     is_sparse = options.get("mode") != "max"
     return (
         ours.from_pretrained(first.clone(), freeze=False, **options),
@@ -87,8 +89,10 @@ def test_twenty_steps_match_pytorchs_embedding_bag(pserver, name, mode):
         ({"padding_idx": 3}, lambda: (torch.randint(8, (6, 4)),)),
         ({"include_last_offset": True}, lambda: (torch.arange(5), torch.tensor([0, 2, 5]))),
         ({}, lambda: tuple(it.int() for it in draw_bags())),
+        ({"mode": "max", "padding_idx": -1}, draw_bags),
+        ({"max_norm": 1.0, "norm_type": 1.0}, draw_bags),
     ],
-    ids=["max", "weights", "padding", "last offset", "int32"],
+    ids=["max", "weights", "padding", "last offset", "int32", "max with padding", "max_norm"],
 )
 def test_each_option_of_a_bag_matches(options, draw):
     compare_twenty_steps(*pair(EmbeddingBag, nn.EmbeddingBag, **options), OPTIMIZERS["SGD"], draw)
@@ -202,7 +206,7 @@ def test_evaluation_changes_nothing(mode):
     assert train(evaluate=True) == train(evaluate=False)
 
 
-def test_gradients_add_up_until_a_step_or_either_zero_grad():
+def test_gradients_add_up_until_either_zero_grad():
     table = zeros(1)
     with Optimizer(table.parameters(), COUNTING) as optimizer:
         for key, drop in enumerate([table.zero_grad, lambda: optimizer.zero_grad(False)]):
@@ -246,6 +250,8 @@ def test_a_batch_of_no_keys_or_only_padding_is_a_step_like_any_other():
         (lambda weight: nn.init.normal_(weight, std=3), 0, 3),
         (lambda weight: weight.data.uniform_(-3, 3), 0, 3**0.5),
         (lambda weight: nn.init.constant_(weight, 2), 2, 0),
+        (lambda weight: weight.data.mul_(0.5), 0, 0.5),
+        (lambda weight: nn.init.kaiming_normal_(weight), 0, (2 / 100) ** 0.5),
     ],
 )
 def test_pytorchs_initializers_choose_the_first_values(initialize, mean, std):
@@ -265,42 +271,122 @@ def test_a_compiled_model_trains():
         assert stored(model[0]) == {3: [-1]}
 
 
-def test_what_could_only_go_silently_wrong_is_refused():
-    table, keys = Embedding(2), torch.tensor([1])
+def test_a_compiled_bag_with_padding_is_compiled_once():
+    graphs = []
+    model = nn.Sequential(EmbeddingBag(2, padding_idx=0), nn.Tanh())
+    compiled = torch.compile(
+        lambda keys: model(keys).sin(), backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for distinct in range(1, 12):
+        compiled(torch.arange(12).view(3, 4) % distinct).sum().backward()
+    assert len(graphs) == 1
 
-    def refused(words):
-        return pytest.raises(outrigger.UsageError, match=words)
 
-    with refused("is not connected"):
-        table(keys)
-    with refused("normal or uniform around zero"):
-        nn.init.uniform_(table.weight, 0, 1)
-    with refused("give first ones to from_pretrained"):
-        table.weight.data = torch.ones(3, 2)
-    with refused("must be outrigger's SGD"):
-        Optimizer(table.parameters(), torch.optim.SGD)
-    with refused("must be real numbers"):
-        Optimizer([nn.Parameter(torch.ones(1, dtype=torch.complex64))], COUNTING)
-    with refused("weights_only"):
-        Optimizer(table.parameters(), COUNTING, keep={"state": {"path": object()}})
-    with Optimizer(sparse_parameters(table), COUNTING) as optimizer:
-        with refused("has an optimizer already"):
-            Optimizer(table.parameters(), COUNTING)
-        with refused("initialize it before"):
-            nn.init.zeros_(table.weight)
-        with refused("must be integers"):
-            table(keys.float())
-        with refused("is not connected"):
-            copy.deepcopy(table)(keys)
-        with refused("tables are fixed"):
-            optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+INITIALIZERS = [
+    *(nn.init.normal_, nn.init.uniform_, nn.init.ones_, nn.init.eye_, nn.init.orthogonal_),
+    *(nn.init.xavier_normal_, nn.init.xavier_uniform_, nn.init.trunc_normal_),
+    *(nn.init.kaiming_normal_, nn.init.kaiming_uniform_),
+    lambda weight: nn.init.sparse_(weight, 0.5),
+    lambda weight: weight.data[3].zero_(),
+]
+
+
+@pytest.mark.parametrize("initialize", INITIALIZERS)
+@pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
+def test_a_seed_gives_pytorchs_own_initial_values(name, initialize):
+    def make(layers):
+        torch.manual_seed(3)
+        model = nn.Sequential(getattr(layers, name)(ROWS, WIDTH, padding_idx=-2), nn.Linear(2, 2))
+        first = copy.deepcopy(model.state_dict())
+        assert isinstance(model[0], getattr(nn, name))
+        initialize(model[0].weight)
+        return repr(model), first, model.state_dict()
+
+    ours, theirs = make(outrigger.torch), make(nn)
+    assert ours[0] == theirs[0]
+    assert_close(ours[1:], theirs[1:], atol=0, rtol=0, check_stride=True)
+
+
+def test_a_billion_rows_cost_nothing_until_they_are_used():
+    table = Embedding(10**9, 16, padding_idx=0)
+    nn.init.xavier_uniform_(table.weight)
+    table.weight.data[0].zero_()
+    keys = torch.tensor([0, 10**9 - 1])
+    with Optimizer(table.parameters(), COUNTING) as optimizer:
+        before = table(keys)
+        (3 * before).sum().backward()
+        assert table.weight.grad.mean() == pytest.approx(3e-9)
+        assert nn.utils.clip_grad_norm_(table.parameters(), 4) == 12
+        with refused("OUTRIGGER_COPY_LIMIT; work on grad.values"):
+            table.weight.grad.flatten()
         optimizer.step()
-        scheduler.step()
-        with refused("lr was 1.0 and is now 0.5.*outrigger.Schedule"):
+        table.weight.grad.add_(1)
+        with refused("rows that no lookup used"):
             optimizer.step()
-        scaler = torch.amp.GradScaler("cpu")
-        scaler.scale(table(keys).sum()).backward()
-        with refused("GradScaler"):
-            scaler.step(optimizer)
-        assert stored(table) == {}
+        with pytest.raises(IndexError, match="index 1000000000 is out of range"):
+            table(keys + 1)
+    assert before[0].tolist() == [0] * 16 and 0 < before[1].abs().max() < (6 / 10**9) ** 0.5
+    assert_close(table(keys), before - torch.tensor([[0], [1]]))
+    assert stored(table).keys() == {0, 10**9 - 1}
+
+
+def test_tied_weights_and_an_optimizer_of_pytorchs_work():
+    def train(layers, make_optimizer):
+        torch.manual_seed(0)
+        model = nn.Sequential(layers.Embedding(ROWS, WIDTH), nn.Linear(WIDTH, ROWS))
+        model[1].weight = model[0].weight
+        optimizer = make_optimizer(model.parameters())
+        for keys in torch.randint(ROWS, (5, 8)):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(keys), keys.roll(1)).backward()
+            optimizer.step()
+        return copy.deepcopy(model).state_dict()["0.weight"]
+
+    expected = train(nn, lambda it: torch.optim.Adagrad(it, 0.1))
+    assert_close(train(outrigger.torch, lambda it: torch.optim.Adagrad(it, 0.1)), expected)
+    assert_close(train(outrigger.torch, lambda it: Optimizer(it, outrigger.Adagrad(0.1))), expected)
+
+
+def test_per_sample_weights_get_their_gradient():
+    ours, theirs = pair(EmbeddingBag, nn.EmbeddingBag, mode="sum")
+    bags, weights = draw_bags(), torch.randn(30, requires_grad=True)
+    assert_close(
+        *(torch.autograd.grad(it(*bags, weights).square().sum(), weights) for it in (ours, theirs))
+    )
+
+
+def test_a_model_from_the_meta_device_loads_its_rows():
+    plain = nn.Embedding(ROWS, WIDTH)
+    with torch.device("meta"):
+        tables = [Embedding(ROWS, WIDTH) for _ in "ab"]
+    tables[0].to_empty(device="cpu").load_state_dict(plain.state_dict())
+    tables[1].load_state_dict(plain.state_dict(), assign=True)
+    for table in tables:
+        assert_close(table(torch.arange(ROWS)), plain.weight)
+
+
+@pytest.mark.parametrize(
+    ("use", "words"),
+    [
+        (lambda table: table.weight.sum(), r"sum\(\) needs every row"),
+        (lambda table: table.weight.T, "needs every row"),
+        (lambda table: table.weight.detach().numpy(), "needs every row"),
+        (lambda table: table.weight.data.add_(1), "needs every row"),
+        (lambda table: torch.special.erfinv(table.weight), "needs every row"),
+        (lambda table: table.weight.data_ptr(), "has no memory in this process"),
+        (lambda table: table.share_memory(), "cannot share a table's memory"),
+        (lambda table: len(table.weight), "give it num_embeddings"),
+        (lambda table: nn.init.xavier_normal_(table.weight), "give it num_embeddings"),
+        (lambda table: nn.init.uniform_(table.weight, 0, 1), "normal or uniform around zero"),
+        (lambda table: table(torch.ones(1)), "must be integers"),
+        (lambda table: torch.jit.trace(table, torch.tensor([1])), "a trace would hold"),
+        (
+            lambda table: EmbeddingBag(2)(torch.arange(3), torch.tensor([2, 1])),
+            "offsets must start",
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_what_a_table_cannot_do_is_refused(use, words):
+    with refused(words):
+        use(Embedding(2))

@@ -9,10 +9,34 @@
 ...     optimizer.finish()
 ...     [keys.tolist() for keys, rows in items.rows()]
 [[7, 1099511627776, -1]]
+
+`EmbeddingBagCollection` needs TorchRec, which is imported only when that name is used.
 """
 
+from typing import TYPE_CHECKING
+
+from outrigger.torch._distributed import DistributedDataParallel, init_process_group
 from outrigger.torch._embedding import Embedding, EmbeddingBag
 from outrigger.torch._optimizer import Optimizer
-from outrigger.torch._weight import sparse_parameters
+from outrigger.torch._weight import dense_parameters, sparse_parameters
 
-__all__ = ["Embedding", "EmbeddingBag", "Optimizer", "sparse_parameters"]
+if TYPE_CHECKING:
+    from outrigger.torch._collection import EmbeddingBagCollection as EmbeddingBagCollection
+
+__all__ = [
+    "DistributedDataParallel",
+    "Embedding",
+    "EmbeddingBag",
+    "Optimizer",
+    "dense_parameters",
+    "init_process_group",
+    "sparse_parameters",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name != "EmbeddingBagCollection":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from outrigger.torch._collection import EmbeddingBagCollection
+
+    return EmbeddingBagCollection

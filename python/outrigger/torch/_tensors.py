@@ -1,4 +1,6 @@
-"""Tensors as NumPy arrays. One that is float32 or an integer, and on the CPU, is not copied."""
+"""Moves keys and values between tensors and NumPy arrays, without a copy where that is possible."""
+
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -7,17 +9,58 @@ from numpy.typing import NDArray
 from outrigger._arrays import as_keys
 from outrigger._errors import UsageError
 
+Keys: TypeAlias = NDArray[np.uint64]
+Floats: TypeAlias = NDArray[np.float32]
 
-def keys_of(keys: torch.Tensor) -> NDArray[np.uint64]:
+CPU = torch.device("cpu")
+
+
+def keys_of(keys: torch.Tensor) -> Keys:
+    """The keys in a tensor of any shape, as a flat array."""
     if not isinstance(keys, torch.Tensor):
         raise UsageError(f"keys must be a tensor, not {type(keys).__name__}")
     if keys.is_floating_point() or keys.is_complex() or keys.dtype == torch.bool:
         raise UsageError(f"keys must be integers, not {keys.dtype}")
-    return as_keys(keys.numpy(force=True))
+    return as_keys(keys.numpy(force=True)).reshape(-1)
 
 
-def values_of(values: torch.Tensor) -> NDArray[np.float32]:
+def key_tensor(keys: Keys) -> torch.Tensor:
+    """The keys as int64, in which the upper half of all keys is negative."""
+    return torch.from_numpy(keys.view(np.int64))
+
+
+def first_keys(count: int) -> Keys:
+    return np.arange(count, dtype=np.uint64)
+
+
+def values_of(values: torch.Tensor) -> Floats:
     if not values.is_floating_point():
         raise UsageError(f"weights and gradients must be real numbers, not {values.dtype}")
+    values = values.detach()
+    if values.layout != torch.strided:
+        values = values.to_dense()
+    if values.is_cuda:
+        # A copy into pinned memory is several times as fast as one into pageable memory.
+        values = torch.empty(values.shape, dtype=torch.float32, pin_memory=True).copy_(values)
     # PyTorch gathers a transposed or expanded tensor faster than NumPy does.
-    return values.detach().to_dense().to("cpu", torch.float32).contiguous().numpy(force=True)
+    return values.to(CPU, torch.float32).contiguous().numpy(force=True)
+
+
+def moved(values: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """`values.to(device, dtype)`. A copy to a GPU goes through pinned memory, and does not wait."""
+    if device.type == "cuda" and values.is_cpu:
+        return _Upload.apply(values, device).to(dtype)  # type: ignore[no-any-return, no-untyped-call]
+    return values.to(device, dtype)
+
+
+class _Upload(torch.autograd.Function):
+    """Copies a tensor to a GPU, and its gradient back, through pinned memory."""
+
+    @staticmethod
+    def forward(context: object, values: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return values.pin_memory().to(device, non_blocking=True)
+
+    @staticmethod
+    def backward(context: object, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        [gradient] = gradients
+        return torch.empty_like(gradient, device=CPU, pin_memory=True).copy_(gradient), None

@@ -1,147 +1,409 @@
-"""The parameter that stands for a sparse table, and the lookup that autograd sees."""
+"""The parameter that stands for an embedding table.
+
+It has no storage of its own, so PyTorch must ask this module for every operation. An operation takes
+the first of these ways that applies, and none can pass unseen:
+
+1. Lookups, and indexing by key, touch only their rows.
+2. The initializers that pservers can run only record their distribution.
+3. If the table has `num_embeddings` and fits in this process, the operation gets all its rows as one
+   tensor, and what it changes is written back.
+4. It is refused.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
-from outrigger import _native
 from outrigger._errors import UsageError
-from outrigger._session import Session
-from outrigger._tables import Init, Normal, Uniform
-from outrigger.torch._tensors import values_of
+from outrigger.torch import _initializers, _lookup, _wrappers
+from outrigger.torch._gradient import RowGradient
+from outrigger.torch._rows import Rows
+from outrigger.torch._sparse_rows import SparseRows
+from outrigger.torch._table import USE_FILES, EmbeddingTable
+from outrigger.torch._tensors import Keys, first_keys, keys_of, values_of
+from outrigger.torch._wrappers import Args, Kwargs, Operator, aten, call_with, instances, written
+
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+# The operators that set every value without reading any.
+_OVERWRITING = {*_initializers.FILLING, aten.copy_}
 
 
-@dataclasses.dataclass
-class TableBinding:
-    """Connects a weight to its table in a job, and collects the table's gradients of one step."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Span:
+    """The rows in which a weight or one of its views lies, and their type."""
 
-    session: Session
-    number: int
-    gradients: list[_native.Gradient] = dataclasses.field(default_factory=list)
+    table: EmbeddingTable
+    dtype: torch.dtype
+    keys: Keys | None = None
+    """Distinct keys, or None for the whole table."""
+
+    def read(self, device: torch.device) -> torch.Tensor:
+        values = self.table.dense() if self.keys is None else self.table.read(self.keys)
+        return torch.from_numpy(values).to(device, self.dtype)
+
+    def write(self, values: torch.Tensor) -> None:
+        if self.keys is None:
+            self.table.replace(Rows(first_keys(len(values)), values_of(values)))
+        else:
+            self.table.write(self.keys, values_of(values))
 
 
-@dataclasses.dataclass
-class Declaration:
-    """An embedding's description of its table, from which the optimizer makes the table."""
+class Weight(torch.Tensor):
+    """A table's weight, or a view of it. Without `num_embeddings`, its shape shows one row."""
 
-    init: Init
-    admit_after: int
-    evict_after: int | None
-    first_rows: tuple[torch.Tensor, torch.Tensor] | None = None
-    link: TableBinding | None = None
+    table: EmbeddingTable
+    span: Span
+    placement: tuple[torch.device, torch.dtype]
+    """`device` and `dtype`, which are slow to get from a subclass."""
+    is_whole: bool
+    """Whether this is the table itself, and not a part or another arrangement of it."""
+    averager: Any = None
+    """Under DDP, what averages its gradient over the ranks."""
 
-
-class Weight(torch.nn.Parameter):
-    """An empty parameter that stands for a sparse table on the pservers.
-
-    Being a parameter, it is found by `parameters()`, and follows `to`, `requires_grad_` and
-    `zero_grad`. An initializer has no values to fill here, so it sets the table's `init`.
-    """
-
-    declaration: Declaration
-
-    @classmethod
-    def declare(cls, empty: torch.Tensor, requires_grad: bool, declaration: Declaration) -> Self:
-        weight = cls(empty, requires_grad)
-        weight.declaration = declaration
+    def __new__(cls, span: Span, device: torch.device, layout: torch.Tensor | None = None) -> Self:
+        """`layout` has the shape, the strides and the offset of a view of `span`."""
+        table = span.table
+        whole = torch.empty(_shape_of(span), device="meta")
+        layout = whole if layout is None else layout
+        weight: Self = torch.Tensor._make_wrapper_subclass(
+            cls,
+            layout.shape,
+            layout.stride(),
+            layout.storage_offset(),
+            device=device,
+            dtype=span.dtype,
+        )
+        weight.table, weight.span, weight.placement = table, span, (device, span.dtype)
+        weight.is_whole = (
+            span.keys is None and layout.shape == whole.shape and layout.stride() == whole.stride()
+        )
         return weight
 
-    @property
-    def link(self) -> TableBinding:
-        if self.declaration.link is None:
-            raise UsageError(
-                "this embedding's rows live on pservers, and it is not connected; "
-                "give its weight to an outrigger.torch.Optimizer first"
-            )
-        return self.declaration.link
+    def move(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Changes where looked-up rows go. The table stays where it is."""
+        if (device, dtype) == self.placement:
+            return
+        gradient = self.grad
+        self.span, self.placement = Span(self.table, dtype), (device, dtype)
+        self.grad = None
+        _wrappers.call_plain(_SET_DATA, (self, Weight(self.span, device)), {})
+        self.grad = None if gradient is None else gradient.to(device, dtype)
 
-    def look_up(self, keys: NDArray[np.uint64]) -> torch.Tensor:
-        """Pulls a row for each key. The backward pass adds the rows' gradient to `link`."""
-        rows: torch.Tensor = _Lookup.apply(self, keys)  # type: ignore[no-untyped-call, unused-ignore]
-        return rows
+    def values(self) -> torch.Tensor:
+        """A plain tensor with this one's values. Edits to it are not written back."""
+        _check_readable([self], "reading it")
+        return self.view_of(self.span.read(self.placement[0]))
 
-    def take_gradient(self) -> _native.Gradient | None:
-        """Returns and clears the sum of the gradients since the last step or `zero_grad`."""
-        link = self.link
-        parts, link.gradients = link.gradients, []
-        if self.grad is None or not parts:
-            return None
-        return parts[0] if len(parts) == 1 else link.session.native.add(parts)
+    def view_of(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.as_strided(self.shape, self.stride(), self.storage_offset())
 
-    def normal_(self, mean: float = 0, std: float = 1, *, generator: object = None) -> Self:
-        return self._set_init(Normal(std) if mean == 0 else None)
+    def size(self, dim: Any = None) -> Any:
+        if dim in (0, -2) and self.is_whole and self.table.length is None:
+            return _UnknownLength()
+        return super().size() if dim is None else super().size(dim)
 
-    def uniform_(self, a: float = 0, b: float = 1, /, *, generator: object = None) -> Self:
-        return self._set_init(Uniform(b) if a == -b else None)
+    def __len__(self) -> int:
+        return int(self.size(0))
 
-    def fill_(self, value: Any) -> Self:
-        return self._set_init(float(value))
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return (self[index] for index in range(len(self)))
 
-    def zero_(self) -> Self:
-        return self._set_init(0.0)
+    def numpy(self, *, force: bool = False) -> np.ndarray[Any, Any]:
+        values = self.values().clone().requires_grad_(self.requires_grad).numpy(force=force)
+        # Writes to the array could not reach the table.
+        values.flags.writeable = False
+        return values
 
-    def mul_(self, other: Any) -> Self:
-        return self._set_init(None)
+    def tolist(self) -> Any:
+        return self.values().tolist()
 
-    @property
-    def data(self) -> torch.Tensor:
-        # Many scripts initialize a weight through `weight.data`.
-        return Weight.declare(self.detach(), False, self.declaration)
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        if value.shape != self.shape:
-            raise UsageError("this weight holds no rows; give first ones to from_pretrained")
-        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+    def __repr__(self) -> str:  # type: ignore[override]
+        if self.span.keys is not None or self.table.is_small:
+            return repr(self.values())
+        return f"Weight(num_embeddings={self.table.length}, embedding_dim={self.table.width})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        declare, arguments = self.__reduce_ex__(0)
-        return memo.setdefault(id(self), declare(*arguments))
+        if not self.is_whole:
+            return self.values().clone()
+        if id(self.table) not in memo:
+            memo[id(self.table)] = self.table.copy()
+        return _rebuild(memo[id(self.table)], *self._attributes())
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        # A copy that shared the rows would go on changing with them, so it is not connected.
-        declaration = dataclasses.replace(self.declaration, link=None)
-        return Weight.declare, (self.detach().clone(), self.requires_grad, declaration)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        if not self.is_whole or (self.table.fits_dense and not is_parameter):
+            return self.values().clone().__reduce_ex__(protocol)
+        table = self.table.copy()
+        table.local, table.edits = table.stored("pickling this table"), Rows.empty(table.width)
+        return _rebuild, (table, *self._attributes())
 
-    def _set_init(self, init: Init | None) -> Self:
-        if init is None:
-            raise UsageError(
-                "an embedding's first values are a constant, or normal or uniform around zero; "
-                "give other ones to from_pretrained"
-            )
-        if self.declaration.link:
-            raise UsageError("this embedding is connected; initialize it before its optimizer")
-        self.declaration.init = init
+    def _attributes(self) -> tuple[Any, ...]:
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return (*self.placement, is_parameter, self.requires_grad)
+
+    def __getitem__(self, index: Any) -> Any:
+        first, *rest = index if isinstance(index, tuple) and index else (index,)
+        is_trained = self.requires_grad and torch.is_grad_enabled()
+        is_view = isinstance(first, int | slice)
+        if not self.is_whole or (
+            self.table.fits_dense and is_view and (is_trained or _is_long(first, self))
+        ):
+            return super().__getitem__(index)
+        if isinstance(first, slice) and first == slice(None) and not rest:
+            return self
+        keys = _wrappers.selected_keys(first, self.table.length)
+        if keys is None or not all(isinstance(it, int | slice) or it is ... for it in rest):
+            return super().__getitem__(index)
+        if is_trained or not is_view:
+            rows = _lookup.embedding(keys, self)
+        else:
+            rows = Weight(Span(self.table, self.dtype, keys_of(keys)), self.device)
+            rows = rows if keys.dim() else rows.select(0, 0)
+        return rows[(*[slice(None)] * keys.dim(), *rest)] if rest else rows
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        first, *rest = index if isinstance(index, tuple) and index else (index,)
+        is_trained = self.requires_grad and torch.is_grad_enabled()
+        keys = None
+        if self.is_whole and not is_trained and not _is_long(first, self):
+            keys = _wrappers.selected_keys(first, self.table.length)
+        if keys is None:
+            super().__setitem__(index, value)
+            return
+        distinct, positions = np.unique(keys_of(keys), return_inverse=True)
+        rows = Weight(Span(self.table, self.dtype, distinct), self.device)
+        if isinstance(first, slice):
+            rows[(slice(None), *rest)] = value
+        else:
+            rows[(torch.from_numpy(positions).view(keys.shape), *rest)] = value
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if _wrappers.has_live_tensor(types):
+            return NotImplemented
+        if handler := _FUNCTIONS.get(func):
+            result = handler(*args, **(kwargs or {}))
+            if result is not NotImplemented:
+                return result
+        return _wrappers.call_plain(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Operator, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs, packet = kwargs or {}, operator.overloadpacket
+        first = args[0] if args and isinstance(args[0], Weight) else None
+        if first is not None:
+            if packet in _wrappers.NEW or packet in _wrappers.CONSTANT_LIKE:
+                return _from_shape(operator, args, kwargs)
+            if operator.is_view:
+                return _view(operator, args, kwargs)
+            if first.is_whole and _change_lazily(operator, args, kwargs):
+                return first
+        return _on_values(operator, args, kwargs)
+
+
+class _UnknownLength:
+    """The `size(0)` of a table without `num_embeddings`. It may be passed on, but not used."""
+
+    def __mul__(self, factor: object) -> "_UnknownLength":
         return self
 
+    def _refuse(self, *_: object) -> NoReturn:
+        raise UsageError("this table has no number of rows; give it num_embeddings")
 
-class _Lookup(torch.autograd.Function):
-    """Pulls rows in the forward pass, and keeps their gradient for the next push."""
+    __index__ = __int__ = __float__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
+    __truediv__ = __rtruediv__ = __pow__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __rmul__ = __mul__
 
-    @staticmethod
-    def forward(context: Any, weight: Weight, keys: NDArray[np.uint64]) -> torch.Tensor:
-        link = weight.link
-        context.weight, context.keys = weight, link.session.native.route(keys.reshape(-1))
-        [rows] = link.session.pull([(link.number, context.keys)])
-        shaped = rows.reshape(*keys.shape, weight.shape[1])
-        return torch.from_numpy(shaped).to(weight.device, weight.dtype)
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        weight: Weight = context.weight
-        link = weight.link
-        if weight.grad is None:
-            # A module's zero_grad() has cleared `grad`, but not the gradients in `link`.
-            link.gradients.clear()
-            weight.grad = torch.zeros_like(weight)
-        values = values_of(gradient).reshape(-1)
-        link.gradients.append(link.session.native.gradient(context.keys, values))
-        return torch.zeros_like(weight), None
+def _shape_of(span: Span) -> tuple[int, int]:
+    rows = span.table.length if span.keys is None else len(span.keys)
+    return 1 if rows is None else rows, span.table.width
+
+
+def _is_long(index: object, weight: Weight) -> bool:
+    """Whether `index` is a slice of most of the table, which is better taken as a whole."""
+    length = weight.table.length
+    if not isinstance(index, slice) or length is None:
+        return False
+    return 2 * len(range(*index.indices(length))) > length
+
+
+def _rebuild(
+    table: EmbeddingTable,
+    device: torch.device,
+    dtype: torch.dtype,
+    is_parameter: bool,
+    requires_grad: bool,
+) -> torch.Tensor:
+    # A pickle that was saved from a GPU also loads without one.
+    if device.type == "cuda" and not torch.cuda.is_available():
+        device = torch.device("cpu")
+    weight: Any = Weight(Span(table, dtype), device)
+    weight = torch.nn.Parameter(weight) if is_parameter else weight
+    return weight.requires_grad_(requires_grad)  # type: ignore[no-any-return]
+
+
+def _check_readable(weights: list[Weight], what: str) -> None:
+    for weight in weights:
+        table = weight.table
+        if weight.span.keys is None and not table.fits_dense:
+            problem = (
+                "without num_embeddings has no end"
+                if table.length is None
+                else f"of {table.dense_bytes} bytes is over OUTRIGGER_COPY_LIMIT"
+            )
+            raise UsageError(
+                f"{what} needs every row of an embedding's weight, and a table {problem}; "
+                "look rows up with weight[keys] or rows(), set them with weight.data[keys] = rows, "
+                "penalize them with weight_decay, train them with outrigger.torch.Optimizer, and "
+                "give anything else only outrigger.torch.dense_parameters(model)"
+            )
+
+
+def _from_shape(operator: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """Runs an operator such as `zeros_like`, which reads no values."""
+    weight: Weight = args[0]
+    device, dtype = weight.placement
+    if (
+        weight.is_whole
+        and not weight.table.fits_dense
+        and operator.overloadpacket not in _wrappers.NEW
+    ):
+        # A script may add gradients into the result, so it has the same form as they have.
+        values = torch.empty(0, weight.table.width, device=device, dtype=dtype)
+        like: torch.Tensor = RowGradient(SparseRows(weight.table.length, first_keys(0), values))
+    else:
+        like = torch.empty((), device=device, dtype=dtype).expand(weight.shape)
+    return operator(like, *args[1:], **kwargs)  # type: ignore[no-any-return]
+
+
+def _view(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    weight: Weight = args[0]
+    if operator.overloadpacket not in (aten.detach, aten.alias):
+        _check_readable([weight], f"{operator.overloadpacket.__name__}()")
+    layout = weight.view_of(torch.empty(_shape_of(weight.span), device="meta", dtype=weight.dtype))
+    views = operator(layout, *args[1:], **kwargs)
+    if any(view.dtype != weight.dtype for view in instances(torch.Tensor, views)):
+        raise UsageError("an embedding's weight has no view of another type; clone() it first")
+    return tree_map_only(torch.Tensor, lambda it: Weight(weight.span, weight.device, it), views)
+
+
+def _on_values(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Runs an operator on plain tensors in place of the weights, and writes its changes back."""
+    weights, targets = instances(Weight, args, kwargs), list(written(operator, args, kwargs))
+    name = f"{operator.overloadpacket.__name__}()"
+    _check_readable(weights, name)
+    changed = {target.span for target in instances(Weight, targets)}
+    if changed and torch.Tag.inplace_view in operator.tags:
+        raise UsageError(
+            f"{name} would change the shape of an embedding's weight; clone() it first"
+        )
+    if any(span.keys is None and not span.table.keeps_every_row for span in changed):
+        raise UsageError(
+            f"{name} would give every key a row, despite admit_after or evict_after; "
+            "set single rows with weight.data[keys] = rows"
+        )
+    is_overwritten = operator.overloadpacket in _OVERWRITING and len(weights) == 1
+    rows = {}
+    for weight in weights:
+        device, dtype = weight.placement
+        if device.type == "meta" or (is_overwritten and weight.is_whole and changed):
+            rows[weight.span] = torch.empty(_shape_of(weight.span), device=device, dtype=dtype)
+        elif weight.span not in rows:
+            rows[weight.span] = weight.span.read(device)
+    result = call_with(operator, Weight, lambda it: it.view_of(rows[it.span]), args, kwargs)
+    for span in changed:
+        if not rows[span].is_meta:
+            span.write(rows[span])
+    if not targets or result is None:
+        return result
+    return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _change_lazily(operator: Operator, args: Args, kwargs: Kwargs) -> bool:
+    """Changes a whole table without making its rows, if the operator allows. Says whether it did."""
+    weight: Weight = args[0]
+    if weight.table.is_small and not weight.is_meta:
+        # PyTorch's own initializer gives the very values that `torch.nn.Embedding` would get.
+        return False
+    if operator.overloadpacket is aten.copy_:
+        return _copy_lazily(weight.table, args[1])
+    return _initializers.apply(
+        weight.table, operator, _wrappers.named_arguments(operator, args, kwargs)
+    )
+
+
+def _copy_lazily(table: EmbeddingTable, source: torch.Tensor) -> bool:
+    if isinstance(source, Weight) and source.is_whole and not source.table.fits_dense:
+        if source.table.length != table.length:
+            raise UsageError("these two tables differ in num_embeddings; " + USE_FILES)
+        other = source.table.copy()
+        assert other.local is not None
+        table.replace(other.local.updated(other.edits), other.initializer())
+        return True
+    if table.fits_dense or source.dim() != 2 or table.length not in (None, len(source)):
+        return False
+    rows = Rows(first_keys(len(source)), values_of(source.detach().clone()))
+    table.replace(rows, table.initializer())
+    return True
+
+
+def _embedding(input: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not (isinstance(weight, Weight) and weight.is_whole):
+        return NotImplemented
+    return _lookup.embedding(input, weight, *args, **kwargs)
+
+
+def _embedding_bag(input: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not (isinstance(weight, Weight) and weight.is_whole):
+        return NotImplemented
+    return _lookup.embedding_bag(input, weight, *args, **kwargs)
+
+
+def _index_select(input: torch.Tensor, dim: int, index: torch.Tensor, **more: Any) -> Any:
+    return NotImplemented if dim != 0 or more else _embedding(index.reshape(-1), input)
+
+
+def _set_data(target: torch.Tensor, value: torch.Tensor) -> None:
+    if not isinstance(target, Weight):
+        raise UsageError("a tensor cannot share an embedding's weight; assign weight.clone()")
+    if value.shape[1:] != target.shape[1:] or target.table.length not in (None, value.shape[0]):
+        raise UsageError(
+            f"this weight has the shape {tuple(target.shape)}, and cannot take "
+            f"{tuple(value.shape)}; make a new layer with from_pretrained"
+        )
+    if not (isinstance(value, Weight) and value.table is target.table and value.is_whole):
+        target.detach().copy_(value.detach())
+    if target.is_whole:
+        target.move(value.device, value.dtype)
+
+
+def _refuse_memory(*_: object, **__: object) -> NoReturn:
+    raise UsageError(
+        "an embedding's weight has no memory in this process; use weight.detach().clone(), "
+        "or the layer's state_dict()"
+    )
+
+
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    functional.embedding: _embedding,
+    functional.embedding_bag: _embedding_bag,
+    torch.index_select: _index_select,
+    torch.Tensor.index_select: _index_select,
+    _SET_DATA: _set_data,
+    torch.Tensor.data_ptr: _refuse_memory,
+    torch.Tensor.share_memory_: _refuse_memory,
+    torch.Tensor.__dlpack__: _refuse_memory,
+}
 
 
 def sparse_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Parameter]]:
@@ -149,8 +411,9 @@ def sparse_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.P
 
     Give the optimizer only these, and the other parameters stay in this process.
     """
-    return (
-        (name, parameter)
-        for name, parameter in module.named_parameters()
-        if isinstance(parameter, Weight)
-    )
+    return ((name, it) for name, it in module.named_parameters() if isinstance(it, Weight))
+
+
+def dense_parameters(module: torch.nn.Module) -> Iterator[torch.nn.Parameter]:
+    """The rest of `module.parameters()`, for an optimizer of PyTorch's."""
+    return (parameter for parameter in module.parameters() if not isinstance(parameter, Weight))

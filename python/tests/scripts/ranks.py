@@ -23,18 +23,15 @@ parser.add_argument("--kill", type=int, nargs="*", default=[], help="a step for 
 flags = parser.parse_args()
 attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 if flags.ddp or flags.barrier:
-    # The store outlives a restart, with the addresses of the ranks that have gone.
-    store, rank, world_size = next(distributed.rendezvous("env://"))
-    store = distributed.PrefixStore(str(attempt), store)
-    distributed.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+    outrigger.torch.init_process_group("gloo")
 
 torch.manual_seed(0)
 layers = [nn.Linear(8, 16), nn.ReLU(), nn.Dropout(0.3), nn.Linear(16, 1)]
 model = nn.Sequential(outrigger.torch.EmbeddingBag(8), *layers)
 server_optimizer, local = outrigger.Adagrad(lr=0.1), None
 if flags.ddp:
-    trained = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
-    local = torch.optim.Adam(model.parameters(), lr=0.01)
+    trained = outrigger.torch.DistributedDataParallel(model)
+    local = torch.optim.Adam(outrigger.torch.dense_parameters(model), lr=0.01)
     parameters, keep = outrigger.torch.sparse_parameters(model), {"model": model, "adam": local}
 else:
     trained, parameters, keep = model, model.parameters(), None

@@ -1,0 +1,235 @@
+"""A PyTorch script's part in a job: how it joins, steps, finishes and leaves."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from outrigger._errors import Error, UsageError
+from outrigger._options import Settings
+from outrigger._session import Session
+from outrigger._tables import OptimizerSpec
+from outrigger.torch._checkpoints import Checkpoints, Resume
+from outrigger.torch._loops import USE_EPOCHS
+from outrigger.torch._parameter_set import ParameterSet
+from outrigger.torch._rows import Rows
+from outrigger.torch._script_state import Kept
+from outrigger.torch._table import EmbeddingTable, Link
+
+
+class Job:
+    """It is also the `Owner` of its tables."""
+
+    def __init__(
+        self,
+        parameters: ParameterSet,
+        groups: Callable[[], list[dict[str, Any]]],
+        keep: Kept,
+        settings: Settings,
+        resume: Resume,
+        stage: int,
+    ) -> None:
+        """Joins the job. `stage` counts the earlier optimizers that these tables have had."""
+        self.parameters, self.settings, self.stage = parameters, settings, stage
+        self.checkpoints = checkpoints = Checkpoints(parameters, groups, keep, resume, stage)
+        self.loops = checkpoints.loops
+        self.has_failed = self._is_joined = self._has_stepped = False
+        self._has_kept = bool(keep)
+        # Whether the script has loaded a checkpoint of its own over the job's.
+        self._is_overridden = False
+
+        self.session = session = Session({it.name: it.declared for it in parameters}, settings)
+        checkpoints.session = session
+        parameters.connect(session)
+        try:
+            with session.closing_on_failure():
+                first_state = checkpoints.first_state
+                session.join(parameters.initial_pages, first_state, self._on_resume, joins_any=True)
+                self._is_joined = True
+                resumed = checkpoints.resumed
+                if resumed and (resume == "never" or resumed.stage < stage):
+                    self._start_over()
+                elif stage and not resumed and session.is_resumable:
+                    # A rerun of the script could give other first rows, so these must last.
+                    session.save(checkpoints.state("running"))
+                    checkpoints.mark_if_due()
+        except BaseException:
+            for table, parameter in parameters.tables.items():
+                table.link = None
+                parameter.give_back()
+            raise
+        for table in parameters.tables:
+            table.last_owner = self
+        session.on_exit = self._exit
+
+    @property
+    def steps(self) -> int:
+        self.checkpoints.has_read_steps = True
+        return self.session.steps - self.loops.steps_to_skip
+
+    def step(self, specs: Callable[[], Sequence[OptimizerSpec]], *, is_skipped: bool) -> None:
+        """Pushes the gradients, unless `is_skipped`. `specs` gives each parameter's optimizer."""
+        session, checkpoints = self.session, self.checkpoints
+        self.check_open()
+        session.check_not_done()
+        if self._is_overridden and checkpoints.resumed and not self.loops.has_begun:
+            checkpoints.resumed = None
+            self.loops.reset(None)
+            checkpoints.mark_if_due()
+        if self.loops.skips_step():
+            return
+        checkpoints.before_step()
+
+        gradients, edited = {}, {}
+        for parameter, spec in zip(self.parameters, specs(), strict=True):
+            if not is_skipped and (gradient := parameter.gradient(spec)) is not None:
+                gradients[parameter.number] = gradient
+            if spec is not parameter.spec:
+                edited[parameter.number] = spec
+        writes = self.parameters.writes()
+        session.push(
+            None if is_skipped else gradients, checkpoints.state("running"), writes, edited
+        )
+        if not session.may_load_again:
+            for parameter in self.parameters:
+                parameter.forget_given()
+        self._has_stepped = True
+        dense = self.parameters.dense
+        self.parameters.use_remote(
+            [it for it in dense if writes or it.tensor.requires_grad or it.number in gradients]
+        )
+        checkpoints.after_step()
+
+    def finish(self) -> None:
+        session, checkpoints = self.session, self.checkpoints
+        self.check_open()
+        self.loops.check_caught_up()
+        was_done, was_finished = session.is_done, session.is_finished
+        if was_done and checkpoints.resumed and self.loops.has_begun:
+            checkpoints.at_target(with_generators=True)
+        if not was_done:
+            checkpoints.load_files()
+        session.finish(checkpoints.state("finished"), () if was_done else self.parameters.writes())
+        self.loops.stop_skipping()
+        checkpoints.resumed = None
+        if not was_finished:
+            self.parameters.use_remote()
+
+    def leave(self, *, is_done: bool, keeps_rows: bool = True) -> None:
+        """Hangs up. If `is_done`, every step is saved first."""
+        session = self.session
+        if not session.is_usable:
+            return
+        self.has_failed = True
+        try:
+            with session.closing_on_failure():
+                is_with_all = is_done and self._pause()
+                if keeps_rows and is_done:
+                    self._take_rows_home()
+                elif keeps_rows and session.world_size == 1 and not self.settings.pservers:
+                    # After a failure, only a pserver that this rank has to itself answers for sure.
+                    with contextlib.suppress(Error):
+                        self._take_rows_home()
+            session.close(is_done=is_done, is_with_all=is_with_all)
+            self.has_failed = not is_done
+        finally:
+            for table, parameter in self.parameters.tables.items():
+                table.link = None
+                parameter.forget_given()
+
+    def check_open(self) -> None:
+        if self.session.is_closed:
+            raise UsageError(
+                "this optimizer is closed, or a later one has taken over its tables; "
+                "make a new Optimizer, which continues with the same rows"
+            )
+
+    def note_loaded_state(self, steps: int) -> None:
+        """Notes that the script loads an optimizer state, which was saved after `steps` steps.
+
+        If that comes right after resuming, the script has a checkpoint of its own, and has loaded
+        its weights too. They count in place of the job's, unless the script uses the job's
+        checkpoint after all, through `keep` or a loop.
+        """
+        session, loops = self.session, self.loops
+        if session.is_done or (loops.has_begun and loops.is_catching_up):
+            return
+        is_first = not (self._is_overridden or self._has_kept or self._has_stepped)
+        if self.checkpoints.resumed and is_first and not loops.has_begun:
+            self._is_overridden = True
+            self.checkpoints.go_back_to_start()
+            for parameter in self.parameters:
+                if not parameter.is_edited():
+                    parameter.go_back_to_given(self.settings.seed)
+        session.steps = steps
+
+    def check_copy(self) -> None:
+        if self.loops.has_skipped_a_loop:
+            raise UsageError(
+                "the restarted script copies a table after a loop that it has skipped, where the "
+                f"table had other rows the first time; {USE_EPOCHS}"
+            )
+
+    def check_replace(self, table: EmbeddingTable, rows: Rows) -> None:
+        self.parameters.tables[table].check_replace(rows)
+
+    def note_new_file(self) -> None:
+        self.checkpoints.note_new_file()
+
+    def note_lookup(self) -> None:
+        self.checkpoints.note_lookup()
+
+    def _on_resume(self) -> None:
+        for table, parameter in self.parameters.tables.items():
+            table.link = Link(self.session, parameter.number, self)
+        self._is_overridden = False
+        self.checkpoints.resume(is_first=not self._is_joined)
+
+    def _start_over(self) -> None:
+        """Replaces whatever the job has trained with the weights that rank 0 began with."""
+        session, checkpoints = self.session, self.checkpoints
+        if session.is_finished:
+            session.check_not_done()
+        for parameter in self.parameters:
+            parameter.go_back_to_given(self.settings.seed)
+            parameter.check_state({})
+            parameter.pending_state = {}
+        session.steps, session.is_done, checkpoints.resumed = 0, False, None
+        self.loops.reset(None)
+        checkpoints.load_files()
+        writes = self.parameters.writes() if session.rank == 0 else []
+        session.save(checkpoints.state("running"), writes)
+        self.parameters.use_remote()
+        checkpoints.mark_if_due()
+
+    def _pause(self) -> bool:
+        """Saves every step of a job that has not finished. Says whether all ranks did so together."""
+        session, checkpoints = self.session, self.checkpoints
+        self.loops.check_caught_up()
+        is_superseded = checkpoints.resumed and checkpoints.resumed.stage > self.stage
+        if session.is_finished or is_superseded or not session.is_resumable:
+            return False
+        is_new_edit = (
+            session.world_size == 1 and not checkpoints.resumed and self.parameters.is_edited()
+        )
+        if not (self._has_stepped or session.is_done or is_new_edit):
+            return False
+        state, writes = checkpoints.state("paused"), []
+        if not session.is_done:
+            checkpoints.load_files()
+            writes = self.parameters.writes()
+        if session.world_size > 1:
+            session.wait_for_all(state, writes)
+            writes = []
+        session.save(state, writes)
+        self.parameters.use_remote()
+        return True
+
+    def _exit(self, is_done: bool) -> None:
+        """Hangs up at the script's end, which may come from `sys.exit` in the middle of a step."""
+        if is_done and self.loops.has_run_to_its_end:
+            self.leave(is_done=True, keeps_rows=False)
+        self.session.close(is_done=is_done)
+
+    def _take_rows_home(self) -> None:
+        for table in self.parameters.tables:
+            table.take_home(may_spill=not self.settings.pservers)

@@ -1,0 +1,85 @@
+"""All of an optimizer's parameters, as a job sees them."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from outrigger import _native
+from outrigger._session import Session, Writes
+from outrigger.torch import _row_file
+from outrigger.torch._gradient import rows_of
+from outrigger.torch._parameters import DenseParameter, Parameter, TableParameter
+
+_LOAD_STEP_BYTES = 16 << 20
+
+
+class ParameterSet:
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        """A parameter's place in `parameters` is the number of its table."""
+        self.all = parameters
+        self.dense = [it for it in parameters if isinstance(it, DenseParameter)]
+        self.tables = {it.table: it for it in parameters if isinstance(it, TableParameter)}
+
+    def __iter__(self) -> Iterator[Parameter]:
+        return iter(self.all)
+
+    def connect(self, session: Session) -> None:
+        self._session = session
+        for parameter in self:
+            parameter.session = session
+
+    def initial_pages(self) -> Iterator[Writes]:
+        """The writes that give a new job the script's weights, a step's worth at a time."""
+        page, size = [], 0
+        for parameter in self:
+            if self._session.native.continues(parameter.number):
+                continue
+            for write, write_size in parameter.initial_writes():
+                page.append(write)
+                size += write_size
+                if size >= _LOAD_STEP_BYTES:
+                    yield page
+                    page, size = [], 0
+        if page:
+            yield page
+
+    def is_edited(self) -> bool:
+        return any(parameter.is_edited() for parameter in self)
+
+    def writes(self) -> list[_native.Write]:
+        """The pending changes, apart from mapped files."""
+        return [write for parameter in self for write in parameter.writes()]
+
+    def use_remote(self, dense: Sequence[DenseParameter] | None = None) -> None:
+        """Drops what is pending in the tables, and pulls `dense`, or else all dense parameters."""
+        for parameter in self.tables.values():
+            parameter.use_remote()
+        if dense := self.dense if dense is None else dense:
+            pulled = self._session.pull([(it.number, None) for it in dense])
+            for each, values in zip(dense, pulled, strict=True):
+                each.take(values)
+
+    def files(self) -> dict[int, str]:
+        """The files that `load_rows` has mapped and the pservers have yet to get, by table."""
+        return {it.number: str(it.file) for it in self.tables.values() if it.file}
+
+    def map_files(self, files: Mapping[int, str]) -> None:
+        for table, parameter in self.tables.items():
+            if parameter.number in files:
+                table.replace(*_row_file.read(Path(files[parameter.number])))
+
+    def file_pages(self) -> Iterator[Writes]:
+        loading = (it for it in self.tables.values() if it.file)
+        return itertools.chain.from_iterable(it.file_pages() for it in loading)
+
+    def digest_of_keys(self) -> str:
+        """A digest of the keys that the gradients come from."""
+        digest = hashlib.sha256()
+        for table, parameter in self.tables.items():
+            if (gradient := parameter.tensor.grad) is not None:
+                rows = rows_of(gradient, table.length)
+                digest.update(np.sort((rows.own or rows).used_keys).tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,139 @@
+"""A tall tensor of which only some rows are stored: the data behind a table's gradient."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from outrigger import _native
+from outrigger._options import copy_limit
+from outrigger.torch._table import Routed
+from outrigger.torch._tensors import Keys, first_keys, key_tensor, moved
+
+
+@dataclasses.dataclass(eq=False)
+class SparseRows:
+    """The rows of `keys` are `values`, and every other row is `fill`.
+
+    Several tensors may share one of these, as a tensor and its `detach()` share their storage.
+    """
+
+    length: int | None
+    """The table's `num_embeddings`."""
+    keys: Keys
+    """Distinct keys, in any order."""
+    values: torch.Tensor
+    """It stays on the CPU, as float32, until an operation needs it elsewhere."""
+    fill: torch.Tensor | None = None
+    """One row, with a first dimension of 1. With none, the other rows are zeros."""
+    used: Keys | None = None
+    """The keys that lookups have used, if others have been added to `keys` since."""
+    routed: Routed | None = None
+    """`keys` as they were routed for their pull, which saves routing them for the push."""
+    is_sorted: bool = False
+    before_use: Callable[[], None] | None = None
+    """Under DDP, this replaces the rows with their mean over the ranks."""
+    own: "SparseRows | None" = None
+    """Under DDP, this rank's own rows, as long as the mean that replaced them is unchanged."""
+
+    @classmethod
+    def from_dense(cls, length: int | None, dense: torch.Tensor) -> Self:
+        """Takes a tensor's rows as those of the keys 0, 1, 2 and so on."""
+        return cls(length, first_keys(len(dense)), dense, used=first_keys(0), is_sorted=True)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether `values` is the whole tensor."""
+        return self.is_sorted and len(self.keys) == self.length
+
+    @property
+    def fits_dense(self) -> bool:
+        row_bytes = 4 * self.values.shape[1:].numel()
+        return self.length is not None and self.length * row_bytes <= copy_limit()
+
+    @property
+    def used_keys(self) -> Keys:
+        return self.keys if self.used is None else self.used
+
+    def fill_row(self) -> torch.Tensor:
+        return self.values.new_zeros(1, *self.values.shape[1:]) if self.fill is None else self.fill
+
+    def has_zero_fill(self) -> bool:
+        return self.fill is None or not self.fill.any()
+
+    def move(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.values = moved(self.values, device, dtype)
+
+    def like(self, values: torch.Tensor, fill: torch.Tensor | None = None) -> "SparseRows":
+        """Other values under the same keys."""
+        return SparseRows(
+            self.length, self.keys, values, fill, self.used, self.routed, self.is_sorted
+        )
+
+    def clear(self) -> None:
+        """Makes every row zero, and forgets which ones were used."""
+        if self.is_dense:
+            self.values.zero_()
+            self.used = self.keys[:0]
+        else:
+            self.keys, self.values, self.used = self.keys[:0], self.values[:0], None
+        self.fill = self.routed = self.before_use = self.own = None
+
+    def with_keys(self, keys: Keys, is_sorted: bool) -> "SparseRows":
+        """The same tensor, stored under `keys`, which must include every stored key."""
+        if keys is self.keys or np.array_equal(keys, self.keys):
+            return self
+        values = self.fill_row().expand(len(keys), *self.values.shape[1:]).clone()
+        values[self._index(positions_in(keys, self.keys))] = self.values
+        return SparseRows(self.length, keys, values, self.fill, self.used_keys, None, is_sorted)
+
+    def store_under(self, keys: Keys, is_sorted: bool) -> None:
+        """`with_keys`, in place."""
+        other = self.with_keys(keys, is_sorted)
+        self.keys, self.values, self.used = other.keys, other.values, other.used
+        self.routed, self.is_sorted = other.routed, is_sorted or other.is_sorted
+
+    def sort(self) -> None:
+        if not self.is_sorted:
+            self.store_under(np.sort(self.keys), is_sorted=True)
+
+    def densify(self) -> None:
+        assert self.length is not None
+        if not self.is_dense:
+            self.store_under(first_keys(self.length), is_sorted=True)
+
+    def positions(self, keys: Keys) -> torch.Tensor:
+        """Where `values` has the rows of `keys`. Rows that are not stored yet are added."""
+        self.store_under(union([self.keys, keys]), is_sorted=False)
+        return self._index(positions_in(self.keys, keys))
+
+    def gather(self, keys: Keys) -> torch.Tensor:
+        """A copy of the rows of `keys`."""
+        positions = positions_in(self.keys, keys).clip(max=len(self.keys))
+        return torch.cat([self.values, self.fill_row()])[self._index(positions)]
+
+    def _index(self, positions: NDArray[np.int64]) -> torch.Tensor:
+        return torch.from_numpy(positions).to(self.values.device)
+
+    def rows_to_push(self) -> tuple[Keys, torch.Tensor]:
+        """The rows that were looked up, and any others that are not zero."""
+        if self.used is None:
+            return self.keys, self.values
+        is_pushed = self.values.ne(0).any(dim=1).cpu()
+        is_pushed |= torch.isin(key_tensor(self.keys), key_tensor(self.used))
+        return self.keys[is_pushed.numpy()], self.values[is_pushed.to(self.values.device)]
+
+
+def union(key_sets: Sequence[Keys]) -> Keys:
+    """The distinct keys of all sets, in order of appearance."""
+    if all(keys is key_sets[0] for keys in key_sets):
+        return key_sets[0]
+    return _native.Pooling(np.concatenate(key_sets)).distinct()
+
+
+def positions_in(distinct: Keys, keys: Keys) -> NDArray[np.int64]:
+    """The position of each of `keys` in `distinct`, or a later one for a key that it lacks."""
+    return _native.Pooling(np.concatenate([distinct, keys])).indices()[len(distinct) :]
