@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 use crate::config::Settings;
 use crate::error::{OrRaise, usage};
 use crate::fork::ForkGuard;
+use crate::lookup::{BagOptions, Pooling};
 use crate::pserver::RunningPserver;
 use crate::resources::Resources;
 use crate::step::{self, Write};
@@ -125,6 +126,44 @@ impl Client {
     fn route(&self, py: Python<'_>, keys: PyReadonlyArray1<'_, u64>) -> PyResult<Keys> {
         let keys = keys.as_slice()?;
         self.call(py, |client| client.route(keys)).map(|keys| Keys(ForkGuard::new(keys)))
+    }
+
+    /// Routes a batch's keys for a lookup. The other arguments are those of [`Pooling`].
+    #[pyo3(signature = (keys, bags=None))]
+    fn pooling(
+        &self,
+        py: Python<'_>,
+        keys: PyReadonlyArray1<'_, u64>,
+        bags: Option<BagOptions<'_>>,
+    ) -> PyResult<Pooling> {
+        let keys = keys.as_slice()?;
+        let (routed, pool) =
+            self.call(py, |client| Ok((client.route(keys)?, client.pool().clone())))?;
+        Pooling::routed(routed, pool, bags)
+    }
+
+    /// Returns a row for each distinct key of each pooling, which `pooling` must have made.
+    fn pull_distinct<'py>(
+        &self,
+        py: Python<'py>,
+        wanted: Vec<(usize, Py<Pooling>)>,
+    ) -> PyResult<Vec<Array<'py, f32>>> {
+        let wants =
+            wanted.iter().map(|(table, it)| Ok(Want::Rows(*table, it.get().routed_keys()?)));
+        let wants = wants.collect::<PyResult<Vec<_>>>()?;
+        let pull = |client: &mut core::Client| {
+            let pulled = client.pull(&wants)?.values.into_iter();
+            pulled
+                .map(|values| rows::writable(values, client.pool()))
+                .collect::<Result<Vec<_>, _>>()
+        };
+        self.call(py, pull)?.into_iter().map(|values| arrays::lend(py, values)).collect()
+    }
+
+    /// Sums several gradients of one sparse table.
+    fn add(&self, py: Python<'_>, parts: Vec<Py<Gradient>>) -> PyResult<Gradient> {
+        let parts = parts.iter().map(|part| part.get().0.get()).collect::<PyResult<Vec<_>>>()?;
+        self.call(py, |client| Gradient::add(&parts, client))
     }
 
     /// Returns all of each dense table, and for a sparse one a row for each key given to `route`.

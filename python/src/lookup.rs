@@ -1,25 +1,51 @@
 //! The arithmetic of an embedding layer: from a batch's keys to distinct rows, and back.
 //!
-//! Distinct keys are numbered in order of appearance, and every sum follows the batch's order. The
-//! bits therefore depend neither on the shards nor on threads.
+//! Every sum follows the batch's order. The bits therefore depend neither on the order of the
+//! distinct keys, which follows the shards, nor on threads.
 
 use hashbrown::HashMap;
 use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1};
+use outrigger_pserver::{self as core, BufMut, Pool};
 use pyo3::prelude::*;
 
-use crate::error::usage;
+use crate::arrays;
+use crate::error::{OrRaise, usage};
+use crate::fork::ForkGuard;
+use crate::tensors::Gradient;
 
 type Array<'py, T> = Bound<'py, PyArray1<T>>;
 
 /// A linear map from a row for each distinct key of a batch to the layer's output.
 #[pyclass(frozen, module = "outrigger._native")]
-pub struct Pooling {
-    distinct: Vec<u64>,
-    /// For each key of the batch, its index in `distinct`.
-    indices: Vec<u32>,
+pub struct Pooling(ForkGuard<Terms>);
+
+/// The terms of the output's sums.
+struct Terms {
+    keys: Numbering,
     /// Without bags, each key has an output row of its own.
     bags: Option<Bags>,
+    pool: Pool,
 }
+
+/// A batch's distinct keys, and for each key of the batch its index among them.
+enum Numbering {
+    Routed(core::Keys),
+    /// For a table in this process. The keys are in order of appearance.
+    Local {
+        distinct: Vec<u64>,
+        indices: Vec<u32>,
+    },
+}
+
+/// The start of each bag and the end of the last, the padding key, a factor for each key, and
+/// whether to take the mean.
+#[derive(FromPyObject)]
+pub struct BagOptions<'py>(
+    PyReadonlyArray1<'py, i64>,
+    Option<u64>,
+    Option<PyReadonlyArray1<'py, f32>>,
+    bool,
+);
 
 /// Says which keys are added into each output row.
 struct Bags {
@@ -33,47 +59,41 @@ struct Bags {
 
 #[pymethods]
 impl Pooling {
-    /// `bounds` holds the start of each bag, and then the end of the last one.
     #[new]
-    #[pyo3(signature = (keys, bounds=None, padding=None, factors=None, is_mean=false))]
+    #[pyo3(signature = (keys, bags=None))]
     fn new(
         py: Python<'_>,
         keys: PyReadonlyArray1<'_, u64>,
-        bounds: Option<PyReadonlyArray1<'_, i64>>,
-        padding: Option<u64>,
-        factors: Option<PyReadonlyArray1<'_, f32>>,
-        is_mean: bool,
+        bags: Option<BagOptions<'_>>,
     ) -> PyResult<Self> {
         let keys = keys.as_slice()?;
         if u32::try_from(keys.len()).is_err() {
             return Err(usage(format_args!("a batch has at most {} keys", u32::MAX)));
         }
-        let (distinct, indices) = py.detach(|| deduplicate(keys));
-        let Some(bounds) = bounds else { return Ok(Self { distinct, indices, bags: None }) };
-
-        let bounds: Vec<_> = bounds.as_slice()?.iter().map(|&bound| bound as usize).collect();
-        if bounds.first() != Some(&0) || !bounds.is_sorted() || bounds.last() > Some(&keys.len()) {
-            return Err(usage("offsets must start at 0, never fall, and end within the input"));
-        }
-        let factors = factors.map(|factors| factors.to_vec()).transpose()?;
-        if factors.as_ref().is_some_and(|factors| factors.len() != keys.len()) {
-            return Err(usage("per_sample_weights must have the shape of the input"));
-        }
-        let padding = padding.and_then(|padding| distinct.iter().position(|&key| key == padding));
-        let mut bags = Bags { bounds, padding: padding.map(|index| index as u32), factors };
-        if is_mean {
-            bags.factors = bags.mean_factors(&indices);
-        }
-        Ok(Self { distinct, indices, bags: Some(bags) })
+        Self::of(py.detach(|| Numbering::local(keys)), Pool::new(), bags)
     }
 
-    fn distinct<'py>(&self, py: Python<'py>) -> Array<'py, u64> {
-        PyArray1::from_slice(py, &self.distinct)
+    fn distinct<'py>(&self, py: Python<'py>) -> PyResult<Array<'py, u64>> {
+        Ok(PyArray1::from_slice(py, self.0.get()?.keys.distinct()))
     }
 
     /// For each key of the batch, its index among the distinct keys.
-    fn indices<'py>(&self, py: Python<'py>) -> Array<'py, i64> {
-        PyArray1::from_iter(py, self.indices.iter().map(|&index| i64::from(index)))
+    fn indices<'py>(&self, py: Python<'py>) -> PyResult<Array<'py, i64>> {
+        let indices = self.0.get()?.keys.indices();
+        Ok(PyArray1::from_iter(py, indices.iter().map(|&index| i64::from(index))))
+    }
+
+    fn has_key(&self, key: u64) -> PyResult<bool> {
+        Ok(self.0.get()?.keys.distinct().contains(&key))
+    }
+
+    fn max_key(&self) -> PyResult<Option<u64>> {
+        Ok(self.0.get()?.keys.distinct().iter().copied().max())
+    }
+
+    /// Whether the output is the distinct rows themselves.
+    fn is_identity(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.is_identity())
     }
 
     /// Turns a row for each distinct key into the output's rows.
@@ -83,15 +103,9 @@ impl Pooling {
         rows: PyReadonlyArray1<'_, f32>,
         width: usize,
     ) -> PyResult<Array<'py, f32>> {
-        let rows = checked_rows(&rows, self.distinct.len(), width)?;
-        let output = py.detach(|| {
-            let mut output = vec![0.0; self.outputs() * width];
-            self.for_each_term(|output_row, row, factor| {
-                add_row(&mut output[output_row * width..][..width], &rows[row * width..], factor);
-            });
-            output
-        });
-        Ok(PyArray1::from_vec(py, output))
+        let terms = self.0.get()?;
+        let rows = checked_rows(&rows, terms.keys.distinct().len(), width)?;
+        arrays::lend(py, py.detach(|| terms.forward(rows, width)).or_raise()?)
     }
 
     /// Turns the gradient of the output's rows into a gradient for each distinct key.
@@ -101,35 +115,117 @@ impl Pooling {
         gradient: PyReadonlyArray1<'_, f32>,
         width: usize,
     ) -> PyResult<Array<'py, f32>> {
-        let gradient = checked_rows(&gradient, self.outputs(), width)?;
-        let sums = py.detach(|| {
-            let mut sums = vec![0.0; self.distinct.len() * width];
-            self.for_each_term(|output_row, row, factor| {
-                add_row(&mut sums[row * width..][..width], &gradient[output_row * width..], factor);
-            });
-            sums
-        });
-        Ok(PyArray1::from_vec(py, sums))
+        arrays::lend(py, self.sums(py, &gradient, width)?)
+    }
+
+    /// As `backward`, in the form in which the client that routed the keys pushes it.
+    fn gradient(
+        &self,
+        py: Python<'_>,
+        gradient: PyReadonlyArray1<'_, f32>,
+        width: usize,
+    ) -> PyResult<Gradient> {
+        let (keys, sums) = (self.routed_keys()?.clone(), self.sums(py, &gradient, width)?);
+        Ok(Gradient(ForkGuard::new((Some(keys), sums.freeze()))))
     }
 }
 
 impl Pooling {
+    pub fn routed(keys: core::Keys, pool: Pool, bags: Option<BagOptions<'_>>) -> PyResult<Self> {
+        Self::of(Numbering::Routed(keys), pool, bags)
+    }
+
+    pub fn routed_keys(&self) -> PyResult<&core::Keys> {
+        match &self.0.get()?.keys {
+            Numbering::Routed(keys) => Ok(keys),
+            Numbering::Local { .. } => Err(usage("these keys were not routed")),
+        }
+    }
+
+    fn of(keys: Numbering, pool: Pool, bags: Option<BagOptions<'_>>) -> PyResult<Self> {
+        let bags = bags.map(|options| Bags::new(options, &keys)).transpose()?;
+        Ok(Self(ForkGuard::new(Terms { keys, bags, pool })))
+    }
+
+    fn sums(
+        &self,
+        py: Python<'_>,
+        gradient: &PyReadonlyArray1<'_, f32>,
+        width: usize,
+    ) -> PyResult<BufMut> {
+        let terms = self.0.get()?;
+        let gradient = checked_rows(gradient, terms.outputs(), width)?;
+        py.detach(|| terms.backward(gradient, width)).or_raise()
+    }
+}
+
+impl Terms {
     fn outputs(&self) -> usize {
-        self.bags.as_ref().map_or(self.indices.len(), |bags| bags.bounds.len() - 1)
+        self.bags.as_ref().map_or(self.keys.indices().len(), |bags| bags.bounds.len() - 1)
+    }
+
+    fn is_identity(&self) -> bool {
+        let indices = self.keys.indices();
+        self.bags.is_none() && indices.iter().copied().eq(0..indices.len() as u32)
+    }
+
+    fn forward(&self, rows: &[f32], width: usize) -> Result<BufMut, core::Error> {
+        self.add_rows(rows, width, self.outputs(), |output, row| (row, output))
+    }
+
+    fn backward(&self, gradient: &[f32], width: usize) -> Result<BufMut, core::Error> {
+        self.add_rows(gradient, width, self.keys.distinct().len(), |output, row| (output, row))
+    }
+
+    /// Makes `count` sums of rows of `sources`. For each term, `direction(output row, distinct
+    /// row)` gives its source and its sum.
+    #[inline(always)]
+    fn add_rows(
+        &self,
+        sources: &[f32],
+        width: usize,
+        count: usize,
+        direction: impl Fn(usize, usize) -> (usize, usize),
+    ) -> Result<BufMut, core::Error> {
+        let mut buffer = self.pool.take(size_of::<f32>() * count * width)?;
+        let sums = buffer.as_mut_slice::<f32>();
+        if self.is_identity() {
+            sums.copy_from_slice(sources);
+            return Ok(buffer);
+        }
+        // Each sum begins as its first term, which saves a pass to fill the buffer with zeros.
+        let mut has_begun = vec![false; count];
+        self.for_each(|output, row, factor| {
+            let (source, sum) = direction(output, row);
+            let is_first = !std::mem::replace(&mut has_begun[sum], true);
+            let (sum, source) = (&mut sums[sum * width..][..width], &sources[source * width..]);
+            if is_first && factor == 1.0 {
+                sum.copy_from_slice(&source[..width]);
+            } else if is_first {
+                sum.iter_mut().zip(source).for_each(|(sum, value)| *sum = factor * value);
+            } else {
+                sum.iter_mut().zip(source).for_each(|(sum, value)| *sum += factor * value);
+            }
+        });
+        for (sum, _) in has_begun.iter().enumerate().filter(|(_, has_begun)| !**has_begun) {
+            sums[sum * width..][..width].fill(0.0);
+        }
+        Ok(buffer)
     }
 
     /// Calls `visit(output row, distinct row, factor)` for each key that counts, in the batch's order.
     #[inline(always)]
-    fn for_each_term(&self, mut visit: impl FnMut(usize, usize, f32)) {
+    fn for_each(&self, mut visit: impl FnMut(usize, usize, f32)) {
+        let indices = self.keys.indices();
         let Some(Bags { bounds, padding, factors }) = &self.bags else {
-            for (position, &index) in self.indices.iter().enumerate() {
+            for (position, &index) in indices.iter().enumerate() {
                 visit(position, index as usize, 1.0);
             }
             return;
         };
         for (bag, range) in bounds.windows(2).enumerate() {
             for position in range[0]..range[1] {
-                let index = self.indices[position];
+                let index = indices[position];
                 if Some(index) != *padding {
                     visit(bag, index as usize, factors.as_ref().map_or(1.0, |all| all[position]));
                 }
@@ -138,7 +234,55 @@ impl Pooling {
     }
 }
 
+impl Numbering {
+    fn local(keys: &[u64]) -> Self {
+        let mut index_of = HashMap::with_capacity(keys.len());
+        let mut distinct = Vec::with_capacity(keys.len());
+        let indices = keys.iter().map(|&key| {
+            *index_of.entry(key).or_insert_with(|| {
+                distinct.push(key);
+                distinct.len() as u32 - 1
+            })
+        });
+        let indices = indices.collect();
+        Self::Local { distinct, indices }
+    }
+
+    fn distinct(&self) -> &[u64] {
+        match self {
+            Self::Routed(keys) => keys.distinct(),
+            Self::Local { distinct, .. } => distinct,
+        }
+    }
+
+    fn indices(&self) -> &[u32] {
+        match self {
+            Self::Routed(keys) => keys.slots(),
+            Self::Local { indices, .. } => indices,
+        }
+    }
+}
+
 impl Bags {
+    fn new(options: BagOptions<'_>, keys: &Numbering) -> PyResult<Self> {
+        let (BagOptions(bounds, padding, factors, is_mean), indices) = (options, keys.indices());
+        let bounds: Vec<_> = bounds.as_slice()?.iter().map(|&bound| bound as usize).collect();
+        if bounds.first() != Some(&0) || !bounds.is_sorted() || bounds.last() > Some(&indices.len())
+        {
+            return Err(usage("offsets must start at 0, never fall, and end within the input"));
+        }
+        let factors = factors.map(|factors| factors.to_vec()).transpose()?;
+        if factors.as_ref().is_some_and(|factors| factors.len() != indices.len()) {
+            return Err(usage("per_sample_weights must have the shape of the input"));
+        }
+        let padding = padding.and_then(|key| keys.distinct().iter().position(|&it| it == key));
+        let mut bags = Self { bounds, padding: padding.map(|index| index as u32), factors };
+        if is_mean {
+            bags.factors = bags.mean_factors(indices);
+        }
+        Ok(bags)
+    }
+
     /// For each key, one over the number of keys in its bag that are not padding.
     fn mean_factors(&self, indices: &[u32]) -> Option<Vec<f32>> {
         let mut factors = vec![1.0; indices.len()];
@@ -153,20 +297,6 @@ impl Bags {
     }
 }
 
-/// The distinct keys in order of appearance, and for each given key its index among them.
-fn deduplicate(keys: &[u64]) -> (Vec<u64>, Vec<u32>) {
-    let mut index_of = HashMap::with_capacity(keys.len());
-    let mut distinct = Vec::with_capacity(keys.len());
-    let indices = keys.iter().map(|&key| {
-        *index_of.entry(key).or_insert_with(|| {
-            distinct.push(key);
-            distinct.len() as u32 - 1
-        })
-    });
-    let indices = indices.collect();
-    (distinct, indices)
-}
-
 fn checked_rows<'a>(
     values: &'a PyReadonlyArray1<'_, f32>,
     rows: usize,
@@ -177,11 +307,4 @@ fn checked_rows<'a>(
         return Err(usage(format_args!("{} values make no {rows} rows of {width}", values.len())));
     }
     Ok(values)
-}
-
-#[inline(always)]
-fn add_row(sum: &mut [f32], row: &[f32], factor: f32) {
-    for (sum, value) in sum.iter_mut().zip(row) {
-        *sum += factor * value;
-    }
 }

@@ -1,7 +1,6 @@
 //! Moves rows between a caller's order, in which keys may repeat, and the order of [`Keys`].
 //!
-//! The order of `Keys` depends on the number of shards. So no sum here follows that order, and
-//! Python never sees it.
+//! The order of `Keys` depends on the number of shards, so no sum here follows that order.
 
 use outrigger_pserver::{Buf, BufMut, Error, Keys, Pool};
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use numpy::PyArray1;
 use outrigger_pserver::{self as core, Buf, Error, Pool};
 use pyo3::prelude::*;
 
@@ -16,6 +17,20 @@ pub struct Keys(pub ForkGuard<core::Keys>);
 /// reach this memory, since a replay may send it again.
 #[pyclass(frozen, module = "outrigger._native")]
 pub struct Gradient(pub ForkGuard<(Option<core::Keys>, Buf)>);
+
+#[pymethods]
+impl Gradient {
+    /// A copy of the keys and of the values. The order of the keys depends on the shards.
+    #[allow(clippy::type_complexity)]
+    fn to_arrays<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<(Bound<'py, PyArray1<u64>>, Bound<'py, PyArray1<f32>>)> {
+        let (keys, values) = self.0.get()?;
+        let keys = keys.as_ref().map_or(&[][..], core::Keys::distinct);
+        Ok((PyArray1::from_slice(py, keys), PyArray1::from_slice(py, values.as_slice())))
+    }
+}
 
 /// Converts gradients by table number into what the client pushes.
 pub fn for_tables(gradients: &BTreeMap<usize, Py<Gradient>>) -> PyResult<Vec<core::Gradient>> {
@@ -39,6 +54,17 @@ impl Gradient {
             _ => pool.copy(values)?,
         };
         Ok(Self(ForkGuard::new((keys.cloned(), merged))))
+    }
+
+    /// Sums several gradients of one sparse table, in the order given.
+    pub fn add(parts: &[&(Option<core::Keys>, Buf)], client: &core::Client) -> Result<Self, Error> {
+        let keys = parts.iter().flat_map(|(keys, _)| keys).flat_map(core::Keys::distinct);
+        let keys = client.route(&keys.copied().collect::<Vec<_>>())?;
+        let values = || parts.iter().map(|(_, values)| values.as_slice::<f32>());
+        let width = width_of(values().map(<[f32]>::len).sum(), keys.slots().len())?;
+        let rows = values().flat_map(|values| values.chunks_exact(width));
+        let sums = rows::sum(rows, width, &keys, client.pool())?;
+        Ok(Self(ForkGuard::new((Some(keys), sums))))
     }
 }
 

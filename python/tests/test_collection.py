@@ -67,10 +67,8 @@ def test_bags_that_several_samples_share_are_spread_as_torchrec_does():
 
 def test_all_tables_come_in_one_round_trip(monkeypatch):
     ours, _ = collections()
-    pulls, pull = [], Session.pull
+    calls, call = [], Session.call
     with ot.Optimizer(ours.parameters(), outrigger.SGD(1)):
-        monkeypatch.setattr(
-            Session, "pull", lambda self, it: pulls.append(len(it)) or pull(self, it)
-        )
+        monkeypatch.setattr(Session, "call", lambda *args: calls.append(args) or call(*args))
         ours(draw_batch())
-        assert pulls == [2]
+        assert [len(wanted) for _, _, wanted in calls] == [2]

@@ -51,7 +51,7 @@ class EmbeddingBagCollection(torchrec.EmbeddingBagCollection):  # type: ignore[m
         if not all(isinstance(layer.weight, Weight) for layer, _ in layers):
             return super().forward(features)
         bags = [batch.bags(layer, names) for layer, names in layers]
-        fetched = _lookup.fetch([it.lookup for it in bags])
+        fetched = _lookup.run([it.lookup for it in bags])
 
         pooled: list[torch.Tensor] = []
         for (_, names), table_bags, rows in zip(layers, bags, fetched, strict=True):

@@ -154,7 +154,7 @@ def _sum_over_ranks(gradients: Sequence[SparseRows | None], group: Any, *, is_me
         # Pushing its own rows gives the same mean, so a rank that only looks changes no bits.
         rows.own = rows.own or rows.like(rows.values) if is_mean else None
         rows.keys, rows.values, rows.is_sorted = pooling.distinct(), sums, False
-        rows.used = rows.routed = rows.before_use = None
+        rows.used = rows.before_use = None
 
 
 def _all_reduce(

@@ -18,12 +18,15 @@ from torch.utils._pytree import tree_map_only
 
 from outrigger._errors import UsageError
 from outrigger.torch import _row_operators, _wrappers
-from outrigger.torch._sparse_rows import SparseRows, union
+from outrigger.torch._sparse_rows import PackedRows, SparseRows, union
 from outrigger.torch._tensors import key_tensor, keys_of
 from outrigger.torch._wrappers import Args, Kwargs, Operator, aten, call_with, instances, written
 
 # A longer slice of a gradient that cannot be dense covers only its stored rows.
 _MAX_SLICE_ROWS = 1 << 20
+# More parts than this are summed, so that accumulating takes no more memory than the distinct rows.
+_MAX_PACKED_PARTS = 64
+_ADDITIONS = (aten.add.Tensor, aten.add_.Tensor)
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 """The functions that are handled as a whole, and not as the operators which they run."""
@@ -44,12 +47,11 @@ class RowGradient(torch.Tensor):
         device: torch.device | None = None,
         dtype: torch.dtype | None = None,
     ) -> Self:
-        values = rows.values
         gradient: Self = torch.Tensor._make_wrapper_subclass(
             cls,
-            (1 if rows.length is None else rows.length, *values.shape[1:]),
-            device=device or values.device,
-            dtype=dtype or values.dtype,
+            (1 if rows.length is None else rows.length, *rows.row_shape),
+            device=device or rows.values.device,
+            dtype=dtype or rows.values.dtype,
         )
         gradient.rows = rows
         return gradient
@@ -198,10 +200,17 @@ class RowGradient(torch.Tensor):
     ) -> Any:
         kwargs, packet = kwargs or {}, operator.overloadpacket
         if packet is aten.detach or packet is aten.alias:
-            return RowGradient(args[0].rows, args[0].device, args[0].dtype)
+            with torch._C.DisableTorchFunctionSubclass():
+                return RowGradient(args[0].rows, args[0].device, args[0].dtype)
         if len(types) > 1:
             # The other subclass, such as a table's weight, goes first.
             return NotImplemented
+        if (
+            operator in _ADDITIONS
+            and not kwargs
+            and (total := _add_packed(operator, *args)) is not None
+        ):
+            return total
         if packet is aten.zero_:
             args[0].rows.clear()
             return args[0]
@@ -217,6 +226,31 @@ class RowGradient(torch.Tensor):
         if _row_operators.is_foreach(operator) and len(args[0]) > 1:
             return _for_each_tensor(operator, args, kwargs)
         return _run(operator, args, kwargs)
+
+
+def _add_packed(operator: Operator, first: object, second: object) -> RowGradient | None:
+    """Adds two gradients without unpacking them, if both are packed, as when autograd adds them."""
+    if not (isinstance(first, RowGradient) and isinstance(second, RowGradient)):
+        return None
+    left, right = first.rows, second.rows
+    if not (isinstance(left, PackedRows) and isinstance(right, PackedRows)):
+        return None
+    is_alike = (left.session, left.length, left.row_shape) == (
+        right.session,
+        right.length,
+        right.row_shape,
+    )
+    is_local = torch._C._current_graph_task_id() >= 0 or not (left.before_use or right.before_use)
+    if left.parts is None or right.parts is None or not is_alike or not is_local:
+        return None
+    parts = [*left.parts, *right.parts]
+    if len(parts) > _MAX_PACKED_PARTS and left.session.is_usable:
+        parts = [left.session.native.add(parts)]
+    if operator is aten.add_.Tensor:
+        left.parts = parts
+        return first
+    rows = PackedRows(left.length, left.row_shape[0], left.session, parts)
+    return RowGradient(rows, first.device, first.dtype)
 
 
 def _run(operator: Operator, args: Args, kwargs: Kwargs) -> Any:

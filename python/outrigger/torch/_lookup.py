@@ -1,11 +1,9 @@
 """Looks rows up, and passes their gradients through autograd.
 
-A lookup has two parts. `_Fetch` reads a row for each distinct key, and turns those rows' gradient
-into the weight's. `_Pool` spreads or pools the rows into the output. Both run on the CPU in a fixed
-order, so a lookup gives the same bits each time, also for a model on a GPU.
+A lookup reads a row for each distinct key, and spreads or pools those rows into its output. That runs
+on the CPU in a fixed order, so it gives the same bits each time, also for a model on a GPU.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -18,8 +16,8 @@ from outrigger import _native
 from outrigger._arrays import as_key
 from outrigger._errors import UsageError
 from outrigger.torch._gradient import RowGradient, rows_of
-from outrigger.torch._sparse_rows import SparseRows
-from outrigger.torch._table import EmbeddingTable, Routed, read_together
+from outrigger.torch._sparse_rows import PackedRows, SparseRows
+from outrigger.torch._table import EmbeddingTable, read_distinct
 from outrigger.torch._tensors import CPU, Floats, Keys, keys_of, moved, values_of
 
 
@@ -30,56 +28,71 @@ class HasTable(Protocol):
     placement: tuple[torch.device, torch.dtype]
 
 
-@dataclasses.dataclass
 class Lookup:
     """One batch's keys for one table, with the options of PyTorch's layers."""
 
-    weight: Any
-    pooling: _native.Pooling
-    keys: Keys
-    """The distinct keys."""
-    padding: int | None
     max_norm: float | None = None
-    norm_type: float = 2.0
-    scale_grad_by_freq: bool = False
-    routed: Routed | None = None
+    norm_type = 2.0
+    scale_grad_by_freq = False
 
-    def pooled(self, rows: torch.Tensor) -> torch.Tensor:
-        return _Pool.apply(rows, self.pooling, False)  # type: ignore[no-any-return, no-untyped-call]
+    def __init__(
+        self,
+        weight: HasTable,
+        keys: Keys,
+        padding: int | None,
+        shape: tuple[int, ...] | None,
+        bags: "_native.BagOptions | None" = None,
+    ) -> None:
+        """`shape` is that of the output. With none, the output is the distinct keys' rows."""
+        self.weight, self.table, self.padding, self.shape = weight, weight.table, padding, shape
+        if self.table.link and torch.is_grad_enabled():
+            self.table.link.owner.note_lookup()
+        self.pooling, self._session = self.table.pooling(keys, bags)
 
-    def renorm(self, rows: Floats) -> None:
-        """Scales the rows that are longer than `max_norm`, here and in the table."""
-        assert self.max_norm is not None
-        norms = torch.linalg.vector_norm(torch.from_numpy(rows), self.norm_type, dim=1).numpy()
-        if (is_long := norms > self.max_norm).any():
-            rows[is_long] *= (self.max_norm / (norms[is_long] + 1e-7))[:, None]
-            self.weight.table.write(self.keys[is_long], rows[is_long])
+    def output(self, rows: Floats) -> torch.Tensor:
+        """Turns the distinct keys' rows into the output."""
+        if self.max_norm is not None:
+            norms = torch.linalg.vector_norm(torch.from_numpy(rows), self.norm_type, dim=1).numpy()
+            if (is_long := norms > self.max_norm).any():
+                rows[is_long] *= (self.max_norm / (norms[is_long] + 1e-7))[:, None]
+                self.table.write(self.pooling.distinct()[is_long], rows[is_long])
+        if self.shape is None:
+            return torch.from_numpy(rows)
+        if not self.pooling.is_identity():
+            rows = self.pooling.forward(rows.reshape(-1), self.table.width)
+        return torch.from_numpy(rows.reshape(self.shape))
 
     def gradient(self, values: torch.Tensor) -> torch.Tensor:
-        """The weight's gradient, from that of the distinct keys' rows."""
-        keys, routed = self.keys, self.routed
+        """Turns the output's gradient into the weight's."""
+        pooling, table = self.pooling, self.table
+        has_padding = self.padding is not None and pooling.has_key(self.padding)
+        is_plain = not (has_padding or self.scale_grad_by_freq or values.requires_grad)
+        if is_plain and self._session and self.shape is not None:
+            parts = [pooling.gradient(values_of(values).reshape(-1), table.width)]
+            packed = PackedRows(table.length, table.width, self._session, parts)
+            return RowGradient(packed, *self.weight.placement)
+
+        if self.shape is not None:
+            values = _Pool.apply(values.reshape(-1, table.width), pooling, True)  # type: ignore[no-untyped-call]
         if self.scale_grad_by_freq:
-            values = values / torch.from_numpy(np.bincount(self.pooling.indices()))[:, None]
-        if self.padding is not None and not (is_trained := keys != self.padding).all():
-            keys, values, routed = keys[is_trained], values[torch.from_numpy(is_trained)], None
-        if values.requires_grad:
-            return _Scatter.apply(values, keys, self.weight)  # type: ignore[no-any-return, no-untyped-call]
-        rows = SparseRows(self.weight.table.length, keys, values, routed=routed)
-        return RowGradient(rows, *self.weight.placement)
+            values = values / torch.from_numpy(np.bincount(pooling.indices()))[:, None]
+        keys = pooling.distinct()
+        # The pooling's order follows the shards, which must not decide the bits of a norm.
+        order = np.argsort(keys)
+        order = order[keys[order] != self.padding] if has_padding else order
+        values = values.index_select(0, torch.from_numpy(order))
+        return _Scatter.apply(values, keys[order], self.weight)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def fetch(lookups: Sequence[Lookup]) -> tuple[torch.Tensor, ...]:
-    """Each lookup's distinct rows, from one round trip."""
+def run(lookups: Sequence[Lookup]) -> tuple[torch.Tensor, ...]:
+    """Each lookup's output, from one round trip."""
     if torch._C._is_tracing():
         raise UsageError(
             "a trace would hold this batch's rows as constants; load the table's state_dict() or "
             "rows() into a torch.nn.Embedding, and trace that"
         )
-    if torch.is_grad_enabled():
-        for lookup in lookups:
-            if link := lookup.weight.table.link:
-                link.owner.note_lookup()
-    return _Fetch.apply(lookups, *(lookup.weight for lookup in lookups))  # type: ignore[no-any-return, no-untyped-call]
+    with torch._C.DisableTorchFunctionSubclass():
+        return _LookUp.apply(lookups, *(it.weight for it in lookups))  # type: ignore[no-any-return, no-untyped-call]
 
 
 def embedding(
@@ -92,17 +105,17 @@ def embedding(
     sparse: bool = False,
 ) -> torch.Tensor:
     """`torch.nn.functional.embedding` for a table."""
-    pooling, padding = _native.Pooling(keys_of(input)), _padding_key(padding_idx, weight.table)
-    lookup = Lookup(
-        weight, pooling, pooling.distinct(), padding, max_norm, norm_type, scale_grad_by_freq
-    )
-    [rows] = fetch([lookup])
-    device, dtype = weight.placement
-    if device != CPU:
-        # Only distinct rows travel. Unlike `embedding`, indexing sums its gradient in a fixed order.
-        indices = torch.from_numpy(pooling.indices()).view(input.shape)
-        return moved(rows, device, dtype)[indices.to(device)]
-    return lookup.pooled(rows).view(*input.shape, weight.table.width).to(dtype)
+    keys, (device, dtype) = keys_of(input), weight.placement
+    shape = (*input.shape, weight.table.width) if device == CPU else None
+    lookup = Lookup(weight, keys, _padding_key(padding_idx, weight.table), shape)
+    lookup.max_norm, lookup.norm_type = max_norm, norm_type
+    lookup.scale_grad_by_freq = scale_grad_by_freq
+    [rows] = run([lookup])
+    if shape is not None:
+        return rows if dtype is torch.float32 else rows.to(dtype)
+    # Only distinct rows travel. Unlike `embedding`, indexing sums its gradient in a fixed order.
+    indices = torch.from_numpy(lookup.pooling.indices()).view(input.shape)
+    return moved(rows, device, dtype)[indices.to(device)]
 
 
 def embedding_bag(
@@ -134,7 +147,7 @@ def embedding_bag(
     bounds = _bounds(input, offsets, include_last_offset)
     bags = Bags(weight, keys, bounds, mode, per_sample_weights, padding_idx)
     bags.lookup.max_norm, bags.lookup.norm_type = max_norm, norm_type
-    [rows] = fetch([bags.lookup])
+    [rows] = run([bags.lookup])
     return moved(bags.pooled(rows), *weight.placement)
 
 
@@ -154,17 +167,23 @@ class Bags:
             raise UsageError(f"mode must be sum, mean or max, not {mode!r}")
         self._bounds, self._mode, self._factors = bounds, mode, factors
         padding = _padding_key(padding_idx, weight.table)
-        plain = None if factors is None else values_of(factors).reshape(-1)
-        pooling = _native.Pooling(keys, bounds, padding, plain, mode == "mean")
-        self.lookup = Lookup(weight, pooling, pooling.distinct(), padding)
+        if mode == "max" or (factors is not None and factors.requires_grad):
+            # These are not linear in the rows alone, so PyTorch pools them.
+            self.lookup = Lookup(weight, keys, padding, None, (bounds, padding, None, False))
+        else:
+            plain = None if factors is None else values_of(factors).reshape(-1)
+            shape = (len(bounds) - 1, weight.table.width)
+            self.lookup = Lookup(
+                weight, keys, padding, shape, (bounds, padding, plain, mode == "mean")
+            )
 
     def pooled(self, rows: torch.Tensor) -> torch.Tensor:
+        """Finishes the lookup's output."""
         lookup, factors = self.lookup, self._factors
-        if self._mode != "max" and (factors is None or not factors.requires_grad):
-            return lookup.pooled(rows)
-        # These are not linear in the rows alone, so PyTorch pools them.
+        if lookup.shape is not None:
+            return rows
         end = int(self._bounds[-1])
-        padding = np.flatnonzero(lookup.keys == lookup.padding).tolist()
+        padding = np.flatnonzero(lookup.pooling.distinct() == lookup.padding).tolist()
         return functional.embedding_bag(
             torch.from_numpy(lookup.pooling.indices())[:end],
             rows,
@@ -193,17 +212,13 @@ def _padding_key(padding_idx: int | None, table: EmbeddingTable) -> int | None:
     return as_key(padding_idx) if table.length is None else padding_idx % table.length
 
 
-class _Fetch(torch.autograd.Function):
+class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, lookups: Sequence[Lookup], *_: object) -> tuple[torch.Tensor, ...]:
         context.lookups = lookups
         context.set_materialize_grads(False)
-        found = read_together([(lookup.weight.table, lookup.keys) for lookup in lookups])
-        for lookup, (rows, routed) in zip(lookups, found, strict=True):
-            lookup.routed = routed
-            if lookup.max_norm is not None:
-                lookup.renorm(rows)
-        return tuple(torch.from_numpy(rows) for rows, _ in found)
+        found = read_distinct([(lookup.table, lookup.pooling) for lookup in lookups])
+        return tuple(map(Lookup.output, lookups, found))
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
@@ -222,26 +237,21 @@ class _Pool(torch.autograd.Function):
         context: Any, rows: torch.Tensor, pooling: _native.Pooling, is_transposed: bool
     ) -> torch.Tensor:
         context.pooling, context.is_transposed = pooling, is_transposed
-        return _pool(rows, pooling, is_transposed)
+        apply, width = pooling.backward if is_transposed else pooling.forward, rows.shape[1]
+        return torch.from_numpy(apply(values_of(rows).reshape(-1), width).reshape(-1, width))
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        pool = _Pool.apply if torch.is_grad_enabled() else _pool
-        return pool(gradients[0], context.pooling, not context.is_transposed), None, None
-
-
-def _pool(rows: torch.Tensor, pooling: _native.Pooling, is_transposed: bool) -> torch.Tensor:
-    apply, width = pooling.backward if is_transposed else pooling.forward, rows.shape[1]
-    return torch.from_numpy(apply(values_of(rows).reshape(-1), width).reshape(-1, width))
+        return _Pool.apply(gradients[0], context.pooling, not context.is_transposed), None, None  # type: ignore[no-untyped-call]
 
 
 class _Scatter(torch.autograd.Function):
-    """Makes a weight's gradient from its rows, under `create_graph=True`."""
+    """Makes a weight's gradient from the rows of keys in rising order."""
 
     @staticmethod
     def forward(context: Any, values: torch.Tensor, keys: Keys, weight: HasTable) -> torch.Tensor:
         context.keys, context.length = keys, weight.table.length
-        rows = SparseRows(weight.table.length, keys, values.detach().clone())
+        rows = SparseRows(weight.table.length, keys, values.detach(), is_sorted=True)
         return RowGradient(rows, *weight.placement)
 
     @staticmethod

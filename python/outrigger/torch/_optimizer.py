@@ -141,6 +141,14 @@ class Optimizer(torch.optim.Optimizer, RankBase):
         self._job.step(self._current_specs, is_skipped=has_overflow)
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            return super().zero_grad(set_to_none)
+        # This is several times as fast as PyTorch's loop, in which a table answers every access.
+        with torch._C.DisableTorchFunctionSubclass():
+            for parameter in _groups.parameters_of(self):
+                parameter.grad = None
+
     def finish(self) -> None:
         """Waits until every rank has called it, and the last weights are on every pserver's disk.
 

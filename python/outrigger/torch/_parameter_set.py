@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from outrigger import _native
 from outrigger._session import Session, Writes
@@ -22,6 +23,7 @@ class ParameterSet:
         self.all = parameters
         self.dense = [it for it in parameters if isinstance(it, DenseParameter)]
         self.tables = {it.table: it for it in parameters if isinstance(it, TableParameter)}
+        self._weights: list[torch.Tensor] = [it.tensor for it in self.tables.values()]
 
     def __iter__(self) -> Iterator[Parameter]:
         return iter(self.all)
@@ -57,6 +59,7 @@ class ParameterSet:
         """Drops what is pending in the tables, and pulls `dense`, or else all dense parameters."""
         for parameter in self.tables.values():
             parameter.use_remote()
+        torch.autograd.graph.increment_version(self._weights)
         if dense := self.dense if dense is None else dense:
             pulled = self._session.pull([(it.number, None) for it in dense])
             for each, values in zip(dense, pulled, strict=True):

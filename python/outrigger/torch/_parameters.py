@@ -21,6 +21,7 @@ from outrigger.torch import _optimizer_state
 from outrigger.torch._gradient import rows_of
 from outrigger.torch._optimizer_state import Entries
 from outrigger.torch._rows import Initializer, Rows
+from outrigger.torch._sparse_rows import PackedRows
 from outrigger.torch._table import SMALL_BYTES, USE_FILES
 from outrigger.torch._tensors import Floats, Keys, values_of
 from outrigger.torch._weight import Weight
@@ -212,10 +213,16 @@ class TableParameter(_Parameter):
             yield [self._write(page.keys, page.values)] if is_sender else []
 
     def gradient(self, spec: OptimizerSpec) -> _native.Gradient | None:
-        if (gradient := self.tensor.grad) is None:
+        with torch._C.DisableTorchFunctionSubclass():
+            gradient = self.tensor.grad
+        if gradient is None:
             return None
         rows = rows_of(gradient, self.table.length)
-        rows = rows.own or rows
+        rows, native = rows.own or rows, self.session.native
+        moves_every_row = self._moves_every_row(spec)
+        is_packed = isinstance(rows, PackedRows) and rows.session is self.session
+        if is_packed and not moves_every_row and (parts := rows.parts):  # type: ignore[attr-defined]
+            return parts[0] if len(parts) == 1 else native.add(parts)
         if rows.length is not None and not rows.has_zero_fill():
             if not rows.fits_dense:
                 raise UsageError(
@@ -228,15 +235,12 @@ class TableParameter(_Parameter):
                 f"a plain tensor has no keys, so it cannot be the gradient of {self.name!r}; "
                 "change weight.grad in place, or compute the new one from it"
             )
-        if self._moves_every_row(spec):
+        if moves_every_row:
             rows.densify()
             keys, values = rows.keys, rows.values
         else:
             keys, values = rows.rows_to_push()
-        native = self.session.native
-        is_routed = keys is rows.keys and rows.routed and rows.routed.session is self.session
-        routed = rows.routed.keys if rows.routed and is_routed else native.route(keys)
-        return native.gradient(routed, values_of(values).reshape(-1))
+        return native.gradient(native.route(keys), values_of(values).reshape(-1))
 
     def state(self) -> Entries:
         if self.pending_state is not None:
@@ -260,14 +264,15 @@ class TableParameter(_Parameter):
     def use_remote(self) -> None:
         self.table.use_remote()
         self.pending_state = None
-        torch.autograd.graph.increment_version(self.tensor)
 
     def _moves_every_row(self, spec: OptimizerSpec) -> bool:
         """Whether PyTorch's optimizer of this name would also move the rows that a step did not use."""
         table = self.table
+        if table.length is None:
+            return False
         has_momentum = isinstance(spec, SGD) and spec.momentum
         decays = isinstance(spec, SGD | Adagrad) and spec.weight_decay and not table.is_sparse
-        if table.length is None or not table.keeps_every_row or not (has_momentum or decays):
+        if not table.keeps_every_row or not (has_momentum or decays):
             return False
         if not table.is_small:
             remedy = "leave out num_embeddings" if has_momentum else "give the layer sparse=True"

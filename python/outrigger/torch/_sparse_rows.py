@@ -1,6 +1,8 @@
 """A tall tensor of which only some rows are stored: the data behind a table's gradient."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 
 from outrigger import _native
 from outrigger._options import copy_limit
-from outrigger.torch._table import Routed
+from outrigger._session import Session
 from outrigger.torch._tensors import Keys, first_keys, key_tensor, moved
 
 
@@ -31,8 +33,6 @@ class SparseRows:
     """One row, with a first dimension of 1. With none, the other rows are zeros."""
     used: Keys | None = None
     """The keys that lookups have used, if others have been added to `keys` since."""
-    routed: Routed | None = None
-    """`keys` as they were routed for their pull, which saves routing them for the push."""
     is_sorted: bool = False
     before_use: Callable[[], None] | None = None
     """Under DDP, this replaces the rows with their mean over the ranks."""
@@ -45,13 +45,17 @@ class SparseRows:
         return cls(length, first_keys(len(dense)), dense, used=first_keys(0), is_sorted=True)
 
     @property
+    def row_shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape[1:])
+
+    @property
     def is_dense(self) -> bool:
         """Whether `values` is the whole tensor."""
         return self.is_sorted and len(self.keys) == self.length
 
     @property
     def fits_dense(self) -> bool:
-        row_bytes = 4 * self.values.shape[1:].numel()
+        row_bytes = 4 * math.prod(self.row_shape)
         return self.length is not None and self.length * row_bytes <= copy_limit()
 
     @property
@@ -69,9 +73,7 @@ class SparseRows:
 
     def like(self, values: torch.Tensor, fill: torch.Tensor | None = None) -> "SparseRows":
         """Other values under the same keys."""
-        return SparseRows(
-            self.length, self.keys, values, fill, self.used, self.routed, self.is_sorted
-        )
+        return SparseRows(self.length, self.keys, values, fill, self.used, self.is_sorted)
 
     def clear(self) -> None:
         """Makes every row zero, and forgets which ones were used."""
@@ -80,7 +82,7 @@ class SparseRows:
             self.used = self.keys[:0]
         else:
             self.keys, self.values, self.used = self.keys[:0], self.values[:0], None
-        self.fill = self.routed = self.before_use = self.own = None
+        self.fill = self.before_use = self.own = None
 
     def with_keys(self, keys: Keys, is_sorted: bool) -> "SparseRows":
         """The same tensor, stored under `keys`, which must include every stored key."""
@@ -88,13 +90,13 @@ class SparseRows:
             return self
         values = self.fill_row().expand(len(keys), *self.values.shape[1:]).clone()
         values[self._index(positions_in(keys, self.keys))] = self.values
-        return SparseRows(self.length, keys, values, self.fill, self.used_keys, None, is_sorted)
+        return SparseRows(self.length, keys, values, self.fill, self.used_keys, is_sorted)
 
     def store_under(self, keys: Keys, is_sorted: bool) -> None:
         """`with_keys`, in place."""
         other = self.with_keys(keys, is_sorted)
         self.keys, self.values, self.used = other.keys, other.values, other.used
-        self.routed, self.is_sorted = other.routed, is_sorted or other.is_sorted
+        self.is_sorted = is_sorted or other.is_sorted
 
     def sort(self) -> None:
         if not self.is_sorted:
@@ -125,6 +127,48 @@ class SparseRows:
         is_pushed = self.values.ne(0).any(dim=1).cpu()
         is_pushed |= torch.isin(key_tensor(self.keys), key_tensor(self.used))
         return self.keys[is_pushed.numpy()], self.values[is_pushed.to(self.values.device)]
+
+
+class PackedRows(SparseRows):
+    """Gradients from lookups, which stay in the form of a push for as long as nobody looks at them."""
+
+    def __init__(
+        self, length: int | None, width: int, session: Session, parts: list[_native.Gradient]
+    ) -> None:
+        self.length, self._width, self.session = length, width, session
+        # The gradient is the sum of these. It is None once they have been unpacked.
+        self.parts: list[_native.Gradient] | None = parts
+
+    @functools.cached_property
+    def keys(self) -> Keys:  # type: ignore[override]
+        self._unpack()
+        return self.keys
+
+    @functools.cached_property
+    def values(self) -> torch.Tensor:  # type: ignore[override]
+        self._unpack()
+        return self.values
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return (self._width,)
+
+    def clear(self) -> None:
+        if self.parts is None:
+            super().clear()
+        else:
+            self.parts, self.before_use = [], None
+
+    def _unpack(self) -> None:
+        assert self.parts is not None
+        parts = [(first_keys(0), np.empty(0, np.float32)), *(it.to_arrays() for it in self.parts)]
+        keys, values = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        pooling = _native.Pooling(keys)
+        sums = pooling.backward(values, self._width).reshape(-1, self._width)
+        # A push's order follows the shards, which must not decide the bits of a norm.
+        order = np.argsort(distinct := pooling.distinct())
+        self.keys, self.values = distinct[order], torch.from_numpy(sums[order])
+        self.parts, self.is_sorted = None, True
 
 
 def union(key_sets: Sequence[Keys]) -> Keys:

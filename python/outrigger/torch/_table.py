@@ -5,7 +5,7 @@ import dataclasses
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -48,13 +48,6 @@ class Link:
     session: Session
     number: int
     owner: Owner
-
-
-class Routed(NamedTuple):
-    """Keys as a session has grouped them by shard."""
-
-    session: Session
-    keys: _native.Keys
 
 
 class EmbeddingTable:
@@ -127,7 +120,22 @@ class EmbeddingTable:
         return Initializer(self.init, self.seed)
 
     def read(self, keys: Keys) -> Floats:
-        return read_together([(self, keys)])[0][0]
+        pooling, _ = self.pooling(keys)
+        [rows] = read_distinct([(self, pooling)])
+        if pooling.is_identity():
+            return rows
+        return pooling.forward(rows.reshape(-1), self.width).reshape(-1, self.width)
+
+    def pooling(
+        self, keys: Keys, bags: "_native.BagOptions | None" = None
+    ) -> tuple[_native.Pooling, Session | None]:
+        """Prepares a batch for `read_distinct`. Also returns the session that has routed its keys."""
+        self.settle()
+        session = self._connected().session if self.local is None else None
+        pooling = session.native.pooling(keys, bags) if session else _native.Pooling(keys, bags)
+        if self.length is not None and len(keys) and (pooling.max_key() or 0) >= self.length:
+            self.check_range(keys)
+        return pooling, session
 
     def write(self, keys: Keys, values: Floats) -> None:
         """Sets the rows of distinct keys."""
@@ -282,30 +290,28 @@ class EmbeddingTable:
         return values
 
 
-def read_together(
-    wanted: Sequence[tuple[EmbeddingTable, Keys]],
-) -> list[tuple[Floats, Routed | None]]:
-    """Reads rows of several tables, in one round trip for each job.
+def read_distinct(wanted: Sequence[tuple[EmbeddingTable, _native.Pooling]]) -> list[Floats]:
+    """Reads a row for each distinct key of each pooling, in one round trip for each job.
 
-    Returns each table's rows, which are the caller's own, and its keys as they were routed.
+    The arrays are the caller's own.
     """
-    found: dict[int, tuple[Floats, Routed | None]] = {}
-    pulls: dict[Session, dict[int, tuple[int, _native.Keys]]] = {}
-    for index, (table, keys) in enumerate(wanted):
-        table.settle()
-        table.check_range(keys)
+    found: dict[int, Floats] = {}
+    pulls: dict[Session, dict[int, tuple[int, _native.Pooling]]] = {}
+    for index, (table, pooling) in enumerate(wanted):
         if table.local is not None:
-            found[index] = table._read_local(table.local, keys), None
+            found[index] = table._read_local(table.local, pooling.distinct())
         else:
             link = table._connected()
-            pulls.setdefault(link.session, {})[index] = link.number, link.session.native.route(keys)
+            pulls.setdefault(link.session, {})[index] = link.number, pooling
     for session, requests in pulls.items():
-        for index, values in zip(requests, session.pull(list(requests.values())), strict=True):
-            routed = Routed(session, requests[index][1])
-            found[index] = values.reshape(-1, wanted[index][0].width), routed
-    for index, (table, keys) in enumerate(wanted):
-        if len(table.edits):
-            table.edits.copy_into(keys, found[index][0])
+        pulled = session.call(session.native.pull_distinct, list(requests.values()))
+        found.update(zip(requests, pulled, strict=True))
+    rows = []
+    for index, (table, pooling) in enumerate(wanted):
+        values = found[index].reshape(-1, table.width)
+        if len(table.edits.keys):
+            table.edits.copy_into(pooling.distinct(), values)
         if table.zero_key is not None:
-            found[index][0][keys == table.zero_key] = 0
-    return [found[index] for index in range(len(wanted))]
+            values[pooling.distinct() == table.zero_key] = 0
+        rows.append(values)
+    return rows

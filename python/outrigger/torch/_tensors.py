@@ -19,6 +19,8 @@ def keys_of(keys: torch.Tensor) -> Keys:
     """The keys in a tensor of any shape, as a flat array."""
     if not isinstance(keys, torch.Tensor):
         raise UsageError(f"keys must be a tensor, not {type(keys).__name__}")
+    if keys.dtype is torch.int64:
+        return keys.contiguous().numpy(force=True).view(np.uint64).reshape(-1)
     if keys.is_floating_point() or keys.is_complex() or keys.dtype == torch.bool:
         raise UsageError(f"keys must be integers, not {keys.dtype}")
     return as_keys(keys.numpy(force=True)).reshape(-1)
@@ -36,18 +38,23 @@ def first_keys(count: int) -> Keys:
 def values_of(values: torch.Tensor) -> Floats:
     if not values.is_floating_point():
         raise UsageError(f"weights and gradients must be real numbers, not {values.dtype}")
-    values = values.detach()
-    if values.layout != torch.strided:
-        values = values.to_dense()
+    if values.layout is not torch.strided:
+        values = values.detach().to_dense()
     if values.is_cuda:
         # A copy into pinned memory is several times as fast as one into pageable memory.
-        values = torch.empty(values.shape, dtype=torch.float32, pin_memory=True).copy_(values)
+        values = torch.empty(values.shape, dtype=torch.float32, pin_memory=True).copy_(
+            values.detach()
+        )
+    elif values.dtype is not torch.float32:
+        values = values.detach().to(CPU, torch.float32)
     # PyTorch gathers a transposed or expanded tensor faster than NumPy does.
-    return values.to(CPU, torch.float32).contiguous().numpy(force=True)
+    return values.contiguous().numpy(force=True)
 
 
 def moved(values: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """`values.to(device, dtype)`. A copy to a GPU goes through pinned memory, and does not wait."""
+    if device == CPU and values.is_cpu and values.dtype is dtype:
+        return values
     if device.type == "cuda" and values.is_cpu:
         return _Upload.apply(values, device).to(dtype)  # type: ignore[no-any-return, no-untyped-call]
     return values.to(device, dtype)
