@@ -36,7 +36,7 @@ class RankBase:
         The end of a `with` block or of the script does the same, unless an exception caused it:
         then the pservers wait for a restart.
         """
-        self._leave(is_done=True)
+        self._leave(has_failed=False)
 
     def __enter__(self) -> Self:
         return self
@@ -47,7 +47,7 @@ class RankBase:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._leave(is_done=kind is None)
+        self._leave(has_failed=kind is not None)
 
-    def _leave(self, *, is_done: bool) -> None:
-        self._session.close(is_done=is_done)
+    def _leave(self, *, has_failed: bool) -> None:
+        self._session.close(has_failed=has_failed)

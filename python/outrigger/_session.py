@@ -73,8 +73,6 @@ class Session:
         self.is_new = False
         # With nowhere to resume from, checkpoints and states would be wasted work.
         self.is_resumable = bool(settings.pservers or settings.save_dir or self.world_size > 1)
-        # Called at the end of the script if the session is still open, with whether it ended well.
-        self.on_exit: Callable[[bool], None] = lambda is_done: self.close(is_done=is_done)
         self._final_stats: Stats | None = None
         # A forked child must not close its parent's session.
         self._owner_pid = os.getpid()
@@ -235,14 +233,14 @@ class Session:
         counts, seconds_lost = self.native.stats()
         return Stats(**counts, seconds_lost=seconds_lost)
 
-    def close(self, *, is_done: bool, is_with_all: bool = False) -> None:
-        """Hangs up. The pservers wait for a restart, unless `is_done` and the job has finished.
+    def close(self, *, has_failed: bool, is_with_all: bool = False) -> None:
+        """Hangs up. The pservers wait for a restart, if `has_failed` or the job has not finished.
 
         `is_with_all` says that the other ranks are about to hang up too.
         """
         if not self.is_usable:
             return
-        is_over = is_done and self.is_finished
+        is_over = not has_failed and self.is_finished
         try:
             if is_over:
                 self.native.goodbye()
@@ -266,7 +264,7 @@ class Session:
         try:
             yield
         except BaseException:
-            self.close(is_done=False)
+            self.close(has_failed=True)
             raise
 
     def call(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -295,7 +293,7 @@ class Session:
 
     def _exit(self) -> None:
         # The interpreter sets this when an exception ends the script.
-        self.on_exit(not hasattr(sys, "last_value"))
+        self.close(has_failed=hasattr(sys, "last_value"))
 
     def _count_checkpoint(self, packed: bytes) -> None:
         if packed:

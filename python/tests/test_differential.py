@@ -236,6 +236,48 @@ def average_gradients(weight, rng):
 
 
 @operation
+def project_one_gradient_on_another(script, rng):
+    weight, losses = script.table(rng).weight, [script.loss(rng) for _ in "ab"]
+    first, second = (torch.autograd.grad(it, weight)[0].flatten() for it in losses)
+    weight.grad = (first - 0.1 * first.dot(second).tanh() * second).view_as(weight)
+
+
+@on_gradient
+def use_keys_as_positions(weight, rng):
+    used = weight.grad.abs().sum(1).gt(1e-3).nonzero()
+    weight.grad.index_fill_(0, used[:1, 0], 0)
+    weight.grad[:, :1].zero_()
+    assert torch.equal(weight.grad, weight.grad.clone())
+    return used
+
+
+@on_gradient
+def step_towards_the_gradient_and_back(weight, rng):
+    before = weight.data.clone()
+    weight.data.add_(weight.grad, alpha=0.1)
+    moved = (weight.grad * weight).sum().detach()
+    weight.data = before
+    return moved
+
+
+@operation
+def swap_the_data(script, rng):
+    weight = script.table(rng).weight
+    own, weight.data = weight.data, torch.ones(ROWS, WIDTH)
+    loss = script.loss(rng)
+    weight.data = own
+    return loss
+
+
+@operation
+def initialize_one_row(script, rng):
+    weight = script.table(rng).weight
+    nn.init.constant_(weight[rng.randrange(ROWS)], 0.5)
+    weight.data[ALL_KEYS[rng.randrange(ROWS)]].neg_()
+    weight[2:4].sum().backward()
+
+
+@operation
 def change_rate(script, rng):
     if rng.random() < 0.5:
         script.scheduler.step()

@@ -7,4 +7,4 @@ from processes import SCRIPTS, free_port
 
 def test_spawned_ranks_give_the_results_of_plain_ddp(start, tmp_path):
     script = start(sys.executable, SCRIPTS / "spawned.py", tmp_path, OUTRIGGER_PORT=free_port())
-    assert script.finish().count("agrees with PyTorch") == 2 * 7
+    assert script.finish().count("agrees with PyTorch") == 2 * 8

@@ -317,8 +317,12 @@ def test_a_billion_rows_cost_nothing_until_they_are_used():
         (3 * before).sum().backward()
         assert table.weight.grad.mean() == pytest.approx(3e-9)
         assert nn.utils.clip_grad_norm_(table.parameters(), 4) == 12
-        with refused("OUTRIGGER_COPY_LIMIT; work on grad.values"):
-            table.weight.grad.flatten()
+        flat = torch.cat([table.weight.grad.flatten(), torch.tensor([3.0])])
+        assert (flat.norm(), flat.min(), flat @ flat) == pytest.approx((5, 0, 25))
+        with refused("leaves out"):
+            flat.mean()
+        with refused("OUTRIGGER_COPY_LIMIT; index it by key"):
+            table.weight.grad.nonzero()
         optimizer.step()
         table.weight.grad.add_(1)
         with refused("rows that no lookup used"):
@@ -328,6 +332,38 @@ def test_a_billion_rows_cost_nothing_until_they_are_used():
     assert before[0].tolist() == [0] * 16 and 0 < before[1].abs().max() < (6 / 10**9) ** 0.5
     assert_close(table(keys), before - torch.tensor([[0], [1]]))
     assert stored(table).keys() == {0, 10**9 - 1}
+
+
+def test_what_would_take_a_tables_shape_for_its_rows_is_refused():
+    table = Embedding(2)
+    table(torch.tensor([1, 1 << 50])).sum().backward()
+    weight, gradient, row = table.weight, table.weight.grad, torch.zeros(1, 2)
+    for use in (
+        lambda: setattr(weight, "grad", row),
+        lambda: gradient.copy_(row),
+        lambda: row.flatten().view_as(weight),
+        lambda: weight.data.copy_(torch.randn(weight.shape)),
+    ):
+        with refused("one row for all keys|every key the same row"):
+            use()
+    view = gradient[1]
+    gradient[7]
+    view.zero_()
+    with refused("take the view again"):
+        gradient.norm()
+
+
+def test_a_compiled_training_step_may_use_the_weight():
+    table = Embedding.from_pretrained(torch.ones(3, 1), freeze=False)
+
+    @torch.compile(backend="eager")
+    def train(optimizer):
+        (table.weight[torch.tensor([1])].sum() + table.weight.sum()).backward()
+        optimizer.step()
+
+    with Optimizer(table.parameters(), COUNTING) as optimizer:
+        train(optimizer)
+    assert table.weight.tolist() == [[0], [-1], [0]]
 
 
 def test_tied_weights_and_an_optimizer_of_pytorchs_work():

@@ -64,7 +64,7 @@ def test_a_replay_uses_each_steps_own_rate(pserver):
 
 
 def test_ranks_that_disagree_on_the_rate_end_the_job(pserver):
-    options = {"pservers": pserver().address, "world_size": 2}
+    options = {"pservers": pserver().address, "world_size": 2, "reconnect_timeout": 30}
     tables = [zeros(1), zeros(1)]
     with ThreadPoolExecutor() as pool:
 
@@ -161,7 +161,10 @@ def test_a_kept_optimizer_leaves_the_tables_to_ours():
         (model[0](KEY) + model[1].bias).backward()
         local.step()
         optimizer.step()
-    assert local.param_groups[0]["params"] == list(dense_parameters(model))
+    local.zero_grad()
+    assert model[0].weight.grad is None and list(dense_parameters(model)) == [
+        *model[1].parameters()
+    ]
     assert stored(model[0]) == {3: [-1]}
 
 
@@ -184,11 +187,10 @@ def test_what_the_optimizer_cannot_do_is_refused():
             optimizer.state[table.weight]["sum"]
         with refused("save its state_dict"):
             copy.deepcopy(optimizer)
-        table.weight.grad = torch.ones(1, 1)
-        with refused("a plain tensor has no keys"):
-            optimizer.step()
-        with refused("train them with outrigger.torch.Optimizer"):
-            torch.optim.SGD(table.parameters()).step()
+        with refused("cannot be its gradient"):
+            table.weight.grad = torch.ones(1, 1)
+        with refused("train with outrigger.torch.Optimizer"):
+            step(torch.optim.Adagrad(table.parameters()), lambda: table(KEY))
         optimizer.param_groups[0]["momentum"] = 0.9
         with refused("momentum"):
             step(optimizer, lambda: table(KEY))

@@ -176,9 +176,37 @@ def files_of_batches_in_two_phases(script, optimizer):
 
 
 @shape
+def work_at_the_start_of_an_epoch(script, optimizer):
+    script.model[1].requires_grad_(False)
+    for epoch in optimizer.epochs(3):
+        if epoch == 1:
+            script.model[1].requires_grad_(True)
+        script.log["bad"] += 1
+        offset = script.log["bad"]
+        script.scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
+        for batch in optimizer.remaining(script.loader()):
+            script.step(batch + offset)
+
+
+@shape
+def a_local_optimizer_that_accumulates(script, optimizer):
+    for count in optimizer.remaining(range(12)):
+        optimizer.zero_grad()
+        script.log["losses"].append(script.backward(torch.randint(20, (8,))))
+        if count % 4 == 3:
+            script.local.step()
+            script.local.zero_grad()
+        optimizer.step()
+        script.after_step()
+
+
+@shape
 def seeking_by_steps(script, optimizer):
+    script.model[0].weight.data[:20] = 0.1
     for _ in range(optimizer.steps, 12):
         script.step(torch.randint(20, (8,)))
+        script.model[1].weight.data.mul_(0.9)
+        script.local.param_groups[0]["lr"] *= 0.9
 
 
 @pytest.mark.parametrize("period", [1, 3])
@@ -228,19 +256,46 @@ def test_leaving_keeps_every_step_and_a_later_run_goes_on(tmp_path, loops):
     def train(epochs, stop_at=None, **options):
         script = Script(**options)
         with script.optimizer as optimizer:
-            for _ in (optimizer.epochs if loops == "epochs" else range)(epochs):
+            for epoch in (optimizer.epochs if loops == "epochs" else range)(epochs):
+                script.local.param_groups[0]["lr"] = 0.1 / (1 + epoch)
                 for batch in optimizer.remaining(script.loader()):
                     script.step(batch)
                     if optimizer.steps == stop_at:
                         break
-                else:
-                    script.scheduler.step()
-                    continue
-                break
+                script.scheduler.step()
+                script.model[0].weight.data[3] *= 0.5
         return optimizer.steps, script.log["losses"], script.validate()
 
-    for epochs, stop_at in [(1, None), (1, None), (3, 6), (3, None), (4, None)]:
+    for epochs, stop_at in [(1, None), (1, None), (3, 11), (3, 11), (4, 11)]:
         assert train(epochs, stop_at, save_dir=tmp_path) == train(epochs, stop_at)
+
+
+def test_a_loop_that_was_broken_off_stays_over_after_leaving(tmp_path):
+    for _ in range(2):
+        table = zeros(1)
+        with Optimizer(table.parameters(), outrigger.SGD(1), save_dir=tmp_path) as optimizer:
+            for count in (held := optimizer.remaining(range(9))):
+                step(optimizer, lambda table=table: table(KEY))
+                if count == 2:
+                    break
+        assert held and table(KEY).item() == -3
+
+
+def test_closing_after_an_exception_does_not_count_the_failed_batch(tmp_path):
+    def run(stop_at):
+        script = Script(save_dir=tmp_path, saving_period_by_batches=2)
+        try:
+            for batch in script.optimizer.remaining(script.loader()):
+                if script.optimizer.steps == stop_at:
+                    raise Stopped
+                script.step(batch)
+        finally:
+            script.optimizer.close()
+        return script.optimizer.steps
+
+    with pytest.raises(Stopped):
+        run(3)
+    assert run(None) == 4
 
 
 def restarts_from_the_first_batch(optimizer, table, take_step):
@@ -273,6 +328,18 @@ def saves_skipped_epochs(optimizer, table, take_step):
         table.state_dict()
 
 
+def copies_at_the_start_of_an_epoch(optimizer, table, take_step):
+    for _ in optimizer.epochs(3):
+        copy.deepcopy(table)
+        for _ in optimizer.remaining(range(3)):
+            take_step(KEY)
+
+
+def counts_around_a_map(optimizer, table, take_step):
+    for _, batch in enumerate(map(torch.tensor, optimizer.remaining(range(9)))):
+        take_step(batch)
+
+
 def counts_with_zip(optimizer, table, take_step):
     for _, batch in zip(range(9), optimizer.remaining(torch.arange(99)), strict=False):
         take_step(batch)
@@ -289,7 +356,9 @@ def counts_around_a_progress_bar(optimizer, table, take_step):
         (restarts_from_the_first_batch, "would start from its first batch"),
         (shuffles_in_place, "other keys or random numbers than before"),
         (stops_early_in_skipped_epochs, "ended before it had reached.*optimizer.epochs"),
-        (saves_skipped_epochs, "copies a table after a loop that it has skipped"),
+        (saves_skipped_epochs, "copies a table on its way back"),
+        (copies_at_the_start_of_an_epoch, "copies a table on its way back"),
+        (counts_around_a_map, r"remaining\(enumerate"),
         (counts_with_zip, r"remaining\(zip"),
         (counts_around_a_progress_bar, r"remaining\(enumerate"),
     ],
@@ -404,4 +473,10 @@ def test_a_script_that_could_not_be_resumed_is_told_in_its_first_run(tmp_path):
                 local.step()
         with refused("overtaken by another"):
             list(zip(it.remaining("ab"), it.remaining("ab"), strict=True))
+        loaders = [DataLoader([1], generator=torch.Generator()) for _ in "ab"]
+        with refused("put each generator into keep"):
+            for _ in it.epochs(2):
+                assert [list(it.remaining(loader)) for loader in loaders]
         log["path"] = tmp_path
+        for _ in it.remaining("a"):
+            pass

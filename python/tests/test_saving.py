@@ -158,8 +158,12 @@ def test_keep_leaves_out_the_jobs_rows_and_no_others(tmp_path):
     ("change", "words"),
     [
         (lambda state: {name: it / 1 for name, it in state.items()}, "must stay int64"),
-        (lambda state: state | {"keys": torch.zeros(3, dtype=torch.int64)}, "a key twice: 0"),
-        (lambda state: state | {"keys": state["keys"][:2]}, "2 keys for 3 rows"),
+        (
+            lambda state: state | {"weight_keys": torch.zeros(3, dtype=torch.int64)},
+            "a key twice: 0",
+        ),
+        (lambda state: state | {"weight_keys": state["weight_keys"][:2]}, "2 keys for 3 rows"),
+        (lambda state: {"weight_keys": state["weight_keys"]}, "only some of a table"),
         (lambda state: {"weight": torch.empty(0, 3)}, "none of the table's rows"),
     ],
 )

@@ -7,20 +7,23 @@ step comes before any boundary, the mark from the end of the previous step is us
 
 The filler is taken when the next real step begins. It can thus record which batch came next, and a
 resumed script is checked against that.
+
+A script without loops has no boundaries. What it does between two steps is saved at the next step's
+first lookup, and is restored at the same moment after a restart.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import torch
 
-from outrigger._errors import UsageError
+from outrigger._errors import Error, UsageError
 from outrigger._session import Session, State, Writes
-from outrigger.torch import _generators, _groups
-from outrigger.torch._loops import Loops
+from outrigger.torch import _generators
+from outrigger.torch._loops import Loops, Place
 from outrigger.torch._parameter_set import ParameterSet
 from outrigger.torch._parameters import DenseParameter
 from outrigger.torch._saved_state import Kind, SavedState, SmallState
@@ -39,39 +42,37 @@ class _Mark:
 
 
 class Checkpoints:
-    """It also listens to the script's loops."""
+    """Marks and restores one script's state, as the `Listener` of its loops."""
 
     session: Session
 
     def __init__(
         self,
         parameters: ParameterSet,
-        groups: Callable[[], list[dict[str, Any]]],
+        optimizer: torch.optim.Optimizer,
         keep: Kept,
         resume: Resume,
         stage: int,
     ) -> None:
-        self._parameters, self._groups, self._resume, self._stage = (
-            parameters,
-            groups,
-            resume,
-            stage,
-        )
-        self.script = ScriptState(keep, parameters.tables)
-        self.loops = Loops(self, self.script.generators)
+        self._parameters, self._resume, self._stage = parameters, resume, stage
+        self.script = ScriptState(optimizer, keep, parameters.tables)
+        self.loops = Loops(self, self.script.generators, is_exact=resume == "exact")
         self.has_read_steps = False
         # The checkpoint that the script has resumed from and not gone beyond, without its models.
         self.resumed: SavedState | None = None
         self._resumed_steps = 0
         self._mark: _Mark | None = None
+        # The mark from the end of the last outermost loop, if no step has followed.
+        self._exit: _Mark | None = None
         # The pages of the pending row files that the pservers have already.
         self._loaded_pages = 0
         # Whether a step has ended, and neither a lookup nor a boundary has followed.
         self._is_after_step = False
         self._has_late_optimizer = False
-        self._has_dropped_edits = False
-        for optimizer in self.script.optimizers:
-            optimizer.register_step_pre_hook(self._note_other_step)
+        # Whether a resumed script without loops has begun its first step.
+        self._has_rejoined = False
+        for kept in self.script.optimizers:
+            kept.register_step_pre_hook(self._note_other_step)
         self.first_state = self._save("running").pack()
 
     def resume(self, *, is_first: bool) -> None:
@@ -79,7 +80,8 @@ class Checkpoints:
         session, saved = self.session, self.script.unpack(self.session.state)
         self.resumed = None if session.is_new else dataclasses.replace(saved, models={})
         self._resumed_steps = session.steps
-        self._is_after_step = self._has_late_optimizer = self._has_dropped_edits = False
+        self._is_after_step = self._has_late_optimizer = self._has_rejoined = False
+        self._exit = None
         # A later optimizer has taken over this job, so this one's training is over.
         session.is_done |= saved.stage > self._stage
         if saved.stage != self._stage or (is_first and (session.is_new or self._resume == "never")):
@@ -89,7 +91,7 @@ class Checkpoints:
         self.script.check_names(saved)
         self._restore_script(saved, needs_schedulers=False)
         place = None if session.is_done else saved.place
-        self.loops.reset(place, is_paused=saved.kind == "paused", is_over=session.is_done)
+        self.loops.reset(place, is_over=session.is_done)
         self._restore_weights(saved.files, saved.loaded_pages)
 
     def go_back_to_start(self) -> None:
@@ -99,8 +101,8 @@ class Checkpoints:
         states = self.resumed.place[0].start if self.resumed.place else self.resumed.generators
         if "torch" in states and torch.get_rng_state().equal(states["torch"]):
             _generators.set_states(first.generators, {})
-        self._restore_small_state(first.small, needs_schedulers=False)
-        self._has_dropped_edits = True
+        self.script.restore_small_state(first.small, needs_schedulers=False)
+        self._has_rejoined = True
 
     def before_step(self) -> None:
         """Checks a step that is about to be pushed, and takes the filler steps before it."""
@@ -112,9 +114,10 @@ class Checkpoints:
             )
         if self.resumed:
             self._check_first_step(self.resumed)
+            mark = self._mark
         if mark:
+            self._add_what_followed_the_step(mark)
             mark.saved.next_batch = self._digest_of_batch()
-            mark.saved.next_small = None if mark.is_at_boundary else self._small_state()
         if self._parameters.files():
             if not mark:
                 raise UsageError("load_rows() came in the middle of a step; call it after the step")
@@ -122,7 +125,7 @@ class Checkpoints:
             mark.writes = ()
         if mark and session.native.needs_state():
             session.fill(mark.saved.pack, mark.writes)
-        self._mark = None
+        self._mark = self._exit = None
 
     def after_step(self) -> None:
         self._is_after_step = True
@@ -134,7 +137,7 @@ class Checkpoints:
         if loops.is_catching_up or session.is_done:
             return
         if self._parameters.files():
-            if not loops.has_begun:
+            if not loops.has_begun or (self._is_after_step and loops.levels[-1].steps):
                 self._mark = _Mark(self._save("running"), (), is_at_boundary=False)
         elif session.native.needs_state():
             self._mark = _Mark(self._save("running"), self._parameters.writes(), is_at_boundary)
@@ -145,15 +148,12 @@ class Checkpoints:
 
     def note_lookup(self) -> None:
         """Notes a lookup for training. In a script without loops, it shows that a step has begun."""
-        self._is_after_step, resumed = False, self.resumed
-        if resumed and not self._has_dropped_edits and not self.loops.has_begun:
-            self._has_dropped_edits = True
-            is_seeking = resumed.kind == "running" and not resumed.place and self._seeks()
-            if is_seeking and self._resumed_steps and self._parameters.is_edited():
-                # The script made these edits before the checkpoint too, which thus has them.
-                self.session.steps = self._resumed_steps
-                edited = [it for it in self._parameters.dense if it.is_edited()]
-                self._restore_weights(resumed.files, resumed.loaded_pages, edited)
+        self._is_after_step = False
+        self.script.note_lookup()
+        if self.resumed:
+            self._rejoin(self.resumed)
+        if self._mark:
+            self._add_what_followed_the_step(self._mark)
 
     def load_files(self) -> None:
         """Streams any pending row files to the pservers, from a place that can be resumed."""
@@ -168,6 +168,29 @@ class Checkpoints:
             return lambda: self.session.state
         return lambda: self._save(kind).pack()
 
+    def pause(self) -> tuple[State, Writes]:
+        """The state and the writes for a checkpoint from which a later run can go on."""
+        if self.loops.is_catching_up or self.session.is_done:
+            return self.state("paused"), ()
+        if self._exit:
+            return self._exit.saved.pack, self._exit.writes
+        self.load_files()
+        return self.state("paused"), self._parameters.writes()
+
+    def at_epoch(self, earlier: Any) -> Any:
+        if earlier:
+            self.script.restore_small_state(SmallState(**earlier), needs_schedulers=False)
+        return earlier or (vars(self.script.small_state()) if self.session.is_resumable else None)
+
+    def at_exit(self, place: Place) -> None:
+        session, self._exit = self.session, None
+        if session.is_resumable and session.is_usable and not session.is_done:
+            # The loop may be ending because the job has failed, which the script hears of anyway.
+            with contextlib.suppress(Error):
+                saved = dataclasses.replace(self._save("paused"), place=place)
+                saved.files = self._parameters.files()
+                self._exit = _Mark(saved, self._parameters.writes(), is_at_boundary=True)
+
     def at_boundary(self) -> None:
         self._is_after_step = self._has_late_optimizer = False
         if self.session.is_usable and not self.session.is_done:
@@ -179,15 +202,43 @@ class Checkpoints:
     def at_skipped_loop(self) -> None:
         # What follows the loop may count it as an epoch without progress, again and again.
         assert self.resumed
-        self.script.restore_small_state(self.resumed.small, needs_schedulers=False)
+        if len(self.loops.levels) == 1:
+            self.script.restore_small_state(self.resumed.small, needs_schedulers=False)
 
-    def at_target(self, *, with_generators: bool) -> None:
+    def at_target(self) -> None:
         saved = self.script.unpack(self.session.state)
         self.session.steps = self._resumed_steps
-        if not with_generators:
-            saved.generators = {}
         self._restore_script(saved, needs_schedulers=True)
         self._restore_weights(saved.files, saved.loaded_pages)
+
+    def _add_what_followed_the_step(self, mark: _Mark) -> None:
+        if mark.is_at_boundary or mark.saved.next_small:
+            return
+        mark.saved.next_small = self.script.small_state()
+        if not self.loops.has_begun:
+            # In a loop, a restarted script runs the rest of the body again, and edits again.
+            mark.writes = self._parameters.writes()
+
+    def _rejoin(self, resumed: SavedState) -> None:
+        """Restores what followed the checkpoint's step, now that the next step has begun."""
+        if self._has_rejoined or self.loops.is_catching_up:
+            return
+        self._has_rejoined = True
+        if resumed.next_small:
+            self.script.restore_small_state(resumed.next_small, needs_schedulers=True)
+        elif not resumed.place:
+            # The script has made its schedulers since it resumed.
+            only_rates = dataclasses.replace(resumed.small, kept=self.script.small_state().kept)
+            self.script.restore_small_state(only_rates, needs_schedulers=False)
+        if self._has_repeated_edits(resumed):
+            self.session.steps = self._resumed_steps
+            edited = [it for it in self._parameters.dense if it.is_edited()]
+            self._restore_weights(resumed.files, resumed.loaded_pages, edited)
+
+    def _has_repeated_edits(self, resumed: SavedState) -> bool:
+        """Whether a script that seeks has made edits again which its checkpoint holds already."""
+        is_seeking = not resumed.place and self._resumed_steps > 0 and self._seeks()
+        return is_seeking and self._parameters.is_edited()
 
     def _load_files(self, saved: SavedState) -> None:
         parameters = self._parameters
@@ -207,16 +258,11 @@ class Checkpoints:
 
     def _restore_script(self, saved: SavedState, *, needs_schedulers: bool) -> None:
         self.script.restore_models(saved)
-        self._restore_small_state(saved.small, needs_schedulers=needs_schedulers)
+        self.script.restore_small_state(saved.small, needs_schedulers=needs_schedulers)
         _generators.set_states(saved.generators, self.script.generators)
-        kept = [it for own in self.script.optimizers for it in _groups.parameters_of(own)]
-        for tensor in (*kept, *(it.tensor for it in self._parameters)):
-            tensor.grad = None
-
-    def _restore_small_state(self, small: SmallState, *, needs_schedulers: bool) -> None:
-        self.script.restore_small_state(small, needs_schedulers=needs_schedulers)
-        for group, entries in zip(self._groups(), small.groups, strict=False):
-            group.update(entries)
+        for parameter in self._parameters:
+            parameter.tensor.grad = None
+        self.script.restore_gradients(saved.gradients)
 
     def _restore_weights(
         self,
@@ -237,20 +283,22 @@ class Checkpoints:
                 raise UsageError(
                     f"the job resumes at step {self._resumed_steps}, and this script would start "
                     "from its first batch; loop over optimizer.remaining(batches), seek by "
-                    "optimizer.steps, or give resume='never' to start the job over"
+                    "optimizer.steps, call a library's fit() once for each of optimizer.epochs(n), "
+                    "or give resume='never' to start the job over"
                 )
             if resumed.next_batch not in (None, self._digest_of_batch()):
                 raise UsageError(
                     f"step {self._resumed_steps} has other keys or random numbers than before the "
-                    "restart; seed the script, shuffle a copy of the data in each epoch, and put "
-                    "private generators into keep=, or give resume='any_batches' to go on like this"
+                    "restart; seed the script, shuffle a copy of the data in each epoch, keep= any "
+                    "private generators, and put a prefetcher inside remaining(), or give "
+                    "resume='any_batches' to go on like this"
                 )
-        if resumed.next_small:
-            self._restore_small_state(resumed.next_small, needs_schedulers=True)
-        elif not resumed.place:
-            # The script has made its schedulers since it resumed.
-            only_rates = dataclasses.replace(resumed.small, kept=self._small_state().kept)
-            self._restore_small_state(only_rates, needs_schedulers=False)
+        if not self._has_rejoined and self._has_repeated_edits(resumed):
+            raise UsageError(
+                "the restarted script has changed weights which its checkpoint had restored; change "
+                "them before making the optimizer, or loop over optimizer.remaining(batches)"
+            )
+        self._rejoin(resumed)
         self.resumed = None
 
     def _seeks(self) -> bool:
@@ -264,14 +312,11 @@ class Checkpoints:
     def _note_other_step(self, *_: object) -> None:
         self._has_late_optimizer |= self._is_after_step and bool(self._parameters.tables)
 
-    def _small_state(self) -> SmallState:
-        return self.script.small_state([_groups.editable(group) for group in self._groups()])
-
     def _save(self, kind: Kind) -> SavedState:
         loops = self.loops
         place = loops.place() if loops.has_begun else None
         generators = _generators.get_states(self.script.generators)
-        if kind == "paused" and loops.exit:
-            place, generators = loops.exit, loops.exit_states
-        models, small = self.script.models(), self._small_state()
-        return SavedState(kind, models, small, generators, place, self._stage)
+        models, small = self.script.models(), self.script.small_state()
+        return SavedState(
+            kind, models, small, generators, place, self._stage, self.script.gradients()
+        )

@@ -14,6 +14,7 @@ from outrigger.torch import _lookup
 from outrigger.torch._embedding import EmbeddingBag
 from outrigger.torch._tensors import Keys, keys_of, moved
 from outrigger.torch._weight import Weight
+from outrigger.torch._wrappers import uncompiled
 
 
 class EmbeddingBagCollection(torchrec.EmbeddingBagCollection):  # type: ignore[misc]
@@ -44,7 +45,7 @@ class EmbeddingBagCollection(torchrec.EmbeddingBagCollection):  # type: ignore[m
             )
         self.reset_parameters()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+    @uncompiled
     def forward(self, features: torchrec.KeyedJaggedTensor) -> torchrec.KeyedTensor:
         batch = _Batch(features, self._is_weighted)
         layers = list(zip(self.embedding_bags.values(), self._feature_names, strict=True))

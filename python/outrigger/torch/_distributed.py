@@ -72,15 +72,23 @@ class GradientAverager:
     they look too, or at the latest when they step.
     """
 
-    def __init__(self, ddp: parallel.DistributedDataParallel, weights: Sequence[Weight]) -> None:
+    def __init__(
+        self,
+        ddp: parallel.DistributedDataParallel,
+        ddp_module: torch.nn.Module,
+        weights: Sequence[Weight],
+    ) -> None:
         self._ddp, self._weights = weakref.ref(ddp), weights
         self._group = _side_group(ddp.process_group)
         self._is_due = False
+        # The backward pass for whose end a callback has been queued.
+        self._backward_id = -1
         for weight in weights:
             weight.averager = self
-            was_trained = weight.requires_grad
-            weight.requires_grad_(True).register_post_accumulate_grad_hook(self._after_backward)
-            weight.requires_grad_(was_trained)
+        # A rank whose batch has used no table must answer the others too.
+        for parameter in ddp_module.parameters():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(self._after_backward)
 
     def answer_others(self) -> None:
         """Takes part in the exchanges that other ranks ask for, until they have all come here."""
@@ -92,8 +100,9 @@ class GradientAverager:
                 rows.before_use = _refuse_after_step
 
     def _after_backward(self, _: torch.Tensor) -> None:
-        ddp = self._ddp()
-        if ddp is not None and ddp.require_backward_grad_sync:
+        ddp, backward_id = self._ddp(), torch._C._current_graph_task_id()
+        if ddp is not None and ddp.require_backward_grad_sync and backward_id != self._backward_id:
+            self._backward_id = backward_id
             torch.autograd.Variable._execution_engine.queue_callback(self._mark_gradients)
 
     def _mark_gradients(self) -> None:
@@ -192,7 +201,7 @@ def _leave_tables_out_of_ddp(parent: torch.nn.Module, name: str, child: object) 
     if not any(it.requires_grad and not isinstance(it, Weight) for it in child.parameters()):
         raise UsageError("this model has only tables, which the pservers share; leave DDP out")
     if distributed.get_world_size(parent.process_group) > 1:
-        GradientAverager(parent, list({id(it): it for it in weights.values()}.values()))
+        GradientAverager(parent, child, list({id(it): it for it in weights.values()}.values()))
 
 
 if distributed.is_available():

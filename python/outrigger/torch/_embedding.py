@@ -15,6 +15,7 @@ from outrigger.torch._rows import Rows
 from outrigger.torch._table import EmbeddingTable
 from outrigger.torch._tensors import first_keys, key_tensor, keys_of, values_of
 from outrigger.torch._weight import Span, Weight
+from outrigger.torch._wrappers import uncompiled
 
 
 class _TableLayer(torch.nn.Module):
@@ -56,6 +57,9 @@ class _TableLayer(torch.nn.Module):
         self.weight = torch.nn.Parameter(Weight(Span(table, like.dtype), like.device))
         if given is None:
             self.reset_parameters()
+        elif isinstance(given, Weight) and given.is_whole and not given.table.fits_dense:
+            table.length = self.num_embeddings = given.table.length
+            self.weight.data.copy_(given.data)
         elif given.shape != (len(given) if length is None else length, width):
             raise UsageError(f"a _weight of {tuple(given.shape)} does not have the sizes {sizes}")
         else:
@@ -176,15 +180,22 @@ class _TableLayer(torch.nn.Module):
             )
         if weight is None:
             return
-        names = ["weight"] if prefix + "weight" in state_dict else _saving.SPARSE_NAMES
+        is_sparse = any(prefix + name in state_dict for name in _saving.SPARSE_NAMES)
+        names = _saving.SPARSE_NAMES if is_sparse else ["weight"]
         entries = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
-        unexpected_keys[:] = [it for it in unexpected_keys if it not in (prefix + n for n in names)]
+        known = {prefix + name for name in ("weight", *names)}
+        unexpected_keys[:] = [key for key in unexpected_keys if key not in known]
         if _saving.is_left_out(weight.table):
             return
-        if len(entries) < len(names):
+        if 0 < len(entries) < len(names):
+            raise UsageError(
+                f"this state has only some of a table's entries {[prefix + it for it in names]}; "
+                "their shapes follow the number of rows, so keep all of them in any filter"
+            )
+        if not entries:
             missing_keys.append(prefix + "weight")
             return
-        values = entries["weight" if "weight" in entries else "rows"]
+        values = entries["weight" if "weight" in entries else "weight_rows"]
         length = self.num_embeddings if "weight" in entries and values.shape[0] else None
         if values.shape[1:] != (self.embedding_dim,) or length not in (None, values.shape[0]):
             error_msgs.append(
@@ -242,7 +253,7 @@ class Embedding(_TableLayer, torch.nn.Embedding):
         self._make_weight(sizes, padding_idx, (admit_after, evict_after), _weight, empty)
         self.weight.requires_grad_(not _freeze)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+    @uncompiled
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
         if not isinstance(weight, Weight):
@@ -285,7 +296,7 @@ class EmbeddingBag(_TableLayer, torch.nn.EmbeddingBag):
         sizes, empty = (num_embeddings, embedding_dim), torch.empty(0, device=device, dtype=dtype)
         self._make_weight(sizes, padding_idx, (admit_after, evict_after), _weight, empty)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+    @uncompiled
     def forward(
         self,
         input: torch.Tensor,

@@ -5,8 +5,9 @@ takes the first of these ways that applies:
 
 1. Indexing selects rows by their keys.
 2. Element-wise operators and common reductions work on the stored rows, and once on all the others.
-3. Anything else gets the whole dense tensor. A table without `num_embeddings` has none, so there it
-   gets the stored rows, in rising order of keys.
+3. Anything else gets the dense tensor, if that is within the copy limit. Without `num_embeddings`, the
+   dense tensor covers the keys up to the highest that this step has looked up.
+4. Flattening gives a `FlatGradient`, and the rest is refused.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,8 +19,10 @@ from torch.utils._pytree import tree_map_only
 
 from outrigger._errors import UsageError
 from outrigger.torch import _row_operators, _wrappers
+from outrigger.torch._flat_gradient import FlatGradient
 from outrigger.torch._sparse_rows import PackedRows, SparseRows, union
-from outrigger.torch._tensors import key_tensor, keys_of
+from outrigger.torch._table import SMALL_BYTES
+from outrigger.torch._tensors import first_keys, key_tensor, keys_of
 from outrigger.torch._wrappers import Args, Kwargs, Operator, aten, call_with, instances, written
 
 # A longer slice of a gradient that cannot be dense covers only its stored rows.
@@ -32,8 +35,11 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 """The functions that are handled as a whole, and not as the operators which they run."""
 
 
-class _NeedsStoredRows(UsageError):
-    """An operator needs all of a gradient that has no length, so its caller is run again."""
+class _NeedsDense(UsageError):
+    """An operator needs a dense tensor that differs from the gradient's shape, or is too large.
+
+    The function that has called the operator is then run again, with other arguments.
+    """
 
 
 class RowGradient(torch.Tensor):
@@ -62,22 +68,24 @@ class RowGradient(torch.Tensor):
         # As under DDP, hooks in the backward pass see this rank's own gradient.
         if rows.before_use and torch._C._current_graph_task_id() < 0:
             rows.before_use()
+        rows.check_views()
         rows.move(self.device, self.dtype)
         return rows
 
     def whole(self) -> torch.Tensor:
-        """The dense gradient, or the stored rows of one with no length. Edits change the gradient."""
+        """The dense gradient, whose edits change this one."""
         rows = self.ready()
-        if rows.length is None:
-            rows.sort()
-        elif rows.fits_dense or rows.is_dense:
-            rows.densify()
-        else:
-            raise UsageError(
-                f"this would make a dense gradient of {rows.length} rows, which is over "
-                "OUTRIGGER_COPY_LIMIT; work on grad.values(), whose keys are grad.indices()"
+        if not (rows.is_dense or rows.fits_dense):
+            raise _NeedsDense(
+                f"this would make a dense gradient of {rows.dense_length} rows, which is over "
+                "OUTRIGGER_COPY_LIMIT; index it by key, or work on grad.values() and grad.indices()"
             )
+        rows.densify()
         return rows.values
+
+    def exposed(self) -> torch.Tensor:
+        self.whole()
+        return self.rows.expose()
 
     # The next methods are those of a sparse gradient, as `sparse=True` gives it in PyTorch.
 
@@ -95,8 +103,7 @@ class RowGradient(torch.Tensor):
     def values(self) -> torch.Tensor:
         rows = self.ready()
         rows.sort()
-        rows.own = None
-        return rows.values
+        return rows.expose()
 
     _indices, _values = indices, values
 
@@ -104,17 +111,13 @@ class RowGradient(torch.Tensor):
         return len(self.ready().keys)
 
     def numpy(self, *, force: bool = False) -> np.ndarray[Any, Any]:
-        values = self.whole()
-        self.rows.own = None
-        return values.numpy(force=force)
+        return self.exposed().numpy(force=force)
 
     def tolist(self) -> Any:
         return self.whole().tolist()
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        values = self.whole()
-        self.rows.own = None
-        return iter(values.unbind())
+        return iter(self.exposed().unbind())
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"RowGradient(keys={key_tensor(self.rows.keys)}, values={self.rows.values})"
@@ -124,26 +127,34 @@ class RowGradient(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         rows = self.ready()
-        if rows.fits_dense:
+        if rows.length is not None and rows.fits_dense:
             return self.whole().__reduce_ex__(protocol)
         return _unpickle, (rows.length, key_tensor(rows.keys), rows.values, rows.fill)
 
+    @_wrappers.uncompiled
     def __getitem__(self, index: Any) -> Any:
         rows = self.ready()
-        if rows.fits_dense or (self.requires_grad and torch.is_grad_enabled()):
+        if self._has_dense_shape() or (self.requires_grad and torch.is_grad_enabled()):
             return super().__getitem__(index)
-        rows.own = None
         if _selects_every_row(index, self.dim()):
             rows.fill = rows.fill_row()
-            return RowGradient(rows.like(rows.values[index], rows.fill[index]))
+            columns = rows.like(rows.expose()[index], rows.fill[index])
+            columns.is_exposed = columns.is_view = True
+            return RowGradient(columns)
+        if rows.is_view:
+            return self.clone()[index]
+        if rows.dense_bytes <= SMALL_BYTES:
+            # Later indexing then adds no rows, which would leave this view behind.
+            rows.densify()
         index = self._stored_index(index, may_skip_zeros=rows.length is None)
-        return rows.values[index]
+        return rows.expose()[index]
 
+    @_wrappers.uncompiled
     def __setitem__(self, index: Any, value: Any) -> None:
         rows, is_number = self.ready(), isinstance(value, int | float)
         if isinstance(index, RowGradient) and index.shape == self.shape and is_number:
             self.masked_fill_(index, value)
-        elif rows.fits_dense:
+        elif self._has_dense_shape():
             super().__setitem__(index, value)
         elif _selects_every_row(index, self.dim()):
             _row_operators.align([rows, *(it.ready() for it in instances(RowGradient, value))])
@@ -152,6 +163,9 @@ class RowGradient(torch.Tensor):
             is_zero = is_number and value == 0 and rows.has_zero_fill()
             index = self._stored_index(index, may_skip_zeros=rows.length is None or is_zero)
             rows.values[index], rows.own = value, None
+
+    def _has_dense_shape(self) -> bool:
+        return self.rows.length is not None and self.rows.fits_dense
 
     def _stored_index(self, index: Any, may_skip_zeros: bool) -> Any:
         """Turns an index of keys into an index of the stored rows, and adds rows that it needs."""
@@ -178,6 +192,7 @@ class RowGradient(torch.Tensor):
         return (positions if keys.dim() else int(positions), *rest)
 
     @classmethod
+    @_wrappers.uncompiled
     def __torch_function__(
         cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
@@ -185,16 +200,27 @@ class RowGradient(torch.Tensor):
             return NotImplemented
         if handler := FUNCTIONS.get(func):
             return handler(*args, **(kwargs or {}))
+        if FlatGradient in types:
+            return NotImplemented
         try:
             return _wrappers.call_plain(func, args, kwargs or {})
-        except _NeedsStoredRows:
-            gradients = [it.ready() for it in instances(RowGradient, args, kwargs)]
+        except _NeedsDense:
+            pass
+        gradients = [it.ready() for it in instances(RowGradient, args, kwargs)]
+        if not gradients[0].fits_dense and _flattens(func, args):
+            return FlatGradient.of(args[0].values().view(-1), (gradients[0].keys.tobytes(),))
         _row_operators.align(gradients)
-        for rows in gradients:
-            rows.own = None
-        return call_with(func, RowGradient, RowGradient.whole, args, kwargs or {})
+        result = call_with(func, RowGradient, RowGradient.exposed, args, kwargs or {})
+        is_new = type(result) is torch.Tensor and not (result._is_view() or result.is_sparse)
+        if is_new and result.shape == gradients[0].values.shape:
+            # It may become a gradient again, so it must show the table's shape.
+            return (
+                args[0] if result is gradients[0].values else RowGradient(gradients[0].like(result))
+            )
+        return result
 
     @classmethod
+    @_wrappers.uncompiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Operator, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
@@ -235,11 +261,7 @@ def _add_packed(operator: Operator, first: object, second: object) -> RowGradien
     left, right = first.rows, second.rows
     if not (isinstance(left, PackedRows) and isinstance(right, PackedRows)):
         return None
-    is_alike = (left.session, left.length, left.row_shape) == (
-        right.session,
-        right.length,
-        right.row_shape,
-    )
+    is_alike = left.session is right.session and left.table is right.table
     is_local = torch._C._current_graph_task_id() >= 0 or not (left.before_use or right.before_use)
     if left.parts is None or right.parts is None or not is_alike or not is_local:
         return None
@@ -249,7 +271,7 @@ def _add_packed(operator: Operator, first: object, second: object) -> RowGradien
     if operator is aten.add_.Tensor:
         left.parts = parts
         return first
-    rows = PackedRows(left.length, left.row_shape[0], left.session, parts)
+    rows = PackedRows(left.table, left.session, parts)
     return RowGradient(rows, first.device, first.dtype)
 
 
@@ -264,7 +286,7 @@ def _run(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     if result is NotImplemented:
         if gradients[0].length is None:
             name = operator.overloadpacket.__name__
-            raise _NeedsStoredRows(f"{name} needs the gradient of a table with num_embeddings")
+            raise _NeedsDense(f"{name} needs the gradient of a table with num_embeddings")
         result = call_with(operator, RowGradient, RowGradient.whole, args, kwargs)
         changed = (
             gradients if operator.is_view else [it.rows for it in instances(RowGradient, targets)]
@@ -297,7 +319,8 @@ def _new(operator: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
     if operator.overloadpacket is not aten.new_empty_strided or tuple(size) != gradient.shape:
         return operator(plain, *args[1:], **kwargs)  # type: ignore[no-any-return]
     values = aten.new_empty(plain, [0, *size[1:]], **kwargs)
-    return RowGradient(SparseRows(gradient.rows.length, gradient.rows.keys[:0], values))
+    rows = gradient.rows
+    return RowGradient(SparseRows(rows.length, first_keys(0), values, table=rows.table))
 
 
 def _values_to_change(gradient: RowGradient) -> torch.Tensor:
@@ -313,18 +336,54 @@ def _selects_every_row(index: Any, dimensions: int) -> bool:
     return isinstance(parts[0], slice) and parts[0] == slice(None)
 
 
+def _flattens(func: Any, args: Args) -> bool:
+    if func in (torch.flatten, torch.ravel, torch.Tensor.flatten, torch.Tensor.ravel):
+        return len(args) == 1
+    is_reshape = func in (torch.reshape, torch.Tensor.reshape, torch.Tensor.view)
+    return is_reshape and list(args[1:]) in ([-1], [(-1,)], [[-1]])
+
+
 def _shape_as(values: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """`view_as` and `reshape_as`, which undo the flattening of a gradient that has no length."""
+    """`view_as` and `reshape_as`, which undo the flattening of a gradient."""
+    if isinstance(values, FlatGradient):
+        rows = other.ready() if isinstance(other, RowGradient) else None
+        if rows is None or values.layout_keys != (rows.keys.tobytes(),):
+            raise UsageError(
+                "this flattened gradient has other keys; shape it like its own gradient"
+            )
+        return RowGradient(rows.like(values.plain().view_as(rows.values)))
     if isinstance(other, RowGradient) and other.rows.length is None:
         if isinstance(values, RowGradient):
             return values
-        if values.numel() == other.whole().numel():
-            return RowGradient(other.rows.like(values.reshape_as(other.rows.values)))
+        return from_flat(values, other.shape)
     return values.reshape(other.shape)
 
 
+def from_flat(values: torch.Tensor, shape: torch.Size) -> RowGradient:
+    """Turns the values of the keys from 0 on into a gradient that has no length."""
+    return as_gradient(values.reshape(-1, *shape[1:]), None, shape)
+
+
 def _set_data(gradient: RowGradient, value: torch.Tensor) -> None:
-    gradient.detach().copy_(value)
+    """As in PyTorch, earlier views of the gradient keep the earlier values."""
+    gradient.rows = as_gradient(value, gradient.rows.length, gradient.shape).rows
+
+
+def as_gradient(value: torch.Tensor, length: int | None, shape: torch.Size) -> RowGradient:
+    """Takes a tensor as a table's gradient. A plain one's rows are those of the keys from 0."""
+    if isinstance(value, RowGradient):
+        return value
+    if value.shape[1:] != shape[1:] or length not in (None, len(value)):
+        raise UsageError(f"a gradient of the shape {tuple(shape)} cannot be {tuple(value.shape)}")
+    if length is None and len(value) == 1 and not value.is_sparse:
+        raise _row_operators.has_no_keys()
+    return RowGradient(
+        rows_of(value, length) if value.is_sparse else SparseRows.from_dense(length, value.detach())
+    )
+
+
+def _memory(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda gradient, *args, **kwargs: method(gradient.exposed(), *args, **kwargs)
 
 
 def _unpickle(
@@ -348,4 +407,6 @@ def rows_of(gradient: torch.Tensor, length: int | None) -> SparseRows:
 
 FUNCTIONS[torch.Tensor.view_as] = FUNCTIONS[torch.Tensor.reshape_as] = _shape_as
 FUNCTIONS[torch.Tensor.data.__set__] = _set_data  # type: ignore[attr-defined]
+for _method in (torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.Tensor.__dlpack__):
+    FUNCTIONS[_method] = _memory(_method)
 torch.serialization.add_safe_globals([_unpickle])

@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+
+import torch
 
 from outrigger._errors import Error, UsageError
 from outrigger._options import Settings
@@ -17,12 +18,12 @@ from outrigger.torch._table import EmbeddingTable, Link
 
 
 class Job:
-    """It is also the `Owner` of its tables."""
+    """One optimizer's session, parameters and checkpoints. It is the `Owner` of its tables."""
 
     def __init__(
         self,
         parameters: ParameterSet,
-        groups: Callable[[], list[dict[str, Any]]],
+        optimizer: torch.optim.Optimizer,
         keep: Kept,
         settings: Settings,
         resume: Resume,
@@ -30,10 +31,10 @@ class Job:
     ) -> None:
         """Joins the job. `stage` counts the earlier optimizers that these tables have had."""
         self.parameters, self.settings, self.stage = parameters, settings, stage
-        self.checkpoints = checkpoints = Checkpoints(parameters, groups, keep, resume, stage)
+        self.checkpoints = checkpoints = Checkpoints(parameters, optimizer, keep, resume, stage)
         self.loops = checkpoints.loops
         self.has_failed = self._is_joined = self._has_stepped = False
-        self._has_kept = bool(keep)
+        self._has_kept, self._is_exact = bool(keep), resume == "exact"
         # Whether the script has loaded a checkpoint of its own over the job's.
         self._is_overridden = False
 
@@ -59,7 +60,6 @@ class Job:
             raise
         for table in parameters.tables:
             table.last_owner = self
-        session.on_exit = self._exit
 
     @property
     def steps(self) -> int:
@@ -71,10 +71,17 @@ class Job:
         session, checkpoints = self.session, self.checkpoints
         self.check_open()
         session.check_not_done()
-        if self._is_overridden and checkpoints.resumed and not self.loops.has_begun:
-            checkpoints.resumed = None
-            self.loops.reset(None)
-            checkpoints.mark_if_due()
+        resumed = checkpoints.resumed
+        if resumed and not self.loops.has_begun:
+            # The script has a checkpoint of its own, or goes on from a paused job without loops.
+            is_new = resumed.kind == "paused" and resumed.place and self.loops.is_new_step()
+            if self._is_overridden or is_new:
+                checkpoints.resumed = None
+                self.loops.reset(None)
+                if session.world_size > 1:
+                    # This fails if only some ranks were restarted, and the others replay.
+                    session.save(checkpoints.state("running"))
+                checkpoints.mark_if_due()
         if self.loops.skips_step():
             return
         checkpoints.before_step()
@@ -102,10 +109,14 @@ class Job:
     def finish(self) -> None:
         session, checkpoints = self.session, self.checkpoints
         self.check_open()
-        self.loops.check_caught_up()
+        self.loops.end_all()
         was_done, was_finished = session.is_done, session.is_finished
-        if was_done and checkpoints.resumed and self.loops.has_begun:
-            checkpoints.at_target(with_generators=True)
+        if (
+            was_done
+            and checkpoints.resumed
+            and (self.loops.has_begun or checkpoints.has_read_steps)
+        ):
+            checkpoints.at_target()
         if not was_done:
             checkpoints.load_files()
         session.finish(checkpoints.state("finished"), () if was_done else self.parameters.writes())
@@ -114,23 +125,23 @@ class Job:
         if not was_finished:
             self.parameters.use_remote()
 
-    def leave(self, *, is_done: bool, keeps_rows: bool = True) -> None:
-        """Hangs up. If `is_done`, every step is saved first."""
+    def leave(self, *, has_failed: bool) -> None:
+        """Hangs up. Unless the script `has_failed`, every step is saved first."""
         session = self.session
         if not session.is_usable:
             return
         self.has_failed = True
         try:
             with session.closing_on_failure():
-                is_with_all = is_done and self._pause()
-                if keeps_rows and is_done:
+                is_with_all = not has_failed and self._pause()
+                if not has_failed:
                     self._take_rows_home()
-                elif keeps_rows and session.world_size == 1 and not self.settings.pservers:
+                elif session.world_size == 1 and not self.settings.pservers:
                     # After a failure, only a pserver that this rank has to itself answers for sure.
                     with contextlib.suppress(Error):
                         self._take_rows_home()
-            session.close(is_done=is_done, is_with_all=is_with_all)
-            self.has_failed = not is_done
+            session.close(has_failed=has_failed, is_with_all=is_with_all)
+            self.has_failed = has_failed
         finally:
             for table, parameter in self.parameters.tables.items():
                 table.link = None
@@ -163,10 +174,11 @@ class Job:
         session.steps = steps
 
     def check_copy(self) -> None:
-        if self.loops.has_skipped_a_loop:
+        if self._is_exact and self.loops.is_in_the_past:
             raise UsageError(
-                "the restarted script copies a table after a loop that it has skipped, where the "
-                f"table had other rows the first time; {USE_EPOCHS}"
+                "the restarted script copies a table on its way back to the checkpoint, where the "
+                f"table had other rows the first time; {USE_EPOCHS}, and copy at an epoch's end, or "
+                "give resume='any_batches' to copy the checkpoint's rows here"
             )
 
     def check_replace(self, table: EmbeddingTable, rows: Rows) -> None:
@@ -204,31 +216,27 @@ class Job:
     def _pause(self) -> bool:
         """Saves every step of a job that has not finished. Says whether all ranks did so together."""
         session, checkpoints = self.session, self.checkpoints
-        self.loops.check_caught_up()
-        is_superseded = checkpoints.resumed and checkpoints.resumed.stage > self.stage
-        if session.is_finished or is_superseded or not session.is_resumable:
+        self.loops.end_all()
+        resumed = checkpoints.resumed
+        if (
+            session.is_finished
+            or not session.is_resumable
+            or (resumed and resumed.stage > self.stage)
+        ):
             return False
-        is_new_edit = (
-            session.world_size == 1 and not checkpoints.resumed and self.parameters.is_edited()
-        )
-        if not (self._has_stepped or session.is_done or is_new_edit):
+        # A rank without batches must still take part, unless the job is paused already.
+        is_training = not resumed or (resumed.kind == "running" and self.loops.has_begun)
+        if not (is_training or session.is_done):
             return False
-        state, writes = checkpoints.state("paused"), []
-        if not session.is_done:
-            checkpoints.load_files()
-            writes = self.parameters.writes()
+        state, writes = checkpoints.pause()
         if session.world_size > 1:
             session.wait_for_all(state, writes)
-            writes = []
+            writes = ()
         session.save(state, writes)
-        self.parameters.use_remote()
+        if session.world_size > 1:
+            # The other ranks may have taken more steps.
+            self.parameters.refresh()
         return True
-
-    def _exit(self, is_done: bool) -> None:
-        """Hangs up at the script's end, which may come from `sys.exit` in the middle of a step."""
-        if is_done and self.loops.has_run_to_its_end:
-            self.leave(is_done=True, keeps_rows=False)
-        self.session.close(is_done=is_done)
 
     def _take_rows_home(self) -> None:
         for table in self.parameters.tables:

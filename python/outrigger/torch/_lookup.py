@@ -19,13 +19,16 @@ from outrigger.torch._gradient import RowGradient, rows_of
 from outrigger.torch._sparse_rows import PackedRows, SparseRows
 from outrigger.torch._table import EmbeddingTable, read_distinct
 from outrigger.torch._tensors import CPU, Floats, Keys, keys_of, moved, values_of
+from outrigger.torch._wrappers import uncompiled
 
 
 class HasTable(Protocol):
     """A weight, as far as a lookup needs it."""
 
-    table: EmbeddingTable
     placement: tuple[torch.device, torch.dtype]
+
+    @property
+    def table(self) -> EmbeddingTable: ...
 
 
 class Lookup:
@@ -48,6 +51,8 @@ class Lookup:
         if self.table.link and torch.is_grad_enabled():
             self.table.link.owner.note_lookup()
         self.pooling, self._session = self.table.pooling(keys, bags)
+        if self.table.length is None and torch.is_grad_enabled():
+            self.table.highest_key = max(self.table.highest_key, self.pooling.max_key() or 0)
 
     def output(self, rows: Floats) -> torch.Tensor:
         """Turns the distinct keys' rows into the output."""
@@ -65,11 +70,15 @@ class Lookup:
     def gradient(self, values: torch.Tensor) -> torch.Tensor:
         """Turns the output's gradient into the weight's."""
         pooling, table = self.pooling, self.table
+        if torch._C._functorch.is_legacy_batchedtensor(values):
+            raise UsageError(
+                "a table's gradient cannot be batched; call autograd.grad for each one"
+            )
         has_padding = self.padding is not None and pooling.has_key(self.padding)
         is_plain = not (has_padding or self.scale_grad_by_freq or values.requires_grad)
         if is_plain and self._session and self.shape is not None:
             parts = [pooling.gradient(values_of(values).reshape(-1), table.width)]
-            packed = PackedRows(table.length, table.width, self._session, parts)
+            packed = PackedRows(table, self._session, parts)
             return RowGradient(packed, *self.weight.placement)
 
         if self.shape is not None:
@@ -81,7 +90,12 @@ class Lookup:
         order = np.argsort(keys)
         order = order[keys[order] != self.padding] if has_padding else order
         values = values.index_select(0, torch.from_numpy(order))
-        return _Scatter.apply(values, keys[order], self.weight)  # type: ignore[no-any-return, no-untyped-call]
+        return gradient_of_rows(values, keys[order], self.weight)
+
+
+def gradient_of_rows(values: torch.Tensor, keys: Keys, weight: HasTable) -> torch.Tensor:
+    """The weight's gradient, from that of some rows. It takes `values`, whose keys must rise."""
+    return _Scatter.apply(values, keys, weight)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def run(lookups: Sequence[Lookup]) -> tuple[torch.Tensor, ...]:
@@ -221,6 +235,7 @@ class _LookUp(torch.autograd.Function):
         return tuple(map(Lookup.output, lookups, found))
 
     @staticmethod
+    @uncompiled
     def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
         each = zip(context.lookups, gradients, context.needs_input_grad[1:], strict=True)
         return None, *(
@@ -251,7 +266,9 @@ class _Scatter(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: torch.Tensor, keys: Keys, weight: HasTable) -> torch.Tensor:
         context.keys, context.length = keys, weight.table.length
-        rows = SparseRows(weight.table.length, keys, values.detach(), is_sorted=True)
+        rows = SparseRows(
+            weight.table.length, keys, values.detach(), is_sorted=True, table=weight.table
+        )
         return RowGradient(rows, *weight.placement)
 
     @staticmethod

@@ -23,6 +23,7 @@ from outrigger.torch._parameter_set import ParameterSet
 from outrigger.torch._parameters import DenseParameter, Parameter, TableParameter
 from outrigger.torch._script_state import Kept
 from outrigger.torch._weight import Weight
+from outrigger.torch._wrappers import uncompiled
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ class Optimizer(torch.optim.Optimizer, RankBase):
         keep: What else changes in this process, to save with each checkpoint and restore in place:
             dicts, random generators, and objects with a `state_dict`, such as a model with buffers
             or under DDP, and its own optimizer. The job's tables are left out of a kept model, and
-            are taken out of a kept optimizer.
+            a kept optimizer passes over them.
         resume: `"exact"` refuses a restarted script that does not get the batches it had before,
             and `"any_batches"` lets it go on. With `"never"`, the job starts from the script's
             weights, as suits a script that loads checkpoints of its own.
@@ -79,10 +80,8 @@ class Optimizer(torch.optim.Optimizer, RankBase):
         parameters = self._declare()
         settings, stage = _next_stage(earlier, parameters, settings)
         settings = dataclasses.replace(settings, has_filler_steps=True)
-        self._job = Job(
-            ParameterSet(parameters), lambda: self.param_groups, keep or {}, settings, resume, stage
-        )
-        self._session = self._job.session
+        self._job = Job(ParameterSet(parameters), self, keep or {}, settings, resume, stage)
+        self._session, self._exception_at_start = self._job.session, sys.exception()
         self._show_state()
 
     @property
@@ -96,9 +95,9 @@ class Optimizer(torch.optim.Optimizer, RankBase):
         # an optimizer of its schedulers, but each one reads this attribute in its constructor.
         caller = sys._getframe(1)
         if caller.f_code.co_name == "__init__" and hasattr(self, "_job"):
-            maker, schedulers = caller.f_locals.get("self"), self._job.checkpoints.script.schedulers
-            if isinstance(maker, LRScheduler) and maker not in schedulers:
-                schedulers.append(maker)
+            maker = caller.f_locals.get("self")
+            if isinstance(maker, LRScheduler):
+                self._job.checkpoints.script.add_scheduler(maker)
         return self.__dict__["param_groups"]  # type: ignore[no-any-return]
 
     @param_groups.setter
@@ -117,6 +116,7 @@ class Optimizer(torch.optim.Optimizer, RankBase):
         """
         return self._job.loops.run(batches)
 
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Pushes this rank's gradients, whose mean over the ranks the pservers apply.
 
@@ -162,7 +162,8 @@ class Optimizer(torch.optim.Optimizer, RankBase):
         If the job has not finished, this first waits for all ranks and saves every step, so that a
         later run can go on. The pservers of a finished job exit once every rank has hung up.
         """
-        self._leave(is_done=True)
+        # In a `finally` block, an exception may have cut a step short.
+        self._leave(has_failed=sys.exception() not in (None, self._exception_at_start))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the groups and of the optimizer's state, which is fetched from the pservers."""
@@ -221,8 +222,8 @@ class Optimizer(torch.optim.Optimizer, RankBase):
     def __getstate__(self) -> NoReturn:
         raise UsageError("this optimizer is a connection to a job; copy or save its state_dict()")
 
-    def _leave(self, *, is_done: bool) -> None:
-        self._job.leave(is_done=is_done)
+    def _leave(self, *, has_failed: bool) -> None:
+        self._job.leave(has_failed=has_failed)
 
     def _current_specs(self) -> list[OptimizerSpec]:
         """What each parameter's group asks for now."""
@@ -237,7 +238,7 @@ class Optimizer(torch.optim.Optimizer, RankBase):
         owners = (it.table.last_owner for it in tensors if isinstance(it, Weight))
         earlier: list[Job] = list(dict.fromkeys(filter(None, owners)))
         for job in earlier:
-            job.leave(is_done=True)
+            job.leave(has_failed=False)
         return earlier
 
     def _declare(self) -> list[Parameter]:

@@ -60,10 +60,13 @@ class ParameterSet:
         for parameter in self.tables.values():
             parameter.use_remote()
         torch.autograd.graph.increment_version(self._weights)
-        if dense := self.dense if dense is None else dense:
-            pulled = self._session.pull([(it.number, None) for it in dense])
-            for each, values in zip(dense, pulled, strict=True):
-                each.take(values)
+        self._pull(self.dense if dense is None else dense)
+
+    def refresh(self) -> None:
+        """Notes that other ranks have stepped, and pulls the dense parameters that are not edited."""
+        for table in self.tables:
+            table.forget_copies()
+        self._pull([it for it in self.dense if not it.is_edited()])
 
     def files(self) -> dict[int, str]:
         """The files that `load_rows` has mapped and the pservers have yet to get, by table."""
@@ -86,3 +89,9 @@ class ParameterSet:
                 rows = rows_of(gradient, table.length)
                 digest.update(np.sort((rows.own or rows).used_keys).tobytes())
         return digest.hexdigest()
+
+    def _pull(self, dense: Sequence[DenseParameter]) -> None:
+        if dense:
+            pulled = self._session.pull([(it.number, None) for it in dense])
+            for each, values in zip(dense, pulled, strict=True):
+                each.take(values)

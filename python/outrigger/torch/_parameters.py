@@ -230,10 +230,10 @@ class TableParameter(_Parameter):
                     "which are too many to update; change only grad.values()"
                 )
             rows.densify()
-        elif rows.length is None and not rows.has_zero_fill() and not len(rows.keys):
+        elif rows.length is None and not len(rows.used_keys) and not rows.has_zero_fill():
             raise UsageError(
-                f"a plain tensor has no keys, so it cannot be the gradient of {self.name!r}; "
-                "change weight.grad in place, or compute the new one from it"
+                f"the gradient of {self.name!r} is the same for every key, and comes from no lookup; "
+                "set its rows with weight.grad[keys] = rows"
             )
         if moves_every_row:
             rows.densify()

@@ -4,8 +4,11 @@ Each function gets an operator's arguments with `SparseRows` in place of gradien
 `NotImplemented` if the operator needs the dense tensor after all.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -31,7 +34,17 @@ _ELEMENT_WISE = {
     *(aten.nan_to_num, aten.nan_to_num_),
 }
 # The reductions whose result is the same for one copy of a row as for many.
-_IGNORING_REPEATS = {aten.max, aten.min, aten.amax, aten.amin, aten.aminmax, aten.any, aten.all}
+_IGNORING_REPEATS = {
+    aten.max,
+    aten.min,
+    aten.amax,
+    aten.amin,
+    aten.aminmax,
+    aten.any,
+    aten.all,
+    aten._is_any_true,
+    aten._is_all_true,
+}
 # The reductions whose result is the same for one row of zeros as for many.
 _IGNORING_ZEROS = {aten.sum, aten.nansum, aten.count_nonzero, aten.linalg_vector_norm, aten.norm}
 _REDUCTIONS = {*_IGNORING_REPEATS, *_IGNORING_ZEROS, aten.mean, aten.var, aten.std}
@@ -39,19 +52,65 @@ _REDUCTIONS = {*_IGNORING_REPEATS, *_IGNORING_ZEROS, aten.mean, aten.var, aten.s
 
 def run(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     packet, first = operator.overloadpacket, instances(SparseRows, args, kwargs)[0]
+    is_copy_of_one_row = packet is aten.copy_ and getattr(args[1], "shape", ())[:-1] == (1,)
+    if is_copy_of_one_row and first.length is None:
+        raise has_no_keys()
     if packet in _REDUCTIONS:
         return _reduce(operator, args, kwargs) if args[0] is first else NotImplemented
     if packet in (aten.renorm, aten.renorm_):
         return _element_wise(operator, args, kwargs) if args[2] == 0 else NotImplemented
-    if packet is aten.expand and len(args[1]) == first.values.dim() and not first.fits_dense:
-        size = [-1, *args[1][1:]]
-        return first.like(first.values.expand(size), first.fill_row().expand(size))
+    if packet in (aten.equal, aten.allclose):
+        compare = torch.eq if packet is aten.equal else torch.isclose
+        return _compare(compare, args, kwargs)
+    if args[0] is first and (first.length is None or not first.fits_dense):
+        by_row = _for_each_row(operator, first, args[1:])
+        if by_row is not None:
+            return first.like(by_row(first.values), by_row(first.fill_row()))
     if torch.Tag.nondeterministic_seeded in operator.tags:
         # Noise would differ in every row, so only a table with no other rows can take it.
         return _element_wise(operator, args, kwargs) if first.length is None else NotImplemented
     if torch.Tag.pointwise in operator.tags or packet in _ELEMENT_WISE or is_foreach(operator):
         return _element_wise(operator, args, kwargs)
     return NotImplemented
+
+
+def _compare(compare: Callable[..., torch.Tensor], args: Args, kwargs: Kwargs) -> Any:
+    first, second = args[:2]
+    if not (isinstance(first, SparseRows) and isinstance(second, SparseRows)):
+        return NotImplemented
+    if (first.length, first.row_shape) != (second.length, second.row_shape):
+        return NotImplemented
+    keys = union([first.keys, second.keys])
+    pair = (torch.cat([it.gather(keys), it.fill_row()]) for it in (first, second))
+    return bool(compare(*pair, *args[2:], **kwargs).all())
+
+
+def _for_each_row(
+    operator: Operator, rows: SparseRows, rest: Args
+) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """The operator as a function of any number of rows, if it treats each row alone."""
+    packet, shape = operator.overloadpacket, rows.row_shape
+    if packet is aten.expand and len(rest[0]) == 1 + len(shape):
+        return lambda values: values.expand(-1, *rest[0][1:])
+    if packet is aten.unsqueeze and rest[0] % (2 + len(shape)):
+        return lambda values: values.unsqueeze(rest[0])
+    if (
+        operator is aten.view.default
+        and len(rest[0]) > 1
+        and math.prod(rest[0][1:]) == math.prod(shape)
+    ):
+        return lambda values: values.view(len(values), *rest[0][1:])
+    if operator is aten.mm.default and isinstance(rest[0], torch.Tensor):
+        return lambda values: values @ rest[0]
+    return None
+
+
+def has_no_keys() -> UsageError:
+    """For a plain tensor that a script has sized by the shape of a table with no length."""
+    return UsageError(
+        "a table without num_embeddings shows one row for all keys, so a tensor of its shape cannot "
+        "be its gradient; compute with weight.grad itself, or give the table num_embeddings"
+    )
 
 
 def is_foreach(operator: Operator) -> bool:
@@ -143,11 +202,19 @@ def _reduce(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     is_complete = len(rows.keys) == rows.length
     if packet in _IGNORING_REPEATS and operator not in (aten.max.dim, aten.min.dim):
         return reduced(rows.values if is_complete else torch.cat([rows.values, rows.fill_row()]))
+    if rows.length is None and packet in (aten.mean, aten.var, aten.std):
+        # There is no number of other rows to count in.
+        return reduced(rows.gather(np.sort(rows.used_keys)))
+    if packet is aten.mean and rows.length is not None and not is_complete:
+        stored = len(rows.keys) / rows.length
+        padded = torch.cat([rows.values, torch.zeros_like(rows.fill_row())])
+        return reduced(padded) * (len(padded) / rows.length) + reduced(rows.fill_row()) * (
+            1 - stored
+        )
+    if packet is aten.sum and rows.length is not None and not rows.has_zero_fill():
+        return reduced(rows.values) + reduced(rows.fill_row()) * (rows.length - len(rows.keys))
     if is_complete or not (rows.length is None or rows.has_zero_fill()):
         return NotImplemented
-    padded = torch.cat([rows.values, torch.zeros_like(rows.fill_row())])
     if packet in _IGNORING_ZEROS:
-        return reduced(padded)
-    if packet is aten.mean and rows.length is not None:
-        return reduced(padded) * (len(padded) / rows.length)
+        return reduced(torch.cat([rows.values, torch.zeros_like(rows.fill_row())]))
     return NotImplemented

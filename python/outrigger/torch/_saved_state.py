@@ -1,10 +1,11 @@
 """A script's state as checkpoints store it. The names of the fields never change."""
 
 import collections
+import contextlib
 import dataclasses
 import io
-import itertools
-from collections.abc import Collection, Mapping
+import threading
+from collections.abc import Collection, Iterator
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -24,6 +25,7 @@ _PLAIN_TYPES: list[Any] = [
     *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"},
     collections.Counter,
 ]
+_ALLOW_LIST_LOCK = threading.Lock()
 
 
 @dataclasses.dataclass
@@ -32,7 +34,10 @@ class SmallState:
 
     kept: dict[str, Any]
     groups: list[dict[str, Any]]
+    """The groups of our optimizer, and then of the kept ones."""
     schedulers: list[dict[str, Any]]
+    is_trained: list[bool]
+    """Each parameter's `requires_grad`."""
 
 
 @dataclasses.dataclass
@@ -46,6 +51,8 @@ class SavedState:
     """None if the script had no loop over `epochs` or `remaining`."""
     stage: int = 0
     """The number of optimizers that had these tables before."""
+    gradients: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
+    """The gradients that kept optimizers are accumulating."""
     next_small: SmallState | None = None
     """The small state when the next step began, if this one is from the end of a step."""
     next_batch: str | None = None
@@ -65,64 +72,53 @@ class SavedState:
         buffer = io.BytesIO()
         torch.save(fields, buffer)
         buffer.seek(0)
-        with torch.serialization.safe_globals(_PLAIN_TYPES):
+        with _allowing_plain_types():
             unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(buffer)
         if unsafe:
             raise UsageError(
-                f"what is in keep= must load under torch.load(weights_only=True), and {unsafe[0]} "
+                f"schedulers, and what is in keep=, must load under torch.load(weights_only=True), and {unsafe[0]} "
                 "does not; keep only tensors, arrays, numbers, strings, and lists and dicts of those"
             )
         return buffer.getvalue()
 
     @classmethod
-    def unpack(
-        cls, packed: bytes, models: Collection[str], table_positions: Mapping[str, set[int]]
-    ) -> Self:
-        """For format 1, `models` names the kept modules and optimizers, and `table_positions` says
-        which of each optimizer's parameters were tables."""
-        with torch.serialization.safe_globals(_PLAIN_TYPES):
+    def unpack(cls, packed: bytes, models: Collection[str]) -> Self:
+        """`models` names the kept modules and optimizers, which format 1 does not set apart."""
+        with _allowing_plain_types():
             fields = torch.load(io.BytesIO(packed), weights_only=True)
         if fields.pop("format", 1) == 1:
-            return cls._from_format_1(fields, models, table_positions)
+            return cls._from_format_1(fields, models)
         for name in ("small", "next_small"):
             fields[name] = fields[name] and SmallState(**fields[name])
         fields["place"] = fields["place"] and [_level(level) for level in fields["place"]]
         return cls(**fields)
 
     @classmethod
-    def _from_format_1(
-        cls,
-        fields: dict[str, Any],
-        models: Collection[str],
-        table_positions: Mapping[str, set[int]],
-    ) -> Self:
-        """Format 1 has only PyTorch's generators, loops that do not nest, and kept optimizers that
-        may list the tables among their parameters."""
+    def _from_format_1(cls, fields: dict[str, Any], models: Collection[str]) -> Self:
+        """Format 1 has only PyTorch's generators, and loops that do not nest."""
 
         def generators(states: list[torch.Tensor]) -> States:
             devices = torch.cuda.device_count()
             return {"torch": states[0]} | ({"cuda": states[1:] * devices} if states[1:] else {})
 
         kept, draws, (ended, after) = fields["kept"], fields["draws"], fields["mark"]
-        for name in kept.keys() & table_positions.keys():
-            for group in kept[name]["param_groups"]:
-                keep_only(group, [it not in table_positions[name] for it in group["params"]])
-            for position in table_positions[name]:
-                kept[name]["state"].pop(position, None)
         place = None
         if draws:
             start, loop = {} if ended else generators(after), OpenLoop({}, taken=draws[-1])
             place = [Level(start, draws[:-1], generators(after), loop)]
         states = {name: kept.pop(name) for name in kept.keys() & models}
         return cls(
-            "running", states, SmallState(kept, [], []), generators(fields["generators"]), place
+            "running", states, SmallState(kept, [], [], []), generators(fields["generators"]), place
         )
 
 
-def keep_only(group: dict[str, Any], is_kept: list[bool]) -> None:
-    """Removes parameters from a group of an optimizer, or of its `state_dict`."""
-    for key in group.keys() & {"params", "param_names"}:
-        group[key] = list(itertools.compress(group[key], is_kept))
+@contextlib.contextmanager
+def _allowing_plain_types() -> Iterator[None]:
+    """PyTorch has one list of allowed types for the whole process, which must end up as it was."""
+    with _ALLOW_LIST_LOCK:
+        allowed = torch.serialization.get_safe_globals()
+        with torch.serialization.safe_globals([it for it in _PLAIN_TYPES if it not in allowed]):
+            yield
 
 
 def _level_fields(level: Level) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """A table's entries in a `state_dict`.
 
-A table that fits in one tensor has the entry `weight`, as PyTorch's layers do. Any other has `keys`
-and `rows` for its stored rows, and `initializer` for all the others.
+A table that fits in one tensor has the entry `weight`, as PyTorch's layers do. In any other,
+that entry is empty, and it has
+`weight_keys` and `weight_rows` for its stored rows, and `weight_initializer` for all the others.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from outrigger.torch._tensors import first_keys, key_tensor, keys_of, values_of
 from outrigger.torch._weight import Weight
 from outrigger.torch._wrappers import Args, Kwargs, LiveTensor, call_with, instances
 
-SPARSE_NAMES = ("keys", "rows", "initializer")
+SPARSE_NAMES = ("weight_keys", "weight_rows", "weight_initializer")
 
 _left_out: contextvars.ContextVar[Collection[EmbeddingTable]] = contextvars.ContextVar(
     "left_out", default=()
@@ -55,12 +56,13 @@ def save(weight: Weight) -> dict[str, torch.Tensor]:
 def load(weight: Weight, entries: Mapping[str, Any]) -> None:
     """Replaces the table's rows with the entries that `save` or a PyTorch layer has made."""
     table = weight.table
-    if "weight" in entries:
+    if "weight_keys" not in entries:
         values = entries["weight"]
         if values.shape == (0, table.width):
             raise UsageError(
-                "this state has an empty weight, and none of the table's rows; delete that entry, "
-                "load with strict=False, and get the rows with init_model_path"
+                "this state has an empty weight, and none of the table's rows; keep the entries "
+                f"{SPARSE_NAMES} with it or, if an earlier release saved it, delete it, load with "
+                "strict=False, and get the rows with init_model_path"
             )
         if isinstance(values, Weight) and not values.table.fits_dense:
             weight.detach().copy_(values)
@@ -74,7 +76,9 @@ def load(weight: Weight, entries: Mapping[str, Any]) -> None:
             raise ValueError("its keys and its initializer must stay int64")
         initializer = _row_file.decode(numbers.tolist())
     except ValueError as problem:
-        raise UsageError(f"cannot load this table: {problem}; change only its rows") from None
+        raise UsageError(
+            f"cannot load this table: {problem}; change only its rows, and mix only rows with equal keys"
+        ) from None
     table.replace(Rows.sort(keys_of(keys), values_of(values)), initializer)
 
 
@@ -114,9 +118,11 @@ class _Entries:
             return {"weight": torch.from_numpy(table.dense()).to(device, dtype)}
         rows = table.stored("state_dict()")
         return {
-            "keys": key_tensor(rows.keys),
-            "rows": torch.from_numpy(rows.values),
-            "initializer": torch.tensor(_row_file.encode(table.initializer()), device="cpu"),
+            # A script that picks entries by the parameters' names gets only this, which is refused.
+            "weight": torch.empty(0, table.width, device="cpu"),
+            "weight_keys": key_tensor(rows.keys),
+            "weight_rows": torch.from_numpy(rows.values),
+            "weight_initializer": torch.tensor(_row_file.encode(table.initializer()), device="cpu"),
         }
 
     def _note_versions(self) -> None:
@@ -132,20 +138,20 @@ class _Entries:
         if not was_current:
             self._version = -1
             return
-        if "weight" in tensors:
+        if "weight_keys" not in tensors:
             table.replace(Rows(first_keys(len(tensors["weight"])), values_of(tensors["weight"])))
         else:
             stored = table.stored("an edit of state_dict()")
             initializer = table.initializer()
-            if not torch.equal(tensors["keys"], key_tensor(stored.keys)) or (
-                tensors["initializer"].tolist() != _row_file.encode(initializer)
+            if not torch.equal(tensors["weight_keys"], key_tensor(stored.keys)) or (
+                tensors["weight_initializer"].tolist() != _row_file.encode(initializer)
             ):
                 self._version = -1
                 raise UsageError(
                     "the keys or the initializer in a table's state_dict were changed in place; "
                     "change only tensors of floating point, and only between tables with equal keys"
                 )
-            table.replace(Rows(stored.keys, values_of(tensors["rows"])), initializer)
+            table.replace(Rows(stored.keys, values_of(tensors["weight_rows"])), initializer)
         self._version = table.version
 
 
@@ -172,5 +178,8 @@ class SavedTensor(LiveTensor):
         if func in (torch.Tensor.detach, torch.Tensor.data.__get__):  # type: ignore[attr-defined]
             return args[0]
         result = call_with(func, SavedTensor, SavedTensor.current, args, kwargs or {})
+        if func in (torch.Tensor.numpy, torch.Tensor.__array__):
+            # Writes to an array would go unseen.
+            result.flags.writeable = False
         # An operation that returns its argument, such as `cpu()` or `mul_()`, keeps it live.
         return next((it for it in saved if result is it.current()), result)

@@ -11,9 +11,13 @@ import torch
 from numpy.typing import NDArray
 
 from outrigger import _native
+from outrigger._errors import UsageError
 from outrigger._options import copy_limit
 from outrigger._session import Session
+from outrigger.torch._table import EmbeddingTable
 from outrigger.torch._tensors import Keys, first_keys, key_tensor, moved
+
+_MIN_DENSE_ROWS = 1024
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,6 +38,13 @@ class SparseRows:
     used: Keys | None = None
     """The keys that lookups have used, if others have been added to `keys` since."""
     is_sorted: bool = False
+    table: EmbeddingTable | None = None
+    is_exposed: bool = False
+    """Whether a script may hold views of `values`."""
+    is_view: bool = False
+    """Whether `values` and `fill` are some columns of another gradient's."""
+    abandoned: tuple[tuple[torch.Tensor, int], ...] = ()
+    """Earlier `values` that were exposed, each with its count of edits when it was replaced."""
     before_use: Callable[[], None] | None = None
     """Under DDP, this replaces the rows with their mean over the ranks."""
     own: "SparseRows | None" = None
@@ -54,9 +65,24 @@ class SparseRows:
         return self.is_sorted and len(self.keys) == self.length
 
     @property
+    def dense_length(self) -> int:
+        """Without `num_embeddings`, the dense tensor covers the highest key of this step.
+
+        Its length is rounded up, so that the gradients of different batches tend to agree on it.
+        """
+        if self.length is not None:
+            return self.length
+        highest = int(self.keys.max()) if len(self.keys) else 0
+        highest = max(highest, self.table.highest_key if self.table else 0)
+        return max(_MIN_DENSE_ROWS, 1 << highest.bit_length())
+
+    @property
+    def dense_bytes(self) -> int:
+        return 4 * self.dense_length * math.prod(self.row_shape)
+
+    @property
     def fits_dense(self) -> bool:
-        row_bytes = 4 * math.prod(self.row_shape)
-        return self.length is not None and self.length * row_bytes <= copy_limit()
+        return self.dense_bytes <= copy_limit()
 
     @property
     def used_keys(self) -> Keys:
@@ -68,21 +94,38 @@ class SparseRows:
     def has_zero_fill(self) -> bool:
         return self.fill is None or not self.fill.any()
 
+    def expose(self) -> torch.Tensor:
+        """Gives `values` to a script, which may keep views of them and change them."""
+        self.is_exposed, self.own = True, None
+        return self.values
+
+    def check_views(self) -> None:
+        if any(values._version != version for values, version in self.abandoned):
+            self.abandoned = ()
+            raise UsageError(
+                "a view of a table's gradient was changed after the gradient had gained rows, so the "
+                "change is lost; take the view again, or write grad[keys] = values"
+            )
+
     def move(self, device: torch.device, dtype: torch.dtype) -> None:
         self.values = moved(self.values, device, dtype)
 
     def like(self, values: torch.Tensor, fill: torch.Tensor | None = None) -> "SparseRows":
         """Other values under the same keys."""
-        return SparseRows(self.length, self.keys, values, fill, self.used, self.is_sorted)
+        return SparseRows(
+            self.length, self.keys, values, fill, self.used, self.is_sorted, self.table
+        )
 
     def clear(self) -> None:
         """Makes every row zero, and forgets which ones were used."""
-        if self.is_dense:
+        if self.is_dense or self.is_exposed:
             self.values.zero_()
+            self.fill_row().zero_()
             self.used = self.keys[:0]
         else:
             self.keys, self.values, self.used = self.keys[:0], self.values[:0], None
-        self.fill = self.before_use = self.own = None
+            self.fill = None
+        self.before_use = self.own = None
 
     def with_keys(self, keys: Keys, is_sorted: bool) -> "SparseRows":
         """The same tensor, stored under `keys`, which must include every stored key."""
@@ -90,11 +133,20 @@ class SparseRows:
             return self
         values = self.fill_row().expand(len(keys), *self.values.shape[1:]).clone()
         values[self._index(positions_in(keys, self.keys))] = self.values
-        return SparseRows(self.length, keys, values, self.fill, self.used_keys, is_sorted)
+        return SparseRows(
+            self.length, keys, values, self.fill, self.used_keys, is_sorted, self.table
+        )
 
     def store_under(self, keys: Keys, is_sorted: bool) -> None:
         """`with_keys`, in place."""
         other = self.with_keys(keys, is_sorted)
+        if other is not self and self.is_view:
+            raise UsageError(
+                "some columns of a gradient cannot gain rows; assign to grad[:, columns]"
+            )
+        if other is not self and self.is_exposed and not self.values.is_inference():
+            self.abandoned += ((self.values, self.values._version),)
+            self.is_exposed = False
         self.keys, self.values, self.used = other.keys, other.values, other.used
         self.is_sorted = is_sorted or other.is_sorted
 
@@ -103,9 +155,8 @@ class SparseRows:
             self.store_under(np.sort(self.keys), is_sorted=True)
 
     def densify(self) -> None:
-        assert self.length is not None
-        if not self.is_dense:
-            self.store_under(first_keys(self.length), is_sorted=True)
+        if not (self.is_sorted and len(self.keys) == self.dense_length):
+            self.store_under(first_keys(self.dense_length), is_sorted=True)
 
     def positions(self, keys: Keys) -> torch.Tensor:
         """Where `values` has the rows of `keys`. Rows that are not stored yet are added."""
@@ -122,6 +173,7 @@ class SparseRows:
 
     def rows_to_push(self) -> tuple[Keys, torch.Tensor]:
         """The rows that were looked up, and any others that are not zero."""
+        self.check_views()
         if self.used is None:
             return self.keys, self.values
         is_pushed = self.values.ne(0).any(dim=1).cpu()
@@ -132,10 +184,17 @@ class SparseRows:
 class PackedRows(SparseRows):
     """Gradients from lookups, which stay in the form of a push for as long as nobody looks at them."""
 
+    table: EmbeddingTable
+
     def __init__(
-        self, length: int | None, width: int, session: Session, parts: list[_native.Gradient]
+        self, table: EmbeddingTable, session: Session, parts: list[_native.Gradient]
     ) -> None:
-        self.length, self._width, self.session = length, width, session
+        self.length, self._width, self.table, self.session = (
+            table.length,
+            table.width,
+            table,
+            session,
+        )
         # The gradient is the sum of these. It is None once they have been unpacked.
         self.parts: list[_native.Gradient] | None = parts
 

@@ -17,12 +17,13 @@ from outrigger._session import Session
 from outrigger._tables import Init, Normal, Uniform
 from outrigger.torch import _row_file
 from outrigger.torch._rows import Initializer, Rows, overlaid
-from outrigger.torch._tensors import Floats, Keys, first_keys
+from outrigger.torch._tensors import Floats, Keys, first_keys, key_tensor, keys_of, values_of
 
 SMALL_BYTES = 32 << 20
 """A table with `num_embeddings` and at most this size gets every row when it is initialized."""
 
 USE_FILES = "use save_rows(path) and load_rows(path), which stream, or raise OUTRIGGER_COPY_LIMIT"
+_PICKLED = ("length", "width", "admit_after", "evict_after", "zero_key", "is_sparse")
 
 
 class Owner(Protocol):
@@ -78,6 +79,8 @@ class EmbeddingTable:
         self.zero_key: int | None = None
         # Whether the layer has `sparse=True`, so that weight decay leaves unused rows alone.
         self.is_sparse = False
+        # The highest key that has been looked up for training since the last step.
+        self.highest_key = 0
         # Counts the changes to the rows.
         self.version = 0
         # The optimizer that last had this table.
@@ -216,6 +219,25 @@ class EmbeddingTable:
         other.init, other.seed = initializer.init, initializer.seed
         return other
 
+    def pack(self) -> dict[str, Any]:
+        """The table as numbers and tensors, for a pickle. The names never change."""
+        self.check_copy()
+        rows = self.stored("pickling this table")
+        return {
+            **{name: getattr(self, name) for name in _PICKLED},
+            "keys": key_tensor(rows.keys),
+            "rows": torch.from_numpy(rows.values),
+            "initializer": _row_file.encode(self.initializer()),
+        }
+
+    @classmethod
+    def unpack(cls, packed: dict[str, Any]) -> Self:
+        table = cls(packed["length"], packed["width"])
+        vars(table).update({name: packed[name] for name in _PICKLED})
+        rows = Rows.sort(keys_of(packed["keys"]), values_of(packed["rows"]))
+        table.replace(rows, _row_file.decode(packed["initializer"]))
+        return table
+
     def is_complete(self) -> bool:
         """Whether this process holds a row for every key."""
         return self.local is not None and len(self.local) == self.length
@@ -223,9 +245,12 @@ class EmbeddingTable:
     def use_remote(self) -> None:
         """Drops the rows in this process, now that the pservers have them or newer ones."""
         self.before_use = None
-        self.local = None
+        self.local, self.highest_key = None, 0
         if len(self.edits):
             self.edits = Rows.empty(self.width)
+        self.forget_copies()
+
+    def forget_copies(self) -> None:
         self.version += 1
         self._dense = None
 

@@ -19,6 +19,11 @@ def keys_of(keys: torch.Tensor) -> Keys:
     """The keys in a tensor of any shape, as a flat array."""
     if not isinstance(keys, torch.Tensor):
         raise UsageError(f"keys must be a tensor, not {type(keys).__name__}")
+    if torch._C._are_functorch_transforms_active() or keys.is_meta or keys.is_nested:
+        raise UsageError(
+            "a table needs plain keys, and cannot be used inside torch.func, on the meta device or "
+            "with nested keys; look its rows up outside, and pass them in"
+        )
     if keys.dtype is torch.int64:
         return keys.contiguous().numpy(force=True).view(np.uint64).reshape(-1)
     if keys.is_floating_point() or keys.is_complex() or keys.dtype == torch.bool:

@@ -10,7 +10,9 @@ the first of these ways that applies, and none can pass unseen:
 4. It is refused.
 """
 
+import copy
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
@@ -20,8 +22,9 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from outrigger._errors import UsageError
+from outrigger._options import copy_limit
 from outrigger.torch import _initializers, _lookup, _wrappers
-from outrigger.torch._gradient import RowGradient
+from outrigger.torch._gradient import RowGradient, as_gradient, from_flat
 from outrigger.torch._rows import Rows
 from outrigger.torch._sparse_rows import SparseRows
 from outrigger.torch._table import USE_FILES, EmbeddingTable
@@ -33,7 +36,7 @@ _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _OVERWRITING = {*_initializers.FILLING, aten.copy_}
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Span:
     """The rows in which a weight or one of its views lies, and their type."""
 
@@ -56,7 +59,6 @@ class Span:
 class Weight(torch.Tensor):
     """A table's weight, or a view of it. Without `num_embeddings`, its shape shows one row."""
 
-    table: EmbeddingTable
     span: Span
     placement: tuple[torch.device, torch.dtype]
     """`device` and `dtype`, which are slow to get from a subclass."""
@@ -67,7 +69,6 @@ class Weight(torch.Tensor):
 
     def __new__(cls, span: Span, device: torch.device, layout: torch.Tensor | None = None) -> Self:
         """`layout` has the shape, the strides and the offset of a view of `span`."""
-        table = span.table
         whole = torch.empty(_shape_of(span), device="meta")
         layout = whole if layout is None else layout
         weight: Self = torch.Tensor._make_wrapper_subclass(
@@ -78,11 +79,15 @@ class Weight(torch.Tensor):
             device=device,
             dtype=span.dtype,
         )
-        weight.table, weight.span, weight.placement = table, span, (device, span.dtype)
+        weight.span, weight.placement = span, (device, span.dtype)
         weight.is_whole = (
             span.keys is None and layout.shape == whole.shape and layout.stride() == whole.stride()
         )
         return weight
+
+    @property
+    def table(self) -> EmbeddingTable:
+        return self.span.table
 
     def move(self, device: torch.device, dtype: torch.dtype) -> None:
         """Changes where looked-up rows go. The table stays where it is."""
@@ -132,40 +137,41 @@ class Weight(torch.Tensor):
             return self.values().clone()
         if id(self.table) not in memo:
             memo[id(self.table)] = self.table.copy()
-        return _rebuild(memo[id(self.table)], *self._attributes())
+        return _rebuild(memo[id(self.table)], *copy.deepcopy(self._attributes(), memo))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         is_parameter = isinstance(self, torch.nn.Parameter)
         if not self.is_whole or (self.table.fits_dense and not is_parameter):
             return self.values().clone().__reduce_ex__(protocol)
-        table = self.table.copy()
-        table.local, table.edits = table.stored("pickling this table"), Rows.empty(table.width)
-        return _rebuild, (table, *self._attributes())
+        return _unpickle, (self.table.pack(), *self._attributes())
 
     def _attributes(self) -> tuple[Any, ...]:
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return (*self.placement, is_parameter, self.requires_grad)
+        """Among them is whether it is a parameter, and whatever a script has attached."""
+        attached = {
+            name: it for name, it in vars(self).items() if name not in Weight.__annotations__
+        }
+        return *self.placement, self.requires_grad, attached
 
+    @_wrappers.uncompiled
     def __getitem__(self, index: Any) -> Any:
         first, *rest = index if isinstance(index, tuple) and index else (index,)
-        is_trained = self.requires_grad and torch.is_grad_enabled()
-        is_view = isinstance(first, int | slice)
-        if not self.is_whole or (
-            self.table.fits_dense and is_view and (is_trained or _is_long(first, self))
-        ):
+        if not self.is_whole or _is_long(first, self):
             return super().__getitem__(index)
         if isinstance(first, slice) and first == slice(None) and not rest:
             return self
         keys = _wrappers.selected_keys(first, self.table.length)
         if keys is None or not all(isinstance(it, int | slice) or it is ... for it in rest):
             return super().__getitem__(index)
-        if is_trained or not is_view:
-            rows = _lookup.embedding(keys, self)
-        else:
-            rows = Weight(Span(self.table, self.dtype, keys_of(keys)), self.device)
+        # As in PyTorch, a number or a slice gives a view, and a list of keys gives a copy.
+        if isinstance(first, slice) or not keys.dim():
+            with torch._C.DisableTorchFunctionSubclass():
+                rows = _SomeRows.apply(self, keys_of(keys))  # type: ignore[no-untyped-call]
             rows = rows if keys.dim() else rows.select(0, 0)
+        else:
+            rows = _lookup.embedding(keys, self)
         return rows[(*[slice(None)] * keys.dim(), *rest)] if rest else rows
 
+    @_wrappers.uncompiled
     def __setitem__(self, index: Any, value: Any) -> None:
         first, *rest = index if isinstance(index, tuple) and index else (index,)
         is_trained = self.requires_grad and torch.is_grad_enabled()
@@ -183,6 +189,7 @@ class Weight(torch.Tensor):
             rows[(torch.from_numpy(positions).view(keys.shape), *rest)] = value
 
     @classmethod
+    @_wrappers.uncompiled
     def __torch_function__(
         cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
@@ -195,6 +202,7 @@ class Weight(torch.Tensor):
         return _wrappers.call_plain(func, args, kwargs or {})
 
     @classmethod
+    @_wrappers.uncompiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Operator, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
@@ -207,7 +215,26 @@ class Weight(torch.Tensor):
                 return _view(operator, args, kwargs)
             if first.is_whole and _change_lazily(operator, args, kwargs):
                 return first
-        return _on_values(operator, args, kwargs)
+            if operator is aten.set_.source_Tensor and getattr(args[1], "span", None) is first.span:
+                return first
+            if packet is aten.clone and first.is_whole and not first.table.fits_dense:
+                return Weight(Span(first.table.copy(), first.dtype), first.device)
+        result = _with_gradient(operator, args, kwargs)
+        return _on_values(operator, args, kwargs) if result is None else result
+
+
+class _SomeRows(torch.autograd.Function):
+    """A view of the rows of some keys, which must rise. Edits to it reach the table."""
+
+    @staticmethod
+    def forward(context: Any, weight: Weight, keys: Keys) -> Weight:
+        context.weight, context.keys = weight, keys
+        return Weight(Span(weight.table, weight.dtype, keys), weight.device)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        values = gradients[0].to("cpu", torch.float32, copy=True).contiguous()
+        return _lookup.gradient_of_rows(values, context.keys, context.weight), None
 
 
 class _UnknownLength:
@@ -221,6 +248,7 @@ class _UnknownLength:
 
     __index__ = __int__ = __float__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
     __truediv__ = __rtruediv__ = __pow__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __eq__ = __ne__ = _refuse
     __rmul__ = __mul__
 
 
@@ -234,22 +262,27 @@ def _is_long(index: object, weight: Weight) -> bool:
     length = weight.table.length
     if not isinstance(index, slice) or length is None:
         return False
-    return 2 * len(range(*index.indices(length))) > length
+    rows = len(range(*index.indices(length)))
+    return 2 * rows > length or 4 * rows * weight.table.width > copy_limit()
 
 
 def _rebuild(
     table: EmbeddingTable,
     device: torch.device,
     dtype: torch.dtype,
-    is_parameter: bool,
     requires_grad: bool,
+    attached: dict[str, Any],
 ) -> torch.Tensor:
     # A pickle that was saved from a GPU also loads without one.
     if device.type == "cuda" and not torch.cuda.is_available():
         device = torch.device("cpu")
-    weight: Any = Weight(Span(table, dtype), device)
-    weight = torch.nn.Parameter(weight) if is_parameter else weight
-    return weight.requires_grad_(requires_grad)  # type: ignore[no-any-return]
+    weight = Weight(Span(table, dtype), device)
+    vars(weight).update(attached)
+    return weight.requires_grad_(requires_grad)
+
+
+def _unpickle(table: dict[str, Any], *attributes: Any) -> torch.Tensor:
+    return _rebuild(EmbeddingTable.unpack(table), *attributes)
 
 
 def _check_readable(weights: list[Weight], what: str) -> None:
@@ -262,10 +295,10 @@ def _check_readable(weights: list[Weight], what: str) -> None:
                 else f"of {table.dense_bytes} bytes is over OUTRIGGER_COPY_LIMIT"
             )
             raise UsageError(
-                f"{what} needs every row of an embedding's weight, and a table {problem}; "
-                "look rows up with weight[keys] or rows(), set them with weight.data[keys] = rows, "
-                "penalize them with weight_decay, train them with outrigger.torch.Optimizer, and "
-                "give anything else only outrigger.torch.dense_parameters(model)"
+                f"{what} needs every row of an embedding's weight, and a table {problem}. Give "
+                "this code only outrigger.torch.dense_parameters(model). For the table, read "
+                "weight[keys], set weight.data[keys], initialize with normal_, uniform_ or "
+                "constant_, penalize with weight_decay, and train with outrigger.torch.Optimizer"
             )
 
 
@@ -280,7 +313,9 @@ def _from_shape(operator: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
     ):
         # A script may add gradients into the result, so it has the same form as they have.
         values = torch.empty(0, weight.table.width, device=device, dtype=dtype)
-        like: torch.Tensor = RowGradient(SparseRows(weight.table.length, first_keys(0), values))
+        like: torch.Tensor = RowGradient(
+            SparseRows(weight.table.length, first_keys(0), values, table=weight.table)
+        )
     else:
         like = torch.empty((), device=device, dtype=dtype).expand(weight.shape)
     return operator(like, *args[1:], **kwargs)  # type: ignore[no-any-return]
@@ -288,13 +323,34 @@ def _from_shape(operator: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
 
 def _view(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     weight: Weight = args[0]
-    if operator.overloadpacket not in (aten.detach, aten.alias):
+    packet = operator.overloadpacket
+    keeps_shape = packet in (aten.view, aten.expand) and args[1] == list(weight.shape)
+    if packet not in (aten.detach, aten.alias) and not keeps_shape:
         _check_readable([weight], f"{operator.overloadpacket.__name__}()")
     layout = weight.view_of(torch.empty(_shape_of(weight.span), device="meta", dtype=weight.dtype))
     views = operator(layout, *args[1:], **kwargs)
     if any(view.dtype != weight.dtype for view in instances(torch.Tensor, views)):
         raise UsageError("an embedding's weight has no view of another type; clone() it first")
     return tree_map_only(torch.Tensor, lambda it: Weight(weight.span, weight.device, it), views)
+
+
+def _with_gradient(operator: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor | None:
+    """Adds a gradient to its weight, or multiplies the two, which needs only the gradient's rows."""
+    is_product = operator is aten.mul.Tensor
+    if not is_product and operator not in (aten.add_.Tensor, aten.sub_.Tensor):
+        return None
+    weight, gradient = args[::-1] if is_product and isinstance(args[0], RowGradient) else args
+    if not (isinstance(weight, Weight) and weight.is_whole and isinstance(gradient, RowGradient)):
+        return None
+    rows = gradient.ready()
+    if gradient.shape != weight.shape or rows.is_dense or not rows.has_zero_fill():
+        return None
+    span = Span(weight.table, weight.dtype, rows.keys)
+    values = operator(span.read(weight.device), rows.values, **kwargs)
+    if is_product:
+        return RowGradient(rows.like(values))
+    span.write(values)
+    return weight
 
 
 def _on_values(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -350,7 +406,20 @@ def _copy_lazily(table: EmbeddingTable, source: torch.Tensor) -> bool:
         assert other.local is not None
         table.replace(other.local.updated(other.edits), other.initializer())
         return True
-    if table.fits_dense or source.dim() != 2 or table.length not in (None, len(source)):
+    if table.fits_dense:
+        return False
+    if isinstance(source, RowGradient) and not len(source.ready().keys):
+        source = source.rows.fill_row()
+    if source.dim() < 2 or source.shape[0] == 1 or source.stride(0) == 0:
+        # The source is broadcast to every row.
+        if len(constants := (source[0] if source.dim() == 2 else source).unique()) != 1:
+            raise UsageError(
+                "this would give every key the same row, and only a constant can be; initialize "
+                "the table with normal_ or uniform_, or set weight.data[keys]"
+            )
+        table.initialize(float(constants))
+        return True
+    if isinstance(source, RowGradient) or table.length not in (None, len(source)):
         return False
     rows = Rows(first_keys(len(source)), values_of(source.detach().clone()))
     table.replace(rows, table.initializer())
@@ -374,17 +443,49 @@ def _index_select(input: torch.Tensor, dim: int, index: torch.Tensor, **more: An
 
 
 def _set_data(target: torch.Tensor, value: torch.Tensor) -> None:
-    if not isinstance(target, Weight):
-        raise UsageError("a tensor cannot share an embedding's weight; assign weight.clone()")
-    if value.shape[1:] != target.shape[1:] or target.table.length not in (None, value.shape[0]):
+    if not isinstance(target, Weight) or not target.is_whole:
+        raise UsageError("only a whole table can be assigned to `data`; use copy_() or clone()")
+    table = target.table
+    if value.shape[1:] != target.shape[1:] or table.length not in (None, value.shape[0]):
         raise UsageError(
             f"this weight has the shape {tuple(target.shape)}, and cannot take "
             f"{tuple(value.shape)}; make a new layer with from_pretrained"
         )
-    if not (isinstance(value, Weight) and value.table is target.table and value.is_whole):
+    is_table = isinstance(value, Weight) and value.is_whole and value.table.length == table.length
+    if isinstance(value, Weight) and is_table and (value.table is table or not table.link):
+        # The two tensors share their rows from now on.
+        value.table.last_owner = value.table.last_owner or table.last_owner
+        target.span = value.span
+    else:
+        # As in PyTorch, an earlier `weight.data` that the script still holds keeps the earlier rows.
+        earlier, target.span = weakref.ref(target.span), Span(table, target.span.dtype)
+        if span := earlier():
+            span.table = table.copy()
         target.detach().copy_(value.detach())
-    if target.is_whole:
-        target.move(value.device, value.dtype)
+    target.move(value.device, value.dtype)
+
+
+def _set_grad(weight: torch.Tensor, value: torch.Tensor | None) -> Any:
+    is_plain = value is not None and not isinstance(value, RowGradient)
+    if not (
+        isinstance(weight, Weight) and weight.is_whole and weight.table.length is None and is_plain
+    ):
+        return NotImplemented
+    assert value is not None
+    is_first_zero = weight.grad is None and value.shape == weight.shape and not value.any()
+    weight.grad = (
+        torch.zeros_like(weight) if is_first_zero else as_gradient(value, None, weight.shape)
+    )
+    return None
+
+
+def _shape_as(values: torch.Tensor, other: torch.Tensor) -> Any:
+    """`view_as` and `reshape_as`, with which scripts turn a flat gradient back into rows."""
+    if isinstance(values, Weight) or not isinstance(other, Weight) or other.table.fits_dense:
+        return NotImplemented
+    if type(values) is torch.Tensor and other.table.length is None:
+        return from_flat(values, other.shape)
+    return NotImplemented if other.grad is None else values.view_as(other.grad)
 
 
 def _refuse_memory(*_: object, **__: object) -> NoReturn:
@@ -400,10 +501,14 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.index_select: _index_select,
     torch.Tensor.index_select: _index_select,
     _SET_DATA: _set_data,
+    torch.Tensor.grad.__set__: _set_grad,  # type: ignore[union-attr]
+    torch.Tensor.view_as: _shape_as,
+    torch.Tensor.reshape_as: _shape_as,
     torch.Tensor.data_ptr: _refuse_memory,
     torch.Tensor.share_memory_: _refuse_memory,
     torch.Tensor.__dlpack__: _refuse_memory,
 }
+torch.serialization.add_safe_globals([_unpickle])
 
 
 def sparse_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Parameter]]:

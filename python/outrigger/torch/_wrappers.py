@@ -1,13 +1,14 @@
 """What the tensor subclasses share: access to the arguments of the operators that they intercept."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 Operator: TypeAlias = OpOverload[..., Any]
 Args: TypeAlias = Sequence[Any]
 Kwargs: TypeAlias = Mapping[str, Any]
@@ -17,6 +18,11 @@ aten = torch.ops.aten
 # The operators that make a new tensor from only the shape of another.
 CONSTANT_LIKE = {aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like}
 NEW = {aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty, aten.new_empty_strided}
+
+
+def uncompiled(function: F) -> F:
+    """Keeps `torch.compile` out of a function that works with NumPy and the network."""
+    return cast(F, torch.compiler.disable(function))
 
 
 class LiveTensor(torch.Tensor):

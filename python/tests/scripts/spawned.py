@@ -45,6 +45,16 @@ def with_an_overflow_in_the_rows_of_rank_1(model, optimizers, loss):
     return scaler.get_scale()
 
 
+def with_no_table_on_rank_1(model, optimizers, loss):
+    with_clipping(model, optimizers, loss)
+
+
+class SkippingTheTable(nn.Sequential):
+    def forward(self, keys):
+        is_skipped = distributed.get_rank() == 1 and self.training
+        return self[1](torch.ones(1, 3) if is_skipped else self[0](keys))
+
+
 def with_all_reduce_in_place_of_ddp(model, optimizers, loss):
     loss.backward()
     for parameter in model.parameters():
@@ -62,9 +72,10 @@ def train(is_ours, take_step, has_length=True, rates=(0.5,)):
         {} if has_length or not is_ours else {"keys": torch.arange(ROWS)},
     )
     table = (ot if is_ours else nn).Embedding.from_pretrained(rows, False, **keys)
-    model = trained = nn.Sequential(table, nn.Linear(3, 1))
+    kind = SkippingTheTable if take_step is with_no_table_on_rank_1 else nn.Sequential
+    model = trained = kind(table, nn.Linear(3, 1))
     if take_step is not with_all_reduce_in_place_of_ddp:
-        trained = nn.parallel.DistributedDataParallel(model)
+        trained = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     data, results = torch.Generator().manual_seed(distributed.get_rank()), []
     for rate in rates:
         ours = ot.Optimizer(table.parameters(), SGD(rate)) if is_ours else None
@@ -77,7 +88,7 @@ def train(is_ours, take_step, has_length=True, rates=(0.5,)):
             results.append(take_step(model, optimizers, loss))
     if ours:
         ours.close()
-    return results, model(torch.arange(ROWS))
+    return results, model.eval()(torch.arange(ROWS))
 
 
 def main(rank, folder):
@@ -87,6 +98,7 @@ def main(rank, folder):
         (plainly, False, (0.5, 0.1)),
         (with_clipping,),
         (with_clipping, False),
+        (with_no_table_on_rank_1, False),
         (with_a_log_on_rank_1, False),
         (with_an_overflow_in_the_rows_of_rank_1, False),
         (with_all_reduce_in_place_of_ddp, False),
