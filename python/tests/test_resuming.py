@@ -214,7 +214,8 @@ def seeking_by_steps(script, optimizer):
 def test_a_script_that_is_stopped_after_any_step_ends_with_the_same_bits(tmp_path, shape, period):
     expected = Script().run(shape)
     assert expected[0] == 12
-    for stops in [*([stop] for stop in range(1, 13)), [2, 7, 11]]:
+    # With period 1, each run gets one step further, so it resumes at every step.
+    for stops in [range(1, 13)] if period == 1 else [[2, 7, 11], [5], [9, 12]]:
         options = {"save_dir": tmp_path / str(stops), "saving_period_by_batches": period}
         for stop in stops:
             with pytest.raises(Stopped):

@@ -20,6 +20,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
+from outrigger import _native
 from outrigger._errors import Error, UsageError
 from outrigger._session import Session, State, Writes
 from outrigger.torch import _generators
@@ -93,6 +94,8 @@ class Checkpoints:
         place = None if session.is_done else saved.place
         self.loops.reset(place, is_over=session.is_done)
         self._restore_weights(saved.files, saved.loaded_pages)
+        if place and saved.kind == "paused" and not place[0].loop:
+            _native.info("the earlier run left its last loop with break, so that loop is over")
 
     def go_back_to_start(self) -> None:
         """Undoes what resuming has done to the generators and the groups."""
@@ -120,7 +123,10 @@ class Checkpoints:
             mark.saved.next_batch = self._digest_of_batch()
         if self._parameters.files():
             if not mark:
-                raise UsageError("load_rows() came in the middle of a step; call it after the step")
+                raise UsageError(
+                    "a restart could not repeat load_rows() here; call it right after a step, "
+                    "or before a loop over remaining()"
+                )
             self._load_files(mark.saved)
             mark.writes = ()
         if mark and session.native.needs_state():

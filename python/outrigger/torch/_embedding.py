@@ -12,9 +12,10 @@ from outrigger._arrays import as_key
 from outrigger._errors import UsageError
 from outrigger.torch import _lookup, _row_file, _saving
 from outrigger.torch._rows import Rows
+from outrigger.torch._span import Span
 from outrigger.torch._table import EmbeddingTable
 from outrigger.torch._tensors import first_keys, key_tensor, keys_of, values_of
-from outrigger.torch._weight import Span, Weight
+from outrigger.torch._weight import Weight
 from outrigger.torch._wrappers import uncompiled
 
 

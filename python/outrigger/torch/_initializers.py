@@ -8,8 +8,10 @@ import torch
 
 from outrigger._errors import UsageError
 from outrigger._tables import Init, Normal, Uniform
+from outrigger.torch._gradient import RowGradient
 from outrigger.torch._rows import Initializer, Rows
 from outrigger.torch._table import EmbeddingTable
+from outrigger.torch._tensors import first_keys, values_of
 from outrigger.torch._wrappers import Operator, aten
 
 FILLING = {aten.normal_, aten.uniform_, aten.fill_, aten.zero_}
@@ -42,6 +44,26 @@ def apply(table: EmbeddingTable, operator: Operator, given: dict[str, Any]) -> b
     table.initialize(init)
     if (generator := given.get("generator")) is not None:
         table.seed = int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
+    return True
+
+
+def copy(table: EmbeddingTable, source: torch.Tensor) -> bool:
+    """Runs `copy_` into a whole table that cannot be dense. Says whether it could."""
+    if isinstance(source, RowGradient) and not len(source.ready().keys):
+        source = source.rows.fill_row()
+    if source.dim() < 2 or source.shape[0] == 1 or source.stride(0) == 0:
+        # The source is broadcast to every row.
+        if len(constants := (source[0] if source.dim() == 2 else source).unique()) != 1:
+            raise UsageError(
+                "this would give every key the same row, and only a constant can be; initialize "
+                "the table with normal_ or uniform_, or set weight.data[keys]"
+            )
+        table.initialize(float(constants))
+        return True
+    if isinstance(source, RowGradient) or table.length not in (None, len(source)):
+        return False
+    rows = Rows(first_keys(len(source)), values_of(source.detach().clone()))
+    table.replace(rows, table.initializer())
     return True
 
 

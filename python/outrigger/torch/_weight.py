@@ -11,7 +11,6 @@ the first of these ways that applies, and none can pass unseen:
 """
 
 import copy
-import dataclasses
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
@@ -25,35 +24,15 @@ from outrigger._errors import UsageError
 from outrigger._options import copy_limit
 from outrigger.torch import _initializers, _lookup, _wrappers
 from outrigger.torch._gradient import RowGradient, as_gradient, from_flat
-from outrigger.torch._rows import Rows
+from outrigger.torch._span import Span, UnknownLength
 from outrigger.torch._sparse_rows import SparseRows
 from outrigger.torch._table import USE_FILES, EmbeddingTable
-from outrigger.torch._tensors import Keys, first_keys, keys_of, values_of
+from outrigger.torch._tensors import Keys, first_keys, keys_of
 from outrigger.torch._wrappers import Args, Kwargs, Operator, aten, call_with, instances, written
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 # The operators that set every value without reading any.
 _OVERWRITING = {*_initializers.FILLING, aten.copy_}
-
-
-@dataclasses.dataclass(eq=False)
-class Span:
-    """The rows in which a weight or one of its views lies, and their type."""
-
-    table: EmbeddingTable
-    dtype: torch.dtype
-    keys: Keys | None = None
-    """Distinct keys, or None for the whole table."""
-
-    def read(self, device: torch.device) -> torch.Tensor:
-        values = self.table.dense() if self.keys is None else self.table.read(self.keys)
-        return torch.from_numpy(values).to(device, self.dtype)
-
-    def write(self, values: torch.Tensor) -> None:
-        if self.keys is None:
-            self.table.replace(Rows(first_keys(len(values)), values_of(values)))
-        else:
-            self.table.write(self.keys, values_of(values))
 
 
 class Weight(torch.Tensor):
@@ -69,7 +48,7 @@ class Weight(torch.Tensor):
 
     def __new__(cls, span: Span, device: torch.device, layout: torch.Tensor | None = None) -> Self:
         """`layout` has the shape, the strides and the offset of a view of `span`."""
-        whole = torch.empty(_shape_of(span), device="meta")
+        whole = torch.empty(span.shape, device="meta")
         layout = whole if layout is None else layout
         weight: Self = torch.Tensor._make_wrapper_subclass(
             cls,
@@ -101,7 +80,7 @@ class Weight(torch.Tensor):
 
     def values(self) -> torch.Tensor:
         """A plain tensor with this one's values. Edits to it are not written back."""
-        _check_readable([self], "reading it")
+        self.span.check_readable("reading it")
         return self.view_of(self.span.read(self.placement[0]))
 
     def view_of(self, rows: torch.Tensor) -> torch.Tensor:
@@ -109,7 +88,7 @@ class Weight(torch.Tensor):
 
     def size(self, dim: Any = None) -> Any:
         if dim in (0, -2) and self.is_whole and self.table.length is None:
-            return _UnknownLength()
+            return UnknownLength()
         return super().size() if dim is None else super().size(dim)
 
     def __len__(self) -> int:
@@ -237,26 +216,6 @@ class _SomeRows(torch.autograd.Function):
         return _lookup.gradient_of_rows(values, context.keys, context.weight), None
 
 
-class _UnknownLength:
-    """The `size(0)` of a table without `num_embeddings`. It may be passed on, but not used."""
-
-    def __mul__(self, factor: object) -> "_UnknownLength":
-        return self
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise UsageError("this table has no number of rows; give it num_embeddings")
-
-    __index__ = __int__ = __float__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
-    __truediv__ = __rtruediv__ = __pow__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-    __eq__ = __ne__ = _refuse
-    __rmul__ = __mul__
-
-
-def _shape_of(span: Span) -> tuple[int, int]:
-    rows = span.table.length if span.keys is None else len(span.keys)
-    return 1 if rows is None else rows, span.table.width
-
-
 def _is_long(index: object, weight: Weight) -> bool:
     """Whether `index` is a slice of most of the table, which is better taken as a whole."""
     length = weight.table.length
@@ -285,23 +244,6 @@ def _unpickle(table: dict[str, Any], *attributes: Any) -> torch.Tensor:
     return _rebuild(EmbeddingTable.unpack(table), *attributes)
 
 
-def _check_readable(weights: list[Weight], what: str) -> None:
-    for weight in weights:
-        table = weight.table
-        if weight.span.keys is None and not table.fits_dense:
-            problem = (
-                "without num_embeddings has no end"
-                if table.length is None
-                else f"of {table.dense_bytes} bytes is over OUTRIGGER_COPY_LIMIT"
-            )
-            raise UsageError(
-                f"{what} needs every row of an embedding's weight, and a table {problem}. Give "
-                "this code only outrigger.torch.dense_parameters(model). For the table, read "
-                "weight[keys], set weight.data[keys], initialize with normal_, uniform_ or "
-                "constant_, penalize with weight_decay, and train with outrigger.torch.Optimizer"
-            )
-
-
 def _from_shape(operator: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
     """Runs an operator such as `zeros_like`, which reads no values."""
     weight: Weight = args[0]
@@ -326,8 +268,8 @@ def _view(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     packet = operator.overloadpacket
     keeps_shape = packet in (aten.view, aten.expand) and args[1] == list(weight.shape)
     if packet not in (aten.detach, aten.alias) and not keeps_shape:
-        _check_readable([weight], f"{operator.overloadpacket.__name__}()")
-    layout = weight.view_of(torch.empty(_shape_of(weight.span), device="meta", dtype=weight.dtype))
+        weight.span.check_readable(f"{operator.overloadpacket.__name__}()")
+    layout = weight.view_of(torch.empty(weight.span.shape, device="meta", dtype=weight.dtype))
     views = operator(layout, *args[1:], **kwargs)
     if any(view.dtype != weight.dtype for view in instances(torch.Tensor, views)):
         raise UsageError("an embedding's weight has no view of another type; clone() it first")
@@ -357,7 +299,8 @@ def _on_values(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     """Runs an operator on plain tensors in place of the weights, and writes its changes back."""
     weights, targets = instances(Weight, args, kwargs), list(written(operator, args, kwargs))
     name = f"{operator.overloadpacket.__name__}()"
-    _check_readable(weights, name)
+    for weight in weights:
+        weight.span.check_readable(name)
     changed = {target.span for target in instances(Weight, targets)}
     if changed and torch.Tag.inplace_view in operator.tags:
         raise UsageError(
@@ -373,7 +316,7 @@ def _on_values(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     for weight in weights:
         device, dtype = weight.placement
         if device.type == "meta" or (is_overwritten and weight.is_whole and changed):
-            rows[weight.span] = torch.empty(_shape_of(weight.span), device=device, dtype=dtype)
+            rows[weight.span] = torch.empty(weight.span.shape, device=device, dtype=dtype)
         elif weight.span not in rows:
             rows[weight.span] = weight.span.read(device)
     result = call_with(operator, Weight, lambda it: it.view_of(rows[it.span]), args, kwargs)
@@ -406,24 +349,7 @@ def _copy_lazily(table: EmbeddingTable, source: torch.Tensor) -> bool:
         assert other.local is not None
         table.replace(other.local.updated(other.edits), other.initializer())
         return True
-    if table.fits_dense:
-        return False
-    if isinstance(source, RowGradient) and not len(source.ready().keys):
-        source = source.rows.fill_row()
-    if source.dim() < 2 or source.shape[0] == 1 or source.stride(0) == 0:
-        # The source is broadcast to every row.
-        if len(constants := (source[0] if source.dim() == 2 else source).unique()) != 1:
-            raise UsageError(
-                "this would give every key the same row, and only a constant can be; initialize "
-                "the table with normal_ or uniform_, or set weight.data[keys]"
-            )
-        table.initialize(float(constants))
-        return True
-    if isinstance(source, RowGradient) or table.length not in (None, len(source)):
-        return False
-    rows = Rows(first_keys(len(source)), values_of(source.detach().clone()))
-    table.replace(rows, table.initializer())
-    return True
+    return not table.fits_dense and _initializers.copy(table, source)
 
 
 def _embedding(input: torch.Tensor, weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
