@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-Operator: TypeAlias = OpOverload[..., Any]
+# Earlier releases of PyTorch cannot subscript this type at run time.
+Operator: TypeAlias = "OpOverload[..., Any]"
 Args: TypeAlias = Sequence[Any]
 Kwargs: TypeAlias = Mapping[str, Any]
 
