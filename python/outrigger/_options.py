@@ -1,10 +1,11 @@
 """A client's options, from its arguments, the environment and the defaults."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypedDict
 
 from outrigger import _native, _values
 from outrigger._errors import UsageError
@@ -57,9 +58,6 @@ class Options(TypedDict, total=False):
     """The microseconds to poll for a quick answer before sleeping. 500 by default."""
 
 
-RankFinder: TypeAlias = Callable[[], tuple[int, int, str | None]]
-"""Gives this process's rank, the number of ranks, and `Settings.single_host_job`."""
-
 # The function that checks and converts each option.
 READERS: dict[str, Callable[[Any], Any]] = {
     "rank": _values.whole(0, _native.MAX_RANKS - 1),
@@ -109,7 +107,7 @@ class Settings:
     spin_us: int = _native.DEFAULT_SPIN_US
 
 
-def resolve(options: Options, find_rank: RankFinder = _native.launched_rank) -> Settings:
+def resolve(options: Options) -> Settings:
     """Checks `options`, and fills in the missing ones from the environment and the defaults."""
     if unknown := sorted(options.keys() - READERS.keys()):
         raise TypeError(f"there is no option {unknown[0]!r}; there are {', '.join(READERS)}")
@@ -127,11 +125,21 @@ def resolve(options: Options, find_rank: RankFinder = _native.launched_rank) -> 
     if ("rank" in found) != ("world_size" in found):
         raise UsageError("rank and world_size go together; give both, or neither")
     if "rank" not in found:
-        found["rank"], found["world_size"], found["single_host_job"] = find_rank()
+        found["rank"], found["world_size"], found["single_host_job"] = _find_rank()
         if found["single_host_job"] is not None:
             # The ranks share this host's memory.
             found.setdefault("replay_memory", _native.default_replay_memory(found["world_size"]))
     return Settings(**found)
+
+
+def _find_rank() -> tuple[int, int, str | None]:
+    """This process's rank, the number of ranks, and `Settings.single_host_job`."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        from outrigger.torch._distributed import find_rank
+
+        return find_rank()
+    return _native.launched_rank()
 
 
 def copy_limit() -> int:

@@ -47,6 +47,14 @@ pub struct BagOptions<'py>(
     bool,
 );
 
+/// Rows of `width` values, which start `stride` values apart.
+#[derive(Clone, Copy)]
+struct Rows<'a> {
+    values: &'a [f32],
+    width: usize,
+    stride: usize,
+}
+
 /// Says which keys are added into each output row.
 struct Bags {
     /// Bag `n` holds the keys from `bounds[n]` up to `bounds[n + 1]`.
@@ -104,8 +112,8 @@ impl Pooling {
         width: usize,
     ) -> PyResult<Array<'py, f32>> {
         let terms = self.0.get()?;
-        let rows = checked_rows(&rows, terms.keys.distinct().len(), width)?;
-        arrays::lend(py, py.detach(|| terms.forward(rows, width)).or_raise()?)
+        let rows = Rows::new(&rows, terms.keys.distinct().len(), width, width)?;
+        arrays::lend(py, py.detach(|| terms.forward(rows)).or_raise()?)
     }
 
     /// Turns the gradient of the output's rows into a gradient for each distinct key.
@@ -115,17 +123,19 @@ impl Pooling {
         gradient: PyReadonlyArray1<'_, f32>,
         width: usize,
     ) -> PyResult<Array<'py, f32>> {
-        arrays::lend(py, self.sums(py, &gradient, width)?)
+        arrays::lend(py, self.sums(py, &gradient, width, width)?)
     }
 
-    /// As `backward`, in the form in which the client that routed the keys pushes it.
+    /// As `backward`, in the form in which the client that routed the keys pushes it. The rows of
+    /// `gradient` start `stride` values apart.
     fn gradient(
         &self,
         py: Python<'_>,
         gradient: PyReadonlyArray1<'_, f32>,
         width: usize,
+        stride: usize,
     ) -> PyResult<Gradient> {
-        let (keys, sums) = (self.routed_keys()?.clone(), self.sums(py, &gradient, width)?);
+        let (keys, sums) = (self.routed_keys()?.clone(), self.sums(py, &gradient, width, stride)?);
         Ok(Gradient(ForkGuard::new((Some(keys), sums.freeze()))))
     }
 }
@@ -152,10 +162,11 @@ impl Pooling {
         py: Python<'_>,
         gradient: &PyReadonlyArray1<'_, f32>,
         width: usize,
+        stride: usize,
     ) -> PyResult<BufMut> {
         let terms = self.0.get()?;
-        let gradient = checked_rows(gradient, terms.outputs(), width)?;
-        py.detach(|| terms.backward(gradient, width)).or_raise()
+        let gradient = Rows::new(gradient, terms.outputs(), width, stride)?;
+        py.detach(|| terms.backward(gradient)).or_raise()
     }
 }
 
@@ -169,36 +180,66 @@ impl Terms {
         self.bags.is_none() && indices.iter().copied().eq(0..indices.len() as u32)
     }
 
-    fn forward(&self, rows: &[f32], width: usize) -> Result<BufMut, core::Error> {
-        self.add_rows(rows, width, self.outputs(), |output, row| (row, output))
+    fn forward(&self, rows: Rows<'_>) -> Result<BufMut, core::Error> {
+        self.sum_rows(rows, self.outputs(), |output, row| (row, output))
     }
 
-    fn backward(&self, gradient: &[f32], width: usize) -> Result<BufMut, core::Error> {
-        self.add_rows(gradient, width, self.keys.distinct().len(), |output, row| (output, row))
+    fn backward(&self, gradient: Rows<'_>) -> Result<BufMut, core::Error> {
+        self.sum_rows(gradient, self.keys.distinct().len(), |output, row| (output, row))
     }
 
     /// Makes `count` sums of rows of `sources`. For each term, `direction(output row, distinct
     /// row)` gives its source and its sum.
-    #[inline(always)]
-    fn add_rows(
+    fn sum_rows(
         &self,
-        sources: &[f32],
-        width: usize,
+        sources: Rows<'_>,
         count: usize,
         direction: impl Fn(usize, usize) -> (usize, usize),
     ) -> Result<BufMut, core::Error> {
-        let mut buffer = self.pool.take(size_of::<f32>() * count * width)?;
+        let mut buffer = self.pool.take(size_of::<f32>() * count * sources.width)?;
         let sums = buffer.as_mut_slice::<f32>();
-        if self.is_identity() {
-            sums.copy_from_slice(sources);
-            return Ok(buffer);
+        match sources.width {
+            _ if sources.stride == sources.width && self.is_identity() => {
+                sums.copy_from_slice(sources.values);
+            }
+            // For rows this short, the compiler unrolls the loops only if it knows the width.
+            8 => self.add_short_rows::<8>(sources, sums, direction),
+            16 => self.add_short_rows::<16>(sources, sums, direction),
+            32 => self.add_short_rows::<32>(sources, sums, direction),
+            _ => self.add_rows(sources, sums, direction),
         }
+        Ok(buffer)
+    }
+
+    fn add_short_rows<const WIDTH: usize>(
+        &self,
+        sources: Rows<'_>,
+        sums: &mut [f32],
+        direction: impl Fn(usize, usize) -> (usize, usize),
+    ) {
+        // Whether a term is its sum's first cannot be predicted, so it is quicker to start at zero.
+        sums.fill(0.0);
+        let (sums, _) = sums.as_chunks_mut::<WIDTH>();
+        self.for_each(|output, row, factor| {
+            let (source, sum) = direction(output, row);
+            let source = &sources.values[source * sources.stride..][..WIDTH];
+            let sum = &mut sums[sum];
+            *sum = std::array::from_fn(|column| sum[column] + factor * source[column]);
+        });
+    }
+
+    fn add_rows(
+        &self,
+        Rows { values, width, stride }: Rows<'_>,
+        sums: &mut [f32],
+        direction: impl Fn(usize, usize) -> (usize, usize),
+    ) {
         // Each sum begins as its first term, which saves a pass to fill the buffer with zeros.
-        let mut has_begun = vec![false; count];
+        let mut has_begun = vec![false; sums.len() / width];
         self.for_each(|output, row, factor| {
             let (source, sum) = direction(output, row);
             let is_first = !std::mem::replace(&mut has_begun[sum], true);
-            let (sum, source) = (&mut sums[sum * width..][..width], &sources[source * width..]);
+            let (sum, source) = (&mut sums[sum * width..][..width], &values[source * stride..]);
             if is_first && factor == 1.0 {
                 sum.copy_from_slice(&source[..width]);
             } else if is_first {
@@ -210,7 +251,6 @@ impl Terms {
         for (sum, _) in has_begun.iter().enumerate().filter(|(_, has_begun)| !**has_begun) {
             sums[sum * width..][..width].fill(0.0);
         }
-        Ok(buffer)
     }
 
     /// Calls `visit(output row, distinct row, factor)` for each key that counts, in the batch's order.
@@ -297,14 +337,19 @@ impl Bags {
     }
 }
 
-fn checked_rows<'a>(
-    values: &'a PyReadonlyArray1<'_, f32>,
-    rows: usize,
-    width: usize,
-) -> PyResult<&'a [f32]> {
-    let values = values.as_slice()?;
-    if Some(values.len()) != rows.checked_mul(width) {
-        return Err(usage(format_args!("{} values make no {rows} rows of {width}", values.len())));
+impl<'a> Rows<'a> {
+    fn new(
+        values: &'a PyReadonlyArray1<'_, f32>,
+        count: usize,
+        width: usize,
+        stride: usize,
+    ) -> PyResult<Self> {
+        let values = values.as_slice()?;
+        let last_start = count.checked_sub(1).map(|last| last.saturating_mul(stride));
+        if width == 0 || values.len() != last_start.map_or(0, |start| start.saturating_add(width)) {
+            let len = values.len();
+            return Err(usage(format_args!("{len} values make no {count} rows of {width}")));
+        }
+        Ok(Self { values, width, stride })
     }
-    Ok(values)
 }

@@ -105,6 +105,20 @@ def test_twenty_steps_match_pytorchs_embedding(name, options):
     compare_twenty_steps(*layers, OPTIMIZERS[name], lambda: (torch.randint(ROWS, (3, 9)).T,))
 
 
+@pytest.mark.parametrize("width", [8, 16, 32, 33])
+def test_each_width_matches_with_its_gradient_in_some_columns_of_a_matrix(width):
+    first, bags, target = torch.randn(ROWS, width), draw_bags(), torch.randn(8, 2 * width + 1)
+    ours, theirs = (
+        it.from_pretrained(first.clone(), False) for it in (EmbeddingBag, nn.EmbeddingBag)
+    )
+    with Optimizer(ours.parameters(), COUNTING):
+        outputs = [torch.cat([it(*bags), torch.ones(8, 1), it(*bags)], 1) for it in (ours, theirs)]
+        for output in outputs:
+            output.backward(target)
+        assert_close(*outputs)
+        assert_close(ours.weight.grad[torch.arange(ROWS)], theirs.weight.grad)
+
+
 def test_dense_parameters_and_groups_match():
     first, head = torch.randn(ROWS, WIDTH), nn.Linear(WIDTH, 3)
     ours = nn.Sequential(Embedding.from_pretrained(first.clone(), False), copy.deepcopy(head))

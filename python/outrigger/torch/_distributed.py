@@ -50,9 +50,7 @@ class DistributedDataParallel(parallel.DistributedDataParallel):
 
 
 def find_rank() -> tuple[int, int, str | None]:
-    """The rank from `torch.distributed` if it is initialized, or else from the launcher."""
-    if not (distributed.is_available() and distributed.is_initialized()):
-        return _native.launched_rank()
+    """The rank and the size of the default process group, and a name if it is all on one host."""
     rank, world_size = distributed.get_rank(), distributed.get_world_size()
     if world_size == 1:
         return 0, 1, None

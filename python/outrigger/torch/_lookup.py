@@ -18,7 +18,7 @@ from outrigger._errors import UsageError
 from outrigger.torch._gradient import RowGradient, rows_of
 from outrigger.torch._sparse_rows import PackedRows, SparseRows
 from outrigger.torch._table import EmbeddingTable, read_distinct
-from outrigger.torch._tensors import CPU, Floats, Keys, keys_of, moved, values_of
+from outrigger.torch._tensors import CPU, Floats, Keys, keys_of, moved, spaced_rows, values_of
 from outrigger.torch._wrappers import uncompiled
 
 
@@ -77,7 +77,8 @@ class Lookup:
         has_padding = self.padding is not None and pooling.has_key(self.padding)
         is_plain = not (has_padding or self.scale_grad_by_freq or values.requires_grad)
         if is_plain and self._session and self.shape is not None:
-            parts = [pooling.gradient(values_of(values).reshape(-1), table.width)]
+            flat, stride = spaced_rows(values)
+            parts = [pooling.gradient(flat, table.width, stride)]
             packed = PackedRows(table, self._session, parts)
             return RowGradient(packed, *self.weight.placement)
 

@@ -16,7 +16,7 @@ from outrigger._errors import UsageError
 from outrigger._options import Options, Settings, resolve
 from outrigger._rank import RankBase
 from outrigger._tables import OptimizerSpec, Schedule
-from outrigger.torch import _distributed, _groups
+from outrigger.torch import _groups
 from outrigger.torch._checkpoints import Resume
 from outrigger.torch._job import Job
 from outrigger.torch._parameter_set import ParameterSet
@@ -72,7 +72,7 @@ class Optimizer(torch.optim.Optimizer, RankBase):
         self._groups = [_groups.Group(group) for group in self.param_groups]
         self.defaults |= _groups.defaults_of(self._groups[0].spec)
         earlier = self._close_earlier_optimizers()
-        settings = resolve(options, _distributed.find_rank)
+        settings = resolve(options)
         if resume == "never" and settings.init_model_path:
             raise UsageError(
                 "resume='never' starts from the script's weights; drop init_model_path"

@@ -56,6 +56,18 @@ def values_of(values: torch.Tensor) -> Floats:
     return values.contiguous().numpy(force=True)
 
 
+def spaced_rows(values: torch.Tensor) -> tuple[Floats, int]:
+    """A flat array that holds a tensor's rows, and the distance from one row's start to the next.
+
+    Some columns of a matrix, as the backward pass of `torch.cat` gives them, are not copied.
+    """
+    if values.dim() == 2 and values.dtype is torch.float32 and not values.is_contiguous():
+        (count, width), (stride, step) = values.shape, values.stride()
+        if step == 1 and values.is_cpu:
+            return values.as_strided([(count - 1) * stride + width], [1]).numpy(force=True), stride
+    return values_of(values).reshape(-1), values.shape[-1]
+
+
 def moved(values: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """`values.to(device, dtype)`. A copy to a GPU goes through pinned memory, and does not wait."""
     if device == CPU and values.is_cpu and values.dtype is dtype:

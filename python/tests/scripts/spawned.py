@@ -7,7 +7,7 @@ import torch
 from torch import distributed, nn
 
 import outrigger.torch as ot
-from outrigger import SGD
+from outrigger import SGD, Client
 
 ROWS = 20
 
@@ -107,6 +107,9 @@ def main(rank, folder):
             train(True, *case), train(False, *case), msg=lambda it, case=case: f"{case}: {it}"
         )
         print("agrees with PyTorch", flush=True)
+    with Client({}, port=int(os.environ["OUTRIGGER_PORT"]) + 2) as client:
+        assert (client.rank, client.world_size) == (rank, 2)
+        client.finish()
     distributed.barrier()
     # Gloo's teardown can hang.
     os._exit(0)
