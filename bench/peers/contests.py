@@ -97,6 +97,21 @@ def network(model: str, batch_size: int, measure: Callable[[Rig], float]) -> Con
     )
 
 
+def dlrm(title: str, tables: str, goal: float, *flags: str) -> Contest:
+    def measure(rig: Rig) -> float:
+        return torch_peers.outrigger_dlrm_us(rig, ["--tables", tables, *flags])
+
+    def peer(rig: Rig) -> float:
+        return torch_peers.torchrec_dlrm_us(rig, flags)
+
+    return Contest(
+        f"Step of DLRM's tables {title}, mean",
+        MILLISECONDS,
+        Contender("Outrigger", ("torchrec", "package"), measure),
+        (Contender("TorchRec", ("torchrec",), peer, as_fast=goal),),
+    )
+
+
 CONTESTS = {
     "latency": Contest(
         "64-byte round trip, p50",
@@ -161,6 +176,9 @@ CONTESTS = {
         ),
         (rpc(lambda rig: torch_peers.rpc_step_us(rig, SPARSE), as_fast=2),),
     ),
+    "dlrm_bags": dlrm("with an EmbeddingBag each", "bags", 1),
+    "dlrm": dlrm("in a collection", "collection", 2),
+    "dlrm_rowwise": dlrm("in a collection with row-wise Adagrad", "collection", 1, "--rowwise"),
     "ctr": Contest(
         "examples/ctr.toml on both cores, reading included",
         Unit("thousand samples/s", 1e-3, is_time=False),

@@ -17,8 +17,8 @@ HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "outrigger-peers"
 TIMEOUT_SECONDS = 3600
 CLICK_ROWS = 200_000
-# The release that the TorchRec of ci/python-test is built for.
-PYTORCH = "2.13.*"
+# Each release of FBGEMM, and so of TorchRec, is built for one release of PyTorch.
+PYTORCH, TORCHREC = "2.13.*", "1.8.0"
 
 
 def provide(needs: Iterable[str], given: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
@@ -110,6 +110,22 @@ def python_with_pytorch() -> Path:
     return python
 
 
+def python_with_torchrec() -> Path:
+    python = python_with_pytorch()
+    complete = python.parents[1] / f"torchrec-{TORCHREC}"
+    if not complete.exists():
+        say("installing TorchRec")
+        pip = [python, "-m", "pip", "install", "--quiet"]
+        needed = ["tensordict~=0.16.2", "torchmetrics==1.0.3", "tqdm", "pyre-extensions", "iopath"]
+        run_tool([*pip, f"torch=={PYTORCH}", "setuptools", *needed], TIMEOUT_SECONDS)
+        # TorchRec's own list of dependencies names FBGEMM's build for CUDA.
+        own = [f"fbgemm-gpu-cpu=={TORCHREC}", f"torchrec=={TORCHREC}"]
+        run_tool([*pip, "--no-deps", *own], TIMEOUT_SECONDS)
+        run_tool([python, "-c", "import torchrec"], TIMEOUT_SECONDS)
+        complete.touch()
+    return python
+
+
 def package() -> Path:
     """A folder with a release build of python/, for PYTHONPATH. The commands are in its bin/."""
     say("building the Python package")
@@ -147,6 +163,7 @@ PROVIDERS: dict[str, Callable[[], Path]] = {
     "ib_write_bw": lambda: program("ib_write_bw", "perftest"),
     "zeromq": zeromq,
     "python": python_with_pytorch,
+    "torchrec": python_with_torchrec,
     "package": package,
     "clicks": clicks,
 }

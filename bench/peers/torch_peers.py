@@ -24,15 +24,32 @@ def gloo_step_us(rig: Rig, shape: Command) -> float:
 
 
 def outrigger_step_us(rig: Rig, shape: Command) -> float:
-    python, package, port = rig.tools["python"], Path(rig.tools["package"]), free_port()
-    with_package = [*RANK, f"PYTHONPATH={package}"]
-    client = [python, PROGRAMS / "outrigger_step.py", "--pservers", f"{rig.host}:{port}", *shape]
-    pserver = [python, package / "bin" / "outrigger-pserver", "--port", port, "--save_dir"]
-    with (
-        tempfile.TemporaryDirectory() as save_dir,
-        rig.serving([*pserver, save_dir], port, with_package),
-    ):
-        return float(rig.client([*client, "--seconds", rig.seconds], with_package))
+    program = [rig.tools["python"], PROGRAMS / "outrigger_step.py"]
+    return on_a_pserver(rig, [*program, *shape, "--seconds", rig.seconds])
+
+
+def outrigger_dlrm_us(rig: Rig, flags: Command) -> float:
+    program = [rig.tools["torchrec"], PROGRAMS / "dlrm_tables.py"]
+    return on_a_pserver(rig, [*program, *flags], KEEP_FREED_MEMORY)
+
+
+def torchrec_dlrm_us(rig: Rig, flags: Command) -> float:
+    program = [rig.tools["torchrec"], PROGRAMS / "dlrm_tables.py", "--tables", "fused", *flags]
+
+    def run(threads: int) -> float:
+        with rig.start([*program, "--threads", threads], rig.both_cpus, KEEP_FREED_MEMORY) as child:
+            return float(child.finish(TRAINING_TIMEOUT_SECONDS))
+
+    return min(run(1), run(2))
+
+
+def on_a_pserver(rig: Rig, client: Command, tuning: Command = ()) -> float:
+    """Runs a program that uses our package, beside a new pserver."""
+    package, port = Path(rig.tools["package"]), free_port()
+    pserver = [package / "bin" / "outrigger", "pserver", "--port", port, "--save_dir"]
+    with tempfile.TemporaryDirectory() as save_dir, rig.serving([*pserver, save_dir], port):
+        with_package = [*tuning, *RANK, f"PYTHONPATH={package}"]
+        return float(rig.client([*client, "--pservers", f"{rig.host}:{port}"], with_package))
 
 
 def two_ranks(rig: Rig, program: str, shape: Command, tuning: Command) -> float:

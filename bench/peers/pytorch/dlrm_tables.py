@@ -1,0 +1,105 @@
+"""A training step of DLRM's tables alone, with TorchRec's fused kernels or on our pservers.
+
+There are 26 tables of 100,000 rows of 16, and each sample has one id from a Zipf distribution for
+each. It prints the mean step in µs, which counts checkpoints too.
+"""
+
+import argparse
+import itertools
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+import torchrec
+
+TABLES, ROWS, WIDTH, BATCH = 26, 100_000, 16, 2048
+RATE, EPSILON, ZIPF_EXPONENT, BATCHES = 0.01, 1e-8, 1.05, 64
+NAMES = [f"f{number}" for number in range(TABLES)]
+LENGTHS, OFFSETS = torch.ones(TABLES * BATCH, dtype=torch.int64), torch.arange(TABLES * BATCH + 1)
+
+# A model's forward pass from a batch's ids, and what follows its backward pass.
+Model = tuple[Callable[[torch.Tensor], torch.Tensor], Callable[[], None]]
+
+
+def configs() -> list[torchrec.EmbeddingBagConfig]:
+    return [torchrec.EmbeddingBagConfig(ROWS, WIDTH, name, feature_names=[name]) for name in NAMES]
+
+
+def jagged(ids: torch.Tensor) -> torchrec.KeyedJaggedTensor:
+    return torchrec.KeyedJaggedTensor(
+        NAMES, ids, lengths=LENGTHS, offsets=OFFSETS, stride=BATCH, length_per_key=[BATCH] * TABLES
+    )
+
+
+def fused(flags: argparse.Namespace) -> Model:
+    from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
+    from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
+
+    optimizer = torchrec.optim.RowWiseAdagrad if flags.rowwise else torch.optim.Adagrad
+    options = {"bounds_check_mode": BoundsCheckMode.NONE, "stochastic_rounding": False}
+    tables = FusedEmbeddingBagCollection(
+        configs(), optimizer, options | {"lr": RATE, "eps": EPSILON}, device=torch.device("cpu")
+    )
+    # The kernel gets the batch whole, as in the sharded module. `forward` would split and join it.
+    [kernel] = tables._emb_modules
+    return lambda ids: kernel(jagged(ids).values(), OFFSETS, None), lambda: None
+
+
+def on_pservers(flags: argparse.Namespace) -> Model:
+    import outrigger.torch
+
+    if flags.tables == "collection":
+        tables = outrigger.torch.EmbeddingBagCollection(configs())
+    else:
+        tables = torchrec.EmbeddingBagCollection(configs(), device=torch.device("meta"))
+        for name in NAMES:
+            bag = outrigger.torch.EmbeddingBag(WIDTH, mode="sum", include_last_offset=True)
+            torch.nn.init.uniform_(bag.weight, -(ROWS**-0.5), ROWS**-0.5)
+            tables.embedding_bags[name] = bag
+    spec = (outrigger.RowWiseAdagrad if flags.rowwise else outrigger.Adagrad)(RATE, eps=EPSILON)
+    optimizer = outrigger.torch.Optimizer(tables.parameters(), spec, pservers=flags.pservers)
+
+    def step() -> None:
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return lambda ids: tables(jagged(ids)).values(), step
+
+
+def draw_batches() -> list[torch.Tensor]:
+    """Each batch has its ids table by table. The frequent ids lie all over a table."""
+    torch.manual_seed(0)
+    chances = torch.arange(1.0, ROWS + 1) ** -ZIPF_EXPONENT
+    ranks = chances.multinomial(TABLES * BATCHES * BATCH, replacement=True).view(TABLES, -1)
+    ids = torch.stack([torch.randperm(ROWS)[each] for each in ranks])
+    return [batch.flatten() for batch in ids.split(BATCH, dim=1)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", choices=("fused", "bags", "collection"), required=True)
+    parser.add_argument("--rowwise", action="store_true", help="use row-wise Adagrad")
+    parser.add_argument("--pservers")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=400)
+    flags = parser.parse_args()
+    torch.set_num_threads(flags.threads)
+    torch.set_flush_denormal(True)
+    batches, gradient = draw_batches(), torch.full((BATCH, TABLES * WIDTH), 1e-4)
+    forward, step = (fused if flags.tables == "fused" else on_pservers)(flags)
+
+    before, times = forward(batches[0]).detach().clone(), []
+    for ids in itertools.islice(itertools.cycle(batches), BATCHES + flags.steps):
+        start = time.perf_counter()
+        forward(ids).backward(gradient)
+        step()
+        times.append(time.perf_counter() - start)
+    if not (forward(batches[0]) < before - RATE / 2).all():
+        sys.exit("the rows have not moved against their gradient")
+    print(statistics.mean(times[BATCHES:]) * 1e6)
+
+
+if __name__ == "__main__":
+    main()
