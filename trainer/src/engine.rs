@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use outrigger_pserver::{Buf, BufMut, Client, Gradient, Keys, Shape, Want};
 
 use crate::backend::{Backend, BackendInputs, Mode};
+use crate::batch_source::PreparedBatch;
 use crate::cpu::{self, dot};
 use crate::cuda;
-use crate::data::Batch;
 use crate::error::Result;
 use crate::model::{BatchKeys, Graph};
 use crate::options::Options;
@@ -17,13 +17,10 @@ use crate::options::Options;
 /// own to each shard.
 const MIN_EARLY_PUSH_BYTES: usize = 256 << 10;
 
-/// Pulls the weights that the current batch needs, and runs the model on a back end.
+/// Pulls the weights that a batch needs, and runs the model on a back end.
 pub(crate) struct Engine<'a> {
     pub graph: &'a Graph,
-    pub batch: Batch,
     backend: Box<dyn Backend + 'a>,
-    /// The batch's keys, for each of the graph's lookups.
-    keys: Vec<BatchKeys>,
 }
 
 /// The loss and the gradients that this rank computed for one step.
@@ -46,8 +43,7 @@ impl<'a> Engine<'a> {
             Some(gpus) => Box::new(cuda::Network::new(graph, gpus)?),
             None => Box::new(cpu::Network::new(graph, options.threads)?),
         };
-        let keys = vec![BatchKeys::default(); graph.lookups.len()];
-        Ok(Self { graph, batch: Batch::default(), backend, keys })
+        Ok(Self { graph, backend })
     }
 
     /// Computes the gradients of the batch's summed loss. If the norm of the mean gradient is over
@@ -56,11 +52,12 @@ impl<'a> Engine<'a> {
     pub fn differentiate(
         &mut self,
         client: &mut Client,
+        prepared: &mut PreparedBatch,
         seed: u64,
         clip_norm: Option<f32>,
     ) -> Result<StepOutput> {
         let start = Instant::now();
-        let routed = self.route(client)?;
+        let routed = route(client, &mut prepared.keys)?;
         let keys_of = |table: usize| self.graph.lookup_of[table].map(|lookup| &routed[lookup]);
         let tables = 0..self.graph.parameters.len();
         // The gradients are written straight into pooled buffers, which the client sends and keeps
@@ -81,9 +78,9 @@ impl<'a> Engine<'a> {
         let pulled = client.pull(&tables.clone().map(want).collect::<Vec<_>>())?;
         let (step, pull_time) = (pulled.updates + 1, start.elapsed());
         let inputs = BackendInputs {
-            batch: &self.batch,
+            batch: &prepared.batch,
             weights: &pulled.values,
-            keys: &self.keys,
+            keys: &prepared.keys,
             mode: Mode::Training { seed, rank: client.rank(), step },
         };
         let to_gradient = |table, buffer: BufMut| match keys_of(table) {
@@ -101,7 +98,7 @@ impl<'a> Engine<'a> {
             Ok(())
         })?;
         if let Some(limit) = clip_norm {
-            clip(&mut buffers, keys_of, f64::from(limit) * self.batch.rows() as f64);
+            clip(&mut buffers, keys_of, f64::from(limit) * prepared.batch.rows() as f64);
         }
 
         let remaining = tables.zip(buffers).filter(|(table, _)| !pushed_early.contains(table));
@@ -114,9 +111,10 @@ impl<'a> Engine<'a> {
     pub fn score(
         &mut self,
         client: &mut Client,
+        prepared: &mut PreparedBatch,
         weights: &mut Vec<Buf>,
-    ) -> Result<(&[f32], &Batch)> {
-        let routed = self.route(client)?;
+    ) -> Result<&[f32]> {
+        let routed = route(client, &mut prepared.keys)?;
         let want = |table: usize| match (
             self.graph.lookup_of[table],
             self.graph.parameters[table].table.shape,
@@ -138,23 +136,21 @@ impl<'a> Engine<'a> {
                 weights[table] = values;
             }
         }
-        let inputs =
-            BackendInputs { batch: &self.batch, weights, keys: &self.keys, mode: Mode::Testing };
-        Ok((self.backend.outputs(inputs)?, &self.batch))
+        let PreparedBatch { batch, keys, .. } = prepared;
+        self.backend.outputs(BackendInputs { batch, weights, keys, mode: Mode::Testing })
     }
+}
 
-    /// Gathers the batch's keys for each lookup, and assigns them to shards.
-    fn route(&mut self, client: &Client) -> Result<Vec<Keys>> {
-        let mut all_routed = Vec::with_capacity(self.keys.len());
-        for (lookup, keys) in self.graph.lookups.iter().zip(&mut self.keys) {
-            lookup.gather(&self.batch, keys);
-            let routed = client.route(&keys.keys)?;
-            keys.slots.clear();
-            keys.slots.extend_from_slice(routed.slots());
-            all_routed.push(routed);
-        }
-        Ok(all_routed)
+/// Assigns the keys of each lookup to shards, and fills in their slots.
+fn route(client: &Client, lookups: &mut [BatchKeys]) -> Result<Vec<Keys>> {
+    let mut all_routed = Vec::with_capacity(lookups.len());
+    for keys in lookups {
+        let routed = client.route(&keys.keys)?;
+        keys.slots.clear();
+        keys.slots.extend_from_slice(routed.slots());
+        all_routed.push(routed);
     }
+    Ok(all_routed)
 }
 
 /// Scales all gradients down so that their joint L2 norm is at most `limit`.

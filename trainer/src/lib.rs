@@ -9,6 +9,7 @@
 // the saved model, and an `Export` writes it in other forms.
 
 mod backend;
+mod batch_source;
 mod checked_inputs;
 mod cpu;
 mod cuda;

@@ -6,14 +6,15 @@ use std::path::Path;
 
 use outrigger_pserver::{Client, Resume};
 
-use crate::data::Order;
+use crate::batch_source::BatchSource;
+use crate::data::{Dataset, Order};
 use crate::engine::Engine;
 use crate::error::{Error, Location, Result};
 use crate::evaluate::evaluate;
 use crate::event::{Recovery, TrainingEvent};
 use crate::metrics::Metrics;
 use crate::options::Options;
-use crate::steps::{RankState, TrainingLoop};
+use crate::steps::{RankState, TrainingLoop, report_recovery};
 use crate::trainer::{REPORT_FILE_NAME, Trainer, TrainingReport};
 use crate::weights::{self, LoadPlan};
 
@@ -67,6 +68,16 @@ impl Trainer {
         }
         self.train_set.remove();
         Ok(report)
+    }
+
+    fn batch_source<'a>(&'a self, data: &'a Dataset, order: Order) -> BatchSource<'a> {
+        let sampler = data.sampler(&self.description.encoding, order);
+        BatchSource::new(
+            sampler,
+            &self.graph.lookups,
+            self.settings.batch_size,
+            self.options.threads,
+        )
     }
 }
 
@@ -134,8 +145,7 @@ impl JobRunner<'_> {
 
         let order = Order::Shuffled { seed: options.seed, rank: options.rank };
         let mut training = TrainingLoop {
-            sampler: train_set.sampler(&self.trainer.description.encoding, order),
-            batch_size: settings.batch_size,
+            source: self.trainer.batch_source(train_set, order),
             seed: options.seed,
             clip_norm: model.spec.regularization.clip_norm.map(|limit| limit.0),
             reported: self.client.stats(),
@@ -153,7 +163,7 @@ impl JobRunner<'_> {
             }
         }
         self.client.finish(|| state.encode())?;
-        training.report_recovery(self.client, self.trainer.steps(), self.observe);
+        report_recovery(&mut training.reported, self.client, self.trainer.steps(), self.observe);
         Ok(())
     }
 
@@ -191,9 +201,8 @@ impl JobRunner<'_> {
     /// metrics.
     fn test(&mut self, pass: u64) -> Result<Metrics> {
         let Some(test_set) = &self.trainer.test_set else { return Ok(Metrics::default()) };
-        let sampler = test_set.sampler(&self.trainer.description.encoding, Order::AsInFiles);
-        let metrics =
-            evaluate(self.client, &mut self.engine, sampler, self.trainer.settings.batch_size)?;
+        let source = self.trainer.batch_source(test_set, Order::AsInFiles);
+        let metrics = evaluate(self.client, &mut self.engine, source)?;
         let step = self.client.pull(&[])?.updates;
         (self.observe)(TrainingEvent::Tested { pass, step, metrics });
         Ok(metrics)

@@ -8,7 +8,8 @@ use std::time::Instant;
 use outrigger_pserver::{Client, Stats};
 use serde::{Deserialize, Serialize};
 
-use crate::data::{PinnedFile, Position, Sampler};
+use crate::batch_source::BatchSource;
+use crate::data::{PinnedFile, Position};
 use crate::engine::{Engine, StepOutput};
 use crate::error::{Error, Result};
 use crate::event::{Progress, Recovery, TrainingEvent};
@@ -43,10 +44,9 @@ impl RankState {
     }
 }
 
-/// Takes a rank's training steps: fill a batch, compute its gradients, push them.
+/// Takes a rank's training steps: take a batch, compute its gradients, push them.
 pub(crate) struct TrainingLoop<'a> {
-    pub sampler: Sampler<'a>,
-    pub batch_size: usize,
+    pub source: BatchSource<'a>,
     pub seed: u64,
     pub clip_norm: Option<f32>,
     /// The client's counters at the time when recoveries were last reported.
@@ -63,49 +63,61 @@ impl TrainingLoop<'_> {
         observe: &mut dyn FnMut(TrainingEvent),
     ) -> Result<()> {
         let pass = state.passes_done() + 1;
-        while state.passes_done() < pass {
-            let started_at = Instant::now();
-            self.sampler.fill(&mut engine.batch, self.batch_size, &mut state.position)?;
-            let samples = engine.batch.rows() as u64;
-            if samples == 0 {
-                wait_for_others(client, state)?;
-                continue;
+        self.source.with_batches(state.position, |batches| {
+            loop {
+                let started_at = Instant::now();
+                let prepared = batches.next_batch()?;
+                state.position = prepared.position_after;
+                let samples = prepared.batch.rows() as u64;
+                if samples == 0 {
+                    return Ok(());
+                }
+                let batch_ready_at = Instant::now();
+                let StepOutput { step, loss, gradients, pull_time, push_time } =
+                    engine.differentiate(client, prepared, self.seed, self.clip_norm)?;
+                let computed_at = Instant::now();
+                client.push(gradients, samples, || state.encode())?;
+                tracing::trace!(
+                    step,
+                    batch_us = (batch_ready_at - started_at).as_micros() as u64,
+                    pull_us = pull_time.as_micros() as u64,
+                    layers_us = (computed_at - batch_ready_at)
+                        .saturating_sub(pull_time + push_time)
+                        .as_micros() as u64,
+                    push_us = (push_time + computed_at.elapsed()).as_micros() as u64,
+                    "step times"
+                );
+                let damaged_frames = client.stats().damaged_frames;
+                observe(TrainingEvent::Step(Progress {
+                    pass,
+                    step,
+                    samples,
+                    loss,
+                    damaged_frames,
+                }));
+                report_recovery(&mut self.reported, client, step, observe);
             }
-            let batch_ready_at = Instant::now();
-            let StepOutput { step, loss, gradients, pull_time, push_time } =
-                engine.differentiate(client, self.seed, self.clip_norm)?;
-            let computed_at = Instant::now();
-            client.push(gradients, samples, || state.encode())?;
-            tracing::trace!(
-                step,
-                batch_us = (batch_ready_at - started_at).as_micros() as u64,
-                pull_us = pull_time.as_micros() as u64,
-                layers_us = (computed_at - batch_ready_at)
-                    .saturating_sub(pull_time + push_time)
-                    .as_micros() as u64,
-                push_us = (push_time + computed_at.elapsed()).as_micros() as u64,
-                "step times"
-            );
-            let damaged_frames = client.stats().damaged_frames;
-            observe(TrainingEvent::Step(Progress { pass, step, samples, loss, damaged_frames }));
-            self.report_recovery(client, step, observe);
+        })?;
+        while state.passes_done() < pass {
+            wait_for_others(client, state)?;
         }
         Ok(())
     }
+}
 
-    /// Reports a recovery if the client has reconnected since the last call.
-    pub fn report_recovery(
-        &mut self,
-        client: &Client,
-        step: u64,
-        observe: &mut dyn FnMut(TrainingEvent),
-    ) {
-        let before = std::mem::replace(&mut self.reported, client.stats());
-        if self.reported.shard_restarts > before.shard_restarts {
-            observe(TrainingEvent::Recovered { step, cause: Recovery::PserverRestarted });
-        } else if self.reported.reconnects > before.reconnects {
-            observe(TrainingEvent::Recovered { step, cause: Recovery::Reconnected });
-        }
+/// Reports a recovery if the client has reconnected since its counters were `reported`, and brings
+/// `reported` up to date.
+pub(crate) fn report_recovery(
+    reported: &mut Stats,
+    client: &Client,
+    step: u64,
+    observe: &mut dyn FnMut(TrainingEvent),
+) {
+    let before = std::mem::replace(reported, client.stats());
+    if reported.shard_restarts > before.shard_restarts {
+        observe(TrainingEvent::Recovered { step, cause: Recovery::PserverRestarted });
+    } else if reported.reconnects > before.reconnects {
+        observe(TrainingEvent::Recovered { step, cause: Recovery::Reconnected });
     }
 }
 

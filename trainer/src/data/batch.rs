@@ -37,6 +37,12 @@ impl Batch {
         self.labels.len()
     }
 
+    /// About how much memory the batch takes.
+    pub fn bytes(&self) -> usize {
+        let floats = self.labels.len() + self.numbers.len() + self.weights.len();
+        floats * size_of::<f32>() + (self.keys.len() + self.field_ends.len()) * size_of::<u64>()
+    }
+
     pub(super) fn clear(&mut self) {
         self.labels.clear();
         self.sample_weights.clear();

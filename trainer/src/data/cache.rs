@@ -15,7 +15,10 @@ use std::io::{self, BufWriter, Seek, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, SyncSender};
+use std::thread;
 
+use outrigger_pserver::{BufMut, Pool};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
@@ -32,6 +35,9 @@ use crate::json;
 /// is stored in 64. Their sizes decide the order of the samples, and a stored job holds a position
 /// in that order, so they must not change.
 const BLOCK_BYTES: usize = 16 << 10;
+/// The cache is synced in the background after every so many blocks. Otherwise the job's first small
+/// files would wait for the disk behind the whole cache.
+const BLOCKS_PER_SYNC: u64 = 2048;
 const WORD_BYTES: u64 = size_of::<u64>() as u64;
 
 /// The numbers of records and keys in a data set, for all ranks together.
@@ -75,6 +81,8 @@ pub(super) struct CacheWriter {
     file: BufWriter<NamedTempFile>,
     /// The offset at which each finished block ends, kept in a second temporary file.
     block_ends: BufWriter<NamedTempFile>,
+    /// Asks a background thread to sync the file.
+    sync_requests: SyncSender<()>,
     pub counts: Option<CountMinSketch>,
     /// The records of the block that is being filled.
     block: Vec<u8>,
@@ -88,9 +96,11 @@ pub(super) struct CacheWriter {
 
 impl CacheWriter {
     pub fn create(folder: &Folder, path: &Path) -> Result<Self> {
+        let draft = folder.draft()?;
         Ok(Self {
             path: path.to_owned(),
-            file: BufWriter::with_capacity(1 << 20, folder.draft()?),
+            sync_requests: spawn_sync_thread(&draft).map_err(Error::storage(path))?,
+            file: BufWriter::with_capacity(1 << 20, draft),
             block_ends: BufWriter::new(folder.draft()?),
             counts: None,
             block: Vec::new(),
@@ -126,6 +136,9 @@ impl CacheWriter {
         self.block.extend_from_slice(&checksum);
         self.file.write_all(&self.block)?;
         self.blocks += 1;
+        if self.blocks.is_multiple_of(BLOCKS_PER_SYNC) {
+            let _ = self.sync_requests.try_send(());
+        }
         self.block_bytes += self.block.len() as u64;
         self.non_nominal_bytes_before +=
             std::mem::take(&mut self.non_nominal_bytes_in_block) as u64;
@@ -161,10 +174,18 @@ impl CacheWriter {
         let file = self.file.into_inner()?.persist(&self.path)?;
         file.unlock()?;
         // Training need not wait for the sync: a cache that a power loss damages fails a checksum.
-        let unsynced = file.try_clone()?;
-        std::thread::Builder::new().name("sync".into()).spawn(move || unsynced.sync_data())?;
+        let _ = self.sync_requests.try_send(());
         Ok(Cache { path: self.path, file, footer, counts: self.counts })
     }
+}
+
+/// Starts a thread that syncs the file on each request. A request that finds the channel full can be
+/// dropped, since the request that waits there will cover the same writes.
+fn spawn_sync_thread(draft: &NamedTempFile) -> io::Result<SyncSender<()>> {
+    let (file, (sender, requests)) = (draft.reopen()?, mpsc::sync_channel(1));
+    let sync = move || requests.iter().try_for_each(|()| file.sync_data());
+    thread::Builder::new().name("sync".into()).spawn(sync)?;
+    Ok(sender)
 }
 
 fn checksum(block: u64, records: &[u8]) -> [u8; 4] {
@@ -185,14 +206,29 @@ pub(super) struct Cache {
 /// Blocks that have been read into memory, with the byte range of each of their records.
 #[derive(Default)]
 pub(super) struct Blocks {
-    pub bytes: Vec<u8>,
+    /// A pool's buffer lies in huge pages, which makes records in random order quicker to reach.
+    pub bytes: BufMut,
+    /// How much of `bytes` holds blocks.
+    len: usize,
     pub records: Vec<Range<usize>>,
 }
 
 impl Blocks {
     pub fn clear(&mut self) {
-        self.bytes.clear();
+        self.len = 0;
         self.records.clear();
+    }
+
+    /// Makes room for `total` bytes of blocks. Windows differ a little in size, so a new buffer has
+    /// an eighth to spare.
+    pub fn reserve(&mut self, total: usize) -> Result<()> {
+        if total > self.bytes.len() {
+            let taken = Pool::new().take(total.saturating_add(total / 8));
+            let mut larger = taken.map_err(outrigger_pserver::Error::from)?;
+            larger[..self.len].copy_from_slice(&self.bytes[..self.len]);
+            self.bytes = larger;
+        }
+        Ok(())
     }
 }
 
@@ -232,7 +268,7 @@ impl Cache {
         self.footer.nominal_bytes
     }
 
-    fn block_bytes(&self) -> u64 {
+    pub fn block_bytes(&self) -> u64 {
         self.footer.block_bytes
     }
 
@@ -247,9 +283,10 @@ impl Cache {
         if start > end || end > self.block_bytes() {
             return Err(self.discard());
         }
-        let offset = into.bytes.len();
-        into.bytes.resize(offset + (end - start) as usize, 0);
-        self.file.read_exact_at(&mut into.bytes[offset..], start).map_err(read_error)?;
+        let (offset, len) = (into.len, into.len + (end - start) as usize);
+        into.reserve(len)?;
+        into.len = len;
+        self.file.read_exact_at(&mut into.bytes[offset..len], start).map_err(read_error)?;
         find_records(block, offset, into).ok_or_else(|| self.discard())
     }
 
@@ -267,7 +304,7 @@ impl Cache {
 /// Verifies the block that starts at byte `offset`, and lists its records. Returns `None` if the
 /// block is damaged.
 fn find_records(block: u64, mut offset: usize, blocks: &mut Blocks) -> Option<()> {
-    let (mut records, stored) = blocks.bytes[offset..].split_last_chunk()?;
+    let (mut records, stored) = blocks.bytes[offset..blocks.len].split_last_chunk()?;
     if checksum(block, records) != *stored {
         return None;
     }

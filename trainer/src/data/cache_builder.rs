@@ -4,6 +4,7 @@
 //! rows give a provisional schema, under which the records are cached while every value is
 //! profiled. The files are read again only if the whole profile gives another schema.
 
+use std::cell::RefCell;
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -16,7 +17,7 @@ use super::encoding::Encoding;
 use super::feature_stats::FeatureStats;
 use super::files::Files;
 use super::infer::{ContinuedModel, InitialSchema, SchemaInference};
-use super::profile::{Profile, SharedProfile};
+use super::profile::Profile;
 use super::record::{RecordLayout, RecordReader, label_id};
 use super::request::{DataRequest, DataSpec};
 use super::scan::{ScanReport, with_skip_advice};
@@ -185,7 +186,7 @@ impl<'a> CacheBuilder<'a> {
     /// Infers the encoding, and returns it with the scan that cached the records under it.
     fn infer(&self, inference: SchemaInference<'_>) -> Result<(Scan, Encoding)> {
         let saved = inference.continued.map(|continued| continued.encoding);
-        let scan_with = |schema: &Schema, profile: Option<&SharedProfile>| {
+        let scan_with = |schema: &Schema, profile: Option<&RefCell<Profile>>| {
             let classes = match inference
                 .continued
                 .filter(|continued| !continued.allows_lost_inputs_or_new_label)
@@ -229,11 +230,11 @@ impl<'a> CacheBuilder<'a> {
         inference: &SchemaInference<'_>,
         empty_profile: Profile,
         draft: &Schema,
-        scan_with: impl Fn(&Schema, Option<&SharedProfile>) -> Result<Scan>,
+        scan_with: impl Fn(&Schema, Option<&RefCell<Profile>>) -> Result<Scan>,
     ) -> Result<(Schema, Option<Result<Scan>>)> {
         // Returns the profile of the first `limit` records, and whether the data has no more.
         let profile_first_rows = |limit: u64| {
-            let profile = SharedProfile::new(&empty_profile);
+            let profile = RefCell::new(empty_profile.clone());
             let context = ReadContext {
                 profile: Some(&profile),
                 ..ReadContext::new(draft, self.purpose, &self.spec)
@@ -244,8 +245,7 @@ impl<'a> CacheBuilder<'a> {
                 limit,
                 |_, _, _| Ok(Ok(())),
             )?;
-            let profile = profile.lock().clone();
-            Ok::<_, crate::Error>((profile, report.size.records < limit))
+            Ok::<_, crate::Error>((profile.into_inner(), report.size.records < limit))
         };
         let limit = (MAX_PROVISIONAL_VALUES / draft.columns.len().max(1) as u64)
             .clamp(1, MAX_PROVISIONAL_ROWS);
@@ -254,11 +254,11 @@ impl<'a> CacheBuilder<'a> {
         if has_read_all_rows {
             return Ok((provisional?, None));
         }
-        let profile = SharedProfile::new(&empty_profile);
+        let profile = RefCell::new(empty_profile.clone());
         let provisional_scan =
             provisional.ok().map(|schema| (scan_with(&schema, Some(&profile)), schema));
         let schema = inference.table_schema(match provisional_scan {
-            Some((Ok(_), _)) => profile.lock().clone(),
+            Some((Ok(_), _)) => profile.into_inner(),
             // A line that is bad under the provisional schema may be good under the true one.
             _ => profile_first_rows(u64::MAX)?.0,
         })?;
@@ -300,7 +300,7 @@ impl<'a> CacheBuilder<'a> {
         schema: &Schema,
         classes: ClassSet<'_>,
         collects_stats: bool,
-        profile: Option<&SharedProfile>,
+        profile: Option<&RefCell<Profile>>,
     ) -> Result<Scan> {
         let mut checker = LabelChecker::new(classes);
         let mut context = ReadContext {

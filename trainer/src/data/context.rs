@@ -1,6 +1,8 @@
 //! The settings that every reader is given, whatever its format.
 
-use super::profile::SharedProfile;
+use std::cell::RefCell;
+
+use super::profile::Profile;
 use super::request::DataSpec;
 use super::schema::{Format, Label, Schema};
 
@@ -26,7 +28,7 @@ pub(super) struct ReadContext<'a> {
     /// Whether a row of weight 0 is left out, as if the file did not have it.
     pub drops_zero_weights: bool,
     /// Collects statistics of a table's values while they are read.
-    pub profile: Option<&'a SharedProfile>,
+    pub profile: Option<&'a RefCell<Profile>>,
     /// The columns whose values are copied into each record.
     pub kept: &'a [String],
 }

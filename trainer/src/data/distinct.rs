@@ -6,7 +6,7 @@ const INDEX_BITS: u32 = 10;
 const REGISTERS: usize = 1 << INDEX_BITS;
 
 /// A HyperLogLog counter of the different values in a column.
-#[derive(Clone)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct DistinctCounter(Box<[u8; REGISTERS]>);
 
 impl Default for DistinctCounter {
@@ -28,6 +28,13 @@ impl DistinctCounter {
         let product = u128::from(number ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
         let mixed = (product as u64 ^ (product >> 64) as u64).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         self.add(mixed ^ (mixed >> 31));
+    }
+
+    /// Counts the values that `other` has counted.
+    pub fn merge(&mut self, other: &Self) {
+        for (register, &rank) in self.0.iter_mut().zip(other.0.iter()) {
+            *register = (*register).max(rank);
+        }
     }
 
     pub fn estimate(&self) -> u64 {

@@ -16,7 +16,7 @@ use crate::error::Result;
 pub(super) const WINDOW_BYTES: u64 = 32 << 20;
 /// Shuffled records lie anywhere in the window, so each is prefetched into the CPU's cache this
 /// many records early.
-const PREFETCH_DISTANCE: usize = 6;
+const PREFETCH_DISTANCE: usize = 8;
 
 /// Where a [`Sampler`] is in the data: the next record to draw. Checkpoints store the position, so
 /// that a job can resume.
@@ -75,8 +75,9 @@ impl<'a> Sampler<'a> {
             let remaining = self.window.records.get(position.record..).unwrap_or_default();
             for (index, record) in remaining.iter().take(rows - batch.rows()).enumerate() {
                 if let Some(upcoming) = remaining.get(index + PREFETCH_DISTANCE) {
-                    for byte in upcoming.clone().step_by(64).take(8) {
-                        prefetch_index(&self.window.bytes, byte);
+                    // A record seldom starts a cache line, so its last byte may be in one more.
+                    for byte in (upcoming.start..upcoming.end + 63).step_by(64).take(8) {
+                        prefetch_index(&*self.window.bytes, byte.min(upcoming.end));
                     }
                 }
                 let record = &self.window.bytes[record.clone()];
@@ -97,6 +98,7 @@ impl<'a> Sampler<'a> {
         }
         self.loaded = None;
         self.window.clear();
+        self.window.reserve((self.cache.block_bytes() / self.windows) as usize)?;
         match self.order {
             Order::AsInFiles => self.cache.read(window, &mut self.window)?,
             Order::Shuffled { seed, rank } => {

@@ -18,7 +18,7 @@ pub(crate) use self::graph::{
     Conv, Dense, Dot, Dropout, Embedding, Form, Graph, Image, Loss, Lrn, MaxPool, Node, Op, Pool,
     Windows,
 };
-pub(crate) use self::lookup::{BatchKeys, Fields, runs};
+pub(crate) use self::lookup::{BatchKeys, Fields, Lookup, runs};
 pub(crate) use self::parameter::{Parameter, ParameterRole};
 pub(crate) use self::spec::{Activation, Pooling, Rescale};
 pub(crate) use self::wiring::InputGrowth;

@@ -2,8 +2,6 @@
 
 mod stats;
 
-use std::sync::{Arc, Mutex, MutexGuard};
-
 pub(super) use self::stats::ColumnStats;
 use super::schema::{Column, Format, Label, Role, Schema, ValueType};
 use super::value::{Locale, RowValues, Structure, Value};
@@ -25,20 +23,6 @@ pub(super) struct Profile {
     pub saved_columns: Option<Vec<usize>>,
     /// The location of the table's first header, for messages.
     pub location: Location,
-}
-
-/// A profile that a reader's threads add to.
-#[derive(Clone)]
-pub(super) struct SharedProfile(Arc<Mutex<Profile>>);
-
-impl SharedProfile {
-    pub fn new(profile: &Profile) -> Self {
-        Self(Arc::new(Mutex::new(profile.clone())))
-    }
-
-    pub fn lock(&self) -> MutexGuard<'_, Profile> {
-        self.0.lock().expect("no thread panics while it counts values")
-    }
 }
 
 impl Profile {
@@ -91,9 +75,23 @@ impl Profile {
         column.value_type == ValueType::Untyped
     }
 
+    /// Adds the statistics of the rows that follow those counted so far.
+    pub fn append(&mut self, later: PartialProfile) {
+        for (stats, later) in self.stats.iter_mut().zip(later.0) {
+            stats.append(later);
+        }
+    }
+}
+
+/// The statistics of each column in some consecutive rows, to be appended to a [`Profile`].
+#[derive(Default)]
+pub(super) struct PartialProfile(Vec<ColumnStats>);
+
+impl PartialProfile {
     /// Counts a row's values. `fields` gives the row's field for each of the table's columns.
     pub fn add(&mut self, row: &impl RowValues, fields: &[Option<usize>], locale: Locale) {
-        for (stats, field) in self.stats.iter_mut().zip(fields) {
+        self.0.resize_with(fields.len(), ColumnStats::default);
+        for (stats, field) in self.0.iter_mut().zip(fields) {
             let Some(field) = *field else { continue };
             match row.value(field) {
                 Value::List(length) => {

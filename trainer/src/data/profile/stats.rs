@@ -41,7 +41,7 @@ static BYTE_CLASSES: [u8; 256] = {
 
 /// How many numbers, times and words one column has, and how they are spread. The column's role and
 /// type are inferred from these counts.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(in crate::data) struct ColumnStats {
     /// The whole numbers of up to 15 digits.
     pub short: WholeNumbers,
@@ -83,7 +83,7 @@ pub(in crate::data) struct ColumnStats {
 }
 
 /// The range and spread of a column's whole numbers, which help to tell ids from quantities.
-#[derive(Clone)]
+#[derive(Clone, Debug, PartialEq)]
 pub(in crate::data) struct WholeNumbers {
     pub count: u64,
     pub min: i64,
@@ -119,6 +119,15 @@ impl WholeNumbers {
         self.squares = self.squares.saturating_add(u128::from(magnitude) * u128::from(magnitude));
         self.large += u64::from(magnitude >= MIN_LARGE);
         self.multiples_of_five += u64::from(magnitude.is_multiple_of(5));
+    }
+
+    fn merge(&mut self, other: &Self) {
+        self.count += other.count;
+        (self.min, self.max) = (self.min.min(other.min), self.max.max(other.max));
+        self.sum += other.sum;
+        self.squares = self.squares.saturating_add(other.squares);
+        self.large += other.large;
+        self.multiples_of_five += other.multiples_of_five;
     }
 
     /// How many whole numbers lie from the least to the greatest.
@@ -167,6 +176,38 @@ impl ColumnStats {
     ) {
         *self.lengths.entry(items.len()).or_default() += 1;
         items.for_each(|item| self.add(item, locale));
+    }
+
+    /// Adds the counts of the rows that follow those counted so far. The result is the same as if
+    /// their values had been added one by one.
+    pub fn append(&mut self, later: Self) {
+        self.short.merge(&later.short);
+        self.distinct.merge(&later.distinct);
+        self.long += later.long;
+        self.rounded += later.rounded;
+        self.fractions += later.fractions;
+        self.maybe_thousands += later.maybe_thousands;
+        self.times += later.times;
+        self.printed_lists += later.printed_lists;
+        self.hex += later.hex;
+        self.has_id_beyond_double |= later.has_id_beyond_double;
+        self.has_padding |= later.has_padding;
+        self.has_strings |= later.has_strings;
+        self.has_floats |= later.has_floats;
+        for (length, count) in later.lengths {
+            *self.lengths.entry(length).or_default() += count;
+        }
+        if self.truth_words == self.words {
+            self.truth_words += later.truth_words;
+            self.booleans += later.booleans;
+        }
+        self.has_several_words |= later.has_several_words;
+        if self.words == 0 {
+            self.first_word = later.first_word;
+        } else if later.words > 0 {
+            self.has_several_words |= later.first_word != self.first_word;
+        }
+        self.words += later.words;
     }
 
     fn add_time(&mut self, time: Time) {
@@ -379,4 +420,36 @@ fn is_hex(text: &[u8]) -> bool {
         bytes.iter().fold(0, |classes, &byte| classes | BYTE_CLASSES[usize::from(byte)])
     };
     text.try_into().is_ok_and(|bytes| classes(bytes) & (LETTER | OTHER) == 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn stats_of(values: &[String]) -> ColumnStats {
+        let mut stats = ColumnStats::default();
+        for value in values {
+            stats.add(Value::Text(value.as_bytes()), Locale::PLAIN);
+        }
+        stats
+    }
+
+    proptest! {
+        #[test]
+        fn counting_in_two_parts_equals_counting_at_once(
+            values in prop::collection::vec(
+                "true|false|yes|no|NA|nan|Infinity|-?[0-9]{1,20}|-?[0-9]{1,3}[.,][0-9]{0,3}|[0-9a-f]{8}|\
+                 (USD|R|e|a)[0-9/:^]{5,7}|2024-01-3[01]|01/02/2024|\\[1, 2\\]|[ -~]{0,8}",
+                0..12,
+            ),
+        ) {
+            for cut in 0..=values.len() {
+                let mut stats = stats_of(&values[..cut]);
+                stats.append(stats_of(&values[cut..]));
+                prop_assert!(stats == stats_of(&values), "cut at {cut}");
+            }
+        }
+    }
 }

@@ -1,26 +1,29 @@
 //! The rows of a CSV or TSV file.
 
 use std::ops::Range;
+use std::path::PathBuf;
 
 use super::header::names_in;
-use super::placement::{FieldMap, Placement};
-use super::plan::{ReadPlan, WeightFilter, kept_fields};
+use super::placement::Placement;
+use super::plan::{ReadPlan, kept_fields};
 use super::preview::FilePreview;
 use super::rows::{NextRow, TableRows};
 use crate::data::context::ReadContext;
 use crate::data::normalise::unquoted;
-use crate::data::profile::SharedProfile;
 use crate::data::record::RowError;
 use crate::data::schema::{Role, ValueType};
 use crate::data::text::UNCLOSED_QUOTE_MESSAGE;
-use crate::data::text::row::{Row, RowCursor, RowSource};
+use crate::data::text::row::{Row, RowChunk};
 use crate::data::value::number::is_word;
-use crate::data::value::{Locale, RowValues, Value};
+use crate::data::value::{RowValues, Value};
 use crate::error::{Location, Result, quoted};
 
-/// The data rows of a CSV or TSV file, checked for their width and for a repeated header.
+/// The data rows of one chunk of a CSV or TSV file, checked for their width and for a repeated
+/// header.
+#[derive(Clone)]
 pub(super) struct DelimitedRows {
-    rows: RowCursor,
+    pub chunk: RowChunk,
+    pub path: PathBuf,
     shape: RowShape,
     /// The fields past the last column, which must be empty.
     trailing_fields: Range<usize>,
@@ -37,34 +40,13 @@ struct RowShape {
     names: Vec<(usize, String)>,
 }
 
-/// Profiles the values on the thread that splits the rows, which has time to spare.
-struct ProfiledRows {
-    rows: FilePreview,
-    shape: RowShape,
-    weight_filter: Option<WeightFilter>,
-    profile: SharedProfile,
-    fields: FieldMap,
-    locale: Locale,
-}
-
-impl RowSource for ProfiledRows {
-    fn read(&mut self, row: &mut Row) -> Result<bool> {
-        let has_row = self.rows.read(row)?;
-        if has_row
-            && self.shape.fits(row)
-            && !self.weight_filter.is_some_and(|filter| filter.drops(row))
-        {
-            self.profile.lock().add(row, &self.fields, self.locale);
-        }
-        Ok(has_row)
-    }
-}
-
 impl DelimitedRows {
-    pub fn open(mut preview: FilePreview, context: &ReadContext) -> Result<(Self, ReadPlan)> {
+    /// Works out how to read the file, and leaves `preview` at the first row of data. The chunk
+    /// starts empty.
+    pub fn open(preview: &mut FilePreview, context: &ReadContext) -> Result<(Self, ReadPlan)> {
         let schema = context.schema;
         let Placement { start, width, fields, trailing_fields } =
-            Placement::find(&preview, schema, context)?;
+            Placement::find(preview, schema, context)?;
         let names: Vec<(usize, String)> = (fields.iter().zip(&schema.columns))
             .filter_map(|(field, column)| Some(((*field)?, column.known_name()?.to_owned())))
             .collect();
@@ -95,30 +77,17 @@ impl DelimitedRows {
 
         let has_word = names.iter().any(|(_, name)| is_word(name.as_bytes()));
         let shape = RowShape { width, names: if has_word { names } else { Vec::new() } };
-        let path = preview.path.clone();
-        let rows = match context.profile.cloned() {
-            Some(profile) => {
-                let fields = Placement::find(&preview, &profile.lock().table, context)?.fields;
-                let fields = profile.lock().without_left_out(fields);
-                let numeric: Vec<usize> =
-                    (0..width).filter(|&field| preview.is_numeric(start, width, field)).collect();
-                let locale = preview.locale(start, width, &numeric)?;
-                let (shape, weight_filter) = (shape.clone(), plan.weight_filter(context));
-                RowCursor::new(
-                    &path,
-                    ProfiledRows {
-                        rows: preview.starting_at(start),
-                        shape,
-                        weight_filter,
-                        profile,
-                        fields,
-                        locale,
-                    },
-                )
-            }
-            None => RowCursor::new(&path, preview.starting_at(start)),
-        };
-        Ok((Self { rows: rows?, shape, trailing_fields, pending_empty_rows: None }, plan))
+        if let Some(profile) = context.profile {
+            let profile = profile.borrow();
+            let fields = Placement::find(preview, &profile.table, context)?.fields;
+            plan.profiled = profile.without_left_out(fields);
+            let numeric: Vec<usize> =
+                (0..width).filter(|&field| preview.is_numeric(start, width, field)).collect();
+            plan.profile_locale = preview.locale(start, width, &numeric)?;
+        }
+        preview.skip(start);
+        let (chunk, path) = (RowChunk::default(), preview.path.clone());
+        Ok((Self { chunk, path, shape, trailing_fields, pending_empty_rows: None }, plan))
     }
 }
 
@@ -161,22 +130,22 @@ impl RowValues for Row {
 impl TableRows for DelimitedRows {
     #[inline]
     fn row(&self) -> &impl RowValues {
-        self.rows.row()
+        self.chunk.row()
     }
 
     #[inline]
     fn advance(&mut self) -> Result<NextRow> {
         let empty_rows = match self.pending_empty_rows.take() {
             Some(remaining) => remaining,
-            None if self.rows.advance()? => {
+            None if self.chunk.advance() => {
                 // In a table of one column, a blank line is how a missing value is written.
-                let skipped_before = self.rows.row().skipped_before;
+                let skipped_before = self.chunk.row().skipped_before;
                 skipped_before.empty_rows
                     + if self.shape.width == 1 { skipped_before.blank_lines } else { 0 }
             }
             None => return Ok(NextRow::End),
         };
-        let row = self.rows.row();
+        let row = self.chunk.row();
         Ok(if empty_rows > 0 {
             self.pending_empty_rows = Some(empty_rows - 1);
             NextRow::Empty
@@ -195,7 +164,7 @@ impl TableRows for DelimitedRows {
 
     #[inline]
     fn check(&self) -> Result<(), RowError> {
-        let row = self.rows.row();
+        let row = self.chunk.row();
         match self.trailing_fields.clone().find(|&field| !row.field(field).is_empty()) {
             None => Ok(()),
             Some(field) => Err(RowError::BadLine(format!(
@@ -208,7 +177,7 @@ impl TableRows for DelimitedRows {
     }
 
     fn location(&self) -> Location {
-        self.rows.location()
+        Location::line(&self.path, self.chunk.row().line)
     }
 }
 

@@ -4,6 +4,7 @@
 mod convert;
 mod delimited;
 mod header;
+mod parallel;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod placement;
@@ -15,7 +16,7 @@ mod slots;
 
 use std::path::Path;
 
-use self::delimited::DelimitedRows;
+use self::parallel::ParallelReader;
 #[cfg(feature = "parquet")]
 use self::parquet::ParquetFile;
 use self::plan::ReadPlan;
@@ -114,10 +115,7 @@ impl TableFile {
     ) -> Result<Box<dyn RecordReader + 'a>> {
         let refuse = |problem| Location::file(path).refuse(problem);
         Ok(match self {
-            Self::Delimited(preview) => {
-                let (rows, plan) = DelimitedRows::open(preview, context)?;
-                Box::new(TableReader::new(rows, plan, context))
-            }
+            Self::Delimited(preview) => Box::new(ParallelReader::open(preview, context)?),
             Self::Slots(rows) => {
                 let names = slots::wanted_names(context);
                 let plan = ReadPlan::by_name(&names, context).map_err(refuse)?;

@@ -10,13 +10,15 @@ use crate::error::{Location, Result, listed, quoted};
 use crate::option_names::KEEP;
 
 /// Which fields of one file are read, and how.
+#[derive(Clone)]
 pub(super) struct ReadPlan {
     /// The file's field for each column of the schema.
     pub fields: FieldMap,
     pub locale: Locale,
-    /// The file's field for each column of the profile. Empty unless the table reader adds the
-    /// values to the profile itself.
+    /// The file's field for each column of the profile. Empty if no profile is collected.
     pub profiled: FieldMap,
+    /// The locale for the profile, which cannot depend on the schema that is inferred from it.
+    pub profile_locale: Locale,
     /// The fields that are copied to the output.
     pub kept: Vec<usize>,
     pub kept_types: Vec<OutputType>,
@@ -30,6 +32,7 @@ impl ReadPlan {
             fields,
             locale: Locale::PLAIN,
             profiled: Vec::new(),
+            profile_locale: Locale::PLAIN,
             kept_types: vec![OutputType::String; kept.len()],
             kept,
             header_below_title: None,
@@ -41,7 +44,7 @@ impl ReadPlan {
         let mut plan =
             Self::new(by_name(names, context.schema, context)?, kept_fields(names, context)?);
         if let Some(profile) = context.profile {
-            let profile = profile.lock();
+            let profile = profile.borrow();
             plan.profiled = profile.without_left_out(by_name(names, &profile.table, context)?);
         }
         Ok(plan)

@@ -109,10 +109,9 @@ impl FilePreview {
         values.map(|text| if is_word(text) { -1 } else { 1 }).sum::<i64>() > 0
     }
 
-    /// The file without its first `start` rows.
-    pub(super) fn starting_at(mut self, start: usize) -> Self {
-        self.rows.drain(..start);
-        self
+    /// Leaves out the first `rows` rows.
+    pub(super) fn skip(&mut self, rows: usize) {
+        self.rows.drain(..rows);
     }
 
     pub(super) fn location(&self, row: usize) -> Location {

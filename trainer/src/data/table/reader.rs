@@ -1,30 +1,36 @@
 //! Reads the records of a table file in any format.
 
+use std::cell::RefCell;
+use std::mem;
+
 use super::convert::RowConverter;
 use super::plan::{ReadPlan, WeightFilter};
 use super::rows::{NextRow, TableRows};
 use crate::data::context::{Purpose, ReadContext};
-use crate::data::profile::SharedProfile;
+use crate::data::profile::{PartialProfile, Profile};
 use crate::data::record::{ReadOutcome, Record, RecordReader, RowError};
-use crate::data::value::{Locale, OutputType, RowValues, Value};
+use crate::data::value::{OutputType, RowValues, Value};
 use crate::error::{Location, Result};
 
 /// Reads the rows of a table file, leaves out those that do not count, and converts the others to
 /// records.
 pub(super) struct TableReader<'a, R> {
-    rows: R,
+    pub rows: R,
     converter: RowConverter<'a>,
     weight_filter: Option<WeightFilter>,
-    profile: Option<&'a SharedProfile>,
+    /// The statistics of the rows that have been read.
+    pub partial_profile: PartialProfile,
+    /// The profile to which `partial_profile` is appended when the reader is dropped.
+    profile: Option<&'a RefCell<Profile>>,
 }
 
 impl<'a, R: TableRows> TableReader<'a, R> {
     pub fn new(rows: R, mut plan: ReadPlan, context: &ReadContext<'a>) -> Self {
         plan.remove_unread(context);
         let weight_filter = plan.weight_filter(context);
-        let profile = context.profile.filter(|_| !plan.profiled.is_empty());
         let converter = RowConverter::new(context.schema, context.purpose, plan);
-        Self { rows, converter, weight_filter, profile }
+        let partial_profile = PartialProfile::default();
+        Self { rows, converter, weight_filter, partial_profile, profile: context.profile }
     }
 
     fn has_zero_weight(&self) -> bool {
@@ -34,11 +40,20 @@ impl<'a, R: TableRows> TableReader<'a, R> {
     /// Adds the current row to the profile, if there is one, and converts the row into `record`.
     #[inline]
     fn read_row(&mut self, record: &mut Record) -> Result<(), RowError> {
-        if let Some(profile) = self.profile {
-            profile.lock().add(self.rows.row(), &self.converter.plan.profiled, Locale::PLAIN);
+        let plan = &self.converter.plan;
+        if !plan.profiled.is_empty() {
+            self.partial_profile.add(self.rows.row(), &plan.profiled, plan.profile_locale);
         }
         self.rows.check()?;
         self.converter.convert(self.rows.row(), record)
+    }
+}
+
+impl<R> Drop for TableReader<'_, R> {
+    fn drop(&mut self) {
+        if let Some(profile) = self.profile {
+            profile.borrow_mut().append(mem::take(&mut self.partial_profile));
+        }
     }
 }
 

@@ -43,7 +43,7 @@ pub(super) fn names(path: &Path, rows: TextRows) -> Result<Vec<String>> {
 
 /// The names of the slots that are read, profiled or kept. Any other slot is skipped.
 pub(super) fn wanted_names(context: &ReadContext) -> Vec<String> {
-    let profile = context.profile.map(|profile| profile.lock());
+    let profile = context.profile.map(|profile| profile.borrow());
     let profiled = profile.iter().flat_map(|profile| &profile.table.columns);
     let names =
         context.schema.columns.iter().chain(profiled).filter_map(|column| column.known_name());

@@ -1,6 +1,7 @@
 mod ambiguity;
 mod bad_lines;
 mod caching;
+mod chunks;
 mod continuing;
 mod formats;
 mod generated;

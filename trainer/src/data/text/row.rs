@@ -8,8 +8,8 @@ use crate::error::{Location, Result};
 use crate::option_names::ENCODING;
 
 pub(super) const MAX_ROW_BYTES: usize = 4 << 20;
-/// Rows cross between the threads about this many bytes at a time.
-const CHUNK_BYTES: usize = 128 << 10;
+/// A thread takes about this many bytes of rows at a time.
+pub(in crate::data) const CHUNK_BYTES: usize = 128 << 10;
 const MAX_CHUNK_ROWS: usize = 2048;
 /// The memory of a longer row is not reused. Otherwise every row of a chunk would in time hold that
 /// much.
@@ -89,17 +89,17 @@ impl Row {
 /// Steps through the rows of a text file, while a background thread splits the file into rows.
 pub(in crate::data) struct RowCursor {
     chunks: Prefetcher<RowChunk>,
-    /// How many of the current chunk's rows have been visited, including the current row.
-    rows_visited: usize,
     path: PathBuf,
 }
 
-/// The rows that cross from the splitting thread to the reader in one message.
-#[derive(Default)]
-struct RowChunk {
+/// Consecutive rows of a file, with a cursor that steps through them.
+#[derive(Clone, Default)]
+pub(in crate::data) struct RowChunk {
     /// Only the first `len` rows are valid. The others are kept to reuse their memory.
     rows: Vec<Row>,
     len: usize,
+    /// How many rows have been visited, including the current row.
+    visited: usize,
 }
 
 impl RowCursor {
@@ -107,31 +107,29 @@ impl RowCursor {
         let chunks = Prefetcher::<RowChunk>::spawn(move |producer| {
             loop {
                 let mut chunk = producer.spare();
-                let has_more = chunk.fill(&mut rows);
+                let has_more = chunk.fill(&mut rows, CHUNK_BYTES);
                 if !producer.send(chunk) || !has_more? {
                     return Ok(());
                 }
             }
         })?;
-        Ok(Self { chunks, rows_visited: 0, path: path.to_owned() })
+        Ok(Self { chunks, path: path.to_owned() })
     }
 
     /// Moves to the next row, or returns false at the end. Do not call it again after the end or an
     /// error.
     pub fn advance(&mut self) -> Result<bool> {
-        while self.rows_visited == self.chunks.chunk.len {
+        while !self.chunks.chunk.advance() {
             if !self.chunks.advance()? {
                 return Ok(false);
             }
-            self.rows_visited = 0;
         }
-        self.rows_visited += 1;
         Ok(true)
     }
 
     #[inline]
     pub fn row(&self) -> &Row {
-        &self.chunks.chunk.rows[self.rows_visited - 1]
+        self.chunks.chunk.row()
     }
 
     pub fn location(&self) -> Location {
@@ -140,13 +138,26 @@ impl RowCursor {
 }
 
 impl RowChunk {
-    /// Replaces the chunk's rows with the next rows of the file. Returns false if the file has
-    /// ended.
-    fn fill(&mut self, rows: &mut impl RowSource) -> Result<bool> {
-        self.len = 0;
+    /// Moves to the next row, or returns false at the chunk's end.
+    #[inline]
+    pub fn advance(&mut self) -> bool {
+        let has_row = self.visited < self.len;
+        self.visited += usize::from(has_row);
+        has_row
+    }
+
+    #[inline]
+    pub fn row(&self) -> &Row {
+        &self.rows[self.visited - 1]
+    }
+
+    /// Replaces the chunk's rows with about `wanted_bytes` of the file's next rows. Returns false if
+    /// the file has ended. After an error, the chunk holds the rows before the error.
+    pub fn fill(&mut self, rows: &mut impl RowSource, wanted_bytes: usize) -> Result<bool> {
+        (self.len, self.visited) = (0, 0);
         self.rows.retain(|row| row.bytes() <= MAX_REUSED_ROW_BYTES);
         let mut bytes = 0;
-        while bytes < CHUNK_BYTES && self.len < MAX_CHUNK_ROWS {
+        while bytes < wanted_bytes && self.len < MAX_CHUNK_ROWS {
             if self.len == self.rows.len() {
                 self.rows.push(Row::default());
             }

@@ -184,6 +184,9 @@ pub(in crate::data) struct ShortNumber {
 impl ShortNumber {
     #[inline(always)]
     pub fn parse(text: &[u8]) -> Option<Self> {
+        if let Some(digits) = parse_up_to_four_digits(text) {
+            return Some(Self { digits: digits.into(), decimals: None });
+        }
         let (sign, unsigned) = text.strip_prefix(b"-").map_or((1, text), |unsigned| (-1, unsigned));
         if text.len() > 15 || !unsigned.first()?.is_ascii_digit() {
             return None;
@@ -207,6 +210,22 @@ impl ShortNumber {
             [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13];
         self.decimals.map_or(self.digits as f64, |decimals| self.digits as f64 / POWERS[decimals])
     }
+}
+
+/// Reads one to four digits. The length of a count cannot be predicted, so this has no loop whose
+/// end would be mispredicted.
+#[inline(always)]
+fn parse_up_to_four_digits(text: &[u8]) -> Option<u32> {
+    let last = text.len().checked_sub(1).filter(|&last| last < 4)?;
+    let bytes = u32::from_le_bytes([text[0], text[last.min(1)], text[last.min(2)], text[last]]);
+    // The shift drops the repeats of the last byte, and puts zeros before the first digit.
+    let digits = (bytes ^ 0x3030_3030) << (8 * (3 - last));
+    // Adding 0x76 sets the top bit of a byte from 10 up.
+    if (digits | digits.wrapping_add(0x7676_7676)) & 0x8080_8080 != 0 {
+        return None;
+    }
+    let pairs = (digits * 10 + (digits >> 8)) & 0x00ff_00ff;
+    Some((pairs & 0xff) * 100 + (pairs >> 16))
 }
 
 #[inline]
@@ -311,6 +330,26 @@ pub(in crate::data) fn is_formatted_number(text: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn up_to_four_digits_are_read_and_nothing_else() {
+        for number in 0..10_000 {
+            for text in [format!("{number}"), format!("{number:04}")] {
+                assert_eq!(parse_up_to_four_digits(text.as_bytes()), Some(number));
+            }
+        }
+        assert_eq!(parse_up_to_four_digits(b""), None);
+        assert_eq!(parse_up_to_four_digits(b"12345"), None);
+        for byte in (0..=u8::MAX).filter(|byte| !byte.is_ascii_digit()) {
+            for length in 1..=4 {
+                for position in 0..length {
+                    let mut text = vec![b'9'; length];
+                    text[position] = byte;
+                    assert_eq!(parse_up_to_four_digits(&text), None, "{text:?}");
+                }
+            }
+        }
+    }
 
     #[test]
     fn a_number_is_read_only_if_it_has_one_meaning() {

@@ -1,0 +1,284 @@
+//! Reads a CSV or TSV file on several threads, with the result of reading it on one.
+//!
+//! The threads take turns to split a chunk of rows off the file, since a quote can hide where a row
+//! ends. Each thread then profiles and converts its own chunk, while the rows are in its cache. The
+//! reader takes the records, the bad lines and the errors in the order of the file.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::thread;
+
+use super::delimited::DelimitedRows;
+use super::plan::ReadPlan;
+use super::preview::FilePreview;
+use super::reader::TableReader;
+use crate::data::context::ReadContext;
+use crate::data::profile::PartialProfile;
+use crate::data::record::{ReadOutcome, Record, RecordReader};
+use crate::data::text::row::CHUNK_BYTES;
+use crate::data::value::{OutputType, OwnedValue, Value};
+use crate::error::{Error, Location, Result};
+
+/// More threads would only wait for the splitting, and for the one thread that takes the records.
+const MAX_THREADS: usize = 8;
+/// Each chunk has about 1 KiB of statistics for every column. A wide table therefore gets longer
+/// chunks, and no more threads than hold this many columns together.
+const MAX_COLUMNS_OF_ALL_THREADS: usize = 16_384;
+const CHUNK_BYTES_PER_COLUMN: usize = 128;
+/// How many chunks for each thread may be waiting for the reader.
+const QUEUED_CHUNKS_PER_THREAD: usize = 4;
+/// A chunk whose records take more than this many times its length is sent in several parts. That
+/// happens with long runs of empty rows, and with wide columns that the file lacks.
+const MAX_PART_GROWTH: usize = 8;
+
+/// Gives the records of a delimited file in order, while other threads convert the next ones.
+pub(super) struct ParallelReader<'a> {
+    context: ReadContext<'a>,
+    path: PathBuf,
+    plan: ReadPlan,
+    /// The file, until the first read starts the threads.
+    unstarted: Option<(FilePreview, DelimitedRows)>,
+    /// One channel for each chunk, in the order of the file.
+    chunks: Receiver<Receiver<RecordPart>>,
+    /// The channel of the current chunk, if more of its parts are to come.
+    parts: Option<Receiver<RecordPart>>,
+    part: RecordPart,
+    /// The line of the last record or bad line.
+    line: u64,
+}
+
+/// The part of the file that no thread has taken yet.
+struct UnreadRows {
+    rows: FilePreview,
+    chunks: SyncSender<Receiver<RecordPart>>,
+    has_ended: bool,
+}
+
+/// What consecutive rows of one chunk were converted to.
+#[derive(Default)]
+struct RecordPart {
+    rows: VecDeque<ConvertedRow>,
+    /// The labels, numbers, keys and other lists of all the records, one record after another.
+    values: Record,
+    /// How much of `values` the reader has taken.
+    taken: Offsets,
+    profile: PartialProfile,
+    end: PartEnd,
+}
+
+/// What follows the rows of a [`RecordPart`].
+#[derive(Default)]
+enum PartEnd {
+    NextPart,
+    #[default]
+    NextChunk,
+    EndOfFile,
+    Failure(Error),
+}
+
+/// A row's line, and its record or the reason why it is a bad line.
+struct ConvertedRow {
+    line: u64,
+    record: Result<RecordHead, String>,
+}
+
+/// The single values of a record, and where its lists end in [`RecordPart::values`].
+struct RecordHead {
+    target: f32,
+    weight: Option<f64>,
+    ends: Offsets,
+}
+
+/// An index into each list of a [`Record`] of a table.
+#[derive(Clone, Copy, Default)]
+struct Offsets {
+    label: usize,
+    numbers: usize,
+    lengths: usize,
+    keys: usize,
+    kept: usize,
+}
+
+impl<'a> ParallelReader<'a> {
+    pub fn open(mut preview: FilePreview, context: &ReadContext<'a>) -> Result<Self> {
+        let (rows, plan) = DelimitedRows::open(&mut preview, context)?;
+        Ok(Self {
+            context: *context,
+            path: preview.path.clone(),
+            plan,
+            unstarted: Some((preview, rows)),
+            chunks: mpsc::sync_channel(0).1,
+            parts: None,
+            part: RecordPart::default(),
+            line: 0,
+        })
+    }
+
+    /// Starts the threads. They end with the file, or once the reader has been dropped.
+    fn start(&mut self, preview: FilePreview, rows: &DelimitedRows) -> Result<()> {
+        static CORES: LazyLock<usize> =
+            LazyLock::new(|| thread::available_parallelism().map_or(1, NonZeroUsize::get));
+        let ReadContext { schema, spec, purpose, drops_zero_weights, .. } = self.context;
+        let columns = schema.columns.len().max(self.plan.profiled.len()).max(1);
+        let threads = (MAX_COLUMNS_OF_ALL_THREADS / columns).clamp(1, MAX_THREADS.min(*CORES));
+        let chunk_bytes = CHUNK_BYTES.max(columns * CHUNK_BYTES_PER_COLUMN);
+        let (sender, chunks) = mpsc::sync_channel(threads * QUEUED_CHUNKS_PER_THREAD);
+        self.chunks = chunks;
+        let unread = Mutex::new(UnreadRows { rows: preview, chunks: sender, has_ended: false });
+        let shared = Arc::new((unread, schema.clone(), spec.clone()));
+        for _ in 0..threads {
+            let (shared, rows, plan) = (shared.clone(), rows.clone(), self.plan.clone());
+            let work = move || {
+                let (unread, schema, spec) = &*shared;
+                let context =
+                    ReadContext { drops_zero_weights, ..ReadContext::new(schema, purpose, spec) };
+                let mut reader = TableReader::new(rows, plan, &context);
+                while convert_next_chunk(unread, chunk_bytes, &mut reader).is_some() {}
+            };
+            let spawned = thread::Builder::new().name("parse".into()).spawn(work);
+            spawned.map_err(|cause| Error::Threads { cause: cause.to_string() })?;
+        }
+        Ok(())
+    }
+
+    /// Replaces the used-up part with the next one. Returns false at the end of the file.
+    fn next_part(&mut self) -> Result<bool> {
+        const NO_PANIC: &str = "the threads say how the file ended";
+        if let Some((preview, rows)) = self.unstarted.take() {
+            self.start(preview, &rows)?;
+        }
+        match mem::replace(&mut self.part.end, PartEnd::EndOfFile) {
+            PartEnd::NextPart => {}
+            PartEnd::NextChunk => self.parts = self.chunks.recv().ok(),
+            PartEnd::EndOfFile => return Ok(false),
+            PartEnd::Failure(error) => return Err(error),
+        }
+        self.part = self.parts.as_ref().and_then(|parts| parts.recv().ok()).expect(NO_PANIC);
+        if let Some(profile) = self.context.profile {
+            profile.borrow_mut().append(mem::take(&mut self.part.profile));
+        }
+        Ok(true)
+    }
+}
+
+impl RecordReader for ParallelReader<'_> {
+    fn read(&mut self, record: &mut Record) -> Result<ReadOutcome> {
+        loop {
+            if let Some(row) = self.part.rows.pop_front() {
+                self.line = row.line;
+                return Ok(match row.record {
+                    Ok(head) => {
+                        self.part.take_record(&head, record);
+                        ReadOutcome::Record
+                    }
+                    Err(problem) => ReadOutcome::Bad(problem),
+                });
+            }
+            if !self.next_part()? {
+                return Ok(ReadOutcome::End);
+            }
+        }
+    }
+
+    fn location(&self) -> Location {
+        Location::line(&self.path, self.line)
+    }
+
+    fn header_below_title(&self) -> Option<Location> {
+        self.plan.header_below_title.clone()
+    }
+
+    fn kept_types(&self) -> Vec<OutputType> {
+        self.plan.kept_types.clone()
+    }
+}
+
+/// Takes the file's next chunk, and sends its records. Returns `None` if the thread should end.
+fn convert_next_chunk(
+    unread: &Mutex<UnreadRows>,
+    chunk_bytes: usize,
+    reader: &mut TableReader<'_, DelimitedRows>,
+) -> Option<()> {
+    let (parts, receiver) = mpsc::sync_channel(1);
+    let mut end = {
+        let mut unread = unread.lock().ok().filter(|unread| !unread.has_ended)?;
+        // The lock keeps the channels in the order of their chunks.
+        unread.chunks.send(receiver).ok()?;
+        let has_more = reader.rows.chunk.fill(&mut unread.rows, chunk_bytes);
+        unread.has_ended = !matches!(has_more, Ok(true));
+        match has_more {
+            Ok(true) => PartEnd::NextChunk,
+            Ok(false) => PartEnd::EndOfFile,
+            Err(error) => PartEnd::Failure(error),
+        }
+    };
+    let (mut part, mut record) = (RecordPart::default(), Record::default());
+    loop {
+        record.clear();
+        let record = match reader.read(&mut record) {
+            Ok(ReadOutcome::Record) => Ok(part.add_values(&mut record)),
+            Ok(ReadOutcome::Bad(problem)) => Err(problem),
+            Ok(ReadOutcome::End) => break,
+            Err(error) => {
+                end = PartEnd::Failure(error);
+                break;
+            }
+        };
+        part.rows.push_back(ConvertedRow { line: reader.rows.chunk.row().line, record });
+        if part.bytes() > MAX_PART_GROWTH * chunk_bytes {
+            part.profile = mem::take(&mut reader.partial_profile);
+            parts.send(RecordPart { end: PartEnd::NextPart, ..mem::take(&mut part) }).ok()?;
+        }
+    }
+    let has_more = matches!(end, PartEnd::NextChunk);
+    let profile = mem::take(&mut reader.partial_profile);
+    parts.send(RecordPart { profile, end, ..part }).ok().filter(|()| has_more)
+}
+
+impl RecordPart {
+    /// Appends the lists of `record` to the part's values.
+    #[inline]
+    fn add_values(&mut self, record: &mut Record) -> RecordHead {
+        let values = &mut self.values;
+        values.label.push_str(&record.label);
+        values.numbers.extend_from_slice(&record.numbers);
+        values.lengths.extend_from_slice(&record.lengths);
+        values.keys.extend_from_slice(&record.keys);
+        values.kept.append(&mut record.kept);
+        let ends = Offsets {
+            label: values.label.len(),
+            numbers: values.numbers.len(),
+            lengths: values.lengths.len(),
+            keys: values.keys.len(),
+            kept: values.kept.len(),
+        };
+        RecordHead { target: record.target, weight: record.weight, ends }
+    }
+
+    /// Fills the empty `record` with the part's next record, which `head` describes.
+    #[inline]
+    fn take_record(&mut self, head: &RecordHead, record: &mut Record) {
+        let (starts, ends) = (mem::replace(&mut self.taken, head.ends), head.ends);
+        (record.target, record.weight) = (head.target, head.weight);
+        record.label.push_str(&self.values.label[starts.label..ends.label]);
+        record.numbers.extend_from_slice(&self.values.numbers[starts.numbers..ends.numbers]);
+        record.lengths.extend_from_slice(&self.values.lengths[starts.lengths..ends.lengths]);
+        record.keys.extend_from_slice(&self.values.keys[starts.keys..ends.keys]);
+        let kept = self.values.kept[starts.kept..ends.kept].iter_mut();
+        record.kept.extend(kept.map(|value| mem::replace(value, OwnedValue::Scalar(Value::Null))));
+    }
+
+    /// About how much memory the part takes, without text, which the chunk's length bounds.
+    fn bytes(&self) -> usize {
+        let Record { numbers, lengths, keys, kept, .. } = &self.values;
+        self.rows.len() * size_of::<ConvertedRow>()
+            + size_of_val(&numbers[..])
+            + size_of_val(&lengths[..])
+            + size_of_val(&keys[..])
+            + size_of_val(&kept[..])
+    }
+}
