@@ -36,7 +36,7 @@ class RankBase:
         The end of a `with` block or of the script does the same, unless an exception caused it:
         then the pservers wait for a restart.
         """
-        self._leave(has_failed=False)
+        self._leave(None)
 
     def __enter__(self) -> Self:
         return self
@@ -47,7 +47,7 @@ class RankBase:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._leave(has_failed=kind is not None)
+        self._leave(error)
 
-    def _leave(self, *, has_failed: bool) -> None:
-        self._session.close(has_failed=has_failed)
+    def _leave(self, exception: BaseException | None) -> None:
+        self._session.close(has_failed=exception is not None)

@@ -73,6 +73,8 @@ class Session:
         self.is_new = False
         # With nowhere to resume from, checkpoints and states would be wasted work.
         self.is_resumable = bool(settings.pservers or settings.save_dir or self.world_size > 1)
+        # Whether a signal has ended a wait, as it does when the pservers do not answer.
+        self.was_interrupted = False
         self._final_stats: Stats | None = None
         # A forked child must not close its parent's session.
         self._owner_pid = os.getpid()
@@ -271,6 +273,9 @@ class Session:
         """Makes a call that waits. If the job has rolled back, resumes and raises `Restart`."""
         try:
             return call(*args, **kwargs)
+        except (KeyboardInterrupt, SystemExit):
+            self.was_interrupted = True
+            raise
         except Restart:
             with self.closing_on_failure():
                 self._resume_from(self.native.resume)

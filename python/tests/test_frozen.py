@@ -106,4 +106,4 @@ if __name__ == "__main__":
     stopped[1].train(STOPPED_AFTER)
     stopped[1].table.save_rows(f"{sys.argv[1]}.rows")
     for job in stopped:
-        job.optimizer.__exit__(InterruptedError, None, None)
+        job.optimizer.__exit__(InterruptedError, InterruptedError(), None)

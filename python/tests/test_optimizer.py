@@ -42,6 +42,8 @@ def test_schedulers_give_pytorchs_result(pserver, schedule):
         for keys in torch.randint(9, (10, 3)):
             step(optimizer, lambda keys=keys: model(keys).tanh())
             scheduler.step()
+        if isinstance(optimizer, Optimizer):
+            optimizer.close()
         return copy.deepcopy(model.state_dict())
 
     options = {"pservers": pserver("--ports_num", 2).address, "ports_num": 2}
@@ -132,7 +134,7 @@ def test_a_second_optimizer_has_the_rows_and_a_new_state(pserver, tmp_path, plac
             untouched.add(table(KEY + 1).item())
             for batch in optimizer.remaining([3, 4]):
                 if total + optimizer.steps == crash_at:
-                    optimizer.__exit__(RuntimeError, None, None)
+                    optimizer.__exit__(RuntimeError, RuntimeError(), None)
                     return None
                 step(optimizer, lambda batch=batch: batch * table(KEY))
             if is_closed or total:

@@ -178,7 +178,9 @@ def files_of_batches_in_two_phases(script, optimizer):
 @shape
 def work_at_the_start_of_an_epoch(script, optimizer):
     script.model[1].requires_grad_(False)
-    for epoch in optimizer.epochs(3):
+    for epoch in optimizer.epochs(9):
+        if optimizer.steps >= 9:
+            break
         if epoch == 1:
             script.model[1].requires_grad_(True)
         script.log["bad"] += 1
@@ -282,6 +284,19 @@ def test_a_loop_that_was_broken_off_stays_over_after_leaving(tmp_path):
         assert held and table(KEY).item() == -3
 
 
+@pytest.mark.parametrize(("loop", "kept"), [("plain", 3), ("remaining", 0)])
+def test_an_exit_saves_the_steps_unless_it_cuts_a_loop_short(tmp_path, loop, kept):
+    table = zeros(1)
+    optimizer = Optimizer(table.parameters(), outrigger.SGD(1), save_dir=tmp_path)
+    with pytest.raises(SystemExit), optimizer:
+        for count in range(9) if loop == "plain" else optimizer.remaining(range(9)):
+            step(optimizer, lambda: table(KEY))
+            if count == 2:
+                raise SystemExit
+    with Optimizer(zeros(1).parameters(), outrigger.SGD(1), save_dir=tmp_path) as again:
+        assert (table(KEY).item(), again.steps) == (-3, kept)
+
+
 def test_closing_after_an_exception_does_not_count_the_failed_batch(tmp_path):
     def run(stop_at):
         script = Script(save_dir=tmp_path, saving_period_by_batches=2)
@@ -310,6 +325,13 @@ def shuffles_in_place(optimizer, table, take_step):
         random.shuffle(keys)
         for batch in optimizer.remaining(torch.tensor(keys).view(3, 10)):
             take_step(batch)
+
+
+def draws_from_a_private_generator(optimizer, table, take_step):
+    rng = random.Random(0)
+    table.weight.register_hook(lambda gradient: gradient * rng.random())
+    for _ in optimizer.remaining(range(9)):
+        take_step(KEY)
 
 
 def stops_early_in_skipped_epochs(optimizer, table, take_step):
@@ -355,7 +377,8 @@ def counts_around_a_progress_bar(optimizer, table, take_step):
     ("loop", "words"),
     [
         (restarts_from_the_first_batch, "would start from its first batch"),
-        (shuffles_in_place, "other keys or random numbers than before"),
+        (shuffles_in_place, "other keys, random numbers or gradients"),
+        (draws_from_a_private_generator, "other keys, random numbers or gradients"),
         (stops_early_in_skipped_epochs, "ended before it had reached.*optimizer.epochs"),
         (saves_skipped_epochs, "copies a table on its way back"),
         (copies_at_the_start_of_an_epoch, "copies a table on its way back"),

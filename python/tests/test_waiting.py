@@ -6,9 +6,11 @@ import sys
 import threading
 
 import pytest
+import torch
 
 import outrigger
 from outrigger import SGD, Client, Dense
+from outrigger.torch import Embedding, Optimizer
 from processes import wait_until
 
 TABLES = {"count": Dense((), SGD(lr=1.0))}
@@ -69,3 +71,16 @@ outrigger.Client({})
     waiting.wait_for(r"waited \d+s for shard 0")
     waiting.popen.send_signal(signal.SIGINT)
     assert waiting.finish(-signal.SIGINT).endswith("KeyboardInterrupt\n")
+
+
+def test_one_ctrl_c_leaves_the_block_of_an_optimizer_whose_pserver_is_gone(pserver):
+    server, table = pserver(), Embedding(1)
+    optimizer = Optimizer(table.parameters(), SGD(1), pservers=server.address)
+    server.kill()
+    earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt), optimizer:
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGUSR1]).start()
+        table(torch.tensor([1]))
+    signal.signal(signal.SIGUSR1, earlier)
+    with pytest.raises(outrigger.UsageError, match="stayed on the pservers"):
+        table(torch.tensor([1]))

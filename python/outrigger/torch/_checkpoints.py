@@ -121,6 +121,7 @@ class Checkpoints:
         if mark:
             self._add_what_followed_the_step(mark)
             mark.saved.next_batch = self._digest_of_batch()
+            mark.saved.next_gradients = self._parameters.sketch_of_gradients()
         if self._parameters.files():
             if not mark:
                 raise UsageError(
@@ -174,6 +175,14 @@ class Checkpoints:
             return lambda: self.session.state
         return lambda: self._save(kind).pack()
 
+    @property
+    def is_between_loops(self) -> bool:
+        """Whether no loop is under way or was broken off, so that even an exception cuts none short."""
+        place = self._exit and self._exit.saved.place
+        return not self.loops.has_begun or bool(
+            place and place[0].loop and len(self.loops.levels) == 1
+        )
+
     def pause(self) -> tuple[State, Writes]:
         """The state and the writes for a checkpoint from which a later run can go on."""
         if self.loops.is_catching_up or self.session.is_done:
@@ -182,6 +191,9 @@ class Checkpoints:
             return self._exit.saved.pack, self._exit.writes
         self.load_files()
         return self.state("paused"), self._parameters.writes()
+
+    def steps(self) -> int:
+        return self.session.steps
 
     def at_epoch(self, earlier: Any) -> Any:
         if earlier:
@@ -292,12 +304,15 @@ class Checkpoints:
                     "optimizer.steps, call a library's fit() once for each of optimizer.epochs(n), "
                     "or give resume='never' to start the job over"
                 )
-            if resumed.next_batch not in (None, self._digest_of_batch()):
+            sketch = resumed.next_gradients
+            if resumed.next_batch not in (None, self._digest_of_batch()) or (
+                sketch is not None and not self._parameters.has_gradients_like(sketch)
+            ):
                 raise UsageError(
-                    f"step {self._resumed_steps} has other keys or random numbers than before the "
-                    "restart; seed the script, shuffle a copy of the data in each epoch, keep= any "
-                    "private generators, and put a prefetcher inside remaining(), or give "
-                    "resume='any_batches' to go on like this"
+                    f"step {self._resumed_steps} has other keys, random numbers or gradients than "
+                    "before the restart; seed the script, shuffle a copy of the data in each epoch, "
+                    "keep= all its state and its private generators, and put a prefetcher inside "
+                    "remaining(), or give resume='any_batches' to go on like this"
                 )
         if not self._has_rejoined and self._has_repeated_edits(resumed):
             raise UsageError(

@@ -1,11 +1,12 @@
 """Works with `torch.distributed`: its ranks, its restarts, and `DistributedDataParallel`."""
 
+import datetime
 import os
 import secrets
 import socket
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import distributed
@@ -15,10 +16,14 @@ from outrigger import _native
 from outrigger._errors import UsageError
 from outrigger.torch import _gradient
 from outrigger.torch._gradient import RowGradient, rows_of
+from outrigger.torch._rows import Initializer
 from outrigger.torch._sparse_rows import SparseRows
+from outrigger.torch._table import EmbeddingTable
 from outrigger.torch._tensors import CPU, first_keys, key_tensor, keys_of
 from outrigger.torch._weight import Weight
 
+# The ranks have just ended their backward passes together, so they answer soon if they ever do.
+_ANSWER_TIMEOUT = datetime.timedelta(seconds=60)
 # For each process group, a Gloo group of the same ranks, so that our messages never mix with its own.
 _side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -125,8 +130,18 @@ class GradientAverager:
 
     def _is_asked_by_any(self, *, is_asking: bool) -> bool:
         count = torch.tensor([int(is_asking)], device=CPU)
-        distributed.all_reduce(count, group=self._group)
-        return bool(count)
+        work = distributed.all_reduce(count, group=self._group, async_op=True)
+        if not is_asking:
+            work.wait()
+            return bool(count)
+        try:
+            work.wait(_ANSWER_TIMEOUT)
+        except RuntimeError as cause:
+            raise UsageError(
+                "this rank looks at a table's gradient, and the others have neither done so nor "
+                "stepped; put no collective call between backward() and step(), or look on every rank"
+            ) from cause
+        return True
 
     def _exchange(self) -> None:
         gradients = [it.grad for it in self._weights]
@@ -199,7 +214,32 @@ def _leave_tables_out_of_ddp(parent: torch.nn.Module, name: str, child: object) 
     if not any(it.requires_grad and not isinstance(it, Weight) for it in child.parameters()):
         raise UsageError("this model has only tables, which the pservers share; leave DDP out")
     if distributed.get_world_size(parent.process_group) > 1:
-        GradientAverager(parent, child, list({id(it): it for it in weights.values()}.values()))
+        distinct = list({id(it): it for it in weights.values()}.values())
+        _broadcast_rows([it.table for it in distinct], parent.process_group)
+        GradientAverager(parent, child, distinct)
+        parent.join_hook = _refuse_join  # type: ignore[method-assign]
+
+
+def _broadcast_rows(tables: Sequence[EmbeddingTable], group: Any) -> None:
+    """Gives every rank the first one's rows, of the tables that are in its memory."""
+    first = distributed.get_process_group_ranks(group)[0]
+    for table in tables:
+        table.settle()
+        is_in_memory = table.local is not None and not table.local.file and not table.link
+        is_sent = is_in_memory and distributed.get_rank() == first
+        found: list[Any] = [(table.local, table.edits, table.init, table.seed) if is_sent else None]
+        distributed.broadcast_object_list(found, first, _side_group(group))
+        if found[0] and not is_sent and not table.link:
+            local, edits, init, seed = found[0]
+            table.restore(local, edits, Initializer(init, 0))
+            table.seed = seed
+
+
+def _refuse_join(**_: object) -> NoReturn:
+    raise UsageError(
+        "the pservers would wait for a rank that has joined; give every rank as many batches, or "
+        "leave DDP out and give all parameters to outrigger's optimizer"
+    )
 
 
 if distributed.is_available():

@@ -64,7 +64,7 @@ class Job:
     @property
     def steps(self) -> int:
         self.checkpoints.has_read_steps = True
-        return self.session.steps - self.loops.steps_to_skip
+        return self.loops.steps
 
     def step(self, specs: Callable[[], Sequence[OptimizerSpec]], *, is_skipped: bool) -> None:
         """Pushes the gradients, unless `is_skipped`. `specs` gives each parameter's optimizer."""
@@ -125,19 +125,24 @@ class Job:
         if not was_finished:
             self.parameters.use_remote()
 
-    def leave(self, *, has_failed: bool) -> None:
-        """Hangs up. Unless the script `has_failed`, every step is saved first."""
+    def leave(self, exception: BaseException | None) -> None:
+        """Hangs up. Every step is saved first, unless `exception` may have cut one short."""
         session = self.session
         if not session.is_usable:
             return
+        is_alone = session.world_size == 1
+        is_good_exit = isinstance(exception, SystemExit) and not exception.code
+        is_safe = session.is_finished or (is_alone and self.checkpoints.is_between_loops)
+        has_failed = exception is not None and not (is_good_exit and is_safe)
+        may_be_down = isinstance(exception, Exception) or session.was_interrupted
         self.has_failed = True
         try:
             with session.closing_on_failure():
                 is_with_all = not has_failed and self._pause()
                 if not has_failed:
                     self._take_rows_home()
-                elif session.world_size == 1 and not self.settings.pservers:
-                    # After a failure, only a pserver that this rank has to itself answers for sure.
+                elif is_alone and not (self.settings.pservers and may_be_down):
+                    # Other ranks would hold a pull up, and a failure may be that of the pservers.
                     with contextlib.suppress(Error):
                         self._take_rows_home()
             session.close(has_failed=has_failed, is_with_all=is_with_all)

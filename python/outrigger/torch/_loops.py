@@ -53,6 +53,8 @@ class Level:
     """Those of them that came before the last loop ended."""
     has_epochs: bool = False
     """Whether one of its loops so far was over `epochs`."""
+    earlier_steps: int | None = None
+    """The job's steps before this iteration."""
     epoch_state: Any = None
     """What the listener saved when this iteration began, if it is an epoch."""
 
@@ -62,6 +64,9 @@ Place = list[Level]
 
 
 class Listener(Protocol):
+    def steps(self) -> int:
+        """The steps that the job has taken."""
+
     def at_boundary(self) -> None:
         """A loop is about to take an item, so the script can be resumed from here."""
 
@@ -110,7 +115,15 @@ class Loops:
         return bool(self.levels[0].ended) or (len(self.levels) > 1 and has_come_later)
 
     @property
-    def steps_to_skip(self) -> int:
+    def steps(self) -> int:
+        """The job's steps as the script saw them when it first came here."""
+        level = self.levels[-1]
+        if self._target and not level.ended and level.earlier_steps is not None:
+            return level.earlier_steps + level.steps
+        return self._listener.steps() - self._steps_to_skip
+
+    @property
+    def _steps_to_skip(self) -> int:
         """How many of the script's next steps were taken before the checkpoint, in this very body."""
         target, depth = self._target, len(self.levels) - 1
         if target is None or depth != len(target) - 1 or target[depth].loop:
@@ -131,7 +144,7 @@ class Loops:
 
     def skips_step(self) -> bool:
         """Counts a step, and says whether it is one that the job has taken already."""
-        is_skipped, is_last = self.is_catching_up, self.steps_to_skip == 1
+        is_skipped, is_last = self.is_catching_up, self._steps_to_skip == 1
         if is_skipped and self.is_new_step():
             raise _lost("took a step that it had not taken before its checkpoint")
         self.levels[-1].steps += 1
@@ -215,6 +228,7 @@ class Loops:
         if goal:
             self._set_states(goal.start)
         level = Level(self._states())
+        level.earlier_steps = goal.earlier_steps if goal else self._listener.steps()
         if loop.is_epochs:
             level.epoch_state = self._listener.at_epoch(goal and goal.epoch_state)
         self.levels.append(level)

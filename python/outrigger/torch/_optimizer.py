@@ -163,7 +163,7 @@ class Optimizer(torch.optim.Optimizer, RankBase):
         later run can go on. The pservers of a finished job exit once every rank has hung up.
         """
         # In a `finally` block, an exception may have cut a step short.
-        self._leave(has_failed=sys.exception() not in (None, self._exception_at_start))
+        self._leave(None if sys.exception() is self._exception_at_start else sys.exception())
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the groups and of the optimizer's state, which is fetched from the pservers."""
@@ -222,8 +222,8 @@ class Optimizer(torch.optim.Optimizer, RankBase):
     def __getstate__(self) -> NoReturn:
         raise UsageError("this optimizer is a connection to a job; copy or save its state_dict()")
 
-    def _leave(self, *, has_failed: bool) -> None:
-        self._job.leave(has_failed=has_failed)
+    def _leave(self, exception: BaseException | None) -> None:
+        self._job.leave(exception)
 
     def _current_specs(self) -> list[OptimizerSpec]:
         """What each parameter's group asks for now."""
@@ -238,7 +238,7 @@ class Optimizer(torch.optim.Optimizer, RankBase):
         owners = (it.table.last_owner for it in tensors if isinstance(it, Weight))
         earlier: list[Job] = list(dict.fromkeys(filter(None, owners)))
         for job in earlier:
-            job.leave(has_failed=False)
+            job.leave(None)
         return earlier
 
     def _declare(self) -> list[Parameter]:

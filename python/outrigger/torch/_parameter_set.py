@@ -13,8 +13,12 @@ from outrigger._session import Session, Writes
 from outrigger.torch import _row_file
 from outrigger.torch._gradient import rows_of
 from outrigger.torch._parameters import DenseParameter, Parameter, TableParameter
+from outrigger.torch._tensors import CPU
 
 _LOAD_STEP_BYTES = 16 << 20
+_SKETCHED_VALUES = 4096
+# Another processor, or sums in half precision, may change a gradient by a little.
+_SKETCH_TOLERANCE = 0.03
 
 
 class ParameterSet:
@@ -89,6 +93,29 @@ class ParameterSet:
                 rows = rows_of(gradient, table.length)
                 digest.update(np.sort((rows.own or rows).used_keys).tobytes())
         return digest.hexdigest()
+
+    def sketch_of_gradients(self) -> torch.Tensor:
+        """For each parameter, the norm of its gradient's first values, and projections of them."""
+        sketches = []
+        for parameter in self:
+            gradient, values = parameter.tensor.grad, torch.empty(0, device=CPU)
+            if gradient is not None and isinstance(parameter, TableParameter):
+                rows = rows_of(gradient, parameter.table.length)
+                rows = rows.own or rows
+                values = rows.gather(np.sort(rows.used_keys)[:_SKETCHED_VALUES])
+            elif gradient is not None and not gradient.is_sparse:
+                values = gradient
+            values = values.detach().flatten()[:_SKETCHED_VALUES].to(CPU, torch.float64)
+            angles = torch.arange(1, 1 + len(values), dtype=torch.float64, device=CPU).square()
+            sketches.append(
+                torch.stack([values.norm(), values @ angles.sin(), values @ angles.cos()])
+            )
+        return torch.stack(sketches) if sketches else torch.empty(0, 3, device=CPU)
+
+    def has_gradients_like(self, sketch: torch.Tensor) -> bool:
+        """Whether the gradients differ from an earlier sketch by no more than rounding could."""
+        difference = (self.sketch_of_gradients() - sketch).norm()
+        return not difference > _SKETCH_TOLERANCE * sketch[:, 0].norm()
 
     def _pull(self, dense: Sequence[DenseParameter]) -> None:
         if dense:

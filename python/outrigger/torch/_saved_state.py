@@ -57,6 +57,8 @@ class SavedState:
     """The small state when the next step began, if this one is from the end of a step."""
     next_batch: str | None = None
     """A digest of the next step's keys and random numbers."""
+    next_gradients: torch.Tensor | None = None
+    """A sketch of the next step's gradients."""
     files: dict[int, str] = dataclasses.field(default_factory=dict)
     """The row files that are being loaded, by table."""
     loaded_pages: int = 0

@@ -177,6 +177,8 @@ class SavedTensor(LiveTensor):
         saved = instances(SavedTensor, args, kwargs)
         if func in (torch.Tensor.detach, torch.Tensor.data.__get__):  # type: ignore[attr-defined]
             return args[0]
+        if func is torch.Tensor.__getitem__ and saved[0].entry == "weight" and not saved[0].numel():
+            raise UsageError("this table's rows are in other entries; index its weight by key")
         result = call_with(func, SavedTensor, SavedTensor.current, args, kwargs or {})
         if func in (torch.Tensor.numpy, torch.Tensor.__array__):
             # Writes to an array would go unseen.

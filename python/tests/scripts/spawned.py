@@ -76,7 +76,8 @@ def train(is_ours, take_step, has_length=True, rates=(0.5,)):
     model = trained = kind(table, nn.Linear(3, 1))
     if take_step is not with_all_reduce_in_place_of_ddp:
         trained = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
-    data, results = torch.Generator().manual_seed(distributed.get_rank()), []
+    data = torch.Generator().manual_seed(distributed.get_rank())
+    results = [table(torch.arange(ROWS)).detach()]
     for rate in rates:
         ours = ot.Optimizer(table.parameters(), SGD(rate)) if is_ours else None
         optimizers = [torch.optim.SGD(model[1].parameters(), rate)]
