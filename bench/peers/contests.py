@@ -7,6 +7,8 @@ from functools import partial
 import ours
 import torch_peers
 import transports
+import vowpal_wabbit
+from install import LOGISTIC_ROWS
 from rig import Rig
 
 SMALL, LARGE = 64, 1 << 20
@@ -112,6 +114,21 @@ def dlrm(title: str, tables: str, goal: float, *flags: str) -> Contest:
     )
 
 
+def logistic(length: str, passes: int, goal: float) -> Contest:
+    def measure(rig: Rig) -> float:
+        return 1e6 * ours.logistic_seconds(rig, passes)
+
+    def peer(rig: Rig) -> float:
+        return 1e6 * vowpal_wabbit.logistic_seconds(rig, LOGISTIC_ROWS, passes)
+
+    return Contest(
+        f"examples/logistic.toml on a million rows, from text to the saved model, {length}",
+        Unit("s", 1e-6, is_time=True),
+        Contender("Outrigger", ("outrigger", "million_clicks"), measure),
+        (Contender("VW", ("vowpal_wabbit", "million_clicks_vw"), peer, as_fast=goal),),
+    )
+
+
 CONTESTS = {
     "latency": Contest(
         "64-byte round trip, p50",
@@ -189,6 +206,8 @@ CONTESTS = {
             ),
         ),
     ),
+    "logistic": logistic("one pass", 1, 2),
+    "logistic_long": logistic("five passes", 5, 3),
     "alexnet": network("alexnet", 32, lambda rig: ours.alexnet_step_us(rig, 32)),
     "mlp": network("mlp", 128, lambda rig: ours.mlp_step_us(rig, 128)),
     "recovery": recovery("one pass", 1),

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
+import vowpal_wabbit
 from processes import Failure, run_tool, started
 from rig import ROOT
 
@@ -17,6 +18,8 @@ HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "outrigger-peers"
 TIMEOUT_SECONDS = 3600
 CLICK_ROWS = 200_000
+LOGISTIC_ROWS = 1_000_000
+VOWPAL_WABBIT = "9.11.9"
 # Each release of FBGEMM, and so of TorchRec, is built for one release of PyTorch.
 PYTORCH, TORCHREC = "2.13.*", "1.8.0"
 
@@ -83,11 +86,30 @@ def zeromq() -> Path:
     return made_from(source, "zeromq", lambda out: run_tool([*command, out], TIMEOUT_SECONDS))
 
 
-def clicks() -> Path:
+def clicks(rows: int) -> Path:
     source = HERE / "clicks.py"
-    command = [sys.executable, source, "--rows", CLICK_ROWS]
-    name = f"clicks-{CLICK_ROWS}.csv"
+    command = [sys.executable, source, "--rows", rows]
+    name = f"clicks-{rows}.csv"
     return made_from(source, name, lambda out: run_tool([*command, out], TIMEOUT_SECONDS))
+
+
+def clicks_for_vowpal_wabbit() -> Path:
+    table = clicks(LOGISTIC_ROWS)
+    # The name changes with the table's folder, and so with clicks.py.
+    name = f"{table.stem}-{table.parent.name}.vw"
+    return made_from(HERE / "vowpal_wabbit.py", name, lambda out: vowpal_wabbit.convert(table, out))
+
+
+def python_with_vowpal_wabbit() -> Path:
+    home = CACHE / f"vowpalwabbit-{VOWPAL_WABBIT}"
+    python, complete = home / "bin" / "python", home / "complete"
+    if not complete.exists():
+        say(f"installing Vowpal Wabbit in {home}")
+        run_tool([sys.executable, "-m", "venv", "--clear", home], TIMEOUT_SECONDS)
+        pip = [python, "-m", "pip", "install", "--quiet"]
+        run_tool([*pip, f"vowpalwabbit=={VOWPAL_WABBIT}"], TIMEOUT_SECONDS)
+        complete.touch()
+    return python
 
 
 def python_with_pytorch() -> Path:
@@ -165,5 +187,8 @@ PROVIDERS: dict[str, Callable[[], Path]] = {
     "python": python_with_pytorch,
     "torchrec": python_with_torchrec,
     "package": package,
-    "clicks": clicks,
+    "vowpal_wabbit": python_with_vowpal_wabbit,
+    "clicks": lambda: clicks(CLICK_ROWS),
+    "million_clicks": lambda: clicks(LOGISTIC_ROWS),
+    "million_clicks_vw": clicks_for_vowpal_wabbit,
 }

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from install import CLICK_ROWS
+from install import CLICK_ROWS, LOGISTIC_ROWS
 from processes import Command, Failure
 from rig import ROOT, Rig, free_port, listens_on_tcp, wait_until
 
@@ -70,18 +70,30 @@ def clustered_ctr_samples_per_second(rig: Rig, passes: int, flags: Command = ())
 
 
 def ctr_samples_per_second(rig: Rig, flags: Command = ()) -> float:
-    """Times the whole process: starting, reading, training, checkpoints and saving the model."""
-    train = [rig.tools["outrigger"], "train", "--config", CTR_MODEL, *flags, "--json"]
+    samples, seconds = timed_training(rig, CTR_MODEL, rig.tools["clicks"], flags)
+    if samples == 0 or samples % CLICK_ROWS != 0:
+        raise Failure(f"outrigger trained on {samples} samples, from {CLICK_ROWS} rows")
+    return samples / seconds
+
+
+def logistic_seconds(rig: Rig, passes: int) -> float:
+    model, flags = EXAMPLES / "logistic.toml", ["--num_passes", passes]
+    samples, seconds = timed_training(rig, model, rig.tools["million_clicks"], flags)
+    if samples != LOGISTIC_ROWS * passes:
+        raise Failure(f"outrigger trained on {samples} samples, from {LOGISTIC_ROWS} rows")
+    return seconds
+
+
+def timed_training(rig: Rig, model: Path, data: str, flags: Command) -> tuple[int, float]:
+    """Returns the samples, and the seconds of the whole process, up to the saved model."""
+    train = [rig.tools["outrigger"], "train", "--config", model, *flags, "--json"]
     with tempfile.TemporaryDirectory() as save_dir:
-        command = [*train, "--train_data", rig.tools["clicks"], "--save_dir", save_dir]
+        command = [*train, "--train_data", data, "--save_dir", save_dir]
         start = time.perf_counter()
         with rig.start(command, rig.both_cpus) as trainer:
             report = trainer.finish(rig.timeout)
             seconds = time.perf_counter() - start
-    samples = int(json.loads(report)["samples"])
-    if samples == 0 or samples % CLICK_ROWS != 0:
-        raise Failure(f"outrigger trained on {samples} samples, from {CLICK_ROWS} rows")
-    return samples / seconds
+    return int(json.loads(report)["samples"]), seconds
 
 
 def alexnet_step_us(rig: Rig, batch_size: int) -> float:
