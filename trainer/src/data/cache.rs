@@ -15,8 +15,6 @@ use std::io::{self, BufWriter, Seek, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, SyncSender};
-use std::thread;
 
 use outrigger_pserver::{BufMut, Pool};
 use serde::{Deserialize, Serialize};
@@ -35,9 +33,6 @@ use crate::json;
 /// is stored in 64. Their sizes decide the order of the samples, and a stored job holds a position
 /// in that order, so they must not change.
 const BLOCK_BYTES: usize = 16 << 10;
-/// The cache is synced in the background after every so many blocks. Otherwise the job's first small
-/// files would wait for the disk behind the whole cache.
-const BLOCKS_PER_SYNC: u64 = 2048;
 const WORD_BYTES: u64 = size_of::<u64>() as u64;
 
 /// The numbers of records and keys in a data set, for all ranks together.
@@ -81,8 +76,6 @@ pub(super) struct CacheWriter {
     file: BufWriter<NamedTempFile>,
     /// The offset at which each finished block ends, kept in a second temporary file.
     block_ends: BufWriter<NamedTempFile>,
-    /// Asks a background thread to sync the file.
-    sync_requests: SyncSender<()>,
     pub counts: Option<CountMinSketch>,
     /// The records of the block that is being filled.
     block: Vec<u8>,
@@ -96,11 +89,9 @@ pub(super) struct CacheWriter {
 
 impl CacheWriter {
     pub fn create(folder: &Folder, path: &Path) -> Result<Self> {
-        let draft = folder.draft()?;
         Ok(Self {
             path: path.to_owned(),
-            sync_requests: spawn_sync_thread(&draft).map_err(Error::storage(path))?,
-            file: BufWriter::with_capacity(1 << 20, draft),
+            file: BufWriter::with_capacity(1 << 20, folder.draft()?),
             block_ends: BufWriter::new(folder.draft()?),
             counts: None,
             block: Vec::new(),
@@ -136,9 +127,6 @@ impl CacheWriter {
         self.block.extend_from_slice(&checksum);
         self.file.write_all(&self.block)?;
         self.blocks += 1;
-        if self.blocks.is_multiple_of(BLOCKS_PER_SYNC) {
-            let _ = self.sync_requests.try_send(());
-        }
         self.block_bytes += self.block.len() as u64;
         self.non_nominal_bytes_before +=
             std::mem::take(&mut self.non_nominal_bytes_in_block) as u64;
@@ -174,18 +162,10 @@ impl CacheWriter {
         let file = self.file.into_inner()?.persist(&self.path)?;
         file.unlock()?;
         // Training need not wait for the sync: a cache that a power loss damages fails a checksum.
-        let _ = self.sync_requests.try_send(());
+        let unsynced = file.try_clone()?;
+        std::thread::Builder::new().name("sync".into()).spawn(move || unsynced.sync_data())?;
         Ok(Cache { path: self.path, file, footer, counts: self.counts })
     }
-}
-
-/// Starts a thread that syncs the file on each request. A request that finds the channel full can be
-/// dropped, since the request that waits there will cover the same writes.
-fn spawn_sync_thread(draft: &NamedTempFile) -> io::Result<SyncSender<()>> {
-    let (file, (sender, requests)) = (draft.reopen()?, mpsc::sync_channel(1));
-    let sync = move || requests.iter().try_for_each(|()| file.sync_data());
-    thread::Builder::new().name("sync".into()).spawn(sync)?;
-    Ok(sender)
 }
 
 fn checksum(block: u64, records: &[u8]) -> [u8; 4] {
