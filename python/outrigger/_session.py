@@ -235,10 +235,10 @@ class Session:
         counts, seconds_lost = self.native.stats()
         return Stats(**counts, seconds_lost=seconds_lost)
 
-    def close(self, *, has_failed: bool, is_with_all: bool = False) -> None:
+    def close(self, *, has_failed: bool, all_ranks_leave: bool = False) -> None:
         """Hangs up. The pservers wait for a restart, if `has_failed` or the job has not finished.
 
-        `is_with_all` says that the other ranks are about to hang up too.
+        `all_ranks_leave` says that the other ranks are about to hang up too.
         """
         if not self.is_usable:
             return
@@ -255,7 +255,7 @@ class Session:
                 # The other ranks may still be testing the model.
                 if is_over and self.world_size > 1:
                     self.native.wait_for_pserver()
-                elif is_with_all and self.world_size > 1:
+                elif all_ranks_leave and self.world_size > 1:
                     self.native.wait_for_other_ranks()
             finally:
                 self.native.stop_pserver()

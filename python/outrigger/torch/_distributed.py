@@ -16,7 +16,6 @@ from outrigger import _native
 from outrigger._errors import UsageError
 from outrigger.torch import _gradient
 from outrigger.torch._gradient import RowGradient, rows_of
-from outrigger.torch._rows import Initializer
 from outrigger.torch._sparse_rows import SparseRows
 from outrigger.torch._table import EmbeddingTable
 from outrigger.torch._tensors import CPU, first_keys, key_tensor, keys_of
@@ -224,15 +223,13 @@ def _broadcast_rows(tables: Sequence[EmbeddingTable], group: Any) -> None:
     """Gives every rank the first one's rows, of the tables that are in its memory."""
     first = distributed.get_process_group_ranks(group)[0]
     for table in tables:
-        table.settle()
+        table.apply_state_dict_edits()
         is_in_memory = table.local is not None and not table.local.file and not table.link
         is_sent = is_in_memory and distributed.get_rank() == first
         found: list[Any] = [(table.local, table.edits, table.init, table.seed) if is_sent else None]
         distributed.broadcast_object_list(found, first, _side_group(group))
         if found[0] and not is_sent and not table.link:
-            local, edits, init, seed = found[0]
-            table.restore(local, edits, Initializer(init, 0))
-            table.seed = seed
+            table.restore(*found[0])
 
 
 def _refuse_join(**_: object) -> NoReturn:

@@ -22,7 +22,7 @@ _DESCRIBING = {"get", "repr", "dim", "is_floating_point", "is_complex", "element
 
 
 class FlatGradient(torch.Tensor):
-    """It allows what gives the dense gradient's result: scaling, norms, sums, and joining."""
+    """A gradient's stored values in one dimension, for scaling, norms, sums and concatenation."""
 
     layout_keys: tuple[bytes, ...]
     """The keys of each gradient in it. Two flat gradients can be paired only if these are equal."""

@@ -11,7 +11,12 @@ from outrigger._tables import OptimizerSpec
 
 # The options of PyTorch's optimizers that the pservers' optimizers lack.
 _UNSUPPORTED = (
-    *("nesterov", "dampening", "maximize", "amsgrad", "lr_decay", "decoupled_weight_decay"),
+    "nesterov",
+    "dampening",
+    "maximize",
+    "amsgrad",
+    "lr_decay",
+    "decoupled_weight_decay",
 )
 # The entries of a group that are fixed for a job's life.
 _FIXED = ("params", "param_names", "optimizer", "schedule")
@@ -30,7 +35,6 @@ class Group:
             )
         for name, value in defaults_of(spec).items():
             group.setdefault(name, value)
-        self._names = list(defaults_of(spec))
         self._parameters = list(group["params"])
         self.spec = group["optimizer"] = self._spec_of(group, spec)
 
@@ -54,7 +58,7 @@ class Group:
                     f"the pservers' optimizers have no {name!r}; leave it out, or give dense "
                     "parameters that need it to an optimizer of PyTorch's"
                 )
-        fields = {name: _plain(group[name]) for name in self._names}
+        fields = {name: _plain(group[name]) for name in vars(spec)}
         return spec if fields == vars(spec) else dataclasses.replace(spec, **fields)
 
 

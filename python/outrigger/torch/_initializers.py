@@ -68,9 +68,9 @@ def copy(table: EmbeddingTable, source: torch.Tensor) -> bool:
 
 
 def _scale(table: EmbeddingTable, factor: float) -> bool:
-    rows = Rows.join(table.pages(), table.width)
     if factor < 0 and not table.is_complete():
         return False
+    rows = Rows.join(table.pages(), table.width)
     init, seed = table.init, table.seed
     match init:
         case Normal(std):

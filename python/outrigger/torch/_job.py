@@ -56,7 +56,7 @@ class Job:
         except BaseException:
             for table, parameter in parameters.tables.items():
                 table.link = None
-                parameter.give_back()
+                parameter.restore_table()
             raise
         for table in parameters.tables:
             table.last_owner = self
@@ -138,14 +138,14 @@ class Job:
         self.has_failed = True
         try:
             with session.closing_on_failure():
-                is_with_all = not has_failed and self._pause()
+                all_ranks_leave = not has_failed and self._pause()
                 if not has_failed:
-                    self._take_rows_home()
+                    self._fetch_rows()
                 elif is_alone and not (self.settings.pservers and may_be_down):
                     # Other ranks would hold a pull up, and a failure may be that of the pservers.
                     with contextlib.suppress(Error):
-                        self._take_rows_home()
-            session.close(has_failed=has_failed, is_with_all=is_with_all)
+                        self._fetch_rows()
+            session.close(has_failed=has_failed, all_ranks_leave=all_ranks_leave)
             self.has_failed = has_failed
         finally:
             for table, parameter in self.parameters.tables.items():
@@ -179,7 +179,7 @@ class Job:
         session.steps = steps
 
     def check_copy(self) -> None:
-        if self._is_exact and self.loops.is_in_the_past:
+        if self._is_exact and self.loops.is_repeating_earlier_code:
             raise UsageError(
                 "the restarted script copies a table on its way back to the checkpoint, where the "
                 f"table had other rows the first time; {USE_EPOCHS}, and copy at an epoch's end, or "
@@ -243,6 +243,6 @@ class Job:
             self.parameters.refresh()
         return True
 
-    def _take_rows_home(self) -> None:
+    def _fetch_rows(self) -> None:
         for table in self.parameters.tables:
-            table.take_home(may_spill=not self.settings.pservers)
+            table.fetch_rows(may_spill=not self.settings.pservers)

@@ -105,7 +105,7 @@ class Loops:
         return self._target is not None
 
     @property
-    def is_in_the_past(self) -> bool:
+    def is_repeating_earlier_code(self) -> bool:
         """Whether the script is running code in or after a loop that it ran before its checkpoint."""
         if self._target is None:
             return False

@@ -11,7 +11,6 @@ import torch
 from outrigger import _native
 from outrigger._session import Session, Writes
 from outrigger.torch import _row_file
-from outrigger.torch._gradient import rows_of
 from outrigger.torch._parameters import DenseParameter, Parameter, TableParameter
 from outrigger.torch._tensors import CPU
 
@@ -24,13 +23,13 @@ _SKETCH_TOLERANCE = 0.03
 class ParameterSet:
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         """A parameter's place in `parameters` is the number of its table."""
-        self.all = parameters
+        self._all = parameters
         self.dense = [it for it in parameters if isinstance(it, DenseParameter)]
         self.tables = {it.table: it for it in parameters if isinstance(it, TableParameter)}
         self._weights: list[torch.Tensor] = [it.tensor for it in self.tables.values()]
 
     def __iter__(self) -> Iterator[Parameter]:
-        return iter(self.all)
+        return iter(self._all)
 
     def connect(self, session: Session) -> None:
         self._session = session
@@ -88,10 +87,9 @@ class ParameterSet:
     def digest_of_keys(self) -> str:
         """A digest of the keys that the gradients come from."""
         digest = hashlib.sha256()
-        for table, parameter in self.tables.items():
-            if (gradient := parameter.tensor.grad) is not None:
-                rows = rows_of(gradient, table.length)
-                digest.update(np.sort((rows.own or rows).used_keys).tobytes())
+        for parameter in self.tables.values():
+            if rows := parameter.gradient_rows():
+                digest.update(np.sort(rows.used_keys).tobytes())
         return digest.hexdigest()
 
     def sketch_of_gradients(self) -> torch.Tensor:
@@ -99,9 +97,7 @@ class ParameterSet:
         sketches = []
         for parameter in self:
             gradient, values = parameter.tensor.grad, torch.empty(0, device=CPU)
-            if gradient is not None and isinstance(parameter, TableParameter):
-                rows = rows_of(gradient, parameter.table.length)
-                rows = rows.own or rows
+            if isinstance(parameter, TableParameter) and (rows := parameter.gradient_rows()):
                 values = rows.gather(np.sort(rows.used_keys)[:_SKETCHED_VALUES])
             elif gradient is not None and not gradient.is_sparse:
                 values = gradient

@@ -20,8 +20,8 @@ from outrigger._tables import SGD, Adagrad, Dense, OptimizerSpec, Sparse, Table
 from outrigger.torch import _optimizer_state
 from outrigger.torch._gradient import rows_of
 from outrigger.torch._optimizer_state import Entries
-from outrigger.torch._rows import Initializer, Rows
-from outrigger.torch._sparse_rows import PackedRows
+from outrigger.torch._rows import Rows
+from outrigger.torch._sparse_rows import PackedRows, SparseRows
 from outrigger.torch._table import SMALL_BYTES, USE_FILES
 from outrigger.torch._tensors import Floats, Keys, values_of
 from outrigger.torch._weight import Weight
@@ -112,7 +112,7 @@ class TableParameter(_Parameter):
         if not tensor.is_whole:
             raise UsageError(f"{name!r} is a view of an embedding's weight; give the weight itself")
         self.table = table = tensor.table
-        table.settle()
+        table.apply_state_dict_edits()
         self._given: tuple[Rows | None, Rows] | None = (table.local, table.edits)
         self._init, self._seed = table.init, table.seed
         self._moves_every_row(spec)
@@ -128,7 +128,7 @@ class TableParameter(_Parameter):
         assert self._given is not None
         local, edits = self._given
         if local is None:
-            raise self.table.left_behind()
+            raise self.table.unavailable_error()
         if self._seed is not None:
             yield self.session.native.reset(self.number, False, (self._init, self._seed)), 0
         for page in itertools.chain(local.pages(), edits.pages()):
@@ -142,9 +142,9 @@ class TableParameter(_Parameter):
         local, edits = self._given
         if local is not None:
             seed = _native.initial_seed(job_seed, self.name) if self._seed is None else self._seed
-            self.table.restore(local, edits, Initializer(self._init, seed))
+            self.table.restore(local, edits, self._init, seed)
 
-    def give_back(self) -> None:
+    def restore_table(self) -> None:
         """Leaves the table as it was, after the job could not be joined."""
         assert self._given is not None
         self.table.local, self.table.edits = self._given
@@ -162,7 +162,7 @@ class TableParameter(_Parameter):
             self.table.edits = edits
 
     def is_edited(self) -> bool:
-        self.table.settle()
+        self.table.apply_state_dict_edits()
         return self.table.local is not None or len(self.table.edits) > 0
 
     @property
@@ -178,7 +178,7 @@ class TableParameter(_Parameter):
 
     def writes(self) -> list[_native.Write]:
         table, native = self.table, self.session.native
-        table.settle()
+        table.apply_state_dict_edits()
         if self.file:
             return []
         if self.pending_state is not None and self.has_state:
@@ -212,13 +212,19 @@ class TableParameter(_Parameter):
         for page in table.local.pages():
             yield [self._write(page.keys, page.values)] if is_sender else []
 
-    def gradient(self, spec: OptimizerSpec) -> _native.Gradient | None:
+    def gradient_rows(self) -> SparseRows | None:
+        """The gradient that this rank would push. Under DDP, that may be its own, and not the mean."""
         with torch._C.DisableTorchFunctionSubclass():
             gradient = self.tensor.grad
         if gradient is None:
             return None
         rows = rows_of(gradient, self.table.length)
-        rows, native = rows.own or rows, self.session.native
+        return rows.own or rows
+
+    def gradient(self, spec: OptimizerSpec) -> _native.Gradient | None:
+        rows, native = self.gradient_rows(), self.session.native
+        if rows is None:
+            return None
         moves_every_row = self._moves_every_row(spec)
         is_packed = isinstance(rows, PackedRows) and rows.session is self.session
         if is_packed and not moves_every_row and (parts := rows.parts):  # type: ignore[attr-defined]

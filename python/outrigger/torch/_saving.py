@@ -103,7 +103,7 @@ class _Entries:
 
     def tensors(self) -> dict[str, torch.Tensor]:
         table = self._table
-        table.settle()
+        table.apply_state_dict_edits()
         if self._version != table.version:
             # A tensor that is made in inference mode does not count its edits.
             with torch.inference_mode(False):

@@ -133,7 +133,7 @@ class EmbeddingTable:
         self, keys: Keys, bags: "_native.BagOptions | None" = None
     ) -> tuple[_native.Pooling, Session | None]:
         """Prepares a batch for `read_distinct`. Also returns the session that has routed its keys."""
-        self.settle()
+        self.apply_state_dict_edits()
         session = self._connected().session if self.local is None else None
         pooling = session.native.pooling(keys, bags) if session else _native.Pooling(keys, bags)
         if self.length is not None and len(keys) and (pooling.max_key() or 0) >= self.length:
@@ -142,13 +142,13 @@ class EmbeddingTable:
 
     def write(self, keys: Keys, values: Floats) -> None:
         """Sets the rows of distinct keys."""
-        self.settle()
+        self.apply_state_dict_edits()
         self.check_range(keys)
         self._set(self.local, self.edits.updated(self._checked(Rows.sort(keys, values))))
 
     def replace(self, rows: Rows, initializer: Initializer | None = None) -> None:
         """Replaces every row. `initializer` may be left out if `rows` has every key."""
-        self.settle()
+        self.apply_state_dict_edits()
         self.check_range(rows.keys[-1:])
         if self.link and not rows.file:
             self.link.owner.check_replace(self, rows)
@@ -167,7 +167,7 @@ class EmbeddingTable:
 
     def dense(self) -> Floats:
         """Every row of a table that `fits_dense`. The array is valid until the table changes."""
-        self.settle()
+        self.apply_state_dict_edits()
         if self._dense is None:
             assert self.length is not None
             if self.local is not None and len(self.local) == self.length and not self.local.file:
@@ -179,7 +179,7 @@ class EmbeddingTable:
 
     def pages(self) -> Iterator[Rows]:
         """The stored rows, in rising order of keys."""
-        self.settle()
+        self.apply_state_dict_edits()
         return overlaid(
             self.remote_pages() if self.local is None else self.local.pages(), self.edits
         )
@@ -210,7 +210,7 @@ class EmbeddingTable:
     def copy(self) -> Self:
         """A table with the same rows, in this process."""
         self.check_copy()
-        self.settle()
+        self.apply_state_dict_edits()
         initializer = self.initializer()
         other = copy.copy(self)
         other.link = other.last_owner = other.before_use = other._dense = None
@@ -254,12 +254,12 @@ class EmbeddingTable:
         self.version += 1
         self._dense = None
 
-    def take_home(self, may_spill: bool) -> None:
+    def fetch_rows(self, may_spill: bool) -> None:
         """Copies the rows into this process before their job ends.
 
         Too many rows go into a temporary file if `may_spill`, and else stay behind.
         """
-        self.settle()
+        self.apply_state_dict_edits()
         if self.local is not None:
             return
         initializer = self.initializer()
@@ -271,19 +271,20 @@ class EmbeddingTable:
                 self.local, _ = _row_file.read(Path(folder, "rows"))
         self.init, self.seed = initializer.init, initializer.seed
 
-    def restore(self, local: Rows, edits: Rows, initializer: Initializer) -> None:
+    def restore(self, local: Rows, edits: Rows, init: Init, seed: int | None) -> None:
         """Goes back to rows that this table had before it was connected."""
-        self.init, self.seed = initializer.init, initializer.seed
+        self.init, self.seed = init, seed
         self._set(local, edits)
 
-    def left_behind(self) -> UsageError:
+    def unavailable_error(self) -> UsageError:
         return UsageError(
             "this table's rows stayed on the pservers when its optimizer was closed, since they "
             "were too many or the job had failed; call save_rows(path) before closing and "
             "load_rows(path) afterwards, or start a job with init_model_path"
         )
 
-    def settle(self) -> None:
+    def apply_state_dict_edits(self) -> None:
+        """Applies what a script has changed in place in the tensors of a `state_dict`."""
         if self.before_use:
             self.before_use()
 
@@ -300,7 +301,7 @@ class EmbeddingTable:
 
     def _connected(self) -> Link:
         if self.link is None:
-            raise self.left_behind()
+            raise self.unavailable_error()
         return self.link
 
     def _read_local(self, local: Rows, keys: Keys) -> Floats:
