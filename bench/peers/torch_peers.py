@@ -1,5 +1,6 @@
 """Measures PyTorch, alone or on our pservers, by running the programs in pytorch/ with a Python that has it."""
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def torchrec_dlrm_us(rig: Rig, flags: Command) -> float:
 
     def run(threads: int) -> float:
         with rig.start([*program, "--threads", threads], rig.both_cpus, KEEP_FREED_MEMORY) as child:
-            return float(child.finish(TRAINING_TIMEOUT_SECONDS))
+            return float(json.loads(child.finish(TRAINING_TIMEOUT_SECONDS))["mean_us"])
 
     return min(run(1), run(2))
 
@@ -49,7 +50,8 @@ def on_a_pserver(rig: Rig, client: Command, tuning: Command = ()) -> float:
     pserver = [package / "bin" / "outrigger", "pserver", "--port", port, "--save_dir"]
     with tempfile.TemporaryDirectory() as save_dir, rig.serving([*pserver, save_dir], port):
         with_package = [*tuning, *RANK, f"PYTHONPATH={package}"]
-        return float(rig.client([*client, "--pservers", f"{rig.host}:{port}"], with_package))
+        report = rig.client([*client, "--pservers", f"{rig.host}:{port}"], with_package)
+    return float(json.loads(report)["mean_us"])
 
 
 def two_ranks(rig: Rig, program: str, shape: Command, tuning: Command) -> float:
@@ -60,7 +62,7 @@ def two_ranks(rig: Rig, program: str, shape: Command, tuning: Command) -> float:
         command = [rig.tools["python"], PROGRAMS / program, *flags, "--rank"]
         with rig.start([*command, 0], rig.server_cpu, tuning) as server:
             wait_until(server, "open its store", store.exists)
-            median = float(rig.client([*command, 1], tuning))
+            median = float(json.loads(rig.client([*command, 1], tuning))["p50_us"])
             server.finish(rig.timeout)
     return median
 
@@ -82,6 +84,6 @@ def network_step_us(rig: Rig, model: str, batch_size: int) -> float:
     def run(*layout: str) -> float:
         command = [*program, "--batch_size", batch_size, "--seconds", 3 * rig.seconds, *layout]
         with rig.start(command, rig.both_cpus, KEEP_FREED_MEMORY) as child:
-            return float(child.finish(TRAINING_TIMEOUT_SECONDS))
+            return float(json.loads(child.finish(TRAINING_TIMEOUT_SECONDS))["p50_us"])
 
     return min(run(), run("--channels_last")) if model == "alexnet" else run()

@@ -1,18 +1,19 @@
 """A training step of DLRM's tables alone, with TorchRec's fused kernels or on our pservers.
 
 There are 26 tables of 100,000 rows of 16, and each sample has one id from a Zipf distribution for
-each. It prints the mean step in µs, which counts checkpoints too.
+each. It prints the median and the mean step. The mean counts checkpoints too.
 """
 
 import argparse
 import itertools
-import statistics
 import sys
 import time
 from collections.abc import Callable
 
 import torch
 import torchrec
+
+from stepping import print_times
 
 TABLES, ROWS, WIDTH, BATCH = 26, 100_000, 16, 2048
 RATE, EPSILON, ZIPF_EXPONENT, BATCHES = 0.01, 1e-8, 1.05, 64
@@ -98,7 +99,7 @@ def main() -> None:
         times.append(time.perf_counter() - start)
     if not (forward(batches[0]) < before - RATE / 2).all():
         sys.exit("the rows have not moved against their gradient")
-    print(statistics.mean(times[BATCHES:]) * 1e6)
+    print_times(times[BATCHES:])
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import time
 import torch
 from torch import distributed
 
-from stepping import RATE, gradient_of, median_us, parse_flags, verify
+from stepping import RATE, gradient_of, parse_flags, print_times, time_steps, verify
 
 
 def main() -> None:
@@ -38,7 +38,7 @@ def main() -> None:
         while agree_to_step(True):
             step()
     else:
-        print(median_us(lead_step, flags.seconds))
+        print_times(time_steps(lead_step, flags.seconds))
         agree_to_step(False)
     verify(weights, 2 * steps * gradient)
     distributed.destroy_process_group()

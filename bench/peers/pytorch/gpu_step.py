@@ -6,13 +6,14 @@ algorithms, and does not choose by timing. PyTorch's stricter switch would refus
 
 import argparse
 import json
+import statistics
 import time
 
 import torch
 from torch.nn import functional
 
 import networks
-from stepping import median_us
+from stepping import time_steps
 
 
 def median_ms(flags: argparse.Namespace, uses_tf32: bool, layout: torch.memory_format) -> float:
@@ -30,7 +31,7 @@ def median_ms(flags: argparse.Namespace, uses_tf32: bool, layout: torch.memory_f
         loss.item()  # Waits for all that is queued.
         return time.perf_counter() - start
 
-    return round(median_us(step, flags.seconds) / 1000, 2)
+    return round(statistics.median(time_steps(step, flags.seconds)) * 1000, 2)
 
 
 def main() -> None:

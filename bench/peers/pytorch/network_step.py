@@ -1,4 +1,4 @@
-"""Trains a network on pictures of noise with two threads, and prints its median step in µs.
+"""Trains a network on pictures of noise with two threads, and prints the times of its steps.
 
 A step is the forward pass, the backward pass and a fused optimizer. Batches lie ready in memory.
 """
@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 import networks
-from stepping import median_us
+from stepping import print_times, time_steps
 
 # So many input values that the network cannot memorise them, which would produce subnormal numbers.
 VALUES = 1 << 25
@@ -52,7 +52,7 @@ def main() -> None:
         optimizer.step()
         return time.perf_counter() - start
 
-    print(median_us(step, flags.seconds))
+    print_times(time_steps(step, flags.seconds))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,16 @@ import time
 import outrigger.torch
 import torch
 
-from stepping import KEY_SETS, RATE, gradient_of, key_sets_of, median_us, summed_rows, verify
+from stepping import (
+    KEY_SETS,
+    RATE,
+    gradient_of,
+    key_sets_of,
+    print_times,
+    summed_rows,
+    time_steps,
+    verify,
+)
 
 
 def main() -> None:
@@ -32,11 +41,11 @@ def main() -> None:
         return time.perf_counter() - start
 
     # After this warm-up, the replay log has allocated all its memory.
-    median = median_us(step, flags.seconds, warm_up=KEY_SETS)
+    times = time_steps(step, flags.seconds, warm_up=KEY_SETS)
     optimizer.finish()
     summed = summed_rows(key_sets, gradient, optimizer.steps, flags.table_rows)
     verify(table(torch.arange(flags.table_rows)), summed)
-    print(median)
+    print_times(times)
 
 
 if __name__ == "__main__":

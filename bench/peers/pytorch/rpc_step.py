@@ -10,9 +10,10 @@ from stepping import (
     RATE,
     gradient_of,
     key_sets_of,
-    median_us,
     parse_flags,
+    print_times,
     summed_rows,
+    time_steps,
     verify,
 )
 
@@ -44,7 +45,7 @@ def push_and_pull_rows(
     return pull_rows(next_keys)
 
 
-def dense(values: int, seconds: float) -> float:
+def dense(values: int, seconds: float) -> list[float]:
     # A view would be sent with all of its storage.
     gradients = [chunk.clone() for chunk in gradient_of(values).split(CHUNK_VALUES)]
     rpc.rpc_sync(SERVER, create, ([tuple(chunk.shape) for chunk in gradients],))
@@ -60,12 +61,12 @@ def dense(values: int, seconds: float) -> float:
         weights.extend(call.wait() for call in calls)
         return time.perf_counter() - start
 
-    median = median_us(step, seconds)
+    times = time_steps(step, seconds)
     verify(torch.cat(weights), steps * torch.cat(gradients))
-    return median
+    return times
 
 
-def sparse(rows: int, width: int, table_rows: int, seconds: float) -> float:
+def sparse(rows: int, width: int, table_rows: int, seconds: float) -> list[float]:
     key_sets = key_sets_of(rows, table_rows)
     gradient = gradient_of(rows, width)
     rpc.rpc_sync(SERVER, create, ([(table_rows, width)],))
@@ -79,10 +80,10 @@ def sparse(rows: int, width: int, table_rows: int, seconds: float) -> float:
         rpc.rpc_sync(SERVER, push_and_pull_rows, (keys, gradient, key_sets[steps % KEY_SETS]))
         return time.perf_counter() - start
 
-    median = median_us(step, seconds, warm_up=KEY_SETS)
+    times = time_steps(step, seconds, warm_up=KEY_SETS)
     summed = summed_rows(key_sets, gradient, steps, table_rows)
     verify(rpc.rpc_sync(SERVER, pull_rows, (torch.arange(table_rows),)), summed)
-    return median
+    return times
 
 
 def main() -> None:
@@ -94,9 +95,9 @@ def main() -> None:
     name = (SERVER, "worker")[flags.rank]
     rpc.init_rpc(name, rank=flags.rank, world_size=2, rpc_backend_options=options)
     if name != SERVER and flags.dense:
-        print(dense(flags.dense, flags.seconds))
+        print_times(dense(flags.dense, flags.seconds))
     elif name != SERVER:
-        print(sparse(flags.rows, flags.width, flags.table_rows, flags.seconds))
+        print_times(sparse(flags.rows, flags.width, flags.table_rows, flags.seconds))
     rpc.shutdown()
 
 

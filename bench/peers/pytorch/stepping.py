@@ -1,6 +1,7 @@
-"""What the two-rank programs share. Rank 0 serves, and rank 1 prints the median step in µs."""
+"""What the programs that time steps share. Of two ranks, 0 serves and 1 prints the times."""
 
 import argparse
+import json
 import random
 import statistics
 import sys
@@ -44,7 +45,7 @@ def summed_rows(
     return summed
 
 
-def median_us(step: Callable[[], float], seconds: float, warm_up: int = MIN_STEPS) -> float:
+def time_steps(step: Callable[[], float], seconds: float, warm_up: int = MIN_STEPS) -> list[float]:
     """Repeats `step`, which returns the seconds that it took, after a warm-up of half as long.
 
     The warm-up also takes at least `warm_up` steps.
@@ -54,7 +55,13 @@ def median_us(step: Callable[[], float], seconds: float, warm_up: int = MIN_STEP
         end = time.perf_counter() + duration
         while len(times) < fewest or time.perf_counter() < end:
             times.append(step())
-    return statistics.median(times) * 1e6
+    return times
+
+
+def print_times(seconds: list[float]) -> None:
+    """Prints the median and the mean step, under the keys that `outrigger bench step` uses."""
+    median, mean = statistics.median(seconds), statistics.mean(seconds)
+    print(json.dumps({"p50_us": median * 1e6, "mean_us": mean * 1e6}))
 
 
 def verify(weights: torch.Tensor, summed_gradients: torch.Tensor) -> None:
