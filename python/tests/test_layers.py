@@ -321,6 +321,34 @@ def test_a_seed_gives_pytorchs_own_initial_values(name, initialize):
     assert_close(ours[1:], theirs[1:], atol=0, rtol=0, check_stride=True)
 
 
+def test_a_flattened_gradient_refuses_what_would_change_the_rows_that_it_leaves_out():
+    table = Embedding(10**9, 2)
+    (table(torch.tensor([5])) * torch.tensor([3.0, -4.0])).sum().backward()
+    gradient = table.weight.grad
+    flat = gradient.flatten()
+    assert (flat.clamp(min=0).sum(), flat.pow(2).sum(), (flat / 2).norm()) == (3, 25, 2.5)
+    assert flat.isfinite().all() and gradient.isfinite().flatten().all()
+    assert flat.isfinite().view_as(gradient)[7].all()
+    assert flat.any() and not flat.all()
+    for call in [
+        lambda: flat.clamp(min=1),
+        lambda: flat.clamp_(max=-1),
+        lambda: flat.pow(0),
+        lambda: flat**-1,
+        lambda: torch.pow(2, flat),
+        lambda: flat / flat,
+        lambda: flat * torch.tensor(torch.inf),
+        lambda: flat.norm(-torch.inf),
+        lambda: flat.all(0),
+        lambda: flat.isfinite().sum(),
+        lambda: torch.cat([flat.isnan(), flat.isfinite()]),
+        lambda: (gradient + 1).flatten(),
+    ]:
+        with refused("leaves out"):
+            call()
+    assert gradient.values().tolist() == [[3, -4]]
+
+
 def test_a_billion_rows_cost_nothing_until_they_are_used():
     table = Embedding(10**9, 16, padding_idx=0)
     nn.init.xavier_uniform_(table.weight)

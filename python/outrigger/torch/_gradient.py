@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from outrigger._errors import UsageError
 from outrigger.torch import _row_operators, _wrappers
-from outrigger.torch._flat_gradient import FlatGradient
+from outrigger.torch._flat_gradient import FlatGradient, needs_other_rows
 from outrigger.torch._sparse_rows import PackedRows, SparseRows, union
 from outrigger.torch._table import SMALL_BYTES
 from outrigger.torch._tensors import first_keys, key_tensor, keys_of
@@ -208,7 +208,7 @@ class RowGradient(torch.Tensor):
             pass
         gradients = [it.ready() for it in instances(RowGradient, args, kwargs)]
         if not gradients[0].fits_dense and _flattens(func, args):
-            return FlatGradient.of(args[0].values().view(-1), (gradients[0].keys.tobytes(),))
+            return _flattened(args[0])
         _row_operators.align(gradients)
         result = call_with(func, RowGradient, RowGradient.exposed, args, kwargs or {})
         is_new = type(result) is torch.Tensor and not (result._is_view() or result.is_sparse)
@@ -343,6 +343,14 @@ def _flattens(func: Any, args: Args) -> bool:
     return is_reshape and list(args[1:]) in ([-1], [(-1,)], [[-1]])
 
 
+def _flattened(gradient: RowGradient) -> FlatGradient:
+    values, rows = gradient.values().view(-1), gradient.rows
+    is_mask = values.dtype is torch.bool and bool(rows.fill_row().all())
+    if not (is_mask or rows.has_zero_fill()):
+        raise needs_other_rows("flatten")
+    return FlatGradient.of(values, (rows.keys.tobytes(),), is_mask)
+
+
 def _shape_as(values: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """`view_as` and `reshape_as`, which undo the flattening of a gradient."""
     if isinstance(values, FlatGradient):
@@ -351,7 +359,9 @@ def _shape_as(values: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
             raise UsageError(
                 "this flattened gradient has other keys; shape it like its own gradient"
             )
-        return RowGradient(rows.like(values.plain().view_as(rows.values)))
+        stored = values.plain().view_as(rows.values)
+        fill = stored.new_ones(1, *rows.row_shape) if values.fill else None
+        return RowGradient(rows.like(stored, fill))
     if isinstance(other, RowGradient) and other.rows.length is None:
         if isinstance(values, RowGradient):
             return values
