@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Installs Outrigger's peers, runs them in turn with it, and prints ratios with their spread.
 
-Every server is pinned to one core and every client to another, and all use the same congestion
-control. Exits 1 if a goal is missed, and 2 if anything could not run.
+Every contender gets the same two cores and the same congestion control. A goal for steps must hold
+for the median step and for the mean step. Exits 1 if a goal is missed, and 2 if anything could
+not run.
 """
 
 import argparse
@@ -17,10 +18,12 @@ from pathlib import Path
 import install
 import plot
 import report
+import table
 from contests import CONTESTS
 from processes import exit_with
+from results import Result, Results, machine
 from rig import CONGESTION, Rig, network, two_cpus
-from rounds import Record, run_contest
+from rounds import Record, contenders_of, in_groups, run_group
 from vm import run_in_vm
 
 
@@ -56,7 +59,7 @@ def parse_flags() -> argparse.Namespace:
     flag = parser.add_argument
     flag("--only", type=contest_names, metavar="A,B", help="these contests (default: all)")
     flag("--rounds", type=positive, default=7, help="runs of each contender (default: 7)")
-    flag("--seconds", type=positive, default=2, help="of each run, except in ctr (default: 2)")
+    flag("--seconds", type=positive, default=2, help="of a run of steps or messages (default: 2)")
     flag("--congestion", help="such as reno or bbr (default: the host's)")
     flag("--binary", type=executable, help="an outrigger (default: a release build)")
     flag("--rdma_binary", type=executable, help="one with RDMA (default: --binary, or a build)")
@@ -64,6 +67,14 @@ def parse_flags() -> argparse.Namespace:
         "--python", type=executable, help="3.11 or later with torch and pandas (default: installed)"
     )
     flag("--package", help="where pip --target has put python/ (default: a release build)")
+    flag(
+        "--results",
+        type=Path,
+        metavar="FILE.json",
+        help="keep the results here, and report on all that the file holds. Without --only, run "
+        "just the contests that it lacks",
+    )
+    flag("--markdown", type=Path, metavar="FILE.md", help="write the table of docs/performance.md")
     flag("--plot", type=Path, metavar="FILE.svg", help="draw each ratio against its goal")
     flag("--json", action="store_true", help="print one object, and the text on standard error")
     return parser.parse_args()
@@ -72,9 +83,8 @@ def parse_flags() -> argparse.Namespace:
 def run_all(
     names: list[str], rig: Rig, rounds: int, missing: Mapping[str, str]
 ) -> Iterator[tuple[str, list[Record]]]:
-    for name in names:
-        if not CONTESTS[name].is_rdma:
-            yield name, run_contest(CONTESTS[name], rig, rounds, missing)
+    for group in in_groups(name for name in names if not CONTESTS[name].is_rdma):
+        yield from run_group(group, rig, rounds, missing).items()
     if in_vm := [name for name in names if CONTESTS[name].is_rdma]:
         yield from run_in_vm(in_vm, rig, rounds, missing).items()
 
@@ -82,7 +92,9 @@ def run_all(
 def main() -> int:
     flags = parse_flags()
     text = sys.stderr if flags.json else sys.stdout
-    names = flags.only or list(CONTESTS)
+    results = Results(flags.results)
+    lacking = [name for name in CONTESTS if not results.is_complete(name, flags.congestion)]
+    names = flags.only or lacking
     server_cpu, client_cpu = two_cpus()
     congestion = flags.congestion or CONGESTION.read_text().strip()
     if flags.congestion:
@@ -95,11 +107,11 @@ def main() -> int:
             "python": flags.python,
             "package": flags.package,
         }
-        needs = (need for name in names for one in CONTESTS[name].contenders for need in one.needs)
+        needs = (need for contender in contenders_of(names) for need in contender.needs)
         tools, missing = install.provide(needs, given)
         rig = Rig(tools, flags.seconds, server_cpu, client_cpu, launcher=launcher)
         setting = {
-            "linux": os.uname().release,
+            "machine": machine(),
             "congestion": congestion,
             "server_cpu": server_cpu,
             "client_cpu": client_cpu,
@@ -108,19 +120,24 @@ def main() -> int:
             "seconds": flags.seconds,
         }
         heading = (
-            "Linux {linux}, {congestion}, servers on CPU {server_cpu}, clients on CPU {client_cpu}, "
+            "{machine}, {congestion}, servers on CPU {server_cpu}, clients on CPU {client_cpu}, "
             "load {load}\nmedian [lowest, highest] of {rounds} rounds of {seconds} s"
         )
         print(heading.format_map(setting), file=text, flush=True)
-        outcomes = []
         for name, records in run_all(names, rig, flags.rounds, missing):
-            outcomes.append(report.judge(name, CONTESTS[name], records))
-            print(report.as_text(outcomes[-1]), file=text, flush=True)
+            contenders = (contender.name for contender in CONTESTS[name].contenders)
+            by_name = dict(zip(contenders, records, strict=True))
+            result = Result(name, flags.congestion, flags.seconds, by_name)
+            results.add(result)
+            print(report.as_text(report.judge(result)), file=text, flush=True)
 
+    outcomes = [report.judge(result) for result in results.in_order()]
     conclusion, status = report.conclusion(outcomes)
     print(f"\n{conclusion}", file=text)
     if flags.json:
         print(json.dumps({**setting, "contests": outcomes}, default=asdict, indent=2))
+    if flags.markdown:
+        flags.markdown.write_text(table.as_markdown(outcomes))
     if flags.plot:
         flags.plot.write_text(plot.as_svg(outcomes))
     return status

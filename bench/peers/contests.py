@@ -8,8 +8,11 @@ import ours
 import torch_peers
 import transports
 import vowpal_wabbit
+from figures import StepTimes
 from install import LOGISTIC_ROWS
 from rig import Rig
+
+Measure = Callable[[Rig], float | StepTimes]
 
 SMALL, LARGE = 64, 1 << 20
 DENSE_LARGE = ("--dense", (64 << 20) // 4)
@@ -31,6 +34,7 @@ class Unit:
 
 MICROSECONDS = Unit("µs", 1, is_time=True)
 MILLISECONDS = Unit("ms", 1e-3, is_time=True)
+SAMPLES = Unit("thousand samples/s", 1e-3, is_time=False)
 
 
 @dataclass(frozen=True)
@@ -40,11 +44,10 @@ class Contender:
     name: str
     # A key of `install.PROVIDERS` for each tool that `measure` takes from the rig.
     needs: tuple[str, ...]
-    measure: Callable[[Rig], float]
-    # A peer's goal, if it has one: Outrigger is at least so many times as fast,
-    as_fast: float | None = None
-    # or takes at most so many times as long.
-    as_long: float | None = None
+    # Contests that hold the same `measure` run together, and share its figures.
+    measure: Measure
+    # A peer's goal, if it has one: Outrigger is at least so many times as fast.
+    goal: float | None = None
 
 
 @dataclass(frozen=True)
@@ -80,38 +83,41 @@ def recovery(length: str, passes: int) -> Contest:
 
     needs = ("outrigger", "clicks")
     return Contest(
-        f"examples/ctr.toml on a pserver, {length}",
-        Unit("thousand samples/s", 1e-3, is_time=False),
+        f"`ctr.toml` on a pserver, {length}",
+        SAMPLES,
         Contender("Outrigger", needs, measure()),
-        (Contender("no recovery", needs, measure(*NO_RECOVERY), as_long=1.05),),
+        (Contender("Without recovery", needs, measure(*NO_RECOVERY), goal=0.95),),
     )
 
 
-def network(model: str, batch_size: int, measure: Callable[[Rig], float]) -> Contest:
-    def peer(rig: Rig) -> float:
-        return torch_peers.network_step_us(rig, model, batch_size)
-
+def network(model: str, batch_size: int, measure: Callable[[Rig, int], StepTimes]) -> Contest:
     return Contest(
-        f"Step of examples/{model}.toml on two threads, batch {batch_size}, p50",
+        f"Step of `{model}.toml` on two threads, batch {batch_size}",
         MILLISECONDS,
-        outrigger(measure),
-        (Contender("PyTorch", ("python",), peer, as_fast=1),),
+        outrigger(lambda rig: measure(rig, batch_size)),
+        (Contender("PyTorch", ("python",), torch_peers.network_steps(model, batch_size), goal=1),),
     )
 
 
 def dlrm(title: str, tables: str, goal: float, *flags: str) -> Contest:
-    def measure(rig: Rig) -> float:
-        return torch_peers.outrigger_dlrm_us(rig, ["--tables", tables, *flags])
-
-    def peer(rig: Rig) -> float:
-        return torch_peers.torchrec_dlrm_us(rig, flags)
+    def measure(rig: Rig) -> StepTimes:
+        return torch_peers.outrigger_dlrm_times(rig, ["--tables", tables, *flags])
 
     return Contest(
-        f"Step of DLRM's tables {title}, mean",
+        f"Step of DLRM's 26 tables from PyTorch, {title}",
         MILLISECONDS,
         Contender("Outrigger", ("torchrec", "package"), measure),
-        (Contender("TorchRec", ("torchrec",), peer, as_fast=goal),),
+        (Contender("TorchRec", ("torchrec",), torch_peers.torchrec_steps(*flags), goal=goal),),
     )
+
+
+def delayed(name: str, added_us: int, goal: float | None = None) -> Contender:
+    measure = partial(ours.delayed_ctr_step_times, added_us=added_us)
+    return Contender(name, ("outrigger", "clicks", "relay"), measure, goal)
+
+
+def rpc_sparse_step_times(rig: Rig) -> StepTimes:
+    return torch_peers.rpc_step_times(rig, SPARSE)
 
 
 def logistic(length: str, passes: int, goal: float) -> Contest:
@@ -122,125 +128,132 @@ def logistic(length: str, passes: int, goal: float) -> Contest:
         return 1e6 * vowpal_wabbit.logistic_seconds(rig, LOGISTIC_ROWS, passes)
 
     return Contest(
-        f"examples/logistic.toml on a million rows, from text to the saved model, {length}",
+        f"`logistic.toml` on a million rows, from text to the saved model, {length}",
         Unit("s", 1e-6, is_time=True),
         Contender("Outrigger", ("outrigger", "million_clicks"), measure),
-        (Contender("VW", ("vowpal_wabbit", "million_clicks_vw"), peer, as_fast=goal),),
+        (Contender("Vowpal Wabbit", ("vowpal_wabbit", "million_clicks_vw"), peer, goal=goal),),
     )
 
 
 CONTESTS = {
     "latency": Contest(
-        "64-byte round trip, p50",
+        "64-byte round trip",
         MICROSECONDS,
         outrigger(lambda rig: ours.round_trip_us(rig, SMALL)),
         (
-            ucx(lambda rig: transports.ucx_round_trip_us(rig, SMALL), as_fast=1),
-            zeromq(lambda rig: transports.zeromq_round_trip_us(rig, SMALL), as_fast=5),
-            sockperf(lambda rig: transports.sockperf_round_trip_us(rig, SMALL), as_long=1.2),
+            ucx(lambda rig: transports.ucx_round_trip_us(rig, SMALL), goal=1),
+            zeromq(lambda rig: transports.zeromq_round_trip_us(rig, SMALL), goal=5),
+            sockperf(lambda rig: transports.sockperf_round_trip_us(rig, SMALL), goal=0.83),
         ),
     ),
     "sleeping": Contest(
-        "64-byte round trip with --spin_us 0, p50",
+        "64-byte round trip with `--spin_us 0`",
         MICROSECONDS,
         outrigger(lambda rig: ours.round_trip_us(rig, SMALL, ("--spin_us", 0))),
-        (sockperf(lambda rig: transports.sockperf_round_trip_us(rig, SMALL), as_long=1.1),),
+        (sockperf(lambda rig: transports.sockperf_round_trip_us(rig, SMALL), goal=0.91),),
     ),
     "throughput": Contest(
         "Stream of 1 MiB messages",
         Unit("GB/s", LARGE / 1e9, is_time=False),
         outrigger(lambda rig: ours.messages_per_second(rig, LARGE)),
         (
-            ucx(lambda rig: transports.ucx_messages_per_second(rig, LARGE), as_fast=1),
-            iperf3(lambda rig: transports.iperf3_messages_per_second(rig, LARGE), as_fast=0.9),
+            ucx(lambda rig: transports.ucx_messages_per_second(rig, LARGE), goal=1),
+            iperf3(lambda rig: transports.iperf3_messages_per_second(rig, LARGE), goal=0.9),
             zeromq(lambda rig: transports.zeromq_messages_per_second(rig, LARGE)),
         ),
     ),
     "messages": Contest(
         "Stream of 64-byte messages",
-        Unit("million messages/s", 1e-6, is_time=False),
+        Unit("million/s", 1e-6, is_time=False),
         outrigger(lambda rig: ours.messages_per_second(rig, SMALL)),
-        (zeromq(lambda rig: transports.zeromq_messages_per_second(rig, SMALL), as_fast=1),),
+        (zeromq(lambda rig: transports.zeromq_messages_per_second(rig, SMALL), goal=1),),
     ),
     "dense": Contest(
-        "Dense step of 64 MiB, p50",
+        "Dense step of 64 MiB",
         MILLISECONDS,
-        outrigger(lambda rig: ours.step_us(rig, DENSE_LARGE)),
+        outrigger(lambda rig: ours.step_times(rig, DENSE_LARGE)),
         (
-            rpc(lambda rig: torch_peers.rpc_step_us(rig, DENSE_LARGE), as_fast=1.5),
-            gloo(lambda rig: torch_peers.gloo_step_us(rig, DENSE_LARGE), as_fast=1.3),
+            rpc(lambda rig: torch_peers.rpc_step_times(rig, DENSE_LARGE), goal=1.7),
+            gloo(lambda rig: torch_peers.gloo_step_times(rig, DENSE_LARGE), goal=1.3),
         ),
     ),
     "dense_small": Contest(
-        "Dense step of 1,024 values, p50",
+        "Dense step of 1,024 values",
         MICROSECONDS,
-        outrigger(lambda rig: ours.step_us(rig, DENSE_SMALL)),
-        (rpc(lambda rig: torch_peers.rpc_step_us(rig, DENSE_SMALL), as_fast=20),),
+        outrigger(lambda rig: ours.step_times(rig, DENSE_SMALL)),
+        (rpc(lambda rig: torch_peers.rpc_step_times(rig, DENSE_SMALL), goal=20),),
     ),
     "sparse": Contest(
-        "Sparse step of 10,000 rows of 64 out of a million, p50",
+        "Sparse step of 10,000 rows of 64 out of a million",
         MILLISECONDS,
-        outrigger(lambda rig: ours.step_us(rig, SPARSE)),
-        (rpc(lambda rig: torch_peers.rpc_step_us(rig, SPARSE), as_fast=3),),
+        outrigger(lambda rig: ours.step_times(rig, SPARSE)),
+        (
+            Contender(
+                "Without recovery",
+                ("outrigger",),
+                lambda rig: ours.step_times(rig, (*SPARSE, *NO_RECOVERY)),
+                goal=0.85,
+            ),
+            Contender("FBGEMM", ("torchrec",), torch_peers.fbgemm_steps(SPARSE), goal=1.2),
+            rpc(rpc_sparse_step_times, goal=3),
+        ),
     ),
     "sparse_python": Contest(
-        "Sparse step of 10,000 rows of 64 from PyTorch, p50",
+        "Sparse step of 10,000 rows of 64 from PyTorch",
         MILLISECONDS,
         Contender(
             "Outrigger",
             ("python", "package"),
-            lambda rig: torch_peers.outrigger_step_us(rig, SPARSE),
+            lambda rig: torch_peers.outrigger_step_times(rig, SPARSE),
         ),
-        (rpc(lambda rig: torch_peers.rpc_step_us(rig, SPARSE), as_fast=2),),
+        (rpc(rpc_sparse_step_times, goal=2),),
     ),
-    "dlrm_bags": dlrm("with an EmbeddingBag each", "bags", 1),
+    "dlrm_bags": dlrm("with an `EmbeddingBag` each", "bags", 1),
     "dlrm": dlrm("in a collection", "collection", 2),
     "dlrm_rowwise": dlrm("in a collection with row-wise Adagrad", "collection", 1, "--rowwise"),
     "ctr": Contest(
-        "examples/ctr.toml on both cores, reading included",
-        Unit("thousand samples/s", 1e-3, is_time=False),
+        "`ctr.toml`, reading included",
+        SAMPLES,
         Contender("Outrigger", ("outrigger", "clicks"), ours.ctr_samples_per_second),
-        (
-            Contender(
-                "PyTorch", ("python", "clicks"), torch_peers.ctr_samples_per_second, as_fast=3
-            ),
-        ),
+        (Contender("PyTorch", ("python", "clicks"), torch_peers.ctr_training(), goal=4),),
     ),
     "logistic": logistic("one pass", 1, 2),
     "logistic_long": logistic("five passes", 5, 3),
-    "alexnet": network("alexnet", 32, lambda rig: ours.alexnet_step_us(rig, 32)),
-    "mlp": network("mlp", 128, lambda rig: ours.mlp_step_us(rig, 128)),
+    "alexnet": network("alexnet", 32, ours.alexnet_step_times),
+    "mlp": network("mlp", 128, ours.mlp_step_times),
     "recovery": recovery("one pass", 1),
     "recovery_long": recovery("five passes", 5),
+    "delay": Contest(
+        "Step of `ctr.toml` at batch 4,096, with 1 ms added to each round trip",
+        MILLISECONDS,
+        delayed("Outrigger", 1000),
+        (delayed("Without the delay", 0, goal=0.8),),
+    ),
     "crowded": Contest(
-        "Step of 4 trainers and 4 pservers on two cores, mean",
+        "Step of 4 trainers and 4 pservers on two cores",
         MICROSECONDS,
-        outrigger(ours.crowded_step_us),
+        outrigger(ours.crowded_step_times),
         (
             Contender(
-                "no spinning",
+                "Without spinning",
                 ("outrigger",),
-                lambda rig: ours.crowded_step_us(rig, ("--spin_us", 0)),
-                as_long=1.05,
+                lambda rig: ours.crowded_step_times(rig, ("--spin_us", 0)),
+                goal=0.95,
             ),
         ),
     ),
     "rdma_latency": Contest(
-        "64-byte round trip on emulated RDMA, p50",
+        "64-byte round trip on emulated RDMA",
         MICROSECONDS,
         outrigger_rdma(lambda rig: ours.round_trip_us(rig, SMALL)),
-        (ib_send_lat(lambda rig: transports.perftest_round_trip_us(rig, SMALL), as_long=1.5),),
+        (ib_send_lat(lambda rig: transports.perftest_round_trip_us(rig, SMALL), goal=0.67),),
         is_rdma=True,
     ),
     "rdma_throughput": Contest(
         "Stream of 1 MiB messages on emulated RDMA",
         Unit("MB/s", LARGE / 1e6, is_time=False),
         outrigger_rdma(lambda rig: ours.messages_per_second(rig, LARGE)),
-        (
-            ib_write_bw(
-                lambda rig: transports.perftest_messages_per_second(rig, LARGE), as_fast=0.8
-            ),
-        ),
+        (ib_write_bw(lambda rig: transports.perftest_messages_per_second(rig, LARGE), goal=0.8),),
         is_rdma=True,
     ),
 }

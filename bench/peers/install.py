@@ -19,6 +19,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "outr
 TIMEOUT_SECONDS = 3600
 CLICK_ROWS = 200_000
 LOGISTIC_ROWS = 1_000_000
+UCX = "1.22"
 VOWPAL_WABBIT = "9.11.9"
 # Each release of FBGEMM, and so of TorchRec, is built for one release of PyTorch.
 PYTORCH, TORCHREC = "2.13.*", "1.8.0"
@@ -86,6 +87,39 @@ def zeromq() -> Path:
     return made_from(source, "zeromq", lambda out: run_tool([*command, out], TIMEOUT_SECONDS))
 
 
+def relay() -> Path:
+    source = HERE / "relay.c"
+    command = [
+        program("cc", "build-essential"),
+        "-O2",
+        "-Wall",
+        "-Wextra",
+        "-pthread",
+        source,
+        "-o",
+    ]
+    return made_from(source, "relay", lambda out: run_tool([*command, out], TIMEOUT_SECONDS))
+
+
+def install_from_conda_forge(home: Path, *packages: str) -> None:
+    create = ["micromamba", "create", "--yes", "--quiet", "--prefix", home]
+    channel = ["--override-channels", "--channel", "conda-forge"]
+    run_tool([*create, *channel, *packages], TIMEOUT_SECONDS)
+
+
+def ucx() -> Path:
+    home = CACHE / f"ucx-{UCX}"
+    complete = home / "complete"
+    if not complete.exists():
+        if not shutil.which("micromamba"):
+            raise Failure(f"UCX {UCX} comes from conda-forge; install micromamba")
+        say(f"installing UCX in {home}")
+        shutil.rmtree(home, ignore_errors=True)
+        install_from_conda_forge(home, f"ucx={UCX}")
+        complete.touch()
+    return home / "bin" / "ucx_perftest"
+
+
 def clicks(rows: int) -> Path:
     source = HERE / "clicks.py"
     command = [sys.executable, source, "--rows", rows]
@@ -120,10 +154,7 @@ def python_with_pytorch() -> Path:
     say(f"installing PyTorch and pandas in {home}, which takes gigabytes")
     shutil.rmtree(home, ignore_errors=True)
     if shutil.which("micromamba"):
-        create = ["micromamba", "create", "--yes", "--quiet", "--prefix", home]
-        channel = ["--override-channels", "--channel", "conda-forge"]
-        packages = ["python=3.12", f"pytorch-cpu={PYTORCH}", "pandas"]
-        run_tool([*create, *channel, *packages], TIMEOUT_SECONDS)
+        install_from_conda_forge(home, "python=3.12", f"pytorch-cpu={PYTORCH}", "pandas")
     else:
         run_tool([sys.executable, "-m", "venv", home], TIMEOUT_SECONDS)
         packages = [f"torch=={PYTORCH}", "pandas"]
@@ -180,10 +211,11 @@ PROVIDERS: dict[str, Callable[[], Path]] = {
     "outrigger_rdma": build_with_rdma,
     "sockperf": lambda: program("sockperf", "sockperf"),
     "iperf3": lambda: program("iperf3", "iperf3"),
-    "ucx": lambda: program("ucx_perftest", "ucx-utils"),
+    "ucx": ucx,
     "ib_send_lat": lambda: program("ib_send_lat", "perftest"),
     "ib_write_bw": lambda: program("ib_write_bw", "perftest"),
     "zeromq": zeromq,
+    "relay": relay,
     "python": python_with_pytorch,
     "torchrec": python_with_torchrec,
     "package": package,

@@ -1,13 +1,18 @@
 """Measures Outrigger, at its default settings."""
 
+import contextlib
+import itertools
 import json
 import re
 import secrets
-import statistics
 import tempfile
 import time
+from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 
+import delay
+from figures import StepTimes
 from install import CLICK_ROWS, LOGISTIC_ROWS
 from processes import Command, Failure
 from rig import ROOT, Rig, free_port, listens_on_tcp, wait_until
@@ -15,6 +20,9 @@ from rig import ROOT, Rig, free_port, listens_on_tcp, wait_until
 EXAMPLES = ROOT / "examples"
 CTR_MODEL = EXAMPLES / "ctr.toml"
 NETWORK_PASSES = 4
+# The periods of a log that are left out, as the first steps of PyTorch are.
+WARM_UP_PERIODS = 2
+DELAYED_BATCH, DELAYED_PASSES = 4096, 6
 
 
 def round_trip_us(rig: Rig, size: int, both_ends: Command = ()) -> float:
@@ -39,34 +47,51 @@ def bench(rig: Rig, benchmark: str, size: int, both_ends: Command = ()) -> dict[
     return dict(json.loads(report)["results"][0])
 
 
-def step_us(rig: Rig, shape: Command) -> float:
+def step_times(rig: Rig, flags: Command) -> StepTimes:
     binary, port = rig.tools["outrigger"], free_port()
-    client = [binary, "bench", "step", "--pservers", f"{rig.host}:{port}", *shape]
+    client = [binary, "bench", "step", "--pservers", f"{rig.host}:{port}", *flags]
     with (
         tempfile.TemporaryDirectory() as save_dir,
         rig.serving([binary, "pserver", "--port", port, "--save_dir", save_dir], port),
     ):
         report = rig.client([*client, "--seconds", rig.seconds, "--json"])
-    return float(json.loads(report)["results"][0]["p50_us"])
+    return StepTimes.from_report(json.loads(report)["results"][0])
 
 
-def crowded_step_us(rig: Rig, flags: Command = ()) -> float:
-    """The mean step of eight busy threads on two cores."""
+def crowded_step_times(rig: Rig, flags: Command = ()) -> StepTimes:
+    """The steps of eight busy threads on two cores."""
     job = ["--num_trainers", 4, "--num_pservers", 4, "--dense", "64K", "--seconds", rig.seconds]
     command = [rig.tools["outrigger"], "bench", "step", *job, *flags, "--json"]
     with rig.start(command, rig.both_cpus) as child:
-        return float(json.loads(child.finish(rig.timeout))["results"][0]["mean_us"])
+        return StepTimes.from_report(json.loads(child.finish(rig.timeout))["results"][0])
 
 
-def clustered_ctr_samples_per_second(rig: Rig, passes: int, flags: Command = ()) -> float:
-    """Trains with a pserver in a process of its own, since only such a pserver needs replay."""
+@contextlib.contextmanager
+def pserver_on_both_cpus(rig: Rig) -> Iterator[int]:
+    """Yields the port of a new pserver."""
     port = free_port()
     with tempfile.TemporaryDirectory() as save_dir:
         pserver = [rig.tools["outrigger"], "pserver", "--port", port, "--save_dir", save_dir]
         with rig.start(pserver, rig.both_cpus) as server:
             wait_until(server, "listen", lambda: listens_on_tcp(server, port))
-            cluster = ["--pservers", f"{rig.host}:{port}", "--num_passes", passes]
-            return ctr_samples_per_second(rig, [*cluster, *flags])
+            yield port
+
+
+def clustered_ctr_samples_per_second(rig: Rig, passes: int, flags: Command = ()) -> float:
+    """Trains with a pserver in a process of its own, since only such a pserver needs replay."""
+    with pserver_on_both_cpus(rig) as port:
+        cluster = ["--pservers", f"{rig.host}:{port}", "--num_passes", passes]
+        return ctr_samples_per_second(rig, [*cluster, *flags])
+
+
+def delayed_ctr_step_times(rig: Rig, added_us: int) -> StepTimes:
+    """Trains through the relay, even with no delay. Reading the data is not timed."""
+    if added_us:
+        delay.check(rig, added_us)
+    with pserver_on_both_cpus(rig) as server_port, delay.relay(rig, server_port, added_us) as port:
+        flags = ["--pservers", f"{rig.host}:{port}", "--train_data", rig.tools["clicks"]]
+        flags += ["--batch_size", str(DELAYED_BATCH), "--num_passes", str(DELAYED_PASSES)]
+        return logged_step_times(rig, CTR_MODEL.read_text(), flags, 1)
 
 
 def ctr_samples_per_second(rig: Rig, flags: Command = ()) -> float:
@@ -96,25 +121,40 @@ def timed_training(rig: Rig, model: Path, data: str, flags: Command) -> tuple[in
     return int(json.loads(report)["samples"]), seconds
 
 
-def alexnet_step_us(rig: Rig, batch_size: int) -> float:
-    return network_step_us(rig, (EXAMPLES / "alexnet.toml").read_text(), batch_size, 1, 12)
+def alexnet_step_times(rig: Rig, batch_size: int) -> StepTimes:
+    return network_step_times(rig, (EXAMPLES / "alexnet.toml").read_text(), batch_size, 1, 12)
 
 
-def mlp_step_us(rig: Rig, batch_size: int) -> float:
+def mlp_step_times(rig: Rig, batch_size: int) -> StepTimes:
     model = (EXAMPLES / "mlp.toml").read_text() + "[data]\nimage = [1, 28, 28]\nclasses = 10\n"
-    return network_step_us(rig, model, batch_size, 100, 20)
+    return network_step_times(rig, model, batch_size, 100, 20)
 
 
-def network_step_us(rig: Rig, model: str, batch_size: int, period: int, periods: int) -> float:
-    """The median over the log's periods. A step fills a batch, pulls, computes and pushes."""
+def network_step_times(
+    rig: Rig, model: str, batch_size: int, period: int, periods: int
+) -> StepTimes:
     data = f"generated:{batch_size * period * periods // NETWORK_PASSES}"
+    flags = ["--train_data", data, "--num_passes", NETWORK_PASSES, "--batch_size", batch_size]
+    return logged_step_times(rig, model, [*flags, "--trainer_count", 2], period)
+
+
+def logged_step_times(rig: Rig, model: str, flags: Command, period: int) -> StepTimes:
+    """Trains, and times the steps by the log, which has a line every `period` steps.
+
+    A step fills a batch, pulls, computes and pushes.
+    """
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder) / "model.toml"
         config.write_text(model)
         command = [rig.tools["outrigger"], "train", "--config", config, "--save_dir", folder]
-        command += ["--train_data", data, "--num_passes", NETWORK_PASSES, "--trainer_count", 2]
-        command += ["--batch_size", batch_size, "--log_period", period]
-        with rig.start(command, rig.both_cpus) as trainer:
+        with rig.start([*command, *flags, "--log_period", period], rig.both_cpus) as trainer:
             trainer.finish(rig.timeout)
-            speeds = re.findall(r"samples_per_second=([0-9.]+)", trainer.stderr.read_text())
-    return batch_size * 1e6 / statistics.median(map(float, speeds))
+            log = trainer.stderr.read_text()
+    lines = re.findall(r"^(\S+) +INFO training step=(\d+)", log, re.MULTILINE)
+    marks = [(datetime.fromisoformat(stamp), int(step)) for stamp, step in lines]
+    return StepTimes.of(
+        [
+            (end - start).total_seconds() * 1e6 / (last - first)
+            for (start, first), (end, last) in itertools.pairwise(marks[WARM_UP_PERIODS:])
+        ]
+    )

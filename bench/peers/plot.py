@@ -3,10 +3,9 @@
 import math
 from html import escape
 
-from contests import CONTESTS
 from report import Outcome
 
-WIDTH, LEFT, RIGHT, TOP, ROW = 900, 500, 850, 44, 22
+WIDTH, LEFT, RIGHT, TOP, ROW = 1000, 600, 950, 44, 22
 TICKS = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
 MET, MISSED, INK, RULE = "#1a8a4f", "#d42f2f", "#1b1f24", "#e3e6ea"
 
@@ -27,16 +26,18 @@ def text(x: float, y: float, anchor: str, words: str) -> str:
 def as_svg(outcomes: list[Outcome]) -> str:
     marks, y = [], TOP
     for outcome in outcomes:
-        for peer, row in zip(CONTESTS[outcome.name].peers, outcome.rows[1:], strict=True):
-            goal = 1 / peer.as_long if peer.as_long else peer.as_fast
-            if row.outrigger is None or goal is None:
+        for row in outcome.rows[1:]:
+            versus = row.outrigger
+            if versus is None or versus.goal is None:
                 continue
-            ratio, colour = row.outrigger.ratio, MET if row.outrigger.is_met else MISSED
-            figures = (ratio.lowest, ratio.median, ratio.highest)
-            first, median, last = (1 / figure if peer.as_long else figure for figure in figures)
+            goal, colour = versus.goal, MET if versus.is_met else MISSED
+            # The lower of the two ratios decides whether the goal is met.
+            ratios = (versus.ratio, versus.ratio_of_means or versus.ratio)
+            ratio = min(ratios, key=lambda ratio: ratio.median)
+            first, median, last = ratio.lowest, ratio.median, ratio.highest
             y += ROW
             marks += [
-                text(LEFT - 12, y, "end", f"{outcome.title}: {row.name}"),
+                text(LEFT - 12, y, "end", f"{outcome.title}: {row.name}".replace("`", "")),
                 line(x_position(goal), y - 8, x_position(goal), y + 8, INK),
                 line(x_position(first), y, x_position(last), y, colour),
                 f'<circle cx="{x_position(median)}" cy="{y}" r="4.5" fill="{colour}"/>',

@@ -4,7 +4,8 @@ import statistics
 import textwrap
 from dataclasses import dataclass
 
-from contests import Contender, Contest, Unit
+from contests import CONTESTS, Unit
+from results import Result
 from rounds import Record
 
 
@@ -18,16 +19,17 @@ class Spread:
     rounds: list[float]
 
     def __str__(self) -> str:
-        return f"{self.median:7.2f} [{self.lowest:.2f}, {self.highest:.2f}]"
+        return f"{self.median:.2f} [{self.lowest:.2f}, {self.highest:.2f}]"
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Outrigger is `ratio` times as fast as the peer, or takes `ratio` times as long."""
+    """Outrigger's speed over a peer's. For steps, `ratio` compares the medians."""
 
     ratio: Spread
-    meaning: str
-    goal: str | None
+    ratio_of_means: Spread | None
+    goal: float | None
+    # Whether both ratios reach the goal.
     is_met: bool | None
 
 
@@ -36,8 +38,9 @@ class Row:
     """One contender's line in a contest's table."""
 
     name: str
-    figure: Spread | None
-    error: str | None
+    figure: Spread | None = None
+    mean: Spread | None = None
+    error: str | None = None
     outrigger: Comparison | None = None
 
 
@@ -48,6 +51,7 @@ class Outcome:
     name: str
     title: str
     unit: str
+    seconds_per_round: float
     # Outrigger's row comes first.
     rows: list[Row]
 
@@ -56,47 +60,62 @@ def spread(figures: list[float]) -> Spread:
     return Spread(statistics.median(figures), min(figures), max(figures), figures)
 
 
-def compare(unit: Unit, peer: Contender, ours: list[float], theirs: list[float]) -> Comparison:
-    # Runs that are close in time meet the same noise, so the ratio is taken round by round.
-    pairs = zip(ours, theirs, strict=True)
-    speeds = [their / our if unit.is_time else our / their for our, their in pairs]
-    if peer.as_long is not None:
-        ratio = spread([1 / speed for speed in speeds])
-        is_met = ratio.median <= peer.as_long
-        return Comparison(ratio, "times as long", f"at most {peer.as_long}", is_met)
-    ratio = spread(speeds)
-    if peer.as_fast is None:
-        return Comparison(ratio, "times as fast", None, None)
-    is_met = ratio.median >= peer.as_fast
-    return Comparison(ratio, "times as fast", f"at least {peer.as_fast}", is_met)
+def compare(unit: Unit, goal: float | None, ours: Record, theirs: Record) -> Comparison:
+    def speeds(our_figures: list[float], their_figures: list[float]) -> Spread:
+        # Runs that are close in time meet the same noise, so the ratio is taken round by round.
+        pairs = zip(our_figures, their_figures, strict=True)
+        return spread([their / our if unit.is_time else our / their for our, their in pairs])
+
+    ratio = speeds(ours.figures, theirs.figures)
+    of_means = speeds(ours.means, theirs.means) if ours.means else None
+    is_met = None if goal is None else min(ratio.median, (of_means or ratio).median) >= goal
+    return Comparison(ratio, of_means, goal, is_met)
 
 
-def judge(name: str, contest: Contest, records: list[Record]) -> Outcome:
-    ours = records[0].figures
+def judge(result: Result) -> Outcome:
+    contest = CONTESTS[result.name]
+    ours = result.records[contest.ours.name]
+
+    def in_unit(figures: list[float]) -> Spread | None:
+        return spread([figure * contest.unit.scale for figure in figures]) if figures else None
+
     rows = []
-    for contender, record in zip(contest.contenders, records, strict=True):
-        figure = spread(record.figures) if record.figures else None
-        comparison = None
-        if ours and figure and contender is not contest.ours:
-            comparison = compare(contest.unit, contender, ours, record.figures)
-        rows.append(Row(contender.name, figure, record.error, comparison))
-    return Outcome(name, contest.title, contest.unit.name, rows)
+    for contender in contest.contenders:
+        record = result.records[contender.name]
+        if record.error is not None:
+            rows.append(Row(contender.name, error=record.error))
+            continue
+        versus = None
+        if ours.error is None and contender is not contest.ours:
+            versus = compare(contest.unit, contender.goal, ours, record)
+        figure, mean = in_unit(record.figures), in_unit(record.means)
+        rows.append(Row(contender.name, figure, mean, outrigger=versus))
+    title = contest.title
+    if result.congestion:
+        title += f", under `{result.congestion}` congestion control"
+    seconds = sum(one.wall_seconds / max(len(one.figures), 1) for one in result.records.values())
+    return Outcome(result.name, title, contest.unit.name, seconds, rows)
 
 
 def as_text(outcome: Outcome) -> str:
-    lines = [f"\n{outcome.name}: {outcome.title}, in {outcome.unit}"]
+    title, seconds = outcome.title.replace("`", ""), outcome.seconds_per_round
+    lines = [f"\n{outcome.name}: {title}, in {outcome.unit} ({seconds:.0f} s a round)"]
     for row in outcome.rows:
         if row.error is not None:
             reason = textwrap.indent(row.error, " " * 6).lstrip()
-            lines.append(f"  {row.name:<12}COULD NOT RUN: {reason}")
+            lines.append(f"  {row.name:<19}COULD NOT RUN: {reason}")
             continue
-        line = f"  {row.name:<12}{row.figure!s:<27}"
+        line = f"  {row.name:<19}{with_mean(row.figure, row.mean)}"
         if versus := row.outrigger:
-            line += f"Outrigger: {versus.ratio!s:<23} {versus.meaning}"
+            line += f"; speed ratio {with_mean(versus.ratio, versus.ratio_of_means)}"
             if versus.goal:
-                line += f"; goal {versus.goal}: {'met' if versus.is_met else 'MISSED'}"
-        lines.append(line.rstrip())
+                line += f"; goal {versus.goal:g}: {'met' if versus.is_met else 'MISSED'}"
+        lines.append(line)
     return "\n".join(lines)
+
+
+def with_mean(figure: Spread | None, mean: Spread | None) -> str:
+    return f"{figure}, by mean {mean}" if mean else str(figure)
 
 
 def conclusion(outcomes: list[Outcome]) -> tuple[str, int]:

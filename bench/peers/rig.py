@@ -15,9 +15,11 @@ CONGESTION = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 # The time allowed for starting, warming up and verifying, beyond the time that is measured.
 GRACE_SECONDS = 120
 
-# glibc keeps what is freed, so that a peer's next large buffer costs no page faults.
-KEEP_FREED_MEMORY = (
+# glibc keeps what is freed, so that a peer's next large buffer costs no page faults. It also asks
+# for huge pages, which make the rows of a large table cheaper to reach.
+TUNED_MALLOC = (
     "env",
+    "GLIBC_TUNABLES=glibc.malloc.hugetlb=1",
     "MALLOC_MMAP_MAX_=0",
     f"MALLOC_TRIM_THRESHOLD_={1 << 40}",
     "MALLOC_ARENA_MAX=1",
@@ -89,7 +91,7 @@ def wait_until(child: Child, verb: str, has_happened: Callable[[], bool]) -> Non
     while not has_happened():
         if child.process.poll() is not None or time.monotonic() > deadline:
             raise child.failure(f"did not {verb}")
-        time.sleep(0.02)
+        time.sleep(0.005)
 
 
 def listens_on_tcp(server: Child, port: int) -> bool:

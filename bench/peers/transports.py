@@ -3,11 +3,15 @@
 import json
 import re
 
-from processes import Failure
-from rig import KEEP_FREED_MEMORY, Rig, free_port
+from processes import Command, Failure
+from rig import TUNED_MALLOC, Rig, free_port
 
 # Left alone, UCX would use shared memory.
 UCX_OVER_TCP = ("env", "UCX_TLS=tcp", "UCX_NET_DEVICES=lo")
+# UCX's older choice of protocols has a slightly shorter round trip.
+UCX_FOR_LATENCY = (*UCX_OVER_TCP, "UCX_PROTO_ENABLE=n")
+# With its default segments of 8 KiB, UCX streams at a fifth of this speed.
+UCX_FOR_STREAMS = (*UCX_OVER_TCP, "UCX_TCP_TX_SEG_SIZE=256K", "UCX_TCP_RX_SEG_SIZE=256K")
 PERFTEST_TRIES = 3
 # A round trip that takes this long has waited for a time slice, and every contender would tie.
 TIME_SLICE_US = 2000
@@ -46,8 +50,8 @@ def zeromq_messages_per_second(rig: Rig, size: int) -> float:
 def zeromq(rig: Rig, server: str, client: str, size: int) -> float:
     program, port = rig.tools["zeromq"], free_port()
     arguments = [f"tcp://{rig.host}:{port}", size, rig.seconds]
-    with rig.serving([program, server, *arguments], port, KEEP_FREED_MEMORY):
-        return float(rig.client([program, client, *arguments], KEEP_FREED_MEMORY))
+    with rig.serving([program, server, *arguments], port, TUNED_MALLOC):
+        return float(rig.client([program, client, *arguments], TUNED_MALLOC))
 
 
 # UCX and perftest run for a count, so a short run first finds the count that fills the time.
@@ -56,25 +60,25 @@ def zeromq(rig: Rig, server: str, client: str, size: int) -> float:
 def ucx_round_trip_us(rig: Rig, size: int) -> float:
     def run(count: int) -> float:
         # ucx_perftest prints half of the round trip.
-        return 2 * ucx(rig, "tag_lat", size, count)[1]
+        return 2 * ucx(rig, "tag_lat", size, count, UCX_FOR_LATENCY)[1]
 
     return run(round(rig.seconds * 1e6 / run(2000)))
 
 
 def ucx_messages_per_second(rig: Rig, size: int) -> float:
     def run(count: int) -> float:
-        return ucx(rig, "tag_bw", size, count)[7]
+        return ucx(rig, "tag_bw", size, count, UCX_FOR_STREAMS)[7]
 
     return run(round(rig.seconds * run(200)))
 
 
-def ucx(rig: Rig, test: str, size: int, count: int) -> list[float]:
+def ucx(rig: Rig, test: str, size: int, count: int, tuning: Command) -> list[float]:
     """Returns the count, three latencies (the median first), two bandwidths and two rates."""
     port = free_port()
     both = [rig.tools["ucx"], "-p", port]
-    with rig.serving([*both, "-c", rig.server_cpu], port, UCX_OVER_TCP):
+    with rig.serving([*both, "-c", rig.server_cpu], port, tuning):
         flags = ["-f", "-t", test, "-s", size, "-n", count, "-w", max(count // 5, 1)]
-        report = rig.client([*both, rig.host, "-c", rig.client_cpu, *flags], UCX_OVER_TCP)
+        report = rig.client([*both, rig.host, "-c", rig.client_cpu, *flags], tuning)
     return last_row("ucx_perftest", report, 8)
 
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from contests import CONTESTS
 from processes import Failure, run_tool
 from rig import ROOT, Rig, two_cpus
-from rounds import Record, run_contest
+from rounds import Record, run_group
 
 # The first boot builds the machine's image.
 INSTALL_SECONDS = 900
@@ -46,10 +46,7 @@ def main() -> None:
     # The `rdma` tool may be installed in one of these folders.
     os.environ["PATH"] += ":/usr/sbin:/sbin"
     rig = Rig(job["tools"], job["seconds"], *two_cpus(), os.environ["RDMA_VM_ADDR"], is_rdma=True)
-    report = {
-        name: run_contest(CONTESTS[name], rig, job["rounds"], job["missing"])
-        for name in job["names"]
-    }
+    report = run_group(job["names"], rig, job["rounds"], job["missing"])
     print(json.dumps(report, default=asdict))
 
 
