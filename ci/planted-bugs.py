@@ -29,14 +29,20 @@ BUGS = {
         Edit(
             "client/session/mod.rs",
             "if let Some(push) = self.log.next(cursor, shard) {",
-            "let overtakes = cursor.step + 1 < self.log.step()"
-            " && peer.pending.as_ref().is_some_and(|pending| !pending.is_sent);"
-            " if !overtakes && let Some(push) = self.log.next(cursor, shard) {",
+            "if cursor.step + 1 < self.log.step()"
+            " && let Some(pull) = peer.pulls.next_request() { return Some(pull); }"
+            " if let Some(push) = self.log.next(cursor, shard) {",
         ),
         Edit(
-            "shard/reads.rs",
-            "store.version() != pull.version",
-            "store.version() + 1 == pull.version",
+            "shard/pulls.rs",
+            "store.version() != pull.version && !may_begin {",
+            "store.version() + 1 == pull.version && !may_begin {",
+        ),
+        Edit(
+            "shard/pulls.rs",
+            "open.push(OpenPull {",
+            "let version = version.min(store.version() + u64::from(may_begin));"
+            " open.push(OpenPull {",
         ),
     ],
     # The replay starts one step early, and the shard takes the old push for the present one.
@@ -102,6 +108,35 @@ BUGS = {
     ],
     "a replaced initializer that a load forgets": [
         Edit("checkpoint/load.rs", "sparse.initializer = initializer;", "")
+    ],
+    "a pull ahead that misses other ranks' changes": [
+        Edit("store/changes.rs", "pushes.iter().filter_map(", "pushes.iter().take(1).filter_map(")
+    ],
+    "a pull ahead that misses a write": [
+        Edit("store/changes.rs", "{ part, .. } => parts.push(part),", "{ .. } => {}")
+    ],
+    "a pull ahead that misses a reset": [
+        Edit("store/changes.rs", "Reset { .. } => return None,", "Reset { .. } => {}")
+    ],
+    "a pull ahead that misses an eviction": [
+        Edit("store/changes.rs", " | sparse.expires_between(row, now, next)", "")
+    ],
+    "a pull ahead that misses a new row": [
+        Edit(
+            "store/changes.rs",
+            "filter.may_hold(key) |",
+            "(filter.may_hold(key) && row != u32::MAX) |",
+        )
+    ],
+    "a pull ahead that keeps a lost connection's rows": [
+        Edit(
+            "client/session/pulls.rs",
+            "pull.filled.drain(..).chain(pull.unfilled.drain(..)).collect();",
+            "pull.unfilled.drain(..).collect();",
+        )
+    ],
+    "an update that trusts where a pull found a row": [
+        Edit("store/sparse.rs", " || key_of(values) != key ||", " ||")
     ],
     "a save that nobody waits for": [
         Edit(

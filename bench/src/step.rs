@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use outrigger_pserver::{
-    Buf, Client, ClientOptions, Gradient, Init, Job, Keys, Optimizer, Period, Pulled, Shape, Table,
-    Want,
+    Buf, Client, ClientOptions, Gradient, Init, Job, Keys, Optimizer, PendingPull, Period, Pulled,
+    Shape, Table, Want,
 };
 use outrigger_transport::Options;
 use serde::{Deserialize, Serialize};
@@ -48,6 +48,8 @@ pub struct StepPlan {
     pub trainers: u32,
     /// The steps between checkpoints. `None` takes the same default as training does.
     pub period: Option<u64>,
+    /// Whether rows are pulled a step ahead, as training does by default.
+    pub looks_ahead: bool,
 }
 
 /// The result of the step benchmark for one table: the times of whole steps, over all trainers.
@@ -98,9 +100,9 @@ impl fmt::Display for StepTable {
 }
 
 impl StepPlan {
-    /// A plan with one trainer and the default checkpoint period.
+    /// A plan with one trainer, lookahead, and the default checkpoint period.
     pub fn new(tensor: StepTable) -> Self {
-        Self { tensor, trainers: 1, period: None }
+        Self { tensor, trainers: 1, period: None, looks_ahead: true }
     }
 
     /// Runs a whole job with SGD on fresh shards, and checks its result. The rank in `cluster` is
@@ -134,6 +136,7 @@ impl StepPlan {
             tensor: self.tensor,
             job,
             key_sets,
+            looks_ahead: self.looks_ahead,
             timing,
             steps: AtomicU64::new(u64::MAX),
         };
@@ -167,6 +170,7 @@ struct SharedRun {
     job: Job,
     /// Each rank's sets of keys. A rank has no sets if the table is dense.
     key_sets: Vec<Vec<Vec<u64>>>,
+    looks_ahead: bool,
     timing: Timing,
     /// The number of steps to run, or `u64::MAX` while that is undecided. Rank 0 sets it before its
     /// last push. No rank can finish that step without the push, so all ranks see the number in
@@ -186,7 +190,8 @@ impl SharedRun {
         self.fill_table(client)?;
         // The shards divide by the total sample count, so each push subtracts one from its values.
         let gradient = constant_buffer(client, self.tensor.step_bytes(), self.job.trainers as f32)?;
-        let (mut keys, mut pulled) = self.pull(client, 0)?;
+        let mut ahead = None;
+        let (mut keys, mut pulled) = self.pull(client, 0, &mut ahead)?;
         let (mut times, mut step) = (DurationHistogram::fine(), 0);
         let (mut last, mut timed_since) = (Instant::now(), None);
         let warm_at = last + self.timing.warm_up;
@@ -204,7 +209,7 @@ impl SharedRun {
             };
             client.push(vec![push], 1, Vec::new)?;
             step += 1;
-            (keys, pulled) = self.pull(client, step)?;
+            (keys, pulled) = self.pull(client, step, &mut ahead)?;
             let now = Instant::now();
             if timed_since.is_some() {
                 times.record(now - last);
@@ -239,14 +244,32 @@ impl SharedRun {
     }
 
     /// Pulls the weights for `step`. For a sparse table, also returns the keys that were pulled.
-    fn pull(&self, client: &mut Client, step: u64) -> Result<(Option<Keys>, Pulled), Error> {
+    /// `ahead` holds the pull that was started a step early, from one call to the next.
+    fn pull(
+        &self,
+        client: &mut Client,
+        step: u64,
+        ahead: &mut Option<(Keys, PendingPull)>,
+    ) -> Result<(Option<Keys>, Pulled), Error> {
         let sets = &self.key_sets[client.rank() as usize];
         if sets.is_empty() {
             return Ok((None, client.pull(&[Want::Dense(0)])?));
         }
-        let keys = client.route(&sets[(step % sets.len() as u64) as usize])?;
-        let pulled = client.pull(&[Want::Rows(0, &keys)])?;
-        Ok((Some(keys), pulled))
+        let keys_of = |step: u64| &sets[(step % sets.len() as u64) as usize];
+        let (keys, pull) = match ahead.take() {
+            Some(started) => started,
+            None => {
+                let keys = client.route(keys_of(step))?;
+                let pull = client.start_pull(&[Want::Rows(0, &keys)])?;
+                (keys, pull)
+            }
+        };
+        if self.looks_ahead {
+            let next_keys = client.route(keys_of(step + 1))?;
+            let next_pull = client.start_pull_ahead(&[Want::Rows(0, &next_keys)])?;
+            *ahead = Some((next_keys, next_pull));
+        }
+        Ok((Some(keys), client.wait(&pull)?))
     }
 
     /// Checks that the last value pulled equals minus the number of pushes that updated it.

@@ -337,7 +337,10 @@ pub mod request {
 /// A head that a shard sends.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Reply {
-    #[prost(oneof = "reply::Kind", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13")]
+    #[prost(
+        oneof = "reply::Kind",
+        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14"
+    )]
     pub kind: ::core::option::Option<reply::Kind>,
 }
 /// Nested message and enum types in `Reply`.
@@ -352,9 +355,8 @@ pub mod reply {
         Listed(super::Listed),
         #[prost(message, tag = "4")]
         Greeted(super::Greeted),
-        /// Body: the values of each part that was asked for, and then the rank's state if that was asked for.
         #[prost(message, tag = "5")]
-        Pulled(super::Progress),
+        Pulled(super::Pulled),
         #[prost(message, tag = "6")]
         Scanned(super::Scanned),
         #[prost(message, tag = "7")]
@@ -374,6 +376,9 @@ pub mod reply {
         Status(super::Empty),
         #[prost(message, tag = "13")]
         Inspected(super::Inspected),
+        /// Body: the next values of a pull. More replies to that pull follow, and the last is Pulled.
+        #[prost(message, tag = "14")]
+        Values(super::PullId),
     }
 }
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -553,7 +558,7 @@ pub struct Close {
     #[prost(bool, tag = "4")]
     pub has_more: bool,
 }
-/// Body: the keys of each part.
+/// Body: the keys of each part. The parts of sparse tables come first.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Pull {
     #[prost(uint64, tag = "1")]
@@ -562,6 +567,30 @@ pub struct Pull {
     pub parts: ::prost::alloc::vec::Vec<PartHeader>,
     #[prost(bool, tag = "3")]
     pub wants_state: bool,
+    /// The replies repeat this number.
+    #[prost(uint64, tag = "4")]
+    pub id: u64,
+    /// A shard that is still at the version before may send the rows at once.
+    #[prost(bool, tag = "5")]
+    pub is_ahead: bool,
+}
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct PullId {
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+}
+/// The last reply to a pull. Body: the values that no earlier reply has brought. Then, for each entry
+/// of `changed_rows`, that many u32 positions among the part's keys, and the rows that replace those
+/// sent earlier. Last comes the rank's state, if that was asked for.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Pulled {
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    #[prost(message, optional, tag = "2")]
+    pub progress: ::core::option::Option<Progress>,
+    /// Empty, or a count for each sparse part.
+    #[prost(uint64, repeated, tag = "3")]
+    pub changed_rows: ::prost::alloc::vec::Vec<u64>,
 }
 /// Asks for up to `limit` rows of a sparse table, with keys above `after`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]

@@ -63,8 +63,8 @@ mod wire;
 
 pub use checkpoint::{Checkpoint, ColumnMap, ColumnSource, WarmStart};
 pub use client::{
-    Client, ClientOptions, Gradient, Keys, Pulled, Resume, Rows, Step, TableState, Want, Write,
-    default_replay_memory,
+    Client, ClientOptions, Gradient, Keys, PendingPull, Pulled, Resume, Rows, Step, TableState,
+    Want, Write, default_replay_memory,
 };
 pub use echo::echo;
 pub use error::{Error, FailureKind, Origin};

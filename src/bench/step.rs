@@ -41,6 +41,9 @@ pub struct Flags {
     /// The rows in the sparse table, which is filled first
     #[arg(long, value_name = "N", default_value = "1000000", value_parser = flags::count)]
     table_rows: u64,
+    /// Pull each step's rows only when that step begins, as train does with this flag
+    #[arg(long)]
+    no_lookahead: bool,
     /// How long to measure each, after a warm-up
     #[arg(long, default_value = "2", value_parser = flags::seconds)]
     seconds: Duration,
@@ -161,6 +164,7 @@ impl Flags {
         let mut plan = StepPlan::new(tensor);
         (plan.trainers, plan.period) =
             (self.num_trainers, self.saving_period_by_batches.map(u64::from));
+        plan.looks_ahead = !self.no_lookahead;
 
         // The trainers run on a thread that can be left behind, so that a signal or a pserver's
         // death ends the wait.

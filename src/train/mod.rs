@@ -53,6 +53,9 @@ pub struct Flags {
     /// Threads that compute the layers, which does not change the result; or GPUs that share a batch
     #[arg(long, value_name = "N", default_value = "1", value_parser = flags::threads)]
     trainer_count: NonZeroUsize,
+    /// Pull each batch's rows only when its step begins. The result is the same, with less traffic
+    #[arg(long)]
+    no_lookahead: bool,
     /// Also save the model after every N passes, as DIR/pass-00000/model.safetensors and so on
     #[arg(long, value_name = "N")]
     saving_period: Option<NonZeroU64>,
@@ -257,6 +260,7 @@ impl Flags {
             replay_memory: config.replay_memory,
             saving_period: self.saving_period,
             keeps_one_pass: self.save_only_one,
+            looks_ahead: !self.no_lookahead,
             threads: self.trainer_count,
             gpus: self.gpu.gpus(self.trainer_count)?,
         })

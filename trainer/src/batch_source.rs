@@ -45,9 +45,9 @@ struct BatchQueue {
 
 /// The batches of one pass, in order.
 pub(crate) trait Batches {
-    /// Returns the next batch. An empty batch ends the pass. Do not call this again after an empty
-    /// batch or an error.
-    fn next_batch(&mut self) -> Result<&mut PreparedBatch>;
+    /// Replaces `prepared` with the next batch. An empty batch ends the pass. Do not call this again
+    /// after an empty batch or an error.
+    fn next_batch(&mut self, prepared: &mut PreparedBatch) -> Result<()>;
 }
 
 /// Draws batches from a sampler, and gathers their keys.
@@ -57,12 +57,6 @@ pub(crate) struct BatchSource<'a> {
     batch_size: usize,
     /// Whether a thread builds the batches ahead. The batches are the same either way.
     pub builds_ahead: bool,
-}
-
-/// Builds each batch when it is asked for.
-struct OnDemand<F> {
-    prepare: F,
-    prepared: PreparedBatch,
 }
 
 impl<'a> BatchSource<'a> {
@@ -86,7 +80,7 @@ impl<'a> BatchSource<'a> {
         mut position: Position,
         consume: impl FnOnce(&mut dyn Batches) -> Result<T>,
     ) -> Result<T> {
-        let prepare = |prepared: &mut PreparedBatch| {
+        let mut prepare = |prepared: &mut PreparedBatch| {
             self.sampler.fill(&mut prepared.batch, self.batch_size, &mut position)?;
             prepared.position_after = position;
             prepared.keys.resize_with(self.lookups.len(), BatchKeys::default);
@@ -95,18 +89,14 @@ impl<'a> BatchSource<'a> {
             }
             Ok(())
         };
-        if self.builds_ahead {
-            BatchQueue::run(prepare, consume)
-        } else {
-            consume(&mut OnDemand { prepare, prepared: PreparedBatch::default() })
-        }
+        if self.builds_ahead { BatchQueue::run(prepare, consume) } else { consume(&mut prepare) }
     }
 }
 
-impl<F: FnMut(&mut PreparedBatch) -> Result<()>> Batches for OnDemand<F> {
-    fn next_batch(&mut self) -> Result<&mut PreparedBatch> {
-        (self.prepare)(&mut self.prepared)?;
-        Ok(&mut self.prepared)
+/// A function builds each batch when it is asked for.
+impl<F: FnMut(&mut PreparedBatch) -> Result<()>> Batches for F {
+    fn next_batch(&mut self, prepared: &mut PreparedBatch) -> Result<()> {
+        self(prepared)
     }
 }
 
@@ -136,7 +126,7 @@ impl BatchQueue {
 }
 
 impl Batches for BatchQueue {
-    fn next_batch(&mut self) -> Result<&mut PreparedBatch> {
+    fn next_batch(&mut self, prepared: &mut PreparedBatch) -> Result<()> {
         while self.taken == self.group.batches.len() {
             if let Some(error) = self.group.error.take() {
                 return Err(error);
@@ -146,8 +136,9 @@ impl Batches for BatchQueue {
             let _ = self.used_groups.send(mem::replace(&mut self.group, full));
             self.taken = 0;
         }
+        mem::swap(prepared, &mut self.group.batches[self.taken]);
         self.taken += 1;
-        Ok(&mut self.group.batches[self.taken - 1])
+        Ok(())
     }
 }
 
@@ -200,8 +191,10 @@ mod tests {
         for count in [0, 1, 63, 64, 65, 1000] {
             let mut labels = Vec::new();
             let outcome = BatchQueue::run::<()>(counting(&mut 0, count, 1), |batches| {
+                let mut prepared = PreparedBatch::default();
                 loop {
-                    labels.push(batches.next_batch()?.batch.labels[0] as usize);
+                    batches.next_batch(&mut prepared)?;
+                    labels.push(prepared.batch.labels[0] as usize);
                 }
             });
             assert!(matches!(outcome, Err(Error::Foreign { what: "batch" })));
@@ -212,8 +205,9 @@ mod tests {
     #[test]
     fn the_thread_stays_one_large_batch_ahead_and_ends_with_its_consumer() {
         let mut built = 0;
-        let take_three =
-            |batches: &mut dyn Batches| (0..3).try_for_each(|_| batches.next_batch().map(drop));
+        let take_three = |batches: &mut dyn Batches| {
+            (0..3).try_for_each(|_| batches.next_batch(&mut Default::default()))
+        };
         BatchQueue::run(counting(&mut built, usize::MAX, GROUP_BYTES), take_three).unwrap();
         assert_eq!(built, 4);
     }

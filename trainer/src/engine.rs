@@ -3,14 +3,14 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
-use outrigger_pserver::{Buf, BufMut, Client, Gradient, Keys, Shape, Want};
+use outrigger_pserver::{Buf, BufMut, Client, Gradient, Keys, PendingPull, Shape, Want};
 
 use crate::backend::{Backend, BackendInputs, Mode};
-use crate::batch_source::PreparedBatch;
+use crate::batch_source::{Batches, PreparedBatch};
 use crate::cpu::{self, dot};
 use crate::cuda;
 use crate::error::Result;
-use crate::model::{BatchKeys, Graph};
+use crate::model::Graph;
 use crate::options::Options;
 
 /// A gradient of at least this many bytes is pushed as soon as it is complete, in a message of its
@@ -21,6 +21,45 @@ const MIN_EARLY_PUSH_BYTES: usize = 256 << 10;
 pub(crate) struct Engine<'a> {
     pub graph: &'a Graph,
     backend: Box<dyn Backend + 'a>,
+}
+
+/// A batch on its way to the model: its keys are routed, and its weights may be in flight.
+#[derive(Default)]
+pub(crate) struct RoutedBatch {
+    pub prepared: PreparedBatch,
+    /// The distinct keys of each of the graph's lookups.
+    routed: Vec<Keys>,
+    /// The pull of the batch's weights with the tables that it names, once it has been started.
+    pull: Option<(PendingPull, Vec<usize>)>,
+}
+
+impl RoutedBatch {
+    /// Replaces this batch with the next one, and assigns the keys of each lookup to shards.
+    pub fn take_next(&mut self, batches: &mut dyn Batches, client: &Client) -> Result<()> {
+        batches.next_batch(&mut self.prepared)?;
+        self.pull = None;
+        self.routed.clear();
+        for keys in &mut self.prepared.keys {
+            let routed = client.route(&keys.keys)?;
+            keys.slots.clear();
+            keys.slots.extend_from_slice(routed.slots());
+            self.routed.push(routed);
+        }
+        Ok(())
+    }
+
+    pub fn rows(&self) -> usize {
+        self.prepared.batch.rows()
+    }
+
+    pub fn is_pulling(&self) -> bool {
+        self.pull.is_some()
+    }
+
+    /// The keys that the batch looks up in a table, or `None` if the table is dense.
+    fn keys_of(&self, graph: &Graph, table: usize) -> Option<&Keys> {
+        graph.lookup_of[table].map(|lookup| &self.routed[lookup])
+    }
 }
 
 /// The loss and the gradients that this rank computed for one step.
@@ -46,19 +85,38 @@ impl<'a> Engine<'a> {
         Ok(Self { graph, backend })
     }
 
-    /// Computes the gradients of the batch's summed loss. If the norm of the mean gradient is over
-    /// `clip_norm`, all gradients are scaled down to that norm. Clipping needs every gradient, so
-    /// with a `clip_norm` none is pushed early.
+    /// Starts to pull a batch's weights for the present step or, with `is_ahead`, for the next.
+    pub fn start_training_pull(
+        &self,
+        client: &mut Client,
+        batch: &mut RoutedBatch,
+        is_ahead: bool,
+    ) -> Result<()> {
+        let tables: Vec<_> = (0..self.graph.parameters.len()).collect();
+        let want = |&table: &usize| match batch.keys_of(self.graph, table) {
+            Some(keys) => Want::Rows(table, keys),
+            None => Want::Dense(table),
+        };
+        let wants: Vec<_> = tables.iter().map(want).collect();
+        let pull =
+            if is_ahead { client.start_pull_ahead(&wants)? } else { client.start_pull(&wants)? };
+        batch.pull = Some((pull, tables));
+        Ok(())
+    }
+
+    /// Computes the gradients of the batch's summed loss, once its pull has been answered. If the
+    /// norm of the mean gradient is over `clip_norm`, all gradients are scaled down to that norm.
+    /// Clipping needs every gradient, so with a `clip_norm` none is pushed early.
     pub fn differentiate(
         &mut self,
         client: &mut Client,
-        prepared: &mut PreparedBatch,
+        batch: &RoutedBatch,
         seed: u64,
         clip_norm: Option<f32>,
     ) -> Result<StepOutput> {
         let start = Instant::now();
-        let routed = route(client, &mut prepared.keys)?;
-        let keys_of = |table: usize| self.graph.lookup_of[table].map(|lookup| &routed[lookup]);
+        let (prepared, graph) = (&batch.prepared, self.graph);
+        let keys_of = |table: usize| batch.keys_of(graph, table);
         let tables = 0..self.graph.parameters.len();
         // The gradients are written straight into pooled buffers, which the client sends and keeps
         // for replay. Sparse gradients are zeroed now, while the shards are busy with the last
@@ -73,9 +131,8 @@ impl<'a> Engine<'a> {
         let mut buffers =
             buffers.collect::<Result<Vec<_>, _>>().map_err(outrigger_pserver::Error::from)?;
 
-        let want =
-            |table| keys_of(table).map_or(Want::Dense(table), |keys| Want::Rows(table, keys));
-        let pulled = client.pull(&tables.clone().map(want).collect::<Vec<_>>())?;
+        let (pull, _) = batch.pull.as_ref().expect("the batch's pull has been started");
+        let pulled = client.wait(pull)?;
         let (step, pull_time) = (pulled.updates + 1, start.elapsed());
         let inputs = BackendInputs {
             batch: &prepared.batch,
@@ -106,51 +163,48 @@ impl<'a> Engine<'a> {
         Ok(StepOutput { step, loss, gradients, pull_time, push_time })
     }
 
-    /// Returns the model's outputs for the batch. `weights` starts empty, and caches the dense
-    /// parameters for further batches of the same step. Pulling changes nothing in the shards.
-    pub fn score(
-        &mut self,
+    /// Starts to pull what [`score`](Self::score) needs for a batch. Only the first batch of a test
+    /// needs the dense parameters.
+    pub fn start_scoring_pull(
+        &self,
         client: &mut Client,
-        prepared: &mut PreparedBatch,
-        weights: &mut Vec<Buf>,
-    ) -> Result<&[f32]> {
-        let routed = route(client, &mut prepared.keys)?;
-        let want = |table: usize| match (
-            self.graph.lookup_of[table],
-            self.graph.parameters[table].table.shape,
-        ) {
-            (None, _) => weights.is_empty().then_some(Want::Dense(table)),
+        batch: &mut RoutedBatch,
+        is_first: bool,
+    ) -> Result<()> {
+        let shape_of = |table: usize| self.graph.parameters[table].table.shape;
+        let want = |table: usize| match (batch.keys_of(self.graph, table), shape_of(table)) {
+            (None, _) => is_first.then_some(Want::Dense(table)),
             // Test as the saved model would score: a hashed table is saved without rows for keys
             // that training never saw. A table of a declared size is saved with all its rows.
-            (Some(lookup), Shape::Sparse { rows: None, .. }) => {
-                Some(Want::StoredRows(table, &routed[lookup]))
-            }
-            (Some(lookup), _) => Some(Want::Rows(table, &routed[lookup])),
+            (Some(keys), Shape::Sparse { rows: None, .. }) => Some(Want::StoredRows(table, keys)),
+            (Some(keys), _) => Some(Want::Rows(table, keys)),
         };
         let (tables, wants): (Vec<_>, Vec<_>) = (0..self.graph.parameters.len())
             .filter_map(|table| Some((table, want(table)?)))
             .unzip();
-        weights.resize(self.graph.parameters.len(), Buf::default());
         if !wants.is_empty() {
-            for (table, values) in tables.into_iter().zip(client.pull(&wants)?.values) {
+            batch.pull = Some((client.start_pull(&wants)?, tables));
+        }
+        Ok(())
+    }
+
+    /// Returns the model's outputs for the batch. `weights` starts empty, and keeps the dense
+    /// parameters for the further batches of a test.
+    pub fn score(
+        &mut self,
+        client: &mut Client,
+        batch: &RoutedBatch,
+        weights: &mut Vec<Buf>,
+    ) -> Result<&[f32]> {
+        weights.resize(self.graph.parameters.len(), Buf::default());
+        if let Some((pull, tables)) = &batch.pull {
+            for (&table, values) in tables.iter().zip(client.wait(pull)?.values) {
                 weights[table] = values;
             }
         }
-        let PreparedBatch { batch, keys, .. } = prepared;
+        let PreparedBatch { batch, keys, .. } = &batch.prepared;
         self.backend.outputs(BackendInputs { batch, weights, keys, mode: Mode::Testing })
     }
-}
-
-/// Assigns the keys of each lookup to shards, and fills in their slots.
-fn route(client: &Client, lookups: &mut [BatchKeys]) -> Result<Vec<Keys>> {
-    let mut all_routed = Vec::with_capacity(lookups.len());
-    for keys in lookups {
-        let routed = client.route(&keys.keys)?;
-        keys.slots.clear();
-        keys.slots.extend_from_slice(routed.slots());
-        all_routed.push(routed);
-    }
-    Ok(all_routed)
 }
 
 /// Scales all gradients down so that their joint L2 norm is at most `limit`.

@@ -4,7 +4,7 @@ use outrigger_pserver::Client;
 
 use crate::batch_source::BatchSource;
 use crate::data::Position;
-use crate::engine::Engine;
+use crate::engine::{Engine, RoutedBatch};
 use crate::error::{Error, Result};
 use crate::metrics::{Metrics, MetricsAccumulator};
 
@@ -18,18 +18,23 @@ pub(crate) fn evaluate(
     let mut accumulator = MetricsAccumulator::new(loss);
     let mut weights = Vec::new();
     source.with_batches(Position::default(), |batches| {
-        loop {
-            let prepared = batches.next_batch()?;
-            if prepared.batch.rows() == 0 {
-                return Ok(accumulator.metrics());
+        let (mut batch, mut next) = (RoutedBatch::default(), RoutedBatch::default());
+        batch.take_next(batches, client)?;
+        engine.start_scoring_pull(client, &mut batch, true)?;
+        while batch.rows() > 0 {
+            next.take_next(batches, client)?;
+            if next.rows() > 0 {
+                engine.start_scoring_pull(client, &mut next, false)?;
             }
-            let outputs = engine.score(client, prepared, &mut weights)?;
-            for sample in loss.samples(outputs, &prepared.batch) {
+            let outputs = engine.score(client, &batch, &mut weights)?;
+            for sample in loss.samples(outputs, &batch.prepared.batch) {
                 if !sample.outputs.iter().all(|output| output.is_finite()) {
                     return Err(Error::NonFiniteScore { record: accumulator.samples() + 1 });
                 }
                 accumulator.add(sample);
             }
+            std::mem::swap(&mut batch, &mut next);
         }
+        Ok(accumulator.metrics())
     })
 }

@@ -45,6 +45,8 @@ pub struct Options {
     pub saving_period: Option<NonZeroU64>,
     /// Whether each intermediate model replaces the one before.
     pub keeps_one_pass: bool,
+    /// Whether each batch's rows are pulled a step ahead. That does not change the result.
+    pub looks_ahead: bool,
     /// The threads that compute the layers. Their number does not change the result.
     pub threads: NonZeroUsize,
     /// The GPUs that compute the layers, or `None` to compute on the CPU.

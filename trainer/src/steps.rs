@@ -1,4 +1,5 @@
-//! The training loop: pull, differentiate, push.
+//! The training loop: pull, differentiate, push. The next batch is built, and its rows are pulled,
+//! while the shards apply the last push.
 //!
 //! What a rank pushes depends only on the weights and on its [`RankState`], which the shards keep with
 //! each checkpoint. So a rank that is restarted pushes again exactly what it pushed before.
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::batch_source::BatchSource;
 use crate::data::{PinnedFile, Position};
-use crate::engine::{Engine, StepOutput};
+use crate::engine::{Engine, RoutedBatch, StepOutput};
 use crate::error::{Error, Result};
 use crate::event::{Progress, Recovery, TrainingEvent};
 use crate::json::to_json;
@@ -49,6 +50,8 @@ pub(crate) struct TrainingLoop<'a> {
     pub source: BatchSource<'a>,
     pub seed: u64,
     pub clip_norm: Option<f32>,
+    /// Whether each batch's rows are pulled a step ahead. The result is the same either way.
+    pub looks_ahead: bool,
     /// The client's counters at the time when recoveries were last reported.
     pub reported: Stats,
 }
@@ -64,17 +67,25 @@ impl TrainingLoop<'_> {
     ) -> Result<()> {
         let pass = state.passes_done() + 1;
         self.source.with_batches(state.position, |batches| {
+            let (mut batch, mut next) = (RoutedBatch::default(), RoutedBatch::default());
+            batch.take_next(batches, client)?;
             loop {
-                let started_at = Instant::now();
-                let prepared = batches.next_batch()?;
-                state.position = prepared.position_after;
-                let samples = prepared.batch.rows() as u64;
+                state.position = batch.prepared.position_after;
+                let samples = batch.rows() as u64;
                 if samples == 0 {
                     return Ok(());
                 }
+                let started_at = Instant::now();
+                if !batch.is_pulling() {
+                    engine.start_training_pull(client, &mut batch, false)?;
+                }
+                next.take_next(batches, client)?;
+                if self.looks_ahead && next.rows() > 0 {
+                    engine.start_training_pull(client, &mut next, true)?;
+                }
                 let batch_ready_at = Instant::now();
                 let StepOutput { step, loss, gradients, pull_time, push_time } =
-                    engine.differentiate(client, prepared, self.seed, self.clip_norm)?;
+                    engine.differentiate(client, &batch, self.seed, self.clip_norm)?;
                 let computed_at = Instant::now();
                 client.push(gradients, samples, || state.encode())?;
                 tracing::trace!(
@@ -96,6 +107,7 @@ impl TrainingLoop<'_> {
                     damaged_frames,
                 }));
                 report_recovery(&mut self.reported, client, step, observe);
+                std::mem::swap(&mut batch, &mut next);
             }
         })?;
         while state.passes_done() < pass {

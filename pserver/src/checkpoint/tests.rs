@@ -45,6 +45,7 @@ fn store_with(
 fn step(store: &mut Store, keys: impl IntoIterator<Item = u64>) {
     let (pool, keys) = (store.allocator.pool.clone(), Vec::from_iter(BTreeSet::from_iter(keys)));
     let part = |keys: &[u64], len| PushedTable {
+        rows: None,
         keys: pool.copy(keys).unwrap(),
         values: pool.copy(&vec![1.0f32; len]).unwrap(),
     };

@@ -16,7 +16,7 @@ use outrigger_transport::{Options, Pool};
 
 pub use keys::Keys;
 pub use options::{ClientOptions, default_replay_memory};
-pub use session::Resume;
+pub use session::{PendingPull, Resume};
 pub use step::{Step, Write};
 pub use tensors::{Gradient, Pulled, Rows, TableState, Want};
 
@@ -239,8 +239,56 @@ impl Client {
     /// nothing, and may be repeated within a step.
     pub fn pull(&mut self, wants: &[Want<'_>]) -> Result<Pulled, Error> {
         let mut driver = self.driver.enter();
-        driver.session.pull(wants)?;
-        driver.wait(|session, _| session.poll_pulled())
+        let pull = driver.session.start_pull(wants, false)?;
+        driver.wait(|session, _| session.poll_pulled(&pull))
+    }
+
+    /// Starts a [`pull`](Self::pull), and returns at once. Up to 32 pulls may be in flight.
+    pub fn start_pull(&mut self, wants: &[Want<'_>]) -> Result<PendingPull, Error> {
+        self.start(wants, false)
+    }
+
+    /// Starts a pull of the step after the present one, and returns at once.
+    ///
+    /// The shards send the rows while the ranks compute the present step, and afterwards send again
+    /// those that the step has changed. The result has the same bits as a plain pull's. To overlap
+    /// the most work, start the next step's pull before waiting for this step's:
+    ///
+    /// ```
+    /// # use outrigger_pserver::*;
+    /// fn train(client: &mut Client, batches: &[Keys]) -> Result<(), Error> {
+    ///     let mut pull = client.start_pull(&[Want::Rows(0, &batches[0])])?;
+    ///     for pair in batches.windows(2) {
+    ///         let next = client.start_pull_ahead(&[Want::Rows(0, &pair[1])])?;
+    ///         let gradient = client.wait(&pull)?.values.remove(0);
+    ///         client.push(vec![Gradient::Rows(0, pair[0].clone(), gradient)], 1, Vec::new)?;
+    ///         pull = next;
+    ///     }
+    ///     Ok(())
+    /// }
+    /// ```
+    pub fn start_pull_ahead(&mut self, wants: &[Want<'_>]) -> Result<PendingPull, Error> {
+        self.start(wants, true)
+    }
+
+    fn start(&mut self, wants: &[Want<'_>], is_ahead: bool) -> Result<PendingPull, Error> {
+        let mut driver = self.driver.enter();
+        driver.take_failure()?;
+        let pull = driver.session.start_pull(wants, is_ahead)?;
+        driver.turn(Instant::now());
+        Ok(pull)
+    }
+
+    /// Waits for a pull that has been started, and gives its result. The pull must be one for which
+    /// [`can_wait`](Self::can_wait) holds.
+    pub fn wait(&mut self, pull: &PendingPull) -> Result<Pulled, Error> {
+        self.driver.enter().wait(|session, _| session.poll_pulled(pull))
+    }
+
+    /// Whether `pull` is of the present step, and its result has not been taken. Ending a step
+    /// gives up that step's pulls, and starting over gives up all pulls.
+    pub fn can_wait(&self, pull: &PendingPull) -> bool {
+        self.driver.peek().session.can_wait(pull)
     }
 
     /// Gives up to `limit` rows of a sparse table at the present step, in key order, with keys above `after`.

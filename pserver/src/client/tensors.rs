@@ -6,7 +6,7 @@ use outrigger_transport::{Buf, BufMut, Message, Pool};
 
 use super::keys::Keys;
 use crate::placement::Layout;
-use crate::wire::{self, PartHeader, Progress, Request};
+use crate::wire::{PartHeader, Progress, Pull, Request};
 use crate::{Content, Error, Initializer, Job, Shape, Table, vectors};
 
 /// Values to pull. A table is named by its index in [`Job::tables`].
@@ -199,6 +199,14 @@ impl<'a> Selection<'a> {
         Ok(selection)
     }
 
+    /// The bytes of a row, if rows of a sparse table are selected.
+    pub fn row_bytes(&self) -> Option<usize> {
+        match self.selected {
+            SelectedValues::Dense { .. } => None,
+            SelectedValues::Rows { width, .. } => Some(4 * width),
+        }
+    }
+
     /// The size of all selected values.
     fn bytes(&self) -> usize {
         self.bytes_of(self.layout.shards() - 1).end
@@ -224,9 +232,10 @@ impl<'a> Selection<'a> {
     }
 }
 
-/// Gives each shard's Pull, with the pieces of the result buffers that its reply will fill.
+/// Gives each shard's request, which is `head` with that shard's parts, and the pieces of the result
+/// buffers that its replies will fill.
 pub fn pull_messages(
-    version: u64,
+    head: &Pull,
     selections: &[Selection<'_>],
     layout: Layout,
     pool: &Pool,
@@ -241,18 +250,16 @@ pub fn pull_messages(
             .iter_mut()
             .zip(selections)
             .map(|(rest, selection)| rest.split_to(selection.bytes_of(shard).len()));
-        (
-            Request::Pull(wire::Pull { version, parts, wants_state: false }).with_body(keys),
-            pieces.collect(),
-        )
+        (Request::Pull(Pull { parts, ..*head }).with_body(keys), pieces.collect())
     };
     Ok((0..layout.shards()).map(share).collect())
 }
 
 impl Pulled {
-    /// Joins the pieces that `pull_messages` made.
+    /// Joins the pieces that `pull_messages` made. `wants` says where in the result each part goes.
     pub(super) fn assemble(
         progress: Progress,
+        wants: &[usize],
         pieces_by_shard: impl Iterator<Item = Vec<BufMut>>,
     ) -> Self {
         let joined = pieces_by_shard.reduce(|mut wholes, pieces| {
@@ -261,7 +268,10 @@ impl Pulled {
             }
             wholes
         });
-        let values = joined.into_iter().flatten().map(BufMut::freeze).collect();
+        let mut values = vec![Buf::default(); wants.len()];
+        for (&want, whole) in wants.iter().zip(joined.into_iter().flatten()) {
+            values[want] = whole.freeze();
+        }
         let Progress { step_samples, total_samples, updates, has_more, .. } = progress;
         Self { values, step_weight: step_samples, total_weight: total_samples, updates, has_more }
     }

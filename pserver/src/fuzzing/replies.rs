@@ -7,11 +7,11 @@ use outrigger_transport::{BufMut, Disconnect, Event, Pool};
 use super::input::FuzzInput;
 use crate::client::keys::Router;
 use crate::client::session::{Session, SessionAction, SessionConfig};
-use crate::client::{Keys, Want};
+use crate::client::{Keys, PendingPull, Want};
 use crate::fixtures::{LAYOUT, job};
 use crate::wire::{
-    Checked, Describe, Described, Failure, Greeted, Inspected, Listed, Progress, Reply, Request,
-    RunInfo, Scanned, Waiting,
+    Checked, Describe, Described, Failure, Greeted, Inspected, Listed, Progress, PullId, Pulled,
+    Reply, Request, RunInfo, Scanned, Waiting,
 };
 use crate::{Content, Error, Init, Initializer, Step, StepKind};
 
@@ -35,6 +35,8 @@ struct FuzzedShards<'a> {
     now: Instant,
     keys: Keys,
     is_connected: [bool; 2],
+    /// The pulls that the caller has started, oldest first.
+    pulls: Vec<PendingPull>,
 }
 
 /// Says whether the session pushed a step.
@@ -49,8 +51,14 @@ pub fn play(input: FuzzInput<'_>) -> bool {
         session_id: 0,
     };
     let session = Session::new(config, vec!["a".into(), "b".into()], pool);
-    let mut shards =
-        FuzzedShards { input, session, now: Instant::now(), keys, is_connected: [false; 2] };
+    let mut shards = FuzzedShards {
+        input,
+        session,
+        now: Instant::now(),
+        keys,
+        is_connected: [false; 2],
+        pulls: Vec::new(),
+    };
     let (mut call, mut has_stepped) = (shards.describe_or_join().unwrap(), false);
     while !shards.input.is_empty() && (0..2).try_for_each(|shard| shards.serve(shard)).is_ok() {
         shards.now += Duration::from_secs(1);
@@ -82,7 +90,10 @@ impl FuzzedShards<'_> {
             }
             ClientCall::Resume => return Ok(session.poll_resumed()?.is_some()),
             ClientCall::Pull => {
-                let Some(pulled) = session.poll_pulled()? else { return Ok(false) };
+                let Some(pull) = self.pulls.iter().find(|pull| session.can_wait(pull)) else {
+                    return Ok(true);
+                };
+                let Some(pulled) = session.poll_pulled(pull)? else { return Ok(false) };
                 assert_eq!(pulled.values[1].len(), 24);
             }
             ClientCall::Scan(content) => {
@@ -118,10 +129,14 @@ impl FuzzedShards<'_> {
             (ClientCall::Describe(_), _) => self.describe_or_join(),
             (ClientCall::Push(StepKind::Last), _) => Ok(ClientCall::Finish),
             (ClientCall::Push(StepKind::Save), 0..4) => Ok(ClientCall::WaitUntilSaved),
-            (_, 1..4) => self
-                .session
-                .pull(&[Want::Dense(0), Want::Rows(1, &self.keys)])
-                .map(|()| ClientCall::Pull),
+            (_, choice @ 1..4) => {
+                let wants = [Want::Dense(0), Want::Rows(1, &self.keys)];
+                self.pulls.push(self.session.start_pull(&wants, choice == 3)?);
+                if self.pulls.len() > 2 {
+                    drop(self.pulls.remove(0));
+                }
+                Ok(ClientCall::Pull)
+            }
             (_, 4) => {
                 let contents = [Content::Weights, Content::WholeRows, Content::Counters];
                 let content = contents[usize::from(self.input.byte() % 3)];
@@ -200,6 +215,7 @@ impl FuzzedShards<'_> {
             |input: &mut FuzzInput<'_>| vec![input.number(step - step % 2), input.number(step)];
         Some(match (input.byte(), request) {
             (251, _) => (Reply::Status(Default::default()), input.number(0)),
+            (248..251, _) => (Reply::Values(PullId { id: input.number(1) }), input.number(8)),
             (252, _) => (
                 Reply::Waiting(Waiting { step, for_whom: "\n".into(), seconds: input.number(0) }),
                 0,
@@ -249,11 +265,13 @@ impl FuzzedShards<'_> {
             ),
             (_, Some(Request::Pull(pull))) => {
                 let dense = 4 * LAYOUT.position(shard).dense_range(3).len() as u64;
-                let body_len = pull.parts.get(1).map_or(0, |part| dense + 8 * part.rows);
-                (
-                    Reply::Pulled(Progress { is_last: input.byte() > 250, ..Progress::default() }),
-                    body_len,
-                )
+                let changed_rows = Vec::from_iter(input.flag().then(|| input.number(1)));
+                let patch_len = changed_rows.iter().fold(0, |_, rows| rows.wrapping_mul(12));
+                let body_len = pull.parts.first().map_or(0, |part| dense + 8 * part.rows);
+                let progress =
+                    Some(Progress { is_last: input.byte() > 250, ..Progress::default() });
+                let pulled = Pulled { id: input.number(pull.id), progress, changed_rows };
+                (Reply::Pulled(pulled), body_len.wrapping_add(patch_len))
             }
             (_, Some(Request::Inspect(_))) => {
                 let initializer =

@@ -138,10 +138,14 @@ impl FuzzedTrainers<'_> {
                 )
             }
             4..7 => {
-                let parts: Vec<_> = (0..2).map(|table| pushes::part(input, table, 230)).collect();
+                let parts: Vec<_> =
+                    (0..2).rev().map(|table| pushes::part(input, table, 230)).collect();
                 let body_len =
                     parts.iter().fold(0, |sum, part| part.rows.wrapping_mul(8).wrapping_add(sum));
-                (Request::Pull(Pull { version, parts, wants_state: input.flag() }), body_len)
+                let (wants_state, id, is_ahead) =
+                    (input.flag(), input.number(1), input.byte() % 2 == 1);
+                let version = version.wrapping_add(is_ahead.into());
+                (Request::Pull(Pull { version, parts, wants_state, id, is_ahead }), body_len)
             }
             7 => {
                 let (table, after) =
@@ -180,8 +184,8 @@ impl FuzzedTrainers<'_> {
         loop {
             if let Some(action) = self.shard.poll_action() {
                 self.perform(action);
-            } else if !is_held_back && self.shard.has_work() {
-                self.shard.work(self.now);
+            } else if !is_held_back && self.shard.has_work(&|_| true) {
+                self.shard.work(self.now, &|_| true);
             } else if !is_held_back && let Some(task) = self.tasks.pop_front() {
                 let done = self.folder.perform(task, &self.allocator).unwrap();
                 self.shard.handle_disk(done, self.now);

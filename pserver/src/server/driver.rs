@@ -1,9 +1,9 @@
 //! Connects a shard's state machine to its port. No clock, no disk, and no blocking.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use outrigger_transport::{Disconnect, Event, Server};
+use outrigger_transport::{ConnectionId, Disconnect, Event, Message, Server};
 
 use crate::checkpoint::{DiskDone, DiskTask};
 use crate::shard::{Shard, ShardAction};
@@ -13,6 +13,9 @@ use crate::{Error, Severity};
 const MAX_LINGER: Duration = Duration::from_secs(3);
 /// The shortest time that an aborted shard stays, for trainers that are between two connections.
 const MIN_LINGER_AFTER_ABORT: Duration = Duration::from_secs(1);
+/// The most replies that may wait for room in a connection's send queue. A shard sends rows only
+/// while there is room, so only a few other replies ever wait behind them.
+const MAX_WAITING_REPLIES: usize = 16;
 
 /// Feeds a server's events to a shard, and carries out the shard's actions. A real pserver and the
 /// simulator both run a shard through this.
@@ -21,13 +24,21 @@ pub struct ShardDriver {
     pub server: Server,
     /// Tasks that the caller must carry out in order, passing each result to `handle_disk`.
     pub disk_tasks: VecDeque<DiskTask>,
+    /// The replies that wait for room in their connection's send queue. No list is empty.
+    waiting_replies: BTreeMap<ConnectionId, VecDeque<Message>>,
     /// The shard's result once it has ended, with the time at which it ended.
     exit: Option<(Result<(), Error>, Instant)>,
 }
 
 impl ShardDriver {
     pub fn new(shard: Shard, server: Server) -> Self {
-        Self { shard, server, disk_tasks: VecDeque::new(), exit: None }
+        Self {
+            shard,
+            server,
+            disk_tasks: VecDeque::new(),
+            waiting_replies: BTreeMap::new(),
+            exit: None,
+        }
     }
 
     /// Takes the result of a disk task. An error means that the process must exit at once, as in a
@@ -60,7 +71,7 @@ impl ShardDriver {
         self.shard.metrics.refused_connections = self.server.refusals();
         self.exchange(now);
         self.shard.handle_timeout(now);
-        self.shard.work(now);
+        self.shard.work(now, &|id| self.server.has_room(id));
         self.exchange(now);
         let (result, ended_at) = self.exit.as_ref()?;
         let lingered = now - *ended_at;
@@ -79,7 +90,11 @@ impl ShardDriver {
     }
 
     pub fn wake_at(&self, now: Instant) -> Instant {
-        if self.shard.has_work() { now } else { self.server.wake_at(now).min(self.shard.wake_at()) }
+        if self.shard.has_work(&|id| self.server.has_room(id)) {
+            now
+        } else {
+            self.server.wake_at(now).min(self.shard.wake_at())
+        }
     }
 
     /// Moves actions out and events in, until the server has no more events.
@@ -88,7 +103,14 @@ impl ShardDriver {
             while let Some(action) = self.shard.poll_action() {
                 self.perform(action, now);
             }
-            let Some((id, event)) = self.server.poll(now) else { return };
+            let polled = self.server.poll(now);
+            let has_sent = self.send_waiting_replies();
+            let Some((id, event)) = polled else {
+                if has_sent {
+                    continue;
+                }
+                return;
+            };
             let is_new = matches!(event, Event::Connected { .. });
             self.shard.handle_event(id, event, now);
             if is_new && let Some(address) = self.server.peer_address(id) {
@@ -97,16 +119,38 @@ impl ShardDriver {
         }
     }
 
+    /// Sends the waiting replies for which there is room now, and says whether there were any.
+    fn send_waiting_replies(&mut self) -> bool {
+        let mut has_sent = false;
+        self.waiting_replies.retain(|&id, replies| {
+            while self.server.has_room(id)
+                && let Some(reply) = replies.pop_front()
+            {
+                self.server.send(id, reply).expect("there is room");
+                has_sent = true;
+            }
+            !replies.is_empty()
+        });
+        has_sent
+    }
+
+    fn send(&mut self, id: ConnectionId, reply: Message, now: Instant) {
+        if !self.waiting_replies.contains_key(&id) && self.server.has_room(id) {
+            return self.server.send(id, reply).expect("there is room");
+        }
+        let replies = self.waiting_replies.entry(id).or_default();
+        replies.push_back(reply);
+        if replies.len() > MAX_WAITING_REPLIES {
+            self.server.close(id);
+            let cause = Disconnect::Dropped("it does not read its answers");
+            self.shard.handle_event(id, Event::Lost { cause, unfilled: Vec::new() }, now);
+        }
+    }
+
     fn perform(&mut self, action: ShardAction, now: Instant) {
         match action {
             ShardAction::Land(id, buffers) => self.server.land(id, buffers),
-            ShardAction::Send(id, message) => {
-                if self.server.send(id, message).is_err() {
-                    self.server.close(id);
-                    let cause = Disconnect::Dropped("it does not read its answers");
-                    self.shard.handle_event(id, Event::Lost { cause, unfilled: Vec::new() }, now);
-                }
-            }
+            ShardAction::Send(id, reply) => self.send(id, reply, now),
             ShardAction::Close(id) => self.server.close(id),
             ShardAction::CloseGently(id) => self.server.close_gently(id, now),
             ShardAction::Disk(task) => self.disk_tasks.push_back(task),

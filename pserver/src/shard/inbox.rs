@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use outrigger_transport::{Buf, BufMut, ConnectionId};
 
+use super::pulls::OpenPull;
 use super::{Shard, ShardAction, protocol_violation, pushes};
 use crate::memory::Reservation;
 use crate::store::ShardIdentity;
@@ -25,6 +26,8 @@ pub struct Inbox {
     arriving: Option<(Request, Vec<Reservation>)>,
     /// A request that has arrived with its body, and waits until it can be served.
     pub complete: Option<(Request, Vec<Buf>)>,
+    /// The pulls that are being answered, oldest first. They hold up no later request.
+    pub pulls: Vec<OpenPull>,
 }
 
 /// What the peer of a connection is, judged by its latest request.

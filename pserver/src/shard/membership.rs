@@ -210,6 +210,7 @@ impl Shard {
         slot.take_push();
         let inbox = self.inboxes.get_mut(&id).expect("the request came on an open connection");
         inbox.rank = Some(rank);
+        inbox.pulls.clear();
         self.metrics.note_join(rank, inbox.host, is_reconnection);
         Ok(())
     }

@@ -2,14 +2,15 @@
 //!
 //! Events go in through `handle_*` and `work`; what to do comes out of `poll_action`. Each
 //! connection's requests are served in order, and one that cannot be served yet holds up the rest.
-//! While a step is applied, keys are sorted or a checkpoint is loaded, only Status and Echo are
-//! served.
+//! A pull is only accepted in that order, and `work` sends its replies. While a step is applied,
+//! keys are sorted or a checkpoint is loaded, only Status and Echo are served.
 
 mod deadlines;
 mod inbox;
 mod loading;
 mod membership;
 mod metrics;
+mod pulls;
 mod pushes;
 mod ranks;
 mod reads;
@@ -34,6 +35,7 @@ use crate::{Error, Origin, Severity};
 use deadlines::Deadlines;
 use inbox::Inbox;
 use metrics::ShardMetrics;
+use pulls::HasRoom;
 use ranks::RankTable;
 use saving::CheckpointWrite;
 use state::{Activity, ShardState};
@@ -188,36 +190,43 @@ impl Shard {
     }
 
     /// Whether `work` has something to do.
-    pub fn has_work(&self) -> bool {
+    pub fn has_work(&self, has_room: HasRoom) -> bool {
         let ShardState::Loaded(tables) = &self.state else { return false };
         !matches!(tables.activity, Activity::Serving)
             || self.write.as_ref().is_some_and(|write| write.can_copy_more(&tables.store))
+            || [false, true].iter().any(|&is_ahead| self.due_pulls(is_ahead, has_room).count() > 0)
     }
 
-    /// Does about a millisecond of the long-running tasks: applying a step, sorting keys for a
-    /// scan, and copying rows for a checkpoint.
-    pub fn work(&mut self, now: Instant) {
+    /// Does up to about a millisecond of the long-running tasks: applying a step, sorting keys for
+    /// a scan, answering pulls, and copying rows for a checkpoint.
+    pub fn work(&mut self, now: Instant, has_room: HasRoom) {
         self.now = now;
-        let ShardState::Loaded(tables) = &self.state else { return };
-        let was_serving = matches!(tables.activity, Activity::Serving);
-        let was_copying = self.is_copying();
-        if let Err(error) = self.work_one_slice() {
-            return self.fail(&error);
-        }
-        let has_finished_copying = was_copying && !self.is_copying();
-        if (has_finished_copying || !was_serving) && self.state.serves_requests() {
-            self.serve_all();
+        if let Err(error) = self.work_one_slice(has_room) {
+            self.fail(&error);
         }
     }
 
-    fn work_one_slice(&mut self) -> Result<(), Error> {
-        match self.state.expect_loaded().activity {
+    fn work_one_slice(&mut self, has_room: HasRoom) -> Result<(), Error> {
+        let ShardState::Loaded(tables) = &self.state else { return Ok(()) };
+        let was_serving = matches!(tables.activity, Activity::Serving);
+        match tables.activity {
             Activity::Applying(_) => self.apply_slice()?,
             Activity::Sorting(set) => self.sort_slice(set)?,
             Activity::Serving => {}
         }
-        if self.is_copying() {
+        if !was_serving && self.state.serves_requests() {
+            self.serve_all();
+        }
+        // A rank is waiting for these replies, so they must leave before any other work is done.
+        if self.answer_pulls(false, has_room)? {
+            return Ok(());
+        }
+        self.answer_pulls(true, has_room)?;
+        if self.is_copying() && self.due_pulls(true, has_room).next().is_none() {
             self.copy_slice()?;
+            if !self.is_copying() && self.state.serves_requests() {
+                self.serve_all();
+            }
         }
         Ok(())
     }

@@ -24,7 +24,8 @@ pub fn collect(
     pairs: &[[Buf; 2]],
     job: &Job,
 ) -> Result<(), Failure> {
-    let mut pairs = pairs.iter().cloned().map(|[keys, values]| PushedTable { keys, values });
+    let mut pairs =
+        pairs.iter().cloned().map(|[keys, values]| PushedTable { keys, values, rows: None });
     for (header, part) in push.parts.iter().zip(&mut pairs) {
         if Content::from_wire(header.content) != Some(Content::Weights) {
             return Err(protocol_violation("a gradient of more than weights"));

@@ -1,5 +1,6 @@
 //! Who has each rank, and what each rank has pushed for the present version.
 
+use std::collections::BTreeMap;
 use std::mem;
 use std::ops::{Index, IndexMut};
 use std::time::Instant;
@@ -7,7 +8,7 @@ use std::time::Instant;
 use outrigger_transport::ConnectionId;
 
 use crate::StepKind;
-use crate::store::RankPush;
+use crate::store::{RankPush, RowHints};
 
 /// What a shard knows of one rank of its job.
 pub struct RankSlot {
@@ -20,6 +21,8 @@ pub struct RankSlot {
     pub push: RankPush,
     /// The kind of step, from the push's closing message. The push counts only once this is set.
     pub closed_as: Option<StepKind>,
+    /// By table, where the rank's latest pull found its rows. A push of the same keys reuses that.
+    pub hints: BTreeMap<usize, RowHints>,
     pub said_goodbye: bool,
     /// The rank's connections that a damaged frame ended, since its trainer was last told of them.
     pub unreported_damaged_frames: u32,
@@ -57,6 +60,7 @@ impl RankTable {
             connection: RankConnection::AwaySince(now),
             push: RankPush::default(),
             closed_as: None,
+            hints: BTreeMap::new(),
             said_goodbye: false,
             unreported_damaged_frames: 0,
         };

@@ -1,48 +1,14 @@
-//! Pulls, scans and inspections. Each waits for exactly its version, and changes nothing.
+//! Scans and inspections. Each waits for exactly its version, and changes nothing.
 
-use outrigger_transport::{Buf, ConnectionId};
+use outrigger_transport::ConnectionId;
 
 use super::state::{Activity, LoadedTables};
 use super::{Dispatch, DispatchResult, Shard, protocol_violation};
-use crate::store::{RowSet, STAMP_LEN, Values};
-use crate::wire::{Inspect, Inspected, Pull, Reply, Scan, Scanned, page_rows};
+use crate::store::{RowSet, STAMP_LEN};
+use crate::wire::{Inspect, Inspected, Reply, Scan, Scanned, page_rows};
 use crate::{Content, Error};
 
 impl Shard {
-    pub(super) fn pull(&mut self, id: ConnectionId, pull: &Pull, keys: &[Buf]) -> DispatchResult {
-        let rank = self.rank_of(id)?;
-        let store = &self.state.expect_loaded().store;
-        if store.version() != pull.version {
-            return Ok(Dispatch::Deferred);
-        }
-        let mut body = Vec::new();
-        for (part, keys) in pull.parts.iter().zip(keys) {
-            let plane = Content::from_wire(part.content).and_then(Content::plane);
-            match (&store.tables[part.table as usize].values, plane) {
-                (_, None) => return Err(protocol_violation("a pull of whole rows or counters")),
-                (Values::Dense(dense), Some(plane)) => body.extend_from_slice(dense.plane(plane)),
-                (Values::Sparse(sparse), Some(_)) => {
-                    let keys = keys.as_slice::<u64>();
-                    let bytes = 4 * sparse.width() * keys.len();
-                    let mut weights = match self.allocator.allocate_scratch(bytes) {
-                        Ok(weights) => weights,
-                        Err(error) => return Ok(Dispatch::Failed(error)),
-                    };
-                    sparse.gather(keys, part.stored_only, store.now(), weights.as_mut_slice());
-                    body.push(weights.freeze());
-                }
-            }
-        }
-        if pull.wants_state
-            && let Some(state) = store.states.get(&rank)
-        {
-            body.push(state.clone());
-        }
-        let progress = store.progress;
-        self.metrics.sent_bytes += body.iter().map(|buffer| buffer.len() as u64).sum::<u64>();
-        self.reply(id, Reply::Pulled(progress), body)
-    }
-
     pub(super) fn scan(&mut self, id: ConnectionId, scan: &Scan) -> DispatchResult {
         self.rank_of(id)?;
         let LoadedTables { store, activity, key_orders } = self.state.expect_loaded();

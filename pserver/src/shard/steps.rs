@@ -27,6 +27,11 @@ impl Shard {
             slot.push.has_more = close.has_more;
             slot.push.samples = close.samples;
             slot.push.state = state.first().cloned().unwrap_or_default();
+            for (table, hints) in std::mem::take(&mut slot.hints) {
+                if let Some(part) = slot.push.parts.get_mut(&table) {
+                    part.rows = (*part.keys == *hints.keys).then_some(hints.rows);
+                }
+            }
             self.metrics.note_push(rank, self.now);
             self.begin_step_if_ready();
         }
@@ -58,8 +63,10 @@ impl Shard {
             return;
         }
         self.metrics.begin_step(self.now);
+        let pushes = self.ranks.take_pushes();
+        self.note_changes(&pushes);
         let tables = self.state.expect_loaded();
-        let step = PendingStep::begin(&mut tables.store, kind, self.ranks.take_pushes());
+        let step = PendingStep::begin(&mut tables.store, kind, pushes);
         tables.activity = Activity::Applying(step);
     }
 

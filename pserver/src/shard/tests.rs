@@ -46,7 +46,7 @@ impl Harness {
         for step in 0..2 {
             harness.push(0, step);
             harness.push(1, step);
-            harness.shard.work(harness.now);
+            harness.shard.work(harness.now, &|_| true);
         }
         assert_eq!(harness.shard.writing(), Some(2));
         harness

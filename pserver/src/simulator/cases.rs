@@ -47,9 +47,12 @@ const SAVE_AFTER_PERIOD: &str =
     "a process dies in a save that directly follows a periodic checkpoint";
 const SAVE_BEFORE_PERIOD: &str =
     "a process dies in a save that directly precedes a periodic checkpoint";
+const DIES_AHEAD: &str = "a shard dies with a pull ahead in flight";
+const AHEAD_IN_REPLAY: &str = "a pull ahead waits on a replay";
+const AHEAD_OF_CLEAR: &str = "a pull is ahead of a step that clears a table";
 
 /// A run of the default number of seeds fails unless each of these cases arises.
-pub const CASES: [&str; 37] = [
+pub const CASES: [&str; 40] = [
     DIES_WRITING,
     PULL_IN_REPLAY,
     JOIN_IN_REPLAY,
@@ -87,6 +90,9 @@ pub const CASES: [&str; 37] = [
     DIES_SAVING,
     SAVE_AFTER_PERIOD,
     SAVE_BEFORE_PERIOD,
+    DIES_AHEAD,
+    AHEAD_IN_REPLAY,
+    AHEAD_OF_CLEAR,
 ];
 
 impl World {
@@ -136,7 +142,11 @@ impl World {
                 let is_loading = |pserver: &SimulatedPserver| {
                     pserver.index == 0 && pserver.driver.shard.version().is_none()
                 };
+                let is_ahead = trainer.has_pull_ahead();
+                let mut writes = self.scenario.workload.planned_writes(step);
                 self.note([
+                    (AHEAD_IN_REPLAY, is_ahead && is_replaying),
+                    (AHEAD_OF_CLEAR, is_ahead && writes.any(|write| write == PlannedWrite::Clear)),
                     (PULL_IN_REPLAY, trainer.is_pulling() && is_replaying),
                     (READ_IN_REPLAY, trainer.is_reading_tables() && is_replaying),
                     (JOIN_IN_REPLAY, is_new_trainer && is_replaying),
@@ -228,6 +238,7 @@ impl World {
                 self.note([
                     (DIES_WRITING, pserver.writing().is_some_and(is_past)),
                     (DIES_SAVING, self.trainers().any(SimulatedTrainer::is_waiting_until_saved)),
+                    (DIES_AHEAD, self.trainers().any(SimulatedTrainer::has_pull_ahead)),
                     (DIES_COPYING, pserver.is_appending()),
                     (DOUBLED_AT_RESTART, self.trainers().any(is_doubled)),
                 ]);

@@ -17,6 +17,8 @@ pub struct Scenario {
     /// The steps from one checkpoint to the next.
     pub period: u64,
     pub replay_memory: u64,
+    /// Whether the trainers start most pulls a step ahead.
+    pub looks_ahead: bool,
     pub longest_disk_task: Duration,
     pub chunk_config: ChunkConfig,
     /// The most bytes that a connection holds in one direction.
@@ -39,9 +41,11 @@ impl Scenario {
             },
             period: rng.pick(&[1, 2, 2, 3, 3, 5]).unwrap(),
             replay_memory: if rng.one_in(3) { 0 } else { u64::MAX },
+            looks_ahead: !rng.one_in(3),
             longest_disk_task: millis(rng.pick(&[1, 20, 200]).unwrap()),
             chunk_config: ChunkConfig {
                 inline_bytes: rng.pick(&[0, 0, 200, usize::MAX]).unwrap(),
+                pull_slice_len: rng.pick(&[150, 500, 10_000, 10_000]).unwrap(),
                 ..ChunkConfig::TINY
             },
             window: rng.pick(&[150, 1000, 1 << 16, 1 << 16]).unwrap(),
@@ -57,6 +61,7 @@ impl Scenario {
             layout: Layout { dense: 1, sparse: 0 },
             period: 100,
             replay_memory: 0,
+            looks_ahead: false,
             longest_disk_task: short,
             chunk_config: ChunkConfig::default(),
             window: 1 << 16,

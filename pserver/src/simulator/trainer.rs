@@ -12,7 +12,7 @@ use crate::client::LEAVE_TIMEOUT;
 use crate::client::driver::ClientDriver;
 use crate::client::keys::Router;
 use crate::wire::Describe;
-use crate::{ClientOptions, Error, Step, StepKind};
+use crate::{ClientOptions, Error, PendingPull, Step, StepKind};
 
 const LONGEST_BATCH: Duration = Duration::from_millis(5);
 const LONGEST_READING: Duration = Duration::from_secs(1);
@@ -31,8 +31,15 @@ pub struct SimulatedTrainer {
     pub has_found_no_job: bool,
     /// The version of the last save that this process has waited for, or 0.
     pub saved_version: u64,
+    /// The pull that was started a step ahead, until a step uses it.
+    pull_ahead: Option<StartedPull>,
+    /// A pull that nobody waits for. It is given up a step later, and may still be in flight then.
+    spare_pull: Option<PendingPull>,
     stage: TrainerStage,
 }
+
+/// A pull in flight, with its keys.
+type StartedPull = (PulledKeys, PendingPull);
 
 /// Where a simulated trainer is in its training loop.
 enum TrainerStage {
@@ -47,7 +54,7 @@ enum TrainerStage {
     Resuming,
     /// Reading more of the present version, before the step's pull.
     ReadingTables(ExtraRead),
-    Pulling(PulledKeys),
+    Pulling(StartedPull),
     /// Computing the gradients. The links are still driven meanwhile, as by the client's background thread.
     Computing {
         until: Instant,
@@ -57,7 +64,7 @@ enum TrainerStage {
     WaitingUntilSaved,
     Finishing,
     /// Reading the last version, as for an export.
-    Exporting(PulledKeys),
+    Exporting(StartedPull),
     Leaving {
         until: Instant,
     },
@@ -92,6 +99,8 @@ impl SimulatedTrainer {
             digest: 0,
             has_found_no_job: false,
             saved_version: 0,
+            pull_ahead: None,
+            spare_pull: None,
             stage,
         };
         if has_record {
@@ -123,6 +132,10 @@ impl SimulatedTrainer {
 
     pub fn is_pulling(&self) -> bool {
         matches!(self.stage, TrainerStage::Pulling(_))
+    }
+
+    pub fn has_pull_ahead(&self) -> bool {
+        self.pull_ahead.as_ref().is_some_and(|(_, pull)| pull.step() > self.step())
     }
 
     pub fn wake_at(&self) -> Option<Instant> {
@@ -215,10 +228,10 @@ impl SimulatedTrainer {
                     let Some(state) = session.poll_inspected()? else { return Ok(None) };
                     workload.check_table_state(step, &state);
                 }
-                self.stage = TrainerStage::Pulling(self.pull()?);
+                self.stage = TrainerStage::Pulling(self.pull(rng)?);
             }
-            TrainerStage::Pulling(keys) => {
-                let Some(pulled) = session.poll_pulled()? else { return Ok(None) };
+            TrainerStage::Pulling((keys, pull)) => {
+                let Some(pulled) = session.poll_pulled(pull)? else { return Ok(None) };
                 self.digest = workload.check_pull(step, keys, &pulled, self.digest);
                 let route = |keys: &[u64]| {
                     Router::new(0).route(keys, self.scenario.layout, &self.pool).unwrap()
@@ -259,10 +272,10 @@ impl SimulatedTrainer {
             }
             TrainerStage::Finishing => {
                 let Some(()) = session.poll_finished(now)? else { return Ok(None) };
-                self.stage = TrainerStage::Exporting(self.pull()?);
+                self.stage = TrainerStage::Exporting(self.pull(rng)?);
             }
-            TrainerStage::Exporting(keys) => {
-                let Some(pulled) = session.poll_pulled()? else { return Ok(None) };
+            TrainerStage::Exporting((keys, pull)) => {
+                let Some(pulled) = session.poll_pulled(pull)? else { return Ok(None) };
                 let result = workload.check_pull(step, keys, &pulled, self.digest);
                 assert_eq!(
                     *record.get_or_insert(result),
@@ -290,17 +303,35 @@ impl SimulatedTrainer {
             }
             TrainerStage::ReadingTables(read)
         } else {
-            TrainerStage::Pulling(self.pull()?)
+            TrainerStage::Pulling(self.pull(rng)?)
         };
         Ok(())
     }
 
-    fn pull(&mut self) -> Result<PulledKeys, Error> {
+    /// Gives the present step's pull, which may have been started a step ago. It mostly starts the
+    /// next step's pull too.
+    fn pull(&mut self, rng: &mut SeededRng) -> Result<StartedPull, Error> {
+        let spare = rng.one_in(8).then(|| self.start_pull(rng.one_in(2))).transpose()?;
+        self.spare_pull = spare.map(|(_, pull)| pull);
+        let session = &self.driver.session;
+        let usable = self.pull_ahead.take().filter(|(_, pull)| session.can_wait(pull));
+        let present = match usable.filter(|_| !rng.one_in(8)) {
+            Some(started) => started,
+            None => self.start_pull(false)?,
+        };
+        if self.scenario.looks_ahead && !rng.one_in(6) {
+            self.pull_ahead = Some(self.start_pull(true)?);
+        }
+        Ok(present)
+    }
+
+    fn start_pull(&mut self, is_ahead: bool) -> Result<StartedPull, Error> {
         let route =
             |keys: Vec<u64>| Router::new(0).route(&keys, self.scenario.layout, &self.pool).unwrap();
-        let keys = self.scenario.workload.keys(self.rank, self.step()).map(route);
-        self.driver.session.pull(&Workload::wants(&keys))?;
-        Ok(keys)
+        let step = self.step() + u64::from(is_ahead);
+        let keys = self.scenario.workload.keys(self.rank, step).map(route);
+        let pull = self.driver.session.start_pull(&Workload::wants(&keys), is_ahead)?;
+        Ok((keys, pull))
     }
 
     fn leave(&mut self, now: Instant) {

@@ -20,8 +20,9 @@ pub struct Allocator {
     table: Arc<str>,
 }
 
-/// The sizes in which sparse rows are allocated and copied for checkpoints. They affect neither the
-/// model's bits nor the stored format. Tests shrink them, to reach every case with a few rows.
+/// The sizes in which sparse rows are allocated, sent, and copied for checkpoints. They affect
+/// neither the model's bits nor the stored format. Tests shrink them, to reach every case with a few
+/// rows.
 #[derive(Clone, Copy, Debug)]
 pub struct ChunkConfig {
     /// A chunk of rows has at most this many values, or one row.
@@ -31,17 +32,26 @@ pub struct ChunkConfig {
     pub inline_bytes: usize,
     /// Copying rows for a checkpoint pauses while this many bytes are waiting for the disk.
     pub queue_bytes: usize,
+    /// One reply to a pull takes as long to make as gathering this many values. Its rows stay in a
+    /// core's own cache until they have been sent.
+    pub pull_slice_len: usize,
 }
 
 impl Default for ChunkConfig {
     fn default() -> Self {
-        Self { chunk_len: 1 << 16, inline_bytes: 16 << 20, queue_bytes: 8 << 20 }
+        Self {
+            chunk_len: 1 << 16,
+            inline_bytes: 16 << 20,
+            queue_bytes: 8 << 20,
+            pull_slice_len: 1 << 17,
+        }
     }
 }
 
 impl ChunkConfig {
     #[cfg(any(test, fuzzing))]
-    pub const TINY: Self = Self { chunk_len: 12, inline_bytes: 0, queue_bytes: 40 };
+    pub const TINY: Self =
+        Self { chunk_len: 12, inline_bytes: 0, queue_bytes: 40, pull_slice_len: 40 };
 }
 
 impl Allocator {

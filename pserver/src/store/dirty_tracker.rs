@@ -67,11 +67,9 @@ impl DirtyTracker {
     /// this before the row changes.
     #[inline(always)]
     pub fn touch(&mut self, row: u32, rows: &RowChunks) -> Result<(), Error> {
-        if self.changed.insert(row) {
-            self.outdated_rows += 1;
-            if self.next_row_to_copy.is_some_and(|next| row >= next) && self.pending.remove(row) {
-                return self.copy(row..row + 1, rows);
-            }
+        self.outdated_rows += usize::from(self.changed.insert(row));
+        if self.next_row_to_copy.is_some_and(|next| row >= next) && self.pending.remove(row) {
+            return self.copy(row..row + 1, rows);
         }
         Ok(())
     }

@@ -15,6 +15,8 @@ use super::Allocator;
 use crate::Error;
 use crate::placement::mix;
 
+/// Stands for the row of a key that has none. No set grows large enough to have this row.
+pub const NO_ROW: u32 = u32::MAX;
 const INITIAL_SEGMENTS: usize = 64;
 /// The number of entries in a bucket.
 const SLOTS: usize = 8;
@@ -73,6 +75,29 @@ pub struct KeyHash {
     tag: u32,
 }
 
+/// A search whose first bucket is on its way into cache.
+#[derive(Clone, Copy, Default)]
+pub struct Search<'a> {
+    /// The segment's buckets, from the one at which the search begins.
+    buckets: &'a [Bucket],
+    tag: u32,
+}
+
+impl Search<'_> {
+    /// Searches only the first bucket, with no branch to mispredict. Returns a row that has the
+    /// hash or else `NO_ROW`, and whether the search must continue in later buckets. If it must,
+    /// this starts to fetch the next bucket.
+    #[inline(always)]
+    pub fn probe_first_bucket(self) -> (u32, bool) {
+        let Some(bucket) = self.buckets.first() else { return (NO_ROW, false) };
+        let matches = bucket.slots_with(self.tag);
+        let must_continue = (matches == 0) & bucket.is_full();
+        prefetch_index(self.buckets, usize::from(must_continue));
+        let row = bucket.rows[matches.trailing_zeros() as usize % SLOTS];
+        (select_unpredictable(matches == 0, NO_ROW, row), must_continue)
+    }
+}
+
 impl Index {
     pub fn new(allocator: Allocator) -> Self {
         let segments = iter::repeat_with(Segment::default).take(INITIAL_SEGMENTS).collect();
@@ -120,19 +145,13 @@ impl Index {
         prefetch_index(segment.buckets(), segment.home_bucket(hash.tag));
     }
 
-    /// Searches only the first bucket, with no branch to mispredict. Returns a row that has this
-    /// hash, if the bucket has one, and whether the search must continue in later buckets. If it
-    /// must, this starts to fetch the next bucket.
+    /// Starts a search, and starts to bring its first bucket into cache.
     #[inline(always)]
-    pub fn probe_first_bucket(&self, hash: KeyHash) -> (Option<u32>, bool) {
+    pub fn start_search(&self, hash: KeyHash) -> Search<'_> {
         let segment = &self.segments[self.segment_of(hash)];
-        let position = segment.home_bucket(hash.tag);
-        let Some(bucket) = segment.buckets().get(position) else { return (None, false) };
-        let matches = bucket.slots_with(hash.tag);
-        let must_continue = (matches == 0) & bucket.is_full();
-        prefetch_index(segment.buckets(), position + usize::from(must_continue));
-        let row = bucket.rows[matches.trailing_zeros() as usize % SLOTS];
-        (select_unpredictable(matches == 0, None, Some(row)), must_continue)
+        let buckets = &segment.buckets()[segment.home_bucket(hash.tag)..];
+        prefetch_index(buckets, 0);
+        Search { buckets, tag: hash.tag }
     }
 
     /// The first row with this hash for which `is_wanted` holds. Rarely, `is_wanted` is asked about

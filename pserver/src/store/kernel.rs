@@ -143,6 +143,7 @@ impl OptimizerKernel {
     pub fn apply(&self, weights: &mut [f32], state: OptimizerState<'_>, sums: &[f32]) {
         // For rows this short, the compiler vectorizes the loop only if it knows the length.
         match weights.len() {
+            1 => self.apply_fixed_len::<1>(weights, state, sums),
             8 => self.apply_fixed_len::<8>(weights, state, sums),
             16 => self.apply_fixed_len::<16>(weights, state, sums),
             _ => {

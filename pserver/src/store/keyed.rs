@@ -1,20 +1,25 @@
 //! Rows that are found by their keys. Every change passes through this module, so the dirty tracker
 //! learns of it.
 
+use outrigger_transport::Buf;
+
 use super::Allocator;
 use super::dirty_tracker::{CopiedGroup, DirtyTracker};
-use super::index::{Index, KeyHash};
-use super::rows::{KEY_LEN, RowChunks, key_of, prefetch};
+use super::index::{Index, NO_ROW, Search};
+use super::rows::{KEY_LEN, RowChunks, key_of};
 use crate::Error;
 
 /// Keys are looked up this many at a time.
-pub const LOOKUP_BATCH: usize = 256;
+pub const LOOKUP_BATCH: usize = 512;
 /// A row is prefetched this many keys before it is used, so that cache misses overlap.
 pub const PREFETCH_DISTANCE: usize = 32;
 
-/// A key's hash, and a row with that hash if there is one. The row is nearly always the key's own,
-/// but the caller must check.
-pub type Candidate = (KeyHash, Option<u32>);
+/// Where a pull found its keys. The rows may have moved since, so each use checks the row's key.
+pub struct RowHints {
+    pub keys: Buf,
+    /// A `u32` row number for each key.
+    pub rows: Buf,
+}
 
 /// A map from keys to rows of one length, which also tracks its changes for checkpoints. Rows are
 /// numbered from 0 with no gaps.
@@ -63,34 +68,51 @@ impl KeyedRows {
         self.rows.get(row)
     }
 
+    /// The values of `row`, if there is such a row and it is the key's.
+    #[inline(always)]
+    pub fn get_if_of(&self, row: u32, key: u64) -> Option<&[f32]> {
+        (row < self.len()).then(|| self.rows.get(row)).filter(|values| key_of(values) == key)
+    }
+
+    /// Starts to bring up to `len` values of a row into cache. `row` may be any number.
+    #[inline(always)]
+    pub fn prefetch(&self, row: u32, len: usize) {
+        self.rows.prefetch(row, len.min(self.rows.row_len()));
+    }
+
     #[inline(always)]
     pub fn prefetch_for_write(&self, row: u32) {
-        prefetch(self.rows.get(row));
+        self.prefetch(row, usize::MAX);
         self.dirty.prefetch(row);
     }
 
-    /// Replaces the contents of `candidates` with a candidate for each of at most `LOOKUP_BATCH`
-    /// keys. The candidates are valid until a row is removed.
-    pub fn find_candidates(&self, keys: &[u64], candidates: &mut Vec<Candidate>) {
-        candidates.clear();
-        candidates.resize(keys.len(), (self.index.hash(0), None));
+    /// Finds a candidate for each of at most `LOOKUP_BATCH` keys: a row with the key's hash, or
+    /// `NO_ROW` if the key has no row. The row is nearly always the key's own, but the caller must
+    /// check. The start of each candidate is prefetched.
+    #[inline(always)]
+    pub fn find_candidates(&self, keys: &[u64], candidates: &mut [u32]) {
+        let start = |key| self.index.start_search(self.index.hash(key));
+        let mut searches = [Search::default(); PREFETCH_DISTANCE];
+        searches.iter_mut().zip(keys).for_each(|(search, &key)| *search = start(key));
         // The first `count` entries are the positions of the keys that need more than one bucket.
         let mut unresolved = [0; LOOKUP_BATCH + 1];
         let mut count = 0;
-        for ((hash, _), &key) in candidates.iter_mut().zip(keys) {
-            *hash = self.index.hash(key);
-            self.index.prefetch(*hash);
-        }
-        for (position, (hash, row)) in (0u16..).zip(&mut *candidates) {
-            let (found, must_continue) = self.index.probe_first_bucket(*hash);
-            *row = found;
+        for (position, candidate) in candidates.iter_mut().enumerate() {
+            let search = &mut searches[position % PREFETCH_DISTANCE];
+            let (row, must_continue) = search.probe_first_bucket();
+            if let Some(&later_key) = keys.get(position + PREFETCH_DISTANCE) {
+                *search = start(later_key);
+            }
+            *candidate = row;
+            self.rows.prefetch(row, KEY_LEN);
             // Always write the position, and count it only if needed, to avoid a branch.
-            unresolved[count] = position;
+            unresolved[count] = position as u16;
             count += usize::from(must_continue);
         }
-        for &position in &unresolved[..count] {
-            let (hash, row) = &mut candidates[usize::from(position)];
-            *row = self.index.find(*hash, |_| true);
+        for position in unresolved[..count].iter().map(|&position| usize::from(position)) {
+            let row = self.index.find(self.index.hash(keys[position]), |_| true).unwrap_or(NO_ROW);
+            candidates[position] = row;
+            self.rows.prefetch(row, KEY_LEN);
         }
     }
 

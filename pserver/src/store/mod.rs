@@ -7,6 +7,7 @@
 
 mod allocator;
 mod bits;
+mod changes;
 mod dense;
 mod dirty_tracker;
 mod index;
@@ -28,9 +29,10 @@ use outrigger_transport::Buf;
 
 pub use allocator::{Allocator, ChunkConfig};
 pub use bits::RowBitSet;
+pub use changes::StepChanges;
 pub use dense::Dense;
 pub use init::Initializer;
-pub use keyed::KeyedRows;
+pub use keyed::{KeyedRows, RowHints};
 pub use order::KeyOrder;
 pub use retention::{STAMP_LEN, UpdateNumber};
 pub use row_layout::RowSet;

@@ -8,7 +8,7 @@ use std::collections::binary_heap::PeekMut;
 
 use super::Store;
 use super::keyed::KeyedRows;
-use super::rows::{key_of, prefetch};
+use super::rows::key_of;
 use crate::Error;
 
 /// The number of consecutive rows in a run. A row's slot, its position within its run, fits a
@@ -80,7 +80,7 @@ impl KeyOrder {
         // top.
         let entry = move |run, position| {
             if let Some(later) = row_at(run, position + PREFETCH_DISTANCE) {
-                prefetch(set.get(later));
+                set.prefetch(later, usize::MAX);
             }
             row_at(run, position).map(|row| Reverse((key_of(set.get(row)), run, position)))
         };

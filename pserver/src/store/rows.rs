@@ -1,5 +1,6 @@
 //! The memory of a set of rows: fixed chunks with no gaps, so that growing never moves a row.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use outrigger_transport::BufMut;
@@ -23,23 +24,12 @@ pub struct RowChunks {
     row_len: usize,
     /// The number of rows in a full chunk.
     chunk_rows: u32,
+    /// Multiplying by this divides by `chunk_rows`, in a fraction of a division's time.
+    chunk_rows_inverse: u64,
     /// The number of rows.
     len: u32,
     chunks: Vec<BufMut>,
     pub allocator: Allocator,
-}
-
-/// Starts to bring a row into cache.
-#[inline(always)]
-pub fn prefetch(row: &[f32]) {
-    let end = row.len().min(PREFETCHED_LEN);
-    let mut index = 0;
-    while index < end {
-        prefetch_index(row, index);
-        index += CACHE_LINE_LEN;
-    }
-    // A row need not start at a cache line, so its end may reach into one more line.
-    prefetch_index(row, end.saturating_sub(1));
 }
 
 /// The key at the start of a row.
@@ -51,7 +41,8 @@ pub fn key_of(row: &[f32]) -> u64 {
 impl RowChunks {
     pub fn new(row_len: usize, allocator: Allocator) -> Self {
         let chunk_rows = (allocator.chunk_config.chunk_len / row_len).max(1) as u32;
-        Self { row_len, chunk_rows, len: 0, chunks: Vec::new(), allocator }
+        let chunk_rows_inverse = u64::MAX / u64::from(chunk_rows);
+        Self { row_len, chunk_rows, chunk_rows_inverse, len: 0, chunks: Vec::new(), allocator }
     }
 
     pub fn len(&self) -> u32 {
@@ -83,6 +74,20 @@ impl RowChunks {
     #[inline(always)]
     pub fn get(&self, row: u32) -> &[f32] {
         self.run(row, 1)
+    }
+
+    /// Starts to bring the first `len` values of a row into cache. `row` may be any number.
+    #[inline(always)]
+    pub fn prefetch(&self, row: u32, len: usize) {
+        // Fetching some other row for a missing one avoids a branch that cannot be predicted.
+        let (chunk, offset) = self.locate(select_unpredictable(row < self.len, row, 0));
+        let Some(chunk) = self.chunks.get(chunk).map(|chunk| &chunk[..]) else { return };
+        // A row need not start at a cache line, so its end may reach into one more line.
+        let last = offset + 4 * len.min(PREFETCHED_LEN) - 1;
+        for line in 0..len.min(PREFETCHED_LEN).div_ceil(CACHE_LINE_LEN) {
+            prefetch_index(chunk, offset + 4 * CACHE_LINE_LEN * line);
+        }
+        prefetch_index(chunk, last);
     }
 
     /// The values of `count` consecutive rows, which must lie in one chunk.
@@ -154,6 +159,7 @@ impl RowChunks {
     /// The index of a row's chunk, and the row's byte offset within that chunk.
     #[inline(always)]
     fn locate(&self, row: u32) -> (usize, usize) {
-        ((row / self.chunk_rows) as usize, 4 * self.row_len * (row % self.chunk_rows) as usize)
+        let chunk = ((u128::from(row) + 1) * u128::from(self.chunk_rows_inverse) >> 64) as usize;
+        (chunk, 4 * self.row_len * (row as usize - chunk * self.chunk_rows as usize))
     }
 }

@@ -1,13 +1,15 @@
 //! A shard's share of a sparse table: each key's weights, and its optimizer state beside them.
 
 use super::Allocator;
+use super::index::NO_ROW;
 use super::init::Initializer;
 use super::kernel::OptimizerKernel;
-use super::keyed::{Candidate, KeyedRows, LOOKUP_BATCH, PREFETCH_DISTANCE};
+use super::keyed::{KeyedRows, LOOKUP_BATCH, PREFETCH_DISTANCE};
 use super::retention::{STAMP_LEN, UpdateNumber, UpdateStamp};
 use super::row_layout::RowSet;
-use super::rows::{key_of, prefetch};
-use crate::{Content, Error, Table, vectors};
+use super::rows::key_of;
+use crate::vectors::{self, copy_row};
+use crate::{Content, Error, Table};
 
 /// For each new row, the sweep looks at this many more rows. At that rate about a tenth of a
 /// table's rows are expired and not yet freed.
@@ -76,71 +78,154 @@ impl Sparse {
         now.has_expired(self.rows.get(row), self.evict_after)
     }
 
-    /// Copies each key's weights into `weights`, and creates no rows. A key without a live row
-    /// reads as its initial values. It reads as zeros instead if `stored_only` is set, or if the
-    /// table admits keys only after several occurrences.
-    pub fn gather(&self, keys: &[u64], stored_only: bool, now: UpdateNumber, weights: &mut [f32]) {
-        let width = self.width;
-        let span = self.prefix_len..self.prefix_len + width;
-        let missing_reads_as_zeros = stored_only || self.admit_after > 1;
-        let mut candidates = Vec::new();
-        // The values of each key's candidate row. They are empty if the key has no candidate.
-        let mut rows = Vec::new();
-        for (keys, weights) in
-            keys.chunks(LOOKUP_BATCH).zip(weights.chunks_mut(LOOKUP_BATCH * width))
-        {
-            self.rows.find_candidates(keys, &mut candidates);
-            rows.clear();
-            rows.extend(
-                candidates.iter().map(|(_, row)| row.map_or(&[][..], |row| self.rows.get(row))),
+    /// Whether `row` is live at `now`, and has expired at `later` unless it is updated.
+    #[inline(always)]
+    pub fn expires_between(&self, row: u32, now: UpdateNumber, later: UpdateNumber) -> bool {
+        self.evict_after.is_some()
+            && row != NO_ROW
+            && self.has_expired(row, later)
+            && !self.has_expired(row, now)
+    }
+
+    /// Copies each key's weights into `weights`, and the number of its row into `rows`. It creates
+    /// no rows. A key without a live row reads as its initial values. It reads as zeros instead if
+    /// `stored_only` is set, or if the table admits keys only after several occurrences.
+    pub fn gather(
+        &self,
+        keys: &[u64],
+        rows: &mut [u32],
+        stored_only: bool,
+        now: UpdateNumber,
+        weights: &mut [f32],
+    ) {
+        let batches = keys.chunks(LOOKUP_BATCH).zip(rows.chunks_mut(LOOKUP_BATCH));
+        for ((keys, rows), weights) in batches.zip(weights.chunks_mut(LOOKUP_BATCH * self.width)) {
+            vectors::with_widest_simd(
+                #[inline(always)]
+                || {
+                    self.rows.find_candidates(keys, rows);
+                    with_constant_width(
+                        self.width,
+                        #[inline(always)]
+                        |width| self.gather_batch(keys, rows, stored_only, now, weights, width),
+                    );
+                },
             );
-            let prefetch_weights = |row: &&[f32]| prefetch(row.get(..span.end).unwrap_or_default());
-            rows.iter().take(PREFETCH_DISTANCE).for_each(prefetch_weights);
-            for (position, weights) in weights.chunks_exact_mut(width).enumerate() {
-                if let Some(later_row) = rows.get(position + PREFETCH_DISTANCE) {
-                    prefetch_weights(later_row);
-                }
-                let (key, mut row) = (keys[position], rows[position]);
-                if !row.is_empty() && key_of(row) != key {
-                    // The candidate belongs to another key with the same hash.
-                    row = self.rows.find(key).map_or(&[], |row| self.rows.get(row));
-                }
-                if let Some(found) = row.get(span.clone())
-                    && !now.has_expired(row, self.evict_after)
-                {
-                    copy(weights, found);
-                } else if missing_reads_as_zeros {
-                    weights.fill(0.0);
-                } else {
-                    self.initializer.fill(key, 0, weights);
-                }
+        }
+    }
+
+    #[inline(always)]
+    fn gather_batch(
+        &self,
+        keys: &[u64],
+        rows: &mut [u32],
+        stored_only: bool,
+        now: UpdateNumber,
+        weights: &mut [f32],
+        width: usize,
+    ) {
+        // The search has prefetched the start of each row, which is enough for a single weight.
+        let prefetch = |&row: &u32| {
+            if width > 1 {
+                self.rows.prefetch(row, self.prefix_len + width);
             }
+        };
+        rows.iter().take(PREFETCH_DISTANCE).for_each(prefetch);
+        for (position, (weights, &key)) in weights.chunks_exact_mut(width).zip(keys).enumerate() {
+            rows.get(position + PREFETCH_DISTANCE).inspect(|row| prefetch(row));
+            let row = &mut rows[position];
+            let values = if *row == NO_ROW { None } else { self.confirm(key, row) };
+            self.read(key, values, stored_only, now, weights);
+        }
+    }
+
+    /// As [`gather`](Self::gather), for the keys at `positions`. `rows` has the row numbers that an
+    /// earlier `gather` found, and is brought up to date at those positions.
+    pub fn gather_again(
+        &self,
+        positions: &[u32],
+        keys: &[u64],
+        rows: &mut [u32],
+        stored_only: bool,
+        now: UpdateNumber,
+        weights: &mut [f32],
+    ) {
+        for (&position, weights) in positions.iter().zip(weights.chunks_exact_mut(self.width)) {
+            let key = keys[position as usize];
+            self.read(
+                key,
+                self.confirm(key, &mut rows[position as usize]),
+                stored_only,
+                now,
+                weights,
+            );
+        }
+    }
+
+    /// The values of the key's row, if it has one. `row` is a guess, and is corrected if it is wrong.
+    #[inline(always)]
+    fn confirm(&self, key: u64, row: &mut u32) -> Option<&[f32]> {
+        if let Some(values) = self.rows.get_if_of(*row, key) {
+            return Some(values);
+        }
+        *row = self.rows.find(key).unwrap_or(NO_ROW);
+        self.rows.get_if_of(*row, key)
+    }
+
+    /// Fills `weights` with what a key reads as. `row` has the values of its row, if it has one.
+    #[inline(always)]
+    fn read(
+        &self,
+        key: u64,
+        row: Option<&[f32]>,
+        stored_only: bool,
+        now: UpdateNumber,
+        weights: &mut [f32],
+    ) {
+        match row.filter(|row| !now.has_expired(row, self.evict_after)) {
+            Some(row) => copy_row(weights, &row[self.prefix_len..][..weights.len()]),
+            None if stored_only || self.admit_after > 1 => weights.fill(0.0),
+            None => self.initializer.fill(key, 0, weights),
         }
     }
 
     /// Applies each key's summed gradient to its row, and then sweeps some rows for expiry. An
     /// update may take several calls, but a key may occur only once in all of them.
+    ///
+    /// `hints` may have the row at which a pull found each key, which saves a second lookup.
     pub fn update(
         &mut self,
         keys: &[u64],
+        hints: Option<&[u32]>,
         sums: &[f32],
         kernel: &OptimizerKernel,
         now: UpdateNumber,
     ) -> Result<(), Error> {
         let lens_before = self.sets().map(KeyedRows::len);
-        let mut candidates = Vec::new();
-        for (keys, sums) in keys.chunks(LOOKUP_BATCH).zip(sums.chunks(LOOKUP_BATCH * self.width)) {
-            self.rows.find_candidates(keys, &mut candidates);
+        let mut found = [0; LOOKUP_BATCH];
+        let batches = keys.chunks(LOOKUP_BATCH).zip(sums.chunks(LOOKUP_BATCH * self.width));
+        for (batch, (keys, sums)) in batches.enumerate() {
+            let candidates = match hints {
+                Some(hints) => &hints[batch * LOOKUP_BATCH..][..keys.len()],
+                None => {
+                    self.rows.find_candidates(keys, &mut found[..keys.len()]);
+                    &found[..keys.len()]
+                }
+            };
             if self.admit_after > 1 {
-                for (&key, (_, row)) in keys.iter().zip(&candidates) {
-                    if row.is_none() {
-                        self.counters.prefetch_key(key);
-                    }
+                for (&key, _) in keys.iter().zip(candidates).filter(|(_, row)| **row == NO_ROW) {
+                    self.counters.prefetch_key(key);
                 }
             }
             vectors::with_widest_simd(
                 #[inline(always)]
-                || self.update_batch(keys, &candidates, sums, kernel, now),
+                || {
+                    with_constant_width(
+                        self.width,
+                        #[inline(always)]
+                        |width| self.update_batch(keys, candidates, sums, kernel, now, width),
+                    )
+                },
             )?;
         }
         let evict_after = self.evict_after;
@@ -155,29 +240,28 @@ impl Sparse {
         Ok(())
     }
 
-    /// Updates the rows of one batch of keys, whose candidate rows have been looked up.
+    /// Updates the rows of one batch of keys. Each candidate is a guess at its key's row.
     #[inline(always)]
     fn update_batch(
         &mut self,
         keys: &[u64],
-        candidates: &[Candidate],
+        candidates: &[u32],
         sums: &[f32],
         kernel: &OptimizerKernel,
         now: UpdateNumber,
+        width: usize,
     ) -> Result<(), Error> {
-        let (width, evict_after) = (self.width, self.evict_after);
-        let first_rows =
-            candidates.iter().take(PREFETCH_DISTANCE).filter_map(|candidate| candidate.1);
-        first_rows.for_each(|row| self.rows.prefetch_for_write(row));
+        let evict_after = self.evict_after;
+        candidates
+            .iter()
+            .take(PREFETCH_DISTANCE)
+            .for_each(|&row| self.rows.prefetch_for_write(row));
         for (position, sums) in sums.chunks_exact(width).enumerate() {
-            if let Some(&(_, Some(row))) = candidates.get(position + PREFETCH_DISTANCE) {
+            if let Some(&row) = candidates.get(position + PREFETCH_DISTANCE) {
                 self.rows.prefetch_for_write(row);
             }
-            let key = keys[position];
-            let mut values = match candidates[position].1 {
-                Some(row) => self.rows.change(row)?,
-                None => &mut [],
-            };
+            let (key, row) = (keys[position], candidates[position]);
+            let mut values = if row < self.rows.len() { self.rows.change(row)? } else { &mut [] };
             if values.is_empty() || key_of(values) != key || now.has_expired(values, evict_after) {
                 let Some(row) = self.find_or_admit(key, kernel, now)? else { continue };
                 values = self.rows.change(row)?;
@@ -309,13 +393,14 @@ impl Sparse {
     }
 }
 
-/// Copies a row's weights. The widths 1 and 8 are copied inline, because calling `memcpy` would
-/// take longer than the copy.
+/// Calls `work(width)`. For the usual short rows the width is then a constant, so that inlined code
+/// takes a few instructions for each row, and no loop.
 #[inline(always)]
-fn copy(target: &mut [f32], source: &[f32]) {
-    match (target, source) {
-        ([target], [source]) => *target = *source,
-        (target, source) if source.len() == 8 => target[..8].copy_from_slice(&source[..8]),
-        (target, source) => target.copy_from_slice(source),
+fn with_constant_width<T>(width: usize, work: impl FnOnce(usize) -> T) -> T {
+    match width {
+        1 => work(1),
+        8 => work(8),
+        16 => work(16),
+        _ => work(width),
     }
 }

@@ -19,13 +19,15 @@ const LOOKUP_COST: usize = 64;
 /// A row's sum is prefetched this many rows before it is added to.
 const PREFETCH_DISTANCE: usize = 16;
 /// The most bytes that an entry of [`RowSums`] takes besides its values.
-const SUM_BYTES: usize = 48;
+const SUM_BYTES: usize = 52;
 
 /// The values that one rank pushed for one table in one step.
 pub struct PushedTable {
     /// The `u64` keys, each at most once. A dense table has none.
     pub keys: Buf,
     pub values: Buf,
+    /// For each key, the `u32` number of the row at which the rank's pull found it, if that is known.
+    pub rows: Option<Buf>,
 }
 
 /// A change to one table, which is applied before the step's gradients.
@@ -60,6 +62,8 @@ pub struct RowSums {
     /// Each key's index in `keys`, which is also the index of its row in `values`.
     positions: HashMap<u64, usize>,
     keys: Vec<u64>,
+    /// Each key's entry of [`PushedTable::rows`]. It is shorter than `keys` if a part had none.
+    rows: Vec<u32>,
     values: Vec<f32>,
     /// Scratch space for `add`: the position of each key that is being added.
     key_positions: Vec<usize>,
@@ -248,9 +252,9 @@ impl TableStep {
         if is_summing && self.summed_parts == 0 && self.next == 0 {
             sums.clear();
         }
-        let (keys, values) = match self.parts.get(self.summed_parts) {
-            Some(part) => (part.keys.as_slice(), part.values.as_slice()),
-            None => (sums.keys.as_slice(), sums.values.as_slice()),
+        let (keys, hints, values) = match self.parts.get(self.summed_parts) {
+            Some(part) => (part.keys.as_slice(), part.hints(), part.values.as_slice()),
+            None => (&sums.keys[..], Some(&sums.rows[..]), &sums.values[..]),
         };
         let width = values.len() / keys.len().max(1);
         let row_cost = width + LOOKUP_COST;
@@ -263,7 +267,9 @@ impl TableStep {
         if !is_summing {
             match &self.change {
                 TableChange::Update(kernel) => {
-                    table.update(&keys[rows], &values[span], kernel, now)?
+                    let hints = hints.filter(|hints| hints.len() == keys.len());
+                    let hints = hints.map(|hints| &hints[rows.clone()]);
+                    table.update(&keys[rows], hints, &values[span], kernel, now)?
                 }
                 TableChange::Write(content) => {
                     table.write(&keys[rows], &values[span], *content, now)?
@@ -278,7 +284,8 @@ impl TableStep {
             allocator.charge_scratch(4 * span.len() + SUM_BYTES * rows.len())?;
             sums.charged_values = needed_values;
         }
-        sums.add(&part.keys.as_slice()[rows], &part.values.as_slice()[span], table.width());
+        let hints = part.hints().map_or(&[][..], |hints| &hints[rows.clone()]);
+        sums.add(&part.keys.as_slice()[rows], hints, &part.values.as_slice()[span], table.width());
         if is_end {
             self.summed_parts += 1;
         }
@@ -286,21 +293,29 @@ impl TableStep {
     }
 }
 
+impl PushedTable {
+    fn hints(&self) -> Option<&[u32]> {
+        self.rows.as_ref().map(Buf::as_slice)
+    }
+}
+
 impl RowSums {
     fn clear(&mut self) {
         self.positions.clear();
         self.keys.clear();
+        self.rows.clear();
         self.values.clear();
     }
 
     /// Adds each key's row of `values` to that key's sum.
-    fn add(&mut self, keys: &[u64], values: &[f32], width: usize) {
+    fn add(&mut self, keys: &[u64], hints: &[u32], values: &[f32], width: usize) {
         // Look up all keys before adding any row, so that the lookups' cache misses overlap.
         self.key_positions.clear();
-        for &key in keys {
+        for (index, &key) in keys.iter().enumerate() {
             let position = *self.positions.entry(key).or_insert(self.keys.len());
             if position == self.keys.len() {
                 self.keys.push(key);
+                self.rows.extend(hints.get(index));
             }
             self.key_positions.push(position);
         }

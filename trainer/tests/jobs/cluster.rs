@@ -102,6 +102,7 @@ impl Job {
             replay_memory: 1 << 30,
             saving_period: None,
             keeps_one_pass: false,
+            looks_ahead: true,
             threads: 1.try_into().unwrap(),
             gpus: None,
         };

@@ -81,10 +81,10 @@ impl Session {
             return Ok(None);
         }
         let (step, state_shard) = (self.step(), self.config.layout.shard_of_rank(self.config.rank));
-        let Some((Reply::Pulled(progress), body)) = self.peers[state_shard].reply.take() else {
+        let Some((Reply::Pulled(pulled), body)) = self.peers[state_shard].reply.take() else {
             for shard in 0..self.peers.len() {
                 let pull =
-                    Pull { version: step, parts: Vec::new(), wants_state: shard == state_shard };
+                    Pull { version: step, wants_state: shard == state_shard, ..Pull::default() };
                 self.request(
                     shard,
                     Request::Pull(pull).with_body(Vec::new()),
@@ -96,7 +96,8 @@ impl Session {
         for peer in &mut self.peers {
             peer.reply = None;
         }
-        let (member, finished) = (self.phase.expect_member(), progress.is_last);
+        let (member, finished) =
+            (self.phase.expect_member(), pulled.progress.unwrap_or_default().is_last);
         member.step_state = if finished {
             StepState::Finished
         } else {

@@ -39,8 +39,13 @@ impl Session {
     fn leave(&mut self, phase: Phase, request: Request) {
         let has_asked_before = self.is_leaving();
         self.phase = phase;
+        self.give_up_pulls_before(u64::MAX);
         let message = request.with_body(Vec::new());
         for shard in 0..self.peers.len() {
+            if self.peers[shard].pulls.in_flight() > 0 {
+                // The request would wait behind a pull that may never be answered.
+                self.reconnect(shard, "an unanswered pull was given up");
+            }
             if has_asked_before && self.peers[shard].pending.is_some() {
                 // This shard did not answer in time, and is not waited for a second time.
                 self.peers[shard].pending = None;

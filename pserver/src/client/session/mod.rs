@@ -9,6 +9,7 @@ mod leaving;
 mod log;
 mod peer;
 mod phase;
+mod pulls;
 mod pushing;
 mod reading;
 mod recovery;
@@ -25,6 +26,7 @@ pub use joining::Resume;
 use log::PushLog;
 use peer::{ConnectionState, ExpectedReply, PendingRequest, ShardPeer};
 use phase::{Phase, StepState};
+pub use pulls::PendingPull;
 use pushing::ListBackoff;
 use recovery::RecoveryTimer;
 
@@ -63,6 +65,8 @@ pub struct Session {
     /// The run that an earlier process of this trainer was part of.
     pub expected_run: Option<u64>,
     log: PushLog,
+    /// The id of the latest pull. The pull of a rank's saved state has the id 0.
+    last_pull_id: u64,
     list_backoff: ListBackoff,
     /// When a shard's stall notice was last logged.
     last_notice: Option<Instant>,
@@ -83,6 +87,7 @@ impl Session {
             phase: Phase::Outside,
             expected_run: None,
             log: PushLog::new(0, 0, 0),
+            last_pull_id: 0,
             list_backoff: ListBackoff::default(),
             last_notice: None,
             stats: Stats::default(),
@@ -144,7 +149,8 @@ impl Session {
         self.actions.pop_front()
     }
 
-    /// The next message for a shard: a Hello, then the pushes that it lacks, then the pending request.
+    /// The next message for a shard: a Hello, then the pushes that it lacks, then the pending
+    /// request, and then the pulls.
     pub fn poll_message(&mut self, shard: usize) -> Option<Message> {
         let peer = &mut self.peers[shard];
         match &mut peer.connection {
@@ -168,7 +174,9 @@ impl Session {
                 }
             }
         }
-        let pending = peer.pending.as_mut().filter(|pending| !pending.is_sent)?;
+        let Some(pending) = peer.pending.as_mut().filter(|pending| !pending.is_sent) else {
+            return peer.pulls.next_request();
+        };
         pending.is_sent = true;
         Some(pending.message.clone())
     }
@@ -221,6 +229,13 @@ impl Session {
             Reply::Aborted(failure) if !is_leaving => {
                 Err(failure.heard_from(Origin::Shard(shard as u32)).into_error())
             }
+            Reply::Values(_) => peer.receive_values(body, None),
+            Reply::Pulled(pulled) if pulled.id != 0 => {
+                peer.receive_values(body, Some(pulled.progress.unwrap_or_default()))?;
+                peer.flaps = None;
+                self.stop_recovery_timer_if_caught_up(now);
+                Ok(())
+            }
             reply => {
                 peer.pending = None;
                 peer.flaps = None;
@@ -262,7 +277,7 @@ impl Session {
     }
 
     fn cancel_request(&mut self, shard: usize) {
-        // Replies carry no id, so a late reply on this connection would be mistaken for the reply
+        // Only pulls have ids, so a late reply on this connection would be mistaken for the reply
         // to the next request.
         if self.peers[shard].pending.take().is_some_and(|old| old.is_sent) {
             self.reconnect(shard, "an unanswered request was given up");

@@ -1,12 +1,13 @@
-//! What a trainer knows of one shard, and the one request that it may have pending there.
+//! What a trainer knows of one shard, and the requests that it has pending there.
 
+use std::io;
 use std::time::Instant;
-use std::{io, mem};
 
 use outrigger_transport::{BufMut, Disconnect, Message, Pool};
 
 use super::log::ReplayCursor;
-use crate::wire::{Described, MAX_BLOB, Reply, RunInfo};
+use super::pulls::ShardPulls;
+use crate::wire::{Described, MAX_BLOB, Progress, Pulled, Reply, RunInfo};
 use crate::{Error, FailureKind};
 
 /// A session's view of one shard: the connection, the shard's checkpoints, and the pending request.
@@ -31,6 +32,8 @@ pub struct ShardPeer {
     pub greeted_version: u64,
     /// The connections that broke since the shard last answered or made progress, if any.
     pub flaps: Option<FlapCounter>,
+    pub pulls: ShardPulls,
+    /// The one request besides pulls that may be in flight.
     pub pending: Option<PendingRequest>,
     /// The reply to the last request and its body, until the caller collects them.
     pub reply: Option<(Reply, Vec<BufMut>)>,
@@ -76,12 +79,6 @@ pub enum ExpectedReply {
     Checked,
     Listed,
     Inspected,
-    /// Weights, to be received into `buffer_count` buffers. The link has the buffers while the body
-    /// arrives.
-    Weights {
-        buffers: Vec<BufMut>,
-        buffer_count: usize,
-    },
     /// The rank's saved state.
     State,
     /// A page of a scan, with up to `limit` rows of `width` values.
@@ -100,12 +97,6 @@ impl ShardPeer {
 
     pub fn is_down(&self) -> bool {
         matches!(self.connection, ConnectionState::Down)
-    }
-
-    /// Whether a pull is pending, or answered and not yet collected.
-    pub fn is_pulling(&self) -> bool {
-        matches!(self.pending, Some(PendingRequest { expects: ExpectedReply::Weights { .. }, .. }))
-            || matches!(self.reply, Some((Reply::Pulled(_), _)))
     }
 
     /// The run that the shard named in its reply to Check, if it has a job.
@@ -148,6 +139,7 @@ impl ShardPeer {
         use ExpectedReply as Expected;
         let sent = self.pending.as_mut().filter(|pending| pending.is_sent);
         let allocate = |len: u64| pool.take(len as usize).map_err(io::Error::other);
+        let misfit = || Disconnect::Protocol("an answer that fits no question".into());
         match (reply, sent.map(|pending| &mut pending.expects), body_len) {
             (Reply::Greeted(_), _, 0) if matches!(self.connection, ConnectionState::Greeting) => {
                 Ok(Vec::new())
@@ -167,40 +159,45 @@ impl ShardPeer {
                 Some(Expected::Job { .. }),
                 ..=MAX_BLOB,
             )
-            | (Reply::Pulled(_), Some(Expected::State), ..=MAX_BLOB) => {
+            | (Reply::Pulled(Pulled { id: 0, .. }), Some(Expected::State), ..=MAX_BLOB) => {
                 Ok(vec![allocate(body_len)?])
             }
-            (Reply::Pulled(_), Some(Expected::Weights { buffers, .. }), _)
-                if buffers.iter().map(|buffer| buffer.len() as u64).sum::<u64>() == body_len =>
-            {
-                Ok(mem::take(buffers))
+            (Reply::Values(pull), _, _) => {
+                self.pulls.buffers_for_values(pull.id, body_len).ok_or_else(misfit)
+            }
+            (Reply::Pulled(pulled), _, _) => {
+                let buffers = self.pulls.buffers_for_last_reply(pulled, body_len, pool);
+                buffers.map_err(io::Error::other)?.ok_or_else(misfit)
             }
             (Reply::Scanned(page), Some(Expected::Rows { limit, width }), _)
                 if page.rows <= *limit && page.rows * (8 + 4 * *width) == body_len =>
             {
                 Ok(vec![allocate(8 * page.rows)?, allocate(4 * *width * page.rows)?])
             }
-            _ => Err(Disconnect::Protocol("an answer that fits no question".into())),
+            _ => Err(misfit()),
         }
     }
 
-    /// Records the end of the connection, and makes the pending request ready to be sent again.
+    /// Takes the body of a reply to a pull. `progress` is given with the pull's last reply.
+    pub fn receive_values(
+        &mut self,
+        body: Vec<BufMut>,
+        progress: Option<Progress>,
+    ) -> Result<(), Error> {
+        let received = self.pulls.receive_body(body, progress);
+        received.map_err(|problem| self.give_up(FailureKind::Other, problem))
+    }
+
+    /// Records the end of the connection, and makes the pending requests ready to be sent again.
     /// `unfilled` has the buffers of a body that was arriving. Fails if a pull has lost any of them.
     pub fn go_down(&mut self, unfilled: Vec<BufMut>) -> Result<(), Error> {
         self.connection = ConnectionState::Down;
-        let was_pull_arriving = matches!(self.arriving.take(), Some(Reply::Pulled(_)));
-        let Some(pending) = &mut self.pending else { return Ok(()) };
-        pending.is_sent = false;
-        if was_pull_arriving
-            && let ExpectedReply::Weights { buffers, buffer_count } = &mut pending.expects
-        {
-            *buffers = unfilled;
-            if buffers.len() != *buffer_count {
-                let cause = "its connection ended, and the device kept its buffers";
-                return Err(self.give_up(FailureKind::Other, cause));
-            }
+        self.arriving = None;
+        if let Some(pending) = &mut self.pending {
+            pending.is_sent = false;
         }
-        Ok(())
+        let recovered = self.pulls.handle_lost(unfilled);
+        recovered.map_err(|problem| self.give_up(FailureKind::Other, problem))
     }
 
     /// The error with which a trainer gives up on this shard.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::pulls::PendingPull;
 use crate::Job;
 use crate::wire::RunInfo;
 
@@ -57,7 +58,10 @@ pub enum StepState {
     /// The trainer has joined or started over, and its caller has yet to fetch the saved state.
     MustResume,
     /// The trainer must pull before it pushes, which keeps it within one step of every shard.
-    MustPull,
+    MustPull {
+        /// The empty pull that stands in, if the caller pushes without having pulled.
+        barrier: Option<PendingPull>,
+    },
     /// Every shard has answered a pull at this step, so the trainer may push.
     Pulled {
         /// The tables in the parts of this step's push that were sent ahead.

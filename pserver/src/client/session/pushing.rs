@@ -6,7 +6,7 @@ use outrigger_transport::{Buf, Message};
 
 use super::Session;
 use super::log::PushLog;
-use super::peer::{ConnectionState, ExpectedReply, ShardPeer};
+use super::peer::{ConnectionState, ExpectedReply};
 use super::phase::StepState;
 use crate::client::step::{CheckedPush, Step};
 use crate::client::tensors::{Gradient, Selection};
@@ -41,11 +41,13 @@ impl Session {
         now: Instant,
     ) -> Result<Option<()>, Error> {
         self.job()?;
-        if matches!(self.phase.step_state(), Some(StepState::MustPull)) {
-            if !self.peers.iter().any(ShardPeer::is_pulling) {
-                self.pull(&[])?;
-            }
-            if self.poll_pulled()?.is_none() {
+        if let StepState::MustPull { barrier } = &mut self.phase.expect_member().step_state {
+            let pull = match barrier.take() {
+                Some(pull) => pull,
+                None => self.start_pull(&[], false)?,
+            };
+            if self.poll_pulled(&pull)?.is_none() {
+                self.phase.expect_member().step_state = StepState::MustPull { barrier: Some(pull) };
                 return Ok(None);
             }
         }
@@ -166,9 +168,13 @@ impl Session {
         }
         let makes_checkpoint = self.makes_checkpoint(step.kind);
         self.log.close_step(messages);
+        self.give_up_pulls_before(self.step());
         let member = self.phase.expect_member();
-        member.step_state =
-            if step.kind == StepKind::Last { StepState::Finished } else { StepState::MustPull };
+        member.step_state = if step.kind == StepKind::Last {
+            StepState::Finished
+        } else {
+            StepState::MustPull { barrier: None }
+        };
         if makes_checkpoint {
             member.latest_checkpoint = self.log.step();
         }

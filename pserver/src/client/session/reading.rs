@@ -1,17 +1,21 @@
 //! Pulls, scans and inspections. One method starts each of them, and another polls for its result.
 
+use std::sync::Arc;
+
 use outrigger_transport::BufMut;
 
 use super::Session;
 use super::peer::ExpectedReply;
 use super::phase::StepState;
+use super::pulls::{PendingPull, PullPlan, ShardPull};
 use crate::client::tensors::{self, Pulled, Rows, ScanPage, Selection, TableState, Want};
 use crate::placement::Layout;
-use crate::wire::{self, Inspect, Progress, Reply, Request, page_rows};
+use crate::wire::{self, Inspect, MAX_PULLS, Pull, Reply, Request, page_rows};
 use crate::{Content, Error, FailureKind, Initializer, Job, Shape};
 
 impl Session {
-    pub fn pull(&mut self, wants: &[Want<'_>]) -> Result<(), Error> {
+    /// Starts a pull of the present step or, with `is_ahead`, of the next.
+    pub fn start_pull(&mut self, wants: &[Want<'_>], is_ahead: bool) -> Result<PendingPull, Error> {
         let job = self.job()?;
         if wants.len() > Job::MAX_TABLES {
             return Err(Error::Invalid(format!(
@@ -20,36 +24,65 @@ impl Session {
                 wants.len()
             )));
         }
-        let selections = wants
-            .iter()
-            .map(|&want| Selection::new(want, job, self.config.layout))
-            .collect::<Result<Vec<_>, _>>()?;
-        let requests =
-            tensors::pull_messages(self.step(), &selections, self.config.layout, &self.pool)?;
-        for (shard, (message, pieces)) in requests.into_iter().enumerate() {
-            self.request(
-                shard,
-                message,
-                ExpectedReply::Weights { buffer_count: pieces.len(), buffers: pieces },
-            );
+        if self.peers.iter().any(|peer| peer.pulls.awaited() >= MAX_PULLS) {
+            return Err(Error::Invalid(format!(
+                "{MAX_PULLS} pulls are in flight already; wait for one, or put more tables into each"
+            )));
         }
-        Ok(())
+        let mut order: Vec<_> = (0..wants.len()).collect();
+        order.sort_by_key(|&want| matches!(wants[want], Want::Dense(_) | Want::DenseState(..)));
+        let layout = self.config.layout;
+        let selections = order.iter().map(|&want| Selection::new(wants[want], job, layout));
+        let selections = selections.collect::<Result<Vec<_>, _>>()?;
+        let row_bytes = selections.iter().filter_map(Selection::row_bytes).collect();
+        let version = self.step() + u64::from(is_ahead);
+        let pull = PendingPull(Arc::new(PullPlan { version, wants: order, row_bytes }));
+        self.last_pull_id += 1;
+        let head = Pull { version, id: self.last_pull_id, is_ahead, ..Pull::default() };
+        let requests = tensors::pull_messages(&head, &selections, layout, &self.pool)?;
+        for (shard, (request, pieces)) in requests.into_iter().enumerate() {
+            self.peers[shard].pulls.free_given_up();
+            if self.peers[shard].pulls.in_flight() >= MAX_PULLS {
+                self.reconnect(shard, "too many pulls were given up");
+            }
+            self.peers[shard].pulls.add(ShardPull::new(head.id, &pull, request, pieces));
+        }
+        Ok(pull)
     }
 
-    pub fn poll_pulled(&mut self) -> Result<Option<Pulled>, Error> {
+    /// Whether `pull` is of the present step, and has been neither collected nor given up.
+    pub fn can_wait(&self, pull: &PendingPull) -> bool {
+        pull.step() == self.step() && self.peers[0].pulls.has_answered(pull).is_some()
+    }
+
+    pub fn poll_pulled(&mut self, pull: &PendingPull) -> Result<Option<Pulled>, Error> {
         self.job()?;
-        if !self.is_answered() {
+        if !self.can_wait(pull) {
+            let (pulled, present) = (pull.step(), self.step());
+            return Err(Error::Invalid(if pulled == present {
+                "this pull's result was taken already, or the client has started over since".into()
+            } else {
+                format!("this pull is for step {pulled}, but the client is at step {present}")
+            }));
+        }
+        if !self.peers.iter().all(|peer| peer.pulls.has_answered(pull) == Some(true)) {
             return Ok(None);
         }
         let member = self.phase.expect_member();
-        if matches!(member.step_state, StepState::MustPull) {
+        if matches!(member.step_state, StepState::MustPull { .. }) {
             member.step_state = StepState::Pulled { pushed_tables: Vec::new() };
         }
-        let progress = match self.peers[0].reply {
-            Some((Reply::Pulled(progress), _)) => progress,
-            _ => Progress::default(),
-        };
-        Ok(Some(Pulled::assemble(progress, self.take_replies().map(|(_, pieces)| pieces))))
+        let mut shares = self.peers.iter_mut().map(|peer| peer.pulls.collect(pull));
+        let (progress, first) = shares.next().expect("a job has a shard");
+        let pieces = [first].into_iter().chain(shares.map(|(_, pieces)| pieces));
+        Ok(Some(Pulled::assemble(progress, &pull.0.wants, pieces)))
+    }
+
+    /// Gives up the pulls of the versions below `version`.
+    pub(super) fn give_up_pulls_before(&mut self, version: u64) {
+        for peer in &mut self.peers {
+            peer.pulls.give_up_before(version);
+        }
     }
 
     pub fn scan(

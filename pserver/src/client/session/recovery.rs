@@ -74,7 +74,9 @@ impl Session {
     /// back at the step where it lost a connection. Call it when a pull has been answered.
     pub(super) fn stop_recovery_timer_if_caught_up(&mut self, now: Instant) {
         let is_ready = |peer: &ShardPeer| {
-            peer.pending.is_none() && matches!(peer.connection, ConnectionState::Ready(_))
+            peer.pending.is_none()
+                && !peer.pulls.awaits(self.log.step())
+                && matches!(peer.connection, ConnectionState::Ready(_))
         };
         if let Some(timer) = &self.recovery
             && self.log.step() >= timer.step
@@ -140,6 +142,7 @@ impl Session {
         }
         self.stats.restarts += 1;
         self.list_backoff = Default::default();
+        self.give_up_pulls_before(u64::MAX);
         // The first id was random, so the next one is still no other trainer's.
         self.config.session_id = self.config.session_id.wrapping_add(1);
         for shard in 0..self.peers.len() {

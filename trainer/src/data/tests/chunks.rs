@@ -84,7 +84,8 @@ fn batches_and_positions_are_the_same_when_they_are_built_ahead() {
         let mut taken = Vec::<(Batch, Position)>::new();
         let outcome = source.with_batches(from, |batches| {
             while taken.last().is_none_or(|(batch, _)| batch.rows() > 0) {
-                let prepared = batches.next_batch()?;
+                let mut prepared = Default::default();
+                batches.next_batch(&mut prepared)?;
                 taken.push((prepared.batch.clone(), prepared.position_after));
             }
             Ok(())

@@ -1,0 +1,213 @@
+//! Answers pulls a slice at a time, so that some rows travel while others are gathered.
+//!
+//! A pull that came a version ahead gets its rows while the ranks still compute. Its last reply
+//! follows the step, and brings again the rows that the step has changed.
+
+use outrigger_transport::{Buf, BufMut, ConnectionId};
+
+use super::{Dispatch, DispatchResult, Shard, protocol_violation};
+use crate::store::{RankPush, RowHints, Sparse, StepChanges, Store, Values};
+use crate::wire::{MAX_PULLS, Pull, PullId, Pulled, Reply};
+use crate::{Content, Error};
+
+/// Finding a row takes about as long as gathering this many values.
+const LOOKUP_COST: usize = 16;
+
+/// Says whether a connection's send queue takes another message.
+pub type HasRoom<'a> = &'a dyn Fn(ConnectionId) -> bool;
+
+/// A pull that the shard has accepted, and has not finished answering.
+pub struct OpenPull {
+    id: u64,
+    version: u64,
+    wants_state: bool,
+    sparse_parts: Vec<SparsePart>,
+    /// The table and the plane of each dense part. Their values follow all rows.
+    dense_parts: Vec<(usize, usize)>,
+}
+
+/// The rows of one table that a pull asks for.
+struct SparsePart {
+    table: usize,
+    keys: Buf,
+    stored_only: bool,
+    /// The number of each sent key's row, as `u32` values.
+    rows: BufMut,
+    /// How many of the keys' rows have been sent.
+    sent: usize,
+    /// The positions of the rows that a step has changed since they were sent.
+    changed: Vec<u32>,
+}
+
+impl OpenPull {
+    fn has_sent_all_rows(&self) -> bool {
+        self.sparse_parts.iter().all(|part| part.sent == part.keys().len())
+    }
+
+    /// Gathers the next slice of rows.
+    fn next_rows(&mut self, store: &Store) -> Result<Vec<Buf>, Error> {
+        let mut budget = store.allocator.chunk_config.pull_slice_len;
+        let mut body = Vec::new();
+        for part in &mut self.sparse_parts {
+            let (table, keys) = (part.table_in(store), &part.keys.as_slice()[part.sent..]);
+            let row_cost = table.width() + LOOKUP_COST;
+            let keys = &keys[..keys.len().min(budget.div_ceil(row_cost))];
+            if keys.is_empty() {
+                continue;
+            }
+            let rows = &mut part.rows.as_mut_slice()[part.sent..][..keys.len()];
+            let mut weights = store.allocator.allocate_scratch(4 * table.width() * keys.len())?;
+            table.gather(keys, rows, part.stored_only, store.now(), weights.as_mut_slice());
+            body.push(weights.freeze());
+            part.sent += keys.len();
+            budget = budget.saturating_sub(row_cost * keys.len());
+        }
+        Ok(body)
+    }
+
+    /// Adds to `body` what follows the rows in the last reply, and returns that reply's head.
+    fn finish(&mut self, store: &Store, rank: u32, body: &mut Vec<Buf>) -> Result<Pulled, Error> {
+        for &(table, plane) in &self.dense_parts {
+            let Values::Dense(dense) = &store.tables[table].values else {
+                panic!("table {table} is not dense");
+            };
+            body.extend_from_slice(dense.plane(plane));
+        }
+        let mut changed_rows = Vec::new();
+        if self.sparse_parts.iter().any(|part| !part.changed.is_empty()) {
+            for part in &mut self.sparse_parts {
+                changed_rows.push(part.changed.len() as u64);
+                body.extend(part.changed_rows(store)?);
+            }
+        }
+        if self.wants_state {
+            body.extend(store.states.get(&rank).cloned());
+        }
+        Ok(Pulled { id: self.id, progress: Some(store.progress), changed_rows })
+    }
+}
+
+impl SparsePart {
+    fn keys(&self) -> &[u64] {
+        self.keys.as_slice()
+    }
+
+    fn table_in<'a>(&self, store: &'a Store) -> &'a Sparse {
+        store.sparse(self.table).expect("the part's table is sparse")
+    }
+
+    /// The positions of the changed rows, and their present weights.
+    fn changed_rows(&mut self, store: &Store) -> Result<[Buf; 2], Error> {
+        let (table, allocator) = (self.table_in(store), &store.allocator);
+        let mut weights = allocator.allocate_scratch(4 * table.width() * self.changed.len())?;
+        table.gather_again(
+            &self.changed,
+            self.keys.as_slice(),
+            self.rows.as_mut_slice(),
+            self.stored_only,
+            store.now(),
+            weights.as_mut_slice(),
+        );
+        Ok([allocator.pool.copy(&self.changed)?, weights.freeze()])
+    }
+}
+
+impl Shard {
+    /// Accepts a pull once the shard is at its version or, for a pull ahead, at the one before.
+    pub(super) fn pull(&mut self, id: ConnectionId, pull: &Pull, keys: &[Buf]) -> DispatchResult {
+        self.rank_of(id)?;
+        let store = &self.state.expect_loaded().store;
+        let may_begin = pull.is_ahead && store.version() + 1 == pull.version;
+        if store.version() != pull.version && !may_begin {
+            return Ok(Dispatch::Deferred);
+        }
+        let (mut sparse_parts, mut dense_parts) = (Vec::new(), Vec::new());
+        for (part, keys) in pull.parts.iter().zip(keys) {
+            let plane = Content::from_wire(part.content).and_then(Content::plane);
+            let plane =
+                plane.ok_or_else(|| protocol_violation("a pull of whole rows or counters"))?;
+            let table = part.table as usize;
+            if store.sparse(table).is_none() {
+                dense_parts.push((table, plane));
+                continue;
+            }
+            if !dense_parts.is_empty() {
+                return Err(protocol_violation("a pull of rows after a dense table"));
+            }
+            let rows = match self.allocator.allocate_scratch(keys.len() / 2) {
+                Ok(rows) => rows,
+                Err(error) => return Ok(Dispatch::Failed(error)),
+            };
+            let (keys, stored_only, changed) = (keys.clone(), part.stored_only, Vec::new());
+            sparse_parts.push(SparsePart { table, keys, stored_only, rows, sent: 0, changed });
+        }
+        let open = &mut self.inboxes.get_mut(&id).expect("the connection is open").pulls;
+        if open.len() >= MAX_PULLS {
+            return Err(protocol_violation("too many pulls in flight"));
+        }
+        let Pull { id, version, wants_state, .. } = *pull;
+        open.push(OpenPull { id, version, wants_state, sparse_parts, dense_parts });
+        Ok(Dispatch::Done)
+    }
+
+    /// The connections that have room for a reply to a pull of the present version or, with
+    /// `is_ahead`, for rows of the next version. Each comes with the index of its oldest such pull.
+    pub(super) fn due_pulls<'a>(
+        &'a self,
+        is_ahead: bool,
+        has_room: HasRoom<'a>,
+    ) -> impl Iterator<Item = (ConnectionId, usize)> {
+        let version = self.state.serving_store().map(|store| store.version() + u64::from(is_ahead));
+        let is_due = move |pull: &OpenPull| {
+            Some(pull.version) == version && !(is_ahead && pull.has_sent_all_rows())
+        };
+        self.inboxes.iter().filter_map(move |(&id, inbox)| {
+            let index = inbox.pulls.iter().position(is_due)?;
+            has_room(id).then_some((id, index))
+        })
+    }
+
+    /// Sends one reply for each of the [`due_pulls`](Self::due_pulls), and says whether there were
+    /// any.
+    pub(super) fn answer_pulls(
+        &mut self,
+        is_ahead: bool,
+        has_room: HasRoom,
+    ) -> Result<bool, Error> {
+        let due: Vec<_> = self.due_pulls(is_ahead, has_room).collect();
+        for &(id, index) in &due {
+            let store = &self.state.expect_loaded().store;
+            let inbox = self.inboxes.get_mut(&id).expect("answering closes no connection");
+            let rank = inbox.rank.expect("only a rank may pull");
+            let mut body = inbox.pulls[index].next_rows(store)?;
+            let reply = if is_ahead || !inbox.pulls[index].has_sent_all_rows() {
+                Reply::Values(PullId { id: inbox.pulls[index].id })
+            } else {
+                let mut pull = inbox.pulls.remove(index);
+                let pulled = pull.finish(store, rank, &mut body)?;
+                for SparsePart { table, keys, rows, .. } in pull.sparse_parts {
+                    self.ranks[rank].hints.insert(table, RowHints { keys, rows: rows.freeze() });
+                }
+                Reply::Pulled(pulled)
+            };
+            self.metrics.sent_bytes += body.iter().map(|buffer| buffer.len() as u64).sum::<u64>();
+            self.send(id, reply, body);
+        }
+        Ok(!due.is_empty())
+    }
+
+    /// Notes, in each pull ahead, which of the rows sent so far the step of `pushes` will change.
+    /// Call it before that step begins.
+    pub(super) fn note_changes(&mut self, pushes: &[RankPush]) {
+        let store = &self.state.expect_loaded().store;
+        let mut changes = StepChanges::new(store, pushes);
+        for inbox in self.inboxes.values_mut() {
+            // Only a peer that breaks the protocol pushes before its pull has been answered.
+            inbox.pulls.retain(|pull| pull.version > store.version());
+            for part in inbox.pulls.iter_mut().flat_map(|pull| &mut pull.sparse_parts) {
+                let keys = &part.keys.as_slice()[..part.sent];
+                part.changed = changes.positions_among(part.table, keys, part.rows.as_slice());
+            }
+        }
+    }
+}
