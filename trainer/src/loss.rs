@@ -47,22 +47,34 @@ impl Loss {
 
     /// Returns the weighted sum of the batch's losses, and writes its gradient with respect to `outputs`.
     pub fn differentiate(self, outputs: &[f32], batch: &Batch, gradient: &mut [f32]) -> f64 {
-        let gradients = gradient.chunks_exact_mut(outputs.len() / batch.rows());
-        let differentiate = |(sample, gradient): (Sample<'_>, &mut [f32])| {
-            let Sample { outputs, label, weight } = sample;
-            if self == Self::SquaredError {
+        let width = outputs.len() / batch.rows();
+        let samples = self.samples(outputs, batch).zip(gradient.chunks_exact_mut(width));
+        if self == Self::SquaredError {
+            let differentiate = |(sample, gradient): (Sample<'_>, &mut [f32])| {
+                let Sample { outputs, label, weight } = sample;
                 gradient[0] = (2.0 * weight * (f64::from(outputs[0]) - f64::from(label))) as f32;
-                return weight * self.of(sample);
-            }
-            let (log_normalizer, first_class) =
-                (self.log_normalizer(outputs), u32::from(self == Self::Logistic));
+                weight * self.of(sample)
+            };
+            return samples.map(differentiate).sum();
+        }
+        // Each of the three slow functions has a loop of its own. No call then waits for the result
+        // of the call before, so the processor overlaps them.
+        let rows = outputs.chunks_exact(width);
+        let mut log_normalizers: Vec<f64> =
+            rows.clone().map(|row| self.exponentials(row)).collect();
+        for (value, row) in log_normalizers.iter_mut().zip(rows) {
+            *value = self.log_normalizer_from(row, *value);
+        }
+        let first_class = u32::from(self == Self::Logistic);
+        let differentiate = |((sample, gradient), log_normalizer): ((_, &mut [f32]), f64)| {
+            let Sample { outputs, label, weight } = sample;
             for ((gradient, &logit), class) in gradient.iter_mut().zip(outputs).zip(first_class..) {
                 let probability = libm::exp(f64::from(logit) - log_normalizer);
                 *gradient = (weight * (probability - f64::from(class == label as u32))) as f32;
             }
             weight * (log_normalizer - self.logit(outputs, label))
         };
-        self.samples(outputs, batch).zip(gradients).map(differentiate).sum()
+        samples.zip(log_normalizers).map(differentiate).sum()
     }
 
     /// Returns the probability of each logit's class.
@@ -92,13 +104,33 @@ impl Loss {
 
     /// The logarithm of the sum of `exp(logit)` over the classes.
     fn log_normalizer(self, logits: &[f32]) -> f64 {
-        let largest = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
-        if self == Self::Logistic {
-            return largest.max(0.0) + libm::log1p(libm::exp(-largest.abs()));
-        }
-        let sum = logits.iter().map(|&logit| libm::exp(f64::from(logit) - largest)).sum();
-        largest + libm::log(sum)
+        self.log_normalizer_from(logits, self.exponentials(logits))
     }
+
+    /// The sum of `exp(logit - largest logit)` over the classes. For the logistic loss, the sum
+    /// leaves out the larger logit, whose term is 1.
+    #[inline]
+    fn exponentials(self, logits: &[f32]) -> f64 {
+        let largest = largest(logits);
+        if self == Self::Logistic {
+            return libm::exp(-largest.abs());
+        }
+        logits.iter().map(|&logit| libm::exp(f64::from(logit) - largest)).sum()
+    }
+
+    /// Completes [`Self::log_normalizer`], given the result of [`Self::exponentials`].
+    #[inline]
+    fn log_normalizer_from(self, logits: &[f32], exponentials: f64) -> f64 {
+        match self {
+            Self::Logistic => largest(logits).max(0.0) + libm::log1p(exponentials),
+            _ => largest(logits) + libm::log(exponentials),
+        }
+    }
+}
+
+#[inline]
+fn largest(logits: &[f32]) -> f64 {
+    logits.iter().copied().fold(f32::MIN, f32::max).into()
 }
 
 #[cfg(test)]

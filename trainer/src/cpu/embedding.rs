@@ -1,50 +1,109 @@
 //! Embedding lookups: each key's row times the key's weight, either as a sequence or added up.
 
-use std::ops::Range;
+use std::iter;
 
 use super::matrix::add_scaled;
 use super::{BackwardContext, Layer, LayerContext};
-use crate::model::Embedding;
+use crate::model::{Embedding, runs};
+
+/// Work on one vector of an embedding's output, and on the table's rows that it is the sum of.
+trait VectorOp {
+    /// Handles the output's vector number `index`. `keys` gives the slot and the weight of each of
+    /// the vector's keys.
+    fn run(&mut self, width: usize, index: usize, keys: impl Iterator<Item = (u32, f32)>);
+}
+
+/// The forward pass, which sums the rows of each vector.
+struct SumRows<'a> {
+    rows: &'a [f32],
+    output: &'a mut [f32],
+}
+
+/// The backward pass, which adds the gradient of each vector to those of its rows.
+struct AddToRows<'a> {
+    gradient: &'a [f32],
+    rows: &'a mut [f32],
+}
+
+/// A sum of at most this many values is kept in registers.
+const MAX_REGISTER_WIDTH: usize = 16;
+
+impl VectorOp for SumRows<'_> {
+    #[inline(always)]
+    fn run(&mut self, width: usize, index: usize, keys: impl Iterator<Item = (u32, f32)>) {
+        let output = &mut self.output[index * width..][..width];
+        let row = |slot: u32| &self.rows[slot as usize * width..][..width];
+        if width <= MAX_REGISTER_WIDTH {
+            let sum = &mut [0.0; MAX_REGISTER_WIDTH][..width];
+            for (slot, weight) in keys {
+                add_scaled(sum, weight, row(slot));
+            }
+            output.copy_from_slice(sum);
+        } else {
+            output.fill(0.0);
+            for (slot, weight) in keys {
+                add_scaled(output, weight, row(slot));
+            }
+        }
+    }
+}
+
+impl VectorOp for AddToRows<'_> {
+    #[inline(always)]
+    fn run(&mut self, width: usize, index: usize, keys: impl Iterator<Item = (u32, f32)>) {
+        let gradient = &self.gradient[index * width..][..width];
+        for (slot, weight) in keys {
+            add_scaled(&mut self.rows[slot as usize * width..][..width], weight, gradient);
+        }
+    }
+}
 
 impl Embedding {
-    /// Calls `visit` for every key of the batch in order, with the key's range in the output, its
-    /// weight, and its range in the table.
-    fn for_each_key(
-        &self,
-        ctx: &LayerContext<'_>,
-        visit: impl FnMut(Range<usize>, f32, Range<usize>),
-    ) {
+    /// Runs `op` on every vector of the output, in order.
+    #[inline(always)]
+    fn for_each_vector(&self, ctx: &LayerContext<'_>, op: impl VectorOp) {
         // With a constant width, a short row takes a few instructions instead of a loop.
         match self.width {
-            1 => self.for_each_key_of_width(1, ctx, visit),
-            4 => self.for_each_key_of_width(4, ctx, visit),
-            8 => self.for_each_key_of_width(8, ctx, visit),
-            16 => self.for_each_key_of_width(16, ctx, visit),
-            width => self.for_each_key_of_width(width, ctx, visit),
+            1 => self.for_each_vector_of_width(1, ctx, op),
+            4 => self.for_each_vector_of_width(4, ctx, op),
+            8 => self.for_each_vector_of_width(8, ctx, op),
+            16 => self.for_each_vector_of_width(16, ctx, op),
+            width => self.for_each_vector_of_width(width, ctx, op),
         }
     }
 
     #[inline(always)]
-    fn for_each_key_of_width(
+    fn for_each_vector_of_width(
         &self,
         width: usize,
         ctx: &LayerContext<'_>,
-        mut visit: impl FnMut(Range<usize>, f32, Range<usize>),
+        mut op: impl VectorOp,
     ) {
-        let range_of = |index: usize| index * width..index * width + width;
         let (keys, bounds) = (ctx.keys(self.fields), ctx.bounds(self.fields));
-        let (weights, slots) = (keys.weights.as_slice(), keys.slots.as_slice());
-        let mut key = bounds[0];
-        let Some(fields) = self.fields_per_sum else {
-            for (index, key) in (key..bounds[bounds.len() - 1]).enumerate() {
-                visit(range_of(index), weights[key], range_of(slots[key] as usize));
+        let all = bounds[0]..bounds[bounds.len() - 1];
+        let (slots, weights) = (&keys.slots[all.clone()], &keys.weights[all]);
+        match self.fields_per_sum {
+            None => {
+                for (index, (&slot, &weight)) in slots.iter().zip(weights).enumerate() {
+                    op.run(width, index, iter::once((slot, weight)));
+                }
             }
-            return;
-        };
-        for (index, ends) in bounds[1..].chunks_exact(fields).enumerate() {
-            while key < ends[fields - 1] {
-                visit(range_of(index), weights[key], range_of(slots[key] as usize));
-                key += 1;
+            // Single keys are the usual case, and need neither their bounds nor their weights.
+            Some(1) if keys.has_single_keys() => {
+                for (index, &slot) in slots.iter().enumerate() {
+                    op.run(width, index, iter::once((slot, 1.0)));
+                }
+            }
+            Some(fields) if keys.has_single_keys() => {
+                for (index, slots) in slots.chunks_exact(fields).enumerate() {
+                    op.run(width, index, slots.iter().map(|&slot| (slot, 1.0)));
+                }
+            }
+            Some(fields) => {
+                for (index, run) in runs(bounds, fields).enumerate() {
+                    let slots = slots[run.clone()].iter().copied();
+                    op.run(width, index, slots.zip(weights[run].iter().copied()));
+                }
             }
         }
     }
@@ -52,23 +111,11 @@ impl Embedding {
 
 impl Layer for Embedding {
     fn forward(&mut self, ctx: &LayerContext<'_>, output: &mut [f32]) {
-        output.fill(0.0);
-        let rows = ctx.parameter(self.fields.table);
-        self.for_each_key(
-            ctx,
-            #[inline(always)]
-            |output_range, weight, row| add_scaled(&mut output[output_range], weight, &rows[row]),
-        );
+        self.for_each_vector(ctx, SumRows { rows: ctx.parameter(self.fields.table), output });
     }
 
     fn backward(&mut self, ctx: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {
         let rows = back.parameters[self.fields.table].values();
-        self.for_each_key(
-            ctx,
-            #[inline(always)]
-            |output_range, weight, row| {
-                add_scaled(&mut rows[row], weight, &back.gradient[output_range])
-            },
-        );
+        self.for_each_vector(ctx, AddToRows { gradient: back.gradient, rows });
     }
 }

@@ -1,10 +1,11 @@
 //! Samples in the form that a model reads.
 
 use super::classes::ClassIndex;
-use super::encoding::{Encoding, Moments};
+use super::encoding::Encoding;
 use super::record::RecordLayout;
 use super::schema::Label;
 use super::sketch::{self, CountMinSketch};
+use super::standardiser::Standardiser;
 
 /// A batch of samples, stored row after row. The buffers are reused from step to step.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,10 +19,11 @@ pub(crate) struct Batch {
     pub numbers: Vec<f32>,
     /// The keys of every field of every row. Equal values have equal keys, whatever their column.
     pub keys: Vec<u64>,
-    /// The multiplier of each key: the feature's value in LibSVM, and 1 in a table.
+    /// The multiplier of each key, which is the feature's value in LibSVM. Empty for a table, where
+    /// every multiplier is 1.
     pub weights: Vec<f32>,
-    /// For every field of every row, the index in `keys` at which the field ends. A field may be
-    /// empty.
+    /// For every field of every row, the index in `keys` at which the field ends. A field may
+    /// have no key. The list is empty if the schema gives every field exactly one key.
     pub field_ends: Vec<usize>,
     /// For a loss that needs the frequencies of one column's values: a hash of each row's whole
     /// value in that column.
@@ -58,7 +60,7 @@ impl Batch {
 /// Turns packed records into the rows of a batch, by scaling numbers and numbering classes.
 pub(super) struct Encoder<'a> {
     pub record_layout: RecordLayout,
-    moments: &'a [Moments],
+    standardiser: Standardiser,
     classes: ClassIndex,
     /// The field whose values become the batch's `items`, if the loss needs any.
     counted_field: Option<usize>,
@@ -79,14 +81,14 @@ pub(crate) enum Weighting {
 
 impl<'a> Encoder<'a> {
     pub fn new(
-        encoding: &'a Encoding,
+        encoding: &Encoding,
         record_layout: RecordLayout,
         counts: Option<&'a CountMinSketch>,
         weighting: Weighting,
     ) -> Self {
         Self {
             record_layout,
-            moments: &encoding.moments,
+            standardiser: Standardiser::new(&encoding.moments),
             classes: ClassIndex::new(&encoding.classes),
             counted_field: encoding.schema.counted_field(),
             counts,
@@ -95,6 +97,7 @@ impl<'a> Encoder<'a> {
     }
 
     /// Adds a row to the batch. Returns `None` if the record was not packed for this encoding.
+    #[inline]
     pub fn append(&self, record: &[u8], batch: &mut Batch) -> Option<()> {
         let record = self.record_layout.unpack(record)?;
         batch.labels.push(match self.record_layout.label {
@@ -102,25 +105,21 @@ impl<'a> Encoder<'a> {
             Label::Number => f32::from_bits(record.label as u32),
             Label::Positive | Label::None => 1.0,
         });
-        let weight = decode_f64s(record.weight).next();
+        let weight = record.weight.first().copied().map(f64::from_le_bytes);
         let (mean_weight, row_weight) = match self.weighting {
             Weighting::Relative { mean } => (mean, weight.unwrap_or(1.0)),
             Weighting::AsWritten => (1.0, 1.0),
         };
         batch.sample_weights.extend(weight.map(|weight| (weight / mean_weight) as f32));
-        let numbers = decode_f64s(record.numbers).zip(self.moments);
-        batch.numbers.extend(numbers.map(|(number, moments)| moments.standardise(number)));
+        self.standardiser.append(record.numbers, &mut batch.numbers);
         batch.numbers.extend(record.pixels.iter().map(|&pixel| f32::from(pixel) / 255.0));
 
         let (first_key, first_field) = (batch.keys.len(), batch.field_ends.len());
         batch.keys.extend(record.keys.iter().copied().map(u64::from_le_bytes));
-        batch.weights.extend(decode_f32s(record.values));
-        batch.weights.resize(batch.keys.len(), 1.0);
         if self.record_layout.is_libsvm {
+            batch.weights.extend(record.values.iter().copied().map(f32::from_le_bytes));
             batch.field_ends.push(batch.keys.len());
-        } else if record.lengths.is_empty() {
-            batch.field_ends.extend(first_key + 1..batch.keys.len() + 1);
-        } else {
+        } else if !record.lengths.is_empty() {
             let (mut end, mut lengths) = (first_key, record.lengths.iter());
             for &is_sequence in &self.record_layout.is_sequence {
                 end += if is_sequence { u32::from_le_bytes(*lengths.next()?) as usize } else { 1 };
@@ -129,21 +128,15 @@ impl<'a> Encoder<'a> {
         }
 
         if let Some(field) = self.counted_field {
-            let ends = &batch.field_ends[first_field..];
-            let start = field.checked_sub(1).map_or(first_key, |before| ends[before]);
-            let item = sketch::item(&batch.keys[start..ends[field]]);
+            let keys = match &batch.field_ends[first_field..] {
+                [] => first_key + field..first_key + field + 1,
+                ends => field.checked_sub(1).map_or(first_key, |before| ends[before])..ends[field],
+            };
+            let item = sketch::item(&batch.keys[keys]);
             batch.items.push(item);
             let count = self.counts.map(|counts| counts.count(item) / row_weight);
             batch.item_counts.extend(count.map(|count| (count as f32).min(f32::MAX)));
         }
         Some(())
     }
-}
-
-fn decode_f32s(bytes: &[[u8; 4]]) -> impl Iterator<Item = f32> {
-    bytes.iter().copied().map(f32::from_le_bytes)
-}
-
-fn decode_f64s(bytes: &[[u8; 8]]) -> impl Iterator<Item = f64> {
-    bytes.iter().copied().map(f64::from_le_bytes)
 }

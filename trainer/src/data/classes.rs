@@ -1,7 +1,9 @@
 //! Decides which labels are classes, in which order, and which are outliers: labels that are
 //! probably mistakes.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+
+use hashbrown::HashMap;
 
 use super::record::{RecordReader, label_id};
 use super::settings::MAX_CLASSES;
@@ -32,6 +34,7 @@ impl ClassIndex {
         Self(index)
     }
 
+    #[inline]
     pub fn of(&self, label_id: u64) -> Option<u32> {
         self.0.get(&label_id).copied()
     }

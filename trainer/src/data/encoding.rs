@@ -55,15 +55,6 @@ pub(crate) struct FieldSummary {
 
 impl Moments {
     pub const IDENTITY: Self = Self { mean: 0.0, std: 1.0, range: None };
-
-    /// A missing value counts as the mean, and so does any value of a column that never varied.
-    pub fn standardise(&self, number: f64) -> f32 {
-        if number.is_nan() || self.std == 0.0 {
-            return 0.0;
-        }
-        let number = self.range.map_or(number, |[first, last]| number.max(first).min(last));
-        ((number - self.mean) / self.std) as f32
-    }
 }
 
 impl Encoding {

@@ -50,6 +50,7 @@ mod schema;
 mod settings;
 mod share;
 mod sketch;
+mod standardiser;
 mod stream;
 mod table;
 #[cfg(test)]

@@ -16,7 +16,10 @@ use crate::error::Result;
 pub(super) const WINDOW_BYTES: u64 = 32 << 20;
 /// Shuffled records lie anywhere in the window, so each is prefetched into the CPU's cache this
 /// many records early.
-const PREFETCH_DISTANCE: usize = 8;
+const PREFETCH_DISTANCE: usize = 16;
+/// The CPU itself prefetches the rest of a longer record.
+const MAX_PREFETCH_BYTES: usize = 512;
+const CACHE_LINE_BYTES: usize = 64;
 
 /// Where a [`Sampler`] is in the data: the next record to draw. Checkpoints store the position, so
 /// that a job can resume.
@@ -72,15 +75,16 @@ impl<'a> Sampler<'a> {
         batch.clear();
         while batch.rows() < rows && position.window < self.windows {
             self.load(position.pass, position.window)?;
+            let bytes = &*self.window.bytes;
             let remaining = self.window.records.get(position.record..).unwrap_or_default();
             for (index, record) in remaining.iter().take(rows - batch.rows()).enumerate() {
                 if let Some(upcoming) = remaining.get(index + PREFETCH_DISTANCE) {
-                    // A record seldom starts a cache line, so its last byte may be in one more.
-                    for byte in (upcoming.start..upcoming.end + 63).step_by(64).take(8) {
-                        prefetch_index(&*self.window.bytes, byte.min(upcoming.end));
+                    let end = upcoming.end.min(upcoming.start + MAX_PREFETCH_BYTES);
+                    for line in upcoming.start / CACHE_LINE_BYTES..end.div_ceil(CACHE_LINE_BYTES) {
+                        prefetch_index(bytes, line * CACHE_LINE_BYTES);
                     }
                 }
-                let record = &self.window.bytes[record.clone()];
+                let record = &bytes[record.clone()];
                 self.encoder.append(record, batch).ok_or_else(|| self.cache.discard())?;
                 position.record += 1;
             }

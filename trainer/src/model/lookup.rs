@@ -1,5 +1,6 @@
 //! Gathers from a batch the keys to look up in a sparse table.
 
+use std::mem;
 use std::ops::Range;
 
 use crate::data::Batch;
@@ -42,6 +43,8 @@ pub(crate) struct BatchKeys {
     pub slots: Vec<u32>,
     /// Where each field's keys start, and where the last one's end.
     bounds: Vec<usize>,
+    /// Whether every field has exactly one key, of weight 1, as in most tables.
+    has_single_keys: bool,
 }
 
 impl Lookup {
@@ -75,42 +78,59 @@ impl Lookup {
         let (first, part) = self.part_at(position);
         let (index, bounds) = (position - first, &gathered.bounds[rows * first..]);
         let starts = (0..rows).map(move |row| row * part.len() + index);
-        (self.salted(key, index as u64), starts.map(move |start| bounds[start]..bounds[start + 1]))
+        (
+            key.wrapping_add(self.salt(index as u64)),
+            starts.map(move |start| bounds[start]..bounds[start + 1]),
+        )
     }
 
-    /// Salts `key` for the field at position `index` of its part.
+    /// The number that is added to the keys of the field at position `index` of its part.
     #[inline]
-    fn salted(&self, key: u64, index: u64) -> u64 {
-        key.wrapping_add(index.wrapping_mul(if self.keeps_ids { 0 } else { FIELD_SALT }))
+    fn salt(&self, index: u64) -> u64 {
+        index.wrapping_mul(if self.keeps_ids { 0 } else { FIELD_SALT })
     }
 
     /// Collects this lookup's keys and their weights from `batch`.
     pub fn gather(&self, batch: &Batch, into: &mut BatchKeys) {
+        let had_single_keys = mem::replace(&mut into.has_single_keys, batch.field_ends.is_empty());
+        into.keys.clear();
+        // With single keys, the weights and the bounds of the previous batch are still right.
+        if !(had_single_keys && into.has_single_keys) {
+            into.weights.clear();
+            into.bounds.clear();
+        }
+        if into.has_single_keys {
+            self.gather_single_keys(batch, into);
+        } else {
+            self.gather_key_lists(batch, into);
+        }
+        into.weights.resize(into.keys.len(), 1.0);
+    }
+
+    fn gather_single_keys(&self, batch: &Batch, BatchKeys { keys, bounds, .. }: &mut BatchKeys) {
+        for fields in &self.parts {
+            let salts: Vec<u64> = (0..fields.len() as u64).map(|index| self.salt(index)).collect();
+            for row in batch.keys.chunks_exact(self.fields_per_row) {
+                let salted = move |(&field, &salt): (&usize, &u64)| row[field].wrapping_add(salt);
+                keys.extend(fields.iter().zip(&salts).map(salted));
+            }
+        }
+        bounds.truncate(keys.len() + 1);
+        bounds.extend(bounds.len()..keys.len() + 1);
+    }
+
+    fn gather_key_lists(&self, batch: &Batch, into: &mut BatchKeys) {
         let BatchKeys { keys, weights, bounds, .. } = into;
-        keys.clear();
-        weights.clear();
-        bounds.clear();
         bounds.push(0);
-        let salted = |key: u64, index: u64| self.salted(key, index);
-        // The usual batch has exactly one key in every field, and takes a faster path.
-        let has_single_keys = batch.field_ends.iter().copied().eq(1..batch.keys.len() + 1);
         for fields in &self.parts {
             for first in (0..batch.field_ends.len()).step_by(self.fields_per_row) {
-                let indexed_fields = fields.iter().map(|field| first + field).enumerate();
-                if has_single_keys {
-                    bounds.extend(keys.len() + 1..keys.len() + fields.len() + 1);
-                    weights.extend(indexed_fields.clone().map(|(_, field)| batch.weights[field]));
-                    keys.extend(
-                        indexed_fields
-                            .map(|(index, field)| salted(batch.keys[field], index as u64)),
-                    );
-                    continue;
-                }
-                for (index, field) in indexed_fields {
+                for (field, index) in fields.iter().map(|field| first + field).zip(0..) {
                     let start = field.checked_sub(1).map_or(0, |before| batch.field_ends[before]);
-                    let range = start..batch.field_ends[field];
-                    weights.extend_from_slice(&batch.weights[range.clone()]);
-                    keys.extend(batch.keys[range].iter().map(|&key| salted(key, index as u64)));
+                    let (range, salt) = (start..batch.field_ends[field], self.salt(index));
+                    if !batch.weights.is_empty() {
+                        weights.extend_from_slice(&batch.weights[range.clone()]);
+                    }
+                    keys.extend(batch.keys[range].iter().map(|key| key.wrapping_add(salt)));
                     bounds.push(keys.len());
                 }
             }
@@ -119,6 +139,11 @@ impl Lookup {
 }
 
 impl BatchKeys {
+    /// Whether every field has exactly one key, of weight 1.
+    pub fn has_single_keys(&self) -> bool {
+        self.has_single_keys
+    }
+
     /// Returns where the keys of each of one layer's fields start, row after row, and where the
     /// last field's keys end.
     pub fn bounds(&self, fields: Fields, rows: usize) -> &[usize] {
@@ -132,4 +157,29 @@ impl BatchKeys {
 pub(crate) fn runs(bounds: &[usize], fields_per_run: usize) -> impl Iterator<Item = Range<usize>> {
     let firsts = (0..bounds.len() - 1).step_by(fields_per_run);
     firsts.map(move |field| bounds[field] - bounds[0]..bounds[field + fields_per_run] - bounds[0])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reused_keys_keep_nothing_of_an_earlier_batch() {
+        let lookup =
+            Lookup { parts: vec![vec![1], vec![0, 1]], keeps_ids: true, fields_per_row: 2 };
+        let mut into = BatchKeys::default();
+        let mut gather = |keys: &[u64], weights: &[f32], field_ends: &[usize]| {
+            let (keys, weights, field_ends) = (keys.into(), weights.into(), field_ends.into());
+            lookup.gather(&Batch { keys, weights, field_ends, ..Batch::default() }, &mut into);
+            (into.keys.clone(), into.weights.clone(), into.bounds.clone())
+        };
+        let one_row = (vec![6, 5, 6], vec![1.0; 3], vec![0, 1, 2, 3]);
+        let two_rows = (vec![6, 8, 5, 6, 7, 8], vec![1.0; 6], vec![0, 1, 2, 3, 4, 5, 6]);
+        assert_eq!(gather(&[5, 6], &[], &[]), one_row);
+        assert_eq!(gather(&[5, 6, 7, 8], &[], &[]), two_rows);
+        assert_eq!(gather(&[5, 6], &[], &[]), one_row);
+        let lists = (vec![5, 6], vec![0.5, 2.0], vec![0, 0, 2, 2]);
+        assert_eq!(gather(&[5, 6], &[0.5, 2.0], &[2, 2]), lists);
+        assert_eq!(gather(&[5, 6, 7, 8], &[], &[]), two_rows);
+    }
 }

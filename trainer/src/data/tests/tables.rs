@@ -8,7 +8,7 @@ fn numbers_are_standardised_and_categories_hashed() {
     assert_eq!(batch.labels, [0.0, 1.0, 1.0, 0.0]);
     assert_eq!(batch.numbers, [-1.0, 1.0, -1.0, 1.0]);
     assert_eq!(batch.keys, [OSLO, ROME, ROME, OSLO]);
-    assert_eq!(batch.field_ends, [1, 2, 3, 4]);
+    assert!(batch.field_ends.is_empty() && batch.weights.is_empty());
 }
 
 #[test]
