@@ -17,6 +17,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use outrigger_pserver::{BufMut, Pool};
+use rustix::fs::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
@@ -33,6 +34,8 @@ use crate::json;
 /// is stored in 64. Their sizes decide the order of the samples, and a stored job holds a position
 /// in that order, so they must not change.
 const BLOCK_BYTES: usize = 16 << 10;
+/// Blocks are written this many bytes at a time, which stay in the CPU's cache.
+const WRITE_BYTES: usize = 512 << 10;
 const WORD_BYTES: u64 = size_of::<u64>() as u64;
 
 /// The numbers of records and keys in a data set, for all ranks together.
@@ -73,12 +76,14 @@ struct CacheFooter {
 /// Writes a cache under a temporary name, and renames the file once it is complete.
 pub(super) struct CacheWriter {
     path: PathBuf,
-    file: BufWriter<NamedTempFile>,
+    file: NamedTempFile,
     /// The offset at which each finished block ends, kept in a second temporary file.
     block_ends: BufWriter<NamedTempFile>,
     pub counts: Option<CountMinSketch>,
-    /// The records of the block that is being filled.
-    block: Vec<u8>,
+    /// The finished blocks that have not been written, and then the block that is being filled.
+    unwritten: Vec<u8>,
+    /// Where in `unwritten` the last block starts.
+    block_start: usize,
     blocks: u64,
     block_bytes: u64,
     /// The bytes of the current block that do not count as nominal bytes.
@@ -91,10 +96,11 @@ impl CacheWriter {
     pub fn create(folder: &Folder, path: &Path) -> Result<Self> {
         Ok(Self {
             path: path.to_owned(),
-            file: BufWriter::with_capacity(1 << 20, folder.draft()?),
+            file: folder.draft()?,
             block_ends: BufWriter::new(folder.draft()?),
             counts: None,
-            block: Vec::new(),
+            unwritten: Vec::new(),
+            block_start: 0,
             blocks: 0,
             block_bytes: 0,
             non_nominal_bytes_in_block: 0,
@@ -103,14 +109,14 @@ impl CacheWriter {
     }
 
     pub fn append(&mut self, record: &Record, record_layout: &RecordLayout) -> Result<()> {
-        let length_at = self.block.len();
-        let start = length_at + WORD_BYTES as usize;
-        self.block.resize(start, 0);
-        record_layout.pack(record, &mut self.block);
-        let length = (self.block.len() - start) as u64;
-        self.block[length_at..start].copy_from_slice(&length.to_le_bytes());
+        let length_at = self.unwritten.len();
+        self.unwritten.extend_from_slice(&0u64.to_le_bytes());
+        let start = self.unwritten.len();
+        record_layout.pack(record, &mut self.unwritten);
+        let length = (self.unwritten.len() - start) as u64;
+        self.unwritten[length_at..start].copy_from_slice(&length.to_le_bytes());
         self.non_nominal_bytes_in_block += record_layout.bytes_beyond_nominal();
-        if self.block.len() - self.non_nominal_bytes_in_block >= BLOCK_BYTES {
+        if self.block().len() - self.non_nominal_bytes_in_block >= BLOCK_BYTES {
             self.end_block().map_err(Error::storage(&self.path))?;
         }
         Ok(())
@@ -121,24 +127,37 @@ impl CacheWriter {
         self.publish(info).map_err(Error::storage(&path))
     }
 
-    /// Writes the current block with its checksum, and starts an empty block.
+    /// The block that is being filled.
+    fn block(&self) -> &[u8] {
+        &self.unwritten[self.block_start..]
+    }
+
+    /// Ends the current block with its checksum, and starts an empty block.
     fn end_block(&mut self) -> io::Result<()> {
-        let checksum = checksum(self.blocks, &self.block);
-        self.block.extend_from_slice(&checksum);
-        self.file.write_all(&self.block)?;
+        let checksum = checksum(self.blocks, self.block());
+        self.unwritten.extend_from_slice(&checksum);
         self.blocks += 1;
-        self.block_bytes += self.block.len() as u64;
+        self.block_bytes += self.block().len() as u64;
         self.non_nominal_bytes_before +=
             std::mem::take(&mut self.non_nominal_bytes_in_block) as u64;
-        self.block.clear();
+        if self.unwritten.len() >= WRITE_BYTES {
+            // ext4 takes half the time to write to space that has been allocated in one piece. If
+            // the file system cannot do that, or is full, the write decides.
+            let bytes = self.unwritten.len() as u64;
+            let _ = fallocate(&self.file, FallocateFlags::empty(), self.block_bytes - bytes, bytes);
+            self.file.write_all(&self.unwritten)?;
+            self.unwritten.clear();
+        }
+        self.block_start = self.unwritten.len();
         self.block_ends.write_all(&self.block_bytes.to_le_bytes())
     }
 
     /// Appends the offsets, the counts and the footer, and gives the file its final name.
     fn publish(mut self, info: CacheInfo) -> io::Result<Cache> {
-        if !self.block.is_empty() {
+        if !self.block().is_empty() {
             self.end_block()?;
         }
+        self.file.write_all(&self.unwritten)?;
         let mut block_ends = self.block_ends.into_inner()?;
         block_ends.rewind()?;
         self.file.write_all(&0u64.to_le_bytes())?;
@@ -159,11 +178,10 @@ impl CacheWriter {
         self.file.write_all(&sealed)?;
         self.file.write_all(&(sealed.len() as u64).to_le_bytes())?;
 
-        let file = self.file.into_inner()?.persist(&self.path)?;
+        // The file is not synced, so a short job never sends it to the disk. A cache that a power
+        // loss damages fails a checksum, and is built again.
+        let file = self.file.persist(&self.path)?;
         file.unlock()?;
-        // Training need not wait for the sync: a cache that a power loss damages fails a checksum.
-        let unsynced = file.try_clone()?;
-        std::thread::Builder::new().name("sync".into()).spawn(move || unsynced.sync_data())?;
         Ok(Cache { path: self.path, file, footer, counts: self.counts })
     }
 }

@@ -19,7 +19,11 @@ impl DistinctCounter {
     #[inline]
     pub fn add(&mut self, hash: u64) {
         let register = &mut self.0[(hash >> (u64::BITS - INDEX_BITS)) as usize];
-        *register = (*register).max(hash.trailing_zeros() as u8 + 1);
+        // Few values raise their register, and a branch is faster than a store for every value.
+        let rank = hash.trailing_zeros() as u8 + 1;
+        if rank > *register {
+            *register = rank;
+        }
     }
 
     /// Hashes a number, and counts it.

@@ -1,5 +1,7 @@
 //! Measures the numbers and keys of the training records, for the encoding.
 
+use wide::f64x2;
+
 use super::distinct::DistinctCounter;
 use super::encoding::{Encoding, FieldStats, Moments};
 use super::record::{Record, RecordLayout};
@@ -16,6 +18,9 @@ pub(super) struct FeatureStats {
     /// factor leaves the moments bit for bit the same.
     first_weight: Option<f64>,
     total_weight: f64,
+    /// How many numbers a record has.
+    numbers: usize,
+    /// One entry for every two numbers.
     running_moments: Vec<RunningMoments>,
     /// For each number that is a time, its index and its least and greatest value.
     time_ranges: Vec<(usize, [f64; 2])>,
@@ -37,7 +42,8 @@ impl FeatureStats {
             time_ranges: times
                 .map(|(index, _)| (index, [f64::INFINITY, f64::NEG_INFINITY]))
                 .collect(),
-            running_moments: vec![RunningMoments::default(); schema.numbers()],
+            numbers: schema.numbers(),
+            running_moments: vec![RunningMoments::default(); schema.numbers().div_ceil(2)],
             fields: vec![
                 KeyCounts::default();
                 record_layout.is_sequence.len() + usize::from(record_layout.is_libsvm)
@@ -51,8 +57,10 @@ impl FeatureStats {
     pub fn add(&mut self, record: &Record) {
         let weight =
             record.weight.map_or(1.0, |weight| weight / *self.first_weight.get_or_insert(weight));
-        for (running, &number) in self.running_moments.iter_mut().zip(&record.numbers) {
-            running.add(number, weight);
+        if weight > 0.0 {
+            for (running, pair) in self.running_moments.iter_mut().zip(record.numbers.chunks(2)) {
+                running.add([pair[0], pair[pair.len() - 1]].into(), weight);
+            }
         }
         self.total_weight += weight;
         for (index, [earliest, latest]) in &mut self.time_ranges {
@@ -92,7 +100,7 @@ impl FeatureStats {
                 _ => fresh,
             }
         };
-        (0..self.running_moments.len()).map(moments).collect()
+        (0..self.numbers).map(moments).collect()
     }
 
     /// The scaling that the scanned data alone gives a number.
@@ -100,9 +108,8 @@ impl FeatureStats {
         if self.scaling == Scaling::None {
             return Moments::IDENTITY;
         }
-        let running = &self.running_moments[index];
-        let moments = running.moments();
-        let has_missing = running.weight < self.total_weight;
+        let (moments, weight) = self.running_moments[index / 2].moments_and_weight(index % 2);
+        let has_missing = weight < self.total_weight;
         match self.time_ranges.binary_search_by_key(&index, |&(index, _)| index) {
             Ok(found) => {
                 let range =
@@ -147,30 +154,35 @@ impl FeatureStats {
     }
 }
 
-/// The running mean and sum of squared deviations of one number, by West's weighted form of
-/// Welford's algorithm.
+/// The running means and sums of squared deviations of two numbers, by West's weighted form of
+/// Welford's algorithm. Vector instructions need no branch for missing values, which come at random.
 #[derive(Clone, Default)]
 struct RunningMoments {
-    weight: f64,
-    mean: f64,
-    squared_deviations: f64,
+    weight: f64x2,
+    mean: f64x2,
+    squared_deviations: f64x2,
 }
 
 impl RunningMoments {
     #[inline]
-    fn add(&mut self, number: f64, weight: f64) {
-        if !number.is_nan() && weight > 0.0 {
-            let deviation = number - self.mean;
-            self.weight += weight;
-            // In this form the first value becomes the mean exactly, so a constant has no spread.
-            self.mean += deviation / if weight == 1.0 { self.weight } else { self.weight / weight };
-            self.squared_deviations += weight * deviation * (number - self.mean);
-        }
+    fn add(&mut self, numbers: f64x2, weight: f64) {
+        let deviation = numbers - self.mean;
+        let total = self.weight + weight;
+        // In this form the first value becomes the mean exactly, so a constant has no spread.
+        let mean = self.mean + deviation / if weight == 1.0 { total } else { total / weight };
+        let squared_deviations = self.squared_deviations + weight * deviation * (numbers - mean);
+        let is_missing = numbers.is_nan();
+        self.weight = is_missing.select(self.weight, total);
+        self.mean = is_missing.select(self.mean, mean);
+        self.squared_deviations = is_missing.select(self.squared_deviations, squared_deviations);
     }
 
-    fn moments(&self) -> Moments {
-        let variance = if self.weight > 0.0 { self.squared_deviations / self.weight } else { 0.0 };
-        Moments { mean: self.mean, std: variance.sqrt(), range: None }
+    /// The moments of one of the two numbers, and the weight of the records that have that number.
+    fn moments_and_weight(&self, lane: usize) -> (Moments, f64) {
+        let [weight, mean, squared_deviations] =
+            [self.weight, self.mean, self.squared_deviations].map(|pair| pair.to_array()[lane]);
+        let variance = if weight > 0.0 { squared_deviations / weight } else { 0.0 };
+        (Moments { mean, std: variance.sqrt(), range: None }, weight)
     }
 }
 

@@ -193,13 +193,14 @@ impl RecordLayout {
             out.extend_from_slice(&record.weight.unwrap_or(1.0).to_le_bytes());
         }
         append_values(out, &record.numbers, f64::to_le_bytes);
-        out.extend_from_slice(&record.pixels);
+        append_values(out, &record.pixels, u8::to_le_bytes);
         append_values(out, &record.lengths, u32::to_le_bytes);
         append_values(out, &record.keys, u64::to_le_bytes);
         append_values(out, &record.values, f32::to_le_bytes);
     }
 
     /// Returns `None` if the bytes were not packed with this layout.
+    #[inline]
     pub fn unpack<'a>(&self, bytes: &'a [u8]) -> Option<PackedRecord<'a>> {
         let (label, mut rest) = bytes.split_first_chunk()?;
         let weight = split_off_values(&mut rest, self.has_weight.into())?;
@@ -232,11 +233,7 @@ fn append_values<T: Copy, const N: usize>(
     values: &[T],
     bytes: impl Fn(T) -> [u8; N],
 ) {
-    let start = out.len();
-    out.resize(start + values.len() * N, 0);
-    for (slot, &value) in out[start..].as_chunks_mut().0.iter_mut().zip(values) {
-        *slot = bytes(value);
-    }
+    out.extend(values.iter().copied().flat_map(bytes));
 }
 
 /// Removes `count` values of `N` bytes each from the front of `bytes`.

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
+use super::value::number::ShortNumber;
+
 use crate::error::quoted;
 
 pub(super) const MAX_CLASSES: usize = 10_000;
@@ -81,13 +83,14 @@ pub enum Scaling {
     None,
 }
 
+/// The logarithm is slow, and most numbers that need it are small counts.
+static LOG1P_TABLE: LazyLock<Vec<f64>> =
+    LazyLock::new(|| (0..1 << 14).map(|count| libm::log1p(count.into())).collect());
+
 impl Scaling {
     /// Applies the part of the scaling that comes before standardisation.
     #[inline]
     pub(super) fn apply(self, number: f64) -> f64 {
-        // The logarithm is slow, and most numbers that need it are small counts.
-        static LOG1P_TABLE: LazyLock<Vec<f64>> =
-            LazyLock::new(|| (0..1 << 14).map(|count| libm::log1p(count.into())).collect());
         match self {
             Self::Log if number < 0.0 => 0.0,
             Self::Log => match LOG1P_TABLE.get(number as usize) {
@@ -96,6 +99,18 @@ impl Scaling {
             },
             Self::Standard | Self::None => number,
         }
+    }
+
+    /// Like `apply`, but a count need not be converted to a double and back.
+    #[inline(always)]
+    pub(super) fn apply_to_short(self, number: ShortNumber) -> f64 {
+        if self == Self::Log
+            && number.decimals.is_none()
+            && let Some(&logarithm) = LOG1P_TABLE.get(number.digits as usize)
+        {
+            return logarithm;
+        }
+        self.apply(number.value())
     }
 
     /// Like `apply`, but with the 32-bit rounding that a model of format 1 was trained with.

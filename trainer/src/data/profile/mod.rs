@@ -4,7 +4,7 @@ mod stats;
 
 pub(super) use self::stats::ColumnStats;
 use super::schema::{Column, Format, Label, Role, Schema, ValueType};
-use super::value::{Locale, RowValues, Structure, Value};
+use super::value::Structure;
 use crate::error::Location;
 
 /// The columns of the training table with statistics of their values, from which the schema is
@@ -85,20 +85,15 @@ impl Profile {
 
 /// The statistics of each column in some consecutive rows, to be appended to a [`Profile`].
 #[derive(Default)]
-pub(super) struct PartialProfile(Vec<ColumnStats>);
+pub(super) struct PartialProfile(pub Vec<ColumnStats>);
 
 impl PartialProfile {
-    /// Counts a row's values. `fields` gives the row's field for each of the table's columns.
-    pub fn add(&mut self, row: &impl RowValues, fields: &[Option<usize>], locale: Locale) {
-        self.0.resize_with(fields.len(), ColumnStats::default);
-        for (stats, field) in self.0.iter_mut().zip(fields) {
-            let Some(field) = *field else { continue };
-            match row.value(field) {
-                Value::List(length) => {
-                    stats.add_list((0..length).map(|index| row.item(field, index)), locale)
-                }
-                value => stats.add(value, locale),
-            }
-        }
+    pub fn new(columns: usize) -> Self {
+        Self(vec![ColumnStats::default(); columns])
+    }
+
+    /// Returns the statistics so far, and starts new ones for the rows that follow.
+    pub fn take(&mut self) -> Self {
+        Self(self.0.iter_mut().map(ColumnStats::take).collect())
     }
 }

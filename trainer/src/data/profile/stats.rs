@@ -2,6 +2,9 @@
 //! the rows.
 
 use std::collections::BTreeMap;
+use std::mem;
+
+use wide::u8x16;
 
 use crate::data::distinct::DistinctCounter;
 use crate::data::schema::ValueType;
@@ -11,7 +14,7 @@ use crate::data::value::number::{
 };
 use crate::data::value::time::Time;
 use crate::data::value::truth::TRUTH_WORDS;
-use crate::data::value::{Locale, Value};
+use crate::data::value::{Locale, RowValues, Value};
 
 /// A whole number of 16 digits is an id, since no measurement has as many.
 const MIN_LONG_ID: f64 = 1e15;
@@ -168,14 +171,39 @@ impl ColumnStats {
         }
     }
 
-    #[inline(never)]
-    pub fn add_list<'a>(
-        &mut self,
-        items: impl ExactSizeIterator<Item = Value<'a>>,
-        locale: Locale,
-    ) {
-        *self.lengths.entry(items.len()).or_default() += 1;
-        items.for_each(|item| self.add(item, locale));
+    /// Counts a field of `row`, whatever it holds.
+    pub fn add_field(&mut self, row: &impl RowValues, field: usize, locale: Locale) {
+        match row.value(field) {
+            Value::List(length) => {
+                *self.lengths.entry(length).or_default() += 1;
+                (0..length).for_each(|index| self.add(row.item(field, index), locale));
+            }
+            value => self.add(value, locale),
+        }
+    }
+
+    /// Like [`Self::add`], for text that [`key::is_plain_word`] accepts and whose key is known.
+    #[inline(always)]
+    pub fn add_plain_text(&mut self, text: &[u8], key: u64, locale: Locale) {
+        let is_hex = is_hex(text);
+        // Hexadecimal digits may also be a number such as 12345e67, unless one is another letter.
+        let is_word = match text.try_into() {
+            Ok(digits) if is_hex => has_letter_but_e(digits),
+            _ => text.len() > 5 && text[0].is_ascii_alphabetic(),
+        };
+        if is_word {
+            self.hex += u64::from(is_hex);
+            self.add_hashed_word(text, key);
+        } else {
+            self.add_text(text, locale);
+        }
+    }
+
+    /// Returns the counts, and starts new ones for the rows that follow. The distinct values stay
+    /// counted, which does no harm in [`Self::append`] and makes counting them again faster.
+    pub fn take(&mut self) -> Self {
+        let distinct = self.distinct.clone();
+        mem::replace(self, Self { distinct, ..Self::default() })
     }
 
     /// Adds the counts of the rows that follow those counted so far. The result is the same as if
@@ -215,7 +243,7 @@ impl ColumnStats {
         self.distinct.add_number(time.seconds().to_bits());
     }
 
-    #[inline(always)]
+    #[inline]
     fn add_text(&mut self, text: &[u8], locale: Locale) {
         // Try first the fast path for the kind of value that the column has mostly held so far.
         if self.words <= self.short.count + self.fractions {
@@ -240,8 +268,9 @@ impl ColumnStats {
         }
     }
 
+    /// Like [`Self::add`], for text that has been read as `number`.
     #[inline(always)]
-    fn add_short_text(&mut self, number: ShortNumber, text: &[u8]) {
+    pub fn add_short_text(&mut self, number: ShortNumber, text: &[u8]) {
         if number.decimals.is_some() {
             self.add_number(number.value(), EXACT_IN_DOUBLE);
             return;
@@ -324,11 +353,17 @@ impl ColumnStats {
 
     #[inline(always)]
     fn add_word(&mut self, word: &[u8]) {
-        self.distinct.add(key::hash(word));
+        self.add_hashed_word(word, key::hash(word));
+        self.printed_lists += u64::from(matches!(word, [b'[', .., b']']));
+    }
+
+    /// Counts a word that is no printed list.
+    #[inline(always)]
+    fn add_hashed_word(&mut self, word: &[u8], hash: u64) {
+        self.distinct.add(hash);
         if !self.has_several_words || self.truth_words == self.words {
             self.compare_word(word);
         }
-        self.printed_lists += u64::from(matches!(word, [b'[', .., b']']));
         self.words += 1;
     }
 
@@ -416,10 +451,36 @@ impl ColumnStats {
 /// Whether text is eight hexadecimal digits.
 #[inline(always)]
 fn is_hex(text: &[u8]) -> bool {
-    let classes = |bytes: &[u8; 8]| {
-        bytes.iter().fold(0, |classes, &byte| classes | BYTE_CLASSES[usize::from(byte)])
-    };
-    text.try_into().is_ok_and(|bytes| classes(bytes) & (LETTER | OTHER) == 0)
+    text.try_into().is_ok_and(|bytes| {
+        let bytes = lanes(bytes);
+        (is_within(bytes, b'0', b'9') | is_within(lower_case(bytes), b'a', b'f')).to_bitmask()
+            == 0xff
+    })
+}
+
+/// Whether any of eight hexadecimal digits is a letter other than `e`.
+#[inline(always)]
+fn has_letter_but_e(digits: &[u8; 8]) -> bool {
+    let digits = lower_case(lanes(digits));
+    (is_within(digits, b'a', b'd') | is_within(digits, b'f', b'f')).to_bitmask() != 0
+}
+
+/// Eight bytes as a vector, whose other lanes are zero.
+#[inline(always)]
+fn lanes(bytes: &[u8; 8]) -> u8x16 {
+    bytemuck::cast([*bytes, [0; 8]])
+}
+
+/// Turns ASCII letters into lower case. No other byte becomes a letter.
+#[inline(always)]
+fn lower_case(bytes: u8x16) -> u8x16 {
+    bytes | u8x16::splat(0x20)
+}
+
+/// A mask of the lanes that hold `lowest` to `highest`.
+#[inline(always)]
+fn is_within(bytes: u8x16, lowest: u8, highest: u8) -> u8x16 {
+    bytes.max(u8x16::splat(lowest)).min(u8x16::splat(highest)).simd_eq(bytes)
 }
 
 #[cfg(test)]
@@ -436,20 +497,41 @@ mod tests {
         stats
     }
 
+    /// Counts text through the fast paths that take what the conversion has worked out.
+    fn add_as_in_conversion(stats: &mut ColumnStats, text: &[u8]) {
+        if let Some(number) = Locale::PLAIN.notation.read_short(text) {
+            stats.add_short_text(number, text);
+        } else if key::is_plain_word(text) {
+            stats.add_plain_text(text, key::hash(text), Locale::PLAIN);
+        } else {
+            stats.add(Value::Text(text), Locale::PLAIN);
+        }
+    }
+
     proptest! {
         #[test]
         fn counting_in_two_parts_equals_counting_at_once(
             values in prop::collection::vec(
-                "true|false|yes|no|NA|nan|Infinity|-?[0-9]{1,20}|-?[0-9]{1,3}[.,][0-9]{0,3}|[0-9a-f]{8}|\
+                "true|false|yes|no|NA|nan|Infinity|-?[0-9]{1,20}|-?[0-9]{1,3}[.,][0-9]{0,3}|[0-9a-fA-F]{8}|\
+                 [0-9]{3}[eE][0-9e]{4}|\
                  (USD|R|e|a)[0-9/:^]{5,7}|2024-01-3[01]|01/02/2024|\\[1, 2\\]|[ -~]{0,8}",
                 0..12,
             ),
         ) {
             for cut in 0..=values.len() {
-                let mut stats = stats_of(&values[..cut]);
-                stats.append(stats_of(&values[cut..]));
+                let (mut part, mut stats) = (ColumnStats::default(), ColumnStats::default());
+                for values in [&values[..cut], &values[cut..]] {
+                    values.iter().for_each(|value| add_as_in_conversion(&mut part, value.as_bytes()));
+                    stats.append(part.take());
+                }
                 prop_assert!(stats == stats_of(&values), "cut at {cut}");
             }
+        }
+
+        #[test]
+        fn only_eight_hexadecimal_digits_are_hex(text in "[/0-9:@A-G`a-g\\x10]{7,9}") {
+            let expected = text.len() == 8 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+            prop_assert_eq!(is_hex(text.as_bytes()), expected);
         }
     }
 }

@@ -1,11 +1,14 @@
-//! Turns a row of a table into a record, as the schema says.
+//! Turns a row of a table into a record, as the schema says, and profiles the row's values.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
+use super::fast_path::FastColumn;
 use super::plan::ReadPlan;
 use crate::data::context::Purpose;
 use crate::data::label::read_label;
 use crate::data::names::shell_word;
+use crate::data::profile::{ColumnStats, PartialProfile};
 use crate::data::record::{Record, RowError};
 use crate::data::schema::{Column, Role, Schema, ValueType};
 use crate::data::value::key::{self, KeyError};
@@ -20,36 +23,12 @@ pub(super) struct RowConverter<'a> {
     schema: &'a Schema,
     pub purpose: Purpose,
     pub plan: ReadPlan,
-    /// The fast path of each column.
-    fast_paths: Vec<FastPath>,
+    /// The fast path of each column of the schema, if it has one.
+    fast_columns: Vec<Option<FastColumn>>,
+    /// The profile's columns that no fast path counts, each with its field.
+    profiled_apart: Vec<(usize, usize)>,
     /// A buffer for the canonical spelling of a key.
     spelling: Vec<u8>,
-}
-
-/// A quick way to read the usual values of a column from the given field. It gives the same result
-/// as `convert_column`, which handles all other values.
-#[derive(Clone, Copy)]
-enum FastPath {
-    Number(usize),
-    Word(usize),
-    Id(usize),
-    None,
-}
-
-impl FastPath {
-    fn of(column: &Column, field: Option<usize>) -> Self {
-        let field = field.filter(|_| column.length.is_none() && column.id_limit.is_none());
-        match (field, column.role, column.value_type) {
-            (Some(field), Role::Number, ValueType::Integer | ValueType::Float) => {
-                Self::Number(field)
-            }
-            (Some(field), Role::Category, ValueType::String | ValueType::Untyped) => {
-                Self::Word(field)
-            }
-            (Some(field), Role::Category, ValueType::Integer) => Self::Id(field),
-            _ => Self::None,
-        }
-    }
 }
 
 /// A column of the schema, and the field of this file that holds it.
@@ -62,40 +41,75 @@ struct PlacedColumn<'a> {
 
 impl<'a> RowConverter<'a> {
     pub fn new(schema: &'a Schema, purpose: Purpose, plan: ReadPlan) -> Self {
-        let columns = schema.columns.iter().zip(&plan.fields);
-        let fast_paths = columns.map(|(column, &field)| FastPath::of(column, field)).collect();
-        Self { schema, purpose, plan, fast_paths, spelling: Vec::new() }
+        let mut profiled = plan.profiled.clone();
+        // A fast path parses a number once, so the profile must use the same decimal mark.
+        let can_share_parsing = plan.locale.notation == plan.profile_locale.notation;
+        let mut profile_column_of: BTreeMap<usize, usize> = (profiled.iter().zip(0..))
+            .filter_map(|(field, index)| Some((field.filter(|_| can_share_parsing)?, index)))
+            .collect();
+        let fast_column = |(column, &field): (&Column, &Option<usize>)| {
+            let mut fast = FastColumn::of(column, field?)?;
+            fast.profile_column = profile_column_of.remove(&fast.field);
+            if let Some(index) = fast.profile_column {
+                profiled[index] = None;
+            }
+            Some(fast)
+        };
+        let fast_columns = schema.columns.iter().zip(&plan.fields).map(fast_column).collect();
+        let profiled_apart =
+            (0..).zip(profiled).filter_map(|(index, field)| Some((index, field?))).collect();
+        Self { schema, purpose, plan, fast_columns, profiled_apart, spelling: Vec::new() }
     }
 
-    /// Fills the empty `record` from `row`.
-    pub fn convert(&mut self, row: &impl RowValues, record: &mut Record) -> Result<(), RowError> {
-        let (scaling, locale) = (self.schema.scaling, self.plan.locale);
-        for index in 0..self.fast_paths.len() {
-            match self.fast_paths[index] {
-                FastPath::Number(field) => match row.value(field).number(locale) {
-                    Parsed::Value(number) if (number as f32).is_finite() => {
-                        record.numbers.push(scaling.apply(number))
-                    }
-                    Parsed::Missing => record.numbers.push(f64::NAN),
-                    _ => self.convert_column(row, index, record)?,
-                },
-                FastPath::Word(field) => match row.value(field) {
-                    Value::Text(text) | Value::String(text) if key::is_plain_word(text) => {
-                        record.keys.push(key::hash(text))
-                    }
-                    _ => self.convert_column(row, index, record)?,
-                },
-                FastPath::Id(field) => match row.value(field) {
-                    Value::Text(text) if key::is_plain_id(text) => {
-                        record.keys.push(key::hash(text))
-                    }
-                    _ => self.convert_column(row, index, record)?,
-                },
-                FastPath::None => self.convert_column(row, index, record)?,
+    /// Fills the empty `record` from `row`. Adds all of the row's values to `profile`, even if the
+    /// row turns out to be bad.
+    pub fn convert(
+        &mut self,
+        row: &impl RowValues,
+        record: &mut Record,
+        PartialProfile(profile): &mut PartialProfile,
+    ) -> Result<(), RowError> {
+        for &(column, field) in &self.profiled_apart {
+            profile[column].add_field(row, field, self.plan.profile_locale);
+        }
+        let (mut outcome, mut index) = (Ok(()), 0);
+        loop {
+            index += self.convert_usual_values(index, row, record, profile);
+            let Some(fast) = self.fast_columns.get(index) else { break };
+            if let Some(FastColumn { field, profile_column: Some(column), .. }) = *fast {
+                profile[column].add_field(row, field, self.plan.profile_locale);
             }
+            outcome = outcome.and_then(|()| self.convert_column(row, index, record));
+            index += 1;
         }
         record.kept.extend(self.plan.kept.iter().map(|&field| kept_value(row, field)));
-        Ok(())
+        outcome
+    }
+
+    /// Converts and profiles the columns from `first` on, up to one that needs the general path.
+    /// Returns how many columns that were.
+    #[inline(never)]
+    fn convert_usual_values(
+        &self,
+        first: usize,
+        row: &impl RowValues,
+        record: &mut Record,
+        profile: &mut [ColumnStats],
+    ) -> usize {
+        let columns = &self.fast_columns[first..];
+        for (count, fast) in columns.iter().enumerate() {
+            let Some(fast) = fast else { return count };
+            if !fast.convert(
+                row.value(fast.field),
+                self.schema.scaling,
+                &self.plan,
+                record,
+                profile,
+            ) {
+                return count;
+            }
+        }
+        columns.len()
     }
 
     /// The general path, which converts any value of the schema's column at `index`.

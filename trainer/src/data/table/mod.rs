@@ -3,6 +3,7 @@
 
 mod convert;
 mod delimited;
+mod fast_path;
 mod header;
 mod parallel;
 #[cfg(feature = "parquet")]

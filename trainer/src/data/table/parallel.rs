@@ -47,6 +47,8 @@ pub(super) struct ParallelReader<'a> {
     /// The channel of the current chunk, if more of its parts are to come.
     parts: Option<Receiver<RecordPart>>,
     part: RecordPart,
+    /// Returns used-up parts to the threads, which reuse their memory.
+    spare_parts: SyncSender<RecordPart>,
     /// The line of the last record or bad line.
     line: u64,
 }
@@ -55,6 +57,7 @@ pub(super) struct ParallelReader<'a> {
 struct UnreadRows {
     rows: FilePreview,
     chunks: SyncSender<Receiver<RecordPart>>,
+    spare_parts: Receiver<RecordPart>,
     has_ended: bool,
 }
 
@@ -114,6 +117,7 @@ impl<'a> ParallelReader<'a> {
             chunks: mpsc::sync_channel(0).1,
             parts: None,
             part: RecordPart::default(),
+            spare_parts: mpsc::sync_channel(0).0,
             line: 0,
         })
     }
@@ -128,7 +132,10 @@ impl<'a> ParallelReader<'a> {
         let chunk_bytes = CHUNK_BYTES.max(columns * CHUNK_BYTES_PER_COLUMN);
         let (sender, chunks) = mpsc::sync_channel(threads * QUEUED_CHUNKS_PER_THREAD);
         self.chunks = chunks;
-        let unread = Mutex::new(UnreadRows { rows: preview, chunks: sender, has_ended: false });
+        let spare_parts;
+        (self.spare_parts, spare_parts) = mpsc::sync_channel(threads * QUEUED_CHUNKS_PER_THREAD);
+        let unread =
+            Mutex::new(UnreadRows { rows: preview, chunks: sender, spare_parts, has_ended: false });
         let shared = Arc::new((unread, schema.clone(), spec.clone()));
         for _ in 0..threads {
             let (shared, rows, plan) = (shared.clone(), rows.clone(), self.plan.clone());
@@ -157,7 +164,9 @@ impl<'a> ParallelReader<'a> {
             PartEnd::EndOfFile => return Ok(false),
             PartEnd::Failure(error) => return Err(error),
         }
-        self.part = self.parts.as_ref().and_then(|parts| parts.recv().ok()).expect(NO_PANIC);
+        let part = self.parts.as_ref().and_then(|parts| parts.recv().ok()).expect(NO_PANIC);
+        // Sending fails if the threads have enough spare parts, or have ended.
+        let _ = self.spare_parts.try_send(mem::replace(&mut self.part, part));
         if let Some(profile) = self.context.profile {
             profile.borrow_mut().append(mem::take(&mut self.part.profile));
         }
@@ -204,10 +213,15 @@ fn convert_next_chunk(
     reader: &mut TableReader<'_, DelimitedRows>,
 ) -> Option<()> {
     let (parts, receiver) = mpsc::sync_channel(1);
+    let (mut part, mut record) = (RecordPart::default(), Record::default());
     let mut end = {
         let mut unread = unread.lock().ok().filter(|unread| !unread.has_ended)?;
         // The lock keeps the channels in the order of their chunks.
         unread.chunks.send(receiver).ok()?;
+        if let Ok(spare) = unread.spare_parts.try_recv() {
+            (part.rows, part.values) = (spare.rows, spare.values);
+            part.values.clear();
+        }
         let has_more = reader.rows.chunk.fill(&mut unread.rows, chunk_bytes);
         unread.has_ended = !matches!(has_more, Ok(true));
         match has_more {
@@ -216,7 +230,6 @@ fn convert_next_chunk(
             Err(error) => PartEnd::Failure(error),
         }
     };
-    let (mut part, mut record) = (RecordPart::default(), Record::default());
     loop {
         record.clear();
         let record = match reader.read(&mut record) {
@@ -230,12 +243,12 @@ fn convert_next_chunk(
         };
         part.rows.push_back(ConvertedRow { line: reader.rows.chunk.row().line, record });
         if part.bytes() > MAX_PART_GROWTH * chunk_bytes {
-            part.profile = mem::take(&mut reader.partial_profile);
+            part.profile = reader.partial_profile.take();
             parts.send(RecordPart { end: PartEnd::NextPart, ..mem::take(&mut part) }).ok()?;
         }
     }
     let has_more = matches!(end, PartEnd::NextChunk);
-    let profile = mem::take(&mut reader.partial_profile);
+    let profile = reader.partial_profile.take();
     parts.send(RecordPart { profile, end, ..part }).ok().filter(|()| has_more)
 }
 

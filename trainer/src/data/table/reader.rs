@@ -28,8 +28,8 @@ impl<'a, R: TableRows> TableReader<'a, R> {
     pub fn new(rows: R, mut plan: ReadPlan, context: &ReadContext<'a>) -> Self {
         plan.remove_unread(context);
         let weight_filter = plan.weight_filter(context);
+        let partial_profile = PartialProfile::new(plan.profiled.len());
         let converter = RowConverter::new(context.schema, context.purpose, plan);
-        let partial_profile = PartialProfile::default();
         Self { rows, converter, weight_filter, partial_profile, profile: context.profile }
     }
 
@@ -40,12 +40,8 @@ impl<'a, R: TableRows> TableReader<'a, R> {
     /// Adds the current row to the profile, if there is one, and converts the row into `record`.
     #[inline]
     fn read_row(&mut self, record: &mut Record) -> Result<(), RowError> {
-        let plan = &self.converter.plan;
-        if !plan.profiled.is_empty() {
-            self.partial_profile.add(self.rows.row(), &plan.profiled, plan.profile_locale);
-        }
-        self.rows.check()?;
-        self.converter.convert(self.rows.row(), record)
+        let converted = self.converter.convert(self.rows.row(), record, &mut self.partial_profile);
+        self.rows.check().and(converted)
     }
 }
 
@@ -65,7 +61,7 @@ impl<R: TableRows> RecordReader for TableReader<'_, R> {
                 NextRow::Bad(error) => break Err(error),
                 // Prediction scores an empty row too, so that the scores line up with the rows.
                 NextRow::Empty if self.converter.purpose == Purpose::Prediction => {
-                    break self.converter.convert(&EmptyRow, record);
+                    break self.converter.convert(&EmptyRow, record, &mut self.partial_profile);
                 }
                 NextRow::Empty => {}
                 NextRow::Row if self.has_zero_weight() => {}

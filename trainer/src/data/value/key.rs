@@ -47,12 +47,11 @@ pub(in crate::data) fn is_plain_word(text: &[u8]) -> bool {
     // Test eight bytes at a time, with overlap at the end. Text of up to five bytes is tested byte
     // by byte, and may be a truth value or NaN.
     match (text.last_chunk(), text.first_chunk().zip(text.last_chunk())) {
-        (Some(last), _) => text
-            .as_chunks()
-            .0
-            .iter()
-            .chain([last])
-            .all(|bytes| are_plain(u64::from_ne_bytes(*bytes))),
+        (Some(last), _) => {
+            let before_last = text[..text.len() - 1].as_chunks().0;
+            are_plain(u64::from_ne_bytes(*last))
+                && before_last.iter().all(|bytes| are_plain(u64::from_ne_bytes(*bytes)))
+        }
         (None, Some((first, last))) if text.len() > 5 => are_plain(half(first) << 32 | half(last)),
         _ => {
             text.iter().all(|&byte| byte as i8 > b'.' as i8)
