@@ -78,7 +78,9 @@ impl FaultInjector {
         if self.has_fired_enough() {
             return;
         }
-        if !self.next_fault.opens_burst || self.has_recovered() {
+        // A burst opens on a steady job. A shard cannot name the rank of a connection that is still
+        // being set up, so a flip there would be reported to nobody.
+        if !self.next_fault.opens_burst || (self.has_recovered() && self.timeline.is_steady()) {
             self.paused_since.get_or_insert(now);
         }
         if self.paused_since.is_some_and(|since| now - since >= self.next_fault.pause) {

@@ -78,6 +78,8 @@ pub struct Timeline {
     /// The faults that the job has not yet recovered from.
     open: Vec<OpenFault>,
     recovered: Vec<FaultRecord>,
+    /// The job's furthest step at its latest recovery, or zero before the first.
+    recovered_step: u64,
 }
 
 /// A fault from which the job has not yet recovered.
@@ -94,7 +96,12 @@ struct OpenFault {
 
 impl Timeline {
     pub fn new(ranks: usize) -> Self {
-        Self { furthest_steps: vec![0; ranks], open: Vec::new(), recovered: Vec::new() }
+        Self {
+            furthest_steps: vec![0; ranks],
+            open: Vec::new(),
+            recovered: Vec::new(),
+            recovered_step: 0,
+        }
     }
 
     pub fn add(&mut self, record: FaultRecord, fired: Instant, in_effect: Instant) {
@@ -126,7 +133,25 @@ impl Timeline {
                 .enumerate()
                 .all(|(rank, &step)| step >= open.recovery_step(rank))
         };
+        let earlier = self.recovered.len();
         self.recovered.extend(self.open.extract_if(.., is_over).map(|open| open.close(true)));
+        if self.recovered.len() > earlier {
+            self.recovered_step = self.furthest_step();
+        }
+    }
+
+    /// Whether every rank is known to be connected to every shard, and past its handshakes.
+    ///
+    /// One rank can take the first step while another is still joining, and a pull that was sent
+    /// ahead can carry a rank past a broken connection. But no rank takes a second step before all
+    /// have taken the first, so two steps after the start or a recovery settle the matter.
+    pub fn is_steady(&self) -> bool {
+        self.has_recovered()
+            && self.furthest_step() >= self.recovered_step.saturating_add(PROOF_STEPS)
+    }
+
+    fn furthest_step(&self) -> u64 {
+        self.furthest_steps.iter().copied().max().unwrap_or(0)
     }
 
     pub fn has_recovered(&self) -> bool {
@@ -170,6 +195,24 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+
+    #[test]
+    fn a_job_is_steady_two_steps_after_its_start_and_after_a_recovery() {
+        let (start, mut timeline) = (Instant::now(), Timeline::new(2));
+        let mut steady_at = Vec::new();
+        // Rank 1 reports nothing, like a rank that is still joining.
+        for step in 1..=8 {
+            let now = start + Duration::from_secs(step);
+            timeline.note_step(0, step, now);
+            if timeline.is_steady() {
+                steady_at.push(step);
+            }
+            if step == 3 {
+                timeline.add(FaultRecord::new(FaultKind::Flip, String::new()), now, now);
+            }
+        }
+        assert_eq!(steady_at, [2, 3, 7, 8]);
+    }
 
     #[test]
     fn late_reports_and_repeated_steps_are_no_recovery() {
