@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from processes import Failure
 from rig import Rig, free_port, listens_on_tcp, wait_until
 
-# The share by which the added round trip may differ from the one that was asked for.
-TOLERANCE = 0.2
+# The added round trip over the one that was asked for. Waking an idle core makes it longer.
+LOWEST_SHARE, HIGHEST_SHARE = 0.95, 1.5
 
 
 @contextlib.contextmanager
@@ -33,5 +33,5 @@ def check(rig: Rig, added_us: int) -> None:
     server = [binary, "bench", "serve", "--host", rig.host, "--port", server_port]
     with rig.serving(server, server_port):
         found = round_trip_us(added_us) - round_trip_us(0)
-    if abs(found - added_us) > TOLERANCE * added_us:
+    if not LOWEST_SHARE <= found / added_us <= HIGHEST_SHARE:
         raise Failure(f"the relay adds {found:.0f} µs to a round trip, and not {added_us}")

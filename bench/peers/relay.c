@@ -23,7 +23,8 @@
 #include <unistd.h>
 
 // A pipe of this size has 256 slots, and a socket fills each with up to 32 KiB.
-enum { PIPE_BYTES = 1 << 20, MAX_CHUNKS = 256, MAX_READ = 8 << 20, BILLION = 1000000000 };
+enum { PIPE_BYTES = 1 << 20, MAX_CHUNKS = 256, MAX_READ = 8 << 20 };
+enum { SOCKET_BYTES = 4 << 20, BILLION = 1000000000 };
 
 // The bytes of one read, and the time at which they may be sent on.
 struct chunk {
@@ -102,6 +103,10 @@ static void *run_direction(void *argument) {
 
 static void start_direction(int from, int to) {
     checked(setsockopt(to, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)), "TCP_NODELAY");
+    // The relay's own sockets must not limit the rate, so they get large buffers and no pacing.
+    checked(setsockopt(to, IPPROTO_TCP, TCP_CONGESTION, "reno", 4), "TCP_CONGESTION");
+    checked(setsockopt(to, SOL_SOCKET, SO_RCVBUF, &(int){SOCKET_BYTES}, sizeof(int)), "SO_RCVBUF");
+    checked(setsockopt(to, SOL_SOCKET, SO_SNDBUF, &(int){SOCKET_BYTES}, sizeof(int)), "SO_SNDBUF");
     checked(fcntl(to, F_SETFL, O_NONBLOCK), "O_NONBLOCK");
     struct direction *direction = malloc(sizeof *direction);
     checked(direction ? 0 : -1, "malloc");
