@@ -5,7 +5,7 @@ PyTorch, which nothing else here needs.
 """
 
 from outrigger import _native
-from outrigger._client import Client
+from outrigger._client import Client, PendingPull
 from outrigger._errors import Error, FatalError, Restart, TransientError, UsageError
 from outrigger._options import Options
 from outrigger._session import Stats
@@ -33,6 +33,7 @@ __all__ = [
     "FatalError",
     "Normal",
     "Options",
+    "PendingPull",
     "Restart",
     "RowWiseAdagrad",
     "Schedule",

@@ -1,7 +1,7 @@
 """The client for NumPy."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Unpack
+from typing import TypeAlias, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,6 +13,8 @@ from outrigger._options import Options, resolve
 from outrigger._rank import RankBase
 from outrigger._session import Session, Values
 from outrigger._tables import Dense, Sparse, Table
+
+_Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
 class Client(RankBase):
@@ -72,23 +74,21 @@ class Client(RankBase):
 
     def pull_many(self, wanted: Mapping[str, ArrayLike | None]) -> dict[str, NDArray[np.float32]]:
         """Pulls several tables in one round trip. Give each one's keys, or None if dense."""
-        shapes: list[tuple[int, ...]] = []
-        requests: list[tuple[int, _native.Keys | None]] = []
-        for name, given in wanted.items():
-            number = self._number(name)
-            table = self._session.tables[number]
-            if isinstance(table, Dense) and given is None:
-                requests.append((number, None))
-                shapes.append(table.shape)
-            elif isinstance(table, Sparse) and given is not None:
-                keys = as_keys(given)
-                requests.append((number, self._session.native.route(keys.reshape(-1))))
-                shapes.append((*keys.shape, table.width))
-            else:
-                problem = "sparse, and needs keys" if given is None else "dense, and takes no keys"
-                raise UsageError(f'table "{name}" is {problem}')
-        pulled = zip(wanted, self._session.pull(requests), shapes, strict=True)
-        return {name: values.reshape(shape) for name, values, shape in pulled}
+        requests, shapes = self._route(wanted)
+        return _named(self._session.pull(requests), shapes)
+
+    def start_pull(
+        self, wanted: Mapping[str, ArrayLike | None], *, next_step: bool = False
+    ) -> "PendingPull":
+        """Starts a `pull_many`, and returns at once. The keys' arrays may be reused at once.
+
+        With `next_step`, the result is the one that a pull will have after this rank's next `push`.
+        The rows travel while the ranks compute, and only those that the step changes are sent again.
+        Up to 32 pulls may be in flight.
+        """
+        (requests, shapes), session = self._route(wanted), self._session
+        pull = session.call(session.native.start_pull, requests, next_step)
+        return PendingPull(session, pull, shapes)
 
     def push(
         self, gradients: Mapping[str, Values], *, state: bytes | Callable[[], bytes] = b""
@@ -117,10 +117,52 @@ class Client(RankBase):
         """
         self._session.finish(_as_function(state))
 
+    def _route(
+        self, wanted: Mapping[str, ArrayLike | None]
+    ) -> tuple[list[tuple[int, _native.Keys | None]], _Shapes]:
+        """What to pull, and the shape of each result."""
+        shapes: _Shapes = {}
+        requests: list[tuple[int, _native.Keys | None]] = []
+        for name, given in wanted.items():
+            number = self._number(name)
+            table = self._session.tables[number]
+            if isinstance(table, Dense) and given is None:
+                requests.append((number, None))
+                shapes[name] = table.shape
+            elif isinstance(table, Sparse) and given is not None:
+                keys = as_keys(given)
+                requests.append((number, self._session.native.route(keys.reshape(-1))))
+                shapes[name] = (*keys.shape, table.width)
+            else:
+                problem = "sparse, and needs keys" if given is None else "dense, and takes no keys"
+                raise UsageError(f'table "{name}" is {problem}')
+        return requests, shapes
+
     def _number(self, table: str) -> int:
         if table not in self._numbers:
             raise UsageError(f"the job has no table {table!r}; it has {list(self._numbers)}")
         return self._numbers[table]
+
+
+class PendingPull:
+    """A pull that `Client.start_pull` has started. Dropping it gives the pull up."""
+
+    def __init__(self, session: Session, pull: _native.PendingPull, shapes: _Shapes) -> None:
+        self._session, self._pull, self._shapes = session, pull, shapes
+
+    def wait(self) -> dict[str, NDArray[np.float32]]:
+        """Returns what `pull_many` does. Call it once, in the step that the pull was started for."""
+        session = self._session
+        if not session.native.can_wait(self._pull):
+            raise UsageError(
+                "this pull is not one of the present step, or has been waited for; wait once, before "
+                "the next push, or after it for a pull with next_step=True, and not after a Restart"
+            )
+        return _named(session.call(session.native.wait, self._pull), self._shapes)
+
+
+def _named(pulled: list[NDArray[np.float32]], shapes: _Shapes) -> dict[str, NDArray[np.float32]]:
+    return {name: values.reshape(shapes[name]) for name, values in zip(shapes, pulled, strict=True)}
 
 
 def _as_function(state: bytes | Callable[[], bytes]) -> Callable[[], bytes]:

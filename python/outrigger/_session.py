@@ -67,6 +67,8 @@ class Session:
         self.state = b""
         # The pushes that the caller has made. The job's version also counts loads and filler steps.
         self.steps = 0
+        # Changes whenever the weights on the pservers may have changed.
+        self.version = 0
         # Whether this rank has run out of batches, and whether the whole job has ended.
         self.is_done = self.is_finished = False
         # Whether the tables hold nothing but the initial values that this process gave.
@@ -189,7 +191,7 @@ class Session:
             has_more=gradients is None,
         )
         self.steps += 1
-        self._count_checkpoint(packed)
+        self._after_push(packed)
 
     def fill(
         self, state: State, writes: Writes = (), kind: Literal["update", "load"] = "update"
@@ -197,14 +199,15 @@ class Session:
         """Takes a filler step, which has no gradients and does not count in `steps`."""
         packed = self._pack_if_needed(state, self.steps, is_done=False)
         self.call(self.native.push, {}, 0, packed, kind=kind, writes=writes, has_more=True)
-        self._count_checkpoint(packed)
+        self._after_push(packed)
 
     def save(self, state: State, writes: Writes = ()) -> None:
         """Makes a checkpoint now, together with all other ranks, and waits until it is on disk."""
         packed = self._pack(state, self.steps, is_done=False)
         self.call(self.native.push, {}, 0, packed, kind="save", writes=writes)
+        self.version += 1
         self.call(self.native.wait_until_saved)
-        self._count_checkpoint(packed)
+        self._after_push(packed)
 
     def wait_for_all(self, state: State, writes: Writes = ()) -> None:
         """Takes empty steps until every rank has run out of batches."""
@@ -214,7 +217,7 @@ class Session:
             packed = self._pack_if_needed(state, self.steps, is_done=True)
             self.call(self.native.push, {}, 0, packed, writes=writes)
             self.is_done, writes = True, ()
-            self._count_checkpoint(packed)
+            self._after_push(packed)
 
     def finish(self, state: State, writes: Writes = ()) -> None:
         self.wait_for_all(state, writes)
@@ -300,7 +303,8 @@ class Session:
         # The interpreter sets this when an exception ends the script.
         self.close(has_failed=hasattr(sys, "last_value"))
 
-    def _count_checkpoint(self, packed: bytes) -> None:
+    def _after_push(self, packed: bytes) -> None:
+        self.version += 1
         if packed:
             self._checkpoints += 1
         if self._checkpoints > _native.KEPT_STATES or not self.is_resumable:
@@ -318,6 +322,7 @@ class Session:
 
     def _resume_from(self, resume: Callable[[], tuple[int, bytes, bool]]) -> None:
         """Restores this rank from the checkpoint that `resume` returns, despite any rollbacks."""
+        self.version += 1
         while True:
             with contextlib.suppress(Restart):
                 run, packed, self.is_finished = resume()

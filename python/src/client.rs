@@ -6,19 +6,19 @@ use std::time::Duration;
 
 use numpy::{PyArray1, PyReadonlyArray1};
 use outrigger_pserver::{
-    self as core, Buf, Content, Error, Initializer, Job, Step, Table, Want, WarmStart,
+    self as core, Content, Error, Initializer, Job, Step, Table, Want, WarmStart,
 };
 use pyo3::prelude::*;
 
 use crate::config::Settings;
 use crate::error::{OrRaise, usage};
 use crate::fork::ForkGuard;
-use crate::lookup::{BagOptions, Pooling};
 use crate::pserver::RunningPserver;
+use crate::pulls::{self, PendingPull, Wanted};
 use crate::resources::Resources;
 use crate::step::{self, Write};
 use crate::tensors::{Gradient, Keys, for_tables};
-use crate::{arrays, job, rows, table};
+use crate::{job, table};
 
 type Array<'py, T> = Bound<'py, PyArray1<T>>;
 
@@ -125,39 +125,36 @@ impl Client {
 
     fn route(&self, py: Python<'_>, keys: PyReadonlyArray1<'_, u64>) -> PyResult<Keys> {
         let keys = keys.as_slice()?;
-        self.call(py, |client| client.route(keys)).map(|keys| Keys(ForkGuard::new(keys)))
+        self.call(py, |client| Keys::route(keys, client))
     }
 
-    /// Routes a batch's keys for a lookup. The other arguments are those of [`Pooling`].
-    #[pyo3(signature = (keys, bags=None))]
-    fn pooling(
+    fn route_many(
         &self,
         py: Python<'_>,
-        keys: PyReadonlyArray1<'_, u64>,
-        bags: Option<BagOptions<'_>>,
-    ) -> PyResult<Pooling> {
-        let keys = keys.as_slice()?;
-        let (routed, pool) =
-            self.call(py, |client| Ok((client.route(keys)?, client.pool().clone())))?;
-        Pooling::routed(routed, pool, bags)
+        batches: Vec<PyReadonlyArray1<'_, u64>>,
+    ) -> PyResult<Vec<Keys>> {
+        let batches = batches.iter().map(|keys| keys.as_slice()).collect::<Result<Vec<_>, _>>()?;
+        self.call(py, |client| batches.iter().map(|keys| Keys::route(keys, client)).collect())
     }
 
-    /// Returns a row for each distinct key of each pooling, which `pooling` must have made.
-    fn pull_distinct<'py>(
+    /// Routes each table's keys and pulls. Returns the routed keys, and a row for each distinct one.
+    fn look_up<'py>(
         &self,
         py: Python<'py>,
-        wanted: Vec<(usize, Py<Pooling>)>,
-    ) -> PyResult<Vec<Array<'py, f32>>> {
-        let wants =
-            wanted.iter().map(|(table, it)| Ok(Want::Rows(*table, it.get().routed_keys()?)));
-        let wants = wants.collect::<PyResult<Vec<_>>>()?;
-        let pull = |client: &mut core::Client| {
-            let pulled = client.pull(&wants)?.values.into_iter();
-            pulled
-                .map(|values| rows::writable(values, client.pool()))
-                .collect::<Result<Vec<_>, _>>()
+        wanted: Vec<(usize, PyReadonlyArray1<'_, u64>)>,
+    ) -> PyResult<Vec<(Keys, Array<'py, f32>)>> {
+        let wanted = wanted.iter().map(|(table, keys)| Ok((*table, keys.as_slice()?)));
+        let wanted = wanted.collect::<PyResult<Vec<_>>>()?;
+        let look_up = |client: &mut core::Client| {
+            let routed = wanted.iter().map(|(_, keys)| client.route(keys));
+            let routed = routed.collect::<Result<Vec<_>, _>>()?;
+            let wants = wanted.iter().zip(&routed).map(|(it, keys)| Want::Rows(it.0, keys));
+            let pulled = client.pull(&wants.collect::<Vec<_>>())?;
+            Ok((routed, pulls::as_received(pulled, client.pool())?))
         };
-        self.call(py, pull)?.into_iter().map(|values| arrays::lend(py, values)).collect()
+        let ((routed, rows), pool) = (self.call(py, look_up)?, &self.resources.get()?.pool);
+        let keys = routed.into_iter().map(|keys| Keys::new(keys, pool));
+        Ok(keys.zip(pulls::lend_all(py, rows)?).collect())
     }
 
     /// Sums several gradients of one sparse table.
@@ -172,24 +169,47 @@ impl Client {
         py: Python<'py>,
         wanted: Vec<(usize, Option<Py<Keys>>)>,
     ) -> PyResult<Vec<Array<'py, f32>>> {
-        let mut wants = Vec::new();
-        for (table, keys) in &wanted {
-            wants.push(match keys {
-                None => Want::Dense(*table),
-                Some(keys) => Want::Rows(*table, keys.get().0.get()?),
-            });
-        }
-        let pull = |client: &mut core::Client| {
-            let pulled = client.pull(&wants)?.values.into_iter().zip(&wants);
-            let arrange = |(values, want): (Buf, &Want<'_>)| match want {
-                Want::Rows(_, keys) | Want::StoredRows(_, keys) => {
-                    rows::spread(values, keys, client.pool())
-                }
-                _ => rows::writable(values, client.pool()),
-            };
-            pulled.map(arrange).collect::<Result<Vec<_>, _>>()
-        };
-        self.call(py, pull)?.into_iter().map(|values| arrays::lend(py, values)).collect()
+        let wanted = Wanted::new(&wanted)?;
+        let pull =
+            |client: &mut core::Client| wanted.spread(client.pull(&wanted.wants())?, client.pool());
+        pulls::lend_all(py, self.call(py, pull)?)
+    }
+
+    /// Starts a pull of the present step, or of the next one if `ahead`, and returns at once.
+    fn start_pull(
+        &self,
+        py: Python<'_>,
+        wanted: Vec<(usize, Option<Py<Keys>>)>,
+        ahead: bool,
+    ) -> PyResult<PendingPull> {
+        let wanted = Wanted::new(&wanted)?;
+        let start = if ahead { core::Client::start_pull_ahead } else { core::Client::start_pull };
+        let pull = self.call(py, |client| start(client, &wanted.wants()))?;
+        Ok(PendingPull(ForkGuard::new((pull, wanted))))
+    }
+
+    /// Whether the pull is of the present step, and its result has not been taken.
+    fn can_wait(&self, py: Python<'_>, pending: &PendingPull) -> PyResult<bool> {
+        let (pull, _) = pending.0.get()?;
+        self.call(py, |client| Ok(client.can_wait(pull)))
+    }
+
+    /// Returns what `pull` does.
+    fn wait<'py>(&self, py: Python<'py>, pending: &PendingPull) -> PyResult<Vec<Array<'py, f32>>> {
+        let (pull, wanted) = pending.0.get()?;
+        let values = self.call(py, |client| wanted.spread(client.wait(pull)?, client.pool()))?;
+        pulls::lend_all(py, values)
+    }
+
+    /// As `wait`, with a row for each distinct key.
+    fn wait_for_distinct<'py>(
+        &self,
+        py: Python<'py>,
+        pending: &PendingPull,
+    ) -> PyResult<Vec<Array<'py, f32>>> {
+        let (pull, _) = pending.0.get()?;
+        let rows = self.call(py, |client| pulls::as_received(client.wait(pull)?, client.pool()))?;
+        pulls::lend_all(py, rows)
     }
 
     /// Waits for the previous step. Returns the sum of all ranks' sample counts in it, and whether
@@ -227,11 +247,9 @@ impl Client {
             .filter(|content| content.width(definition).is_some())
             .map(|content| Want::DenseState(table, content))
             .collect();
-        let pull = |client: &mut core::Client| {
-            let planes = client.pull(&wants)?.values.into_iter();
-            planes.map(|plane| rows::writable(plane, client.pool())).collect::<Result<Vec<_>, _>>()
-        };
-        self.call(py, pull)?.into_iter().map(|plane| arrays::lend(py, plane)).collect()
+        let planes =
+            self.call(py, |client| pulls::as_received(client.pull(&wants)?, client.pool()))?;
+        pulls::lend_all(py, planes)
     }
 
     /// The table's count of updates.
@@ -259,7 +277,7 @@ impl Client {
         values: PyReadonlyArray1<'_, f32>,
     ) -> PyResult<Gradient> {
         let (pool, values) = (&self.resources.get()?.pool, values.as_slice()?);
-        let keys = keys.map(|keys| keys.0.get()).transpose()?;
+        let keys = keys.map(Keys::routed).transpose()?;
         py.detach(|| Gradient::new(keys, values, pool)).or_raise()
     }
 

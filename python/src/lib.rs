@@ -15,11 +15,13 @@ mod job;
 mod logging;
 mod lookup;
 mod pserver;
+mod pulls;
 mod resources;
 mod rows;
 mod step;
 mod table;
 mod tensors;
+mod terms;
 
 #[pyo3::pymodule]
 mod _native {
@@ -39,7 +41,9 @@ mod _native {
     #[pymodule_export]
     use crate::logging::{info, start_logging};
     #[pymodule_export]
-    use crate::lookup::Pooling;
+    use crate::lookup::{Pooling, gradients_side_by_side, pool_side_by_side};
+    #[pymodule_export]
+    use crate::pulls::PendingPull;
     #[pymodule_export]
     use crate::step::Write;
     #[pymodule_export]

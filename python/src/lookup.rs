@@ -1,17 +1,14 @@
-//! The arithmetic of an embedding layer: from a batch's keys to distinct rows, and back.
-//!
-//! Every sum follows the batch's order. The bits therefore depend neither on the order of the
-//! distinct keys, which follows the shards, nor on threads.
+//! An embedding layer's forward and backward pass, for flat arrays.
 
-use hashbrown::HashMap;
-use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1};
-use outrigger_pserver::{self as core, BufMut, Pool};
+use numpy::{PyArray1, PyReadonlyArray1};
+use outrigger_pserver::{self as core, BufMut, Error, Pool};
 use pyo3::prelude::*;
 
 use crate::arrays;
 use crate::error::{OrRaise, usage};
 use crate::fork::ForkGuard;
 use crate::tensors::Gradient;
+use crate::terms::{Bags, Numbering, Placement, Terms, with_widest_simd};
 
 type Array<'py, T> = Bound<'py, PyArray1<T>>;
 
@@ -19,26 +16,7 @@ type Array<'py, T> = Bound<'py, PyArray1<T>>;
 #[pyclass(frozen, module = "outrigger._native")]
 pub struct Pooling(ForkGuard<Terms>);
 
-/// The terms of the output's sums.
-struct Terms {
-    keys: Numbering,
-    /// Without bags, each key has an output row of its own.
-    bags: Option<Bags>,
-    pool: Pool,
-}
-
-/// A batch's distinct keys, and for each key of the batch its index among them.
-enum Numbering {
-    Routed(core::Keys),
-    /// For a table in this process. The keys are in order of appearance.
-    Local {
-        distinct: Vec<u64>,
-        indices: Vec<u32>,
-    },
-}
-
-/// The start of each bag and the end of the last, the padding key, a factor for each key, and
-/// whether to take the mean.
+/// The bounds of the bags, the padding key, a factor for each key, and whether to take the mean.
 #[derive(FromPyObject)]
 pub struct BagOptions<'py>(
     PyReadonlyArray1<'py, i64>,
@@ -46,24 +24,6 @@ pub struct BagOptions<'py>(
     Option<PyReadonlyArray1<'py, f32>>,
     bool,
 );
-
-/// Rows of `width` values, which start `stride` values apart.
-#[derive(Clone, Copy)]
-struct Rows<'a> {
-    values: &'a [f32],
-    width: usize,
-    stride: usize,
-}
-
-/// Says which keys are added into each output row.
-struct Bags {
-    /// Bag `n` holds the keys from `bounds[n]` up to `bounds[n + 1]`.
-    bounds: Vec<usize>,
-    /// The index of the padding key, which is left out of its bags.
-    padding: Option<u32>,
-    /// The factor on each key's row. With none, every factor is 1.
-    factors: Option<Vec<f32>>,
-}
 
 #[pymethods]
 impl Pooling {
@@ -95,8 +55,13 @@ impl Pooling {
         Ok(self.0.get()?.keys.distinct().contains(&key))
     }
 
-    fn max_key(&self) -> PyResult<Option<u64>> {
-        Ok(self.0.get()?.keys.distinct().iter().copied().max())
+    /// The highest key, or 0 if there is none.
+    fn max_key(&self) -> PyResult<u64> {
+        let keys = self.0.get()?.keys.distinct();
+        Ok(with_widest_simd(
+            #[inline(always)]
+            || keys.iter().fold(0, |max, &key| key.max(max)),
+        ))
     }
 
     /// Whether the output is the distinct rows themselves.
@@ -112,8 +77,8 @@ impl Pooling {
         width: usize,
     ) -> PyResult<Array<'py, f32>> {
         let terms = self.0.get()?;
-        let rows = Rows::new(&rows, terms.keys.distinct().len(), width, width)?;
-        arrays::lend(py, py.detach(|| terms.forward(rows)).or_raise()?)
+        let part = (terms, rows.as_slice()?, width);
+        arrays::lend(py, py.detach(|| pool_parts(&[part], terms.outputs())).or_raise()?)
     }
 
     /// Turns the gradient of the output's rows into a gradient for each distinct key.
@@ -123,7 +88,9 @@ impl Pooling {
         gradient: PyReadonlyArray1<'_, f32>,
         width: usize,
     ) -> PyResult<Array<'py, f32>> {
-        arrays::lend(py, self.sums(py, &gradient, width, width)?)
+        let (terms, gradient) = (self.0.get()?, gradient.as_slice()?);
+        let sums = py.detach(|| terms.backward(gradient, terms.alone(width, width)));
+        arrays::lend(py, sums.or_raise()?)
     }
 
     /// As `backward`, in the form in which the client that routed the keys pushes it. The rows of
@@ -135,8 +102,8 @@ impl Pooling {
         width: usize,
         stride: usize,
     ) -> PyResult<Gradient> {
-        let (keys, sums) = (self.routed_keys()?.clone(), self.sums(py, &gradient, width, stride)?);
-        Ok(Gradient(ForkGuard::new((Some(keys), sums.freeze()))))
+        let (terms, gradient) = (self.0.get()?, gradient.as_slice()?);
+        py.detach(|| gradient_to_push(terms, gradient, terms.alone(width, stride))).or_raise()
     }
 }
 
@@ -145,211 +112,68 @@ impl Pooling {
         Self::of(Numbering::Routed(keys), pool, bags)
     }
 
-    pub fn routed_keys(&self) -> PyResult<&core::Keys> {
-        match &self.0.get()?.keys {
-            Numbering::Routed(keys) => Ok(keys),
-            Numbering::Local { .. } => Err(usage("these keys were not routed")),
-        }
-    }
-
     fn of(keys: Numbering, pool: Pool, bags: Option<BagOptions<'_>>) -> PyResult<Self> {
-        let bags = bags.map(|options| Bags::new(options, &keys)).transpose()?;
+        let read = |BagOptions(bounds, padding, factors, is_mean)| {
+            let factors = factors.as_ref().map(|factors| factors.as_slice()).transpose()?;
+            Bags::new(&keys, bounds.as_slice()?, padding, factors, is_mean).or_raise()
+        };
+        let bags = bags.map(read).transpose()?;
         Ok(Self(ForkGuard::new(Terms { keys, bags, pool })))
     }
-
-    fn sums(
-        &self,
-        py: Python<'_>,
-        gradient: &PyReadonlyArray1<'_, f32>,
-        width: usize,
-        stride: usize,
-    ) -> PyResult<BufMut> {
-        let terms = self.0.get()?;
-        let gradient = Rows::new(gradient, terms.outputs(), width, stride)?;
-        py.detach(|| terms.backward(gradient)).or_raise()
-    }
 }
 
-impl Terms {
-    fn outputs(&self) -> usize {
-        self.bags.as_ref().map_or(self.keys.indices().len(), |bags| bags.bounds.len() - 1)
-    }
-
-    fn is_identity(&self) -> bool {
-        let indices = self.keys.indices();
-        self.bags.is_none() && indices.iter().copied().eq(0..indices.len() as u32)
-    }
-
-    fn forward(&self, rows: Rows<'_>) -> Result<BufMut, core::Error> {
-        self.sum_rows(rows, self.outputs(), |output, row| (row, output))
-    }
-
-    fn backward(&self, gradient: Rows<'_>) -> Result<BufMut, core::Error> {
-        self.sum_rows(gradient, self.keys.distinct().len(), |output, row| (output, row))
-    }
-
-    /// Makes `count` sums of rows of `sources`. For each term, `direction(output row, distinct
-    /// row)` gives its source and its sum.
-    fn sum_rows(
-        &self,
-        sources: Rows<'_>,
-        count: usize,
-        direction: impl Fn(usize, usize) -> (usize, usize),
-    ) -> Result<BufMut, core::Error> {
-        let mut buffer = self.pool.take(size_of::<f32>() * count * sources.width)?;
-        let sums = buffer.as_mut_slice::<f32>();
-        match sources.width {
-            _ if sources.stride == sources.width && self.is_identity() => {
-                sums.copy_from_slice(sources.values);
-            }
-            // For rows this short, the compiler unrolls the loops only if it knows the width.
-            8 => self.add_short_rows::<8>(sources, sums, direction),
-            16 => self.add_short_rows::<16>(sources, sums, direction),
-            32 => self.add_short_rows::<32>(sources, sums, direction),
-            _ => self.add_rows(sources, sums, direction),
-        }
-        Ok(buffer)
-    }
-
-    fn add_short_rows<const WIDTH: usize>(
-        &self,
-        sources: Rows<'_>,
-        sums: &mut [f32],
-        direction: impl Fn(usize, usize) -> (usize, usize),
-    ) {
-        // Whether a term is its sum's first cannot be predicted, so it is quicker to start at zero.
-        sums.fill(0.0);
-        let (sums, _) = sums.as_chunks_mut::<WIDTH>();
-        self.for_each(|output, row, factor| {
-            let (source, sum) = direction(output, row);
-            let source = &sources.values[source * sources.stride..][..WIDTH];
-            let sum = &mut sums[sum];
-            *sum = std::array::from_fn(|column| sum[column] + factor * source[column]);
-        });
-    }
-
-    fn add_rows(
-        &self,
-        Rows { values, width, stride }: Rows<'_>,
-        sums: &mut [f32],
-        direction: impl Fn(usize, usize) -> (usize, usize),
-    ) {
-        // Each sum begins as its first term, which saves a pass to fill the buffer with zeros.
-        let mut has_begun = vec![false; sums.len() / width];
-        self.for_each(|output, row, factor| {
-            let (source, sum) = direction(output, row);
-            let is_first = !std::mem::replace(&mut has_begun[sum], true);
-            let (sum, source) = (&mut sums[sum * width..][..width], &values[source * stride..]);
-            if is_first && factor == 1.0 {
-                sum.copy_from_slice(&source[..width]);
-            } else if is_first {
-                sum.iter_mut().zip(source).for_each(|(sum, value)| *sum = factor * value);
-            } else {
-                sum.iter_mut().zip(source).for_each(|(sum, value)| *sum += factor * value);
-            }
-        });
-        for (sum, _) in has_begun.iter().enumerate().filter(|(_, has_begun)| !**has_begun) {
-            sums[sum * width..][..width].fill(0.0);
-        }
-    }
-
-    /// Calls `visit(output row, distinct row, factor)` for each key that counts, in the batch's order.
-    #[inline(always)]
-    fn for_each(&self, mut visit: impl FnMut(usize, usize, f32)) {
-        let indices = self.keys.indices();
-        let Some(Bags { bounds, padding, factors }) = &self.bags else {
-            for (position, &index) in indices.iter().enumerate() {
-                visit(position, index as usize, 1.0);
-            }
-            return;
-        };
-        for (bag, range) in bounds.windows(2).enumerate() {
-            for position in range[0]..range[1] {
-                let index = indices[position];
-                if Some(index) != *padding {
-                    visit(bag, index as usize, factors.as_ref().map_or(1.0, |all| all[position]));
-                }
-            }
-        }
-    }
+/// Pools several tables straight into one matrix of `height` rows, in which their outputs lie side
+/// by side. Each part is a pooling, the rows of its distinct keys, and their width. An output of
+/// more than `height` rows, as of features that share a table, continues to the right.
+#[pyfunction]
+pub fn pool_side_by_side<'py>(
+    py: Python<'py>,
+    parts: Vec<(Py<Pooling>, PyReadonlyArray1<'_, f32>, usize)>,
+    height: usize,
+) -> PyResult<Array<'py, f32>> {
+    let parts =
+        parts.iter().map(|(it, rows, width)| Ok((it.get().0.get()?, rows.as_slice()?, *width)));
+    let parts = parts.collect::<PyResult<Vec<_>>>()?;
+    arrays::lend(py, py.detach(|| pool_parts(&parts, height)).or_raise()?)
 }
 
-impl Numbering {
-    fn local(keys: &[u64]) -> Self {
-        let mut index_of = HashMap::with_capacity(keys.len());
-        let mut distinct = Vec::with_capacity(keys.len());
-        let indices = keys.iter().map(|&key| {
-            *index_of.entry(key).or_insert_with(|| {
-                distinct.push(key);
-                distinct.len() as u32 - 1
-            })
-        });
-        let indices = indices.collect();
-        Self::Local { distinct, indices }
-    }
-
-    fn distinct(&self) -> &[u64] {
-        match self {
-            Self::Routed(keys) => keys.distinct(),
-            Self::Local { distinct, .. } => distinct,
-        }
-    }
-
-    fn indices(&self) -> &[u32] {
-        match self {
-            Self::Routed(keys) => keys.slots(),
-            Self::Local { indices, .. } => indices,
-        }
-    }
+/// Turns the gradient of a matrix from [`pool_side_by_side`] into each table's gradient for a push.
+/// Each part is a pooling, its first column, and its width.
+#[pyfunction]
+pub fn gradients_side_by_side(
+    py: Python<'_>,
+    parts: Vec<(Py<Pooling>, usize, usize)>,
+    matrix: PyReadonlyArray1<'_, f32>,
+    height: usize,
+    stride: usize,
+) -> PyResult<Vec<Gradient>> {
+    let parts = parts.iter().map(|&(ref pooling, column, width)| {
+        Ok((pooling.get().0.get()?, Placement { width, height, column, stride }))
+    });
+    let (parts, matrix) = (parts.collect::<PyResult<Vec<_>>>()?, matrix.as_slice()?);
+    let gradients = parts.iter().map(|&(terms, place)| gradient_to_push(terms, matrix, place));
+    py.detach(|| gradients.collect::<Result<_, _>>()).or_raise()
 }
 
-impl Bags {
-    fn new(options: BagOptions<'_>, keys: &Numbering) -> PyResult<Self> {
-        let (BagOptions(bounds, padding, factors, is_mean), indices) = (options, keys.indices());
-        let bounds: Vec<_> = bounds.as_slice()?.iter().map(|&bound| bound as usize).collect();
-        if bounds.first() != Some(&0) || !bounds.is_sorted() || bounds.last() > Some(&indices.len())
-        {
-            return Err(usage("offsets must start at 0, never fall, and end within the input"));
-        }
-        let factors = factors.map(|factors| factors.to_vec()).transpose()?;
-        if factors.as_ref().is_some_and(|factors| factors.len() != indices.len()) {
-            return Err(usage("per_sample_weights must have the shape of the input"));
-        }
-        let padding = padding.and_then(|key| keys.distinct().iter().position(|&it| it == key));
-        let mut bags = Self { bounds, padding: padding.map(|index| index as u32), factors };
-        if is_mean {
-            bags.factors = bags.mean_factors(indices);
-        }
-        Ok(bags)
+fn pool_parts(parts: &[(&Terms, &[f32], usize)], height: usize) -> Result<BufMut, Error> {
+    let Some((first, ..)) = parts.first() else { return Ok(BufMut::default()) };
+    let columns_of = |&(terms, _, width): &(&Terms, &[f32], usize)| {
+        terms.outputs().checked_div(height).unwrap_or(0).saturating_mul(width)
+    };
+    let stride = parts.iter().map(columns_of).fold(0, usize::saturating_add);
+    let bytes = stride.saturating_mul(height).saturating_mul(size_of::<f32>());
+    let (mut matrix, mut column) = (first.pool.take(bytes)?, 0);
+    for part @ &(terms, rows, width) in parts {
+        terms.forward(rows, matrix.as_mut_slice(), Placement { width, height, column, stride })?;
+        column += columns_of(part);
     }
-
-    /// For each key, one over the number of keys in its bag that are not padding.
-    fn mean_factors(&self, indices: &[u32]) -> Option<Vec<f32>> {
-        let mut factors = vec![1.0; indices.len()];
-        let mut has_longer_bag = false;
-        for range in self.bounds.windows(2).filter(|range| range[1] - range[0] > 1) {
-            let bag = &indices[range[0]..range[1]];
-            let count = bag.iter().filter(|&&index| Some(index) != self.padding).count();
-            factors[range[0]..range[1]].fill(1.0 / count.max(1) as f32);
-            has_longer_bag = true;
-        }
-        has_longer_bag.then_some(factors)
-    }
+    Ok(matrix)
 }
 
-impl<'a> Rows<'a> {
-    fn new(
-        values: &'a PyReadonlyArray1<'_, f32>,
-        count: usize,
-        width: usize,
-        stride: usize,
-    ) -> PyResult<Self> {
-        let values = values.as_slice()?;
-        let last_start = count.checked_sub(1).map(|last| last.saturating_mul(stride));
-        if width == 0 || values.len() != last_start.map_or(0, |start| start.saturating_add(width)) {
-            let len = values.len();
-            return Err(usage(format_args!("{len} values make no {count} rows of {width}")));
-        }
-        Ok(Self { values, width, stride })
-    }
+fn gradient_to_push(terms: &Terms, matrix: &[f32], place: Placement) -> Result<Gradient, Error> {
+    let Numbering::Routed(keys) = &terms.keys else {
+        return Err(Error::Invalid("these keys were not routed".into()));
+    };
+    let sums = terms.backward(matrix, place)?.freeze();
+    Ok(Gradient(ForkGuard::new((Some(keys.clone()), sums))))
 }

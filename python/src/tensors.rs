@@ -2,16 +2,47 @@
 
 use std::collections::BTreeMap;
 
-use numpy::PyArray1;
+use numpy::{PyArray1, PyReadonlyArray1};
 use outrigger_pserver::{self as core, Buf, Error, Pool};
 use pyo3::prelude::*;
 
 use crate::fork::ForkGuard;
+use crate::lookup::{BagOptions, Pooling};
 use crate::rows;
 
 /// A batch's keys, deduplicated and grouped by shard.
 #[pyclass(frozen, module = "outrigger._native")]
-pub struct Keys(pub ForkGuard<core::Keys>);
+pub struct Keys(ForkGuard<(core::Keys, Pool)>);
+
+#[pymethods]
+impl Keys {
+    /// Whether these are the keys that were routed, in the same order.
+    fn matches(&self, keys: PyReadonlyArray1<'_, u64>) -> PyResult<bool> {
+        let (routed, keys) = (self.routed()?, keys.as_slice()?);
+        let (distinct, slots) = (routed.distinct(), routed.slots());
+        let is_same = |(&slot, &key): (&u32, &u64)| distinct[slot as usize] == key;
+        Ok(slots.len() == keys.len() && slots.iter().zip(keys).all(is_same))
+    }
+
+    fn pooling(&self, bags: Option<BagOptions<'_>>) -> PyResult<Pooling> {
+        let (keys, pool) = self.0.get()?.clone();
+        Pooling::routed(keys, pool, bags)
+    }
+}
+
+impl Keys {
+    pub fn new(routed: core::Keys, pool: &Pool) -> Self {
+        Self(ForkGuard::new((routed, pool.clone())))
+    }
+
+    pub fn route(keys: &[u64], client: &core::Client) -> Result<Self, Error> {
+        Ok(Self::new(client.route(keys)?, client.pool()))
+    }
+
+    pub fn routed(&self) -> PyResult<&core::Keys> {
+        Ok(&self.0.get()?.0)
+    }
+}
 
 /// One table's gradient for a push: its keys, if the table is sparse, and its values. Python cannot
 /// reach this memory, since a replay may send it again.

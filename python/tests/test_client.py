@@ -29,6 +29,46 @@ def test_a_repeated_key_is_pulled_twice_and_its_gradients_are_added(pserver):
     assert (client.steps, client.stats().reconnects) == (1, 0)
 
 
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_pull_for_the_next_step_has_that_steps_weights(pserver, shards):
+    options = {"pservers": pserver("--ports_num", shards).address, "ports_num": shards}
+    with Client(TABLES, **options) as client:
+        client.push({"rows": ([5, 9], [[1, 2], [3, 4]])})
+        keys = np.array([[9, 5], [7, 9]])
+        now = client.start_pull({"rows": keys})
+        later = client.start_pull({"matrix": None, "rows": keys}, next_step=True)
+        keys[:] = 0
+        assert (-now.wait()["rows"]).tolist() == [[[3, 4], [1, 2]], [[0, 0], [3, 4]]]
+        client.push({"rows": ([9, 7], [[10, 20], [5, 6]]), "matrix": np.ones((2, 3))})
+        pulled = later.wait()
+        assert (-pulled["rows"]).tolist() == [[[13, 24], [1, 2]], [[5, 6], [13, 24]]]
+        assert pulled["matrix"].tolist() == [[-1] * 3] * 2
+
+
+def test_a_started_pull_is_waited_for_once_and_in_its_own_step():
+    with Client(TABLES) as client:
+        taken, missed = (client.start_pull({"rows": [1]}) for _ in range(2))
+        later = client.start_pull({"rows": [1]}, next_step=True)
+        taken.wait()
+        for pull in (taken, later):
+            with pytest.raises(outrigger.UsageError, match="not one of the present step"):
+                pull.wait()
+        client.push({"rows": ([1], [[1, 2]])})
+        with pytest.raises(outrigger.UsageError, match="not one of the present step"):
+            missed.wait()
+        assert later.wait()["rows"].tolist() == [[-1, -2]]
+
+
+def test_a_started_pull_outlives_its_pserver(pserver):
+    server = pserver()
+    with Client(TABLES, pservers=server.address) as client:
+        client.push({"rows": ([1], [[1, 2]])})
+        later = client.start_pull({"rows": [1]}, next_step=True)
+        server.restart()
+        client.push({"rows": ([1], [[1, 2]])})
+        assert later.wait()["rows"].tolist() == [[-2, -4]]
+
+
 def test_a_pull_stores_nothing_and_no_keys_are_no_rows():
     with Client(TABLES) as client:
         client.push({"rows": ([], np.empty((0, 2)))})

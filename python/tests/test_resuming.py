@@ -45,8 +45,8 @@ class Script:
     def stop(self):
         raise Stopped
 
-    def loader(self, **options):
-        return DataLoader(torch.randint(20, (32,)), batch_size=8, shuffle=True, **options)
+    def loader(self, batch_size=8, **options):
+        return DataLoader(torch.randint(20, (32,)), batch_size, shuffle=True, **options)
 
     def backward(self, batch):
         keys = batch + random.randrange(3) + np.random.randint(3) + int(self.rng.integers(3))
@@ -87,6 +87,21 @@ def epochs_of_batches(script, optimizer):
     for _ in optimizer.epochs(3):
         for batch in optimizer.remaining(loader):
             script.step(batch)
+
+
+@shape
+def looking_ahead(script, optimizer):
+    loader = script.loader(generator=torch.Generator().manual_seed(1), batch_size=5)
+    for epoch in optimizer.epochs(2):
+        batches = optimizer.lookahead(optimizer.remaining(loader))
+        for count, batch in enumerate(batches):
+            script.model.zero_grad()
+            script.model(batch).square().sum().backward()
+            script.log["losses"].append(script.backward(batch))
+            optimizer.step()
+            script.after_step()
+            if (epoch, count) == (1, 4):
+                break
 
 
 @shape
@@ -229,7 +244,7 @@ def test_a_script_that_is_stopped_after_any_step_ends_with_the_same_bits(tmp_pat
 
 
 @pytest.mark.parametrize("period", [6, 100])
-@pytest.mark.parametrize("shape", [epochs_of_batches, a_plain_range_of_epochs])
+@pytest.mark.parametrize("shape", [epochs_of_batches, looking_ahead, a_plain_range_of_epochs])
 def test_a_script_that_catches_restart_ends_with_the_same_bits(pserver, shape, period):
     expected, server = Script().run(shape), pserver()
     script = Script(pservers=server.address, saving_period_by_batches=period, replay_memory=0)

@@ -1,4 +1,4 @@
-"""Two ranks under torchrun, whose processes are killed."""
+"""Two ranks under torchrun, whose processes are killed while they look ahead."""
 
 import json
 
@@ -35,7 +35,7 @@ def test_killed_pservers_and_ranks_do_not_change_the_bits(start, pserver, tmp_pa
     assert len(set(undisturbed["model"])) == 1
     assert undisturbed["attempt"] == undisturbed["reconnects"] == [0, 0]
 
-    disturbed = job("pservers", "--pause", 14, 27, "--barrier", 27)
+    disturbed = job("pservers", "--lookahead", "--pause", 14, 27, "--barrier", 27)
     for step, victim in zip((14, 27), disturbed.pservers, strict=True):
         disturbed.torchrun.wait_for(f"paused at step {step}")
         if step == 27:
@@ -48,6 +48,6 @@ def test_killed_pservers_and_ranks_do_not_change_the_bits(start, pserver, tmp_pa
     assert result["shard_restarts"] == [2, 2] and min(result["replayed_steps"]) > 0
 
     # Rank 1 dies in the first attempt, and rank 0 in the second.
-    result = job("ranks", "--kill", 15, 36).finish()
+    result = job("ranks", "--lookahead", "--kill", 15, 36).finish()
     assert result["model"] == undisturbed["model"]
     assert result["attempt"] == [2, 2] and result["resumed_at"] in ([29, 29], [30, 30])

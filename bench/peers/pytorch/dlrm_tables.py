@@ -8,7 +8,8 @@ import argparse
 import itertools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 import torchrec
@@ -20,8 +21,14 @@ RATE, EPSILON, ZIPF_EXPONENT, BATCHES = 0.01, 1e-8, 1.05, 64
 NAMES = [f"f{number}" for number in range(TABLES)]
 LENGTHS, OFFSETS = torch.ones(TABLES * BATCH, dtype=torch.int64), torch.arange(TABLES * BATCH + 1)
 
-# A model's forward pass from a batch's ids, and what follows its backward pass.
-Model = tuple[Callable[[torch.Tensor], torch.Tensor], Callable[[], None]]
+
+class Model(NamedTuple):
+    forward: Callable[[torch.Tensor], torch.Tensor]
+    """Turns a batch's ids into the pooled rows."""
+    step: Callable[[], None] = lambda: None
+    """What follows the backward pass."""
+    loop: Callable[[Iterable[torch.Tensor]], Iterable[torch.Tensor]] = iter
+    """What goes around the batches."""
 
 
 def configs() -> list[torchrec.EmbeddingBagConfig]:
@@ -45,7 +52,7 @@ def fused(flags: argparse.Namespace) -> Model:
     )
     # The kernel gets the batch whole, as in the sharded module. `forward` would split and join it.
     [kernel] = tables._emb_modules
-    return lambda ids: kernel(jagged(ids).values(), OFFSETS, None), lambda: None
+    return Model(lambda ids: kernel(jagged(ids).values(), OFFSETS, None))
 
 
 def on_pservers(flags: argparse.Namespace) -> Model:
@@ -66,7 +73,8 @@ def on_pservers(flags: argparse.Namespace) -> Model:
         optimizer.step()
         optimizer.zero_grad()
 
-    return lambda ids: tables(jagged(ids)).values(), step
+    loop = optimizer.lookahead if flags.lookahead else iter
+    return Model(lambda ids: tables(jagged(ids)).values(), step, loop)
 
 
 def draw_batches() -> list[torch.Tensor]:
@@ -82,6 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", choices=("fused", "bags", "collection"), required=True)
     parser.add_argument("--rowwise", action="store_true", help="use row-wise Adagrad")
+    parser.add_argument("--lookahead", action="store_true", help="pull each batch's rows early")
     parser.add_argument("--pservers")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--steps", type=int, default=400)
@@ -89,17 +98,18 @@ def main() -> None:
     torch.set_num_threads(flags.threads)
     torch.set_flush_denormal(True)
     batches, gradient = draw_batches(), torch.full((BATCH, TABLES * WIDTH), 1e-4)
-    forward, step = (fused if flags.tables == "fused" else on_pservers)(flags)
+    forward, step, loop = (fused if flags.tables == "fused" else on_pservers)(flags)
 
-    before, times = forward(batches[0]).detach().clone(), []
-    for ids in itertools.islice(itertools.cycle(batches), BATCHES + flags.steps):
-        start = time.perf_counter()
+    before, ends = forward(batches[0]).detach().clone(), []
+    for ids in loop(itertools.islice(itertools.cycle(batches), BATCHES + flags.steps)):
         forward(ids).backward(gradient)
         step()
-        times.append(time.perf_counter() - start)
+        ends.append(time.perf_counter())
+    # A step lasts from the end of the one before, so the work of the loop itself counts too.
+    times = [end - start for start, end in itertools.pairwise(ends[BATCHES - 1 :])]
     if not (forward(batches[0]) < before - RATE / 2).all():
         sys.exit("the rows have not moved against their gradient")
-    print_times(times[BATCHES:])
+    print_times(times)
 
 
 if __name__ == "__main__":

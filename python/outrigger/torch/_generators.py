@@ -43,12 +43,39 @@ def set_states(states: States, own: Mapping[str, Generator]) -> None:
             _set_state(own[name], state)
 
 
+def differing(states: States, others: States) -> States:
+    """Those of `states` that have another value in `others`."""
+    found = {
+        name: state
+        for name, state in states.items()
+        if name != "own" and name in others and not _is_same(state, others[name])
+    }
+    own = states.get("own", {})
+    if own := {name: it for name, it in own.items() if not _is_same(it, others["own"].get(name))}:
+        found["own"] = own
+    return found
+
+
 def of_loader(loader: object) -> dict[str, Generator]:
     """The generators with which a `DataLoader` shuffles, if it was given any."""
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
     holders = {"loader": loader, "sampler": getattr(loader, "sampler", None), "batches": sampler}
     found = {name: getattr(holder, "generator", None) for name, holder in holders.items()}
     return {f"the {name}'s": it for name, it in found.items() if isinstance(it, torch.Generator)}
+
+
+def _is_same(state: Any, other: Any) -> bool:
+    if type(state) is not type(other):
+        return False
+    if isinstance(state, torch.Tensor):
+        return state.numpy().tobytes() == other.numpy().tobytes()  # type: ignore[no-any-return]
+    if isinstance(state, np.ndarray):
+        return state.tobytes() == other.tobytes()  # type: ignore[no-any-return]
+    if isinstance(state, dict):
+        return all(_is_same(it, other.get(name)) for name, it in state.items())
+    if isinstance(state, list):
+        return all(map(_is_same, state, other))
+    return state == other  # type: ignore[no-any-return]
 
 
 def _get_state(generator: Generator) -> object:

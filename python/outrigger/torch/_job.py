@@ -5,16 +5,19 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from outrigger import _native
 from outrigger._errors import Error, UsageError
 from outrigger._options import Settings
 from outrigger._session import Session
 from outrigger._tables import OptimizerSpec
 from outrigger.torch._checkpoints import Checkpoints, Resume
+from outrigger.torch._lookahead import Lookahead
 from outrigger.torch._loops import USE_EPOCHS
 from outrigger.torch._parameter_set import ParameterSet
 from outrigger.torch._rows import Rows
 from outrigger.torch._script_state import Kept
 from outrigger.torch._table import EmbeddingTable, Link
+from outrigger.torch._tensors import Floats, Keys
 
 
 class Job:
@@ -40,6 +43,7 @@ class Job:
 
         self.session = session = Session({it.name: it.declared for it in parameters}, settings)
         checkpoints.session = session
+        self.lookahead = Lookahead(session, checkpoints)
         parameters.connect(session)
         try:
             with session.closing_on_failure():
@@ -64,6 +68,7 @@ class Job:
     @property
     def steps(self) -> int:
         self.checkpoints.has_read_steps = True
+        self.lookahead.uses += 1
         return self.loops.steps
 
     def step(self, specs: Callable[[], Sequence[OptimizerSpec]], *, is_skipped: bool) -> None:
@@ -105,6 +110,7 @@ class Job:
             [it for it in dense if writes or it.tensor.requires_grad or it.number in gradients]
         )
         checkpoints.after_step()
+        self.lookahead.after_step()
 
     def finish(self) -> None:
         session, checkpoints = self.session, self.checkpoints
@@ -148,6 +154,7 @@ class Job:
             session.close(has_failed=has_failed, all_ranks_leave=all_ranks_leave)
             self.has_failed = has_failed
         finally:
+            self.lookahead.reset()
             for table, parameter in self.parameters.tables.items():
                 table.link = None
                 parameter.forget_given()
@@ -195,7 +202,11 @@ class Job:
     def note_lookup(self) -> None:
         self.checkpoints.note_lookup()
 
+    def take_prefetched(self, number: int, keys: Keys) -> tuple[_native.Keys, Floats] | None:
+        return self.lookahead.take(number, keys)
+
     def _on_resume(self) -> None:
+        self.lookahead.reset()
         for table, parameter in self.parameters.tables.items():
             table.link = Link(self.session, parameter.number, self)
         self._is_overridden = False

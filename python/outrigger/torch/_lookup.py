@@ -15,6 +15,7 @@ from torch.nn import functional
 from outrigger import _native
 from outrigger._arrays import as_key
 from outrigger._errors import UsageError
+from outrigger._session import Session
 from outrigger.torch._gradient import RowGradient, rows_of
 from outrigger.torch._sparse_rows import PackedRows, SparseRows
 from outrigger.torch._table import EmbeddingTable, read_distinct
@@ -38,6 +39,11 @@ class Lookup:
     norm_type = 2.0
     scale_grad_by_freq = False
 
+    pooling: _native.Pooling
+    """This and `session` are set when the rows are read."""
+    session: Session | None
+    """The session that has routed the keys, unless the table was in this process."""
+
     def __init__(
         self,
         weight: HasTable,
@@ -48,39 +54,36 @@ class Lookup:
     ) -> None:
         """`shape` is that of the output. With none, the output is the distinct keys' rows."""
         self.weight, self.table, self.padding, self.shape = weight, weight.table, padding, shape
-        if self.table.link and torch.is_grad_enabled():
-            self.table.link.owner.note_lookup()
-        self.pooling, self._session = self.table.pooling(keys, bags)
-        if self.table.length is None and torch.is_grad_enabled():
-            self.table.highest_key = max(self.table.highest_key, self.pooling.max_key() or 0)
+        self.wanted = self.table, keys, bags
 
-    def output(self, rows: Floats) -> torch.Tensor:
+    def output(self, flat: Floats) -> torch.Tensor:
         """Turns the distinct keys' rows into the output."""
         if self.max_norm is not None:
+            rows = flat.reshape(-1, self.table.width)
             norms = torch.linalg.vector_norm(torch.from_numpy(rows), self.norm_type, dim=1).numpy()
             if (is_long := norms > self.max_norm).any():
                 rows[is_long] *= (self.max_norm / (norms[is_long] + 1e-7))[:, None]
                 self.table.write(self.pooling.distinct()[is_long], rows[is_long])
         if self.shape is None:
-            return torch.from_numpy(rows)
+            return torch.from_numpy(flat.reshape(-1, self.table.width))
         if not self.pooling.is_identity():
-            rows = self.pooling.forward(rows.reshape(-1), self.table.width)
-        return torch.from_numpy(rows.reshape(self.shape))
+            flat = self.pooling.forward(flat, self.table.width)
+        return torch.from_numpy(flat.reshape(self.shape))
+
+    def packed(self, gradient: _native.Gradient) -> RowGradient:
+        """The weight's gradient, from one in the form of a push."""
+        assert self.session
+        return RowGradient(PackedRows(self.table, self.session, [gradient]), *self.weight.placement)
 
     def gradient(self, values: torch.Tensor) -> torch.Tensor:
         """Turns the output's gradient into the weight's."""
         pooling, table = self.pooling, self.table
-        if torch._C._functorch.is_legacy_batchedtensor(values):
-            raise UsageError(
-                "a table's gradient cannot be batched; call autograd.grad for each one"
-            )
+        _refuse_batched(values)
         has_padding = self.padding is not None and pooling.has_key(self.padding)
         is_plain = not (has_padding or self.scale_grad_by_freq or values.requires_grad)
-        if is_plain and self._session and self.shape is not None:
+        if is_plain and self.session and self.shape is not None:
             flat, stride = spaced_rows(values)
-            parts = [pooling.gradient(flat, table.width, stride)]
-            packed = PackedRows(table, self._session, parts)
-            return RowGradient(packed, *self.weight.placement)
+            return self.packed(pooling.gradient(flat, table.width, stride))
 
         if self.shape is not None:
             values = _Pool.apply(values.reshape(-1, table.width), pooling, True)  # type: ignore[no-untyped-call]
@@ -101,13 +104,45 @@ def gradient_of_rows(values: torch.Tensor, keys: Keys, weight: HasTable) -> torc
 
 def run(lookups: Sequence[Lookup]) -> tuple[torch.Tensor, ...]:
     """Each lookup's output, from one round trip."""
+    rows = _read(lookups)
+    with torch._C.DisableTorchFunctionSubclass():
+        return _LookUp.apply(lookups, rows, *[it.weight for it in lookups])  # type: ignore[no-any-return, no-untyped-call]
+
+
+def run_side_by_side(lookups: Sequence[Lookup], height: int) -> torch.Tensor:
+    """The outputs of bags without options, pooled straight into one matrix of `height` rows.
+
+    A lookup with more bags than that, as for features that share a table, continues to the right.
+    """
+    rows = _read(lookups)
+    with torch._C.DisableTorchFunctionSubclass():
+        return _LookUpSideBySide.apply(lookups, rows, height, *[it.weight for it in lookups])  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _read(lookups: Sequence[Lookup]) -> list[Floats]:
+    """The rows of each lookup's distinct keys."""
     if torch._C._is_tracing():
         raise UsageError(
             "a trace would hold this batch's rows as constants; load the table's state_dict() or "
             "rows() into a torch.nn.Embedding, and trace that"
         )
-    with torch._C.DisableTorchFunctionSubclass():
-        return _LookUp.apply(lookups, *(it.weight for it in lookups))  # type: ignore[no-any-return, no-untyped-call]
+    is_training, noted = torch.is_grad_enabled(), None
+    for lookup in lookups if is_training else ():
+        if (link := lookup.table.link) and link.owner is not noted:
+            noted = link.owner
+            noted.note_lookup()
+    found = read_distinct([lookup.wanted for lookup in lookups], is_lookup=True)
+    for lookup, (pooling, _) in zip(lookups, found, strict=True):
+        table, lookup.pooling = lookup.table, pooling
+        lookup.session = table.link.session if table.link and table.local is None else None
+        if is_training and table.length is None:
+            table.highest_key = max(table.highest_key, pooling.max_key())
+    return [rows for _, rows in found]
+
+
+def _refuse_batched(gradient: torch.Tensor) -> None:
+    if torch._C._functorch.is_legacy_batchedtensor(gradient):
+        raise UsageError("a table's gradient cannot be batched; call autograd.grad for each one")
 
 
 def embedding(
@@ -167,7 +202,10 @@ def embedding_bag(
 
 
 class Bags:
-    """A lookup whose keys are pooled. Bag `n` has the keys from `bounds[n]` to `bounds[n + 1]`."""
+    """A lookup whose keys are pooled.
+
+    Bag `n` has the keys from `bounds[n]` to `bounds[n + 1]`, which count from `bounds[0]`.
+    """
 
     def __init__(
         self,
@@ -197,12 +235,13 @@ class Bags:
         lookup, factors = self.lookup, self._factors
         if lookup.shape is not None:
             return rows
-        end = int(self._bounds[-1])
+        bounds = self._bounds - self._bounds[0]
+        end = int(bounds[-1])
         padding = np.flatnonzero(lookup.pooling.distinct() == lookup.padding).tolist()
         return functional.embedding_bag(
             torch.from_numpy(lookup.pooling.indices())[:end],
             rows,
-            torch.from_numpy(self._bounds),
+            torch.from_numpy(bounds),
             mode=self._mode,
             per_sample_weights=None if factors is None else factors.reshape(-1)[:end].to(rows),
             include_last_offset=True,
@@ -218,7 +257,11 @@ def _bounds(
     if input.dim() != 1 or offsets is None or offsets.dim() != 1:
         raise UsageError("bags are either a 2D input, or a 1D input with 1D offsets")
     bounds = keys_of(offsets).view(np.int64)
-    return bounds.copy() if include_last_offset else np.append(bounds, len(input))
+    if not include_last_offset:
+        bounds = np.concatenate((bounds, input.shape))
+    if len(bounds) and bounds[0]:
+        raise UsageError("offsets must start at 0, never fall, and end within the input")
+    return bounds
 
 
 def _padding_key(padding_idx: int | None, table: EmbeddingTable) -> int | None:
@@ -229,20 +272,61 @@ def _padding_key(padding_idx: int | None, table: EmbeddingTable) -> int | None:
 
 class _LookUp(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, lookups: Sequence[Lookup], *_: object) -> tuple[torch.Tensor, ...]:
+    def forward(
+        context: Any, lookups: Sequence[Lookup], rows: list[Floats], *_: object
+    ) -> tuple[torch.Tensor, ...]:
         context.lookups = lookups
         context.set_materialize_grads(False)
-        found = read_distinct([(lookup.table, lookup.pooling) for lookup in lookups])
-        return tuple(map(Lookup.output, lookups, found))
+        return tuple(map(Lookup.output, lookups, rows))
 
     @staticmethod
     @uncompiled
     def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
-        each = zip(context.lookups, gradients, context.needs_input_grad[1:], strict=True)
-        return None, *(
-            lookup.gradient(values) if is_needed and values is not None else None
-            for lookup, values, is_needed in each
+        each = zip(context.lookups, gradients, context.needs_input_grad[2:], strict=True)
+        return (
+            None,
+            None,
+            *[
+                lookup.gradient(values) if is_needed and values is not None else None
+                for lookup, values, is_needed in each
+            ],
         )
+
+
+class _LookUpSideBySide(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, lookups: Sequence[Lookup], rows: list[Floats], height: int, *_: object
+    ) -> torch.Tensor:
+        context.lookups = lookups
+        context.set_materialize_grads(False)
+        parts = [(it.pooling, own, it.table.width) for it, own in zip(lookups, rows, strict=True)]
+        return torch.from_numpy(_native.pool_side_by_side(parts, height).reshape(height, -1))
+
+    @staticmethod
+    @uncompiled
+    def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
+        [matrix], lookups = gradients, context.lookups
+        results: list[torch.Tensor | None] = [None] * len(lookups)
+        if matrix is None:
+            return None, None, None, *results
+        _refuse_batched(matrix)
+        height, is_plain, end = len(matrix), not matrix.requires_grad, 0
+        parts: dict[int, tuple[_native.Pooling, int, int]] = {}
+        for index, is_needed in enumerate(context.needs_input_grad[3:]):
+            lookup = lookups[index]
+            bags, width = lookup.shape
+            start, end = end, end + bags // height * width
+            if is_needed and is_plain and lookup.session:
+                parts[index] = lookup.pooling, start, width
+            elif is_needed:
+                results[index] = lookup.gradient(torch.cat(matrix[:, start:end].split(width, 1)))
+        if parts:
+            flat, stride = spaced_rows(matrix)
+            summed = _native.gradients_side_by_side(list(parts.values()), flat, height, stride)
+            for index, gradient in zip(parts, summed, strict=True):
+                results[index] = lookups[index].packed(gradient)
+        return None, None, None, *results
 
 
 class _Pool(torch.autograd.Function):

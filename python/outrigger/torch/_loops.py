@@ -164,7 +164,7 @@ class Loops:
         self._target, self._skips_all = None, False
 
     def run(self, source: Iterable[T], *, is_epochs: bool = False) -> Iterator[T]:
-        return _Loop(lambda loop: self._run(source, is_epochs, loop))
+        return _Loop(lambda loop: self._run(source, is_epochs, loop), None if is_epochs else source)
 
     def _run(
         self, source: Iterable[T], is_epochs: bool, wrapper: "_Loop[T]"
@@ -176,9 +176,10 @@ class Loops:
             return
         depth, level = len(self.levels) - 1, self.levels[-1]
         level.has_epochs |= is_epochs
-        own = {**self._own, **self._generators_of(source)}
+        loader = getattr(source, "__wrapped__", source)
+        own = {**self._own, **self._generators_of(loader)}
         if self._target is None:
-            had_workers = getattr(source, "_iterator", None) is not None
+            had_workers = getattr(loader, "_iterator", None) is not None
             loop = OpenLoop(_generators.get_states(own), is_epochs, had_workers)
             items, level.loop = iter(source), loop
             self._listener.at_boundary()
@@ -285,7 +286,11 @@ class Loops:
 class _Loop(Generic[T]):
     """The iterator of one loop."""
 
-    def __init__(self, run: Callable[["_Loop[T]"], Iterator[T]]) -> None:
+    def __init__(
+        self, run: Callable[["_Loop[T]"], Iterator[T]], batches: Iterable[T] | None
+    ) -> None:
+        # What `remaining` was given, until the loop begins.
+        self.batches = batches
         self._is_counting = False
         # The generator must not keep this object alive, or `break` would not end it at once.
         self._items = run(weakref.proxy(self))
@@ -294,6 +299,7 @@ class _Loop(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        self.batches = None
         return None if self._is_counting else next(self._items)  # type: ignore[return-value]
 
     def advance_counters(self, count: int, *, must_find_all: bool) -> None:
@@ -303,6 +309,11 @@ class _Loop(Generic[T]):
         for _ in itertools.islice(counter or (), count):
             pass
         self._is_counting = False
+
+
+def batches_of(loop: Iterable[T]) -> Iterable[T] | None:
+    """If `loop` is a loop over `remaining` that has not begun, what it would loop over."""
+    return loop.batches if isinstance(loop, _Loop) else None
 
 
 def _skip_items(

@@ -16,9 +16,10 @@ from outrigger._errors import UsageError
 from outrigger._options import Options, Settings, resolve
 from outrigger._rank import RankBase
 from outrigger._tables import OptimizerSpec, Schedule
-from outrigger.torch import _groups
+from outrigger.torch import _groups, _loops
 from outrigger.torch._checkpoints import Resume
 from outrigger.torch._job import Job
+from outrigger.torch._lookahead import Batches
 from outrigger.torch._parameter_set import ParameterSet
 from outrigger.torch._parameters import DenseParameter, Parameter, TableParameter
 from outrigger.torch._script_state import Kept
@@ -115,6 +116,25 @@ class Optimizer(torch.optim.Optimizer, RankBase):
         follow each other, and end with `break`.
         """
         return self._job.loops.run(batches)
+
+    def lookahead(
+        self, batches: Iterable[T], keys: Callable[[T], object] | None = None
+    ) -> Iterable[T]:
+        """`batches`, with each one's rows pulled while the batch before it is computed.
+
+        The result keeps its bits. The first iterations show which parts of a batch the tables are
+        called with, and a lookup with other keys than were guessed just pulls its own rows. This may
+        stand inside or around `remaining`.
+
+        The loader runs one batch ahead, so it must not depend on what the loop's body does.
+
+        Args:
+            keys: For a script that computes its keys, a function from a batch to those keys: a
+                tensor, a `KeyedJaggedTensor`, or a tuple or dict of them. It must change nothing.
+        """
+        if (inner := _loops.batches_of(batches)) is not None:
+            return self.remaining(self.lookahead(inner, keys))
+        return Batches(self._job.lookahead, batches, keys)
 
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -97,12 +97,16 @@ class ScriptState:
         with _saving.leaving_out(self._tables):
             return copy.deepcopy({name: it.state_dict() for name, it in self._models.items()})
 
-    def small_state(self) -> SmallState:
+    def kept_values(self) -> dict[str, Any]:
+        """The state of what is kept besides models and generators. It is not copied."""
         with _saving.leaving_out(self._tables):
-            kept = {
+            return {
                 name: dict(it) if isinstance(it, dict) else it.state_dict()
                 for name, it in self._others.items()
             }
+
+    def small_state(self) -> SmallState:
+        kept = self.kept_values()
         schedulers = [scheduler.state_dict() for scheduler in self.schedulers]
         groups = [_groups.editable(group) for group in self._groups()]
         is_trained = [parameter.requires_grad for parameter in self._parameters()]

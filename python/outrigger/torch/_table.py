@@ -41,6 +41,9 @@ class Owner(Protocol):
     def note_lookup(self) -> None:
         """Records that rows were looked up for training."""
 
+    def take_prefetched(self, number: int, keys: Keys) -> tuple[_native.Keys, Floats] | None:
+        """A lookup's routed keys and the rows of the distinct ones, if they were pulled ahead."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Link:
@@ -123,22 +126,10 @@ class EmbeddingTable:
         return Initializer(self.init, self.seed)
 
     def read(self, keys: Keys) -> Floats:
-        pooling, _ = self.pooling(keys)
-        [rows] = read_distinct([(self, pooling)])
-        if pooling.is_identity():
-            return rows
-        return pooling.forward(rows.reshape(-1), self.width).reshape(-1, self.width)
-
-    def pooling(
-        self, keys: Keys, bags: "_native.BagOptions | None" = None
-    ) -> tuple[_native.Pooling, Session | None]:
-        """Prepares a batch for `read_distinct`. Also returns the session that has routed its keys."""
-        self.apply_state_dict_edits()
-        session = self._connected().session if self.local is None else None
-        pooling = session.native.pooling(keys, bags) if session else _native.Pooling(keys, bags)
-        if self.length is not None and len(keys) and (pooling.max_key() or 0) >= self.length:
-            self.check_range(keys)
-        return pooling, session
+        [(pooling, rows)] = read_distinct([(self, keys, None)], is_lookup=False)
+        if not pooling.is_identity():
+            rows = pooling.forward(rows, self.width)
+        return rows.reshape(-1, self.width)
 
     def write(self, keys: Keys, values: Floats) -> None:
         """Sets the rows of distinct keys."""
@@ -316,28 +307,41 @@ class EmbeddingTable:
         return values
 
 
-def read_distinct(wanted: Sequence[tuple[EmbeddingTable, _native.Pooling]]) -> list[Floats]:
-    """Reads a row for each distinct key of each pooling, in one round trip for each job.
+def read_distinct(
+    wanted: Sequence[tuple[EmbeddingTable, Keys, "_native.BagOptions | None"]], *, is_lookup: bool
+) -> list[tuple[_native.Pooling, Floats]]:
+    """Returns each batch's pooling and a row for each distinct key, in one round trip for each job.
 
-    The arrays are the caller's own.
+    The arrays are flat, and the caller's own. Only a layer's lookups use rows that were pulled ahead.
     """
-    found: dict[int, Floats] = {}
-    pulls: dict[Session, dict[int, tuple[int, _native.Pooling]]] = {}
-    for index, (table, pooling) in enumerate(wanted):
-        if table.local is not None:
-            found[index] = table._read_local(table.local, pooling.distinct())
-        else:
+    found: list[Any] = [None] * len(wanted)
+    pulls: dict[Session, dict[int, tuple[int, Keys]]] = {}
+    for index, (table, keys, _) in enumerate(wanted):
+        table.apply_state_dict_edits()
+        if table.local is None:
             link = table._connected()
-            pulls.setdefault(link.session, {})[index] = link.number, pooling
+            if is_lookup and (prefetched := link.owner.take_prefetched(link.number, keys)):
+                found[index] = prefetched
+            else:
+                pulls.setdefault(link.session, {})[index] = link.number, keys
     for session, requests in pulls.items():
-        pulled = session.call(session.native.pull_distinct, list(requests.values()))
-        found.update(zip(requests, pulled, strict=True))
-    rows = []
-    for index, (table, pooling) in enumerate(wanted):
-        values = found[index].reshape(-1, table.width)
+        pulled = session.call(session.native.look_up, list(requests.values()))
+        for index, each in zip(requests, pulled, strict=True):
+            found[index] = each
+
+    for index, (table, keys, bags) in enumerate(wanted):
+        if table.local is None:
+            routed, values = found[index]
+            pooling = routed.pooling(bags)
+        else:
+            pooling = _native.Pooling(keys, bags)
+        if table.length is not None and pooling.max_key() >= table.length:
+            table.check_range(keys)
+        if table.local is not None:
+            values = table._read_local(table.local, pooling.distinct()).reshape(-1)
         if len(table.edits.keys):
-            table.edits.copy_into(pooling.distinct(), values)
+            table.edits.copy_into(pooling.distinct(), values.reshape(-1, table.width))
         if table.zero_key is not None:
-            values[pooling.distinct() == table.zero_key] = 0
-        rows.append(values)
-    return rows
+            values.reshape(-1, table.width)[pooling.distinct() == table.zero_key] = 0
+        found[index] = pooling, values
+    return found

@@ -17,6 +17,7 @@ import outrigger.torch
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
 parser.add_argument("--ddp", action="store_true")
+parser.add_argument("--lookahead", action="store_true")
 parser.add_argument("--pause", type=int, nargs="*", default=[], help="after these steps")
 parser.add_argument("--barrier", type=int, help="the pause which the other ranks spend in one")
 parser.add_argument("--kill", type=int, nargs="*", default=[], help="a step for each attempt")
@@ -55,7 +56,8 @@ def pause():
 
 
 data = torch.Generator().manual_seed(optimizer.rank)
-for keys in optimizer.remaining(torch.randint(-200, 200, (45, 32, 3), generator=data)):
+batches = torch.randint(-200, 200, (45, 32, 3), generator=data)
+for keys in optimizer.remaining(optimizer.lookahead(batches) if flags.lookahead else batches):
     model.zero_grad()
     (trained(keys) - keys.sum(1, keepdim=True).sign()).square().mean().backward()
     if local:
