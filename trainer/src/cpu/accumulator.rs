@@ -2,7 +2,8 @@
 
 use std::mem;
 
-use super::matrix::MatrixMut;
+use super::matrix::{MatrixMut, add};
+use super::thread_pool::with_widest_simd;
 
 /// A gradient that layers add to, and that is zeroed lazily. The first user zeroes it, in that
 /// user's thread and cache. If the first user writes a matrix product, no zeroing is needed at all.
@@ -35,6 +36,24 @@ impl<'a> Accumulator<'a> {
             self.values.fill(0.0);
         }
         self.values
+    }
+
+    /// Adds `parts`, which are `len` values each and together as long as the gradient.
+    pub(super) fn add_parts<'p>(&mut self, len: usize, parts: impl Iterator<Item = &'p [f32]>) {
+        let is_uninitialized = mem::take(&mut self.is_uninitialized);
+        with_widest_simd(
+            #[inline(always)]
+            || {
+                for (sums, part) in self.values.chunks_exact_mut(len).zip(parts) {
+                    if is_uninitialized {
+                        // Adding to zero differs from copying: it turns -0 into 0.
+                        sums.iter_mut().zip(part).for_each(|(sum, value)| *sum = 0.0 + value);
+                    } else {
+                        add(sums, part);
+                    }
+                }
+            },
+        );
     }
 
     /// Splits the gradient into chunks of `len` values, followed by endless empty ones. The caller

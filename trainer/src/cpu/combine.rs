@@ -1,6 +1,6 @@
 //! Layers that combine the outputs of several nodes: concatenation and weighted sum.
 
-use super::matrix::{add, add_scaled};
+use super::matrix::add_scaled;
 use super::{BackwardContext, Layer, LayerContext};
 
 /// Concatenates the rows of these nodes. None of the nodes is empty.
@@ -35,10 +35,8 @@ impl Layer for Concat<'_> {
 
     fn backward(&mut self, ctx: &LayerContext<'_>, back: BackwardContext<'_, '_, '_>) {
         self.for_each_part(ctx, |node, column, width, output_width| {
-            let parts = back.node_gradients[node].values().chunks_exact_mut(width);
-            for (output_row, part) in back.gradient.chunks_exact(output_width).zip(parts) {
-                add(part, &output_row[column..column + width]);
-            }
+            let rows = back.gradient.chunks_exact(output_width);
+            back.node_gradients[node].add_parts(width, rows.map(|row| &row[column..][..width]));
         });
     }
 }

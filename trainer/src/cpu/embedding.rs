@@ -25,16 +25,20 @@ struct AddToRows<'a> {
     rows: &'a mut [f32],
 }
 
-/// A sum of at most this many values is kept in registers.
-const MAX_REGISTER_WIDTH: usize = 16;
+/// Returns a vector of zeros for the widths that [`Embedding::for_each_vector`] makes constant. The
+/// compiler keeps that vector in registers, and knows that it overlaps no row.
+#[inline(always)]
+fn registers(width: usize) -> Option<[f32; 16]> {
+    matches!(width, 1 | 4 | 8 | 16).then_some([0.0; 16])
+}
 
 impl VectorOp for SumRows<'_> {
     #[inline(always)]
     fn run(&mut self, width: usize, index: usize, keys: impl Iterator<Item = (u32, f32)>) {
         let output = &mut self.output[index * width..][..width];
         let row = |slot: u32| &self.rows[slot as usize * width..][..width];
-        if width <= MAX_REGISTER_WIDTH {
-            let sum = &mut [0.0; MAX_REGISTER_WIDTH][..width];
+        if let Some(mut sum) = registers(width) {
+            let sum = &mut sum[..width];
             for (slot, weight) in keys {
                 add_scaled(sum, weight, row(slot));
             }
@@ -53,7 +57,15 @@ impl VectorOp for AddToRows<'_> {
     fn run(&mut self, width: usize, index: usize, keys: impl Iterator<Item = (u32, f32)>) {
         let gradient = &self.gradient[index * width..][..width];
         for (slot, weight) in keys {
-            add_scaled(&mut self.rows[slot as usize * width..][..width], weight, gradient);
+            let row = &mut self.rows[slot as usize * width..][..width];
+            if let Some(mut sum) = registers(width) {
+                let sum = &mut sum[..width];
+                sum.copy_from_slice(row);
+                add_scaled(sum, weight, gradient);
+                row.copy_from_slice(sum);
+            } else {
+                add_scaled(row, weight, gradient);
+            }
         }
     }
 }
