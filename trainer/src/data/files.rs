@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::file_hash::hash_file;
 use super::listing::{ListedSource, SourceKind, list};
 use super::pictures;
 use super::walk::ChangeTime;
@@ -257,15 +258,21 @@ impl Source {
 
     /// Computes the digest by which a job recognises the source.
     fn hash(&self) -> Result<String> {
-        if let SourceKind::Generated(recipe) = &self.kind {
+        let (len, hash) = match &self.kind {
             // Jobs store this text, so the `Debug` output of `Recipe` must not change.
-            return Ok(format!("generated {recipe:?}"));
-        }
-        let mut hasher = blake3::Hasher::new();
-        self.for_each_file(|path, prefix| {
-            hasher.update(prefix).update_reader(File::open(path)?).map(drop)
-        })?;
-        Ok(format!("{} bytes with BLAKE3 {:.32}", hasher.count(), hasher.finalize().to_hex()))
+            SourceKind::Generated(recipe) => return Ok(format!("generated {recipe:?}")),
+            SourceKind::Text | SourceKind::Parquet => File::open(&self.path)
+                .and_then(|file| hash_file(&file))
+                .map_err(Error::unreadable(&self.path))?,
+            _ => {
+                let mut hasher = blake3::Hasher::new();
+                self.for_each_file(|path, prefix| {
+                    hasher.update(prefix).update_reader(File::open(path)?).map(drop)
+                })?;
+                (hasher.count(), hasher.finalize())
+            }
+        };
+        Ok(format!("{len} bytes with BLAKE3 {:.32}", hash.to_hex()))
     }
 
     fn read_snapshot(&self) -> Result<MetadataSnapshot> {

@@ -1,32 +1,55 @@
 //! Reads LibSVM files: a label, then `id:value` pairs. Ids are kept exactly, as keys.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::context::ReadContext;
 use super::label::read_label;
+use super::parallel::{ChunkFormat, ChunkReader, ParallelReader};
 use super::record::{ReadOutcome, Record, RecordReader, RowError};
 use super::schema::Label;
-use super::text::row::RowCursor;
+use super::text::row::RowChunk;
 use super::text::tokens::{is_query_id, split_pair, tokens};
 use super::text::{TextFormat, TextRows};
 use super::value::number::Parsed;
 use super::value::{Locale, Value};
 use crate::error::{Location, Result, quoted};
 
-/// Reads the records of one LibSVM file.
-pub(super) struct LibSvmReader {
-    rows: RowCursor,
+pub(super) fn open<'a>(
+    path: &Path,
+    context: &ReadContext<'a>,
+) -> Result<impl RecordReader + use<'a>> {
+    let rows = TextRows::open(path, context.spec, Some(TextFormat::LibSvm))?;
+    let reader = LibSvmReader {
+        chunk: RowChunk::default(),
+        path: path.to_owned(),
+        label: context.label(),
+        id_limit: context.schema.id_limit,
+    };
+    Ok(ParallelReader::new(path, rows, reader, context))
+}
+
+/// Reads the records of one chunk of a LibSVM file.
+#[derive(Clone)]
+struct LibSvmReader {
+    chunk: RowChunk,
+    path: PathBuf,
     label: Label,
     id_limit: Option<u64>,
 }
 
-impl LibSvmReader {
-    pub fn open(path: &Path, context: &ReadContext) -> Result<Self> {
-        let rows =
-            RowCursor::new(path, TextRows::open(path, context.spec, Some(TextFormat::LibSvm))?)?;
-        Ok(Self { rows, label: context.label(), id_limit: context.schema.id_limit })
+impl ChunkFormat for LibSvmReader {
+    fn reader<'a>(&'a self, _: &ReadContext<'a>) -> impl ChunkReader + 'a {
+        self.clone()
     }
+}
 
+impl ChunkReader for LibSvmReader {
+    fn chunk(&mut self) -> &mut RowChunk {
+        &mut self.chunk
+    }
+}
+
+impl LibSvmReader {
     fn parse<'a>(
         &self,
         first: &'a [u8],
@@ -76,11 +99,11 @@ impl LibSvmReader {
 
 impl RecordReader for LibSvmReader {
     fn read(&mut self, record: &mut Record) -> Result<ReadOutcome> {
-        while self.rows.advance()? {
-            if let Some(error) = self.rows.row().error {
+        while self.chunk.advance() {
+            if let Some(error) = self.chunk.row().error {
                 return Ok(ReadOutcome::Bad(error.to_string()));
             }
-            let mut tokens = tokens(self.rows.row().fields()).filter(|token| !is_query_id(token));
+            let mut tokens = tokens(self.chunk.row().fields()).filter(|token| !is_query_id(token));
             if let Some(first) = tokens.next() {
                 return ReadOutcome::of(self.parse(first, tokens, record), self);
             }
@@ -89,6 +112,6 @@ impl RecordReader for LibSvmReader {
     }
 
     fn location(&self) -> Location {
-        self.rows.location()
+        Location::line(&self.path, self.chunk.row().line)
     }
 }

@@ -5,7 +5,7 @@ use super::cache::DataSize;
 use super::context::{ReadContext, format_mismatch_message};
 use super::files::{Files, Source};
 use super::generated::GeneratedReader;
-use super::libsvm::LibSvmReader;
+use super::libsvm;
 use super::listing::SourceKind;
 use super::pictures::folder::FolderReader;
 use super::pictures::idx::IdxReader;
@@ -76,7 +76,7 @@ impl<'a> ReadContext<'a> {
             (SourceKind::Text | SourceKind::Parquet, Format::Table) => {
                 TableFile::open(source, self.spec)?.reader(path, self)?
             }
-            (SourceKind::Text, Format::LibSvm) => Box::new(LibSvmReader::open(path, self)?),
+            (SourceKind::Text, Format::LibSvm) => Box::new(libsvm::open(path, self)?),
             (SourceKind::Pictures, Format::Pictures) => {
                 Box::new(FolderReader::open(path, source.cutoff, self)?)
             }

@@ -7,7 +7,7 @@ use super::header::names_in;
 use super::placement::Placement;
 use super::plan::{ReadPlan, kept_fields};
 use super::preview::FilePreview;
-use super::rows::{NextRow, TableRows};
+use super::rows::{ChunkRows, NextRow, TableRows};
 use crate::data::context::ReadContext;
 use crate::data::normalise::unquoted;
 use crate::data::record::RowError;
@@ -22,8 +22,8 @@ use crate::error::{Location, Result, quoted};
 /// header.
 #[derive(Clone)]
 pub(super) struct DelimitedRows {
-    pub chunk: RowChunk,
-    pub path: PathBuf,
+    chunk: RowChunk,
+    path: PathBuf,
     shape: RowShape,
     /// The fields past the last column, which must be empty.
     trailing_fields: Range<usize>,
@@ -124,6 +124,12 @@ impl RowValues for Row {
                 .as_ref()
                 .map_or(self.field(field), |original| unquoted(original.get(field))),
         )
+    }
+}
+
+impl ChunkRows for DelimitedRows {
+    fn chunk(&mut self) -> &mut RowChunk {
+        &mut self.chunk
     }
 }
 

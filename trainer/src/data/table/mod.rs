@@ -1,11 +1,10 @@
 //! Tables: delimited text, Parquet and PaddleRec's slots. Each format gives rows of typed values,
-//! and one [`TableReader`] turns those into records.
+//! and one [`TableReader`](reader::TableReader) turns those into records.
 
 mod convert;
 mod delimited;
 mod fast_path;
 mod header;
-mod parallel;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod placement;
@@ -17,17 +16,20 @@ mod slots;
 
 use std::path::Path;
 
-use self::parallel::ParallelReader;
+use self::delimited::DelimitedRows;
 #[cfg(feature = "parquet")]
 use self::parquet::ParquetFile;
 use self::plan::ReadPlan;
 use self::preview::FilePreview;
+#[cfg(feature = "parquet")]
 use self::reader::TableReader;
+use self::reader::TextTable;
 pub(super) use self::rows::FileColumns;
 use self::slots::SlotRows;
 use super::context::{ReadContext, format_mismatch_message};
 use super::files::Source;
 use super::listing::SourceKind;
+use super::parallel::ParallelReader;
 use super::record::RecordReader;
 use super::request::{DataRequest, DataSpec};
 use super::schema::{Format, Schema};
@@ -116,11 +118,15 @@ impl TableFile {
     ) -> Result<Box<dyn RecordReader + 'a>> {
         let refuse = |problem| Location::file(path).refuse(problem);
         Ok(match self {
-            Self::Delimited(preview) => Box::new(ParallelReader::open(preview, context)?),
-            Self::Slots(rows) => {
+            Self::Delimited(mut preview) => {
+                let (rows, plan) = DelimitedRows::open(&mut preview, context)?;
+                Box::new(ParallelReader::new(path, preview, TextTable { rows, plan }, context))
+            }
+            Self::Slots(text) => {
                 let names = slots::wanted_names(context);
                 let plan = ReadPlan::by_name(&names, context).map_err(refuse)?;
-                Box::new(TableReader::new(SlotRows::open(path, rows, &names)?, plan, context))
+                let rows = SlotRows::new(path, &names);
+                Box::new(ParallelReader::new(path, text, TextTable { rows, plan }, context))
             }
             #[cfg(feature = "parquet")]
             Self::Parquet(file) => {

@@ -5,21 +5,23 @@ use std::mem;
 
 use super::convert::RowConverter;
 use super::plan::{ReadPlan, WeightFilter};
-use super::rows::{NextRow, TableRows};
+use super::rows::{ChunkRows, NextRow, TableRows};
 use crate::data::context::{Purpose, ReadContext};
+use crate::data::parallel::{ChunkFormat, ChunkReader};
 use crate::data::profile::{PartialProfile, Profile};
 use crate::data::record::{ReadOutcome, Record, RecordReader, RowError};
+use crate::data::text::row::RowChunk;
 use crate::data::value::{OutputType, RowValues, Value};
 use crate::error::{Location, Result};
 
 /// Reads the rows of a table file, leaves out those that do not count, and converts the others to
 /// records.
 pub(super) struct TableReader<'a, R> {
-    pub rows: R,
+    rows: R,
     converter: RowConverter<'a>,
     weight_filter: Option<WeightFilter>,
     /// The statistics of the rows that have been read.
-    pub partial_profile: PartialProfile,
+    partial_profile: PartialProfile,
     /// The profile to which `partial_profile` is appended when the reader is dropped.
     profile: Option<&'a RefCell<Profile>>,
 }
@@ -81,6 +83,44 @@ impl<R: TableRows> RecordReader for TableReader<'_, R> {
 
     fn kept_types(&self) -> Vec<OutputType> {
         self.converter.plan.kept_types.clone()
+    }
+}
+
+/// A table in a text file, which several threads read chunk by chunk.
+pub(super) struct TextTable<R> {
+    pub rows: R,
+    pub plan: ReadPlan,
+}
+
+impl<R: ChunkRows> ChunkFormat for TextTable<R> {
+    fn reader<'a>(&'a self, context: &ReadContext<'a>) -> impl ChunkReader + 'a {
+        TableReader::new(self.rows.clone(), self.plan.clone(), context)
+    }
+
+    fn profiled_columns(&self) -> usize {
+        self.plan.profiled.len()
+    }
+
+    fn check_file(&self) -> Result<()> {
+        self.rows.check_file()
+    }
+
+    fn header_below_title(&self) -> Option<Location> {
+        self.plan.header_below_title.clone()
+    }
+
+    fn kept_types(&self) -> Vec<OutputType> {
+        self.plan.kept_types.clone()
+    }
+}
+
+impl<R: ChunkRows> ChunkReader for TableReader<'_, R> {
+    fn chunk(&mut self) -> &mut RowChunk {
+        self.rows.chunk()
+    }
+
+    fn take_profile(&mut self) -> PartialProfile {
+        self.partial_profile.take()
     }
 }
 

@@ -1,6 +1,7 @@
 //! What each format of table gives to the code that is common to all of them.
 
 use crate::data::record::RowError;
+use crate::data::text::row::RowChunk;
 use crate::data::value::{RowValues, Structure};
 use crate::error::{Location, Result};
 
@@ -17,6 +18,16 @@ pub(super) trait TableRows {
     }
 
     fn location(&self) -> Location;
+}
+
+/// The rows of one chunk of a text file. Each thread that reads the file has a clone.
+pub(super) trait ChunkRows: TableRows + Clone + Send + Sync + 'static {
+    fn chunk(&mut self) -> &mut RowChunk;
+
+    /// Checks the file as a whole, once the clones have read all its rows.
+    fn check_file(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// What a table file has at its next row.

@@ -3,16 +3,17 @@
 //! Each slot is a column. A line has its slots in any order, and each any number of times.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use hashbrown::{HashMap, HashSet};
 
-use super::rows::{NextRow, TableRows};
+use super::rows::{ChunkRows, NextRow, TableRows};
 use crate::data::context::ReadContext;
 use crate::data::record::RowError;
 use crate::data::schema::MAX_COLUMNS;
 use crate::data::text::TextRows;
-use crate::data::text::row::{Row, RowCursor};
+use crate::data::text::row::{Row, RowChunk, RowCursor};
 use crate::data::text::tokens::{is_bare_label, split_slot, tokens};
 use crate::data::value::{RowValues, Value};
 use crate::error::{Location, Result, quoted};
@@ -24,9 +25,11 @@ const BARE_LABEL: &[u8] = b"label";
 pub(super) fn names(path: &Path, rows: TextRows) -> Result<Vec<String>> {
     let (mut rows, mut names) = (RowCursor::new(path, rows)?, HashSet::<Vec<u8>>::new());
     while rows.advance()? {
+        let row = rows.row();
+        let has_new_name = slots(row).flatten().any(|(name, _)| !names.contains(name));
         // A bad line is refused or skipped when it is read, and brings no column.
-        if rows.row().error.is_none() && slots(rows.row()).all(|slot| slot.is_ok()) {
-            for (name, _) in slots(rows.row()).flatten() {
+        if has_new_name && row.error.is_none() && slots(row).all(|slot| slot.is_ok()) {
+            for (name, _) in slots(row).flatten() {
                 names.get_or_insert_with(name, <[u8]>::to_vec);
             }
         }
@@ -60,9 +63,11 @@ fn slots(row: &Row) -> impl Iterator<Item = Result<(&[u8], &[u8]), &[u8]>> {
     })
 }
 
-/// The lines of a slot file as rows of a table, with one field for each wanted slot.
+/// The lines of one chunk of a slot file as rows of a table, with one field for each wanted slot.
+#[derive(Clone)]
 pub(super) struct SlotRows {
-    rows: RowCursor,
+    chunk: RowChunk,
+    path: PathBuf,
     /// The field of each wanted slot, by the slot's name in lower case.
     fields: HashMap<Vec<u8>, usize>,
     /// For each field, where its values in the current line lie in `bytes`.
@@ -70,25 +75,29 @@ pub(super) struct SlotRows {
     bytes: Vec<u8>,
     /// A buffer for a slot's name in lower case.
     lower_case: Vec<u8>,
-    /// Whether any line so far had a wanted slot.
-    has_wanted_slot: bool,
-    /// Whether any line so far had a slot, wanted or not.
-    has_lines: bool,
-    file: Location,
+    found: Arc<FoundSlots>,
+}
+
+/// What the threads that read a file have found in any of its lines so far.
+#[derive(Default)]
+struct FoundSlots {
+    /// Set once a line had a slot, wanted or not.
+    any: OnceLock<()>,
+    /// Set once a line had a wanted slot.
+    wanted: OnceLock<()>,
 }
 
 impl SlotRows {
-    pub fn open(path: &Path, rows: TextRows, names: &[String]) -> Result<Self> {
-        Ok(Self {
-            rows: RowCursor::new(path, rows)?,
+    pub fn new(path: &Path, names: &[String]) -> Self {
+        Self {
+            chunk: RowChunk::default(),
+            path: path.to_owned(),
             fields: names.iter().map(|name| name.clone().into_bytes()).zip(0..).collect(),
             values: vec![Vec::new(); names.len()],
             bytes: Vec::new(),
             lower_case: Vec::new(),
-            has_wanted_slot: false,
-            has_lines: false,
-            file: Location::file(path),
-        })
+            found: Arc::default(),
+        }
     }
 
     /// Sorts the current line's values into their fields. Returns false for a line that holds only
@@ -97,7 +106,7 @@ impl SlotRows {
         self.values.iter_mut().for_each(Vec::clear);
         self.bytes.clear();
         let mut has_slots = false;
-        for slot in slots(self.rows.row()) {
+        for slot in slots(self.chunk.row()) {
             let (name, value) = slot.map_err(|token| {
                 format!("{} is not a slot:value pair; correct or remove the line", quoted(token))
             })?;
@@ -109,11 +118,13 @@ impl SlotRows {
             if let Some(&field) = field {
                 self.values[field].push(self.bytes.len()..self.bytes.len() + value.len());
                 self.bytes.extend_from_slice(value);
-                self.has_wanted_slot = true;
+                self.found.wanted.get_or_init(|| ());
             }
             has_slots = true;
         }
-        self.has_lines |= has_slots;
+        if has_slots {
+            self.found.any.get_or_init(|| ());
+        }
         Ok(has_slots)
     }
 }
@@ -132,14 +143,29 @@ impl RowValues for SlotRows {
     }
 }
 
+impl ChunkRows for SlotRows {
+    fn chunk(&mut self) -> &mut RowChunk {
+        &mut self.chunk
+    }
+
+    fn check_file(&self) -> Result<()> {
+        if self.found.any.get().is_some() && self.found.wanted.get().is_none() {
+            let problem =
+                "the file has none of the training data's slots; check that it is the right one";
+            return Err(Location::file(&self.path).refuse(problem));
+        }
+        Ok(())
+    }
+}
+
 impl TableRows for SlotRows {
     fn row(&self) -> &impl RowValues {
         self
     }
 
     fn advance(&mut self) -> Result<NextRow> {
-        while self.rows.advance()? {
-            if let Some(error) = self.rows.row().error {
+        while self.chunk.advance() {
+            if let Some(error) = self.chunk.row().error {
                 return Ok(NextRow::Bad(error.to_string().into()));
             }
             match self.split_line() {
@@ -148,15 +174,10 @@ impl TableRows for SlotRows {
                 Err(error) => return Ok(NextRow::Bad(error)),
             }
         }
-        if self.has_lines && !self.has_wanted_slot {
-            let problem =
-                "the file has none of the training data's slots; check that it is the right one";
-            return Err(self.file.clone().refuse(problem));
-        }
         Ok(NextRow::End)
     }
 
     fn location(&self) -> Location {
-        self.rows.location()
+        Location::line(&self.path, self.chunk.row().line)
     }
 }

@@ -57,6 +57,22 @@ fn bad_lines_are_skipped_in_every_chunk() {
 }
 
 #[test]
+fn libsvm_and_slot_files_keep_their_order_and_their_line_numbers() {
+    let lines = |line: fn(u64) -> String| (0..ROWS).map(line).collect::<String>();
+    let libsvm = lines(|number| format!("{} {number}:{}\n", number % 2, number + 1));
+    let batch = read_all(&Scratch::new().train(&libsvm));
+    assert!(batch.keys.into_iter().eq(0..ROWS));
+    assert!(batch.weights.into_iter().eq((1..=ROWS).map(|number| number as f32)));
+    let slots = lines(|number| format!("label:{} x:{number}\n", number % 2));
+    let batch = read_all(&unscaled().train(&slots));
+    assert!(batch.numbers.into_iter().eq((0..ROWS).map(|number| number as f32)));
+    for (scratch, text) in [(Scratch::new(), libsvm), (unscaled(), slots)] {
+        let message = scratch.refusal(format!("{text}1 stray\n{text}"));
+        assert!(message.starts_with("train:30001: \"stray\" is not a"), "{message}");
+    }
+}
+
+#[test]
 fn a_value_in_any_chunk_decides_the_schema() {
     assert_eq!(types(&unscaled().train(table_with(&[])))[0], ValueType::Integer);
     for number in [0, 14_000, ROWS - 1] {

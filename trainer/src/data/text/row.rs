@@ -153,7 +153,7 @@ impl RowChunk {
 
     /// Replaces the chunk's rows with about `wanted_bytes` of the file's next rows. Returns false if
     /// the file has ended. After an error, the chunk holds the rows before the error.
-    pub fn fill(&mut self, rows: &mut impl RowSource, wanted_bytes: usize) -> Result<bool> {
+    pub fn fill(&mut self, rows: &mut dyn RowSource, wanted_bytes: usize) -> Result<bool> {
         (self.len, self.visited) = (0, 0);
         self.rows.retain(|row| row.bytes() <= MAX_REUSED_ROW_BYTES);
         let mut bytes = 0;

@@ -1,4 +1,4 @@
-//! Reads a CSV or TSV file on several threads, with the result of reading it on one.
+//! Reads a text file on several threads, with the result of reading it on one.
 //!
 //! The threads take turns to split a chunk of rows off the file, since a quote can hide where a row
 //! ends. Each thread then profiles and converts its own chunk, while the rows are in its cache. The
@@ -7,20 +7,16 @@
 use std::collections::VecDeque;
 use std::mem;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::thread;
 
-use super::delimited::DelimitedRows;
-use super::plan::ReadPlan;
-use super::preview::FilePreview;
-use super::reader::TableReader;
-use crate::data::context::ReadContext;
-use crate::data::profile::PartialProfile;
-use crate::data::record::{ReadOutcome, Record, RecordReader};
-use crate::data::text::row::CHUNK_BYTES;
-use crate::data::value::{OutputType, OwnedValue, Value};
+use super::context::ReadContext;
+use super::profile::PartialProfile;
+use super::record::{ReadOutcome, Record, RecordReader};
+use super::text::row::{CHUNK_BYTES, RowChunk, RowSource};
+use super::value::{OutputType, OwnedValue, Value};
 use crate::error::{Error, Location, Result};
 
 /// More threads would only wait for the splitting, and for the one thread that takes the records.
@@ -35,13 +31,49 @@ const QUEUED_CHUNKS_PER_THREAD: usize = 4;
 /// happens with long runs of empty rows, and with wide columns that the file lacks.
 const MAX_PART_GROWTH: usize = 8;
 
-/// Gives the records of a delimited file in order, while other threads convert the next ones.
-pub(super) struct ParallelReader<'a> {
+/// How the rows of one text file become records. All threads share one such value.
+pub(super) trait ChunkFormat: Send + Sync + 'static {
+    /// Makes one thread's reader, whose chunk starts empty.
+    fn reader<'a>(&'a self, context: &ReadContext<'a>) -> impl ChunkReader + 'a;
+
+    /// How many columns of the file are profiled.
+    fn profiled_columns(&self) -> usize {
+        0
+    }
+
+    /// Checks the file as a whole, once all its rows have been read.
+    fn check_file(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// See [`RecordReader::header_below_title`].
+    fn header_below_title(&self) -> Option<Location> {
+        None
+    }
+
+    /// See [`RecordReader::kept_types`].
+    fn kept_types(&self) -> Vec<OutputType> {
+        Vec::new()
+    }
+}
+
+/// Reads the records of a chunk of rows. It reports the end at the end of each chunk.
+pub(super) trait ChunkReader: RecordReader {
+    fn chunk(&mut self) -> &mut RowChunk;
+
+    /// Returns the statistics of the rows that have been read since the last call.
+    fn take_profile(&mut self) -> PartialProfile {
+        PartialProfile::default()
+    }
+}
+
+/// Gives the records of a text file in order, while other threads convert the next ones.
+pub(super) struct ParallelReader<'a, F> {
     context: ReadContext<'a>,
     path: PathBuf,
-    plan: ReadPlan,
+    format: Arc<F>,
     /// The file, until the first read starts the threads.
-    unstarted: Option<(FilePreview, DelimitedRows)>,
+    unstarted: Option<Box<dyn RowSource>>,
     /// One channel for each chunk, in the order of the file.
     chunks: Receiver<Receiver<RecordPart>>,
     /// The channel of the current chunk, if more of its parts are to come.
@@ -55,7 +87,7 @@ pub(super) struct ParallelReader<'a> {
 
 /// The part of the file that no thread has taken yet.
 struct UnreadRows {
-    rows: FilePreview,
+    rows: Box<dyn RowSource>,
     chunks: SyncSender<Receiver<RecordPart>>,
     spare_parts: Receiver<RecordPart>,
     has_ended: bool,
@@ -96,54 +128,58 @@ struct RecordHead {
     ends: Offsets,
 }
 
-/// An index into each list of a [`Record`] of a table.
+/// An index into each list of a [`Record`] of a text file.
 #[derive(Clone, Copy, Default)]
 struct Offsets {
     label: usize,
     numbers: usize,
     lengths: usize,
     keys: usize,
+    values: usize,
     kept: usize,
 }
 
-impl<'a> ParallelReader<'a> {
-    pub fn open(mut preview: FilePreview, context: &ReadContext<'a>) -> Result<Self> {
-        let (rows, plan) = DelimitedRows::open(&mut preview, context)?;
-        Ok(Self {
+impl<'a, F: ChunkFormat> ParallelReader<'a, F> {
+    pub fn new(
+        path: &Path,
+        rows: impl RowSource + 'static,
+        format: F,
+        context: &ReadContext<'a>,
+    ) -> Self {
+        Self {
             context: *context,
-            path: preview.path.clone(),
-            plan,
-            unstarted: Some((preview, rows)),
+            path: path.to_owned(),
+            format: Arc::new(format),
+            unstarted: Some(Box::new(rows)),
             chunks: mpsc::sync_channel(0).1,
             parts: None,
             part: RecordPart::default(),
             spare_parts: mpsc::sync_channel(0).0,
             line: 0,
-        })
+        }
     }
 
     /// Starts the threads. They end with the file, or once the reader has been dropped.
-    fn start(&mut self, preview: FilePreview, rows: &DelimitedRows) -> Result<()> {
+    fn start(&mut self, rows: Box<dyn RowSource>) -> Result<()> {
         static CORES: LazyLock<usize> =
             LazyLock::new(|| thread::available_parallelism().map_or(1, NonZeroUsize::get));
         let ReadContext { schema, spec, purpose, drops_zero_weights, .. } = self.context;
-        let columns = schema.columns.len().max(self.plan.profiled.len()).max(1);
+        let columns = schema.columns.len().max(self.format.profiled_columns()).max(1);
         let threads = (MAX_COLUMNS_OF_ALL_THREADS / columns).clamp(1, MAX_THREADS.min(*CORES));
         let chunk_bytes = CHUNK_BYTES.max(columns * CHUNK_BYTES_PER_COLUMN);
         let (sender, chunks) = mpsc::sync_channel(threads * QUEUED_CHUNKS_PER_THREAD);
         self.chunks = chunks;
         let spare_parts;
         (self.spare_parts, spare_parts) = mpsc::sync_channel(threads * QUEUED_CHUNKS_PER_THREAD);
-        let unread =
-            Mutex::new(UnreadRows { rows: preview, chunks: sender, spare_parts, has_ended: false });
+        let unread = Mutex::new(UnreadRows { rows, chunks: sender, spare_parts, has_ended: false });
         let shared = Arc::new((unread, schema.clone(), spec.clone()));
         for _ in 0..threads {
-            let (shared, rows, plan) = (shared.clone(), rows.clone(), self.plan.clone());
+            let (shared, format) = (shared.clone(), self.format.clone());
             let work = move || {
                 let (unread, schema, spec) = &*shared;
                 let context =
                     ReadContext { drops_zero_weights, ..ReadContext::new(schema, purpose, spec) };
-                let mut reader = TableReader::new(rows, plan, &context);
+                let mut reader = format.reader(&context);
                 while convert_next_chunk(unread, chunk_bytes, &mut reader).is_some() {}
             };
             let spawned = thread::Builder::new().name("parse".into()).spawn(work);
@@ -155,13 +191,13 @@ impl<'a> ParallelReader<'a> {
     /// Replaces the used-up part with the next one. Returns false at the end of the file.
     fn next_part(&mut self) -> Result<bool> {
         const NO_PANIC: &str = "the threads say how the file ended";
-        if let Some((preview, rows)) = self.unstarted.take() {
-            self.start(preview, &rows)?;
+        if let Some(rows) = self.unstarted.take() {
+            self.start(rows)?;
         }
         match mem::replace(&mut self.part.end, PartEnd::EndOfFile) {
             PartEnd::NextPart => {}
             PartEnd::NextChunk => self.parts = self.chunks.recv().ok(),
-            PartEnd::EndOfFile => return Ok(false),
+            PartEnd::EndOfFile => return self.format.check_file().map(|()| false),
             PartEnd::Failure(error) => return Err(error),
         }
         let part = self.parts.as_ref().and_then(|parts| parts.recv().ok()).expect(NO_PANIC);
@@ -174,7 +210,7 @@ impl<'a> ParallelReader<'a> {
     }
 }
 
-impl RecordReader for ParallelReader<'_> {
+impl<F: ChunkFormat> RecordReader for ParallelReader<'_, F> {
     fn read(&mut self, record: &mut Record) -> Result<ReadOutcome> {
         loop {
             if let Some(row) = self.part.rows.pop_front() {
@@ -198,11 +234,11 @@ impl RecordReader for ParallelReader<'_> {
     }
 
     fn header_below_title(&self) -> Option<Location> {
-        self.plan.header_below_title.clone()
+        self.format.header_below_title()
     }
 
     fn kept_types(&self) -> Vec<OutputType> {
-        self.plan.kept_types.clone()
+        self.format.kept_types()
     }
 }
 
@@ -210,7 +246,7 @@ impl RecordReader for ParallelReader<'_> {
 fn convert_next_chunk(
     unread: &Mutex<UnreadRows>,
     chunk_bytes: usize,
-    reader: &mut TableReader<'_, DelimitedRows>,
+    reader: &mut impl ChunkReader,
 ) -> Option<()> {
     let (parts, receiver) = mpsc::sync_channel(1);
     let (mut part, mut record) = (RecordPart::default(), Record::default());
@@ -222,7 +258,7 @@ fn convert_next_chunk(
             (part.rows, part.values) = (spare.rows, spare.values);
             part.values.clear();
         }
-        let has_more = reader.rows.chunk.fill(&mut unread.rows, chunk_bytes);
+        let has_more = reader.chunk().fill(&mut *unread.rows, chunk_bytes);
         unread.has_ended = !matches!(has_more, Ok(true));
         match has_more {
             Ok(true) => PartEnd::NextChunk,
@@ -241,14 +277,14 @@ fn convert_next_chunk(
                 break;
             }
         };
-        part.rows.push_back(ConvertedRow { line: reader.rows.chunk.row().line, record });
+        part.rows.push_back(ConvertedRow { line: reader.chunk().row().line, record });
         if part.bytes() > MAX_PART_GROWTH * chunk_bytes {
-            part.profile = reader.partial_profile.take();
+            part.profile = reader.take_profile();
             parts.send(RecordPart { end: PartEnd::NextPart, ..mem::take(&mut part) }).ok()?;
         }
     }
     let has_more = matches!(end, PartEnd::NextChunk);
-    let profile = reader.partial_profile.take();
+    let profile = reader.take_profile();
     parts.send(RecordPart { profile, end, ..part }).ok().filter(|()| has_more)
 }
 
@@ -261,12 +297,14 @@ impl RecordPart {
         values.numbers.extend_from_slice(&record.numbers);
         values.lengths.extend_from_slice(&record.lengths);
         values.keys.extend_from_slice(&record.keys);
+        values.values.extend_from_slice(&record.values);
         values.kept.append(&mut record.kept);
         let ends = Offsets {
             label: values.label.len(),
             numbers: values.numbers.len(),
             lengths: values.lengths.len(),
             keys: values.keys.len(),
+            values: values.values.len(),
             kept: values.kept.len(),
         };
         RecordHead { target: record.target, weight: record.weight, ends }
@@ -281,17 +319,19 @@ impl RecordPart {
         record.numbers.extend_from_slice(&self.values.numbers[starts.numbers..ends.numbers]);
         record.lengths.extend_from_slice(&self.values.lengths[starts.lengths..ends.lengths]);
         record.keys.extend_from_slice(&self.values.keys[starts.keys..ends.keys]);
+        record.values.extend_from_slice(&self.values.values[starts.values..ends.values]);
         let kept = self.values.kept[starts.kept..ends.kept].iter_mut();
         record.kept.extend(kept.map(|value| mem::replace(value, OwnedValue::Scalar(Value::Null))));
     }
 
     /// About how much memory the part takes, without text, which the chunk's length bounds.
     fn bytes(&self) -> usize {
-        let Record { numbers, lengths, keys, kept, .. } = &self.values;
+        let Record { numbers, lengths, keys, values, kept, .. } = &self.values;
         self.rows.len() * size_of::<ConvertedRow>()
             + size_of_val(&numbers[..])
             + size_of_val(&lengths[..])
             + size_of_val(&keys[..])
+            + size_of_val(&values[..])
             + size_of_val(&kept[..])
     }
 }
