@@ -1,5 +1,5 @@
 //! Tables: delimited text, Parquet and PaddleRec's slots. Each format gives rows of typed values,
-//! and one [`TableReader`](reader::TableReader) turns those into records.
+//! and one [`reader::TableReader`] turns those into records.
 
 mod convert;
 mod delimited;
