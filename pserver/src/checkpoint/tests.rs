@@ -62,8 +62,8 @@ fn reset(store: &mut Store, seed: u64) {
 }
 
 fn apply(store: &mut Store, push: RankPush) {
-    let mut step = PendingStep::begin(store, StepKind::Update, vec![push]);
-    while !step.work(store, &mut RowSums::default()).unwrap() {}
+    let mut step = PendingStep::begin(store, StepKind::Update, vec![push], None);
+    while step.work(store, &mut RowSums::default()).unwrap() != crate::store::StepStage::Done {}
 }
 
 /// Every bit of a store: the ranks' states, the sparse table's initializer, the dense planes, and

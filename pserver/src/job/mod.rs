@@ -68,6 +68,8 @@ pub enum Period {
 
 impl Period {
     const MAX_DEFAULT: u64 = 400;
+    /// This many quick steps take less than half a second to compute again.
+    const MAX_FOR_QUICK_STEPS: u64 = 4000;
     /// A restarted shard replays about one period's pushes. It replays this many bytes in well
     /// under a second.
     const QUICK_REPLAY_BYTES: u64 = 96 << 20;
@@ -82,9 +84,19 @@ impl Period {
     /// so that it replays quickly. The period shrinks to as few as 8 steps if two periods' pushes
     /// would not fit in `replay_memory` bytes.
     pub fn fitting(push_bytes: u64, replay_memory: u64) -> Self {
+        Self::fitting_up_to(Self::MAX_DEFAULT, push_bytes, replay_memory)
+    }
+
+    /// As [`fitting`](Self::fitting), but up to 4,000 steps. Use it if computing a step takes about
+    /// as long as sending it, as in a linear model.
+    pub fn fitting_quick_steps(push_bytes: u64, replay_memory: u64) -> Self {
+        Self::fitting_up_to(Self::MAX_FOR_QUICK_STEPS, push_bytes, replay_memory)
+    }
+
+    fn fitting_up_to(max_steps: u64, push_bytes: u64, replay_memory: u64) -> Self {
         let steps_in = |bytes: u64| bytes / push_bytes.max(1);
         let quick_replay_steps =
-            steps_in(Self::QUICK_REPLAY_BYTES).clamp(Self::MIN_FOR_QUICK_REPLAY, Self::MAX_DEFAULT);
+            steps_in(Self::QUICK_REPLAY_BYTES).clamp(Self::MIN_FOR_QUICK_REPLAY, max_steps);
         Self::Suggested(quick_replay_steps.min(steps_in(replay_memory / 2)).max(Self::MIN_DEFAULT))
     }
 

@@ -210,7 +210,7 @@ impl Shard {
         let ShardState::Loaded(tables) = &self.state else { return Ok(()) };
         let was_serving = matches!(tables.activity, Activity::Serving);
         match tables.activity {
-            Activity::Applying(_) => self.apply_slice()?,
+            Activity::Applying(_) => self.apply_slice(has_room)?,
             Activity::Sorting(set) => self.sort_slice(set)?,
             Activity::Serving => {}
         }
@@ -218,7 +218,8 @@ impl Shard {
             self.serve_all();
         }
         // A rank is waiting for these replies, so they must leave before any other work is done.
-        if self.answer_pulls(false, has_room)? {
+        self.answer_pulls(false, has_room)?;
+        if self.actions.iter().any(|action| matches!(action, ShardAction::Send(..))) {
             return Ok(());
         }
         self.answer_pulls(true, has_room)?;

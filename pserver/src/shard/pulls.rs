@@ -1,13 +1,18 @@
 //! Answers pulls a slice at a time, so that some rows travel while others are gathered.
 //!
 //! A pull that came a version ahead gets its rows while the ranks still compute. Its last reply
-//! follows the step, and brings again the rows that the step has changed.
+//! follows the step, and brings again the rows that the step has changed. The step updates
+//! those rows first, so that the reply leaves before the other rows are updated.
+
+use std::collections::BTreeMap;
 
 use outrigger_transport::{Buf, BufMut, ConnectionId};
 
 use super::{Dispatch, DispatchResult, Shard, protocol_violation};
-use crate::store::{RankPush, RowHints, Sparse, StepChanges, Store, Values};
-use crate::wire::{MAX_PULLS, Pull, PullId, Pulled, Reply};
+use crate::store::{
+    RankPush, RowHints, Sparse, StepChanges, Store, UpdateNumber, UrgentKeys, Values,
+};
+use crate::wire::{MAX_PULLS, Progress, Pull, PullId, Pulled, Reply};
 use crate::{Content, Error};
 
 /// Finding a row takes about as long as gathering this many values.
@@ -44,6 +49,11 @@ impl OpenPull {
         self.sparse_parts.iter().all(|part| part.sent == part.keys().len())
     }
 
+    /// Whether the last reply needs only the dense tables and the changed rows.
+    fn can_finish_early(&self) -> bool {
+        self.has_sent_all_rows() && !self.wants_state
+    }
+
     /// Gathers the next slice of rows.
     fn next_rows(&mut self, store: &Store) -> Result<Vec<Buf>, Error> {
         let mut budget = store.allocator.chunk_config.pull_slice_len;
@@ -66,7 +76,14 @@ impl OpenPull {
     }
 
     /// Adds to `body` what follows the rows in the last reply, and returns that reply's head.
-    fn finish(&mut self, store: &Store, rank: u32, body: &mut Vec<Buf>) -> Result<Pulled, Error> {
+    /// `progress` is that of the pull's version.
+    fn finish(
+        &mut self,
+        store: &Store,
+        progress: Progress,
+        rank: u32,
+        body: &mut Vec<Buf>,
+    ) -> Result<Pulled, Error> {
         for &(table, plane) in &self.dense_parts {
             let Values::Dense(dense) = &store.tables[table].values else {
                 panic!("table {table} is not dense");
@@ -77,13 +94,13 @@ impl OpenPull {
         if self.sparse_parts.iter().any(|part| !part.changed.is_empty()) {
             for part in &mut self.sparse_parts {
                 changed_rows.push(part.changed.len() as u64);
-                body.extend(part.changed_rows(store)?);
+                body.extend(part.changed_rows(store, UpdateNumber::after(progress.updates))?);
             }
         }
         if self.wants_state {
             body.extend(store.states.get(&rank).cloned());
         }
-        Ok(Pulled { id: self.id, progress: Some(store.progress), changed_rows })
+        Ok(Pulled { id: self.id, progress: Some(progress), changed_rows })
     }
 }
 
@@ -97,7 +114,7 @@ impl SparsePart {
     }
 
     /// The positions of the changed rows, and their present weights.
-    fn changed_rows(&mut self, store: &Store) -> Result<[Buf; 2], Error> {
+    fn changed_rows(&mut self, store: &Store, now: UpdateNumber) -> Result<[Buf; 2], Error> {
         let (table, allocator) = (self.table_in(store), &store.allocator);
         let mut weights = allocator.allocate_scratch(4 * table.width() * self.changed.len())?;
         table.gather_again(
@@ -105,7 +122,7 @@ impl SparsePart {
             self.keys.as_slice(),
             self.rows.as_mut_slice(),
             self.stored_only,
-            store.now(),
+            now,
             weights.as_mut_slice(),
         );
         Ok([allocator.pool.copy(&self.changed)?, weights.freeze()])
@@ -167,40 +184,70 @@ impl Shard {
         })
     }
 
-    /// Sends one reply for each of the [`due_pulls`](Self::due_pulls), and says whether there were
-    /// any.
-    pub(super) fn answer_pulls(
-        &mut self,
-        is_ahead: bool,
-        has_room: HasRoom,
-    ) -> Result<bool, Error> {
+    /// Sends one reply for each of the [`due_pulls`](Self::due_pulls).
+    pub(super) fn answer_pulls(&mut self, is_ahead: bool, has_room: HasRoom) -> Result<(), Error> {
         let due: Vec<_> = self.due_pulls(is_ahead, has_room).collect();
-        for &(id, index) in &due {
+        for (id, index) in due {
             let store = &self.state.expect_loaded().store;
-            let inbox = self.inboxes.get_mut(&id).expect("answering closes no connection");
-            let rank = inbox.rank.expect("only a rank may pull");
-            let mut body = inbox.pulls[index].next_rows(store)?;
-            let reply = if is_ahead || !inbox.pulls[index].has_sent_all_rows() {
-                Reply::Values(PullId { id: inbox.pulls[index].id })
+            let pull = &mut self.inboxes.get_mut(&id).expect("the connection is open").pulls[index];
+            let (progress, rows) = (store.progress, pull.next_rows(store)?);
+            if is_ahead || !pull.has_sent_all_rows() {
+                let reply = Reply::Values(PullId { id: pull.id });
+                self.send_values(id, reply, rows);
             } else {
-                let mut pull = inbox.pulls.remove(index);
-                let pulled = pull.finish(store, rank, &mut body)?;
-                for SparsePart { table, keys, rows, .. } in pull.sparse_parts {
-                    self.ranks[rank].hints.insert(table, RowHints { keys, rows: rows.freeze() });
-                }
-                Reply::Pulled(pulled)
-            };
-            self.metrics.sent_bytes += body.iter().map(|buffer| buffer.len() as u64).sum::<u64>();
-            self.send(id, reply, body);
+                self.finish_pull(id, index, progress, rows)?;
+            }
         }
-        Ok(!due.is_empty())
+        Ok(())
+    }
+
+    /// Finishes the pulls that wait only for the urgent keys, once the step that leads to `progress`
+    /// has updated those.
+    pub(super) fn finish_pulls_early(
+        &mut self,
+        progress: Progress,
+        has_room: HasRoom,
+    ) -> Result<(), Error> {
+        for id in self.connections_where(|inbox| !inbox.pulls.is_empty()) {
+            // A connection's pulls of one version are answered in order.
+            if self.inboxes[&id].pulls[0].can_finish_early() && has_room(id) {
+                self.finish_pull(id, 0, progress, Vec::new())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends the last reply to a connection's pull with this index. `body` has the last of its rows.
+    fn finish_pull(
+        &mut self,
+        id: ConnectionId,
+        index: usize,
+        progress: Progress,
+        mut body: Vec<Buf>,
+    ) -> Result<(), Error> {
+        let inbox = self.inboxes.get_mut(&id).expect("the connection is open");
+        let (rank, mut pull) =
+            (inbox.rank.expect("only a rank may pull"), inbox.pulls.remove(index));
+        let pulled = pull.finish(&self.state.expect_loaded().store, progress, rank, &mut body)?;
+        for SparsePart { table, keys, rows, .. } in pull.sparse_parts {
+            self.ranks[rank].hints.insert(table, RowHints { keys, rows: rows.freeze() });
+        }
+        self.send_values(id, Reply::Pulled(pulled), body);
+        Ok(())
+    }
+
+    fn send_values(&mut self, id: ConnectionId, reply: Reply, body: Vec<Buf>) {
+        self.metrics.sent_bytes += body.iter().map(|buffer| buffer.len() as u64).sum::<u64>();
+        self.send(id, reply, body);
     }
 
     /// Notes, in each pull ahead, which of the rows sent so far the step of `pushes` will change.
-    /// Call it before that step begins.
-    pub(super) fn note_changes(&mut self, pushes: &[RankPush]) {
+    /// Call it before that step begins. Returns the changed keys of the pulls that can finish early,
+    /// if there are any such pulls.
+    pub(super) fn note_changes(&mut self, pushes: &[RankPush]) -> Option<UrgentKeys> {
         let store = &self.state.expect_loaded().store;
         let mut changes = StepChanges::new(store, pushes);
+        let mut urgent = None::<BTreeMap<usize, Vec<u64>>>;
         for inbox in self.inboxes.values_mut() {
             // Only a peer that breaks the protocol pushes before its pull has been answered.
             inbox.pulls.retain(|pull| pull.version > store.version());
@@ -208,6 +255,15 @@ impl Shard {
                 let keys = &part.keys.as_slice()[..part.sent];
                 part.changed = changes.positions_among(part.table, keys, part.rows.as_slice());
             }
+            if let Some(pull) = inbox.pulls.first().filter(|pull| pull.can_finish_early()) {
+                let urgent = urgent.get_or_insert_default();
+                for part in &pull.sparse_parts {
+                    let keys = part.keys();
+                    let changed = part.changed.iter().map(|&position| keys[position as usize]);
+                    urgent.entry(part.table).or_default().extend(changed);
+                }
+            }
         }
+        urgent.map(|keys| UrgentKeys::new(&keys, store))
     }
 }

@@ -2,9 +2,10 @@
 
 use outrigger_transport::{Buf, ConnectionId};
 
+use super::pulls::HasRoom;
 use super::state::Activity;
 use super::{Dispatch, DispatchResult, Shard, protocol_violation, pushes};
-use crate::store::{PendingStep, RankPush, Store};
+use crate::store::{PendingStep, RankPush, StepStage, Store};
 use crate::wire::{Failure, Push};
 use crate::{Error, Severity, StepKind};
 
@@ -64,9 +65,9 @@ impl Shard {
         }
         self.metrics.begin_step(self.now);
         let pushes = self.ranks.take_pushes();
-        self.note_changes(&pushes);
+        let urgent = self.note_changes(&pushes);
         let tables = self.state.expect_loaded();
-        let step = PendingStep::begin(&mut tables.store, kind, pushes);
+        let step = PendingStep::begin(&mut tables.store, kind, pushes, urgent.as_ref());
         tables.activity = Activity::Applying(step);
     }
 
@@ -90,15 +91,17 @@ impl Shard {
     }
 
     /// Applies a slice of the step. After the last slice, begins a checkpoint if one is due.
-    pub(super) fn apply_slice(&mut self) -> Result<(), Error> {
+    pub(super) fn apply_slice(&mut self, has_room: HasRoom) -> Result<(), Error> {
         let tables = self.state.expect_loaded();
         let Activity::Applying(step) = &mut tables.activity else {
             panic!("no step is being applied");
         };
-        if !step.work(&mut tables.store, &mut self.row_sums)? {
-            return Ok(());
+        let (kind, progress) = (step.kind, step.progress);
+        match step.work(&mut tables.store, &mut self.row_sums)? {
+            StepStage::Working => return Ok(()),
+            StepStage::UrgentKeysDone => return self.finish_pulls_early(progress, has_room),
+            StepStage::Done => {}
         }
-        let kind = step.kind;
         tables.activity = Activity::Serving;
         self.deadlines.note_progress(self.now);
         let (version, is_last) = (tables.store.version(), tables.store.progress.is_last);

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use prefetch_index::prefetch_index;
-
 /// A set of row numbers, at one bit each. It grows as rows are inserted.
 #[derive(Default)]
 pub struct RowBitSet(Vec<u64>);
@@ -60,11 +58,6 @@ impl RowBitSet {
             end += count;
         }
         Some(start..end)
-    }
-
-    #[inline(always)]
-    pub fn prefetch(&self, row: u32) {
-        prefetch_index(&self.0, locate(row).0);
     }
 }
 

@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::filter::KeyFilter;
 use super::{PushedWrite, RankPush, Store, UpdateNumber};
-
-/// A filter has at least this many bits for each key, so that under 1% of other keys pass it.
-const BITS_PER_KEY: usize = 32;
 
 /// The keys that one step changes, by table. A key changes if any rank pushes or writes it, if its
 /// row expires, or if its table is reset. Only a pushed key can be admitted.
@@ -16,12 +14,8 @@ pub struct StepChanges<'a> {
     filters: BTreeMap<usize, Option<KeyFilter>>,
 }
 
-/// A Bloom filter that keeps both bits of a key in one word.
-struct KeyFilter {
-    words: Vec<u64>,
-    /// Seeds the hash. It affects only which unchanged rows are sent again.
-    seed: u64,
-}
+/// The keys whose update a pull is waiting for, by table.
+pub struct UrgentKeys(BTreeMap<usize, KeyFilter>);
 
 impl<'a> StepChanges<'a> {
     pub fn new(store: &'a Store, pushes: &'a [RankPush]) -> Self {
@@ -36,56 +30,44 @@ impl<'a> StepChanges<'a> {
         }
         let (store, pushes) = (self.store, self.pushes);
         let filter = self.filters.entry(table);
-        let filter = filter.or_insert_with(|| KeyFilter::of(table, pushes, store));
+        let filter = filter.or_insert_with(|| pushed_keys(table, pushes, store));
         let Some(filter) = filter else { return (0..keys.len() as u32).collect() };
+        let [mut changed, others] = filter.partition(keys);
         let sparse = store.sparse(table).expect("only a sparse table has keys");
-        let (now, next) =
-            (store.now(), UpdateNumber::after(store.progress.updates.wrapping_add(1)));
-        let (mut positions, mut count) = (vec![0; keys.len()], 0);
-        for (position, (&key, &row)) in (0..).zip(keys.iter().zip(rows)) {
-            // Always write the position, and count it only if needed, to avoid a branch.
-            positions[count] = position;
-            count += usize::from(filter.may_hold(key) | sparse.expires_between(row, now, next));
+        if sparse.evict_after().is_some() {
+            let next = UpdateNumber::after(store.progress.updates.wrapping_add(1));
+            let expires = |&at: &u32| sparse.expires_between(rows[at as usize], store.now(), next);
+            changed.extend(others.into_iter().filter(expires));
         }
-        positions.truncate(count);
-        positions
+        changed
     }
 }
 
-impl KeyFilter {
-    /// A filter of the keys that `pushes` have for a table, or `None` if one of them resets it.
-    fn of(table: usize, pushes: &[RankPush], store: &Store) -> Option<Self> {
-        let mut parts: Vec<_> = pushes.iter().filter_map(|push| push.parts.get(&table)).collect();
-        let writes = pushes.iter().flat_map(|push| &push.writes);
-        for (_, write) in writes.filter(|(written, _)| *written == table) {
-            match write {
-                PushedWrite::Values { part, .. } => parts.push(part),
-                PushedWrite::Reset { .. } => return None,
-            }
+/// A filter of the keys that `pushes` have for a table, or `None` if one of them resets it.
+fn pushed_keys(table: usize, pushes: &[RankPush], store: &Store) -> Option<KeyFilter> {
+    let mut parts: Vec<_> = pushes.iter().filter_map(|push| push.parts.get(&table)).collect();
+    let writes = pushes.iter().flat_map(|push| &push.writes);
+    for (_, write) in writes.filter(|(written, _)| *written == table) {
+        match write {
+            PushedWrite::Values { part, .. } => parts.push(part),
+            PushedWrite::Reset { .. } => return None,
         }
-        let count: usize = parts.iter().map(|part| part.keys.len() / 8).sum();
-        let words = vec![0; (count * BITS_PER_KEY / 64).next_power_of_two()];
-        let mut filter = Self { words, seed: store.allocator.hash_seed };
-        for part in parts {
-            for &key in part.keys.as_slice() {
-                let (word, bits) = filter.locate(key);
-                filter.words[word] |= bits;
-            }
-        }
-        Some(filter)
+    }
+    let lists: Vec<_> = parts.iter().map(|part| part.keys.as_slice()).collect();
+    Some(KeyFilter::new(&lists, store.allocator.hash_seed))
+}
+
+impl UrgentKeys {
+    pub fn new(keys_by_table: &BTreeMap<usize, Vec<u64>>, store: &Store) -> Self {
+        let filter = |keys: &[u64]| KeyFilter::new(&[keys], store.allocator.hash_seed);
+        Self(keys_by_table.iter().map(|(&table, keys)| (table, filter(keys))).collect())
     }
 
-    #[inline(always)]
-    fn may_hold(&self, key: u64) -> bool {
-        let (word, bits) = self.locate(key);
-        self.words[word] & bits == bits
-    }
-
-    /// The index of a key's word, and the mask of its bits in that word.
-    #[inline(always)]
-    fn locate(&self, key: u64) -> (usize, u64) {
-        let product = u128::from(key ^ self.seed) * 0x9e37_79b9_7f4a_7c15;
-        let hash = product as u64 ^ (product >> 64) as u64;
-        ((hash >> 12) as usize & (self.words.len() - 1), 1 << (hash % 64) | 1 << ((hash >> 6) % 64))
+    /// The positions in `keys` of all urgent keys with a few others, and the remaining positions.
+    pub(super) fn partition(&self, table: usize, keys: &[u64]) -> [Vec<u32>; 2] {
+        match self.0.get(&table) {
+            Some(filter) => filter.partition(keys),
+            None => [Vec::new(), (0..keys.len() as u32).collect()],
+        }
     }
 }

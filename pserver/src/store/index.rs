@@ -1,4 +1,4 @@
-//! Finds a key's row number, at 10 to 12.5 bytes a row, or up to 15 in a small table.
+//! Finds a key's row number, at 10 to 12.5 bytes a row, or up to 20 in a small table.
 //!
 //! A look-up in a large table is a chain of cache misses. Unlike a general hash table, this one
 //! lets a batch start all its misses at once, and grows without reading any key.
@@ -20,9 +20,9 @@ pub const NO_ROW: u32 = u32::MAX;
 const INITIAL_SEGMENTS: usize = 64;
 /// The number of entries in a bucket.
 const SLOTS: usize = 8;
-/// A segment with fewer buckets than this grows in larger steps. At this size, the initial segments
-/// take 8 MiB together.
-const SMALL_BUCKETS: usize = 2048;
+/// A segment with fewer buckets than this doubles when it grows. At this size, the initial segments
+/// take 16 MiB together.
+const SMALL_BUCKETS: usize = 4096;
 /// On average, growth moves at most this many entries for each entry that is inserted.
 const MOVES_PER_INSERT: usize = 32;
 
@@ -374,7 +374,7 @@ fn size_for(rows: usize) -> usize {
 /// faster, since its memory does not matter.
 fn next_size(size: usize) -> usize {
     let power = size.checked_ilog2().map_or(0, |bits| 1 << bits);
-    let step = if size < SMALL_BUCKETS { power / 2 } else { power / 4 };
+    let step = if size < SMALL_BUCKETS { power } else { power / 4 };
     size + step.max(1)
 }
 
@@ -432,7 +432,7 @@ mod tests {
                 index.insert(hash_of(&index, row), row).unwrap();
             }
             assert!((0..200_000).all(|row| has(&index, row)));
-            assert!((9 * 200_000..=15 * 200_000).contains(&index.bytes()), "{}", index.bytes());
+            assert!((9 * 200_000..=20 * 200_000).contains(&index.bytes()), "{}", index.bytes());
             let largest = index.segments.iter().map(|segment| segment.len).max().unwrap();
             assert!(largest < 3 * index.segment_rows(), "{largest}");
         }

@@ -118,6 +118,11 @@ impl OptimizerKernel {
         self.optimizer.padded_initial_state()
     }
 
+    /// Whether each weight is updated on its own, so that [`apply`](Self::apply) serves for rows too.
+    pub fn is_elementwise(&self) -> bool {
+        !matches!(self.optimizer, Optimizer::RowWiseAdagrad { .. })
+    }
+
     /// Updates one row of a sparse table. `state` is all of the row's optimizer state.
     #[inline(always)]
     pub fn apply_to_row(&self, weights: &mut [f32], state: &mut [f32], sums: &[f32]) {
@@ -143,7 +148,6 @@ impl OptimizerKernel {
     pub fn apply(&self, weights: &mut [f32], state: OptimizerState<'_>, sums: &[f32]) {
         // For rows this short, the compiler vectorizes the loop only if it knows the length.
         match weights.len() {
-            1 => self.apply_fixed_len::<1>(weights, state, sums),
             8 => self.apply_fixed_len::<8>(weights, state, sums),
             16 => self.apply_fixed_len::<16>(weights, state, sums),
             _ => {

@@ -10,7 +10,7 @@ use super::rows::{KEY_LEN, RowChunks, key_of};
 use crate::Error;
 
 /// Keys are looked up this many at a time.
-pub const LOOKUP_BATCH: usize = 512;
+pub const LOOKUP_BATCH: usize = 256;
 /// A row is prefetched this many keys before it is used, so that cache misses overlap.
 pub const PREFETCH_DISTANCE: usize = 32;
 
@@ -80,12 +80,6 @@ impl KeyedRows {
         self.rows.prefetch(row, len.min(self.rows.row_len()));
     }
 
-    #[inline(always)]
-    pub fn prefetch_for_write(&self, row: u32) {
-        self.prefetch(row, usize::MAX);
-        self.dirty.prefetch(row);
-    }
-
     /// Finds a candidate for each of at most `LOOKUP_BATCH` keys: a row with the key's hash, or
     /// `NO_ROW` if the key has no row. The row is nearly always the key's own, but the caller must
     /// check. The start of each candidate is prefetched.
@@ -125,11 +119,24 @@ impl KeyedRows {
         self.index.find(self.index.hash(key), |row| key_of(self.rows.get(row)) == key)
     }
 
+    /// Marks a row as changed. Call this before the row changes.
+    #[inline(always)]
+    pub fn touch(&mut self, row: u32) -> Result<(), Error> {
+        self.dirty.touch(row, &self.rows)
+    }
+
+    /// The values of a row that has been [touched](Self::touch) since the last snapshot. The caller
+    /// must not change the key.
+    #[inline(always)]
+    pub fn get_changed(&mut self, row: u32) -> &mut [f32] {
+        self.rows.get_mut(row)
+    }
+
     /// Marks a row as changed, and returns its values. The caller must not change the key.
     #[inline(always)]
     pub fn change(&mut self, row: u32) -> Result<&mut [f32], Error> {
-        self.dirty.touch(row, &self.rows)?;
-        Ok(self.rows.get_mut(row))
+        self.touch(row)?;
+        Ok(self.get_changed(row))
     }
 
     /// Adds a row for a key that has none, and returns its number. The caller fills in everything

@@ -10,6 +10,7 @@ mod bits;
 mod changes;
 mod dense;
 mod dirty_tracker;
+mod filter;
 mod index;
 mod init;
 mod kernel;
@@ -21,6 +22,8 @@ mod rows;
 mod snapshot;
 mod sparse;
 mod step;
+mod sums;
+mod task;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -29,7 +32,7 @@ use outrigger_transport::Buf;
 
 pub use allocator::{Allocator, ChunkConfig};
 pub use bits::RowBitSet;
-pub use changes::StepChanges;
+pub use changes::{StepChanges, UrgentKeys};
 pub use dense::Dense;
 pub use init::Initializer;
 pub use keyed::{KeyedRows, RowHints};
@@ -39,7 +42,8 @@ pub use row_layout::RowSet;
 pub use rows::{KEY_LEN, key_of};
 pub use snapshot::{CopiedGroups, SavedRows, Snapshot, bytes_in};
 pub use sparse::Sparse;
-pub use step::{PendingStep, PushedTable, PushedWrite, RankPush, RowSums};
+pub use step::{PendingStep, PushedTable, PushedWrite, RankPush, StepStage};
+pub use sums::RowSums;
 
 use crate::wire::{Progress, ShardPosition};
 use crate::{Error, Job, Shape, Table};

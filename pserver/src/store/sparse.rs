@@ -7,7 +7,6 @@ use super::kernel::OptimizerKernel;
 use super::keyed::{KeyedRows, LOOKUP_BATCH, PREFETCH_DISTANCE};
 use super::retention::{STAMP_LEN, UpdateNumber, UpdateStamp};
 use super::row_layout::RowSet;
-use super::rows::key_of;
 use crate::vectors::{self, copy_row};
 use crate::{Content, Error, Table};
 
@@ -31,6 +30,27 @@ pub struct Sparse {
     pub initializer: Initializer,
     /// The initial value of each plane of optimizer state, in a row that a write creates.
     initial_state: [f32; 2],
+}
+
+/// The gradients of some rows of one table.
+#[derive(Clone, Copy)]
+pub struct RowGradients<'a> {
+    pub keys: &'a [u64],
+    /// The row at which a pull found each key, if that is known. It saves a second lookup.
+    pub hints: Option<&'a [u32]>,
+    pub values: &'a [f32],
+}
+
+/// Up to `LOOKUP_BATCH` rows of an update.
+struct UpdateBatch<'a> {
+    keys: &'a [u64],
+    /// A guess at each key's row.
+    candidates: &'a mut [u32],
+    /// The position of each key's gradient among the rows of `sums`.
+    positions: &'a [u32],
+    sums: &'a [f32],
+    kernel: &'a OptimizerKernel,
+    now: UpdateNumber,
 }
 
 impl Sparse {
@@ -81,10 +101,7 @@ impl Sparse {
     /// Whether `row` is live at `now`, and has expired at `later` unless it is updated.
     #[inline(always)]
     pub fn expires_between(&self, row: u32, now: UpdateNumber, later: UpdateNumber) -> bool {
-        self.evict_after.is_some()
-            && row != NO_ROW
-            && self.has_expired(row, later)
-            && !self.has_expired(row, now)
+        row != NO_ROW && self.has_expired(row, later) && !self.has_expired(row, now)
     }
 
     /// Copies each key's weights into `weights`, and the number of its row into `rows`. It creates
@@ -189,42 +206,38 @@ impl Sparse {
         }
     }
 
-    /// Applies each key's summed gradient to its row, and then sweeps some rows for expiry. An
-    /// update may take several calls, but a key may occur only once in all of them.
-    ///
-    /// `hints` may have the row at which a pull found each key, which saves a second lookup.
+    /// Applies the summed gradients at `positions` to their rows, and then sweeps some rows for
+    /// expiry. An update may take several calls, but a key may occur only once in all of them.
     pub fn update(
         &mut self,
-        keys: &[u64],
-        hints: Option<&[u32]>,
-        sums: &[f32],
+        gradients: RowGradients<'_>,
+        positions: &[u32],
         kernel: &OptimizerKernel,
         now: UpdateNumber,
     ) -> Result<(), Error> {
         let lens_before = self.sets().map(KeyedRows::len);
-        let mut found = [0; LOOKUP_BATCH];
-        let batches = keys.chunks(LOOKUP_BATCH).zip(sums.chunks(LOOKUP_BATCH * self.width));
-        for (batch, (keys, sums)) in batches.enumerate() {
-            let candidates = match hints {
-                Some(hints) => &hints[batch * LOOKUP_BATCH..][..keys.len()],
-                None => {
-                    self.rows.find_candidates(keys, &mut found[..keys.len()]);
-                    &found[..keys.len()]
-                }
-            };
-            if self.admit_after > 1 {
-                for (&key, _) in keys.iter().zip(candidates).filter(|(_, row)| **row == NO_ROW) {
-                    self.counters.prefetch_key(key);
-                }
+        let (mut keys, mut candidates) = (Vec::new(), Vec::new());
+        for positions in positions.chunks(LOOKUP_BATCH) {
+            keys.clear();
+            keys.extend(positions.iter().map(|&position| gradients.keys[position as usize]));
+            candidates.clear();
+            if let Some(hints) = gradients.hints {
+                candidates.extend(positions.iter().map(|&position| hints[position as usize]));
+            } else {
+                candidates.resize(keys.len(), NO_ROW);
+                self.rows.find_candidates(&keys, &mut candidates);
             }
+            let (keys, candidates, sums) = (&keys[..], &mut candidates[..], gradients.values);
+            let batch = UpdateBatch { keys, candidates, positions, sums, kernel, now };
             vectors::with_widest_simd(
                 #[inline(always)]
-                || {
-                    with_constant_width(
-                        self.width,
+                || match self.width {
+                    1 if kernel.is_elementwise() => self.update_single_weights(batch),
+                    width => with_constant_width(
+                        width,
                         #[inline(always)]
-                        |width| self.update_batch(keys, candidates, sums, kernel, now, width),
-                    )
+                        |width| self.update_rows(batch, width),
+                    ),
                 },
             )?;
         }
@@ -234,43 +247,93 @@ impl Sparse {
         }
         for (set, len_before) in self.sets_mut().into_iter().zip(lens_before) {
             let new_rows = set.len().saturating_sub(len_before) as usize;
-            let count = keys.len() + SWEPT_PER_NEW_ROW * new_rows;
+            let count = positions.len() + SWEPT_PER_NEW_ROW * new_rows;
             set.sweep(count, |row| now.has_expired(row, evict_after))?;
         }
         Ok(())
     }
 
-    /// Updates the rows of one batch of keys. Each candidate is a guess at its key's row.
+    /// Updates each row of a batch where it lies.
     #[inline(always)]
-    fn update_batch(
-        &mut self,
-        keys: &[u64],
-        candidates: &[u32],
-        sums: &[f32],
-        kernel: &OptimizerKernel,
-        now: UpdateNumber,
-        width: usize,
-    ) -> Result<(), Error> {
-        let evict_after = self.evict_after;
-        candidates
+    fn update_rows(&mut self, mut batch: UpdateBatch<'_>, width: usize) -> Result<(), Error> {
+        batch
+            .candidates
             .iter()
             .take(PREFETCH_DISTANCE)
-            .for_each(|&row| self.rows.prefetch_for_write(row));
-        for (position, sums) in sums.chunks_exact(width).enumerate() {
-            if let Some(&row) = candidates.get(position + PREFETCH_DISTANCE) {
-                self.rows.prefetch_for_write(row);
+            .for_each(|&row| self.rows.prefetch(row, usize::MAX));
+        self.prepare_rows(&mut batch, |rows, later| rows.prefetch(later, usize::MAX))?;
+        for (&row, &position) in batch.candidates.iter().zip(batch.positions) {
+            if row != NO_ROW {
+                let values = &mut self.rows.get_changed(row)[self.prefix_len..];
+                let (weights, state) = values.split_at_mut(width);
+                let sums = &batch.sums[position as usize * width..][..width];
+                batch.kernel.apply_to_row(weights, state, sums);
             }
-            let (key, row) = (keys[position], candidates[position]);
-            let mut values = if row < self.rows.len() { self.rows.change(row)? } else { &mut [] };
-            if values.is_empty() || key_of(values) != key || now.has_expired(values, evict_after) {
-                let Some(row) = self.find_or_admit(key, kernel, now)? else { continue };
-                values = self.rows.change(row)?;
+        }
+        Ok(())
+    }
+
+    /// Updates a batch of rows of one weight each. Their values are copied side by side, so that
+    /// the optimizer can use vector instructions.
+    #[inline(always)]
+    fn update_single_weights(&mut self, mut batch: UpdateBatch<'_>) -> Result<(), Error> {
+        self.prepare_rows(&mut batch, |_, _| {})?;
+        let (mut planes, mut sums) = ([[0.0; LOOKUP_BATCH]; 3], [0.0; LOOKUP_BATCH]);
+        let live = || (0..LOOKUP_BATCH).zip(&*batch.candidates).filter(|(_, row)| **row != NO_ROW);
+        for (index, &row) in live() {
+            sums[index] = batch.sums[batch.positions[index] as usize];
+            for (plane, &value) in planes.iter_mut().zip(&self.rows.get(row)[self.prefix_len..]) {
+                plane[index] = value;
             }
-            if evict_after.is_some() {
-                UpdateStamp::new(now, 0).write_to(values);
+        }
+        let [weights, first_state, second_state] = &mut planes;
+        batch.kernel.apply(&mut weights[..batch.keys.len()], [first_state, second_state], &sums);
+        for (index, &row) in live() {
+            for (plane, value) in
+                planes.iter().zip(&mut self.rows.get_changed(row)[self.prefix_len..])
+            {
+                *value = plane[index];
             }
-            let (weights, state) = values[self.prefix_len..].split_at_mut(width);
-            kernel.apply_to_row(weights, state, sums);
+        }
+        Ok(())
+    }
+
+    /// Replaces each candidate with its key's live row, which may be new, or with `NO_ROW` if the
+    /// key is not admitted. Marks those rows as changed, and stamps them.
+    #[inline(always)]
+    fn prepare_rows(
+        &mut self,
+        batch: &mut UpdateBatch<'_>,
+        prefetch: impl Fn(&KeyedRows, u32),
+    ) -> Result<(), Error> {
+        let UpdateBatch { keys, kernel, now, .. } = *batch;
+        // The first `count` entries are the indices of the keys whose candidate will not do.
+        let (mut unresolved, mut count) = ([0; LOOKUP_BATCH], 0);
+        for (index, (&key, &row)) in keys.iter().zip(&*batch.candidates).enumerate() {
+            if let Some(&later) = batch.candidates.get(index + PREFETCH_DISTANCE) {
+                prefetch(&self.rows, later);
+            }
+            let values = self.rows.get_if_of(row, key);
+            if values.is_some_and(|values| !now.has_expired(values, self.evict_after)) {
+                self.rows.touch(row)?;
+                continue;
+            }
+            self.rows.prefetch_key(key);
+            if self.admit_after > 1 {
+                self.counters.prefetch_key(key);
+            }
+            unresolved[count] = index as u16;
+            count += 1;
+        }
+        for index in unresolved[..count].iter().map(|&index| usize::from(index)) {
+            let row = self.find_or_admit(keys[index], kernel, now)?;
+            row.map(|row| self.rows.touch(row)).transpose()?;
+            batch.candidates[index] = row.unwrap_or(NO_ROW);
+        }
+        if self.evict_after.is_some() {
+            for &row in batch.candidates.iter().filter(|&&row| row != NO_ROW) {
+                UpdateStamp::new(now, 0).write_to(self.rows.get_changed(row));
+            }
         }
         Ok(())
     }

@@ -2,26 +2,19 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use hashbrown::HashMap;
 use outrigger_transport::Buf;
-use prefetch_index::prefetch_index;
 
-use super::dense::{CHUNK_LEN, Dense};
-use super::kernel::{self, OptimizerKernel, UpdateCounts};
-use super::sparse::Sparse;
-use super::{Allocator, Initializer, Store, UpdateNumber, Values};
+use super::changes::UrgentKeys;
+use super::kernel::{OptimizerKernel, UpdateCounts};
+use super::sparse::RowGradients;
+use super::sums::RowSums;
+use super::task::{LOOKUP_COST, SLICE_COST, TableChange, TableTask};
+use super::{Initializer, Store, Values};
+use crate::wire::Progress;
 use crate::{Content, Error, Hyperparameters, StepKind};
 
-/// The work in one slice, counted in values that are updated. It takes about a millisecond.
-const SLICE_COST: usize = 1 << 20;
-/// Finding a row takes about as long as updating this many values.
-const LOOKUP_COST: usize = 64;
-/// A row's sum is prefetched this many rows before it is added to.
-const PREFETCH_DISTANCE: usize = 16;
-/// The most bytes that an entry of [`RowSums`] takes besides its values.
-const SUM_BYTES: usize = 52;
-
 /// The values that one rank pushed for one table in one step.
+#[derive(Clone)]
 pub struct PushedTable {
     /// The `u64` keys, each at most once. A dense table has none.
     pub keys: Buf,
@@ -55,66 +48,57 @@ pub struct RankPush {
     pub state: Buf,
 }
 
-/// Adds up, key by key, the gradients that several ranks pushed for one sparse table. It is kept
-/// between steps to reuse its memory.
-#[derive(Default)]
-pub struct RowSums {
-    /// Each key's index in `keys`, which is also the index of its row in `values`.
-    positions: HashMap<u64, usize>,
-    keys: Vec<u64>,
-    /// Each key's entry of [`PushedTable::rows`]. It is shorter than `keys` if a part had none.
-    rows: Vec<u32>,
-    values: Vec<f32>,
-    /// Scratch space for `add`: the position of each key that is being added.
-    key_positions: Vec<usize>,
-    /// The greatest length of `values` that has been charged to the memory budget.
-    charged_values: usize,
-}
-
 /// A step that all ranks have pushed, and that is being applied to the store a slice at a time.
 pub struct PendingStep {
     pub kind: StepKind,
-    /// The sample count of all ranks together.
-    samples: u64,
-    /// Whether any rank has work left.
-    has_more: bool,
+    /// The store's progress once the step is complete.
+    pub progress: Progress,
     /// The ranks' states, which replace the store's when the step is complete.
     states: BTreeMap<u32, Buf>,
     /// The work that is left, in order.
-    tables: VecDeque<TableStep>,
+    tasks: VecDeque<TableTask>,
+    /// The updates of rows that no pull is waiting for, which follow `tasks`.
+    later_tasks: VecDeque<TableTask>,
 }
 
-/// The work that a [`PendingStep`] has to do on one table, and how far that has got.
-struct TableStep {
-    table: usize,
-    change: TableChange,
-    /// What the ranks pushed for the table, in rank order.
-    parts: Vec<PushedTable>,
-    /// How many of the parts have been added to the [`RowSums`].
-    summed_parts: usize,
-    /// For a dense table, how many chunks are done. For a sparse table, the next row of the part
-    /// that is being summed, or of the rows that are being applied.
-    next: usize,
+/// How far a [`PendingStep`] has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StepStage {
+    Working,
+    /// The dense tables and the urgent keys have just reached the next version. Other rows have not.
+    UrgentKeysDone,
+    Done,
 }
 
-/// What a step does to a table.
-enum TableChange {
-    /// Sums the parts, and runs the optimizer on the sums.
-    Update(OptimizerKernel),
-    /// Stores the values of a single part as they are.
-    Write(Content),
-    /// Resets a sparse table. There are no parts.
-    Reset { clear: bool, initializer: Option<Initializer> },
+impl PushedTable {
+    pub(super) fn gradients(&self) -> RowGradients<'_> {
+        let hints = self.rows.as_ref().map(Buf::as_slice);
+        RowGradients { keys: self.keys.as_slice(), hints, values: self.values.as_slice() }
+    }
 }
 
 impl PendingStep {
     /// Starts a step from every rank's push, in rank order. The store is between two versions until
-    /// `work` returns `true`. The ranks with samples must agree on the hyperparameters.
-    pub fn begin(store: &mut Store, kind: StepKind, pushes: Vec<RankPush>) -> Self {
+    /// `work` is done. The ranks with samples must agree on the hyperparameters.
+    ///
+    /// With `urgent`, the gradients of all other keys are applied last.
+    pub fn begin(
+        store: &mut Store,
+        kind: StepKind,
+        pushes: Vec<RankPush>,
+        urgent: Option<&UrgentKeys>,
+    ) -> Self {
         let samples = pushes.iter().fold(0u64, |total, push| total.saturating_add(push.samples));
-        let has_more = pushes.iter().any(|push| push.has_more);
+        let progress = Progress {
+            version: store.version() + 1,
+            step_samples: samples,
+            total_samples: store.progress.total_samples.saturating_add(samples),
+            updates: store.progress.updates.saturating_add(u64::from(samples > 0)),
+            has_more: pushes.iter().any(|push| push.has_more),
+            is_last: kind == StepKind::Last,
+        };
         let mut states = BTreeMap::new();
-        let mut tables = VecDeque::new();
+        let (mut tasks, mut later_tasks) = (VecDeque::new(), VecDeque::new());
         let mut gradients = BTreeMap::<usize, Vec<PushedTable>>::new();
         let mut hyperparameters = None;
         for (rank, push) in (0..).zip(pushes) {
@@ -122,7 +106,7 @@ impl PendingStep {
                 states.insert(rank, push.state);
             }
             for (table, write) in push.writes {
-                tables.push_back(TableStep::write(store, table, write));
+                tasks.push_back(write_task(store, table, write));
             }
             for (table, part) in push.parts {
                 gradients.entry(table).or_default().push(part);
@@ -136,25 +120,29 @@ impl PendingStep {
             for (index, parts) in gradients {
                 let updates = &mut store.tables[index].updates;
                 *updates = updates.saturating_add(1);
-                let counts =
-                    UpdateCounts { table: *updates, job: store.progress.updates.saturating_add(1) };
+                let counts = UpdateCounts { table: *updates, job: progress.updates };
                 let table = &store.identity.job.tables[index];
                 let values =
                     hyperparameters.get(&index).copied().unwrap_or(table.hyperparameters());
                 let kernel = OptimizerKernel::update(values, &table.schedule, counts, samples);
-                tables.push_back(TableStep::new(index, TableChange::Update(kernel), parts));
+                let (change, later) = match store.tables[index].values {
+                    Values::Dense(_) => (TableChange::UpdateDense { kernel, parts }, None),
+                    Values::Sparse(_) => row_updates(index, kernel, parts, urgent),
+                };
+                tasks.push_back(TableTask::new(index, change));
+                later_tasks.extend(later.map(|change| TableTask::new(index, change)));
             }
         }
-        Self { kind, samples, has_more, states, tables }
+        Self { kind, progress, states, tasks, later_tasks }
     }
 
-    /// Does one slice, and says whether the store has reached the next version.
-    pub fn work(&mut self, store: &mut Store, sums: &mut RowSums) -> Result<bool, Error> {
+    /// Does one slice.
+    pub fn work(&mut self, store: &mut Store, sums: &mut RowSums) -> Result<StepStage, Error> {
         let now = store.now();
         let mut budget = SLICE_COST;
-        while let Some(task) = self.tables.front_mut() {
+        while let Some(task) = self.tasks.front_mut() {
             if budget == 0 {
-                return Ok(false);
+                return Ok(StepStage::Working);
             }
             let (cost, is_done) = match &mut store.tables[task.table].values {
                 Values::Dense(dense) => task.work_on_dense(dense, &store.allocator)?,
@@ -164,173 +152,53 @@ impl PendingStep {
             };
             budget = budget.saturating_sub(cost.max(LOOKUP_COST));
             if is_done {
-                self.tables.pop_front();
+                self.tasks.pop_front();
             }
         }
-        let progress = &mut store.progress;
-        progress.version += 1;
-        progress.step_samples = self.samples;
-        progress.total_samples = progress.total_samples.saturating_add(self.samples);
-        if self.samples > 0 {
-            progress.updates = progress.updates.saturating_add(1);
+        if !self.later_tasks.is_empty() {
+            self.tasks = std::mem::take(&mut self.later_tasks);
+            return Ok(StepStage::UrgentKeysDone);
         }
-        progress.has_more = self.has_more;
-        progress.is_last = self.kind == StepKind::Last;
+        store.progress = self.progress;
         store.states = std::mem::take(&mut self.states);
-        Ok(true)
+        Ok(StepStage::Done)
     }
 }
 
-impl TableStep {
-    fn new(table: usize, change: TableChange, parts: Vec<PushedTable>) -> Self {
-        Self { table, change, parts, summed_parts: 0, next: 0 }
-    }
+/// The task of a write. A count of updates is set at once, since the step's optimizer needs it.
+fn write_task(store: &mut Store, table: usize, write: PushedWrite) -> TableTask {
+    let change = match write {
+        PushedWrite::Values { part, content, updates } => {
+            if let Some(updates) = updates {
+                store.tables[table].updates = updates;
+            }
+            TableChange::Write { part, content }
+        }
+        PushedWrite::Reset { clear, initializer } => TableChange::Reset { clear, initializer },
+    };
+    TableTask::new(table, change)
+}
 
-    /// The task of a write. A count of updates is set at once, since the step's optimizer needs it.
-    fn write(store: &mut Store, table: usize, write: PushedWrite) -> Self {
-        match write {
-            PushedWrite::Values { part, content, updates } => {
-                if let Some(updates) = updates {
-                    store.tables[table].updates = updates;
-                }
-                Self::new(table, TableChange::Write(content), vec![part])
-            }
-            PushedWrite::Reset { clear, initializer } => {
-                Self::new(table, TableChange::Reset { clear, initializer }, Vec::new())
-            }
-        }
-    }
-
-    /// Changes one chunk. Returns the cost of that, and whether the table is done.
-    fn work_on_dense(
-        &mut self,
-        table: &mut Dense,
-        allocator: &Allocator,
-    ) -> Result<(usize, bool), Error> {
-        let gradients: Vec<&[f32]> = self.parts.iter().map(|part| part.values.as_slice()).collect();
-        if self.next < table.weights().len() {
-            // Go backwards: the end of a push is still in cache, and the next pull begins at the
-            // start.
-            let index = table.weights().len() - 1 - self.next;
-            match &self.change {
-                TableChange::Update(kernel) => {
-                    table.update_chunk(index, &gradients, kernel, allocator)?
-                }
-                TableChange::Write(content) => table.write_chunk(
-                    content.plane().unwrap_or(0),
-                    index,
-                    gradients[0],
-                    allocator,
-                )?,
-                TableChange::Reset { .. } => unreachable!("a shard refuses a dense table's reset"),
-            }
-            self.next += 1;
-        }
-        let cost = gradients.iter().map(|gradient| gradient.len().min(CHUNK_LEN)).sum();
-        Ok((cost, self.next == table.weights().len()))
-    }
-
-    /// Sums or applies one slice of rows. Returns the cost of that, and whether the table is done.
-    ///
-    /// Several parts are first added into `sums`, which is then applied. A single part is applied
-    /// directly.
-    fn work_on_sparse(
-        &mut self,
-        table: &mut Sparse,
-        sums: &mut RowSums,
-        now: UpdateNumber,
-        allocator: &Allocator,
-    ) -> Result<(usize, bool), Error> {
-        if let TableChange::Reset { clear, initializer } = &mut self.change {
-            if let Some(initializer) = initializer.take() {
-                table.initializer = initializer;
-            }
-            let freed_bytes = if *clear { table.clear_some()? } else { None };
-            return Ok((freed_bytes.unwrap_or(0) / 4, freed_bytes.is_none()));
-        }
-        let is_summing = self.parts.len() > 1 && self.summed_parts < self.parts.len();
-        if is_summing && self.summed_parts == 0 && self.next == 0 {
-            sums.clear();
-        }
-        let (keys, hints, values) = match self.parts.get(self.summed_parts) {
-            Some(part) => (part.keys.as_slice(), part.hints(), part.values.as_slice()),
-            None => (&sums.keys[..], Some(&sums.rows[..]), &sums.values[..]),
+/// The update of a sparse table's urgent keys, and that of its other keys. Without `urgent`, the
+/// first has all keys. All ranks' gradients for one key are in the same update.
+fn row_updates(
+    table: usize,
+    kernel: OptimizerKernel,
+    parts: Vec<PushedTable>,
+    urgent: Option<&UrgentKeys>,
+) -> (TableChange, Option<TableChange>) {
+    let update = |parts| TableChange::UpdateRows { kernel, parts, summed_parts: 0 };
+    let Some(urgent) = urgent else {
+        let whole = |part: PushedTable| {
+            let positions = (0..part.gradients().keys.len() as u32).collect();
+            (part, positions)
         };
-        let width = values.len() / keys.len().max(1);
-        let row_cost = width + LOOKUP_COST;
-        let slice_rows = (SLICE_COST / row_cost).max(1);
-        let rows = self.next..keys.len().min(self.next + slice_rows);
-        let cost = rows.len() * row_cost;
-        let is_end = rows.end == keys.len();
-        let span = rows.start * width..rows.end * width;
-        self.next = if is_end { 0 } else { rows.end };
-        if !is_summing {
-            match &self.change {
-                TableChange::Update(kernel) => {
-                    let hints = hints.filter(|hints| hints.len() == keys.len());
-                    let hints = hints.map(|hints| &hints[rows.clone()]);
-                    table.update(&keys[rows], hints, &values[span], kernel, now)?
-                }
-                TableChange::Write(content) => {
-                    table.write(&keys[rows], &values[span], *content, now)?
-                }
-                TableChange::Reset { .. } => unreachable!("a reset has no rows"),
-            }
-            return Ok((cost, is_end));
-        }
-        let part = &self.parts[self.summed_parts];
-        let needed_values = sums.values.len() + span.len();
-        if needed_values > sums.charged_values {
-            allocator.charge_scratch(4 * span.len() + SUM_BYTES * rows.len())?;
-            sums.charged_values = needed_values;
-        }
-        let hints = part.hints().map_or(&[][..], |hints| &hints[rows.clone()]);
-        sums.add(&part.keys.as_slice()[rows], hints, &part.values.as_slice()[span], table.width());
-        if is_end {
-            self.summed_parts += 1;
-        }
-        Ok((cost, false))
-    }
-}
-
-impl PushedTable {
-    fn hints(&self) -> Option<&[u32]> {
-        self.rows.as_ref().map(Buf::as_slice)
-    }
-}
-
-impl RowSums {
-    fn clear(&mut self) {
-        self.positions.clear();
-        self.keys.clear();
-        self.rows.clear();
-        self.values.clear();
-    }
-
-    /// Adds each key's row of `values` to that key's sum.
-    fn add(&mut self, keys: &[u64], hints: &[u32], values: &[f32], width: usize) {
-        // Look up all keys before adding any row, so that the lookups' cache misses overlap.
-        self.key_positions.clear();
-        for (index, &key) in keys.iter().enumerate() {
-            let position = *self.positions.entry(key).or_insert(self.keys.len());
-            if position == self.keys.len() {
-                self.keys.push(key);
-                self.rows.extend(hints.get(index));
-            }
-            self.key_positions.push(position);
-        }
-        for (index, row) in values.chunks_exact(width).enumerate() {
-            prefetch_index(
-                &self.values,
-                self.key_positions
-                    .get(index + PREFETCH_DISTANCE)
-                    .map_or(0, |position| position * width),
-            );
-            match self.values.get_mut(self.key_positions[index] * width..) {
-                // This is the key's first row, and its position is the end of `values`.
-                Some([]) | None => self.values.extend_from_slice(row),
-                Some(sums) => kernel::add(sums, row),
-            }
-        }
-    }
+        return (update(parts.into_iter().map(whole).collect()), None);
+    };
+    let split = |part: PushedTable| {
+        let [first, later] = urgent.partition(table, part.keys.as_slice());
+        ((part.clone(), first), (part, later))
+    };
+    let (first, later) = parts.into_iter().map(split).unzip();
+    (update(first), Some(update(later)))
 }
