@@ -48,7 +48,7 @@ pub struct StepPlan {
     pub trainers: u32,
     /// The steps between checkpoints. `None` takes the same default as training does.
     pub period: Option<u64>,
-    /// Whether rows are pulled a step ahead, as training does by default.
+    /// Whether weights are pulled a step ahead, as training does by default.
     pub looks_ahead: bool,
 }
 
@@ -249,27 +249,25 @@ impl SharedRun {
         &self,
         client: &mut Client,
         step: u64,
-        ahead: &mut Option<(Keys, PendingPull)>,
+        ahead: &mut Option<(Option<Keys>, PendingPull)>,
     ) -> Result<(Option<Keys>, Pulled), Error> {
         let sets = &self.key_sets[client.rank() as usize];
-        if sets.is_empty() {
-            return Ok((None, client.pull(&[Want::Dense(0)])?));
-        }
-        let keys_of = |step: u64| &sets[(step % sets.len() as u64) as usize];
-        let (keys, pull) = match ahead.take() {
-            Some(started) => started,
-            None => {
-                let keys = client.route(keys_of(step))?;
-                let pull = client.start_pull(&[Want::Rows(0, &keys)])?;
-                (keys, pull)
-            }
+        let mut start = |step: u64, is_ahead| -> Result<_, Error> {
+            let set = step.checked_rem(sets.len() as u64).map(|set| &sets[set as usize]);
+            let keys = set.map(|set| client.route(set)).transpose()?;
+            let wants = [keys.as_ref().map_or(Want::Dense(0), |keys| Want::Rows(0, keys))];
+            let pull = if is_ahead {
+                client.start_pull_ahead(&wants)?
+            } else {
+                client.start_pull(&wants)?
+            };
+            Ok((keys, pull))
         };
+        let (keys, pull) = ahead.take().map_or_else(|| start(step, false), Ok)?;
         if self.looks_ahead {
-            let next_keys = client.route(keys_of(step + 1))?;
-            let next_pull = client.start_pull_ahead(&[Want::Rows(0, &next_keys)])?;
-            *ahead = Some((next_keys, next_pull));
+            *ahead = Some(start(step + 1, true)?);
         }
-        Ok((Some(keys), client.wait(&pull)?))
+        Ok((keys, client.wait(&pull)?))
     }
 
     /// Checks that the last value pulled equals minus the number of pushes that updated it.

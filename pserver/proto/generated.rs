@@ -483,7 +483,8 @@ pub struct PartHeader {
     pub content: i32,
 }
 /// One message of a rank's push.
-/// Body: the keys and values of each part, then those of each write of values, and last the state.
+/// Body: the keys and values of each part, then those of each write of values, and last the state or
+/// the chunk.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Push {
     #[prost(uint64, tag = "1")]
@@ -498,6 +499,21 @@ pub struct Push {
     pub writes: ::prost::alloc::vec::Vec<Write>,
     #[prost(message, repeated, tag = "5")]
     pub hyperparameters: ::prost::alloc::vec::Vec<Hyperparameters>,
+    /// Present if only chunks and the closing message follow.
+    #[prost(message, optional, tag = "6")]
+    pub stream: ::core::option::Option<Stream>,
+    /// The message has nothing but the next chunk of this streamed table's gradient.
+    #[prost(uint32, optional, tag = "7")]
+    pub chunk_of: ::core::option::Option<u32>,
+}
+/// Announces dense gradients that follow in chunks of 1 MiB, counted from the start of the shard's range.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Stream {
+    #[prost(uint32, repeated, tag = "1")]
+    pub tables: ::prost::alloc::vec::Vec<u32>,
+    /// The same number as in Close.
+    #[prost(uint64, tag = "2")]
+    pub samples: u64,
 }
 /// A change to a table that is applied before the step's gradients.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]

@@ -148,7 +148,7 @@ impl JobRunner<'_> {
             source: self.trainer.batch_source(train_set, order),
             seed: options.seed,
             clip_norm: model.spec.regularization.clip_norm.map(|limit| limit.0),
-            looks_ahead: options.looks_ahead && !self.engine.graph.lookups.is_empty(),
+            looks_ahead: options.looks_ahead,
             reported: self.client.stats(),
         };
         while !resume.finished && state.passes_done() < settings.passes {

@@ -346,7 +346,8 @@ impl Trainer {
         job.checkpoint_period = match self.options.checkpoint_period {
             Some(period) => Period::Exactly(period.get()),
             None if self.has_quick_steps() => {
- Period::fitting_quick_steps(self.push_bytes(), self.options.replay_memory) }
+                Period::fitting_quick_steps(self.push_bytes(), self.options.replay_memory)
+            }
             None => Period::fitting(self.push_bytes(), self.options.replay_memory),
         };
         job.settings =

@@ -47,7 +47,7 @@ impl Transport for Tcp {
     }
 
     fn connect(&self, peer: SocketAddr) -> Result<Box<dyn Channel>, Disconnect> {
-        Ok(channel(TcpStream::connect(peer)?)?)
+        Ok(channel(TcpStream::connect(peer)?, peer)?)
     }
 
     fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>> {
@@ -61,9 +61,14 @@ impl Transport for Tcp {
     }
 }
 
-fn channel(stream: TcpStream) -> io::Result<Box<dyn Channel>> {
+fn channel(stream: TcpStream, peer: SocketAddr) -> io::Result<Box<dyn Channel>> {
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
+    if peer.ip().is_loopback() || peer.ip() == stream.local_addr()?.ip() {
+        // Nothing is congested within a host, and an algorithm that paces its packets, such as
+        // BBR, only slows a stream there. A host that forbids Reno keeps its own choice.
+        let _ = SockRef::from(&stream).set_tcp_congestion(b"reno");
+    }
     Ok(Box::new(StreamChannel::new(stream)))
 }
 
@@ -133,7 +138,7 @@ impl Listener for ListeningSocket {
     fn accept(&mut self) -> io::Result<Option<(Box<dyn Channel>, SocketAddr)>> {
         loop {
             match self.socket.accept() {
-                Ok((stream, peer)) => return Ok(Some((channel(stream)?, peer))),
+                Ok((stream, peer)) => return Ok(Some((channel(stream, peer)?, peer))),
                 Err(error) => match error.kind() {
                     ErrorKind::WouldBlock => return Ok(None),
                     ErrorKind::Interrupted => {}

@@ -49,9 +49,10 @@ fn step(store: &mut Store, keys: impl IntoIterator<Item = u64>) {
         keys: pool.copy(keys).unwrap(),
         values: pool.copy(&vec![1.0f32; len]).unwrap(),
     };
-    let parts = [(0, part(&[], DENSE_LEN)), (1, part(&keys, WIDTH * keys.len()))].into();
+    let parts = [(1, part(&keys, WIDTH * keys.len()))].into();
+    let dense_parts = [(0, store.dense(0).unwrap().cut(&part(&[], DENSE_LEN).values))].into();
     let state = pool.copy(&[store.version()]).unwrap();
-    apply(store, RankPush { parts, samples: 1, state, ..RankPush::default() });
+    apply(store, RankPush { parts, dense_parts, samples: 1, state, ..RankPush::default() });
 }
 
 /// Empties the sparse table, and gives it an initializer of this seed.
@@ -62,7 +63,8 @@ fn reset(store: &mut Store, seed: u64) {
 }
 
 fn apply(store: &mut Store, push: RankPush) {
-    let mut step = PendingStep::begin(store, StepKind::Update, vec![push], None);
+    let mut step =
+        PendingStep::begin(store, StepKind::Update, vec![push], Default::default(), None);
     while step.work(store, &mut RowSums::default()).unwrap() != crate::store::StepStage::Done {}
 }
 

@@ -151,6 +151,19 @@ impl ClientDriver {
         self.turn(now);
     }
 
+    /// Drives the links until they have taken every push in the log. Returns false at the deadline.
+    pub fn send_pushes(&mut self, deadline: Instant) -> bool {
+        loop {
+            let now = Instant::now();
+            self.turn(now);
+            let is_sent = !self.session.has_unsent_pushes();
+            if is_sent || now >= deadline || self.failure.is_some() {
+                return is_sent;
+            }
+            self.sleep(self.wake_at().into_iter().chain([deadline]).min());
+        }
+    }
+
     /// Sends what can be sent, and says whether anything arrived. A failure is kept for the caller.
     pub fn turn(&mut self, now: Instant) -> bool {
         let mut has_events = false;

@@ -29,9 +29,13 @@ use crate::{Content, Error, FailureKind, Job, Severity, Stats, StepKind};
 use background::SharedDriver;
 use driver::{ClientDriver, Interrupt};
 use keys::Router;
+use session::PushProgress;
 
 /// How long a trainer that leaves waits for the shards to hear of it.
 pub(crate) const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
+/// A streamed gradient is checked only as fast as it is sent, so that each chunk is still in cache
+/// for its checksum. Once a chunk has waited this long, the rest are checked without waiting.
+const MAX_CHUNK_WAIT: Duration = Duration::from_millis(20);
 
 /// One rank's connection to all shards of a job.
 ///
@@ -362,7 +366,10 @@ impl Client {
         values: Vec<Gradient>,
         state: impl FnOnce() -> Vec<u8>,
     ) -> Result<(), Error> {
-        self.abort_unless_finite(&mut self.driver.enter(), &values)?;
+        let non_finite = self.driver.enter().session.find_non_finite(&values)?;
+        if let Some(table) = non_finite {
+            return Err(self.abort_as_non_finite(&mut self.driver.enter(), &table));
+        }
         let write = |values| Write::Values { values, content: Content::Weights, updates: None };
         let writes = values.into_iter().map(write).collect();
         self.push_step(&Step { writes, ..Step::new(StepKind::Load) }, state)
@@ -418,17 +425,12 @@ impl Client {
         failure.into_error()
     }
 
-    /// Ends the job if any of the values is not finite.
-    fn abort_unless_finite(
-        &self,
-        driver: &mut ClientDriver,
-        values: &[Gradient],
-    ) -> Result<(), Error> {
-        let Some(table) = driver.session.find_non_finite(values)? else { return Ok(()) };
+    /// Ends the job, because the values for `table` are not finite.
+    fn abort_as_non_finite(&self, driver: &mut ClientDriver, table: &str) -> Error {
         let cause = format!(
             "the gradient of table {table:?} is not finite; lower the learning rate, or check the data, and use a new {SAVE_DIR}"
         );
-        Err(self.abort_with(driver, Severity::Fatal, FailureKind::NonFinite, &cause))
+        self.abort_with(driver, Severity::Fatal, FailureKind::NonFinite, &cause)
     }
 
     /// Waits until a push is allowed, checks that its gradients are finite, and sends it. With a
@@ -436,8 +438,20 @@ impl Client {
     fn send(&self, step: &Step, state: Option<&[u8]>) -> Result<(), Error> {
         let mut driver = self.driver.enter();
         driver.wait(|session, now| session.poll_may_push(state.map(|_| step.kind), now))?;
-        self.abort_unless_finite(&mut driver, &step.gradients)?;
-        driver.session.push(step, state)?;
+        let (mut progress, mut keeps_up) = (driver.session.push(step, state)?, true);
+        loop {
+            match progress {
+                PushProgress::Done => break,
+                PushProgress::NotFinite(table) => {
+                    return Err(self.abort_as_non_finite(&mut driver, &table));
+                }
+                PushProgress::Streaming(stream) => {
+                    keeps_up = keeps_up && driver.send_pushes(Instant::now() + MAX_CHUNK_WAIT);
+                    driver.take_failure()?;
+                    progress = driver.session.push_chunk(stream)?;
+                }
+            }
+        }
         driver.turn(Instant::now());
         Ok(())
     }

@@ -1,5 +1,8 @@
 //! What a rank pushes in one step, and the messages that carry it to each shard.
 
+use std::collections::VecDeque;
+use std::ops::Range;
+
 use outrigger_transport::{Buf, Message};
 
 use super::tensors::{self, Gradient, Selection};
@@ -67,6 +70,8 @@ pub enum Write {
 /// The contents of a push, checked against the job and ready to be cut up among the shards.
 pub struct CheckedPush<'a> {
     gradients: Vec<(Selection<'a>, &'a Buf)>,
+    /// The dense gradients that follow in chunks, in the order of their tables.
+    streamed: Vec<(Selection<'a>, &'a Buf)>,
     writes: Vec<CheckedWrite<'a>>,
     /// Only the values that differ from the job's.
     hyperparameters: Vec<wire::Hyperparameters>,
@@ -110,6 +115,7 @@ impl<'a> CheckedPush<'a> {
         let writes = step.writes.iter().map(|write| CheckedWrite::new(write, job, layout));
         Ok(Self {
             gradients: gradients.collect::<Result<_, Error>>()?,
+            streamed: Vec::new(),
             writes: writes.collect::<Result<_, _>>()?,
             hyperparameters: changed_hyperparameters(&step.hyperparameters, job)?,
         })
@@ -117,10 +123,42 @@ impl<'a> CheckedPush<'a> {
 
     /// The index of each gradient's table.
     pub fn tables(&self) -> impl Iterator<Item = usize> {
-        self.gradients.iter().map(|(selection, _)| selection.table)
+        self.gradients.iter().chain(&self.streamed).map(|(selection, _)| selection.table)
     }
 
-    /// How many messages each shard gets. The last one has the gradients.
+    /// Sets the large dense gradients apart, to be streamed. Says whether there are any.
+    pub fn stream_large_gradients(&mut self, chunk_len: usize) -> bool {
+        let is_large = |(selection, _): &mut (Selection<'_>, _)| selection.is_streamed(chunk_len);
+        self.streamed.extend(self.gradients.extract_if(.., is_large));
+        self.streamed.sort_by_key(|(selection, _)| selection.table);
+        !self.streamed.is_empty()
+    }
+
+    /// The first table whose gradient is not streamed, and is not finite.
+    pub fn find_non_finite(&self) -> Option<usize> {
+        let mut gradients = self.gradients.iter();
+        gradients.find(|(_, values)| !tensors::is_finite(values)).map(|(it, _)| it.table)
+    }
+
+    /// The chunks of the streamed gradients in order: a table, and a chunk for each shard. A chunk
+    /// is empty if its shard's range has ended.
+    pub fn chunks(&self, shards: usize, chunk_len: usize) -> VecDeque<(usize, Vec<Buf>)> {
+        let mut chunks = VecDeque::new();
+        for (selection, values) in &self.streamed {
+            let ranges: Vec<_> = (0..shards).map(|shard| selection.bytes_of(shard)).collect();
+            let longest = ranges.iter().map(Range::len).max().unwrap_or(0);
+            for offset in (0..longest).step_by(4 * chunk_len) {
+                let cut = |range: &Range<usize>| {
+                    let start = range.end.min(range.start + offset);
+                    values.slice(start..range.end.min(start + 4 * chunk_len))
+                };
+                chunks.push_back((selection.table, ranges.iter().map(cut).collect()));
+            }
+        }
+        chunks
+    }
+
+    /// How many messages each shard gets before any chunks. The last one has the other gradients.
     pub fn message_count(&self) -> usize {
         self.writes.len().max(self.hyperparameters.len()).div_ceil(ENTRIES_PER_MESSAGE).max(1)
     }
@@ -131,7 +169,7 @@ impl<'a> CheckedPush<'a> {
         &self,
         index: usize,
         shard: usize,
-        step: u64,
+        (step, samples): (u64, u64),
         closing: Option<(Close, Buf)>,
     ) -> Message {
         let is_last = index + 1 == self.message_count();
@@ -158,7 +196,12 @@ impl<'a> CheckedPush<'a> {
         let writes = writes.collect();
         let hyperparameters = entries_of_message(&self.hyperparameters, index).to_vec();
         body.push(state.unwrap_or_default());
-        Request::Push(wire::Push { step, parts, close, writes, hyperparameters }).with_body(body)
+        let tables = self.streamed.iter().map(|(selection, _)| selection.table as u32).collect();
+        let stream =
+            Some(wire::Stream { tables, samples }).filter(|it| is_last && !it.tables.is_empty());
+        let push =
+            wire::Push { step, parts, close, writes, hyperparameters, stream, chunk_of: None };
+        Request::Push(push).with_body(body)
     }
 }
 

@@ -9,6 +9,9 @@ use crate::placement::Layout;
 use crate::wire::{PartHeader, Progress, Pull, Request};
 use crate::{Content, Error, Initializer, Job, Shape, Table, vectors};
 
+/// A dense gradient is streamed if each shard's range of it has at least this many chunks.
+const MIN_STREAMED_CHUNKS: usize = 3;
+
 /// Values to pull. A table is named by its index in [`Job::tables`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -118,18 +121,18 @@ impl Gradient {
             Self::Dense(_, values) | Self::Rows(_, _, values) => values,
         }
     }
+}
 
-    pub(super) fn is_finite(&self) -> bool {
-        const EXPONENT: u32 = 0x7f80_0000;
-        // Only an exponent of all ones carries into the top bit. With no branch, this vectorizes.
-        let carries = |all, bits: &u32| all | ((bits & EXPONENT) + (1 << 23));
-        let bits = self.values().as_slice::<u32>();
-        let all_carries = vectors::with_widest_simd(
-            #[inline(always)]
-            || bits.iter().fold(0, carries),
-        );
-        all_carries >> 31 == 0
-    }
+/// Whether all `f32` values in a buffer are finite.
+pub fn is_finite(values: &Buf) -> bool {
+    const EXPONENT: u32 = 0x7f80_0000;
+    // Only an exponent of all ones carries into the top bit. With no branch, this vectorizes.
+    let carries = |all, bits: &u32| all | ((bits & EXPONENT) + (1 << 23));
+    let all_carries = vectors::with_widest_simd(
+        #[inline(always)]
+        || values.as_slice::<u32>().iter().fold(0, carries),
+    );
+    all_carries >> 31 == 0
 }
 
 impl<'a> Selection<'a> {
@@ -205,6 +208,11 @@ impl<'a> Selection<'a> {
             SelectedValues::Dense { .. } => None,
             SelectedValues::Rows { width, .. } => Some(4 * width),
         }
+    }
+
+    /// Whether this is a dense table whose gradients are streamed, in chunks of `chunk_len` values.
+    pub fn is_streamed(&self, chunk_len: usize) -> bool {
+        self.row_bytes().is_none() && self.bytes_of(0).len() >= MIN_STREAMED_CHUNKS * 4 * chunk_len
     }
 
     /// The size of all selected values.

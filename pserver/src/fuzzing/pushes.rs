@@ -9,9 +9,19 @@ use crate::{Content, Init, Initializer, Optimizer, StepKind};
 pub fn push(input: &mut FuzzInput<'_>, step: u64) -> (Push, u64) {
     let kind =
         if input.byte() < 200 { input.number(0) as i32 } else { i32::from(input.byte() % 4) };
+    if input.byte() > 230 {
+        let chunk_of = Some(input.number(0) as u32);
+        return (Push { step, chunk_of, ..Push::default() }, input.number(4));
+    }
+    let stream = (input.byte() > 200).then(|| crate::wire::Stream {
+        tables: vec![input.number(0) as u32],
+        samples: input.number(1),
+    });
     let is_update = kind == StepKind::Update.to_wire();
     let gradient_count = input.number(if is_update { 2 } else { 0 }).min(2);
-    let parts: Vec<_> = (0..gradient_count).map(|table| part(input, table, 250)).collect();
+    let first_table = u64::from(stream.is_some());
+    let parts: Vec<_> =
+        (first_table..gradient_count).map(|table| part(input, table, 250)).collect();
     let writes: Vec<_> = (0..input.byte().saturating_sub(128) % 4).map(|_| write(input)).collect();
     let hyperparameters = (0..input.byte().saturating_sub(200) % 3)
         .map(|table| hyperparameters(input, table))
@@ -22,7 +32,7 @@ pub fn push(input: &mut FuzzInput<'_>, step: u64) -> (Push, u64) {
         state_len: input.number(1),
         has_more: input.flag(),
     };
-    let close = (input.byte() < 240).then_some(close);
+    let close = (input.byte() < 240 && stream.is_none()).then_some(close);
     let written = writes.iter().filter_map(|write| match write.kind? {
         write::Kind::Values(values) => values.part,
         write::Kind::Reset(_) => None,
@@ -30,7 +40,7 @@ pub fn push(input: &mut FuzzInput<'_>, step: u64) -> (Push, u64) {
     let state_len = close.map_or(0, |close| close.state_len);
     let body_len =
         parts.iter().copied().chain(written).map(bytes_of).fold(state_len, u64::wrapping_add);
-    (Push { step, parts, close, writes, hyperparameters }, body_len)
+    (Push { step, parts, close, writes, hyperparameters, stream, chunk_of: None }, body_len)
 }
 
 /// A part for table 0, which is dense, or table 1. It has another content than weights if a byte of

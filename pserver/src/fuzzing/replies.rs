@@ -6,7 +6,7 @@ use outrigger_transport::{BufMut, Disconnect, Event, Pool};
 
 use super::input::FuzzInput;
 use crate::client::keys::Router;
-use crate::client::session::{Session, SessionAction, SessionConfig};
+use crate::client::session::{PushProgress, Session, SessionAction, SessionConfig};
 use crate::client::{Keys, PendingPull, Want};
 use crate::fixtures::{LAYOUT, job};
 use crate::wire::{
@@ -109,7 +109,7 @@ impl FuzzedShards<'_> {
                 let Some(()) = session.poll_may_push(Some(kind), self.now)? else {
                     return Ok(false);
                 };
-                session.push(&Step::new(kind), Some(&[]))?;
+                assert!(matches!(session.push(&Step::new(kind), Some(&[]))?, PushProgress::Done));
             }
             ClientCall::Finish => return Ok(session.poll_finished(self.now)?.is_some()),
         }

@@ -113,6 +113,10 @@ impl ShardDriver {
             };
             let is_new = matches!(event, Event::Connected { .. });
             self.shard.handle_event(id, event, now);
+            // A chunk that has just been updated goes out while it is still in cache.
+            if self.shard.has_staged_chunks() {
+                self.shard.work(now, &|id| self.server.has_room(id));
+            }
             if is_new && let Some(address) = self.server.peer_address(id) {
                 self.shard.note_host(id, address.ip());
             }

@@ -127,7 +127,7 @@ impl Shard {
 }
 
 /// The length of each buffer that a request's body is received into. A push has keys and values
-/// for each part, and then the state. A pull has keys for each part.
+/// for each part, and then the state or a chunk. A pull has keys for each part.
 ///
 /// `identity` is `None` if the connection has no rank.
 fn buffer_lengths(
@@ -148,7 +148,8 @@ fn buffer_lengths(
             let mut lengths =
                 all_part_lengths(pushes::parts_in_body(push), identity, memory_limit)?
                     .into_flattened();
-            lengths.push(blob_length(push.close.map_or(0, |close| close.state_len))?);
+            let state_len = push.close.map_or(0, |close| close.state_len);
+            lengths.push(blob_length(if push.chunk_of.is_some() { body_len } else { state_len })?);
             Ok(lengths)
         }
         _ => Ok(Vec::new()),

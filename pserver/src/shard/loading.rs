@@ -73,7 +73,7 @@ impl Shard {
     /// Closes every connection that holds a rank, except `kept_connection`, and drops all unapplied
     /// pushes. A connection with no rank has learnt nothing that a load makes untrue, so it stays
     /// open.
-    fn disconnect_ranks(&mut self, kept_connection: Option<ConnectionId>) {
+    pub(super) fn disconnect_ranks(&mut self, kept_connection: Option<ConnectionId>) {
         for id in self.connections_where(|inbox| inbox.rank.is_some()) {
             if Some(id) != kept_connection {
                 self.close(id);

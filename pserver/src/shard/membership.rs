@@ -202,6 +202,7 @@ impl Shard {
         {
             self.close(old);
         }
+        self.drop_staged_chunks(id);
         let slot = &mut self.ranks[rank];
         slot.session_id = Some(session_id);
         slot.newest_connection = Some(id);

@@ -18,6 +18,7 @@ mod report;
 mod saving;
 mod state;
 mod steps;
+mod streams;
 #[cfg(test)]
 mod tests;
 

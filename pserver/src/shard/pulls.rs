@@ -4,13 +4,14 @@
 //! follows the step, and brings again the rows that the step has changed. The step updates
 //! those rows first, so that the reply leaves before the other rows are updated.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use outrigger_transport::{Buf, BufMut, ConnectionId};
 
+use super::state::{LoadedTables, ShardState};
 use super::{Dispatch, DispatchResult, Shard, protocol_violation};
 use crate::store::{
-    RankPush, RowHints, Sparse, StepChanges, Store, UpdateNumber, UrgentKeys, Values,
+    RankPush, RowHints, Sparse, StagedChunks, StepChanges, Store, UpdateNumber, UrgentKeys,
 };
 use crate::wire::{MAX_PULLS, Progress, Pull, PullId, Pulled, Reply};
 use crate::{Content, Error};
@@ -27,8 +28,11 @@ pub struct OpenPull {
     version: u64,
     wants_state: bool,
     sparse_parts: Vec<SparsePart>,
-    /// The table and the plane of each dense part. Their values follow all rows.
-    dense_parts: Vec<(usize, usize)>,
+    /// The table and the plane of each dense part that has not been sent whole. Their values follow
+    /// all rows.
+    dense_parts: VecDeque<(usize, usize)>,
+    /// How many chunks of the first of `dense_parts` have been sent.
+    sent_chunks: usize,
 }
 
 /// The rows of one table that a pull asks for.
@@ -52,6 +56,27 @@ impl OpenPull {
     /// Whether the last reply needs only the dense tables and the changed rows.
     fn can_finish_early(&self) -> bool {
         self.has_sent_all_rows() && !self.wants_state
+    }
+
+    /// The next chunk of the dense parts, if it has been staged.
+    fn next_staged_chunk<'a>(&self, staged: &'a StagedChunks) -> Option<&'a Buf> {
+        let &(table, plane) = self.dense_parts.front()?;
+        Some(&staged.get(&table)?.get(self.sent_chunks)?[plane])
+    }
+
+    /// Takes the next values of a pull ahead: a slice of rows, or else a staged chunk.
+    fn next_early_values(&mut self, tables: &LoadedTables) -> Result<Vec<Buf>, Error> {
+        if !self.has_sent_all_rows() {
+            return self.next_rows(&tables.store);
+        }
+        let chunk = self.next_staged_chunk(&tables.staged).expect("the pull is due").clone();
+        let dense = tables.store.dense(self.dense_parts[0].0).expect("the table is dense");
+        self.sent_chunks += 1;
+        if self.sent_chunks == dense.weights().len() {
+            self.dense_parts.pop_front();
+            self.sent_chunks = 0;
+        }
+        Ok(vec![chunk])
     }
 
     /// Gathers the next slice of rows.
@@ -85,10 +110,8 @@ impl OpenPull {
         body: &mut Vec<Buf>,
     ) -> Result<Pulled, Error> {
         for &(table, plane) in &self.dense_parts {
-            let Values::Dense(dense) = &store.tables[table].values else {
-                panic!("table {table} is not dense");
-            };
-            body.extend_from_slice(dense.plane(plane));
+            let chunks = store.dense(table).expect("the table is dense").plane(plane);
+            body.extend_from_slice(&chunks[std::mem::take(&mut self.sent_chunks)..]);
         }
         let mut changed_rows = Vec::new();
         if self.sparse_parts.iter().any(|part| !part.changed.is_empty()) {
@@ -138,14 +161,14 @@ impl Shard {
         if store.version() != pull.version && !may_begin {
             return Ok(Dispatch::Deferred);
         }
-        let (mut sparse_parts, mut dense_parts) = (Vec::new(), Vec::new());
+        let (mut sparse_parts, mut dense_parts) = (Vec::new(), VecDeque::new());
         for (part, keys) in pull.parts.iter().zip(keys) {
             let plane = Content::from_wire(part.content).and_then(Content::plane);
             let plane =
                 plane.ok_or_else(|| protocol_violation("a pull of whole rows or counters"))?;
             let table = part.table as usize;
             if store.sparse(table).is_none() {
-                dense_parts.push((table, plane));
+                dense_parts.push_back((table, plane));
                 continue;
             }
             if !dense_parts.is_empty() {
@@ -163,20 +186,24 @@ impl Shard {
             return Err(protocol_violation("too many pulls in flight"));
         }
         let Pull { id, version, wants_state, .. } = *pull;
-        open.push(OpenPull { id, version, wants_state, sparse_parts, dense_parts });
+        open.push(OpenPull { id, version, wants_state, sparse_parts, dense_parts, sent_chunks: 0 });
         Ok(Dispatch::Done)
     }
 
     /// The connections that have room for a reply to a pull of the present version or, with
-    /// `is_ahead`, for rows of the next version. Each comes with the index of its oldest such pull.
+    /// `is_ahead`, for values of the next version. Each comes with the index of its oldest such pull.
     pub(super) fn due_pulls<'a>(
         &'a self,
         is_ahead: bool,
         has_room: HasRoom<'a>,
     ) -> impl Iterator<Item = (ConnectionId, usize)> {
         let version = self.state.serving_store().map(|store| store.version() + u64::from(is_ahead));
+        let has_early_values = move |pull: &OpenPull| {
+            let ShardState::Loaded(tables) = &self.state else { return false };
+            !pull.has_sent_all_rows() || pull.next_staged_chunk(&tables.staged).is_some()
+        };
         let is_due = move |pull: &OpenPull| {
-            Some(pull.version) == version && !(is_ahead && pull.has_sent_all_rows())
+            Some(pull.version) == version && (!is_ahead || has_early_values(pull))
         };
         self.inboxes.iter().filter_map(move |(&id, inbox)| {
             let index = inbox.pulls.iter().position(is_due)?;
@@ -188,14 +215,19 @@ impl Shard {
     pub(super) fn answer_pulls(&mut self, is_ahead: bool, has_room: HasRoom) -> Result<(), Error> {
         let due: Vec<_> = self.due_pulls(is_ahead, has_room).collect();
         for (id, index) in due {
-            let store = &self.state.expect_loaded().store;
+            let tables = &*self.state.expect_loaded();
             let pull = &mut self.inboxes.get_mut(&id).expect("the connection is open").pulls[index];
-            let (progress, rows) = (store.progress, pull.next_rows(store)?);
+            let progress = tables.store.progress;
+            let values = if is_ahead {
+                pull.next_early_values(tables)?
+            } else {
+                pull.next_rows(&tables.store)?
+            };
             if is_ahead || !pull.has_sent_all_rows() {
                 let reply = Reply::Values(PullId { id: pull.id });
-                self.send_values(id, reply, rows);
+                self.send_values(id, reply, values);
             } else {
-                self.finish_pull(id, index, progress, rows)?;
+                self.finish_pull(id, index, progress, values)?;
             }
         }
         Ok(())

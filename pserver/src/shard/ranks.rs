@@ -79,6 +79,10 @@ impl RankTable {
         self.0.iter().all(|slot| slot.closed_as.is_some())
     }
 
+    pub fn pushes_mut(&mut self) -> impl Iterator<Item = &mut RankPush> {
+        self.0.iter_mut().map(|slot| &mut slot.push)
+    }
+
     /// Takes every rank's push, in rank order.
     pub fn take_pushes(&mut self) -> Vec<RankPush> {
         self.0.iter_mut().map(RankSlot::take_push).collect()

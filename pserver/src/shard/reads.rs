@@ -11,7 +11,7 @@ use crate::{Content, Error};
 impl Shard {
     pub(super) fn scan(&mut self, id: ConnectionId, scan: &Scan) -> DispatchResult {
         self.rank_of(id)?;
-        let LoadedTables { store, activity, key_orders } = self.state.expect_loaded();
+        let LoadedTables { store, activity, key_orders, .. } = self.state.expect_loaded();
         if store.version() != scan.version {
             return Ok(Dispatch::Deferred);
         }
@@ -73,7 +73,7 @@ impl Shard {
     /// Sorts a slice of the keys of the set with this number. After the last slice, the shard serves
     /// requests again.
     pub(super) fn sort_slice(&mut self, number: usize) -> Result<(), Error> {
-        let LoadedTables { store, activity, key_orders } = self.state.expect_loaded();
+        let LoadedTables { store, activity, key_orders, .. } = self.state.expect_loaded();
         let (index, set) = RowSet::numbered(number);
         let table = store.sparse(index).expect("only a sparse table is sorted");
         let (rows, evict_after) = (table.sets()[set as usize], table.evict_after());

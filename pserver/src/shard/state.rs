@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use outrigger_transport::ConnectionId;
 
-use crate::store::{KeyOrder, PendingStep, ShardIdentity, Store};
+use crate::store::{KeyOrder, PendingStep, ShardIdentity, StagedChunks, Store};
 use crate::wire::Failure;
 
 /// Where a shard is in its life.
@@ -30,6 +30,7 @@ pub enum ShardState {
 pub struct LoadedTables {
     pub store: Store,
     pub activity: Activity,
+    pub staged: StagedChunks,
     /// The key order of the set of rows that was last scanned, by the set's number.
     pub key_orders: BTreeMap<usize, KeyOrder>,
 }
@@ -54,8 +55,13 @@ pub struct Rollback {
 
 impl ShardState {
     pub fn loaded(store: Store) -> Self {
-        let key_orders = BTreeMap::new();
-        Self::Loaded(Box::new(LoadedTables { store, activity: Activity::Serving, key_orders }))
+        let (staged, key_orders) = Default::default();
+        Self::Loaded(Box::new(LoadedTables {
+            store,
+            activity: Activity::Serving,
+            staged,
+            key_orders,
+        }))
     }
 
     /// The shard's job and its position in that job, once they are known.

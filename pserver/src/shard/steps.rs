@@ -21,13 +21,16 @@ impl Shard {
         if store.progress.is_last {
             return Err(protocol_violation("a push after the last step"));
         }
-        let (pairs, state) = body.as_chunks::<2>();
-        pushes::collect(&mut slot.push, push, pairs, &store.identity.job)?;
+        pushes::collect(&mut slot.push, push, body, store)?;
+        if let Some(table) = push.chunk_of {
+            let staged = self.stage_next_chunk(table as usize);
+            return Ok(staged.map_or_else(Dispatch::Failed, |()| Dispatch::Done));
+        }
         if let Some(close) = push.close {
-            slot.closed_as = Some(pushes::kind_of(close, &slot.push)?);
+            slot.closed_as = Some(pushes::kind_of(close, &slot.push, store)?);
             slot.push.has_more = close.has_more;
             slot.push.samples = close.samples;
-            slot.push.state = state.first().cloned().unwrap_or_default();
+            slot.push.state = body.last().cloned().unwrap_or_default();
             for (table, hints) in std::mem::take(&mut slot.hints) {
                 if let Some(part) = slot.push.parts.get_mut(&table) {
                     part.rows = (*part.keys == *hints.keys).then_some(hints.rows);
@@ -67,12 +70,13 @@ impl Shard {
         let pushes = self.ranks.take_pushes();
         let urgent = self.note_changes(&pushes);
         let tables = self.state.expect_loaded();
-        let step = PendingStep::begin(&mut tables.store, kind, pushes, urgent.as_ref());
+        let staged = std::mem::take(&mut tables.staged);
+        let step = PendingStep::begin(&mut tables.store, kind, pushes, staged, urgent.as_ref());
         tables.activity = Activity::Applying(step);
     }
 
     /// Describes the first difference between the hyperparameters of the ranks that have samples.
-    fn hyperparameter_conflict(&self, store: &Store) -> Option<String> {
+    pub(super) fn hyperparameter_conflict(&self, store: &Store) -> Option<String> {
         let pushes = self.ranks.iter().map(|(rank, slot)| (rank, &slot.push));
         let mut with_samples = pushes.filter(|(_, push)| push.samples > 0);
         let (first_rank, first) = with_samples.next()?;

@@ -48,11 +48,12 @@ const SAVE_AFTER_PERIOD: &str =
 const SAVE_BEFORE_PERIOD: &str =
     "a process dies in a save that directly precedes a periodic checkpoint";
 const DIES_AHEAD: &str = "a shard dies with a pull ahead in flight";
+const DIES_STREAMING: &str = "a trainer dies while a shard has staged chunks";
 const AHEAD_IN_REPLAY: &str = "a pull ahead waits on a replay";
 const AHEAD_OF_CLEAR: &str = "a pull is ahead of a step that clears a table";
 
 /// A run of the default number of seeds fails unless each of these cases arises.
-pub const CASES: [&str; 40] = [
+pub const CASES: [&str; 41] = [
     DIES_WRITING,
     PULL_IN_REPLAY,
     JOIN_IN_REPLAY,
@@ -91,6 +92,7 @@ pub const CASES: [&str; 40] = [
     SAVE_AFTER_PERIOD,
     SAVE_BEFORE_PERIOD,
     DIES_AHEAD,
+    DIES_STREAMING,
     AHEAD_IN_REPLAY,
     AHEAD_OF_CLEAR,
 ];
@@ -249,6 +251,7 @@ impl World {
                     self.machines.iter().any(|machine| machine.furthest_version < step);
                 self.note([
                     (DIES_PUSHING, step.is_multiple_of(self.scenario.period) && is_unapplied),
+                    (DIES_STREAMING, self.pservers().any(|it| it.driver.shard.has_staged_chunks())),
                     (EMPTY_RANK, trainer.rank == 3),
                 ]);
             }

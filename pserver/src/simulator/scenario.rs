@@ -44,6 +44,7 @@ impl Scenario {
             looks_ahead: !rng.one_in(3),
             longest_disk_task: millis(rng.pick(&[1, 20, 200]).unwrap()),
             chunk_config: ChunkConfig {
+                dense_len: rng.pick(&[2, 2, 3, 1000, 1000, 1000]).unwrap(),
                 inline_bytes: rng.pick(&[0, 0, 200, usize::MAX]).unwrap(),
                 pull_slice_len: rng.pick(&[150, 500, 10_000, 10_000]).unwrap(),
                 ..ChunkConfig::TINY

@@ -11,6 +11,7 @@ use super::workload::{ExtraRead, PulledKeys, Workload};
 use crate::client::LEAVE_TIMEOUT;
 use crate::client::driver::ClientDriver;
 use crate::client::keys::Router;
+use crate::client::session::PushProgress;
 use crate::wire::Describe;
 use crate::{ClientOptions, Error, PendingPull, Step, StepKind};
 
@@ -61,6 +62,11 @@ enum TrainerStage {
         step: Step,
     },
     Pushing(Step),
+    /// Pausing between two chunks of a push, so that the trainer may die with the push half sent.
+    Streaming {
+        until: Instant,
+        progress: PushProgress,
+    },
     WaitingUntilSaved,
     Finishing,
     /// Reading the last version, as for an export.
@@ -88,8 +94,9 @@ impl SimulatedTrainer {
             replay_memory: scenario.replay_memory,
         };
         let pool = Pool::new();
-        let driver =
+        let mut driver =
             ClientDriver::new(&client, options, pool.clone(), rng.next_u64(), now).unwrap();
+        driver.session.dense_chunk_len = scenario.chunk_config.dense_len;
         let stage = TrainerStage::Reading { until: now };
         let mut trainer = Self {
             rank,
@@ -142,6 +149,7 @@ impl SimulatedTrainer {
         let own = match self.stage {
             TrainerStage::Reading { until }
             | TrainerStage::Computing { until, .. }
+            | TrainerStage::Streaming { until, .. }
             | TrainerStage::Leaving { until } => Some(until),
             _ => self.driver.session.wake_at(),
         };
@@ -243,7 +251,8 @@ impl SimulatedTrainer {
                         .poll_may_push(None, now)?
                         .expect("a part that follows a pull never waits");
                     let ahead = step.gradients.split_off(step.gradients.len() / 2);
-                    session.push(&Step::update(ahead, 0), None)?;
+                    let progress = session.push(&Step::update(ahead, 0), None)?;
+                    assert!(matches!(progress, PushProgress::Done));
                 }
                 self.stage =
                     TrainerStage::Computing { until: now + rng.delay(LONGEST_BATCH), step };
@@ -258,12 +267,23 @@ impl SimulatedTrainer {
                 };
                 let state = self.digest.to_le_bytes();
                 let state = if session.makes_checkpoint(step.kind) { &state[..] } else { &[] };
-                session.push(step, Some(state))?;
-                if step.kind == StepKind::Save && rng.one_in(2) {
+                let progress = session.push(step, Some(state))?;
+                if !matches!(progress, PushProgress::Done) {
+                    self.stage = TrainerStage::Streaming { until: now, progress };
+                } else if step.kind == StepKind::Save && rng.one_in(2) {
                     self.stage = TrainerStage::WaitingUntilSaved;
                 } else {
                     self.begin_step(rng)?;
                 }
+            }
+            TrainerStage::Streaming { until, .. } if now < *until => return Ok(None),
+            TrainerStage::Streaming { until, progress } => {
+                match std::mem::replace(progress, PushProgress::Done) {
+                    PushProgress::Streaming(stream) => *progress = session.push_chunk(stream)?,
+                    PushProgress::Done => return self.begin_step(rng).map(Some),
+                    PushProgress::NotFinite(table) => panic!("{table} has diverged"),
+                }
+                *until = if rng.one_in(4) { now + rng.delay(LONGEST_BATCH) } else { now };
             }
             TrainerStage::WaitingUntilSaved => {
                 let Some(()) = session.poll_saved(now)? else { return Ok(None) };

@@ -6,6 +6,7 @@ use outrigger_transport::{BufMut, Pool};
 
 use crate::Error;
 use crate::memory::{MemoryBudget, Reservation};
+use crate::wire::DENSE_CHUNK_LEN;
 
 /// Gives a store its buffers, and charges them to the process's memory budget, if there is one.
 #[derive(Clone, Default)]
@@ -20,11 +21,13 @@ pub struct Allocator {
     table: Arc<str>,
 }
 
-/// The sizes in which sparse rows are allocated, sent, and copied for checkpoints. They affect
+/// The sizes in which values are allocated, sent, and copied for checkpoints. They affect
 /// neither the model's bits nor the stored format. Tests shrink them, to reach every case with a few
 /// rows.
 #[derive(Clone, Copy, Debug)]
 pub struct ChunkConfig {
+    /// The values in a chunk of a dense table. Trainers must stream gradients in the same size.
+    pub dense_len: usize,
     /// A chunk of rows has at most this many values, or one row.
     pub chunk_len: usize,
     /// If all rows together take at most this many bytes, they go into the checkpoint's own file,
@@ -40,6 +43,7 @@ pub struct ChunkConfig {
 impl Default for ChunkConfig {
     fn default() -> Self {
         Self {
+            dense_len: DENSE_CHUNK_LEN,
             chunk_len: 1 << 16,
             inline_bytes: 16 << 20,
             queue_bytes: 8 << 20,
@@ -51,7 +55,7 @@ impl Default for ChunkConfig {
 impl ChunkConfig {
     #[cfg(any(test, fuzzing))]
     pub const TINY: Self =
-        Self { chunk_len: 12, inline_bytes: 0, queue_bytes: 40, pull_slice_len: 40 };
+        Self { dense_len: 2, chunk_len: 12, inline_bytes: 0, queue_bytes: 40, pull_slice_len: 40 };
 }
 
 impl Allocator {

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use prefetch_index::prefetch_index;
+
 /// A set of row numbers, at one bit each. It grows as rows are inserted.
 #[derive(Default)]
 pub struct RowBitSet(Vec<u64>);
@@ -58,6 +60,12 @@ impl RowBitSet {
             end += count;
         }
         Some(start..end)
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, row: u32) {
+        // A missing row has a number far past the set, where even a prefetch is slow.
+        prefetch_index(&self.0, locate(row).0.min(self.0.len()));
     }
 }
 

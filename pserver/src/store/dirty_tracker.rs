@@ -74,6 +74,11 @@ impl DirtyTracker {
         Ok(())
     }
 
+    #[inline(always)]
+    pub fn prefetch(&self, row: u32) {
+        self.changed.prefetch(row);
+    }
+
     pub fn note_appended(&mut self, row: u32) {
         self.changed.insert(row);
     }

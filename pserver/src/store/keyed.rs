@@ -80,6 +80,13 @@ impl KeyedRows {
         self.rows.prefetch(row, len.min(self.rows.row_len()));
     }
 
+    /// Starts to bring into cache what is needed to check a row's key and to touch the row.
+    #[inline(always)]
+    pub fn prefetch_for_touch(&self, row: u32) {
+        self.rows.prefetch(row, KEY_LEN);
+        self.dirty.prefetch(row);
+    }
+
     /// Finds a candidate for each of at most `LOOKUP_BATCH` keys: a row with the key's hash, or
     /// `NO_ROW` if the key has no row. The row is nearly always the key's own, but the caller must
     /// check. The start of each candidate is prefetched.

@@ -33,7 +33,7 @@ use outrigger_transport::Buf;
 pub use allocator::{Allocator, ChunkConfig};
 pub use bits::RowBitSet;
 pub use changes::{StepChanges, UrgentKeys};
-pub use dense::Dense;
+pub use dense::{Dense, DenseChunk};
 pub use init::Initializer;
 pub use keyed::{KeyedRows, RowHints};
 pub use order::KeyOrder;
@@ -42,7 +42,7 @@ pub use row_layout::RowSet;
 pub use rows::{KEY_LEN, key_of};
 pub use snapshot::{CopiedGroups, SavedRows, Snapshot, bytes_in};
 pub use sparse::Sparse;
-pub use step::{PendingStep, PushedTable, PushedWrite, RankPush, StepStage};
+pub use step::{PendingStep, PushedTable, PushedWrite, RankPush, StagedChunks, StepStage};
 pub use sums::RowSums;
 
 use crate::wire::{Progress, ShardPosition};
@@ -153,6 +153,14 @@ impl Store {
         match &self.tables.get(table)?.values {
             Values::Sparse(sparse) => Some(sparse),
             Values::Dense(_) => None,
+        }
+    }
+
+    /// The table with this index, if there is one and it is dense.
+    pub fn dense(&self, table: usize) -> Option<&Dense> {
+        match &self.tables.get(table)?.values {
+            Values::Dense(dense) => Some(dense),
+            Values::Sparse(_) => None,
         }
     }
 

@@ -159,7 +159,7 @@ impl RowChunks {
     /// The index of a row's chunk, and the row's byte offset within that chunk.
     #[inline(always)]
     fn locate(&self, row: u32) -> (usize, usize) {
-        let chunk = ((u128::from(row) + 1) * u128::from(self.chunk_rows_inverse) >> 64) as usize;
+        let chunk = (((u128::from(row) + 1) * u128::from(self.chunk_rows_inverse)) >> 64) as usize;
         (chunk, 4 * self.row_len * (row as usize - chunk * self.chunk_rows as usize))
     }
 }

@@ -256,13 +256,13 @@ impl Sparse {
     /// Updates each row of a batch where it lies.
     #[inline(always)]
     fn update_rows(&mut self, mut batch: UpdateBatch<'_>, width: usize) -> Result<(), Error> {
-        batch
-            .candidates
-            .iter()
-            .take(PREFETCH_DISTANCE)
-            .for_each(|&row| self.rows.prefetch(row, usize::MAX));
-        self.prepare_rows(&mut batch, |rows, later| rows.prefetch(later, usize::MAX))?;
-        for (&row, &position) in batch.candidates.iter().zip(batch.positions) {
+        self.prepare_rows(&mut batch)?;
+        let first_rows = batch.candidates.iter().take(PREFETCH_DISTANCE);
+        first_rows.for_each(|&row| self.rows.prefetch(row, usize::MAX));
+        for (index, (&row, &position)) in batch.candidates.iter().zip(batch.positions).enumerate() {
+            if let Some(&later) = batch.candidates.get(index + PREFETCH_DISTANCE) {
+                self.rows.prefetch(later, usize::MAX);
+            }
             if row != NO_ROW {
                 let values = &mut self.rows.get_changed(row)[self.prefix_len..];
                 let (weights, state) = values.split_at_mut(width);
@@ -277,7 +277,7 @@ impl Sparse {
     /// the optimizer can use vector instructions.
     #[inline(always)]
     fn update_single_weights(&mut self, mut batch: UpdateBatch<'_>) -> Result<(), Error> {
-        self.prepare_rows(&mut batch, |_, _| {})?;
+        self.prepare_rows(&mut batch)?;
         let (mut planes, mut sums) = ([[0.0; LOOKUP_BATCH]; 3], [0.0; LOOKUP_BATCH]);
         let live = || (0..LOOKUP_BATCH).zip(&*batch.candidates).filter(|(_, row)| **row != NO_ROW);
         for (index, &row) in live() {
@@ -301,18 +301,12 @@ impl Sparse {
     /// Replaces each candidate with its key's live row, which may be new, or with `NO_ROW` if the
     /// key is not admitted. Marks those rows as changed, and stamps them.
     #[inline(always)]
-    fn prepare_rows(
-        &mut self,
-        batch: &mut UpdateBatch<'_>,
-        prefetch: impl Fn(&KeyedRows, u32),
-    ) -> Result<(), Error> {
+    fn prepare_rows(&mut self, batch: &mut UpdateBatch<'_>) -> Result<(), Error> {
         let UpdateBatch { keys, kernel, now, .. } = *batch;
+        batch.candidates.iter().for_each(|&row| self.rows.prefetch_for_touch(row));
         // The first `count` entries are the indices of the keys whose candidate will not do.
         let (mut unresolved, mut count) = ([0; LOOKUP_BATCH], 0);
         for (index, (&key, &row)) in keys.iter().zip(&*batch.candidates).enumerate() {
-            if let Some(&later) = batch.candidates.get(index + PREFETCH_DISTANCE) {
-                prefetch(&self.rows, later);
-            }
             let values = self.rows.get_if_of(row, key);
             if values.is_some_and(|values| !now.has_expired(values, self.evict_after)) {
                 self.rows.touch(row)?;

@@ -1,6 +1,7 @@
 //! Applies one step's pushes to a store, in slices short enough for heartbeats to pass between.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::mem::take;
 
 use outrigger_transport::Buf;
 
@@ -9,7 +10,7 @@ use super::kernel::{OptimizerKernel, UpdateCounts};
 use super::sparse::RowGradients;
 use super::sums::RowSums;
 use super::task::{LOOKUP_COST, SLICE_COST, TableChange, TableTask};
-use super::{Initializer, Store, Values};
+use super::{DenseChunk, Initializer, Store, Values};
 use crate::wire::Progress;
 use crate::{Content, Error, Hyperparameters, StepKind};
 
@@ -34,8 +35,13 @@ pub enum PushedWrite {
 /// What one rank pushed in one step.
 #[derive(Default)]
 pub struct RankPush {
-    /// The gradients, by the index of their table.
+    /// The gradients of sparse tables, by the index of their table.
     pub parts: BTreeMap<usize, PushedTable>,
+    /// The chunks of the dense tables' gradients. A chunk that has been staged is left empty.
+    pub dense_parts: BTreeMap<usize, Vec<Buf>>,
+    /// Whether the push has announced a stream. All but the streamed chunks, `has_more` and the
+    /// state is then final.
+    pub is_streamed: bool,
     /// The writes in their order, each with the index of its table.
     pub writes: Vec<(usize, PushedWrite)>,
     /// The values that replace the job's in this step, by the index of their table.
@@ -47,6 +53,9 @@ pub struct RankPush {
     /// The rank's opaque state, which is stored with the new version. It may be empty.
     pub state: Buf,
 }
+
+/// By table, the first chunks of the next version, which were computed while pushes still arrived.
+pub type StagedChunks = BTreeMap<usize, Vec<DenseChunk>>;
 
 /// A step that all ranks have pushed, and that is being applied to the store a slice at a time.
 pub struct PendingStep {
@@ -77,15 +86,37 @@ impl PushedTable {
     }
 }
 
+impl Store {
+    /// The kernel for a table's update by `pushes`, or `None` if no rank has samples, so that no
+    /// optimizer runs. The ranks with samples must agree on the hyperparameters.
+    pub fn next_kernel<'a>(
+        &self,
+        index: usize,
+        pushes: impl Iterator<Item = &'a RankPush>,
+    ) -> Option<OptimizerKernel> {
+        let mut with_samples = pushes.filter(|push| push.samples > 0);
+        let (first, table) = (with_samples.next()?, &self.identity.job.tables[index]);
+        let samples =
+            with_samples.map(|push| push.samples).fold(first.samples, u64::saturating_add);
+        let values = first.hyperparameters.get(&index).copied().unwrap_or(table.hyperparameters());
+        let counts = UpdateCounts {
+            table: self.tables[index].updates.saturating_add(1),
+            job: self.progress.updates.saturating_add(1),
+        };
+        Some(OptimizerKernel::update(values, &table.schedule, counts, samples))
+    }
+}
+
 impl PendingStep {
     /// Starts a step from every rank's push, in rank order. The store is between two versions until
-    /// `work` is done. The ranks with samples must agree on the hyperparameters.
+    /// `work` is done.
     ///
     /// With `urgent`, the gradients of all other keys are applied last.
     pub fn begin(
         store: &mut Store,
         kind: StepKind,
-        pushes: Vec<RankPush>,
+        mut pushes: Vec<RankPush>,
+        mut staged: StagedChunks,
         urgent: Option<&UrgentKeys>,
     ) -> Self {
         let samples = pushes.iter().fold(0u64, |total, push| total.saturating_add(push.samples));
@@ -99,39 +130,38 @@ impl PendingStep {
         };
         let mut states = BTreeMap::new();
         let (mut tasks, mut later_tasks) = (VecDeque::new(), VecDeque::new());
-        let mut gradients = BTreeMap::<usize, Vec<PushedTable>>::new();
-        let mut hyperparameters = None;
-        for (rank, push) in (0..).zip(pushes) {
+        let mut row_gradients = BTreeMap::<usize, Vec<_>>::new();
+        let mut dense_gradients = BTreeMap::<usize, Vec<_>>::new();
+        for (rank, push) in (0..).zip(&mut pushes) {
             if !push.state.is_empty() {
-                states.insert(rank, push.state);
+                states.insert(rank, take(&mut push.state));
             }
-            for (table, write) in push.writes {
+            for (table, write) in take(&mut push.writes) {
                 tasks.push_back(write_task(store, table, write));
             }
-            for (table, part) in push.parts {
-                gradients.entry(table).or_default().push(part);
+            for (table, part) in take(&mut push.parts) {
+                row_gradients.entry(table).or_default().push(part);
             }
-            if push.samples > 0 {
-                hyperparameters.get_or_insert(push.hyperparameters);
+            for (table, chunks) in take(&mut push.dense_parts) {
+                dense_gradients.entry(table).or_default().push(chunks);
             }
         }
-        // With no samples on any rank, no optimizer runs.
-        if let Some(hyperparameters) = hyperparameters {
-            for (index, parts) in gradients {
-                let updates = &mut store.tables[index].updates;
-                *updates = updates.saturating_add(1);
-                let counts = UpdateCounts { table: *updates, job: progress.updates };
-                let table = &store.identity.job.tables[index];
-                let values =
-                    hyperparameters.get(&index).copied().unwrap_or(table.hyperparameters());
-                let kernel = OptimizerKernel::update(values, &table.schedule, counts, samples);
-                let (change, later) = match store.tables[index].values {
-                    Values::Dense(_) => (TableChange::UpdateDense { kernel, parts }, None),
-                    Values::Sparse(_) => row_updates(index, kernel, parts, urgent),
-                };
-                tasks.push_back(TableTask::new(index, change));
-                later_tasks.extend(later.map(|change| TableTask::new(index, change)));
-            }
+        let mut count_update = |table: usize| {
+            let kernel = store.next_kernel(table, pushes.iter())?;
+            store.tables[table].updates = store.tables[table].updates.saturating_add(1);
+            Some(kernel)
+        };
+        for (table, parts) in dense_gradients {
+            let Some(kernel) = count_update(table) else { continue };
+            let staged = staged.remove(&table).unwrap_or_default();
+            let change = TableChange::UpdateDense { kernel, parts, staged };
+            tasks.push_back(TableTask::new(table, change));
+        }
+        for (table, parts) in row_gradients {
+            let Some(kernel) = count_update(table) else { continue };
+            let (first, later) = row_updates(table, kernel, parts, urgent);
+            tasks.push_back(TableTask::new(table, first));
+            later_tasks.extend(later.map(|change| TableTask::new(table, change)));
         }
         Self { kind, progress, states, tasks, later_tasks }
     }
@@ -156,11 +186,11 @@ impl PendingStep {
             }
         }
         if !self.later_tasks.is_empty() {
-            self.tasks = std::mem::take(&mut self.later_tasks);
+            self.tasks = take(&mut self.later_tasks);
             return Ok(StepStage::UrgentKeysDone);
         }
         store.progress = self.progress;
-        store.states = std::mem::take(&mut self.states);
+        store.states = take(&mut self.states);
         Ok(StepStage::Done)
     }
 }

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::dense::{CHUNK_LEN, Dense};
+use outrigger_transport::Buf;
+
+use super::dense::{Dense, DenseChunk};
 use super::kernel::OptimizerKernel;
 use super::sparse::Sparse;
 use super::sums::RowSums;
@@ -26,7 +28,13 @@ pub struct TableTask {
 /// What a step does to a table.
 pub enum TableChange {
     /// Sums the ranks' gradients of a dense table, and runs the optimizer on the sums.
-    UpdateDense { kernel: OptimizerKernel, parts: Vec<PushedTable> },
+    UpdateDense {
+        kernel: OptimizerKernel,
+        /// Each rank's gradient, in chunks.
+        parts: Vec<Vec<Buf>>,
+        /// The result for the first chunks, if that has been computed already.
+        staged: Vec<DenseChunk>,
+    },
     /// The same for some rows of a sparse table. Each part comes with the positions of those rows.
     UpdateRows {
         kernel: OptimizerKernel,
@@ -59,9 +67,13 @@ impl TableTask {
             return Ok((0, true));
         };
         self.next += 1;
-        let parts = match &self.change {
-            TableChange::UpdateDense { kernel, parts } => {
-                let gradients: Vec<_> = parts.iter().map(|part| part.values.as_slice()).collect();
+        let parts = match &mut self.change {
+            TableChange::UpdateDense { staged, .. } if index < staged.len() => {
+                table.replace_chunk(index, std::mem::take(&mut staged[index]));
+                0
+            }
+            TableChange::UpdateDense { kernel, parts, .. } => {
+                let gradients: Vec<_> = parts.iter().map(|chunks| chunks[index].clone()).collect();
                 table.update_chunk(index, &gradients, kernel, allocator)?;
                 parts.len()
             }
@@ -72,7 +84,7 @@ impl TableTask {
             }
             _ => unreachable!("a shard refuses such a change to a dense table"),
         };
-        Ok((parts * CHUNK_LEN.min(table.weights()[index].len() / 4), index == 0))
+        Ok((parts * table.weights()[index].len() / 4, index == 0))
     }
 
     /// Sums or applies one slice of rows.

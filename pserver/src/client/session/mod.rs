@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{BufMut, Disconnect, Event, Message, Pool};
 
 use crate::placement::Layout;
-use crate::wire::{Hello, Reply, Request, Waiting};
+use crate::wire::{DENSE_CHUNK_LEN, Hello, Reply, Request, Waiting};
 use crate::{Error, FailureKind, Job, Origin, Stats};
 pub use joining::Resume;
 use log::PushLog;
@@ -28,6 +28,7 @@ use peer::{ConnectionState, ExpectedReply, PendingRequest, ShardPeer};
 use phase::{Phase, StepState};
 pub use pulls::PendingPull;
 use pushing::ListBackoff;
+pub use pushing::PushProgress;
 use recovery::RecoveryTimer;
 
 /// The least time between two log lines about one stall, which every shard reports.
@@ -64,6 +65,8 @@ pub struct Session {
     phase: Phase,
     /// The run that an earlier process of this trainer was part of.
     pub expected_run: Option<u64>,
+    /// The values in a chunk of a streamed gradient. Only tests change it.
+    pub dense_chunk_len: usize,
     log: PushLog,
     /// The id of the latest pull. The pull of a rank's saved state has the id 0.
     last_pull_id: u64,
@@ -86,6 +89,7 @@ impl Session {
             peers: shard_names.into_iter().map(ShardPeer::new).collect(),
             phase: Phase::Outside,
             expected_run: None,
+            dense_chunk_len: DENSE_CHUNK_LEN,
             log: PushLog::new(0, 0, 0),
             last_pull_id: 0,
             list_backoff: ListBackoff::default(),
@@ -142,6 +146,14 @@ impl Session {
 
     pub fn is_connected(&self, shard: usize) -> bool {
         !self.peers[shard].is_down()
+    }
+
+    /// Whether the log holds a message that has not been given to its shard's link.
+    pub fn has_unsent_pushes(&self) -> bool {
+        self.peers.iter().any(|peer| match peer.connection {
+            ConnectionState::Ready(mut cursor) => self.log.next(&mut cursor, 0).is_some(),
+            _ => true,
+        })
     }
 
     /// Call until `None` before polling any link.

@@ -1,5 +1,6 @@
 //! Pushes, and the waits for the shards' disks that come before a checkpoint and after the last step.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use outrigger_transport::{Buf, Message};
@@ -9,8 +10,8 @@ use super::log::PushLog;
 use super::peer::{ConnectionState, ExpectedReply};
 use super::phase::StepState;
 use crate::client::step::{CheckedPush, Step};
-use crate::client::tensors::{Gradient, Selection};
-use crate::wire::{Close, MAX_BLOB, Request};
+use crate::client::tensors::{self, Gradient, Selection};
+use crate::wire::{Close, MAX_BLOB, Push, Request};
 use crate::{Content, Error, StepKind};
 
 const FIRST_LIST_DELAY: Duration = Duration::from_millis(1);
@@ -21,6 +22,24 @@ const MAX_LIST_DELAY: Duration = Duration::from_millis(100);
 pub struct ListBackoff {
     delay: Duration,
     next_list: Option<Instant>,
+}
+
+/// How far a push has come.
+#[must_use]
+pub enum PushProgress {
+    Done,
+    /// Large dense gradients are left to send. Pass this to [`Session::push_chunk`].
+    Streaming(GradientStream),
+    /// The gradient of the table with this name is not finite, so the step must never be closed.
+    NotFinite(String),
+}
+
+/// The rest of a push whose large dense gradients are checked and sent a chunk at a time.
+pub struct GradientStream {
+    /// Each entry has a table, and the next chunk of its gradient for each shard.
+    chunks: VecDeque<(usize, Vec<Buf>)>,
+    /// Each shard's message that ends the step.
+    closing: Vec<Message>,
 }
 
 impl Session {
@@ -116,7 +135,7 @@ impl Session {
         for gradient in gradients {
             let selection =
                 Selection::of_values(gradient, Content::Weights, job, self.config.layout)?;
-            if !gradient.is_finite() {
+            if !tensors::is_finite(gradient.values()) {
                 return Ok(Some(job.tables[selection.table].name.clone()));
             }
         }
@@ -127,7 +146,7 @@ impl Session {
     ///
     /// With a `state` this ends the step. The state is the trainer's for the next step, and is empty
     /// unless this step makes a checkpoint. With none, the step's gradients are sent ahead.
-    pub fn push(&mut self, step: &Step, state: Option<&[u8]>) -> Result<(), Error> {
+    pub fn push(&mut self, step: &Step, state: Option<&[u8]>) -> Result<PushProgress, Error> {
         let job = self.job()?;
         let mut pushed_tables = match self.phase.step_state() {
             Some(StepState::Pulled { pushed_tables }) => pushed_tables.clone(),
@@ -144,7 +163,7 @@ impl Session {
                 step.kind.name()
             )));
         }
-        let push = CheckedPush::new(step, job, self.config.layout)?;
+        let mut push = CheckedPush::new(step, job, self.config.layout)?;
         for table in push.tables() {
             if pushed_tables.contains(&table) {
                 let name = &job.tables[table].name;
@@ -154,23 +173,65 @@ impl Session {
             }
             pushed_tables.push(table);
         }
+        let is_streamed = state.is_some() && push.stream_large_gradients(self.dense_chunk_len);
+        if let Some(table) = push.find_non_finite() {
+            return Ok(PushProgress::NotFinite(job.tables[table].name.clone()));
+        }
         let state = state.map(|state| self.copy_state(state)).transpose()?;
-        let last_index = push.message_count() - 1;
-        for index in 0..last_index {
-            self.log.add_part(self.push_messages(&push, index, None));
+        let (shards, number) = (0..self.peers.len(), self.step());
+        let is_closed_at_once = state.is_some() && !is_streamed;
+        let mut closing = state.map(|state| self.closing(step, state));
+        let mut messages = Vec::new();
+        for index in 0..push.message_count() {
+            let closes = index + 1 == push.message_count() && is_closed_at_once;
+            let mut closing = closing.take_if(|_| closes).into_iter().flatten();
+            let message =
+                |shard| push.message(index, shard, (number, step.samples), closing.next());
+            messages.push(shards.clone().map(message).collect());
         }
-        let messages =
-            self.push_messages(&push, last_index, state.as_ref().map(|state| (step, state)));
-        if state.is_none() {
-            self.phase.expect_member().step_state = StepState::Pulled { pushed_tables };
-            self.log.add_part(messages);
-            return Ok(());
+        let last = messages.pop_if(|_| is_closed_at_once);
+        messages.into_iter().for_each(|messages| self.log.add_part(messages));
+        if let Some(last) = last {
+            self.close_step(step.kind, last);
+            return Ok(PushProgress::Done);
         }
-        let makes_checkpoint = self.makes_checkpoint(step.kind);
+        self.phase.expect_member().step_state = StepState::Pulled { pushed_tables };
+        let Some(closing) = closing else { return Ok(PushProgress::Done) };
+        let close = |(close, state)| {
+            let push = Push { step: number, close: Some(close), ..Push::default() };
+            Request::Push(push).with_body(vec![state])
+        };
+        Ok(PushProgress::Streaming(GradientStream {
+            chunks: push.chunks(shards.len(), self.dense_chunk_len),
+            closing: closing.into_iter().map(close).collect(),
+        }))
+    }
+
+    /// Checks and sends a stream's next chunks. After the last chunks, ends the step.
+    pub fn push_chunk(&mut self, mut stream: GradientStream) -> Result<PushProgress, Error> {
+        let (job, step) = (self.job()?, self.step());
+        let Some((table, chunks)) = stream.chunks.pop_front() else {
+            self.close_step(StepKind::Update, stream.closing);
+            return Ok(PushProgress::Done);
+        };
+        if !chunks.iter().all(tensors::is_finite) {
+            return Ok(PushProgress::NotFinite(job.tables[table].name.clone()));
+        }
+        let message = |chunk: Buf| {
+            let chunk_of = (!chunk.is_empty()).then_some(table as u32);
+            Request::Push(Push { step, chunk_of, ..Push::default() }).with_body(vec![chunk])
+        };
+        self.log.add_part(chunks.into_iter().map(message).collect());
+        Ok(PushProgress::Streaming(stream))
+    }
+
+    /// Ends the present step with a last message to each shard.
+    fn close_step(&mut self, kind: StepKind, messages: Vec<Message>) {
+        let makes_checkpoint = self.makes_checkpoint(kind);
         self.log.close_step(messages);
         self.give_up_pulls_before(self.step());
         let member = self.phase.expect_member();
-        member.step_state = if step.kind == StepKind::Last {
+        member.step_state = if kind == StepKind::Last {
             StepState::Finished
         } else {
             StepState::MustPull { barrier: None }
@@ -179,7 +240,6 @@ impl Session {
             member.latest_checkpoint = self.log.step();
         }
         self.redial_shards_left_behind();
-        Ok(())
     }
 
     fn copy_state(&self, state: &[u8]) -> Result<Buf, Error> {
@@ -192,24 +252,16 @@ impl Session {
         Ok(self.pool.copy(state)?)
     }
 
-    /// Each shard's message with this index in `push`. With `closing`, the messages end that step.
-    /// Only the shard that keeps this rank's state gets the state.
-    fn push_messages(
-        &self,
-        push: &CheckedPush<'_>,
-        index: usize,
-        closing: Option<(&Step, &Buf)>,
-    ) -> Vec<Message> {
+    /// What ends the step on each shard. Only the shard that keeps this rank's state gets the state.
+    fn closing(&self, step: &Step, state: Buf) -> Vec<(Close, Buf)> {
+        let Step { kind, samples, has_more, .. } = *step;
         let state_shard = self.config.layout.shard_of_rank(self.config.rank);
-        let message = |shard| {
-            let closing = closing.map(|(&Step { kind, samples, has_more, .. }, state)| {
-                let state = if shard == state_shard { state.clone() } else { Buf::default() };
-                let state_len = state.len() as u64;
-                (Close { kind: kind.to_wire(), samples, state_len, has_more }, state)
-            });
-            push.message(index, shard, self.step(), closing)
+        let closing = |shard| {
+            let state = if shard == state_shard { state.clone() } else { Buf::default() };
+            let state_len = state.len() as u64;
+            (Close { kind: kind.to_wire(), samples, state_len, has_more }, state)
         };
-        (0..self.peers.len()).map(message).collect()
+        (0..self.peers.len()).map(closing).collect()
     }
 
     /// Reconnects to each shard whose next push is no longer in the log. A new Hello then decides

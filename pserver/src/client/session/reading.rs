@@ -29,11 +29,16 @@ impl Session {
                 "{MAX_PULLS} pulls are in flight already; wait for one, or put more tables into each"
             )));
         }
-        let mut order: Vec<_> = (0..wants.len()).collect();
-        order.sort_by_key(|&want| matches!(wants[want], Want::Dense(_) | Want::DenseState(..)));
         let layout = self.config.layout;
-        let selections = order.iter().map(|&want| Selection::new(wants[want], job, layout));
-        let selections = selections.collect::<Result<Vec<_>, _>>()?;
+        let selections = wants.iter().map(|&want| Selection::new(want, job, layout));
+        let mut selections: Vec<_> =
+            selections.collect::<Result<Vec<_>, _>>()?.into_iter().enumerate().collect();
+        // The parts are listed in the order in which a shard can send them early.
+        selections.sort_by_key(|(_, selection)| {
+            let is_dense = selection.row_bytes().is_none();
+            (is_dense, !selection.is_streamed(self.dense_chunk_len), selection.table)
+        });
+        let (order, selections): (Vec<_>, Vec<_>) = selections.into_iter().unzip();
         let row_bytes = selections.iter().filter_map(Selection::row_bytes).collect();
         let version = self.step() + u64::from(is_ahead);
         let pull = PendingPull(Arc::new(PullPlan { version, wants: order, row_bytes }));
