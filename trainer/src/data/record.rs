@@ -7,6 +7,7 @@
 //! The schema says which parts there are and how long, except for the last two, which fill the
 //! rest.
 
+use bytemuck::cast_slice;
 use twox_hash::XxHash3_64;
 
 use super::schema::{Format, Label, Role, Schema};
@@ -192,11 +193,12 @@ impl RecordLayout {
         if self.has_weight {
             out.extend_from_slice(&record.weight.unwrap_or(1.0).to_le_bytes());
         }
-        append_values(out, &record.numbers, f64::to_le_bytes);
-        append_values(out, &record.pixels, u8::to_le_bytes);
-        append_values(out, &record.lengths, u32::to_le_bytes);
-        append_values(out, &record.keys, u64::to_le_bytes);
-        append_values(out, &record.values, f32::to_le_bytes);
+        // Outrigger builds only for little-endian hosts.
+        out.extend_from_slice(cast_slice(&record.numbers));
+        out.extend_from_slice(&record.pixels);
+        out.extend_from_slice(cast_slice(&record.lengths));
+        out.extend_from_slice(cast_slice(&record.keys));
+        out.extend_from_slice(cast_slice(&record.values));
     }
 
     /// Returns `None` if the bytes were not packed with this layout.
@@ -226,14 +228,6 @@ impl RecordLayout {
             values,
         })
     }
-}
-
-fn append_values<T: Copy, const N: usize>(
-    out: &mut Vec<u8>,
-    values: &[T],
-    bytes: impl Fn(T) -> [u8; N],
-) {
-    out.extend(values.iter().copied().flat_map(bytes));
 }
 
 /// Removes `count` values of `N` bytes each from the front of `bytes`.

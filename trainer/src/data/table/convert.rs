@@ -48,7 +48,7 @@ impl<'a> RowConverter<'a> {
             .filter_map(|(field, index)| Some((field.filter(|_| can_share_parsing)?, index)))
             .collect();
         let fast_column = |(column, &field): (&Column, &Option<usize>)| {
-            let mut fast = FastColumn::of(column, field?)?;
+            let mut fast = FastColumn::of(column, schema.target, field?)?;
             fast.profile_column = profile_column_of.remove(&fast.field);
             if let Some(index) = fast.profile_column {
                 profiled[index] = None;

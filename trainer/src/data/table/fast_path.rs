@@ -4,9 +4,9 @@
 use super::plan::ReadPlan;
 use crate::data::profile::ColumnStats;
 use crate::data::record::Record;
-use crate::data::schema::{Column, Role, ValueType};
+use crate::data::schema::{Column, Label, Role, ValueType};
 use crate::data::settings::Scaling;
-use crate::data::value::number::Parsed;
+use crate::data::value::number::{Parsed, ShortNumber};
 use crate::data::value::{Value, key};
 
 /// A column of the schema whose usual values take a fast path.
@@ -25,16 +25,19 @@ enum Kind {
     Number,
     Word,
     Id,
+    /// A class's label of one digit.
+    Digit,
 }
 
 impl FastColumn {
     /// Returns `None` if the column has no fast path.
-    pub fn of(column: &Column, field: usize) -> Option<Self> {
+    pub fn of(column: &Column, target: Label, field: usize) -> Option<Self> {
         let kind = match (column.role, column.value_type) {
             _ if column.length.is_some() || column.id_limit.is_some() => return None,
             (Role::Number, ValueType::Integer | ValueType::Float) => Kind::Number,
             (Role::Category, ValueType::String | ValueType::Untyped) => Kind::Word,
             (Role::Category, ValueType::Integer) => Kind::Id,
+            (Role::Label, _) if target == Label::Classes => Kind::Digit,
             _ => return None,
         };
         Some(Self { kind, field, profile_column: None })
@@ -53,11 +56,16 @@ impl FastColumn {
     ) -> bool {
         let stats = self.profile_column.map(|column| &mut profile[column]);
         match (self.kind, value) {
-            (Kind::Word, Value::Text(text)) if key::is_plain_word(text) => {
-                let key = key::hash(text);
-                record.keys.push(key);
+            // Hashed ids of eight bytes are common, and a constant length saves many branches.
+            (Kind::Word, Value::Text(text)) if let Ok(id) = <&[u8; 8]>::try_from(text) => {
+                return convert_word(id, plan, record, stats);
+            }
+            (Kind::Word, Value::Text(text)) => return convert_word(text, plan, record, stats),
+            (Kind::Digit, Value::Text(text @ &[digit @ b'0'..=b'9'])) => {
+                record.label.push(digit.into());
                 if let Some(stats) = stats {
-                    stats.add_plain_text(text, key, plan.profile_locale);
+                    let number = ShortNumber { digits: (digit - b'0').into(), decimals: None };
+                    stats.add_short_text(number, text);
                 }
                 return true;
             }
@@ -94,4 +102,23 @@ impl FastColumn {
         }
         true
     }
+}
+
+/// Does the work of [`FastColumn::convert`] for text in a column of words.
+#[inline(always)]
+fn convert_word(
+    text: &[u8],
+    plan: &ReadPlan,
+    record: &mut Record,
+    stats: Option<&mut ColumnStats>,
+) -> bool {
+    if !key::is_plain_word(text) {
+        return false;
+    }
+    let key = key::hash(text);
+    record.keys.push(key);
+    if let Some(stats) = stats {
+        stats.add_plain_text(text, key, plan.profile_locale);
+    }
+    true
 }
