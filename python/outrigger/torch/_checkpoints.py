@@ -25,7 +25,7 @@ from outrigger._errors import Error, UsageError
 from outrigger._session import Session, State, Writes
 from outrigger.torch import _generators
 from outrigger.torch._loops import Loops, Place
-from outrigger.torch._parameter_set import ParameterSet
+from outrigger.torch._parameter_set import ParameterSet, are_alike
 from outrigger.torch._parameters import DenseParameter
 from outrigger.torch._saved_state import Kind, SavedState, SmallState
 from outrigger.torch._script_state import Kept, ScriptState
@@ -120,8 +120,7 @@ class Checkpoints:
             mark = self._mark
         if mark:
             self._add_what_followed_the_step(mark)
-            mark.saved.next_batch = self._digest_of_batch()
-            mark.saved.next_gradients = self._parameters.sketch_of_gradients()
+            mark.saved.next_batch, mark.saved.next_gradients = self._summarize_batch()
         if self._parameters.files():
             if not mark:
                 raise UsageError(
@@ -304,9 +303,9 @@ class Checkpoints:
                     "optimizer.steps, call a library's fit() once for each of optimizer.epochs(n), "
                     "or give resume='never' to start the job over"
                 )
-            sketch = resumed.next_gradients
-            if resumed.next_batch not in (None, self._digest_of_batch()) or (
-                sketch is not None and not self._parameters.has_gradients_like(sketch)
+            (digest, sketch), earlier = self._summarize_batch(), resumed.next_gradients
+            if resumed.next_batch not in (None, digest) or (
+                earlier is not None and not are_alike(sketch, earlier)
             ):
                 raise UsageError(
                     f"step {self._resumed_steps} has other keys, random numbers or gradients than "
@@ -326,9 +325,10 @@ class Checkpoints:
         """Whether the script has some way to know where the job has resumed."""
         return self.has_read_steps or self.script.may_hold_a_place
 
-    def _digest_of_batch(self) -> str:
-        generator = hashlib.sha256(torch.get_rng_state().numpy().tobytes())
-        return self._parameters.digest_of_keys() + generator.hexdigest()
+    def _summarize_batch(self) -> tuple[str, torch.Tensor]:
+        """A digest of this step's keys and random numbers, and a sketch of its gradients."""
+        digest, sketch = self._parameters.summarize_gradients()
+        return digest + hashlib.sha256(torch.get_rng_state().numpy().tobytes()).hexdigest(), sketch
 
     def _note_other_step(self, *_: object) -> None:
         self._has_late_optimizer |= self._is_after_step and bool(self._parameters.tables)

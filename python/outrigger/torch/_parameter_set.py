@@ -1,7 +1,9 @@
 """All of an optimizer's parameters, as a job sees them."""
 
+import functools
 import hashlib
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -84,37 +86,41 @@ class ParameterSet:
         loading = (it for it in self.tables.values() if it.file)
         return itertools.chain.from_iterable(it.file_pages() for it in loading)
 
-    def digest_of_keys(self) -> str:
-        """A digest of the keys that the gradients come from."""
+    def summarize_gradients(self) -> tuple[str, torch.Tensor]:
+        """A digest of the keys that the gradients come from, and a sketch of their values.
+
+        For each parameter, the sketch has the norm of the gradient's first values, and projections
+        of them.
+        """
         digest = hashlib.sha256()
-        for parameter in self.tables.values():
-            if rows := parameter.gradient_rows():
-                digest.update(np.sort(rows.used_keys).tobytes())
-        return digest.hexdigest()
-
-    def sketch_of_gradients(self) -> torch.Tensor:
-        """For each parameter, the norm of its gradient's first values, and projections of them."""
-        sketches = []
-        for parameter in self:
-            gradient, values = parameter.tensor.grad, torch.empty(0, device=CPU)
-            if isinstance(parameter, TableParameter) and (rows := parameter.gradient_rows()):
-                values = rows.gather(np.sort(rows.used_keys)[:_SKETCHED_VALUES])
-            elif gradient is not None and not gradient.is_sparse:
-                values = gradient
-            values = values.detach().flatten()[:_SKETCHED_VALUES].to(CPU, torch.float64)
-            angles = torch.arange(1, 1 + len(values), dtype=torch.float64, device=CPU).square()
-            sketches.append(
-                torch.stack([values.norm(), values @ angles.sin(), values @ angles.cos()])
-            )
-        return torch.stack(sketches) if sketches else torch.empty(0, 3, device=CPU)
-
-    def has_gradients_like(self, sketch: torch.Tensor) -> bool:
-        """Whether the gradients differ from an earlier sketch by no more than rounding could."""
-        difference = (self.sketch_of_gradients() - sketch).norm()
-        return not difference > _SKETCH_TOLERANCE * sketch[:, 0].norm()
+        firsts = torch.zeros(len(self._all), _SKETCHED_VALUES, dtype=torch.float64, device=CPU)
+        for index, parameter in enumerate(self):
+            if isinstance(parameter, DenseParameter):
+                values = parameter.tensor.grad
+            elif rows := parameter.gradient_rows():
+                keys, values = rows.sample(math.ceil(_SKETCHED_VALUES / parameter.table.width))
+                digest.update(keys.tobytes())
+            else:
+                continue
+            if values is not None and not values.is_sparse:
+                values = values.detach().flatten()[:_SKETCHED_VALUES]
+                firsts[index, : len(values)] = values
+        sketch = torch.cat([firsts.norm(dim=1, keepdim=True), firsts @ _projections()], dim=1)
+        return digest.hexdigest(), sketch
 
     def _pull(self, dense: Sequence[DenseParameter]) -> None:
         if dense:
             pulled = self._session.pull([(it.number, None) for it in dense])
             for each, values in zip(dense, pulled, strict=True):
                 each.take(values)
+
+
+def are_alike(sketch: torch.Tensor, earlier: torch.Tensor) -> bool:
+    """Whether two sketches of gradients differ by no more than rounding could."""
+    return not (sketch - earlier).norm() > _SKETCH_TOLERANCE * earlier[:, 0].norm()
+
+
+@functools.cache
+def _projections() -> torch.Tensor:
+    angles = np.arange(1.0, 1 + _SKETCHED_VALUES) ** 2
+    return torch.from_numpy(np.stack([np.sin(angles), np.cos(angles)], axis=1))

@@ -168,6 +168,11 @@ class SparseRows:
         positions = positions_in(self.keys, keys).clip(max=len(self.keys))
         return torch.cat([self.values, self.fill_row()])[self._index(positions)]
 
+    def sample(self, count: int) -> tuple[Keys, torch.Tensor]:
+        """The used keys in rising order, and a copy of the rows of the first `count` of them."""
+        keys = np.sort(self.used_keys)
+        return keys, self.gather(keys[:count])
+
     def _index(self, positions: NDArray[np.int64]) -> torch.Tensor:
         return torch.from_numpy(positions).to(self.values.device)
 
@@ -217,6 +222,13 @@ class PackedRows(SparseRows):
             super().clear()
         else:
             self.parts, self.before_use = [], None
+
+    def sample(self, count: int) -> tuple[Keys, torch.Tensor]:
+        if self.parts is None or len(self.parts) != 1:
+            return super().sample(count)
+        keys, values = self.parts[0].to_arrays()
+        order = np.argsort(keys)
+        return keys[order], torch.from_numpy(values.reshape(-1, self._width)[order[:count]])
 
     def _unpack(self) -> None:
         assert self.parts is not None
