@@ -7,6 +7,10 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.testing import assert_close
 
 import outrigger
@@ -197,3 +201,20 @@ def test_what_the_optimizer_cannot_do_is_refused():
         with refused("momentum"):
             step(optimizer, lambda: table(KEY))
         assert stored(table) == {}
+
+
+def test_hooks_and_profilers_see_a_step():
+    table, seen = zeros(1), []
+    with Optimizer(table.parameters(), outrigger.SGD(1)) as optimizer:
+        for register in (
+            optimizer.register_step_pre_hook,
+            optimizer.register_step_post_hook,
+            register_optimizer_step_pre_hook,
+            register_optimizer_step_post_hook,
+        ):
+            with register(lambda *_: seen.append(optimizer.steps)):
+                optimizer.step()
+        with torch.autograd.profiler.profile() as profile:
+            optimizer.step()
+    assert seen == [0, 2, 2, 4]
+    assert "Optimizer.step#Optimizer.step" in [event.name for event in profile.function_events]

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import sys
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NoReturn, TypeVar, Unpack
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from outrigger._errors import UsageError
 from outrigger._options import Options, Settings, resolve
@@ -24,9 +25,32 @@ from outrigger.torch._parameter_set import ParameterSet
 from outrigger.torch._parameters import DenseParameter, Parameter, TableParameter
 from outrigger.torch._script_state import Kept
 from outrigger.torch._weight import Weight
-from outrigger.torch._wrappers import uncompiled
+from outrigger.torch._wrappers import F, uncompiled
 
 T = TypeVar("T")
+
+
+def _with_hooks_if_any(step: F) -> F:
+    """Puts PyTorch's wrapper around `step` only while there is a hook or a profiler for it to serve.
+
+    The wrapper opens a profiler range, which takes as long as the rest of a small step.
+    """
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def choose(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        is_needed = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        )
+        return (hooked if is_needed else step)(self, *args, **kwargs)
+
+    # This keeps PyTorch from wrapping the method again.
+    choose.hooked = True  # type: ignore[attr-defined]
+    return typing.cast(F, choose)
 
 
 class Optimizer(torch.optim.Optimizer, RankBase):
@@ -136,6 +160,7 @@ class Optimizer(torch.optim.Optimizer, RankBase):
             return self.remaining(self.lookahead(inner, keys))
         return Batches(self._job.lookahead, batches, keys)
 
+    @_with_hooks_if_any
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Pushes this rank's gradients, whose mean over the ranks the pservers apply.
