@@ -22,6 +22,7 @@ mod step;
 mod table;
 mod tensors;
 mod terms;
+mod vectors;
 
 #[pyo3::pymodule]
 mod _native {
@@ -65,6 +66,6 @@ mod _native {
     #[pymodule_init]
     fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::config::spell_as_keywords();
-        Ok(())
+        Ok(crate::fork::watch_forks()?)
     }
 }

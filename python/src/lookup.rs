@@ -8,7 +8,8 @@ use crate::arrays;
 use crate::error::{OrRaise, usage};
 use crate::fork::ForkGuard;
 use crate::tensors::Gradient;
-use crate::terms::{Bags, Numbering, Placement, Terms, with_widest_simd};
+use crate::terms::{Bags, Numbering, Placement, Terms};
+use crate::vectors::with_widest_simd;
 
 type Array<'py, T> = Bound<'py, PyArray1<T>>;
 

@@ -20,8 +20,8 @@ impl Keys {
     fn matches(&self, keys: PyReadonlyArray1<'_, u64>) -> PyResult<bool> {
         let (routed, keys) = (self.routed()?, keys.as_slice()?);
         let (distinct, slots) = (routed.distinct(), routed.slots());
-        let is_same = |(&slot, &key): (&u32, &u64)| distinct[slot as usize] == key;
-        Ok(slots.len() == keys.len() && slots.iter().zip(keys).all(is_same))
+        let differences = |all, (&slot, key): (&u32, &u64)| all | (distinct[slot as usize] ^ key);
+        Ok(slots.len() == keys.len() && slots.iter().zip(keys).fold(0, differences) == 0)
     }
 
     fn pooling(&self, bags: Option<BagOptions<'_>>) -> PyResult<Pooling> {

@@ -8,6 +8,12 @@ use std::ops::Range;
 use hashbrown::HashMap;
 use outrigger_pserver::{BufMut, Error, Keys, Pool};
 
+use crate::vectors::{prefetch, with_widest_simd};
+
+/// How many rows of a matrix ahead a loop over some of its columns prefetches. Those values lie too
+/// far apart for the processor to do so by itself.
+const PREFETCHED_LINES: usize = 32;
+
 /// The terms of the output's sums.
 pub struct Terms {
     pub keys: Numbering,
@@ -122,6 +128,7 @@ impl Terms {
         let (rows, _) = rows.as_chunks::<WIDTH>();
         if let Some(indices) = self.sole_terms() {
             for (line, &index) in indices[outputs].iter().enumerate() {
+                prefetch(block, (line + PREFETCHED_LINES) * stride, WIDTH);
                 let sum = add([0.0; WIDTH], 1.0, &rows[index as usize]);
                 block[line * stride..][..WIDTH].copy_from_slice(&sum);
             }
@@ -129,6 +136,7 @@ impl Terms {
         }
         let bags = self.view();
         for (line, output) in outputs.enumerate() {
+            prefetch(block, (line + PREFETCHED_LINES) * stride, WIDTH);
             let mut sum = [0.0; WIDTH];
             for (index, factor) in bags.terms_of(output) {
                 sum = add(sum, factor, &rows[index]);
@@ -163,7 +171,10 @@ impl Terms {
         sums.fill(0.0);
         let ((sums, _), bags) = (sums.as_chunks_mut::<WIDTH>(), self.view());
         for (outputs, column) in blocks {
-            let gradient_at = |line: usize| &matrix[column + line * stride..][..WIDTH];
+            let gradient_at = |line: usize| {
+                prefetch(matrix, column + (line + PREFETCHED_LINES) * stride, WIDTH);
+                &matrix[column + line * stride..][..WIDTH]
+            };
             if let Some(indices) = self.sole_terms() {
                 for (line, &index) in indices[outputs].iter().enumerate() {
                     let sum = &mut sums[index as usize];
@@ -172,8 +183,9 @@ impl Terms {
                 continue;
             }
             for (line, output) in outputs.enumerate() {
+                let gradient = gradient_at(line);
                 for (index, factor) in bags.terms_of(output) {
-                    sums[index] = add(sums[index], factor, gradient_at(line));
+                    sums[index] = add(sums[index], factor, gradient);
                 }
             }
         }
@@ -372,10 +384,4 @@ fn accumulate(sum: &mut [f32], has_begun: &mut bool, factor: f32, row: &[f32]) {
             *sum = factor * value;
         }
     }
-}
-
-/// Runs `work` with this host's widest SIMD instructions. Only code inlined into `work` uses them.
-#[inline(always)]
-pub fn with_widest_simd<T>(work: impl FnOnce() -> T) -> T {
-    pulp::Arch::new().dispatch(work)
 }

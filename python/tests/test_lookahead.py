@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import random
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -230,7 +231,7 @@ def test_a_killed_pserver_changes_no_bits(pserver):
     assert Script(True, **options).run(with_kills) == Script(False).run(steps)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Sample:
     ids: torch.Tensor
 
@@ -240,6 +241,8 @@ class Sample:
     [
         (lambda it: {"x": [1.5, it], "y": "text"}, lambda it: it["x"][1]),
         (Sample, lambda it: it.ids),
+        (lambda it: types.SimpleNamespace(ids=it), lambda it: it.ids),
+        (lambda it: (it.bfloat16(), it[:1, 0], it.to_sparse(), None, it), lambda it: it[-1]),
         (lambda it: it.float(), lambda it: it.long()),
         (lambda it: it.int().numpy(), torch.from_numpy),
         (lambda it: torch.cat([it + 1, it], dim=1), lambda it: it[:, 4:]),
@@ -247,11 +250,11 @@ class Sample:
 )
 def test_keys_are_found_in_batches_of_any_structure(pulls, pack, unpack):
     def loops(s):
-        for batch in s.ahead([pack(it) for it in draw(10)]):
+        for batch in s.ahead(pack(it) for it in draw(10)):
             s.step(unpack(batch))
 
     Script(True).run(loops)
-    assert pulls["plain"] == 2
+    assert (pulls["plain"], pulls["ahead"]) == (2, 7)
 
 
 @pytest.mark.parametrize("is_weighted", [False, True])

@@ -1,6 +1,7 @@
 """Finds a lookup's keys among the parts of a batch, and takes the same part of later batches."""
 
 import contextlib
+import dataclasses
 import itertools
 import zlib
 from collections.abc import Hashable, Iterator, Mapping
@@ -18,6 +19,7 @@ Path: TypeAlias = tuple[tuple[bool, Hashable], ...]
 """The way to a leaf of a batch. Each step is whether it is an attribute, and its name or index."""
 Leaf: TypeAlias = NDArray[Any] | Features
 
+_KEY_TYPE = np.dtype(np.uint64)
 _MAX_DEPTH = 6
 _MAX_LEAVES = 4096
 # How many slices of one array that begin and end with the right keys are compared in full.
@@ -79,7 +81,7 @@ class BatchParts:
             # This batch may have another structure than the one in which the path was found.
             with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
                 for is_attribute, name in path:
-                    value = vars(value)[name] if is_attribute else value[name]  # type: ignore[index]
+                    value = getattr(value, str(name)) if is_attribute else value[name]  # type: ignore[index]
                 self._leaves[path] = _as_leaf(value)
         return self._leaves[path]
 
@@ -93,7 +95,9 @@ def _summary(leaf: Any) -> object:
     if is_jagged(leaf):
         return _summary(leaf.values())
     if _is_plain_tensor(leaf):
-        leaf = leaf.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+        # NumPy lacks some of the short floating-point types.
+        is_short = leaf.is_floating_point() and leaf.element_size() < 4
+        leaf = (leaf.detach().float() if is_short else leaf).numpy(force=True)
     if isinstance(leaf, np.ndarray | np.generic):
         return zlib.crc32(leaf.tobytes())
     return repr(leaf) if isinstance(leaf, int | float | str | bytes | list | tuple) else None
@@ -111,6 +115,9 @@ def _walk(value: object, path: Path) -> Iterator[tuple[Path, object]]:
     elif isinstance(value, Mapping | list | tuple):
         for name, child in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _walk(child, (*path, (False, name)))
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from _walk(getattr(value, field.name, None), (*path, (True, field.name)))
     elif hasattr(value, "__dict__") and not callable(value):
         for name, child in vars(value).items():
             yield from _walk(child, (*path, (True, name)))
@@ -125,7 +132,9 @@ def _is_list_of_ints(value: object) -> bool:
 def _is_plain_tensor(value: object) -> bool:
     if not isinstance(value, torch.Tensor) or type(value) is not torch.Tensor:
         return False
-    return value.layout is torch.strided and not (value.is_nested or value.is_meta)
+    return value.layout is torch.strided and not (
+        value.is_nested or value.is_meta or value.is_quantized
+    )
 
 
 def _as_leaf(value: Any) -> Leaf | None:
@@ -136,16 +145,17 @@ def _as_leaf(value: Any) -> Leaf | None:
         value = value.numpy(force=True)
     elif _is_list_of_ints(value):
         value = np.array(value)
-    return value if isinstance(value, np.ndarray) and value.dtype.kind in "iuf" else None
+    if not (isinstance(value, np.ndarray) and value.dtype.kind in "iuf" and value.flags.aligned):
+        return None
+    return np.asarray(value).view(np.uint64) if value.dtype == np.int64 else np.asarray(value)
 
 
 def _as_keys(array: NDArray[Any]) -> Keys:
-    if array.dtype.kind == "f":
-        # Some scripts hold all columns in one matrix of floats, and convert those with keys.
-        with np.errstate(invalid="ignore"):
-            array = array.astype(np.int64)
-    keys = np.ascontiguousarray(array, np.int64).ravel().view(np.uint64)
-    return keys if keys.flags.aligned else keys.copy()
+    if array.dtype == _KEY_TYPE:
+        return array.ravel()
+    # Some scripts hold all columns in one matrix of floats, and convert those with keys.
+    with np.errstate(invalid="ignore"):
+        return array.astype(np.int64).ravel().view(np.uint64)
 
 
 def _sliced(array: NDArray[Any], part: Slice) -> NDArray[Any]:

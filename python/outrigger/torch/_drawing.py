@@ -21,7 +21,9 @@ from outrigger.torch._batch_parts import fingerprint
 from outrigger.torch._generators import Generator, States
 
 _WATCHED_DRAWS = 2
-_WRAPPERS = (enumerate, zip, itertools.islice)
+_WRAPPERS = (enumerate, zip, itertools.islice, itertools.cycle)
+# The iterators that run none of the script's code.
+_INERT = {*_WRAPPERS, type(iter([])), type(iter(())), type(iter(range(0)))}
 
 
 class Script(Protocol):
@@ -58,11 +60,13 @@ class Drawer:
     def __init__(self, script: Script, loader: object, items: Iterator[Any]) -> None:
         self._script, self._items = script, items
         self._generators = {**script.generators, **_generators.of_loader(loader)}
-        for number, inner in enumerate(iterators_in(items)):
+        iterators = iterators_in(items)
+        for number, inner in enumerate(iterators):
             # A `DataLoader`'s iterator has this attribute.
             found = _generators.of_loader(getattr(inner, "_index_sampler", None))
             self._generators |= {f"{name} {number}": it for name, it in found.items()}
         self._draws_to_watch, self._is_barred = _WATCHED_DRAWS, False
+        self._is_inert = all(type(it) in _INERT for it in iterators)
         self.early: EarlyBatch | None = None
 
     @property
@@ -88,12 +92,10 @@ class Drawer:
         return batch
 
     def draw_early(self) -> EarlyBatch:
-        self.early = early = EarlyBatch()
+        if self._is_inert:
+            return self._draw_and_hold()
         before, activity = _generators.get_states(self._generators), self._script.activity()
-        try:
-            early.batch = next(self._items)
-        except Exception as error:  # noqa: BLE001 - it is raised when the batch is due
-            early.error = error
+        early = self._draw_and_hold()
         after = _generators.get_states(self._generators)
         if used := _generators.differing(before, after):
             early.before, early.after = used, _generators.differing(after, before)
@@ -103,6 +105,14 @@ class Drawer:
                 "lookahead() has drawn a batch early, and the loader then used the model or the "
                 "optimizer, which were a step behind; leave lookahead() out of this loop"
             )
+        return early
+
+    def _draw_and_hold(self) -> EarlyBatch:
+        self.early = early = EarlyBatch()
+        try:
+            early.batch = next(self._items)
+        except Exception as error:  # noqa: BLE001 - it is raised when the batch is due
+            early.error = error
         return early
 
     def _release(self, early: EarlyBatch) -> Any:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from outrigger import _native
 from outrigger._errors import Error, UsageError
 from outrigger._options import Settings
 from outrigger._session import Session
@@ -16,8 +15,8 @@ from outrigger.torch._loops import USE_EPOCHS
 from outrigger.torch._parameter_set import ParameterSet
 from outrigger.torch._rows import Rows
 from outrigger.torch._script_state import Kept
-from outrigger.torch._table import EmbeddingTable, Link
-from outrigger.torch._tensors import Floats, Keys
+from outrigger.torch._table import EmbeddingTable, Link, Prefetched
+from outrigger.torch._tensors import Keys
 
 
 class Job:
@@ -202,7 +201,7 @@ class Job:
     def note_lookup(self) -> None:
         self.checkpoints.note_lookup()
 
-    def take_prefetched(self, number: int, keys: Keys) -> tuple[_native.Keys, Floats] | None:
+    def take_prefetched(self, number: int, keys: Keys) -> Prefetched | None:
         return self.lookahead.take(number, keys)
 
     def _on_resume(self) -> None:

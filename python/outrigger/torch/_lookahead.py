@@ -17,7 +17,8 @@ from outrigger.torch._batch_parts import BatchParts
 from outrigger.torch._checkpoints import Checkpoints
 from outrigger.torch._drawing import Drawer, EarlyBatch, iterators_in
 from outrigger.torch._prefetch import Guesses, Prefetch
-from outrigger.torch._tensors import Floats, Keys
+from outrigger.torch._table import Prefetched
+from outrigger.torch._tensors import Keys
 
 T = TypeVar("T")
 
@@ -38,8 +39,8 @@ class Lookahead:
         self._overdrawn: weakref.WeakSet[Any] = weakref.WeakSet()
         self._reported: set[str] = set()
 
-    def take(self, table: int, keys: Keys) -> tuple[_native.Keys, Floats] | None:
-        """A lookup's routed keys and the rows of the distinct ones, if a loop has pulled them."""
+    def take(self, table: int, keys: Keys) -> Prefetched | None:
+        """A lookup's rows, if a loop has started their pull."""
         self.uses += 1
         if not self._loops:
             return None

@@ -18,7 +18,7 @@ from outrigger._errors import UsageError
 from outrigger._session import Session
 from outrigger.torch._gradient import RowGradient, rows_of
 from outrigger.torch._sparse_rows import PackedRows, SparseRows
-from outrigger.torch._table import EmbeddingTable, read_distinct
+from outrigger.torch._table import EmbeddingTable, Reading
 from outrigger.torch._tensors import CPU, Floats, Keys, keys_of, moved, spaced_rows, values_of
 from outrigger.torch._wrappers import uncompiled
 
@@ -40,7 +40,7 @@ class Lookup:
     scale_grad_by_freq = False
 
     pooling: _native.Pooling
-    """This and `session` are set when the rows are read."""
+    """This and `session` are set when the reading of the rows starts."""
     session: Session | None
     """The session that has routed the keys, unless the table was in this process."""
 
@@ -104,9 +104,9 @@ def gradient_of_rows(values: torch.Tensor, keys: Keys, weight: HasTable) -> torc
 
 def run(lookups: Sequence[Lookup]) -> tuple[torch.Tensor, ...]:
     """Each lookup's output, from one round trip."""
-    rows = _read(lookups)
+    reading = _start_reading(lookups)
     with torch._C.DisableTorchFunctionSubclass():
-        return _LookUp.apply(lookups, rows, *[it.weight for it in lookups])  # type: ignore[no-any-return, no-untyped-call]
+        return _look_up(lookups, reading, *[it.weight for it in lookups])  # type: ignore[no-any-return, no-untyped-call]
 
 
 def run_side_by_side(lookups: Sequence[Lookup], height: int) -> torch.Tensor:
@@ -114,13 +114,12 @@ def run_side_by_side(lookups: Sequence[Lookup], height: int) -> torch.Tensor:
 
     A lookup with more bags than that, as for features that share a table, continues to the right.
     """
-    rows = _read(lookups)
+    reading = _start_reading(lookups)
     with torch._C.DisableTorchFunctionSubclass():
-        return _LookUpSideBySide.apply(lookups, rows, height, *[it.weight for it in lookups])  # type: ignore[no-any-return, no-untyped-call]
+        return _LookUpSideBySide.apply(lookups, reading, height, *[it.weight for it in lookups])  # type: ignore[no-any-return, no-untyped-call]
 
 
-def _read(lookups: Sequence[Lookup]) -> list[Floats]:
-    """The rows of each lookup's distinct keys."""
+def _start_reading(lookups: Sequence[Lookup]) -> Reading:
     if torch._C._is_tracing():
         raise UsageError(
             "a trace would hold this batch's rows as constants; load the table's state_dict() or "
@@ -131,13 +130,13 @@ def _read(lookups: Sequence[Lookup]) -> list[Floats]:
         if (link := lookup.table.link) and link.owner is not noted:
             noted = link.owner
             noted.note_lookup()
-    found = read_distinct([lookup.wanted for lookup in lookups], is_lookup=True)
-    for lookup, (pooling, _) in zip(lookups, found, strict=True):
+    reading = Reading([lookup.wanted for lookup in lookups], is_lookup=True)
+    for lookup, pooling in zip(lookups, reading.poolings, strict=True):
         table, lookup.pooling = lookup.table, pooling
         lookup.session = table.link.session if table.link and table.local is None else None
         if is_training and table.length is None:
             table.highest_key = max(table.highest_key, pooling.max_key())
-    return [rows for _, rows in found]
+    return reading
 
 
 def _refuse_batched(gradient: torch.Tensor) -> None:
@@ -273,11 +272,11 @@ def _padding_key(padding_idx: int | None, table: EmbeddingTable) -> int | None:
 class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, lookups: Sequence[Lookup], rows: list[Floats], *_: object
+        context: Any, lookups: Sequence[Lookup], reading: Reading, *_: object
     ) -> tuple[torch.Tensor, ...]:
         context.lookups = lookups
         context.set_materialize_grads(False)
-        return tuple(map(Lookup.output, lookups, rows))
+        return tuple(map(Lookup.output, lookups, reading.rows()))
 
     @staticmethod
     @uncompiled
@@ -293,14 +292,19 @@ class _LookUp(torch.autograd.Function):
         )
 
 
+# `_LookUp.apply` without its preparations for `torch.func`, which `keys_of` has refused already.
+_look_up = super(torch.autograd.Function, _LookUp).apply
+
+
 class _LookUpSideBySide(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, lookups: Sequence[Lookup], rows: list[Floats], height: int, *_: object
+        context: Any, lookups: Sequence[Lookup], reading: Reading, height: int, *_: object
     ) -> torch.Tensor:
         context.lookups = lookups
         context.set_materialize_grads(False)
-        parts = [(it.pooling, own, it.table.width) for it, own in zip(lookups, rows, strict=True)]
+        widths = [lookup.table.width for lookup in lookups]
+        parts = list(zip(reading.poolings, reading.rows(), widths, strict=True))
         return torch.from_numpy(_native.pool_side_by_side(parts, height).reshape(height, -1))
 
     @staticmethod

@@ -277,8 +277,8 @@ class TableParameter(_Parameter):
         if table.length is None:
             return False
         has_momentum = isinstance(spec, SGD) and spec.momentum
-        decays = isinstance(spec, SGD | Adagrad) and spec.weight_decay and not table.is_sparse
-        if not table.keeps_every_row or not (has_momentum or decays):
+        decays = spec.weight_decay and not table.is_sparse and isinstance(spec, SGD | Adagrad)
+        if not (has_momentum or decays) or not table.keeps_every_row:
             return False
         if not table.is_small:
             remedy = "leave out num_embeddings" if has_momentum else "give the layer sparse=True"

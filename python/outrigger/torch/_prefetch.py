@@ -5,11 +5,13 @@ the present step. So a wrong guess costs time, and changes no result.
 """
 
 import collections
+import functools
 from typing import TypeAlias
 
 from outrigger import _native
 from outrigger._session import Session
 from outrigger.torch._batch_parts import BatchParts, Part
+from outrigger.torch._table import Prefetched
 from outrigger.torch._tensors import Floats, Keys
 
 Guess: TypeAlias = tuple[int, Part]
@@ -30,7 +32,8 @@ class Prefetch:
         self._session, self.parts = session, parts
         found = [(it, keys) for it in guesses if (keys := parts.keys_in(it[1])) is not None]
         self.guesses = [guess for guess, _ in found]
-        self.is_used = [False] * len(found)
+        # For each guess that has been right, the session's version when a lookup last took its rows.
+        self._taken_at: dict[int, int] = {}
         self._routed = session.native.route_many([keys for _, keys in found]) if found else []
         self._indices: dict[int, list[int]] = {}
         for index, (table, _) in enumerate(self.guesses):
@@ -58,16 +61,27 @@ class Prefetch:
                 return index
         return None
 
-    def take(self, index: int) -> tuple[_native.Keys, Floats] | None:
-        """A guess's routed keys and its present rows, unless an earlier lookup has taken those."""
-        session, self.is_used[index] = self._session, True
+    def take(self, index: int) -> Prefetched | None:
+        """A guess's rows at the present step, unless an earlier lookup has taken those."""
+        if self._taken_at.get(index) == self._session.version:
+            return None
+        self._taken_at[index] = self._session.version
+        return self._routed[index], functools.partial(self._wait_for, index)
+
+    def is_used(self, index: int) -> bool:
+        return index in self._taken_at
+
+    def is_all_used(self) -> bool:
+        return len(self._taken_at) == len(self.guesses)
+
+    def _wait_for(self, index: int) -> Floats:
+        session = self._session
         if self._version != session.version:
             self.start_unless_started()
             assert self._pull
             self._rows = dict(enumerate(session.call(session.native.wait_for_distinct, self._pull)))
             self._pull, self._version = None, session.version
-        rows = self._rows.pop(index, None)
-        return None if rows is None else (self._routed[index], rows)
+        return self._rows.pop(index)
 
 
 class Guesses:
@@ -96,8 +110,12 @@ class Guesses:
 
     def end_batch(self, prefetch: Prefetch) -> list[int]:
         """Counts a batch's hits and misses. Returns the tables that have just missed too often."""
-        for guess, is_used in zip(prefetch.guesses, prefetch.is_used, strict=True):
-            if is_used:
+        if prefetch.is_all_used() and not (
+            self._missed or self._misses or any(self._unused.values())
+        ):
+            return []
+        for index, guess in enumerate(prefetch.guesses):
+            if prefetch.is_used(index):
                 self._unused[guess] = 0
                 if guess[0] not in self._missed:
                     self._misses.pop(guess[0], None)

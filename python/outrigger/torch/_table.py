@@ -5,7 +5,7 @@ import dataclasses
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -25,6 +25,9 @@ SMALL_BYTES = 32 << 20
 USE_FILES = "use save_rows(path) and load_rows(path), which stream, or raise OUTRIGGER_COPY_LIMIT"
 _PICKLED = ("length", "width", "admit_after", "evict_after", "zero_key", "is_sparse")
 
+Prefetched: TypeAlias = tuple[_native.Keys, Callable[[], Floats]]
+"""A lookup's routed keys, and a function that waits for the rows of the distinct ones."""
+
 
 class Owner(Protocol):
     """What a table asks of the optimizer that has put it on the pservers."""
@@ -41,8 +44,8 @@ class Owner(Protocol):
     def note_lookup(self) -> None:
         """Records that rows were looked up for training."""
 
-    def take_prefetched(self, number: int, keys: Keys) -> tuple[_native.Keys, Floats] | None:
-        """A lookup's routed keys and the rows of the distinct ones, if they were pulled ahead."""
+    def take_prefetched(self, number: int, keys: Keys) -> Prefetched | None:
+        """A lookup's rows, if their pull was started early."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +129,8 @@ class EmbeddingTable:
         return Initializer(self.init, self.seed)
 
     def read(self, keys: Keys) -> Floats:
-        [(pooling, rows)] = read_distinct([(self, keys, None)], is_lookup=False)
+        reading = Reading([(self, keys, None)], is_lookup=False)
+        [pooling], [rows] = reading.poolings, reading.rows()
         if not pooling.is_identity():
             rows = pooling.forward(rows, self.width)
         return rows.reshape(-1, self.width)
@@ -307,41 +311,56 @@ class EmbeddingTable:
         return values
 
 
-def read_distinct(
-    wanted: Sequence[tuple[EmbeddingTable, Keys, "_native.BagOptions | None"]], *, is_lookup: bool
-) -> list[tuple[_native.Pooling, Floats]]:
-    """Returns each batch's pooling and a row for each distinct key, in one round trip for each job.
+class Reading:
+    """Reads the rows of some batches' distinct keys, in one round trip for each job.
 
-    The arrays are flat, and the caller's own. Only a layer's lookups use rows that were pulled ahead.
+    Rows that were pulled ahead are waited for last, so that all else overlaps the pservers' step.
     """
-    found: list[Any] = [None] * len(wanted)
-    pulls: dict[Session, dict[int, tuple[int, Keys]]] = {}
-    for index, (table, keys, _) in enumerate(wanted):
-        table.apply_state_dict_edits()
-        if table.local is None:
-            link = table._connected()
-            if is_lookup and (prefetched := link.owner.take_prefetched(link.number, keys)):
-                found[index] = prefetched
-            else:
-                pulls.setdefault(link.session, {})[index] = link.number, keys
-    for session, requests in pulls.items():
-        pulled = session.call(session.native.look_up, list(requests.values()))
-        for index, each in zip(requests, pulled, strict=True):
-            found[index] = each
 
-    for index, (table, keys, bags) in enumerate(wanted):
-        if table.local is None:
-            routed, values = found[index]
-            pooling = routed.pooling(bags)
-        else:
-            pooling = _native.Pooling(keys, bags)
-        if table.length is not None and pooling.max_key() >= table.length:
-            table.check_range(keys)
-        if table.local is not None:
-            values = table._read_local(table.local, pooling.distinct()).reshape(-1)
-        if len(table.edits.keys):
-            table.edits.copy_into(pooling.distinct(), values.reshape(-1, table.width))
-        if table.zero_key is not None:
-            values.reshape(-1, table.width)[pooling.distinct() == table.zero_key] = 0
-        found[index] = pooling, values
-    return found
+    def __init__(
+        self,
+        wanted: Sequence[tuple[EmbeddingTable, Keys, "_native.BagOptions | None"]],
+        *,
+        is_lookup: bool,
+    ) -> None:
+        """Only a layer's lookups use rows that were pulled ahead."""
+        self._wanted = wanted
+        # For each table on the pservers, its routed keys, and its rows or a function that gives them.
+        self._found: dict[int, tuple[_native.Keys, Floats | Callable[[], Floats]]] = {}
+        pulls: dict[Session, dict[int, tuple[int, Keys]]] = {}
+        for index, (table, keys, _) in enumerate(wanted):
+            table.apply_state_dict_edits()
+            if table.local is None:
+                link = table._connected()
+                if is_lookup and (prefetched := link.owner.take_prefetched(link.number, keys)):
+                    self._found[index] = prefetched
+                else:
+                    pulls.setdefault(link.session, {})[index] = link.number, keys
+        for session, requests in pulls.items():
+            pulled = session.call(session.native.look_up, list(requests.values()))
+            self._found.update(zip(requests, pulled, strict=True))
+
+        self.poolings: list[_native.Pooling] = []
+        for index, (table, keys, bags) in enumerate(wanted):
+            found = self._found.get(index)
+            pooling = found[0].pooling(bags) if found else _native.Pooling(keys, bags)
+            if table.length is not None and pooling.max_key() >= table.length:
+                table.check_range(keys)
+            self.poolings.append(pooling)
+
+    def rows(self) -> list[Floats]:
+        """Each batch's rows, as a flat array that is the caller's own. Call this once."""
+        rows = []
+        for index, pooling in enumerate(self.poolings):
+            table = self._wanted[index][0]
+            if table.local is None:
+                _, found = self._found[index]
+                values = found() if callable(found) else found
+            else:
+                values = table._read_local(table.local, pooling.distinct()).reshape(-1)
+            if len(table.edits.keys):
+                table.edits.copy_into(pooling.distinct(), values.reshape(-1, table.width))
+            if table.zero_key is not None:
+                values.reshape(-1, table.width)[pooling.distinct() == table.zero_key] = 0
+            rows.append(values)
+        return rows
