@@ -56,7 +56,7 @@ BUGS = {
     ],
     "sums in arrival order": [
         Edit("store/step.rs", "pub state: Buf,", "pub state: Buf, pub at: Option<Instant>,"),
-        Edit("store/step.rs", "use hashbrown", "use std::time::Instant; use hashbrown"),
+        Edit("store/step.rs", "use std::mem::take;", "use std::{mem::take, time::Instant};"),
         Edit(
             "shard/steps.rs",
             "slot.push.samples = close.samples;",
@@ -64,9 +64,9 @@ BUGS = {
         ),
         Edit(
             "store/step.rs",
-            "for (rank, push) in (0..).zip(pushes) {",
-            "let mut pushes: Vec<_> = (0..).zip(pushes).collect();"
-            " pushes.sort_by_key(|(_, push)| push.at); for (rank, push) in pushes {",
+            "for (rank, push) in (0..).zip(&mut pushes) {",
+            "let mut ranks: Vec<_> = (0..).zip(&mut pushes).collect();"
+            " ranks.sort_by_key(|(_, push)| push.at); for (rank, push) in ranks {",
         ),
     ],
     "no fsync of the file": [Edit("checkpoint/folder.rs", "file.sync()?;", "")],
@@ -78,23 +78,23 @@ BUGS = {
         Edit("store/dirty_tracker.rs", "|next| row >= next)", "|next| row < next)")
     ],
     "an expired row that lives until it is swept": [
-        Edit("store/sparse.rs", " || now.has_expired(values, evict_after) {", " {")
+        Edit("store/sparse.rs", "|values| !now.has_expired(values, self.evict_after)", "|_| true")
     ],
     "a claim that keeps the old push": [Edit("shard/membership.rs", "slot.take_push();", "")],
     "writes applied after the gradients": [
         Edit(
             "store/step.rs",
-            "tables.push_back(TableStep::new(index, TableChange::Update",
-            "tables.push_front(TableStep::new(index, TableChange::Update",
+            "tasks.push_back(TableTask::new(table, first));",
+            "tasks.push_front(TableTask::new(table, first));",
         )
     ],
     "hyperparameters from a rank with no samples": [
-        Edit("store/step.rs", "hyperparameters.get_or_insert(push.hyperparameters);", ""),
         Edit(
             "store/step.rs",
-            "if push.samples > 0 {",
-            "if samples > 0 { hyperparameters = Some(push.hyperparameters);",
-        ),
+            "let mut with_samples = pushes.filter(|push| push.samples > 0);",
+            "let all: Vec<_> = pushes.collect(); all.iter().find(|push| push.samples > 0)?;"
+            " let mut with_samples = all.into_iter().rev();",
+        )
     ],
     "a clear that frees rows before their checkpoint has copied them": [
         Edit(
@@ -119,13 +119,13 @@ BUGS = {
         Edit("store/changes.rs", "Reset { .. } => return None,", "Reset { .. } => {}")
     ],
     "a pull ahead that misses an eviction": [
-        Edit("store/changes.rs", " | sparse.expires_between(row, now, next)", "")
+        Edit("store/changes.rs", "sparse.evict_after().is_some()", "false")
     ],
     "a pull ahead that misses a new row": [
         Edit(
             "store/changes.rs",
-            "filter.may_hold(key) |",
-            "(filter.may_hold(key) && row != u32::MAX) |",
+            "let sparse = store.sparse(table)",
+            "changed.retain(|&at| rows[at as usize] != u32::MAX); let sparse = store.sparse(table)",
         )
     ],
     "a pull ahead that keeps a lost connection's rows": [
@@ -136,7 +136,30 @@ BUGS = {
         )
     ],
     "an update that trusts where a pull found a row": [
-        Edit("store/sparse.rs", " || key_of(values) != key ||", " ||")
+        Edit(
+            "store/sparse.rs",
+            "let values = self.rows.get_if_of(row, key);",
+            "let values = (row < self.rows.len()).then(|| self.rows.get(row));",
+        )
+    ],
+    "a pull answered before its changed rows are updated": [
+        Edit("store/step.rs", "let [first, later] =", "let [later, first] =")
+    ],
+    "a chunk staged before every rank's samples are known": [
+        Edit(
+            "shard/streams.rs",
+            "(slot.push.is_streamed || slot.closed_as.is_some()) && !is_written",
+            "!is_written",
+        )
+    ],
+    "staged chunks that outlive their push": [
+        Edit("shard/membership.rs", "self.drop_staged_chunks(id);", "")
+    ],
+    "a rank that keeps its push when its staged chunks are dropped": [
+        Edit("shard/streams.rs", "self.disconnect_ranks(Some(kept_connection));", "")
+    ],
+    "a whole chunk of rows copied when only some are pending": [
+        Edit("store/dirty_tracker.rs", "self.depths.get(chunk) == Some(&1)", "true")
     ],
     "a save that nobody waits for": [
         Edit(

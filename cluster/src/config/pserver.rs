@@ -1,7 +1,7 @@
 //! The configuration of a pserver process, for `outrigger pserver` and `outrigger-pserver` alike.
 
 use std::net::SocketAddr;
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
 use outrigger_pserver::{Pserver, SERVICE};
@@ -22,6 +22,8 @@ pub struct PserverConfig {
     pub trainers: Option<NonZeroU32>,
     /// The job stops cleanly before the process has more bytes resident.
     pub memory_limit: Option<u64>,
+    /// The threads of each shard. By default the shards share half of the cores.
+    pub threads: Option<NonZeroUsize>,
     pub metrics_port: Option<u16>,
     pub listener: Listener,
 }
@@ -47,6 +49,9 @@ impl PserverConfig {
         let mut pserver = Pserver::bind(&address, self.ports.count(), &self.save_dir, &options)?;
         if let Some(bytes) = self.memory_limit {
             pserver.limit_memory(bytes);
+        }
+        if let Some(threads) = self.threads {
+            pserver.use_threads(threads);
         }
         self.listener.serve_metrics(self.metrics_port, &options)?.add_pserver(&mut pserver);
         let shards = pserver.addresses().into_iter();

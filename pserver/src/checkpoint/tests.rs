@@ -8,8 +8,8 @@ use super::{CheckpointFolder, DiskDone, DiskTask, names};
 use crate::fixtures::{MemoryFiles, files_of, initial_store, save};
 use crate::placement::{Layout, mix};
 use crate::store::{
-    Allocator, ChunkConfig, PendingStep, PushedTable, PushedWrite, RankPush, RowSums,
-    ShardIdentity, Store, Values,
+    Allocator, ChunkConfig, PendingStep, PushedTable, PushedWrite, RankPush, ShardIdentity, Store,
+    Values,
 };
 use crate::{
     Checkpoint, Error, Init, Initializer, Job, Optimizer, Shape, StepKind, Table, WarmStart,
@@ -65,7 +65,9 @@ fn reset(store: &mut Store, seed: u64) {
 fn apply(store: &mut Store, push: RankPush) {
     let mut step =
         PendingStep::begin(store, StepKind::Update, vec![push], Default::default(), None);
-    while step.work(store, &mut RowSums::default()).unwrap() != crate::store::StepStage::Done {}
+    while step.work(store, &mut Vec::new(), &Default::default()).unwrap()
+        != crate::store::StepStage::Done
+    {}
 }
 
 /// Every bit of a store: the ranks' states, the sparse table's initializer, the dense planes, and

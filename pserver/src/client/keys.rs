@@ -7,7 +7,7 @@ use std::sync::Arc;
 use outrigger_transport::{Buf, Pool};
 
 use crate::Error;
-use crate::placement::{Layout, mix};
+use crate::placement::Layout;
 use crate::wire::MAX_ROWS;
 
 /// Distinct keys, in the order in which their rows are pulled and pushed. Cloning is cheap.
@@ -138,7 +138,8 @@ impl Router {
         for (slot, &key) in slots.iter_mut().zip(keys) {
             // An empty bucket points at `seen[0]`, so this makes the search stop there too.
             self.seen[0] = key;
-            let mut bucket = mix(key ^ self.seed) as usize & mask;
+            let product = u128::from(key ^ self.seed) * 0x9e37_79b9_7f4a_7c15;
+            let mut bucket = (product as u64 ^ (product >> 64) as u64) as usize & mask;
             while self.seen[self.buckets[bucket] as usize] != key {
                 bucket = (bucket + 1) & mask;
             }

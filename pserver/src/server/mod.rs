@@ -8,6 +8,7 @@ mod tests;
 mod threads;
 
 use std::net::SocketAddr;
+use std::num::NonZeroUsize;
 use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -25,6 +26,9 @@ use crate::status::{Monitor, Publisher, ShardStatus};
 use disk::CallClock;
 use threads::BoundShard;
 pub use threads::Outcome;
+
+/// By default a shard has no more threads than this, since one of them does all its networking.
+const MAX_DEFAULT_THREADS: usize = 4;
 
 /// One or more shards, ready to serve. They need no model: the first trainer brings the job.
 ///
@@ -47,6 +51,7 @@ pub use threads::Outcome;
 pub struct Pserver {
     shards: Vec<BoundShard>,
     memory_limit: Option<u64>,
+    threads_per_shard: NonZeroUsize,
     stopper: Stopper,
 }
 
@@ -96,7 +101,17 @@ impl Pserver {
             let (timeout, publisher) = (options.reconnect_timeout, Publisher::new());
             shards.push(BoundShard { server, poller, folder, disk_clock, timeout, publisher });
         }
-        Ok(Self { shards, memory_limit: None, stopper })
+        // Half of the cores are left to trainers, the network and the disk.
+        let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        let threads = (cores / 2 / shards.len().max(1)).min(MAX_DEFAULT_THREADS);
+        let threads_per_shard = NonZeroUsize::new(threads).unwrap_or(NonZeroUsize::MIN);
+        Ok(Self { shards, memory_limit: None, threads_per_shard, stopper })
+    }
+
+    /// Sets how many threads gather and update each shard's rows. That does not change the result.
+    /// By default the shards share half of the cores, with up to four threads each.
+    pub fn use_threads(&mut self, threads_per_shard: NonZeroUsize) {
+        self.threads_per_shard = threads_per_shard;
     }
 
     /// Ends the job, with its checkpoints intact, before this process has `bytes` resident.
@@ -122,7 +137,7 @@ impl Pserver {
 
     /// Serves until every shard has finished. When one shard fails, the others stop too.
     pub fn run(self) -> Result<Outcome, Error> {
-        let Self { shards, memory_limit, stopper } = self;
+        let Self { shards, memory_limit, threads_per_shard, stopper } = self;
         let budget = Arc::new(MemoryBudget::new(memory_limit));
         let has_several_shards = shards.len() > 1;
         // Each shard's result, in the order in which the shards ended.
@@ -137,7 +152,8 @@ impl Pserver {
         let run_shard = |shard: BoundShard| {
             let port = shard.server.address().port();
             let _span = has_several_shards.then(|| tracing::warn_span!("shard", port).entered());
-            let run = AssertUnwindSafe(|| shard.run(budget.clone(), &stopper.stop));
+            let run =
+                AssertUnwindSafe(|| shard.run(budget.clone(), threads_per_shard, &stopper.stop));
             match panic::catch_unwind(run) {
                 Ok(result) => report(result),
                 // The other shards must end too, so that the process exits and can be restarted.

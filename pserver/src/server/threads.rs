@@ -1,5 +1,6 @@
 //! Runs one shard on the real clock, on its own thread and with a second thread for its disk.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::TryRecvError;
@@ -15,7 +16,7 @@ use crate::memory::MemoryBudget;
 use crate::random::random_u64;
 use crate::shard::{Shard, ShardConfig};
 use crate::status::{Publisher, ShardStatus};
-use crate::store::{Allocator, ChunkConfig};
+use crate::store::{Allocator, ChunkConfig, Workers};
 
 /// A healthy disk can take seconds for one sync. So a shorter call never counts as hung, however
 /// short the `reconnect_timeout` is.
@@ -45,7 +46,12 @@ pub struct BoundShard {
 }
 
 impl BoundShard {
-    pub fn run(self, budget: Arc<MemoryBudget>, stop: &AtomicBool) -> Result<Outcome, Error> {
+    pub fn run(
+        self,
+        budget: Arc<MemoryBudget>,
+        threads: NonZeroUsize,
+        stop: &AtomicBool,
+    ) -> Result<Outcome, Error> {
         let Self { server, poller, folder, disk_clock, timeout, mut publisher } = self;
         let config = ShardConfig {
             folder: folder.path().display().to_string(),
@@ -55,7 +61,8 @@ impl BoundShard {
         };
         let allocator =
             Allocator::new(ChunkConfig::default(), Some(budget)).with_hash_seed(random_u64());
-        let shard = Shard::new(config, allocator.clone(), Instant::now());
+        let mut shard = Shard::new(config, allocator.clone(), Instant::now());
+        shard.workers = Workers::new(threads)?;
         let disk = DiskThread::start(folder, disk_clock, allocator, poller.waker())?;
         let mut driver = ShardDriver::new(shard, server);
         let result = serve(&mut driver, poller, &mut publisher, &disk, stop);

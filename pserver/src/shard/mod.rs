@@ -1,4 +1,4 @@
-//! A shard's side of the protocol. No I/O, no clock, no threads and no randomness.
+//! A shard's side of the protocol. No I/O, no clock and no randomness.
 //!
 //! Events go in through `handle_*` and `work`; what to do comes out of `poll_action`. Each
 //! connection's requests are served in order, and one that cannot be served yet holds up the rest.
@@ -30,7 +30,7 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{Buf, BufMut, ConnectionId, Disconnect, Event, Message};
 
 use crate::checkpoint::{DiskDone, DiskTask};
-use crate::store::{Allocator, RowSums};
+use crate::store::{Allocator, RowSums, Workers};
 use crate::wire::{Failure, Reply, Request};
 use crate::{Error, Origin, Severity};
 use deadlines::Deadlines;
@@ -86,8 +86,10 @@ pub struct Shard {
     ranks: RankTable,
     deadlines: Deadlines,
     pub metrics: ShardMetrics,
-    /// Scratch space for adding up the ranks' sparse gradients.
-    row_sums: RowSums,
+    /// Scratch space for adding up the ranks' sparse gradients, for each table.
+    row_sums: Vec<RowSums>,
+    /// The threads that share the work on rows. There are none until the driver gives some.
+    pub workers: Workers,
     actions: VecDeque<ShardAction>,
 }
 
@@ -117,7 +119,8 @@ impl Shard {
             ranks: RankTable::default(),
             deadlines: Deadlines::new(now),
             metrics: ShardMetrics::default(),
-            row_sums: RowSums::default(),
+            row_sums: Vec::new(),
+            workers: Workers::default(),
             actions: [ShardAction::Disk(DiskTask::Open)].into(),
         }
     }

@@ -11,7 +11,7 @@ use outrigger_transport::{Buf, BufMut, ConnectionId};
 use super::state::{LoadedTables, ShardState};
 use super::{Dispatch, DispatchResult, Shard, protocol_violation};
 use crate::store::{
-    RankPush, RowHints, Sparse, StagedChunks, StepChanges, Store, UpdateNumber, UrgentKeys,
+    RankPush, RowHints, Sparse, StagedChunks, StepChanges, Store, UpdateNumber, UrgentKeys, Workers,
 };
 use crate::wire::{MAX_PULLS, Progress, Pull, PullId, Pulled, Reply};
 use crate::{Content, Error};
@@ -65,9 +65,13 @@ impl OpenPull {
     }
 
     /// Takes the next values of a pull ahead: a slice of rows, or else a staged chunk.
-    fn next_early_values(&mut self, tables: &LoadedTables) -> Result<Vec<Buf>, Error> {
+    fn next_early_values(
+        &mut self,
+        tables: &LoadedTables,
+        workers: &Workers,
+    ) -> Result<Vec<Buf>, Error> {
         if !self.has_sent_all_rows() {
-            return self.next_rows(&tables.store);
+            return self.next_rows(&tables.store, workers);
         }
         let chunk = self.next_staged_chunk(&tables.staged).expect("the pull is due").clone();
         let dense = tables.store.dense(self.dense_parts[0].0).expect("the table is dense");
@@ -79,25 +83,30 @@ impl OpenPull {
         Ok(vec![chunk])
     }
 
-    /// Gathers the next slice of rows.
-    fn next_rows(&mut self, store: &Store) -> Result<Vec<Buf>, Error> {
-        let mut budget = store.allocator.chunk_config.pull_slice_len;
-        let mut body = Vec::new();
+    /// Gathers the next rows: up to a slice for each thread.
+    fn next_rows(&mut self, store: &Store, workers: &Workers) -> Result<Vec<Buf>, Error> {
+        let slice_len = store.allocator.chunk_config.pull_slice_len;
+        let (mut jobs, mut budget, mut count) = (Vec::new(), slice_len * workers.threads(), 0);
         for part in &mut self.sparse_parts {
-            let (table, keys) = (part.table_in(store), &part.keys.as_slice()[part.sent..]);
+            let table = part.table_in(store);
             let row_cost = table.width() + LOOKUP_COST;
+            let keys = &part.keys.as_slice::<u64>()[part.sent..];
             let keys = &keys[..keys.len().min(budget.div_ceil(row_cost))];
-            if keys.is_empty() {
-                continue;
+            let rows = &mut part.rows.as_mut_slice::<u32>()[part.sent..][..keys.len()];
+            let job_rows = slice_len.div_ceil(row_cost);
+            for (keys, rows) in keys.chunks(job_rows).zip(rows.chunks_mut(job_rows)) {
+                let weights = store.allocator.allocate_scratch(4 * table.width() * keys.len())?;
+                jobs.push((table, keys, rows, part.stored_only, weights));
             }
-            let rows = &mut part.rows.as_mut_slice()[part.sent..][..keys.len()];
-            let mut weights = store.allocator.allocate_scratch(4 * table.width() * keys.len())?;
-            table.gather(keys, rows, part.stored_only, store.now(), weights.as_mut_slice());
-            body.push(weights.freeze());
             part.sent += keys.len();
+            count += keys.len();
             budget = budget.saturating_sub(row_cost * keys.len());
         }
-        Ok(body)
+        let now = store.now();
+        workers.run(count, &mut jobs, |(table, keys, rows, stored_only, weights)| {
+            table.gather(keys, rows, *stored_only, now, weights.as_mut_slice());
+        });
+        Ok(jobs.into_iter().map(|(.., weights)| weights.freeze()).collect())
     }
 
     /// Adds to `body` what follows the rows in the last reply, and returns that reply's head.
@@ -219,9 +228,9 @@ impl Shard {
             let pull = &mut self.inboxes.get_mut(&id).expect("the connection is open").pulls[index];
             let progress = tables.store.progress;
             let values = if is_ahead {
-                pull.next_early_values(tables)?
+                pull.next_early_values(tables, &self.workers)?
             } else {
-                pull.next_rows(&tables.store)?
+                pull.next_rows(&tables.store, &self.workers)?
             };
             if is_ahead || !pull.has_sent_all_rows() {
                 let reply = Reply::Values(PullId { id: pull.id });

@@ -101,7 +101,7 @@ impl Shard {
             panic!("no step is being applied");
         };
         let (kind, progress) = (step.kind, step.progress);
-        match step.work(&mut tables.store, &mut self.row_sums)? {
+        match step.work(&mut tables.store, &mut self.row_sums, &self.workers)? {
             StepStage::Working => return Ok(()),
             StepStage::UrgentKeysDone => return self.finish_pulls_early(progress, has_room),
             StepStage::Done => {}

@@ -44,6 +44,17 @@ impl RowBitSet {
         }
     }
 
+    pub fn remove_all(&mut self, rows: Range<u32>) {
+        let mut row = rows.start;
+        while row < rows.end
+            && let Some(word) = self.0.get_mut(locate(row).0)
+        {
+            let count = (rows.end - row).min(64 - row % 64);
+            *word &= !(ones(count) << (row % 64));
+            row += count;
+        }
+    }
+
     /// Removes and returns the first run of consecutive rows, cut to at most `max_len` rows. The
     /// set must have no row below `from`.
     pub fn take_run(&mut self, from: u32, max_len: u32) -> Option<Range<u32>> {

@@ -144,7 +144,7 @@ impl DirtyTracker {
         while *budget > 0
             && let Some(from) = self.next_row_to_copy
         {
-            if let Some(run) = self.pending.take_run(from, rows.chunk_rows()) {
+            if let Some(run) = self.take_pending_run(from, rows) {
                 self.next_row_to_copy = Some(run.end);
                 *budget = budget.saturating_sub(RUN_COST + 4 * rows.row_len() * run.len());
                 self.copy(run, rows)?;
@@ -154,6 +154,19 @@ impl DirtyTracker {
             }
         }
         Ok(self.next_row_to_copy.is_none())
+    }
+
+    /// Takes the next rows to copy. The rest of a chunk that is written in full is taken as one run,
+    /// which is much quicker to copy than its pieces. The run's rows that are no longer pending have
+    /// been copied before, and a reader uses only the first copy of each row.
+    fn take_pending_run(&mut self, from: u32, rows: &RowChunks) -> Option<Range<u32>> {
+        let mut run = self.pending.take_run(from, rows.chunk_rows())?;
+        let chunk = ((run.end - 1) / rows.chunk_rows()) as usize;
+        if self.depths.get(chunk) == Some(&1) {
+            run.end = rows.rows_of(chunk).end;
+            self.pending.remove_all(run.clone());
+        }
+        Some(run)
     }
 
     pub fn take_groups(&mut self) -> Vec<CopiedGroup> {

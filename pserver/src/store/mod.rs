@@ -24,6 +24,7 @@ mod sparse;
 mod step;
 mod sums;
 mod task;
+mod workers;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -44,6 +45,7 @@ pub use snapshot::{CopiedGroups, SavedRows, Snapshot, bytes_in};
 pub use sparse::Sparse;
 pub use step::{PendingStep, PushedTable, PushedWrite, RankPush, StagedChunks, StepStage};
 pub use sums::RowSums;
+pub use workers::Workers;
 
 use crate::wire::{Progress, ShardPosition};
 use crate::{Error, Job, Shape, Table};

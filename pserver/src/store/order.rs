@@ -62,9 +62,8 @@ impl KeyOrder {
         let slots = (0..=u16::MAX).take(self.sorted_rows - run * RUN_ROWS);
         let row = |slot| set.get(row_of(run, slot));
         let live = slots.filter(|&slot| !store.now().has_expired(row(slot), evict_after));
-        let mut keys: Vec<_> = live.map(|slot| (key_of(row(slot)), slot)).collect();
-        keys.sort_unstable_by_key(|&(key, _)| key);
-        self.runs.push(keys.iter().map(|&(_, slot)| slot).collect());
+        let keys: Vec<_> = live.map(|slot| (key_of(row(slot)), slot)).collect();
+        self.runs.push(slots_by_key(&keys));
         Ok(())
     }
 
@@ -76,13 +75,14 @@ impl KeyOrder {
     ) -> impl Iterator<Item = (u64, &'a [f32])> {
         let row_at =
             |run: usize, position: usize| Some(row_of(run, *self.runs[run].get(position)?));
-        // The heap entry for a position in a run: the key first, so that the smallest key is on
-        // top.
+        // The heap entry for a position in a run is one number, which compares without a branch. It
+        // has the key in its high half, so that the smallest key is on top.
         let entry = move |run, position| {
             if let Some(later) = row_at(run, position + PREFETCH_DISTANCE) {
                 set.prefetch(later, usize::MAX);
             }
-            row_at(run, position).map(|row| Reverse((key_of(set.get(row)), run, position)))
+            let key = key_of(set.get(row_at(run, position)?));
+            Some(Reverse(u128::from(key) << 64 | (run * RUN_ROWS + position) as u128))
         };
         let first_entry_of_run = |run: usize| {
             let is_skipped = |&slot: &u16| {
@@ -94,7 +94,8 @@ impl KeyOrder {
             (0..self.runs.len()).filter_map(first_entry_of_run).collect();
         std::iter::from_fn(move || {
             let mut head = heads.peek_mut()?;
-            let Reverse((key, run, position)) = *head;
+            let (key, place) = ((head.0 >> 64) as u64, head.0 as u64 as usize);
+            let (run, position) = (place / RUN_ROWS, place % RUN_ROWS);
             match entry(run, position + 1) {
                 Some(next) => *head = next,
                 None => {
@@ -104,6 +105,33 @@ impl KeyOrder {
             Some((key, set.get(row_at(run, position)?)))
         })
     }
+}
+
+/// Sorts slots by their keys. It first deals them into as many buckets as a run has rows, by the
+/// keys' leading bits. Hashed or consecutive keys then leave hardly anything to sort.
+fn slots_by_key(entries: &[(u64, u16)]) -> Vec<u16> {
+    let (lowest, highest) = entries
+        .iter()
+        .fold((u64::MAX, 0), |(lowest, highest), &(key, _)| (key.min(lowest), key.max(highest)));
+    let range_bits = u64::BITS - highest.saturating_sub(lowest).leading_zeros();
+    let buckets = entries.len().next_power_of_two();
+    let shift = range_bits.saturating_sub(buckets.ilog2()).min(u64::BITS - 1);
+    let bucket_of = |key: u64| ((key - lowest) >> shift) as usize;
+    // Each entry is at first a bucket's size, then its start, and last its end.
+    let mut bounds = vec![0u32; buckets];
+    entries.iter().for_each(|&(key, _)| bounds[bucket_of(key)] += 1);
+    bounds.iter_mut().fold(0, |start, bound| start + std::mem::replace(bound, start));
+    let mut sorted = vec![(0, 0); entries.len()];
+    for &entry in entries {
+        let next = &mut bounds[bucket_of(entry.0)];
+        sorted[*next as usize] = entry;
+        *next += 1;
+    }
+    bounds.iter().fold(0, |start, &end| {
+        sorted[start..end as usize].sort_unstable_by_key(|&(key, _)| key);
+        end as usize
+    });
+    sorted.iter().map(|&(_, slot)| slot).collect()
 }
 
 fn row_of(run: usize, slot: u16) -> u32 {

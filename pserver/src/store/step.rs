@@ -9,10 +9,13 @@ use super::changes::UrgentKeys;
 use super::kernel::{OptimizerKernel, UpdateCounts};
 use super::sparse::RowGradients;
 use super::sums::RowSums;
-use super::task::{LOOKUP_COST, SLICE_COST, TableChange, TableTask};
-use super::{DenseChunk, Initializer, Store, Values};
+use super::task::{LOOKUP_COST, SLICE_COST, SliceDone, TableChange, TableTask};
+use super::{DenseChunk, Initializer, Store, Workers};
 use crate::wire::Progress;
 use crate::{Content, Error, Hyperparameters, StepKind};
+
+/// At most this many tasks for each thread are worked on together, which keeps a slice short.
+const TASKS_PER_THREAD: usize = 8;
 
 /// The values that one rank pushed for one table in one step.
 #[derive(Clone)]
@@ -166,23 +169,25 @@ impl PendingStep {
         Self { kind, progress, states, tasks, later_tasks }
     }
 
-    /// Does one slice.
-    pub fn work(&mut self, store: &mut Store, sums: &mut RowSums) -> Result<StepStage, Error> {
-        let now = store.now();
-        let mut budget = SLICE_COST;
-        while let Some(task) = self.tasks.front_mut() {
+    /// Does one slice. `sums` is scratch space, which is kept between steps to reuse its memory.
+    pub fn work(
+        &mut self,
+        store: &mut Store,
+        sums: &mut Vec<RowSums>,
+        workers: &Workers,
+    ) -> Result<StepStage, Error> {
+        sums.resize_with(store.tables.len(), RowSums::default);
+        let mut budget = SLICE_COST * workers.threads();
+        while !self.tasks.is_empty() {
             if budget == 0 {
                 return Ok(StepStage::Working);
             }
-            let (cost, is_done) = match &mut store.tables[task.table].values {
-                Values::Dense(dense) => task.work_on_dense(dense, &store.allocator)?,
-                Values::Sparse(sparse) => {
-                    task.work_on_sparse(sparse, sums, now, &store.allocator)?
+            let slices = self.work_on_first_tasks(store, sums, workers)?;
+            for (index, (cost, is_done)) in slices.into_iter().enumerate().rev() {
+                budget = budget.saturating_sub(cost.max(LOOKUP_COST));
+                if is_done {
+                    self.tasks.remove(index);
                 }
-            };
-            budget = budget.saturating_sub(cost.max(LOOKUP_COST));
-            if is_done {
-                self.tasks.pop_front();
             }
         }
         if !self.later_tasks.is_empty() {
@@ -192,6 +197,30 @@ impl PendingStep {
         store.progress = self.progress;
         store.states = take(&mut self.states);
         Ok(StepStage::Done)
+    }
+
+    /// Does a slice of the first task. With several threads, it does a slice of each of the first
+    /// tasks as long as their tables rise, since tasks on different tables are independent.
+    fn work_on_first_tasks(
+        &mut self,
+        store: &mut Store,
+        sums: &mut [RowSums],
+        workers: &Workers,
+    ) -> Result<Vec<SliceDone>, Error> {
+        let most = if workers.threads() > 1 { TASKS_PER_THREAD * workers.threads() } else { 1 };
+        let (now, allocator) = (store.now(), &store.allocator);
+        let (mut tables, mut next_table) = (store.tables.iter_mut().zip(sums), 0);
+        let (mut jobs, mut rows) = (Vec::new(), 0);
+        for task in self.tasks.iter_mut().take(most) {
+            let Some(skipped) = task.table.checked_sub(next_table) else { break };
+            let (table, sums) = tables.nth(skipped).expect("the task's table is in the store");
+            (next_table, rows) = (task.table + 1, rows + task.rows());
+            jobs.push((task, &mut table.values, sums, Ok((0, false))));
+        }
+        workers.run(rows, &mut jobs, |(task, values, sums, result)| {
+            *result = task.work(values, sums, now, allocator);
+        });
+        jobs.into_iter().map(|(.., result)| result).collect()
     }
 }
 

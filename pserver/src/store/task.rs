@@ -8,7 +8,7 @@ use super::dense::{Dense, DenseChunk};
 use super::kernel::OptimizerKernel;
 use super::sparse::Sparse;
 use super::sums::RowSums;
-use super::{Allocator, Initializer, PushedTable, UpdateNumber};
+use super::{Allocator, Initializer, PushedTable, UpdateNumber, Values};
 use crate::{Content, Error};
 
 /// The work in one slice, counted in values that are updated. It takes about a millisecond.
@@ -56,8 +56,28 @@ impl TableTask {
         Self { table, change, next: 0 }
     }
 
+    /// The number of sparse rows that the task updates.
+    pub fn rows(&self) -> usize {
+        let TableChange::UpdateRows { parts, .. } = &self.change else { return 0 };
+        parts.iter().map(|(_, positions)| positions.len()).sum()
+    }
+
+    /// Does one slice of the task. `values` and `sums` are those of its table.
+    pub fn work(
+        &mut self,
+        values: &mut Values<Sparse>,
+        sums: &mut RowSums,
+        now: UpdateNumber,
+        allocator: &Allocator,
+    ) -> Result<SliceDone, Error> {
+        match values {
+            Values::Dense(dense) => self.work_on_dense(dense, allocator),
+            Values::Sparse(sparse) => self.work_on_sparse(sparse, sums, now, allocator),
+        }
+    }
+
     /// Changes one chunk.
-    pub fn work_on_dense(
+    fn work_on_dense(
         &mut self,
         table: &mut Dense,
         allocator: &Allocator,
@@ -91,7 +111,7 @@ impl TableTask {
     ///
     /// Several parts are first added into `sums`, which is then applied. A single part is applied
     /// directly.
-    pub fn work_on_sparse(
+    fn work_on_sparse(
         &mut self,
         table: &mut Sparse,
         sums: &mut RowSums,

@@ -11,6 +11,8 @@ use tempfile::TempDir;
 
 /// The shards of a test job. Each is a pserver on a thread, with its own save directory.
 pub struct Cluster {
+    /// The threads of each shard that is started from now on.
+    pub threads: usize,
     pub options: Options,
     pub addresses: Vec<Address>,
     running: Vec<Option<RunningPserver>>,
@@ -36,6 +38,7 @@ impl Cluster {
         let any_port = Address::new(format!("127.{}.{b}.{}", a | 1, c % 250 + 1), 0);
         let running = (0..shards).map(|_| None).collect();
         let mut cluster = Self {
+            threads: 1,
             options,
             addresses: vec![any_port; shards],
             running,
@@ -62,8 +65,9 @@ impl Cluster {
 
     pub fn restart(&mut self, shard: usize) {
         self.stop(shard);
-        let pserver =
+        let mut pserver =
             Pserver::bind(&self.addresses[shard], 1, &self.save_dir(shard), &self.options).unwrap();
+        pserver.use_threads(self.threads.try_into().unwrap());
         self.addresses[shard] = pserver.addresses()[0].into();
         self.running[shard] = Some(RunningPserver {
             stopper: pserver.stopper(),

@@ -102,3 +102,54 @@ fn pulls_that_are_given_up_never_reach_the_limit_but_wanted_ones_do() {
     client.push(Vec::new(), 0, Vec::new).unwrap();
     assert!(!client.can_wait(&pulls[0]));
 }
+
+/// Two ranks pull many rows of three tables towards the step's number. Gives every bit pulled.
+fn pulled_bits(shards: usize, threads: usize, looks_ahead: bool) -> Vec<u32> {
+    let mut cluster = Cluster::start(shards);
+    cluster.threads = threads;
+    (0..shards).for_each(|shard| cluster.restart(shard));
+    let adam = Optimizer::Adam { rate: 0.1, beta1: 0.9, beta2: 0.99, epsilon: 1e-8 };
+    let table = |width: u32| {
+        with(sparse(width, 1.0, adam), |table| {
+            table.name = width.to_string();
+            table.evict_after = (width == 8).then_some(2);
+        })
+    };
+    let mut clients = cluster.join(&Job::new(2, [1, 8, 20].map(table).into()));
+    let start = |client: &mut Client, step: u64, is_ahead| {
+        let stride = 1 + (step + u64::from(client.rank())) % 5;
+        let keys = client.route(&Vec::from_iter((0..9000).map(|index| index * stride))).unwrap();
+        let wants = [0, 1, 2].map(|table| Want::Rows(table, &keys));
+        let pull =
+            if is_ahead { client.start_pull_ahead(&wants) } else { client.start_pull(&wants) };
+        (pull.unwrap(), keys)
+    };
+    let (mut bits, mut ahead) = (Vec::new(), [None, None]);
+    for step in 0..8 {
+        for (client, ahead) in clients.iter_mut().zip(&mut ahead) {
+            let (pull, keys) = ahead.take().unwrap_or_else(|| start(client, step, false));
+            *ahead = looks_ahead.then(|| start(client, step + 1, true));
+            let pulled = client.wait(&pull).unwrap();
+            let gradient = |table: usize| {
+                bits.extend(firsts(&pulled, table, &keys).into_iter().map(f32::to_bits));
+                let weights = pulled.values[table].as_slice::<f32>().iter();
+                let values = Vec::from_iter(weights.map(|weight| weight - step as f32));
+                Gradient::Rows(table, keys.clone(), client.pool().copy(&values).unwrap())
+            };
+            let gradients = (0..3).map(gradient).collect();
+            client.push(gradients, 3, Vec::new).unwrap();
+        }
+    }
+    bits
+}
+
+#[test]
+fn neither_lookahead_nor_shards_nor_threads_change_a_bit() {
+    let expected = pulled_bits(1, 1, false);
+    assert!(expected.iter().collect::<std::collections::BTreeSet<_>>().len() > 20);
+    for (shards, threads, looks_ahead) in [(1, 1, true), (1, 3, false), (1, 3, true), (3, 2, true)]
+    {
+        let is_same = pulled_bits(shards, threads, looks_ahead) == expected;
+        assert!(is_same, "{shards} shards of {threads} threads, lookahead {looks_ahead}");
+    }
+}
