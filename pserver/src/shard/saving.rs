@@ -17,6 +17,8 @@ pub struct CheckpointWrite {
     snapshot: Option<Snapshot>,
     /// The bytes of copied rows that wait for the disk.
     queued_bytes: usize,
+    /// The bytes of rows to copy at a time.
+    slice_bytes: usize,
 }
 
 impl CheckpointWrite {
@@ -41,12 +43,13 @@ impl Shard {
         assert!(self.write.is_none(), "a shard writes one checkpoint at a time");
         let store = &mut self.state.expect_loaded().store;
         let (version, snapshot) = (store.version(), store.snapshot()?);
+        let slice_bytes = store.slice_bytes();
         let obsolete: Vec<_> =
             self.checkpoints.range(..version).rev().skip(KEPT_CHECKPOINTS).copied().collect();
         self.checkpoints.retain(|kept| !obsolete.contains(kept));
         self.metrics.begin_write(self.now);
         self.actions.push_back(ShardAction::Disk(DiskTask::Retire(obsolete)));
-        let mut write = CheckpointWrite { version, snapshot: None, queued_bytes: 0 };
+        let mut write = CheckpointWrite { version, snapshot: None, queued_bytes: 0, slice_bytes };
         match snapshot.rows {
             SavedRows::Inline(_) => {
                 self.actions.push_back(ShardAction::Disk(DiskTask::Write(snapshot)));
@@ -72,7 +75,7 @@ impl Shard {
     pub(super) fn copy_slice(&mut self) -> Result<(), Error> {
         let store = &mut self.state.expect_loaded().store;
         let write = self.write.as_mut().expect("rows are copied only for a checkpoint");
-        let has_copied_all = write.can_copy_more(store) && store.copy_some()?;
+        let has_copied_all = write.can_copy_more(store) && store.copy_some(write.slice_bytes)?;
         let groups = store.take_groups();
         if !groups.is_empty() {
             write.queued_bytes += bytes_in(&groups);

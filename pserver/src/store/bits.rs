@@ -44,6 +44,10 @@ impl RowBitSet {
         }
     }
 
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
     pub fn remove_all(&mut self, rows: Range<u32>) {
         let mut row = rows.start;
         while row < rows.end

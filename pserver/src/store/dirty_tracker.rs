@@ -133,6 +133,11 @@ impl DirtyTracker {
         self.depths.iter().copied().max().unwrap_or(0)
     }
 
+    /// The number of the snapshot's rows that have yet to be copied.
+    pub fn pending_rows(&self) -> usize {
+        self.pending.len()
+    }
+
     /// From now on no row counts as being in a row file.
     pub fn forget_files(&mut self) {
         self.depths.clear();

@@ -218,6 +218,11 @@ impl KeyedRows {
         self.dirty.begin(&self.rows)
     }
 
+    /// The bytes of the snapshot's rows that have yet to be copied.
+    pub fn pending_bytes(&self) -> usize {
+        4 * self.rows.row_len() * self.dirty.pending_rows()
+    }
+
     /// Copies every row at once, for a checkpoint that has no row files.
     pub fn copy_all(&mut self) -> Result<(), Error> {
         // With no row in any file, the snapshot includes every row.

@@ -1,6 +1,7 @@
 //! A store as it was at one version, on its way to the disk while the store moves on.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use outrigger_transport::Buf;
@@ -11,8 +12,8 @@ use super::{Initializer, RowSet, ShardIdentity, Store, StoredTable, Values};
 use crate::Error;
 use crate::wire::Progress;
 
-/// How many chunks one call of `copy_some` copies. That takes well under a millisecond.
-const SLICE_CHUNKS: usize = 4;
+/// The fewest and the most chunks that one slice copies. That takes up to about a millisecond.
+const SLICE_CHUNKS: RangeInclusive<usize> = 4..=32;
 
 /// What a checkpoint needs of a store at one version. Dense chunks are shared with the store until
 /// it changes them. Sparse rows are copied separately; see [`SavedRows`].
@@ -87,9 +88,20 @@ impl Store {
         job.tables.iter().enumerate().filter_map(replaced).collect()
     }
 
-    /// Copies a slice of the snapshot's rows, and returns whether all of them have been copied.
-    pub fn copy_some(&mut self) -> Result<bool, Error> {
-        let mut budget = SLICE_CHUNKS * 4 * self.allocator.chunk_config.chunk_len;
+    /// The bytes to copy in each slice of the snapshot that was just taken. Even a busy shard copies
+    /// a slice in each step, so it is done within half of the period, and the next checkpoint need
+    /// not wait.
+    pub fn slice_bytes(&mut self) -> usize {
+        let pending: usize = self.sets_mut().map(|(_, set)| set.pending_bytes()).sum();
+        let steps = self.identity.job.checkpoint_period.steps().div_ceil(2) as usize;
+        let chunk_bytes = 4 * self.allocator.chunk_config.chunk_len;
+        (pending / steps)
+            .clamp(SLICE_CHUNKS.start() * chunk_bytes, SLICE_CHUNKS.end() * chunk_bytes)
+    }
+
+    /// Copies about `budget` bytes of the snapshot's rows, and returns whether all of them have been
+    /// copied.
+    pub fn copy_some(&mut self, mut budget: usize) -> Result<bool, Error> {
         let mut is_copied = true;
         for (_, set) in self.sets_mut() {
             is_copied &= set.copy_some(&mut budget)?;
