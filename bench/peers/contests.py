@@ -99,9 +99,10 @@ def network(model: str, batch_size: int, measure: Callable[[Rig, int], StepTimes
     )
 
 
-def dlrm(title: str, tables: str, goal: float, *flags: str) -> Contest:
+def dlrm(title: str, tables: str, goal: float, *flags: str, looks_ahead: bool = False) -> Contest:
     def measure(rig: Rig) -> StepTimes:
-        return torch_peers.outrigger_dlrm_times(rig, ["--tables", tables, *flags])
+        lookahead = ["--lookahead"] if looks_ahead else []
+        return torch_peers.outrigger_dlrm_times(rig, ["--tables", tables, *lookahead, *flags])
 
     return Contest(
         f"Step of DLRM's 26 tables from PyTorch, {title}",
@@ -209,8 +210,10 @@ CONTESTS = {
         (rpc(rpc_sparse_step_times, goal=2),),
     ),
     "dlrm_bags": dlrm("with an `EmbeddingBag` each", "bags", 1),
-    "dlrm": dlrm("in a collection", "collection", 2),
-    "dlrm_rowwise": dlrm("in a collection with row-wise Adagrad", "collection", 1, "--rowwise"),
+    "dlrm": dlrm("in a collection, with lookahead", "collection", 2, looks_ahead=True),
+    "dlrm_rowwise": dlrm(
+        "the same with row-wise Adagrad", "collection", 1, "--rowwise", looks_ahead=True
+    ),
     "ctr": Contest(
         "`ctr.toml`, reading included",
         SAMPLES,

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use outrigger_transport::{Buf, BufMut, ConnectionId};
 
+use super::inbox::Inbox;
 use super::state::{LoadedTables, ShardState};
 use super::{Dispatch, DispatchResult, Shard, protocol_violation};
 use crate::store::{
@@ -207,14 +208,18 @@ impl Shard {
         has_room: HasRoom<'a>,
     ) -> impl Iterator<Item = (ConnectionId, usize)> {
         let version = self.state.serving_store().map(|store| store.version() + u64::from(is_ahead));
-        let has_early_values = move |pull: &OpenPull| {
+        let has_early_values = move |pull: &OpenPull, inbox: &Inbox| {
             let ShardState::Loaded(tables) = &self.state else { return false };
-            !pull.has_sent_all_rows() || pull.next_staged_chunk(&tables.staged).is_some()
-        };
-        let is_due = move |pull: &OpenPull| {
-            Some(pull.version) == version && (!is_ahead || has_early_values(pull))
+            // Within a host the cores limit a transfer, and both directions at once take longer
+            // than one after the other.
+            let is_remote = inbox.host.is_some_and(|host| !host.is_loopback());
+            !pull.has_sent_all_rows()
+                || (is_remote && pull.next_staged_chunk(&tables.staged).is_some())
         };
         self.inboxes.iter().filter_map(move |(&id, inbox)| {
+            let is_due = |pull: &OpenPull| {
+                Some(pull.version) == version && (!is_ahead || has_early_values(pull, inbox))
+            };
             let index = inbox.pulls.iter().position(is_due)?;
             has_room(id).then_some((id, index))
         })
