@@ -12,6 +12,7 @@ use std::mem;
 use std::ops::Range;
 
 use outrigger_transport::{Buf, BufMut};
+use prefetch_index::prefetch_index;
 
 use super::bits::RowBitSet;
 use super::rows::RowChunks;
@@ -22,6 +23,9 @@ use crate::Error;
 const MIN_REWRITE_RATIO: usize = 64;
 /// Fetching a run of rows costs about as much time as copying this many bytes.
 const RUN_COST: usize = 256;
+/// A group's buffer is prefetched this far ahead of the copied rows.
+const PREFETCH_BYTES: usize = 2048;
+const CACHE_LINE: usize = 64;
 
 /// Tracks which rows of one set have changed since the last snapshot, and copies a snapshot's rows
 /// before they change again.
@@ -77,6 +81,12 @@ impl DirtyTracker {
     #[inline(always)]
     pub fn prefetch(&self, row: u32) {
         self.changed.prefetch(row);
+    }
+
+    /// Whether touching a row may copy it.
+    #[inline(always)]
+    pub fn is_copying(&self) -> bool {
+        self.next_row_to_copy.is_some()
     }
 
     pub fn note_appended(&mut self, row: u32) {
@@ -200,6 +210,10 @@ impl DirtyTracker {
             let bytes = bytemuck::cast_slice(rows.run(run.start, count));
             group.rows[group.used_bytes..][..bytes.len()].copy_from_slice(bytes);
             group.used_bytes += bytes.len();
+            // Single rows come too slowly for the processor to see that the group is filled in order.
+            for offset in (0..row_bytes.min(PREFETCH_BYTES)).step_by(CACHE_LINE) {
+                prefetch_index(&group.rows[..], group.used_bytes + PREFETCH_BYTES + offset);
+            }
             match group.runs.last_mut() {
                 Some(last) if last.end == run.start => last.end += count,
                 _ => group.runs.push(run.start..run.start + count),

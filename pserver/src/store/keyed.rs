@@ -83,7 +83,7 @@ impl KeyedRows {
     /// Starts to bring into cache what is needed to check a row's key and to touch the row.
     #[inline(always)]
     pub fn prefetch_for_touch(&self, row: u32) {
-        self.rows.prefetch(row, KEY_LEN);
+        self.prefetch(row, if self.dirty.is_copying() { usize::MAX } else { KEY_LEN });
         self.dirty.prefetch(row);
     }
 
