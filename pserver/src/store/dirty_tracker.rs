@@ -22,10 +22,12 @@ use crate::Error;
 /// files.
 const MIN_REWRITE_RATIO: usize = 64;
 /// Fetching a run of rows costs about as much time as copying this many bytes.
-const RUN_COST: usize = 256;
+const RUN_COST: usize = 128;
 /// A group's buffer is prefetched this far ahead of the copied rows.
 const PREFETCH_BYTES: usize = 2048;
 const CACHE_LINE: usize = 64;
+/// This many runs of rows are prefetched before the first of them is copied.
+const PREFETCHED_RUNS: usize = 64;
 
 /// Tracks which rows of one set have changed since the last snapshot, and copies a snapshot's rows
 /// before they change again.
@@ -156,19 +158,26 @@ impl DirtyTracker {
     /// Copies about `budget` bytes of the snapshot's rows, and takes them off the budget. Returns
     /// whether the whole snapshot has been copied.
     pub fn copy_some(&mut self, rows: &RowChunks, budget: &mut usize) -> Result<bool, Error> {
-        while *budget > 0
-            && let Some(from) = self.next_row_to_copy
-        {
-            if let Some(run) = self.take_pending_run(from, rows) {
-                self.next_row_to_copy = Some(run.end);
+        let mut runs = Vec::with_capacity(PREFETCHED_RUNS);
+        while *budget > 0 && self.is_copying() {
+            // Most runs are single rows that are not in cache, so their misses must overlap.
+            while *budget > 0
+                && runs.len() < PREFETCHED_RUNS
+                && let Some(from) = self.next_row_to_copy
+            {
+                let run = self.take_pending_run(from, rows);
+                self.next_row_to_copy = run.as_ref().map(|run| run.end);
+                let Some(run) = run else { break };
+                rows.prefetch(run.start, rows.row_len() * run.len());
                 *budget = budget.saturating_sub(RUN_COST + 4 * rows.row_len() * run.len());
-                self.copy(run, rows)?;
-            } else {
-                self.next_row_to_copy = None;
-                self.close_group();
+                runs.push(run);
             }
+            runs.drain(..).try_for_each(|run| self.copy(run, rows))?;
         }
-        Ok(self.next_row_to_copy.is_none())
+        if !self.is_copying() {
+            self.close_group();
+        }
+        Ok(!self.is_copying())
     }
 
     /// Takes the next rows to copy. The rest of a chunk that is written in full is taken as one run,
