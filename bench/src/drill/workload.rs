@@ -6,13 +6,16 @@
 use std::str::FromStr;
 
 use outrigger_pserver::{
-    Client, Error, Gradient, Init, Job, Keys, Optimizer, Period, Pulled, Resume, Shape, Stats,
-    Table, Want,
+    Client, Error, Gradient, Init, Job, Keys, Optimizer, PendingPull, Period, Pulled, Resume,
+    Shape, Stats, Table, Want,
 };
 
 use super::audit::Audit;
 use super::ledger::Ledger;
 use crate::hash::{hash, mix};
+
+/// One step in this many has a plain pull, so that faults meet both kinds. The others pull ahead.
+const PLAIN_PULL_PERIOD: u64 = 5;
 
 // The numbers of the job's four tables.
 const DENSE_LEDGER: usize = 0;
@@ -71,6 +74,13 @@ pub struct Workload {
     sabotage: Option<Sabotage>,
 }
 
+/// The pull of one step's weights, with its keys.
+struct StartedPull {
+    batch: Keys,
+    cells: Keys,
+    pull: PendingPull,
+}
+
 /// What a rank has pulled for one step.
 struct PulledStep {
     audit: Audit,
@@ -121,9 +131,10 @@ impl Workload {
         mut observe: impl FnMut(u64, Stats),
     ) -> Result<Audit, E> {
         let (mut step, mut history) = resume_position(&client.join(&self.job)?)?;
+        let mut ahead = None;
         loop {
             let outcome = match includes(step)? {
-                true => self.take_step(client, step, &mut history),
+                true => self.take_step(client, step, &mut history, &mut ahead),
                 false => self.conclude(client, step, history).map(Some),
             };
             match outcome {
@@ -139,13 +150,22 @@ impl Workload {
     }
 
     /// Pulls and pushes one step. Returns an audit only if the pull shows something wrong.
+    /// `ahead` carries the next step's pull from one call to the next.
     fn take_step(
         &self,
         client: &mut Client,
         step: u64,
         history: &mut u64,
+        ahead: &mut Option<StartedPull>,
     ) -> Result<Option<Audit>, Error> {
-        let pulled_step = self.pull_and_check(client, step, *history)?;
+        let started = match ahead.take().filter(|started| client.can_wait(&started.pull)) {
+            Some(started) => started,
+            None => self.start_pull(client, step)?,
+        };
+        if !(step + 1).is_multiple_of(PLAIN_PULL_PERIOD) {
+            *ahead = Some(self.start_pull(client, step + 1)?);
+        }
+        let pulled_step = self.wait_and_check(client, started, *history)?;
         if !pulled_step.audit.findings.is_empty() {
             return Ok(Some(pulled_step.audit));
         }
@@ -163,7 +183,9 @@ impl Workload {
     /// Finishes the job, and hashes the final weights.
     fn conclude(&self, client: &mut Client, steps: u64, history: u64) -> Result<Audit, Error> {
         client.finish(|| history.to_le_bytes().into())?;
-        let PulledStep { mut audit, history, .. } = self.pull_and_check(client, steps, history)?;
+        let started = self.start_pull(client, steps)?;
+        let PulledStep { mut audit, history, .. } =
+            self.wait_and_check(client, started, history)?;
         let mut digest = blake3::Hasher::new();
         digest.update(&history.to_le_bytes());
         let mut after = None;
@@ -179,22 +201,31 @@ impl Workload {
         Ok(audit)
     }
 
-    /// Pulls all four tables, and checks the ledgers.
-    fn pull_and_check(
-        &self,
-        client: &mut Client,
-        step: u64,
-        history: u64,
-    ) -> Result<PulledStep, Error> {
+    /// Starts to pull all four tables, for the present step or the next.
+    fn start_pull(&self, client: &mut Client, step: u64) -> Result<StartedPull, Error> {
         let key = |index| mix(hash([client.rank().into(), step, index]) % ROWS);
         let batch = client.route(&(0..BATCH_KEYS).map(key).collect::<Vec<_>>())?;
         let cells = client.route(&self.ledger_keys)?;
-        let pulled = client.pull(&[
+        let wants = [
             Want::Dense(DENSE_LEDGER),
             Want::Rows(SPARSE_LEDGER, &cells),
             Want::Dense(DENSE),
             Want::Rows(SPARSE, &batch),
-        ])?;
+        ];
+        let is_ahead = step > client.step();
+        let pull =
+            if is_ahead { client.start_pull_ahead(&wants) } else { client.start_pull(&wants) }?;
+        Ok(StartedPull { batch, cells, pull })
+    }
+
+    /// Waits for a pull, and checks the ledgers.
+    fn wait_and_check(
+        &self,
+        client: &mut Client,
+        StartedPull { batch, cells, pull }: StartedPull,
+        history: u64,
+    ) -> Result<PulledStep, Error> {
+        let (pulled, step) = (client.wait(&pull)?, pull.step());
         let values = |table: usize| pulled.values[table].as_slice::<f32>();
         let sparse_ledger = in_given_order(values(SPARSE_LEDGER), &cells, 1);
         let mut audit = self.ledger.audit(step, values(DENSE_LEDGER), &sparse_ledger);
