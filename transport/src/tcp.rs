@@ -171,8 +171,8 @@ mod tests {
         let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let stream = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         stream.shutdown(std::net::Shutdown::Write).unwrap();
-        let mut channel =
-            channel(TcpStream::from_std(stream), SocketAddr::from(([127, 0, 0, 1], 0))).unwrap();
+        let peer = listener.local_addr().unwrap();
+        let mut channel = channel(TcpStream::from_std(stream), peer).unwrap();
         // A blocked SIGPIPE stays pending, although the process ignores the signal.
         // SAFETY: zeros are an empty set, and the mask is this thread's alone.
         let mut signals = unsafe {
@@ -203,8 +203,7 @@ mod tests {
         socket.set_nonblocking(true).unwrap();
 
         let mut channel =
-            channel(TcpStream::from_std(socket.into()), SocketAddr::from(([127, 0, 0, 1], 0)))
-                .unwrap();
+            channel(TcpStream::from_std(socket.into()), own.as_socket().unwrap()).unwrap();
         assert_eq!(channel.receive().unwrap_err().to_string(), "the socket reached itself");
         drop(channel);
         Tcp.listen(own.as_socket().unwrap()).unwrap();

@@ -76,6 +76,8 @@ pub struct Workload {
 
 /// The pull of one step's weights, with its keys.
 struct StartedPull {
+    /// The number of updates that the weights must have had.
+    step: u64,
     batch: Keys,
     cells: Keys,
     pull: PendingPull,
@@ -215,17 +217,17 @@ impl Workload {
         let is_ahead = step > client.step();
         let pull =
             if is_ahead { client.start_pull_ahead(&wants) } else { client.start_pull(&wants) }?;
-        Ok(StartedPull { batch, cells, pull })
+        Ok(StartedPull { step, batch, cells, pull })
     }
 
     /// Waits for a pull, and checks the ledgers.
     fn wait_and_check(
         &self,
         client: &mut Client,
-        StartedPull { batch, cells, pull }: StartedPull,
+        StartedPull { step, batch, cells, pull }: StartedPull,
         history: u64,
     ) -> Result<PulledStep, Error> {
-        let (pulled, step) = (client.wait(&pull)?, pull.step());
+        let pulled = client.wait(&pull)?;
         let values = |table: usize| pulled.values[table].as_slice::<f32>();
         let sparse_ledger = in_given_order(values(SPARSE_LEDGER), &cells, 1);
         let mut audit = self.ledger.audit(step, values(DENSE_LEDGER), &sparse_ledger);

@@ -13,9 +13,17 @@ use crate::{Error, Severity};
 const MAX_LINGER: Duration = Duration::from_secs(3);
 /// The shortest time that an aborted shard stays, for trainers that are between two connections.
 const MIN_LINGER_AFTER_ABORT: Duration = Duration::from_secs(1);
-/// The most replies that may wait for room in a connection's send queue. A shard sends rows only
+/// The most replies that may wait for room in a rank's send queue. A shard sends rows only
 /// while there is room, so only a few other replies ever wait behind them.
 const MAX_WAITING_REPLIES: usize = 16;
+
+/// The replies that wait for room in one connection's send queue. There is at least one.
+#[derive(Default)]
+struct WaitingReplies {
+    replies: VecDeque<Message>,
+    /// Whether the connection is to be closed gently after the last of them.
+    closes: bool,
+}
 
 /// Feeds a server's events to a shard, and carries out the shard's actions. A real pserver and the
 /// simulator both run a shard through this.
@@ -24,8 +32,7 @@ pub struct ShardDriver {
     pub server: Server,
     /// Tasks that the caller must carry out in order, passing each result to `handle_disk`.
     pub disk_tasks: VecDeque<DiskTask>,
-    /// The replies that wait for room in their connection's send queue. No list is empty.
-    waiting_replies: BTreeMap<ConnectionId, VecDeque<Message>>,
+    waiting_replies: BTreeMap<ConnectionId, WaitingReplies>,
     /// The shard's result once it has ended, with the time at which it ended.
     exit: Option<(Result<(), Error>, Instant)>,
 }
@@ -104,7 +111,7 @@ impl ShardDriver {
                 self.perform(action, now);
             }
             let polled = self.server.poll(now);
-            let has_sent = self.send_waiting_replies();
+            let has_sent = self.send_waiting_replies(now);
             let Some((id, event)) = polled else {
                 if has_sent {
                     continue;
@@ -124,14 +131,17 @@ impl ShardDriver {
     }
 
     /// Sends the waiting replies for which there is room now, and says whether there were any.
-    fn send_waiting_replies(&mut self) -> bool {
+    fn send_waiting_replies(&mut self, now: Instant) -> bool {
         let mut has_sent = false;
-        self.waiting_replies.retain(|&id, replies| {
+        self.waiting_replies.retain(|&id, WaitingReplies { replies, closes }| {
             while self.server.has_room(id)
                 && let Some(reply) = replies.pop_front()
             {
                 self.server.send(id, reply).expect("there is room");
                 has_sent = true;
+            }
+            if replies.is_empty() && *closes {
+                self.server.close_gently(id, now);
             }
             !replies.is_empty()
         });
@@ -142,9 +152,11 @@ impl ShardDriver {
         if !self.waiting_replies.contains_key(&id) && self.server.has_room(id) {
             return self.server.send(id, reply).expect("there is room");
         }
-        let replies = self.waiting_replies.entry(id).or_default();
+        // A peer with no rank must not make the shard hold more bodies, such as those of echoes.
+        let may_wait = reply.body_len() == 0 || self.shard.has_rank(id);
+        let replies = &mut self.waiting_replies.entry(id).or_default().replies;
         replies.push_back(reply);
-        if replies.len() > MAX_WAITING_REPLIES {
+        if !may_wait || replies.len() > MAX_WAITING_REPLIES {
             self.server.close(id);
             let cause = Disconnect::Dropped("it does not read its answers");
             self.shard.handle_event(id, Event::Lost { cause, unfilled: Vec::new() }, now);
@@ -156,7 +168,10 @@ impl ShardDriver {
             ShardAction::Land(id, buffers) => self.server.land(id, buffers),
             ShardAction::Send(id, reply) => self.send(id, reply, now),
             ShardAction::Close(id) => self.server.close(id),
-            ShardAction::CloseGently(id) => self.server.close_gently(id, now),
+            ShardAction::CloseGently(id) => match self.waiting_replies.get_mut(&id) {
+                Some(waiting) => waiting.closes = true,
+                None => self.server.close_gently(id, now),
+            },
             ShardAction::Disk(task) => self.disk_tasks.push_back(task),
             ShardAction::Exit(result) => self.exit = Some((result, now)),
         }

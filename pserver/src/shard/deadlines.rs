@@ -166,7 +166,8 @@ impl Shard {
             return;
         }
         let for_whom = wire::one_line(&format!("the disk under {:?}", self.config.folder));
-        let waiting = self.connections_where(|inbox| inbox.complete.is_some());
+        let waiting =
+            self.connections_where(|inbox| inbox.complete.is_some() || !inbox.pulls.is_empty());
         let notice = self.send_notice(step, for_whom, waiting);
         tracing::warn!("{notice}");
     }

@@ -172,6 +172,10 @@ impl Shard {
         self.serve_all();
     }
 
+    pub fn has_rank(&self, id: ConnectionId) -> bool {
+        self.inboxes.get(&id).is_some_and(|inbox| inbox.rank.is_some())
+    }
+
     pub fn has_ended(&self) -> bool {
         self.state.has_ended()
     }

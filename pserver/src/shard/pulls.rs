@@ -18,7 +18,7 @@ use crate::wire::{MAX_PULLS, Progress, Pull, PullId, Pulled, Reply};
 use crate::{Content, Error};
 
 /// Finding a row takes about as long as gathering this many values.
-const LOOKUP_COST: usize = 16;
+const GATHER_LOOKUP_COST: usize = 16;
 
 /// Says whether a connection's send queue takes another message.
 pub type HasRoom<'a> = &'a dyn Fn(ConnectionId) -> bool;
@@ -90,7 +90,7 @@ impl OpenPull {
         let (mut jobs, mut budget, mut count) = (Vec::new(), slice_len * workers.threads(), 0);
         for part in &mut self.sparse_parts {
             let table = part.table_in(store);
-            let row_cost = table.width() + LOOKUP_COST;
+            let row_cost = table.width() + GATHER_LOOKUP_COST;
             let keys = &part.keys.as_slice::<u64>()[part.sent..];
             let keys = &keys[..keys.len().min(budget.div_ceil(row_cost))];
             let rows = &mut part.rows.as_mut_slice::<u32>()[part.sent..][..keys.len()];
@@ -210,7 +210,7 @@ impl Shard {
         let version = self.state.serving_store().map(|store| store.version() + u64::from(is_ahead));
         let has_early_values = move |pull: &OpenPull, inbox: &Inbox| {
             let ShardState::Loaded(tables) = &self.state else { return false };
-            // Within a host the cores limit a transfer, and both directions at once take longer
+            // Over loopback the cores limit a transfer, and both directions at once take longer
             // than one after the other.
             let is_remote = inbox.host.is_some_and(|host| !host.is_loopback());
             !pull.has_sent_all_rows()

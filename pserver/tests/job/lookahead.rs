@@ -153,3 +153,17 @@ fn neither_lookahead_nor_shards_nor_threads_change_a_bit() {
         assert!(is_same, "{shards} shards of {threads} threads, lookahead {looks_ahead}");
     }
 }
+
+#[test]
+fn pulls_that_a_push_gives_up_cost_no_connection() {
+    let cluster = Cluster::start(1);
+    let client = &mut cluster.join(&Job::new(1, vec![sparse(64, 1.0, SGD)]))[0];
+    let keys = client.route(&Vec::from_iter(0..5000)).unwrap();
+    for _ in 0..100 {
+        client.pull(&[]).unwrap();
+        let _unused = client.start_pull(&[Want::Rows(0, &keys)]).unwrap();
+        client.push(Vec::new(), 1, Vec::new).unwrap();
+    }
+    assert_eq!(client.pull(&[]).unwrap().updates, 100);
+    assert_eq!(client.stats().reconnects, 0);
+}

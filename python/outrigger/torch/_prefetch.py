@@ -23,6 +23,8 @@ _MAX_UNUSED = 3
 _MAX_MISSES = 8
 # The most searches for one table's keys in one batch.
 _MAX_SEARCHES = 64
+# All guesses go into one pull, which has at most this many parts.
+_MAX_GUESSES = 1024
 
 
 class Prefetch:
@@ -105,7 +107,8 @@ class Guesses:
         self._missed[table] += 1
         misses = self._misses.get(table, 0)
         is_due = misses < _MAX_MISSES or misses.bit_count() == 1
-        if is_due and self._missed[table] <= _MAX_SEARCHES and (part := parts.find(keys)):
+        may_search = self._missed[table] <= _MAX_SEARCHES and len(self._unused) < _MAX_GUESSES
+        if is_due and may_search and (part := parts.find(keys)):
             self._unused.setdefault((table, part), 0)
 
     def end_batch(self, prefetch: Prefetch) -> list[int]:

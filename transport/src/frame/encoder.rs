@@ -20,8 +20,7 @@ const FRAME_LEN: usize = MAX_PAYLOAD / 2;
 /// Buffers up to this long are copied: the kernel spends longer on an extra slice than the copy
 /// takes.
 const MAX_COPIED_LEN: usize = 512;
-/// Messages are written without waiting for a flush once they add up to this many bytes. Otherwise a
-/// side that is busy receiving would send in bursts, long after the bytes had left the cache.
+/// Small messages are written without waiting for a flush once they add up to this many bytes.
 const WORTHWHILE_WRITE_LEN: usize = 128 << 10;
 /// How many bytes of `scratch` an idle encoder may keep allocated.
 const IDLE_SCRATCH_BYTES: usize = 8 << 10;
@@ -57,9 +56,9 @@ impl Encoder {
         self.queued_bytes + self.body_remaining + (self.scratch.len() as u64) < QUEUE_BYTES
     }
 
-    /// Whether waiting for more messages would gain nothing.
+    /// Whether waiting for more small messages would gain nothing.
     pub fn is_worth_writing(&self) -> bool {
-        self.scratch.len() as u64 + self.queued_bytes >= WORTHWHILE_WRITE_LEN as u64
+        self.scratch.len() >= WORTHWHILE_WRITE_LEN
     }
 
     pub fn is_empty(&self) -> bool {

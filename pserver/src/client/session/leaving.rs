@@ -2,7 +2,7 @@
 
 use super::Session;
 use super::peer::ExpectedReply;
-use super::phase::Phase;
+use super::phase::{Phase, StepState};
 use crate::wire::{Failure, Reply, Request};
 
 impl Session {
@@ -38,11 +38,13 @@ impl Session {
     /// Enters a leaving `phase`, and sends `request` to the shards.
     fn leave(&mut self, phase: Phase, request: Request) {
         let has_asked_before = self.is_leaving();
+        // After a pull has been answered, the shards accept any other pull at once.
+        let may_be_blocked = !matches!(self.phase.step_state(), Some(StepState::Pulled { .. }));
         self.phase = phase;
         self.give_up_pulls_before(u64::MAX);
         let message = request.with_body(Vec::new());
         for shard in 0..self.peers.len() {
-            if self.peers[shard].pulls.in_flight() > 0 {
+            if may_be_blocked && self.peers[shard].pulls.in_flight() > 0 {
                 // The request would wait behind a pull that may never be answered.
                 self.reconnect(shard, "an unanswered pull was given up");
             }

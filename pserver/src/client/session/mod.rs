@@ -179,6 +179,8 @@ impl Session {
                 return Some(Request::Hello(hello).with_body(Vec::new()));
             }
             ConnectionState::Fresh => {}
+            // An abort must not wait behind pushes that will never be applied.
+            ConnectionState::Ready(_) if matches!(self.phase, Phase::Aborting) => {}
             ConnectionState::Ready(cursor) => {
                 if let Some(push) = self.log.next(cursor, shard) {
                     peer.first_unsent_step = peer.first_unsent_step.max(cursor.step);

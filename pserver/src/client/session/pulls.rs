@@ -30,6 +30,7 @@ pub struct PullPlan {
 /// One shard's share of a pull.
 pub struct ShardPull {
     id: u64,
+    version: u64,
     /// Dangles once the pull has been given up.
     plan: Weak<PullPlan>,
     /// A copy of [`PullPlan::row_bytes`], since a pull that was given up is still answered.
@@ -73,6 +74,7 @@ impl ShardPull {
     pub fn new(id: u64, pull: &PendingPull, request: Message, pieces: Vec<BufMut>) -> Self {
         Self {
             id,
+            version: pull.step(),
             plan: Arc::downgrade(&pull.0),
             row_bytes: pull.0.row_bytes.clone(),
             request,
@@ -175,16 +177,15 @@ impl ShardPulls {
         self.awaited() + self.pulls.iter().filter(given_up).count()
     }
 
-    /// Whether the caller still waits for the shard to answer a pull of this version.
-    pub fn awaits(&self, version: u64) -> bool {
-        let mut unanswered = self.pulls.iter().filter(|pull| !pull.is_answered());
-        unanswered.any(|pull| pull.plan.upgrade().is_some_and(|plan| plan.version == version))
+    /// Whether a pull of this version has been sent, and has yet to be answered.
+    pub fn is_in_flight(&self, version: u64) -> bool {
+        self.pulls.iter().any(|pull| pull.stage == PullStage::Sent && pull.version == version)
     }
 
     /// Gives up the pulls of the versions below `version`.
     pub fn give_up_before(&mut self, version: u64) {
         for pull in &mut self.pulls {
-            if pull.plan.upgrade().is_some_and(|plan| plan.version < version) {
+            if pull.version < version {
                 pull.plan = Weak::new();
             }
         }

@@ -70,6 +70,10 @@ impl Session {
                 return Ok(None);
             }
         }
+        // A shard could not answer a pull of this step once the step has been applied.
+        if kind.is_some() && self.peers.iter().any(|peer| peer.pulls.is_in_flight(self.step())) {
+            return Ok(None);
+        }
         if kind.is_some_and(|kind| self.makes_checkpoint(kind)) {
             return self.poll_saved(now);
         }

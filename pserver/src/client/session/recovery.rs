@@ -75,7 +75,7 @@ impl Session {
     pub(super) fn stop_recovery_timer_if_caught_up(&mut self, now: Instant) {
         let is_ready = |peer: &ShardPeer| {
             peer.pending.is_none()
-                && !peer.pulls.awaits(self.log.step())
+                && !peer.pulls.is_in_flight(self.log.step())
                 && matches!(peer.connection, ConnectionState::Ready(_))
         };
         if let Some(timer) = &self.recovery
