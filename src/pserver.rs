@@ -1,6 +1,6 @@
 //! `outrigger pserver`: serves shards until their job has finished.
 
-use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
+use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 
 use clap::Args;
@@ -27,12 +27,11 @@ pub struct Flags {
     /// How many more shards to run, on the ports after those, for sparse tables alone
     #[arg(long, value_name = "N", default_value_t = 0)]
     ports_num_for_sparse: u16,
-    /// The threads that work on each shard's rows [default: up to 4, within half of the cores]
-    #[arg(long, value_name = "N")]
-    pserver_num_threads: Option<NonZeroUsize>,
     /// Refuse trainers of a job with another number of them [default: as the first one says]
     #[arg(long, value_name = "N")]
     num_trainers: Option<NonZeroU32>,
+    #[command(flatten)]
+    threads: flags::ThreadFlags,
     #[command(flatten)]
     memory: flags::MemoryFlags,
     #[command(flatten)]
@@ -48,7 +47,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         ports: Ports { dense: flags.ports_num, sparse: flags.ports_num_for_sparse },
         trainers: flags.num_trainers,
         memory_limit: flags.memory.memory_limit,
-        threads: flags.pserver_num_threads,
+        threads: flags.threads.pserver_num_threads,
         metrics_port: flags.metrics.metrics_port,
         listener: flags.listener.config(),
     };

@@ -21,7 +21,7 @@ pub use outrigger_text::units::list;
 pub use data::{DataFlags, DialectFlags};
 pub use network::{ConnectionFlags, ListenerFlags, MetricsFlags};
 use paddle::Translation;
-pub use pservers::{MemoryFlags, PserverListFlags};
+pub use pservers::{MemoryFlags, PserverListFlags, ThreadFlags};
 pub use spelling::{flag, path_flag};
 pub use values::{Sizes, bandwidth, count, percent, rate, threads};
 

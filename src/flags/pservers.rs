@@ -1,6 +1,6 @@
 //! The flags that name a job's shards, and bound a pserver's memory.
 
-use std::num::NonZeroU16;
+use std::num::{NonZeroU16, NonZeroUsize};
 
 use clap::{ArgAction, Args};
 use outrigger_cluster::Failure;
@@ -41,6 +41,14 @@ pub struct MemoryFlags {
     /// Stop the job cleanly before a pserver's process uses more [default: what its host or cgroup has]
     #[arg(long, value_name = "BYTES", value_parser = values::bytes)]
     pub memory_limit: Option<u64>,
+}
+
+// The flag of the commands whose pservers are processes of their own.
+#[derive(Args)]
+pub struct ThreadFlags {
+    /// The threads for each shard's rows, of which up to 16 are used [default: up to 4, within half of the cores]
+    #[arg(long, value_name = "N")]
+    pub pserver_num_threads: Option<NonZeroUsize>,
 }
 
 /// Checks an entry and keeps it as text, since its port may yet come from `--port`.

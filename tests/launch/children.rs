@@ -56,11 +56,13 @@ fn beyond_loopback_a_private_token_is_made_for_as_long_as_the_job_lasts() {
 fn paddles_variables_reach_the_children_only_as_flags() {
     let job = Job::new();
     let node = job.start_held(
-        "PADDLE_NUM_GRADIENT_SERVERS=2 PADDLE_PORTS_NUM=2 PADDLE_INIT_SEED=1 KEPT=1 --num_pservers 2",
+        "PADDLE_NUM_GRADIENT_SERVERS=2 PADDLE_PORTS_NUM=2 PADDLE_INIT_SEED=1 KEPT=1 --num_pservers 2 \
+         --pserver_num_threads 3",
     );
     let variables = read_proc_files(&job, "environ").concat();
     assert_eq!((variables.matches("KEPT=1").count(), variables.contains("PADDLE_")), (4, false));
     assert_eq!(job.processes("--ports_num=2").len(), 4);
+    assert_eq!(job.processes("--pserver_num_threads=3").len(), 2);
     node.end().json();
     job.assert_same_bits();
 }

@@ -29,6 +29,8 @@ pub use threads::Outcome;
 
 /// By default a shard has no more threads than this, since one of them does all its networking.
 const MAX_DEFAULT_THREADS: usize = 4;
+/// A shard never has more threads than this, whatever is asked for.
+const MAX_THREADS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 
 /// One or more shards, ready to serve. They need no model: the first trainer brings the job.
 ///
@@ -108,10 +110,10 @@ impl Pserver {
         Ok(Self { shards, memory_limit: None, threads_per_shard, stopper })
     }
 
-    /// Sets how many threads gather and update each shard's rows. That does not change the result.
-    /// By default the shards share half of the cores, with up to four threads each.
+    /// Sets how many threads gather and update each shard's rows, up to 16. That does not change the
+    /// result. By default the shards share half of the cores, with up to four threads each.
     pub fn use_threads(&mut self, threads_per_shard: NonZeroUsize) {
-        self.threads_per_shard = threads_per_shard;
+        self.threads_per_shard = threads_per_shard.min(MAX_THREADS);
     }
 
     /// Ends the job, with its checkpoints intact, before this process has `bytes` resident.
