@@ -78,7 +78,7 @@ BUGS = {
         Edit("store/dirty_tracker.rs", "|next| row >= next)", "|next| row < next)")
     ],
     "an expired row that lives until it is swept": [
-        Edit("store/sparse.rs", "|values| !now.has_expired(values, self.evict_after)", "|_| true")
+        Edit("store/sparse/update.rs", "|values| !now.has_expired(values, self.evict_after)", "|_| true")
     ],
     "a claim that keeps the old push": [Edit("shard/membership.rs", "slot.take_push();", "")],
     "writes applied after the gradients": [
@@ -137,7 +137,7 @@ BUGS = {
     ],
     "an update that trusts where a pull found a row": [
         Edit(
-            "store/sparse.rs",
+            "store/sparse/update.rs",
             "let values = self.rows.get_if_of(row, key);",
             "let values = (row < self.rows.len()).then(|| self.rows.get(row));",
         )
