@@ -84,7 +84,7 @@ class Client(RankBase):
 
         With `next_step`, the result is the one that a pull will have after this rank's next `push`.
         The rows travel while the ranks compute, and only those that the step changes are sent again.
-        Up to 32 pulls may be in flight.
+        Up to 32 pulls may be unanswered and not dropped.
         """
         (requests, shapes), session = self._route(wanted), self._session
         pull = session.call(session.native.start_pull, requests, next_step)
@@ -121,6 +121,11 @@ class Client(RankBase):
         self, wanted: Mapping[str, ArrayLike | None]
     ) -> tuple[list[tuple[int, _native.Keys | None]], _Shapes]:
         """What to pull, and the shape of each result."""
+        if not isinstance(wanted, Mapping):
+            raise UsageError(
+                "give a dict from each table's name to its keys, or to None if it is dense, as in "
+                f'{{"items": keys, "bias": None}}, not a {type(wanted).__name__}'
+            )
         shapes: _Shapes = {}
         requests: list[tuple[int, _native.Keys | None]] = []
         for name, given in wanted.items():
@@ -154,6 +159,11 @@ class PendingPull:
         """Returns what `pull_many` does. Call it once, in the step that the pull was started for."""
         session = self._session
         if not session.native.can_wait(self._pull):
+            if session.is_finished:
+                raise UsageError(
+                    "this pull was started before finish(), or for a step after it, or has been "
+                    "waited for; wait once, before finish(), or start a new pull"
+                )
             raise UsageError(
                 "this pull is not one of the present step, or has been waited for; wait once, before "
                 "the next push, or after it for a pull with next_step=True, and not after a Restart"

@@ -2,9 +2,11 @@
 
 import collections
 import dataclasses
+import gc
 import itertools
 import random
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -396,3 +398,103 @@ def test_persistent_workers_that_have_run_ahead_of_a_break_are_refused():
         with refused("persistent workers"):
             list(batches)
     assert (len(batches), s.optimizer.steps) == (12, 18)
+
+
+def numbers_from(kind):
+    """A function that draws a number below 40 from a new generator."""
+    if kind == "torch":
+        generator = torch.Generator().manual_seed(0)
+        return lambda: int(torch.randint(40, (), generator=generator))
+    generator = {
+        "numpy": np.random.default_rng,
+        "legacy": np.random.RandomState,
+        "python": random.Random,
+    }[kind](0)
+    return lambda: int(generator.random() * 40)
+
+
+@pytest.mark.parametrize("kind", ["numpy", "legacy", "python", "torch"])
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_an_unkept_generator_keeps_its_bits(pulls, kind, is_shared, is_hidden):
+    def loops(s):
+        # The search from a loader does not enter modules, so only that of the process finds this.
+        holder = types.ModuleType("holder") if is_hidden else types.SimpleNamespace()
+        for epoch in range(2):
+            if not (epoch and is_hidden):
+                holder.number = numbers_from(kind)
+            for count, batch in enumerate(s.ahead((it + holder.number()) % 40 for it in draw(12))):
+                s.step((batch + holder.number()) % 40 if is_shared else batch)
+                if count == 6:
+                    break
+            s.losses.append(holder.number())
+
+    run_both(loops)
+    assert bool(pulls["ahead"]) != is_shared
+
+
+def test_a_late_use_of_an_unkept_generator_that_the_body_uses_too_is_refused():
+    s, generator = Script(True), np.random.default_rng(0)
+
+    def batches():
+        while True:
+            yield from draw(7, seed=int(generator.integers(100)))
+
+    with s.optimizer, refused("the same random generator"):
+        for batch in itertools.islice(s.ahead(batches()), 20):
+            s.step(batch)
+            generator.random()
+
+
+@pytest.mark.parametrize(
+    ("wrap", "objection"),
+    [
+        (enumerate, lambda: refused("that batch would be lost")),
+        (lambda stream: ((0, it) for it in stream), lambda: pytest.warns(match="batch is lost")),
+    ],
+)
+def test_a_loop_that_would_skip_an_early_batch_is_not_silent(wrap, objection):
+    s, stream = Script(True), iter(draw(20))
+    with s.optimizer:
+        for _, batch in itertools.islice(s.ahead(wrap(stream)), 6):
+            s.step(batch)
+        with objection():
+            list(s.ahead(wrap(stream)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_fresh_generator_for_each_broken_off_epoch_is_accepted():
+    def loops(s):
+        loader = DataLoader(torch.cat(draw(12)), batch_size=6)
+        for _ in range(3):
+            for batch in itertools.islice(s.ahead(it for it in loader), 6):
+                s.step(batch)
+
+    run_both(loops)
+
+
+@pytest.mark.parametrize("count", [6, 8, None])
+def test_a_loader_is_freed_without_a_garbage_collection(count):
+    s, loader = Script(True), DataLoader(torch.cat(draw(8)), batch_size=6)
+    reference = weakref.ref(loader)
+    gc.disable()
+    try:
+        with s.optimizer:
+            for batch in itertools.islice(s.ahead(s.optimizer.remaining(loader)), count):
+                s.step(batch)
+            del loader
+            assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_wrong_calls_are_explained():
+    with Script(True).optimizer as optimizer, refused("keys must be a function"):
+        optimizer.lookahead([], keys=["users"])
+    with outrigger.Client({"bias": outrigger.Dense((1,), outrigger.SGD(0.1))}) as client:
+        with refused("give a dict"):
+            client.start_pull("bias")
+        pull = client.start_pull({"bias": None})
+        client.finish()
+        with refused("before finish"):
+            pull.wait()

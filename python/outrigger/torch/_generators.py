@@ -7,7 +7,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-Generator: TypeAlias = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
+Generator: TypeAlias = (
+    torch.Generator
+    | random.Random
+    | np.random.Generator
+    | np.random.BitGenerator
+    | np.random.RandomState
+)
 States: TypeAlias = dict[str, Any]
 """Each generator's state by name. A generator without an entry is left as it is."""
 
@@ -20,7 +26,7 @@ def get_states(own: Mapping[str, Generator]) -> States:
         "torch": torch.get_rng_state(),
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
-        "own": {name: _get_state(generator) for name, generator in own.items()},
+        "own": {name: get_state(generator) for name, generator in own.items()},
     }
     for name, module in _DEVICE_MODULES.items():
         if module.is_initialized():
@@ -78,7 +84,7 @@ def _is_same(state: Any, other: Any) -> bool:
     return state == other  # type: ignore[no-any-return]
 
 
-def _get_state(generator: Generator) -> object:
+def get_state(generator: Generator) -> object:
     match generator:
         case torch.Generator():
             return generator.get_state()
@@ -86,6 +92,8 @@ def _get_state(generator: Generator) -> object:
             return generator.getstate()
         case np.random.Generator():
             return generator.bit_generator.state
+        case np.random.BitGenerator():
+            return generator.state
         case _:
             return generator.get_state(legacy=False)
 
@@ -96,5 +104,7 @@ def _set_state(generator: Generator, state: Any) -> None:
             generator.setstate(state)
         case np.random.Generator():
             generator.bit_generator.state = state
+        case np.random.BitGenerator():
+            generator.state = state
         case _:
             generator.set_state(state)

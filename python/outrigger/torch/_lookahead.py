@@ -5,6 +5,7 @@ guessed keys. `_drawing` says when a batch may be drawn early, and `_prefetch` m
 """
 
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
@@ -12,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from outrigger import _native
 from outrigger._errors import UsageError
 from outrigger._session import Session
-from outrigger.torch import _generators
+from outrigger.torch import _generators, _search
 from outrigger.torch._batch_parts import BatchParts
 from outrigger.torch._checkpoints import Checkpoints
 from outrigger.torch._drawing import Drawer, EarlyBatch, iterators_in
@@ -21,6 +22,11 @@ from outrigger.torch._table import Prefetched
 from outrigger.torch._tensors import Keys
 
 T = TypeVar("T")
+
+_SAME_ITERATOR = (
+    "give both the very same iterator, as in enumerate(lookahead(iterator)), or end the loop with "
+    "lookahead(itertools.islice(iterator, n))"
+)
 
 
 class Lookahead:
@@ -38,6 +44,7 @@ class Lookahead:
         # The loaders whose persistent workers have loaded a batch that no loop has taken.
         self._overdrawn: weakref.WeakSet[Any] = weakref.WeakSet()
         self._reported: set[str] = set()
+        self._all_generators: Mapping[str, _generators.Generator] | None = None
 
     def take(self, table: int, keys: Keys) -> Prefetched | None:
         """A lookup's rows, if a loop has started their pull."""
@@ -63,6 +70,7 @@ class Lookahead:
                 "loaded one batch more, which moves their random generators on; turn "
                 "persistent_workers off, or write lookahead(itertools.islice(loader, n))"
             )
+        self._check_for_lost_batch(items)
         drawer = Drawer(self, source, items)
         drawer.early = next((early for it, early in self._leftovers if it is items), None)
         self._leftovers = [it for it in self._leftovers if it[0] is not items]
@@ -78,10 +86,30 @@ class Lookahead:
         finally:
             if loop in self._loops:
                 self._loops.remove(loop)
-                if drawer.early and items is source:
-                    self._leftovers.append((source, drawer.early))
-                elif drawer.early and has_workers and not drawer.early.error:
+                if drawer.early and not has_workers and _outlives_loop(items, source):
+                    self._leftovers.append((items, drawer.early))
+                elif drawer.early and drawer.early.error:
+                    # Its traceback is part of a cycle, which would keep the loader alive.
+                    drawer.early.error = None
+                elif drawer.early and has_workers:
                     self._overdrawn.add(source)
+
+    def _check_for_lost_batch(self, items: object) -> None:
+        """Objects to a loop that would skip the batch which an earlier loop has drawn early."""
+        for earlier, early in self._leftovers:
+            if earlier is items or isinstance(early.error, StopIteration):
+                continue
+            if _share_an_iterator(iterators_in(earlier), iterators_in(items)):
+                raise UsageError(
+                    "an earlier lookahead() was broken off after it had drawn one more batch from the "
+                    f"iterator that this one draws from, so that batch would be lost; {_SAME_ITERATOR}"
+                )
+            if _share_an_iterator(_search.near(earlier), _search.near(items)):
+                warnings.warn(
+                    "an earlier lookahead() was broken off after it had drawn one more batch; if this "
+                    f"one goes on with the same stream, that batch is lost; {_SAME_ITERATOR}",
+                    stacklevel=3,
+                )
 
     def after_step(self) -> None:
         if self._leftovers:
@@ -96,6 +124,11 @@ class Lookahead:
         """Forgets all loops, since the script starts again or has left the job."""
         self._loops, self._leftovers = [], []
         self._overdrawn.clear()
+
+    def all_generators(self) -> Mapping[str, _generators.Generator]:
+        if self._all_generators is None:
+            self._all_generators = _search.all_generators()
+        return self._all_generators
 
     def activity(self) -> object:
         levels = self._checkpoints.loops.levels
@@ -207,6 +240,16 @@ class _Rhythm:
     def expected_steps(self) -> int:
         """The steps that the coming iteration will probably take."""
         return self._steps_at_once if self._iterations_since_step + 1 == self._period else 0
+
+
+def _outlives_loop(items: object, source: object) -> bool:
+    """Whether a source's iterator is the source itself, or one that the source stores."""
+    return any(it is items for it in (source, *getattr(source, "__dict__", {}).values()))
+
+
+def _share_an_iterator(objects: list[object], others: list[object]) -> bool:
+    known = set(map(id, others))
+    return any(id(it) in known and hasattr(type(it), "__next__") for it in objects)
 
 
 def _is_held(iterators: list[object]) -> bool:

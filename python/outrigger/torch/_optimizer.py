@@ -156,6 +156,11 @@ class Optimizer(torch.optim.Optimizer, RankBase):
             keys: For a script that computes its keys, a function from a batch to those keys: a
                 tensor, a `KeyedJaggedTensor`, or a tuple or dict of them. It must change nothing.
         """
+        if not (keys is None or callable(keys)):
+            raise UsageError(
+                "keys must be a function from a batch to its keys, as in "
+                f'keys=lambda batch: batch["user"] % 1000, not a {type(keys).__name__}'
+            )
         if (inner := _loops.batches_of(batches)) is not None:
             return self.remaining(self.lookahead(inner, keys))
         return Batches(self._job.lookahead, batches, keys)
