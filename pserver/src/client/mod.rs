@@ -247,7 +247,7 @@ impl Client {
         driver.wait(|session, _| session.poll_pulled(&pull))
     }
 
-    /// Starts a [`pull`](Self::pull), and returns at once. Up to 32 pulls may be in flight.
+    /// Starts a [`pull`](Self::pull), and returns at once. Up to 32 pulls may be unanswered.
     pub fn start_pull(&mut self, wants: &[Want<'_>]) -> Result<PendingPull, Error> {
         self.start(wants, false)
     }
