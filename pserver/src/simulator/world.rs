@@ -338,7 +338,10 @@ impl World {
                 // The replaced process slept until its lists, or the job, were out of date.
                 Error::Inconsistent(cause) => cause.contains("no checkpoint is on every shard"),
                 Error::Transport(_) => self.records[rank as usize].is_some(),
-                _ => false,
+                // Two replaced processes outlived the job, and kept rolling a shard back and forth.
+                _ => {
+                    error.kind() == FailureKind::Timeout && self.records.iter().all(Option::is_some)
+                }
             },
             _ => false,
         }
