@@ -47,11 +47,15 @@ impl Transport for Tcp {
     }
 
     fn connect(&self, peer: SocketAddr) -> Result<Box<dyn Channel>, Disconnect> {
-        Ok(channel(TcpStream::connect(peer)?, peer)?)
+        let socket = new_socket(peer)?;
+        match socket.connect(&peer.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error.into()),
+            _ => Ok(channel(TcpStream::from_std(socket.into()))?),
+        }
     }
 
     fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>> {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        let socket = new_socket(address)?;
         // A restarted server must get its port back while old connections linger.
         socket.set_reuse_address(true)?;
         socket.bind(&address.into())?;
@@ -61,14 +65,21 @@ impl Transport for Tcp {
     }
 }
 
-fn channel(stream: TcpStream, peer: SocketAddr) -> io::Result<Box<dyn Channel>> {
+/// A socket that will dial `address`, or listen there.
+fn new_socket(address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    if address.ip().is_loopback() {
+        // Nothing is congested on loopback, where an algorithm that paces its packets, such as BBR,
+        // only slows a stream. An open connection would keep its pacing, so choose Reno now. A host
+        // that forbids Reno keeps its own choice.
+        let _ = socket.set_tcp_congestion(b"reno");
+    }
+    Ok(socket)
+}
+
+fn channel(stream: TcpStream) -> io::Result<Box<dyn Channel>> {
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
-    if peer.ip().is_loopback() || peer.ip() == stream.local_addr()?.ip() {
-        // Nothing is congested within a host, and an algorithm that paces its packets, such as
-        // BBR, only slows a stream there. A host that forbids Reno keeps its own choice.
-        let _ = SockRef::from(&stream).set_tcp_congestion(b"reno");
-    }
     Ok(Box::new(StreamChannel::new(stream)))
 }
 
@@ -138,7 +149,7 @@ impl Listener for ListeningSocket {
     fn accept(&mut self) -> io::Result<Option<(Box<dyn Channel>, SocketAddr)>> {
         loop {
             match self.socket.accept() {
-                Ok((stream, peer)) => return Ok(Some((channel(stream, peer)?, peer))),
+                Ok((stream, peer)) => return Ok(Some((channel(stream)?, peer))),
                 Err(error) => match error.kind() {
                     ErrorKind::WouldBlock => return Ok(None),
                     ErrorKind::Interrupted => {}
@@ -171,8 +182,7 @@ mod tests {
         let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let stream = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         stream.shutdown(std::net::Shutdown::Write).unwrap();
-        let peer = listener.local_addr().unwrap();
-        let mut channel = channel(TcpStream::from_std(stream), peer).unwrap();
+        let mut channel = channel(TcpStream::from_std(stream)).unwrap();
         // A blocked SIGPIPE stays pending, although the process ignores the signal.
         // SAFETY: zeros are an empty set, and the mask is this thread's alone.
         let mut signals = unsafe {
@@ -202,8 +212,7 @@ mod tests {
         socket.connect(&own).unwrap();
         socket.set_nonblocking(true).unwrap();
 
-        let mut channel =
-            channel(TcpStream::from_std(socket.into()), own.as_socket().unwrap()).unwrap();
+        let mut channel = channel(TcpStream::from_std(socket.into())).unwrap();
         assert_eq!(channel.receive().unwrap_err().to_string(), "the socket reached itself");
         drop(channel);
         Tcp.listen(own.as_socket().unwrap()).unwrap();
