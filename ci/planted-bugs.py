@@ -78,7 +78,11 @@ BUGS = {
         Edit("store/dirty_tracker.rs", "|next| row >= next)", "|next| row < next)")
     ],
     "an expired row that lives until it is swept": [
-        Edit("store/sparse/update.rs", "|values| !now.has_expired(values, self.evict_after)", "|_| true")
+        Edit(
+            "store/sparse/update.rs",
+            "|values| !now.has_expired(values, self.evict_after)",
+            "|_| true",
+        )
     ],
     "a claim that keeps the old push": [Edit("shard/membership.rs", "slot.take_push();", "")],
     "writes applied after the gradients": [
