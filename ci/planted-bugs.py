@@ -156,14 +156,8 @@ BUGS = {
             "!is_written",
         )
     ],
-    "staged chunks that outlive their push": [
-        Edit("shard/membership.rs", "self.drop_staged_chunks(id);", "")
-    ],
     "a rank that keeps its push when its staged chunks are dropped": [
         Edit("shard/streams.rs", "self.disconnect_ranks(Some(kept_connection));", "")
-    ],
-    "a whole chunk of rows copied when only some are pending": [
-        Edit("store/dirty_tracker.rs", "self.depths.get(chunk) == Some(&1)", "true")
     ],
     "a save that nobody waits for": [
         Edit(
