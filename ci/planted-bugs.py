@@ -162,8 +162,36 @@ BUGS = {
     "a save that nobody waits for": [
         Edit(
             "client/session/pushing.rs",
-            "if makes_checkpoint {",
-            "if makes_checkpoint && step.kind != StepKind::Save {",
+            "if may_make_checkpoint {",
+            "if may_make_checkpoint && kind != StepKind::Save {",
+        )
+    ],
+    "a checkpoint skipped although one shard has it": [
+        Edit(
+            "client/session/checkpoints.rs",
+            "&& !self.peers.iter().any(|peer| peer.checkpoints.contains(&next))",
+            "",
+        )
+    ],
+    "a shard that skips a checkpoint by its own clock": [
+        Edit(
+            "shard/steps.rs",
+            "self.ranks.iter().all(|(_, slot)| slot.push.may_skip_checkpoint)",
+            "self.wants_pause()",
+        )
+    ],
+    "a log that forgets the pushes before a skipped checkpoint": [
+        Edit(
+            "client/session/log.rs",
+            "self.last_common_checkpoint.min(two_periods_ago)",
+            "two_periods_ago",
+        )
+    ],
+    "a list that comes before its version": [
+        Edit(
+            "shard/membership.rs",
+            " || self.state.expect_loaded().store.version() < version",
+            " || version == u64::MAX",
         )
     ],
 }

@@ -16,6 +16,9 @@ pub struct Job {
     pub settings: ::prost::alloc::vec::Vec<Setting>,
     #[prost(bytes = "vec", tag = "7")]
     pub description: ::prost::alloc::vec::Vec<u8>,
+    /// Periodic checkpoints may be skipped. This counts only with `period_is_suggested`.
+    #[prost(bool, tag = "8")]
+    pub period_is_minimum: bool,
 }
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Setting {
@@ -314,7 +317,7 @@ pub mod request {
         #[prost(message, tag = "6")]
         Pull(super::Pull),
         #[prost(message, tag = "7")]
-        List(super::Empty),
+        List(super::List),
         #[prost(message, tag = "8")]
         Scan(super::Scan),
         #[prost(uint32, tag = "9")]
@@ -428,6 +431,12 @@ pub struct RunInfo {
     pub id: u64,
     #[prost(uint64, tag = "2")]
     pub period: u64,
+}
+/// Asks for a shard's checkpoints, once the shard has reached `version` and is writing none.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct List {
+    #[prost(uint64, tag = "1")]
+    pub version: u64,
 }
 /// The versions of a shard's checkpoints. It answers both List and Claim.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -573,6 +582,9 @@ pub struct Close {
     /// The rank has work left after this step.
     #[prost(bool, tag = "4")]
     pub has_more: bool,
+    /// If the period is over, this rank can do without the checkpoint. It is skipped if all ranks say so.
+    #[prost(bool, tag = "5")]
+    pub may_skip_checkpoint: bool,
 }
 /// Body: the keys of each part. The parts of sparse tables come first.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -607,6 +619,15 @@ pub struct Pulled {
     /// Empty, or a count for each sparse part.
     #[prost(uint64, repeated, tag = "3")]
     pub changed_rows: ::prost::alloc::vec::Vec<u64>,
+    /// The shard's checkpoints. Empty if they are the same as in this connection's last Pulled.
+    #[prost(uint64, repeated, tag = "4")]
+    pub checkpoints: ::prost::alloc::vec::Vec<u64>,
+    /// A checkpoint of this version, or of an earlier one, is not on disk yet.
+    #[prost(bool, tag = "5")]
+    pub is_writing: bool,
+    /// The shard asks the ranks to skip a periodic checkpoint, since its last one was too recent.
+    #[prost(bool, tag = "6")]
+    pub wants_pause: bool,
 }
 /// Asks for up to `limit` rows of a sparse table, with keys above `after`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]

@@ -39,9 +39,14 @@ pub enum Content {
 }
 
 impl StepKind {
-    /// Whether a step of this kind from version `step` makes a checkpoint.
-    pub(crate) fn makes_checkpoint(self, step: u64, period: u64) -> bool {
-        matches!(self, Self::Save | Self::Last) || (step + 1).is_multiple_of(period)
+    /// Whether a step of this kind makes a checkpoint whatever the period.
+    pub(crate) fn always_makes_checkpoint(self) -> bool {
+        matches!(self, Self::Save | Self::Last)
+    }
+
+    /// Whether a step of this kind from version `step` makes a checkpoint, unless that is skipped.
+    pub(crate) fn may_make_checkpoint(self, step: u64, period: u64) -> bool {
+        self.always_makes_checkpoint() || (step + 1).is_multiple_of(period)
     }
 
     /// The kind's name, to follow "this step is" in a message.

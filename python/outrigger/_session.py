@@ -181,33 +181,23 @@ class Session:
         """Takes a step. With `gradients` of None, this rank does not count in the step's mean."""
         self.check_not_done()
         packed = self._pack_if_needed(state, self.steps + 1, is_done=False)
-        self.call(
-            self.native.push,
-            gradients or {},
-            int(gradients is not None),
-            packed,
-            writes=writes,
-            optimizers=optimizers or {},
-            has_more=gradients is None,
+        self._push(
+            packed, writes, gradients=gradients, optimizers=optimizers, has_more=gradients is None
         )
         self.steps += 1
-        self._after_push(packed)
 
     def fill(
         self, state: State, writes: Writes = (), kind: Literal["update", "load"] = "update"
     ) -> None:
         """Takes a filler step, which has no gradients and does not count in `steps`."""
         packed = self._pack_if_needed(state, self.steps, is_done=False)
-        self.call(self.native.push, {}, 0, packed, kind=kind, writes=writes, has_more=True)
-        self._after_push(packed)
+        self._push(packed, writes, kind=kind, has_more=True)
 
     def save(self, state: State, writes: Writes = ()) -> None:
         """Makes a checkpoint now, together with all other ranks, and waits until it is on disk."""
         packed = self._pack(state, self.steps, is_done=False)
-        self.call(self.native.push, {}, 0, packed, kind="save", writes=writes)
-        self.version += 1
+        self._push(packed, writes, kind="save")
         self.call(self.native.wait_until_saved)
-        self._after_push(packed)
 
     def wait_for_all(self, state: State, writes: Writes = ()) -> None:
         """Takes empty steps until every rank has run out of batches."""
@@ -215,9 +205,8 @@ class Session:
             if self.is_done and self.call(self.native.last_step) == (0, False):
                 break
             packed = self._pack_if_needed(state, self.steps, is_done=True)
-            self.call(self.native.push, {}, 0, packed, writes=writes)
+            self._push(packed, writes)
             self.is_done, writes = True, ()
-            self._after_push(packed)
 
     def finish(self, state: State, writes: Writes = ()) -> None:
         self.wait_for_all(state, writes)
@@ -303,7 +292,30 @@ class Session:
         # The interpreter sets this when an exception ends the script.
         self.close(has_failed=hasattr(sys, "last_value"))
 
-    def _after_push(self, packed: bytes) -> None:
+    def _push(
+        self,
+        packed: bytes,
+        writes: Writes,
+        *,
+        gradients: dict[int, _native.Gradient] | None = None,
+        optimizers: dict[int, OptimizerSpec] | None = None,
+        kind: Literal["update", "load", "save"] = "update",
+        has_more: bool = False,
+    ) -> None:
+        # State files, and what the job started with, are kept for a number of checkpoints. So none of
+        # those checkpoints may be skipped.
+        holds_start = self._initial_pages is not None or bool(self._initial_state)
+        self.call(
+            self.native.push,
+            gradients or {},
+            int(gradients is not None),
+            packed,
+            kind=kind,
+            writes=writes,
+            optimizers=optimizers or {},
+            has_more=has_more,
+            insists_on_checkpoint=holds_start or _state.is_in_file(packed),
+        )
         self.version += 1
         if packed:
             self._checkpoints += 1

@@ -42,26 +42,31 @@ def check_size(state: bytes, folder: RankFolder | None) -> None:
 
 def pack(rank: RankState, version: int, folder: RankFolder | None) -> bytes:
     check_size(rank.state, folder)
-    is_in_file = len(rank.state) > _MAX_INLINE_BYTES
+    has_file = len(rank.state) > _MAX_INLINE_BYTES
     body = rank.state
-    if folder and is_in_file:
+    if folder and has_file:
         body = folder.write_state(version, _checksum(body), body).encode()
-    return _HEAD.pack(_TAG, is_in_file, rank.steps, rank.is_done) + body
+    return _HEAD.pack(_TAG, has_file, rank.steps, rank.is_done) + body
+
+
+def is_in_file(packed: bytes) -> bool:
+    """Whether `pack` has put the state into the rank's folder."""
+    return bool(packed) and bool(_HEAD.unpack_from(packed)[1])
 
 
 def unpack(packed: bytes, folder: RankFolder | None, updates: int) -> RankState:
     """Reverses `pack`. `updates` counts the job's steps after its loads, for format 1."""
     if packed.startswith(_TAG) and len(packed) >= _HEAD.size:
-        _, is_in_file, steps, is_done = _HEAD.unpack_from(packed)
+        _, has_file, steps, is_done = _HEAD.unpack_from(packed)
         state = packed[_HEAD.size :]
     elif packed.startswith(_TAG_1) and len(packed) >= _HEAD_1.size:
-        _, is_in_file, steps = _HEAD_1.unpack_from(packed)
+        _, has_file, steps = _HEAD_1.unpack_from(packed)
         state, is_done, steps = packed[_HEAD_1.size :], steps >= 0, updates if steps < 0 else steps
     else:
         raise FatalError(
             "this rank's state was saved by another program or a later release; run that one"
         )
-    if is_in_file:
+    if has_file:
         if not folder:
             raise UsageError("this rank's state lies in its save_dir; give the earlier one")
         state = _read_file(folder, state.decode(errors="replace"))

@@ -318,6 +318,7 @@ impl Client {
     #[pyo3(signature = (
         gradients, sample_count, state, *,
         kind = "update", writes = Vec::new(), optimizers = BTreeMap::new(), has_more = false,
+        insists_on_checkpoint = false,
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
     fn push(
@@ -330,8 +331,10 @@ impl Client {
         writes: Vec<Py<Write>>,
         optimizers: BTreeMap<usize, Bound<'_, PyAny>>,
         has_more: bool,
+        insists_on_checkpoint: bool,
     ) -> PyResult<()> {
         let mut step = Step::update(for_tables(&gradients)?, sample_count);
+        step.insists_on_checkpoint = insists_on_checkpoint;
         (step.kind, step.has_more) = (step::kind_named(kind)?, has_more);
         for write in &writes {
             step.writes.push(write.get().0.get()?.clone());

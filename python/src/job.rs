@@ -9,8 +9,8 @@ use pyo3::prelude::*;
 use crate::config::Settings;
 use crate::table;
 
-/// A job's checkpoint period is fixed before any batch is seen, so it assumes this many rows of
-/// each sparse table in a push.
+/// A job's shortest checkpoint period is fixed before any batch is seen, so it assumes this many
+/// rows of each sparse table in a push. With fewer, the job skips checkpoints.
 const ASSUMED_ROWS_PER_PUSH: u64 = 10_000;
 
 /// The key of the earlier job's id among the job's settings. Checkpoints store it, so it never changes.
@@ -27,7 +27,10 @@ pub fn new(settings: &Settings, tables: Vec<(String, Bound<'_, PyAny>)>) -> PyRe
     if settings.has_filler_steps {
         // The filler step that ends a period does not count among its batches. A job that began
         // without filler steps keeps its period.
-        job.checkpoint_period = Period::Suggested(job.checkpoint_period.steps().saturating_add(1));
+        job.checkpoint_period = match job.checkpoint_period {
+            Period::AtLeast(steps) => Period::AtLeast(steps + 1),
+            fixed => Period::Suggested(fixed.steps().saturating_add(1)),
+        };
     }
     Ok(job)
 }

@@ -82,7 +82,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         "shards": shards,
         "replay_memory": flags.replay_memory(),
     });
-    let measures = "a whole step of push, SGD and pull, with a checkpoint every K";
+    let measures = "a whole step of push, SGD and pull, with a checkpoint at most every K";
     let context = results::context(measures, peer, settings, &flags.connection, Vec::new());
     let token = Secret::random_token();
     let options = if flags.pservers.is_empty() {

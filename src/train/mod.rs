@@ -103,7 +103,7 @@ struct ClusterFlags {
     /// Which of them this is, from 0
     #[arg(long, value_name = "N", default_value = "0")]
     trainer_id: u32,
-    /// Steps between checkpoints [default: 100 to 400, or down to 8 if --replay_memory is short]
+    /// Steps between checkpoints [default: 8 to 400, and more while the last one is recent]
     #[arg(long, value_name = "N")]
     saving_period_by_batches: Option<NonZeroU64>,
     /// Memory for past pushes, from which a restarted pserver catches up [default: 1GiB, and at most a quarter of what its host or cgroup has]

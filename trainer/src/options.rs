@@ -37,7 +37,8 @@ pub struct Options {
     pub passes: Option<u64>,
     /// Overrides the model file's samples per step and trainer.
     pub batch_size: Option<NonZeroU32>,
-    /// The steps between checkpoints. By default, as many as `replay_memory` allows.
+    /// The steps between checkpoints. By default it depends on the size of a push, and
+    /// checkpoints may be skipped.
     pub checkpoint_period: Option<NonZeroU64>,
     /// The bytes of past pushes that the client may hold.
     pub replay_memory: u64,

@@ -18,7 +18,7 @@ use crate::error::{Error, Location, Result};
 use crate::folder::Folder;
 use crate::json::to_json;
 use crate::metrics::Metrics;
-use crate::model::{Description, Graph, ModelFile, Op};
+use crate::model::{Description, Graph, ModelFile};
 use crate::option_names::TRAIN_DATA;
 use crate::options::Options;
 use crate::pinned_inputs::PinnedInputs;
@@ -31,8 +31,6 @@ pub(crate) const REPORT_FILE_NAME: &str = "result.json";
 /// If they are not up by then, the rank reads its data meanwhile, and so can report bad input
 /// without them.
 const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(3);
-/// The most products of a dense weight and an input in a step that counts as quick.
-const MAX_QUICK_STEP_PRODUCTS: usize = 1 << 17;
 
 /// The result of a finished job, as one rank reports it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -345,9 +343,6 @@ impl Trainer {
         job.seed = self.options.seed;
         job.checkpoint_period = match self.options.checkpoint_period {
             Some(period) => Period::Exactly(period.get()),
-            None if self.has_quick_steps() => {
-                Period::fitting_quick_steps(self.push_bytes(), self.options.replay_memory)
-            }
             None => Period::fitting(self.push_bytes(), self.options.replay_memory),
         };
         job.settings =
@@ -359,16 +354,6 @@ impl Trainer {
     /// The number of records that the rank with the largest share of the data reads.
     fn records_in_largest_share(&self) -> u64 {
         self.train_set.size().records.div_ceil(self.options.share().ranks.into())
-    }
-
-    /// Whether the layers have so little to compute that a step's time is that of its rows.
-    fn has_quick_steps(&self) -> bool {
-        let dense = self.graph.parameters.iter().filter(|parameter| !parameter.is_sparse());
-        let dense_len: usize = dense.map(|parameter| parameter.len()).sum();
-        // These layers use a weight or a row many times for each sample.
-        let reuses = |op: &Op| matches!(op, Op::Conv(_) | Op::Windows(_) | Op::AllPairs(_));
-        dense_len.saturating_mul(self.settings.batch_size) <= MAX_QUICK_STEP_PRODUCTS
-            && !self.graph.nodes.iter().any(|node| reuses(&node.op))
     }
 
     /// The size of a push for an average batch in which no key repeats.

@@ -92,7 +92,7 @@ impl ClientDriver {
     pub fn wait_until<T>(
         &mut self,
         deadline: Option<Instant>,
-        poll: impl FnMut(&mut Session, Instant) -> Result<Option<T>, Error>,
+        poll: impl FnMut(&mut Session) -> Result<Option<T>, Error>,
     ) -> Result<Option<T>, Error> {
         let result = self.drive(deadline, poll);
         self.counters.time_waiting += std::mem::take(&mut self.counters.waited);
@@ -104,13 +104,13 @@ impl ClientDriver {
     fn drive<T>(
         &mut self,
         deadline: Option<Instant>,
-        mut poll: impl FnMut(&mut Session, Instant) -> Result<Option<T>, Error>,
+        mut poll: impl FnMut(&mut Session) -> Result<Option<T>, Error>,
     ) -> Result<Option<T>, Error> {
         let start = Instant::now();
         let mut now = start;
         loop {
             self.take_failure()?;
-            if let Some(result) = poll(&mut self.session, now)? {
+            if let Some(result) = poll(&mut self.session)? {
                 return Ok(Some(result));
             }
             if deadline.is_some_and(|deadline| now >= deadline) {
@@ -128,7 +128,7 @@ impl ClientDriver {
             if !self.turn(now) {
                 let interrupt_check_at =
                     self.interrupt.as_ref().map(|interrupt| interrupt.next_check);
-                let timers = [self.wake_at(), self.session.wake_at(), deadline, interrupt_check_at];
+                let timers = [self.wake_at(), deadline, interrupt_check_at];
                 self.sleep(timers.into_iter().flatten().min());
                 now = Instant::now();
                 self.counters.waited = now - start;
@@ -139,7 +139,7 @@ impl ClientDriver {
     /// Drives the links until `poll` gives a result.
     pub fn wait<T>(
         &mut self,
-        poll: impl FnMut(&mut Session, Instant) -> Result<Option<T>, Error>,
+        poll: impl FnMut(&mut Session) -> Result<Option<T>, Error>,
     ) -> Result<T, Error> {
         Ok(self.wait_until(None, poll)?.expect("only a deadline ends a wait without a result"))
     }

@@ -122,10 +122,10 @@ impl Client {
 
     /// Whether the next [`push`](Self::push) or [`load`](Self::load) will ask for the state.
     pub fn needs_state(&self) -> bool {
-        self.driver.peek().session.makes_checkpoint(StepKind::Update)
+        self.driver.peek().session.may_make_checkpoint(StepKind::Update)
     }
 
-    /// The joined job's number of steps from one checkpoint to the next. It differs from a
+    /// The joined job's fewest steps from one checkpoint to the next. It differs from a
     /// [suggested](crate::Period::Suggested) period if the job began with another.
     pub fn checkpoint_period(&self) -> Result<u64, Error> {
         let driver = self.driver.peek();
@@ -162,7 +162,7 @@ impl Client {
         driver.session.describe(Describe { allow_vacant: false })?;
         // A missing shard has a deadline and a message of its own, which must come first.
         let deadline = Instant::now().checked_add(self.timeout.saturating_add(LEAVE_TIMEOUT));
-        let job = driver.wait_until(deadline, |session, _| session.poll_described())?.flatten();
+        let job = driver.wait_until(deadline, |session| session.poll_described())?.flatten();
         job.ok_or_else(|| Error::gave_up(FailureKind::Timeout, format!(
                 "rank 0 has not brought the job to the shards within {:?}; start it, or raise {RECONNECT_TIMEOUT}",
                 self.timeout
@@ -177,14 +177,14 @@ impl Client {
     pub fn stored_job(&mut self) -> Result<Option<Job>, Error> {
         let mut driver = self.driver.enter();
         driver.session.describe(Describe { allow_vacant: true })?;
-        driver.wait(|session, _| session.poll_described())
+        driver.wait(|session| session.poll_described())
     }
 
     /// Waits up to `timeout` for a connection to shard 0, and says whether there is one. A caller can
     /// thus do other work first, in place of waiting in [`stored_job`](Self::stored_job).
     pub fn reaches_first_shard(&mut self, timeout: Duration) -> Result<bool, Error> {
         let is_connected =
-            |session: &mut session::Session, _| Ok(session.is_connected(0).then_some(()));
+            |session: &mut session::Session| Ok(session.is_connected(0).then_some(()));
         let deadline = Instant::now().checked_add(timeout);
         Ok(self.driver.enter().wait_until(deadline, is_connected)?.is_some())
     }
@@ -203,7 +203,7 @@ impl Client {
 
     /// After [`Error::StartOver`], says where to take up the job again.
     pub fn resume(&mut self) -> Result<Resume, Error> {
-        self.driver.enter().wait(|session, _| session.poll_resumed())
+        self.driver.enter().wait(|session| session.poll_resumed())
     }
 
     /// Merges repeated keys and groups them by shard. The result serves any sparse table.
@@ -244,7 +244,7 @@ impl Client {
     pub fn pull(&mut self, wants: &[Want<'_>]) -> Result<Pulled, Error> {
         let mut driver = self.driver.enter();
         let pull = driver.session.start_pull(wants, false)?;
-        driver.wait(|session, _| session.poll_pulled(&pull))
+        driver.wait(|session| session.poll_pulled(&pull))
     }
 
     /// Starts a [`pull`](Self::pull), and returns at once. Up to 32 pulls may be unanswered.
@@ -262,11 +262,11 @@ impl Client {
     /// # use outrigger_pserver::*;
     /// fn train(client: &mut Client, batches: &[Keys]) -> Result<(), Error> {
     ///     let mut pull = client.start_pull(&[Want::Rows(0, &batches[0])])?;
-    ///     for pair in batches.windows(2) {
-    ///         let next = client.start_pull_ahead(&[Want::Rows(0, &pair[1])])?;
+    ///     for (index, keys) in batches.iter().enumerate() {
+    ///         let ahead = batches.get(index + 1).map(|next| client.start_pull_ahead(&[Want::Rows(0, next)]));
     ///         let gradient = client.wait(&pull)?.values.remove(0);
-    ///         client.push(vec![Gradient::Rows(0, pair[0].clone(), gradient)], 1, Vec::new)?;
-    ///         pull = next;
+    ///         client.push(vec![Gradient::Rows(0, keys.clone(), gradient)], 1, Vec::new)?;
+    ///         pull = ahead.transpose()?.unwrap_or(pull);
     ///     }
     ///     Ok(())
     /// }
@@ -286,7 +286,7 @@ impl Client {
     /// Waits for a pull that has been started, and gives its result. The pull must be one for which
     /// [`can_wait`](Self::can_wait) holds.
     pub fn wait(&mut self, pull: &PendingPull) -> Result<Pulled, Error> {
-        self.driver.enter().wait(|session, _| session.poll_pulled(pull))
+        self.driver.enter().wait(|session| session.poll_pulled(pull))
     }
 
     /// Whether `pull` is of the present step, and its result has not been taken. Ending a step
@@ -312,14 +312,14 @@ impl Client {
     ) -> Result<Rows, Error> {
         let mut driver = self.driver.enter();
         driver.session.scan(table, content, after, limit)?;
-        driver.wait(|session, _| session.poll_scanned(table, content, limit))
+        driver.wait(|session| session.poll_scanned(table, content, limit))
     }
 
     /// Gives a table's count of updates and its initializer, at the present step.
     pub fn table_state(&mut self, table: usize) -> Result<TableState, Error> {
         let mut driver = self.driver.enter();
         driver.session.inspect(table)?;
-        driver.wait(|session, _| session.poll_inspected())
+        driver.wait(|session| session.poll_inspected())
     }
 
     /// Sends some of this step's gradients ahead. They count only once [`push`](Self::push) follows.
@@ -329,8 +329,8 @@ impl Client {
 
     /// Ends this step. `samples` is the number of samples in the batch, or 0 from a rank that has no batch left.
     ///
-    /// `state` is called only if this step makes a checkpoint, and gives what [`Resume::state`] will
-    /// be at the next step. A gradient that is not finite aborts the job.
+    /// `state` is called only if this step may make a checkpoint, and gives what [`Resume::state`]
+    /// will be at the next step. A gradient that is not finite aborts the job.
     pub fn push(
         &mut self,
         gradients: Vec<Gradient>,
@@ -346,15 +346,15 @@ impl Client {
     /// After a restart, a rank must take the same steps again, saves included.
     pub fn push_step(&mut self, step: &Step, state: impl FnOnce() -> Vec<u8>) -> Result<(), Error> {
         // `state` is called without the lock, since it may take long.
-        let makes_checkpoint = self.driver.enter().session.makes_checkpoint(step.kind);
-        let state = if makes_checkpoint { state() } else { Vec::new() };
+        let needs_state = self.driver.enter().session.may_make_checkpoint(step.kind);
+        let state = if needs_state { state() } else { Vec::new() };
         self.send(step, Some(&state))
     }
 
     /// Waits until the latest checkpoint that this rank's steps have made, such as that of a
     /// [save](StepKind::Save), is on every shard's disk. A restart then begins there or later.
     pub fn wait_until_saved(&mut self) -> Result<(), Error> {
-        self.driver.enter().wait(|session, now| session.poll_saved(now))
+        self.driver.enter().wait(|session| session.poll_saved())
     }
 
     /// Ends this step by replacing weights with `values`, to import a model. A load counts as no
@@ -380,7 +380,7 @@ impl Client {
         if !self.driver.enter().session.is_finished() {
             self.push_step(&Step::new(StepKind::Last), state)?;
         }
-        self.driver.enter().wait(|session, now| session.poll_finished(now))
+        self.driver.enter().wait(|session| session.poll_finished())
     }
 
     /// Tells the shards that answer within three seconds that this rank has recorded its result.
@@ -437,7 +437,7 @@ impl Client {
     /// `state` this ends the step, and otherwise the gradients are sent ahead.
     fn send(&self, step: &Step, state: Option<&[u8]>) -> Result<(), Error> {
         let mut driver = self.driver.enter();
-        driver.wait(|session, now| session.poll_may_push(state.map(|_| step.kind), now))?;
+        driver.wait(|session| session.poll_may_push(state.map(|_| step)))?;
         let (mut progress, mut keeps_up) = (driver.session.push(step, state)?, true);
         loop {
             match progress {
@@ -466,5 +466,5 @@ fn hang_up(driver: &mut ClientDriver) {
 fn wait_until_left(driver: &mut ClientDriver) {
     let deadline = Some(Instant::now() + LEAVE_TIMEOUT);
     // A trainer that is leaving has no use for an error.
-    let _ = driver.wait_until(deadline, |session, _| Ok(session.has_left().then_some(())));
+    let _ = driver.wait_until(deadline, |session| Ok(session.has_left().then_some(())));
 }

@@ -41,6 +41,8 @@ pub struct Step {
     /// Tells all ranks, through [`Pulled::has_more`](crate::Pulled::has_more), that this rank has
     /// work left.
     pub has_more: bool,
+    /// If this step ends a period, its checkpoint is not [skipped](crate::Period::AtLeast).
+    pub insists_on_checkpoint: bool,
 }
 
 /// A change to a table that runs no optimizer.

@@ -27,6 +27,7 @@ pub fn push(input: &mut FuzzInput<'_>, step: u64) -> (Push, u64) {
         .map(|table| hyperparameters(input, table))
         .collect();
     let close = Close {
+        may_skip_checkpoint: input.flag(),
         kind,
         samples: input.number(is_update.into()),
         state_len: input.number(1),

@@ -104,14 +104,14 @@ impl FuzzedShards<'_> {
                 );
             }
             ClientCall::Inspect => return Ok(session.poll_inspected()?.is_some()),
-            ClientCall::WaitUntilSaved => return Ok(session.poll_saved(self.now)?.is_some()),
+            ClientCall::WaitUntilSaved => return Ok(session.poll_saved()?.is_some()),
             ClientCall::Push(kind) => {
-                let Some(()) = session.poll_may_push(Some(kind), self.now)? else {
+                let Some(()) = session.poll_may_push(Some(&Step::new(kind)))? else {
                     return Ok(false);
                 };
                 assert!(matches!(session.push(&Step::new(kind), Some(&[]))?, PushProgress::Done));
             }
-            ClientCall::Finish => return Ok(session.poll_finished(self.now)?.is_some()),
+            ClientCall::Finish => return Ok(session.poll_finished()?.is_some()),
         }
         Ok(true)
     }
@@ -270,7 +270,16 @@ impl FuzzedShards<'_> {
                 let body_len = pull.parts.first().map_or(0, |part| dense + 8 * part.rows);
                 let progress =
                     Some(Progress { is_last: input.byte() > 250, ..Progress::default() });
-                let pulled = Pulled { id: input.number(pull.id), progress, changed_rows };
+                let pulled = Pulled {
+                    id: input.number(pull.id),
+                    progress,
+                    changed_rows,
+                    checkpoints: (0..input.byte() % 3)
+                        .map(|_| input.number(pull.version))
+                        .collect(),
+                    is_writing: input.flag(),
+                    wants_pause: input.flag(),
+                };
                 (Reply::Pulled(pulled), body_len.wrapping_add(patch_len))
             }
             (_, Some(Request::Inspect(_))) => {

@@ -45,7 +45,7 @@ impl Job {
     pub(crate) fn difference(&self, theirs: &Self) -> Option<String> {
         let period = match theirs.checkpoint_period {
             Period::Exactly(steps) => steps,
-            Period::Suggested(_) => self.checkpoint_period.steps(),
+            Period::Suggested(_) | Period::AtLeast(_) => self.checkpoint_period.steps(),
         };
         let digest = |job: &Self| blake3::hash(&job.description).to_hex()[..16].to_owned();
         field_difference("the number of trainers", self.trainers, theirs.trainers)

@@ -17,7 +17,8 @@ impl Job {
             seed: self.seed,
             tables: self.tables.iter().map(Table::to_wire).collect(),
             period: self.checkpoint_period.steps(),
-            period_is_suggested: matches!(self.checkpoint_period, Period::Suggested(_)),
+            period_is_suggested: !matches!(self.checkpoint_period, Period::Exactly(_)),
+            period_is_minimum: matches!(self.checkpoint_period, Period::AtLeast(_)),
             settings: self.settings.iter().map(setting).collect(),
             description: self.description.clone(),
         }
@@ -26,7 +27,11 @@ impl Job {
     /// Converts a job from protobuf, and validates it.
     pub(crate) fn from_wire(job: wire::Job) -> Result<Self, String> {
         let tables = job.tables.into_iter().map(Table::from_wire).collect::<Option<_>>();
-        let period = if job.period_is_suggested { Period::Suggested } else { Period::Exactly };
+        let period = match (job.period_is_suggested, job.period_is_minimum) {
+            (false, _) => Period::Exactly,
+            (true, false) => Period::Suggested,
+            (true, true) => Period::AtLeast,
+        };
         let job = Self {
             trainers: job.trainers,
             seed: job.seed,

@@ -49,7 +49,7 @@ impl Job {
             trainers,
             seed: 0,
             tables,
-            checkpoint_period: Period::Suggested(Period::MAX_DEFAULT),
+            checkpoint_period: Period::AtLeast(Period::MAX_DEFAULT),
             settings: Vec::new(),
             description: Vec::new(),
         }
@@ -64,12 +64,14 @@ pub enum Period {
     Exactly(u64),
     /// Use this period for a new job. A job that has already begun keeps its own period.
     Suggested(u64),
+    /// As `Suggested`, but the job skips a checkpoint that would follow the last one too closely, as
+    /// long as the trainers have the replay memory for that. Large tables then spend about a tenth of
+    /// the time on checkpoints, however quick the steps are.
+    AtLeast(u64),
 }
 
 impl Period {
     const MAX_DEFAULT: u64 = 400;
-    /// This many quick steps take less than half a second to compute again.
-    const MAX_FOR_QUICK_STEPS: u64 = 4000;
     /// A restarted shard replays about one period's pushes. It replays this many bytes in well
     /// under a second.
     const QUICK_REPLAY_BYTES: u64 = 96 << 20;
@@ -80,30 +82,20 @@ impl Period {
     /// again after a crash.
     const MIN_DEFAULT: u64 = 8;
 
-    /// Suggests a period for a rank that pushes `push_bytes` in each step: from 100 to 400 steps,
+    /// Suggests a shortest period for a rank that pushes `push_bytes` in each step: from 100 to 400 steps,
     /// so that it replays quickly. The period shrinks to as few as 8 steps if two periods' pushes
     /// would not fit in `replay_memory` bytes.
     pub fn fitting(push_bytes: u64, replay_memory: u64) -> Self {
-        Self::fitting_up_to(Self::MAX_DEFAULT, push_bytes, replay_memory)
-    }
-
-    /// As [`fitting`](Self::fitting), but up to 4,000 steps. Use it if computing a step takes about
-    /// as long as sending it, as in a linear model.
-    pub fn fitting_quick_steps(push_bytes: u64, replay_memory: u64) -> Self {
-        Self::fitting_up_to(Self::MAX_FOR_QUICK_STEPS, push_bytes, replay_memory)
-    }
-
-    fn fitting_up_to(max_steps: u64, push_bytes: u64, replay_memory: u64) -> Self {
         let steps_in = |bytes: u64| bytes / push_bytes.max(1);
         let quick_replay_steps =
-            steps_in(Self::QUICK_REPLAY_BYTES).clamp(Self::MIN_FOR_QUICK_REPLAY, max_steps);
-        Self::Suggested(quick_replay_steps.min(steps_in(replay_memory / 2)).max(Self::MIN_DEFAULT))
+            steps_in(Self::QUICK_REPLAY_BYTES).clamp(Self::MIN_FOR_QUICK_REPLAY, Self::MAX_DEFAULT);
+        Self::AtLeast(quick_replay_steps.min(steps_in(replay_memory / 2)).max(Self::MIN_DEFAULT))
     }
 
     /// The period's number of steps.
     pub fn steps(self) -> u64 {
         match self {
-            Self::Exactly(steps) | Self::Suggested(steps) => steps,
+            Self::Exactly(steps) | Self::Suggested(steps) | Self::AtLeast(steps) => steps,
         }
     }
 }

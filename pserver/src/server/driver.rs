@@ -120,7 +120,7 @@ impl ShardDriver {
             };
             let is_new = matches!(event, Event::Connected { .. });
             self.shard.handle_event(id, event, now);
-            // A chunk that has just been updated goes out while it is still in cache.
+            // Staged chunks go to trainers on other hosts now, since this loop may receive for long.
             if self.shard.has_staged_chunks() {
                 self.shard.work(now, &|id| self.server.has_room(id));
             }

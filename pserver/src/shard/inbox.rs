@@ -1,5 +1,6 @@
 //! A connection's requests on their way in, and the checks before memory is given to a body.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use outrigger_transport::{Buf, BufMut, ConnectionId};
@@ -28,6 +29,8 @@ pub struct Inbox {
     pub complete: Option<(Request, Vec<Buf>)>,
     /// The pulls that are being answered, oldest first. They hold up no later request.
     pub pulls: Vec<OpenPull>,
+    /// The shard's checkpoints when it last finished a pull on this connection.
+    pub reported_checkpoints: BTreeSet<u64>,
 }
 
 /// What the peer of a connection is, judged by its latest request.

@@ -212,6 +212,7 @@ impl Shard {
         let inbox = self.inboxes.get_mut(&id).expect("the request came on an open connection");
         inbox.rank = Some(rank);
         inbox.pulls.clear();
+        inbox.reported_checkpoints.clear();
         self.metrics.note_join(rank, inbox.host, is_reconnection);
         Ok(())
     }
@@ -227,10 +228,10 @@ impl Shard {
         self.send(id, Reply::Greeted(greeted), Vec::new());
     }
 
-    /// Names the shard's checkpoints, once none is being written.
-    pub(super) fn list(&mut self, id: ConnectionId) -> DispatchResult {
+    /// Names the shard's checkpoints, once the shard has reached `version` and is writing none.
+    pub(super) fn list(&mut self, id: ConnectionId, version: u64) -> DispatchResult {
         self.rank_of(id)?;
-        if self.write.is_some() {
+        if self.write.is_some() || self.state.expect_loaded().store.version() < version {
             return Ok(Dispatch::Deferred);
         }
         let checkpoints = self.listed_versions();
@@ -240,7 +241,7 @@ impl Shard {
         self.reply(id, Reply::Listed(listed), Vec::new())
     }
 
-    fn listed_versions(&self) -> Vec<u64> {
+    pub(super) fn listed_versions(&self) -> Vec<u64> {
         self.checkpoints.iter().rev().take(MAX_LISTED_CHECKPOINTS).copied().collect()
     }
 

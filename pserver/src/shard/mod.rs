@@ -3,7 +3,8 @@
 //! Events go in through `handle_*` and `work`; what to do comes out of `poll_action`. Each
 //! connection's requests are served in order, and one that cannot be served yet holds up the rest.
 //! A pull is only accepted in that order, and `work` sends its replies. While a step is applied,
-//! keys are sorted or a checkpoint is loaded, only Status and Echo are served.
+//! keys are sorted or a checkpoint is loaded, Status and Echo are the only new requests that are
+//! served. A pull that was accepted earlier may get its last reply in the middle of a step.
 
 mod deadlines;
 mod inbox;
@@ -31,7 +32,7 @@ use outrigger_transport::{Buf, BufMut, ConnectionId, Disconnect, Event, Message}
 
 use crate::checkpoint::{DiskDone, DiskTask};
 use crate::store::{Allocator, RowSums, Workers};
-use crate::wire::{Failure, Reply, Request};
+use crate::wire::{Failure, List, Reply, Request};
 use crate::{Error, Origin, Severity};
 use deadlines::Deadlines;
 use inbox::Inbox;
@@ -79,6 +80,8 @@ pub struct Shard {
     checkpoints: BTreeSet<u64>,
     /// The checkpoint that is being written. A rollback does not cancel it.
     write: Option<CheckpointWrite>,
+    /// Until this time, the shard asks the ranks to skip periodic checkpoints.
+    pause_end: Instant,
     /// The job's last version, once this process has seen it.
     last_version: Option<u64>,
     inboxes: BTreeMap<ConnectionId, Inbox>,
@@ -114,6 +117,7 @@ impl Shard {
             state: ShardState::Opening,
             checkpoints: BTreeSet::new(),
             write: None,
+            pause_end: now,
             last_version: None,
             inboxes: BTreeMap::new(),
             ranks: RankTable::default(),
@@ -202,7 +206,8 @@ impl Shard {
         let ShardState::Loaded(tables) = &self.state else { return false };
         !matches!(tables.activity, Activity::Serving)
             || self.write.as_ref().is_some_and(|write| write.can_copy_more(&tables.store))
-            || [false, true].iter().any(|&is_ahead| self.due_pulls(is_ahead, has_room).count() > 0)
+            || self.due_pulls(false, has_room).next().is_some()
+            || self.due_pulls(true, has_room).next().is_some()
     }
 
     /// Does up to about a millisecond of the long-running tasks: applying a step, sorting keys for
@@ -218,7 +223,7 @@ impl Shard {
         let ShardState::Loaded(tables) = &self.state else { return Ok(()) };
         let was_serving = matches!(tables.activity, Activity::Serving);
         match tables.activity {
-            Activity::Applying(_) => self.apply_slice(has_room)?,
+            Activity::Applying { .. } => self.apply_slice(has_room)?,
             Activity::Sorting(set) => self.sort_slice(set)?,
             Activity::Serving => {}
         }
@@ -320,13 +325,13 @@ impl Shard {
             Request::Check(claim) => self.check(id, claim, body),
             Request::Claim(claim) => match self.claim(id, claim, body)? {
                 Dispatch::Done => {
-                    *request = Request::List(Default::default());
-                    self.list(id)
+                    *request = Request::List(List { version: 0 });
+                    self.list(id, 0)
                 }
                 other => Ok(other),
             },
             Request::Hello(hello) => self.hello(id, hello),
-            Request::List(_) => self.list(id),
+            Request::List(list) => self.list(id, list.version),
             Request::GoodbyeFromRank(rank) => self.goodbye(id, *rank),
             Request::MayLeave(_) => self.reply(id, self.may_leave_reply(), Vec::new()),
             Request::Echo(empty) => self.reply(id, Reply::Echoed(*empty), body.to_vec()),

@@ -133,7 +133,7 @@ impl OpenPull {
         if self.wants_state {
             body.extend(store.states.get(&rank).cloned());
         }
-        Ok(Pulled { id: self.id, progress: Some(progress), changed_rows })
+        Ok(Pulled { id: self.id, progress: Some(progress), changed_rows, ..Pulled::default() })
     }
 }
 
@@ -274,7 +274,13 @@ impl Shard {
         let inbox = self.inboxes.get_mut(&id).expect("the connection is open");
         let (rank, mut pull) =
             (inbox.rank.expect("only a rank may pull"), inbox.pulls.remove(index));
-        let pulled = pull.finish(&self.state.expect_loaded().store, progress, rank, &mut body)?;
+        let mut pulled =
+            pull.finish(&self.state.expect_loaded().store, progress, rank, &mut body)?;
+        if inbox.reported_checkpoints != self.checkpoints {
+            inbox.reported_checkpoints.clone_from(&self.checkpoints);
+            pulled.checkpoints = self.listed_versions();
+        }
+        (pulled.is_writing, pulled.wants_pause) = (self.is_writing(), self.wants_pause());
         for SparsePart { table, keys, rows, .. } in pull.sparse_parts {
             self.ranks[rank].hints.insert(table, RowHints { keys, rows: rows.freeze() });
         }

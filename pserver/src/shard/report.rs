@@ -61,7 +61,7 @@ impl Shard {
             ShardState::Ended { failure: None, .. } => Stage::Finished,
             ShardState::Loaded(_) if self.is_finished() => Stage::Finished,
             ShardState::Loaded(tables) => match tables.activity {
-                Activity::Applying(_) | Activity::Sorting(_) => Stage::Applying,
+                Activity::Applying { .. } | Activity::Sorting(_) => Stage::Applying,
                 Activity::Serving if self.is_write_awaited() => Stage::Saving,
                 Activity::Serving => Stage::Serving,
             },

@@ -1,14 +1,21 @@
 //! Writes a version's checkpoint. The rows go to the disk in slices, while steps go on.
 
+use std::time::Duration;
+
 use super::inbox::Inbox;
+use super::state::{Activity, ShardState};
 use super::{Shard, ShardAction};
-use crate::Error;
 use crate::checkpoint::DiskTask;
 use crate::store::{SavedRows, Snapshot, Store, bytes_in};
+use crate::{Error, Period};
 
 /// The earlier checkpoints that stay when a new one is written: the last common checkpoint of the
 /// job, and one more in case that one is damaged.
 const KEPT_CHECKPOINTS: usize = 2;
+/// After a checkpoint, a shard asks for a pause that is this many times as long as the write.
+const PAUSE_PER_WRITE: u32 = 9;
+/// The longest pause, which bounds the work that a crash loses after one very slow write.
+const MAX_PAUSE: Duration = Duration::from_secs(60);
 
 /// A checkpoint that a shard has begun, and that is not safely on disk yet.
 pub struct CheckpointWrite {
@@ -60,6 +67,20 @@ impl Shard {
         Ok(())
     }
 
+    /// Whether a checkpoint is being written, or will begin after the step that is being applied.
+    pub(super) fn is_writing(&self) -> bool {
+        let ShardState::Loaded(tables) = &self.state else { return self.write.is_some() };
+        self.write.is_some()
+            || matches!(tables.activity, Activity::Applying { makes_checkpoint: true, .. })
+    }
+
+    /// Whether the shard would rather skip a periodic checkpoint now, and its job allows that.
+    pub(super) fn wants_pause(&self) -> bool {
+        let period = self.state.identity().map(|identity| identity.job.checkpoint_period);
+        matches!(period, Some(Period::AtLeast(_)))
+            && (self.is_writing() || self.now < self.pause_end)
+    }
+
     /// Whether a checkpoint still needs rows from the store.
     pub(super) fn is_copying(&self) -> bool {
         self.write.as_ref().is_some_and(|write| write.snapshot.is_some()) && !self.has_ended()
@@ -102,6 +123,7 @@ impl Shard {
         assert_eq!((write.version, write.queued_bytes), (version, 0), "the disk works in order");
         self.deadlines.note_progress(self.now);
         self.metrics.end_write(self.now);
+        self.pause_end = self.now + MAX_PAUSE.min(PAUSE_PER_WRITE * self.metrics.checkpoint_time);
         self.checkpoints.insert(version);
         self.begin_step_if_ready();
     }

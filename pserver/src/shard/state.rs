@@ -30,6 +30,7 @@ pub enum ShardState {
 pub struct LoadedTables {
     pub store: Store,
     pub activity: Activity,
+    /// The dense chunks of the next version that were computed while pushes still arrived.
     pub staged: StagedChunks,
     /// The key order of the set of rows that was last scanned, by the set's number.
     pub key_orders: BTreeMap<usize, KeyOrder>,
@@ -40,7 +41,7 @@ pub enum Activity {
     /// No step is partly applied, so requests can be served.
     Serving,
     /// A step is partly applied.
-    Applying(PendingStep),
+    Applying { step: PendingStep, makes_checkpoint: bool },
     /// The keys of the set of rows with this number are being sorted for a scan.
     Sorting(usize),
 }

@@ -29,6 +29,7 @@ impl Shard {
         if let Some(close) = push.close {
             slot.closed_as = Some(pushes::kind_of(close, &slot.push, store)?);
             slot.push.has_more = close.has_more;
+            slot.push.may_skip_checkpoint = close.may_skip_checkpoint;
             slot.push.samples = close.samples;
             slot.push.state = body.last().cloned().unwrap_or_default();
             for (table, hints) in std::mem::take(&mut slot.hints) {
@@ -60,9 +61,10 @@ impl Shard {
         if let Some(cause) = self.hyperparameter_conflict(store) {
             return self.abort(Failure::new(Severity::Usage, cause));
         }
+        let makes_checkpoint = self.makes_checkpoint(store, kind);
         // A shard writes one checkpoint at a time. Only a replay can reach the next one this early.
         if let Some(write) = &self.write
-            && (makes_checkpoint(store, kind, step) || write.is_far_behind(store))
+            && (makes_checkpoint || write.is_far_behind(store))
         {
             return;
         }
@@ -72,7 +74,16 @@ impl Shard {
         let tables = self.state.expect_loaded();
         let staged = std::mem::take(&mut tables.staged);
         let step = PendingStep::begin(&mut tables.store, kind, pushes, staged, urgent.as_ref());
-        tables.activity = Activity::Applying(step);
+        tables.activity = Activity::Applying { step, makes_checkpoint };
+    }
+
+    /// Whether the step that all ranks have pushed makes a checkpoint. The pushes alone decide that,
+    /// so all shards agree.
+    fn makes_checkpoint(&self, store: &Store, kind: StepKind) -> bool {
+        let period = store.identity.job.checkpoint_period.steps();
+        let is_skipped = !kind.always_makes_checkpoint()
+            && self.ranks.iter().all(|(_, slot)| slot.push.may_skip_checkpoint);
+        kind.may_make_checkpoint(store.version(), period) && !is_skipped
     }
 
     /// Describes the first difference between the hyperparameters of the ranks that have samples.
@@ -97,10 +108,10 @@ impl Shard {
     /// Applies a slice of the step. After the last slice, begins a checkpoint if one is due.
     pub(super) fn apply_slice(&mut self, has_room: HasRoom) -> Result<(), Error> {
         let tables = self.state.expect_loaded();
-        let Activity::Applying(step) = &mut tables.activity else {
+        let Activity::Applying { ref mut step, makes_checkpoint } = tables.activity else {
             panic!("no step is being applied");
         };
-        let (kind, progress) = (step.kind, step.progress);
+        let progress = step.progress;
         match step.work(&mut tables.store, &mut self.row_sums, &self.workers)? {
             StepStage::Working => return Ok(()),
             StepStage::UrgentKeysDone => return self.finish_pulls_early(progress, has_room),
@@ -112,15 +123,9 @@ impl Shard {
         if is_last {
             self.last_version.get_or_insert(version);
         }
-        if makes_checkpoint(&tables.store, kind, version - 1)
-            && !self.checkpoints.contains(&version)
-        {
+        if makes_checkpoint && !self.checkpoints.contains(&version) {
             self.begin_checkpoint()?;
         }
         Ok(())
     }
-}
-
-fn makes_checkpoint(store: &Store, kind: StepKind, step: u64) -> bool {
-    kind.makes_checkpoint(step, store.identity.job.checkpoint_period.steps())
 }

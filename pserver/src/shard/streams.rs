@@ -1,8 +1,9 @@
 //! Updates large dense tables chunk by chunk, while the ranks' gradients are still arriving.
 //!
 //! Each updated chunk is a copy, which is *staged*: it replaces the table's own chunk only once every
-//! push is complete. Pulls ahead get the staged chunks at once, but a trainer uses no value of a pull
-//! before the pull's last reply. So a push that breaks off changes nothing that anyone can see.
+//! push is complete. A trainer on another host gets the staged chunks at once in its pull ahead, but
+//! uses no value of a pull before the pull's last reply. So a push that breaks off changes nothing that
+//! anyone can see.
 
 use outrigger_transport::ConnectionId;
 

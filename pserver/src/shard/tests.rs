@@ -1,5 +1,7 @@
 //! One shard on a virtual clock, with connections and a disk that the test plays by hand.
 
+use std::sync::Arc;
+
 use prost::Message as _;
 
 use super::*;
@@ -7,7 +9,7 @@ use crate::fixtures::{LAYOUT, initial_store, job};
 use crate::store::{ChunkConfig, Store};
 use crate::wire::status::Stage;
 use crate::wire::{self, Claim, Close, Describe, Described, Hello, Push, Status, write};
-use crate::{FailureKind, Hyperparameters, StepKind};
+use crate::{FailureKind, Hyperparameters, Period, StepKind};
 
 const TIMEOUT_SECONDS: u64 = 60;
 const ASK_FOR_STORED_JOB: Request = Request::Describe(Describe { allow_vacant: true });
@@ -337,4 +339,42 @@ fn an_echo_is_answered_during_a_load() {
     // A request that still waited would now be told of the disk, which `echo` does not expect.
     harness.advance_to(6);
     assert_eq!(harness.take_replies(), [Reply::Echoed(Default::default())]);
+}
+
+/// A shard whose checkpoint of version 2 is being written, in a job with this period.
+fn writing_with(checkpoint_period: Period) -> Harness {
+    let mut store = initial_store();
+    Arc::get_mut(&mut store.identity).unwrap().job.checkpoint_period = checkpoint_period;
+    Harness::writing(store)
+}
+
+#[test]
+fn a_shard_asks_for_a_pause_of_nine_writes_and_at_most_a_minute() {
+    for (write_seconds, pause_end) in [(2, 20), (30, 90)] {
+        let mut harness = writing_with(Period::AtLeast(2));
+        harness.advance_to(write_seconds);
+        assert!(harness.shard.wants_pause());
+        harness.shard.handle_disk(DiskDone::Written(2), harness.now);
+        harness.advance_to(pause_end - 1);
+        assert!(harness.shard.wants_pause());
+        harness.advance_to(pause_end);
+        assert!(!harness.shard.wants_pause());
+    }
+    assert!(!writing_with(Period::Suggested(2)).shard.wants_pause());
+}
+
+#[test]
+fn a_checkpoint_is_skipped_only_if_every_rank_can_do_without_it() {
+    for (may_skip, written) in [([true, true], None), ([true, false], Some(4))] {
+        let mut harness = writing_with(Period::AtLeast(2));
+        harness.shard.handle_disk(DiskDone::Written(2), harness.now);
+        for step in 2..4 {
+            for (rank, may_skip_checkpoint) in may_skip.into_iter().enumerate() {
+                let close = Some(Close { may_skip_checkpoint, ..Close::default() });
+                harness.send(rank, Request::Push(Push { step, close, ..Push::default() }));
+            }
+            harness.shard.work(harness.now, &|_| true);
+        }
+        assert_eq!((harness.shard.version(), harness.shard.writing()), (Some(4), written));
+    }
 }

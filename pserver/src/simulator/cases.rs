@@ -51,9 +51,12 @@ const DIES_AHEAD: &str = "a shard dies with a pull ahead in flight";
 const DIES_STREAMING: &str = "a trainer dies while a shard has staged chunks";
 const AHEAD_IN_REPLAY: &str = "a pull ahead waits on a replay";
 const AHEAD_OF_CLEAR: &str = "a pull is ahead of a step that clears a table";
+const SKIPS: &str = "a periodic checkpoint is skipped";
+const FILLS_IN: &str = "a shard writes a checkpoint that was skipped before a crash";
+const WAITS_FOR_ROOM: &str = "a trainer waits for a checkpoint because its replay memory is full";
 
 /// A run of the default number of seeds fails unless each of these cases arises.
-pub const CASES: [&str; 41] = [
+pub const CASES: [&str; 44] = [
     DIES_WRITING,
     PULL_IN_REPLAY,
     JOIN_IN_REPLAY,
@@ -95,6 +98,9 @@ pub const CASES: [&str; 41] = [
     DIES_STREAMING,
     AHEAD_IN_REPLAY,
     AHEAD_OF_CLEAR,
+    SKIPS,
+    FILLS_IN,
+    WAITS_FOR_ROOM,
 ];
 
 impl World {
@@ -149,6 +155,7 @@ impl World {
                 self.note([
                     (AHEAD_IN_REPLAY, is_ahead && is_replaying),
                     (AHEAD_OF_CLEAR, is_ahead && writes.any(|write| write == PlannedWrite::Clear)),
+                    (WAITS_FOR_ROOM, trainer.is_waiting_for_room()),
                     (PULL_IN_REPLAY, trainer.is_pulling() && is_replaying),
                     (READ_IN_REPLAY, trainer.is_reading_tables() && is_replaying),
                     (JOIN_IN_REPLAY, is_new_trainer && is_replaying),
@@ -179,6 +186,14 @@ impl World {
         let Some(step) = shard.version() else { return };
         let clears = |step| workload.planned_writes(step).any(|write| write == PlannedWrite::Clear);
         self.note([(CLEARS_COPYING, shard.copying().is_some_and(|from| (from..step).any(clears)))]);
+        let Machine { durable_checkpoints, furthest_version, .. } = &self.machines[pserver.index];
+        let (period, written) = (self.scenario.period.steps(), shard.writing());
+        let is_due = step.is_multiple_of(period) && !durable_checkpoints.contains(&step);
+        let is_before_another = |version| durable_checkpoints.last() > Some(&version);
+        self.note([
+            (SKIPS, is_due && written != Some(step) && step == *furthest_version),
+            (FILLS_IN, written.is_some_and(is_before_another) && !self.plan.has_damaged()),
+        ]);
         if step >= self.machines[pserver.index].furthest_version.min(workload.steps) {
             return;
         }
@@ -215,7 +230,7 @@ impl World {
         let last = self.scenario.workload.steps + 1;
         let has_last = |machine: &&Machine| machine.durable_checkpoints.contains(&last);
         let finished = self.machines.iter().filter(has_last).count();
-        let (workload, period) = (self.scenario.workload, self.scenario.period);
+        let (workload, period) = (self.scenario.workload, self.scenario.period.steps());
         // Whether a shard writes a save that is off the period, and this far from a periodic checkpoint.
         let is_saving_beside = |offset: i64| {
             self.pservers().filter_map(SimulatedPserver::writing).any(|version| {
@@ -250,7 +265,7 @@ impl World {
                 let is_unapplied =
                     self.machines.iter().any(|machine| machine.furthest_version < step);
                 self.note([
-                    (DIES_PUSHING, step.is_multiple_of(self.scenario.period) && is_unapplied),
+                    (DIES_PUSHING, step.is_multiple_of(period) && is_unapplied),
                     (DIES_STREAMING, self.pservers().any(|it| it.driver.shard.has_staged_chunks())),
                     (EMPTY_RANK, trainer.rank == 3),
                 ]);

@@ -6,6 +6,7 @@ use outrigger_transport::Address;
 
 use super::rng::SeededRng;
 use super::workload::Workload;
+use crate::Period;
 use crate::placement::Layout;
 use crate::store::ChunkConfig;
 
@@ -14,8 +15,7 @@ use crate::store::ChunkConfig;
 pub struct Scenario {
     pub workload: Workload,
     pub layout: Layout,
-    /// The steps from one checkpoint to the next.
-    pub period: u64,
+    pub period: Period,
     pub replay_memory: u64,
     /// Whether the trainers start most pulls a step ahead.
     pub looks_ahead: bool,
@@ -39,8 +39,12 @@ impl Scenario {
                 dense: rng.pick(&[1, 2, 2, 2, 3]).unwrap(),
                 sparse: rng.one_in(6).into(),
             },
-            period: rng.pick(&[1, 2, 2, 3, 3, 5]).unwrap(),
-            replay_memory: if rng.one_in(3) { 0 } else { u64::MAX },
+            period: if rng.one_in(2) {
+                Period::Exactly(rng.pick(&[1, 2, 2, 3, 3, 5]).unwrap())
+            } else {
+                Period::AtLeast(rng.pick(&[1, 1, 2, 3]).unwrap())
+            },
+            replay_memory: rng.pick(&[0, 0, 12_000, u64::MAX, u64::MAX, u64::MAX]).unwrap(),
             looks_ahead: !rng.one_in(3),
             longest_disk_task: millis(rng.pick(&[1, 20, 200]).unwrap()),
             chunk_config: ChunkConfig {
@@ -60,7 +64,7 @@ impl Scenario {
         Self {
             workload,
             layout: Layout { dense: 1, sparse: 0 },
-            period: 100,
+            period: Period::Exactly(100),
             replay_memory: 0,
             looks_ahead: false,
             longest_disk_task: short,

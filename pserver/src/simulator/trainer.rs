@@ -137,6 +137,13 @@ impl SimulatedTrainer {
         matches!(self.stage, TrainerStage::WaitingUntilSaved)
     }
 
+    /// Whether a step that can make no checkpoint waits for one all the same.
+    pub fn is_waiting_for_room(&self) -> bool {
+        let session = &self.driver.session;
+        matches!(&self.stage, TrainerStage::Pushing(step)
+            if !session.may_make_checkpoint(step.kind) && session.must_wait_for_disk(step))
+    }
+
     pub fn is_pulling(&self) -> bool {
         matches!(self.stage, TrainerStage::Pulling(_))
     }
@@ -151,7 +158,7 @@ impl SimulatedTrainer {
             | TrainerStage::Computing { until, .. }
             | TrainerStage::Streaming { until, .. }
             | TrainerStage::Leaving { until } => Some(until),
-            _ => self.driver.session.wake_at(),
+            _ => None,
         };
         own.into_iter().chain(self.driver.wake_at()).min()
     }
@@ -246,10 +253,9 @@ impl SimulatedTrainer {
                 };
                 let mut step =
                     workload.step(self.rank, step, self.digest, &keys[1], route, &self.pool);
+                step.insists_on_checkpoint = rng.one_in(8);
                 if rng.one_in(3) {
-                    session
-                        .poll_may_push(None, now)?
-                        .expect("a part that follows a pull never waits");
+                    session.poll_may_push(None)?.expect("a part that follows a pull never waits");
                     let ahead = step.gradients.split_off(step.gradients.len() / 2);
                     let progress = session.push(&Step::update(ahead, 0), None)?;
                     assert!(matches!(progress, PushProgress::Done));
@@ -262,11 +268,11 @@ impl SimulatedTrainer {
                 self.stage = TrainerStage::Pushing(std::mem::take(step))
             }
             TrainerStage::Pushing(step) => {
-                let Some(()) = session.poll_may_push(Some(step.kind), now)? else {
+                let Some(()) = session.poll_may_push(Some(step))? else {
                     return Ok(None);
                 };
                 let state = self.digest.to_le_bytes();
-                let state = if session.makes_checkpoint(step.kind) { &state[..] } else { &[] };
+                let state = if session.may_make_checkpoint(step.kind) { &state[..] } else { &[] };
                 let progress = session.push(step, Some(state))?;
                 if !matches!(progress, PushProgress::Done) {
                     self.stage = TrainerStage::Streaming { until: now, progress };
@@ -286,12 +292,12 @@ impl SimulatedTrainer {
                 *until = if rng.one_in(4) { now + rng.delay(LONGEST_BATCH) } else { now };
             }
             TrainerStage::WaitingUntilSaved => {
-                let Some(()) = session.poll_saved(now)? else { return Ok(None) };
+                let Some(()) = session.poll_saved()? else { return Ok(None) };
                 self.saved_version = step;
                 self.begin_step(rng)?;
             }
             TrainerStage::Finishing => {
-                let Some(()) = session.poll_finished(now)? else { return Ok(None) };
+                let Some(()) = session.poll_finished()? else { return Ok(None) };
                 self.stage = TrainerStage::Exporting(self.pull(rng)?);
             }
             TrainerStage::Exporting((keys, pull)) => {

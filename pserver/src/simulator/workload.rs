@@ -70,7 +70,7 @@ pub struct JobResult {
 }
 
 impl Workload {
-    pub fn job(self, period: u64) -> Job {
+    pub fn job(self, period: Period) -> Job {
         let table = Table::new;
         let (zero, counting, random) =
             (Init::Constant(0.0), Optimizer::Sgd { rate: 1.0 }, Init::Uniform { bound: 1.0 });
@@ -103,7 +103,7 @@ impl Workload {
         tables[2].schedule = Schedule { warmup: 3, decay: Decay::InverseSqrt { steps: 4 } };
         (tables[3].l2, tables[3].clip) = (0.01, Some(20.0));
         (tables[4].admit_after, tables[4].evict_after) = (ADMIT_AFTER, Some(EVICT_AFTER));
-        Job { checkpoint_period: Period::Exactly(period), ..Job::new(self.trainers, tables) }
+        Job { checkpoint_period: period, ..Job::new(self.trainers, tables) }
     }
 
     /// The number of cells in a ledger. The last cell is the one that all pushes share.
@@ -317,6 +317,7 @@ impl Workload {
         };
         let writes = rewritten::planned_writes(self, rank, step);
         Step {
+            insists_on_checkpoint: false,
             kind: self.kind(step),
             gradients: self.gradients(rank, step, digest, batch, &route, pool),
             samples,

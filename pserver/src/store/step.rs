@@ -51,6 +51,8 @@ pub struct RankPush {
     pub hyperparameters: BTreeMap<usize, Hyperparameters>,
     /// Whether the rank has work left after this step.
     pub has_more: bool,
+    /// Whether the rank can do without a periodic checkpoint after this step.
+    pub may_skip_checkpoint: bool,
     /// The number of samples that the gradients were summed over.
     pub samples: u64,
     /// The rank's opaque state, which is stored with the new version. It may be empty.
@@ -62,7 +64,6 @@ pub type StagedChunks = BTreeMap<usize, Vec<DenseChunk>>;
 
 /// A step that all ranks have pushed, and that is being applied to the store a slice at a time.
 pub struct PendingStep {
-    pub kind: StepKind,
     /// The store's progress once the step is complete.
     pub progress: Progress,
     /// The ranks' states, which replace the store's when the step is complete.
@@ -166,7 +167,7 @@ impl PendingStep {
             tasks.push_back(TableTask::new(table, first));
             later_tasks.extend(later.map(|change| TableTask::new(table, change)));
         }
-        Self { kind, progress, states, tasks, later_tasks }
+        Self { progress, states, tasks, later_tasks }
     }
 
     /// Does one slice. `sums` is scratch space, which is kept between steps to reuse its memory.

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use outrigger_pserver::*;
@@ -27,7 +28,7 @@ fn train(client: &mut Client, steps: Range<u64>) -> Vec<u32> {
             (gradient(pull_dense(client, 0)), gradient(pull_rows(client, 1, &keys)));
         let gradients =
             vec![dense_gradient(client, 0, &whole), rows_gradient(client, 1, &keys, &rows)];
-        client.push(gradients, 3, || vec![step as u8 + 1]).unwrap();
+        client.push(gradients, 3, || vec![(step + 1) as u8]).unwrap();
     }
     [pull_dense(client, 0), pull_rows(client, 1, &[0, 1, 2, 3, 10, 11, 12])]
         .concat()
@@ -68,6 +69,46 @@ fn a_restarted_shard_is_replayed_while_the_caller_is_away() {
     wait_until(|| client.stats().replayed_steps == 3);
     assert_eq!(train(&mut client, 13..20), undisturbed(ADAM));
     assert_eq!((client.stats().reconnects, client.stats().restarts), (1, 0));
+}
+
+#[test]
+fn shards_that_skip_checkpoints_are_replayed_to_the_same_bits() {
+    let mut cluster = Cluster::start(2);
+    let job = with(job(ADAM), |job| job.checkpoint_period = Period::AtLeast(1));
+    let mut client = cluster.join(&job).remove(0);
+    // Train until the last two checkpoints are further apart than the two periods of a plain log.
+    let has_skipped = |cluster: &Cluster| {
+        let version = |file: &PathBuf| file.file_stem()?.to_str()?.parse::<u64>().ok();
+        let versions: Vec<_> = cluster.files(1, "checkpoint").iter().filter_map(version).collect();
+        versions.windows(2).any(|pair| pair[1] - pair[0] > 2)
+    };
+    while !has_skipped(&cluster) {
+        let step = client.step();
+        assert!(step < 100_000, "no checkpoint was skipped");
+        train(&mut client, step..step + 1);
+    }
+    let step = client.step();
+    let mut bits = Vec::new();
+    for round in 0..6 {
+        cluster.restart(round as usize % 2);
+        bits = train(&mut client, step + 5 * round..step + 5 * (round + 1));
+    }
+    let reference = Cluster::start(1);
+    assert_eq!(bits, train(&mut reference.join(&job)[0], 0..step + 30));
+    assert_eq!((client.stats().reconnects, client.stats().restarts), (6, 0));
+}
+
+#[test]
+fn a_step_can_insist_on_its_checkpoint() {
+    let cluster = Cluster::start(1);
+    let job = with(job(ADAM), |job| job.checkpoint_period = Period::AtLeast(1));
+    let mut client = cluster.join(&job).remove(0);
+    let step = with(Step::default(), |step| step.insists_on_checkpoint = true);
+    (0..20).for_each(|_| client.push_step(&step, Vec::new).unwrap());
+    client.wait_until_saved().unwrap();
+    let files = cluster.files(0, "checkpoint");
+    let versions = files.iter().map(|file| file.file_stem().unwrap().to_str().unwrap());
+    assert!(versions.eq(["000000000018", "000000000019", "000000000020"]), "{files:?}");
 }
 
 #[test]

@@ -1,6 +1,5 @@
 //! Takes a rank on every shard, and finds the checkpoint from which the trainer takes up the job.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Session;
@@ -8,7 +7,7 @@ use super::log::PushLog;
 use super::peer::{ExpectedReply, ShardPeer};
 use super::phase::{JoinStage, Joining, Membership, Phase, StepState};
 use crate::settings::{NUM_GRADIENT_SERVERS, PSERVERS, SAVE_DIR, TRAINER_ID};
-use crate::wire::{Claim, Describe, MAX_BLOB, Pull, Reply, Request, RunInfo, VERSION_LIMIT};
+use crate::wire::{Claim, Describe, MAX_BLOB, Pull, Reply, Request, RunInfo};
 use crate::{Error, FailureKind, Job, Period};
 
 /// Where a trainer takes up the job.
@@ -110,7 +109,9 @@ impl Session {
     pub(super) fn begin_join_stage(&mut self, joining: Joining) -> Result<(), Error> {
         let (mut job, run, stage) = (Job::clone(&joining.job), joining.run, joining.stage);
         self.phase = Phase::Joining(joining);
-        if let (Some(run), Period::Suggested(steps)) = (run, &mut job.checkpoint_period) {
+        if let Some(run) = run
+            && let Period::Suggested(steps) | Period::AtLeast(steps) = &mut job.checkpoint_period
+        {
             *steps = run.period;
         }
         let job = self.pool.copy(&job.encode())?;
@@ -127,7 +128,7 @@ impl Session {
                     (Request::Check(claim), ExpectedReply::Checked)
                 }
                 JoinStage::CreatingRun | JoinStage::Claiming => {
-                    (Request::Claim(claim), ExpectedReply::Listed)
+                    (Request::Claim(claim), ExpectedReply::Listed { version: 0 })
                 }
             };
             self.request(shard, request.with_body(vec![job.clone()]), expects);
@@ -143,7 +144,7 @@ impl Session {
             (Some((Reply::Checked(checked), _)), _) => peer.folder.clone_from(&checked.folder),
             (Some((Reply::Listed(listed), _)), Phase::Member(_)) => {
                 peer.checkpoints.clone_from(&listed.checkpoints);
-                return self.start_over_if_needed(false);
+                return self.handle_new_list();
             }
             (Some((Reply::Listed(listed), _)), Phase::Joining(joining)) => {
                 peer.checkpoints.clone_from(&listed.checkpoints);
@@ -216,8 +217,8 @@ impl Session {
 
     /// Completes a join: the trainer continues from the last common checkpoint.
     fn become_member(&mut self, joining: Joining) -> Result<(), Error> {
-        let step = self.last_common_checkpoint()?;
-        self.log = PushLog::new(step, self.max_held_steps(), self.config.replay_memory);
+        let step = self.last_common_checkpoint().ok_or_else(|| self.no_common_checkpoint())?;
+        self.log = PushLog::new(step, self.period(), self.config.replay_memory);
         for peer in &mut self.peers {
             peer.first_unsent_step = step;
         }
@@ -226,43 +227,8 @@ impl Session {
             // Every Listed names the run, unless its shard breaks the protocol.
             run: joining.run.unwrap_or_default(),
             step_state: StepState::MustResume,
-            latest_checkpoint: step,
+            latest_possible_checkpoint: step,
         });
         Ok(())
-    }
-
-    /// The steps from one checkpoint to the next.
-    pub fn period(&self) -> u64 {
-        self.phase.run().map_or(1, |run| run.period.max(1))
-    }
-
-    /// How many steps' pushes the log may hold. The last common checkpoint is at most two periods
-    /// back, so older pushes are never needed.
-    pub(super) fn max_held_steps(&self) -> u64 {
-        self.period().saturating_mul(2)
-    }
-
-    /// The newest checkpoint that is in every shard's latest list.
-    pub(super) fn last_common_checkpoint(&self) -> Result<u64, Error> {
-        let is_common = |version: &u64| {
-            *version < VERSION_LIMIT
-                && self.peers.iter().all(|peer| peer.checkpoints.contains(version))
-        };
-        let common = self.peers[0].checkpoints.iter().copied().filter(is_common);
-        common.max().ok_or_else(|| self.no_common_checkpoint())
-    }
-
-    /// Names the shard that is furthest behind, and the one that is furthest ahead.
-    fn no_common_checkpoint(&self) -> Error {
-        let newest = |peer: &&ShardPeer| peer.checkpoints.iter().max().copied();
-        let describe = |peer: Option<&ShardPeer>| {
-            let ShardPeer { name, checkpoints, folder, .. } = peer.expect("a job has a shard");
-            format!("{name} has steps {:?} in {folder:?}", BTreeSet::from_iter(checkpoints))
-        };
-        Error::Inconsistent(format!(
-            "no checkpoint is on every shard: {}, but {}; restore the first one's folder, or start afresh in a new {SAVE_DIR}",
-            describe(self.peers.iter().min_by_key(newest)),
-            describe(self.peers.iter().max_by_key(newest)),
-        ))
     }
 }

@@ -9,6 +9,9 @@ use outrigger_transport::Message;
 const MIN_STEPS: usize = 2;
 
 /// A trainer's recent pushes. Every push is sent from here, both the first time and in a replay.
+///
+/// As far as its memory allows, the log holds the pushes since the last common checkpoint, and at
+/// least those of two periods.
 pub struct PushLog {
     /// The oldest step that is held.
     first: u64,
@@ -16,12 +19,13 @@ pub struct PushLog {
     closed: VecDeque<LoggedPush>,
     /// The parts that were sent ahead in the step that is not closed yet.
     open: LoggedPush,
-    /// The memory that the closed pushes take.
-    bytes: u64,
-    /// The limit on the number of closed pushes.
-    max_steps: u64,
-    /// The limit on `bytes`.
+    /// The fewest steps from one periodic checkpoint to the next.
+    period: u64,
+    /// The limit on the memory of the closed pushes.
     max_bytes: u64,
+    last_common_checkpoint: u64,
+    /// The memory of the pushes that were made while the last common checkpoint was being written.
+    bytes_during_write: u64,
 }
 
 /// The messages of one step's push.
@@ -29,7 +33,8 @@ pub struct PushLog {
 struct LoggedPush {
     /// For each part, one message to each shard.
     parts: Vec<Vec<Message>>,
-    bytes: u64,
+    /// The memory of all earlier pushes, including those that have been forgotten.
+    bytes_before: u64,
 }
 
 /// Points at the next message in the push log that one shard is to get.
@@ -47,14 +52,15 @@ impl ReplayCursor {
 }
 
 impl PushLog {
-    pub fn new(step: u64, max_steps: u64, max_bytes: u64) -> Self {
+    pub fn new(step: u64, period: u64, max_bytes: u64) -> Self {
         Self {
             first: step,
             closed: VecDeque::new(),
             open: LoggedPush::default(),
-            bytes: 0,
-            max_steps,
+            period,
             max_bytes,
+            last_common_checkpoint: step,
+            bytes_during_write: 0,
         }
     }
 
@@ -70,24 +76,76 @@ impl PushLog {
 
     /// The memory that the closed pushes take.
     pub fn bytes(&self) -> u64 {
-        self.bytes
+        self.bytes_from(self.first)
+    }
+
+    /// The memory of the held pushes from `step` on.
+    fn bytes_from(&self, step: u64) -> u64 {
+        let push = self.closed.get(step.saturating_sub(self.first) as usize);
+        push.map_or(0, |push| self.open.bytes_before - push.bytes_before)
+    }
+
+    /// The memory that the next `steps` pushes will take, judged by the latest ones.
+    fn expected_bytes(&self, steps: u64) -> u64 {
+        let count = steps.min(self.closed.len() as u64);
+        (self.bytes_from(self.step() - count) / count.max(1)).saturating_mul(steps)
+    }
+
+    /// Whether `bytes` more fit beside the pushes since the last common checkpoint.
+    fn has_room_for(&self, bytes: u64) -> bool {
+        self.bytes_from(self.last_common_checkpoint).saturating_add(bytes) <= self.max_bytes
+    }
+
+    /// Whether a push since the last common checkpoint has been forgotten for lack of memory.
+    pub fn has_overflowed(&self) -> bool {
+        self.first > self.last_common_checkpoint
+    }
+
+    /// Whether the next push would overflow the log, only because checkpoints have been skipped.
+    pub fn is_full_from_skipping(&self) -> bool {
+        self.step() - self.last_common_checkpoint >= self.period.saturating_mul(2)
+            && !self.has_overflowed()
+            && !self.has_room_for(self.expected_bytes(1))
+    }
+
+    /// Whether there is room for this step's push, for one more period, and for the pushes that are
+    /// made while a checkpoint is then written. A log with no memory has no replay to protect.
+    pub fn can_wait_a_period(&self) -> bool {
+        let more = self.expected_bytes(self.period.saturating_add(1));
+        let fits = self.has_room_for(more.saturating_add(self.bytes_during_write));
+        self.max_bytes == 0 || (fits && !self.has_overflowed())
+    }
+
+    /// Records that every shard has the checkpoint of `version`, which is at most the present step.
+    pub fn note_common_checkpoint(&mut self, version: u64) {
+        if version > self.last_common_checkpoint {
+            self.last_common_checkpoint = version;
+            self.bytes_during_write = self.bytes_from(version);
+        }
+    }
+
+    /// Whether the log has a message at the cursor.
+    pub fn has_next(&self, cursor: ReplayCursor) -> bool {
+        cursor.step < self.step() || cursor.part < self.open.parts.len()
     }
 
     pub fn add_part(&mut self, messages: Vec<Message>) {
-        self.open.bytes += messages.iter().map(Message::footprint).sum::<u64>();
         self.open.parts.push(messages);
     }
 
     /// Ends the step with a last part, and forgets what no longer fits.
     pub fn close_step(&mut self, messages: Vec<Message>) {
         self.add_part(messages);
-        self.bytes += self.open.bytes;
-        self.closed.push_back(std::mem::take(&mut self.open));
+        let bytes: u64 = self.open.parts.iter().flatten().map(Message::footprint).sum();
+        let next = LoggedPush { parts: Vec::new(), bytes_before: self.open.bytes_before + bytes };
+        self.closed.push_back(std::mem::replace(&mut self.open, next));
+        // Two periods reach back to the checkpoint before the last, in case the last is damaged.
+        let two_periods_ago = self.step().saturating_sub(self.period.saturating_mul(2));
+        let oldest_needed = self.last_common_checkpoint.min(two_periods_ago);
         while self.closed.len() > MIN_STEPS
-            && (self.closed.len() as u64 > self.max_steps || self.bytes > self.max_bytes)
-            && let Some(oldest) = self.closed.pop_front()
+            && (self.first < oldest_needed || self.bytes() > self.max_bytes)
         {
-            self.bytes -= oldest.bytes;
+            self.closed.pop_front();
             self.first += 1;
         }
     }
@@ -102,5 +160,69 @@ impl PushLog {
             *cursor = ReplayCursor::at(cursor.step + 1);
         }
         Some(message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outrigger_transport::Pool;
+
+    use super::*;
+    use crate::wire::Request;
+
+    fn message() -> Message {
+        Request::Echo(Default::default()).with_body(vec![Pool::new().take(4096).unwrap().freeze()])
+    }
+
+    /// A log with a period of 3 steps, and the memory for this many pushes.
+    fn log_for(pushes: u64) -> PushLog {
+        PushLog::new(0, 3, pushes * message().footprint())
+    }
+
+    fn push_until(log: &mut PushLog, step: u64) {
+        while log.step() < step {
+            log.close_step(vec![message()]);
+        }
+    }
+
+    #[test]
+    fn a_log_reaches_back_to_the_last_common_checkpoint_and_at_least_two_periods() {
+        let mut log = log_for(100);
+        push_until(&mut log, 20);
+        assert_eq!(log.first(), 0);
+        log.note_common_checkpoint(18);
+        push_until(&mut log, 21);
+        assert_eq!((log.first(), log.bytes()), (15, 6 * message().footprint()));
+        push_until(&mut log, 40);
+        assert_eq!((log.first(), log.has_overflowed()), (18, false));
+    }
+
+    #[test]
+    fn a_checkpoint_is_put_off_only_while_its_write_would_still_fit() {
+        let mut log = log_for(12);
+        let answers_at = |log: &mut PushLog, steps: [u64; 2]| {
+            steps.map(|step| {
+                push_until(log, step);
+                log.can_wait_a_period()
+            })
+        };
+        assert_eq!(answers_at(&mut log, [8, 11]), [true, false]);
+        assert!(!log.is_full_from_skipping());
+        push_until(&mut log, 12);
+        assert!(log.is_full_from_skipping());
+
+        // The checkpoint of version 9 took three steps to write, so the next one is due sooner.
+        log.note_common_checkpoint(9);
+        assert_eq!(answers_at(&mut log, [14, 17]), [true, false]);
+    }
+
+    #[test]
+    fn a_log_that_is_too_small_for_two_periods_never_holds_steps_up() {
+        let mut log = log_for(5);
+        for step in 0..20 {
+            push_until(&mut log, step);
+            assert_eq!((log.is_full_from_skipping(), log.has_overflowed()), (false, step > 5));
+        }
+        assert!(!log.can_wait_a_period() && log_for(0).can_wait_a_period());
     }
 }

@@ -4,6 +4,7 @@
 //! as it has room, so a replay is paced by its connection. A caller starts an operation, and polls
 //! for its result.
 
+mod checkpoints;
 mod joining;
 mod leaving;
 mod log;
@@ -27,7 +28,6 @@ use log::PushLog;
 use peer::{ConnectionState, ExpectedReply, PendingRequest, ShardPeer};
 use phase::{Phase, StepState};
 pub use pulls::PendingPull;
-use pushing::ListBackoff;
 pub use pushing::PushProgress;
 use recovery::RecoveryTimer;
 
@@ -70,7 +70,6 @@ pub struct Session {
     log: PushLog,
     /// The id of the latest pull. The pull of a rank's saved state has the id 0.
     last_pull_id: u64,
-    list_backoff: ListBackoff,
     /// When a shard's stall notice was last logged.
     last_notice: Option<Instant>,
     stats: Stats,
@@ -92,7 +91,6 @@ impl Session {
             dense_chunk_len: DENSE_CHUNK_LEN,
             log: PushLog::new(0, 0, 0),
             last_pull_id: 0,
-            list_backoff: ListBackoff::default(),
             last_notice: None,
             stats: Stats::default(),
             recovery: None,
@@ -133,7 +131,7 @@ impl Session {
 
     /// The last common checkpoint, or `None` while this trainer does not hold its rank.
     pub fn checkpoint(&self) -> Option<u64> {
-        if self.phase.is_member() { self.last_common_checkpoint().ok() } else { None }
+        if self.phase.is_member() { self.last_common_checkpoint() } else { None }
     }
 
     pub fn replay_bytes(&self) -> u64 {
@@ -151,7 +149,7 @@ impl Session {
     /// Whether the log holds a message that has not been given to its shard's link.
     pub fn has_unsent_pushes(&self) -> bool {
         self.peers.iter().any(|peer| match peer.connection {
-            ConnectionState::Ready(mut cursor) => self.log.next(&mut cursor, 0).is_some(),
+            ConnectionState::Ready(cursor) => self.log.has_next(cursor),
             _ => true,
         })
     }
@@ -245,13 +243,18 @@ impl Session {
             }
             Reply::Values(_) => peer.receive_values(body, None),
             Reply::Pulled(pulled) if pulled.id != 0 => {
-                peer.receive_values(body, Some(pulled.progress.unwrap_or_default()))?;
+                let progress = pulled.progress.unwrap_or_default();
+                peer.receive_values(body, Some(progress))?;
                 peer.flaps = None;
                 self.stop_recovery_timer_if_caught_up(now);
-                Ok(())
+                self.learn_from_pull(shard, &pulled)
             }
             reply => {
-                peer.pending = None;
+                if let Some(PendingRequest { expects: ExpectedReply::Listed { version }, .. }) =
+                    peer.pending.take()
+                {
+                    peer.idle_disk_version = peer.idle_disk_version.max(version);
+                }
                 peer.flaps = None;
                 let is_pull = matches!(reply, Reply::Pulled(_));
                 peer.reply = Some((reply, body));

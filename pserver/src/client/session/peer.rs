@@ -24,6 +24,11 @@ pub struct ShardPeer {
     pub storage_id: u64,
     /// The shard's checkpoints, as it last listed them.
     pub checkpoints: Vec<u64>,
+    /// The latest version at which the shard was known, on this connection, to be writing no
+    /// checkpoint.
+    pub idle_disk_version: u64,
+    /// Whether the shard's last reply to a pull asked to skip periodic checkpoints.
+    pub wants_pause: bool,
     /// The shard's newest checkpoint at its last greeting, if its version was behind that checkpoint.
     pub replay_target: Option<u64>,
     /// The first step that was never sent to the shard. Sending an earlier one is a replay.
@@ -77,7 +82,10 @@ pub enum ExpectedReply {
         allow_vacant: bool,
     },
     Checked,
-    Listed,
+    /// The list of checkpoints, once the shard has reached this version.
+    Listed {
+        version: u64,
+    },
     Inspected,
     /// The rank's saved state.
     State,
@@ -151,7 +159,7 @@ impl ShardPeer {
                 0,
             )
             | (Reply::Checked(_), Some(Expected::Checked), 0)
-            | (Reply::Listed(_), Some(Expected::Listed), 0)
+            | (Reply::Listed(_), Some(Expected::Listed { .. }), 0)
             | (Reply::Inspected(_), Some(Expected::Inspected), 0)
             | (Reply::Farewell(_), Some(Expected::Farewell), 0) => Ok(Vec::new()),
             (
@@ -193,6 +201,7 @@ impl ShardPeer {
     pub fn go_down(&mut self, unfilled: Vec<BufMut>) -> Result<(), Error> {
         self.connection = ConnectionState::Down;
         self.arriving = None;
+        self.idle_disk_version = 0;
         if let Some(pending) = &mut self.pending {
             pending.is_sent = false;
         }

@@ -48,9 +48,8 @@ pub struct Membership {
     pub job: Arc<Job>,
     pub run: RunInfo,
     pub step_state: StepState,
-    /// The latest version that gets a checkpoint, up to the present step. The shards may still be
-    /// writing that checkpoint.
-    pub latest_checkpoint: u64,
+    /// The latest version, up to the present step, that gets a checkpoint unless that is skipped.
+    pub latest_possible_checkpoint: u64,
 }
 
 /// How far a member has come in its present step.

@@ -1,28 +1,16 @@
-//! Pushes, and the waits for the shards' disks that come before a checkpoint and after the last step.
+//! Checks a step's push, and puts its messages into the log from which they are sent.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
 
 use outrigger_transport::{Buf, Message};
 
 use super::Session;
-use super::log::PushLog;
-use super::peer::{ConnectionState, ExpectedReply};
+use super::peer::ConnectionState;
 use super::phase::StepState;
 use crate::client::step::{CheckedPush, Step};
 use crate::client::tensors::{self, Gradient, Selection};
 use crate::wire::{Close, MAX_BLOB, Push, Request};
 use crate::{Content, Error, StepKind};
-
-const FIRST_LIST_DELAY: Duration = Duration::from_millis(1);
-const MAX_LIST_DELAY: Duration = Duration::from_millis(100);
-
-/// Spaces out the List requests while a trainer waits for a checkpoint to be on every shard.
-#[derive(Default)]
-pub struct ListBackoff {
-    delay: Duration,
-    next_list: Option<Instant>,
-}
 
 /// How far a push has come.
 #[must_use]
@@ -43,22 +31,9 @@ pub struct GradientStream {
 }
 
 impl Session {
-    /// When a poll should next be called, even with no event.
-    pub fn wake_at(&self) -> Option<Instant> {
-        self.list_backoff.next_list
-    }
-
-    /// Whether closing the present step as `kind` makes a checkpoint.
-    pub fn makes_checkpoint(&self, kind: StepKind) -> bool {
-        kind.makes_checkpoint(self.step(), self.period())
-    }
-
-    /// Waits for what must come before a push. `kind` is `None` for parts that are sent ahead.
-    pub fn poll_may_push(
-        &mut self,
-        kind: Option<StepKind>,
-        now: Instant,
-    ) -> Result<Option<()>, Error> {
+    /// Waits for what must come before a push. `closing` is the step that the push will end, or
+    /// `None` for parts that are sent ahead.
+    pub fn poll_may_push(&mut self, closing: Option<&Step>) -> Result<Option<()>, Error> {
         self.job()?;
         if let StepState::MustPull { barrier } = &mut self.phase.expect_member().step_state {
             let pull = match barrier.take() {
@@ -70,67 +45,12 @@ impl Session {
                 return Ok(None);
             }
         }
+        let Some(step) = closing else { return Ok(Some(())) };
         // A shard could not answer a pull of this step once the step has been applied.
-        if kind.is_some() && self.peers.iter().any(|peer| peer.pulls.is_in_flight(self.step())) {
+        if self.peers.iter().any(|peer| peer.pulls.is_in_flight(self.step())) {
             return Ok(None);
         }
-        if kind.is_some_and(|kind| self.makes_checkpoint(kind)) {
-            return self.poll_saved(now);
-        }
-        Ok(Some(()))
-    }
-
-    /// Waits until the latest checkpoint that the steps so far have made is on every shard's disk.
-    pub fn poll_saved(&mut self, now: Instant) -> Result<Option<()>, Error> {
-        self.job()?;
-        let version = self.phase.expect_member().latest_checkpoint;
-        self.poll_common_checkpoint(version, now)
-    }
-
-    /// Waits until the last step, which has been pushed, is on every shard's disk.
-    pub fn poll_finished(&mut self, now: Instant) -> Result<Option<()>, Error> {
-        let last = self.step();
-        if self.poll_common_checkpoint(last, now)?.is_none() {
-            return Ok(None);
-        }
-        // Other ranks may exit now, so a replay might never complete. Empty the log, so that a
-        // shard that has rolled back loads the last checkpoint instead.
-        self.log = PushLog::new(last, 0, 0);
-        for shard in 0..self.peers.len() {
-            if self.peers[shard].replay_target == Some(last) {
-                self.reconnect(shard, "it went back after the job had finished");
-            }
-        }
-        self.redial_shards_left_behind();
-        Ok(Some(()))
-    }
-
-    /// Repeats List until the last common checkpoint has reached `version`.
-    fn poll_common_checkpoint(&mut self, version: u64, now: Instant) -> Result<Option<()>, Error> {
-        self.job()?;
-        // Checked even while a List is pending: it may wait behind a replay, after a shard's
-        // greeting has already brought the list.
-        if self.last_common_checkpoint()? >= version {
-            self.list_backoff = ListBackoff::default();
-            return Ok(Some(()));
-        }
-        if !self.is_answered() {
-            return Ok(None);
-        }
-        let backoff = &mut self.list_backoff;
-        let next_list = *backoff.next_list.get_or_insert(now + backoff.delay);
-        if now < next_list {
-            return Ok(None);
-        }
-        backoff.delay = (backoff.delay * 2).clamp(FIRST_LIST_DELAY, MAX_LIST_DELAY);
-        backoff.next_list = None;
-        for shard in 0..self.peers.len() {
-            if !self.peers[shard].checkpoints.contains(&version) {
-                let message = Request::List(Default::default()).with_body(Vec::new());
-                self.request(shard, message, ExpectedReply::Listed);
-            }
-        }
-        Ok(None)
+        if self.must_wait_for_disk(step) { self.poll_saved() } else { Ok(Some(())) }
     }
 
     /// The name of the first table whose gradient is not finite. Checks the gradients' shapes too.
@@ -149,10 +69,46 @@ impl Session {
     /// Adds to the present step's push. Call it once `poll_may_push` allows.
     ///
     /// With a `state` this ends the step. The state is the trainer's for the next step, and is empty
-    /// unless this step makes a checkpoint. With none, the step's gradients are sent ahead.
+    /// unless this step may make a checkpoint. With none, the step's gradients are sent ahead.
     pub fn push(&mut self, step: &Step, state: Option<&[u8]>) -> Result<PushProgress, Error> {
         let job = self.job()?;
-        let mut pushed_tables = match self.phase.step_state() {
+        let mut push = CheckedPush::new(step, job, self.config.layout)?;
+        let pushed_tables = self.tables_pushed_with(&push, step.kind)?;
+        let is_streamed = state.is_some() && push.stream_large_gradients(self.dense_chunk_len);
+        if let Some(table) = push.find_non_finite() {
+            return Ok(PushProgress::NotFinite(job.tables[table].name.clone()));
+        }
+        let closing = state.map(|state| self.closing(step, state)).transpose()?;
+        let (shards, number) = (self.peers.len(), self.step());
+        let messages = |index, closing: Option<Vec<(Close, Buf)>>| {
+            let mut closing = closing.into_iter().flatten();
+            let message =
+                |shard| push.message(index, shard, (number, step.samples), closing.next());
+            (0..shards).map(message).collect()
+        };
+        let last = push.message_count() - 1;
+        (0..last).for_each(|index| self.log.add_part(messages(index, None)));
+        if closing.is_some() && !is_streamed {
+            self.close_step(step.kind, messages(last, closing));
+            return Ok(PushProgress::Done);
+        }
+        self.log.add_part(messages(last, None));
+        self.phase.expect_member().step_state = StepState::Pulled { pushed_tables };
+        let Some(closing) = closing else { return Ok(PushProgress::Done) };
+        let close = |(close, state)| {
+            let push = Push { step: number, close: Some(close), ..Push::default() };
+            Request::Push(push).with_body(vec![state])
+        };
+        Ok(PushProgress::Streaming(GradientStream {
+            chunks: push.chunks(shards, self.dense_chunk_len),
+            closing: closing.into_iter().map(close).collect(),
+        }))
+    }
+
+    /// The tables that have gradients in the present step, once `push` is added to it. Fails if the
+    /// push does not fit the parts that were sent ahead.
+    fn tables_pushed_with(&self, push: &CheckedPush, kind: StepKind) -> Result<Vec<usize>, Error> {
+        let mut tables = match self.phase.step_state() {
             Some(StepState::Pulled { pushed_tables }) => pushed_tables.clone(),
             Some(StepState::Finished) => {
                 return Err(Error::Invalid(
@@ -161,54 +117,22 @@ impl Session {
             }
             _ => panic!("`poll_may_push` has not allowed this push"),
         };
-        if matches!(step.kind, StepKind::Load | StepKind::Save) && !pushed_tables.is_empty() {
+        if matches!(kind, StepKind::Load | StepKind::Save) && !tables.is_empty() {
             return Err(Error::Invalid(format!(
                 "this step has gradients already, and cannot be {}; end it with a push",
-                step.kind.name()
+                kind.name()
             )));
         }
-        let mut push = CheckedPush::new(step, job, self.config.layout)?;
         for table in push.tables() {
-            if pushed_tables.contains(&table) {
-                let name = &job.tables[table].name;
+            if tables.contains(&table) {
+                let name = &self.job()?.tables[table].name;
                 return Err(Error::Invalid(format!(
                     "table {name:?} is pushed twice in one step; add its gradients first"
                 )));
             }
-            pushed_tables.push(table);
+            tables.push(table);
         }
-        let is_streamed = state.is_some() && push.stream_large_gradients(self.dense_chunk_len);
-        if let Some(table) = push.find_non_finite() {
-            return Ok(PushProgress::NotFinite(job.tables[table].name.clone()));
-        }
-        let state = state.map(|state| self.copy_state(state)).transpose()?;
-        let (shards, number) = (0..self.peers.len(), self.step());
-        let is_closed_at_once = state.is_some() && !is_streamed;
-        let mut closing = state.map(|state| self.closing(step, state));
-        let mut messages = Vec::new();
-        for index in 0..push.message_count() {
-            let closes = index + 1 == push.message_count() && is_closed_at_once;
-            let mut closing = closing.take_if(|_| closes).into_iter().flatten();
-            let message =
-                |shard| push.message(index, shard, (number, step.samples), closing.next());
-            messages.push(shards.clone().map(message).collect());
-        }
-        let last = messages.pop_if(|_| is_closed_at_once);
-        messages.into_iter().for_each(|messages| self.log.add_part(messages));
-        if let Some(last) = last {
-            self.close_step(step.kind, last);
-            return Ok(PushProgress::Done);
-        }
-        self.phase.expect_member().step_state = StepState::Pulled { pushed_tables };
-        let Some(closing) = closing else { return Ok(PushProgress::Done) };
-        let close = |(close, state)| {
-            let push = Push { step: number, close: Some(close), ..Push::default() };
-            Request::Push(push).with_body(vec![state])
-        };
-        Ok(PushProgress::Streaming(GradientStream {
-            chunks: push.chunks(shards.len(), self.dense_chunk_len),
-            closing: closing.into_iter().map(close).collect(),
-        }))
+        Ok(tables)
     }
 
     /// Checks and sends a stream's next chunks. After the last chunks, ends the step.
@@ -231,7 +155,7 @@ impl Session {
 
     /// Ends the present step with a last message to each shard.
     fn close_step(&mut self, kind: StepKind, messages: Vec<Message>) {
-        let makes_checkpoint = self.makes_checkpoint(kind);
+        let may_make_checkpoint = self.may_make_checkpoint(kind);
         self.log.close_step(messages);
         self.give_up_pulls_before(self.step());
         let member = self.phase.expect_member();
@@ -240,37 +164,38 @@ impl Session {
         } else {
             StepState::MustPull { barrier: None }
         };
-        if makes_checkpoint {
-            member.latest_checkpoint = self.log.step();
+        if may_make_checkpoint {
+            member.latest_possible_checkpoint = self.log.step();
         }
         self.redial_shards_left_behind();
     }
 
-    fn copy_state(&self, state: &[u8]) -> Result<Buf, Error> {
+    /// What ends the step on each shard. Only the shard that keeps this rank's state gets the state.
+    fn closing(&self, step: &Step, state: &[u8]) -> Result<Vec<(Close, Buf)>, Error> {
         if state.len() as u64 > MAX_BLOB {
             return Err(Error::Invalid(format!(
                 "a trainer's state takes at most 64 MiB, not {} bytes",
                 state.len()
             )));
         }
-        Ok(self.pool.copy(state)?)
-    }
-
-    /// What ends the step on each shard. Only the shard that keeps this rank's state gets the state.
-    fn closing(&self, step: &Step, state: Buf) -> Vec<(Close, Buf)> {
+        let state = self.pool.copy(state)?;
         let Step { kind, samples, has_more, .. } = *step;
+        let may_skip_checkpoint = self.may_skip_checkpoint(step);
         let state_shard = self.config.layout.shard_of_rank(self.config.rank);
         let closing = |shard| {
             let state = if shard == state_shard { state.clone() } else { Buf::default() };
             let state_len = state.len() as u64;
-            (Close { kind: kind.to_wire(), samples, state_len, has_more }, state)
+            (
+                Close { kind: kind.to_wire(), samples, state_len, has_more, may_skip_checkpoint },
+                state,
+            )
         };
-        (0..self.peers.len()).map(closing).collect()
+        Ok((0..self.peers.len()).map(closing).collect())
     }
 
     /// Reconnects to each shard whose next push is no longer in the log. A new Hello then decides
     /// where that shard goes on.
-    fn redial_shards_left_behind(&mut self) {
+    pub(super) fn redial_shards_left_behind(&mut self) {
         for shard in 0..self.peers.len() {
             if let ConnectionState::Ready(cursor) = self.peers[shard].connection
                 && cursor.step < self.log.first()

@@ -123,25 +123,25 @@ impl Session {
     /// Claims the rank anew if the last common checkpoint is ahead of this trainer, or if a shard
     /// has a replay gap that the held pushes cannot fill from that checkpoint.
     pub(super) fn start_over_if_needed(&mut self, has_replay_gap: bool) -> Result<(), Error> {
-        let (common, step) = (self.last_common_checkpoint()?, self.log.step());
-        if common > step {
+        let (common, step) = (self.last_common_checkpoint(), self.log.step());
+        if let Some(common) = common.filter(|&common| common > step) {
             tracing::warn!(
                 "the job has reached step {common}, past this trainer's {step}; starting over from there"
             );
-        } else if has_replay_gap && common < self.log.first() {
-            let remedy = if step - common <= self.max_held_steps() {
+        } else if has_replay_gap && common.is_none_or(|common| common < self.log.first()) {
+            let target = common.map_or("a checkpoint".into(), |common| common.to_string());
+            let remedy = if self.log.has_overflowed() {
                 format!(" (a larger {REPLAY_MEMORY} avoids this)")
             } else {
                 String::new()
             };
             tracing::warn!(
-                "a shard needs pushes that this trainer no longer holds; going back from step {step} to {common}{remedy}"
+                "a shard needs pushes that this trainer no longer holds; going back from step {step} to {target}{remedy}"
             );
         } else {
             return Ok(());
         }
         self.stats.restarts += 1;
-        self.list_backoff = Default::default();
         self.give_up_pulls_before(u64::MAX);
         // The first id was random, so the next one is still no other trainer's.
         self.config.session_id = self.config.session_id.wrapping_add(1);
