@@ -80,8 +80,8 @@ BUGS = {
     "an expired row that lives until it is swept": [
         Edit(
             "store/sparse/update.rs",
-            "|values| !now.has_expired(values, self.evict_after)",
-            "|_| true",
+            "Some(values) if !now.has_expired(values, evict_after) =>",
+            "Some(values) =>",
         )
     ],
     "a claim that keeps the old push": [Edit("shard/membership.rs", "slot.take_push();", "")],
@@ -140,11 +140,7 @@ BUGS = {
         )
     ],
     "an update that trusts where a pull found a row": [
-        Edit(
-            "store/sparse/update.rs",
-            "let values = self.rows.get_if_of(row, key);",
-            "let values = (row < self.rows.len()).then(|| self.rows.get(row));",
-        )
+        Edit("store/keyed.rs", "?).filter(|values| key_of(values) == key)", "?).filter(|_| key > 0)")
     ],
     "a pull answered before its changed rows are updated": [
         Edit("store/step.rs", "let [first, later] =", "let [later, first] =")

@@ -35,8 +35,8 @@ pub struct ChunkConfig {
     pub inline_bytes: usize,
     /// Copying rows for a checkpoint pauses while this many bytes are waiting for the disk.
     pub queue_bytes: usize,
-    /// One reply to a pull takes as long to make as gathering this many values. Its rows stay in a
-    /// core's own cache until they have been sent.
+    /// A reply to a pull has about this many values, with each row's lookup counted as a few more.
+    /// That is few enough to stay in a core's own cache until the reply has been sent.
     pub pull_slice_len: usize,
 }
 

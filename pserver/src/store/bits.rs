@@ -34,14 +34,8 @@ impl RowBitSet {
     }
 
     pub fn insert_all(&mut self, rows: Range<u32>) {
-        let mut row = rows.start;
-        while row < rows.end {
-            let count = (rows.end - row).min(64 - row % 64);
-            // This makes sure that the row's word exists.
-            self.insert(row);
-            self.0[locate(row).0] |= ones(count) << (row % 64);
-            row += count;
-        }
+        self.0.resize(self.0.len().max(rows.end.div_ceil(64) as usize), 0);
+        masks_of(rows).for_each(|(word, mask)| self.0[word] |= mask);
     }
 
     pub fn len(&self) -> usize {
@@ -49,13 +43,10 @@ impl RowBitSet {
     }
 
     pub fn remove_all(&mut self, rows: Range<u32>) {
-        let mut row = rows.start;
-        while row < rows.end
-            && let Some(word) = self.0.get_mut(locate(row).0)
-        {
-            let count = (rows.end - row).min(64 - row % 64);
-            *word &= !(ones(count) << (row % 64));
-            row += count;
+        for (word, mask) in masks_of(rows) {
+            if let Some(word) = self.0.get_mut(word) {
+                *word &= !mask;
+            }
         }
     }
 
@@ -88,6 +79,15 @@ impl RowBitSet {
 #[inline(always)]
 fn locate(row: u32) -> (usize, u64) {
     (row as usize / 64, 1 << (row % 64))
+}
+
+/// The index of each word that has some of `rows`, and the mask of those rows in that word.
+fn masks_of(mut rows: Range<u32>) -> impl Iterator<Item = (usize, u64)> {
+    std::iter::from_fn(move || {
+        let (row, count) = (rows.start, (rows.len() as u32).min(64 - rows.start % 64));
+        rows.start += count;
+        (count > 0).then(|| (locate(row).0, ones(count) << (row % 64)))
+    })
 }
 
 /// A mask of the lowest `count` bits. `count` is from 1 to 64.

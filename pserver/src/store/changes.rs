@@ -32,12 +32,13 @@ impl<'a> StepChanges<'a> {
         let filter = self.filters.entry(table);
         let filter = filter.or_insert_with(|| pushed_keys(table, pushes, store));
         let Some(filter) = filter else { return (0..keys.len() as u32).collect() };
-        let [mut changed, others] = filter.partition(keys);
+        let verdicts = filter.test(keys);
+        let mut changed = verdicts.passed();
         let sparse = store.sparse(table).expect("only a sparse table has keys");
         if sparse.evict_after().is_some() {
             let next = UpdateNumber::after(store.progress.updates.wrapping_add(1));
             let expires = |&at: &u32| sparse.expires_between(rows[at as usize], store.now(), next);
-            changed.extend(others.into_iter().filter(expires));
+            changed.extend(verdicts.rejected().into_iter().filter(expires));
         }
         changed
     }
@@ -66,7 +67,10 @@ impl UrgentKeys {
     /// The positions in `keys` of all urgent keys with a few others, and the remaining positions.
     pub(super) fn partition(&self, table: usize, keys: &[u64]) -> [Vec<u32>; 2] {
         match self.0.get(&table) {
-            Some(filter) => filter.partition(keys),
+            Some(filter) => {
+                let verdicts = filter.test(keys);
+                [verdicts.passed(), verdicts.rejected()]
+            }
             None => [Vec::new(), (0..keys.len() as u32).collect()],
         }
     }

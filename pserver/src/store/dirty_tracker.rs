@@ -15,7 +15,7 @@ use outrigger_transport::{Buf, BufMut};
 use prefetch_index::prefetch_index;
 
 use super::bits::RowBitSet;
-use super::rows::RowChunks;
+use super::rows::{CACHE_LINE_LEN, RowChunks};
 use crate::Error;
 
 /// Each checkpoint writes at least one chunk in this many in full, which bounds the number of row
@@ -25,7 +25,6 @@ const MIN_REWRITE_RATIO: usize = 64;
 const RUN_COST: usize = 128;
 /// A group's buffer is prefetched this far ahead of the copied rows.
 const PREFETCH_BYTES: usize = 2048;
-const CACHE_LINE: usize = 64;
 /// This many runs of rows are prefetched before the first of them is copied.
 const PREFETCHED_RUNS: usize = 64;
 
@@ -85,9 +84,7 @@ impl DirtyTracker {
         self.changed.prefetch(row);
     }
 
-    /// Whether touching a row may copy it.
-    #[inline(always)]
-    pub fn is_copying(&self) -> bool {
+    fn is_copying(&self) -> bool {
         self.next_row_to_copy.is_some()
     }
 
@@ -198,6 +195,7 @@ impl DirtyTracker {
     }
 
     /// Copies a run of rows into the open group, and starts new groups as needed.
+    #[inline(never)]
     fn copy(&mut self, mut run: Range<u32>, rows: &RowChunks) -> Result<(), Error> {
         let (row_bytes, chunk_rows) = (4 * rows.row_len(), rows.chunk_rows());
         while !run.is_empty() {
@@ -220,7 +218,7 @@ impl DirtyTracker {
             group.rows[group.used_bytes..][..bytes.len()].copy_from_slice(bytes);
             group.used_bytes += bytes.len();
             // Single rows come too slowly for the processor to see that the group is filled in order.
-            for offset in (0..row_bytes.min(PREFETCH_BYTES)).step_by(CACHE_LINE) {
+            for offset in (0..row_bytes.min(PREFETCH_BYTES)).step_by(4 * CACHE_LINE_LEN) {
                 prefetch_index(&group.rows[..], group.used_bytes + PREFETCH_BYTES + offset);
             }
             match group.runs.last_mut() {

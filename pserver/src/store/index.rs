@@ -66,10 +66,10 @@ struct Bucket {
 }
 
 /// The parts of a key's hash that the index uses.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct KeyHash {
     /// The low bits of the number of the key's segment.
-    low_bits: u8,
+    low_bits: u32,
     /// The part that is stored, and is never zero. It also gives the segment's high bits, and the
     /// bucket.
     tag: u32,
@@ -135,7 +135,10 @@ impl Index {
     #[inline(always)]
     pub fn hash(&self, key: u64) -> KeyHash {
         let bits = mix(key ^ self.seed);
-        KeyHash { low_bits: bits as u8 % INITIAL_SEGMENTS as u8, tag: ((bits >> 32) as u32).max(1) }
+        KeyHash {
+            low_bits: bits as u32 % INITIAL_SEGMENTS as u32,
+            tag: ((bits >> 32) as u32).max(1),
+        }
     }
 
     /// Starts to bring the bucket where a search begins into cache.
@@ -227,7 +230,7 @@ impl Index {
 
     #[inline(always)]
     fn segment_of(&self, hash: KeyHash) -> usize {
-        let number = (usize::from(hash.low_bits) | high_bits(hash.tag)) & self.mask;
+        let number = (hash.low_bits as usize | high_bits(hash.tag)) & self.mask;
         select_unpredictable(number < self.segments.len(), number, number & (self.mask >> 1))
     }
 

@@ -5,7 +5,7 @@ use outrigger_transport::Buf;
 
 use super::Allocator;
 use super::dirty_tracker::{CopiedGroup, DirtyTracker};
-use super::index::{Index, NO_ROW, Search};
+use super::index::{Index, KeyHash, NO_ROW, Search};
 use super::rows::{KEY_LEN, RowChunks, key_of};
 use crate::Error;
 
@@ -68,9 +68,9 @@ impl KeyedRows {
         self.rows.get(row)
     }
 
-    /// The values of `row`, if there is such a row and it is the key's.
+    /// The values of `row`, if there is such a row and it has this key.
     #[inline(always)]
-    pub fn get_if_of(&self, row: u32, key: u64) -> Option<&[f32]> {
+    pub fn get_if_key_is(&self, row: u32, key: u64) -> Option<&[f32]> {
         (row < self.len()).then(|| self.rows.get(row)).filter(|values| key_of(values) == key)
     }
 
@@ -80,10 +80,12 @@ impl KeyedRows {
         self.rows.prefetch(row, len.min(self.rows.row_len()));
     }
 
-    /// Starts to bring into cache what is needed to check a row's key and to touch the row.
+    /// Starts to bring into cache what is needed to change a row of `width` weights. `row` may be
+    /// any number.
     #[inline(always)]
-    pub fn prefetch_for_touch(&self, row: u32) {
-        self.prefetch(row, if self.dirty.is_copying() { usize::MAX } else { KEY_LEN });
+    pub fn prefetch_for_change(&self, row: u32, width: usize) {
+        // A row of one weight is shorter than a cache line. A constant length spares a loop.
+        self.rows.prefetch(row, if width == 1 { KEY_LEN } else { self.rows.row_len() });
         self.dirty.prefetch(row);
     }
 
@@ -92,17 +94,22 @@ impl KeyedRows {
     /// check. The start of each candidate is prefetched.
     #[inline(always)]
     pub fn find_candidates(&self, keys: &[u64], candidates: &mut [u32]) {
-        let start = |key| self.index.start_search(self.index.hash(key));
+        // Hashing has a loop of its own, which the compiler turns into vector instructions.
+        let mut hashes = [KeyHash::default(); LOOKUP_BATCH];
+        let hashes = &mut hashes[..keys.len()];
+        hashes.iter_mut().zip(keys).for_each(|(hash, &key)| *hash = self.index.hash(key));
         let mut searches = [Search::default(); PREFETCH_DISTANCE];
-        searches.iter_mut().zip(keys).for_each(|(search, &key)| *search = start(key));
+        for (search, &hash) in searches.iter_mut().zip(&*hashes) {
+            *search = self.index.start_search(hash);
+        }
         // The first `count` entries are the positions of the keys that need more than one bucket.
         let mut unresolved = [0; LOOKUP_BATCH + 1];
         let mut count = 0;
         for (position, candidate) in candidates.iter_mut().enumerate() {
             let search = &mut searches[position % PREFETCH_DISTANCE];
             let (row, must_continue) = search.probe_first_bucket();
-            if let Some(&later_key) = keys.get(position + PREFETCH_DISTANCE) {
-                *search = start(later_key);
+            if let Some(&later) = hashes.get(position + PREFETCH_DISTANCE) {
+                *search = self.index.start_search(later);
             }
             *candidate = row;
             self.rows.prefetch(row, KEY_LEN);
@@ -111,7 +118,7 @@ impl KeyedRows {
             count += usize::from(must_continue);
         }
         for position in unresolved[..count].iter().map(|&position| usize::from(position)) {
-            let row = self.index.find(self.index.hash(keys[position]), |_| true).unwrap_or(NO_ROW);
+            let row = self.index.find(hashes[position], |_| true).unwrap_or(NO_ROW);
             candidates[position] = row;
             self.rows.prefetch(row, KEY_LEN);
         }
@@ -126,24 +133,27 @@ impl KeyedRows {
         self.index.find(self.index.hash(key), |row| key_of(self.rows.get(row)) == key)
     }
 
-    /// Marks a row as changed. Call this before the row changes.
-    #[inline(always)]
-    pub fn touch(&mut self, row: u32) -> Result<(), Error> {
-        self.dirty.touch(row, &self.rows)
-    }
-
-    /// The values of a row that has been [touched](Self::touch) since the last snapshot. The caller
-    /// must not change the key.
-    #[inline(always)]
-    pub fn get_changed(&mut self, row: u32) -> &mut [f32] {
-        self.rows.get_mut(row)
-    }
-
     /// Marks a row as changed, and returns its values. The caller must not change the key.
     #[inline(always)]
     pub fn change(&mut self, row: u32) -> Result<&mut [f32], Error> {
-        self.touch(row)?;
-        Ok(self.get_changed(row))
+        self.dirty.touch(row, &self.rows)?;
+        Ok(self.rows.get_mut(row))
+    }
+
+    /// As [`change`](Self::change), if there is such a row and it has this key. Another key's row is
+    /// marked too, which only makes the next checkpoint write it.
+    #[inline(always)]
+    pub fn change_if_key_is(&mut self, row: u32, key: u64) -> Result<Option<&mut [f32]>, Error> {
+        if row >= self.len() {
+            return Ok(None);
+        }
+        Ok(Some(self.change(row)?).filter(|values| key_of(values) == key))
+    }
+
+    /// The values of a row that has been marked as changed since the last snapshot.
+    #[inline(always)]
+    pub fn get_changed(&mut self, row: u32) -> &mut [f32] {
+        self.rows.get_mut(row)
     }
 
     /// Adds a row for a key that has none, and returns its number. The caller fills in everything

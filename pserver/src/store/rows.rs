@@ -13,7 +13,7 @@ use crate::{Error, FailureKind, Severity};
 /// The number of `f32` values that the `u64` key takes at the start of a row.
 pub const KEY_LEN: usize = 2;
 /// The number of values in a cache line.
-const CACHE_LINE_LEN: usize = 16;
+pub const CACHE_LINE_LEN: usize = 16;
 /// At most this many values of a row are prefetched. After that many, the processor has noticed
 /// that the row is read in order.
 const PREFETCHED_LEN: usize = 8 * CACHE_LINE_LEN;
@@ -87,7 +87,9 @@ impl RowChunks {
         for line in 0..len.min(PREFETCHED_LEN).div_ceil(CACHE_LINE_LEN) {
             prefetch_index(chunk, offset + 4 * CACHE_LINE_LEN * line);
         }
-        prefetch_index(chunk, last);
+        if len > KEY_LEN {
+            prefetch_index(chunk, last);
+        }
     }
 
     /// The values of `count` consecutive rows, which must lie in one chunk.

@@ -85,11 +85,11 @@ impl Sparse {
     /// The values of the key's row, if it has one. `row` is a guess, and is corrected if it is wrong.
     #[inline(always)]
     fn confirm(&self, key: u64, row: &mut u32) -> Option<&[f32]> {
-        if let Some(values) = self.rows.get_if_of(*row, key) {
+        if let Some(values) = self.rows.get_if_key_is(*row, key) {
             return Some(values);
         }
         *row = self.rows.find(key).unwrap_or(NO_ROW);
-        self.rows.get_if_of(*row, key)
+        self.rows.get_if_key_is(*row, key)
     }
 
     /// Fills `weights` with what a key reads as. `row` has the values of its row, if it has one.

@@ -21,14 +21,14 @@ pub struct RowGradients<'a> {
 }
 
 /// Up to `LOOKUP_BATCH` rows of an update.
+#[derive(Clone, Copy)]
 struct UpdateBatch<'a> {
-    keys: &'a [u64],
-    /// A guess at each key's row.
-    candidates: &'a mut [u32],
-    /// The position of each key's gradient among the rows of `sums`.
+    gradients: RowGradients<'a>,
+    /// The position of each of the batch's keys in `gradients`.
     positions: &'a [u32],
-    sums: &'a [f32],
-    kernel: &'a OptimizerKernel,
+    /// A guess at each key's row.
+    candidates: &'a [u32],
+    kernel: OptimizerKernel,
     now: UpdateNumber,
 }
 
@@ -43,28 +43,23 @@ impl Sparse {
         now: UpdateNumber,
     ) -> Result<(), Error> {
         let lens_before = self.sets().map(KeyedRows::len);
-        let (mut keys, mut candidates) = (Vec::new(), Vec::new());
+        let mut candidates = [NO_ROW; LOOKUP_BATCH];
         for positions in positions.chunks(LOOKUP_BATCH) {
-            keys.clear();
-            keys.extend(positions.iter().map(|&position| gradients.keys[position as usize]));
-            candidates.clear();
-            if let Some(hints) = gradients.hints {
-                candidates.extend(positions.iter().map(|&position| hints[position as usize]));
-            } else {
-                candidates.resize(keys.len(), NO_ROW);
-                self.rows.find_candidates(&keys, &mut candidates);
-            }
-            let (keys, candidates, sums) = (&keys[..], &mut candidates[..], gradients.values);
-            let batch = UpdateBatch { keys, candidates, positions, sums, kernel, now };
+            let candidates = &mut candidates[..positions.len()];
             vectors::with_widest_simd(
                 #[inline(always)]
-                || match self.width {
-                    1 if kernel.is_elementwise() => self.update_single_weights(batch),
-                    width => with_constant_width(
-                        width,
-                        #[inline(always)]
-                        |width| self.update_rows(batch, width),
-                    ),
+                || {
+                    self.guess_rows(gradients, positions, candidates);
+                    let batch =
+                        UpdateBatch { gradients, positions, candidates, kernel: *kernel, now };
+                    match self.width {
+                        1 if kernel.is_elementwise() => self.update_single_weights(batch),
+                        width => with_constant_width(
+                            width,
+                            #[inline(always)]
+                            |width| self.update_rows(batch, width),
+                        ),
+                    }
                 },
             )?;
         }
@@ -80,80 +75,106 @@ impl Sparse {
         Ok(())
     }
 
+    /// Fills `candidates` with the likely row of each key at `positions`.
+    #[inline(always)]
+    fn guess_rows(&self, gradients: RowGradients<'_>, positions: &[u32], candidates: &mut [u32]) {
+        if let Some(hints) = gradients.hints {
+            for (candidate, &position) in candidates.iter_mut().zip(positions) {
+                *candidate = hints[position as usize];
+            }
+        } else {
+            let keys = positions.iter().map(|&position| gradients.keys[position as usize]);
+            self.rows.find_candidates(&keys.collect::<Vec<_>>(), candidates);
+        }
+    }
+
     /// Updates each row of a batch where it lies.
     #[inline(always)]
-    fn update_rows(&mut self, mut batch: UpdateBatch<'_>, width: usize) -> Result<(), Error> {
-        self.prepare_rows(&mut batch)?;
-        let first_rows = batch.candidates.iter().take(PREFETCH_DISTANCE);
-        first_rows.for_each(|&row| self.rows.prefetch(row, usize::MAX));
-        for (index, (&row, &position)) in batch.candidates.iter().zip(batch.positions).enumerate() {
-            if let Some(&later) = batch.candidates.get(index + PREFETCH_DISTANCE) {
-                self.rows.prefetch(later, usize::MAX);
-            }
-            if row != NO_ROW {
-                let values = &mut self.rows.get_changed(row)[self.prefix_len..];
+    fn update_rows(&mut self, batch: UpdateBatch<'_>, width: usize) -> Result<(), Error> {
+        self.change_rows(
+            batch,
+            width,
+            #[inline(always)]
+            |_, values, sums| {
                 let (weights, state) = values.split_at_mut(width);
-                let sums = &batch.sums[position as usize * width..][..width];
                 batch.kernel.apply_to_row(weights, state, sums);
-            }
-        }
-        Ok(())
+            },
+        )
     }
 
     /// Updates a batch of rows of one weight each. Their values are copied side by side, so that
     /// the optimizer can use vector instructions.
     #[inline(always)]
-    fn update_single_weights(&mut self, mut batch: UpdateBatch<'_>) -> Result<(), Error> {
-        self.prepare_rows(&mut batch)?;
+    fn update_single_weights(&mut self, batch: UpdateBatch<'_>) -> Result<(), Error> {
         let (mut planes, mut sums) = ([[0.0; LOOKUP_BATCH]; 3], [0.0; LOOKUP_BATCH]);
-        let live = || (0..LOOKUP_BATCH).zip(&*batch.candidates).filter(|(_, row)| **row != NO_ROW);
-        for (index, &row) in live() {
-            sums[index] = batch.sums[batch.positions[index] as usize];
-            for (plane, &value) in planes.iter_mut().zip(&self.rows.get(row)[self.prefix_len..]) {
-                plane[index] = value;
-            }
-        }
+        let (mut rows, mut count) = ([0; LOOKUP_BATCH], 0);
+        self.change_rows(
+            batch,
+            1,
+            #[inline(always)]
+            |row, values, sum| {
+                (rows[count], sums[count]) = (row, sum[0]);
+                planes.iter_mut().zip(&*values).for_each(|(plane, &value)| plane[count] = value);
+                count += 1;
+            },
+        )?;
         let [weights, first_state, second_state] = &mut planes;
-        batch.kernel.apply(&mut weights[..batch.keys.len()], [first_state, second_state], &sums);
-        for (index, &row) in live() {
-            for (plane, value) in
-                planes.iter().zip(&mut self.rows.get_changed(row)[self.prefix_len..])
-            {
-                *value = plane[index];
-            }
+        batch.kernel.apply(&mut weights[..count], [first_state, second_state], &sums);
+        for (index, &row) in rows[..count].iter().enumerate() {
+            let values = &mut self.rows.get_changed(row)[self.prefix_len..];
+            planes.iter().zip(values).for_each(|(plane, value)| *value = plane[index]);
         }
         Ok(())
     }
 
-    /// Replaces each candidate with its key's live row, which may be new, or with `NO_ROW` if the
-    /// key is not admitted. Marks those rows as changed, and stamps them.
+    /// Finds or admits each key of a batch, and marks and stamps its row. Then calls `visit` with the
+    /// row's number, its weights and optimizer state, and its gradient.
+    ///
+    /// The keys whose candidates are wrong come last, so that their searches can be prefetched.
     #[inline(always)]
-    fn prepare_rows(&mut self, batch: &mut UpdateBatch<'_>) -> Result<(), Error> {
-        let UpdateBatch { keys, kernel, now, .. } = *batch;
-        batch.candidates.iter().for_each(|&row| self.rows.prefetch_for_touch(row));
-        // The first `count` entries are the indices of the keys whose candidate will not do.
-        let (mut unresolved, mut count) = ([0; LOOKUP_BATCH], 0);
-        for (index, (&key, &row)) in keys.iter().zip(&*batch.candidates).enumerate() {
-            let values = self.rows.get_if_of(row, key);
-            if values.is_some_and(|values| !now.has_expired(values, self.evict_after)) {
-                self.rows.touch(row)?;
-                continue;
+    fn change_rows(
+        &mut self,
+        batch: UpdateBatch<'_>,
+        width: usize,
+        mut visit: impl FnMut(u32, &mut [f32], &[f32]),
+    ) -> Result<(), Error> {
+        let UpdateBatch { gradients, positions, candidates, kernel, now } = batch;
+        let (prefix_len, evict_after) = (self.prefix_len, self.evict_after);
+        let sums_at = |position: u32| &gradients.values[position as usize * width..][..width];
+        let stamp = |values: &mut [f32]| {
+            if evict_after.is_some() {
+                UpdateStamp::new(now, 0).write_to(values);
             }
-            self.rows.prefetch_key(key);
-            if self.admit_after > 1 {
-                self.counters.prefetch_key(key);
+        };
+        let mut unresolved = Vec::new();
+        let (first_rows, later_rows) = candidates.split_at(PREFETCH_DISTANCE.min(candidates.len()));
+        first_rows.iter().for_each(|&row| self.rows.prefetch_for_change(row, width));
+        let mut later_rows = later_rows.iter();
+        for (&row, &position) in candidates.iter().zip(positions) {
+            if let Some(&later) = later_rows.next() {
+                self.rows.prefetch_for_change(later, width);
             }
-            unresolved[count] = index as u16;
-            count += 1;
+            let key = gradients.keys[position as usize];
+            match self.rows.change_if_key_is(row, key)? {
+                Some(values) if !now.has_expired(values, evict_after) => {
+                    stamp(values);
+                    visit(row, &mut values[prefix_len..], sums_at(position));
+                }
+                _ => {
+                    self.rows.prefetch_key(key);
+                    if self.admit_after > 1 {
+                        self.counters.prefetch_key(key);
+                    }
+                    unresolved.push(position);
+                }
+            }
         }
-        for index in unresolved[..count].iter().map(|&index| usize::from(index)) {
-            let row = self.find_or_admit(keys[index], kernel, now)?;
-            row.map(|row| self.rows.touch(row)).transpose()?;
-            batch.candidates[index] = row.unwrap_or(NO_ROW);
-        }
-        if self.evict_after.is_some() {
-            for &row in batch.candidates.iter().filter(|&&row| row != NO_ROW) {
-                UpdateStamp::new(now, 0).write_to(self.rows.get_changed(row));
+        for position in unresolved {
+            let key = gradients.keys[position as usize];
+            if let Some(row) = self.find_or_admit(key, &kernel, now)? {
+                let values = self.rows.change(row)?;
+                stamp(values);
+                visit(row, &mut values[prefix_len..], sums_at(position));
             }
         }
         Ok(())
