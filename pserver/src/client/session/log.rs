@@ -142,8 +142,11 @@ impl PushLog {
         // Two periods reach back to the checkpoint before the last, in case the last is damaged.
         let two_periods_ago = self.step().saturating_sub(self.period.saturating_mul(2));
         let oldest_needed = self.last_common_checkpoint.min(two_periods_ago);
+        // Forget only one needless push for each new one. The pool would free the memory of many,
+        // and the next pushes would have to fault it in again.
+        let oldest_kept = oldest_needed.min(self.first + 1);
         while self.closed.len() > MIN_STEPS
-            && (self.first < oldest_needed || self.bytes() > self.max_bytes)
+            && (self.first < oldest_kept || self.bytes() > self.max_bytes)
         {
             self.closed.pop_front();
             self.first += 1;
@@ -191,10 +194,17 @@ mod tests {
         push_until(&mut log, 20);
         assert_eq!(log.first(), 0);
         log.note_common_checkpoint(18);
-        push_until(&mut log, 21);
-        assert_eq!((log.first(), log.bytes()), (15, 6 * message().footprint()));
-        push_until(&mut log, 40);
+        push_until(&mut log, 23);
+        assert_eq!((log.first(), log.bytes()), (3, 20 * message().footprint()));
+        push_until(&mut log, 50);
         assert_eq!((log.first(), log.has_overflowed()), (18, false));
+
+        let mut log = log_for(100);
+        for step in 1..20 {
+            log.note_common_checkpoint((step - 1) / 3 * 3);
+            push_until(&mut log, step);
+            assert_eq!(log.first(), step.saturating_sub(6));
+        }
     }
 
     #[test]
