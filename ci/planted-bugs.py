@@ -80,8 +80,8 @@ BUGS = {
     "an expired row that lives until it is swept": [
         Edit(
             "store/sparse/update.rs",
-            "Some(values) if !now.has_expired(values, evict_after) =>",
-            "Some(values) =>",
+            "key_of(values) == key && !now.has_expired(values, evict_after) =>",
+            "key_of(values) == key =>",
         )
     ],
     "a claim that keeps the old push": [Edit("shard/membership.rs", "slot.take_push();", "")],
@@ -140,7 +140,7 @@ BUGS = {
         )
     ],
     "an update that trusts where a pull found a row": [
-        Edit("store/keyed.rs", "?).filter(|values| key_of(values) == key)", "?).filter(|_| key > 0)")
+        Edit("store/sparse/update.rs", "key_of(values) == key && ", "")
     ],
     "a pull answered before its changed rows are updated": [
         Edit("store/step.rs", "let [first, later] =", "let [later, first] =")

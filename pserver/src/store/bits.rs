@@ -1,8 +1,7 @@
 //! A set of row numbers, at one bit each.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
-
-use prefetch_index::prefetch_index;
 
 /// A set of row numbers, at one bit each. It grows as rows are inserted.
 #[derive(Default)]
@@ -21,6 +20,27 @@ impl RowBitSet {
         before & bit == 0
     }
 
+    /// Adds those of `rows` that are below `end`, and returns how many were not in the set yet.
+    #[inline(always)]
+    pub fn insert_those_below(&mut self, end: u32, rows: &[u32]) -> usize {
+        self.grow_to(end);
+        let (words, mut added) = (&mut self.0[..], 0);
+        for &row in rows {
+            // Any other number sets no bit of the first word, which avoids a branch.
+            let (word, bit) = select_unpredictable(row < end, locate(row), (0, 0));
+            if let Some(word) = words.get_mut(word) {
+                added += usize::from(!*word & bit != 0);
+                *word |= bit;
+            }
+        }
+        added
+    }
+
+    /// Makes room for the rows below `end`.
+    fn grow_to(&mut self, end: u32) {
+        self.0.resize(self.0.len().max(end.div_ceil(64) as usize), 0);
+    }
+
     /// Removes a row, and returns whether it was in the set.
     #[inline(always)]
     pub fn remove(&mut self, row: u32) -> bool {
@@ -34,7 +54,7 @@ impl RowBitSet {
     }
 
     pub fn insert_all(&mut self, rows: Range<u32>) {
-        self.0.resize(self.0.len().max(rows.end.div_ceil(64) as usize), 0);
+        self.grow_to(rows.end);
         masks_of(rows).for_each(|(word, mask)| self.0[word] |= mask);
     }
 
@@ -66,12 +86,6 @@ impl RowBitSet {
             end += count;
         }
         Some(start..end)
-    }
-
-    #[inline(always)]
-    pub fn prefetch(&self, row: u32) {
-        // A missing row has a number far past the set, where even a prefetch is slow.
-        prefetch_index(&self.0, locate(row).0.min(self.0.len()));
     }
 }
 

@@ -79,9 +79,18 @@ impl DirtyTracker {
         Ok(())
     }
 
+    /// As [`touch`](Self::touch), for each of `numbers` that is a row.
     #[inline(always)]
-    pub fn prefetch(&self, row: u32) {
-        self.changed.prefetch(row);
+    pub fn touch_all(&mut self, numbers: &[u32], rows: &RowChunks) -> Result<(), Error> {
+        self.outdated_rows += self.changed.insert_those_below(rows.len(), numbers);
+        if self.is_copying() { self.copy_pending(numbers, rows) } else { Ok(()) }
+    }
+
+    /// Copies those of `numbers` that the snapshot still needs.
+    fn copy_pending(&mut self, numbers: &[u32], rows: &RowChunks) -> Result<(), Error> {
+        let pending: Vec<_> = numbers.iter().filter(|&&row| self.pending.remove(row)).collect();
+        pending.iter().for_each(|&&row| rows.view().prefetch(row, rows.row_len()));
+        pending.into_iter().try_for_each(|&row| self.copy(row..row + 1, rows))
     }
 
     fn is_copying(&self) -> bool {
@@ -165,7 +174,7 @@ impl DirtyTracker {
                 let run = self.take_pending_run(from, rows);
                 self.next_row_to_copy = run.as_ref().map(|run| run.end);
                 let Some(run) = run else { break };
-                rows.prefetch(run.start, rows.row_len() * run.len());
+                rows.view().prefetch(run.start, rows.row_len() * run.len());
                 *budget = budget.saturating_sub(RUN_COST + 4 * rows.row_len() * run.len());
                 runs.push(run);
             }
@@ -195,7 +204,6 @@ impl DirtyTracker {
     }
 
     /// Copies a run of rows into the open group, and starts new groups as needed.
-    #[inline(never)]
     fn copy(&mut self, mut run: Range<u32>, rows: &RowChunks) -> Result<(), Error> {
         let (row_bytes, chunk_rows) = (4 * rows.row_len(), rows.chunk_rows());
         while !run.is_empty() {

@@ -66,7 +66,7 @@ struct Bucket {
 }
 
 /// The parts of a key's hash that the index uses.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct KeyHash {
     /// The low bits of the number of the key's segment.
     low_bits: u32,
@@ -75,26 +75,30 @@ pub struct KeyHash {
     tag: u32,
 }
 
-/// A search whose first bucket is on its way into cache.
-#[derive(Clone, Copy, Default)]
+/// Where the search for a key begins.
+#[derive(Clone, Copy)]
 pub struct Search<'a> {
-    /// The segment's buckets, from the one at which the search begins.
-    buckets: &'a [Bucket],
+    bucket: &'a Bucket,
     tag: u32,
 }
 
 impl Search<'_> {
+    /// A search in a segment that has no buckets.
+    pub const EMPTY: Self = Self { bucket: &Bucket { tags: [0; SLOTS], rows: [0; SLOTS] }, tag: 1 };
+
+    /// Starts to bring the first bucket into cache.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        prefetch_index(std::slice::from_ref(self.bucket), 0);
+    }
+
     /// Searches only the first bucket, with no branch to mispredict. Returns a row that has the
-    /// hash or else `NO_ROW`, and whether the search must continue in later buckets. If it must,
-    /// this starts to fetch the next bucket.
+    /// hash or else `NO_ROW`, and whether the search must continue in later buckets.
     #[inline(always)]
     pub fn probe_first_bucket(self) -> (u32, bool) {
-        let Some(bucket) = self.buckets.first() else { return (NO_ROW, false) };
-        let matches = bucket.slots_with(self.tag);
-        let must_continue = (matches == 0) & bucket.is_full();
-        prefetch_index(self.buckets, usize::from(must_continue));
-        let row = bucket.rows[matches.trailing_zeros() as usize % SLOTS];
-        (select_unpredictable(matches == 0, NO_ROW, row), must_continue)
+        let matches = self.bucket.slots_with(self.tag);
+        let row = self.bucket.rows[matches.trailing_zeros() as usize % SLOTS];
+        (select_unpredictable(matches == 0, NO_ROW, row), (matches == 0) & self.bucket.is_full())
     }
 }
 
@@ -148,13 +152,30 @@ impl Index {
         prefetch_index(segment.buckets(), segment.home_bucket(hash.tag));
     }
 
-    /// Starts a search, and starts to bring its first bucket into cache.
+    /// Finds where the search for each of at most `N` keys begins.
     #[inline(always)]
-    pub fn start_search(&self, hash: KeyHash) -> Search<'_> {
+    pub fn start_searches<const N: usize>(&self, keys: &[u64]) -> [Search<'_>; N] {
+        // Hashing has a loop of its own, which the compiler turns into vector instructions.
+        let (mut numbers, mut tags) = ([0; N], [0; N]);
+        for ((number, tag), &key) in numbers.iter_mut().zip(&mut tags).zip(keys) {
+            let hash = self.hash(key);
+            (*number, *tag) = (self.segment_of(hash) as u32, hash.tag);
+        }
+        let (mut searches, segments) = ([Search::EMPTY; N], &self.segments[..]);
+        for ((search, &number), &tag) in searches[..keys.len()].iter_mut().zip(&numbers).zip(&tags)
+        {
+            let segment = &segments[number as usize];
+            let bucket = segment.buckets().get(segment.home_bucket(tag));
+            *search = Search { bucket: bucket.unwrap_or(Search::EMPTY.bucket), tag };
+        }
+        searches
+    }
+
+    /// Starts to bring into cache the bucket after the one where a search begins.
+    #[inline(always)]
+    pub fn prefetch_second_bucket(&self, hash: KeyHash) {
         let segment = &self.segments[self.segment_of(hash)];
-        let buckets = &segment.buckets()[segment.home_bucket(hash.tag)..];
-        prefetch_index(buckets, 0);
-        Search { buckets, tag: hash.tag }
+        prefetch_index(segment.buckets(), segment.home_bucket(hash.tag) + 1);
     }
 
     /// The first row with this hash for which `is_wanted` holds. Rarely, `is_wanted` is asked about

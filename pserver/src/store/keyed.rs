@@ -1,18 +1,18 @@
 //! Rows that are found by their keys. Every change passes through this module, so the dirty tracker
 //! learns of it.
 
-use outrigger_transport::Buf;
+use outrigger_transport::{Buf, BufMut};
 
 use super::Allocator;
 use super::dirty_tracker::{CopiedGroup, DirtyTracker};
-use super::index::{Index, KeyHash, NO_ROW, Search};
-use super::rows::{KEY_LEN, RowChunks, key_of};
+use super::index::{Index, NO_ROW};
+use super::rows::{KEY_LEN, RowChunks, RowView, key_of};
 use crate::Error;
 
 /// Keys are looked up this many at a time.
-pub const LOOKUP_BATCH: usize = 256;
+pub const LOOKUP_BATCH: usize = 512;
 /// A row is prefetched this many keys before it is used, so that cache misses overlap.
-pub const PREFETCH_DISTANCE: usize = 32;
+pub const PREFETCH_DISTANCE: usize = 64;
 
 /// Where a pull found its keys. The rows may have moved since, so each use checks the row's key.
 pub struct RowHints {
@@ -50,6 +50,10 @@ impl KeyedRows {
         self.rows.len()
     }
 
+    pub fn row_len(&self) -> usize {
+        self.rows.row_len()
+    }
+
     pub fn removals(&self) -> u64 {
         self.removals
     }
@@ -77,50 +81,42 @@ impl KeyedRows {
     /// Starts to bring up to `len` values of a row into cache. `row` may be any number.
     #[inline(always)]
     pub fn prefetch(&self, row: u32, len: usize) {
-        self.rows.prefetch(row, len.min(self.rows.row_len()));
+        self.rows.view().prefetch(row, len.min(self.rows.row_len()));
     }
 
-    /// Starts to bring into cache what is needed to change a row of `width` weights. `row` may be
-    /// any number.
     #[inline(always)]
-    pub fn prefetch_for_change(&self, row: u32, width: usize) {
-        // A row of one weight is shorter than a cache line. A constant length spares a loop.
-        self.rows.prefetch(row, if width == 1 { KEY_LEN } else { self.rows.row_len() });
-        self.dirty.prefetch(row);
+    pub fn view(&self) -> RowView<&[BufMut]> {
+        self.rows.view()
     }
 
     /// Finds a candidate for each of at most `LOOKUP_BATCH` keys: a row with the key's hash, or
     /// `NO_ROW` if the key has no row. The row is nearly always the key's own, but the caller must
-    /// check. The start of each candidate is prefetched.
+    /// check.
     #[inline(always)]
     pub fn find_candidates(&self, keys: &[u64], candidates: &mut [u32]) {
-        // Hashing has a loop of its own, which the compiler turns into vector instructions.
-        let mut hashes = [KeyHash::default(); LOOKUP_BATCH];
-        let hashes = &mut hashes[..keys.len()];
-        hashes.iter_mut().zip(keys).for_each(|(hash, &key)| *hash = self.index.hash(key));
-        let mut searches = [Search::default(); PREFETCH_DISTANCE];
-        for (search, &hash) in searches.iter_mut().zip(&*hashes) {
-            *search = self.index.start_search(hash);
-        }
+        let searches = self.index.start_searches::<{ LOOKUP_BATCH + PREFETCH_DISTANCE }>(keys);
+        let (first_searches, later_searches) = searches.split_at(PREFETCH_DISTANCE);
+        first_searches.iter().for_each(|search| search.prefetch());
         // The first `count` entries are the positions of the keys that need more than one bucket.
-        let mut unresolved = [0; LOOKUP_BATCH + 1];
-        let mut count = 0;
-        for (position, candidate) in candidates.iter_mut().enumerate() {
-            let search = &mut searches[position % PREFETCH_DISTANCE];
+        let (mut unresolved, mut count) = ([0; LOOKUP_BATCH], 0);
+        let searches = searches.iter().zip(later_searches);
+        for (position, (candidate, (search, later))) in
+            candidates.iter_mut().zip(searches).enumerate()
+        {
+            later.prefetch();
             let (row, must_continue) = search.probe_first_bucket();
-            if let Some(&later) = hashes.get(position + PREFETCH_DISTANCE) {
-                *search = self.index.start_search(later);
-            }
             *candidate = row;
-            self.rows.prefetch(row, KEY_LEN);
             // Always write the position, and count it only if needed, to avoid a branch.
-            unresolved[count] = position as u16;
+            unresolved[count % LOOKUP_BATCH] = position as u16;
             count += usize::from(must_continue);
         }
-        for position in unresolved[..count].iter().map(|&position| usize::from(position)) {
-            let row = self.index.find(hashes[position], |_| true).unwrap_or(NO_ROW);
-            candidates[position] = row;
-            self.rows.prefetch(row, KEY_LEN);
+        let unresolved = unresolved[..count].iter().map(|&position| usize::from(position));
+        let hash_at = |position: usize| self.index.hash(keys[position]);
+        unresolved
+            .clone()
+            .for_each(|position| self.index.prefetch_second_bucket(hash_at(position)));
+        for position in unresolved {
+            candidates[position] = self.index.find(hash_at(position), |_| true).unwrap_or(NO_ROW);
         }
     }
 
@@ -140,20 +136,18 @@ impl KeyedRows {
         Ok(self.rows.get_mut(row))
     }
 
-    /// As [`change`](Self::change), if there is such a row and it has this key. Another key's row is
-    /// marked too, which only makes the next checkpoint write it.
+    /// Marks those of `rows` that exist as changed. Only they may be changed through the view, and
+    /// never their keys.
     #[inline(always)]
-    pub fn change_if_key_is(&mut self, row: u32, key: u64) -> Result<Option<&mut [f32]>, Error> {
-        if row >= self.len() {
-            return Ok(None);
-        }
-        Ok(Some(self.change(row)?).filter(|values| key_of(values) == key))
+    pub fn change_all(&mut self, rows: &[u32]) -> Result<RowView<&mut [BufMut]>, Error> {
+        self.dirty.touch_all(rows, &self.rows)?;
+        Ok(self.rows.view_mut())
     }
 
-    /// The values of a row that has been marked as changed since the last snapshot.
+    /// A view through which only rows that are already marked as changed may be changed.
     #[inline(always)]
-    pub fn get_changed(&mut self, row: u32) -> &mut [f32] {
-        self.rows.get_mut(row)
+    pub fn view_of_changed(&mut self) -> RowView<&mut [BufMut]> {
+        self.rows.view_mut()
     }
 
     /// Adds a row for a key that has none, and returns its number. The caller fills in everything

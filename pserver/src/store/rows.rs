@@ -1,7 +1,7 @@
 //! The memory of a set of rows: fixed chunks with no gaps, so that growing never moves a row.
 
 use std::hint::select_unpredictable;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
 use outrigger_transport::BufMut;
 use prefetch_index::prefetch_index;
@@ -17,19 +17,91 @@ pub const CACHE_LINE_LEN: usize = 16;
 /// At most this many values of a row are prefetched. After that many, the processor has noticed
 /// that the row is read in order.
 const PREFETCHED_LEN: usize = 8 * CACHE_LINE_LEN;
+/// So few values seldom reach into a second cache line, so only their first line is prefetched.
+const SHORT_ROW_LEN: usize = 4;
 
 /// A growable array of rows of one length, stored in chunks and addressed by row number.
 pub struct RowChunks {
-    /// The number of values in a row, its key included.
-    row_len: usize,
+    shape: RowShape,
+    chunks: Vec<BufMut>,
+    pub allocator: Allocator,
+}
+
+/// The numbers that say where each row lies.
+#[derive(Clone, Copy)]
+struct RowShape {
+    /// The size of a row, its key included.
+    row_bytes: usize,
     /// The number of rows in a full chunk.
     chunk_rows: u32,
     /// Multiplying by this divides by `chunk_rows`, in a fraction of a division's time.
     chunk_rows_inverse: u64,
     /// The number of rows.
     len: u32,
-    chunks: Vec<BufMut>,
-    pub allocator: Allocator,
+}
+
+/// The rows, borrowed for a loop over many keys. The compiler keeps a view's fields in registers,
+/// whereas it would read those of [`RowChunks`] again for each key.
+pub struct RowView<Chunks> {
+    shape: RowShape,
+    chunks: Chunks,
+}
+
+impl RowShape {
+    /// The index of a row's chunk, and the row's byte offset within that chunk.
+    #[inline(always)]
+    fn locate(self, row: u32) -> (usize, usize) {
+        let chunk = (((u128::from(row) + 1) * u128::from(self.chunk_rows_inverse)) >> 64) as u32;
+        (chunk as usize, self.row_bytes * (row - chunk * self.chunk_rows) as usize)
+    }
+}
+
+impl<'a> RowView<&'a [BufMut]> {
+    /// The first `len` values of a row, if there is such a row.
+    #[inline(always)]
+    pub fn get(&self, row: u32, len: usize) -> Option<&'a [f32]> {
+        let (chunk, offset) = self.shape.locate(row);
+        (row < self.shape.len)
+            .then(|| bytemuck::cast_slice(&self.chunks[chunk][offset..offset + 4 * len]))
+    }
+}
+
+impl RowView<&mut [BufMut]> {
+    /// A whole row, if there is such a row.
+    #[inline(always)]
+    pub fn get_mut(&mut self, row: u32) -> Option<&mut [f32]> {
+        let ((chunk, offset), len) = (self.shape.locate(row), self.shape.row_bytes / 4);
+        (row < self.shape.len)
+            .then(|| bytemuck::cast_slice_mut(&mut self.chunks[chunk][offset..offset + 4 * len]))
+    }
+}
+
+impl<Chunks: Deref<Target = [BufMut]>> RowView<Chunks> {
+    /// Starts to bring the first `len` values of a row into cache. `row` may be any number.
+    #[inline(always)]
+    pub fn prefetch(&self, row: u32, len: usize) {
+        // Fetching some other row for a missing one avoids a branch that cannot be predicted.
+        let (chunk, offset) = self.shape.locate(select_unpredictable(row < self.shape.len, row, 0));
+        if let Some(chunk) = self.chunks.get(chunk) {
+            prefetch_bytes(chunk, offset, 4 * len);
+        }
+    }
+}
+
+/// Starts to bring `len` bytes into cache, or as many as `PREFETCHED_LEN` allows.
+#[inline(always)]
+fn prefetch_bytes(bytes: &[u8], offset: usize, len: usize) {
+    prefetch_index(bytes, offset);
+    if len > 4 * SHORT_ROW_LEN {
+        let last = offset + len.min(4 * PREFETCHED_LEN) - 1;
+        let mut next = offset + 4 * CACHE_LINE_LEN;
+        while next < last {
+            prefetch_index(bytes, next);
+            next += 4 * CACHE_LINE_LEN;
+        }
+        // A row need not start at a cache line, so its end may reach into one more line.
+        prefetch_index(bytes, last);
+    }
 }
 
 /// The key at the start of a row.
@@ -42,23 +114,34 @@ impl RowChunks {
     pub fn new(row_len: usize, allocator: Allocator) -> Self {
         let chunk_rows = (allocator.chunk_config.chunk_len / row_len).max(1) as u32;
         let chunk_rows_inverse = u64::MAX / u64::from(chunk_rows);
-        Self { row_len, chunk_rows, chunk_rows_inverse, len: 0, chunks: Vec::new(), allocator }
+        let shape = RowShape { row_bytes: 4 * row_len, chunk_rows, chunk_rows_inverse, len: 0 };
+        Self { shape, chunks: Vec::new(), allocator }
+    }
+
+    #[inline(always)]
+    pub fn view(&self) -> RowView<&[BufMut]> {
+        RowView { shape: self.shape, chunks: &self.chunks }
+    }
+
+    #[inline(always)]
+    pub fn view_mut(&mut self) -> RowView<&mut [BufMut]> {
+        RowView { shape: self.shape, chunks: &mut self.chunks }
     }
 
     pub fn len(&self) -> u32 {
-        self.len
+        self.shape.len
     }
 
     pub fn row_len(&self) -> usize {
-        self.row_len
+        self.shape.row_bytes / 4
     }
 
     pub fn bytes(&self) -> usize {
-        4 * self.row_len * self.len as usize
+        self.shape.row_bytes * self.shape.len as usize
     }
 
     pub fn chunk_rows(&self) -> u32 {
-        self.chunk_rows
+        self.shape.chunk_rows
     }
 
     pub fn chunk_count(&self) -> usize {
@@ -67,8 +150,8 @@ impl RowChunks {
 
     /// The numbers of the rows in a chunk.
     pub fn rows_of(&self, chunk: usize) -> Range<u32> {
-        let first = chunk as u32 * self.chunk_rows;
-        first..first + self.chunk_rows.min(self.len - first)
+        let first = chunk as u32 * self.shape.chunk_rows;
+        first..first + self.shape.chunk_rows.min(self.shape.len - first)
     }
 
     #[inline(always)]
@@ -76,38 +159,22 @@ impl RowChunks {
         self.run(row, 1)
     }
 
-    /// Starts to bring the first `len` values of a row into cache. `row` may be any number.
-    #[inline(always)]
-    pub fn prefetch(&self, row: u32, len: usize) {
-        // Fetching some other row for a missing one avoids a branch that cannot be predicted.
-        let (chunk, offset) = self.locate(select_unpredictable(row < self.len, row, 0));
-        let Some(chunk) = self.chunks.get(chunk).map(|chunk| &chunk[..]) else { return };
-        // A row need not start at a cache line, so its end may reach into one more line.
-        let last = offset + 4 * len.min(PREFETCHED_LEN) - 1;
-        for line in 0..len.min(PREFETCHED_LEN).div_ceil(CACHE_LINE_LEN) {
-            prefetch_index(chunk, offset + 4 * CACHE_LINE_LEN * line);
-        }
-        if len > KEY_LEN {
-            prefetch_index(chunk, last);
-        }
-    }
-
     /// The values of `count` consecutive rows, which must lie in one chunk.
     #[inline(always)]
     pub fn run(&self, first: u32, count: u32) -> &[f32] {
-        let (chunk, offset) = self.locate(first);
-        bytemuck::cast_slice(&self.chunks[chunk][offset..][..4 * self.row_len * count as usize])
+        let (chunk, offset) = self.shape.locate(first);
+        bytemuck::cast_slice(&self.chunks[chunk][offset..][..self.shape.row_bytes * count as usize])
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, row: u32) -> &mut [f32] {
-        let (chunk, offset) = self.locate(row);
-        bytemuck::cast_slice_mut(&mut self.chunks[chunk][offset..][..4 * self.row_len])
+        let (chunk, offset) = self.shape.locate(row);
+        bytemuck::cast_slice_mut(&mut self.chunks[chunk][offset..][..self.shape.row_bytes])
     }
 
     /// Adds up to `count` rows, as many as fit one chunk, for the caller to fill.
     pub fn append(&mut self, count: u32) -> Result<&mut [f32], Error> {
-        if self.len.checked_add(count).is_none() {
+        if self.shape.len.checked_add(count).is_none() {
             return Err(Error::Aborted {
                 cause: format!(
                     "a shard holds fewer than 2^32 rows of one table; start a new job on more \
@@ -118,9 +185,9 @@ impl RowChunks {
                 origin: None,
             });
         }
-        let (chunk, start) = self.locate(self.len);
-        let row_bytes = 4 * self.row_len;
-        let full_chunk_bytes = row_bytes * self.chunk_rows as usize;
+        let (chunk, start) = self.shape.locate(self.shape.len);
+        let row_bytes = self.shape.row_bytes;
+        let full_chunk_bytes = row_bytes * self.shape.chunk_rows as usize;
         let end = full_chunk_bytes.min(start + row_bytes * count as usize);
         if self.chunks.get(chunk).is_none_or(|chunk| chunk.len() < end) {
             // The first chunk grows fourfold at a time, so that a small table takes little memory.
@@ -132,16 +199,16 @@ impl RowChunks {
             }
             self.chunks.push(larger);
         }
-        self.len += ((end - start) / row_bytes) as u32;
+        self.shape.len += ((end - start) / row_bytes) as u32;
         Ok(bytemuck::cast_slice_mut(&mut self.chunks[chunk][start..end]))
     }
 
     /// Removes a row by moving the last row into its place.
     pub fn swap_remove(&mut self, row: u32) {
-        self.len -= 1;
-        let (from_chunk, from) = self.locate(self.len);
-        let (to_chunk, to) = self.locate(row);
-        let source = from..from + 4 * self.row_len;
+        self.shape.len -= 1;
+        let (from_chunk, from) = self.shape.locate(self.shape.len);
+        let (to_chunk, to) = self.shape.locate(row);
+        let source = from..from + self.shape.row_bytes;
         match self.chunks.get_disjoint_mut([from_chunk, to_chunk]) {
             Ok([last, other]) => other[to..][..source.len()].copy_from_slice(&last[source]),
             // Both rows are in the same chunk.
@@ -154,14 +221,7 @@ impl RowChunks {
 
     /// Removes all rows of the last chunk, which must exist.
     pub fn pop_chunk(&mut self) {
-        self.len = self.rows_of(self.chunks.len() - 1).start;
+        self.shape.len = self.rows_of(self.chunks.len() - 1).start;
         self.chunks.pop();
-    }
-
-    /// The index of a row's chunk, and the row's byte offset within that chunk.
-    #[inline(always)]
-    fn locate(&self, row: u32) -> (usize, usize) {
-        let chunk = (((u128::from(row) + 1) * u128::from(self.chunk_rows_inverse)) >> 64) as usize;
-        (chunk, 4 * self.row_len * (row as usize - chunk * self.chunk_rows as usize))
     }
 }

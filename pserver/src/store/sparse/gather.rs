@@ -1,9 +1,9 @@
 //! Reads the weights of a sparse table's keys, for pulls.
 
 use super::{Sparse, with_constant_width};
-use crate::store::UpdateNumber;
 use crate::store::index::NO_ROW;
 use crate::store::keyed::{LOOKUP_BATCH, PREFETCH_DISTANCE};
+use crate::store::{UpdateNumber, key_of};
 use crate::vectors::{self, copy_row};
 
 impl Sparse {
@@ -44,18 +44,19 @@ impl Sparse {
         weights: &mut [f32],
         width: usize,
     ) {
-        // The search has prefetched the start of each row, which is enough for a single weight.
-        let prefetch = |&row: &u32| {
-            if width > 1 {
-                self.rows.prefetch(row, self.prefix_len + width);
-            }
-        };
+        let (view, prefix_len, evict_after) = (self.rows.view(), self.prefix_len, self.evict_after);
+        let prefetch = |&row: &u32| view.prefetch(row, prefix_len + width);
         rows.iter().take(PREFETCH_DISTANCE).for_each(prefetch);
         for (position, (weights, &key)) in weights.chunks_exact_mut(width).zip(keys).enumerate() {
             rows.get(position + PREFETCH_DISTANCE).inspect(|row| prefetch(row));
             let row = &mut rows[position];
-            let values = if *row == NO_ROW { None } else { self.confirm(key, row) };
-            self.read(key, values, stored_only, now, weights);
+            match view.get(*row, prefix_len + width) {
+                Some(values) if key_of(values) == key && !now.has_expired(values, evict_after) => {
+                    copy_row(weights, &values[prefix_len..][..width]);
+                }
+                Some(_) => self.read(key, self.confirm(key, row), stored_only, now, weights),
+                None => self.read(key, None, stored_only, now, weights),
+            }
         }
     }
 
@@ -83,7 +84,7 @@ impl Sparse {
     }
 
     /// The values of the key's row, if it has one. `row` is a guess, and is corrected if it is wrong.
-    #[inline(always)]
+    #[inline]
     fn confirm(&self, key: u64, row: &mut u32) -> Option<&[f32]> {
         if let Some(values) = self.rows.get_if_key_is(*row, key) {
             return Some(values);

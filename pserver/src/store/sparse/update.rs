@@ -3,13 +3,17 @@
 use super::{Sparse, with_constant_width};
 use crate::store::index::NO_ROW;
 use crate::store::kernel::OptimizerKernel;
-use crate::store::keyed::{KeyedRows, LOOKUP_BATCH, PREFETCH_DISTANCE};
+use crate::store::keyed::{KeyedRows, LOOKUP_BATCH};
 use crate::store::retention::{UpdateNumber, UpdateStamp};
+use crate::store::rows::{KEY_LEN, key_of};
 use crate::{Error, vectors};
 
 /// For each new row, the sweep looks at this many more rows. At that rate about a tenth of a
 /// table's rows are expired and not yet freed.
 const SWEPT_PER_NEW_ROW: usize = 4;
+/// A row is prefetched this many keys before it is updated. An update takes longer than a lookup,
+/// so this is less than the distance for lookups.
+const PREFETCH_DISTANCE: usize = 32;
 
 /// The gradients of some rows of one table.
 #[derive(Clone, Copy)]
@@ -120,8 +124,9 @@ impl Sparse {
         )?;
         let [weights, first_state, second_state] = &mut planes;
         batch.kernel.apply(&mut weights[..count], [first_state, second_state], &sums);
+        let (mut view, prefix_len) = (self.rows.view_of_changed(), self.prefix_len);
         for (index, &row) in rows[..count].iter().enumerate() {
-            let values = &mut self.rows.get_changed(row)[self.prefix_len..];
+            let values = &mut view.get_mut(row).expect("no row has been removed")[prefix_len..];
             planes.iter().zip(values).for_each(|(plane, value)| *value = plane[index]);
         }
         Ok(())
@@ -146,30 +151,36 @@ impl Sparse {
                 UpdateStamp::new(now, 0).write_to(values);
             }
         };
-        let mut unresolved = Vec::new();
+        let (mut unresolved, mut count) = ([0; LOOKUP_BATCH], 0);
+        // A constant length for a row of one weight spares the prefetch a loop.
+        let row_len = if width == 1 { KEY_LEN } else { self.rows.row_len() };
         let (first_rows, later_rows) = candidates.split_at(PREFETCH_DISTANCE.min(candidates.len()));
-        first_rows.iter().for_each(|&row| self.rows.prefetch_for_change(row, width));
-        let mut later_rows = later_rows.iter();
+        first_rows.iter().for_each(|&row| self.rows.view().prefetch(row, row_len));
+        // A wrong candidate is marked too, which only makes the next checkpoint write it.
+        let (mut view, mut later_rows) = (self.rows.change_all(candidates)?, later_rows.iter());
         for (&row, &position) in candidates.iter().zip(positions) {
             if let Some(&later) = later_rows.next() {
-                self.rows.prefetch_for_change(later, width);
+                view.prefetch(later, row_len);
             }
             let key = gradients.keys[position as usize];
-            match self.rows.change_if_key_is(row, key)? {
-                Some(values) if !now.has_expired(values, evict_after) => {
+            match view.get_mut(row) {
+                Some(values) if key_of(values) == key && !now.has_expired(values, evict_after) => {
                     stamp(values);
                     visit(row, &mut values[prefix_len..], sums_at(position));
                 }
                 _ => {
-                    self.rows.prefetch_key(key);
-                    if self.admit_after > 1 {
-                        self.counters.prefetch_key(key);
-                    }
-                    unresolved.push(position);
+                    unresolved[count] = position;
+                    count += 1;
                 }
             }
         }
-        for position in unresolved {
+        for &position in &unresolved[..count] {
+            self.rows.prefetch_key(gradients.keys[position as usize]);
+            if self.admit_after > 1 {
+                self.counters.prefetch_key(gradients.keys[position as usize]);
+            }
+        }
+        for &position in &unresolved[..count] {
             let key = gradients.keys[position as usize];
             if let Some(row) = self.find_or_admit(key, &kernel, now)? {
                 let values = self.rows.change(row)?;
