@@ -100,7 +100,7 @@ class Client(RankBase):
                 shapes of a pull. A repeated key's rows are added. Tables may be left out, and the
                 arrays reused at once. A value that is not finite ends the job.
             state: Whatever this rank needs to take the next step, for `state` after a restart. A
-                function is called only if the step makes a checkpoint.
+                function is called only if the step may make a checkpoint.
         """
         numbered = ((self._number(name), values) for name, values in gradients.items())
         prepared = {number: self._session.gradient(number, values) for number, values in numbered}

@@ -23,7 +23,7 @@ T = TypeVar("T")
 Values: TypeAlias = ArrayLike | tuple[ArrayLike, ArrayLike]
 """An array for a dense table, or `(keys, rows)` for a sparse one."""
 State: TypeAlias = Callable[[], bytes]
-"""Gives the rank's state. It is called only for a step that makes a checkpoint."""
+"""Gives the rank's state. It is called only for a step that may make a checkpoint."""
 Writes: TypeAlias = Sequence[_native.Write]
 
 # A checkpoint period that no job reaches.

@@ -15,7 +15,7 @@ mod wire {
     include!("../proto/generated.rs");
 }
 
-const VERSION: u32 = 4;
+const VERSION: u32 = 5;
 /// The roles that go into a proof, so that one side's proof cannot serve as the other side's.
 const DIALLER: u8 = 1;
 const LISTENER: u8 = 2;

@@ -44,7 +44,7 @@ impl Scenario {
             } else {
                 Period::AtLeast(rng.pick(&[1, 1, 2, 3]).unwrap())
             },
-            replay_memory: rng.pick(&[0, 0, 12_000, u64::MAX, u64::MAX, u64::MAX]).unwrap(),
+            replay_memory: rng.pick(&[0, 0, 20_000, u64::MAX, u64::MAX, u64::MAX]).unwrap(),
             looks_ahead: !rng.one_in(3),
             longest_disk_task: millis(rng.pick(&[1, 20, 200]).unwrap()),
             chunk_config: ChunkConfig {

@@ -99,16 +99,19 @@ fn shards_that_skip_checkpoints_are_replayed_to_the_same_bits() {
 }
 
 #[test]
-fn a_step_can_insist_on_its_checkpoint() {
-    let cluster = Cluster::start(1);
-    let job = with(job(ADAM), |job| job.checkpoint_period = Period::AtLeast(1));
-    let mut client = cluster.join(&job).remove(0);
-    let step = with(Step::default(), |step| step.insists_on_checkpoint = true);
-    (0..20).for_each(|_| client.push_step(&step, Vec::new).unwrap());
-    client.wait_until_saved().unwrap();
-    let files = cluster.files(0, "checkpoint");
-    let versions = files.iter().map(|file| file.file_stem().unwrap().to_str().unwrap());
-    assert!(versions.eq(["000000000018", "000000000019", "000000000020"]), "{files:?}");
+fn no_checkpoint_is_skipped_if_a_step_insists_or_a_rank_has_a_fixed_period() {
+    for (period, insists) in [(Period::AtLeast(1), true), (Period::Exactly(1), false)] {
+        let cluster = Cluster::start(1);
+        let job_with = |period| with(job(ADAM), |job| job.checkpoint_period = period);
+        drop(cluster.join(&job_with(Period::AtLeast(1))));
+        let mut client = cluster.join(&job_with(period)).remove(0);
+        let step = with(Step::default(), |step| step.insists_on_checkpoint = insists);
+        (0..20).for_each(|_| client.push_step(&step, Vec::new).unwrap());
+        client.wait_until_saved().unwrap();
+        let files = cluster.files(0, "checkpoint");
+        let versions = files.iter().map(|file| file.file_stem().unwrap().to_str().unwrap());
+        assert!(versions.eq(["000000000018", "000000000019", "000000000020"]), "{files:?}");
+    }
 }
 
 #[test]

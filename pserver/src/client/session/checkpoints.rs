@@ -8,7 +8,7 @@ use super::log::PushLog;
 use super::peer::{ExpectedReply, ShardPeer};
 use crate::settings::SAVE_DIR;
 use crate::wire::{List, Pulled, Request, VERSION_LIMIT};
-use crate::{Error, Step, StepKind};
+use crate::{Error, FailureKind, Period, Step, StepKind};
 
 impl Session {
     /// The fewest steps from one periodic checkpoint to the next.
@@ -28,7 +28,9 @@ impl Session {
     /// newest three of each always have one in common.
     pub(super) fn may_skip_checkpoint(&self, step: &Step) -> bool {
         let next = self.step() + 1;
-        next.is_multiple_of(self.period())
+        let period = self.job().map(|job| job.checkpoint_period);
+        matches!(period, Ok(Period::AtLeast(_)))
+            && next.is_multiple_of(self.period())
             && !step.kind.always_makes_checkpoint()
             && !step.insists_on_checkpoint
             && self.peers.iter().any(|peer| peer.wants_pause)
@@ -58,6 +60,11 @@ impl Session {
     pub fn poll_finished(&mut self) -> Result<Option<()>, Error> {
         self.job()?;
         let last = self.step();
+        let lacks_it =
+            |peer: &&ShardPeer| peer.idle_disk_version >= last && !peer.checkpoints.contains(&last);
+        if let Some(peer) = self.peers.iter().find(lacks_it) {
+            return Err(peer.give_up(FailureKind::Other, "it wrote no checkpoint of the last step"));
+        }
         // A List may still be pending: it waits behind a replay, after a shard's greeting has already
         // brought the list.
         if !self.list_until(last, |peer| peer.checkpoints.contains(&last)) {

@@ -7,6 +7,10 @@ use outrigger_transport::Message;
 /// The number of pushes that are held however little memory is allowed: one that a shard may not
 /// have applied, and the one after it.
 const MIN_STEPS: usize = 2;
+/// About the memory that a pooled buffer takes besides its bytes, which matters for tiny pushes.
+const BUFFER_OVERHEAD: u64 = 128;
+/// A log with needless pushes gets shorter by one push in this many steps.
+const SHRINK_PERIOD: u64 = 16;
 
 /// A trainer's recent pushes. Every push is sent from here, both the first time and in a replay.
 ///
@@ -26,6 +30,8 @@ pub struct PushLog {
     last_common_checkpoint: u64,
     /// The memory of the pushes that were made while the last common checkpoint was being written.
     bytes_during_write: u64,
+    /// The memory of the largest push so far.
+    largest_push: u64,
 }
 
 /// The messages of one step's push.
@@ -61,6 +67,7 @@ impl PushLog {
             max_bytes,
             last_common_checkpoint: step,
             bytes_during_write: 0,
+            largest_push: 0,
         }
     }
 
@@ -101,17 +108,17 @@ impl PushLog {
         self.first > self.last_common_checkpoint
     }
 
-    /// Whether the next push would overflow the log, only because checkpoints have been skipped.
+    /// Whether the next push might overflow the log, only because checkpoints have been skipped.
     pub fn is_full_from_skipping(&self) -> bool {
         self.step() - self.last_common_checkpoint >= self.period.saturating_mul(2)
             && !self.has_overflowed()
-            && !self.has_room_for(self.expected_bytes(1))
+            && !self.has_room_for(self.largest_push.saturating_mul(2))
     }
 
     /// Whether there is room for this step's push, for one more period, and for the pushes that are
     /// made while a checkpoint is then written. A log with no memory has no replay to protect.
     pub fn can_wait_a_period(&self) -> bool {
-        let more = self.expected_bytes(self.period.saturating_add(1));
+        let more = self.expected_bytes(self.period).saturating_add(self.largest_push);
         let fits = self.has_room_for(more.saturating_add(self.bytes_during_write));
         self.max_bytes == 0 || (fits && !self.has_overflowed())
     }
@@ -136,15 +143,17 @@ impl PushLog {
     /// Ends the step with a last part, and forgets what no longer fits.
     pub fn close_step(&mut self, messages: Vec<Message>) {
         self.add_part(messages);
-        let bytes: u64 = self.open.parts.iter().flatten().map(Message::footprint).sum();
+        let bytes: u64 = self.open.parts.iter().flatten().map(memory_of).sum();
+        self.largest_push = self.largest_push.max(bytes);
         let next = LoggedPush { parts: Vec::new(), bytes_before: self.open.bytes_before + bytes };
         self.closed.push_back(std::mem::replace(&mut self.open, next));
         // Two periods reach back to the checkpoint before the last, in case the last is damaged.
         let two_periods_ago = self.step().saturating_sub(self.period.saturating_mul(2));
         let oldest_needed = self.last_common_checkpoint.min(two_periods_ago);
-        // Forget only one needless push for each new one. The pool would free the memory of many,
-        // and the next pushes would have to fault it in again.
-        let oldest_kept = oldest_needed.min(self.first + 1);
+        // Forget needless pushes hardly faster than new ones come. The pool would free the memory of
+        // many, and the next pushes would have to fault it in again.
+        let most_forgotten = 1 + u64::from(self.step().is_multiple_of(SHRINK_PERIOD));
+        let oldest_kept = oldest_needed.min(self.first + most_forgotten);
         while self.closed.len() > MIN_STEPS
             && (self.first < oldest_kept || self.bytes() > self.max_bytes)
         {
@@ -166,6 +175,10 @@ impl PushLog {
     }
 }
 
+fn memory_of(message: &Message) -> u64 {
+    message.footprint() + BUFFER_OVERHEAD * message.body().len() as u64
+}
+
 #[cfg(test)]
 mod tests {
     use outrigger_transport::Pool;
@@ -179,7 +192,7 @@ mod tests {
 
     /// A log with a period of 3 steps, and the memory for this many pushes.
     fn log_for(pushes: u64) -> PushLog {
-        PushLog::new(0, 3, pushes * message().footprint())
+        PushLog::new(0, 3, pushes * memory_of(&message()))
     }
 
     fn push_until(log: &mut PushLog, step: u64) {
@@ -195,7 +208,7 @@ mod tests {
         assert_eq!(log.first(), 0);
         log.note_common_checkpoint(18);
         push_until(&mut log, 23);
-        assert_eq!((log.first(), log.bytes()), (3, 20 * message().footprint()));
+        assert_eq!((log.first(), log.bytes()), (3, 20 * memory_of(&message())));
         push_until(&mut log, 50);
         assert_eq!((log.first(), log.has_overflowed()), (18, false));
 
@@ -208,6 +221,17 @@ mod tests {
     }
 
     #[test]
+    fn a_log_shrinks_again_after_one_long_pause() {
+        let mut log = log_for(100);
+        push_until(&mut log, 50);
+        for step in 51..1000 {
+            log.note_common_checkpoint(step - 1);
+            push_until(&mut log, step);
+        }
+        assert_eq!(log.first(), 993);
+    }
+
+    #[test]
     fn a_checkpoint_is_put_off_only_while_its_write_would_still_fit() {
         let mut log = log_for(12);
         let answers_at = |log: &mut PushLog, steps: [u64; 2]| {
@@ -217,9 +241,8 @@ mod tests {
             })
         };
         assert_eq!(answers_at(&mut log, [8, 11]), [true, false]);
-        assert!(!log.is_full_from_skipping());
-        push_until(&mut log, 12);
         assert!(log.is_full_from_skipping());
+        push_until(&mut log, 12);
 
         // The checkpoint of version 9 took three steps to write, so the next one is due sooner.
         log.note_common_checkpoint(9);

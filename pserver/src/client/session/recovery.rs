@@ -100,7 +100,10 @@ impl Session {
         }
         peer.greeted_version = version;
         if self.phase.is_member() {
-            self.start_over_if_needed(has_replay_gap)?;
+            // Stale lists are no reason to start over, if the shard has rolled back into the log.
+            let is_replayable = (self.log.first()..=self.log.step()).contains(&version);
+            let is_unclear = is_replayable && self.last_common_checkpoint().is_none();
+            self.start_over_if_needed(has_replay_gap && !is_unclear)?;
         }
         let peer = &mut self.peers[shard];
         if !matches!(peer.connection, ConnectionState::Greeting) {
