@@ -93,7 +93,8 @@ def main() -> None:
     parser.add_argument("--lookahead", action="store_true", help="pull each batch's rows early")
     parser.add_argument("--pservers")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=400)
+    # Enough steps for several checkpoints, which may be hundreds of steps apart.
+    parser.add_argument("--steps", type=int, default=1200)
     flags = parser.parse_args()
     torch.set_num_threads(flags.threads)
     torch.set_flush_denormal(True)

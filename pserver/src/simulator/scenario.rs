@@ -44,7 +44,11 @@ impl Scenario {
             } else {
                 Period::AtLeast(rng.pick(&[1, 1, 2, 3]).unwrap())
             },
-            replay_memory: rng.pick(&[0, 0, 20_000, u64::MAX, u64::MAX, u64::MAX]).unwrap(),
+            replay_memory: match rng.within(0..=3) {
+                0 => 0,
+                1 => rng.within(10_000..=30_000) as u64,
+                _ => u64::MAX,
+            },
             looks_ahead: !rng.one_in(3),
             longest_disk_task: millis(rng.pick(&[1, 20, 200]).unwrap()),
             chunk_config: ChunkConfig {
