@@ -89,11 +89,13 @@ pub enum Error {
         cause: io::Error,
     },
     /// Another pserver holds a shard's folder.
-    #[error("{folder:?} is in use by another pserver; stop that one, or choose another {SAVE_DIR}")]
+    #[error("{folder:?} is in use by another pserver{}", lock_remedy(other_host.as_deref()))]
     #[non_exhaustive]
     Locked {
         /// The shard's folder.
         folder: PathBuf,
+        /// The host of the other pserver, unless that is this host.
+        other_host: Option<String>,
     },
     /// Every checkpoint of a shard is damaged.
     #[error(
@@ -131,6 +133,15 @@ pub enum Error {
         /// The number of the file's format.
         found: u64,
     },
+}
+
+fn lock_remedy(other_host: Option<&str>) -> String {
+    match other_host {
+        Some(host) => format!(
+            " on {host:?}; stop that one or, if its host has died, have the file server release its locks"
+        ),
+        None => format!("; stop that one, or choose another {SAVE_DIR}"),
+    }
 }
 
 impl Error {

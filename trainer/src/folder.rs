@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use outrigger_disk::LockOutcome;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
@@ -28,7 +29,7 @@ impl Folder {
     /// Makes the folder if need be, and clears out the drafts that a killed trainer left.
     pub fn open(save_dir: &Path, rank: u32) -> Result<Self> {
         let path = save_dir.join(format!("trainer-{rank}"));
-        fs::create_dir_all(&path).map_err(Error::storage(&path))?;
+        outrigger_disk::create_folder(&path).map_err(Error::storage(&path))?;
         clear_drafts(&path, DRAFT_PREFIX)?;
         Ok(Self { path })
     }
@@ -96,16 +97,17 @@ fn draft_in(directory: &Path, prefix: &str) -> Result<NamedTempFile> {
         .permissions(fs::Permissions::from_mode(0o666))
         .tempfile_in(directory)
         .map_err(Error::storage(directory))?;
-    draft.as_file().lock().map_err(Error::storage(directory))?;
+    outrigger_disk::try_lock(draft.as_file()).map_err(Error::storage(directory))?;
     Ok(draft)
 }
 
 /// Removes the drafts of processes that were killed. A live process holds a lock on each of its
-/// drafts.
+/// drafts. On a file system without locks, all drafts stay.
 fn clear_drafts(directory: &Path, prefix: &str) -> Result<()> {
+    let lock = |path| outrigger_disk::try_lock(&File::options().write(true).open(path)?);
     for entry in fs::read_dir(directory).map_err(Error::storage(directory))?.flatten() {
         let is_draft = entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes());
-        if is_draft && File::open(entry.path()).is_ok_and(|draft| draft.try_lock().is_ok()) {
+        if is_draft && matches!(lock(entry.path()), Ok(LockOutcome::Taken)) {
             remove(&entry.path());
         }
     }
@@ -121,7 +123,7 @@ pub(crate) fn parent_of(path: &Path) -> &Path {
 pub(crate) fn publish(draft: NamedTempFile, path: &Path) -> io::Result<()> {
     draft.as_file().sync_all()?;
     draft.persist(path)?;
-    File::open(parent_of(path))?.sync_all()
+    outrigger_disk::sync_folder(parent_of(path))
 }
 
 /// Removes a file that is no longer needed. A failure is only a warning, so that training goes on.

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::Instant;
 
+use outrigger_disk::LockOutcome;
 use outrigger_transport::TransportKind;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
@@ -38,6 +39,7 @@ pub fn host(transport: TransportKind, port: u16, save_dir: &Path) -> Vec<Finding
     findings.extend(devices::interfaces(Path::new("/sys/class")));
     findings.extend([
         congestion_control(),
+        tcp_windows(),
         listening(port),
         devices::cuda(Path::new("/proc")),
         directory(save_dir),
@@ -56,7 +58,8 @@ fn open_files() -> Finding {
 
 fn locked_memory(needs_rdma: bool) -> Finding {
     const CHECK: &str = "locked memory";
-    let Some(limit) = getrlimit(Resource::Memlock).current else {
+    // The hard limit is what counts, because the RDMA back end raises the soft limit to it.
+    let Some(limit) = getrlimit(Resource::Memlock).maximum else {
         return Finding::ok(CHECK, "unlimited");
     };
     let text = format!("at most {}", units::memory(limit));
@@ -87,6 +90,24 @@ fn congestion_control() -> Finding {
                   under another with `sysctl net.ipv4.tcp_congestion_control=NAME`";
     Finding::ok("congestion control", format!("{chosen} (available: {available})")).raise_if(
         chosen.starts_with("bbr"),
+        Level::Note,
+        remedy,
+    )
+}
+
+/// Reports what limits the bytes that one TCP connection has in flight.
+fn tcp_windows() -> Finding {
+    let read = |name| read_value(format!("/proc/sys/net/ipv4/tcp_{name}")).unwrap_or_default();
+    let largest = |name| {
+        let bytes = read(name).split_whitespace().last().and_then(|bytes| bytes.parse().ok());
+        bytes.map_or("an unknown size".into(), units::memory)
+    };
+    let text =
+        format!("up to {} for sending, and {} for receiving", largest("wmem"), largest("rmem"));
+    let remedy = "after a step of over 200 ms, each push begins in slow start; between hosts, run \
+                  `sysctl net.ipv4.tcp_slow_start_after_idle=0`";
+    Finding::ok("TCP buffers", text).raise_if(
+        read("slow_start_after_idle") == "1",
         Level::Note,
         remedy,
     )
@@ -127,12 +148,17 @@ fn directory(save_dir: &Path) -> Finding {
     const CHECK: &str = "directory";
     let folder = save_dir.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     let write_test_file = || -> io::Result<_> {
-        let (mut file, start) = (tempfile::tempfile_in(folder)?, Instant::now());
-        file.write_all(&vec![1; TEST_FILE_BYTES])?;
-        file.sync_all()?;
-        Ok((start.elapsed(), rustix::fs::fstatfs(&file)?))
+        let (mut draft, start) = (tempfile::NamedTempFile::new_in(folder)?, Instant::now());
+        draft.write_all(&vec![1; TEST_FILE_BYTES])?;
+        draft.as_file().sync_all()?;
+        let (took, lock) = (start.elapsed(), outrigger_disk::try_lock(draft.as_file())?);
+        // A checkpoint is renamed over its final name, which some object stores' mounts cannot do.
+        let target = tempfile::NamedTempFile::new_in(folder)?.into_temp_path();
+        let file = draft.persist(&target)?;
+        outrigger_disk::sync_folder(folder)?;
+        Ok((took, lock, rustix::fs::fstatfs(&file)?))
     };
-    let (took, disk) = match write_test_file() {
+    let (took, lock, disk) = match write_test_file() {
         Ok(found) => found,
         Err(cause) => {
             let text = format!("cannot write in {folder:?}: {}", cause.kind());
@@ -154,6 +180,11 @@ fn directory(save_dir: &Path) -> Finding {
     Finding::ok(
         CHECK,
         format!("{place} has {} free, and synced 1 MiB in {took}", units::memory(free)),
+    )
+    .raise_if(
+        lock == LockOutcome::Unsupported,
+        Level::Warning,
+        "its file system has no locks, so nothing keeps two jobs out of one folder; mount Lustre with `-o flock`",
     )
     .raise_if(
         disk.f_type as u64 == TMPFS,

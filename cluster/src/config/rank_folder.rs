@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use outrigger_transport::Severity;
 
-use crate::{Failure, files};
+use crate::Failure;
 
 /// Holds the id of the run, as 16 hexadecimal digits and a newline.
 const RUN_FILE: &str = "run";
@@ -105,13 +105,13 @@ impl RankFolder {
 
     /// Writes and syncs a draft, renames it, and syncs every folder that has gained an entry.
     fn write_durably(&self, path: &Path, content: &[u8]) -> io::Result<()> {
-        files::create_folder(&self.path)?;
+        outrigger_disk::create_folder(&self.path)?;
         let draft_path = self.path.join(DRAFT_FILE);
         let mut draft = File::create(&draft_path)?;
         draft.write_all(content)?;
         draft.sync_all()?;
         fs::rename(draft_path, path)?;
-        File::open(&self.path)?.sync_all()
+        outrigger_disk::sync_folder(&self.path)
     }
 }
 

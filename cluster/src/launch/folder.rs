@@ -1,24 +1,30 @@
 //! Keeps a second `launch` out of a job's folder.
 
-use std::fs::{File, TryLockError};
 use std::path::Path;
+use std::time::Duration;
+
+use outrigger_disk::{FolderLock, LockError};
 
 use super::settings::SAVE_DIR;
 use crate::failure::Failure;
-use crate::files;
 
 const LOCK_NAME: &str = "launch.lock";
 
-/// Keeps other launches out of a pserver's folder, for as long as the file is open.
-pub fn lock(folder: &Path) -> Result<Option<File>, Failure> {
+/// Keeps other launches out of a pserver's folder. Waits up to `timeout` for the lock of another
+/// host, which may have died.
+pub fn lock(folder: &Path, timeout: Duration) -> Result<Option<FolderLock>, Failure> {
     // Checkpoints will lie below the folder, and a pserver syncs only the folders that it makes itself.
-    let created = files::create_folder(folder).and_then(|()| File::create(folder.join(LOCK_NAME)));
-    // The pserver will say what is wrong with a folder that cannot be written or locked.
-    let Ok(file) = created else { return Ok(None) };
-    match file.try_lock() {
-        Err(TryLockError::WouldBlock) => Err(Failure::usage(format_args!(
+    let created = outrigger_disk::create_folder(folder).map_err(LockError::Io);
+    match created.and_then(|()| FolderLock::take(&folder.join(LOCK_NAME), timeout)) {
+        Ok(lock) => Ok(Some(lock)),
+        // The pserver will say what is wrong with a folder that cannot be written or locked.
+        Err(LockError::Io(_)) => Ok(None),
+        Err(LockError::Busy { other_host: None }) => Err(Failure::usage(format_args!(
             "{folder:?} is in use by another launch; stop that one, or choose another {SAVE_DIR}"
         ))),
-        _ => Ok(Some(file)),
+        Err(LockError::Busy { other_host: Some(host) }) => Err(Failure::usage(format_args!(
+            "{folder:?} is in use by another launch on {host:?}; stop that one or, if its host has \
+             died, have the file server release its locks"
+        ))),
     }
 }

@@ -46,7 +46,11 @@ pub fn run(
     warn_if_pinned(plan);
 
     // A job of one node picks new ports and has no coordinator, so only this keeps out a second one.
-    let _lock = if plan.node.count == 1 { folder::lock(&config.pserver_dir(0))? } else { None };
+    let _lock = if plan.node.count == 1 {
+        folder::lock(&config.pserver_dir(0), config.listener.connection.reconnect_timeout)?
+    } else {
+        None
+    };
     let token = JobToken::find(config, plan)?;
     let supervisor = Supervisor::new(SupervisorOptions {
         max_restarts: Some(config.max_restarts),

@@ -83,7 +83,7 @@ impl JobToken {
 /// Reads the token at `path`, after creating it if necessary. All nodes get the same token.
 fn find_or_create(path: &Path) -> io::Result<String> {
     let parent = path.parent().unwrap_or(Path::new("."));
-    files::create_folder(parent)?;
+    outrigger_disk::create_folder(parent)?;
     let draft = tempfile::Builder::new().prefix(".token-").tempfile_in(parent)?;
     // A file server may record another owner than this process's user id.
     let owner = draft.as_file().metadata()?.uid();

@@ -1,11 +1,13 @@
 //! A shard's folder on a real file system, locked against other processes.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
+use outrigger_disk::{FolderLock, LockError};
 use outrigger_transport::Pool;
 
 use super::direct::{DirectReader, DirectWriter};
@@ -16,8 +18,7 @@ use crate::Error;
 /// other pserver uses it.
 pub struct LockedDirectory {
     path: PathBuf,
-    /// The kernel releases the lock when this file closes, however the process ends.
-    _lock: File,
+    _lock: FolderLock,
     /// Once this is set, reads and writes fail, so that a long one does not delay stopping.
     stop: Arc<AtomicBool>,
     pool: Pool,
@@ -30,15 +31,17 @@ struct StoppableFile<F> {
 }
 
 impl LockedDirectory {
-    /// Locks the folder, and creates it first if need be.
-    pub fn lock(path: &Path, stop: Arc<AtomicBool>) -> Result<Self, Error> {
-        create_durably(path).map_err(Error::disk("create", path))?;
+    /// Locks the folder, and creates it first if need be. Waits up to `timeout` for the lock of another
+    /// host, which may have died.
+    pub fn lock(path: &Path, timeout: Duration, stop: Arc<AtomicBool>) -> Result<Self, Error> {
+        outrigger_disk::create_folder(path).map_err(Error::disk("create", path))?;
         let lock_path = path.join("lock");
-        let lock = File::create(&lock_path).map_err(Error::disk("create", &lock_path))?;
-        match lock.try_lock() {
-            Ok(()) => Ok(Self { path: path.to_owned(), _lock: lock, stop, pool: Pool::new() }),
-            Err(TryLockError::WouldBlock) => Err(Error::Locked { folder: path.to_owned() }),
-            Err(TryLockError::Error(cause)) => Err(Error::disk("lock", &lock_path)(cause)),
+        match FolderLock::take(&lock_path, timeout) {
+            Ok(lock) => Ok(Self { path: path.to_owned(), _lock: lock, stop, pool: Pool::new() }),
+            Err(LockError::Busy { other_host }) => {
+                Err(Error::Locked { folder: path.to_owned(), other_host })
+            }
+            Err(LockError::Io(cause)) => Err(Error::disk("lock", &lock_path)(cause)),
         }
     }
 }
@@ -77,20 +80,8 @@ impl Files for LockedDirectory {
     }
 
     fn sync(&self) -> io::Result<()> {
-        sync_folder(&self.path)
+        outrigger_disk::sync_folder(&self.path)
     }
-}
-
-fn sync_folder(path: &Path) -> io::Result<()> {
-    File::open(if path.as_os_str().is_empty() { Path::new(".") } else { path })?.sync_all()
-}
-
-/// Creates a folder and its missing ancestors, and syncs the parent of each. A checkpoint survives
-/// a power cut only if every new folder above it does.
-fn create_durably(path: &Path) -> io::Result<()> {
-    let missing: Vec<_> = path.ancestors().take_while(|folder| !folder.exists()).collect();
-    fs::create_dir_all(path)?;
-    missing.into_iter().filter_map(Path::parent).try_for_each(sync_folder)
 }
 
 impl<F> StoppableFile<F> {

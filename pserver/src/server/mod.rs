@@ -77,7 +77,8 @@ impl Stopper {
 
 impl Pserver {
     /// Takes `shards` ports from `first` on, or any free ones for port 0, and locks a folder under
-    /// `save_dir` for each.
+    /// `save_dir` for each. If another host holds such a lock, this waits up to the
+    /// `reconnect_timeout`, since a network file system keeps a dead host's locks for a while.
     pub fn bind(
         first: &Address,
         shards: usize,
@@ -98,7 +99,8 @@ impl Pserver {
         let paths = folders::choose(save_dir, &addresses)?;
         for ((server, poller), path) in ports.into_iter().zip(paths) {
             let disk_clock = CallClock::default();
-            let directory = LockedDirectory::lock(&path, stopper.stop.clone())?;
+            let directory =
+                LockedDirectory::lock(&path, options.reconnect_timeout, stopper.stop.clone())?;
             let folder = CheckpointFolder::new(disk_clock.wrap(directory), path);
             let (timeout, publisher) = (options.reconnect_timeout, Publisher::new());
             shards.push(BoundShard { server, poller, folder, disk_clock, timeout, publisher });

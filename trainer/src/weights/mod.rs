@@ -18,7 +18,7 @@ mod tensor;
 mod tests;
 mod transpose;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::Path;
 
@@ -80,6 +80,6 @@ fn create_parent(path: &Path) -> io::Result<Option<&Path>> {
         return Ok(None);
     }
     fs::create_dir(parent)?;
-    File::open(folder::parent_of(parent))?.sync_all()?;
+    outrigger_disk::sync_folder(folder::parent_of(parent))?;
     Ok(Some(parent))
 }
