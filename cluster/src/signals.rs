@@ -1,10 +1,10 @@
-//! Turns SIGINT, SIGTERM and SIGHUP into a clean stop. A second signal ends the process at once.
+//! Turns the signals that end a process into a clean stop. A second signal ends the process at once.
 
 use std::ffi::c_int;
 use std::fs;
 use std::sync::{Arc, OnceLock};
 
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use crate::failure::Failure;
@@ -22,10 +22,9 @@ impl Interrupt {
     /// Like [`catch`](Self::catch), and tells `stop` which signal it was.
     pub fn catch_with(stop: impl FnOnce(c_int) + Send + 'static) -> Result<Self, Failure> {
         let mut wanted = vec![SIGINT, SIGTERM];
-        // `nohup` starts a process with SIGHUP ignored, and it must stay so.
-        if !is_ignored(SIGHUP) {
-            wanted.push(SIGHUP);
-        }
+        // Schedulers announce a job's end with SIGUSR1 or SIGUSR2. A signal that is ignored, as SIGHUP
+        // is under `nohup`, must stay so.
+        wanted.extend([SIGHUP, SIGUSR1, SIGUSR2].into_iter().filter(|&signal| !is_ignored(signal)));
         let mut signals = Signals::new(wanted).map_err(Failure::cannot("catch signals"))?;
         let caught = Arc::new(OnceLock::new());
         let interrupt = Self(caught.clone());
@@ -35,8 +34,9 @@ impl Interrupt {
                 caught.get_or_init(|| first);
                 stop(first);
             }
-            // A second SIGHUP does not count, since both the kernel and the shell may send one.
-            if let Some(second) = signals.find(|&signal| signal != SIGHUP) {
+            // The other signals do not count twice, since both a scheduler or a shell and the parent
+            // may send one.
+            if let Some(second) = signals.find(|signal| [SIGINT, SIGTERM].contains(signal)) {
                 signal_hook::low_level::exit(128 + second);
             }
         };

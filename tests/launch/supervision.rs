@@ -73,6 +73,16 @@ fn a_signal_stops_every_child_and_the_same_command_carries_on() {
 }
 
 #[test]
+fn a_schedulers_warning_signal_stops_the_job_cleanly() {
+    let job = Job::new();
+    let node = job.start_held(TWO_BY_TWO);
+    node.signal("USR1");
+    let ending = node.end();
+    ending.assert_failed(138, "error: stopped by SIGUSR1; run the same command to carry on");
+    assert_eq!((count(&ending, "restart "), job.processes("").len()), (0, 0));
+}
+
+#[test]
 fn a_second_launch_in_the_same_folder_is_refused_and_harms_nobody() {
     let job = Job::new();
     let node = job.start_held(TWO_BY_TWO);
