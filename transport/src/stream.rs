@@ -34,6 +34,12 @@ pub trait Stream: Read + Write + Source + Send {
         self.write_vectored(slices)
     }
 
+    /// Fails if the peer's host seems to have vanished, although no read or write has failed yet.
+    /// It is called before each heartbeat.
+    fn check_peer(&self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// See [`Channel::segments`].
     fn segments(&self) -> Option<Segments> {
         None
@@ -59,7 +65,7 @@ pub struct StreamChannel<S> {
     readiness: Readiness,
     encoder: Encoder,
     decoder: Decoder,
-    /// The error of a write that `send` made, kept for `flush` to report.
+    /// An error that `send` or `heartbeat` has met, kept for `flush` to report.
     send_failure: Option<Disconnect>,
 }
 
@@ -129,6 +135,9 @@ impl<S: Stream> Channel for StreamChannel<S> {
     }
 
     fn heartbeat(&mut self) {
+        if let Err(error) = self.stream.check_peer() {
+            self.send_failure.get_or_insert(error.into());
+        }
         self.encoder.heartbeat();
     }
 

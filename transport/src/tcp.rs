@@ -16,12 +16,19 @@ use crate::{Channel, Disconnect, Listener, Segments, Stream, StreamChannel, Tran
 /// lowers it to `somaxconn`.
 const BACKLOG: i32 = 4096;
 
-/// Detects a host that vanished in about a minute. `TCP_USER_TIMEOUT` stays unset, since it would
-/// also disconnect a live peer that has stopped reading on purpose.
+/// Detects a vanished host in about a minute, but only on a connection that has nothing in flight.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(30))
     .with_interval(Duration::from_secs(5))
     .with_retries(6);
+
+/// A host has vanished if it has acknowledged nothing for this long, although it was sent data. The
+/// kernel would try for a quarter of an hour. `TCP_USER_TIMEOUT` cannot shorten that, since it would
+/// also disconnect a live peer that has stopped reading on purpose.
+const MAX_UNACKNOWLEDGED: Duration = Duration::from_secs(60);
+/// A live peer that is not reading answers each window probe, but the probes may be minutes apart. So
+/// this many must have gone unanswered.
+const MAX_UNANSWERED_PROBES: u8 = 3;
 
 /// The errors of `accept` that concern only the new connection. The next connection in the backlog
 /// may be sound.
@@ -116,27 +123,37 @@ impl Stream for TcpStream {
         }
     }
 
-    #[allow(unsafe_code)]
+    fn check_peer(&self) -> io::Result<()> {
+        let Some(info) = tcp_info(self) else { return Ok(()) };
+        let is_retrying = info.tcpi_retransmits > 0 || info.tcpi_probes >= MAX_UNANSWERED_PROBES;
+        let silence = Duration::from_millis(info.tcpi_last_ack_recv.into());
+        if is_retrying && silence >= MAX_UNACKNOWLEDGED {
+            let cause = format!("its host has acknowledged nothing for {silence:.0?}");
+            return Err(io::Error::new(ErrorKind::TimedOut, cause));
+        }
+        Ok(())
+    }
+
     fn segments(&self) -> Option<Segments> {
-        // SAFETY: `tcp_info` holds only integers. A field that an older kernel lacks stays zero.
-        let mut info: libc::tcp_info = unsafe { mem::zeroed() };
-        let (socket, mut len) = (self.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
-        // SAFETY: `info` is valid for writing `len` bytes throughout the call.
-        let status = unsafe {
-            libc::getsockopt(
-                socket,
-                libc::SOL_TCP,
-                libc::TCP_INFO,
-                (&raw mut info).cast(),
-                &mut len,
-            )
-        };
-        (status == 0).then_some(Segments {
+        tcp_info(self).map(|info| Segments {
             sent: info.tcpi_data_segs_out,
             resent: info.tcpi_total_retrans,
             spurious: info.tcpi_dsack_dups,
         })
     }
+}
+
+/// The kernel's record of a connection.
+#[allow(unsafe_code)]
+fn tcp_info(stream: &TcpStream) -> Option<libc::tcp_info> {
+    // SAFETY: `tcp_info` holds only integers. A field that an older kernel lacks stays zero.
+    let mut info: libc::tcp_info = unsafe { mem::zeroed() };
+    let (socket, mut len) = (stream.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+    // SAFETY: `info` is valid for writing `len` bytes throughout the call.
+    let status = unsafe {
+        libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len)
+    };
+    (status == 0).then_some(info)
 }
 
 /// The TCP back end's [`Listener`].
