@@ -13,6 +13,9 @@ use std::{io, mem};
 /// Blocks of at least this size are mapped, so that the kernel zeroes only the pages that are
 /// touched. Smaller blocks come from the heap.
 const MIN_MAPPED_LEN: usize = 32 << 10;
+/// Blocks of at least this size may be registered for RDMA, so they share no page with other memory.
+/// With an older libibverbs, a forked child lacks every page of a registered block.
+const MIN_PAGED_LEN: usize = 16 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 /// A multiple of every host's page size.
 const PAGE: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
@@ -79,7 +82,9 @@ impl Block {
 }
 
 fn small_layout(capacity: usize) -> Layout {
-    Layout::from_size_align(capacity, CACHE_LINE).expect("a small size and a power of two")
+    let alignment = if capacity >= MIN_PAGED_LEN { PAGE } else { CACHE_LINE };
+    let layout = Layout::from_size_align(capacity, alignment);
+    layout.expect("a small size and a power of two").pad_to_align()
 }
 
 /// Takes `len` bytes from the arena, and maps a new arena if too few are left.

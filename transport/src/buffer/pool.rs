@@ -116,6 +116,12 @@ mod tests {
     }
 
     #[test]
+    fn a_block_that_rdma_may_register_has_its_pages_to_itself() {
+        let blocks = [16, 20, 28, 32].map(|kib| Pool::new().take(kib << 10).unwrap());
+        assert_eq!(blocks.each_ref().map(|block| block.as_ptr().addr() % 4096), [0; 4]);
+    }
+
+    #[test]
     fn an_impossible_size_is_an_error() {
         for bytes in [usize::MAX, 1 << 62] {
             assert!(matches!(Pool::new().take(bytes), Err(Error::Memory { .. })));

@@ -29,6 +29,7 @@ pub(crate) struct Rdma(());
 impl Rdma {
     pub fn open() -> Result<Self, Error> {
         verbs::load()?;
+        verbs::memlock::raise_limit();
         Device::check_any()?;
         Ok(Self(()))
     }

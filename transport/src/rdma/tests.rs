@@ -5,9 +5,10 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use mio::{Events, Interest, Poll, Token};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::protocol::{Completion, RemoteAddress, Wire};
-use super::verbs::fault_injection::{FAIL_NEXT, FAULT_PLAN, FaultPlan};
+use super::verbs::fault_injection::{FAIL_NEXT, FAULT_PLAN, FaultPlan, LAX_VENDOR};
 use super::*;
 use crate::{Message, Pool, Readiness, Received};
 
@@ -93,6 +94,18 @@ impl Loopback {
 #[test]
 #[ignore = "needs an RDMA device: run ci/rdma-test"]
 fn a_known_key_is_useless_to_a_peer_that_is_not_trusted() {
+    assert_only_a_trusted_peer_reads();
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run ci/rdma-test"]
+fn a_card_that_ignores_access_flags_keeps_an_untrusted_peer_out_too() {
+    const INTEL: u32 = 0x8086;
+    LAX_VENDOR.set(Some(INTEL));
+    assert_only_a_trusted_peer_reads();
+}
+
+fn assert_only_a_trusted_peer_reads() {
     let rdma = Rdma::open().unwrap();
     let loopback = || Loopback::new(rdma.local_host().unwrap()).unwrap();
     let weights = Pool::new().copy(b"secret").unwrap();
@@ -124,6 +137,24 @@ fn a_device_that_refuses_the_inline_length_with_or_without_a_reason_is_asked_for
         FAIL_NEXT.set(Some(("ibv_create_qp", errno)));
         Loopback::new(rdma.local_host().unwrap()).unwrap().connect(&rdma).unwrap();
         assert_eq!(FAIL_NEXT.get(), None);
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device: run ci/rdma-test"]
+fn queues_that_meet_the_locked_memory_limit_name_it() {
+    let rdma = Rdma::open().unwrap();
+    let limit = getrlimit(Resource::Memlock);
+    let finite = Rlimit { current: limit.current.or(Some(1 << 40)), ..limit };
+    setrlimit(Resource::Memlock, finite).unwrap();
+    for call in ["ibv_create_cq", "ibv_create_qp"] {
+        FAIL_NEXT.set(Some((call, libc::ENOMEM)));
+        match Loopback::new(rdma.local_host().unwrap()).unwrap().connect(&rdma) {
+            Err(Disconnect::Unavailable(text)) => {
+                assert!(text.contains(call) && text.contains("ulimit -l"), "{text}");
+            }
+            other => panic!("{other:?}"),
+        }
     }
 }
 

@@ -78,6 +78,7 @@ suite! {
         rdma_only::a_freed_block_loses_its_registration,
         rdma_only::an_address_without_a_device_is_refused_by_name,
         rdma_only::a_low_locked_memory_limit_is_named_at_once,
+        rdma_only::a_low_soft_limit_on_locked_memory_is_raised,
         rdma_only::a_body_over_the_locked_memory_limit_ends_only_its_connection,
     ]
 }

@@ -77,6 +77,12 @@ pub fn a_low_locked_memory_limit_is_named_at_once(case: &Case) {
     });
 }
 
+pub fn a_low_soft_limit_on_locked_memory_is_raised(case: &Case) {
+    case.alone(&limited_to("--memlock=65536:4194304"), || {
+        transfer(&mut Net::pair(case), &[100 * KIB], &[100 * KIB]);
+    });
+}
+
 pub fn a_body_over_the_locked_memory_limit_ends_only_its_connection(case: &Case) {
     case.alone(&limited_to("--memlock=4194304"), || {
         // The first is too much for the sender, and the second for the receiver.

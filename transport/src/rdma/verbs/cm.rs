@@ -223,8 +223,15 @@ impl CmId {
             RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended(RdmaError::Closed),
             RDMA_CM_EVENT_REJECTED => failed(
                 ErrorKind::ConnectionRefused,
-                "RDMA connection refused (nothing listens there over RDMA, or it cannot accept)",
+                &format!(
+                    "RDMA connection refused (nothing listens there over RDMA, or it cannot accept; reason {})",
+                    event.status
+                ),
             ),
+            // After a bond has failed over to another device, a listener on the old one hears nothing.
+            RDMA_CM_EVENT_ADDR_CHANGE => {
+                failed(ErrorKind::NetworkDown, "the address has moved to another RDMA device")
+            }
             RDMA_CM_EVENT_DEVICE_REMOVAL => {
                 failed(ErrorKind::NetworkDown, "the RDMA device was removed")
             }

@@ -11,7 +11,7 @@ use rdma_sys::{ibv_port_state, ibv_transport_type};
 use super::completion_queue::CompletionQueue;
 use super::context::Context;
 use super::domain::ProtectionDomain;
-use super::library::{call, functions};
+use super::library::{call, functions, injected_vendor};
 use super::owned_text;
 use crate::Pool;
 use crate::rdma::RdmaError;
@@ -19,6 +19,10 @@ use crate::rdma::protocol::{MAX_READS, Ring};
 use crate::sync::lock;
 
 const SIW_VENDOR: u32 = 0x62_6d74;
+/// The vendors whose devices are known to refuse a READ that a queue pair's access flags forbid:
+/// Mellanox under both its ids, and rxe. Intel's driver, and Broadcom's before Linux 6.13, allow READs
+/// whatever the flags say.
+const VENDORS_THAT_OBEY_ACCESS_FLAGS: [u32; 3] = [0x02c9, 0x15b3, 0xff_ffff];
 /// The size of a completion queue that works around a bug of siw's library. The library takes a
 /// queue that is mapped at offset 0x90000 for an invalid one, which fails about the thirtieth
 /// connection. An unused queue with this many entries occupies that offset.
@@ -31,6 +35,7 @@ static DEVICES: Mutex<Vec<&Device>> = Mutex::new(Vec::new());
 pub struct Device {
     pub(super) context: Context,
     name: String,
+    vendor: u32,
     pub is_iwarp: bool,
     /// The access flags that a block needs, to be the source of the peer's READs and the target of
     /// this side's.
@@ -38,8 +43,8 @@ pub struct Device {
     pub read_depth: ReadDepth,
     /// The buffers that READs go through when their destinations are too small to register.
     pub(super) bounce_buffers: Pool,
-    /// The protection domain of all connections. `None` on iWARP; see [`Self::domain`].
-    shared_domain: Option<Arc<ProtectionDomain>>,
+    /// The protection domain of all connections, if they may share one; see [`Self::domain`].
+    shared_domain: Arc<ProtectionDomain>,
 }
 
 /// How many READs may be under way in each direction.
@@ -121,12 +126,12 @@ impl Device {
             outgoing: depth(limits.max_qp_init_rd_atom),
             incoming: depth(limits.max_qp_rd_atom),
         };
-        let shared_domain =
-            if is_iwarp { None } else { Some(ProtectionDomain::new(context, &name)?) };
+        let shared_domain = ProtectionDomain::new(context, &name)?;
         let bounce_buffers = Pool::new();
         Ok(Self {
             context,
             name,
+            vendor: limits.vendor_id,
             is_iwarp,
             block_access,
             read_depth,
@@ -137,13 +142,15 @@ impl Device {
 
     /// The protection domain for a new connection, whose peer may be anyone.
     ///
-    /// InfiniBand and RoCE can bar a queue pair from remote access until its peer is trusted, so
-    /// all connections share one domain and its registrations. iWARP cannot, so each connection
-    /// gets an empty domain of its own.
+    /// Some devices can bar a queue pair from remote access until its peer is trusted, so all
+    /// connections share one domain and its registrations. On any other device, each connection gets
+    /// an empty domain of its own.
     pub(super) fn domain(&self) -> Result<Arc<ProtectionDomain>, RdmaError> {
-        match &self.shared_domain {
-            Some(domain) => Ok(domain.clone()),
-            None => ProtectionDomain::new(self.context, &self.name),
+        let vendor = injected_vendor().unwrap_or(self.vendor);
+        if !self.is_iwarp && VENDORS_THAT_OBEY_ACCESS_FLAGS.contains(&vendor) {
+            Ok(self.shared_domain.clone())
+        } else {
+            ProtectionDomain::new(self.context, &self.name)
         }
     }
 

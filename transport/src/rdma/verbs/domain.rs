@@ -6,24 +6,20 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::io::ErrorKind;
 use std::mem;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
 
 use rdma_sys::{ibv_access_flags, ibv_mr, ibv_pd};
-use rustix::process::{Resource, getrlimit};
 
 use super::context::Context;
 use super::library::{call, release};
+use super::memlock::{self, REGISTERED_BYTES};
 use crate::buffer::LeakFlag;
 use crate::rdma::RdmaError;
 use crate::sync::lock;
 use crate::{Buf, BufMut};
-
-/// How many bytes this process has registered, for the message about the locked-memory limit.
-static REGISTERED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// An `ibv_pd`, with the memory regions that are registered in it. A queue pair can reach only the
 /// regions of its own domain.
@@ -118,7 +114,7 @@ impl ProtectionDomain {
         // SAFETY: the range is the live block, and its cache entry ends the region before the
         // block is freed.
         let mr = unsafe { call!(ibv_reg_mr(self.as_ptr(), start, len, access.0 as i32)) };
-        let mr = mr.map_err(|failure| self.explain(failure, len))?;
+        let mr = mr.map_err(|failure| memlock::explain(failure, &self.device, len))?;
         // SAFETY: the region was just made.
         let keys = unsafe { MemoryKeys { local: mr.as_ref().lkey, remote: mr.as_ref().rkey } };
         REGISTERED_BYTES.fetch_add(len, Ordering::Relaxed);
@@ -127,23 +123,6 @@ impl ProtectionDomain {
         domains.retain(|domain| domain.strong_count() > 0);
         domains.push(Arc::downgrade(self));
         Ok(keys)
-    }
-
-    /// Names the locked-memory limit, if that is likely why a registration of `len` bytes failed.
-    fn explain(&self, failure: RdmaError, len: usize) -> RdmaError {
-        let about_memory =
-            matches!(failure.kind(), ErrorKind::OutOfMemory | ErrorKind::PermissionDenied);
-        let limit = match getrlimit(Resource::Memlock).current {
-            Some(limit) if about_memory => limit,
-            _ => return failure.on(&self.device),
-        };
-        RdmaError::Unavailable(format!(
-            "ibv_reg_mr on {} needs at least {} bytes of locked memory, and the limit is {limit}; raise \
-             it with `ulimit -l unlimited` (Docker: --ulimit memlock=-1; systemd: \
-             LimitMEMLOCK=infinity)",
-            self.device,
-            REGISTERED_BYTES.load(Ordering::Relaxed) + len,
-        ))
     }
 }
 

@@ -203,5 +203,10 @@ pub fn injected_release_error(_call: &'static str) -> Option<io::Error> {
     None
 }
 
+#[cfg(not(test))]
+pub fn injected_vendor() -> Option<u32> {
+    None
+}
+
 #[cfg(test)]
-pub use super::fault_injection::{injected_error, injected_release_error};
+pub use super::fault_injection::{injected_error, injected_release_error, injected_vendor};

@@ -10,6 +10,7 @@ mod domain;
 #[cfg(test)]
 pub mod fault_injection;
 mod library;
+pub mod memlock;
 mod queue_pair;
 
 pub use cm::{CmEvent, CmId, EventChannel};

@@ -16,8 +16,8 @@ use rdma_sys::*;
 use super::cm::RETRIES;
 use super::completion_queue::CompletionQueue;
 use super::domain::ProtectionDomain;
-use super::library::{ReturnValue, call, functions, release};
-use super::{CmId, Device, ReadDepth, owned_text};
+use super::library::{ReturnValue, call, functions, injected_vendor, release};
+use super::{CmId, Device, ReadDepth, memlock, owned_text};
 use crate::rdma::RdmaError;
 use crate::rdma::protocol::{
     Completion, MAX_READS, MAX_RECEIVES, MAX_SENDS, RemoteAddress, Ring, Wire,
@@ -29,8 +29,9 @@ use crate::{Buf, BufMut};
 const ACK_TIMEOUT: u8 = 17;
 
 /// The limits on inline data to try, in order. An inline SEND travels in its work request, which
-/// saves the card a fetch. Devices differ in their limit, and reveal it only by refusing.
-const INLINE_LENS: [u32; 3] = [256, 64, 0];
+/// saves the card a fetch. Devices differ in their limit, and reveal it only by refusing. Broadcom's
+/// and Intel's cards take 96 bytes.
+const INLINE_LENS: [u32; 4] = [256, 96, 64, 0];
 
 /// The kind of a work request, which is also its `wr_id`. siw can complete a SEND ahead of an
 /// earlier READ, so posted buffers are queued by kind.
@@ -77,7 +78,7 @@ impl QueuePair {
             domain.register(ring.any_slot(), ibv_access_flags::IBV_ACCESS_LOCAL_WRITE)?;
         let completions =
             CompletionQueue::new(device.context, MAX_SENDS + MAX_READS + MAX_RECEIVES)
-                .map_err(|failure| failure.on(&path))?;
+                .map_err(|failure| memlock::explain(failure, &path, 0))?;
         let mut init_attributes = ibv_qp_init_attr {
             qp_context: ptr::null_mut(),
             send_cq: completions.as_ptr(),
@@ -97,7 +98,8 @@ impl QueuePair {
             init_attributes.cap.max_inline_data = inline_len;
             // SAFETY: the domain and the completion queue are dropped after the queue pair.
             let qp = unsafe { call!(ibv_create_qp(domain.as_ptr(), &mut init_attributes)) }?;
-            Ok::<_, RdmaError>((qp, inline_len as usize))
+            // The device writes back the length that it has granted, which may be greater.
+            Ok::<_, RdmaError>((qp, init_attributes.cap.max_inline_data as usize))
         };
         // Broadcom's library, which takes 96 bytes, refuses more without setting `errno`.
         let may_be_too_long =
@@ -108,7 +110,7 @@ impl QueuePair {
                 created = create(inline_len);
             }
         }
-        let (qp, inline_len) = created.map_err(|failure| failure.on(&path))?;
+        let (qp, inline_len) = created.map_err(|failure| memlock::explain(failure, &path, 0))?;
         let mut queue_pair = Self {
             qp: Some(qp),
             inline_len,
@@ -148,7 +150,8 @@ impl QueuePair {
         let (mut attributes, mask) =
             id.attributes(state).map_err(|failure| failure.on(&self.path))?;
         if !self.device.is_iwarp {
-            attributes.qp_access_flags = 0;
+            let forced = injected_vendor().map(|_| ibv_access_flags::IBV_ACCESS_REMOTE_READ.0);
+            attributes.qp_access_flags = forced.unwrap_or(0);
         }
         // The mask selects which of these attributes apply to this state.
         attributes.max_rd_atomic = attributes.max_rd_atomic.min(depth.outgoing);
@@ -213,7 +216,7 @@ impl QueuePair {
             let work =
                 [WorkKind::Send, WorkKind::Receive, WorkKind::Read][completion.wr_id as usize];
             if completion.status != ibv_wc_status::IBV_WC_SUCCESS {
-                self.fail(explain(work, completion.status).on(&self.path));
+                self.fail(explain(work, completion).on(&self.path));
                 continue;
             }
             let buffer = self.posted[work as usize].pop_front().expect("it was posted");
@@ -338,7 +341,8 @@ impl Drop for QueuePair {
 }
 
 /// Turns the status of a failed work request into an error.
-fn explain(work: WorkKind, status: ibv_wc_status::Type) -> RdmaError {
+fn explain(work: WorkKind, completion: &ibv_wc) -> RdmaError {
+    let ibv_wc { status, vendor_err, .. } = *completion;
     let remedy = match status {
         // The connection ended while the request was posted.
         ibv_wc_status::IBV_WC_WR_FLUSH_ERR => return RdmaError::Closed,
@@ -350,8 +354,10 @@ fn explain(work: WorkKind, status: ibv_wc_status::Type) -> RdmaError {
     let work = ["SEND", "receive", "READ"][work as usize];
     // SAFETY: the function returns a static string for any number.
     let description = unsafe { owned_text((functions().ibv_wc_status_str)(status)) };
+    let code =
+        if vendor_err == 0 { String::new() } else { format!(", vendor error {vendor_err:#x}") };
     RdmaError::Io(
         ErrorKind::ConnectionAborted,
-        format!("a {work} ended with \"{description}\"{remedy}"),
+        format!("a {work} ended with \"{description}\"{code}{remedy}"),
     )
 }
