@@ -10,7 +10,8 @@ import transports
 import vowpal_wabbit
 from figures import StepTimes
 from install import LOGISTIC_ROWS
-from rig import Rig
+from rig import SHARED_MEMORY, Rig
+from transports import UCX_IN_SHARED_MEMORY
 
 Measure = Callable[[Rig], float | StepTimes]
 
@@ -168,6 +169,21 @@ CONTESTS = {
         Unit("million/s", 1e-6, is_time=False),
         outrigger(lambda rig: ours.messages_per_second(rig, SMALL)),
         (zeromq(lambda rig: transports.zeromq_messages_per_second(rig, SMALL), goal=1),),
+    ),
+    "shm_latency": Contest(
+        "64-byte round trip in shared memory",
+        MICROSECONDS,
+        outrigger(lambda rig: ours.round_trip_us(rig, SMALL, (SHARED_MEMORY,))),
+        (
+            Contender("Our TCP", ("outrigger",), lambda rig: ours.round_trip_us(rig, SMALL), 10),
+            ucx(lambda rig: transports.ucx_round_trip_us(rig, SMALL, UCX_IN_SHARED_MEMORY)),
+        ),
+    ),
+    "shm_throughput": Contest(
+        "Stream of 1 MiB messages in shared memory",
+        Unit("GB/s", LARGE / 1e9, is_time=False),
+        outrigger(lambda rig: ours.messages_per_second(rig, LARGE, (SHARED_MEMORY,))),
+        (ucx(lambda rig: transports.ucx_messages_per_second(rig, LARGE, UCX_IN_SHARED_MEMORY), 1),),
     ),
     "dense": Contest(
         "Dense step of 64 MiB",

@@ -29,8 +29,8 @@ def round_trip_us(rig: Rig, size: int, both_ends: Command = ()) -> float:
     return bench(rig, "latency", size, both_ends)["p50_us"]
 
 
-def messages_per_second(rig: Rig, size: int) -> float:
-    return bench(rig, "throughput", size)["messages_per_second"]
+def messages_per_second(rig: Rig, size: int, both_ends: Command = ()) -> float:
+    return bench(rig, "throughput", size, both_ends)["messages_per_second"]
 
 
 def bench(rig: Rig, benchmark: str, size: int, both_ends: Command = ()) -> dict[str, float]:

@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CONGESTION = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 # The time allowed for starting, warming up and verifying, beyond the time that is measured.
 GRACE_SECONDS = 120
+SHARED_MEMORY = "--rdma_tcp=shm"
 
 # glibc keeps what is freed, so that a peer's next large buffer costs no page faults. It also asks
 # for huge pages, which make the rows of a large table cheaper to reach.
@@ -57,6 +58,8 @@ class Rig:
     def serving(self, command: Command, port: int, tuning: Command = ()) -> Iterator[Child]:
         """Runs a server, and enters the block once it listens on `port`."""
         is_listening = listens_on_rdma if self.is_rdma else listens_on_tcp
+        if SHARED_MEMORY in command:
+            is_listening = listens_in_shared_memory
         with self.start(command, self.server_cpu, tuning) as server:
             wait_until(server, "listen", lambda: is_listening(server, port))
             yield server
@@ -102,6 +105,14 @@ def listens_on_tcp(server: Child, port: int) -> bool:
         return False
     rows = (row.split() for row in table.splitlines()[1:])
     return any(row[1].endswith(f":{port:04X}") and row[3] == "0A" for row in rows)
+
+
+def listens_in_shared_memory(server: Child, port: int) -> bool:
+    try:
+        table = Path(f"/proc/{server.process.pid}/net/unix").read_text()
+    except OSError:
+        return False
+    return f"@outrigger/127.0.0.1:{port}\n" in table
 
 
 def listens_on_rdma(_: Child, port: int) -> bool:

@@ -12,6 +12,7 @@ UCX_OVER_TCP = ("env", "UCX_TLS=tcp", "UCX_NET_DEVICES=lo")
 UCX_FOR_LATENCY = (*UCX_OVER_TCP, "UCX_PROTO_ENABLE=n")
 # With its default segments of 8 KiB, UCX streams at a fifth of this speed.
 UCX_FOR_STREAMS = (*UCX_OVER_TCP, "UCX_TCP_TX_SEG_SIZE=256K", "UCX_TCP_RX_SEG_SIZE=256K")
+UCX_IN_SHARED_MEMORY = ("env", "UCX_TLS=sm,self")
 PERFTEST_TRIES = 3
 # A round trip that takes this long has waited for a time slice, and every contender would tie.
 TIME_SLICE_US = 2000
@@ -57,17 +58,17 @@ def zeromq(rig: Rig, server: str, client: str, size: int) -> float:
 # UCX and perftest run for a count, so a short run first finds the count that fills the time.
 
 
-def ucx_round_trip_us(rig: Rig, size: int) -> float:
+def ucx_round_trip_us(rig: Rig, size: int, tuning: Command = UCX_FOR_LATENCY) -> float:
     def run(count: int) -> float:
         # ucx_perftest prints half of the round trip.
-        return 2 * ucx(rig, "tag_lat", size, count, UCX_FOR_LATENCY)[1]
+        return 2 * ucx(rig, "tag_lat", size, count, tuning)[1]
 
     return run(round(rig.seconds * 1e6 / run(2000)))
 
 
-def ucx_messages_per_second(rig: Rig, size: int) -> float:
+def ucx_messages_per_second(rig: Rig, size: int, tuning: Command = UCX_FOR_STREAMS) -> float:
     def run(count: int) -> float:
-        return ucx(rig, "tag_bw", size, count, UCX_FOR_STREAMS)[7]
+        return ucx(rig, "tag_bw", size, count, tuning)[7]
 
     return run(round(rig.seconds * run(200)))
 

@@ -42,8 +42,8 @@ class Options(TypedDict, total=False):
     """With a pserver inside the process, the job stops cleanly before the process uses more."""
     reconnect_timeout: float | None
     """The seconds that a peer may stay away. 600 by default."""
-    rdma_tcp: Literal["tcp", "rdma"] | None
-    """The transport. There is no fall-back from one to the other."""
+    rdma_tcp: Literal["tcp", "rdma", "shm"] | None
+    """The transport. There is no fall-back from one to another."""
     token_file: str | os.PathLike[str] | None
     """A file with the job's token. By default `$OUTRIGGER_TOKEN`, or else this user's own token."""
     job_name: str | None

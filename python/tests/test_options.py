@@ -78,7 +78,7 @@ def test_an_argument_comes_before_our_variable_and_that_before_paddles(export):
             "nothing listens at localhost:0; check pservers and port",
         ),
         ("", {"pservers": "localhost,localhost"}, "is listed as two shards"),
-        ("", {"rdma_tcp": "udp"}, "choose tcp or rdma"),
+        ("", {"rdma_tcp": "udp"}, "choose tcp, rdma or shm"),
         ("", {"token_file": "absent"}, "check token_file"),
     ],
 )

@@ -41,8 +41,8 @@ const TICK: Duration = Duration::from_millis(5);
 // The flags of `outrigger demo`.
 #[derive(Args)]
 pub struct Flags {
-    /// The transport. There is no fall-back from one to the other
-    #[arg(long, value_name = "tcp|rdma", default_value = "tcp")]
+    /// The transport. There is no fall-back from one to another
+    #[arg(long, value_name = "tcp|rdma|shm", default_value = "tcp")]
     rdma_tcp: TransportKind,
     /// How long a peer may stay away before it is given up
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = flags::seconds)]

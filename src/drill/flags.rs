@@ -35,8 +35,8 @@ pub struct Flags {
     /// Each trainer's memory for past pushes, from which a restarted pserver catches up [default: as for launch]
     #[arg(long, value_name = "BYTES", value_parser = flags::bytes)]
     replay_memory: Option<u64>,
-    /// The transport. There is no fall-back from one to the other
-    #[arg(long, value_name = "tcp|rdma", default_value = "tcp")]
+    /// The transport. There is no fall-back from one to another
+    #[arg(long, value_name = "tcp|rdma|shm", default_value = "tcp")]
     pub rdma_tcp: TransportKind,
     /// How long a peer may stay away before it is given up
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = flags::seconds)]

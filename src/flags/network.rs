@@ -15,8 +15,8 @@ use super::spelling::flag;
 #[derive(Args)]
 #[command(next_help_heading = "Network")]
 pub struct ConnectionFlags {
-    /// The transport. There is no fall-back from one to the other
-    #[arg(long, value_name = "tcp|rdma", default_value = "tcp")]
+    /// The transport. There is no fall-back from one to another
+    #[arg(long, value_name = "tcp|rdma|shm", default_value = "tcp")]
     pub rdma_tcp: TransportKind,
     /// How long a peer may stay away before it is given up
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]

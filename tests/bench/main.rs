@@ -6,6 +6,7 @@ mod measures;
 #[cfg(feature = "rdma")]
 mod rdma;
 mod saved;
+mod shm;
 mod soak;
 mod unauthenticated_peers;
 #[path = "../watched/mod.rs"]
@@ -169,7 +170,7 @@ fn bad_input_gets_one_line_and_status_2() {
         ("bench latency --reconnect_timeout=1e30", "a number of seconds"),
         ("bench latency --size 1.5X", "a whole number of bytes"),
         ("bench latency --secnds 1", "'--seconds'"),
-        ("bench latency --rdma_tcp udp", "choose tcp or rdma"),
+        ("bench latency --rdma_tcp udp", "choose tcp, rdma or shm"),
         ("bench latency --peer a:b", "the port is not a number"),
         ("bench latency --token_file no\nsuch\x1bfile", r"no\nsuch\u{1b}file"),
         ("bench serve --port 0 --host 127.0.0.1:80", "a port goes in --port"),

@@ -4,10 +4,11 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use crate::shm::Shm;
 use crate::tcp::Tcp;
 use crate::{Error, Transport};
 
-/// The built-in back ends, which parse from and print as `tcp` and `rdma`.
+/// The built-in back ends, which parse from and print as `tcp`, `rdma` and `shm`.
 ///
 /// ```
 /// use outrigger_transport::TransportKind;
@@ -24,6 +25,8 @@ pub enum TransportKind {
     Tcp,
     /// RDMA verbs over InfiniBand, RoCE or iWARP. This back end needs the cargo feature `rdma`.
     Rdma,
+    /// Shared memory, between processes of one user on one host. Its addresses are those of loopback.
+    Shm,
 }
 
 impl TransportKind {
@@ -31,6 +34,7 @@ impl TransportKind {
     pub fn open(self) -> Result<Arc<dyn Transport>, Error> {
         match self {
             Self::Tcp => Ok(Arc::new(Tcp)),
+            Self::Shm => Ok(Arc::new(Shm)),
             #[cfg(feature = "rdma")]
             Self::Rdma => Ok(Arc::new(crate::rdma::Rdma::open()?)),
             #[cfg(not(feature = "rdma"))]
@@ -50,8 +54,9 @@ impl FromStr for TransportKind {
         match name.to_ascii_lowercase().as_str() {
             "tcp" => Ok(Self::Tcp),
             "rdma" => Ok(Self::Rdma),
+            "shm" => Ok(Self::Shm),
             _ => Err(Error::Unavailable(format!(
-                "there is no transport {name:?}; choose tcp or rdma"
+                "there is no transport {name:?}; choose tcp, rdma or shm"
             ))),
         }
     }
@@ -62,6 +67,7 @@ impl fmt::Display for TransportKind {
         f.write_str(match self {
             Self::Tcp => "tcp",
             Self::Rdma => "rdma",
+            Self::Shm => "shm",
         })
     }
 }

@@ -55,6 +55,20 @@ pub trait Channel: Source + Send {
         self.receive()
     }
 
+    /// Whether an event is due, if the back end can tell by looking at memory. On `true` it has
+    /// taken the event as `notify` would. A thread that spins calls this in a loop.
+    ///
+    /// After a `Some`, the only event that is promised is that of a hang-up, which spares the peer a
+    /// system call for each message. Call [`resume_events`](Self::resume_events) before sleeping.
+    fn peek(&mut self) -> Option<bool> {
+        None
+    }
+
+    /// Promises events again after a `peek`. Returns whether one is due already, as `peek` does.
+    fn resume_events(&mut self) -> bool {
+        false
+    }
+
     /// Supplies the buffers that receive the announced body. An empty body takes an empty list.
     ///
     /// # Panics

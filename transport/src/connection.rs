@@ -96,6 +96,14 @@ impl Connection {
         self.channel.notify(readiness);
     }
 
+    pub fn peek(&mut self) -> Option<bool> {
+        self.channel.peek()
+    }
+
+    pub fn resume_events(&mut self) -> bool {
+        self.channel.resume_events()
+    }
+
     pub fn is_open(&self) -> bool {
         matches!(self.state, ConnectionState::Open)
     }

@@ -36,6 +36,7 @@ mod rdma;
 mod secret;
 mod server;
 mod setting;
+mod shm;
 mod source;
 mod spin;
 mod stream;
@@ -64,6 +65,9 @@ pub use poller::{Poller, Watched};
 pub use secret::Secret;
 pub use server::Server;
 pub use setting::Setting;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use shm::fuzzing::shared_memory;
 pub use stream::{Stream, StreamChannel};
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 //! and its user replays.
 
 use std::net::SocketAddr;
+use std::ops::BitOr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io, mem, vec};
@@ -409,12 +410,27 @@ impl Watched for Link {
     }
 
     fn probe(&mut self) -> Option<bool> {
+        self.look(Connection::probe)
+    }
+
+    fn peek(&mut self) -> Option<bool> {
+        self.look(Connection::peek)
+    }
+
+    fn resume_events(&mut self) -> bool {
+        self.look(|connection| Some(connection.resume_events())) == Some(true)
+    }
+}
+
+impl Link {
+    /// Asks the connection, if there is one, whether it has work. If so, a poll is due.
+    fn look(&mut self, has_work: impl FnOnce(&mut Connection) -> Option<bool>) -> Option<bool> {
         let LinkState::Dialled { connection, since } = &mut self.state else { return None };
-        let has_input = connection.probe()?;
-        if has_input {
+        let has_work = has_work(connection)?;
+        if has_work {
             self.wake_at = Some(*since);
         }
-        Some(has_input)
+        Some(has_work)
     }
 }
 
@@ -429,6 +445,16 @@ impl Watched for [Link] {
     fn probe(&mut self) -> Option<bool> {
         let [only] = self else { return None };
         only.probe()
+    }
+
+    fn peek(&mut self) -> Option<bool> {
+        let (first, others) = self.split_first_mut()?;
+        let has_event = first.peek()?;
+        Some(others.iter_mut().filter_map(Link::peek).fold(has_event, BitOr::bitor))
+    }
+
+    fn resume_events(&mut self) -> bool {
+        self.iter_mut().map(Link::resume_events).fold(false, BitOr::bitor)
     }
 }
 

@@ -1,10 +1,10 @@
 //! The one place where a thread sleeps.
 
-use std::fmt;
 use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{fmt, mem};
 
 use mio::{Events, Poll, Registry, Token, Waker};
 
@@ -34,6 +34,18 @@ pub trait Watched {
     fn probe(&mut self) -> Option<bool> {
         None
     }
+
+    /// Calls [`Channel::peek`](crate::Channel::peek) on every connection, and returns whether any had
+    /// an event. Returns `None` if the first connection cannot be peeked at, or if there is none.
+    fn peek(&mut self) -> Option<bool> {
+        None
+    }
+
+    /// Calls [`Channel::resume_events`](crate::Channel::resume_events) on every connection, and
+    /// returns whether any had an event.
+    fn resume_events(&mut self) -> bool {
+        false
+    }
 }
 
 impl<F: FnMut(Token, Readiness)> Watched for F {
@@ -62,6 +74,8 @@ pub struct Poller {
     spin_policy: SpinPolicy,
     /// Counts spins, modulo `SPINS_PER_POLL`.
     spins: u32,
+    /// Whether some connections may be holding back their events, because they were peeked at.
+    has_peeked: bool,
 }
 
 impl Poller {
@@ -84,6 +98,7 @@ impl Poller {
                 waker,
                 spin_policy: SpinPolicy::new(spin),
                 spins: 0,
+                has_peeked: false,
             })
         };
         open().map_err(Error::system("create a poller"))
@@ -109,7 +124,8 @@ impl Poller {
             }
             now = Instant::now();
         }
-        self.poll(time_left(now), watched)?;
+        let has_event = mem::take(&mut self.has_peeked) && watched.resume_events();
+        self.poll(if has_event { Some(Duration::ZERO) } else { time_left(now) }, watched)?;
         Ok(())
     }
 
@@ -133,7 +149,15 @@ impl Poller {
                 }
                 return Ok(true);
             }
-            let has_input = probe_burst(watched);
+            let peeked = burst(|| watched.peek());
+            // Without peeks, this spin relies on events.
+            if mem::replace(&mut self.has_peeked, peeked.is_some())
+                && peeked.is_none()
+                && watched.resume_events()
+            {
+                return Ok(true);
+            }
+            let has_input = peeked.or_else(|| burst(|| watched.probe()));
             if has_input == Some(true) {
                 self.spin_policy.record(true);
                 return Ok(true);
@@ -170,10 +194,10 @@ impl Poller {
     }
 }
 
-/// Calls [`Watched::probe`] up to `PROBES_PER_BURST` times, until it finds input or cannot probe.
-fn probe_burst(watched: &mut (impl Watched + ?Sized)) -> Option<bool> {
+/// Calls `look` up to `PROBES_PER_BURST` times, until it finds input or cannot look.
+fn burst(mut look: impl FnMut() -> Option<bool>) -> Option<bool> {
     for _ in 0..PROBES_PER_BURST {
-        if watched.probe()? {
+        if look()? {
             return Some(true);
         }
     }
@@ -186,7 +210,8 @@ impl fmt::Debug for Poller {
     }
 }
 
-/// The descriptor is readable while events are waiting.
+/// The descriptor is readable while events are waiting. After a spin, a connection in shared memory
+/// holds its events back until a `wait` that does not spin, such as one that ends at once.
 impl AsRawFd for Poller {
     fn as_raw_fd(&self) -> RawFd {
         self.poll.as_raw_fd()

@@ -445,4 +445,30 @@ impl Watched for Server {
         }
         Some(has_input)
     }
+
+    fn peek(&mut self) -> Option<bool> {
+        let mut has_event = None;
+        for (&id, peer) in &mut self.peers {
+            match peer.connection.peek() {
+                Some(true) => {
+                    peer.mark_ready(id, &mut self.ready);
+                    has_event = Some(true);
+                }
+                Some(false) => has_event = has_event.or(Some(false)),
+                // This connection is new, and still gets events.
+                None if has_event.is_some() => {}
+                None => return None,
+            }
+        }
+        has_event
+    }
+
+    fn resume_events(&mut self) -> bool {
+        for (&id, peer) in &mut self.peers {
+            if peer.connection.resume_events() {
+                peer.mark_ready(id, &mut self.ready);
+            }
+        }
+        !self.ready.is_empty()
+    }
 }

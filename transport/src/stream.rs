@@ -82,6 +82,10 @@ impl<S: Stream> StreamChannel<S> {
         }
     }
 
+    pub(crate) fn stream_mut(&mut self) -> &mut S {
+        &mut self.stream
+    }
+
     fn is_connected(&mut self) -> io::Result<bool> {
         if !self.connected {
             self.connected = self.stream.is_connected()?;

@@ -18,7 +18,7 @@ const PORT: Setting = Setting("port");
 /// How a process reaches its peers, and how it proves that it belongs to their job.
 #[derive(Clone, Debug)]
 pub struct Connection {
-    /// The transport. There is no fall-back from one to the other.
+    /// The transport. There is no fall-back from one to another.
     pub rdma_tcp: TransportKind,
     /// How long a peer may stay away before it is given up.
     pub reconnect_timeout: Duration,

@@ -131,7 +131,7 @@ impl RankConfig {
         let mut network = network.clone();
         let first = if self.is_alone() {
             network.secret = Some(Secret::random());
-            // A user who asks for RDMA wants to see it work, so only TCP is bypassed.
+            // A user who asks for another transport wants to see it work, so only TCP is bypassed.
             if self.listener.connection.rdma_tcp == TransportKind::Tcp {
                 network.transport = Arc::new(InProcess::default());
             }

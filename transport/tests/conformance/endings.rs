@@ -195,9 +195,13 @@ pub fn a_dead_port_refuses_and_a_taken_one_says_so(case: &Case) {
         assert_eq!(case.transport().listen(address).err().unwrap().kind(), ErrorKind::AddrInUse);
         drop(listener);
 
-        net.dial(case, address);
-        net.run_until(|sides| sides[0].end.is_some());
-        match net.sides[0].end.take().or(net.sides[0].send_failure.take()) {
+        // A back end may know of the refusal at once, or learn of it later.
+        let refusal = case.transport().connect(address).err().or_else(|| {
+            net.dial(case, address);
+            net.run_until(|sides| sides[0].end.is_some());
+            net.sides[0].end.take().or(net.sides[0].send_failure.take())
+        });
+        match refusal {
             Some(Disconnect::Io(error)) => assert_eq!(error.kind(), ErrorKind::ConnectionRefused),
             other => panic!("{other:?}"),
         }

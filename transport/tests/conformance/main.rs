@@ -1,6 +1,6 @@
 //! What every back end must do, tested through the public API alone.
 //!
-//! `cargo test` runs it on TCP and in process, and lists the RDMA run as ignored. `ci/rdma-test`
+//! `cargo test` runs it on TCP, in shared memory and in process, and lists the RDMA run as ignored. `ci/rdma-test`
 //! runs that one on rxe and siw, where a missing device is a failure.
 
 mod case;
@@ -34,6 +34,7 @@ macro_rules! suite {
     (everywhere: [$($all:tt)*], between_processes: [$($apart:tt)*], rdma: [$($rdma:tt)*]) => {
         tests!(in_process, Ok(std::sync::Arc::new(crate::InProcess::default())), cfg(test), $($all)*);
         tests!(tcp, crate::TransportKind::Tcp.open(), cfg(test), $($all)* $($apart)*);
+        tests!(shm, crate::TransportKind::Shm.open(), cfg(test), $($all)* $($apart)*);
         tests!(
             rdma,
             crate::TransportKind::Rdma.open(),

@@ -1,0 +1,30 @@
+//! The same commands in shared memory.
+
+use crate::number;
+use crate::watched::{Scratch, outrigger, run};
+
+#[test]
+fn every_benchmark_and_the_soak_run_in_shared_memory() {
+    for (command, figure) in [
+        ("bench latency --size 64", "/results/0/p50_us"),
+        ("bench throughput --size 1MiB --direction both", "/results/0/bytes_per_second"),
+        ("bench step --rows 100 --table_rows 1000 --num_trainers 2", "/results/0/p50_us"),
+        ("soak --size 1MiB", "/verified"),
+    ] {
+        let report =
+            run(&mut outrigger(&format!("{command} --rdma_tcp=shm --seconds 0.3 --json"))).json();
+        assert_eq!(report["transport"], "shm");
+        assert!(number(report.pointer(figure).unwrap()) > 0.0, "{report}");
+    }
+}
+
+#[test]
+fn a_job_whose_pserver_is_killed_has_the_same_bits_as_over_tcp() {
+    let scratch = Scratch::new();
+    let [shm, tcp] = ["shm", "tcp"].map(|transport| {
+        run(&mut scratch.outrigger(&format!("demo --rdma_tcp={transport} --json"))).json()
+    });
+    scratch.assert_clean();
+    assert_eq!((&shm["transport"], &shm["kills"]), (&"shm".into(), &1.into()));
+    assert_eq!(shm["digest"], tcp["undisturbed_digest"]);
+}
