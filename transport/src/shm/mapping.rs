@@ -74,6 +74,18 @@ impl Mapping {
         unsafe { AtomicU64::from_ptr(self.address(offset, size_of::<u64>()).cast()) }
     }
 
+    /// Starts to bring the line at `offset` into cache.
+    #[inline(always)]
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, clippy::unused_self))]
+    pub fn prefetch(&self, offset: usize) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch accesses nothing, and every x86-64 processor has the instruction.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(self.address(offset, 1).cast());
+        }
+    }
+
     #[inline(always)]
     pub fn copy_in(&self, offset: usize, bytes: &[u8]) {
         // SAFETY: the target lies within the mapping, of which no reference to bytes exists.

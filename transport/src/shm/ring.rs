@@ -82,6 +82,15 @@ impl RingEnd {
         self.available > 0 || self.allowed(memory) > 0
     }
 
+    /// Starts to fetch the next few lines, which hold a small message, from the other core's cache.
+    #[inline(always)]
+    pub fn prefetch(&self, memory: &Mapping) {
+        for line in 0..4 {
+            memory
+                .prefetch(self.data + (self.position as usize).wrapping_add(64 * line) % RING_LEN);
+        }
+    }
+
     /// Copies bytes out of the ring, and returns how many.
     #[inline]
     pub fn read(&mut self, memory: &Mapping, targets: &mut [IoSliceMut<'_>]) -> io::Result<usize> {

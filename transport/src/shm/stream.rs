@@ -65,6 +65,9 @@ impl ShmStream {
     fn unblock(&mut self, is_ready: impl Fn(&RingEnd, &Mapping) -> bool) -> Readiness {
         let Some(memory) = &self.memory else { return Readiness::default() };
         let readable = self.blocked.readable && is_ready(&self.reader, memory);
+        if readable {
+            self.reader.prefetch(memory);
+        }
         let writable = self.blocked.writable && is_ready(&self.writer, memory);
         self.blocked.readable &= !readable;
         self.blocked.writable &= !writable;
