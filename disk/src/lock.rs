@@ -21,7 +21,8 @@ pub enum LockOutcome {
     Taken,
     /// Another process holds the lock.
     Busy,
-    /// The file system has no locks, as Lustre without its `flock` option.
+    /// The file system has no locks, as Lustre without its `flock` option, or NFS without its lock
+    /// daemon.
     Unsupported,
 }
 

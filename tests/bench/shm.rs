@@ -28,3 +28,10 @@ fn a_job_whose_pserver_is_killed_has_the_same_bits_as_over_tcp() {
     assert_eq!((&shm["transport"], &shm["kills"]), (&"shm".into(), &1.into()));
     assert_eq!(shm["digest"], tcp["undisturbed_digest"]);
 }
+
+#[test]
+fn launch_refuses_a_pserver_on_another_host() {
+    let scratch = Scratch::new();
+    let launch = "launch --rdma_tcp=shm --pservers 192.0.2.1 --node_rank 0 --config m.toml --train_data d.csv --save_dir out";
+    run(&mut scratch.outrigger(launch)).assert_failed(2, "shared memory reaches only this host");
+}

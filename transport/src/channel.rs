@@ -64,7 +64,8 @@ pub trait Channel: Source + Send {
         None
     }
 
-    /// Promises events again after a `peek`. Returns whether one is due already, as `peek` does.
+    /// Makes the channel raise poll events again after a `peek`. Returns whether an event is due
+    /// already, as `peek` does.
     fn resume_events(&mut self) -> bool {
         false
     }

@@ -37,6 +37,7 @@ pub trait Watched {
 
     /// Calls [`Channel::peek`](crate::Channel::peek) on every connection, and returns whether any had
     /// an event. Returns `None` if the first connection cannot be peeked at, or if there is none.
+    /// A type that implements this must implement `resume_events` too.
     fn peek(&mut self) -> Option<bool> {
         None
     }
@@ -111,6 +112,9 @@ impl Poller {
 
     /// Waits for input, a wake-up, a signal or `until`, and tells `watched` of events.
     /// The call may also return early for no reason.
+    ///
+    /// Pass the same connections in each call. Those in shared memory hold their events back after a
+    /// spin, until a later call resumes them.
     pub fn wait(
         &mut self,
         until: Option<Instant>,

@@ -26,6 +26,8 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
 /// kernel would try for a quarter of an hour. `TCP_USER_TIMEOUT` cannot shorten that, since it would
 /// also disconnect a live peer that has stopped reading on purpose.
 const MAX_UNACKNOWLEDGED: Duration = Duration::from_secs(60);
+/// A live host acknowledges a segment well within this time.
+const MAX_ANSWER_TIME: Duration = Duration::from_secs(2);
 /// A live peer that is not reading answers each window probe, but the probes may be minutes apart. So
 /// this many must have gone unanswered.
 const MAX_UNANSWERED_PROBES: u8 = 3;
@@ -125,9 +127,15 @@ impl Stream for TcpStream {
 
     fn check_peer(&self) -> io::Result<()> {
         let Some(info) = tcp_info(self) else { return Ok(()) };
-        let is_retrying = info.tcpi_retransmits > 0 || info.tcpi_probes >= MAX_UNANSWERED_PROBES;
         let silence = Duration::from_millis(info.tcpi_last_ack_recv.into());
-        if is_retrying && silence >= MAX_UNACKNOWLEDGED {
+        let since_sent = Duration::from_millis(info.tcpi_last_data_sent.into());
+        // A live peer with a closed window answers each retransmission, but those may be minutes apart.
+        let is_unanswered = since_sent >= MAX_ANSWER_TIME
+            && since_sent + MAX_ANSWER_TIME < silence
+            && info.tcpi_retransmits > 0;
+        if (is_unanswered || info.tcpi_probes >= MAX_UNANSWERED_PROBES)
+            && silence >= MAX_UNACKNOWLEDGED
+        {
             let cause = format!("its host has acknowledged nothing for {silence:.0?}");
             return Err(io::Error::new(ErrorKind::TimedOut, cause));
         }

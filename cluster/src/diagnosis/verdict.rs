@@ -17,6 +17,7 @@ use super::shard::{ShardView, answered, has_ended};
 /// If the job took a step this recently, a shard that we cannot reach is not holding it up.
 const RECENT_STEP: Duration = Duration::from_secs(1);
 const PSERVERS: Setting = Setting("pservers");
+const RDMA_TCP: Setting = Setting("rdma_tcp");
 
 /// How a job is doing, in one word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -105,7 +106,7 @@ fn ended_or_unobservable(
         (Some(silent), None) => (
             JobState::Unreachable,
             format!(
-                "no answer from {}; check {PSERVERS}, and that the job still runs",
+                "no answer from {}; check {PSERVERS} and {RDMA_TCP}, and that the job still runs",
                 silent.text
             ),
         ),

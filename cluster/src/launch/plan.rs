@@ -10,12 +10,12 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroUsize;
 
 use outrigger_text::units;
-use outrigger_transport::Address;
+use outrigger_transport::{Address, TransportKind};
 
 use super::config::LaunchConfig;
 use super::interfaces::{self, Interfaces};
 use super::node::Node;
-use super::settings::{HOSTFILE, METRICS_PORT, NICS, NUM_PSERVERS, PORT, PSERVERS};
+use super::settings::{HOSTFILE, METRICS_PORT, NICS, NUM_PSERVERS, PORT, PSERVERS, RDMA_TCP};
 use crate::config::PSERVER_PORT;
 use crate::config::scheduler::Share;
 use crate::failure::Failure;
@@ -67,7 +67,10 @@ impl Plan {
         let trainers = config.num_trainers.map_or(slots.len(), NonZeroUsize::get);
         let is_own = |trainer: &usize| slots[trainer % slots.len()] == node.rank;
         let own_trainers = (0..trainers).filter(is_own).collect();
-        let (pservers, address_source) = place_pservers(config, &node, &interfaces)?;
+        let (mut pservers, address_source) = place_pservers(config, &node, &interfaces)?;
+        if config.listener.connection.rdma_tcp == TransportKind::Shm {
+            pservers.iter_mut().try_for_each(|pserver| move_to_loopback(pserver, &interfaces))?;
+        }
         let mut plan = Self {
             stays_on_loopback: !interfaces.go_beyond_loopback && are_on_loopback(&pservers),
             node,
@@ -185,6 +188,20 @@ impl Plan {
         }
         Ok(OwnPserver { index, listen, address })
     }
+}
+
+/// Replaces a name of this host with loopback, which is the only host that shared memory knows.
+fn move_to_loopback(pserver: &mut Address, interfaces: &Interfaces) -> Result<(), Failure> {
+    if !interfaces.is_own(pserver.host()) {
+        return Err(Failure::usage(format_args!(
+            "shared memory reaches only this host, and the pserver {pserver} is on another; choose \
+             another {RDMA_TCP}"
+        )));
+    }
+    if !interfaces::is_loopback(pserver.host()) {
+        *pserver = Address::new(Ipv4Addr::LOCALHOST.to_string(), pserver.port());
+    }
+    Ok(())
 }
 
 fn are_on_loopback(pservers: &[Address]) -> bool {

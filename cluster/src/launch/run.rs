@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::plan::Plan;
 use super::rendezvous::{NodeStatus, Rendezvous};
-use super::settings::PSERVERS;
+use super::settings::{PORTS_NUM, PSERVERS, RDMA_TCP};
 use crate::failure::{Failure, Origin};
 use crate::process::Process;
 use crate::supervisor::{Notice, Supervisor};
@@ -143,7 +143,9 @@ impl<'a> NodeRun<'a> {
         for trainer in self.trainers() {
             if trainer == Process::Trainer(0) {
                 let list = pservers.join(",");
-                tracing::info!("`outrigger status` finds this job at {PSERVERS} {list}");
+                tracing::info!(
+                    "with the same {RDMA_TCP} and {PORTS_NUM}, `outrigger status` finds this job at {PSERVERS} {list}"
+                );
             }
             self.supervisor.spawn(trainer, (self.command_lines)(trainer, pservers));
         }

@@ -43,7 +43,7 @@ impl SharedDriver {
     }
 
     /// Locks the driver without counting as a call, so the background thread keeps driving it.
-    pub fn peek(&self) -> MutexGuard<'_, ClientDriver> {
+    pub fn inspect(&self) -> MutexGuard<'_, ClientDriver> {
         lock(&self.driver)
     }
 
@@ -80,12 +80,14 @@ fn drive_in_background(shared: &Mutex<ClientDriver>, stop_socket: &UnixStream) {
         let mut driver = lock(shared);
         let is_caller_away = driver.calls == calls_seen;
         calls_seen = driver.calls;
+        driver.is_background_parked = false;
         let mut timeout = TAKEOVER_DELAY;
         if is_caller_away {
             driver.catch_up();
             let due = driver.wake_at().map(|due| due.saturating_duration_since(Instant::now()));
             timeout = due.map_or(MAX_SLEEP, |due| due.min(MAX_SLEEP));
         }
+        driver.is_background_parked = is_caller_away;
         drop(driver);
         if sleep(stop_socket, is_caller_away.then_some(poller), timeout) {
             return;

@@ -39,6 +39,8 @@ pub struct ClientDriver {
     next_outage_report: Instant,
     /// Counts the caller's calls, so that the background thread can tell when the caller is away.
     pub calls: u64,
+    /// Whether the background thread sleeps until the links have an event, and not for a short time.
+    pub is_background_parked: bool,
     pub interrupt: Option<Interrupt>,
     pub publisher: Publisher<ClientStatus>,
     /// Holds the status's byte counts and waiting times. `status` fills in the other fields.
@@ -82,6 +84,7 @@ impl ClientDriver {
             failure: None,
             next_outage_report: now + FIRST_OUTAGE_REPORT,
             calls: 0,
+            is_background_parked: false,
             interrupt: None,
             publisher: Publisher::new(),
             counters: ClientStatus::default(),
@@ -235,7 +238,13 @@ impl ClientDriver {
 
     /// Waits for an event on any link, or until `until`.
     fn sleep(&mut self, until: Option<Instant>) {
-        if let Err(error) = self.poller.wait(until, self.links.as_mut_slice()) {
+        let mut waited = self.poller.wait(until, self.links.as_mut_slice());
+        // After a spin, links in shared memory raise no events until a wait that does not spin. A parked
+        // background thread needs those events, since the caller may leave in mid-transfer.
+        if self.is_background_parked && waited.is_ok() {
+            waited = self.poller.wait(Some(Instant::now()), self.links.as_mut_slice());
+        }
+        if let Err(error) = waited {
             self.fail(error.into());
         }
     }

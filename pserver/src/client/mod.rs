@@ -117,18 +117,18 @@ impl Client {
 
     /// The step to pull and push next.
     pub fn step(&self) -> u64 {
-        self.driver.peek().session.step()
+        self.driver.inspect().session.step()
     }
 
     /// Whether the next [`push`](Self::push) or [`load`](Self::load) will ask for the state.
     pub fn needs_state(&self) -> bool {
-        self.driver.peek().session.may_make_checkpoint(StepKind::Update)
+        self.driver.inspect().session.may_make_checkpoint(StepKind::Update)
     }
 
     /// The joined job's fewest steps from one checkpoint to the next. It differs from a
     /// [suggested](crate::Period::Suggested) period if the job began with another.
     pub fn checkpoint_period(&self) -> Result<u64, Error> {
-        let driver = self.driver.peek();
+        let driver = self.driver.inspect();
         driver.session.job().map(|_| driver.session.period())
     }
 
@@ -138,7 +138,7 @@ impl Client {
     pub fn interrupt_when(&mut self, is_wanted: impl FnMut() -> bool + Send + 'static) {
         let interrupt =
             Interrupt { should_interrupt: Box::new(is_wanted), next_check: Instant::now() };
-        self.driver.peek().interrupt = Some(interrupt);
+        self.driver.inspect().interrupt = Some(interrupt);
     }
 
     /// The client's buffer pool. Gradients in its buffers are sent and replayed without a copy.
@@ -148,12 +148,12 @@ impl Client {
 
     /// Counts of the reconnections, replays and restarts that this client has gone through.
     pub fn stats(&self) -> Stats {
-        self.driver.peek().session.stats()
+        self.driver.inspect().session.stats()
     }
 
     /// A view of this client for other threads, which also answers while a call waits.
     pub fn monitor(&self) -> Monitor<ClientStatus> {
-        self.driver.peek().publisher.monitor(Instant::now())
+        self.driver.inspect().publisher.monitor(Instant::now())
     }
 
     /// Waits until some trainer has joined, and gives its job. Call this before [`join`](Self::join).
@@ -292,7 +292,7 @@ impl Client {
     /// Whether `pull` is of the present step, and its result has not been taken. Ending a step
     /// gives up that step's pulls, and starting over gives up all pulls.
     pub fn can_wait(&self, pull: &PendingPull) -> bool {
-        self.driver.peek().session.can_wait(pull)
+        self.driver.inspect().session.can_wait(pull)
     }
 
     /// Gives up to `limit` rows of a sparse table at the present step, in key order, with keys above `after`.

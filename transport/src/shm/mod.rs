@@ -48,7 +48,7 @@ impl Transport for Shm {
     }
 
     fn connect(&self, peer: SocketAddr) -> Result<Box<dyn Channel>, Disconnect> {
-        // Dialling again would not help with these two.
+        // A link does not dial again after an address beyond loopback, or a listener of another user.
         let unavailable = |error: io::Error| Disconnect::Unavailable(error.to_string());
         let socket = UnixStream::connect_addr(&socket::name_of(peer).map_err(unavailable)?);
         let socket = socket.map_err(|error| match error.kind() {

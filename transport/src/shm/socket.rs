@@ -21,7 +21,9 @@ const SEND_FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 pub fn name_of(address: SocketAddr) -> io::Result<UnixAddress> {
     let ip = address.ip().to_canonical();
     if !ip.is_loopback() {
-        let problem = format!("shared memory reaches only this host; give 127.0.0.1, not {ip}");
+        let problem = format!(
+            "shared memory reaches only this host, at a loopback address, which {ip} is not"
+        );
         return Err(io::Error::new(ErrorKind::AddrNotAvailable, problem));
     }
     UnixAddress::from_abstract_name(format!("outrigger/{}", SocketAddr::new(ip, address.port())))
