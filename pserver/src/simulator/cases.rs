@@ -1,6 +1,7 @@
 //! Recognizes the hard cases of the protocol as they arise, so that a run can show that it met them.
 
 use super::network::Pid;
+use super::plan::Fault;
 use super::pserver::{Machine, SimulatedPserver};
 use super::rewritten::{self, PlannedWrite};
 use super::trainer::SimulatedTrainer;
@@ -189,6 +190,15 @@ impl World {
         let Machine { durable_checkpoints, furthest_version, .. } = &self.machines[pserver.index];
         let (period, written) = (self.scenario.period.steps(), shard.writing());
         let is_due = step.is_multiple_of(period) && !durable_checkpoints.contains(&step);
+        let is_on_another_disk =
+            self.machines.iter().any(|it| it.durable_checkpoints.contains(&step));
+        let is_excused = shard.has_ended()
+            || self.plan.has_damaged()
+            || self.plan.has_fired(Fault::SecondProcess);
+        assert!(
+            !(is_due && written != Some(step) && is_on_another_disk) || is_excused,
+            "a shard has skipped a checkpoint that another shard has"
+        );
         let is_before_another = |version| durable_checkpoints.last() > Some(&version);
         self.note([
             (SKIPS, is_due && written != Some(step) && step == *furthest_version),
