@@ -1,4 +1,5 @@
-//! Turns the signals that end a process into a clean stop. A second signal ends the process at once.
+//! Turns the signals that end a process into a clean stop. After the first one, SIGINT or
+//! SIGTERM ends the process at once.
 
 use std::ffi::c_int;
 use std::fs;
@@ -34,8 +35,8 @@ impl Interrupt {
                 caught.get_or_init(|| first);
                 stop(first);
             }
-            // The other signals do not count twice, since both a scheduler or a shell and the parent
-            // may send one.
+            // Other signals are ignored from here on, since one may arrive twice: from a scheduler or
+            // a shell, and from the parent.
             if let Some(second) = signals.find(|signal| [SIGINT, SIGTERM].contains(signal)) {
                 signal_hook::low_level::exit(128 + second);
             }

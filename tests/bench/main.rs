@@ -45,6 +45,16 @@ fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))
 }
 
+/// Runs each command over `transport`, and expects a positive figure at its JSON pointer.
+fn assert_each_measures_over(transport: &str, commands: &[(&str, &str)]) {
+    for (command, figure) in commands {
+        let command = format!("{command} --rdma_tcp={transport} --seconds 0.3 --json");
+        let report = run(&mut outrigger(&command)).json();
+        assert_eq!(report["transport"], transport);
+        assert!(number(report.pointer(figure).unwrap()) > 0.0, "{report}");
+    }
+}
+
 /// The rest of the next log line that holds `words`.
 fn wait_for_line(process: &Watched, words: &str) -> String {
     eventually(words, || {

@@ -1,22 +1,18 @@
 //! The same commands over verbs.
 
 use crate::watched::{outrigger, run};
-use crate::{number, serve};
+use crate::{assert_each_measures_over, serve};
 
 #[test]
 #[ignore = "needs an RDMA device; ci/rdma-test runs it"]
 fn every_benchmark_and_the_soak_run_over_rdma() {
-    for (command, figure) in [
+    let commands = [
         ("bench latency --size 1MiB --rate 5", "/results/0/p50_us"),
         ("bench throughput --size 1MiB --direction both", "/results/0/bytes_per_second"),
         ("bench step --rows 100 --table_rows 1000", "/results/0/p50_us"),
         ("soak --size 1MiB", "/verified"),
-    ] {
-        let report =
-            run(&mut outrigger(&format!("{command} --rdma_tcp=rdma --seconds 0.3 --json"))).json();
-        assert_eq!(report["transport"], "rdma");
-        assert!(number(report.pointer(figure).unwrap()) > 0.0, "{report}");
-    }
+    ];
+    assert_each_measures_over("rdma", &commands);
 }
 
 #[test]

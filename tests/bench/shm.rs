@@ -1,21 +1,17 @@
 //! The same commands in shared memory.
 
-use crate::number;
-use crate::watched::{Scratch, outrigger, run};
+use crate::assert_each_measures_over;
+use crate::watched::{Scratch, run};
 
 #[test]
 fn every_benchmark_and_the_soak_run_in_shared_memory() {
-    for (command, figure) in [
+    let commands = [
         ("bench latency --size 64", "/results/0/p50_us"),
         ("bench throughput --size 1MiB --direction both", "/results/0/bytes_per_second"),
         ("bench step --rows 100 --table_rows 1000 --num_trainers 2", "/results/0/p50_us"),
         ("soak --size 1MiB", "/verified"),
-    ] {
-        let report =
-            run(&mut outrigger(&format!("{command} --rdma_tcp=shm --seconds 0.3 --json"))).json();
-        assert_eq!(report["transport"], "shm");
-        assert!(number(report.pointer(figure).unwrap()) > 0.0, "{report}");
-    }
+    ];
+    assert_each_measures_over("shm", &commands);
 }
 
 #[test]

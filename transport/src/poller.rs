@@ -154,7 +154,7 @@ impl Poller {
                 return Ok(true);
             }
             let peeked = burst(|| watched.peek());
-            // Without peeks, this spin relies on events.
+            // If nothing can be peeked at any more, the peers must send events again.
             if mem::replace(&mut self.has_peeked, peeked.is_some())
                 && peeked.is_none()
                 && watched.resume_events()

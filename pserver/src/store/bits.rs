@@ -26,7 +26,7 @@ impl RowBitSet {
         self.grow_to(end);
         let (words, mut added) = (&mut self.0[..], 0);
         for &row in rows {
-            // Any other number sets no bit of the first word, which avoids a branch.
+            // A row at or past `end` gets an empty mask for word 0, which avoids a branch.
             let (word, bit) = select_unpredictable(row < end, locate(row), (0, 0));
             if let Some(word) = words.get_mut(word) {
                 added += usize::from(!*word & bit != 0);

@@ -10,7 +10,7 @@ const BLOCK_LEN: usize = u64::BITS as usize;
 
 /// A Bloom filter that keeps both bits of a key in one word.
 pub struct KeyFilter {
-    /// Their number is a power of two.
+    /// The number of words is a power of two.
     words: Vec<u64>,
     /// Seeds the hash, and so decides only which keys are false positives.
     seed: u64,

@@ -17,7 +17,7 @@ pub const CACHE_LINE_LEN: usize = 16;
 /// At most this many values of a row are prefetched. After that many, the processor has noticed
 /// that the row is read in order.
 const PREFETCHED_LEN: usize = 8 * CACHE_LINE_LEN;
-/// So few values seldom reach into a second cache line, so only their first line is prefetched.
+/// A row of at most this many values seldom spans two cache lines, so only one is prefetched.
 const SHORT_ROW_LEN: usize = 4;
 
 /// A growable array of rows of one length, stored in chunks and addressed by row number.

@@ -104,7 +104,7 @@ impl ShmChannel {
         Self(StreamChannel::new(ShmStream::new(socket, memory, side)))
     }
 
-    /// Passes on an event from the rings, and returns whether it says anything.
+    /// Passes on an event from the rings, and returns whether a direction is ready.
     #[inline(always)]
     fn take_event(&mut self, readiness: Readiness) -> bool {
         self.0.notify(readiness);
