@@ -39,7 +39,8 @@ def field(number: int, value: bytes) -> bytes:
     return bytes([number << 3 | 2, len(value)]) + value
 
 
-GREETING = field(1, b"\x08\x01" + field(2, b"pserver") + field(4, bytes(32)))
+PROTOCOL_VERSION = 6
+GREETING = field(1, bytes([1 << 3, PROTOCOL_VERSION]) + field(2, b"pserver") + field(4, bytes(32)))
 WRONG_PROOF = frame(0, GREETING) + frame(1, field(3, field(1, bytes(32))))
 
 

@@ -43,7 +43,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
             Failure::usage("--ports_num reaches past port 65535; check --pservers")
         })?);
     }
-    let (machine, transport) = (Machine::here(), flags.connection.rdma_tcp);
+    let (machine, transport) = (Machine::here(), flags.connection.transport.rdma_tcp);
     let mut diagnosis = Diagnosis::default();
     let findings = doctor::host(transport, flags.port, &flags.save_dir);
     print(&format!("This host, for {transport}: {machine}"), &findings, output)?;

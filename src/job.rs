@@ -7,9 +7,8 @@ use std::time::Duration;
 
 use outrigger_cluster::Failure;
 use outrigger_cluster::local_job::JobCommands;
-use outrigger_transport::TransportKind;
 
-use crate::flags::{flag, path_flag};
+use crate::flags::{TransportFlags, flag, path_flag};
 
 /// The flags that all processes of a local job share.
 pub struct LocalCommands {
@@ -19,11 +18,9 @@ pub struct LocalCommands {
 }
 
 impl LocalCommands {
-    pub fn new(transport: TransportKind, reconnect_timeout: Duration) -> Result<Self, Failure> {
-        let network_flags = vec![
-            flag("rdma_tcp", transport),
-            flag("reconnect_timeout", reconnect_timeout.as_secs_f64()),
-        ];
+    pub fn new(transport: &TransportFlags, reconnect_timeout: Duration) -> Result<Self, Failure> {
+        let mut network_flags = transport.for_child();
+        network_flags.push(flag("reconnect_timeout", reconnect_timeout.as_secs_f64()));
         Ok(Self { host: transport.open()?.local_host()?, network_flags })
     }
 }

@@ -7,7 +7,7 @@ use outrigger_bench::Machine;
 use outrigger_bench::report::files::OutputPaths;
 use outrigger_bench::report::{Headline, Report, Results, RunContext, TableRow, headline};
 use outrigger_bench::soak::{Health, LinkResult, SoakResult};
-use outrigger_transport::Severity;
+use outrigger_transport::{Encrypt, Severity};
 use serde_json::Value;
 
 use crate::output::Output;
@@ -83,11 +83,14 @@ pub fn context(
 ) -> RunContext {
     let mut context = RunContext::default();
     context.measures = measures.into();
-    context.transport = connection.rdma_tcp.to_string();
+    context.transport = connection.transport.rdma_tcp.to_string();
     context.peer = peer;
     context.started = format!("{:.19}Z", logging::timestamp());
     context.settings = serde_json::from_value(settings).expect("settings are an object");
     context.settings.insert("spin_us".into(), connection.spin_us.into());
+    if connection.transport.encrypt != Encrypt::Auto {
+        context.settings.insert("encrypt".into(), connection.transport.encrypt.to_string().into());
+    }
     context.machine = Machine::here();
     context.far_ends = far_ends;
     context

@@ -44,6 +44,8 @@ class Options(TypedDict, total=False):
     """The seconds that a peer may stay away. 600 by default."""
     rdma_tcp: Literal["tcp", "rdma", "shm"] | None
     """The transport. There is no fall-back from one to another."""
+    encrypt: Literal["on", "off", "auto"] | bool | None
+    """Whether TCP is encrypted. By default it is, beyond loopback."""
     token_file: str | os.PathLike[str] | None
     """A file with the job's token. By default `$OUTRIGGER_TOKEN`, or else this user's own token."""
     job_name: str | None
@@ -71,6 +73,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "memory_limit": _values.byte_count,
     "reconnect_timeout": _values.seconds,
     "rdma_tcp": _values.text,
+    "encrypt": _values.switch,
     "token_file": _values.path,
     "job_name": _values.text,
     "port": _values.whole(0, 65535),
@@ -99,6 +102,7 @@ class Settings:
     memory_limit: int | None = None
     reconnect_timeout: float = _native.DEFAULT_RECONNECT_SECONDS
     rdma_tcp: str = "tcp"
+    encrypt: str = "auto"
     token_file: Path | None = None
     job_name: str = ""
     port: int = _native.DEFAULT_PORT

@@ -41,6 +41,13 @@ def text(value: Any) -> str:
     return value
 
 
+def switch(value: Any) -> str:
+    """A word such as `on`, for which a bool may stand."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return text(value)
+
+
 def path(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("give a path")

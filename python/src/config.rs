@@ -7,7 +7,7 @@ use std::time::Duration;
 use outrigger_cluster::config::{
     Connection, Listener, Ports, Pservers, RankConfig, environment, scheduler, values,
 };
-use outrigger_transport::{Setting, TransportKind};
+use outrigger_transport::{Setting, TransportKind, TransportSettings};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -29,6 +29,7 @@ pub struct Settings {
     memory_limit: Option<u64>,
     reconnect_timeout: f64,
     rdma_tcp: String,
+    encrypt: String,
     token_file: Option<PathBuf>,
     job_name: String,
     port: u16,
@@ -77,8 +78,13 @@ impl Settings {
         }
         let reconnect_timeout = Duration::try_from_secs_f64(self.reconnect_timeout)
             .map_err(|cause| usage(format_args!("cannot use reconnect_timeout: {cause}")))?;
+        let mut transport_settings = TransportSettings::default();
+        transport_settings.encrypt = self.encrypt.parse().map_err(|cause| {
+            usage(format_args!("cannot use encrypt={:?}: {cause}", self.encrypt))
+        })?;
         Ok(Connection {
             rdma_tcp,
+            transport_settings,
             reconnect_timeout,
             spin_us: self.spin_us,
             job_name: self.job_name.clone(),

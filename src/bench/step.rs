@@ -153,8 +153,8 @@ impl Flags {
         folder: &Path,
     ) -> Result<StepResult, Failure> {
         let (connection, folder) = (&self.connection, folder.join("job"));
-        let mut commands = LocalCommands::new(connection.rdma_tcp, connection.reconnect_timeout)?;
-        commands.network_flags = connection.for_child().into();
+        let mut commands = LocalCommands::new(&connection.transport, connection.reconnect_timeout)?;
+        commands.network_flags = connection.for_child();
         let count = if self.pservers.is_empty() { self.num_pservers.into() } else { 0 };
         let job = LocalJob::start(supervisor, &commands, count, folder.clone())?;
         let mut shards = self.pservers.clone();

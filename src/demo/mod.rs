@@ -41,9 +41,8 @@ const TICK: Duration = Duration::from_millis(5);
 // The flags of `outrigger demo`.
 #[derive(Args)]
 pub struct Flags {
-    /// The transport. There is no fall-back from one to another
-    #[arg(long, value_name = "tcp|rdma|shm", default_value = "tcp")]
-    rdma_tcp: TransportKind,
+    #[command(flatten)]
+    transport: flags::TransportFlags,
     /// How long a peer may stay away before it is given up
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = flags::seconds)]
     reconnect_timeout: Duration,
@@ -85,7 +84,7 @@ fn demonstrate(
         fs::write(&path, text).map_err(Failure::cannot(format_args!("write {path:?}")))?;
         Ok::<_, Failure>(path)
     };
-    let commands = LocalCommands::new(flags.rdma_tcp, flags.reconnect_timeout)?;
+    let commands = LocalCommands::new(&flags.transport, flags.reconnect_timeout)?;
     let command = [
         "train".into(),
         path_flag("config", &write("mlp.toml", MODEL)?),
@@ -99,7 +98,7 @@ fn demonstrate(
         "A neural network learns to read noisy pictures of digits.\n\
          {TRAINERS} trainers reach {PSERVERS} pservers over {}; each pserver holds one shard of the weights.\n\
          {TRAIN_ROWS} generated images to train on and {TEST_ROWS} to test.",
-        flags.rdma_tcp.to_string().to_uppercase(),
+        flags.transport.rdma_tcp.to_string().to_uppercase(),
     ))?;
 
     let printer = EventPrinter::begin("Run 1: undisturbed", trainer_lines, output)?;
@@ -108,7 +107,7 @@ fn demonstrate(
     let printer = EventPrinter::begin("Run 2: with a crash", trainer_lines, output)?;
     let job = LocalJob::start(supervisor, &commands, PSERVERS, folder.join("2"))?;
     let crashed = train_once(job, &command, Some(KILL_STEP), &printer)?;
-    compare(flags.rdma_tcp, &undisturbed, &crashed, output)
+    compare(flags.transport.rdma_tcp, &undisturbed, &crashed, output)
 }
 
 /// Runs the job to its end, and kills one pserver after `kill_step` if that is given.

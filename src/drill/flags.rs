@@ -35,9 +35,8 @@ pub struct Flags {
     /// Each trainer's memory for past pushes, from which a restarted pserver catches up [default: as for launch]
     #[arg(long, value_name = "BYTES", value_parser = flags::bytes)]
     replay_memory: Option<u64>,
-    /// The transport. There is no fall-back from one to another
-    #[arg(long, value_name = "tcp|rdma|shm", default_value = "tcp")]
-    pub rdma_tcp: TransportKind,
+    #[command(flatten)]
+    pub transport: flags::TransportFlags,
     /// How long a peer may stay away before it is given up
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = flags::seconds)]
     pub reconnect_timeout: Duration,
@@ -110,7 +109,7 @@ impl Flags {
     pub fn plan(&self) -> Result<DrillPlan, Failure> {
         let FaultFlags { faults, min_faults, burst, pause, outage, .. } = &self.faults;
         let is_possible =
-            |kind: &FaultKind| self.rdma_tcp == TransportKind::Tcp || !kind.needs_proxy();
+            |kind: &FaultKind| self.transport.rdma_tcp == TransportKind::Tcp || !kind.needs_proxy();
         if let Some(kind) = faults.iter().find(|kind| !is_possible(kind)) {
             return Err(Failure::usage(format_args!(
                 "{} takes a proxy, which carries only TCP; take it out of --faults",

@@ -17,7 +17,7 @@ use report::DrillReport;
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let plan = flags.plan()?;
-    let commands = LocalCommands::new(flags.rdma_tcp, flags.reconnect_timeout)?;
+    let commands = LocalCommands::new(&flags.transport, flags.reconnect_timeout)?;
     let report = DrillReport { flags: &flags, plan: &plan, output };
     let token = Secret::random_token();
     let options = SupervisorOptions::for_helpers(flags.reconnect_timeout, Some(&token));

@@ -28,7 +28,7 @@ impl DrillReport<'_> {
         self.output.text(format_args!(
             "Drilling {} over {}. Trainers: {trainers}. Pservers: {pservers}. Seed: {seed}.",
             job.as_deref().unwrap_or("a job that counts every update"),
-            self.flags.rdma_tcp.to_string().to_uppercase()
+            self.flags.transport.rdma_tcp.to_string().to_uppercase()
         ))?;
         self.heading("Run 1: under faults")?;
         self.columns("      time      step  time lost  fault")
@@ -60,7 +60,7 @@ impl DrillReport<'_> {
         let verdict = self.judge(audit, identical, &summaries);
 
         self.output.json(&serde_json::json!({
-            "transport": self.flags.rdma_tcp.to_string(),
+            "transport": self.flags.transport.rdma_tcp.to_string(),
             "seed": self.plan.seed,
             "passed": verdict.is_ok(),
             "identical": identical,

@@ -19,7 +19,7 @@ pub use outrigger_cluster::config::{PSERVER_PORT, Shards, every_address, pserver
 pub use outrigger_text::units::list;
 
 pub use data::{DataFlags, DialectFlags};
-pub use network::{ConnectionFlags, ListenerFlags, MetricsFlags};
+pub use network::{ConnectionFlags, ListenerFlags, MetricsFlags, TransportFlags};
 use paddle::Translation;
 pub use pservers::{MemoryFlags, PserverListFlags, ThreadFlags};
 pub use spelling::{flag, path_flag};

@@ -2,22 +2,50 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
 use outrigger_cluster::config::values::seconds;
 use outrigger_cluster::{Failure, config};
-use outrigger_transport::{Address, Options, TransportKind};
+use outrigger_transport::{Address, Encrypt, Options, Transport, TransportKind, TransportSettings};
 
 use super::spelling::flag;
+
+// The flags that choose the transport and set it up.
+#[derive(Args, Clone)]
+pub struct TransportFlags {
+    /// The transport. There is no fall-back from one to another
+    #[arg(long, value_name = "tcp|rdma|shm", default_value = "tcp")]
+    pub rdma_tcp: TransportKind,
+    /// Encrypt TCP with TLS. `auto` encrypts beyond loopback
+    #[arg(long, value_name = "on|off|auto", default_value = "auto")]
+    pub encrypt: Encrypt,
+}
+
+impl TransportFlags {
+    pub fn settings(&self) -> TransportSettings {
+        let mut settings = TransportSettings::default();
+        settings.encrypt = self.encrypt;
+        settings
+    }
+
+    pub fn open(&self) -> Result<Arc<dyn Transport>, outrigger_transport::Error> {
+        self.rdma_tcp.open_with(&self.settings())
+    }
+
+    /// The same flags, for a child process.
+    pub fn for_child(&self) -> Vec<OsString> {
+        vec![flag("rdma_tcp", self.rdma_tcp), flag("encrypt", self.encrypt)]
+    }
+}
 
 // The flags of `config::Connection`.
 #[derive(Args)]
 #[command(next_help_heading = "Network")]
 pub struct ConnectionFlags {
-    /// The transport. There is no fall-back from one to another
-    #[arg(long, value_name = "tcp|rdma|shm", default_value = "tcp")]
-    pub rdma_tcp: TransportKind,
+    #[command(flatten)]
+    pub transport: TransportFlags,
     /// How long a peer may stay away before it is given up
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     #[arg(default_value = config::Connection::DEFAULT_RECONNECT_SECONDS.to_string())]
@@ -36,7 +64,8 @@ pub struct ConnectionFlags {
 impl ConnectionFlags {
     pub fn config(&self) -> config::Connection {
         config::Connection {
-            rdma_tcp: self.rdma_tcp,
+            rdma_tcp: self.transport.rdma_tcp,
+            transport_settings: self.transport.settings(),
             reconnect_timeout: self.reconnect_timeout,
             spin_us: self.spin_us,
             job_name: self.job_name.clone(),
@@ -50,13 +79,14 @@ impl ConnectionFlags {
     }
 
     /// All of these flags except `--token_file`, for a child process.
-    pub fn for_child(&self) -> [OsString; 4] {
-        [
-            flag("rdma_tcp", self.rdma_tcp),
+    pub fn for_child(&self) -> Vec<OsString> {
+        let mut flags = self.transport.for_child();
+        flags.extend([
             flag("reconnect_timeout", self.reconnect_timeout.as_secs_f64()),
             flag("spin_us", self.spin_us),
             flag("job_name", &self.job_name),
-        ]
+        ]);
+        flags
     }
 }
 

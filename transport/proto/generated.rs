@@ -2,7 +2,7 @@
 /// One message of the handshake.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Step {
-    #[prost(oneof = "step::Kind", tags = "1, 2, 3, 4, 5")]
+    #[prost(oneof = "step::Kind", tags = "1, 2, 3, 4, 5, 6, 7")]
     pub kind: ::core::option::Option<step::Kind>,
 }
 /// Nested message and enum types in `Step`.
@@ -20,23 +20,25 @@ pub mod step {
         /// Why the listener will never accept this dialler.
         #[prost(string, tag = "5")]
         Refusal(::prost::alloc::string::String),
+        #[prost(message, tag = "6")]
+        Introduction(super::Introduction),
+        #[prost(message, tag = "7")]
+        Admission(super::Admission),
     }
 }
-/// The dialler's first message: who it is, and what it expects of the listener.
-#[derive(Clone, PartialEq, ::prost::Message)]
+/// The dialler's first message. Anybody may have answered the call, so it says nothing of the job.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Greeting {
     #[prost(uint32, tag = "1")]
     pub version: u32,
     #[prost(string, tag = "2")]
     pub service: ::prost::alloc::string::String,
-    #[prost(string, tag = "3")]
-    pub job: ::prost::alloc::string::String,
     #[prost(bytes = "vec", tag = "4")]
     pub nonce: ::prost::alloc::vec::Vec<u8>,
     #[prost(fixed64, tag = "5")]
     pub incarnation: u64,
-    #[prost(message, repeated, tag = "6")]
-    pub terms: ::prost::alloc::vec::Vec<Term>,
+    #[prost(string, tag = "7")]
+    pub transport: ::prost::alloc::string::String,
 }
 /// A setting that the listener compares with its own, if it has one of that name.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -63,9 +65,20 @@ pub struct Proof {
     #[prost(bool, tag = "2")]
     pub is_default: bool,
 }
-/// The listener's proof of the token, which opens the connection.
+/// The listener's proof of the token.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Welcome {
     #[prost(bytes = "vec", tag = "1")]
     pub mac: ::prost::alloc::vec::Vec<u8>,
 }
+/// What the dialler expects of the listener, now that both have proved the token.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct Introduction {
+    #[prost(string, tag = "1")]
+    pub job: ::prost::alloc::string::String,
+    #[prost(message, repeated, tag = "2")]
+    pub terms: ::prost::alloc::vec::Vec<Term>,
+}
+/// The listener's agreement, which opens the connection.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Admission {}

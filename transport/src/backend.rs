@@ -4,9 +4,10 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use crate::setting::ENCRYPT;
 use crate::shm::Shm;
 use crate::tcp::Tcp;
-use crate::{Error, Transport};
+use crate::{Encrypt, Error, Transport, TransportSettings};
 
 /// The built-in back ends, which parse from and print as `tcp`, `rdma` and `shm`.
 ///
@@ -30,11 +31,28 @@ pub enum TransportKind {
 }
 
 impl TransportKind {
-    /// Opens the back end, or says what is missing. It never falls back to another.
+    /// Opens the back end with its default settings, or says what is missing. It never falls back to
+    /// another.
     pub fn open(self) -> Result<Arc<dyn Transport>, Error> {
+        self.open_with(&TransportSettings::default())
+    }
+
+    /// Like [`open`](Self::open), with other settings. Only TCP can be encrypted.
+    pub fn open_with(self, settings: &TransportSettings) -> Result<Arc<dyn Transport>, Error> {
+        let cannot_encrypt = |why| {
+            Err(Error::Unavailable(format!(
+                "{self} cannot be encrypted, {why}; use tcp, or leave {ENCRYPT} out"
+            )))
+        };
         match self {
-            Self::Tcp => Ok(Arc::new(Tcp)),
-            Self::Shm => Ok(Arc::new(Shm)),
+            Self::Rdma if settings.encrypt == Encrypt::On => {
+                cannot_encrypt("since the card moves the data by itself")
+            }
+            Self::Shm if settings.encrypt == Encrypt::On => {
+                cannot_encrypt("and no other user or host can see its data")
+            }
+            Self::Tcp => Ok(Arc::new(Tcp { encrypt: settings.encrypt })),
+            Self::Shm => Ok(Arc::new(Shm { bit_flipper: settings.bit_flipper.clone() })),
             #[cfg(feature = "rdma")]
             Self::Rdma => Ok(Arc::new(crate::rdma::Rdma::open()?)),
             #[cfg(not(feature = "rdma"))]

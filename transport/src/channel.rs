@@ -76,10 +76,18 @@ pub trait Channel: Source + Send {
     /// If no head is waiting, or the buffers' lengths do not add up to its `body_len`.
     fn land(&mut self, buffers: Vec<BufMut>);
 
-    /// Called once the peer has passed the handshake. Until then a back end must not let the peer
-    /// reach this process's memory, and need carry no bodies.
+    /// Called once the peer has proved the token, and all that it sent before its own call has been
+    /// received. Until then a back end must not let the peer reach this process's memory, and need
+    /// carry no bodies.
     fn trust_peer(&mut self) -> Result<(), Disconnect> {
         Ok(())
+    }
+
+    /// If the channel is encrypted, a value that only the two ends of its session share. The token
+    /// is proved over this value, so a relay that decrypts the traffic cannot pass the proof on. It
+    /// is asked for once a message has arrived.
+    fn channel_binding(&self) -> Option<[u8; 32]> {
+        None
     }
 
     /// What this end has sent so far, if the back end can tell.
@@ -170,6 +178,12 @@ pub trait Transport: Debug + Send + Sync {
 
     /// Starts to listen.
     fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>>;
+
+    /// Whether a connection from `peer` must be encrypted, or must not be. The handshake refuses
+    /// any other. `None`, the default, accepts both.
+    fn requires_encryption(&self, _peer: IpAddr) -> Option<bool> {
+        None
+    }
 
     /// An address at which processes on this host can reach each other: loopback by default.
     fn local_host(&self) -> Result<IpAddr, Error> {

@@ -69,8 +69,12 @@ impl Connection {
         connection
     }
 
-    pub fn accepted(channel: Box<dyn Channel>, now: Instant) -> Self {
-        Self::new(channel, Handshake::listen(), now)
+    pub fn accepted(
+        channel: Box<dyn Channel>,
+        requires_encryption: Option<bool>,
+        now: Instant,
+    ) -> Self {
+        Self::new(channel, Handshake::listen(requires_encryption), now)
     }
 
     fn new(channel: Box<dyn Channel>, handshake: Handshake, now: Instant) -> Self {
@@ -242,7 +246,7 @@ impl Connection {
                 Err(Disconnect::Protocol("a body before the handshake".into()))
             }
             (ConnectionState::Handshake { handshake, head }, Received::Body(_)) => {
-                let outcome = handshake.handle(head, options)?;
+                let outcome = handshake.handle(head, self.channel.channel_binding(), options)?;
                 self.advance_handshake(outcome)
             }
         }
@@ -251,6 +255,14 @@ impl Connection {
     fn advance_handshake(&mut self, outcome: HandshakeOutcome) -> Result<PollOutcome, Disconnect> {
         match outcome {
             HandshakeOutcome::Continue { reply } => self.send_head(reply),
+            HandshakeOutcome::SendAndTrust { reply } => {
+                self.send_head(reply);
+                self.channel.trust_peer()?;
+            }
+            HandshakeOutcome::TrustAndSend { reply } => {
+                self.channel.trust_peer()?;
+                self.send_head(reply);
+            }
             HandshakeOutcome::Refuse { reply, reason } => {
                 self.send_head(reply);
                 self.start_closing();
@@ -259,7 +271,6 @@ impl Connection {
             }
             HandshakeOutcome::Done { reply, peer_incarnation, is_authenticated } => {
                 self.is_authenticated = is_authenticated;
-                self.channel.trust_peer()?;
                 if let Some(reply) = reply {
                     self.send_head(reply);
                 }

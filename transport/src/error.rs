@@ -44,7 +44,7 @@ pub enum Disconnect {
     /// This side ended the connection, for the given reason.
     #[error("{0}")]
     Dropped(&'static str),
-    /// The two sides differ in token, job, service, terms or version.
+    /// The two sides differ in token, job, service, terms, version, transport or encryption.
     #[error("{0}")]
     Refused(String),
     /// This host lacks something that the transport needs. The text says how to get it.
@@ -73,6 +73,9 @@ pub enum Damage {
         /// This build's frame version.
         ours: u8,
     },
+    /// An encrypted record was changed on its way.
+    #[error("a TLS record failed its check")]
+    Record,
     /// A whole frame went missing or came twice.
     #[error("a frame is out of sequence")]
     Sequence,
@@ -128,7 +131,7 @@ pub enum Error {
         /// The first failure, and the last if it differs.
         cause: String,
     },
-    /// The two sides differ in token, job, service, terms or version.
+    /// The two sides differ in token, job, service, terms, version, transport or encryption.
     #[error("cannot use {peer}: {reason}")]
     Refused {
         /// The peer's name, from [`Link::peer`](crate::Link::peer).

@@ -15,6 +15,7 @@
 mod accept_limiter;
 mod address;
 mod backend;
+mod bit_flipper;
 pub mod blocking;
 mod buffer;
 mod channel;
@@ -42,10 +43,12 @@ mod spin;
 mod stream;
 mod sync;
 mod tcp;
+mod transport_settings;
 mod yield_detector;
 
 pub use address::Address;
 pub use backend::TransportKind;
+pub use bit_flipper::BitFlipper;
 pub use buffer::{Buf, BufMut, Pool};
 pub use channel::{Channel, Full, Listener, QUEUE_BYTES, Readiness, Received, Segments, Transport};
 pub use error::{Damage, Disconnect, Error, Severity};
@@ -69,6 +72,7 @@ pub use setting::Setting;
 #[doc(hidden)]
 pub use shm::fuzzing::shared_memory;
 pub use stream::{Stream, StreamChannel};
+pub use transport_settings::{Encrypt, TransportSettings};
 
 #[cfg(test)]
 #[test]

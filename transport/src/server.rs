@@ -358,7 +358,8 @@ impl Server {
     /// Takes the next waiting connection, if any, and registers it with the poller as `id`.
     fn accept_peer(&mut self, id: ConnectionId, now: Instant) -> io::Result<Option<AcceptedPeer>> {
         let Some((channel, address)) = self.listeners.accept()? else { return Ok(None) };
-        let mut connection = Connection::accepted(channel, now);
+        let requires_encryption = self.options.transport.requires_encryption(address.ip());
+        let mut connection = Connection::accepted(channel, requires_encryption, now);
         connection.register(&self.registry, Token(id.0))?;
         let deadline = now.checked_add(self.options.silence_timeout);
         Ok(Some(AcceptedPeer {

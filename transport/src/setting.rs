@@ -9,12 +9,14 @@ type Spelling = fn(&str, &mut fmt::Formatter<'_>) -> fmt::Result;
 static SPELLING: OnceLock<Spelling> = OnceLock::new();
 
 // The options that this crate's own messages name.
+pub(crate) const ENCRYPT: Setting = Setting("encrypt");
 pub(crate) const HOST: Setting = Setting("host");
 pub(crate) const INSECURE: Setting = Setting("insecure");
 pub(crate) const JOB_NAME: Setting = Setting("job_name");
 pub(crate) const NICS: Setting = Setting("nics");
 pub(crate) const PORT: Setting = Setting("port");
 pub(crate) const PORTS_NUM: Setting = Setting("ports_num");
+pub(crate) const RDMA_TCP: Setting = Setting("rdma_tcp");
 pub(crate) const RECONNECT_TIMEOUT: Setting = Setting("reconnect_timeout");
 pub(crate) const TOKEN_FILE: Setting = Setting("token_file");
 

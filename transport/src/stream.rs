@@ -7,14 +7,14 @@ use mio::event::Source;
 
 use crate::frame::{Decoder, Encoder};
 use crate::source::forward_source;
-use crate::{BufMut, Channel, Disconnect, Full, Message, Readiness, Received, Segments};
+use crate::{BufMut, Channel, Damage, Disconnect, Full, Message, Readiness, Received, Segments};
 
 /// A reliable, non-blocking stream of bytes, such as a socket. [`StreamChannel`] makes it a
 /// [`Channel`].
 ///
 /// After a call has returned `WouldBlock`, an event must follow when the call can make progress.
-/// The stream must send the bytes that a write accepted by itself: [`Write::flush`] is never
-/// called.
+/// [`Write::flush`] is never called, so a stream that holds bytes back must implement
+/// [`send_buffered`](Self::send_buffered).
 pub trait Stream: Read + Write + Source + Send {
     /// Whether the stream has finished connecting. It is not called again after `true`.
     fn is_connected(&mut self) -> io::Result<bool> {
@@ -32,6 +32,17 @@ pub trait Stream: Read + Write + Source + Send {
     /// [`Write::write_vectored`], which on a socket raises `SIGPIPE` if the peer has gone.
     fn write_slices(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         self.write_vectored(slices)
+    }
+
+    /// Sends the bytes that earlier writes accepted and held back, and returns whether all are
+    /// gone. After `false`, an event must follow when there is room.
+    fn send_buffered(&mut self) -> io::Result<bool> {
+        Ok(true)
+    }
+
+    /// See [`Channel::channel_binding`].
+    fn channel_binding(&self) -> Option<[u8; 32]> {
+        None
     }
 
     /// Fails if the peer's host seems to have vanished, although no read or write has failed yet.
@@ -149,7 +160,7 @@ impl<S: Stream> Channel for StreamChannel<S> {
         // Trim before writing, so that memory is freed only by a flush that has nothing to write.
         self.encoder.trim();
         self.write_until_blocked()?;
-        Ok(self.encoder.is_empty())
+        Ok(self.encoder.is_empty() && (!self.connected || self.stream.send_buffered()?))
     }
 
     fn receive(&mut self) -> Result<Option<Received>, Disconnect> {
@@ -174,7 +185,9 @@ impl<S: Stream> Channel for StreamChannel<S> {
                     return Ok(None);
                 }
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) => return Err(error.into()),
+                Err(error) => {
+                    return Err(error.downcast::<Damage>().map_or_else(Into::into, Into::into));
+                }
             }
         }
     }
@@ -185,6 +198,10 @@ impl<S: Stream> Channel for StreamChannel<S> {
 
     fn segments(&self) -> Option<Segments> {
         self.stream.segments()
+    }
+
+    fn channel_binding(&self) -> Option<[u8; 32]> {
+        self.stream.channel_binding()
     }
 
     fn close(self: Box<Self>) -> Vec<BufMut> {

@@ -2,10 +2,13 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{io, iter};
 
-use outrigger_transport::{Address, Options, Secret, Setting, TransportKind};
+use outrigger_transport::{
+    Address, Options, Secret, Setting, Transport, TransportKind, TransportSettings,
+};
 
 use super::interfaces::interface_addresses;
 use super::token::Token;
@@ -20,6 +23,8 @@ const PORT: Setting = Setting("port");
 pub struct Connection {
     /// The transport. There is no fall-back from one to another.
     pub rdma_tcp: TransportKind,
+    /// Whether the transport encrypts, and its other settings.
+    pub transport_settings: TransportSettings,
     /// How long a peer may stay away before it is given up.
     pub reconnect_timeout: Duration,
     /// How many microseconds to poll for a quick answer before sleeping.
@@ -46,6 +51,11 @@ impl Connection {
     pub const DEFAULT_RECONNECT_SECONDS: u64 = 600;
     pub const DEFAULT_SPIN_US: u16 = 500;
 
+    /// Opens the transport, or says what is missing.
+    pub fn open_transport(&self) -> Result<Arc<dyn Transport>, Failure> {
+        Ok(self.rdma_tcp.open_with(&self.transport_settings)?)
+    }
+
     /// Opens the transport, and finds the token: the explicit one, or else the user's default.
     pub fn options(&self, service: &str) -> Result<Options, Failure> {
         let mut options = self.options_without_default_token(service)?;
@@ -68,7 +78,7 @@ impl Connection {
     /// Like [`options`](Self::options), but does not look for the default token. A process that has
     /// no use for one then needs no folder for it.
     pub(crate) fn options_without_default_token(&self, service: &str) -> Result<Options, Failure> {
-        let mut options = Options::new(self.rdma_tcp.open()?, service);
+        let mut options = Options::new(self.open_transport()?, service);
         options.job.clone_from(&self.job_name);
         options.reconnect_timeout = self.reconnect_timeout;
         options.spin = Duration::from_micros(self.spin_us.into());

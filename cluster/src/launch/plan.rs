@@ -230,7 +230,7 @@ fn place_pservers(
     if node.is_on_one_host() && config.hostfile.is_none() {
         let host = match interfaces.chosen.first() {
             Some(&chosen) => chosen,
-            None => config.listener.connection.rdma_tcp.open()?.local_host()?,
+            None => config.listener.connection.open_transport()?.local_host()?,
         };
         let port = match config.port {
             None | Some(0) if node.count == 1 => interfaces::free_ports(host, count * shards)?,

@@ -20,8 +20,8 @@ pub fn shared_memory(data: &[u8]) {
     let (pool, file) = (Pool::new(), create_file(MEMORY_LEN).expect("a memory file"));
     let map = || Mapping::new(&file, MEMORY_LEN).expect("the file is sound");
     let (dialler_socket, listener_socket) = UnixStream::pair().expect("two sockets");
-    let mut dialler = ShmChannel::new(dialler_socket, Some(map()), Side::Dialler);
-    let mut listener = ShmChannel::new(listener_socket, Some(map()), Side::Listener);
+    let mut dialler = ShmChannel::new(dialler_socket, Some(map()), Side::Dialler, None);
+    let mut listener = ShmChannel::new(listener_socket, Some(map()), Side::Listener, None);
     let scribbler = map();
     for &[kind, low, high, value, first, second] in data.as_chunks::<ACTION_LEN>().0 {
         match kind % 4 {

@@ -20,8 +20,8 @@ use mio::net::{UnixListener, UnixStream};
 
 use crate::secret::random_bytes;
 use crate::source::forward_source;
+use crate::{BitFlipper, StreamChannel, Transport};
 use crate::{BufMut, Channel, Disconnect, Full, Listener, Message, Readiness, Received};
-use crate::{StreamChannel, Transport};
 use mapping::Mapping;
 use ring::{MEMORY_LEN, Side};
 use stream::ShmStream;
@@ -30,8 +30,10 @@ use stream::ShmStream;
 const FREE_PORTS: Range<u16> = 32_768..61_000;
 
 /// The shared-memory back end.
-#[derive(Debug)]
-pub(crate) struct Shm;
+#[derive(Debug, Default)]
+pub(crate) struct Shm {
+    pub bit_flipper: Option<BitFlipper>,
+}
 
 /// The frames of a [`StreamChannel`], with events that may come from the rings as well as from the
 /// socket.
@@ -40,6 +42,7 @@ struct ShmChannel(StreamChannel<ShmStream>);
 struct ShmListener {
     socket: UnixListener,
     address: SocketAddr,
+    bit_flipper: Option<BitFlipper>,
 }
 
 impl Transport for Shm {
@@ -61,14 +64,15 @@ impl Transport for Shm {
         let file = mapping::create_file(MEMORY_LEN)?;
         let memory = Mapping::new(&file, MEMORY_LEN)?;
         socket::send_memory(&socket, file)?;
-        Ok(Box::new(ShmChannel::new(socket, Some(memory), Side::Dialler)))
+        Ok(Box::new(ShmChannel::new(socket, Some(memory), Side::Dialler, self.bit_flipper.clone())))
     }
 
     fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>> {
         let bind = |port| {
             let address = SocketAddr::new(address.ip(), port);
             let socket = UnixListener::bind_addr(&socket::name_of(address)?)?;
-            Ok(Box::new(ShmListener { socket, address }) as _)
+            Ok(Box::new(ShmListener { socket, address, bit_flipper: self.bit_flipper.clone() })
+                as _)
         };
         if address.port() != 0 {
             return bind(address.port());
@@ -86,7 +90,8 @@ impl Listener for ShmListener {
     fn accept(&mut self) -> io::Result<Option<(Box<dyn Channel>, SocketAddr)>> {
         match self.socket.accept() {
             Ok((socket, _)) => {
-                let channel = ShmChannel::new(socket, None, Side::Listener);
+                let channel =
+                    ShmChannel::new(socket, None, Side::Listener, self.bit_flipper.clone());
                 Ok(Some((Box::new(channel), SocketAddr::new(self.address.ip(), 0))))
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
@@ -100,8 +105,13 @@ impl Listener for ShmListener {
 }
 
 impl ShmChannel {
-    fn new(socket: UnixStream, memory: Option<Mapping>, side: Side) -> Self {
-        Self(StreamChannel::new(ShmStream::new(socket, memory, side)))
+    fn new(
+        socket: UnixStream,
+        memory: Option<Mapping>,
+        side: Side,
+        bit_flipper: Option<BitFlipper>,
+    ) -> Self {
+        Self(StreamChannel::new(ShmStream::new(socket, memory, side, bit_flipper)))
     }
 
     /// Passes on an event from the rings, and returns whether a direction is ready.

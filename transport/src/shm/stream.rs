@@ -10,7 +10,7 @@ use super::mapping::Mapping;
 use super::ring::{MEMORY_LEN, RingEnd, Side};
 use super::socket;
 use crate::source::forward_source;
-use crate::{Readiness, Stream};
+use crate::{BitFlipper, Readiness, Stream};
 
 /// One end of a connection through shared memory.
 pub struct ShmStream {
@@ -24,13 +24,28 @@ pub struct ShmStream {
     /// Whether the caller peeks, so that the peer need not wake it.
     is_peeking: bool,
     has_peer_left: bool,
+    bit_flipper: Option<BitFlipper>,
 }
 
 impl ShmStream {
-    pub fn new(socket: UnixStream, memory: Option<Mapping>, side: Side) -> Self {
+    pub fn new(
+        socket: UnixStream,
+        memory: Option<Mapping>,
+        side: Side,
+        bit_flipper: Option<BitFlipper>,
+    ) -> Self {
         let (reader, writer) = RingEnd::both_of(side);
         let blocked = Readiness::default();
-        Self { socket, memory, reader, writer, blocked, is_peeking: false, has_peer_left: false }
+        Self {
+            socket,
+            memory,
+            reader,
+            writer,
+            blocked,
+            is_peeking: false,
+            has_peer_left: false,
+            bit_flipper,
+        }
     }
 
     /// Takes an event of the socket. A wake-up does not say for which direction it is.
@@ -105,6 +120,14 @@ impl Read for ShmStream {
             len => {
                 if self.reader.take_wake_up_request(memory) {
                     socket::wake(&self.socket);
+                }
+                if let Some(flipper) = &self.bit_flipper {
+                    let mut left = len;
+                    for target in targets {
+                        let filled = left.min(target.len());
+                        flipper.apply(&mut target[..filled]);
+                        left -= filled;
+                    }
                 }
                 Ok(len)
             }

@@ -10,8 +10,8 @@ use crate::Pool;
 
 /// Both ends of a connection. The listener's end is registered with the poller, and has blocked.
 fn pair() -> (Box<dyn Channel>, Box<dyn Channel>, Poll) {
-    let mut listener = Shm.listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
-    let dialler = Shm.connect(listener.address()).unwrap();
+    let mut listener = Shm::default().listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+    let dialler = Shm::default().connect(listener.address()).unwrap();
     let (mut accepted, poll) = (listener.accept().unwrap().unwrap().0, Poll::new().unwrap());
     assert!(accepted.receive().unwrap().is_none());
     poll.registry().register(&mut *accepted, Token(0), Interest::READABLE).unwrap();
@@ -84,8 +84,10 @@ fn a_hang_up_raises_an_event_even_after_a_peek() {
 #[test]
 fn an_address_beyond_loopback_is_refused_by_name() {
     for address in ["192.0.2.1:7164", "0.0.0.0:7164"].map(|text| text.parse().unwrap()) {
-        let Err(Disconnect::Unavailable(dialling)) = Shm.connect(address) else { panic!() };
-        for text in [dialling, Shm.listen(address).err().unwrap().to_string()] {
+        let Err(Disconnect::Unavailable(dialling)) = Shm::default().connect(address) else {
+            panic!()
+        };
+        for text in [dialling, Shm::default().listen(address).err().unwrap().to_string()] {
             assert!(text.starts_with("shared memory reaches only this host"), "{text}");
         }
     }
@@ -97,11 +99,11 @@ fn another_user_gets_no_memory_and_can_bring_none() {
         io::Write::write_all(&mut io::stderr(), b"skipped: only root can be two users\n").unwrap();
         return;
     }
-    let mut listener = Shm.listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+    let mut listener = Shm::default().listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
     let address = listener.address();
     let as_nobody = std::thread::spawn(move || {
         rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(65_534)).unwrap();
-        let refusal = Shm.connect(address).err().unwrap().to_string();
+        let refusal = Shm::default().connect(address).err().unwrap().to_string();
         assert!(refusal.contains("runs as user 0") && refusal.contains("65534"), "{refusal}");
         // This dialler leaves out its own check.
         let socket = UnixStream::connect_addr(&socket::name_of(address).unwrap()).unwrap();

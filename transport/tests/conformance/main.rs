@@ -1,6 +1,6 @@
 //! What every back end must do, tested through the public API alone.
 //!
-//! `cargo test` runs it on TCP, in shared memory and in process, and lists the RDMA run as ignored. `ci/rdma-test`
+//! `cargo test` runs it on TCP with and without TLS, in shared memory and in process, and lists the RDMA run as ignored. `ci/rdma-test`
 //! runs that one on rxe and siw, where a missing device is a failure.
 
 mod case;
@@ -12,7 +12,13 @@ mod rdma_only;
 mod resources;
 
 use case::Case;
-use outrigger_transport::{InProcess, TransportKind};
+use outrigger_transport::{Encrypt, Error, InProcess, Transport, TransportKind, TransportSettings};
+
+fn encrypted_tcp() -> Result<std::sync::Arc<dyn Transport>, Error> {
+    let mut settings = TransportSettings::default();
+    settings.encrypt = Encrypt::On;
+    TransportKind::Tcp.open_with(&settings)
+}
 
 /// Makes a module of tests for one back end, from functions that take a [`Case`].
 macro_rules! tests {
@@ -34,6 +40,7 @@ macro_rules! suite {
     (everywhere: [$($all:tt)*], between_processes: [$($apart:tt)*], rdma: [$($rdma:tt)*]) => {
         tests!(in_process, Ok(std::sync::Arc::new(crate::InProcess::default())), cfg(test), $($all)*);
         tests!(tcp, crate::TransportKind::Tcp.open(), cfg(test), $($all)* $($apart)*);
+        tests!(tls, crate::encrypted_tcp(), cfg(test), $($all)* $($apart)*);
         tests!(shm, crate::TransportKind::Shm.open(), cfg(test), $($all)* $($apart)*);
         tests!(
             rdma,

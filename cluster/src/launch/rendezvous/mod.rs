@@ -270,7 +270,8 @@ fn coordinator_address(config: &LaunchConfig, plan: &Plan) -> Result<Address, Fa
 }
 
 fn options(config: &LaunchConfig, token: &JobToken) -> Result<Options, Failure> {
-    let mut options = Options::new(TransportKind::Tcp.open()?, SERVICE);
+    let transport = TransportKind::Tcp.open_with(&config.listener.connection.transport_settings)?;
+    let mut options = Options::new(transport, SERVICE);
     options.job.clone_from(&config.listener.connection.job_name);
     options.secret = token.secret();
     options.insecure = config.listener.insecure;
