@@ -1,18 +1,32 @@
 //! Writes and reads a large file past the page cache, where the file system allows it.
 //!
 //! Direct I/O takes a tenth of the processor time of cached I/O, and leaves the host's memory to
-//! the tables.
+//! the tables. Each read or write waits for the disk, so a network file system gets larger ones.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::ops::Range;
 
 use outrigger_transport::{BufMut, Pool};
-use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
 
-/// The strictest alignment that disks demand of an address, a length and an offset in direct I/O.
-const ALIGNMENT: usize = 4096;
-const BUFFER_BYTES: usize = (2 << 20) - ALIGNMENT;
+/// The size of a read or write on a local disk. A power of two keeps to the boundaries of a disk's
+/// blocks and stripes.
+const LOCAL_BUFFER_BYTES: usize = 2 << 20;
+/// The size of a read or write on a network file system, where each one costs a round trip.
+const NETWORK_BUFFER_BYTES: usize = 8 << 20;
+/// The types that `statfs` reports for network file systems.
+const NETWORK_FILE_SYSTEMS: [u32; 9] = [
+    0x0000_6969, // NFS
+    0x00c3_6400, // Ceph
+    0x0102_1997, // 9P
+    0x0bd0_0bd0, // Lustre
+    0x1983_0326, // BeeGFS
+    0x4750_4653, // GPFS
+    0x6573_5546, // FUSE
+    0xfe53_4d42, // SMB 2 and 3
+    0xff53_4d42, // CIFS
+];
 
 /// Writes a new file with `O_DIRECT`, through an aligned buffer. It falls back to cached writes if
 /// the file system refuses.
@@ -33,24 +47,36 @@ pub struct DirectReader {
 }
 
 /// Turns on `O_DIRECT`, and returns a buffer that is aligned for it. A file system that refuses the
-/// flag goes on using the cache.
-fn bypass_cache(file: &File, pool: &Pool) -> io::Result<BufMut> {
-    let mut block = pool.take(BUFFER_BYTES + ALIGNMENT).map_err(io::Error::other)?;
-    let padding = block.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-    block.split_to(padding);
+/// flag goes on using the cache. `file_len` is `None` for a file that has yet to be written.
+fn bypass_cache(file: &File, file_len: Option<u64>, pool: &Pool) -> io::Result<BufMut> {
+    let file_system = fstatfs(file).map_or(0, |status| status.f_type as u32);
     let _ = fcntl_setfl(file, OFlags::DIRECT);
-    Ok(block.split_to(BUFFER_BYTES))
+    // The pool maps a buffer of this size from the kernel, so the buffer starts on a page boundary.
+    pool.take(buffer_bytes(file_system, file_len)).map_err(io::Error::other)
+}
+
+/// The size of the buffer for a file on this type of file system.
+///
+/// A writer's buffer takes memory only as far as it is filled. A direct read may touch the whole
+/// buffer, so a short file is read through a small one.
+fn buffer_bytes(file_system: u32, file_len: Option<u64>) -> usize {
+    let is_short = file_len.is_some_and(|len| len < NETWORK_BUFFER_BYTES as u64);
+    if NETWORK_FILE_SYSTEMS.contains(&file_system) && !is_short {
+        NETWORK_BUFFER_BYTES
+    } else {
+        LOCAL_BUFFER_BYTES
+    }
 }
 
 impl DirectWriter {
     /// `file` must be empty.
     pub fn new(file: File, pool: &Pool) -> io::Result<Self> {
-        Ok(Self { buffer: bypass_cache(&file, pool)?, file, buffered_len: 0 })
+        Ok(Self { buffer: bypass_cache(&file, None, pool)?, file, buffered_len: 0 })
     }
 
     /// Buffers some of the bytes, and returns how many.
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.buffered_len == BUFFER_BYTES {
+        if self.buffered_len == self.buffer.len() {
             self.write_buffer()?;
         }
         let copied = (&mut self.buffer[self.buffered_len..]).write(bytes)?;
@@ -87,7 +113,8 @@ impl DirectWriter {
 
 impl DirectReader {
     pub fn new(file: File, pool: &Pool) -> io::Result<Self> {
-        Ok(Self { buffer: bypass_cache(&file, pool)?, file, unread: 0..0 })
+        let len = file.metadata()?.len();
+        Ok(Self { buffer: bypass_cache(&file, Some(len), pool)?, file, unread: 0..0 })
     }
 }
 
@@ -116,9 +143,30 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_write_is_a_power_of_two_from_a_page_boundary() {
+        let file = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
+        let mut writer = DirectWriter::new(file.reopen().unwrap(), &Pool::new()).unwrap();
+        assert_eq!(writer.buffer.as_ptr().addr() % 4096, 0);
+        for _ in 0..2 {
+            writer.write(&vec![7; 3 << 20]).unwrap();
+        }
+        assert_eq!(file.as_file().metadata().unwrap().len(), 2 << 20);
+    }
+
+    #[test]
+    fn a_network_file_system_gets_a_larger_buffer_unless_the_file_is_short() {
+        let (ext4, nfs) = (0xef53, 0x6969);
+        assert_eq!(buffer_bytes(ext4, None), 2 << 20);
+        assert_eq!(buffer_bytes(ext4, Some(1 << 30)), 2 << 20);
+        assert_eq!(buffer_bytes(nfs, None), 8 << 20);
+        assert_eq!(buffer_bytes(nfs, Some(1 << 30)), 8 << 20);
+        assert_eq!(buffer_bytes(nfs, Some(5000)), 2 << 20);
+    }
+
+    #[test]
     fn every_byte_arrives_whatever_the_length_and_the_file_system() {
         for folder in [std::env::temp_dir(), "/dev/shm".into()] {
-            for len in [0, 1, BUFFER_BYTES, 2 * BUFFER_BYTES + 77] {
+            for len in [0, 1, LOCAL_BUFFER_BYTES, 2 * LOCAL_BUFFER_BYTES + 77] {
                 let bytes: Vec<_> = (0..251).cycle().take(len).collect();
                 let file = tempfile::NamedTempFile::new_in(&folder).unwrap();
                 let mut writer = DirectWriter::new(file.reopen().unwrap(), &Pool::new()).unwrap();
