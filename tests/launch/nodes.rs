@@ -71,6 +71,35 @@ fn tasks_that_share_a_host_share_out_its_pservers() {
     job.assert_same_bits();
 }
 
+/// Starts one of two tasks of mpirun, each alone on its host, in a Slurm job on `allocation`.
+fn in_allocation(job: &Job, task: usize, allocation: &[&str]) -> Node {
+    job.start(&format!(
+        "OMPI_COMM_WORLD_RANK={task} OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=0 \
+         OMPI_COMM_WORLD_LOCAL_SIZE=1 SLURM_JOB_NODELIST={}",
+        allocation.join(",")
+    ))
+}
+
+#[test]
+fn mpirun_that_leaves_out_the_first_host_of_its_allocation_is_refused() {
+    let job = Job::new();
+    // The first address is reserved for documentation. Nothing dials it, as nothing starts.
+    let ending = in_allocation(&job, 0, &["203.0.113.1", &job.hosts[0], &job.hosts[1]]).end();
+    ending.assert_failed(2, "pserver 0 is placed on 203.0.113.1");
+    ending.assert_failed(2, "give --hostfile");
+    assert_eq!(count(&ending, "started "), 0);
+}
+
+#[test]
+fn mpirun_may_use_the_first_hosts_of_its_allocation() {
+    let job = Job::new();
+    let allocation = [&*job.hosts[0], &job.hosts[1], "127.0.0.1"];
+    for ending in end_all([0, 1].map(|task| in_allocation(&job, task, &allocation))) {
+        assert_eq!(ending.status, Some(0), "{:?}", ending.log.last());
+    }
+    job.assert_same_bits();
+}
+
 #[test]
 fn a_pserver_that_missed_a_goodbye_does_not_hold_up_the_end() {
     let job = Job::new();

@@ -27,6 +27,8 @@ pub struct Node {
     pub(super) hosts: Vec<String>,
     /// What gave the hosts, such as the name of a host file.
     pub(super) hosts_source: String,
+    /// Whether `hosts` is a whole Slurm allocation, of which mpirun may be using only a part.
+    hosts_are_allocation: bool,
     /// This host's name among the job's hosts, if known.
     pub(super) own_host: Option<String>,
     /// This node's position among the nodes on its host, if known.
@@ -56,6 +58,7 @@ impl Node {
         if let (Some(path), Some(hosts)) = (&config.hostfile, listed) {
             node.hosts = hosts.into_iter().map(|host| host.name).collect();
             node.hosts_source = path.display().to_string();
+            node.hosts_are_allocation = false;
             node.own_host = node.own_host.filter(|own| node.hosts.contains(own));
         }
         if let Some(GivenRank { setting, rank }) = given
@@ -88,6 +91,13 @@ impl Node {
         self.rank_on_host.is_some_and(|share| share.count == self.count)
     }
 
+    /// Whether mpirun seems to leave some hosts of its Slurm allocation without a task. Open MPI
+    /// does not say which hosts it uses, so this assumes that each has as many tasks as this one.
+    pub(super) fn is_on_part_of_allocation(&self) -> bool {
+        let tasks_on_host = self.rank_on_host.map_or(1, |share| share.count);
+        self.hosts_are_allocation && self.count < self.hosts.len() * tasks_on_host
+    }
+
     fn new(rank: usize, count: usize, rank_source: Option<String>) -> Self {
         Self {
             rank,
@@ -95,6 +105,7 @@ impl Node {
             rank_source,
             hosts: Vec::new(),
             hosts_source: String::new(),
+            hosts_are_allocation: false,
             own_host: None,
             rank_on_host: (count == 1).then_some(Share::WHOLE),
             slots: None,
@@ -122,6 +133,8 @@ impl Node {
         }
         let node = Self::new(index, count, Some(scheduler.to_string()));
         Ok(Self {
+            // srun says which host of its list a task is on, and mpirun does not.
+            hosts_are_allocation: own_host.is_none(),
             own_host: own_host.map(|index| hosts[index].clone()),
             rank_on_host: rank_on_host.or(node.rank_on_host),
             hosts,

@@ -84,6 +84,7 @@ impl Plan {
         for index in plan.own_pserver_indices(&interfaces) {
             plan.own_pservers.push(plan.own_pserver(index, config, &interfaces)?);
         }
+        plan.check_first_host()?;
         if let Some(port) = plan.processes().last().and_then(|last| plan.metrics_port(last))
             && port > u16::MAX.into()
         {
@@ -129,6 +130,27 @@ impl Plan {
 
     pub(super) fn runs_first_pserver(&self) -> bool {
         self.own_pservers.first().is_some_and(|own| own.index == 0)
+    }
+
+    /// Fails if mpirun, on a part of a Slurm allocation, has not begun with the first host.
+    ///
+    /// The coordinator reports any other host that has a pserver and no node. But the coordinator
+    /// runs on the first host, so node 0 must check that one.
+    fn check_first_host(&self) -> Result<(), Failure> {
+        let is_placed_by_hosts =
+            matches!(self.address_source, AddressSource::Hosts | AddressSource::Interfaces);
+        let must_be_on_first_host =
+            is_placed_by_hosts && self.node.rank == 0 && self.node.is_on_part_of_allocation();
+        if !must_be_on_first_host || self.runs_first_pserver() {
+            return Ok(());
+        }
+        Err(Failure::usage(format_args!(
+            "pserver 0 is placed on {}, the first host of the Slurm job, but mpirun uses only some \
+             of the hosts, and its first task is on {}; give {HOSTFILE} with the hosts that mpirun \
+             uses, or start launch with srun",
+            self.pservers[0].host(),
+            self.node.host_name()
+        )))
     }
 
     /// The numbers of the pservers that this node runs. The nodes on a host share out that host's

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use outrigger_transport::ConnectionId;
+use outrigger_transport::{Address, ConnectionId};
 
 use super::messages::{JobShape, JobStatus, NodeReport};
 use crate::failure::{Failure, FailureKind};
+use crate::launch::settings::HOSTFILE;
 
 /// A node reports every second, and counts as lost after this much silence.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -16,6 +17,8 @@ const NAMED_NODES: usize = 8;
 /// The one place that hears from all nodes of a job. It runs on the node of pserver 0.
 pub struct Coordinator {
     shape: JobShape,
+    /// Where the plan puts each pserver.
+    planned: Vec<Address>,
     /// The nodes that have reported, by rank.
     members: BTreeMap<usize, Member>,
     /// The node and the address of each pserver whose node has reported.
@@ -53,8 +56,9 @@ impl Member {
 }
 
 impl Coordinator {
-    pub fn new(shape: JobShape) -> Self {
-        Self { shape, members: BTreeMap::new(), pservers: BTreeMap::new(), failure: None }
+    pub fn new(shape: JobShape, planned: Vec<Address>) -> Self {
+        assert_eq!(planned.len(), shape.pservers, "the plan has an address for each pserver");
+        Self { shape, planned, members: BTreeMap::new(), pservers: BTreeMap::new(), failure: None }
     }
 
     /// Takes a node's report, and returns the reply to it.
@@ -175,8 +179,9 @@ impl Coordinator {
         }
         let index = (0..self.shape.pservers).find(|index| !self.pservers.contains_key(index))?;
         Some(Failure::usage(format_args!(
-            "no node is on the host of pserver {index}; start a task on each listed host, as with \
-             mpirun --map-by node, or shorten the list"
+            "pserver {index} is placed on {}, where no launch runs; start a task on each host, as \
+             with mpirun --map-by node, or give {HOSTFILE} with only the hosts that have one",
+            self.planned[index].host()
         )))
     }
 
@@ -206,6 +211,10 @@ mod tests {
         JobShape { nodes: 3, trainers: 3, pservers: 3, digest: String::new() }
     }
 
+    fn coordinator() -> Coordinator {
+        Coordinator::new(shape(), ["h0", "h1", "h2"].map(|host| Address::new(host, 7164)).into())
+    }
+
     fn report(node: usize, failure: Option<&str>) -> NodeReport {
         let failure = failure.map(|line| Failure::new(Severity::Fatal, line));
         NodeReport {
@@ -226,7 +235,7 @@ mod tests {
 
     #[test]
     fn the_first_failure_stands_and_nobody_leaves_before_all_know_it() {
-        let mut coordinator = Coordinator::new(shape());
+        let mut coordinator = coordinator();
         for (node, failure, may_leave) in [
             (1, Some("first"), false),
             (0, Some("second"), false),
@@ -241,7 +250,7 @@ mod tests {
 
     #[test]
     fn addresses_come_in_order_once_all_are_known() {
-        let mut coordinator = Coordinator::new(shape());
+        let mut coordinator = coordinator();
         send(&mut coordinator, report(2, None));
         let reply = send(&mut coordinator, report(0, None));
         assert_eq!((reply.pservers, reply.missing_nodes), (None, vec![1]));
@@ -252,9 +261,9 @@ mod tests {
     fn a_pserver_with_two_nodes_or_none_ends_the_job() {
         for (pservers, words) in [
             (vec![(0, "a".into())], "nodes 0 and 2 both take pserver 0"),
-            (vec![], "host of pserver 2"),
+            (vec![], "pserver 2 is placed on h2, where no launch runs"),
         ] {
-            let mut coordinator = Coordinator::new(shape());
+            let mut coordinator = coordinator();
             send(&mut coordinator, report(0, None));
             send(&mut coordinator, report(1, None));
             let reply = send(&mut coordinator, NodeReport { pservers, ..report(2, None) });

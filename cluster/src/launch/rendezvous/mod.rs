@@ -167,7 +167,8 @@ impl CoordinatorLink {
         let mut is_needed = false;
         if plan.runs_first_pserver() {
             let own = Address::new(plan.own_pservers[0].listen.to_string(), address.port());
-            is_needed = start_coordinator(&own, &options, &report.shape, update_sender.clone())?;
+            let coordinator = Coordinator::new(report.shape.clone(), plan.pservers.clone());
+            is_needed = start_coordinator(&own, &options, coordinator, update_sender.clone())?;
         }
         let (statuses, status_receiver) = mpsc::channel();
         let agent = Agent {
@@ -226,7 +227,7 @@ impl CoordinatorLink {
 fn start_coordinator(
     address: &Address,
     options: &Options,
-    shape: &JobShape,
+    coordinator: Coordinator,
     updates: Sender<Update>,
 ) -> Result<bool, Failure> {
     // If the port is taken because this node is running already, its coordinator will say so.
@@ -244,7 +245,6 @@ fn start_coordinator(
             return Ok(false);
         }
     };
-    let coordinator = Coordinator::new(shape.clone());
     crate::threads::spawn("coordinator", move || {
         if let Err(error) = threads::serve(server, coordinator, &updates) {
             tracing::warn!("the other nodes can no longer reach this one: {error}");
