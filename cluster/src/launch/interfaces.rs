@@ -1,11 +1,12 @@
 //! This host's addresses: which names mean it, and where its listeners go.
 
+use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::ops::Range;
+use std::time::Duration;
 
-use outrigger_transport::Address;
-
+use super::lookup::resolve;
 use super::settings::PORT;
 use crate::config::{self, Listener};
 use crate::failure::Failure;
@@ -22,14 +23,17 @@ pub struct Interfaces {
     pub chosen: Vec<IpAddr>,
     /// Whether the user wants to listen beyond loopback.
     pub go_beyond_loopback: bool,
+    /// How long to wait for a name service that fails for now.
+    lookup_timeout: Duration,
 }
 
 impl Interfaces {
     pub fn find(listener: &Listener) -> Result<Self, Failure> {
         let all = if_addrs::get_if_addrs().map_err(Failure::cannot("list network interfaces"))?;
+        let lookup_timeout = listener.connection.reconnect_timeout;
         let mut chosen = match (&listener.nics, &listener.host) {
             (Some(nics), _) => config::interface_addresses(nics)?,
-            (None, Some(host)) => resolve(host).into_iter().take(1).collect(),
+            (None, Some(host)) => resolve(host, lookup_timeout)?.into_iter().take(1).collect(),
             (None, None) => Vec::new(),
         };
         let go_beyond_loopback = !chosen.iter().all(IpAddr::is_loopback);
@@ -38,39 +42,56 @@ impl Interfaces {
             all: all.iter().map(if_addrs::Interface::ip).collect(),
             chosen,
             go_beyond_loopback,
+            lookup_timeout,
         })
     }
 
     /// The address of `host` that belongs to this host, if any. A chosen address is preferred.
-    pub fn address_for(&self, host: &str) -> Option<IpAddr> {
-        let own = resolve(host)
+    fn address_for(&self, host: &str) -> Result<Option<IpAddr>, Failure> {
+        let own = resolve(host, self.lookup_timeout)?
             .into_iter()
             .filter(|address| address.is_loopback() || self.all.contains(address));
-        own.min_by_key(|address| !self.chosen.contains(address))
+        Ok(own.min_by_key(|address| !self.chosen.contains(address)))
     }
 
     /// Whether the name `host` means this host.
-    pub fn is_own(&self, host: &str) -> bool {
-        self.address_for(host).is_some()
+    pub fn is_own(&self, host: &str) -> Result<bool, Failure> {
+        Ok(self.address_for(host)?.is_some())
+    }
+
+    /// The names among `hosts` that mean this host.
+    pub fn own_names<'a>(
+        &self,
+        hosts: impl IntoIterator<Item = &'a str>,
+    ) -> Result<HashSet<&'a str>, Failure> {
+        let mut own = HashSet::new();
+        for host in hosts {
+            if self.is_own(host)? {
+                own.insert(host);
+            }
+        }
+        Ok(own)
     }
 
     /// The indices of the names that mean this host. If some are at a chosen address, only those count.
-    pub fn own_among(&self, hosts: &[&str]) -> Vec<usize> {
-        let addresses = hosts.iter().map(|host| self.address_for(host)).enumerate();
-        let mut own: Vec<_> =
-            addresses.filter_map(|(index, found)| Some((index, found?))).collect();
+    pub fn own_among(&self, hosts: &[&str]) -> Result<Vec<usize>, Failure> {
+        let mut own = Vec::new();
+        for (index, host) in hosts.iter().enumerate() {
+            own.extend(self.address_for(host)?.map(|address| (index, address)));
+        }
         if own.iter().any(|(_, address)| self.chosen.contains(address)) {
             own.retain(|(_, address)| self.chosen.contains(address));
         }
-        own.into_iter().map(|(index, _)| index).collect()
+        Ok(own.into_iter().map(|(index, _)| index).collect())
     }
 
     /// Where to listen, so that other hosts reach this one as `host`.
-    pub fn listen_address_for(&self, host: &str) -> Option<IpAddr> {
+    pub fn listen_address_for(&self, host: &str) -> Result<Option<IpAddr>, Failure> {
         // Debian maps a host's own name to 127.0.1.1, which hides the address that others use.
         let is_hidden = |address: IpAddr| address.is_loopback() && !is_loopback(host);
-        self.address_for(host)
-            .map(|address| if is_hidden(address) { Ipv4Addr::UNSPECIFIED.into() } else { address })
+        let own = self.address_for(host)?;
+        Ok(own
+            .map(|address| if is_hidden(address) { Ipv4Addr::UNSPECIFIED.into() } else { address }))
     }
 }
 
@@ -94,11 +115,4 @@ pub fn free_ports(host: IpAddr, count: usize) -> Result<u16, Failure> {
             "found no {count} free port(s) in a row on {host}; give {PORT}"
         ))
     })
-}
-
-/// The addresses of a name. Empty if the name is unknown.
-fn resolve(host: &str) -> Vec<IpAddr> {
-    let found =
-        Address::parse_with_default_port(host, 0).ok().and_then(|address| address.resolve().ok());
-    found.into_iter().flatten().map(|address| address.ip()).collect()
 }

@@ -7,6 +7,7 @@ mod config;
 mod folder;
 mod hostfile;
 mod interfaces;
+mod lookup;
 mod node;
 mod plan;
 mod rendezvous;

@@ -180,7 +180,7 @@ impl Node {
         let hosts = config.pservers.iter().map(|pserver| pserver.host());
         let hosts: Vec<_> = hosts.filter(|&host| seen.insert(host)).collect();
         let interfaces = Interfaces::find(&config.listener)?;
-        if hosts.iter().all(|host| interfaces.is_own(host)) {
+        if interfaces.own_names(hosts.iter().copied())?.len() == hosts.len() {
             return Self::alone();
         }
         Self::by_address(&hosts, PSERVERS, config)
@@ -200,7 +200,7 @@ impl Node {
 
     /// Finds this host among `hosts`, which the option `list` gave.
     fn by_address(hosts: &[&str], list: Setting, config: &LaunchConfig) -> Result<Self, Failure> {
-        let own = Interfaces::find(&config.listener)?.own_among(hosts);
+        let own = Interfaces::find(&config.listener)?.own_among(hosts)?;
         let problem = match own[..] {
             [rank] => return Ok(Self::on_host(rank, hosts, format!("its address in {list}"))),
             [] => format!("no host of {list} ({}) is this one; add it", units::list(hosts)),

@@ -81,7 +81,7 @@ impl Plan {
             own_trainers,
             first_metrics_port: config.metrics_port,
         };
-        for index in plan.own_pserver_indices(&interfaces) {
+        for index in plan.own_pserver_indices(&interfaces)? {
             plan.own_pservers.push(plan.own_pserver(index, config, &interfaces)?);
         }
         plan.check_first_host()?;
@@ -155,23 +155,23 @@ impl Plan {
 
     /// The numbers of the pservers that this node runs. The nodes on a host share out that host's
     /// pservers. If the hosts cannot be told apart, pservers go round-robin by node rank.
-    fn own_pserver_indices(&self, interfaces: &Interfaces) -> Vec<usize> {
+    fn own_pserver_indices(&self, interfaces: &Interfaces) -> Result<Vec<usize>, Failure> {
         let node = &self.node;
         let by_rank = || Share { index: node.rank, count: node.count }.of(0..self.pservers.len());
         let rank_on_host = match node.rank_on_host {
             Some(rank_on_host) if !node.is_on_one_host() => rank_on_host,
-            _ => return by_rank(),
+            _ => return Ok(by_rank()),
         };
         let hosts: HashSet<_> = self.pservers.iter().map(Address::host).collect();
         let is_listed = |host: &&str| node.hosts.iter().any(|listed| listed == host);
         let own_names: HashSet<_> = match node.own_host.as_deref() {
             Some(own) if node.hosts.is_empty() || hosts.iter().all(is_listed) => [own].into(),
             // Every host has the loopback addresses, so they do not tell which host is meant.
-            _ if are_on_loopback(&self.pservers) => return by_rank(),
-            _ => hosts.into_iter().filter(|host| interfaces.is_own(host)).collect(),
+            _ if are_on_loopback(&self.pservers) => return Ok(by_rank()),
+            _ => interfaces.own_names(hosts)?,
         };
         let is_on_this_host = |&index: &usize| own_names.contains(self.pservers[index].host());
-        rank_on_host.of((0..self.pservers.len()).filter(is_on_this_host))
+        Ok(rank_on_host.of((0..self.pservers.len()).filter(is_on_this_host)))
     }
 
     /// Chooses where a pserver of this node listens, and checks that trainers can reach it there.
@@ -183,7 +183,7 @@ impl Plan {
     ) -> Result<OwnPserver, Failure> {
         let mut address = self.pservers[index].clone();
         let subject = format!("node {} runs pserver {index} ({address})", self.node.rank);
-        let listen = match (interfaces.listen_address_for(address.host()), &config.listener.host) {
+        let listen = match (interfaces.listen_address_for(address.host())?, &config.listener.host) {
             (Some(listen), _) => listen,
             // Behind an address translation, only the user knows where to listen.
             (None, Some(_)) => {
@@ -214,7 +214,7 @@ impl Plan {
 
 /// Replaces a name of this host with loopback, which is the only host that shared memory knows.
 fn move_to_loopback(pserver: &mut Address, interfaces: &Interfaces) -> Result<(), Failure> {
-    if !interfaces.is_own(pserver.host()) {
+    if !interfaces.is_own(pserver.host())? {
         return Err(Failure::usage(format_args!(
             "shared memory reaches only this host, and the pserver {pserver} is on another; choose \
              another {RDMA_TCP}"
