@@ -85,6 +85,13 @@ impl Interfaces {
         Ok(own.into_iter().map(|(index, _)| index).collect())
     }
 
+    /// The chosen address that the host's pserver number `position` gives to the other nodes. The
+    /// pservers take the addresses in turn. Loopback counts only if no other address is chosen.
+    pub fn advertised_address(&self, position: usize) -> Option<IpAddr> {
+        let reachable = self.chosen.iter().filter(|address| !address.is_loopback());
+        reachable.cycle().nth(position).or(self.chosen.first()).copied()
+    }
+
     /// Where to listen, so that other hosts reach this one as `host`.
     pub fn listen_address_for(&self, host: &str) -> Result<Option<IpAddr>, Failure> {
         // Debian maps a host's own name to 127.0.1.1, which hides the address that others use.
@@ -115,4 +122,30 @@ pub fn free_ports(host: IpAddr, count: usize) -> Result<u16, Failure> {
             "found no {count} free port(s) in a row on {host}; give {PORT}"
         ))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_chosen(addresses: &[&str]) -> Interfaces {
+        let chosen: Vec<_> = addresses.iter().map(|address| address.parse().unwrap()).collect();
+        Interfaces {
+            all: chosen.clone(),
+            chosen,
+            go_beyond_loopback: true,
+            lookup_timeout: Duration::ZERO,
+        }
+    }
+
+    #[test]
+    fn a_hosts_pservers_take_its_interfaces_in_turn_and_loopback_only_for_lack_of_others() {
+        let advertised = |chosen: &[&str]| {
+            let interfaces = with_chosen(chosen);
+            [0, 1, 2].map(|position| interfaces.advertised_address(position).unwrap().to_string())
+        };
+        assert_eq!(advertised(&["10.0.0.1", "10.1.0.1"]), ["10.0.0.1", "10.1.0.1", "10.0.0.1"]);
+        assert_eq!(advertised(&["127.0.0.1", "10.1.0.1"]), ["10.1.0.1"; 3]);
+        assert_eq!(advertised(&["127.0.0.1"]), ["127.0.0.1"; 3]);
+    }
 }

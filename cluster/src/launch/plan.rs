@@ -197,9 +197,13 @@ impl Plan {
                 )));
             }
         };
-        if let Some(chosen) = interfaces.chosen.first() {
+        // A pserver listens on every chosen address, whichever it advertises. Its folders are named
+        // for the first one, so the choice here does not move its checkpoints.
+        let earlier_on_host =
+            self.pservers[..index].iter().filter(|other| other.host() == address.host());
+        if let Some(advertised) = interfaces.advertised_address(earlier_on_host.count()) {
             if self.address_source == AddressSource::Interfaces {
-                address = Address::new(chosen.to_string(), address.port());
+                address = Address::new(advertised.to_string(), address.port());
             } else if config.listener.nics.is_some() && !interfaces.chosen.contains(&listen) {
                 return Err(Failure::usage(format_args!(
                     "{subject}, but {NICS} has it listen on {}; give {PSERVERS} the addresses of \
