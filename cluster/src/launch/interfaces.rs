@@ -139,6 +139,15 @@ mod tests {
     }
 
     #[test]
+    fn a_name_that_leads_to_loopback_only_here_is_served_on_every_address() {
+        let listen = |host| with_chosen(&[]).listen_address_for(host).unwrap().unwrap().to_string();
+        // To Rust this is a name, and the C library resolves it to 127.0.1.1 without a name server.
+        assert_eq!(listen("127.0.257"), "0.0.0.0");
+        assert_eq!(listen("127.0.1.1"), "127.0.1.1");
+        assert_eq!(listen("localhost"), "127.0.0.1");
+    }
+
+    #[test]
     fn a_hosts_pservers_take_its_interfaces_in_turn_and_loopback_only_for_lack_of_others() {
         let advertised = |chosen: &[&str]| {
             let interfaces = with_chosen(chosen);

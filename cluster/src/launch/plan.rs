@@ -15,7 +15,7 @@ use outrigger_transport::{Address, TransportKind};
 use super::config::LaunchConfig;
 use super::interfaces::{self, Interfaces};
 use super::node::Node;
-use super::settings::{HOSTFILE, METRICS_PORT, NICS, NUM_PSERVERS, PORT, PSERVERS, RDMA_TCP};
+use super::settings::{HOST, HOSTFILE, METRICS_PORT, NICS, NUM_PSERVERS, PORT, PSERVERS, RDMA_TCP};
 use crate::config::PSERVER_PORT;
 use crate::config::scheduler::Share;
 use crate::failure::Failure;
@@ -210,9 +210,21 @@ impl Plan {
                      those interfaces",
                     units::list(&interfaces.chosen)
                 )));
+            } else if listen.is_unspecified() && !self.is_reached_at_hidden_name(advertised) {
+                return Err(Failure::usage(format_args!(
+                    "{subject}, but that name leads to loopback on this host, so not all trainers \
+                     would reach it on {advertised}; leave out {HOST}, or list the hosts by their \
+                     addresses"
+                )));
             }
         }
         Ok(OwnPserver { index, listen, address })
+    }
+
+    /// Whether all trainers reach a pserver that listens only on `listen`, when its host's name leads
+    /// to loopback on that host. Trainers there dial loopback, and the others dial another address.
+    fn is_reached_at_hidden_name(&self, listen: IpAddr) -> bool {
+        if listen.is_loopback() { self.node.is_on_one_host() } else { self.own_trainers.is_empty() }
     }
 }
 

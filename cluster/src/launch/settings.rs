@@ -2,6 +2,7 @@
 
 use outrigger_transport::Setting;
 
+pub const HOST: Setting = Setting("host");
 pub const HOSTFILE: Setting = Setting("hostfile");
 pub const LAUNCH_PORT: Setting = Setting("launch_port");
 pub const METRICS_PORT: Setting = Setting("metrics_port");
