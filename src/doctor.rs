@@ -7,7 +7,7 @@ use clap::{ArgAction, Args};
 use outrigger_bench::Machine;
 use outrigger_bench::doctor::{self, Diagnosis, Finding, Level};
 use outrigger_pserver::SERVICE;
-use outrigger_transport::{Address, Severity};
+use outrigger_transport::{Address, Severity, TransportKind};
 
 use crate::flags;
 use crate::output::Output;
@@ -44,13 +44,21 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         })?);
     }
     let (machine, transport) = (Machine::here(), flags.connection.transport.rdma_tcp);
+    if transport != TransportKind::Rdma {
+        flags.connection.transport.open()?;
+    }
     let mut diagnosis = Diagnosis::default();
-    let findings = doctor::host(transport, flags.port, &flags.save_dir);
+    let findings = doctor::host(
+        transport,
+        &flags.connection.transport.settings(),
+        flags.port,
+        &flags.save_dir,
+    );
     print(&format!("This host, for {transport}: {machine}"), &findings, output)?;
     diagnosis.add(None, findings);
 
-    // The host's findings already report a transport that does not open.
-    if !shards.is_empty() && transport.open().is_ok() {
+    // The host's findings already report it if RDMA does not open.
+    if !shards.is_empty() && flags.connection.transport.open().is_ok() {
         let paths = doctor::paths(&shards, &flags.connection.options(SERVICE)?)?;
         for (shard, findings) in shards.iter().zip(paths) {
             print(&format!("The path to {shard}"), &findings, output)?;

@@ -15,7 +15,7 @@ import delay
 from figures import StepTimes
 from install import CLICK_ROWS, LOGISTIC_ROWS
 from processes import Command, Failure
-from rig import ROOT, Rig, free_port, listens_on_tcp, wait_until
+from rig import RDMA, ROOT, Rig, free_port, listens_on_tcp, wait_until
 
 EXAMPLES = ROOT / "examples"
 CTR_MODEL = EXAMPLES / "ctr.toml"
@@ -37,7 +37,7 @@ def bench(rig: Rig, benchmark: str, size: int, both_ends: Command = ()) -> dict[
     binary = rig.tools["outrigger_rdma" if rig.is_rdma else "outrigger"]
     token: Command = ()
     if rig.is_rdma:
-        both_ends = [*both_ends, "--rdma_tcp=rdma"]
+        both_ends = [*both_ends, RDMA]
         token = ["env", f"OUTRIGGER_TOKEN={secrets.token_hex(32)}"]
     port = free_port()
     server = [binary, "bench", "serve", "--host", rig.host, "--port", port, *both_ends]

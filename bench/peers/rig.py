@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CONGESTION = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 # The time allowed for starting, warming up and verifying, beyond the time that is measured.
 GRACE_SECONDS = 120
-SHARED_MEMORY = "--rdma_tcp=shm"
+SHARED_MEMORY, RDMA = "--rdma_tcp=shm", "--rdma_tcp=rdma"
 
 # glibc keeps what is freed, so that a peer's next large buffer costs no page faults. It also asks
 # for huge pages, which make the rows of a large table cheaper to reach.
@@ -57,9 +57,12 @@ class Rig:
     @contextlib.contextmanager
     def serving(self, command: Command, port: int, tuning: Command = ()) -> Iterator[Child]:
         """Runs a server, and enters the block once it listens on `port`."""
-        is_listening = listens_on_rdma if self.is_rdma else listens_on_tcp
+        is_listening = listens_on_tcp
         if SHARED_MEMORY in command:
             is_listening = listens_in_shared_memory
+        elif self.is_rdma and RDMA not in command:
+            # Outrigger sets its RDMA connections up over TCP, and perftest does not.
+            is_listening = listens_on_rdma
         with self.start(command, self.server_cpu, tuning) as server:
             wait_until(server, "listen", lambda: is_listening(server, port))
             yield server

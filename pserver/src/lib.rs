@@ -60,6 +60,7 @@ mod step;
 mod store;
 mod vectors;
 mod wire;
+mod workers;
 
 pub use checkpoint::{Checkpoint, ColumnMap, ColumnSource, WarmStart};
 pub use client::{

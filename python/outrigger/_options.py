@@ -46,6 +46,18 @@ class Options(TypedDict, total=False):
     """The transport. There is no fall-back from one to another."""
     encrypt: Literal["on", "off", "auto"] | bool | None
     """Whether TCP is encrypted. By default it is, beyond loopback."""
+    rdma_devices: str | Sequence[str] | None
+    """The RDMA ports over which connections are dealt, each as `NAME[:PORT[:GID]]`."""
+    rdma_tos: int | None
+    """The traffic class on RoCE and iWARP."""
+    rdma_service_level: int | None
+    """The service level on InfiniBand."""
+    rdma_ack_timeout: int | None
+    """A card waits 4.096 µs times two to this power before it sends again. 17 by default."""
+    rdma_strict_ordering: bool | None
+    """Turns PCIe's relaxed ordering off."""
+    io_threads: int | None
+    """The threads that move large transfers. By default half of the cores, and at most 8."""
     token_file: str | os.PathLike[str] | None
     """A file with the job's token. By default `$OUTRIGGER_TOKEN`, or else this user's own token."""
     job_name: str | None
@@ -64,7 +76,7 @@ class Options(TypedDict, total=False):
 READERS: dict[str, Callable[[Any], Any]] = {
     "rank": _values.whole(0, _native.MAX_RANKS - 1),
     "world_size": _values.whole(1, _native.MAX_RANKS),
-    "pservers": _values.addresses,
+    "pservers": _values.names("HOST or HOST:PORT"),
     "save_dir": _values.path,
     "init_model_path": _values.path,
     "seed": _values.whole(0, (1 << 64) - 1),
@@ -74,6 +86,12 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "reconnect_timeout": _values.seconds,
     "rdma_tcp": _values.text,
     "encrypt": _values.switch,
+    "rdma_devices": _values.names("NAME[:PORT[:GID]]"),
+    "rdma_tos": _values.whole(0, 255),
+    "rdma_service_level": _values.whole(0, 15),
+    "rdma_ack_timeout": _values.whole(1, 31),
+    "rdma_strict_ordering": _values.truth,
+    "io_threads": _values.whole(1, 1024),
     "token_file": _values.path,
     "job_name": _values.text,
     "port": _values.whole(0, 65535),
@@ -103,6 +121,12 @@ class Settings:
     reconnect_timeout: float = _native.DEFAULT_RECONNECT_SECONDS
     rdma_tcp: str = "tcp"
     encrypt: str = "auto"
+    rdma_devices: Sequence[str] = ()
+    rdma_tos: int | None = None
+    rdma_service_level: int | None = None
+    rdma_ack_timeout: int | None = None
+    rdma_strict_ordering: bool = False
+    io_threads: int | None = None
     token_file: Path | None = None
     job_name: str = ""
     port: int = _native.DEFAULT_PORT

@@ -48,14 +48,26 @@ def switch(value: Any) -> str:
     return text(value)
 
 
+def truth(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "on", "yes", "1", "false", "off", "no", "0"):
+        raise ValueError("give True or False")
+    return word in ("true", "on", "yes", "1")
+
+
 def path(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("give a path")
     return Path(value).absolute()
 
 
-def addresses(value: Any) -> list[str]:
-    entries = value.split(",") if isinstance(value, str) else value
-    if not isinstance(entries, Iterable):
-        raise TypeError("give HOST or HOST:PORT, in a list or with commas between")
-    return [text(entry) for entry in entries]
+def names(form: str) -> Callable[[Any], list[str]]:
+    """Makes a reader of a list whose entries have this form."""
+
+    def read(value: Any) -> list[str]:
+        entries = value.split(",") if isinstance(value, str) else value
+        if not isinstance(entries, Iterable):
+            raise TypeError(f"give {form}, in a list or with commas between")
+        return [text(entry) for entry in entries]
+
+    return read

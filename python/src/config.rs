@@ -1,6 +1,6 @@
 //! Binds `outrigger_cluster::config`: the defaults, the environment, and how messages name options.
 
-use std::num::{NonZeroU16, NonZeroU32};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -30,6 +30,12 @@ pub struct Settings {
     reconnect_timeout: f64,
     rdma_tcp: String,
     encrypt: String,
+    rdma_devices: Vec<String>,
+    rdma_tos: Option<u8>,
+    rdma_service_level: Option<u8>,
+    rdma_ack_timeout: Option<u8>,
+    rdma_strict_ordering: bool,
+    io_threads: Option<NonZeroUsize>,
     token_file: Option<PathBuf>,
     job_name: String,
     port: u16,
@@ -58,6 +64,7 @@ impl Settings {
             },
             single_host_job: self.single_host_job.clone(),
             replay_memory: self.replay_memory,
+            io_threads: self.io_threads,
             memory_limit: self.memory_limit,
             listener: Listener { host: None, nics: None, insecure: false, connection },
         })
@@ -65,6 +72,25 @@ impl Settings {
 
     fn ports(&self) -> Ports {
         Ports { dense: self.ports_num, sparse: self.ports_num_for_sparse }
+    }
+
+    fn transport_settings(&self) -> PyResult<TransportSettings> {
+        let invalid = |option, text: &str, cause| {
+            usage(format_args!("cannot use {option}={text:?}: {cause}"))
+        };
+        let mut settings = TransportSettings::default();
+        settings.encrypt =
+            self.encrypt.parse().map_err(|cause| invalid("encrypt", &self.encrypt, cause))?;
+        let rdma = &mut settings.rdma;
+        for device in &self.rdma_devices {
+            rdma.devices
+                .push(device.parse().map_err(|cause| invalid("rdma_devices", device, cause))?);
+        }
+        rdma.traffic_class = self.rdma_tos;
+        rdma.service_level = self.rdma_service_level.unwrap_or(rdma.service_level);
+        rdma.ack_timeout = self.rdma_ack_timeout.unwrap_or(rdma.ack_timeout);
+        rdma.relaxed_ordering = !self.rdma_strict_ordering;
+        Ok(settings)
     }
 
     fn connection(&self) -> PyResult<Connection> {
@@ -78,13 +104,9 @@ impl Settings {
         }
         let reconnect_timeout = Duration::try_from_secs_f64(self.reconnect_timeout)
             .map_err(|cause| usage(format_args!("cannot use reconnect_timeout: {cause}")))?;
-        let mut transport_settings = TransportSettings::default();
-        transport_settings.encrypt = self.encrypt.parse().map_err(|cause| {
-            usage(format_args!("cannot use encrypt={:?}: {cause}", self.encrypt))
-        })?;
         Ok(Connection {
             rdma_tcp,
-            transport_settings,
+            transport_settings: self.transport_settings()?,
             reconnect_timeout,
             spin_us: self.spin_us,
             job_name: self.job_name.clone(),

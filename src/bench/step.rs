@@ -1,6 +1,6 @@
 //! `outrigger bench step`.
 
-use std::num::NonZeroU64;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::Path;
 use std::time::Duration;
 use std::{fs, panic};
@@ -63,6 +63,9 @@ pub struct Flags {
     /// Each trainer's memory for past pushes, from which a restarted pserver catches up [default: as for launch]
     #[arg(long, value_name = "BYTES", value_parser = flags::bytes)]
     replay_memory: Option<u64>,
+    /// Each trainer's threads for large transfers [default: as for train]
+    #[arg(long, value_name = "N", value_parser = flags::threads)]
+    io_threads: Option<NonZeroUsize>,
     #[command(flatten)]
     output_files: OutputFlags,
     #[command(flatten)]
@@ -81,6 +84,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         "trainers": flags.num_trainers,
         "shards": shards,
         "replay_memory": flags.replay_memory(),
+        "io_threads": flags.io_threads,
     });
     let measures = "a whole step of push, SGD and pull, with a checkpoint at most every K";
     let context = results::context(measures, peer, settings, &flags.connection, Vec::new());
@@ -161,6 +165,7 @@ impl Flags {
         shards.extend(job.pservers().into_iter().map(Address::from));
         let mut cluster = ClientOptions::new(shards, 0);
         cluster.replay_memory = self.replay_memory();
+        cluster.io_threads = self.io_threads;
         let mut plan = StepPlan::new(tensor);
         (plan.trainers, plan.period) =
             (self.num_trainers, self.saving_period_by_batches.map(u64::from));

@@ -4,6 +4,7 @@ mod data;
 mod network;
 mod paddle;
 mod pservers;
+mod rdma;
 #[cfg(test)]
 mod reference;
 mod spelling;

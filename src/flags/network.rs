@@ -10,6 +10,7 @@ use outrigger_cluster::config::values::seconds;
 use outrigger_cluster::{Failure, config};
 use outrigger_transport::{Address, Encrypt, Options, Transport, TransportKind, TransportSettings};
 
+use super::rdma::RdmaFlags;
 use super::spelling::flag;
 
 // The flags that choose the transport and set it up.
@@ -21,12 +22,15 @@ pub struct TransportFlags {
     /// Encrypt TCP with TLS. `auto` encrypts beyond loopback
     #[arg(long, value_name = "on|off|auto", default_value = "auto")]
     pub encrypt: Encrypt,
+    #[command(flatten)]
+    rdma: RdmaFlags,
 }
 
 impl TransportFlags {
     pub fn settings(&self) -> TransportSettings {
         let mut settings = TransportSettings::default();
         settings.encrypt = self.encrypt;
+        settings.rdma = self.rdma.settings();
         settings
     }
 
@@ -36,7 +40,11 @@ impl TransportFlags {
 
     /// The same flags, for a child process.
     pub fn for_child(&self) -> Vec<OsString> {
-        vec![flag("rdma_tcp", self.rdma_tcp), flag("encrypt", self.encrypt)]
+        [
+            vec![flag("rdma_tcp", self.rdma_tcp), flag("encrypt", self.encrypt)],
+            self.rdma.for_child(),
+        ]
+        .concat()
     }
 }
 

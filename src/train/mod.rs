@@ -109,6 +109,9 @@ struct ClusterFlags {
     /// Memory for past pushes, from which a restarted pserver catches up [default: 1GiB, and at most a quarter of what its host or cgroup has]
     #[arg(long, value_name = "BYTES", value_parser = flags::bytes)]
     replay_memory: Option<u64>,
+    /// Threads that move large transfers to and from different shards [default: half of the cores, and at most 8]
+    #[arg(long, value_name = "N", value_parser = flags::threads)]
+    io_threads: Option<NonZeroUsize>,
     #[command(flatten)]
     memory: flags::MemoryFlags,
 }
@@ -232,6 +235,7 @@ impl Flags {
             pservers: self.cluster.pservers.config(),
             single_host_job: None,
             replay_memory: self.cluster.replay_memory.unwrap_or_else(|| default_replay_memory(1)),
+            io_threads: self.cluster.io_threads,
             memory_limit: self.cluster.memory.memory_limit,
             listener: self.listener.config(),
         }

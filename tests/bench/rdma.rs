@@ -1,5 +1,8 @@
 //! The same commands over verbs.
 
+use std::io::Write;
+use std::process::Command;
+
 use crate::watched::{outrigger, run};
 use crate::{assert_each_measures_over, serve};
 
@@ -34,4 +37,27 @@ fn the_doctor_finds_the_device_and_reaches_a_pserver() {
         ["RDMA", "RDMA device", "large message"].iter().all(|it| passed.contains(it)),
         "{report}"
     );
+}
+
+#[test]
+#[ignore = "needs an RDMA device; ci/rdma-test runs it"]
+fn the_doctor_explains_two_cards_that_do_not_reach_each_other() {
+    if !std::env::var("RDMA_VM_PROVIDER").is_ok_and(|provider| provider == "rxe") {
+        return writeln!(std::io::stderr(), "skipped: it adds an rxe device to the host").unwrap();
+    }
+    let add_device = "ip link add island type dummy; ip address add 203.0.113.1/24 dev island
+        ip link set island up; rdma link add unplugged type rxe netdev island";
+    assert!(Command::new("sh").args(["-ec", add_device]).status().unwrap().success());
+    let folder = tempfile::tempdir().unwrap();
+    let on_device = |command: &str, device: &str| {
+        let flags = "--rdma_tcp=rdma --rdma_ack_timeout 12 --save_dir .";
+        let mut command = outrigger(&format!("{command} {flags} --rdma_devices {device}"));
+        command.env("OUTRIGGER_TOKEN", "one token for both").current_dir(&folder);
+        command
+    };
+    let (_pserver, address) = serve(&mut on_device("pserver --host 127.0.0.1", "unplugged"));
+    let doctor = run(&mut on_device(&format!("doctor --pservers {address}"), "rxe0"));
+    assert!(Command::new("ip").args(["link", "set", "island", "down"]).status().unwrap().success());
+    doctor.assert_failed(1, "on rxe0 port 1 (GID ");
+    assert!(doctor.stdout.contains("the fault is in RDMA"), "{}", doctor.stdout);
 }

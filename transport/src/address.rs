@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use crate::Error;
 
-/// A host, by name or number, and a port. A name stays a name, and is looked up at each dial.
+/// A host, by name or number, and a port. A name stays a name, and is looked up again for later dials.
 ///
 /// ```
 /// use outrigger_transport::Address;

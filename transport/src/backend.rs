@@ -54,7 +54,7 @@ impl TransportKind {
             Self::Tcp => Ok(Arc::new(Tcp { encrypt: settings.encrypt })),
             Self::Shm => Ok(Arc::new(Shm { bit_flipper: settings.bit_flipper.clone() })),
             #[cfg(feature = "rdma")]
-            Self::Rdma => Ok(Arc::new(crate::rdma::Rdma::open()?)),
+            Self::Rdma => Ok(Arc::new(crate::rdma::Rdma::open(settings)?)),
             #[cfg(not(feature = "rdma"))]
             Self::Rdma => Err(Error::Unavailable(
                 "this build lacks the feature `rdma`; install pkg-config, libclang-dev, \

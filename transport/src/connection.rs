@@ -13,8 +13,11 @@ use crate::{
 /// How many times a link or server polls its connections before it returns to its caller's event
 /// loop.
 pub(crate) const POLL_BUDGET: u32 = 128;
-/// A connection is probed for a reply only after it sent a body of at most this many bytes.
-const MAX_PROBED_BODY: u64 = 32 << 10;
+/// A longer body is a bulk transfer. A connection is not probed for a reply to one.
+const MAX_SMALL_BODY: u64 = 32 << 10;
+/// How many times `move_bytes` receives. Each time takes in up to a frame, so a thread that waits
+/// for the call to end is held up for only a few megabytes.
+const MOVE_BUDGET: u32 = 32;
 
 /// What one poll of a connection achieved.
 pub(crate) enum PollOutcome {
@@ -33,14 +36,16 @@ pub(crate) struct Connection {
     /// The error of a failed write. It is reported only after all input has been read, because the
     /// peer's last message may say why it left.
     send_failure: Option<Disconnect>,
-    /// What a probe found, for the next `poll`.
+    /// What `probe` or `move_bytes` found, for the next `poll`.
     probed: Option<Result<Received, Disconnect>>,
     /// Whether the last message on the connection was a small one that this side sent. Only then is
     /// probing worthwhile: during a long transfer, probes would only hold up the kernel.
     expects_reply: bool,
-    /// Whether a large message is still in the queue. The connection is then waiting for room to
-    /// write, and not for input.
-    is_sending_bulk: bool,
+    /// The bytes of the large bodies that were queued since the queue was last empty. While there
+    /// are any, the connection is waiting for room to write, and not for input.
+    outgoing_bulk: u64,
+    /// The length of the body that has been announced and is not complete, if it is large.
+    incoming_bulk: u64,
     /// When anything last arrived from the peer.
     pub last_heard: Instant,
     /// Whether a head has been reported and `land` has not answered it yet.
@@ -85,7 +90,8 @@ impl Connection {
             send_failure: None,
             probed: None,
             expects_reply: false,
-            is_sending_bulk: false,
+            outgoing_bulk: 0,
+            incoming_bulk: 0,
             last_heard: now,
             awaiting_buffers: false,
             is_authenticated: false,
@@ -125,8 +131,9 @@ impl Connection {
     }
 
     pub fn send(&mut self, message: Message) -> Result<(), Full> {
-        self.expects_reply = message.body_len() <= MAX_PROBED_BODY;
-        self.is_sending_bulk |= !self.expects_reply;
+        let bulk = bulk_len(message.body_len());
+        self.expects_reply = bulk == 0;
+        self.outgoing_bulk += bulk;
         self.channel.send(message)
     }
 
@@ -151,7 +158,7 @@ impl Connection {
         }
         match self.channel.flush() {
             Ok(true) => {
-                self.is_sending_bulk = false;
+                self.outgoing_bulk = 0;
                 true
             }
             Ok(false) => false,
@@ -177,13 +184,34 @@ impl Connection {
     /// do. Returns `None` if the connection should not be probed now.
     pub fn probe(&mut self) -> Option<bool> {
         let may_read = self.is_open() && !self.awaiting_buffers && self.has_room();
-        if !may_read || !self.expects_reply || self.is_sending_bulk {
+        if !may_read || !self.expects_reply || self.outgoing_bulk > 0 {
             return None;
         }
         if self.probed.is_none() {
             self.probed = self.channel.probe().transpose();
         }
         Some(self.probed.is_some())
+    }
+
+    /// See [`Link::bulk_bytes`](crate::Link::bulk_bytes).
+    pub fn bulk_bytes(&self) -> u64 {
+        self.outgoing_bulk + if self.awaiting_buffers { 0 } else { self.incoming_bulk }
+    }
+
+    /// Receives up to the next thing that `poll` must report, and flushes. Returns whether there may
+    /// be more to receive, because the budget ran out.
+    pub fn move_bytes(&mut self, now: Instant) -> bool {
+        let mut budget = MOVE_BUDGET;
+        while budget > 0 && self.probed.is_none() {
+            match self.channel.receive().transpose() {
+                Some(Ok(Received::Activity)) => self.last_heard = now,
+                None => break,
+                found => self.probed = found,
+            }
+            budget -= 1;
+        }
+        self.flush();
+        budget == 0 && self.probed.is_none()
     }
 
     #[inline(always)]
@@ -199,9 +227,13 @@ impl Connection {
             Ok(Some(Received::Head { head, body_len })) if self.is_open() => {
                 self.awaiting_buffers = true;
                 self.expects_reply = false;
+                self.incoming_bulk = bulk_len(body_len);
                 Event::Head { head, body_len }
             }
-            Ok(Some(Received::Body(buffers))) if self.is_open() => Event::Body(buffers),
+            Ok(Some(Received::Body(buffers))) if self.is_open() => {
+                self.incoming_bulk = 0;
+                Event::Body(buffers)
+            }
             other => return self.handle(other, now, options),
         };
         self.last_heard = now;
@@ -280,4 +312,9 @@ impl Connection {
         }
         Ok(PollOutcome::Busy)
     }
+}
+
+/// The length of a body if it is large, and otherwise 0.
+fn bulk_len(body_len: u64) -> u64 {
+    if body_len > MAX_SMALL_BODY { body_len } else { 0 }
 }

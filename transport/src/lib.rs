@@ -34,6 +34,7 @@ mod outage;
 mod poller;
 #[cfg(feature = "rdma")]
 mod rdma;
+mod rdma_settings;
 mod secret;
 mod server;
 mod setting;
@@ -65,6 +66,7 @@ pub use mio;
 pub use options::Options;
 pub use outage::Outage;
 pub use poller::{Poller, Watched};
+pub use rdma_settings::{RdmaDevice, RdmaSettings};
 pub use secret::Secret;
 pub use server::Server;
 pub use setting::Setting;

@@ -19,9 +19,13 @@ use crate::{
 };
 
 const MIN_BACKOFF: Duration = Duration::from_millis(5);
-/// The longest delay between two dials. Jitter can double it, so a peer that is back is found
-/// within half a second.
+/// The longest delay between two dials early in an outage. Jitter can double it, so a peer that is
+/// back is found within half a second.
 const MAX_BACKOFF: Duration = Duration::from_millis(250);
+/// After an outage has lasted this long, the delays are `LONG_OUTAGE_FACTOR` times as long. The links
+/// of a large job whose pservers are late would otherwise flood the network and the name service.
+const LONG_OUTAGE: Duration = Duration::from_secs(10);
+const LONG_OUTAGE_FACTOR: u32 = 4;
 /// Only a connection that lasted this long resets the backoff. Otherwise a connection that keeps
 /// breaking would be dialled in a tight loop.
 const STABLE_AFTER: Duration = Duration::from_secs(1);
@@ -184,6 +188,23 @@ impl Link {
     /// [`Channel::land`](crate::Channel::land) does.
     pub fn land(&mut self, buffers: Vec<BufMut>) {
         self.schedule_open_connection().expect("no head is waiting for buffers").land(buffers);
+    }
+
+    /// About how many bytes of large bodies are being sent or received. It tells whether
+    /// [`move_bytes`](Self::move_bytes) is worth another thread.
+    pub fn bulk_bytes(&self) -> u64 {
+        let LinkState::Dialled { connection, .. } = &self.state else { return 0 };
+        connection.bulk_bytes()
+    }
+
+    /// Does the costly part of [`poll`](Self::poll) ahead of it: the checksums, the encryption and the
+    /// system calls. It reports nothing, so several links can do this on as many threads, and then be
+    /// polled on one.
+    pub fn move_bytes(&mut self, now: Instant) {
+        if self.schedule_open_connection().is_some_and(|connection| connection.move_bytes(now)) {
+            // The next poll leaves the rest to another call of this.
+            self.poll_budget = 0;
+        }
     }
 
     /// Drops the present connection, if any. `poll` reports the loss, and dials again.
@@ -380,9 +401,10 @@ impl Link {
     /// a body that never finished.
     fn back_off(&mut self, now: Instant) -> Vec<BufMut> {
         let delay = if self.untried_addresses.len() > 0 { None } else { self.backoff.next() };
+        let factor = if self.waited(now) >= LONG_OUTAGE { LONG_OUTAGE_FACTOR } else { 1 };
         self.wake_at = Some(now);
         self.is_flushed = true;
-        let waiting = LinkState::Waiting { until: now + delay.unwrap_or_default() };
+        let waiting = LinkState::Waiting { until: now + delay.unwrap_or_default() * factor };
         match mem::replace(&mut self.state, waiting) {
             LinkState::Dialled { connection, .. } => connection.close(&self.registry),
             _ => Vec::new(),

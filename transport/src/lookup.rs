@@ -3,11 +3,12 @@
 //! The system's resolver can block for a long time, so background threads call it. A host name
 //! takes one thread however many links ask for it, so a name that hangs delays no other name. Only
 //! when `MAX_THREADS` different names are being looked up at once does a further name wait its
-//! turn.
+//! turn. An answer is reused for a second, so links that keep redialling do not flood the name service.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 use std::{io, process, thread};
 
 use crate::Address;
@@ -15,6 +16,9 @@ use crate::sync::lock;
 
 /// The limit on the threads of a [`Resolver`].
 const MAX_THREADS: usize = 32;
+
+/// How long the answer for a name, or its failure, is reused.
+const ANSWER_LIFETIME: Duration = Duration::from_secs(1);
 
 static SYSTEM_RESOLVER: Resolver = Resolver::new(|host| Address::new(host, 0).resolve());
 
@@ -64,20 +68,28 @@ struct Resolver {
     work: Mutex<ResolverWork>,
 }
 
-/// The unfinished lookups of a [`Resolver`].
+/// The lookups of a [`Resolver`].
 struct ResolverWork {
     /// The id of the process that started the threads. A forked child inherits no threads.
     process: u32,
     threads: usize,
     /// The host names that are queued or being looked up, each with the place for its result.
     unfinished: BTreeMap<String, SharedResult>,
+    /// The recent answers, each with the time at which it came.
+    finished: BTreeMap<String, (Instant, SharedResult)>,
     /// The host names that no thread has taken yet, oldest first.
     queue: VecDeque<String>,
 }
 
 impl ResolverWork {
     const fn new(process: u32) -> Self {
-        Self { process, threads: 0, unfinished: BTreeMap::new(), queue: VecDeque::new() }
+        Self {
+            process,
+            threads: 0,
+            unfinished: BTreeMap::new(),
+            finished: BTreeMap::new(),
+            queue: VecDeque::new(),
+        }
     }
 }
 
@@ -86,14 +98,16 @@ impl Resolver {
         Self { resolve, work: Mutex::new(ResolverWork::new(0)) }
     }
 
-    /// Starts to look up the address's host, or joins the unfinished lookup of that host.
+    /// Starts to look up the address's host, or joins the unfinished or recent lookup of that host.
     fn start(&'static self, address: &Address) -> Lookup {
         let (host, port) = (address.host(), Some(address.port()));
         let mut work = lock(&self.work);
         if work.process != process::id() {
             *work = ResolverWork::new(process::id());
         }
-        if let Some(result) = work.unfinished.get(host) {
+        work.finished.retain(|_, (answered_at, _)| answered_at.elapsed() < ANSWER_LIFETIME);
+        let recent = work.finished.get(host).map(|(_, result)| result);
+        if let Some(result) = recent.or(work.unfinished.get(host)) {
             return Lookup { result: result.clone(), port };
         }
         if work.threads < MAX_THREADS {
@@ -117,6 +131,7 @@ impl Resolver {
             work = lock(&self.work);
             let result = work.unfinished.remove(&host).expect("a queued name is unfinished");
             result.set(found).expect("only one thread takes a queued name");
+            work.finished.insert(host, (Instant::now(), result));
         }
         work.threads -= 1;
     }
@@ -124,7 +139,7 @@ impl Resolver {
 
 #[cfg(test)]
 mod tests {
-    use std::time::{Duration, Instant};
+    use std::sync::atomic::{AtomicU32, Ordering};
 
     use super::*;
 
@@ -164,6 +179,22 @@ mod tests {
         for lookup in hanging {
             assert_eq!(wait_for(|| lookup.poll()).unwrap_err().to_string(), "no such host");
         }
+    }
+
+    #[test]
+    fn a_name_is_looked_up_again_only_after_a_second() {
+        static LOOKUPS: AtomicU32 = AtomicU32::new(0);
+        static RESOLVER: Resolver = Resolver::new(|_| {
+            LOOKUPS.fetch_add(1, Ordering::Relaxed);
+            Err(io::Error::other("no such host"))
+        });
+        let start = Instant::now();
+        wait_for(|| {
+            let lookup = RESOLVER.start(&Address::new("node7", 80));
+            wait_for(|| lookup.poll()).unwrap_err();
+            (LOOKUPS.load(Ordering::Relaxed) == 2).then_some(())
+        });
+        assert!(start.elapsed() >= Duration::from_secs(1));
     }
 
     #[test]

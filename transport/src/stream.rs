@@ -97,6 +97,11 @@ impl<S: Stream> StreamChannel<S> {
         &mut self.stream
     }
 
+    /// The buffers of a body that never finished. Nothing may be received afterwards.
+    pub(crate) fn take_unfilled(&mut self) -> Vec<BufMut> {
+        self.decoder.take_unfilled()
+    }
+
     fn is_connected(&mut self) -> io::Result<bool> {
         if !self.connected {
             self.connected = self.stream.is_connected()?;
@@ -204,8 +209,8 @@ impl<S: Stream> Channel for StreamChannel<S> {
         self.stream.channel_binding()
     }
 
-    fn close(self: Box<Self>) -> Vec<BufMut> {
-        self.decoder.into_unfilled()
+    fn close(mut self: Box<Self>) -> Vec<BufMut> {
+        self.take_unfilled()
     }
 }
 

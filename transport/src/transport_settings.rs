@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use crate::{BitFlipper, Error};
+use crate::{BitFlipper, Error, RdmaSettings};
 
 /// The settings of [`TransportKind::open_with`](crate::TransportKind::open_with). Start from the
 /// default.
@@ -22,6 +22,8 @@ use crate::{BitFlipper, Error};
 pub struct TransportSettings {
     /// Which TCP connections are encrypted.
     pub encrypt: Encrypt,
+    /// How RDMA uses the host's cards.
+    pub rdma: RdmaSettings,
     /// For fault drills: damages what arrives over shared memory or RDMA, where no relay can.
     pub bit_flipper: Option<BitFlipper>,
 }

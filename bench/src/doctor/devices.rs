@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
 use std::path::Path;
 
-use outrigger_transport::TransportKind;
+use outrigger_transport::{TransportKind, TransportSettings};
 
 use super::finding::{Finding, Level};
 use crate::procfs::{field, names_in, read_value};
@@ -13,8 +13,9 @@ use crate::procfs::{field, names_in, read_value};
 const PACKETS_PER_TOLERATED_ERROR: u64 = 1_000_000;
 
 /// Checks that the RDMA transport opens, and then checks each RDMA port. `classes` is `/sys/class`.
-pub fn rdma(classes: &Path, is_needed: bool) -> Vec<Finding> {
-    let opened = TransportKind::Rdma.open().and_then(|transport| transport.local_host());
+pub fn rdma(classes: &Path, is_needed: bool, settings: &TransportSettings) -> Vec<Finding> {
+    let opened =
+        TransportKind::Rdma.open_with(settings).and_then(|transport| transport.local_host());
     let mut findings = vec![match opened {
         Ok(address) => Finding::ok("RDMA", format!("ready; listeners take {address} by default")),
         Err(error) => {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use outrigger_disk::LockOutcome;
-use outrigger_transport::TransportKind;
+use outrigger_transport::{TransportKind, TransportSettings};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -16,7 +16,7 @@ use crate::settings::SAVE_DIR;
 use outrigger_text::units;
 
 /// A lower limit on open files gets a warning. A shard has a connection from each trainer, and a
-/// connection over RDMA takes several descriptors.
+/// connection over iWARP takes several descriptors.
 const RECOMMENDED_FILES: u64 = 4096;
 /// A lower limit on open files is a failure.
 const MIN_FILES: u64 = 256;
@@ -32,18 +32,23 @@ const TEST_FILE_BYTES: usize = 1 << 20;
 const TMPFS: u64 = 0x0102_1994;
 
 /// Checks this host for a job over `transport` that listens on `port` and saves under `save_dir`.
-pub fn host(transport: TransportKind, port: u16, save_dir: &Path) -> Vec<Finding> {
+pub fn host(
+    transport: TransportKind,
+    settings: &TransportSettings,
+    port: u16,
+    save_dir: &Path,
+) -> Vec<Finding> {
     let needs_rdma = transport == TransportKind::Rdma;
     let mut findings = vec![open_files(), locked_memory(needs_rdma)];
-    findings.extend(devices::rdma(Path::new("/sys/class"), needs_rdma));
-    findings.extend(devices::interfaces(Path::new("/sys/class")));
-    findings.extend([
-        congestion_control(),
-        tcp_windows(),
-        listening(port),
-        devices::cuda(Path::new("/proc")),
-        directory(save_dir),
-    ]);
+    let rdma_settings = if needs_rdma { settings } else { &TransportSettings::default() };
+    findings.extend(devices::rdma(Path::new("/sys/class"), needs_rdma, rdma_settings));
+    if transport != TransportKind::Shm {
+        findings.extend(devices::interfaces(Path::new("/sys/class")));
+    }
+    if transport == TransportKind::Tcp {
+        findings.extend([congestion_control(), tcp_windows()]);
+    }
+    findings.extend([listening(port), devices::cuda(Path::new("/proc")), directory(save_dir)]);
     findings
 }
 

@@ -8,10 +8,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use mio::{Events, Interest, Poll, Token};
-use outrigger_transport::{self as transport, Address, Disconnect, Options, blocking};
+use outrigger_transport::{
+    self as transport, Address, Disconnect, Options, TransportKind, blocking,
+};
 
 use super::finding::{Finding, Level};
-use crate::settings::{HOST, PORT, RDMA_TCP};
+use crate::settings::{HOST, PORT, RDMA_DEVICES, RDMA_TCP, RDMA_TOS};
 use crate::{Error, parallel, payload};
 use outrigger_text::units;
 
@@ -108,7 +110,11 @@ fn connect_any(addresses: &[SocketAddr], options: &Options) -> StageResult<Socke
                     address,
                     format!(
                         "{} to {address} in {}",
-                        options.transport.name(),
+                        if uses_rdma(options) {
+                            "tcp, for RDMA's setup,"
+                        } else {
+                            options.transport.name()
+                        },
                         format_elapsed(start)
                     ),
                 ));
@@ -121,9 +127,9 @@ fn connect_any(addresses: &[SocketAddr], options: &Options) -> StageResult<Socke
                      {RDMA_TCP} (it listens on loopback by default)"
             ),
             Disconnect::Silent(_) => {
-                "the host is down, or a firewall drops the packets; open the port"
+                "the host is down, the pserver is frozen, or a firewall drops the packets; open the port"
             }
-            Disconnect::Unavailable(_) => "mend this host's RDMA first",
+            Disconnect::Unavailable(_) => "choose a transport that reaches this address",
             _ => "check that the host is up, and that `ip route get` finds a way to it",
         };
         if first_failure.is_none() {
@@ -155,10 +161,24 @@ fn connect(address: SocketAddr, options: &Options) -> Result<(), Disconnect> {
     Ok(())
 }
 
-/// Connects as a client would, which checks the release, the job name and the token.
+fn uses_rdma(options: &Options) -> bool {
+    options.transport.name() == TransportKind::Rdma.to_string()
+}
+
+/// Connects as a client would, which checks the release, the job name and the token. Over RDMA, it
+/// also checks that packets pass between the two cards.
 fn handshake(address: SocketAddr, options: &Options) -> StageResult<blocking::Client> {
-    let remedy =
-        "the port is open, but no pserver answers: it is frozen, or another program has the port";
+    // Over RDMA the pserver has answered a TLS handshake already, so the fault is in the fabric.
+    let remedy = if uses_rdma(options) {
+        &format!(
+            "the pserver answers over TCP, so the fault is in RDMA. Both logs name the port that was \
+             chosen; if those two share no fabric, name others in {RDMA_DEVICES}. On RoCE, switches must \
+             pass UDP port 4791 in the class of {RDMA_TOS}; on InfiniBand, both ports need one partition. \
+             `ib_send_lat -d DEVICE` tests the same path"
+        )
+    } else {
+        "the port is open, but no pserver answers: it is frozen, or another program has the port"
+    };
     match blocking::Client::connect(&address.into(), options) {
         // With only its default token, the doctor also gets in where no token is asked for.
         Ok(shard) if options.secret.as_ref().is_some_and(|secret| !secret.is_default()) => {
@@ -167,7 +187,7 @@ fn handshake(address: SocketAddr, options: &Options) -> StageResult<blocking::Cl
         Ok(shard) => Ok((shard, "the same release and job".into())),
         Err(transport::Error::Refused { reason, .. }) => Err(StageFailure::new(
             reason,
-            "the doctor needs the pserver's release, job name and token",
+            "the doctor needs the pserver's release, job name, token and network flags",
         )),
         Err(transport::Error::Unreachable { cause, .. }) => Err(StageFailure::new(cause, remedy)),
         Err(error) => Err(StageFailure::new(error, remedy)),

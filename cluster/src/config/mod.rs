@@ -12,6 +12,7 @@ mod background;
 mod default_token;
 pub mod environment;
 mod interfaces;
+mod locked_memory;
 mod network;
 mod nodelist;
 mod pserver;

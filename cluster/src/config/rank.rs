@@ -2,7 +2,7 @@
 //! its job names none.
 
 use std::io::ErrorKind;
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
@@ -12,6 +12,7 @@ use outrigger_pserver::{Client, ClientOptions, Error, Pserver, SERVICE};
 use outrigger_transport::{Address, InProcess, Options, Secret, Setting, TransportKind};
 
 use super::background::BackgroundPserver;
+use super::locked_memory;
 use super::network::{Listener, add_default_token};
 use super::shards::{Pservers, Shards, require_trainers};
 use super::token::Token;
@@ -34,6 +35,8 @@ pub struct RankConfig {
     pub single_host_job: Option<String>,
     /// The bytes of past pushes to hold for a restarted pserver.
     pub replay_memory: u64,
+    /// See [`ClientOptions::io_threads`].
+    pub io_threads: Option<NonZeroUsize>,
     /// The memory limit of an embedded pserver.
     pub memory_limit: Option<u64>,
     /// The rank's network options. Its `host` and `nics` only say where metrics are served.
@@ -164,6 +167,10 @@ impl RankConfig {
         let mut options = ClientOptions::new(shards.dense, self.rank);
         options.sparse_shards = shards.sparse;
         options.replay_memory = self.replay_bytes();
+        options.io_threads = self.io_threads;
+        if self.listener.connection.rdma_tcp == TransportKind::Rdma {
+            locked_memory::warn_if_short(&options);
+        }
         Ok(Client::connect(&options, network)?)
     }
 }

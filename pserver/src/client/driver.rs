@@ -10,6 +10,7 @@ use super::options::ClientOptions;
 use super::session::{Session, SessionAction, SessionConfig};
 use crate::Error;
 use crate::status::{ClientStatus, Publisher};
+use crate::workers::Workers;
 
 /// How long a shard is missing before the first log line says so.
 const FIRST_OUTAGE_REPORT: Duration = Duration::from_secs(2);
@@ -19,6 +20,9 @@ const OUTAGE_REPORT_PERIOD: Duration = Duration::from_secs(10);
 const MAX_NAMED_SHARDS: usize = 4;
 /// How often a waiting call asks its caller whether to give up.
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
+
+/// Transfers are shared between the I/O threads once they add up to this many bytes.
+const MIN_SHARED_BYTES: u64 = 512 << 10;
 
 /// The caller's test of whether to give up a wait.
 pub struct Interrupt {
@@ -33,6 +37,7 @@ pub struct ClientDriver {
     pub session: Session,
     links: Vec<Link>,
     poller: Poller,
+    io_threads: Workers,
     /// The failure that ended this client, which every later call returns.
     failure: Option<Error>,
     /// When to look for missing shards to log.
@@ -81,6 +86,7 @@ impl ClientDriver {
             session,
             links,
             poller,
+            io_threads: Workers::new(client.io_threads(), "io")?,
             failure: None,
             next_outage_report: now + FIRST_OUTAGE_REPORT,
             calls: 0,
@@ -188,6 +194,9 @@ impl ClientDriver {
 
     /// Says whether any link had an event.
     fn drive_all_links(&mut self, now: Instant) -> Result<bool, Error> {
+        if self.io_threads.threads() > 1 {
+            self.share_transfers(now);
+        }
         let mut has_events = false;
         for shard in 0..self.links.len() {
             has_events |= self.drive_link(shard, now)?;
@@ -195,7 +204,19 @@ impl ClientDriver {
         Ok(has_events)
     }
 
-    /// Sends and receives on one link until it would block, and says whether it had an event.
+    /// Lets the I/O threads move the bytes of the large transfers that can make progress. The session
+    /// stays on this thread, and hears of the results when the links are polled.
+    fn share_transfers(&mut self, now: Instant) {
+        let is_ready = |link: &&mut Link| {
+            link.bulk_bytes() > 0 && link.wake_at().is_some_and(|due| due <= now)
+        };
+        let mut ready: Vec<_> = self.links.iter_mut().filter(is_ready).collect();
+        let bytes: u64 = ready.iter().map(|link| link.bulk_bytes()).sum();
+        self.io_threads.run(bytes >= MIN_SHARED_BYTES, &mut ready, |link| link.move_bytes(now));
+    }
+
+    /// Sends and receives on one link until it would block, and says whether it had an event. A large
+    /// transfer that begins counts as an event, and is left for the I/O threads if there are any.
     fn drive_link(&mut self, shard: usize, now: Instant) -> Result<bool, Error> {
         let mut has_events = false;
         loop {
@@ -207,12 +228,16 @@ impl ClientDriver {
                     }
                 }
             }
-            let link = &mut self.links[shard];
+            let (link, mut has_new_work) = (&mut self.links[shard], has_events);
             while link.has_room()
                 && let Some(message) = self.session.poll_message(shard)
             {
                 self.counters.sent_bytes += message.body_len();
                 link.send(message).expect("there is room");
+                has_new_work = true;
+            }
+            if has_new_work && self.io_threads.threads() > 1 && link.bulk_bytes() > 0 {
+                return Ok(true);
             }
             let was_full = !link.has_room();
             if link.wake_at().is_none_or(|due| now < due) {

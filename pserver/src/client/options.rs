@@ -1,6 +1,8 @@
 //! What a client needs to know before it dials.
 
 use std::collections::HashSet;
+use std::num::NonZeroUsize;
+use std::thread;
 
 use outrigger_transport::Address;
 
@@ -8,6 +10,9 @@ use crate::Error;
 use crate::memory::MemoryBudget;
 use crate::placement::Layout;
 use crate::settings::PSERVERS;
+
+/// The most threads that move a client's bytes by default.
+const MAX_DEFAULT_IO_THREADS: usize = 8;
 
 /// Where the shards are, and which trainer this is. Start from [`ClientOptions::new`].
 #[derive(Clone, Debug)]
@@ -21,6 +26,9 @@ pub struct ClientOptions {
     pub rank: u32,
     /// The bytes of past pushes to hold for a replay. The last two pushes are held whatever their size.
     pub replay_memory: u64,
+    /// How many threads, the caller's included, move large transfers to and from different shards. By
+    /// default half of the cores, and at most 8. There are never more threads than shards.
+    pub io_threads: Option<NonZeroUsize>,
 }
 
 /// The default for [`ClientOptions::replay_memory`], where this many `trainers` share one cgroup or
@@ -39,7 +47,23 @@ impl ClientOptions {
 
     /// Options with no sparse-only shards, and with the [default replay memory](default_replay_memory).
     pub fn new(shards: Vec<Address>, rank: u32) -> Self {
-        Self { shards, sparse_shards: Vec::new(), rank, replay_memory: default_replay_memory(1) }
+        Self {
+            shards,
+            sparse_shards: Vec::new(),
+            rank,
+            replay_memory: default_replay_memory(1),
+            io_threads: None,
+        }
+    }
+
+    pub(super) fn io_threads(&self) -> NonZeroUsize {
+        let half_of_the_cores =
+            || thread::available_parallelism().map_or(1, |cores| cores.get() / 2);
+        let wanted = self
+            .io_threads
+            .map_or_else(|| half_of_the_cores().min(MAX_DEFAULT_IO_THREADS), NonZeroUsize::get);
+        let shards = self.shards.len() + self.sparse_shards.len();
+        NonZeroUsize::new(wanted.min(shards)).unwrap_or(NonZeroUsize::MIN)
     }
 
     pub(super) fn layout(&self) -> Layout {

@@ -16,7 +16,8 @@ use crate::memory::MemoryBudget;
 use crate::random::random_u64;
 use crate::shard::{Shard, ShardConfig};
 use crate::status::{Publisher, ShardStatus};
-use crate::store::{Allocator, ChunkConfig, Workers};
+use crate::store::{Allocator, ChunkConfig};
+use crate::workers::Workers;
 
 /// A healthy disk can take seconds for one sync. So a shorter call never counts as hung, however
 /// short the `reconnect_timeout` is.
@@ -62,7 +63,7 @@ impl BoundShard {
         let allocator =
             Allocator::new(ChunkConfig::default(), Some(budget)).with_hash_seed(random_u64());
         let mut shard = Shard::new(config, allocator.clone(), Instant::now());
-        shard.workers = Workers::new(threads)?;
+        shard.workers = Workers::new(threads, "rows")?;
         let disk = DiskThread::start(folder, disk_clock, allocator, poller.waker())?;
         let mut driver = ShardDriver::new(shard, server);
         let result = serve(&mut driver, poller, &mut publisher, &disk, stop);

@@ -31,8 +31,9 @@ use std::time::{Duration, Instant};
 use outrigger_transport::{Buf, BufMut, ConnectionId, Disconnect, Event, Message};
 
 use crate::checkpoint::{DiskDone, DiskTask};
-use crate::store::{Allocator, RowSums, Workers};
+use crate::store::{Allocator, RowSums};
 use crate::wire::{Failure, List, Reply, Request};
+use crate::workers::Workers;
 use crate::{Error, Origin, Severity};
 use deadlines::Deadlines;
 use inbox::Inbox;

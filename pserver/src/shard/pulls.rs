@@ -12,9 +12,11 @@ use super::inbox::Inbox;
 use super::state::{LoadedTables, ShardState};
 use super::{Dispatch, DispatchResult, Shard, protocol_violation};
 use crate::store::{
-    RankPush, RowHints, Sparse, StagedChunks, StepChanges, Store, UpdateNumber, UrgentKeys, Workers,
+    MIN_SHARED_ROWS, RankPush, RowHints, Sparse, StagedChunks, StepChanges, Store, UpdateNumber,
+    UrgentKeys,
 };
 use crate::wire::{MAX_PULLS, Progress, Pull, PullId, Pulled, Reply};
+use crate::workers::Workers;
 use crate::{Content, Error};
 
 /// Finding a row takes about as long as gathering this many values.
@@ -104,9 +106,13 @@ impl OpenPull {
             budget = budget.saturating_sub(row_cost * keys.len());
         }
         let now = store.now();
-        workers.run(count, &mut jobs, |(table, keys, rows, stored_only, weights)| {
-            table.gather(keys, rows, *stored_only, now, weights.as_mut_slice());
-        });
+        workers.run(
+            count >= MIN_SHARED_ROWS,
+            &mut jobs,
+            |(table, keys, rows, stored_only, weights)| {
+                table.gather(keys, rows, *stored_only, now, weights.as_mut_slice());
+            },
+        );
         Ok(jobs.into_iter().map(|(.., weights)| weights.freeze()).collect())
     }
 

@@ -92,6 +92,7 @@ impl SimulatedTrainer {
             sparse_shards: sparse.into(),
             rank,
             replay_memory: scenario.replay_memory,
+            io_threads: Some(std::num::NonZeroUsize::MIN),
         };
         let pool = Pool::new();
         let mut driver =

@@ -24,7 +24,6 @@ mod sparse;
 mod step;
 mod sums;
 mod task;
-mod workers;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -45,7 +44,9 @@ pub use snapshot::{CopiedGroups, SavedRows, Snapshot, bytes_in};
 pub use sparse::Sparse;
 pub use step::{PendingStep, PushedTable, PushedWrite, RankPush, StagedChunks, StepStage};
 pub use sums::RowSums;
-pub use workers::Workers;
+
+/// Work on fewer rows than this is not shared between threads.
+pub const MIN_SHARED_ROWS: usize = 2048;
 
 use crate::wire::{Progress, ShardPosition};
 use crate::{Error, Job, Shape, Table};

@@ -10,8 +10,9 @@ use super::kernel::{OptimizerKernel, UpdateCounts};
 use super::sparse::RowGradients;
 use super::sums::RowSums;
 use super::task::{LOOKUP_COST, SLICE_COST, SliceDone, TableChange, TableTask};
-use super::{DenseChunk, Initializer, Store, Workers};
+use super::{DenseChunk, Initializer, MIN_SHARED_ROWS, Store};
 use crate::wire::Progress;
+use crate::workers::Workers;
 use crate::{Content, Error, Hyperparameters, StepKind};
 
 /// At most this many tasks for each thread are worked on together, which keeps a slice short.
@@ -218,7 +219,7 @@ impl PendingStep {
             (next_table, rows) = (task.table + 1, rows + task.rows());
             jobs.push((task, &mut table.values, sums, Ok((0, false))));
         }
-        workers.run(rows, &mut jobs, |(task, values, sums, result)| {
+        workers.run(rows >= MIN_SHARED_ROWS, &mut jobs, |(task, values, sums, result)| {
             *result = task.work(values, sums, now, allocator);
         });
         jobs.into_iter().map(|(.., result)| result).collect()

@@ -4,6 +4,7 @@ mod cluster;
 mod column_maps;
 mod hyperparameters;
 mod interrupting;
+mod io_threads;
 mod joining;
 mod lookahead;
 mod reading;

@@ -25,7 +25,9 @@ pub(super) struct FreeLists {
 pub(super) struct BlockLease {
     /// `None` only while the lease is being dropped.
     block: Option<Block>,
-    pool: Weak<Mutex<FreeLists>>,
+    pub pool: Weak<Mutex<FreeLists>>,
+    /// Whether the block has never been handed out. It is then recycled after all others.
+    is_spare: bool,
 }
 
 impl FreeLists {
@@ -47,10 +49,18 @@ impl FreeLists {
         Some(block)
     }
 
-    fn put_back(&mut self, block: Block) {
+    /// Whether one more idle block of this capacity would keep the idle bytes within a quarter of
+    /// those in use.
+    #[cfg(feature = "rdma")]
+    pub fn wants_spare(&self, capacity: usize) -> bool {
+        self.idle_bytes + capacity <= self.used_bytes / 4
+    }
+
+    fn put_back(&mut self, block: Block, is_spare: bool) {
         self.used_bytes -= block.capacity();
         self.idle_bytes += block.capacity();
-        self.idle.entry(block.capacity()).or_default().push(block);
+        let list = self.idle.entry(block.capacity()).or_default();
+        list.insert(if is_spare { 0 } else { list.len() }, block);
     }
 
     /// Removes the idle blocks that exceed the allowance, largest first. The caller frees them
@@ -72,7 +82,12 @@ impl FreeLists {
 
 impl BlockLease {
     pub fn new(block: Block, pool: &Arc<Mutex<FreeLists>>) -> Self {
-        Self { block: Some(block), pool: Arc::downgrade(pool) }
+        Self { block: Some(block), pool: Arc::downgrade(pool), is_spare: false }
+    }
+
+    #[cfg(feature = "rdma")]
+    pub fn of_spare(block: Block, pool: &Arc<Mutex<FreeLists>>) -> Self {
+        Self { block: Some(block), pool: Arc::downgrade(pool), is_spare: true }
     }
 
     pub fn block(&self) -> &Block {
@@ -84,7 +99,7 @@ impl Drop for BlockLease {
     fn drop(&mut self) {
         let block = self.block.take().expect("taken only here");
         if let Some(pool) = self.pool.upgrade() {
-            lock(&pool).put_back(block);
+            lock(&pool).put_back(block, self.is_spare);
         }
     }
 }

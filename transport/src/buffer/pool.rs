@@ -25,7 +25,7 @@ use crate::sync::lock;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Default)]
-pub struct Pool(Arc<Mutex<FreeLists>>);
+pub struct Pool(pub(super) Arc<Mutex<FreeLists>>);
 
 impl Pool {
     /// An empty pool.
@@ -72,6 +72,24 @@ impl Pool {
     /// The bytes that the pool has allocated, in use or idle.
     pub fn allocated_bytes(&self) -> usize {
         lock(&self.0).allocated_bytes()
+    }
+}
+
+#[cfg(feature = "rdma")]
+impl Pool {
+    /// Whether the pool is large enough for a spare block of this capacity to be a small part of it.
+    pub(crate) fn wants_spare(&self, capacity: usize) -> bool {
+        lock(&self.0).wants_spare(capacity)
+    }
+
+    /// Adds an idle block that `prepare` has seen, if the pool still wants it and memory is there.
+    pub(crate) fn add_spare(&self, capacity: usize, prepare: impl FnOnce(&BufMut)) {
+        if self.wants_spare(capacity)
+            && let Ok(block) = Block::new(capacity)
+        {
+            lock(&self.0).count_new(&block);
+            prepare(&BufMut::new(BlockLease::of_spare(block, &self.0), capacity));
+        }
     }
 }
 

@@ -130,6 +130,12 @@ impl Buf {
         Some(&self.lease.as_ref()?.block().leak_flag)
     }
 
+    /// The pool that this buffer's block returns to, unless it has no block or the pool is gone.
+    #[cfg(feature = "rdma")]
+    pub(crate) fn pool(&self) -> Option<super::Pool> {
+        self.lease.as_ref()?.pool.upgrade().map(super::Pool)
+    }
+
     fn address_of(&self, index: usize) -> NonNull<u8> {
         assert!(index <= self.len);
         // SAFETY: the address lies in this view's block, or just past its end.
@@ -188,6 +194,12 @@ impl BufMut {
     #[cfg(feature = "rdma")]
     pub(crate) fn leak_flag(&self) -> Option<&LeakFlag> {
         self.0.leak_flag()
+    }
+
+    /// See [`Buf::pool`].
+    #[cfg(feature = "rdma")]
+    pub(crate) fn pool(&self) -> Option<super::Pool> {
+        self.0.pool()
     }
 
     /// See [`Buf::attachment`].

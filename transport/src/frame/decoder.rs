@@ -83,8 +83,8 @@ impl Decoder {
     }
 
     /// The buffers given to `land`, if their body never finished.
-    pub fn into_unfilled(self) -> Vec<BufMut> {
-        self.body.into_buffers()
+    pub fn take_unfilled(&mut self) -> Vec<BufMut> {
+        mem::take(&mut self.body).into_buffers()
     }
 
     /// The next head or body among the bytes read so far. Do not call it again after an error.

@@ -148,7 +148,7 @@ fn a_claim_of_the_largest_length_is_only_reported() {
     let mut decoder = Decoder::new();
     decoder.fill(|slices| header.encode().as_slice().read_vectored(slices)).unwrap();
     assert!(matches!(decoder.poll(), Ok(Some(Received::Head { body_len: u64::MAX, .. }))));
-    assert!(decoder.is_awaiting_buffers() && decoder.into_unfilled().is_empty());
+    assert!(decoder.is_awaiting_buffers() && decoder.take_unfilled().is_empty());
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
+use std::net::Ipv6Addr;
 
 use crate::{Damage, Disconnect, Error};
 
@@ -17,6 +18,9 @@ pub enum RdmaError {
     /// This host lacks something. The text says how to get it.
     #[error("{0}")]
     Unavailable(String),
+    /// The peer lacks something, so dialling it again would not help.
+    #[error("{0}")]
+    Refused(String),
     #[error(transparent)]
     Damaged(#[from] Damage),
     #[error("{0}")]
@@ -40,6 +44,18 @@ impl RdmaError {
         }
     }
 
+    /// Adds that the call failed for want of a way to the peer's `gid`, if that is likely.
+    pub fn unreachable(self, gid: Ipv6Addr) -> Self {
+        use ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        match self {
+            Self::Io(TimedOut | HostUnreachable | NetworkUnreachable, text) => Self::Io(
+                HostUnreachable,
+                format!("{text} (that port has no way to the peer's, {})", gid.to_canonical()),
+            ),
+            other => other,
+        }
+    }
+
     pub fn kind(&self) -> ErrorKind {
         if let Self::Io(kind, _) = self { *kind } else { ErrorKind::Other }
     }
@@ -51,8 +67,21 @@ impl From<RdmaError> for Disconnect {
             RdmaError::Closed => Self::Closed,
             RdmaError::Io(..) => Self::Io(failure.into()),
             RdmaError::Unavailable(text) => Self::Unavailable(text),
+            RdmaError::Refused(text) => Self::Refused(text),
             RdmaError::Damaged(damage) => Self::Damaged(damage),
             RdmaError::Protocol(text) => Self::Protocol(text.into()),
+        }
+    }
+}
+
+/// For the TCP connection over which a queue pair is set up.
+impl From<Disconnect> for RdmaError {
+    fn from(cause: Disconnect) -> Self {
+        match cause {
+            Disconnect::Closed => Self::Closed,
+            Disconnect::Damaged(damage) => Self::Damaged(damage),
+            Disconnect::Io(error) => Self::Io(error.kind(), error.to_string()),
+            other => Self::Io(ErrorKind::Other, other.to_string()),
         }
     }
 }

@@ -1,49 +1,65 @@
-//! The RDMA back end: reliable connections over InfiniBand, RoCE or iWARP.
+//! The RDMA back end: reliable connections over InfiniBand, RoCE or iWARP, set up over TCP.
 //!
 //! [`verbs`] owns the libraries' objects, [`protocol`] decides what to post without doing I/O, and
 //! [`channel`] joins the two. `docs/rdma.md` has the protocol and the limits.
 
 mod channel;
+mod endpoint;
 mod error;
-mod listener;
+mod host;
+mod iwarp;
+mod ports;
 mod protocol;
 mod retry_timer;
 #[cfg(test)]
 mod tests;
 mod verbs;
 
-use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::{fmt, io};
 
 use channel::RdmaChannel;
 use error::RdmaError;
-use listener::RdmaListener;
-use verbs::{CmId, Device, EventChannel};
+use host::Host;
+use verbs::Device;
 
-use crate::{Channel, Disconnect, Error, Listener, Transport};
+use crate::setting::{RDMA_ACK_TIMEOUT, RDMA_SERVICE_LEVEL};
+use crate::source::forward_source;
+use crate::tcp::{self, ListeningSocket};
+use crate::{Channel, Disconnect, Error, Listener, RdmaSettings, Transport, TransportSettings};
 
 /// The RDMA back end. Only `open` makes one, so having one proves that the libraries are loaded.
-#[derive(Debug)]
-pub(crate) struct Rdma(());
+pub(crate) struct Rdma(Arc<Host>);
+
+/// A TCP port whose connections move to RDMA.
+struct RdmaListener {
+    socket: ListeningSocket,
+    host: Arc<Host>,
+}
 
 impl Rdma {
-    pub fn open() -> Result<Self, Error> {
+    pub fn open(settings: &TransportSettings) -> Result<Self, Error> {
+        let RdmaSettings { service_level, ack_timeout, .. } = settings.rdma;
+        if service_level > RdmaSettings::MAX_SERVICE_LEVEL
+            || !RdmaSettings::ACK_TIMEOUTS.contains(&ack_timeout)
+        {
+            return Err(Error::Unavailable(format!(
+                "{RDMA_SERVICE_LEVEL} goes from 0 to 15, and {RDMA_ACK_TIMEOUT} from 1 to 31"
+            )));
+        }
         verbs::load()?;
         verbs::memlock::raise_limit();
-        Device::check_any()?;
-        Ok(Self(()))
+        Device::check(&settings.rdma.devices)?;
+        Ok(Self(Arc::new(Host::new(settings.rdma.clone(), settings.bit_flipper.clone()))))
     }
 
-    fn dial(&self, peer: SocketAddr) -> Result<RdmaChannel, RdmaError> {
-        // The connection manager takes these addresses to mean any device, and then fails
-        // obscurely.
-        if is_loopback(peer.ip()) || peer.ip().is_unspecified() {
-            let problem = no_device_has(peer.ip());
-            return Err(RdmaError::Unavailable(format!("{problem}; dial the address of one")));
-        }
-        let mut channel = RdmaChannel::new(CmId::new(EventChannel::new()?)?);
-        channel.dial(peer)?;
-        Ok(channel)
+    fn dial(&self, peer: SocketAddr) -> io::Result<RdmaChannel> {
+        RdmaChannel::new(tcp::dial(peer)?, true, self.0.clone())
+    }
+
+    fn bind(&self, address: SocketAddr) -> io::Result<RdmaListener> {
+        Ok(RdmaListener { socket: ListeningSocket::bind(address)?, host: self.0.clone() })
     }
 }
 
@@ -57,56 +73,46 @@ impl Transport for Rdma {
     }
 
     fn listen(&self, address: SocketAddr) -> io::Result<Box<dyn Listener>> {
-        if !address.ip().is_unspecified() && bind(address.ip())?.is_none() {
-            return Err(io::Error::new(ErrorKind::AddrNotAvailable, no_device_has(address.ip())));
-        }
-        Ok(Box::new(RdmaListener::bind(address)?))
+        Ok(Box::new(self.bind(address)?))
+    }
+
+    /// The setup is always encrypted, so that a relay cannot put its own queue pair in the peer's
+    /// place.
+    fn requires_encryption(&self, _: IpAddr) -> Option<bool> {
+        Some(true)
     }
 
     fn local_host(&self) -> Result<IpAddr, Error> {
-        let (_, address) = first_active_device()?.ok_or_else(|| {
-            Error::Unavailable(
-                "no active RDMA device has an IP address; see `rdma link`, bring the device's \
-                 interface up, and give it one"
-                    .into(),
-            )
-        })?;
-        Ok(address)
+        Ok(self
+            .0
+            .ports()?
+            .default_ip(&self.0.settings.devices)
+            .unwrap_or(Ipv4Addr::LOCALHOST.into()))
     }
 }
 
-fn is_loopback(address: IpAddr) -> bool {
-    address.to_canonical().is_loopback()
-}
-
-/// A connection identifier on the device that has this address, or `None` if no device has it.
-fn bind(address: IpAddr) -> Result<Option<CmId>, RdmaError> {
-    let mut id = CmId::new(EventChannel::new()?)?;
-    let is_bound = !is_loopback(address) && id.bind(SocketAddr::new(address, 0)).is_ok();
-    Ok(is_bound.then_some(id))
-}
-
-/// The first active device and its address. IPv4 addresses come first. Link-local IPv6 addresses
-/// are never chosen, since they need a scope.
-fn first_active_device() -> Result<Option<(&'static Device, IpAddr)>, RdmaError> {
-    let mut interfaces =
-        if_addrs::get_if_addrs().map_err(|cause| RdmaError::call("getifaddrs", &cause))?;
-    interfaces.retain(|interface| interface.ip().is_ipv4() || !interface.is_link_local());
-    interfaces.sort_by_key(|interface| interface.ip().is_ipv6());
-    for address in interfaces.iter().map(if_addrs::Interface::ip) {
-        if let Some(id) = bind(address)?
-            && let device = id.device()?
-            && device.is_active(id.port())
-        {
-            return Ok(Some((device, address)));
-        }
-    }
-    Ok(None)
-}
-
-fn no_device_has(address: IpAddr) -> String {
-    match first_active_device() {
-        Ok(Some((device, own))) => format!("no RDMA device has {address} ({device} has {own})"),
-        _ => format!("no RDMA device has {address}"),
+impl fmt::Debug for Rdma {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Rdma").field(&self.0.settings).finish()
     }
 }
+
+impl RdmaListener {
+    /// The next connection and its peer's address.
+    fn next(&mut self) -> io::Result<Option<(RdmaChannel, SocketAddr)>> {
+        let Some((socket, peer)) = self.socket.accept_socket()? else { return Ok(None) };
+        Ok(Some((RdmaChannel::new(socket, false, self.host.clone())?, peer)))
+    }
+}
+
+impl Listener for RdmaListener {
+    fn accept(&mut self) -> io::Result<Option<(Box<dyn Channel>, SocketAddr)>> {
+        Ok(self.next()?.map(|(channel, peer)| (Box::new(channel) as _, peer)))
+    }
+
+    fn address(&self) -> SocketAddr {
+        self.socket.address()
+    }
+}
+
+forward_source!(RdmaListener, |listener, interest| (listener.socket, interest));

@@ -29,6 +29,20 @@ impl TcpConnection {
     pub fn accepted(socket: TcpStream) -> Self {
         Self { socket, tls: None, awaits_first_byte: true }
     }
+
+    /// The error with which the connection has ended, unless the peer simply closed it.
+    #[cfg(feature = "rdma")]
+    pub fn take_error(&self) -> Option<io::Error> {
+        self.socket.take_error().ok().flatten()
+    }
+
+    /// Whether the connection has ended, with nothing left to read.
+    #[cfg(feature = "rdma")]
+    pub fn has_ended(&self) -> bool {
+        self.socket
+            .peek(&mut [0])
+            .map_or_else(|error| error.kind() != ErrorKind::WouldBlock, |len| len == 0)
+    }
 }
 
 impl Stream for TcpConnection {

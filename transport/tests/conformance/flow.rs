@@ -142,7 +142,7 @@ pub fn what_arrives_before_a_flush_still_raises_an_event(case: &Case) {
 
 /// A blocking caller leaves when `flush` gives true, or when it has a body.
 pub fn neither_side_is_needed_once_it_has_done_its_part(case: &Case) {
-    for len in [100, 20 * KIB, 2 * MIB] {
+    for len in [100, 20 * KIB, 80 * KIB, 2 * MIB] {
         let mut net = Net::pair(case);
         net.sides[0].send_pattern(1, &[len]);
         net.run_until(|sides| sides[0].flushed);

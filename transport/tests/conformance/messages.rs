@@ -26,9 +26,9 @@ pub fn empty_one_byte_and_many_frame_messages_arrive_in_order(case: &Case) {
 
 pub fn heads_and_bodies_of_every_size_near_a_limit_arrive(case: &Case) {
     let around = |limit: usize| limit - 1..=limit + 1;
-    let heads = (8080..8120).chain([Message::MAX_HEAD]).map(|len| (len, 3));
-    let limits = [512, 16 * KIB, 32 * KIB, 64 * KIB, 256 * KIB, 272 * KIB, MIB];
-    let bodies = (8050..8120).chain(limits.into_iter().flat_map(around)).map(|len| (3, len));
+    let heads = (1970..2012).chain([Message::MAX_HEAD]).map(|len| (len, 3));
+    let limits = [512, 16 * KIB, 32 * KIB, 64 * KIB, 256 * KIB, 320 * KIB, MIB];
+    let bodies = (1970..1990).chain(limits.into_iter().flat_map(around)).map(|len| (3, len));
     let mut net = Net::pair(case);
     for (head_len, body_len) in heads.chain(bodies) {
         let (head, body) = (pattern(1, head_len), pattern(2, body_len));

@@ -59,9 +59,13 @@ pub fn nothing_leaks_in_200_reconnections(case: &Case) {
             if round == 0 {
                 after_the_first = count_resources();
             }
-            // The counts must rise while a connection is open, or they prove nothing.
+            // The counts must rise while a connection is open, or they prove nothing. The domain is
+            // shared, and only iWARP has identifiers.
             for ((kind, open), (_, closed)) in while_open.iter().flatten().zip(&after_the_first) {
-                assert!(open > closed || *kind == "pd", "{kind}: {open} open, {closed} closed");
+                assert!(
+                    open > closed || ["pd", "cm_id"].contains(kind),
+                    "{kind}: {open} open, {closed} closed"
+                );
             }
         }
         assert_eq!(count_resources(), after_the_first);
@@ -76,7 +80,8 @@ pub fn a_hundred_connections_fit_in_1024_files(case: &Case) {
         let mut listener = net.listen(case);
         let before = descriptors();
         (0..100).for_each(|_| net.join(case, &mut *listener));
-        assert!(descriptors() - before <= 2 * 200, "{} descriptors", descriptors() - before);
+        // Two for each channel, and a few that they share.
+        assert!(descriptors() - before <= 2 * 200 + 16, "{} descriptors", descriptors() - before);
 
         let shared: Message = message(&Pool::new(), 1, &[20 * KIB]);
         net.sides.iter_mut().for_each(|side| side.send(shared.clone()));

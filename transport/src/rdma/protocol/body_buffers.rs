@@ -6,7 +6,7 @@ use std::mem;
 use super::MIN_REGISTERED_LEN;
 use crate::BufMut;
 
-/// The buffers that the receiver gave for one body, from which pieces are lent to READs in order.
+/// The buffers that the receiver gave for one body, from which pieces are lent in order.
 #[derive(Default)]
 pub struct BodyBuffers {
     /// The buffers before `next` hold only the pieces that have come back.
@@ -48,17 +48,6 @@ impl BodyBuffers {
     /// Takes pieces back in the order in which they were lent.
     pub fn restore(&mut self, index: BufferIndex, piece: BufMut) {
         self.buffers[index.0].join(piece).expect("pieces come back in order");
-    }
-
-    /// Fills the next bytes. Every lent piece must have come back.
-    pub fn copy_in(&mut self, mut bytes: &[u8]) {
-        while !bytes.is_empty() {
-            let (index, mut piece) = self.lend(bytes.len());
-            let (front, rest) = bytes.split_at(piece.len());
-            piece.copy_from_slice(front);
-            self.restore(index, piece);
-            bytes = rest;
-        }
     }
 
     /// The buffers as they were given. Every lent piece must have come back.

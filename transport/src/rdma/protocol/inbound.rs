@@ -1,6 +1,8 @@
 //! Turns packets into heads and bodies, and reads offered frames into their destination.
 //!
-//! A packet is consumed, and its credit owed, once all that it holds or offers has been checked.
+//! All of a message's frames are taken as they come, while the READs for earlier ones are still on
+//! their way. A packet is consumed, and its credit owed, once all that it holds or offers, and all
+//! before it, has been checked.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -8,7 +10,7 @@ use std::mem;
 use crc32fast::Hasher;
 
 use super::body_buffers::{BodyBuffers, BufferIndex};
-use super::packet::Packet;
+use super::packet::{OFFER_LEN, OFFER_MAGIC, Offer, Packet};
 use super::{MAX_READS, RemoteAddress, WINDOW, Wire};
 use crate::frame::{FrameKind, HEADER_LEN, Header};
 use crate::rdma::RdmaError;
@@ -30,31 +32,35 @@ pub struct Inbound {
     body: BodyBuffers,
     /// The part of an offered frame that no READ has asked for yet.
     unread: Option<UnreadOffer>,
-    /// The READs that have been posted and not yet checked, oldest first.
-    reads: VecDeque<PostedRead>,
-    /// The targets of the first `reads`, filled but not yet checked.
+    /// The unchecked READs, and what has to wait for them, oldest first.
+    pending: VecDeque<Pending>,
+    /// How many of `pending` are READs.
+    reads: usize,
+    /// The targets of the first READs in `pending`, filled but not yet checked.
     completed_reads: VecDeque<BufMut>,
     /// The running checksum of the offered frame that is being checked.
     crc: Hasher,
     /// Counts consumed packets, and wraps.
     pub consumed: u32,
-    /// Whether a packet with offers was consumed since the last packet was sent. The peer is
-    /// waiting to hear of that, to release its buffers.
-    pub peer_awaits_receipt: bool,
-    /// Whether the peer has passed the handshake, so that its offers may be read.
-    pub may_read: bool,
+    /// What has been consumed since the peer was last told the count.
+    pub unreported: Unreported,
+}
+
+/// The consumed packets of which the peer does not know yet.
+#[derive(Default)]
+pub struct Unreported {
+    pub packets: usize,
+    /// The length of their contents.
+    pub bytes: usize,
+    /// Whether any had offers. The peer then waits to release its buffers.
+    pub has_offers: bool,
 }
 
 /// Where [`Inbound`] is within the current message.
-#[derive(Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum InboundState {
     #[default]
     BetweenMessages,
-    /// A head is arriving. Only a head frame's payload may continue in the next packets.
-    Head {
-        header: Header,
-        head: Vec<u8>,
-    },
     AwaitingBuffers,
     Body,
 }
@@ -66,13 +72,17 @@ struct UnreadOffer {
     frame_crc: u32,
 }
 
-/// What to do when a posted READ completes.
-struct PostedRead {
-    target: ReadTarget,
-    /// The checksum that the frame must have, if this is the frame's last READ.
-    frame_crc: Option<u32>,
-    /// The packet to consume, if this is the packet's last READ.
-    packet: Option<Packet>,
+/// A step that is finished only after all steps before it, since a body's pieces are joined in
+/// order, and packets are counted in order.
+enum Pending {
+    Read {
+        target: ReadTarget,
+        /// The checksum that the frame must have, if this is the frame's last READ.
+        frame_crc: Option<u32>,
+    },
+    /// A piece of the body that has been filled from a packet.
+    Copied(BufferIndex, BufMut),
+    UsedPacket(Packet),
 }
 
 /// Where the bytes of a READ go.
@@ -85,7 +95,7 @@ enum ReadTarget {
 
 impl Inbound {
     pub fn is_awaiting_buffers(&self) -> bool {
-        matches!(self.state, InboundState::AwaitingBuffers)
+        self.state == InboundState::AwaitingBuffers
     }
 
     pub fn push_packet(&mut self, packet: Packet) -> Result<(), RdmaError> {
@@ -110,11 +120,17 @@ impl Inbound {
 
     /// The buffers given to `land`, once the wire has given up the targets of unfinished READs.
     pub fn into_unfilled(mut self, unfinished: impl IntoIterator<Item = BufMut>) -> Vec<BufMut> {
-        let targets = self.completed_reads.into_iter().chain(unfinished);
-        for (read, target) in self.reads.into_iter().zip(targets) {
-            let pieces = match read.target {
-                ReadTarget::Direct(index) => vec![(index, target)],
-                ReadTarget::Bounced(pieces) => pieces,
+        let mut targets = self.completed_reads.into_iter().chain(unfinished);
+        for step in self.pending {
+            let pieces = match step {
+                Pending::Read { target, .. } => match (target, targets.next()) {
+                    (ReadTarget::Direct(index), piece) => {
+                        vec![(index, piece.expect("it was posted"))]
+                    }
+                    (ReadTarget::Bounced(pieces), _) => pieces,
+                },
+                Pending::Copied(index, piece) => vec![(index, piece)],
+                Pending::UsedPacket(_) => continue,
             };
             for (index, piece) in pieces {
                 self.body.restore(index, piece);
@@ -127,29 +143,20 @@ impl Inbound {
     pub fn poll(&mut self, wire: &mut impl Wire) -> Result<Option<Received>, RdmaError> {
         let mut progress = None;
         while !self.is_awaiting_buffers() {
-            let is_reading = self.unread.is_some() || !self.reads.is_empty();
-            if matches!(self.state, InboundState::Body) && self.remaining == 0 && !is_reading {
-                self.state = InboundState::BetweenMessages;
-                return Ok(Some(Received::Body(mem::take(&mut self.body).into_buffers())));
-            }
-            let next_is_frame = self.packets.front().is_some_and(Packet::has_frames);
-            let next_is_offer = !self.packets.is_empty() && !next_is_frame;
-            if self.unread.is_some() && self.reads.len() < MAX_READS {
+            let has_all_frames = self.state == InboundState::Body && self.remaining == 0;
+            if self.unread.is_some() && self.reads < MAX_READS {
                 self.post_read(wire)?;
-            } else if self.unread.is_none() && next_is_offer && (self.remaining > 0 || !is_reading)
-            {
-                self.open_offer()?;
-            } else if let Some(target) = self.completed_reads.pop_front() {
-                self.check_read(target, wire)?;
-            } else if next_is_frame && !is_reading {
-                let head = self.take_frame()?;
-                if let Some(packet) = self.packets.pop_front_if(|packet| packet.is_empty()) {
-                    self.consume(packet, wire);
-                }
+                self.put_used_packet_aside(wire);
+            } else if self.unread.is_none() && !has_all_frames && !self.packets.is_empty() {
+                let head = self.take_frame(wire.ring())?;
+                self.put_used_packet_aside(wire);
                 if head.is_some() {
                     return Ok(head);
                 }
-            } else {
+            } else if has_all_frames && self.pending.is_empty() {
+                self.state = InboundState::BetweenMessages;
+                return Ok(Some(Received::Body(mem::take(&mut self.body).into_buffers())));
+            } else if !self.finish_pending_step(wire)? {
                 break;
             }
             progress = Some(Received::Activity);
@@ -157,85 +164,82 @@ impl Inbound {
         Ok(progress)
     }
 
-    /// Posts the packet's slot as a receive again, which earns the peer a credit.
-    fn consume(&mut self, packet: Packet, wire: &mut impl Wire) {
-        wire.receive(packet.into_slot());
-        self.consumed = self.consumed.wrapping_add(1);
-    }
-
-    /// Takes a frame, or part of a head, off the first packet. Returns the head if that completes
-    /// it.
-    fn take_frame(&mut self) -> Result<Option<Received>, Damage> {
-        if !matches!(self.state, InboundState::Head { .. }) {
-            let bytes = self.packets[0].take_up_to(HEADER_LEN).try_into();
-            let header = self.check_header(&bytes.map_err(|_| Damage::Misfit)?)?;
-            match (header.kind, &self.state) {
-                (FrameKind::Heartbeat, _) => {}
-                (FrameKind::Head, InboundState::BetweenMessages) => {
-                    self.state = InboundState::Head { header, head: vec![] }
-                }
-                _ => self.copy_body_frame(&header)?,
+    /// Consumes the first packet if nothing is left in it, or queues it behind the READs.
+    fn put_used_packet_aside(&mut self, wire: &mut impl Wire) {
+        if self.unread.is_none()
+            && let Some(packet) = self.packets.pop_front_if(|packet| packet.is_empty())
+        {
+            if self.pending.is_empty() {
+                self.consume(packet, wire);
+            } else {
+                self.pending.push_back(Pending::UsedPacket(packet));
             }
         }
-        let InboundState::Head { header, head } = &mut self.state else { return Ok(None) };
-        head.extend(self.packets[0].take_up_to(header.payload_len - head.len()));
-        if head.len() < header.payload_len {
-            return Ok(None);
-        }
-        if crc32fast::hash(head) != header.payload_crc {
-            return Err(Damage::PayloadCrc);
-        }
-        self.remaining = header.remaining;
-        let head = mem::take(head);
-        self.state = InboundState::AwaitingBuffers;
-        Ok(Some(Received::Head { head, body_len: self.remaining }))
     }
 
-    /// Decodes a frame's header, and checks its sequence number.
-    fn check_header(&mut self, bytes: &[u8; HEADER_LEN]) -> Result<Header, Damage> {
-        let header = Header::decode(bytes)?;
+    /// Posts the packet's slot as a receive again, which earns the peer a credit.
+    fn consume(&mut self, packet: Packet, wire: &mut impl Wire) {
+        self.consumed = self.consumed.wrapping_add(1);
+        self.unreported.packets += 1;
+        self.unreported.bytes += packet.len;
+        self.unreported.has_offers |= packet.has_offers;
+        wire.receive(packet.into_slot());
+    }
+
+    /// Takes a frame or an offer off the first packet. Returns the frame if it is a head.
+    fn take_frame(&mut self, ring: &[u8]) -> Result<Option<Received>, Damage> {
+        let packet = &mut self.packets[0];
+        let mut offered_from = None;
+        if packet.rest(ring).starts_with(&OFFER_MAGIC) {
+            let offer: Offer = bytemuck::pod_read_unaligned(packet.take(OFFER_LEN, ring)?);
+            offered_from = Some(offer.check()?);
+            packet.has_offers = true;
+        }
+        let header = Header::decode(&bytemuck::pod_read_unaligned(packet.take(HEADER_LEN, ring)?))?;
         if header.sequence != self.sequence {
             return Err(Damage::Sequence);
         }
         self.sequence = self.sequence.wrapping_add(1);
-        Ok(header)
-    }
-
-    fn start_body_frame(&mut self, header: &Header) -> Result<(), Damage> {
-        let fits = self.remaining.checked_sub(header.payload_len as u64) == Some(header.remaining);
-        if !matches!((header.kind, &self.state), (FrameKind::Body, InboundState::Body)) || !fits {
-            return Err(Damage::Misfit);
+        let (len, frame_crc) = (header.payload_len, header.payload_crc);
+        let fits_body = self.remaining.checked_sub(len as u64) == Some(header.remaining);
+        match (header.kind, self.state, offered_from) {
+            (FrameKind::Heartbeat, _, None) => return Ok(None),
+            (FrameKind::Head, InboundState::BetweenMessages, None) => {
+                let head = packet.take(len, ring)?.to_vec();
+                if crc32fast::hash(&head) != frame_crc {
+                    return Err(Damage::PayloadCrc);
+                }
+                self.remaining = header.remaining;
+                self.state = InboundState::AwaitingBuffers;
+                return Ok(Some(Received::Head { head, body_len: self.remaining }));
+            }
+            (FrameKind::Body, InboundState::Body, Some(from)) if fits_body => {
+                self.unread = Some(UnreadOffer { from, len, frame_crc });
+            }
+            (FrameKind::Body, InboundState::Body, None) if fits_body => {
+                self.copy_payload(&header, ring)?;
+            }
+            _ => return Err(Damage::Misfit),
         }
         self.remaining = header.remaining;
-        Ok(())
+        Ok(None)
     }
 
-    /// Checks a body frame whose payload is in the first packet, and copies the payload into the
-    /// body.
-    fn copy_body_frame(&mut self, header: &Header) -> Result<(), Damage> {
-        self.start_body_frame(header)?;
-        let payload = self.packets[0].take_up_to(header.payload_len);
-        if payload.len() < header.payload_len {
-            return Err(Damage::Misfit);
+    /// Copies a body frame's payload from the first packet into the body, and checks the copy.
+    fn copy_payload(&mut self, header: &Header, ring: &[u8]) -> Result<(), Damage> {
+        let (mut payload, mut crc) =
+            (self.packets[0].take(header.payload_len, ring)?, Hasher::new());
+        while !payload.is_empty() {
+            let (index, mut piece) = self.body.lend(payload.len());
+            fill(&mut piece, &mut payload);
+            crc.update(&piece);
+            if self.pending.is_empty() {
+                self.body.restore(index, piece);
+            } else {
+                self.pending.push_back(Pending::Copied(index, piece));
+            }
         }
-        if crc32fast::hash(payload) != header.payload_crc {
-            return Err(Damage::PayloadCrc);
-        }
-        self.body.copy_in(payload);
-        Ok(())
-    }
-
-    /// Takes the next offer off the first packet, and checks its header.
-    fn open_offer(&mut self) -> Result<(), RdmaError> {
-        if !self.may_read {
-            return Err(RdmaError::Protocol("an offer before the handshake"));
-        }
-        let offer = self.packets[0].take_offer().ok_or(Damage::Misfit)?;
-        let header = self.check_header(&offer.header)?;
-        self.start_body_frame(&header)?;
-        let (len, frame_crc) = (header.payload_len, header.payload_crc);
-        self.unread = Some(UnreadOffer { from: offer.payload, len, frame_crc });
-        Ok(())
+        if crc.finalize() == header.payload_crc { Ok(()) } else { Err(Damage::PayloadCrc) }
     }
 
     /// Posts one READ for as much of the open offer as one destination takes.
@@ -256,47 +260,58 @@ impl Inbound {
             }
             (ReadTarget::Bounced(pieces), bounce.split_to(gathered))
         };
-        let read = if buffer.len() < len {
-            let from =
-                RemoteAddress { address: from.address.wrapping_add(buffer.len() as u64), ..from };
+        let is_last = buffer.len() == len;
+        if !is_last {
+            let address = from.address.wrapping_add(buffer.len() as u64);
+            let from = RemoteAddress { address, ..from };
             self.unread = Some(UnreadOffer { from, len: len - buffer.len(), frame_crc });
-            PostedRead { target, frame_crc: None, packet: None }
-        } else {
-            let packet = self.packets.pop_front_if(|packet| packet.is_empty());
-            PostedRead { target, frame_crc: Some(frame_crc), packet }
-        };
-        self.reads.push_back(read);
+        }
+        self.pending.push_back(Pending::Read { target, frame_crc: is_last.then_some(frame_crc) });
+        self.reads += 1;
         wire.read(buffer, from);
         Ok(())
     }
 
+    /// Finishes the oldest pending step, and returns whether it could.
+    fn finish_pending_step(&mut self, wire: &mut impl Wire) -> Result<bool, Damage> {
+        let has_read = !self.completed_reads.is_empty();
+        match self.pending.pop_front_if(|step| has_read || !matches!(step, Pending::Read { .. })) {
+            Some(Pending::Read { target, frame_crc }) => self.check_read(target, frame_crc)?,
+            Some(Pending::Copied(index, piece)) => self.body.restore(index, piece),
+            Some(Pending::UsedPacket(packet)) => self.consume(packet, wire),
+            None => return Ok(false),
+        }
+        Ok(true)
+    }
+
     /// Puts the bytes of the oldest READ in their place, and checks the frame if it is now
     /// complete.
-    fn check_read(&mut self, fetched: BufMut, wire: &mut impl Wire) -> Result<(), Damage> {
-        let read = self.reads.pop_front().expect("only posted READs complete");
+    fn check_read(&mut self, target: ReadTarget, frame_crc: Option<u32>) -> Result<(), Damage> {
+        let fetched = self.completed_reads.pop_front().expect("the READ has completed");
+        self.reads -= 1;
         self.crc.update(&fetched);
-        match read.target {
+        match target {
             ReadTarget::Direct(index) => self.body.restore(index, fetched),
             ReadTarget::Bounced(pieces) => {
                 let mut bytes = &fetched[..];
                 for (index, mut piece) in pieces {
-                    let (front, rest) = bytes.split_at(piece.len());
-                    piece.copy_from_slice(front);
+                    fill(&mut piece, &mut bytes);
                     self.body.restore(index, piece);
-                    bytes = rest;
                 }
             }
         }
-        if let Some(expected) = read.frame_crc {
-            let crc = mem::take(&mut self.crc).finalize();
-            if crc != expected {
-                return Err(Damage::PayloadCrc);
+        match frame_crc {
+            Some(expected) if mem::take(&mut self.crc).finalize() != expected => {
+                Err(Damage::PayloadCrc)
             }
+            _ => Ok(()),
         }
-        if let Some(packet) = read.packet {
-            self.consume(packet, wire);
-            self.peer_awaits_receipt = true;
-        }
-        Ok(())
     }
+}
+
+/// Fills `piece` from the front of `bytes`, and moves `bytes` past that part.
+fn fill(piece: &mut [u8], bytes: &mut &[u8]) {
+    piece.copy_from_slice(
+        bytes.split_off(..piece.len()).expect("a piece is no longer than its bytes"),
+    );
 }

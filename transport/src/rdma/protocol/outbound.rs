@@ -1,9 +1,11 @@
-//! Cuts a queue of messages into packets, and keeps offered buffers until the peer has read them.
+//! Cuts a queue of messages into packets, and keeps their bytes and their offered buffers until the
+//! peer has consumed them.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
-use super::packet::PacketBuilder;
-use super::{MIN_REGISTERED_LEN, Wire};
+use super::packet::{LEAD_LEN, OFFER_LEN, Offer};
+use super::{MIN_OFFERED_LEN, RING_LEN, Wire};
 use crate::frame::{FrameKind, HEADER_LEN, Header};
 use crate::rdma::RdmaError;
 use crate::{Buf, Full, Message, QUEUE_BYTES};
@@ -14,6 +16,12 @@ const OFFERED_FRAME_LEN: usize = 256 << 10;
 /// A packet is sent once it offers this many bytes, so that the peer reads while this side computes
 /// the next checksums.
 const OFFERED_PER_PACKET: usize = 1 << 20;
+/// A packet is begun only where this much of the ring is free, so that any head fits it.
+const MIN_PACKET_ROOM: usize = LEAD_LEN + HEADER_LEN + Message::MAX_HEAD;
+/// The most of the ring that one packet takes. The longest buffer that is copied fits one packet,
+/// with a short head.
+const MAX_PACKET_ROOM: usize = MIN_OFFERED_LEN + (1 << 10);
+const CACHE_LINE: usize = 64;
 /// How many entries an idle queue may keep allocated.
 const IDLE_ENTRIES: usize = 64;
 
@@ -23,25 +31,25 @@ pub struct Outbound {
     queue: VecDeque<Message>,
     /// The sum of the footprints of the messages in `queue`.
     queued_bytes: u64,
-    /// The current message's head.
-    head: Vec<u8>,
-    /// How many bytes of `head` are in packets already.
-    head_sent: usize,
     /// The part of the current message's body that is in no packet yet, without empty buffers.
     body: VecDeque<Buf>,
     /// The length of `body` in bytes.
     body_remaining: u64,
-    /// For each data packet that the peer has not consumed yet, oldest first, the buffers that it
-    /// offered.
-    unconsumed: VecDeque<Vec<Buf>>,
-    /// The total length of the buffers in `unconsumed`.
+    /// The data packets that the peer has not consumed yet, oldest first.
+    unconsumed: VecDeque<SentPacket>,
+    /// The total length of the buffers that `unconsumed` offers.
     offered_bytes: u64,
     /// The last count of consumed packets that the peer reported.
     consumed: u32,
     /// The sequence number of the next frame.
     sequence: u16,
-    /// Whether the peer has passed the handshake. Until then, large buffers are copied too.
-    pub may_offer: bool,
+}
+
+/// What a data packet holds on to until the peer has consumed it.
+struct SentPacket {
+    /// Its bytes in the staging area. The same range of the peer's ring is reserved for it.
+    place: Range<usize>,
+    offered: Vec<Buf>,
 }
 
 impl Outbound {
@@ -50,15 +58,11 @@ impl Outbound {
     }
 
     pub fn has_frames(&self) -> bool {
-        self.head_sent < self.head.len() || self.body_remaining > 0 || !self.queue.is_empty()
+        self.body_remaining > 0 || !self.queue.is_empty()
     }
 
     pub fn is_empty(&self) -> bool {
         !self.has_frames() && self.offered_bytes == 0
-    }
-
-    pub fn unconsumed_packets(&self) -> usize {
-        self.unconsumed.len()
     }
 
     pub fn push(&mut self, message: Message) -> Result<(), Full> {
@@ -70,117 +74,122 @@ impl Outbound {
         Ok(())
     }
 
-    /// Takes the peer's count of consumed packets, and lets go of what they offered.
+    /// Takes the peer's count of consumed packets, and lets go of what they held.
     pub fn acknowledge(&mut self, consumed: u32) -> Result<(), RdmaError> {
         let newly_consumed = consumed.wrapping_sub(self.consumed) as usize;
         if newly_consumed > self.unconsumed.len() {
             return Err(RdmaError::Protocol("a receipt for packets that were never sent"));
         }
         self.consumed = consumed;
-        for buffer in self.unconsumed.drain(..newly_consumed).flatten() {
+        for buffer in self.unconsumed.drain(..newly_consumed).flat_map(|packet| packet.offered) {
             self.offered_bytes -= buffer.len() as u64;
         }
         Ok(())
     }
 
-    /// Fills a packet with a heartbeat.
-    pub fn encode_heartbeat(&mut self, builder: &mut PacketBuilder) {
-        let header = self.header(FrameKind::Heartbeat, &[]);
-        builder.extend(HEADER_LEN).copy_from_slice(&header.encode());
-        self.unconsumed.push_back(Vec::new());
+    /// The part of the staging area that the next packet may take. `None` if the ring is full, or
+    /// if `window` packets are waiting for the peer.
+    pub fn packet_room(&self, window: usize) -> Option<Range<usize>> {
+        let free = match (self.unconsumed.front(), self.unconsumed.back()) {
+            _ if self.unconsumed.len() >= window => return None,
+            (Some(oldest), Some(newest)) => {
+                let (used_from, used_to) = (oldest.place.start, newest.place.end);
+                if used_to <= used_from {
+                    used_to..used_from
+                } else if RING_LEN - used_to >= MIN_PACKET_ROOM {
+                    used_to..RING_LEN
+                } else {
+                    0..used_from
+                }
+            }
+            _ => 0..RING_LEN,
+        };
+        let end = free.end.min(free.start + MAX_PACKET_ROOM);
+        (free.len() >= MIN_PACKET_ROOM).then_some(free.start..end)
     }
 
-    /// Fills a packet with as many frames as fit.
+    /// Builds a packet with a heartbeat in `room`, and returns the range of its contents.
+    pub fn encode_heartbeat(&mut self, room: Range<usize>, wire: &mut impl Wire) -> Range<usize> {
+        let header = self.header(FrameKind::Heartbeat, &[]);
+        let end = append(&header, room.start + LEAD_LEN, wire);
+        self.finish_packet(room.start..end, Vec::new())
+    }
+
+    /// Builds a packet with as many frames as fit `room`, and returns the range of its contents.
     pub fn encode_frames(
         &mut self,
-        builder: &mut PacketBuilder,
+        room: Range<usize>,
         wire: &mut impl Wire,
-    ) -> Result<(), RdmaError> {
+    ) -> Result<Range<usize>, RdmaError> {
         let (mut offered, offered_before) = (Vec::new(), self.offered_bytes);
-        loop {
-            let frame_bytes_left = builder.frame_room();
-            if self.head_sent < self.head.len() && frame_bytes_left > 0 {
-                let part = &self.head
-                    [self.head_sent..self.head.len().min(self.head_sent + frame_bytes_left)];
-                builder.extend(part.len()).copy_from_slice(part);
-                self.head_sent += part.len();
-            } else if self.body.front().is_some_and(|buffer| self.is_offered(buffer)) {
-                let in_this_packet = (self.offered_bytes - offered_before) as usize;
-                if !builder.has_offer_room() || in_this_packet >= OFFERED_PER_PACKET {
-                    break;
-                }
-                offered.push(self.offer_body_frame(builder, wire)?);
-            } else if frame_bytes_left <= HEADER_LEN {
-                break;
+        let mut end = room.start + LEAD_LEN;
+        while room.end - end >= OFFER_LEN + HEADER_LEN
+            && ((self.offered_bytes - offered_before) as usize) < OFFERED_PER_PACKET
+        {
+            let payload_room = room.end - end - HEADER_LEN;
+            end = if self.body.front().is_some_and(is_offered) {
+                let offer = Offer::new(wire.expose(&self.body[0])?);
+                let payload = self.take_offered_payload();
+                let header = self.header(FrameKind::Body, &payload);
+                offered.push(payload);
+                append(&header, append(bytemuck::bytes_of(&offer), end, wire), wire)
             } else if self.body_remaining > 0 {
-                self.copy_body_frame(builder);
-            } else if let Some(message) = self.queue.pop_front() {
-                self.start_message(message, builder);
+                self.copy_body_frame(end, payload_room, wire)
+            // A packet with offers ends with its message. Otherwise the offered buffers would be
+            // held until the peer is ready for the next message too.
+            } else if offered.is_empty()
+                && let Some(message) =
+                    self.queue.pop_front_if(|next| next.head().len() <= payload_room)
+            {
+                self.start_message(message, end, wire)
             } else {
                 break;
-            }
+            };
         }
-        self.unconsumed.push_back(offered);
         if !self.has_frames() {
             self.queue.shrink_to(IDLE_ENTRIES);
             self.body.shrink_to(IDLE_ENTRIES);
         }
-        Ok(())
+        Ok(self.finish_packet(room.start..end, offered))
     }
 
-    /// Whether the peer will READ this buffer, so that it is not copied into packets.
-    fn is_offered(&self, buffer: &Buf) -> bool {
-        self.may_offer && buffer.len() >= MIN_REGISTERED_LEN
+    /// Reserves the bytes `used` until the peer has consumed them, and returns the contents' range.
+    fn finish_packet(&mut self, used: Range<usize>, offered: Vec<Buf>) -> Range<usize> {
+        let place = used.start..used.end.next_multiple_of(CACHE_LINE);
+        self.unconsumed.push_back(SentPacket { place, offered });
+        used.start + LEAD_LEN..used.end
     }
 
-    fn start_message(&mut self, message: Message, builder: &mut PacketBuilder) {
+    /// Puts a message's head frame at `start`, and returns where the frame ends.
+    fn start_message(&mut self, message: Message, start: usize, wire: &mut impl Wire) -> usize {
         self.queued_bytes -= message.footprint();
         self.body_remaining = message.body_len();
         let (head, mut body) = message.into_parts();
         body.retain(|buffer| !buffer.is_empty());
-        let header = self.header(FrameKind::Head, &head);
-        builder.extend(HEADER_LEN).copy_from_slice(&header.encode());
-        self.head = head;
-        self.head_sent = 0;
         self.body = body.into();
+        let header = self.header(FrameKind::Head, &head);
+        append(&head, append(&header, start, wire), wire)
     }
 
-    /// Copies the body's next bytes into one frame, up to the packet's end or the next offered
-    /// buffer.
-    fn copy_body_frame(&mut self, builder: &mut PacketBuilder) {
-        let frame_bytes_left = builder.frame_room() - HEADER_LEN;
-        let mut len = 0;
-        for buffer in self.body.iter().take_while(|buffer| !self.is_offered(buffer)) {
-            len = frame_bytes_left.min(len + buffer.len());
-            if len == frame_bytes_left {
-                break;
-            }
+    /// Puts a frame at `start` with the body's next bytes, up to `max_len` or to the next offered
+    /// buffer. Returns where the frame ends.
+    fn copy_body_frame(&mut self, start: usize, max_len: usize, wire: &mut impl Wire) -> usize {
+        let mut payload = start + HEADER_LEN..start + HEADER_LEN;
+        while payload.len() < max_len && self.body.front().is_some_and(|next| !is_offered(next)) {
+            payload.end = append(&self.take_body(max_len - payload.len()), payload.end, wire);
         }
-        let (header, payload) = builder.extend(HEADER_LEN + len).split_at_mut(HEADER_LEN);
-        let mut copied = 0;
-        while copied < len {
-            let part = self.take_body(len - copied);
-            payload[copied..][..part.len()].copy_from_slice(&part);
-            copied += part.len();
-        }
-        header.copy_from_slice(&self.header(FrameKind::Body, payload).encode());
+        let header = self.header(FrameKind::Body, &wire.staging()[payload.clone()]);
+        append(&header, start, wire);
+        payload.end
     }
 
-    /// Offers the next frame of the body's first buffer. Returns the payload, which must be kept
-    /// until the peer has read it.
-    fn offer_body_frame(
-        &mut self,
-        builder: &mut PacketBuilder,
-        wire: &mut impl Wire,
-    ) -> Result<Buf, RdmaError> {
-        let buffer = &self.body[0];
-        let remote = wire.expose(buffer)?;
+    /// Takes the payload of the next offered frame off the body's first buffer.
+    fn take_offered_payload(&mut self) -> Buf {
         // A short tail goes with the last frame. Alone, it would be copied.
-        let is_last = buffer.len() < OFFERED_FRAME_LEN + MIN_REGISTERED_LEN;
+        let is_last = self.body[0].len() < OFFERED_FRAME_LEN + MIN_OFFERED_LEN;
         let payload = self.take_body(if is_last { usize::MAX } else { OFFERED_FRAME_LEN });
-        builder.offer(&self.header(FrameKind::Body, &payload), remote);
         self.offered_bytes += payload.len() as u64;
-        Ok(payload)
+        payload
     }
 
     /// Takes at most `limit` bytes off the body's first buffer.
@@ -195,10 +204,21 @@ impl Outbound {
     }
 
     /// The header of the next frame. Each call uses up a sequence number.
-    fn header(&mut self, kind: FrameKind, payload: &[u8]) -> Header {
+    fn header(&mut self, kind: FrameKind, payload: &[u8]) -> [u8; HEADER_LEN] {
         let (sequence, remaining) = (self.sequence, self.body_remaining);
         self.sequence = sequence.wrapping_add(1);
         let payload_crc = crc32fast::hash(payload);
-        Header { kind, sequence, payload_len: payload.len(), remaining, payload_crc }
+        Header { kind, sequence, payload_len: payload.len(), remaining, payload_crc }.encode()
     }
+}
+
+/// Whether the peer will READ this buffer, so that it is not copied into packets.
+fn is_offered(buffer: &Buf) -> bool {
+    buffer.len() >= MIN_OFFERED_LEN
+}
+
+/// Copies `bytes` to `start` in the staging area, and returns where they end.
+fn append(bytes: &[u8], start: usize, wire: &mut impl Wire) -> usize {
+    wire.staging()[start..start + bytes.len()].copy_from_slice(bytes);
+    start + bytes.len()
 }

@@ -1,150 +1,160 @@
-//! The bytes of one SEND: a prefix, then frames, then offers. A receipt is a prefix alone.
+//! The bytes of a packet: a prefix, and then either the contents or their place in the ring. The
+//! contents are frames and offers. A receipt is a prefix alone.
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, bytes_of};
 
-use crate::frame::{HEADER_LEN, Header};
+use super::{RING_LEN, Wire};
 use crate::rdma::RdmaError;
 use crate::{BufMut, Damage};
 
-/// The length of the longest packet. It is just under 8 KiB, so that a ring with its receipts fits
-/// 384 KiB.
-pub const PACKET_LEN: usize = 8128;
-pub const PREFIX_LEN: usize = size_of::<PacketPrefix>();
+/// The length of the longest SEND.
+pub const SLOT_LEN: usize = 2 << 10;
+pub const PREFIX_LEN: usize = size_of::<Prefix>();
+/// The bytes that a packet takes in the staging area before its contents.
+pub const LEAD_LEN: usize = PREFIX_LEN + size_of::<RingPlace>();
 pub const OFFER_LEN: usize = size_of::<Offer>();
-const VERSION: u16 = 1;
+/// What an offer has where a frame has its magic number.
+pub const OFFER_MAGIC: [u8; 4] = *b"READ";
+const VERSION: u16 = 2;
+const CRC_LEN: usize = size_of::<u32>();
 
-/// An address in the sender's registered memory, with the key (`rkey`) that allows reading it.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+/// An address in registered memory, with the key (`rkey`) that gives a peer access to it.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C, packed)]
 pub struct RemoteAddress {
     pub address: u64,
     pub key: u32,
 }
 
-/// A body frame whose payload stays with the sender until it is read.
+/// Stands before the header of a body frame whose payload stays with the sender until it is read.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
 pub struct Offer {
-    pub header: [u8; HEADER_LEN],
-    pub payload: RemoteAddress,
+    magic: [u8; 4],
+    payload: RemoteAddress,
+    /// The checksum of `payload`.
+    crc: u32,
 }
 
-/// The first bytes of every packet, laid out as they are on the wire.
+impl Offer {
+    pub fn new(payload: RemoteAddress) -> Self {
+        Self { magic: OFFER_MAGIC, payload, crc: crc32fast::hash(bytes_of(&payload)) }
+    }
+
+    /// Where to read the payload.
+    pub fn check(self) -> Result<RemoteAddress, Damage> {
+        let is_sound = self.crc == crc32fast::hash(bytes_of(&self.payload));
+        if is_sound { Ok(self.payload) } else { Err(Damage::HeaderCrc) }
+    }
+}
+
+/// The first bytes of every SEND, laid out as they are on the wire.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
-struct PacketPrefix {
-    /// The checksum of the rest of the prefix and of the offers. Frames have their own checksums.
+struct Prefix {
+    /// The checksum of the rest of the prefix, and of the [`RingPlace`] if one follows. The contents
+    /// have their own checksums.
     crc: u32,
     version: u16,
-    frames_len: u16,
+    /// 1 if a [`RingPlace`] follows, and 0 if the contents do.
+    is_in_ring: u16,
     /// How many of the other side's data packets were consumed so far. It wraps.
     consumed: u32,
 }
 
-fn checksum(packet: &[u8], offers: &Range<usize>) -> u32 {
-    let mut crc = crc32fast::Hasher::new();
-    crc.update(&packet[size_of::<u32>()..PREFIX_LEN]);
-    crc.update(&packet[offers.clone()]);
-    crc.finalize()
+/// Where in the receiver's ring a packet's contents have been written.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed)]
+struct RingPlace {
+    start: u32,
+    len: u32,
 }
 
-/// A packet that is being written.
-pub struct PacketBuilder {
-    slot: BufMut,
-    /// The range of the offers in `slot`: it starts where the frames end, and ends with the packet.
-    offers: Range<usize>,
-}
-
-impl PacketBuilder {
-    pub fn new(slot: BufMut) -> Self {
-        Self { slot, offers: PREFIX_LEN..PREFIX_LEN }
+/// Puts the prefix in front of `contents`, a range of the staging area, and sends the packet.
+pub fn send(contents: Range<usize>, consumed: u32, wire: &mut impl Wire) {
+    let is_in_ring = PREFIX_LEN + contents.len() > SLOT_LEN;
+    let start = contents.start - if is_in_ring { LEAD_LEN } else { PREFIX_LEN };
+    let lead = &mut wire.staging()[start..contents.start];
+    let prefix = Prefix { crc: 0, version: VERSION, is_in_ring: is_in_ring.into(), consumed };
+    lead[..PREFIX_LEN].copy_from_slice(bytes_of(&prefix));
+    if is_in_ring {
+        let place = RingPlace { start: contents.start as u32, len: contents.len() as u32 };
+        lead[PREFIX_LEN..].copy_from_slice(bytes_of(&place));
     }
-
-    /// How many more bytes of frames fit. No frame may follow an offer.
-    pub fn frame_room(&self) -> usize {
-        if self.offers.is_empty() { self.slot.len() - self.offers.end } else { 0 }
-    }
-
-    pub fn has_offer_room(&self) -> bool {
-        self.slot.len() - self.offers.end >= OFFER_LEN
-    }
-
-    /// Adds `len` bytes to the frames, for the caller to fill.
-    pub fn extend(&mut self, len: usize) -> &mut [u8] {
-        assert!(len <= self.frame_room());
-        let start = self.offers.end;
-        self.offers = start + len..start + len;
-        &mut self.slot[start..start + len]
-    }
-
-    pub fn offer(&mut self, header: &Header, payload: RemoteAddress) {
-        let offer = Offer { header: header.encode(), payload };
-        self.slot[self.offers.end..][..OFFER_LEN].copy_from_slice(bytemuck::bytes_of(&offer));
-        self.offers.end += OFFER_LEN;
-    }
-
-    /// Writes the prefix, and returns the slot and the packet's length.
-    pub fn seal(mut self, consumed: u32) -> (BufMut, usize) {
-        let frames_len = (self.offers.start - PREFIX_LEN) as u16;
-        let prefix = PacketPrefix { crc: 0, version: VERSION, frames_len, consumed };
-        self.slot[..PREFIX_LEN].copy_from_slice(bytemuck::bytes_of(&prefix));
-        let crc = checksum(&self.slot, &self.offers);
-        self.slot[..size_of::<u32>()].copy_from_slice(&crc.to_le_bytes());
-        (self.slot, self.offers.end)
+    let crc = crc32fast::hash(&lead[CRC_LEN..]);
+    lead[..CRC_LEN].copy_from_slice(&crc.to_le_bytes());
+    if is_in_ring {
+        wire.send(Some(contents.clone()), start..contents.start);
+    } else {
+        wire.send(None, start..contents.end);
     }
 }
 
-/// A packet that has arrived. `frames` and `offers` are the ranges of `slot` that have not been
-/// taken yet.
+/// A packet that has arrived.
 pub struct Packet {
     slot: BufMut,
-    frames: Range<usize>,
-    offers: Range<usize>,
+    is_in_ring: bool,
+    /// The part of the contents that has not been taken yet, as a range of the ring or of `slot`.
+    contents: Range<usize>,
+    /// The length of all its contents.
+    pub len: usize,
+    /// Whether an offer has been taken from it.
+    pub has_offers: bool,
     /// How many of this side's data packets the peer had consumed when it sent this packet.
     pub consumed: u32,
 }
 
 impl Packet {
+    /// Checks a SEND of `len` bytes.
     pub fn parse(slot: BufMut, len: usize) -> Result<Self, RdmaError> {
         let bytes = slot.get(..len).ok_or(Damage::Misfit)?;
         let prefix = bytes.get(..PREFIX_LEN).ok_or(Damage::Misfit)?;
-        let PacketPrefix { crc, version, frames_len, consumed } =
-            bytemuck::pod_read_unaligned(prefix);
-        let frames = PREFIX_LEN..PREFIX_LEN + usize::from(frames_len);
-        let offers = frames.end..len;
-        if frames.end > len || crc != checksum(bytes, &offers) {
+        let Prefix { crc, version, is_in_ring, consumed } = bytemuck::pod_read_unaligned(prefix);
+        let is_in_ring = is_in_ring != 0;
+        if crc != crc32fast::hash(&(if is_in_ring { bytes } else { prefix })[CRC_LEN..]) {
             return Err(Damage::HeaderCrc.into());
         }
         if version != VERSION {
             return Err(RdmaError::Protocol("another version of the RDMA protocol"));
         }
-        if !offers.len().is_multiple_of(OFFER_LEN) {
+        let mut contents = PREFIX_LEN..len;
+        if is_in_ring {
+            let RingPlace { start, len } =
+                bytemuck::try_pod_read_unaligned(&bytes[contents]).map_err(|_| Damage::Misfit)?;
+            contents = start as usize..(start as usize).saturating_add(len as usize);
+        }
+        if contents.end > RING_LEN {
             return Err(Damage::Misfit.into());
         }
-        Ok(Self { slot, frames, offers, consumed })
+        Ok(Self { slot, is_in_ring, len: contents.len(), contents, has_offers: false, consumed })
     }
 
-    pub fn has_frames(&self) -> bool {
-        !self.frames.is_empty()
-    }
-
+    /// Whether nothing is left to take.
     pub fn is_empty(&self) -> bool {
-        self.frames.is_empty() && self.offers.is_empty()
+        self.contents.is_empty()
     }
 
-    /// The next `len` bytes of the frames, or as many as there are.
-    pub fn take_up_to(&mut self, len: usize) -> &[u8] {
-        let start = self.frames.start;
-        self.frames.start += len.min(self.frames.len());
-        &self.slot[start..self.frames.start]
+    /// The contents, if they are in the ring.
+    pub fn ring_range(&self) -> Option<Range<usize>> {
+        self.is_in_ring.then(|| self.contents.clone())
     }
 
-    pub fn take_offer(&mut self) -> Option<Offer> {
-        let bytes = self.slot[self.offers.clone()].get(..OFFER_LEN)?;
-        self.offers.start += OFFER_LEN;
-        Some(bytemuck::pod_read_unaligned(bytes))
+    /// The contents that have not been taken yet. The peer can change those in the ring at any
+    /// time, so copy bytes before checking them.
+    pub fn rest<'a>(&'a self, ring: &'a [u8]) -> &'a [u8] {
+        &(if self.is_in_ring { ring } else { &self.slot })[self.contents.clone()]
+    }
+
+    /// Takes the next `len` bytes of the contents.
+    pub fn take<'a>(&'a mut self, len: usize, ring: &'a [u8]) -> Result<&'a [u8], Damage> {
+        if len > self.contents.len() {
+            return Err(Damage::Misfit);
+        }
+        self.contents.start += len;
+        let end = self.contents.start;
+        Ok(&(if self.is_in_ring { ring } else { &self.slot })[end - len..end])
     }
 
     pub fn into_slot(self) -> BufMut {

@@ -4,45 +4,46 @@
 //! that is left unanswered stops one direction only.
 
 use std::mem;
+use std::ops::Range;
 
-use super::inbound::Inbound;
+use super::inbound::{Inbound, Unreported};
 use super::outbound::Outbound;
-use super::packet::{PREFIX_LEN, Packet, PacketBuilder};
-use super::{Completion, Ring, WINDOW, Wire};
+use super::packet::{self, PREFIX_LEN, Packet};
+use super::{Completion, MAX_SENDS, RING_LEN, WINDOW, Wire};
 use crate::rdma::RdmaError;
-use crate::{BufMut, Full, Message, Received};
+use crate::{BitFlipper, BufMut, Full, Message, Received};
 
-/// Credits are normally returned in data packets. Once this many are owed, they go in a receipt of
-/// their own.
-const RECEIPT_AFTER: u32 = WINDOW as u32 / 4;
+/// Credits are normally returned in data packets. Once this many are owed, or this many bytes of
+/// the ring, they go in a receipt of their own.
+const RECEIPT_AFTER_PACKETS: usize = WINDOW / 4;
+const RECEIPT_AFTER_BYTES: usize = RING_LEN / 4;
 /// Heartbeats may use only this many credits, so that a peer that is not reading leaves the others
 /// for messages.
 const HEARTBEAT_WINDOW: usize = WINDOW / 2;
-const _: () = assert!(RECEIPT_AFTER < HEARTBEAT_WINDOW as u32);
+const _: () = assert!(RECEIPT_AFTER_PACKETS < HEARTBEAT_WINDOW);
 
-/// The protocol state of one RDMA connection: its two directions, its credits and its free slots.
+/// The protocol state of one RDMA connection: its two directions and its credits.
 #[derive(Default)]
 pub struct RdmaSession {
     outbound: Outbound,
     inbound: Inbound,
-    free_packets: Vec<BufMut>,
-    free_receipts: Vec<BufMut>,
-    /// How many data packets have been posted and have not completed.
-    packets_in_flight: usize,
-    /// The count of consumed packets that the peer was last told.
-    reported_consumed: u32,
+    /// The slot of the staging area that the last receipt used. The wire holds at most `MAX_SENDS`
+    /// requests, so a slot is free again when its turn comes round.
+    receipt_slot: usize,
     state: SessionState,
     /// Whether a heartbeat should be sent. It stays set while credit is short, because the peer may
     /// have read everything, with its receipt still on the way.
     heartbeat_due: bool,
     /// Whether a packet has arrived since `receive` last returned.
     has_activity: bool,
+    bit_flipper: Option<BitFlipper>,
 }
 
 /// How far the two sides are in their first exchange of packets.
 ///
-/// iWARP lets only the dialler send first, and siw may leave that first packet unread. So the
-/// dialler greets with heartbeats, the listener answers with one, and messages wait until then.
+/// The listener's queue pair is ready before the dialler's, and iWARP lets only the dialler send
+/// first. So the dialler greets with a heartbeat, the listener answers with one, and messages wait
+/// until then.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum SessionState {
     /// Nothing has been sent or received.
@@ -55,13 +56,8 @@ enum SessionState {
 }
 
 impl RdmaSession {
-    /// Posts the receives. Call it before the queue pair connects.
-    pub fn start(&mut self, ring: Ring, wire: &mut impl Wire) {
-        for slot in ring.receives {
-            wire.receive(slot);
-        }
-        self.free_packets = ring.packets;
-        self.free_receipts = ring.receipts;
+    pub fn new(bit_flipper: Option<BitFlipper>) -> Self {
+        Self { bit_flipper, ..Self::default() }
     }
 
     /// Sends the dialler's first packet, or repeats it, unless the listener has answered.
@@ -76,20 +72,13 @@ impl RdmaSession {
         self.state == SessionState::Open
     }
 
-    /// Allows one-sided transfers in both directions.
-    pub fn trust_peer(&mut self) {
-        self.outbound.may_offer = true;
-        self.inbound.may_read = true;
-    }
-
     pub fn has_room(&self) -> bool {
         self.outbound.has_room()
     }
 
-    /// Whether the device and the peer have finished with all that was queued.
+    /// Whether all that was queued has been posted, and the peer has read every offer.
     pub fn is_flushed(&self) -> bool {
-        let owes_heartbeat = self.heartbeat_due && self.has_credit(HEARTBEAT_WINDOW);
-        self.outbound.is_empty() && self.packets_in_flight == 0 && !owes_heartbeat
+        self.outbound.is_empty() && (self.is_open() || !self.heartbeat_due)
     }
 
     pub fn is_awaiting_buffers(&self) -> bool {
@@ -116,14 +105,16 @@ impl RdmaSession {
     /// Handles a finished work request.
     pub fn complete(&mut self, done: Completion, wire: &mut impl Wire) -> Result<(), RdmaError> {
         match done {
-            Completion::Sent(slot) if slot.len() == PREFIX_LEN => self.free_receipts.push(slot),
-            Completion::Sent(slot) => {
-                self.packets_in_flight -= 1;
-                self.free_packets.push(slot);
+            Completion::Read(mut target) => {
+                self.flip_on_request(&mut target);
+                self.inbound.push_completed_read(target);
             }
-            Completion::Read(target) => self.inbound.push_completed_read(target),
-            Completion::Received { slot, len } => {
+            Completion::Received { mut slot, len } => {
+                self.flip_on_request(slot.get_mut(..len).unwrap_or_default());
                 let packet = Packet::parse(slot, len)?;
+                if let Some(contents) = packet.ring_range() {
+                    self.flip_on_request(&mut wire.ring()[contents]);
+                }
                 self.outbound.acknowledge(packet.consumed)?;
                 self.has_activity = true;
                 let is_first_greeting = self.state == SessionState::Idle;
@@ -139,6 +130,12 @@ impl RdmaSession {
             }
         }
         Ok(())
+    }
+
+    fn flip_on_request(&self, arrived: &mut [u8]) {
+        if let Some(flipper) = &self.bit_flipper {
+            flipper.apply(arrived);
+        }
     }
 
     /// The next head, body or sign of activity. Do not call this again after an error.
@@ -170,56 +167,41 @@ impl RdmaSession {
             self.send_heartbeat(wire);
         }
         while self.outbound.has_frames()
-            && let Some(mut builder) = self.start_packet(WINDOW)
+            && wire.can_send()
+            && let Some(room) = self.outbound.packet_room(WINDOW)
         {
-            self.outbound.encode_frames(&mut builder, wire)?;
-            self.send_packet(builder, wire);
+            let contents = self.outbound.encode_frames(room, wire)?;
+            self.post(contents, wire);
         }
         self.send_receipt(wire);
         Ok(())
     }
 
-    /// Whether fewer than `window` data packets are waiting for the peer to consume them.
-    fn has_credit(&self, window: usize) -> bool {
-        self.outbound.unconsumed_packets() < window
-    }
-
-    /// Starts a data packet, if there is a credit within `window` and a free slot.
-    fn start_packet(&mut self, window: usize) -> Option<PacketBuilder> {
-        if !self.has_credit(window) {
-            return None;
-        }
-        self.free_packets.pop().map(PacketBuilder::new)
-    }
-
     fn send_heartbeat(&mut self, wire: &mut impl Wire) {
-        if let Some(mut builder) = self.start_packet(HEARTBEAT_WINDOW) {
+        if wire.can_send()
+            && let Some(room) = self.outbound.packet_room(HEARTBEAT_WINDOW)
+        {
             self.heartbeat_due = false;
-            self.outbound.encode_heartbeat(&mut builder);
-            self.send_packet(builder, wire);
+            let contents = self.outbound.encode_heartbeat(room, wire);
+            self.post(contents, wire);
         }
-    }
-
-    fn send_packet(&mut self, builder: PacketBuilder, wire: &mut impl Wire) {
-        self.packets_in_flight += 1;
-        self.post(builder, wire);
     }
 
     /// Returns credits in a packet of their own, if the peer is waiting for them or enough are
     /// owed.
     fn send_receipt(&mut self, wire: &mut impl Wire) {
-        let owed = self.inbound.consumed.wrapping_sub(self.reported_consumed);
-        let is_due = self.inbound.peer_awaits_receipt || owed >= RECEIPT_AFTER;
-        if is_due && let Some(slot) = self.free_receipts.pop() {
-            self.post(PacketBuilder::new(slot), wire);
+        let Unreported { packets, bytes, has_offers } = self.inbound.unreported;
+        let is_due = has_offers || packets >= RECEIPT_AFTER_PACKETS || bytes >= RECEIPT_AFTER_BYTES;
+        if is_due && wire.can_send() {
+            self.receipt_slot = (self.receipt_slot + 1) % MAX_SENDS;
+            let end = RING_LEN + (self.receipt_slot + 1) * PREFIX_LEN;
+            self.post(end..end, wire);
         }
     }
 
     /// Sends a packet, with the current count of consumed packets in its prefix.
-    fn post(&mut self, builder: PacketBuilder, wire: &mut impl Wire) {
-        self.reported_consumed = self.inbound.consumed;
-        self.inbound.peer_awaits_receipt = false;
-        let (slot, len) = builder.seal(self.reported_consumed);
-        wire.send(slot, len);
+    fn post(&mut self, contents: Range<usize>, wire: &mut impl Wire) {
+        self.inbound.unreported = Unreported::default();
+        packet::send(contents, self.inbound.consumed, wire);
     }
 }

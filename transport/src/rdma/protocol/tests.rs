@@ -2,11 +2,12 @@
 //! finds no receive posted.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::packet::{PREFIX_LEN, PacketBuilder};
+use super::packet::{self, LEAD_LEN, PREFIX_LEN};
 use super::*;
 use crate::{Damage, Message, Pool, Received};
 
@@ -14,7 +15,10 @@ use crate::{Damage, Message, Pool, Received};
 #[derive(Default)]
 struct FakeWire {
     receives: VecDeque<BufMut>,
-    sends: VecDeque<(BufMut, usize)>,
+    staging: BufMut,
+    ring: BufMut,
+    /// For each packet, what is written to the ring and what is sent.
+    sends: VecDeque<(Option<Range<usize>>, Range<usize>)>,
     reads: VecDeque<(BufMut, RemoteAddress)>,
     completions: VecDeque<Completion>,
     /// The buffers that the peer may read. A remote key is an index into this list.
@@ -23,9 +27,21 @@ struct FakeWire {
 }
 
 impl Wire for FakeWire {
-    fn send(&mut self, slot: BufMut, len: usize) {
-        self.sends.push_back((slot, len));
-        assert!(self.sends.len() <= MAX_SENDS);
+    fn staging(&mut self) -> &mut [u8] {
+        &mut self.staging
+    }
+
+    fn ring(&mut self) -> &mut [u8] {
+        &mut self.ring
+    }
+
+    fn can_send(&self) -> bool {
+        self.sends.len() < MAX_SENDS / 2
+    }
+
+    fn send(&mut self, written: Option<Range<usize>>, packet: Range<usize>) {
+        assert!(self.can_send());
+        self.sends.push_back((written, packet));
     }
 
     fn receive(&mut self, slot: BufMut) {
@@ -60,6 +76,12 @@ struct Endpoint {
 }
 
 impl Endpoint {
+    fn new(buffer_lens: &[usize]) -> Self {
+        let PacketMemory { slots, staging, ring } = PacketMemory::new().unwrap();
+        let wire = FakeWire { receives: slots.into(), staging, ring, ..FakeWire::default() };
+        Self { wire, buffer_lens: buffer_lens.to_vec(), ..Self::default() }
+    }
+
     fn process_events(&mut self) -> Result<(), RdmaError> {
         while let Some(completion) = self.wire.completions.pop_front() {
             self.session.complete(completion, &mut self.wire)?;
@@ -105,11 +127,14 @@ impl Endpoint {
 
     /// The device carries out this end's oldest SEND.
     fn carry_send(&mut self, peer: &mut Self) -> bool {
-        let Some((sent, len)) = self.wire.sends.pop_front() else { return false };
-        let mut slot = peer.wire.receives.pop_front().expect("a receive is posted");
-        slot[..len].copy_from_slice(&sent[..len]);
+        let Some((written, sent)) = self.wire.sends.pop_front() else { return false };
+        if let Some(written) = written {
+            peer.wire.ring[written.clone()].copy_from_slice(&self.wire.staging[written]);
+        }
+        let (mut slot, len) =
+            (peer.wire.receives.pop_front().expect("a receive is posted"), sent.len());
+        slot[..len].copy_from_slice(&self.wire.staging[sent]);
         peer.wire.completions.push_back(Completion::Received { slot, len });
-        self.wire.completions.push_back(Completion::Sent(sent));
         true
     }
 
@@ -123,19 +148,11 @@ impl Endpoint {
     }
 }
 
-/// A connected dialler and listener, in that order. Neither trusts the other.
-fn untrusted_pair(buffer_lens: &[usize]) -> [Endpoint; 2] {
-    let mut ends =
-        [(); 2].map(|()| Endpoint { buffer_lens: buffer_lens.to_vec(), ..Endpoint::default() });
-    ends.iter_mut().for_each(|end| end.session.start(Ring::new().unwrap(), &mut end.wire));
+/// A connected dialler and listener, in that order.
+fn pair(buffer_lens: &[usize]) -> [Endpoint; 2] {
+    let mut ends = [(); 2].map(|()| Endpoint::new(buffer_lens));
     ends[0].session.greet(&mut ends[0].wire);
     settle(&mut ends).unwrap();
-    ends
-}
-
-fn trusted_pair(buffer_lens: &[usize]) -> [Endpoint; 2] {
-    let mut ends = untrusted_pair(buffer_lens);
-    ends.iter_mut().for_each(|end| end.session.trust_peer());
     ends
 }
 
@@ -156,31 +173,43 @@ fn counting(len: usize) -> Vec<u8> {
 
 #[test]
 fn a_packet_has_the_documented_bytes() {
-    let [mut a, _] = trusted_pair(&[1]);
-    a.send(b"hi", &[vec![0; 20_000]]);
+    let [mut a, _] = pair(&[1]);
+    a.send(b"hi", &[vec![0; 70_000]]);
+    a.send(b"", &[vec![0; 3000]]);
     a.flush().unwrap();
-    let (slot, len) = &a.wire.sends[0];
-    assert_eq!(*len, 12 + 28 + 2 + 40);
-    // Version 1, 30 bytes of frames, and the listener's one heartbeat consumed.
-    assert_eq!(slot[4..12], [1, 0, 30, 0, 1, 0, 0, 0]);
-    assert_eq!(slot[12..24], *b"OTRG\x01\x01\x01\0\x02\0\0\0");
-    assert_eq!(slot[40..54], *b"hiOTRG\x01\x02\x02\0\x20\x4e\0\0");
-    let covered = [&slot[4..12], &slot[42..82]].concat();
-    assert_eq!(slot[..4], crc32fast::hash(&covered).to_le_bytes());
+    let (None, sent) = a.wire.sends[0].clone() else { panic!("a short packet needs no WRITE") };
+    let sent = &a.wire.staging[sent];
+    assert_eq!(sent.len(), 12 + 28 + 2 + 20 + 28);
+    // Version 2, not in the ring, and the listener's one heartbeat consumed.
+    assert_eq!(sent[4..12], [2, 0, 0, 0, 1, 0, 0, 0]);
+    assert_eq!(sent[..4], crc32fast::hash(&sent[4..12]).to_le_bytes());
+    assert_eq!(sent[12..24], *b"OTRG\x01\x01\x01\0\x02\0\0\0");
+    assert_eq!(sent[40..46], *b"hiREAD");
+    assert_eq!(sent[58..62], crc32fast::hash(&sent[46..58]).to_le_bytes());
+    assert_eq!(sent[62..74], *b"OTRG\x01\x02\x02\0\x70\x11\x01\0");
+
+    // The second packet follows the greeting and the first, each padded to 64 bytes: 3,056 bytes at 212.
+    let (written, sent) = a.wire.sends[1].clone();
+    assert_eq!(written, Some(212..3268));
+    assert_eq!(a.wire.staging[sent][4..], [2, 0, 1, 0, 1, 0, 0, 0, 212, 0, 0, 0, 0xf0, 0x0b, 0, 0]);
 }
 
 #[test]
 fn every_single_flipped_bit_of_a_packet_is_caught() {
-    const LEN: usize = 12 + (28 + 4) + (28 + 5) + 40;
-    for bit in 0..LEN * 8 {
-        let mut ends = trusted_pair(&[MIN_REGISTERED_LEN]);
-        ends[0].send(b"head", &[b"small".to_vec(), counting(MIN_REGISTERED_LEN)]);
-        ends[0].flush().unwrap();
-        let (slot, len) = &mut ends[0].wire.sends[0];
-        assert_eq!(*len, LEN);
-        slot[bit / 8] ^= 1 << (bit % 8);
-        assert!(matches!(settle(&mut ends), Err(RdmaError::Damaged(_))), "bit {bit} passed");
-        assert!(ends[1].received.is_empty());
+    for (small_len, packet_len) in [(5, 12 + 32 + 33 + 48), (2000, 20 + 32 + 2028 + 48)] {
+        // In the longer packet, most of the small buffer is left out.
+        for bit in
+            (0..packet_len * 8).filter(|bit| !(100..2070).contains(&(bit / 8)) || small_len == 5)
+        {
+            let mut ends = pair(&[MIN_OFFERED_LEN]);
+            ends[0].send(b"head", &[counting(small_len), vec![0; MIN_OFFERED_LEN]]);
+            ends[0].flush().unwrap();
+            let (written, sent) = ends[0].wire.sends[0].clone();
+            assert_eq!(sent.len() + written.map_or(0, |written| written.len()), packet_len);
+            ends[0].wire.staging[sent.start + bit / 8] ^= 1 << (bit % 8);
+            assert!(matches!(settle(&mut ends), Err(RdmaError::Damaged(_))), "bit {bit} passed");
+            assert!(ends[1].received.is_empty());
+        }
     }
 }
 
@@ -189,7 +218,7 @@ fn damage_in_a_one_sided_transfer_is_caught_and_the_buffers_come_back() {
     const LEN: usize = 600_000;
     for (buffer_len, buffers) in [(LEN, 1), (100_000, 6), (1000, 600)] {
         for damaged in [0, 262_143, 262_144, LEN - 1] {
-            let mut ends = trusted_pair(&[buffer_len]);
+            let mut ends = pair(&[buffer_len]);
             ends[0].send(b"", &[counting(LEN)]);
             ends[0].flush().unwrap();
             let mut changed = counting(LEN);
@@ -213,10 +242,10 @@ fn damage_in_a_one_sided_transfer_is_caught_and_the_buffers_come_back() {
 
 #[test]
 fn a_large_buffer_is_read_into_place_and_never_copied() {
-    let [mut a, mut b] = trusted_pair(&[1 << 20]);
+    let [mut a, mut b] = pair(&[1 << 20]);
     a.send(b"", &[counting(1 << 20)]);
     a.flush().unwrap();
-    assert_eq!(a.wire.sends.iter().map(|(_, len)| len).sum::<usize>(), 12 + 28 + 4 * 40);
+    assert_eq!(a.wire.sends.iter().map(|(_, sent)| sent.len()).sum::<usize>(), 12 + 28 + 4 * 48);
     a.carry_send(&mut b);
     while b.receive().unwrap() {}
     assert_eq!((b.wire.reads.len(), b.wire.bounce_buffers_taken), (4, 0));
@@ -229,41 +258,72 @@ fn a_large_buffer_is_read_into_place_and_never_copied() {
 }
 
 #[test]
-fn an_unauthenticated_peer_is_offered_nothing_and_its_offers_are_refused() {
-    let mut ends = untrusted_pair(&[MIN_REGISTERED_LEN]);
-    ends[0].send(b"", &[counting(100_000)]);
-    settle(&mut ends).unwrap();
-    assert!(ends[0].wire.exposed.is_empty() && ends[1].received == [(vec![], counting(100_000))]);
+fn small_buffers_between_large_ones_do_not_drain_the_pipe() {
+    let body: Vec<_> = [1000, 100_000].repeat(8).into_iter().map(counting).collect();
+    let [mut a, mut b] = pair(&[1000, 100_000]);
+    a.send(b"", &body);
+    a.flush().unwrap();
+    assert_eq!(a.wire.sends.len(), 1);
+    a.carry_send(&mut b);
+    while b.receive().unwrap() {}
+    assert_eq!(b.wire.reads.len(), 8, "all are posted before the first has completed");
 
-    ends[0].session.trust_peer();
-    ends[0].send(b"", &[counting(100_000)]);
-    assert_eq!(settle(&mut ends), Err(RdmaError::Protocol("an offer before the handshake")));
-    assert!(ends[1].wire.reads.is_empty());
+    // A connection that ends now hands all 16 buffers back whole.
+    let targets = b.wire.reads.into_iter().map(|(target, _)| target);
+    let lens: Vec<_> = b.session.into_unfilled(targets).iter().map(|buffer| buffer.len()).collect();
+    assert_eq!(lens, [1000, 100_000].repeat(8));
+}
+
+#[test]
+fn a_buffer_below_64_kib_arrives_in_one_packet_with_no_round_trip() {
+    let [mut a, mut b] = pair(&[1 << 20]);
+    a.send(b"head", &[counting(MIN_OFFERED_LEN - 1)]);
+    a.flush().unwrap();
+    assert!(a.wire.sends.len() == 1 && a.session.is_flushed() && a.wire.exposed.is_empty());
+    a.carry_send(&mut b);
+    while b.receive().unwrap() {}
+    assert!(b.received == [(b"head".to_vec(), counting(MIN_OFFERED_LEN - 1))]);
+}
+
+#[test]
+fn offered_buffers_are_released_although_the_next_head_is_left_waiting() {
+    let [mut a, mut b] = pair(&[1 << 20]);
+    a.send(b"first", &[counting(100_000)]);
+    a.send(b"second", &[counting(10)]);
+    a.flush().unwrap();
+    while a.carry_send(&mut b) {}
+    while b.received.is_empty() {
+        assert!(b.receive().unwrap() | b.carry_read(&a));
+    }
+    while b.carry_send(&mut a) {}
+    a.flush().unwrap();
+    assert!(a.session.is_flushed());
 }
 
 #[test]
 fn messages_wait_until_a_greeting_is_answered() {
-    let mut ends = [(); 2].map(|()| Endpoint { buffer_lens: vec![10], ..Endpoint::default() });
+    let mut ends = [(); 2].map(|()| Endpoint::new(&[10]));
     for end in &mut ends {
-        end.session.start(Ring::new().unwrap(), &mut end.wire);
         end.send(b"early", &[]);
         end.flush().unwrap();
         assert!(end.wire.sends.is_empty());
     }
     (0..100).for_each(|_| ends[0].session.greet(&mut ends[0].wire));
-    assert_eq!(ends[0].wire.sends.len(), 8);
+    assert_eq!(ends[0].wire.sends.len(), 16);
     settle(&mut ends).unwrap();
     assert!(ends.iter().all(|end| end.received == [(b"early".to_vec(), vec![])]));
 }
 
 #[test]
 fn a_heartbeat_waits_for_a_late_receipt() {
-    let [mut a, mut b] = untrusted_pair(&[MIN_REGISTERED_LEN]);
-    a.send(b"", &[counting(80_000)]);
-    a.flush().unwrap();
+    let [mut a, mut b] = pair(&[MIN_OFFERED_LEN]);
+    for _ in 0..20 {
+        a.send(b"", &[]);
+        a.flush().unwrap();
+    }
     while a.carry_send(&mut b) {}
     while b.receive().unwrap() {}
-    assert_eq!(b.received.len(), 1);
+    assert_eq!(b.received.len(), 20);
 
     a.session.heartbeat();
     a.flush().unwrap();
@@ -276,15 +336,38 @@ fn a_heartbeat_waits_for_a_late_receipt() {
     assert!(a.wire.sends.is_empty() && a.session.is_flushed());
 }
 
+/// Hands `end` a packet with a sound prefix and these contents. Its SEND is cut to `max_len` bytes.
+fn forge(
+    end: &mut Endpoint,
+    contents: &[u8],
+    consumed: u32,
+    max_len: usize,
+) -> Result<(), RdmaError> {
+    let (mut forger, range) = (Endpoint::new(&[]), LEAD_LEN..LEAD_LEN + contents.len());
+    forger.wire.staging[range.clone()].copy_from_slice(contents);
+    packet::send(range, consumed, &mut forger.wire);
+    let sent = &mut forger.wire.sends[0].1;
+    sent.end = sent.start + sent.len().min(max_len);
+    forger.carry_send(end);
+    end.process_events()
+}
+
+#[test]
+fn a_place_outside_the_ring_is_refused() {
+    for (start, len) in [(RING_LEN as u32, 1), (u32::MAX, u32::MAX)] {
+        let [_, mut end] = pair(&[1]);
+        let rest = [[2, 0, 1, 0], [0; 4], start.to_le_bytes(), len.to_le_bytes()].concat();
+        let mut slot = end.wire.receives.pop_front().unwrap();
+        slot[..20].copy_from_slice(&[&crc32fast::hash(&rest).to_le_bytes()[..], &rest].concat());
+        end.wire.completions.push_back(Completion::Received { slot, len: 20 });
+        assert_eq!(end.process_events(), Err(Damage::Misfit.into()));
+    }
+}
+
 #[test]
 fn a_peer_that_ignores_the_credits_is_refused() {
-    let forge = |end: &mut Endpoint, frames_len, consumed| {
-        let mut builder = PacketBuilder::new(end.wire.receives.pop_front().unwrap());
-        builder.extend(frames_len);
-        let (slot, len) = builder.seal(consumed);
-        end.session.complete(Completion::Received { slot, len }, &mut end.wire)
-    };
-    let [mut a, mut b] = trusted_pair(&[1]);
+    let forge = |end: &mut Endpoint, len, consumed| forge(end, &vec![0; len], consumed, usize::MAX);
+    let [mut a, mut b] = pair(&[1]);
     let too_many = RdmaError::Protocol("a receipt for packets that were never sent");
     assert_eq!(forge(&mut a, 0, 2), Err(too_many));
 
@@ -305,14 +388,14 @@ proptest! {
             (
                 0..2usize,
                 prop_oneof![3 => 0..40usize, 1 => 0..=Message::MAX_HEAD],
-                prop::collection::vec(prop_oneof![0..3usize, 0..9000usize, MIN_REGISTERED_LEN..40_000], 0..4),
+                prop::collection::vec(prop_oneof![0..3usize, 0..9000usize, 30_000..100_000usize], 0..4),
             ),
-            1..40,
+            1..30,
         ),
         buffer_lens in prop::collection::vec(prop_oneof![50..300usize, 10_000..90_000usize], 1..4),
         steps in prop::collection::vec((0..2usize, 0..5, 1..40), 0..200),
     ) {
-        let (mut ends, mut expected) = (trusted_pair(&buffer_lens), [Vec::new(), Vec::new()]);
+        let (mut ends, mut expected) = (pair(&buffer_lens), [Vec::new(), Vec::new()]);
         for (from, head, body) in shapes {
             let (head, body) = (counting(head), body.into_iter().map(counting).collect::<Vec<_>>());
             ends[from].send(&head, &body);
@@ -342,32 +425,31 @@ proptest! {
         frames in prop::collection::vec(any::<u8>(), 0..100),
         len in 0..PREFIX_LEN + 200,
     ) {
-        let [_, mut end] = trusted_pair(&[10]);
-        let mut builder = PacketBuilder::new(end.wire.receives.pop_front().unwrap());
-        builder.extend(frames.len()).copy_from_slice(&frames);
-        let (slot, sealed_len) = builder.seal(0);
-        let len = if len % 2 == 0 { sealed_len } else { len };
-        end.wire.completions.push_back(Completion::Received { slot, len });
-        prop_assert!(end.receive().is_err() || (frames.is_empty() && len == PREFIX_LEN));
+        let [_, mut end] = pair(&[10]);
+        let is_receipt = len == PREFIX_LEN || (frames.is_empty() && len > PREFIX_LEN);
+        prop_assert!(forge(&mut end, &frames, 0, len).and_then(|()| end.receive()).is_err() || is_receipt);
     }
 }
 
 /// The worst case for receives: a window of packets, and a receipt for each of a window of ours.
 #[test]
 fn an_absent_side_has_a_receive_for_all_that_the_peer_can_send() {
-    let [mut absent, mut peer] = trusted_pair(&[MIN_REGISTERED_LEN]);
+    let [mut absent, mut peer] = pair(&[MIN_OFFERED_LEN]);
     // Brings the count of consumed packets up to date on both sides.
     let mut ends = [absent, peer];
-    ends[1].send(b"", &[counting(MIN_REGISTERED_LEN)]);
+    ends[1].send(b"", &[counting(MIN_OFFERED_LEN)]);
     settle(&mut ends).unwrap();
     [absent, peer] = ends;
     for _ in 0..WINDOW {
-        absent.send(b"", &[counting(MIN_REGISTERED_LEN)]);
+        absent.send(b"", &[counting(MIN_OFFERED_LEN)]);
         absent.flush().unwrap();
         absent.carry_send(&mut peer);
     }
     while peer.receive().unwrap() | peer.carry_read(&absent) {}
-    peer.send(b"", &vec![counting(8000); 100]);
-    while peer.flush().is_ok() && peer.carry_send(&mut absent) {}
+    for _ in 0..100 {
+        peer.send(b"", &[]);
+        peer.flush().unwrap();
+        while peer.carry_send(&mut absent) {}
+    }
     assert_eq!((peer.received.len(), absent.wire.receives.len()), (WINDOW, 0));
 }

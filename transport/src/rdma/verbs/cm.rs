@@ -1,12 +1,12 @@
-//! The RDMA connection manager (CM): its identifiers, which play the part of sockets, and their
-//! events.
+//! The RDMA connection manager (CM), which iWARP needs: its identifiers, which play the part of
+//! sockets, and their events.
 
 use std::io::{self, ErrorKind};
-use std::mem;
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::{mem, slice};
 
 use rdma_sys::rdma_cm_event_type::*;
 use rdma_sys::{ibv_qp_attr, ibv_qp_state, rdma_port_space};
@@ -14,24 +14,26 @@ use rdma_sys::{rdma_cm_event, rdma_cm_id, rdma_conn_param, rdma_event_channel};
 use socket2::SockAddr;
 
 use super::library::{call, functions, release};
-use super::{Device, ReadDepth, owned_text, set_nonblocking};
+use super::transitions::Transition;
+use super::{ReadDepth, owned_text, set_nonblocking};
 use crate::rdma::RdmaError;
 
-/// The listen backlog is long, because every trainer of a large job dials at once. The kernel
-/// lowers it to `max_backlog`.
-const BACKLOG: i32 = 1024;
+/// A listener waits for one dialler. The rest of its backlog keeps others from crowding that one out.
+const BACKLOG: i32 = 8;
 const RESOLVE_TIMEOUT_MS: i32 = 2000;
-/// How often the device resends a packet. The maximum is 7, but rxe takes that to mean for ever.
-pub(super) const RETRIES: u8 = 6;
+/// The level and the name of the option `RDMA_OPTION_ID_TOS`.
+const TRAFFIC_CLASS_OPTION: (i32, i32) = (0, 0);
 
 /// An event of the connection manager: a step in setting up a connection, or the connection's end.
 pub enum CmEvent {
     AddressResolved,
     RouteResolved,
     /// A peer is dialling, and supports this read depth. Dropping the identifier rejects the peer.
-    Request(CmId, ReadDepth),
-    /// The listener has accepted, and waits for `establish`. iWARP skips this step.
-    Response,
+    Request {
+        id: CmId,
+        depth: ReadDepth,
+        private_data: Vec<u8>,
+    },
     Established,
     Ended(RdmaError),
     /// An event that needs no action.
@@ -88,13 +90,10 @@ impl CmId {
         Ok(Self { id: NonNull::new(id).expect("set on success"), channel })
     }
 
-    /// Moves a connection request from its listener's event channel to a new channel of its own.
-    pub fn detach(&mut self) -> Result<(), RdmaError> {
-        let channel = EventChannel::new()?;
-        // SAFETY: both are alive, and every event was acknowledged.
-        unsafe { call!(rdma_migrate_id(self.id.as_ptr(), channel.0.as_ptr())) }?;
-        self.channel = channel;
-        Ok(())
+    pub fn set_traffic_class(&mut self, mut class: u8) -> Result<(), RdmaError> {
+        let ((level, name), value) = (TRAFFIC_CLASS_OPTION, (&raw mut class).cast());
+        // SAFETY: the identifier is alive, and the value is one byte long.
+        unsafe { call!(rdma_set_option(self.id.as_ptr(), level, name, value, 1)) }
     }
 
     pub fn bind(&mut self, address: SocketAddr) -> Result<(), RdmaError> {
@@ -120,19 +119,24 @@ impl CmId {
         unsafe { call!(rdma_resolve_route(self.id.as_ptr(), RESOLVE_TIMEOUT_MS)) }
     }
 
-    pub fn connect(&mut self, queue_pair: u32, depth: ReadDepth) -> Result<(), RdmaError> {
-        // SAFETY: the identifier is alive, and the parameters point to nothing.
-        unsafe { call!(rdma_connect(self.id.as_ptr(), &mut parameters(queue_pair, depth))) }
+    pub fn connect(
+        &mut self,
+        queue_pair: u32,
+        depth: ReadDepth,
+        private_data: &[u8; 16],
+    ) -> Result<(), RdmaError> {
+        let mut parameters = rdma_conn_param {
+            private_data: private_data.as_ptr().cast(),
+            private_data_len: 16,
+            ..parameters(queue_pair, depth)
+        };
+        // SAFETY: the identifier is alive, and the private data is copied during the call.
+        unsafe { call!(rdma_connect(self.id.as_ptr(), &mut parameters)) }
     }
 
     pub fn accept(&mut self, queue_pair: u32, depth: ReadDepth) -> Result<(), RdmaError> {
         // SAFETY: the identifier is alive, and the parameters point to nothing.
         unsafe { call!(rdma_accept(self.id.as_ptr(), &mut parameters(queue_pair, depth))) }
-    }
-
-    pub fn establish(&mut self) -> Result<(), RdmaError> {
-        // SAFETY: the identifier is alive.
-        unsafe { call!(rdma_establish(self.id.as_ptr())) }
     }
 
     /// Tells the peer that the connection ends. The call fails, harmlessly, if the connection has
@@ -142,12 +146,8 @@ impl CmId {
         unsafe { (functions().rdma_disconnect)(self.id.as_ptr()) };
     }
 
-    /// The attributes, with their mask, that take a queue pair to `state` on this connection's
-    /// path.
-    pub(super) fn attributes(
-        &self,
-        state: ibv_qp_state::Type,
-    ) -> Result<(ibv_qp_attr, i32), RdmaError> {
+    /// What takes this connection's queue pair to `state`.
+    pub(super) fn transition(&self, state: ibv_qp_state::Type) -> Result<Transition, RdmaError> {
         // SAFETY: zeros are valid attributes.
         let mut attributes = ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } };
         let mut mask = 0;
@@ -156,40 +156,10 @@ impl CmId {
         Ok((attributes, mask))
     }
 
-    /// The device that the identifier's address belongs to, once it is bound or resolved.
-    pub fn device(&self) -> Result<&'static Device, RdmaError> {
-        let unbound = || RdmaError::Io(ErrorKind::AddrNotAvailable, "no RDMA device".into());
-        let context = NonNull::new(self.fields().verbs).ok_or_else(unbound)?;
-        // SAFETY: the identifier keeps its context open.
-        unsafe { Device::from_context(context) }
-    }
-
-    pub fn port(&self) -> u8 {
-        self.fields().port_num
-    }
-
-    pub fn local_address(&self) -> io::Result<SocketAddr> {
-        // SAFETY: the storage spans the union, which librdmacm zeroed.
-        socket_address(unsafe { self.fields().route.addr.src_addr_union.src_storage })
-    }
-
-    pub fn peer_address(&self) -> io::Result<SocketAddr> {
-        // SAFETY: as in `local_address`.
-        socket_address(unsafe { self.fields().route.addr.dst_addr_union.dst_storage })
-    }
-
-    /// Names the device, port and GID, which are what to check when no data passes.
-    pub fn path(&self, device: &Device) -> String {
-        // SAFETY: both unions hold plain bytes, which librdmacm zeroed.
-        let gid = Ipv6Addr::from(unsafe { self.fields().route.addr.addr.ibaddr.sgid.raw });
-        let port = format!("{device} port {}", self.port());
-        if device.is_iwarp { port } else { format!("{port} (GID {gid})") }
-    }
-
     pub fn next_event(&mut self) -> Result<Option<CmEvent>, RdmaError> {
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is alive, and the pointer is ours to write. The call updates the
-        // event's identifier: this one, or a new one, since requests are detached or dropped.
+        // event's identifier: this one, or a new one, since only one identifier is kept.
         match unsafe { call!(rdma_get_cm_event(self.channel.0.as_ptr(), &mut raw)) } {
             Err(failure) if failure.kind() == ErrorKind::WouldBlock => return Ok(None),
             result => result?,
@@ -215,20 +185,25 @@ impl CmId {
                 let requested = unsafe { event.param.conn };
                 let (outgoing, incoming) =
                     (requested.initiator_depth, requested.responder_resources);
-                let channel = self.channel.clone();
-                CmEvent::Request(Self { id, channel }, ReadDepth { outgoing, incoming })
+                let private_data = match requested.private_data_len.into() {
+                    0 => Vec::new(),
+                    // SAFETY: the event has that many bytes, until it is acknowledged.
+                    len => unsafe { slice::from_raw_parts(requested.private_data.cast(), len) }
+                        .to_vec(),
+                };
+                let id = Self { id, channel: self.channel.clone() };
+                CmEvent::Request { id, depth: ReadDepth { outgoing, incoming }, private_data }
             }
-            RDMA_CM_EVENT_CONNECT_RESPONSE => CmEvent::Response,
             RDMA_CM_EVENT_ESTABLISHED => CmEvent::Established,
             RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended(RdmaError::Closed),
             RDMA_CM_EVENT_REJECTED => failed(
                 ErrorKind::ConnectionRefused,
                 &format!(
-                    "RDMA connection refused (nothing listens there over RDMA, or it cannot accept; reason {})",
+                    "the iWARP connection was refused with reason {} (a firewall must let it reach any port)",
                     event.status
                 ),
             ),
-            // After a bond has failed over to another device, a listener on the old one hears nothing.
+            // A bond has failed over.
             RDMA_CM_EVENT_ADDR_CHANGE => {
                 failed(ErrorKind::NetworkDown, "the address has moved to another RDMA device")
             }
@@ -249,11 +224,6 @@ impl CmId {
             }
             _ => CmEvent::Irrelevant,
         }
-    }
-
-    fn fields(&self) -> &rdma_cm_id {
-        // SAFETY: the identifier is alive, and changes only in calls that take `&mut self`.
-        unsafe { self.id.as_ref() }
     }
 }
 
@@ -288,23 +258,11 @@ fn parameters(qp_num: u32, depth: ReadDepth) -> rdma_conn_param {
         responder_resources: depth.incoming,
         initiator_depth: depth.outgoing,
         flow_control: 0,
-        retry_count: RETRIES,
-        // Credits guarantee that a receive is always posted. A retry would only hide a bug.
+        retry_count: 0,
         rnr_retry_count: 0,
         srq: 0,
         qp_num,
     }
-}
-
-fn socket_address(storage: libc::sockaddr_storage) -> io::Result<SocketAddr> {
-    // SAFETY: the destination is a `sockaddr_storage` too, and its length is already set to that.
-    let ((), address) = unsafe {
-        SockAddr::try_init(|destination, _| {
-            destination.cast::<libc::sockaddr_storage>().write(storage);
-            Ok(())
-        })
-    }?;
-    address.as_socket().ok_or_else(|| io::Error::other("the RDMA address is not an IP address"))
 }
 
 #[cfg(test)]

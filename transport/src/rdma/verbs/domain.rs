@@ -1,25 +1,29 @@
 //! A protection domain, and the blocks of memory that are registered in it.
 //!
-//! A block is registered whole, at its first use. The registration lasts until the block is freed
-//! or the domain is dropped, whichever comes first. If the device refuses to end a registration,
+//! A block is registered whole, at its first use at the latest. The registration lasts until the block
+//! is freed or the domain is dropped, whichever comes first. If the device refuses to end a registration,
 //! the block's memory is leaked, since a peer may still be able to read it.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::mem;
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use rdma_sys::{ibv_access_flags, ibv_mr, ibv_pd};
 
 use super::context::Context;
-use super::library::{call, release};
+use super::library::{ReturnValue, call, functions, release};
 use super::memlock::{self, REGISTERED_BYTES};
+use super::spare_blocks::SpareOrder;
 use crate::buffer::LeakFlag;
 use crate::rdma::RdmaError;
 use crate::sync::lock;
-use crate::{Buf, BufMut};
+use crate::{Buf, BufMut, Pool};
+
+/// The access flags that a device may ignore, and that only `ibv_reg_mr_iova2` takes.
+const OPTIONAL_ACCESS: u32 = 0x3ff << 20;
 
 /// An `ibv_pd`, with the memory regions that are registered in it. A queue pair can reach only the
 /// regions of its own domain.
@@ -57,6 +61,8 @@ pub struct MrCacheEntry {
     memory: NonNull<[u8]>,
     leak_flag: LeakFlag,
     domains: Mutex<Vec<Weak<ProtectionDomain>>>,
+    /// Whether the block has been the source or the target of a READ.
+    is_used: AtomicBool,
 }
 
 // SAFETY: the pointer is only handed to `ibv_reg_mr`, and never dereferenced.
@@ -67,6 +73,9 @@ unsafe impl Sync for MrCacheEntry {}
 /// A buffer whose block can be registered. The buffer must not be empty.
 pub trait PooledBuffer {
     fn mr_cache_entry(&self) -> Arc<MrCacheEntry>;
+
+    /// The pool that the block is from, unless the pool is gone.
+    fn source_pool(&self) -> Option<Pool>;
 }
 
 impl PooledBuffer for Buf {
@@ -75,6 +84,10 @@ impl PooledBuffer for Buf {
             self.attachment(|_| true, |memory| MrCacheEntry::new(memory, self.leak_flag()));
         attached.expect("the buffer is not empty")
     }
+
+    fn source_pool(&self) -> Option<Pool> {
+        self.pool()
+    }
 }
 
 impl PooledBuffer for BufMut {
@@ -82,6 +95,10 @@ impl PooledBuffer for BufMut {
         let Ok(attached) =
             self.attachment(|_| true, |memory| MrCacheEntry::new(memory, self.leak_flag()));
         attached.expect("the buffer is not empty")
+    }
+
+    fn source_pool(&self) -> Option<Pool> {
+        self.pool()
     }
 }
 
@@ -104,7 +121,30 @@ impl ProtectionDomain {
         buffer: &impl PooledBuffer,
         access: ibv_access_flags,
     ) -> Result<MemoryKeys, RdmaError> {
+        self.register_block(&buffer.mr_cache_entry(), access)
+    }
+
+    /// Like `register`, for a buffer that is about to be read. The first use of a block orders a spare.
+    pub fn keys_for_transfer(
+        self: &Arc<Self>,
+        buffer: &impl PooledBuffer,
+        access: ibv_access_flags,
+    ) -> Result<MemoryKeys, RdmaError> {
         let entry = buffer.mr_cache_entry();
+        let keys = self.register_block(&entry, access)?;
+        if !entry.is_used.swap(true, Ordering::Relaxed)
+            && let Some(pool) = buffer.source_pool()
+        {
+            SpareOrder { pool, capacity: entry.memory.len(), domain: self.clone(), access }.place();
+        }
+        Ok(keys)
+    }
+
+    fn register_block(
+        self: &Arc<Self>,
+        entry: &MrCacheEntry,
+        access: ibv_access_flags,
+    ) -> Result<MemoryKeys, RdmaError> {
         let (start, len) = (entry.memory.cast().as_ptr(), entry.memory.len());
         // Pinning takes milliseconds, so hold only this block's lock meanwhile, not the domain's.
         let mut domains = lock(&entry.domains);
@@ -113,7 +153,21 @@ impl ProtectionDomain {
         }
         // SAFETY: the range is the live block, and its cache entry ends the region before the
         // block is freed.
-        let mr = unsafe { call!(ibv_reg_mr(self.as_ptr(), start, len, access.0 as i32)) };
+        let mr = unsafe {
+            match functions().ibv_reg_mr_iova2.filter(|_| access.0 & OPTIONAL_ACCESS != 0) {
+                Some(register) => {
+                    register(self.as_ptr(), start, len, entry.address() as u64, access.0)
+                        .check()
+                        .map_err(|cause| RdmaError::call("ibv_reg_mr", &cause))
+                }
+                None => call!(ibv_reg_mr(
+                    self.as_ptr(),
+                    start,
+                    len,
+                    (access.0 & !OPTIONAL_ACCESS) as i32
+                )),
+            }
+        };
         let mr = mr.map_err(|failure| memlock::explain(failure, &self.device, len))?;
         // SAFETY: the region was just made.
         let keys = unsafe { MemoryKeys { local: mr.as_ref().lkey, remote: mr.as_ref().rkey } };
@@ -151,7 +205,12 @@ impl Drop for MemoryRegion {
 impl MrCacheEntry {
     fn new(memory: NonNull<[u8]>, leak_flag: Option<&LeakFlag>) -> Result<Arc<Self>, Infallible> {
         let leak_flag = leak_flag.expect("the buffer has a block").clone();
-        Ok(Arc::new(Self { memory, leak_flag, domains: Mutex::default() }))
+        Ok(Arc::new(Self {
+            memory,
+            leak_flag,
+            domains: Mutex::default(),
+            is_used: AtomicBool::new(false),
+        }))
     }
 
     fn address(&self) -> usize {

@@ -1,4 +1,4 @@
-//! Lets a test make one library call fail, or make the device act like another card.
+//! Lets a test make one library call fail.
 
 use std::cell::Cell;
 use std::io;
@@ -18,13 +18,6 @@ thread_local! {
     pub static FAULT_PLAN: Cell<FaultPlan> = const { Cell::new(FaultPlan::Off) };
     /// The name of a function whose next call fails, and the `errno` with which it fails.
     pub static FAIL_NEXT: Cell<Option<(&'static str, i32)>> = const { Cell::new(None) };
-    /// The vendor as whose card the device poses. Such a card allows READs whatever a queue pair's
-    /// access flags say.
-    pub static LAX_VENDOR: Cell<Option<u32>> = const { Cell::new(None) };
-}
-
-pub fn injected_vendor() -> Option<u32> {
-    LAX_VENDOR.get()
 }
 
 /// The error with which a call through `release!` fails, without reaching the library.

@@ -17,11 +17,16 @@ use crate::rdma::RdmaError;
 const VERBS: &str = "libibverbs.so.1";
 const CM: &str = "librdmacm.so.1";
 
+type RegisterWithOptions =
+    unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, u64, u32) -> *mut ibv_mr;
+
 macro_rules! functions {
     ($($library:ident { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* })*) => {
         /// Pointers to the functions of the loaded libraries.
         pub struct Functions {
             $($(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*)*
+            /// Takes optional access flags, such as relaxed ordering. rdma-core has it from 28 on.
+            pub ibv_reg_mr_iova2: Option<RegisterWithOptions>,
             _libraries: [Library; 2],
         }
 
@@ -29,10 +34,11 @@ macro_rules! functions {
         $($(const _: unsafe extern "C" fn($($argument),*) $(-> $result)? = rdma_sys::$name;)*)*
 
         impl Functions {
-            fn find($($library: Library),*) -> Result<Self, libloading::Error> {
+            fn find($($library: Library,)* ibv_reg_mr_iova2: Option<RegisterWithOptions>) -> Result<Self, libloading::Error> {
                 Ok(Self {
                     // SAFETY: the types are checked above, and `_libraries` keeps the code loaded.
                     $($($name: *unsafe { $library.get(stringify!($name).as_bytes()) }?,)*)*
+                    ibv_reg_mr_iova2,
                     _libraries: [$($library),*],
                 })
             }
@@ -43,6 +49,11 @@ macro_rules! functions {
 functions! {
     verbs {
         fn ibv_fork_init() -> c_int;
+        fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+        fn ibv_free_device_list(*mut *mut ibv_device);
+        fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+        fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+        fn ibv_ack_async_event(*mut ibv_async_event);
         fn ibv_get_device_name(*mut ibv_device) -> *const c_char;
         fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
         fn ibv_query_port(*mut ibv_context, u8, *mut _compat_ibv_port_attr) -> c_int;
@@ -62,15 +73,13 @@ functions! {
         fn ibv_wc_status_str(ibv_wc_status::Type) -> *const c_char;
     }
     cm {
-        fn rdma_get_devices(*mut c_int) -> *mut *mut ibv_context;
-        fn rdma_free_devices(*mut *mut ibv_context);
         fn rdma_create_event_channel() -> *mut rdma_event_channel;
         fn rdma_destroy_event_channel(*mut rdma_event_channel);
         fn rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
         fn rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
         fn rdma_event_str(rdma_cm_event_type::Type) -> *const c_char;
         fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, rdma_port_space::Type) -> c_int;
-        fn rdma_migrate_id(*mut rdma_cm_id, *mut rdma_event_channel) -> c_int;
+        fn rdma_set_option(*mut rdma_cm_id, c_int, c_int, *mut c_void, usize) -> c_int;
         fn rdma_destroy_id(*mut rdma_cm_id) -> c_int;
         fn rdma_bind_addr(*mut rdma_cm_id, *mut sockaddr) -> c_int;
         fn rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
@@ -78,7 +87,6 @@ functions! {
         fn rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
         fn rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
         fn rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
-        fn rdma_establish(*mut rdma_cm_id) -> c_int;
         fn rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
         fn rdma_disconnect(*mut rdma_cm_id) -> c_int;
     }
@@ -111,7 +119,10 @@ fn open() -> Result<Functions, libloading::Error> {
         verbs.get::<unsafe extern "C" fn() -> c_int>(b"ibv_is_fork_initialized").map(|ask| ask())
     };
     let needs_fork_init = !matches!(fork_status, Ok(KERNEL_HANDLES_FORK));
-    let functions = Functions::find(verbs, cm)?;
+    // SAFETY: this is the function's signature, and `Functions` keeps the code loaded.
+    let register =
+        unsafe { verbs.get::<RegisterWithOptions>(b"ibv_reg_mr_iova2") }.ok().map(|found| *found);
+    let functions = Functions::find(verbs, cm, register)?;
     // SAFETY: the function takes no arguments, and fails cleanly if it is called too late.
     if needs_fork_init && unsafe { (functions.ibv_fork_init)() } != 0 {
         tracing::warn!("ibv_fork_init failed; this process must not fork while it uses RDMA");
@@ -203,10 +214,5 @@ pub fn injected_release_error(_call: &'static str) -> Option<io::Error> {
     None
 }
 
-#[cfg(not(test))]
-pub fn injected_vendor() -> Option<u32> {
-    None
-}
-
 #[cfg(test)]
-pub use super::fault_injection::{injected_error, injected_release_error, injected_vendor};
+pub use super::fault_injection::{injected_error, injected_release_error};

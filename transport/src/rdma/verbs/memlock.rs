@@ -18,6 +18,12 @@ pub fn raise_limit() {
     let _ = setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum });
 }
 
+/// Whether `len` more bytes would leave half of the limit for memory that is really needed.
+pub fn has_room_to_spare(len: usize) -> bool {
+    let wanted = (REGISTERED_BYTES.load(Ordering::Relaxed) + len) as u64;
+    getrlimit(Resource::Memlock).current.is_none_or(|limit| wanted <= limit / 2)
+}
+
 /// Names the limit, if that is likely why a call on `place` failed to lock `len` more bytes.
 pub fn explain(failure: RdmaError, place: &str, len: usize) -> RdmaError {
     let is_about_memory =

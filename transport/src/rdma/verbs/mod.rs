@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod async_events;
 mod cm;
 mod completion_queue;
 mod context;
@@ -12,11 +13,15 @@ pub mod fault_injection;
 mod library;
 pub mod memlock;
 mod queue_pair;
+mod shared_queue;
+mod spare_blocks;
+mod transitions;
 
 pub use cm::{CmEvent, CmId, EventChannel};
 pub use device::{Device, ReadDepth};
 pub use library::load;
 pub use queue_pair::QueuePair;
+pub use shared_queue::{PollerQueues, Waker};
 
 use std::ffi::{CStr, c_char};
 use std::io;

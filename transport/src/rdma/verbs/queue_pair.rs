@@ -1,66 +1,70 @@
 //! A reliable connection's queue pair. It owns every buffer that the device may be using.
-//!
-//! This module takes the queue pair through its states itself, because librdmacm would allow remote
-//! access from the start.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
 use std::mem;
-use std::os::fd::{AsRawFd, RawFd};
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use bytemuck::Zeroable;
 use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 use rdma_sys::*;
 
-use super::cm::RETRIES;
-use super::completion_queue::CompletionQueue;
-use super::domain::ProtectionDomain;
-use super::library::{ReturnValue, call, functions, injected_vendor, release};
-use super::{CmId, Device, ReadDepth, memlock, owned_text};
+use super::completion_queue::{WorkCompletion, WorkKind, work_id};
+use super::library::{ReturnValue, call, release};
+use super::shared_queue::{PollerQueues, QueueMember, Waker};
+use super::transitions::{self, Route, Transition};
+use super::{CmId, Device, ReadDepth, memlock};
 use crate::rdma::RdmaError;
+use crate::rdma::endpoint::Endpoint;
+use crate::rdma::ports::{Fabric, PortAddress};
 use crate::rdma::protocol::{
-    Completion, MAX_READS, MAX_RECEIVES, MAX_SENDS, RemoteAddress, Ring, Wire,
+    Completion, MAX_READS, MAX_RECEIVES, MAX_SENDS, PacketMemory, RING_LEN, RemoteAddress, Wire,
 };
-use crate::{Buf, BufMut};
-
-/// The device waits 4.096 µs times two to this power for an acknowledgement: half a second. With
-/// the retries, a dead path is given up after about four seconds, and a congested one is not.
-const ACK_TIMEOUT: u8 = 17;
+use crate::secret::random_bytes;
+use crate::{Buf, BufMut, RdmaSettings};
 
 /// The limits on inline data to try, in order. An inline SEND travels in its work request, which
 /// saves the card a fetch. Devices differ in their limit, and reveal it only by refusing. Broadcom's
 /// and Intel's cards take 96 bytes.
 const INLINE_LENS: [u32; 4] = [256, 96, 64, 0];
+/// One SEND or WRITE in this many asks for a completion, which then stands for the earlier ones.
+const SIGNAL_EVERY: u8 = 32;
+/// A packet's sequence number has 24 bits.
+const PSN_MASK: u32 = (1 << 24) - 1;
+/// `IBV_ACCESS_RELAXED_ORDERING`, which headers before rdma-core 28 lack.
+const RELAXED_ORDERING: ibv_access_flags = ibv_access_flags(1 << 20);
 
-/// The kind of a work request, which is also its `wr_id`. siw can complete a SEND ahead of an
-/// earlier READ, so posted buffers are queued by kind.
-#[derive(Clone, Copy)]
-enum WorkKind {
-    Send,
-    Receive,
-    Read,
-}
-
-/// The `ibv_qp` of one reliable connection, with its completion queue and the buffers of its posted
+/// The `ibv_qp` of one reliable connection, with its packet memory and the buffers of its posted
 /// requests.
 pub struct QueuePair {
     /// `None` only while the queue pair is being dropped.
     qp: Option<NonNull<ibv_qp>>,
-    /// The buffers of posted requests, indexed by [`WorkKind`], oldest first. A request that failed
-    /// keeps its buffer here.
-    posted: [VecDeque<BufMut>; 3],
-    completions: CompletionQueue,
-    /// Scratch space for `poll`.
-    polled: Vec<ibv_wc>,
-    domain: Arc<ProtectionDomain>,
+    pub queue: QueueMember,
+    pub port: PortAddress,
     device: &'static Device,
-    /// The device, port and GID, for errors.
-    path: String,
-    /// The local key of the ring's block.
-    ring_key: u32,
+    route: Route,
+    staging: BufMut,
+    /// The local key of the block that holds `staging` and the receive slots.
+    staging_key: u32,
+    ring: BufMut,
+    own_ring: RemoteAddress,
+    peer_ring: RemoteAddress,
+    /// The buffers of posted receives, oldest first. A request that failed keeps its buffer here.
+    receives: VecDeque<BufMut>,
+    /// The same for READs.
+    reads: VecDeque<BufMut>,
+    /// How many SENDs and WRITEs take room in the send queue, since no completion has covered them.
+    sends: usize,
+    /// How many of those were posted after the last that asked for a completion.
+    unsignalled: u8,
     /// The length of the longest SEND that goes inline.
     inline_len: usize,
+    /// The access flags for the blocks of large buffers.
+    block_access: ibv_access_flags,
+    /// Scratch space for `poll`.
+    polled: Vec<WorkCompletion>,
     /// The first failure. From then on nothing is posted.
     failure: Option<RdmaError>,
 }
@@ -69,62 +73,57 @@ pub struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    /// A queue pair on the identifier's device that takes receives, and is not connected yet.
-    pub fn new(id: &CmId, ring: &Ring) -> Result<Self, RdmaError> {
-        let device = id.device()?;
-        let path = id.path(device);
-        let domain = device.domain()?;
-        let ring_keys =
-            domain.register(ring.any_slot(), ibv_access_flags::IBV_ACCESS_LOCAL_WRITE)?;
-        let completions =
-            CompletionQueue::new(device.context, MAX_SENDS + MAX_READS + MAX_RECEIVES)
-                .map_err(|failure| memlock::explain(failure, &path, 0))?;
-        let mut init_attributes = ibv_qp_init_attr {
-            qp_context: ptr::null_mut(),
-            send_cq: completions.as_ptr(),
-            recv_cq: completions.as_ptr(),
-            srq: ptr::null_mut(),
-            cap: ibv_qp_cap {
-                max_send_wr: (MAX_SENDS + MAX_READS) as u32,
-                max_recv_wr: MAX_RECEIVES as u32,
-                max_send_sge: 1,
-                max_recv_sge: 1,
-                max_inline_data: 0,
-            },
-            qp_type: ibv_qp_type::IBV_QPT_RC,
-            sq_sig_all: 0,
+    /// A queue pair that has its receives posted, and is not connected yet.
+    pub fn new(
+        port: PortAddress,
+        settings: &RdmaSettings,
+        traffic_class: u8,
+        poller: &Arc<PollerQueues>,
+        waker: Waker,
+    ) -> Result<Self, RdmaError> {
+        let device = Device::open(&port.device)?;
+        let route = Route {
+            port_state: device.port_state(port.port)?,
+            first_psn: u32::from_le_bytes(random_bytes()) & PSN_MASK,
+            traffic_class,
+            service_level: settings.service_level,
+            ack_timeout: settings.ack_timeout,
         };
-        let mut create = |inline_len| {
-            init_attributes.cap.max_inline_data = inline_len;
-            // SAFETY: the domain and the completion queue are dropped after the queue pair.
-            let qp = unsafe { call!(ibv_create_qp(domain.as_ptr(), &mut init_attributes)) }?;
-            // The device writes back the length that it has granted, which may be greater.
-            Ok::<_, RdmaError>((qp, init_attributes.cap.max_inline_data as usize))
-        };
-        // Broadcom's library, which takes 96 bytes, refuses more without setting `errno`.
-        let may_be_too_long =
-            |error: &RdmaError| matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Other);
-        let mut created = create(INLINE_LENS[0]);
-        for &inline_len in &INLINE_LENS[1..] {
-            if created.as_ref().is_err_and(may_be_too_long) {
-                created = create(inline_len);
-            }
-        }
-        let (qp, inline_len) = created.map_err(|failure| memlock::explain(failure, &path, 0))?;
+        let PacketMemory { slots, staging, ring } = PacketMemory::new()?;
+        let local = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        let staging_key = device.domain.register(&staging, local)?.local;
+        let ring_key = device
+            .domain
+            .register(&ring, local | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)?
+            .remote;
+        let explain = |failure| memlock::explain(failure, &port.to_string(), 0);
+        let queue = poller.join(device, waker).map_err(explain)?;
+        let (qp, inline_len) = create(device, &queue).map_err(explain)?;
+        let ordering =
+            if settings.relaxed_ordering { RELAXED_ORDERING } else { ibv_access_flags(0) };
         let mut queue_pair = Self {
             qp: Some(qp),
-            inline_len,
-            posted: Default::default(),
-            completions,
-            polled: Vec::new(),
-            domain,
+            queue,
+            port,
             device,
-            path,
-            ring_key: ring_keys.local,
+            route,
+            staging,
+            staging_key,
+            own_ring: RemoteAddress { address: address_of(&ring), key: ring_key },
+            ring,
+            peer_ring: RemoteAddress::default(),
+            receives: VecDeque::new(),
+            reads: VecDeque::new(),
+            sends: 0,
+            unsignalled: 0,
+            inline_len,
+            block_access: device.block_access | ordering,
+            polled: Vec::new(),
             failure: None,
         };
-        queue_pair.move_to_state(IBV_QPS_INIT, id, device.read_depth)?;
-        Ok(queue_pair)
+        queue_pair.modify(transitions::to_init(&queue_pair.port))?;
+        slots.into_iter().for_each(|slot| queue_pair.receive(slot));
+        queue_pair.failure.take().map_or(Ok(queue_pair), Err)
     }
 
     fn as_ptr(&self) -> *mut ibv_qp {
@@ -136,58 +135,54 @@ impl QueuePair {
         unsafe { (*self.as_ptr()).qp_num }
     }
 
-    /// Connects this queue pair to the peer's, once the identifier has had the request or the
-    /// response.
-    pub fn join(&mut self, id: &CmId, depth: ReadDepth) -> Result<(), RdmaError> {
-        // INIT is entered again, since only now are all of its attributes known.
-        for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
-            self.move_to_state(state, id, depth)?;
-        }
-        Ok(())
+    pub fn read_depth(&self) -> ReadDepth {
+        self.device.read_depth
     }
 
-    fn move_to_state(&mut self, state: u32, id: &CmId, depth: ReadDepth) -> Result<(), RdmaError> {
-        let (mut attributes, mask) =
-            id.attributes(state).map_err(|failure| failure.on(&self.path))?;
-        if !self.device.is_iwarp {
-            let forced = injected_vendor().map(|_| ibv_access_flags::IBV_ACCESS_REMOTE_READ.0);
-            attributes.qp_access_flags = forced.unwrap_or(0);
+    /// What the peer must know, to connect its own queue pair to this one.
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint {
+            fabric: self.port.fabric as u8,
+            mtu: self.route.port_state.mtu,
+            max_reads: self.read_depth().incoming,
+            gid: self.port.gid.octets(),
+            lid: self.route.port_state.lid,
+            queue_pair: self.number(),
+            first_psn: self.route.first_psn,
+            ring: self.own_ring,
+            ..Endpoint::zeroed()
         }
-        // The mask selects which of these attributes apply to this state.
-        attributes.max_rd_atomic = attributes.max_rd_atomic.min(depth.outgoing);
-        attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(depth.incoming);
-        attributes.timeout = ACK_TIMEOUT;
-        attributes.retry_cnt = RETRIES;
-        self.modify(attributes, mask)
     }
 
-    /// Lets the peer of a joined queue pair read the domain's blocks. The peer may never write
-    /// them.
-    pub fn allow_remote_reads(&mut self) -> Result<(), RdmaError> {
-        if self.device.is_iwarp {
-            // On iWARP, the connection's own domain has kept the peer out by being empty.
+    /// Connects this queue pair to the peer's. On iWARP, the connection manager still has to.
+    pub fn join(&mut self, peer: &Endpoint) -> Result<(), RdmaError> {
+        self.peer_ring = peer.ring;
+        if self.port.fabric == Fabric::Iwarp {
             return Ok(());
         }
-        // SAFETY: zeros are valid attributes.
-        let mut attributes: ibv_qp_attr = unsafe { mem::zeroed() };
-        attributes.qp_state = IBV_QPS_RTS;
-        attributes.qp_access_flags = ibv_access_flags::IBV_ACCESS_REMOTE_READ.0;
-        let mask = ibv_qp_attr_mask::IBV_QP_STATE | ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS;
-        self.modify(attributes, mask.0 as i32)
+        let depth = self.read_depth();
+        // On RoCE the kernel looks the peer's MAC address up in this step.
+        self.modify(transitions::to_ready_to_receive(&self.port, &self.route, depth, peer))
+            .map_err(|failure| failure.unreachable(peer.gid.into()))?;
+        self.modify(transitions::to_ready_to_send(&self.route, depth, peer))
+    }
+
+    /// Readies an iWARP listener's queue pair for the connection request that `id` came with.
+    pub fn join_through(&mut self, id: &CmId) -> Result<(), RdmaError> {
+        let mut states = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS].into_iter();
+        states.try_for_each(|state| self.modify(id.transition(state)?))
     }
 
     /// Makes the device drop all that arrives for it, as a wrong GID or a dead path does.
     #[cfg(test)]
     pub fn drop_all_packets(&mut self) {
-        // SAFETY: zeros are valid attributes, and name the state RESET.
-        let attributes = unsafe { mem::zeroed() };
-        self.modify(attributes, ibv_qp_attr_mask::IBV_QP_STATE.0 as i32).unwrap();
+        self.modify(transitions::to_reset()).unwrap();
     }
 
-    fn modify(&mut self, mut attributes: ibv_qp_attr, mask: i32) -> Result<(), RdmaError> {
+    fn modify(&mut self, (mut attributes, mask): Transition) -> Result<(), RdmaError> {
         // SAFETY: the queue pair is alive, and the attributes point to nothing.
         unsafe { call!(ibv_modify_qp(self.as_ptr(), &mut attributes, mask)) }
-            .map_err(|failure| failure.on(&self.path))
+            .map_err(|failure| failure.on(&self.port))
     }
 
     pub fn failure(&self) -> Option<&RdmaError> {
@@ -199,138 +194,164 @@ impl QueuePair {
         self.failure.get_or_insert(failure);
     }
 
-    /// See [`CompletionQueue::rearm`].
-    pub fn rearm(&mut self) {
-        if let Err(failure) = self.completions.rearm() {
-            self.fail(failure.on(&self.path));
-        }
-    }
-
-    /// Adds all that has completed to `done`.
-    pub fn poll(&mut self, done: &mut Vec<Completion>) {
+    /// Adds the finished receives and READs to `done`, and returns whether any request has ended.
+    /// Unless it `asks_device`, it takes only what the poller's connections have fetched already.
+    pub fn poll(&mut self, asks_device: bool, done: &mut Vec<Completion>) -> bool {
         let mut polled = mem::take(&mut self.polled);
-        if let Err(failure) = self.completions.poll(&mut polled) {
-            self.fail(failure.on(&self.path));
+        if let Err(failure) = self.queue.take(asks_device, &mut polled) {
+            self.fail(failure.on(&self.port));
         }
-        for completion in &polled {
-            let work =
-                [WorkKind::Send, WorkKind::Receive, WorkKind::Read][completion.wr_id as usize];
-            if completion.status != ibv_wc_status::IBV_WC_SUCCESS {
-                self.fail(explain(work, completion).on(&self.path));
-                continue;
-            }
-            let buffer = self.posted[work as usize].pop_front().expect("it was posted");
-            done.push(match work {
-                WorkKind::Send => Completion::Sent(buffer),
-                WorkKind::Receive => {
-                    Completion::Received { slot: buffer, len: completion.byte_len as usize }
+        let has_news = !polled.is_empty();
+        for completion in polled.drain(..) {
+            match completion.outcome() {
+                Ok(WorkKind::Sends(count)) => self.sends -= usize::from(count),
+                Ok(WorkKind::Receive) => {
+                    let slot = self.receives.pop_front().expect("it was posted");
+                    done.push(Completion::Received { slot, len: completion.len() });
                 }
-                WorkKind::Read => Completion::Read(buffer),
-            });
+                Ok(WorkKind::Read) => {
+                    done.push(Completion::Read(self.reads.pop_front().expect("it was posted")));
+                }
+                Err(failure) => self.fail(failure.on(&self.port)),
+            }
         }
         self.polled = polled;
+        has_news
+    }
+
+    /// Returns whether every SEND and WRITE has completed. If not, makes sure that a completion will
+    /// say so, by writing the spare byte of the peer's ring.
+    pub fn confirm_sends(&mut self) -> bool {
+        if self.unsignalled > 0 {
+            self.post_staged([(RING_LEN..RING_LEN + 1, ibv_wr_opcode::IBV_WR_RDMA_WRITE)], true);
+        }
+        self.sends == 0
     }
 
     /// Destroys the queue pair, and returns the targets of unfinished READs. If the device refuses,
-    /// every posted buffer is leaked instead.
+    /// every buffer that it knows is leaked instead.
     pub fn close(mut self) -> Option<VecDeque<BufMut>> {
         self.destroy()
     }
 
     fn destroy(&mut self) -> Option<VecDeque<BufMut>> {
-        let posted = mem::take(&mut self.posted);
-        if let Some(qp) = self.qp.take() {
-            // SAFETY: the queue pair is released only here, and only once.
-            let is_released = unsafe { release!(ibv_destroy_qp(qp.as_ptr())) };
-            if !is_released {
-                mem::forget(posted);
-                return None;
-            }
+        let (qp, reads) = (self.qp.take()?, mem::take(&mut self.reads));
+        // SAFETY: the queue pair is released only here, and only once.
+        if unsafe { release!(ibv_destroy_qp(qp.as_ptr())) } {
+            return Some(reads);
         }
-        posted.into_iter().nth(WorkKind::Read as usize)
+        mem::forget((reads, mem::take(&mut self.staging), mem::take(&mut self.ring)));
+        None
     }
 
-    /// Posts a request for the first `len` bytes of `buffer`. `from` is the source of a READ.
-    fn post(
+    /// Posts SENDs and WRITEs of bytes of the staging area, with one doorbell for all. A WRITE goes
+    /// to the same place in the peer's ring.
+    fn post_staged<const N: usize>(
         &mut self,
-        work: WorkKind,
-        mut buffer: BufMut,
-        len: usize,
-        lkey: u32,
-        from: Option<RemoteAddress>,
+        requests: [(Range<usize>, ibv_wr_opcode::Type); N],
+        must_signal: bool,
     ) {
-        let addr = buffer[..len].as_mut_ptr().expose_provenance() as u64;
-        self.posted[work as usize].push_back(buffer);
+        let mut entries = requests
+            .each_ref()
+            .map(|(bytes, _)| entry(&self.staging[bytes.clone()], self.staging_key));
+        let (entries, member) = (entries.as_mut_ptr(), self.queue.id());
+        let mut chain: [ibv_send_wr; N] = std::array::from_fn(|index| {
+            let (bytes, opcode) = &requests[index];
+            let address = self.peer_ring.address.wrapping_add(bytes.start as u64);
+            let remote = RemoteAddress { address, ..self.peer_ring };
+            let id = work_id(member, WorkKind::Sends(0));
+            let mut request = send_request(id, *opcode, entries.wrapping_add(index), remote);
+            if bytes.len() <= self.inline_len && *opcode == ibv_wr_opcode::IBV_WR_SEND {
+                request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+            }
+            request
+        });
+        self.sends += N;
+        self.unsignalled += N as u8;
+        if must_signal || self.unsignalled >= SIGNAL_EVERY {
+            chain[N - 1].wr_id = work_id(member, WorkKind::Sends(mem::take(&mut self.unsignalled)));
+            chain[N - 1].send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+        }
+        let first = chain.as_mut_ptr();
+        // SAFETY: the requests lie in `chain`, and their entries in `staging`, which stays until the
+        // queue pair is gone. The requests are copied during the call.
+        self.post("ibv_post_send", |qp| unsafe {
+            (1..N).for_each(|next| (*first.add(next - 1)).next = first.add(next));
+            ibv_post_send(qp, first, &mut ptr::null_mut())
+        });
+    }
+
+    /// Calls `post` unless the queue pair has failed, and keeps its failure.
+    fn post(&mut self, name: &str, post: impl FnOnce(*mut ibv_qp) -> i32) {
         if self.failure.is_some() {
             return;
         }
-        let mut entry = ibv_sge { addr, length: len as u32, lkey };
-        let (qp, wr_id, sg_list) = (self.as_ptr(), work as u64, &raw mut entry);
-        // SAFETY: the entry lies in a buffer that stays in `posted`, untouched, until its request
-        // has succeeded or the queue pair is gone. The requests are copied during the call, and
-        // zeros are valid in their other fields.
-        let (call, status) = unsafe {
-            if let WorkKind::Receive = work {
-                let mut request = ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge: 1 };
-                ("ibv_post_recv", ibv_post_recv(qp, &mut request, &mut ptr::null_mut()))
-            } else {
-                let mut request = ibv_send_wr { wr_id, sg_list, num_sge: 1, ..mem::zeroed() };
-                request.send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
-                request.opcode = ibv_wr_opcode::IBV_WR_SEND;
-                if let Some(RemoteAddress { address, key }) = from {
-                    request.opcode = ibv_wr_opcode::IBV_WR_RDMA_READ;
-                    request.wr.rdma = rdma_t { remote_addr: address, rkey: key };
-                } else if len <= self.inline_len {
-                    request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
-                }
-                ("ibv_post_send", ibv_post_send(qp, &mut request, &mut ptr::null_mut()))
-            }
-        };
-        match status.check() {
+        match post(self.as_ptr()).check() {
             Ok(()) => {}
             Err(cause) if cause.kind() == ErrorKind::NotConnected => self.fail(RdmaError::Closed),
-            Err(cause) => self.fail(RdmaError::call(call, &cause).on(&self.path)),
+            Err(cause) => self.fail(RdmaError::call(name, &cause).on(&self.port)),
         }
     }
 }
 
 impl Wire for QueuePair {
-    fn send(&mut self, slot: BufMut, len: usize) {
-        self.post(WorkKind::Send, slot, len, self.ring_key, None);
+    fn staging(&mut self) -> &mut [u8] {
+        &mut self.staging
+    }
+
+    fn ring(&mut self) -> &mut [u8] {
+        &mut self.ring
+    }
+
+    /// A packet takes up to two requests, and `confirm_sends` one more.
+    fn can_send(&self) -> bool {
+        self.sends + 3 <= MAX_SENDS
+    }
+
+    fn send(&mut self, written: Option<Range<usize>>, packet: Range<usize>) {
+        let send = (packet, ibv_wr_opcode::IBV_WR_SEND);
+        match written {
+            Some(bytes) => {
+                self.post_staged([(bytes, ibv_wr_opcode::IBV_WR_RDMA_WRITE), send], false)
+            }
+            None => self.post_staged([send], false),
+        }
     }
 
     fn receive(&mut self, slot: BufMut) {
-        let len = slot.len();
-        self.post(WorkKind::Receive, slot, len, self.ring_key, None);
+        let (mut entry, wr_id) =
+            (entry(&slot, self.staging_key), work_id(self.queue.id(), WorkKind::Receive));
+        self.receives.push_back(slot);
+        let mut request =
+            ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list: &mut entry, num_sge: 1 };
+        // SAFETY: the slot stays in `receives`, untouched, until its request has succeeded or the
+        // queue pair is gone. The request is copied during the call.
+        self.post("ibv_post_recv", |qp| unsafe {
+            ibv_post_recv(qp, &mut request, &mut ptr::null_mut())
+        });
     }
 
     fn read(&mut self, target: BufMut, from: RemoteAddress) {
-        let key = match self.domain.register(&target, self.device.block_access) {
-            Ok(keys) => keys.local,
-            Err(failure) => {
-                // From now on `post` only keeps the buffer, for `close` to return, and uses no key.
-                self.fail(failure);
-                0
-            }
-        };
-        let len = target.len();
-        self.post(WorkKind::Read, target, len, key, Some(from));
+        let keys = self.device.domain.keys_for_transfer(&target, self.block_access);
+        // After a failure nothing is posted. The buffer is only kept, for `close` to return.
+        let key = keys.map_err(|failure| self.fail(failure)).map_or(0, |keys| keys.local);
+        let (mut entry, id) = (entry(&target, key), work_id(self.queue.id(), WorkKind::Read));
+        self.reads.push_back(target);
+        let mut request = send_request(id, ibv_wr_opcode::IBV_WR_RDMA_READ, &mut entry, from);
+        request.send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
+        // SAFETY: as in `receive`, with the target in `reads`.
+        self.post("ibv_post_send", |qp| unsafe {
+            ibv_post_send(qp, &mut request, &mut ptr::null_mut())
+        });
     }
 
     fn expose(&mut self, buffer: &Buf) -> Result<RemoteAddress, RdmaError> {
-        let keys = self.domain.register(buffer, self.device.block_access)?;
-        Ok(RemoteAddress { address: buffer.as_ptr().expose_provenance() as u64, key: keys.remote })
+        let keys = self.device.domain.keys_for_transfer(buffer, self.block_access)?;
+        Ok(RemoteAddress { address: address_of(buffer), key: keys.remote })
     }
 
     fn bounce_buffer(&mut self, len: usize) -> Result<BufMut, RdmaError> {
         Ok(self.device.bounce_buffers.take(len)?)
-    }
-}
-
-/// The descriptor of the queue pair's completion events.
-impl AsRawFd for QueuePair {
-    fn as_raw_fd(&self) -> RawFd {
-        self.completions.as_raw_fd()
     }
 }
 
@@ -340,24 +361,59 @@ impl Drop for QueuePair {
     }
 }
 
-/// Turns the status of a failed work request into an error.
-fn explain(work: WorkKind, completion: &ibv_wc) -> RdmaError {
-    let ibv_wc { status, vendor_err, .. } = *completion;
-    let remedy = match status {
-        // The connection ended while the request was posted.
-        ibv_wc_status::IBV_WC_WR_FLUSH_ERR => return RdmaError::Closed,
-        ibv_wc_status::IBV_WC_RETRY_EXC_ERR => {
-            " (the peer is gone, or no data passes; check the link, the MTU and the GID)"
-        }
-        _ => "",
+/// Creates a queue pair, and returns it with the length of its longest inline SEND.
+fn create(device: &Device, queue: &QueueMember) -> Result<(NonNull<ibv_qp>, usize), RdmaError> {
+    let create = |max_inline_data| {
+        let mut attributes = ibv_qp_init_attr {
+            qp_context: ptr::null_mut(),
+            send_cq: queue.as_ptr(),
+            recv_cq: queue.as_ptr(),
+            srq: ptr::null_mut(),
+            cap: ibv_qp_cap {
+                max_send_wr: (MAX_SENDS + MAX_READS) as u32,
+                max_recv_wr: MAX_RECEIVES as u32,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data,
+            },
+            qp_type: ibv_qp_type::IBV_QPT_RC,
+            sq_sig_all: 0,
+        };
+        // SAFETY: the domain is never dropped, and the completion queue only after the queue pair.
+        let qp = unsafe { call!(ibv_create_qp(device.domain.as_ptr(), &mut attributes)) }?;
+        // The device writes back the length that it has granted, which may be greater.
+        Ok((qp, attributes.cap.max_inline_data as usize))
     };
-    let work = ["SEND", "receive", "READ"][work as usize];
-    // SAFETY: the function returns a static string for any number.
-    let description = unsafe { owned_text((functions().ibv_wc_status_str)(status)) };
-    let code =
-        if vendor_err == 0 { String::new() } else { format!(", vendor error {vendor_err:#x}") };
-    RdmaError::Io(
-        ErrorKind::ConnectionAborted,
-        format!("a {work} ended with \"{description}\"{code}{remedy}"),
-    )
+    // Broadcom's library, which takes 96 bytes, refuses more without setting `errno`.
+    let may_be_too_long =
+        |error: &RdmaError| matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Other);
+    let mut created = create(INLINE_LENS[0]);
+    for &inline_len in &INLINE_LENS[1..] {
+        if created.as_ref().is_err_and(may_be_too_long) {
+            created = create(inline_len);
+        }
+    }
+    created
+}
+
+fn address_of(bytes: &[u8]) -> u64 {
+    bytes.as_ptr().expose_provenance() as u64
+}
+
+fn entry(bytes: &[u8], lkey: u32) -> ibv_sge {
+    ibv_sge { addr: address_of(bytes), length: bytes.len() as u32, lkey }
+}
+
+/// A request for the send queue, with no flags. A SEND ignores `remote`.
+fn send_request(
+    wr_id: u64,
+    opcode: ibv_wr_opcode::Type,
+    sg_list: *mut ibv_sge,
+    remote: RemoteAddress,
+) -> ibv_send_wr {
+    // SAFETY: zeros are valid in the other fields.
+    let mut request =
+        ibv_send_wr { wr_id, opcode, sg_list, num_sge: 1, ..unsafe { mem::zeroed() } };
+    request.wr.rdma = rdma_t { remote_addr: remote.address, rkey: remote.key };
+    request
 }
