@@ -7,12 +7,13 @@ not run.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import install
@@ -22,7 +23,7 @@ import table
 from contests import CONTESTS
 from processes import exit_with
 from results import Result, Results, machine
-from rig import CONGESTION, Rig, network, two_cpus
+from rig import CONGESTION, NAMESPACE_HOST, Rig, network, two_cpus
 from rounds import Record, contenders_of, in_groups, run_group
 from vm import run_in_vm
 
@@ -84,7 +85,12 @@ def run_all(
     names: list[str], rig: Rig, rounds: int, missing: Mapping[str, str]
 ) -> Iterator[tuple[str, list[Record]]]:
     for group in in_groups(name for name in names if not CONTESTS[name].is_rdma):
-        yield from run_group(group, rig, rounds, missing).items()
+        if congestion := CONTESTS[group[0]].congestion:
+            with network(congestion) as launcher:
+                own_rig = replace(rig, launcher=launcher, host=NAMESPACE_HOST)
+                yield from run_group(group, own_rig, rounds, missing).items()
+        else:
+            yield from run_group(group, rig, rounds, missing).items()
     if in_vm := [name for name in names if CONTESTS[name].is_rdma]:
         yield from run_in_vm(in_vm, rig, rounds, missing).items()
 
@@ -97,10 +103,9 @@ def main() -> int:
     names = flags.only or lacking
     server_cpu, client_cpu = two_cpus()
     congestion = flags.congestion or CONGESTION.read_text().strip()
-    if flags.congestion:
-        install.program("ip", "iproute2")
+    install.program("ip", "iproute2")
 
-    with network(congestion) as launcher:
+    with network(congestion) if flags.congestion else contextlib.nullcontext(()) as launcher:
         given = {
             "outrigger": flags.binary,
             "outrigger_rdma": flags.rdma_binary or flags.binary,

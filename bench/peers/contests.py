@@ -35,6 +35,7 @@ class Unit:
 
 MICROSECONDS = Unit("µs", 1, is_time=True)
 MILLISECONDS = Unit("ms", 1e-3, is_time=True)
+GIGABYTES = Unit("GB/s", LARGE / 1e9, is_time=False)
 SAMPLES = Unit("thousand samples/s", 1e-3, is_time=False)
 
 
@@ -60,6 +61,9 @@ class Contest:
     ours: Contender
     peers: tuple[Contender, ...]
     is_rdma: bool = False
+    # If set, the contest runs in a network namespace with this congestion control, on an address
+    # that is not loopback's. Outrigger then does not choose Reno for itself.
+    congestion: str | None = None
 
     @property
     def contenders(self) -> tuple[Contender, ...]:
@@ -137,6 +141,20 @@ def logistic(length: str, passes: int, goal: float) -> Contest:
     )
 
 
+def stream_under(name: str, congestion: str) -> Contest:
+    def peer(version: str, tool: str) -> Contender:
+        measure = partial(transports.ucx_messages_per_second, size=LARGE, tool=tool)
+        return Contender(f"UCX {version}", (tool,), measure, goal=1)
+
+    return Contest(
+        f"Stream of 1 MiB messages under {name}, unencrypted",
+        GIGABYTES,
+        outrigger(lambda rig: ours.messages_per_second(rig, LARGE, ("--encrypt=off",))),
+        (peer("1.13", "debian_ucx"), peer("1.22", "ucx")),
+        congestion=congestion,
+    )
+
+
 CONTESTS = {
     "latency": Contest(
         "64-byte round trip",
@@ -156,7 +174,7 @@ CONTESTS = {
     ),
     "throughput": Contest(
         "Stream of 1 MiB messages",
-        Unit("GB/s", LARGE / 1e9, is_time=False),
+        GIGABYTES,
         outrigger(lambda rig: ours.messages_per_second(rig, LARGE)),
         (
             ucx(lambda rig: transports.ucx_messages_per_second(rig, LARGE), goal=1),
@@ -164,11 +182,29 @@ CONTESTS = {
             zeromq(lambda rig: transports.zeromq_messages_per_second(rig, LARGE)),
         ),
     ),
+    "throughput_bbr": stream_under("BBR", "bbr"),
+    "throughput_reno": stream_under("Reno", "reno"),
+    "encrypted": Contest(
+        "Encrypted stream of 1 MiB messages",
+        GIGABYTES,
+        outrigger(lambda rig: ours.messages_per_second(rig, LARGE, ("--encrypt=on",))),
+        (
+            Contender(
+                "Plain rustls",
+                ("rustls",),
+                lambda rig: transports.rustls_messages_per_second(rig, LARGE),
+                goal=0.9,
+            ),
+            Contender(
+                "Unencrypted", ("outrigger",), lambda rig: ours.messages_per_second(rig, LARGE)
+            ),
+        ),
+    ),
     "messages": Contest(
         "Stream of 64-byte messages",
         Unit("million/s", 1e-6, is_time=False),
         outrigger(lambda rig: ours.messages_per_second(rig, SMALL)),
-        (zeromq(lambda rig: transports.zeromq_messages_per_second(rig, SMALL), goal=1),),
+        (zeromq(lambda rig: transports.zeromq_messages_per_second(rig, SMALL), goal=1.2),),
     ),
     "shm_latency": Contest(
         "64-byte round trip in shared memory",
@@ -181,7 +217,7 @@ CONTESTS = {
     ),
     "shm_throughput": Contest(
         "Stream of 1 MiB messages in shared memory",
-        Unit("GB/s", LARGE / 1e9, is_time=False),
+        GIGABYTES,
         outrigger(lambda rig: ours.messages_per_second(rig, LARGE, (SHARED_MEMORY,))),
         (ucx(lambda rig: transports.ucx_messages_per_second(rig, LARGE, UCX_IN_SHARED_MEMORY), 1),),
     ),

@@ -191,7 +191,7 @@ def package() -> Path:
 
 
 def build(*flags: object) -> Path:
-    cargo = ["cargo", "build", "--release", "--bin", "outrigger"]
+    cargo = ["cargo", "build", "--release"]
     report = ["--message-format=json-render-diagnostics"]
     # From the checkout, so that its toolchain and cargo settings apply.
     with contextlib.chdir(ROOT):
@@ -203,15 +203,18 @@ def build_with_rdma() -> Path:
     run_tool([ROOT / "ci" / "rdma-test", "--install"], TIMEOUT_SECONDS)
     # Where ci/rdma-vm builds too, so that target/release/outrigger stays as it is.
     target = Path(os.environ.get("CARGO_TARGET_DIR", "target")) / "rdma"
-    return build("--features", "rdma", "--target-dir", target)
+    return build("--bin", "outrigger", "--features", "rdma", "--target-dir", target)
 
 
 PROVIDERS: dict[str, Callable[[], Path]] = {
-    "outrigger": build,
+    "outrigger": lambda: build("--bin", "outrigger"),
+    "rustls": lambda: build("--package", "outrigger-bench", "--example", "rustls_stream"),
     "outrigger_rdma": build_with_rdma,
     "sockperf": lambda: program("sockperf", "sockperf"),
     "iperf3": lambda: program("iperf3", "iperf3"),
     "ucx": ucx,
+    # Debian 12 has UCX 1.13.
+    "debian_ucx": lambda: program("ucx_perftest", "ucx-utils"),
     "ib_send_lat": lambda: program("ib_send_lat", "perftest"),
     "ib_write_bw": lambda: program("ib_write_bw", "perftest"),
     "zeromq": zeromq,

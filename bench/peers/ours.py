@@ -35,10 +35,9 @@ def messages_per_second(rig: Rig, size: int, both_ends: Command = ()) -> float:
 
 def bench(rig: Rig, benchmark: str, size: int, both_ends: Command = ()) -> dict[str, float]:
     binary = rig.tools["outrigger_rdma" if rig.is_rdma else "outrigger"]
-    token: Command = ()
+    token = ["env", f"OUTRIGGER_TOKEN={secrets.token_hex(32)}"]
     if rig.is_rdma:
         both_ends = [*both_ends, RDMA]
-        token = ["env", f"OUTRIGGER_TOKEN={secrets.token_hex(32)}"]
     port = free_port()
     server = [binary, "bench", "serve", "--host", rig.host, "--port", port, *both_ends]
     client = [binary, "bench", benchmark, "--peer", f"{rig.host}:{port}", *both_ends]

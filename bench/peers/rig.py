@@ -12,6 +12,8 @@ from processes import Child, Command, Failure, started
 
 ROOT = Path(__file__).resolve().parents[2]
 CONGESTION = Path("/proc/sys/net/ipv4/tcp_congestion_control")
+# The address that a network namespace has besides loopback's.
+NAMESPACE_HOST = "192.0.2.1"
 # The time allowed for starting, warming up and verifying, beyond the time that is measured.
 GRACE_SECONDS = 120
 SHARED_MEMORY, RDMA = "--rdma_tcp=shm", "--rdma_tcp=rdma"
@@ -118,7 +120,7 @@ def listens_in_shared_memory(server: Child, port: int) -> bool:
     return f"@outrigger/127.0.0.1:{port}\n" in table
 
 
-def listens_on_rdma(_: Child, port: int) -> bool:
+def listens_on_rdma(server: Child, port: int) -> bool:
     with started(["rdma", "resource", "show", "cm_id"]) as listing:
         rows = listing.finish(GRACE_SECONDS).splitlines()
     return any("LISTEN" in row and f":{port} " in f"{row} " for row in rows)
@@ -127,11 +129,9 @@ def listens_on_rdma(_: Child, port: int) -> bool:
 @contextlib.contextmanager
 def network(congestion: str) -> Iterator[Command]:
     """Yields a launcher for processes that use `congestion`. The host's setting is untouched."""
-    if congestion == CONGESTION.read_text().strip():
-        yield ()
-        return
     script = (
-        f'ip link set lo up && echo "$0" > {CONGESTION} && echo ready && exec sleep infinity; '
+        f"ip link set lo up && ip address add {NAMESPACE_HOST} dev lo && "
+        f'echo "$0" > {CONGESTION} && echo ready && exec sleep infinity; '
         'echo "is $0 in sysctl net.ipv4.tcp_allowed_congestion_control?"'
     )
     unshare = ["unshare", "--map-root-user", "--net"]

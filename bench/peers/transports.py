@@ -1,4 +1,4 @@
-"""Measures the peers that move messages: sockperf, iperf3, UCX, ZeroMQ and perftest."""
+"""Measures the peers that move messages: sockperf, iperf3, UCX, ZeroMQ, rustls and perftest."""
 
 import json
 import re
@@ -55,6 +55,13 @@ def zeromq(rig: Rig, server: str, client: str, size: int) -> float:
         return float(rig.client([program, client, *arguments], TUNED_MALLOC))
 
 
+def rustls_messages_per_second(rig: Rig, size: int) -> float:
+    program, port = rig.tools["rustls"], free_port()
+    arguments = [f"{rig.host}:{port}", size, rig.seconds]
+    with rig.serving([program, "sink", *arguments], port, TUNED_MALLOC):
+        return float(rig.client([program, "stream", *arguments], TUNED_MALLOC))
+
+
 # UCX and perftest run for a count, so a short run first finds the count that fills the time.
 
 
@@ -66,17 +73,21 @@ def ucx_round_trip_us(rig: Rig, size: int, tuning: Command = UCX_FOR_LATENCY) ->
     return run(round(rig.seconds * 1e6 / run(2000)))
 
 
-def ucx_messages_per_second(rig: Rig, size: int, tuning: Command = UCX_FOR_STREAMS) -> float:
+def ucx_messages_per_second(
+    rig: Rig, size: int, tuning: Command = UCX_FOR_STREAMS, tool: str = "ucx"
+) -> float:
     def run(count: int) -> float:
-        return ucx(rig, "tag_bw", size, count, tuning)[7]
+        return ucx(rig, "tag_bw", size, count, tuning, tool)[7]
 
     return run(round(rig.seconds * run(200)))
 
 
-def ucx(rig: Rig, test: str, size: int, count: int, tuning: Command) -> list[float]:
+def ucx(
+    rig: Rig, test: str, size: int, count: int, tuning: Command, tool: str = "ucx"
+) -> list[float]:
     """Returns the count, three latencies (the median first), two bandwidths and two rates."""
     port = free_port()
-    both = [rig.tools["ucx"], "-p", port]
+    both = [rig.tools[tool], "-p", port]
     with rig.serving([*both, "-c", rig.server_cpu], port, tuning):
         flags = ["-f", "-t", test, "-s", size, "-n", count, "-w", max(count // 5, 1)]
         report = rig.client([*both, rig.host, "-c", rig.client_cpu, *flags], tuning)

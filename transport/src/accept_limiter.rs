@@ -1,6 +1,6 @@
 //! Bounds what pending connections cost a server. No I/O, no clock.
 //!
-//! A connection is *pending* while it has not passed the handshake, and again while it is closing.
+//! A connection is *pending* while it has not passed the token's check, and again while it is closing.
 //! While the limiter holds back `accept`, new connections wait in the kernel's backlog, which takes
 //! neither descriptors nor time from this process.
 
@@ -45,8 +45,8 @@ pub(crate) struct AcceptLimiter {
 }
 
 impl AcceptLimiter {
-    /// Pending connections are limited to an eighth of the limit on open files, since an RDMA
-    /// connection takes several descriptors.
+    /// Pending connections are limited to an eighth of the limit on open files, which leaves the
+    /// rest for the job's own connections and files.
     pub fn new(shared_count: PendingCount, now: Instant) -> Self {
         let max_files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Self {

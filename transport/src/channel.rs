@@ -76,7 +76,7 @@ pub trait Channel: Source + Send {
     /// If no head is waiting, or the buffers' lengths do not add up to its `body_len`.
     fn land(&mut self, buffers: Vec<BufMut>);
 
-    /// Called once the peer has proved the token, and all that it sent before its own call has been
+    /// Called once the peer has passed the token's check, and all that it sent before its own call has been
     /// received. Until then a back end must not let the peer reach this process's memory, and need
     /// carry no bodies.
     fn trust_peer(&mut self) -> Result<(), Disconnect> {

@@ -67,8 +67,13 @@ enum ConnectionState {
 }
 
 impl Connection {
-    pub fn dialled(channel: Box<dyn Channel>, options: &Options, now: Instant) -> Self {
-        let (handshake, greeting) = Handshake::dial(options);
+    pub fn dialled(
+        channel: Box<dyn Channel>,
+        options: &Options,
+        was_authenticated: bool,
+        now: Instant,
+    ) -> Self {
+        let (handshake, greeting) = Handshake::dial(options, was_authenticated);
         let mut connection = Self::new(channel, handshake, now);
         connection.send_head(greeting);
         connection
@@ -116,6 +121,11 @@ impl Connection {
 
     pub fn is_open(&self) -> bool {
         matches!(self.state, ConnectionState::Open)
+    }
+
+    /// Whether the peer has passed the token's check, and the rest of the handshake is still to come.
+    pub fn awaits_introduction(&self) -> bool {
+        matches!(&self.state, ConnectionState::Handshake { handshake, .. } if handshake.awaits_introduction())
     }
 
     pub fn has_room(&self) -> bool {

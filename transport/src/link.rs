@@ -266,7 +266,8 @@ impl Link {
             return Ok(PollOutcome::Busy);
         };
         let channel = self.options.transport.connect(address)?;
-        let mut connection = Connection::dialled(channel, &self.options, now);
+        let was_authenticated = self.was_authenticated == Some(true);
+        let mut connection = Connection::dialled(channel, &self.options, was_authenticated, now);
         connection.register(&self.registry, self.token)?;
         self.state = LinkState::Dialled { connection, since: now };
         Ok(PollOutcome::Busy)
@@ -324,7 +325,7 @@ impl Link {
             PollOutcome::Event(event) => {
                 if let Event::Connected { .. } = event {
                     let is_authenticated = connection.is_authenticated;
-                    self.check_authentication(is_authenticated)?;
+                    self.note_authentication(is_authenticated);
                     self.outage = None;
                     self.untried_addresses = Vec::new().into_iter();
                 }
@@ -345,14 +346,8 @@ impl Link {
         }
     }
 
-    /// A link with a default token accepts a server that proves none. It warns the first time, and
-    /// refuses such a server in the place of one that did prove the token.
-    fn check_authentication(&mut self, is_authenticated: bool) -> Result<(), Disconnect> {
-        if !is_authenticated && self.was_authenticated == Some(true) {
-            let reason = "the token is wrong: the listener no longer proves it; \
-                          check whose process has the port now";
-            return Err(Disconnect::Refused(reason.into()));
-        }
+    /// A link with a default token accepts a server that proves none, and warns the first time.
+    fn note_authentication(&mut self, is_authenticated: bool) {
         let expects_proof = self.options.secret.is_some() && !self.options.insecure;
         if !is_authenticated && expects_proof && self.was_authenticated.is_none() {
             tracing::warn!(
@@ -361,7 +356,6 @@ impl Link {
             );
         }
         self.was_authenticated = Some(is_authenticated);
-        Ok(())
     }
 
     /// Handles the end of a connection that was open.
@@ -401,10 +395,15 @@ impl Link {
     /// a body that never finished.
     fn back_off(&mut self, now: Instant) -> Vec<BufMut> {
         let delay = if self.untried_addresses.len() > 0 { None } else { self.backoff.next() };
-        let factor = if self.waited(now) >= LONG_OUTAGE { LONG_OUTAGE_FACTOR } else { 1 };
+        let (mut delay, waited) = (delay.unwrap_or_default(), self.waited(now));
+        if waited >= LONG_OUTAGE {
+            // The longer delay must not put off giving up.
+            let time_left = self.options.reconnect_timeout.saturating_sub(waited);
+            delay = (delay * LONG_OUTAGE_FACTOR).min(time_left).max(delay);
+        }
         self.wake_at = Some(now);
         self.is_flushed = true;
-        let waiting = LinkState::Waiting { until: now + delay.unwrap_or_default() * factor };
+        let waiting = LinkState::Waiting { until: now + delay };
         match mem::replace(&mut self.state, waiting) {
             LinkState::Dialled { connection, .. } => connection.close(&self.registry),
             _ => Vec::new(),
@@ -432,21 +431,24 @@ impl Watched for Link {
     }
 
     fn probe(&mut self) -> Option<bool> {
-        self.look(Connection::probe)
+        self.ask_connection(Connection::probe)
     }
 
     fn peek(&mut self) -> Option<bool> {
-        self.look(Connection::peek)
+        self.ask_connection(Connection::peek)
     }
 
     fn resume_events(&mut self) -> bool {
-        self.look(|connection| Some(connection.resume_events())) == Some(true)
+        self.ask_connection(|connection| Some(connection.resume_events())) == Some(true)
     }
 }
 
 impl Link {
     /// Asks the connection, if there is one, whether it has work. If so, a poll is due.
-    fn look(&mut self, has_work: impl FnOnce(&mut Connection) -> Option<bool>) -> Option<bool> {
+    fn ask_connection(
+        &mut self,
+        has_work: impl FnOnce(&mut Connection) -> Option<bool>,
+    ) -> Option<bool> {
         let LinkState::Dialled { connection, since } = &mut self.state else { return None };
         let has_work = has_work(connection)?;
         if has_work {

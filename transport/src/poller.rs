@@ -113,7 +113,7 @@ impl Poller {
     /// Waits for input, a wake-up, a signal or `until`, and tells `watched` of events.
     /// The call may also return early for no reason.
     ///
-    /// Pass the same connections in each call. Those in shared memory hold their events back after a
+    /// Pass the same connections in each call. Those in shared memory or on RDMA hold their events back after a
     /// spin, until a later call resumes them.
     pub fn wait(
         &mut self,
@@ -198,10 +198,10 @@ impl Poller {
     }
 }
 
-/// Calls `look` up to `PROBES_PER_BURST` times, until it finds input or cannot look.
-fn burst(mut look: impl FnMut() -> Option<bool>) -> Option<bool> {
+/// Calls `check` up to `PROBES_PER_BURST` times, until it finds input or cannot check.
+fn burst(mut check: impl FnMut() -> Option<bool>) -> Option<bool> {
     for _ in 0..PROBES_PER_BURST {
-        if look()? {
+        if check()? {
             return Some(true);
         }
     }
@@ -214,7 +214,7 @@ impl fmt::Debug for Poller {
     }
 }
 
-/// The descriptor is readable while events are waiting. After a spin, a connection in shared memory
+/// The descriptor is readable while events are waiting. After a spin, a connection in shared memory or on RDMA
 /// holds its events back until a `wait` that does not spin, such as one that ends at once.
 impl AsRawFd for Poller {
     fn as_raw_fd(&self) -> RawFd {

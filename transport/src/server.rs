@@ -300,7 +300,13 @@ impl Server {
                 }
                 None
             }
-            Ok(PollOutcome::Busy) => None,
+            Ok(PollOutcome::Busy) => {
+                // RDMA's setup comes next, and is slow. A burst of real peers must not evict each other.
+                if connection.awaits_introduction() {
+                    self.limiter.remove_pending(id);
+                }
+                None
+            }
             // The handshake refused the peer. Stay until the peer has read the reason.
             Ok(PollOutcome::Event(Event::Lost { cause, .. })) => {
                 self.warnings.warn(now, format_args!("refused {address}: {cause}"));

@@ -213,10 +213,18 @@ fn redialling_backs_off_with_jitter_and_gives_up_at_the_deadline() {
         times.windows(2).map(|pair| (pair[1] - pair[0]).as_millis()).collect::<Vec<_>>()
     };
     let delays = attempts(1);
+    let mut waited = 0;
     for (delay, least) in
         delays.iter().zip([5, 10, 20, 40, 80, 160].into_iter().chain(std::iter::repeat(250)))
     {
-        assert!((least..=2 * least).contains(delay), "{delays:?}");
+        // After ten seconds the delays are four times as long, but for the last.
+        let allowed = match waited {
+            ..9900 => least..=2 * least,
+            10_000..28_000 => 1000..=2000,
+            _ => least..=2000,
+        };
+        assert!(allowed.contains(delay), "{delays:?}");
+        waited += delay;
     }
     assert_eq!(delays, attempts(1));
     assert_ne!(delays, attempts(2));

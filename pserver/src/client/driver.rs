@@ -104,6 +104,7 @@ impl ClientDriver {
         poll: impl FnMut(&mut Session) -> Result<Option<T>, Error>,
     ) -> Result<Option<T>, Error> {
         let result = self.drive(deadline, poll);
+        self.wake_background_if_due();
         self.counters.time_waiting += std::mem::take(&mut self.counters.waited);
         result
     }
@@ -186,10 +187,20 @@ impl ClientDriver {
             has_events = true;
         }
         self.report_outages(now);
+        self.wake_background_if_due();
         if self.publisher.is_due(now) {
             self.publisher.publish(self.status(now), now);
         }
         has_events
+    }
+
+    /// Wakes a parked background thread if a link has work left, since the caller may leave now, and
+    /// no event would announce that work.
+    fn wake_background_if_due(&self) {
+        if self.is_background_parked && self.wake_at().is_some_and(|due| due <= Instant::now()) {
+            // If this fails, the thread's own timeout wakes it.
+            let _ = self.poller.waker().wake();
+        }
     }
 
     /// Says whether any link had an event.
@@ -264,7 +275,7 @@ impl ClientDriver {
     /// Waits for an event on any link, or until `until`.
     fn sleep(&mut self, until: Option<Instant>) {
         let mut waited = self.poller.wait(until, self.links.as_mut_slice());
-        // After a spin, links in shared memory raise no events until a wait that does not spin. A parked
+        // After a spin, links in shared memory or on RDMA raise no events until a wait that does not spin. A parked
         // background thread needs those events, since the caller may leave in mid-transfer.
         if self.is_background_parked && waited.is_ok() {
             waited = self.poller.wait(Some(Instant::now()), self.links.as_mut_slice());

@@ -2,7 +2,7 @@
 //!
 //! Each side proves the token over both sides' nonces, so a recorded handshake is useless. On an
 //! encrypted channel the proofs also cover the channel binding, so a relay cannot pass them on.
-//! Neither side names the job before the other has proved the token.
+//! Neither side names the job before it has checked the other's token.
 
 use prost::Message as _;
 
@@ -32,6 +32,8 @@ pub(crate) struct Handshake {
     transcript: Vec<u8>,
     peer_incarnation: u64,
     is_encrypted: bool,
+    /// Whether the dialler refuses a listener that is open to all, even with only a default token.
+    needs_proof: bool,
     /// Whether both sides have proved the same token.
     is_authenticated: bool,
 }
@@ -67,8 +69,9 @@ pub(crate) enum HandshakeOutcome {
 }
 
 impl Handshake {
-    /// Starts the dialler's side, and returns it with the first head to send.
-    pub fn dial(options: &Options) -> (Self, Vec<u8>) {
+    /// Starts the dialler's side, and returns it with the first head to send. `was_authenticated`
+    /// says that an earlier listener at this address has proved the token.
+    pub fn dial(options: &Options, was_authenticated: bool) -> (Self, Vec<u8>) {
         let greeting = encode(Kind::Greeting(Greeting {
             version: VERSION,
             service: shorten(&options.service),
@@ -76,7 +79,8 @@ impl Handshake {
             incarnation: options.incarnation,
             transport: options.transport.name().into(),
         }));
-        (Self::new(Expecting::Challenge, greeting.clone()), greeting)
+        let handshake = Self::new(Expecting::Challenge, greeting.clone());
+        (Self { needs_proof: was_authenticated, ..handshake }, greeting)
     }
 
     /// Starts the listener's side. See [`Transport::requires_encryption`](crate::Transport).
@@ -90,8 +94,13 @@ impl Handshake {
             transcript,
             peer_incarnation: 0,
             is_encrypted: false,
+            needs_proof: false,
             is_authenticated: false,
         }
+    }
+
+    pub fn awaits_introduction(&self) -> bool {
+        matches!(self.expecting, Expecting::Introduction)
     }
 
     /// Takes the peer's next message, and the channel binding if the channel is encrypted.
@@ -177,6 +186,11 @@ impl Handshake {
         if !self.is_authenticated && !is_open_listener {
             let problem = "the listener did not prove that it has the same token";
             return Err(Disconnect::Refused(wrong_token(problem)));
+        }
+        if !self.is_authenticated && self.needs_proof {
+            let reason = "the token is wrong: the listener no longer proves it; \
+                          check whose process has the port now";
+            return Err(Disconnect::Refused(reason.into()));
         }
         self.expecting = Expecting::Admission;
         let (job, terms) = (shorten(&options.job), options.terms.iter().map(term).collect());

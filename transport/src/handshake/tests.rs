@@ -11,7 +11,7 @@ fn options(service: &str, job: &str, token: Option<&str>) -> Options {
 
 /// Every head that was sent, or the refusal as the dialler sees it.
 fn run_handshake(dialling: &Options, listening: &Options) -> Result<Vec<Vec<u8>>, String> {
-    let (dialler, greeting) = Handshake::dial(dialling);
+    let (dialler, greeting) = Handshake::dial(dialling, false);
     let mut sides = [(Handshake::listen(None), listening), (dialler, dialling)];
     let mut heads = vec![greeting];
     loop {
@@ -117,7 +117,26 @@ fn a_recorded_handshake_convinces_neither_side() {
         Ok(HandshakeOutcome::Refuse { .. })
     ));
 
-    let (mut dialler, _) = Handshake::dial(&options);
+    let (mut dialler, _) = Handshake::dial(&options, false);
     dialler.handle(&heads[1], None, &options).unwrap();
     assert!(matches!(dialler.handle(&heads[3], None, &options), Err(Disconnect::Refused(_))));
+}
+
+#[test]
+fn an_open_listener_in_the_place_of_a_proven_one_is_never_trusted() {
+    let (mut dialling, open) = (options("pserver", "ads", None), options("pserver", "ads", None));
+    dialling.secret = Some(Secret::by_default("mine"));
+    let (dialler, mut head) = Handshake::dial(&dialling, true);
+    let mut sides = [(Handshake::listen(None), &open), (dialler, &dialling)];
+    for turn in 0..3 {
+        let (side, options) = &mut sides[turn % 2];
+        head = match side.handle(&head, None, options).unwrap() {
+            HandshakeOutcome::Continue { reply } | HandshakeOutcome::SendAndTrust { reply } => {
+                reply
+            }
+            _ => panic!("turn {turn}"),
+        };
+    }
+    let refusal = sides[1].0.handle(&head, None, &dialling).err().unwrap();
+    assert!(refusal.to_string().contains("no longer proves it"), "{refusal}");
 }

@@ -1,5 +1,5 @@
 //! A [`Channel`] that begins as an encrypted TCP connection, and moves to a queue pair once the peer
-//! has proved the token.
+//! has passed the check of its token.
 //!
 //! Until then the peer has nothing on the card, so it can reach no memory whatever the card does.
 //! Afterwards the TCP connection stays open and carries nothing. Its end shows that the peer has
@@ -30,6 +30,9 @@ use crate::{BufMut, Channel, Disconnect, Full, Message, Readiness, Received, Str
 /// How long closing waits for the peer's device to acknowledge the last packets. On a sound path
 /// that takes one round trip.
 const LINGER: Duration = Duration::from_millis(100);
+
+/// An endpoint arrives in a few pieces at most. This many in a row are a flood of heartbeats.
+const MAX_SETUP_READS: usize = 64;
 
 /// One RDMA connection. It joins the protocol's state, an [`RdmaSession`], to a queue pair.
 pub struct RdmaChannel {
@@ -100,6 +103,7 @@ impl RdmaChannel {
             let own = Endpoint { rail, ..self.open_queue_pair(port)? };
             self.send_over_tcp(own.encode());
         }
+        let mut reads = 0;
         while let Some(received) = self.tcp.receive()? {
             match received {
                 Received::Head { head, body_len: 0 } => {
@@ -112,8 +116,8 @@ impl RdmaChannel {
                     self.phase = Phase::Joined;
                     break;
                 }
-                Received::Activity => {}
-                _ => return Err(RdmaError::Protocol("a body in the RDMA setup")),
+                Received::Activity if reads < MAX_SETUP_READS => reads += 1,
+                _ => return Err(RdmaError::Protocol("an unexpected frame in the RDMA setup")),
             }
         }
         self.tcp.flush()?;

@@ -26,6 +26,8 @@ pub struct Endpoint {
     pub mtu: u8,
     /// How many READs the queue pair answers at once.
     pub max_reads: u8,
+    /// 1 if the port can be reached only with a global route header, as a virtual function can.
+    pub needs_global_route: u8,
     pub gid: [u8; 16],
     pub lid: u16,
     pub queue_pair: u32,

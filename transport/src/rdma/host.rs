@@ -42,7 +42,8 @@ impl Host {
         {
             return Ok(ports.clone());
         }
-        let ports = Arc::new(Ports::of_this_host()?);
+        // In a container, sysfs also lists the cards that the process may not use.
+        let ports = Arc::new(Ports::of_this_host(|device| Device::open(device).is_ok())?);
         *cached = Some((Instant::now(), ports.clone()));
         Ok(ports)
     }

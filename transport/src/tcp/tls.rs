@@ -25,6 +25,10 @@ const WRITE_LEN: usize = 256 << 10;
 /// length greater, the rest never comes, so a record may stay incomplete for only this long.
 const MAX_INCOMPLETE: Duration = Duration::from_secs(10);
 
+/// The most records in a row that may bring no plaintext. A sound peer sends a few in the handshake,
+/// and one to change its keys. Without a limit, anybody could keep the thread busy with them.
+const MAX_RECORDS_WITHOUT_DATA: u32 = 32;
+
 /// A TLS session, with the ciphertext that it has not been given yet.
 pub struct Tls {
     session: Connection,
@@ -33,12 +37,19 @@ pub struct Tls {
     unread: Range<usize>,
     /// Since when the socket has had no more of a record that has begun to arrive.
     incomplete_since: Option<Instant>,
+    records_without_data: u32,
 }
 
 impl Tls {
     pub fn new(mut session: Connection) -> Self {
         session.set_buffer_limit(Some(WRITE_LEN));
-        Self { session, ciphertext: vec![0; READ_LEN].into(), unread: 0..0, incomplete_since: None }
+        Self {
+            session,
+            ciphertext: vec![0; READ_LEN].into(),
+            unread: 0..0,
+            incomplete_since: None,
+            records_without_data: 0,
+        }
     }
 
     /// Takes the TLS handshake as far as the socket allows, and returns whether it is done.
@@ -160,12 +171,20 @@ impl Tls {
             return Err(self.explain(rustls::Error::DecryptError));
         }
         let Some(mut record) = unread.get(..RECORD_HEADER_LEN + len) else { return Ok(false) };
+        if self.records_without_data >= MAX_RECORDS_WITHOUT_DATA {
+            return Err(io::Error::new(
+                ErrorKind::InvalidData,
+                "too many TLS records without data",
+            ));
+        }
         // Asking first repeats an earlier error, without giving the session its record twice.
         while self.session.process_new_packets().is_ok()
             && !record.is_empty()
             && self.session.read_tls(&mut record)? > 0
         {}
-        self.session.process_new_packets().map_err(|error| self.explain(error))?;
+        let state = self.session.process_new_packets().map_err(|error| self.explain(error))?;
+        let has_data = state.plaintext_bytes_to_read() > 0;
+        self.records_without_data = if has_data { 0 } else { self.records_without_data + 1 };
         self.unread.start += RECORD_HEADER_LEN + len;
         Ok(true)
     }
@@ -194,4 +213,30 @@ impl Write for WithoutSigpipe<'_> {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+#[cfg(test)]
+#[test]
+fn records_without_data_end_the_connection() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let dialled = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let [mut near, mut far] = [dialled, listener.accept().unwrap().0].map(|socket| {
+        socket.set_nonblocking(true).unwrap();
+        TcpStream::from_std(socket)
+    });
+    let [mut dialler, mut listener] = [super::tls_config::dial(), super::tls_config::accept()]
+        .map(|session| Tls::new(session.unwrap()));
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !(dialler.handshake(&mut near).unwrap() & listener.handshake(&mut far).unwrap()) {
+        assert!(Instant::now() < deadline);
+    }
+    let failure = loop {
+        dialler.session.refresh_traffic_keys().unwrap();
+        dialler.send_records(&mut near).unwrap();
+        match listener.read(&mut far, &mut [IoSliceMut::new(&mut [0])]).unwrap_err() {
+            error if error.kind() == ErrorKind::WouldBlock => assert!(Instant::now() < deadline),
+            error => break error,
+        }
+    };
+    assert_eq!(failure.to_string(), "too many TLS records without data");
 }

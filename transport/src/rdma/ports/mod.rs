@@ -54,7 +54,8 @@ pub struct PeerPort {
 }
 
 impl Ports {
-    pub fn of_this_host() -> Result<Self, RdmaError> {
+    /// The ports of the devices for whose names `is_usable` holds.
+    pub fn of_this_host(is_usable: impl Fn(&str) -> bool) -> Result<Self, RdmaError> {
         let listed =
             if_addrs::get_if_addrs().map_err(|cause| RdmaError::call("getifaddrs", &cause))?;
         // A link-local IPv6 address is of no use without its scope.
@@ -69,7 +70,9 @@ impl Ports {
         };
         let mut interfaces: Vec<_> = usable.map(interface).collect();
         interfaces.sort_by_key(|interface| interface.ip.is_ipv6());
-        Ok(Self(sysfs::port_addresses(Path::new("/sys"), &interfaces)))
+        let mut addresses = sysfs::port_addresses(Path::new("/sys"), &interfaces);
+        addresses.retain(|address| is_usable(&address.device));
+        Ok(Self(addresses))
     }
 
     /// The IP address of the fastest port that has one, among `named` if there are any.
@@ -112,8 +115,9 @@ impl Ports {
         if choices.is_empty() {
             choices = rails(compatible, named, own_ip);
         }
+        // The right port, here or at the dialler, may be down only for a moment, so a link dials again.
         let rail = usize::from(peer.rail).checked_rem(choices.len()).ok_or_else(|| {
-            RdmaError::Unavailable(format!(
+            RdmaError::Io(ErrorKind::NetworkUnreachable, format!(
                 "the dialler is on {} (GID {}), and no port here can reach that: the first is {any} on {}; \
                  name ports of one fabric in {RDMA_DEVICES}",
                 peer.fabric, peer.gid, any.fabric
@@ -188,7 +192,7 @@ impl PortAddress {
     }
 
     /// Whether `gid` is in this port's subnet.
-    pub fn is_near(&self, gid: Ipv6Addr) -> bool {
+    fn is_near(&self, gid: Ipv6Addr) -> bool {
         let prefix_len = match (self.fabric, self.subnet) {
             (Fabric::InfiniBand, _) | (_, None) => 64,
             (_, Some((IpAddr::V4(_), len))) => 96 + u32::from(len),

@@ -76,12 +76,12 @@ fn roce_addresses(port: &PortAddress, folder: &Path, interfaces: &[Interface]) -
     for gid_index in 0..=u8::MAX {
         let gid = read(folder.join(format!("gids/{gid_index}"))).parse::<Ipv6Addr>();
         let Some(gid) = gid.ok().filter(|gid| !gid.is_unspecified()) else { continue };
-        // In a container, the GIDs of other namespaces have no type.
         let version = read(folder.join(format!("gid_attrs/types/{gid_index}")));
-        if version.is_empty() {
+        let interface = interfaces.iter().find(|interface| interface.ip == gid.to_canonical());
+        // A container also sees the GIDs of other network namespaces. Some drivers hide their type.
+        if version.is_empty() || (interface.is_none() && !gid.is_unicast_link_local()) {
             continue;
         }
-        let interface = interfaces.iter().find(|interface| interface.ip == gid.to_canonical());
         let order =
             (!version.ends_with("v2"), gid.to_ipv4_mapped().is_none(), gid.is_unicast_link_local());
         found.push((
@@ -101,18 +101,18 @@ fn infiniband_addresses(
     sys: &Path,
     interfaces: &[Interface],
 ) -> Vec<PortAddress> {
-    let partition = |file| {
-        u16::from_str_radix(read(file).trim_start_matches("0x"), 16)
-            .ok()
-            .map(|key| key | FULL_MEMBER)
-    };
+    let partition = |file| u16::from_str_radix(read(file).trim_start_matches("0x"), 16).ok();
     let mut found = vec![port.clone()];
     for interface in interfaces {
         if hardware_address(sys, interface).ends_with(&port.gid.octets()) {
             let wanted = partition(sys.join(format!("class/net/{}/pkey", interface.name)));
-            let mut table =
-                (0..).map_while(|index: u16| partition(folder.join(format!("pkeys/{index}"))));
-            let pkey_index = table.position(|key| Some(key) == wanted).unwrap_or(0) as u16;
+            let table = (0..).map_while(|index: u16| {
+                Some((index, partition(folder.join(format!("pkeys/{index}")))?))
+            });
+            let matching = table
+                .filter(|&(_, key)| Some(key | FULL_MEMBER) == wanted.map(|key| key | FULL_MEMBER));
+            // Two limited members cannot reach each other, so a full membership comes first.
+            let pkey_index = matching.max_by_key(|&(_, key)| key).map_or(0, |(index, _)| index);
             found.push(PortAddress { pkey_index, subnet: Some(subnet(interface)), ..port.clone() });
         }
     }

@@ -107,9 +107,21 @@ fn a_listener_answers_in_the_diallers_subnet_or_else_on_its_rail() {
         assert_eq!(answered(&ports, Fabric::Roce, gid, rail).unwrap(), expected);
     }
     match answered(&ports, Fabric::InfiniBand, "fe80::9", 0) {
-        Err(RdmaError::Unavailable(text)) => assert!(text.contains("is on InfiniBand"), "{text}"),
+        Err(RdmaError::Io(_, text)) => assert!(text.contains("is on InfiniBand"), "{text}"),
         other => panic!("{other:?}"),
     }
+}
+
+#[test]
+fn a_container_passes_over_the_addresses_of_other_namespaces() {
+    let mut host = Host::new().roce("shared", 100.0, "10.0.0.1");
+    host.1.clear();
+    let ports = host
+        .port_file("shared", "gids/7", "::ffff:10.0.0.7")
+        .port_file("shared", "gid_attrs/types/7", "RoCE v2")
+        .interface("macvlan", "10.0.0.7")
+        .ports();
+    assert_eq!(dialled(&ports, "", "192.168.0.1"), ["shared:7"; 3]);
 }
 
 #[test]
@@ -122,6 +134,7 @@ fn infiniband_needs_no_ip_address_and_follows_the_partition_of_one() {
     let ports = host
         .port_file("ib1", "pkeys/0", "0x7fff")
         .port_file("ib1", "pkeys/1", "0x0012")
+        .port_file("ib1", "pkeys/2", "0x8012")
         .file(
             "class/net/ipoib/address",
             "00:00:01:07:fe:80:00:00:00:00:00:00:00:00:00:00:00:00:00:0b",
@@ -130,7 +143,7 @@ fn infiniband_needs_no_ip_address_and_follows_the_partition_of_one() {
         .interface("ipoib", "10.5.0.1")
         .ports();
     let (chosen, _) = ports.for_dialler(&[], [10, 5, 0, 1].into(), 0).unwrap();
-    assert_eq!((chosen.device.as_str(), chosen.pkey_index), ("ib1", 1));
+    assert_eq!((chosen.device.as_str(), chosen.pkey_index), ("ib1", 2));
 }
 
 #[test]

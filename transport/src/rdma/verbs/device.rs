@@ -1,5 +1,6 @@
 //! An open RDMA device, and what its connections share.
 
+use std::io::ErrorKind;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -129,7 +130,7 @@ impl Device {
             return Ok(device);
         }
         let context = open_context(name).ok_or_else(|| {
-            RdmaError::Unavailable(format!(
+            RdmaError::Io(ErrorKind::NotFound, format!(
                 "cannot open the RDMA device {name}; install ibverbs-providers, and check that this \
                  user or container may use /dev/infiniband"
             ))

@@ -145,6 +145,7 @@ impl QueuePair {
             fabric: self.port.fabric as u8,
             mtu: self.route.port_state.mtu,
             max_reads: self.read_depth().incoming,
+            needs_global_route: self.route.port_state.needs_global_route.into(),
             gid: self.port.gid.octets(),
             lid: self.route.port_state.lid,
             queue_pair: self.number(),

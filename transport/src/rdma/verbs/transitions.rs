@@ -2,7 +2,6 @@
 //! the connection manager supplies them.
 
 use std::mem;
-use std::net::Ipv6Addr;
 
 use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 use rdma_sys::{ibv_access_flags, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_state};
@@ -64,10 +63,10 @@ pub fn to_ready_to_receive(
     };
     let address = &mut attributes.ah_attr;
     (address.port_num, address.dlid, address.sl) = (port.port, peer.lid, route.service_level);
-    // Within an InfiniBand subnet, the LID is enough.
+    // Between physical InfiniBand ports, the LID is enough.
     if port.fabric == Fabric::Roce
         || route.port_state.needs_global_route
-        || !port.is_near(Ipv6Addr::from(peer.gid))
+        || peer.needs_global_route != 0
     {
         address.is_global = 1;
         address.grh.dgid.raw = peer.gid;
