@@ -217,9 +217,9 @@ fn loss_after_flipping(offset: usize, bits: u8) -> Disconnect {
 
 #[test]
 fn a_flipped_bit_counts_as_damage() {
-    // The record has a header of 5 bytes, 81 bytes of frames, a type, and a tag of 16 bytes. Bytes 3
+    // The record has a header of 5 bytes, a frame of 53 bytes, a type, and a tag of 16 bytes. Bytes 3
     // and 4 are its length, which one flip makes impossible and one too small.
-    for (offset, bits) in [(0, 1), (2, 1), (3, 0x80), (4, 2), (5, 1), (60, 1), (102, 1)] {
+    for (offset, bits) in [(0, 1), (2, 1), (3, 0x80), (4, 2), (5, 1), (60, 1), (74, 1)] {
         let cause = loss_after_flipping(offset, bits);
         assert!(matches!(cause, Disconnect::Damaged(Damage::Record)), "{offset}: {cause}");
     }

@@ -30,6 +30,8 @@ pub struct Decoder {
     /// The bytes of the current body that no header has announced yet.
     remaining: u64,
     body: Scatter,
+    /// Whether the current body came with its head, and so is staged and checked already.
+    is_body_staged: bool,
     /// The body frame whose payload is arriving.
     frame: Option<PartialFrame>,
 }
@@ -66,6 +68,7 @@ impl Decoder {
             state: DecoderState::Head,
             remaining: 0,
             body: Scatter::default(),
+            is_body_staged: false,
             frame: None,
         }
     }
@@ -90,6 +93,12 @@ impl Decoder {
     /// The next head or body among the bytes read so far. Do not call it again after an error.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Received>, Damage> {
+        if self.is_body_staged && self.state == DecoderState::Body {
+            let len = mem::take(&mut self.remaining) as usize;
+            self.body.copy_in(&self.staging[self.staged.start..][..len]);
+            self.staged.start += len;
+            self.is_body_staged = false;
+        }
         while !self.is_awaiting_buffers() && self.finish_frame()? {
             if self.state == DecoderState::Body && self.remaining == 0 {
                 self.state = DecoderState::Head;
@@ -103,12 +112,14 @@ impl Decoder {
             }
             match (header.kind, self.state) {
                 (FrameKind::Heartbeat, _) => self.consume_frame(0),
-                (FrameKind::Head, DecoderState::Head) => {
-                    let Some(head) = rest.get(..header.payload_len) else { break };
-                    if crc32fast::hash(head) != header.payload_crc {
+                (FrameKind::Head | FrameKind::Whole, DecoderState::Head) => {
+                    let Some(payload) = rest.get(..header.payload_len) else { break };
+                    if crc32fast::hash(payload) != header.payload_crc {
                         return Err(Damage::PayloadCrc);
                     }
-                    let head = head.to_vec();
+                    self.is_body_staged = header.kind == FrameKind::Whole;
+                    let body_len = if self.is_body_staged { header.remaining as usize } else { 0 };
+                    let head = payload[..payload.len() - body_len].to_vec();
                     self.consume_frame(head.len());
                     self.state = DecoderState::AwaitingBuffers;
                     self.remaining = header.remaining;

@@ -71,7 +71,8 @@ impl Encoder {
         }
         let is_next = self.queue.is_empty() && self.body_remaining == 0;
         let body_len = message.body_len();
-        if is_next && body_len <= MAX_COPIED_LEN as u64 {
+        let fits_one_frame = message.head().len() + MAX_COPIED_LEN <= Message::MAX_HEAD;
+        if is_next && body_len <= MAX_COPIED_LEN as u64 && fits_one_frame {
             self.copy_message(&message, body_len);
         } else {
             self.queued_bytes += message.footprint();
@@ -83,7 +84,7 @@ impl Encoder {
     pub fn heartbeat(&mut self) {
         if self.is_empty() {
             let header_offset = self.reserve_header();
-            self.write_header(header_offset, FrameKind::Heartbeat, 0, 0);
+            self.write_header(header_offset, FrameKind::Heartbeat, 0, 0, 0);
         }
     }
 
@@ -161,30 +162,29 @@ impl Encoder {
 
     /// Copies a whole small message into the batch.
     fn copy_message(&mut self, message: &Message, body_len: u64) {
-        self.copy_head_frame(message.head(), body_len);
-        if body_len > 0 {
-            let (header_offset, mut crc) = (self.reserve_header(), Hasher::new());
-            for buffer in message.body() {
-                crc.update(buffer);
-                self.copy(buffer);
-            }
-            self.body_remaining = 0;
-            self.write_header(header_offset, FrameKind::Body, body_len as usize, crc.finalize());
-        }
-    }
-
-    fn copy_head_frame(&mut self, head: &[u8], body_len: u64) {
-        self.body_remaining = body_len;
         let header_offset = self.reserve_header();
-        self.copy(head);
-        self.write_header(header_offset, FrameKind::Head, head.len(), crc32fast::hash(head));
+        self.scratch.extend_from_slice(message.head());
+        message.body().iter().for_each(|buffer| self.scratch.extend_from_slice(buffer));
+        self.extend_batch_from(header_offset);
+        let payload = &self.scratch[header_offset + HEADER_LEN..];
+        // A peer of any release can read a head frame, and so refuse a greeting by its version.
+        let kind = if body_len == 0 { FrameKind::Head } else { FrameKind::Whole };
+        self.write_header(header_offset, kind, payload.len(), body_len, crc32fast::hash(payload));
     }
 
     /// Starts a message, and returns the length of its head.
     fn encode_head_frame(&mut self, message: Message) -> usize {
         self.queued_bytes -= message.footprint();
-        self.copy_head_frame(message.head(), message.body_len());
-        let (head, mut body) = message.into_parts();
+        self.body_remaining = message.body_len();
+        let ((head, mut body), header_offset) = (message.into_parts(), self.reserve_header());
+        self.copy(&head);
+        self.write_header(
+            header_offset,
+            FrameKind::Head,
+            head.len(),
+            self.body_remaining,
+            crc32fast::hash(&head),
+        );
         body.retain(|buffer| !buffer.is_empty());
         self.body = body.into();
         head.len()
@@ -215,7 +215,7 @@ impl Encoder {
         if self.body_remaining == 0 {
             self.body = VecDeque::new();
         }
-        self.write_header(header_offset, FrameKind::Body, len, crc.finalize());
+        self.write_header(header_offset, FrameKind::Body, len, self.body_remaining, crc.finalize());
         len
     }
 
@@ -224,6 +224,12 @@ impl Encoder {
     fn copy(&mut self, bytes: &[u8]) {
         let start = self.scratch.len();
         self.scratch.extend_from_slice(bytes);
+        self.extend_batch_from(start);
+    }
+
+    /// Makes the batch reach to the end of `scratch`, of which it covers at least up to `start`.
+    #[inline]
+    fn extend_batch_from(&mut self, start: usize) {
         match self.batch.back_mut() {
             Some(Piece::Scratch(range)) => range.end = self.scratch.len(),
             _ => self.batch.push_back(Piece::Scratch(start..self.scratch.len())),
@@ -237,14 +243,16 @@ impl Encoder {
     }
 
     /// Fills in a header that `reserve_header` left blank.
+    #[inline]
     fn write_header(
         &mut self,
         header_offset: usize,
         kind: FrameKind,
         payload_len: usize,
+        remaining: u64,
         payload_crc: u32,
     ) {
-        let (sequence, remaining) = (self.sequence, self.body_remaining);
+        let sequence = self.sequence;
         let header = Header { kind, sequence, payload_len, remaining, payload_crc };
         self.scratch[header_offset..][..HEADER_LEN].copy_from_slice(&header.encode());
         self.sequence = sequence.wrapping_add(1);

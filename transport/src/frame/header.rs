@@ -12,12 +12,14 @@ pub const MAX_PAYLOAD: usize = 1 << 20;
 const VERSION: u8 = 1;
 const MAGIC: [u8; 4] = *b"OTRG";
 
-/// What a frame's payload is: a message's head, a part of its body, or nothing.
+/// What a frame's payload is: a message's head, a part of its body, nothing, or all of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FrameKind {
     Head = 1,
     Body = 2,
     Heartbeat = 3,
+    /// A head and a short body under one header, which halves the checksums of a small message.
+    Whole = 4,
 }
 
 /// A frame's header, decoded and checked.
@@ -27,7 +29,8 @@ pub struct Header {
     /// Counts the connection's frames, and wraps.
     pub sequence: u16,
     pub payload_len: usize,
-    /// How many bytes of this message's body follow this frame.
+    /// How many bytes of this message's body follow this frame. In a whole message, how many of the
+    /// payload's last bytes are its body.
     pub remaining: u64,
     pub payload_crc: u32,
 }
@@ -88,6 +91,7 @@ impl Header {
             (1, ..=Message::MAX_HEAD) => FrameKind::Head,
             (2, 1..=MAX_PAYLOAD) => FrameKind::Body,
             (3, 0) => FrameKind::Heartbeat,
+            (4, ..=Message::MAX_HEAD) if raw.remaining <= payload_len as u64 => FrameKind::Whole,
             _ => return Err(Damage::Misfit),
         };
         let RawHeader { sequence, remaining, payload_crc, .. } = raw;

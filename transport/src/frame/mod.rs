@@ -1,7 +1,7 @@
 //! Cuts messages into checksummed frames, and puts them together again. No I/O.
 //!
-//! A message is one head frame and as many body frames as it takes. `docs/protocol.md` has the
-//! layout.
+//! A message is one head frame and as many body frames as it takes, or one frame if it is small.
+//! `docs/protocol.md` has the layout.
 
 mod decoder;
 mod encoder;

@@ -74,13 +74,34 @@ fn decode(
 
 #[test]
 fn a_frame_has_the_documented_bytes() {
-    let wire = encode([message(b"123456789", &[b"ab"])], 1000);
-    let mut expected = b"OTRG\x01\x01\0\0\x09\0\0\0\x02\0\0\0\0\0\0\0".to_vec();
+    let wire = encode([message(b"123456789", &[&[7; 513]])], 1000);
+    let mut expected = b"OTRG\x01\x01\0\0\x09\0\0\0\x01\x02\0\0\0\0\0\0".to_vec();
     expected.extend(0xCBF4_3926_u32.to_le_bytes()); // CRC-32's published check value
     expected.extend(crc32fast::hash(&expected).to_le_bytes());
-    expected.extend(b"123456789OTRG\x01\x02\x01\0\x02\0\0\0\0\0\0\0\0\0\0\0");
+    expected.extend(b"123456789OTRG\x01\x02\x01\0\x01\x02\0\0\0\0\0\0\0\0\0\0");
     assert_eq!(wire[..expected.len()], expected);
-    assert_eq!(wire[expected.len() + 8..], *b"ab");
+    assert_eq!(wire[expected.len() + 8..], [7; 513]);
+}
+
+#[test]
+fn a_small_message_is_one_frame_in_which_every_flipped_bit_is_caught() {
+    let mut wire = encode([message(b"1234567", &[b"8", b"9"])], 1000);
+    let mut expected = b"OTRG\x01\x04\0\0\x09\0\0\0\x02\0\0\0\0\0\0\0".to_vec();
+    expected.extend(0xCBF4_3926_u32.to_le_bytes());
+    expected.extend(crc32fast::hash(&expected).to_le_bytes());
+    expected.extend(b"123456789");
+    assert_eq!(wire, expected);
+    assert_eq!(decode(&wire, 5, 1), (vec![(b"1234567".to_vec(), b"89".to_vec())], None));
+    for bit in 0..wire.len() * 8 {
+        wire[bit / 8] ^= 1 << (bit % 8);
+        assert!(matches!(decode(&wire, 1000, 1), (none, Some(_)) if none.is_empty()), "bit {bit}");
+        wire[bit / 8] ^= 1 << (bit % 8);
+    }
+
+    let (kind, payload_crc) = (FrameKind::Whole, 0xCBF4_3926);
+    let too_long = Header { kind, sequence: 0, payload_len: 9, remaining: 10, payload_crc };
+    let wire = [&too_long.encode()[..], b"123456789"].concat();
+    assert_eq!(decode(&wire, 1000, 1), (vec![], Some(Damage::Misfit)));
 }
 
 #[test]

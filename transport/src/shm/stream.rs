@@ -108,30 +108,27 @@ impl Read for ShmStream {
 
     fn read_vectored(&mut self, targets: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         let memory = self.memory.as_ref().ok_or(ErrorKind::NotConnected)?;
-        match self.reader.read(memory, targets)? {
-            0 if self.has_peer_left => Ok(0),
-            0 if !self.is_peeking && self.reader.request_wake_up(memory) => {
-                Err(ErrorKind::Interrupted.into())
-            }
-            0 => {
-                self.blocked.readable = true;
-                Err(ErrorKind::WouldBlock.into())
-            }
-            len => {
-                if self.reader.take_wake_up_request(memory) {
-                    socket::wake(&self.socket);
-                }
-                if let Some(flipper) = &self.bit_flipper {
-                    let mut left = len;
-                    for target in targets {
-                        let filled = left.min(target.len());
-                        flipper.apply(&mut target[..filled]);
-                        left -= filled;
-                    }
-                }
-                Ok(len)
+        let len = self.reader.read(memory, targets)?;
+        if len == 0 && self.has_peer_left {
+            return Ok(0);
+        }
+        if let Some(flipper) = &self.bit_flipper {
+            let mut left = len;
+            for target in targets {
+                let filled = left.min(target.len());
+                flipper.apply(&mut target[..filled]);
+                left -= filled;
             }
         }
+        let waits_for_events = !self.is_peeking;
+        finish_transfer(
+            len,
+            &self.reader,
+            memory,
+            &self.socket,
+            waits_for_events,
+            &mut self.blocked.readable,
+        )
     }
 }
 
@@ -145,25 +142,43 @@ impl Write for ShmStream {
         if self.has_peer_left {
             return Err(ErrorKind::BrokenPipe.into());
         }
-        match self.writer.write(memory, sources)? {
-            0 if !self.is_peeking && self.writer.request_wake_up(memory) => {
-                Err(ErrorKind::Interrupted.into())
-            }
-            0 => {
-                self.blocked.writable = true;
-                Err(ErrorKind::WouldBlock.into())
-            }
-            len => {
-                if self.writer.take_wake_up_request(memory) {
-                    socket::wake(&self.socket);
-                }
-                Ok(len)
-            }
-        }
+        let (len, waits_for_events) = (self.writer.write(memory, sources)?, !self.is_peeking);
+        finish_transfer(
+            len,
+            &self.writer,
+            memory,
+            &self.socket,
+            waits_for_events,
+            &mut self.blocked.writable,
+        )
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+/// Gives the result of a read or a write of `len` bytes at `end`. After progress it wakes the peer if
+/// the peer has asked for that. After none, it asks the peer for a wake-up if this side needs one.
+#[inline(always)]
+fn finish_transfer(
+    len: usize,
+    end: &RingEnd,
+    memory: &Mapping,
+    socket: &UnixStream,
+    waits_for_events: bool,
+    is_blocked: &mut bool,
+) -> io::Result<usize> {
+    if len > 0 {
+        if end.take_wake_up_request(memory) {
+            socket::wake(socket);
+        }
+        Ok(len)
+    } else if waits_for_events && end.request_wake_up(memory) {
+        Err(ErrorKind::Interrupted.into())
+    } else {
+        *is_blocked = true;
+        Err(ErrorKind::WouldBlock.into())
     }
 }
 

@@ -1,5 +1,6 @@
 //! Moves one TLS session's records to and from a non-blocking socket.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -19,8 +20,11 @@ const DATA_RECORD: [u8; 3] = [23, 3, 3];
 const MAX_RECORD_LEN: usize = (16 << 10) + 256;
 /// The most ciphertext that one system call reads. rustls by itself would read 4 KiB at a time.
 const READ_LEN: usize = 128 << 10;
-/// The most plaintext that is encrypted for one system call. That much stays in a core's cache.
+/// About how much ciphertext one system call writes. That much stays in a core's cache.
 const WRITE_LEN: usize = 256 << 10;
+/// The most plaintext that rustls encrypts in one call. It allocates each record. With many more at
+/// a time, malloc would return their memory to the kernel after each write, and fault it in again.
+const ENCRYPT_LEN: usize = 64 << 10;
 /// Nothing protects a record's length until the whole record has arrived. If damage has made the
 /// length greater, the rest never comes, so a record may stay incomplete for only this long.
 const MAX_INCOMPLETE: Duration = Duration::from_secs(10);
@@ -29,12 +33,14 @@ const MAX_INCOMPLETE: Duration = Duration::from_secs(10);
 /// and one to change its keys. Without a limit, anybody could keep the thread busy with them.
 const MAX_RECORDS_WITHOUT_DATA: u32 = 32;
 
-/// A TLS session, with the ciphertext that it has not been given yet.
+/// A TLS session, with the ciphertext that is on its way in and out.
 pub struct Tls {
     session: Connection,
     ciphertext: Box<[u8]>,
     /// The part of `ciphertext` that has been read from the socket, and not yet decrypted.
     unread: Range<usize>,
+    /// The records that the socket has not taken yet.
+    outgoing: VecDeque<u8>,
     /// Since when the socket has had no more of a record that has begun to arrive.
     incomplete_since: Option<Instant>,
     records_without_data: u32,
@@ -42,11 +48,12 @@ pub struct Tls {
 
 impl Tls {
     pub fn new(mut session: Connection) -> Self {
-        session.set_buffer_limit(Some(WRITE_LEN));
+        session.set_buffer_limit(Some(ENCRYPT_LEN));
         Self {
             session,
             ciphertext: vec![0; READ_LEN].into(),
             unread: 0..0,
+            outgoing: VecDeque::new(),
             incomplete_since: None,
             records_without_data: 0,
         }
@@ -109,25 +116,38 @@ impl Tls {
         Ok(total)
     }
 
-    /// Encrypts and sends plaintext, as [`Write::write_vectored`] does. Records that the socket
-    /// does not take wait for `send_records`.
+    /// Takes plaintext, as [`Write::write_vectored`] does. Its records wait for `send_records`, unless
+    /// there are enough for a system call.
     pub fn write(&mut self, socket: &mut TcpStream, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        if !self.send_records(socket)? {
+        if self.outgoing.len() >= WRITE_LEN && !self.send_records(socket)? {
             return Err(ErrorKind::WouldBlock.into());
         }
-        self.session.writer().write_vectored(slices)
+        let len = self.session.writer().write_vectored(slices)?;
+        self.collect_records()?;
+        Ok(len)
     }
 
     /// Sends the waiting records, and returns whether the socket took them all.
     pub fn send_records(&mut self, socket: &mut TcpStream) -> io::Result<bool> {
-        while self.session.wants_write() {
-            match self.session.write_tls(&mut WithoutSigpipe(socket)) {
+        self.collect_records()?;
+        while !self.outgoing.is_empty() {
+            match socket.write_slices(&[IoSlice::new(self.outgoing.as_slices().0)]) {
+                Ok(len) => _ = self.outgoing.drain(..len),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
-                Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
-                _ => {}
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
             }
         }
+        // This makes the next records start at the front of the buffer, in one piece.
+        self.outgoing.clear();
         Ok(true)
+    }
+
+    fn collect_records(&mut self) -> io::Result<()> {
+        while self.session.wants_write() {
+            self.session.write_tls(&mut self.outgoing)?;
+        }
+        Ok(())
     }
 
     /// Fails if the rest of a record has been missing for too long.
@@ -178,10 +198,9 @@ impl Tls {
             ));
         }
         // Asking first repeats an earlier error, without giving the session its record twice.
-        while self.session.process_new_packets().is_ok()
-            && !record.is_empty()
-            && self.session.read_tls(&mut record)? > 0
-        {}
+        if self.session.process_new_packets().is_ok() {
+            while !record.is_empty() && self.session.read_tls(&mut record)? > 0 {}
+        }
         let state = self.session.process_new_packets().map_err(|error| self.explain(error))?;
         let has_data = state.plaintext_bytes_to_read() > 0;
         self.records_without_data = if has_data { 0 } else { self.records_without_data + 1 };
@@ -195,23 +214,6 @@ impl Tls {
         } else {
             io::Error::new(ErrorKind::InvalidData, Damage::Record)
         }
-    }
-}
-
-/// Lets rustls write to a socket with [`Stream::write_slices`].
-struct WithoutSigpipe<'a>(&'a mut TcpStream);
-
-impl Write for WithoutSigpipe<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.write_vectored(&[IoSlice::new(bytes)])
-    }
-
-    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.0.write_slices(slices)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }
 
