@@ -31,3 +31,13 @@ fn launch_refuses_a_pserver_on_another_host() {
     let launch = "launch --rdma_tcp=shm --pservers 192.0.2.1 --node_rank 0 --config m.toml --train_data d.csv --save_dir out";
     run(&mut scratch.outrigger(launch)).assert_failed(2, "shared memory reaches only this host");
 }
+
+#[test]
+fn a_listener_beyond_loopback_is_told_the_limit_of_shared_memory_and_not_to_get_a_token() {
+    let scratch = Scratch::new();
+    let folder = tempfile::tempdir().unwrap();
+    for command in ["pserver --save_dir . --host 0.0.0.0", "bench serve --nics="] {
+        let mut command = scratch.outrigger(&format!("{command} --port 0 --rdma_tcp=shm"));
+        run(command.current_dir(&folder)).assert_failed(2, "shared memory reaches only this host");
+    }
+}

@@ -16,7 +16,9 @@ use crate::Failure;
 use crate::metrics::{Metrics, cannot_listen};
 
 const HOST: Setting = Setting("host");
+const NICS: Setting = Setting("nics");
 const PORT: Setting = Setting("port");
+const RDMA_TCP: Setting = Setting("rdma_tcp");
 
 /// How a process reaches its peers, and how it proves that it belongs to their job.
 #[derive(Clone, Debug)]
@@ -92,6 +94,9 @@ impl Listener {
     pub fn open(&self, service: &str, port: u16) -> Result<(Address, Options), Failure> {
         let mut options = self.connection.options_without_default_token(service)?;
         let address = self.address(port, &mut options)?;
+        if self.connection.rdma_tcp == TransportKind::Shm {
+            require_loopback(&address, &options)?;
+        }
         Ok((address, options))
     }
 
@@ -134,6 +139,20 @@ impl Listener {
 pub fn every_address(first: SocketAddr, options: &Options) -> impl Iterator<Item = SocketAddr> {
     let others = options.more_hosts.iter().map(move |&host| SocketAddr::new(host, first.port()));
     iter::once(first).chain(others)
+}
+
+/// Refuses a shared-memory listener beyond loopback. Binding would first ask for a token, which
+/// would not help. A name that does not resolve is left for the bind to report.
+fn require_loopback(address: &Address, options: &Options) -> Result<(), Failure> {
+    let first = address.resolve().unwrap_or_default().into_iter().next();
+    let mut hosts = first.iter().map(SocketAddr::ip).chain(options.more_hosts.iter().copied());
+    match hosts.find(|host| !host.to_canonical().is_loopback()) {
+        None => Ok(()),
+        Some(host) => Err(Failure::usage(format_args!(
+            "shared memory reaches only this host, at a loopback address, which {host} is not; \
+             leave {HOST} and {NICS} out, or choose another {RDMA_TCP}"
+        ))),
+    }
 }
 
 /// Gives options without a token the user's default one. An insecure process can do without.
