@@ -70,6 +70,46 @@ fn the_receivers_report_each_flip_that_comes_alone() {
 }
 
 #[test]
+fn in_shared_memory_kills_and_flips_change_nothing_and_each_lone_flip_is_reported() {
+    let report = drill("--json --rdma_tcp shm --faults kill,flip --burst 1 --min_faults 6").json();
+    assert_eq!([&report["identical"], &report["passed"]], [true, true]);
+    assert!(number(&report["kills"]) >= 6 && number(&report["flips"]) >= 6, "{report}");
+    assert_eq!(report["damage_reports"], report["flips"], "{report}");
+    for receiver in ["a bit to pserver", "a bit to trainer"] {
+        assert!(report["timeline"].to_string().contains(receiver), "{report}");
+    }
+}
+
+#[test]
+fn in_shared_memory_a_drill_outlasts_flips_whose_receivers_are_killed_or_stopped() {
+    let report = drill("--json --rdma_tcp shm --burst 8 --min_faults 6").json();
+    assert_eq!([&report["identical"], &report["passed"]], [true, true]);
+    let kinds: Vec<_> = report["faults"].as_object().unwrap().keys().collect();
+    assert_eq!(kinds, ["flip", "kill", "kill_pserver", "stop"]);
+}
+
+#[test]
+fn in_shared_memory_the_trainer_of_a_model_flips_bits_too() {
+    let report =
+        drill_model("--rdma_tcp shm --num_passes 400 --burst 1 --faults flip --min_faults 4")
+            .json();
+    assert_eq!([&report["flips"], &report["damage_reports"]], [4, 4]);
+    assert!(report["timeline"].to_string().contains("a bit to trainer"), "{report}");
+}
+
+#[test]
+fn over_encrypted_tcp_kills_and_flips_change_nothing_and_each_lone_flip_is_noticed() {
+    let report = drill("--json --encrypt on --faults kill,flip --burst 1 --min_faults 4").json();
+    assert_eq!([&report["identical"], &report["passed"]], [true, true]);
+    // A flip that lengthens a TLS record may end in 10 s of silence, which is not reported as damage.
+    let is_timeout =
+        |entry: &&Value| entry["kind"] == "flip" && entry["seconds_lost"].as_f64() > Some(9.0);
+    let timeouts = report["timeline"].as_array().unwrap().iter().filter(is_timeout).count() as u64;
+    let (flips, reports) = (number(&report["flips"]), number(&report["damage_reports"]));
+    assert!(reports > 0 && (flips - timeouts..=flips).contains(&reports), "{report}");
+}
+
+#[test]
 fn the_text_tells_the_faults_and_the_audit_also_with_no_replay_memory() {
     let text_run = drill("--faults kill_pserver --min_faults 2 --replay_memory 0");
     assert_eq!((text_run.status, text_run.log), (Some(0), vec![]));
@@ -141,7 +181,10 @@ fn a_trainer_that_fails_for_good_is_named_with_its_last_line() {
 #[test]
 fn faults_that_cannot_be_had_are_refused() {
     drill("--faults meteor").assert_failed(2, "choose among kill, ");
-    drill("--faults flip --rdma_tcp rdma").assert_failed(2, "only TCP");
+    for (kind, transport) in [("cut", "rdma"), ("delay", "shm"), ("swallow", "shm")] {
+        drill(&format!("--faults flip,{kind} --rdma_tcp {transport}"))
+            .assert_failed(2, &format!("{kind} takes a proxy, which carries only TCP"));
+    }
 }
 
 /// A drill that has stopped one of its processes, for minutes.

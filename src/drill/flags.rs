@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ArgAction, Args, value_parser};
-use outrigger_bench::drill::{DrillJob, DrillPlan, FaultKind, Sabotage, StepLimit, Workload};
+use outrigger_bench::drill::{
+    DrillJob, DrillPlan, FaultKind, FlipSite, Sabotage, StepLimit, Workload,
+};
 use outrigger_pserver::default_replay_memory;
 use outrigger_transport::TransportKind;
 
@@ -50,7 +52,7 @@ pub struct Flags {
 #[derive(Args)]
 #[command(next_help_heading = "Faults")]
 struct FaultFlags {
-    /// The faults to inject: kill, kill_pserver, stop and, over TCP, flip, cut, delay and swallow [default: all]
+    /// The faults to inject: kill, kill_pserver, stop, flip and, over TCP, cut, delay and swallow [default: all]
     #[arg(long, value_name = "KIND,...", value_delimiter = ',', action = ArgAction::Set)]
     faults: Vec<FaultKind>,
     /// Go on past --seconds until each kind has fired this often, and fail if it has not
@@ -108,8 +110,8 @@ impl Flags {
 
     pub fn plan(&self) -> Result<DrillPlan, Failure> {
         let FaultFlags { faults, min_faults, burst, pause, outage, .. } = &self.faults;
-        let is_possible =
-            |kind: &FaultKind| self.transport.rdma_tcp == TransportKind::Tcp || !kind.needs_proxy();
+        let is_tcp = self.transport.rdma_tcp == TransportKind::Tcp;
+        let is_possible = |kind: &FaultKind| is_tcp || !kind.needs_proxy();
         if let Some(kind) = faults.iter().find(|kind| !is_possible(kind)) {
             return Err(Failure::usage(format_args!(
                 "{} takes a proxy, which carries only TCP; take it out of --faults",
@@ -120,6 +122,7 @@ impl Flags {
         Ok(DrillPlan {
             seed: self.seed,
             kinds: FaultKind::ALL.into_iter().filter(is_possible).filter(is_chosen).collect(),
+            flip_site: if is_tcp { FlipSite::Proxy } else { FlipSite::Receiver },
             pservers: self.num_pservers.into(),
             trainers: self.num_trainers as usize,
             duration: self.seconds,

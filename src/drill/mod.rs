@@ -4,7 +4,7 @@ mod flags;
 mod report;
 pub mod trainer;
 
-use outrigger_bench::drill::DrillRun;
+use outrigger_bench::drill::{DrillRun, FlipSite};
 use outrigger_cluster::Failure;
 use outrigger_cluster::supervisor::SupervisorOptions;
 use outrigger_transport::Secret;
@@ -20,7 +20,8 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     let commands = LocalCommands::new(&flags.transport, flags.reconnect_timeout)?;
     let report = DrillReport { flags: &flags, plan: &plan, output };
     let token = Secret::random_token();
-    let options = SupervisorOptions::for_helpers(flags.reconnect_timeout, Some(&token));
+    let mut options = SupervisorOptions::for_helpers(flags.reconnect_timeout, Some(&token));
+    options.allows_bit_flips = plan.flip_site == FlipSite::Receiver;
     scratch::with_supervisor("drill", options, |supervisor, scratch| {
         report.begin()?;
         let folder = scratch.join("1");

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::Args;
 use outrigger_cluster::config::values::seconds;
-use outrigger_cluster::{Failure, config};
+use outrigger_cluster::{Failure, config, events};
 use outrigger_transport::{Address, Encrypt, Options, Transport, TransportKind, TransportSettings};
 
 use super::rdma::RdmaFlags;
@@ -31,6 +31,7 @@ impl TransportFlags {
         let mut settings = TransportSettings::default();
         settings.encrypt = self.encrypt;
         settings.rdma = self.rdma.settings();
+        settings.bit_flipper = events::bit_flipper();
         settings
     }
 

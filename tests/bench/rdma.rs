@@ -1,5 +1,6 @@
 //! The same commands over verbs.
 
+use std::fs;
 use std::io::Write;
 use std::process::Command;
 
@@ -16,6 +17,40 @@ fn every_benchmark_and_the_soak_run_over_rdma() {
         ("soak --size 1MiB", "/verified"),
     ];
     assert_each_measures_over("rdma", &commands);
+}
+
+#[test]
+#[ignore = "needs an RDMA device; ci/rdma-test runs it"]
+fn kills_and_flips_change_nothing_and_each_lone_flip_is_reported() {
+    let faults = "--faults kill,flip --burst 1 --min_faults 2 --seconds 0.001 --pause 0.01";
+    let job = "--rdma_tcp=rdma --num_pservers 1 --num_trainers 1 --json";
+    // On a crowded host, the emulator can take longer than `run` waits. The drill has its own deadline.
+    let output = outrigger(&format!("drill {faults} {job}")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!([&report["identical"], &report["passed"]], [true, true]);
+    assert_eq!([&report["flips"], &report["damage_reports"]], [2, 2], "{report}");
+    for receiver in ["a bit to pserver", "a bit to trainer"] {
+        assert!(report["timeline"].to_string().contains(receiver), "{report}");
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device; ci/rdma-test runs it"]
+fn a_job_has_the_same_bits_as_over_tcp() {
+    let folder = tempfile::tempdir().unwrap();
+    let rows = "1,red,yes\n2,blue,no\n".repeat(50);
+    fs::write(folder.path().join("data.csv"), format!("size,colour,sold\n{rows}")).unwrap();
+    fs::write(folder.path().join("model.toml"), include_str!("../../examples/ctr.toml")).unwrap();
+    // `train` alone is quicker to start than `launch`, but it bypasses TCP.
+    let [rdma, tcp] = [("train", "rdma"), ("launch", "tcp")].map(|(command, transport)| {
+        let job = "--config model.toml --train_data data.csv --batch_size 10 --num_passes 2";
+        let flags = format!("--rdma_tcp={transport} --save_dir {transport} --json");
+        let mut command = outrigger(&format!("{command} {job} {flags}"));
+        run(command.current_dir(&folder)).json();
+        fs::read(folder.path().join(transport).join("model.safetensors")).unwrap()
+    });
+    assert!(rdma == tcp);
 }
 
 #[test]

@@ -15,14 +15,14 @@ fn every_benchmark_and_the_soak_run_in_shared_memory() {
 }
 
 #[test]
-fn a_job_whose_pserver_is_killed_has_the_same_bits_as_over_tcp() {
+fn a_job_whose_pserver_is_killed_has_the_same_bits_as_over_plain_and_encrypted_tcp() {
     let scratch = Scratch::new();
-    let [shm, tcp] = ["shm", "tcp"].map(|transport| {
-        run(&mut scratch.outrigger(&format!("demo --rdma_tcp={transport} --json"))).json()
-    });
+    let [shm, tcp, encrypted] = ["--rdma_tcp=shm", "--encrypt=off", "--encrypt=on"]
+        .map(|flag| run(&mut scratch.outrigger(&format!("demo {flag} --json"))).json());
     scratch.assert_clean();
     assert_eq!((&shm["transport"], &shm["kills"]), (&"shm".into(), &1.into()));
     assert_eq!(shm["digest"], tcp["undisturbed_digest"]);
+    assert_eq!(encrypted["digest"], tcp["undisturbed_digest"]);
 }
 
 #[test]

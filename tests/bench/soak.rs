@@ -272,3 +272,13 @@ fn a_server_with_two_names_tests_the_links_of_both() {
     assert_eq!([&last["from"], &last["to"]], [&alias.to_string(), &slow.to_string()]);
     assert!(number(&last["p50_us"]) >= 40_000.0, "{last}");
 }
+
+#[test]
+fn a_soak_over_encrypted_tcp_is_clean() {
+    // This server refuses any connection that is not encrypted.
+    let (_server, address) = serve(&mut outrigger("bench serve --encrypt=on"));
+    let flags = "--encrypt=on --seconds 0.3 --size 1MiB --max_loss 100 --stall 60 --json";
+    let result = run(&mut outrigger(&format!("soak --peer {address} {flags}"))).json();
+    assert_eq!([&result["verdict"], &result["settings"]["encrypt"]], ["clean", "on"]);
+    assert!(number(&result["verified"]) > 0.0, "{result}");
+}

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
 use outrigger_cluster::Process;
@@ -24,6 +25,7 @@ pub struct FaultInjector {
     /// The processes that SIGSTOP has stopped, each with the time at which it continues.
     stopped: Vec<(Process, Instant)>,
     network_faults: Vec<ActiveNetworkFault>,
+    pending_flips: Vec<PendingFlip>,
     /// How many faults of each kind have fired.
     fired: BTreeMap<FaultKind, u64>,
     timeline: Timeline,
@@ -38,8 +40,15 @@ struct ActiveNetworkFault {
     until: Option<Instant>,
 }
 
+/// A flip that a process has been asked for, and has yet to report.
+struct PendingFlip {
+    receiver: Process,
+    /// Gets the time of the flip, or is closed if the process ends first.
+    applied_at: Receiver<Instant>,
+}
+
 impl FaultInjector {
-    /// If any kind [needs a proxy](FaultKind::needs_proxy), there must be one before each pserver.
+    /// If the plan [needs proxies](DrillPlan::needs_proxies), there must be one before each pserver.
     pub fn new(plan: DrillPlan, proxies: Vec<Proxy>) -> Self {
         let fired = plan.kinds.iter().map(|&kind| (kind, 0)).collect();
         let timeline = Timeline::new(plan.trainers);
@@ -52,6 +61,7 @@ impl FaultInjector {
             proxies,
             stopped: Vec::new(),
             network_faults: Vec::new(),
+            pending_flips: Vec::new(),
             fired,
             timeline,
         }
@@ -114,7 +124,10 @@ impl FaultInjector {
     }
 
     fn has_recovered(&self) -> bool {
-        self.stopped.is_empty() && self.network_faults.is_empty() && self.timeline.has_recovered()
+        self.stopped.is_empty()
+            && self.network_faults.is_empty()
+            && self.pending_flips.is_empty()
+            && self.timeline.has_recovered()
     }
 
     fn apply(&mut self, due: ScheduledFault, job: &mut LocalJob<'_>) {
@@ -127,6 +140,14 @@ impl FaultInjector {
                     self.stopped.push((process, now + lasts));
                     let text = format!("stopped {process}{}", describe_duration(Some(lasts)));
                     self.record(FaultRecord::new(due.kind, text), now, Instant::now());
+                }
+            }
+            // A rank that takes no steps may never receive enough bytes for the flip.
+            Fault::Flip { receiver: Process::Trainer(rank), .. }
+                if !self.timeline.has_stepped(rank) => {}
+            Fault::Flip { receiver, request } => {
+                if let Some(applied_at) = job.supervisor.flip_bit(receiver, request) {
+                    self.pending_flips.push(PendingFlip { receiver, applied_at });
                 }
             }
             Fault::Network { shard, fault, lasts } => {
@@ -162,7 +183,7 @@ impl FaultInjector {
         self.record(record, start, Instant::now());
     }
 
-    /// Records the network faults that have fired since the last call.
+    /// Records the network faults and flips that have fired since the last call.
     fn record_network_faults(&mut self) {
         for index in 0..self.network_faults.len() {
             let fault = &mut self.network_faults[index];
@@ -170,6 +191,16 @@ impl FaultInjector {
                 && let Some(record) = fault.record.take()
             {
                 self.record(record, fired, fired);
+            }
+        }
+        for flip in mem::take(&mut self.pending_flips) {
+            match flip.applied_at.try_recv() {
+                Ok(fired) => {
+                    let text = format!("flipped a bit to {}", flip.receiver);
+                    self.record(FaultRecord::new(FaultKind::Flip, text), fired, fired);
+                }
+                Err(TryRecvError::Empty) => self.pending_flips.push(flip),
+                Err(TryRecvError::Disconnected) => {}
             }
         }
     }

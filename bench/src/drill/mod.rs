@@ -16,7 +16,7 @@ mod workload;
 
 pub use audit::Audit;
 pub use run::{DisturbedRun, DrillJob, DrillRun};
-pub use schedule::{DrillPlan, FaultKind};
+pub use schedule::{DrillPlan, FaultKind, FlipSite};
 pub use step_limit::StepLimit;
 pub use timeline::{FaultRecord, FaultSummary};
 pub use workload::{Sabotage, Workload};

@@ -88,7 +88,7 @@ impl<'a> DrillRun<'a> {
         mut show: impl FnMut(&FaultRecord) -> Result<(), Failure>,
     ) -> Result<DisturbedRun, Failure> {
         let (mut addresses, mut proxies) = (self.processes.pservers(), Vec::new());
-        if self.plan.kinds.iter().any(|kind| kind.needs_proxy()) {
+        if self.plan.needs_proxies() {
             proxies = addresses.into_iter().map(start_proxy).collect::<Result<_, _>>()?;
             addresses = proxies.iter().map(Proxy::address).collect();
         }

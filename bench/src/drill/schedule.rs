@@ -4,6 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use outrigger_cluster::Process;
+use outrigger_cluster::events::FlipRequest;
 use serde::{Serialize, Serializer};
 
 use crate::hash::hash;
@@ -24,7 +25,7 @@ pub enum FaultKind {
     KillPserver,
     /// SIGSTOP to a process, and later SIGCONT.
     Stop,
-    /// [`NetworkFault::Flip`].
+    /// One inverted bit, at the plan's [`FlipSite`].
     Flip,
     /// [`NetworkFault::Cut`].
     Cut,
@@ -46,9 +47,9 @@ impl FaultKind {
         Self::Swallow,
     ];
 
-    /// Whether the fault is applied by a proxy, which carries only TCP.
+    /// Whether the fault can be applied only by a proxy, which carries only TCP.
     pub fn needs_proxy(self) -> bool {
-        !matches!(self, Self::Kill | Self::KillPserver | Self::Stop)
+        matches!(self, Self::Cut | Self::Delay | Self::Swallow)
     }
 
     /// The kind's name in options and reports.
@@ -80,6 +81,15 @@ impl Serialize for FaultKind {
     }
 }
 
+/// Where a bit is flipped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FlipSite {
+    /// In a proxy between the trainers and a pserver. This suits TCP.
+    Proxy,
+    /// In the receiving process, before it checks the checksums. This suits shared memory and RDMA.
+    Receiver,
+}
+
 /// Which faults to inject, and at what pace. They come in bursts, so that some strike a job that is
 /// still recovering. Between bursts the job recovers, so that it advances on a machine of any speed.
 #[derive(Clone, Debug)]
@@ -88,6 +98,8 @@ pub struct DrillPlan {
     pub seed: u64,
     /// The kinds of fault, at least one. They come equally often.
     pub kinds: Vec<FaultKind>,
+    /// Where the faults of kind [`FaultKind::Flip`] are applied.
+    pub flip_site: FlipSite,
     /// The number of pservers, at least one.
     pub pservers: usize,
     /// The number of trainers, at least one.
@@ -106,11 +118,21 @@ pub struct DrillPlan {
     pub min_checkpoint_bytes: Option<u64>,
 }
 
+impl DrillPlan {
+    /// Whether there must be a proxy before each pserver.
+    pub(super) fn needs_proxies(&self) -> bool {
+        let flips_in_proxy =
+            self.flip_site == FlipSite::Proxy && self.kinds.contains(&FaultKind::Flip);
+        flips_in_proxy || self.kinds.iter().any(|kind| kind.needs_proxy())
+    }
+}
+
 /// One fault, with its victims and its duration.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fault {
     Kill(Vec<Process>),
     Stop { process: Process, lasts: Duration },
+    Flip { receiver: Process, request: FlipRequest },
     Network { shard: usize, fault: NetworkFault, lasts: Option<Duration> },
 }
 
@@ -175,7 +197,17 @@ impl FaultSchedule {
             FaultKind::KillPserver => Fault::Kill(vec![Process::Pserver(shard)]),
             FaultKind::Stop => Fault::Stop { process: self.victim(), lasts },
             FaultKind::Flip => {
-                once(NetworkFault::Flip { direction, after, bit: self.random_below(8) as u8 })
+                let bit = self.random_below(8) as u8;
+                if self.plan.flip_site == FlipSite::Proxy {
+                    return once(NetworkFault::Flip { direction, after, bit });
+                }
+                let receiver = match direction {
+                    Direction::ToServer => Process::Pserver(shard),
+                    Direction::ToClient => {
+                        Process::Trainer(self.random_below(self.plan.trainers as u64) as usize)
+                    }
+                };
+                Fault::Flip { receiver, request: FlipRequest { after, bit } }
             }
             FaultKind::Cut => once(NetworkFault::Cut { direction, after }),
             FaultKind::Delay => lasting(NetworkFault::Delay(Duration::from_millis(
@@ -235,6 +267,7 @@ mod tests {
         let mut schedule = FaultSchedule::new(DrillPlan {
             seed,
             kinds: FaultKind::ALL.into(),
+            flip_site: FlipSite::Proxy,
             pservers: 2,
             trainers: 2,
             duration: second,

@@ -150,6 +150,11 @@ impl Timeline {
             && self.furthest_step() >= self.recovered_step.saturating_add(PROOF_STEPS)
     }
 
+    /// Whether `rank` has reported a step. A rank with no data never does.
+    pub fn has_stepped(&self, rank: usize) -> bool {
+        self.furthest_steps[rank] > 0
+    }
+
     fn furthest_step(&self) -> u64 {
         self.furthest_steps.iter().copied().max().unwrap_or(0)
     }

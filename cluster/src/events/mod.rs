@@ -3,7 +3,10 @@
 //! The pipe is a Unix socket, which the child finds as its stdin. Each `ChildEvent` is one line of JSON.
 //! Both ends are the same executable, so the format may change freely. Log lines travel as events
 //! too, and are for people alone: no decision depends on their text.
+//!
+//! The only message in the other direction is the drill's [`FlipRequest`].
 
+mod flips;
 mod reporter;
 
 use std::net::SocketAddr;
@@ -14,6 +17,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
 use crate::log::LogRecord;
+pub(crate) use flips::FLIPS_VARIABLE;
+pub use flips::{FlipRequest, bit_flipper};
 pub use reporter::{Reporter, connect, reporter};
 
 /// Set in a child's environment. The value is the shortest time between two [`ChildEvent::Step`]s, in
@@ -41,6 +46,8 @@ pub(crate) enum ChildEvent {
     Checkpoint { step: u64 },
     /// The child has learned of this many more frames that failed their checksums.
     Damaged { frames: u64 },
+    /// The child has flipped the bit that the latest [`FlipRequest`] asked for.
+    Flipped { at: MonotonicTime },
     /// A line for the supervisor's log.
     Log(LogRecord),
     /// A line of the child's result, which it would otherwise print on stdout.

@@ -11,7 +11,7 @@ use std::{env, thread};
 
 use outrigger_pserver::status::{Monitor, ShardStatus};
 
-use super::{ChildEvent, MonotonicTime, PIPE_VARIABLE};
+use super::{ChildEvent, FLIPS_VARIABLE, MonotonicTime, PIPE_VARIABLE, flips};
 use crate::failure::Failure;
 use crate::log::LogRecord;
 use crate::threads;
@@ -44,7 +44,8 @@ struct Pipe {
 pub fn connect() -> Result<(), Failure> {
     let step_period = env::var(PIPE_VARIABLE).ok().and_then(|millis| millis.parse().ok());
     let Some(step_period) = step_period.map(Duration::from_millis) else { return Ok(()) };
-    let socket = take_stdin().map_err(Failure::cannot("open the supervisor's event pipe"))?;
+    let cannot_open = |cause| Failure::cannot("open the supervisor's event pipe")(cause);
+    let socket = take_stdin().map_err(cannot_open)?;
     let pipe = Pipe {
         socket,
         step_sent_at: None,
@@ -53,6 +54,10 @@ pub fn connect() -> Result<(), Failure> {
         shards: Vec::new(),
     };
     let reporter = REPORTER.get_or_init(|| Reporter { step_period, pipe: Mutex::new(pipe) });
+    if env::var_os(FLIPS_VARIABLE).is_some() {
+        let requests = reporter.lock().socket.try_clone().map_err(cannot_open)?;
+        flips::obey_requests(requests, reporter)?;
+    }
     threads::spawn("heartbeat", || {
         loop {
             reporter.lock().send_heartbeat();
@@ -79,6 +84,11 @@ fn take_stdin() -> io::Result<UnixStream> {
 impl Reporter {
     pub(super) fn listening(&self, address: SocketAddr) {
         self.lock().send(&ChildEvent::Listening(address));
+    }
+
+    pub(super) fn flipped(&self) {
+        let at = MonotonicTime::now();
+        self.lock().send(&ChildEvent::Flipped { at });
     }
 
     /// Reports the steps of a pserver's shards from now on.

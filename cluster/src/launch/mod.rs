@@ -59,6 +59,7 @@ pub fn run(
         step_period: STEP_PERIOD,
         host: Some(plan.node.host_name()),
         environment: child_environment(&token),
+        allows_bit_flips: false,
         log,
     })?;
     Interrupt::catch_with(supervisor.interrupter())?;

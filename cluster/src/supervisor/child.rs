@@ -1,16 +1,17 @@
 //! One run of one child, from its start until it has been reaped.
 
 use std::ffi::c_int;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::os;
 use super::pipes::{self, Liveness, PipeMessage};
+use crate::events::FlipRequest;
 use crate::log::LogRecord;
 
 /// The kernel is asked about a child only after this much silence, which is several heartbeats.
@@ -19,6 +20,8 @@ const SUSPICIOUS_SILENCE: Duration = Duration::from_secs(1);
 /// A running process of the operating system. Dropping it kills the process.
 pub struct RunningChild {
     child: Child,
+    /// The event pipe. The thread that reads the pipe owns it.
+    pipe: Weak<UnixStream>,
     liveness: Arc<Liveness>,
     /// How long the child has shown no sign of life.
     silence: Duration,
@@ -39,8 +42,15 @@ impl RunningChild {
         // The command holds a copy of the child's end, which would keep the pipe open for ever.
         drop(command);
         let stderr = child.stderr.take().expect("stderr is piped");
-        let mut running =
-            Self { child, liveness: Arc::default(), silence: Duration::ZERO, cpu_ticks: None };
+        let ours = Arc::new(ours);
+        let pipe = Arc::downgrade(&ours);
+        let mut running = Self {
+            child,
+            pipe,
+            liveness: Arc::default(),
+            silence: Duration::ZERO,
+            cpu_ticks: None,
+        };
         running.liveness = pipes::start_reading(ours, stderr, log, send)?;
         Ok(running)
     }
@@ -64,6 +74,13 @@ impl RunningChild {
     pub fn resume(&mut self) {
         self.signal(libc::SIGCONT);
         self.silence = Duration::ZERO;
+    }
+
+    /// Sends `request`, and says whether the child was still there to get it.
+    pub fn request_flip(&self, request: FlipRequest) -> bool {
+        let mut line = serde_json::to_vec(&request).expect("a request has only names for keys");
+        line.push(b'\n');
+        self.pipe.upgrade().is_some_and(|pipe| pipe.as_ref().write_all(&line).is_ok())
     }
 
     /// `None` while the child runs.

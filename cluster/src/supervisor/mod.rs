@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::Severity;
 
-use crate::events::{ChildEvent, PIPE_VARIABLE};
+use crate::events::{ChildEvent, FLIPS_VARIABLE, FlipRequest, PIPE_VARIABLE};
 use crate::failure::Failure;
 use crate::process::Process;
 use crate::signals;
@@ -216,6 +216,18 @@ impl Supervisor {
         self.get_mut(process).resume();
     }
 
+    /// Asks a child to flip a bit that it receives. The channel gets the time of the flip during a
+    /// later poll, or is closed if the child ends first. Returns `None` if the child is not running,
+    /// or has yet to apply an earlier flip.
+    pub fn flip_bit(
+        &mut self,
+        process: Process,
+        request: FlipRequest,
+    ) -> Option<Receiver<Instant>> {
+        assert!(self.options.allows_bit_flips, "the children do not read requests");
+        self.get_mut(process).inject_flip(request)
+    }
+
     /// Asks every child to stop with `signal`, kills those that have not after a while, and
     /// restarts none. Notices that come meanwhile are kept for later polls.
     pub fn stop_all(&mut self, signal: c_int) {
@@ -285,6 +297,11 @@ impl Supervisor {
         let mut command = os::own_executable();
         command.args(&supervised.arguments);
         command.env(PIPE_VARIABLE, self.options.step_period.as_millis().to_string());
+        if self.options.allows_bit_flips {
+            command.env(FLIPS_VARIABLE, "1");
+        } else {
+            command.env_remove(FLIPS_VARIABLE);
+        }
         for (name, value) in &self.options.environment {
             match value {
                 Some(value) => command.env(name, value),
@@ -331,6 +348,9 @@ impl Supervisor {
             }
             PipeMessage::Event(ChildEvent::Damaged { frames }) => {
                 self.notices.push_back(Notice::Damaged { frames });
+            }
+            PipeMessage::Event(ChildEvent::Flipped { at }) => {
+                supervised.handle_flip(at.to_instant())
             }
             PipeMessage::Event(ChildEvent::Output(line)) => supervised.output.push(line),
             PipeMessage::Event(ChildEvent::Failed(failure)) => {

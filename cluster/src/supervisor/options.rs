@@ -28,6 +28,8 @@ pub struct SupervisorOptions {
     pub host: Option<String>,
     /// Changes to the children's environment. `None` removes a variable.
     pub environment: Vec<(OsString, Option<OsString>)>,
+    /// Whether the children obey [`Supervisor::flip_bit`](super::Supervisor::flip_bit).
+    pub allows_bit_flips: bool,
     pub log: LogSink,
 }
 
@@ -43,6 +45,7 @@ impl SupervisorOptions {
             step_period: Duration::ZERO,
             host: None,
             environment: token.into_iter().collect(),
+            allows_bit_flips: false,
             log: Arc::new(|process, record| tracing::debug!("{process}: {}", record.text)),
         }
     }

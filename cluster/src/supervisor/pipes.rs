@@ -45,7 +45,7 @@ impl Liveness {
 
 /// Reads both pipes to their ends, on new threads.
 pub fn start_reading(
-    events: UnixStream,
+    events: Arc<UnixStream>,
     stderr: ChildStderr,
     log: impl Fn(LogRecord) + Clone + Send + 'static,
     send: impl Fn(PipeMessage) + Send + 'static,
@@ -57,14 +57,14 @@ pub fn start_reading(
     let liveness = Arc::new(Liveness::default());
     let shared = liveness.clone();
     thread::Builder::new().name("child events".into()).spawn(move || {
-        read_events(events, &shared, log, &send);
+        read_events(&events, &shared, log, &send);
         send(PipeMessage::Closed { stderr: stderr_reader.join().unwrap_or_default() });
     })?;
     Ok(liveness)
 }
 
 fn read_events(
-    pipe: UnixStream,
+    pipe: &UnixStream,
     liveness: &Liveness,
     log: impl Fn(LogRecord),
     send: &impl Fn(PipeMessage),

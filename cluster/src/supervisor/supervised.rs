@@ -3,6 +3,7 @@
 use std::ffi::{OsString, c_int};
 use std::net::SocketAddr;
 use std::os::unix::process::ExitStatusExt;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
@@ -11,6 +12,7 @@ use outrigger_transport::Severity;
 use super::child::RunningChild;
 use super::exit::{self, RestartDecision};
 use super::restarts::{Measure, Progress, Restart, RestartBudget};
+use crate::events::FlipRequest;
 use crate::failure::{Failure, FailureKind};
 use crate::log::{self, LogLevel, LogRecord};
 use crate::process::Process;
@@ -60,6 +62,8 @@ struct CurrentRun {
     ending: Option<ExitReason>,
     /// Whether the supervisor's owner has paused the child on purpose.
     is_paused: bool,
+    /// Gets the time of the bit flip that the child has been asked for and has yet to report.
+    pending_flip: Option<Sender<Instant>>,
 }
 
 /// Why a run ends.
@@ -176,6 +180,24 @@ impl SupervisedProcess {
         }
     }
 
+    pub fn inject_flip(&mut self, request: FlipRequest) -> Option<Receiver<Instant>> {
+        let run = self.run_mut()?;
+        // With one request at a time, the pipe of a stopped child never fills.
+        if run.ending.is_some() || run.pending_flip.is_some() || !run.child.request_flip(request) {
+            return None;
+        }
+        let (sender, receiver) = mpsc::channel();
+        run.pending_flip = Some(sender);
+        Some(receiver)
+    }
+
+    /// Handles a child's report that it has flipped a bit at the time `at`.
+    pub fn handle_flip(&mut self, at: Instant) {
+        if let Some(sender) = self.run_mut().and_then(|run| run.pending_flip.take()) {
+            let _ = sender.send(at);
+        }
+    }
+
     /// Records the start of run `id`. A failure to start counts as a crash.
     pub fn handle_start(
         &mut self,
@@ -190,7 +212,8 @@ impl SupervisedProcess {
                 if self.budget.is_some() {
                     tracing::info!(pid = child.id(), "started {}", self.process);
                 }
-                let run = CurrentRun { id, child, ending: None, is_paused: false };
+                let run =
+                    CurrentRun { id, child, ending: None, is_paused: false, pending_flip: None };
                 self.state = ProcessState::Running(run);
                 None
             }
