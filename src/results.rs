@@ -1,13 +1,16 @@
 //! Prints a measurement's context and table, and has the flags that save its result.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use outrigger_bench::Machine;
 use outrigger_bench::report::files::OutputPaths;
-use outrigger_bench::report::{Headline, Report, Results, RunContext, TableRow, headline};
+use outrigger_bench::report::{
+    Headline, Measurement, RunContext, SideBySideTable, TableRow, headline,
+};
 use outrigger_bench::soak::{Health, LinkResult, SoakResult};
-use outrigger_transport::{Encrypt, Severity};
+use outrigger_transport::Severity;
 use serde_json::Value;
 
 use crate::output::Output;
@@ -40,35 +43,11 @@ impl OutputFlags {
         self.paths().check(log)
     }
 
-    /// Measures each case in turn, and prints its row at once. After a failure, the earlier rows
-    /// are still saved.
-    pub fn sweep<C, R: TableRow>(
-        &self,
-        context: RunContext,
-        cases: impl IntoIterator<Item = C>,
-        mut measure: impl FnMut(C) -> Result<R, Failure>,
-        results: fn(Vec<R>) -> Results,
-        output: &Output,
-    ) -> Result<(), Failure> {
-        let mut rows = Vec::new();
-        let swept = cases.into_iter().try_for_each(|case| {
-            rows.push(measure(case)?);
-            if rows.len() == 1 {
-                print_context(&context, output)?;
-                print_headings::<R>(output)?;
-            }
-            print_row(&rows[rows.len() - 1], Colour::Plain, output)
-        });
-        if rows.is_empty() {
-            return swept;
-        }
-        swept.and(self.write(Report { context, results: results(rows) }, output))
-    }
-
-    /// Prints `report` as JSON if that was asked for, and writes the files even if printing fails.
-    pub fn write(&self, report: Report, output: &Output) -> Result<(), Failure> {
-        let printed = output.json(&report);
-        let written = self.paths().write(report);
+    /// Prints the result as JSON if that was asked for, and writes the files even if printing fails.
+    pub fn write(&self, result: impl Into<Measurement>, output: &Output) -> Result<(), Failure> {
+        let measurement = result.into();
+        let printed = output.json(&measurement);
+        let written = self.paths().write(measurement);
         printed.and(written)
     }
 }
@@ -81,16 +60,14 @@ pub fn context(
     connection: &flags::ConnectionFlags,
     far_ends: Vec<Machine>,
 ) -> RunContext {
-    let mut context = RunContext::default();
+    let mut context = RunContext::over(connection.transport.rdma_tcp, connection.transport.encrypt);
     context.measures = measures.into();
-    context.transport = connection.transport.rdma_tcp.to_string();
     context.peer = peer;
     context.started = format!("{:.19}Z", logging::timestamp());
-    context.settings = serde_json::from_value(settings).expect("settings are an object");
+    let settings: BTreeMap<_, _> =
+        serde_json::from_value(settings).expect("settings are an object");
+    context.settings.extend(settings);
     context.settings.insert("spin_us".into(), connection.spin_us.into());
-    if connection.transport.encrypt != Encrypt::Auto {
-        context.settings.insert("encrypt".into(), connection.transport.encrypt.to_string().into());
-    }
     context.machine = Machine::here();
     context.far_ends = far_ends;
     context
@@ -110,6 +87,19 @@ pub fn print_headings<R: TableRow>(output: &Output) -> Result<(), Failure> {
 
 pub fn print_row<R: TableRow>(row: &R, colour: Colour, output: &Output) -> Result<(), Failure> {
     output.say(colour, row.line())
+}
+
+/// Prints the rows of `table` from `first_row` on. The caption and the headings come before row 0.
+pub fn print_side_by_side(
+    table: &SideBySideTable,
+    first_row: usize,
+    output: &Output,
+) -> Result<(), Failure> {
+    if first_row == 0 {
+        output.say(Colour::Plain, &table.caption)?;
+        output.say(Colour::Bold, table.heading_line())?;
+    }
+    table.lines().skip(first_row).try_for_each(|line| output.say(Colour::Plain, line))
 }
 
 /// Prints a soak's links, its totals, its verdict and its suspects.

@@ -1,4 +1,5 @@
-//! What an earlier release stored must open for good. `ci/freeze` made each folder in `frozen/`.
+//! What an earlier release stored must open for good. `ci/freeze` made each folder in `frozen/`, and
+//! `bench --save` made each file in `frozen-results/`.
 
 #[allow(dead_code, reason = "these tests start no processes that they must look for")]
 mod watched;
@@ -101,5 +102,18 @@ fn a_saved_model_takes_a_new_column_and_keeps_its_scores() {
             );
             assert_has_frozen_scores(&release, &scored.stdout);
         }
+    }
+}
+
+#[test]
+fn saved_benchmark_results_read_back_unchanged_and_can_be_compared() {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/frozen-results");
+    for name in ["one-transport.json", "several-transports.json"] {
+        let bench = |command: String| run(outrigger(&command).current_dir(folder)).json();
+        let saved = fs::read(format!("{folder}/{name}")).unwrap();
+        let saved: serde_json::Value = serde_json::from_slice(&saved).unwrap();
+        assert_eq!(bench(format!("bench report {name} --json")), saved);
+        let comparison = bench(format!("bench compare {name} {name} --json"));
+        assert_eq!(comparison["changes"][0]["percent_worse"], 0.0);
     }
 }

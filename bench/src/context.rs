@@ -2,10 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use outrigger_transport::{Encrypt, TransportKind};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Machine;
+
+/// The key in [`RunContext::settings`] that is there if encryption was turned on or off.
+pub const ENCRYPT_KEY: &str = "encrypt";
 
 /// The description that is saved with a result: what was measured, when, how and where.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -28,6 +32,25 @@ pub struct RunContext {
 }
 
 impl RunContext {
+    /// The context of a run over this transport. The other fields are left empty.
+    pub fn over(transport: TransportKind, encrypt: Encrypt) -> Self {
+        let mut context = Self { transport: transport.to_string(), ..Self::default() };
+        if encrypt != Encrypt::Auto {
+            context.settings.insert(ENCRYPT_KEY.into(), encrypt.to_string().into());
+        }
+        context
+    }
+
+    /// What tells this run from others beside it, such as `shm` or `encrypted tcp`.
+    pub fn label(&self) -> String {
+        let encrypt = self.settings.get(ENCRYPT_KEY).and_then(|value| value.as_str()?.parse().ok());
+        match (self.transport.parse(), encrypt) {
+            (Ok(TransportKind::Tcp), Some(Encrypt::On)) => "encrypted tcp".into(),
+            (Ok(TransportKind::Tcp), Some(Encrypt::Off)) => "plain tcp".into(),
+            _ => self.transport.clone(),
+        }
+    }
+
     /// A one-line title, such as `tcp to node1:7163: the whole round trip`.
     pub fn title(&self) -> String {
         format!("{} to {}: {}", self.transport, self.peer, self.measures)

@@ -1,10 +1,12 @@
 //! `outrigger bench`: measures the network as training uses it.
 
 mod latency;
+mod messages;
 mod proxy;
 mod saved;
 pub mod serve;
 mod step;
+mod sweep;
 mod throughput;
 
 use clap::Subcommand;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use outrigger_bench::report::files::read_and_draw;
-use outrigger_bench::report::{self, FigureChange, Report, Results, TableRow, Thresholds};
+use outrigger_bench::report::{self, FigureChange, Measurement, Results, TableRow, Thresholds};
 use outrigger_bench::soak::Health;
 use outrigger_transport::Severity;
 
@@ -48,7 +48,8 @@ pub fn compare(flags: CompareFlags, output: &Output) -> Result<(), Failure> {
     let thresholds = Thresholds { typical: flags.threshold, tail: flags.tail_threshold };
     let comparison = report::compare(&reports[0].1, &reports[1].1, thresholds)?;
     output.json(&comparison)?;
-    for (age, (name, Report { context, .. })) in ["old", "new"].iter().zip(&reports) {
+    for (age, (name, measurement)) in ["old", "new"].iter().zip(&reports) {
+        let context = measurement.context();
         output.say(
             Colour::Plain,
             format_args!("{age}: {name}, from {}: {}", context.started, context.title()),
@@ -59,9 +60,14 @@ pub fn compare(flags: CompareFlags, output: &Output) -> Result<(), Failure> {
     }
     output.text("")?;
     results::print_headings::<FigureChange>(output)?;
-    for change in &comparison.changes {
-        let colour = if change.is_regression { Colour::Red } else { Colour::Plain };
-        results::print_row(change, colour, output)?;
+    for changes in comparison.changes.chunk_by(|one, next| one.transport == next.transport) {
+        if let Some(transport) = &changes[0].transport {
+            output.say(Colour::Bold, format_args!("{transport}:"))?;
+        }
+        for change in changes {
+            let colour = if change.is_regression { Colour::Red } else { Colour::Plain };
+            results::print_row(change, colour, output)?;
+        }
     }
     match &comparison.regressions[..] {
         [] => output.say(Colour::Green, format_args!("No regression beyond {}%.", flags.threshold)),
@@ -80,12 +86,19 @@ pub fn report(flags: ReportFlags, output: &Output) -> Result<(), Failure> {
         [only] => output.json(only)?,
         _ => output.json(&serde_json::json!({"reports": reports}))?,
     }
-    for (index, Report { context, results }) in reports.iter().enumerate() {
+    for (index, measurement) in reports.iter().enumerate() {
         if index > 0 {
             output.text("")?;
         }
-        results::print_context(context, output)?;
-        match results {
+        results::print_context(&measurement.context(), output)?;
+        let report = match measurement {
+            Measurement::Single(report) => report,
+            Measurement::SideBySide(several) => {
+                results::print_side_by_side(&several.table(), 0, output)?;
+                continue;
+            }
+        };
+        match &report.results {
             Results::Latency { results } => print_table(results, output)?,
             Results::Throughput { results } => print_table(results, output)?,
             Results::Step { results } => print_table(results, output)?,
@@ -93,7 +106,7 @@ pub fn report(flags: ReportFlags, output: &Output) -> Result<(), Failure> {
             _ => {}
         }
     }
-    for report in &reports {
+    for report in reports.iter().flat_map(Measurement::runs) {
         if let Results::Soak(result) = &report.results {
             results::judge(result, Health::Degraded)?;
         }

@@ -1,6 +1,7 @@
 //! `outrigger bench serve`, and how other commands find or start one.
 
 use std::ffi::OsString;
+use std::slice;
 
 use clap::{Args, value_parser};
 use outrigger_bench::{SERVICE, Server, Stopper};
@@ -75,24 +76,37 @@ impl Servers<'_> {
         max_size: u64,
         work: impl FnOnce(&mut Servers<'_>) -> Result<T, Failure>,
     ) -> Result<(T, Interrupt), Failure> {
+        let work = |all_servers: &mut [Servers<'_>]| work(&mut all_servers[0]);
+        Self::with_each(slice::from_ref(connection), has_external_peers, max_size, work)
+    }
+
+    /// Like [`with`](Self::with), for several transports. It opens all of them before the work begins.
+    pub fn with_each<T>(
+        connections: &[flags::ConnectionFlags],
+        has_external_peers: bool,
+        max_size: u64,
+        work: impl FnOnce(&mut [Servers<'_>]) -> Result<T, Failure>,
+    ) -> Result<(T, Interrupt), Failure> {
         let token = (!has_external_peers).then(Secret::random_token);
-        let options = match &token {
-            Some(token) => connection.config().private_options(SERVICE, token)?,
-            None => connection.options(SERVICE)?,
-        };
-        let timeout = connection.reconnect_timeout;
-        let supervisor =
-            Supervisor::new(SupervisorOptions::for_helpers(timeout, token.as_deref()))?;
         let (stopper, interrupt) = stopper()?;
-        let mut servers = Servers {
-            options,
-            stopper,
-            connection,
-            supervisor,
-            started: 0,
-            has_users_token: has_external_peers,
-            max_size,
-        };
+        let mut servers = Vec::new();
+        for connection in connections {
+            let options = match &token {
+                Some(token) => connection.config().private_options(SERVICE, token)?,
+                None => connection.options(SERVICE)?,
+            };
+            let helpers =
+                SupervisorOptions::for_helpers(connection.reconnect_timeout, token.as_deref());
+            servers.push(Servers {
+                options,
+                stopper: stopper.clone(),
+                connection,
+                supervisor: Supervisor::new(helpers)?,
+                started: 0,
+                has_users_token: has_external_peers,
+                max_size,
+            });
+        }
         match work(&mut servers) {
             Ok(result) => Ok((result, interrupt)),
             Err(failure) => interrupt.check().and(Err(failure)),

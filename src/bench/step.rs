@@ -12,6 +12,7 @@ use outrigger_pserver::{ClientOptions, SERVICE, default_replay_memory};
 use outrigger_transport::{Address, Options, Secret};
 use serde_json::json;
 
+use super::sweep::Sweep;
 use crate::job::LocalCommands;
 use crate::output::Output;
 use crate::results::{self, OutputFlags};
@@ -69,10 +70,16 @@ pub struct Flags {
     #[command(flatten)]
     output_files: OutputFlags,
     #[command(flatten)]
-    connection: flags::ConnectionFlags,
+    connection: flags::ConnectionFlags<flags::TransportListFlags>,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
+    let runs = flags.connection.runs()?;
+    if runs.len() > 1 && !flags.pservers.is_empty() {
+        return Err(Failure::usage(
+            "pservers serve one job over one transport; with --pservers, give one --rdma_tcp and one --encrypt",
+        ));
+    }
     flags.output_files.check(None)?;
     let tensors = flags.tensors()?;
     let (peer, shards) = match flags.pservers.len() {
@@ -87,22 +94,29 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         "io_threads": flags.io_threads,
     });
     let measures = "a whole step of push, SGD and pull, with a checkpoint at most every K";
-    let context = results::context(measures, peer, settings, &flags.connection, Vec::new());
     let token = Secret::random_token();
-    let options = if flags.pservers.is_empty() {
-        flags.connection.config().private_options(SERVICE, &token)?
-    } else {
-        flags.connection.options(SERVICE)?
-    };
+    let (mut contexts, mut transports) = (Vec::new(), Vec::new());
+    for run in &runs {
+        let options = if flags.pservers.is_empty() {
+            run.config().private_options(SERVICE, &token)?
+        } else {
+            run.options(SERVICE)?
+        };
+        let mut commands = LocalCommands::new(&run.transport, run.reconnect_timeout)?;
+        commands.network_flags = run.for_child();
+        transports.push((options, commands));
+        contexts.push(results::context(measures, peer.clone(), settings.clone(), run, Vec::new()));
+    }
     let helpers = SupervisorOptions::for_helpers(flags.connection.reconnect_timeout, Some(&token));
     scratch::with_supervisor("step", helpers, |supervisor, folder| {
-        let measure = |tensor| flags.measure(tensor, &options, supervisor, folder);
-        flags.output_files.sweep(
-            context,
+        let measure = |index: usize, tensor| {
+            let (options, commands) = &transports[index];
+            flags.measure(tensor, options, commands, supervisor, folder)
+        };
+        Sweep::new(contexts, |results| Results::Step { results }, output).run(
             tensors,
             measure,
-            |results| Results::Step { results },
-            output,
+            &flags.output_files,
         )
     })
 }
@@ -153,14 +167,13 @@ impl Flags {
         &self,
         tensor: StepTable,
         options: &Options,
+        commands: &LocalCommands,
         supervisor: &mut Supervisor,
         folder: &Path,
     ) -> Result<StepResult, Failure> {
-        let (connection, folder) = (&self.connection, folder.join("job"));
-        let mut commands = LocalCommands::new(&connection.transport, connection.reconnect_timeout)?;
-        commands.network_flags = connection.for_child();
+        let folder = folder.join("job");
         let count = if self.pservers.is_empty() { self.num_pservers.into() } else { 0 };
-        let job = LocalJob::start(supervisor, &commands, count, folder.clone())?;
+        let job = LocalJob::start(supervisor, commands, count, folder.clone())?;
         let mut shards = self.pservers.clone();
         shards.extend(job.pservers().into_iter().map(Address::from));
         let mut cluster = ClientOptions::new(shards, 0);

@@ -6,8 +6,9 @@ use outrigger_bench::{Machine, StreamDirection, ThroughputTest, Timing};
 use outrigger_transport::Address;
 use serde_json::json;
 
-use super::latency::Sweep;
+use super::messages::{Connection, MessageFlags};
 use super::serve::{self, Servers};
+use super::sweep::Sweep;
 use crate::flags;
 use crate::output::Output;
 use crate::results::{self, OutputFlags};
@@ -17,7 +18,7 @@ use outrigger_cluster::Failure;
 #[derive(Args)]
 pub struct Flags {
     #[command(flatten)]
-    sweep: Sweep,
+    messages: MessageFlags,
     /// Which way the payload goes, as the clients see it
     #[arg(long, value_name = "send|receive|both", default_value = "send")]
     direction: StreamDirection,
@@ -35,38 +36,56 @@ pub struct Flags {
     #[command(flatten)]
     output_files: OutputFlags,
     #[command(flatten)]
-    connection: flags::ConnectionFlags,
+    connection: flags::ConnectionFlags<flags::TransportListFlags>,
 }
 
 pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
-    let Flags {
-        sweep: Sweep { peer, size, seconds },
-        direction,
-        streams,
-        clients,
-        mut hosts,
-        output_files,
-        connection,
-    } = flags;
+    let Flags { messages, direction, streams, clients, hosts, output_files, connection } = flags;
+    let runs = connection.runs()?;
+    if runs.len() > 1 && !hosts.is_empty() {
+        return Err(Failure::usage(
+            "each server of --hosts has one transport; give one --rdma_tcp and one --encrypt with --hosts",
+        ));
+    }
+    messages.check_peers(&runs)?;
     output_files.check(None)?;
-    Servers::with(&connection, peer.is_some(), size.largest(), |servers| {
-        let (streams, clients) = (usize::from(streams), usize::from(clients).max(hosts.len()));
-        let connections = streams * clients * if direction == StreamDirection::Both { 2 } else { 1 };
-        let peer = servers
-            .peer_or_start(peer.as_ref(), connections.min(Machine::here().cores).clamp(1, 256))?;
-        while clients > 1 && hosts.len() < clients {
-            hosts.push(servers.peer_or_start(None, 1)?);
+    let MessageFlags { peer: peers, size, seconds } = messages;
+    let (streams, clients) = (usize::from(streams), usize::from(clients).max(hosts.len()));
+    let connections = streams * clients * if direction == StreamDirection::Both { 2 } else { 1 };
+    let ports = connections.min(Machine::here().cores).clamp(1, 256);
+    let measures = "payload that the receivers confirmed";
+    let settings = json!({"seconds": seconds.as_secs_f64(), "direction": direction, "streams": streams, "clients": clients});
+    Servers::with_each(&runs, !peers.is_empty(), size.largest(), |all_servers| {
+        let (mut contexts, mut tests) = (Vec::new(), Vec::new());
+        for (index, (servers, run)) in all_servers.iter_mut().zip(&runs).enumerate() {
+            let peer = servers.peer_or_start(peers.get(index), ports)?;
+            let (peer_name, mut hosts) = (peer.to_string(), hosts.clone());
+            while clients > 1 && hosts.len() < clients {
+                hosts.push(servers.peer_or_start(None, 1)?);
+            }
+            let Servers { options, stopper, .. } = &*servers;
+            let connect = move || {
+                ThroughputTest::connect(&peer, &hosts, streams, direction, options, stopper)
+            };
+            let test = connect()?;
+            test.check_size(size.largest())?;
+            contexts.push(results::context(
+                measures,
+                peer_name,
+                settings.clone(),
+                run,
+                test.far_ends(),
+            ));
+            tests.push(Connection::new(test, connect, runs.len() == 1));
         }
-        let mut test =
-            ThroughputTest::connect(&peer, &hosts, streams, direction, &servers.options, &servers.stopper)?;
-        test.check_size(size.largest())?;
-
-        let measures = "payload that the receivers confirmed";
-        let settings = json!({"seconds": seconds.as_secs_f64(), "direction": direction, "streams": streams, "clients": clients});
-        let context =
-            results::context(measures, peer.to_string(), settings, &connection, test.far_ends());
-        let measure = |size| Ok(test.measure(size, Timing::new(seconds))?);
-        output_files.sweep(context, size, measure, |results| Results::Throughput { results }, output)
+        let measure = |index: usize, size| {
+            Ok(tests[index].measure(|test| test.measure(size, Timing::new(seconds)))?)
+        };
+        Sweep::new(contexts, |results| Results::Throughput { results }, output).run(
+            size,
+            measure,
+            &output_files,
+        )
     })
     .map(drop)
 }

@@ -8,6 +8,7 @@ mod rdma;
 #[cfg(test)]
 mod reference;
 mod spelling;
+mod transport_list;
 mod values;
 
 use std::env;
@@ -24,6 +25,7 @@ pub use network::{ConnectionFlags, ListenerFlags, MetricsFlags, TransportFlags};
 use paddle::Translation;
 pub use pservers::{MemoryFlags, PserverListFlags, ThreadFlags};
 pub use spelling::{flag, path_flag};
+pub use transport_list::TransportListFlags;
 pub use values::{Sizes, bandwidth, count, percent, rate, threads};
 
 /// Parses the process's arguments, and also returns the lines to log about them. If help or the

@@ -1,7 +1,9 @@
 //! The flags of every command that connects or listens.
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,13 +19,24 @@ use super::spelling::flag;
 #[derive(Args, Clone)]
 pub struct TransportFlags {
     /// The transport. There is no fall-back from one to another
-    #[arg(long, value_name = "tcp|rdma|shm", default_value = "tcp")]
+    #[arg(long, value_name = "tcp|rdma|shm", default_value = "tcp", value_parser = single::<TransportKind>)]
     pub rdma_tcp: TransportKind,
     /// Encrypt TCP with TLS. `auto` encrypts beyond loopback
-    #[arg(long, value_name = "on|off|auto", default_value = "auto")]
+    #[arg(long, value_name = "on|off|auto", default_value = "auto", value_parser = single::<Encrypt>)]
     pub encrypt: Encrypt,
     #[command(flatten)]
-    rdma: RdmaFlags,
+    pub(super) rdma: RdmaFlags,
+}
+
+/// Parses the one value of a flag that takes a list in the benchmarks.
+fn single<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
+    if text.contains(',') {
+        return Err(
+            "give one value; only `bench latency`, `bench throughput` and `bench step` take a list"
+                .into(),
+        );
+    }
+    text.parse().map_err(|error: T::Err| error.to_string())
 }
 
 impl TransportFlags {
@@ -49,12 +62,12 @@ impl TransportFlags {
     }
 }
 
-// The flags of `config::Connection`.
+// The flags of `config::Connection`. The benchmarks have `TransportListFlags` as `T`.
 #[derive(Args)]
 #[command(next_help_heading = "Network")]
-pub struct ConnectionFlags {
+pub struct ConnectionFlags<T: Args = TransportFlags> {
     #[command(flatten)]
-    pub transport: TransportFlags,
+    pub transport: T,
     /// How long a peer may stay away before it is given up
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     #[arg(default_value = config::Connection::DEFAULT_RECONNECT_SECONDS.to_string())]
@@ -68,6 +81,19 @@ pub struct ConnectionFlags {
     /// A file with the token that all peers must hold [default: $OUTRIGGER_TOKEN, or else this user's own]
     #[arg(long, value_name = "FILE")]
     pub token_file: Option<PathBuf>,
+}
+
+impl<T: Args> ConnectionFlags<T> {
+    /// The same flags with another transport.
+    pub(super) fn with_transport(&self, transport: TransportFlags) -> ConnectionFlags {
+        ConnectionFlags {
+            transport,
+            reconnect_timeout: self.reconnect_timeout,
+            spin_us: self.spin_us,
+            job_name: self.job_name.clone(),
+            token_file: self.token_file.clone(),
+        }
+    }
 }
 
 impl ConnectionFlags {

@@ -7,6 +7,7 @@ mod measures;
 mod rdma;
 mod saved;
 mod shm;
+mod side_by_side;
 mod soak;
 mod unauthenticated_peers;
 #[path = "../watched/mod.rs"]
@@ -181,6 +182,29 @@ fn bad_input_gets_one_line_and_status_2() {
         ("bench latency --size 1.5X", "a whole number of bytes"),
         ("bench latency --secnds 1", "'--seconds'"),
         ("bench latency --rdma_tcp udp", "choose tcp, rdma or shm"),
+        ("bench latency --rdma_tcp tcp,udp", "choose tcp, rdma or shm"),
+        ("bench latency --rdma_tcp tcp,shm,TCP", "tcp is listed twice"),
+        ("bench step --encrypt on,yes", "on is listed twice"),
+        ("bench throughput --rdma_tcp tcp,,shm", "an empty entry"),
+        ("bench step --encrypt off,", "an empty entry"),
+        ("bench latency --rdma_tcp shm --encrypt on", "shm cannot be encrypted"),
+        ("bench step --rdma_tcp shm,rdma --encrypt on", "shm cannot be encrypted"),
+        ("bench latency --rdma_tcp shm --encrypt off,on", "add tcp to --rdma_tcp"),
+        ("bench latency --rdma_tcp tcp,rdma --rdma_devices absent0", "rdma"),
+        ("bench step --rdma_tcp tcp,rdma --rdma_devices absent0", "rdma"),
+        ("bench latency --peer 127.0.0.1:1,127.0.0.1:2", "give one address, for tcp"),
+        (
+            "bench latency --rdma_tcp shm,tcp --encrypt off,on --peer 127.0.0.1:1",
+            "in this order: shm, plain tcp, encrypted tcp",
+        ),
+        (
+            "bench throughput --rdma_tcp tcp,shm --peer 127.0.0.1:1 --hosts 127.0.0.1:2",
+            "give one --rdma_tcp",
+        ),
+        ("bench step --rdma_tcp tcp,shm --pservers 127.0.0.1:1 --dense 1", "give one --rdma_tcp"),
+        ("bench serve --rdma_tcp tcp,shm", "`bench step` take a list"),
+        ("soak --encrypt off,on", "`bench step` take a list"),
+        ("pserver --save_dir . --rdma_tcp=tcp,shm", "`bench step` take a list"),
         ("bench latency --peer a:b", "the port is not a number"),
         ("bench latency --token_file no\nsuch\x1bfile", r"no\nsuch\u{1b}file"),
         ("bench serve --port 0 --host 127.0.0.1:80", "a port goes in --port"),

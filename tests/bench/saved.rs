@@ -9,26 +9,26 @@ use crate::watched::{Ending, outrigger, run};
 use crate::{result_with_status, serve};
 
 /// A temporary folder in which commands run and results are saved.
-struct Folder(TempDir);
+pub struct Folder(TempDir);
 
 impl Folder {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
 
-    fn run(&self, command: &str) -> Ending {
+    pub fn run(&self, command: &str) -> Ending {
         run(outrigger(command).current_dir(&self.0))
     }
 
-    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
+    pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
         fs::write(self.0.path().join(name), bytes).unwrap();
     }
 
-    fn read(&self, name: &str) -> String {
+    pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.0.path().join(name)).unwrap()
     }
 
-    fn measure(&self, benchmark: &str) -> Value {
+    pub fn measure(&self, benchmark: &str) -> Value {
         self.run(&format!("bench {benchmark} --size 64,4K --seconds 0.01 --json")).json()
     }
 }

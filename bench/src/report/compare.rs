@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::results::{Report, Results};
+use super::results::{Measurement, Report, Results};
 use super::rows::TableRow;
 use crate::context::setting_text;
 use crate::soak::Health;
@@ -23,7 +23,7 @@ pub struct Thresholds {
 }
 
 /// How a new result differs from an old one.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
     /// One entry for each figure of the old result.
@@ -39,6 +39,9 @@ pub struct Comparison {
 #[non_exhaustive]
 #[allow(missing_docs, reason = "`new` is `None` if the new result lacks the case")]
 pub struct FigureChange {
+    /// The [label](crate::report::RunContext::label) of the run, if either result has several runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transport: Option<String>,
     /// What was measured, such as a message size.
     pub case: String,
     /// The figure's key in the results' JSON.
@@ -54,28 +57,68 @@ pub struct FigureChange {
 const RATE_KEY: &str = "bytes_per_second";
 const TAIL_KEY: &str = "p99_us";
 
-/// Compares two results. Fails if they come from different commands, or the old one has no figures.
-pub fn compare(old: &Report, new: &Report, thresholds: Thresholds) -> Result<Comparison, Error> {
-    let (old_text, new_text) = (old.results.command(), new.results.command());
+/// Compares two results. If either has several runs, each old run is compared with the new run over
+/// the same transport. Fails if the results come from different commands, or the old one has no
+/// figures.
+pub fn compare(
+    old: &Measurement,
+    new: &Measurement,
+    thresholds: Thresholds,
+) -> Result<Comparison, Error> {
+    let (old_text, new_text) = (old.command(), new.command());
     if old_text != new_text {
         return Err(Error::Invalid(format!(
             "the old result is of {old_text} and the new of {new_text}; compare two of one command"
         )));
     }
-    let new_figures: BTreeMap<_, _> = figures(&new.results).into_iter().collect();
+    let comparison = match (old.runs(), new.runs()) {
+        ([old], [new]) => compare_runs(old, Some(new), thresholds),
+        (old, new) => compare_by_transport(old, new, thresholds),
+    };
+    if comparison.changes.is_empty() {
+        return Err(Error::Invalid("the old result has no figure to compare with".into()));
+    }
+    Ok(comparison)
+}
+
+fn compare_by_transport(old: &[Report], new: &[Report], thresholds: Thresholds) -> Comparison {
+    let mut all = Comparison::default();
+    for old in old {
+        let label = old.context.label();
+        let new = new.iter().find(|new| new.context.label() == label);
+        let Comparison { changes, differences, regressions } = compare_runs(old, new, thresholds);
+        let labelled = |change| FigureChange { transport: Some(label.clone()), ..change };
+        all.changes.extend(changes.into_iter().map(labelled));
+        all.regressions.extend(regressions.iter().map(|text| format!("over {label}, {text}")));
+        for difference in differences {
+            if !all.differences.contains(&difference) {
+                all.differences.push(difference);
+            }
+        }
+    }
+    for label in new.iter().map(|new| new.context.label()) {
+        if old.iter().all(|old| old.context.label() != label) {
+            all.differences.push(format!("only the new result has {label}"));
+        }
+    }
+    all
+}
+
+/// Compares two runs. Without a `new` run, every figure is missing.
+fn compare_runs(old: &Report, new: Option<&Report>, thresholds: Thresholds) -> Comparison {
+    let new_figures: BTreeMap<_, _> = new.iter().flat_map(|new| figures(&new.results)).collect();
     let mut changes = Vec::new();
     for (key, old) in figures(&old.results) {
         let new = new_figures.get(&key).copied();
         changes.push(FigureChange::new(key, old, new, thresholds));
     }
-    if changes.is_empty() {
-        return Err(Error::Invalid("the old result has no figure to compare with".into()));
-    }
-    let mut regressions = Vec::from_iter(outright_failure(&old.results, &new.results));
+    let mut regressions =
+        Vec::from_iter(new.and_then(|new| outright_failure(&old.results, &new.results)));
     for change in changes.iter().filter(|change| change.is_regression) {
         regressions.push(format!("{} at {} is {}", change.figure, change.case, change.in_words()));
     }
-    Ok(Comparison { changes, differences: differences(old, new), regressions })
+    let differences = new.map(|new| differences(old, new)).unwrap_or_default();
+    Comparison { changes, differences, regressions }
 }
 
 /// Says why the new result is a failure whatever its figures are, if it is one.
@@ -156,7 +199,7 @@ impl FigureChange {
         let threshold = if figure == TAIL_KEY { thresholds.tail } else { Some(thresholds.typical) };
         let is_regression =
             threshold.is_some_and(|limit| percent_worse.is_none_or(|worse| worse > limit));
-        Self { case, figure, old, new, percent_worse, is_regression }
+        Self { transport: None, case, figure, old, new, percent_worse, is_regression }
     }
 
     fn in_words(&self) -> String {

@@ -40,11 +40,25 @@ pub fn throughput(runs: &Runs<'_, ThroughputResult>) -> Markup {
     }
 }
 
+/// A single result has all its tables in one chart. Several results share a chart for each table.
 pub fn step(runs: &Runs<'_, StepResult>) -> Markup {
-    percentiles(
-        "Step time by percentile",
-        named_times(runs, |row| (row.tensor.to_string(), &row.times)),
-    )
+    const TITLE: &str = "Step time by percentile";
+    if runs.len() == 1 {
+        return percentiles(TITLE, named_times(runs, |row| (row.tensor.to_string(), &row.times)));
+    }
+    let mut tables = Vec::new();
+    for row in runs.iter().flat_map(|(_, rows)| *rows) {
+        if !tables.contains(&row.tensor) {
+            tables.push(row.tensor);
+        }
+    }
+    let times_of = |table| {
+        let found = runs.iter().filter_map(|(run, rows)| {
+            Some((run.to_string(), &rows.iter().find(|row| row.tensor == table)?.times))
+        });
+        found.collect()
+    };
+    html! { @for table in tables { (percentiles(&format!("{TITLE}, {table}"), times_of(table))) } }
 }
 
 /// Draws time against percentile. The x axis stretches the tail: each tick to the right leaves a

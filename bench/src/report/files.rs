@@ -7,11 +7,11 @@ use std::path::Path;
 use outrigger_cluster::Failure;
 
 use super::page::page;
-use super::results::Report;
+use super::results::Measurement;
 
 /// How a saved result and a page begin. An existing file is replaced only by one of its own kind.
-const RESULT_START: &str = "{\n  \"measures\"";
-const PAGE_START: &str = "<!DOCTYPE html>";
+const RESULT_STARTS: &[&str] = &["{\n  \"measures\"", "{\n  \"runs\""];
+const PAGE_STARTS: &[&str] = &["<!DOCTYPE html>"];
 
 /// The files to which the user wants a result written.
 #[derive(Clone, Copy, Debug)]
@@ -27,43 +27,46 @@ impl OutputPaths<'_> {
     /// the run, so that a wrong path does not cost the result.
     pub fn check(self, log: Option<&Path>) -> Result<(), Failure> {
         let mut checked = Vec::new();
-        for (path, start) in [(log, ""), (self.json, RESULT_START), (self.page, PAGE_START)] {
+        for (path, starts) in
+            [(log, &[""][..]), (self.json, RESULT_STARTS), (self.page, PAGE_STARTS)]
+        {
             if let Some(path) = path {
-                check_writable(path, start, &checked)?;
+                check_writable(path, starts, &checked)?;
                 checked.push(path);
             }
         }
         Ok(())
     }
 
-    /// Writes `report` to each file. The page is written even if the JSON could not be.
-    pub fn write(self, report: Report) -> Result<(), Failure> {
+    /// Writes `measurement` to each file. The page is written even if the JSON could not be.
+    pub fn write(self, measurement: Measurement) -> Result<(), Failure> {
         let mut saved = Ok(());
         if let Some(path) = self.json {
-            let json = serde_json::to_string_pretty(&report).expect("every map key is a string");
+            let json =
+                serde_json::to_string_pretty(&measurement).expect("every map key is a string");
             saved = write(path, &(json + "\n"));
         }
         let mut drawn = Ok(());
         if let Some(path) = self.page {
-            let name = report.results.command().to_owned();
-            drawn = write(path, &page(&[(name, report)]));
+            let name = measurement.command().to_owned();
+            drawn = write(path, &page(&[(name, measurement)]));
         }
         saved.and(drawn)
     }
 }
 
-/// Reads saved results, and draws them all on one page if `page_path` is given. Each report comes
+/// Reads saved results, and draws them all on one page if `page_path` is given. Each result comes
 /// with a name that tells it from the others.
 pub fn read_and_draw(
     files: &[&Path],
     page_path: Option<&Path>,
-) -> Result<Vec<(String, Report)>, Failure> {
+) -> Result<Vec<(String, Measurement)>, Failure> {
     if let Some(path) = page_path {
-        check_writable(path, PAGE_START, files)?;
+        check_writable(path, PAGE_STARTS, files)?;
     }
     let mut reports = Vec::new();
     for path in files {
-        reports.push((short_name(path, files), Report::read(path)?));
+        reports.push((short_name(path, files), Measurement::read(path)?));
     }
     if let Some(path) = page_path {
         write(path, &page(&reports))?;
@@ -82,8 +85,8 @@ fn short_name(path: &Path, files: &[&Path]) -> String {
 }
 
 /// Checks that `path` can be written, without changing the file. An existing file must be empty or
-/// begin with `start`, and must not be one of `in_use`.
-fn check_writable(path: &Path, start: &str, in_use: &[&Path]) -> Result<(), Failure> {
+/// begin with one of `starts`, and must not be one of `in_use`.
+fn check_writable(path: &Path, starts: &[&str], in_use: &[&Path]) -> Result<(), Failure> {
     let resolve = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
     if in_use.iter().any(|other| resolve(other) == resolve(path)) {
         return Err(Failure::usage(format_args!(
@@ -98,9 +101,11 @@ fn check_writable(path: &Path, start: &str, in_use: &[&Path]) -> Result<(), Fail
         Err(_) => tempfile::tempfile_in(folder.unwrap_or(Path::new("."))),
     };
     let mut found = Vec::new();
-    let read = opened.and_then(|file| file.take(start.len() as u64).read_to_end(&mut found));
+    let longest = starts.iter().map(|start| start.len()).max().unwrap_or(0);
+    let read = opened.and_then(|file| file.take(longest as u64).read_to_end(&mut found));
     let problem = match read {
-        Ok(_) if found.is_empty() || found == start.as_bytes() => return Ok(()),
+        Ok(_) if found.is_empty() => return Ok(()),
+        Ok(_) if starts.iter().any(|start| found.starts_with(start.as_bytes())) => return Ok(()),
         Ok(_) => "it holds something else".into(),
         Err(cause) if cause.kind() == ErrorKind::NotFound => "its folder is missing".into(),
         Err(cause) => cause.kind().to_string(),

@@ -8,9 +8,11 @@ mod page;
 mod read;
 mod results;
 mod rows;
+mod side_by_side;
 mod soak;
 
 pub use crate::context::RunContext;
 pub use compare::{Comparison, FigureChange, Thresholds, compare};
-pub use results::{Report, Results};
+pub use results::{Measurement, Report, Results};
 pub use rows::{Headline, TableRow, headline};
+pub use side_by_side::{SideBySide, SideBySideTable};

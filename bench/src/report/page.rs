@@ -3,16 +3,29 @@
 use maud::{Markup, html};
 
 use super::curves::{self, Runs};
-use super::html::table;
-use super::results::{Report, Results};
+use super::html::{side_by_side, table};
+use super::results::{Measurement, Report, Results};
 use super::rows::TableRow;
 use super::soak;
 use crate::context::RunContext;
 use outrigger_chart::document;
 use outrigger_text::units;
 
-/// Returns a whole HTML file. Each report comes with a name that tells it from the others.
-pub fn page(reports: &[(String, Report)]) -> String {
+/// Returns a whole HTML file. Each measurement comes with a name that tells it from the others.
+pub fn page(measurements: &[(String, Measurement)]) -> String {
+    let reports = &named_runs(measurements);
+    let summaries = |is_wanted: fn(&Results) -> bool| {
+        html! {
+            @for (name, measurement) in measurements {
+                @if let Measurement::SideBySide(several) = measurement {
+                    @if is_wanted(&several.runs()[0].results) {
+                        @if measurements.len() > 1 { h3 { (name) } }
+                        (side_by_side(&several.table()))
+                    }
+                }
+            }
+        }
+    };
     let latencies = pick(reports, |results| {
         if let Results::Latency { results } = results { Some(results) } else { None }
     });
@@ -24,23 +37,27 @@ pub fn page(reports: &[(String, Report)]) -> String {
             reports,
             |results| if let Results::Step { results } = results { Some(results) } else { None },
         );
-    let latency = benchmark("Latency", &latencies, curves::latency, |rows| {
+    let latency_tables = summaries(|results| matches!(results, Results::Latency { .. }));
+    let throughput_tables = summaries(|results| matches!(results, Results::Throughput { .. }));
+    let step_tables = summaries(|results| matches!(results, Results::Step { .. }));
+    let latency = benchmark("Latency", &latencies, latency_tables, curves::latency, |rows| {
         let first = rows.first()?;
         Some((
             units::time(first.times.p50_us),
             format!("median round trip of {}", units::size(first.size)),
         ))
     });
-    let throughput = benchmark("Throughput", &throughputs, curves::throughput, |rows| {
-        let best = rows
-            .iter()
-            .max_by(|first, second| first.bytes_per_second.total_cmp(&second.bytes_per_second))?;
-        Some((
-            units::rate(best.bytes_per_second),
-            format!("at best, in messages of {}", units::size(best.size)),
-        ))
-    });
-    let step = benchmark("Training step", &steps, curves::step, |rows| {
+    let throughput =
+        benchmark("Throughput", &throughputs, throughput_tables, curves::throughput, |rows| {
+            let best = rows.iter().max_by(|first, second| {
+                first.bytes_per_second.total_cmp(&second.bytes_per_second)
+            })?;
+            Some((
+                units::rate(best.bytes_per_second),
+                format!("at best, in messages of {}", units::size(best.size)),
+            ))
+        });
+    let step = benchmark("Training step", &steps, step_tables, curves::step, |rows| {
         rows.first().map(|first| {
             (units::time(first.times.p50_us), format!("median step, {}", first.tensor))
         })
@@ -60,22 +77,42 @@ pub fn page(reports: &[(String, Report)]) -> String {
     document("Outrigger network report", sections)
 }
 
+/// Every run of `measurements`, with a name that tells it from the others.
+fn named_runs(measurements: &[(String, Measurement)]) -> Vec<(String, &Report)> {
+    let mut named = Vec::new();
+    for (name, measurement) in measurements {
+        for run in measurement.runs() {
+            let name = match measurement {
+                Measurement::Single(_) => name.clone(),
+                Measurement::SideBySide(_) if measurements.len() == 1 => run.context.label(),
+                Measurement::SideBySide(_) => format!("{name}, {}", run.context.label()),
+            };
+            named.push((name, run));
+        }
+    }
+    named
+}
+
 /// The reports of one command, each with its name, its context and its rows.
 type Picked<'a, T> = Vec<(&'a str, &'a RunContext, &'a [T])>;
 
 /// Selects the reports for which `rows` returns `Some`.
-fn pick<T>(reports: &[(String, Report)], rows: fn(&Results) -> Option<&Vec<T>>) -> Picked<'_, T> {
+fn pick<'a, T>(
+    reports: &'a [(String, &Report)],
+    rows: fn(&Results) -> Option<&Vec<T>>,
+) -> Picked<'a, T> {
     let picked = reports.iter().map(|(name, report)| {
         Some((name.as_str(), &report.context, rows(&report.results)?.as_slice()))
     });
     picked.flatten().collect()
 }
 
-/// The section for one kind of benchmark. `highlight` returns a result's main figure and its
-/// caption.
+/// The section for one kind of benchmark. `summaries` are its side-by-side tables, and `highlight`
+/// returns a result's main figure and its caption.
 fn benchmark<T: TableRow>(
     title: &str,
     picked: &Picked<'_, T>,
+    summaries: Markup,
     charts: fn(&Runs<'_, T>) -> Markup,
     highlight: fn(&[T]) -> Option<(String, String)>,
 ) -> Markup {
@@ -91,6 +128,7 @@ fn benchmark<T: TableRow>(
                         }
                     }
                 }
+                (summaries)
                 div.charts { (charts(&runs)) }
                 @for (name, context, rows) in picked {
                     @if picked.len() > 1 { h3 { (name) } }

@@ -6,9 +6,10 @@ use std::path::Path;
 
 use outrigger_text::{Charset, Decoder, Malformed};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::from_slice;
 
-use super::results::{Report, Results};
+use super::results::{Measurement, Report, Results};
 use crate::Error;
 use crate::context::RunContext;
 use crate::settings::{JSON, LOG, SAVE};
@@ -17,7 +18,7 @@ use crate::soak::{LogRecord, LogReplay};
 /// The longest result, and the longest line of a log. A log may have any number of lines.
 const MAX_BYTES: u64 = 64 << 20;
 
-impl Report {
+impl Measurement {
     /// Reads a result that was printed or saved as JSON, or a soak's log.
     pub fn read(path: &Path) -> Result<Self, Error> {
         let file = File::open(path).map_err(|cause| unreadable(path, cause))?;
@@ -25,14 +26,14 @@ impl Report {
         let mut first_line = Vec::new();
         read_line(&mut file, &mut first_line).map_err(|cause| unreadable(path, cause))?;
         match from_slice(&first_line) {
-            Ok(LogRecord::Soak(context)) => read_log(path, file, context),
+            Ok(LogRecord::Soak(context)) => read_log(path, file, context).map(Self::from),
             _ => read_result(path, file, first_line),
         }
     }
 }
 
 /// Reads the rest of a result. `bytes` holds its first line.
-fn read_result(path: &Path, file: impl Read, mut bytes: Vec<u8>) -> Result<Report, Error> {
+fn read_result(path: &Path, file: impl Read, mut bytes: Vec<u8>) -> Result<Measurement, Error> {
     let mut rest = file.take(MAX_BYTES + 1 - bytes.len() as u64);
     rest.read_to_end(&mut bytes).map_err(|cause| unreadable(path, cause))?;
     if bytes.len() as u64 > MAX_BYTES {
@@ -72,18 +73,23 @@ fn read_log(path: &Path, mut file: impl BufRead, context: RunContext) -> Result<
 
 /// Parses a result, or returns `None` if the JSON names no known command. Each part is parsed on
 /// its own, because serde's errors lose their line number inside a flattened or tagged value.
-fn parse(bytes: &[u8]) -> serde_json::Result<Option<Report>> {
-    /// The key of a result that says which command it came from.
+fn parse(bytes: &[u8]) -> serde_json::Result<Option<Measurement>> {
+    /// The keys that say what kind of result this is.
     #[derive(Deserialize)]
-    struct CommandName {
+    struct Kind {
         command: Option<String>,
+        runs: Option<IgnoredAny>,
     }
     /// The key of a benchmark's result that holds its rows.
     #[derive(Deserialize)]
     struct Rows<T> {
         results: Vec<T>,
     }
-    let results = match from_slice::<CommandName>(bytes)?.command.as_deref() {
+    let kind: Kind = from_slice(bytes)?;
+    if kind.runs.is_some() {
+        return Ok(Some(Measurement::SideBySide(from_slice(bytes)?)));
+    }
+    let results = match kind.command.as_deref() {
         Some("latency") => Results::Latency { results: from_slice::<Rows<_>>(bytes)?.results },
         Some("throughput") => {
             Results::Throughput { results: from_slice::<Rows<_>>(bytes)?.results }
@@ -92,7 +98,7 @@ fn parse(bytes: &[u8]) -> serde_json::Result<Option<Report>> {
         Some("soak") => Results::Soak(from_slice(bytes)?),
         _ => return Ok(None),
     };
-    Ok(Some(Report { context: from_slice(bytes)?, results }))
+    Ok(Some(Report { context: from_slice(bytes)?, results }.into()))
 }
 
 /// The JSON that a command prints in place of a result when it fails.

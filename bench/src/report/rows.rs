@@ -23,10 +23,14 @@ pub trait TableRow {
     }
 }
 
-fn align(columns: &[(&str, usize)], cells: impl IntoIterator<Item = String>) -> String {
+/// Pads each cell to the width of its column, or of the column's heading if that is wider.
+pub(super) fn align(
+    columns: &[(impl AsRef<str>, usize)],
+    cells: impl IntoIterator<Item = String>,
+) -> String {
     let mut padded = Vec::new();
-    for (cell, &(heading, width)) in cells.into_iter().zip(columns) {
-        let width = width.max(heading.len());
+    for (cell, (heading, width)) in cells.into_iter().zip(columns) {
+        let width = heading.as_ref().len().max(*width);
         padded.push(format!("{cell:>width$}"));
     }
     padded.join("  ").trim_end().into()
