@@ -79,6 +79,11 @@ def test_an_argument_comes_before_our_variable_and_that_before_paddles(export):
         ),
         ("", {"pservers": "localhost,localhost"}, "is listed as two shards"),
         ("", {"rdma_tcp": "udp"}, "choose tcp, rdma or shm"),
+        ("OUTRIGGER_ENCRYPT=maybe", {}, 'encrypt="maybe": choose on, off or auto'),
+        ("", {"encrypt": True, "rdma_tcp": "shm"}, "shm cannot be encrypted"),
+        ("", {"rdma_devices": "mlx5_0,mlx5_1:x"}, 'rdma_devices="mlx5_1:x": write NAME'),
+        ("", {"rdma_strict_ordering": "perhaps"}, "give True or False"),
+        ("", {"io_threads": 0}, "a whole number from 1"),
         ("", {"token_file": "absent"}, "check token_file"),
     ],
 )
