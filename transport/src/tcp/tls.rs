@@ -39,6 +39,8 @@ pub struct Tls {
     ciphertext: Box<[u8]>,
     /// The part of `ciphertext` that has been read from the socket, and not yet decrypted.
     unread: Range<usize>,
+    /// How many bytes at the start of `unread` the session has been given already.
+    given: usize,
     /// The records that the socket has not taken yet.
     outgoing: VecDeque<u8>,
     /// Since when the socket has had no more of a record that has begun to arrive.
@@ -53,6 +55,7 @@ impl Tls {
             session,
             ciphertext: vec![0; READ_LEN].into(),
             unread: 0..0,
+            given: 0,
             outgoing: VecDeque::new(),
             incomplete_since: None,
             records_without_data: 0,
@@ -190,13 +193,19 @@ impl Tls {
         if !self.session.is_handshaking() && !unread.starts_with(&DATA_RECORD) {
             return Err(self.explain(rustls::Error::DecryptError));
         }
-        let Some(mut record) = unread.get(..RECORD_HEADER_LEN + len) else { return Ok(false) };
+        let record_len = RECORD_HEADER_LEN + len;
+        if unread.len() < record_len {
+            return Ok(false);
+        }
         if self.records_without_data >= MAX_RECORDS_WITHOUT_DATA {
             return Err(io::Error::new(
                 ErrorKind::InvalidData,
                 "too many TLS records without data",
             ));
         }
+        // The next record's first byte goes along, since rustls shrinks a buffer that it has emptied.
+        let given = unread.len().min(record_len + 1);
+        let mut record = &unread[self.given..given];
         // Asking first repeats an earlier error, without giving the session its record twice.
         if self.session.process_new_packets().is_ok() {
             while !record.is_empty() && self.session.read_tls(&mut record)? > 0 {}
@@ -204,7 +213,8 @@ impl Tls {
         let state = self.session.process_new_packets().map_err(|error| self.explain(error))?;
         let has_data = state.plaintext_bytes_to_read() > 0;
         self.records_without_data = if has_data { 0 } else { self.records_without_data + 1 };
-        self.unread.start += RECORD_HEADER_LEN + len;
+        self.unread.start += record_len;
+        self.given = given - record_len;
         Ok(true)
     }
 
