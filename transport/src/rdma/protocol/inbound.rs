@@ -30,6 +30,8 @@ pub struct Inbound {
     /// The bytes of the current body that no header has announced yet.
     remaining: u64,
     body: BodyBuffers,
+    /// The current body, checked already, if it came in one frame with its head.
+    whole_body: Vec<u8>,
     /// The part of an offered frame that no READ has asked for yet.
     unread: Option<UnreadOffer>,
     /// The unchecked READs, and what has to wait for them, oldest first.
@@ -110,10 +112,16 @@ impl Inbound {
         self.completed_reads.push_back(target);
     }
 
-    pub fn land(&mut self, buffers: Vec<BufMut>) {
+    pub fn land(&mut self, mut buffers: Vec<BufMut>) {
         assert!(self.is_awaiting_buffers(), "no head is waiting for buffers");
         let offered: u64 = buffers.iter().map(|buffer| buffer.len() as u64).sum();
         assert_eq!(offered, self.remaining, "the buffers must be as long as the body");
+        if !self.whole_body.is_empty() {
+            let mut bytes = &self.whole_body[..];
+            buffers.iter_mut().for_each(|buffer| fill(buffer, &mut bytes));
+            self.whole_body.clear();
+            self.remaining = 0;
+        }
         self.body = BodyBuffers::new(buffers);
         self.state = InboundState::Body;
     }
@@ -204,10 +212,15 @@ impl Inbound {
         let fits_body = self.remaining.checked_sub(len as u64) == Some(header.remaining);
         match (header.kind, self.state, offered_from) {
             (FrameKind::Heartbeat, _, None) => return Ok(None),
-            (FrameKind::Head, InboundState::BetweenMessages, None) => {
-                let head = packet.take(len, ring)?.to_vec();
+            (FrameKind::Head | FrameKind::Whole, InboundState::BetweenMessages, None) => {
+                let mut head = packet.take(len, ring)?.to_vec();
                 if crc32fast::hash(&head) != frame_crc {
                     return Err(Damage::PayloadCrc);
+                }
+                if header.kind == FrameKind::Whole {
+                    let head_len = len - header.remaining as usize;
+                    self.whole_body.extend_from_slice(&head[head_len..]);
+                    head.truncate(head_len);
                 }
                 self.remaining = header.remaining;
                 self.state = InboundState::AwaitingBuffers;

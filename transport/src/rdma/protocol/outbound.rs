@@ -21,6 +21,8 @@ const MIN_PACKET_ROOM: usize = LEAD_LEN + HEADER_LEN + Message::MAX_HEAD;
 /// The most of the ring that one packet takes. The longest buffer that is copied fits one packet,
 /// with a short head.
 const MAX_PACKET_ROOM: usize = MIN_OFFERED_LEN + (1 << 10);
+/// A body of up to this length shares one frame with its head, where there is room.
+const MAX_WHOLE_BODY: u64 = 512;
 const CACHE_LINE: usize = 64;
 /// How many entries an idle queue may keep allocated.
 const IDLE_ENTRIES: usize = 64;
@@ -141,7 +143,7 @@ impl Outbound {
                 && let Some(message) =
                     self.queue.pop_front_if(|next| next.head().len() <= payload_room)
             {
-                self.start_message(message, end, wire)
+                self.start_message(message, end, payload_room, wire)
             } else {
                 break;
             };
@@ -160,15 +162,34 @@ impl Outbound {
         used.start + LEAD_LEN..used.end
     }
 
-    /// Puts a message's head frame at `start`, and returns where the frame ends.
-    fn start_message(&mut self, message: Message, start: usize, wire: &mut impl Wire) -> usize {
+    /// Puts a message's first frame at `start`, and returns where the frame ends. Its head must fit
+    /// `max_len`. A small message is whole in that frame.
+    fn start_message(
+        &mut self,
+        message: Message,
+        start: usize,
+        max_len: usize,
+        wire: &mut impl Wire,
+    ) -> usize {
         self.queued_bytes -= message.footprint();
         self.body_remaining = message.body_len();
         let (head, mut body) = message.into_parts();
-        body.retain(|buffer| !buffer.is_empty());
-        self.body = body.into();
-        let header = self.header(FrameKind::Head, &head);
-        append(&head, append(&header, start, wire), wire)
+        let mut payload = start + HEADER_LEN..append(&head, start + HEADER_LEN, wire);
+        let is_whole = (1..=MAX_WHOLE_BODY).contains(&self.body_remaining)
+            && head.len() + self.body_remaining as usize <= max_len.min(Message::MAX_HEAD);
+        if is_whole {
+            body.iter().for_each(|buffer| payload.end = append(buffer, payload.end, wire));
+        }
+        let kind = if is_whole { FrameKind::Whole } else { FrameKind::Head };
+        let header = self.header(kind, &wire.staging()[payload.clone()]);
+        append(&header, start, wire);
+        if is_whole {
+            self.body_remaining = 0;
+        } else {
+            body.retain(|buffer| !buffer.is_empty());
+            self.body = body.into();
+        }
+        payload.end
     }
 
     /// Puts a frame at `start` with the body's next bytes, up to `max_len` or to the next offered

@@ -275,6 +275,17 @@ fn small_buffers_between_large_ones_do_not_drain_the_pipe() {
 }
 
 #[test]
+fn a_small_message_is_one_frame() {
+    let [mut a, b] = pair(&[3]);
+    a.send(b"head", &[counting(60), counting(4)]);
+    a.flush().unwrap();
+    assert_eq!(a.wire.sends[0].1.len(), 12 + 28 + 4 + 64);
+    let mut ends = [a, b];
+    settle(&mut ends).unwrap();
+    assert_eq!(ends[1].received, [(b"head".to_vec(), [counting(60), counting(4)].concat())]);
+}
+
+#[test]
 fn a_buffer_below_64_kib_arrives_in_one_packet_with_no_round_trip() {
     let [mut a, mut b] = pair(&[1 << 20]);
     a.send(b"head", &[counting(MIN_OFFERED_LEN - 1)]);
