@@ -15,6 +15,8 @@ use crate::{Error, Readiness};
 const WAKER: Token = Token(usize::MAX);
 /// How many probes a spin makes between two readings of the clock.
 const PROBES_PER_BURST: u32 = 16;
+/// The same for peeks, which make no system call, and take less time than reading the clock.
+const PEEKS_PER_BURST: u32 = 64;
 /// A spin does nothing but probe until it has lasted this long and made `YIELD_AFTER_BURSTS`
 /// bursts. From then on, each round also asks for events and offers the core to other threads.
 const YIELD_AFTER: Duration = Duration::from_micros(15);
@@ -153,7 +155,7 @@ impl Poller {
                 }
                 return Ok(true);
             }
-            let peeked = burst(|| watched.peek());
+            let peeked = burst(PEEKS_PER_BURST, || watched.peek());
             // If nothing can be peeked at any more, the peers must send events again.
             if mem::replace(&mut self.has_peeked, peeked.is_some())
                 && peeked.is_none()
@@ -161,7 +163,7 @@ impl Poller {
             {
                 return Ok(true);
             }
-            let has_input = peeked.or_else(|| burst(|| watched.probe()));
+            let has_input = peeked.or_else(|| burst(PROBES_PER_BURST, || watched.probe()));
             if has_input == Some(true) {
                 self.spin_policy.record(true);
                 return Ok(true);
@@ -198,9 +200,9 @@ impl Poller {
     }
 }
 
-/// Calls `check` up to `PROBES_PER_BURST` times, until it finds input or cannot check.
-fn burst(mut check: impl FnMut() -> Option<bool>) -> Option<bool> {
-    for _ in 0..PROBES_PER_BURST {
+/// Calls `check` up to `times` times, until it finds input or cannot check.
+fn burst(times: u32, mut check: impl FnMut() -> Option<bool>) -> Option<bool> {
+    for _ in 0..times {
         if check()? {
             return Some(true);
         }
