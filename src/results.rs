@@ -10,7 +10,7 @@ use outrigger_bench::report::{
     Headline, Measurement, RunContext, SideBySideTable, TableRow, headline,
 };
 use outrigger_bench::soak::{Health, LinkResult, SoakResult};
-use outrigger_transport::Severity;
+use outrigger_transport::{Address, Encrypt, Severity, TransportKind};
 use serde_json::Value;
 
 use crate::output::Output;
@@ -55,14 +55,17 @@ impl OutputFlags {
 /// Describes a run that starts now. `settings` is a JSON object of the command's own flags.
 pub fn context(
     measures: &str,
-    peer: String,
+    peers: &[Address],
     settings: Value,
     connection: &flags::ConnectionFlags,
     far_ends: Vec<Machine>,
 ) -> RunContext {
-    let mut context = RunContext::over(connection.transport.rdma_tcp, connection.transport.encrypt);
+    let (transport, encrypt) =
+        (connection.transport.rdma_tcp, encryption(&connection.transport, peers));
+    let mut context = RunContext::over(transport, encrypt);
     context.measures = measures.into();
-    context.peer = peer;
+    context.peer =
+        if peers.is_empty() { "pservers on this host".into() } else { flags::list(peers) };
     context.started = format!("{:.19}Z", logging::timestamp());
     let settings: BTreeMap<_, _> =
         serde_json::from_value(settings).expect("settings are an object");
@@ -71,6 +74,19 @@ pub fn context(
     context.machine = Machine::here();
     context.far_ends = far_ends;
     context
+}
+
+/// The value of `--encrypt`, except that `auto` counts as `on` where it encrypts. A result then never
+/// passes for one without encryption.
+fn encryption(transport: &flags::TransportFlags, peers: &[Address]) -> Encrypt {
+    let mut addresses = peers.iter().filter_map(|peer| peer.resolve().ok()?.first().copied());
+    let is_automatic =
+        (transport.rdma_tcp, transport.encrypt) == (TransportKind::Tcp, Encrypt::Auto);
+    if is_automatic && addresses.any(|address| !address.ip().to_canonical().is_loopback()) {
+        Encrypt::On
+    } else {
+        transport.encrypt
+    }
 }
 
 pub fn print_context(context: &RunContext, output: &Output) -> Result<(), Failure> {

@@ -109,13 +109,13 @@ impl Flags {
         plan.traffic.size = self.size();
         plan.traffic.bandwidth = self.bandwidth.map(u64::from);
         plan.traffic.stall = self.stall;
-        let (soak, peer) = if self.hosts.is_empty() {
+        let (soak, peers) = if self.hosts.is_empty() {
             let peer = servers.peer_or_start(self.peer.as_ref(), 1)?;
-            (Soak::to_peer(&peer, plan, &servers.options, &servers.stopper)?, peer.to_string())
+            (Soak::to_peer(&peer, plan, &servers.options, &servers.stopper)?, vec![peer])
         } else {
             (
                 Soak::among(&self.hosts, plan, &servers.options, &servers.stopper)?,
-                flags::list(&self.hosts),
+                self.hosts.clone(),
             )
         };
         let settings = json!({
@@ -127,7 +127,7 @@ impl Flags {
         });
         let measures = "checked messages of mixed sizes, and their round trip under load";
         let context =
-            results::context(measures, peer, settings, &self.connection, soak.far_ends().into());
+            results::context(measures, &peers, settings, &self.connection, soak.far_ends().into());
         Ok((soak, context))
     }
 }

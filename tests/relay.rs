@@ -166,7 +166,7 @@ fn undisturbed(steps: u32) -> Vec<u32> {
 /// keeps breaking backs off.
 fn flip_each_byte_of_a_step(direction: Direction) {
     let (bytes, expected) = (ProxiedJob::new().bytes_of(direction, Trainer::step), undisturbed(3));
-    assert!(bytes > 2 * HEADER_BYTES + 12, "a head frame and a body frame, at the least");
+    assert!(bytes > HEADER_BYTES + 12, "a frame with three weights, at the least");
     for after in 0..bytes {
         let mut job = ProxiedJob::new();
         let _flip = job.proxy.inject(NetworkFault::Flip { direction, after, bit: after as u8 });

@@ -43,12 +43,12 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         let (mut contexts, mut clients) = (Vec::new(), Vec::new());
         for (index, (servers, run)) in all_servers.iter_mut().zip(&runs).enumerate() {
             let peer = servers.peer_or_start(peers.get(index), 1)?;
-            let peer_name = peer.to_string();
+            let far_end = [peer.clone()];
             let connect = move || Client::connect(&peer, &servers.options, &servers.stopper);
             let client = connect()?;
             client.check_size(size.largest())?;
             let far_ends = vec![client.far_end().clone()];
-            contexts.push(results::context(measures, peer_name, settings.clone(), run, far_ends));
+            contexts.push(results::context(measures, &far_end, settings.clone(), run, far_ends));
             clients.push(Connection::new(client, connect, runs.len() == 1));
         }
         let measure = |index: usize, size| {

@@ -82,9 +82,9 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
     }
     flags.output_files.check(None)?;
     let tensors = flags.tensors()?;
-    let (peer, shards) = match flags.pservers.len() {
-        0 => ("pservers on this host".into(), flags.num_pservers.into()),
-        shards => (flags::list(&flags.pservers), shards),
+    let shards = match flags.pservers.len() {
+        0 => flags.num_pservers.into(),
+        shards => shards,
     };
     let settings = json!({
         "seconds": flags.seconds.as_secs_f64(),
@@ -105,7 +105,13 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         let mut commands = LocalCommands::new(&run.transport, run.reconnect_timeout)?;
         commands.network_flags = run.for_child();
         transports.push((options, commands));
-        contexts.push(results::context(measures, peer.clone(), settings.clone(), run, Vec::new()));
+        contexts.push(results::context(
+            measures,
+            &flags.pservers,
+            settings.clone(),
+            run,
+            Vec::new(),
+        ));
     }
     let helpers = SupervisorOptions::for_helpers(flags.connection.reconnect_timeout, Some(&token));
     scratch::with_supervisor("step", helpers, |supervisor, folder| {

@@ -59,7 +59,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
         let (mut contexts, mut tests) = (Vec::new(), Vec::new());
         for (index, (servers, run)) in all_servers.iter_mut().zip(&runs).enumerate() {
             let peer = servers.peer_or_start(peers.get(index), ports)?;
-            let (peer_name, mut hosts) = (peer.to_string(), hosts.clone());
+            let (far_end, mut hosts) = ([peer.clone()], hosts.clone());
             while clients > 1 && hosts.len() < clients {
                 hosts.push(servers.peer_or_start(None, 1)?);
             }
@@ -71,7 +71,7 @@ pub fn run(flags: Flags, output: &Output) -> Result<(), Failure> {
             test.check_size(size.largest())?;
             contexts.push(results::context(
                 measures,
-                peer_name,
+                &far_end,
                 settings.clone(),
                 run,
                 test.far_ends(),

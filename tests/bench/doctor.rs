@@ -74,3 +74,24 @@ fn a_low_file_limit_and_a_folder_that_cannot_be_written_are_failures_with_remedi
         "{report}"
     );
 }
+
+#[test]
+fn the_doctor_and_a_benchmark_say_whether_the_default_has_encrypted() {
+    let folder = tempfile::tempdir().unwrap();
+    let (_pserver, pserver) = serve(outrigger("pserver --save_dir .").current_dir(&folder));
+    let (_server, server) = serve(&mut outrigger("bench serve"));
+    // A dial of 0.0.0.0 reaches this host, but that is no loopback address.
+    for (host, is_encrypted) in [("127.0.0.1", false), ("0.0.0.0", true)] {
+        let doctor = format!("doctor --pservers {host}:{}", pserver.port());
+        let report = run(outrigger(&doctor).current_dir(&folder)).stdout;
+        assert!(report.contains(&format!("tcp to {host}:")), "{report}");
+        assert_eq!(report.contains("encrypted tcp to"), is_encrypted, "{report}");
+
+        let bench = format!(
+            "bench latency --size 64 --seconds 0.01 --json --peer {host}:{}",
+            server.port()
+        );
+        let result = run(&mut outrigger(&bench)).json();
+        assert_eq!(result["settings"]["encrypt"] == "on", is_encrypted, "{result}");
+    }
+}

@@ -85,7 +85,7 @@ pub trait Channel: Source + Send {
 
     /// If the channel is encrypted, a value that only the two ends of its session share. The token
     /// is proved over this value, so a relay that decrypts the traffic cannot pass the proof on. It
-    /// is asked for once a message has arrived.
+    /// is known once anything has been sent or received.
     fn channel_binding(&self) -> Option<[u8; 32]> {
         None
     }

@@ -105,19 +105,13 @@ fn connect_any(addresses: &[SocketAddr], options: &Options) -> StageResult<Socke
     for &address in addresses {
         let start = Instant::now();
         let cause = match connect(address, options) {
-            Ok(()) => {
-                return Ok((
-                    address,
-                    format!(
-                        "{} to {address} in {}",
-                        if uses_rdma(options) {
-                            "tcp, for RDMA's setup,"
-                        } else {
-                            options.transport.name()
-                        },
-                        format_elapsed(start)
-                    ),
-                ));
+            Ok(is_encrypted) => {
+                let kind = match (uses_rdma(options), is_encrypted) {
+                    (true, _) => "encrypted tcp, for RDMA's setup,",
+                    (false, true) => "encrypted tcp",
+                    (false, false) => options.transport.name(),
+                };
+                return Ok((address, format!("{kind} to {address} in {}", format_elapsed(start))));
             }
             Err(cause) => cause,
         };
@@ -140,7 +134,8 @@ fn connect_any(addresses: &[SocketAddr], options: &Options) -> StageResult<Socke
 }
 
 /// Opens a connection without a handshake. The connection is up once a heartbeat has been flushed.
-fn connect(address: SocketAddr, options: &Options) -> Result<(), Disconnect> {
+/// Returns whether it is encrypted.
+fn connect(address: SocketAddr, options: &Options) -> Result<bool, Disconnect> {
     let (mut poll, mut events, start) = (Poll::new()?, Events::with_capacity(8), Instant::now());
     let mut channel = options.transport.connect(address)?;
     poll.registry().register(&mut *channel, Token(0), Interest::READABLE | Interest::WRITABLE)?;
@@ -158,7 +153,7 @@ fn connect(address: SocketAddr, options: &Options) -> Result<(), Disconnect> {
             channel.notify(event.into());
         }
     }
-    Ok(())
+    Ok(channel.channel_binding().is_some())
 }
 
 fn uses_rdma(options: &Options) -> bool {

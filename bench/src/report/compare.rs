@@ -178,7 +178,9 @@ fn differences(old: &Report, new: &Report) -> Vec<String> {
     let differ = |name: &&str| {
         let [old_text, new_text] =
             [&old, &new].map(|all| all.get(name).map_or("null", String::as_str));
-        (old_text != new_text).then(|| format!("{name} was {old_text}, and is {new_text}"))
+        let shown = |text| if text == "null" { "the default" } else { text };
+        (old_text != new_text)
+            .then(|| format!("{name} was {}, and is {}", shown(old_text), shown(new_text)))
     };
     names.into_iter().filter_map(differ).collect()
 }

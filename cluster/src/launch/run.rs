@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::plan::Plan;
 use super::rendezvous::{NodeStatus, Rendezvous};
-use super::settings::{PORTS_NUM, PSERVERS, RDMA_TCP};
+use super::settings::{ENCRYPT, PORTS_NUM, PSERVERS, RDMA_TCP};
 use crate::failure::{Failure, Origin};
 use crate::process::Process;
 use crate::supervisor::{Notice, Supervisor};
@@ -144,7 +144,7 @@ impl<'a> NodeRun<'a> {
             if trainer == Process::Trainer(0) {
                 let list = pservers.join(",");
                 tracing::info!(
-                    "with the same {RDMA_TCP} and {PORTS_NUM}, `outrigger status` finds this job at {PSERVERS} {list}"
+                    "with the same {RDMA_TCP}, {ENCRYPT} and {PORTS_NUM}, `outrigger status` finds this job at {PSERVERS} {list}"
                 );
             }
             self.supervisor.spawn(trainer, (self.command_lines)(trainer, pservers));

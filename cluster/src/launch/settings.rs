@@ -12,6 +12,7 @@ pub const NUM_PSERVERS: Setting = Setting("num_pservers");
 pub const PORT: Setting = Setting("port");
 pub const PORTS_NUM: Setting = Setting("ports_num");
 pub const PSERVERS: Setting = Setting("pservers");
+pub const ENCRYPT: Setting = Setting("encrypt");
 pub const RDMA_TCP: Setting = Setting("rdma_tcp");
 pub const RECONNECT_TIMEOUT: Setting = Setting("reconnect_timeout");
 pub const SAVE_DIR: Setting = Setting("save_dir");

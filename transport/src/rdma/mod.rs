@@ -51,6 +51,7 @@ impl Rdma {
         verbs::load()?;
         verbs::memlock::raise_limit();
         Device::check(&settings.rdma.devices)?;
+        ports::check_parts(&settings.rdma.devices)?;
         Ok(Self(Arc::new(Host::new(settings.rdma.clone(), settings.bit_flipper.clone()))))
     }
 

@@ -213,7 +213,7 @@ impl CoordinatorLink {
             }
             Update::Unreachable(_) if self.sent.is_leaving || known_failure.is_some() => {}
             Update::Unreachable(cause) => tracing::warn!(
-                "cannot reach the launch at {}: {cause}; until then the nodes do not hear of each \
+                "cannot reach the launch at {}: {cause}; meanwhile the nodes do not hear of each \
                  other's failures",
                 self.address
             ),

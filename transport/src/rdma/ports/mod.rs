@@ -176,6 +176,16 @@ pub fn device_names() -> Vec<String> {
     sysfs::names_in(Path::new("/sys/class/infiniband"))
 }
 
+/// Fails if a device lacks the port or the GID that `named` gives it.
+pub fn check_parts(named: &[RdmaDevice]) -> Result<(), RdmaError> {
+    match named.iter().find_map(|device| sysfs::missing_part(Path::new("/sys"), device)) {
+        Some(problem) => {
+            Err(RdmaError::Unavailable(format!("cannot use {RDMA_DEVICES}: {problem}")))
+        }
+        None => Ok(()),
+    }
+}
+
 impl PortAddress {
     fn ip(&self) -> Option<IpAddr> {
         self.subnet.map(|(ip, _)| ip)

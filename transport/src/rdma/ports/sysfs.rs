@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 
 use super::{Fabric, PortAddress};
+use crate::RdmaDevice;
 
 /// Where an administrator sets the traffic class of all RoCE connections, below `/sys`.
 const DEFAULT_CLASSES: &str = "kernel/config/rdma_cm";
@@ -67,6 +68,22 @@ pub fn port_addresses(sys: &Path, interfaces: &[Interface]) -> Vec<PortAddress> 
         }
     }
     addresses
+}
+
+/// Says which part of `named` its device lacks, if any. A port that is down may have lost its GIDs
+/// only for now.
+pub fn missing_part(sys: &Path, named: &RdmaDevice) -> Option<String> {
+    let (name, port) = (&named.name, named.port?);
+    let ports = sys.join(format!("class/infiniband/{name}/ports"));
+    let folder = ports.join(port.to_string());
+    if !folder.exists() {
+        return Some(format!("{name} has no port {port}, only {}", names_in(&ports).join(", ")));
+    }
+    let index = named.gid_index?;
+    let gid = read(folder.join(format!("gids/{index}"))).parse::<Ipv6Addr>();
+    let is_missing = !gid.is_ok_and(|gid| !gid.is_unspecified());
+    (is_missing && read(folder.join("state")).ends_with(" ACTIVE"))
+        .then(|| format!("{name} port {port} has no GID {index}; `ibv_devinfo -v` lists them"))
 }
 
 /// RoCE lists each IP address as a GID, once for each version of the protocol. Version 2 and IPv4

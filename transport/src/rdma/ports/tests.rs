@@ -113,6 +113,21 @@ fn a_listener_answers_in_the_diallers_subnet_or_else_on_its_rail() {
 }
 
 #[test]
+fn a_port_or_a_gid_that_does_not_exist_is_named_unless_the_link_is_down() {
+    let missing = |host: &Host, device| sysfs::missing_part(host.0.path(), &named(device)[0]);
+    let host = Host::new().roce("card", 100.0, "10.0.0.1");
+    assert_eq!(
+        ["card", "card:1", "card:1:3"].map(|device| missing(&host, device)),
+        [None, None, None]
+    );
+    assert_eq!(missing(&host, "card:2").unwrap(), "card has no port 2, only 1");
+    for device in ["card:1:4", "card:1:9"] {
+        assert!(missing(&host, device).unwrap().starts_with("card port 1 has no GID"));
+    }
+    assert_eq!(missing(&host.port_file("card", "state", "1: DOWN"), "card:1:4"), None);
+}
+
+#[test]
 fn a_container_passes_over_the_addresses_of_other_namespaces() {
     let mut host = Host::new().roce("shared", 100.0, "10.0.0.1");
     host.1.clear();
