@@ -1,5 +1,7 @@
 //! Measures each case of a benchmark over each transport, and prints the table as it grows.
 
+use std::collections::HashSet;
+
 use outrigger_bench::report::{Measurement, Report, Results, RunContext, SideBySide, TableRow};
 use outrigger_cluster::Failure;
 use outrigger_text::colour::Colour;
@@ -16,7 +18,7 @@ pub struct Sweep<'a, R> {
 }
 
 impl<'a, R: TableRow + Clone> Sweep<'a, R> {
-    /// A sweep with one run for each of `contexts`, whose labels must differ.
+    /// A sweep with one run for each of `contexts`.
     pub fn new(
         contexts: Vec<RunContext>,
         results: fn(Vec<R>) -> Results,
@@ -35,6 +37,7 @@ impl<'a, R: TableRow + Clone> Sweep<'a, R> {
         mut measure: impl FnMut(usize, C) -> Result<R, Failure>,
         files: &OutputFlags,
     ) -> Result<(), Failure> {
+        self.check_labels_differ()?;
         let is_side_by_side = self.runs.len() > 1;
         let swept = cases.into_iter().enumerate().try_for_each(|(row, case)| {
             for (index, (context, rows)) in self.runs.iter_mut().enumerate() {
@@ -47,6 +50,20 @@ impl<'a, R: TableRow + Clone> Sweep<'a, R> {
             return swept;
         }
         swept.and(files.write(self.measurement(), self.output))
+    }
+
+    /// Runs with different flags can still be alike, since `--encrypt=auto` depends on the address.
+    fn check_labels_differ(&self) -> Result<(), Failure> {
+        let mut seen = HashSet::new();
+        for label in self.runs.iter().map(|(context, _)| context.label()) {
+            if !seen.insert(label.clone()) {
+                return Err(Failure::usage(format_args!(
+                    "two runs would both measure {label}, since --encrypt=auto encrypts beyond \
+                     loopback; to compare with and without encryption, give --encrypt=off,on"
+                )));
+            }
+        }
+        Ok(())
     }
 
     fn print_row(&self, row: usize) -> Result<(), Failure> {

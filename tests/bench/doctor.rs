@@ -95,3 +95,15 @@ fn the_doctor_and_a_benchmark_say_whether_the_default_has_encrypted() {
         assert_eq!(result["settings"]["encrypt"] == "on", is_encrypted, "{result}");
     }
 }
+
+#[test]
+fn auto_beside_on_is_refused_where_both_would_encrypt() {
+    let (_server, server) = serve(&mut outrigger("bench serve"));
+    let peer = format!("0.0.0.0:{}", server.port());
+    let bench =
+        format!("bench latency --size 64 --seconds 0.01 --encrypt=auto,on --peer {peer},{peer}");
+    let refused = run(&mut outrigger(&bench));
+    assert_eq!(refused.status, Some(2), "{:?}", refused.log);
+    let log = format!("{:?}", refused.log);
+    assert!(log.contains("two runs would both measure encrypted tcp"), "{log}");
+}
