@@ -52,8 +52,8 @@ impl MessageFlags {
 
 /// One transport's connection to its server. `T` is the client.
 ///
-/// A client sends no heartbeats while another transport is measured, and its server would give it
-/// up. So beside other transports, each measurement has a new connection.
+/// Nothing polls a client while another transport is measured, so its connection would time out.
+/// Beside other transports, each measurement therefore has a new connection.
 pub struct Connection<T, F> {
     /// The client, if this is the only transport.
     kept: Option<T>,

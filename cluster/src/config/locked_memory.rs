@@ -1,4 +1,4 @@
-//! Foresees that a trainer on RDMA will meet its limit on locked memory.
+//! Checks at start-up whether a trainer on RDMA may need more locked memory than its limit.
 
 use outrigger_pserver::ClientOptions;
 use outrigger_text::units;

@@ -11,7 +11,7 @@ use crate::{Segments, Stream};
 
 /// A socket, and its TLS session if it has one.
 ///
-/// The dialler chooses whether to encrypt. A listener follows it for now, so that the handshake can
+/// The dialler chooses whether to encrypt. A listener accepts either choice, so that the handshake can
 /// tell a dialler that chose wrongly why it is refused.
 pub struct TcpConnection {
     socket: TcpStream,

@@ -206,7 +206,7 @@ impl Tls {
         // The next record's first byte goes along, since rustls shrinks a buffer that it has emptied.
         let given = unread.len().min(record_len + 1);
         let mut record = &unread[self.given..given];
-        // Asking first repeats an earlier error, without giving the session its record twice.
+        // A session that has failed keeps returning its error, and must not get the record again.
         if self.session.process_new_packets().is_ok() {
             while !record.is_empty() && self.session.read_tls(&mut record)? > 0 {}
         }
