@@ -47,7 +47,7 @@ class Options(TypedDict, total=False):
     encrypt: Literal["on", "off", "auto"] | bool | None
     """Whether TCP is encrypted. By default it is, beyond loopback."""
     rdma_devices: str | Sequence[str] | None
-    """The RDMA ports over which connections are dealt, each as `NAME[:PORT[:GID]]`."""
+    """The RDMA ports over which connections are spread, each as `NAME[:PORT[:GID]]`."""
     rdma_tos: int | None
     """The traffic class on RoCE and iWARP."""
     rdma_service_level: int | None

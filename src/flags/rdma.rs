@@ -10,7 +10,7 @@ use super::spelling::flag;
 // The flags of `RdmaSettings`.
 #[derive(Args, Clone)]
 pub struct RdmaFlags {
-    /// Deal RDMA connections over these ports [default: the port that has the connection's IP address, or else the fastest]
+    /// Spread RDMA connections over these ports [default: the port that has the connection's IP address, or else the fastest]
     #[arg(long, value_name = "NAME[:PORT[:GID]],...", value_delimiter = ',', action = ArgAction::Set)]
     rdma_devices: Vec<RdmaDevice>,
     /// The traffic class on RoCE and iWARP, such as 106 for DSCP 26 with ECN [default: the port's own]

@@ -10,7 +10,7 @@ use crate::Error;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RdmaSettings {
-    /// The ports over which connections are dealt in turn. With none, a connection takes the port
+    /// The ports over which connections are spread, round-robin. With none, a connection takes the port
     /// that has its IP address, or else the fastest ports.
     pub devices: Vec<RdmaDevice>,
     /// The traffic class of RoCE and iWARP packets: the DSCP times four, plus the ECN bits. By

@@ -54,8 +54,8 @@ pub(crate) enum HandshakeOutcome {
     Continue { reply: Vec<u8> },
     /// Send the reply, which the peer needs before it can trust this side. Then trust the peer.
     SendAndTrust { reply: Vec<u8> },
-    /// Trust the peer, and then send the reply. The rest of the handshake so travels the way that
-    /// messages will, and a connection over which they cannot pass never opens.
+    /// Trust the peer, and then send the reply. The rest of the handshake then takes the same path as
+    /// later messages, so a connection that cannot carry them never opens.
     TrustAndSend { reply: Vec<u8> },
     /// Send the reply, if any. The connection is open.
     Done {

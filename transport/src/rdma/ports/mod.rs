@@ -133,7 +133,7 @@ impl Ports {
     }
 }
 
-/// One address for each port that connections may be dealt over: the `named` ports; or else the
+/// One address for each port that connections may be spread over: the `named` ports; or else the
 /// port that has `own_ip`; or else the best ports.
 fn rails<'a>(
     addresses: impl Iterator<Item = &'a PortAddress>,

@@ -16,7 +16,7 @@ use crate::rdma::RdmaError;
 /// How many completions one call fetches.
 const POLL_BATCH: usize = 32;
 
-/// Counts the queues, so that their interrupts are dealt over a device's vectors, and so over the
+/// Counts the queues, so that their interrupts are spread over a device's vectors, and so over the
 /// cores. It is added to the process id, since each process counts for itself.
 static QUEUES: AtomicU32 = AtomicU32::new(0);
 
