@@ -4,9 +4,10 @@
 //! the tables. Each read or write waits for the disk, so a network file system gets larger ones.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
-use std::ops::Range;
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::FileExt;
 
+use outrigger_disk::{NewFile, StoredFile};
 use outrigger_transport::{BufMut, Pool};
 use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
 
@@ -37,31 +38,26 @@ pub struct DirectWriter {
     buffered_len: usize,
 }
 
-/// Reads a file with `O_DIRECT`, through an aligned buffer. It falls back to cached reads if the
-/// file system refuses.
-pub struct DirectReader {
+/// A file on a disk that is open for reading. If it bypasses the cache, it falls back to cached
+/// reads once the file system refuses a read, as it does one that is not aligned.
+pub struct DiskFile {
     file: File,
-    buffer: BufMut,
-    /// The part of `buffer` that has been read from the file, and not yet returned to the caller.
-    unread: Range<usize>,
+    size: u64,
+    request_bytes: usize,
 }
 
-/// Turns on `O_DIRECT`, and returns a buffer that is aligned for it. A file system that refuses the
-/// flag goes on using the cache. `file_len` is `None` for a file that has yet to be written.
-fn bypass_cache(file: &File, file_len: Option<u64>, pool: &Pool) -> io::Result<BufMut> {
-    let file_system = fstatfs(file).map_or(0, |status| status.f_type as u32);
+/// Turns on `O_DIRECT`. A file system that refuses the flag goes on using the cache.
+fn bypass_cache(file: &File) {
     let _ = fcntl_setfl(file, OFlags::DIRECT);
-    // The pool maps a buffer of this size from the kernel, so the buffer starts on a page boundary.
-    pool.take(buffer_bytes(file_system, file_len)).map_err(io::Error::other)
 }
 
-/// The size of the buffer for a file on this type of file system.
-///
-/// A writer's buffer takes memory only as far as it is filled. A direct read may touch the whole
-/// buffer, so a short file is read through a small one.
-fn buffer_bytes(file_system: u32, file_len: Option<u64>) -> usize {
-    let is_short = file_len.is_some_and(|len| len < NETWORK_BUFFER_BYTES as u64);
-    if NETWORK_FILE_SYSTEMS.contains(&file_system) && !is_short {
+/// The size of each read or write of a file.
+fn request_bytes(file: &File) -> usize {
+    request_bytes_on(fstatfs(file).map_or(0, |status| status.f_type as u32))
+}
+
+fn request_bytes_on(file_system: u32) -> usize {
+    if NETWORK_FILE_SYSTEMS.contains(&file_system) {
         NETWORK_BUFFER_BYTES
     } else {
         LOCAL_BUFFER_BYTES
@@ -71,25 +67,10 @@ fn buffer_bytes(file_system: u32, file_len: Option<u64>) -> usize {
 impl DirectWriter {
     /// `file` must be empty.
     pub fn new(file: File, pool: &Pool) -> io::Result<Self> {
-        Ok(Self { buffer: bypass_cache(&file, None, pool)?, file, buffered_len: 0 })
-    }
-
-    /// Buffers some of the bytes, and returns how many.
-    pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.buffered_len == self.buffer.len() {
-            self.write_buffer()?;
-        }
-        let copied = (&mut self.buffer[self.buffered_len..]).write(bytes)?;
-        self.buffered_len += copied;
-        Ok(copied)
-    }
-
-    /// Writes what is buffered, and makes the file durable. Later writes go through the cache.
-    pub fn sync(&mut self) -> io::Result<()> {
-        // The last write's length is not aligned, so it must go through the cache.
-        fcntl_setfl(&self.file, OFlags::empty())?;
-        self.write_buffer()?;
-        self.file.sync_all()
+        bypass_cache(&file);
+        // The pool maps a buffer of this size from the kernel, so the buffer starts on a page boundary.
+        let buffer = pool.take(request_bytes(&file)).map_err(io::Error::other)?;
+        Ok(Self { file, buffer, buffered_len: 0 })
     }
 
     /// Writes the buffer out. If a direct write is refused or comes up short, the rest goes through
@@ -111,36 +92,66 @@ impl DirectWriter {
     }
 }
 
-impl DirectReader {
-    pub fn new(file: File, pool: &Pool) -> io::Result<Self> {
-        let len = file.metadata()?.len();
-        Ok(Self { buffer: bypass_cache(&file, Some(len), pool)?, file, unread: 0..0 })
+impl Write for DirectWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.buffered_len == self.buffer.len() {
+            self.write_buffer()?;
+        }
+        let copied = (&mut self.buffer[self.buffered_len..]).write(bytes)?;
+        self.buffered_len += copied;
+        Ok(copied)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
-impl Read for DirectReader {
-    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
-        if self.unread.is_empty() {
-            let bytes_read = match self.file.read(&mut self.buffer) {
-                // A direct read is refused, for example, after a short read has left the offset
-                // unaligned.
-                Err(error) if error.kind() == ErrorKind::InvalidInput => {
-                    fcntl_setfl(&self.file, OFlags::empty())?;
-                    self.file.read(&mut self.buffer)?
-                }
-                outcome => outcome?,
-            };
-            self.unread = 0..bytes_read;
+impl NewFile for DirectWriter {
+    fn sync(&mut self) -> io::Result<()> {
+        // The last write's length is not aligned, so it must go through the cache.
+        fcntl_setfl(&self.file, OFlags::empty())?;
+        self.write_buffer()?;
+        self.file.sync_all()
+    }
+}
+
+impl DiskFile {
+    pub fn new(file: File, bypasses_cache: bool) -> io::Result<Self> {
+        if bypasses_cache {
+            bypass_cache(&file);
         }
-        let len = (&self.buffer[self.unread.clone()]).read(target)?;
-        self.unread.start += len;
-        Ok(len)
+        Ok(Self { size: file.metadata()?.len(), request_bytes: request_bytes(&file), file })
+    }
+}
+
+impl StoredFile for DiskFile {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, target: &mut [u8], offset: u64) -> io::Result<usize> {
+        match self.file.read_at(target, offset) {
+            Err(error) if error.kind() == ErrorKind::InvalidInput => {
+                fcntl_setfl(&self.file, OFlags::empty())?;
+                self.file.read_at(target, offset)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn request_bytes(&self) -> usize {
+        self.request_bytes
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
+    use std::sync::Arc;
+
     use super::*;
+    use crate::checkpoint::FileReader;
 
     #[test]
     fn a_write_is_a_power_of_two_from_a_page_boundary() {
@@ -154,13 +165,9 @@ mod tests {
     }
 
     #[test]
-    fn a_network_file_system_gets_a_larger_buffer_unless_the_file_is_short() {
+    fn a_network_file_system_gets_larger_requests() {
         let (ext4, nfs) = (0xef53, 0x6969);
-        assert_eq!(buffer_bytes(ext4, None), 2 << 20);
-        assert_eq!(buffer_bytes(ext4, Some(1 << 30)), 2 << 20);
-        assert_eq!(buffer_bytes(nfs, None), 8 << 20);
-        assert_eq!(buffer_bytes(nfs, Some(1 << 30)), 8 << 20);
-        assert_eq!(buffer_bytes(nfs, Some(5000)), 2 << 20);
+        assert_eq!([ext4, nfs].map(request_bytes_on), [2 << 20, 8 << 20]);
     }
 
     #[test]
@@ -177,7 +184,8 @@ mod tests {
                 writer.sync().unwrap();
                 assert!(std::fs::read(&file).unwrap() == bytes, "{len} bytes in {folder:?}");
 
-                let mut reader = DirectReader::new(file.reopen().unwrap(), &Pool::new()).unwrap();
+                let opened = DiskFile::new(file.reopen().unwrap(), true).unwrap();
+                let mut reader = FileReader::new(Arc::new(opened));
                 let mut read = Vec::new();
                 reader.read_to_end(&mut read).unwrap();
                 assert!(read == bytes, "{len} bytes from {folder:?}");

@@ -1,43 +1,42 @@
-//! A shard's folder on a real file system, locked against other processes.
+//! A folder on a real file system: a shard's own, which it locks, or one that is only read.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use outrigger_disk::{FolderLock, LockError};
+use outrigger_disk::{Files, FolderLock, Listing, LockError, NewFile, StoredFile};
 use outrigger_transport::Pool;
 
-use super::direct::{DirectReader, DirectWriter};
-use super::files::{Files, NewFile};
+use super::direct::{DirectWriter, DiskFile};
 use crate::Error;
 
-/// The real implementation of [`Files`]: a shard's folder, which this process has locked so that no
-/// other pserver uses it.
-pub struct LockedDirectory {
+/// The implementation of [`Files`] on a disk.
+#[derive(Clone)]
+pub struct Directory {
     path: PathBuf,
-    _lock: FolderLock,
-    /// Once this is set, reads and writes fail, so that a long one does not delay stopping.
-    stop: Arc<AtomicBool>,
+    /// Keeps other pservers out, until this and all its subfolders have been dropped. A folder with
+    /// a lock is read past the page cache.
+    lock: Option<Arc<FolderLock>>,
+    /// Whether this is a subfolder, which is created with its first file.
+    is_made_on_demand: bool,
     pool: Pool,
 }
 
-/// An open file whose reads and writes fail once the pserver is stopping.
-struct StoppableFile<F> {
-    file: F,
-    stop: Arc<AtomicBool>,
-}
+impl Directory {
+    /// A folder that is only read, perhaps beside a running job.
+    pub fn unlocked(path: &Path) -> Self {
+        Self { path: path.to_owned(), lock: None, is_made_on_demand: false, pool: Pool::new() }
+    }
 
-impl LockedDirectory {
     /// Locks the folder, and creates it first if need be. Waits up to `timeout` for the lock of another
     /// host, which may have died.
-    pub fn lock(path: &Path, timeout: Duration, stop: Arc<AtomicBool>) -> Result<Self, Error> {
+    pub fn lock(path: &Path, timeout: Duration) -> Result<Self, Error> {
         outrigger_disk::create_folder(path).map_err(Error::disk("create", path))?;
         let lock_path = path.join("lock");
         match FolderLock::take(&lock_path, timeout) {
-            Ok(lock) => Ok(Self { path: path.to_owned(), _lock: lock, stop, pool: Pool::new() }),
+            Ok(lock) => Ok(Self { lock: Some(Arc::new(lock)), ..Self::unlocked(path) }),
             Err(LockError::Busy { other_host }) => {
                 Err(Error::Locked { folder: path.to_owned(), other_host })
             }
@@ -46,29 +45,43 @@ impl LockedDirectory {
     }
 }
 
-impl Files for LockedDirectory {
-    fn names(&self) -> io::Result<Vec<String>> {
-        fs::read_dir(&self.path)?
-            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
-            .collect()
+impl Files for Directory {
+    fn path(&self) -> &Path {
+        &self.path
     }
 
-    fn open(&self, name: &str) -> io::Result<Box<dyn Read>> {
-        Ok(Box::new(StoppableFile {
-            file: DirectReader::new(File::open(self.path.join(name))?, &self.pool)?,
-            stop: self.stop.clone(),
-        }))
+    fn list(&self) -> io::Result<Listing> {
+        let mut listing = Listing::default();
+        for entry in fs::read_dir(&self.path)? {
+            let entry = entry?;
+            let name = entry.file_name().to_string_lossy().into_owned();
+            // This follows links. It fails for a file that another thread has just removed.
+            match entry.path().metadata() {
+                Ok(metadata) if metadata.is_dir() => drop(listing.folders.insert(name)),
+                Ok(metadata) => drop(listing.files.insert(name, metadata.len())),
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                // Opening the file will tell what is wrong with it.
+                Err(_) => drop(listing.files.insert(name, 0)),
+            }
+        }
+        Ok(listing)
     }
 
-    fn len(&self, name: &str) -> io::Result<u64> {
-        Ok(self.path.join(name).metadata()?.len())
+    fn subfolder(&self, name: &str) -> Arc<dyn Files> {
+        Arc::new(Self { path: self.path.join(name), is_made_on_demand: true, ..self.clone() })
+    }
+
+    fn open(&self, name: &str) -> io::Result<Arc<dyn StoredFile>> {
+        Ok(Arc::new(DiskFile::new(File::open(self.path.join(name))?, self.lock.is_some())?))
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
-        Ok(Box::new(StoppableFile {
-            file: DirectWriter::new(File::create(self.path.join(name))?, &self.pool)?,
-            stop: self.stop.clone(),
-        }))
+        if self.is_made_on_demand && !self.path.exists() {
+            // A parent that has vanished took its lock along, so it is not made again.
+            fs::create_dir(&self.path)?;
+            outrigger_disk::sync_folder(self.path.parent().expect("a subfolder has a parent"))?;
+        }
+        Ok(Box::new(DirectWriter::new(File::create(self.path.join(name))?, &self.pool)?))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
@@ -76,43 +89,14 @@ impl Files for LockedDirectory {
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        fs::remove_file(self.path.join(name))
+        let path = self.path.join(name);
+        match if path.is_dir() { fs::remove_dir(path) } else { fs::remove_file(path) } {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        }
     }
 
     fn sync(&self) -> io::Result<()> {
         outrigger_disk::sync_folder(&self.path)
-    }
-}
-
-impl<F> StoppableFile<F> {
-    /// The file, or an error if the pserver is stopping.
-    fn file(&mut self) -> io::Result<&mut F> {
-        if self.stop.load(Ordering::Relaxed) {
-            Err(io::Error::other("the pserver is stopping"))
-        } else {
-            Ok(&mut self.file)
-        }
-    }
-}
-
-impl Read for StoppableFile<DirectReader> {
-    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
-        self.file()?.read(target)
-    }
-}
-
-impl Write for StoppableFile<DirectWriter> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file()?.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl NewFile for StoppableFile<DirectWriter> {
-    fn sync(&mut self) -> io::Result<()> {
-        self.file()?.sync()
     }
 }

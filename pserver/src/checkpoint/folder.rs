@@ -1,12 +1,14 @@
 //! One shard's checkpoints, which appear whole or not at all, on any file system.
 
 use std::collections::BTreeSet;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use outrigger_disk::Files;
+
 use super::blocks::BlockReader;
-use super::files::Files;
+use super::file_reader::FileReader;
 use super::row_file::RowWriter;
 use super::{format, load, names};
 use crate::Error;
@@ -49,7 +51,7 @@ pub enum DiskDone {
 /// Carries out a shard's [`DiskTask`]s: it writes, loads and deletes the checkpoints in the shard's
 /// folder.
 pub struct CheckpointFolder {
-    files: Box<dyn Files>,
+    files: Arc<dyn Files>,
     /// The folder's path, which is used only in messages.
     path: PathBuf,
     /// The row files of the checkpoint that was last loaded or written, oldest first. The next
@@ -60,8 +62,8 @@ pub struct CheckpointFolder {
 }
 
 impl CheckpointFolder {
-    pub fn new(files: impl Files + 'static, path: PathBuf) -> Self {
-        Self { files: Box::new(files), path, row_files: Vec::new(), row_writer: None }
+    pub fn new(files: Arc<dyn Files>) -> Self {
+        Self { path: files.path().to_owned(), files, row_files: Vec::new(), row_writer: None }
     }
 
     pub fn path(&self) -> &Path {
@@ -103,7 +105,8 @@ impl CheckpointFolder {
     }
 
     fn names(&self) -> Result<Vec<String>, Error> {
-        self.files.names().map_err(Error::disk("list", &self.path))
+        let listing = self.files.list().map_err(Error::disk("list", &self.path))?;
+        Ok(listing.files.into_keys().collect())
     }
 
     fn sync(&self) -> Result<(), Error> {
@@ -112,12 +115,7 @@ impl CheckpointFolder {
 
     /// Removes a file, if it exists.
     fn remove(&self, name: &str) -> Result<(), Error> {
-        match self.files.remove(name) {
-            Err(cause) if cause.kind() != ErrorKind::NotFound => {
-                Err(Error::disk("delete", &self.path.join(name))(cause))
-            }
-            _ => Ok(()),
-        }
+        self.files.remove(name).map_err(Error::disk("delete", &self.path.join(name)))
     }
 
     /// Deletes the `obsolete` checkpoints, and then the row files that no checkpoint needs.
@@ -149,7 +147,8 @@ impl CheckpointFolder {
 
     /// The names of the row files that a checkpoint needs. `None` if its header cannot be read.
     fn row_files_of(&self, version: u64) -> Option<Vec<String>> {
-        let mut blocks = BlockReader::new(self.files.open(&names::checkpoint(version)).ok()?);
+        let file = FileReader::open(&*self.files, &names::checkpoint(version)).ok()?;
+        let mut blocks = BlockReader::new(file);
         let header = format::read_header(&mut blocks).ok()?;
         Some(header.row_files.iter().map(names::row_file).collect())
     }

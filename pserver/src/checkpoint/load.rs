@@ -4,9 +4,10 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use bytemuck::cast_slice_mut;
+use outrigger_disk::Files;
 
 use super::blocks::{BlockReader, damaged};
-use super::files::Files;
+use super::file_reader::FileReader;
 use super::format::{self, CheckpointHeader, FileError, ReadError};
 use super::groups::{FirstCopyFilter, ReadGroup, SetShape};
 use super::{names, row_file};
@@ -30,13 +31,15 @@ pub fn load(
     allocator: &Allocator,
 ) -> Result<(Store, Vec<RowFile>), FileError> {
     let name = &names::checkpoint(version);
-    let mut blocks = BlockReader::new(files.open(name).map_err(FileError::of(name))?);
+    let own_file = FileReader::open(files, name).map_err(FileError::of(name))?;
+    let own_bytes = own_file.size();
+    let mut blocks = BlockReader::new(own_file);
     let header = format::read_header(&mut blocks).map_err(FileError::of(name))?;
-    let own_bytes = files.len(name).map_err(FileError::of(name))?;
     header.check(version, own_bytes).map_err(FileError::of(name))?;
     for file in &header.row_files {
         let name = &names::row_file(file);
-        row_file::check_len(files.len(name), file).map_err(FileError::of(name))?;
+        let size = files.open(name).map(|opened| opened.size());
+        row_file::check_len(size, file).map_err(FileError::of(name))?;
     }
     let (shapes, row_files) = (header.sets.clone(), header.row_files.clone());
     let mut store = read_dense(&mut blocks, header, allocator).map_err(FileError::of(name))?;
@@ -49,7 +52,7 @@ pub fn load(
     for (depth, file) in (1..).zip(row_files.iter().rev()) {
         let name = &names::row_file(file);
         let read = |source| row_file::read(source, file, |blocks| loader.read(blocks, depth));
-        files.open(name).and_then(read).map_err(FileError::of(name))?;
+        FileReader::open(files, name).and_then(read).map_err(FileError::of(name))?;
     }
     loader.finish().map_err(FileError::of(name))?;
     Ok((store, row_files))

@@ -3,7 +3,7 @@
 pub mod blocks;
 mod direct;
 mod directory;
-mod files;
+mod file_reader;
 mod folder;
 mod format;
 mod groups;
@@ -14,8 +14,8 @@ mod row_file;
 #[cfg(test)]
 mod tests;
 
-pub use directory::LockedDirectory;
-pub use files::{Files, NewFile};
+pub use directory::Directory;
+pub use file_reader::FileReader;
 pub use folder::{CheckpointFolder, DiskDone, DiskTask};
 pub use names::is_checkpoint_name;
 pub use reader::{Checkpoint, ColumnMap, ColumnSource, WarmStart, WarmStartPart};

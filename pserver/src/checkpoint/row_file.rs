@@ -3,8 +3,9 @@
 
 use std::io::{self, Read};
 
+use outrigger_disk::NewFile;
+
 use super::blocks::{BlockReader, BlockWriter, damaged};
-use super::files::NewFile;
 use super::groups;
 use crate::store::CopiedGroups;
 use crate::wire::RowFile;

@@ -1,30 +1,20 @@
-//! A shard's disk thread, and the clock on its file-system calls by which a hung disk is noticed.
+//! A shard's disk thread.
 
-use std::io::{self, Read, Write};
 use std::panic;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use mio::Waker;
 
+use super::watched_files::CallClock;
 use crate::Error;
-use crate::checkpoint::{CheckpointFolder, DiskDone, DiskTask, Files, NewFile};
+use crate::checkpoint::{CheckpointFolder, DiskDone, DiskTask};
 use crate::store::Allocator;
 
 /// How often `DiskThread::finish` looks whether the thread hangs.
 const HANG_CHECK_PERIOD: Duration = Duration::from_millis(50);
-
-/// Tells other threads since when the disk thread has been in its present file-system call.
-#[derive(Clone, Default)]
-pub struct CallClock(Arc<Mutex<Option<Instant>>>);
-
-/// A folder or an open file whose every call is timed by a [`CallClock`].
-pub struct Timed<T> {
-    inner: T,
-    clock: CallClock,
-}
 
 /// The thread that carries out one shard's disk tasks, in order.
 pub struct DiskThread {
@@ -32,28 +22,6 @@ pub struct DiskThread {
     results: Receiver<Result<DiskDone, Error>>,
     clock: CallClock,
     thread: JoinHandle<()>,
-}
-
-impl CallClock {
-    pub fn wrap<T>(&self, inner: T) -> Timed<T> {
-        Timed { inner, clock: self.clone() }
-    }
-
-    /// When the present call began, or `None` between calls.
-    pub fn call_start(&self) -> Option<Instant> {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn time<T>(&self, call: impl FnOnce() -> T) -> T {
-        self.set(Some(Instant::now()));
-        let result = call();
-        self.set(None);
-        result
-    }
-
-    fn set(&self, start: Option<Instant>) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = start;
-    }
 }
 
 impl DiskThread {
@@ -116,59 +84,5 @@ impl DiskThread {
         if let Err(payload) = thread.join() {
             panic::resume_unwind(payload);
         }
-    }
-}
-
-impl<F: Files> Files for Timed<F> {
-    fn names(&self) -> io::Result<Vec<String>> {
-        self.clock.time(|| self.inner.names())
-    }
-
-    fn open(&self, name: &str) -> io::Result<Box<dyn Read>> {
-        let file = self.clock.time(|| self.inner.open(name))?;
-        Ok(Box::new(self.clock.wrap(file)))
-    }
-
-    fn len(&self, name: &str) -> io::Result<u64> {
-        self.clock.time(|| self.inner.len(name))
-    }
-
-    fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
-        let file = self.clock.time(|| self.inner.create(name))?;
-        Ok(Box::new(self.clock.wrap(file)))
-    }
-
-    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        self.clock.time(|| self.inner.rename(from, to))
-    }
-
-    fn remove(&self, name: &str) -> io::Result<()> {
-        self.clock.time(|| self.inner.remove(name))
-    }
-
-    fn sync(&self) -> io::Result<()> {
-        self.clock.time(|| self.inner.sync())
-    }
-}
-
-impl Read for Timed<Box<dyn Read>> {
-    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
-        self.clock.time(|| self.inner.read(target))
-    }
-}
-
-impl Write for Timed<Box<dyn NewFile>> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.clock.time(|| self.inner.write(bytes))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.clock.time(|| self.inner.flush())
-    }
-}
-
-impl NewFile for Timed<Box<dyn NewFile>> {
-    fn sync(&mut self) -> io::Result<()> {
-        self.clock.time(|| self.inner.sync())
     }
 }

@@ -6,6 +6,7 @@ mod folders;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod watched_files;
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -20,12 +21,12 @@ use mio::Waker;
 use outrigger_transport::{Address, Options, Poller, Server};
 
 use crate::Error;
-use crate::checkpoint::{CheckpointFolder, LockedDirectory};
+use crate::checkpoint::{CheckpointFolder, Directory};
 use crate::memory::MemoryBudget;
 use crate::status::{Monitor, Publisher, ShardStatus};
-use disk::CallClock;
 use threads::BoundShard;
 pub use threads::Outcome;
+use watched_files::CallClock;
 
 /// By default a shard has no more threads than this, since one of them does all its networking.
 const MAX_DEFAULT_THREADS: usize = 4;
@@ -98,10 +99,9 @@ impl Pserver {
         let mut shards = Vec::new();
         let paths = folders::choose(save_dir, &addresses)?;
         for ((server, poller), path) in ports.into_iter().zip(paths) {
-            let disk_clock = CallClock::default();
-            let directory =
-                LockedDirectory::lock(&path, options.reconnect_timeout, stopper.stop.clone())?;
-            let folder = CheckpointFolder::new(disk_clock.wrap(directory), path);
+            let disk_clock = CallClock::new(stopper.stop.clone());
+            let directory = Directory::lock(&path, options.reconnect_timeout)?;
+            let folder = CheckpointFolder::new(disk_clock.watch(Arc::new(directory)));
             let (timeout, publisher) = (options.reconnect_timeout, Publisher::new());
             shards.push(BoundShard { server, poller, folder, disk_clock, timeout, publisher });
         }

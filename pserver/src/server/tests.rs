@@ -1,14 +1,15 @@
 //! A real shard and client, with a disk that the test holds up.
 
-use std::io::{self, Read};
+use std::io;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use outrigger_disk::{Files, Listing, NewFile, StoredFile};
 use outrigger_transport::TransportKind;
 
 use super::disk::DiskThread;
 use super::*;
-use crate::checkpoint::{DiskDone, DiskTask, Files, NewFile};
+use crate::checkpoint::{DiskDone, DiskTask};
 use crate::fixtures::{MemoryFiles, initial_store, job};
 use crate::status::Stage;
 use crate::store::{Allocator, KEY_LEN, SavedRows, key_of};
@@ -33,24 +34,27 @@ fn pserver_on(files: impl Files + 'static, options: &Options) -> (Pserver, Clien
     let mut pserver =
         Pserver::bind(&"127.0.0.1:0".parse().unwrap(), 1, unused.path(), options).unwrap();
     let shard = &mut pserver.shards[0];
-    shard.folder = CheckpointFolder::new(shard.disk_clock.wrap(files), "hooked".into());
+    shard.folder = CheckpointFolder::new(shard.disk_clock.watch(Arc::new(files)));
     let client_options = ClientOptions::new(vec![pserver.addresses()[0].into()], 0);
     (pserver, Client::connect(&client_options, options).unwrap())
 }
 
-impl<Hook: Fn(&str) -> io::Result<()> + Send> Files for HookedFiles<Hook> {
+impl<Hook: Fn(&str) -> io::Result<()> + Send + Sync> Files for HookedFiles<Hook> {
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
         (self.before_create)(name)?;
         self.files.create(name)
     }
-    fn names(&self) -> io::Result<Vec<String>> {
-        self.files.names()
+    fn path(&self) -> &Path {
+        Path::new("hooked")
     }
-    fn open(&self, name: &str) -> io::Result<Box<dyn Read>> {
+    fn list(&self) -> io::Result<Listing> {
+        self.files.list()
+    }
+    fn subfolder(&self, name: &str) -> Arc<dyn Files> {
+        self.files.subfolder(name)
+    }
+    fn open(&self, name: &str) -> io::Result<Arc<dyn StoredFile>> {
         self.files.open(name)
-    }
-    fn len(&self, name: &str) -> io::Result<u64> {
-        self.files.len(name)
     }
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         self.files.rename(from, to)
@@ -131,7 +135,8 @@ fn a_hung_disk_ends_the_pserver_and_its_trainer_although_its_thread_never_return
     let mut options = options();
     options.reconnect_timeout = Duration::from_secs(2);
     let (release, released) = mpsc::channel::<()>();
-    let before_create = move |_: &str| released.recv().map_err(io::Error::other);
+    let released = Mutex::new(released);
+    let before_create = move |_: &str| released.lock().unwrap().recv().map_err(io::Error::other);
     let files = HookedFiles { files: MemoryFiles::default(), before_create };
     let (pserver, mut client) = pserver_on(files, &options);
     let serving = thread::spawn(|| pserver.run());
@@ -153,7 +158,7 @@ fn a_panic_in_one_shard_ends_the_whole_pserver() {
     let before_create = |_: &str| -> io::Result<()> { panic!("a planted bug") };
     let files = HookedFiles { files: MemoryFiles::default(), before_create };
     let shard = &mut pserver.shards[1];
-    shard.folder = CheckpointFolder::new(shard.disk_clock.wrap(files), "hooked".into());
+    shard.folder = CheckpointFolder::new(shard.disk_clock.watch(Arc::new(files)));
     let shards = pserver.addresses().into_iter().map(Into::into).collect();
     let mut client = Client::connect(&ClientOptions::new(shards, 0), &options).unwrap();
     // The client keeps shard 0 alive, and waits for shard 1 for longer than this test does.
@@ -174,7 +179,7 @@ fn after_a_failed_append_the_disk_writes_no_checkpoint_that_would_lack_rows() {
     };
     let files = MemoryFiles::default();
     let hooked = HookedFiles { files: files.clone(), before_create: fail_once };
-    let folder = CheckpointFolder::new(hooked, "hooked".into());
+    let folder = CheckpointFolder::new(Arc::new(hooked));
     let waker = Poller::new().unwrap().waker();
     let disk =
         DiskThread::start(folder, CallClock::default(), Allocator::default(), waker).unwrap();

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Poller, Server};
 
-use super::disk::{CallClock, DiskThread};
+use super::disk::DiskThread;
 use super::driver::ShardDriver;
+use super::watched_files::CallClock;
 use crate::Error;
 use crate::checkpoint::CheckpointFolder;
 use crate::memory::MemoryBudget;

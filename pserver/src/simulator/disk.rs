@@ -2,21 +2,28 @@
 
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::rng::SeededRng;
-use crate::checkpoint::{Files, NewFile};
+use outrigger_disk::{Files, Listing, NewFile, StoredFile};
 
-/// A handle to one machine's simulated disk. Clones share the contents.
+use super::rng::SeededRng;
+use crate::fixtures::{FileBytes, listing_of};
+
+/// A handle to a folder of one machine's simulated disk. Clones share the contents.
 #[derive(Clone, Default)]
-pub struct Disk(Arc<Mutex<DiskContents>>);
+pub struct Disk {
+    contents: Arc<Mutex<DiskContents>>,
+    /// Empty for the shard's own folder.
+    path: PathBuf,
+}
 
 /// The files on a simulated disk, what of them has been synced, and the faults that lie ahead.
 #[derive(Default)]
 pub struct DiskContents {
     /// Every file that was ever created. The two maps of names hold indices into this.
-    files: Vec<StoredFile>,
+    files: Vec<FileContents>,
     names: BTreeMap<String, usize>,
     /// The names as of the folder's last sync.
     synced_names: BTreeMap<String, usize>,
@@ -28,7 +35,7 @@ pub struct DiskContents {
 
 /// A file's bytes, and how many of them are sure to survive a power cut.
 #[derive(Clone, Default)]
-struct StoredFile {
+struct FileContents {
     bytes: Vec<u8>,
     synced_len: usize,
 }
@@ -41,7 +48,11 @@ struct DiskFile {
 
 impl Disk {
     pub fn lock(&self) -> MutexGuard<'_, DiskContents> {
-        self.0.lock().unwrap()
+        self.contents.lock().unwrap()
+    }
+
+    fn key(&self, name: &str) -> String {
+        self.path.join(name).display().to_string()
     }
 
     /// Locks the disk for one change, or fails if a fault has come due.
@@ -80,7 +91,8 @@ impl DiskContents {
     /// A disk with the same files, so that a check can load them without changing this disk.
     pub fn copy(&self) -> Disk {
         let (files, names) = (self.files.clone(), self.names.clone());
-        Disk(Arc::new(Mutex::new(Self { files, names, ..Self::default() })))
+        let contents = Arc::new(Mutex::new(Self { files, names, ..Self::default() }));
+        Disk { contents, path: PathBuf::new() }
     }
 
     /// Flips a bit of a file, or cuts the file short.
@@ -112,43 +124,53 @@ impl DiskContents {
 }
 
 impl Files for Disk {
-    fn names(&self) -> io::Result<Vec<String>> {
-        Ok(self.lock().names.keys().cloned().collect())
+    fn path(&self) -> &Path {
+        &self.path
     }
 
-    fn open(&self, name: &str) -> io::Result<Box<dyn Read>> {
+    fn list(&self) -> io::Result<Listing> {
         let contents = self.lock();
-        let file = *contents.names.get(name).ok_or(ErrorKind::NotFound)?;
-        Ok(Box::new(io::Cursor::new(contents.files[file].bytes.clone())))
+        let sizes = contents.names.iter().map(|(path, &at)| (path, contents.files[at].bytes.len()));
+        Ok(listing_of(&self.path, sizes))
     }
 
-    fn len(&self, name: &str) -> io::Result<u64> {
+    fn subfolder(&self, name: &str) -> Arc<dyn Files> {
+        Arc::new(Self { contents: self.contents.clone(), path: self.path.join(name) })
+    }
+
+    fn open(&self, name: &str) -> io::Result<Arc<dyn StoredFile>> {
         let contents = self.lock();
-        Ok(contents.files[*contents.names.get(name).ok_or(ErrorKind::NotFound)?].bytes.len() as u64)
+        let file = *contents.names.get(&self.key(name)).ok_or(ErrorKind::NotFound)?;
+        Ok(Arc::new(FileBytes(contents.files[file].bytes.clone())))
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
         let mut contents = self.change()?;
         let file = contents.files.len();
-        contents.files.push(StoredFile::default());
-        contents.names.insert(name.to_owned(), file);
+        contents.files.push(FileContents::default());
+        contents.names.insert(self.key(name), file);
         Ok(Box::new(DiskFile { disk: self.clone(), index: file }))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         let mut contents = self.change()?;
-        let file = contents.names.remove(from).ok_or(ErrorKind::NotFound)?;
-        contents.names.insert(to.to_owned(), file);
+        let file = contents.names.remove(&self.key(from)).ok_or(ErrorKind::NotFound)?;
+        contents.names.insert(self.key(to), file);
         Ok(())
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        self.change()?.names.remove(name).map(drop).ok_or(ErrorKind::NotFound.into())
+        self.change()?.names.remove(&self.key(name));
+        Ok(())
     }
 
     fn sync(&self) -> io::Result<()> {
         let mut contents = self.change()?;
-        contents.synced_names = contents.names.clone();
+        let DiskContents { names, synced_names, .. } = &mut *contents;
+        let is_here = |path: &str| Path::new(path).parent() == Some(&self.path);
+        synced_names.retain(|path, _| !is_here(path));
+        let here = names.iter().filter(|(path, _)| is_here(path));
+        synced_names.extend(here.map(|(path, &file)| (path.clone(), file)));
         Ok(())
     }
 }

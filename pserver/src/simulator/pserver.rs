@@ -1,6 +1,7 @@
 //! A simulated pserver: the shipped shard and server, with a disk that takes its time.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outrigger_transport::{Options, Poller, Server};
@@ -53,7 +54,7 @@ enum DiskState {
 impl Machine {
     /// Loads the newest intact checkpoint up to `version`, from a copy of the disk.
     pub fn store(&self, version: u64) -> Store {
-        let mut folder = CheckpointFolder::new(self.disk.lock().copy(), "copy".into());
+        let mut folder = CheckpointFolder::new(Arc::new(self.disk.lock().copy()));
         match folder.perform(DiskTask::Load(version), &Allocator::default()).unwrap() {
             DiskDone::Loaded { store, .. } => store,
             _ => unreachable!(),
@@ -97,7 +98,7 @@ impl SimulatedPserver {
         let allocator = Allocator::new(scenario.chunk_config, Some(gauge.budget()))
             .with_hash_seed(rng.next_u64());
         let config = ShardConfig {
-            folder: path.clone(),
+            folder: path,
             timeout: options.reconnect_timeout,
             memory_limit: u64::MAX,
             new_storage_id: rng.next_u64(),
@@ -107,7 +108,7 @@ impl SimulatedPserver {
         Self {
             index,
             driver: ShardDriver::new(Shard::new(config, allocator.clone(), now), server),
-            folder: CheckpointFolder::new(machine.disk.clone(), path.into()),
+            folder: CheckpointFolder::new(Arc::new(machine.disk.clone())),
             allocator,
             gauge,
             longest_task: scenario.longest_disk_task,
