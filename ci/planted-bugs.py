@@ -107,6 +107,25 @@ BUGS = {
             "",
         )
     ],
+    "an undo log that misses the rows of a batch": [
+        Edit("store/dirty_tracker.rs", "log.record(&self.first_changes,", "log.record(&[],")
+    ],
+    "an undo that keeps the rows added since": [
+        Edit("store/keyed.rs", "self.remove_rows_from(log.base_len);", "")
+    ],
+    "an undo that leaves a moved key out of the index": [
+        Edit("store/keyed.rs", "present_key != Some(key_of(values))", "present_key.is_none()")
+    ],
+    "a previous undo log that outlives the next step": [
+        Edit("store/step.rs", "store.drop_previous_undo_log();", "")
+    ],
+    "a revert that builds on the row files of a later checkpoint": [
+        Edit(
+            "checkpoint/load.rs",
+            "*set = undone;\n    }",
+            "*set = undone;\n    }\n    let row_files = recent_row_files[0].to_vec();",
+        )
+    ],
     "a scan in the order from before a clear": [
         Edit("store/order.rs", "self.removals != removals || ", "")
     ],

@@ -24,6 +24,9 @@ pub enum DiskTask {
     Create(Arc<ShardIdentity>),
     /// Load the checkpoint of this version, or another checkpoint if that one is damaged.
     Load(u64),
+    /// Return this store to the checkpoint of this version, to which its undo log leads. If
+    /// that fails, do as for `Load`.
+    Revert { version: u64, store: Store },
     /// Delete the checkpoints of these versions, and the row files that no other checkpoint needs.
     /// This is the first task of writing each checkpoint.
     Retire(Vec<u64>),
@@ -37,8 +40,8 @@ pub enum DiskTask {
 pub enum DiskDone {
     /// `Open` found no job in the folder.
     Blank,
-    /// `Open`, `Create` or `Load` gave this store. `checkpoints` has the versions that the folder
-    /// holds.
+    /// `Open`, `Create`, `Load` or `Revert` gave this store. `checkpoints` has the versions that
+    /// the folder holds.
     Loaded { store: Store, checkpoints: BTreeSet<u64> },
     /// `Retire` deleted the obsolete files.
     Retired,
@@ -57,13 +60,21 @@ pub struct CheckpointFolder {
     /// The row files of the checkpoint that was last loaded or written, oldest first. The next
     /// checkpoint builds on them.
     row_files: Vec<RowFile>,
+    /// What `row_files` was before the last checkpoint was written. A revert may return to it.
+    previous_row_files: Vec<RowFile>,
     /// The row file of the checkpoint that is being written, once it has been started.
     row_writer: Option<RowWriter>,
 }
 
 impl CheckpointFolder {
     pub fn new(files: Arc<dyn Files>) -> Self {
-        Self { path: files.path().to_owned(), files, row_files: Vec::new(), row_writer: None }
+        Self {
+            path: files.path().to_owned(),
+            files,
+            row_files: Vec::new(),
+            previous_row_files: Vec::new(),
+            row_writer: None,
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -82,6 +93,16 @@ impl CheckpointFolder {
                 if has_job { self.load(u64::MAX, allocator) } else { Ok(DiskDone::Blank) }
             }
             DiskTask::Load(version) => self.load(version, allocator),
+            DiskTask::Revert { version, store } => {
+                let recent_row_files = [&self.row_files[..], &self.previous_row_files];
+                match load::revert(&*self.files, version, store, recent_row_files) {
+                    Ok((store, row_files)) => {
+                        self.row_files = row_files;
+                        Ok(DiskDone::Loaded { store, checkpoints: self.versions()? })
+                    }
+                    Err(_) => self.load(version, allocator),
+                }
+            }
             DiskTask::Create(identity) => {
                 let mut store = Store::new(identity, allocator)?;
                 self.write(store.snapshot()?)?;
@@ -107,6 +128,11 @@ impl CheckpointFolder {
     fn names(&self) -> Result<Vec<String>, Error> {
         let listing = self.files.list().map_err(Error::disk("list", &self.path))?;
         Ok(listing.files.into_keys().collect())
+    }
+
+    /// The versions of the checkpoints in the folder.
+    fn versions(&self) -> Result<BTreeSet<u64>, Error> {
+        Ok(self.names()?.iter().filter_map(|name| names::version_of(name)).collect())
     }
 
     fn sync(&self) -> Result<(), Error> {
@@ -180,6 +206,7 @@ impl CheckpointFolder {
     /// name, syncs it and renames it.
     fn write(&mut self, snapshot: Snapshot) -> Result<(), Error> {
         let version = snapshot.progress.version;
+        self.previous_row_files.clone_from(&self.row_files);
         match snapshot.rows {
             SavedRows::Inline(_) => {
                 assert!(self.row_writer.is_none(), "a checkpoint with inline rows has a row file");
@@ -220,8 +247,7 @@ impl CheckpointFolder {
     /// Damaged checkpoints are set aside only once an intact one has been loaded. If none is
     /// intact, all stay in place, since restoring one row file may mend them all.
     fn load(&mut self, wanted: u64, allocator: &Allocator) -> Result<DiskDone, Error> {
-        let mut checkpoints: BTreeSet<_> =
-            self.names()?.iter().filter_map(|name| names::version_of(name)).collect();
+        let mut checkpoints = self.versions()?;
         // The versions that cannot be loaded, each with a description of the damage.
         let mut unloadable = Vec::<(u64, String)>::new();
         while let Some(&version) = checkpoints.range(..=wanted).next_back().or(checkpoints.last()) {

@@ -55,6 +55,44 @@ pub fn load(
         FileReader::open(files, name).and_then(read).map_err(FileError::of(name))?;
     }
     loader.finish().map_err(FileError::of(name))?;
+    store.start_undo_log();
+    Ok((store, row_files))
+}
+
+/// Returns `store` to the checkpoint of `version`, to which its undo log must lead. This reads
+/// only the checkpoint's own file, and returns what [`load`] would. `recent_row_files` are the row
+/// files of the last two checkpoints that the store wrote or came from.
+///
+/// After any failure the store is gone, and the caller falls back to [`load`].
+pub fn revert(
+    files: &dyn Files,
+    version: u64,
+    store: Store,
+    recent_row_files: [&[RowFile]; 2],
+) -> Result<(Store, Vec<RowFile>), ReadError> {
+    let own_file = FileReader::open(files, &names::checkpoint(version))?;
+    let own_bytes = own_file.size();
+    let mut blocks = BlockReader::new(own_file);
+    let header = format::read_header(&mut blocks)?;
+    header.check(version, own_bytes)?;
+    let row_files = header.row_files.clone();
+    // Other row files may number the rows differently, even if they are of the same version.
+    if header.identity != *store.identity || !recent_row_files.contains(&&row_files[..]) {
+        return Err(damaged("it is not the checkpoint that the shard wrote or loaded").into());
+    }
+    let (allocator, shapes) = (store.allocator.clone(), header.sets.clone());
+    // This frees the dense tables before their old values are read, so memory never holds both.
+    let undone_sets = store.into_undone_sets(version)?;
+    let mut store = read_dense(&mut blocks, header, &allocator)?;
+    if row_files.is_empty() {
+        let mut group = ReadGroup::default();
+        while group.read(&mut blocks, &shapes)? {}
+    }
+    blocks.finish()?;
+    for ((_, set), undone) in store.sets_mut().zip(undone_sets) {
+        *set = undone;
+    }
+    store.start_undo_log();
     Ok((store, row_files))
 }
 

@@ -1,11 +1,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{env, fs};
 
 use super::blocks::BlockWriter;
 use super::{CheckpointFolder, DiskDone, DiskTask, names};
 use crate::fixtures::{MemoryFiles, files_of, initial_store, save};
+use crate::memory::{CgroupMemory, MemoryBudget, MemoryGauge};
 use crate::placement::{Layout, mix};
 use crate::store::{
     Allocator, ChunkConfig, PendingStep, PushedTable, PushedWrite, RankPush, ShardIdentity, Store,
@@ -150,6 +152,132 @@ fn every_kept_version_loads_as_it_was_through_churn_compaction_and_restarts() {
                 store = load(&mut folder, u64::MAX, &allocator).0;
             }
         }
+    }
+}
+
+/// Reverts `store` while its row files are out of reach, so that falling back to a load fails.
+fn revert(store: Store, version: u64, files: &MemoryFiles, folder: &mut CheckpointFolder) -> Store {
+    let hidden: Vec<_> = files.lock().extract_if(.., |name, _| names::is_row_file(name)).collect();
+    let allocator = store.allocator.clone();
+    let done = folder.perform(DiskTask::Revert { version, store }, &allocator);
+    files.lock().extend(hidden);
+    let DiskDone::Loaded { store, .. } = done.unwrap() else { unreachable!() };
+    store
+}
+
+#[test]
+fn an_undo_gives_the_checkpoint_back_through_eviction_admission_and_clears() {
+    const KEYS: u64 = 900;
+    let (mut undos, mut loads) = (0, 0);
+    for seed in 0..60u64 {
+        let mut words = (seed << 32..).map(mix);
+        let mut random_below = move |bound: u64| words.next().unwrap() % bound;
+        let chunk_config = ChunkConfig {
+            chunk_len: 20 + random_below(200) as usize,
+            inline_bytes: [0, 0, 8000][random_below(3) as usize],
+            ..ChunkConfig::TINY
+        };
+        let evict_after = [None, Some(2), Some(9), Some(60)][random_below(4) as usize];
+        let mut store = store(chunk_config, 1 + random_below(2) as u32, evict_after);
+        let (files, allocator) = (MemoryFiles::default(), store.allocator.clone());
+        let mut folder = files.folder();
+        let mut churn = |store: &mut Store, most_steps: u64| {
+            for _ in 0..random_below(most_steps + 1) {
+                if random_below(60) == 0 {
+                    reset(store, random_below(9));
+                }
+                let (keys, batch) = (1 + random_below(KEYS), [1, 3, 100][random_below(3) as usize]);
+                step(store, (0..batch).map(|_| random_below(keys)));
+            }
+        };
+        for round in 0..20 {
+            step(&mut store, [round]);
+            churn(&mut store, 5);
+            let (version, expected) = (store.version(), contents(&store));
+            let mut slices = 0..2;
+            save(&mut store, &mut folder, |store| churn(store, slices.next().unwrap_or(0)));
+            // The checkpoint builds on the row files that an earlier undo returned to.
+            let (loaded, _) = load(&mut files.folder(), version, &allocator);
+            assert!(contents(&loaded) == expected, "seed {seed}");
+            for _ in 0..round % 3 {
+                churn(&mut store, 6);
+                if store.can_undo_to(version) {
+                    (store, undos) = (revert(store, version, &files, &mut folder), undos + 1);
+                } else {
+                    (store, loads) = (load(&mut folder, version, &allocator).0, loads + 1);
+                }
+                assert!(store.progress == loaded.progress, "seed {seed}");
+                assert!(contents(&store) == expected, "seed {seed}");
+                for (set, loaded_set) in store.sets().zip(loaded.sets()) {
+                    assert!((0..KEYS).all(|key| set.find(key) == loaded_set.find(key)), "{seed}");
+                }
+            }
+        }
+    }
+    assert!(undos > 800 && loads > 30, "{undos} undos and {loads} loads");
+}
+
+#[test]
+fn a_revert_to_a_damaged_checkpoint_loads_the_one_before() {
+    let (mut store, files) = (store(ChunkConfig::TINY, 1, None), MemoryFiles::default());
+    let (mut folder, allocator) = (files.folder(), store.allocator.clone());
+    for keys in [0..20, 20..21] {
+        step(&mut store, keys);
+        save(&mut store, &mut folder, |_| {});
+    }
+    step(&mut store, 0..5);
+    *files.lock().get_mut(&names::checkpoint(2)).unwrap().last_mut().unwrap() ^= 1;
+    let done = folder.perform(DiskTask::Revert { version: 2, store }, &allocator).unwrap();
+    let DiskDone::Loaded { store, checkpoints } = done else { unreachable!() };
+    assert_eq!((store.version(), checkpoints), (1, [1].into()));
+    assert_eq!(store.sparse(1).unwrap().len(), 20);
+}
+
+#[test]
+fn an_undo_log_is_kept_only_for_many_rows_of_which_few_change() {
+    // A row has 72 bytes, and its entry in the log has 76.
+    let chunk_config = ChunkConfig { undo_from_bytes: 7200, undo_percent: 25, ..ChunkConfig::TINY };
+    let (mut store, mut folder) = (store(chunk_config, 1, None), MemoryFiles::default().folder());
+    let mut has_log_after_period = |keys| {
+        let base = store.version();
+        step(&mut store, keys);
+        let had_log = store.can_undo_to(base);
+        save(&mut store, &mut folder, |_| {});
+        had_log
+    };
+    let periods = [0..99, 99..100, 0..23, 0..24, 0..1, 0..1].map(&mut has_log_after_period);
+    assert_eq!(periods, [false, false, true, false, false, true]);
+}
+
+#[test]
+fn a_lack_of_memory_drops_the_undo_log_and_the_step_goes_on() {
+    struct Gauge(Arc<AtomicU64>);
+    impl MemoryGauge for Gauge {
+        fn resident(&self) -> u64 {
+            self.0.load(Ordering::Relaxed) << 20
+        }
+        fn total(&self) -> Option<u64> {
+            None
+        }
+        fn available(&self) -> Option<u64> {
+            None
+        }
+        fn cgroups(&self) -> Vec<CgroupMemory> {
+            Vec::new()
+        }
+    }
+    // The limit is far off, near, and reached.
+    for (resident_mib, keeps_log) in [(100, true), (160, false), (200, false)] {
+        let (mut saved, resident) = (store(ChunkConfig::TINY, 1, None), Arc::default());
+        step(&mut saved, 0..20);
+        let budget = MemoryBudget::with_gauge(Gauge(Arc::clone(&resident)), Some(200 << 20), 0);
+        let allocator = Allocator::new(ChunkConfig::TINY, Some(Arc::new(budget)));
+        let mut store = files_of(&mut saved).load(&allocator).unwrap();
+        resident.store(resident_mib, Ordering::Relaxed);
+        step(&mut store, 0..5);
+        step(&mut saved, 0..5);
+        assert_eq!(store.can_undo_to(1), keeps_log);
+        assert!(contents(&store) == contents(&saved));
     }
 }
 

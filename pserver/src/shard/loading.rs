@@ -1,6 +1,7 @@
 //! Loads a checkpoint: when the shard starts, and when a trainer needs it to roll back.
 
 use std::collections::BTreeSet;
+use std::mem;
 
 use outrigger_transport::ConnectionId;
 
@@ -11,16 +12,23 @@ use crate::checkpoint::DiskTask;
 use crate::store::Store;
 
 impl Shard {
-    /// Disconnects the other ranks, and starts to load an earlier checkpoint.
+    /// Disconnects the other ranks, and starts to return to an earlier checkpoint.
     pub(super) fn roll_back(&mut self, rollback: Rollback) {
         assert!(!self.is_copying(), "a rollback would drop rows that a checkpoint still needs");
         self.disconnect_ranks(Some(rollback.requester));
         let identity = self.state.expect_loaded().store.identity.clone();
-        // This drops the tables before the load begins, so that memory never holds two copies.
-        self.state = ShardState::RollingBack { identity, rollback };
+        let version = rollback.version;
+        let task =
+            match mem::replace(&mut self.state, ShardState::RollingBack { identity, rollback }) {
+                ShardState::Loaded(tables) if tables.store.can_undo_to(version) => {
+                    DiskTask::Revert { version, store: tables.store }
+                }
+                // This drops the tables before the load begins, so that memory never holds two copies.
+                _ => DiskTask::Load(version),
+            };
         self.deadlines.note_progress(self.now);
         self.metrics.rollbacks += 1;
-        self.actions.push_back(ShardAction::Disk(DiskTask::Load(rollback.version)));
+        self.actions.push_back(ShardAction::Disk(task));
     }
 
     /// Takes a store from the disk, and answers the trainer that asked for a rollback, if any.

@@ -16,7 +16,7 @@ pub enum ShardState {
     Vacant,
     /// The tables are in memory.
     Loaded(Box<LoadedTables>),
-    /// The disk is loading an earlier checkpoint, and the tables have been dropped to make room.
+    /// The disk is loading an earlier checkpoint, or undoing the tables' changes since then.
     RollingBack { identity: Arc<ShardIdentity>, rollback: Rollback },
     /// The job has finished or, with a failure, has been aborted. The shard only turns peers away.
     Ended {

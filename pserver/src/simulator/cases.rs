@@ -7,6 +7,7 @@ use super::rewritten::{self, PlannedWrite};
 use super::trainer::SimulatedTrainer;
 use super::workload::Workload;
 use super::world::{Program, Role, World};
+use crate::checkpoint::DiskTask;
 use crate::{Error, FailureKind, Origin, StepKind};
 
 const DIES_WRITING: &str = "a shard dies in a write that trainers are past";
@@ -55,9 +56,11 @@ const AHEAD_OF_CLEAR: &str = "a pull is ahead of a step that clears a table";
 const SKIPS: &str = "a periodic checkpoint is skipped";
 const FILLS_IN: &str = "a shard writes a checkpoint that was skipped before a crash";
 const WAITS_FOR_ROOM: &str = "a trainer waits for a checkpoint because its replay memory is full";
+const UNDOES: &str = "a shard rolls back by its undo log";
+const UNDOES_CHECKPOINT: &str = "a shard undoes the period before its newest checkpoint";
 
 /// A run of the default number of seeds fails unless each of these cases arises.
-pub const CASES: [&str; 44] = [
+pub const CASES: [&str; 46] = [
     DIES_WRITING,
     PULL_IN_REPLAY,
     JOIN_IN_REPLAY,
@@ -102,6 +105,8 @@ pub const CASES: [&str; 44] = [
     SKIPS,
     FILLS_IN,
     WAITS_FOR_ROOM,
+    UNDOES,
+    UNDOES_CHECKPOINT,
 ];
 
 impl World {
@@ -176,6 +181,12 @@ impl World {
                     FINISHED_ROLLS_BACK,
                     self.has_a_trainer_exited() && self.has_finished_shard_rolled_back(),
                 )]);
+                if let Some(DiskTask::Revert { version, store }) = pserver.driver.disk_tasks.front()
+                {
+                    let is_past_checkpoint =
+                        *version < store.version() && store.can_undo_to(store.version());
+                    self.note([(UNDOES, true), (UNDOES_CHECKPOINT, is_past_checkpoint)]);
+                }
                 self.note_steps(pserver);
             }
         }

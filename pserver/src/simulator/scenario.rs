@@ -55,6 +55,8 @@ impl Scenario {
                 dense_len: rng.pick(&[2, 2, 3, 1000, 1000, 1000]).unwrap(),
                 inline_bytes: rng.pick(&[0, 0, 200, usize::MAX]).unwrap(),
                 pull_slice_len: rng.pick(&[150, 500, 10_000, 10_000]).unwrap(),
+                undo_from_bytes: rng.pick(&[0, 0, 0, 200, usize::MAX]).unwrap(),
+                undo_percent: rng.pick(&[25, 100, 1000, 1000]).unwrap(),
                 ..ChunkConfig::TINY
             },
             window: rng.pick(&[150, 1000, 1 << 16, 1 << 16]).unwrap(),

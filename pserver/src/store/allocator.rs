@@ -38,6 +38,11 @@ pub struct ChunkConfig {
     /// A reply to a pull has about this many values, with each row's lookup counted as a few more.
     /// That is few enough to stay in a core's own cache until the reply has been sent.
     pub pull_slice_len: usize,
+    /// A store keeps an undo log only if its rows take at least this many bytes. Fewer rows load
+    /// quickly anyway.
+    pub undo_from_bytes: usize,
+    /// The undo log is dropped when it outgrows this percentage of the rows' bytes.
+    pub undo_percent: usize,
 }
 
 impl Default for ChunkConfig {
@@ -48,14 +53,23 @@ impl Default for ChunkConfig {
             inline_bytes: 16 << 20,
             queue_bytes: 8 << 20,
             pull_slice_len: 1 << 17,
+            undo_from_bytes: 128 << 20,
+            undo_percent: 25,
         }
     }
 }
 
 impl ChunkConfig {
     #[cfg(any(test, fuzzing))]
-    pub const TINY: Self =
-        Self { dense_len: 2, chunk_len: 12, inline_bytes: 0, queue_bytes: 40, pull_slice_len: 40 };
+    pub const TINY: Self = Self {
+        dense_len: 2,
+        chunk_len: 12,
+        inline_bytes: 0,
+        queue_bytes: 40,
+        pull_slice_len: 40,
+        undo_from_bytes: 0,
+        undo_percent: 1000,
+    };
 }
 
 impl Allocator {

@@ -36,6 +36,24 @@ impl RowBitSet {
         added
     }
 
+    /// Adds those of `rows` that are below `end`, and puts the ones that were not in the set yet
+    /// into `added`, in place of its contents.
+    pub fn insert_and_list_those_below(&mut self, end: u32, rows: &[u32], added: &mut Vec<u32>) {
+        self.grow_to(end);
+        added.resize(rows.len(), 0);
+        let mut count = 0;
+        for &row in rows {
+            let (word, bit) = select_unpredictable(row < end, locate(row), (0, 0));
+            if let Some(word) = self.0.get_mut(word) {
+                // Always write the row, and count it only if it is new, to avoid a branch.
+                added[count] = row;
+                count += usize::from(!*word & bit != 0);
+                *word |= bit;
+            }
+        }
+        added.truncate(count);
+    }
+
     /// Makes room for the rows below `end`.
     fn grow_to(&mut self, end: u32) {
         self.0.resize(self.0.len().max(end.div_ceil(64) as usize), 0);

@@ -6,6 +6,8 @@
 //!
 //! Rows are copied a slice at a time while steps go on. If a step is about to change a row that has
 //! not been copied yet, that row is copied first.
+//!
+//! The tracker sees the first change to each row, so it also feeds the set's undo log.
 
 use std::cmp::Reverse;
 use std::mem;
@@ -16,6 +18,7 @@ use prefetch_index::prefetch_index;
 
 use super::bits::RowBitSet;
 use super::rows::{CACHE_LINE_LEN, RowChunks};
+use super::undo_log::UndoLog;
 use crate::Error;
 
 /// Each checkpoint writes at least one chunk in this many in full, which bounds the number of row
@@ -49,6 +52,12 @@ pub struct DirtyTracker {
     open_group: Option<OpenGroup>,
     /// The finished groups, which wait for `take_groups`.
     finished_groups: Vec<CopiedGroup>,
+    /// The before-images of all outdated rows, if the set keeps a log and has not had to drop it.
+    pub undo_log: Option<UndoLog>,
+    /// The log that ended at the last snapshot. It must be dropped before any row changes.
+    pub previous_undo_log: Option<UndoLog>,
+    /// Scratch space for the rows of a batch that change for the first time.
+    first_changes: Vec<u32>,
 }
 
 /// Copies of some rows, on their way to the disk.
@@ -72,7 +81,11 @@ impl DirtyTracker {
     /// this before the row changes.
     #[inline(always)]
     pub fn touch(&mut self, row: u32, rows: &RowChunks) -> Result<(), Error> {
-        self.outdated_rows += usize::from(self.changed.insert(row));
+        let is_first_change = self.changed.insert(row);
+        self.outdated_rows += usize::from(is_first_change);
+        if self.undo_log.is_some() && is_first_change {
+            self.undo_log.take_if(|log| log.record(&[row], rows).is_err());
+        }
         if self.next_row_to_copy.is_some_and(|next| row >= next) && self.pending.remove(row) {
             return self.copy(row..row + 1, rows);
         }
@@ -82,8 +95,42 @@ impl DirtyTracker {
     /// As [`touch`](Self::touch), for each of `numbers` that is a row.
     #[inline(always)]
     pub fn touch_all(&mut self, numbers: &[u32], rows: &RowChunks) -> Result<(), Error> {
-        self.outdated_rows += self.changed.insert_those_below(rows.len(), numbers);
+        if self.undo_log.is_some() {
+            self.mark_and_log(numbers, rows);
+        } else {
+            self.outdated_rows += self.changed.insert_those_below(rows.len(), numbers);
+        }
         if self.is_copying() { self.copy_pending(numbers, rows) } else { Ok(()) }
+    }
+
+    /// Marks those of `numbers` that are rows, and logs the ones that had not changed yet. A log
+    /// that gets no memory is dropped, and the step goes on.
+    fn mark_and_log(&mut self, numbers: &[u32], rows: &RowChunks) {
+        self.changed.insert_and_list_those_below(rows.len(), numbers, &mut self.first_changes);
+        self.outdated_rows += self.first_changes.len();
+        self.undo_log.take_if(|log| log.record(&self.first_changes, rows).is_err());
+    }
+
+    /// Starts an undo log whose base is the present state of `rows`.
+    pub fn start_undo_log(&mut self, rows: &RowChunks) {
+        assert_eq!(self.outdated_rows, 0, "the log would miss rows that are marked already");
+        let log = UndoLog::new(rows, &self.depths, self.undo_log.as_ref());
+        self.previous_undo_log = self.undo_log.replace(log);
+    }
+
+    /// The size that an undo log of the changes since the last snapshot has, or would have.
+    pub fn undo_bytes(&self, rows: &RowChunks) -> usize {
+        4 * UndoLog::entry_len(rows) * self.outdated_rows
+    }
+
+    /// Returns the tracker to the base of its undo log or of the previous log, and gives up that
+    /// log. The last snapshot must have been copied completely.
+    pub fn rewind(&mut self, uses_previous_log: bool) -> UndoLog {
+        assert!(!self.is_copying(), "an undo would change rows that a checkpoint still needs");
+        let log = if uses_previous_log { &mut self.previous_undo_log } else { &mut self.undo_log };
+        let mut log = log.take().expect("the set has an undo log");
+        *self = Self { depths: mem::take(&mut log.base_depths), ..Self::default() };
+        log
     }
 
     /// Copies those of `numbers` that the snapshot still needs.

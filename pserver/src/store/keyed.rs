@@ -185,6 +185,8 @@ impl KeyedRows {
     /// Frees one chunk of rows or one segment of the index, and returns its bytes. Returns `None`
     /// once the set is empty. Until then no key may be looked up.
     pub fn clear_some(&mut self) -> Result<Option<usize>, Error> {
+        // Logging a clear would keep every row in memory.
+        self.drop_undo_log();
         let Some(last_chunk) = self.rows.chunk_count().checked_sub(1) else {
             return Ok(self.index.clear_some());
         };
@@ -247,6 +249,66 @@ impl KeyedRows {
 
     pub fn take_groups(&mut self) -> Vec<CopiedGroup> {
         self.dirty.take_groups()
+    }
+
+    /// Starts an undo log, right after a snapshot or a load.
+    pub fn start_undo_log(&mut self) {
+        self.dirty.start_undo_log(&self.rows);
+    }
+
+    pub fn has_undo_log(&self) -> bool {
+        self.dirty.undo_log.is_some()
+    }
+
+    pub fn drop_undo_log(&mut self) {
+        (self.dirty.undo_log, self.dirty.previous_undo_log) = (None, None);
+    }
+
+    pub fn drop_previous_undo_log(&mut self) {
+        self.dirty.previous_undo_log = None;
+    }
+
+    /// See [`DirtyTracker::undo_bytes`].
+    pub fn undo_bytes(&self) -> usize {
+        self.dirty.undo_bytes(&self.rows)
+    }
+
+    /// Returns the set to the base of its undo log, or of the previous log. Every row gets its old
+    /// number back, since row files refer to rows by number.
+    pub fn undo(mut self, uses_previous_log: bool) -> Result<Self, Error> {
+        let log = self.dirty.rewind(uses_previous_log);
+        self.remove_rows_from(log.base_len);
+        // The rows from here on have been removed since the base, so they are all in the log.
+        let indexed_len = self.len();
+        self.reserve(log.base_len)?;
+        let mut later_images = log.before_images().skip(PREFETCH_DISTANCE);
+        for (row, values) in log.before_images() {
+            if let Some((later, _)) = later_images.next() {
+                self.prefetch(later, values.len());
+            }
+            let present_key = (row < indexed_len).then(|| key_of(self.rows.get(row)));
+            if present_key != Some(key_of(values)) {
+                if let Some(key) = present_key {
+                    self.index.remove(self.index.hash(key), row);
+                }
+                self.index.insert(self.index.hash(key_of(values)), row)?;
+            }
+            self.rows.get_mut(row).copy_from_slice(values);
+        }
+        self.removals += 1;
+        Ok(self)
+    }
+
+    /// Removes the rows from `first` on, without telling the dirty tracker.
+    fn remove_rows_from(&mut self, first: u32) {
+        let mut rows_to_prefetch = (first..self.len()).skip(PREFETCH_DISTANCE);
+        for row in first..self.len() {
+            if let Some(later) = rows_to_prefetch.next() {
+                self.prefetch_key(key_of(self.rows.get(later)));
+            }
+            self.index.remove(self.index.hash(key_of(self.rows.get(row))), row);
+        }
+        self.rows.truncate(first);
     }
 
     /// Grows to `len` rows, for `restore` to fill from a checkpoint. No key is found until

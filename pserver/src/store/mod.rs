@@ -24,6 +24,8 @@ mod sparse;
 mod step;
 mod sums;
 mod task;
+mod undo;
+mod undo_log;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -74,6 +76,10 @@ pub struct Store {
     /// by rank. A rank that pushed none has no entry.
     pub states: BTreeMap<u32, Buf>,
     pub allocator: Allocator,
+    /// The version that the sets' undo logs lead back to, if they keep logs.
+    undo_base: Option<u64>,
+    /// The version that the logs before those lead back to, until the next step begins.
+    previous_undo_base: Option<u64>,
 }
 
 /// A shard's part of one table. `Rows` is [`Sparse`] in a store, and only the numbers of rows in a
@@ -134,6 +140,8 @@ impl Store {
             tables,
             states: BTreeMap::new(),
             allocator: allocator.clone(),
+            undo_base: None,
+            previous_undo_base: None,
         })
     }
 

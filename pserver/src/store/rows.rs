@@ -219,6 +219,12 @@ impl RowChunks {
         }
     }
 
+    /// Removes the rows from `len` on.
+    pub fn truncate(&mut self, len: u32) {
+        self.shape.len = self.shape.len.min(len);
+        self.chunks.truncate(self.shape.len.div_ceil(self.shape.chunk_rows) as usize);
+    }
+
     /// Removes all rows of the last chunk, which must exist.
     pub fn pop_chunk(&mut self) {
         self.shape.len = self.rows_of(self.chunks.len() - 1).start;

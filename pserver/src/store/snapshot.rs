@@ -49,6 +49,7 @@ pub fn bytes_in(groups: &CopiedGroups) -> usize {
 impl Store {
     /// Takes a snapshot of the current version. `copy_some` must have finished the last snapshot.
     pub fn snapshot(&mut self) -> Result<Snapshot, Error> {
+        let did_changes_fit = self.do_changes_fit_undo_log();
         let rows = if self.row_bytes() <= self.allocator.chunk_config.inline_bytes {
             for (_, set) in self.sets_mut() {
                 set.copy_all()?;
@@ -62,6 +63,7 @@ impl Store {
             assert!(row_files > 0, "rows that are not inline need a row file");
             SavedRows::InFiles(row_files as usize)
         };
+        self.restart_undo_log(did_changes_fit);
         let tables = self.tables.iter().map(|table| StoredTable {
             updates: table.updates,
             values: match &table.values {
@@ -120,8 +122,13 @@ impl Store {
 
     /// The total size of the rows and counters of all sparse tables.
     pub fn row_bytes(&self) -> usize {
+        self.sets().map(KeyedRows::row_bytes).sum()
+    }
+
+    /// The sets of all sparse tables.
+    pub fn sets(&self) -> impl Iterator<Item = &KeyedRows> {
         let tables = (0..self.tables.len()).filter_map(|table| self.sparse(table));
-        tables.flat_map(|table| table.sets()).map(KeyedRows::row_bytes).sum()
+        tables.flat_map(|table| table.sets())
     }
 
     /// The sets of all sparse tables, each with its [number](RowSet::number).

@@ -124,6 +124,7 @@ impl PendingStep {
         mut staged: StagedChunks,
         urgent: Option<&UrgentKeys>,
     ) -> Self {
+        store.drop_previous_undo_log();
         let samples = pushes.iter().fold(0u64, |total, push| total.saturating_add(push.samples));
         let progress = Progress {
             version: store.version() + 1,
@@ -198,6 +199,7 @@ impl PendingStep {
         }
         store.progress = self.progress;
         store.states = take(&mut self.states);
+        store.review_undo_log();
         Ok(StepStage::Done)
     }
 

@@ -72,6 +72,10 @@ impl Sparse {
         [&mut self.rows, &mut self.counters]
     }
 
+    pub fn into_sets(self) -> [KeyedRows; 2] {
+        [self.rows, self.counters]
+    }
+
     fn has_expired(&self, row: u32, now: UpdateNumber) -> bool {
         now.has_expired(self.rows.get(row), self.evict_after)
     }
