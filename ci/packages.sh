@@ -51,3 +51,18 @@ promtool_in() {
     if apt-cache show promtool 2>/dev/null | grep '^Package:' >/dev/null; then package=promtool; fi
     unpack "$1" "$package"
 }
+
+# minio_in DIR: puts MinIO's server on the PATH, for the tests of object stores. Debian has no
+# package of it, so micromamba installs conda-forge's into DIR. With neither, those tests are skipped.
+minio_in() {
+    PATH=$PATH:$(realpath -m "$1")/bin
+    if ! command -v minio >/dev/null; then
+        if ! command -v micromamba >/dev/null; then
+            echo "${0##*/}: SKIPPING the tests of object stores; install minio or micromamba" >&2
+            return 0
+        fi
+        micromamba create --yes --quiet --prefix "$(realpath -m "$1")" \
+            --override-channels --channel conda-forge minio-server >&2
+    fi
+    export OUTRIGGER_TEST_NEEDS_MINIO=1
+}

@@ -53,10 +53,13 @@ pub trait NewFile: Write + Send {
 
 /// A folder in an object store, in which a small file can be replaced conditionally.
 pub trait ObjectFolder: Files {
+    /// The same folder as [`subfolder`](Files::subfolder), with its conditional writes.
+    fn object_folder(&self, name: &str) -> Arc<dyn ObjectFolder>;
     /// Reads a whole small file, with the tag of its present content. `None` if there is no such file.
     fn read_tagged(&self, name: &str) -> io::Result<Option<(Vec<u8>, ContentTag)>>;
     /// Writes a small file if it still has the `expected` tag or, with `None`, if it does not exist.
-    /// Returns the new tag, or `None` if that condition did not hold.
+    /// Returns the new tag, or `None` if that condition did not hold. A request whose answer was
+    /// lost is repeated, so after `None` the file may hold these very bytes.
     fn write_if(
         &self,
         name: &str,

@@ -1,5 +1,5 @@
-//! Storage for checkpoints: its interface, and durable folders and file locks on local and network
-//! file systems alike.
+//! Storage for checkpoints: its interface, S3-compatible object stores, and durable folders and
+//! file locks on local and network file systems alike.
 //!
 //! This crate is a part of Outrigger, and promises no stable interface.
 
@@ -7,7 +7,9 @@
 mod files;
 mod folder;
 mod lock;
+mod s3;
 
 pub use files::{ContentTag, Files, Listing, NewFile, ObjectFolder, StoredFile};
 pub use folder::{create_folder, sync_folder};
 pub use lock::{FolderLock, LockError, LockOutcome, try_lock};
+pub use s3::{check_url, is_url, may_pass, open_url, open_url_for_reading, open_url_with, retry};
