@@ -17,10 +17,10 @@ use outrigger_text::colour::Colour;
 #[derive(Args)]
 #[command(group = ArgGroup::new("source").required(true))]
 pub struct Flags {
-    /// Every pserver's --save_dir, or that of a trainer which ran alone. The job may be running
+    /// Every pserver's --save_dir, that of a trainer which ran alone, or the job's s3:// URL. The job may be running
     #[arg(long, value_name = "DIR", num_args = 1.., group = "source")]
     save_dir: Vec<PathBuf>,
-    /// A model.safetensors to convert, or its folder
+    /// A model.safetensors to convert, or its folder, on a disk or as an s3:// URL
     #[arg(long, value_name = "FILE", group = "source")]
     model: Option<PathBuf>,
     /// The file to write. An earlier one stays until the new one is whole

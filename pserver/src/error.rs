@@ -88,6 +88,16 @@ pub enum Error {
         /// The system's error.
         cause: io::Error,
     },
+    /// A request to an object store has failed.
+    #[error("cannot {action} {url:?}: {cause}{}", store_remedy(cause))]
+    ObjectStore {
+        /// A verb, such as `write`.
+        action: &'static str,
+        /// The object or the prefix.
+        url: PathBuf,
+        /// What the store answered, or why it did not.
+        cause: io::Error,
+    },
     /// Another pserver holds a shard's folder.
     #[error("{folder:?} is in use by another pserver{}", lock_remedy(other_host.as_deref()))]
     #[non_exhaustive]
@@ -135,6 +145,14 @@ pub enum Error {
     },
 }
 
+/// The causes that only the user can remove bring their own remedy.
+fn store_remedy(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::PermissionDenied | io::ErrorKind::InvalidInput => "",
+        _ => "; check the store and its address, and run the same command again",
+    }
+}
+
 fn lock_remedy(other_host: Option<&str>) -> String {
     match other_host {
         Some(host) => format!(
@@ -157,6 +175,10 @@ impl Error {
                 | io::ErrorKind::ReadOnlyFilesystem => Severity::Usage,
                 _ => Severity::Transient,
             },
+            Self::ObjectStore { cause, .. } => match cause.kind() {
+                io::ErrorKind::PermissionDenied | io::ErrorKind::InvalidInput => Severity::Usage,
+                _ => Severity::Transient,
+            },
             Self::StartOver | Self::Interrupted => Severity::Transient,
             Self::Invalid(_) | Self::Locked { .. } => Severity::Usage,
             Self::Inconsistent(_)
@@ -177,7 +199,12 @@ impl Error {
             Self::Transport(Transport::Memory { .. }) | Self::OutOfMemory { .. } => {
                 FailureKind::Memory
             }
-            Self::Disk { .. } | Self::NoIntactCheckpoint { .. } => FailureKind::Disk,
+            Self::ObjectStore { cause, .. } if cause.kind() == io::ErrorKind::TimedOut => {
+                FailureKind::Timeout
+            }
+            Self::Disk { .. } | Self::ObjectStore { .. } | Self::NoIntactCheckpoint { .. } => {
+                FailureKind::Disk
+            }
             _ => FailureKind::Other,
         }
     }
@@ -196,9 +223,15 @@ impl Error {
         Self::Aborted { cause, severity: Severity::Transient, kind, origin: None }
     }
 
-    /// For `map_err`: the system would not `action` the file or folder at `path`.
+    /// For `map_err`: the system would not `action` the file or folder at `path`, which may be a URL.
     pub(crate) fn disk(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
-        move |cause| Self::Disk { action, path: path.to_owned(), cause }
+        move |cause| {
+            if outrigger_disk::is_url(path) {
+                Self::ObjectStore { action, url: path.to_owned(), cause }
+            } else {
+                Self::Disk { action, path: path.to_owned(), cause }
+            }
+        }
     }
 
     pub(crate) fn no_intact_checkpoint(folder: &Path, damages: &[String]) -> Self {

@@ -28,7 +28,7 @@ class Options(TypedDict, total=False):
     save_dir: str | os.PathLike[str] | None
     """The folder for this rank's files, and for the checkpoints of a pserver inside the process."""
     init_model_path: str | os.PathLike[str] | None
-    """An earlier job's checkpoints. Its tables continue under the same names, on any shards."""
+    """An earlier job's folder or `s3://` URL. Its tables continue by name, on any shards."""
     seed: int | None
     """Decides a row's initial values, together with its table's name and its key. 0 by default."""
     saving_period_by_batches: int | None
@@ -78,7 +78,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "world_size": _values.whole(1, _native.MAX_RANKS),
     "pservers": _values.names("HOST or HOST:PORT"),
     "save_dir": _values.path,
-    "init_model_path": _values.path,
+    "init_model_path": _values.path_or_url,
     "seed": _values.whole(0, (1 << 64) - 1),
     "saving_period_by_batches": _values.whole(1, 1 << 62),
     "replay_memory": _values.byte_count,
@@ -111,7 +111,7 @@ class Settings:
     """If all ranks are known to share this host, a name that tells their job from others there."""
     pservers: Sequence[str] = ()
     save_dir: Path | None = None
-    init_model_path: Path | None = None
+    init_model_path: Path | str | None = None
     seed: int = 0
     saving_period_by_batches: int | None = None
     has_filler_steps: bool = False

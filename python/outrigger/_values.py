@@ -5,6 +5,7 @@ A reader that refuses a value raises a `ValueError` or `TypeError` that says wha
 
 import operator
 import os
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,11 @@ def path(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("give a path")
     return Path(value).absolute()
+
+
+def path_or_url(value: Any) -> Path | str:
+    """A URL stays text, since `Path` would drop one of the slashes after its scheme."""
+    return value if isinstance(value, str) and re.match(r"[a-zA-Z0-9]+://", value) else path(value)
 
 
 def names(form: str) -> Callable[[Any], list[str]]:

@@ -62,7 +62,7 @@ pub struct Flags {
     /// Keep only the newest model that --saving_period saved
     #[arg(long)]
     save_only_one: bool,
-    /// Continue an earlier job's folder, or start from weights: safetensors, Paddle's tar or pass folder
+    /// Continue an earlier job's folder or s3:// URL, or start from weights: safetensors, Paddle's tar or pass folder
     #[arg(long, value_name = "PATH")]
     init_model_path: Option<PathBuf>,
     /// What becomes of a parameter that is not there
@@ -249,6 +249,7 @@ impl Flags {
             test_data: self.test_data.clone(),
             data: self.data.options(),
             save_dir: self.save_dir.clone(),
+            object_store: None,
             rank: config.rank,
             trainers: config.trainers,
             seed: self.seed,

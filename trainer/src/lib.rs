@@ -41,7 +41,7 @@ pub use self::{
     event::{Progress, Recovery, TrainingEvent},
     history::History,
     metrics::Metrics,
-    options::{Gpus, Options},
+    options::{Gpus, ObjectStore, Options},
     predict::{Prediction, Predictions, Predictor, ScoringOptions, TableOptions, Unseen},
     trainer::{JobLocation, Prepared, Trainer, TrainingReport},
     weights::{Export, ExportFormat, Exported, MissingParameter},

@@ -2,6 +2,7 @@
 
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::data::{DataOptions, Share};
 use crate::weights::{MODEL_NAME, MissingParameter};
@@ -21,6 +22,8 @@ pub struct Options {
     pub data: DataOptions,
     /// The directory that holds this rank's folder and, on rank 0, `model.safetensors`.
     pub save_dir: PathBuf,
+    /// The object store that holds the job's checkpoints, and gets its finished model.
+    pub object_store: Option<ObjectStore>,
     /// This trainer's rank, below `trainers`.
     pub rank: u32,
     /// How many trainers share the data.
@@ -52,6 +55,15 @@ pub struct Options {
     pub threads: NonZeroUsize,
     /// The GPUs that compute the layers, or `None` to compute on the CPU.
     pub gpus: Option<Gpus>,
+}
+
+/// A job's prefix in an object store.
+#[derive(Clone, Debug)]
+pub struct ObjectStore {
+    /// The prefix, as `s3://BUCKET/PREFIX`.
+    pub url: String,
+    /// How long the upload of the model may keep failing.
+    pub timeout: Duration,
 }
 
 /// NVIDIA GPUs that share each batch. Their kind, their number and the precision decide the bits.

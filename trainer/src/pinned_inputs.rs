@@ -104,7 +104,7 @@ impl PinnedModel {
     /// model, the user may remove or replace the file. Only a different path that exists needs to
     /// be checked.
     pub fn is_at(&self, path: &Path) -> bool {
-        path.display().to_string() == self.path || !path.exists()
+        path.display().to_string() == self.path || !(path.exists() || outrigger_disk::is_url(path))
     }
 
     /// Opens the model for a job that still has to load it, and checks that the model has not

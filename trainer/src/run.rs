@@ -15,7 +15,7 @@ use crate::event::{Recovery, TrainingEvent};
 use crate::metrics::Metrics;
 use crate::options::Options;
 use crate::steps::{RankState, TrainingLoop, report_recovery};
-use crate::trainer::{REPORT_FILE_NAME, Trainer, TrainingReport};
+use crate::trainer::{REPORT_FILE_NAME, Trainer, TrainingReport, UPLOAD_FILE_NAME};
 use crate::weights::{self, LoadPlan};
 
 /// The file in a rank's folder that records which run of the job the rank has joined.
@@ -61,6 +61,10 @@ impl Trainer {
                 return Err(error);
             }
         };
+        if let Some(store) = self.options.object_store.as_ref().filter(|_| self.options.rank == 0) {
+            weights::upload_model(&self.options.model_path(), store)?;
+            self.folder.write_json(UPLOAD_FILE_NAME, &store.url)?;
+        }
         self.folder.write_json(REPORT_FILE_NAME, &report)?;
         client.goodbye();
         if let Some(test_set) = &self.test_set {

@@ -20,13 +20,15 @@ use crate::json::to_json;
 use crate::metrics::Metrics;
 use crate::model::{Description, Graph, ModelFile};
 use crate::option_names::TRAIN_DATA;
-use crate::options::Options;
+use crate::options::{ObjectStore, Options};
 use crate::pinned_inputs::PinnedInputs;
 use crate::settings::Settings;
 use crate::weights::{LoadPlan, MissingParameter, StartingModel};
 
 /// The file in a rank's folder that holds the [`TrainingReport`] of a finished job.
 pub(crate) const REPORT_FILE_NAME: &str = "result.json";
+/// The file in rank 0's folder that holds the URL under which the finished model was stored.
+pub(crate) const UPLOAD_FILE_NAME: &str = "uploaded.json";
 /// How long a rank with an empty folder waits for the pservers, to ask whether its job has begun.
 /// If they are not up by then, the rank reads its data meanwhile, and so can report bad input
 /// without them.
@@ -108,16 +110,18 @@ impl Trainer {
             None => None,
         };
         if let Some(report) = folder.read_json(REPORT_FILE_NAME)? {
-            if options.rank > 0 || StartingModel::open(&options.model_path()).is_ok() {
+            let Some(problem) = missing_result(&options, &folder)? else {
                 return Ok(Prepared::Finished(report));
-            }
-            let model = Location::file(&options.model_path());
+            };
             tracing::warn!(
-                "the job has finished, but {model} is gone or damaged; asking the pservers for the weights"
+                "the job has finished, but {problem}; asking the pservers for the weights"
             );
         }
         let (stored_job, has_looked_up_job) = match &mut pservers {
-            JobLocation::InFolder(directory) => (Job::stored_in(directory), true),
+            JobLocation::InFolder(directory) => {
+                let in_store = || Job::stored_in(Path::new(&options.object_store.as_ref()?.url));
+                (Job::stored_in(directory).or_else(in_store), true)
+            }
             // Rank 0's data decides how this rank reads its own.
             JobLocation::Running(client) if options.has_own_data && options.rank > 0 => {
                 (Some(client.published_job()?), true)
@@ -371,6 +375,19 @@ impl Trainer {
         });
         bytes.fold(0, u64::saturating_add)
     }
+}
+
+/// Says which result of a finished job this rank has to produce again, if any.
+fn missing_result(options: &Options, folder: &Folder) -> Result<Option<String>> {
+    if options.rank > 0 {
+        return Ok(None);
+    }
+    if StartingModel::open(&options.model_path()).is_err() {
+        return Ok(Some(format!("{} is gone or damaged", Location::file(&options.model_path()))));
+    }
+    let Some(ObjectStore { url, .. }) = &options.object_store else { return Ok(None) };
+    let is_stored = folder.read_json::<String>(UPLOAD_FILE_NAME)?.as_ref() == Some(url);
+    Ok((!is_stored).then(|| format!("it was not stored in {url:?}")))
 }
 
 fn data_request(options: &Options, model: &ModelFile) -> DataRequest {

@@ -9,6 +9,7 @@ mod key_index;
 mod native;
 mod output;
 mod paddle;
+mod remote;
 mod saved;
 mod sources;
 mod start;
@@ -20,14 +21,15 @@ mod transpose;
 
 use std::fs;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use outrigger_pserver::Client;
+use outrigger_pserver::{Client, WarmStart};
 use tempfile::NamedTempFile;
 
 pub use self::export::{Export, ExportFormat, Exported};
 use self::native::Contents;
 use self::output::OutputFile;
+pub(crate) use self::remote::upload_model;
 pub(crate) use self::saved::SavedModel;
 use self::sources::LiveSource;
 pub use self::start::MissingParameter;
@@ -39,6 +41,23 @@ use crate::model::{Description, Graph};
 
 /// The file name of a saved model in its folder.
 pub(crate) const MODEL_NAME: &str = "model.safetensors";
+
+/// The model file in the folder `path`, if there is one. The folder may be in an object store.
+fn model_in(path: &Path) -> Result<Option<PathBuf>> {
+    let model = path.join(MODEL_NAME);
+    let exists =
+        if outrigger_disk::is_url(path) { remote::holds_model(path)? } else { model.exists() };
+    Ok(exists.then_some(model))
+}
+
+/// Whether `path` holds a job's checkpoints. A store that does not answer is an error, so that it
+/// never passes for one without checkpoints.
+fn holds_checkpoints(path: &Path) -> Result<bool> {
+    if outrigger_disk::is_url(path) {
+        return Ok(WarmStart::try_is_in(path)?);
+    }
+    Ok(WarmStart::is_in(path))
+}
 
 /// Writes the job's present weights as safetensors. The file, and its folder if that is new,
 /// appear only once it is whole.

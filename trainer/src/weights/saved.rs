@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use outrigger_pserver::{Job, WarmStart};
+use outrigger_pserver::Job;
 
-use super::MODEL_NAME;
 use super::input::InputFile;
 use super::native::Safetensors;
 use super::paddle::is_tar;
 use super::tables::SavedTables;
+use super::{MODEL_NAME, holds_checkpoints, model_in};
 use crate::error::{Location, Result};
 use crate::model::{Description, Graph};
 use crate::option_names::{INIT_MODEL_PATH, NUM_PASSES};
@@ -27,10 +27,14 @@ pub struct SavedModel {
 impl SavedModel {
     /// Opens the file, or the one in the folder `path`, and verifies every byte.
     pub fn open(path: &Path) -> Result<Self> {
-        if !path.join(MODEL_NAME).exists() && WarmStart::is_in(path) {
-            return Err(Location::file(path).refuse(why_checkpoints_are_no_model(path)));
-        }
-        let path = &if path.is_dir() { path.join(MODEL_NAME) } else { path.to_owned() };
+        let path = &match model_in(path)? {
+            Some(model) => model,
+            None if holds_checkpoints(path)? => {
+                return Err(Location::file(path).refuse(why_checkpoints_are_no_model(path)));
+            }
+            None if path.is_dir() => path.join(MODEL_NAME),
+            None => path.to_owned(),
+        };
         let input = InputFile::open(path)?;
         if !Safetensors::recognizes(&input) && is_tar(InputFile::open(path)?) {
             return Err(input.refuse(format!(

@@ -94,6 +94,7 @@ impl Job {
             rank: 0,
             trainers: NonZeroU32::new(trainers).unwrap(),
             seed: 1,
+            object_store: None,
             init_model: None,
             missing_parameter: MissingParameter::Fail,
             passes: Some(2),

@@ -1,11 +1,11 @@
 //! One shard's checkpoint file: checked from end to end once, and then read table by table.
 
-use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use bytemuck::cast_slice_mut;
+use outrigger_disk::{Files, StoredFile};
 
 use crate::checkpoint::blocks::{BlockReader, Bookmark, damaged};
 use crate::checkpoint::format::{self, CheckpointHeader, FileError, ReadError};
@@ -17,16 +17,16 @@ use crate::{Error, Shape};
 /// Dense weights are given out this many at a time.
 const PIECE_LEN: usize = 1 << 18;
 
-/// A checkpoint's file that is held open, so that it can still be read after a running job has
+/// A checkpoint's file that is held open. On a disk, it can still be read after a running job has
 /// deleted it.
 pub struct OpenFile {
     pub path: PathBuf,
-    file: File,
+    file: Arc<dyn StoredFile>,
 }
 
 /// Reads an [`OpenFile`] from an offset of its own, so that several readers can share the file.
 pub struct FileCursor<'a> {
-    file: &'a File,
+    file: &'a dyn StoredFile,
     offset: u64,
 }
 
@@ -34,7 +34,7 @@ pub struct FileCursor<'a> {
 pub struct ShardCheckpoint {
     pub header: CheckpointHeader,
     pub file: OpenFile,
-    pub folder: PathBuf,
+    pub folder: Arc<dyn Files>,
 }
 
 /// Where each dense table starts in a checkpoint's own file, so that a table can be read without
@@ -47,12 +47,12 @@ pub struct DenseTables {
 }
 
 impl OpenFile {
-    pub fn open(path: &Path) -> io::Result<Self> {
-        Ok(Self { path: path.to_owned(), file: File::open(path)? })
+    pub fn open(folder: &dyn Files, name: &str) -> io::Result<Self> {
+        Ok(Self { path: folder.path().join(name), file: folder.open(name)? })
     }
 
-    pub fn len(&self) -> io::Result<u64> {
-        Ok(self.file.metadata()?.len())
+    pub fn len(&self) -> u64 {
+        self.file.size()
     }
 
     pub fn header(&self) -> Result<CheckpointHeader, ReadError> {
@@ -61,7 +61,7 @@ impl OpenFile {
 
     /// A reader that starts at `offset`.
     pub fn at(&self, offset: u64) -> FileCursor<'_> {
-        FileCursor { file: &self.file, offset }
+        FileCursor { file: &*self.file, offset }
     }
 
     /// A block reader that starts at `bookmark`.
@@ -73,7 +73,7 @@ impl OpenFile {
 impl ShardCheckpoint {
     /// Reads the header of `file`, and checks that it is this shard's checkpoint of `version`.
     pub fn open(
-        folder: &Path,
+        folder: Arc<dyn Files>,
         file: OpenFile,
         identity: &ShardIdentity,
         version: u64,
@@ -83,11 +83,11 @@ impl ShardCheckpoint {
             if header.identity != *identity {
                 return Err(damaged("it is of another shard or run").into());
             }
-            header.check(version, file.len()?)?;
+            header.check(version, file.len())?;
             Ok::<_, ReadError>(header)
         };
         let header = read().map_err(FileError::of(&names::checkpoint(version)))?;
-        Ok(Self { header, file, folder: folder.to_owned() })
+        Ok(Self { header, file, folder })
     }
 
     /// The name of the checkpoint's own file.

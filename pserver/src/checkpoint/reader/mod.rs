@@ -6,6 +6,7 @@
 mod file;
 mod folders;
 mod rows;
+mod search;
 mod warm_start;
 
 use std::path::Path;
@@ -21,8 +22,8 @@ use crate::{Error, Initializer, Job, Shape};
 
 /// Reads one version of a job's weights, which every shard holds intact on disk.
 ///
-/// The files stay open, up to 130 for each shard, so they can be read even after a running job has
-/// deleted them. A table is named by its index in [`Job::tables`].
+/// The files stay open, up to 130 for each shard, so those on a disk can be read even after a
+/// running job has deleted them. A table is named by its index in [`Job::tables`].
 ///
 /// ```
 /// use outrigger_pserver::{Checkpoint, Error};
@@ -66,6 +67,7 @@ impl Checkpoint {
     /// warning for each damaged file that it passes over.
     ///
     /// Each directory is a shard's folder, or has shards' folders one or two levels below it.
+    /// It may also be a job's prefix in an object store, as `s3://BUCKET/PREFIX`.
     /// Together the directories must hold each shard of one run exactly once.
     pub fn newest_in(directories: &[impl AsRef<Path>]) -> Result<Self, Error> {
         let (job, mut folders) = folders::open(directories)?;

@@ -49,14 +49,7 @@ impl RowFiles {
         let mut files = Vec::new();
         for listed in shard.header.row_files.iter().rev() {
             let name = names::row_file(listed);
-            let len = match OpenFile::open(&shard.folder.join(&name)) {
-                Ok(file) => {
-                    let len = file.len();
-                    files.push(file);
-                    len
-                }
-                Err(error) => Err(error),
-            };
+            let len = OpenFile::open(&*shard.folder, &name).map(|file| files.push_mut(file).len());
             row_file::check_len(len, listed).map_err(FileError::of(&name))?;
         }
         Ok(Self(files))

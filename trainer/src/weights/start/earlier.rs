@@ -21,10 +21,11 @@ impl EarlierJob {
     pub fn open(directory: &Path) -> Result<Self> {
         let checkpoints =
             WarmStart::open(&[directory]).map_err(|error| match error.severity() {
-                Severity::Usage => Location::file(directory).refuse(format!(
-                    "{error} (copy or link them all into this folder), \
+                Severity::Usage if !outrigger_disk::is_url(directory) => Location::file(directory)
+                    .refuse(format!(
+                        "{error} (copy or link them all into this folder), \
                  or start from the weights alone by naming a {MODEL_NAME}"
-                )),
+                    )),
                 _ => Error::from(error),
             })?;
         let json = &checkpoints.job().description;

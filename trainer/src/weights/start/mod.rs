@@ -6,16 +6,16 @@ mod load_plan;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use outrigger_pserver::{Init, Initializer, WarmStart};
+use outrigger_pserver::{Init, Initializer};
 
 use self::earlier::EarlierJob;
 pub use self::load_plan::LoadPlan;
 use self::load_plan::PlannedLoad;
-use super::MODEL_NAME;
 use super::input::InputFile;
 use super::native::Safetensors;
 use super::paddle::PaddleFiles;
 use super::tensor::{StoredParameter, fixed_shape};
+use super::{holds_checkpoints, model_in};
 use crate::error::{Location, OneLine, Result, listed, quoted};
 use crate::model::{Description, Graph, InputGrowth, Parameter};
 use crate::option_names::{LOAD_MISSING_PARAMETER_STRATEGY, SCALING};
@@ -61,7 +61,7 @@ impl StartingModel {
     /// Opens the model, and verifies its checksum if it has one. An earlier job's rows are verified
     /// later, by the rank that sends them.
     pub fn open(path: &Path) -> Result<Self> {
-        if WarmStart::is_in(path) {
+        if holds_checkpoints(path)? {
             let mut job = Box::new(EarlierJob::open(path)?);
             let (identity, description) =
                 (format!("at {}", job.checkpoints.id()), job.description.take());
@@ -72,13 +72,13 @@ impl StartingModel {
                 description,
             });
         }
-        let (model_in_folder, mut digest) = (path.join(MODEL_NAME), blake3::Hasher::new());
-        let path = if model_in_folder.exists() {
+        let (model_in_folder, mut digest) = (model_in(path)?, blake3::Hasher::new());
+        let path = if let Some(model) = &model_in_folder {
             let location = Location::file(path);
             tracing::info!(
                 "{location} holds no checkpoints, so only its model's weights carry over"
             );
-            &model_in_folder
+            model
         } else {
             path
         };

@@ -11,7 +11,7 @@ pub use columns::{ColumnMap, ColumnSource};
 pub use source::WarmStartPart;
 
 use super::file::{DenseTables, ShardCheckpoint};
-use super::folders;
+use super::{folders, search};
 use crate::checkpoint::format::CheckpointHeader;
 use crate::{Error, Job, Shape, Table};
 
@@ -34,7 +34,12 @@ pub struct WarmStart {
 impl WarmStart {
     /// Whether a directory is a shard's folder, or holds any that [`open`](Self::open) would find.
     pub fn is_in(directory: &Path) -> bool {
-        folders::has_checkpoints(directory)
+        Self::try_is_in(directory).unwrap_or(false)
+    }
+
+    /// Like [`is_in`](Self::is_in), but a directory or a URL that cannot be listed is an error.
+    pub fn try_is_in(directory: &Path) -> Result<bool, Error> {
+        Ok(!search::shard_folders(directory)?.is_empty())
     }
 
     /// Takes the newest version that every shard has, from directories as for

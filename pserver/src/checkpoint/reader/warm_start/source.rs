@@ -112,7 +112,9 @@ impl PartReader<'_> {
             Some((_, rows)) => rows,
             None => match RowFiles::open(shard).and_then(|files| files.check(shard, dense)) {
                 Ok(rows) => rows,
-                Err(file_error) => return Err(damaged(&file_error.into_damage(&shard.folder)?)),
+                Err(file_error) => {
+                    return Err(damaged(&file_error.into_damage(shard.folder.path())?));
+                }
             },
         };
         let (_, rows) = self.shard.insert((shard_index, rows));
