@@ -126,6 +126,9 @@ BUGS = {
             "*set = undone;\n    }\n    let row_files = recent_row_files[0].to_vec();",
         )
     ],
+    "a load that forgets from which row file each chunk came": [
+        Edit("store/restore.rs", "= depth;", "= depth.min(1);")
+    ],
     "a scan in the order from before a clear": [
         Edit("store/order.rs", "self.removals != removals || ", "")
     ],

@@ -151,33 +151,48 @@ impl<R: Read> BlockReader<R> {
         Ok(self.crc.finalize())
     }
 
-    /// Reads the next block into `block`, and checks its length and its CRC.
+    /// Reads the next block into `block`, and checks it.
     fn next_block(&mut self) -> io::Result<()> {
-        let (mut len, mut crc) = ([0; LEN_BYTES], [0; 4]);
-        self.source.read_exact(&mut len)?;
-        if u64::from_le_bytes(len) > BLOCK_LEN as u64 {
+        self.next_block_into(&mut []).map(drop)
+    }
+
+    /// Reads the next block, and checks its length and its CRC. A block that fits into `target`
+    /// goes straight there, which saves a copy, and its length is returned. Any other block goes
+    /// into `block`.
+    fn next_block_into(&mut self, target: &mut [u8]) -> io::Result<Option<usize>> {
+        let (mut len_bytes, mut crc) = ([0; LEN_BYTES], [0; 4]);
+        self.source.read_exact(&mut len_bytes)?;
+        if u64::from_le_bytes(len_bytes) > BLOCK_LEN as u64 {
             return Err(damaged("a block has an impossible length"));
         }
-        self.block.resize(u64::from_le_bytes(len) as usize, 0);
-        self.source.read_exact(&mut self.block)?;
+        let len = u64::from_le_bytes(len_bytes) as usize;
+        let fits = len <= target.len();
+        self.block.resize(if fits { 0 } else { len }, 0);
+        // Nothing in `block` may be given out unless the check passes.
+        self.position = self.block.len();
+        let bytes = if fits { &mut target[..len] } else { &mut self.block[..] };
+        self.source.read_exact(bytes)?;
         self.source.read_exact(&mut crc)?;
         let crc_before = self.crc.clone().finalize();
         self.block_start = Bookmark { block_offset: self.source_offset, crc_before, position: 0 };
-        self.source_offset += (len.len() + self.block.len() + crc.len()) as u64;
-        self.crc.update(&len);
-        self.crc.update(&self.block);
+        self.source_offset += (LEN_BYTES + len + crc.len()) as u64;
+        self.crc.update(&len_bytes);
+        self.crc.update(bytes);
         if self.crc.clone().finalize() != u32::from_le_bytes(crc) {
             return Err(damaged("a block failed its CRC"));
         }
         self.position = 0;
-        Ok(())
+        Ok(fits.then_some(len))
     }
 }
 
 impl<R: Read> Read for BlockReader<R> {
+    /// After an error, `target` may hold bytes that failed their check.
     fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
-        if self.position == self.block.len() {
-            self.next_block()?;
+        if self.position == self.block.len()
+            && let Some(len) = self.next_block_into(target)?
+        {
+            return Ok(len);
         }
         let len = (&self.block[self.position..]).read(target)?;
         self.position += len;

@@ -159,7 +159,7 @@ mod tests {
         let mut writer = DirectWriter::new(file.reopen().unwrap(), &Pool::new()).unwrap();
         assert_eq!(writer.buffer.as_ptr().addr() % 4096, 0);
         for _ in 0..2 {
-            writer.write(&vec![7; 3 << 20]).unwrap();
+            assert_eq!(writer.write(&vec![7; 3 << 20]).unwrap(), 2 << 20);
         }
         assert_eq!(file.as_file().metadata().unwrap().len(), 2 << 20);
     }

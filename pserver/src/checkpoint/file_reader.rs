@@ -7,7 +7,7 @@ use std::sync::Arc;
 use outrigger_disk::{Files, StoredFile};
 
 /// Direct I/O needs buffers, offsets and lengths that are multiples of this.
-const PAGE_BYTES: usize = 4096;
+pub const PAGE_BYTES: usize = 4096;
 /// The first request is small, since many readers want only a header.
 const FIRST_REQUEST_BYTES: usize = 256 << 10;
 

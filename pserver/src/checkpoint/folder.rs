@@ -37,6 +37,7 @@ pub enum DiskTask {
 }
 
 /// The result of a [`DiskTask`] that succeeded.
+#[allow(clippy::large_enum_variant, reason = "there is one for each disk task")]
 pub enum DiskDone {
     /// `Open` found no job in the folder.
     Blank,

@@ -76,9 +76,10 @@ impl CheckpointHeader {
         if self.progress.version != version {
             return Err(damaged(format!("it holds step {}", self.progress.version)));
         }
-        let bytes = |set: &SetShape| 4 * u128::from(set.len) * set.row_len.unwrap_or(0) as u128;
         let row_file_bytes = self.row_files.iter().map(|file| u128::from(file.bytes)).sum::<u128>();
-        if self.sets.iter().map(bytes).sum::<u128>() > row_file_bytes + u128::from(own_bytes) {
+        if self.sets.iter().map(SetShape::bytes).sum::<u128>()
+            > row_file_bytes + u128::from(own_bytes)
+        {
             return Err(ErrorKind::UnexpectedEof.into());
         }
         Ok(())

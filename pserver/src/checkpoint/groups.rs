@@ -9,7 +9,7 @@ use bytemuck::cast_slice_mut;
 use prost::Message as _;
 
 use super::blocks::{BlockReader, BlockWriter, damaged};
-use crate::store::{CopiedGroups, RowBitSet};
+use crate::store::{CopiedGroups, PickedRow, RowBitSet};
 use crate::wire::RowGroup;
 
 /// The limit on the bytes of a group's header. It also limits the bytes of the group's rows, unless
@@ -25,6 +25,18 @@ pub struct SetShape {
     pub len: u32,
 }
 
+/// A [`RowGroup`] whose lists are still packed varints. A large table's files have a run for most of
+/// their rows, and decoding those with `prost` would take longer than reading them.
+#[derive(prost::Message)]
+struct PackedRowGroup {
+    #[prost(uint32, tag = "1")]
+    set: u32,
+    #[prost(bytes = "vec", tag = "2")]
+    gaps: Vec<u8>,
+    #[prost(bytes = "vec", tag = "3")]
+    lens: Vec<u8>,
+}
+
 /// A buffer that holds the last group of rows that was read. It is reused from group to group.
 #[derive(Default)]
 pub struct ReadGroup {
@@ -34,6 +46,8 @@ pub struct ReadGroup {
     runs: Vec<Range<u32>>,
     row_len: usize,
     values: Vec<f32>,
+    /// The rows that `pick_new_rows` found to be new.
+    picked: Vec<PickedRow>,
 }
 
 /// Accepts only the first copy that is read of each row of a set. That is the newest copy, since
@@ -43,6 +57,13 @@ pub struct FirstCopyFilter {
     len: u32,
     /// How many of the set's `len` rows have not been seen yet.
     missing: u32,
+}
+
+impl SetShape {
+    /// The size of all rows together.
+    pub fn bytes(&self) -> u128 {
+        4 * u128::from(self.len) * self.row_len.unwrap_or(0) as u128
+    }
 }
 
 /// Writes each group's header, followed by its rows.
@@ -68,6 +89,43 @@ pub fn write_end(blocks: &mut BlockWriter<impl Write>) -> io::Result<()> {
     blocks.write_u64(0)
 }
 
+impl PackedRowGroup {
+    /// Replaces the contents of `runs`, and returns their number of rows. Returns `None` if the
+    /// lists are malformed.
+    fn decode_runs(&self, runs: &mut Vec<Range<u32>>) -> Option<usize> {
+        let (mut gaps, mut lens) = (&self.gaps[..], &self.lens[..]);
+        let (mut end, mut count) = (0u32, 0);
+        runs.clear();
+        while !gaps.is_empty() {
+            let zigzag = take_varint(&mut gaps)?;
+            let gap = (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64);
+            let len = u32::try_from(take_varint(&mut lens)?).ok()?;
+            let start = u32::try_from(i64::from(end).checked_add(gap)?).ok()?;
+            end = start.checked_add(len)?;
+            count += len as usize;
+            runs.push(start..end);
+        }
+        lens.is_empty().then_some(count)
+    }
+}
+
+/// Takes a varint off the front of `bytes`.
+#[inline(always)]
+fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
+    if let [first, second, ..] = **bytes
+        && first & second < 0x80
+    {
+        // One byte and two are about equally common, so a branch between them would be mispredicted.
+        let has_second = first >> 7;
+        *bytes = &bytes[1 + usize::from(has_second)..];
+        return Some(u64::from(first & 0x7f) | u64::from(second * has_second) << 7);
+    }
+    let mut rest = *bytes;
+    let value = prost::decode_length_delimiter(&mut rest).ok()?;
+    *bytes = rest;
+    Some(value as u64)
+}
+
 impl ReadGroup {
     /// Reads the next group into `self`. Returns `false` at the end of the groups.
     pub fn read(
@@ -82,19 +140,11 @@ impl ReadGroup {
             _ => return Err(impossible()),
         };
         blocks.read_exact(&mut header)?;
-        let RowGroup { set, gaps, lens } =
-            RowGroup::decode(&header[..]).map_err(|_| impossible())?;
-        self.set = set as usize;
+        let header = PackedRowGroup::decode(&header[..]).map_err(|_| impossible())?;
+        self.set = header.set as usize;
         self.row_len = sets.get(self.set).and_then(|set| set.row_len).ok_or_else(impossible)?;
-        self.runs.clear();
-        for (&gap, &len) in gaps.iter().zip(&lens) {
-            let previous_end = i64::from(self.runs.last().map_or(0, |run| run.end));
-            let start =
-                u32::try_from(previous_end.saturating_add(gap)).map_err(|_| impossible())?;
-            self.runs.push(start..start.checked_add(len).ok_or_else(impossible)?);
-        }
-        let count: usize = self.runs.iter().map(Range::len).sum();
-        if gaps.len() != lens.len() || count > (MAX_BYTES / 4 / self.row_len).max(1) {
+        let count = header.decode_runs(&mut self.runs).ok_or_else(impossible)?;
+        if count > (MAX_BYTES / 4 / self.row_len).max(1) {
             return Err(impossible());
         }
         self.values.resize(count * self.row_len, 0.0);
@@ -102,11 +152,47 @@ impl ReadGroup {
         Ok(true)
     }
 
-    /// The group's rows that `filter` has not seen before, each with its number. The filter records
-    /// each row as the iterator gives it.
-    pub fn new_rows(&self, filter: &mut FirstCopyFilter) -> impl Iterator<Item = (u32, &[f32])> {
-        let rows = self.runs.iter().cloned().flatten().zip(self.values.chunks_exact(self.row_len));
-        rows.filter(|&(row, _)| filter.accept(row))
+    /// Picks the rows that `filter` has not seen before, and records them in the filter.
+    pub fn pick_new_rows(&mut self, filter: &mut FirstCopyFilter) {
+        self.picked.resize(self.values.len() / self.row_len, PickedRow::default());
+        let (picked, mut count, mut position) = (&mut self.picked[..], 0, 0);
+        for run in &self.runs {
+            // An older file may have rows past the set's end, from when the set was longer.
+            let rows = run.start..run.end.min(filter.len);
+            if rows.len() == 1 {
+                // Always write the row, and count it only if it is new, to avoid a branch.
+                picked[count] = PickedRow { row: run.start, position };
+                count += usize::from(filter.seen.insert(run.start));
+            } else {
+                filter.seen.insert_all_and_visit_new(rows, |row| {
+                    picked[count] = PickedRow { row, position: position + (row - run.start) };
+                    count += 1;
+                });
+            }
+            position += run.end - run.start;
+        }
+        self.picked.truncate(count);
+        filter.missing -= count as u32;
+    }
+
+    pub fn picked(&self) -> &[PickedRow] {
+        &self.picked
+    }
+
+    /// The values of all rows, one row after another.
+    pub fn values(&self) -> &[f32] {
+        &self.values
+    }
+
+    /// As [`pick_new_rows`](Self::pick_new_rows), and gives each new row with its number.
+    pub fn new_rows(
+        &mut self,
+        filter: &mut FirstCopyFilter,
+    ) -> impl Iterator<Item = (u32, &[f32])> {
+        self.pick_new_rows(filter);
+        let values_at =
+            |position: u32| &self.values[position as usize * self.row_len..][..self.row_len];
+        self.picked.iter().map(move |picked| (picked.row, values_at(picked.position)))
     }
 }
 
@@ -119,13 +205,39 @@ impl FirstCopyFilter {
     pub fn check_complete(&self) -> io::Result<()> {
         if self.missing == 0 { Ok(()) } else { Err(damaged("some of its rows are in no file")) }
     }
+}
 
-    /// Records a row, and returns whether it is new. A row past the set's end is never new: an
-    /// older file may have such rows, from when the set was longer.
-    #[inline(always)]
-    fn accept(&mut self, row: u32) -> bool {
-        let is_new = row < self.len && self.seen.insert(row);
-        self.missing -= u32::from(is_new);
-        is_new
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn runs_of(gaps: &[i64], lens: &[u32]) -> Option<Vec<Range<u32>>> {
+        let bytes = RowGroup { set: 3, gaps: gaps.into(), lens: lens.into() }.encode_to_vec();
+        let mut runs = Vec::new();
+        PackedRowGroup::decode(&bytes[..]).unwrap().decode_runs(&mut runs).map(|_| runs)
+    }
+
+    #[test]
+    fn varints_of_every_length_give_their_runs() {
+        let runs =
+            runs_of(&[63, 64, 8191, 8192, -16_000, 4_000_000_000], &[1, 127, 128, 1, 20_000, 2]);
+        let expected = [
+            63..64,
+            128..255,
+            8446..8574,
+            16_766..16_767,
+            767..20_767,
+            4_000_020_767..4_000_020_769,
+        ];
+        assert_eq!(runs.unwrap(), expected);
+    }
+
+    #[test]
+    fn lists_of_unequal_lengths_and_rows_out_of_range_are_refused() {
+        assert_eq!(runs_of(&[1, 1], &[1]), None);
+        assert_eq!(runs_of(&[1], &[1, 1]), None);
+        assert_eq!(runs_of(&[-1], &[1]), None);
+        assert_eq!(runs_of(&[1], &[u32::MAX]), None);
+        assert_eq!(runs_of(&[1, i64::MAX], &[1, 1]), None);
     }
 }

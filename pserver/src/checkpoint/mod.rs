@@ -9,8 +9,10 @@ mod format;
 mod groups;
 mod load;
 mod names;
+mod read_ahead;
 mod reader;
 mod row_file;
+mod row_loader;
 #[cfg(test)]
 mod tests;
 

@@ -51,19 +51,19 @@ pub fn check_len(found: io::Result<u64>, file: &RowFile) -> io::Result<()> {
 
 /// Reads a row file, and checks that it is the one that the manifest lists. `read_groups` must read
 /// all of the groups, up to their end marker.
-pub fn read<R: Read>(
+pub fn read<R: Read, E: From<io::Error>>(
     source: R,
     file: &RowFile,
-    read_groups: impl FnOnce(&mut BlockReader<R>) -> io::Result<()>,
-) -> io::Result<()> {
+    read_groups: impl FnOnce(&mut BlockReader<R>) -> Result<(), E>,
+) -> Result<(), E> {
     let mut blocks = BlockReader::new(source);
     if blocks.read_u64()?.to_le_bytes() != MAGIC {
-        return Err(damaged("it is not a row file"));
+        return Err(damaged("it is not a row file").into());
     }
     read_groups(&mut blocks)?;
     if blocks.finish()? == file.crc {
         Ok(())
     } else {
-        Err(damaged("it is another shard's or run's"))
+        Err(damaged("it is another shard's or run's").into())
     }
 }

@@ -5,16 +5,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{env, fs};
 
 use super::blocks::BlockWriter;
+use super::format::ReadError;
 use super::{CheckpointFolder, DiskDone, DiskTask, names};
 use crate::fixtures::{MemoryFiles, files_of, initial_store, save};
 use crate::memory::{CgroupMemory, MemoryBudget, MemoryGauge};
 use crate::placement::{Layout, mix};
 use crate::store::{
-    Allocator, ChunkConfig, PendingStep, PushedTable, PushedWrite, RankPush, ShardIdentity, Store,
-    Values,
+    Allocator, ChunkConfig, KEY_LEN, PendingStep, PushedTable, PushedWrite, RankPush,
+    ShardIdentity, Store, UpdateNumber, Values, key_of,
 };
 use crate::{
-    Checkpoint, Error, Init, Initializer, Job, Optimizer, Shape, StepKind, Table, WarmStart,
+    Checkpoint, Content, Error, Init, Initializer, Job, Optimizer, Shape, StepKind, Table,
+    WarmStart,
 };
 
 const DENSE_LEN: usize = 3;
@@ -116,6 +118,7 @@ fn every_kept_version_loads_as_it_was_through_churn_compaction_and_restarts() {
         let chunk_config = ChunkConfig {
             chunk_len: 20 + random_below(200) as usize,
             inline_bytes,
+            threaded_load_bytes: if seed % 4 == 0 { 0 } else { usize::MAX },
             ..ChunkConfig::TINY
         };
         let mut store = store(
@@ -215,6 +218,27 @@ fn an_undo_gives_the_checkpoint_back_through_eviction_admission_and_clears() {
         }
     }
     assert!(undos > 800 && loads > 30, "{undos} undos and {loads} loads");
+}
+
+#[test]
+fn the_checkpoint_before_the_last_can_be_reached_until_the_next_step() {
+    let (mut store, files) = (store(ChunkConfig::TINY, 1, None), MemoryFiles::default());
+    let mut folder = files.folder();
+    step(&mut store, 0..20);
+    save(&mut store, &mut folder, |_| {});
+    let expected = contents(&store);
+    step(&mut store, 15..30);
+    save(&mut store, &mut folder, |_| {});
+    let mut store = revert(store, 1, &files, &mut folder);
+    assert!(contents(&store) == expected);
+
+    // The next checkpoint builds on version 1, and not on the one that was undone.
+    step(&mut store, 0..2);
+    step(&mut store, 2..3);
+    save(&mut store, &mut folder, |_| {});
+    assert!(contents(&files.load(&store.allocator).unwrap()) == contents(&store));
+    step(&mut store, 0..1);
+    assert_eq!([1, 3].map(|version| store.can_undo_to(version)), [false, true]);
 }
 
 #[test]
@@ -348,6 +372,62 @@ fn a_damaged_row_file_costs_the_checkpoints_that_need_it_and_no_others() {
     let (loaded, listed) = load(&mut folder, 2, &store.allocator);
     assert_eq!((loaded.version(), listed), (1, vec![1]));
     assert!([2, 3].iter().all(|&version| files.lock().contains_key(&names::set_aside(version))));
+}
+
+#[test]
+fn a_threaded_load_gives_every_row_and_names_a_file_that_is_damaged_anywhere() {
+    // The first row file is large enough to be read ahead.
+    const ROWS: u64 = 70_000;
+    let chunk_config = ChunkConfig {
+        inline_bytes: 0,
+        threaded_load_bytes: 0,
+        chunk_len: 2000,
+        ..ChunkConfig::default()
+    };
+    let (mut store, files) = (store(chunk_config, 1, None), MemoryFiles::default());
+    let mut folder = files.folder();
+    for stride in [1, 97, 301] {
+        step(&mut store, (0..ROWS).step_by(stride));
+        save(&mut store, &mut folder, |_| {});
+    }
+    let load = || super::load::load(&files, 3, &store.allocator);
+    let (loaded, row_files) = load().unwrap();
+    assert!(contents(&loaded) == contents(&store));
+    let rows = loaded.sets().next().unwrap();
+    assert!((0..ROWS).all(|key| rows.find(key).is_some_and(|row| key_of(rows.get(row)) == key)));
+    assert_eq!(row_files.len(), 3);
+    for file in &row_files {
+        let name = names::row_file(file);
+        for offset in [0, file.bytes as usize / 2, file.bytes as usize - 1] {
+            let flip = || files.lock().get_mut(&name).unwrap()[offset] ^= 1;
+            flip();
+            let error = load().err().unwrap();
+            assert!(
+                error.name == name && matches!(error.error, ReadError::Damaged(_)),
+                "{error:?}"
+            );
+            flip();
+        }
+    }
+}
+
+#[test]
+fn rows_of_every_short_length_load_as_they_were() {
+    for width in 1..=34 {
+        let shape = Shape::Sparse { width, rows: None };
+        let table =
+            Table::new("e", shape, Init::Uniform { bound: 1.0 }, Optimizer::Sgd { rate: 1.0 });
+        let position = Layout { dense: 1, sparse: 0 }.position(0);
+        let identity =
+            ShardIdentity { job: Job::new(1, vec![table]), position, storage_id: 1, run: 2 };
+        let mut store = Store::new(Arc::new(identity), &Allocator::default()).unwrap();
+        let values: Vec<_> = (0..width).map(|index| index as f32 + 0.5).collect();
+        let Values::Sparse(sparse) = &mut store.tables[0].values else { unreachable!() };
+        sparse.write(&[7], &values, Content::Weights, UpdateNumber::after(0)).unwrap();
+        let loaded = files_of(&mut store).load(&store.allocator).unwrap();
+        let row = loaded.sets().next().unwrap().get(0);
+        assert_eq!((key_of(row), &row[KEY_LEN..]), (7, &values[..]));
+    }
 }
 
 #[test]

@@ -7,6 +7,12 @@ use outrigger_transport::{BufMut, Pool};
 use crate::Error;
 use crate::memory::{MemoryBudget, Reservation};
 use crate::wire::DENSE_CHUNK_LEN;
+use crate::workers::Workers;
+
+/// The smallest size of a page of memory.
+const PAGE_BYTES: usize = 4096;
+/// A thread touches this many buffers in a row, so that two threads seldom share a huge page.
+const BUFFERS_PER_JOB: usize = 32;
 
 /// Gives a store its buffers, and charges them to the process's memory budget, if there is one.
 #[derive(Clone, Default)]
@@ -43,6 +49,8 @@ pub struct ChunkConfig {
     pub undo_from_bytes: usize,
     /// The undo log is dropped when it outgrows this percentage of the rows' bytes.
     pub undo_percent: usize,
+    /// A load uses several threads if the rows take at least this many bytes.
+    pub threaded_load_bytes: usize,
 }
 
 impl Default for ChunkConfig {
@@ -55,6 +63,7 @@ impl Default for ChunkConfig {
             pull_slice_len: 1 << 17,
             undo_from_bytes: 128 << 20,
             undo_percent: 25,
+            threaded_load_bytes: 32 << 20,
         }
     }
 }
@@ -69,6 +78,7 @@ impl ChunkConfig {
         pull_slice_len: 40,
         undo_from_bytes: 0,
         undo_percent: 1000,
+        threaded_load_bytes: usize::MAX,
     };
 }
 
@@ -109,6 +119,28 @@ impl Allocator {
         Ok(buffer)
     }
 
+    /// Charges many buffers to the table at once, and makes the system provide their pages. Each
+    /// buffer comes with the number of its bytes that are newly allocated.
+    pub(super) fn populate_for_table(
+        &self,
+        mut buffers: Vec<(BufMut, usize)>,
+        workers: &Workers,
+    ) -> Result<Vec<BufMut>, Error> {
+        let new_bytes = |buffers: &[(BufMut, usize)]| buffers.iter().map(|(_, new)| new).sum();
+        self.charge_table(new_bytes(&buffers))?;
+        // Other shards must count this memory while the system does not count it yet.
+        let reserve = |bytes| self.memory_budget.as_ref().map(|budget| budget.reserve(bytes));
+        let jobs = buffers.chunks_mut(BUFFERS_PER_JOB);
+        let mut jobs: Vec<_> = jobs.map(|job| (reserve(new_bytes(job)), job)).collect();
+        workers.run(true, &mut jobs, |(reservation, job)| {
+            for (buffer, _) in job.iter_mut() {
+                buffer.iter_mut().step_by(PAGE_BYTES).for_each(|byte| *byte = 0);
+            }
+            *reservation = None;
+        });
+        Ok(buffers.into_iter().map(|(buffer, _)| buffer).collect())
+    }
+
     /// Allocates a buffer for a temporary copy.
     pub fn allocate_scratch(&self, bytes: usize) -> Result<BufMut, Error> {
         let (buffer, new_bytes) = self.take(bytes)?;
@@ -136,7 +168,7 @@ impl Allocator {
 
     /// Takes a buffer from the pool, and also returns how many of its bytes are newly allocated and
     /// not recycled. New memory costs nothing until it is touched, so it may be charged afterwards.
-    fn take(&self, bytes: usize) -> Result<(BufMut, usize), Error> {
+    pub(super) fn take(&self, bytes: usize) -> Result<(BufMut, usize), Error> {
         let allocated_before = self.pool.allocated_bytes();
         let buffer = self.pool.take(bytes)?;
         Ok((buffer, self.pool.allocated_bytes().saturating_sub(allocated_before).min(bytes)))

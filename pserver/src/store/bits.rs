@@ -76,6 +76,20 @@ impl RowBitSet {
         masks_of(rows).for_each(|(word, mask)| self.0[word] |= mask);
     }
 
+    /// Adds `rows`, and calls `visit` for each that was not in the set yet, in rising order.
+    #[inline(always)]
+    pub fn insert_all_and_visit_new(&mut self, rows: Range<u32>, mut visit: impl FnMut(u32)) {
+        self.grow_to(rows.end);
+        for (word, mask) in masks_of(rows) {
+            let mut new = mask & !self.0[word];
+            self.0[word] |= mask;
+            while new != 0 {
+                visit(64 * word as u32 + new.trailing_zeros());
+                new &= new - 1;
+            }
+        }
+    }
+
     pub fn len(&self) -> usize {
         self.0.iter().map(|word| word.count_ones() as usize).sum()
     }

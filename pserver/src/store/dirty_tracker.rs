@@ -77,6 +77,12 @@ struct OpenGroup {
 }
 
 impl DirtyTracker {
+    /// The tracker of a set that is exactly as in a checkpoint. `depths` says for each chunk how
+    /// many of the checkpoint's newest row files hold its rows.
+    pub fn with_depths(depths: Vec<u32>) -> Self {
+        Self { depths, ..Self::default() }
+    }
+
     /// Marks a row as changed, and copies it now if the snapshot still needs its old value. Call
     /// this before the row changes.
     #[inline(always)]
@@ -129,7 +135,7 @@ impl DirtyTracker {
         assert!(!self.is_copying(), "an undo would change rows that a checkpoint still needs");
         let log = if uses_previous_log { &mut self.previous_undo_log } else { &mut self.undo_log };
         let mut log = log.take().expect("the set has an undo log");
-        *self = Self { depths: mem::take(&mut log.base_depths), ..Self::default() };
+        *self = Self::with_depths(mem::take(&mut log.base_depths));
         log
     }
 
@@ -155,15 +161,6 @@ impl DirtyTracker {
             self.changed.remove(row);
         }
         self.depths.truncate(rows.chunk_count());
-    }
-
-    /// Records that a row of `chunk` was loaded from the `depth`-th newest row file, counted from
-    /// 1. Files are loaded newest first, so the last call for a chunk has its greatest depth.
-    pub fn note_restored(&mut self, chunk: usize, depth: u32) {
-        if self.depths.len() <= chunk {
-            self.depths.resize(chunk + 1, 0);
-        }
-        self.depths[chunk] = depth;
     }
 
     /// Takes a snapshot. The last snapshot must have been copied completely. Returns the number of

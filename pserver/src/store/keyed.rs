@@ -37,13 +37,16 @@ impl KeyedRows {
     /// An empty set. `row_len` is the number of values in a row, its key included.
     pub fn new(row_len: usize, allocator: Allocator) -> Self {
         let index = Index::new(allocator.clone());
-        Self {
-            rows: RowChunks::new(row_len, allocator),
-            index,
-            dirty: DirtyTracker::default(),
-            sweep_position: 0,
-            removals: 0,
-        }
+        Self::from_parts(RowChunks::new(row_len, allocator), index, DirtyTracker::default())
+    }
+
+    /// A set of `rows`, which must all be in `index`.
+    pub(super) fn from_parts(rows: RowChunks, index: Index, dirty: DirtyTracker) -> Self {
+        Self { rows, index, dirty, sweep_position: 0, removals: 0 }
+    }
+
+    pub fn allocator(&self) -> &Allocator {
+        &self.rows.allocator
     }
 
     pub fn len(&self) -> u32 {
@@ -280,7 +283,10 @@ impl KeyedRows {
         self.remove_rows_from(log.base_len);
         // The rows from here on have been removed since the base, so they are all in the log.
         let indexed_len = self.len();
-        self.reserve(log.base_len)?;
+        while self.len() < log.base_len {
+            // Touch the memory now, so that the memory budget sees the process grow.
+            self.rows.append(log.base_len - self.len())?.fill(0.0);
+        }
         let mut later_images = log.before_images().skip(PREFETCH_DISTANCE);
         for (row, values) in log.before_images() {
             if let Some((later, _)) = later_images.next() {
@@ -309,43 +315,5 @@ impl KeyedRows {
             self.index.remove(self.index.hash(key_of(self.rows.get(row))), row);
         }
         self.rows.truncate(first);
-    }
-
-    /// Grows to `len` rows, for `restore` to fill from a checkpoint. No key is found until
-    /// `build_index` has run.
-    pub fn reserve(&mut self, len: u32) -> Result<(), Error> {
-        while self.len() < len {
-            // Touch the memory now, so that the memory budget sees the process grow.
-            self.rows.append(len - self.len())?.fill(0.0);
-        }
-        Ok(())
-    }
-
-    /// Sets a row to its values in a checkpoint. `depth` says from which row file they came,
-    /// counted from 1 for the newest, which is loaded first. It is 0 if the checkpoint has no row
-    /// files.
-    #[inline]
-    pub fn restore(&mut self, row: u32, values: &[f32], depth: u32) {
-        self.rows.get_mut(row).copy_from_slice(values);
-        if depth > 0 {
-            self.dirty.note_restored((row / self.rows.chunk_rows()) as usize, depth);
-        }
-    }
-
-    /// Indexes the restored rows. Returns `false` if two rows have the same key.
-    pub fn build_index(&mut self) -> Result<bool, Error> {
-        self.index.reserve(self.len() as usize)?;
-        let mut rows_to_prefetch = (0..self.len()).skip(PREFETCH_DISTANCE);
-        for row in 0..self.len() {
-            if let Some(later) = rows_to_prefetch.next() {
-                self.prefetch_key(key_of(self.rows.get(later)));
-            }
-            let key = key_of(self.rows.get(row));
-            if self.find(key).is_some() {
-                return Ok(false);
-            }
-            self.index.insert(self.index.hash(key), row)?;
-        }
-        Ok(true)
     }
 }

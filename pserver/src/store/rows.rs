@@ -8,6 +8,7 @@ use prefetch_index::prefetch_index;
 
 use super::Allocator;
 use crate::settings::INIT_MODEL_PATH;
+use crate::workers::Workers;
 use crate::{Error, FailureKind, Severity};
 
 /// The number of `f32` values that the `u64` key takes at the start of a row.
@@ -77,6 +78,12 @@ impl RowView<&mut [BufMut]> {
 }
 
 impl<Chunks: Deref<Target = [BufMut]>> RowView<Chunks> {
+    /// The index of a row's chunk.
+    #[inline(always)]
+    pub fn chunk_of(&self, row: u32) -> usize {
+        self.shape.locate(row).0
+    }
+
     /// Starts to bring the first `len` values of a row into cache. `row` may be any number.
     #[inline(always)]
     pub fn prefetch(&self, row: u32, len: usize) {
@@ -116,6 +123,24 @@ impl RowChunks {
         let chunk_rows_inverse = u64::MAX / u64::from(chunk_rows);
         let shape = RowShape { row_bytes: 4 * row_len, chunk_rows, chunk_rows_inverse, len: 0 };
         Self { shape, chunks: Vec::new(), allocator }
+    }
+
+    /// An array of `len` rows, for the caller to fill.
+    pub fn with_len(
+        row_len: usize,
+        len: u32,
+        allocator: Allocator,
+        workers: &Workers,
+    ) -> Result<Self, Error> {
+        let mut rows = Self::new(row_len, allocator);
+        let RowShape { row_bytes, chunk_rows, .. } = rows.shape;
+        // As in `append`, only a table's first chunk may be smaller than a full one.
+        let chunk_bytes = row_bytes * chunk_rows.min(len) as usize;
+        let chunks = (0..len.div_ceil(chunk_rows)).map(|_| rows.allocator.take(chunk_bytes));
+        rows.chunks =
+            rows.allocator.populate_for_table(chunks.collect::<Result<_, _>>()?, workers)?;
+        rows.shape.len = len;
+        Ok(rows)
     }
 
     #[inline(always)]

@@ -3,6 +3,8 @@
 //! A look-up in a large table is a chain of cache misses. Unlike a general hash table, this one
 //! lets a batch start all its misses at once, and grows without reading any key.
 
+mod builder;
+
 use std::hint::select_unpredictable;
 use std::{iter, mem};
 
@@ -10,6 +12,8 @@ use bytemuck::{Pod, Zeroable};
 use outrigger_transport::{BufMut, Pool};
 use prefetch_index::prefetch_index;
 use wide::u32x8;
+
+pub use builder::IndexBuilder;
 
 use super::Allocator;
 use crate::Error;
@@ -117,23 +121,6 @@ impl Index {
 
     pub fn bytes(&self) -> usize {
         self.segments.iter().map(|segment| segment.buckets.len()).sum()
-    }
-
-    /// Makes room in an empty index, so that adding this many rows needs hardly any growth.
-    pub fn reserve(&mut self, rows: usize) -> Result<(), Error> {
-        let count = rows.div_ceil(self.segment_rows()).max(INITIAL_SEGMENTS);
-        let rounded_count = count.next_power_of_two();
-        assert_eq!(self.len, 0, "reserving would drop the entries of an index");
-        let segments = (0..count).map(|number| {
-            // A segment that has not split in this round holds twice as many rows as the others.
-            let is_unsplit = (count - rounded_count / 2..rounded_count / 2).contains(&number);
-            let size = size_for(rows / rounded_count * if is_unsplit { 2 } else { 1 });
-            self.allocator.charge_table(size * size_of::<Bucket>())?;
-            Segment::with_buckets(size)
-        });
-        self.segments = segments.collect::<Result<_, _>>()?;
-        self.mask = rounded_count - 1;
-        Ok(())
     }
 
     #[inline(always)]
@@ -298,6 +285,12 @@ fn high_bits(tag: u32) -> usize {
     tag as usize * INITIAL_SEGMENTS
 }
 
+/// The position of the bucket at which the search for a tag begins, in a segment of `size` buckets.
+#[inline(always)]
+fn home_bucket(tag: u32, size: usize) -> usize {
+    ((u64::from(tag) * size as u64) >> 32) as usize
+}
+
 impl Segment {
     fn with_buckets(size: usize) -> Result<Self, Error> {
         // The buffer comes from a pool of its own, so that the next growth frees it.
@@ -314,10 +307,9 @@ impl Segment {
         self.buckets.as_slice()
     }
 
-    /// The position of the bucket at which the search for a tag begins.
     #[inline(always)]
     fn home_bucket(&self, tag: u32) -> usize {
-        ((u64::from(tag) * (self.buckets.len() / size_of::<Bucket>()) as u64) >> 32) as usize
+        home_bucket(tag, self.buckets.len() / size_of::<Bucket>())
     }
 
     #[inline(always)]
@@ -433,9 +425,14 @@ impl Bucket {
 mod tests {
     use super::*;
     use crate::store::ChunkConfig;
+    use crate::workers::Workers;
+
+    fn key_of(row: u32) -> u64 {
+        u64::from(row) << 10
+    }
 
     fn hash_of(index: &Index, row: u32) -> KeyHash {
-        index.hash(u64::from(row) << 10)
+        index.hash(key_of(row))
     }
 
     fn has(index: &Index, row: u32) -> bool {
@@ -445,13 +442,15 @@ mod tests {
     #[test]
     fn every_key_is_found_through_growth_and_splits_within_the_stated_memory() {
         let splitting = ChunkConfig { chunk_len: 200, ..ChunkConfig::default() };
-        for (capacity, chunk_config) in [0, 300, 150_000]
+        for (built_rows, chunk_config) in [0, 300, 150_000]
             .map(|rows| [(rows, ChunkConfig::default()), (rows, splitting)])
             .concat()
         {
-            let mut index = Index::new(Allocator::new(chunk_config, None));
-            index.reserve(capacity).unwrap();
-            for row in 0..200_000 {
+            let (allocator, workers) = (Allocator::new(chunk_config, None), Workers::default());
+            let mut builder = IndexBuilder::new(built_rows as usize, allocator, &workers).unwrap();
+            (0..built_rows).for_each(|row| builder.add(key_of(row), row).unwrap());
+            let mut index = builder.finish(key_of, &workers).unwrap().unwrap();
+            for row in built_rows..200_000 {
                 assert!(!has(&index, row));
                 index.insert(hash_of(&index, row), row).unwrap();
             }
@@ -460,6 +459,19 @@ mod tests {
             let largest = index.segments.iter().map(|segment| segment.len).max().unwrap();
             assert!(largest < 3 * index.segment_rows(), "{largest}");
         }
+    }
+
+    #[test]
+    fn a_builder_refuses_two_rows_with_one_key_and_accepts_two_keys_with_one_hash() {
+        let workers = Workers::default();
+        // Every row is added under the same key, so that the entries overflow their bucket.
+        let builds = |key_of: fn(u32) -> u64| {
+            let mut builder = IndexBuilder::new(20, Allocator::default(), &workers).unwrap();
+            (0..20).for_each(|row| builder.add(7, row).unwrap());
+            builder.finish(key_of, &workers).unwrap().is_some()
+        };
+        assert!(builds(u64::from));
+        assert!(!builds(|row| if row == 19 { 10 } else { row.into() }));
     }
 
     #[test]
