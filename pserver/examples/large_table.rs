@@ -1,4 +1,4 @@
-//! Measures one pserver with one large table: its memory, speed, pauses, checkpoints and restart.
+//! Measures one pserver with one large table: its memory, speed, pauses, checkpoints and restarts.
 //!
 //!     cargo run --release -p outrigger-pserver --example large_table -- ROWS NEW_FOLDER [STEP_MS]
 //!
@@ -6,7 +6,10 @@
 //! `docs/large-tables.md` explains the figures.
 
 use std::error::Error;
-use std::io::{BufRead, BufReader};
+use std::hint::black_box;
+use std::io::{BufRead, BufReader, Read};
+use std::ops::Range;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -16,7 +19,8 @@ use outrigger_pserver::{
     Client, ClientOptions, Gradient, Init, Job, Optimizer, Period, Pserver, SERVICE, Shape, Table,
     Want,
 };
-use outrigger_transport::{Options, TransportKind};
+use outrigger_transport::{Options, Pool, TransportKind};
+use rustix::fs::OFlags;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -55,21 +59,14 @@ fn measure(rows: u64, folder: &Path, step_ms: f64) -> Result<()> {
     }
     fs::create_dir(folder)?;
     let server = Server::start("127.0.0.1:0", folder)?;
-    let client =
-        Client::connect(&ClientOptions::new(vec![server.address.parse()?], 0), &network()?)?;
-    let mut trainer =
-        Trainer { client, min_step_time: Duration::try_from_secs_f64(step_ms / 1e3)? };
-    let optimizer = Optimizer::Adagrad { rate: 0.1, epsilon: 1e-6, initial_accumulator: 0.1 };
-    let shape = Shape::Sparse { width: WIDTH as u32, rows: None };
-    let mut job =
-        Job::new(1, vec![Table::new("table", shape, Init::Normal { std: 0.01 }, optimizer)]);
-    job.checkpoint_period = Period::Exactly(PERIOD);
-    trainer.client.join(&job)?;
+    let min_step_time = Duration::try_from_secs_f64(step_ms / 1e3)?;
+    let mut trainer = Trainer::join(&server.address, min_step_time)?;
 
-    trainer.train("growing", rows / BATCH, |index| index)?;
-    // The steady phase ends just short of a checkpoint, which makes the replay as long as it can be.
+    trainer.train("growing", 0..rows / BATCH, |index| index)?;
+    // The steady phase ends just short of a checkpoint, so a restart has the most steps to go back.
     let steps = STEADY_PERIODS * PERIOD - rows / BATCH % PERIOD - 1;
-    trainer.train("steady", steps, |index| scramble(!index) % rows)?;
+    let random_row = |index: u64| scramble(!index) % rows;
+    trainer.train("steady", 0..steps, random_row)?;
 
     let (resident, peak) = (server.memory("VmRSS:")?, server.memory("VmHWM:")?);
     let per_row = |bytes: u64| bytes as f64 / rows as f64;
@@ -78,7 +75,8 @@ fn measure(rows: u64, folder: &Path, step_ms: f64) -> Result<()> {
         per_row(resident),
         per_row(peak)
     );
-    let sizes = row_file_sizes(folder)?;
+    let sizes: Vec<_> =
+        row_files(folder)?.iter().flat_map(fs::metadata).map(|file| file.len()).collect();
     let share = |bytes: u64| 100.0 * per_row(bytes) / ROW_BYTES as f64;
     println!(
         "disk: {} row files hold {:.0}% of the rows' size; the largest of the last ten has {:.2}%",
@@ -87,15 +85,71 @@ fn measure(rows: u64, folder: &Path, step_ms: f64) -> Result<()> {
         share(sizes.iter().rev().take(10).copied().max().unwrap_or(0))
     );
 
+    let lost_steps = steps - (PERIOD - 1)..steps;
+    // The sample's rows have changed since the last checkpoint, so a wrong rollback would show.
+    let sample = [lost_steps.start, steps - 1].map(|step| keys_of(step, random_row)).concat();
+    let expected = trainer.weights_of(&sample)?;
+    drop(trainer);
+    let start = Instant::now();
+    let mut trainer = Trainer::join(&server.address, min_step_time)?;
+    trainer.weights_of(&sample)?;
+    println!("trainer restart: {:.3} s", start.elapsed().as_secs_f64());
+    trainer.train("repeating the lost steps", lost_steps, random_row)?;
+    if trainer.weights_of(&sample)? != expected {
+        return Err("the trainer's restart changed the weights".into());
+    }
+
     let address = server.address.clone();
     drop(server);
     let start = Instant::now();
-    let _server = Server::start(&address, folder)?;
-    trainer.client.pull(&[])?;
-    let (seconds, replayed) =
+    let server = Server::start(&address, folder)?;
+    if trainer.weights_of(&sample)? != expected {
+        return Err("the pserver's restart changed the weights".into());
+    }
+    let (restart, replayed) =
         (start.elapsed().as_secs_f64(), trainer.client.stats().replayed_steps);
-    println!("restart: {seconds:.1} s, with {replayed} steps replayed");
+    println!("pserver restart: {restart:.2} s, with {replayed} steps replayed");
+
+    let (paths, loaded_bytes) = (row_files(folder)?, server.statistic("io", "read_bytes:")?);
+    for (name, computes_crc) in [("plain read", false), ("read with a CRC", true)] {
+        let start = Instant::now();
+        let bytes = read_newest(&paths, loaded_bytes, computes_crc)?;
+        let read = start.elapsed().as_secs_f64();
+        if bytes > 0 {
+            println!(
+                "{name} of the same {:.2} GB: {read:.2} s; the restart took {:.2} times as long",
+                bytes as f64 / 1e9,
+                restart / read
+            );
+        }
+    }
     Ok(fs::remove_dir_all(folder)?)
+}
+
+/// Reads about `limit` bytes of the files, newest first, and returns how many it read. It reads as
+/// `dd iflag=direct bs=2M` does: past the page cache, and into one buffer.
+fn read_newest(paths: &[PathBuf], limit: u64, computes_crc: bool) -> Result<u64> {
+    let (mut buffer, mut bytes) = (Pool::new().take(2 << 20)?, 0);
+    for path in paths.iter().rev() {
+        let direct = OFlags::DIRECT.bits() as i32;
+        let mut file = fs::File::options().read(true).custom_flags(direct).open(path)?;
+        while bytes < limit {
+            let count = file.read(&mut buffer)?;
+            if computes_crc {
+                black_box(crc32fast::hash(&buffer[..count]));
+            }
+            bytes += count as u64;
+            if count < buffer.len() {
+                break;
+            }
+        }
+    }
+    Ok(bytes)
+}
+
+/// The keys of one step's batch. `row` chooses their rows.
+fn keys_of(step: u64, row: impl Fn(u64) -> u64) -> Vec<u64> {
+    (step * BATCH..(step + 1) * BATCH).map(row).map(scramble).collect()
 }
 
 /// The one trainer of the measured job. It takes a step at most once in `min_step_time`.
@@ -105,11 +159,30 @@ struct Trainer {
 }
 
 impl Trainer {
+    /// Connects to the pserver, and starts the job or resumes it from its last checkpoint.
+    fn join(address: &str, min_step_time: Duration) -> Result<Self> {
+        let optimizer = Optimizer::Adagrad { rate: 0.1, epsilon: 1e-6, initial_accumulator: 0.1 };
+        let shape = Shape::Sparse { width: WIDTH as u32, rows: None };
+        let mut job =
+            Job::new(1, vec![Table::new("table", shape, Init::Normal { std: 0.01 }, optimizer)]);
+        job.checkpoint_period = Period::Exactly(PERIOD);
+        let options = ClientOptions::new(vec![address.parse()?], 0);
+        let mut client = Client::connect(&options, &network()?)?;
+        client.join(&job)?;
+        Ok(Self { client, min_step_time })
+    }
+
+    /// The bytes of these keys' weights, once the pserver has applied every step so far.
+    fn weights_of(&mut self, keys: &[u64]) -> Result<Vec<u8>> {
+        let keys = self.client.route(keys)?;
+        Ok(self.client.pull(&[Want::Rows(0, &keys)])?.values[0].to_vec())
+    }
+
     /// Pulls and pushes a batch of rows in each step. `row` chooses them.
-    fn train(&mut self, phase: &str, steps: u64, row: impl Fn(u64) -> u64) -> Result<()> {
+    fn train(&mut self, phase: &str, steps: Range<u64>, row: impl Fn(u64) -> u64) -> Result<()> {
         let mut times = Vec::new();
-        for step in 0..steps {
-            let keys: Vec<_> = (step * BATCH..(step + 1) * BATCH).map(&row).map(scramble).collect();
+        for step in steps {
+            let keys = keys_of(step, &row);
             let start = Instant::now();
             let keys = self.client.route(&keys)?;
             self.client.pull(&[Want::Rows(0, &keys)])?;
@@ -119,11 +192,11 @@ impl Trainer {
             times.push(start.elapsed().as_secs_f64());
             thread::sleep(self.min_step_time.saturating_sub(start.elapsed()));
         }
-        let rate = (steps * BATCH) as f64 / times.iter().sum::<f64>() / 1e6;
+        let rate = (times.len() as u64 * BATCH) as f64 / times.iter().sum::<f64>() / 1e6;
         times.sort_by(f64::total_cmp);
         let ms = |share: f64| 1e3 * times[((times.len() - 1) as f64 * share) as usize];
         println!(
-            "{phase}: {rate:.2} million rows a second; a step takes {:.2} ms, p99.9 {:.1}, longest {:.1}",
+            "{phase}: {rate:.2} million rows a second; a step takes {:.3} ms, p99.9 {:.1}, longest {:.1}",
             ms(0.5),
             ms(0.999),
             ms(1.0)
@@ -150,9 +223,14 @@ impl Server {
     }
 
     fn memory(&self, field: &str) -> Result<u64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
-        let line = status.lines().find_map(|line| line.strip_prefix(field)).ok_or(field)?;
-        Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
+        Ok(self.statistic("status", field)? << 10)
+    }
+
+    /// The number that follows `field` in one of the process's files under `/proc`.
+    fn statistic(&self, file: &str, field: &str) -> Result<u64> {
+        let text = fs::read_to_string(format!("/proc/{}/{file}", self.process.id()))?;
+        let line = text.lines().find_map(|line| line.strip_prefix(field)).ok_or(field)?;
+        Ok(line.trim_end_matches("kB").trim().parse()?)
     }
 }
 
@@ -162,13 +240,13 @@ impl Drop for Server {
     }
 }
 
-/// The bytes in each of the shard's row files, oldest first.
-fn row_file_sizes(folder: &Path) -> Result<Vec<u64>> {
+/// The shard's row files, oldest first.
+fn row_files(folder: &Path) -> Result<Vec<PathBuf>> {
     let shard = fs::read_dir(folder)?.next().ok_or("no shard's folder")??.path();
     let mut paths: Vec<PathBuf> = fs::read_dir(shard)?.flatten().map(|file| file.path()).collect();
     paths.retain(|path| path.extension().is_some_and(|extension| extension == "rows"));
     paths.sort();
-    Ok(paths.iter().flat_map(fs::metadata).map(|file| file.len()).collect())
+    Ok(paths)
 }
 
 /// A bijection, so distinct rows have distinct keys.
