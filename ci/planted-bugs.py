@@ -69,8 +69,10 @@ BUGS = {
             " ranks.sort_by_key(|(_, push)| push.at); for (rank, push) in ranks {",
         ),
     ],
-    "no fsync of the file": [Edit("checkpoint/folder.rs", "file.sync()?;", "")],
-    "no fsync of the folder": [Edit("checkpoint/folder.rs", "self.files.sync()\n", "Ok(())\n")],
+    "no fsync of the file": [Edit("storage/writing.rs", "file.sync()\n", "Ok(())\n")],
+    "no fsync of the folder": [
+        Edit("storage/catalog.rs", "Ok(()) => self.sync().map(|()| true),", "Ok(()) => Ok(true),")
+    ],
     "no fsync of a row file": [
         Edit("checkpoint/row_file.rs", "sink.sync().map(", "io::Write::flush(&mut sink).map(")
     ],

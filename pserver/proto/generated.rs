@@ -279,6 +279,22 @@ pub struct RowFile {
     #[prost(fixed32, tag = "4")]
     pub crc: u32,
 }
+/// Names the files that a parity file covers.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct ParityHeader {
+    #[prost(message, repeated, tag = "1")]
+    pub members: ::prost::alloc::vec::Vec<parity_header::Member>,
+}
+/// Nested message and enum types in `ParityHeader`.
+pub mod parity_header {
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+    pub struct Member {
+        #[prost(string, tag = "1")]
+        pub name: ::prost::alloc::string::String,
+        #[prost(uint64, tag = "2")]
+        pub bytes: u64,
+    }
+}
 /// Numbers the rows that follow it, as runs of consecutive rows. Each run has `lens\[i\]` rows, and
 /// starts `gaps\[i\]` after the end of the run before.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -291,12 +307,134 @@ pub struct RowGroup {
     #[prost(uint32, repeated, tag = "3")]
     pub lens: ::prost::alloc::vec::Vec<u32>,
 }
-/// A head that a trainer, or an observer, sends to a shard.
+/// Tells a shard where its second copy is.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct CopyPlace {
+    /// The index of the shard that is told.
+    #[prost(uint32, tag = "1")]
+    pub shard: u32,
+    /// The address of the holder, as HOST:PORT.
+    #[prost(string, tag = "2")]
+    pub holder: ::prost::alloc::string::String,
+    /// If not empty, a shard with no checkpoints looks for them at this address instead.
+    #[prost(string, tag = "3")]
+    pub former_holder: ::prost::alloc::string::String,
+}
+/// A request from an owner to its holder.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct CopyRequest {
+    /// The owner's index.
+    #[prost(uint32, tag = "1")]
+    pub shard: u32,
+    /// Absent in the List of an owner that has no checkpoints.
+    #[prost(fixed64, optional, tag = "2")]
+    pub storage_id: ::core::option::Option<u64>,
+    #[prost(oneof = "copy_request::Kind", tags = "3, 4, 5")]
+    pub kind: ::core::option::Option<copy_request::Kind>,
+}
+/// Nested message and enum types in `CopyRequest`.
+pub mod copy_request {
+    /// Asks what the holder has. Answered by `listed`.
+    #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+    pub struct List {}
+    /// Body: the next bytes of a file. Only the chunk that ends the file is answered, by `stored`.
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+    pub struct Write {
+        #[prost(string, tag = "1")]
+        pub name: ::prost::alloc::string::String,
+        #[prost(uint64, tag = "2")]
+        pub offset: u64,
+        #[prost(uint64, tag = "3")]
+        pub file_bytes: u64,
+        /// If not empty, the holder then deletes the earlier checkpoints that are not among these versions.
+        #[prost(uint64, repeated, tag = "4")]
+        pub kept_versions: ::prost::alloc::vec::Vec<u64>,
+    }
+    /// Asks for up to `limit` bytes of a file. Answered by `read`.
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+    pub struct Read {
+        #[prost(string, tag = "1")]
+        pub name: ::prost::alloc::string::String,
+        #[prost(uint64, tag = "2")]
+        pub offset: u64,
+        #[prost(uint32, tag = "3")]
+        pub limit: u32,
+    }
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
+    pub enum Kind {
+        #[prost(message, tag = "3")]
+        List(List),
+        #[prost(message, tag = "4")]
+        Write(Write),
+        #[prost(message, tag = "5")]
+        Read(Read),
+    }
+}
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct CopyReply {
+    #[prost(oneof = "copy_reply::Kind", tags = "1, 2, 3, 4, 5")]
+    pub kind: ::core::option::Option<copy_reply::Kind>,
+}
+/// Nested message and enum types in `CopyReply`.
+pub mod copy_reply {
+    #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+    pub struct Read {
+        /// Absent if the holder cannot read the file.
+        #[prost(uint64, optional, tag = "1")]
+        pub file_bytes: ::core::option::Option<u64>,
+    }
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
+    pub enum Kind {
+        /// Body: a CopyListing. The value means nothing.
+        #[prost(bool, tag = "1")]
+        Listed(bool),
+        /// Whether the file passed its checks, and is on the holder's disk.
+        #[prost(bool, tag = "2")]
+        Stored(bool),
+        /// Body: the bytes.
+        #[prost(message, tag = "3")]
+        Read(Read),
+        /// The holder has checkpoints with another storage id, in the folder of this path.
+        #[prost(string, tag = "4")]
+        HasOtherRun(::prost::alloc::string::String),
+        /// Answers a List with no storage id: another process is running as that shard. The value means nothing.
+        #[prost(bool, tag = "5")]
+        HasLiveOwner(bool),
+    }
+}
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct CopyListing {
+    /// Newest first.
+    #[prost(message, repeated, tag = "1")]
+    pub checkpoints: ::prost::alloc::vec::Vec<copy_listing::Checkpoint>,
+    /// The names of all complete files.
+    #[prost(string, repeated, tag = "2")]
+    pub files: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// The file of which only the first `partial_bytes` have arrived, if there is one.
+    #[prost(string, tag = "3")]
+    pub partial_file: ::prost::alloc::string::String,
+    #[prost(uint64, tag = "4")]
+    pub partial_bytes: u64,
+    /// The job, position, storage id and run of the checkpoints. Present only if the List had no storage id.
+    #[prost(message, optional, tag = "5")]
+    pub identity: ::core::option::Option<Manifest>,
+}
+/// Nested message and enum types in `CopyListing`.
+pub mod copy_listing {
+    #[derive(Clone, PartialEq, ::prost::Message)]
+    pub struct Checkpoint {
+        #[prost(uint64, tag = "1")]
+        pub version: u64,
+        #[prost(message, repeated, tag = "2")]
+        pub row_files: ::prost::alloc::vec::Vec<super::RowFile>,
+    }
+}
+/// A head that a trainer, an observer or another shard sends to a shard.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Request {
     #[prost(
         oneof = "request::Kind",
-        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14"
+        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15"
     )]
     pub kind: ::core::option::Option<request::Kind>,
 }
@@ -335,6 +473,9 @@ pub mod request {
         Status(super::Empty),
         #[prost(message, tag = "14")]
         Inspect(super::Inspect),
+        /// The shard answers whatever it is doing, and needs no job.
+        #[prost(message, tag = "15")]
+        Copy(super::CopyRequest),
     }
 }
 /// A head that a shard sends.
@@ -342,7 +483,7 @@ pub mod request {
 pub struct Reply {
     #[prost(
         oneof = "reply::Kind",
-        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14"
+        tags = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15"
     )]
     pub kind: ::core::option::Option<reply::Kind>,
 }
@@ -382,16 +523,20 @@ pub mod reply {
         /// Body: the next values of a pull. More replies to that pull follow, and the last is Pulled.
         #[prost(message, tag = "14")]
         Values(super::PullId),
+        #[prost(message, tag = "15")]
+        Copy(super::CopyReply),
     }
 }
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Empty {}
 /// Asks a shard for its job.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Describe {
     /// A shard that has no job says so, instead of waiting for a trainer to bring one.
     #[prost(bool, tag = "1")]
     pub allow_vacant: bool,
+    #[prost(message, optional, tag = "2")]
+    pub copy: ::core::option::Option<CopyPlace>,
 }
 /// Body: the Job, unless the shard is vacant.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -401,7 +546,7 @@ pub struct Described {
     pub is_vacant: bool,
 }
 /// Asks for a rank or, as a Check, only whether the shard would give it. Body: the Job.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Claim {
     #[prost(uint32, tag = "1")]
     pub rank: u32,
@@ -412,17 +557,23 @@ pub struct Claim {
     /// Absent in a Check, and in the Claim that creates a new run on shard 0.
     #[prost(fixed64, optional, tag = "4")]
     pub run: ::core::option::Option<u64>,
+    /// Absent if the job has only one pserver.
+    #[prost(message, optional, tag = "5")]
+    pub copy: ::core::option::Option<CopyPlace>,
 }
 /// The shard would accept the Claim.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Checked {
-    /// Absent if the shard has no job yet.
+    /// Absent if neither the shard nor its second copy has a job.
     #[prost(message, optional, tag = "1")]
     pub run: ::core::option::Option<RunInfo>,
     #[prost(string, tag = "2")]
     pub folder: ::prost::alloc::string::String,
     #[prost(uint64, tag = "3")]
     pub version: u64,
+    /// The indices of the other shards whose second copies this shard holds.
+    #[prost(uint32, repeated, tag = "4")]
+    pub held_shards: ::prost::alloc::vec::Vec<u32>,
 }
 /// The id of a run, and its checkpoint period in steps.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -450,7 +601,7 @@ pub struct Listed {
 }
 /// Opens each connection of a trainer that has claimed its rank.
 /// The trainer holds the pushes of the steps from `first` up to, but not including, `step`.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Hello {
     #[prost(uint32, tag = "1")]
     pub rank: u32,
@@ -462,6 +613,8 @@ pub struct Hello {
     pub first: u64,
     #[prost(uint64, tag = "5")]
     pub step: u64,
+    #[prost(message, optional, tag = "6")]
+    pub copy: ::core::option::Option<CopyPlace>,
 }
 /// Answers a Hello. The trainer sends its pushes from `version` on.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -759,6 +912,17 @@ pub struct Status {
     pub damaged_frames: u64,
     #[prost(uint64, tag = "22")]
     pub refused_connections: u64,
+    /// The address of the shard that holds the second copy, or empty.
+    #[prost(string, tag = "23")]
+    pub holder: ::prost::alloc::string::String,
+    /// The holder had all of the shard's checkpoints when it was last asked, and has been connected since.
+    #[prost(bool, tag = "24")]
+    pub is_copy_complete: bool,
+    /// The files that are known to be damaged now, and those that this process has repaired.
+    #[prost(uint64, tag = "25")]
+    pub damaged_files: u64,
+    #[prost(uint64, tag = "26")]
+    pub repaired_files: u64,
 }
 /// Nested message and enum types in `Status`.
 pub mod status {

@@ -57,6 +57,7 @@ mod shard;
 mod simulator;
 pub mod status;
 mod step;
+mod storage;
 mod store;
 mod vectors;
 mod wire;

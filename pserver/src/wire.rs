@@ -22,6 +22,8 @@ pub const MAX_ROWS: u64 = u32::MAX as u64;
 pub const MAX_WRITES: usize = 1 << 16;
 /// The number of values in a chunk of a dense table or of its streamed gradient, which takes 1 MiB.
 pub const DENSE_CHUNK_LEN: usize = 1 << 18;
+/// The most bytes of a file in one message between a shard and the holder of its second copy.
+pub const MAX_FILE_CHUNK: usize = 2 << 20;
 /// The most pulls that one connection may have in flight.
 pub const MAX_PULLS: usize = 32;
 /// Every version is below this, so that adding to a version cannot overflow.

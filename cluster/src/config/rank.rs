@@ -166,6 +166,7 @@ impl RankConfig {
     fn client(&self, shards: Shards, network: &Options) -> Result<Client, Failure> {
         let mut options = ClientOptions::new(shards.dense, self.rank);
         options.sparse_shards = shards.sparse;
+        options.pservers = NonZeroUsize::new(shards.pservers);
         options.replay_memory = self.replay_bytes();
         options.io_threads = self.io_threads;
         if self.listener.connection.rdma_tcp == TransportKind::Rdma {

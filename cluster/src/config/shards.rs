@@ -42,6 +42,8 @@ pub struct Ports {
 pub struct Shards {
     pub dense: Vec<Address>,
     pub sparse: Vec<Address>,
+    /// How many pservers run the shards.
+    pub pservers: usize,
 }
 
 impl Pservers {
@@ -89,6 +91,7 @@ impl Shards {
         assert_eq!(addresses.len(), ports.count(), "a pserver has a shard for each port");
         self.sparse.extend(addresses.split_off(ports.dense.get().into()));
         self.dense.extend(addresses);
+        self.pservers += 1;
     }
 }
 
@@ -109,7 +112,7 @@ mod tests {
     fn shards(list: &str, port: u16, dense: u16, sparse: u16) -> Result<[String; 2], Failure> {
         let entries = list.split(',').map(String::from).collect();
         let ports = Ports { dense: dense.try_into().unwrap(), sparse };
-        let Shards { dense, sparse } = Pservers { entries, port, ports }.shards()?;
+        let Shards { dense, sparse, .. } = Pservers { entries, port, ports }.shards()?;
         let join = |shards: Vec<Address>| {
             shards.iter().map(Address::to_string).collect::<Vec<_>>().join(" ")
         };

@@ -8,6 +8,7 @@ use std::path::Path;
 use prost::Message as _;
 
 use super::blocks::{BlockReader, BlockWriter, damaged};
+use super::checker::damage_in;
 use super::groups::{self, SetShape};
 use crate::store::{RowSet, SavedRows, ShardIdentity, Snapshot, Values};
 use crate::wire::{Manifest, Progress, RowFile, VERSION_LIMIT, manifest};
@@ -99,11 +100,7 @@ impl ReadError {
 
 impl From<io::Error> for ReadError {
     fn from(error: io::Error) -> Self {
-        match error.kind() {
-            ErrorKind::InvalidData => Self::Damaged(error.to_string()),
-            ErrorKind::UnexpectedEof => Self::Damaged("it is cut short".into()),
-            _ => Self::Io(error),
-        }
+        damage_in(&error).map_or(Self::Io(error), Self::Damaged)
     }
 }
 

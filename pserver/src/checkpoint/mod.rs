@@ -1,23 +1,23 @@
-//! Checkpoints: the tasks that a shard gives its disk, and the folder that carries them out.
+//! The formats of the files in a shard's folder, and how they are written and read.
 
 pub mod blocks;
+pub mod checker;
 mod direct;
 mod directory;
 mod file_reader;
-mod folder;
-mod format;
+pub mod format;
 mod groups;
-mod load;
-mod names;
+pub mod load;
+pub mod names;
+pub mod parity;
 mod read_ahead;
 mod reader;
-mod row_file;
+pub mod row_file;
 mod row_loader;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 pub use directory::Directory;
 pub use file_reader::FileReader;
-pub use folder::{CheckpointFolder, DiskDone, DiskTask};
 pub use names::is_checkpoint_name;
 pub use reader::{Checkpoint, ColumnMap, ColumnSource, WarmStart, WarmStartPart};

@@ -6,10 +6,11 @@ use std::{env, fs};
 
 use super::blocks::BlockWriter;
 use super::format::ReadError;
-use super::{CheckpointFolder, DiskDone, DiskTask, names};
+use super::names;
 use crate::fixtures::{MemoryFiles, files_of, initial_store, save};
 use crate::memory::{CgroupMemory, MemoryBudget, MemoryGauge};
 use crate::placement::{Layout, mix};
+use crate::storage::{CheckpointFolder, DiskDone, DiskTask};
 use crate::store::{
     Allocator, ChunkConfig, KEY_LEN, PendingStep, PushedTable, PushedWrite, RankPush,
     ShardIdentity, Store, UpdateNumber, Values, key_of,
@@ -22,7 +23,7 @@ use crate::{
 const DENSE_LEN: usize = 3;
 const WIDTH: usize = 8;
 
-fn store(chunk_config: ChunkConfig, admit_after: u32, evict_after: Option<u64>) -> Store {
+pub fn store(chunk_config: ChunkConfig, admit_after: u32, evict_after: Option<u64>) -> Store {
     let optimizer = Optimizer::Adagrad { rate: 0.5, epsilon: 1e-6, initial_accumulator: 0.1 };
     store_with(optimizer, chunk_config, admit_after, evict_after)
 }
@@ -46,7 +47,7 @@ fn store_with(
 }
 
 /// Applies an update with a gradient of 1 to the dense table and to the rows of `keys`.
-fn step(store: &mut Store, keys: impl IntoIterator<Item = u64>) {
+pub fn step(store: &mut Store, keys: impl IntoIterator<Item = u64>) {
     let (pool, keys) = (store.allocator.pool.clone(), Vec::from_iter(BTreeSet::from_iter(keys)));
     let part = |keys: &[u64], len| PushedTable {
         rows: None,
@@ -76,7 +77,7 @@ fn apply(store: &mut Store, push: RankPush) {
 
 /// Every bit of a store: the ranks' states, the sparse table's initializer, the dense planes, and
 /// each set's rows in their order.
-fn contents(store: &Store) -> Vec<Vec<u8>> {
+pub fn contents(store: &Store) -> Vec<Vec<u8>> {
     let mut all: Vec<_> = store.states.values().map(|state| state.to_vec()).collect();
     all.push(format!("{:?}", store.initializer(1)).into());
     for table in &store.tables {
@@ -92,7 +93,11 @@ fn contents(store: &Store) -> Vec<Vec<u8>> {
     all
 }
 
-fn load(folder: &mut CheckpointFolder, version: u64, allocator: &Allocator) -> (Store, Vec<u64>) {
+pub fn load(
+    folder: &mut CheckpointFolder,
+    version: u64,
+    allocator: &Allocator,
+) -> (Store, Vec<u64>) {
     match folder.perform(DiskTask::Load(version), allocator).unwrap() {
         DiskDone::Loaded { store, checkpoints } => (store, Vec::from_iter(checkpoints)),
         _ => unreachable!(),
@@ -101,11 +106,7 @@ fn load(folder: &mut CheckpointFolder, version: u64, allocator: &Allocator) -> (
 
 fn row_file_sizes(files: &MemoryFiles) -> Vec<usize> {
     let files = files.lock();
-    files
-        .iter()
-        .filter(|(name, _)| names::is_row_file(name))
-        .map(|(_, bytes)| bytes.len())
-        .collect()
+    files.iter().filter(|(name, _)| name.ends_with(".rows")).map(|(_, bytes)| bytes.len()).collect()
 }
 
 #[test]
@@ -160,7 +161,7 @@ fn every_kept_version_loads_as_it_was_through_churn_compaction_and_restarts() {
 
 /// Reverts `store` while its row files are out of reach, so that falling back to a load fails.
 fn revert(store: Store, version: u64, files: &MemoryFiles, folder: &mut CheckpointFolder) -> Store {
-    let hidden: Vec<_> = files.lock().extract_if(.., |name, _| names::is_row_file(name)).collect();
+    let hidden: Vec<_> = files.lock().extract_if(.., |name, _| name.ends_with(".rows")).collect();
     let allocator = store.allocator.clone();
     let done = folder.perform(DiskTask::Revert { version, store }, &allocator);
     files.lock().extend(hidden);
@@ -368,7 +369,7 @@ fn a_damaged_row_file_costs_the_checkpoints_that_need_it_and_no_others() {
         step(&mut store, keys);
         save(&mut store, &mut folder, |_| {});
     }
-    files.lock().remove("000000000002-0.rows").unwrap();
+    files.lock().remove("000000000002-1.rows").unwrap();
     let (loaded, listed) = load(&mut folder, 2, &store.allocator);
     assert_eq!((loaded.version(), listed), (1, vec![1]));
     assert!([2, 3].iter().all(|&version| files.lock().contains_key(&names::set_aside(version))));

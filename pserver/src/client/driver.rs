@@ -1,11 +1,13 @@
 //! Connects a session to its links and the clock.
 
+use std::num::NonZeroUsize;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 use mio::Token;
 use outrigger_transport::{Event, Link, Options, Poller, Pool};
 
+use super::holders;
 use super::options::ClientOptions;
 use super::session::{Session, SessionAction, SessionConfig};
 use crate::Error;
@@ -72,7 +74,8 @@ impl ClientDriver {
                 now,
             )
         };
-        let links: Vec<_> = client.addresses()?.into_iter().enumerate().map(link).collect();
+        let addresses = client.addresses()?;
+        let links: Vec<_> = addresses.iter().cloned().enumerate().map(link).collect();
         let names = links.iter().map(|link| link.peer().to_owned()).collect();
         let config = SessionConfig {
             rank: client.rank,
@@ -81,7 +84,9 @@ impl ClientDriver {
             timeout: options.reconnect_timeout,
             session_id,
         };
-        let session = Session::new(config, names, pool);
+        let mut session = Session::new(config, names, pool);
+        let pservers = client.pservers.map(NonZeroUsize::get);
+        session.use_holders(&addresses, &holders::choose(&addresses, client.layout(), pservers));
         Ok(Self {
             session,
             links,

@@ -2,6 +2,7 @@
 
 mod background;
 pub(crate) mod driver;
+mod holders;
 pub(crate) mod keys;
 mod options;
 pub(crate) mod session;
@@ -24,7 +25,7 @@ use crate::placement::Layout;
 use crate::random::random_u64;
 use crate::settings::{RECONNECT_TIMEOUT, SAVE_DIR};
 use crate::status::{ClientStatus, Monitor};
-use crate::wire::{Describe, Failure};
+use crate::wire::Failure;
 use crate::{Content, Error, FailureKind, Job, Severity, Stats, StepKind};
 use background::SharedDriver;
 use driver::{ClientDriver, Interrupt};
@@ -159,7 +160,7 @@ impl Client {
     /// Waits until some trainer has joined, and gives its job. Call this before [`join`](Self::join).
     pub fn published_job(&mut self) -> Result<Job, Error> {
         let mut driver = self.driver.enter();
-        driver.session.describe(Describe { allow_vacant: false })?;
+        driver.session.describe(false)?;
         // A missing shard has a deadline and a message of its own, which must come first.
         let deadline = Instant::now().checked_add(self.timeout.saturating_add(LEAVE_TIMEOUT));
         let job = driver.wait_until(deadline, |session| session.poll_described())?.flatten();
@@ -176,7 +177,7 @@ impl Client {
     /// It takes no rank, so a shard that has a job still expects this trainer to join in time.
     pub fn stored_job(&mut self) -> Result<Option<Job>, Error> {
         let mut driver = self.driver.enter();
-        driver.session.describe(Describe { allow_vacant: true })?;
+        driver.session.describe(true)?;
         driver.wait(|session| session.poll_described())
     }
 

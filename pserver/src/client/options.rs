@@ -22,6 +22,10 @@ pub struct ClientOptions {
     pub shards: Vec<Address>,
     /// Shards that hold the sparse tables. If there are none, `shards` hold the sparse tables too.
     pub sparse_shards: Vec<Address>,
+    /// How many pservers run the shards. Each must have an equal run of `shards`, and of
+    /// `sparse_shards`. A shard's second copy goes to another pserver. By default each shard counts as
+    /// a pserver of its own.
+    pub pservers: Option<NonZeroUsize>,
     /// This trainer's number, from 0.
     pub rank: u32,
     /// The bytes of past pushes to hold for a replay. The last two pushes are held whatever their size.
@@ -50,6 +54,7 @@ impl ClientOptions {
         Self {
             shards,
             sparse_shards: Vec::new(),
+            pservers: None,
             rank,
             replay_memory: default_replay_memory(1),
             io_threads: None,
@@ -75,6 +80,13 @@ impl ClientOptions {
         if self.shards.is_empty() {
             return Err(Error::Invalid(format!(
                 "a job needs at least one shard for dense tables; check {PSERVERS}"
+            )));
+        }
+        if let Some(pservers) = self.pservers
+            && [&self.shards, &self.sparse_shards].iter().any(|list| list.len() % pservers != 0)
+        {
+            return Err(Error::Invalid(format!(
+                "{pservers} pservers cannot share the shards equally"
             )));
         }
         let (all, mut seen) = ([&self.shards[..], &self.sparse_shards].concat(), HashSet::new());

@@ -10,15 +10,15 @@ use crate::client::session::{PushProgress, Session, SessionAction, SessionConfig
 use crate::client::{Keys, PendingPull, Want};
 use crate::fixtures::{LAYOUT, job};
 use crate::wire::{
-    Checked, Describe, Described, Failure, Greeted, Inspected, Listed, Progress, PullId, Pulled,
-    Reply, Request, RunInfo, Scanned, Waiting,
+    Checked, Described, Failure, Greeted, Inspected, Listed, Progress, PullId, Pulled, Reply,
+    Request, RunInfo, Scanned, Waiting,
 };
 use crate::{Content, Error, Init, Initializer, Step, StepKind};
 
 /// The operation that the session's caller is waiting for.
 #[derive(Clone, Copy)]
 enum ClientCall {
-    Describe(Describe),
+    Describe { allow_vacant: bool },
     Resume,
     Pull,
     Scan(Content),
@@ -84,9 +84,9 @@ impl FuzzedShards<'_> {
     fn is_done(&mut self, call: ClientCall) -> Result<bool, Error> {
         let session = &mut self.session;
         match call {
-            ClientCall::Describe(describe) => {
+            ClientCall::Describe { allow_vacant } => {
                 let Some(job) = session.poll_described()? else { return Ok(false) };
-                assert!(job.is_some() || describe.allow_vacant);
+                assert!(job.is_some() || allow_vacant);
             }
             ClientCall::Resume => return Ok(session.poll_resumed()?.is_some()),
             ClientCall::Pull => {
@@ -120,13 +120,13 @@ impl FuzzedShards<'_> {
         if self.input.byte() < 192 {
             return self.session.join(&job()).map(|()| ClientCall::Resume);
         }
-        let describe = Describe { allow_vacant: self.input.flag() };
-        self.session.describe(describe).map(|()| ClientCall::Describe(describe))
+        let allow_vacant = self.input.flag();
+        self.session.describe(allow_vacant).map(|()| ClientCall::Describe { allow_vacant })
     }
 
     fn begin(&mut self, previous_call: ClientCall) -> Result<ClientCall, Error> {
         match (previous_call, self.input.byte() % 8) {
-            (ClientCall::Describe(_), _) => self.describe_or_join(),
+            (ClientCall::Describe { .. }, _) => self.describe_or_join(),
             (ClientCall::Push(StepKind::Last), _) => Ok(ClientCall::Finish),
             (ClientCall::Push(StepKind::Save), 0..4) => Ok(ClientCall::WaitUntilSaved),
             (_, choice @ 1..4) => {
@@ -257,6 +257,7 @@ impl FuzzedShards<'_> {
             }
             (_, Some(Request::Check(_))) => (
                 Reply::Checked(Checked {
+                    held_shards: vec![0],
                     run: run(input),
                     folder: "\n".into(),
                     version: input.number(0),

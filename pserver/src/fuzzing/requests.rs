@@ -1,19 +1,21 @@
 //! Sends a shard requests that are right, nearly right and wrong, in any order.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outrigger_transport::{ConnectionId, Disconnect, Event};
 
 use super::input::FuzzInput;
 use super::pushes;
-use crate::checkpoint::{CheckpointFolder, DiskTask};
 use crate::fixtures::{LAYOUT, MemoryFiles, files_of, initial_store, job};
 use crate::shard::{Shard, ShardAction, ShardConfig};
 use crate::status::ShardStatus;
+use crate::storage::{CheckpointFolder, DiskDone, DiskTask, HeldCopies};
 use crate::store::{Allocator, ChunkConfig};
 use crate::wire::{
-    Claim, Describe, Failure, Hello, Inspect, Pull, Reply, Request, Scan, ShardPosition,
+    Claim, CopyPlace, CopyRequest, Describe, Failure, Hello, Inspect, Pull, Reply, Request, Scan,
+    ShardPosition, copy_request,
 };
 
 /// Plays both trainers to one real shard, as the fuzzer's input directs.
@@ -30,6 +32,7 @@ struct FuzzedTrainers<'a> {
     stalled: Vec<ConnectionId>,
     tasks: VecDeque<DiskTask>,
     folder: CheckpointFolder,
+    held_copies: HeldCopies,
 }
 
 /// Says whether the shard applied a step.
@@ -40,6 +43,7 @@ pub fn play(mut input: FuzzInput<'_>) -> bool {
         timeout: Duration::from_secs(600),
         memory_limit: 1 << 20,
         new_storage_id: 0,
+        keeps_second_copy: true,
     };
     let shard = Shard::new(config, allocator.clone(), now);
     let is_vacant = input.byte() >= 224;
@@ -56,6 +60,7 @@ pub fn play(mut input: FuzzInput<'_>) -> bool {
         stalled,
         tasks,
         folder,
+        held_copies: HeldCopies::new(Arc::new(files), Default::default(), now),
     };
     let mut has_stepped = false;
     for turn in 0.. {
@@ -66,6 +71,38 @@ pub fn play(mut input: FuzzInput<'_>) -> bool {
         }
     }
     has_stepped
+}
+
+fn copy_place(input: &mut FuzzInput<'_>) -> Option<CopyPlace> {
+    let holder = match input.byte() {
+        ..240 => return None,
+        240..250 => "localhost:1".into(),
+        _ => String::from_utf8_lossy(&input.bytes()).into(),
+    };
+    Some(CopyPlace { shard: input.number(0) as u32, holder, former_holder: String::new() })
+}
+
+fn copy_request(input: &mut FuzzInput<'_>) -> CopyRequest {
+    let names =
+        ["000000000000.checkpoint", "000000000000-0.rows", "000000000000-0.parity", "../lock"];
+    let (name, offset) = (names[usize::from(input.byte()) % names.len()].into(), input.number(0));
+    let kind = match input.byte() % 4 {
+        0 => Some(copy_request::Kind::Write(copy_request::Write {
+            name,
+            offset,
+            file_bytes: input.number(12),
+            kept_versions: vec![input.number(0)],
+        })),
+        1 => Some(copy_request::Kind::Read(copy_request::Read {
+            name,
+            offset,
+            limit: input.number(9) as u32,
+        })),
+        2 => Some(copy_request::Kind::List(Default::default())),
+        _ => None,
+    };
+    let storage_id = (!input.flag()).then(|| input.number(0));
+    CopyRequest { shard: input.number(1) as u32, storage_id, kind }
 }
 
 impl FuzzedTrainers<'_> {
@@ -118,7 +155,18 @@ impl FuzzedTrainers<'_> {
             choice if choice == 1 || (is_first && choice == 0) => {
                 let (session_id, storage_id, first) =
                     (input.number(0), input.number(0), input.number(version.saturating_sub(2)));
-                (Request::Hello(Hello { rank, session_id, storage_id, first, step: version }), 0)
+                let copy = copy_place(input);
+                (
+                    Request::Hello(Hello {
+                        rank,
+                        session_id,
+                        storage_id,
+                        first,
+                        step: version,
+                        copy,
+                    }),
+                    0,
+                )
             }
             choice @ 2..4 => {
                 let position = ShardPosition {
@@ -131,6 +179,7 @@ impl FuzzedTrainers<'_> {
                     session_id: input.number(0),
                     position: Some(position),
                     run: input.flag().then(|| input.number(0)),
+                    copy: copy_place(input),
                 };
                 (
                     if choice == 2 { Request::Check(claim) } else { Request::Claim(claim) },
@@ -160,7 +209,11 @@ impl FuzzedTrainers<'_> {
             9 if input.flag() => (Request::GoodbyeFromRank(rank), 0),
             9 if input.flag() => (Request::MayLeave(Default::default()), 0),
             9 if input.flag() => (Request::Echo(Default::default()), input.number(1)),
-            9 => (Request::Describe(Describe { allow_vacant: input.flag() }), 0),
+            9 => {
+                let (allow_vacant, copy) = (input.flag(), copy_place(input));
+                (Request::Describe(Describe { allow_vacant, copy }), 0)
+            }
+            12 if input.flag() => (Request::Copy(copy_request(input)), input.number(12)),
             11 if input.flag() => (Request::Status(Default::default()), 0),
             10 if input.byte() > 240 => (
                 Request::Abort(Failure {
@@ -180,7 +233,7 @@ impl FuzzedTrainers<'_> {
 
     /// Carries out the shard's actions. The input may hold back the shard's work and its disk.
     fn settle(&mut self) {
-        let is_held_back = self.input.byte() >= 200;
+        let mut is_held_back = self.input.byte() >= 200;
         loop {
             if let Some(action) = self.shard.poll_action() {
                 self.perform(action);
@@ -188,7 +241,11 @@ impl FuzzedTrainers<'_> {
                 self.shard.work(self.now, &|_| true);
             } else if !is_held_back && let Some(task) = self.tasks.pop_front() {
                 let done = self.folder.perform(task, &self.allocator).unwrap();
+                // No holder ever answers here, so a task that needs one is repeated without end.
+                let is_stalled =
+                    matches!(done, DiskDone::Stalled { .. } | DiskDone::Located { .. });
                 self.shard.handle_disk(done, self.now);
+                is_held_back = is_stalled;
             } else {
                 return;
             }
@@ -213,6 +270,10 @@ impl FuzzedTrainers<'_> {
                 self.connections = self.connections.map(|open| open.filter(|open| *open != id));
             }
             ShardAction::Disk(task) => self.tasks.push_back(task),
+            ShardAction::Hold(task) => {
+                let done = self.held_copies.serve(task, self.now).unwrap();
+                self.shard.handle_held(done, self.now);
+            }
             ShardAction::Send(_, message) => {
                 if let Some(Reply::Status(_)) = Reply::from_head(message.head()) {
                     // Decodes the status as an observer would, first intact and then damaged.

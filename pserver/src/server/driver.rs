@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{ConnectionId, Disconnect, Event, Message, Server};
 
-use crate::checkpoint::{DiskDone, DiskTask};
 use crate::shard::{Shard, ShardAction};
+use crate::storage::{DiskDone, DiskTask, HeldDone, HeldTask};
 use crate::{Error, Severity};
 
 /// The longest time that an ended shard stays, so that its trainers can read its last reply.
@@ -32,6 +32,8 @@ pub struct ShardDriver {
     pub server: Server,
     /// Tasks that the caller must carry out in order, passing each result to `handle_disk`.
     pub disk_tasks: VecDeque<DiskTask>,
+    /// Requests that the caller must serve from the held copies, passing each result to `handle_held`.
+    pub held_tasks: VecDeque<HeldTask>,
     waiting_replies: BTreeMap<ConnectionId, WaitingReplies>,
     /// The shard's result once it has ended, with the time at which it ended.
     exit: Option<(Result<(), Error>, Instant)>,
@@ -43,6 +45,7 @@ impl ShardDriver {
             shard,
             server,
             disk_tasks: VecDeque::new(),
+            held_tasks: VecDeque::new(),
             waiting_replies: BTreeMap::new(),
             exit: None,
         }
@@ -55,21 +58,33 @@ impl ShardDriver {
         result: Result<DiskDone, Error>,
         now: Instant,
     ) -> Result<(), Error> {
-        match result {
-            Ok(done) => self.shard.handle_disk(done, now),
-            Err(error) => {
-                self.disk_tasks.clear();
-                if self.shard.has_ended() {
-                    // The cause for which the shard ended came first, so that one is reported.
-                    return Ok(());
-                }
-                if error.severity() != Severity::Fatal {
-                    return Err(error);
-                }
-                // A restart cannot help, so the trainers must not wait for one.
-                self.shard.fail(&error);
-            }
+        result
+            .map(|done| self.shard.handle_disk(done, now))
+            .or_else(|error| self.handle_failure(error))
+    }
+
+    /// As [`handle_disk`](Self::handle_disk), for a result from the held copies.
+    pub fn handle_held(
+        &mut self,
+        result: Result<HeldDone, Error>,
+        now: Instant,
+    ) -> Result<(), Error> {
+        result
+            .map(|done| self.shard.handle_held(done, now))
+            .or_else(|error| self.handle_failure(error))
+    }
+
+    fn handle_failure(&mut self, error: Error) -> Result<(), Error> {
+        self.disk_tasks.clear();
+        if self.shard.has_ended() {
+            // The cause for which the shard ended came first, so that one is reported.
+            return Ok(());
         }
+        if error.severity() != Severity::Fatal {
+            return Err(error);
+        }
+        // A restart cannot help, so the trainers must not wait for one.
+        self.shard.fail(&error);
         Ok(())
     }
 
@@ -173,6 +188,7 @@ impl ShardDriver {
                 None => self.server.close_gently(id, now),
             },
             ShardAction::Disk(task) => self.disk_tasks.push_back(task),
+            ShardAction::Hold(task) => self.held_tasks.push_back(task),
             ShardAction::Exit(result) => self.exit = Some((result, now)),
         }
     }

@@ -21,7 +21,7 @@ use mio::Waker;
 use outrigger_transport::{Address, Options, Poller, Server};
 
 use crate::Error;
-use crate::checkpoint::{CheckpointFolder, Directory};
+use crate::checkpoint::Directory;
 use crate::memory::MemoryBudget;
 use crate::status::{Monitor, Publisher, ShardStatus};
 use threads::BoundShard;
@@ -99,11 +99,15 @@ impl Pserver {
         let mut shards = Vec::new();
         let paths = folders::choose(save_dir, &addresses)?;
         for ((server, poller), path) in ports.into_iter().zip(paths) {
-            let disk_clock = CallClock::new(stopper.stop.clone());
-            let directory = Directory::lock(&path, options.reconnect_timeout)?;
-            let folder = CheckpointFolder::new(disk_clock.watch(Arc::new(directory)));
-            let (timeout, publisher) = (options.reconnect_timeout, Publisher::new());
-            shards.push(BoundShard { server, poller, folder, disk_clock, timeout, publisher });
+            shards.push(BoundShard {
+                server,
+                poller,
+                files: Arc::new(Directory::lock(&path, options.reconnect_timeout)?),
+                disk_clock: CallClock::new(stopper.stop.clone()),
+                options: options.clone(),
+                keeps_second_copy: true,
+                publisher: Publisher::new(),
+            });
         }
         // Half of the cores are left to trainers, the network and the disk.
         let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
@@ -122,6 +126,13 @@ impl Pserver {
     /// The same happens, with or without this limit, before the host or a cgroup runs out.
     pub fn limit_memory(&mut self, bytes: u64) {
         self.memory_limit = Some(bytes);
+    }
+
+    /// Keeps the shards' checkpoints only in their own folders, which suits storage that is redundant
+    /// already. By default another pserver of the job holds a second copy. This pserver still holds
+    /// the copies of others.
+    pub fn keep_no_second_copy(&mut self) {
+        self.shards.iter_mut().for_each(|shard| shard.keeps_second_copy = false);
     }
 
     /// Where the shards listen.

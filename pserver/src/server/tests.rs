@@ -9,9 +9,9 @@ use outrigger_transport::TransportKind;
 
 use super::disk::DiskThread;
 use super::*;
-use crate::checkpoint::{DiskDone, DiskTask};
 use crate::fixtures::{MemoryFiles, initial_store, job};
 use crate::status::Stage;
+use crate::storage::{CheckpointFolder, DiskDone, DiskTask};
 use crate::store::{Allocator, KEY_LEN, SavedRows, key_of};
 use crate::{
     Client, ClientOptions, FailureKind, Gradient, Init, Job, Optimizer, Origin, Period, SERVICE,
@@ -33,8 +33,7 @@ fn pserver_on(files: impl Files + 'static, options: &Options) -> (Pserver, Clien
     let unused = tempfile::tempdir().unwrap();
     let mut pserver =
         Pserver::bind(&"127.0.0.1:0".parse().unwrap(), 1, unused.path(), options).unwrap();
-    let shard = &mut pserver.shards[0];
-    shard.folder = CheckpointFolder::new(shard.disk_clock.watch(Arc::new(files)));
+    pserver.shards[0].files = Arc::new(files);
     let client_options = ClientOptions::new(vec![pserver.addresses()[0].into()], 0);
     (pserver, Client::connect(&client_options, options).unwrap())
 }
@@ -157,8 +156,7 @@ fn a_panic_in_one_shard_ends_the_whole_pserver() {
         Pserver::bind(&"127.0.0.1:0".parse().unwrap(), 2, folder.path(), &options).unwrap();
     let before_create = |_: &str| -> io::Result<()> { panic!("a planted bug") };
     let files = HookedFiles { files: MemoryFiles::default(), before_create };
-    let shard = &mut pserver.shards[1];
-    shard.folder = CheckpointFolder::new(shard.disk_clock.watch(Arc::new(files)));
+    pserver.shards[1].files = Arc::new(files);
     let shards = pserver.addresses().into_iter().map(Into::into).collect();
     let mut client = Client::connect(&ClientOptions::new(shards, 0), &options).unwrap();
     // The client keeps shard 0 alive, and waits for shard 1 for longer than this test does.
@@ -179,16 +177,15 @@ fn after_a_failed_append_the_disk_writes_no_checkpoint_that_would_lack_rows() {
     };
     let files = MemoryFiles::default();
     let hooked = HookedFiles { files: files.clone(), before_create: fail_once };
-    let folder = CheckpointFolder::new(Arc::new(hooked));
+    let folder = CheckpointFolder::new(Arc::new(hooked), Default::default(), 0);
     let waker = Poller::new().unwrap().waker();
-    let disk =
-        DiskThread::start(folder, CallClock::default(), Allocator::default(), waker).unwrap();
+    let disk = DiskThread::for_own_folder(folder, Allocator::default(), options(), waker).unwrap();
 
     let mut snapshot = initial_store().snapshot().unwrap();
     snapshot.rows = SavedRows::InFiles(1);
     disk.submit(DiskTask::Append { version: 0, groups: Vec::new() });
     disk.submit(DiskTask::Write(snapshot));
-    disk.finish(|| Duration::MAX);
+    disk.finish(&CallClock::default(), || Duration::MAX);
     assert!(files.lock().is_empty());
 }
 

@@ -1,22 +1,24 @@
-//! Runs one shard on the real clock, on its own thread and with a second thread for its disk.
+//! Runs one shard on the real clock, on its own thread and with two more threads for its disk.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::TryRecvError;
 use std::time::{Duration, Instant};
 
-use outrigger_transport::{Poller, Server};
+use outrigger_disk::Files;
+use outrigger_transport::{Options, Poller, Server};
 
 use super::disk::DiskThread;
 use super::driver::ShardDriver;
 use super::watched_files::CallClock;
 use crate::Error;
-use crate::checkpoint::CheckpointFolder;
 use crate::memory::MemoryBudget;
 use crate::random::random_u64;
 use crate::shard::{Shard, ShardConfig};
 use crate::status::{Publisher, ShardStatus};
+use crate::storage::{
+    CheckpointFolder, DiskDone, DiskTask, HeldCopies, HeldDone, HeldTask, StorageConfig,
+};
 use crate::store::{Allocator, ChunkConfig};
 use crate::workers::Workers;
 
@@ -40,11 +42,20 @@ pub enum Outcome {
 pub struct BoundShard {
     pub server: Server,
     pub poller: Poller,
-    pub folder: CheckpointFolder,
-    /// Times the calls that `folder` makes to the file system.
+    pub files: Arc<dyn Files>,
+    /// Times the calls to `files`.
     pub disk_clock: CallClock,
-    pub timeout: Duration,
+    /// The pserver's options, with which the shard dials the holder of its second copy.
+    pub options: Options,
+    pub keeps_second_copy: bool,
     pub publisher: Publisher<ShardStatus>,
+}
+
+/// A running shard's disk threads.
+struct Disk {
+    own_folder: DiskThread<DiskTask, DiskDone>,
+    held_copies: DiskThread<HeldTask, HeldDone>,
+    clock: CallClock,
 }
 
 impl BoundShard {
@@ -54,18 +65,28 @@ impl BoundShard {
         threads: NonZeroUsize,
         stop: &AtomicBool,
     ) -> Result<Outcome, Error> {
-        let Self { server, poller, folder, disk_clock, timeout, mut publisher } = self;
+        let Self { server, poller, files, disk_clock, options, keeps_second_copy, mut publisher } =
+            self;
+        let (files, timeout) = (disk_clock.watch(files), options.reconnect_timeout);
+        let folder =
+            CheckpointFolder::new(files.clone(), StorageConfig::default(), random_u64() as u32);
+        let held_copies = HeldCopies::new(files, StorageConfig::default(), Instant::now());
         let config = ShardConfig {
             folder: folder.path().display().to_string(),
             timeout,
             memory_limit: budget.capacity(),
             new_storage_id: random_u64(),
+            keeps_second_copy,
         };
         let allocator =
             Allocator::new(ChunkConfig::default(), Some(budget)).with_hash_seed(random_u64());
         let mut shard = Shard::new(config, allocator.clone(), Instant::now());
         shard.workers = Workers::new(threads, "rows")?;
-        let disk = DiskThread::start(folder, disk_clock, allocator, poller.waker())?;
+        let disk = Disk {
+            own_folder: DiskThread::for_own_folder(folder, allocator, options, poller.waker())?,
+            held_copies: DiskThread::for_held_copies(held_copies, poller.waker())?,
+            clock: disk_clock,
+        };
         let mut driver = ShardDriver::new(shard, server);
         let result = serve(&mut driver, poller, &mut publisher, &disk, stop);
         // Monitors keep the last status, by which a supervisor judges how far the shard had come.
@@ -73,13 +94,15 @@ impl BoundShard {
         publisher.publish(ShardStatus::from_wire(driver.shard.status(now)), now);
         // The ports close before the wait for the disk.
         drop(driver);
-        disk.finish(|| {
+        let disk_timeout = || {
             if stop.load(Ordering::Relaxed) {
                 timeout.min(DISK_TIMEOUT_WHEN_STOPPING)
             } else {
                 timeout
             }
-        });
+        };
+        disk.own_folder.finish(&disk.clock, disk_timeout);
+        disk.held_copies.finish(&disk.clock, disk_timeout);
         result
     }
 }
@@ -89,16 +112,16 @@ fn serve(
     driver: &mut ShardDriver,
     mut poller: Poller,
     publisher: &mut Publisher<ShardStatus>,
-    disk: &DiskThread,
+    disk: &Disk,
     stop: &AtomicBool,
 ) -> Result<Outcome, Error> {
     loop {
         let now = Instant::now();
-        let disk_result = match disk.try_result() {
-            Ok(result) => Some(result),
-            Err(TryRecvError::Empty) => None,
-            // The disk's thread has panicked, and the caller passes that on.
-            Err(TryRecvError::Disconnected) => return Ok(Outcome::Stopped),
+        let (Ok(disk_result), Ok(held_result)) =
+            (disk.own_folder.try_result(), disk.held_copies.try_result())
+        else {
+            // A disk thread has panicked, and the caller passes that on.
+            return Ok(Outcome::Stopped);
         };
         // Check the flag after receiving from the disk: stopping makes the disk's task fail, which
         // is not an error.
@@ -108,19 +131,26 @@ fn serve(
                 None => Ok(Outcome::Stopped),
             };
         }
-        let disk_may_have_more = disk_result.is_some();
+        let disk_may_have_more = disk_result.is_some() || held_result.is_some();
         if let Some(result) = disk_result {
             driver.handle_disk(result, now)?;
         }
+        if let Some(result) = held_result {
+            driver.handle_held(result, now)?;
+        }
         if now >= driver.shard.wake_at() {
-            let long_call = disk.call_start().filter(|start| start.elapsed() >= MIN_HANG_TIME);
+            let long_call =
+                disk.clock.call_start().filter(|start| start.elapsed() >= MIN_HANG_TIME);
             driver.shard.note_disk_call(long_call);
         }
         if let Some(result) = driver.turn(now) {
             return result.map(|()| Outcome::Finished);
         }
         for task in driver.disk_tasks.drain(..) {
-            disk.submit(task);
+            disk.own_folder.submit(task);
+        }
+        for task in driver.held_tasks.drain(..) {
+            disk.held_copies.submit(task);
         }
         // The publisher needs no timer, since the shard's own timer wakes this loop often enough.
         if publisher.is_due(now) {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use outrigger_transport::ConnectionId;
 
 use super::Shard;
+use super::copies::FetchState;
 use super::inbox::Inbox;
 use super::ranks::RankConnection;
 use super::state::{Activity, ShardState};
@@ -34,7 +35,7 @@ pub struct Deadlines {
     /// When the disk's thread entered the file-system call that it is in now.
     disk_call_start: Option<Instant>,
     /// When the process last resumed after a suspension, or else when the shard started.
-    running_since: Instant,
+    pub running_since: Instant,
 }
 
 impl Deadlines {
@@ -81,11 +82,17 @@ impl Shard {
         let Deadlines { disk_call_start, running_since, .. } = self.deadlines;
         let is_disk_hung =
             disk_call_start.is_some_and(|start| self.is_overdue(start.max(running_since)));
+        self.check_owner_probes();
+        if self.write.is_none() && self.inboxes.values().all(|inbox| inbox.complete.is_none()) {
+            // Nothing waits for the holder any more.
+            self.copies.stall = None;
+        }
         match &self.state {
             ShardState::Ended { .. } => {}
             _ if is_disk_hung => self.give_up_on_disk(),
             ShardState::Opening => self.report_disk_stall(0),
             ShardState::RollingBack { rollback, .. } => self.report_disk_stall(rollback.version),
+            ShardState::Vacant if self.copies.stall.is_some() => self.report_disk_stall(0),
             ShardState::Vacant => self.end_if_abandoned(),
             ShardState::Loaded(tables) => {
                 if matches!(tables.activity, Activity::Serving) {
@@ -96,7 +103,7 @@ impl Shard {
     }
 
     /// Whether the shard's timeout has passed since `since`.
-    fn is_overdue(&self, since: Instant) -> bool {
+    pub(super) fn is_overdue(&self, since: Instant) -> bool {
         self.now.saturating_duration_since(since) >= self.config.timeout
     }
 
@@ -113,21 +120,21 @@ impl Shard {
                 name_ranks(&lost),
                 self.config.timeout
             )));
-        } else if self.is_write_awaited() {
+        } else if self.is_write_awaited() || self.copies.fetch == FetchState::Running {
             self.report_disk_stall(step);
         } else if !self.is_finished() {
             self.report_rank_stall(step);
         }
     }
 
-    /// The ranks that have been away for the whole timeout. A rank whose Hello waits for a
-    /// checkpoint to be copied is not away.
+    /// The ranks that have been away for the whole timeout. A rank whose Claim or Hello waits for
+    /// the disk is not away.
     fn lost_ranks(&self) -> Vec<u32> {
         let mut lost = Vec::new();
         for (rank, slot) in self.ranks.iter() {
             if let RankConnection::AwaySince(since) = slot.connection
                 && self.is_overdue(since)
-                && !self.inboxes.values().any(|inbox| inbox.deferred_hello() == Some(rank))
+                && !self.inboxes.values().any(|inbox| inbox.awaited_rank() == Some(rank))
             {
                 lost.push(rank);
             }
@@ -143,6 +150,8 @@ impl Shard {
         }
         if self.is_finished() {
             self.end(None);
+        } else if let Some(damage) = self.copies.damage.take() {
+            self.fail(&damage);
         } else {
             self.abort(timed_out(format!(
                 "no trainer came for {:?}; start the job, or raise {RECONNECT_TIMEOUT}",
@@ -165,7 +174,14 @@ impl Shard {
         if self.now < self.deadlines.next_notice {
             return;
         }
-        let for_whom = wire::one_line(&format!("the disk under {:?}", self.config.folder));
+        let disk = format!("the disk under {:?}", self.config.folder);
+        let for_whom = wire::one_line(&match (&self.copies.stall, self.copies.holder()) {
+            (Some(stall), _) => {
+                format!("the second copy of {:?} ({})", self.config.folder, stall.cause)
+            }
+            (None, Some(holder)) => format!("{disk}, or its second copy on {}", holder.address),
+            (None, None) => disk,
+        });
         let waiting =
             self.connections_where(|inbox| inbox.complete.is_some() || !inbox.pulls.is_empty());
         let notice = self.send_notice(step, for_whom, waiting);

@@ -5,11 +5,13 @@ use std::net::IpAddr;
 
 use outrigger_transport::{Buf, BufMut, ConnectionId};
 
+use super::copies::Search;
+use super::holding::OwnerConnection;
 use super::pulls::OpenPull;
 use super::{Shard, ShardAction, protocol_violation, pushes};
 use crate::memory::Reservation;
 use crate::store::ShardIdentity;
-use crate::wire::{Failure, MAX_BLOB, MAX_ROWS, PartHeader, Request};
+use crate::wire::{Failure, MAX_BLOB, MAX_FILE_CHUNK, MAX_ROWS, PartHeader, Request};
 use crate::{Content, FailureKind, Job, Severity, Shape};
 
 /// What a shard knows of one connection, and that connection's requests that are not served yet.
@@ -20,6 +22,8 @@ pub struct Inbox {
     /// The rank that a Claim or a Hello has given to this connection.
     pub rank: Option<u32>,
     pub host: Option<IpAddr>,
+    /// Identifies the peer's process.
+    pub incarnation: u64,
     role: PeerRole,
     /// A request whose head has come, with the length of the body that still waits in the connection.
     announced: Option<(Request, u64)>,
@@ -31,6 +35,9 @@ pub struct Inbox {
     pub pulls: Vec<OpenPull>,
     /// The shard's checkpoints when it last finished a pull on this connection.
     pub reported_checkpoints: BTreeSet<u64>,
+    /// Where this trainer has told a vacant shard to look for its second copy.
+    pub search: Option<Search>,
+    pub owner: OwnerConnection,
 }
 
 /// What the peer of a connection is, judged by its latest request.
@@ -42,15 +49,22 @@ enum PeerRole {
     StatusObserver,
     /// The peer has no rank, and asked for an echo.
     EchoObserver,
+    /// The peer is a shard whose second copy this shard holds.
+    CopyOwner,
 }
 
 impl Inbox {
+    pub fn new(incarnation: u64) -> Self {
+        Self { incarnation, ..Self::default() }
+    }
+
     pub fn receive_head(&mut self, head: &[u8], body_len: u64) -> Result<(), Failure> {
         let request =
             Request::from_head(head).ok_or_else(|| protocol_violation("an unknown request"))?;
         self.role = match (self.rank, &request) {
             (None, Request::Status(_)) => PeerRole::StatusObserver,
             (None, Request::Echo(_)) => PeerRole::EchoObserver,
+            (None, Request::Copy(_)) => PeerRole::CopyOwner,
             _ => PeerRole::Trainer,
         };
         self.announced = Some((request, body_len));
@@ -73,9 +87,10 @@ impl Inbox {
         self.role == PeerRole::StatusObserver
     }
 
-    /// The rank in a Hello that waits to be served.
-    pub fn deferred_hello(&self) -> Option<u32> {
+    /// The rank in a Claim or a Hello that waits to be served.
+    pub fn awaited_rank(&self) -> Option<u32> {
         match &self.complete {
+            Some((Request::Claim(claim), _)) => Some(claim.rank),
             Some((Request::Hello(hello), _)) => Some(hello.rank),
             _ => None,
         }
@@ -143,6 +158,7 @@ fn buffer_lengths(
         Request::Check(_) | Request::Claim(_) | Request::Echo(_) => {
             Ok(vec![blob_length(body_len)?])
         }
+        Request::Copy(_) => Ok(vec![body_len.min(MAX_FILE_CHUNK as u64)]),
         Request::Pull(pull) => {
             let lengths = all_part_lengths(pull.parts.iter().copied(), identity, memory_limit)?;
             Ok(lengths.into_iter().map(|[keys, _]| keys).collect())

@@ -5,16 +5,18 @@ use std::mem;
 
 use outrigger_transport::ConnectionId;
 
+use super::copies::FetchState;
 use super::ranks::RankTable;
 use super::state::{Rollback, ShardState};
 use super::{Shard, ShardAction};
-use crate::checkpoint::DiskTask;
+use crate::Error;
+use crate::storage::DiskTask;
 use crate::store::Store;
 
 impl Shard {
     /// Disconnects the other ranks, and starts to return to an earlier checkpoint.
     pub(super) fn roll_back(&mut self, rollback: Rollback) {
-        assert!(!self.is_copying(), "a rollback would drop rows that a checkpoint still needs");
+        assert!(self.write.is_none(), "a rollback waits for the checkpoint that is being written");
         self.disconnect_ranks(Some(rollback.requester));
         let identity = self.state.expect_loaded().store.identity.clone();
         let version = rollback.version;
@@ -29,6 +31,45 @@ impl Shard {
         self.deadlines.note_progress(self.now);
         self.metrics.rollbacks += 1;
         self.actions.push_back(ShardAction::Disk(task));
+    }
+
+    /// Drops the tables, if there are any, and waits for a task that gives a store.
+    pub(super) fn begin_opening(&mut self, task: DiskTask) {
+        self.state = ShardState::Opening;
+        self.deadlines.note_progress(self.now);
+        self.actions.push_back(ShardAction::Disk(task));
+    }
+
+    /// Waits for a trainer to bring a job, or to say where the second copy is.
+    pub(super) fn become_vacant(&mut self) {
+        self.disconnect_ranks(None);
+        self.state = ShardState::Vacant;
+        self.checkpoints.clear();
+        // A version 0 that was not finished may have reached the holder since the last search.
+        self.inboxes.values_mut().for_each(|inbox| inbox.search = None);
+    }
+
+    pub(super) fn handle_unloadable(&mut self, damage: Error) {
+        if !self.config.keeps_second_copy {
+            return self.fail(&damage);
+        }
+        if let Error::NoIntactCheckpoint { folder, cause } = &damage {
+            tracing::warn!(
+                "{folder:?} has no intact checkpoint: {cause}; a trainer will say whether there is a second copy"
+            );
+        }
+        self.become_vacant();
+        self.copies.damage = Some(damage);
+    }
+
+    /// Goes back to the newest intact checkpoint, as after a crash, since a new one cannot be finished.
+    pub(super) fn handle_abandoned(&mut self) {
+        if self.write.take().is_none() {
+            return self.become_vacant();
+        }
+        self.disconnect_ranks(None);
+        self.metrics.rollbacks += 1;
+        self.begin_opening(DiskTask::Load(u64::MAX));
     }
 
     /// Takes a store from the disk, and answers the trainer that asked for a rollback, if any.
@@ -55,6 +96,10 @@ impl Shard {
         self.state = ShardState::loaded(store);
         self.checkpoints = checkpoints;
         self.deadlines.note_progress(self.now);
+        (self.copies.damage, self.copies.stall) = (None, None);
+        if rollback.is_none_or(|rollback| rollback.version != version) {
+            self.copies.fetch = FetchState::Due;
+        }
         let Some(rollback) = rollback else { return };
         if rollback.version != version {
             // The checkpoint was damaged. As after a restart, every trainer must say Hello again.
@@ -64,7 +109,7 @@ impl Shard {
         }
     }
 
-    /// Sets the shard up for the job in the first store that it has loaded or created.
+    /// Sets the shard up for the job in a store that it has loaded or created while it had none.
     fn adopt_job(&mut self, store: &Store) {
         let (identity, version) = (&store.identity, store.version());
         let (folder, timeout) = (&self.config.folder, self.config.timeout);

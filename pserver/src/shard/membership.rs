@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use outrigger_transport::{Buf, ConnectionId};
 
+use super::copies::KnownJob;
 use super::ranks::RankConnection;
-use super::state::{Rollback, ShardState};
-use super::{Dispatch, DispatchResult, Shard, ShardAction, protocol_violation};
-use crate::checkpoint::DiskTask;
+use super::state::Rollback;
+use super::{Dispatch, DispatchResult, Shard, protocol_violation};
 use crate::settings::{INIT_MODEL_PATH, MEMORY_LIMIT, PSERVERS, SAVE_DIR, TRAINER_ID};
+use crate::storage::DiskTask;
 use crate::store::{ShardIdentity, Store};
 use crate::wire::{
     self, Checked, Claim, Describe, Described, Failure, Farewell, Greeted, Hello, Listed, Reply,
@@ -19,15 +20,18 @@ use crate::{FailureKind, Job, Severity};
 
 /// The most checkpoints in a list. A shard has a handful, unless someone copied more in.
 const MAX_LISTED_CHECKPOINTS: usize = 1024;
+/// The most held copies that a shard names, so that they fit a head.
+const MAX_NAMED_COPIES: usize = 4096;
 
 impl Shard {
-    /// Replies with the shard's job. Describe is not served during a load, so a shard with no
-    /// identity has an empty folder.
+    /// Replies with the shard's job. Describe is not served during a load.
     pub(super) fn describe(&mut self, id: ConnectionId, describe: &Describe) -> DispatchResult {
-        let body = match self.state.identity() {
-            Some(identity) => vec![self.allocator.pool.copy(&identity.job.encode())?],
-            None if describe.allow_vacant => Vec::new(),
-            None => return Ok(Dispatch::Deferred),
+        let body = match self.known_job(id, describe.copy.as_ref())? {
+            KnownJob::Some { identity, .. } => {
+                vec![self.allocator.pool.copy(&identity.job.encode())?]
+            }
+            KnownJob::None if describe.allow_vacant => Vec::new(),
+            KnownJob::None | KnownJob::NotYet => return Ok(Dispatch::Deferred),
         };
         self.reply(id, Reply::Described(Described { is_vacant: body.is_empty() }), body)
     }
@@ -39,49 +43,53 @@ impl Shard {
         claim: &Claim,
         body: &[Buf],
     ) -> DispatchResult {
-        self.validate_claim(claim, body)?;
-        let checked = Checked {
-            run: self.state.identity().map(|identity| run_of(identity)),
-            folder: wire::one_line(&self.config.folder),
-            version: self.state.store().map_or(0, Store::version),
+        let (job, position) = decode_claim(claim, body)?;
+        let (run, version) = match self.known_job(id, claim.copy.as_ref())? {
+            KnownJob::NotYet => return Ok(Dispatch::Deferred),
+            KnownJob::None => self.check_job_fits(&job, position).map(|()| (None, 0))?,
+            KnownJob::Some { identity, version, .. } => {
+                self.check_same_job(&identity, &job, position, claim.run)?;
+                (Some(run_of(&identity)), version)
+            }
         };
-        self.reply(id, Reply::Checked(checked), Vec::new())
+        let held_shards = self.copies.held_shards.iter().take(MAX_NAMED_COPIES).copied().collect();
+        let folder = wire::one_line(&self.config.folder);
+        self.reply(id, Reply::Checked(Checked { run, folder, version, held_shards }), Vec::new())
     }
 
-    /// Gives the trainer its rank. A vacant shard first writes version 0 of the trainer's job.
+    /// Gives the trainer its rank. A vacant shard first fetches its second copy or, if there is none,
+    /// writes version 0 of the trainer's job.
     pub(super) fn claim(
         &mut self,
         id: ConnectionId,
         claim: &Claim,
         body: &[Buf],
     ) -> DispatchResult {
-        let (job, position) = self.validate_claim(claim, body)?;
-        if matches!(self.state, ShardState::Vacant) {
-            let storage_id = self.config.new_storage_id;
-            let run = claim.run.unwrap_or(storage_id);
-            let identity = Arc::new(ShardIdentity { job, position, storage_id, run });
-            self.actions.push_back(ShardAction::Disk(DiskTask::Create(identity)));
-            self.deadlines.note_progress(self.now);
-            self.state = ShardState::Opening;
+        let (job, position) = decode_claim(claim, body)?;
+        match self.known_job(id, claim.copy.as_ref())? {
+            KnownJob::NotYet => return Ok(Dispatch::Deferred),
+            KnownJob::None => {
+                self.check_job_fits(&job, position)?;
+                self.choose_holder(id, claim.rank, claim.copy.as_ref(), position.index)?;
+                let storage_id = self.config.new_storage_id;
+                let run = claim.run.unwrap_or(storage_id);
+                let identity = Arc::new(ShardIdentity { job, position, storage_id, run });
+                self.begin_opening(DiskTask::Create(identity));
+                return Ok(Dispatch::Deferred);
+            }
+            KnownJob::Some { identity, holder, .. } => {
+                self.check_same_job(&identity, &job, position, claim.run)?;
+                if let Some(holder) = holder {
+                    return self.restore(holder, identity);
+                }
+            }
+        }
+        self.choose_holder(id, claim.rank, claim.copy.as_ref(), position.index)?;
+        if !self.has_fetched() {
             return Ok(Dispatch::Deferred);
         }
         self.assign_rank(id, claim.rank, claim.session_id)?;
         Ok(Dispatch::Done)
-    }
-
-    /// Decodes the job and the position in a Claim, and refuses them unless they suit this shard.
-    fn validate_claim(&self, claim: &Claim, body: &[Buf]) -> Result<(Job, ShardPosition), Failure> {
-        let job = Job::decode(body.first().map_or(&[], |job| job)).map_err(usage_failure)?;
-        let position = claim.position.filter(ShardPosition::is_valid);
-        let position = position.ok_or_else(|| protocol_violation("an impossible place"))?;
-        if claim.rank >= job.trainers {
-            return Err(protocol_violation("a rank outside the job"));
-        }
-        match self.state.identity() {
-            Some(identity) => self.check_same_job(identity, &job, position, claim.run)?,
-            None => self.check_job_fits(&job, position)?,
-        }
-        Ok((job, position))
     }
 
     /// Refuses a job whose dense tables would not fit in this shard's memory.
@@ -131,8 +139,21 @@ impl Shard {
 
     /// Gives a returning trainer its rank, and rolls back if its replay cannot start at this version.
     pub(super) fn hello(&mut self, id: ConnectionId, hello: &Hello) -> DispatchResult {
-        let version = match self.state.store() {
-            Some(store) if store.identity.storage_id == hello.storage_id => store.version(),
+        let (own_index, version) = match self.known_job(id, hello.copy.as_ref())? {
+            KnownJob::NotYet => return Ok(Dispatch::Deferred),
+            KnownJob::Some { identity, version, holder }
+                if identity.storage_id == hello.storage_id =>
+            {
+                match holder {
+                    Some(holder) => return self.restore(holder, identity),
+                    None => (identity.position.index, version),
+                }
+            }
+            KnownJob::None if hello.copy.is_some() && self.config.keeps_second_copy => {
+                let problem =
+                    "no longer holds this job's checkpoints, and nor does its second copy";
+                return Err(self.wrong_folder_failure(problem));
+            }
             _ => return Err(self.wrong_folder_failure("no longer holds this job's checkpoints")),
         };
         let (rank, replayable) = (hello.rank, hello.first..=hello.step);
@@ -149,8 +170,9 @@ impl Shard {
             ));
         }
         let has_replay_gap = !replayable.contains(&version);
-        // A rollback would drop the rows that the checkpoint still needs.
-        if has_replay_gap && self.is_copying() {
+        self.choose_holder(id, rank, hello.copy.as_ref(), own_index)?;
+        // A rollback would drop the rows that a checkpoint may still need.
+        if !self.has_fetched() || (has_replay_gap && self.write.is_some()) {
             return Ok(Dispatch::Deferred);
         }
         self.assign_rank(id, rank, hello.session_id)?;
@@ -267,6 +289,17 @@ impl Shard {
     pub(super) fn is_finished(&self) -> bool {
         self.last_version.is_some_and(|last| self.checkpoints.contains(&last))
     }
+}
+
+/// The job and the position in a Claim.
+fn decode_claim(claim: &Claim, body: &[Buf]) -> Result<(Job, ShardPosition), Failure> {
+    let job = Job::decode(body.first().map_or(&[], |job| job)).map_err(usage_failure)?;
+    let position = claim.position.filter(ShardPosition::is_valid);
+    let position = position.ok_or_else(|| protocol_violation("an impossible place"))?;
+    if claim.rank >= job.trainers {
+        return Err(protocol_violation("a rank outside the job"));
+    }
+    Ok((job, position))
 }
 
 fn usage_failure(cause: String) -> Failure {

@@ -3,10 +3,12 @@
 //! Events go in through `handle_*` and `work`; what to do comes out of `poll_action`. Each
 //! connection's requests are served in order, and one that cannot be served yet holds up the rest.
 //! A pull is only accepted in that order, and `work` sends its replies. While a step is applied,
-//! keys are sorted or a checkpoint is loaded, Status and Echo are the only new requests that are
-//! served. A pull that was accepted earlier may get its last reply in the middle of a step.
+//! keys are sorted or a checkpoint is loaded, Status, Echo and Copy are the only new requests that
+//! are served. A pull that was accepted earlier may get its last reply in the middle of a step.
 
+mod copies;
 mod deadlines;
+mod holding;
 mod inbox;
 mod loading;
 mod membership;
@@ -30,11 +32,12 @@ use std::time::{Duration, Instant};
 
 use outrigger_transport::{Buf, BufMut, ConnectionId, Disconnect, Event, Message};
 
-use crate::checkpoint::{DiskDone, DiskTask};
+use crate::storage::{DiskDone, DiskTask, HeldTask};
 use crate::store::{Allocator, RowSums};
 use crate::wire::{Failure, List, Reply, Request};
 use crate::workers::Workers;
 use crate::{Error, Origin, Severity};
+use copies::{CopyState, FetchState};
 use deadlines::Deadlines;
 use inbox::Inbox;
 use metrics::ShardMetrics;
@@ -53,6 +56,8 @@ pub enum ShardAction {
     CloseGently(ConnectionId),
     /// Carry out this task after all earlier ones, and pass the result to `handle_disk`.
     Disk(DiskTask),
+    /// Serve this request from the held copies, and pass the result to `handle_held`.
+    Hold(HeldTask),
     /// The shard has ended. Let the closing connections drain, then stop.
     Exit(Result<(), Error>),
 }
@@ -67,6 +72,8 @@ pub struct ShardConfig {
     pub memory_limit: u64,
     /// A random number, which becomes the storage id if this shard starts a new job.
     pub new_storage_id: u64,
+    /// Whether the shard keeps a second copy where its trainers say, and looks for it there.
+    pub keeps_second_copy: bool,
 }
 
 /// The state machine of one shard: it collects the ranks' pushes, applies each step to its part of
@@ -79,8 +86,9 @@ pub struct Shard {
     state: ShardState,
     /// The versions that are safely on disk.
     checkpoints: BTreeSet<u64>,
-    /// The checkpoint that is being written. A rollback does not cancel it.
+    /// The checkpoint that is being written.
     write: Option<CheckpointWrite>,
+    copies: CopyState,
     /// Until this time, the shard asks the ranks to skip periodic checkpoints.
     pause_end: Instant,
     /// The job's last version, once this process has seen it.
@@ -118,6 +126,7 @@ impl Shard {
             state: ShardState::Opening,
             checkpoints: BTreeSet::new(),
             write: None,
+            copies: CopyState::default(),
             pause_end: now,
             last_version: None,
             inboxes: BTreeMap::new(),
@@ -138,7 +147,7 @@ impl Shard {
     pub fn handle_event(&mut self, id: ConnectionId, event: Event, now: Instant) {
         self.now = now;
         let received = match (event, self.inboxes.get_mut(&id)) {
-            (Event::Connected { .. }, _) => return self.handle_connected(id),
+            (Event::Connected { incarnation }, _) => return self.handle_connected(id, incarnation),
             (Event::Head { head, body_len }, Some(inbox)) => inbox.receive_head(&head, body_len),
             (Event::Body(buffers), Some(inbox)) => inbox.receive_body(buffers),
             (Event::Lost { cause, .. }, Some(_)) => return self.handle_lost(id, &cause),
@@ -158,19 +167,33 @@ impl Shard {
         }
     }
 
-    /// Takes the result of the oldest disk task that had none yet.
+    /// Takes a report, or the result of the oldest disk task that had none yet.
     pub fn handle_disk(&mut self, done: DiskDone, now: Instant) {
         self.now = now;
         if self.has_ended() {
             return;
         }
         match done {
-            DiskDone::Retired => return,
+            DiskDone::Nothing => return,
+            DiskDone::Report(report) => {
+                self.copies.report = report;
+                return;
+            }
             DiskDone::Appended { bytes } => return self.handle_appended(bytes),
             DiskDone::Blank => {
                 assert!(matches!(self.state, ShardState::Opening), "only Open finds no job");
-                self.state = ShardState::Vacant;
+                self.become_vacant();
             }
+            DiskDone::Unloadable(damage) => self.handle_unloadable(damage),
+            DiskDone::Located { holder, found } => self.handle_located(&holder, found),
+            DiskDone::Fetched(checkpoints) => {
+                self.checkpoints = checkpoints;
+                (self.copies.fetch, self.copies.stall) = (FetchState::Done, None);
+            }
+            DiskDone::Stalled { cause, has_progressed } => {
+                self.handle_stalled(cause, has_progressed)
+            }
+            DiskDone::Abandoned => self.handle_abandoned(),
             DiskDone::Loaded { store, checkpoints } => self.handle_loaded(store, checkpoints),
             DiskDone::Written(version) => self.handle_written(version),
         }
@@ -246,8 +269,8 @@ impl Shard {
         Ok(())
     }
 
-    fn handle_connected(&mut self, id: ConnectionId) {
-        self.inboxes.insert(id, Inbox::default());
+    fn handle_connected(&mut self, id: ConnectionId, incarnation: u64) {
+        self.inboxes.insert(id, Inbox::new(incarnation));
         if let ShardState::Ended { failure, .. } = &self.state {
             self.close_gently(id, failure.clone().map(Reply::Aborted));
         }
@@ -293,16 +316,22 @@ impl Shard {
     fn dispatch_if_due(&mut self, id: ConnectionId) -> Result<(), Failure> {
         // Serving another connection may have closed this one.
         let Some(inbox) = self.inboxes.get_mut(&id) else { return Ok(()) };
+        if inbox.owner.is_being_served {
+            return Ok(());
+        }
         let serves_requests = self.state.serves_requests();
         let is_due = |(request, _): &mut (Request, _)| {
-            serves_requests || matches!(request, Request::Status(_) | Request::Echo(_))
+            serves_requests
+                || matches!(request, Request::Status(_) | Request::Echo(_) | Request::Copy(_))
         };
         let Some((mut request, body)) = inbox.complete.take_if(is_due) else { return Ok(()) };
         match self.dispatch(id, &mut request, &body)? {
             Dispatch::Done => {}
             Dispatch::Deferred => {
-                let inbox = self.inboxes.get_mut(&id).expect("deferring closes no connection");
-                inbox.complete = Some((request, body));
+                // The connection is gone if the request has ended the job.
+                if let Some(inbox) = self.inboxes.get_mut(&id) {
+                    inbox.complete = Some((request, body));
+                }
             }
             Dispatch::Failed(error) => self.fail(&error),
         }
@@ -337,6 +366,7 @@ impl Shard {
             Request::MayLeave(_) => self.reply(id, self.may_leave_reply(), Vec::new()),
             Request::Echo(empty) => self.reply(id, Reply::Echoed(*empty), body.to_vec()),
             Request::Status(_) => self.report(id),
+            Request::Copy(request) => self.hold(id, request, body),
             Request::Push(push) => self.push(id, push, body),
             Request::Pull(pull) => self.pull(id, pull, body),
             Request::Scan(scan) => self.scan(id, scan),

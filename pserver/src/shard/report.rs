@@ -50,6 +50,14 @@ impl Shard {
             reconnects: metrics.reconnects,
             damaged_frames: metrics.damaged_frames,
             refused_connections: metrics.refused_connections,
+            holder: self
+                .copies
+                .holder()
+                .map(|holder| holder.address.to_string())
+                .unwrap_or_default(),
+            is_copy_complete: self.copies.report.is_copy_complete,
+            damaged_files: self.copies.report.damaged_files,
+            repaired_files: self.copies.report.repaired_files,
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::inbox::Inbox;
 use super::state::{Activity, ShardState};
 use super::{Shard, ShardAction};
-use crate::checkpoint::DiskTask;
+use crate::storage::DiskTask;
 use crate::store::{SavedRows, Snapshot, Store, bytes_in};
 use crate::{Error, Period};
 
@@ -49,6 +49,9 @@ impl Shard {
     pub(super) fn begin_checkpoint(&mut self) -> Result<(), Error> {
         assert!(self.write.is_none(), "a shard writes one checkpoint at a time");
         let store = &mut self.state.expect_loaded().store;
+        if self.copies.report.must_rewrite_rows {
+            store.sets_mut().for_each(|(_, set)| set.forget_files());
+        }
         let (version, snapshot) = (store.version(), store.snapshot()?);
         let slice_bytes = store.slice_bytes();
         let obsolete: Vec<_> =
@@ -125,6 +128,7 @@ impl Shard {
         self.metrics.end_write(self.now);
         self.pause_end = self.now + MAX_PAUSE.min(PAUSE_PER_WRITE * self.metrics.checkpoint_time);
         self.checkpoints.insert(version);
+        self.copies.stall = None;
         self.begin_step_if_ready();
     }
 }

@@ -10,9 +10,9 @@ use crate::wire::Failure;
 
 /// Where a shard is in its life.
 pub enum ShardState {
-    /// The disk is reading the shard's folder, or writing version 0 of a new job.
+    /// The disk is reading or restoring the shard's folder, or writing version 0 of a new job.
     Opening,
-    /// The folder holds no job, and no trainer has brought one.
+    /// The folder holds no intact checkpoint, and no trainer has brought a job or named a second copy.
     Vacant,
     /// The tables are in memory.
     Loaded(Box<LoadedTables>),
@@ -103,7 +103,7 @@ impl ShardState {
         }
     }
 
-    /// Whether the shard serves every kind of request now, and not only Status and Echo.
+    /// Whether the shard serves every kind of request now, and not only Status, Echo and Copy.
     pub fn serves_requests(&self) -> bool {
         matches!(self, Self::Vacant) || self.serving_store().is_some()
     }

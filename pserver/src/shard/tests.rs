@@ -12,7 +12,7 @@ use crate::wire::{self, Claim, Close, Describe, Described, Hello, Push, Status, 
 use crate::{FailureKind, Hyperparameters, Period, StepKind};
 
 const TIMEOUT_SECONDS: u64 = 60;
-const ASK_FOR_STORED_JOB: Request = Request::Describe(Describe { allow_vacant: true });
+const ASK_FOR_STORED_JOB: Request = Request::Describe(Describe { allow_vacant: true, copy: None });
 
 /// A shard with a timeout of 60 seconds, and the actions that it has asked for.
 struct Harness {
@@ -30,6 +30,7 @@ impl Harness {
             timeout: Duration::from_secs(TIMEOUT_SECONDS),
             memory_limit: u64::MAX,
             new_storage_id: 0,
+            keeps_second_copy: true,
         };
         let now = Instant::now();
         let shard = Shard::new(config, Allocator::default(), now);
@@ -140,7 +141,7 @@ impl Harness {
 
 /// The Hello of a trainer that is at `step`, and holds no earlier push.
 fn hello(rank: u32, step: u64) -> Request {
-    Request::Hello(Hello { rank, session_id: 0, storage_id: 0, first: step, step })
+    Request::Hello(Hello { rank, session_id: 0, storage_id: 0, first: step, step, copy: None })
 }
 
 #[test]
@@ -262,7 +263,7 @@ fn a_late_claim_on_an_older_connection_leaves_the_rank_to_the_newer() {
     harness.connect(replacement);
     let shard = &mut harness.shard;
     for (id, session_id) in [(replacement, 20), (killed, 10)] {
-        let claim = Claim { rank: 0, session_id, position: Some(LAYOUT.position(0)), run: None };
+        let claim = Claim { session_id, position: Some(LAYOUT.position(0)), ..Claim::default() };
         shard.actions.clear();
         let body = [shard.allocator.pool.copy(&job().encode()).unwrap()];
         assert!(shard.dispatch(ConnectionId(id), &mut Request::Claim(claim), &body).is_ok());

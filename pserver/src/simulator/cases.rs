@@ -1,13 +1,14 @@
 //! Recognizes the hard cases of the protocol as they arise, so that a run can show that it met them.
 
+use super::machine::Machine;
 use super::network::Pid;
 use super::plan::Fault;
-use super::pserver::{Machine, SimulatedPserver};
+use super::pserver::SimulatedPserver;
 use super::rewritten::{self, PlannedWrite};
 use super::trainer::SimulatedTrainer;
 use super::workload::Workload;
 use super::world::{Program, Role, World};
-use crate::checkpoint::DiskTask;
+use crate::storage::DiskTask;
 use crate::{Error, FailureKind, Origin, StepKind};
 
 const DIES_WRITING: &str = "a shard dies in a write that trainers are past";
@@ -58,9 +59,21 @@ const FILLS_IN: &str = "a shard writes a checkpoint that was skipped before a cr
 const WAITS_FOR_ROOM: &str = "a trainer waits for a checkpoint because its replay memory is full";
 const UNDOES: &str = "a shard rolls back by its undo log";
 const UNDOES_CHECKPOINT: &str = "a shard undoes the period before its newest checkpoint";
+const DAMAGES_COPY: &str = "a file of a second copy is damaged";
+const DAMAGES_PARITY: &str = "a parity file is damaged";
+const DAMAGES_UNFINISHED: &str = "a file is damaged before it has its name";
+const REPAIRS_FROM_PARITY: &str = "a file is repaired from parity";
+const REPAIRS_FROM_COPY: &str = "a file is repaired from the second copy";
+const REWRITES_ROWS: &str = "a shard learns that it cannot build on its row files";
+const ABANDONS: &str = "a checkpoint is abandoned";
+const STALLS: &str = "a task stalls because the holder is away";
+const LOSES_DISK_SENDING: &str = "a disk is lost while its shard waits for the holder";
+const LOSES_DISK_HOLDING: &str = "a holder's disk is lost while an owner waits for it";
+const LOSES_AGAIN: &str = "a disk is lost after an earlier loss has healed";
+const DIES_RESTORING: &str = "a process dies while a shard is restored";
 
 /// A run of the default number of seeds fails unless each of these cases arises.
-pub const CASES: [&str; 46] = [
+pub const CASES: [&str; 58] = [
     DIES_WRITING,
     PULL_IN_REPLAY,
     JOIN_IN_REPLAY,
@@ -107,6 +120,18 @@ pub const CASES: [&str; 46] = [
     WAITS_FOR_ROOM,
     UNDOES,
     UNDOES_CHECKPOINT,
+    DAMAGES_COPY,
+    DAMAGES_PARITY,
+    DAMAGES_UNFINISHED,
+    REPAIRS_FROM_PARITY,
+    REPAIRS_FROM_COPY,
+    REWRITES_ROWS,
+    ABANDONS,
+    STALLS,
+    LOSES_DISK_SENDING,
+    LOSES_DISK_HOLDING,
+    LOSES_AGAIN,
+    DIES_RESTORING,
 ];
 
 impl World {
@@ -187,6 +212,22 @@ impl World {
                         *version < store.version() && store.can_undo_to(store.version());
                     self.note([(UNDOES, true), (UNDOES_CHECKPOINT, is_past_checkpoint)]);
                 }
+                let has_holder = self.scenario.holder_of(pserver.index).is_some();
+                let has_repaired = pserver.report.repaired_files > 0 && self.plan.has_damaged();
+                assert!(
+                    self.plan.has_damaged() || !pserver.has_abandoned,
+                    "a file was damaged by no fault"
+                );
+                self.note([
+                    (REPAIRS_FROM_PARITY, has_repaired && !has_holder),
+                    (
+                        REPAIRS_FROM_COPY,
+                        has_repaired && !self.scenario.always_writes_parity && has_holder,
+                    ),
+                    (REWRITES_ROWS, pserver.report.must_rewrite_rows),
+                    (ABANDONS, pserver.has_abandoned),
+                    (STALLS, pserver.has_stalled),
+                ]);
                 self.note_steps(pserver);
             }
         }
@@ -247,6 +288,29 @@ impl World {
         })
     }
 
+    pub fn note_damage(&self, name: &str) {
+        self.note([
+            (DAMAGES_COPY, name.contains('/')),
+            (DAMAGES_PARITY, name.ends_with(".parity")),
+            (DAMAGES_UNFINISHED, name.ends_with(".part")),
+        ]);
+    }
+
+    pub fn note_lost_disk(&self, machine: usize) {
+        let mut waiting = self.pservers().filter(|it| it.awaits_holder()).map(|it| it.index);
+        self.note([
+            (
+                LOSES_DISK_SENDING,
+                self.pservers().any(|it| it.index == machine && it.awaits_holder()),
+            ),
+            (
+                LOSES_DISK_HOLDING,
+                waiting.any(|owner| self.scenario.holder_of(owner) == Some(machine)),
+            ),
+            (LOSES_AGAIN, self.plan.has_damaged()),
+        ]);
+    }
+
     pub fn note_kill(&self, pid: Pid) {
         let last = self.scenario.workload.steps + 1;
         let has_last = |machine: &&Machine| machine.durable_checkpoints.contains(&last);
@@ -263,6 +327,7 @@ impl World {
         self.note([
             (SAVE_AFTER_PERIOD, is_saving_beside(-1)),
             (SAVE_BEFORE_PERIOD, is_saving_beside(1)),
+            (DIES_RESTORING, self.pservers().any(SimulatedPserver::is_restoring)),
             (DIES_AFTER_EXIT, self.has_a_trainer_exited()),
             (DIES_AT_LAST, (1..self.machines.len()).contains(&finished)),
             (DIES_AT_PASS_END, self.trainers().any(|trainer| Workload::ends_pass(trainer.step()))),
@@ -328,18 +393,6 @@ impl World {
             (BUILDS_ON_COMPACTED, self.machines.iter().any(|machine| machine.has_compacted)),
             (PARTIAL_WRITE, partial_writes > 0),
         ]);
-        for machine in 0..self.machines.len() {
-            self.check_durable_checkpoints(machine);
-        }
-    }
-
-    /// Every checkpoint that a shard has listed must load.
-    pub fn check_durable_checkpoints(&self, machine: usize) {
-        if !self.plan.has_damaged() {
-            for &version in &self.machines[machine].durable_checkpoints {
-                let found = self.machines[machine].store(version).version();
-                assert_eq!(found, version, "a listed checkpoint does not load");
-            }
-        }
+        self.check_durable_checkpoints();
     }
 }

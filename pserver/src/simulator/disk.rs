@@ -38,6 +38,7 @@ pub struct DiskContents {
 struct FileContents {
     bytes: Vec<u8>,
     synced_len: usize,
+    is_damaged: bool,
 }
 
 /// A file that is being written, by its index on its disk.
@@ -72,7 +73,19 @@ impl Disk {
 }
 
 impl DiskContents {
-    /// The versions in the names that end in `extension`, in rising order.
+    pub fn names(&self) -> Vec<String> {
+        self.names.keys().cloned().collect()
+    }
+
+    /// Whether a file that `damage` has changed is still there.
+    pub fn has_damaged_file(&self) -> bool {
+        self.names
+            .values()
+            .chain(self.synced_names.values())
+            .any(|&file| self.files[file].is_damaged)
+    }
+
+    /// The versions in the names of the shard's own files that end in `extension`, in rising order.
     pub fn versions(&self, extension: &str) -> Vec<u64> {
         self.names.keys().filter_map(|name| name.strip_suffix(extension)?.parse().ok()).collect()
     }
@@ -83,9 +96,13 @@ impl DiskContents {
         }
     }
 
-    /// The names of the row files, oldest first.
+    /// The names of the shard's own row files, oldest first.
     pub fn row_files(&self) -> Vec<String> {
-        self.names.keys().filter(|name| name.ends_with(".rows")).cloned().collect()
+        self.names
+            .keys()
+            .filter(|name| name.ends_with(".rows") && !name.contains('/'))
+            .cloned()
+            .collect()
     }
 
     /// A disk with the same files, so that a check can load them without changing this disk.
@@ -95,15 +112,21 @@ impl DiskContents {
         Disk { contents, path: PathBuf::new() }
     }
 
-    /// Flips a bit of a file, or cuts the file short.
+    /// Flips a bit of a file, cuts the file short, or deletes it.
     pub fn damage(&mut self, name: &str, rng: &mut SeededRng) {
         let file = &mut self.files[self.names[name]];
+        if file.bytes.is_empty() || rng.one_in(3) {
+            self.names.remove(name);
+            self.synced_names.remove(name);
+            return;
+        }
+        file.is_damaged = true;
         let at = rng.below(file.bytes.len());
         if rng.one_in(2) {
             file.bytes[at] ^= 1 << rng.below(8);
         } else {
             file.bytes.truncate(at);
-            file.synced_len = at;
+            file.synced_len = file.synced_len.min(at);
         }
     }
 

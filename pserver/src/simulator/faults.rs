@@ -43,7 +43,7 @@ impl World {
             Fault::PowerLoss => {
                 self.kill_one(|role| role == Role::Shard(machine));
                 self.machines[machine].disk.lock().lose_power(&mut self.rng);
-                self.check_durable_checkpoints(machine);
+                self.check_durable_checkpoints();
                 true
             }
             Fault::Cut => self.network.lock().cut(2 * SILENCE_TIMEOUT),
@@ -67,14 +67,13 @@ impl World {
                 self.machines[machine].memory_shortage = Some((pressure, until));
                 true
             }
-            // Only one file is damaged in a run, since a job may not survive more.
-            Fault::DamagedCheckpoint => !self.plan.has_damaged() && self.damage_checkpoint(machine),
-            Fault::DamagedRowFile => !self.plan.has_damaged() && self.damage_row_file(machine),
+            Fault::DamagedFile => self.damage_file(machine),
+            Fault::LostDisk => self.lose_disk(machine),
             Fault::SecondProcess => self.start_second_trainer(),
         }
     }
 
-    fn kill_one(&mut self, is_wanted: impl Fn(Role) -> bool) -> bool {
+    pub fn kill_one(&mut self, is_wanted: impl Fn(Role) -> bool) -> bool {
         let Some(pid) = self.pick_process(is_wanted) else { return false };
         self.kill(pid);
         true
@@ -98,43 +97,6 @@ impl World {
             unreachable!()
         };
         pserver.hang_disk(self.now)
-    }
-
-    /// Spares the job's first and last checkpoints, since nothing could replace those.
-    fn damage_checkpoint(&mut self, machine: usize) -> bool {
-        let mut disk = self.machines[machine].disk.lock();
-        let mut versions = disk.versions(".checkpoint");
-        versions.retain(|version| (1..=self.scenario.workload.steps).contains(version));
-        // Only the two newest checkpoints are likely to be loaded.
-        let newest = &versions[versions.len().saturating_sub(2)..];
-        let Some(version) = self.rng.pick(newest) else { return false };
-        disk.damage(&format!("{version:012}.checkpoint"), &mut self.rng);
-        self.plan.kinds.extend([Fault::KilledShard, Fault::KilledTrainer]);
-        true
-    }
-
-    /// Damages the newest row file, and restarts its shard so that the damage is found at once.
-    /// Otherwise every later checkpoint would build on that file.
-    fn damage_row_file(&mut self, machine: usize) -> bool {
-        if self.newest_row_file(machine).is_none()
-            || !self.kill_one(|role| role == Role::Shard(machine))
-        {
-            return false;
-        }
-        // The dying process may have finished another row file.
-        if let Some(name) = self.newest_row_file(machine) {
-            self.machines[machine].disk.lock().damage(&name, &mut self.rng);
-        }
-        true
-    }
-
-    /// The row file of the newest checkpoint, unless that checkpoint is the job's last.
-    fn newest_row_file(&self, machine: usize) -> Option<String> {
-        let disk = self.machines[machine].disk.lock();
-        let newest = disk.versions(".checkpoint").pop();
-        let newest = newest.filter(|&version| version <= self.scenario.workload.steps)?;
-        let prefix = format!("{newest:012}-");
-        disk.row_files().into_iter().rfind(|name| name.starts_with(&prefix))
     }
 
     /// Starts a second process for a rank. The first trainer of the rank goes on running, freezes
@@ -195,7 +157,7 @@ impl World {
         self.log(format_args!("{role:?}, process {pid}, is killed"));
         if let Program::Pserver(pserver) = process.program {
             let machine = &mut self.machines[pserver.index];
-            pserver.kill(machine, &mut self.rng);
+            pserver.kill(self.now, machine, &mut self.rng);
         }
         self.restart_later(role);
     }

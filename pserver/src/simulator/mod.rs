@@ -6,6 +6,8 @@
 mod cases;
 mod disk;
 mod faults;
+mod losses;
+mod machine;
 mod memory;
 mod network;
 mod plan;

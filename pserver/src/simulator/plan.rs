@@ -25,8 +25,10 @@ pub enum Fault {
     HungDisk,
     /// A pserver is near its memory limit, or at the limit, for some seconds.
     MemoryShortage,
-    DamagedCheckpoint,
-    DamagedRowFile,
+    /// Any file on any disk has a bit flipped, is cut short, or is deleted.
+    DamagedFile,
+    /// A shard is killed, and comes back with an empty disk.
+    LostDisk,
     /// A second trainer starts with the rank of one that is still alive.
     SecondProcess,
 }
@@ -64,8 +66,8 @@ impl Fault {
         Self::FullDisk,
         Self::HungDisk,
         Self::MemoryShortage,
-        Self::DamagedCheckpoint,
-        Self::DamagedRowFile,
+        Self::DamagedFile,
+        Self::LostDisk,
         Self::SecondProcess,
     ];
 }
@@ -76,6 +78,9 @@ impl FaultPlan {
             (0..rng.within(1..=4)).filter_map(|_| rng.pick(&Fault::ALL)).collect();
         if rng.one_in(2) {
             kinds.push(Fault::KilledShard);
+        }
+        if rng.one_in(4) {
+            kinds.extend([Fault::DamagedFile, Fault::LostDisk]);
         }
         let steps = scenario.workload.steps as usize;
         let starts = [0, rng.below(steps), rng.below(steps), rng.within(steps - 2..=steps + 1)];
@@ -92,7 +97,8 @@ impl FaultPlan {
         self.fired.contains(&fault)
     }
 
+    /// Whether some file has been damaged or lost.
     pub fn has_damaged(&self) -> bool {
-        self.has_fired(Fault::DamagedCheckpoint) || self.has_fired(Fault::DamagedRowFile)
+        self.has_fired(Fault::DamagedFile) || self.has_fired(Fault::LostDisk)
     }
 }

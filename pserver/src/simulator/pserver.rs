@@ -1,88 +1,49 @@
-//! A simulated pserver: the shipped shard and server, with a disk that takes its time.
+//! A simulated pserver: the shipped shard, server and storage, with a disk that takes its time.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outrigger_transport::{Options, Poller, Server};
+use mio::Token;
+use outrigger_transport::{Options, Poller, Readiness, Server};
 
-use super::disk::Disk;
-use super::memory::{MemoryPressure, SimulatedGauge};
+use super::machine::Machine;
+use super::memory::SimulatedGauge;
 use super::rng::SeededRng;
 use super::scenario::Scenario;
 use crate::Error;
-use crate::checkpoint::{CheckpointFolder, DiskDone, DiskTask};
 use crate::server::driver::ShardDriver;
 use crate::shard::{Shard, ShardConfig};
-use crate::store::{Allocator, Store};
-
-/// The host of one shard: the disk and the records that outlive the shard's processes.
-#[derive(Default)]
-pub struct Machine {
-    pub disk: Disk,
-    /// The checkpoints that a shard here has been told are safe, and has not given up.
-    pub durable_checkpoints: BTreeSet<u64>,
-    /// The highest version that a shard here has reached.
-    pub furthest_version: u64,
-    /// Whether a row file was deleted while a later checkpoint built on others.
-    pub has_compacted: bool,
-    /// The latest shortage of memory, and when it ends.
-    pub memory_shortage: Option<(MemoryPressure, Instant)>,
-}
+use crate::storage::{
+    CheckpointFolder, DiskDone, DiskTask, HeldCopies, StorageReport, StorageWorker,
+};
+use crate::store::Allocator;
 
 /// One pserver process with one shard. It does its disk's tasks on its own turns, after a delay.
 pub struct SimulatedPserver {
     pub index: usize,
     pub driver: ShardDriver,
-    folder: CheckpointFolder,
-    allocator: Allocator,
+    worker: StorageWorker,
+    held_copies: HeldCopies,
     gauge: SimulatedGauge,
     longest_task: Duration,
     disk_state: DiskState,
+    /// When the oldest request for the held copies is served.
+    held_task_due: Option<Instant>,
+    /// Whether the worker's present or last task is a `Restore`.
+    was_restoring: bool,
+    pub report: StorageReport,
+    pub has_abandoned: bool,
+    pub has_stalled: bool,
 }
 
-/// What a simulated pserver's disk is doing.
+/// What a simulated pserver's disk is doing with the shard's tasks.
 #[derive(Clone, Copy, PartialEq)]
 enum DiskState {
     Idle,
-    /// The oldest task is carried out at this time.
+    /// The oldest task goes to the worker at this time.
     BusyUntil(Instant),
-    /// The oldest task will never be carried out.
+    /// Nothing on this disk will ever be done again.
     Hung,
-}
-
-impl Machine {
-    /// Loads the newest intact checkpoint up to `version`, from a copy of the disk.
-    pub fn store(&self, version: u64) -> Store {
-        let mut folder = CheckpointFolder::new(Arc::new(self.disk.lock().copy()));
-        match folder.perform(DiskTask::Load(version), &Allocator::default()).unwrap() {
-            DiskDone::Loaded { store, .. } => store,
-            _ => unreachable!(),
-        }
-    }
-
-    fn memory_pressure(&self, now: Instant) -> MemoryPressure {
-        match self.memory_shortage {
-            Some((pressure, until)) if now < until => pressure,
-            _ => MemoryPressure::None,
-        }
-    }
-
-    /// Records which checkpoints the disk has told the shard are safe.
-    fn note_disk_done(&mut self, done: &DiskDone) {
-        match done {
-            DiskDone::Written(version) => {
-                self.durable_checkpoints.insert(*version);
-            }
-            DiskDone::Loaded { checkpoints, .. } => {
-                self.durable_checkpoints.clone_from(checkpoints)
-            }
-            DiskDone::Retired | DiskDone::Appended { .. } => {}
-            DiskDone::Blank => {
-                assert!(self.durable_checkpoints.is_empty(), "a shard began again from nothing");
-            }
-        }
-    }
 }
 
 impl SimulatedPserver {
@@ -102,25 +63,48 @@ impl SimulatedPserver {
             timeout: options.reconnect_timeout,
             memory_limit: u64::MAX,
             new_storage_id: rng.next_u64(),
+            keeps_second_copy: scenario.keeps_second_copies,
         };
-        let server =
-            Server::bind(&Scenario::address(index), options, &Poller::new().unwrap(), now).unwrap();
+        let (files, poller) = (Arc::new(machine.disk.clone()), Poller::new().unwrap());
+        let server = Server::bind(&Scenario::address(index), options, &poller, now).unwrap();
+        let mut folder =
+            CheckpointFolder::new(files.clone(), scenario.storage_config, rng.next_u64() as u32);
+        folder.always_writes_parity = scenario.always_writes_parity;
         Self {
             index,
             driver: ShardDriver::new(Shard::new(config, allocator.clone(), now), server),
-            folder: CheckpointFolder::new(Arc::new(machine.disk.clone())),
-            allocator,
+            worker: StorageWorker::new(folder, allocator, options.clone(), poller, now),
+            held_copies: HeldCopies::new(files, scenario.storage_config, now),
             gauge,
             longest_task: scenario.longest_disk_task,
             disk_state: DiskState::Idle,
+            held_task_due: None,
+            was_restoring: false,
+            report: StorageReport::default(),
+            has_abandoned: false,
+            has_stalled: false,
+        }
+    }
+
+    pub fn notify(&mut self, token: Token, readiness: Readiness) {
+        if !self.worker.notify(token, readiness) {
+            self.driver.server.notify(token, readiness);
         }
     }
 
     pub fn wake_at(&self, now: Instant) -> Instant {
-        match self.disk_state {
-            DiskState::BusyUntil(due) => due.min(self.driver.wake_at(now)),
-            DiskState::Idle | DiskState::Hung => self.driver.wake_at(now),
-        }
+        let task_due = match self.disk_state {
+            DiskState::Hung => return self.driver.wake_at(now),
+            DiskState::BusyUntil(due) => Some(due),
+            DiskState::Idle => None,
+        };
+        let disk = [
+            task_due,
+            self.held_task_due,
+            self.worker.wake_at(now),
+            Some(self.held_copies.wake_at()),
+        ];
+        disk.into_iter().flatten().fold(self.driver.wake_at(now), Instant::min)
     }
 
     /// The version whose checkpoint is being written.
@@ -130,6 +114,15 @@ impl SimulatedPserver {
 
     pub fn is_appending(&self) -> bool {
         matches!(self.driver.disk_tasks.front(), Some(DiskTask::Append { .. }))
+    }
+
+    /// Whether a task or the upkeep is waiting for the holder.
+    pub fn awaits_holder(&self) -> bool {
+        !self.worker.is_idle()
+    }
+
+    pub fn is_restoring(&self) -> bool {
+        self.was_restoring && self.awaits_holder()
     }
 
     pub fn is_disk_hung(&self) -> bool {
@@ -154,45 +147,87 @@ impl SimulatedPserver {
         rng: &mut SeededRng,
     ) -> Option<Result<(), Error>> {
         self.gauge.set(machine.memory_pressure(now));
-        if matches!(self.disk_state, DiskState::BusyUntil(due) if now >= due) {
-            self.disk_state = DiskState::Idle;
-            let result = self.perform(machine).expect("a busy disk has a task");
-            if let Ok(done) = &result {
-                machine.note_disk_done(done);
-            }
-            if let Err(error) = self.driver.handle_disk(result, now) {
-                return Some(Err(error));
-            }
+        if !self.is_disk_hung()
+            && let Err(error) = self.run_disk(now, machine).and_then(|()| self.run_held_copies(now))
+        {
+            return Some(Err(error));
         }
         let result = self.driver.turn(now);
         let version = self.driver.shard.version().unwrap_or(0);
         machine.furthest_version = machine.furthest_version.max(version);
-        if self.disk_state == DiskState::Idle && !self.driver.disk_tasks.is_empty() {
+        if self.disk_state == DiskState::Idle
+            && self.worker.is_idle()
+            && !self.driver.disk_tasks.is_empty()
+        {
             let longest =
                 if self.is_appending() { self.longest_task / 8 } else { self.longest_task };
             self.disk_state = DiskState::BusyUntil(now + rng.delay(longest));
         }
+        if self.held_task_due.is_none() && !self.driver.held_tasks.is_empty() {
+            self.held_task_due = Some(now + rng.delay(self.longest_task / 32));
+        }
         result
     }
 
-    /// Ends the process after a random number of the changes that its disk's tasks would make.
-    pub fn kill(mut self, machine: &mut Machine, rng: &mut SeededRng) {
-        machine.disk.lock().changes_until_death = Some(rng.below(20));
-        while let Some(Ok(_)) = self.perform(machine) {}
-        machine.disk.lock().changes_until_death = None;
+    fn run_disk(&mut self, now: Instant, machine: &mut Machine) -> Result<(), Error> {
+        let mut row_files_before_retiring = None;
+        if matches!(self.disk_state, DiskState::BusyUntil(due) if now >= due) {
+            self.disk_state = DiskState::Idle;
+            if let Some(DiskTask::Retire(_)) = self.driver.disk_tasks.front() {
+                row_files_before_retiring = Some(machine.disk.lock().row_files().len());
+            }
+            self.submit_oldest_task(machine);
+        }
+        self.worker.turn(now);
+        if let Some(before) = row_files_before_retiring {
+            let left = machine.disk.lock().row_files().len();
+            machine.has_compacted |= left < before && left > machine.durable_checkpoints.len();
+        }
+        while let Some(result) = self.worker.poll_result() {
+            match &result {
+                Ok(DiskDone::Report(report)) => self.report = *report,
+                Ok(DiskDone::Abandoned) => self.has_abandoned = true,
+                Ok(DiskDone::Stalled { .. }) => self.has_stalled = true,
+                Ok(done) => machine.note_disk_done(done),
+                Err(_) => {}
+            }
+            self.driver.handle_disk(result, now)?;
+        }
+        Ok(())
     }
 
-    /// Carries out the oldest disk task, if there is one.
-    fn perform(&mut self, machine: &mut Machine) -> Option<Result<DiskDone, Error>> {
-        let task = self.driver.disk_tasks.pop_front()?;
-        let DiskTask::Retire(obsolete) = &task else {
-            return Some(self.folder.perform(task, &self.allocator));
-        };
-        machine.durable_checkpoints.retain(|version| !obsolete.contains(version));
-        let before = machine.disk.lock().row_files().len();
-        let done = self.folder.perform(task, &self.allocator);
-        let left = machine.disk.lock().row_files().len();
-        machine.has_compacted |= left < before && left > machine.durable_checkpoints.len();
-        Some(done)
+    fn run_held_copies(&mut self, now: Instant) -> Result<(), Error> {
+        let mut result = self.held_copies.upkeep(now).transpose();
+        if result.is_none() && self.held_task_due.take_if(|due| now >= *due).is_some() {
+            result =
+                self.driver.held_tasks.pop_front().map(|task| self.held_copies.serve(task, now));
+        }
+        result.map_or(Ok(()), |result| self.driver.handle_held(result, now))
+    }
+
+    /// Says whether there was one.
+    fn submit_oldest_task(&mut self, machine: &mut Machine) -> bool {
+        let Some(task) = self.driver.disk_tasks.pop_front() else { return false };
+        machine.note_task(&task);
+        self.was_restoring = matches!(task, DiskTask::Restore(..));
+        self.worker.submit(task);
+        true
+    }
+
+    /// Ends the process after a random number of the changes that its disk's work would make.
+    pub fn kill(mut self, now: Instant, machine: &mut Machine, rng: &mut SeededRng) {
+        machine.disk.lock().changes_until_death = Some(rng.below(20));
+        if rng.one_in(2) {
+            for task in self.driver.held_tasks.drain(..) {
+                let _ = self.held_copies.serve(task, now);
+            }
+        }
+        // This takes a reply that has already arrived.
+        self.worker.turn(now);
+        self.worker.hang_up();
+        while !self.worker.is_idle() || self.submit_oldest_task(machine) {
+            self.worker.turn(now);
+        }
+        machine.disk.lock().changes_until_death = None;
     }
 }

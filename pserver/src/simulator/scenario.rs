@@ -8,6 +8,7 @@ use super::rng::SeededRng;
 use super::workload::Workload;
 use crate::Period;
 use crate::placement::Layout;
+use crate::storage::StorageConfig;
 use crate::store::ChunkConfig;
 
 /// The fixed parameters of one simulated run: the job, its shards, and the speed of disk and network.
@@ -21,6 +22,10 @@ pub struct Scenario {
     pub looks_ahead: bool,
     pub longest_disk_task: Duration,
     pub chunk_config: ChunkConfig,
+    pub storage_config: StorageConfig,
+    /// Whether the shards keep second copies, if there are two or more.
+    pub keeps_second_copies: bool,
+    pub always_writes_parity: bool,
     /// The most bytes that a connection holds in one direction.
     pub window: usize,
     /// The longest time that bytes take to arrive, unless a fault delays them.
@@ -59,6 +64,13 @@ impl Scenario {
                 undo_percent: rng.pick(&[25, 100, 1000, 1000]).unwrap(),
                 ..ChunkConfig::TINY
             },
+            storage_config: StorageConfig {
+                chunk_bytes: rng.pick(&[40, 400, 1 << 20, 1 << 20]).unwrap(),
+                scrub_pause: millis(1),
+                pause_between_scrubs: millis(rng.pick(&[100, 1000, 1_000_000, 1_000_000]).unwrap()),
+            },
+            keeps_second_copies: !rng.one_in(3),
+            always_writes_parity: rng.one_in(6),
             window: rng.pick(&[150, 1000, 1 << 16, 1 << 16]).unwrap(),
             longest_delay: millis(rng.pick(&[1, 1, 10]).unwrap()),
         }
@@ -75,9 +87,18 @@ impl Scenario {
             looks_ahead: false,
             longest_disk_task: short,
             chunk_config: ChunkConfig::default(),
+            storage_config: StorageConfig::default(),
+            keeps_second_copies: false,
+            always_writes_parity: false,
             window: 1 << 16,
             longest_delay: short,
         }
+    }
+
+    /// The shard that holds the second copy of this one, if any. All shards are on one host.
+    pub fn holder_of(self, shard: usize) -> Option<usize> {
+        let shards = self.layout.shards();
+        (self.keeps_second_copies && shards > 1).then_some((shard + 1) % shards)
     }
 
     pub fn address(shard: usize) -> Address {

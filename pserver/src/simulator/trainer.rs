@@ -12,7 +12,6 @@ use crate::client::LEAVE_TIMEOUT;
 use crate::client::driver::ClientDriver;
 use crate::client::keys::Router;
 use crate::client::session::PushProgress;
-use crate::wire::Describe;
 use crate::{ClientOptions, Error, PendingPull, Step, StepKind};
 
 const LONGEST_BATCH: Duration = Duration::from_millis(5);
@@ -88,6 +87,7 @@ impl SimulatedTrainer {
         let addresses: Vec<_> = (0..scenario.layout.shards()).map(Scenario::address).collect();
         let (dense, sparse) = addresses.split_at(scenario.layout.dense as usize);
         let client = ClientOptions {
+            pservers: None,
             shards: dense.into(),
             sparse_shards: sparse.into(),
             rank,
@@ -210,7 +210,7 @@ impl SimulatedTrainer {
         match &mut self.stage {
             TrainerStage::Reading { until } if now < *until => return Ok(None),
             TrainerStage::Reading { .. } if rng.one_in(3) => {
-                session.describe(Describe { allow_vacant: true })?;
+                session.describe(true)?;
                 self.stage = TrainerStage::AskingForJob { was_stored: is_job_stored };
             }
             TrainerStage::Reading { .. } => {

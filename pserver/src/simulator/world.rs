@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use mio::Token;
 use outrigger_transport::{Options, Readiness};
 
+use super::machine::Machine;
 use super::network::{Network, Pid};
 use super::plan::{Fault, FaultPlan};
-use super::pserver::{Machine, SimulatedPserver};
+use super::pserver::SimulatedPserver;
 use super::rng::SeededRng;
 use super::scenario::Scenario;
 use super::trainer::SimulatedTrainer;
@@ -186,11 +187,7 @@ impl World {
             self.deliver_readiness();
         }
         self.note_end();
-        let stores: Vec<_> = self.machines.iter().map(|machine| machine.store(u64::MAX)).collect();
-        assert!(
-            stores.iter().all(|store| store.progress.is_last),
-            "the last step is not on every disk"
-        );
+        let stores: Vec<_> = (0..self.machines.len()).map(|shard| self.last_store(shard)).collect();
         let digests = self.records.iter().map(|record| record.unwrap()).collect();
         self.scenario.workload.result(digests, &stores)
     }
@@ -272,6 +269,12 @@ impl World {
                 self.processes.remove(&pid);
                 self.wake_suspended_trainers();
             }
+            // The job is over, and a process that this one needs to repair a loss may have exited.
+            Some(Err(error)) if self.plan.has_damaged() && self.is_over() => {
+                self.log(format_args!("{role:?} exits after the job's end: {error}"));
+                self.done.push(role);
+                self.processes.remove(&pid);
+            }
             Some(Err(error)) => {
                 self.log(format_args!("{role:?} exits: {error}"));
                 assert!(self.is_expected(role, &error), "{role:?} failed: {error}");
@@ -288,7 +291,7 @@ impl World {
         match program {
             Program::Pserver(pserver) => {
                 for (token, readiness) in events.drain(..) {
-                    pserver.driver.server.notify(token, readiness);
+                    pserver.notify(token, readiness);
                 }
                 pserver.run(self.now, &mut self.machines[pserver.index], &mut self.rng)
             }
@@ -300,7 +303,7 @@ impl World {
                 let record = &mut self.records[trainer.rank as usize];
                 let result = trainer.run(self.now, is_job_stored, record, &mut self.rng);
                 let may_start_over = self.scenario.replay_memory < u64::MAX
-                    || self.plan.has_damaged()
+                    || self.plan.has_fired(Fault::DamagedFile)
                     || self.plan.has_fired(Fault::SecondProcess);
                 assert!(
                     may_start_over || trainer.driver.session.stats().restarts == 0,
@@ -316,6 +319,11 @@ impl World {
                 result
             }
         }
+    }
+
+    /// Whether every rank has recorded its result, and some process has exited.
+    fn is_over(&self) -> bool {
+        self.records.iter().all(Option::is_some) && !self.done.is_empty()
     }
 
     /// Whether a fault that has fired explains this failure of a process.

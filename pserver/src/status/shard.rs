@@ -31,6 +31,12 @@ pub struct ShardStatus {
     pub checkpoint: Option<u64>,
     /// How long the latest checkpoint took to write.
     pub checkpoint_time: Duration,
+    /// The address of the shard that holds this shard's second copy, if there is one.
+    pub holder: Option<String>,
+    /// Whether that holder has every checkpoint, so that the job would survive the loss of this disk.
+    pub is_copy_complete: bool,
+    /// The files in the shard's folder that are known to be damaged, and have not been replaced yet.
+    pub damaged_files: u64,
     /// The time since the shard's last step, load or checkpoint.
     pub waited: Duration,
     /// The time from one step to the next, over recent steps.
@@ -117,6 +123,8 @@ pub struct ShardCounts {
     pub damaged_frames: u64,
     /// Connections that ended without passing the handshake.
     pub refused_connections: u64,
+    /// Files that were repaired from parity or from the second copy.
+    pub repaired_files: u64,
 }
 
 impl ShardStatus {
@@ -148,6 +156,9 @@ impl ShardStatus {
             samples: progress.total_samples,
             checkpoint: status.checkpoint,
             checkpoint_time: time(status.checkpoint_time),
+            holder: (!status.holder.is_empty()).then(|| one_line(&status.holder)),
+            is_copy_complete: status.is_copy_complete,
+            damaged_files: status.damaged_files,
             waited: time(status.waited),
             step_time: time(status.step_time),
             memory: status.memory,
@@ -163,6 +174,7 @@ impl ShardStatus {
                 reconnects: status.reconnects,
                 damaged_frames: status.damaged_frames,
                 refused_connections: status.refused_connections,
+                repaired_files: status.repaired_files,
             },
         }
     }

@@ -232,6 +232,11 @@ impl KeyedRows {
         4 * self.rows.row_len() * self.dirty.pending_rows()
     }
 
+    /// Makes the next snapshot include every row, so that it needs no earlier row file.
+    pub fn forget_files(&mut self) {
+        self.dirty.forget_files();
+    }
+
     /// Copies every row at once, for a checkpoint that has no row files.
     pub fn copy_all(&mut self) -> Result<(), Error> {
         // With no row in any file, the snapshot includes every row.

@@ -1,7 +1,7 @@
 //! Pservers to start and stop, and shorthands for clients.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -13,6 +13,8 @@ use tempfile::TempDir;
 pub struct Cluster {
     /// The threads of each shard that is started from now on.
     pub threads: usize,
+    /// Whether the shards that are started from now on keep second copies.
+    pub keeps_second_copies: bool,
     pub options: Options,
     pub addresses: Vec<Address>,
     running: Vec<Option<RunningPserver>>,
@@ -39,6 +41,7 @@ impl Cluster {
         let running = (0..shards).map(|_| None).collect();
         let mut cluster = Self {
             threads: 1,
+            keeps_second_copies: true,
             options,
             addresses: vec![any_port; shards],
             running,
@@ -52,12 +55,14 @@ impl Cluster {
         self.root.path().join(shard.to_string())
     }
 
+    pub fn folder(&self, shard: usize) -> PathBuf {
+        self.save_dir(shard).read_dir().unwrap().next().unwrap().unwrap().path()
+    }
+
     /// The files of this extension in a shard's folder, in order.
     pub fn files(&self, shard: usize, extension: &str) -> Vec<PathBuf> {
-        let list = |folder: &Path| {
-            folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect::<Vec<_>>()
-        };
-        let mut files = list(&list(&self.save_dir(shard))[0]);
+        let entries = self.folder(shard).read_dir().unwrap();
+        let mut files: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
         files.retain(|file| file.extension().is_some_and(|found| found == extension));
         files.sort();
         files
@@ -65,8 +70,14 @@ impl Cluster {
 
     pub fn restart(&mut self, shard: usize) {
         self.stop(shard);
+        // Each pserver stands for a process of its own.
+        let mut options = self.options.clone();
+        options.incarnation = Options::new(options.transport.clone(), SERVICE).incarnation;
         let mut pserver =
-            Pserver::bind(&self.addresses[shard], 1, &self.save_dir(shard), &self.options).unwrap();
+            Pserver::bind(&self.addresses[shard], 1, &self.save_dir(shard), &options).unwrap();
+        if !self.keeps_second_copies {
+            pserver.keep_no_second_copy();
+        }
         pserver.use_threads(self.threads.try_into().unwrap());
         self.addresses[shard] = pserver.addresses()[0].into();
         self.running[shard] = Some(RunningPserver {

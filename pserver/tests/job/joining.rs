@@ -90,7 +90,7 @@ fn a_wrong_list_of_shards_or_a_wrong_rank_is_refused_and_disturbs_no_one() {
     assert_fails(
         join(&[first, &blank.addresses[0]], 0),
         Severity::Fatal,
-        &["has nothing in", "is at step 1"],
+        &["has nothing in", "shard 1 is running in another pserver"],
     );
     assert_fails(join(&[first, second], 1), Severity::Usage, &["no rank 1 among 1"]);
     assert_undisturbed(&mut running);

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod column_maps;
+mod copies;
 mod hyperparameters;
 mod interrupting;
 mod io_threads;

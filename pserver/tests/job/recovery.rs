@@ -9,16 +9,16 @@ use outrigger_pserver::*;
 
 use crate::cluster::*;
 
-const ADAM: Optimizer = Optimizer::Adam { rate: 0.1, beta1: 0.9, beta2: 0.99, epsilon: 1e-8 };
+pub const ADAM: Optimizer = Optimizer::Adam { rate: 0.1, beta1: 0.9, beta2: 0.99, epsilon: 1e-8 };
 
-fn job(optimizer: Optimizer) -> Job {
+pub fn job(optimizer: Optimizer) -> Job {
     with(Job::new(1, vec![dense(5, 1.0, optimizer), sparse(2, 1.0, optimizer)]), |job| {
         job.checkpoint_period = Period::Exactly(5)
     })
 }
 
 /// Pulls each weight towards the step's number, and gives the bits at the end.
-fn train(client: &mut Client, steps: Range<u64>) -> Vec<u32> {
+pub fn train(client: &mut Client, steps: Range<u64>) -> Vec<u32> {
     for step in steps {
         let keys = [step % 4, 10 + step % 3];
         let gradient = |weights: Vec<f32>| {
@@ -37,12 +37,12 @@ fn train(client: &mut Client, steps: Range<u64>) -> Vec<u32> {
         .collect()
 }
 
-fn undisturbed(optimizer: Optimizer) -> Vec<u32> {
+pub fn undisturbed(optimizer: Optimizer) -> Vec<u32> {
     let cluster = Cluster::start(1);
     train(&mut cluster.join(&job(optimizer))[0], 0..20)
 }
 
-fn wait_until(mut condition: impl FnMut() -> bool) {
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(start.elapsed() < Duration::from_secs(60));
@@ -51,7 +51,7 @@ fn wait_until(mut condition: impl FnMut() -> bool) {
 }
 
 /// Two shards whose newest checkpoint is step 10, and their trainer at step 13.
-fn at_step_13(optimizer: Optimizer, replay_memory: u64) -> (Cluster, Client) {
+pub fn at_step_13(optimizer: Optimizer, replay_memory: u64) -> (Cluster, Client) {
     let cluster = Cluster::start(2);
     let mut options = ClientOptions::new(cluster.addresses.clone(), 0);
     options.replay_memory = replay_memory;
@@ -156,6 +156,7 @@ fn a_damaged_checkpoint_is_set_aside_for_the_one_before() {
         [Vec::clear, |bytes| bytes.truncate(bytes.len() - 1), |bytes| bytes[200] ^= 4];
     for damage in damages {
         let (mut cluster, mut client) = at_step_13(ADAM, u64::MAX);
+        cluster.keeps_second_copies = false;
         cluster.stop(0);
         let newest = cluster.files(0, "checkpoint").pop().unwrap();
         let mut bytes = fs::read(&newest).unwrap();
@@ -173,6 +174,7 @@ fn a_damaged_checkpoint_is_set_aside_for_the_one_before() {
 #[test]
 fn with_no_intact_checkpoint_a_shard_never_starts_from_zero() {
     let (mut cluster, _) = at_step_13(ADAM, u64::MAX);
+    cluster.keeps_second_copies = false;
     cluster.stop(0);
     cluster.files(0, "checkpoint").iter().for_each(|file| fs::write(file, "").unwrap());
     for _ in 0..2 {
@@ -182,14 +184,16 @@ fn with_no_intact_checkpoint_a_shard_never_starts_from_zero() {
 }
 
 #[test]
-fn a_lost_folder_ends_old_and_new_trainers_and_names_the_path() {
+fn a_folder_lost_with_its_copy_ends_old_and_new_trainers_and_names_the_path() {
     let (mut cluster, mut client) = at_step_13(ADAM, u64::MAX);
     cluster.stop(1);
     fs::remove_dir_all(cluster.save_dir(1)).unwrap();
+    fs::remove_dir_all(cluster.folder(0).join("copy-of-shard-1")).unwrap();
     cluster.restart(1);
     let path = cluster.save_dir(1).display().to_string();
     assert_fails(client.pull(&[]), Severity::Fatal, &["shard 1", &path]);
     assert_fails(cluster.client(0).join(&job(ADAM)), Severity::Fatal, &["shard 1", &path]);
+    assert!(cluster.files(1, "checkpoint").is_empty());
 }
 
 #[test]
@@ -224,7 +228,9 @@ fn a_shard_stopped_just_after_the_last_push_still_gets_the_last_step_to_disk() {
         std::thread::spawn(move || client.finish(Vec::new).map(|()| client.goodbye()))
     };
     let finishing: Vec<_> = clients.into_iter().map(finish).collect();
-    wait_until(|| cluster.files(0, "checkpoint").len() == 2);
+    // Shard 0's last checkpoint waits for its holder.
+    wait_until(|| cluster.files(0, "part").len() == 1);
+    assert_eq!(cluster.files(0, "checkpoint").len(), 1);
     assert!(!finishing.iter().any(|thread| thread.is_finished()));
 
     cluster.restart(1);

@@ -7,7 +7,7 @@ use super::log::PushLog;
 use super::peer::{ExpectedReply, ShardPeer};
 use super::phase::{JoinStage, Joining, Membership, Phase, StepState};
 use crate::settings::{NUM_GRADIENT_SERVERS, PSERVERS, SAVE_DIR, TRAINER_ID};
-use crate::wire::{Claim, Describe, MAX_BLOB, Pull, Reply, Request, RunInfo};
+use crate::wire::{Claim, CopyPlace, Describe, MAX_BLOB, Pull, Reply, Request, RunInfo};
 use crate::{Error, FailureKind, Job, Period};
 
 /// Where a trainer takes up the job.
@@ -32,10 +32,11 @@ impl Session {
         Ok(())
     }
 
-    /// Asks shard 0 for its job.
-    pub fn describe(&mut self, describe: Describe) -> Result<(), Error> {
+    /// Asks shard 0 for its job. With `allow_vacant`, a shard that has none says so at once.
+    pub fn describe(&mut self, allow_vacant: bool) -> Result<(), Error> {
         self.check_not_joined()?;
-        let expects = ExpectedReply::Job { allow_vacant: describe.allow_vacant };
+        let describe = Describe { allow_vacant, copy: self.peers[0].copy.clone() };
+        let expects = ExpectedReply::Job { allow_vacant };
         self.request(0, Request::Describe(describe).with_body(Vec::new()), expects);
         Ok(())
     }
@@ -122,6 +123,7 @@ impl Session {
                 session_id: self.config.session_id,
                 position: Some(self.config.layout.position(shard)),
                 run: run.map(|run| run.id),
+                copy: self.peers[shard].copy.clone(),
             };
             let (request, expects) = match stage {
                 JoinStage::Checking | JoinStage::Rechecking => {
@@ -164,7 +166,10 @@ impl Session {
     /// Chooses and begins the next stage of a join, once every shard has answered in this one.
     fn finish_join_stage(&mut self, mut joining: Joining) -> Result<(), Error> {
         joining.stage = match joining.stage {
-            JoinStage::Checking if self.check_no_folder_is_lost().is_err() => JoinStage::Rechecking,
+            JoinStage::Checking if self.check_no_folder_is_lost().is_err() => {
+                self.find_former_holders();
+                JoinStage::Rechecking
+            }
             JoinStage::Checking | JoinStage::Rechecking => {
                 self.check_no_folder_is_lost()?;
                 joining.run = self.common_run()?;
@@ -176,13 +181,29 @@ impl Session {
         self.begin_join_stage(joining)
     }
 
+    /// Points each shard that has found no job to another shard that holds a copy of it. That was its
+    /// holder under an earlier list of pservers.
+    fn find_former_holders(&mut self) {
+        for shard in 0..self.peers.len() {
+            let ShardPeer { copy: Some(copy), .. } = &self.peers[shard] else { continue };
+            let is_former =
+                |peer: &&ShardPeer| peer.address != copy.holder && peer.holds_copy_of(shard);
+            if self.peers[shard].checked_run().is_none()
+                && let Some(former) = self.peers.iter().find(is_former)
+            {
+                let former_holder = former.address.clone();
+                self.peers[shard].copy = Some(CopyPlace { former_holder, ..copy.clone() });
+            }
+        }
+    }
+
     /// Fails if the replies to Check show that one shard has no job while another has taken steps.
     fn check_no_folder_is_lost(&self) -> Result<(), Error> {
         if let Some(blank) = self.peers.iter().find(|peer| peer.checked_run().is_none())
             && let Some(ahead) = self.peers.iter().find(|peer| peer.checked_version() > 0)
         {
             return Err(Error::Inconsistent(format!(
-                "{} has nothing in {:?}, but {} is at step {}; check {PSERVERS}, restore that folder, or start all afresh in a new {SAVE_DIR}",
+                "{} has nothing in {:?} and no second copy, but {} is at step {}; check {PSERVERS}, restore that folder, or start all afresh in a new {SAVE_DIR}",
                 blank.name,
                 blank.folder,
                 ahead.name,
@@ -221,6 +242,8 @@ impl Session {
         self.log = PushLog::new(step, self.period(), self.config.replay_memory);
         for peer in &mut self.peers {
             peer.first_unsent_step = step;
+            // The shard has its checkpoints back, and from now on its present holder gets them.
+            peer.copy.iter_mut().for_each(|copy| copy.former_holder.clear());
         }
         self.phase = Phase::Member(Membership {
             job: joining.job,

@@ -18,10 +18,10 @@ mod recovery;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use outrigger_transport::{BufMut, Disconnect, Event, Message, Pool};
+use outrigger_transport::{Address, BufMut, Disconnect, Event, Message, Pool};
 
 use crate::placement::Layout;
-use crate::wire::{DENSE_CHUNK_LEN, Hello, Reply, Request, Waiting};
+use crate::wire::{CopyPlace, DENSE_CHUNK_LEN, Hello, Reply, Request, Waiting};
 use crate::{Error, FailureKind, Job, Origin, Stats};
 pub use joining::Resume;
 use log::PushLog;
@@ -95,6 +95,18 @@ impl Session {
             stats: Stats::default(),
             recovery: None,
             actions: VecDeque::new(),
+        }
+    }
+
+    /// Tells the session each shard's address, and the index of the shard that holds its second copy.
+    pub fn use_holders(&mut self, addresses: &[Address], holders: &[Option<usize>]) {
+        for (shard, peer) in self.peers.iter_mut().enumerate() {
+            peer.address = addresses[shard].to_string();
+            peer.copy = holders[shard].map(|holder| CopyPlace {
+                shard: shard as u32,
+                holder: addresses[holder].to_string(),
+                former_holder: String::new(),
+            });
         }
     }
 
@@ -173,6 +185,7 @@ impl Session {
                     storage_id: peer.storage_id,
                     first: self.log.first(),
                     step: self.log.step(),
+                    copy: peer.copy.clone(),
                 };
                 return Some(Request::Hello(hello).with_body(Vec::new()));
             }

@@ -7,7 +7,7 @@ use outrigger_transport::{BufMut, Disconnect, Message, Pool};
 
 use super::log::ReplayCursor;
 use super::pulls::ShardPulls;
-use crate::wire::{Described, MAX_BLOB, Progress, Pulled, Reply, RunInfo};
+use crate::wire::{CopyPlace, Described, MAX_BLOB, Progress, Pulled, Reply, RunInfo};
 use crate::{Error, FailureKind};
 
 /// A session's view of one shard: the connection, the shard's checkpoints, and the pending request.
@@ -15,6 +15,9 @@ use crate::{Error, FailureKind};
 pub struct ShardPeer {
     /// The name for messages, such as `shard 2 (node7:7164)`.
     pub name: String,
+    pub address: String,
+    /// Where the shard's second copy is, unless the job has only one pserver.
+    pub copy: Option<CopyPlace>,
     pub connection: ConnectionState,
     /// Identifies the shard's process as of the latest connection.
     pub incarnation: Option<u64>,
@@ -121,6 +124,11 @@ impl ShardPeer {
             Some((Reply::Checked(checked), _)) => checked.version,
             _ => 0,
         }
+    }
+
+    /// Whether the shard said in its reply to Check that it holds a copy of this other shard.
+    pub fn holds_copy_of(&self, shard: usize) -> bool {
+        matches!(&self.reply, Some((Reply::Checked(checked), _)) if checked.held_shards.contains(&(shard as u32)))
     }
 
     /// Decodes the head of a reply, and gives the buffers for its body.

@@ -1,0 +1,248 @@
+//! A shard's own second copy: where it is, and when the shard looks for it or fetches from it.
+//!
+//! A pserver has no list of its job's shards, so each trainer says where the copy is. The disk gives
+//! a holder that cannot be reached only a moment, and then stalls. The shard repeats the task, with
+//! the newest address, until its timeout.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use outrigger_transport::{Address, ConnectionId};
+
+use super::state::ShardState;
+use super::{Dispatch, DispatchResult, Shard, ShardAction, protocol_violation};
+use crate::settings::{NO_SECOND_COPY, PSERVERS, RECONNECT_TIMEOUT};
+use crate::storage::{DiskTask, FoundCopy, Holder, StorageReport};
+use crate::store::ShardIdentity;
+use crate::wire::{CopyPlace, Failure};
+use crate::{Error, FailureKind, Severity};
+
+/// What a shard knows of its second copy, and of the copies that it holds.
+#[derive(Default)]
+pub struct CopyState {
+    /// The holder that the disk uses, or `None` for parity, with the rank that said so. The lowest
+    /// rank decides, since trainers may know a pserver by different names.
+    choice: Option<(u32, Option<Holder>)>,
+    pub fetch: FetchState,
+    /// The holders that the disk has been told to ask.
+    locating: Vec<Holder>,
+    /// Why the folder of a vacant shard cannot be loaded, if the folder is not just empty.
+    pub damage: Option<Error>,
+    pub stall: Option<Stall>,
+    /// The indices of the shards whose copies this shard holds.
+    pub held_shards: BTreeSet<u32>,
+    pub report: StorageReport,
+}
+
+/// Whether a loaded shard has fetched the checkpoints that only its holder has. The folder may be
+/// out of date or partly restored, so the shard lists no checkpoints before that.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum FetchState {
+    #[default]
+    Due,
+    Running,
+    Done,
+}
+
+/// A time in which the holder could not be reached.
+pub struct Stall {
+    since: Instant,
+    pub cause: String,
+}
+
+/// A connection's search for the second copy of a vacant shard.
+pub struct Search {
+    holder: Holder,
+    /// `None` until the holder has answered.
+    found: Option<FoundCopy>,
+}
+
+/// What a shard has of a job.
+pub enum KnownJob {
+    /// The holder of the shard's second copy has yet to answer.
+    NotYet,
+    None,
+    /// With a `holder`, only that holder has the job.
+    Some {
+        identity: Arc<ShardIdentity>,
+        version: u64,
+        holder: Option<Holder>,
+    },
+}
+
+impl CopyState {
+    pub fn holder(&self) -> Option<&Holder> {
+        self.choice.as_ref()?.1.as_ref()
+    }
+}
+
+impl Shard {
+    /// The holder at `address`, unless this shard keeps no second copy.
+    fn holder_at(
+        &self,
+        id: ConnectionId,
+        address: &str,
+        owner: u32,
+    ) -> Result<Option<Holder>, Failure> {
+        if !self.config.keeps_second_copy {
+            return Ok(None);
+        }
+        let mut address: Address =
+            address.parse().map_err(|_| protocol_violation("an impossible address"))?;
+        // A loopback address means the trainer's own host, which may not be this one.
+        let is_loopback = address.host() == "localhost"
+            || address.host().parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+        let trainer_host = self.inboxes.get(&id).and_then(|inbox| inbox.host);
+        if let Some(host) = trainer_host.map(|host| host.to_canonical())
+            && is_loopback
+            && !host.is_loopback()
+        {
+            address = Address::new(host.to_string(), address.port());
+        }
+        Ok(Some(Holder { address, owner }))
+    }
+
+    /// What the shard has of a job: in memory, or else in the second copy that a trainer names. A shard
+    /// whose folder is damaged, and that finds no copy, ends the job.
+    pub(super) fn known_job(
+        &mut self,
+        id: ConnectionId,
+        place: Option<&CopyPlace>,
+    ) -> Result<KnownJob, Failure> {
+        if let Some(store) = self.state.store() {
+            let (identity, version) = (store.identity.clone(), store.version());
+            return Ok(KnownJob::Some { identity, version, holder: None });
+        }
+        let holder = match place {
+            Some(CopyPlace { shard, holder, former_holder }) => {
+                let address = if former_holder.is_empty() { holder } else { former_holder };
+                self.holder_at(id, address, *shard)?
+            }
+            None => None,
+        };
+        if let Some(holder) = holder {
+            let search = &mut self.inboxes.get_mut(&id).expect("the connection is open").search;
+            search.take_if(|search| search.holder != holder);
+            match &search.get_or_insert(Search { holder: holder.clone(), found: None }).found {
+                Some(FoundCopy::Checkpoints { identity, newest_version }) => {
+                    let (identity, version) = (identity.clone(), *newest_version);
+                    return Ok(KnownJob::Some { identity, version, holder: Some(holder) });
+                }
+                Some(FoundCopy::InUse) => {
+                    let cause = format!(
+                        "it has nothing in {:?}, and shard {} is running in another pserver; check {PSERVERS}, or stop that pserver",
+                        self.config.folder, holder.owner
+                    );
+                    return Err(Failure::new(Severity::Fatal, cause));
+                }
+                Some(FoundCopy::Nothing) => {}
+                None => {
+                    if !self.copies.locating.contains(&holder) {
+                        self.copies.locating.push(holder.clone());
+                        self.actions.push_back(ShardAction::Disk(DiskTask::Locate(holder)));
+                    }
+                    return Ok(KnownJob::NotYet);
+                }
+            }
+        }
+        let Some(damage) = self.copies.damage.take() else { return Ok(KnownJob::None) };
+        self.fail(&damage);
+        Ok(KnownJob::NotYet)
+    }
+
+    pub(super) fn handle_located(&mut self, holder: &Holder, found: Result<FoundCopy, String>) {
+        self.copies.locating.retain(|other| other != holder);
+        let found = match found {
+            Ok(found) => found,
+            Err(cause) => return self.note_stall(cause, false),
+        };
+        self.copies.stall = None;
+        for search in self.inboxes.values_mut().filter_map(|inbox| inbox.search.as_mut()) {
+            if search.holder == *holder {
+                search.found = Some(found.clone());
+            }
+        }
+    }
+
+    /// Starts to fill a vacant shard's folder from the copy that it has found.
+    pub(super) fn restore(
+        &mut self,
+        holder: Holder,
+        identity: Arc<ShardIdentity>,
+    ) -> DispatchResult {
+        self.begin_opening(DiskTask::Restore(holder, identity));
+        Ok(Dispatch::Deferred)
+    }
+
+    /// Takes the word of a trainer of this job on where the second copy belongs.
+    pub(super) fn choose_holder(
+        &mut self,
+        id: ConnectionId,
+        rank: u32,
+        place: Option<&CopyPlace>,
+        own_index: u32,
+    ) -> Result<(), Failure> {
+        let holder = match place {
+            Some(place) => self.holder_at(id, &place.holder, own_index)?,
+            None => None,
+        };
+        let earlier = &self.copies.choice;
+        if earlier.as_ref().is_some_and(|(lower_rank, _)| *lower_rank < rank) {
+            return Ok(());
+        }
+        if earlier.as_ref().is_none_or(|(_, earlier)| *earlier != holder) {
+            self.actions.push_back(ShardAction::Disk(DiskTask::UseHolder(holder.clone())));
+        }
+        self.copies.choice = Some((rank, holder));
+        Ok(())
+    }
+
+    /// Says whether a loaded shard has every checkpoint that its holder has, and otherwise starts to
+    /// fetch them. A finished shard needs none, and its holder may have exited.
+    pub(super) fn has_fetched(&mut self) -> bool {
+        if self.copies.fetch == FetchState::Due {
+            self.copies.fetch = match self.copies.holder().filter(|_| !self.is_finished()) {
+                Some(holder) => {
+                    self.actions.push_back(ShardAction::Disk(DiskTask::Fetch(holder.clone())));
+                    FetchState::Running
+                }
+                None => FetchState::Done,
+            };
+        }
+        self.copies.fetch == FetchState::Done
+    }
+
+    /// Takes the news that a task other than Locate has stalled. A write goes on at once, and any
+    /// other task begins anew if its request is still waiting.
+    pub(super) fn handle_stalled(&mut self, cause: String, has_progressed: bool) {
+        if self.write.is_some() {
+            self.actions.push_back(ShardAction::Disk(DiskTask::Commit));
+        } else if matches!(self.state, ShardState::Opening) {
+            self.become_vacant();
+        } else {
+            self.copies.fetch = FetchState::Due;
+        }
+        self.note_stall(cause, has_progressed);
+    }
+
+    /// Records that the holder cannot be reached, and ends the job if that has lasted for the timeout.
+    fn note_stall(&mut self, cause: String, has_progressed: bool) {
+        let earlier = self.copies.stall.take().filter(|_| !has_progressed);
+        let since = earlier.map_or(self.now, |stall| stall.since);
+        if !self.is_overdue(since.max(self.deadlines.running_since)) {
+            self.copies.stall = Some(Stall { since, cause });
+        } else if self.is_finished() {
+            self.end(None);
+        } else {
+            let cause = format!(
+                "the holder of its second copy has been out of reach for {:?} ({cause}); start that pserver and let the \
+                 pservers reach each other, or raise {RECONNECT_TIMEOUT}, or give them {NO_SECOND_COPY} if their storage is redundant",
+                self.config.timeout
+            );
+            self.abort(
+                self.own_failure(Severity::Transient, &cause).with_kind(FailureKind::Timeout),
+            );
+        }
+    }
+}
